@@ -1,0 +1,1 @@
+"""Everything that touches tenants' data. Plain Python: it knows neither Django nor Celery."""

@@ -1,0 +1,70 @@
+"""How rows travel between a source and a target.
+
+Every value travels as Arrow text in its kind's canonical spelling, so nothing is rounded on the way and any
+source can meet any target. NULL is an Arrow null.
+"""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+import pyarrow as pa
+
+
+class Kind(StrEnum):
+    """A column's family of types. Each comment shows the canonical spelling."""
+
+    TEXT = "text"
+    INTEGER = "integer"  # -12
+    DECIMAL = "decimal"  # -12.50, with any number of digits
+    FLOAT = "float"  # the shortest text that reads back as the same value, NaN, Infinity or -Infinity
+    BOOLEAN = "boolean"  # t or f
+    DATE = "date"  # 2024-03-10
+    TIME = "time"  # 02:30:00, then a fraction if there is one
+    TIMESTAMP = "timestamp"  # 2024-03-10 02:30:00, then a fraction if there is one
+    TIMESTAMPTZ = "timestamptz"  # the same in UTC, then +00
+    BINARY = "binary"  # \x00ff
+    JSON = "json"
+    UUID = "uuid"  # lower case, with hyphens
+    OTHER = "other"  # whatever the source's server prints; only a server can judge it
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    kind: Kind = Kind.TEXT
+    nullable: bool = True
+    length: int | None = None  # characters of text, or bytes of binary
+    bits: int = 64  # of an integer or a float
+    precision: int | None = None  # digits of a decimal
+    scale: int | None = None  # digits after the point, of a decimal or of seconds
+    # The system that the column lives in and its own name for the type, such as postgresql and int4range.
+    system: str = ""
+    native_type: str = ""
+
+
+@dataclass(frozen=True)
+class Reject:
+    """A row that could not be loaded. `reason` never quotes a value; `value` and `row` hold those."""
+
+    code: str
+    reason: str
+    column: str = ""
+    value: str | None = None
+    file: str = ""
+    line: int | None = None
+    row: dict[str, str | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Batch:
+    data: pa.RecordBatch
+    # For each row, the line of the file on which it starts, or its position in a query's result.
+    lines: pa.Int64Array
+    file: str = ""
+    # Rows that the source itself could not read. They were received, and are not in `data`.
+    rejects: tuple[Reject, ...] = ()
+
+
+def fold_name(name: str) -> str:
+    """The form in which column names are compared: letter case and surrounding spaces do not count."""
+    return name.strip().casefold()

@@ -1,0 +1,23 @@
+"""The ways in which a step ends other than by succeeding."""
+
+
+class StepError(Exception):
+    """A failure that a user can understand. The message names the cause and what to try.
+
+    It is shown to anyone who may view the run, so it never quotes a row's values.
+    """
+
+    def __init__(self, code: str, message: str, *, transient: bool = False) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        # True where the same step could succeed later with nothing mended, such as a dropped connection.
+        self.transient = transient
+
+
+class Stopped(Exception):
+    """The step was told to stop, and has rolled back."""
+
+
+class CommitInDoubt(Exception):
+    """The target may or may not have committed. Only settling the claim can tell."""

@@ -1,0 +1,110 @@
+"""The line between a running step and the thread that watches it."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import TypeVar
+
+from apps.engine.errors import Stopped
+
+T = TypeVar("T")
+
+
+class Activity(StrEnum):
+    EXTRACTING = "extracting"
+    LOADING = "loading"
+    SQL = "sql"
+    FILE = "file"
+    SCRIPT = "script"
+
+
+@dataclass
+class Counts:
+    """In a finished copy, received = loaded + skipped + failed, and loaded = inserted + updated."""
+
+    received: int = 0
+    loaded: int = 0
+    inserted: int = 0
+    updated: int = 0
+    skipped: int = 0
+    failed: int = 0
+    deleted: int = 0
+    files: int = 0
+    bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Message:
+    level: int
+    text: str
+    at: datetime = field(default_factory=lambda: datetime.now(UTC))
+
+
+@dataclass(frozen=True)
+class FileEvent:
+    operation: str  # read, written, copied, moved, renamed, deleted or skipped
+    connection: str
+    path: str  # relative to the connection's folder
+    bytes: int = 0
+    rows: int | None = None
+    destination: str = ""
+    at: datetime = field(default_factory=lambda: datetime.now(UTC))
+
+
+def drain(queue: deque[T]) -> list[T]:
+    """Take what a queue holds now, while another thread may go on adding to it."""
+    return [queue.popleft() for _ in range(len(queue))]
+
+
+class Monitor:
+    """A step reports its progress here. Another thread reads it, and may stop the step."""
+
+    def __init__(self) -> None:
+        self.counts = Counts()
+        self.activity: Activity | None = None
+        self.messages: deque[Message] = deque()
+        self.file_events: deque[FileEvent] = deque()
+        self.warnings: list[str] = []
+        self.stopped = threading.Event()
+        self._cancellers: list[Callable[[], object]] = []
+        self._guard = threading.Lock()
+
+    def log(self, text: str, level: int = logging.INFO) -> None:
+        self.messages.append(Message(level, text))
+
+    def warn(self, text: str) -> None:
+        """Log a warning that also makes a successful step end as Warning."""
+        self.warnings.append(text)
+        self.log(text, logging.WARNING)
+
+    def check(self) -> None:
+        """Raise if the step must stop. A cancel between statements is lost, so steps call this often."""
+        if self.stopped.is_set():
+            raise Stopped
+
+    @contextmanager
+    def cancelling(self, cancel: Callable[[], object]) -> Iterator[None]:
+        """Inside the block, stopping calls `cancel` from another thread, perhaps more than once."""
+        with self._guard:
+            self._cancellers.append(cancel)
+        try:
+            self.check()
+            yield
+        finally:
+            with self._guard:
+                self._cancellers.remove(cancel)
+
+    def stop(self) -> None:
+        self.stopped.set()
+        with self._guard:
+            for cancel in self._cancellers:
+                try:
+                    cancel()
+                except Exception:
+                    # The caller repeats this until the step has ended; the other calls must still be tried.
+                    logging.getLogger(__name__).debug("A cancel failed", exc_info=True)
