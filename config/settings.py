@@ -1,0 +1,137 @@
+"""Settings. What a site may change comes from the environment: see docs/operations.md."""
+
+import os
+from pathlib import Path
+
+import django_stubs_ext
+import environ
+
+from apps.ui import api_conf, conf
+from config.keys import read_keys
+
+# Lets annotations such as ModelAdmin[Run] be evaluated at run time.
+django_stubs_ext.monkeypatch()
+
+env = environ.Env()
+
+# Files
+
+TOWPATH_HOME = Path(env.str("TOWPATH_HOME", "") or "~/.towpath").expanduser().resolve()
+# All that tenants must never reach is in one folder, so that their data may sit beside it.
+TOWPATH_PRIVATE = TOWPATH_HOME / "private"
+TOWPATH_PRIVATE.mkdir(mode=0o700, parents=True, exist_ok=True)
+TOWPATH_PRIVATE_PATHS = [TOWPATH_PRIVATE]
+
+MEDIA_ROOT = TOWPATH_PRIVATE / "files"
+
+STATIC_URL = "/static/"
+# Static files are served from where they are installed, so there is no collectstatic step.
+WHITENOISE_USE_FINDERS = True
+
+# Keys
+
+SECRET_KEY = os.environ.get("SECRET_KEY") or read_keys("SECRET_KEY", TOWPATH_PRIVATE / "secret_key")[0]
+TOWPATH_ENCRYPTION_KEYS = read_keys("TOWPATH_ENCRYPTION_KEYS", TOWPATH_PRIVATE / "encryption_keys")
+
+# Database and broker
+
+_database_url = env.str("DATABASE_URL", "")
+_redis_url = env.str("REDIS_URL", "")
+TOWPATH_PORTAL_URLS = [url for url in (_database_url, _redis_url) if url]
+
+if _database_url:
+    _database = env.db_url_config(_database_url)
+else:
+    _database = {"ENGINE": "django.db.backends.sqlite3", "NAME": TOWPATH_PRIVATE / "towpath.sqlite3"}
+
+if _database.get("ENGINE") == "django.db.backends.sqlite3":
+    # Without all three, processes that write at the same moment get "database is locked".
+    _database["OPTIONS"] = {
+        "init_command": "PRAGMA journal_mode=WAL",
+        "transaction_mode": "IMMEDIATE",
+        "timeout": 20,
+    }
+    _file = Path(_database["NAME"]).resolve()
+    TOWPATH_PRIVATE_PATHS += [Path(f"{_file}{suffix}") for suffix in ("", "-wal", "-shm", "-journal")]
+
+DATABASES = {"default": {"CONN_MAX_AGE": 60, "CONN_HEALTH_CHECKS": True, **_database}}
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+
+TOWPATH_REDIS_URL = _redis_url
+TOWPATH_LEASE_SECONDS: float = env.float("TOWPATH_LEASE_SECONDS", 20.0)
+TOWPATH_TICK_SECONDS: float = env.float("TOWPATH_TICK_SECONDS", 1.0)
+
+# The web site
+
+DEBUG = env.bool("TOWPATH_DEBUG", False)
+ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]", *env.list("TOWPATH_ALLOWED_HOSTS", default=[])]
+
+if env.bool("TOWPATH_BEHIND_HTTPS_PROXY", False):
+    SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
+    SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = True
+
+ROOT_URLCONF = "config.urls"
+WSGI_APPLICATION = "config.wsgi.application"
+USE_TZ = True
+TIME_ZONE = "UTC"
+
+INSTALLED_APPS = [
+    "apps.portal",
+    "apps.execution",
+    "apps.locks",
+    "apps.nodes",
+    "apps.runs",
+    "apps.workflows",
+    "apps.connections",
+    "apps.permissions",
+    "apps.tenants",
+    *conf.INSTALLED_APPS,
+    "django.contrib.auth",
+    "django.contrib.contenttypes",
+    "django.contrib.humanize",
+    "django.contrib.messages",
+    "django.contrib.sessions",
+    "django.contrib.staticfiles",
+    "rest_framework",
+]
+
+MIDDLEWARE = [
+    "django.middleware.security.SecurityMiddleware",
+    "whitenoise.middleware.WhiteNoiseMiddleware",
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.common.CommonMiddleware",
+    "django.middleware.csrf.CsrfViewMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+    "django.middleware.clickjacking.XFrameOptionsMiddleware",
+    *conf.MIDDLEWARE,
+]
+
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "APP_DIRS": True,
+        "OPTIONS": {"context_processors": conf.CONTEXT_PROCESSORS},
+    }
+]
+
+AUTH_PASSWORD_VALIDATORS = [
+    {"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator"},
+    {"NAME": "django.contrib.auth.password_validation.CommonPasswordValidator"},
+]
+
+LOGIN_URL = conf.LOGIN_URL
+LOGIN_REDIRECT_URL = conf.LOGIN_REDIRECT_URL
+LOGOUT_REDIRECT_URL = conf.LOGOUT_REDIRECT_URL
+UNFOLD = conf.UNFOLD
+REST_FRAMEWORK = api_conf.REST_FRAMEWORK
+
+# Django's default sends errors only to email once DEBUG is off.
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
+    "root": {"handlers": ["stderr"], "level": env.str("TOWPATH_LOG_LEVEL", "WARNING").upper()},
+    "loggers": {"django": {"handlers": [], "level": "ERROR"}},
+}

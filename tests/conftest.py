@@ -1,0 +1,33 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import stack
+
+pytest_plugins = [
+    "tests.support.browser",
+    "tests.support.servers",
+]
+
+# The same examples on every run, and no verdict that depends on how busy the machine is.
+settings.register_profile(
+    "towpath", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("towpath")
+
+
+@pytest.fixture(scope="session")
+def django_db_modify_db_settings():
+    """Take the place of pytest-django's renaming: each test process has its own home and servers."""
+    with stack.running():
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The folder of public sample files that sits beside the checkout."""
+    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("../shared/data is not there")
+    return folder
