@@ -1,0 +1,1 @@
+"""Values in their canonical text: casting them between columns, and to and from typed data."""

@@ -1,0 +1,49 @@
+"""Steps that most work on a column of text is made of."""
+
+from collections.abc import Callable
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+NO_TEXT = pa.scalar(None, pa.string())
+
+
+def matches(values: pa.StringArray, pattern: str) -> pa.BooleanArray:
+    """Which values match the pattern from end to end. A null stays null."""
+    return pc.match_substring_regex(values, f"^(?:{pattern})$")
+
+
+def keep(values: pa.StringArray, mask: pa.BooleanArray) -> pa.StringArray:
+    """Null wherever the mask is not true."""
+    return values if mask.true_count == len(mask) else pc.if_else(mask, values, NO_TEXT)
+
+
+def keep_matching(values: pa.StringArray, pattern: str) -> pa.StringArray:
+    return keep(values, matches(values, pattern))
+
+
+def join(*parts: pa.StringArray | str) -> pa.StringArray:
+    return pc.binary_join_element_wise(*parts, "")
+
+
+def patch(
+    values: pa.StringArray, mask: pa.BooleanArray, change: Callable[[pa.StringArray], pa.StringArray]
+) -> pa.StringArray:
+    """Change only the values under the mask, so that the others cost nothing."""
+    if not mask.true_count:
+        return values
+    if mask.true_count == len(mask):
+        return change(values)
+    mask = mask.fill_null(False)
+    return pc.replace_with_mask(values, mask, change(values.filter(mask)))
+
+
+def map_distinct(values: pa.StringArray, change: Callable[[str], str | None]) -> pa.StringArray:
+    """Call Python once for each different value."""
+    encoded = values.dictionary_encode()
+    changed = pa.array([change(text) for text in encoded.dictionary.to_pylist()], pa.string())
+    return changed.take(encoded.indices)
+
+
+def positions(mask: pa.BooleanArray) -> list[int]:
+    return list(pc.indices_nonzero(mask).to_pylist()) if mask.true_count else []

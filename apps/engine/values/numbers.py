@@ -1,0 +1,173 @@
+"""Casts to integers, decimals, floats and booleans."""
+
+import math
+import re
+from decimal import Decimal, InvalidOperation
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from apps.engine.columns import Column, Kind
+from apps.engine.values.arrays import keep, keep_matching, matches, patch
+from apps.engine.values.rules import POSTGRESQL, Misfit, Rule
+
+NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
+NOT_FINITE = r"(?i:nan|[+-]?inf(?:inity)?)"
+TRUE_WORDS = ("t", "true", "y", "yes", "on", "1")
+FALSE_WORDS = ("f", "false", "n", "no", "off", "0")
+
+# PostgreSQL's bounds for a decimal with no stated precision.
+MAX_WHOLE_DIGITS = 131_072
+MAX_SCALE = 16_383
+# Without a bound, a few characters such as 1e99999 would grow to fill memory. Any float is within this one.
+MAX_EXPONENT = 1_000
+# Any number with this many digits survives a float of that many bits.
+SAFE_FLOAT_DIGITS = {32: 6, 64: 15}
+
+_NUMBER = re.compile(f"{NUMBER}|{NOT_FINITE}")
+
+
+def _overflow(what: str) -> Misfit:
+    return Misfit("overflow", f"The number is out of range for {what}.")
+
+
+def _parse(text: str) -> Decimal:
+    text = text.strip()
+    if not _NUMBER.fullmatch(text):
+        raise Misfit("invalid_number", "The value is not a number.")
+    try:
+        return Decimal(text)
+    except InvalidOperation:
+        raise _overflow("any column") from None
+
+
+def _accept_integers(values: pa.StringArray, target: Column) -> pa.BooleanArray:
+    digits = len(str(2 ** (target.bits - 1))) - 1
+    return matches(values, rf"0|-?[1-9]\d{{0,{digits - 1}}}")
+
+
+def _tidy_integers(values: pa.StringArray, target: Column) -> pa.StringArray:
+    whole = pc.replace_substring_regex(values, r"^(-?)0*(\d+)(?:\.0*)?$", r"\1\2")
+    numbers = keep_matching(whole, r"0|-?[1-9]\d{0,18}")
+    wide = numbers.cast(pa.decimal128(20, 0))
+    return keep(numbers, pc.less(pc.abs(wide), pa.scalar(Decimal(2 ** (target.bits - 1)), wide.type)))
+
+
+def _to_integer(text: str, source: Column, target: Column) -> str:
+    number = _parse(text)
+    if source.kind is Kind.FLOAT and source.bits == 64:
+        # Above 2**53, a float's shortest text ends in zeros that its value does not have.
+        number = Decimal(float(number))
+    if number.is_nan():
+        raise Misfit("not_finite", "An integer column cannot hold NaN.")
+    if not -(2 ** (target.bits - 1)) <= number < 2 ** (target.bits - 1):
+        raise _overflow(f"a {target.bits}-bit integer")
+    if number != int(number):
+        raise Misfit("lost_digits", "The number has a fraction, and the column holds whole numbers.")
+    return str(int(number))
+
+
+def decimal_room(column: Column) -> tuple[int, int]:
+    """How many digits a decimal column holds before and after the point."""
+    if column.precision is None:
+        return MAX_WHOLE_DIGITS, MAX_SCALE if column.scale is None else column.scale
+    return column.precision - (column.scale or 0), column.scale or 0
+
+
+def _accept_decimals(values: pa.StringArray, target: Column) -> pa.BooleanArray:
+    whole, scale = (min(digits, 40) for digits in decimal_room(target))
+    if whole < 0 or scale < 0:
+        return matches(values, "0")
+    before = rf"(?:0|[1-9]\d{{0,{whole - 1}}})" if whole else "0"
+    return matches(values, "-?" + before + (rf"(?:\.\d{{1,{scale}}})?" if scale else ""))
+
+
+def _tidy_decimals(values: pa.StringArray, target: Column) -> pa.StringArray:
+    scale = decimal_room(target)[1]
+    if 0 <= scale <= 40:
+        kept = rf"\d+\.\d{{{scale}}}" if scale else r"\d+"
+        values = pc.replace_substring_regex(values, rf"^(-?{kept}){'' if scale else '[.]'}0+$", r"\1")
+    return keep(values, _accept_decimals(values, target))
+
+
+def _to_decimal(text: str, source: Column, target: Column) -> str:
+    number = _parse(text)
+    if not number.is_finite():
+        if target.system == POSTGRESQL and (number.is_nan() or target.precision is None):
+            return str(number)
+        raise Misfit("not_finite", "The column cannot hold NaN or infinity.")
+    whole, scale = decimal_room(target)
+    if abs(number.adjusted()) > MAX_EXPONENT + len(text):
+        raise _overflow("a decimal")
+    if number and number.adjusted() >= whole:
+        raise _overflow(f"a column with {max(whole, 0)} digits before the point")
+    before, _, after = format(number, "f").partition(".")
+    if (before.lstrip("-") + after)[max(len(before.lstrip("-")) + scale, 0) :].strip("0"):
+        raise Misfit("lost_digits", f"The number has more than the column's {scale} digits after the point.")
+    after = after[: max(scale, 0)]
+    return f"{before}.{after}" if after else before
+
+
+def spell_floats(floats: pa.Array) -> pa.StringArray:
+    texts = floats.cast(pa.string())
+    texts = patch(texts, pc.is_inf(floats), lambda odd: pc.replace_substring(odd, "inf", "Infinity"))
+    return patch(texts, pc.is_nan(floats), lambda odd: pa.repeat("NaN", len(odd)))
+
+
+def _float_type(column: Column) -> pa.DataType:
+    return pa.float32() if column.bits == 32 else pa.float64()
+
+
+def _is_short(values: pa.StringArray, target: Column) -> pa.BooleanArray:
+    return pc.less_equal(pc.binary_length(values), SAFE_FLOAT_DIGITS.get(target.bits, 15))
+
+
+def _accept_floats(values: pa.StringArray, target: Column) -> pa.BooleanArray:
+    plain = matches(values, r"-?(?:0|[1-9]\d{0,9})(?:\.\d{0,5}[1-9])?")
+    return pc.and_(plain, _is_short(values, target))
+
+
+def _tidy_floats(values: pa.StringArray, target: Column) -> pa.StringArray:
+    numbers = keep_matching(values, r"-?\d+(?:\.\d+)?(?:e[+-]\d{1,3})?")
+    spelled = spell_floats(numbers.cast(_float_type(target)))
+    safe = pc.and_not(_is_short(numbers, target), pc.match_substring(numbers, "e"))
+    # A large whole number may be the shortest text of a float without being its value.
+    same = pc.and_not(pc.equal(spelled, numbers), matches(numbers, r"-?\d+"))
+    return keep(spelled, pc.or_(safe, same))
+
+
+def _to_float(text: str, source: Column, target: Column) -> str:
+    number = _parse(text)
+    if number.is_nan() and target.system == "sqlite":
+        raise Misfit("not_finite", "SQLite would store NaN as NULL.")
+    if not number.is_finite():
+        return str(number)
+    held = pa.array([str(number)]).cast(_float_type(target))
+    nearest: float = held[0].as_py()
+    if math.isinf(nearest):
+        raise _overflow(f"a {target.bits}-bit float")
+    shortest: str = spell_floats(held)[0].as_py()
+    # Programs print a float to 17 digits or more. Nothing is lost if printing it so gives the same digits.
+    reprinted = f"{nearest:.{len(number.as_tuple().digits) - 1}e}"
+    if number == Decimal(reprinted) or (source.kind is not Kind.INTEGER and number == Decimal(shortest)):
+        return shortest
+    raise Misfit("lost_digits", f"The number has more digits than a {target.bits}-bit float keeps.")
+
+
+def _tidy_booleans(values: pa.StringArray, target: Column) -> pa.StringArray:
+    found = pc.index_in(pc.ascii_lower(pc.utf8_trim_whitespace(values)), pa.array(TRUE_WORDS + FALSE_WORDS))
+    return pa.array(["t"] * len(TRUE_WORDS) + ["f"] * len(FALSE_WORDS)).take(found)
+
+
+def _to_boolean(text: str, source: Column, target: Column) -> str:
+    if found := re.fullmatch(r"([01])\.0+", text.strip()):
+        return "t" if found[1] == "1" else "f"
+    raise Misfit("invalid_boolean", "The value is not true or false, yes or no, or 1 or 0.")
+
+
+RULES = {
+    Kind.INTEGER: Rule(_accept_integers, _to_integer, _tidy_integers),
+    Kind.DECIMAL: Rule(_accept_decimals, _to_decimal, _tidy_decimals),
+    Kind.FLOAT: Rule(_accept_floats, _to_float, _tidy_floats),
+    Kind.BOOLEAN: Rule(lambda values, _: pc.is_in(values, pa.array(["t", "f"])), _to_boolean, _tidy_booleans),
+}
