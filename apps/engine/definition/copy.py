@@ -1,0 +1,99 @@
+"""The definition of a copy step."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+
+from apps.engine.columns import fold_name
+from apps.engine.definition.base import Name, Spec, Text
+from apps.engine.definition.files import FileOptions
+
+# One name may stand without the brackets of a list.
+Names = Annotated[
+    tuple[Text, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+]
+
+
+class SourceSpec(FileOptions):
+    """Where the rows come from: a table, a query or files."""
+
+    connection: Name
+    """The connection to read from."""
+    table: Text | None = None
+    """A table or view, such as `orders` or `sales.orders`."""
+    query: Text | None = None
+    """One SELECT statement. It runs read-only."""
+    path: Text | None = None
+    """A file in the connection's folder, or a wildcard such as `orders-*.csv`."""
+
+    @model_validator(mode="after")
+    def check_one_source(self) -> Self:
+        given = [name for name in ("table", "query", "path") if getattr(self, name) is not None]
+        if not given:
+            raise ValueError("Say what to read: add `table`, `query` or `path`.")
+        if len(given) > 1:
+            raise ValueError(f"A copy has one source. Keep only one of `{'` and `'.join(given)}`.")
+        for option, field in FileOptions.model_fields.items():
+            if self.path is None and getattr(self, option) != field.get_default(call_default_factory=True):
+                raise ValueError(f"`{option}` applies only to files. Remove it, or read from a `path`.")
+        return self
+
+
+class TargetSpec(Spec):
+    """Where the rows go."""
+
+    connection: Name
+    """The connection to write to."""
+    table: Text
+    """The table, such as `orders` or `sales.orders`. It is created if it is missing."""
+    mode: Literal["append", "merge", "replace"] = "append"
+    """`append` adds rows, `merge` adds or updates them by key, and `replace` deletes the old rows first."""
+    key: Names = ()
+    """The columns that identify a row. Without it, a merge uses the primary key."""
+
+    @model_validator(mode="after")
+    def check_key(self) -> Self:
+        if len({fold_name(name) for name in self.key}) < len(self.key):
+            raise ValueError("`key` names a column twice. Name each one once.")
+        if self.key and "mode" not in self.model_fields_set:
+            raise ValueError(
+                "`key` is given without a `mode`. Add `mode: merge` to update rows by that key, "
+                "or `mode: append` only to add rows."
+            )
+        return self
+
+
+class CopySpec(Spec):
+    """Copy rows into a table, in one transaction."""
+
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    source: SourceSpec = Field(alias="from")
+    """Where the rows come from."""
+    target: TargetSpec = Field(alias="to")
+    """Where the rows go."""
+    max_error_percent: float = Field(default=0, ge=0, le=100)
+    """The share of rows that may be rejected. Past it, the step fails and loads nothing."""
+    allow_empty: bool = False
+    """Let a replace empty its table when the source has no rows."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def check_placement(cls, data: Any) -> Any:
+        for option in ("mode", "key"):
+            if isinstance(data, dict) and option in data:
+                raise ValueError(f"`{option}` describes the target. Move it inside `to`.")
+        return data
+
+    @property
+    def connections(self) -> set[str]:
+        return {self.source.connection, self.target.connection}
+
+    @property
+    def target_connection(self) -> str | None:
+        """The connection whose ledger decides the outcome."""
+        return self.target.connection
+
+    @property
+    def transactional(self) -> bool:
+        return True

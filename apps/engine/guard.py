@@ -1,0 +1,153 @@
+"""The one door to other systems: it decides which addresses may be dialled and which files opened."""
+
+import ipaddress
+import os
+import socket
+from pathlib import Path
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from apps.engine.endpoints import ALIASES, Endpoint
+from apps.engine.errors import StepError
+
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+DEFAULT_PORTS = {"postgresql": 5432, "pgsql": 5432, "psql": 5432, "redis": 6379, "rediss": 6379, "amqp": 5672}
+THIS_MACHINE = "this machine"
+NAT64 = ipaddress.ip_network("64:ff9b::/96")
+# Clouds hand out their machines' credentials here, as they do on link-local addresses.
+METADATA = frozenset(map(ipaddress.ip_address, ("fd00:ec2::254", "100.100.100.200", "168.63.129.16")))
+# PostgreSQL ignores the rest of a longer name.
+DATABASE_NAME_BYTES = 63
+
+
+def resolve_server(endpoint: Endpoint) -> list[str]:
+    """The addresses that may be dialled for an endpoint, or none for a unix socket that may.
+
+    Dial these and never the name, which could lead elsewhere when it is looked up again.
+    """
+    if _is_socket(endpoint.host):
+        if not endpoint.access.trusted:
+            raise _refuse(endpoint, "is a socket on the server. Only a site admin can add such a connection")
+        _check_not_portal(endpoint, {THIS_MACHINE})
+        return []
+    try:
+        addresses = _look_up(endpoint.host)
+    except (OSError, UnicodeError) as error:
+        raise StepError(
+            "unknown_host",
+            f"The host {endpoint.host} of connection {endpoint.name} was not found. Check its spelling.",
+            transient=getattr(error, "errno", None) == socket.EAI_AGAIN,
+        ) from None
+    for address in addresses:
+        _check_address(endpoint, _unwrap(address))
+    _check_not_portal(endpoint, {_name_machine(address) for address in addresses})
+    return [str(address) for address in addresses]
+
+
+def resolve_path(endpoint: Endpoint) -> Path:
+    """The real path of an endpoint's file or folder, if it may be opened."""
+    path = _follow(Path(endpoint.path))
+    access = endpoint.access
+    if not access.trusted and not any(path.is_relative_to(_follow(folder)) for folder in access.folders):
+        raise _refuse(endpoint, "is outside the folders that this tenant may use. Ask a site admin to add it")
+    _check_not_private(endpoint, path)
+    return path
+
+
+def resolve_inside(endpoint: Endpoint, relative: str) -> Path:
+    """The real path of a file in an endpoint's folder, if it may be opened."""
+    folder = resolve_path(endpoint)
+    if "\0" in relative or not (path := _follow(folder / relative)).is_relative_to(folder):
+        raise StepError(
+            "path_refused",
+            f"{relative} leads outside the folder of connection {endpoint.name}. "
+            "Give a path inside that folder, with no link that leaves it.",
+        )
+    _check_not_private(endpoint, path)
+    return path
+
+
+def _refuse(endpoint: Endpoint, cause: str) -> StepError:
+    code = "path_refused" if endpoint.path else "address_refused"
+    return StepError(code, f"Connection {endpoint.name} {cause}.")
+
+
+def _follow(path: Path) -> Path:
+    # Path.resolve() raises on a loop of links. Left as it is, such a path merely fails to open.
+    return Path(os.path.realpath(path))
+
+
+def _check_not_private(endpoint: Endpoint, path: Path) -> None:
+    for private in map(_follow, endpoint.access.private_paths):
+        journals = {f"{private}-{suffix}" for suffix in ("wal", "shm", "journal")}
+        if path.is_relative_to(private) or str(path) in journals:
+            raise _refuse(endpoint, "leads to Towpath's own files. Keep your data in another folder")
+
+
+def _is_socket(host: str) -> bool:
+    return host.startswith(("/", "@"))
+
+
+def _look_up(host: str) -> list[Address]:
+    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(ipaddress.ip_address(entry[4][0]) for entry in found))
+
+
+def _unwrap(address: Address) -> Address:
+    """The IPv4 address that an IPv6 address stands for, if it stands for one."""
+    if isinstance(address, ipaddress.IPv4Address):
+        return address
+    if address in NAT64:
+        return ipaddress.IPv4Address(address.packed[-4:])
+    return address.ipv4_mapped or address.sixtofour or address
+
+
+def _check_address(endpoint: Endpoint, address: Address) -> None:
+    if address.is_link_local or address.is_multicast or address in METADATA:
+        raise _refuse(
+            endpoint, "leads to a link-local, multicast or metadata address, which is never allowed"
+        )
+    public = address.is_global and not address.is_reserved and not getattr(address, "is_site_local", False)
+    networks = (ipaddress.ip_network(network, strict=False) for network in endpoint.access.networks)
+    if not (public or endpoint.access.trusted or any(address in network for network in networks)):
+        raise _refuse(endpoint, "leads to a private address. Ask a site admin to allow its network")
+
+
+def _look_up_if_known(host: str) -> list[Address]:
+    try:
+        return _look_up(host)
+    except (OSError, UnicodeError):
+        return []
+
+
+def _name_machine(address: Address) -> str:
+    """One name for all of this machine's addresses, since a server may listen on every one."""
+    address = _unwrap(address)
+    if address.is_loopback or address.is_unspecified or address in _look_up_if_known(socket.gethostname()):
+        return THIS_MACHINE
+    return str(address)
+
+
+def _find_machines(host: str) -> set[str]:
+    if not host or _is_socket(host):
+        return {THIS_MACHINE}
+    return {_name_machine(address) for address in _look_up_if_known(host)}
+
+
+def _check_not_portal(endpoint: Endpoint, machines: set[str]) -> None:
+    port = endpoint.port or DEFAULT_PORTS.get(endpoint.scheme)
+    for url in endpoint.access.portal_urls:
+        parts = urlsplit(url)
+        query = dict(parse_qsl(parts.query))
+        scheme = ALIASES.get(parts.scheme, parts.scheme)
+        if port != int(query.get("port") or parts.port or DEFAULT_PORTS.get(scheme, 0)):
+            continue
+        host = query.get("host") or unquote(parts.hostname or "")
+        if host != endpoint.host and not machines & _find_machines(host):
+            continue
+        if DEFAULT_PORTS.get(scheme) != DEFAULT_PORTS["postgresql"]:
+            raise _refuse(endpoint, "leads to Towpath's own broker. Check the host and port")
+        own = unquote(parts.path.removeprefix("/") or parts.username or "")
+        asked = endpoint.database or endpoint.username
+        if not asked or own.encode()[:DATABASE_NAME_BYTES] == asked.encode()[:DATABASE_NAME_BYTES]:
+            raise _refuse(endpoint, "leads to Towpath's own database. Keep your data in another database")
