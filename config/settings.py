@@ -60,6 +60,7 @@ DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 TOWPATH_REDIS_URL = _redis_url
 TOWPATH_LEASE_SECONDS: float = env.float("TOWPATH_LEASE_SECONDS", 20.0)
 TOWPATH_TICK_SECONDS: float = env.float("TOWPATH_TICK_SECONDS", 1.0)
+TOWPATH_SHUTDOWN_SECONDS: float = env.float("TOWPATH_SHUTDOWN_SECONDS", 8.0)
 
 # The web site
 
@@ -76,6 +77,7 @@ USE_TZ = True
 TIME_ZONE = "UTC"
 
 INSTALLED_APPS = [
+    "config",
     "apps.portal",
     "apps.execution",
     "apps.locks",

@@ -1,0 +1,39 @@
+"""The Celery app. A message only says "look for work", so it may be lost or repeated and has no result."""
+
+import sys
+from typing import Any
+
+from celery import Celery, signals
+from django.conf import settings
+
+_path = sys.path.copy()
+app = Celery("towpath")
+# Celery puts the current folder first on the path, where a user's files would stand in for our libraries.
+sys.path[:] = _path
+app.set_default()
+
+app.conf.update(
+    task_ignore_result=True,
+    # With a late acknowledgement, Redis delivers again any task that outlasts its visibility timeout.
+    task_acks_late=False,
+    worker_prefetch_multiplier=1,
+    worker_enable_remote_control=False,
+    worker_disable_rate_limits=True,
+    # The default of four seconds kills healthy children on a busy machine.
+    worker_proc_alive_timeout=60,
+    broker_connection_retry_on_startup=True,
+    broker_connection_max_retries=None,
+    beat_scheduler="apps.execution.clock:Clock",
+)
+
+if settings.TOWPATH_REDIS_URL:
+    app.conf.broker_url = settings.TOWPATH_REDIS_URL
+    app.conf.broker_transport_options = {"socket_connect_timeout": 2, "socket_timeout": 10}
+else:
+    app.conf.broker_transport = "config.broker:Transport"
+    app.conf.broker_transport_options = {"folder": str(settings.TOWPATH_PRIVATE / "broker")}
+
+
+@signals.setup_logging.connect
+def keep_django_logging(**kwargs: Any) -> None:
+    """Celery leaves logging alone when this signal has a receiver."""

@@ -1,0 +1,26 @@
+"""The `towpath` command. A command parses its input, calls a service and presents the result.
+
+Commands import Django and the apps when they run: models need Django set up first, and help needs neither.
+"""
+
+import click
+
+from config.cli import database, processes
+from config.cli.errors import PlainErrors
+
+
+@click.group(cls=PlainErrors, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(package_name="towpath", prog_name="towpath", message="%(prog)s %(version)s")
+def main() -> None:
+    """Run and watch ETL workflows. Data lives in $TOWPATH_HOME (~/.towpath unless set)."""
+
+
+for command in (
+    processes.up,
+    processes.web,
+    processes.worker,
+    processes.beat,
+    database.migrate,
+    database.manage,
+):
+    main.add_command(command)

@@ -1,0 +1,48 @@
+"""Setting Django up for a command, and the commands that look after the portal's database."""
+
+import os
+
+import click
+
+
+def set_up_django() -> None:
+    import django
+
+    # Not setdefault: the shell may still name the settings of the user's own Django project.
+    os.environ["DJANGO_SETTINGS_MODULE"] = "config.settings"
+    django.setup()
+
+
+def open_portal() -> None:
+    """Make the portal's database ready for a command. Only an embedded one is migrated unasked."""
+    set_up_django()
+    from config import database
+
+    if database.is_embedded():
+        database.migrate()
+    elif database.count_pending_migrations():
+        raise click.ClickException("The database is not up to date. Run `towpath migrate` first.")
+
+
+@click.command()
+def migrate() -> None:
+    """Create or update the portal's tables."""
+    set_up_django()
+    from config import database
+
+    count = database.migrate()
+    click.echo(f"Migrations applied: {count}." if count else "The database is up to date.")
+
+
+@click.command(context_settings={"ignore_unknown_options": True}, add_help_option=False)
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def manage(arguments: tuple[str, ...]) -> None:
+    """Run one of Django's own commands, such as changepassword."""
+    set_up_django()
+    from django.core.management import execute_from_command_line
+
+    from config import database
+
+    if database.is_embedded():
+        database.migrate()
+    execute_from_command_line(["towpath manage", *arguments])

@@ -1,0 +1,146 @@
+"""Commands that keep running: everything at once, or one kind of process."""
+
+import errno
+import os
+import re
+import socket
+from collections.abc import Sequence
+
+import click
+
+from config.cli.database import open_portal, set_up_django
+from config.cli.tables import print_table
+from config.processes import supervisor
+
+EVERY_ADDRESS = ("0.0.0.0", "::")
+
+host_option = click.option("--host", default="127.0.0.1", help="The address to listen on.")
+port_option = click.option(
+    "--port", default=8000, type=click.IntRange(0, 65535), help="0 takes any free one."
+)
+concurrency_option = click.option(
+    "--concurrency", default=4, type=click.IntRange(1, 256), help="How many nodes run at once."
+)
+
+
+@click.command()
+@click.option("--demo", is_flag=True, help="Add two tenants with sample data and workflows.")
+@host_option
+@port_option
+@concurrency_option
+def up(demo: bool, host: str, port: int, concurrency: int) -> None:
+    """Start the web site, a worker and the clock. Ctrl-C stops them all."""
+    listener = _listen(host, port)
+    set_up_django()
+    from config import database
+
+    database.migrate()
+    # Shown at once, because a generated password would be lost if a process then failed to start.
+    if demo:
+        _install_demo()
+    else:
+        _create_first_admin()
+    roles = [
+        *supervisor.web(listener, processes=2),
+        *supervisor.workers(agent="default", concurrency=concurrency),
+        *supervisor.clock(),
+    ]
+    _supervise(roles, ready=f"Towpath is ready at {_format_url(host, listener)} (Ctrl-C stops it)")
+
+
+@click.command()
+@host_option
+@port_option
+@click.option(
+    "--processes", default=2, type=click.IntRange(1, 256), help="Each serves four requests at once."
+)
+def web(host: str, port: int, processes: int) -> None:
+    """Serve the pages and the API."""
+    listener = _listen(host, port)
+    open_portal()
+    roles = supervisor.web(listener, processes=processes)
+    _supervise(roles, ready=f"The web site is ready at {_format_url(host, listener)}")
+
+
+@click.command()
+@click.option("--agent", default="default", help="The group of workers to join.")
+@concurrency_option
+def worker(agent: str, concurrency: int) -> None:
+    """Run the steps of workflows."""
+    if not re.fullmatch(r"[\w-]{1,100}", agent, flags=re.ASCII):
+        raise click.BadParameter("use up to 100 letters, digits, - and _.", param_hint="--agent")
+    open_portal()
+    roles = supervisor.workers(agent=agent, concurrency=concurrency)
+    _supervise(roles, ready=f"The worker is ready (agent {agent}, concurrency {concurrency})")
+
+
+@click.command()
+def beat() -> None:
+    """Run the clock, which wakes workers and notices lost ones."""
+    open_portal()
+    _supervise(supervisor.clock(), ready="The clock is ready")
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Take the port before anything else starts, and let the site answer to the name it listens on."""
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            message = (
+                f"Port {port} is already in use. Stop the program that has it, or choose another with --port."
+            )
+        else:
+            message = f"Cannot listen on {host}, port {port}: {error.strerror}. Check --host and --port."
+        raise click.ClickException(message) from error
+    name = socket.gethostname() if host in EVERY_ADDRESS else _bracket(host)
+    os.environ["TOWPATH_ALLOWED_HOSTS"] = f"{os.environ.get('TOWPATH_ALLOWED_HOSTS', '')},{name}"
+    return listener
+
+
+def _bracket(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+def _format_url(host: str, listener: socket.socket) -> str:
+    return f"http://{'localhost' if host in EVERY_ADDRESS else _bracket(host)}:{listener.getsockname()[1]}/"
+
+
+def _supervise(roles: Sequence[supervisor.Role], *, ready: str) -> None:
+    from django.conf import settings
+    from django.db import connections
+
+    connections.close_all()
+    grace = settings.TOWPATH_SHUTDOWN_SECONDS
+    supervisor.supervise(
+        roles,
+        grace_seconds=grace,
+        on_ready=lambda: click.secho(ready, bold=True),
+        on_stop=lambda: click.echo(f"\nStopping. Work in progress has {grace:g} seconds to finish."),
+    )
+
+
+def _install_demo() -> None:
+    from apps.portal import demo
+
+    click.echo("Preparing the demo...\n")
+    rows = [(login.username, login.password, login.role, login.tenant or "") for login in demo.install()]
+    print_table(("Username", "Password", "Role", "Tenant"), rows)
+    click.echo()
+
+
+def _create_first_admin() -> None:
+    from django.contrib.auth.models import User
+    from django.utils.crypto import get_random_string
+
+    # An ordinary user who is called admin is never promoted.
+    if User.objects.filter(is_superuser=True).exists():
+        return
+    name = "site-admin" if User.objects.filter(username="admin").exists() else "admin"
+    password = get_random_string(20)
+    User.objects.create_superuser(name, password=password)
+    click.echo("Created a site admin. The password is shown only this once.\n")
+    print_table(("Username", "Password"), [(name, password)])
+    click.echo()

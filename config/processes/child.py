@@ -1,0 +1,82 @@
+"""What a supervised process runs. Each role imports only what it needs, so that it starts quickly."""
+
+import gc
+import os
+import signal
+import socket
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from importlib import import_module
+
+import django
+
+Ready = Callable[[], object]
+
+
+def serve(ready: Ready, listener: str, processes: str) -> None:
+    from config.processes.web import WebServer
+
+    WebServer(listener=int(listener), processes=int(processes), on_ready=ready).run()
+
+
+def work(ready: Ready, queue: str, concurrency: str) -> None:
+    from celery import signals
+    from celery.exceptions import SecurityWarning
+
+    from config.celery import app
+
+    # Imported before the pool forks, so that its processes share the memory and start a node at once.
+    import_module("apps.execution.tasks")
+    gc.freeze()
+    # This warning about running as root recommends an option that `towpath` does not have.
+    warnings.simplefilter("ignore", SecurityWarning)
+    # The checks would import every page, which a worker never shows.
+    os.environ["CELERY_SKIP_CHECKS"] = "1"
+    signals.worker_ready.connect(lambda **kwargs: ready(), weak=False)
+    worker = app.Worker(
+        hostname=f"{queue}.{os.getpid()}@{socket.gethostname()}",
+        queues=[queue],
+        pool="prefork",
+        concurrency=int(concurrency),
+        quiet=True,
+        without_gossip=True,
+        without_mingle=True,
+        without_heartbeat=True,
+    )
+    worker.start()
+    sys.exit(worker.exitcode)
+
+
+def tick(ready: Ready) -> None:
+    from celery import signals
+
+    from config.celery import app
+
+    signals.beat_init.connect(lambda **kwargs: ready(), weak=False)
+    app.Beat(quiet=True).run()
+
+
+ROLES: dict[str, Callable[..., None]] = {"serve": serve, "work": work, "tick": tick}
+
+
+def _die_with_parent(lifeline: socket.socket) -> None:
+    try:
+        lifeline.recv(1)
+    finally:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def main(descriptor: str, role: str, *arguments: str) -> None:
+    # Ctrl-C reaches us as well as the supervisor, and should not print a traceback while we start.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    lifeline = socket.socket(fileno=int(descriptor))
+    lifeline.set_inheritable(False)
+    threading.Thread(target=_die_with_parent, args=(lifeline,), daemon=True).start()
+    django.setup()
+    ROLES[role](lambda: lifeline.send(b"."), *arguments)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,32 @@
+"""gunicorn, serving the site on a socket that the supervisor has opened."""
+
+from collections.abc import Callable
+from importlib import import_module
+
+from django.conf import settings
+from django.core.handlers.wsgi import WSGIHandler
+from gunicorn.app.base import BaseApplication
+
+
+class WebServer(BaseApplication):  # type: ignore[misc]
+    def __init__(self, *, listener: int, processes: int, on_ready: Callable[[], object]) -> None:
+        self._options = {
+            "bind": f"fd://{listener}",
+            "workers": processes,
+            "worker_class": "gthread",
+            "threads": 4,
+            "preload_app": True,
+            "loglevel": "warning",
+            "control_socket_disable": True,
+            "when_ready": lambda server: on_ready(),
+        }
+        super().__init__()
+
+    def load_config(self) -> None:
+        for name, value in self._options.items():
+            self.cfg.set(name, value)
+
+    def load(self) -> WSGIHandler:
+        # Django would leave this to each process's first request.
+        import_module(settings.ROOT_URLCONF)
+        return WSGIHandler()
