@@ -1,0 +1,38 @@
+"""Stored connections as the engine takes them."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+from django.conf import settings
+
+from apps.connections.encryption import decrypt
+from apps.connections.models import Allowance, Connection
+from apps.engine.endpoints import Access, Endpoint
+from apps.engine.errors import StepError
+
+
+def find_access(tenant_id: int) -> Access:
+    """What the tenant's own connections may reach. Read afresh each time, so a withdrawal acts at once."""
+    allowed = list(Allowance.objects.filter(tenant=tenant_id).values_list("kind", "value"))
+    return Access(
+        networks=tuple(value for kind, value in allowed if kind == Allowance.Kind.NETWORK),
+        folders=tuple(Path(value) for kind, value in allowed if kind == Allowance.Kind.FOLDER),
+        portal_urls=tuple(settings.TOWPATH_PORTAL_URLS),
+        private_paths=tuple(settings.TOWPATH_PRIVATE_PATHS),
+    )
+
+
+def load_endpoints(tenant_id: int, names: Collection[str]) -> dict[str, Endpoint]:
+    connections = {one.name: one for one in Connection.objects.filter(tenant=tenant_id, name__in=names)}
+    if missing := sorted(set(names) - set(connections)):
+        raise StepError("connection_missing", f"There is no connection named {missing[0]}. Add it.")
+    access = find_access(tenant_id)
+    return {
+        name: replace(
+            connection.address,
+            secrets=decrypt(connection.sealed_secrets, owner=name),
+            access=replace(access, trusted=connection.is_trusted),
+        )
+        for name, connection in connections.items()
+    }

@@ -1,0 +1,115 @@
+import ipaddress
+from pathlib import Path
+from typing import Self
+
+from django.core.exceptions import ValidationError
+from django.core.validators import RegexValidator
+from django.db import models
+
+from apps.engine.definition.base import NAME_PATTERN
+from apps.engine.endpoints import Endpoint
+from apps.permissions.actions import READING, Action
+from apps.permissions.models import Member, Role
+from apps.permissions.restricting import Ownership, RestrictedQuerySet
+from apps.tenants.models import Tenant
+
+
+class ConnectionQuerySet(RestrictedQuerySet["Connection"]):
+    def restrict(self, member: Member, action: str = Action.VIEW) -> Self:
+        """A connection has no workflow type: it is for those who may read or edit definitions of any."""
+        if member.role.is_admin:
+            return super().restrict(member, action)
+        if not member.may(Action.VIEW_OBJECTS if action in READING else Action.EDIT):
+            return self.none()
+        granted = Connection.roles.through.objects.filter(role=member.role).values("connection")
+        return self.filter(models.Q(is_limited=False) | models.Q(pk__in=granted), tenant=member.tenant_id)
+
+
+class Connection(models.Model):
+    """A database or file store. Its fields are those that `parse_url` allows."""
+
+    tenant = models.ForeignKey(Tenant, models.CASCADE, related_name="connections")
+    name = models.CharField(
+        max_length=100,
+        validators=[RegexValidator(NAME_PATTERN.replace("$", r"\Z"), "Use letters, digits, _, - and dots.")],
+    )
+    description = models.CharField(max_length=200, blank=True)
+    scheme = models.CharField(max_length=40)
+    host = models.CharField(max_length=255, blank=True)
+    port = models.PositiveIntegerField(null=True, blank=True)
+    database = models.CharField(max_length=255, blank=True)
+    username = models.CharField(max_length=255, blank=True)
+    path = models.CharField(max_length=1024, blank=True)
+    options = models.JSONField(default=dict, blank=True)
+    sealed_secrets = models.TextField(blank=True, editable=False)
+    # A site admin or the command line gave this very address, so it need not be public or allowed.
+    is_trusted = models.BooleanField(default=False, editable=False)
+    is_limited = models.BooleanField(default=False, help_text="Only admins and the chosen roles may use it.")
+    roles = models.ManyToManyField(Role, blank=True, related_name="+")
+    updated_at = models.DateTimeField(auto_now=True)
+
+    ownership = Ownership(tenant="tenant")
+    objects = ConnectionQuerySet.as_manager()
+
+    class Meta:
+        ordering = ["name"]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["tenant", "name"],
+                name="connection_name_unique",
+                violation_error_message="This tenant already has a connection of that name.",
+            )
+        ]
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def address(self) -> Endpoint:
+        """Where it leads, without secrets or the right to dial. `endpoints.py` adds those."""
+        return Endpoint(
+            name=self.name,
+            scheme=self.scheme,
+            host=self.host,
+            port=self.port,
+            database=self.database,
+            username=self.username,
+            path=self.path,
+            options=self.options,
+        )
+
+    @property
+    def display_url(self) -> str:
+        return self.address.display_url
+
+
+class Allowance(models.Model):
+    """A private address range or a server folder that a site admin has opened to a tenant."""
+
+    class Kind(models.TextChoices):
+        NETWORK = "network", "Address range"
+        FOLDER = "folder"
+
+    tenant = models.ForeignKey(Tenant, models.CASCADE, related_name="allowances")
+    kind = models.CharField(max_length=10, choices=Kind)
+    value = models.CharField(max_length=1024, help_text="Such as 10.20.0.0/16, or /srv/drop/acme.")
+
+    ownership = Ownership(tenant="tenant")
+    objects = RestrictedQuerySet["Allowance"].as_manager()
+
+    class Meta:
+        verbose_name = "allowed address or folder"
+        verbose_name_plural = "allowed addresses and folders"
+        constraints = [models.UniqueConstraint(fields=["tenant", "kind", "value"], name="allowance_unique")]
+
+    def __str__(self) -> str:
+        return self.value
+
+    def clean(self) -> None:
+        if self.kind == self.Kind.FOLDER and not Path(self.value).is_absolute():
+            raise ValidationError({"value": "Give the folder's whole path, starting with /."})
+        if self.kind == self.Kind.NETWORK:
+            try:
+                ipaddress.ip_network(self.value)
+            except ValueError as error:
+                raise ValidationError({"value": f"{error}. Write a range like 10.20.0.0/16."}) from None

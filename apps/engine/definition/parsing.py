@@ -1,0 +1,70 @@
+"""From YAML text to a checked definition, with errors that name the line and the mend."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from apps.engine.definition.document import DefinitionError, Document, Location, Problem, read_document
+from apps.engine.definition.workflow import Definition, Misplaced, suggest
+
+MAX_PROBLEMS = 20
+
+
+def check_document(document: Document) -> Definition:
+    if not isinstance(document.data, dict):
+        raise DefinitionError(Problem(1, "A definition starts with `name:` and has a list of `steps:`."))
+    try:
+        return Definition.model_validate(document.data)
+    except ValidationError as error:
+        problems = dict.fromkeys(_describe(details, document) for details in error.errors())
+        raise DefinitionError(*sorted(problems, key=lambda problem: problem.line)[:MAX_PROBLEMS]) from None
+
+
+@lru_cache(maxsize=256)
+def load_definition(text: str) -> Definition:
+    return check_document(read_document(text))
+
+
+def _describe(details: ErrorDetails, document: Document) -> Problem:
+    location: Location = details["loc"]
+    cause = details.get("ctx", {}).get("error")
+    key = next((part for part in reversed(location) if isinstance(part, str)), "")
+    match details["type"]:
+        case _ if isinstance(cause, Misplaced):
+            location, message = (*location, *cause.location), str(cause)
+        case "value_error":
+            message = str(cause)
+        case "extra_forbidden":
+            message = f"`{key}` is not a key that can stand here. {suggest(key, _list_keys(location[:-1]))}"
+        case "missing":
+            message = f"`{key}` is missing. Add it."
+        case "string_pattern_mismatch":
+            message = f"`{key}` may hold only letters, digits, `_`, `-` and dots."
+        case "list_type" | "tuple_type":
+            message = f"`{key}` must be a list, such as `[a, b]`."
+        case "model_type" | "dict_type":
+            message = f"`{key}` must hold keys and values, such as `{{key: value}}`. Check the indentation."
+        case _:
+            message = f"`{key}`: {details['msg']}."
+    return Problem(document.find_line(location), message.strip())
+
+
+def _list_keys(location: Location) -> list[str]:
+    """The keys that the schema allows in the mapping at a location."""
+    model: type[BaseModel] = Definition
+    for part in location:
+        fields = {field.alias or name: field for name, field in model.model_fields.items()}
+        if isinstance(part, str) and part in fields:
+            model = next(_find_models(fields[part].annotation), model)
+    return [field.alias or name for name, field in model.model_fields.items()]
+
+
+def _find_models(annotation: Any) -> Iterator[type[BaseModel]]:
+    if arguments := get_args(annotation):
+        for argument in arguments:
+            yield from _find_models(argument)
+    elif isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation

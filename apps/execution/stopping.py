@@ -1,0 +1,38 @@
+import logging
+from datetime import datetime
+
+from apps.execution.advancing import advance
+from apps.execution.ending import Outcome, end_node
+from apps.execution.transitions import transition
+from apps.nodes.logs import log
+from apps.permissions import audit
+from apps.permissions.actions import Action
+from apps.permissions.models import Member
+from apps.runs.models import Run
+from apps.runs.status import Status
+from apps.tenants.errors import Refused
+
+
+def stop_run(*, member: Member, run: Run) -> Run:
+    """Start nothing more, and have the running steps rolled back. The run ends once they are."""
+    member.require(Action.STOP, run)
+    with transition() as now:
+        run = Run.objects.get(pk=run.pk)
+        if not run.is_active:
+            raise Refused(f"This run has already ended: {run.get_status_display()}.")
+        if run.status != Status.STOPPING:
+            audit.record(member, "run.stop", run)
+            halt(run, now, f"{member} stopped the run.")
+    return run
+
+
+def halt(run: Run, now: datetime, reason: str) -> None:
+    """Call it inside a transition."""
+    log(run.pk, None, reason, logging.WARNING)
+    run.status = Status.STOPPING
+    run.save(update_fields=["status"])
+    run.nodes.filter(status=Status.RUNNING).update(status=Status.STOPPING)
+    # Last in line first, so that ending one does not wake another of this run.
+    for node in run.nodes.filter(status__in=[Status.QUEUED, Status.WAITING]).order_by("-id"):
+        end_node(node, Outcome(Status.CANCELLED), now)
+    advance(run, now)

@@ -1,0 +1,43 @@
+"""Writing to a run's log."""
+
+import logging
+from collections.abc import Sequence
+
+from django.db.models import F
+
+from apps.engine.monitor import Message
+from apps.nodes.models import LogLine, Node
+from apps.runs.models import Run
+
+MAX_LINES = 200_000  # for one run
+MAX_LINE_LENGTH = 20_000
+
+
+def make_storable(text: str, limit: int = MAX_LINE_LENGTH) -> str:
+    """Text that any database accepts: PostgreSQL refuses NUL, and no driver can encode half a character."""
+    clipped = text if len(text) <= limit else f"{text[:limit]}… ({len(text) - limit:,} more characters)"
+    return clipped.replace("\0", "\\0").encode(errors="backslashreplace").decode()
+
+
+def write_log(run_id: int, node: Node | None, messages: Sequence[Message]) -> None:
+    """Call it inside a transition, which also keeps ids in the order in which lines become visible."""
+    if not messages:
+        return
+    run = Run.objects.filter(pk=run_id)
+    if not run.filter(log_lines__lte=MAX_LINES - len(messages)).update(
+        log_lines=F("log_lines") + len(messages)
+    ):
+        room = MAX_LINES - run.values_list("log_lines", flat=True).get()
+        if room < 0:
+            return
+        notice = f"The log has reached its limit of {MAX_LINES:,} lines. Later lines are not kept."
+        messages = [*messages[:room], Message(logging.WARNING, notice)]
+        run.update(log_lines=MAX_LINES + 1)
+    LogLine.objects.bulk_create(
+        LogLine(run_id=run_id, node=node, at=one.at, level=one.level, message=make_storable(one.text))
+        for one in messages
+    )
+
+
+def log(run_id: int, node: Node | None, text: str, level: int = logging.INFO) -> None:
+    write_log(run_id, node, [Message(level, text)])

@@ -1,0 +1,28 @@
+from django.contrib.auth.models import User
+from rest_framework.authentication import BaseAuthentication
+from rest_framework.exceptions import AuthenticationFailed
+from rest_framework.request import Request
+
+from apps.permissions.models import Member
+from apps.permissions.tokens import authenticate
+
+
+class BearerAuthentication(BaseAuthentication):
+    def authenticate(self, request: Request) -> tuple[User, Member] | None:
+        scheme, _, text = request.headers.get("Authorization", "").partition(" ")
+        if scheme.lower() != "bearer":
+            return None
+        member = authenticate(text.strip())
+        if member is None:
+            raise AuthenticationFailed(
+                "The token is unknown or has expired, or its owner has left the tenant."
+            )
+        return member.user, member
+
+    def authenticate_header(self, request: Request) -> str:
+        return "Bearer"
+
+
+def get_member(request: Request) -> Member:
+    assert isinstance(request.auth, Member)
+    return request.auth

@@ -1,0 +1,71 @@
+"""Who acts in a tenant, and changes to who may."""
+
+from django.contrib.auth.models import AnonymousUser, User
+from django.db import transaction
+from django.db.models import QuerySet
+
+from apps.permissions import audit
+from apps.permissions.models import Channel, Member, Role, Token
+from apps.permissions.roles import find_role
+from apps.tenants.errors import Refused
+from apps.tenants.models import Tenant
+
+
+def find_member(user: User | AnonymousUser, tenant: Tenant) -> Member | None:
+    """The user as an actor in the tenant, or None for an outsider. A site admin is admin everywhere."""
+    if not isinstance(user, User) or not user.is_active:
+        return None
+    if user.is_superuser:
+        return make_trusted_member(tenant, Channel.BROWSER, user)
+    member = Member.objects.select_related("role").filter(tenant=tenant, user=user).first()
+    if member:
+        member.tenant, member.user = tenant, user
+    return member
+
+
+def find_tenants(user: User) -> QuerySet[Tenant]:
+    return Tenant.objects.all() if user.is_superuser else Tenant.objects.filter(members__user=user)
+
+
+def command_line_member(tenant: Tenant) -> Member:
+    return make_trusted_member(tenant, Channel.COMMAND)
+
+
+def make_trusted_member(tenant: Tenant, channel: str, user: User | None = None) -> Member:
+    member = Member(tenant=tenant, role=Role(tenant=tenant, name="admin", is_admin=True))
+    if user:
+        member.user = user
+    member.channel, member.is_trusted = channel, True
+    return member
+
+
+@transaction.atomic
+def set_member(*, member: Member, user: User, role: str) -> Member:
+    """Add a user to the acting member's tenant, or change their role there."""
+    member.require_admin()
+    chosen = find_role(member.tenant, role)
+    if not chosen.is_admin:
+        _keep_an_admin(member, without=user)
+    changed, created = Member.objects.update_or_create(
+        tenant=member.tenant, user=user, defaults={"role": chosen}
+    )
+    audit.record(member, "member.add" if created else "member.change", user, role=role)
+    return changed
+
+
+@transaction.atomic
+def remove_member(*, member: Member, user: User) -> None:
+    member.require_admin()
+    _keep_an_admin(member, without=user)
+    Member.objects.filter(tenant=member.tenant, user=user).delete()
+    # Otherwise the old tokens would wake up if the user were ever added again.
+    Token.objects.filter(tenant=member.tenant, user=user).delete()
+    audit.record(member, "member.remove", user)
+
+
+def _keep_an_admin(member: Member, *, without: User) -> None:
+    if member.is_trusted:
+        return
+    admins = Member.objects.select_for_update().filter(tenant=member.tenant, role__is_admin=True)
+    if {admin.user_id for admin in admins} == {without.pk}:
+        raise Refused(f"{without} is this tenant's only admin. Make someone else an admin first.")

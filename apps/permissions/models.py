@@ -1,0 +1,172 @@
+from functools import cached_property
+from typing import Any, NoReturn
+
+from django.conf import settings
+from django.core.exceptions import PermissionDenied
+from django.db import models
+from django.utils import timezone
+
+from apps.permissions.actions import READING, Action
+from apps.permissions.restricting import Ownership, RestrictedQuerySet
+from apps.tenants.models import Tenant
+
+
+class WorkflowType(models.Model):
+    """A class of workflows that permissions attach to. Types are the same in every tenant."""
+
+    name = models.SlugField(primary_key=True)
+    description = models.CharField(max_length=200, blank=True)
+
+    class Meta:
+        ordering = ["name"]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Role(models.Model):
+    tenant = models.ForeignKey(Tenant, models.CASCADE, related_name="roles")
+    name = models.SlugField()
+    is_admin = models.BooleanField(default=False, help_text="May do everything, and manage the tenant.")
+    own_runs_only = models.BooleanField(default=False, help_text="Sees only the runs that they started.")
+
+    ownership = Ownership(tenant="tenant")
+    objects = RestrictedQuerySet["Role"].as_manager()
+
+    class Meta:
+        ordering = ["id"]
+        constraints = [models.UniqueConstraint(fields=["tenant", "name"], name="role_name_unique")]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Grant(models.Model):
+    role = models.ForeignKey(Role, models.CASCADE, related_name="grants")
+    type = models.ForeignKey(WorkflowType, models.CASCADE, related_name="+")
+    action = models.CharField(max_length=20, choices=Action)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["role", "type", "action"], name="grant_unique")]
+
+    def __str__(self) -> str:
+        return f"{self.action} {self.type_id}"
+
+
+class Channel(models.TextChoices):
+    """How a request reached Towpath."""
+
+    BROWSER = "browser"
+    API = "api", "API"
+    COMMAND = "command", "Command line"
+    SYSTEM = "system", "Towpath"
+
+
+class Member(models.Model):
+    """A user's place in a tenant, and the actor that every service is given.
+
+    Site admins and the command line act through unsaved members; see `members.py`.
+    """
+
+    tenant = models.ForeignKey(Tenant, models.CASCADE, related_name="members")
+    user = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="memberships")
+    role = models.ForeignKey(Role, models.RESTRICT, related_name="members")
+    created_at = models.DateTimeField(auto_now_add=True)
+
+    # These describe the present request, and are not stored.
+    channel: str = Channel.BROWSER
+    is_trusted = False  # a site admin or the command line
+    read_only = False  # signed in with a read-only token
+
+    ownership = Ownership(tenant="tenant", user="user")
+    objects = RestrictedQuerySet["Member"].as_manager()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["tenant", "user"], name="member_unique")]
+
+    def __str__(self) -> str:
+        return self.user.get_username() if self.user_id else Channel(self.channel).label
+
+    @property
+    def is_admin(self) -> bool:
+        return self.role.is_admin and not self.read_only
+
+    @cached_property
+    def _grants(self) -> frozenset[tuple[str, str]]:
+        return frozenset(self.role.grants.values_list("action", "type_id"))
+
+    def find_types(self, action: str) -> set[str]:
+        """The workflow types on which the role grants an action. No grant counts without View."""
+        return {name for act, name in self._grants if act == action and (Action.VIEW, name) in self._grants}
+
+    def may_attempt(self, action: str) -> bool:
+        return Action(action) in READING or not self.read_only
+
+    def may(self, action: str, workflow_type: WorkflowType | str | None = None) -> bool:
+        """Whether the member may take an action on a type or, if none is given, on at least one."""
+        if not self.may_attempt(action):
+            return False
+        if self.role.is_admin:
+            return True
+        types = self.find_types(action)
+        return bool(types) if workflow_type is None else str(workflow_type) in types
+
+    def require(self, action: str, subject: models.Model) -> None:
+        """Refuse unless `restrict` would give this row for this action."""
+        rows: Any = type(subject)._default_manager
+        if not rows.restrict(self, action).filter(pk=subject.pk).exists():
+            self.deny(f"{Action(action).label.lower()} on this {subject._meta.verbose_name}")
+
+    def require_admin(self) -> None:
+        if not self.is_admin:
+            self.deny("admin")
+
+    def deny(self, permission: str) -> NoReturn:
+        if self.read_only:
+            raise PermissionDenied("This token is read-only.")
+        raise PermissionDenied(f"Your role, {self.role}, lacks the permission: {permission}.")
+
+
+class Token(models.Model):
+    """A Bearer token. It acts with whatever rights its owner has at the time of each call."""
+
+    tenant = models.ForeignKey(Tenant, models.CASCADE, related_name="tokens")
+    user = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="tokens")
+    name = models.CharField(max_length=100)
+    prefix = models.CharField(max_length=12, editable=False)
+    digest = models.CharField(max_length=64, unique=True, editable=False)
+    read_only = models.BooleanField(default=False)
+    created_at = models.DateTimeField(auto_now_add=True)
+    expires_at = models.DateTimeField(null=True, blank=True)
+    used_at = models.DateTimeField(null=True, editable=False)
+
+    ownership = Ownership(tenant="tenant", user="user")
+    objects = RestrictedQuerySet["Token"].as_manager()
+
+    class Meta:
+        ordering = ["-id"]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class AuditEvent(models.Model):
+    """Who did what. Names are copied, so that an entry outlives what it speaks of."""
+
+    tenant = models.ForeignKey(Tenant, models.CASCADE, related_name="audit_events")
+    at = models.DateTimeField(default=timezone.now)
+    actor = models.CharField(max_length=150)
+    channel = models.CharField(max_length=10, choices=Channel)
+    action = models.CharField(max_length=40)
+    subject = models.CharField(max_length=300)
+    details = models.JSONField(default=dict)
+
+    ownership = Ownership(tenant="tenant")
+    objects = RestrictedQuerySet["AuditEvent"].as_manager()
+
+    class Meta:
+        ordering = ["-id"]
+        indexes = [models.Index(fields=["tenant", "-id"], name="audit_by_tenant")]
+
+    def __str__(self) -> str:
+        return f"{self.actor}: {self.action} {self.subject}"

@@ -1,0 +1,37 @@
+"""New tenants and users. Only site admins and the command line come here."""
+
+import secrets
+
+from django.contrib.auth.models import User
+from django.db import transaction
+
+from apps.permissions import audit
+from apps.permissions.members import make_trusted_member
+from apps.permissions.models import Channel
+from apps.permissions.roles import install_roles
+from apps.tenants.errors import Invalid
+from apps.tenants.models import Tenant
+from apps.tenants.validation import validate_and_save
+
+
+@transaction.atomic
+def create_tenant(*, slug: str, name: str = "", time_zone: str = "UTC", by: User | None = None) -> Tenant:
+    tenant = Tenant(slug=slug, name=name or slug, time_zone=time_zone)
+    validate_and_save(tenant)
+    install_roles(tenant)
+    member = make_trusted_member(tenant, Channel.BROWSER if by else Channel.COMMAND, by)
+    audit.record(member, "tenant.add", slug)
+    return tenant
+
+
+def generate_password() -> str:
+    return secrets.token_hex(10)
+
+
+def create_user(*, username: str, password: str, email: str = "", site_admin: bool = False) -> User:
+    if not password:
+        raise Invalid("The password is empty.")
+    user = User(username=username, email=email, is_staff=site_admin, is_superuser=site_admin)
+    user.set_password(password)
+    validate_and_save(user)
+    return user

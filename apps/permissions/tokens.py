@@ -1,0 +1,78 @@
+"""Bearer tokens. Only a digest is stored, so a token is seen once."""
+
+import hashlib
+import secrets
+from datetime import datetime, timedelta
+
+from django.contrib.auth.models import User
+from django.db import transaction
+from django.utils import timezone
+
+from apps.permissions import audit
+from apps.permissions.actions import Action
+from apps.permissions.members import find_member
+from apps.permissions.models import Channel, Member, Token
+from apps.tenants.errors import Invalid
+from apps.tenants.validation import validate_and_save
+
+# Noting every use would turn each read into a write.
+USE_NOTED_EVERY = timedelta(minutes=1)
+
+
+@transaction.atomic
+def create_token(
+    *,
+    member: Member,
+    user: User | None = None,
+    name: str = "API token",
+    read_only: bool = False,
+    expires_at: datetime | None = None,
+) -> tuple[Token, str]:
+    """Make a token for the acting member or, from the command line, for `user`. Returns its text too."""
+    owner = user or member.user
+    if member.read_only or (owner.pk != member.user_id and not member.is_trusted):
+        member.deny("making tokens for others")
+    if find_member(owner, member.tenant) is None:
+        raise Invalid(f"{owner} is not a member of {member.tenant.slug}.")
+    if expires_at and expires_at <= timezone.now():
+        raise Invalid("The expiry lies in the past.")
+    text = f"tp_{secrets.token_urlsafe(32)}"
+    token = Token(
+        tenant=member.tenant,
+        user=owner,
+        name=name,
+        prefix=text[:9],
+        digest=_digest(text),
+        read_only=read_only,
+        expires_at=expires_at,
+    )
+    validate_and_save(token)
+    audit.record(member, "token.add", token, owner=str(owner), read_only=read_only)
+    return token, text
+
+
+@transaction.atomic
+def revoke_token(*, member: Member, token: Token) -> None:
+    member.require(Action.DELETE, token)
+    audit.record(member, "token.revoke", token, owner=str(token.user))
+    token.delete()
+
+
+def authenticate(text: str) -> Member | None:
+    """The member that a token stands for now, or None if it is unknown, expired or its owner has left."""
+    now = timezone.now()
+    token = Token.objects.select_related("user", "tenant").filter(digest=_digest(text)).first()
+    if token is None or (token.expires_at and token.expires_at <= now):
+        return None
+    member = find_member(token.user, token.tenant)
+    if member is None:
+        return None
+    member.channel, member.read_only = Channel.API, token.read_only
+    if token.used_at is None or now - token.used_at > USE_NOTED_EVERY:
+        Token.objects.filter(pk=token.pk).update(used_at=now)
+    return member
+
+
+def _digest(text: str) -> str:
+    # A token has 256 random bits, so a slow hash would add nothing.
+    return hashlib.sha256(text.encode()).hexdigest()

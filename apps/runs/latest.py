@@ -1,0 +1,33 @@
+"""Each workflow's latest runs, as one member may see them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from django.db.models import OuterRef, Subquery
+
+from apps.permissions.models import Member
+from apps.runs.models import Run
+from apps.runs.status import Status
+from apps.workflows.models import Workflow
+
+
+@dataclass(frozen=True)
+class Latest:
+    run: Run | None
+    success: Run | None
+
+
+def find_latest_runs(member: Member, workflows: Iterable[Workflow]) -> dict[int, Latest]:
+    """By workflow id, in two queries however many workflows there are."""
+    visible = Run.objects.restrict(member, "view")
+    own = visible.filter(workflow=OuterRef("pk")).order_by("-id").values("pk")
+    ids = list(
+        Workflow.objects.filter(pk__in=[workflow.pk for workflow in workflows])
+        .annotate(
+            last=Subquery(own[:1]),
+            success=Subquery(own.filter(status__in=[Status.SUCCESS, Status.WARNING])[:1]),
+        )
+        .values_list("pk", "last", "success")
+    )
+    runs = visible.select_related("workflow", "version").in_bulk({pk for row in ids for pk in row[1:] if pk})
+    return {pk: Latest(runs.get(last), runs.get(success)) for pk, last, success in ids}

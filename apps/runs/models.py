@@ -1,0 +1,106 @@
+from dataclasses import fields
+from datetime import datetime, timedelta
+
+from django.conf import settings
+from django.db import models
+from django.utils import timezone
+
+from apps.engine.monitor import Counts
+from apps.permissions.models import WorkflowType
+from apps.permissions.restricting import Ownership, RestrictedQuerySet
+from apps.runs.status import ACTIVE, Status
+from apps.tenants.models import Tenant
+from apps.workflows.models import Version, Workflow
+
+COUNT_FIELDS = tuple(field.name for field in fields(Counts))
+
+
+class Tracked(models.Model):
+    """What runs and nodes both record. A run's counts, like a parent node's, sum the latest attempts."""
+
+    status = models.CharField(max_length=15, choices=Status, default=Status.QUEUED)
+    queued_at = models.DateTimeField(default=timezone.now)
+    started_at = models.DateTimeField(null=True)
+    finished_at = models.DateTimeField(null=True)
+    duration = models.DurationField(null=True)  # set at the end, so that lists can sort by it
+
+    received = models.BigIntegerField(default=0)
+    loaded = models.BigIntegerField(default=0)
+    inserted = models.BigIntegerField(default=0)
+    updated = models.BigIntegerField(default=0)
+    skipped = models.BigIntegerField(default=0)
+    failed = models.BigIntegerField(default=0)
+    deleted = models.BigIntegerField(default=0)
+    files = models.BigIntegerField(default=0)
+    bytes = models.BigIntegerField(default=0)
+
+    error_code = models.CharField(max_length=60, blank=True)
+    error = models.TextField(blank=True)
+    trace = models.TextField(blank=True)
+
+    class Meta:
+        abstract = True
+
+    @property
+    def is_active(self) -> bool:
+        return self.status in ACTIVE
+
+    @property
+    def elapsed(self) -> timedelta | None:
+        """The duration or, while it is active, the time so far."""
+        if self.is_active and self.started_at:
+            return timezone.now() - self.started_at
+        return self.duration
+
+    @property
+    def counts(self) -> Counts:
+        return Counts(**{name: getattr(self, name) for name in COUNT_FIELDS})
+
+    def mark_ended(self, status: str, now: datetime) -> list[str]:
+        """Set the fields that say it is over, and return their names for `save`."""
+        self.status, self.finished_at = status, now
+        self.duration = now - self.started_at if self.started_at else None
+        return ["status", "finished_at", "duration"]
+
+
+class Trigger(models.TextChoices):
+    BROWSER = "browser", "On demand"
+    API = "api", "API"
+    COMMAND = "command", "Command line"
+
+
+class Run(Tracked):
+    """One execution of a workflow. It pins the definition's version and the workflow's type."""
+
+    tenant = models.ForeignKey(Tenant, models.CASCADE, related_name="runs", db_index=False)
+    workflow = models.ForeignKey(Workflow, models.CASCADE, related_name="runs", db_index=False)
+    version = models.ForeignKey(Version, models.CASCADE, null=True, related_name="runs")
+    type = models.ForeignKey(WorkflowType, models.PROTECT, related_name="+", db_index=False)
+    trigger = models.CharField(max_length=15, choices=Trigger)
+    starter = models.ForeignKey(settings.AUTH_USER_MODEL, models.SET_NULL, null=True, related_name="+")
+    started_by = models.CharField(max_length=150, blank=True)  # a name, which outlives the user
+    parameters = models.JSONField(default=dict)
+    restarts = models.PositiveIntegerField(default=0)  # automatic retries included
+    error_step = models.TextField(blank=True)  # the execution path of the node that `error` comes from
+    warning = models.TextField(blank=True)
+    log_lines = models.PositiveIntegerField(default=0)
+    # Set while `towpath run` carries it out in the foreground, which keeps moving it forward.
+    attended_until = models.DateTimeField(null=True)
+
+    ownership = Ownership(tenant="tenant", type="type", starter="starter")
+    objects = RestrictedQuerySet["Run"].as_manager()
+
+    class Meta:
+        ordering = ["-id"]
+        indexes = [
+            models.Index(fields=["tenant", "-id"], name="run_by_tenant"),
+            models.Index(fields=["workflow", "-id"], name="run_by_workflow"),
+            models.Index(
+                fields=["attended_until"],
+                name="run_attended",
+                condition=models.Q(attended_until__isnull=False),
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.workflow} #{self.pk}"

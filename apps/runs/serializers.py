@@ -1,0 +1,47 @@
+from typing import Any
+
+from rest_framework import serializers
+
+from apps.runs.models import Run, Tracked
+
+
+class RowsSerializer(serializers.Serializer[Tracked]):
+    received = serializers.IntegerField()
+    loaded = serializers.IntegerField()
+    skipped = serializers.IntegerField()
+    failed = serializers.IntegerField()
+
+
+class ChangesSerializer(serializers.Serializer[Tracked]):
+    inserted = serializers.IntegerField()
+    updated = serializers.IntegerField()
+    deleted = serializers.IntegerField()
+
+
+class TrackedSerializer(serializers.ModelSerializer[Any]):
+    """The fields that runs and nodes share."""
+
+    rows = RowsSerializer(source="*", read_only=True)
+    changes = ChangesSerializer(source="*", read_only=True)
+    duration_seconds = serializers.SerializerMethodField()
+
+    class Meta:
+        fields = [
+            *("status", "error", "error_code", "warning", "rows", "changes", "files", "bytes"),
+            *("queued_at", "started_at", "finished_at", "duration_seconds"),
+        ]
+
+    def get_duration_seconds(self, tracked: Tracked) -> float | None:
+        return None if tracked.duration is None else tracked.duration.total_seconds()
+
+
+class RunSerializer(TrackedSerializer):
+    workflow = serializers.CharField(source="workflow.name")
+    version = serializers.IntegerField(source="version.number", allow_null=True)
+
+    class Meta:
+        model = Run
+        fields = [
+            *("id", "workflow", "version", "type", *TrackedSerializer.Meta.fields),
+            *("error_step", "trigger", "started_by", "parameters", "restarts"),
+        ]

@@ -1,0 +1,23 @@
+from django.db import models
+
+
+class Status(models.TextChoices):
+    """Where a run or a node stands."""
+
+    QUEUED = "queued"
+    WAITING = "waiting"  # for a lock
+    RUNNING = "running"
+    RUNNING_ERROR = "running_error"  # some nodes have failed, and others are still active
+    STOPPING = "stopping"
+    SUCCESS = "success"
+    WARNING = "warning"
+    FAILED = "failed"
+    ERROR = "error"  # Towpath could not run it, or cannot know how it ended
+    CANCELLED = "cancelled"
+    SKIPPED = "skipped"
+    NO_WORK = "no_work"
+
+
+ACTIVE = (Status.QUEUED, Status.WAITING, Status.RUNNING, Status.RUNNING_ERROR, Status.STOPPING)
+ENDED_WELL = (Status.SUCCESS, Status.WARNING, Status.NO_WORK)
+ENDED_BADLY = (Status.FAILED, Status.ERROR)

@@ -1,0 +1,40 @@
+from zoneinfo import ZoneInfo, available_timezones
+
+from django.core.exceptions import ValidationError
+from django.core.validators import MinValueValidator, RegexValidator
+from django.db import models
+
+
+def validate_time_zone(name: str) -> None:
+    if name not in available_timezones():
+        raise ValidationError("Use the name of a time zone, such as Europe/Paris or UTC.")
+
+
+class Tenant(models.Model):
+    """An organisation or folder. Everything that users make belongs to exactly one."""
+
+    slug = models.SlugField(
+        unique=True,
+        validators=[RegexValidator(r"^[a-z0-9][a-z0-9_-]*\Z", "Use lower-case letters, digits, - and _.")],
+        help_text="The tenant's site is at /t/SLUG/.",
+    )
+    name = models.CharField(max_length=100)
+    time_zone = models.CharField(max_length=64, default="UTC", validators=[validate_time_zone])
+    max_running_nodes = models.PositiveIntegerField(
+        default=8,
+        validators=[MinValueValidator(1)],
+        help_text="How many of this tenant's steps may run at once.",
+    )
+    created_at = models.DateTimeField(auto_now_add=True)
+    # When a worker last took one of its nodes. Tenants that are equally busy take turns by this.
+    served_at = models.DateTimeField(null=True, editable=False)
+
+    class Meta:
+        ordering = ["name"]
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def zone(self) -> ZoneInfo:
+        return ZoneInfo(self.time_zone)

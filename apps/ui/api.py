@@ -1,0 +1,79 @@
+"""What every API endpoint shares: the shape of lists and of errors."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from django.core.exceptions import PermissionDenied, RequestDataTooBig
+from django.db.models import QuerySet
+from django.http import Http404, HttpRequest, JsonResponse
+from django.views.decorators.csrf import csrf_exempt
+from rest_framework import exceptions
+from rest_framework.pagination import CursorPagination
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from apps.tenants.errors import Invalid, Refused
+
+if TYPE_CHECKING:
+    from rest_framework.views import APIView
+
+
+class Pagination(CursorPagination):
+    """Pages follow the queryset's own order by key, so rows that arrive meanwhile never shift them."""
+
+    page_size = 100
+    page_size_query_param = "limit"
+    max_page_size = 1000
+
+    def get_ordering(self, request: Request, queryset: QuerySet[Any], view: "APIView") -> tuple[str, ...]:
+        return tuple(map(str, queryset.query.order_by or queryset.model._meta.ordering))
+
+    def get_paginated_response(self, data: Any) -> Response:
+        return Response({"results": data, "next": self.get_next_link()})
+
+
+def present_error(error: Exception, context: dict[str, Any]) -> Response | None:
+    """Every error is `{"code", "detail"}`, with `problems` where several things are wrong."""
+    match error:
+        case Invalid():
+            problems = [{"line": one.line, "message": one.message} for one in getattr(error, "problems", ())]
+            return _respond(400, "invalid", str(error), problems)
+        case Refused():
+            return _respond(409, "refused", str(error))
+        case PermissionDenied():
+            return _respond(403, "permission_denied", str(error))
+        case Http404():
+            return _respond(404, "not_found", "There is no such thing in this tenant, or you may not see it.")
+        case RequestDataTooBig():
+            return _respond(413, "too_large", "The request's body is too large.")
+        case exceptions.ValidationError():
+            fields = [{"field": field, "message": text} for field, text in _flatten(error.detail)]
+            detail = " ".join(f"{one['field']}: {one['message']}".removeprefix(": ") for one in fields)
+            return _respond(400, "invalid", detail, fields)
+        case exceptions.APIException():
+            response = _respond(error.status_code, error.default_code, str(error.detail))
+            if challenge := getattr(error, "auth_header", None):
+                response["WWW-Authenticate"] = challenge
+            return response
+    return None
+
+
+@csrf_exempt
+def refuse_unknown_path(request: HttpRequest) -> JsonResponse:
+    mend = "" if request.path.endswith("/") else " Most paths end with a slash."
+    return JsonResponse({"code": "not_found", "detail": f"The API has no such path.{mend}"}, status=404)
+
+
+def _respond(status: int, code: str, detail: str, problems: list[Any] | None = None) -> Response:
+    return Response({"code": code, "detail": detail, **({"problems": problems} if problems else {})}, status)
+
+
+def _flatten(detail: Any, field: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(detail, dict):
+        for key, value in detail.items():
+            yield from _flatten(value, field if key == "non_field_errors" else f"{field}.{key}".lstrip("."))
+    elif isinstance(detail, list):
+        for value in detail:
+            yield from _flatten(value, field)
+    else:
+        yield field, str(detail)
