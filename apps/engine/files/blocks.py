@@ -1,0 +1,66 @@
+"""Splits a block of delimited text with Arrow, if it is certain to agree with the strict reader.
+
+Arrow is many times quicker, but lets bad quoting pass and does not count lines.
+"""
+
+from collections.abc import Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from apps.engine.files.dialect import Dialect
+from apps.engine.values.arrays import matches
+
+
+def _is_well_quoted(data: bytes, separator: str) -> bool:
+    ends = rf"\x{ord(separator):02x}\r\n"
+    field = rf'(?:"(?:[^"]|"")*"|[^"{ends}][^{ends}]*|)'
+    return bool(matches(pa.array([data], pa.binary()), f"{field}(?:[{ends}]{field})*").true_count)
+
+
+def _count_inner_breaks(rows: pa.RecordBatch) -> pa.Int64Array:
+    counts = pa.repeat(0, rows.num_rows)
+    for column in rows.columns:
+        counts = pc.add(counts, pc.count_substring_regex(column, r"\r\n|\r|\n").fill_null(0))
+    return counts
+
+
+def split_block(
+    block: str, lines: range, names: Sequence[str], dialect: Dialect
+) -> tuple[pa.RecordBatch, pa.Int64Array] | None:
+    """The rows and the line that each starts on, or None to leave the block to the strict reader."""
+    # Arrow would drop a leading byte-order mark, and give every blank line a cell in every column.
+    if block.startswith("\ufeff") or len(lines) * len(names) > 2 * len(block):
+        return None
+    if dialect.spaced or not dialect.separator.isascii():
+        return None
+    data = block.encode()
+    if dialect.quoting and b'"' in data and not _is_well_quoted(data, dialect.separator):
+        return None
+    fields = [str(index) for index in range(len(names))]
+    try:
+        table = csv.read_csv(
+            pa.BufferReader(data),
+            csv.ReadOptions(column_names=fields, use_threads=False, block_size=len(data) + 1),
+            csv.ParseOptions(
+                delimiter=dialect.separator,
+                quote_char='"' if dialect.quoting else False,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+            ),
+            csv.ConvertOptions(
+                column_types=dict.fromkeys(fields, pa.string()),
+                null_values=[""],
+                strings_can_be_null=True,
+                quoted_strings_can_be_null=False,
+                check_utf8=False,
+            ),
+        )
+    except pa.ArrowInvalid:
+        return None
+    rows = table.combine_chunks().to_batches()[0].rename_columns(names)
+    heights = pa.repeat(1, rows.num_rows)
+    if rows.num_rows != len(lines):
+        heights = pc.add(heights, _count_inner_breaks(rows))
+    return rows, pc.subtract(pc.cumulative_sum(heights, start=lines.start), heights)

@@ -1,0 +1,166 @@
+"""CSV and TSV files. A bare empty field is NULL, and a quoted one is empty text."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+
+import pyarrow as pa
+
+from apps.engine.columns import Batch, Reject
+from apps.engine.definition.files import FileOptions
+from apps.engine.errors import StepError
+from apps.engine.files.blocks import split_block
+from apps.engine.files.body import Body
+from apps.engine.files.cells import Row
+from apps.engine.files.dialect import SEPARATOR_LINE, Dialect, find_dialect
+from apps.engine.files.header import find_layout
+from apps.engine.files.source import MAX_ROW_CHARACTERS, Sheet, SourceFile, open_bytes
+from apps.engine.files.text import TextFile, refuse_long_row
+
+BLOCK_CHARACTERS = 2_000_000
+SAMPLE_LINES = 200
+# The strict reader makes Python objects, which take far more room than Arrow's text.
+STRICT_BATCH_CELLS = 100_000
+
+Record = tuple[int, list[str], str]  # its first line, its fields and its text
+
+
+@contextmanager
+def open_delimited(file: SourceFile, options: FileOptions, log: Callable[[str], None]) -> Iterator[Sheet]:
+    with open_bytes(file) as stream:
+        text = TextFile(stream, file.path, options.encoding)
+        top = _read_top(text, options)
+        declared = SEPARATOR_LINE.fullmatch(top[0]) if top else None
+        start = max(options.header_line or 1, 2 if declared else 1)
+        separator = declared[1] if declared else "\t" if options.format == "tsv" else None
+        dialect = find_dialect(top[start - 1 :], options, file.path, declared=separator)
+        rows = list(dialect.sample(top[start - 1 :], start))
+        if rows and "\0" in "".join(rows[0].cells):
+            raise text.refuse_encoding(f"line {rows[0].line}")
+        parser = _Parser(text, dialect)
+        layout = find_layout(rows, options, file.path)
+        for row in rows:
+            if row.line < layout.first_line:
+                parser.check_quotes(row, top)
+        if layout.header and layout.header[0] is not rows[0]:
+            log(f"{file.path}: the header is on line {layout.header[0].line}. The lines above are left out.")
+        batches = parser.read("".join(top[layout.first_line - 1 :]), layout.first_line, layout.names)
+        names = [name for name in layout.names if name]
+        body = Body(layout, options, file.path, log)
+        yield Sheet(names, body.clean(batches), _hints_decimal_comma(rows, dialect))
+
+
+def _read_top(text: TextFile, options: FileOptions) -> list[str]:
+    """The first lines, from which the layout is worked out."""
+    lines: list[str] = []
+    wanted = SAMPLE_LINES + (options.header_line or 0) + (options.skip_rows or 0)
+    size = 0
+    while wanted and size < BLOCK_CHARACTERS and (line := text.read()):
+        lines.append(line if lines else line.lstrip("\ufeff"))
+        size += len(line) + 10  # a blank line takes memory too
+        wanted -= bool(line.strip(",;|\t \r\n"))
+    return lines
+
+
+def _hints_decimal_comma(rows: Sequence[Row], dialect: Dialect) -> bool:
+    def shows(mark: str) -> bool:
+        pattern = re.compile(rf"-?[\d.,]*\d[{mark}](\d\d?|\d{{4,}})")
+        return any(cell.count(mark) == 1 and pattern.fullmatch(cell) for row in rows for cell in row.cells)
+
+    return shows(",") or (dialect.separator == ";" and not shows("."))
+
+
+class _Parser:
+    def __init__(self, text: TextFile, dialect: Dialect) -> None:
+        self._text = text
+        self._dialect = dialect
+
+    def check_quotes(self, row: Row, top: Sequence[str]) -> None:
+        """Make sure that a row above the data has not swallowed others through a stray quote."""
+        if row.last_line > row.line:
+            list(self._read_records("".join(top[row.line - 1 : row.last_line]), row.line, read_on=False))
+
+    def read(self, block: str, line: int, names: Sequence[str]) -> Iterator[Batch]:
+        block += self._text.read(BLOCK_CHARACTERS)
+        while block:
+            block = self._close_quotes(block)
+            lines = range(line, self._text.line + (not block.endswith(("\n", "\r"))))
+            if split := split_block(block, lines, names, self._dialect):
+                yield Batch(*split, self._text.path)
+            elif block.strip(self._dialect.separator + " \r\n"):
+                records = self._read_records(block, line)
+                while some := list(islice(records, STRICT_BATCH_CELLS // max(len(names), 10))):
+                    yield self._make_batch(some, names)
+            line = self._text.line
+            block = self._text.read(BLOCK_CHARACTERS)
+
+    def _close_quotes(self, block: str) -> str:
+        """Try not to end inside a quoted field, which would send the block to the strict reader."""
+        parts = [block]
+        quotes = block.count('"') if self._dialect.quoting and '"' in block else 0
+        size = 0
+        while quotes % 2 and size < BLOCK_CHARACTERS // 100 and (line := self._text.read()):
+            parts.append(line)
+            quotes += line.count('"')
+            size += len(line)
+        return "".join(parts)
+
+    def _read_records(self, block: str, line: int, *, read_on: bool = True) -> Iterator[Record]:
+        """Read a block strictly, and go on into the file only as far as its last row does."""
+        taken: list[str] = []
+        size = 0
+
+        def feed() -> Iterator[str]:
+            nonlocal size
+            lines = io.StringIO(block, newline="")
+            while text := lines.readline() or (self._text.read() if taken and read_on else ""):
+                size += len(text)
+                if size > MAX_ROW_CHARACTERS:
+                    raise refuse_long_row(self._text.path, line)
+                taken.append(text)
+                yield text
+
+        try:
+            for fields in self._dialect.split(feed(), strict=True):
+                yield line, fields, "".join(taken)
+                line += len(taken)
+                taken.clear()
+                size = 0
+        except csv.Error:
+            raise StepError(
+                "unclosed_quote",
+                f"A quoted field in the row on line {line} of {self._text.path} is never closed, or has text "
+                "after its closing quote. Mend the line, or set `quoting: false` if quotes are ordinary text.",
+            ) from None
+
+    def _make_batch(self, records: Sequence[Record], names: Sequence[str]) -> Batch:
+        rows, lines, rejects = [], [], []
+        for line, fields, text in records:
+            if len(fields) == len(names):
+                quoted_empty = self._dialect.quoting and '""' in text and "" in fields
+                rows.append(self._mark_nulls(fields, text) if quoted_empty else [f or None for f in fields])
+                lines.append(line)
+            elif "".join(fields).strip(" \t\x1a"):
+                reason = f"The row has {len(fields):,} fields where {len(names):,} are expected."
+                row = {name: field for name, field in zip(names, fields, strict=False) if name}
+                rejects.append(
+                    Reject("ragged_row", reason, "", text.rstrip("\r\n"), self._text.path, line, row)
+                )
+        columns = zip(*rows, strict=True) if rows else [()] * len(names)
+        data = pa.record_batch([pa.array(column, pa.string()) for column in columns], names=names)
+        return Batch(data, pa.array(lines, pa.int64()), self._text.path, tuple(rejects))
+
+    def _mark_nulls(self, fields: Sequence[str], text: str) -> list[str | None]:
+        """The standard reader does not say which fields were quoted, so walk the text beside them."""
+        marked: list[str | None] = []
+        at = 0
+        for field in fields:
+            while self._dialect.spaced and text.startswith(" ", at):
+                at += 1
+            quoted = text.startswith('"', at)
+            marked.append(field if quoted else field or None)
+            at += len(field) + 1 + (2 + field.count('"') if quoted else 0)
+        return marked

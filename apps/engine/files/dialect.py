@@ -1,0 +1,89 @@
+"""Works out how a delimited file separates its fields."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from apps.engine.definition.files import FileOptions
+from apps.engine.errors import StepError
+from apps.engine.files.cells import Row, is_value
+from apps.engine.files.source import MAX_ROW_CHARACTERS
+
+SEPARATORS = ",;\t|"
+# Stands in for the separator of a file with one column, whose commas belong to its values.
+NO_SEPARATOR = "\x1f"
+# Excel's way of naming the separator, on the first line.
+SEPARATOR_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*\s*', re.IGNORECASE)
+
+csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS + 1))
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    quoting: bool = True
+    spaced: bool = False  # a space follows every separator
+
+    def split(self, lines: Iterable[str], *, strict: bool) -> Any:
+        quoting = csv.QUOTE_MINIMAL if self.quoting else csv.QUOTE_NONE
+        return csv.reader(
+            lines, delimiter=self.separator, quoting=quoting, skipinitialspace=self.spaced, strict=strict
+        )
+
+    def sample(self, lines: Sequence[str], first_line: int) -> Iterator[Row]:
+        """The rows that are not blank, read leniently since a title follows no rules."""
+        reader = self.split(lines, strict=False)
+        line = first_line
+        try:
+            for cells in reader:
+                row = Row(line, first_line + reader.line_num - 1, [cell.strip() for cell in cells])
+                if row.filled:
+                    yield row
+                line = row.last_line + 1
+        except csv.Error:
+            return  # The strict reader will meet the same fault, and name its line.
+
+
+def _score(dialect: Dialect, lines: Sequence[str]) -> tuple[int, bool, int] | None:
+    """How many rows the separator cuts to one width, whether it suits their quotes, and that width."""
+    rows = list(dialect.sample(lines, 1))
+    widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
+    if not widths:
+        return None
+    width, count = max(widths.items(), key=lambda item: (item[1], item[0]))
+    first = next(row for row in rows if len(row.cells) > 1)
+    if first is not rows[0]:
+        # The lines above are titles, or else this is one column in which some values hold the character.
+        below = [row for row in rows if row.line >= first.line]
+        if widths.total() * 4 < len(below) * 3 or len(below) < 2 or all(map(is_value, first.cells)):
+            return None
+    try:
+        list(dialect.split(lines[first.line - 1 : rows[max(len(rows) - 2, 0)].last_line], strict=True))
+    except csv.Error:
+        return count, False, width
+    return count, True, width
+
+
+def _find_separator(lines: Sequence[str], options: FileOptions, path: str) -> str:
+    scores = {mark: score for mark in SEPARATORS if (score := _score(Dialect(mark, options.quoting), lines))}
+    best = [mark for mark, score in scores.items() if score == max(scores.values())]
+    if len(best) > 1 and "\t" not in best:
+        raise StepError(
+            "ambiguous_separator",
+            f"The fields of {path} could be separated by {' or by '.join(map(repr, best))}. Set `separator`.",
+        )
+    return "\t" if "\t" in best else next(iter(best), NO_SEPARATOR)
+
+
+def find_dialect(lines: Sequence[str], options: FileOptions, path: str, *, declared: str | None) -> Dialect:
+    separator = options.separator or declared or _find_separator(lines, options, path)
+    rows = [row for row in Dialect(separator, options.quoting).sample(lines, 1) if row.filled > 1]
+    every_space = re.compile(f"{re.escape(separator)}(?![ \r\n]|$)")
+    quoted = re.compile(r'"[^"]*"')
+    spaced = len(rows) > 1 and not any(
+        every_space.search(quoted.sub("x", "".join(lines[row.line - 1 : row.last_line]))) for row in rows
+    )
+    return Dialect(separator, options.quoting, spaced and separator != " ")

@@ -1,0 +1,117 @@
+"""Guesses the type of a column for a new table. A type stands only if every value fits it with nothing lost."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from apps.engine.columns import Column, Kind
+from apps.engine.files.spellings.dates import DateSpeller
+from apps.engine.files.spellings.numbers import NumberSpeller
+from apps.engine.files.spellings.speller import Speller
+from apps.engine.values.arrays import matches
+from apps.engine.values.casts import cast
+
+# A leading zero or a plus before a whole number marks a code, as does an exponent such as 12E3.
+_WHOLE = r"0|-?[1-9]\d*"
+_DECIMAL = rf"{_WHOLE}|[+-]?(?:0|[1-9]\d*)?\.\d+"
+_FLOAT = rf"{_DECIMAL}|-?\d(?:\.\d+[eE][+-]?|[eE][+-])\d+|(?i:nan|-?inf(?:inity)?)"
+_DAY = r"\d{4}-\d\d-\d\d"
+_MOMENT = rf"{_DAY}[T ][\d:.,]+"
+
+# From the most to the least particular.
+PATTERNS = {
+    Kind.INTEGER: _WHOLE,
+    Kind.DECIMAL: _DECIMAL,
+    Kind.FLOAT: _FLOAT,
+    Kind.BOOLEAN: r"(?i:true|false|yes|no|[tfyn])",
+    Kind.DATE: _DAY,
+    Kind.TIMESTAMP: f"{_DAY}|{_MOMENT}",
+    Kind.TIMESTAMPTZ: rf"{_MOMENT} ?(?:Z|UTC|GMT|[+-][\d:]+)",
+    Kind.TIME: r"\d\d:\d\d:\d\d(?:\.\d+)?",
+}
+# What a value must look like as written, before it is respelled.
+_NOT_A_NUMBER = r"\s*\d{1,3}(?:\.[12]\d\d){3}\s*"  # an IP address
+_NOT_A_DATE = r"\s*\d+\s*"
+# A column of NO could be Norway, and one of F could be women. It takes one of these sets to mean more.
+_SIGNS = {
+    Kind.BOOLEAN: [("(?i:true|false)",), ("(?i:yes)",), ("[Tt]", "[Ff]"), ("[Yy]", "[Nn]")],
+    Kind.FLOAT: [(r".*\d.*",)],
+}
+# Few wrong guesses survive this many values, so the rest are seldom tried.
+_TASTE = 50
+
+
+def guessed_column(name: str, kind: Kind) -> Column:
+    return Column(name, kind, scale=6 if kind in (Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ) else None)
+
+
+def _fits(values: pa.StringArray, kind: Kind) -> bool:
+    if matches(values, PATTERNS[kind]).false_count:
+        return False
+    return not cast(values, Column(""), guessed_column("", kind)).problems
+
+
+class Guess:
+    """What one column may still be, over all the files seen so far."""
+
+    def __init__(self) -> None:
+        self.kinds = set(PATTERNS)
+        self._signs: set[str] = set()
+        self._has_values = False
+        self._in_file: dict[Speller, dict[str, set[Kind]]] = {}
+
+    def start_file(self, spellers: dict[Kind, Speller]) -> None:
+        """Each way of spelling keeps its own list of kinds, until the file's end shows which way is right."""
+        self._in_file = {
+            speller: {way: {kind for kind in self.kinds if spellers[kind] is speller} for way in speller.ways}
+            for speller in spellers.values()
+        }
+
+    @property
+    def is_open(self) -> bool:
+        return any(kinds for ways in self._in_file.values() for kinds in ways.values())
+
+    def add(self, values: pa.StringArray, lines: pa.Int64Array) -> None:
+        for part in (slice(_TASTE), slice(_TASTE, None)):
+            for speller, ways in self._in_file.items():
+                if any(ways.values()):
+                    self._narrow(speller, ways, values[part], lines[part])
+
+    def _narrow(
+        self, speller: Speller, ways: dict[str, set[Kind]], values: pa.StringArray, lines: pa.Int64Array
+    ) -> None:
+        unlike = {NumberSpeller: _NOT_A_NUMBER, DateSpeller: _NOT_A_DATE}.get(type(speller))
+        if (unlike and matches(values, unlike).true_count) or speller.find_misread(values):
+            ways.clear()
+            return
+        readings = speller.read(values, lines)
+        verdicts: dict[tuple[int, Kind], bool] = {}
+        for way, kinds in ways.items():
+            if way not in readings or way not in speller.possible:
+                kinds.clear()
+            for kind in list(kinds):
+                texts = readings[way]
+                self._has_values |= texts.null_count < len(texts)
+                if (id(texts), kind) not in verdicts:
+                    verdicts[id(texts), kind] = _fits(texts, kind)
+                    self._note_signs(texts, kind)
+                if not verdicts[id(texts), kind]:
+                    kinds.remove(kind)
+
+    def _note_signs(self, values: pa.StringArray, kind: Kind) -> None:
+        unseen = {sign for signs in _SIGNS.get(kind, []) for sign in signs} - self._signs
+        self._signs |= {sign for sign in unseen if pc.any(matches(values, sign)).as_py()}
+
+    def end_file(self) -> None:
+        # Where several ways are left, the kind must suit them all. Reading the file then settles or refuses it.
+        self.kinds = set()
+        for ways in self._in_file.values():
+            if left := [kinds for kinds in ways.values() if kinds]:
+                self.kinds |= set.intersection(*left)
+
+    @property
+    def kind(self) -> Kind:
+        for kind in PATTERNS:
+            signed = any(self._signs.issuperset(signs) for signs in _SIGNS.get(kind, [()]))
+            if self._has_values and kind in self.kinds and signed:
+                return kind
+        return Kind.TEXT
