@@ -7,6 +7,7 @@ from tests.support import stack
 
 pytest_plugins = [
     "tests.support.browser",
+    "tests.support.cast",
     "tests.support.processes",
     "tests.support.servers",
 ]

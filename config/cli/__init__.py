@@ -5,7 +5,7 @@ Commands import Django and the apps when they run: models need Django set up fir
 
 import click
 
-from config.cli import database, processes
+from config.cli import connections, database, processes, runs, tenants, users, workflows
 from config.cli.errors import PlainErrors
 
 
@@ -20,6 +20,13 @@ for command in (
     processes.web,
     processes.worker,
     processes.beat,
+    tenants.tenant,
+    users.user,
+    users.token,
+    connections.connection,
+    workflows.apply,
+    workflows.workflow,
+    runs.run,
     database.migrate,
     database.manage,
 ):

@@ -133,14 +133,15 @@ def _install_demo() -> None:
 
 def _create_first_admin() -> None:
     from django.contrib.auth.models import User
-    from django.utils.crypto import get_random_string
 
-    # An ordinary user who is called admin is never promoted.
+    from apps.permissions.provisioning import create_user, generate_password
+
     if User.objects.filter(is_superuser=True).exists():
         return
+    # An ordinary user who is called admin is never promoted.
     name = "site-admin" if User.objects.filter(username="admin").exists() else "admin"
-    password = get_random_string(20)
-    User.objects.create_superuser(name, password=password)
+    password = generate_password()
+    create_user(username=name, password=password, site_admin=True)
     click.echo("Created a site admin. The password is shown only this once.\n")
     print_table(("Username", "Password"), [(name, password)])
     click.echo()

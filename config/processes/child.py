@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pkgutil
 import signal
 import socket
 import sys
@@ -27,9 +28,7 @@ def work(ready: Ready, queue: str, concurrency: str) -> None:
 
     from config.celery import app
 
-    # Imported before the pool forks, so that its processes share the memory and start a node at once.
-    import_module("apps.execution.tasks")
-    gc.freeze()
+    _preload()
     # This warning about running as root recommends an option that `towpath` does not have.
     warnings.simplefilter("ignore", SecurityWarning)
     # The checks would import every page, which a worker never shows.
@@ -47,6 +46,17 @@ def work(ready: Ready, queue: str, concurrency: str) -> None:
     )
     worker.start()
     sys.exit(worker.exitcode)
+
+
+def _preload() -> None:
+    """Import before the pool forks, so that its processes share the memory and start a node at once."""
+    from apps.engine import steps
+
+    import_module("apps.execution.tasks")
+    for kind in pkgutil.iter_modules(steps.__path__, prefix=f"{steps.__name__}."):
+        import_module(kind.name)
+    # The collector would otherwise write to every shared page, and so copy it.
+    gc.freeze()
 
 
 def tick(ready: Ready) -> None:

@@ -1,0 +1,64 @@
+"""`towpath tenant`, and the --tenant option that other commands share."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from config.cli.database import open_portal
+from config.cli.tables import print_table
+
+if TYPE_CHECKING:
+    from apps.permissions.models import Member
+
+
+def in_tenant(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the --tenant option, and pass it the `member` that acts for the command line there."""
+
+    @click.option("--tenant", "slug", required=True, metavar="SLUG", help="The tenant to act in.")
+    @wraps(command)
+    def with_member(slug: str, **options: Any) -> None:
+        open_portal()
+        command(member=_find_member(slug), **options)
+
+    return with_member
+
+
+def _find_member(slug: str) -> "Member":
+    from apps.permissions.members import command_line_member
+    from apps.tenants.models import Tenant
+
+    if found := Tenant.objects.filter(slug=slug).first():
+        return command_line_member(found)
+    raise click.ClickException(
+        f"There is no tenant named {slug}. See `towpath tenant list`, or add it: `towpath tenant add {slug}`."
+    )
+
+
+@click.group()
+def tenant() -> None:
+    """Add and list tenants."""
+
+
+@tenant.command()
+@click.argument("slug")
+@click.option("--name", default="", help="The name that pages show, if not the slug.")
+@click.option("--time-zone", default="UTC", help="Such as Europe/Paris.")
+def add(slug: str, name: str, time_zone: str) -> None:
+    """Add a tenant, with the built-in roles."""
+    open_portal()
+    from apps.permissions.provisioning import create_tenant
+
+    create_tenant(slug=slug, name=name, time_zone=time_zone)
+    click.echo(f"Added the tenant {slug}.")
+
+
+@tenant.command("list")
+def list_tenants() -> None:
+    """List the tenants."""
+    open_portal()
+    from apps.tenants.models import Tenant
+
+    rows = Tenant.objects.values_list("slug", "name", "time_zone")
+    print_table(("Slug", "Name", "Time zone"), rows, empty="No tenants yet. Try `towpath tenant add`.")
