@@ -1,0 +1,113 @@
+from typing import Any
+
+from django.contrib import admin
+from django.db.models import QuerySet
+from django.http import HttpRequest
+
+from apps.connections import services
+from apps.connections.forms import ConnectionForm
+from apps.connections.models import Allowance, Connection
+from apps.tenants.admin import ServiceAdmin, act_in
+from apps.ui.requests import TenantRequest
+from apps.ui.sites import MenuEntry, console, tenant_site
+
+
+@admin.register(Connection, site=console)
+class ConnectionAdmin(ServiceAdmin):
+    route = "connections"
+    form = ConnectionForm
+    fields: tuple[str, ...] = ("tenant", "name", "url", "password", "description")
+    list_display: tuple[str, ...] = ("name", "tenant", "address", "description")
+    list_select_related = ("tenant",)
+    search_fields: tuple[str, ...] = ("name", "host", "description", "tenant__name")
+    empty_hint = "A connection is a database or a folder that workflows read and write."
+    delete_warning = (
+        "Workflows that use it will fail until there is a connection of this name again. Its data stays."
+    )
+
+    def get_readonly_fields(self, request: HttpRequest, obj: Connection | None = None) -> tuple[str, ...]:
+        return ("tenant", "name") if obj else ()  # Workflows refer to it by name.
+
+    def save_model(self, request: HttpRequest, obj: Connection, form: Any, change: bool) -> None:
+        member = act_in(obj.tenant, request)
+        values = {name: form.cleaned_data[name] for name in ("url", "password", "description")}
+        if change:
+            services.change_connection(member=member, connection=obj, **values)
+        else:
+            obj.pk = services.add_connection(member=member, name=obj.name, **values).pk
+
+    def delete_model(self, request: HttpRequest, obj: Connection) -> None:
+        services.delete_connection(member=act_in(obj.tenant, request), connection=obj)
+
+    @admin.display(description="URL")
+    def address(self, connection: Connection) -> str:
+        return connection.display_url
+
+
+@admin.register(Connection, site=tenant_site)
+class TenantConnectionAdmin(ConnectionAdmin):
+    list_display = ("name", "address", "description")
+    search_fields = ("name", "host", "description")
+
+    def get_queryset(self, request: TenantRequest) -> QuerySet[Connection]:
+        return Connection.objects.restrict(request.member, "view")
+
+    def get_fields(self, request: TenantRequest, obj: Connection | None = None) -> tuple[str, ...]:
+        if obj and not self.has_change_permission(request, obj):
+            return ("name", "address", "description")
+        return ("name", "url", "password", "description")
+
+    def has_view_permission(self, request: TenantRequest, obj: Connection | None = None) -> bool:
+        return request.member.may("view_objects")
+
+    def has_add_permission(self, request: TenantRequest, obj: Connection | None = None) -> bool:
+        return request.member.may("edit")
+
+    has_change_permission = has_add_permission
+
+    def has_delete_permission(self, request: TenantRequest, obj: Connection | None = None) -> bool:
+        return obj is not None and Connection.objects.restrict(request.member, "delete").contains(obj)
+
+    def save_model(self, request: TenantRequest, obj: Connection, form: Any, change: bool) -> None:  # type: ignore[override]
+        obj.tenant = request.tenant
+        super().save_model(request, obj, form, change)
+
+
+@admin.register(Allowance, site=console)
+class AllowanceAdmin(ServiceAdmin):
+    route = "allowed"
+    fields = ("tenant", "kind", "value")
+    list_display = ("value", "kind", "tenant")
+    list_select_related = ("tenant",)
+    search_fields = ("value", "tenant__name")
+    ordering = ("tenant__name", "kind", "value")
+    empty_hint = "Connections that a tenant adds reach only public addresses, unless you allow more here."
+    delete_verb = "Remove"
+    delete_warning = "Connections that the tenant added there stop working."
+
+    def has_change_permission(self, request: HttpRequest, obj: Allowance | None = None) -> bool:
+        return False
+
+    def save_model(self, request: HttpRequest, obj: Allowance, form: Any, change: bool) -> None:
+        obj.pk = services.add_allowance(member=act_in(obj.tenant, request), kind=obj.kind, value=obj.value).pk
+
+    def delete_model(self, request: HttpRequest, obj: Allowance) -> None:
+        services.remove_allowance(member=act_in(obj.tenant, request), allowance=obj)
+
+
+console.add_menu_entry(
+    MenuEntry("Connections", "connections_connection_changelist", "database", order=130, group="Manage")
+)
+console.add_menu_entry(
+    MenuEntry("Addresses and Folders", "connections_allowance_changelist", "lan", order=140, group="Manage")
+)
+tenant_site.add_menu_entry(
+    MenuEntry(
+        "Connections",
+        "connections_connection_changelist",
+        "database",
+        order=100,
+        group="Manage",
+        shown=lambda request: request.member.may("view_objects"),
+    )
+)

@@ -1,0 +1,47 @@
+"""Opens /t/<slug>/ to the tenant's members, and to nobody else."""
+
+import re
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from typing import cast
+
+from django.conf import settings
+from django.http import Http404, HttpRequest, HttpResponse
+from django.urls import URLPattern, URLResolver, path
+from django.utils import timezone
+
+from apps.permissions.members import find_member
+from apps.tenants.models import Tenant
+from apps.ui.requests import TenantRequest
+from apps.ui.sites import ask_to_sign_in, tenant_site
+
+TENANT_PATH = re.compile(r"/t/(?P<slug>[a-z0-9_-]+)(/|\Z)")
+
+
+@cache
+def get_urlconf(slug: str) -> tuple[URLPattern | URLResolver, ...]:
+    # The admin reverses its addresses without arguments, so the slug has to be a fixed part of the pattern.
+    return (path(f"t/{slug}/", tenant_site.urls), *import_module(settings.ROOT_URLCONF).urlpatterns)
+
+
+class TenantMiddleware:
+    def __init__(self, get_response: Callable[[HttpRequest], HttpResponse]) -> None:
+        self.get_response = get_response
+
+    def __call__(self, request: HttpRequest) -> HttpResponse:
+        match = TENANT_PATH.match(request.path_info)
+        if match is None:
+            return self.get_response(request)
+        # Neither answer may depend on whether the tenant exists.
+        if not request.user.is_authenticated:
+            return ask_to_sign_in(request)
+        tenant = Tenant.objects.filter(slug=match["slug"]).first()
+        member = find_member(request.user, tenant) if tenant else None
+        if tenant is None or member is None:
+            raise Http404
+
+        request = cast(TenantRequest, request)
+        request.tenant, request.member, request.urlconf = tenant, member, get_urlconf(tenant.slug)
+        with timezone.override(tenant.zone):
+            return self.get_response(request)

@@ -1,0 +1,32 @@
+"""The sites that a user can switch between."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from django.urls import reverse
+
+from apps.permissions.members import find_tenants
+from apps.ui.requests import SignedInRequest
+from apps.ui.sites import tenant_url
+
+
+@dataclass(frozen=True)
+class Place:
+    name: str
+    url: str
+    icon: str
+    current: bool
+
+
+def list_places(request: SignedInRequest) -> list[Place]:
+    here = getattr(request, "tenant", None)
+    places = [Place(t.name, tenant_url(t.slug), "domain", t == here) for t in find_tenants(request.user)]
+    if request.user.is_superuser:
+        places.insert(0, Place("Site console", reverse("admin:index"), "shield_person", here is None))
+    return places
+
+
+def switcher(request: SignedInRequest) -> dict[str, Any]:
+    # A template calls this only if it draws the sidebar, so a panel's update costs no query for it.
+    return {"switcher": partial(list_places, request)}

@@ -1,0 +1,34 @@
+from django import template
+from django.utils.html import format_html
+
+from apps.runs.status import Status
+from apps.ui.templatetags.ui import icon
+
+register = template.Library()
+
+# Each status has an icon of its own, so that colour is never the only sign.
+LOOKS = {
+    Status.QUEUED: ("muted", "schedule"),
+    Status.WAITING: ("muted", "lock_clock"),
+    Status.RUNNING: ("busy", "progress_activity"),
+    Status.RUNNING_ERROR: ("bad", "sync_problem"),
+    Status.STOPPING: ("muted", "stop_circle"),
+    Status.SUCCESS: ("good", "check_circle"),
+    Status.WARNING: ("warning", "warning"),
+    Status.FAILED: ("bad", "cancel"),
+    Status.ERROR: ("bad", "report"),
+    Status.CANCELLED: ("muted", "block"),
+    Status.SKIPPED: ("muted", "skip_next"),
+    Status.NO_WORK: ("muted", "do_not_disturb_on"),
+}
+
+
+@register.filter
+def status_badge(value: str, url: str = "") -> str:
+    status = Status(value)
+    tone, symbol = LOOKS[status]
+    if url:
+        return format_html(
+            '<a class="tp-status tp-{}" href="{}">{}{}</a>', tone, url, icon(symbol), status.label
+        )
+    return format_html('<span class="tp-status tp-{}">{}{}</span>', tone, icon(symbol), status.label)

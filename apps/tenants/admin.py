@@ -1,0 +1,166 @@
+"""The base of every admin form, and the tenants in the site console."""
+
+from typing import Any, NoReturn, cast
+
+from django import forms
+from django.contrib import admin, messages
+from django.db import transaction
+from django.db.models import Count, QuerySet
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.urls import URLPattern
+from django.utils.decorators import method_decorator
+from django.utils.html import format_html
+from django.views.decorators.debug import sensitive_post_parameters
+from unfold.admin import ModelAdmin
+
+from apps.permissions import audit
+from apps.permissions.members import find_member
+from apps.permissions.models import Member
+from apps.permissions.provisioning import create_tenant
+from apps.tenants.errors import Refused
+from apps.tenants.forms import TenantForm
+from apps.tenants.models import Tenant
+from apps.tenants.validation import validate_and_save
+from apps.ui.requests import SignedInRequest
+from apps.ui.sites import MenuEntry, console, tenant_url
+
+
+def act_in(tenant: Tenant, request: HttpRequest) -> Member:
+    """Return the signed-in user as an actor in the tenant that a form is about."""
+    member = find_member(request.user, tenant)
+    if member is None:
+        raise Http404
+    return member
+
+
+@transaction.atomic
+def change_tenant(*, member: Member, name: str, time_zone: str, max_running_nodes: int) -> None:
+    if not member.is_trusted:
+        member.deny("site admin")
+    tenant = Tenant.objects.select_for_update().get(pk=member.tenant_id)
+    tenant.name, tenant.time_zone, tenant.max_running_nodes = name, time_zone, max_running_nodes
+    validate_and_save(tenant)
+    audit.record(member, "tenant.change", tenant.slug, name=name, zone=time_zone, cap=max_running_nodes)
+
+
+class ServiceAdmin(ModelAdmin):
+    """An admin whose `save_model` and `delete_model` call a service. A refusal is shown on the form."""
+
+    route: str  # its address within the site
+    empty_hint = ""
+    delete_verb = "Delete"
+    delete_warning = "This cannot be undone."
+    delete_confirmation_template = "tenants/confirm_delete.html"
+    list_per_page = 50
+
+    def get_urls(self) -> list[URLPattern]:
+        # Changes are in the audit trail, so the admin's own history stays empty.
+        return [url for url in super().get_urls() if not (url.name or "").endswith("_history")]
+
+    def log_addition(self, *args: Any) -> None:
+        pass
+
+    log_change = log_deletions = log_addition
+
+    def _get_obj_does_not_exist_redirect(self, *args: Any) -> NoReturn:
+        raise Http404
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
+        title = str(self.opts.verbose_name_plural)
+        return super().changelist_view(request, {"title": title[0].upper() + title[1:]})
+
+    @method_decorator(sensitive_post_parameters())
+    def changeform_view(
+        self,
+        request: HttpRequest,
+        object_id: str | None = None,
+        form_url: str = "",
+        extra_context: Any = None,
+    ) -> Any:
+        context = {
+            "show_save_and_continue": False,
+            "show_save_and_add_another": False,
+            **(extra_context or {}),
+        }
+        try:
+            return super().changeform_view(request, object_id, form_url, context)
+        except Refused as refusal:
+            # The admin has no way back from saving to its form. So the form is sent through once more,
+            # now failing validation with the service's reason, which keeps what the user typed.
+            request.refusal = str(refusal)  # type: ignore[attr-defined]
+            return super().changeform_view(request, object_id, form_url, context)
+
+    def get_form(self, request: HttpRequest, obj: Any = None, change: bool = False, **kwargs: Any) -> Any:
+        form_class = super().get_form(request, obj, change, **kwargs)
+        if not (refusal := getattr(request, "refusal", "")):
+            return form_class
+
+        def clean(form: forms.BaseForm) -> NoReturn:
+            raise forms.ValidationError(refusal)
+
+        return type(form_class.__name__, (form_class,), {"clean": clean})
+
+    def formfield_for_dbfield(self, db_field: Any, request: HttpRequest, **kwargs: Any) -> Any:
+        field = super().formfield_for_dbfield(db_field, request, **kwargs)
+        if field and db_field.is_relation:
+            field.widget = field.widget.widget  # without the pop-ups that add and change related rows
+        return field
+
+    def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
+        # The service decides what goes with a row, and whether this user may remove it.
+        return [], {}, set(), []
+
+    def delete_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> HttpResponse:
+        context = {"title": f"{self.delete_verb} {self.opts.verbose_name}", "model_admin": self}
+        try:
+            return cast(HttpResponse, super().delete_view(request, object_id, context))
+        except Refused as refusal:
+            messages.error(request, str(refusal))
+            return redirect(request.path)
+
+
+@admin.register(Tenant, site=console)
+class TenantAdmin(ServiceAdmin):
+    route = "tenants"
+    form = TenantForm
+    fields = ("name", "slug", "time_zone", "max_running_nodes")
+    list_display = ("name", "site", "time_zone", "member_count")
+    search_fields = ("name", "slug")
+    ordering = ("name",)
+    empty_hint = "A tenant is a customer or a team, with its own members, connections and workflows."
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Tenant]:
+        return Tenant.objects.annotate(member_count=Count("members")).order_by("name")
+
+    def get_readonly_fields(self, request: HttpRequest, obj: Tenant | None = None) -> tuple[str, ...]:
+        return ("slug",) if obj else ()  # Links and scripts depend on it.
+
+    def has_delete_permission(self, request: HttpRequest, obj: Tenant | None = None) -> bool:
+        return False
+
+    def save_model(self, request: SignedInRequest, obj: Tenant, form: Any, change: bool) -> None:
+        tenant = (
+            obj
+            if change
+            else create_tenant(slug=obj.slug, name=obj.name, time_zone=obj.time_zone, by=request.user)
+        )
+        if change or tenant.max_running_nodes != obj.max_running_nodes:
+            change_tenant(
+                member=act_in(tenant, request),
+                name=obj.name,
+                time_zone=obj.time_zone,
+                max_running_nodes=obj.max_running_nodes,
+            )
+        obj.pk = tenant.pk
+
+    @admin.display(ordering="slug")
+    def site(self, tenant: Tenant) -> str:
+        return format_html('<a class="tp-link" href="{0}">{0}</a>', tenant_url(tenant.slug))
+
+    @admin.display(description="Members", ordering="member_count")
+    def member_count(self, tenant: Any) -> int:
+        return int(tenant.member_count)
+
+
+console.add_menu_entry(MenuEntry("Tenants", "tenants_tenant_changelist", "domain", order=100, group="Manage"))

@@ -1,0 +1,48 @@
+"""Kinds of column that look the same in every grid."""
+
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from typing import Any
+
+import django_tables2
+from django.utils.html import format_html
+
+from apps.ui.formats import format_count, format_duration, format_time
+
+
+def styled(classes: str) -> Mapping[str, Mapping[str, str]]:
+    return {"cell": {"class": classes}}
+
+
+class TextColumn(django_tables2.Column):
+    """Text of any length, clipped to one line and given in full on hover."""
+
+    attrs = styled("tp-clip")
+
+    def render(self, value: Any) -> str:
+        return format_html('<span title="{0}">{0}</span>', value)
+
+
+class TimeColumn(django_tables2.Column):
+    attrs = styled("tp-time")
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, initial_sort_descending=True, **kwargs)
+
+    def render(self, value: datetime) -> str:
+        return format_time(value)
+
+
+class CountColumn(django_tables2.Column):
+    attrs = styled("tp-number")
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, initial_sort_descending=True, **kwargs)
+
+    def render(self, value: int) -> str:
+        return format_count(value)
+
+
+class DurationColumn(CountColumn):
+    def render(self, value: timedelta) -> str:  # type: ignore[override]
+        return format_duration(value)

@@ -1,0 +1,28 @@
+"""How times, durations and counts are written on every page."""
+
+from datetime import datetime, timedelta
+
+from django.utils import timezone
+from django.utils.html import format_html
+
+
+def format_time(moment: datetime) -> str:
+    local = timezone.localtime(moment)
+    # The offset on hover tells apart the two readings of the hour in which clocks go back.
+    exact = local.isoformat(timespec="seconds")
+    return format_html('<time datetime="{0}" title="{0}">{1}</time>', exact, f"{local:%Y-%m-%d %H:%M:%S}")
+
+
+def format_duration(duration: timedelta) -> str:
+    seconds = max(duration.total_seconds(), 0)
+    if round(seconds, 1) < 60:
+        return f"{seconds:.1f} s"
+    minutes, seconds = divmod(round(seconds), 60)
+    if minutes < 60:
+        return f"{minutes} min {seconds:02} s"
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours} h {minutes:02} min"
+
+
+def format_count(count: int) -> str:
+    return f"{count:,}"

@@ -1,0 +1,38 @@
+// Panels are updated by morphing, which leaves unchanged elements alone, and with them focus, selection and scroll.
+Object.assign(htmx.config, {
+  historyCacheSize: 0, // htmx would keep copies of a tenant's pages in the browser after sign-out.
+  refreshOnHistoryMiss: true,
+  includeIndicatorStyles: false,
+  defaultSettleDelay: 0,
+  timeout: 30000, // A request that hangs would hold back every later update.
+});
+
+Object.assign(Idiomorph.defaults.callbacks, {
+  // The server knows neither what is being typed nor what has been unfolded.
+  beforeNodeMorphed: (node) => !(node === document.activeElement && node.matches("input, select, textarea")),
+  beforeAttributeUpdated: (name) => name !== "open",
+});
+
+{
+  // A page that has stopped updating must say so, or a finished run would seem to go on for ever.
+  const failing = new Set();
+  const report = (failed) => (event) => {
+    failing[failed ? "add" : "delete"](event.detail.target.id);
+    document.getElementById("tp-stale").hidden = failing.size === 0;
+  };
+  for (const name of ["sendError", "responseError", "timeout"]) document.addEventListener(`htmx:${name}`, report(true));
+  document.addEventListener("htmx:afterSwap", report(false));
+}
+
+{
+  // An element with data-follow stays scrolled to its end until the user scrolls up.
+  let following = [];
+  const findFollowers = () => [...document.querySelectorAll("[data-follow]")];
+  const scrollToEnd = (box) => (box.scrollTop = box.scrollHeight);
+  document.addEventListener("htmx:beforeSwap", () => {
+    following = findFollowers().filter((box) => box.scrollHeight - box.scrollTop - box.clientHeight < 8);
+  });
+  document.addEventListener("htmx:afterSwap", () => following.forEach(scrollToEnd));
+  // Unfold hides the page until Alpine starts, and a hidden element cannot scroll.
+  window.addEventListener("load", () => findFollowers().forEach(scrollToEnd));
+}

@@ -1,0 +1,15 @@
+from django import template
+from django.utils.html import format_html
+
+from apps.ui import formats
+
+register = template.Library()
+
+register.filter("moment", formats.format_time)
+register.filter("duration", formats.format_duration)
+register.filter("count", formats.format_count)
+
+
+@register.simple_tag
+def icon(name: str) -> str:
+    return format_html('<span class="tp-icon" data-icon="{}" aria-hidden="true"></span>', name)

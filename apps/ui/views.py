@@ -1,0 +1,91 @@
+"""Pages made of panels, and the few pages that belong to neither site."""
+
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import urlsplit
+
+from django.contrib import messages
+from django.contrib.auth import views as auth_views
+from django.db import DatabaseError, connection
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect, JsonResponse, QueryDict
+from django.shortcuts import render
+from django.urls import reverse, reverse_lazy
+from django.utils.http import url_has_allowed_host_and_scheme
+from django.views import View
+from django.views.decorators.cache import never_cache
+
+from apps.ui.panels import Panel
+from apps.ui.requests import is_from_htmx
+
+
+def render_page(request: HttpRequest, template_name: str, context: dict[str, Any]) -> HttpResponse:
+    """Render a template inside the frame of the site that the request came to."""
+    frame = request.admin_site.each_context(request)  # type: ignore[attr-defined]
+    return render(request, template_name, {**frame, **context})
+
+
+def go_back(request: HttpRequest, *, otherwise: str) -> HttpResponse:
+    """Return to the page that sent the request, with its filters as they were."""
+    origin = request.headers.get("Referer", "")
+    is_ours = url_has_allowed_host_and_scheme(origin, request.get_host())
+    return HttpResponseRedirect(origin if is_ours else reverse(otherwise))
+
+
+class Page(View):
+    """Serves the whole page to a browser, and the one panel that it asks for to htmx."""
+
+    template_name = "ui/page.html"
+    title = ""
+    panel_class: type[Panel] | None = None
+
+    def get_panels(self) -> Sequence[Panel]:
+        return [self.panel_class(self.request, whole_page=True)] if self.panel_class else []
+
+    def get_context(self) -> dict[str, Any]:
+        return {"title": self.title or (self.panel_class.title if self.panel_class else "")}
+
+    def get(self, request: HttpRequest, **kwargs: Any) -> HttpResponse:
+        panels = {panel.id: panel for panel in self.get_panels()}
+        if not is_from_htmx(request):
+            drawn = {name: panel.render() for name, panel in panels.items()}
+            return render_page(request, self.template_name, {"panels": drawn, **self.get_context()})
+
+        panel = panels.get(request.headers.get("HX-Target", ""))
+        if panel is None:
+            raise Http404
+        response = HttpResponse(panel.render())
+        if request.headers.get("HX-Trigger") != panel.id:  # The user did something; it was not the timer.
+            response["HX-Replace-Url"] = self._get_address(panel)
+        return response
+
+    def _get_address(self, panel: Panel) -> str:
+        """Return the browser's address with this panel's new state and the other panels' old state."""
+        query = panel.get_state()
+        for key, values in QueryDict(urlsplit(self.request.headers.get("HX-Current-URL", "")).query).lists():
+            if not key.startswith(panel.prefix):
+                query.setlist(key, values)
+        return f"{self.request.path}?{query.urlencode()}".removesuffix("?")
+
+
+class SignIn(auth_views.LoginView):
+    template_name = "ui/sign_in.html"
+    redirect_authenticated_user = True
+
+
+class ChangePassword(auth_views.PasswordChangeView):
+    template_name = "ui/change_password.html"
+    success_url = reverse_lazy("home")
+
+    def form_valid(self, form: Any) -> HttpResponse:
+        messages.success(self.request, "Your password was changed.")
+        return super().form_valid(form)
+
+
+@never_cache
+def report_health(request: HttpRequest) -> JsonResponse:
+    try:
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT 1")
+    except DatabaseError:
+        return JsonResponse({"status": "The database does not answer."}, status=503)
+    return JsonResponse({"status": "ok"})
