@@ -1,0 +1,46 @@
+"""One connector for each kind of system. `base` and `database` say what a connector provides."""
+
+from collections.abc import Mapping
+from pkgutil import resolve_name
+
+from apps.engine.connectors.base import Connector
+from apps.engine.connectors.database import Database
+from apps.engine.endpoints import Endpoint
+from apps.engine.errors import StepError
+from apps.engine.monitor import Monitor
+
+# Named and not imported, so that a driver is loaded only when a connection needs it.
+CONNECTORS = {
+    "file": "apps.engine.connectors.folder:Folder",
+    "postgresql": "apps.engine.connectors.postgresql.database:PostgreSQL",
+    "sqlite": "apps.engine.connectors.sqlite.database:SQLite",
+}
+
+
+def find_endpoint(endpoints: Mapping[str, Endpoint], name: str) -> Endpoint:
+    if name not in endpoints:
+        raise StepError(
+            "unknown_connection", f"There is no connection named {name}. Add it, or mend the name."
+        )
+    return endpoints[name]
+
+
+def connect(endpoint: Endpoint, monitor: Monitor | None = None) -> Connector:
+    """A connector to use in a `with` block. It dials when it is first needed."""
+    connector: Connector = resolve_name(CONNECTORS[endpoint.scheme])(endpoint, monitor or Monitor())
+    return connector
+
+
+def connect_database(endpoint: Endpoint, monitor: Monitor | None = None) -> Database:
+    connector = connect(endpoint, monitor)
+    if not isinstance(connector, Database):
+        raise StepError(
+            "not_a_database", f"Connection {endpoint.name} has no tables. Name a database connection here."
+        )
+    return connector
+
+
+def check_connection(endpoint: Endpoint) -> str:
+    """Dial an endpoint and say what answered, or raise StepError."""
+    with connect(endpoint) as connector:
+        return connector.describe()

@@ -1,0 +1,48 @@
+"""What every connector provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, Self
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from apps.engine.connectors.reader import Reader
+from apps.engine.definition.copy import SourceSpec
+from apps.engine.endpoints import Endpoint
+from apps.engine.monitor import Monitor
+
+BATCH_ROWS = 20_000
+BATCH_BYTES = 2 * 1024 * 1024
+
+
+def number_rows(first: int, count: int) -> pa.Int64Array:
+    return pc.cumulative_sum(pa.repeat(1, count), start=first - 1)
+
+
+class Connector(ABC):
+    """One session with one system. Its methods raise StepError or Stopped, never a driver's error."""
+
+    def __init__(self, endpoint: Endpoint, monitor: Monitor) -> None:
+        self.endpoint = endpoint
+        self.monitor = monitor
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @abstractmethod
+    def describe(self) -> str:
+        """Prove that the system answers, and say in a line what it is."""
+
+    @abstractmethod
+    def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> Reader:
+        """Open a source, read-only and in one snapshot."""
+
+    def cancel(self) -> None:  # noqa: B027
+        """From another thread, end the call that is under way."""
+
+    def close(self) -> None:  # noqa: B027
+        """Roll back whatever is not committed, and hang up. It never raises."""

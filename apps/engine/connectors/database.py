@@ -1,0 +1,200 @@
+"""What a connector provides so that steps can write to it. The rest of a load is the same SQL everywhere."""
+
+import re
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from apps.engine.columns import Column
+from apps.engine.connectors.base import Connector
+from apps.engine.connectors.statements import Statement, split
+from apps.engine.definition.copy import SourceSpec
+from apps.engine.errors import StepError
+from apps.engine.job import Table
+from apps.engine.values.rules import Problem
+
+_PART = r'\s*("(?:[^"]|"")+"|[^".]*[^".\s])\s*'
+_TABLE_NAME = re.compile(rf"(?:{_PART}\.)?{_PART}")
+
+
+class RowRefused(StepError):
+    """The database refused a statement because of a value or a row in it."""
+
+    def __init__(self, code: str, message: str, *, reason: str, column: str = "") -> None:
+        super().__init__(code, message)
+        self.reason = reason
+        self.column = column
+
+
+def quote(name: str) -> str:
+    """The one way for a name to enter SQL."""
+    return '"' + name.replace('"', '""') + '"'
+
+
+def quote_all(names: Iterable[str]) -> str:
+    return ", ".join(map(quote, names))
+
+
+@dataclass(frozen=True)
+class TableName:
+    schema: str
+    name: str
+
+    @classmethod
+    def parse(cls, text: str) -> "TableName":
+        if "\0" in text or not (found := _TABLE_NAME.fullmatch(text)):
+            raise StepError(
+                "bad_table_name",
+                f"{text} is not a table name. Write table or schema.table, "
+                "with double quotes around a part that holds a dot.",
+            )
+        return cls(*(part[1:-1].replace('""', '"') if part[:1] == '"' else part for part in found.groups("")))
+
+    @property
+    def sql(self) -> str:
+        return ".".join(quote(part) for part in (self.schema, self.name) if part)
+
+    def __str__(self) -> str:
+        return f"{self.schema}.{self.name}" if self.schema else self.name
+
+
+@dataclass(frozen=True)
+class TableInfo:
+    name: TableName
+    columns: Sequence[Column]
+    key: Sequence[str] = ()
+    defaulted: frozenset[str] = frozenset()  # columns that fill themselves when they are left out
+    computed: frozenset[str] = frozenset()  # columns that cannot be written
+    insert_only: frozenset[str] = frozenset()  # columns that cannot be updated
+    refers_to_itself: bool = False
+    cascades_to: Sequence[str] = ()  # tables whose rows change when rows of this one are deleted
+
+
+class Database(Connector):
+    system: str
+    # What an INSERT must say so that its own values go into columns that number themselves.
+    insert_override = ""
+    # What an INSERT or UPDATE must say so that a table's own rule cannot drop or replace rows unseen.
+    on_conflict = ""
+    temporary_schema: str
+    # True where writing any table locks them all.
+    one_writer = False
+
+    @abstractmethod
+    def query(self, sql: str, **parameters: Any) -> list[Any]:
+        """Run one statement with :named parameters, and give its rows."""
+
+    @abstractmethod
+    def execute(self, sql: str, **parameters: Any) -> int:
+        """Run one statement with :named parameters, and give the number of rows that it changed."""
+
+    @abstractmethod
+    def run_script_statement(self, statement: Statement, parameters: Mapping[str, Any]) -> int:
+        """Like `execute`, for SQL that a tenant wrote. Rows that it returns are thrown away."""
+
+    @property
+    @abstractmethod
+    def in_transaction(self) -> bool: ...
+
+    @abstractmethod
+    def begin(self, *, impatient: bool = False) -> None:
+        """Start a transaction that will write. If `impatient`, waiting for a lock soon fails."""
+
+    @abstractmethod
+    def commit(self) -> None:
+        """Raises CommitInDoubt unless the outcome is certain."""
+
+    def tag_session(self, tag: str) -> None:
+        """Let `end_session` find this session, until the end of the transaction if there is one."""
+
+    def end_session(self, tag: str) -> None:
+        """End another session, where the system can."""
+
+    @abstractmethod
+    def locate(self, table: str) -> TableName:
+        """The table that a user's spelling means, or where it would be created."""
+
+    @abstractmethod
+    def identify(self, table: str) -> Table:
+        """What must be locked to write a table."""
+
+    @abstractmethod
+    def inspect(self, name: TableName) -> TableInfo | None: ...
+
+    @abstractmethod
+    def spell_type(self, column: Column) -> str:
+        """The type for a new column that holds every value of this one exactly."""
+
+    @abstractmethod
+    def insert(self, table: TableName, columns: Sequence[Column], batches: Iterable[pa.RecordBatch]) -> int:
+        """Add rows of canonical text in bulk, as they come, and give the number added."""
+
+    @abstractmethod
+    def spell_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
+        """A condition that holds where two lists of SQL values are not identical."""
+
+    def spell_text(self, column: Column) -> str:
+        """SQL for a column's value as text."""
+        return f"CAST({quote(column.name)} AS TEXT)"
+
+    def find_altered(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
+        """The values, already cast to a column, that the system would silently change. Any thread may ask."""
+        return {}
+
+    def blocks_reader(self, source: Connector) -> bool:
+        """Whether writing here must wait until that source has been read to its end."""
+        return False
+
+    def prepare_stage(self, stage: TableName, key: Sequence[str]) -> None:
+        """Make a filled temporary table quick to join on a key."""
+
+    def finish_load(self, table: TableInfo, written: Sequence[str]) -> None:
+        """The last work before a copy commits."""
+
+    def create_table(self, name: TableName, columns: Sequence[Column], key: Sequence[str]) -> None:
+        parts = [
+            f"{quote(column.name)} {self.spell_type(column)}"
+            + ("" if column.nullable and column.name not in key else " NOT NULL")
+            for column in columns
+        ]
+        if key:
+            parts.append(f"PRIMARY KEY ({quote_all(key)})")
+        self.execute(f"CREATE TABLE {name.sql} ({', '.join(parts)})")
+
+    @contextmanager
+    def savepoint(self) -> Iterator[None]:
+        """Undo the block's work, and keep the transaction, if a row is refused."""
+        self.execute("SAVEPOINT towpath")
+        try:
+            yield
+        except RowRefused as refusal:
+            if not self.in_transaction:
+                # A trigger has rolled back the whole step, so there is nothing to go on with.
+                raise StepError(refusal.code, refusal.message) from None
+            self.execute("ROLLBACK TO SAVEPOINT towpath")
+            self.execute("RELEASE SAVEPOINT towpath")
+            raise
+        self.execute("RELEASE SAVEPOINT towpath")
+
+    def find_source_table(self, source: SourceSpec) -> TableInfo:
+        if source.table is None:
+            raise StepError(
+                "bad_source",
+                f"Connection {self.endpoint.name} is a database. Read a `table` or a `query`, not a `path`.",
+            )
+        if table := self.inspect(self.locate(source.table)):
+            return table
+        raise StepError(
+            "missing_table",
+            f"There is no table {source.table} in connection {self.endpoint.name}. Check its name and schema.",
+        )
+
+    def parse_query(self, query: str) -> Statement:
+        statements = split(query, self.system)
+        if len(statements) != 1 or statements[0].verb not in ("SELECT", "VALUES", "TABLE"):
+            raise StepError("bad_query", "`query` must be one SELECT statement. Put other SQL in a sql step.")
+        return statements[0]

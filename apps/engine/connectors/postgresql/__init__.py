@@ -1,0 +1,1 @@
+"""PostgreSQL, through psycopg, with COPY in both directions."""

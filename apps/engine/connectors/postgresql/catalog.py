@@ -1,0 +1,87 @@
+"""What PostgreSQL's catalog says about a table."""
+
+from apps.engine.connectors.database import Database, TableInfo, TableName
+from apps.engine.connectors.postgresql.types import read_type
+from apps.engine.errors import StepError
+
+FIND_SCHEMA = """
+    SELECT nspname FROM pg_namespace WHERE lower(nspname) = lower(:schema) ORDER BY nspname <> :schema, 1
+"""
+FIND_TABLE = """
+    SELECT nspname, relname
+    FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE lower(relname) = lower(:name) AND relkind IN ('r', 'p', 'v', 'm', 'f')
+      AND (nspname = :schema OR :schema = '' AND nspname = ANY(current_schemas(false)))
+    ORDER BY relname <> :name, relname <> lower(:name), array_position(current_schemas(false), nspname)
+"""
+FIND_OID = """
+    SELECT c.oid::bigint FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE nspname = :schema AND relname = :name
+"""
+# A domain is followed down to its base type, whose length or scale would otherwise cut values unseen.
+LIST_COLUMNS = """
+    WITH RECURSIVE layer(number, type, modifier, required, defaulted) AS (
+        SELECT attnum, atttypid, atttypmod, attnotnull, atthasdef OR attidentity <> ''
+        FROM pg_attribute WHERE attrelid = :oid::oid AND attnum > 0 AND NOT attisdropped
+        UNION ALL
+        SELECT number, typbasetype, typtypmod, required OR typnotnull, defaulted OR typdefault IS NOT NULL
+        FROM layer JOIN pg_type t ON t.oid = type WHERE typtype = 'd'
+    )
+    SELECT attname AS name, format_type(type, modifier), required, defaulted,
+           attgenerated <> '', attidentity = 'a'
+    FROM layer JOIN pg_type t ON t.oid = type AND typtype <> 'd'
+    JOIN pg_attribute ON attrelid = :oid::oid AND attnum = number
+    ORDER BY number
+"""
+LIST_KEY = """
+    SELECT attname FROM pg_constraint JOIN pg_attribute ON attrelid = conrelid AND attnum = ANY(conkey)
+    WHERE conrelid = :oid::oid AND contype = 'p' ORDER BY array_position(conkey, attnum)
+"""
+# Deleting from a table also deletes from its partitions and heirs.
+LIST_REFERRERS = """
+    WITH RECURSIVE family(member) AS (
+        SELECT :oid::oid UNION SELECT inhrelid FROM pg_inherits JOIN family ON inhparent = member
+    )
+    SELECT DISTINCT conrelid::regclass::text, conrelid IN (TABLE family), confdeltype IN ('c', 'n', 'd')
+    FROM pg_constraint WHERE contype = 'f' AND confrelid IN (TABLE family) ORDER BY 1
+"""
+MAX_NAME_BYTES = 63
+
+
+def check_length(name: str) -> None:
+    if len(name.encode()) > MAX_NAME_BYTES:
+        raise StepError(
+            "name_too_long",
+            f"The name {name} is longer than PostgreSQL's {MAX_NAME_BYTES} bytes. Shorten it.",
+        )
+
+
+def locate(database: Database, table: str) -> TableName:
+    """The exact spelling wins. Failing that, letter case does not count."""
+    asked = TableName.parse(table)
+    schema = asked.schema
+    check_length(schema)
+    check_length(asked.name)
+    if schema and (schemas := database.query(FIND_SCHEMA, schema=schema)):
+        schema = schemas[0][0]
+    if tables := database.query(FIND_TABLE, schema=schema, name=asked.name):
+        return TableName(*tables[0])
+    return TableName(schema or database.query("SELECT current_schema()")[0][0] or "public", asked.name)
+
+
+def inspect(database: Database, name: TableName) -> TableInfo | None:
+    if not (found := database.query(FIND_OID, schema=name.schema, name=name.name)):
+        return None
+    oid = found[0][0]
+    columns = database.query(LIST_COLUMNS, oid=oid)
+    referrers = database.query(LIST_REFERRERS, oid=oid)
+    return TableInfo(
+        name,
+        [read_type(column, native, nullable=not required) for column, native, required, *_ in columns],
+        key=[column for (column,) in database.query(LIST_KEY, oid=oid)],
+        defaulted=frozenset(column for column, *_, defaulted, _, _ in columns if defaulted),
+        computed=frozenset(column for column, *_, computed, _ in columns if computed),
+        insert_only=frozenset(column for column, *_, identity in columns if identity),
+        refers_to_itself=any(itself for _, itself, _ in referrers),
+        cascades_to=[table for table, itself, cascades in referrers if cascades and not itself],
+    )

@@ -1,0 +1,227 @@
+"""A session with a PostgreSQL database."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psycopg
+import pyarrow as pa
+from psycopg.pq import TransactionStatus
+from psycopg.sql import Literal
+from pyarrow import csv
+
+from apps.engine.columns import Column
+from apps.engine.connectors.database import Database, TableInfo, TableName, quote, quote_all
+from apps.engine.connectors.postgresql import catalog, types
+from apps.engine.connectors.postgresql.dialling import dial
+from apps.engine.connectors.postgresql.errors import translate
+from apps.engine.connectors.postgresql.reading import CopyReader
+from apps.engine.connectors.reader import Reader
+from apps.engine.connectors.statements import Statement, bind
+from apps.engine.definition.copy import SourceSpec
+from apps.engine.errors import CommitInDoubt
+from apps.engine.job import Table
+
+# The server reports CREATE TABLE AS as SELECT.
+CHANGING_COMMANDS = ("INSERT", "UPDATE", "DELETE", "MERGE", "SELECT", "COPY")
+LIST_SEQUENCES = """
+    SELECT name, sequence FROM unnest(:names::text[]) name, pg_get_serial_sequence(:table, name) sequence
+    JOIN pg_sequence ON seqrelid = sequence::regclass
+    WHERE seqincrement > 0 AND has_sequence_privilege(seqrelid, 'UPDATE')
+      AND has_sequence_privilege(seqrelid, 'SELECT')
+"""
+
+
+class PostgreSQL(Database):
+    system = "postgresql"
+    insert_override = "OVERRIDING SYSTEM VALUE"
+    temporary_schema = "pg_temp"
+    _connection: psycopg.Connection[Any] | None = None
+
+    @contextmanager
+    def calling(self) -> Iterator[psycopg.Connection[Any]]:
+        """Every use of the driver happens in here, where Stop can end it."""
+        try:
+            with self.monitor.cancelling(self.cancel):
+                if self._connection is None:
+                    self._connection = dial(self.endpoint)
+                    self.monitor.check()
+                yield self._connection
+        except psycopg.Error as error:
+            self.monitor.check()
+            # The driver's error may quote a row or a password, so it stays out of tracebacks.
+            raise translate(error, self.endpoint) from None
+
+    def cancel(self) -> None:
+        if self._connection is not None:
+            with suppress(psycopg.Error):
+                self._connection.cancel_safe(timeout=2)
+
+    def close(self) -> None:
+        if self._connection is not None:
+            # Hanging up would roll back too, but only after the caller had been told so.
+            with suppress(psycopg.Error):
+                self._connection.rollback()
+            self._connection.close()
+
+    def describe(self) -> str:
+        [(version, database, user)] = self.query(
+            "SELECT current_setting('server_version'), current_database(), current_user"
+        )
+        return f"PostgreSQL {version.split()[0]}, database {database}, as {user}"
+
+    def _bind(self, sql: str, parameters: Mapping[str, Any]) -> tuple[bytes, list[Any]]:
+        values = []
+
+        def spell(name: str) -> str:
+            values.append(_adapt(parameters[name]))
+            return f"${len(values)}"
+
+        return bind(sql, self.system, parameters, spell).encode(), values
+
+    def query(self, sql: str, **parameters: Any) -> list[Any]:
+        with self.calling() as connection:
+            return connection.execute(*self._bind(sql, parameters)).fetchall()
+
+    def execute(self, sql: str, **parameters: Any) -> int:
+        with self.calling() as connection:
+            return max(connection.execute(*self._bind(sql, parameters)).rowcount, 0)
+
+    def run_script_statement(self, statement: Statement, parameters: Mapping[str, Any]) -> int:
+        sql, values = self._bind(statement.text, parameters)
+        only_reads = statement.verb in ("SELECT", "VALUES", "TABLE") and "INTO" not in statement.words
+        with self.calling() as connection:
+            cursor = connection.cursor()
+            if only_reads or ("RETURNING" in statement.words and statement.verb in CHANGING_COMMANDS):
+                # Streamed, since the rows may not fit in memory.
+                returned = sum(1 for _ in cursor.stream(sql, values, binary=True))
+                return 0 if only_reads else returned
+            # Asking for binary results makes the server refuse a second statement hidden in this one.
+            cursor.execute(sql, values, binary=True)
+            return (
+                max(cursor.rowcount, 0) if (cursor.statusmessage or "").startswith(CHANGING_COMMANDS) else 0
+            )
+
+    @property
+    def in_transaction(self) -> bool:
+        return bool(self._connection and self._connection.info.transaction_status != TransactionStatus.IDLE)
+
+    def begin(self, *, impatient: bool = False) -> None:
+        if impatient:
+            self.execute("BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '500ms'")
+        else:
+            self.execute("BEGIN")
+
+    def commit(self) -> None:
+        # Deferred constraints speak now, so that their verdict is not mistaken for a lost answer.
+        self.execute("SET CONSTRAINTS ALL IMMEDIATE")
+        with self.calling() as connection:
+            try:
+                connection.execute("COMMIT")
+            except psycopg.Error as error:
+                raise CommitInDoubt(translate(error, self.endpoint).message) from None
+
+    def tag_session(self, tag: str) -> None:
+        self.query("SELECT set_config('application_name', :tag, :local)", tag=tag, local=self.in_transaction)
+
+    def end_session(self, tag: str) -> None:
+        self.query(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+            "WHERE application_name = :tag AND usename = session_user AND datname = current_database()",
+            tag=tag,
+        )
+
+    def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> Reader:
+        # A scan that joins another halfway would change which of two rows with one key comes last.
+        self.execute(
+            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; "
+            "SET LOCAL TimeZone = 'UTC'; SET LOCAL synchronize_seqscans = off; "
+            "SET LOCAL idle_in_transaction_session_timeout = 0"
+        )
+        if source.query is None:
+            table = self.find_source_table(source)
+            return CopyReader(self, table.name.sql, table.columns, table.key)
+        text = self.parse_query(source.query).text
+        with self.calling() as connection:
+            # COPY takes no parameters, so the driver quotes them.
+            def spell(name: str) -> str:
+                return f"({Literal(_adapt(parameters[name])).as_string(connection)})"
+
+            relation = f"({bind(text, self.system, parameters, spell)})"
+            cursor = connection.execute(f"SELECT * FROM {relation} AS source LIMIT 0".encode(), binary=True)
+            fields = [(field.name, field.type_code) for field in cursor.description or ()]
+            modifiers = [cursor.pgresult.fmod(index) for index in range(len(fields)) if cursor.pgresult]
+        natives = self.query(
+            "SELECT format_type(type, modifier) FROM unnest(:types::oid[], :modifiers::int[]) t(type, modifier)",
+            types=[oid for _, oid in fields],
+            modifiers=modifiers,
+        )
+        columns = [
+            types.read_type(name, native) for (name, _), (native,) in zip(fields, natives, strict=True)
+        ]
+        return CopyReader(self, relation, columns)
+
+    def locate(self, table: str) -> TableName:
+        return catalog.locate(self, table)
+
+    def inspect(self, name: TableName) -> TableInfo | None:
+        return catalog.inspect(self, name)
+
+    def identify(self, table: str) -> Table:
+        name = self.locate(table)
+        [(database, may_ask)] = self.query(
+            "SELECT current_database(), has_function_privilege('pg_control_system()', 'EXECUTE')"
+        )
+        # A server has many addresses but one identifier.
+        identifier = "system_identifier FROM pg_control_system()"
+        address = "concat(inet_server_addr(), ':', current_setting('port'))"
+        [(server,)] = self.query(f"SELECT {identifier if may_ask else address}")
+        return Table(f"postgresql:{server}/{database}/{name.sql.lower()}", f"{self.endpoint.name}: {name}")
+
+    def spell_type(self, column: Column) -> str:
+        if column.system == self.system:
+            # A type that only the source's database defines, such as an enum, arrives as text.
+            [(known,)] = self.query("SELECT to_regtype(:type) IS NOT NULL", type=column.native_type)
+            if known:
+                return column.native_type
+        return types.spell_type(column)
+
+    def create_table(self, name: TableName, columns: Sequence[Column], key: Sequence[str]) -> None:
+        for column in columns:
+            catalog.check_length(column.name)
+        if not self.query(catalog.FIND_SCHEMA, schema=name.schema):
+            self.execute(f"CREATE SCHEMA {quote(name.schema)}")
+        super().create_table(name, columns, key)
+
+    def insert(self, table: TableName, columns: Sequence[Column], batches: Iterable[pa.RecordBatch]) -> int:
+        names = quote_all(column.name for column in columns)
+        with self.calling() as connection:
+            cursor = connection.cursor()
+            with cursor.copy(f"COPY {table.sql} ({names}) FROM STDIN (FORMAT csv)".encode()) as copy:
+                for batch in batches:
+                    text = pa.BufferOutputStream()
+                    csv.write_csv(batch, text, csv.WriteOptions(include_header=False, batch_size=8192))
+                    copy.write(memoryview(text.getvalue()))
+            return cursor.rowcount
+
+    def spell_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
+        # Comparing stored bytes works for types with no equality, such as json, and tells 1.0 from 1.00.
+        return f"NOT record_image_eq(ROW({', '.join(old)}), ROW({', '.join(new)}))"
+
+    def prepare_stage(self, stage: TableName, key: Sequence[str]) -> None:
+        self.execute(f"ANALYZE {stage.sql} ({quote_all(key)})")
+
+    def finish_load(self, table: TableInfo, written: Sequence[str]) -> None:
+        """Move sequences past the ids that were loaded, or the application's next insert would collide."""
+        names = [name for name in written if name in table.defaulted]
+        for name, sequence in self.query(LIST_SEQUENCES, names=names, table=table.name.sql) if names else ():
+            self.query(
+                f"SELECT setval(:sequence::regclass, top::bigint) FROM {sequence}, "
+                f"(SELECT max({quote(name)}) AS top FROM {table.name.sql}) loaded WHERE top >= last_value",
+                sequence=sequence,
+            )
+
+
+def _adapt(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, dict) else value

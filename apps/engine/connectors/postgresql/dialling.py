@@ -1,0 +1,77 @@
+"""Opens a session with nothing but what the endpoint itself holds."""
+
+import os
+import ssl
+from typing import Any
+
+import psycopg
+from psycopg import pq
+
+from apps.engine import guard
+from apps.engine.endpoints import Endpoint
+from apps.engine.errors import StepError
+
+# An empty value would make libpq look in the home folder.
+NO_FILE = f"{os.devnull}/none"
+# Values must be spelled the same whatever the server's and the role's defaults are.
+SETTINGS = """
+    SET DateStyle = 'ISO'; SET IntervalStyle = 'postgres'; SET extra_float_digits = 3;
+    SET bytea_output = 'hex'; SET standard_conforming_strings = on
+"""
+
+
+def build_parameters(endpoint: Endpoint) -> dict[str, str]:
+    """Every libpq parameter, since it fills the gaps from the server's environment and files."""
+    addresses = guard.resolve_server(endpoint)
+    if not endpoint.username and not endpoint.access.trusted:
+        raise StepError("bad_url", f"Connection {endpoint.name} names no user. Add one to its URL.")
+    known = {option.keyword.decode(): option for option in pq.Conninfo.get_defaults()}
+    blanks = {
+        keyword: (option.compiled or b"").decode()
+        for keyword, option in known.items()
+        if option.envvar and keyword != "service"
+    }
+    verifies = endpoint.options.get("sslmode", "").startswith("verify")
+    ours = {
+        "host": ",".join([endpoint.host] * max(len(addresses), 1)),
+        "hostaddr": ",".join(addresses),
+        "port": str(endpoint.port or 5432),
+        "dbname": endpoint.database,
+        "user": endpoint.username,
+        "password": endpoint.secrets.get("password", ""),
+        "passfile": NO_FILE,
+        "sslcert": NO_FILE,
+        "sslkey": NO_FILE,
+        "sslcrl": NO_FILE,
+        "sslrootcert": (ssl.get_default_verify_paths().cafile or "system") if verifies else NO_FILE,
+        "sslcertmode": "disable",
+        "gssencmode": "disable",
+        "require_auth": "!gss,!sspi",
+        "min_protocol_version": "3.0",
+        "max_protocol_version": "3.0",
+        "client_encoding": "UTF8",
+        "application_name": "towpath",
+        "connect_timeout": "10",
+        "keepalives_idle": "30",
+        "keepalives_interval": "10",
+        "keepalives_count": "3",
+    }
+    return (
+        blanks
+        | {keyword: value for keyword, value in ours.items() if keyword in known}
+        | {**endpoint.options}
+    )
+
+
+def dial(endpoint: Endpoint) -> psycopg.Connection[Any]:
+    conninfo = psycopg.conninfo.make_conninfo("", **build_parameters(endpoint))
+    # A raw cursor leaves % alone.
+    connection = psycopg.connect(
+        conninfo, autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor
+    )
+    try:
+        connection.execute(SETTINGS)
+    except psycopg.Error:
+        connection.close()
+        raise
+    return connection

@@ -1,0 +1,59 @@
+"""Turns psycopg's errors into messages that quote no row."""
+
+import re
+
+import psycopg
+
+from apps.engine.connectors.database import RowRefused
+from apps.engine.endpoints import Endpoint, scrub
+from apps.engine.errors import StepError
+
+# By SQLSTATE or its class: lost connections, deadlocks, exhausted resources, lock timeouts and restarts.
+TRANSIENT = ("08", "40", "53", "55P03", "57P", "25P03")
+# Bad data, broken constraints, oversized rows, a view's check and a trigger's own exception.
+ROW_FAULTS = ("22", "23", "54000", "44", "P0001")
+NEEDS_NO_TRANSACTION = "Add `transaction: false` to the step."
+ADVICE = {
+    "25001": NEEDS_NO_TRANSACTION,
+    "2D000": NEEDS_NO_TRANSACTION,
+    "25006": "A source is read-only, and a target must not be a standby.",
+    "42501": "Grant it to the connection's user.",
+    "42P01": "Check the table's name and schema.",
+}
+# A refused login comes with no SQLSTATE.
+LASTING_REFUSAL = re.compile(
+    "authentication|password|does not exist|pg_hba|permission denied|not permitted|certif"
+)
+
+
+def translate(error: psycopg.Error, endpoint: Endpoint) -> StepError:
+    state = error.sqlstate or ""
+    text = error.diag.message_primary or str(error).partition("\n")[0]
+    text = scrub(text, [endpoint]).rstrip(".")
+    if not state and isinstance(error, psycopg.OperationalError):
+        cause = text.rpartition("failed: ")[2].removeprefix("FATAL:").strip()
+        lasting = bool(LASTING_REFUSAL.search(cause))
+        advice = (
+            "Check its user, password and database." if lasting else "Check that the server is reachable."
+        )
+        message = f"Connection {endpoint.name} failed: {cause}. {advice}"
+        return StepError("connection_failed", message, transient=not lasting)
+
+    code = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(error).__name__).lower()
+    if state.startswith("22"):
+        # These messages quote the value, or give it after a colon.
+        text = re.sub(r'".*"', "(hidden)", text, flags=re.DOTALL).partition(": ")[0]
+    copying = re.search(r"^COPY .*?, line \d+(?:, column (.*?): )?", error.diag.context or "", re.MULTILINE)
+    if state == "P0001":
+        reason = "A trigger on the table refused the row."
+    else:
+        reason = f"{text[:1].upper()}{text[1:]}."
+    message = f"PostgreSQL ({endpoint.name}) said: {text}. {ADVICE.get(state, '')}".strip()
+    if state.startswith(ROW_FAULTS):
+        column = error.diag.column_name or (copying and copying[1]) or ""
+        if not column and (key := re.match(r"Key \((.*?)\)=", error.diag.message_detail or "")):
+            column = key[1].replace('"', "")
+        return RowRefused(code, message, reason=reason, column=column)
+    if state.startswith("42") and error.diag.message_hint:
+        message += f" {error.diag.message_hint}"
+    return StepError(code, message, transient=state.startswith(TRANSIENT))

@@ -1,0 +1,66 @@
+"""Between PostgreSQL's types and columns."""
+
+import re
+from typing import Any
+
+from apps.engine.columns import Column, Kind
+
+KINDS = {
+    "smallint": Kind.INTEGER,
+    "integer": Kind.INTEGER,
+    "bigint": Kind.INTEGER,
+    "numeric": Kind.DECIMAL,
+    "real": Kind.FLOAT,
+    "double precision": Kind.FLOAT,
+    "boolean": Kind.BOOLEAN,
+    "text": Kind.TEXT,
+    "character varying": Kind.TEXT,
+    "character": Kind.TEXT,
+    "bpchar": Kind.TEXT,
+    "date": Kind.DATE,
+    "time without time zone": Kind.TIME,
+    "timestamp without time zone": Kind.TIMESTAMP,
+    "timestamp with time zone": Kind.TIMESTAMPTZ,
+    "bytea": Kind.BINARY,
+    "json": Kind.JSON,
+    "jsonb": Kind.JSON,
+    "uuid": Kind.UUID,
+}
+BITS = {"smallint": 16, "integer": 32, "real": 32}
+SPELLINGS = {kind: name for name, kind in KINDS.items()} | {Kind.TEXT: "text", Kind.OTHER: "text"}
+MAX_PRECISION = 1000
+MAX_LENGTH = 10_485_760
+
+_SIZES = re.compile(r"\((\d+)(?:,(-?\d+))?\)")
+
+
+def read_type(name: str, native_type: str, *, nullable: bool = True) -> Column:
+    """The column for a type as `format_type` spells it."""
+    bare = _SIZES.sub("", native_type)
+    kind = KINDS.get(bare, Kind.OTHER)
+    details: dict[str, Any] = {"bits": BITS.get(bare, 64)}
+    if sizes := _SIZES.search(native_type):
+        if kind is Kind.TEXT:
+            details["length"] = int(sizes[1])
+        elif kind is Kind.DECIMAL:
+            details |= {"precision": int(sizes[1]), "scale": int(sizes[2] or 0)}
+        elif kind is not Kind.OTHER:
+            details["scale"] = int(sizes[1])
+    return Column(name, kind, nullable, system="postgresql", native_type=native_type, **details)
+
+
+def spell_type(column: Column) -> str:
+    match column.kind:
+        case Kind.INTEGER if column.bits <= 32:
+            return "smallint" if column.bits <= 16 else "integer"
+        case Kind.FLOAT if column.bits == 32:
+            return "real"
+        case Kind.DECIMAL if column.precision and column.precision <= MAX_PRECISION:
+            return f"numeric({column.precision},{column.scale or 0})"
+        case Kind.TEXT if column.length and column.length <= MAX_LENGTH:
+            return f"varchar({column.length})"
+        case Kind.TIME | Kind.TIMESTAMP | Kind.TIMESTAMPTZ if (column.scale or 0) > 6:
+            # PostgreSQL's own types stop at microseconds.
+            return "text"
+        case _:
+            return SPELLINGS[column.kind]

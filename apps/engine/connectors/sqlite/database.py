@@ -1,0 +1,233 @@
+"""A session with a SQLite file."""
+
+import json
+import sqlite3
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from datetime import date
+from datetime import time as time_of_day
+from decimal import Decimal
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from uuid import UUID
+
+import pyarrow as pa
+
+from apps.engine import guard
+from apps.engine.columns import Column
+from apps.engine.connectors.base import Connector
+from apps.engine.connectors.database import Database, TableInfo, TableName, quote, quote_all
+from apps.engine.connectors.reader import Reader
+from apps.engine.connectors.sqlite import types
+from apps.engine.connectors.sqlite.errors import is_busy, translate
+from apps.engine.connectors.sqlite.reading import RowReader
+from apps.engine.connectors.sqlite.sandbox import open_file
+from apps.engine.connectors.statements import Statement, bind
+from apps.engine.definition.copy import SourceSpec
+from apps.engine.errors import CommitInDoubt, StepError
+from apps.engine.job import Table
+from apps.engine.values.rules import Problem
+
+LOCK_WAIT_SECONDS = 60.0
+IMPATIENT_LOCK_WAIT_SECONDS = 0.5
+LIST_REFERRERS = """
+    SELECT DISTINCT m.name, f.on_delete NOT IN ('NO ACTION', 'RESTRICT')
+    FROM sqlite_master m, pragma_foreign_key_list(m.name) f
+    WHERE m.type = 'table' AND f."table" = :name COLLATE NOCASE
+"""
+
+
+class SQLite(Database):
+    system = "sqlite"
+    temporary_schema = "temp"
+    on_conflict = "OR ABORT"
+    one_writer = True
+    _connection: sqlite3.Connection | None = None
+    _read_only = False
+    _lock_wait_seconds = LOCK_WAIT_SECONDS
+
+    @cached_property
+    def path(self) -> Path:
+        return guard.resolve_path(self.endpoint)
+
+    @contextmanager
+    def calling(self) -> Iterator[sqlite3.Connection]:
+        """Every use of the driver happens in here, where Stop can end it."""
+        try:
+            with self.monitor.cancelling(self.cancel):
+                if self._connection is None:
+                    self._connection = open_file(self.path, read_only=self._read_only)
+                yield self._connection
+        except (sqlite3.Error, MemoryError, OverflowError) as error:
+            self.monitor.check()
+            raise translate(error, self.endpoint) from None
+
+    def cancel(self) -> None:
+        if self._connection is not None:
+            self._connection.interrupt()
+
+    def close(self) -> None:
+        if self._connection is not None:
+            # Closing alone leaves the locks held for as long as a traceback keeps a cursor alive.
+            with suppress(sqlite3.Error):
+                self._connection.rollback()
+            self._connection.close()
+
+    def describe(self) -> str:
+        if not self.path.exists() and self.path.parent.is_dir():
+            return "No file is there yet. The first load will create it"
+        self._read_only = True
+        [(tables,)] = self.query("SELECT count(*) FROM sqlite_master WHERE type = 'table'")
+        return f"SQLite {sqlite3.sqlite_version}, {tables:,} {'table' if tables == 1 else 'tables'}"
+
+    def _run(self, connection: sqlite3.Connection, sql: str, parameters: Mapping[str, Any]) -> sqlite3.Cursor:
+        bindings = {name: _adapt(value) for name, value in parameters.items()}
+        deadline = time.monotonic() + self._lock_wait_seconds
+        while True:
+            try:
+                return connection.execute(sql, bindings)
+            except sqlite3.OperationalError as error:
+                if not is_busy(error) or time.monotonic() > deadline or self.monitor.stopped.wait(0.02):
+                    raise
+
+    def query(self, sql: str, **parameters: Any) -> list[Any]:
+        with self.calling() as connection:
+            return self._run(connection, sql, parameters).fetchall()
+
+    def execute(self, sql: str, **parameters: Any) -> int:
+        with self.calling() as connection:
+            return max(self._run(connection, sql, parameters).rowcount, 0)
+
+    def run_script_statement(self, statement: Statement, parameters: Mapping[str, Any]) -> int:
+        with self.calling() as connection:
+            deque(self._run(connection, statement.text, parameters), maxlen=0)
+            if statement.verb not in ("INSERT", "UPDATE", "DELETE", "REPLACE"):
+                return 0
+            # The driver's own count misses a statement that starts with WITH.
+            return int(connection.execute("SELECT changes()").fetchone()[0])
+
+    @property
+    def in_transaction(self) -> bool:
+        return bool(self._connection and self._connection.in_transaction)
+
+    def begin(self, *, impatient: bool = False) -> None:
+        self._lock_wait_seconds = IMPATIENT_LOCK_WAIT_SECONDS if impatient else LOCK_WAIT_SECONDS
+        self.execute("BEGIN IMMEDIATE")
+
+    def commit(self) -> None:
+        with self.calling() as connection:
+            try:
+                self._run(connection, "COMMIT", {})
+            except sqlite3.Error as error:
+                # A lock or a deferred constraint leaves the transaction open, so certainly not committed.
+                if connection.in_transaction:
+                    raise
+                raise CommitInDoubt(translate(error, self.endpoint).message) from None
+
+    def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> Reader:
+        self._read_only = True
+        self.execute("BEGIN")
+        # The first read takes the snapshot, and may have to wait for a writer.
+        self.query("SELECT count(*) FROM sqlite_master")
+        if source.query is None:
+            table = self.find_source_table(source)
+            columns = {quote(column.name): column for column in self._list_columns(table.name)}
+            return RowReader(self, table.name.sql, columns, table.key)
+        # The result is read twice, once to prove its types, so it is kept in a table that converts nothing.
+        query = self.parse_query(source.query).text
+        view = TableName("temp", "towpath_query")
+        self.execute(f"CREATE VIEW {view.sql} AS {bind(query, self.system, parameters, lambda _: 'NULL')}")
+        columns = {f"c{index}": column for index, column in enumerate(self._list_columns(view))}
+        self.execute(f"CREATE TABLE temp.towpath_result ({', '.join(columns)})")
+        with self.calling() as connection:
+            self._run(connection, f"INSERT INTO temp.towpath_result {query}", parameters)
+        return RowReader(self, "temp.towpath_result", columns)
+
+    def locate(self, table: str) -> TableName:
+        asked = TableName.parse(table)
+        if asked.schema.lower() not in ("", "main"):
+            raise StepError(
+                "bad_table_name",
+                f"Connection {self.endpoint.name} is a SQLite file, which has no schemas. "
+                f"Write {asked.name} in the place of {table}.",
+            )
+        found = self.query(
+            "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') AND name = :name COLLATE NOCASE",
+            name=asked.name,
+        )
+        return TableName("", found[0][0] if found else asked.name)
+
+    def identify(self, table: str) -> Table:
+        return Table(f"sqlite:{self.path}", f"{self.endpoint.name}: the whole file")
+
+    def _describe_columns(self, name: TableName) -> list[Any]:
+        return self.query(
+            'SELECT name, type, "notnull", dflt_value, pk, hidden FROM pragma_table_xinfo(:name) WHERE hidden <> 1',
+            name=name.name,
+        )
+
+    def _list_columns(self, name: TableName) -> list[Column]:
+        return [
+            types.read_type(column, declared, nullable=not required)
+            for column, declared, required, *_ in self._describe_columns(name)
+        ]
+
+    def inspect(self, name: TableName) -> TableInfo | None:
+        if not (described := self._describe_columns(name)):
+            return None
+        key = [column for _, column in sorted((place, column) for column, *_, place, _ in described if place)]
+        # SQLite enforces no declared size, so a load does not either.
+        columns = [
+            replace(column, length=None, precision=None, scale=None) for column in self._list_columns(name)
+        ]
+        # A lone INTEGER key numbers itself, even when it is given NULL.
+        numbered = {c.name for c in columns if [c.name] == key and c.native_type.upper() == "INTEGER"}
+        referrers = self.query(LIST_REFERRERS, name=name.name)
+        return TableInfo(
+            name,
+            [replace(column, nullable=False) if column.name in numbered else column for column in columns],
+            key,
+            defaulted=frozenset(numbered | {column for column, *_, default, _, _ in described if default}),
+            computed=frozenset(column for column, *_, hidden in described if hidden),
+            refers_to_itself=any(table == name.name for table, _ in referrers),
+            cascades_to=[table for table, cascades in referrers if cascades and table != name.name],
+        )
+
+    def spell_type(self, column: Column) -> str:
+        return types.spell_type(column)
+
+    def spell_text(self, column: Column) -> str:
+        name = quote(column.name)
+        return f"iif(typeof({name}) = 'blob', '\\x' || lower(hex({name})), CAST({name} AS TEXT))"
+
+    def find_altered(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
+        return types.find_altered(values, column)
+
+    def blocks_reader(self, source: Connector) -> bool:
+        return isinstance(source, SQLite) and source.path.samefile(self.path)
+
+    def insert(self, table: TableName, columns: Sequence[Column], batches: Iterable[pa.RecordBatch]) -> int:
+        names = quote_all(column.name for column in columns)
+        sql = f"INSERT {self.on_conflict} INTO {table.sql} ({names}) VALUES ({', '.join('?' * len(columns))})"
+        added = 0
+        for batch in batches:
+            rows = zip(*map(types.to_bindings, batch.columns, columns), strict=True)
+            with self.calling() as connection:
+                added += connection.executemany(sql, rows).rowcount
+        return added
+
+    def spell_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
+        return f"({', '.join(f'{value} COLLATE BINARY' for value in old)}) IS NOT ({', '.join(new)})"
+
+    def prepare_stage(self, stage: TableName, key: Sequence[str]) -> None:
+        self.execute(f"CREATE INDEX temp.towpath_stage_key ON {quote(stage.name)} ({quote_all(key)})")
+
+
+def _adapt(value: Any) -> Any:
+    if isinstance(value, date | time_of_day | Decimal | UUID):
+        return str(value)
+    return json.dumps(value) if isinstance(value, dict | list) else value

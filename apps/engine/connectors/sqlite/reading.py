@@ -1,0 +1,156 @@
+"""Reads a table or a query. Any SQLite column may hold any value, so a declared type must first be proved."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from apps.engine.columns import Batch, Column, Kind, Reject
+from apps.engine.connectors.base import BATCH_BYTES, BATCH_ROWS, number_rows
+from apps.engine.values.casts import cast
+from apps.engine.values.typed import from_arrow
+
+if TYPE_CHECKING:
+    from apps.engine.connectors.sqlite.database import SQLite
+
+TEXT = Column("", system="sqlite")
+# The kinds that SQLite stores as such. Their values need no parsing.
+STORED = {Kind.INTEGER: int, Kind.FLOAT: float, Kind.BINARY: bytes, Kind.TEXT: str}
+# Rows are fetched a few at a time, since nothing says how large the next ones are.
+FETCH_ROWS = 200
+STRAY_BYTES = "The value is bytes, and the column that it is bound for is not."
+
+
+def _find_types(values: Sequence[Any]) -> set[type]:
+    return set(map(type, values)) - {type(None)}
+
+
+def _spell_one(value: Any) -> str | None:
+    return "\\x" + value.hex() if isinstance(value, bytes) else None if value is None else str(value)
+
+
+def _spell(values: Sequence[Any]) -> pa.StringArray:
+    if len(_find_types(values)) == 1:
+        return from_arrow(pa.array(values))
+    return pa.array(list(map(_spell_one, values)), pa.string())
+
+
+class _Evidence:
+    """Finds the type that holds all of a column's values."""
+
+    def __init__(self, declared: Column) -> None:
+        self.declared = declared
+        self.types: set[type] = set()
+        self.candidates = [] if declared.kind is Kind.OTHER else [declared]
+        if declared.kind in (Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ):
+            self.candidates = [replace(declared, scale=6), replace(declared, scale=9)]
+        if declared.kind in (Kind.OTHER, Kind.INTEGER, Kind.FLOAT, Kind.DECIMAL):
+            self.candidates.append(Column(declared.name, Kind.DECIMAL, declared.nullable, system="sqlite"))
+
+    def add(self, values: Sequence[Any]) -> None:
+        self.types |= _find_types(values)
+        while self.candidates and not self._holds(self.candidates[0], values):
+            del self.candidates[0]
+
+    def _holds(self, column: Column, values: Sequence[Any]) -> bool:
+        if column.kind in STORED:
+            allowed = {STORED[column.kind]}
+        else:
+            allowed = {int, float, str} if column.native_type else {int, float}
+        if not self.types <= allowed:
+            return False
+        if column.kind in STORED and not column.length:
+            return True
+        return not cast(_spell(values), TEXT, replace(column, nullable=True)).problems
+
+    def conclude(self) -> Column:
+        if self.candidates and (self.candidates[0].native_type or len(self.types) > 1):
+            return self.candidates[0]
+        kind = next((kind for kind, stored in STORED.items() if self.types == {stored}), Kind.TEXT)
+        return Column(self.declared.name, kind, self.declared.nullable, system="sqlite")
+
+
+class RowReader:
+    def __init__(
+        self,
+        database: "SQLite",
+        relation: str,
+        columns: Mapping[str, Column],
+        key: Sequence[str] = (),
+    ) -> None:
+        """`columns` are by their SQL names in `relation`, which must give the same rows each time."""
+        self.database = database
+        self.relation = relation
+        self.names = [column.name for column in columns.values()]
+        self.key = key
+        self.declared = {column.name: (sql, column) for sql, column in columns.items()}
+        self.chosen: list[Column] = []
+        self.takes_bytes: list[bool] = []
+
+    def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
+        evidence = {name: _Evidence(self.declared[name][1]) for name in wanted}
+        for columns in self._fetch(list(wanted)):
+            for found, values in zip(evidence.values(), columns, strict=True):
+                found.add(values)
+        self.chosen = [found.conclude() for found in evidence.values()]
+        for index, (target, found) in enumerate(zip(wanted.values(), evidence.values(), strict=True)):
+            if target and target.kind in (Kind.TEXT, Kind.OTHER) and found.types == {str}:
+                # From text to text, a date or a number keeps its own spelling.
+                self.chosen[index] = replace(TEXT, name=found.declared.name)
+        self.takes_bytes = [
+            Kind.BINARY in (column.kind, target and target.kind)
+            for column, target in zip(self.chosen, wanted.values(), strict=True)
+        ]
+        return self.chosen
+
+    def batches(self) -> Iterator[Batch]:
+        names = [column.name for column in self.chosen]
+        position = 1
+        for columns in self._fetch(names):
+            arrays = [
+                _spell(values) if column.kind in STORED else cast(_spell(values), TEXT, column).values
+                for values, column in zip(columns, self.chosen, strict=True)
+            ]
+            data = pa.record_batch(arrays, names)
+            yield self._reject_stray_bytes(Batch(data, number_rows(position, len(data))), columns)
+            position += len(data)
+        self.database.execute("ROLLBACK")
+
+    def _fetch(self, names: Sequence[str]) -> Iterator[list[tuple[Any, ...]]]:
+        """Batches of rows, each as a list of columns."""
+        chosen = ", ".join(self.declared[name][0] for name in names)
+        with self.database.calling() as connection:
+            cursor = connection.execute(f"SELECT {chosen} FROM {self.relation}")
+            rows: list[Any] = []
+            size, step = 0, 1
+            while fetched := cursor.fetchmany(step):
+                rows += fetched
+                width = sum(len(value) if isinstance(value, str | bytes) else 8 for value in fetched[-1])
+                size += width * len(fetched)
+                step = max(1, min(FETCH_ROWS, step * 2, BATCH_BYTES // (width + 1)))
+                if size >= BATCH_BYTES or len(rows) >= BATCH_ROWS:
+                    self.database.monitor.check()
+                    yield list(zip(*rows, strict=True))
+                    rows, size = [], 0
+            if rows:
+                yield list(zip(*rows, strict=True))
+
+    def _reject_stray_bytes(self, batch: Batch, columns: Sequence[Sequence[Any]]) -> Batch:
+        strays = {
+            index: column.name
+            for column, values, welcome in zip(self.chosen, columns, self.takes_bytes, strict=True)
+            if not welcome and column.kind is Kind.TEXT and bytes in _find_types(values)
+            for index, value in enumerate(values)
+            if isinstance(value, bytes)
+        }
+        if not strays:
+            return batch
+        rejects = []
+        for index, name in sorted(strays.items()):
+            [row] = batch.data.slice(index, 1).to_pylist()
+            line = batch.lines[index].as_py()
+            rejects.append(Reject("stray_bytes", STRAY_BYTES, name, row[name], line=line, row=row))
+        kept = pc.invert(pc.is_in(number_rows(0, len(batch.data)), pa.array(list(strays))))
+        return Batch(batch.data.filter(kept), batch.lines.filter(kept), rejects=tuple(rejects))

@@ -1,0 +1,77 @@
+"""How batches get from the source to the target: side by side, or one after the other."""
+
+import threading
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
+from pickle import Pickler, load
+from queue import Empty, Queue
+from tempfile import TemporaryFile
+
+from apps.engine.columns import Batch
+from apps.engine.connectors.database import RowRefused
+from apps.engine.errors import StepError
+
+BATCHES_AHEAD = 2
+
+
+def read_ahead(
+    batches: Generator[Batch, None, None], cancel: Callable[[], None]
+) -> Generator[Batch, None, None]:
+    """Produce batches in another thread while the target works. Closing this ends that thread."""
+    ready: Queue[Batch | BaseException | None] = Queue(BATCHES_AHEAD)
+    abandoned = threading.Event()
+
+    def produce() -> None:
+        try:
+            for batch in batches:
+                ready.put(batch)
+                if abandoned.is_set():
+                    batches.close()
+            ready.put(None)
+        except BaseException as error:
+            ready.put(error)
+
+    thread = threading.Thread(target=produce, name="towpath-reader", daemon=True)
+    thread.start()
+    finished = False
+    try:
+        while isinstance(item := ready.get(), Batch):
+            yield item
+        finished = True
+        if isinstance(item, RowRefused):
+            # Raised as it is, the source's error would pass for the target's verdict on a row.
+            raise StepError(item.code, item.message)
+        if item is not None:
+            raise item
+    finally:
+        abandoned.set()
+        while thread.is_alive():
+            if not finished:
+                cancel()
+            with suppress(Empty):
+                ready.get_nowait()
+            thread.join(0.02)
+
+
+def spool(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Read a source to its end now, into a nameless temporary file, and give the batches from there."""
+    file = TemporaryFile()  # noqa: SIM115
+    count = 0
+    try:
+        for batch in batches:
+            Pickler(file).dump(batch)
+            count += 1
+        file.seek(0)
+    except BaseException as error:
+        file.close()
+        if isinstance(error, OSError):
+            message = f"The rows could not be set aside in the worker's temporary folder: {error.strerror}."
+            raise StepError("spool_failed", message, transient=True) from None
+        raise
+
+    def replay() -> Iterator[Batch]:
+        with file:
+            for _ in range(count):
+                yield load(file)
+
+    return replay()

@@ -1,0 +1,103 @@
+"""Inserts batches in bulk, and singles out the rows that only the database can judge."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from apps.engine.columns import Batch, Column
+from apps.engine.connectors.database import Database, RowRefused, TableName
+from apps.engine.copying.plan import Plan
+from apps.engine.copying.rejects import Rejects, describe_refusal
+
+# Batches share a savepoint, and stay in memory, up to this size. One for each batch would idle the server.
+ROUND_BYTES = 24 * 1024 * 1024
+
+
+def bisect(
+    database: Database,
+    start: int,
+    stop: int,
+    attempt: Callable[[int, int], None],
+    refuse: Callable[[int, RowRefused], None],
+) -> None:
+    """Attempt a range of rows. Where the database refuses it, halve it until each bad row stands alone."""
+    try:
+        with database.savepoint():
+            attempt(start, stop)
+        return
+    except RowRefused as refusal:
+        if stop - start == 1:
+            refuse(start, refusal)
+            return
+    middle = (start + stop) // 2
+    bisect(database, start, middle, attempt, refuse)
+    bisect(database, middle, stop, attempt, refuse)
+
+
+class Inserter:
+    def __init__(
+        self, database: Database, table: TableName, columns: Sequence[Column], rejects: Rejects
+    ) -> None:
+        self.database = database
+        self.table = table
+        self.columns = columns
+        self.rejects = rejects
+
+    def count(self, offered: int, added: int) -> None:
+        """Called as rows go in, and with negative numbers when they are rolled back."""
+
+    def read_row(self, batch: Batch, index: int) -> dict[str, str | None]:
+        row: dict[str, str | None] = batch.data.slice(index, 1).to_pylist()[0]
+        return row
+
+    def insert(self, batches: Iterable[Batch]) -> None:
+        remaining = iter(batches)
+        while (first := next(remaining, None)) is not None:
+            self._insert_round(first, remaining)
+
+    def _insert_round(self, first: Batch, remaining: Iterator[Batch]) -> None:
+        held = [first]
+        offered = 0
+
+        def feed() -> Iterator[Batch]:
+            nonlocal offered
+            batch: Batch | None = first
+            size = 0
+            while batch is not None:
+                yield batch
+                offered += len(batch.data)
+                self.count(len(batch.data), len(batch.data))
+                size += batch.data.nbytes
+                if batch := next(remaining, None) if size < ROUND_BYTES else None:
+                    held.append(batch)
+
+        try:
+            with self.database.savepoint():
+                added = self.database.insert(self.table, self.columns, (batch.data for batch in feed()))
+            self.count(0, added - offered)
+            return
+        except RowRefused:
+            self.count(-offered, -offered)
+        for batch in held:
+            self._insert_carefully(batch)
+
+    def _insert_carefully(self, batch: Batch) -> None:
+        def attempt(start: int, stop: int) -> None:
+            self.count(stop - start, self.database.insert(self.table, self.columns, [batch.data[start:stop]]))
+
+        def refuse(index: int, refusal: RowRefused) -> None:
+            line = batch.lines[index].as_py()
+            self.rejects.add([describe_refusal(refusal, self.read_row(batch, index), batch.file, line)])
+
+        bisect(self.database, 0, len(batch.data), attempt, refuse)
+
+
+class Appender(Inserter):
+    def count(self, offered: int, added: int) -> None:
+        counts = self.database.monitor.counts
+        counts.inserted += added
+        counts.loaded += added
+        # A trigger may drop a row without an error.
+        counts.skipped += offered - added
+
+
+def append(database: Database, plan: Plan, batches: Iterable[Batch], rejects: Rejects) -> None:
+    Appender(database, plan.table.name, plan.targets, rejects).insert(batches)

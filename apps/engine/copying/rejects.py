@@ -1,0 +1,89 @@
+"""Counts a copy's bad rows, hands them on to be kept, and decides whether there are too many."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from apps.engine.columns import Batch, Reject, fold_name
+from apps.engine.connectors.database import RowRefused
+from apps.engine.errors import StepError
+from apps.engine.job import Job
+from apps.engine.monitor import Activity
+
+# A copy that is sure to fail reads on until it has this many to show, so that they can be mended together.
+ENOUGH_TO_SHOW = 1_000
+LOGGED_CAUSES = 10
+
+
+def describe_refusal(refusal: RowRefused, row: dict[str, str | None], file: str, line: int) -> Reject:
+    value = next((value for name, value in row.items() if fold_name(name) == fold_name(refusal.column)), None)
+    return Reject(refusal.code, refusal.reason, refusal.column, value, file, line, row)
+
+
+class Rejects:
+    def __init__(self, job: Job, max_percent: float) -> None:
+        self.monitor = job.monitor
+        self.keep = job.keep_rejects
+        self.max_percent = max_percent
+        self.first: Reject | None = None
+        self.causes: Counter[tuple[str, str]] = Counter()
+        self.files: dict[str, int] = {}
+        self.all_received = False
+
+    @property
+    def too_many(self) -> bool:
+        """Whether the copy must fail, whatever the rows still to come are like."""
+        counts = self.monitor.counts
+        known = self.all_received or not self.max_percent
+        return known and counts.failed * 100 > self.max_percent * counts.received
+
+    def sift(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Count batches as they come, and pass on those that are still worth loading."""
+        for batch in batches:
+            self.monitor.check()
+            self.monitor.activity = Activity.LOADING
+            self.monitor.counts.received += len(batch.data) + len(batch.rejects)
+            self.files.setdefault(batch.file, len(self.files))
+            # The batch with the first bad row still goes on: the database may refuse an earlier row in it.
+            hopeless = self.too_many
+            self.add(batch.rejects)
+            if len(batch.data) and not hopeless:
+                yield batch
+        self.all_received = True
+
+    def add(self, rejects: Sequence[Reject]) -> None:
+        if not rejects:
+            return
+        self.keep(rejects)
+        self.monitor.counts.failed += len(rejects)
+        self.causes.update((reject.column, reject.reason) for reject in rejects)
+        self.first = min(
+            [self.first, *rejects] if self.first else rejects,
+            key=lambda reject: (self.files.get(reject.file, 0), reject.line or 0),
+        )
+        if self.too_many and self.monitor.counts.failed >= ENOUGH_TO_SHOW:
+            self.conclude(early=True)
+
+    def conclude(self, *, early: bool = False) -> None:
+        """Fail if there are too many bad rows, and warn if there are any."""
+        if self.first is None:
+            return
+        for (column, reason), rows in self.causes.most_common(LOGGED_CAUSES):
+            self.monitor.log(f"{rows:,} rejected{f' for column {column}' if column else ''}: {reason}")
+        counts = self.monitor.counts
+        share = f"{'At least ' if early else ''}{counts.failed:,} of {counts.received:,} rows"
+        share += " was rejected" if counts.failed == 1 else " were rejected"
+        first = f"{'It' if counts.failed == 1 else 'The first'} is {_locate(self.first)}: {self.first.reason}"
+        if not self.too_many:
+            self.monitor.warn(f"{share}. {first}")
+            return
+        limit = f", more than the {self.max_percent:g}% allowed" if self.max_percent else ""
+        raise StepError(
+            "too_many_errors",
+            f"{share}{limit}, so nothing was loaded. {first} "
+            f"Mend the source, or {'raise' if self.max_percent else 'set'} `max_error_percent` to load the rest.",
+        )
+
+
+def _locate(reject: Reject) -> str:
+    place = f"in {reject.file}, line {reject.line}" if reject.file else f"row {reject.line}"
+    return f"{place}, column {reject.column}" if reject.column else place

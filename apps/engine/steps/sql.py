@@ -1,0 +1,76 @@
+"""Runs a sql step."""
+
+from collections.abc import Mapping, Sequence
+
+from apps.engine import ledger
+from apps.engine.connectors import connect_database, find_endpoint
+from apps.engine.connectors.database import Database
+from apps.engine.connectors.statements import Statement, split
+from apps.engine.definition.sql import SqlSpec
+from apps.engine.endpoints import Endpoint
+from apps.engine.errors import StepError
+from apps.engine.job import Job, Result, Table
+from apps.engine.monitor import Activity, Counts
+
+
+def find_tables(spec: SqlSpec, endpoints: Mapping[str, Endpoint]) -> list[Table]:
+    with connect_database(find_endpoint(endpoints, spec.connection)) as database:
+        # Even with no `writes`, the step writes the ledger, which some systems lock as they do any table.
+        names = spec.writes or ((ledger.NAME,) if database.one_writer else ())
+        return list({table.key: table for table in map(database.identify, names)}.values())
+
+
+def run(spec: SqlSpec, job: Job) -> Result:
+    job.monitor.activity = Activity.SQL
+    with connect_database(find_endpoint(job.endpoints, spec.connection), job.monitor) as database:
+        statements = split(spec.run, database.system)
+        _check(statements, spec)
+        try:
+            with ledger.writing(database, job, transactional=spec.transaction) as entry:
+                rows = sum(_run_one(database, statement, spec, job) for statement in statements)
+                if database.in_transaction and not spec.transaction:
+                    raise StepError("open_transaction", "The SQL ends inside a transaction. Add COMMIT.")
+                entry.result = Result({"rows": rows})
+        except BaseException:
+            if spec.transaction:
+                job.monitor.counts = Counts()
+            raise
+    return entry.result
+
+
+def _check(statements: Sequence[Statement], spec: SqlSpec) -> None:
+    if not statements:
+        raise StepError("bad_sql", "`run` holds only comments. Give it at least one SQL statement.")
+    for statement in statements:
+        if spec.transaction and statement.controls_transaction:
+            raise StepError(
+                "commits_by_itself",
+                f"Line {statement.line} of the SQL has {statement.verb}, but the step is already one "
+                "transaction. Remove it, or add `transaction: false` to the step.",
+            )
+
+
+def _run_one(database: Database, statement: Statement, spec: SqlSpec, job: Job) -> int:
+    try:
+        rows = database.run_script_statement(statement, job.parameters)
+    except StepError as error:
+        message = f"The {statement.verb} on line {statement.line} of the SQL failed. {error.message}"
+        if not spec.transaction:
+            message += " What was committed before it stays."
+        raise StepError(error.code, message, transient=error.transient and spec.transaction) from None
+    _count(job.monitor.counts, statement.verb, rows)
+    changed = f"changed {rows:,} {'row' if rows == 1 else 'rows'}" if rows else "done"
+    job.monitor.log(f"{statement.verb} on line {statement.line}: {changed}.")
+    return rows
+
+
+def _count(counts: Counts, verb: str, rows: int) -> None:
+    if verb == "DELETE":
+        counts.deleted += rows
+        return
+    counts.received += rows
+    counts.loaded += rows
+    if verb in ("UPDATE", "MERGE"):
+        counts.updated += rows
+    else:
+        counts.inserted += rows
