@@ -224,5 +224,5 @@ tenant_site.add_menu_entry(
     )
 )
 tenant_site.add_menu_entry(
-    MenuEntry("API Tokens", "permissions_token_changelist", "key", order=120, group="Manage")
+    MenuEntry("Tokens", "permissions_token_changelist", "key", order=120, group="Manage")
 )

@@ -92,7 +92,7 @@ class ServiceAdmin(ModelAdmin):
             return super().changeform_view(request, object_id, form_url, context)
 
     def get_form(self, request: HttpRequest, obj: Any = None, change: bool = False, **kwargs: Any) -> Any:
-        form_class = super().get_form(request, obj, change, **kwargs)
+        form_class = super().get_form(request, obj, change=change, **kwargs)
         if not (refusal := getattr(request, "refusal", "")):
             return form_class
 

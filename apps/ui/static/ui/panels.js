@@ -34,5 +34,8 @@ Object.assign(Idiomorph.defaults.callbacks, {
   });
   document.addEventListener("htmx:afterSwap", () => following.forEach(scrollToEnd));
   // Unfold hides the page until Alpine starts, and a hidden element cannot scroll.
-  window.addEventListener("load", () => findFollowers().forEach(scrollToEnd));
+  window.addEventListener("load", () => {
+    findFollowers().forEach(scrollToEnd);
+    document.querySelector(":target")?.scrollIntoView();
+  });
 }

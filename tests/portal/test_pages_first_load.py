@@ -1,0 +1,33 @@
+"""From the browser, through a real worker, to the target."""
+
+from playwright.sync_api import expect
+
+from tests.support.pages import client_for, sign_in
+
+
+def test_an_operator_presses_run_now_and_watches_the_rows_arrive(
+    page, live_server, start_worker, prices, inbox, warehouse, operator, outsider
+):
+    sign_in(page, live_server.url, operator)
+    page.get_by_role("button", name="Run Now: prices").click()
+    status = page.locator("#summary .tp-status")
+    expect(status).to_have_text("Queued")
+    page.evaluate("window.neverReloaded = true")
+
+    start_worker()
+
+    expect(status).to_have_text("Success")
+    expect(page.locator("#summary")).to_contain_text("3 of 3")
+    expect(page.locator("#nodes .tp-status")).to_have_text("Success")
+    expect(page.locator("#log .tp-log-step").last).to_be_attached()
+    assert page.evaluate("window.neverReloaded")
+    assert warehouse.query("SELECT name FROM prices ORDER BY sku") == [("Rope",), ("Windlass",), ("Fender",)]
+    assert client_for(outsider).get(page.url.removeprefix(live_server.url)).status_code == 404
+
+    (inbox / "prices.csv").unlink()
+    page.get_by_role("link", name="prices", exact=True).click()
+    page.get_by_role("button", name="Run Now: prices").click()
+
+    expect(page.get_by_role("alert")).to_contain_text("Step “load” failed")
+    expect(page.get_by_role("alert")).to_contain_text("prices.csv")
+    assert warehouse.query("SELECT count(*) FROM prices") == [(3,)]

@@ -1,0 +1,60 @@
+"""Signing in, and runs written straight into the database for pages to show."""
+
+import logging
+from datetime import timedelta
+
+from django.test import Client
+from django.utils import timezone
+
+from apps.nodes.models import LogLine, Node
+from apps.runs.models import Run
+from apps.runs.status import ACTIVE
+from tests.support.cast import PASSWORD, apply
+
+
+def client_for(who):
+    client = Client()
+    client.force_login(getattr(who, "user", who))
+    return client
+
+
+def sign_in(page, url, who):
+    page.goto(url)
+    page.get_by_label("Username").fill(getattr(who, "user", who).username)
+    page.get_by_label("Password").fill(PASSWORD)
+    page.get_by_role("button", name="Sign in").click()
+    page.get_by_label("Your account").wait_for()
+
+
+def add_workflow(tenant, name, type="lake"):
+    """It needs the connection `warehouse`."""
+    steps = "[{id: tidy, sql: {connection: warehouse, run: SELECT 1}}]"
+    return apply(tenant, f"name: {name}\ntype: {type}\nsteps: {steps}\n")
+
+
+def add_run(workflow, status="success", **values):
+    now = timezone.now()
+    if status != "queued":
+        values.setdefault("started_at", now - timedelta(seconds=2))
+    if status not in ACTIVE:
+        values = {"finished_at": now, "duration": timedelta(seconds=2), **values}
+    return Run.objects.create(
+        tenant=workflow.tenant,
+        workflow=workflow,
+        version=workflow.version,
+        type=workflow.type,
+        trigger="browser",
+        status=status,
+        **values,
+    )
+
+
+def add_node(run, path, status="success", **values):
+    return Node.objects.create(
+        run=run, tenant=run.tenant, step=path, path=path, kind="copy", status=status, **values
+    )
+
+
+def add_log(run, *messages, node=None, level=logging.INFO):
+    now = timezone.now()
+    LogLine.objects.bulk_create(LogLine(run=run, node=node, at=now, level=level, message=m) for m in messages)

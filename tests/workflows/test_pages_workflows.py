@@ -1,0 +1,47 @@
+import re
+
+from apps.runs.models import Run
+from tests.support.pages import add_run, add_workflow, client_for
+
+
+def test_run_now_starts_a_run_and_opens_it(prices, operator):
+    response = client_for(operator).post("/t/acme/workflows/prices/run/")
+
+    run = Run.objects.get()
+    assert response.url == f"/t/acme/runs/{run.pk}/"
+    assert (run.workflow, run.started_by) == (prices, "operator")
+
+
+def test_a_viewer_cannot_run(prices, viewer):
+    client = client_for(viewer)
+
+    response = client.post("/t/acme/workflows/prices/run/")
+
+    assert response.status_code == 403
+    assert "lacks the permission: run" in response.text
+    assert not Run.objects.exists()
+    assert 'disabled title="Your role may not run lake workflows."' in client.get("/t/acme/").text
+
+
+def test_the_definition_needs_view_objects(prices, viewer, operator):
+    assert "path: prices.csv" in client_for(operator).get("/t/acme/workflows/prices/").text
+    assert "prices.csv" not in client_for(viewer).get("/t/acme/workflows/prices/").text
+
+
+def test_data_transforms_shows_the_last_run_its_error_and_the_last_success(acme, prices, viewer):
+    add_run(prices)
+    success, failure = add_run(prices), add_run(prices, "failed", error="Disk full")
+    recovered = add_workflow(acme, "orders")
+    add_run(recovered, "failed", error="Long mended")
+    add_run(recovered)
+    client = client_for(viewer)
+
+    text = client.get("/t/acme/workflows/?status=failed").text
+
+    assert re.findall(r"/runs/(\d+)/", text) == [str(failure.pk), str(success.pk)]
+    assert "Disk full" in text
+    assert "Long mended" not in client.get("/t/acme/workflows/").text
+
+
+def test_an_impossible_name_is_not_found(viewer):
+    assert client_for(viewer).get("/t/acme/workflows/a%00b/").status_code == 404
