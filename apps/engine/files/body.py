@@ -75,10 +75,9 @@ class Body:
         self._footer_rows = options.footer_rows
         self._path = path
         self._log = log
-        # In a single column, a value that equals the name is as likely to be data.
-        self._headers = [_fold(row.cells) for row in layout.header if row.filled > 1]
-        starts = [next(filter(None, row.cells)).strip('"') for row in layout.header]
-        self._header_starts = pc.utf8_lower(pa.array(starts, pa.string()))
+        self._headers = [_fold(row.cells) for row in layout.header]
+        words = [cell.strip('"') for row in layout.header for cell in row.cells]
+        self._header_words = pc.utf8_lower(pa.array(words, pa.string()))
         self._repeats = 0
         self._rows = 0
         self._blank_starts = 0
@@ -103,14 +102,27 @@ class Body:
         first = _first_cells(batch)
         if first.null_count:
             batch, first = _filter(batch, first.is_valid()), first.drop_null()
-        if self._headers:
-            suspects = positions(pc.is_in(pc.utf8_lower(pc.ascii_trim(first, '"')), self._header_starts))
-            if repeats := [index for index in suspects if _fold(_cells(batch, index)) in self._headers]:
+        suspects = positions(pc.is_in(pc.utf8_lower(pc.ascii_trim(first, '"')), self._header_words))
+        if repeats := [index for index in suspects if self._is_header(batch, index)]:
+            if len(self._headers[-1]) > 1:
                 self._repeats += len(repeats)
                 batch = remove_rows(batch, repeats)
+            else:
+                reason = "The row repeats the header. If it is data, set `header_line: 0` and `skip_rows: 1`."
+                batch = reject_rows(batch, repeats, "repeated_header", reason)
         self._rows += len(batch.lines)
         self._blank_starts += batch.data.column(0).null_count
         return batch
+
+    def _is_header(self, batch: Batch, index: int) -> bool:
+        cells = _fold(_cells(batch, index))
+        if cells not in self._headers and sorted(cells) in map(sorted, self._headers):
+            raise StepError(
+                "ambiguous_header",
+                f"Line {batch.lines[index]} of {self._path} is a header with the columns in another order. "
+                "Save the rows from there on as a file of their own.",
+            )
+        return cells in self._headers
 
     def _cut_footer(self, held: Sequence[Batch], count: int) -> Iterator[Batch]:
         lines = [line for batch in held for line in batch.lines[-count:].to_pylist()]
@@ -127,10 +139,8 @@ class Body:
         cells = _cells(batch, len(batch.lines) - 1)
         labels = [cell for cell in cells if is_label(cell)]
         has_values = any(map(is_value, cells))
-        if len(labels) == 1 and has_values:
-            suspect = bool(
-                re.fullmatch(_TOTAL, labels[0]) or ("" in cells and _LOOSE_TOTAL.fullmatch(labels[0]))
-            )
+        if labels and has_values:
+            suspect = _is_totals(cells) or ("" in cells and bool(_LOOSE_TOTAL.fullmatch(labels[0])))
         elif labels:
             suspect = len(cells) > 1 and not any(cells[1:]) and bool(_NOTE.match(cells[0]))
         else:
@@ -172,4 +182,5 @@ class Body:
 
 
 def _is_totals(cells: Sequence[str]) -> bool:
-    return sum(map(is_label, cells)) == 1 and any(map(is_value, cells))
+    labels = [cell for cell in cells if is_label(cell)]
+    return len(labels) == 1 and bool(re.fullmatch(_TOTAL, labels[0])) and any(map(is_value, cells))

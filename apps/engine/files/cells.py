@@ -9,6 +9,7 @@ from apps.engine.files.spellings.dates import split_day
 from apps.engine.files.spellings.speller import NULL_WORDS
 
 _FIGURES = re.compile(r"[-+−(]?[$€£¥]? ?[.,]?\d[\d\s.,'’:/T+-]*(?:[eE][+-]?\d+|Z|[AP]M)? ?[)%$€£¥]?", re.I)
+_STAND_INS = re.compile(r"-?inf(?:inity)?|#[A-Z/0]+[!?]", re.IGNORECASE)  # such as #DIV/0!
 _LONGEST_VALUE = 100
 
 
@@ -34,7 +35,7 @@ def is_value(cell: str) -> bool:
 
 
 def is_missing(cell: str) -> bool:
-    return not cell or cell.lower() in (*NULL_WORDS, "nan", "-")
+    return not cell or cell.lower() in (*NULL_WORDS, "nan", "-") or bool(_STAND_INS.fullmatch(cell))
 
 
 def is_label(cell: str) -> bool:

@@ -133,7 +133,7 @@ class _Parser:
             raise StepError(
                 "unclosed_quote",
                 f"A quoted field in the row on line {line} of {self._text.path} is never closed, or has text "
-                "after its closing quote. Mend the line, or set `quoting: false` if quotes are ordinary text.",
+                "after its closing quote. Mend the line, or set `quoting: false` if quotes are just text.",
             ) from None
 
     def _make_batch(self, records: Sequence[Record], names: Sequence[str]) -> Batch:
@@ -145,7 +145,7 @@ class _Parser:
                 lines.append(line)
             elif "".join(fields).strip(" \t\x1a"):
                 reason = f"The row has {len(fields):,} fields where {len(names):,} are expected."
-                row = {name: field for name, field in zip(names, fields, strict=False) if name}
+                row = {name: field or None for name, field in zip(names, fields, strict=False) if name}
                 rejects.append(
                     Reject("ragged_row", reason, "", text.rstrip("\r\n"), self._text.path, line, row)
                 )

@@ -16,7 +16,7 @@ SEPARATORS = ",;\t|"
 # Stands in for the separator of a file with one column, whose commas belong to its values.
 NO_SEPARATOR = "\x1f"
 # Excel's way of naming the separator, on the first line.
-SEPARATOR_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*\s*', re.IGNORECASE)
+SEPARATOR_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\s]*', re.IGNORECASE)
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS + 1))
 
@@ -28,9 +28,12 @@ class Dialect:
     spaced: bool = False  # a space follows every separator
 
     def split(self, lines: Iterable[str], *, strict: bool) -> Any:
-        quoting = csv.QUOTE_MINIMAL if self.quoting else csv.QUOTE_NONE
         return csv.reader(
-            lines, delimiter=self.separator, quoting=quoting, skipinitialspace=self.spaced, strict=strict
+            lines,
+            delimiter=self.separator,
+            quoting=csv.QUOTE_MINIMAL if self.quoting else csv.QUOTE_NONE,
+            skipinitialspace=self.spaced,
+            strict=strict,
         )
 
     def sample(self, lines: Sequence[str], first_line: int) -> Iterator[Row]:
@@ -81,9 +84,7 @@ def _find_separator(lines: Sequence[str], options: FileOptions, path: str) -> st
 def find_dialect(lines: Sequence[str], options: FileOptions, path: str, *, declared: str | None) -> Dialect:
     separator = options.separator or declared or _find_separator(lines, options, path)
     rows = [row for row in Dialect(separator, options.quoting).sample(lines, 1) if row.filled > 1]
-    every_space = re.compile(f"{re.escape(separator)}(?![ \r\n]|$)")
-    quoted = re.compile(r'"[^"]*"')
-    spaced = len(rows) > 1 and not any(
-        every_space.search(quoted.sub("x", "".join(lines[row.line - 1 : row.last_line]))) for row in rows
-    )
-    return Dialect(separator, options.quoting, spaced and separator != " ")
+    texts = [re.sub(r'"[^"]*"', '"', "".join(lines[row.line - 1 : row.last_line])) for row in rows]
+    unspaced = re.compile(f'{re.escape(separator)}[^ "\r\n]')
+    spaced = sum(f"{separator} " in text for text in texts) > 1 and not any(map(unspaced.search, texts))
+    return Dialect(separator, options.quoting, spaced and f"{separator} " in texts[0] and separator != " ")

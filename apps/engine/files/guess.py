@@ -1,4 +1,4 @@
-"""Guesses the type of a column for a new table. A type stands only if every value fits it with nothing lost."""
+"""Guesses the type of a column for a new table. A type stands only if every value fits it exactly."""
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -9,6 +9,7 @@ from apps.engine.files.spellings.numbers import NumberSpeller
 from apps.engine.files.spellings.speller import Speller
 from apps.engine.values.arrays import matches
 from apps.engine.values.casts import cast
+from apps.engine.values.numbers import SAFE_FLOAT_DIGITS
 
 # A leading zero or a plus before a whole number marks a code, as does an exponent such as 12E3.
 _WHOLE = r"0|-?[1-9]\d*"
@@ -28,11 +29,12 @@ PATTERNS = {
     Kind.TIMESTAMPTZ: rf"{_MOMENT} ?(?:Z|UTC|GMT|[+-][\d:]+)",
     Kind.TIME: r"\d\d:\d\d:\d\d(?:\.\d+)?",
 }
-# What a value must look like as written, before it is respelled.
+_WIDENS = {Kind.DECIMAL: Kind.INTEGER, Kind.FLOAT: Kind.DECIMAL, Kind.TIMESTAMP: Kind.DATE}
+# These could be respelled, but only a target's type would justify it.
 _NOT_A_NUMBER = r"\s*\d{1,3}(?:\.[12]\d\d){3}\s*"  # an IP address
 _NOT_A_DATE = r"\s*\d+\s*"
 # A column of NO could be Norway, and one of F could be women. It takes one of these sets to mean more.
-_SIGNS = {
+_SIGNS: dict[Kind, list[tuple[str, ...]]] = {
     Kind.BOOLEAN: [("(?i:true|false)",), ("(?i:yes)",), ("[Tt]", "[Ff]"), ("[Yy]", "[Nn]")],
     Kind.FLOAT: [(r".*\d.*",)],
 }
@@ -44,10 +46,18 @@ def guessed_column(name: str, kind: Kind) -> Column:
     return Column(name, kind, scale=6 if kind in (Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ) else None)
 
 
-def _fits(values: pa.StringArray, kind: Kind) -> bool:
-    if matches(values, PATTERNS[kind]).false_count:
-        return False
-    return not cast(values, Column(""), guessed_column("", kind)).problems
+def _find_fits(values: pa.StringArray, kinds: set[Kind]) -> set[Kind]:
+    fits = set()
+    for kind in filter(kinds.__contains__, PATTERNS):
+        implied = _WIDENS.get(kind) in fits
+        if implied and kind is Kind.FLOAT:
+            implied = (pc.max(pc.binary_length(values)).as_py() or 0) <= SAFE_FLOAT_DIGITS[64]
+        if implied or (
+            not matches(values, PATTERNS[kind]).false_count
+            and not cast(values, Column(""), guessed_column("", kind)).problems
+        ):
+            fits.add(kind)
+    return fits
 
 
 class Guess:
@@ -84,25 +94,31 @@ class Guess:
             ways.clear()
             return
         readings = speller.read(values, lines)
-        verdicts: dict[tuple[int, Kind], bool] = {}
+        wanted = set().union(*ways.values())
+        # Most often every way gives the very same array.
+        fits: dict[int, set[Kind]] = {}
         for way, kinds in ways.items():
             if way not in readings or way not in speller.possible:
                 kinds.clear()
-            for kind in list(kinds):
-                texts = readings[way]
-                self._has_values |= texts.null_count < len(texts)
-                if (id(texts), kind) not in verdicts:
-                    verdicts[id(texts), kind] = _fits(texts, kind)
-                    self._note_signs(texts, kind)
-                if not verdicts[id(texts), kind]:
-                    kinds.remove(kind)
+                continue
+            texts = readings[way]
+            if id(texts) not in fits:
+                fits[id(texts)] = _find_fits(texts, wanted)
+            kinds &= fits[id(texts)]
+            for kind in kinds:
+                self._note_signs(texts, kind)
+            if kinds and not self._has_values:
+                # Brackets alone, as in (1) and (2), are as likely to be labels as losses.
+                self._has_values = bool(
+                    pc.and_not(texts.is_valid(), pc.match_substring(values, "(")).true_count
+                )
 
     def _note_signs(self, values: pa.StringArray, kind: Kind) -> None:
         unseen = {sign for signs in _SIGNS.get(kind, []) for sign in signs} - self._signs
         self._signs |= {sign for sign in unseen if pc.any(matches(values, sign)).as_py()}
 
     def end_file(self) -> None:
-        # Where several ways are left, the kind must suit them all. Reading the file then settles or refuses it.
+        # Where several ways are left, the kind must suit them all. Reading then settles or refuses it.
         self.kinds = set()
         for ways in self._in_file.values():
             if left := [kinds for kinds in ways.values() if kinds]:

@@ -37,7 +37,7 @@ def find_layout(rows: Sequence[Row], options: FileOptions, path: str) -> Layout:
     if header and options.skip_rows is None and below and _is_second_header(below[0], below[1:]):
         raise StepError(
             "ambiguous_header",
-            f"Line {below[0].line} of {path} has words where the rows below have values, like a row of units. "
+            f"Line {below[0].line} of {path} looks like units or a second header, not data. "
             "Set `skip_rows: 1` to leave it out, `header_rows: 2` if it is part of the header, "
             "`header_line` if it is the header, or `skip_rows: 0` if it is data.",
         )
@@ -69,9 +69,9 @@ def _heads(row: Row, below: Sequence[Row]) -> bool:
 
 
 def _is_second_header(row: Row, below: Sequence[Row]) -> bool:
-    bracketed = all(re.fullmatch(r"\(\D*\)|\[\D*\]|", cell) for cell in row.cells) and row.filled > 1
+    units = all(re.fullmatch(r"\(\D*\)|\[\D*\]|[-=]*", cell) for cell in row.cells) and len(row.cells) > 1
     whole = not below or len(row.cells) == _usual_width(below)
-    return whole and (_heads(row, below) or (bracketed and not any(map(is_value, row.cells))))
+    return whole and (units or _heads(row, below))
 
 
 def _is_data(row: Row, below: Sequence[Row]) -> bool:
@@ -121,9 +121,7 @@ def _find_header(rows: Sequence[Row], options: FileOptions, path: str) -> int:
     for index in top[first + 2 :]:
         # Export details can be as wide as the table. They end with a blank line, above the real header.
         if follows_gap(index) and is_proven(index) and not _same_cells(rows[index], rows[first]):
-            columns = _value_columns(rows[index + 1 :])
-            if any(is_label(row.cell(column)) for row in rows[first + 1 : index] for column in columns):
-                raise _refuse_to_choose(rows[first], rows[index], path)
+            raise _refuse_to_choose(rows[first], rows[index], path)
     if _is_data(rows[first], rows[first + 1 :]) and options.header_rows == 1:
         raise StepError(
             "ambiguous_header",
@@ -180,7 +178,7 @@ def _name_fields(header: Sequence[Row], body: Sequence[Row], options: FileOption
         if name and seen.setdefault(fold_name(name), position) != position:
             raise StepError(
                 "repeated_column",
-                f"Columns {seen[fold_name(name)]} and {position} of {path} have the same name. Rename one, set "
-                "`column_names`, or set `header_line` and `header_rows: 2` if the header takes two rows.",
+                f"Columns {seen[fold_name(name)]} and {position} of {path} have the same name. Rename one, "
+                "set `column_names`, or set `header_line` and `header_rows: 2` if the header takes two rows.",
             )
     return names

@@ -59,9 +59,7 @@ class _Unpacked(io.RawIOBase):
             message = f"{self._path} is not a complete gzip file. Check that it was copied whole."
             raise StepError("damaged_file", message) from None
         if self._stream.tell() > self._limit:
-            message = (
-                f"{self._path} unpacks to more than the limit of {self._limit:,} bytes. Unpack it first."
-            )
+            message = f"{self._path} unpacks past the limit of {self._limit:,} bytes. Unpack it first."
             raise StepError("file_too_large", message)
         return count
 

@@ -11,7 +11,7 @@ from apps.engine.columns import Column, Kind
 from apps.engine.values.arrays import keep, keep_matching, matches, patch
 from apps.engine.values.rules import POSTGRESQL, Misfit, Rule
 
-NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
+NUMBER = r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 NOT_FINITE = r"(?i:nan|[+-]?inf(?:inity)?)"
 TRUE_WORDS = ("t", "true", "y", "yes", "on", "1")
 FALSE_WORDS = ("f", "false", "n", "no", "off", "0")

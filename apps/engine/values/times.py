@@ -14,7 +14,10 @@ from apps.engine.values.arrays import join, keep, keep_matching, matches, patch
 from apps.engine.values.rules import POSTGRESQL, Misfit, Rule
 
 # Every match is a real day. Leap days and far years are rare enough to be left to Python.
-SURE_DATE = r"[12]\d{3}-(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"
+SURE_DATE = (
+    r"[12]\d{3}-(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])"
+    r"|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"
+)
 SURE_TIME = r"(?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d"
 
 _CLOCK = r"(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
@@ -79,7 +82,7 @@ def _fraction(digits: str | None, target: Column) -> str:
 
 
 def _read_clock(found: re.Match[str]) -> time:
-    return time(*(int(found[part] or 0) for part in ("hour", "minute", "second")))  # type: ignore[arg-type]
+    return time(int(found["hour"] or 0), int(found["minute"] or 0), int(found["second"] or 0))
 
 
 def _to_time(text: str, source: Column, target: Column) -> str:

@@ -14,8 +14,8 @@ _CERTAIN = r"-?(?:\d+|\d+\.(?:\d\d?|\d{4,})|(?:0|\d{4,})\.\d{3})"
 _FRACTION = r"-?\d+\.\d+"
 
 _TRUTHS = {
-    "true": ("wahr", "vrai", "verdadero", "vero", "waar", "ja", "oui", "si", "sí"),
-    "false": ("falsch", "faux", "falso", "onwaar", "nein", "nee", "non"),
+    "y": ("wahr", "vrai", "verdadero", "vero", "waar", "ja", "oui", "si", "sí"),
+    "n": ("falsch", "faux", "falso", "onwaar", "nein", "nee", "non"),
 }
 
 
@@ -46,6 +46,9 @@ class NumberSpeller(Speller):
         self._has_whole = self._has_padded = False
 
     def read(self, values: pa.StringArray, lines: pa.Int64Array) -> Readings:
+        if not pc.ascii_is_decimal(values).false_count:
+            self._has_whole |= values.null_count < len(values)
+            return dict.fromkeys(self.ways, values)
         if self.chosen == ",":
             self.plain = _WHOLE
         elif self.chosen or (self.doubtful_line is not None and "," not in self.possible):

@@ -17,7 +17,7 @@ Readings = Mapping[str, pa.StringArray]
 
 
 class Speller:
-    """Reads one column of one file. By itself it only trims values and finds the missing ones.
+    """Reads one column of one file. By itself, as for UUIDs and bytes, it only trims and finds NULLs.
 
     The values that are read in a single way are evidence for that way. The result never depends on where
     batches end: a doubtful value is read only if the whole column leaves exactly one way open.
@@ -25,7 +25,7 @@ class Speller:
 
     ways: Sequence[str] = ("",)
     # Values that need no work and mean the same to every reading.
-    plain = r"[0-9{\[](?s:.*)[0-9a-f}\]]"
+    plain = r"[0-9a-f\\][0-9a-fx-]*"
 
     def __init__(self, options: FileOptions, path: str, name: str, *, chosen: str | None = None) -> None:
         self.options = options
@@ -40,7 +40,7 @@ class Speller:
         return self.doubtful_line is not None and len(self.possible) > 1 and not self.seen_all
 
     def read(self, values: pa.StringArray, lines: pa.Int64Array) -> Readings:
-        """Note what the values show. Those that no way can read are kept as they are, for the cast to judge."""
+        """Note what the values show. Those that no way can read are kept, for the cast to judge."""
         odd = pc.invert(matches(values, self.plain))
         if not odd.true_count:
             return dict.fromkeys(self.ways, values)
