@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
@@ -18,6 +18,13 @@ MAX_FILES = 100_000
 
 
 class Folder(Connector):
+    @cached_property
+    def _readers(self) -> ExitStack:
+        return ExitStack()
+
+    def close(self) -> None:
+        self._readers.close()
+
     def describe(self) -> str:
         with self._calling("its folder"):
             entries = sum(1 for _ in self._find_root().iterdir())
@@ -31,7 +38,9 @@ class Folder(Connector):
             )
         with self._calling(source.path):
             files = self._find_files(source.path)
-        return open_files(files, source, self.monitor, connection=self.endpoint.name)
+        return self._readers.enter_context(
+            open_files(files, source, self.monitor, connection=self.endpoint.name)
+        )
 
     @contextmanager
     def _calling(self, what: str) -> Iterator[None]:
