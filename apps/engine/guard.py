@@ -28,7 +28,7 @@ def resolve_server(endpoint: Endpoint) -> list[str]:
     if _is_socket(endpoint.host):
         if not endpoint.access.trusted:
             raise _refuse(endpoint, "is a socket on the server. Only a site admin can add such a connection")
-        _check_not_portal(endpoint, {THIS_MACHINE})
+        _check_not_portal(endpoint, [ipaddress.IPv4Address("127.0.0.1")])
         return []
     try:
         addresses = _look_up(endpoint.host)
@@ -40,7 +40,7 @@ def resolve_server(endpoint: Endpoint) -> list[str]:
         ) from None
     for address in addresses:
         _check_address(endpoint, _unwrap(address))
-    _check_not_portal(endpoint, {_name_machine(address) for address in addresses})
+    _check_not_portal(endpoint, addresses)
     return [str(address) for address in addresses]
 
 
@@ -134,7 +134,7 @@ def _find_machines(host: str) -> set[str]:
     return {_name_machine(address) for address in _look_up_if_known(host)}
 
 
-def _check_not_portal(endpoint: Endpoint, machines: set[str]) -> None:
+def _check_not_portal(endpoint: Endpoint, addresses: list[Address]) -> None:
     port = endpoint.port or DEFAULT_PORTS.get(endpoint.scheme)
     for url in endpoint.access.portal_urls:
         parts = urlsplit(url)
@@ -143,7 +143,7 @@ def _check_not_portal(endpoint: Endpoint, machines: set[str]) -> None:
         if port != int(query.get("port") or parts.port or DEFAULT_PORTS.get(scheme, 0)):
             continue
         host = query.get("host") or unquote(parts.hostname or "")
-        if host != endpoint.host and not machines & _find_machines(host):
+        if host != endpoint.host and _find_machines(host).isdisjoint(map(_name_machine, addresses)):
             continue
         if DEFAULT_PORTS.get(scheme) != DEFAULT_PORTS["postgresql"]:
             raise _refuse(endpoint, "leads to Towpath's own broker. Check the host and port")

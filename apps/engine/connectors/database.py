@@ -190,7 +190,7 @@ class Database(Connector):
             return table
         raise StepError(
             "missing_table",
-            f"There is no table {source.table} in connection {self.endpoint.name}. Check its name and schema.",
+            f"There is no table {source.table} in connection {self.endpoint.name}. Check its name.",
         )
 
     def parse_query(self, query: str) -> Statement:

@@ -4,11 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from apps.engine.columns import Column, Kind, fold_name
-from apps.engine.connectors.database import Database, TableInfo, TableName
+from apps.engine.connectors.database import Database, TableInfo, TableName, quote
 from apps.engine.connectors.reader import Reader
 from apps.engine.definition.copy import TargetSpec
 from apps.engine.errors import StepError
-from apps.engine.monitor import Monitor
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ def make_plan(reader: Reader, origin: str, target: Database, spec: TargetSpec) -
         raise StepError("repeated_column", message)
     name = target.locate(spec.table)
     if table := target.inspect(name):
-        pairs = _match(reader.names, origin, table, target.monitor)
+        pairs = _match(reader.names, origin, table, target)
         sources = reader.select(pairs)
         targets = list(pairs.values())
     else:
@@ -68,7 +67,8 @@ def _find(name: str, among: Sequence[str]) -> str | None:
     return alike[0] if alike else None
 
 
-def _match(names: Sequence[str], origin: str, table: TableInfo, monitor: Monitor) -> dict[str, Column]:
+def _match(names: Sequence[str], origin: str, table: TableInfo, target: Database) -> dict[str, Column]:
+    monitor = target.monitor
     columns = {column.name: column for column in table.columns}
     found = {name: _find(name, list(columns)) for name in names}
     pairs = {name: columns[match] for name, match in found.items() if match and match not in table.computed}
@@ -95,9 +95,12 @@ def _match(names: Sequence[str], origin: str, table: TableInfo, monitor: Monitor
             f"Not loaded, since {table.name} has no such column: {', '.join(new)}. Add it to load it."
         )
     if unfilled:
-        monitor.warn(
+        # Where such a column holds values, the source may have lost it.
+        in_use = " OR ".join(f"{quote(column.name)} IS NOT NULL" for column in unfilled)
+        lost = target.query(f"SELECT 1 FROM {table.name.sql} WHERE {in_use} LIMIT 1")
+        (monitor.warn if lost else monitor.log)(
             f"Left empty in new rows of {table.name}, since {origin} has no such column: "
-            f"{', '.join(column.name for column in unfilled)}. If that is meant, give the column a default."
+            f"{', '.join(column.name for column in unfilled)}. If that is meant, give it a default."
         )
     if computed := [match for match in found.values() if match and match in table.computed]:
         monitor.log(f"Not copied, since {table.name} computes it: {', '.join(computed)}.")

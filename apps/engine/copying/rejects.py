@@ -80,7 +80,8 @@ class Rejects:
         raise StepError(
             "too_many_errors",
             f"{share}{limit}, so nothing was loaded. {first} "
-            f"Mend the source, or {'raise' if self.max_percent else 'set'} `max_error_percent` to load the rest.",
+            f"Mend the source, or {'raise' if self.max_percent else 'set'} `max_error_percent` "
+            "to load the rest.",
         )
 
 

@@ -80,7 +80,7 @@ class Stage(Inserter):
             raise StepError(
                 "key_not_unique",
                 f"Several rows of {self.plan.table.name} share a value of {', '.join(self.plan.key)}, so a "
-                "merge cannot tell which to update. Remove the repeats, or name a `key` that identifies a row.",
+                "merge cannot tell which to update. Remove the repeats, or name another `key`.",
             )
 
     def _apply_range(self, start: int, stop: int) -> None:

@@ -153,7 +153,7 @@ class PostgreSQL(Database):
             fields = [(field.name, field.type_code) for field in cursor.description or ()]
             modifiers = [cursor.pgresult.fmod(index) for index in range(len(fields)) if cursor.pgresult]
         natives = self.query(
-            "SELECT format_type(type, modifier) FROM unnest(:types::oid[], :modifiers::int[]) t(type, modifier)",
+            "SELECT format_type(t, m) FROM unnest(:types::oid[], :modifiers::int[]) field(t, m)",
             types=[oid for _, oid in fields],
             modifiers=modifiers,
         )

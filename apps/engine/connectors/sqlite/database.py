@@ -166,7 +166,8 @@ class SQLite(Database):
 
     def _describe_columns(self, name: TableName) -> list[Any]:
         return self.query(
-            'SELECT name, type, "notnull", dflt_value, pk, hidden FROM pragma_table_xinfo(:name) WHERE hidden <> 1',
+            'SELECT name, type, "notnull", dflt_value, pk, hidden '
+            "FROM pragma_table_xinfo(:name) WHERE hidden <> 1",
             name=name.name,
         )
 
