@@ -43,7 +43,7 @@ def mark_releasing(node: Node) -> None:
 
 
 def release_locks(node: Node, *, unsettled: bool = False) -> set[str]:
-    """Free a node's locks and places, and return their keys. `unsettled` leaves a mark for the next holder."""
+    """Free a node's locks and places, and return their keys. `unsettled` leaves the next holder a mark."""
     own = Lock.objects.filter(node=node)
     keys = set(own.values_list("key", flat=True))
     if keys and unsettled:

@@ -140,7 +140,7 @@ class _Builder:
 
 
 def _read_plain(text: str) -> Any:
-    """An unquoted value. Unlike YAML 1.1, this leaves `no`, `01569`, `1.10` and `02:30` as they were typed."""
+    """An unquoted value. Unlike YAML 1.1, this leaves `no`, `01569`, `1.10` and `02:30` as typed."""
     if text in ("", "~", "null", "Null", "NULL"):
         return None
     if text.lower() in ("true", "false"):

@@ -1,0 +1,91 @@
+"""A generated shop: its database, and the files that its suppliers send."""
+
+import csv
+import random
+import sqlite3
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
+from itertools import product
+from pathlib import Path
+
+GOODS = [
+    "Mooring rope",
+    "Windlass",
+    "Fender",
+    "Bilge pump",
+    "Tiller pin",
+    "Boat hook",
+    "Tunnel lamp",
+    "Cleat",
+]
+GRADES = ["basic", "standard", "brass", "heavy duty", "stainless"]
+SKUS = {f"TP-{100 + n}": f"{good}, {grade}" for n, (good, grade) in enumerate(product(GOODS, GRADES))}
+REGIONS = ["north", "south", "east", "west"]
+CUSTOMERS = 400
+SCHEMA = """
+    CREATE TABLE customers (
+        id INTEGER PRIMARY KEY, name TEXT NOT NULL, region TEXT NOT NULL, postcode TEXT NOT NULL
+    );
+    CREATE TABLE orders (
+        id INTEGER PRIMARY KEY,
+        customer_id INTEGER NOT NULL REFERENCES customers,
+        sku TEXT NOT NULL,
+        quantity INTEGER NOT NULL,
+        status TEXT NOT NULL,
+        ordered_at TIMESTAMP NOT NULL,
+        updated_at TIMESTAMP NOT NULL
+    );
+"""
+
+
+class Shop:
+    def __init__(self, folder: Path) -> None:
+        self.database = folder / "shop.db"
+        self.warehouse = folder / "warehouse.db"
+        self.inbox = folder / "inbox"
+        self.random = random.Random(folder.name)
+
+    def open(self, *, orders: int) -> None:
+        self.inbox.mkdir(parents=True, exist_ok=True)
+        self.database.unlink(missing_ok=True)
+        self.warehouse.unlink(missing_ok=True)
+        customers = [
+            (n, f"Berth {n}", self.random.choice(REGIONS), f"{self.random.randrange(100_000):05}")
+            for n in range(1, CUSTOMERS + 1)
+        ]
+        with closing(sqlite3.connect(self.database)) as database, database:
+            database.executescript(SCHEMA)
+            database.executemany("INSERT INTO customers VALUES (?, ?, ?, ?)", customers)
+        self.trade(orders=orders, days=60)
+        prices = [(sku, name, f"{self.random.randrange(250, 9000) / 100:.2f}") for sku, name in SKUS.items()]
+        self.drop_file("prices.csv", [("sku", "name", "price"), *prices])
+        self.count_stock()
+
+    def trade(self, *, orders: int, days: float = 0) -> None:
+        """Ship some open orders, and take new ones, spread over the last days."""
+        now = datetime.now(UTC).replace(tzinfo=None)
+        times = sorted(str(now - timedelta(days=self.random.random() * days)) for _ in range(orders))
+        skus = list(SKUS)
+        rows = [
+            (self.random.randint(1, CUSTOMERS), self.random.choice(skus), self.random.randint(1, 6), at, at)
+            for at in times
+        ]
+        with closing(sqlite3.connect(self.database)) as database, database:
+            database.execute(
+                "UPDATE orders SET status = 'shipped', updated_at = ? "
+                "WHERE id IN (SELECT id FROM orders WHERE status = 'open' ORDER BY id LIMIT ?)",
+                [str(now), orders // 2],
+            )
+            database.executemany("INSERT INTO orders VALUES (NULL, ?, ?, ?, 'open', ?, ?)", rows)
+
+    def count_stock(self, *, typo: bool = False) -> None:
+        """The stockroom's sheet, saved as a spreadsheet in Europe saves it."""
+        rows = [[sku, self.random.choice(REGIONS), str(self.random.randrange(200))] for sku in SKUS]
+        if typo:
+            rows[16][2] = "12 boxes"
+        self.drop_file("stock.csv", [["Stock count"], [], ["SKU", "Depot", "On hand"], *rows], separator=";")
+
+    def drop_file(self, name: str, rows: Iterable[Sequence[object]], separator: str = ",") -> None:
+        with (self.inbox / name).open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file, delimiter=separator).writerows(rows)

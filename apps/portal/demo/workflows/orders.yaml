@@ -1,0 +1,16 @@
+name: orders
+description: Brings the shop's customers and orders, and the supplier's prices, into the warehouse.
+steps:
+  - id: customers
+    copy:
+      from: {connection: shop, table: customers}
+      to: {connection: warehouse, table: customers, mode: merge}
+  - id: orders
+    copy:
+      from: {connection: shop, table: orders}
+      to: {connection: warehouse, table: orders, mode: merge}
+  - id: prices
+    needs: []
+    copy:
+      from: {connection: inbox, path: prices.csv}
+      to: {connection: warehouse, table: prices, mode: replace}

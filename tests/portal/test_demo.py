@@ -1,0 +1,18 @@
+from django.contrib.auth import authenticate
+
+from apps.portal import demo
+from apps.runs.models import Run
+
+
+def test_the_demo_has_a_real_history_and_installs_once(transactional_db, settings, tmp_path):
+    settings.TOWPATH_HOME = settings.TOWPATH_PRIVATE = tmp_path
+
+    logins = demo.install()
+    runs = Run.objects.count()
+
+    assert all(authenticate(username=login.username, password=login.password) for login in logins)
+    [failed] = Run.objects.filter(status__in=["failed", "error"])
+    assert (failed.workflow.name, "line 20" in failed.error) == ("stock", True)
+    assert Run.objects.filter(status="success", loaded__gt=20_000).exists()
+    assert demo.install() == logins
+    assert Run.objects.count() == runs
