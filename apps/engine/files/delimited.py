@@ -60,7 +60,7 @@ def _read_top(text: TextFile, options: FileOptions) -> list[str]:
     size = 0
     while wanted and size < BLOCK_CHARACTERS and (line := text.read()):
         lines.append(line if lines else line.lstrip("\ufeff"))
-        size += len(line) + 10  # a blank line takes memory too
+        size += len(line) + 100  # a blank line takes memory too
         wanted -= bool(line.strip(",;|\t \r\n"))
     return lines
 
@@ -88,9 +88,10 @@ class _Parser:
         while block:
             block = self._close_quotes(block)
             lines = range(line, self._text.line + (not block.endswith(("\n", "\r"))))
-            if split := split_block(block, lines, names, self._dialect):
+            filled = block.strip(self._dialect.separator + " \r\n")
+            if filled and (split := split_block(block, lines, names, self._dialect)):
                 yield Batch(*split, self._text.path)
-            elif block.strip(self._dialect.separator + " \r\n"):
+            elif filled:
                 records = self._read_records(block, line)
                 while some := list(islice(records, STRICT_BATCH_CELLS // max(len(names), 10))):
                     yield self._make_batch(some, names)

@@ -10,7 +10,7 @@ from typing import Any
 from apps.engine.definition.files import FileOptions
 from apps.engine.errors import StepError
 from apps.engine.files.cells import Row, is_value
-from apps.engine.files.source import MAX_ROW_CHARACTERS
+from apps.engine.files.source import MAX_COLUMNS, MAX_ROW_CHARACTERS
 
 SEPARATORS = ",;\t|"
 # Stands in for the separator of a file with one column, whose commas belong to its values.
@@ -42,10 +42,11 @@ class Dialect:
         line = first_line
         try:
             for cells in reader:
-                row = Row(line, first_line + reader.line_num - 1, [cell.strip() for cell in cells])
-                if row.filled:
-                    yield row
-                line = row.last_line + 1
+                # One more than the limit is enough to refuse the file.
+                cells = [cell.strip() for cell in cells[: MAX_COLUMNS + 1]]
+                if any(cells) or len(cells) > MAX_COLUMNS:
+                    yield Row(line, first_line + reader.line_num - 1, cells)
+                line = first_line + reader.line_num
         except csv.Error:
             return  # The strict reader will meet the same fault, and name its line.
 

@@ -141,6 +141,11 @@ def test_a_file_that_lacks_a_column_or_is_empty_is_named():
     assert "b.csv is empty" in refusal({"a.csv": "id\n1\n", "b.csv": ""})
 
 
+def test_a_file_named_as_another_format_is_not_read_as_text_unless_told():
+    assert "`format`" in refusal({"a.json": "a,b\n1,x\n"})
+    assert load({"a.json": "a,b\n1,x\n"}, format="csv").rows == [["1", "x"]]
+
+
 def test_stop_is_noticed_between_batches(small_blocks):
     monitor = Monitor()
     files = [source_file("a.csv", "a,b\n" + "1,2\n" * 5000)]
