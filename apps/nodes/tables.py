@@ -5,7 +5,7 @@ from apps.runs.templatetags.runs import status_badge
 from apps.ui.columns import CountColumn, DurationColumn, TextColumn, TimeColumn, styled
 
 
-class NodeTable(tables.Table):
+class NodeTable(tables.Table):  # type: ignore[misc]
     step = TextColumn("Step", accessor="path", attrs=styled("tp-name"))
     kind = tables.Column("Kind", attrs=styled("tp-tight"))
     status = tables.Column("Status", attrs=styled("tp-status-cell"))

@@ -28,7 +28,7 @@ def show_time(moment: datetime | None) -> str:
 
 
 @admin.register(User, site=console)
-class UserAdmin(ServiceAdmin, BaseUserAdmin[User]):
+class UserAdmin(ServiceAdmin, BaseUserAdmin[User]):  # type: ignore[misc]
     route = "users"
     form = UserChangeForm
     add_form = UserCreationForm

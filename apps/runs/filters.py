@@ -4,7 +4,7 @@ from apps.runs.status import Status
 from apps.ui.grid import SearchFilter
 
 
-class RunFilterSet(django_filters.FilterSet):
+class RunFilterSet(django_filters.FilterSet):  # type: ignore[misc]
     q = SearchFilter(
         fields=["workflow__name", "started_by", "error"], id_field="pk", placeholder="Search jobs"
     )

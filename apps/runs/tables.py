@@ -11,7 +11,7 @@ def run_url(record: Run) -> str:
     return tenant_url(record.tenant.slug, "run", record.pk)
 
 
-class RunTable(tables.Table):
+class RunTable(tables.Table):  # type: ignore[misc]
     id = tables.Column("Job ID", attrs=styled("tp-number"), initial_sort_descending=True)
     name = TextColumn("Name", accessor="workflow__name", linkify=run_url, attrs=styled("tp-name"))
     status = tables.Column("Status", attrs=styled("tp-status-cell"))

@@ -44,7 +44,7 @@ def change_tenant(*, member: Member, name: str, time_zone: str, max_running_node
     audit.record(member, "tenant.change", tenant.slug, name=name, zone=time_zone, cap=max_running_nodes)
 
 
-class ServiceAdmin(ModelAdmin):
+class ServiceAdmin(ModelAdmin):  # type: ignore[misc]
     """An admin whose `save_model` and `delete_model` call a service. A refusal is shown on the form."""
 
     route: str  # its address within the site
@@ -62,6 +62,9 @@ class ServiceAdmin(ModelAdmin):
         pass
 
     log_change = log_deletions = log_addition
+
+    def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
+        return False  # By default an address can filter a list by any column, a hidden one too.
 
     def _get_obj_does_not_exist_redirect(self, *args: Any) -> NoReturn:
         raise Http404

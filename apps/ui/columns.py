@@ -14,7 +14,7 @@ def styled(classes: str) -> Mapping[str, Mapping[str, str]]:
     return {"cell": {"class": classes}}
 
 
-class TextColumn(django_tables2.Column):
+class TextColumn(django_tables2.Column):  # type: ignore[misc]
     """Text of any length, clipped to one line and given in full on hover."""
 
     attrs = styled("tp-clip")
@@ -23,7 +23,7 @@ class TextColumn(django_tables2.Column):
         return format_html('<span title="{0}">{0}</span>', value)
 
 
-class TimeColumn(django_tables2.Column):
+class TimeColumn(django_tables2.Column):  # type: ignore[misc]
     attrs = styled("tp-time")
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -33,7 +33,7 @@ class TimeColumn(django_tables2.Column):
         return format_time(value)
 
 
-class CountColumn(django_tables2.Column):
+class CountColumn(django_tables2.Column):  # type: ignore[misc]
     attrs = styled("tp-number")
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -12,7 +12,7 @@ from django.db.models import F, OrderBy, Q, QuerySet
 from apps.ui.panels import BUSY_REFRESH_SECONDS, IDLE_REFRESH_SECONDS, Panel
 
 
-class SearchFilter(django_filters.CharFilter):
+class SearchFilter(django_filters.CharFilter):  # type: ignore[misc]
     """Finds the rows in which each word is in one of `fields`, or is the number in `id_field`."""
 
     def __init__(self, *, fields: Sequence[str], id_field: str = "", placeholder: str = "Search") -> None:

@@ -35,7 +35,7 @@ def ask_to_sign_in(request: HttpRequest) -> HttpResponse:
     return redirect_to_login(request.get_full_path())
 
 
-class Site(UnfoldAdminSite):
+class Site(UnfoldAdminSite):  # type: ignore[misc]
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.disable_action("delete_selected")  # It would go round the services.

@@ -8,7 +8,7 @@ from apps.ui.columns import TextColumn, TimeColumn, styled
 from apps.workflows.models import Workflow
 
 
-class WorkflowTable(tables.Table):
+class WorkflowTable(tables.Table):  # type: ignore[misc]
     name = TextColumn("Name", linkify=("tenant:workflow", [tables.A("name")]), attrs=styled("tp-name"))
     source = TextColumn("Source Module", accessor="source_module")
     status = tables.Column(

@@ -20,6 +20,7 @@ def test_a_token_is_shown_once_and_can_be_revoked(viewer):
     assert round((token.expires_at - token.created_at).total_seconds() / 86400) == 30
     assert "no-store" in response["Cache-Control"]
     assert text not in client.get("/t/acme/tokens/").text
+    assert client.get("/t/acme/tokens/?digest__startswith=a").status_code == 400
 
     client.post(f"/t/acme/tokens/{token.pk}/delete/", {"post": "yes"})
     assert authenticate(text) is None
@@ -59,3 +60,13 @@ def test_a_site_admin_can_switch_off_others_but_not_themselves(site_admin, viewe
 
     assert console.get("/admin/").status_code == 200
     assert theirs.get("/t/acme/").status_code == 302
+
+
+def test_a_site_admin_sets_a_forgotten_password(client, site_admin, viewer):
+    new = "tow rope and windlass"
+
+    url = f"/admin/users/{viewer.user_id}/password/"
+    response = client_for(site_admin).post(url, {"password1": new, "password2": new}, follow=True)
+
+    assert response.status_code == 200
+    assert client.login(username="viewer", password=new)

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from django.template.loader import render_to_string
 from django.urls import URLResolver, get_resolver
 
 from apps.connections.models import Connection
@@ -149,3 +150,7 @@ def test_a_member_changes_their_password_and_signs_out(operator):
 
 def test_health_needs_no_sign_in(client, db):
     assert client.get("/healthz").json() == {"status": "ok"}
+
+
+def test_the_page_for_a_server_error_needs_no_request_or_database():
+    assert "Something went wrong" in render_to_string("500.html")

@@ -71,6 +71,24 @@ def test_each_grid_keeps_its_state_in_the_address(page, visit, acme, prices):
     expect(page.locator("#jobs select")).to_have_value("")
 
 
+def test_a_slow_update_does_not_undo_what_the_user_asked_for(page, visit, prices):
+    add_run(prices, "running")
+    add_run(prices, "failed")
+    visit("runs/")
+    held = []
+    page.route("**/runs/", lambda route: held.append(route))
+    update = page.wait_for_event("request", lambda request: request.url.endswith("/runs/"))
+
+    page.locator("#jobs select").select_option("failed")
+    expect(page.locator("#jobs .tp-status")).to_have_text(["Failed"])
+    page.evaluate("document.addEventListener('htmx:afterRequest', () => window.answered = true)")
+    held[0].continue_()
+    page.wait_for_function("window.answered")
+
+    assert update.response().ok
+    assert page.locator("#jobs .tp-status").all_inner_texts() == ["Failed"]
+
+
 def test_the_log_follows_its_end_until_the_reader_scrolls_up(page, visit, prices):
     run = add_run(prices, "running_error", error="No such table", trace="Traceback")
     add_log(run, *map(str, range(100)))

@@ -14,6 +14,21 @@ Object.assign(Idiomorph.defaults.callbacks, {
 });
 
 {
+  // Only the answer to a panel's newest request is shown, and its timer waits while the user's request is out.
+  // hx-sync could abort the older one instead, but logs every abort as an error.
+  const newest = new Map();
+  document.addEventListener("htmx:beforeRequest", (event) => {
+    const { elt, target, xhr } = event.detail;
+    const busy = newest.has(target.id) && newest.get(target.id).readyState !== XMLHttpRequest.DONE;
+    if (busy && elt === target) event.preventDefault();
+    else newest.set(target.id, xhr);
+  });
+  document.addEventListener("htmx:beforeSwap", ({ detail }) => {
+    if (detail.xhr !== newest.get(detail.target.id)) detail.shouldSwap = false;
+  });
+}
+
+{
   // A page that has stopped updating must say so, or a finished run would seem to go on for ever.
   const failing = new Set();
   const report = (failed) => (event) => {
