@@ -73,6 +73,6 @@ class Transport(virtual.Transport):
     driver_type = driver_name = "folder"
     polling_interval = POLL_SECONDS
 
-    def drain_events(self, connection: Any, timeout: float | None = None) -> None:
+    def drain_events(self, connection: Any, *args: Any, **kwargs: Any) -> None:
         # A worker acknowledges messages, and notices a shutdown, only between two calls.
         super().drain_events(connection, timeout=POLL_SECONDS)

@@ -1,10 +1,15 @@
 """The Celery app. A message only says "look for work", so it may be lost or repeated and has no result."""
 
+import os
 import sys
 from typing import Any
 
 from celery import Celery, signals
 from django.conf import settings
+
+# Celery would let these, left in the shell by another project, send our messages to that project's broker.
+for _name in ("BROKER_URL", "BROKER_READ_URL", "BROKER_WRITE_URL", "RESULT_BACKEND", "CONFIG_MODULE"):
+    os.environ.pop(f"CELERY_{_name}", None)
 
 _path = sys.path.copy()
 app = Celery("towpath")
@@ -27,11 +32,16 @@ app.conf.update(
 )
 
 if settings.TOWPATH_REDIS_URL:
-    app.conf.broker_url = settings.TOWPATH_REDIS_URL
-    app.conf.broker_transport_options = {"socket_connect_timeout": 2, "socket_timeout": 10}
+    app.conf.update(
+        broker_url=settings.TOWPATH_REDIS_URL,
+        broker_transport_options={"socket_connect_timeout": 2, "socket_timeout": 10},
+    )
 else:
-    app.conf.broker_transport = "config.broker:Transport"
-    app.conf.broker_transport_options = {"folder": str(settings.TOWPATH_PRIVATE / "broker")}
+    app.conf.update(
+        broker_url="embedded",  # only a name for the logs
+        broker_transport="config.broker:Transport",
+        broker_transport_options={"folder": str(settings.TOWPATH_PRIVATE / "broker")},
+    )
 
 
 @signals.setup_logging.connect

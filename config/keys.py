@@ -2,10 +2,13 @@
 
 import base64
 import os
+import re
 import secrets
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+
+from django.core.exceptions import ImproperlyConfigured
 
 
 def read_keys(variable: str, file: Path) -> list[str]:
@@ -15,6 +18,16 @@ def read_keys(variable: str, file: Path) -> list[str]:
     if not file.exists():
         _generate(file)
     return file.read_text().split()
+
+
+def read_encryption_keys(file: Path) -> list[str]:
+    keys = read_keys("TOWPATH_ENCRYPTION_KEYS", file)
+    if not keys or not all(re.fullmatch(r"[A-Za-z0-9_+/-]{43}=", key) for key in keys):
+        raise ImproperlyConfigured(
+            f"Each key in TOWPATH_ENCRYPTION_KEYS, or else in {file}, must be 32 bytes in base64. "
+            "Make one with `openssl rand -base64 32`."
+        )
+    return keys
 
 
 def _generate(file: Path) -> None:

@@ -7,7 +7,9 @@ import django_stubs_ext
 import environ
 
 from apps.ui import api_conf, conf
-from config.keys import read_keys
+from config.environment import SQLITE, parse_database_url, read_seconds
+from config.keys import read_encryption_keys, read_keys
+from config.logs import explain_unknown_host
 
 # Lets annotations such as ModelAdmin[Run] be evaluated at run time.
 django_stubs_ext.monkeypatch()
@@ -31,7 +33,7 @@ WHITENOISE_USE_FINDERS = True
 # Keys
 
 SECRET_KEY = os.environ.get("SECRET_KEY") or read_keys("SECRET_KEY", TOWPATH_PRIVATE / "secret_key")[0]
-TOWPATH_ENCRYPTION_KEYS = read_keys("TOWPATH_ENCRYPTION_KEYS", TOWPATH_PRIVATE / "encryption_keys")
+TOWPATH_ENCRYPTION_KEYS = read_encryption_keys(TOWPATH_PRIVATE / "encryption_keys")
 
 # Database and broker
 
@@ -40,11 +42,11 @@ _redis_url = env.str("REDIS_URL", "")
 TOWPATH_PORTAL_URLS = [url for url in (_database_url, _redis_url) if url]
 
 if _database_url:
-    _database = env.db_url_config(_database_url)
+    _database = parse_database_url(_database_url)
 else:
-    _database = {"ENGINE": "django.db.backends.sqlite3", "NAME": TOWPATH_PRIVATE / "towpath.sqlite3"}
+    _database = {"ENGINE": SQLITE, "NAME": TOWPATH_PRIVATE / "towpath.sqlite3"}
 
-if _database.get("ENGINE") == "django.db.backends.sqlite3":
+if _database["ENGINE"] == SQLITE:
     # Without all three, processes that write at the same moment get "database is locked".
     _database["OPTIONS"] = {
         "init_command": "PRAGMA journal_mode=WAL",
@@ -58,9 +60,9 @@ DATABASES = {"default": {"CONN_MAX_AGE": 60, "CONN_HEALTH_CHECKS": True, **_data
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
 TOWPATH_REDIS_URL = _redis_url
-TOWPATH_LEASE_SECONDS: float = env.float("TOWPATH_LEASE_SECONDS", 20.0)
-TOWPATH_TICK_SECONDS: float = env.float("TOWPATH_TICK_SECONDS", 1.0)
-TOWPATH_SHUTDOWN_SECONDS: float = env.float("TOWPATH_SHUTDOWN_SECONDS", 8.0)
+TOWPATH_LEASE_SECONDS = read_seconds("TOWPATH_LEASE_SECONDS", 20.0)
+TOWPATH_TICK_SECONDS = read_seconds("TOWPATH_TICK_SECONDS", 1.0)
+TOWPATH_SHUTDOWN_SECONDS = read_seconds("TOWPATH_SHUTDOWN_SECONDS", 8.0)
 
 # The web site
 
@@ -135,5 +137,8 @@ LOGGING = {
     "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
     "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
     "root": {"handlers": ["stderr"], "level": env.str("TOWPATH_LOG_LEVEL", "WARNING").upper()},
-    "loggers": {"django": {"handlers": [], "level": "ERROR"}},
+    "loggers": {
+        "django": {"handlers": [], "level": "ERROR"},
+        "django.security.DisallowedHost": {"filters": [explain_unknown_host]},
+    },
 }

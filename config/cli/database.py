@@ -1,16 +1,8 @@
-"""Setting Django up for a command, and the commands that look after the portal's database."""
-
-import os
+"""Opening the portal's database for a command, and the commands that look after it."""
 
 import click
 
-
-def set_up_django() -> None:
-    import django
-
-    # Not setdefault: the shell may still name the settings of the user's own Django project.
-    os.environ["DJANGO_SETTINGS_MODULE"] = "config.settings"
-    django.setup()
+from config.startup import set_up_django
 
 
 def open_portal() -> None:

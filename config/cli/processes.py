@@ -8,9 +8,10 @@ from collections.abc import Sequence
 
 import click
 
-from config.cli.database import open_portal, set_up_django
+from config.cli.database import open_portal
 from config.cli.tables import print_table
 from config.processes import supervisor
+from config.startup import set_up_django
 
 EVERY_ADDRESS = ("0.0.0.0", "::")
 

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable
 from importlib import import_module
 
-import django
+from config.startup import set_up_django
 
 Ready = Callable[[], object]
 
@@ -84,7 +84,7 @@ def main(descriptor: str, role: str, *arguments: str) -> None:
     lifeline = socket.socket(fileno=int(descriptor))
     lifeline.set_inheritable(False)
     threading.Thread(target=_die_with_parent, args=(lifeline,), daemon=True).start()
-    django.setup()
+    set_up_django()
     ROLES[role](lambda: lifeline.send(b"."), *arguments)
 
 

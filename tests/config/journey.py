@@ -4,7 +4,7 @@ import re
 import sqlite3
 from contextlib import closing
 from urllib.parse import urlencode
-from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
+from urllib.request import HTTPCookieProcessor, ProxyHandler, Request, build_opener
 
 PRICES = [("01569", 3), ("A-2", 40)]
 WORKFLOW = """\
@@ -40,10 +40,8 @@ class Visitor:
         self._opener = build_opener(ProxyHandler({}), HTTPCookieProcessor())
 
     def fetch(self, path, form=None, **headers):
-        self._opener.addheaders = list(headers.items())
-        with self._opener.open(
-            self.url + path, None if form is None else urlencode(form).encode()
-        ) as response:
+        body = None if form is None else urlencode(form).encode()
+        with self._opener.open(Request(self.url + path, body, headers)) as response:
             return response.read().decode(errors="replace")
 
     def sign_in(self, username, password):

@@ -16,9 +16,6 @@ from tests.config.journey import WORKFLOW
 @pytest.fixture
 def cli(db, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("DJANGO_SETTINGS_MODULE", "config.settings")
-    # Setting Django up a second time would point its logging at a stream that is about to be closed.
-    monkeypatch.setattr("django.setup", lambda: None)
 
     def call(line, input=None, expect=0):
         result = CliRunner().invoke(main, line, input=input, catch_exceptions=False)

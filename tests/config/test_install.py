@@ -64,8 +64,6 @@ def test_an_installed_towpath_loads_a_file_and_serves_its_pages(package, reposit
     with Towpath(
         program=environment / "bin/towpath", cwd=tmp_path, TOWPATH_HOME=tmp_path / "home"
     ) as towpath:
-        # Python compiles each module on first use, and would do so again for every command without this.
-        towpath.env.pop("PYTHONDONTWRITEBYTECODE", None)
         set_up_prices(towpath, tmp_path)
         towpath.run("run", "prices", "--tenant", "acme")
         assert read_prices(tmp_path) == PRICES

@@ -3,6 +3,7 @@
 import stat
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from cryptography.fernet import Fernet
 
 from config.keys import read_keys
@@ -59,4 +60,24 @@ def test_a_database_that_cannot_be_used_is_explained_without_its_password(towpat
     message = towpath.run("migrate", expect=1).stderr
 
     assert "DATABASE_URL" in message
+    assert "hunter2" not in message
+
+
+@embedded_only
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [
+        ("DATABASE_URL", "postgresql://etl:hunter2/x@127.0.0.1/portal"),
+        ("DATABASE_URL", "hunter2"),
+        ("TOWPATH_ENCRYPTION_KEYS", "hunter2"),
+        ("TOWPATH_LEASE_SECONDS", "20s"),
+        ("TOWPATH_TICK_SECONDS", "0"),
+    ],
+)
+def test_a_wrong_setting_is_named_and_not_quoted(towpath, variable, value):
+    towpath.env[variable] = value
+
+    message = towpath.run("migrate", expect=1).stderr
+
+    assert variable in message
     assert "hunter2" not in message

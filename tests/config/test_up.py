@@ -14,12 +14,13 @@ from tests.support.waiting import wait_for
 
 
 def test_first_start_serves_loads_and_stops_on_ctrl_c(towpath, tmp_path):
-    site = towpath.up()
+    site = towpath.up(CELERY_BROKER_URL="memory://")
     visitor = Visitor(site.url)
     visitor.sign_in("admin", find_password(site.output, "admin"))
     assert site.url.startswith("http://127.0.0.1:")
     with pytest.raises(HTTPError, match="400"):
         visitor.fetch("/sign-in/", Host="unknown.test")
+    assert "TOWPATH_ALLOWED_HOSTS" in site.output
 
     set_up_prices(towpath, tmp_path)
     bearer = {
@@ -31,7 +32,7 @@ def test_first_start_serves_loads_and_stops_on_ctrl_c(towpath, tmp_path):
 
     assert site.stop() == 0
     assert site.members() == {}
-    assert "Traceback" not in site.output
+    assert "Traceback" not in site.output and "WARNING" not in site.output
 
     again = towpath.up("--port", site.url.rpartition(":")[2])
     assert "Password" not in again.output

@@ -78,6 +78,8 @@ class Towpath:
     def __init__(self, *, program=PROGRAM, cwd=None, **env):
         self.program, self.cwd = program, cwd
         self.env = os.environ | {name: str(value) for name, value in env.items()}
+        # With this set, every process would compile every module again.
+        self.env.pop("PYTHONDONTWRITEBYTECODE", None)
         self._started = []
 
     def __enter__(self):
