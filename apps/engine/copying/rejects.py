@@ -72,7 +72,9 @@ class Rejects:
         counts = self.monitor.counts
         share = f"{'At least ' if early else ''}{counts.failed:,} of {counts.received:,} rows"
         share += " was rejected" if counts.failed == 1 else " were rejected"
-        first = f"{'It' if counts.failed == 1 else 'The first'} is {_locate(self.first)}: {self.first.reason}"
+        first = (
+            f"{'It' if counts.failed == 1 else 'The first'} is at {_locate(self.first)}: {self.first.reason}"
+        )
         if not self.too_many:
             self.monitor.warn(f"{share}. {first}")
             return
@@ -86,5 +88,5 @@ class Rejects:
 
 
 def _locate(reject: Reject) -> str:
-    place = f"in {reject.file}, line {reject.line}" if reject.file else f"row {reject.line}"
+    place = f"{reject.file}, line {reject.line}" if reject.file else f"row {reject.line}"
     return f"{place}, column {reject.column}" if reject.column else place

@@ -54,7 +54,7 @@ def _run_one(database: Database, statement: Statement, spec: SqlSpec, job: Job) 
     try:
         rows = database.run_script_statement(statement, job.parameters)
     except StepError as error:
-        message = f"The {statement.verb} on line {statement.line} of the SQL failed. {error.message}"
+        message = f"The statement on line {statement.line} of the SQL failed. {error.message}"
         if not spec.transaction:
             message += " What was committed before it stays."
         raise StepError(error.code, message, transient=error.transient and spec.transaction) from None

@@ -2,6 +2,7 @@ import pytest
 
 from apps.engine.copying import loading
 from apps.engine.errors import StepError
+from tests.support.waiting import wait_for
 
 ALL = "SELECT * FROM t ORDER BY 1, 2"
 SERIES = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {}) SELECT i FROM n"
@@ -192,3 +193,28 @@ def test_a_wildcard_skips_hidden_files_and_refuses_a_link_that_leaves(steps, sql
     (steps.inbox / "b.csv").symlink_to(tmp_path / "outside.csv")
     with pytest.raises(StepError, match="leads outside"):
         steps.copy("inbox", sqlite, path="*.csv")
+
+
+def test_a_view_is_a_source(steps, source, target):
+    source.run("CREATE VIEW s AS SELECT 1 AS id, '007' AS v")
+
+    steps.copy(source, target, table="s")
+
+    assert target.rows(ALL) == [(1, "007")]
+
+
+def test_two_steps_may_create_one_schema(steps, postgres, background):
+    with postgres.connect() as other, other.transaction():
+        other.execute("CREATE SCHEMA sales")
+        running = background(steps.load, "id,v\n1,a\n", postgres, to="sales.t")
+        wait_for(lambda: postgres.rows("SELECT 1 FROM pg_locks WHERE NOT granted"))
+
+    assert running.result().loaded == 1
+
+
+def test_a_column_that_the_source_has_lost_is_reported(steps, target):
+    steps.load("id,v,w\n1,a,b\n", target)
+
+    steps.load("id,v\n1,a\n", target, mode="replace")
+
+    assert ["no such column: w" in warning for warning in steps.job.monitor.warnings] == [True]

@@ -153,3 +153,11 @@ def test_chinook_comes_back_exact(steps, make_store, target, shared_data):
     assert back.rows("SELECT type FROM pragma_table_info('Invoice') WHERE name = 'Total'") == [
         ("NUMERIC(10,2)",)
     ]
+
+
+def test_decimals_from_a_file_are_exact_and_compare_as_numbers(steps, target):
+    steps.load(f"id,price\n1,9.50\n2,10.25\n3,{LONG}\n", target)
+
+    found = target.rows("SELECT price FROM t WHERE price > 10 ORDER BY price")
+
+    assert [Decimal(str(price)) for (price,) in found] == [Decimal("10.25"), Decimal(LONG)]

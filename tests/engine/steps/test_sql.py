@@ -21,7 +21,7 @@ def test_statements_run_with_bound_parameters_and_are_counted(steps, target):
 
 
 def test_a_failing_statement_rolls_back_the_others(steps, target):
-    with pytest.raises(StepError, match=r"INSERT on line 2.*nowhere"):
+    with pytest.raises(StepError, match=r"statement on line 2.*nowhere"):
         steps.sql(
             target, "CREATE TABLE t (id int); INSERT INTO t VALUES (1);\nINSERT INTO nowhere VALUES (1)"
         )

@@ -12,7 +12,7 @@ from psycopg.sql import Literal
 from pyarrow import csv
 
 from apps.engine.columns import Column
-from apps.engine.connectors.database import Database, TableInfo, TableName, quote, quote_all
+from apps.engine.connectors.database import Database, RowRefused, TableInfo, TableName, quote, quote_all
 from apps.engine.connectors.postgresql import catalog, types
 from apps.engine.connectors.postgresql.dialling import dial
 from apps.engine.connectors.postgresql.errors import translate
@@ -191,7 +191,9 @@ class PostgreSQL(Database):
         for column in columns:
             catalog.check_length(column.name)
         if not self.query(catalog.FIND_SCHEMA, schema=name.schema):
-            self.execute(f"CREATE SCHEMA {quote(name.schema)}")
+            # Another step may be creating it too. This one then waits for it, and is refused.
+            with suppress(RowRefused), self.savepoint():
+                self.execute(f"CREATE SCHEMA IF NOT EXISTS {quote(name.schema)}")
         super().create_table(name, columns, key)
 
     def insert(self, table: TableName, columns: Sequence[Column], batches: Iterable[pa.RecordBatch]) -> int:

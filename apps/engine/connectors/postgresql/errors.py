@@ -36,6 +36,8 @@ def translate(error: psycopg.Error, endpoint: Endpoint) -> StepError:
         advice = (
             "Check its user, password and database." if lasting else "Check that the server is reachable."
         )
+        if "certif" in cause:
+            advice = "Check the server's certificate, and the `sslmode` in the URL."
         message = f"Connection {endpoint.name} failed: {cause}. {advice}"
         return StepError("connection_failed", message, transient=not lasting)
 

@@ -133,12 +133,18 @@ class SQLite(Database):
         self.execute("BEGIN")
         # The first read takes the snapshot, and may have to wait for a writer.
         self.query("SELECT count(*) FROM sqlite_master")
-        if source.query is None:
-            table = self.find_source_table(source)
-            columns = {quote(column.name): column for column in self._list_columns(table.name)}
-            return RowReader(self, table.name.sql, columns, table.key)
+        if source.query is not None:
+            return self._read_query(self.parse_query(source.query).text, parameters)
+        table = self.find_source_table(source)
+        if self.query(
+            "SELECT 1 FROM sqlite_master WHERE type = 'view' AND name = :name", name=table.name.name
+        ):
+            return self._read_query(f"SELECT * FROM main.{table.name.sql}", {})
+        columns = {quote(column.name): column for column in self._list_columns(table.name)}
+        return RowReader(self, table.name.sql, columns, table.key)
+
+    def _read_query(self, query: str, parameters: Mapping[str, Any]) -> Reader:
         # The result is read twice, once to prove its types, so it is kept in a table that converts nothing.
-        query = self.parse_query(source.query).text
         view = TableName("temp", "towpath_query")
         self.execute(f"CREATE VIEW {view.sql} AS {bind(query, self.system, parameters, lambda _: 'NULL')}")
         columns = {f"c{index}": column for index, column in enumerate(self._list_columns(view))}

@@ -28,8 +28,10 @@ SPELLINGS = {
     Kind.TIMESTAMPTZ: "TIMESTAMPTZ",
     Kind.BINARY: "BLOB",
     Kind.UUID: "UUID",
-    # TEXT in the name stops SQLite from turning these into floats.
-    Kind.DECIMAL: "DECIMAL_TEXT",
+    # BLOB in the name stops SQLite from converting anything. A decimal is then stored as a number where that
+    # is exact, so that SQL compares it as one, and otherwise as text.
+    Kind.DECIMAL: "DECIMAL_BLOB",
+    # TEXT in the name stops SQLite from turning a JSON number into a float.
     Kind.JSON: "JSON_TEXT",
 }
 KINDS = {name: kind for kind, name in SPELLINGS.items()} | {
@@ -106,11 +108,13 @@ def find_altered(values: pa.StringArray, column: Column) -> dict[int, Problem]:
 
 
 def to_bindings(values: pa.StringArray, column: Column) -> list[Any]:
-    if column.kind is Kind.DECIMAL and _converts_text(column):
+    if column.kind is Kind.DECIMAL and find_affinity(column.native_type) != "text":
         # SQLite's own reading of a number is sometimes off in the last bit.
         if not pc.any(pc.greater(pc.binary_length(values), FLOAT_DIGITS)).as_py():
             return to_python(values, Column(column.name, Kind.FLOAT))
-        return [None if text is None else _to_number(text) for text in values.to_pylist()]
+        return [
+            _to_number(text) if text and _survives(text, column.kind) else text for text in values.to_pylist()
+        ]
     if column.kind is Kind.TIMESTAMPTZ:
         # SQLite's date functions do not understand a bare +00.
         values = pc.binary_join_element_wise(values, ":00", "")
