@@ -5,7 +5,7 @@ BIN := .venv/bin
 .PHONY: demo test lint format constraints
 
 demo: .venv/.installed
-	TOWPATH_HOME="$${TOWPATH_HOME:-.towpath}" exec $(BIN)/towpath up --demo --port $(PORT)
+	@TOWPATH_HOME="$${TOWPATH_HOME:-.towpath}" exec $(BIN)/towpath up --demo --port $(PORT)
 
 # ARGS goes to pytest: make test ARGS="tests/engine -x"
 test: .venv/.installed-dev

@@ -81,3 +81,12 @@ def test_a_child_that_will_not_stop_is_killed_after_the_grace_period(start_clock
 
     assert clock.stop() == 0
     assert clock.members() == {}
+
+
+@embedded_only
+def test_the_demo_prints_logins_that_work(towpath):
+    site = towpath.up("--demo")
+
+    page = Visitor(site.url).sign_in("operator", find_password(site.output, "operator"))
+
+    assert "Run Now" in page
