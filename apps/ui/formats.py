@@ -15,6 +15,8 @@ def format_time(moment: datetime) -> str:
 
 def format_duration(duration: timedelta) -> str:
     seconds = max(duration.total_seconds(), 0)
+    if round(seconds, 3) < 1:
+        return f"{seconds * 1000:.0f} ms"
     if round(seconds, 1) < 60:
         return f"{seconds:.1f} s"
     minutes, seconds = divmod(round(seconds), 60)
