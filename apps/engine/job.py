@@ -1,6 +1,6 @@
 """What a step is given, and what it gives back."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID, uuid4
@@ -11,18 +11,50 @@ from apps.engine.monitor import Monitor
 
 
 @dataclass(frozen=True)
+class Window:
+    """A range of cursor values to load, as typed. The start is inside it and the end is not."""
+
+    start: str | None
+    end: str | None
+
+
+@dataclass(frozen=True)
+class Reload:
+    """The rows that an earlier attempt rejected, to load in place of the source."""
+
+    claim: UUID  # of that attempt
+    read: Callable[[], Iterable[Reject]]
+
+
+@dataclass(frozen=True)
 class Job:
     """One attempt at one step."""
 
     endpoints: Mapping[str, Endpoint]  # by connection name
     claim: UUID = field(default_factory=uuid4)
     monitor: Monitor = field(default_factory=Monitor)
-    # Names the tenant, workflow, step and loop item. With the target table, it names the ledger's stream.
+    # tenant/workflow/step, then any loop item. With the target table, it names the ledger's stream.
     stream: str = ""
     run_id: int = 0
     # Plain values that SQL may name as :bound parameters.
     parameters: Mapping[str, Any] = field(default_factory=dict)
     keep_rejects: Callable[[Sequence[Reject]], None] = lambda rejects: None
+    # Called just before the commit, so that the rejected rows are safe before a watermark passes them.
+    prepare_commit: Callable[[], None] = lambda: None
+    window: Window | None = None
+    reload: Reload | None = None
+
+
+@dataclass(frozen=True)
+class Mark:
+    """Where a write left a stream's watermark, in words for people. The ledger holds the full state."""
+
+    stream: str  # as in `Job.stream`
+    target: str  # the table or file
+    seq: int
+    column: str
+    before: str | None
+    after: str | None
 
 
 @dataclass(frozen=True)
@@ -30,6 +62,7 @@ class Result:
     """What a step leaves behind, beside the counts and warnings on its monitor. All of it fits in JSON."""
 
     outputs: dict[str, Any] = field(default_factory=dict)
+    marks: tuple[Mark, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -38,3 +71,4 @@ class Table:
 
     key: str  # the same for every connection and spelling that leads to the same table
     label: str  # how the step's author knows it, such as warehouse: public.orders
+    identity: str = ""  # like `key`, but it tells tables apart even where they share one lock

@@ -1,4 +1,4 @@
-"""New tenants and users. Only site admins and the command line come here."""
+"""Tenants and new users. Only site admins and the command line come here."""
 
 import secrets
 
@@ -7,7 +7,7 @@ from django.db import transaction
 
 from apps.permissions import audit
 from apps.permissions.members import make_trusted_member
-from apps.permissions.models import Channel
+from apps.permissions.models import Channel, Member
 from apps.permissions.roles import install_roles
 from apps.tenants.errors import Invalid
 from apps.tenants.models import Tenant
@@ -22,6 +22,16 @@ def create_tenant(*, slug: str, name: str = "", time_zone: str = "UTC", by: User
     member = make_trusted_member(tenant, Channel.BROWSER if by else Channel.COMMAND, by)
     audit.record(member, "tenant.add", slug)
     return tenant
+
+
+@transaction.atomic
+def change_tenant(*, member: Member, name: str, time_zone: str, max_running_nodes: int) -> None:
+    if not member.is_trusted:
+        member.deny("site admin")
+    tenant = Tenant.objects.select_for_update().get(pk=member.tenant_id)
+    tenant.name, tenant.time_zone, tenant.max_running_nodes = name, time_zone, max_running_nodes
+    validate_and_save(tenant)
+    audit.record(member, "tenant.change", tenant.slug, name=name, zone=time_zone, cap=max_running_nodes)
 
 
 def generate_password() -> str:

@@ -4,7 +4,6 @@ from typing import Any, NoReturn, cast
 
 from django import forms
 from django.contrib import admin, messages
-from django.db import transaction
 from django.db.models import Count, QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import redirect
@@ -14,14 +13,12 @@ from django.utils.html import format_html
 from django.views.decorators.debug import sensitive_post_parameters
 from unfold.admin import ModelAdmin
 
-from apps.permissions import audit
 from apps.permissions.members import find_member
 from apps.permissions.models import Member
-from apps.permissions.provisioning import create_tenant
+from apps.permissions.provisioning import change_tenant, create_tenant
 from apps.tenants.errors import Refused
 from apps.tenants.forms import TenantForm
 from apps.tenants.models import Tenant
-from apps.tenants.validation import validate_and_save
 from apps.ui.requests import SignedInRequest
 from apps.ui.sites import MenuEntry, console, tenant_url
 
@@ -32,16 +29,6 @@ def act_in(tenant: Tenant, request: HttpRequest) -> Member:
     if member is None:
         raise Http404
     return member
-
-
-@transaction.atomic
-def change_tenant(*, member: Member, name: str, time_zone: str, max_running_nodes: int) -> None:
-    if not member.is_trusted:
-        member.deny("site admin")
-    tenant = Tenant.objects.select_for_update().get(pk=member.tenant_id)
-    tenant.name, tenant.time_zone, tenant.max_running_nodes = name, time_zone, max_running_nodes
-    validate_and_save(tenant)
-    audit.record(member, "tenant.change", tenant.slug, name=name, zone=time_zone, cap=max_running_nodes)
 
 
 class ServiceAdmin(ModelAdmin):  # type: ignore[misc]
