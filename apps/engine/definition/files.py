@@ -1,9 +1,9 @@
-"""The keys that say how to read a file. Each settles something that a file may leave open."""
+"""The keys that say how to read a file, where it leaves something open, and how to write one."""
 
 import io
 from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field, field_validator
 
 from apps.engine.definition.base import Spec, Text
 
@@ -11,15 +11,44 @@ RowCount = Annotated[int, Field(ge=0, le=100)]
 DecimalMark = Literal[".", ","]
 DateOrder = Literal["dmy", "mdy", "ymd"]
 
+_ALIASES = {"ndjson": "jsonl", "pq": "parquet", "xlsm": "xlsx"}
+
+
+def is_packed(path: str) -> bool:
+    return path.lower().endswith(".gz")
+
+
+def find_format(path: str) -> str:
+    """The format that a file's name announces."""
+    extension = path.lower().removesuffix(".gz").rpartition(".")[2]
+    return _ALIASES.get(extension, extension)
+
+
+def _check_separator(separator: str | None) -> str | None:
+    if separator in ("tab", "\\t"):
+        return "\t"
+    if separator is not None and (len(separator) != 1 or separator in '"\r\n\0'):
+        raise ValueError("A separator is `tab` or one character other than a quote or a line break.")
+    return separator
+
+
+Separator = Annotated[str | None, AfterValidator(_check_separator)]
+
 
 class FileOptions(Spec):
-    format: Literal["csv", "tsv"] | None = None
+    format: Literal["csv", "tsv", "jsonl", "json", "parquet", "xlsx"] | None = None
     """The kind of file, where its name does not say."""
+
+    sheet: Annotated[Text, Field(coerce_numbers_to_str=True)] | None = None
+    """The name of the workbook's sheet to read. By default it is the only one that holds anything."""
+
+    records: Text | None = None
+    """The key under which a JSON file keeps its array of records, such as `data` or `result.items`."""
 
     encoding: str = "utf-8-sig"
     """How the text is encoded, such as cp1252 or utf-16. The default is UTF-8."""
 
-    separator: str | None = None
+    separator: Separator = None
     """The character between fields, or `tab`. By default it is worked out from the file."""
 
     quoting: bool = True
@@ -61,11 +90,30 @@ class FileOptions(Spec):
             raise ValueError("This is not a known text encoding. Try utf-8, cp1252 or utf-16.") from None
         return encoding
 
-    @field_validator("separator")
-    @classmethod
-    def check_separator(cls, separator: str | None) -> str | None:
-        if separator in ("tab", "\\t"):
-            return "\t"
-        if separator is not None and (len(separator) != 1 or separator in '"\r\n\0'):
-            raise ValueError("A separator is `tab` or one character other than a quote or a line break.")
-        return separator
+
+class FileTargetOptions(Spec):
+    format: Literal["csv", "tsv", "jsonl", "parquet"] | None = None
+    """The kind of file to write, where its name does not say."""
+
+    separator: Separator = None
+    """The character between the fields of a new or replaced CSV file, or `tab`. The default is a comma."""
+
+    def check_file_target(self, path: str | None, mode: str) -> None:
+        """Raise ValueError for a target that cannot be written safely."""
+        if path is None:
+            for option in FileTargetOptions.model_fields:
+                if getattr(self, option) is not None:
+                    raise ValueError(f"`{option}` applies only to files. Remove it, or write to a `path`.")
+            return
+        if mode == "merge":
+            raise ValueError("Rows cannot be merged into a file. Use `mode: append` or `mode: replace`.")
+        if "*" in path or "?" in path or path.endswith("/"):
+            raise ValueError("A target is one file. Give its whole name, with no wildcard.")
+        written = self.format or find_format(path)
+        # A placeholder may yet supply the name's ending.
+        if written not in ("csv", "tsv", "jsonl", "parquet") and not path.endswith("}"):
+            raise ValueError("End the file's name with .csv, .tsv, .jsonl or .parquet, or set `format`.")
+        if written == "parquet" and is_packed(path):
+            raise ValueError("Parquet is compressed already, and other programs cannot read it as .gz.")
+        if self.separator and written in ("jsonl", "parquet"):
+            raise ValueError("`separator` applies only to CSV files. Remove it.")
