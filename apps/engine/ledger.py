@@ -1,32 +1,64 @@
-"""The table in each target that says which claims committed. The portal only keeps a copy of its verdict."""
+"""Each target says which claims committed, and holds the watermarks. The portal only keeps a copy."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 from uuid import UUID
 
-from apps.engine.connectors import connect_database
-from apps.engine.connectors.database import Database, RowRefused, TableName
+from apps.engine.connectors import connect
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import CommitInDoubt, StepError
-from apps.engine.job import Job, Result
+from apps.engine.job import Job, Mark, Result
 from apps.engine.monitor import Counts
 
+if TYPE_CHECKING:
+    from apps.engine.connectors.base import Connector
+
 NAME = "towpath_ledger"
-COLUMNS = (
-    "claim TEXT PRIMARY KEY, outcome TEXT NOT NULL, stream TEXT, seq BIGINT, state TEXT, counts TEXT, "
-    "claimed_at TIMESTAMP WITH TIME ZONE NOT NULL DEFAULT CURRENT_TIMESTAMP, UNIQUE (stream, seq)"
-)
-CLAIM = "INSERT INTO {} (claim, outcome) VALUES (:claim, :outcome) ON CONFLICT (claim) DO NOTHING"
 SETTLE_ATTEMPTS = 4
+STATES_KEPT = 5
+
+# done: committed. fenced: did not commit, and now never can. open: partly committed.
+Outcome = Literal["done", "fenced", "open"]
+
+
+@dataclass(frozen=True)
+class Record:
+    """One write to one stream. `state` and `summary` fit in JSON."""
+
+    stream: str
+    seq: int
+    state: dict[str, Any] | None
+    summary: dict[str, Any] = field(default_factory=dict)
+
+
+class Ledger(Protocol):
+    """What a connector gives from `open_ledger`. Reading needs no claim, and creates nothing."""
+
+    def claim(self, claim: UUID, *, transactional: bool) -> Outcome | None:
+        """Begin a write by entering its claim as open. If it is there already, give its outcome."""
+
+    def read_latest(self, stream: str) -> Record | None: ...
+
+    def read_since(self, stream: str, claim: UUID) -> list[Record]:
+        """That claim's record in the stream and all later ones, in order. States may be left out."""
+
+    def list_streams(self, prefix: str) -> list[str]: ...
+
+    def commit(self, claim: UUID, summary: dict[str, Any], records: Sequence[Record], *, keep: int) -> None:
+        """Mark the claim done and publish its work, or raise `overtaken` if a record's seq is taken.
+
+        Each record is stored with the summary. Only a stream's last `keep` records need keep their states.
+        """
+
+    def settle(self, claim: UUID) -> tuple[Outcome, dict[str, Any] | None]:
+        """Fence the claim unless it has committed. Give its outcome, and its summary if it is done."""
 
 
 @dataclass(frozen=True)
 class Settlement:
-    # done: committed. fenced: did not commit, and now never can. open: partly committed.
-    outcome: Literal["done", "fenced", "open"]
+    outcome: Outcome
     counts: Counts = field(default_factory=Counts)
     warnings: list[str] = field(default_factory=list)
     result: Result = field(default_factory=Result)
@@ -36,28 +68,45 @@ class Settlement:
 class Entry:
     """What a step records together with its rows."""
 
-    stream: str | None = None
-    state: dict[str, Any] | None = None
+    ledger: Ledger
     result: Result = field(default_factory=Result)
+    records: list[Record] = field(default_factory=list)
+    # What kind of write this is, for later writes to judge by.
+    notes: dict[str, Any] = field(default_factory=dict)
+
+    def extend(self, stream: str, latest: Record | None, state: dict[str, Any] | None) -> int:
+        """Follow the record that was read, so that of two writers who read it only one can commit."""
+        seq = latest.seq + 1 if latest else 1
+        self.records.append(Record(stream, seq, state))
+        return seq
+
+    def add_mark(self, mark: Mark) -> None:
+        self.result = replace(self.result, marks=(*self.result.marks, mark))
 
 
 @contextmanager
-def writing(database: Database, job: Job, *, transactional: bool = True) -> Iterator[Entry]:
-    """Run the block under the job's claim, and commit. After an error, closing the database rolls back."""
-    ledger = _find_or_create(database)
-    if transactional:
-        database.begin()
-    database.tag_session(_tag(job.claim))
-    # First, so that settling must either wait for this transaction or have fenced it out already.
-    if not database.execute(CLAIM.format(ledger.sql), claim=str(job.claim), outcome="open"):
-        if _read(database, ledger, job.claim).outcome == "fenced":
-            raise StepError("claim_fenced", "This attempt was given up before it began, so it wrote nothing.")
+def writing(
+    target: "Connector", job: Job, *, transactional: bool = True, keep: int = STATES_KEPT
+) -> Iterator[Entry]:
+    """Run the block under the job's claim, and commit. After an error, closing the target rolls back."""
+    ledger = target.open_ledger()
+    # First, so that settling must either wait for this write or have fenced it out already.
+    earlier = ledger.claim(job.claim, transactional=transactional)
+    if earlier == "fenced":
+        raise StepError("claim_fenced", "This attempt was given up before it began, so it wrote nothing.")
+    if earlier:
         raise CommitInDoubt("This attempt has run before.")
-    entry = Entry()
+    entry = Entry(ledger)
     yield entry
-    _record(database, ledger, job, entry)
-    if transactional:
-        database.commit()
+    job.prepare_commit()
+    job.monitor.check()
+    summary = {"counts": asdict(job.monitor.counts), "warnings": job.monitor.warnings}
+    ledger.commit(job.claim, summary | asdict(entry.result) | entry.notes, entry.records, keep=max(keep, 1))
+
+
+def refuse_overtaken() -> StepError:
+    message = "Another attempt at this step committed first, so this one wrote nothing."
+    return StepError("overtaken", message, transient=True)
 
 
 def settle(endpoint: Endpoint, claim: UUID) -> Settlement:
@@ -66,83 +115,13 @@ def settle(endpoint: Endpoint, claim: UUID) -> Settlement:
     while True:
         attempts_left -= 1
         try:
-            return _fence(endpoint, claim)
+            with connect(endpoint) as target:
+                outcome, summary = target.open_ledger().settle(claim)
+            break
         except StepError as error:
             if not attempts_left or error.code not in ("lock_not_available", "database_locked"):
                 raise
-
-
-def _tag(claim: UUID) -> str:
-    return f"towpath {claim}"
-
-
-def _fence(endpoint: Endpoint, claim: UUID) -> Settlement:
-    with connect_database(endpoint) as database:
-        database.end_session(_tag(claim))
-        database.begin(impatient=True)
-        ledger = database.locate(NAME)
-        if not database.inspect(ledger):
-            database.execute("ROLLBACK")
-            ledger = _find_or_create(database)
-            database.begin(impatient=True)
-        database.execute(CLAIM.format(ledger.sql), claim=str(claim), outcome="fenced")
-        settlement = _read(database, ledger, claim)
-        try:
-            database.commit()
-        except CommitInDoubt as doubt:
-            raise StepError("connection_failed", str(doubt), transient=True) from None
-        return settlement
-
-
-def _find_or_create(database: Database) -> TableName:
-    ledger = database.locate(NAME)
-    if database.inspect(ledger):
-        return ledger
-    definition = f"CREATE TABLE {ledger.sql} ({COLUMNS})"
-    try:
-        database.execute(definition)
-    except StepError as error:
-        # Another step may have created it just now.
-        if database.inspect(ledger):
-            return ledger
-        if error.code not in ("insufficient_privilege", "invalid_schema_name"):
-            raise
-        raise StepError(
-            "no_ledger",
-            f"Connection {database.endpoint.name} may not create the table in which Towpath records what it "
-            f"has committed. Have the database's owner run: {definition}; "
-            f"and grant SELECT, INSERT and UPDATE on it to the connection's user.",
-        ) from None
-    return ledger
-
-
-def _read(database: Database, ledger: TableName, claim: UUID) -> Settlement:
-    [(outcome, recorded)] = database.query(
-        f"SELECT outcome, counts FROM {ledger.sql} WHERE claim = :claim", claim=str(claim)
-    )
-    if not recorded:
+    if not summary:
         return Settlement(outcome)
-    counts = json.loads(recorded)
-    warnings, outputs = counts.pop("warnings"), counts.pop("outputs")
-    return Settlement(outcome, Counts(**counts), warnings, Result(outputs))
-
-
-def _record(database: Database, ledger: TableName, job: Job, entry: Entry) -> None:
-    counts = asdict(job.monitor.counts) | {"warnings": job.monitor.warnings, "outputs": entry.result.outputs}
-    following = f"(SELECT coalesce(max(seq), 0) + 1 FROM {ledger.sql} WHERE stream = :stream)"
-    try:
-        recorded = database.execute(
-            f"UPDATE {ledger.sql} SET outcome = 'done', stream = :stream, state = :state, counts = :counts, "
-            f"seq = {following if entry.stream else 'NULL'} WHERE claim = :claim",
-            claim=str(job.claim),
-            stream=entry.stream,
-            state=None if entry.state is None else json.dumps(entry.state),
-            counts=json.dumps(counts),
-        )
-    except RowRefused:
-        message = "Another attempt at this step committed first, so this one wrote nothing."
-        raise StepError("overtaken", message, transient=True) from None
-    if not recorded:
-        raise StepError(
-            "ledger_changed", f"The step removed its own entry from {NAME}. Leave that table alone."
-        )
+    result = Result(summary["outputs"], tuple(Mark(**mark) for mark in summary["marks"]))
+    return Settlement(outcome, Counts(**summary["counts"]), summary["warnings"], result)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,7 +10,11 @@ import pyarrow.compute as pc
 from apps.engine.connectors.reader import Reader
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.endpoints import Endpoint
+from apps.engine.errors import StepError
 from apps.engine.monitor import Monitor
+
+if TYPE_CHECKING:
+    from apps.engine.ledger import Ledger
 
 BATCH_ROWS = 20_000
 BATCH_BYTES = 2 * 1024 * 1024
@@ -40,6 +44,10 @@ class Connector(ABC):
     @abstractmethod
     def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> Reader:
         """Open a source, read-only and in one snapshot."""
+
+    def open_ledger(self) -> "Ledger":
+        """A connector that can be written to has a ledger."""
+        raise StepError("read_only", f"Connection {self.endpoint.name} can only be read. Write to another.")
 
     def cancel(self) -> None:  # noqa: B027
         """From another thread, end the call that is under way."""

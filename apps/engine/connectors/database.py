@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -16,6 +16,9 @@ from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import StepError
 from apps.engine.job import Table
 from apps.engine.values.rules import Problem
+
+if TYPE_CHECKING:
+    from apps.engine.ledger import Ledger
 
 _PART = r'\s*("(?:[^"]|"")+"|[^".]*[^".\s])\s*'
 _TABLE_NAME = re.compile(rf"(?:{_PART}\.)?{_PART}")
@@ -107,6 +110,11 @@ class Database(Connector):
     @abstractmethod
     def commit(self) -> None:
         """Raises CommitInDoubt unless the outcome is certain."""
+
+    def open_ledger(self) -> "Ledger":
+        from apps.engine.connectors.ledger_table import LedgerTable  # it is built on this module
+
+        return LedgerTable(self)
 
     def tag_session(self, tag: str) -> None:
         """Let `end_session` find this session, until the end of the transaction if there is one."""

@@ -5,8 +5,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from apps.engine.columns import fold_name
-from apps.engine.definition.base import Name, Spec, Text
-from apps.engine.definition.files import FileOptions
+from apps.engine.definition.base import Name, Text
+from apps.engine.definition.columns import ShapeOptions, TableOptions
+from apps.engine.definition.files import FileOptions, FileTargetOptions
+from apps.engine.definition.incremental import IncrementalSpec
 
 # One name may stand without the brackets of a list.
 Names = Annotated[
@@ -39,17 +41,31 @@ class SourceSpec(FileOptions):
         return self
 
 
-class TargetSpec(Spec):
+class TargetSpec(TableOptions, FileTargetOptions):
     """Where the rows go."""
 
     connection: Name
     """The connection to write to."""
-    table: Text
+    table: Text | None = None
     """The table, such as `orders` or `sales.orders`. It is created if it is missing."""
+    path: Text | None = None
+    """A file in the connection's folder, in the place of a table."""
     mode: Literal["append", "merge", "replace"] = "append"
     """`append` adds rows, `merge` adds or updates them by key, and `replace` deletes the old rows first."""
     key: Names = ()
     """The columns that identify a row. Without it, a merge uses the primary key."""
+
+    @model_validator(mode="after")
+    def check_one_target(self) -> Self:
+        if (self.table is None) == (self.path is None):
+            raise ValueError("Say where to write: give either a `table` or a `path`.")
+        if self.path and self.mode == "merge":
+            raise ValueError("A file cannot be merged into. Use `mode: append` or `mode: replace`.")
+        others, place = (TableOptions, "tables") if self.path else (FileTargetOptions, "files")
+        for option, field in others.model_fields.items():
+            if getattr(self, option) != field.get_default(call_default_factory=True):
+                raise ValueError(f"`{option}` applies only to {place}. Remove it.")
+        return self
 
     @model_validator(mode="after")
     def check_key(self) -> Self:
@@ -63,7 +79,7 @@ class TargetSpec(Spec):
         return self
 
 
-class CopySpec(Spec):
+class CopySpec(ShapeOptions):
     """Copy rows into a table, in one transaction."""
 
     model_config = ConfigDict(serialize_by_alias=True)
@@ -72,6 +88,8 @@ class CopySpec(Spec):
     """Where the rows come from."""
     target: TargetSpec = Field(alias="to")
     """Where the rows go."""
+    incremental: IncrementalSpec | None = None
+    """Read only what is new. Without it, every run reads all rows."""
     max_error_percent: float = Field(default=0, ge=0, le=100)
     """The share of rows that may be rejected. Past it, the step fails and loads nothing."""
     allow_empty: bool = False
@@ -84,6 +102,27 @@ class CopySpec(Spec):
             if isinstance(data, dict) and option in data:
                 raise ValueError(f"`{option}` describes the target. Move it inside `to`.")
         return data
+
+    @model_validator(mode="after")
+    def check_incremental(self) -> Self:
+        if not (incremental := self.incremental):
+            return self
+        if self.target.mode == "replace":
+            raise ValueError(
+                "An incremental replace would keep only the newest rows. "
+                "Use `mode: merge` or `mode: append`, or remove `incremental`."
+            )
+        if incremental.files and self.source.path is None:
+            raise ValueError("`files` needs a `path` to read. For a table or a query, use `column`.")
+        if self.source.path and (incremental.runs or incremental.deletions):
+            raise ValueError("`runs` and `deletions` need a database as the source.")
+        if incremental.deletions and self.target.mode != "merge":
+            raise ValueError("`deletions` finds rows by their key. Use `mode: merge`.")
+        return self
+
+    @property
+    def takes_range(self) -> bool:
+        return bool(self.incremental and self.incremental.column)
 
     @property
     def connections(self) -> set[str]:

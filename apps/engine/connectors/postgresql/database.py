@@ -177,7 +177,8 @@ class PostgreSQL(Database):
         identifier = "system_identifier FROM pg_control_system()"
         address = "concat(inet_server_addr(), ':', current_setting('port'))"
         [(server,)] = self.query(f"SELECT {identifier if may_ask else address}")
-        return Table(f"postgresql:{server}/{database}/{name.sql.lower()}", f"{self.endpoint.name}: {name}")
+        key = f"postgresql:{server}/{database}/{name.sql.lower()}"
+        return Table(key, f"{self.endpoint.name}: {name}", key)
 
     def spell_type(self, column: Column) -> str:
         if column.system == self.system:

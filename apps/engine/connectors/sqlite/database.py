@@ -168,7 +168,9 @@ class SQLite(Database):
         return TableName("", found[0][0] if found else asked.name)
 
     def identify(self, table: str) -> Table:
-        return Table(f"sqlite:{self.path}", f"{self.endpoint.name}: the whole file")
+        key = f"sqlite:{self.path}"
+        identity = f"{key}/{TableName.parse(table).name.lower()}"
+        return Table(key, f"{self.endpoint.name}: the whole file", identity)
 
     def _describe_columns(self, name: TableName) -> list[Any]:
         return self.query(

@@ -1,0 +1,145 @@
+"""The ledger of a database with transactions: one table, written together with the rows."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+from uuid import UUID
+
+from apps.engine.connectors.database import Database, RowRefused
+from apps.engine.errors import CommitInDoubt, StepError
+from apps.engine.ledger import NAME, Outcome, Record, refuse_overtaken
+
+COLUMNS = (
+    "claim TEXT PRIMARY KEY, outcome TEXT NOT NULL, stream TEXT, seq BIGINT, state TEXT, counts TEXT, "
+    "claimed_at TIMESTAMP WITH TIME ZONE NOT NULL DEFAULT CURRENT_TIMESTAMP, UNIQUE (stream, seq)"
+)
+
+
+def tag(claim: UUID) -> str:
+    return f"towpath {claim}"
+
+
+class LedgerTable:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self.name = database.locate(NAME)
+        self.table = self.name.sql
+        self.found = False
+        self.transactional = True
+
+    def claim(self, claim: UUID, *, transactional: bool) -> Outcome | None:
+        self._create_if_missing()
+        self.transactional = transactional
+        if transactional:
+            self.database.begin()
+        self.database.tag_session(tag(claim))
+        return None if self._enter(str(claim), "open") else self._read(claim)[0]
+
+    def read_latest(self, stream: str) -> Record | None:
+        found = self._select("state", "ORDER BY seq DESC LIMIT 1", stream=stream)
+        return found[0] if found else None
+
+    def read_since(self, stream: str, claim: UUID) -> list[Record]:
+        first = f"SELECT seq FROM {self.table} WHERE claim = :claim AND stream = :stream"
+        return self._select("NULL", f"AND seq >= ({first}) ORDER BY seq", stream=stream, claim=str(claim))
+
+    def list_streams(self, prefix: str) -> list[str]:
+        if not self._exists():
+            return []
+        sql = f"SELECT DISTINCT stream FROM {self.table} WHERE substr(stream, 1, length(:prefix)) = :prefix"
+        return sorted(stream for (stream,) in self.database.query(sql, prefix=prefix))
+
+    def commit(self, claim: UUID, summary: dict[str, Any], records: Sequence[Record], *, keep: int) -> None:
+        counts = json.dumps(summary)
+        if not self.database.execute(
+            f"UPDATE {self.table} SET outcome = 'done', counts = :counts WHERE claim = :claim",
+            claim=str(claim),
+            counts=counts,
+        ):
+            message = f"The step removed its own entry from {NAME}. Leave that table alone."
+            raise StepError("ledger_changed", message)
+        for index, record in enumerate(records):
+            # A row holds one stream, and a reset writes many.
+            row = f"{claim}/{index}" if index else str(claim)
+            if index:
+                self._enter(row, "done")
+            self._store(row, record, keep)
+        if self.transactional:
+            self.database.commit()
+
+    def settle(self, claim: UUID) -> tuple[Outcome, dict[str, Any] | None]:
+        self.database.end_session(tag(claim))
+        self._create_if_missing()
+        self.database.begin(impatient=True)
+        self._enter(str(claim), "fenced")
+        found = self._read(claim)
+        try:
+            self.database.commit()
+        except CommitInDoubt as doubt:
+            raise StepError("connection_failed", str(doubt), transient=True) from None
+        return found
+
+    def _store(self, row: str, record: Record, keep: int) -> None:
+        try:
+            self.database.execute(
+                f"UPDATE {self.table} SET stream = :stream, seq = :seq, state = :state WHERE claim = :claim",
+                claim=row,
+                stream=record.stream,
+                seq=record.seq,
+                state=None if record.state is None else json.dumps(record.state),
+            )
+        except RowRefused:
+            raise refuse_overtaken() from None
+        # The rows stay, since each is the only proof that its claim committed.
+        self.database.execute(
+            f"UPDATE {self.table} SET state = NULL "
+            "WHERE stream = :stream AND seq <= :seq AND state IS NOT NULL",
+            stream=record.stream,
+            seq=record.seq - keep,
+        )
+
+    def _select(self, state: str, rest: str, **parameters: str) -> list[Record]:
+        if not self._exists():
+            return []
+        sql = f"SELECT stream, seq, {state}, counts FROM {self.table} WHERE stream = :stream {rest}"
+        return [
+            Record(stream, seq, json.loads(held or "null"), json.loads(summary or "{}"))
+            for stream, seq, held, summary in self.database.query(sql, **parameters)
+        ]
+
+    def _enter(self, claim: str, outcome: Outcome) -> int:
+        return self.database.execute(
+            f"INSERT INTO {self.table} (claim, outcome) VALUES (:claim, :outcome) "
+            "ON CONFLICT (claim) DO NOTHING",
+            claim=claim,
+            outcome=outcome,
+        )
+
+    def _read(self, claim: UUID) -> tuple[Outcome, dict[str, Any] | None]:
+        [(outcome, summary)] = self.database.query(
+            f"SELECT outcome, counts FROM {self.table} WHERE claim = :claim", claim=str(claim)
+        )
+        return outcome, json.loads(summary or "null")
+
+    def _exists(self) -> bool:
+        self.found = self.found or self.database.inspect(self.name) is not None
+        return self.found
+
+    def _create_if_missing(self) -> None:
+        if self._exists():
+            return
+        definition = f"CREATE TABLE {self.table} ({COLUMNS})"
+        try:
+            self.database.execute(definition)
+        except StepError as error:
+            # Another step may have created it just now.
+            if self._exists():
+                return
+            if error.code not in ("insufficient_privilege", "invalid_schema_name"):
+                raise
+            raise StepError(
+                "no_ledger",
+                f"Connection {self.database.endpoint.name} may not create the table in which Towpath records "
+                f"what it has committed. Have the database's owner run: {definition}; "
+                f"and grant SELECT, INSERT and UPDATE on it to the connection's user.",
+            ) from None

@@ -1,0 +1,85 @@
+"""The keys that make a copy read only what is new."""
+
+import re
+from decimal import Decimal
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, model_validator
+
+from apps.engine.definition.base import Spec, Text
+
+UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_LOOKBACK = re.compile(
+    r"(\d{1,18}(?:\.\d{1,9})?) ?(s|secs?|seconds?|m|mins?|minutes?|h|hours?|d|days?)?", re.IGNORECASE
+)
+
+
+def parse_lookback(text: str) -> tuple[Decimal, bool]:
+    """The amount, and whether it is in seconds."""
+    if not (found := _LOOKBACK.fullmatch(text.strip())):
+        raise ValueError("Write a length of time such as 10m, 2h or 3d, or a number of ids such as 1000.")
+    unit = (found[2] or "")[:1].lower()
+    return Decimal(found[1]) * UNIT_SECONDS.get(unit, 1), bool(unit)
+
+
+def _check_lookback(text: str) -> str:
+    parse_lookback(text)
+    return text
+
+
+Lookback = Annotated[str, AfterValidator(_check_lookback)]
+
+
+class FeedSpec(Spec):
+    """A second table or query in the source's connection, with a watermark of its own."""
+
+    table: Text | None = None
+    """A table or view."""
+    query: Text | None = None
+    """One SELECT statement."""
+    column: Text
+    """Its cursor: a time, number or row version that grows."""
+    lookback: Lookback | None = None
+    """How far below its watermark to look again."""
+
+    @model_validator(mode="after")
+    def check_one_source(self) -> Self:
+        if (self.table is None) == (self.query is None):
+            raise ValueError("Give either a `table` or a `query`.")
+        return self
+
+
+class DeletionsSpec(FeedSpec):
+    """The rows that were deleted at the source."""
+
+    key: tuple[Text, ...] | Text = ()
+    """Its columns that hold the deleted key, in the key's order, if they are not named as the key is."""
+
+
+class IncrementalSpec(Spec):
+    """Read only what is new: by a cursor column, by run id, or file by file."""
+
+    column: Text | None = None
+    """The cursor: a time, number or row version that grows. With `runs`, the column that holds the run id."""
+    lookback: Lookback | None = None
+    """How far below the watermark to look again for late rows. By default 10m, or 1000 for numbers."""
+    runs: FeedSpec | None = None
+    """The table of finished runs, and its id column. The rows of each new run are loaded."""
+    files: bool = False
+    """Load each new or changed file once."""
+    changed_files: Literal["fail", "load", "skip"] | None = None
+    """What to do when a loaded file has changed. By default a merge loads it and an append fails."""
+    deletions: DeletionsSpec | None = None
+    """A table or query that lists deleted keys. They are deleted from the target too."""
+
+    @model_validator(mode="after")
+    def check_one_way(self) -> Self:
+        if self.files and (self.column or self.lookback or self.runs or self.deletions):
+            raise ValueError("`files` takes whole files. Remove `column`, `lookback`, `runs` and `deletions`.")
+        if not self.files and not self.column:
+            raise ValueError("Say what is new: add `column`, or `files: true`.")
+        if self.changed_files and not self.files:
+            raise ValueError("`changed_files` needs `files: true`.")
+        if self.runs and self.lookback:
+            raise ValueError("Runs are found in the run table. Move `lookback` inside `runs`.")
+        return self

@@ -1,0 +1,51 @@
+"""The writes that people ask for outside a workflow's own steps."""
+
+from pydantic import ConfigDict, Field
+
+from apps.engine.definition.base import Name, Spec, Text
+from apps.engine.definition.copy import CopySpec
+
+
+class ResetSpec(Spec):
+    """Forget watermarks, and perhaps empty tables, in one transaction."""
+
+    connection: Name
+    prefix: Text
+    """Every stream whose name starts with this is forgotten."""
+    truncate: tuple[str, ...] = ()
+    """The tables to empty, in order."""
+
+    @property
+    def connections(self) -> set[str]:
+        return {self.connection}
+
+    @property
+    def target_connection(self) -> str | None:
+        return self.connection
+
+    @property
+    def transactional(self) -> bool:
+        return True
+
+
+class WatermarkSpec(Spec):
+    """Set a copy's watermark by hand. The rows after the value load next."""
+
+    model_config = ConfigDict(serialize_by_alias=True, populate_by_name=True)
+
+    copy_: CopySpec = Field(alias="copy")
+    stream: Text
+    """As in `Mark.stream`."""
+    value: Text
+
+    @property
+    def connections(self) -> set[str]:
+        return self.copy_.connections
+
+    @property
+    def target_connection(self) -> str | None:
+        return self.copy_.target_connection
+
+    @property
+    def transactional(self) -> bool:
+        return True
