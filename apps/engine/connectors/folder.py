@@ -1,55 +1,34 @@
 """Files in a folder on the worker's machine."""
 
+import errno
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
-from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import BinaryIO
+from uuid import uuid4
 
 from apps.engine import guard
-from apps.engine.connectors.base import Connector
-from apps.engine.connectors.reader import Reader
-from apps.engine.definition.copy import SourceSpec
+from apps.engine.connectors.store import FileInfo, FileStore
 from apps.engine.errors import StepError
-from apps.engine.files import SourceFile, open_files
-
-MAX_FILES = 100_000
 
 
-class Folder(Connector):
-    @cached_property
-    def _readers(self) -> ExitStack:
-        return ExitStack()
+def _sync_folder(folder: Path) -> None:
+    """Without this, a new name may not survive a power cut."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
-    def close(self) -> None:
-        self._readers.close()
 
+class Folder(FileStore):
     def describe(self) -> str:
-        with self._calling("its folder"):
+        with self.calling("its folder"):
             entries = sum(1 for _ in self._find_root().iterdir())
         return f"A folder with {entries:,} {'entry' if entries == 1 else 'entries'}"
-
-    def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> Reader:
-        if source.path is None:
-            raise StepError(
-                "bad_source",
-                f"Connection {self.endpoint.name} is a folder. Read a `path`, not a `table` or a `query`.",
-            )
-        with self._calling(source.path):
-            files = self._find_files(source.path)
-        return self._readers.enter_context(
-            open_files(files, source, self.monitor, connection=self.endpoint.name)
-        )
-
-    @contextmanager
-    def _calling(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise StepError(
-                "unreadable_file", f"Connection {self.endpoint.name} cannot read {what}: {error.strerror}."
-            ) from None
 
     def _find_root(self) -> Path:
         root = guard.resolve_path(self.endpoint)
@@ -60,45 +39,72 @@ class Folder(Connector):
             )
         return root
 
-    def _find_files(self, pattern: str) -> list[SourceFile]:
+    def _find(self, name: str) -> Path:
+        # Asked at every use, since a file may have become a link since the last.
+        self._find_root()
+        return guard.resolve_inside(self.endpoint, name)
+
+    def resolve(self, name: str) -> str:
+        return str(self._find(name).relative_to(self._find_root()))
+
+    def address(self, name: str) -> str:
+        return f"file://{self._find(name)}"
+
+    def stat(self, name: str) -> FileInfo | None:
+        if not (path := self._find(name)).is_file():
+            return None
+        found = path.stat()
+        return FileInfo(found.st_size, datetime.fromtimestamp(found.st_mtime, UTC))
+
+    def glob(self, pattern: str) -> Iterator[str]:
         root = self._find_root()
-        # A name that is really there wins, so that "report [final].csv" is no wildcard.
-        literal = guard.resolve_inside(self.endpoint, pattern)
-        names = [pattern] if literal.is_file() else self._match(root, pattern)
-        if not names:
-            raise StepError(
-                "missing_file",
-                f"No file in connection {self.endpoint.name} matches {pattern}. "
-                "Check the name and its letter case, and that the file has arrived.",
-            )
-        # A file and a link to it must not both be loaded.
-        paths = {guard.resolve_inside(self.endpoint, name): name for name in sorted(names)}
-        return [
-            SourceFile(name, path.stat().st_size, partial(self._open, name)) for path, name in paths.items()
-        ]
+        return (str(path.relative_to(root)) for path in root.glob(pattern) if path.is_file())
 
-    def _match(self, root: Path, pattern: str) -> list[str]:
-        parts = PurePosixPath(pattern).parts
-        if not parts or parts[0] == "/" or any(part == ".." or ("**" in part != "**") for part in parts):
-            raise StepError(
-                "bad_path",
-                f"{pattern} names no file. Give a path relative to the folder of connection "
-                f"{self.endpoint.name}, such as orders.csv, in/*.csv or **/*.csv.",
-            )
-        # Uploads under way and editors' lock files have such names.
-        hidden = tuple(mark for mark in (".", "~$") if not any(part.startswith(mark) for part in parts))
-        names = []
-        for path in root.glob(pattern):
-            self.monitor.check()
-            relative = path.relative_to(root)
-            if path.is_file() and not any(part.startswith(hidden) for part in relative.parts):
-                names.append(str(relative))
-            if len(names) > MAX_FILES:
-                raise StepError("too_many_files", f"{pattern} matches over {MAX_FILES:,} files. Narrow it.")
-        return names
+    def open(self, name: str) -> BinaryIO:
+        return open(self._find(name), "rb", opener=lambda path, flags: os.open(path, flags | os.O_NOFOLLOW))
 
-    def _open(self, name: str) -> BinaryIO:
-        # Asked again, since the file may have become a link since it was listed.
-        path = guard.resolve_inside(self.endpoint, name)
-        with self._calling(name):
-            return open(path, "rb", opener=lambda path, flags: os.open(path, flags | os.O_NOFOLLOW))
+    @contextmanager
+    def create(self, name: str) -> Iterator[BinaryIO]:
+        path = self._find(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("xb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        _sync_folder(path.parent)
+
+    def put_if_absent(self, name: str, content: bytes) -> bool:
+        draft = f"{name}.{uuid4().hex}.draft"
+        try:
+            with self.create(draft) as stream:
+                stream.write(content)
+            # Unlike a rename, a link never replaces what is there.
+            os.link(self._find(draft), self._find(name))
+        except FileExistsError:
+            return False
+        finally:
+            self.remove(draft)
+        _sync_folder(self._find(name).parent)
+        return True
+
+    def prepare_destination(self, name: str) -> None:
+        path = self._find(name)
+        if path.exists() and not path.is_file():
+            raise OSError(errno.EISDIR, "It is not an ordinary file")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not os.access(path.parent, os.W_OK | os.X_OK):
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+        if path.parent.stat().st_dev != self._find_root().stat().st_dev:
+            raise OSError(errno.EXDEV, "It is on another disk, and needs a connection of its own")
+
+    def move(self, name: str, destination: str) -> None:
+        old, new = self._find(name), self._find(destination)
+        new.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileNotFoundError):
+            # A file that was private must not become public by being replaced.
+            shutil.copymode(new, old)
+        old.replace(new)
+        _sync_folder(new.parent)
+
+    def remove(self, name: str) -> None:
+        self._find(name).unlink(missing_ok=True)

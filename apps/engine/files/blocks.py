@@ -10,7 +10,11 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from apps.engine.files.dialect import Dialect
+from apps.engine.files.text import count_breaks
 from apps.engine.values.arrays import matches
+
+# A block with more is quicker to read strictly.
+MAX_RAGGED_ROWS = 2_000
 
 
 def _is_well_quoted(data: bytes, separator: str) -> bool:
@@ -28,8 +32,11 @@ def _count_inner_breaks(rows: pa.RecordBatch) -> pa.Int64Array:
 
 def split_block(
     block: str, lines: range, names: Sequence[str], dialect: Dialect
-) -> tuple[pa.RecordBatch, pa.Int64Array] | None:
-    """The rows and the line that each starts on, or None to leave the block to the strict reader."""
+) -> tuple[pa.RecordBatch, pa.Int64Array, list[tuple[int, str]]] | None:
+    """The rows, the line that each starts on, and the line and text of each ragged row.
+
+    None leaves the block to the strict reader.
+    """
     # Arrow would drop a leading byte-order mark, and give every blank line a cell in every column.
     if block.startswith("\ufeff") or len(lines) * len(names) > 2 * len(block):
         return None
@@ -39,6 +46,12 @@ def split_block(
     if dialect.quoting and b'"' in data and not _is_well_quoted(data, dialect.separator):
         return None
     fields = [str(index) for index in range(len(names))]
+    ragged: dict[int, str] = {}
+
+    def set_aside(row: csv.InvalidRow) -> str:
+        ragged[row.number - 1] = row.text
+        return "skip" if len(ragged) <= MAX_RAGGED_ROWS else "error"
+
     try:
         table = csv.read_csv(
             pa.BufferReader(data),
@@ -48,6 +61,7 @@ def split_block(
                 quote_char='"' if dialect.quoting else False,
                 newlines_in_values=True,
                 ignore_empty_lines=False,
+                invalid_row_handler=set_aside,
             ),
             csv.ConvertOptions(
                 column_types=dict.fromkeys(fields, pa.string()),
@@ -59,8 +73,15 @@ def split_block(
         )
     except pa.ArrowInvalid:
         return None
+    if not table.num_rows:
+        return None
     rows = table.combine_chunks().to_batches()[0].rename_columns(names)
-    heights = pa.repeat(1, rows.num_rows)
-    if rows.num_rows != len(lines):
-        heights = pc.add(heights, _count_inner_breaks(rows))
-    return rows, pc.subtract(pc.cumulative_sum(heights, start=lines.start), heights)
+    heights = pa.repeat(1, rows.num_rows + len(ragged))
+    bad = pc.is_in(pc.cumulative_sum(heights, start=-1), pa.array(list(ragged), pa.int64()))
+    if len(heights) != len(lines):
+        heights = pc.replace_with_mask(heights, pc.invert(bad), pc.add(_count_inner_breaks(rows), 1))
+        tall = pa.array([count_breaks(text) + 1 for text in ragged.values()], pa.int64())
+        heights = pc.replace_with_mask(heights, bad, tall)
+    starts = pc.subtract(pc.cumulative_sum(heights, start=lines.start), heights)
+    set_apart = list(zip(starts.filter(bad).to_pylist(), ragged.values(), strict=True))
+    return rows, starts.filter(pc.invert(bad)), set_apart

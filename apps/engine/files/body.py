@@ -13,6 +13,7 @@ from apps.engine.definition.files import FileOptions
 from apps.engine.errors import StepError
 from apps.engine.files.cells import is_label, is_value
 from apps.engine.files.header import Layout
+from apps.engine.files.source import CellBatch
 from apps.engine.values.arrays import matches, positions
 
 _TOTAL_WORD = r"(?:(?:grand |sub[ -]?)?total(?:s|e|es)?|sum|summe|gesamt(?:summe)?|totaal|totalt|合计|合計)"
@@ -43,6 +44,8 @@ def reject_rows(batch: Batch, indexes: Sequence[int], code: str, reason: str, co
 
 
 def _filter(batch: Batch, mask: pa.BooleanArray) -> Batch:
+    if isinstance(batch, CellBatch):
+        batch = replace(batch, origins=batch.origins.filter(mask))
     return replace(batch, data=batch.data.filter(mask), lines=batch.lines.filter(mask))
 
 

@@ -17,7 +17,7 @@ from apps.engine.files.body import Body
 from apps.engine.files.cells import Row
 from apps.engine.files.dialect import SEPARATOR_LINE, Dialect, find_dialect
 from apps.engine.files.header import find_layout
-from apps.engine.files.source import MAX_ROW_CHARACTERS, Sheet, SourceFile, open_bytes
+from apps.engine.files.source import MAX_ROW_CHARACTERS, Sheet, SourceFile, open_bytes, refuse_wide
 from apps.engine.files.text import TextFile, refuse_long_row
 
 BLOCK_CHARACTERS = 2_000_000
@@ -90,7 +90,10 @@ class _Parser:
             lines = range(line, self._text.line + (not block.endswith(("\n", "\r"))))
             filled = block.strip(self._dialect.separator + " \r\n")
             if filled and (split := split_block(block, lines, names, self._dialect)):
-                yield Batch(*split, self._text.path)
+                rows, starts, ragged = split
+                odd = [record for at, row in ragged for record in self._read_records(row, at, read_on=False)]
+                rejects = self._make_batch(odd, names).rejects if odd else ()
+                yield Batch(rows, starts, self._text.path, rejects)
             elif filled:
                 records = self._read_records(block, line)
                 while some := list(islice(records, STRICT_BATCH_CELLS // max(len(names), 10))):
@@ -121,6 +124,8 @@ class _Parser:
                 size += len(text)
                 if size > MAX_ROW_CHARACTERS:
                     raise refuse_long_row(self._text.path, line)
+                if not taken and self._dialect.cut_wide(text) is not text:
+                    raise refuse_wide(f"Line {line} of {self._text.path}")
                 taken.append(text)
                 yield text
 

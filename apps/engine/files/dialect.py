@@ -12,6 +12,7 @@ from apps.engine.errors import StepError
 from apps.engine.files.cells import Row, is_value
 from apps.engine.files.source import MAX_COLUMNS, MAX_ROW_CHARACTERS
 
+MANY_FIELDS = 50_000
 SEPARATORS = ",;\t|"
 # Stands in for the separator of a file with one column, whose commas belong to its values.
 NO_SEPARATOR = "\x1f"
@@ -36,10 +37,20 @@ class Dialect:
             strict=strict,
         )
 
+    def cut_wide(self, line: str) -> str:
+        """The first line of a row, cut just past the limit if splitting it whole would take much memory."""
+        if len(line) < MANY_FIELDS or line.count(self.separator) < MANY_FIELDS:
+            return line
+        mark = re.escape(self.separator)
+        field = f' *+"(?:[^"]++|"")*+"|(?! *")[^{mark}]*+' if self.quoting else f"[^{mark}]*+"
+        found = re.match(f"(?:(?:{field}){mark}){{{MAX_COLUMNS + 1}}}", line)
+        return found[0] + "\n" if found else line
+
     def sample(self, lines: Sequence[str], first_line: int) -> Iterator[Row]:
         """The rows that are not blank, read leniently since a title follows no rules."""
-        reader = self.split(lines, strict=False)
         line = first_line
+        cut = (self.cut_wide(text) if at == line else text for at, text in enumerate(lines, first_line))
+        reader = self.split(cut, strict=False)
         try:
             for cells in reader:
                 # One more than the limit is enough to refuse the file.
@@ -64,6 +75,8 @@ def _score(dialect: Dialect, lines: Sequence[str]) -> tuple[int, bool, int] | No
         below = [row for row in rows if row.line >= first.line]
         if widths.total() * 4 < len(below) * 3 or len(below) < 2 or all(map(is_value, first.cells)):
             return None
+    if max(widths) > MAX_COLUMNS:
+        return count, True, width
     try:
         list(dialect.split(lines[first.line - 1 : rows[max(len(rows) - 2, 0)].last_line], strict=True))
     except csv.Error:
@@ -85,6 +98,7 @@ def _find_separator(lines: Sequence[str], options: FileOptions, path: str) -> st
 def find_dialect(lines: Sequence[str], options: FileOptions, path: str, *, declared: str | None) -> Dialect:
     separator = options.separator or declared or _find_separator(lines, options, path)
     rows = [row for row in Dialect(separator, options.quoting).sample(lines, 1) if row.filled > 1]
+    rows = [row for row in rows if len(row.cells) <= MAX_COLUMNS]
     texts = [re.sub(r'"[^"]*"', '"', "".join(lines[row.line - 1 : row.last_line])) for row in rows]
     unspaced = re.compile(f'{re.escape(separator)}[^ "\r\n]')
     spaced = sum(f"{separator} " in text for text in texts) > 1 and not any(map(unspaced.search, texts))

@@ -81,10 +81,39 @@ class Guess:
         return any(kinds for ways in self._in_file.values() for kinds in ways.values())
 
     def add(self, values: pa.StringArray, lines: pa.Int64Array) -> None:
+        if values.null_count == len(values) or (self._has_values and self._confirm(values)):
+            return
         for part in (slice(_TASTE), slice(_TASTE, None)):
             for speller, ways in self._in_file.items():
                 if any(ways.values()):
                     self._narrow(speller, ways, values[part], lines[part])
+
+    def _confirm(self, values: pa.StringArray) -> bool:
+        """Whether one quick look shows that the values change nothing, as is so for most batches."""
+        left = {kind for ways in self._in_file.values() for kinds in ways.values() for kind in kinds}
+        if not left:
+            return True
+        if left <= {Kind.INTEGER, Kind.DECIMAL, Kind.FLOAT}:
+            if Kind.INTEGER in left:
+                return not matches(values, r"0|-?[1-9]\d{0,14}").false_count
+            # Once the mark is known to be a point, short plain numbers suit both kinds that are left.
+            pointed = all(
+                speller.possible == {"."} for speller, ways in self._in_file.items() if any(ways.values())
+            )
+            return pointed and not matches(values, r"-?(?:0|[1-9]\d{0,8})(?:\.\d{1,6})?").false_count
+        return False
+
+    def add_exact(self, values: pa.StringArray) -> None:
+        """Values whose spelling is beyond doubt."""
+        if values.null_count == len(values):
+            return
+        lists = [kinds for ways in self._in_file.values() for kinds in ways.values()]
+        fits = _find_fits(values, set().union(*lists))
+        for kinds in lists:
+            kinds &= fits
+        for kind in fits:
+            self._note_signs(values, kind)
+        self._has_values = True
 
     def _narrow(
         self, speller: Speller, ways: dict[str, set[Kind]], values: pa.StringArray, lines: pa.Int64Array

@@ -10,10 +10,16 @@ from apps.engine.columns import fold_name
 from apps.engine.definition.files import FileOptions
 from apps.engine.errors import StepError
 from apps.engine.files.cells import Row, is_label, is_missing, is_value
-from apps.engine.files.source import MAX_COLUMNS
+from apps.engine.files.source import MAX_COLUMNS, refuse_wide
 
 # How many rows are asked whether a column holds values rather than words.
 WITNESSES = 30
+# What a row of units or of types holds.
+_UNIT = re.compile(
+    r"(?:in )?(?:.*[][()/%°$€£¥²³µ].*|[kmcd]?[gml]|[kMG]?Wh?|m?s|min|h|pcs|lbs?|oz|ft|(?-i:[A-Z]{3})|units?|"
+    r"days|hours|years|euros?|dollars|text|str(?:ing)?|int(?:eger)?|float|number|numeric|decimal|date|name)",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,7 @@ def find_layout(rows: Sequence[Row], options: FileOptions, path: str) -> Layout:
         where = f" from line {options.header_line} on" if options.header_line else ""
         raise StepError("empty_file", f"{path} is empty{where}. Check that it was written in full.")
     if max(len(row.cells) for row in rows[:WITNESSES]) > MAX_COLUMNS:
-        raise StepError("too_many_columns", f"{path} has more than the limit of {MAX_COLUMNS:,} columns.")
+        raise refuse_wide(path)
     start = _find_header(rows, options, path) if options.header_line is None else 0
     end = start + (0 if options.header_line == 0 else options.header_rows)
     header, below = rows[start:end], rows[end:]
@@ -71,7 +77,18 @@ def _heads(row: Row, below: Sequence[Row]) -> bool:
 def _is_second_header(row: Row, below: Sequence[Row]) -> bool:
     units = all(re.fullmatch(r"\(\D*\)|\[\D*\]|[-=]*", cell) for cell in row.cells) and len(row.cells) > 1
     whole = not below or len(row.cells) == _usual_width(below)
-    return whole and (units or _heads(row, below))
+    return whole and (units or (_heads(row, below) and not _is_bad_row(row, below)))
+
+
+def _is_bad_row(row: Row, below: Sequence[Row]) -> bool:
+    """Whether a row is filled like the data, but for a single word that is no unit."""
+    columns = _value_columns(below)
+    words = [row.cell(index) for index in columns if is_label(row.cell(index))]
+    others = [index for index in range(len(row.cells)) if index not in columns]
+    filled = [index for index in others if all(other.cell(index) for other in below[:WITNESSES])]
+    if len(columns) > 1 or not filled or _UNIT.fullmatch(words[0]):
+        return False
+    return all(not is_missing(cell := row.cell(index)) and not _UNIT.fullmatch(cell) for index in filled)
 
 
 def _is_data(row: Row, below: Sequence[Row]) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
+from pkgutil import resolve_name
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,35 +13,29 @@ from apps.engine.connectors.reader import Reader
 from apps.engine.definition.files import FileOptions
 from apps.engine.errors import StepError
 from apps.engine.files.body import reject_rows
-from apps.engine.files.delimited import open_delimited
 from apps.engine.files.guess import Guess, guessed_column
-from apps.engine.files.source import Sheet, SourceFile
+from apps.engine.files.source import FAULTY, CellBatch, Log, Sheet, SourceFile
 from apps.engine.files.spellings.dates import DateSpeller, TimeSpeller
 from apps.engine.files.spellings.numbers import BooleanSpeller, NumberSpeller
 from apps.engine.files.spellings.speller import Speller
+from apps.engine.files.stated import agree, split_exact
 from apps.engine.monitor import FileEvent, Monitor
-from apps.engine.values.arrays import keep
+from apps.engine.values.arrays import keep, positions
 from apps.engine.values.casts import cast
 
-Log = Callable[[str], None]
 Format = Callable[[SourceFile, FileOptions, Log], AbstractContextManager[Sheet]]
 
-FORMATS: dict[str, Format] = {"csv": open_delimited, "tsv": open_delimited}
-# Delimited text goes by many names, so any other file is taken to be that.
-OTHER_FORMATS = {
-    "json",
-    "jsonl",
-    "ndjson",
-    "parquet",
-    "xlsx",
-    "xls",
-    "xlsm",
-    "ods",
-    "xml",
-    "zip",
-    "bz2",
-    "xz",
+# Named and not imported, so that a library is loaded only when a file needs it.
+FORMATS = {
+    "csv": "apps.engine.files.delimited:open_delimited",
+    "jsonl": "apps.engine.files.jsonlines:open_json_lines",
+    "json": "apps.engine.files.jsondocument:open_json",
+    "parquet": "apps.engine.files.parquet:open_parquet",
+    "xlsx": "apps.engine.files.workbook:open_workbook",
 }
+# Delimited text goes by many names, so any file but these is taken to be that.
+OTHER_FORMATS = {"xls", "xlsb", "ods", "xml", "zip", "bz2", "xz", "zst", "avro", "orc", "pdf"}
+DATE_KINDS = {Kind.DATE, Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ}
 
 
 @contextmanager
@@ -69,14 +64,26 @@ class _FileReader:
         self._stack = stack
         self._columns: list[Column] = []
         self._read_as: dict[str, Kind] = {}
+        self._typed: set[str] = set()
         # For each set of folded names, the first file that has it.
         self._headers: dict[frozenset[str], str] = {}
         names: dict[str, str] = {}
+        # For each folded name, the column that each file states, or None.
+        self._stated: dict[str, set[Column | None]] = {}
+        self._quoted: set[str] = set()
         for file in files:
             with self._open(file) as sheet:
-                self._headers.setdefault(frozenset(map(fold_name, sheet.names)), file.path)
+                if not sheet.sparse:
+                    self._headers.setdefault(frozenset(map(fold_name, sheet.names)), file.path)
+                self._quoted.update(map(fold_name, sheet.quoted))
                 for name in sheet.names:
                     names.setdefault(fold_name(name), name)
+                    stated = replace(sheet.columns[name], name="") if name in sheet.columns else None
+                    self._stated.setdefault(fold_name(name), set()).add(stated)
+        if files and not names:
+            raise StepError(
+                "empty_file", f"{files[0].path} holds no records. Check that it was written in full."
+            )
         self.names: Sequence[str] = list(names.values())
 
     def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
@@ -84,9 +91,21 @@ class _FileReader:
             for name in wanted:
                 if fold_name(name) not in header:
                     raise _refuse_missing(name, path)
-        guessed = self._guess([name for name, target in wanted.items() if target is None])
-        self._read_as = {name: target.kind if target else guessed[name] for name, target in wanted.items()}
-        self._columns = [guessed_column(name, guessed.get(name, Kind.TEXT)) for name in wanted]
+        for name in wanted:
+            if self._files and fold_name(name) not in self._stated:
+                raise _refuse_missing(name, self._files[0].path)
+        stated = {
+            name: found for name in wanted if (found := agree(self._stated.get(fold_name(name), set())))
+        }
+        self._typed = {name for name, column in stated.items() if column.kind is not Kind.TEXT}
+        guessed = self._guess([name for name, target in wanted.items() if not target and name not in stated])
+        self._columns = [
+            replace(stated[name], name=name)
+            if name in stated
+            else guessed_column(name, guessed.get(name, Kind.TEXT))
+            for name in wanted
+        ]
+        self._read_as = {column.name: (wanted[column.name] or column).kind for column in self._columns}
         return list(self._columns)
 
     def batches(self) -> Iterator[Batch]:
@@ -99,21 +118,32 @@ class _FileReader:
         if name in OTHER_FORMATS:
             message = f"{file.path} is in a format that cannot be read. Save it as CSV, or set `format`."
             raise StepError("unknown_format", message)
-        return FORMATS.get(name, open_delimited)(file, self._options, log)
+        opener: Format = resolve_name(FORMATS.get(name, FORMATS["csv"]))
+        return opener(file, self._options, log)
 
     def _pick(self, sheet: Sheet, path: str, names: Sequence[str]) -> Iterator[Batch]:
         """The sheet's batches with just these columns, under these spellings."""
         places = {fold_name(name): index for index, name in enumerate(sheet.names)}
         for name in names:
-            if fold_name(name) not in places:
+            if fold_name(name) not in places and not sheet.sparse:
                 raise _refuse_missing(name, path)
+        chosen = [places.get(fold_name(name)) for name in names]
         nulls = pa.array(self._options.null_values or [], pa.string())
         for batch in sheet.batches:
             self._monitor.check()
-            data = batch.data.select([places[fold_name(name)] for name in names]).rename_columns(names)
-            if len(nulls) and names:
-                data = pa.record_batch([keep(c, pc.invert(pc.is_in(c, nulls))) for c in data.columns], names)
-            yield replace(batch, data=data)
+            absent = pa.nulls(len(batch.lines), pa.string())
+            columns = [absent if place is None else batch.data.column(place) for place in chosen]
+            if len(nulls):
+                columns = [keep(column, pc.invert(pc.is_in(column, nulls))) for column in columns]
+            data = pa.record_batch(columns, names) if names else batch.data.select([])
+            if isinstance(batch, CellBatch):
+                origins = [
+                    absent.cast(pa.int8()) if place is None else batch.origins[sheet.names[place]]
+                    for place in chosen
+                ]
+                yield _reject_faulty(replace(batch, data=data, origins=pa.record_batch(origins, names)))
+            else:
+                yield replace(batch, data=data)
 
     def _make_spellers(self, sheet: Sheet, path: str, name: str) -> dict[Kind, Speller]:
         place = self._options, path, name
@@ -128,6 +158,9 @@ class _FileReader:
 
     def _guess(self, names: Sequence[str]) -> dict[str, Kind]:
         guesses = {name: Guess() for name in names}
+        for name in names:
+            if fold_name(name) in self._quoted:
+                guesses[name].kinds &= DATE_KINDS
         for file in self._files:
             if not any(guess.kinds for guess in guesses.values()):
                 break
@@ -136,7 +169,9 @@ class _FileReader:
                     guess.start_file(self._make_spellers(sheet, file.path, name))
                 for batch in self._pick(sheet, file.path, names):
                     for name, guess in guesses.items():
-                        guess.add(batch.data[name], batch.lines)
+                        written, exact = split_exact(batch, name)
+                        guess.add(written, batch.lines)
+                        guess.add_exact(exact)
                     if not any(guess.is_open for guess in guesses.values()):
                         break
             for guess in guesses.values():
@@ -150,7 +185,8 @@ class _FileReader:
                 spellers = {
                     name: speller
                     for name, kind in self._read_as.items()
-                    if (speller := self._make_spellers(sheet, file.path, name).get(kind))
+                    if name not in self._typed
+                    and (speller := self._make_spellers(sheet, file.path, name).get(kind))
                 }
                 for batch in self._pick(sheet, file.path, list(self._read_as)):
                     rows += len(batch.lines) + len(batch.rejects)
@@ -162,18 +198,27 @@ class _FileReader:
     def _respell(self, batch: Batch, spellers: Mapping[str, Speller], file: SourceFile) -> Batch:
         for name, speller in spellers.items():
             reason = "The value is not a number with the `decimal_mark` that was set."
-            batch = reject_rows(batch, speller.find_misread(batch.data[name]), "invalid_number", reason, name)
-        readings = {name: speller.read(batch.data[name], batch.lines) for name, speller in spellers.items()}
+            batch = reject_rows(
+                batch, speller.find_misread(split_exact(batch, name)[0]), "invalid_number", reason, name
+            )
+        readings = {
+            name: speller.read(split_exact(batch, name)[0], batch.lines) for name, speller in spellers.items()
+        }
         if doubtful := {name: speller for name, speller in spellers.items() if speller.needs_evidence}:
             self._look_ahead(file, doubtful)
         data = batch.data
         for index, column in enumerate(self._columns):
             values = data.column(index)
-            if column.name in spellers:
+            if column.name in self._typed:
+                if column.kind is Kind.BOOLEAN:
+                    values = pc.utf8_slice_codeunits(keep(values, pc.not_equal(values, "")), 0, 1)
+            elif column.name in spellers:
                 values = readings[column.name][spellers[column.name].choose()]
+                if isinstance(batch, CellBatch):
+                    values = pc.coalesce(split_exact(batch, column.name)[1], values)
             elif self._read_as[column.name] is not Kind.TEXT:
                 values = keep(values, pc.not_equal(values, ""))
-            if column.kind is not Kind.TEXT:
+            if column.kind is not Kind.TEXT and column.name not in self._typed:
                 # A guessed kind is a promise that the values are canonical.
                 made = cast(values, Column(column.name), column)
                 if made.problems:
@@ -181,7 +226,7 @@ class _FileReader:
                     raise StepError("file_changed", message, transient=True)
                 values = made.values
             data = data.set_column(index, column.name, values)
-        return replace(batch, data=data)
+        return Batch(data, batch.lines, batch.file, batch.rejects)
 
     def _look_ahead(self, file: SourceFile, spellers: Mapping[str, Speller]) -> None:
         """Read the file again, only as far as it takes to find what settles each column."""
@@ -189,11 +234,20 @@ class _FileReader:
             for batch in self._pick(sheet, file.path, list(spellers)):
                 for name, speller in spellers.items():
                     if speller.needs_evidence:
-                        speller.read(batch.data[name], batch.lines)
+                        speller.read(split_exact(batch, name)[0], batch.lines)
                 if not any(speller.needs_evidence for speller in spellers.values()):
                     return
         for speller in spellers.values():
             speller.seen_all = True
+
+
+def _reject_faulty(batch: Batch) -> Batch:
+    for name in batch.data.schema.names:
+        assert isinstance(batch, CellBatch)
+        faulty = positions(pc.and_(pc.equal(batch.origins[name], FAULTY), batch.data[name].is_valid()))
+        reason = "The cell holds a formula's error. Mend it, or list the error in `null_values`."
+        batch = reject_rows(batch, faulty, "cell_error", reason, name)
+    return batch
 
 
 def _refuse_missing(name: str, path: str) -> StepError:

@@ -20,6 +20,14 @@ def refuse_long_row(path: str, line: int) -> StepError:
     )
 
 
+def refuse_encoding(path: str, encoding: str, where: str) -> StepError:
+    return StepError(
+        "undecodable_file",
+        f"{path} is not {encoding.removesuffix('-sig')} text at {where}. "
+        "Set `encoding` to the one that it was saved in, such as cp1252 or utf-16.",
+    )
+
+
 class TextFile:
     def __init__(self, stream: BinaryIO, path: str, encoding: str) -> None:
         # Bytes that cannot be decoded are carried as surrogates, so that their line can be named.
@@ -47,8 +55,4 @@ class TextFile:
         return text
 
     def refuse_encoding(self, where: str) -> StepError:
-        return StepError(
-            "undecodable_file",
-            f"{self.path} is not {self._encoding.removesuffix('-sig')} text at {where}. "
-            "Set `encoding` to the one that it was saved in, such as cp1252 or utf-16.",
-        )
+        return refuse_encoding(self.path, self._encoding, where)

@@ -1,0 +1,170 @@
+"""What every kind of file store shares. A store itself provides only a few primitives.
+
+Names are relative to the connection's folder. Primitives raise OSError, or StepError for a name they refuse.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property, partial
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from apps.engine.connectors.base import Connector
+from apps.engine.connectors.reader import Reader
+from apps.engine.definition.copy import SourceSpec
+from apps.engine.errors import StepError
+from apps.engine.files import SourceFile, open_files
+from apps.engine.job import Table
+
+if TYPE_CHECKING:
+    from apps.engine.connectors.ledger_files import FileLedger
+
+MAX_FILES = 100_000
+# Holds the ledger, and files that are not yet published.
+OWN_FOLDER = ".towpath"
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    size: int
+    modified: datetime
+
+
+class FileStore(Connector):
+    @abstractmethod
+    def resolve(self, name: str) -> str:
+        """The one name that all spellings of a file, and all links to it, share."""
+
+    @abstractmethod
+    def address(self, name: str) -> str:
+        """A file's URL without credentials, the same through every connection that leads to it."""
+
+    @abstractmethod
+    def stat(self, name: str) -> FileInfo | None:
+        """None where there is no ordinary file."""
+
+    @abstractmethod
+    def glob(self, pattern: str) -> Iterator[str]:
+        """The files that match."""
+
+    @abstractmethod
+    def open(self, name: str) -> BinaryIO:
+        """For reading and seeking."""
+
+    @abstractmethod
+    def create(self, name: str) -> AbstractContextManager[BinaryIO]:
+        """Write a new file, which is durable once the block ends."""
+
+    @abstractmethod
+    def put_if_absent(self, name: str, content: bytes) -> bool:
+        """Make a small file appear whole. Of all who try one name, exactly one succeeds."""
+
+    @abstractmethod
+    def move(self, name: str, destination: str) -> None:
+        """Replace the destination in one step. Raises FileNotFoundError if the file has moved already."""
+
+    @abstractmethod
+    def remove(self, name: str) -> None:
+        """Delete a file, if it is there."""
+
+    def prepare_destination(self, name: str) -> None:
+        """Raise now if a later `move` to this name could not work."""
+
+    @cached_property
+    def _closing(self) -> ExitStack:
+        return ExitStack()
+
+    @cached_property
+    def _ledger(self) -> "FileLedger":
+        # Imported here, because the ledger is built on this module.
+        from apps.engine.connectors.ledger_files import FileLedger
+
+        return self._closing.enter_context(closing(FileLedger(self)))
+
+    def open_ledger(self) -> "FileLedger":
+        return self._ledger
+
+    def close(self) -> None:
+        self._closing.close()
+
+    @contextmanager
+    def calling(self, what: str, *, writing: bool = False) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            code, verb = ("unwritable_file", "write") if writing else ("unreadable_file", "read")
+            cause = error.strerror or type(error).__name__
+            raise StepError(code, f"Connection {self.endpoint.name} cannot {verb} {what}: {cause}.") from None
+
+    def locate(self, path: str) -> str:
+        """The real name of a file that a user named."""
+        name = self.resolve(path)
+        if OWN_FOLDER in PurePosixPath(name.lower()).parts:
+            message = f"{path} is in {OWN_FOLDER}, where Towpath keeps its ledger. Name another folder."
+            raise StepError("path_refused", message)
+        return name
+
+    def identify(self, path: str) -> Table:
+        """What must be locked to write a file."""
+        address = self.address(self.locate(path))
+        return Table(address, f"{self.endpoint.name}: {path}", address)
+
+    def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> Reader:
+        if source.path is None:
+            raise StepError(
+                "bad_source",
+                f"Connection {self.endpoint.name} is a folder. Read a `path`, not a `table` or a `query`.",
+            )
+        return self.read_files(self.list_files(source.path), source)
+
+    def read_files(self, files: Sequence[SourceFile], source: SourceSpec) -> Reader:
+        return self._closing.enter_context(
+            open_files(files, source, self.monitor, connection=self.endpoint.name)
+        )
+
+    def list_files(self, pattern: str, *, missing_ok: bool = False) -> list[SourceFile]:
+        """The files that a name or a wildcard stands for, in the order of their names."""
+        with self.calling(pattern):
+            # A name that is really there wins, so that "report [final].csv" is no wildcard.
+            names = [pattern] if self.stat(self.locate(pattern)) else self._match(pattern)
+            # A file and a link to it must not both be loaded.
+            distinct = {self.locate(name): name for name in sorted(names)}
+            files = [
+                SourceFile(name, info.size, partial(self._open_listed, name), info.modified)
+                for name in distinct.values()
+                if (info := self.stat(name))
+            ]
+        if not files and not missing_ok:
+            raise StepError(
+                "missing_file",
+                f"No file in connection {self.endpoint.name} matches {pattern}. "
+                "Check the name and its letter case, and that the file has arrived.",
+            )
+        return files
+
+    def _match(self, pattern: str) -> list[str]:
+        parts = PurePosixPath(pattern).parts
+        if not parts or parts[0] == "/" or any(part == ".." or ("**" in part != "**") for part in parts):
+            raise StepError(
+                "bad_path",
+                f"{pattern} names no file. Give a path relative to the folder of connection "
+                f"{self.endpoint.name}, such as orders.csv, in/*.csv or **/*.csv.",
+            )
+        # Uploads under way and editors' lock files have such names.
+        marks = (mark for mark in (".", "~$") if not any(part.startswith(mark) for part in parts))
+        hidden = (OWN_FOLDER, *marks)
+        names = []
+        for name in self.glob(pattern):
+            self.monitor.check()
+            if not any(part.startswith(hidden) for part in name.split("/")):
+                names.append(name)
+            if len(names) > MAX_FILES:
+                raise StepError("too_many_files", f"{pattern} matches over {MAX_FILES:,} files. Narrow it.")
+        return names
+
+    def _open_listed(self, name: str) -> BinaryIO:
+        with self.calling(name):
+            return self.open(self.locate(name))

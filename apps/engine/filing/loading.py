@@ -1,0 +1,100 @@
+"""Drafts a target file. The store's ledger publishes it when the step commits."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from pkgutil import resolve_name
+
+from apps.engine.columns import Batch, Column, fold_name
+from apps.engine.connectors.reader import Reader
+from apps.engine.connectors.store import FileStore
+from apps.engine.copying.rejects import Rejects
+from apps.engine.definition.copy import CopySpec, TargetSpec
+from apps.engine.definition.files import FileOptions, find_format
+from apps.engine.errors import StepError
+from apps.engine.files import SourceFile, open_files
+from apps.engine.filing.writer import Writer
+from apps.engine.job import Job
+from apps.engine.ledger import Entry
+from apps.engine.monitor import FileEvent, Monitor
+from apps.engine.shaping import shape
+
+WRITERS = {
+    "csv": "apps.engine.filing.delimited:DelimitedWriter",
+    "tsv": "apps.engine.filing.delimited:DelimitedWriter",
+    "jsonl": "apps.engine.filing.jsonlines:JsonLinesWriter",
+    "parquet": "apps.engine.filing.parquet:ParquetWriter",
+}
+
+
+def load_file(reader: Reader, store: FileStore, spec: CopySpec, job: Job, entry: Entry) -> None:
+    """Call it inside `ledger.writing`."""
+    path, counts = spec.target.path, job.monitor.counts
+    assert path is not None
+    ledger, name = store.open_ledger(), store.locate(path)
+    reader = shape(reader, spec, job)
+    if len(set(map(fold_name, reader.names))) < len(reader.names):
+        raise StepError("repeated_column", "Two of the source's columns have the same name. Rename one.")
+    rejects = Rejects(job, spec.max_error_percent)
+
+    def count(batches: Iterable[Batch]) -> Iterator[Batch]:
+        for batch in batches:
+            yield batch
+            counts.loaded += len(batch.lines)
+            counts.inserted += len(batch.lines)
+
+    with store.calling(path, writing=True):
+        old = _find_old(store, path)
+        appending = spec.target.mode == "append"
+        writer = _make_writer(spec.target, path, reader.names, old if appending else None)
+        columns = reader.select(dict(zip(reader.names, writer.want(), strict=True)))
+        with ledger.draft(name) as stream:
+            writer.write(stream, count(rejects.sift(writer.screen(reader.batches(), columns))), columns)
+            size = stream.tell()
+        rejects.conclude()
+        if old and not counts.loaded and not (spec.allow_empty and not appending):
+            if not appending and _has_rows(old, spec.target):
+                raise StepError(
+                    "empty_source",
+                    f"No rows came from the source, so {path} keeps the rows it has. "
+                    "If it should be emptied, add `allow_empty: true` to the copy.",
+                )
+            ledger.withdraw(name)
+            return
+    counts.files += 1
+    counts.bytes += size
+    ledger.announce(FileEvent("written", store.endpoint.name, path, size, counts.loaded))
+
+
+def empty_file(store: FileStore, target: TargetSpec) -> None:
+    """Take the rows out of a target file and keep its columns. Call it inside `ledger.writing`."""
+    assert target.path is not None
+    with store.calling(target.path, writing=True):
+        if old := _find_old(store, target.path):
+            with store.open_ledger().draft(store.locate(target.path)) as stream:
+                _make_writer(target, target.path, [], old).write_empty(stream)
+                event = FileEvent("written", store.endpoint.name, target.path, stream.tell(), 0)
+            store.open_ledger().announce(event)
+
+
+def _find_old(store: FileStore, path: str) -> SourceFile | None:
+    name = store.locate(path)
+    found = store.open_ledger().look(name)
+    return SourceFile(path, found.size, partial(store.open, name)) if found and found.size else None
+
+
+def _make_writer(target: TargetSpec, path: str, names: Sequence[str], old: SourceFile | None) -> Writer:
+    if not (known := WRITERS.get(target.format or find_format(path))):
+        message = f"The name {path} says no format. End it with .csv, .tsv, .jsonl or .parquet."
+        raise StepError("unknown_format", message)
+    writer: Writer = resolve_name(known)(path, target, names, old)
+    return writer
+
+
+def _has_rows(file: SourceFile, target: TargetSpec) -> bool:
+    options = FileOptions(format=target.format, header_line=1, skip_rows=0, footer_rows=0)
+    try:
+        with open_files([file], options, Monitor(), connection="") as reader:
+            reader.select({name: Column(name) for name in reader.names})
+            return any(len(batch.lines) or batch.rejects for batch in reader.batches())
+    except StepError as error:
+        return error.code != "empty_file"

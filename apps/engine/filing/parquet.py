@@ -1,0 +1,149 @@
+"""Writes Parquet. A value that its column's type cannot hold is rejected."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain
+from typing import BinaryIO
+from uuid import UUID
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from apps.engine.columns import Batch, Column, Kind, fold_name
+from apps.engine.copying.flow import spool
+from apps.engine.errors import StepError
+from apps.engine.files.body import reject_rows
+from apps.engine.files.parquet import open_table, read_slices, reading
+from apps.engine.filing.writer import Writer
+from apps.engine.values.arrays import matches
+from apps.engine.values.casts import Problem, cast
+from apps.engine.values.typed import MAX_ARROW_PRECISION, arrow_type, column_for, to_arrow
+
+ROW_GROUP_BYTES = 32_000_000
+# Room for the fractions of later appends, in a decimal column whose source states no scale.
+SPARE_SCALE = 9
+OUT_OF_RANGE = Problem("out_of_range", "The value does not fit the type of the file's column.")
+
+
+class ParquetWriter(Writer):
+    _schema: pa.Schema
+
+    @cached_property
+    def _old_schema(self) -> pa.Schema:
+        assert self.old
+        with self.old.open() as stream, reading(self.path):
+            return pq.read_schema(stream)
+
+    def want(self) -> list[Column | None]:
+        if not self.old:
+            return [None] * len(self.names)
+        for field, place in zip(self._old_schema, self.match(self._old_schema.names), strict=True):
+            if place is None and not field.nullable:
+                message = f"Column `{field.name}` of {self.path} allows no NULL, and the source lacks it."
+                raise StepError("missing_column", f"{message} Add it, or write to a new file.")
+            if place is not None and pa.types.is_nested(field.type):
+                message = f"Column `{field.name}` of {self.path} is nested, and cannot be appended to."
+                raise StepError("unsupported_type", f"{message} Write to a new file.")
+        columns = {fold_name(field.name): column_for(field) for field in self._old_schema}
+        return [columns[fold_name(name)] for name in self.names]
+
+    def screen(self, batches: Iterator[Batch], columns: Sequence[Column]) -> Iterator[Batch]:
+        if self.old:
+            self._schema = self._old_schema
+        else:
+            sized, batches = _size_decimals(columns, batches)
+            types = [pa.json_() if column.kind is Kind.JSON else arrow_type(column) for column in sized]
+            self._schema = pa.schema(zip(self.names, types, strict=True))
+        places = self.match(self._schema.names)
+        return (self._convert(batch, columns, places) for batch in batches)
+
+    def _convert(self, batch: Batch, columns: Sequence[Column], places: Sequence[int | None]) -> Batch:
+        arrays = []
+        for field, place in zip(self._schema, places, strict=True):
+            if place is None:
+                arrays.append(pa.nulls(len(batch.lines), field.type))
+                continue
+            array, problems = _make_array(batch.data.column(place), columns[place], field)
+            if problems:
+                return self._convert(_reject(batch, place, problems), columns, places)
+            arrays.append(array)
+        return replace(batch, data=pa.record_batch(arrays, schema=self._schema))
+
+    def write(self, stream: BinaryIO, batches: Iterator[Batch], columns: Sequence[Column]) -> None:
+        with pq.ParquetWriter(stream, self._schema) as parquet:
+            held: list[pa.RecordBatch] = []
+            size = 0
+            for rows in chain(self._read_old(), (batch.data for batch in batches)):
+                held.append(rows)
+                if (size := size + rows.nbytes) > ROW_GROUP_BYTES:
+                    parquet.write_table(pa.Table.from_batches(held, self._schema))
+                    held, size = [], 0
+            if held:
+                parquet.write_table(pa.Table.from_batches(held, self._schema))
+
+    def write_empty(self, stream: BinaryIO) -> None:
+        pq.ParquetWriter(stream, self._old_schema).close()
+
+    def _read_old(self) -> Iterator[pa.RecordBatch]:
+        if self.old:
+            with self.old.open() as stream, reading(self.path):
+                for rows in read_slices(open_table(stream, self.old)):
+                    yield rows.cast(self._schema)
+
+
+def _reject(batch: Batch, place: int, problems: dict[int, Problem]) -> Batch:
+    """Reject the rows that share the first problem. The others are found again."""
+    problem = next(iter(problems.values()))
+    rows = sorted(index for index, other in problems.items() if other == problem)
+    return reject_rows(batch, rows, problem.code, problem.reason, batch.data.schema.names[place])
+
+
+def _make_array(
+    values: pa.StringArray, source: Column, field: pa.Field
+) -> tuple[pa.Array, dict[int, Problem]]:
+    target = column_for(field)
+    made = cast(values, source, target)
+
+    def convert(texts: pa.StringArray) -> pa.Array | None:
+        with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            if target.kind is Kind.UUID:
+                return pa.array([text and UUID(text).bytes for text in texts.to_pylist()], field.type)
+            return to_arrow(texts, target).cast(field.type)
+        return None
+
+    if made.problems or (array := convert(made.values)) is not None:
+        return (None if made.problems else array), made.problems
+    misfits = [index for index in range(len(values)) if convert(made.values.slice(index, 1)) is None]
+    return None, dict.fromkeys(misfits or range(len(values)), OUT_OF_RANGE)
+
+
+def _size_decimals(
+    columns: Sequence[Column], batches: Iterator[Batch]
+) -> tuple[list[Column], Iterator[Batch]]:
+    """Parquet needs each decimal's digits in advance. Where the source does not say, its rows are measured."""
+    digits = {
+        i: (1, 0) for i, column in enumerate(columns) if column.kind is Kind.DECIMAL and not column.precision
+    }
+
+    def measure(batch: Batch) -> Batch:
+        for index, (whole, scale) in digits.items():
+            values = batch.data.column(index)
+            parts = pc.extract_regex(values, r"^-?(?P<whole>\d+)\.?(?P<scale>\d*)$").flatten()
+            longest = [pc.max(pc.binary_length(part)).as_py() or 0 for part in parts]
+            if matches(values, r"[-\d.]+").false_count:
+                longest[0] = MAX_ARROW_PRECISION + 1  # NaN and infinity fit only in text
+            digits[index] = max(whole, longest[0]), max(scale, longest[1])
+        return batch
+
+    if digits:
+        batches = spool(map(measure, batches))
+    sized = list(columns)
+    for index, (whole, scale) in digits.items():
+        precision = 38 if whole + scale <= 38 else max(whole + scale, MAX_ARROW_PRECISION)
+        sized[index] = replace(
+            columns[index], precision=precision, scale=max(scale, min(SPARE_SCALE, precision - whole))
+        )
+    return sized, batches
