@@ -4,10 +4,13 @@ Every value travels as Arrow text in its kind's canonical spelling, so nothing i
 source can meet any target. NULL is an Arrow null.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 import pyarrow as pa
+
+from apps.engine.errors import StepError
 
 
 class Kind(StrEnum):
@@ -63,8 +66,30 @@ class Batch:
     file: str = ""
     # Rows that the source itself could not read. They were received, and are not in `data`.
     rejects: tuple[Reject, ...] = ()
+    # The same rows as the source gave them, once `data` differs from that. A reject is made from these.
+    original: pa.RecordBatch | None = None
+    # How many rows the row filter took out. They too were received.
+    skipped: int = 0
+
+    @property
+    def source_rows(self) -> pa.RecordBatch:
+        return self.data if self.original is None else self.original
+
+    def filter(self, mask: pa.BooleanArray) -> "Batch":
+        original = None if self.original is None else self.original.filter(mask)
+        return replace(self, data=self.data.filter(mask), lines=self.lines.filter(mask), original=original)
 
 
 def fold_name(name: str) -> str:
     """The form in which column names are compared: letter case and surrounding spaces do not count."""
     return name.strip().casefold()
+
+
+def find_name(name: str, among: Sequence[str]) -> str | None:
+    """The exact spelling if it is there, and otherwise the only one that folds to the same."""
+    if name in among:
+        return name
+    alike = [other for other in among if fold_name(other) == fold_name(name)]
+    if len(alike) > 1:
+        raise StepError("ambiguous_column", f"Column {name} could be {' or '.join(alike)}. Spell it exactly.")
+    return alike[0] if alike else None

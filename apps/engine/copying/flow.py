@@ -2,8 +2,9 @@
 
 import threading
 from collections.abc import Callable, Generator, Iterator
-from contextlib import suppress
-from pickle import Pickler, load
+from contextlib import closing, suppress
+from os import SEEK_END
+from pickle import HIGHEST_PROTOCOL, dump, load
 from queue import Empty, Queue
 from tempfile import TemporaryFile
 
@@ -53,25 +54,43 @@ def read_ahead(
             thread.join(0.02)
 
 
-def spool(batches: Iterator[Batch]) -> Iterator[Batch]:
-    """Read a source to its end now, into a nameless temporary file, and give the batches from there."""
-    file = TemporaryFile()  # noqa: SIM115
-    count = 0
-    try:
-        for batch in batches:
-            Pickler(file).dump(batch)
-            count += 1
-        file.seek(0)
-    except BaseException as error:
-        file.close()
-        if isinstance(error, OSError):
+class Shelf:
+    """Keeps batches in a nameless temporary file."""
+
+    def __init__(self) -> None:
+        self.file = TemporaryFile()  # noqa: SIM115
+        self.offsets: list[int] = []
+
+    def put(self, batch: Batch) -> None:
+        try:
+            self.offsets.append(self.file.seek(0, SEEK_END))
+            dump(batch, self.file, HIGHEST_PROTOCOL)
+            self.file.flush()
+        except OSError as error:
             message = f"The rows could not be set aside in the worker's temporary folder: {error.strerror}."
             raise StepError("spool_failed", message, transient=True) from None
-        raise
 
-    def replay() -> Iterator[Batch]:
-        with file:
-            for _ in range(count):
-                yield load(file)
+    def get(self, number: int) -> Batch:
+        self.file.seek(self.offsets[number])
+        batch: Batch = load(self.file)
+        return batch
 
-    return replay()
+    def close(self) -> None:
+        with suppress(OSError):
+            self.file.close()
+
+
+def spool(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Read a source to its end now, onto a shelf, and give the batches from there."""
+
+    def replay() -> Iterator[Batch | None]:
+        with closing(Shelf()) as shelf:
+            for batch in batches:
+                shelf.put(batch)
+            yield None
+            yield from map(shelf.get, range(len(shelf.offsets)))
+
+    # Once started, the generator closes its shelf even if no batch is ever taken.
+    shelved = replay()
+    next(shelved)
+    return filter(None, shelved)

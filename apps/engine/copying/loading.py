@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from apps.engine.columns import Batch, Column
 from apps.engine.connectors.database import Database, RowRefused, TableName
+from apps.engine.copying.flow import spool
 from apps.engine.copying.plan import Plan
-from apps.engine.copying.rejects import Rejects, describe_refusal
+from apps.engine.copying.rejects import Rejects
 
 # Batches share a savepoint, and stay in memory, up to this size. One for each batch would idle the server.
 ROUND_BYTES = 24 * 1024 * 1024
@@ -44,16 +45,20 @@ class Inserter:
     def count(self, offered: int, added: int) -> None:
         """Called as rows go in, and with negative numbers when they are rolled back."""
 
-    def read_row(self, batch: Batch, index: int) -> dict[str, str | None]:
-        row: dict[str, str | None] = batch.data.slice(index, 1).to_pylist()[0]
-        return row
-
     def insert(self, batches: Iterable[Batch]) -> None:
         remaining = iter(batches)
         while (first := next(remaining, None)) is not None:
-            self._insert_round(first, remaining)
+            if not (refused := self._insert_round(first, remaining)):
+                continue
+            if self.rejects.max_percent and not self.rejects.all_received:
+                # The share of bad rows can be judged only against all rows, and reading is far cheaper
+                # than singling out refused rows.
+                remaining = spool(remaining)
+            for batch in refused:
+                self._insert_carefully(batch)
 
-    def _insert_round(self, first: Batch, remaining: Iterator[Batch]) -> None:
+    def _insert_round(self, first: Batch, remaining: Iterator[Batch]) -> list[Batch]:
+        """Insert some batches together. If a row is refused, insert none, and give them back."""
         held = [first]
         offered = 0
 
@@ -65,7 +70,7 @@ class Inserter:
                 yield batch
                 offered += len(batch.data)
                 self.count(len(batch.data), len(batch.data))
-                size += batch.data.nbytes
+                size += max(batch.data.nbytes, batch.source_rows.nbytes)
                 if batch := next(remaining, None) if size < ROUND_BYTES else None:
                     held.append(batch)
 
@@ -73,19 +78,17 @@ class Inserter:
             with self.database.savepoint():
                 added = self.database.insert(self.table, self.columns, (batch.data for batch in feed()))
             self.count(0, added - offered)
-            return
+            return []
         except RowRefused:
             self.count(-offered, -offered)
-        for batch in held:
-            self._insert_carefully(batch)
+            return held
 
     def _insert_carefully(self, batch: Batch) -> None:
         def attempt(start: int, stop: int) -> None:
             self.count(stop - start, self.database.insert(self.table, self.columns, [batch.data[start:stop]]))
 
         def refuse(index: int, refusal: RowRefused) -> None:
-            line = batch.lines[index].as_py()
-            self.rejects.add([describe_refusal(refusal, self.read_row(batch, index), batch.file, line)])
+            self.rejects.refuse(refusal, batch, index)
 
         bisect(self.database, 0, len(batch.data), attempt, refuse)
 

@@ -1,13 +1,13 @@
 """Matches a source's columns to a target table, which is created if it is missing."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from apps.engine.columns import Column, Kind, fold_name
+from apps.engine.columns import Column, Kind, find_name
 from apps.engine.connectors.database import Database, TableInfo, TableName, quote
-from apps.engine.connectors.reader import Reader
 from apps.engine.definition.copy import TargetSpec
 from apps.engine.errors import StepError
+from apps.engine.shaping import Shaped, find_repeat
 
 
 @dataclass(frozen=True)
@@ -16,28 +16,45 @@ class Plan:
     sources: Sequence[Column]
     targets: Sequence[Column]  # one for each source column
     key: Sequence[str]  # in the target's spelling; empty unless rows are merged
+    # For each target column that comes from the source, that source column. The next run is given this.
+    fed: Mapping[str, str]
+    stamps: Sequence[str]  # columns whose change alone does not update a row
 
     @property
     def names(self) -> list[str]:
         return [column.name for column in self.targets]
 
 
-def make_plan(reader: Reader, origin: str, target: Database, spec: TargetSpec) -> Plan:
-    if repeated := _find_repeats(reader.names):
-        message = f"More than one column of {origin} is named {repeated}. Give each a name of its own."
-        raise StepError("repeated_column", message)
+def make_plan(
+    reader: Shaped, origin: str, target: Database, spec: TargetSpec, fed_before: Mapping[str, str] | None
+) -> Plan:
+    assert spec.table is not None
     name = target.locate(spec.table)
     if table := target.inspect(name):
-        pairs = _match(reader.names, origin, table, target)
+        pairs = _match(reader.names, origin, table, target, add=spec.new_columns == "add")
+        filled = [column.name for column in pairs.values() if column]
+        _check_lost(reader, origin, table, filled, fed_before or {})
+        _check_unfilled(origin, table, filled, target, erases=spec.mode == "replace" and fed_before is None)
         sources = reader.select(pairs)
-        targets = list(pairs.values())
+        if new := [source for source in sources if pairs[source.name] is None]:
+            table = _extend(target, name, new)
+        columns = {column.name: column for column in table.columns}
+        targets = [column or columns[source] for source, column in pairs.items()]
     else:
         sources = reader.select(dict.fromkeys(reader.names))
         table = _create(target, name, sources, _choose_new_key(reader, origin, spec))
         targets = list(table.columns)
 
     key = _choose_key(reader, origin, table, targets, spec) if spec.mode == "merge" else []
-    return Plan(table, sources, [_fit(*pair, key) for pair in zip(sources, targets, strict=True)], key)
+    names = {source.name: column.name for source, column in zip(sources, targets, strict=True)}
+    return Plan(
+        table,
+        sources,
+        [_fit(*pair, key) for pair in zip(sources, targets, strict=True)],
+        key,
+        fed={names[name]: source for name, source in reader.copied.items() if name in names},
+        stamps=[names[name] for name in reader.spec.stamps if name in names],
+    )
 
 
 def _fit(source: Column, target: Column, key: Sequence[str]) -> Column:
@@ -48,31 +65,15 @@ def _fit(source: Column, target: Column, key: Sequence[str]) -> Column:
     return replace(target, nullable=False) if target.name in key else target
 
 
-def _find_repeats(names: Iterable[str]) -> str | None:
-    seen = set()
-    for name in names:
-        if name in seen:
-            return name
-        seen.add(name)
-    return None
-
-
-def _find(name: str, among: Sequence[str]) -> str | None:
-    """The exact spelling if it is there, and otherwise the only one that folds to the same."""
-    if name in among:
-        return name
-    alike = [other for other in among if fold_name(other) == fold_name(name)]
-    if len(alike) > 1:
-        raise StepError("ambiguous_column", f"Column {name} could be {' or '.join(alike)}. Spell it exactly.")
-    return alike[0] if alike else None
-
-
-def _match(names: Sequence[str], origin: str, table: TableInfo, target: Database) -> dict[str, Column]:
+def _match(
+    names: Sequence[str], origin: str, table: TableInfo, target: Database, *, add: bool
+) -> dict[str, Column | None]:
+    """The table's column for each name that is loaded, or None where one is to be added."""
     monitor = target.monitor
     columns = {column.name: column for column in table.columns}
-    found = {name: _find(name, list(columns)) for name in names}
+    found = {name: find_name(name, list(columns)) for name in names}
     pairs = {name: columns[match] for name, match in found.items() if match and match not in table.computed}
-    if repeated := _find_repeats(column.name for column in pairs.values()):
+    if repeated := find_repeat(column.name for column in pairs.values()):
         message = f"More than one column of {origin} matches {repeated}. Give each a name of its own."
         raise StepError("repeated_column", message)
     if not pairs:
@@ -81,34 +82,58 @@ def _match(names: Sequence[str], origin: str, table: TableInfo, target: Database
             f"No column of {origin} matches one of {table.name}, which has {', '.join(columns)}. "
             "Check the table's name and the source's column names.",
         )
+    if computed := [match for match in found.values() if match and match in table.computed]:
+        monitor.log(f"Not copied, since {table.name} computes it: {', '.join(computed)}.")
+    new = [name for name, match in found.items() if match is None]
+    if new and not add:
+        monitor.warn(
+            f"Not loaded, since {table.name} has no such column: {', '.join(new)}. "
+            "Load it with `new_columns: add` in `to`, or name it in `exclude`."
+        )
+    return {**pairs, **dict.fromkeys(new if add else ())}
 
-    filled = {*found.values(), *table.defaulted, *table.computed}
-    unfilled = [column for column in table.columns if column.name not in filled]
+
+def _check_lost(
+    reader: Shaped, origin: str, table: TableInfo, filled: Sequence[str], fed_before: Mapping[str, str]
+) -> None:
+    lost = [
+        fed_before[column.name]
+        for column in table.columns
+        if column.name in fed_before
+        and column.name not in filled
+        and reader.has_lost(fed_before[column.name])
+    ]
+    if lost:
+        raise StepError(
+            "lost_column",
+            f"Earlier runs loaded {', '.join(lost)} into {table.name}, and {origin} no longer has such a "
+            "column, so nothing was loaded. If it has a new name, add `rename: {new: old}`. "
+            f"To go on without it, add `exclude: [{', '.join(lost)}]`.",
+        )
+
+
+def _check_unfilled(
+    origin: str, table: TableInfo, filled: Sequence[str], target: Database, *, erases: bool
+) -> None:
+    settled = {*filled, *table.defaulted, *table.computed}
+    unfilled = [column for column in table.columns if column.name not in settled]
     if required := [column.name for column in unfilled if not column.nullable]:
         raise StepError(
             "missing_column",
             f"{table.name} needs a value for {', '.join(required)}, and {origin} has no such column. "
             "Check the source's column names, or give the target's column a default.",
         )
-    if new := [name for name, match in found.items() if match is None]:
-        monitor.warn(
-            f"Not loaded, since {table.name} has no such column: {', '.join(new)}. Add it to load it."
-        )
     if unfilled:
-        # Where such a column holds values, the source may have lost it.
         in_use = " OR ".join(f"{quote(column.name)} IS NOT NULL" for column in unfilled)
-        lost = target.query(f"SELECT 1 FROM {table.name.sql} WHERE {in_use} LIMIT 1")
-        (monitor.warn if lost else monitor.log)(
-            f"Left empty in new rows of {table.name}, since {origin} has no such column: "
-            f"{', '.join(column.name for column in unfilled)}. If that is meant, give it a default."
+        erased = erases and target.query(f"SELECT 1 FROM {table.name.sql} WHERE {in_use} LIMIT 1")
+        (target.monitor.warn if erased else target.monitor.log)(
+            f"Left empty in new rows of {table.name}, since {origin} gives no such column: "
+            f"{', '.join(column.name for column in unfilled)}."
         )
-    if computed := [match for match in found.values() if match and match in table.computed]:
-        monitor.log(f"Not copied, since {table.name} computes it: {', '.join(computed)}.")
-    return pairs
 
 
 def _find_key(key: Sequence[str], among: Sequence[str], origin: str) -> list[str]:
-    found = {name: _find(name, among) for name in key}
+    found = {name: find_name(name, among) for name in key}
     if missing := [name for name, match in found.items() if match is None]:
         raise StepError(
             "missing_key",
@@ -125,7 +150,7 @@ def _refuse_keyless(table: object) -> StepError:
     )
 
 
-def _choose_new_key(reader: Reader, origin: str, spec: TargetSpec) -> list[str]:
+def _choose_new_key(reader: Shaped, origin: str, spec: TargetSpec) -> list[str]:
     # Appending brings a row again when it changes, which the source's key would forbid.
     key = spec.key or (() if spec.mode == "append" else reader.key)
     if spec.mode == "merge" and not key:
@@ -134,7 +159,7 @@ def _choose_new_key(reader: Reader, origin: str, spec: TargetSpec) -> list[str]:
 
 
 def _choose_key(
-    reader: Reader, origin: str, table: TableInfo, targets: Sequence[Column], spec: TargetSpec
+    reader: Shaped, origin: str, table: TableInfo, targets: Sequence[Column], spec: TargetSpec
 ) -> list[str]:
     if not (key := spec.key or table.key or reader.key):
         raise _refuse_keyless(table.name)
@@ -147,4 +172,18 @@ def _create(target: Database, name: TableName, columns: Sequence[Column], key: S
     assert table is not None
     described = ", ".join(f"{column.name} {column.native_type}" for column in table.columns)
     target.monitor.log(f"Creating {name} ({described}){' with the key ' + ', '.join(key) if key else ''}.")
+    return table
+
+
+def _extend(target: Database, name: TableName, columns: Sequence[Column]) -> TableInfo:
+    for column in columns:
+        spelled = target.spell_type(column)
+        target.execute(f"ALTER TABLE {name.sql} ADD COLUMN {quote(column.name)} {spelled}")
+        target.monitor.log(f"Adding the column {column.name} {spelled} to {name}.")
+    table = target.inspect(name)
+    assert table is not None
+    # A server may shorten a name without an error.
+    if cut := {column.name for column in columns} - {column.name for column in table.columns}:
+        message = f"The name {min(cut)} is too long for a column of {name}. Shorten it with `rename`."
+        raise StepError("name_too_long", message)
     return table

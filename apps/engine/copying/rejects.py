@@ -11,12 +11,17 @@ from apps.engine.monitor import Activity
 
 # A copy that is sure to fail reads on until it has this many to show, so that they can be mended together.
 ENOUGH_TO_SHOW = 1_000
+# Fewer where the database must be asked about each, which takes several statements a row.
+ENOUGH_REFUSALS = 100
 LOGGED_CAUSES = 10
 
 
-def describe_refusal(refusal: RowRefused, row: dict[str, str | None], file: str, line: int) -> Reject:
-    value = next((value for name, value in row.items() if fold_name(name) == fold_name(refusal.column)), None)
-    return Reject(refusal.code, refusal.reason, refusal.column, value, file, line, row)
+def describe_refusal(refusal: RowRefused, batch: Batch, index: int) -> Reject:
+    [row] = batch.source_rows.slice(index, 1).to_pylist()
+    [shaped] = batch.data.slice(index, 1).to_pylist()
+    values = {fold_name(name): value for name, value in (shaped | row).items()}
+    value, line = values.get(fold_name(refusal.column)), batch.lines[index].as_py()
+    return Reject(refusal.code, refusal.reason, refusal.column, value, batch.file, line, row)
 
 
 class Rejects:
@@ -41,7 +46,8 @@ class Rejects:
         for batch in batches:
             self.monitor.check()
             self.monitor.activity = Activity.LOADING
-            self.monitor.counts.received += len(batch.data) + len(batch.rejects)
+            self.monitor.counts.received += len(batch.data) + len(batch.rejects) + batch.skipped
+            self.monitor.counts.skipped += batch.skipped
             self.files.setdefault(batch.file, len(self.files))
             # The batch with the first bad row still goes on: the database may refuse an earlier row in it.
             hopeless = self.too_many
@@ -49,6 +55,12 @@ class Rejects:
             if len(batch.data) and not hopeless:
                 yield batch
         self.all_received = True
+
+    def refuse(self, refusal: RowRefused, batch: Batch, index: int) -> None:
+        """Set aside a row that the database would not take."""
+        self.add([describe_refusal(refusal, batch, index)])
+        if self.too_many and self.monitor.counts.failed >= ENOUGH_REFUSALS:
+            self.conclude(early=True)
 
     def add(self, rejects: Sequence[Reject]) -> None:
         if not rejects:

@@ -2,72 +2,104 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 
 import pyarrow as pa
 
 from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import number_rows
 from apps.engine.connectors.database import Database, RowRefused, TableName, quote, quote_all
+from apps.engine.copying.flow import Shelf
 from apps.engine.copying.loading import Inserter, bisect
 from apps.engine.copying.plan import Plan
-from apps.engine.copying.rejects import Rejects, describe_refusal
+from apps.engine.copying.rejects import Rejects
 from apps.engine.errors import StepError
+from apps.engine.values.casts import cast
 
-# A row's place in the whole input, and its line in its own file.
-ROW, LINE = "towpath_row", "towpath_line"
+# A row's place in the whole input, and its cursor where the target does not keep that.
+ROW, CURSOR = "towpath_row", "towpath_cursor"
+NUMBERS = (Kind.INTEGER, Kind.DECIMAL, Kind.FLOAT)
+MOMENTS = (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
 
 
 class Stage(Inserter):
-    def __init__(self, database: Database, plan: Plan, rejects: Rejects) -> None:
-        columns = [*plan.targets, Column(ROW, Kind.INTEGER), Column(LINE, Kind.INTEGER)]
-        super().__init__(database, TableName(database.temporary_schema, "towpath_stage"), columns, rejects)
+    def __init__(
+        self, database: Database, plan: Plan, rejects: Rejects, cursor: Column | None = None
+    ) -> None:
+        """`cursor` is the source's column whose newest value wins among rows that share a key."""
+        self.cursor = cursor if plan.key else None
+        self.kept_cursor = next(
+            (kept for kept in plan.targets if self.cursor and plan.fed.get(kept.name) == self.cursor.name),
+            None,
+        )
+        self.extras = [Column(ROW, Kind.INTEGER)]
+        if self.cursor and not self.kept_cursor:
+            self.extras.append(replace(self.cursor, name=CURSOR, nullable=True))
+        name = TableName(database.temporary_schema, "towpath_stage")
+        super().__init__(database, name, [*plan.targets, *self.extras], rejects)
         self.plan = plan
         self.target = plan.table.name.sql
         self.same_key = " AND ".join(f"t.{quote(name)} = s.{quote(name)}" for name in plan.key)
         self.rows = 0
-        self.files: list[tuple[int, str]] = []  # each batch's first row, and its file
+        self.starts: list[int] = []  # each batch's first row
 
     def load(self, batches: Iterable[Batch]) -> None:
         database, counts = self.database, self.database.monitor.counts
+        extras = ", ".join(f"CAST(NULL AS {database.spell_type(c)}) AS {c.name}" for c in self.extras)
         database.execute(
-            f"CREATE TABLE {self.table.sql} AS SELECT {quote_all(self.plan.names)}, "
-            f"CAST(0 AS BIGINT) AS {ROW}, CAST(0 AS BIGINT) AS {LINE} FROM {self.target} LIMIT 0"
+            f"CREATE TABLE {self.table.sql} AS SELECT {quote_all(self.plan.names)}, {extras} "
+            f"FROM {self.target} LIMIT 0"
         )
-        self.insert(self._number(batches))
-        if self.rejects.too_many or not self.rows:
-            return
-        if self.plan.key:
-            database.prepare_stage(self.table, self.plan.key)
-            self._drop_superseded()
-            self._check_key_is_unique()
-        try:
-            with database.savepoint():
-                self._apply("1 = 1")
-        except RowRefused:
-            database.execute(f"CREATE INDEX towpath_stage_row ON {quote(self.table.name)} ({ROW})")
-            bisect(database, 0, self.rows, self._apply_range, self._refuse)
+        # The target may refuse a row long after it was staged, and the reject needs the source's version.
+        with closing(Shelf()) as shelf:
+            self.insert(self._number(batches, shelf))
+            if self.rejects.too_many or not self.rows:
+                return
+            if self.plan.key:
+                database.prepare_stage(self.table, self.plan.key)
+                self._drop_superseded()
+                self._check_key_is_unique()
+            try:
+                with database.savepoint():
+                    self._apply("1 = 1")
+            except RowRefused:
+                self._apply_carefully(shelf)
         counts.skipped = counts.received - counts.loaded - counts.failed
         database.execute(f"DROP TABLE {self.table.sql}")
 
-    def read_row(self, batch: Batch, index: int) -> dict[str, str | None]:
-        row = super().read_row(batch, index)
-        return {source.name: row[source.name] for source in self.plan.sources}
-
-    def _number(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+    def _number(self, batches: Iterable[Batch], shelf: Shelf) -> Iterator[Batch]:
         for batch in batches:
-            self.files.append((self.rows, batch.file))
-            places = number_rows(self.rows, len(batch.data)).cast(pa.string())
-            data = batch.data.append_column(ROW, places).append_column(LINE, batch.lines.cast(pa.string()))
+            self.starts.append(self.rows)
+            shelf.put(Batch(batch.source_rows, batch.lines, batch.file))
+            data = batch.data.append_column(ROW, number_rows(self.rows, len(batch.data)).cast(pa.string()))
+            if self.cursor and not self.kept_cursor:
+                room = replace(self.cursor, system=self.database.system, nullable=True)
+                cursors = cast(batch.source_rows[self.cursor.name], self.cursor, room).values
+                data = data.append_column(CURSOR, cursors)
             self.rows += len(data)
-            yield Batch(data, batch.lines, batch.file)
+            yield Batch(data, batch.lines, batch.file, original=batch.source_rows)
+
+    def _spell_cursor(self, alias: str) -> str:
+        if not self.cursor or not self.kept_cursor:
+            return f"{alias}.{CURSOR}"
+        value = f"{alias}.{quote(self.kept_cursor.name)}"
+        # As text, 9 would come after 10.
+        as_text = self.cursor.kind in NUMBERS and self.kept_cursor.kind is Kind.TEXT
+        return f"CAST({value} AS NUMERIC)" if as_text else value
 
     def _drop_superseded(self) -> None:
-        """Of the rows that share a key, the last wins."""
-        key = quote_all(self.plan.key)
+        """Of the rows that share a key, the one with the newest cursor wins, and then the last."""
+        key, stage = [quote(name) for name in self.plan.key], self.table.sql
+        cursor = self._spell_cursor("s")
+        newest = f"{cursor} IS NULL, {cursor} DESC, " if self.cursor else ""
         self.database.execute(
-            f"DELETE FROM {self.table.sql} WHERE {ROW} IN (SELECT s.{ROW} FROM {self.table.sql} s JOIN "
-            f"(SELECT {key}, max({ROW}) AS {ROW} FROM {self.table.sql} GROUP BY {key} HAVING count(*) > 1) t "
-            f"ON {self.same_key} AND s.{ROW} < t.{ROW})"
+            f"DELETE FROM {stage} WHERE {ROW} IN (SELECT {ROW} FROM (SELECT s.{ROW}, row_number() OVER "
+            f"(PARTITION BY {', '.join(f's.{name}' for name in key)} ORDER BY {newest}s.{ROW} DESC) AS place "
+            f"FROM {stage} s JOIN (SELECT {', '.join(key)} FROM {stage} GROUP BY {', '.join(key)} "
+            f"HAVING count(*) > 1) t ON {self.same_key}) ranked WHERE place > 1)"
         )
 
     def _check_key_is_unique(self) -> None:
@@ -83,8 +115,47 @@ class Stage(Inserter):
                 "merge cannot tell which to update. Remove the repeats, or name another `key`.",
             )
 
-    def _apply_range(self, start: int, stop: int) -> None:
-        self._apply(f"s.{ROW} >= {start} AND s.{ROW} < {stop}")
+    def _apply_carefully(self, shelf: Shelf) -> None:
+        self.database.execute(f"CREATE INDEX towpath_stage_row ON {quote(self.table.name)} ({ROW})")
+        fetch = lru_cache(1)(shelf.get)
+        waiting: dict[int, RowRefused] = {}
+
+        def reject(place: int, refusal: RowRefused) -> None:
+            number = bisect_right(self.starts, place) - 1
+            self.rejects.refuse(refusal, fetch(number), place - self.starts[number])
+
+        def refuse(place: int, refusal: RowRefused) -> None:
+            if not self.database.query(f"SELECT 1 FROM {self.table.sql} WHERE {ROW} = {place}"):
+                # With no row to blame, it is the statement that the database refuses.
+                raise StepError(refusal.code, refusal.message)
+            if self.plan.table.refers_to_itself and refusal.code == "foreign_key_violation":
+                waiting[place] = refusal
+            else:
+                reject(place, refusal)
+
+        def apply_range(start: int, stop: int) -> None:
+            self._apply(f"s.{ROW} >= {start} AND s.{ROW} < {stop}")
+
+        def apply_places(places: list[int]) -> None:
+            bisect(
+                self.database,
+                0,
+                len(places),
+                lambda start, stop: self._apply(f"s.{ROW} IN ({', '.join(map(str, places[start:stop]))})"),
+                lambda index, refusal: refuse(places[index], refusal),
+            )
+
+        bisect(self.database, 0, self.rows, apply_range, refuse)
+        # A child may have come before its parent, so those rows are tried until no more of them go in.
+        # Turning the order round each time lets a long line of descent in at once.
+        while places := list(reversed(waiting)):
+            waiting.clear()
+            for start in range(0, len(places), 1000):
+                apply_places(places[start : start + 1000])
+            if len(waiting) == len(places):
+                break
+        for place in sorted(waiting):
+            reject(place, waiting[place])
 
     def _apply(self, chosen: str) -> None:
         # Inserting first would make the update look at the new rows too, but an old row may refer to one.
@@ -97,18 +168,29 @@ class Stage(Inserter):
         counts.updated += updated
         counts.loaded += inserted + updated
 
+    def _spell_not_older(self) -> str:
+        if not self.kept_cursor:
+            return "1 = 1"
+        old, new = self._spell_cursor("t"), self._spell_cursor("s")
+        condition = f"{old} IS NULL OR {new} IS NULL OR {new} >= {old}"
+        if self.kept_cursor.kind in MOMENTS:
+            # A cursor that is ahead of every time zone is a mistake, and must not block its own correction.
+            condition += f" OR {old} >= '{(datetime.now(UTC) + timedelta(days=2)).date()}'"
+        return f"({condition})"
+
     def _update_changed(self, chosen: str) -> int:
         fixed = {*self.plan.key, *self.plan.table.insert_only}
         names = [quote(name) for name in self.plan.names if name not in fixed]
-        if not self.plan.key or not names:
+        compared = [quote(name) for name in self.plan.names if name not in {*fixed, *self.plan.stamps}]
+        if not self.plan.key or not compared:
             return 0
         changed = self.database.spell_difference(
-            [f"t.{name}" for name in names], [f"s.{name}" for name in names]
+            [f"t.{name}" for name in compared], [f"s.{name}" for name in compared]
         )
         return self.database.execute(
             f"UPDATE {self.database.on_conflict} {self.target} AS t "
-            f"SET {', '.join(f'{name} = s.{name}' for name in names)} "
-            f"FROM {self.table.sql} AS s WHERE {self.same_key} AND {chosen} AND {changed}"
+            f"SET {', '.join(f'{name} = s.{name}' for name in names)} FROM {self.table.sql} AS s "
+            f"WHERE {self.same_key} AND {chosen} AND {self._spell_not_older()} AND {changed}"
         )
 
     def _insert_new(self, chosen: str) -> int:
@@ -121,14 +203,3 @@ class Stage(Inserter):
             f"{self.database.insert_override} "
             f"SELECT {', '.join(f's.{quote(name)}' for name in self.plan.names)} FROM {rows} WHERE {chosen}"
         )
-
-    def _refuse(self, place: int, refusal: RowRefused) -> None:
-        texts = ", ".join(self.database.spell_text(column) for column in self.plan.targets)
-        found = self.database.query(f"SELECT {LINE}, {texts} FROM {self.table.sql} WHERE {ROW} = {place}")
-        if not found:
-            # With no row to blame, it is the statement that the database refuses.
-            raise StepError(refusal.code, refusal.message)
-        line, *values = found[0]
-        row = dict(zip((source.name for source in self.plan.sources), values, strict=True))
-        _, file = self.files[bisect_right(self.files, place, key=lambda start: start[0]) - 1]
-        self.rejects.add([describe_refusal(refusal, row, file, line)])

@@ -1,0 +1,65 @@
+"""Deletes a target's rows: all of them for a replace, or those whose keys a source lists."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from apps.engine.columns import Batch
+from apps.engine.connectors.database import Database, RowRefused, TableInfo, TableName, quote, quote_all
+from apps.engine.connectors.reader import Reader
+from apps.engine.copying.flow import spool
+from apps.engine.copying.plan import Plan
+from apps.engine.copying.screening import screen
+from apps.engine.errors import StepError
+
+
+def delete_all(target: Database, table: TableInfo) -> int:
+    """Not TRUNCATE, after which a query that began earlier would find the table empty."""
+    if table.cascades_to:
+        raise StepError(
+            "replace_would_cascade",
+            f"Replacing {table.name} would also delete or change rows of {', '.join(table.cascades_to)}, "
+            "through a foreign key. Use `mode: merge`.",
+        )
+    try:
+        return target.execute(f"DELETE FROM {table.name.sql}")
+    except RowRefused as refusal:
+        message = f"The old rows of {table.name} cannot be deleted. {refusal.reason} Use `mode: merge`."
+        raise StepError(refusal.code, message) from None
+
+
+def read_keys(deletions: Reader, plan: Plan, target: Database) -> Iterator[Batch]:
+    """Read the keys to delete to their end, so that their source is free again."""
+    if len(deletions.names) != len(plan.key):
+        raise StepError(
+            "bad_deletions",
+            f"The deletions give {', '.join(deletions.names)}, and the key of {plan.table.name} is "
+            f"{', '.join(plan.key) or 'not known'}. Give one column for each of a merge's key, in its order.",
+        )
+    targets = [plan.targets[plan.names.index(name)] for name in plan.key]
+    sources = deletions.select(dict(zip(deletions.names, targets, strict=True)))
+    keys = replace(plan, sources=sources, targets=targets)
+    return spool(screen(batch, keys, target) for batch in deletions.batches())
+
+
+def delete_keys(target: Database, plan: Plan, keys: Iterator[Batch]) -> int:
+    doomed, table = TableName(target.temporary_schema, "towpath_deletions"), plan.table.name
+    columns = [plan.targets[plan.names.index(name)] for name in plan.key]
+    names = quote_all(plan.key)
+    target.execute(f"CREATE TABLE {doomed.sql} AS SELECT {names} FROM {table.sql} LIMIT 0")
+    try:
+        for batch in keys:
+            # A key with a NULL is in no row. Any other misfit may be a deletion that would be lost.
+            if bad := next((reject for reject in batch.rejects if reject.code != "null_key"), None):
+                place = f"{bad.file}, line {bad.line}" if bad.file else f"row {bad.line}"
+                message = f"A key to delete cannot be read at {place}: {bad.reason} Mend the deletions."
+                raise StepError("bad_deletions", message)
+            target.insert(doomed, columns, [batch.data])
+        listed = ", ".join(f"d.{quote(name)}" for name in plan.key)
+        deleted = target.execute(
+            f"DELETE FROM {table.sql} WHERE ({names}) IN (SELECT {listed} FROM {doomed.sql} d)"
+        )
+    except RowRefused as refusal:
+        message = f"The deletions cannot be made in {table}, so nothing was loaded. {refusal.reason}"
+        raise StepError(refusal.code, message) from None
+    target.execute(f"DROP TABLE {doomed.sql}")
+    return deleted

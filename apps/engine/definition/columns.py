@@ -1,0 +1,68 @@
+"""The keys that say which columns and rows a copy loads, and what becomes of them on the way."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_validator
+
+from apps.engine.columns import fold_name
+from apps.engine.definition.base import Spec, Text
+from apps.engine.values.declared import read_declared
+
+MAX_EXPRESSIONS = 200
+
+
+def _check_type(declared: str) -> str:
+    read_declared("", declared)
+    return declared
+
+
+def _check_expression(text: str) -> str:
+    # Imported here, so that only a definition with an expression pays for DuckDB.
+    from apps.engine.expressions.parsing import parse
+
+    parse(text)
+    return text
+
+
+ColumnNames = Annotated[
+    tuple[Text, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+]
+Expression = Annotated[Text, AfterValidator(_check_expression)]
+
+
+class ShapeOptions(Spec):
+    columns: ColumnNames = ()
+    """The source's columns to load, in order. By default, all of them."""
+    exclude: ColumnNames = ()
+    """The source's columns not to load."""
+    rename: dict[Text, Text] = {}
+    """New names for the source's columns, as `old: new`."""
+    cast: dict[Text, Annotated[Text, AfterValidator(_check_type)]] = {}
+    """Types for columns, such as `price: decimal(12,2)`. A value that does not fit exactly is rejected."""
+    constants: dict[Text, StrictBool | str | None] = {}
+    """Columns that have the same value in every row."""
+    compute: Annotated[dict[Text, Expression], Field(max_length=MAX_EXPRESSIONS)] = {}
+    """Columns worked out from the source's with SQL, such as `total: price * quantity`."""
+    where: Expression | None = None
+    """A SQL condition on the source's columns. Rows that do not meet it are skipped."""
+    stamps: dict[Text, Literal["run_id", "load_time"]] = {}
+    """Columns that say which run last wrote a row, or when."""
+    diagnostics: bool = True
+    """False keeps only counts of the rejected rows, and none of their values."""
+
+    @model_validator(mode="after")
+    def check_columns(self) -> Self:
+        if self.columns and self.exclude:
+            raise ValueError("Keep only one of `columns` and `exclude`.")
+        made = [*self.rename.values(), *self.constants, *self.compute, *self.stamps]
+        for names in (self.columns, self.rename, self.cast, made):
+            folded = [fold_name(name) for name in names]
+            if len(set(folded)) < len(folded):
+                twice = next(name for name in names if folded.count(fold_name(name)) > 1)
+                raise ValueError(f"Column `{twice}` is given twice. Give each column once.")
+        return self
+
+
+class TableOptions(Spec):
+    new_columns: Literal["report", "add"] = "report"
+    """Whether a column that the table lacks is left out with a warning, or added to the table."""

@@ -1,0 +1,58 @@
+"""Works out from names alone which columns a shaped source has."""
+
+from collections.abc import Iterable, Sequence
+
+from apps.engine.columns import Column, find_name, fold_name
+from apps.engine.definition.columns import ShapeOptions
+from apps.engine.errors import StepError
+from apps.engine.values.declared import read_declared
+
+
+def find_repeat(names: Iterable[str]) -> str | None:
+    seen = set()
+    for name in names:
+        if name in seen:
+            return name
+        seen.add(name)
+    return None
+
+
+def require(name: str, among: Sequence[str], option: str) -> str:
+    if (found := find_name(name, among)) is None:
+        raise StepError(
+            "missing_column",
+            f"`{option}` names the column {name}, and the source has no such column. "
+            f"It has {', '.join(among)}. Use the source's own names.",
+        )
+    return found
+
+
+def list_copied(names: Sequence[str], spec: ShapeOptions) -> dict[str, str]:
+    """The source's column for each name that is loaded from one."""
+    renamed = {require(old, names, "rename"): new for old, new in spec.rename.items()}
+    chosen = [require(name, names, "columns") for name in spec.columns] or names
+    # An excluded column may be gone, which is how a definition accepts its loss.
+    excluded = {find_name(name, names) for name in spec.exclude}
+    made = {fold_name(name) for name in (*spec.constants, *spec.compute, *spec.stamps)}
+    pairs = [(renamed.get(name, name), name) for name in chosen if name not in excluded]
+    pairs = [pair for pair in pairs if fold_name(pair[0]) not in made]
+    if repeated := find_repeat(names) or find_repeat(name for name, _ in pairs):
+        message = f"More than one column of the source is named {repeated}. Give each a name of its own."
+        raise StepError("repeated_column", message)
+    if not pairs and not made:
+        raise StepError("no_columns", "`exclude` leaves no column to load. Keep at least one.")
+    return dict(pairs)
+
+
+def sort_casts(names: Sequence[str], spec: ShapeOptions) -> tuple[dict[str, Column], dict[str, Column]]:
+    """The declared types of the source's columns, and of the columns that the definition makes."""
+    old_names = {fold_name(new): old for old, new in spec.rename.items()}
+    given, made = {}, {}
+    for name, declared in spec.cast.items():
+        found = find_name(name, names)
+        if not found and (found := find_name(name, [*spec.constants, *spec.compute, *spec.stamps])):
+            made[found] = read_declared(found, declared)
+        else:
+            found = found or require(old_names.get(fold_name(name), name), names, "cast")
+            given[found] = read_declared(found, declared)
+    return given, made
