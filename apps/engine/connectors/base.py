@@ -49,6 +49,9 @@ class Connector(ABC):
         """A connector that can be written to has a ledger."""
         raise StepError("read_only", f"Connection {self.endpoint.name} can only be read. Write to another.")
 
+    def forgo_writing(self) -> None:  # noqa: B027
+        """Called first by one who only looks, where dialling would otherwise create something."""
+
     def cancel(self) -> None:  # noqa: B027
         """From another thread, end the call that is under way."""
 

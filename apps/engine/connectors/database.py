@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from apps.engine.columns import Column
 from apps.engine.connectors.base import Connector
+from apps.engine.connectors.reader import CursorReader
 from apps.engine.connectors.statements import Statement, split
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import StepError
@@ -86,6 +87,10 @@ class Database(Connector):
     temporary_schema: str
     # True where writing any table locks them all.
     one_writer = False
+
+    @abstractmethod
+    def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> CursorReader:
+        """Readers that are open together share one snapshot."""
 
     @abstractmethod
     def query(self, sql: str, **parameters: Any) -> list[Any]:

@@ -1,9 +1,18 @@
 """The reading half of the connector interface."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
 from typing import Protocol
+from uuid import UUID
 
-from apps.engine.columns import Batch, Column
+import pyarrow as pa
+
+from apps.engine.columns import Batch, Column, Kind
+
+SAMPLE_ROWS = 1_000
+# Given rows as `CursorReader.scan` spells them, it says which to pass on.
+Sift = Callable[[pa.RecordBatch], pa.BooleanArray]
 
 
 class Reader(Protocol):
@@ -26,3 +35,31 @@ class Reader(Protocol):
 
     def batches(self) -> Iterator[Batch]:
         """The selected columns, in the order chosen."""
+
+
+@dataclass(frozen=True)
+class Writers:
+    highest: str | None  # a column's highest value a moment ago
+    still_open: frozenset[str]  # the transactions that were open then, and have not ended
+
+
+class CursorReader(Reader, Protocol):
+    """A source that can be read from a watermark on."""
+
+    names: Sequence[str]
+    sift: Sift | None  # if set, `batches` gives only the rows that it chooses
+    keeps_snapshot: bool  # if set, the snapshot stays for another reader once `batches` has ended
+
+    def sample(self, name: str, expected: Kind | None) -> tuple[Column, pa.StringArray]:
+        """A column, and some of its values that are not NULL."""
+
+    def narrow(self, name: str, kind: Kind, lowest: str) -> None:
+        """Leave out rows that are surely below a value. Leaving out none is slower, but as right."""
+
+    def scan(self) -> Iterator[pa.RecordBatch]:
+        """All columns, in a spelling that depends on neither the other rows nor the target."""
+
+    def watch_writers(self, name: str, claim: UUID) -> Writers | None:
+        """Wait a moment for open transactions, then take a new snapshot. None where they cannot be seen."""
+
+    def read_clock(self) -> datetime: ...

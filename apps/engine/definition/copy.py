@@ -59,12 +59,10 @@ class TargetSpec(TableOptions, FileTargetOptions):
     def check_one_target(self) -> Self:
         if (self.table is None) == (self.path is None):
             raise ValueError("Say where to write: give either a `table` or a `path`.")
-        if self.path and self.mode == "merge":
-            raise ValueError("A file cannot be merged into. Use `mode: append` or `mode: replace`.")
-        others, place = (TableOptions, "tables") if self.path else (FileTargetOptions, "files")
-        for option, field in others.model_fields.items():
-            if getattr(self, option) != field.get_default(call_default_factory=True):
-                raise ValueError(f"`{option}` applies only to {place}. Remove it.")
+        self.check_file_target(self.path, self.mode)
+        for option, field in TableOptions.model_fields.items():
+            if self.path and getattr(self, option) != field.get_default(call_default_factory=True):
+                raise ValueError(f"`{option}` applies only to tables. Remove it, or write to a `table`.")
         return self
 
     @model_validator(mode="after")

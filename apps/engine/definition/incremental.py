@@ -75,7 +75,9 @@ class IncrementalSpec(Spec):
     @model_validator(mode="after")
     def check_one_way(self) -> Self:
         if self.files and (self.column or self.lookback or self.runs or self.deletions):
-            raise ValueError("`files` takes whole files. Remove `column`, `lookback`, `runs` and `deletions`.")
+            raise ValueError(
+                "`files` takes whole files. Remove `column`, `lookback`, `runs` and `deletions`."
+            )
         if not self.files and not self.column:
             raise ValueError("Say what is new: add `column`, or `files: true`.")
         if self.changed_files and not self.files:

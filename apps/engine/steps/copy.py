@@ -1,94 +1,154 @@
 """Runs a copy step."""
 
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import suppress
 
 from apps.engine import ledger
 from apps.engine.connectors import connect, connect_database, find_endpoint
 from apps.engine.connectors.base import Connector
-from apps.engine.connectors.database import Database, RowRefused, TableInfo
-from apps.engine.copying.flow import read_ahead, spool
-from apps.engine.copying.loading import append
-from apps.engine.copying.plan import Plan, make_plan
-from apps.engine.copying.rejects import Rejects
-from apps.engine.copying.screening import screen
-from apps.engine.copying.staging import Stage
+from apps.engine.connectors.database import Database
+from apps.engine.connectors.reader import Reader
+from apps.engine.connectors.store import FileStore
+from apps.engine.copying.table import load_table
 from apps.engine.definition.copy import CopySpec
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
+from apps.engine.filing import load_file
+from apps.engine.incremental.cursor import Cursor
+from apps.engine.incremental.reloading import RejectedRows, check_history
+from apps.engine.incremental.rows import open_rows
+from apps.engine.incremental.stream import Stream
 from apps.engine.job import Job, Result, Table
-from apps.engine.monitor import Activity
+from apps.engine.monitor import Activity, Monitor
+
+
+def connect_target(
+    spec: CopySpec, endpoints: Mapping[str, Endpoint], monitor: Monitor | None = None
+) -> Database | FileStore:
+    endpoint = find_endpoint(endpoints, spec.target.connection)
+    if spec.target.path is None:
+        return connect_database(endpoint, monitor)
+    if not isinstance(target := connect(endpoint, monitor), FileStore):
+        raise StepError("bad_target", f"Connection {endpoint.name} holds no files. Write to a `table`.")
+    return target
 
 
 def find_tables(spec: CopySpec, endpoints: Mapping[str, Endpoint]) -> list[Table]:
-    with connect_database(find_endpoint(endpoints, spec.target.connection)) as target:
-        return [target.identify(spec.target.table)]
+    with connect_target(spec, endpoints) as target:
+        return [target.identify(spec.target.table or spec.target.path or "")]
+
+
+def has_work(spec: CopySpec, job: Job) -> bool:
+    """False only where a run would surely load nothing. A failure is left for the run to report."""
+    if not spec.incremental or job.window or job.reload:
+        return True
+    with (
+        suppress(StepError),
+        connect_target(spec, job.endpoints, job.monitor) as target,
+        connect(find_endpoint(job.endpoints, spec.source.connection), job.monitor) as source,
+    ):
+        target.forgo_writing()
+        stream = Stream(target, target.open_ledger(), spec, job.stream)
+        return "watermark" not in stream.state or stream.select(source, job).has_work()
+    return True
 
 
 def run(spec: CopySpec, job: Job) -> Result:
-    monitor = job.monitor
+    monitor, counts = job.monitor, job.monitor.counts
     monitor.activity = Activity.EXTRACTING
     try:
         with (
-            connect_database(find_endpoint(job.endpoints, spec.target.connection), monitor) as target,
+            connect_target(spec, job.endpoints, monitor) as target,
             connect(find_endpoint(job.endpoints, spec.source.connection), monitor) as source,
             ledger.writing(target, job) as entry,
         ):
-            plan = _copy(spec, job, source, target)
-            entry.stream = f"{job.stream} > {plan.table.name}" if job.stream else None
+            stream = Stream(target, entry.ledger, spec, job.stream)
+            _Copy(spec, job, source, target, stream, entry).run()
     except BaseException:
-        counts = monitor.counts
         counts.loaded = counts.inserted = counts.updated = counts.deleted = counts.skipped = 0
         raise
-    counts = monitor.counts
     monitor.log(
-        f"Committed to {plan.table.name}: {counts.received:,} received, {counts.inserted:,} inserted, "
+        f"Committed to {stream.destination}: {counts.received:,} received, {counts.inserted:,} inserted, "
         f"{counts.updated:,} updated, {counts.skipped:,} skipped, {counts.failed:,} failed, "
         f"{counts.deleted:,} deleted."
     )
     return entry.result
 
 
-def _copy(spec: CopySpec, job: Job, source: Connector, target: Database) -> Plan:
-    monitor, mode = job.monitor, spec.target.mode
-    origin = spec.source.path or spec.source.table or "the query"
-    monitor.log(f"Copying {origin} from {source.endpoint.name} to {target.endpoint.name} ({mode}).")
-    reader = source.read(spec.source, job.parameters)
-    plan = make_plan(reader, origin, target, spec.target)
-    rejects = Rejects(job, spec.max_error_percent)
+class _Copy:
+    def __init__(
+        self,
+        spec: CopySpec,
+        job: Job,
+        source: Connector,
+        target: Database | FileStore,
+        stream: Stream,
+        entry: ledger.Entry,
+    ) -> None:
+        self.spec, self.job, self.source, self.target = spec, job, source, target
+        self.stream, self.entry = stream, entry
+        self.column = spec.incremental.column if spec.incremental else None
 
-    batches = spool(reader.batches()) if target.blocks_reader(source) else reader.batches()
-    if mode == "replace":
-        monitor.counts.deleted = _delete_all(target, plan.table)
-    with closing(read_ahead((screen(batch, plan, target) for batch in batches), source.cancel)) as screened:
-        # A row may refer to a later one, so such a table must be given all of them in one statement.
-        if mode == "merge" or plan.table.refers_to_itself:
-            Stage(target, plan, rejects).load(rejects.sift(screened))
+    def run(self) -> None:
+        spec, job = self.spec, self.job
+        origin = "the rejected rows" if job.reload else spec.source.path or spec.source.table or "the query"
+        route = f"from {spec.source.connection} to {spec.target.connection}"
+        job.monitor.log(f"Copying {origin} {route} ({spec.target.mode}).")
+        if job.reload:
+            self._reload()
+        elif job.window:
+            self._load_range()
+        elif spec.incremental:
+            self._load_new()
         else:
-            append(target, plan, rejects.sift(screened), rejects)
-    rejects.conclude()
+            self._load(self.source.read(spec.source, job.parameters))
+            if job.stream:
+                self.stream.advance(self.entry, {})
 
-    counts = monitor.counts
-    if mode == "replace" and counts.deleted and not counts.loaded and not spec.allow_empty:
-        raise StepError(
-            "empty_source",
-            f"No rows came from {origin}, so {plan.table.name} keeps the rows it has. "
-            "If it should be emptied, add `allow_empty: true` to the copy.",
+    def _load_new(self) -> None:
+        assert self.spec.incremental
+        monitor = self.job.monitor
+        selection = self.stream.select(self.source, self.job)
+        if reader := selection.open():
+            self._load(reader, selection.deletions)
+        state = selection.conclude()
+        self.stream.advance(self.entry, state)
+        self.entry.notes["only_new"] = self.spec.incremental.changed_files != "load"
+        before, after = self.stream.state.get("watermark"), state["watermark"]
+        monitor.log(f"Watermark: {after or 'none'} (was {before or 'none'}).")
+        if monitor.counts.failed:
+            monitor.warn(
+                "Later runs will not read the rejected rows again unless they change at the source. "
+                "Mend the cause, then load the rejected rows again."
+            )
+
+    def _load_range(self) -> None:
+        assert self.job.window
+        if not self.column:
+            raise StepError("no_cursor", "This step follows no column, so it cannot load a range.")
+        self.stream.check_table()
+        reader = open_rows(self.source, self.spec.source, self.job)
+        Cursor(reader, self.column, None, None).confine(self.job.window)
+        self._load(reader)
+        self.stream.hold(self.entry)
+        self.entry.notes["write"] = "range"
+
+    def _reload(self) -> None:
+        reload = self.job.reload
+        assert reload
+        history = self.entry.ledger.read_since(self.stream.name, reload.claim)
+        check_history(history, self.spec, reload)
+        self.stream.check_table()
+        self._load(RejectedRows(reload, history[0].summary["counts"]["failed"]))
+        self.stream.hold(self.entry)
+        self.entry.notes |= {"write": "reload", "reloaded": str(reload.claim)}
+
+    def _load(self, reader: Reader, deletions: Reader | None = None) -> None:
+        spec, job, stream, target = self.spec, self.job, self.stream, self.target
+        if not isinstance(target, Database):
+            load_file(reader, target, spec, job)
+            return
+        plan = load_table(
+            reader, self.source, target, spec, job, cursor=self.column, deletions=deletions, fed=stream.fed
         )
-    target.finish_load(plan.table, plan.names)
-    return plan
-
-
-def _delete_all(target: Database, table: TableInfo) -> int:
-    """Not TRUNCATE, after which a query that began earlier would find the table empty."""
-    if table.cascades_to:
-        raise StepError(
-            "replace_would_cascade",
-            f"Replacing {table.name} would also delete or change rows of {', '.join(table.cascades_to)}, "
-            "through a foreign key. Use `mode: merge`.",
-        )
-    try:
-        return target.execute(f"DELETE FROM {table.name.sql}")
-    except RowRefused as refusal:
-        message = f"The old rows of {table.name} cannot be deleted. {refusal.reason} Use `mode: merge`."
-        raise StepError(refusal.code, message) from None
+        stream.fed = dict(plan.fed)

@@ -4,15 +4,17 @@ import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import psycopg
 import pytest
 
 from apps.engine.definition.copy import CopySpec
+from apps.engine.definition.reset import ResetSpec, WatermarkSpec
 from apps.engine.definition.sql import SqlSpec
 from apps.engine.endpoints import Access, parse_url
 from apps.engine.job import Job
-from apps.engine.steps import copy, sql
+from apps.engine.steps import copy, reset, sql, watermark
 
 SYSTEMS = ["sqlite", "postgresql"]
 
@@ -130,3 +132,69 @@ def sqlite(make_store):
 def background():
     with ThreadPoolExecutor() as pool:
         yield pool.submit
+
+
+class Feed:
+    """An incremental copy from table `s` to table `t`, and what people can do to it."""
+
+    def __init__(self, steps, source, target, mode="append", reading=None, tolerate=0, **incremental):
+        self.steps, self.source, self.target = steps, source, target
+        self.spec = CopySpec.model_validate(
+            {
+                "from": {"connection": getattr(source, "name", source), **(reading or {"table": "s"})},
+                "to": {
+                    "connection": target.name,
+                    "table": "t",
+                    "mode": mode,
+                    "key": ["id"] * (mode == "merge"),
+                },
+                "incremental": incremental or {"column": "at"},
+                "max_error_percent": tolerate,
+            }
+        )
+
+    def run(self, **details):
+        self.steps.prepare(**details)
+        counts = self.steps._run(copy, self.spec)
+        assert counts.received == counts.loaded + counts.skipped + counts.failed
+        return counts
+
+    def has_work(self):
+        return copy.has_work(self.spec, Job(self.steps.endpoints, stream="acme/orders"))
+
+    def reset(self, *truncate, prefix="acme/"):
+        self.steps.prepare()
+        return self.steps._run(
+            reset, ResetSpec(connection=self.target.name, prefix=prefix, truncate=truncate)
+        )
+
+    def set_watermark(self, value):
+        self.steps._run(watermark, WatermarkSpec(copy=self.spec, stream="acme/orders", value=value))
+
+    def add(self, *rows):
+        self.source.run("INSERT INTO s (id, at) VALUES " + ", ".join(map(repr, rows)).replace("None", "NULL"))
+
+    @property
+    def ids(self):
+        return [row[0] for row in self.target.rows("SELECT id FROM t ORDER BY id")]
+
+    @property
+    def watermark(self):
+        return self.steps.result.marks[0].after
+
+    @property
+    def warnings(self):
+        return " ".join(self.steps.job.monitor.warnings)
+
+
+@pytest.fixture
+def follow(steps):
+    return partial(Feed, steps)
+
+
+@pytest.fixture(params=SYSTEMS)
+def store(request, make_store):
+    """One database that is both source and target, with a table `s` whose cursor is `at`."""
+    made = make_store("shop", request.param)
+    made.run("CREATE TABLE s (id int, at timestamp, v text)")
+    return made

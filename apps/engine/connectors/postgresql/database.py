@@ -16,12 +16,13 @@ from apps.engine.connectors.database import Database, RowRefused, TableInfo, Tab
 from apps.engine.connectors.postgresql import catalog, types
 from apps.engine.connectors.postgresql.dialling import dial
 from apps.engine.connectors.postgresql.errors import translate
-from apps.engine.connectors.postgresql.reading import CopyReader
-from apps.engine.connectors.reader import Reader
+from apps.engine.connectors.postgresql.reading import READER, CopyReader
+from apps.engine.connectors.reader import CursorReader
 from apps.engine.connectors.statements import Statement, bind
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import CommitInDoubt
 from apps.engine.job import Table
+from apps.engine.values.rules import Problem
 
 # The server reports CREATE TABLE AS as SELECT.
 CHANGING_COMMANDS = ("INSERT", "UPDATE", "DELETE", "MERGE", "SELECT", "COPY")
@@ -132,13 +133,17 @@ class PostgreSQL(Database):
             tag=tag,
         )
 
-    def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> Reader:
+    def begin_reading(self) -> None:
         # A scan that joins another halfway would change which of two rows with one key comes last.
         self.execute(
             "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; "
             "SET LOCAL TimeZone = 'UTC'; SET LOCAL synchronize_seqscans = off; "
-            "SET LOCAL idle_in_transaction_session_timeout = 0"
+            f"SET LOCAL idle_in_transaction_session_timeout = 0; SET LOCAL application_name = '{READER}'"
         )
+
+    def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> CursorReader:
+        if not self.in_transaction:
+            self.begin_reading()
         if source.query is None:
             table = self.find_source_table(source)
             return CopyReader(self, table.name.sql, table.columns, table.key)
@@ -211,6 +216,9 @@ class PostgreSQL(Database):
     def spell_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
         # Comparing stored bytes works for types with no equality, such as json, and tells 1.0 from 1.00.
         return f"NOT record_image_eq(ROW({', '.join(old)}), ROW({', '.join(new)}))"
+
+    def find_altered(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
+        return types.find_altered(values, column)
 
     def prepare_stage(self, stage: TableName, key: Sequence[str]) -> None:
         self.execute(f"ANALYZE {stage.sql} ({quote_all(key)})")

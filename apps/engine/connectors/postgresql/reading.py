@@ -1,44 +1,132 @@
 """Reads a table or a query with COPY."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
+from decimal import Decimal
+from math import floor
 from typing import TYPE_CHECKING
+from uuid import UUID
 
 import pyarrow as pa
 from pyarrow import csv
 
-from apps.engine.columns import Batch, Column
+from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import BATCH_BYTES, number_rows
+from apps.engine.connectors.ledger_table import tag
+from apps.engine.connectors.reader import SAMPLE_ROWS, Sift, Writers
 
 if TYPE_CHECKING:
     from apps.engine.connectors.postgresql.database import PostgreSQL
 
 
+READER = "towpath reader"
+MOMENT_SECONDS = 0.3
+# The kinds that sort as a cursor must, each with a value of its own.
+ORDERED = {
+    **dict.fromkeys((Kind.INTEGER, Kind.DECIMAL, Kind.FLOAT), "0"),
+    **dict.fromkeys((Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ), "2000-01-01 00:00:00"),
+}
+# A transaction has its now() before it writes, and so before any snapshot lists it. Its lock shows it to all.
+LIST_OPEN = """
+    SELECT l.pid || ' ' || virtualxid FROM pg_locks l JOIN pg_stat_activity a USING (pid)
+    WHERE locktype = 'virtualxid' AND granted AND virtualxid = virtualtransaction AND pid <> pg_backend_pid()
+      AND datname = current_database() AND usesysid IS NOT NULL AND application_name NOT IN (:reader, :own)
+    UNION ALL
+    SELECT 'prepared' FROM pg_prepared_xacts WHERE database = current_database()
+"""
+
+
 class CopyReader:
+    sift: Sift | None = None
+    keeps_snapshot = False
+
     def __init__(
         self, database: "PostgreSQL", relation: str, columns: Sequence[Column], key: Sequence[str] = ()
     ) -> None:
         self.database = database
-        self.relation = relation
+        self.source = f"{relation} AS source({', '.join(f'c{index}' for index in range(len(columns)))})"
+        self.condition = "true"
+        self.places = {column.name: index for index, column in enumerate(columns)}
         self.columns = columns
-        self.names = [column.name for column in columns]
+        self.names: Sequence[str] = [column.name for column in columns]
         self.key = key
         self.chosen: list[int] = []
 
     def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
-        self.chosen = [self.names.index(name) for name in wanted]
+        self.chosen = [self.places[name] for name in wanted]
         return [self.columns[index] for index in self.chosen]
 
     def batches(self) -> Iterator[Batch]:
-        aliases = ", ".join(f"c{index}" for index in range(len(self.names)))
-        chosen = ", ".join(f"c{index}" for index in self.chosen)
-        select = f"SELECT {chosen} FROM {self.relation} AS source({aliases})"
+        names = [self.columns[index].name for index in self.chosen]
+        if sift := self.sift:
+            batches = (rows.select(names).filter(sift(rows)) for rows in self.scan())
+        else:
+            batches = self._read(self.chosen)
         position = 1
+        for data in filter(len, batches):
+            yield Batch(data, number_rows(position, len(data)))
+            position += len(data)
+        if not self.keeps_snapshot:
+            self.database.execute("ROLLBACK")
+
+    def scan(self) -> Iterator[pa.RecordBatch]:
+        return self._read([self.places[name] for name in self.names])
+
+    def sample(self, name: str, expected: Kind | None) -> tuple[Column, pa.StringArray]:
+        column = self.columns[self.places[name]]
+        if column.kind in ORDERED:
+            # The type says it all, and a query need not be run to learn it.
+            return column, pa.array([ORDERED[column.kind]])
+        alias = f"c{self.places[name]}"
+        sql = f"SELECT {alias}::text FROM {self.source} WHERE {alias} IS NOT NULL LIMIT {SAMPLE_ROWS}"
+        return column, pa.array([text for (text,) in self.database.query(sql)], pa.string())
+
+    def narrow(self, name: str, kind: Kind, lowest: str) -> None:
+        alias = f"c{self.places[name]}"
+        match self.columns[self.places[name]].kind, kind:
+            case Kind.DATE | Kind.TIMESTAMP | Kind.TIMESTAMPTZ, Kind.TIMESTAMP:
+                bound = f"timestamp '{datetime.fromisoformat(lowest)}'"
+            case Kind.INTEGER | Kind.DECIMAL, Kind.DECIMAL:
+                bound = str(floor(Decimal(lowest)))
+            case _:
+                return
+        self.condition = f"({alias} >= {bound} OR {alias} IS NULL)"
+
+    def watch_writers(self, name: str, claim: UUID) -> Writers:
+        database, place = self.database, self.places[name]
+        value = f"c{place}"
+        if self.columns[place].kind is Kind.BINARY:
+            highest = f"'0x' || max(encode({value}, 'hex') COLLATE \"C\")"
+        elif self.columns[place].kind in ORDERED:
+            highest = f"max({value})::text"
+        else:
+            # Numbers sort by their length first. Times in odd spellings only hold the floor lower.
+            highest = f'(max(ARRAY[lpad(length({value}::text)::text, 9), {value}::text] COLLATE "C"))[2]'
+        [(noted,)] = database.query(f"SELECT {highest} FROM {self.source} WHERE {self.condition}")
+        database.execute("ROLLBACK")
+        deadline = time.monotonic() + MOMENT_SECONDS
+        still_open = self._list_open(claim)
+        while still_open and time.monotonic() < deadline:
+            database.monitor.stopped.wait(0.02)
+            still_open &= self._list_open(claim)
+        database.begin_reading()
+        return Writers(noted, still_open)
+
+    def read_clock(self) -> datetime:
+        now: datetime = self.database.query("SELECT clock_timestamp()")[0][0]
+        return now
+
+    def _list_open(self, claim: UUID) -> frozenset[str]:
+        found = self.database.query(LIST_OPEN, reader=READER, own=tag(claim))
+        return frozenset(name for (name,) in found)
+
+    def _read(self, places: Sequence[int]) -> Iterator[pa.RecordBatch]:
+        chosen = ", ".join(f"c{index}" for index in places)
+        select = f"SELECT {chosen} FROM {self.source} WHERE {self.condition}"
         # Quoting every value keeps a leading U+FEFF from being taken for a byte-order mark.
         for chunk in self._read_chunks(f"COPY ({select}) TO STDOUT (FORMAT csv, FORCE_QUOTE *)"):
-            for data in self._parse(chunk).to_batches():
-                yield Batch(data, number_rows(position, len(data)))
-                position += len(data)
-        self.database.execute("ROLLBACK")
+            yield from self._parse(chunk, [self.columns[index].name for index in places]).to_batches()
 
     def _read_chunks(self, statement: str) -> Iterator[bytearray]:
         """The server sends one row a message, so each chunk holds whole rows."""
@@ -52,8 +140,7 @@ class CopyReader:
             if chunk:
                 yield chunk
 
-    def _parse(self, chunk: bytearray) -> pa.Table:
-        names = [self.names[index] for index in self.chosen]
+    def _parse(self, chunk: bytearray, names: list[str]) -> pa.Table:
         return csv.read_csv(
             pa.py_buffer(chunk),
             csv.ReadOptions(column_names=names, block_size=len(chunk) + 1, use_threads=False),

@@ -21,7 +21,7 @@ from apps.engine import guard
 from apps.engine.columns import Column
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.database import Database, TableInfo, TableName, quote, quote_all
-from apps.engine.connectors.reader import Reader
+from apps.engine.connectors.reader import CursorReader
 from apps.engine.connectors.sqlite import types
 from apps.engine.connectors.sqlite.errors import is_busy, translate
 from apps.engine.connectors.sqlite.reading import RowReader
@@ -48,6 +48,7 @@ class SQLite(Database):
     one_writer = True
     _connection: sqlite3.Connection | None = None
     _read_only = False
+    _queries = 0
     _lock_wait_seconds = LOCK_WAIT_SECONDS
 
     @cached_property
@@ -65,6 +66,9 @@ class SQLite(Database):
         except (sqlite3.Error, MemoryError, OverflowError) as error:
             self.monitor.check()
             raise translate(error, self.endpoint) from None
+
+    def forgo_writing(self) -> None:
+        self._read_only = True
 
     def cancel(self) -> None:
         if self._connection is not None:
@@ -128,9 +132,10 @@ class SQLite(Database):
                     raise
                 raise CommitInDoubt(translate(error, self.endpoint).message) from None
 
-    def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> Reader:
+    def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> CursorReader:
         self._read_only = True
-        self.execute("BEGIN")
+        if not self.in_transaction:
+            self.execute("BEGIN")
         # The first read takes the snapshot, and may have to wait for a writer.
         self.query("SELECT count(*) FROM sqlite_master")
         if source.query is not None:
@@ -143,15 +148,19 @@ class SQLite(Database):
         columns = {quote(column.name): column for column in self._list_columns(table.name)}
         return RowReader(self, table.name.sql, columns, table.key)
 
-    def _read_query(self, query: str, parameters: Mapping[str, Any]) -> Reader:
+    def _read_query(self, query: str, parameters: Mapping[str, Any]) -> CursorReader:
         # The result is read twice, once to prove its types, so it is kept in a table that converts nothing.
-        view = TableName("temp", "towpath_query")
+        self._queries += 1
+        view, result = (
+            TableName("temp", f"towpath_query{self._queries}"),
+            f"temp.towpath_result{self._queries}",
+        )
         self.execute(f"CREATE VIEW {view.sql} AS {bind(query, self.system, parameters, lambda _: 'NULL')}")
         columns = {f"c{index}": column for index, column in enumerate(self._list_columns(view))}
-        self.execute(f"CREATE TABLE temp.towpath_result ({', '.join(columns)})")
+        self.execute(f"CREATE TABLE {result} ({', '.join(columns)})")
         with self.calling() as connection:
-            self._run(connection, f"INSERT INTO temp.towpath_result {query}", parameters)
-        return RowReader(self, "temp.towpath_result", columns)
+            self._run(connection, f"INSERT INTO {result} {query}", parameters)
+        return RowReader(self, result, columns)
 
     def locate(self, table: str) -> TableName:
         asked = TableName.parse(table)

@@ -2,13 +2,18 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
+from decimal import Decimal
+from itertools import compress
 from typing import TYPE_CHECKING, Any
+from uuid import UUID
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Batch, Column, Kind, Reject
 from apps.engine.connectors.base import BATCH_BYTES, BATCH_ROWS, number_rows
+from apps.engine.connectors.reader import SAMPLE_ROWS, Sift
 from apps.engine.values.casts import cast
 from apps.engine.values.typed import from_arrow
 
@@ -34,6 +39,13 @@ def _spell_one(value: Any) -> str | None:
 def _spell(values: Sequence[Any]) -> pa.StringArray:
     if len(_find_types(values)) == 1:
         return from_arrow(pa.array(values))
+    return pa.array(list(map(_spell_one, values)), pa.string())
+
+
+def _spell_alike(values: Sequence[Any]) -> pa.StringArray:
+    """Each value's text is the same whatever its neighbours are."""
+    if _find_types(values) in ({str}, {int}):
+        return pa.array(values).cast(pa.string())
     return pa.array(list(map(_spell_one, values)), pa.string())
 
 
@@ -73,6 +85,9 @@ class _Evidence:
 
 
 class RowReader:
+    sift: Sift | None = None
+    keeps_snapshot = False
+
     def __init__(
         self,
         database: "SQLite",
@@ -83,7 +98,8 @@ class RowReader:
         """`columns` are by their SQL names in `relation`, which must give the same rows each time."""
         self.database = database
         self.relation = relation
-        self.names = [column.name for column in columns.values()]
+        self.condition = "1"
+        self.names: Sequence[str] = [column.name for column in columns.values()]
         self.key = key
         self.declared = {column.name: (sql, column) for sql, column in columns.items()}
         self.chosen: list[Column] = []
@@ -108,7 +124,7 @@ class RowReader:
     def batches(self) -> Iterator[Batch]:
         names = [column.name for column in self.chosen]
         position = 1
-        for columns in self._fetch(names):
+        for columns in self._fetch_sifted(names):
             arrays = [
                 _spell(values) if column.kind in STORED else cast(_spell(values), TEXT, column).values
                 for values, column in zip(columns, self.chosen, strict=True)
@@ -116,13 +132,54 @@ class RowReader:
             data = pa.record_batch(arrays, names)
             yield self._reject_stray_bytes(Batch(data, number_rows(position, len(data))), columns)
             position += len(data)
-        self.database.execute("ROLLBACK")
+        if not self.keeps_snapshot:
+            self.database.execute("ROLLBACK")
+
+    def scan(self) -> Iterator[pa.RecordBatch]:
+        return map(self._spell_rows, self._fetch(self.names))
+
+    def sample(self, name: str, expected: Kind | None) -> tuple[Column, pa.StringArray]:
+        sql, column = self.declared[name]
+        found = self.database.query(
+            f"SELECT {sql} FROM {self.relation} WHERE {sql} <> '' LIMIT {SAMPLE_ROWS}"
+        )
+        return column, _spell_alike([value for (value,) in found])
+
+    def narrow(self, name: str, kind: Kind, lowest: str) -> None:
+        # Dates come in many spellings, which do not sort as text. The margins cover SQLite's rounding.
+        sql = self.declared[name][0]
+        if kind is Kind.TIMESTAMP:
+            bound = f"julianday('{datetime.fromisoformat(lowest)}') - 0.0001"
+            below = f"{sql} GLOB '[0-9][0-9][0-9][0-9]-*' AND julianday({sql}) < {bound}"
+        elif kind is Kind.DECIMAL:
+            number = float(Decimal(lowest))
+            below = f"typeof({sql}) IN ('integer', 'real') AND {sql} < {number - abs(number) / 1e12!r}"
+        else:
+            return
+        self.condition = f"NOT coalesce({below}, 0)"
+
+    def watch_writers(self, name: str, claim: UUID) -> None:
+        """Other connections' transactions cannot be seen."""
+
+    def read_clock(self) -> datetime:
+        return datetime.now(UTC)
+
+    def _spell_rows(self, columns: Sequence[Sequence[Any]]) -> pa.RecordBatch:
+        return pa.record_batch(list(map(_spell_alike, columns)), list(self.names))
+
+    def _fetch_sifted(self, names: Sequence[str]) -> Iterator[list[tuple[Any, ...]]]:
+        if not self.sift:
+            yield from self._fetch(names)
+            return
+        for columns in self._fetch(self.names):
+            if any(wanted := self.sift(self._spell_rows(columns)).to_pylist()):
+                yield [tuple(compress(columns[self.names.index(name)], wanted)) for name in names]
 
     def _fetch(self, names: Sequence[str]) -> Iterator[list[tuple[Any, ...]]]:
         """Batches of rows, each as a list of columns."""
         chosen = ", ".join(self.declared[name][0] for name in names)
         with self.database.calling() as connection:
-            cursor = connection.execute(f"SELECT {chosen} FROM {self.relation}")
+            cursor = connection.execute(f"SELECT {chosen} FROM {self.relation} WHERE {self.condition}")
             rows: list[Any] = []
             size, step = 0, 1
             while fetched := cursor.fetchmany(step):

@@ -1,0 +1,189 @@
+"""Follows one cursor column through one read."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+from uuid import UUID
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from apps.engine.columns import Kind, fold_name
+from apps.engine.connectors.reader import CursorReader, Reader
+from apps.engine.errors import StepError
+from apps.engine.incremental.hashes import Overlap, Seen, hash_rows, reaches
+from apps.engine.incremental.scales import SCALES, TIME, as_scalar, choose_scale, find_highest, place_moment
+from apps.engine.job import Window
+from apps.engine.monitor import Monitor
+
+# A time with no zone may be local time, which is at most this far ahead of UTC.
+ZONE_SECONDS = 14 * 3600
+RESET = "Reset the workflow, or set its watermark by hand."
+
+
+@dataclass(frozen=True)
+class CursorState:
+    column: str
+    scale: str | None = None
+    watermark: str | None = None
+    floor: int | None = None  # every row below this position has been dealt with
+    names: list[str] = field(default_factory=list)  # the columns that were hashed
+    hashes: str = ""
+    unplaced: str = ""  # the hashes of rows whose cursor is missing or unreadable
+    # A position that the floor may rise toward once these transactions have ended.
+    hoped: int | None = None
+    awaited: list[str] = field(default_factory=list)
+
+
+def find_column(reader: Reader, name: str) -> str:
+    if name in reader.names:
+        return name
+    alike = [other for other in reader.names if fold_name(other) == fold_name(name)]
+    if len(alike) != 1:
+        message = f"The source has no one column {name}. Name one of: {', '.join(reader.names)}."
+        raise StepError("missing_column", message)
+    return alike[0]
+
+
+class Cursor:
+    def __init__(
+        self, reader: CursorReader, column: str, lookback: str | None, state: dict[str, Any] | None
+    ) -> None:
+        self.reader = reader
+        self.column = find_column(reader, column)
+        self.old = old = CursorState(**state) if state else CursorState(self.column)
+        if fold_name(old.column) != fold_name(self.column):
+            message = f"The watermark is a value of {old.column}, but the step now follows {column}. {RESET}"
+            raise StepError("cursor_changed", message)
+        earlier = SCALES.get(old.scale or "")
+        self.declared, sample = reader.sample(self.column, earlier and earlier.kind)
+        self.scale = choose_scale(self.declared, sample, earlier)
+        if earlier and earlier is not self.scale:
+            message = f"The watermark is a {earlier.name}, but {column} is now a {self.scale.name}. {RESET}"
+            raise StepError("cursor_changed", message)
+        whole_days = self.declared.kind is Kind.DATE or pc.max(pc.utf8_length(sample)).as_py() == 10
+        default = "1000" if self.scale is not TIME else "1d" if whole_days else "10m"
+        self.lookback = self.scale.measure(lookback or default, self.column)
+        self.top = self.scale.place_one(old.watermark)
+        self.ceiling: int | None = None  # no late commit can land below it, less the lookback
+        self.pinned = False
+        self.hoped, self.awaited = old.hoped, old.awaited
+        self.seen = Seen(old.hashes, old.unplaced)
+        self.overlap = Overlap(self.column)
+        self.now: int | None = None
+        self.new_unplaced = self.new_future = 0
+
+    @property
+    def floor(self) -> int | None:
+        if self.top is None or self.pinned:
+            return self.old.floor
+        floor = (self.top if self.ceiling is None else min(self.top, self.ceiling)) - self.lookback
+        return floor if self.old.floor is None else max(floor, self.old.floor)
+
+    def narrow(self, lowest: int | None) -> None:
+        if lowest is not None:
+            self.reader.narrow(self.column, self.scale.kind, self.scale.spell(lowest))
+
+    def resume(self, *, repeatable: bool) -> None:
+        """Read on from the old floor. `repeatable` says that loading a row again does no harm."""
+        if self.seen and (gone := [name for name in self.old.names if name not in self.reader.names]):
+            if not repeatable:
+                raise StepError(
+                    "columns_changed",
+                    f"The source has lost the column {', '.join(gone)}, so its newest rows cannot be told "
+                    f"from those already loaded. Set the watermark by hand (it is {self.old.watermark}) to "
+                    "go on from there, or use Truncate and Reset.",
+                )
+            self.seen = Seen()
+        self.narrow(self.old.floor)
+
+    def await_writers(self, claim: UUID) -> None:
+        """Let the floor rise only past what no open transaction can still add to. Call it before any read."""
+        if (writers := self.reader.watch_writers(self.column, claim)) is None:
+            return
+        highest = self.scale.place_one(writers.highest)
+        if self.scale is TIME and writers.highest is not None:
+            now = place_moment(self.reader.read_clock())
+            highest = now if highest is None else min(highest, now)
+        if not writers.still_open:
+            self.ceiling, self.hoped, self.awaited = highest, None, []
+        elif not writers.still_open & set(self.awaited):
+            self.ceiling, self.hoped, self.awaited = self.hoped, highest, sorted(writers.still_open)
+        self.pinned = self.ceiling is None
+
+    def start_clock(self) -> None:
+        self.now = place_moment(self.reader.read_clock()) if self.scale is TIME else None
+
+    def sift(self, rows: pa.RecordBatch) -> pa.BooleanArray:
+        """Which rows are new."""
+        positions = self.scale.place(rows[self.column])
+        near = reaches(positions, self.old.floor)
+        positions, rows = positions.filter(near), rows.filter(near)
+        hashes, new = None, pa.repeat(True, len(rows))
+        if self.seen:
+            hashes = hash_rows(rows.select(self.old.names))
+            new = pa.array([not self.seen.take(value) for value in hashes.to_pylist()], pa.bool_())
+        past = positions
+        if self.now is not None:
+            past = positions.filter(pc.less_equal(positions, as_scalar(self.now)))
+            slack = 0 if self.declared.kind is Kind.TIMESTAMPTZ else ZONE_SECONDS * TIME.unit
+            self.new_future += pc.greater(positions.filter(new), as_scalar(self.now + slack)).true_count
+        self.new_unplaced += positions.filter(new).null_count
+        if (highest := find_highest(past)) is not None:
+            self.top = highest if self.top is None else max(self.top, highest)
+        self.overlap.add(positions, rows, hashes if self.old.names == rows.schema.names else None, self.floor)
+        return pc.replace_with_mask(near, near, new)
+
+    def confine(self, window: Window) -> None:
+        """Read a range and nothing else."""
+        start, end = (
+            self.scale.parse(typed, f"The range's {edge}", self.column) if typed and typed.strip() else None
+            for edge, typed in (("start", window.start), ("end", window.end))
+        )
+        if start is not None and end is not None and start >= end:
+            raise StepError("bad_range", "The range must end after it starts. The end itself is left out.")
+
+        def sift(rows: pa.RecordBatch) -> pa.BooleanArray:
+            positions = self.scale.place(rows[self.column])
+            inside = pc.and_(positions.is_valid(), reaches(positions, start))
+            return inside if end is None else pc.and_not(inside, reaches(positions, end))
+
+        self.narrow(start)
+        self.reader.sift = sift
+
+    def set_by_hand(self, typed: str, earlier: dict[str, Any] | None) -> CursorState:
+        position = self.scale.parse(typed, "The watermark", self.column)
+        state = CursorState(self.column, self.scale.name, self._spell(position), position + 1)
+        # Rows with no cursor are not after any value, so those that were loaded must stay known.
+        if earlier and earlier["column"] == self.column and set(earlier["names"]) <= set(self.reader.names):
+            return replace(state, names=earlier["names"], unplaced=earlier["unplaced"])
+        return state
+
+    def conclude(self, monitor: Monitor) -> CursorState:
+        if self.new_unplaced:
+            monitor.warn(
+                f"{_count(self.new_unplaced)} a missing or unreadable {self.column}. Such rows are loaded, "
+                "and every run must read them again to see if they have changed."
+            )
+        if self.new_future:
+            monitor.warn(
+                f"{_count(self.new_future)} a {self.column} in the future. Such rows are loaded, and do not "
+                "move the watermark."
+            )
+        return CursorState(
+            self.column,
+            None if self.top is None else self.scale.name,
+            None if self.top is None else self._spell(self.top),
+            self.floor,
+            list(self.reader.names),
+            *self.overlap.finish(self.floor),
+            self.hoped,
+            self.awaited,
+        )
+
+    def _spell(self, position: int) -> str:
+        zoned = self.scale is TIME and self.declared.kind is Kind.TIMESTAMPTZ
+        return self.scale.spell(position) + ("+00" if zoned else "")
+
+
+def _count(rows: int) -> str:
+    return "1 row has" if rows == 1 else f"{rows:,} rows have"

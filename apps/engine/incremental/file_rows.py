@@ -1,0 +1,118 @@
+"""Follows a cursor column through files.
+
+How a file's values are spelled depends on the columns that they are bound for. So the files are read twice,
+side by side: once as they were written, to choose rows, and once for the target.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from datetime import UTC, datetime
+from uuid import UUID
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from apps.engine.columns import Batch, Column, Kind
+from apps.engine.connectors import connect
+from apps.engine.connectors.base import Connector
+from apps.engine.connectors.reader import SAMPLE_ROWS, Sift, Writers
+from apps.engine.definition.copy import SourceSpec
+from apps.engine.errors import StepError
+from apps.engine.incremental.files import as_store, check_unchanged
+from apps.engine.incremental.scales import BY_KIND
+from apps.engine.monitor import Monitor
+
+
+class FileRows:
+    key: Sequence[str] = ()
+    sift: Sift | None = None
+    keeps_snapshot = False
+
+    def __init__(self, source: Connector, spec: SourceSpec) -> None:
+        self.store, self.spec = as_store(source, spec), spec
+        self.files = self.store.list_files(spec.path or "")
+        self.reader = self.store.read_files(self.files, spec)
+        self.names = self.reader.names
+        self.cursor = Column("")
+
+    def sample(self, name: str, expected: Kind | None) -> tuple[Column, pa.StringArray]:
+        if expected is None:
+            with self._connect_quietly() as store:
+                [guessed] = as_store(store, self.spec).read_files(self.files, self.spec).select({name: None})
+            expected = BY_KIND[guessed.kind].kind if guessed.kind in BY_KIND else Kind.TEXT
+        self.cursor = Column(name, expected)
+        for batch in self._read_as_written():
+            if len(values := batch.data[name].drop_null()):
+                if expected is Kind.TEXT and any(values.to_pylist()):
+                    raise StepError(
+                        "bad_cursor",
+                        f"Not every value of {name} is a time, or a number, so it cannot say which rows are "
+                        "new. Mend the file, name another column, or use `files: true`.",
+                    )
+                return self.cursor, values.filter(pc.not_equal(values, ""))[:SAMPLE_ROWS]
+        return self.cursor, pa.array([], pa.string())
+
+    def narrow(self, name: str, kind: Kind, lowest: str) -> None:
+        """A file is always read whole."""
+
+    def watch_writers(self, name: str, claim: UUID) -> Writers | None:
+        return None
+
+    def read_clock(self) -> datetime:
+        return datetime.now(UTC)
+
+    def scan(self) -> Iterator[pa.RecordBatch]:
+        return (batch.data for batch in self._read_as_written())
+
+    def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
+        return self.reader.select(wanted)
+
+    def batches(self) -> Iterator[Batch]:
+        order: dict[str, int] = {}
+        reached = (-1, 0)
+        unwanted: list[tuple[str, pa.Array]] = []
+        with closing(self._judge()) as verdicts:  # type: ignore[type-var]
+            for batch in self.reader.batches():
+                lines = [pc.max(batch.lines).as_py() or 0, *(reject.line or 0 for reject in batch.rejects)]
+                last = (order.setdefault(batch.file, len(order)), max(lines))
+                while reached < last and (verdict := next(verdicts, None)):
+                    file, line, old = verdict
+                    reached = (order.setdefault(file, len(order)), line)
+                    unwanted.append((file, old))
+                here = [old for file, old in unwanted if file == batch.file]
+                yield _leave_out(batch, pa.chunked_array(here, pa.int64()).combine_chunks())
+                unwanted = [
+                    (f, old) for f, old in unwanted if len(old) and (order[f], old[-1].as_py()) > last
+                ]
+        check_unchanged(self.store, self.spec, self.files)
+
+    def _judge(self) -> Iterator[tuple[str, int, pa.Array]]:
+        """For each batch: its file, its last line, and the lines that are not wanted."""
+        assert self.sift
+        for batch in self._read_as_written():
+            if len(pc.unique(batch.lines)) < len(batch.lines):
+                message = (
+                    f"{batch.file} has several rows on a line. Use `files: true` in the place of `column`."
+                )
+                raise StepError("bad_cursor", message)
+            old = batch.lines.filter(pc.invert(self.sift(batch.data)))
+            yield batch.file, pc.max(batch.lines).as_py() or 0, old
+
+    def _read_as_written(self) -> Iterator[Batch]:
+        with self._connect_quietly() as store:
+            reader = as_store(store, self.spec).read_files(self.files, self.spec)
+            reader.select({name: Column(name) for name in self.names} | {self.cursor.name: self.cursor})
+            yield from reader.batches()
+
+    def _connect_quietly(self) -> Connector:
+        """A second look must not be counted or logged again."""
+        monitor = Monitor()
+        monitor.stopped = self.store.monitor.stopped
+        return connect(self.store.endpoint, monitor)
+
+
+def _leave_out(batch: Batch, lines: pa.Array) -> Batch:
+    kept = pc.invert(pc.is_in(batch.lines, lines))
+    gone = set(lines.to_pylist()) if batch.rejects else set()
+    rejects = tuple(reject for reject in batch.rejects if reject.line not in gone)
+    return Batch(batch.data.filter(kept), batch.lines.filter(kept), batch.file, rejects)

@@ -1,0 +1,100 @@
+"""Finds the files that are new or have changed. A file is known by its content, whatever its name."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from apps.engine.connectors.base import Connector
+from apps.engine.connectors.reader import Reader
+from apps.engine.connectors.store import FileStore
+from apps.engine.definition.copy import CopySpec, SourceSpec
+from apps.engine.errors import StepError
+from apps.engine.files import SourceFile
+from apps.engine.incremental.selection import Selection
+from apps.engine.job import Job
+from apps.engine.monitor import FileEvent
+
+
+def as_store(source: Connector, spec: SourceSpec) -> FileStore:
+    if not isinstance(source, FileStore) or spec.path is None:
+        message = (
+            f"Connection {source.endpoint.name} cannot be read this way. A `path` needs a folder, and a "
+        )
+        raise StepError("bad_source", message + "`table` or a `query` needs a database.")
+    return source
+
+
+def _stamp(file: SourceFile) -> str:
+    return f"{file.size} {file.modified}"
+
+
+def check_unchanged(store: FileStore, spec: SourceSpec, files: Sequence[SourceFile]) -> None:
+    stamps = {file.path: _stamp(file) for file in store.list_files(spec.path or "", missing_ok=True)}
+    for file in files:
+        if stamps.get(file.path) != _stamp(file):
+            message = f"{file.path} changed while it was being read. Run again when it is complete."
+            raise StepError("file_changed", message, transient=True)
+
+
+class NewFiles(Selection):
+    def __init__(self, source: Connector, spec: CopySpec, job: Job, state: dict[str, Any]) -> None:
+        assert spec.incremental
+        self.store, self.spec, self.monitor = as_store(source, spec.source), spec, job.monitor
+        self.merges = spec.target.mode == "merge"
+        self.on_change = spec.incremental.changed_files or ("load" if self.merges else "fail")
+        self.files = self.store.list_files(spec.source.path or "", missing_ok=True)
+        # By path, the stamp and digest of the last look. A digest outlives its file, which may be sent again.
+        self.known: dict[str, list[str]] = dict(state.get("paths", {}))
+        self.digests: set[str] = set(state.get("digests", ()))
+        self.chosen: list[SourceFile] = []
+        self.watermark: str | None = state.get("watermark")
+
+    def has_work(self) -> bool:
+        return any(verdict != "same" for _, verdict in self._judge())
+
+    def open(self) -> Reader | None:
+        for file, verdict in self._judge():
+            if verdict == "changed" and self.on_change == "fail":
+                raise StepError(
+                    "loaded_file_changed",
+                    f"{file.path} has changed since it was loaded, and loading it again could repeat its "
+                    "rows. Add `changed_files: load` to `incremental` if all its rows are new, or "
+                    "`changed_files: skip`, or use `mode: merge`.",
+                )
+            if verdict == "new" or (verdict == "changed" and self.on_change == "load"):
+                self.chosen.append(file)
+                continue
+            why = (
+                "it has changed since it was loaded"
+                if verdict == "changed"
+                else "its content was loaded before"
+            )
+            self.monitor.log(f"Skipped {file.path}: {why}.")
+            self.monitor.file_events.append(
+                FileEvent("skipped", self.store.endpoint.name, file.path, file.size)
+            )
+        return self.store.read_files(self.chosen, self.spec.source) if self.chosen else None
+
+    def conclude(self) -> dict[str, Any]:
+        if self.chosen:
+            check_unchanged(self.store, self.spec.source, self.chosen)
+            self.watermark = self.chosen[-1].path
+        return {"paths": self.known, "digests": sorted(self.digests), "watermark": self.watermark}
+
+    def _judge(self) -> Iterator[tuple[SourceFile, str]]:
+        """Each file that was touched since the last look, and whether it is new, changed or the same."""
+        before = {path: digest for path, (_, digest) in self.known.items()}
+        touched = [file for file in self.files if self.known.get(file.path, [""])[0] != _stamp(file)]
+        for file in touched:
+            self.monitor.check()
+            self.known[file.path] = [_stamp(file), file.digest()]
+        arrived = {self.known[file.path][1] for file in touched}
+        for file in touched:
+            digest, earlier = self.known[file.path][1], before.get(file.path)
+            # What a name held may have moved on to another, as when files are rotated.
+            changed = earlier is not None and earlier not in arrived
+            # In a merge, going back to an older content is a change like any other.
+            if digest in self.digests and not (changed and self.merges):
+                yield file, "same"
+            else:
+                yield file, "changed" if changed else "new"
+            self.digests.add(digest)

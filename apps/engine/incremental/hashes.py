@@ -1,0 +1,122 @@
+"""Remembers the rows near the watermark by 8-byte hashes, so that reading them again doubles none."""
+
+from array import array
+from base64 import b64decode, b64encode
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Sequence
+from hashlib import blake2b
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from apps.engine.errors import StepError
+from apps.engine.incremental.scales import as_scalar
+
+# Rows wait unhashed up to this size, since the floor soon passes most of them.
+WAITING_BYTES = 16 * 1024 * 1024
+MAX_HASHES = 20_000_000
+
+
+def _wrap(data: bytes) -> pa.Array:
+    return pa.Array.from_buffers(pa.uint64(), len(data) // 8, [None, pa.py_buffer(data)])
+
+
+def hash_rows(rows: pa.RecordBatch) -> pa.Array:
+    # UTF-8 never holds these two bytes, so no values can run together or pass for NULL.
+    parts = [column.cast(pa.binary()) for column in rows.columns]
+    joined = pc.binary_join_element_wise(*(part.fill_null(b"\xfe") for part in parts), b"\xff")
+    return _wrap(b"".join([blake2b(row, digest_size=8).digest() for row in joined.to_pylist()]))
+
+
+def pack(hashes: Sequence[pa.Array]) -> str:
+    whole = pa.concat_arrays([_wrap(b""), *hashes])
+    return b64encode(whole.buffers()[1][: 8 * len(whole)]).decode() if len(whole) else ""
+
+
+def reaches(positions: pa.Array, floor: int | None) -> pa.BooleanArray:
+    """A row with no position can never be left behind."""
+    if floor is None:
+        return pa.repeat(True, len(positions))
+    return pc.greater_equal(positions, as_scalar(floor)).fill_null(True)
+
+
+class Seen:
+    """The last run's hashes. Each stands for one row, so that identical rows are counted."""
+
+    def __init__(self, *packed: str) -> None:
+        ordered = _wrap(b"".join(map(b64decode, packed))).sort()
+        self.hashes = array(
+            "Q", ordered.buffers()[1].to_pybytes()[: 8 * len(ordered)] if len(ordered) else b""
+        )
+        self.taken = array("I", bytes(4 * len(ordered)))
+
+    def __bool__(self) -> bool:
+        return bool(self.hashes)
+
+    def take(self, value: int) -> bool:
+        first = bisect_left(self.hashes, value)
+        if first == len(self.hashes):
+            return False
+        place = first + self.taken[first]
+        if place == len(self.hashes) or self.hashes[place] != value:
+            return False
+        self.taken[first] += 1
+        return True
+
+
+class Overlap:
+    """Collects the hashes of the rows from a rising floor up."""
+
+    def __init__(self, column: str) -> None:
+        self.column = column
+        self.waiting: deque[tuple[pa.Array, pa.RecordBatch]] = deque()
+        self.hashed: list[tuple[pa.Array, pa.Array]] = []
+        self.count = 0
+        self.next_sweep = 100_000
+
+    def add(
+        self, positions: pa.Array, rows: pa.RecordBatch, hashes: pa.Array | None, floor: int | None
+    ) -> None:
+        if hashes is None:
+            self.waiting.append((positions, rows))
+        else:
+            self._keep(positions, hashes, floor)
+        while sum(rows.nbytes for _, rows in self.waiting) > WAITING_BYTES:
+            self._hash_oldest(floor)
+
+    def finish(self, floor: int | None) -> tuple[str, str]:
+        """The packed hashes of the rows with a position, and of those without."""
+        while self.waiting:
+            self._hash_oldest(floor)
+        self._sweep(floor)
+        return (
+            pack([hashes.filter(positions.is_valid()) for positions, hashes in self.hashed]),
+            pack([hashes.filter(positions.is_null()) for positions, hashes in self.hashed]),
+        )
+
+    def _hash_oldest(self, floor: int | None) -> None:
+        positions, rows = self.waiting.popleft()
+        if (near := reaches(positions, floor)).true_count:
+            self._keep(positions.filter(near), hash_rows(rows.filter(near)), floor)
+
+    def _keep(self, positions: pa.Array, hashes: pa.Array, floor: int | None) -> None:
+        self.hashed.append((positions, hashes))
+        self.count += len(hashes)
+        if self.count > self.next_sweep:
+            self._sweep(floor)
+            self.next_sweep = 2 * self.count + 100_000
+
+    def _sweep(self, floor: int | None) -> None:
+        self.hashed = [
+            (positions.filter(near), hashes.filter(near))
+            for positions, hashes in self.hashed
+            if (near := reaches(positions, floor)).true_count
+        ]
+        self.count = sum(len(hashes) for _, hashes in self.hashed)
+        if self.count > MAX_HASHES:
+            raise StepError(
+                "overlap_too_large",
+                f"Over {MAX_HASHES:,} rows have no {self.column} or could still be joined by late ones. Name "
+                "a finer column, shorten `lookback`, or end the source's long transactions.",
+            )

@@ -1,0 +1,77 @@
+"""Loads the rows that an earlier attempt rejected, where that can neither double nor set back a row."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import pyarrow as pa
+
+from apps.engine.columns import Batch, Column, Reject
+from apps.engine.connectors.base import BATCH_BYTES, BATCH_ROWS
+from apps.engine.definition.copy import CopySpec
+from apps.engine.errors import StepError
+from apps.engine.job import Reload
+from apps.engine.ledger import Record
+
+
+def refuse(why: str) -> StepError:
+    return StepError("reload_refused", f"The rejected rows cannot be loaded again. {why}")
+
+
+def check_history(history: Sequence[Record], spec: CopySpec, reload: Reload) -> None:
+    if spec.target.mode == "replace":
+        raise refuse("A replace would keep only them. Run the step again.")
+    if not history:
+        raise refuse("Their attempt committed nothing to this target. Run the step again.")
+    later = [record.summary for record in history[1:]]
+    if any(summary.get("reloaded") == str(reload.claim) for summary in later):
+        raise refuse("That has been done once already.")
+    if any(summary.get("write") in ("reset", "watermark") for summary in later):
+        raise refuse("The watermark has been reset or set since, so the source will bring them again.")
+    for summary in later:
+        changed = summary["counts"]["received"] or summary["counts"]["deleted"]
+        if changed and spec.target.mode == "merge":
+            raise refuse("A later load may have brought newer versions. Use Set Range or Reset to read them.")
+        if changed and summary.get("write") != "reload" and not summary.get("only_new"):
+            raise refuse("A later load read the same part of the source, and may have brought them.")
+    if history[0].summary.get("write") == "range" and spec.target.mode == "append" and later:
+        raise refuse("They came from a range, which a later load may have covered.")
+
+
+class RejectedRows:
+    """A reader of rejected rows. Every column is text."""
+
+    key: Sequence[str] = ()
+
+    def __init__(self, reload: Reload, expected: int) -> None:
+        self.reload = reload
+        self.names: Sequence[str] = []
+        count = 0
+        for count, reject in enumerate(reload.read(), 1):  # noqa: B007
+            # Such a row still has its file's own spellings, which plain text would misread.
+            unread = reject.code == "stray_bytes" or "`decimal_mark`" in reject.reason
+            if unread or not reject.row or (self.names and set(reject.row) != set(self.names)):
+                place = f"{reject.file}, line {reject.line}" if reject.file else f"row {reject.line}"
+                raise refuse(f"The one at {place} could not be read into columns. Mend the source.")
+            self.names = self.names or list(reject.row)
+        if not count or count != expected:
+            raise refuse(f"That attempt rejected {expected:,}, and {count:,} are kept.")
+        self.chosen = list(self.names)
+
+    def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
+        self.chosen = list(wanted)
+        return [Column(name) for name in wanted]
+
+    def batches(self) -> Iterator[Batch]:
+        held: list[Reject] = []
+        size = 0
+        for reject in self.reload.read():
+            if held and (reject.file != held[0].file or size >= BATCH_BYTES or len(held) >= BATCH_ROWS):
+                yield self._gather(held)
+                held, size = [], 0
+            held.append(reject)
+            size += sum(len(value or "") for value in reject.row.values())
+        yield self._gather(held)
+
+    def _gather(self, rejects: Sequence[Reject]) -> Batch:
+        arrays = [pa.array([reject.row[name] for reject in rejects], pa.string()) for name in self.chosen]
+        lines = pa.array([reject.line or 0 for reject in rejects], pa.int64())
+        return Batch(pa.record_batch(arrays, self.chosen), lines, rejects[0].file)

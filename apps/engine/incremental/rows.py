@@ -1,0 +1,161 @@
+"""Finds new rows by a cursor column or by run id, and the keys that were deleted."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from apps.engine.columns import Batch, Column, fold_name
+from apps.engine.connectors.base import Connector
+from apps.engine.connectors.database import Database
+from apps.engine.connectors.reader import CursorReader, Reader
+from apps.engine.copying.flow import spool
+from apps.engine.definition.copy import CopySpec, SourceSpec
+from apps.engine.definition.incremental import FeedSpec
+from apps.engine.errors import StepError
+from apps.engine.incremental.cursor import Cursor, find_column
+from apps.engine.incremental.file_rows import FileRows
+from apps.engine.incremental.scales import POSITION, TIME
+from apps.engine.incremental.selection import Selection
+from apps.engine.job import Job
+
+# Past this many deletions in a run, the whole overlap is merged again, and their keys need not be held.
+MAX_WATCHED_KEYS = 100_000
+
+
+def open_rows(source: Connector, spec: SourceSpec, job: Job) -> CursorReader:
+    return source.read(spec, job.parameters) if isinstance(source, Database) else FileRows(source, spec)
+
+
+class NewRows(Selection):
+    def __init__(self, source: Connector, spec: CopySpec, job: Job, state: dict[str, Any]) -> None:
+        assert spec.incremental and spec.incremental.column
+        self.source, self.spec, self.job, self.incremental = source, spec, job, spec.incremental
+        self.reader = open_rows(source, spec.source, job)
+        self.column = find_column(self.reader, spec.incremental.column)
+        if runs := self.incremental.runs:
+            self.cursor = self._follow(runs, state.get("rows"))
+            # A run whose status or notes change is still the same run.
+            self.cursor.reader.names = [self.cursor.column]
+        else:
+            self.cursor = Cursor(self.reader, self.column, self.incremental.lookback, state.get("rows"))
+        self.cursor.resume(repeatable=spec.target.mode == "merge")
+        self.cursors = {"rows": self.cursor}
+        if deletions := self.incremental.deletions:
+            if state.get("rows") and not state.get("deletions"):
+                raise StepError(
+                    "deletions_added",
+                    "`deletions` has no watermark yet, and its old entries could remove rows that came back "
+                    "later. Reset the workflow, so that all rows are merged again.",
+                )
+            self.cursors["deletions"] = self._follow(deletions, state.get("deletions"))
+            self.cursors["deletions"].resume(repeatable=False)
+
+    def has_work(self) -> bool:
+        return any(
+            cursor.sift(rows).true_count for cursor in self.cursors.values() for rows in cursor.reader.scan()
+        )
+
+    def open(self) -> Reader:
+        # Waiting takes a fresh snapshot, so all of it comes before the first row is read.
+        for cursor in self.cursors.values():
+            cursor.await_writers(self.job.claim)
+        for cursor in self.cursors.values():
+            cursor.start_clock()
+        sift = self._sift_by_run() if self.incremental.runs else self.cursor.sift
+        self.reader.sift = sift
+        if "deletions" in self.cursors:
+            self.deletions = keys = DeletedKeys(self.cursors["deletions"], self._name_deleted_key())
+            if not self.incremental.runs:
+                # A row that was deleted and put back unchanged has a hash that is already known.
+                self.reader.sift = lambda rows: pc.or_(sift(rows), keys.find_among(rows))
+        return self.reader
+
+    def conclude(self) -> dict[str, Any]:
+        states = {name: asdict(cursor.conclude(self.job.monitor)) for name, cursor in self.cursors.items()}
+        return {**states, "watermark": states["rows"]["watermark"]}
+
+    def _follow(self, feed: FeedSpec, state: dict[str, Any] | None) -> Cursor:
+        origin = SourceSpec(connection=self.spec.source.connection, table=feed.table, query=feed.query)
+        reader = open_rows(self.source, origin, self.job)
+        reader.keeps_snapshot = True
+        return Cursor(reader, feed.column, feed.lookback, state)
+
+    def _sift_by_run(self) -> Callable[[pa.RecordBatch], pa.BooleanArray]:
+        runs, scale = self.cursor, self.cursor.scale
+        found = [scale.place(rows[runs.column].filter(runs.sift(rows))) for rows in runs.reader.scan()]
+        ids = pa.chunked_array(found, POSITION).combine_chunks().drop_null()
+        self.job.monitor.log(f"New runs: {len(ids):,}.")
+        lowest = int(pc.min(ids).as_py()) if len(ids) else runs.top
+        if lowest is not None:
+            self.reader.narrow(self.column, scale.kind, scale.spell(lowest))
+        return lambda rows: pc.is_in(scale.place(rows[self.column]), ids)
+
+    def _name_deleted_key(self) -> list[str]:
+        assert self.incremental.deletions
+        cursor, key = self.cursors["deletions"], self.incremental.deletions.key
+        names = ([key] if isinstance(key, str) else key) or self.spec.target.key or self.reader.key
+        if not names:
+            raise StepError(
+                "missing_key", "Name the columns that hold the deleted key: add `key` to `deletions`."
+            )
+        return [find_column(cursor.reader, name) for name in names]
+
+
+class DeletedKeys:
+    """A reader of the keys that are newly deleted. They are read in full before any other row."""
+
+    key: Sequence[str] = ()
+
+    def __init__(self, cursor: Cursor, names: Sequence[str]) -> None:
+        self.cursor = cursor
+        self.names = names
+        self.watched: list[pa.Array] = []
+        self.count = 0
+        cursor.reader.sift = self._sift
+        self.columns = dict(zip(names, cursor.reader.select(dict.fromkeys(names)), strict=True))
+        self.spooled = spool(cursor.reader.batches())
+        self.chosen = list(names)
+
+    def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
+        self.chosen = list(wanted)
+        return [self.columns[name] for name in wanted]
+
+    def batches(self) -> Iterator[Batch]:
+        for batch in self.spooled:
+            yield Batch(batch.data.select(self.chosen), batch.lines, rejects=batch.rejects)
+
+    def find_among(self, rows: pa.RecordBatch) -> pa.BooleanArray:
+        """The rows that may have a deleted key. Merging too many again does no harm."""
+        same = [name for name in rows.schema.names if fold_name(name) == fold_name(self.names[0])]
+        if not self.count or not same or self.count > MAX_WATCHED_KEYS:
+            return pa.repeat(bool(self.count), len(rows))
+        return pc.is_in(rows[same[0]], pa.concat_arrays(self.watched))
+
+    def _sift(self, rows: pa.RecordBatch) -> pa.BooleanArray:
+        new = self.cursor.sift(rows)
+        self.count += new.true_count
+        if self.count <= MAX_WATCHED_KEYS:
+            self.watched.append(rows[self.names[0]].filter(new))
+        return new
+
+
+def set_by_hand(
+    source: Connector, spec: CopySpec, job: Job, state: dict[str, Any], typed: str
+) -> dict[str, Any]:
+    fresh = NewRows(source, spec, job, {})
+    rows = fresh.cursor.set_by_hand(typed, state.get("rows"))
+    changed = {"rows": asdict(rows), "watermark": rows.watermark}
+    if deletions := fresh.cursors.get("deletions"):
+        if state.get("deletions"):
+            changed["deletions"] = state["deletions"]
+        elif deletions.scale is fresh.cursor.scale is TIME:
+            changed["deletions"] = asdict(deletions.set_by_hand(typed, None))
+        else:
+            message = (
+                "`deletions` has no watermark yet, and this value cannot be one. Run the workflow first."
+            )
+            raise StepError("deletions_added", message)
+    return changed

@@ -1,0 +1,77 @@
+"""One copy's stream in its target's ledger."""
+
+from typing import Any
+
+from apps.engine.connectors.base import Connector
+from apps.engine.connectors.database import Database
+from apps.engine.definition.copy import CopySpec
+from apps.engine.errors import StepError
+from apps.engine.incremental.cursor import RESET
+from apps.engine.incremental.files import NewFiles
+from apps.engine.incremental.rows import NewRows
+from apps.engine.incremental.selection import Selection
+from apps.engine.job import Job, Mark
+from apps.engine.ledger import Entry, Ledger
+
+
+class Stream:
+    def __init__(self, target: Connector, ledger: Ledger, spec: CopySpec, step: str) -> None:
+        self.spec, self.step, self.target = spec, step, target
+        self.table = target.locate(spec.target.table or "") if isinstance(target, Database) else None
+        self.destination = str(self.table or spec.target.path)
+        # A file's name may hold the day's date, and the watermark must outlast it.
+        self.name = f"{step} > {self.table or 'files'}"
+        self.latest = ledger.read_latest(self.name)
+        self.state: dict[str, Any] = (self.latest and self.latest.state) or {}
+        # The target's columns that the source has filled, so that losing one is noticed.
+        self.fed: dict[str, str] | None = self.state.get("fed")
+
+    @property
+    def way(self) -> str:
+        if not (incremental := self.spec.incremental):
+            return "all rows"
+        return "files" if incremental.files else "runs" if incremental.runs else "a column"
+
+    @property
+    def has_table(self) -> bool:
+        return bool(self.table and isinstance(self.target, Database) and self.target.inspect(self.table))
+
+    def check_table(self) -> None:
+        if self.state.get("has_table") and not self.has_table:
+            raise StepError(
+                "table_gone",
+                f"{self.destination} is gone, but its watermark says that rows were loaded into it. "
+                "Reset the workflow to load them all again.",
+            )
+
+    def select(self, source: Connector, job: Job) -> Selection:
+        self.check_table()
+        state, earlier = self.state, self.state.get("way", self.way)
+        if earlier == "all rows" and (self.spec.target.mode == "merge" or not self.has_table):
+            state = {}
+        elif earlier == "all rows":
+            raise StepError(
+                "no_watermark",
+                f"This step has copied all rows into {self.destination} before, and has no watermark, so it "
+                "would append them again. Set the watermark by hand, or use Truncate and Reset.",
+            )
+        elif earlier != self.way:
+            message = f"The watermark follows {earlier}, but the step now follows {self.way}. {RESET}"
+            raise StepError("cursor_changed", message)
+        return (NewFiles if self.way == "files" else NewRows)(source, self.spec, job, state)
+
+    def hold(self, entry: Entry) -> None:
+        """Record a write that leaves the watermark where it is."""
+        entry.extend(self.name, self.latest, self.state or None)
+
+    def advance(self, entry: Entry, state: dict[str, Any]) -> None:
+        if not (incremental := self.spec.incremental):
+            entry.extend(self.name, self.latest, {"way": self.way, "fed": self.fed})
+            return
+        column = (incremental.runs or incremental).column or "files"
+        about = {"step": self.step, "target": self.destination, "column": column, "way": self.way}
+        seq = entry.extend(
+            self.name, self.latest, state | about | {"has_table": self.has_table, "fed": self.fed}
+        )
+        before, after = self.state.get("watermark"), state["watermark"]
+        entry.add_mark(Mark(self.step, self.destination, seq, column, before, after))
