@@ -13,7 +13,6 @@ from apps.engine.definition.files import FileOptions
 from apps.engine.errors import StepError
 from apps.engine.files.cells import is_label, is_value
 from apps.engine.files.header import Layout
-from apps.engine.files.source import CellBatch
 from apps.engine.values.arrays import matches, positions
 
 _TOTAL_WORD = r"(?:(?:grand |sub[ -]?)?total(?:s|e|es)?|sum|summe|gesamt(?:summe)?|totaal|totalt|合计|合計)"
@@ -29,7 +28,7 @@ def remove_rows(batch: Batch, indexes: Iterable[int], rejects: Sequence[Reject] 
     kept = [True] * len(batch.lines)
     for index in indexes:
         kept[index] = False
-    return _filter(replace(batch, rejects=(*batch.rejects, *rejects)), pa.array(kept, pa.bool_()))
+    return replace(batch, rejects=(*batch.rejects, *rejects)).filter(pa.array(kept, pa.bool_()))
 
 
 def reject_rows(batch: Batch, indexes: Sequence[int], code: str, reason: str, column: str = "") -> Batch:
@@ -41,12 +40,6 @@ def reject_rows(batch: Batch, indexes: Sequence[int], code: str, reason: str, co
         for row, line in zip(rows, lines, strict=True)
     ]
     return remove_rows(batch, indexes, rejects)
-
-
-def _filter(batch: Batch, mask: pa.BooleanArray) -> Batch:
-    if isinstance(batch, CellBatch):
-        batch = replace(batch, origins=batch.origins.filter(mask))
-    return replace(batch, data=batch.data.filter(mask), lines=batch.lines.filter(mask))
 
 
 def _cells(batch: Batch, index: int) -> list[str]:
@@ -104,7 +97,7 @@ class Body:
     def _drop_blanks_and_headers(self, batch: Batch) -> Batch:
         first = _first_cells(batch)
         if first.null_count:
-            batch, first = _filter(batch, first.is_valid()), first.drop_null()
+            batch, first = batch.filter(first.is_valid()), first.drop_null()
         suspects = positions(pc.is_in(pc.utf8_lower(pc.ascii_trim(first, '"')), self._header_words))
         if repeats := [index for index in suspects if self._is_header(batch, index)]:
             if len(self._headers[-1]) > 1:
@@ -136,7 +129,7 @@ class Body:
         self._log(f"{self._path}: left out the footer, from line {start}.")
         for batch in held:
             rejects = tuple(reject for reject in batch.rejects if (reject.line or 0) < start)
-            yield _filter(replace(batch, rejects=rejects), pc.less(batch.lines, start))
+            yield replace(batch, rejects=rejects).filter(pc.less(batch.lines, start))
 
     def _check_last_row(self, batch: Batch) -> None:
         cells = _cells(batch, len(batch.lines) - 1)

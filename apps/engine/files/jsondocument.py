@@ -72,7 +72,7 @@ class _Document:
         return StepError(
             "invalid_json",
             f"{self.path} is not valid JSON at line {self.line}. Check that it was written in full, and look "
-            "for a comment, a spare comma, single quotes or NaN.",
+            "for a comment, a spare comma, single quotes or NaN. If it is not JSON, set `format`.",
         )
 
     def read_events(self) -> Generator[tuple[str, Any, int], None, None]:

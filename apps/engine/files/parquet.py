@@ -123,4 +123,6 @@ def _make_batches(parquet: pq.ParquetFile, kinds: list[Kind], path: str) -> Iter
             names = batch.schema.names
             lines = pc.cumulative_sum(pa.repeat(1, len(batch)), start=done)
             done += len(batch)
-            yield CellBatch(pa.record_batch(texts, names), lines, path, (), pa.record_batch(origins, names))
+            yield CellBatch(
+                pa.record_batch(texts, names), lines, path, origins=pa.record_batch(origins, names)
+            )

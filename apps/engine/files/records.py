@@ -123,5 +123,5 @@ def _make_batch(held: Sequence[Record], names: Sequence[str], nested: Sequence[b
         pa.array([line for line, _ in good], pa.int64()),
         path,
         tuple(record for _, _, record in held if isinstance(record, Reject)),
-        pa.record_batch([pa.array(column, pa.int8()) for column in origins], names=names),
+        origins=pa.record_batch([pa.array(column, pa.int8()) for column in origins], names=names),
     )

@@ -6,7 +6,7 @@ import io
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from shutil import copyfileobj
 from tempfile import TemporaryFile
@@ -60,7 +60,11 @@ class SourceFile:
 class CellBatch(Batch):
     """Rows from a format in which the number 1.234 and the text "1.234" are different things."""
 
-    origins: pa.RecordBatch = None  # one for each cell of `data`
+    origins: pa.RecordBatch = field(kw_only=True)  # one for each cell of `data`
+
+    def filter(self, mask: pa.BooleanArray) -> "CellBatch":
+        data, lines, origins = (part.filter(mask) for part in (self.data, self.lines, self.origins))
+        return replace(self, data=data, lines=lines, origins=origins)
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ def _load_sheet(file: SourceFile, options: FileOptions) -> CalamineSheet:
                         f"The formula in cell {cell} of {file.path} was saved without its result. "
                         "Open the workbook in a spreadsheet program, and save it again.",
                     )
-                return book.get_sheet_by_name(name)
+                return book.get_sheet_by_name(name, load_merged_cells=True)
         except (CalamineError, KeyError):
             raise refuse_damaged(file.path) from None
 
@@ -162,4 +162,4 @@ def _make_batches(lines: Iterator[Line], names: Sequence[str], path: str) -> Ite
         texts = [pa.array([text for text, _ in column], pa.string()) for column in columns]
         origins = [pa.array([origin for _, origin in column], pa.int8()) for column in columns]
         numbers = pa.array([number for number, _ in some], pa.int64())
-        yield CellBatch(pa.record_batch(texts, names), numbers, path, (), pa.record_batch(origins, names))
+        yield CellBatch(pa.record_batch(texts, names), numbers, path, origins=pa.record_batch(origins, names))

@@ -14,7 +14,6 @@ from apps.engine.errors import StepError
 from apps.engine.files import SourceFile, open_files
 from apps.engine.filing.writer import Writer
 from apps.engine.job import Job
-from apps.engine.ledger import Entry
 from apps.engine.monitor import FileEvent, Monitor
 from apps.engine.shaping import shape
 
@@ -26,7 +25,7 @@ WRITERS = {
 }
 
 
-def load_file(reader: Reader, store: FileStore, spec: CopySpec, job: Job, entry: Entry) -> None:
+def load_file(reader: Reader, store: FileStore, spec: CopySpec, job: Job) -> None:
     """Call it inside `ledger.writing`."""
     path, counts = spec.target.path, job.monitor.counts
     assert path is not None

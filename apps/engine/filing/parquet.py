@@ -15,11 +15,11 @@ import pyarrow.parquet as pq
 from apps.engine.columns import Batch, Column, Kind, fold_name
 from apps.engine.copying.flow import spool
 from apps.engine.errors import StepError
-from apps.engine.files.body import reject_rows
 from apps.engine.files.parquet import open_table, read_slices, reading
 from apps.engine.filing.writer import Writer
 from apps.engine.values.arrays import matches
 from apps.engine.values.casts import Problem, cast
+from apps.engine.values.faults import Faults
 from apps.engine.values.typed import MAX_ARROW_PRECISION, arrow_type, column_for, to_arrow
 
 ROW_GROUP_BYTES = 32_000_000
@@ -68,9 +68,11 @@ class ParquetWriter(Writer):
                 continue
             array, problems = _make_array(batch.data.column(place), columns[place], field)
             if problems:
-                return self._convert(_reject(batch, place, problems), columns, places)
+                faults = Faults()
+                faults.note(self.names[place], problems, batch.data.column(place))
+                return self._convert(faults.remove(batch), columns, places)
             arrays.append(array)
-        return replace(batch, data=pa.record_batch(arrays, schema=self._schema))
+        return replace(batch, data=pa.record_batch(arrays, schema=self._schema), original=batch.source_rows)
 
     def write(self, stream: BinaryIO, batches: Iterator[Batch], columns: Sequence[Column]) -> None:
         with pq.ParquetWriter(stream, self._schema) as parquet:
@@ -92,13 +94,6 @@ class ParquetWriter(Writer):
             with self.old.open() as stream, reading(self.path):
                 for rows in read_slices(open_table(stream, self.old)):
                     yield rows.cast(self._schema)
-
-
-def _reject(batch: Batch, place: int, problems: dict[int, Problem]) -> Batch:
-    """Reject the rows that share the first problem. The others are found again."""
-    problem = next(iter(problems.values()))
-    rows = sorted(index for index, other in problems.items() if other == problem)
-    return reject_rows(batch, rows, problem.code, problem.reason, batch.data.schema.names[place])
 
 
 def _make_array(
@@ -123,7 +118,7 @@ def _make_array(
 def _size_decimals(
     columns: Sequence[Column], batches: Iterator[Batch]
 ) -> tuple[list[Column], Iterator[Batch]]:
-    """Parquet needs each decimal's digits in advance. Where the source does not say, its rows are measured."""
+    """Parquet needs each decimal's digits in advance. If the source does not say, they are measured."""
     digits = {
         i: (1, 0) for i, column in enumerate(columns) if column.kind is Kind.DECIMAL and not column.precision
     }

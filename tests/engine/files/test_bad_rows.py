@@ -1,0 +1,31 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.engine.files.loading import load, refusal
+
+GOOD = {"1,x\n": 1, '1,"x\r\ny"\r\n': 2}
+RAGGED = {"1\n": 1, '1,"x\n\ny",z\n': 3}
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from([*GOOD, *RAGGED, "\n"])))
+def test_ragged_rows_leave_every_line_number_true(rows):
+    rows = ["1,x\n"] * (len(rows) + 1) + rows
+    good, ragged, line = [], [], 2
+    for row in rows:
+        good += [line] * (row in GOOD)
+        ragged += [(line, "ragged_row")] * (row in RAGGED)
+        line += (GOOD | RAGGED).get(row, 1)
+    loaded = load("a,b\n" + "".join(rows), "text", header_line=1, footer_rows=0)
+    assert (loaded.lines, loaded.rejects) == (good, ragged)
+
+
+def test_one_bad_value_in_the_first_row_is_not_a_row_of_units():
+    loaded = load("name,qty\nAnn,lots\nBo,2\nCy,3\n")
+    assert loaded.rows[0] == ["Ann", "lots"]
+    assert "units" in refusal("name,qty\n,boxes\nBo,2\nCy,3\n")
+    assert "units" in refusal("name,qty\nperson,kg\nBo,2\nCy,3\n")
+
+
+def test_a_row_of_countless_fields_is_refused():
+    assert "2,000 columns" in refusal("a,b\n" + "1,2\n" * 300 + "ab," * 100_000)

@@ -1,0 +1,100 @@
+import io
+import re
+from datetime import date, datetime
+from zipfile import ZipFile
+
+import pytest
+import xlsxwriter
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.engine.files.loading import load, refusal
+
+ROWS = [["name", "n"], ["Ann", 1], ["Bo", 2]]
+
+
+def save(rows, *, at=(0, 0), finish=lambda book, sheet: None):
+    stream = io.BytesIO()
+    with xlsxwriter.Workbook(stream, {"in_memory": True, "default_date_format": "dd/mm/yyyy hh:mm"}) as book:
+        sheet = book.add_worksheet("Data")
+        for index, row in enumerate(rows):
+            sheet.write_row(at[0] + index, at[1], row)
+        finish(book, sheet)
+    return {"a.xlsx": stream.getvalue()}
+
+
+def rewrite(files, pattern, replacement):
+    stream = io.BytesIO()
+    with ZipFile(io.BytesIO(files["a.xlsx"])) as old, ZipFile(stream, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, re.sub(pattern, replacement, old.read(name)))
+    return {"a.xlsx": stream.getvalue()}
+
+
+def test_cells_keep_their_meaning():
+    row = [7.0, "01569", 1.234, date(2024, 3, 4), datetime(2024, 3, 4, 2, 30), True]
+    loaded = load(save([list("abcdef"), row]), decimal_mark=",")
+    assert loaded.kinds == ["integer", "text", "decimal", "date", "timestamp", "boolean"]
+    assert loaded.rows == [["7", "01569", "1.234", "2024-03-04", "2024-03-04 02:30:00", "t"]]
+
+
+def test_a_table_may_stand_anywhere_under_a_title():
+    loaded = load(save([["Report"], [], *ROWS], at=(2, 3)))
+    assert (loaded.names, loaded.rows, loaded.lines) == (["name", "n"], [["Ann", "1"], ["Bo", "2"]], [6, 7])
+
+
+def test_totals_are_not_loaded_as_data():
+    assert "`footer_rows: 1`" in refusal(save([*ROWS, ["Total", 3]]))
+
+
+def test_a_sheet_must_be_named_when_several_hold_data():
+    assert len(load(save(ROWS, finish=lambda book, _: book.add_worksheet("Blank"))).rows) == 2
+    files = save(ROWS, finish=lambda book, _: book.add_worksheet("More").write_column(0, 0, ["x", 5]))
+    assert "Set `sheet` to one of: Data, More" in refusal(files)
+    assert load(files, sheet="more").rows == [["5"]]
+    assert "no sheet named Other" in refusal(files, sheet="Other")
+
+
+def test_an_error_cell_rejects_its_row():
+    files = save([*ROWS, ["Cy"]], finish=lambda _, sheet: sheet.write_formula("B4", "=1/0", None, "#DIV/0!"))
+    loaded = load(files)
+    assert (loaded.kinds, loaded.rejects) == (["text", "integer"], [(4, "cell_error")])
+    assert load(files, null_values=["#DIV/0!"]).rows[-1] == ["Cy", None]
+
+
+def test_a_formula_without_a_result_is_not_taken_for_null():
+    files = rewrite(save([*ROWS, ["Cy", "=1+2"]]), rb"</f><v>0</v>", b"</f><v/>")
+    assert "cell B4" in refusal(files)
+
+
+def test_merged_headings_join_the_names_below():
+    def merge(book, sheet):
+        sheet.merge_range("A1:A2", "Region")
+        sheet.merge_range("B1:C1", "Sales")
+
+    loaded = load(save([[], [None, "Q1", "Q2"], ["North", 1, 2]], finish=merge))
+    assert (loaded.names, loaded.rows) == (["Region", "Sales Q1", "Sales Q2"], [["North", "1", "2"]])
+
+
+@pytest.mark.parametrize("size", [b"A1", b"A1:B2", b"A1:XFD1048576"])
+def test_the_size_that_a_sheet_states_is_ignored(size):
+    files = save(
+        ROWS, finish=lambda book, sheet: sheet.write_blank("Z900000", None, book.add_format({"bold": 1}))
+    )
+    files = rewrite(files, rb'<dimension ref="[^"]*"', b'<dimension ref="%s"' % size)
+    assert load(files).rows == [["Ann", "1"], ["Bo", "2"]]
+
+
+def test_a_far_stray_cell_is_refused_before_the_grid_is_built():
+    assert "10,000,000 cells" in refusal(save(ROWS, finish=lambda _, sheet: sheet.write("Z900000", "x")))
+
+
+def test_another_kind_of_file_is_refused():
+    assert "not an xlsx workbook" in refusal({"a.xlsx": "a,b\n1,2\n"})
+
+
+@settings(max_examples=20, derandomize=True, deadline=None)
+@given(st.lists(st.decimals(-(10**9), 10**9, places=3), min_size=1))
+def test_numbers_arrive_as_they_were_typed(numbers):
+    loaded = load(save([["x"], *([float(number)] for number in numbers)]))
+    assert [type(numbers[0])(text) for [text] in loaded.rows] == numbers

@@ -1,0 +1,100 @@
+"""An incremental copy into a file is interrupted before each thing that it does to the folder."""
+
+import os
+from contextlib import suppress
+from itertools import count
+
+import pytest
+
+from apps.engine import ledger
+from apps.engine.connectors.folder import Folder
+from apps.engine.errors import CommitInDoubt, StepError
+
+
+@pytest.fixture
+def run(export, sqlite):
+    sqlite.run("CREATE TABLE s (id INTEGER PRIMARY KEY); INSERT INTO s VALUES (0)")
+    source = {"connection": sqlite.name, "table": "s"}
+    return lambda job=None: export(source, "a.csv", job=job, incremental={"column": "id"})
+
+
+def interrupt(patch, step, action):
+    calls = count()
+
+    def wrap(real):
+        def call(*arguments):
+            if next(calls) == step:
+                action()
+            return real(*arguments)
+
+        return call
+
+    for name in ("create", "put_if_absent", "move", "remove"):
+        patch.setattr(Folder, name, wrap(getattr(Folder, name)))
+
+
+def ids(outbox):
+    return [int(line) for line in (outbox / "a.csv").read_text().split()[1:]]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+@pytest.mark.parametrize("settled", [True, False])
+def test_rows_land_once_wherever_the_worker_is_killed(run, steps, sqlite, outbox, monkeypatch, settled):
+    run()
+    for step in count():
+        sqlite.run(f"INSERT INTO s VALUES ({step + 1})")
+        job = steps.prepare()
+        if not (child := os.fork()):
+            try:
+                interrupt(monkeypatch, step, lambda: os._exit(9))
+                run(job)
+                os._exit(0)
+            finally:
+                os._exit(1)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        if settled:
+            done = ledger.settle(steps.endpoints["outbox"], job.claim).outcome == "done"
+            assert ids(outbox) == list(range(step + 1 + done))
+            assert not list(outbox.glob(".towpath/drafts/*"))
+        run()
+        assert ids(outbox) == list(range(step + 2))
+        if status != 9:
+            break
+    assert (status, step > 10) == (0, True)
+
+
+@pytest.mark.parametrize("settled", [True, False])
+def test_a_frozen_worker_changes_nothing_when_it_wakes(run, steps, sqlite, outbox, monkeypatch, settled):
+    run()
+    verdicts = []
+
+    def carry_on_without_it():
+        verdicts.append(settled and ledger.settle(steps.endpoints["outbox"], job.claim).outcome)
+        run()
+
+    for step in count():
+        sqlite.run(f"INSERT INTO s VALUES ({step + 1})")
+        job = steps.prepare()
+        with monkeypatch.context() as patch, suppress(StepError, CommitInDoubt):
+            interrupt(patch, step, carry_on_without_it)
+            run(job)
+        assert ids(outbox) == list(range(step + 2))
+        if len(verdicts) == step:
+            break
+        assert verdicts[-1] in (False, ledger.settle(steps.endpoints["outbox"], job.claim).outcome)
+    assert step > 10
+
+
+def test_a_claim_delivered_twice_writes_once(export, steps, outbox):
+    export("id\n1\n", "a.csv")
+    with pytest.raises(CommitInDoubt):
+        export("id\n1\n", "a.csv", job=steps.job)
+    assert ids(outbox) == [1]
+
+
+def test_what_another_program_adds_meanwhile_is_not_lost(export, steps, outbox):
+    export("id\n1\n", "a.csv")
+    job = steps.prepare(prepare_commit=lambda: (outbox / "a.csv").write_text("id\n1\n7\n"))
+    with pytest.raises(StepError, match="Another program changed"):
+        export("id\n2\n", "a.csv", job=job)
+    assert ids(outbox) == [1, 7]
