@@ -3,15 +3,15 @@ from dataclasses import replace
 from django.db import transaction
 
 from apps.connections.encryption import encrypt
-from apps.connections.endpoints import find_access, load_endpoints
+from apps.connections.endpoints import find_access
 from apps.connections.models import Allowance, Connection
 from apps.engine import guard
-from apps.engine.endpoints import Endpoint, parse_url, scrub
+from apps.engine.endpoints import Endpoint, parse_url
 from apps.engine.errors import StepError
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
-from apps.tenants.errors import Invalid, Refused
+from apps.tenants.errors import Invalid
 from apps.tenants.validation import validate_and_save
 
 ADDRESS_FIELDS = ("scheme", "host", "port", "database", "username", "path", "options")
@@ -57,19 +57,6 @@ def delete_connection(*, member: Member, connection: Connection) -> None:
     member.require(Action.DELETE, connection)
     audit.record(member, "connection.delete", connection)
     connection.delete()
-
-
-def try_connection(*, member: Member, connection: Connection) -> str:
-    """Dial it. Returns a description of what answered."""
-    from apps.engine.connectors import check_connection  # drivers are slow to import, and seldom needed here
-
-    member.require(Action.EDIT, connection)
-    endpoints: dict[str, Endpoint] = {}
-    try:
-        endpoints = load_endpoints(connection.tenant_id, [connection.name])
-        return check_connection(endpoints[connection.name])
-    except StepError as error:
-        raise Refused(scrub(error.message, endpoints)) from None
 
 
 @transaction.atomic

@@ -1,9 +1,8 @@
 """Carrying out the planner's decisions. Callers are inside a transition."""
 
 import logging
-from datetime import datetime
+from datetime import datetime, timedelta
 
-from apps.engine.definition.workflow import Step
 from apps.execution import hints
 from apps.execution.planner import State, plan_steps
 from apps.nodes.logs import log
@@ -11,11 +10,17 @@ from apps.nodes.models import Node
 from apps.runs.models import Run
 from apps.runs.status import ACTIVE, ENDED_BADLY, Status
 
+PROBE = "probe"  # the kind of the node that looks for work before a run's steps start
+NO_WORK_KEPT = timedelta(hours=1)
+
 
 def advance(run: Run, now: datetime) -> None:
     """Queue the steps that have become ready, skip those that cannot run, and end the run if none is left."""
-    assert run.version is not None
-    definition = run.version.definition
+    if run.status != Status.STOPPING and run.follows and run.follows.is_active:
+        return
+    if run.is_probing and not _conclude_probe(run, now):
+        return
+    definition = run.definition
     rows = run.nodes.filter(is_current=True).values_list("step", "status", "is_blocked")
     states = {step: State(status, is_blocked) for step, status, is_blocked in rows}
     plan = plan_steps(definition.needs, states, stopping=run.status == Status.STOPPING)
@@ -23,9 +28,9 @@ def advance(run: Run, now: datetime) -> None:
     skipped = {"status": Status.SKIPPED, "is_blocked": True, "finished_at": now}
     nodes = Node.objects.bulk_create(
         [
-            *(_make_node(run, steps[step], now, ready_at=now) for step in plan.start),
+            *(_make_node(run, step, steps[step].kind, now, ready_at=now) for step in plan.start),
             *(
-                _make_node(run, steps[step], now, skip_reason=why, **skipped)
+                _make_node(run, step, steps[step].kind, now, skip_reason=why, **skipped)
                 for step, why in plan.block.items()
             ),
         ]
@@ -54,14 +59,32 @@ def refresh_status(run: Run) -> None:
         run.save(update_fields=["status", *_copy_first_error(run)])
 
 
-def _make_node(run: Run, step: Step, now: datetime, **fields: object) -> Node:
+def _conclude_probe(run: Run, now: datetime) -> bool:
+    """See to the node that looks for work. True once the steps may be planned. It leaves no trace."""
+    probe = run.nodes.filter(is_current=True).first()
+    if probe is None and run.status != Status.STOPPING:
+        probe = _make_node(run, "Checking for work", PROBE, now, ready_at=now)
+        probe.save()
+        hints.hint_work(probe.agent)
+    if probe and probe.is_active:
+        return False
+    run.nodes.all().delete()
+    run.is_probing = False
+    run.save(update_fields=["is_probing"])
+    if probe and probe.status == Status.NO_WORK:
+        run.workflow.runs.filter(status=Status.NO_WORK, finished_at__lt=now - NO_WORK_KEPT).delete()
+        _end_run(run, Status.NO_WORK, now)
+    return run.is_active
+
+
+def _make_node(run: Run, step: str, kind: str, now: datetime, **fields: object) -> Node:
     return Node(
         run=run,
         tenant_id=run.tenant_id,
-        version_id=run.version_id,
-        step=step.id,
-        kind=step.kind,
-        path=step.id,
+        version_id=None if run.chores else run.version_id,
+        step=step,
+        kind=kind,
+        path=step,
         agent=hints.FOREGROUND if run.attended_until else hints.DEFAULT_AGENT,
         queued_at=now,
         **fields,
@@ -84,6 +107,8 @@ def _end_run(run: Run, status: Status, now: datetime) -> None:
         f"The run ended: {status.label}.",
         logging.ERROR if status in ENDED_BADLY else logging.INFO,
     )
+    for follower in run.followers.filter(status=Status.QUEUED):
+        advance(follower, now)
 
 
 def _copy_first_error(run: Run) -> list[str]:

@@ -8,6 +8,7 @@ from django.conf import settings
 from django.db import close_old_connections
 
 from apps.execution import hints
+from apps.execution.errands import sweep_errands
 from apps.execution.foreground import sweep_abandoned_runs
 from apps.execution.settling import sweep_leases
 from apps.execution.transitions import read_clock
@@ -22,7 +23,7 @@ def resend_hints() -> None:
         hints.hint_work(agent)
 
 
-DUTIES = (sweep_abandoned_runs, sweep_leases, resend_hints)
+DUTIES = (sweep_abandoned_runs, sweep_leases, resend_hints, sweep_errands)
 
 
 def tick() -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+from apps.engine.job import Result
 from apps.engine.monitor import Counts
 from apps.execution import hints
 from apps.execution.advancing import refresh_status
@@ -14,13 +15,14 @@ from apps.nodes.counting import set_counts, withdraw_counts
 from apps.nodes.logs import log, make_storable
 from apps.nodes.models import Node
 from apps.runs.status import ENDED_BADLY, Status
+from apps.workflows.watermarks import copy_marks
 
 
 @dataclass(frozen=True)
 class Outcome:
     status: Status
     counts: Counts = field(default_factory=Counts)
-    outputs: dict[str, Any] = field(default_factory=dict)
+    result: Result = field(default_factory=Result)
     warning: str = ""
     error_code: str = ""
     error: str = ""
@@ -28,8 +30,8 @@ class Outcome:
     unsettled: bool = False  # the target's ledger may yet say how it ended
 
 
-def succeed(counts: Counts, warnings: list[str], outputs: dict[str, Any]) -> Outcome:
-    return Outcome(Status.WARNING if warnings else Status.SUCCESS, counts, outputs, " ".join(warnings))
+def succeed(counts: Counts, warnings: list[str], result: Result) -> Outcome:
+    return Outcome(Status.WARNING if warnings else Status.SUCCESS, counts, result, " ".join(warnings))
 
 
 def count_rolled_back(counts: Counts) -> Counts:
@@ -40,8 +42,12 @@ def count_rolled_back(counts: Counts) -> Counts:
 def end_node(node: Node, outcome: Outcome, now: datetime) -> None:
     """Record the outcome and free the locks. The caller then advances the run."""
     set_counts(node, outcome.counts)
-    changes = {
-        "outputs": outcome.outputs,
+    if marks := outcome.result.marks:
+        copy_marks(node.run.workflow, marks, now)
+    changes: dict[str, Any] = {
+        "outputs": outcome.result.outputs,
+        "watermark_before": make_storable((marks[0].before or "") if len(marks) == 1 else ""),
+        "watermark_after": make_storable((marks[0].after or "") if len(marks) == 1 else ""),
         "warning": make_storable(outcome.warning),
         "error_code": outcome.error_code,
         "error": make_storable(outcome.error),

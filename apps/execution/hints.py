@@ -25,6 +25,10 @@ def hint_settling(agent: str) -> None:
     transaction.on_commit(partial(_send, "settle_claims", f"settle.{agent}", agent, 1))
 
 
+def hint_errand(agent: str) -> None:
+    _send("answer_errand", f"settle.{agent}", agent, 1)
+
+
 def _send(task: str, queue: str, agent: str, count: int) -> None:
     try:
         for _ in range(count):

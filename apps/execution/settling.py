@@ -17,6 +17,7 @@ from apps.execution.transitions import lease_from, read_clock, transition
 from apps.locks.services import find_unsettled, mark_releasing, release_locks
 from apps.nodes.logs import log
 from apps.nodes.models import Node
+from apps.runs.models import Run
 from apps.runs.status import Status
 
 if TYPE_CHECKING:
@@ -63,13 +64,29 @@ def settle_lost_claims(agent: str) -> None:
 def settle_earlier_claims(node: Node, target: Endpoint) -> None:
     """Before a node writes, make sure that no claim of unknown outcome can still commit to its tables."""
     for earlier in find_unsettled(node):
-        outcome = _settle(target, earlier).outcome
-        with transition():
-            release_locks(earlier)
-            found = {"done": "had committed", "fenced": "had committed nothing"}.get(
-                outcome, "had partly run"
-            )
-            log(earlier.run_id, earlier, f"Settled later: this step {found}.", logging.WARNING)
+        settlement = _settle(target, earlier)
+        with transition() as now:
+            if release_locks(earlier):
+                _conclude_late(Node.objects.select_related("run").get(pk=earlier.pk), settlement, now)
+
+
+def _conclude_late(node: Node, settlement: "Settlement", now: datetime) -> None:
+    """Replace "outcome unknown" by what really happened, so that a restart neither repeats nor omits it."""
+    log(node.run_id, node, "The target has now said what this step did.", logging.WARNING)
+    if settlement.outcome == "open":
+        return
+    if settlement.outcome == "done":
+        outcome = succeed(settlement.counts, settlement.warnings, settlement.result)
+    else:
+        error = "The step's worker was lost. It wrote nothing, so it is safe to run again."
+        outcome = Outcome(Status.ERROR, node.counts, error_code="worker_lost", error=error)
+    end_node(node, outcome, now)
+    if node.run.error_step == node.path:
+        error = (
+            outcome.error
+            or "The step's worker was lost, but the step had committed. Later steps did not run."
+        )
+        Run.objects.filter(pk=node.run_id).update(error_code="worker_lost", error=error)
 
 
 def _take_back(node: Node, now: datetime) -> None:
@@ -109,7 +126,7 @@ def _settle(target: Endpoint, node: Node) -> "Settlement":
 def _conclude(node: Node, settlement: "Settlement", now: datetime) -> None:
     if settlement.outcome == "done":
         log(node.run_id, node, "The step had committed.")
-        end_node(node, succeed(settlement.counts, list(settlement.warnings), settlement.result.outputs), now)
+        end_node(node, succeed(settlement.counts, list(settlement.warnings), settlement.result), now)
         advance(node.run, now)
     elif settlement.outcome == "fenced":
         _end_unwritten(node, now)

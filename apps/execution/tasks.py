@@ -4,6 +4,7 @@ from celery import shared_task
 
 from apps.execution import hints
 from apps.execution.dispatch import claim_node
+from apps.execution.errands import run_errands
 from apps.execution.settling import settle_lost_claims
 from apps.execution.working import work_on
 
@@ -24,3 +25,8 @@ def look_for_work(agent: str) -> None:
 @shared_task
 def settle_claims(agent: str) -> None:
     settle_lost_claims(agent)
+
+
+@shared_task
+def answer_errand(agent: str) -> None:
+    run_errands(agent)

@@ -3,23 +3,24 @@
 import logging
 import traceback
 from contextlib import suppress
-from importlib import import_module
+from functools import partial
 
-from apps.connections.endpoints import load_endpoints
 from apps.engine.endpoints import scrub
 from apps.engine.errors import CommitInDoubt, StepError, Stopped
-from apps.engine.job import Job, Table
+from apps.engine.job import Table
 from apps.engine.monitor import Monitor
-from apps.execution.advancing import advance, refresh_status
+from apps.execution.advancing import PROBE, advance, refresh_status
 from apps.execution.claims import ClaimLost, find_held, reload_held
-from apps.execution.ending import Outcome, count_rolled_back, end_node, succeed, wake_waiters
+from apps.execution.ending import Outcome, count_rolled_back, end_node, wake_waiters
 from apps.execution.heartbeat import Heartbeat
-from apps.execution.settling import hand_to_settling, settle_earlier_claims
+from apps.execution.jobs import probe_for_work, run_step
+from apps.execution.settling import hand_to_settling
 from apps.execution.transitions import transition
 from apps.locks.services import request_locks
 from apps.nodes.logs import log
 from apps.nodes.models import Node
 from apps.runs.status import Status
+from apps.workflows.watermarks import note_writes
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +51,9 @@ def _attempt(node: Node, heartbeat: Heartbeat) -> Outcome | None:
     """None means that only the target's ledger can tell how it ended."""
     monitor = heartbeat.monitor
     try:
-        return _run_step(node, heartbeat)
+        if node.kind == PROBE:
+            return probe_for_work(node, heartbeat)
+        return run_step(node, heartbeat, partial(take_locks, node))
     except (MustWait, ClaimLost):
         raise
     except CommitInDoubt:
@@ -68,21 +71,9 @@ def _attempt(node: Node, heartbeat: Heartbeat) -> Outcome | None:
     return Outcome(status, count_rolled_back(monitor.counts), error_code=code, error=message, trace=trace)
 
 
-def _run_step(node: Node, heartbeat: Heartbeat) -> Outcome:
-    assert node.claim is not None
-    action, monitor = node.spec.action, heartbeat.monitor
-    kind = import_module(f"apps.engine.steps.{node.kind}")
-    endpoints = heartbeat.endpoints = load_endpoints(node.tenant_id, action.connections)
-    _take_locks(node, kind.find_tables(action, endpoints))
-    if action.target_connection:
-        settle_earlier_claims(node, endpoints[action.target_connection])
-    job = Job(endpoints, node.claim, monitor, f"{node.run.workflow_id}/{node.path}", node.run_id)
-    result = kind.run(action, job)
-    return succeed(monitor.counts, [scrub(text, endpoints) for text in monitor.warnings], result.outputs)
-
-
-def _take_locks(node: Node, tables: list[Table]) -> None:
+def take_locks(node: Node, tables: list[Table]) -> None:
     # Only the target can say which table a name means, so this comes after the claim, not with it.
+    version = node.version
     with transition() as now:
         node = reload_held(node)
         if node.status == Status.STOPPING:
@@ -92,6 +83,8 @@ def _take_locks(node: Node, tables: list[Table]) -> None:
         wake_waiters(places, now)
         if granted:
             find_held(node).update(has_begun=True)
+            if version:
+                note_writes(version, tables, now, is_copy=node.kind == "copy")
             return
         find_held(node).update(
             status=Status.WAITING, claim=None, lease_until=None, started_at=None, worker=""

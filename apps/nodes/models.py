@@ -18,7 +18,7 @@ class Node(Tracked):
     tenant = models.ForeignKey(Tenant, models.CASCADE, related_name="+", db_index=False)
     parent = models.ForeignKey("self", models.CASCADE, null=True, related_name="children")
     ancestors = models.JSONField(default=list)  # ids, outermost first
-    version = models.ForeignKey(Version, models.CASCADE, null=True, related_name="+")
+    version = models.ForeignKey(Version, models.CASCADE, null=True, related_name="+")  # None for a chore
     step = models.CharField(max_length=300)
     kind = models.CharField(max_length=15)
     path = models.TextField()  # the execution path, the same for every attempt
@@ -32,6 +32,8 @@ class Node(Tracked):
     warning = models.TextField(blank=True)
     activity = models.CharField(max_length=15, blank=True)
     outputs = models.JSONField(default=dict)
+    watermark_before = models.TextField(blank=True)
+    watermark_after = models.TextField(blank=True)
 
     # Dispatch. A node can be claimed while it has `ready_at`, and is claimed while it has `lease_until`.
     agent = models.CharField(max_length=100)
@@ -67,8 +69,8 @@ class Node(Tracked):
     @property
     def spec(self) -> Step:
         """The step that this node executes."""
-        assert self.version is not None
-        return self.version.definition.steps_by_id[self.step]
+        definition = self.version.definition if self.version else self.run.definition
+        return definition.steps_by_id[self.step]
 
 
 class Level(models.IntegerChoices):
@@ -115,3 +117,25 @@ class FileOperation(models.Model):
 
     def __str__(self) -> str:
         return f"{self.operation} {self.path}"
+
+
+class RejectPart(models.Model):
+    """Some of a node's rejected rows. Without diagnostics it has their causes but no file."""
+
+    run = models.ForeignKey(Run, models.CASCADE, related_name="reject_parts")
+    node = models.ForeignKey(Node, models.CASCADE, related_name="reject_parts")
+    causes = models.JSONField()  # a list of [code, column, reason, rows]
+    file = models.FileField(upload_to="rejects", max_length=200, blank=True)
+
+    ownership = THROUGH_RUN
+    objects = RestrictedQuerySet["RejectPart"].as_manager()
+
+    class Meta:
+        ordering = ["id"]
+
+    def __str__(self) -> str:
+        return f"{self.rows} rejected rows"
+
+    @property
+    def rows(self) -> int:
+        return sum(cause[-1] for cause in self.causes)

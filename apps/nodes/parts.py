@@ -1,14 +1,19 @@
+from itertools import islice
 from typing import Any
 
 from django.core.paginator import Paginator
 from django.db.models import QuerySet
 
+from apps.execution.reloading import explain_no_reload
 from apps.nodes.models import LogLine, Node
+from apps.nodes.rejects import find_parts, read_rejects, summarise_rejects
 from apps.nodes.tables import NodeTable
 from apps.runs.parts import RunPanel
+from apps.runs.status import SUCCEEDED
 from apps.ui.grid import Grid
 
 LOG_PAGE_SIZE = 500
+REJECTS_SHOWN = 20
 
 
 class RunNodes(RunPanel, Grid):
@@ -25,6 +30,29 @@ class RunNodes(RunPanel, Grid):
         return (
             Node.objects.restrict(self.request.member, "view").filter(run=self.run).defer("trace", "outputs")
         )
+
+
+class RunRejects(RunPanel):
+    id = "rejects"
+    title = "Rejected rows"
+    template_name = "nodes/rejects.html"
+
+    def get_context(self) -> dict[str, Any]:
+        member, context = self.request.member, super().get_context()
+        causes = summarise_rejects(self.run)
+        if not causes:
+            return context
+        may_see_values = member.may("view_objects", self.run.type_id)
+        parts = find_parts(self.run)
+        denial = "" if member.may("run", self.run.type_id) else "Your role may not run this workflow."
+        nodes = self.run.nodes.filter(pk__in=parts.values("node"), status__in=SUCCEEDED)[:REJECTS_SHOWN]
+        return {
+            **context,
+            "causes": causes[:REJECTS_SHOWN],
+            "may_see_values": may_see_values,
+            "rejects": list(islice(read_rejects(parts), REJECTS_SHOWN)) if may_see_values else [],
+            "reloadable": [(node, denial or explain_no_reload(node)) for node in nodes],
+        }
 
 
 class RunLog(RunPanel):

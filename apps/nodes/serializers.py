@@ -1,6 +1,7 @@
 from rest_framework import serializers
 
 from apps.nodes.models import LogLine, Node
+from apps.nodes.rejects import Cause
 from apps.runs.serializers import TrackedSerializer
 
 
@@ -10,7 +11,7 @@ class NodeSerializer(TrackedSerializer):
         fields = [
             *("id", "parent", "step", "kind", "path", "iteration", "attempt", "previous"),
             *("is_current", "is_automatic", *TrackedSerializer.Meta.fields),
-            *("skip_reason", "activity", "worker", "trace"),
+            *("watermark_before", "watermark_after", "skip_reason", "activity", "worker", "trace"),
         ]
 
 
@@ -24,3 +25,11 @@ class LogLineSerializer(serializers.ModelSerializer[LogLine]):
 
     def get_level(self, line: LogLine) -> str:
         return line.get_level_display().lower()
+
+
+class CauseSerializer(serializers.Serializer[Cause]):
+    step = serializers.CharField()
+    code = serializers.CharField()
+    column = serializers.CharField()
+    reason = serializers.CharField()
+    rows = serializers.IntegerField()

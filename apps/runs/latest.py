@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from django.db.models import OuterRef, Subquery
 
 from apps.permissions.models import Member
-from apps.runs.models import Run
-from apps.runs.status import Status
+from apps.runs.models import Run, Scope
+from apps.runs.status import SUCCEEDED
 from apps.workflows.models import Workflow
 
 
@@ -19,13 +19,13 @@ class Latest:
 
 def find_latest_runs(member: Member, workflows: Iterable[Workflow]) -> dict[int, Latest]:
     """By workflow id, in two queries however many workflows there are."""
-    visible = Run.objects.restrict(member, "view")
+    visible = Run.objects.restrict(member, "view").history()
     own = visible.filter(workflow=OuterRef("pk")).order_by("-id").values("pk")
     ids = list(
         Workflow.objects.filter(pk__in=[workflow.pk for workflow in workflows])
         .annotate(
             last=Subquery(own[:1]),
-            success=Subquery(own.filter(status__in=[Status.SUCCESS, Status.WARNING])[:1]),
+            success=Subquery(own.filter(status__in=SUCCEEDED, scope=Scope.WORKFLOW)[:1]),
         )
         .values_list("pk", "last", "success")
     )

@@ -1,10 +1,13 @@
 from dataclasses import fields
 from datetime import datetime, timedelta
+from typing import Self
 
 from django.conf import settings
 from django.db import models
 from django.utils import timezone
 
+from apps.engine.definition.chores import load_chores
+from apps.engine.definition.workflow import Definition
 from apps.engine.monitor import Counts
 from apps.permissions.models import WorkflowType
 from apps.permissions.restricting import Ownership, RestrictedQuerySet
@@ -50,7 +53,8 @@ class Tracked(models.Model):
         """The duration or, while it is active, the time so far."""
         if self.is_active and self.started_at:
             return timezone.now() - self.started_at
-        return self.duration
+        duration: timedelta | None = self.duration
+        return duration
 
     @property
     def counts(self) -> Counts:
@@ -69,6 +73,18 @@ class Trigger(models.TextChoices):
     COMMAND = "command", "Command line"
 
 
+class Scope(models.TextChoices):
+    WORKFLOW = "workflow"
+    RESET = "reset"  # forgetting or setting watermarks, and emptying targets
+    RELOAD = "reload", "Rejected rows"
+
+
+class RunQuerySet(RestrictedQuerySet["Run"]):
+    def history(self) -> Self:
+        """Without the starts that found no work. Those are kept for a while, only for whoever asked."""
+        return self.exclude(status=Status.NO_WORK)
+
+
 class Run(Tracked):
     """One execution of a workflow. It pins the definition's version and the workflow's type."""
 
@@ -79,7 +95,13 @@ class Run(Tracked):
     trigger = models.CharField(max_length=15, choices=Trigger)
     starter = models.ForeignKey(settings.AUTH_USER_MODEL, models.SET_NULL, null=True, related_name="+")
     started_by = models.CharField(max_length=150, blank=True)  # a name, which outlives the user
+    scope = models.CharField(max_length=15, choices=Scope, default=Scope.WORKFLOW)
     parameters = models.JSONField(default=dict)
+    window = models.JSONField(null=True)  # the start and end of Set Range
+    chores = models.JSONField(null=True)  # steps that Towpath wrote, to run in place of the definition's
+    reloads = models.BigIntegerField(null=True)  # the node whose rejected rows it loads
+    follows = models.ForeignKey("self", models.SET_NULL, null=True, related_name="followers")
+    is_probing = models.BooleanField(default=False)  # it has yet to learn whether there is work
     restarts = models.PositiveIntegerField(default=0)  # automatic retries included
     error_step = models.TextField(blank=True)  # the execution path of the node that `error` comes from
     warning = models.TextField(blank=True)
@@ -88,13 +110,14 @@ class Run(Tracked):
     attended_until = models.DateTimeField(null=True)
 
     ownership = Ownership(tenant="tenant", type="type", starter="starter")
-    objects = RestrictedQuerySet["Run"].as_manager()
+    objects = RunQuerySet.as_manager()
 
     class Meta:
         ordering = ["-id"]
         indexes = [
             models.Index(fields=["tenant", "-id"], name="run_by_tenant"),
             models.Index(fields=["workflow", "-id"], name="run_by_workflow"),
+            models.Index(fields=["workflow", "status"], name="run_by_workflow_status"),
             models.Index(
                 fields=["attended_until"],
                 name="run_attended",
@@ -104,3 +127,22 @@ class Run(Tracked):
 
     def __str__(self) -> str:
         return f"{self.workflow} #{self.pk}"
+
+    @property
+    def definition(self) -> Definition:
+        assert self.version is not None
+        return load_chores(self.chores) if self.chores else self.version.definition
+
+    @property
+    def purpose(self) -> str:
+        """A sentence on what sets it apart from a plain run of its workflow, if anything does."""
+        if self.window:
+            ends = zip(("from", "before"), (self.window["start"], self.window["end"]), strict=True)
+            return f"Set Range: {', '.join(f'{word} {value}' for word, value in ends if value)}."
+        if self.scope == Scope.RELOAD:
+            return "Loads rejected rows again."
+        if self.scope != Scope.RESET:
+            return ""
+        if mark := self.chores[0].get("watermark"):
+            return f"Sets the watermark of {self.chores[0]['id']} to {mark['value']}."
+        return "Truncate and Reset." if any(one["reset"]["truncate"] for one in self.chores) else "Reset."

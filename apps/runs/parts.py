@@ -3,7 +3,7 @@ from typing import Any
 from django.db.models import QuerySet
 
 from apps.runs.filters import RunFilterSet, SiteRunFilterSet
-from apps.runs.models import Run
+from apps.runs.models import Run, RunQuerySet
 from apps.runs.tables import RunTable, SiteRunTable
 from apps.ui import webparts
 from apps.ui.grid import Grid
@@ -18,11 +18,11 @@ class RunGrid(Grid):
     empty_title = "No jobs have run yet"
     no_match_title = "No jobs found"
 
-    def get_runs(self) -> QuerySet[Run]:
+    def get_runs(self) -> RunQuerySet:
         raise NotImplementedError
 
     def get_queryset(self) -> QuerySet[Run]:
-        return self.get_runs().select_related("tenant", "workflow").defer("trace")
+        return self.get_runs().history().select_related("tenant", "workflow").defer("trace")
 
     def is_busy(self, record: Run) -> bool:
         return record.is_active
@@ -36,7 +36,7 @@ class ProcessedJobs(RunGrid):
     filterset_class = RunFilterSet
     empty_hint = "Press Run Now beside a workflow, and its run appears here."
 
-    def get_runs(self) -> QuerySet[Run]:
+    def get_runs(self) -> RunQuerySet:
         return Run.objects.restrict(self.request.member, "view")
 
 
@@ -49,7 +49,7 @@ class AllJobHistories(RunGrid):
     filterset_class = SiteRunFilterSet
     empty_hint = "Every tenant’s runs appear here. Add a tenant, give it a workflow and run it."
 
-    def get_runs(self) -> QuerySet[Run]:
+    def get_runs(self) -> RunQuerySet:
         return Run.objects.all()
 
 

@@ -43,5 +43,5 @@ class RunSerializer(TrackedSerializer):
         model = Run
         fields = [
             *("id", "workflow", "version", "type", *TrackedSerializer.Meta.fields),
-            *("error_step", "trigger", "started_by", "parameters", "restarts"),
+            *("error_step", "scope", "window", "trigger", "started_by", "parameters", "restarts"),
         ]

@@ -19,5 +19,6 @@ class Status(models.TextChoices):
 
 
 ACTIVE = (Status.QUEUED, Status.WAITING, Status.RUNNING, Status.RUNNING_ERROR, Status.STOPPING)
-ENDED_WELL = (Status.SUCCESS, Status.WARNING, Status.NO_WORK)
+SUCCEEDED = (Status.SUCCESS, Status.WARNING)
+ENDED_WELL = (*SUCCEEDED, Status.NO_WORK)
 ENDED_BADLY = (Status.FAILED, Status.ERROR)

@@ -3,8 +3,8 @@ from django.urls.converters import StringConverter
 
 from apps.ui.sites import MenuEntry, tenant_site
 from apps.ui.views import Page
+from apps.workflows import views
 from apps.workflows.parts import DataTransforms
-from apps.workflows.views import WorkflowPage, run_now
 
 
 class NameConverter(StringConverter):
@@ -14,6 +14,12 @@ class NameConverter(StringConverter):
 register_converter(NameConverter, "workflow")
 
 tenant_site.add_page("workflows/", Page.as_view(panel_class=DataTransforms), name="workflows")
-tenant_site.add_page("workflows/<workflow:name>/", WorkflowPage.as_view(), name="workflow")
-tenant_site.add_page("workflows/<workflow:name>/run/", run_now, name="run_now")
+tenant_site.add_page("workflows/<workflow:name>/", views.WorkflowPage.as_view(), name="workflow")
+tenant_site.add_page("workflows/<workflow:name>/run/", views.RunNow.as_view(), name="run_now")
+tenant_site.add_page("workflows/<workflow:name>/range/", views.SetRange.as_view(), name="range")
+tenant_site.add_page("workflows/<workflow:name>/reset/", views.Reset.as_view(), name="reset")
+tenant_site.add_page("workflows/<workflow:name>/truncate/", views.TruncateAndReset.as_view(), name="truncate")
+tenant_site.add_page(
+    "workflows/<workflow:name>/watermarks/<workflow:step>/", views.SetWatermark.as_view(), name="watermark"
+)
 tenant_site.add_menu_entry(MenuEntry(DataTransforms.title, "workflows", "account_tree", order=10))

@@ -1,48 +1,32 @@
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from django.db.models import QuerySet
-from rest_framework import serializers, viewsets
+from rest_framework import viewsets
 from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from apps.execution.starting import start_run
+from apps.execution import resetting
+from apps.execution.starting import start_range, start_run
 from apps.permissions.actions import Action
 from apps.permissions.api import get_member
 from apps.runs.latest import find_latest_runs
+from apps.runs.models import Run
 from apps.runs.serializers import RunSerializer
+from apps.ui.api import read
 from apps.workflows.models import Workflow
+from apps.workflows.serializers import (
+    ApplySerializer,
+    ResetSerializer,
+    SetWatermarkSerializer,
+    StartSerializer,
+    WatermarkSerializer,
+    WorkflowDetailSerializer,
+    WorkflowSerializer,
+)
 from apps.workflows.services import apply_workflow
-
-
-class WorkflowSerializer(serializers.ModelSerializer[Workflow]):
-    version = serializers.IntegerField(source="version.number")
-    last_run = serializers.SerializerMethodField()
-
-    class Meta:
-        model = Workflow
-        fields = ["name", "type", "description", "version", "source_module", "checked_at", "last_run"]
-
-    def get_last_run(self, workflow: Workflow) -> dict[str, Any] | None:
-        run = self.context["latest"][workflow.pk].run
-        return run and RunSerializer(run).data
-
-
-class WorkflowDetailSerializer(WorkflowSerializer):
-    definition = serializers.SerializerMethodField(help_text="The YAML, for those who may view objects.")
-
-    class Meta(WorkflowSerializer.Meta):
-        fields = [*WorkflowSerializer.Meta.fields, "definition"]
-
-    def get_definition(self, workflow: Workflow) -> str | None:
-        shown = self.context["member"].may(Action.VIEW_OBJECTS, workflow.type_id)
-        return workflow.version.source if shown and workflow.version else None
-
-
-class ApplySerializer(serializers.Serializer[None]):
-    definition = serializers.CharField(trim_whitespace=False, help_text="The workflow, as YAML.")
-    source_module = serializers.CharField(max_length=300, default="", allow_blank=True)
 
 
 class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
@@ -62,19 +46,53 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
         return self._show(self.get_object())
 
     def create(self, request: Request) -> Response:
-        body = ApplySerializer(data=request.data)
-        body.is_valid(raise_exception=True)
+        body = read(ApplySerializer, request.data)
         applied = apply_workflow(
             member=get_member(request),
-            source=body.data["definition"],
-            source_module=body.data["source_module"],
+            source=body["definition"],
+            source_module=body["source_module"],
         )
         return self._show(applied.workflow, status=201 if applied.change == "created" else 200)
 
     @action(detail=True, methods=["post"])
     def run(self, request: Request, name: str) -> Response:
-        run = start_run(member=get_member(request), workflow=self.get_object())
-        return Response(RunSerializer(run).data, status=202)
+        member, workflow = get_member(request), self.get_object()
+        body = read(StartSerializer, request.data)
+        if (window := body.get("range")) is None:
+            return _accept(start_run(member=member, workflow=workflow, parameters=body["parameters"]))
+        return _accept(start_range(member=member, workflow=workflow, parameters=body["parameters"], **window))
+
+    @action(detail=True, methods=["post"])
+    def reset(self, request: Request, name: str) -> Response:
+        workflow = self.get_object()
+        body = read(ResetSerializer, request.data)
+        return _accept(resetting.reset_workflow(member=get_member(request), workflow=workflow, **body))
+
+    @reset.mapping.get
+    def preview_reset(self, request: Request, name: str) -> Response:
+        """What a reset would do, and why it would be refused."""
+        member, workflow = get_member(request), self.get_object()
+        member.require(Action.RESET, workflow)
+        truncate = read(ResetSerializer, request.query_params)["truncate"]
+        doomed = resetting.list_doomed(member=member, workflow=workflow) if truncate else []
+        return Response(
+            {
+                "refusal": resetting.explain_no_reset(member, workflow, truncate=truncate),
+                "tables": [asdict(one) for one in doomed],
+                "repeats": resetting.list_repeats(workflow, truncate=truncate),
+            }
+        )
+
+    @action(detail=True)
+    def watermarks(self, request: Request, name: str) -> Response:
+        page = self.paginate_queryset(self.get_object().watermarks.all())
+        return self.get_paginated_response(WatermarkSerializer(page, many=True).data)
+
+    @watermarks.mapping.post
+    def set_watermark(self, request: Request, name: str) -> Response:
+        workflow = self.get_object()
+        body = read(SetWatermarkSerializer, request.data)
+        return _accept(resetting.set_watermark(member=get_member(request), workflow=workflow, **body))
 
     def _show(self, workflow: Workflow, status: int = 200) -> Response:
         return Response(WorkflowDetailSerializer(workflow, context=self._gather([workflow])).data, status)
@@ -82,3 +100,7 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
     def _gather(self, workflows: Sequence[Workflow]) -> dict[str, Any]:
         member = get_member(self.request)
         return {"member": member, "latest": find_latest_runs(member, workflows)}
+
+
+def _accept(run: Run) -> Response:
+    return Response(RunSerializer(run).data, status=202)

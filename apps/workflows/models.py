@@ -1,9 +1,14 @@
+import hashlib
+
 from django.db import models
 
+from apps.engine.definition.document import DefinitionError
 from apps.engine.definition.parsing import load_definition
 from apps.engine.definition.workflow import Definition
+from apps.engine.job import Table
 from apps.permissions.models import WorkflowType
 from apps.permissions.restricting import Ownership, RestrictedQuerySet
+from apps.tenants.errors import Refused
 from apps.tenants.models import Tenant
 
 
@@ -13,6 +18,9 @@ class Workflow(models.Model):
     type = models.ForeignKey(WorkflowType, models.PROTECT, related_name="+")
     description = models.TextField(blank=True)
     source_module = models.CharField(max_length=300, blank=True)
+    # How its streams begin in the targets' ledgers. It is made of names, so that it is the same again after
+    # the portal's database has been restored or rebuilt, and it never changes.
+    stream_prefix = models.CharField(max_length=200, editable=False)
     # The newest version. It is empty only inside the transaction that saves the first.
     version = models.ForeignKey("Version", models.SET_NULL, null=True, related_name="+")
     checked_at = models.DateTimeField(null=True, help_text="When a start last looked for work.")
@@ -40,6 +48,10 @@ class Version(models.Model):
     workflow = models.ForeignKey(Workflow, models.CASCADE, related_name="versions")
     number = models.PositiveIntegerField()
     source = models.TextField()
+    # What lists need to know, so that they parse no YAML.
+    has_parameters = models.BooleanField(default=False)
+    has_copies = models.BooleanField(default=False)
+    takes_range = models.BooleanField(default=False)
     created_at = models.DateTimeField(auto_now_add=True)
     created_by = models.CharField(max_length=150)
 
@@ -55,4 +67,55 @@ class Version(models.Model):
 
     @property
     def definition(self) -> Definition:
-        return load_definition(self.source)
+        try:
+            return load_definition(self.source)
+        except DefinitionError as error:
+            # The site may have lost an extra, a task or a command that it had when this was saved.
+            raise Refused(f"Version {self.number} of {self.workflow} is no longer valid. {error}") from None
+
+
+class Watermark(models.Model):
+    """How far a step has read, as its last write reported."""
+
+    workflow = models.ForeignKey(Workflow, models.CASCADE, related_name="watermarks")
+    stream = models.TextField()  # the step, then any loop item
+    target = models.TextField()
+    column = models.TextField()
+    value = models.TextField()
+    moved_at = models.DateTimeField()
+
+    ownership = Ownership(tenant="workflow__tenant", type="workflow__type")
+    objects = RestrictedQuerySet["Watermark"].as_manager()
+
+    class Meta:
+        ordering = ["stream"]
+        constraints = [models.UniqueConstraint(fields=["workflow", "stream"], name="watermark_unique")]
+
+    def __str__(self) -> str:
+        return f"{self.stream}: {self.value}"
+
+
+class TableUse(models.Model):
+    """A real table that a workflow has written, and the last version that did."""
+
+    workflow = models.ForeignKey(Workflow, models.CASCADE, related_name="table_uses")
+    version = models.ForeignKey(Version, models.CASCADE, related_name="+")
+    identity = models.CharField(max_length=64, db_index=True)
+    label = models.TextField()
+    is_copy = models.BooleanField()  # as the target of a copy, and not by SQL
+    used_at = models.DateTimeField()
+
+    ownership = Ownership(tenant="workflow__tenant", type="workflow__type")
+    objects = RestrictedQuerySet["TableUse"].as_manager()
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["workflow", "identity", "is_copy"], name="table_use_unique")
+        ]
+
+    def __str__(self) -> str:
+        return self.label
+
+    @staticmethod
+    def digest(table: Table) -> str:
+        return hashlib.sha256((table.identity or table.key).encode()).hexdigest()

@@ -2,17 +2,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from django.db.models import OuterRef, QuerySet, Subquery
+from django.urls import reverse
 
 from apps.runs.latest import find_latest_runs
-from apps.runs.models import Run
+from apps.runs.models import Run, RunQuerySet, Scope
 from apps.runs.parts import ProcessedJobs
-from apps.runs.status import Status
+from apps.runs.status import SUCCEEDED
 from apps.ui import webparts
 from apps.ui.grid import Grid
 from apps.ui.requests import TenantRequest
 from apps.workflows.filters import WorkflowFilterSet
-from apps.workflows.models import Workflow
-from apps.workflows.tables import WorkflowTable
+from apps.workflows.models import Watermark, Workflow
+from apps.workflows.tables import WatermarkTable, WorkflowTable
 
 
 class DataTransforms(Grid):
@@ -29,10 +30,13 @@ class DataTransforms(Grid):
 
     def get_queryset(self) -> QuerySet[Workflow]:
         member = self.request.member
-        runs = Run.objects.restrict(member, "view").filter(workflow=OuterRef("pk")).order_by("-id")
-        successes = runs.filter(status__in=[Status.SUCCESS, Status.WARNING])
+        runs = Run.objects.restrict(member, "view").history().filter(workflow=OuterRef("pk")).order_by("-id")
+        successes = runs.filter(status__in=SUCCEEDED, scope=Scope.WORKFLOW)
         # An alias costs nothing unless the grid is sorted or filtered by it.
-        return Workflow.objects.restrict(member, "view").alias(
+        workflows = (
+            Workflow.objects.restrict(member, "view").select_related("version").defer("version__source")
+        )
+        return workflows.alias(
             last_status=Subquery(runs.values("status")[:1]),
             last_success_at=Subquery(successes.values("finished_at")[:1]),
         )
@@ -55,8 +59,40 @@ class WorkflowRuns(ProcessedJobs):
         super().__init__(request)
         self.workflow = workflow
 
-    def get_runs(self) -> QuerySet[Run]:
+    def get_runs(self) -> RunQuerySet:
         return super().get_runs().filter(workflow=self.workflow)
+
+
+class WorkflowWatermarks(Grid):
+    request: TenantRequest
+    id = "watermarks"
+    title = "Watermarks"
+    template_name = "workflows/watermarks.html"
+    table_class = WatermarkTable
+    default_sort = "stream"
+    empty_title = "No watermarks"
+    empty_hint = "The next run reads every row."
+
+    def __init__(self, request: TenantRequest, workflow: Workflow) -> None:
+        super().__init__(request)
+        self.workflow = workflow
+        copies = workflow.definition.copies if request.member.may("reset", workflow.type_id) else {}
+        self.settable = [step for step, copy in copies.items() if copy.takes_range]
+
+    def get_queryset(self) -> QuerySet[Watermark]:
+        return Watermark.objects.restrict(self.request.member, "view").filter(workflow=self.workflow)
+
+    def add_details(self, records: Sequence[Any]) -> None:
+        for mark in records:
+            is_settable = mark.stream in self.settable
+            mark.edit_url = (
+                reverse("tenant:watermark", args=[self.workflow, mark.stream]) if is_settable else ""
+            )
+
+    def get_context(self) -> dict[str, Any]:
+        known = set(self.get_queryset().filter(stream__in=self.settable).values_list("stream", flat=True))
+        unset = [step for step in self.settable if step not in known]
+        return {**super().get_context(), "workflow": self.workflow, "unset_steps": unset}
 
 
 webparts.register(webparts.WebPart(DataTransforms.title, DataTransforms, home_position=10))

@@ -53,14 +53,22 @@ def apply_workflow(*, member: Member, source: str, source_module: str = "") -> A
     # Two saves in one tenant take turns, so that they cannot both make the same version.
     Tenant.objects.select_for_update(no_key=True).get(pk=member.tenant_id)
     workflow, created = Workflow.objects.get_or_create(
-        tenant=member.tenant, name=definition.name, defaults={"type_id": definition.type}
+        tenant=member.tenant,
+        name=definition.name,
+        defaults={"type_id": definition.type, "stream_prefix": f"{member.tenant.slug}/{definition.name}/"},
     )
     member.require(Action.EDIT, workflow)
     newest = workflow.version
     if newest is None or newest.source != source:
         number = newest.number + 1 if newest else 1
         workflow.version = Version.objects.create(
-            workflow=workflow, number=number, source=source, created_by=str(member)
+            workflow=workflow,
+            number=number,
+            source=source,
+            created_by=str(member),
+            has_parameters=bool(definition.parameters),
+            has_copies=bool(definition.copies),
+            takes_range=any(copy.takes_range for copy in definition.copies.values()),
         )
         audit.record(member, "workflow.save", workflow, version=number)
     workflow.type_id, workflow.description = definition.type, definition.description

@@ -1,20 +1,24 @@
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from django.contrib import messages
-from django.http import HttpResponse
+from django.http import Http404, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.urls import reverse
-from django.views.decorators.http import require_POST
 
-from apps.execution.starting import start_run
+from apps.execution import resetting
+from apps.execution.starting import explain_no_range, start_range, start_run
+from apps.permissions.actions import Action
 from apps.tenants.errors import Refused
+from apps.ui.dialogs import Dialog
 from apps.ui.panels import Panel
 from apps.ui.requests import TenantRequest
-from apps.ui.views import Page, go_back
+from apps.ui.views import Page
+from apps.workflows.forms import ParametersForm, RangeForm, WatermarkForm
 from apps.workflows.models import Workflow
-from apps.workflows.parts import DataTransforms, WorkflowRuns
+from apps.workflows.parts import DataTransforms, WorkflowRuns, WorkflowWatermarks
+from apps.workflows.tables import list_buttons
 
 
 def get_workflow(request: TenantRequest, name: str) -> Workflow:
@@ -32,24 +36,132 @@ class WorkflowPage(Page):
         return get_workflow(self.request, self.kwargs["name"])
 
     def get_panels(self) -> Sequence[Panel]:
-        return [WorkflowRuns(self.request, self.workflow)]
+        panels: list[Panel] = [WorkflowRuns(self.request, self.workflow)]
+        with suppress(Refused):  # a definition that is no longer valid must still be readable
+            if any(copy.incremental for copy in self.workflow.definition.copies.values()):
+                panels.append(WorkflowWatermarks(self.request, self.workflow))
+        return panels
 
     def get_context(self) -> dict[str, Any]:
         member, workflow = self.request.member, self.workflow
         return {
             "title": workflow.name,
             "trail": [(DataTransforms.title, reverse("tenant:workflows"))],
-            "workflow": workflow,
-            "may_run": member.may("run", workflow.type_id),
             "may_view_objects": member.may("view_objects", workflow.type_id),
+            **list_buttons(member, workflow),
         }
 
 
-@require_POST
-def run_now(request: TenantRequest, name: str) -> HttpResponse:
-    try:
-        run = start_run(member=request.member, workflow=get_workflow(request, name))
-    except Refused as refusal:
-        messages.error(request, str(refusal))
-        return go_back(request, otherwise="tenant:workflows")
-    return redirect("tenant:run", run.pk)
+class WorkflowDialog(Dialog):
+    request: TenantRequest
+    action: str
+
+    @cached_property
+    def workflow(self) -> Workflow:
+        workflow = get_workflow(self.request, self.kwargs["name"])
+        self.request.member.require(self.action, workflow)
+        return workflow
+
+    def get_context(self) -> dict[str, Any]:
+        trail = [
+            (DataTransforms.title, reverse("tenant:workflows")),
+            (self.workflow.name, reverse("tenant:workflow", args=[self.workflow.name])),
+        ]
+        return {"workflow": self.workflow, "trail": trail}
+
+
+class RunNow(WorkflowDialog):
+    """A workflow without parameters posts straight here from its button."""
+
+    title = verb = "Run Now"
+    action = Action.RUN
+
+    def make_form(self, data: Any) -> ParametersForm:
+        return ParametersForm(data, self.workflow.definition.parameters)
+
+    def act(self, form: Any) -> HttpResponse:
+        run = start_run(member=self.request.member, workflow=self.workflow, parameters=form.parameters)
+        return redirect("tenant:run", run.pk)
+
+
+class SetRange(WorkflowDialog):
+    template_name = "workflows/range.html"
+    title = "Set Range"
+    verb = "Run this range"
+    action = Action.RESET
+
+    def make_form(self, data: Any) -> RangeForm:
+        return RangeForm(data, self.workflow.definition.parameters)
+
+    def get_context(self) -> dict[str, Any]:
+        return {
+            **super().get_context(),
+            "refusal": explain_no_range(self.workflow),
+            "repeats": resetting.list_repeats(self.workflow, ranged=True),
+        }
+
+    def act(self, form: Any) -> HttpResponse:
+        run = start_range(
+            member=self.request.member,
+            workflow=self.workflow,
+            start=form.cleaned_data["start"],
+            end=form.cleaned_data["end"],
+            parameters=form.parameters,
+        )
+        return redirect("tenant:run", run.pk)
+
+
+class Reset(WorkflowDialog):
+    template_name = "workflows/reset.html"
+    title = verb = "Reset"
+    action = Action.RESET
+    is_destructive = True
+    truncate = False
+
+    def get_context(self) -> dict[str, Any]:
+        member, workflow = self.request.member, self.workflow
+        refusal = resetting.explain_no_reset(member, workflow, truncate=self.truncate)
+        return {
+            **super().get_context(),
+            "refusal": refusal,
+            "repeats": resetting.list_repeats(workflow, truncate=self.truncate),
+            "doomed": self.truncate
+            and not refusal
+            and resetting.list_doomed(member=member, workflow=workflow),
+        }
+
+    def act(self, form: Any) -> HttpResponse:
+        run = resetting.reset_workflow(
+            member=self.request.member, workflow=self.workflow, truncate=self.truncate
+        )
+        return redirect("tenant:run", run.pk)
+
+
+class TruncateAndReset(Reset):
+    title = verb = "Truncate and Reset"
+    truncate = True
+
+
+class SetWatermark(WorkflowDialog):
+    template_name = "workflows/watermark.html"
+    title = verb = "Set watermark"
+    action = Action.RESET
+
+    def make_form(self, data: Any) -> WatermarkForm:
+        present = self.workflow.watermarks.filter(stream=self.kwargs["step"]).first()
+        return WatermarkForm(data, initial={"value": present and present.value})
+
+    def get_context(self) -> dict[str, Any]:
+        copy = self.workflow.definition.copies.get(self.kwargs["step"])
+        if copy is None or not copy.takes_range:
+            raise Http404
+        return {**super().get_context(), "step": self.kwargs["step"], "appends": copy.target.mode == "append"}
+
+    def act(self, form: Any) -> HttpResponse:
+        run = resetting.set_watermark(
+            member=self.request.member,
+            workflow=self.workflow,
+            step=self.kwargs["step"],
+            value=form.cleaned_data["value"],
+        )
+        return redirect("tenant:run", run.pk)

@@ -5,7 +5,7 @@ Commands import Django and the apps when they run: models need Django set up fir
 
 import click
 
-from config.cli import connections, database, processes, runs, tenants, users, workflows
+from config.cli import connections, database, processes, resets, runs, tenants, users, workflows
 from config.cli.errors import PlainErrors
 
 
@@ -27,6 +27,8 @@ for command in (
     workflows.apply,
     workflows.workflow,
     runs.run,
+    resets.reset,
+    resets.watermark,
     database.migrate,
     database.manage,
 ):

@@ -57,7 +57,7 @@ def change(member: "Member", name: str, url: str, password_stdin: bool) -> None:
 @in_tenant
 def test(member: "Member", name: str) -> None:
     """Connect, and say what answered."""
-    from apps.connections.services import try_connection
+    from apps.execution.questions import try_connection
 
     click.echo(try_connection(member=member, connection=_find(member, name)))
 

@@ -14,5 +14,6 @@ def test_the_demo_has_a_real_history_and_installs_once(transactional_db, setting
     [failed] = Run.objects.filter(status__in=["failed", "error"])
     assert (failed.workflow.name, "line 20" in failed.error) == ("stock", True)
     assert Run.objects.filter(status="success", loaded__gt=20_000).exists()
+    assert Run.objects.filter(status="warning", failed=1).count() == 4
     assert demo.install() == logins
     assert Run.objects.count() == runs

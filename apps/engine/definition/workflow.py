@@ -3,17 +3,17 @@
 from difflib import get_close_matches
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
-from typing import Self
+from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
 from apps.engine.definition.base import Name, Spec
 from apps.engine.definition.copy import CopySpec
+from apps.engine.definition.parameters import Parameter, ParameterName
 from apps.engine.definition.sql import SqlSpec
 
 MAX_STEPS = 2000
 Action = CopySpec | SqlSpec
-KINDS = {"copy": "copy_", "sql": "sql"}  # the key in YAML, and the attribute that holds it
 
 
 class Misplaced(ValueError):
@@ -32,6 +32,9 @@ def suggest(word: str, choices: list[str]) -> str:
 
 
 class Step(Spec):
+    # Each kind's key in YAML, and the attribute that holds it.
+    KINDS: ClassVar[dict[str, str]] = {"copy": "copy_", "sql": "sql"}
+
     id: Name
     """Names the step in runs, logs and `needs`."""
     description: str = ""
@@ -44,19 +47,19 @@ class Step(Spec):
 
     @model_validator(mode="after")
     def _has_one_kind(self) -> Self:
-        kinds = [kind for kind, attribute in KINDS.items() if getattr(self, attribute) is not None]
+        kinds = [kind for kind, attribute in self.KINDS.items() if getattr(self, attribute) is not None]
         if len(kinds) != 1:
             found = f"it has {' and '.join(kinds)}" if kinds else "it has none"
-            raise ValueError(f"Step `{self.id}` needs exactly one of {', '.join(KINDS)}; {found}.")
+            raise ValueError(f"Step `{self.id}` needs exactly one of {', '.join(self.KINDS)}; {found}.")
         return self
 
     @cached_property
     def kind(self) -> str:
-        return next(kind for kind, attribute in KINDS.items() if getattr(self, attribute) is not None)
+        return next(kind for kind, attribute in self.KINDS.items() if getattr(self, attribute) is not None)
 
     @property
     def action(self) -> Action:
-        action: Action = getattr(self, KINDS[self.kind])
+        action: Action = getattr(self, self.KINDS[self.kind])
         return action
 
 
@@ -91,6 +94,8 @@ class Definition(Spec):
     type: Name = "lake"
     """The workflow type, which permissions attach to."""
     description: str = ""
+    parameters: dict[ParameterName, Parameter] = Field({}, max_length=100)
+    """The values that a start may give, each with a default or a type."""
     steps: list[Step] = Field(min_length=1, max_length=MAX_STEPS)
 
     @model_validator(mode="after")
@@ -109,3 +114,8 @@ class Definition(Spec):
     @cached_property
     def connections(self) -> set[str]:
         return {name for step in self.steps for name in step.action.connections}
+
+    @cached_property
+    def copies(self) -> dict[str, CopySpec]:
+        """By step, each after those that it needs."""
+        return {step: copy for step in self.needs if (copy := self.steps_by_id[step].copy_)}

@@ -33,7 +33,8 @@ def install() -> list[Login]:
         for tenant, shop in shops.items():
             shop.trade(orders=shop.random.randint(80, 400))
             shop.count_stock(typo=tenant == chandlery and day == 2)
-            _run(tenant, "orders", "stock", "revenue")
+            shop.send_deliveries(day)
+            _run(tenant, "orders", "stock", "deliveries", "revenue")
     return read_logins()
 
 

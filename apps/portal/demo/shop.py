@@ -2,6 +2,7 @@
 
 import csv
 import random
+import shutil
 import sqlite3
 from collections.abc import Iterable, Sequence
 from contextlib import closing
@@ -47,9 +48,8 @@ class Shop:
         self.random = random.Random(folder.name)
 
     def open(self, *, orders: int) -> None:
-        self.inbox.mkdir(parents=True, exist_ok=True)
-        self.database.unlink(missing_ok=True)
-        self.warehouse.unlink(missing_ok=True)
+        shutil.rmtree(self.inbox.parent, ignore_errors=True)  # left by an installation that was interrupted
+        self.inbox.mkdir(parents=True)
         customers = [
             (n, f"Berth {n}", self.random.choice(REGIONS), f"{self.random.randrange(100_000):05}")
             for n in range(1, CUSTOMERS + 1)
@@ -85,6 +85,20 @@ class Shop:
         if typo:
             rows[16][2] = "12 boxes"
         self.drop_file("stock.csv", [["Stock count"], [], ["SKU", "Depot", "On hand"], *rows], separator=";")
+
+    def send_deliveries(self, day: int) -> None:
+        """A carrier's daily file. After the first, each has a row that the carrier's system mangled."""
+        rows = [
+            [
+                f"D{day}-{n:03}",
+                f"{13 + day}.03.2026",
+                f"{self.random.randrange(5, 900) / 10}".replace(".", ","),
+            ]
+            for n in range(60)
+        ]
+        if day:
+            rows[self.random.randrange(10, 60)][1] = "31.02.2026"
+        self.drop_file(f"deliveries-{day}.csv", [["Parcel", "Delivered", "Weight"], *rows], separator=";")
 
     def drop_file(self, name: str, rows: Iterable[Sequence[object]], separator: str = ",") -> None:
         with (self.inbox / name).open("w", newline="", encoding="utf-8") as file:

@@ -9,6 +9,7 @@ steps:
     copy:
       from: {connection: shop, table: orders}
       to: {connection: warehouse, table: orders, mode: merge}
+      incremental: {column: updated_at}
   - id: prices
     needs: []
     copy:

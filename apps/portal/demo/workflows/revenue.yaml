@@ -1,6 +1,8 @@
 name: revenue
 type: warehouse
 description: Sums each day's takings by region.
+parameters:
+  since: {type: date, default: 2026-01-01, description: The first day to export.}
 steps:
   - id: by-day
     sql:
@@ -15,3 +17,7 @@ steps:
         JOIN customers ON customers.id = customer_id
         JOIN prices USING (sku)
         GROUP BY 1, 2;
+  - id: share
+    copy:
+      from: {connection: warehouse, query: "SELECT * FROM revenue WHERE day >= :since"}
+      to: {connection: inbox, path: revenue.parquet, mode: replace}

@@ -1,0 +1,100 @@
+"""Asking a tenant's system a quick question. Only workers can reach those systems, so pages ask them to."""
+
+import json
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from pkgutil import resolve_name
+from typing import Any
+
+from django.utils import timezone
+
+from apps.connections.endpoints import load_endpoints
+from apps.connections.models import Connection
+from apps.engine.endpoints import Endpoint, scrub
+from apps.engine.errors import StepError, Stopped
+from apps.engine.monitor import Monitor
+from apps.execution import hints
+from apps.execution.models import Errand
+from apps.permissions.models import Channel, Member
+from apps.tenants.errors import Refused
+
+PICK_UP_SECONDS = 5
+ANSWER_SECONDS = 15
+POLL_SECONDS = 0.03
+
+
+class Unanswered(Refused):
+    pass
+
+
+def ask(
+    member: Member,
+    connection: Connection,
+    question: Callable[..., Any],
+    *,
+    agent: str = hints.DEFAULT_AGENT,
+    **arguments: Any,
+) -> Any:
+    """Have `question(endpoint, monitor, **arguments)` called. Arguments and answer must fit in JSON.
+
+    The caller checks the permission, and is outside any transaction.
+    """
+    name = f"{question.__module__}:{question.__name__}"
+    errand = Errand(connection=connection, agent=agent, question=name, arguments=arguments)
+    reply = json.loads(_answer(errand) if member.channel == Channel.COMMAND else _send(errand))
+    if "error" in reply:
+        raise Unanswered(reply["error"])
+    return reply["answer"]
+
+
+def run_errands(agent: str) -> None:
+    """Answer the oldest question, so that settling, which shares these processes, gets its turn."""
+    waiting = Errand.objects.filter(agent=agent, is_taken=False).select_related("connection")
+    for errand in waiting.order_by("pk")[:10]:
+        if waiting.filter(pk=errand.pk).update(is_taken=True):
+            Errand.objects.filter(pk=errand.pk).update(reply=_answer(errand))
+            return
+
+
+def sweep_errands() -> None:
+    """Delete those whose asker died while waiting."""
+    forgotten = Errand.objects.filter(asked_at__lt=timezone.now() - timedelta(minutes=5))
+    if forgotten.exists():
+        forgotten.delete()
+
+
+def _send(errand: Errand) -> str:
+    errand.save()
+    hints.hint_errand(errand.agent)
+    started = time.monotonic()
+    try:
+        while not errand.reply:
+            if time.monotonic() - started > PICK_UP_SECONDS + errand.is_taken * ANSWER_SECONDS:
+                raise Unanswered(
+                    f"No worker of the agent {errand.agent} answered. Check that one is running."
+                )
+            time.sleep(POLL_SECONDS)
+            errand.refresh_from_db(fields=["is_taken", "reply"])
+    finally:
+        errand.delete()
+    return errand.reply
+
+
+def _answer(errand: Errand) -> str:
+    name, monitor = errand.connection.name, Monitor()
+    endpoints: dict[str, Endpoint] = {}
+    timer = threading.Timer(ANSWER_SECONDS, monitor.stop)
+    timer.start()
+    try:
+        endpoints = load_endpoints(errand.connection.tenant_id, [name])
+        return json.dumps(
+            {"answer": resolve_name(errand.question)(endpoints[name], monitor, **errand.arguments)}
+        )
+    except Stopped:
+        return json.dumps({"error": f"Connection {name} did not answer within {ANSWER_SECONDS} seconds."})
+    except StepError as error:
+        return json.dumps({"error": scrub(error.message, endpoints)})
+    finally:
+        timer.cancel()

@@ -1,0 +1,38 @@
+import django.db.models.deletion
+from django.db import migrations, models
+
+
+class Migration(migrations.Migration):
+    initial = True
+
+    dependencies = [
+        ("connections", "0001_initial"),
+    ]
+
+    operations = [
+        migrations.CreateModel(
+            name="Errand",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("agent", models.CharField(max_length=100)),
+                ("question", models.CharField(max_length=200)),
+                ("arguments", models.JSONField()),
+                ("asked_at", models.DateTimeField(auto_now_add=True)),
+                ("is_taken", models.BooleanField(default=False)),
+                ("reply", models.TextField(blank=True)),
+                (
+                    "connection",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="+",
+                        to="connections.connection",
+                    ),
+                ),
+            ],
+        ),
+    ]

@@ -1,0 +1,49 @@
+"""Loading a step's rejected rows again, once their cause has been mended."""
+
+from apps.engine.definition.chores import dump_chore
+from apps.execution.starting import check_parameters, launch, reload_for
+from apps.execution.transitions import transition
+from apps.nodes.models import Node
+from apps.permissions.actions import Action
+from apps.permissions.models import Member
+from apps.runs.models import Run, Scope
+from apps.runs.status import ACTIVE, ENDED_WELL
+from apps.tenants.errors import Refused
+
+
+def reload_rejects(*, member: Member, node: Node, foreground: bool = False) -> Run:
+    """The rows go through the step as the newest version defines it. Those still bad are rejected anew."""
+    member.require(Action.RUN, node)
+    with transition() as now:
+        workflow = reload_for(member, Action.RUN, node.run.workflow)
+        if reason := explain_no_reload(node):
+            raise Refused(reason)
+        declared = workflow.definition.parameters
+        given = {name: value for name, value in node.run.parameters.items() if name in declared}
+        return launch(
+            member,
+            workflow,
+            now,
+            foreground=foreground,
+            scope=Scope.RELOAD,
+            chores=[dump_chore(node.step, "copy", workflow.definition.copies[node.step])],
+            parameters=check_parameters(workflow, given),
+            reloads=node.pk,
+        )
+
+
+def explain_no_reload(node: Node) -> str:
+    """Why it would be refused now, or nothing. The target's ledger has the last word."""
+    workflow = node.run.workflow
+    copy = workflow.definition.copies.get(node.step)
+    if node.status not in ENDED_WELL:
+        return "This step loaded nothing. Mend the cause and run the workflow again."
+    if not node.reject_parts.exclude(file="").exists():
+        return "No rejected rows were kept for this step."
+    if copy is None:
+        return f"The workflow no longer has a copy step named {node.step}."
+    if copy.target.mode == "replace":
+        return "This step replaces its target. Mend the cause and run the workflow again."
+    if earlier := workflow.runs.filter(reloads=node.pk, status__in=[*ACTIVE, *ENDED_WELL]).first():
+        return f"Run {earlier.pk} has already taken these rows up."
+    return ""

@@ -1,0 +1,132 @@
+"""Reset, Truncate and Reset, and setting a watermark. Each is a run, so a worker does it under the locks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from apps.connections.models import Connection
+from apps.engine.definition.chores import dump_chore
+from apps.engine.definition.reset import ResetSpec, WatermarkSpec
+from apps.engine.definition.workflow import Definition
+from apps.execution import questions
+from apps.execution.errands import Unanswered, ask
+from apps.execution.starting import launch, reload_for
+from apps.execution.transitions import transition
+from apps.permissions import audit
+from apps.permissions.actions import Action
+from apps.permissions.models import Member
+from apps.runs.models import Run, Scope
+from apps.runs.status import ACTIVE
+from apps.tenants.errors import Invalid, Refused
+from apps.workflows.models import Workflow
+from apps.workflows.targets import find_other_writer
+
+MAX_VALUE_LENGTH = 200
+
+
+@dataclass(frozen=True)
+class Doomed:
+    """A table that Truncate and Reset would empty."""
+
+    connection: str
+    table: str
+    rows: int | None  # None where the table does not exist, or could not be counted
+    problem: str = ""
+
+
+def reset_workflow(
+    *, member: Member, workflow: Workflow, truncate: bool = False, foreground: bool = False
+) -> Run:
+    """Forget the watermarks and, with `truncate`, empty the target tables. Each connection is one step."""
+    with transition() as now:
+        workflow = reload_for(member, Action.RESET, workflow)
+        if reason := explain_no_reset(member, workflow, truncate=truncate):
+            raise Refused(reason)
+        chores = []
+        for name, tables in list_targets(workflow.definition).items():
+            spec = ResetSpec(
+                connection=name, prefix=workflow.stream_prefix, truncate=tables if truncate else ()
+            )
+            chores.append(dump_chore(name, "reset", spec))
+        audit.record(member, "workflow.truncate" if truncate else "workflow.reset", workflow)
+        return launch(member, workflow, now, foreground=foreground, scope=Scope.RESET, chores=chores)
+
+
+def set_watermark(
+    *, member: Member, workflow: Workflow, step: str, value: str, foreground: bool = False
+) -> Run:
+    """The next run then loads the rows after `value`."""
+    value = value.strip()
+    with transition() as now:
+        workflow = reload_for(member, Action.RESET, workflow)
+        settable = {name: copy for name, copy in workflow.definition.copies.items() if copy.takes_range}
+        if step not in settable:
+            raise Invalid(
+                f"Name a step that has a watermark to set: {', '.join(settable) or 'there is none'}."
+            )
+        if not value or len(value) > MAX_VALUE_LENGTH or not value.isprintable():
+            raise Invalid("A watermark is one date, time, number or row version.")
+        if reason := _explain_busy(workflow):
+            raise Refused(reason)
+        given: dict[str, Any] = {
+            "copy": settable[step],
+            "stream": workflow.stream_prefix + step,
+            "value": value,
+        }
+        audit.record(member, "workflow.watermark", workflow, step=step, value=value)
+        chores = [dump_chore(step, "watermark", WatermarkSpec(**given))]
+        return launch(member, workflow, now, foreground=foreground, scope=Scope.RESET, chores=chores)
+
+
+def explain_no_reset(member: Member, workflow: Workflow, *, truncate: bool) -> str:
+    """Why it would be refused now, or nothing."""
+    targets = list_targets(workflow.definition)
+    if not targets:
+        return "This workflow copies nothing, so it has no state to reset."
+    if truncate and (shared := find_other_writer(workflow, targets)):
+        table, other = shared
+        shown = Workflow.objects.restrict(member).filter(pk=other.pk).exists()
+        who = f"The workflow {other}" if shown else "Another workflow"
+        return f"{who} also writes {table}, and would lose its rows. Use Reset, which keeps them."
+    return _explain_busy(workflow)
+
+
+def list_targets(definition: Definition) -> dict[str, tuple[str, ...]]:
+    """The tables that copies write, by connection, last step first: a later one may refer to an earlier."""
+    targets: dict[str, dict[str, None]] = {}
+    for copy in reversed(definition.copies.values()):
+        tables = targets.setdefault(copy.target.connection, {})
+        if copy.target.table:
+            tables[copy.target.table] = None
+    return {name: tuple(tables) for name, tables in targets.items()}
+
+
+def list_doomed(*, member: Member, workflow: Workflow) -> list[Doomed]:
+    member.require(Action.RESET, workflow)
+    targets = {name: tables for name, tables in list_targets(workflow.definition).items() if tables}
+    connections = {one.name: one for one in Connection.objects.filter(tenant=workflow.tenant_id)}
+    doomed = []
+    for name, tables in targets.items():
+        counts, problem = {}, "" if name in connections else f"There is no connection named {name}."
+        try:
+            if not problem:
+                counts = ask(member, connections[name], questions.count_rows, tables=list(tables))
+        except Unanswered as error:
+            problem = str(error)
+        doomed += [Doomed(name, table, counts.get(table), problem) for table in tables]
+    return doomed
+
+
+def list_repeats(workflow: Workflow, *, truncate: bool = False, ranged: bool = False) -> list[str]:
+    """The targets that would be given the same rows again."""
+    targets = [
+        copy.target
+        for copy in workflow.definition.copies.values()
+        if copy.target.mode == "append" and (copy.incremental or ranged)
+    ]
+    kept = [target for target in targets if not (truncate and target.table)]
+    return list(dict.fromkeys(f"{target.connection}: {target.table or target.path}" for target in kept))
+
+
+def _explain_busy(workflow: Workflow) -> str:
+    active = workflow.runs.filter(status__in=ACTIVE).first()
+    return f"Run {active.pk} of this workflow is still active. Wait for it, or stop it." if active else ""

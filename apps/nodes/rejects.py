@@ -1,0 +1,87 @@
+"""Rejected rows. They are kept in the file storage, in parts; the database holds only counts of them."""
+
+import gzip
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from uuid import uuid4
+
+from django.core.files.base import ContentFile
+from django.db.models import QuerySet
+
+from apps.engine.columns import Reject
+from apps.engine.errors import StepError
+from apps.nodes.logs import make_storable
+from apps.nodes.models import Node, RejectPart
+from apps.runs.models import Run
+
+PART_CHARACTERS = 8_000_000
+
+
+@dataclass(frozen=True)
+class Cause:
+    step: str
+    code: str
+    column: str
+    reason: str
+    rows: int
+
+
+class RejectKeeper:
+    def __init__(self, node: Node, *, keep_rows: bool) -> None:
+        self.node, self.keep_rows = node, keep_rows
+        self._lines: list[str] = []
+        self._size = 0
+        self._causes: Counter[tuple[str, str, str]] = Counter()
+
+    def add(self, rejects: Sequence[Reject]) -> None:
+        self._causes.update((one.code, one.column, one.reason) for one in rejects)
+        if self.keep_rows:
+            lines = [json.dumps(vars(one)) for one in rejects]
+            self._lines += lines
+            self._size += sum(map(len, lines))
+            if self._size > PART_CHARACTERS:
+                self.save()
+
+    def save(self) -> None:
+        if not self._causes:
+            return
+        causes = [[*map(make_storable, cause), rows] for cause, rows in self._causes.items()]
+        part = RejectPart(run_id=self.node.run_id, node=self.node, causes=causes)
+        try:
+            if self._lines:
+                content = ContentFile(gzip.compress("\n".join(self._lines).encode(), compresslevel=1))
+                part.file.save(f"{self.node.tenant_id}/{self.node.run_id}/{uuid4()}.jsonl.gz", content, False)
+        except OSError as error:
+            message = f"The rejected rows cannot be stored, so nothing was loaded: {error.strerror}."
+            raise StepError("storage_failed", message, transient=True) from error
+        part.save()
+        self._lines, self._size, self._causes = [], 0, Counter()
+
+
+def find_parts(run: Run) -> QuerySet[RejectPart]:
+    """Those of the latest attempts."""
+    return RejectPart.objects.filter(run=run, node__is_current=True).select_related("node")
+
+
+def summarise_rejects(run: Run) -> list[Cause]:
+    """The commonest cause first. No value of a row is in it."""
+    totals: Counter[tuple[str, str, str, str]] = Counter()
+    for path, causes in find_parts(run).values_list("node__path", "causes"):
+        for code, column, reason, rows in causes:
+            totals[path, code, column, reason] += rows
+    return [Cause(*cause, rows) for cause, rows in totals.most_common()]
+
+
+def read_rejects(parts: Iterable[RejectPart], *, skip: int = 0) -> Iterator[tuple[Node, Reject]]:
+    for part in parts:
+        if not part.file:
+            continue
+        if skip >= part.rows:
+            skip -= part.rows
+            continue
+        with part.file.open() as packed:
+            lines = gzip.decompress(packed.read()).splitlines()
+        yield from ((part.node, Reject(**json.loads(line))) for line in lines[skip:])
+        skip = 0

@@ -1,0 +1,52 @@
+"""A page that asks for a few values or for a confirmation, and then calls a service."""
+
+from typing import Any
+
+from django import forms
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.views import View
+
+from apps.tenants.errors import Refused
+from apps.ui.views import render_page
+
+
+class Dialog(View):
+    """Its template extends ui/dialog.html. If the service refuses, the form shows why."""
+
+    template_name = "ui/dialog.html"
+    form_class: type[forms.Form] = forms.Form
+    title: str
+    verb: str  # on the button
+    is_destructive = False
+
+    def make_form(self, data: Any) -> forms.Form:
+        return self.form_class(data)
+
+    def get_context(self) -> dict[str, Any]:
+        """Must hold `trail`, whose last page is where Cancel leads. A `refusal` takes the form's place."""
+        raise NotImplementedError
+
+    def act(self, form: forms.Form) -> HttpResponse:
+        raise NotImplementedError
+
+    def dispatch(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponseBase:
+        try:
+            return super().dispatch(request, *args, **kwargs)
+        except Refused as refusal:
+            return render_page(request, "ui/dialog.html", {"title": self.title, "refusal": str(refusal)})
+
+    def get(self, request: HttpRequest, **kwargs: Any) -> HttpResponse:
+        return self._render(self.make_form(None))
+
+    def post(self, request: HttpRequest, **kwargs: Any) -> HttpResponse:
+        form = self.make_form(request.POST)
+        if form.is_valid():
+            try:
+                return self.act(form)
+            except Refused as refusal:
+                form.add_error(None, str(refusal))
+        return self._render(form)
+
+    def _render(self, form: forms.Form) -> HttpResponse:
+        context = {"dialog": self, "title": self.title, "form": form, **self.get_context()}
+        return render_page(self.request, self.template_name, context)

@@ -1,0 +1,66 @@
+from typing import Any
+
+from rest_framework import serializers
+
+from apps.permissions.actions import Action
+from apps.runs.serializers import RunSerializer
+from apps.ui.api import InputSerializer
+from apps.workflows.models import Watermark, Workflow
+
+
+class WorkflowSerializer(serializers.ModelSerializer[Workflow]):
+    version = serializers.IntegerField(source="version.number")
+    last_run = serializers.SerializerMethodField()
+
+    class Meta:
+        model = Workflow
+        fields = ["name", "type", "description", "version", "source_module", "checked_at", "last_run"]
+
+    def get_last_run(self, workflow: Workflow) -> dict[str, Any] | None:
+        run = self.context["latest"][workflow.pk].run
+        return run and RunSerializer(run).data
+
+
+class WorkflowDetailSerializer(WorkflowSerializer):
+    definition = serializers.SerializerMethodField(help_text="The YAML, for those who may view objects.")
+
+    class Meta(WorkflowSerializer.Meta):
+        fields = [*WorkflowSerializer.Meta.fields, "definition"]
+
+    def get_definition(self, workflow: Workflow) -> str | None:
+        shown = self.context["member"].may(Action.VIEW_OBJECTS, workflow.type_id)
+        return workflow.version.source if shown and workflow.version else None
+
+
+class ApplySerializer(InputSerializer):
+    definition = serializers.CharField(trim_whitespace=False, help_text="The workflow, as YAML.")
+    source_module = serializers.CharField(max_length=300, default="", allow_blank=True)
+
+
+class RangeSerializer(InputSerializer):
+    start = serializers.CharField(
+        default=None, allow_null=True, help_text="The first value inside the range."
+    )
+    end = serializers.CharField(default=None, allow_null=True, help_text="The first value after it.")
+
+
+class StartSerializer(InputSerializer):
+    parameters = serializers.DictField(default=dict)
+    range = RangeSerializer(required=False)
+
+
+class ResetSerializer(InputSerializer):
+    truncate = serializers.BooleanField(default=False)
+
+
+class WatermarkSerializer(serializers.ModelSerializer[Watermark]):
+    step = serializers.CharField(source="stream")
+
+    class Meta:
+        model = Watermark
+        fields = ["step", "target", "column", "value", "moved_at"]
+
+
+class SetWatermarkSerializer(InputSerializer):
+    step = serializers.CharField()
+    value = serializers.CharField()

@@ -1,0 +1,31 @@
+"""The portal's copy of what the targets' ledgers hold. It is for people to read: no load depends on it."""
+
+from collections.abc import Iterable
+from datetime import datetime
+
+from apps.engine.job import Mark, Table
+from apps.workflows.models import TableUse, Version, Watermark, Workflow
+
+
+def copy_marks(workflow: Workflow, marks: Iterable[Mark], now: datetime) -> None:
+    for mark in marks:
+        stream = mark.stream.removeprefix(workflow.stream_prefix)
+        if mark.after is None:
+            workflow.watermarks.filter(stream=stream).delete()
+        else:
+            values = {"target": mark.target, "column": mark.column, "value": mark.after, "moved_at": now}
+            Watermark.objects.update_or_create(workflow=workflow, stream=stream, defaults=values)
+
+
+def note_writes(version: Version, tables: Iterable[Table], now: datetime, *, is_copy: bool) -> None:
+    """Remember which real tables a version of a workflow writes."""
+    shared = {"workflow_id": version.workflow_id, "version": version, "is_copy": is_copy, "used_at": now}
+    TableUse.objects.bulk_create(
+        [
+            TableUse(identity=identity, label=label, **shared)
+            for identity, label in {TableUse.digest(table): table.label for table in tables}.items()
+        ],
+        update_conflicts=True,
+        unique_fields=["workflow", "identity", "is_copy"],
+        update_fields=["version", "label", "used_at"],
+    )
