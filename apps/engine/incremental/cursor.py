@@ -7,7 +7,7 @@ from uuid import UUID
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from apps.engine.columns import Kind, fold_name
+from apps.engine.columns import Kind, find_name, fold_name
 from apps.engine.connectors.reader import CursorReader, Reader
 from apps.engine.errors import StepError
 from apps.engine.incremental.hashes import Overlap, Seen, hash_rows, reaches
@@ -35,13 +35,10 @@ class CursorState:
 
 
 def find_column(reader: Reader, name: str) -> str:
-    if name in reader.names:
-        return name
-    alike = [other for other in reader.names if fold_name(other) == fold_name(name)]
-    if len(alike) != 1:
-        message = f"The source has no one column {name}. Name one of: {', '.join(reader.names)}."
+    if (found := find_name(name, reader.names)) is None:
+        message = f"The source has no column {name}. Name one of: {', '.join(reader.names)}."
         raise StepError("missing_column", message)
-    return alike[0]
+    return found
 
 
 class Cursor:
@@ -55,7 +52,7 @@ class Cursor:
             message = f"The watermark is a value of {old.column}, but the step now follows {column}. {RESET}"
             raise StepError("cursor_changed", message)
         earlier = SCALES.get(old.scale or "")
-        self.declared, sample = reader.sample(self.column, earlier and earlier.kind)
+        self.declared, sample = reader.sample(self.column, earlier.kind if earlier else None)
         self.scale = choose_scale(self.declared, sample, earlier)
         if earlier and earlier is not self.scale:
             message = f"The watermark is a {earlier.name}, but {column} is now a {self.scale.name}. {RESET}"

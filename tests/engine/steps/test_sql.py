@@ -104,5 +104,6 @@ def test_a_sqlite_file_is_one_lock(steps, sqlite):
         for writes in ((), ("a", "b"))
     ]
 
-    assert found[0] == found[1]
+    assert found[0][0].key == found[1][0].key
+    assert found[0][0].identity != found[1][0].identity
     assert len(found[0]) == 1

@@ -1,5 +1,6 @@
 import json
 from datetime import UTC, datetime, timedelta
+from uuid import uuid4
 
 import pytest
 from pydantic import ValidationError
@@ -44,7 +45,7 @@ def test_identical_rows_are_counted(follow, store):
 
 @pytest.mark.parametrize(
     ("kind", "early", "late"),
-    [("timestamp", "2020-01-01", T), ("bigint", 1, 5000), ("bytea", "\\x01", "\\xffff")],
+    [("timestamp", "2020-01-01", T), ("text", 999, 5000), ("bigint", 1, 5000), ("bytea", "\\x01", "\\xffff")],
 )
 def test_a_commit_however_late_is_loaded(follow, postgres, kind, early, late):
     postgres.run(f"CREATE TABLE s (id int, at {kind})")
@@ -61,6 +62,22 @@ def test_a_commit_however_late_is_loaded(follow, postgres, kind, early, late):
     assert feed.run().received == 1
     assert feed.ids == [1, 2]
     assert read_state(postgres)["rows"]["floor"] is not None
+
+
+def test_another_roles_open_transaction_is_seen(follow, postgres, sqlite, make_store):
+    role = f"reader_{uuid4().hex}"
+    postgres.run(f"CREATE ROLE {role} LOGIN PASSWORD 'reader'")
+    postgres.run(f"CREATE TABLE s (id serial, at int); GRANT SELECT ON s TO {role}")
+    reader = make_store("reader", url=f"postgresql://{role}:reader@{postgres.url.partition('@')[2]}")
+    feed = follow(reader, sqlite, column="id", lookback=0)
+    with postgres.connect() as slow:
+        slow.execute("BEGIN; INSERT INTO s DEFAULT VALUES")
+        postgres.run("INSERT INTO s DEFAULT VALUES")
+        feed.run()
+        slow.execute("COMMIT")
+    feed.run()
+
+    assert feed.ids == [1, 2]
 
 
 def test_the_floor_rises_though_some_transaction_is_always_open(follow, postgres):
@@ -188,6 +205,7 @@ def test_a_new_source_column_doubles_nothing_and_a_lost_one_fails(follow, store)
     with pytest.raises(StepError, match="lost the column v"):
         feed.run()
     feed.set_watermark(T)
+    feed.spec = feed.spec.model_copy(update={"exclude": ("v",)})
     assert feed.run().received == 0
 
 

@@ -59,6 +59,7 @@ class CopyReader:
 
     def batches(self) -> Iterator[Batch]:
         names = [self.columns[index].name for index in self.chosen]
+        batches: Iterator[pa.RecordBatch]
         if sift := self.sift:
             batches = (rows.select(names).filter(sift(rows)) for rows in self.scan())
         else:
