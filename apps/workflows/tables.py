@@ -64,7 +64,7 @@ class WatermarkTable(tables.Table):  # type: ignore[misc]
     stream = TextColumn("Step", attrs=styled("tp-name"))
     target = TextColumn("Target")
     column = TextColumn("Cursor")
-    value = TextColumn("Watermark")
+    value = tables.Column("Watermark", attrs=styled("tp-wrap"))
     moved = TimeColumn("Moved", accessor="moved_at")
     actions = tables.Column(
         "Actions", accessor="edit_url", orderable=False, default="", attrs=styled("tp-action")

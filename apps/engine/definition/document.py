@@ -12,6 +12,12 @@ import yaml
 MAX_CHARACTERS = 1_000_000
 MAX_DEPTH = 80
 MAX_VALUES = 300_000  # once aliases are expanded
+# What an editor or a web page leaves behind. YAML's own message for these names no cause.
+STRAY_MARKS = {
+    "\t": "YAML does not allow tabs here. Indent with spaces.",
+    "\u00a0": "This line holds a no-break space, as text copied from a web page does. Type a plain space.",
+    "```": "Remove the ``` lines around the YAML.",
+}
 
 Location = tuple[str | int, ...]
 
@@ -83,8 +89,11 @@ def _describe_syntax_error(error: yaml.MarkedYAMLError, text: str) -> Problem:
     line = error.problem_mark.line if error.problem_mark else 0
     if "another document" in (error.problem or ""):
         return Problem(line + 1, "A second document starts here. Give each workflow a file of its own.")
-    if "\t" in "".join(text.splitlines()[line : line + 1]):
-        return Problem(line + 1, "YAML does not allow tabs here. Indent with spaces.")
+    lines = text.splitlines()
+    for number in (line, max(line - 1, 0)):
+        for mark, mend in STRAY_MARKS.items():
+            if mark in "".join(lines[number : number + 1]):
+                return Problem(number + 1, mend)
     context = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
     return Problem(
         line + 1,

@@ -3,6 +3,7 @@
 from difflib import get_close_matches
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
+from heapq import heappop, heappush
 from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
@@ -76,8 +77,9 @@ def order_steps(steps: list[Step], key: str) -> dict[str, tuple[str, ...]]:
             if need not in needs:
                 message = f"`{step.id}` needs `{need}`, which is no step beside it. {suggest(need, ids)}"
                 raise Misplaced(message, key, index, "needs")
+    sorter = TopologicalSorter(needs)
     try:
-        return {step: needs[step] for step in TopologicalSorter(needs).static_order()}
+        sorter.prepare()
     except CycleError as error:
         cycle = error.args[1]
         raise Misplaced(
@@ -86,6 +88,17 @@ def order_steps(steps: list[Step], key: str) -> dict[str, tuple[str, ...]]:
             key,
             ids.index(cycle[0]),
         ) from None
+    # Of the steps that are free to go next, the one written first does.
+    places = {step: index for index, step in enumerate(ids)}
+    free: list[int] = []
+    ordered = {}
+    while sorter.is_active():
+        for step_id in sorter.get_ready():
+            heappush(free, places[step_id])
+        first = ids[heappop(free)]
+        ordered[first] = needs[first]
+        sorter.done(first)
+    return ordered
 
 
 class Definition(Spec):

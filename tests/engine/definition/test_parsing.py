@@ -23,7 +23,7 @@ GOOD = dedent("""\
 
 
 def test_a_step_follows_the_one_above_unless_it_says_otherwise():
-    assert load_definition(GOOD).needs == {"load": (), "aside": (), "sum": ("load",)}
+    assert load_definition(GOOD).needs == {"load": (), "sum": ("load",), "aside": ()}
 
 
 @pytest.mark.parametrize(
@@ -39,6 +39,9 @@ def test_a_step_follows_the_one_above_unless_it_says_otherwise():
         ("name: orders", "name: my orders", 1, "only letters, digits"),
         ("name: orders", "Name: orders", 1, "Did you mean `name`?"),
         ("    copy:", "\tcopy:", 4, "tabs"),
+        ("name: orders", "name:\u00a0orders", 1, "no-break space"),
+        ("name: orders", "```yaml\nname: orders", 1, "Remove the ```"),
+        ("name: orders", "name:", 1, "`name` is missing"),
         ("run: SELECT 2}", "run: SELECT 2", 12, "from line 11"),
         ("run: SELECT 2}", "run: SELECT 2}\n---\nname: b", 12, "a file of its own"),
         ("run: SELECT 2", 'run: "\\0"', 11, "NUL"),
@@ -49,6 +52,10 @@ def test_an_error_names_the_line_and_the_mend(old, new, line, words):
         load_definition(GOOD.replace(old, new))
 
     assert any(one.line == line and words in one.message for one in raised.value.problems), raised.value
+
+
+def test_a_key_with_nothing_after_it_means_its_default():
+    assert load_definition(GOOD + "description:\ntype:\n") == load_definition(GOOD)
 
 
 def test_unquoted_values_stay_as_typed():

@@ -14,4 +14,4 @@ steps:
     needs: []
     copy:
       from: {connection: inbox, path: prices.csv}
-      to: {connection: warehouse, table: prices, mode: replace}
+      to: {connection: warehouse, table: prices, mode: merge, key: [sku]}
