@@ -66,10 +66,12 @@ FUNCTIONS = {
     *("to_years", "to_months", "to_weeks", "to_days", "to_hours", "to_minutes", "to_seconds"),
 }
 TYPES = {
-    **dict.fromkeys(("TINYINT", "SMALLINT", "INTEGER", "BIGINT"), "BIGINT"),
+    **dict.fromkeys(("SMALLINT", "INT", "INTEGER", "BIGINT"), "BIGINT"),
     **dict.fromkeys(("FLOAT", "DOUBLE"), "DOUBLE"),
     **{name: name for name in ("VARCHAR", "BOOLEAN", "DATE", "TIME", "TIMESTAMP", "INTERVAL")},
-    "TIMESTAMP WITH TIME ZONE": "TIMESTAMP WITH TIME ZONE",
+    **dict.fromkeys(("TIMESTAMPTZ", "TIMESTAMP WITH TIME ZONE"), "TIMESTAMP WITH TIME ZONE"),
+    "TEXT": "VARCHAR",
+    "BOOL": "BOOLEAN",
 }
 
 
@@ -110,7 +112,7 @@ def parse(text: str) -> Node:
             or any(statement.get(key) != bare[key] for key in _CLAUSES)
         ):
             raise ValueError("Write one expression, with no AS, FROM or other clause.")
-        return _convert(selected[0], connection, MAX_DEPTH)
+        return _convert(selected[0], MAX_DEPTH)
 
 
 _CLAUSES = (
@@ -137,12 +139,12 @@ def _serialize(connection: "DuckDBPyConnection", sql: str) -> dict[str, Any]:
     return dict(tree["statements"][0]["node"]) if len(tree["statements"]) == 1 else {}
 
 
-def _convert(tree: dict[str, Any], connection: "DuckDBPyConnection", depth: int) -> Node:
+def _convert(tree: dict[str, Any], depth: int) -> Node:
     if not depth:
         raise ValueError(f"An expression may be nested {MAX_DEPTH} deep.")
 
     def make(action: str, *children: dict[str, Any], detail: Any = None) -> Node:
-        return Node(action, tuple(_convert(child, connection, depth - 1) for child in children), detail)
+        return Node(action, tuple(_convert(child, depth - 1) for child in children), detail)
 
     match tree:
         case {"class": "COLUMN_REF", "column_names": [name]}:
@@ -151,10 +153,12 @@ def _convert(tree: dict[str, Any], connection: "DuckDBPyConnection", depth: int)
             return Node("column", detail=name)
         case {"class": "PARAMETER", "identifier": name} if not name.isdigit():
             return Node("parameter", detail=name)
-        case {"class": "CONSTANT", "value": value}:
-            return Node("constant", detail=_read_constant(value))
+        case {"class": "CONSTANT", "literal": {"kind": kind, "text": text}}:
+            return Node("constant", detail=_read_literal(kind, text))
         case {"class": "CAST", "try_cast": lenient}:
-            return make("try_cast" if lenient else "cast", tree["child"], detail=_read_type(tree, connection))
+            return make(
+                "try_cast" if lenient else "cast", tree["child"], detail=_read_type(tree["type_expr"])
+            )
         case {"class": "CASE", "case_checks": checks}:
             parts = [check[part] for check in checks for part in ("when_expr", "then_expr")]
             return make("case", *parts, tree["else_expr"])
@@ -164,7 +168,8 @@ def _convert(tree: dict[str, Any], connection: "DuckDBPyConnection", depth: int)
             return make(COMPARISONS[name], tree["left"], tree["right"])
         case {"class": "OPERATOR" | "CONJUNCTION", "type": name} if name in OPERATORS:
             return make(OPERATORS[name], *tree["children"])
-        case {"class": "FUNCTION", "function_name": name, "children": children}:
+        case {"class": "FUNCTION", "function_name": name, "arguments": arguments}:
+            children = [argument["expression"] for argument in arguments]
             if name.lower() not in FUNCTIONS or not children or tree["filter"] or tree["distinct"]:
                 raise ValueError(f"`{name}` is not among the functions that an expression may use.")
             return make(name.lower(), *children)
@@ -173,38 +178,32 @@ def _convert(tree: dict[str, Any], connection: "DuckDBPyConnection", depth: int)
     )
 
 
-def _read_constant(constant: dict[str, Any]) -> str | int | Decimal | bool | None:
-    if constant["is_null"]:
-        return None
-    value, name = constant["value"], constant["type"]["id"]
-    if isinstance(value, dict):
-        value = (value["upper"] << 64) + value["lower"]
-    if name == "DECIMAL":
-        return Decimal(f"{value}E-{constant['type']['type_info']['scale']}")
-    if name not in ("VARCHAR", "BOOLEAN", "INTEGER", "BIGINT", "HUGEINT"):
-        raise ValueError("Write a number in full, with no exponent and at most 38 digits.")
-    plain: str | int | bool = value
-    return plain
+def _read_literal(kind: str, text: str) -> str | int | Decimal | bool | None:
+    match kind:
+        case "NULL_LITERAL":
+            return None
+        case "STRING":
+            return text
+        case "BOOLEAN":
+            return text.lower() == "true"
+        case "INTEGER" | "NUMERIC" if re.fullmatch(r"-?[\d_.]{1,40}([eE][+-]?\d\d?)?", text):
+            return int(text) if kind == "INTEGER" else Decimal(text)
+    raise ValueError("Write a value as text in quotes, a number of at most 38 digits, true, false or NULL.")
 
 
-def _read_type(cast: dict[str, Any], connection: "DuckDBPyConnection") -> str:
-    """DuckDB's own spelling of a cast's type, which its parser may have left as a bare name."""
-    import duckdb
-
-    statement = _serialize(connection, "SELECT NULL::INTEGER")
-    statement["select_list"][0]["cast_type"] = cast["cast_type"]
-    tree = json.dumps({"error": False, "statements": [{"node": statement}]})
-    try:
-        [(sql,)] = connection.execute("SELECT json_deserialize_sql(?::JSON)", [tree]).fetchall()
-        written = sql.removeprefix("SELECT CAST(NULL AS ").removesuffix(")")
-        name = str(connection.sqltype(written)) if re.fullmatch(r'[\w" ]+(\([\d, ]+\))?', written) else ""
-    except duckdb.Error:
-        name = ""
-    if name not in TYPES and not re.fullmatch(r"DECIMAL\(\d+,\d+\)", name):
-        raise ValueError(
-            "Cast to text, integer, decimal(12,2), double, boolean, date, time, timestamp or timestamptz."
-        )
-    return TYPES.get(name, name)
+def _read_type(written: dict[str, Any]) -> str:
+    name = written.get("type_name", "").upper()
+    sizes = [child.get("literal", {}).get("text", "") for child in written.get("children", [])]
+    if name in TYPES and not sizes:
+        return TYPES[name]
+    if name in ("DECIMAL", "NUMERIC") and len(sizes) in (1, 2) and all(map(str.isdecimal, sizes)):
+        precision, scale, *_ = *map(int, sizes), 0
+        if scale <= precision <= 38 and precision:
+            return f"DECIMAL({precision},{scale})"
+    raise ValueError(
+        "Cast to text, integer, double, boolean, date, time, timestamp, timestamptz, "
+        "or a decimal with up to 38 digits, such as decimal(12,2)."
+    )
 
 
 def list_uses(node: Node, kind: Kind | None = None) -> Iterator[tuple[str, Kind | None]]:

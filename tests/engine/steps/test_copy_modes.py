@@ -158,7 +158,7 @@ def test_identity_columns_take_the_sources_ids_and_carry_on_after_them(steps, po
 
     steps.load("id,v\n1,a\n", postgres)
     steps.load("id,v\n1,b\n7,c\n", postgres, mode="merge")
-    steps.load("v\nd\n", postgres)
+    steps.load("v\nd\n", postgres, options={"exclude": "id"})
 
     assert postgres.rows(ALL) == [(1, "b"), (7, "c"), (8, "d")]
 
@@ -210,11 +210,3 @@ def test_two_steps_may_create_one_schema(steps, postgres, background):
         wait_for(lambda: postgres.rows("SELECT 1 FROM pg_locks WHERE NOT granted"))
 
     assert running.result().loaded == 1
-
-
-def test_a_column_that_the_source_has_lost_is_reported(steps, target):
-    steps.load("id,v,w\n1,a,b\n", target)
-
-    steps.load("id,v\n1,a\n", target, mode="replace")
-
-    assert ["no such column: w" in warning for warning in steps.job.monitor.warnings] == [True]

@@ -1,0 +1,129 @@
+"""What every benchmark needs: a database of its own, a running Towpath, and a table of results."""
+
+import json
+import os
+import platform
+import re
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from urllib.request import ProxyHandler, Request, build_opener
+
+from tests.support.processes import Towpath
+from tests.support.servers import Postgres
+
+TENANT = ("--tenant", "bench")
+
+
+@dataclass(frozen=True)
+class Measurement:
+    seconds: float
+    peak_mb: float
+    rows: dict[str, int]
+
+
+class Bench:
+    """One tenant, with the connections `pg`, `lite` and `files`."""
+
+    def __init__(self, folder: Path, postgres_url: str, towpath: Any) -> None:
+        self.postgres_url = postgres_url
+        self.towpath = towpath
+        self.files = folder / "files"
+        self.files.mkdir()
+        self.sqlite_path = self.files / "lite.db"
+        towpath.run("tenant", "add", "bench")
+        towpath.run("user", "add", "bench", *TENANT, "--role", "admin")
+        self.token = towpath.run("token", "add", "bench", *TENANT).stdout.strip()
+        urls = {"pg": postgres_url, "lite": f"sqlite:///{self.sqlite_path}", "files": f"file://{self.files}"}
+        for name, url in urls.items():
+            towpath.run("connection", "add", name, url, *TENANT)
+        self.server = towpath.up("--concurrency", 1)
+
+    def spell_psql(self, *statements: str) -> list[str]:
+        return [
+            "psql",
+            "-Xq",
+            "-v",
+            "ON_ERROR_STOP=1",
+            self.postgres_url,
+            *(f"-c{sql}" for sql in statements),
+        ]
+
+    def psql(self, *statements: str) -> float:
+        return time_pipe(self.spell_psql(*statements))
+
+    def apply(self, workflows: dict[str, list[dict[str, Any]]]) -> None:
+        """Save workflows, given as each name's steps."""
+        paths = [self.files / f"{name}.yaml" for name in workflows]
+        for path, (name, steps) in zip(paths, workflows.items(), strict=True):
+            path.write_text(json.dumps({"name": name, "steps": steps}))
+        self.towpath.run("apply", *paths, *TENANT)
+
+    def call(self, method: str, path: str) -> Any:
+        headers = {"Authorization": f"Bearer {self.token}"}
+        request = Request(f"{self.server.url}/api/v1/{path}", method=method, headers=headers)
+        with build_opener(ProxyHandler({})).open(request) as response:
+            return json.load(response)
+
+    def run(self, workflow: str) -> Measurement:
+        """Time a run on the worker, from the request that starts it to its end."""
+        started = time.time()
+        run = self.call("POST", f"workflows/{workflow}/run/")
+        while not run["finished_at"]:
+            time.sleep(0.25)
+            run = self.call("GET", f"runs/{run['id']}/")
+        if run["status"] != "success":
+            raise SystemExit(f"{workflow} ended as {run['status']}: {run['error']}")
+        seconds = datetime.fromisoformat(run["finished_at"]).timestamp() - started
+        workers = [pid for pid, command in self.server.members().items() if "worker" in command]
+        return Measurement(seconds, max(map(_read_peak_mb, workers)), run["rows"])
+
+
+def _read_peak_mb(pid: int) -> float:
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
+
+
+@contextmanager
+def open_bench() -> Iterator[Bench]:
+    with (
+        TemporaryDirectory(prefix="towpath-bench-") as folder,
+        Postgres().running() as postgres,
+        Towpath(cwd=folder, TOWPATH_HOME=Path(folder, "home")) as towpath,
+    ):
+        # The portal must be the temporary one, whatever the shell points to.
+        for name in ("DATABASE_URL", "REDIS_URL"):
+            towpath.env.pop(name, None)
+        bench = Bench(Path(folder), postgres.create_database(), towpath)
+        yield bench
+
+
+def time_pipe(*commands: Sequence[str]) -> float:
+    """The seconds that some commands take, each reading the output of the one before."""
+    started = time.monotonic()
+    processes: list[subprocess.Popen[bytes]] = []
+    for command in commands:
+        feed = processes[-1].stdout if processes else None
+        processes.append(subprocess.Popen(command, stdin=feed, stdout=subprocess.PIPE))
+        if feed:
+            feed.close()
+    processes[-1].communicate()
+    if any(process.wait() for process in processes):
+        raise SystemExit(f"{commands[0][0]} failed.")
+    return time.monotonic() - started
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
+    memory_gb = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
+    print(
+        f"{len(os.sched_getaffinity(0))} cores of {models[0]}, {memory_gb:.0f} GB, "
+        f"Python {platform.python_version()}, load average {os.getloadavg()[0]:.1f}\n"
+    )
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(row)} |")
