@@ -114,7 +114,8 @@ class Cursor:
         """Which rows are new."""
         positions = self.scale.place(rows[self.column])
         near = reaches(positions, self.old.floor)
-        positions, rows = positions.filter(near), rows.filter(near)
+        if near.false_count:
+            positions, rows = positions.filter(near), rows.filter(near)
         hashes, new = None, pa.repeat(True, len(rows))
         if self.seen:
             hashes = hash_rows(rows.select(self.old.names))

@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 from apps.engine.columns import Column, Kind
 from apps.engine.definition.incremental import parse_lookback
 from apps.engine.errors import StepError
-from apps.engine.values.arrays import keep, keep_matching, map_distinct
+from apps.engine.values.arrays import keep, keep_matching, map_distinct, matches
 from apps.engine.values.casts import cast
+from apps.engine.values.times import SURE_DATE, SURE_TIME
 
 POSITION = pa.decimal128(38, 0)
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -66,8 +67,13 @@ class _Time(Scale):
     name, example, kind, unit = "time", "2024-03-10 or 2024-03-10 14:30", Kind.TIMESTAMP, 10**6
 
     def place(self, values: pa.StringArray) -> pa.Array:
-        texts = cast(values, Column(""), Column("", Kind.TIMESTAMP)).values
-        return pc.utf8_slice_codeunits(texts, 0, 26).cast(pa.timestamp("us")).cast(pa.int64()).cast(POSITION)
+        # Zoned times as databases give them need no respelling, which would take most of the time.
+        if matches(values, rf"{SURE_DATE} {SURE_TIME}(?:\.\d{{1,6}})?\+00").false_count:
+            texts = cast(values, Column(""), Column("", Kind.TIMESTAMP)).values
+            moments = pc.utf8_slice_codeunits(texts, 0, 26).cast(pa.timestamp("us"))
+        else:
+            moments = values.cast(pa.timestamp("us", "UTC"))
+        return moments.cast(pa.int64()).cast(POSITION)
 
     def spell(self, position: int) -> str:
         earliest = place_moment(datetime.min.replace(tzinfo=UTC))
