@@ -133,7 +133,9 @@ class FileStore(Connector):
             # A file and a link to it must not both be loaded.
             distinct = {self.locate(name): name for name in sorted(names)}
             files = [
-                SourceFile(name, info.size, partial(self._open_listed, name), info.modified)
+                SourceFile(
+                    name, info.size, partial(self._open_listed, name), info.modified, self.monitor.check
+                )
                 for name in distinct.values()
                 if (info := self.stat(name))
             ]

@@ -40,6 +40,7 @@ _SIGNS: dict[Kind, list[tuple[str, ...]]] = {
 }
 # Few wrong guesses survive this many values, so the rest are seldom tried.
 _TASTE = 50
+_TRUTHS = pa.array(["true", "false", "True", "False", "TRUE", "FALSE"])
 
 
 def guessed_column(name: str, kind: Kind) -> Column:
@@ -58,6 +59,16 @@ def _find_fits(values: pa.StringArray, kinds: set[Kind]) -> set[Kind]:
         ):
             fits.add(kind)
     return fits
+
+
+def _are_iso(values: pa.StringArray, length: int, moment: pa.DataType) -> bool:
+    if pc.not_equal(pc.binary_length(values), length).true_count or pc.min(values).as_py() < "1":
+        return False
+    try:
+        values.cast(moment)
+    except pa.ArrowInvalid:
+        return False
+    return True
 
 
 class Guess:
@@ -101,6 +112,10 @@ class Guess:
                 speller.possible == {"."} for speller, ways in self._in_file.items() if any(ways.values())
             )
             return pointed and not matches(values, r"-?(?:0|[1-9]\d{0,8})(?:\.\d{1,6})?").false_count
+        if left in ({Kind.DATE, Kind.TIMESTAMP}, {Kind.TIMESTAMP}):
+            return _are_iso(values, *((10, pa.date32()) if Kind.DATE in left else (19, pa.timestamp("s"))))
+        if left == {Kind.BOOLEAN} and _SIGNS[Kind.BOOLEAN][0][0] in self._signs:
+            return not pc.is_in(values.drop_null(), _TRUTHS).false_count
         return False
 
     def add_exact(self, values: pa.StringArray) -> None:

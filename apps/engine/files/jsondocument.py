@@ -57,6 +57,7 @@ class _Document:
                         if not (more := text.readline(12)):
                             break
                         piece += more
+                    self._file.check()
                     self.position += len(piece)
                     if self.position - self.start > MAX_ROW_CHARACTERS + 4 * PIECE_CHARACTERS:
                         raise refuse_long_row(self.path, self.line)

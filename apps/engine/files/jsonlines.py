@@ -10,12 +10,14 @@ from itertools import accumulate
 
 from apps.engine.columns import Reject
 from apps.engine.definition.files import FileOptions
+from apps.engine.files.jsondocument import open_json
 from apps.engine.files.records import MAX_NESTING, Members, Record, check_record, dump, make_sheet
 from apps.engine.files.source import Log, Sheet, SourceFile, open_bytes
 from apps.engine.files.text import TextFile
 
 BLOCK_CHARACTERS = 500_000
 _decode = json.JSONDecoder(parse_float=Decimal, parse_constant=Decimal, object_pairs_hook=Members).decode
+_ARRAY_OF_RECORDS = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[\s*\{")
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
@@ -23,6 +25,11 @@ _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 @contextmanager
 def open_json_lines(file: SourceFile, options: FileOptions, log: Log) -> Iterator[Sheet]:
     with ExitStack() as stack:
+        with open_bytes(file) as stream:
+            is_array = _ARRAY_OF_RECORDS.match(stream.read(1000))
+        if is_array:
+            yield stack.enter_context(open_json(file, options, log))
+            return
         yield make_sheet(
             file, ("jsonl", options.encoding), lambda: stack.enter_context(closing(_read(file, options)))
         )
@@ -33,6 +40,7 @@ def _read(file: SourceFile, options: FileOptions) -> Generator[Record, None, Non
         text = TextFile(stream, file.path, options.encoding)
         number = 0
         while block := text.read(BLOCK_CHARACTERS):
+            file.check()
             for line in io.StringIO(block, newline=""):
                 number += 1
                 if line := line.strip(" \t\r\n\ufeff\x1a\x1e"):
@@ -57,7 +65,4 @@ def _parse(line: str, path: str, number: int) -> Members | Reject:
     except (ValueError, ArithmeticError):
         reason = "The line is not valid JSON. If records span several lines, set `format: json`."
         return Reject("invalid_json", reason, "", line, path, number)
-    if type(value) is list:
-        reason = "The line is an array, not a record. If the file is one array, set `format: json`."
-        return Reject("not_a_record", reason, "", line, path, number)
     return check_record(value, path, number)

@@ -62,7 +62,7 @@ def make_sheet(file: SourceFile, variant: object, read: Callable[[], Iterator[Re
         list(types),
         _make_batches(read, list(types), nested, file.path),
         columns=columns,
-        quoted=[name for name, seen in types.items() if str in seen],
+        quoted=[name for name, seen in types.items() if seen == {str}],
         sparse=True,
     )
 

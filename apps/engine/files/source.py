@@ -36,6 +36,8 @@ class SourceFile:
     size: int
     open: Callable[[], BinaryIO]  # called once for each pass over the file
     modified: datetime = field(default_factory=lambda: datetime.now(UTC))
+    # Raises if the step must stop. Work that yields no batches for a long time calls it.
+    check: Callable[[], None] = field(default=lambda: None, compare=False, repr=False)
     # What a format found out by reading the whole file, kept for its later passes.
     surveys: dict[object, Any] = field(default_factory=dict, compare=False, repr=False)
 
@@ -52,6 +54,7 @@ class SourceFile:
         digest = hashlib.sha256()
         with self.open() as stream:
             while piece := stream.read(1 << 20):
+                self.check()
                 digest.update(piece)
         return digest.hexdigest()
 

@@ -27,10 +27,11 @@ from apps.engine.files.source import (
     Log,
     Sheet,
     SourceFile,
+    check_unpacked_size,
     open_seekable,
 )
 from apps.engine.files.text import refuse_long_row
-from apps.engine.files.workbookparts import Extent, measure_sheets, refuse_damaged
+from apps.engine.files.workbookparts import MAX_WORKBOOK_BYTES, Extent, measure_sheets, refuse_damaged
 
 SAMPLE_ROWS = 200
 BATCH_CELLS = 100_000
@@ -71,6 +72,7 @@ def _load_sheet(file: SourceFile, options: FileOptions) -> CalamineSheet:
                 shown = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
                 name = _choose_sheet(extents, shown, options.sheet, file.path)
                 extents[name].check(f"Sheet {name} of {file.path}")
+                check_unpacked_size(extents[name].shared_bytes, file, ceiling=MAX_WORKBOOK_BYTES)
                 if cell := extents[name].uncalculated:
                     raise StepError(
                         "uncalculated_formula",
@@ -88,8 +90,7 @@ def _choose_sheet(extents: Mapping[str, Extent], shown: Sequence[str], wanted: s
             return wanted if wanted in found else found[0]
         message = f"{path} has no sheet named {wanted}. Set `sheet` to one of: {', '.join(extents)}."
         raise StepError("missing_sheet", message)
-    # Cells need not state their places, and then no sheet seems to hold any.
-    filled = [name for name in shown if name in extents and extents[name].rows] or shown
+    filled = [name for name in shown if name in extents and extents[name].rows] or shown[:1]
     if len(filled) != 1:
         message = f"Several sheets of {path} could be meant. Set `sheet` to one of: {', '.join(filled)}."
         raise StepError("ambiguous_sheet", message)
@@ -119,7 +120,8 @@ def _read_lines(sheet: CalamineSheet, path: str) -> Iterator[Line]:
     """The rows that are not blank, from the first column that holds anything."""
     if not sheet.start:
         return
-    for number, values in enumerate(sheet.iter_rows(preserve_errors=True), 1):
+    rows: Iterator[list[Any]] = sheet.iter_rows(preserve_errors=True)
+    for number, values in enumerate(rows, 1):
         cells = [_spell(value) for value in values[-sheet.width :]]
         if sum(len(text) for text, _ in cells if text) > MAX_ROW_CHARACTERS:
             raise refuse_long_row(path, number)

@@ -2,10 +2,11 @@
 
 import re
 import zlib
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from posixpath import basename
-from typing import BinaryIO
+from typing import IO, BinaryIO
 from xml.etree import ElementTree
 from zipfile import BadZipFile, ZipFile
 
@@ -17,6 +18,9 @@ MAX_WORKBOOK_BYTES = 1_000_000_000
 MAX_INDEX_BYTES = 10_000_000
 _CELL = rb"<(?:\w+:)?c\s"
 _FILLED = re.compile(_CELL + rb"""(?:[^>]*?\s)??r=["']([A-Za-z]+)(\d{1,10})["'][^>]*+(?<!/)>(?!</)""")
+_UNPLACED = re.compile(rb"<(?:\w+:)?c(?![^>]*\sr=)(?:\s[^>]*)?(?<!/)>")
+_ROW = re.compile(rb"""<(?:\w+:)?row\b(?:[^>]*?\sr=["'](\d{1,10}))?""")
+_SHARED = re.compile(rb"""\st=["']s["'][^>]*>\s*<(?:\w+:)?v>(\d{1,10})""")
 _UNCALCULATED = re.compile(
     _CELL + rb'r="(\w+)"(?![^>]*t="str")[^>]*><f\b[^>]*>(?:[^<]*</f>)?(?:<v ?/>|<v></v>)?</c>'
 )
@@ -29,6 +33,7 @@ class Extent:
     rows: int = 0
     columns: int = 0
     uncalculated: str = ""  # a cell whose formula was saved without its result
+    shared_bytes: int = 0  # of text that is stored once, but unpacked for each cell that has it
 
     def check(self, where: str) -> None:
         if self.columns > MAX_COLUMNS:
@@ -57,7 +62,8 @@ def measure_sheets(stream: BinaryIO, file: SourceFile) -> dict[str, Extent]:
             # A part that is larger than it states fails its checksum.
             if archive.testzip():
                 raise refuse_damaged(file.path)
-            return {name: _measure(archive, part) for name, part in _list_sheets(archive)}
+            lengths = _measure_shared_texts(archive)
+            return {name: _measure(archive, part, file, lengths) for name, part in _list_sheets(archive)}
     except (BadZipFile, KeyError, ElementTree.ParseError, zlib.error, EOFError, RuntimeError):
         raise refuse_damaged(file.path) from None
 
@@ -76,20 +82,50 @@ def _list_sheets(archive: ZipFile) -> Iterator[tuple[str, str]]:
             yield sheet.get("name", ""), parts[basename(targets[link]).lower()]
 
 
-def _measure(archive: ZipFile, name: str) -> Extent:
-    rows = columns = 0
+def _measure_shared_texts(archive: ZipFile) -> Sequence[int]:
+    lengths = array("q", [0])
+    for name in archive.namelist():
+        if name.lower().endswith("sharedstrings.xml"):
+            with archive.open(name) as part:
+                while piece := part.read(1_000_000):
+                    piece += _read_to_end_of_tag(part)
+                    first, *others = re.split(rb"</(?:\w+:)?si>|<(?:\w+:)?si/>", piece)
+                    lengths[-1] += len(first)
+                    lengths.extend(map(len, others))
+    return lengths
+
+
+def _read_to_end_of_tag(part: IO[bytes]) -> bytes:
+    rest = b""
+    while len(rest) < 20 and not rest.endswith(b">") and (byte := part.read(1)):
+        rest += byte
+    return rest
+
+
+def _measure(archive: ZipFile, name: str, file: SourceFile, lengths: Sequence[int]) -> Extent:
+    rows = columns = shared = row = 0
     uncalculated = ""
     tail = b""
     with archive.open(name) as part:
         while piece := part.read(1_000_000):
+            file.check()
             text = tail + piece
             if cells := _FILLED.findall(text):
-                rows = max(rows, *(int(row) for _, row in cells))
+                rows = max(rows, *(int(number) for _, number in cells))
                 columns = max(columns, *map(_number_column, {letters for letters, _ in cells}))
+            if _UNPLACED.search(text):
+                # A cell that states no place follows the one before it.
+                for number in _ROW.findall(piece):
+                    row = int(number or row + 1)
+                rows = max(rows, row)
+                columns = max(columns, *(len(_UNPLACED.findall(line)) for line in text.split(b"row>")))
+            shared += sum(
+                lengths[index] for index in map(int, _SHARED.findall(piece)) if index < len(lengths)
+            )
             if not uncalculated and b"<f" in text and (found := _UNCALCULATED.search(text)):
                 uncalculated = found[1].decode()
             tail = piece[-10_000:]
-    return Extent(rows, columns, uncalculated)
+    return Extent(rows, columns, uncalculated, shared)
 
 
 def _number_column(letters: bytes) -> int:

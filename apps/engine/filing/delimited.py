@@ -75,7 +75,7 @@ class DelimitedWriter(Writer):
         try:
             with open_delimited(self.old, options, lambda text: None) as sheet:
                 for _ in sheet.batches:
-                    pass
+                    self.old.check()
         except StepError as error:
             message = f"Rows can be appended only to a well-formed UTF-8 file. {error.message}"
             raise StepError(error.code, message) from None

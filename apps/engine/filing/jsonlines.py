@@ -59,7 +59,7 @@ class JsonLinesWriter(Writer):
         keys = [_quote(spellings.get(fold_name(name), name)) for name in self.names]
         with self.continuing(stream) as text:
             for batch in batches:
-                parts = []
+                parts: list[pa.StringArray | str] = []
                 for key, values, column in zip(keys, batch.data.columns, columns, strict=True):
                     parts += [
                         f"{', ' if parts else '{'}{key}: ",

@@ -1,10 +1,11 @@
 """Drafts a target file. The store's ledger publishes it when the step commits."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 from pkgutil import resolve_name
 
 from apps.engine.columns import Batch, Column, fold_name
+from apps.engine.connectors import connect
 from apps.engine.connectors.reader import Reader
 from apps.engine.connectors.store import FileStore
 from apps.engine.copying.rejects import Rejects
@@ -50,6 +51,7 @@ def load_file(reader: Reader, store: FileStore, spec: CopySpec, job: Job) -> Non
             writer.write(stream, count(rejects.sift(writer.screen(reader.batches(), columns))), columns)
             size = stream.tell()
         rejects.conclude()
+        _check_not_fed_back(rejects.files, store.address(name), spec, job)
         if old and not counts.loaded and not (spec.allow_empty and not appending):
             if not appending and _has_rows(old, spec.target):
                 raise StepError(
@@ -75,10 +77,24 @@ def empty_file(store: FileStore, target: TargetSpec) -> None:
             store.open_ledger().announce(event)
 
 
+def _check_not_fed_back(read: Collection[str], address: str, spec: CopySpec, job: Job) -> None:
+    """A file may be rewritten from itself alone. Otherwise each run would bring its rows again."""
+    if not spec.source.path or job.reload or (spec.target.mode == "replace" and len(read) == 1):
+        return
+    with connect(job.endpoints[spec.source.connection]) as source:
+        if isinstance(source, FileStore) and address in map(source.address, filter(None, read)):
+            message = f"{spec.target.path} is one of the files being read, so its rows would double."
+            raise StepError("target_is_source", f"{message} Write to another folder, or narrow the `path`.")
+
+
 def _find_old(store: FileStore, path: str) -> SourceFile | None:
     name = store.locate(path)
     found = store.open_ledger().look(name)
-    return SourceFile(path, found.size, partial(store.open, name)) if found and found.size else None
+    return (
+        SourceFile(path, found.size, partial(store.open, name), check=store.monitor.check)
+        if found and found.size
+        else None
+    )
 
 
 def _make_writer(target: TargetSpec, path: str, names: Sequence[str], old: SourceFile | None) -> Writer:

@@ -93,6 +93,7 @@ class ParquetWriter(Writer):
         if self.old:
             with self.old.open() as stream, reading(self.path):
                 for rows in read_slices(open_table(stream, self.old)):
+                    self.old.check()
                     yield rows.cast(self._schema)
 
 

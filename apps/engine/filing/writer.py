@@ -67,6 +67,7 @@ class Writer(ABC):
             if self.old:
                 with open_bytes(self.old) as old:
                     while piece := old.read(1 << 20):
+                        self.old.check()
                         text.write(piece)
                         last = piece[-1:]
             if last not in b"\r\n":

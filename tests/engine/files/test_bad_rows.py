@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -25,6 +26,21 @@ def test_one_bad_value_in_the_first_row_is_not_a_row_of_units():
     assert loaded.rows[0] == ["Ann", "lots"]
     assert "units" in refusal("name,qty\n,boxes\nBo,2\nCy,3\n")
     assert "units" in refusal("name,qty\nperson,kg\nBo,2\nCy,3\n")
+
+
+@pytest.mark.parametrize(
+    ("usual", "late"),
+    [
+        ("1", "01"),
+        ("1.5", "01.5"),
+        ("2024-01-01", "2024-02-30"),
+        ("2024-01-01 10:00:00", "2024-01-01 25:00:00"),
+        ("true", "maybe"),
+    ],
+)
+def test_a_late_misfit_keeps_a_column_text(small_blocks, usual, late):
+    loaded = load("a,b\n" + f"1,{usual}\n" * 3000 + f"1,{late}\n")
+    assert (loaded.kinds[1], loaded.rows[-1][1]) == ("text", late)
 
 
 def test_a_row_of_countless_fields_is_refused():

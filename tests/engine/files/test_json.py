@@ -62,7 +62,12 @@ def test_records_under_a_key_are_found_or_asked_for():
     assert "no array at `rows`" in refusal(paged, records="rows")
 
 
-def test_json_lines_named_json_are_read():
+def test_a_word_for_null_among_numbers_is_null():
+    assert load(as_lines('{"a": 1}', '{"a": "n/a"}')).rows == [["1"], [None]]
+
+
+def test_either_layout_may_have_the_other_ending():
+    assert load({"a.jsonl": '[\n{"a": 1},\n{"a": 2}]'}).rows == [["1"], ["2"]]
     assert load({"a.json": '{"a": 1}\n{"a": 2}\n'}).rows == [["1"], ["2"]]
 
 

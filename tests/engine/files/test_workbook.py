@@ -89,6 +89,16 @@ def test_a_far_stray_cell_is_refused_before_the_grid_is_built():
     assert "10,000,000 cells" in refusal(save(ROWS, finish=lambda _, sheet: sheet.write("Z900000", "x")))
 
 
+def test_one_long_text_in_many_cells_counts_for_each():
+    assert "unpacks past" in refusal(save([["x" * 32_000] * 100] * 100))
+
+
+def test_cells_need_not_state_their_places():
+    files = rewrite(save(ROWS), rb'<c r="\w+"', b"<c")
+    assert load(files).rows == [["Ann", "1"], ["Bo", "2"]]
+    assert "10,000,000 cells" in refusal(rewrite(files, rb'<row r="3"', b'<row r="9000000"'))
+
+
 def test_another_kind_of_file_is_refused():
     assert "not an xlsx workbook" in refusal({"a.xlsx": "a,b\n1,2\n"})
 

@@ -9,8 +9,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
+from apps.engine import ledger
 from apps.engine.connectors import connect
+from apps.engine.definition.copy import TargetSpec
 from apps.engine.errors import StepError
+from apps.engine.filing import empty_file
 from tests.engine.files.loading import load
 
 NAMES = ["a.csv", "a.tsv.gz", "a.jsonl", "a.jsonl.gz", "a.parquet"]
@@ -70,6 +73,41 @@ def test_an_empty_source_keeps_a_replaced_file(export, outbox, name):
     assert read(outbox / name) == [["1", "2"]]
     export("a,b\n", name, "replace", allow_empty=True)
     export("a,b\n", name, "replace")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_emptied_file_takes_rows_again(export, outbox, steps, name):
+    export("a,b\n1,2\n", name)
+    with connect(steps.endpoints["outbox"]) as store, ledger.writing(store, steps.prepare()):
+        empty_file(store, TargetSpec(connection="outbox", path=name))
+    export("a,b\n3,4\n", name)
+    assert read(outbox / name) == [["3", "4"]]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_awkward_values_go_through_a_file_and_back(export, steps, make_store, name):
+    shop = make_store("shop", "postgresql")
+    shop.run(
+        "CREATE TABLE s (a bigint, b numeric(38, 10), c numeric, d jsonb, e bytea, f text, g timestamptz, "
+        "h boolean, i float8, j uuid, k time, l date); CREATE TABLE t (LIKE s); INSERT INTO s VALUES "
+        '(9007199254740993, 1234567890123456789012345678.0123456789, 0.01233, \'{"a": [1.10, "é"]}\', '
+        "'\\x00ff', '01569', '2024-03-10 02:30:00.000001+05', true, 1e-300, gen_random_uuid(), '02:30', "
+        "'0001-01-01'); INSERT INTO s (a, i) VALUES (1, '-Infinity')"
+    )
+    for _ in range(2):
+        export({"connection": "shop", "table": "s"}, name)
+    steps.copy("outbox", shop, path=name)
+    assert shop.rows("SELECT * FROM t ORDER BY a") == shop.rows("TABLE s UNION ALL TABLE s ORDER BY a")
+
+
+@pytest.mark.parametrize("mode", ["append", "replace"])
+def test_a_wildcard_does_not_feed_the_target_back_in(export, outbox, mode):
+    (outbox / "a.csv").write_text("n\n1\n")
+    source = {"connection": "outbox", "path": "*.csv"}
+    export(source, "all.csv", mode)
+    with pytest.raises(StepError, match="would double"):
+        export(source, "all.csv", mode)
+    assert read(outbox / "all.csv") == [["1"]]
 
 
 def test_a_write_is_recorded_and_keeps_a_private_file_private(export, outbox, steps):
