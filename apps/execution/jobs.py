@@ -61,6 +61,7 @@ def _import_kind(kind: str) -> Any:
 def _make_job(node: Node, heartbeat: Heartbeat, step: str, **extras: Any) -> Job:
     assert node.claim is not None
     run = node.run
+    copy = run.definition.copies.get(step)
     return Job(
         heartbeat.endpoints,
         node.claim,
@@ -68,7 +69,7 @@ def _make_job(node: Node, heartbeat: Heartbeat, step: str, **extras: Any) -> Job
         stream=run.workflow.stream_prefix + step,
         run_id=run.pk,
         parameters=run.parameters,
-        window=Window(**run.window) if run.window else None,
+        window=Window(**run.window) if run.window and copy and copy.takes_range else None,
         **extras,
     )
 

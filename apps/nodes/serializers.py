@@ -27,7 +27,7 @@ class LogLineSerializer(serializers.ModelSerializer[LogLine]):
         return line.get_level_display().lower()
 
 
-class CauseSerializer(serializers.Serializer[Cause]):
+class CauseSerializer(serializers.Serializer[list[Cause]]):
     step = serializers.CharField()
     code = serializers.CharField()
     column = serializers.CharField()

@@ -85,7 +85,8 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
 
     @action(detail=True)
     def watermarks(self, request: Request, name: str) -> Response:
-        page = self.paginate_queryset(self.get_object().watermarks.all())
+        marks: QuerySet[Any] = self.get_object().watermarks.all()
+        page = self.paginate_queryset(marks)
         return self.get_paginated_response(WatermarkSerializer(page, many=True).data)
 
     @watermarks.mapping.post

@@ -91,6 +91,15 @@ def test_a_range_leaves_the_watermark(orders, warehouse, editor):
     assert run_now(orders).status == "no_work"
 
 
+def test_in_a_range_a_step_without_a_cursor_runs_as_usual(acme, orders, warehouse, editor):
+    whole = "{from: {connection: shop, table: orders}, to: {connection: warehouse, table: whole, mode: merge}}"
+    apply(acme, f"{LOAD_ORDERS}      - {{id: whole, copy: {whole}}}\n")
+
+    run = finish(start_range(member=editor, workflow=orders, start="3", end=None))
+
+    assert [node.loaded for node in run.nodes.all()] == [1, 3]
+
+
 def test_a_select_all_workflow_has_no_range(prices, editor):
     with pytest.raises(Refused, match="no range to set"):
         start_range(member=editor, workflow=prices, start="1", end=None)
