@@ -5,9 +5,10 @@ import os
 import platform
 import re
 import subprocess
+import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -81,7 +82,7 @@ class Bench:
         if run["status"] != "success":
             raise SystemExit(f"{workflow} ended as {run['status']}: {run['error']}")
         seconds = datetime.fromisoformat(run["finished_at"]).timestamp() - started
-        workers = [pid for pid, command in self.server.members().items() if "worker" in command]
+        workers = [pid for pid, command in self.server.members().items() if "work.default" in command]
         return Measurement(seconds, max(map(_read_peak_mb, workers)), run["rows"])
 
 
@@ -91,7 +92,9 @@ def _read_peak_mb(pid: int) -> float:
 
 @contextmanager
 def open_bench() -> Iterator[Bench]:
+    # On closing, each process prints its log, which must stay out of the results.
     with (
+        redirect_stdout(sys.stderr),
         TemporaryDirectory(prefix="towpath-bench-") as folder,
         Postgres().running() as postgres,
         Towpath(cwd=folder, TOWPATH_HOME=Path(folder, "home")) as towpath,
@@ -99,8 +102,7 @@ def open_bench() -> Iterator[Bench]:
         # The portal must be the temporary one, whatever the shell points to.
         for name in ("DATABASE_URL", "REDIS_URL"):
             towpath.env.pop(name, None)
-        bench = Bench(Path(folder), postgres.create_database(), towpath)
-        yield bench
+        yield Bench(Path(folder), postgres.create_database(), towpath)
 
 
 def time_pipe(*commands: Sequence[str]) -> float:

@@ -7,16 +7,17 @@ from benchmarks.harness import Bench, Measurement, open_bench, print_table, time
 
 MAX_MB, MAX_GROWTH = 300, 1.1
 FILL = """
-    CREATE TABLE source AS SELECT i::bigint AS id, i % 1000 AS shop, 'name ' || i AS name, md5(i::text) AS digest,
+    CREATE TABLE source AS SELECT i::bigint AS id, i % 1000 AS shop, 'name ' || i AS name,
+        md5(i::text) AS digest, 'x' || i % 7 AS tag,
         (i / 100.0)::numeric(12,2) AS price, (i / 8.0)::float8 AS weight, i % 2 = 0 AS paid,
-        date '2020-01-01' + i % 999 AS day, timestamp '2020-01-01' + i * interval '1s' AS seen, 'x' || i % 7 AS tag
+        date '2020-01-01' + i % 999 AS day, timestamp '2020-01-01' + i * interval '1s' AS seen
     FROM generate_series(1, {rows}) i
 """
 SQLITE_TABLE = """
-    DROP TABLE IF EXISTS plain; CREATE TABLE plain (id INTEGER, shop INTEGER, name TEXT, digest TEXT,
-        price NUMERIC(12,2), weight REAL, paid BOOLEAN, day DATE, seen TIMESTAMP, tag TEXT)
+    DROP TABLE IF EXISTS plain; CREATE TABLE plain (id INTEGER, shop INTEGER, name TEXT, digest TEXT, tag TEXT,
+        price NUMERIC(12,2), weight REAL, paid BOOLEAN, day DATE, seen TIMESTAMP)
 """
-OTHERS = ("shop", "name", "digest", "price", "weight", "paid", "day", "seen", "tag")
+OTHERS = ("shop", "name", "digest", "tag", "price", "weight", "paid", "day", "seen")
 UPSERT = "INSERT INTO keyed SELECT * FROM stage ON CONFLICT (id) DO UPDATE SET " + ", ".join(
     f"{name} = excluded.{name}" for name in OTHERS
 )

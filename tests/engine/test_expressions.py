@@ -54,6 +54,7 @@ def evaluate(text, row=ROW):
         ("s::double * f", "2.55"),
         ("try_cast(s AS int)", None),
         ("small = '1.7'", "f"),
+        ("floor(n)", "9007199254740993"),
         ("-small", "-2"),
         ("coalesce(empty, '')", ""),
         ("upper(empty)", None),

@@ -141,6 +141,8 @@ class Compiler:
                 convert(value, "BIGINT") if value.type == "INTEGER" and action == "*" else value
                 for value in values
             ]
+        if action in ("floor", "ceil", "ceiling"):
+            return [widen(value, 0) if value.type in INTEGERS else value for value in values]
         if action in parsing.UNIFYING:
             return self._meet(values)
         if action in parsing.JOINING:

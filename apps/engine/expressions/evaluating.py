@@ -118,7 +118,8 @@ class Evaluator:
         """Put the columns that an expression reads in the view `batch`, and compile it for them."""
         import duckdb
 
-        arrays, inputs, values = {"row": pa.nulls(rows, pa.bool_())}, [], {}
+        arrays, values = {"row": pa.nulls(rows, pa.bool_())}, {}
+        inputs: list[Column] = []
         for column in dict.fromkeys(self._find(used) for used, _ in list_uses(node)):
             texts = read(column.name)
             held = _hold(column, texts)

@@ -215,7 +215,7 @@ def list_uses(node: Node, kind: Kind | None = None) -> Iterator[tuple[str, Kind 
     with_word = node.action in UNIFYING and any(isinstance(v, str) and v[:1].isalpha() for v in constants)
     for place, child in enumerate(node.children):
         if node.action in NUMBER_FUNCTIONS or with_number:
-            yield from list_uses(child, Kind.DECIMAL)
+            yield from list_uses(child, Kind.INTEGER if node.action == "//" else Kind.DECIMAL)
         elif node.action in JOINING or with_word or (node.action in TEXT_FUNCTIONS and not place):
             yield from list_uses(child, Kind.TEXT)
         else:

@@ -95,9 +95,8 @@ class Shaped:
             # A file gives text, spelled for the column that it is bound for.
             untyped = column.kind is Kind.TEXT and not column.system
             hint = needed[name] if untyped else None
-            if hint and hint.kind is Kind.TEXT and uses[name]:
-                hint = uses[name]
-            self.typed[name] = self.declared.get(name) or hint or column
+            seen = self.declared.get(name) or hint
+            self.typed[name] = Column(name, seen.kind) if seen else column
 
     def batches(self) -> Iterator[Batch]:
         spec = self.spec

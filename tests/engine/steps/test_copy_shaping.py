@@ -153,3 +153,10 @@ def test_singling_out_rows_ends_once_the_limit_is_passed(steps, target, mode, mo
 
     with pytest.raises(StepError, match="At least 101 of 5,000"):
         steps.load("id\n" + "".join(f"{n}\n" for n in range(5000)), target, mode=mode, tolerate=2)
+
+
+def test_a_number_that_is_also_loaded_as_text_is_not_misread(steps, sqlite):
+    sqlite.run("CREATE TABLE t (price TEXT, total INTEGER)")
+
+    with pytest.raises(StepError, match="`cast`"):
+        steps.load("id;price\n1;1.234\n2;2,5\n", sqlite, options={"compute": {"total": "price * 2"}})

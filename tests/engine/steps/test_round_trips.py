@@ -69,10 +69,9 @@ def test_values_come_back_exact_or_are_rejected(steps, postgres, sqlite, route, 
         copy.run(CopySpec.model_validate(spec), steps.prepare())
         rejects += steps.rejects
 
-    # Only what some connector cannot hold may be rejected, or rejecting every row would pass.
-    assert all(reject.reason and reject.value in ("NaN", "Infinity", "-Infinity") for reject in rejects), (
-        rejects
-    )
+    # Rejecting every row must not pass. SQLite has no NaN, and a file may make a large float an integer.
+    floats = [f"c{index}" for index, name in enumerate(VALUES) if name.startswith("float")]
+    assert all(reject.column in floats and reject.code in ("not_finite", "lost_digits") for reject in rejects)
     spelled = ", ".join(
         {"numeric": "trim_scale({})", "float8": "({} + 0)", "float4": "({} + 0)"}.get(name, "{}").format(
             f"c{index}"
