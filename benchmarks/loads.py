@@ -14,7 +14,8 @@ FILL = """
     FROM generate_series(1, {rows}) i
 """
 SQLITE_TABLE = """
-    DROP TABLE IF EXISTS plain; CREATE TABLE plain (id INTEGER, shop INTEGER, name TEXT, digest TEXT, tag TEXT,
+    DROP TABLE IF EXISTS plain;
+    CREATE TABLE plain (id INTEGER, shop INTEGER, name TEXT, digest TEXT, tag TEXT,
         price NUMERIC(12,2), weight REAL, paid BOOLEAN, day DATE, seen TIMESTAMP)
 """
 OTHERS = ("shop", "name", "digest", "tag", "price", "weight", "paid", "day", "seen")
