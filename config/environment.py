@@ -3,10 +3,13 @@
 import math
 import os
 import warnings
+from pathlib import Path
 from typing import Any
 
 import environ
 from django.core.exceptions import ImproperlyConfigured
+
+from apps.engine.programs.catalog import Programs, load_programs
 
 SQLITE = "django.db.backends.sqlite3"
 
@@ -34,3 +37,12 @@ def parse_database_url(url: str) -> dict[str, Any]:
             "in the password percent-encoded. Leave it unset to use the embedded database."
         )
     return database
+
+
+def read_programs(path: Path, *, required: bool) -> Programs:
+    if required and not path.is_file():
+        raise ImproperlyConfigured(f"TOWPATH_PROGRAMS_FILE names {path}, which is not a file.")
+    try:
+        return load_programs(path)
+    except ValueError as error:
+        raise ImproperlyConfigured(str(error)) from None

@@ -7,7 +7,7 @@ import django_stubs_ext
 import environ
 
 from apps.ui import api_conf, conf
-from config.environment import SQLITE, parse_database_url, read_seconds
+from config.environment import SQLITE, parse_database_url, read_programs, read_seconds
 from config.keys import read_encryption_keys, read_keys
 from config.logs import explain_unknown_host
 
@@ -63,6 +63,11 @@ TOWPATH_REDIS_URL = _redis_url
 TOWPATH_LEASE_SECONDS = read_seconds("TOWPATH_LEASE_SECONDS", 20.0)
 TOWPATH_TICK_SECONDS = read_seconds("TOWPATH_TICK_SECONDS", 1.0)
 TOWPATH_SHUTDOWN_SECONDS = read_seconds("TOWPATH_SHUTDOWN_SECONDS", 8.0)
+
+# Unless the site says otherwise the file is in the private folder, where no tenant's step can write.
+_programs_file = Path(env.str("TOWPATH_PROGRAMS_FILE", "") or TOWPATH_PRIVATE / "programs.toml").resolve()
+TOWPATH_PRIVATE_PATHS.append(_programs_file)
+TOWPATH_PROGRAMS = read_programs(_programs_file, required=bool(env.str("TOWPATH_PROGRAMS_FILE", "")))
 
 # The web site
 

@@ -6,8 +6,9 @@ from typing import Any
 from uuid import UUID, uuid4
 
 from apps.engine.columns import Reject
-from apps.engine.endpoints import Endpoint
+from apps.engine.endpoints import Access, Endpoint
 from apps.engine.monitor import Monitor
+from apps.engine.programs.catalog import Programs
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,11 @@ class Job:
     prepare_commit: Callable[[], None] = lambda: None
     window: Window | None = None
     reload: Reload | None = None
+    # What the tenant may reach by a bare URL. A connection carries its own.
+    access: Access = field(default_factory=Access)
+    programs: Programs = field(default_factory=Programs)
+    # Do everything, then roll back. Only for a step whose spec `can_rehearse`.
+    rehearsal: bool = False
 
 
 @dataclass(frozen=True)

@@ -25,3 +25,19 @@ class Spec(BaseModel):
             return data
         defaulted = {name for name, field in cls.model_fields.items() if field.default is not None}
         return {key: value for key, value in data.items() if value is not None or key not in defaulted}
+
+
+class Irreversible(Spec):
+    """A step whose work no ledger records and nothing rolls back."""
+
+    @property
+    def target_connection(self) -> str | None:
+        return None
+
+    @property
+    def transactional(self) -> bool:
+        return False
+
+    @property
+    def can_rehearse(self) -> bool:
+        return False

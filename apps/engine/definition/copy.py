@@ -134,3 +134,7 @@ class CopySpec(ShapeOptions):
     @property
     def transactional(self) -> bool:
         return True
+
+    @property
+    def can_rehearse(self) -> bool:
+        return True

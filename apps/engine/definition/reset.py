@@ -27,6 +27,10 @@ class ResetSpec(Spec):
     def transactional(self) -> bool:
         return True
 
+    @property
+    def can_rehearse(self) -> bool:
+        return False
+
 
 class WatermarkSpec(Spec):
     """Set a copy's watermark by hand. The rows after the value load next."""
@@ -49,3 +53,7 @@ class WatermarkSpec(Spec):
     @property
     def transactional(self) -> bool:
         return True
+
+    @property
+    def can_rehearse(self) -> bool:
+        return False

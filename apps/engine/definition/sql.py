@@ -37,3 +37,7 @@ class SqlSpec(Spec):
     @property
     def transactional(self) -> bool:
         return self.transaction
+
+    @property
+    def can_rehearse(self) -> bool:
+        return self.transaction

@@ -1,0 +1,50 @@
+"""The definition of a schema change."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from apps.engine.definition.base import Name, Spec, Text
+
+NEEDS = {"add": "type", "rename": "new_name", "retype": "type", "drop": ""}
+
+
+class AlterSpec(Spec):
+    """Add, rename, retype or drop one column."""
+
+    connection: Name
+    table: Text
+    operation: Literal["add", "rename", "retype", "drop"]
+    column: Text
+    new_name: str | None = None
+    """For a rename."""
+    type: str | None = None
+    """For an add or a retype, spelled as in a copy's `columns`, such as decimal(12,2)."""
+
+    @model_validator(mode="after")
+    def _has_what_it_needs(self) -> Self:
+        for key in ("new_name", "type"):
+            needed = NEEDS[self.operation] == key
+            if needed != bool(getattr(self, key)):
+                raise ValueError(
+                    f"To {self.operation} a column, {'give' if needed else 'leave out'} `{key}`."
+                )
+        if "\0" in self.column + (self.new_name or ""):
+            raise ValueError("A column's name cannot hold a NUL character.")
+        return self
+
+    @property
+    def connections(self) -> set[str]:
+        return {self.connection}
+
+    @property
+    def target_connection(self) -> str | None:
+        return self.connection
+
+    @property
+    def transactional(self) -> bool:
+        return True
+
+    @property
+    def can_rehearse(self) -> bool:
+        return True

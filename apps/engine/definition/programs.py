@@ -1,0 +1,29 @@
+"""The definitions of task and command steps, which name what the site installed."""
+
+from pydantic import Field, JsonValue
+
+from apps.engine.definition.base import Irreversible, Name
+from apps.engine.definition.copy import Names
+
+
+class ProgramSpec(Irreversible):
+    name: Name
+    """The name under which the site installed it."""
+    arguments: dict[str, JsonValue] = Field({}, max_length=100)
+    """Values by name. The site decides which there are."""
+    connection: Name | None = None
+    """The connection whose credentials it is given."""
+    writes: Names = ()
+    """The tables or files in that connection that it changes. They are locked while it runs."""
+
+    @property
+    def connections(self) -> set[str]:
+        return {self.connection} if self.connection else set()
+
+
+class TaskSpec(ProgramSpec):
+    """Call a Python function that the site installed."""
+
+
+class CommandSpec(ProgramSpec):
+    """Run a program that the site registered."""

@@ -1,0 +1,1 @@
+"""Tasks and commands: what the site installed, and running it in a child process."""
