@@ -16,3 +16,23 @@ class Errand(models.Model):
 
     def __str__(self) -> str:
         return self.question
+
+
+class Pulse(models.Model):
+    """The latest sign of life from one worker or clock. A process that stops in good order removes its own."""
+
+    class Kind(models.TextChoices):
+        WORKER = "worker"
+        CLOCK = "clock"
+
+    id = models.UUIDField(primary_key=True)
+    kind = models.CharField(max_length=10, choices=Kind)
+    agent = models.CharField(max_length=100, blank=True)
+    host = models.CharField(max_length=255)
+    pid = models.PositiveIntegerField()
+    concurrency = models.PositiveIntegerField(null=True)
+    started_at = models.DateTimeField()
+    seen_at = models.DateTimeField()
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.pid}"

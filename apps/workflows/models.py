@@ -1,15 +1,19 @@
 import hashlib
 
+from django.core.validators import RegexValidator
 from django.db import models
 
 from apps.engine.definition.document import DefinitionError
 from apps.engine.definition.parsing import load_definition
+from apps.engine.definition.schedule import ScheduleSpec
 from apps.engine.definition.workflow import Definition
 from apps.engine.job import Table
 from apps.permissions.models import WorkflowType
 from apps.permissions.restricting import Ownership, RestrictedQuerySet
 from apps.tenants.errors import Refused
 from apps.tenants.models import Tenant
+
+DEFAULT_AGENT = "default"
 
 
 class Workflow(models.Model):
@@ -72,6 +76,61 @@ class Version(models.Model):
         except DefinitionError as error:
             # The site may have lost an extra, a task or a command that it had when this was saved.
             raise Refused(f"Version {self.number} of {self.workflow} is no longer valid. {error}") from None
+
+
+class Schedule(models.Model):
+    """The newest definition's schedule, with its switch and how far the clock has got."""
+
+    workflow = models.OneToOneField(Workflow, models.CASCADE, related_name="schedule")
+    rule = models.JSONField()  # the definition's keys
+    words = models.TextField()
+    is_enabled = models.BooleanField(default=False)
+    time_zone = models.CharField(max_length=64)  # the one in which `next_slot` was worked out
+    next_slot = models.DateTimeField(null=True, db_index=True)  # empty while it is switched off
+    last_slot = models.DateTimeField(null=True)
+
+    ownership = Ownership(tenant="workflow__tenant", type="workflow__type")
+    objects = RestrictedQuerySet["Schedule"].as_manager()
+
+    def __str__(self) -> str:
+        return self.words
+
+    @property
+    def spec(self) -> ScheduleSpec:
+        return ScheduleSpec.model_validate(self.rule)
+
+
+class AgentQuerySet(models.QuerySet["Agent"]):
+    def open_to(self, tenant_id: int) -> "AgentQuerySet":
+        granted = Agent.tenants.through.objects.filter(tenant=tenant_id).values("agent")
+        return self.filter(models.Q(name=DEFAULT_AGENT) | models.Q(pk__in=granted))
+
+
+class Agent(models.Model):
+    """A named group of workers. It belongs to the site, which lends it to tenants."""
+
+    name = models.CharField(
+        max_length=100,
+        unique=True,
+        validators=[
+            RegexValidator(
+                r"^[A-Za-z0-9_][A-Za-z0-9_-]*\Z", "Use letters, digits, - and _ in an agent's name."
+            )
+        ],
+        help_text="Workers join it with: towpath worker --agent NAME",
+    )
+    description = models.CharField(max_length=300, blank=True, help_text="Its tenants see this.")
+    tenants = models.ManyToManyField(
+        Tenant, blank=True, related_name="+", help_text="Those that may pin workflows to it."
+    )
+
+    objects = AgentQuerySet.as_manager()
+
+    class Meta:
+        ordering = ["name"]
+
+    def __str__(self) -> str:
+        return self.name
 
 
 class Watermark(models.Model):

@@ -1,0 +1,125 @@
+"""The keys that make a workflow start without a person: its schedule and its listener."""
+
+import re
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
+from typing import Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from apps.engine.definition.base import Spec
+from apps.engine.definition.cron import parse_cron
+
+# The connection by which a copy reads the body that a listener was sent.
+REQUEST = "request"
+
+DAY_SECONDS = 86400
+UNITS = {"day": DAY_SECONDS, "hour": 3600, "minute": 60, "second": 1}
+MAX_INTERVAL_DAYS = 366
+# Intervals count from this Monday's midnight, so that they fall on round times and never drift.
+ORIGIN = date(2024, 1, 1)
+_PART = r"([0-9]{1,8}) ?(d(?:ays?)?|h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?) ?"
+
+
+def parse_interval(text: str) -> int:
+    """In seconds."""
+    # A lone capital M may mean months.
+    if not re.fullmatch(f"(?:{_PART})+", text.strip().lower()) or text.strip().endswith("M"):
+        raise ValueError(
+            "Write a whole number and a unit, such as 30s, 15m, 1h30m or 1d. For months, use `cron`."
+        )
+    lengths = {unit[0]: length for unit, length in UNITS.items()}
+    seconds = sum(int(count) * lengths[unit[0]] for count, unit in re.findall(_PART, text.lower()))
+    if not 1 <= seconds <= MAX_INTERVAL_DAYS * DAY_SECONDS:
+        raise ValueError(f"An interval is from 1 second to {MAX_INTERVAL_DAYS} days.")
+    return seconds
+
+
+class ScheduleSpec(Spec):
+    every: str | None = Field(None, max_length=50)
+    """An interval, such as 15m, 2h or 1d."""
+    cron: str | None = Field(None, max_length=300)
+    """Five fields, or Quartz's six or seven, in the tenant's time zone."""
+    enabled: bool | None = None
+    """Sets the Enabled switch when this key is first saved or changes. A new schedule is otherwise off."""
+
+    @field_validator("every")
+    @classmethod
+    def _is_interval(cls, text: str) -> str:
+        parse_interval(text)
+        return text
+
+    @field_validator("cron")
+    @classmethod
+    def _is_cron(cls, text: str) -> str:
+        parse_cron(text)
+        return text
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_empty_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            raise ValueError('Write a schedule as {every: 15m} or {cron: "30 2 * * *"}.')  # noqa: TRY004
+        return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
+
+    @model_validator(mode="after")
+    def _has_one_rule(self) -> Self:
+        if (self.every is None) == (self.cron is None):
+            raise ValueError("Give a schedule either `every` or `cron`.")
+        return self
+
+    def describe(self) -> str:
+        if self.every is None:
+            return parse_cron(self.cron).describe()
+        seconds = parse_interval(self.every)
+        unit, count = next(
+            (unit, seconds // length) for unit, length in UNITS.items() if not seconds % length
+        )
+        return f"Every {unit}" if count == 1 else f"Every {count} {unit}s"
+
+    def find_next_slot(self, after: datetime, zone: tzinfo) -> datetime | None:
+        """The first slot that is later than `after`, in UTC. None once its years are over."""
+        after = after.astimezone(UTC)
+        if self.every is None:
+            return parse_cron(self.cron).find_next(after, zone)
+        interval = timedelta(seconds=parse_interval(self.every))
+        if interval.seconds:
+            origin = _find_midnight(ORIGIN, zone)
+            return origin + ((after - origin) // interval + 1) * interval
+        # Whole days follow the calendar, on which some have 23 or 25 hours.
+        day = ORIGIN + (after.astimezone(zone).date() - ORIGIN) // interval * interval
+        while (slot := _find_midnight(day, zone)) <= after:
+            day += interval
+        return slot
+
+    def find_latest_slot(self, due: datetime, now: datetime, zone: tzinfo) -> datetime:
+        """The last slot up to `now`, given one that is due. It halves the gap, since an outage may be long."""
+        latest, limit = due, now
+        middle = latest
+        while limit > latest:
+            slot = self.find_next_slot(middle, zone)
+            if slot is not None and slot <= now:
+                latest = slot
+            else:
+                limit = middle
+            middle = latest + timedelta(seconds=(limit - latest).total_seconds() // 2)
+        return latest
+
+
+def _find_midnight(day: date, zone: tzinfo) -> datetime:
+    return datetime.combine(day, time(), zone).astimezone(UTC)
+
+
+class ListenerSpec(Spec):
+    """Lets an HTTP call start the workflow. `listener: true` takes the defaults."""
+
+    max_megabytes: int = Field(256, ge=1, le=4096)
+    """The largest body, once unpacked."""
+    max_calls_per_minute: int = Field(600, ge=1, le=6000)
+    """Further calls are told to try again later."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_true(cls, data: Any) -> Any:
+        if data is False:
+            raise ValueError("To have no listener, leave this key out.")
+        return {} if data is True else data

@@ -1,0 +1,53 @@
+"""Keeping a workflow's schedule in step with its definition, and switching it on and off."""
+
+from datetime import datetime
+
+from django.db import transaction
+from django.utils import timezone
+
+from apps.engine.definition.workflow import Definition
+from apps.permissions import audit
+from apps.permissions.actions import Action
+from apps.permissions.models import Member
+from apps.tenants.errors import Refused
+from apps.workflows.models import Schedule, Workflow
+
+
+def sync_schedule(workflow: Workflow, definition: Definition) -> None:
+    """Call it in the transaction that saves the definition."""
+    schedules = Schedule.objects.filter(workflow=workflow)
+    if (spec := definition.schedule) is None:
+        schedules.delete()
+        return
+    schedule = schedules.select_for_update().first() or Schedule(workflow=workflow, rule={})
+    old, was_enabled = schedule.rule, schedule.is_enabled
+    schedule.rule, schedule.words = spec.model_dump(exclude_none=True), spec.describe()
+    # Applying the same files again must not undo a pause that someone made by hand.
+    if spec.enabled is not None and spec.enabled != old.get("enabled"):
+        schedule.is_enabled = spec.enabled
+    if (old.get("every"), old.get("cron"), was_enabled) != (spec.every, spec.cron, schedule.is_enabled):
+        plan_next_slot(schedule, timezone.now())
+    schedule.save()
+
+
+@transaction.atomic
+def switch_schedule(*, member: Member, workflow: Workflow, enabled: bool) -> Schedule:
+    """Slots that pass while a schedule is off are never made up."""
+    member.require(Action.RUN, workflow)
+    schedule = Schedule.objects.select_for_update().filter(workflow=workflow).first()
+    if schedule is None:
+        raise Refused(f"{workflow} has no schedule. Add `schedule` to its definition.")
+    if schedule.is_enabled != enabled:
+        schedule.is_enabled = enabled
+        plan_next_slot(schedule, timezone.now())
+        schedule.save()
+        audit.record(member, "schedule.enable" if enabled else "schedule.disable", workflow)
+    return schedule
+
+
+def plan_next_slot(schedule: Schedule, now: datetime) -> None:
+    """Set the next slot, without saving. It follows the last one even if the time has been set back."""
+    tenant = schedule.workflow.tenant
+    after = max(now, schedule.last_slot or now)
+    schedule.time_zone = tenant.time_zone
+    schedule.next_slot = schedule.spec.find_next_slot(after, tenant.zone) if schedule.is_enabled else None
