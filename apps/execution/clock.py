@@ -1,45 +1,76 @@
 """The clock, which runs inside Celery beat. Two clocks are harmless."""
 
 import logging
+import time
+from collections.abc import Callable
 from typing import Any
 
 from celery.beat import Scheduler
 from django.conf import settings
 from django.db import close_old_connections
 
-from apps.execution import hints
+from apps.execution import broker, hints
+from apps.execution.agents import PULSE_SECONDS, Reporter, forget_lost_processes
 from apps.execution.errands import sweep_errands
 from apps.execution.foreground import sweep_abandoned_runs
+from apps.execution.models import Pulse
+from apps.execution.scheduling import fire_schedules
 from apps.execution.settling import sweep_leases
 from apps.execution.transitions import read_clock
 from apps.nodes.models import Node
+
+# Nodes that a tenant's cap holds back stay ready, and each hint for them costs a worker a look.
+MAX_RESENT_HINTS = 8
+# While schedules are overdue, the clock pauses only long enough for other writers to have a turn.
+BREATH_SECONDS = 0.1
 
 logger = logging.getLogger(__name__)
 
 
 def resend_hints() -> None:
-    ready = Node.objects.filter(ready_at__lte=read_clock()).order_by()
+    """Hint at ready nodes, unless hints are still waiting: then the workers are busy or down."""
+    ready = Node.objects.filter(ready_at__lte=read_clock()).exclude(agent=hints.FOREGROUND).order_by()
     for agent in ready.values_list("agent", flat=True).distinct():
-        hints.hint_work(agent)
+        if broker.count_messages(f"work.{agent}") == 0:
+            hints.hint_work(agent, ready.filter(agent=agent)[:MAX_RESENT_HINTS].count())
 
 
 DUTIES = (sweep_abandoned_runs, sweep_leases, resend_hints, sweep_errands)
 
 
-def tick() -> None:
+def tick() -> bool:
+    """Returns whether schedules are still due."""
     for duty in DUTIES:
-        try:
-            close_old_connections()
-            duty()
-        except Exception:
-            # Otherwise a restart of the database would end the clock.
-            logger.exception("The clock could not %s", duty.__name__.replace("_", " "))
+        _attempt(duty)
+    return bool(_attempt(fire_schedules))
+
+
+def _attempt(duty: Callable[[], object]) -> object:
+    try:
+        close_old_connections()
+        return duty()
+    except Exception:
+        # Otherwise a restart of the database would end the clock.
+        logger.exception("The clock could not %s", duty.__name__.replace("_", " "))
+        return None
 
 
 class Clock(Scheduler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._reporter = Reporter(Pulse.Kind.CLOCK)
+        self._report_at = 0.0
+
     def setup_schedule(self) -> None:
         """Celery's own entries only tidy a result backend, and there is none."""
 
     def tick(self, *args: Any, **kwargs: Any) -> float:
-        tick()
-        return float(settings.TOWPATH_TICK_SECONDS)
+        if time.monotonic() >= self._report_at:
+            self._report_at = time.monotonic() + PULSE_SECONDS
+            _attempt(self._reporter.report)
+            _attempt(forget_lost_processes)
+        pause = float(settings.TOWPATH_TICK_SECONDS)
+        return min(pause, BREATH_SECONDS) if tick() else pause
+
+    def sign_off(self) -> None:
+        _attempt(self._reporter.sign_off)

@@ -19,7 +19,7 @@ class Errand(models.Model):
 
 
 class Pulse(models.Model):
-    """The latest sign of life from one worker or clock. A process that stops in good order removes its own."""
+    """The latest sign of life from one worker or clock. One that stops in good order removes its own."""
 
     class Kind(models.TextChoices):
         WORKER = "worker"

@@ -3,25 +3,30 @@ from dataclasses import asdict
 from typing import Any
 
 from django.db.models import QuerySet
-from rest_framework import viewsets
+from rest_framework import mixins, viewsets
 from rest_framework.decorators import action
+from rest_framework.negotiation import DefaultContentNegotiation
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from apps.execution import resetting
-from apps.execution.starting import start_range, start_run
+from apps.execution import listening, resetting
+from apps.execution.agents import check_health
 from apps.permissions.actions import Action
 from apps.permissions.api import get_member
 from apps.runs.latest import find_latest_runs
 from apps.runs.models import Run
 from apps.runs.serializers import RunSerializer
+from apps.tenants.errors import Invalid
 from apps.ui.api import read
-from apps.workflows.models import Workflow
+from apps.workflows.agents import find_agents
+from apps.workflows.models import Agent, Schedule, Workflow
+from apps.workflows.schedules import switch_schedule
 from apps.workflows.serializers import (
     ApplySerializer,
     ResetSerializer,
+    ScheduleSerializer,
     SetWatermarkSerializer,
-    StartSerializer,
+    SwitchSerializer,
     WatermarkSerializer,
     WorkflowDetailSerializer,
     WorkflowSerializer,
@@ -29,12 +34,21 @@ from apps.workflows.serializers import (
 from apps.workflows.services import apply_workflow
 
 
+class AlwaysJson(DefaultContentNegotiation):
+    """Leaves `?format=` free to be a workflow's parameter."""
+
+    def select_renderer(self, request: Request, renderers: Any, format_suffix: str | None = None) -> Any:
+        return renderers[0], renderers[0].media_type
+
+
 class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
     lookup_field = "name"
     lookup_value_regex = "[A-Za-z0-9_.-]+"
 
     def get_queryset(self) -> QuerySet[Workflow]:
-        return Workflow.objects.restrict(get_member(self.request), "view").select_related("version")
+        return Workflow.objects.restrict(get_member(self.request), "view").select_related(
+            "version", "schedule"
+        )
 
     def list(self, request: Request) -> Response:
         page = self.paginate_queryset(self.get_queryset()) or []
@@ -55,12 +69,29 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
         return self._show(applied.workflow, status=201 if applied.change == "created" else 200)
 
     @action(detail=True, methods=["post"])
-    def run(self, request: Request, name: str) -> Response:
-        member, workflow = get_member(request), self.get_object()
-        body = read(StartSerializer, request.data)
-        if (window := body.get("range")) is None:
-            return _accept(start_run(member=member, workflow=workflow, parameters=body["parameters"]))
-        return _accept(start_range(member=member, workflow=workflow, parameters=body["parameters"], **window))
+    def schedule(self, request: Request, name: str) -> Response:
+        workflow = self.get_object()
+        body = read(SwitchSerializer, request.data)
+        schedule = switch_schedule(member=get_member(request), workflow=workflow, **body)
+        return Response(ScheduleSerializer(schedule).data)
+
+    @action(detail=True, methods=["post"], content_negotiation_class=AlwaysJson)
+    def listener(self, request: Request, name: str) -> Response:
+        workflow, query = self.get_object(), request.query_params
+        if repeated := [key for key, values in query.lists() if len(values) > 1]:
+            raise Invalid(f"The query gives `{repeated[0]}` more than once. Give it one value.")
+        try:
+            run = listening.accept_call(
+                member=get_member(request),
+                workflow=workflow,
+                parameters=query.dict(),
+                body=_open_body(request),
+            )
+        except listening.TooLarge as refusal:
+            return Response({"code": "too_large", "detail": str(refusal)}, 413)
+        except listening.TooOften as refusal:
+            return Response({"code": "throttled", "detail": str(refusal)}, 429, headers={"Retry-After": "60"})
+        return _accept(run)
 
     @action(detail=True, methods=["post"])
     def reset(self, request: Request, name: str) -> Response:
@@ -101,6 +132,48 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
     def _gather(self, workflows: Sequence[Workflow]) -> dict[str, Any]:
         member = get_member(self.request)
         return {"member": member, "latest": find_latest_runs(member, workflows)}
+
+
+class ScheduleViewSet(mixins.ListModelMixin, viewsets.GenericViewSet[Schedule]):
+    serializer_class = ScheduleSerializer
+
+    def get_queryset(self) -> QuerySet[Schedule]:
+        schedules = Schedule.objects.restrict(get_member(self.request), "view")
+        return schedules.select_related("workflow").order_by("id")
+
+
+class AgentViewSet(viewsets.GenericViewSet[Agent]):
+    def list(self, request: Request) -> Response:
+        member = get_member(request)
+        agents = self.paginate_queryset(find_agents().open_to(member.tenant_id)) or []
+        health = check_health(agents, member)
+        return self.get_paginated_response(
+            [
+                {
+                    "name": agent.name,
+                    "description": agent.description,
+                    "status": health[agent.name].status,
+                    **asdict(health[agent.name]),
+                }
+                for agent in agents
+            ]
+        )
+
+
+def _open_body(request: Request) -> listening.Body:
+    stream: Any = request._request
+    if "Transfer-Encoding" in request.headers:
+        # Django reads no more than Content-Length, and so nothing of a chunked body.
+        if not request.META.get("wsgi.input_terminated"):
+            raise Invalid("This web server cannot read a chunked body. Send a Content-Length.")
+        stream = request.META["wsgi.input"]
+    length = request.headers.get("Content-Length", "")
+    return listening.Body(
+        stream,
+        int(length) if length.isdecimal() else None,
+        request.content_type.partition(";")[0].strip().lower(),
+        request.headers.get("Content-Encoding", "").strip().lower(),
+    )
 
 
 def _accept(run: Run) -> Response:

@@ -4,6 +4,7 @@ from typing import Any
 from django.db.models import OuterRef, QuerySet, Subquery
 from django.urls import reverse
 
+from apps.execution.agents import is_clock_running
 from apps.runs.latest import find_latest_runs
 from apps.runs.models import Run, RunQuerySet, Scope
 from apps.runs.parts import ProcessedJobs
@@ -12,8 +13,10 @@ from apps.ui import webparts
 from apps.ui.grid import Grid
 from apps.ui.requests import TenantRequest
 from apps.workflows.filters import WorkflowFilterSet
-from apps.workflows.models import Watermark, Workflow
-from apps.workflows.tables import WatermarkTable, WorkflowTable
+from apps.workflows.models import Schedule, Watermark, Workflow
+from apps.workflows.tables import ScheduleTable, WatermarkTable, WorkflowTable
+
+SCHEDULE_KEYS = ("schedule__next_slot", "schedule__last_slot", "schedule__is_enabled")
 
 
 class DataTransforms(Grid):
@@ -24,7 +27,7 @@ class DataTransforms(Grid):
     table_class = WorkflowTable
     filterset_class = WorkflowFilterSet
     default_sort = "name"
-    nullable = ("last_status", "last_success_at", "checked_at")
+    nullable = ("last_status", "last_success_at", "checked_at", *SCHEDULE_KEYS)
     empty_title = "No workflows yet"
     no_match_title = "No workflows found"
 
@@ -34,7 +37,9 @@ class DataTransforms(Grid):
         successes = runs.filter(status__in=SUCCEEDED, scope=Scope.WORKFLOW)
         # An alias costs nothing unless the grid is sorted or filtered by it.
         workflows = (
-            Workflow.objects.restrict(member, "view").select_related("version").defer("version__source")
+            Workflow.objects.restrict(member, "view")
+            .select_related("version", "schedule")
+            .defer("version__source")
         )
         return workflows.alias(
             last_status=Subquery(runs.values("status")[:1]),
@@ -46,8 +51,25 @@ class DataTransforms(Grid):
         for workflow in records:
             workflow.latest = latest[workflow.pk]
 
+    def get_context(self) -> dict[str, Any]:
+        enabled = Schedule.objects.restrict(self.request.member, "view").filter(next_slot__isnull=False)
+        return {**super().get_context(), "clock_is_missed": not is_clock_running() and enabled.exists()}
+
     def is_busy(self, record: Any) -> bool:
         return record.latest.run is not None and record.latest.run.is_active
+
+
+class Schedules(DataTransforms):
+    id = "schedules"
+    title = "Schedules"
+    template_name = "workflows/schedules.html"
+    table_class = ScheduleTable
+    default_sort = "next"
+    empty_title = "No workflow has a schedule"
+    no_match_title = "No schedules found"
+
+    def get_queryset(self) -> QuerySet[Workflow]:
+        return super().get_queryset().filter(schedule__isnull=False)
 
 
 class WorkflowRuns(ProcessedJobs):
@@ -96,3 +118,4 @@ class WorkflowWatermarks(Grid):
 
 
 webparts.register(webparts.WebPart(DataTransforms.title, DataTransforms, home_position=10))
+webparts.register(webparts.WebPart(Schedules.title, Schedules))

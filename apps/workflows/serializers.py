@@ -5,16 +5,41 @@ from rest_framework import serializers
 from apps.permissions.actions import Action
 from apps.runs.serializers import RunSerializer
 from apps.ui.api import InputSerializer
-from apps.workflows.models import Watermark, Workflow
+from apps.workflows.models import Schedule, Watermark, Workflow
+
+
+class ScheduleSerializer(serializers.ModelSerializer[Schedule]):
+    workflow = serializers.CharField(source="workflow.name")
+    every = serializers.CharField(source="rule.every", default=None)
+    cron = serializers.CharField(source="rule.cron", default=None)
+    enabled = serializers.BooleanField(source="is_enabled")
+
+    class Meta:
+        model = Schedule
+        fields = ["workflow", "every", "cron", "words", "time_zone", "enabled", "next_slot", "last_slot"]
+
+
+class SwitchSerializer(InputSerializer):
+    enabled = serializers.BooleanField()
 
 
 class WorkflowSerializer(serializers.ModelSerializer[Workflow]):
     version = serializers.IntegerField(source="version.number")
+    schedule = ScheduleSerializer(allow_null=True)
     last_run = serializers.SerializerMethodField()
 
     class Meta:
         model = Workflow
-        fields = ["name", "type", "description", "version", "source_module", "checked_at", "last_run"]
+        fields = [
+            "name",
+            "type",
+            "description",
+            "version",
+            "source_module",
+            "schedule",
+            "checked_at",
+            "last_run",
+        ]
 
     def get_last_run(self, workflow: Workflow) -> dict[str, Any] | None:
         run = self.context["latest"][workflow.pk].run

@@ -1,20 +1,26 @@
+from datetime import datetime
 from typing import Any
 
 import django_tables2 as tables
 from django.template.loader import render_to_string
 from django.urls import reverse
+from django.utils import timezone
 from django.utils.html import format_html
 
 from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.runs.templatetags.runs import status_badge
 from apps.ui.columns import TextColumn, TimeColumn, styled
-from apps.workflows.models import Watermark, Workflow
+from apps.workflows.models import Schedule, Watermark, Workflow
 
 
 class WorkflowTable(tables.Table):  # type: ignore[misc]
     name = TextColumn("Name", linkify=("tenant:workflow", [tables.A("name")]), attrs=styled("tp-name"))
     source = TextColumn("Source Module", accessor="source_module")
+    schedule = tables.Column("Schedule", order_by="schedule__next_slot", attrs=styled("tp-clip tp-schedule"))
+    enabled = tables.Column(
+        "Enabled", accessor="schedule", order_by="schedule__is_enabled", default="", attrs=styled("tp-tight")
+    )
     status = tables.Column(
         "Last Status",
         accessor="latest__run",
@@ -31,12 +37,50 @@ class WorkflowTable(tables.Table):  # type: ignore[misc]
     checked = TimeColumn("Checked", accessor="checked_at")
     actions = tables.Column("Actions", empty_values=(), orderable=False, attrs=styled("tp-action"))
 
+    def render_schedule(self, value: Schedule) -> str:
+        if value.next_slot:
+            then = format_html("Next {}", format_next_slot(value.next_slot))
+        else:
+            then = format_html("{}", "No more times" if value.is_enabled else "Switched off")
+        return format_html('<span title="{0}">{0}</span><small>{1}</small>', value.words, then)
+
+    def render_enabled(self, record: Workflow) -> str:
+        context = {"workflow": record, "may_run": self.request.member.may("run", record.type_id)}
+        return render_to_string("workflows/switch.html", context, self.request)
+
     def render_status(self, value: Run) -> str:
         return status_badge(value.status, reverse("tenant:run", args=[value.pk]))
 
     def render_actions(self, record: Workflow) -> str:
         context = {"compact": True, **list_buttons(self.request.member, record)}
         return render_to_string("workflows/buttons.html", context, self.request)
+
+
+class ScheduleTable(WorkflowTable):
+    schedule = TextColumn("Schedule", accessor="schedule__words", attrs=styled("tp-clip tp-words"))
+    next = TimeColumn("Next Run", accessor="schedule__next_slot")
+    last = TimeColumn("Last Fired", accessor="schedule__last_slot")
+    actions = tables.Column("Links", empty_values=(), orderable=False, attrs=styled("tp-action"))
+
+    class Meta:
+        exclude = ("source", "success", "checked")
+        sequence = ("name", "schedule", "enabled", "next", "last", "status", "actions")
+
+    def render_schedule(self, value: str) -> str:  # type: ignore[override]
+        return format_html('<span title="{0}">{0}</span>', value)
+
+    def render_actions(self, record: Workflow) -> str:
+        url = reverse("tenant:workflow", args=[record.name])
+        return format_html('<a href="{}#jobs" aria-label="Runs of {}">Runs</a>', url, record.name)
+
+
+def format_next_slot(slot: datetime) -> str:
+    """Short enough for a narrow column. Hovering gives the whole time."""
+    local, today = timezone.localtime(slot), timezone.localdate()
+    days = (local.date() - today).days
+    clock = f"{local:%H:%M:%S}".removesuffix(":00")
+    text = clock if days == 0 else f"{local:%a} {clock}" if 0 < days < 7 else f"{local:%Y-%m-%d}"
+    return format_html('<time datetime="{0}" title="{0}">{1}</time>', local.isoformat(), text)
 
 
 def list_buttons(member: Member, workflow: Workflow) -> dict[str, Any]:

@@ -5,7 +5,7 @@ Commands import Django and the apps when they run: models need Django set up fir
 
 import click
 
-from config.cli import connections, database, processes, resets, runs, tenants, users, workflows
+from config.cli import connections, database, processes, resets, runs, tenants, triggers, users, workflows
 from config.cli.errors import PlainErrors
 
 
@@ -26,7 +26,11 @@ for command in (
     connections.connection,
     workflows.apply,
     workflows.workflow,
+    triggers.schedule,
+    triggers.agent,
     runs.run,
+    runs.stop,
+    runs.restart,
     resets.reset,
     resets.watermark,
     database.migrate,

@@ -46,7 +46,9 @@ def up(demo: bool, host: str, port: int, concurrency: int) -> None:
         *supervisor.workers(agent="default", concurrency=concurrency),
         *supervisor.clock(),
     ]
-    _supervise(roles, ready=f"Towpath is ready at {_format_url(host, listener)} (Ctrl-C stops it)")
+    _supervise(
+        roles, ready=f"Towpath is ready at {_format_url(host, listener)} (Ctrl-C stops it)", restart=True
+    )
 
 
 @click.command()
@@ -68,16 +70,23 @@ def web(host: str, port: int, processes: int) -> None:
 @concurrency_option
 def worker(agent: str, concurrency: int) -> None:
     """Run the steps of workflows."""
-    if not re.fullmatch(r"[\w-]{1,100}", agent, flags=re.ASCII):
+    if not re.fullmatch(r"\w[\w-]{0,99}", agent, flags=re.ASCII):
         raise click.BadParameter("use up to 100 letters, digits, - and _.", param_hint="--agent")
     open_portal()
+    from apps.workflows.agents import find_agents, save_agent
+
+    if not find_agents().filter(name=agent).exists():
+        save_agent(name=agent)
+        click.echo(
+            f"Added the agent {agent}. Open it to a tenant with `towpath agent set {agent} --tenant SLUG`."
+        )
     roles = supervisor.workers(agent=agent, concurrency=concurrency)
     _supervise(roles, ready=f"The worker is ready (agent {agent}, concurrency {concurrency})")
 
 
 @click.command()
 def beat() -> None:
-    """Run the clock, which wakes workers and notices lost ones."""
+    """Run the clock, which fires schedules, wakes workers and notices lost ones."""
     open_portal()
     _supervise(supervisor.clock(), ready="The clock is ready")
 
@@ -109,18 +118,23 @@ def _format_url(host: str, listener: socket.socket) -> str:
     return f"http://{'localhost' if host in EVERY_ADDRESS else _bracket(host)}:{listener.getsockname()[1]}/"
 
 
-def _supervise(roles: Sequence[supervisor.Role], *, ready: str) -> None:
+def _supervise(roles: Sequence[supervisor.Role], *, ready: str, restart: bool = False) -> None:
     from django.conf import settings
     from django.db import connections
 
+    from config.processes.pulse import WorkerPulse
+
     connections.close_all()
     grace = settings.TOWPATH_SHUTDOWN_SECONDS
-    supervisor.supervise(
-        roles,
-        grace_seconds=grace,
-        on_ready=lambda: click.secho(ready, bold=True),
-        on_stop=lambda: click.echo(f"\nStopping. Work in progress has {grace:g} seconds to finish."),
-    )
+    with WorkerPulse() as pulse:
+        supervisor.supervise(
+            roles,
+            grace_seconds=grace,
+            restart=restart,
+            on_ready=lambda: click.secho(ready, bold=True),
+            on_poll=pulse.note_working,
+            on_stop=lambda: click.echo(f"\nStopping. Work in progress has {grace:g} seconds to finish."),
+        )
 
 
 def _install_demo() -> None:

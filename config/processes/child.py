@@ -10,6 +10,7 @@ import threading
 import warnings
 from collections.abc import Callable
 from importlib import import_module
+from typing import Any
 
 from config.startup import set_up_django
 
@@ -26,14 +27,21 @@ def work(ready: Ready, queue: str, concurrency: str) -> None:
     from celery import signals
     from celery.exceptions import SecurityWarning
 
+    from apps.execution import broker, shutdown
     from config.celery import app
+
+    def begin(**kwargs: object) -> None:
+        # Hints sent before this worker existed may have been lost.
+        kind, _, agent = queue.partition(".")
+        task, count = ("look_for_work", int(concurrency)) if kind == "work" else ("settle_claims", 1)
+        broker.send(task, queue, agent, count)
+        ready()
 
     _preload()
     # This warning about running as root recommends an option that `towpath` does not have.
     warnings.simplefilter("ignore", SecurityWarning)
-    # The checks would import every page, which a worker never shows.
-    os.environ["CELERY_SKIP_CHECKS"] = "1"
-    signals.worker_ready.connect(lambda **kwargs: ready(), weak=False)
+    signals.worker_ready.connect(begin, weak=False)
+    signals.worker_shutting_down.connect(lambda **kwargs: shutdown.announce(), weak=False)
     worker = app.Worker(
         hostname=f"{queue}.{os.getpid()}@{socket.gethostname()}",
         queues=[queue],
@@ -64,8 +72,18 @@ def tick(ready: Ready) -> None:
 
     from config.celery import app
 
-    signals.beat_init.connect(lambda **kwargs: ready(), weak=False)
+    clocks = []
+
+    def begin(sender: Any, **kwargs: object) -> None:
+        clocks.append(sender.scheduler)
+        ready()
+
+    signals.beat_init.connect(begin, weak=False)
     app.Beat(quiet=True).run()
+    # After Ctrl-C the supervisor sends a signal of its own.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for clock in clocks:
+        clock.sign_off()
 
 
 ROLES: dict[str, Callable[..., None]] = {"serve": serve, "work": work, "tick": tick}
@@ -84,6 +102,8 @@ def main(descriptor: str, role: str, *arguments: str) -> None:
     lifeline = socket.socket(fileno=int(descriptor))
     lifeline.set_inheritable(False)
     threading.Thread(target=_die_with_parent, args=(lifeline,), daemon=True).start()
+    # Celery's checks would import every page, which workers and clocks never show.
+    os.environ["CELERY_SKIP_CHECKS"] = "1"
     set_up_django()
     ROLES[role](lambda: lifeline.send(b"."), *arguments)
 

@@ -1,5 +1,6 @@
-"""Runs child processes as one: they are ready together, and none outlives the others or their parent."""
+"""Runs child processes as one: they are ready together, stop together, and none outlives its parent."""
 
+import logging
 import select
 import signal
 import socket
@@ -12,6 +13,12 @@ from dataclasses import dataclass
 
 POLL_SECONDS = 0.1
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# The wait before a restart doubles up to this, and starts afresh once a child has lasted as long.
+MAX_BACKOFF_SECONDS = 30.0
+# After its grace period, a worker needs this long to roll back and hand back what is still running.
+HAND_BACK_SECONDS = 4.0
+
+logger = logging.getLogger(__name__)
 
 
 class ChildEnded(Exception):
@@ -26,6 +33,7 @@ class Role:
     function: str
     arguments: tuple[str, ...] = ()
     sockets: tuple[int, ...] = ()
+    extra_grace_seconds: float = 0
 
 
 def web(listener: socket.socket, *, processes: int) -> list[Role]:
@@ -35,7 +43,7 @@ def web(listener: socket.socket, *, processes: int) -> list[Role]:
 def workers(*, agent: str, concurrency: int) -> list[Role]:
     # Settling has a process of its own, so that Stop works while every other one is busy loading.
     return [
-        Role("worker", "work", (f"work.{agent}", str(concurrency))),
+        Role("worker", "work", (f"work.{agent}", str(concurrency)), extra_grace_seconds=HAND_BACK_SECONDS),
         Role("settling worker", "work", (f"settle.{agent}", "2")),
     ]
 
@@ -47,6 +55,8 @@ def clock() -> list[Role]:
 class Child:
     def __init__(self, role: Role) -> None:
         self.role = role
+        self.started_at = time.monotonic()
+        self._was_ready = False
         # The child writes here once it is ready, and learns from the end of the stream that we have died.
         self._lifeline, theirs = socket.socketpair()
         # Without -P, a config/ folder in the current directory would be imported in place of ours.
@@ -60,8 +70,10 @@ class Child:
             )
 
     def is_ready(self) -> bool:
-        readable, _, _ = select.select([self._lifeline], [], [], 0)
-        return bool(readable and self._lifeline.recv(1, socket.MSG_PEEK))
+        """Whether it has said so, even if it has ended since."""
+        if not self._was_ready and select.select([self._lifeline], [], [], 0)[0]:
+            self._was_ready = bool(self._lifeline.recv(1))
+        return self._was_ready
 
     def is_alive(self) -> bool:
         return self.process.poll() is None
@@ -77,38 +89,88 @@ class Child:
         self._lifeline.close()
 
 
+class Post:
+    """Keeps one role filled."""
+
+    def __init__(self, role: Role, *, restart: bool) -> None:
+        self.child = Child(role)
+        self._restart = restart
+        self._has_been_ready = False
+        self._backoff_seconds = 0.5
+        self._restart_at: float | None = None
+
+    def is_working(self) -> bool:
+        return self._restart_at is None and self.child.is_ready() and self.child.is_alive()
+
+    def tend(self) -> None:
+        now = time.monotonic()
+        if self._restart_at is not None:
+            if now >= self._restart_at:
+                self.child, self._restart_at = Child(self.child.role), None
+            return
+        if self.child.is_alive():
+            return
+        # One that has never worked is most likely set up wrongly, which no restart would mend.
+        self._has_been_ready |= self.child.is_ready()
+        if not (self._restart and self._has_been_ready):
+            raise ChildEnded(f"{self.child.describe_end()}, so Towpath has stopped.")
+        has_lasted = now - self.child.started_at > MAX_BACKOFF_SECONDS
+        self._backoff_seconds = 1 if has_lasted else min(self._backoff_seconds * 2, MAX_BACKOFF_SECONDS)
+        self._restart_at = now + self._backoff_seconds
+        self.child.kill()
+        logger.warning("%s. It starts again in %g s.", self.child.describe_end(), self._backoff_seconds)
+
+
 def supervise(
-    roles: Sequence[Role], *, grace_seconds: float, on_ready: Callable[[], None], on_stop: Callable[[], None]
+    roles: Sequence[Role],
+    *,
+    grace_seconds: float,
+    restart: bool,
+    on_ready: Callable[[], None],
+    on_poll: Callable[[list[Role]], None],
+    on_stop: Callable[[], None],
 ) -> None:
-    """Run until a signal says to stop, or raise ChildEnded. A second signal cuts the grace period short."""
+    """Run until a signal says to stop, or raise ChildEnded. A second signal cuts the grace period short.
+
+    `on_poll` is told which roles are working.
+    """
     received: list[int] = []
     for number in STOP_SIGNALS:
         # nohup asks us to ignore a hang-up.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, frame: received.append(number))
 
-    children: list[Child] = []
+    posts: list[Post] = []
     try:
-        children.extend(Child(role) for role in roles)
+        posts.extend(Post(role, restart=restart) for role in roles)
         announced = False
         while not received:
-            if (ended := next((child for child in children if not child.is_alive()), None)) and not received:
-                raise ChildEnded(f"{ended.describe_end()}, so Towpath has stopped.")
-            if not announced and all(child.is_ready() for child in children):
+            for post in posts:
+                # Ctrl-C ends the children too, which is no fault.
+                if post.child.is_alive() or not received:
+                    post.tend()
+            working = [post.child.role for post in posts if post.is_working()]
+            on_poll(working)
+            if not announced and len(working) == len(posts):
                 on_ready()
                 announced = True
             time.sleep(POLL_SECONDS)
         with suppress(OSError):  # The terminal may have gone.
             on_stop()
     finally:
-        _stop(children, grace_seconds=grace_seconds, is_urgent=lambda: len(received) > 1)
+        _stop(
+            [post.child for post in posts], grace_seconds=grace_seconds, is_urgent=lambda: len(received) > 1
+        )
 
 
 def _stop(children: Sequence[Child], *, grace_seconds: float, is_urgent: Callable[[], bool]) -> None:
     deadline = time.monotonic() + grace_seconds
     for child in children:
         child.process.terminate()
-    while any(child.is_alive() for child in children) and time.monotonic() < deadline and not is_urgent():
+    while not is_urgent() and any(
+        child.is_alive() and time.monotonic() < deadline + child.role.extra_grace_seconds
+        for child in children
+    ):
         time.sleep(POLL_SECONDS / 4)
     for child in children:
         child.kill()

@@ -1,4 +1,4 @@
-"""Cron expressions. cronsim is right on daylight-saving days only with five fields, so Quartz's become five."""
+"""Cron expressions. Quartz's are cut to five fields: only with those does cronsim heed daylight saving."""
 
 import re
 from dataclasses import dataclass
@@ -73,7 +73,7 @@ def _translate_quartz(
 ) -> Cron:
     if not re.fullmatch("[0-5]?[0-9]", second):
         raise ValueError(
-            f"With 6 or 7 fields the first is the second, and must be one number from 0 to 59, not `{second}`. "
+            f"With 6 or 7 fields the first is the second, and must be a number, 0 to 59, not `{second}`. "
             "To run several times a minute, use `every`, such as `every: 15s`."
         )
     if "L-" in day or ("W" in day and day != "LW"):

@@ -58,7 +58,7 @@ class ScheduleSpec(Spec):
     @classmethod
     def _drop_empty_keys(cls, data: Any) -> Any:
         if not isinstance(data, dict):
-            raise ValueError('Write a schedule as {every: 15m} or {cron: "30 2 * * *"}.')  # noqa: TRY004
+            raise ValueError('Write a schedule as {every: 15m} or {cron: "30 2 * * *"}.')
         return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
 
     @model_validator(mode="after")
@@ -92,7 +92,7 @@ class ScheduleSpec(Spec):
         return slot
 
     def find_latest_slot(self, due: datetime, now: datetime, zone: tzinfo) -> datetime:
-        """The last slot up to `now`, given one that is due. It halves the gap, since an outage may be long."""
+        """The last slot up to `now`, given one that is due. It bisects, since an outage may be long."""
         latest, limit = due, now
         middle = latest
         while limit > latest:

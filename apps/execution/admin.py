@@ -1,0 +1,57 @@
+from typing import Any
+
+from django.contrib import admin
+from django.http import HttpRequest
+from unfold.widgets import UnfoldAdminCheckboxSelectMultiple
+
+from apps.execution import views
+from apps.execution.agents import remove_agent
+from apps.execution.parts import Agents
+from apps.tenants.admin import ServiceAdmin
+from apps.ui.requests import SignedInRequest
+from apps.ui.sites import MenuEntry, console, tenant_site
+from apps.ui.views import Page
+from apps.workflows import admin as workflow_pages  # noqa: F401 (it registers the converter `workflow`)
+from apps.workflows.agents import save_agent
+from apps.workflows.models import DEFAULT_AGENT, Agent
+from apps.workflows.parts import Schedules
+
+
+@admin.register(Agent, site=console)
+class AgentAdmin(ServiceAdmin):
+    route = "agents"
+    delete_warning = "Workflows that are pinned to it will not start until their definitions name another."
+
+    def get_fields(self, request: HttpRequest, obj: Agent | None = None) -> tuple[str, ...]:
+        return ("name", "description", *(() if obj and obj.name == DEFAULT_AGENT else ("tenants",)))
+
+    def get_readonly_fields(self, request: HttpRequest, obj: Agent | None = None) -> tuple[str, ...]:
+        return ("name",) if obj else ()  # Definitions and workers depend on it.
+
+    def has_delete_permission(self, request: HttpRequest, obj: Agent | None = None) -> bool:
+        return obj is None or obj.name != DEFAULT_AGENT
+
+    def formfield_for_dbfield(self, db_field: Any, request: HttpRequest, **kwargs: Any) -> Any:
+        if db_field.name == "tenants":
+            return db_field.formfield(widget=UnfoldAdminCheckboxSelectMultiple)
+        return super().formfield_for_dbfield(db_field, request, **kwargs)
+
+    def save_model(self, request: SignedInRequest, obj: Agent, form: Any, change: bool) -> None:
+        tenants = form.cleaned_data.get("tenants")
+        obj.pk = save_agent(name=obj.name, description=obj.description, tenants=tenants, by=request.user).pk
+
+    def delete_model(self, request: SignedInRequest, obj: Agent) -> None:
+        remove_agent(agent=obj, by=request.user)
+
+
+tenant_site.add_page("schedules/", Page.as_view(panel_class=Schedules), name="schedules")
+tenant_site.add_page("workflows/<workflow:name>/schedule/", views.switch, name="switch_schedule")
+tenant_site.add_page("agents/", Page.as_view(panel_class=Agents), name="agents")
+tenant_site.add_page("agents/<slug:name>/runs/", views.AgentPage.as_view(), name="agent")
+tenant_site.add_menu_entry(MenuEntry("Schedules", "schedules", "calendar_clock", order=30))
+tenant_site.add_menu_entry(MenuEntry("Agents", "agents", "dns", order=35))
+
+# This takes the address of the admin's own list, which cannot update itself.
+console.add_page("agents/", views.SiteAgentsPage.as_view(), name="agents")
+console.add_page("agents/<slug:name>/runs/", views.SiteAgentPage.as_view(), name="agent")
+console.add_menu_entry(MenuEntry("Agents", "agents", "dns", order=35))

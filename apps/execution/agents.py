@@ -1,0 +1,103 @@
+"""The health of agents and of the clock, as their processes report it."""
+
+import os
+import socket
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from uuid import uuid4
+
+from django.contrib.auth.models import User
+from django.db import transaction
+from django.db.models import Count, Max, Q, QuerySet, Sum
+
+from apps.execution.models import Pulse
+from apps.execution.transitions import read_clock
+from apps.nodes.models import Node
+from apps.permissions.models import Member
+from apps.runs.models import Run
+from apps.runs.status import ACTIVE
+from apps.tenants.errors import Refused
+from apps.workflows.agents import save_agent
+from apps.workflows.models import DEFAULT_AGENT, Agent
+
+PULSE_SECONDS = 5
+LOST_AFTER = timedelta(seconds=4 * PULSE_SECONDS)
+FORGOTTEN_AFTER = timedelta(days=1)
+
+
+class Reporter:
+    """Records that this process is alive."""
+
+    def __init__(self, kind: str, *, agent: str = "", concurrency: int | None = None) -> None:
+        host = socket.gethostname()
+        self._pulse = Pulse(
+            id=uuid4(), kind=kind, agent=agent, host=host, pid=os.getpid(), concurrency=concurrency
+        )
+
+    def report(self) -> None:
+        now = self._pulse.seen_at = read_clock()
+        self._pulse.started_at = self._pulse.started_at or now
+        self._pulse.save()
+
+    def sign_off(self) -> None:
+        Pulse.objects.filter(pk=self._pulse.pk).delete()
+
+
+def find_living(kind: str) -> QuerySet[Pulse]:
+    return Pulse.objects.filter(kind=kind, seen_at__gt=read_clock() - LOST_AFTER)
+
+
+def is_clock_running() -> bool:
+    return find_living(Pulse.Kind.CLOCK).exists()
+
+
+def forget_lost_processes() -> None:
+    if (old := Pulse.objects.filter(seen_at__lt=read_clock() - FORGOTTEN_AFTER)).exists():
+        old.delete()
+
+
+@dataclass(frozen=True)
+class Health:
+    workers: int
+    concurrency: int
+    seen_at: datetime | None
+    queued: int
+    running: int
+
+    @property
+    def status(self) -> str:
+        return "online" if self.workers else "lost" if self.seen_at else "offline"
+
+
+def check_health(agents: Iterable[Agent], member: Member | None) -> dict[str, Health]:
+    """By name. It counts the nodes that the member may see or, for the site, all of them."""
+    now, names = read_clock(), [agent.name for agent in agents]
+    nodes = (
+        (Node.objects.restrict(member, "view") if member else Node.objects).filter(agent__in=names).order_by()
+    )
+    queued: dict[str, int] = dict(nodes.filter(ready_at__lte=now).values_list("agent").annotate(Count("pk")))
+    leased = nodes.filter(lease_until__isnull=False)
+    running: dict[str, int] = dict(leased.values_list("agent").annotate(Count("pk")))
+    pulses = Pulse.objects.filter(agent__in=names).values_list("agent")
+    living = Q(seen_at__gt=now - LOST_AFTER)
+    totals = pulses.annotate(
+        Count("pk", filter=living), Sum("concurrency", filter=living, default=0), Max("seen_at")
+    )
+    workers = {name: (count, concurrency, seen_at) for name, count, concurrency, seen_at in totals}
+    return {
+        name: Health(*workers.get(name, (0, 0, None)), queued.get(name, 0), running.get(name, 0))
+        for name in names
+    }
+
+
+@transaction.atomic
+def remove_agent(*, agent: Agent, by: User | None = None) -> None:
+    if agent.name == DEFAULT_AGENT:
+        raise Refused("The default agent cannot be removed.")
+    if find_living(Pulse.Kind.WORKER).filter(agent=agent.name).exists():
+        raise Refused(f"The agent {agent} has workers. Stop them first.")
+    if Run.objects.filter(agent=agent.name, status__in=ACTIVE).exists():
+        raise Refused(f"The agent {agent} has unfinished runs. Stop them first.")
+    save_agent(name=agent.name, tenants=[], by=by).delete()
+    Pulse.objects.filter(agent=agent.name).delete()

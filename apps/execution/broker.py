@@ -1,0 +1,79 @@
+"""Talking to the broker without ever waiting long for it."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from celery import current_app
+
+TIMEOUT_SECONDS = 1.0
+# After a failure a process leaves the broker alone for this many times as long as the failure took. So one
+# that hangs costs a tenth of the time, and one that refuses at once is soon tried again.
+REST_FACTOR = 9
+MIN_REST_SECONDS = 0.5
+
+T = TypeVar("T")
+logger = logging.getLogger(__name__)
+_local = threading.local()
+_resting_until = 0.0
+_is_failing = False
+
+
+def send(task: str, queue: str, agent: str, count: int) -> None:
+    """Send a hint, or drop it: the clock repeats what matters."""
+
+    def publish(producer: Any) -> None:
+        for _ in range(count):
+            current_app.send_task(
+                f"apps.execution.tasks.{task}", [agent], queue=queue, producer=producer, retry=False
+            )
+
+    _call(publish)
+
+
+def count_messages(queue: str) -> int | None:
+    """How many no worker has taken yet, or None if the broker does not say."""
+    return _call(lambda producer: int(producer.channel.queue_declare(queue).message_count))
+
+
+def _call(request: Callable[[Any], T]) -> T | None:
+    global _resting_until, _is_failing
+    began = time.monotonic()
+    if began < _resting_until:
+        return None
+    try:
+        answer = request(_connect())
+    except Exception as error:
+        _disconnect()
+        now = time.monotonic()
+        _resting_until = now + max(MIN_REST_SECONDS, REST_FACTOR * min(now - began, TIMEOUT_SECONDS))
+        if not _is_failing:
+            logger.warning("The broker does not answer, so work waits until it does: %s", error)
+        _is_failing = True
+        return None
+    _is_failing = False
+    return answer
+
+
+def _connect() -> Any:
+    # Each thread has its own connection, and a forked process must not use its parent's.
+    if getattr(_local, "pid", None) != os.getpid():
+        limits = {
+            "socket_timeout": TIMEOUT_SECONDS,
+            "socket_connect_timeout": TIMEOUT_SECONDS,
+            "max_retries": 0,
+        }
+        _local.connection = current_app.connection_for_write(transport_options=limits)
+        _local.producer = _local.connection.Producer(_local.connection.default_channel, auto_declare=False)
+        _local.pid = os.getpid()
+    return _local.producer
+
+
+def _disconnect() -> None:
+    _local.pid = None
+    with suppress(Exception):
+        _local.connection.collect()

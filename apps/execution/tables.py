@@ -1,0 +1,69 @@
+import django_tables2 as tables
+from django.urls import reverse
+from django.utils.html import format_html
+
+from apps.ui.columns import CountColumn, TextColumn, TimeColumn, styled
+from apps.ui.templatetags.ui import icon
+from apps.workflows.models import DEFAULT_AGENT, Agent
+
+LOOKS = {
+    "online": ("good", "check_circle", "Online"),
+    "lost": ("bad", "report", "Not answering"),
+    "offline": ("muted", "do_not_disturb_on", "No workers"),
+}
+
+
+def health_badge(status: str, label: str = "") -> str:
+    tone, symbol, word = LOOKS[status]
+    return format_html('<span class="tp-status tp-{}">{}{}</span>', tone, icon(symbol), label or word)
+
+
+class AgentTable(tables.Table):  # type: ignore[misc]
+    name = TextColumn("Name", attrs=styled("tp-tight"))
+    description = TextColumn("Description")
+    health = tables.Column("Health", accessor="health__status", orderable=False, attrs=styled("tp-tight"))
+    workers = CountColumn("Workers", accessor="health__workers", orderable=False)
+    concurrency = CountColumn("Concurrency", accessor="health__concurrency", orderable=False)
+    running = CountColumn("Running", accessor="health__running", orderable=False)
+    queued = CountColumn("Queued", accessor="health__queued", orderable=False)
+    seen = TimeColumn("Last Seen", accessor="health__seen_at", orderable=False)
+    links = tables.Column("Links", empty_values=(), orderable=False, attrs=styled("tp-action"))
+
+    def render_health(self, value: str) -> str:
+        return health_badge(value)
+
+    def render_links(self, record: Agent) -> str:
+        url = reverse(f"{self.request.current_app}:agent", args=[record.name])
+        return format_html('<a href="{}" aria-label="Runs on {}">Runs</a>', url, record.name)
+
+
+class SiteAgentTable(AgentTable):
+    tenants = TextColumn("Tenants", empty_values=(), orderable=False)
+
+    class Meta:
+        exclude = ("seen",)
+        sequence = ("name", "description", "tenants", "...")
+
+    def render_tenants(self, record: Agent) -> str:
+        names = "All" if record.name == DEFAULT_AGENT else ", ".join(map(str, record.tenants.all()))
+        return format_html('<span title="{0}">{0}</span>', names or "None yet")
+
+    def render_links(self, record: Agent) -> str:
+        url = reverse("admin:workflows_agent_change", args=[record.pk])
+        return format_html(
+            '{} <a href="{}" aria-label="Edit {}">Edit</a>', super().render_links(record), url, record
+        )
+
+
+class PulseTable(tables.Table):  # type: ignore[misc]
+    kind = tables.Column("Process", attrs=styled("tp-tight"))
+    agent = TextColumn("Agent")
+    host = TextColumn("Host")
+    pid = tables.Column("PID", attrs=styled("tp-number"))
+    health = tables.Column("Health", accessor="is_living", orderable=False, attrs=styled("tp-tight"))
+    concurrency = CountColumn("Concurrency")
+    started = TimeColumn("Started", accessor="started_at")
+    seen = TimeColumn("Last Seen", accessor="seen_at")
+
+    def render_health(self, value: bool) -> str:
+        return health_badge("online" if value else "lost")

@@ -1,0 +1,62 @@
+"""Which agents there are, and which tenants may use them. Site admins and the command line decide."""
+
+from collections.abc import Iterable
+
+from django.contrib.auth.models import User
+from django.db import transaction
+
+from apps.engine.definition.base import suggest
+from apps.permissions import audit
+from apps.permissions.members import make_trusted_member
+from apps.permissions.models import Channel
+from apps.tenants.errors import Invalid, Refused
+from apps.tenants.models import Tenant
+from apps.tenants.validation import validate_and_save
+from apps.workflows.models import DEFAULT_AGENT, Agent, AgentQuerySet
+
+
+def find_agents() -> AgentQuerySet:
+    """Every agent, with the default one even before any worker has joined it."""
+    Agent.objects.get_or_create(name=DEFAULT_AGENT, defaults={"description": "Runs whatever names no agent."})
+    return Agent.objects.all()
+
+
+def explain_no_agent(tenant_id: int, name: str | None) -> str:
+    """Why the tenant may not use the agent, or nothing. An agent that it lacks reads like an unknown one."""
+    if not name or name == DEFAULT_AGENT:
+        return ""
+    others = Agent.objects.open_to(tenant_id).exclude(name=DEFAULT_AGENT)
+    usable = [DEFAULT_AGENT, *others.values_list("name", flat=True)]
+    if name in usable:
+        return ""
+    return f"There is no agent `{name}` for this tenant; a site admin can add it. {suggest(name, usable)}"
+
+
+def require_agent(tenant_id: int, name: str | None) -> None:
+    if reason := explain_no_agent(tenant_id, name):
+        raise Refused(reason)
+
+
+@transaction.atomic
+def save_agent(
+    *,
+    name: str,
+    description: str | None = None,
+    tenants: Iterable[Tenant] | None = None,
+    by: User | None = None,
+) -> Agent:
+    """Add or change an agent. What is None stays as it is."""
+    agent = find_agents().select_for_update().filter(name=name).first() or Agent(name=name)
+    if description is not None:
+        agent.description = description
+    validate_and_save(agent)
+    if tenants is None:
+        return agent
+    old, new = set(agent.tenants.all()), set(tenants)
+    if new and name == DEFAULT_AGENT:
+        raise Invalid("The default agent is open to every tenant, so it takes no list of them.")
+    agent.tenants.set(new)
+    for tenant in old ^ new:
+        member = make_trusted_member(tenant, Channel.BROWSER if by else Channel.COMMAND, by)
+        audit.record(member, "agent.grant" if tenant in new else "agent.withdraw", agent)
+    return agent

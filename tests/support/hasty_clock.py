@@ -1,0 +1,31 @@
+"""The real clock process, except that schedules see the hours from START to END pass in seconds."""
+
+import sys
+from datetime import datetime, timedelta
+
+from config.startup import set_up_django
+
+
+def main(start, end):
+    set_up_django()
+    from apps.execution import scheduling
+    from apps.runs.models import Run
+    from apps.runs.status import ACTIVE
+    from config.processes import child
+
+    now = start
+
+    def read_clock():
+        nonlocal now
+        if not Run.objects.filter(status__in=ACTIVE).exists():
+            now += timedelta(minutes=10)
+        if now > end:
+            sys.exit()
+        return now
+
+    scheduling.read_clock = read_clock
+    child.tick(lambda: None)
+
+
+if __name__ == "__main__":
+    main(*map(datetime.fromisoformat, sys.argv[1:]))
