@@ -12,7 +12,10 @@ EXAMPLES = {
     "postgresql": "postgresql://user:password@host:5432/database",
     "sqlite": "sqlite:////absolute/path/file.db",
     "file": "file:///absolute/folder",
+    "https": "https://user:password@host/base/path",
+    "http": "http://host:8080/base/path",
 }
+WEB_SCHEMES = ("http", "https")
 ALIASES = {"postgres": "postgresql", "sqlite3": "sqlite"}
 # Each option that a URL may carry, with its allowed values as a pattern. A driver's other options can name
 # files and credentials of the server.
@@ -22,6 +25,7 @@ OPTIONS = {
         "channel_binding": "disable|prefer|require",
         "connect_timeout": "[1-9][0-9]?",
     },
+    **{scheme: {"header": "[A-Za-z][A-Za-z0-9_-]*"} for scheme in WEB_SCHEMES},
 }
 MASK = "***"
 # Masking a shorter secret wherever its letters occur would make logs unreadable, and so give it away.
@@ -47,12 +51,16 @@ class Endpoint:
     scheme: str
     host: str = ""  # a name, an address, or the folder of a unix socket
     port: int | None = None
-    database: str = ""
+    database: str = ""  # or a web service's base path, spelled as in its URL
     username: str = ""
     path: str = ""
     options: Mapping[str, str] = field(default_factory=dict)
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     access: Access = field(default_factory=Access)
+
+    @property
+    def is_web(self) -> bool:
+        return self.scheme in WEB_SCHEMES
 
     @property
     def display_url(self) -> str:
@@ -64,7 +72,10 @@ class Endpoint:
         host = f"[{self.host}]" if ":" in self.host else quote(self.host, safe="")
         port = f":{self.port}" if self.port else ""
         query = f"?{urlencode(self.options)}" if self.options else ""
-        return f"{self.scheme}://{user}{host}{port}/{quote(self.database, safe='')}{query}"
+        if self.is_web and ":" not in self.host:
+            host = self.host
+        tail = self.database if self.is_web else quote(self.database, safe="")
+        return f"{self.scheme}://{user}{host}{port}/{tail}{query}"
 
 
 def parse_url(name: str, url: str) -> Endpoint:
@@ -115,7 +126,11 @@ def _parse_server(name: str, scheme: str, parts: SplitResult) -> Endpoint:
         raise ValueError
     if not host or "," in host:
         raise _refuse(scheme, "must name one host")
-    if not database:
+    if scheme in WEB_SCHEMES:
+        database = parts.path.removeprefix("/")
+        if not re.fullmatch(r"[\w.:-]+", host):
+            raise ValueError
+    elif not database:
         raise _refuse(scheme, "names no database")
     allowed = OPTIONS[scheme]
     for key, value in options.items():

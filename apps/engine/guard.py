@@ -12,6 +12,7 @@ from apps.engine.errors import StepError
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 DEFAULT_PORTS = {"postgresql": 5432, "pgsql": 5432, "psql": 5432, "redis": 6379, "rediss": 6379, "amqp": 5672}
+DEFAULT_PORTS |= {"http": 80, "https": 443}
 THIS_MACHINE = "this machine"
 NAT64 = ipaddress.ip_network("64:ff9b::/96")
 # Clouds hand out their machines' credentials here, as they do on link-local addresses.
@@ -33,9 +34,10 @@ def resolve_server(endpoint: Endpoint) -> list[str]:
     try:
         addresses = _look_up(endpoint.host)
     except (OSError, UnicodeError) as error:
+        owner = f" of connection {endpoint.name}" if endpoint.name else ""
         raise StepError(
             "unknown_host",
-            f"The host {endpoint.host} of connection {endpoint.name} was not found. Check its spelling.",
+            f"The host {endpoint.host}{owner} was not found. Check its spelling.",
             transient=getattr(error, "errno", None) == socket.EAI_AGAIN,
         ) from None
     for address in addresses:
@@ -69,7 +71,8 @@ def resolve_inside(endpoint: Endpoint, relative: str) -> Path:
 
 def _refuse(endpoint: Endpoint, cause: str) -> StepError:
     code = "path_refused" if endpoint.path else "address_refused"
-    return StepError(code, f"Connection {endpoint.name} {cause}.")
+    subject = f"Connection {endpoint.name}" if endpoint.name else f"The host {endpoint.host}"
+    return StepError(code, f"{subject} {cause}.")
 
 
 def _follow(path: Path) -> Path:
@@ -148,6 +151,6 @@ def _check_not_portal(endpoint: Endpoint, addresses: list[Address]) -> None:
         if DEFAULT_PORTS.get(scheme) != DEFAULT_PORTS["postgresql"]:
             raise _refuse(endpoint, "leads to Towpath's own broker. Check the host and port")
         own = unquote(parts.path.removeprefix("/") or parts.username or "")
-        asked = endpoint.database or endpoint.username
+        asked = "" if endpoint.is_web else endpoint.database or endpoint.username
         if not asked or own.encode()[:DATABASE_NAME_BYTES] == asked.encode()[:DATABASE_NAME_BYTES]:
             raise _refuse(endpoint, "leads to Towpath's own database. Keep your data in another database")

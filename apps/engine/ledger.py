@@ -89,6 +89,11 @@ def writing(
     target: "Connector", job: Job, *, transactional: bool = True, keep: int = STATES_KEPT
 ) -> Iterator[Entry]:
     """Run the block under the job's claim, and commit. After an error, closing the target rolls back."""
+    if job.rehearsal:
+        if not transactional:
+            raise StepError("cannot_rehearse", "This step cannot be rolled back, so it cannot be tested.")
+        yield from _rehearse(target, job)
+        return
     ledger = target.open_ledger()
     # First, so that settling must either wait for this write or have fenced it out already.
     earlier = ledger.claim(job.claim, transactional=transactional)
@@ -102,6 +107,18 @@ def writing(
     job.monitor.check()
     summary = {"counts": asdict(job.monitor.counts), "warnings": job.monitor.warnings}
     ledger.commit(job.claim, summary | asdict(entry.result) | entry.notes, entry.records, keep=max(keep, 1))
+
+
+def _rehearse(target: "Connector", job: Job) -> Iterator[Entry]:
+    """Nothing can commit, so no claim is entered, and there is none to settle."""
+    target.begin_rehearsal(job.claim)
+    entry = Entry(target.open_ledger())
+    yield entry
+    target.check_deferred()
+    job.prepare_commit()
+    job.monitor.check()
+    entry.result = replace(entry.result, marks=())
+    job.monitor.log("This is a test, so everything that the step did is rolled back.")
 
 
 def refuse_overtaken() -> StepError:

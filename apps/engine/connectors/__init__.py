@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.database import Database
@@ -9,9 +10,14 @@ from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.monitor import Monitor
 
+if TYPE_CHECKING:
+    from apps.engine.connectors.store import FileStore
+
 # Named and not imported, so that a driver is loaded only when a connection needs it.
 CONNECTORS = {
     "file": "apps.engine.connectors.folder:Folder",
+    "http": "apps.engine.connectors.web:WebService",
+    "https": "apps.engine.connectors.web:WebService",
     "postgresql": "apps.engine.connectors.postgresql.database:PostgreSQL",
     "sqlite": "apps.engine.connectors.sqlite.database:SQLite",
 }
@@ -37,6 +43,15 @@ def connect_database(endpoint: Endpoint, monitor: Monitor | None = None) -> Data
         raise StepError(
             "not_a_database", f"Connection {endpoint.name} has no tables. Name a database connection here."
         )
+    return connector
+
+
+def connect_store(endpoint: Endpoint, monitor: Monitor | None = None) -> "FileStore":
+    from apps.engine.connectors.store import FileStore  # it brings the file readers, which are slow to load
+
+    connector = connect(endpoint, monitor)
+    if not isinstance(connector, FileStore):
+        raise StepError("not_a_folder", f"Connection {endpoint.name} holds no files. Name a folder here.")
     return connector
 
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
+from uuid import UUID
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -48,6 +49,12 @@ class Connector(ABC):
     def open_ledger(self) -> "Ledger":
         """A connector that can be written to has a ledger."""
         raise StepError("read_only", f"Connection {self.endpoint.name} can only be read. Write to another.")
+
+    def begin_rehearsal(self, claim: UUID) -> None:  # noqa: B027
+        """Called first, in place of a claim, by a write that will never commit and must leave no trace."""
+
+    def check_deferred(self) -> None:  # noqa: B027
+        """Raise what only a commit would otherwise find."""
 
     def forgo_writing(self) -> None:  # noqa: B027
         """Called first by one who only looks, where dialling would otherwise create something."""

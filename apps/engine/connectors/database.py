@@ -104,6 +104,10 @@ class Database(Connector):
     def run_script_statement(self, statement: Statement, parameters: Mapping[str, Any]) -> int:
         """Like `execute`, for SQL that a tenant wrote. Rows that it returns are thrown away."""
 
+    @abstractmethod
+    def fetch_first_row(self, statement: Statement, parameters: Mapping[str, Any]) -> dict[str, Any]:
+        """Run a tenant's query or CALL to its end, and give its first row as outputs."""
+
     @property
     @abstractmethod
     def in_transaction(self) -> bool: ...
@@ -167,6 +171,19 @@ class Database(Connector):
 
     def finish_load(self, table: TableInfo, written: Sequence[str]) -> None:
         """The last work before a copy commits."""
+
+    def shield_sequences(self, name: TableName) -> None:
+        """In a rehearsal, make a sequence, or those that a table draws on, roll back with the rest."""
+
+    def check_name(self, name: str) -> None:
+        """Raise if the system would not keep a new column's name as it is."""
+
+    def prepare_retyping(self) -> None:
+        """Called before the transaction in which `retype` is."""
+
+    @abstractmethod
+    def retype(self, table: TableInfo, old: Column, new: Column) -> None:
+        """Change a column's type, or raise if that would change any of its values."""
 
     def create_table(self, name: TableName, columns: Sequence[Column], key: Sequence[str]) -> None:
         parts = [

@@ -106,5 +106,27 @@ class Folder(FileStore):
         old.replace(new)
         _sync_folder(new.parent)
 
+    def move_if_absent(self, name: str, destination: str) -> bool:
+        old, new = self._find(name), self._find(destination)
+        new.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(old, new)
+        except FileExistsError:
+            return False
+        except PermissionError:
+            # Linux refuses a link to another user's file, such as an upload. The step's lock must do here.
+            if new.exists():
+                return False
+            old.rename(new)
+            _sync_folder(new.parent)
+            return True
+        _sync_folder(new.parent)
+        try:
+            old.unlink()
+        except PermissionError:
+            new.unlink()
+            raise
+        return True
+
     def remove(self, name: str) -> None:
         self._find(name).unlink(missing_ok=True)

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from hashlib import sha256
 from posixpath import basename
+from tempfile import TemporaryFile
 from typing import Any, BinaryIO
 from uuid import UUID
 
@@ -49,6 +50,7 @@ class FileLedger:
     def __init__(self, store: FileStore) -> None:
         self._store = store
         self._claim = ""
+        self.rehearsing = False
         self._changes: dict[str, _Change] = {}
         self._events: list[FileEvent] = []
         self._may_have_committed = False
@@ -96,7 +98,8 @@ class FileLedger:
         """Begin to change a file: finish or fence the last write to it, and say what is there now."""
         if name not in self._changes:
             self._check_not_fenced()
-            self._store.prepare_destination(name)
+            if not self.rehearsing:
+                self._store.prepare_destination(name)
             follows = self._find_head(_place("files", name))[1]
             self._changes[name] = _Change(follows, self._store.stat(name))
         return self._changes[name].found
@@ -105,6 +108,10 @@ class FileLedger:
     def draft(self, name: str) -> Iterator[BinaryIO]:
         """Write what the file is to hold once the claim commits."""
         self.look(name)
+        if self.rehearsing:
+            with TemporaryFile() as scratch:
+                yield scratch
+            return
         draft = f"{OWN_FOLDER}/drafts/{self._claim}.{basename(_place('', name))}"
         with self._store.create(draft) as stream:
             yield stream

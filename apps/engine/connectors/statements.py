@@ -41,6 +41,10 @@ class Statement:
         return self.words[0]
 
     @property
+    def only_reads(self) -> bool:
+        return self.verb in ("SELECT", "VALUES", "TABLE") and "INTO" not in self.words
+
+    @property
     def controls_transaction(self) -> bool:
         if self.verb == "ROLLBACK":
             return "TO" not in self.words
@@ -48,7 +52,7 @@ class Statement:
         return starts_or_ends or self.words[:2] == ("PREPARE", "TRANSACTION")
 
 
-def _scan(sql: str, system: str) -> Iterator[re.Match[str]]:
+def scan(sql: str, system: str) -> Iterator[re.Match[str]]:
     pattern = re.compile(_TOKENS[system] + _COMMON, re.VERBOSE | re.DOTALL)
     position = 0
     while token := pattern.search(sql, position):
@@ -86,7 +90,7 @@ def split(sql: str, system: str) -> list[Statement]:
     end = depth = counted = 0
     line, in_body, previous = 1, False, ""
     # The line break ends a last comment, and the semicolon a last statement.
-    for token in _scan(sql + "\n;", system):
+    for token in scan(sql + "\n;", system):
         text = token[0].upper() if token.lastgroup == "word" else token[0]
         if text == ";" and not depth and not in_body:
             if start is not None:
@@ -114,7 +118,7 @@ def split(sql: str, system: str) -> list[Statement]:
 def bind(sql: str, system: str, names: Container[str], spell: Callable[[str], str]) -> str:
     """Put `spell(name)` in the place of each :name that is among `names`."""
     pieces, position = [], 0
-    for token in _scan(sql, system):
+    for token in scan(sql, system):
         if token.lastgroup == "parameter" and token[0][1:] in names:
             pieces += [sql[position : token.start()], spell(token[0][1:])]
             position = token.end()

@@ -11,6 +11,7 @@ from datetime import datetime
 from functools import cached_property, partial
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any, BinaryIO
+from uuid import UUID
 
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.reader import Reader
@@ -67,6 +68,10 @@ class FileStore(Connector):
         """Replace the destination in one step. Raises FileNotFoundError if the file has moved already."""
 
     @abstractmethod
+    def move_if_absent(self, name: str, destination: str) -> bool:
+        """Like `move`, but where the destination exists, change nothing and say False."""
+
+    @abstractmethod
     def remove(self, name: str) -> None:
         """Delete a file, if it is there."""
 
@@ -86,6 +91,9 @@ class FileStore(Connector):
 
     def open_ledger(self) -> "FileLedger":
         return self._ledger
+
+    def begin_rehearsal(self, claim: UUID) -> None:
+        self._ledger.rehearsing = True
 
     def close(self) -> None:
         self._closing.close()

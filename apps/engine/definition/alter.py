@@ -5,6 +5,7 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from apps.engine.definition.base import Name, Spec, Text
+from apps.engine.values.declared import read_declared
 
 NEEDS = {"add": "type", "rename": "new_name", "retype": "type", "drop": ""}
 
@@ -19,7 +20,7 @@ class AlterSpec(Spec):
     new_name: str | None = None
     """For a rename."""
     type: str | None = None
-    """For an add or a retype, spelled as in a copy's `columns`, such as decimal(12,2)."""
+    """For an add or a retype, spelled as in a copy's `cast`, such as decimal(12,2)."""
 
     @model_validator(mode="after")
     def _has_what_it_needs(self) -> Self:
@@ -29,6 +30,8 @@ class AlterSpec(Spec):
                 raise ValueError(
                     f"To {self.operation} a column, {'give' if needed else 'leave out'} `{key}`."
                 )
+        if self.type:
+            read_declared(self.column, self.type)
         if "\0" in self.column + (self.new_name or ""):
             raise ValueError("A column's name cannot hold a NUL character.")
         return self

@@ -1,7 +1,9 @@
 """One copy's stream in its target's ledger."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from apps.engine.columns import fold_name
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.database import Database
 from apps.engine.definition.copy import CopySpec
@@ -43,6 +45,32 @@ class Stream:
                 f"{self.destination} is gone, but its watermark says that rows were loaded into it. "
                 "Reset the workflow to load them all again.",
             )
+
+    def check_columns(self, offered: Sequence[str]) -> None:
+        """Refuse to load past what may be a renamed column of the target, which would be left empty."""
+        assert self.table
+        assert isinstance(self.target, Database)
+        if not self.fed or not (table := self.target.inspect(self.table)):
+            return
+        spec = self.spec
+        renamed = {fold_name(old): new for old, new in spec.rename.items()}
+        sent = {
+            fold_name(renamed.get(fold_name(name), name))
+            for name in spec.columns or offered
+            if fold_name(name) not in map(fold_name, spec.exclude)
+        }
+        present = {fold_name(column.name): column.name for column in table.columns}
+        filled = sent | set(map(fold_name, (*spec.compute, *spec.constants, *spec.stamps, *table.computed)))
+        unfilled = [name for folded, name in present.items() if folded not in filled]
+        guesses = " or ".join(unfilled[:5])
+        for column, source in self.fed.items():
+            if unfilled and fold_name(column) in sent - present.keys():
+                raise StepError(
+                    "lost_column",
+                    f"Earlier runs loaded {source} into {column}, which {table.name} no longer has, so "
+                    f"nothing was loaded. If it was renamed, add `rename: {{{source}: {guesses}}}`. "
+                    f"If it was dropped, add `exclude: [{source}]`.",
+                )
 
     def select(self, source: Connector, job: Job) -> Selection:
         self.check_table()

@@ -50,6 +50,8 @@ class Program(Spec):
     folder: Path | None = None
     """Where it runs. Without it, in an empty folder that is then deleted."""
     environment: dict[str, str] = Field({}, repr=False)
+    secrets: dict[str, str] = Field({}, repr=False)
+    """More of the environment, masked wherever the program prints it."""
 
 
 class Task(Program):
@@ -60,15 +62,15 @@ class Task(Program):
 
 class Command(Program):
     run: tuple[Text, ...] = Field(min_length=1)
-    arguments: dict[str, Argument] = {}  # noqa: RUF012
+    arguments: dict[str, Argument] = {}
 
 
 WAIT = Task(function="apps.engine.programs.builtin:wait", arguments={"seconds": Argument(required=True)})
 
 
 class Programs(Spec):
-    tasks: dict[Name, Task] = {"wait": WAIT}  # noqa: RUF012
-    commands: dict[Name, Command] = {}  # noqa: RUF012
+    tasks: dict[Name, Task] = {"wait": WAIT}
+    commands: dict[Name, Command] = {}
 
     def offer_to(self, tenant: str) -> "Programs":
         def allows(program: Program) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import asdict, replace
 
 from apps.engine import ledger
 from apps.engine.connectors import connect, connect_database, find_endpoint
@@ -64,11 +65,13 @@ def run(spec: CopySpec, job: Job) -> Result:
         ):
             stream = Stream(target, entry.ledger, spec, job.stream)
             _Copy(spec, job, source, target, stream, entry).run()
+            entry.result = replace(entry.result, outputs={"rows": counts.loaded, **asdict(counts)})
     except BaseException:
         counts.loaded = counts.inserted = counts.updated = counts.deleted = counts.skipped = 0
         raise
     monitor.log(
-        f"Committed to {stream.destination}: {counts.received:,} received, {counts.inserted:,} inserted, "
+        f"{'Would have committed' if job.rehearsal else 'Committed'} to {stream.destination}: "
+        f"{counts.received:,} received, {counts.inserted:,} inserted, "
         f"{counts.updated:,} updated, {counts.skipped:,} skipped, {counts.failed:,} failed, "
         f"{counts.deleted:,} deleted."
     )
@@ -116,7 +119,7 @@ class _Copy:
         self.entry.notes["only_new"] = self.spec.incremental.changed_files != "load"
         before, after = self.stream.state.get("watermark"), state["watermark"]
         monitor.log(f"Watermark: {after or 'none'} (was {before or 'none'}).")
-        if monitor.counts.failed:
+        if monitor.counts.failed and not self.job.rehearsal:
             monitor.warn(
                 "Later runs will not read the rejected rows again unless they change at the source. "
                 "Mend the cause, then load the rejected rows again."
@@ -148,6 +151,9 @@ class _Copy:
         if not isinstance(target, Database):
             load_file(reader, target, spec, job)
             return
+        stream.check_columns(reader.names)
+        if job.rehearsal and stream.table:
+            target.shield_sequences(stream.table)
         plan = load_table(
             reader, self.source, target, spec, job, cursor=self.column, deletions=deletions, fed=stream.fed
         )

@@ -1,6 +1,8 @@
 """Runs a sql step."""
 
+import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from apps.engine import ledger
 from apps.engine.connectors import connect_database, find_endpoint
@@ -11,6 +13,10 @@ from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.job import Job, Result, Table
 from apps.engine.monitor import Activity, Counts
+from apps.engine.outputs import bound
+
+# The tables that SQL inserts into, and the sequences that it names.
+DRAWN_ON = re.compile(r"""\b(?:into\s+|(?:next|set)val\s*\(\s*')((?:"[^"]+"|[\w.])+)""", re.IGNORECASE)
 
 
 def find_tables(spec: SqlSpec, endpoints: Mapping[str, Endpoint]) -> list[Table]:
@@ -27,10 +33,16 @@ def run(spec: SqlSpec, job: Job) -> Result:
         _check(statements, spec)
         try:
             with ledger.writing(database, job, transactional=spec.transaction) as entry:
-                rows = sum(_run_one(database, statement, spec, job) for statement in statements)
+                if job.rehearsal:
+                    _shield_sequences(database, spec)
+                outputs: dict[str, Any] = {}
+                rows = sum(
+                    _run_one(database, statement, spec, job, outputs if statement is statements[-1] else None)
+                    for statement in statements
+                )
                 if database.in_transaction and not spec.transaction:
                     raise StepError("open_transaction", "The SQL ends inside a transaction. Add COMMIT.")
-                entry.result = Result({"rows": rows})
+                entry.result = Result(bound({"rows": rows} | outputs, job.monitor))
         except BaseException:
             if spec.transaction:
                 job.monitor.counts = Counts()
@@ -50,9 +62,24 @@ def _check(statements: Sequence[Statement], spec: SqlSpec) -> None:
             )
 
 
-def _run_one(database: Database, statement: Statement, spec: SqlSpec, job: Job) -> int:
+def _shield_sequences(database: Database, spec: SqlSpec) -> None:
+    for name in dict.fromkeys((*spec.writes, *DRAWN_ON.findall(spec.run))):
+        try:
+            located = database.locate(name)
+        except StepError:
+            continue  # The pattern also finds words in comments.
+        database.shield_sequences(located)
+
+
+def _run_one(
+    database: Database, statement: Statement, spec: SqlSpec, job: Job, outputs: dict[str, Any] | None
+) -> int:
+    rows = 0
     try:
-        rows = database.run_script_statement(statement, job.parameters)
+        if outputs is not None and (statement.only_reads or statement.verb == "CALL"):
+            outputs |= database.fetch_first_row(statement, job.parameters)
+        else:
+            rows = database.run_script_statement(statement, job.parameters)
     except StepError as error:
         message = f"The statement on line {statement.line} of the SQL failed. {error.message}"
         if not spec.transaction:

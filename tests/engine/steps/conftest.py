@@ -86,6 +86,15 @@ class Steps:
         details.setdefault("options", {"max_error_percent": tolerate})
         return self.copy("inbox", target, path="in.csv", **details)
 
+    def do(self, module, spec, **details):
+        self.prepare(**details)
+        self._run(module, spec)
+        return self.result.outputs
+
+    @property
+    def log(self):
+        return "\n".join(message.text for message in self.job.monitor.messages)
+
     def sql(self, target, run, **options):
         return self._run(sql, SqlSpec(connection=target.name, run=run, **options))
 

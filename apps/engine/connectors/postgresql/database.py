@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
+from uuid import UUID
 
 import psycopg
 import pyarrow as pa
@@ -13,7 +14,8 @@ from pyarrow import csv
 
 from apps.engine.columns import Column
 from apps.engine.connectors.database import Database, RowRefused, TableInfo, TableName, quote, quote_all
-from apps.engine.connectors.postgresql import catalog, types
+from apps.engine.connectors.ledger_table import tag
+from apps.engine.connectors.postgresql import catalog, retyping, scripts, types
 from apps.engine.connectors.postgresql.dialling import dial
 from apps.engine.connectors.postgresql.errors import translate
 from apps.engine.connectors.postgresql.reading import READER, CopyReader
@@ -32,6 +34,16 @@ LIST_SEQUENCES = """
     WHERE seqincrement > 0 AND has_sequence_privilege(seqrelid, 'UPDATE')
       AND has_sequence_privilege(seqrelid, 'SELECT')
 """
+# The relation itself, the sequences that its identity columns own, and those that its defaults name.
+LIST_DRAWN_ON = """
+    SELECT seqrelid::regclass::text, seqincrement, pg_has_role(relowner, 'USAGE')
+    FROM pg_sequence JOIN pg_class ON oid = seqrelid
+    WHERE seqrelid = to_regclass(:name) OR seqrelid IN (
+        SELECT objid FROM pg_depend WHERE refobjid = to_regclass(:name) AND deptype = 'i'
+        UNION SELECT refobjid FROM pg_depend JOIN pg_attrdef d ON d.oid = objid
+        WHERE classid = 'pg_attrdef'::regclass AND adrelid = to_regclass(:name)
+    ) ORDER BY 1
+"""
 
 
 class PostgreSQL(Database):
@@ -39,6 +51,8 @@ class PostgreSQL(Database):
     insert_override = "OVERRIDING SYSTEM VALUE"
     temporary_schema = "pg_temp"
     _connection: psycopg.Connection[Any] | None = None
+    _rehearsing = False
+    notices = 0
 
     @contextmanager
     def calling(self) -> Iterator[psycopg.Connection[Any]]:
@@ -91,8 +105,8 @@ class PostgreSQL(Database):
 
     def run_script_statement(self, statement: Statement, parameters: Mapping[str, Any]) -> int:
         sql, values = self._bind(statement.text, parameters)
-        only_reads = statement.verb in ("SELECT", "VALUES", "TABLE") and "INTO" not in statement.words
-        with self.calling() as connection:
+        only_reads = statement.only_reads
+        with self.calling() as connection, scripts.logging_notices(self, connection):
             cursor = connection.cursor()
             if only_reads or ("RETURNING" in statement.words and statement.verb in CHANGING_COMMANDS):
                 # Streamed, since the rows may not fit in memory.
@@ -103,6 +117,42 @@ class PostgreSQL(Database):
             return (
                 max(cursor.rowcount, 0) if (cursor.statusmessage or "").startswith(CHANGING_COMMANDS) else 0
             )
+
+    def fetch_first_row(self, statement: Statement, parameters: Mapping[str, Any]) -> dict[str, Any]:
+        sql, values = self._bind(statement.text, parameters)
+        first: dict[str, Any] = {}
+        with self.calling() as connection, scripts.logging_notices(self, connection):
+            cursor = scripts.open_text_cursor(connection)
+            if statement.only_reads:
+                for row in cursor.stream(sql, values):
+                    first = first or scripts.name_row(cursor, row)
+                return first
+            # In a pipeline the server refuses a second statement hidden in this one.
+            with connection.pipeline():
+                cursor.execute(sql, values)
+            return scripts.name_row(cursor, cursor.fetchall()[0]) if cursor.description else {}
+
+    def begin_rehearsal(self, claim: UUID) -> None:
+        self._rehearsing = True
+        self.begin()
+        self.tag_session(tag(claim))
+
+    def check_deferred(self) -> None:
+        self.execute("SET CONSTRAINTS ALL IMMEDIATE")
+
+    def shield_sequences(self, name: TableName) -> None:
+        for sequence, increment, is_ours in self.query(LIST_DRAWN_ON, name=name.sql):
+            if is_ours:
+                # This changes nothing, but gives the sequence new storage, which a rollback throws away.
+                self.execute(f"ALTER SEQUENCE {sequence} INCREMENT BY {increment}")
+            else:
+                self.monitor.log(f"The sequence {sequence} has another owner, so this test may leave a gap.")
+
+    def check_name(self, name: str) -> None:
+        catalog.check_length(name)
+
+    def retype(self, table: TableInfo, old: Column, new: Column) -> None:
+        retyping.retype(self, table, old, new)
 
     @property
     def in_transaction(self) -> bool:
@@ -116,7 +166,7 @@ class PostgreSQL(Database):
 
     def commit(self) -> None:
         # Deferred constraints speak now, so that their verdict is not mistaken for a lost answer.
-        self.execute("SET CONSTRAINTS ALL IMMEDIATE")
+        self.check_deferred()
         with self.calling() as connection:
             try:
                 connection.execute("COMMIT")
@@ -225,7 +275,7 @@ class PostgreSQL(Database):
 
     def finish_load(self, table: TableInfo, written: Sequence[str]) -> None:
         """Move sequences past the ids that were loaded, or the application's next insert would collide."""
-        names = [name for name in written if name in table.defaulted]
+        names = [name for name in written if name in table.defaulted and not self._rehearsing]
         for name, sequence in self.query(LIST_SEQUENCES, names=names, table=table.name.sql) if names else ():
             self.query(
                 f"SELECT setval(:sequence::regclass, top::bigint) FROM {sequence}, "

@@ -20,11 +20,11 @@ import pyarrow as pa
 from apps.engine import guard
 from apps.engine.columns import Column
 from apps.engine.connectors.base import Connector
-from apps.engine.connectors.database import Database, TableInfo, TableName, quote, quote_all
+from apps.engine.connectors.database import Database, RowRefused, TableInfo, TableName, quote, quote_all
 from apps.engine.connectors.reader import CursorReader
-from apps.engine.connectors.sqlite import types
+from apps.engine.connectors.sqlite import retyping, types
 from apps.engine.connectors.sqlite.errors import is_busy, translate
-from apps.engine.connectors.sqlite.reading import RowReader
+from apps.engine.connectors.sqlite.reading import RowReader, spell_one
 from apps.engine.connectors.sqlite.sandbox import open_file
 from apps.engine.connectors.statements import Statement, bind
 from apps.engine.definition.copy import SourceSpec
@@ -48,6 +48,9 @@ class SQLite(Database):
     one_writer = True
     _connection: sqlite3.Connection | None = None
     _read_only = False
+    _throwaway = False
+    _broken_references = 0
+    _wants_foreign_keys = True
     _queries = 0
     _lock_wait_seconds = LOCK_WAIT_SECONDS
 
@@ -61,7 +64,9 @@ class SQLite(Database):
         try:
             with self.monitor.cancelling(self.cancel):
                 if self._connection is None:
-                    self._connection = open_file(self.path, read_only=self._read_only)
+                    self._connection = open_file(
+                        None if self._throwaway else self.path, read_only=self._read_only
+                    )
                 yield self._connection
         except (sqlite3.Error, MemoryError, OverflowError) as error:
             self.monitor.check()
@@ -114,12 +119,54 @@ class SQLite(Database):
             # The driver's own count misses a statement that starts with WITH.
             return int(connection.execute("SELECT changes()").fetchone()[0])
 
+    def fetch_first_row(self, statement: Statement, parameters: Mapping[str, Any]) -> dict[str, Any]:
+        with self.calling() as connection:
+            cursor = self._run(connection, statement.text, parameters)
+            first = cursor.fetchone() or ()
+            deque(cursor, maxlen=0)
+        return {
+            field[0]: value if isinstance(value, int) else spell_one(value)
+            for field, value in zip(cursor.description or (), first, strict=False)
+        }
+
+    def begin_rehearsal(self, claim: UUID) -> None:
+        self._throwaway = not self.path.exists() and self.path.parent.is_dir()
+        self.begin()
+        self._broken_references = self.count_broken_references()
+
+    def check_deferred(self) -> None:
+        self.check_references(self._broken_references)
+
+    def count_broken_references(self) -> int:
+        broken = 0
+        for (name,) in self.query(
+            "SELECT name FROM sqlite_master WHERE sql LIKE '%REFERENCES%' AND type = 'table'"
+        ):
+            # A foreign key that names no real key cannot be checked, and may have nothing to do with us.
+            with suppress(StepError):
+                broken += self.query("SELECT count(*) FROM pragma_foreign_key_check(:name)", name=name)[0][0]
+        return broken
+
+    def check_references(self, broken_before: int) -> None:
+        if self.count_broken_references() > broken_before:
+            reason = "A row would refer to one that is not there, which a foreign key forbids."
+            raise RowRefused("foreign_key_violation", reason, reason=reason)
+
+    def prepare_retyping(self) -> None:
+        self._wants_foreign_keys = False
+
+    def retype(self, table: TableInfo, old: Column, new: Column) -> None:
+        retyping.retype(self, table, old, new)
+
     @property
     def in_transaction(self) -> bool:
         return bool(self._connection and self._connection.in_transaction)
 
     def begin(self, *, impatient: bool = False) -> None:
         self._lock_wait_seconds = IMPATIENT_LOCK_WAIT_SECONDS if impatient else LOCK_WAIT_SECONDS
+        if not self._wants_foreign_keys:
+            # Or dropping a table to make it anew would delete the rows that refer to it.
+            self.execute("PRAGMA foreign_keys = OFF")
         self.execute("BEGIN IMMEDIATE")
 
     def commit(self) -> None:
@@ -226,7 +273,7 @@ class SQLite(Database):
         return types.find_altered(values, column)
 
     def blocks_reader(self, source: Connector) -> bool:
-        return isinstance(source, SQLite) and source.path.samefile(self.path)
+        return isinstance(source, SQLite) and not self._throwaway and source.path.samefile(self.path)
 
     def insert(self, table: TableName, columns: Sequence[Column], batches: Iterable[pa.RecordBatch]) -> int:
         names = quote_all(column.name for column in columns)

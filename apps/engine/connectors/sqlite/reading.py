@@ -32,21 +32,21 @@ def _find_types(values: Sequence[Any]) -> set[type]:
     return set(map(type, values)) - {type(None)}
 
 
-def _spell_one(value: Any) -> str | None:
+def spell_one(value: Any) -> str | None:
     return "\\x" + value.hex() if isinstance(value, bytes) else None if value is None else str(value)
 
 
 def _spell(values: Sequence[Any]) -> pa.StringArray:
     if len(_find_types(values)) == 1:
         return from_arrow(pa.array(values))
-    return pa.array(list(map(_spell_one, values)), pa.string())
+    return pa.array(list(map(spell_one, values)), pa.string())
 
 
 def _spell_alike(values: Sequence[Any]) -> pa.StringArray:
     """Each value's text is the same whatever its neighbours are."""
     if _find_types(values) in ({str}, {int}):
         return pa.array(values).cast(pa.string())
-    return pa.array(list(map(_spell_one, values)), pa.string())
+    return pa.array(list(map(spell_one, values)), pa.string())
 
 
 class _Evidence:

@@ -34,10 +34,11 @@ READ_ONLY_PRAGMAS = frozenset({"data_version", "page_count", "page_size", "journ
 REFUSED_FUNCTIONS = frozenset({"load_extension", "fts3_tokenizer"})
 
 
-def open_file(path: Path, *, read_only: bool) -> sqlite3.Connection:
+def open_file(path: Path | None, *, read_only: bool) -> sqlite3.Connection:
+    """Without a path, a temporary database that goes when it is closed."""
     # No busy timeout: SQLite's own waiting cannot be interrupted, so the caller waits instead.
     connection = sqlite3.connect(
-        f"{path.as_uri()}?mode={'ro' if read_only else 'rwc'}",
+        f"{path.as_uri()}?mode={'ro' if read_only else 'rwc'}" if path else "",
         uri=True,
         timeout=0,
         isolation_level=None,

@@ -1,0 +1,35 @@
+"""Proves that a column's values survive a new type, by the rules that a copy casts by."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from apps.engine.columns import Column, Kind
+from apps.engine.connectors.database import Database
+from apps.engine.connectors.reader import CursorReader
+from apps.engine.errors import StepError
+from apps.engine.values.casts import cast
+
+
+def convert_column(database: Database, reader: CursorReader, new: Column) -> Iterator[pa.RecordBatch]:
+    """The reader's rows with its first column cast. Raises at the first value that would change."""
+    reader.keeps_snapshot = True
+    old, *_ = reader.select(dict.fromkeys(reader.names) | {reader.names[0]: new})
+    for batch in reader.batches():
+        values = batch.data.column(0)
+        result = cast(values, old, new)
+        problems = result.problems or database.find_altered(result.values, new)
+        reasons = [one.reason for one in problems.values()] + [one.reason for one in batch.rejects]
+        if result.values.null_count > values.null_count:
+            reasons.append("The value would become NULL.")
+        to_number = old.kind is Kind.TEXT and new.kind in (Kind.INTEGER, Kind.DECIMAL, Kind.FLOAT)
+        if to_number and pc.any(pc.match_substring_regex(values, r"^\s*[-+]?0\d")).as_py():
+            reasons.append("The value would lose its leading zeros.")
+        if reasons:
+            raise StepError(
+                "would_lose_values",
+                f"A value of {new.name} does not fit {new.native_type}, so nothing was changed. "
+                f"{reasons[0]} Mend such values first, or choose a wider type.",
+            )
+        yield batch.data.set_column(0, new.name, result.values)

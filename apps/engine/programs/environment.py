@@ -1,0 +1,45 @@
+"""All that a program finds in its environment. Nothing comes from the worker's own."""
+
+import sys
+from pathlib import Path
+
+from apps.engine import guard
+from apps.engine.endpoints import Endpoint
+from apps.engine.programs.catalog import Program
+
+
+def build_environment(
+    program: Program, endpoint: Endpoint | None, scratch: str, run_id: int
+) -> dict[str, str]:
+    basics = {
+        "PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin",
+        "HOME": scratch,
+        "TMPDIR": scratch,
+        "LANG": "C.UTF-8",
+        "NO_COLOR": "1",
+        "PYTHONUNBUFFERED": "1",
+        "TOWPATH_RUN_ID": str(run_id),
+    }
+    return basics | program.environment | program.secrets | (_describe(endpoint) if endpoint else {})
+
+
+def _describe(endpoint: Endpoint) -> dict[str, str]:
+    parts = {"NAME": endpoint.name, "SCHEME": endpoint.scheme, "URL": endpoint.display_url}
+    if endpoint.path:
+        parts["PATH"] = str(guard.resolve_path(endpoint))
+    else:
+        parts |= {
+            "HOST": endpoint.host,
+            "ADDRESS": next(iter(guard.resolve_server(endpoint)), ""),
+            "PORT": str(endpoint.port or guard.DEFAULT_PORTS[endpoint.scheme]),
+            "DATABASE": endpoint.database,
+            "USER": endpoint.username,
+            "PASSWORD": endpoint.secrets.get("password", ""),
+        }
+    variables = {f"TOWPATH_CONNECTION_{name}": value for name, value in parts.items()}
+    if endpoint.scheme == "postgresql":
+        # With PGHOSTADDR, libpq dials the address that the guard passed, whatever the name leads to by then.
+        libpq = {f"PG{name}": parts[name] for name in ("HOST", "PORT", "DATABASE", "USER", "PASSWORD")}
+        libpq |= {"PGHOSTADDR": parts["ADDRESS"], "PGSSLMODE": endpoint.options.get("sslmode", "")}
+        variables |= {name: value for name, value in libpq.items() if value}
+    return variables

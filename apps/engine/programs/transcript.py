@@ -1,0 +1,40 @@
+"""Puts a program's output into the log: its start as it comes, and its end at the end."""
+
+import re
+from collections import deque
+from collections.abc import Callable
+
+from apps.engine.monitor import Monitor
+
+HEAD_LINES = 5_000
+TAIL_LINES = 200
+LINE_CHARACTERS = 2_000
+# Well over what is shown, so that a secret is masked before the line is cut.
+HELD_BYTES = 32 * 1024
+TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f]")
+
+
+class Transcript:
+    def __init__(self, monitor: Monitor, mask: Callable[[str], str]) -> None:
+        self.monitor, self.mask = monitor, mask
+        self.lines = 0
+        self.unfinished = b""
+        self.tail: deque[bytes] = deque(maxlen=TAIL_LINES)
+
+    def add(self, chunk: bytes) -> None:
+        *lines, rest = (self.unfinished + chunk).replace(b"\r", b"\n").split(b"\n")
+        self.unfinished = rest[:HELD_BYTES]
+        for line in filter(bytes.strip, lines):
+            self.lines += 1
+            (self._log if self.lines <= HEAD_LINES else self.tail.append)(line[:HELD_BYTES])
+
+    def close(self) -> None:
+        self.add(b"\n")
+        if (left_out := self.lines - HEAD_LINES - TAIL_LINES) > 0:
+            self.monitor.log(f"{left_out:,} lines of output are left out here.")
+        for line in self.tail:
+            self._log(line)
+
+    def _log(self, line: bytes) -> None:
+        text = self.mask(TERMINAL_CODES.sub("", line.decode(errors="replace")))
+        self.monitor.log(text if len(text) <= LINE_CHARACTERS else f"{text[:LINE_CHARACTERS]} [cut]")

@@ -1,0 +1,75 @@
+"""Runs a schema change."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from apps.engine import ledger
+from apps.engine.columns import Column, find_name, fold_name
+from apps.engine.connectors import connect_database, find_endpoint
+from apps.engine.connectors.database import Database, TableInfo, quote
+from apps.engine.definition.alter import AlterSpec
+from apps.engine.endpoints import Endpoint
+from apps.engine.errors import StepError
+from apps.engine.job import Job, Result, Table
+from apps.engine.monitor import Activity
+from apps.engine.values.declared import read_declared
+
+
+def find_tables(spec: AlterSpec, endpoints: Mapping[str, Endpoint]) -> list[Table]:
+    with connect_database(find_endpoint(endpoints, spec.connection)) as database:
+        return [database.identify(spec.table)]
+
+
+def run(spec: AlterSpec, job: Job) -> Result:
+    job.monitor.activity = Activity.SQL
+    with connect_database(find_endpoint(job.endpoints, spec.connection), job.monitor) as database:
+        if spec.operation == "retype":
+            database.prepare_retyping()
+        with ledger.writing(database, job) as entry:
+            entry.notes["write"] = "alter"
+            table = database.inspect(database.locate(spec.table))
+            if not table or table.name.name.lower() == ledger.NAME:
+                message = f"Connection {spec.connection} has no table {spec.table} to change. Check its name."
+                raise StepError("missing_table", message)
+            job.monitor.log(_change(database, table, spec))
+    return entry.result
+
+
+def _change(database: Database, table: TableInfo, spec: AlterSpec) -> str:
+    alter = f"ALTER TABLE {table.name.sql}"
+    if spec.operation == "add":
+        name = _check_new_name(database, table, spec.column)
+        spelled = database.spell_type(read_declared(name, spec.type or ""))
+        database.execute(f"{alter} ADD COLUMN {quote(name)} {spelled}")
+        return f"Adding the column {name} {spelled} to {table.name}."
+    old = _find_column(table, spec.column)
+    if spec.operation == "rename":
+        name = _check_new_name(database, table, spec.new_name or "", besides=old)
+        database.execute(f"{alter} RENAME COLUMN {quote(old.name)} TO {quote(name)}")
+        return f"Renaming the column {old.name} of {table.name} to {name}."
+    if spec.operation == "drop":
+        if old.name in table.key or len(table.columns) == 1:
+            message = f"{old.name} is the only column of {table.name}, or part of its key, so it must stay."
+            raise StepError("column_needed", message)
+        database.execute(f"{alter} DROP COLUMN {quote(old.name)}")
+        return f"Dropping the column {old.name} of {table.name}."
+    if old.name in table.computed:
+        raise StepError("column_computed", f"{table.name} computes {old.name}. Change it with a sql step.")
+    declared = read_declared(old.name, spec.type or "")
+    new = replace(declared, system=database.system, native_type=database.spell_type(declared))
+    database.retype(table, old, new)
+    return f"Changing the column {old.name} of {table.name} from {old.native_type} to {new.native_type}."
+
+
+def _find_column(table: TableInfo, name: str) -> Column:
+    columns = {column.name: column for column in table.columns}
+    if (found := find_name(name, list(columns))) is None:
+        raise StepError("missing_column", f"{table.name} has no column {name}. It has {', '.join(columns)}.")
+    return columns[found]
+
+
+def _check_new_name(database: Database, table: TableInfo, name: str, besides: Column | None = None) -> str:
+    if any(fold_name(column.name) == fold_name(name) for column in table.columns if column is not besides):
+        raise StepError("repeated_column", f"{table.name} already has a column {name}. Choose another name.")
+    database.check_name(name)
+    return name
