@@ -2,7 +2,7 @@ from typing import Any
 
 from django.contrib import admin
 from django.http import HttpRequest
-from unfold.widgets import UnfoldAdminCheckboxSelectMultiple
+from unfold.widgets import UnfoldAdminCheckboxSelectMultipleWidget
 
 from apps.execution import views
 from apps.execution.agents import remove_agent
@@ -33,7 +33,7 @@ class AgentAdmin(ServiceAdmin):
 
     def formfield_for_dbfield(self, db_field: Any, request: HttpRequest, **kwargs: Any) -> Any:
         if db_field.name == "tenants":
-            return db_field.formfield(widget=UnfoldAdminCheckboxSelectMultiple)
+            return db_field.formfield(widget=UnfoldAdminCheckboxSelectMultipleWidget)
         return super().formfield_for_dbfield(db_field, request, **kwargs)
 
     def save_model(self, request: SignedInRequest, obj: Agent, form: Any, change: bool) -> None:

@@ -82,7 +82,9 @@ def check_health(agents: Iterable[Agent], member: Member | None) -> dict[str, He
     pulses = Pulse.objects.filter(agent__in=names).values_list("agent")
     living = Q(seen_at__gt=now - LOST_AFTER)
     totals = pulses.annotate(
-        Count("pk", filter=living), Sum("concurrency", filter=living, default=0), Max("seen_at")
+        count=Count("pk", filter=living),
+        slots=Sum("concurrency", filter=living, default=0),
+        seen=Max("seen_at"),
     )
     workers = {name: (count, concurrency, seen_at) for name, count, concurrency, seen_at in totals}
     return {
