@@ -37,6 +37,8 @@ def work(ready: Ready, queue: str, concurrency: str) -> None:
         broker.send(task, queue, agent, count)
         ready()
 
+    if app.conf.broker_transport == "config.broker:Transport":
+        app.conf.broker_transport = "config.processes.transport:Transport"
     _preload()
     # This warning about running as root recommends an option that `towpath` does not have.
     warnings.simplefilter("ignore", SecurityWarning)

@@ -163,11 +163,13 @@ def test_the_console_manages_agents(acme, site_admin):
     assert "has unfinished runs" in client.post(f"{url}/delete/", {"post": "yes"}, follow=True).text
 
 
-def test_an_operator_switches_a_schedule_on_and_follows_its_runs(acme, operator, portal_command, page):
+def test_an_operator_switches_a_schedule_on_and_follows_its_runs(
+    acme, operator, live_server, worker, start_clock, page
+):
     add(acme, "schedule: {every: 2s}")
-    site = portal_command.up("--concurrency", 1)
+    start_clock()
     page.set_viewport_size({"width": 1280, "height": 800})
-    sign_in(page, f"{site.url}/t/acme/workflows/", operator)
+    sign_in(page, f"{live_server.url}/t/acme/workflows/", operator)
     switch = page.get_by_role("switch", name="Enabled: tidy")
     expect(switch).not_to_be_checked()
 
