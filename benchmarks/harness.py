@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -17,7 +17,7 @@ from typing import Any
 from urllib.request import ProxyHandler, Request, build_opener
 
 from tests.support.processes import Towpath
-from tests.support.servers import Postgres
+from tests.support.servers import Postgres, Redis
 
 TENANT = ("--tenant", "bench")
 
@@ -91,17 +91,23 @@ def _read_peak_mb(pid: int) -> float:
 
 
 @contextmanager
-def open_bench() -> Iterator[Bench]:
+def open_bench(*, production: bool = False) -> Iterator[Bench]:
+    """With `production`, the portal has a PostgreSQL and a Redis of its own."""
     # On closing, each process prints its log, which must stay out of the results.
     with (
         redirect_stdout(sys.stderr),
         TemporaryDirectory(prefix="towpath-bench-") as folder,
         Postgres().running() as postgres,
+        ExitStack() as servers,
         Towpath(cwd=folder, TOWPATH_HOME=Path(folder, "home")) as towpath,
     ):
         # The portal must be the temporary one, whatever the shell points to.
         for name in ("DATABASE_URL", "REDIS_URL"):
             towpath.env.pop(name, None)
+        if production:
+            towpath.env["DATABASE_URL"] = servers.enter_context(Postgres().running()).create_database()
+            towpath.env["REDIS_URL"] = servers.enter_context(Redis().running()).url
+            towpath.run("migrate")
         yield Bench(Path(folder), postgres.create_database(), towpath)
 
 

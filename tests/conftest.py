@@ -8,6 +8,7 @@ from tests.support import stack
 pytest_plugins = [
     "tests.support.browser",
     "tests.support.cast",
+    "tests.support.depot",
     "tests.support.orders",
     "tests.support.processes",
     "tests.support.servers",

@@ -1,13 +1,18 @@
 from typing import Any
 
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.db.models import QuerySet
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect
+from django.urls import URLPattern, path
+from django.views.decorators.http import require_POST
 
 from apps.connections import services
 from apps.connections.forms import ConnectionForm
 from apps.connections.models import Allowance, Connection
+from apps.execution.questions import try_connection
 from apps.tenants.admin import ServiceAdmin, act_in
+from apps.tenants.errors import Refused
 from apps.ui.requests import TenantRequest
 from apps.ui.sites import MenuEntry, console, tenant_site
 
@@ -16,6 +21,7 @@ from apps.ui.sites import MenuEntry, console, tenant_site
 class ConnectionAdmin(ServiceAdmin):
     route = "connections"
     form = ConnectionForm
+    change_form_template = "connections/change_form.html"
     fields: tuple[str, ...] = ("tenant", "name", "url", "password", "description")
     list_display: tuple[str, ...] = ("name", "tenant", "address", "description")
     list_select_related = ("tenant",)
@@ -24,6 +30,20 @@ class ConnectionAdmin(ServiceAdmin):
     delete_warning = (
         "Workflows that use it will fail until there is a connection of this name again. Its data stays."
     )
+
+    def get_urls(self) -> list[URLPattern]:
+        view = self.admin_site.admin_view(require_POST(self.test_view))
+        return [path("<int:pk>/test/", view, name="connections_connection_test"), *super().get_urls()]
+
+    def test_view(self, request: HttpRequest, pk: int) -> HttpResponse:
+        connection = get_object_or_404(self.get_queryset(request), pk=pk)
+        try:
+            answer = try_connection(member=act_in(connection.tenant, request), connection=connection)
+        except Refused as refusal:
+            messages.error(request, str(refusal))
+        else:
+            messages.success(request, f"The connection works: {answer}")
+        return redirect(f"{self.admin_site.name}:connections_connection_change", pk)
 
     def get_readonly_fields(self, request: HttpRequest, obj: Connection | None = None) -> tuple[str, ...]:
         return ("tenant", "name") if obj else ()  # Workflows refer to it by name.

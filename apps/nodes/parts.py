@@ -1,13 +1,16 @@
 from itertools import islice
 from typing import Any
 
-from django.core.paginator import Paginator
+from django.core.paginator import Page, Paginator
 from django.db.models import QuerySet
+from django.urls import reverse
 
 from apps.execution.reloading import explain_no_reload
+from apps.execution.restarting import explain_no_restart
 from apps.nodes.models import LogLine, Node
 from apps.nodes.rejects import find_parts, read_rejects, summarise_rejects
 from apps.nodes.tables import NodeTable
+from apps.nodes.tree import list_in_tree_order
 from apps.runs.parts import RunPanel
 from apps.runs.status import SUCCEEDED
 from apps.ui.grid import Grid
@@ -21,15 +24,29 @@ class RunNodes(RunPanel, Grid):
     title = "Steps"
     template_name = "nodes/grid.html"
     table_class = NodeTable
-    nullable = ("started_at", "duration")
-    tie_breaker = "pk"
-    shared_page_size = 25
+    shared_page_size = 50
     empty_title = "No step has started"
 
     def get_queryset(self) -> QuerySet[Node]:
         return (
             Node.objects.restrict(self.request.member, "view").filter(run=self.run).defer("trace", "outputs")
         )
+
+    def get_page(self, rows: QuerySet[Any], size: int, number: str | None) -> "Page[Any]":
+        ids = list_in_tree_order(rows)
+        page: Page[Any] = Paginator(ids, size).get_page(number)
+        found = rows.in_bulk(page.object_list)
+        page.object_list = nodes = [found[pk] for pk in page.object_list if pk in found]
+        origins = [node for node in nodes if node.is_current and not node.is_blocked]
+        if origins and not explain_no_restart(self.request.member, self.run, origins[0]):
+            for node in origins:
+                node.restart_url = reverse("tenant:restart_from", args=[self.run.pk, node.pk])
+        for node in nodes:
+            if node.previous_id:
+                there = ids.index(node.previous_id) // size + 1
+                address = "" if there == page.number else self.url_with(page=there)
+                node.previous_url = f"{address}#{self.id}-row-{node.previous_id}"
+        return page
 
 
 class RunRejects(RunPanel):

@@ -6,13 +6,18 @@ from apps.runs.serializers import TrackedSerializer
 
 
 class NodeSerializer(TrackedSerializer):
+    trace = serializers.SerializerMethodField(help_text="For those who may view objects.")
+
     class Meta:
         model = Node
         fields = [
-            *("id", "parent", "step", "kind", "path", "iteration", "attempt", "previous"),
+            *("id", "parent", "step", "kind", "path", "depth", "iteration", "label", "attempt", "previous"),
             *("is_current", "is_automatic", *TrackedSerializer.Meta.fields),
             *("watermark_before", "watermark_after", "skip_reason", "activity", "worker", "trace"),
         ]
+
+    def get_trace(self, node: Node) -> str | None:
+        return node.trace if self.context["member"].may("view_objects", node.run.type_id) else None
 
 
 class LogLineSerializer(serializers.ModelSerializer[LogLine]):

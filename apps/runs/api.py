@@ -10,17 +10,25 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.utils.urls import replace_query_param
 
+from apps.execution.altering import alter_table
+from apps.execution.deleting import delete_run
 from apps.execution.reloading import reload_rejects
+from apps.execution.restarting import restart_run
+from apps.execution.starting import start_range, start_run
 from apps.execution.stopping import stop_run
+from apps.locks.waits import describe_waits
 from apps.nodes.rejects import find_parts, read_rejects, summarise_rejects
 from apps.nodes.serializers import CauseSerializer, LogLineSerializer, NodeSerializer
 from apps.permissions.actions import Action
 from apps.permissions.api import get_member
-from apps.runs.models import Run
-from apps.runs.serializers import RunSerializer
+from apps.runs.models import Run, Scope
+from apps.runs.serializers import RunSerializer, WaitSerializer
 from apps.runs.status import Status
 from apps.tenants.errors import Invalid
 from apps.ui.api import InputSerializer, Pagination, read
+from apps.workflows.forms import read_change
+from apps.workflows.models import Workflow
+from apps.workflows.serializers import StartSerializer
 
 
 class RunFilterSet(filters.FilterSet):  # type: ignore[misc]
@@ -45,6 +53,13 @@ class ReloadSerializer(InputSerializer):
     )
 
 
+class RestartSerializer(InputSerializer):
+    node = serializers.IntegerField(
+        min_value=1, max_value=2**63 - 1, required=False, help_text="The id of the node to restart from."
+    )
+    newest = serializers.BooleanField(default=False, help_text="Use the workflow's newest definition.")
+
+
 class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
     serializer_class = RunSerializer
     filterset_class = RunFilterSet
@@ -56,6 +71,29 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
 
     def filter_queryset(self, queryset: Any) -> Any:
         return queryset if self.detail else super().filter_queryset(queryset.history())
+
+    def get_serializer_context(self) -> dict[str, Any]:
+        return {**super().get_serializer_context(), "member": get_member(self.request)}
+
+    def retrieve(self, request: Request, *args: Any, **kwargs: Any) -> Response:
+        run = self.get_object()
+        shown = dict(RunSerializer(run).data)
+        if run.is_active:
+            shown["waits"] = [WaitSerializer(wait).data for wait in describe_waits(get_member(request), run)]
+        return Response(shown)
+
+    def destroy(self, request: Request, pk: str) -> Response:
+        delete_run(member=get_member(request), run=self.get_object())
+        return Response(status=204)
+
+    @action(detail=True, methods=["post"])
+    def restart(self, request: Request, pk: str) -> Response:
+        run, body = self.get_object(), read(RestartSerializer, request.data)
+        node = run.nodes.filter(pk=body["node"]).first() if "node" in body else None
+        if "node" in body and node is None:
+            raise Invalid(f"This run has no node {body['node']}. Its nodes/ lists them.")
+        run = restart_run(member=get_member(request), run=run, node=node, newest=body["newest"])
+        return Response(RunSerializer(run).data, status=202)
 
     @action(detail=True, methods=["post"])
     def stop(self, request: Request, pk: str) -> Response:
@@ -101,3 +139,59 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
 
     def _list(self, rows: QuerySet[Any]) -> Response:
         return self.get_paginated_response(self.get_serializer(self.paginate_queryset(rows), many=True).data)
+
+
+class ScopedStartSerializer(StartSerializer):
+    scope = serializers.ChoiceField([Scope.WORKFLOW, Scope.SINGLE_NODE, Scope.TEST], required=False)
+    step = serializers.CharField(required=False, help_text="The one step to run, or the first of several.")
+    to_step = serializers.CharField(required=False, help_text="The last step to run.")
+    date = serializers.DateField(required=False, help_text="The day that the run is for.")
+
+
+class AlterSerializer(InputSerializer):
+    connection = serializers.CharField()
+    table = serializers.CharField()
+    operation = serializers.ChoiceField(["add", "rename", "retype", "drop"])
+    column = serializers.CharField()
+    new_name = serializers.CharField(required=False)
+    type = serializers.CharField(required=False)
+    when_free = serializers.BooleanField(default=False, help_text="Queue it if the table is busy.")
+
+
+class StartViewSet(viewsets.GenericViewSet[Workflow]):
+    """The calls on a workflow that start a run of it."""
+
+    lookup_field = "name"
+    lookup_value_regex = "[A-Za-z0-9_.-]+"
+
+    def get_queryset(self) -> QuerySet[Workflow]:
+        return Workflow.objects.restrict(get_member(self.request), "view").select_related("version")
+
+    @action(detail=True, methods=["post"])
+    def run(self, request: Request, name: str) -> Response:
+        member, workflow = get_member(request), self.get_object()
+        body = read(ScopedStartSerializer, request.data)
+        parameters = body.pop("parameters")
+        if (window := body.pop("range", None)) is None:
+            run = start_run(
+                member=member,
+                workflow=workflow,
+                parameters=parameters,
+                scope=body.get("scope", Scope.WORKFLOW),
+                first_step=body.get("step"),
+                last_step=body.get("to_step"),
+                for_date=body.get("date"),
+            )
+        elif body:
+            raise Invalid(f"`range` cannot be combined with `{next(iter(body))}`.")
+        else:
+            run = start_range(member=member, workflow=workflow, parameters=parameters, **window)
+        return Response(RunSerializer(run).data, status=202)
+
+    @action(detail=True, methods=["post"])
+    def alter(self, request: Request, name: str) -> Response:
+        member, workflow = get_member(request), self.get_object()
+        body = read(AlterSerializer, request.data)
+        when_free = body.pop("when_free")
+        run = alter_table(member=member, workflow=workflow, change=read_change(body), when_free=when_free)
+        return Response(RunSerializer(run).data, status=202)

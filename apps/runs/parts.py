@@ -2,13 +2,16 @@ from typing import Any
 
 from django.db.models import QuerySet
 
+from apps.locks.waits import describe_waits
 from apps.runs.filters import RunFilterSet, SiteRunFilterSet
 from apps.runs.models import Run, RunQuerySet
-from apps.runs.tables import RunTable, SiteRunTable
+from apps.runs.tables import RunTable, SiteRunTable, list_actions
 from apps.ui import webparts
 from apps.ui.grid import Grid
 from apps.ui.panels import BUSY_REFRESH_SECONDS, Panel
 from apps.ui.requests import TenantRequest
+
+WAITS_SHOWN = 5
 
 
 class RunGrid(Grid):
@@ -76,9 +79,13 @@ class RunSummary(RunPanel):
     template_name = "runs/summary.html"
 
     def get_context(self) -> dict[str, Any]:
-        # A trace can quote the step's SQL.
-        may_see_trace = self.request.member.may("view_objects", self.run.type_id)
-        return {**super().get_context(), "trace": self.run.trace if may_see_trace else ""}
+        member, run = self.request.member, self.run
+        return {
+            **super().get_context(),
+            "trace": run.trace if member.may("view_objects", run.type_id) else "",  # It can quote SQL.
+            "actions": list_actions(member, run),
+            "waits": describe_waits(member, run)[:WAITS_SHOWN] if run.is_active else [],
+        }
 
 
 webparts.register(webparts.WebPart("Data Transform Jobs", ProcessedJobs, home_position=20))

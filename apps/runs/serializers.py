@@ -2,6 +2,7 @@ from typing import Any
 
 from rest_framework import serializers
 
+from apps.locks.waits import Wait
 from apps.runs.models import Run, Tracked
 
 
@@ -16,6 +17,18 @@ class ChangesSerializer(serializers.Serializer[Tracked]):
     inserted = serializers.IntegerField()
     updated = serializers.IntegerField()
     deleted = serializers.IntegerField()
+
+
+class HolderSerializer(serializers.Serializer[Run]):
+    id = serializers.IntegerField()
+    workflow = serializers.CharField(source="workflow.name")
+
+
+class WaitSerializer(serializers.Serializer[Wait]):
+    table = serializers.CharField()
+    holder = HolderSerializer(allow_null=True, help_text="Null if you may not see it.")
+    since = serializers.DateTimeField()
+    is_releasing = serializers.BooleanField()
 
 
 class TrackedSerializer(serializers.ModelSerializer[Any]):
@@ -43,5 +56,5 @@ class RunSerializer(TrackedSerializer):
         model = Run
         fields = [
             *("id", "workflow", "version", "type", *TrackedSerializer.Meta.fields),
-            *("error_step", "scope", "window", "trigger", "started_by", "parameters", "restarts"),
+            *("error_step", "scope", "window", "trigger", "started_by", "parameters", "for_date", "restarts"),
         ]

@@ -8,15 +8,26 @@ from django.shortcuts import get_object_or_404, redirect
 from django.urls import reverse
 from django.views.decorators.http import require_POST
 
+from apps.execution.deleting import delete_run, explain_no_delete
+from apps.execution.foresight import foresee_restart
 from apps.execution.reloading import reload_rejects
+from apps.execution.restarting import explain_no_restart, restart_run
+from apps.execution.stopping import explain_no_stop, stop_run
 from apps.nodes.models import Node
 from apps.nodes.parts import RunLog, RunNodes, RunRejects
+from apps.runs.forms import RestartForm
 from apps.runs.models import Run
 from apps.runs.parts import ProcessedJobs, RunSummary
 from apps.tenants.errors import Refused
+from apps.ui.dialogs import Dialog
 from apps.ui.panels import Panel
 from apps.ui.requests import TenantRequest
 from apps.ui.views import Page
+
+
+def get_run(request: TenantRequest, pk: int) -> Run:
+    runs = Run.objects.restrict(request.member, "view").select_related("workflow", "version")
+    return get_object_or_404(runs, pk=pk)
 
 
 class RunPage(Page):
@@ -25,14 +36,80 @@ class RunPage(Page):
 
     @cached_property
     def run(self) -> Run:
-        runs = Run.objects.restrict(self.request.member, "view").select_related("workflow", "version")
-        return get_object_or_404(runs, pk=self.kwargs["pk"])
+        return get_run(self.request, self.kwargs["pk"])
 
     def get_panels(self) -> Sequence[Panel]:
         return [panel(self.request, self.run) for panel in (RunSummary, RunNodes, RunRejects, RunLog)]
 
     def get_context(self) -> dict[str, Any]:
         return {"title": str(self.run), "trail": [(ProcessedJobs.title, reverse("tenant:runs"))]}
+
+
+class RunDialog(Dialog):
+    request: TenantRequest
+
+    @cached_property
+    def run(self) -> Run:
+        return get_run(self.request, self.kwargs["pk"])
+
+    def get_context(self) -> dict[str, Any]:
+        trail = [
+            (ProcessedJobs.title, reverse("tenant:runs")),
+            (str(self.run), reverse("tenant:run", args=[self.run.pk])),
+        ]
+        return {"run": self.run, "trail": trail}
+
+
+class Stop(RunDialog):
+    template_name = "runs/stop.html"
+    title = verb = "Stop"
+    is_destructive = True
+
+    def get_context(self) -> dict[str, Any]:
+        return {**super().get_context(), "refusal": explain_no_stop(self.request.member, self.run)}
+
+    def act(self, form: Any) -> HttpResponse:
+        stop_run(member=self.request.member, run=self.run)
+        return redirect("tenant:run", self.run.pk)
+
+
+class Restart(RunDialog):
+    template_name = "runs/restart.html"
+    title = verb = "Restart"
+
+    @cached_property
+    def node(self) -> Node | None:
+        if "node_id" not in self.kwargs:
+            return None
+        return get_object_or_404(self.run.nodes, pk=self.kwargs["node_id"])
+
+    def make_form(self, data: Any) -> RestartForm:
+        return RestartForm(data, self.run)
+
+    def get_context(self) -> dict[str, Any]:
+        refusal = explain_no_restart(self.request.member, self.run, self.node)
+        redo = None if refusal else foresee_restart(self.run, self.node)
+        return {**super().get_context(), "refusal": refusal, "node": self.node, "redo": redo}
+
+    def act(self, form: Any) -> HttpResponse:
+        newest = bool(form.cleaned_data.get("definition"))
+        restart_run(member=self.request.member, run=self.run, node=self.node, newest=newest)
+        return redirect("tenant:run", self.run.pk)
+
+
+class Delete(RunDialog):
+    template_name = "runs/delete.html"
+    title = verb = "Delete"
+    is_destructive = True
+
+    def get_context(self) -> dict[str, Any]:
+        return {**super().get_context(), "refusal": explain_no_delete(self.request.member, self.run)}
+
+    def act(self, form: Any) -> HttpResponse:
+        name = str(self.run)
+        delete_run(member=self.request.member, run=self.run)
+        messages.success(self.request, f"{name} was deleted.")
+        return redirect("tenant:runs")
 
 
 @require_POST

@@ -6,7 +6,7 @@ from typing import Any
 import django_filters
 import django_tables2
 from django import forms
-from django.core.paginator import Paginator
+from django.core.paginator import Page, Paginator
 from django.db.models import F, OrderBy, Q, QuerySet
 
 from apps.ui.panels import BUSY_REFRESH_SECONDS, IDLE_REFRESH_SECONDS, Panel
@@ -57,6 +57,9 @@ class Grid(Panel):
     def add_details(self, records: Sequence[Any]) -> None:
         """Attach to one page's records whatever is cheaper to look up for that page alone."""
 
+    def get_page(self, rows: QuerySet[Any], size: int, number: str | None) -> "Page[Any]":
+        return Paginator(self._sort_fully(rows), size).get_page(number)
+
     def get_context(self) -> dict[str, Any]:
         state = self.get_state()
         rows, form = self.get_queryset(), None
@@ -75,7 +78,7 @@ class Grid(Panel):
             table.order_by = self.default_sort
 
         size = self.page_size if self.whole_page else self.shared_page_size
-        page = Paginator(self._sort_fully(table.data.data), size).get_page(state.get(self.prefix + "page"))
+        page = self.get_page(table.data.data, size, state.get(self.prefix + "page"))
         records = list(page)
         self.add_details(records)
         busy = any(map(self.is_busy, records))

@@ -1,9 +1,14 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from django import forms
+from pydantic import ValidationError
 
+from apps.engine.definition.alter import AlterSpec
 from apps.engine.definition.parameters import TYPES, Parameter
+from apps.engine.definition.workflow import Definition
+from apps.runs.models import Scope
+from apps.tenants.errors import Invalid
 
 PREFIX = "parameter_"
 
@@ -40,6 +45,73 @@ def _make_field(name: str, parameter: Parameter) -> forms.Field:
     if parameter.type != "text":
         options["help_text"] = f"{parameter.description} Give {TYPES[parameter.type][1]}.".strip()
     return forms.CharField(strip=False, **options)
+
+
+class OptionsForm(ParametersForm):
+    first_step = forms.ChoiceField(label="Step", required=False)
+    last_step = forms.ChoiceField(label="Up to and including", required=False)
+    for_date = forms.DateField(
+        label="For the date",
+        required=False,
+        widget=forms.DateInput({"type": "date"}),
+        help_text="Leave it empty for today.",
+    )
+    test = forms.BooleanField(
+        label="Test",
+        required=False,
+        help_text="Each step runs, reports and rolls back. A step that cannot be rolled back is skipped.",
+    )
+
+    def __init__(self, data: Any, definition: Definition) -> None:
+        super().__init__(data, definition.parameters)
+        steps = [(step.id, step.id) for step in definition.steps]
+        for name, unset in ("first_step", "The whole workflow"), ("last_step", "No further step"):
+            field: Any = self.fields[name]
+            field.choices = [("", unset), *steps]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """As `start_run` takes them."""
+        options = {name: self.cleaned_data[name] for name in ("first_step", "last_step", "for_date")}
+        return {**options, "scope": Scope.TEST if self.cleaned_data["test"] else Scope.WORKFLOW}
+
+
+class AlterForm(forms.Form):
+    table = forms.ChoiceField()
+    operation = forms.ChoiceField(
+        label="Change",
+        choices=[
+            ("add", "Add a column"),
+            ("rename", "Rename a column"),
+            ("retype", "Change a column’s type"),
+            ("drop", "Drop a column"),
+        ],
+    )
+    column = forms.CharField()
+    new_name = forms.CharField(required=False, help_text="For a rename.")
+    type = forms.CharField(
+        required=False, help_text="For a new column or a new type, such as text, integer or decimal(12,2)."
+    )
+
+    def __init__(self, data: Any, tables: Sequence[tuple[str, str]]) -> None:
+        super().__init__(data)
+        self.tables = {f"{connection}: {table}": (connection, table) for connection, table in tables}
+        field: Any = self.fields["table"]
+        field.choices = [(name, name) for name in self.tables]
+
+    def make_change(self) -> AlterSpec:
+        values = {name: value for name, value in self.cleaned_data.items() if value}
+        values["connection"], values["table"] = self.tables[values["table"]]
+        return read_change(values)
+
+
+def read_change(values: Mapping[str, Any]) -> AlterSpec:
+    try:
+        return AlterSpec.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        words = [*map(str, first["loc"]), first["msg"].removeprefix("Value error, ")]
+        raise Invalid(": ".join(words)) from None
 
 
 class RangeForm(ParametersForm):

@@ -7,7 +7,7 @@ from django.http import Http404, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.urls import reverse
 
-from apps.execution import resetting
+from apps.execution import altering, resetting
 from apps.execution.starting import explain_no_range, start_range, start_run
 from apps.permissions.actions import Action
 from apps.tenants.errors import Refused
@@ -15,7 +15,7 @@ from apps.ui.dialogs import Dialog
 from apps.ui.panels import Panel
 from apps.ui.requests import TenantRequest
 from apps.ui.views import Page
-from apps.workflows.forms import ParametersForm, RangeForm, WatermarkForm
+from apps.workflows.forms import AlterForm, OptionsForm, ParametersForm, RangeForm, WatermarkForm
 from apps.workflows.models import Workflow
 from apps.workflows.parts import DataTransforms, WorkflowRuns, WorkflowWatermarks
 from apps.workflows.tables import list_buttons
@@ -44,11 +44,19 @@ class WorkflowPage(Page):
 
     def get_context(self) -> dict[str, Any]:
         member, workflow = self.request.member, self.workflow
+        buttons = list_buttons(member, workflow)
+        for label, icon, page, action in (
+            ("Change a table", "table_edit", "tenant:alter", AlterTable.action),
+            ("Run with options", "tune", "tenant:run_options", RunWithOptions.action),
+        ):
+            allowed = member.may(action, workflow.type_id)
+            refusal = "" if allowed else f"Your role may not {action} {workflow.type_id} workflows."
+            buttons["lesser_buttons"].append((label, icon, reverse(page, args=[workflow.name]), refusal))
         return {
             "title": workflow.name,
             "trail": [(DataTransforms.title, reverse("tenant:workflows"))],
             "may_view_objects": member.may("view_objects", workflow.type_id),
-            **list_buttons(member, workflow),
+            **buttons,
         }
 
 
@@ -81,6 +89,52 @@ class RunNow(WorkflowDialog):
 
     def act(self, form: Any) -> HttpResponse:
         run = start_run(member=self.request.member, workflow=self.workflow, parameters=form.parameters)
+        return redirect("tenant:run", run.pk)
+
+
+class RunWithOptions(WorkflowDialog):
+    template_name = "workflows/options.html"
+    title = "Run with options"
+    verb = "Run"
+    action = Action.RUN
+
+    def make_form(self, data: Any) -> OptionsForm:
+        return OptionsForm(data, self.workflow.definition)
+
+    def act(self, form: Any) -> HttpResponse:
+        run = start_run(
+            member=self.request.member, workflow=self.workflow, parameters=form.parameters, **form.options
+        )
+        return redirect("tenant:run", run.pk)
+
+
+class AlterTable(WorkflowDialog):
+    template_name = "workflows/alter.html"
+    title = "Change a table"
+    verb = "Change the table"
+    action = Action.EDIT
+    is_busy = False
+
+    def make_form(self, data: Any) -> AlterForm:
+        return AlterForm(data, altering.list_tables(self.workflow))
+
+    def get_context(self) -> dict[str, Any]:
+        refusal = (
+            "" if altering.list_tables(self.workflow) else "This workflow names no table that it writes."
+        )
+        return {**super().get_context(), "refusal": refusal}
+
+    def act(self, form: Any) -> HttpResponse:
+        try:
+            run = altering.alter_table(
+                member=self.request.member,
+                workflow=self.workflow,
+                change=form.make_change(),
+                when_free="when_free" in self.request.POST,
+            )
+        except altering.TableBusy:
+            self.is_busy = True
+            raise
         return redirect("tenant:run", run.pk)
 
 

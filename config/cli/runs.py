@@ -1,10 +1,12 @@
-"""`towpath run`."""
+"""`towpath run`, `stop` and `restart`."""
 
 import json
 import os
 import signal
 import sys
+import time
 from contextlib import suppress
+from datetime import datetime
 from typing import TYPE_CHECKING, NoReturn
 
 import click
@@ -16,7 +18,9 @@ if TYPE_CHECKING:
     from apps.runs.models import Run
     from apps.workflows.models import Workflow
 
+STOP_PATIENCE_SECONDS = 120
 
+run_argument = click.argument("run_id", metavar="RUN", type=click.IntRange(1, 2**63 - 1))
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print the run as JSON. Progress goes to standard error."
 )
@@ -27,10 +31,25 @@ json_option = click.option(
 @click.option("--param", "-p", "pairs", multiple=True, metavar="NAME=VALUE", help="A parameter's value.")
 @click.option("--from", "start", metavar="VALUE", help="Load a range of cursor values, from this one on.")
 @click.option("--before", "end", metavar="VALUE", help="Load a range that ends just before this value.")
+@click.option("--test", is_flag=True, help="Run and report, then roll each step back.")
+@click.option("--step", default="", metavar="STEP", help="Run only this step.")
+@click.option(
+    "--to-step", default="", metavar="STEP", help="With --step, go on up to and including this one."
+)
+@click.option("--date", "day", type=click.DateTime(["%Y-%m-%d"]), help="The day that the run is for.")
 @json_option
 @in_tenant
 def run(
-    member: "Member", name: str, pairs: tuple[str, ...], start: str | None, end: str | None, as_json: bool
+    member: "Member",
+    name: str,
+    pairs: tuple[str, ...],
+    start: str | None,
+    end: str | None,
+    test: bool,
+    step: str,
+    to_step: str,
+    day: datetime | None,
+    as_json: bool,
 ) -> None:
     """Run a workflow here and now, with no server. Ctrl-C stops it.
 
@@ -38,13 +57,25 @@ def run(
     """
     from apps.execution.resetting import list_repeats
     from apps.execution.starting import start_range, start_run
+    from apps.runs.models import Scope
 
     if any("=" not in pair for pair in pairs):
         raise click.BadParameter("Write it as NAME=VALUE.", param_hint="--param")
     parameters = dict(pair.split("=", 1) for pair in pairs)
     workflow = find_workflow(member, name)
     if start is None and end is None:
-        started = start_run(member=member, workflow=workflow, parameters=parameters, foreground=True)
+        started = start_run(
+            member=member,
+            workflow=workflow,
+            parameters=parameters,
+            foreground=True,
+            scope=Scope.TEST if test else Scope.WORKFLOW,
+            first_step=step,
+            last_step=to_step,
+            for_date=day.date() if day else None,
+        )
+    elif test or step or to_step or day:
+        raise click.UsageError("--from and --before cannot be combined with --test, --step or --date.")
     else:
         started = start_range(
             member=member, workflow=workflow, start=start, end=end, parameters=parameters, foreground=True
@@ -54,7 +85,53 @@ def run(
     follow(member, started, as_json=as_json)
 
 
-def follow(member: "Member", started: "Run", *, as_json: bool) -> NoReturn:
+@click.command()
+@run_argument
+@click.option("--wait/--no-wait", default=True, help="Return only once the run has ended.")
+@in_tenant
+def stop(member: "Member", run_id: int, wait: bool) -> None:
+    """Stop a run, wherever it is running. Its running steps are rolled back."""
+    from apps.execution.stopping import stop_run
+
+    stopped = stop_run(member=member, run=find_run(member, run_id))
+    deadline = time.monotonic() + STOP_PATIENCE_SECONDS
+    while wait and stopped.is_active:
+        if time.monotonic() > deadline:
+            raise click.ClickException(
+                f"Run {run_id} is still stopping. Check that a worker and the clock run."
+            )
+        time.sleep(0.1)
+        stopped.refresh_from_db()
+    click.echo(f"Run {run_id} of {stopped.workflow}: {stopped.get_status_display()}")
+
+
+@click.command()
+@run_argument
+@click.option("--node", "path", metavar="PATH", help="Restart from this node, not from the failures.")
+@click.option("--newest", is_flag=True, help="Use the workflow's newest definition, not the run's own.")
+@click.option("--yes", is_flag=True, help="Do not ask, even if work may be done twice.")
+@json_option
+@in_tenant
+def restart(member: "Member", run_id: int, path: str | None, newest: bool, yes: bool, as_json: bool) -> None:
+    """Carry on with a run that has ended, here and now. The exit code is as for `run`."""
+    from apps.execution.foresight import foresee_restart
+    from apps.execution.restarting import explain_no_restart, restart_run
+
+    ended = find_run(member, run_id)
+    node = ended.nodes.filter(path=path, is_current=True).last() if path else None
+    if path and node is None:
+        raise click.ClickException(f"Run {run_id} has no node {path}. Give the path that its log shows.")
+    if refusal := explain_no_restart(member, ended, node):
+        raise click.ClickException(refusal)
+    if warnings := foresee_restart(ended, node).warnings:
+        click.echo("\n".join(warnings), err=True)
+        if not yes:
+            click.confirm("Restart?", abort=True, err=True)
+    restarted = restart_run(member=member, run=ended, node=node, newest=newest, foreground=True)
+    follow(member, restarted, as_json=as_json, since=ended.finished_at)
+
+
+def follow(member: "Member", started: "Run", *, as_json: bool, since: datetime | None = None) -> NoReturn:
     """Carry a foreground run out, showing its progress, and exit as it ended."""
     from apps.execution.foreground import run_in_foreground
     from apps.execution.stopping import stop_run
@@ -64,7 +141,7 @@ def follow(member: "Member", started: "Run", *, as_json: bool) -> NoReturn:
 
     interruption = Interruption()
 
-    with Progress(stderr=as_json) as progress:
+    with Progress(stderr=as_json, since=since) as progress:
 
         def show(current: "Run") -> None:
             if interruption.happened and current.is_active and current.status != Status.STOPPING:
@@ -98,8 +175,16 @@ class Interruption:
         self.happened = True
 
 
+def find_run(member: "Member", run_id: int) -> "Run":
+    from apps.runs.models import Run
+
+    if found := Run.objects.restrict(member).filter(pk=run_id).first():
+        return found
+    raise click.ClickException(f"There is no run {run_id} in {member.tenant.slug}.")
+
+
 def find_workflow(member: "Member", name: str) -> "Workflow":
-    from apps.engine.definition.workflow import suggest
+    from apps.engine.definition.base import suggest
     from apps.workflows.models import Workflow
 
     workflows = Workflow.objects.restrict(member)

@@ -15,5 +15,10 @@ def test_the_demo_has_a_real_history_and_installs_once(transactional_db, setting
     assert (failed.workflow.name, "line 20" in failed.error) == ("stock", True)
     assert Run.objects.filter(status="success", loaded__gt=20_000).exists()
     assert Run.objects.filter(status="warning", failed=1).count() == 4
+    nightly = Run.objects.get(workflow__name="nightly").nodes
+    assert list(nightly.filter(step="rates").values_list("status", flat=True)) == ["failed", "success"]
+    assert nightly.filter(step="export", status="success").count() == 4
+    assert [nightly.get(step=step).status for step in ("month-end", "note")] == ["skipped", "success"]
+    assert Run.objects.get(workflow__name="forecast").status == "cancelled"
     assert demo.install() == logins
     assert Run.objects.count() == runs

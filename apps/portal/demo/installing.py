@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import quote
 
@@ -7,10 +8,13 @@ from django.db import transaction
 from apps.connections.services import add_connection
 from apps.execution.foreground import run_in_foreground
 from apps.execution.starting import start_run
+from apps.execution.stopping import stop_run
 from apps.permissions.members import command_line_member
 from apps.permissions.provisioning import create_tenant
 from apps.portal.demo.logins import Login, create_logins, read_logins
 from apps.portal.demo.shop import Shop
+from apps.runs.models import Run
+from apps.runs.status import Status
 from apps.tenants.models import Tenant
 from apps.workflows.services import apply_workflow
 
@@ -35,6 +39,10 @@ def install() -> list[Login]:
             shop.count_stock(typo=tenant == chandlery and day == 2)
             shop.send_deliveries(day)
             _run(tenant, "orders", "stock", "deliveries", "revenue")
+    _run_nightly(chandlery, shops[chandlery])
+    shops[boatyard].send_rates()
+    _run(chandlery, "forecast", on_progress=_stop)
+    _run(chandlery, "forecast-by-hand")
     return read_logins()
 
 
@@ -42,15 +50,33 @@ def _open_shop(tenant: Tenant, *, orders: int) -> Shop:
     member = command_line_member(tenant)
     shop = Shop(settings.TOWPATH_HOME / "demo" / tenant.slug)
     shop.open(orders=orders)
-    for name, path in {"shop": shop.database, "warehouse": shop.warehouse}.items():
+    databases = {"shop": shop.database, "warehouse": shop.warehouse, "planning": shop.planning}
+    for name, path in databases.items():
         add_connection(member=member, name=name, url=f"sqlite:///{quote(str(path))}")
     add_connection(member=member, name="inbox", url=shop.inbox.as_uri())
-    for path in sorted(WORKFLOWS.glob("*.yaml")):
+    # A workflow must be there before the one that calls it.
+    for path in sorted(WORKFLOWS.glob("*.yaml"), key=lambda path: (path.stem == "nightly", path)):
         apply_workflow(member=member, source=path.read_text(), source_module=f"demo/{path.name}")
     return shop
 
 
-def _run(tenant: Tenant, *names: str) -> None:
+def _run_nightly(tenant: Tenant, shop: Shop) -> None:
+    """The bank's file comes only after the first attempt to read it, which makes for a real retry."""
+
+    def send_late(run: Run) -> None:
+        if not (shop.inbox / "rates.csv").exists() and run.nodes.filter(status=Status.FAILED).exists():
+            shop.send_rates()
+
+    _run(tenant, "nightly", on_progress=send_late)
+
+
+def _stop(run: Run) -> None:
+    if run.status == Status.RUNNING:
+        stop_run(member=command_line_member(run.tenant), run=run)
+
+
+def _run(tenant: Tenant, *names: str, on_progress: Callable[[Run], None] = lambda run: None) -> None:
     for name in names:
         workflow = tenant.workflows.get(name=name)
-        run_in_foreground(start_run(member=command_line_member(tenant), workflow=workflow, foreground=True))
+        run = start_run(member=command_line_member(tenant), workflow=workflow, foreground=True)
+        run_in_foreground(run, on_progress=on_progress)

@@ -44,6 +44,7 @@ class Shop:
     def __init__(self, folder: Path) -> None:
         self.database = folder / "shop.db"
         self.warehouse = folder / "warehouse.db"
+        self.planning = folder / "planning.db"
         self.inbox = folder / "inbox"
         self.random = random.Random(folder.name)
 
@@ -99,6 +100,9 @@ class Shop:
         if day:
             rows[self.random.randrange(10, 60)][1] = "31.02.2026"
         self.drop_file(f"deliveries-{day}.csv", [["Parcel", "Delivered", "Weight"], *rows], separator=";")
+
+    def send_rates(self) -> None:
+        self.drop_file("rates.csv", [("currency", "rate"), ("EUR", "1.17"), ("USD", "1.29")])
 
     def drop_file(self, name: str, rows: Iterable[Sequence[object]], separator: str = ",") -> None:
         with (self.inbox / name).open("w", newline="", encoding="utf-8") as file:

@@ -19,3 +19,16 @@ document.addEventListener("input", ({ target }) => {
     link.hidden = !link.textContent.toLowerCase().includes(target.value.trim().toLowerCase());
   }
 });
+
+{
+  // A double click must not send a form twice. The pause is limited, since the user may give up on a slow answer.
+  const PAUSE_MS = 10000;
+  let sentAt = new WeakMap();
+  document.addEventListener("submit", (event) => {
+    const form = event.target;
+    if (form.method !== "post" || event.defaultPrevented) return;
+    if (event.timeStamp - sentAt.get(form) < PAUSE_MS) event.preventDefault();
+    else sentAt.set(form, event.timeStamp);
+  });
+  window.addEventListener("pageshow", () => (sentAt = new WeakMap()));
+}

@@ -1,0 +1,55 @@
+"""What a restart would do, for whoever must confirm it."""
+
+from dataclasses import dataclass
+
+from django.db.models import Min, QuerySet
+
+from apps.execution.restarting import list_redone
+from apps.execution.resuming import find_below
+from apps.nodes.models import CONTAINERS, Kind, Node
+from apps.runs.models import Run, Scope
+from apps.runs.status import SUCCEEDED
+
+NODES_SHOWN = 15
+
+
+@dataclass(frozen=True)
+class Redo:
+    nodes: list[Node]
+    has_more: bool
+    warnings: list[str]
+
+
+def foresee_restart(run: Run, node: Node | None = None) -> Redo:
+    redone = list_redone(run, node)
+    unknown = run.nodes.filter(is_current=True, error_code="outcome_unknown").exclude(kind__in=CONTAINERS)
+    warnings = [
+        f"The outcome of {one.path} is unknown. Look at its target first, or its work may be done twice."
+        for one in _pick_one_of_each_step(unknown)
+    ]
+    if run.scope != Scope.TEST:
+        groups = [run.nodes.filter(pk__in=[one.pk for one in redone])]
+        groups += [find_below(run, one) for one in redone if one.kind in CONTAINERS]
+        for group in groups:
+            done = group.filter(status__in=SUCCEEDED).exclude(kind__in=[*CONTAINERS, Kind.PROBE])
+            warnings += filter(None, map(_describe_repeat, _pick_one_of_each_step(done)))
+    return Redo(redone[:NODES_SHOWN], len(redone) > NODES_SHOWN, list(dict.fromkeys(warnings)))
+
+
+def _pick_one_of_each_step(nodes: QuerySet[Node]) -> QuerySet[Node]:
+    firsts = nodes.order_by().values("version", "step").annotate(first=Min("pk")).values("first")
+    return Node.objects.filter(pk__in=firsts).select_related("version", "run")
+
+
+def _describe_repeat(node: Node) -> str:
+    """What harm it can do to run a node that succeeded once more."""
+    step = node.spec
+    if copy := step.copy_:
+        # A watermark keeps rows from being read again, except over a range.
+        if copy.target.mode != "append" or (copy.incremental and not node.run.window):
+            return ""
+        target = f"{copy.target.connection}: {copy.target.table or copy.target.path}"
+        return f"{node.step} will append its rows a second time to {target}."
+    if step.idempotent or step.kind == "check":
+        return ""
+    return f"{node.step} has already succeeded, and will do its work a second time."

@@ -1,0 +1,15 @@
+from typing import Any
+
+from django import forms
+
+from apps.runs.models import Run
+
+
+class RestartForm(forms.Form):
+    """It asks which definition to use only where the workflow has changed since the run's own."""
+
+    def __init__(self, data: Any, run: Run) -> None:
+        super().__init__(data)
+        if run.version_id != run.workflow.version_id and not run.chores:
+            choices = [("", f"Its own, {run.version}"), ("newest", f"The newest, {run.workflow.version}")]
+            self.fields["definition"] = forms.ChoiceField(choices=choices, required=False)
