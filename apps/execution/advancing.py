@@ -1,126 +1,249 @@
 """Carrying out the planner's decisions. Callers are inside a transition."""
 
 import logging
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
 from datetime import datetime, timedelta
 
-from apps.execution import hints
-from apps.execution.planner import State, plan_steps
+from django.db.models import QuerySet
+
+from apps.engine.definition.flow import to_seconds
+from apps.execution import hints, loops, resuming
+from apps.execution.creating import begin, follow, make_attempt, make_iteration, make_node
+from apps.execution.ending import Outcome, end_node, end_run
+from apps.execution.planner import SEVERITY, State, combine, plan_loop, plan_steps
+from apps.execution.probing import repeats_a_success
+from apps.execution.summarising import refresh_status, sum_up
 from apps.nodes.logs import log
-from apps.nodes.models import Node
-from apps.runs.models import Run
+from apps.nodes.models import Kind, Node
+from apps.runs.models import Run, Scope
 from apps.runs.status import ACTIVE, ENDED_BADLY, Status
 
-PROBE = "probe"  # the kind of the node that looks for work before a run's steps start
-NO_WORK_KEPT = timedelta(hours=1)
+# A loop whose iterations end at once must not hold the transition for long. Past this many new nodes it
+# pauses, and a worker takes it further.
+NODES_PER_PASS = 250
 
 
-def advance(run: Run, now: datetime) -> None:
-    """Queue the steps that have become ready, skip those that cannot run, and end the run if none is left."""
-    if run.status != Status.STOPPING and run.follows and run.follows.is_active:
-        return
-    if run.is_probing and not _conclude_probe(run, now):
-        return
-    definition = run.definition
-    rows = run.nodes.filter(is_current=True).values_list("step", "status", "is_blocked")
-    states = {step: State(status, is_blocked) for step, status, is_blocked in rows}
-    plan = plan_steps(definition.needs, states, stopping=run.status == Status.STOPPING)
-    steps = definition.steps_by_id
-    skipped = {"status": Status.SKIPPED, "is_blocked": True, "finished_at": now}
-    nodes = Node.objects.bulk_create(
-        [
-            *(_make_node(run, step, steps[step].kind, now, ready_at=now) for step in plan.start),
-            *(
-                _make_node(run, step, steps[step].kind, now, skip_reason=why, **skipped)
-                for step, why in plan.block.items()
-            ),
-        ]
-    )
-    if plan.start:
-        hints.hint_work(nodes[0].agent, len(plan.start))
-    if plan.outcome:
-        _end_run(run, plan.outcome, now)
-    else:
-        refresh_status(run)
+def advance(run: Run, now: datetime, scopes: Iterable[Node | None] = (None,)) -> None:
+    """Plan under these nodes, where None is the top of the run, and on from there as far as it leads."""
+    Pass(run, now).plan(scopes)
 
 
-def refresh_status(run: Run) -> None:
-    """Show on an active run what its nodes are doing."""
-    if run.status == Status.STOPPING or not run.is_active:
-        return
-    nodes = Node.objects.filter(run=run, is_current=True)
-    if nodes.filter(status__in=ENDED_BADLY).exists():
-        status = Status.RUNNING_ERROR
-    elif nodes.filter(status=Status.WAITING).exists() and not nodes.filter(status=Status.RUNNING).exists():
-        status = Status.WAITING
-    else:
-        status = Status.RUNNING if run.started_at else Status.QUEUED
-    if status != run.status:
-        run.status = status
-        run.save(update_fields=["status", *_copy_first_error(run)])
+def finish_node(node: Node, outcome: Outcome, now: datetime, *, retry: bool = False) -> None:
+    """End a node that a worker had, and go on. `retry` asks for another attempt whatever the step says."""
+    planning = Pass(node.run, now)
+    planning.finish(node, outcome, retry=retry)
+    planning.plan([])
 
 
-def _conclude_probe(run: Run, now: datetime) -> bool:
-    """See to the node that looks for work. True once the steps may be planned. It leaves no trace."""
-    probe = run.nodes.filter(is_current=True).first()
-    if probe is None and run.status != Status.STOPPING:
-        probe = _make_node(run, "Checking for work", PROBE, now, ready_at=now)
-        probe.save()
-        hints.hint_work(probe.agent)
-    if probe and probe.is_active:
-        return False
-    run.nodes.all().delete()
-    run.is_probing = False
-    run.save(update_fields=["is_probing"])
-    if probe and probe.status == Status.NO_WORK:
-        run.workflow.runs.filter(status=Status.NO_WORK, finished_at__lt=now - NO_WORK_KEPT).delete()
-        _end_run(run, Status.NO_WORK, now)
-    return run.is_active
+class Pass:
+    def __init__(self, run: Run, now: datetime) -> None:
+        self.run, self.now = run, now
+        # The ids of the nodes to plan under, each with the time before which its new nodes must not start.
+        self._pending: dict[int | None, datetime] = {}
+        self._created = 0
+        self._queued: Counter[str] = Counter()
 
+    def plan(self, scopes: Iterable[Node | None]) -> None:
+        self._add(scopes, self.now)
+        while self._pending and self.run.is_active:
+            pk, at = self._pending.popitem()
+            scope = None if pk is None else self.run.nodes.get(pk=pk)
+            if scope is None:
+                self._plan_run(at)
+            elif scope.is_active:
+                (self._plan_loop if scope.kind == Kind.LOOP else self._plan_steps)(scope, at)
+        refresh_status(self.run)
+        for agent, count in self._queued.items():
+            hints.hint_work(agent, count)
 
-def _make_node(run: Run, step: str, kind: str, now: datetime, **fields: object) -> Node:
-    return Node(
-        run=run,
-        tenant_id=run.tenant_id,
-        version_id=None if run.chores else run.version_id,
-        step=step,
-        kind=kind,
-        path=step,
-        agent=hints.FOREGROUND if run.attended_until else hints.DEFAULT_AGENT,
-        queued_at=now,
-        **fields,
-    )
+    def finish(self, node: Node, outcome: Outcome, *, retry: bool = False) -> None:
+        if outcome.status == Status.FAILED and self._may_retry(node):
+            self._retry(node, outcome)
+            return
+        if outcome.status == Status.FAILED and node.may_be_ignored:
+            outcome = replace(outcome, status=Status.WARNING, warning=outcome.error)
+            resuming.find_below(self.run, node).filter(status__in=ENDED_BADLY).update(is_excused=True)
+        end_node(node, outcome, self.now)
+        if retry:
+            self._repeat(node, self.now, retries=node.retries, losses=node.losses + 1)
+        self._pending.setdefault(node.parent_id, self.now)
 
+    @property
+    def _is_stopping(self) -> bool:
+        return self.run.status == Status.STOPPING
 
-def _end_run(run: Run, status: Status, now: datetime) -> None:
-    assert status not in ACTIVE
-    if status == Status.CANCELLED and run.error_code:
-        status = Status.ERROR  # Towpath stopped it, and has said why
-    run.attended_until = None
-    warned = run.nodes.filter(is_current=True, status=Status.WARNING).first()
-    run.warning = f"{warned.path}: {warned.warning}" if warned else ""
-    run.save(
-        update_fields=[*run.mark_ended(status, now), *_copy_first_error(run), "attended_until", "warning"]
-    )
-    log(
-        run.pk,
-        None,
-        f"The run ended: {status.label}.",
-        logging.ERROR if status in ENDED_BADLY else logging.INFO,
-    )
-    for follower in run.followers.filter(status=Status.QUEUED):
-        advance(follower, now)
+    def _is_automatic(self, scope: Node | None) -> bool:
+        """Whether what runs again under a node does so without a person having asked."""
+        return self.run.own_restarts > 0 or (scope is not None and scope.is_automatic)
 
+    def _add(self, scopes: Iterable[Node | None], at: datetime) -> None:
+        self._pending.update({scope.pk if scope else None: at for scope in scopes})
 
-def _copy_first_error(run: Run) -> list[str]:
-    """Lists show a run's error without reading its nodes. The first is the likeliest cause of any others."""
-    if run.status not in (*ENDED_BADLY, Status.RUNNING_ERROR):
-        return []
-    failures = run.nodes.filter(is_current=True, status__in=ENDED_BADLY).exclude(error_code="")
-    if first := failures.order_by("finished_at", "id").first():
-        run.error_step, run.error_code, run.error, run.trace = (
-            first.path,
-            first.error_code,
-            first.error,
-            first.trace,
+    def _find_children(self, scope: Node | None) -> QuerySet[Node]:
+        return Node.objects.filter(run=self.run, parent=scope, is_current=True)
+
+    def _begin(self, node: Node, at: datetime) -> None:
+        begin(node, self.now, at)
+        self._created += 1
+        if not node.is_active:
+            self._pending.setdefault(node.parent_id, at)
+        elif node.ready_at is None:
+            self._add([node], at)
+        elif at <= self.now:
+            self._queued[node.agent] += 1
+
+    def _plan_run(self, at: datetime) -> None:
+        run = self.run
+        if not self._is_stopping and run.follows and run.follows.is_active:
+            return
+        if not run.is_probing or self._conclude_probe():
+            self._plan_steps(None, at)
+
+    def _conclude_probe(self) -> bool:
+        """See to the node that looks for work. True once the steps may be planned. It leaves no trace."""
+        run = self.run
+        probe = self._find_children(None).first()
+        if probe is None and not self._is_stopping and repeats_a_success(run):
+            probe = make_node(run, None, "Checking for work", Kind.PROBE, self.now)
+            self._begin(probe, self.now)
+        if probe and probe.is_active:
+            return False
+        run.nodes.all().delete()
+        run.is_probing = False
+        run.save(update_fields=["is_probing"])
+        if probe and probe.status == Status.NO_WORK:
+            self._end_run(Outcome(Status.NO_WORK))
+        return run.is_active
+
+    def _plan_steps(self, scope: Node | None, at: datetime) -> None:
+        definition = scope.inner_definition if scope else self.run.definition
+        flow = definition.outline.flows[scope.step if scope and not scope.callee else ""]
+        children = self._find_children(scope)
+        rows = children.order_by().values_list("step", "status", "is_blocked", "error_code")
+        states = {step: State(status, is_blocked, bool(code)) for step, status, is_blocked, code in rows}
+        plan = plan_steps(flow, states, stopping=self._is_stopping)
+
+        def make(name: str) -> Node:
+            step = definition.steps_by_id.get(name)
+            kind = Kind.HANDLER if step is None else Kind.LOOP if step.for_each else step.kind
+            return make_node(self.run, scope, name, kind, self.now)
+
+        blocked = [make(name) for name in plan.block]
+        for node in blocked:
+            node.skip_reason, node.is_blocked = plan.block[node.step], True
+            node.mark_ended(Status.SKIPPED, self.now)
+        Node.objects.bulk_create(blocked)
+        for node in map(make, plan.start):
+            earlier = self.run.nodes.filter(parent=scope, step=node.step, is_current=False)
+            if self.run.restarts and (previous := earlier.last()):
+                follow(node, previous)
+                node.is_automatic = self._is_automatic(scope)
+            self._begin(node, at)
+        if plan.outcome and scope:
+            self.finish(scope, replace(sum_up(children, plan.outcome), counts=scope.counts))
+        elif plan.outcome:
+            self._end_run(sum_up(children, plan.outcome))
+
+    def _plan_loop(self, loop: Node, at: datetime) -> None:
+        if loop.iterations is None:
+            return  # a worker has yet to list its items
+        spec, children = loops.get_loop(loop), self._find_children(loop)
+        redo = list(Node.objects.filter(parent=loop, awaits_redo=True).order_by("id")[: spec.parallel])
+        unstarted = loop.iterations - loop.iterations_started
+        has_failed = children.filter(status__in=ENDED_BADLY, is_excused=False).exists
+        starting = plan_loop(
+            left=len(redo) + unstarted,
+            active=children.filter(status__in=ACTIVE).count(),
+            parallel=spec.parallel,
+            halted=self._is_stopping or (spec.stop_on_error and has_failed()),
         )
-    return ["error_step", "error_code", "error", "trace"]
+        if starting is None:
+            found = [status for status in SEVERITY if children.filter(status=status).exists()]
+            if unstarted:
+                found.append(Status.CANCELLED)
+                log(self.run.pk, loop, f"{unstarted:,} iterations did not start.", logging.WARNING)
+            self.finish(loop, replace(sum_up(children, combine(found)), counts=loop.counts))
+        elif starting and self._created >= NODES_PER_PASS:
+            Node.objects.filter(pk=loop.pk).update(ready_at=at)
+            self._queued[loop.agent] += 1
+        elif starting:
+            for node in redo[:starting]:
+                node.run = self.run
+                self._repeat(node, at, is_counted=False, is_automatic=self._is_automatic(loop))
+            self._start_iterations(loop, starting - len(redo[:starting]), at)
+
+    def _start_iterations(self, loop: Node, count: int, at: datetime) -> None:
+        if not count:
+            return
+        first = loop.iterations_started
+        Node.objects.filter(pk=loop.pk).update(iterations_started=first + count)
+        for index, item in enumerate(loops.read_items(loop, first, count), first):
+            self._begin(make_iteration(loop, index, item, self.now), at)
+
+    def _may_retry(self, node: Node) -> bool:
+        if self._is_stopping or node.kind in (Kind.HANDLER, Kind.PROBE) or node.retries >= node.spec.retries:
+            return False
+        if not resuming.can_reopen(node):
+            return True
+        # A loop's retries are for each of its iterations.
+        return node.kind != Kind.LOOP and resuming.is_safe_to_resume(self.run, node)
+
+    def _retry(self, node: Node, outcome: Outcome) -> None:
+        seconds = node.spec.find_retry_delay(node.retries)
+        end_node(node, outcome, self.now)
+        notice = f"Retry {node.retries + 1} of {node.spec.retries} starts in {seconds:g} s."
+        log(self.run.pk, node, notice, logging.WARNING)
+        self._repeat(
+            node, self.now + timedelta(seconds=seconds), retries=node.retries + 1, losses=node.losses
+        )
+
+    def _repeat(
+        self,
+        node: Node,
+        at: datetime,
+        *,
+        retries: int = 0,
+        losses: int = 0,
+        is_counted: bool = True,
+        is_automatic: bool = True,
+    ) -> None:
+        if is_counted:
+            self.run.restarts += 1
+            self.run.save(update_fields=["restarts"])
+        if resuming.can_reopen(node) and node.status in resuming.UNFINISHED:
+            self._created += 1
+            self._add(resuming.reopen(node, is_automatic=is_automatic, retries=retries), at)
+            return
+        resuming.retire(node)
+        attempt = make_attempt(node, self.now)
+        attempt.retries, attempt.losses, attempt.is_automatic = retries, losses, is_automatic
+        self._begin(attempt, at)
+
+    def _end_run(self, outcome: Outcome) -> None:
+        run = self.run
+        if outcome.status == Status.FAILED and self._may_restart_itself():
+            delay = run.definition.restart_delay
+            notice = f"Restart {run.own_restarts + 1} of {run.definition.restart_count} starts in {delay}."
+            log(run.pk, None, notice, logging.WARNING)
+            run.restarts, run.own_restarts = run.restarts + 1, run.own_restarts + 1
+            run.save(update_fields=["restarts", "own_restarts"])
+            reopened = resuming.resume(run, None, is_automatic=True)
+            self._add([None, *reopened], self.now + timedelta(seconds=to_seconds(delay)))
+            return
+        end_run(run, outcome, self.now)
+        for follower in run.followers.filter(status=Status.QUEUED):
+            advance(follower, self.now)
+
+    def _may_restart_itself(self) -> bool:
+        run = self.run
+        if (
+            self._is_stopping
+            or run.scope != Scope.WORKFLOW
+            or run.own_restarts >= run.definition.restart_count
+        ):
+            return False
+        if not (is_safe := resuming.is_safe_to_resume(run, None)):
+            log(run.pk, None, "Not restarted, since that could do a step's work twice.", logging.WARNING)
+        return is_safe

@@ -1,21 +1,23 @@
 """Ending a node, and what follows from that. Callers are inside a transition."""
 
 import logging
-from collections.abc import Collection
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 from apps.engine.job import Result
 from apps.engine.monitor import Counts
-from apps.execution import hints
-from apps.execution.advancing import refresh_status
-from apps.locks.services import find_next_in_line, release_locks
-from apps.nodes.counting import set_counts, withdraw_counts
+from apps.execution.waking import wake_waiters
+from apps.locks.services import release_locks
+from apps.nodes.counting import set_counts
 from apps.nodes.logs import log, make_storable
-from apps.nodes.models import Node
+from apps.nodes.models import CONTAINERS, Node
+from apps.runs.models import Run
 from apps.runs.status import ENDED_BADLY, Status
 from apps.workflows.watermarks import copy_marks
+
+ABANDONED = "command_lost"
+NO_WORK_KEPT = timedelta(hours=1)
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Outcome:
     counts: Counts = field(default_factory=Counts)
     result: Result = field(default_factory=Result)
     warning: str = ""
+    error_step: str = ""  # the node under it that the error comes from
     error_code: str = ""
     error: str = ""
     trace: str = ""
@@ -40,15 +43,16 @@ def count_rolled_back(counts: Counts) -> Counts:
 
 
 def end_node(node: Node, outcome: Outcome, now: datetime) -> None:
-    """Record the outcome and free the locks. The caller then advances the run."""
+    """Record the outcome and free the locks."""
     set_counts(node, outcome.counts)
     if marks := outcome.result.marks:
-        copy_marks(node.run.workflow, marks, now)
+        copy_marks(node.workflow, marks, now)
     changes: dict[str, Any] = {
         "outputs": outcome.result.outputs,
         "watermark_before": make_storable((marks[0].before or "") if len(marks) == 1 else ""),
         "watermark_after": make_storable((marks[0].after or "") if len(marks) == 1 else ""),
         "warning": make_storable(outcome.warning),
+        "error_step": outcome.error_step,
         "error_code": outcome.error_code,
         "error": make_storable(outcome.error),
         "trace": make_storable(outcome.trace),
@@ -59,39 +63,28 @@ def end_node(node: Node, outcome: Outcome, now: datetime) -> None:
     for name, value in changes.items():
         setattr(node, name, value)
     node.save(update_fields=[*changes, *node.mark_ended(outcome.status, now)])
-    if outcome.status in ENDED_BADLY:
+    if node.kind in CONTAINERS and node.has_begun:
+        return
+    if outcome.error:
         log(node.run_id, node, outcome.error, logging.ERROR)
     elif outcome.status == Status.CANCELLED:
-        log(node.run_id, node, "Stopped.", logging.WARNING)
+        log(node.run_id, node, f"Stopped. {outcome.warning}".strip(), logging.WARNING)
     wake_waiters(release_locks(node, unsettled=outcome.unsettled), now)
 
 
-def wake_waiters(keys: Collection[str], now: datetime) -> None:
-    """Queue the nodes whose turn has come at these tables."""
-    woken = Node.objects.filter(pk__in=find_next_in_line(keys), status=Status.WAITING)
-    for node in woken.select_related("run"):
-        node.status, node.ready_at = Status.QUEUED, now
-        node.save(update_fields=["status", "ready_at"])
-        if node.run.status == Status.WAITING:
-            refresh_status(node.run)
-        hints.hint_work(node.agent)
-
-
-def retry_node(node: Node, now: datetime, *, losses: int) -> Node:
-    """Queue another attempt in place of one that has ended."""
-    withdraw_counts(node)
-    Node.objects.filter(pk=node.pk).update(is_current=False)
-    kept = ("run_id", "tenant_id", "parent_id", "ancestors", "version_id", "step", "kind", "path", "agent")
-    attempt = Node.objects.create(
-        **{name: getattr(node, name) for name in kept},
-        attempt=node.attempt + 1,
-        previous=node,
-        is_automatic=True,
-        losses=losses,
-        queued_at=now,
-        ready_at=now,
-    )
-    node.run.restarts += 1
-    node.run.save(update_fields=["restarts"])
-    hints.hint_work(node.agent)
-    return attempt
+def end_run(run: Run, outcome: Outcome, now: datetime) -> None:
+    status = outcome.status
+    if status == Status.CANCELLED and run.error_code == ABANDONED:
+        status = Status.ERROR  # Towpath stopped it, and has said why
+    else:
+        run.error_step, run.error_code = outcome.error_step, outcome.error_code
+        run.error, run.trace = outcome.error, outcome.trace
+    if status == Status.NO_WORK:
+        run.workflow.runs.filter(status=Status.NO_WORK, finished_at__lt=now - NO_WORK_KEPT).delete()
+    elif status != Status.CANCELLED:
+        run.started_at = run.started_at or now  # no step needed a worker
+    run.attended_until, run.warning = None, outcome.warning
+    texts = ["error_step", "error_code", "error", "trace", "warning"]
+    run.save(update_fields=[*run.mark_ended(status, now), *texts, "started_at", "attended_until"])
+    level = logging.ERROR if status in ENDED_BADLY else logging.INFO
+    log(run.pk, None, f"The run ended: {status.label}.", level)

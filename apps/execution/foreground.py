@@ -10,6 +10,7 @@ from django.db import connection
 
 from apps.execution import hints
 from apps.execution.dispatch import claim_node
+from apps.execution.ending import ABANDONED
 from apps.execution.settling import settle_lost_claims, sweep_leases
 from apps.execution.stopping import halt
 from apps.execution.transitions import lease_from, read_clock, transition
@@ -54,7 +55,7 @@ def sweep_abandoned_runs() -> None:
 def _abandon(run_id: int) -> None:
     with transition() as now:
         if run := Run.objects.filter(pk=run_id, attended_until__isnull=False).first():
-            run.attended_until, run.error_code = None, "command_lost"
+            run.attended_until, run.error_code = None, ABANDONED
             run.error = "The `towpath run` command that was carrying out this run ended before it did."
             run.save(update_fields=["attended_until", "error_code", "error"])
             halt(run, now, run.error)

@@ -6,50 +6,96 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from apps.connections.endpoints import load_endpoints
+from django.conf import settings
+
+from apps.connections.endpoints import find_access, load_endpoints
 from apps.engine.columns import Reject
+from apps.engine.definition.copy import CopySpec
+from apps.engine.definition.flow import MAX_ITERATIONS
+from apps.engine.definition.placeholders import fill, fill_spec
 from apps.engine.endpoints import scrub
 from apps.engine.errors import StepError
 from apps.engine.job import Job, Reload, Table, Window
+from apps.execution import loops
+from apps.execution.creating import make_node
 from apps.execution.ending import Outcome, succeed
 from apps.execution.heartbeat import Heartbeat
+from apps.execution.listening import open_endpoints
 from apps.execution.settling import settle_earlier_claims
-from apps.nodes.models import Node
+from apps.execution.variables import gather_bound_values, gather_variables, name_stream
+from apps.nodes.models import Node, RejectPart
 from apps.nodes.rejects import RejectKeeper, read_rejects
+from apps.runs.models import Scope
 from apps.runs.status import Status
 
 
 def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]], None]) -> Outcome:
-    action, monitor = node.spec.action, heartbeat.monitor
-    kind = _import_kind(node.kind)
-    endpoints = heartbeat.endpoints = load_endpoints(node.tenant_id, action.connections)
-    take_locks(kind.find_tables(action, endpoints))
-    if action.target_connection:
-        settle_earlier_claims(node, endpoints[action.target_connection])
-    keeper = RejectKeeper(node, keep_rows=getattr(action, "diagnostics", True))
-    job = _make_job(
-        node,
-        heartbeat,
-        node.step,
-        keep_rejects=keeper.add,
-        prepare_commit=keeper.save,
-        reload=_find_reload(node),
-    )
-    try:
-        result = kind.run(action, job)
-    except StepError:
-        with suppress(StepError):  # the step's own error matters more
-            keeper.save()
-        raise
+    monitor, kind = heartbeat.monitor, _import_kind(node.kind)
+    heartbeat.timeout = node.spec.timeout
+    rejecter = _find_rejecter(node)
+    origin = _find_origin(node)
+    variables = gather_variables(origin)
+    action = node.spec.action
+    assert action is not None
+    if node.run.scope not in (Scope.RESET, Scope.SCHEMA):
+        action = fill_spec(action, variables, in_url=node.kind == "http")
+    with open_endpoints(node.run, action) as endpoints:
+        heartbeat.endpoints = endpoints
+        take_locks(kind.find_tables(action, endpoints))
+        target = node.target_connection
+        if target and (earlier := settle_earlier_claims(node, endpoints[target])):
+            monitor.log("An earlier attempt had committed after all, so nothing was written again.")
+            return earlier
+        keeper = RejectKeeper(node, keep_rows=getattr(action, "diagnostics", True))
+        job = _make_job(
+            node,
+            heartbeat,
+            stream=name_stream(origin),
+            parameters=(node.run.parameters if rejecter else {}) | gather_bound_values(origin, variables),
+            keep_rejects=keeper.add,
+            prepare_commit=keeper.save,
+            reload=rejecter and _make_reload(rejecter),
+            window=_find_window(node, action),
+            access=find_access(node.tenant_id),
+            programs=settings.TOWPATH_PROGRAMS.offer_to(node.run.tenant.slug),
+            rehearsal=node.run.scope == Scope.TEST,
+        )
+        try:
+            result = kind.run(action, job)
+        except StepError:
+            with suppress(StepError):  # the step's own error matters more
+                keeper.save()
+            raise
     return succeed(monitor.counts, [scrub(text, endpoints) for text in monitor.warnings], result)
 
 
-def probe_for_work(node: Node, heartbeat: Heartbeat) -> Outcome:
+def list_items(node: Node, heartbeat: Heartbeat) -> list[Any]:
+    """For a loop over a query's rows or over files."""
+    loop, variables, lister = loops.get_loop(node), gather_variables(node), _import_kind("items")
+    assert loop.connection is not None
+    heartbeat.timeout = node.spec.timeout
+    heartbeat.endpoints = load_endpoints(node.tenant_id, [loop.connection])
+    job = _make_job(node, heartbeat, parameters=gather_bound_values(node, variables, with_own=False))
+    endpoint = heartbeat.endpoints[loop.connection]
+    if loop.query:
+        items: list[Any] = lister.list_query(endpoint, loop.query, job, MAX_ITERATIONS)
+    else:
+        items = lister.list_files(endpoint, fill({"path": loop.path}, variables)["path"], job, MAX_ITERATIONS)
+    loops.check_items(node, items)
+    return items
+
+
+def probe_for_work(probe: Node, heartbeat: Heartbeat) -> Outcome:
     """Ask each copy whether it has anything new. An error counts as work: the step will then report it."""
-    for step, copy in node.run.definition.copies.items():
-        heartbeat.endpoints = load_endpoints(node.tenant_id, copy.connections)
-        if _import_kind("copy").has_work(copy, _make_job(node, heartbeat, step)):
-            return Outcome(Status.SUCCESS)
+    for step, copy in probe.run.definition.copies.items():
+        node = make_node(probe.run, None, step, "copy", probe.queued_at)
+        variables = gather_variables(node)
+        copy = fill_spec(copy, variables)
+        with open_endpoints(probe.run, copy) as heartbeat.endpoints:
+            bound = gather_bound_values(node, variables)
+            job = _make_job(probe, heartbeat, stream=name_stream(node), parameters=bound)
+            if _import_kind("copy").has_work(copy, job):
+                return Outcome(Status.SUCCESS)
     return Outcome(Status.NO_WORK)
 
 
@@ -58,31 +104,37 @@ def _import_kind(kind: str) -> Any:
     return import_module(f"apps.engine.steps.{kind}")
 
 
-def _make_job(node: Node, heartbeat: Heartbeat, step: str, **extras: Any) -> Job:
+def _make_job(node: Node, heartbeat: Heartbeat, **extras: Any) -> Job:
     assert node.claim is not None
-    run = node.run
-    copy = run.definition.copies.get(step)
-    return Job(
-        heartbeat.endpoints,
-        node.claim,
-        heartbeat.monitor,
-        stream=run.workflow.stream_prefix + step,
-        run_id=run.pk,
-        parameters=run.parameters,
-        window=Window(**run.window) if run.window and copy and copy.takes_range else None,
-        **extras,
-    )
+    return Job(heartbeat.endpoints, node.claim, heartbeat.monitor, run_id=node.run_id, **extras)
 
 
-def _find_reload(node: Node) -> Reload | None:
+def _find_window(node: Node, action: object) -> Window | None:
+    is_ranged = node.run.window and isinstance(action, CopySpec) and action.takes_range
+    return Window(**node.run.window) if is_ranged else None
+
+
+def _find_rejecter(node: Node) -> Node | None:
+    """The node whose rejected rows this one loads."""
     if node.run.reloads is None:
         return None
-    earlier = Node.objects.filter(pk=node.run.reloads).first()
-    if earlier is None or earlier.claim is None:
-        raise StepError("rejects_gone", "The run that rejected these rows has been deleted.")
+    if rejecter := Node.objects.filter(pk=node.run.reloads).first():
+        return rejecter
+    raise StepError("rejects_gone", "The run that rejected these rows has been deleted.")
+
+
+def _find_origin(node: Node) -> Node:
+    """Rejected rows are loaded with the loop item and other values that they were first read with."""
+    while rejecter := _find_rejecter(node):
+        node = rejecter
+    return node
+
+
+def _make_reload(rejecter: Node) -> Reload:
+    assert rejecter.claim is not None
     # Listed now, since the engine may read them on a thread that has no database connection.
-    return Reload(earlier.claim, partial(_read_rows, list(earlier.reject_parts.all())))
+    return Reload(rejecter.claim, partial(_read_rows, list(rejecter.reject_parts.all())))
 
 
-def _read_rows(parts: list[Any]) -> Iterator[Reject]:
+def _read_rows(parts: list[RejectPart]) -> Iterator[Reject]:
     return (reject for _, reject in read_rejects(parts))

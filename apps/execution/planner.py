@@ -1,8 +1,9 @@
-"""What to do next among sibling steps. It is pure: nothing here reads or writes anything."""
+"""What to do next among sibling steps, or in a loop. It is pure: nothing here reads or writes anything."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from apps.engine.definition.ordering import Flow
 from apps.runs.status import ACTIVE, ENDED_BADLY, Status
 
 # When siblings end in different ways, their parent takes the first of these that occurs among them.
@@ -15,6 +16,7 @@ class State:
 
     status: str
     is_blocked: bool = False
+    has_failed: bool = False  # even if the failure was ignored
 
     @property
     def blocks_others(self) -> bool:
@@ -23,15 +25,23 @@ class State:
 
 @dataclass
 class Plan:
-    start: list[str] = field(default_factory=list)
+    start: list[str] = field(default_factory=list)  # steps and handlers
     block: dict[str, str] = field(default_factory=dict)  # the steps that can no longer run, and why
     outcome: Status | None = None  # set once nothing is left to wait for
 
 
-def plan_steps(needs: Mapping[str, Sequence[str]], states: Mapping[str, State], *, stopping: bool) -> Plan:
-    """`needs` lists each step after those that it needs; `states` has the steps that have a node."""
+def plan_steps(flow: Flow, states: Mapping[str, State], *, stopping: bool) -> Plan:
+    """`states` has the steps and handlers that have a node."""
     plan, known = Plan(), dict(states)
-    for step, needed in needs.items():
+
+    def start(name: str) -> None:
+        plan.start.append(name)
+        known[name] = State(Status.QUEUED)
+
+    def is_busy() -> bool:
+        return any(state.status in ACTIVE for state in known.values())
+
+    for step, needed in flow.needs.items():
         if step in known:
             continue
         culprit = next((need for need in needed if need in known and known[need].blocks_others), None)
@@ -39,20 +49,32 @@ def plan_steps(needs: Mapping[str, Sequence[str]], states: Mapping[str, State], 
             plan.block[step] = _explain(culprit, known[culprit]) if culprit else "The run was stopped."
             known[step] = State(Status.SKIPPED, is_blocked=True)
         elif all(need in known and known[need].status not in ACTIVE for need in needed):
-            plan.start.append(step)
-            known[step] = State(Status.QUEUED)
-    if not any(state.status in ACTIVE for state in known.values()):
-        plan.outcome = combine(known.values())
+            start(step)
+    for handler, owner in flow.handlers.items():
+        if handler in known or stopping:
+            continue
+        if owner is None:
+            is_due = not is_busy() and any(state.status in ENDED_BADLY for state in known.values())
+        else:
+            is_due = owner in known and known[owner].has_failed
+        if is_due:
+            start(handler)
+    if not is_busy():
+        plan.outcome = combine({Status.CANCELLED if one.is_blocked else one.status for one in known.values()})
     return plan
 
 
-def combine(states: Collection[State]) -> Status:
-    statuses = {Status.CANCELLED if state.is_blocked else state.status for state in states}
+def plan_loop(*, left: int, active: int, parallel: int, halted: bool) -> int | None:
+    """How many iterations to start, or None once the loop is over. Its length does not come into it."""
+    starting = 0 if halted else max(0, min(left, parallel - active))
+    return starting if starting or active else None
+
+
+def combine(statuses: Collection[str]) -> Status:
     return next((status for status in SEVERITY if status in statuses), Status.SUCCESS)
 
 
 def _explain(need: str, state: State) -> str:
-    what = (
-        "did not run" if state.is_blocked else "was stopped" if state.status == Status.CANCELLED else "failed"
-    )
-    return f"It needs {need}, which {what}."
+    if state.is_blocked:
+        return f"It needs {need}, which did not run."
+    return f"It needs {need}, which {'was stopped' if state.status == Status.CANCELLED else 'failed'}."

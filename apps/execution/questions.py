@@ -1,9 +1,14 @@
 """What errands can ask. Each imports the engine when it is called, since the web server only names it."""
 
+from typing import Any
+
 from apps.connections.models import Connection
+from apps.engine.definition.alter import AlterSpec
 from apps.engine.endpoints import Endpoint
 from apps.engine.monitor import Monitor
 from apps.execution.errands import ask
+from apps.execution.settling import settle_late
+from apps.nodes.models import Node
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 
@@ -24,3 +29,13 @@ def count_rows(endpoint: Endpoint, monitor: Monitor, tables: list[str]) -> dict[
     from apps.engine.steps import reset
 
     return reset.count_rows(endpoint, tables, monitor)
+
+
+def settle(endpoint: Endpoint, monitor: Monitor, node: int) -> None:
+    settle_late(Node.objects.get(pk=node), endpoint)
+
+
+def find_locks(endpoint: Endpoint, monitor: Monitor, change: dict[str, Any]) -> list[str]:
+    from apps.engine.steps import alter
+
+    return [table.key for table in alter.find_tables(AlterSpec(**change), {endpoint.name: endpoint})]

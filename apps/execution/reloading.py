@@ -3,6 +3,7 @@
 from apps.engine.definition.chores import dump_chore
 from apps.execution.starting import check_parameters, launch, reload_for
 from apps.execution.transitions import transition
+from apps.execution.variables import find_parameters
 from apps.nodes.models import Node
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
@@ -15,11 +16,11 @@ def reload_rejects(*, member: Member, node: Node, foreground: bool = False) -> R
     """The rows go through the step as the newest version defines it. Those still bad are rejected anew."""
     member.require(Action.RUN, node)
     with transition() as now:
-        workflow = reload_for(member, Action.RUN, node.run.workflow)
+        workflow = reload_for(member, Action.RUN, node.workflow)
         if reason := explain_no_reload(node):
             raise Refused(reason)
         declared = workflow.definition.parameters
-        given = {name: value for name, value in node.run.parameters.items() if name in declared}
+        given = {name: value for name, value in find_parameters(node).items() if name in declared}
         return launch(
             member,
             workflow,
@@ -34,9 +35,9 @@ def reload_rejects(*, member: Member, node: Node, foreground: bool = False) -> R
 
 def explain_no_reload(node: Node) -> str:
     """Why it would be refused now, or nothing. The target's ledger has the last word."""
-    workflow = node.run.workflow
+    workflow = node.workflow
     copy = workflow.definition.copies.get(node.step)
-    if node.status not in ENDED_WELL:
+    if node.status not in ENDED_WELL or node.error_code or node.run.scope == Scope.TEST:
         return "This step loaded nothing. Mend the cause and run the workflow again."
     if not node.reject_parts.exclude(file="").exists():
         return "No rejected rows were kept for this step."

@@ -1,21 +1,23 @@
 """Reset, Truncate and Reset, and setting a watermark. Each is a run, so a worker does it under the locks."""
 
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from apps.connections.models import Connection
 from apps.engine.definition.chores import dump_chore
+from apps.engine.definition.placeholders import PLACEHOLDER
 from apps.engine.definition.reset import ResetSpec, WatermarkSpec
 from apps.engine.definition.workflow import Definition
 from apps.execution import questions
 from apps.execution.errands import Unanswered, ask
-from apps.execution.starting import launch, reload_for
+from apps.execution.hints import DEFAULT_AGENT
+from apps.execution.starting import find_active_run, launch, reload_for
 from apps.execution.transitions import transition
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
-from apps.runs.status import ACTIVE
 from apps.tenants.errors import Invalid, Refused
 from apps.workflows.models import Workflow
 from apps.workflows.targets import find_other_writer
@@ -58,7 +60,7 @@ def set_watermark(
     value = value.strip()
     with transition() as now:
         workflow = reload_for(member, Action.RESET, workflow)
-        settable = {name: copy for name, copy in workflow.definition.copies.items() if copy.takes_range}
+        settable = workflow.definition.settable_copies
         if step not in settable:
             raise Invalid(
                 f"Name a step that has a watermark to set: {', '.join(settable) or 'there is none'}."
@@ -82,6 +84,10 @@ def explain_no_reset(member: Member, workflow: Workflow, *, truncate: bool) -> s
     targets = list_targets(workflow.definition)
     if not targets:
         return "This workflow copies nothing, so it has no state to reset."
+    if truncate and (unknown := next(filter(PLACEHOLDER.search, chain(*targets.values())), None)):
+        return (
+            f"Towpath cannot list the tables that {unknown} stands for. Use Reset, and empty them yourself."
+        )
     if truncate and (shared := find_other_writer(workflow, targets)):
         table, other = shared
         shown = Workflow.objects.restrict(member).filter(pk=other.pk).exists()
@@ -104,12 +110,14 @@ def list_doomed(*, member: Member, workflow: Workflow) -> list[Doomed]:
     member.require(Action.RESET, workflow)
     targets = {name: tables for name, tables in list_targets(workflow.definition).items() if tables}
     connections = {one.name: one for one in Connection.objects.filter(tenant=workflow.tenant_id)}
-    doomed = []
+    doomed, agent = [], workflow.definition.agent or DEFAULT_AGENT
     for name, tables in targets.items():
         counts, problem = {}, "" if name in connections else f"There is no connection named {name}."
         try:
             if not problem:
-                counts = ask(member, connections[name], questions.count_rows, tables=list(tables))
+                counts = ask(
+                    member, connections[name], questions.count_rows, agent=agent, tables=list(tables)
+                )
         except Unanswered as error:
             problem = str(error)
         doomed += [Doomed(name, table, counts.get(table), problem) for table in tables]
@@ -128,5 +136,5 @@ def list_repeats(workflow: Workflow, *, truncate: bool = False, ranged: bool = F
 
 
 def _explain_busy(workflow: Workflow) -> str:
-    active = workflow.runs.filter(status__in=ACTIVE).first()
-    return f"Run {active.pk} of this workflow is still active. Wait for it, or stop it." if active else ""
+    active = find_active_run(workflow)
+    return f"This workflow is still active, in run {active.pk}. Wait for it, or stop it." if active else ""

@@ -19,11 +19,19 @@ def stop_run(*, member: Member, run: Run) -> Run:
     with transition() as now:
         run = Run.objects.get(pk=run.pk)
         if not run.is_active:
-            raise Refused(f"This run has already ended: {run.get_status_display()}.")
+            raise Refused(explain_no_stop(member, run))
         if run.status != Status.STOPPING:
             audit.record(member, "run.stop", run)
             halt(run, now, f"{member} stopped the run.")
     return run
+
+
+def explain_no_stop(member: Member, run: Run) -> str:
+    if not member.may(Action.STOP, run.type_id):
+        return f"Your role may not stop {run.type_id} workflows."
+    if not run.is_active:
+        return f"This run has already ended: {run.get_status_display()}."
+    return "This run is already stopping." if run.status == Status.STOPPING else ""
 
 
 def halt(run: Run, now: datetime, reason: str) -> None:
@@ -35,4 +43,4 @@ def halt(run: Run, now: datetime, reason: str) -> None:
     # Last in line first, so that ending one does not wake another of this run.
     for node in run.nodes.filter(status__in=[Status.QUEUED, Status.WAITING]).order_by("-id"):
         end_node(node, Outcome(Status.CANCELLED), now)
-    advance(run, now)
+    advance(run, now, [None, *run.nodes.filter(status=Status.STOPPING, lease_until=None)])

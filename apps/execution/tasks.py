@@ -2,24 +2,24 @@ import time
 
 from celery import shared_task
 
-from apps.execution import hints
+from apps.execution import hints, shutdown
 from apps.execution.dispatch import claim_node
 from apps.execution.errands import run_errands
 from apps.execution.settling import settle_lost_claims
 from apps.execution.working import work_on
 
-# Going straight on to the next node saves a trip through the broker. The limit lets a worker shut down.
+# Going straight on to the next node saves a trip through the broker. The limit lets Celery tend the process.
 STINT_SECONDS = 1.0
 
 
 @shared_task
 def look_for_work(agent: str) -> None:
     deadline = time.monotonic() + STINT_SECONDS
-    while node := claim_node(agent):
-        work_on(node)
-        if time.monotonic() > deadline:
-            hints.hint_work(agent)
+    while time.monotonic() < deadline and not shutdown.is_announced():
+        if (node := claim_node(agent)) is None:
             return
+        work_on(node, may_exit=True)
+    hints.hint_work(agent)
 
 
 @shared_task

@@ -2,25 +2,38 @@
 
 import logging
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
 
 from apps.engine.endpoints import scrub
 from apps.engine.errors import CommitInDoubt, StepError, Stopped
-from apps.engine.job import Table
-from apps.engine.monitor import Monitor
-from apps.execution.advancing import PROBE, advance, refresh_status
+from apps.engine.job import Result, Table
+from apps.engine.monitor import Counts
+from apps.execution import hints, jobs, loops
+from apps.execution.advancing import advance, finish_node
 from apps.execution.claims import ClaimLost, find_held, reload_held
-from apps.execution.ending import Outcome, count_rolled_back, end_node, wake_waiters
-from apps.execution.heartbeat import Heartbeat
-from apps.execution.jobs import probe_for_work, run_step
+from apps.execution.creating import find_callee
+from apps.execution.ending import Outcome, count_rolled_back
+from apps.execution.heartbeat import Heartbeat, Reason
 from apps.execution.settling import hand_to_settling
+from apps.execution.starting import start_from_step
+from apps.execution.summarising import refresh_status
 from apps.execution.transitions import transition
-from apps.locks.services import request_locks
+from apps.execution.waking import wake_waiters
+from apps.locks.services import release_locks, request_locks
+from apps.nodes.counting import set_counts
 from apps.nodes.logs import log
-from apps.nodes.models import Node
+from apps.nodes.models import Kind, Node
+from apps.runs.models import Scope
 from apps.runs.status import Status
+from apps.tenants.errors import Refused
 from apps.workflows.watermarks import note_writes
+
+# What is left to do in the portal's database, once the step is over and the claim has been checked.
+Conclusion = Callable[[Node, datetime], None]
+UNCLAIMED = {"claim": None, "lease_until": None, "worker": "", "activity": ""}
 
 logger = logging.getLogger(__name__)
 
@@ -29,51 +42,26 @@ class MustWait(Exception):
     """Another node is ahead at one of the tables, so this one was handed back."""
 
 
-def work_on(node: Node) -> None:
-    heartbeat = Heartbeat(node, Monitor())
+def work_on(node: Node, *, may_exit: bool = False) -> None:
+    """With `may_exit`, a step that will not stop takes this process with it."""
+    if node.lease_until is None:
+        return
+    heartbeat = Heartbeat(node, may_exit=may_exit)
     heartbeat.start()
     with suppress(MustWait, ClaimLost):
         try:
-            outcome = _attempt(node, heartbeat)
+            conclude = _attempt(node, heartbeat)
         finally:
             heartbeat.end()
         with transition() as now:
             node = reload_held(node)
             heartbeat.save_events(node)
-            if outcome is None:
-                hand_to_settling(node, now, "The target did not answer the commit.")
-            else:
-                end_node(node, outcome, now)
-                advance(node.run, now)
-
-
-def _attempt(node: Node, heartbeat: Heartbeat) -> Outcome | None:
-    """None means that only the target's ledger can tell how it ended."""
-    monitor = heartbeat.monitor
-    try:
-        if node.kind == PROBE:
-            return probe_for_work(node, heartbeat)
-        return run_step(node, heartbeat, partial(take_locks, node))
-    except (MustWait, ClaimLost):
-        raise
-    except CommitInDoubt:
-        return None
-    except Stopped:
-        return Outcome(Status.CANCELLED, count_rolled_back(monitor.counts))
-    except StepError as error:
-        status, code, message, trace = Status.FAILED, error.code, error.message, _format_trace(error)
-    except Exception as error:
-        trace = _format_trace(error)
-        logger.error("Node %s met a fault in Towpath:\n%s", node.pk, trace)
-        status, code = Status.ERROR, "internal_error"
-        message = f"Towpath could not run this step because of a fault of its own ({type(error).__name__})."
-    message = scrub(message, heartbeat.endpoints)
-    return Outcome(status, count_rolled_back(monitor.counts), error_code=code, error=message, trace=trace)
+            conclude(node, now)
 
 
 def take_locks(node: Node, tables: list[Table]) -> None:
     # Only the target can say which table a name means, so this comes after the claim, not with it.
-    version = node.version
+    version = node.version if node.run.scope != Scope.TEST else None
     with transition() as now:
         node = reload_held(node)
         if node.status == Status.STOPPING:
@@ -83,15 +71,93 @@ def take_locks(node: Node, tables: list[Table]) -> None:
         wake_waiters(places, now)
         if granted:
             find_held(node).update(has_begun=True)
-            if version:
+            if version and tables:
                 note_writes(version, tables, now, is_copy=node.kind == "copy")
             return
-        find_held(node).update(
-            status=Status.WAITING, claim=None, lease_until=None, started_at=None, worker=""
-        )
+        find_held(node).update(status=Status.WAITING, started_at=None, **UNCLAIMED)
         log(node.run_id, node, f"Waiting for {', '.join(table.label for table in tables)}.")
         refresh_status(node.run)
     raise MustWait
+
+
+def _attempt(node: Node, heartbeat: Heartbeat) -> Conclusion:
+    try:
+        match node.kind:
+            case Kind.QUEUE:
+                return _queue_run
+            case Kind.LOOP:
+                return partial(_open_loop, jobs.list_items(node, heartbeat))
+            case Kind.PROBE:
+                return partial(_finish, jobs.probe_for_work(node, heartbeat))
+        return partial(_finish, jobs.run_step(node, heartbeat, partial(take_locks, node)))
+    except (MustWait, ClaimLost):
+        raise
+    except CommitInDoubt:
+        return partial(hand_to_settling, reason="The target did not answer the commit.")
+    except Stopped:
+        return partial(_conclude_stop, heartbeat)
+    except StepError as error:
+        status, code, message, trace = Status.FAILED, error.code, error.message, _format_trace(error)
+    except Refused as error:
+        status, code, message, trace = Status.ERROR, "invalid_definition", str(error), ""
+    except Exception as error:
+        trace = _format_trace(error)
+        logger.error("Node %s met a fault in Towpath:\n%s", node.pk, trace)
+        status, code = Status.ERROR, "internal_error"
+        message = f"Towpath could not run this step because of a fault of its own ({type(error).__name__})."
+    counts, message = count_rolled_back(heartbeat.monitor.counts), scrub(message, heartbeat.endpoints)
+    return partial(_finish, Outcome(status, counts, error_code=code, error=message, trace=trace))
+
+
+def _finish(outcome: Outcome, node: Node, now: datetime) -> None:
+    finish_node(node, outcome, now)
+
+
+def _conclude_stop(heartbeat: Heartbeat, node: Node, now: datetime) -> None:
+    counts = count_rolled_back(heartbeat.monitor.counts)
+    action = node.spec.action if node.has_begun else None
+    leftover = "What it had done by then stays." if action and not action.transactional else ""
+    if node.status == Status.STOPPING or heartbeat.reason is None:
+        finish_node(node, Outcome(Status.CANCELLED, counts, warning=leftover), now)
+    elif heartbeat.reason is Reason.TIMEOUT:
+        error = f"{heartbeat.describe_timeout()} {leftover}".strip()
+        finish_node(node, Outcome(Status.FAILED, counts, error_code="timeout", error=error), now)
+    elif not node.has_begun or node.spec.is_repeatable:
+        _hand_back(node, now)
+    else:
+        error = f"Its worker was shut down before the step had finished. {leftover}"
+        finish_node(node, Outcome(Status.ERROR, counts, error_code="worker_shut_down", error=error), now)
+
+
+def _hand_back(node: Node, now: datetime) -> None:
+    set_counts(node, Counts())
+    node.reject_parts.all().delete()
+    find_held(node).update(status=Status.QUEUED, ready_at=now, started_at=None, has_begun=False, **UNCLAIMED)
+    wake_waiters(release_locks(node), now)
+    log(node.run_id, node, "Its worker is shutting down, so the step was handed back.", logging.WARNING)
+    hints.hint_work(node.agent)
+
+
+def _open_loop(items: list[object], node: Node, now: datetime) -> None:
+    loops.store_items(node, items)
+    find_held(node).update(iterations=len(items), has_begun=True, **UNCLAIMED)
+    advance(node.run, now, [node])
+
+
+def _queue_run(node: Node, now: datetime) -> None:
+    """The new run and this node's success are one transaction, so it is queued exactly once."""
+    if node.status == Status.STOPPING:
+        outcome = Outcome(Status.CANCELLED)
+    else:
+        try:
+            queued = start_from_step(node.run, *find_callee(node))
+            log(node.run_id, node, f"Queued {queued}.")
+            outcome = Outcome(Status.SUCCESS, result=Result({"run": queued.pk}))
+        except StepError as error:
+            outcome = Outcome(Status.FAILED, error_code=error.code, error=error.message)
+        except Refused as error:
+            outcome = Outcome(Status.FAILED, error_code="bad_call", error=str(error))
+    finish_node(node, outcome, now)
 
 
 def _format_trace(error: BaseException) -> str:

@@ -10,12 +10,14 @@ from apps.engine.job import Table
 from apps.locks.models import Lock
 from apps.nodes.models import Node
 
-HOLDING = (Lock.State.HELD, Lock.State.RELEASING)
+
+def digest_key(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()
 
 
 def request_locks(node: Node, tables: Iterable[Table], now: datetime) -> bool:
     """Join the queue for each table, keeping any place held from before. True if the node now holds all."""
-    labels = {hashlib.sha256(table.key.encode()).hexdigest(): table.label for table in tables}
+    labels = {digest_key(table.key): table.label for table in tables}
     own = Lock.objects.filter(node=node)
     # A connection may lead somewhere else than when the node began to wait.
     if set(own.values_list("key", flat=True)) != set(labels):

@@ -2,13 +2,28 @@ import logging
 
 from django.db import models
 
-from apps.engine.definition.workflow import Step
+from apps.engine.definition.step import Step
+from apps.engine.definition.workflow import Definition
 from apps.permissions.restricting import Ownership, RestrictedQuerySet
-from apps.runs.models import Run, Tracked
+from apps.runs.models import Run, Scope, Tracked
 from apps.tenants.models import Tenant
-from apps.workflows.models import Version
+from apps.workflows.models import Version, Workflow
 
 THROUGH_RUN = Ownership(tenant="run__tenant", type="run__type", starter="run__starter")
+
+
+class Kind:
+    """The kinds of node that Towpath itself carries out. Any other node has its step's kind, such as copy."""
+
+    GROUP = "group"
+    LOOP = "loop"
+    WORKFLOW = "workflow"
+    HANDLER = "handler"
+    QUEUE = "queue"  # queues a run of another workflow
+    PROBE = "probe"  # looks for work before a run's steps start
+
+
+CONTAINERS = (Kind.GROUP, Kind.LOOP, Kind.WORKFLOW, Kind.HANDLER)
 
 
 class Node(Tracked):
@@ -16,24 +31,39 @@ class Node(Tracked):
 
     run = models.ForeignKey(Run, models.CASCADE, related_name="nodes", db_index=False)
     tenant = models.ForeignKey(Tenant, models.CASCADE, related_name="+", db_index=False)
-    parent = models.ForeignKey("self", models.CASCADE, null=True, related_name="children")
+    parent = models.ForeignKey("self", models.CASCADE, null=True, related_name="children", db_index=False)
     ancestors = models.JSONField(default=list)  # ids, outermost first
     version = models.ForeignKey(Version, models.CASCADE, null=True, related_name="+")  # None for a chore
     step = models.CharField(max_length=300)
     kind = models.CharField(max_length=15)
     path = models.TextField()  # the execution path, the same for every attempt
-    iteration = models.PositiveIntegerField(null=True)
-    attempt = models.PositiveIntegerField(default=1)
-    previous = models.ForeignKey("self", models.SET_NULL, null=True, related_name="+")  # the attempt before
-    is_current = models.BooleanField(default=True)  # false once a later attempt has taken its place
-    is_automatic = models.BooleanField(default=False)  # a retry that no person asked for
+    context = models.JSONField(default=dict)  # loop items, a nested workflow's parameters, a handler's error
     skip_reason = models.TextField(blank=True)
     is_blocked = models.BooleanField(default=False)  # skipped because of a failure or Stop
-    warning = models.TextField(blank=True)
     activity = models.CharField(max_length=15, blank=True)
     outputs = models.JSONField(default=dict)
     watermark_before = models.TextField(blank=True)
     watermark_after = models.TextField(blank=True)
+
+    # A nested workflow, a loop, and a loop's iteration.
+    callee = models.ForeignKey(Version, models.CASCADE, null=True, related_name="+")
+    iterations = models.PositiveIntegerField(null=True)  # once its items are listed
+    iterations_started = models.PositiveIntegerField(default=0)
+    iteration = models.PositiveIntegerField(null=True)  # from 1
+    label = models.TextField(blank=True)  # the key of its item
+    awaits_redo = models.BooleanField(default=False)  # a restart wants it again, once its loop has room
+
+    # A leaf gets a new node for each attempt. A parent goes on in place, and keeps what succeeded under it.
+    attempt = models.PositiveIntegerField(default=1)
+    previous = models.ForeignKey("self", models.SET_NULL, null=True, related_name="+")
+    is_current = models.BooleanField(default=True)  # false once a later attempt has taken its place
+    is_automatic = models.BooleanField(default=False)  # a retry that no person asked for
+    is_excused = models.BooleanField(
+        default=False
+    )  # a failure that a parent ignored, or that awaits its redo
+    retries = models.PositiveSmallIntegerField(default=0)  # how many of the step's retries are used up
+    losses = models.PositiveSmallIntegerField(default=0)  # workers lost by the attempts before it
+    doubted_claims = models.JSONField(default=list)  # of earlier attempts whose outcome was unknown
 
     # Dispatch. A node can be claimed while it has `ready_at`, and is claimed while it has `lease_until`.
     agent = models.CharField(max_length=100)
@@ -41,9 +71,8 @@ class Node(Tracked):
     claim = models.UUIDField(null=True)
     lease_until = models.DateTimeField(null=True)
     worker = models.CharField(max_length=200, blank=True)
-    has_begun = models.BooleanField(default=False)  # it got its locks, so it may have written
+    has_begun = models.BooleanField(default=False)  # a leaf may have written; a parent may have children
     lost_at = models.DateTimeField(null=True)  # from here on, only settling may end it
-    losses = models.PositiveSmallIntegerField(default=0)  # workers lost by the attempts before it
 
     ownership = THROUGH_RUN
     objects = RestrictedQuerySet["Node"].as_manager()
@@ -51,8 +80,9 @@ class Node(Tracked):
     class Meta:
         ordering = ["id"]
         indexes = [
-            models.Index(fields=["run", "parent", "id"], name="node_by_parent"),
+            models.Index(fields=["parent", "run", "status"], name="node_by_parent"),
             models.Index(fields=["run", "status"], name="node_by_status"),
+            models.Index(fields=["parent", "id"], name="node_redo", condition=models.Q(awaits_redo=True)),
             models.Index(
                 fields=["agent", "tenant", "ready_at", "id"],
                 name="node_ready",
@@ -67,10 +97,60 @@ class Node(Tracked):
         return self.path
 
     @property
+    def workflow(self) -> Workflow:
+        """The one that its step belongs to: the run's, or a nested one."""
+        return self.version.workflow if self.version and self.is_nested else self.run.workflow
+
+    @property
+    def definition(self) -> Definition:
+        return self.version.definition if self.version else self.run.definition
+
+    @property
+    def inner_definition(self) -> Definition:
+        """The one that its children's steps belong to."""
+        return self.callee.definition if self.callee else self.definition
+
+    @property
     def spec(self) -> Step:
-        """The step that this node executes."""
-        definition = self.version.definition if self.version else self.run.definition
-        return definition.steps_by_id[self.step]
+        """The step that it executes. A handler and a probe have none."""
+        return self.definition.steps_by_id[self.step]
+
+    @property
+    def depth(self) -> int:
+        return len(self.ancestors)
+
+    @property
+    def is_nested(self) -> bool:
+        return "parameters" in self.context
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether it is a loop that waits for a worker to plan it further."""
+        return self.iterations is not None and self.ready_at is not None
+
+    @property
+    def may_be_ignored(self) -> bool:
+        return self.kind not in (Kind.HANDLER, Kind.PROBE) and not self.iteration and self.spec.ignore_errors
+
+    @property
+    def target_connection(self) -> str | None:
+        """The connection whose ledger says how it ended. A test writes to none."""
+        action = self.spec.action
+        return action.target_connection if action and self.run.scope != Scope.TEST else None
+
+
+class LoopChunk(models.Model):
+    """Some of a loop's items. Starting an iteration reads one of these, however long the loop is."""
+
+    node = models.ForeignKey(Node, models.CASCADE, related_name="chunks", db_index=False)
+    start = models.PositiveIntegerField()
+    items = models.TextField()  # JSON, as text: jsonb would reorder a row's columns
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["node", "start"], name="loop_chunk_unique")]
+
+    def __str__(self) -> str:
+        return f"Items from {self.start}"
 
 
 class Level(models.IntegerChoices):

@@ -1,5 +1,5 @@
 from dataclasses import fields
-from datetime import datetime, timedelta
+from datetime import date, datetime, timedelta
 from typing import Self
 
 from django.conf import settings
@@ -37,9 +37,11 @@ class Tracked(models.Model):
     files = models.BigIntegerField(default=0)
     bytes = models.BigIntegerField(default=0)
 
+    error_step = models.TextField(blank=True)  # the path of the node under it that `error` comes from
     error_code = models.CharField(max_length=60, blank=True)
     error = models.TextField(blank=True)
     trace = models.TextField(blank=True)
+    warning = models.TextField(blank=True)
 
     class Meta:
         abstract = True
@@ -71,15 +73,24 @@ class Trigger(models.TextChoices):
     BROWSER = "browser", "On demand"
     API = "api", "API"
     COMMAND = "command", "Command line"
+    SCHEDULE = "schedule"
+    LISTENER = "listener"
+    WORKFLOW = "workflow", "Another workflow"
 
 
 class Scope(models.TextChoices):
     WORKFLOW = "workflow"
+    SINGLE_NODE = "single_node", "Single Node"  # one step, or a range of them
+    TEST = "test"  # everything is rolled back
+    SCHEMA = "schema_change", "Schema change"
     RESET = "reset"  # forgetting or setting watermarks, and emptying targets
     RELOAD = "reload", "Rejected rows"
 
 
 class RunQuerySet(RestrictedQuerySet["Run"]):
+    def active(self) -> Self:
+        return self.filter(status__in=ACTIVE)
+
     def history(self) -> Self:
         """Without the starts that found no work. Those are kept for a while, only for whoever asked."""
         return self.exclude(status=Status.NO_WORK)
@@ -97,14 +108,20 @@ class Run(Tracked):
     started_by = models.CharField(max_length=150, blank=True)  # a name, which outlives the user
     scope = models.CharField(max_length=15, choices=Scope, default=Scope.WORKFLOW)
     parameters = models.JSONField(default=dict)
+    for_date = models.DateField(default=date.today)  # the date that it is for, in the tenant's time zone
+    slot = models.DateTimeField(null=True)  # the time at which its schedule was due
+    agent = models.CharField(max_length=100, default="default")
+    payload = models.FileField(max_length=200, blank=True)  # the body of the listener's call
+    caused_by = models.ForeignKey("self", models.SET_NULL, null=True, related_name="+")
+    generation = models.PositiveIntegerField(default=0)  # how many runs queued one another to start it
+    only_steps = models.JSONField(null=True)  # the ids of the steps to run, with those around and inside them
     window = models.JSONField(null=True)  # the start and end of Set Range
     chores = models.JSONField(null=True)  # steps that Towpath wrote, to run in place of the definition's
     reloads = models.BigIntegerField(null=True)  # the node whose rejected rows it loads
     follows = models.ForeignKey("self", models.SET_NULL, null=True, related_name="followers")
     is_probing = models.BooleanField(default=False)  # it has yet to learn whether there is work
     restarts = models.PositiveIntegerField(default=0)  # automatic retries included
-    error_step = models.TextField(blank=True)  # the execution path of the node that `error` comes from
-    warning = models.TextField(blank=True)
+    own_restarts = models.PositiveIntegerField(default=0)  # by `restart_count`, since a person last acted
     log_lines = models.PositiveIntegerField(default=0)
     # Set while `towpath run` carries it out in the foreground, which keeps moving it forward.
     attended_until = models.DateTimeField(null=True)
@@ -114,6 +131,11 @@ class Run(Tracked):
 
     class Meta:
         ordering = ["-id"]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["workflow", "slot"], condition=models.Q(slot__isnull=False), name="run_slot_unique"
+            )
+        ]
         indexes = [
             models.Index(fields=["tenant", "-id"], name="run_by_tenant"),
             models.Index(fields=["workflow", "-id"], name="run_by_workflow"),
@@ -141,6 +163,13 @@ class Run(Tracked):
             return f"Set Range: {', '.join(f'{word} {value}' for word, value in ends if value)}."
         if self.scope == Scope.RELOAD:
             return "Loads rejected rows again."
+        if self.scope == Scope.TEST:
+            return "A test: each step is rolled back."
+        if self.scope == Scope.SINGLE_NODE:
+            return "Runs only the chosen steps."
+        if self.scope == Scope.SCHEMA:
+            change = self.chores[0]["alter"]
+            return f"Schema change: {change['operation']} the column {change['column']} of {change['table']}."
         if self.scope != Scope.RESET:
             return ""
         if mark := self.chores[0].get("watermark"):

@@ -27,7 +27,7 @@ def _find_by_definition(
     ours = {(places.get(name), _spell(table)): table for name, tables in targets.items() for table in tables}
     others = Workflow.objects.filter(tenant=workflow.tenant_id).exclude(pk=workflow.pk)
     for other in others.select_related("version"):
-        for name, table in _list_written(other):
+        for name, table in list_written(other):
             if shared := ours.get((places.get(name), _spell(table))):
                 return shared, other
     return None
@@ -45,7 +45,7 @@ def _find_by_past_writes(workflow: Workflow) -> tuple[str, Workflow] | None:
     return (ours[use.identity], use.workflow) if use else None
 
 
-def _list_written(workflow: Workflow) -> Iterator[tuple[str, str]]:
+def list_written(workflow: Workflow) -> Iterator[tuple[str, str]]:
     try:
         definition = workflow.definition
     except Refused:

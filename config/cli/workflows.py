@@ -26,7 +26,7 @@ def apply(member: "Member", files: tuple[Path, ...]) -> None:
     """Save workflows from YAML files: all, or none if one is wrong."""
     from django.db import transaction
 
-    from apps.workflows.services import InvalidDefinition
+    from apps.workflows.services import InvalidDefinition, check_definition
 
     saved: dict[Path, Applied] = {}
     problems: list[str] = []
@@ -45,6 +45,12 @@ def apply(member: "Member", files: tuple[Path, ...]) -> None:
                     if earlier.workflow == applied.workflow
                 ]
                 saved[file] = applied
+        # Now that all are saved, one may call another whatever their order.
+        for file in saved:
+            try:
+                check_definition(member=member, source=file.read_text(encoding="utf-8-sig"))
+            except InvalidDefinition as error:
+                problems += [f"{file}:{problem.line}: {problem.message}" for problem in error.problems]
         if problems:
             raise click.ClickException("\n".join(["Nothing was saved.", *problems]))
     for applied in saved.values():
@@ -56,7 +62,9 @@ def _apply_file(member: "Member", file: Path) -> "Applied":
 
     # The tenant's members see this, so the rest of the server's path is left out.
     module = str(Path(file.resolve().parent.name, file.name))
-    return apply_workflow(member=member, source=file.read_text(encoding="utf-8-sig"), source_module=module)
+    return apply_workflow(
+        member=member, source=file.read_text(encoding="utf-8-sig"), source_module=module, with_calls=False
+    )
 
 
 @click.group()

@@ -1,8 +1,17 @@
 """Running workflows in the test's own process, through the same claims as a worker."""
 
+from contextlib import suppress
+from datetime import timedelta
+
+from django.utils import timezone
+
 from apps.execution.dispatch import claim_node
+from apps.execution.heartbeat import Heartbeat
+from apps.execution.jobs import run_step
+from apps.execution.settling import sweep_leases
 from apps.execution.starting import start_run
-from apps.execution.working import work_on
+from apps.execution.working import take_locks, work_on
+from apps.nodes.models import Node
 from apps.permissions.members import command_line_member
 from tests.support.cast import reload
 from tests.support.waiting import wait_for
@@ -35,3 +44,28 @@ def list_statuses(run):
 
 def read_log(run):
     return "\n".join(run.log.values_list("message", flat=True))
+
+
+class Died(BaseException):
+    pass
+
+
+def lose_worker(workflow, *, after_commit, unanswered=False):
+    """Do what a worker does, up to the point where it dies, and let its lease run out."""
+    run = start(workflow)
+    node = claim_node("default")
+
+    def lock(tables):
+        take_locks(node, tables)
+        if not after_commit:
+            raise Died
+
+    with suppress(Died):
+        run_step(node, Heartbeat(node), lock)
+    long_ago = timezone.now() - timedelta(hours=1)
+    Node.objects.filter(pk=node.pk).update(lease_until=long_ago)
+    sweep_leases()
+    if unanswered:
+        Node.objects.filter(pk=node.pk).update(lease_until=long_ago, lost_at=long_ago)
+        sweep_leases()
+    return run, node

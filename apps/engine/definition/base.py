@@ -1,5 +1,6 @@
 """What all parts of a definition share."""
 
+from difflib import get_close_matches
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, StringConstraints, model_validator
@@ -41,3 +42,18 @@ class Irreversible(Spec):
     @property
     def can_rehearse(self) -> bool:
         return False
+
+
+class Misplaced(ValueError):
+    """A fault that only a whole list of steps shows. `location` leads from there to the line at fault."""
+
+    def __init__(self, message: str, *location: str | int) -> None:
+        super().__init__(message)
+        self.location = location
+
+
+def suggest(word: str, choices: list[str]) -> str:
+    """A sentence that offers the mend for a mistyped name."""
+    if close := get_close_matches(word.lower(), choices, n=1):
+        return f"Did you mean `{close[0]}`?"
+    return f"Choose from: {', '.join(choices[:30])}." if choices else ""

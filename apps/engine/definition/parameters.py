@@ -52,6 +52,8 @@ class Parameter(Spec):
     default: Value | float = None
     """Without a default, every start must give a value."""
     description: str = ""
+    own_watermark: bool | None = None
+    """Whether each value has watermarks of its own. Needed if it changes what an incremental copy reads."""
 
     @model_validator(mode="before")
     @classmethod

@@ -7,8 +7,9 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from apps.engine.definition.base import Misplaced, suggest
 from apps.engine.definition.document import DefinitionError, Document, Location, Problem, read_document
-from apps.engine.definition.workflow import Definition, Misplaced, suggest
+from apps.engine.definition.workflow import Definition
 
 MAX_PROBLEMS = 20
 

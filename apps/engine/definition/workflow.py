@@ -1,104 +1,19 @@
-"""A workflow's definition: its steps, and the order that they need."""
+"""A workflow's definition."""
 
-from difflib import get_close_matches
 from functools import cached_property
-from graphlib import CycleError, TopologicalSorter
-from heapq import heappop, heappush
-from typing import ClassVar, Self
+from typing import Self
 
 from pydantic import Field, model_validator
 
-from apps.engine.definition.base import Name, Spec
+from apps.engine.definition.base import Misplaced, Name, Spec
 from apps.engine.definition.copy import CopySpec
+from apps.engine.definition.flow import Duration
+from apps.engine.definition.ordering import Flow, name_handler
+from apps.engine.definition.outline import NAMESPACES, Outline, Place
 from apps.engine.definition.parameters import Parameter, ParameterName
-from apps.engine.definition.sql import SqlSpec
-
-MAX_STEPS = 2000
-Action = CopySpec | SqlSpec
-
-
-class Misplaced(ValueError):
-    """A fault that only a whole list of steps shows. `location` leads from there to the line at fault."""
-
-    def __init__(self, message: str, *location: str | int) -> None:
-        super().__init__(message)
-        self.location = location
-
-
-def suggest(word: str, choices: list[str]) -> str:
-    """A sentence that offers the mend for a mistyped name."""
-    if close := get_close_matches(word.lower(), choices, n=1):
-        return f"Did you mean `{close[0]}`?"
-    return f"Choose from: {', '.join(choices[:30])}." if choices else ""
-
-
-class Step(Spec):
-    # Each kind's key in YAML, and the attribute that holds it.
-    KINDS: ClassVar[dict[str, str]] = {"copy": "copy_", "sql": "sql"}
-
-    id: Name
-    """Names the step in runs, logs and `needs`."""
-    description: str = ""
-    needs: list[Name] | None = None
-    """The steps that must end well first. Without it, a step follows the one above it."""
-    copy_: CopySpec | None = Field(None, alias="copy")
-    """Copy rows from a source to a target."""
-    sql: SqlSpec | None = None
-    """Run SQL statements."""
-
-    @model_validator(mode="after")
-    def _has_one_kind(self) -> Self:
-        kinds = [kind for kind, attribute in self.KINDS.items() if getattr(self, attribute) is not None]
-        if len(kinds) != 1:
-            found = f"it has {' and '.join(kinds)}" if kinds else "it has none"
-            raise ValueError(f"Step `{self.id}` needs exactly one of {', '.join(self.KINDS)}; {found}.")
-        return self
-
-    @cached_property
-    def kind(self) -> str:
-        return next(kind for kind, attribute in self.KINDS.items() if getattr(self, attribute) is not None)
-
-    @property
-    def action(self) -> Action:
-        action: Action = getattr(self, self.KINDS[self.kind])
-        return action
-
-
-def order_steps(steps: list[Step], key: str) -> dict[str, tuple[str, ...]]:
-    """What each step needs, in an order where a step comes after all of those."""
-    needs: dict[str, tuple[str, ...]] = {}
-    ids = [step.id for step in steps]
-    for index, step in enumerate(steps):
-        if step.id in needs:
-            raise Misplaced(f"Two steps have the id `{step.id}`. Rename one.", key, index, "id")
-        needs[step.id] = tuple(ids[index - 1 : index] if step.needs is None else step.needs)
-    for index, step in enumerate(steps):
-        for need in needs[step.id]:
-            if need not in needs:
-                message = f"`{step.id}` needs `{need}`, which is no step beside it. {suggest(need, ids)}"
-                raise Misplaced(message, key, index, "needs")
-    sorter = TopologicalSorter(needs)
-    try:
-        sorter.prepare()
-    except CycleError as error:
-        cycle = error.args[1]
-        raise Misplaced(
-            f"These steps wait for each other: {' -> '.join(cycle)}. Remove one of their needs. "
-            "A step without `needs` follows the one above it; `needs: []` frees it.",
-            key,
-            ids.index(cycle[0]),
-        ) from None
-    # Of the steps that are free to go next, the one written first does.
-    places = {step: index for index, step in enumerate(ids)}
-    free: list[int] = []
-    ordered = {}
-    while sorter.is_active():
-        for step_id in sorter.get_ready():
-            heappush(free, places[step_id])
-        first = ids[heappop(free)]
-        ordered[first] = needs[first]
-        sorter.done(first)
-    return ordered
+from apps.engine.definition.placeholders import dump, find_formulas
+from apps.engine.definition.schedule import ListenerSpec, ScheduleSpec
+from apps.engine.definition.step import MAX_RETRIES, Step
 
 
 class Definition(Spec):
@@ -109,26 +24,66 @@ class Definition(Spec):
     description: str = ""
     parameters: dict[ParameterName, Parameter] = Field({}, max_length=100)
     """The values that a start may give, each with a default or a type."""
-    steps: list[Step] = Field(min_length=1, max_length=MAX_STEPS)
+    schedule: ScheduleSpec | None = None
+    listener: ListenerSpec | None = None
+    agent: Name | None = None
+    """The group of workers that runs it."""
+    restart_count: int = Field(0, ge=0, le=MAX_RETRIES)
+    """How often a failed run is restarted from its failures, without being asked."""
+    restart_delay: Duration = "10s"
+    steps: list[Step] = Field(min_length=1)
+    on_error: list[Step] = []
+    """Steps to run once the others have ended, if any of them failed."""
 
     @model_validator(mode="after")
-    def _can_be_ordered(self) -> Self:
-        order_steps(self.steps, "steps")
+    def _holds_together(self) -> Self:
+        if taken := [name for name in NAMESPACES if name in self.parameters]:
+            raise Misplaced(f"The name `{taken[0]}` is taken. Rename the parameter.", "parameters", taken[0])
+        self.check_references()
         return self
 
-    @cached_property
-    def needs(self) -> dict[str, tuple[str, ...]]:
-        return order_steps(self.steps, "steps")
+    def check_references(self) -> None:
+        self.outline.check_references(self.parameters)
 
     @cached_property
+    def outline(self) -> Outline:
+        outline = Outline()
+        flow = outline.add_flow("", self.steps, Place(("steps",)))
+        if self.on_error:
+            flow.handlers[name_handler(None)] = None
+            outline.add_flow(
+                name_handler(None), self.on_error, Place(("on_error",), level=1, handles=(None,))
+            )
+        return outline
+
+    @property
+    def flow(self) -> Flow:
+        """That of the top-level steps."""
+        return self.outline.flows[""]
+
+    @property
     def steps_by_id(self) -> dict[str, Step]:
-        return {step.id: step for step in self.steps}
+        """At every level, each after those that it needs."""
+        return self.outline.steps
 
     @cached_property
     def connections(self) -> set[str]:
-        return {name for step in self.steps for name in step.action.connections}
+        return {name for step in self.steps_by_id.values() for name in step.connections}
 
     @cached_property
     def copies(self) -> dict[str, CopySpec]:
-        """By step, each after those that it needs."""
-        return {step: copy for step in self.needs if (copy := self.steps_by_id[step].copy_)}
+        return {name: step.copy_ for name, step in self.steps_by_id.items() if step.copy_}
+
+    @cached_property
+    def settable_copies(self) -> dict[str, CopySpec]:
+        """Those that have exactly one watermark, which can therefore be set by hand."""
+        if any(parameter.own_watermark for parameter in self.parameters.values()):
+            return {}
+        return {
+            name: copy
+            for name, copy in self.copies.items()
+            if copy.takes_range and not self.is_in_loop(name) and not find_formulas(dump(copy))
+        }
+
+    def is_in_loop(self, step: str) -> bool:
+        return bool(self.outline.places[step].items or self.steps_by_id[step].for_each)

@@ -56,24 +56,34 @@ class Migration(migrations.Migration):
                 ("deleted", models.BigIntegerField(default=0)),
                 ("files", models.BigIntegerField(default=0)),
                 ("bytes", models.BigIntegerField(default=0)),
+                ("error_step", models.TextField(blank=True)),
                 ("error_code", models.CharField(blank=True, max_length=60)),
                 ("error", models.TextField(blank=True)),
                 ("trace", models.TextField(blank=True)),
+                ("warning", models.TextField(blank=True)),
                 ("ancestors", models.JSONField(default=list)),
                 ("step", models.CharField(max_length=300)),
                 ("kind", models.CharField(max_length=15)),
                 ("path", models.TextField()),
-                ("iteration", models.PositiveIntegerField(null=True)),
-                ("attempt", models.PositiveIntegerField(default=1)),
-                ("is_current", models.BooleanField(default=True)),
-                ("is_automatic", models.BooleanField(default=False)),
+                ("context", models.JSONField(default=dict)),
                 ("skip_reason", models.TextField(blank=True)),
                 ("is_blocked", models.BooleanField(default=False)),
-                ("warning", models.TextField(blank=True)),
                 ("activity", models.CharField(blank=True, max_length=15)),
                 ("outputs", models.JSONField(default=dict)),
                 ("watermark_before", models.TextField(blank=True)),
                 ("watermark_after", models.TextField(blank=True)),
+                ("iterations", models.PositiveIntegerField(null=True)),
+                ("iterations_started", models.PositiveIntegerField(default=0)),
+                ("iteration", models.PositiveIntegerField(null=True)),
+                ("label", models.TextField(blank=True)),
+                ("awaits_redo", models.BooleanField(default=False)),
+                ("attempt", models.PositiveIntegerField(default=1)),
+                ("is_current", models.BooleanField(default=True)),
+                ("is_automatic", models.BooleanField(default=False)),
+                ("is_excused", models.BooleanField(default=False)),
+                ("retries", models.PositiveSmallIntegerField(default=0)),
+                ("losses", models.PositiveSmallIntegerField(default=0)),
+                ("doubted_claims", models.JSONField(default=list)),
                 ("agent", models.CharField(max_length=100)),
                 ("ready_at", models.DateTimeField(null=True)),
                 ("claim", models.UUIDField(null=True)),
@@ -81,10 +91,19 @@ class Migration(migrations.Migration):
                 ("worker", models.CharField(blank=True, max_length=200)),
                 ("has_begun", models.BooleanField(default=False)),
                 ("lost_at", models.DateTimeField(null=True)),
-                ("losses", models.PositiveSmallIntegerField(default=0)),
+                (
+                    "callee",
+                    models.ForeignKey(
+                        null=True,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="+",
+                        to="workflows.version",
+                    ),
+                ),
                 (
                     "parent",
                     models.ForeignKey(
+                        db_index=False,
                         null=True,
                         on_delete=django.db.models.deletion.CASCADE,
                         related_name="children",
@@ -131,6 +150,28 @@ class Migration(migrations.Migration):
             options={
                 "ordering": ["id"],
             },
+        ),
+        migrations.CreateModel(
+            name="LoopChunk",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("start", models.PositiveIntegerField()),
+                ("items", models.TextField()),
+                (
+                    "node",
+                    models.ForeignKey(
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="chunks",
+                        to="nodes.node",
+                    ),
+                ),
+            ],
         ),
         migrations.CreateModel(
             name="LogLine",
@@ -243,11 +284,17 @@ class Migration(migrations.Migration):
         ),
         migrations.AddIndex(
             model_name="node",
-            index=models.Index(fields=["run", "parent", "id"], name="node_by_parent"),
+            index=models.Index(fields=["parent", "run", "status"], name="node_by_parent"),
         ),
         migrations.AddIndex(
             model_name="node",
             index=models.Index(fields=["run", "status"], name="node_by_status"),
+        ),
+        migrations.AddIndex(
+            model_name="node",
+            index=models.Index(
+                condition=models.Q(("awaits_redo", True)), fields=["parent", "id"], name="node_redo"
+            ),
         ),
         migrations.AddIndex(
             model_name="node",
@@ -262,6 +309,10 @@ class Migration(migrations.Migration):
             index=models.Index(
                 condition=models.Q(("lease_until__isnull", False)), fields=["lease_until"], name="node_leased"
             ),
+        ),
+        migrations.AddConstraint(
+            model_name="loopchunk",
+            constraint=models.UniqueConstraint(fields=("node", "start"), name="loop_chunk_unique"),
         ),
         migrations.AddIndex(
             model_name="logline",

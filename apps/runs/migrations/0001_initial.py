@@ -1,3 +1,5 @@
+import datetime
+
 import django.db.models.deletion
 import django.utils.timezone
 from django.conf import settings
@@ -58,13 +60,22 @@ class Migration(migrations.Migration):
                 ("deleted", models.BigIntegerField(default=0)),
                 ("files", models.BigIntegerField(default=0)),
                 ("bytes", models.BigIntegerField(default=0)),
+                ("error_step", models.TextField(blank=True)),
                 ("error_code", models.CharField(blank=True, max_length=60)),
                 ("error", models.TextField(blank=True)),
                 ("trace", models.TextField(blank=True)),
+                ("warning", models.TextField(blank=True)),
                 (
                     "trigger",
                     models.CharField(
-                        choices=[("browser", "On demand"), ("api", "API"), ("command", "Command line")],
+                        choices=[
+                            ("browser", "On demand"),
+                            ("api", "API"),
+                            ("command", "Command line"),
+                            ("schedule", "Schedule"),
+                            ("listener", "Listener"),
+                            ("workflow", "Another workflow"),
+                        ],
                         max_length=15,
                     ),
                 ),
@@ -72,21 +83,42 @@ class Migration(migrations.Migration):
                 (
                     "scope",
                     models.CharField(
-                        choices=[("workflow", "Workflow"), ("reset", "Reset"), ("reload", "Rejected rows")],
+                        choices=[
+                            ("workflow", "Workflow"),
+                            ("single_node", "Single Node"),
+                            ("test", "Test"),
+                            ("schema_change", "Schema change"),
+                            ("reset", "Reset"),
+                            ("reload", "Rejected rows"),
+                        ],
                         default="workflow",
                         max_length=15,
                     ),
                 ),
                 ("parameters", models.JSONField(default=dict)),
+                ("for_date", models.DateField(default=datetime.date.today)),
+                ("slot", models.DateTimeField(null=True)),
+                ("agent", models.CharField(default="default", max_length=100)),
+                ("payload", models.FileField(blank=True, max_length=200, upload_to="")),
+                ("generation", models.PositiveIntegerField(default=0)),
+                ("only_steps", models.JSONField(null=True)),
                 ("window", models.JSONField(null=True)),
                 ("chores", models.JSONField(null=True)),
                 ("reloads", models.BigIntegerField(null=True)),
                 ("is_probing", models.BooleanField(default=False)),
                 ("restarts", models.PositiveIntegerField(default=0)),
-                ("error_step", models.TextField(blank=True)),
-                ("warning", models.TextField(blank=True)),
+                ("own_restarts", models.PositiveIntegerField(default=0)),
                 ("log_lines", models.PositiveIntegerField(default=0)),
                 ("attended_until", models.DateTimeField(null=True)),
+                (
+                    "caused_by",
+                    models.ForeignKey(
+                        null=True,
+                        on_delete=django.db.models.deletion.SET_NULL,
+                        related_name="+",
+                        to="runs.run",
+                    ),
+                ),
                 (
                     "follows",
                     models.ForeignKey(
@@ -153,6 +185,13 @@ class Migration(migrations.Migration):
                         fields=["attended_until"],
                         name="run_attended",
                     ),
+                ],
+                "constraints": [
+                    models.UniqueConstraint(
+                        condition=models.Q(("slot__isnull", False)),
+                        fields=("workflow", "slot"),
+                        name="run_slot_unique",
+                    )
                 ],
             },
         ),

@@ -1,3 +1,4 @@
+import django.core.validators
 import django.db.models.deletion
 from django.db import migrations, models
 
@@ -30,6 +31,47 @@ class Migration(migrations.Migration):
             ],
             options={
                 "ordering": ["-number"],
+            },
+        ),
+        migrations.CreateModel(
+            name="Agent",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                (
+                    "name",
+                    models.CharField(
+                        help_text="Workers join it with: towpath worker --agent NAME",
+                        max_length=100,
+                        unique=True,
+                        validators=[
+                            django.core.validators.RegexValidator(
+                                "^[A-Za-z0-9_][A-Za-z0-9_-]*\\Z",
+                                "Use letters, digits, - and _ in an agent's name.",
+                            )
+                        ],
+                    ),
+                ),
+                (
+                    "description",
+                    models.CharField(blank=True, help_text="Its tenants see this.", max_length=300),
+                ),
+                (
+                    "tenants",
+                    models.ManyToManyField(
+                        blank=True,
+                        help_text="Those that may pin workflows to it.",
+                        related_name="+",
+                        to="tenants.tenant",
+                    ),
+                ),
+            ],
+            options={
+                "ordering": ["name"],
             },
         ),
         migrations.CreateModel(
@@ -138,6 +180,31 @@ class Migration(migrations.Migration):
                     models.ForeignKey(
                         on_delete=django.db.models.deletion.CASCADE,
                         related_name="table_uses",
+                        to="workflows.workflow",
+                    ),
+                ),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Schedule",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("rule", models.JSONField()),
+                ("words", models.TextField()),
+                ("is_enabled", models.BooleanField(default=False)),
+                ("time_zone", models.CharField(max_length=64)),
+                ("next_slot", models.DateTimeField(db_index=True, null=True)),
+                ("last_slot", models.DateTimeField(null=True)),
+                (
+                    "workflow",
+                    models.OneToOneField(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="schedule",
                         to="workflows.workflow",
                     ),
                 ),

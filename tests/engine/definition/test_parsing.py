@@ -23,7 +23,7 @@ GOOD = dedent("""\
 
 
 def test_a_step_follows_the_one_above_unless_it_says_otherwise():
-    assert load_definition(GOOD).needs == {"load": (), "sum": ("load",), "aside": ()}
+    assert load_definition(GOOD).flow.needs == {"load": (), "sum": ("load",), "aside": ()}
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,92 @@
+"""The keys that say whether, how often and for how long a step runs."""
+
+import re
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
+
+from apps.engine.definition import formulas
+from apps.engine.definition.base import Name, Spec, Text
+from apps.engine.definition.parameters import ParameterName
+from apps.engine.definition.placeholders import PLACEHOLDER
+
+MAX_ITERATIONS = 200_000
+MAX_PARALLEL = 200
+UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION = re.compile(
+    r"(\d{1,9}(?:\.\d{1,3})?) ?(?:(ms)|(s)(?:ec|econd)?s?|(m)(?:in|inute)?s?|(h)(?:our)?s?|(d)(?:ay)?s?)"
+)
+
+
+def to_seconds(duration: str) -> float:
+    if not (found := _DURATION.fullmatch(duration.strip().lower())):
+        raise ValueError("Write a length of time with its unit, such as 30s, 15m, 2h or 1d.")
+    return float(found[1]) * UNIT_SECONDS[found[found.lastindex or 0]]
+
+
+def _check_duration(duration: str) -> str:
+    if to_seconds(duration) > 30 * UNIT_SECONDS["d"]:
+        raise ValueError("A length of time may be 30 days at most.")
+    return duration
+
+
+def _read_formula(given: Any) -> str:
+    """Braces around a whole condition are a habit from other tools, and change nothing."""
+    text = str(given).lower() if isinstance(given, bool) else str(given)
+    formula = whole[1] if (whole := PLACEHOLDER.fullmatch(text.strip())) else text
+    formulas.parse(formula)
+    return formula
+
+
+Duration = Annotated[str, AfterValidator(_check_duration)]
+Formula = Annotated[str, BeforeValidator(_read_formula)]
+
+
+class LoopSpec(Spec):
+    """Run the step once for each item of a list, row of a query, or file."""
+
+    items: Annotated[list[JsonValue], Field(max_length=MAX_ITERATIONS)] | str | None = None
+    """A list, or a formula that gives one."""
+    connection: Name | None = None
+    query: Text | None = None
+    """One SELECT statement. Each item is a row."""
+    path: Text | None = None
+    """A wildcard. Each item is a file's path."""
+    name: ParameterName = Field("item", alias="as")
+    """What placeholders and SQL call the item."""
+    key: Text | None = None
+    """The column that identifies a row, and so its watermarks. By default, the first."""
+    parallel: int = Field(1, ge=1, le=MAX_PARALLEL)
+    """How many iterations may be active at once."""
+    stop_on_error: bool = False
+    """Start no more iterations once one has failed."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_bare_items(cls, data: Any) -> Any:
+        data = {"items": data} if isinstance(data, list | str) else data
+        if isinstance(data, dict) and isinstance(data.get("items"), str):
+            return {**data, "items": _read_formula(data["items"])}
+        return data
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if [self.items, self.query, self.path].count(None) != 2:
+            raise ValueError("Say what to loop over: give one of `items`, `query` and `path`.")
+        if (self.items is None) == (self.connection is None):
+            raise ValueError("`query` and `path` need a `connection`, and `items` takes none.")
+        return self
+
+
+class CallSpec(Spec):
+    """Run another workflow of the tenant, in its newest version."""
+
+    name: Name
+    parameters: dict[ParameterName, JsonValue] = {}
+    wait: bool = True
+    """True nests it in this run. False queues a run of its own, and goes on."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_bare_name(cls, data: Any) -> Any:
+        return {"name": data} if isinstance(data, str) else data

@@ -1,0 +1,143 @@
+"""Where each step stands in a definition's tree, and what it may refer to from there."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from apps.engine.definition.base import Misplaced, suggest
+from apps.engine.definition.document import Location
+from apps.engine.definition.formulas import find_references
+from apps.engine.definition.ordering import Flow, name_handler, order_steps
+from apps.engine.definition.parameters import Parameter
+from apps.engine.definition.placeholders import dump, find_formulas, list_bound_names
+from apps.engine.definition.step import Step
+
+MAX_STEPS = 2000
+MAX_LEVELS = 20
+NAMESPACES = ("params", "steps", "run", "error")
+
+
+@dataclass(frozen=True)
+class Place:
+    location: Location = ()
+    level: int = 0
+    # The enclosing steps, outermost first, each with the flow that holds it. The step itself comes last.
+    chain: tuple[tuple[Flow, str], ...] = ()
+    items: tuple[str, ...] = ()  # the names of the enclosing loops' items
+    handles: tuple[str | None, ...] = ()  # the steps whose failure it handles; None is the workflow
+
+
+@dataclass
+class Outline:
+    steps: dict[str, Step] = field(default_factory=dict)  # each after those that it needs or stands in
+    places: dict[str, Place] = field(default_factory=dict)
+    flows: dict[str, Flow] = field(default_factory=dict)  # by the group or handler; the workflow's is ""
+
+    def add_flow(self, key: str, steps: Sequence[Step], place: Place) -> Flow:
+        if place.level >= MAX_LEVELS:
+            raise Misplaced(f"Steps may nest {MAX_LEVELS} levels deep at most.", *place.location)
+        indexes: dict[str, int] = {}
+        for index, step in enumerate(steps):
+            if indexes.setdefault(step.id, index) != index:
+                raise _refuse_twin(step, (*place.location, index))
+        handlers: dict[str, str | None] = {name_handler(step.id): step.id for step in steps if step.on_error}
+        flow = self.flows[key] = Flow(order_steps(steps, place.location), handlers)
+        for name in flow.needs:
+            own = replace(
+                place, location=(*place.location, indexes[name]), chain=(*place.chain, (flow, name))
+            )
+            self._add_step(steps[indexes[name]], own)
+        return flow
+
+    def _add_step(self, step: Step, place: Place) -> None:
+        if step.id in self.steps:
+            raise _refuse_twin(step, place.location)
+        if len(self.steps) >= MAX_STEPS:
+            raise Misplaced(f"A workflow may have {MAX_STEPS:,} steps at most.", *place.location)
+        self.steps[step.id], self.places[step.id] = step, place
+        inner = replace(place, level=place.level + 1)
+        if step.steps:
+            items = (*place.items, step.for_each.name) if step.for_each else place.items
+            self.add_flow(
+                step.id, step.steps, replace(inner, location=(*place.location, "steps"), items=items)
+            )
+        if step.on_error:
+            inner = replace(inner, location=(*place.location, "on_error"), handles=(*place.handles, step.id))
+            self.add_flow(name_handler(step.id), step.on_error, inner)
+
+    def check_references(self, parameters: Mapping[str, Parameter]) -> None:
+        for name, step in self.steps.items():
+            place = self.places[name]
+            if step.for_each and step.for_each.name in (*NAMESPACES, *parameters, *place.items):
+                message = f"The name `{step.for_each.name}` is taken. Give the loop's item another with `as`."
+                raise Misplaced(message, *place.location, "for_each")
+            for key, formula, items in _list_formulas(step, place):
+                try:
+                    for variable, part in find_references(formula):
+                        self._check_reference(variable, part, replace(place, items=items), parameters)
+                except ValueError as error:
+                    raise Misplaced(str(error), *place.location, key) from None
+            _check_watermark(step, place, parameters)
+
+    def _check_reference(
+        self, variable: str, part: str | None, place: Place, parameters: Mapping[str, Parameter]
+    ) -> None:
+        known = [*place.items, *parameters, *(NAMESPACES if place.handles else NAMESPACES[:-1])]
+        if variable not in known:
+            raise ValueError(
+                f"`{variable}` means nothing here. Text needs quotes. {suggest(variable, known)}"
+            )
+        if variable == "params" and part and part not in parameters:
+            raise ValueError(f"There is no parameter `{part}`. {suggest(part, list(parameters))}")
+        if variable != "steps":
+            return
+        earlier = {step for flow, own in place.chain for step in flow.find_upstream(own)}
+        for handled in place.handles:
+            earlier.update([handled] if handled else self.flows[""].needs)
+        if part not in self.steps:
+            mend = suggest(part or "", sorted(earlier))
+            raise ValueError(f"Name a step, as in steps.load or, with a hyphen, steps['load-all']. {mend}")
+        if part not in earlier:
+            raise ValueError(
+                f"The step `{part}` may not have ended by then. Put it, or its group, in `needs`."
+            )
+
+
+def _refuse_twin(step: Step, location: Location) -> Misplaced:
+    return Misplaced(f"Two steps have the id `{step.id}`. Rename one.", *location, "id")
+
+
+def _list_formulas(step: Step, place: Place) -> Iterator[tuple[str, str, tuple[str, ...]]]:
+    """Each formula with the key that it stands under, and the items that it can see."""
+    items = place.items
+    if step.condition:
+        yield "if", step.condition, items
+    if loop := step.for_each:
+        found = [loop.items] if isinstance(loop.items, str) else find_formulas([loop.items, loop.path])
+        yield from (("for_each", formula, items) for formula in found)
+        items = (*items, loop.name)
+    yield from (("with", formula, items) for formula in find_formulas({"values": step.values}))
+    if work := step.action or step.workflow:
+        key = "workflow" if step.workflow else step.kind
+        yield from ((key, formula, items) for formula in find_formulas(dump(work)))
+
+
+def _check_watermark(step: Step, place: Place, parameters: Mapping[str, Parameter]) -> None:
+    """One watermark for two selections would lose rows, and two for one would double them: do not guess."""
+    if not step.copy_ or not step.copy_.incremental:
+        return
+    copy = dump(step.copy_)
+    selection: dict[str, Any] = {key: copy.get(key) for key in ("from", "where", "incremental")}
+    used = set(list_bound_names(selection))
+    selection["values"] = {name: value for name, value in step.values.items() if name in used}
+    for formula in find_formulas(selection):
+        used.update(part or "" if name == "params" else name for name, part in find_references(formula))
+    for name in sorted(used & parameters.keys()):
+        if parameters[name].own_watermark is None:
+            raise Misplaced(
+                f"The parameter `{name}` changes what this incremental copy reads. Give the parameter "
+                "`own_watermark: true` if each value selects other rows, such as a customer's, or "
+                "`own_watermark: false` if all values share one watermark.",
+                *place.location,
+                "copy",
+            )

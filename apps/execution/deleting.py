@@ -1,0 +1,54 @@
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from django.core.files.storage import default_storage
+from django.db import transaction
+
+from apps.execution.transitions import transition
+from apps.locks.models import Lock
+from apps.nodes.models import FileOperation, LogLine, LoopChunk, Node, RejectPart
+from apps.permissions import audit
+from apps.permissions.actions import Action
+from apps.permissions.models import Member
+from apps.runs.models import Run
+from apps.tenants.errors import Refused
+
+
+def delete_run(*, member: Member, run: Run) -> None:
+    """Delete its history: nodes, log and rejected rows. The rows that it loaded stay, as do watermarks."""
+    member.require(Action.DELETE, run)
+    with transition():
+        run = Run.objects.get(pk=run.pk)
+        if reason := explain_no_delete(member, run):
+            raise Refused(reason)
+        audit.record(member, "run.delete", run)
+        erase_runs([run.pk])
+
+
+def explain_no_delete(member: Member, run: Run) -> str:
+    if not member.may(Action.DELETE, run.type_id):
+        return f"Your role may not delete runs of {run.type_id} workflows."
+    states = [Lock.State.RELEASING, Lock.State.UNSETTLED]
+    if releasing := Lock.objects.filter(node__run=run, state__in=states).count():
+        locks = "1 of its locks is" if releasing == 1 else f"{releasing} of its locks are"
+        return f"{locks} still being released. See the Locks tab."
+    return "This run is still active. Stop it first." if run.is_active else ""
+
+
+def erase_runs(ids: Sequence[int]) -> None:
+    """Call it inside a transition, for runs that have ended and hold no locks."""
+    files = [
+        *RejectPart.objects.filter(run__in=ids).values_list("file", flat=True),
+        *Run.objects.filter(pk__in=ids).values_list("payload", flat=True),
+    ]
+    contents: list[Any] = [
+        LoopChunk.objects.filter(node__run__in=ids),
+        *(model.objects.filter(run__in=ids) for model in (LogLine, FileOperation, RejectPart, Node)),
+    ]
+    for rows in contents:
+        # Django's own delete would load each of a long loop's nodes to look for its children.
+        rows._raw_delete(rows.db)
+    Run.objects.filter(pk__in=ids).delete()
+    for name in filter(None, files):
+        transaction.on_commit(partial(default_storage.delete, name), robust=True)

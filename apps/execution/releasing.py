@@ -1,0 +1,51 @@
+"""Taking a lock from its holder by force."""
+
+from apps.connections.models import Connection
+from apps.execution import questions
+from apps.execution.errands import ask
+from apps.execution.hints import DEFAULT_AGENT, FOREGROUND
+from apps.execution.settling import take_back
+from apps.execution.transitions import transition
+from apps.locks.models import Lock
+from apps.nodes.models import Node
+from apps.permissions import audit
+from apps.permissions.actions import Action
+from apps.permissions.models import Member
+from apps.runs.status import Status
+from apps.tenants.errors import Refused
+
+
+def force_release(*, member: Member, lock: Lock) -> None:
+    """The holder's claim is settled first, so it cannot commit once the table has passed to another."""
+    member.require(Action.STOP, lock)
+    member.require_admin()
+    with transition() as now:
+        fresh = Lock.objects.filter(pk=lock.pk).first()
+        if fresh is None:
+            raise Refused("This lock has already been released.")
+        if reason := explain_no_release(member, fresh):
+            raise Refused(reason)
+        audit.record(member, "lock.release", fresh, run=fresh.node.run_id)
+        if fresh.state == Lock.State.HELD:
+            node = fresh.node
+            node.status = Status.STOPPING  # so that it is not tried again
+            node.save(update_fields=["status"])
+            take_back(node, now, f"{member} released its lock on {fresh.label}.")
+            return
+    _settle_now(member, fresh.node)
+
+
+def explain_no_release(member: Member, lock: Lock) -> str:
+    if not member.is_admin:
+        return "Only an admin can force a release."
+    if lock.state == Lock.State.WAITING:
+        return "This run only waits for the table. Stop it to take it out of the queue."
+    return "This lock is already being released." if lock.state == Lock.State.RELEASING else ""
+
+
+def _settle_now(member: Member, node: Node) -> None:
+    connection = Connection.objects.filter(tenant=node.tenant_id, name=node.target_connection).first()
+    if connection is None:
+        raise Refused(f"The connection {node.target_connection} is gone, so its ledger cannot be asked.")
+    agent = DEFAULT_AGENT if node.agent == FOREGROUND else node.agent
+    ask(member, connection, questions.settle, agent=agent, node=node.pk)

@@ -1,0 +1,47 @@
+"""What a run or a parent node shows of the nodes under it."""
+
+from django.db.models import QuerySet
+
+from apps.execution.ending import Outcome
+from apps.nodes.models import Node
+from apps.runs.models import Run
+from apps.runs.status import ENDED_BADLY, Status
+
+ERROR_FIELDS = ("error_step", "error_code", "error", "trace")
+
+
+def sum_up(children: QuerySet[Node], status: Status) -> Outcome:
+    """The first failure is the likeliest cause of any others, so it stands for them all."""
+    if status in ENDED_BADLY:
+        first = children.filter(status__in=ENDED_BADLY).order_by("finished_at", "id")[0]
+        errors = {name: getattr(first, name) for name in ERROR_FIELDS}
+        return Outcome(status, **errors | {"error_step": first.error_step or first.path})
+    if status == Status.WARNING:
+        first = children.filter(status=Status.WARNING).order_by("finished_at", "id")[0]
+        is_own = first.error_code or not first.children.exists()
+        return Outcome(
+            status, warning=f"{first.error_step or first.path}: {first.warning}" if is_own else first.warning
+        )
+    return Outcome(status)
+
+
+def refresh_status(run: Run) -> None:
+    """Show on an active run what its nodes are doing."""
+    if run.status == Status.STOPPING or not run.is_active:
+        return
+    nodes = Node.objects.filter(run=run, is_current=True, is_excused=False)
+    if nodes.filter(status__in=ENDED_BADLY).exists():
+        status = Status.RUNNING_ERROR
+    elif (
+        nodes.filter(status=Status.WAITING).exists()
+        and not nodes.filter(status=Status.RUNNING, lease_until__isnull=False).exists()
+    ):
+        status = Status.WAITING
+    else:
+        status = Status.RUNNING if run.started_at else Status.QUEUED
+    if status != run.status:
+        shown = sum_up(nodes, Status.FAILED) if status == Status.RUNNING_ERROR else Outcome(status)
+        run.status = status
+        for name in ERROR_FIELDS:
+            setattr(run, name, getattr(shown, name))
+        run.save(update_fields=["status", *ERROR_FIELDS])

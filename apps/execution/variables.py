@@ -1,0 +1,91 @@
+"""The values that a node's conditions, placeholders and SQL can see."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from django.db.models import Q
+
+from apps.engine.definition.placeholders import fill
+from apps.nodes.models import Node
+
+
+class EarlierSteps(Mapping[str, Any]):
+    """Reads a step's node only when a formula asks for it."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+    def __getitem__(self, step: str) -> dict[str, Any]:
+        node = self.node
+        beside = Q(parent__in=node.ancestors) | Q(parent=None)
+        nodes = Node.objects.filter(beside, run=node.run_id, step=step, is_current=True, iteration=None)
+        found = nodes.filter(version__workflow=node.workflow).order_by("-id").first()
+        if found is None:
+            raise KeyError(step)
+        return {
+            "rows": found.loaded,
+            **asdict(found.counts),
+            "error": found.error,
+            "status": found.status,
+        } | found.outputs
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(())
+
+    def __len__(self) -> int:
+        return 0
+
+
+def find_parameters(node: Node) -> dict[str, Any]:
+    """Those of the workflow that the node's step belongs to, which may be a nested one."""
+    parameters: dict[str, Any] = node.context.get("parameters", node.run.parameters)
+    return parameters
+
+
+def gather_variables(node: Node) -> dict[str, Any]:
+    run, parameters = node.run, find_parameters(node)
+    about = {
+        "id": run.pk,
+        "date": str(run.for_date),
+        "workflow": run.workflow.name,
+        "tenant": run.tenant.slug,
+    }
+    return {
+        **parameters,
+        **node.context.get("items", {}),
+        "params": parameters,
+        "steps": EarlierSteps(node),
+        "run": about,
+        "error": node.context.get("error", {}),
+    }
+
+
+def gather_bound_values(node: Node, variables: Mapping[str, Any], *, with_own: bool = True) -> dict[str, Any]:
+    """For SQL. A part of a row is named with an underscore, as in `:item_id` and `:run_date`."""
+    given = {**variables["params"], **node.context.get("items", {})}
+    if with_own:
+        given |= fill({"values": node.spec.values}, variables)["values"]
+    rows = {"run": variables["run"], "error": variables["error"]} | given
+    parts = {
+        f"{name}_{key}": part
+        for name, row in rows.items()
+        if isinstance(row, dict)
+        for key, part in row.items()
+    }
+    return {
+        name: json.dumps(value) if isinstance(value, list | dict) else value
+        for name, value in (parts | given).items()
+    }
+
+
+def name_stream(node: Node) -> str:
+    """Each loop item has watermarks of its own, as has each value of a parameter that asks for that."""
+    values = find_parameters(node)
+    declared = node.definition.parameters
+    own = [
+        f"{name}={json.dumps(values.get(name))}" for name in sorted(declared) if declared[name].own_watermark
+    ]
+    parts = [*own, *map(json.dumps, node.context.get("keys", []))]
+    return node.workflow.stream_prefix + node.step + (f"[{', '.join(parts)}]" if parts else "")
