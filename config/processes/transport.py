@@ -12,13 +12,13 @@ from config import broker
 
 
 class Transport(broker.Transport):
-    implements = broker.Transport.implements.extend(asynchronous=True)  # type: ignore[attr-defined]
+    implements = broker.Transport.implements.extend(asynchronous=True)
 
     def register_with_event_loop(self, connection: Any, loop: Any) -> None:
         loop.call_repeatedly(broker.POLL_SECONDS, self._deliver_waiting)
 
     def _deliver_waiting(self) -> None:
-        for channel in self.channels:
+        for channel in self.channels or ():
             # This ends when the queue is empty, or the worker holds as many messages as it may.
             with suppress(Empty):
                 while True:
