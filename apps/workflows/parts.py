@@ -98,8 +98,8 @@ class WorkflowWatermarks(Grid):
     def __init__(self, request: TenantRequest, workflow: Workflow) -> None:
         super().__init__(request)
         self.workflow = workflow
-        copies = workflow.definition.copies if request.member.may("reset", workflow.type_id) else {}
-        self.settable = [step for step, copy in copies.items() if copy.takes_range]
+        copies = workflow.definition.settable_copies if request.member.may("reset", workflow.type_id) else {}
+        self.settable = list(copies)
 
     def get_queryset(self) -> QuerySet[Watermark]:
         return Watermark.objects.restrict(self.request.member, "view").filter(workflow=self.workflow)

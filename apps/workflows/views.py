@@ -206,8 +206,8 @@ class SetWatermark(WorkflowDialog):
         return WatermarkForm(data, initial={"value": present and present.value})
 
     def get_context(self) -> dict[str, Any]:
-        copy = self.workflow.definition.copies.get(self.kwargs["step"])
-        if copy is None or not copy.takes_range:
+        copy = self.workflow.definition.settable_copies.get(self.kwargs["step"])
+        if copy is None:
             raise Http404
         return {**super().get_context(), "step": self.kwargs["step"], "appends": copy.target.mode == "append"}
 
