@@ -24,6 +24,7 @@ from apps.tenants.errors import Refused
 from apps.workflows.agents import require_agent
 
 MAX_LISTED = 200
+RESTARTED_FIELDS = (*resuming.OUTCOME_FIELDS, "restarts", "own_restarts", "attended_until")
 
 
 def restart_run(
@@ -51,7 +52,7 @@ def restart_run(
         run.error_step = run.error_code = run.error = run.trace = run.warning = ""
         run.restarts, run.own_restarts = run.restarts + 1, 0
         run.attended_until = lease_from(now) if foreground else None
-        run.save()
+        run.save(update_fields=RESTARTED_FIELDS)
         origin = chosen.path if chosen else "its failures"
         audit.record(member, "run.restart", run, origin=origin, version=str(run.version))
         log(run.pk, None, f"{member} restarted the run from {origin}, with {run.version}.")
@@ -137,7 +138,7 @@ def _move_to_newest(member: Member, run: Run) -> None:
         check_parameters(workflow, kept),
     )
     run.agent = workflow.definition.agent or DEFAULT_AGENT
-    run.save()
+    run.save(update_fields=["version", "type", "parameters", "agent"])
     current = run.nodes.filter(is_current=True)
     # Finished nodes keep the version that they ran with. Parents move on, since they may get more children.
     going_on = current.filter(kind__in=CONTAINERS, has_begun=True, status__in=resuming.UNFINISHED).in_bulk()

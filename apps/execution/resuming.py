@@ -11,10 +11,17 @@ from apps.runs.models import Run
 from apps.runs.status import ENDED_BADLY, Status
 
 UNFINISHED = (*ENDED_BADLY, Status.CANCELLED)
-REOPENED_FIELDS = (
-    *("status", "finished_at", "duration", "error_step", "error_code", "error", "trace", "warning"),
-    *("awaits_redo", "is_excused", "attempt", "retries", "is_automatic"),
+OUTCOME_FIELDS = (
+    "status",
+    "finished_at",
+    "duration",
+    "error_step",
+    "error_code",
+    "error",
+    "trace",
+    "warning",
 )
+REOPENED_FIELDS = (*OUTCOME_FIELDS, "awaits_redo", "is_excused", "attempt", "retries", "is_automatic")
 
 
 def find_below(run: Run, scope: Node | None) -> QuerySet[Node]:

@@ -14,8 +14,10 @@ def sum_up(children: QuerySet[Node], status: Status) -> Outcome:
     """The first failure is the likeliest cause of any others, so it stands for them all."""
     if status in ENDED_BADLY:
         first = children.filter(status__in=ENDED_BADLY).order_by("finished_at", "id")[0]
-        errors = {name: getattr(first, name) for name in ERROR_FIELDS}
-        return Outcome(status, **errors | {"error_step": first.error_step or first.path})
+        step = first.error_step or first.path
+        return Outcome(
+            status, error_step=step, error_code=first.error_code, error=first.error, trace=first.trace
+        )
     if status == Status.WARNING:
         first = children.filter(status=Status.WARNING).order_by("finished_at", "id")[0]
         is_own = first.error_code or not first.children.exists()

@@ -21,15 +21,11 @@ class EarlierSteps(Mapping[str, Any]):
         node = self.node
         beside = Q(parent__in=node.ancestors) | Q(parent=None)
         nodes = Node.objects.filter(beside, run=node.run_id, step=step, is_current=True, iteration=None)
-        found = nodes.filter(version__workflow=node.workflow).order_by("-id").first()
+        found: Node | None = nodes.filter(version__workflow=node.workflow).order_by("-id").first()
         if found is None:
             raise KeyError(step)
-        return {
-            "rows": found.loaded,
-            **asdict(found.counts),
-            "error": found.error,
-            "status": found.status,
-        } | found.outputs
+        about = {"rows": found.loaded, "error": found.error, "status": found.status}
+        return {**asdict(found.counts), **about, **found.outputs}
 
     def __iter__(self) -> Iterator[str]:
         return iter(())

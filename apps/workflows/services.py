@@ -137,8 +137,10 @@ def _check_calls(member: Member, definition: Definition, document: Document) -> 
 
     @cache
     def read(name: str) -> Definition | None:
-        found = None if name == definition.name else workflows.filter(name=name).first()
-        return definition if name == definition.name else found and found.definition
+        if name == definition.name:
+            return definition
+        found = workflows.filter(name=name).first()
+        return found.definition if found else None
 
     for name, call in calls.items():
         line = document.find_line((*definition.outline.places[name].location, "workflow"))

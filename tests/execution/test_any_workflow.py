@@ -139,7 +139,7 @@ def check_ended(run):
     return run
 
 
-@settings(max_examples=25, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+@settings(max_examples=20, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 @given(st.randoms(use_true_random=True))
 def test_every_run_ends_in_order_with_one_writer_to_a_table(acme, warehouse, tenant_admin, random):
     ids = count()

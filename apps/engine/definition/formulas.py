@@ -20,7 +20,7 @@ NUMBER = re.compile(r"-?[0-9]{1,60}(\.[0-9]{1,60})?")
 
 
 def _to_number(value: Any) -> int | Decimal:
-    if isinstance(value, int | Decimal) and abs(value) < 10**60:
+    if isinstance(value, int | Decimal) and -(10**60) < value < 10**60:
         return value
     if not NUMBER.fullmatch(text := str(value).strip()):
         raise TypeError
