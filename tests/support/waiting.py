@@ -1,7 +1,9 @@
 import time
+from collections.abc import Callable
+from typing import Any
 
 
-def wait_for(condition, timeout=30, what=None):
+def wait_for(condition: Callable[[], Any], timeout: float = 30, what: str | None = None) -> Any:
     """Call `condition` until it gives something true, and return that."""
     deadline = time.monotonic() + timeout
     while not (result := condition()):
