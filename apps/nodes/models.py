@@ -7,9 +7,12 @@ from apps.engine.definition.workflow import Definition
 from apps.permissions.restricting import Ownership, RestrictedQuerySet
 from apps.runs.models import Run, Scope, Tracked
 from apps.tenants.models import Tenant
+from apps.ui.indexes import TrigramIndex
 from apps.workflows.models import Version, Workflow
 
 THROUGH_RUN = Ownership(tenant="run__tenant", type="run__type", starter="run__starter")
+NODE_SEARCH_FIELDS = ("path", "label", "watermark_after", "warning", "error")
+FILE_SEARCH_FIELDS = ("operation", "connection", "path", "destination")
 
 
 class Kind:
@@ -82,6 +85,7 @@ class Node(Tracked):
         indexes = [
             models.Index(fields=["parent", "run", "status"], name="node_by_parent"),
             models.Index(fields=["run", "status"], name="node_by_status"),
+            TrigramIndex(fields=NODE_SEARCH_FIELDS, name="node_search"),
             models.Index(fields=["parent", "id"], name="node_redo", condition=models.Q(awaits_redo=True)),
             models.Index(
                 fields=["agent", "tenant", "ready_at", "id"],
@@ -194,6 +198,7 @@ class FileOperation(models.Model):
 
     class Meta:
         ordering = ["id"]
+        indexes = [TrigramIndex(fields=FILE_SEARCH_FIELDS, name="file_operation_search")]
 
     def __str__(self) -> str:
         return f"{self.operation} {self.path}"

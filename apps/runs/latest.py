@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
-from django.db.models import OuterRef, Subquery
+from django.db.models import OuterRef, QuerySet, Subquery, TextField
 
 from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
@@ -31,3 +32,20 @@ def find_latest_runs(member: Member, workflows: Iterable[Workflow]) -> dict[int,
     )
     runs = visible.select_related("workflow", "version").in_bulk({pk for row in ids for pk in row[1:] if pk})
     return {pk: Latest(runs.get(last), runs.get(success)) for pk, last, success in ids}
+
+
+class _Ids(Subquery):
+    """A subquery's ids, as one text with commas."""
+
+    template = "array_to_string(ARRAY(%(subquery)s), ',')"
+    output_field = TextField()
+
+    def as_sqlite(self, compiler: Any, connection: Any) -> Any:
+        return self.as_sql(compiler, connection, template="(SELECT group_concat(id) FROM (%(subquery)s))")
+
+
+def find_recent_ids(runs: QuerySet[Run], workflow_ids: Iterable[int], count: int) -> list[int]:
+    """The newest few of each workflow, in one query that reads no further into their histories."""
+    newest = runs.filter(workflow=OuterRef("pk")).order_by("-id").values("id")[:count]
+    lists = Workflow.objects.filter(pk__in=workflow_ids).order_by().values_list(_Ids(newest), flat=True)
+    return [int(pk) for ids in lists if ids for pk in ids.split(",")]

@@ -1,6 +1,6 @@
 from dataclasses import fields
 from datetime import date, datetime, timedelta
-from typing import Self
+from typing import TYPE_CHECKING, Any, Self
 
 from django.conf import settings
 from django.db import models
@@ -13,9 +13,21 @@ from apps.permissions.models import WorkflowType
 from apps.permissions.restricting import Ownership, RestrictedQuerySet
 from apps.runs.status import ACTIVE, Status
 from apps.tenants.models import Tenant
+from apps.ui.daytime import UtcTime
+from apps.ui.indexes import TrigramIndex
 from apps.workflows.models import Version, Workflow
 
+if TYPE_CHECKING:
+    from apps.runs.progress import Progress
+
 COUNT_FIELDS = tuple(field.name for field in fields(Counts))
+SEARCH_FIELDS = ("workflow_name", "started_by", "error", "note", "external_id", "parameters")
+# Each has an index, for the list's sorts and filters.
+LISTED_FIELDS = (
+    *("workflow_name", "started_at", "finished_at", "duration", "execution_type", "for_date", "restarts"),
+    *("external_id", "note", "started_by", "loaded", "trigger", "agent"),
+)
+MAX_NOTE_LENGTH = 500
 
 
 class Tracked(models.Model):
@@ -78,6 +90,11 @@ class Trigger(models.TextChoices):
     WORKFLOW = "workflow", "Another workflow"
 
 
+class ExecutionType(models.TextChoices):
+    AUTOMATIC = "automatic"
+    MANUAL = "manual"
+
+
 class Scope(models.TextChoices):
     WORKFLOW = "workflow"
     SINGLE_NODE = "single_node", "Single Node"  # one step, or a range of them
@@ -101,9 +118,25 @@ class Run(Tracked):
 
     tenant = models.ForeignKey(Tenant, models.CASCADE, related_name="runs", db_index=False)
     workflow = models.ForeignKey(Workflow, models.CASCADE, related_name="runs", db_index=False)
+    # A workflow keeps its name. The copy lets lists sort and search by it without a join.
+    workflow_name = models.CharField(max_length=100)
     version = models.ForeignKey(Version, models.CASCADE, null=True, related_name="runs")
     type = models.ForeignKey(WorkflowType, models.PROTECT, related_name="+", db_index=False)
     trigger = models.CharField(max_length=15, choices=Trigger)
+    execution_type = models.GeneratedField(
+        expression=models.Case(
+            models.When(
+                trigger__in=[Trigger.BROWSER.value, Trigger.API.value, Trigger.COMMAND.value],
+                then=models.Value(ExecutionType.MANUAL.value),
+            ),
+            default=models.Value(ExecutionType.AUTOMATIC.value),
+        ),
+        output_field=models.CharField(max_length=10),
+        choices=ExecutionType,
+        db_persist=True,
+    )
+    external_id = models.CharField(max_length=200, blank=True)  # what the system that started it calls it
+    note = models.CharField(max_length=MAX_NOTE_LENGTH, blank=True)
     starter = models.ForeignKey(settings.AUTH_USER_MODEL, models.SET_NULL, null=True, related_name="+")
     started_by = models.CharField(max_length=150, blank=True)  # a name, which outlives the user
     scope = models.CharField(max_length=15, choices=Scope, default=Scope.WORKFLOW)
@@ -126,6 +159,8 @@ class Run(Tracked):
     # Set while `towpath run` carries it out in the foreground, which keeps moving it forward.
     attended_until = models.DateTimeField(null=True)
 
+    progress: "Progress | None" = None  # not stored: see `attach_progress`
+
     ownership = Ownership(tenant="tenant", type="type", starter="starter")
     objects = RunQuerySet.as_manager()
 
@@ -140,6 +175,11 @@ class Run(Tracked):
             models.Index(fields=["tenant", "-id"], name="run_by_tenant"),
             models.Index(fields=["workflow", "-id"], name="run_by_workflow"),
             models.Index(fields=["workflow", "status"], name="run_by_workflow_status"),
+            models.Index(fields=["status", "tenant", "-id"], name="run_by_status"),
+            models.Index(fields=["scope", "tenant"], name="run_by_scope"),
+            *(models.Index(fields=[name], name=f"run_by_{name}") for name in LISTED_FIELDS),
+            models.Index(UtcTime("started_at"), name="run_by_time_of_day"),
+            TrigramIndex(fields=SEARCH_FIELDS, name="run_search"),
             models.Index(
                 fields=["attended_until"],
                 name="run_attended",
@@ -149,6 +189,11 @@ class Run(Tracked):
 
     def __str__(self) -> str:
         return f"{self.workflow} #{self.pk}"
+
+    def save(self, *args: Any, **options: Any) -> None:
+        if self._state.adding:
+            self.workflow_name = self.workflow.name
+        super().save(*args, **options)
 
     @property
     def definition(self) -> Definition:

@@ -1,0 +1,27 @@
+from django.db import transaction
+
+from apps.permissions import audit
+from apps.permissions.actions import Action
+from apps.permissions.models import Member
+from apps.runs.models import MAX_NOTE_LENGTH, Run
+from apps.tenants.errors import Invalid
+
+
+def may_set_note(member: Member, run: Run) -> bool:
+    """For a run that the member can see."""
+    return member.may(Action.RUN, run.type_id)
+
+
+@transaction.atomic
+def set_note(member: Member, run: Run, text: str) -> Run:
+    """Whoever may start such a run may write its note. Empty text removes it."""
+    member.require(Action.RUN, run)
+    text = text.replace("\r\n", "\n").strip()
+    if len(text) > MAX_NOTE_LENGTH:
+        raise Invalid(f"A note holds {MAX_NOTE_LENGTH} characters at most, and this one has {len(text):,}.")
+    if "\0" in text:
+        raise Invalid("A note cannot hold the NUL character.")
+    Run.objects.filter(pk=run.pk).update(note=text)
+    audit.record(member, "run.note", run, note=text)
+    run.note = text
+    return run

@@ -1,0 +1,317 @@
+"""The kinds of filter. Each says how it is drawn (`kind`) and on which `column`, if on any."""
+
+from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
+from typing import TYPE_CHECKING, Any
+
+import django_filters
+from django import forms
+from django.core.validators import MaxValueValidator, MinValueValidator
+from django.db.models import Exists, Q, QuerySet
+from django.http import QueryDict
+from django.utils import timezone
+
+from apps.ui.daytime import match_time_of_day
+from apps.ui.paging import sort_fully
+from apps.ui.ranges import RangeField
+
+if TYPE_CHECKING:
+    from apps.permissions.models import Member
+
+MAX_TEXT_LENGTH = 200
+MAX_WORDS = 12
+MAX_VALUES = 500
+MAX_CHOICES = 2_000
+MAX_NUMBER = 2**63 - 1
+MAX_SECONDS = 10**9
+
+Rows = QuerySet[Any]
+
+
+class Filter(django_filters.Filter):  # type: ignore[misc]
+    kind: str
+
+    def __init__(self, field_name: str | None = None, *, column: str = "", **options: Any) -> None:
+        super().__init__(field_name, **options)
+        self.column = column
+
+    def filter(self, qs: Rows, value: Any) -> Rows:
+        is_empty = value is None or value is False or value in ("", [])
+        return qs if is_empty else qs.filter(self.match(value))
+
+    def match(self, value: Any) -> Q:
+        return Q((self.field_name, value))
+
+
+class TextFilter(Filter):
+    kind = "text"
+    field_class = forms.CharField
+
+    def __init__(self, field_name: str | None = None, **options: Any) -> None:
+        super().__init__(field_name, max_length=MAX_TEXT_LENGTH, **options)
+
+    def match(self, value: str) -> Q:
+        return match_text([self.field_name], value)
+
+
+def match_text(fields: Sequence[str], text: str) -> Q:
+    return Q(*((f"{field}__icontains", text) for field in fields), _connector=Q.OR)
+
+
+def _limit_words(text: str) -> None:
+    if len(text.split()) > MAX_WORDS:
+        raise forms.ValidationError(f"Search for {MAX_WORDS} words at most.")
+
+
+class SearchFilter(TextFilter):
+    """Finds the rows in which each word is in one of `fields`, or is the number in `id_field`."""
+
+    kind = "search"
+
+    def __init__(self, *, fields: Sequence[str], id_field: str = "", placeholder: str = "Search") -> None:
+        widget = forms.SearchInput({"placeholder": placeholder, "autocomplete": "off"})
+        super().__init__(label="Search", widget=widget, validators=[_limit_words])
+        self.fields, self.id_field = fields, id_field
+
+    def match(self, value: str) -> Q:
+        return Q(*map(self.match_word, value.split()))
+
+    def match_word(self, word: str) -> Q:
+        found = match_text(self.fields, word)
+        if self.id_field and (number := word.removeprefix("#")).isdecimal() and int(number) <= MAX_NUMBER:
+            found |= Q((self.id_field, int(number)))
+        return found
+
+
+class ValuesField(forms.Field):
+    widget = forms.SelectMultiple
+
+    def __init__(self, *, each: forms.Field, **options: Any) -> None:
+        super().__init__(**options)
+        self.each = each
+
+    def to_python(self, value: Any) -> list[Any]:
+        if len(value or ()) > MAX_VALUES:
+            raise forms.ValidationError(f"Choose {MAX_VALUES} values at most.")
+        return [self.each.clean(one) for one in dict.fromkeys(value or ()) if one != ""]
+
+    def has_changed(self, initial: Any, data: Any) -> bool:
+        return any(data or ())
+
+
+class ValueListFilter(Filter):
+    """Any of several values. With `choices` only those are valid; otherwise whatever `each` accepts."""
+
+    kind = "values"
+    field_class = ValuesField
+
+    def __init__(
+        self,
+        field_name: str | None = None,
+        *,
+        choices: Sequence[tuple[str, Any]] = (),
+        each: forms.Field | None = None,
+        find: Callable[[Rows], Rows] | None = None,
+        **options: Any,
+    ) -> None:
+        """`find` is a quicker way from the list's rows to their (value, label) pairs."""
+        self.labels, self.find = dict(choices), find
+        if choices:
+            wrong = f"%(value).60s is not one of: {', '.join(self.labels)}."
+            each = forms.ChoiceField(choices=choices, error_messages={"invalid_choice": wrong})
+        super().__init__(field_name, each=each or forms.CharField(max_length=MAX_TEXT_LENGTH), **options)
+
+    def match(self, value: list[Any]) -> Q:
+        return Q((f"{self.field_name}__in", value))
+
+    def get_label(self, value: object) -> str:
+        return str(self.labels.get(str(value), value))
+
+    def list_choices(self, rows: Rows, chosen: Sequence[str] = ()) -> list[tuple[str, str]]:
+        """The (value, label) pairs that occur in the rows, with the chosen ones on top."""
+        rows = rows.order_by()
+        if self.labels:
+            tests = [Exists(rows.filter(self.match([value]))) for value in self.labels]
+            occurs = next(iter(rows.model._base_manager.order_by().values_list(*tests)[:1]), ())
+            pairs = [
+                (value, self.get_label(value)) for value, yes in zip(self.labels, occurs, strict=False) if yes
+            ]
+        elif self.find:
+            pairs = list(self.find(rows)[:MAX_CHOICES])
+        else:
+            values = rows.order_by(self.field_name).values_list(self.field_name, flat=True).distinct()
+            pairs = [(value, value) for value in values[:MAX_CHOICES]]
+        found = {str(value): str(label) for value, label in pairs if value not in (None, "")}
+        top = {value: found.get(value, self.get_label(value)) for value in chosen}
+        return list((top | found).items())
+
+
+class NumberFilter(Filter):
+    kind = "number"
+    field_class = forms.IntegerField
+
+    def __init__(self, field_name: str | None = None, **options: Any) -> None:
+        super().__init__(field_name, min_value=0, max_value=MAX_NUMBER, **options)
+
+
+class SwitchField(forms.Field):
+    widget = forms.TextInput  # A checkbox would read any misspelling as "on".
+
+    def to_python(self, value: Any) -> bool:
+        if (word := (value or "0").lower()) not in ("1", "true", "on", "0", "false", "off"):
+            raise forms.ValidationError("Use true or false.")
+        return word in ("1", "true", "on")
+
+    def has_changed(self, initial: Any, data: Any) -> bool:
+        return (data or "0").lower() not in ("0", "false", "off")
+
+
+class SwitchFilter(Filter):
+    kind = "switch"
+    field_class = SwitchField
+
+
+class RangeFilter(Filter):
+    """Whole numbers, both ends included."""
+
+    kind = "range"
+    field_class = RangeField
+
+    def __init__(self, field_name: str | None = None, **options: Any) -> None:
+        super().__init__(field_name, end=self.make_end(), **options)
+
+    def make_end(self) -> forms.Field:
+        return forms.IntegerField(min_value=0, max_value=MAX_NUMBER)
+
+    def match(self, value: Sequence[Any]) -> Q:
+        return match_range(self.field_name, *value)
+
+    def find_highest(self, rows: Rows) -> Any:
+        """Where a slider ends, or None without rows."""
+        filled = rows.filter(Q((f"{self.field_name}__isnull", False)))
+        return filled.order_by(f"-{self.field_name}").values_list(self.field_name, flat=True).first()
+
+
+def match_range(field: str, low: object, high: object, upper: str = "lte") -> Q:
+    return Q(*((f"{field}__{how}", end) for how, end in (("gte", low), (upper, high)) if end is not None))
+
+
+class DurationFilter(RangeFilter):
+    """In seconds."""
+
+    kind = "duration"
+
+    def make_end(self) -> forms.Field:
+        return forms.FloatField(min_value=0, max_value=MAX_SECONDS)
+
+    def match(self, value: Sequence[Any]) -> Q:
+        return super().match([None if end is None else timedelta(seconds=end) for end in value])
+
+    def find_highest(self, rows: Rows) -> float | None:
+        longest = super().find_highest(rows)
+        return None if longest is None else float(longest.total_seconds())
+
+
+class DateRangeFilter(RangeFilter):
+    """Whole days, both ends included. Where the field holds moments, they are days of the list's zone."""
+
+    kind = "dates"
+
+    def make_end(self) -> forms.Field:
+        return forms.DateField(
+            input_formats=["%Y-%m-%d"],
+            widget=forms.DateInput({"type": "date"}),
+            validators=[MinValueValidator(date(1900, 1, 1)), MaxValueValidator(date(2999, 12, 31))],
+            error_messages={"invalid": "Write a date as 2026-01-31."},
+        )
+
+    def match(self, value: Sequence[Any]) -> Q:
+        if self.model._meta.get_field(self.field_name).get_internal_type() == "DateField":
+            return super().match(value)
+        first, last = value
+        days = (first, last and last + timedelta(days=1))
+        start, end = (day and datetime.combine(day, time(), self.parent.zone).astimezone(UTC) for day in days)
+        return match_range(self.field_name, start, end, "lt")
+
+
+class TimeOfDayFilter(RangeFilter):
+    """On each day, from the first time up to but not including the second, which may be past midnight."""
+
+    kind = "times"
+
+    def __init__(self, field_name: str | None = None, **options: Any) -> None:
+        super().__init__(field_name, wraps=True, **options)
+
+    def make_end(self) -> forms.Field:
+        wrong = {"invalid": "Write a time as 23:30."}
+        return forms.TimeField(widget=forms.TimeInput({"type": "time"}), error_messages=wrong)
+
+    def match(self, value: Sequence[Any]) -> Q:
+        name, now = self.field_name, timezone.now()
+        moments = self.model._base_manager.filter(Q((f"{name}__isnull", False))).values_list(name, flat=True)
+        first, last = (moments.order_by(order).first() or now for order in (name, f"-{name}"))
+        start, end = (one or time() for one in value)
+        return match_time_of_day(name, start, end, self.parent.zone, (first, last))
+
+
+class SortField(forms.CharField):
+    def __init__(self, *, keys: Mapping[str, str], **options: Any) -> None:
+        super().__init__(max_length=MAX_TEXT_LENGTH, **options)
+        self.keys = keys
+
+    def clean(self, value: Any) -> list[str]:
+        chosen: dict[str, str] = {}
+        for key in filter(None, map(str.strip, super().clean(value).split(","))):
+            if (name := key.removeprefix("-")) not in self.keys:
+                raise forms.ValidationError(f"There is no sort by {name}. Use {', '.join(self.keys)}.")
+            chosen.setdefault(name, key)
+        return list(chosen.values())
+
+
+class SortFilter(Filter):
+    """Names from `keys`, which maps each to its field, with commas between and `-` for descending."""
+
+    kind = "sort"
+    field_class = SortField
+
+    def __init__(self, keys: Mapping[str, str], *, default: str) -> None:
+        super().__init__(label="Sort", keys=keys, widget=forms.HiddenInput)
+        self.keys, self.default = keys, default
+
+    def filter(self, qs: Rows, value: list[str]) -> Rows:
+        keys = [(key.startswith("-"), key.removeprefix("-")) for key in value or self.default.split(",")]
+        return sort_fully(qs.order_by(*("-" * descending + self.keys[name] for descending, name in keys)))
+
+
+class FilterSet(django_filters.FilterSet):  # type: ignore[misc]
+    """Works alike for a page, the API and a task. Without a request, it is told the member and the zone."""
+
+    def __init__(
+        self,
+        data: QueryDict | None = None,
+        queryset: Rows | None = None,
+        *,
+        member: "Member | None" = None,
+        zone: tzinfo | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(QueryDict() if data is None else data, queryset, **options)
+        self.member = member or getattr(self.request, "member", None)
+        self.zone = zone or (self.member.tenant.zone if self.member else timezone.get_current_timezone())
+
+    def filter_queryset(self, queryset: Rows) -> Rows:
+        # Ignoring a bad value would show more than was asked for, as if it all matched.
+        return queryset.none() if self.errors else super().filter_queryset(queryset)
+
+    def list_parameters(self) -> list[str]:
+        """The names that it reads from a query string, without any prefix."""
+        return [
+            name + suffix
+            for name, one in self.filters.items()
+            for suffix in (("_from", "_to") if isinstance(one, RangeFilter) else ("",))
+        ]
+
+    def list_problems(self) -> list[str]:
+        return [
+            f"{self.filters[name].label}: {text}" for name, texts in self.errors.items() for text in texts
+        ]

@@ -1,0 +1,169 @@
+"""A page of a long list, found without counting or sorting all of its rows."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from django.db.models import F, OrderBy, Q, QuerySet
+from django.db.models.expressions import RawSQL
+
+COUNT_LIMIT = 1_000
+# Rows before a page have to be stepped over, so pages end here. Filters, the API and exports go further.
+MAX_PAGED_ROWS = 100_000
+
+
+@dataclass(frozen=True)
+class Total:
+    count: int
+    is_exact: bool  # otherwise there are more than `count`
+
+    def __str__(self) -> str:
+        return f"{self.count:,}" if self.is_exact else f"more than {self.count:,}"
+
+    def __bool__(self) -> bool:
+        return self.count > 0
+
+
+@dataclass(frozen=True)
+class RowPage:
+    rows: list[Any]
+    number: int
+    size: int
+    total: Total
+    has_next: bool
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def has_previous(self) -> bool:
+        return self.number > 1
+
+    @property
+    def start_index(self) -> int:
+        return (self.number - 1) * self.size + bool(self.rows)
+
+    @property
+    def end_index(self) -> int:
+        return (self.number - 1) * self.size + len(self.rows)
+
+
+@dataclass(frozen=True)
+class Key:
+    """One key of a sort. Databases disagree on where empty values go; readers want them last."""
+
+    name: str
+    descending: bool
+
+    @property
+    def order(self) -> OrderBy:
+        return OrderBy(F(self.name), descending=self.descending, nulls_last=None if self.is_id else True)
+
+    @property
+    def is_id(self) -> bool:
+        return self.name in ("pk", "id")
+
+    def before(self, value: object) -> Q:
+        return Q((f"{self.name}__{'gt' if self.descending else 'lt'}", value))
+
+    def after(self, value: object) -> Q:
+        later = Q((f"{self.name}__{'lt' if self.descending else 'gt'}", value))
+        return later if self.is_id else later | self.at(None)
+
+    def at(self, value: object) -> Q:
+        return Q((self.name, value))
+
+
+def read_keys(rows: QuerySet[Any]) -> list[Key]:
+    """The queryset's order, down to the id: else a row could turn up on two pages or on none."""
+    keys = []
+    order: Any
+    for order in rows.query.order_by or rows.model._meta.ordering:
+        if isinstance(order, str):
+            keys.append(Key(order.removeprefix("-"), order.startswith("-")))
+        else:
+            keys.append(Key(order.expression.name, order.descending))
+        if keys[-1].is_id:
+            return keys
+    return [*keys, Key("pk", descending=True)]
+
+
+def sort_fully(rows: QuerySet[Any]) -> QuerySet[Any]:
+    return rows.order_by(*(key.order for key in read_keys(rows)))
+
+
+def among(ids: Iterable[int]) -> Q:
+    """Like `pk__in`, which takes longer to prepare thousands of values than the database to find them."""
+    listed = ",".join(f"{pk:d}" for pk in ids)
+    return Q(pk__in=RawSQL(listed or "NULL", []))
+
+
+def count_rows(rows: QuerySet[Any], limit: int = COUNT_LIMIT) -> Total:
+    count = rows.order_by().values("pk")[: limit + 1].count()
+    return Total(min(count, limit), is_exact=count <= limit)
+
+
+def get_page(rows: QuerySet[Any], size: int, number: str | int | None = 1) -> RowPage:
+    """A number that is none gives the first page, and one past the end the last."""
+    text = str(number)
+    asked = max(int(text), 1) if text.isdecimal() and len(text) < 20 else 1
+    asked = min(asked, MAX_PAGED_ROWS // size)
+    ids, total = find_first_ids(rows, asked * size + 1)
+    shown = min(asked, max(-(-len(ids) // size), 1))
+    has_next = len(ids) > shown * size and shown < MAX_PAGED_ROWS // size
+    return RowPage(fetch(rows, ids[(shown - 1) * size : shown * size]), shown, size, total, has_next)
+
+
+def fetch(rows: QuerySet[Any], ids: Sequence[int]) -> list[Any]:
+    found = {row.pk: row for row in _narrow(rows, ids).order_by()}
+    return [found[pk] for pk in ids if pk in found]
+
+
+def find_first_ids(rows: QuerySet[Any], count: int) -> tuple[list[int], Total]:
+    """The ids of the list's first rows, in its order, and how many rows it has."""
+    keys = read_keys(rows)
+    # Unsorted, the database is free to use the index that suits the filters. A narrow filter runs only once.
+    some = list(rows.order_by().values_list("pk", flat=True)[: COUNT_LIMIT + 1])
+    if len(some) <= COUNT_LIMIT:
+        return _sort_ids(_narrow(rows, some), keys, count), Total(len(some), is_exact=True)
+    ids = list(dict.fromkeys(_take(rows, keys, count)))  # A row that changes meanwhile could come twice.
+    if len(ids) < count:
+        return ids, Total(len(ids), is_exact=True)
+    return ids, Total(max(COUNT_LIMIT, count - 1), is_exact=False)
+
+
+def _narrow(rows: QuerySet[Any], ids: Sequence[int]) -> QuerySet[Any]:
+    """Rows that have passed the filters already. Left in, those could draw the database to a worse index."""
+    if rows.query.group_by is not None or rows.query.distinct or rows.query.is_empty():
+        return rows.filter(among(ids))
+    bare = rows.all()
+    bare.query.clear_where()
+    # A filter across a relation to many leaves its join behind, which would repeat rows.
+    return (bare if _joins_only_parents(bare) else rows).filter(among(ids))
+
+
+def _joins_only_parents(rows: QuerySet[Any]) -> bool:
+    joins = [getattr(table, "join_field", None) for table in rows.query.alias_map.values()]
+    return all(join is None or join.many_to_one or join.one_to_one for join in joins)
+
+
+def _sort_ids(rows: QuerySet[Any], keys: Sequence[Key], count: int) -> list[int]:
+    return list(rows.order_by(*(key.order for key in keys)).values_list("pk", flat=True)[:count])
+
+
+def _take(rows: QuerySet[Any], keys: Sequence[Key], count: int) -> list[int]:
+    """Sort one key at a time, so that a plain index on each serves both directions and any mix of keys.
+
+    The value at the far edge of the page splits the rows into a few before it, and those tied with it.
+    """
+    key, *rest = keys
+    if not rest or count <= 0:
+        return _sort_ids(rows, keys, max(count, 0))
+    filled = rows.filter(Q((f"{key.name}__isnull", False)))
+    values = filled.order_by(OrderBy(F(key.name), descending=key.descending)).values_list(key.name, flat=True)
+    edge = next(iter(values[count - 1 : count]), None)
+    ids = _sort_ids(filled if edge is None else rows.filter(key.before(edge)), keys, count)
+    return ids + _take(rows.filter(key.at(edge)), rest, count - len(ids))

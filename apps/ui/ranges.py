@@ -1,0 +1,31 @@
+"""The form field of a filter that has two ends, NAME_from and NAME_to."""
+
+from typing import Any
+
+from django import forms
+from django_filters.widgets import SuffixedMultiWidget
+
+
+class RangeWidget(SuffixedMultiWidget):  # type: ignore[misc]
+    suffixes = ["from", "to"]
+
+    def decompress(self, value: Any) -> list[Any]:
+        return list(value or (None, None))
+
+
+class RangeField(forms.MultiValueField):
+    """Gives a pair, either end of which may be None, or None if both are empty."""
+
+    def __init__(self, *, end: forms.Field, wraps: bool = False, **options: Any) -> None:
+        super().__init__((end, end), widget=RangeWidget([end.widget, end.widget]), **options)
+        self.wraps = wraps
+
+    def compress(self, data_list: Any) -> tuple[Any, Any] | None:
+        low, high = data_list or (None, None)
+        if low is None or high is None:
+            return None if low is high else (low, high)
+        if self.wraps and low == high:
+            raise forms.ValidationError("The two ends are the same, so nothing is between them.")
+        if low > high and not self.wraps:
+            raise forms.ValidationError("The range starts after it ends. Swap the two ends.")
+        return low, high
