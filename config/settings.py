@@ -87,6 +87,7 @@ INSTALLED_APPS = [
     "config",
     "apps.portal",
     "apps.execution",
+    "apps.exports",
     "apps.locks",
     "apps.nodes",
     "apps.runs",

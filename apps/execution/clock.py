@@ -17,6 +17,7 @@ from apps.execution.models import Pulse
 from apps.execution.scheduling import fire_schedules
 from apps.execution.settling import sweep_leases
 from apps.execution.transitions import read_clock
+from apps.exports.working import has_export_work
 from apps.nodes.models import Node
 
 # Nodes that a tenant's cap holds back stay ready, and each hint for them costs a worker a look.
@@ -35,7 +36,12 @@ def resend_hints() -> None:
             hints.hint_work(agent, ready.filter(agent=agent)[:MAX_RESENT_HINTS].count())
 
 
-DUTIES = (sweep_abandoned_runs, sweep_leases, resend_hints, sweep_errands)
+def hint_at_exports() -> None:
+    if has_export_work() and broker.count_messages(hints.EXPORT_QUEUE) == 0:
+        hints.hint_export()
+
+
+DUTIES = (sweep_abandoned_runs, sweep_leases, resend_hints, sweep_errands, hint_at_exports)
 
 
 def tick() -> bool:

@@ -11,6 +11,7 @@ DEFAULT_AGENT = "default"
 FOREGROUND = "(foreground)"
 # Each worker that finds a node goes on looking, so more hints than idle processes would add nothing.
 MAX_HINTS = 32
+EXPORT_QUEUE = f"export.{DEFAULT_AGENT}"
 
 
 def hint_work(agent: str, count: int = 1) -> None:
@@ -21,6 +22,10 @@ def hint_work(agent: str, count: int = 1) -> None:
 def hint_settling(agent: str) -> None:
     agent = DEFAULT_AGENT if agent == FOREGROUND else agent
     transaction.on_commit(partial(send, "settle_claims", f"settle.{agent}", agent, 1))
+
+
+def hint_export() -> None:
+    transaction.on_commit(partial(send, "write_exports", EXPORT_QUEUE, DEFAULT_AGENT, 1))
 
 
 def hint_errand(agent: str) -> None:

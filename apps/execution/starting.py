@@ -39,7 +39,7 @@ def start_run(
 ) -> Run:
     """Queue a run of the newest version. With `foreground`, workers leave it to `run_in_foreground`.
 
-    `origin` may give the run's `for_date`, `trigger`, `slot` and `payload`.
+    `origin` may give the run's `for_date`, `trigger`, `slot`, `payload` and `external_id`.
     """
     with transition() as now:
         workflow = reload_for(member, Action.RUN, workflow)
@@ -104,6 +104,11 @@ def find_active_run(workflow: Workflow) -> Run | None:
     return next((node.run for node in nesting.order_by()[:1]), None)
 
 
+def name_run(member: Member, run: Run) -> str:
+    """For a message to a member who may not be allowed to see it."""
+    return f"run {run.pk}" if Run.objects.restrict(member).contains(run) else "another run"
+
+
 def start_range(
     *,
     member: Member,
@@ -159,7 +164,9 @@ def launch(member: Member, workflow: Workflow, now: datetime, *, foreground: boo
     require_agent(workflow.tenant_id, agent)
     active = list(workflow.runs.active().order_by().values_list("scope", "pk")[:MAX_ACTIVE_RUNS])
     if len(active) >= MAX_ACTIVE_RUNS:
-        raise Refused(f"{workflow} already has {MAX_ACTIVE_RUNS:,} active runs. Wait for some, or stop them.")
+        raise Refused(
+            f"The workflow already has {MAX_ACTIVE_RUNS:,} active runs. Wait for some, or stop them."
+        )
     defaults = {
         "follows_id": next((pk for scope, pk in active if scope == Scope.RESET), None),
         "trigger": member.channel,
@@ -180,7 +187,7 @@ def launch(member: Member, workflow: Workflow, now: datetime, *, foreground: boo
     audit.record(member, "run.start", run, **({"what": run.purpose} if run.purpose else {}))
     log(run.pk, None, f"{member} started {workflow} {workflow.version}. {run.purpose}".strip())
     if run.follows:
-        log(run.pk, None, f"It starts when the reset, run {run.follows_id}, has ended.")
+        log(run.pk, None, "It starts when the run ahead of it, such as a reset, has ended.")
     advance(run, now)
     return run
 

@@ -7,6 +7,7 @@ from apps.execution.dispatch import claim_node
 from apps.execution.errands import run_errands
 from apps.execution.settling import settle_lost_claims
 from apps.execution.working import work_on
+from apps.exports.working import work_on_exports
 
 # Going straight on to the next node saves a trip through the broker. The limit lets Celery tend the process.
 STINT_SECONDS = 1.0
@@ -25,6 +26,11 @@ def look_for_work(agent: str) -> None:
 @shared_task
 def settle_claims(agent: str) -> None:
     settle_lost_claims(agent)
+
+
+@shared_task
+def write_exports(agent: str) -> None:
+    work_on_exports()
 
 
 @shared_task

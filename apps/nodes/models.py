@@ -1,4 +1,5 @@
 import logging
+from dataclasses import replace
 
 from django.db import models
 
@@ -10,7 +11,7 @@ from apps.tenants.models import Tenant
 from apps.ui.indexes import TrigramIndex
 from apps.workflows.models import Version, Workflow
 
-THROUGH_RUN = Ownership(tenant="run__tenant", type="run__type", starter="run__starter")
+THROUGH_RUN = Ownership(tenant="run__tenant", type="run__type", starter="run__starter", node="node__")
 NODE_SEARCH_FIELDS = ("path", "label", "watermark_after", "warning", "error")
 FILE_SEARCH_FIELDS = ("operation", "connection", "path", "destination")
 
@@ -50,6 +51,8 @@ class Node(Tracked):
 
     # A nested workflow, a loop, and a loop's iteration.
     callee = models.ForeignKey(Version, models.CASCADE, null=True, related_name="+")
+    # The types, other than the run's, of the nested workflows that it is part of. A space follows each.
+    nested_types = models.TextField(blank=True)
     iterations = models.PositiveIntegerField(null=True)  # once its items are listed
     iterations_started = models.PositiveIntegerField(default=0)
     iteration = models.PositiveIntegerField(null=True)  # from 1
@@ -77,7 +80,7 @@ class Node(Tracked):
     has_begun = models.BooleanField(default=False)  # a leaf may have written; a parent may have children
     lost_at = models.DateTimeField(null=True)  # from here on, only settling may end it
 
-    ownership = THROUGH_RUN
+    ownership = replace(THROUGH_RUN, node="")
     objects = RestrictedQuerySet["Node"].as_manager()
 
     class Meta:

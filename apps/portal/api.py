@@ -1,10 +1,14 @@
 """The API's addresses, under /api/v1/."""
 
-from django.urls import re_path
+from django.urls import path, re_path
 from rest_framework.routers import SimpleRouter
 
+from apps.exports.api import ExportDetail, ExportFile, StartExport
 from apps.locks.api import LockViewSet
+from apps.permissions.views import RoleViewSet, WorkflowTypeViewSet
+from apps.portal.layout_api import PageViewSet, WebPartViewSet
 from apps.runs.api import RunViewSet, StartViewSet
+from apps.runs.exports import RunSource
 from apps.ui.api import refuse_unknown_path
 from apps.workflows.api import AgentViewSet, ScheduleViewSet, WorkflowViewSet
 
@@ -14,6 +18,16 @@ router.register("workflows", StartViewSet, basename="api-start")
 router.register("locks", LockViewSet, basename="api-lock")
 router.register("schedules", ScheduleViewSet, basename="api-schedule")
 router.register("agents", AgentViewSet, basename="api-agent")
+router.register("roles", RoleViewSet, basename="api-role")
+router.register("workflow-types", WorkflowTypeViewSet, basename="api-type")
+router.register("pages", PageViewSet, basename="api-page")
+router.register("web-parts", WebPartViewSet, basename="api-part")
 router.register("runs", RunViewSet, basename="api-run")
 
-urlpatterns = [*router.urls, re_path("", refuse_unknown_path, name="api-unknown")]
+urlpatterns = [
+    path("runs/export.<slug:extension>", StartExport.as_view(source_class=RunSource), name="api-run-export"),
+    path("exports/<uuid:pk>/", ExportDetail.as_view(), name="api-export-detail"),
+    path("exports/<uuid:pk>/file/", ExportFile.as_view(), name="api-export-file"),
+    *router.urls,
+    re_path("", refuse_unknown_path, name="api-unknown"),
+]

@@ -3,7 +3,6 @@ from itertools import islice
 from typing import Any
 
 from django.db.models import QuerySet
-from django_filters import rest_framework as filters
 from rest_framework import serializers, viewsets
 from rest_framework.decorators import action
 from rest_framework.request import Request
@@ -21,19 +20,15 @@ from apps.nodes.rejects import find_parts, read_rejects, summarise_rejects
 from apps.nodes.serializers import CauseSerializer, LogLineSerializer, NodeSerializer
 from apps.permissions.actions import Action
 from apps.permissions.api import get_member
+from apps.runs.filters import RunFilterSet
 from apps.runs.models import Run, Scope
+from apps.runs.notes import set_note
 from apps.runs.serializers import RunSerializer, WaitSerializer
-from apps.runs.status import Status
 from apps.tenants.errors import Invalid
 from apps.ui.api import InputSerializer, Pagination, read
 from apps.workflows.forms import read_change
 from apps.workflows.models import Workflow
 from apps.workflows.serializers import StartSerializer
-
-
-class RunFilterSet(filters.FilterSet):  # type: ignore[misc]
-    status = filters.MultipleChoiceFilter(choices=Status.choices, distinct=False)
-    workflow = filters.CharFilter("workflow__name")
 
 
 class LogQuerySerializer(serializers.Serializer[None]):
@@ -53,6 +48,10 @@ class ReloadSerializer(InputSerializer):
     )
 
 
+class NoteSerializer(InputSerializer):
+    note = serializers.CharField(allow_blank=True)
+
+
 class RestartSerializer(InputSerializer):
     node = serializers.IntegerField(
         min_value=1, max_value=2**63 - 1, required=False, help_text="The id of the node to restart from."
@@ -62,7 +61,6 @@ class RestartSerializer(InputSerializer):
 
 class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
     serializer_class = RunSerializer
-    filterset_class = RunFilterSet
     lookup_value_regex = "[0-9]{1,18}"
 
     def get_queryset(self) -> QuerySet[Run]:
@@ -70,7 +68,11 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
         return runs.select_related("workflow", "version").defer("version__source", "trace")
 
     def filter_queryset(self, queryset: Any) -> Any:
-        return queryset if self.detail else super().filter_queryset(queryset.history())
+        if self.detail:
+            return queryset
+        query, member = self.request.query_params, get_member(self.request)
+        filters = RunFilterSet(query, queryset.history(), member=member, every_scope=True)
+        return filters.require_rows(also_known=("cursor", "limit"))
 
     def get_serializer_context(self) -> dict[str, Any]:
         return {**super().get_serializer_context(), "member": get_member(self.request)}
@@ -81,6 +83,11 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
         if run.is_active:
             shown["waits"] = [WaitSerializer(wait).data for wait in describe_waits(get_member(request), run)]
         return Response(shown)
+
+    def partial_update(self, request: Request, pk: str) -> Response:
+        run, member = self.get_object(), get_member(request)
+        member.require(Action.RUN, run)
+        return Response(RunSerializer(set_note(member, run, read(NoteSerializer, request.data)["note"])).data)
 
     def destroy(self, request: Request, pk: str) -> Response:
         delete_run(member=get_member(request), run=self.get_object())
@@ -146,6 +153,9 @@ class ScopedStartSerializer(StartSerializer):
     step = serializers.CharField(required=False, help_text="The one step to run, or the first of several.")
     to_step = serializers.CharField(required=False, help_text="The last step to run.")
     date = serializers.DateField(required=False, help_text="The day that the run is for.")
+    external_id = serializers.CharField(
+        required=False, max_length=200, help_text="Your own name for the run."
+    )
 
 
 class AlterSerializer(InputSerializer):
@@ -181,6 +191,7 @@ class StartViewSet(viewsets.GenericViewSet[Workflow]):
                 first_step=body.get("step"),
                 last_step=body.get("to_step"),
                 for_date=body.get("date"),
+                external_id=body.get("external_id"),
             )
         elif body:
             raise Invalid(f"`range` cannot be combined with `{next(iter(body))}`.")

@@ -50,6 +50,7 @@ class TrackedSerializer(serializers.ModelSerializer[Any]):
 
 class RunSerializer(TrackedSerializer):
     workflow = serializers.CharField(source="workflow.name")
+    execution_type = serializers.CharField()
     version = serializers.IntegerField(source="version.number", allow_null=True)
 
     class Meta:
@@ -57,4 +58,5 @@ class RunSerializer(TrackedSerializer):
         fields = [
             *("id", "workflow", "version", "type", *TrackedSerializer.Meta.fields),
             *("error_step", "scope", "window", "trigger", "started_by", "parameters", "for_date", "restarts"),
+            *("execution_type", "external_id", "note"),
         ]

@@ -3,33 +3,37 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from django.core.exceptions import PermissionDenied, RequestDataTooBig
-from django.db.models import QuerySet
+from django.core.exceptions import PermissionDenied, RequestDataTooBig, ValidationError
 from django.http import Http404, HttpRequest, JsonResponse
 from django.views.decorators.csrf import csrf_exempt
 from rest_framework import exceptions, serializers
 from rest_framework.pagination import CursorPagination
 from rest_framework.request import Request
 from rest_framework.response import Response
+from rest_framework.utils.urls import replace_query_param
 
 from apps.tenants.errors import Invalid, Refused
+from apps.ui.cursors import read_after
 
 if TYPE_CHECKING:
     from rest_framework.views import APIView
 
 
 class Pagination(CursorPagination):
-    """Pages follow the queryset's own order by key, so rows that arrive meanwhile never shift them."""
+    """A page goes on from the last row of the one before, so rows that arrive meanwhile never shift it."""
 
     page_size = 100
     page_size_query_param = "limit"
     max_page_size = 1000
 
-    def get_ordering(self, request: Request, queryset: QuerySet[Any], view: "APIView") -> tuple[str, ...]:
-        return tuple(map(str, queryset.query.order_by or queryset.model._meta.ordering))
+    def paginate_queryset(self, queryset: Any, request: Request, view: "APIView | None" = None) -> list[Any]:
+        size = self.get_page_size(request) or self.page_size
+        rows, cursor = read_after(queryset, request.query_params.get("cursor"), size)
+        self._next = cursor and replace_query_param(request.build_absolute_uri(), "cursor", cursor)
+        return rows
 
     def get_paginated_response(self, data: Any) -> Response:
-        return Response({"results": data, "next": self.get_next_link()})
+        return Response({"results": data, "next": self._next})
 
 
 class InputSerializer(serializers.Serializer[Any]):
@@ -64,6 +68,8 @@ def present_error(error: Exception, context: dict[str, Any]) -> Response | None:
             return _respond(404, "not_found", "There is no such thing in this tenant, or you may not see it.")
         case RequestDataTooBig():
             return _respond(413, "too_large", "The request's body is too large.")
+        case ValidationError():
+            return present_error(exceptions.ValidationError(serializers.as_serializer_error(error)), context)
         case exceptions.ValidationError():
             fields = [{"field": field, "message": text} for field, text in _flatten(error.detail)]
             detail = " ".join(f"{one['field']}: {one['message']}".removeprefix(": ") for one in fields)

@@ -1,11 +1,12 @@
 """The kinds of filter. Each says how it is drawn (`kind`) and on which `column`, if on any."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from typing import TYPE_CHECKING, Any
 
 import django_filters
 from django import forms
+from django.core.exceptions import ValidationError
 from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db.models import Exists, Q, QuerySet
 from django.http import QueryDict
@@ -310,6 +311,16 @@ class FilterSet(django_filters.FilterSet):  # type: ignore[misc]
             for name, one in self.filters.items()
             for suffix in (("_from", "_to") if isinstance(one, RangeFilter) else ("",))
         ]
+
+    def require_rows(self, also_known: Iterable[str] = ()) -> Rows:
+        """For callers with no form to show. A mistyped name is refused too, or it would filter nothing."""
+        known = self.list_parameters()
+        if unknown := sorted(set(self.data) - {*known, *also_known}):
+            raise ValidationError({unknown[0][:60]: f"Unknown. The filters are: {', '.join(known)}."})
+        if self.errors:
+            raise ValidationError({name: list(texts) for name, texts in self.errors.items()})
+        rows: Rows = self.qs
+        return rows
 
     def list_problems(self) -> list[str]:
         return [

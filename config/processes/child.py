@@ -15,6 +15,7 @@ from typing import Any
 from config.startup import set_up_django
 
 Ready = Callable[[], object]
+TASKS = {"work": "look_for_work", "settle": "settle_claims", "export": "write_exports"}
 
 
 def serve(ready: Ready, listener: str, processes: str) -> None:
@@ -33,13 +34,12 @@ def work(ready: Ready, queue: str, concurrency: str) -> None:
     def begin(**kwargs: object) -> None:
         # Hints sent before this worker existed may have been lost.
         kind, _, agent = queue.partition(".")
-        task, count = ("look_for_work", int(concurrency)) if kind == "work" else ("settle_claims", 1)
-        broker.send(task, queue, agent, count)
+        broker.send(TASKS[kind], queue, agent, int(concurrency) if kind == "work" else 1)
         ready()
 
     if app.conf.broker_transport == "config.broker:Transport":
         app.conf.broker_transport = "config.processes.transport:Transport"
-    _preload()
+    _preload(with_steps=not queue.startswith("export."))
     # This warning about running as root recommends an option that `towpath` does not have.
     warnings.simplefilter("ignore", SecurityWarning)
     signals.worker_ready.connect(begin, weak=False)
@@ -58,12 +58,12 @@ def work(ready: Ready, queue: str, concurrency: str) -> None:
     sys.exit(worker.exitcode)
 
 
-def _preload() -> None:
+def _preload(*, with_steps: bool) -> None:
     """Import before the pool forks, so that its processes share the memory and start a node at once."""
     from apps.engine import steps
 
     import_module("apps.execution.tasks")
-    for kind in pkgutil.iter_modules(steps.__path__, prefix=f"{steps.__name__}."):
+    for kind in pkgutil.iter_modules(steps.__path__, prefix=f"{steps.__name__}.") if with_steps else ():
         import_module(kind.name)
     # The collector would otherwise write to every shared page, and so copy it.
     gc.freeze()

@@ -42,10 +42,12 @@ def web(listener: socket.socket, *, processes: int) -> list[Role]:
 
 def workers(*, agent: str, concurrency: int) -> list[Role]:
     # Settling has a process of its own, so that Stop works while every other one is busy loading.
-    return [
+    roles = [
         Role("worker", "work", (f"work.{agent}", str(concurrency)), extra_grace_seconds=HAND_BACK_SECONDS),
         Role("settling worker", "work", (f"settle.{agent}", "2")),
     ]
+    # Exports wait for no load, and hold up no settling. Other agents may lack the portal's storage.
+    return [*roles, Role("export worker", "work", ("export.default", "1"))] if agent == "default" else roles
 
 
 def clock() -> list[Role]:

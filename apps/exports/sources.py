@@ -1,0 +1,71 @@
+"""What a list declares so that it can be exported."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import tzinfo
+from typing import Any
+
+from django.contrib.auth.models import User
+from django.db.models import QuerySet
+from django.http import QueryDict
+
+from apps.permissions.actions import READING
+from apps.permissions.models import Member
+from apps.ui.paging import among
+
+BATCH_ROWS = 2_000
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    value: Any  # a field's name or an expression
+    labels: Mapping[Any, str] | None = None  # the page's words for stored values
+    is_time: bool = False
+
+
+class Source:
+    """A list as one user sees it: as a member of a tenant or, without one, in the site console."""
+
+    name: str  # begins the file's name
+    default_columns: Sequence[str]
+
+    def __init__(self, user: User, member: Member | None) -> None:
+        self.user, self.member = user, member
+
+    def get_rows(self) -> QuerySet[Any]:
+        """All that the user may see."""
+        raise NotImplementedError
+
+    def find_rows(self, query: QueryDict, *, for_scripts: bool) -> QuerySet[Any]:
+        """Filtered and sorted as the list would be. A bad value raises Invalid."""
+        raise NotImplementedError
+
+    def get_columns(self) -> Mapping[str, Column]:
+        raise NotImplementedError
+
+    def list_rights(self) -> list[str]:
+        """A file is handed over only while its owner has all of these still."""
+        if self.member is None or self.member.role.is_admin:
+            return ["all"]
+        granted = [f"{action} {name}" for action in READING for name in self.member.find_types(action)]
+        return granted if self.member.role.own_runs_only else [*granted, "others' runs"]
+
+    def make_header(self, names: Sequence[str], zone: tzinfo, *, for_scripts: bool) -> list[str]:
+        columns = [self.get_columns()[name] for name in names]
+        titles = [f"{column.title} ({zone})" if column.is_time else column.title for column in columns]
+        return list(names) if for_scripts else titles
+
+    def read(self, ids: Sequence[int], names: Sequence[str], *, for_scripts: bool) -> Iterator[list[Any]]:
+        """Batches of rows in the order of `ids`. No query stays open between two, so the caller may write."""
+        columns = [self.get_columns()[name] for name in names]
+        worded = [(at, one.labels) for at, one in enumerate(columns) if one.labels and not for_scripts]
+        rows = self.get_rows().order_by().values_list(*(column.value for column in columns), "pk")
+        for start in range(0, len(ids), BATCH_ROWS):
+            some = ids[start : start + BATCH_ROWS]
+            found = {row[-1]: list(row[:-1]) for row in rows.filter(among(some))}
+            batch = [found[pk] for pk in some if pk in found]
+            for at, labels in worded:
+                for row in batch:
+                    row[at] = labels.get(row[at], row[at])
+            yield batch

@@ -1,0 +1,56 @@
+"""Going through a list in any order, each page starting after the sort values of the last row seen."""
+
+from datetime import date, datetime, timedelta
+from typing import Any
+
+from django.core import signing
+from django.core.exceptions import ValidationError
+from django.db.models import F, Q, QuerySet
+
+from apps.ui.paging import Key, fetch, find_first_ids, read_keys
+
+MICROSECOND = timedelta(microseconds=1)
+
+
+def read_after(rows: QuerySet[Any], cursor: str | None, size: int) -> tuple[list[Any], str | None]:
+    """A page of rows, and the cursor of the next if there is one."""
+    keys = read_keys(rows)
+    # The signature vouches for the values, and ties them to this list in this order.
+    salt = f"{rows.model._meta.label} {keys}"
+    if cursor:
+        try:
+            values = signing.Signer(salt=salt).unsign_object(cursor)
+        except signing.BadSignature:
+            raise ValidationError({"cursor": "It is not from this list. Start again without it."}) from None
+        rows = rows.filter(_match_later(keys, [_unpack(value) for value in values]))
+    names = {f"sort_value_{number}": F(key.name) for number, key in enumerate(keys)}
+    if len(keys) == 1:
+        page = list(rows.annotate(**names).order_by(keys[0].order)[: size + 1])
+        has_more = len(page) > size
+    else:
+        ids, _ = find_first_ids(rows, size + 1)
+        page, has_more = fetch(rows.annotate(**names), ids), len(ids) > size
+    page = page[:size]
+    if not (has_more and page):
+        return page, None
+    values = [_pack(getattr(page[-1], name)) for name in names]
+    return page, signing.Signer(salt=salt).sign_object(values, compress=True)
+
+
+def _match_later(keys: list[Key], values: list[Any]) -> Q:
+    later, tied = Q(), Q()
+    for key, value in zip(keys, values, strict=True):
+        if value is not None:  # Nothing comes after the empty values.
+            later |= tied & key.after(value)
+        tied &= key.at(value)
+    return later
+
+
+def _pack(value: Any) -> Any:
+    if isinstance(value, timedelta):
+        return {"microseconds": value // MICROSECOND}
+    return value.isoformat() if isinstance(value, date | datetime) else value
+
+
+def _unpack(value: Any) -> Any:
+    return timedelta(**value) if isinstance(value, dict) else value

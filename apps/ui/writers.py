@@ -1,0 +1,89 @@
+"""Writing any list as a file. Rows come in batches, and only one batch is held at a time."""
+
+import csv
+import io
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import date, datetime, tzinfo
+from pathlib import Path
+from typing import Any
+
+from apps.ui import cells
+
+Batches = Iterable[Iterable[Sequence[Any]]]
+
+CONTENT_TYPES = {
+    "xlsx": "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet",
+    "csv": "text/csv; charset=utf-8",
+    "json": "application/json",
+    "tsv": "text/tab-separated-values; charset=utf-8",
+}
+
+
+def stream_text(
+    format: str, header: Sequence[str], batches: Batches, zone: tzinfo, *, mark: bool = False
+) -> Iterator[bytes]:
+    """As csv, tsv or json. Excel needs the byte order `mark` to read the first two as UTF-8."""
+    if format == "json":
+        yield from _stream_json(header, batches, zone)
+        return
+    spell, delimiter = cells.make_text_speller(zone), "\t" if format == "tsv" else ","
+
+    def write(rows: Iterable[Sequence[Any]]) -> str:
+        text = io.StringIO()
+        csv.writer(text, delimiter=delimiter).writerows(map(spell, row) for row in rows)
+        return text.getvalue()
+
+    yield write([header]).encode("utf-8-sig" if mark else "utf-8")
+    for rows in batches:
+        yield write(rows).encode()
+
+
+def _stream_json(header: Sequence[str], batches: Batches, zone: tzinfo) -> Iterator[bytes]:
+    spell, separator = cells.make_json_speller(zone), ""
+    yield b"["
+    for rows in batches:
+        if records := [dict(zip(header, map(spell, row), strict=True)) for row in rows]:
+            yield (separator + json.dumps(records, ensure_ascii=False)[1:-1]).encode()
+            separator = ",\n"
+    yield b"]\n"
+
+
+def write_workbook(path: Path, header: Sequence[str], batches: Batches, zone: tzinfo) -> None:
+    """Scratch files go beside `path`. Its cells hold no zone, so the header should name it."""
+    import xlsxwriter  # Only the export worker needs it.
+
+    spell = cells.make_excel_speller(zone)
+    options = {"constant_memory": True, "tmpdir": path.parent, "use_zip64": True}
+    with xlsxwriter.Workbook(path, options) as book:
+        sheet = book.add_worksheet()
+        moment, day = (book.add_format({"num_format": f"yyyy-mm-dd{end}"}) for end in (" hh:mm:ss", ""))
+
+        def write_text(row: int, column: int, text: str) -> None:
+            if text.startswith("<r>"):  # XlsxWriter would take it for its own markup, and not escape it.
+                sheet.write_rich_string(row, column, text[0], text[1], text[2:])
+            elif text:
+                sheet.write_string(row, column, text)
+
+        # Never `sheet.write`, which makes formulas and links of text.
+        writers: dict[type, Any] = {
+            str: write_text,
+            int: sheet.write_number,
+            float: sheet.write_number,
+            bool: sheet.write_boolean,
+            datetime: lambda row, column, value: sheet.write_datetime(row, column, value, moment),
+            date: lambda row, column, value: sheet.write_datetime(row, column, value, day),
+        }
+        sheet.freeze_panes(1, 0)
+        sheet.set_row(0, None, book.add_format({"bold": True}))
+        for column, title in enumerate(header):
+            sheet.set_column(column, column, max(20, len(title) + 4))
+            write_text(0, column, spell(title))
+        number = 0
+        for rows in batches:
+            for row in rows:
+                number += 1
+                for column, value in enumerate(map(spell, row)):
+                    if value is not None:
+                        writers[type(value)](number, column, value)
+        sheet.autofilter(0, 0, number, len(header) - 1)
