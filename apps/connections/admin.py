@@ -1,3 +1,4 @@
+from copy import deepcopy
 from typing import Any
 
 from django.contrib import admin, messages
@@ -11,6 +12,7 @@ from apps.connections import services
 from apps.connections.forms import ConnectionForm
 from apps.connections.models import Allowance, Connection
 from apps.execution.questions import try_connection
+from apps.permissions.models import Role
 from apps.tenants.admin import ServiceAdmin, act_in
 from apps.tenants.errors import Refused
 from apps.ui.requests import TenantRequest
@@ -66,7 +68,7 @@ class ConnectionAdmin(ServiceAdmin):
 
 @admin.register(Connection, site=tenant_site)
 class TenantConnectionAdmin(ConnectionAdmin):
-    list_display = ("name", "address", "description")
+    list_display = ("name", "address", "description", "users")
     search_fields = ("name", "host", "description")
 
     def get_queryset(self, request: TenantRequest) -> QuerySet[Connection]:
@@ -75,7 +77,20 @@ class TenantConnectionAdmin(ConnectionAdmin):
     def get_fields(self, request: TenantRequest, obj: Connection | None = None) -> tuple[str, ...]:
         if obj and not self.has_change_permission(request, obj):
             return ("name", "address", "description")
-        return ("name", "url", "password", "description")
+        limits = ("is_limited", "role_names") if request.member.is_admin else ()
+        return ("name", "url", "password", "description", *limits)
+
+    def get_form(self, request: TenantRequest, obj: Any = None, change: bool = False, **kwargs: Any) -> Any:  # type: ignore[override]
+        roles = Role.objects.restrict(request.member, "view").filter(is_admin=False)
+        form_class = super().get_form(request, obj, change, **kwargs)
+        # The declared field is shared by every request, so this tenant's choices go on a copy.
+        field = form_class.base_fields["role_names"] = deepcopy(form_class.base_fields["role_names"])
+        field.choices = [(role.name, role.name) for role in roles]
+        return form_class
+
+    @admin.display(description="For")
+    def users(self, connection: Connection) -> str:
+        return "Chosen roles" if connection.is_limited else "Every role"
 
     def has_view_permission(self, request: TenantRequest, obj: Connection | None = None) -> bool:
         return request.member.may("view_objects")
@@ -91,6 +106,9 @@ class TenantConnectionAdmin(ConnectionAdmin):
     def save_model(self, request: TenantRequest, obj: Connection, form: Any, change: bool) -> None:  # type: ignore[override]
         obj.tenant = request.tenant
         super().save_model(request, obj, form, change)
+        if request.member.is_admin:
+            roles = form.cleaned_data["role_names"] if obj.is_limited else None
+            services.limit_connection(member=request.member, connection=obj, roles=roles)
 
 
 @admin.register(Allowance, site=console)

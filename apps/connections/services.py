@@ -1,3 +1,4 @@
+from collections.abc import Collection
 from dataclasses import replace
 
 from django.db import transaction
@@ -11,6 +12,7 @@ from apps.engine.errors import StepError
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
+from apps.permissions.roles import find_role
 from apps.tenants.errors import Invalid
 from apps.tenants.validation import validate_and_save
 
@@ -50,6 +52,21 @@ def change_connection(
     validate_and_save(connection)
     audit.record(member, "connection.change", connection, url=connection.display_url)
     return connection
+
+
+@transaction.atomic
+def limit_connection(*, member: Member, connection: Connection, roles: Collection[str] | None) -> None:
+    """Keep it for admins and the named roles. None opens it to every role."""
+    member.require_admin()
+    member.require(Action.EDIT, connection)
+    connection = Connection.objects.select_for_update().get(pk=connection.pk)
+    chosen = {find_role(member.tenant, name) for name in roles or ()}
+    if (connection.is_limited, set(connection.roles.all())) == (roles is not None, chosen):
+        return
+    connection.is_limited = roles is not None
+    connection.save(update_fields=["is_limited", "updated_at"])
+    connection.roles.set(chosen)
+    audit.record(member, "connection.limit", connection, roles=None if roles is None else sorted(roles))
 
 
 @transaction.atomic

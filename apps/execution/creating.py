@@ -12,6 +12,7 @@ from apps.execution import hints, loops
 from apps.execution.variables import gather_variables
 from apps.nodes.logs import log, make_storable
 from apps.nodes.models import Kind, Node
+from apps.nodes.nesting import add_type, find_cause
 from apps.runs.models import Run, Scope
 from apps.runs.status import ENDED_BADLY, Status
 from apps.tenants.errors import Refused
@@ -31,7 +32,9 @@ def make_node(run: Run, parent: Node | None, step: str, kind: str, now: datetime
         node.parent, node.ancestors = parent, [*parent.ancestors, parent.pk]
         node.path = f"{parent.path}/{node.path}"
         node.version, node.agent, node.context = parent.version, parent.agent, parent.context
+        node.nested_types = parent.nested_types
         if parent.callee:
+            add_type(node, parent.callee.definition.type)
             node.version, node.context = parent.callee, {"parameters": parent.context["call"]}
             node.agent = parent.callee.definition.agent or parent.agent
     if run.attended_until:
@@ -116,7 +119,14 @@ def find_callee(node: Node) -> tuple[Workflow, dict[str, Any]]:
     try:
         return workflow, read_parameters(workflow.definition.parameters, given)
     except (ValueError, Refused) as error:
-        raise StepError("bad_call", f"{call.name} cannot be started. {error}") from None
+        is_told = isinstance(error, ValueError) or workflow.type_id == node.run.type_id
+        reason = error if is_told else "Its definition is no longer valid."
+        raise StepError("bad_call", f"{_name_callee(node, workflow)} cannot be started. {reason}") from None
+
+
+def _name_callee(node: Node, workflow: Workflow) -> str:
+    """Some of those who read the node may not know of a workflow of another type."""
+    return workflow.name if workflow.type_id == node.run.type_id else "The workflow that it calls"
 
 
 def _open(node: Node, now: datetime) -> None:
@@ -131,7 +141,8 @@ def _prepare_children(node: Node) -> None:
         node.context = {**node.context, "call": parameters}
         if workflow.runs.active().filter(scope=Scope.RESET).exists():
             raise StepError(
-                "being_reset", f"{workflow} is being reset. Restart this run when that has ended."
+                "being_reset",
+                f"{_name_callee(node, workflow)} is being reset. Restart this run when that has ended.",
             )
         try:
             require_agent(node.tenant_id, workflow.definition.agent or hints.DEFAULT_AGENT)
@@ -142,7 +153,7 @@ def _prepare_children(node: Node) -> None:
         failures = node.run.nodes.filter(parent=node.parent, is_current=True).exclude(error_code="")
         owner = node.step.partition(":")[0]
         failures = failures.filter(step=owner) if owner else failures.filter(status__in=ENDED_BADLY)
-        failed = failures.order_by("finished_at", "id")[0]
+        failed = find_cause(failures.order_by("finished_at", "id")[0])
         error = {"step": failed.error_step or failed.path, "code": failed.error_code, "message": failed.error}
         node.context = {**node.context, "error": error}
 

@@ -7,6 +7,8 @@ from django.db.models import Min, QuerySet
 from apps.execution.restarting import list_redone
 from apps.execution.resuming import find_below
 from apps.nodes.models import CONTAINERS, Kind, Node
+from apps.permissions.actions import Action
+from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
 from apps.runs.status import SUCCEEDED
 
@@ -20,11 +22,15 @@ class Redo:
     warnings: list[str]
 
 
-def foresee_restart(run: Run, node: Node | None = None) -> Redo:
+def foresee_restart(run: Run, node: Node | None = None, *, member: Member | None = None) -> Redo:
     redone = list_redone(run, node)
     unknown = run.nodes.filter(is_current=True, error_code="outcome_unknown").exclude(kind__in=CONTAINERS)
+
+    def is_shown(one: Node) -> bool:
+        return member is None or member.may_all(Action.VIEW, one.nested_types)
+
     warnings = [
-        f"The outcome of {one.path} is unknown. Look at its target first, or its work may be done twice."
+        f"The outcome of {one.path if is_shown(one) else 'a nested step'} is unknown. Look at its target first, or its work may be done twice."
         for one in _pick_one_of_each_step(unknown)
     ]
     if run.scope != Scope.TEST:
@@ -32,8 +38,13 @@ def foresee_restart(run: Run, node: Node | None = None) -> Redo:
         groups += [find_below(run, one) for one in redone if one.kind in CONTAINERS]
         for group in groups:
             done = group.filter(status__in=SUCCEEDED).exclude(kind__in=[*CONTAINERS, Kind.PROBE])
-            warnings += filter(None, map(_describe_repeat, _pick_one_of_each_step(done)))
-    return Redo(redone[:NODES_SHOWN], len(redone) > NODES_SHOWN, list(dict.fromkeys(warnings)))
+            for one in _pick_one_of_each_step(done):
+                if harm := _describe_repeat(one):
+                    warnings.append(
+                        harm if is_shown(one) else "A nested step will do its work a second time."
+                    )
+    shown = list(filter(is_shown, redone))[:NODES_SHOWN]
+    return Redo(shown, len(redone) > len(shown), list(dict.fromkeys(warnings)))
 
 
 def _pick_one_of_each_step(nodes: QuerySet[Node]) -> QuerySet[Node]:

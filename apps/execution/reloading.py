@@ -1,7 +1,7 @@
 """Loading a step's rejected rows again, once their cause has been mended."""
 
 from apps.engine.definition.chores import dump_chore
-from apps.execution.starting import check_parameters, launch, reload_for
+from apps.execution.starting import check_parameters, launch, name_run, reload_for
 from apps.execution.transitions import transition
 from apps.execution.variables import find_parameters
 from apps.nodes.models import Node
@@ -17,7 +17,7 @@ def reload_rejects(*, member: Member, node: Node, foreground: bool = False) -> R
     member.require(Action.RUN, node)
     with transition() as now:
         workflow = reload_for(member, Action.RUN, node.workflow)
-        if reason := explain_no_reload(node):
+        if reason := explain_no_reload(member, node):
             raise Refused(reason)
         declared = workflow.definition.parameters
         given = {name: value for name, value in find_parameters(node).items() if name in declared}
@@ -33,9 +33,11 @@ def reload_rejects(*, member: Member, node: Node, foreground: bool = False) -> R
         )
 
 
-def explain_no_reload(node: Node) -> str:
+def explain_no_reload(member: Member, node: Node) -> str:
     """Why it would be refused now, or nothing. The target's ledger has the last word."""
     workflow = node.workflow
+    if not member.may_all(Action.RUN, f"{workflow.type_id} {node.run.type_id} {node.nested_types}"):
+        return "Your role may not run this workflow."
     copy = workflow.definition.copies.get(node.step)
     if node.status not in ENDED_WELL or node.error_code or node.run.scope == Scope.TEST:
         return "This step loaded nothing. Mend the cause and run the workflow again."
@@ -46,5 +48,5 @@ def explain_no_reload(node: Node) -> str:
     if copy.target.mode == "replace":
         return "This step replaces its target. Mend the cause and run the workflow again."
     if earlier := workflow.runs.filter(reloads=node.pk, status__in=[*ACTIVE, *ENDED_WELL]).first():
-        return f"Run {earlier.pk} has already taken these rows up."
+        return f"{name_run(member, earlier).capitalize()} has already taken these rows up."
     return ""

@@ -12,7 +12,7 @@ from apps.engine.definition.workflow import Definition
 from apps.execution import questions
 from apps.execution.errands import Unanswered, ask
 from apps.execution.hints import DEFAULT_AGENT
-from apps.execution.starting import find_active_run, launch, reload_for
+from apps.execution.starting import find_active_run, launch, name_run, reload_for
 from apps.execution.transitions import transition
 from apps.permissions import audit
 from apps.permissions.actions import Action
@@ -67,7 +67,7 @@ def set_watermark(
             )
         if not value or len(value) > MAX_VALUE_LENGTH or not value.isprintable():
             raise Invalid("A watermark is one date, time, number or row version.")
-        if reason := _explain_busy(workflow):
+        if reason := _explain_busy(member, workflow):
             raise Refused(reason)
         given: dict[str, Any] = {
             "copy": settable[step],
@@ -93,7 +93,7 @@ def explain_no_reset(member: Member, workflow: Workflow, *, truncate: bool) -> s
         shown = Workflow.objects.restrict(member).filter(pk=other.pk).exists()
         who = f"The workflow {other}" if shown else "Another workflow"
         return f"{who} also writes {table}, and would lose its rows. Use Reset, which keeps them."
-    return _explain_busy(workflow)
+    return _explain_busy(member, workflow)
 
 
 def list_targets(definition: Definition) -> dict[str, tuple[str, ...]]:
@@ -135,6 +135,7 @@ def list_repeats(workflow: Workflow, *, truncate: bool = False, ranged: bool = F
     return list(dict.fromkeys(f"{target.connection}: {target.table or target.path}" for target in kept))
 
 
-def _explain_busy(workflow: Workflow) -> str:
-    active = find_active_run(workflow)
-    return f"This workflow is still active, in run {active.pk}. Wait for it, or stop it." if active else ""
+def _explain_busy(member: Member, workflow: Workflow) -> str:
+    if active := find_active_run(workflow):
+        return f"This workflow is still active, in {name_run(member, active)}. Wait for it, or stop it."
+    return ""

@@ -2,7 +2,8 @@
 
 from collections.abc import Container
 
-from django.db.models import QuerySet
+from django.db.models import QuerySet, TextField, Value
+from django.db.models.functions import Concat
 
 from apps.engine.definition.ordering import name_handler
 from apps.engine.definition.step import Step
@@ -11,10 +12,11 @@ from apps.execution import resuming
 from apps.execution.advancing import advance
 from apps.execution.creating import find_callee
 from apps.execution.hints import DEFAULT_AGENT
-from apps.execution.starting import check_parameters, reload_for
+from apps.execution.starting import check_parameters, name_run, reload_for
 from apps.execution.transitions import lease_from, transition
 from apps.nodes.logs import log
 from apps.nodes.models import CONTAINERS, Kind, Node
+from apps.nodes.nesting import add_type
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
@@ -34,7 +36,7 @@ def restart_run(
     member.require(Action.RUN, run)
     with transition() as now:
         run = Run.objects.get(pk=run.pk)
-        chosen = run.nodes.filter(pk=node.pk).first() if node else None
+        chosen = run.nodes.restrict(member).filter(pk=node.pk).first() if node else None
         if node and not chosen:
             raise Refused("That node is not part of this run.")
         if reason := explain_no_restart(member, run, chosen):
@@ -55,7 +57,8 @@ def restart_run(
         run.save(update_fields=RESTARTED_FIELDS)
         origin = chosen.path if chosen else "its failures"
         audit.record(member, "run.restart", run, origin=origin, version=str(run.version))
-        log(run.pk, None, f"{member} restarted the run from {origin}, with {run.version}.")
+        told = "a step of a nested workflow" if chosen and chosen.nested_types else origin
+        log(run.pk, None, f"{member} restarted the run from {told}, with {run.version}.")
         advance(run, now, [None, *resuming.resume(run, None, is_automatic=False)])
     return run
 
@@ -63,6 +66,8 @@ def restart_run(
 def explain_no_restart(member: Member, run: Run, node: Node | None = None) -> str:
     if not member.may(Action.RUN, run.type_id):
         return f"Your role may not run {run.type_id} workflows."
+    if node and not member.may_all(Action.RUN, node.nested_types):
+        return "Your role may not run the nested workflow that this step is part of."
     if run.is_active:
         return "This run is still active."
     if run.scope == Scope.SCHEMA:
@@ -85,7 +90,7 @@ def explain_no_restart(member: Member, run: Run, node: Node | None = None) -> st
         .exclude(status=Status.CANCELLED)
         .first()
     ):
-        return f"The workflow has been reset since, by run {reset.pk}. Use Run Now."
+        return f"The workflow has been reset since, by {name_run(member, reset)}. Use Run Now."
     return ""
 
 
@@ -132,6 +137,10 @@ def _move_to_newest(member: Member, run: Run) -> None:
         raise Refused("This run has no definition of its own to replace. Start it again.")
     workflow = reload_for(member, Action.RUN, run.workflow)
     kept = {name: value for name, value in run.parameters.items() if name in workflow.definition.parameters}
+    if workflow.type_id != run.type_id:
+        # What was nested in it keeps the type that the run now leaves.
+        nested = run.nodes.filter(context__has_key="parameters")
+        nested.update(nested_types=Concat("nested_types", Value(f"{run.type_id} "), output_field=TextField()))
     run.version, run.type_id, run.parameters = (
         workflow.version,
         workflow.type_id,
@@ -155,6 +164,7 @@ def _update_scope(scope: Node) -> None:
     assert scope.version is not None
     scope.version = scope.version.workflow.version
     if scope.is_nested and (parent := scope.parent):
+        add_type(scope, scope.definition.type)
         scope.context = {
             **scope.context,
             "parameters": parent.context["call" if parent.callee else "parameters"],
@@ -164,8 +174,9 @@ def _update_scope(scope: Node) -> None:
         try:
             scope.context = {**scope.context, "call": find_callee(scope)[1]}
         except StepError as error:
-            raise Refused(error.message) from None
-    scope.save(update_fields=["version", "callee", "context"])
+            hidden = "A nested workflow can no longer be started. Restart with the run's own version."
+            raise Refused(hidden if scope.nested_types else error.message) from None
+    scope.save(update_fields=["version", "callee", "context", "nested_types"])
 
 
 def _retire_misfits(run: Run, scope: Node | None, going_on: Container[int]) -> None:
@@ -185,7 +196,8 @@ def _check_same_shape(node: Node, new: Step) -> None:
         for step in (node.spec, new)
     ]
     if shapes[0] != shapes[1]:
+        name = "A step of a nested workflow" if node.nested_types else f"The step {node.step}"
         raise Refused(
-            f"The step {node.step} has partly run, and is another kind of step in the newest version. "
+            f"{name} has partly run, and is another kind of step in the newest version. "
             "Restart with the run's own version, or use Run Now."
         )

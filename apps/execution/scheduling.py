@@ -72,7 +72,8 @@ def _start(workflow: Workflow, slot: datetime) -> str:
     try:
         with transaction.atomic():
             if active := find_active_run(workflow):
-                return f"Run {active.pk} had not ended."
+                name = f"Run {active.pk}" if active.type_id == workflow.type_id else "A run of another type"
+                return f"{name} had not ended."
             start_run(
                 member=make_trusted_member(workflow.tenant, Channel.SYSTEM),
                 workflow=workflow,

@@ -151,7 +151,9 @@ def _queue_run(node: Node, now: datetime) -> None:
     else:
         try:
             queued = start_from_step(node.run, *find_callee(node))
-            log(node.run_id, node, f"Queued {queued}.")
+            # Some of those who read this log may not know of a workflow of another type.
+            name = queued if queued.type_id == node.run.type_id else f"run {queued.pk}"
+            log(node.run_id, node, f"Queued {name}.")
             outcome = Outcome(Status.SUCCESS, result=Result({"run": queued.pk}))
         except StepError as error:
             outcome = Outcome(Status.FAILED, error_code=error.code, error=error.message)

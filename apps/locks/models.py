@@ -20,7 +20,9 @@ class Lock(models.Model):
     requested_at = models.DateTimeField()
     acquired_at = models.DateTimeField(null=True)
 
-    ownership = Ownership(tenant="node__tenant", type="node__run__type", starter="node__run__starter")
+    ownership = Ownership(
+        tenant="node__tenant", type="node__run__type", starter="node__run__starter", node="node__"
+    )
     objects = RestrictedQuerySet["Lock"].as_manager()
 
     class Meta:

@@ -20,7 +20,7 @@ class Wait:
 
 
 def describe_waits(member: Member, run: Run) -> list[Wait]:
-    waiting = Lock.objects.filter(node__run=run, state=Lock.State.WAITING)
+    waiting = Lock.objects.restrict(member).filter(node__run=run, state=Lock.State.WAITING)
     return list(dict.fromkeys(find_holders(member, waiting).values()))
 
 

@@ -42,7 +42,7 @@ class RunNodes(RunPanel, Grid):
             for node in origins:
                 node.restart_url = reverse("tenant:restart_from", args=[self.run.pk, node.pk])
         for node in nodes:
-            if node.previous_id:
+            if node.previous_id and node.previous_id in ids:
                 there = ids.index(node.previous_id) // size + 1
                 address = "" if there == page.number else self.url_with(page=there)
                 node.previous_url = f"{address}#{self.id}-row-{node.previous_id}"
@@ -56,19 +56,18 @@ class RunRejects(RunPanel):
 
     def get_context(self) -> dict[str, Any]:
         member, context = self.request.member, super().get_context()
-        causes = summarise_rejects(self.run)
+        causes = summarise_rejects(self.run, member=member)
         if not causes:
             return context
-        may_see_values = member.may("view_objects", self.run.type_id)
-        parts = find_parts(self.run)
-        denial = "" if member.may("run", self.run.type_id) else "Your role may not run this workflow."
+        parts = find_parts(self.run).restrict(member)
+        readable = parts.restrict(member, "view_objects")
         nodes = self.run.nodes.filter(pk__in=parts.values("node"), status__in=SUCCEEDED)[:REJECTS_SHOWN]
         return {
             **context,
             "causes": causes[:REJECTS_SHOWN],
-            "may_see_values": may_see_values,
-            "rejects": list(islice(read_rejects(parts), REJECTS_SHOWN)) if may_see_values else [],
-            "reloadable": [(node, denial or explain_no_reload(node)) for node in nodes],
+            "may_see_values": readable.exists(),
+            "rejects": list(islice(read_rejects(readable), REJECTS_SHOWN)),
+            "reloadable": [(node, explain_no_reload(member, node)) for node in nodes],
         }
 
 

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from uuid import uuid4
 
 from django.core.files.base import ContentFile
-from django.db.models import QuerySet
 
 from apps.engine.columns import Reject
 from apps.engine.errors import StepError
 from apps.nodes.logs import make_storable
 from apps.nodes.models import Node, RejectPart
+from apps.permissions.models import Member
+from apps.permissions.restricting import RestrictedQuerySet
 from apps.runs.models import Run
 
 PART_CHARACTERS = 8_000_000
@@ -60,15 +61,16 @@ class RejectKeeper:
         self._lines, self._size, self._causes = [], 0, Counter()
 
 
-def find_parts(run: Run) -> QuerySet[RejectPart]:
+def find_parts(run: Run) -> RestrictedQuerySet[RejectPart]:
     """Those of the latest attempts."""
     return RejectPart.objects.filter(run=run, node__is_current=True).select_related("node")
 
 
-def summarise_rejects(run: Run) -> list[Cause]:
+def summarise_rejects(run: Run, *, member: Member | None = None) -> list[Cause]:
     """The commonest cause first. No value of a row is in it."""
     totals: Counter[tuple[str, str, str, str]] = Counter()
-    for path, causes in find_parts(run).values_list("node__path", "causes"):
+    parts = find_parts(run).restrict(member) if member else find_parts(run)
+    for path, causes in parts.values_list("node__path", "causes"):
         for code, column, reason, rows in causes:
             totals[path, code, column, reason] += rows
     return [Cause(*cause, rows) for cause, rows in totals.most_common()]

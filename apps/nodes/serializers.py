@@ -17,7 +17,8 @@ class NodeSerializer(TrackedSerializer):
         ]
 
     def get_trace(self, node: Node) -> str | None:
-        return node.trace if self.context["member"].may("view_objects", node.run.type_id) else None
+        types = f"{node.run.type_id} {node.nested_types}"
+        return node.trace if self.context["member"].may_all("view_objects", types) else None
 
 
 class LogLineSerializer(serializers.ModelSerializer[LogLine]):

@@ -4,7 +4,7 @@ from typing import Any
 from django.contrib import admin
 from django.contrib.auth.admin import UserAdmin as BaseUserAdmin
 from django.contrib.auth.models import User
-from django.db.models import QuerySet
+from django.db.models import Count, QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.urls import reverse
@@ -12,10 +12,11 @@ from django.utils import timezone
 from django.utils.html import format_html
 from unfold.forms import AdminPasswordChangeForm, UserChangeForm, UserCreationForm
 
-from apps.permissions.forms import MemberForm, TokenForm
+from apps.permissions.forms import MemberForm, RoleForm, TokenForm
 from apps.permissions.members import remove_member, set_member
-from apps.permissions.models import Member, Token
+from apps.permissions.models import Member, Role, Token, WorkflowType
 from apps.permissions.provisioning import create_user
+from apps.permissions.roles import add_workflow_type, delete_role, save_role
 from apps.permissions.tokens import create_token, revoke_token
 from apps.tenants.admin import ServiceAdmin, act_in
 from apps.ui.formats import format_time
@@ -111,9 +112,9 @@ class MemberAdmin(ServiceAdmin):
 class TenantMemberAdmin(ServiceAdmin):
     route = "members"
     list_display = ("user", "user__email", "role", "added")
-    list_display_links = None
     list_select_related = ("user", "role")
-    fields = ("user", "role")
+    fields = ("username", "role")
+    readonly_fields = ("username",)
     search_fields = ("user__username", "user__email")
     empty_hint = "A site admin adds members, in the site console."
 
@@ -126,11 +127,93 @@ class TenantMemberAdmin(ServiceAdmin):
     def has_add_permission(self, request: TenantRequest, obj: Member | None = None) -> bool:
         return False
 
-    has_change_permission = has_delete_permission = has_add_permission
+    has_delete_permission = has_add_permission
+    has_change_permission = has_view_permission
+
+    def formfield_for_foreignkey(self, db_field: Any, request: TenantRequest, **kwargs: Any) -> Any:
+        roles = Role.objects.restrict(request.member, "view")
+        return super().formfield_for_foreignkey(db_field, request, queryset=roles, **kwargs)
+
+    def save_model(self, request: TenantRequest, obj: Member, form: Any, change: bool) -> None:
+        set_member(member=request.member, user=obj.user, role=obj.role.name)
+
+    def username(self, member: Member) -> str:
+        return str(member)
 
     @admin.display(ordering="created_at")
     def added(self, member: Member) -> str:
         return format_time(member.created_at)
+
+
+@admin.register(Role, site=tenant_site)
+class RoleAdmin(ServiceAdmin):
+    route = "roles"
+    form = RoleForm
+    list_display = ("name", "rights", "runs", "member_count")
+    delete_warning = "Connections that are limited to it stay limited."
+
+    def get_queryset(self, request: TenantRequest) -> QuerySet[Role]:
+        roles = Role.objects.restrict(request.member, "view").prefetch_related("grants")
+        return roles.annotate(member_count=Count("members")).order_by("id")
+
+    def get_fields(self, request: HttpRequest, obj: Role | None = None) -> tuple[str, ...]:
+        return ("name", "rights") if obj and obj.is_admin else ("name", "permissions", "own_runs_only")
+
+    def has_view_permission(self, request: TenantRequest, obj: Role | None = None) -> bool:
+        return request.member.is_admin
+
+    has_add_permission = has_view_permission
+
+    def has_change_permission(self, request: TenantRequest, obj: Role | None = None) -> bool:
+        return request.member.is_admin and not (obj and obj.is_admin)
+
+    has_delete_permission = has_change_permission
+
+    def save_model(self, request: TenantRequest, obj: Role, form: Any, change: bool) -> None:
+        obj.pk = save_role(
+            member=request.member,
+            role=obj if change else None,
+            name=obj.name,
+            grants=form.cleaned_data["permissions"],
+            own_runs_only=obj.own_runs_only,
+        ).pk
+
+    def delete_model(self, request: TenantRequest, obj: Role) -> None:
+        delete_role(member=request.member, role=obj)
+
+    @admin.display(description="May")
+    def rights(self, role: Role) -> str:
+        if role.is_admin:
+            return "Do everything, and manage the tenant. This role cannot be changed."
+        alike: dict[str, list[str]] = {}
+        for name, actions in role.matrix.items():
+            alike.setdefault(", ".join(actions).replace("_", " ").capitalize(), []).append(name)
+        return " ".join(f"{actions}: {', '.join(types)}." for actions, types in alike.items()) or "Nothing."
+
+    def runs(self, role: Role) -> str:
+        return "Own" if role.own_runs_only else "All"
+
+    @admin.display(description="Members", ordering="member_count")
+    def member_count(self, role: Any) -> int:
+        return int(role.member_count)
+
+
+@admin.register(WorkflowType, site=console)
+class WorkflowTypeAdmin(ServiceAdmin):
+    route = "types"
+    fields = list_display = ("name", "description")
+
+    def get_readonly_fields(self, request: HttpRequest, obj: WorkflowType | None = None) -> tuple[str, ...]:
+        return ("name",) if obj else ()  # Definitions name it.
+
+    def has_delete_permission(self, request: HttpRequest, obj: WorkflowType | None = None) -> bool:
+        return False  # Runs keep their type for good.
+
+    def save_model(self, request: HttpRequest, obj: WorkflowType, form: Any, change: bool) -> None:
+        if change:
+            obj.save(update_fields=["description"])
+        else:
+            add_workflow_type(name=obj.name, description=obj.description)
 
 
 @admin.register(Token, site=tenant_site)
@@ -219,6 +302,19 @@ tenant_site.add_menu_entry(
         "permissions_member_changelist",
         "group",
         order=110,
+        group="Manage",
+        shown=lambda request: request.member.is_admin,
+    )
+)
+console.add_menu_entry(
+    MenuEntry("Workflow Types", "permissions_workflowtype_changelist", "category", order=125, group="Manage")
+)
+tenant_site.add_menu_entry(
+    MenuEntry(
+        "Roles",
+        "permissions_role_changelist",
+        "badge",
+        order=115,
         group="Manage",
         shown=lambda request: request.member.is_admin,
     )

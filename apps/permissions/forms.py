@@ -4,7 +4,8 @@ from typing import Any
 from django import forms
 from unfold.widgets import UnfoldAdminSelectWidget
 
-from apps.permissions.models import Member, Role, Token
+from apps.permissions.actions import Action
+from apps.permissions.models import Member, Role, Token, WorkflowType
 from apps.permissions.roles import BUILT_IN_ROLES
 
 
@@ -25,6 +26,50 @@ class MemberForm(forms.ModelForm[Member]):
             self.initial["role_name"] = self.instance.role.name
         names = dict.fromkeys([*BUILT_IN_ROLES, *roles.values_list("name", flat=True)])
         self.fields["role_name"].choices = [(name, name) for name in names]  # type: ignore[attr-defined]
+
+
+class MatrixWidget(forms.CheckboxSelectMultiple):
+    """A row of checkboxes for each group of choices."""
+
+    template_name = "permissions/matrix.html"
+
+    class Media:
+        css = {"all": ["permissions/matrix.css"]}
+        js = ["permissions/matrix.js"]
+
+
+class RoleForm(forms.ModelForm[Role]):
+    permissions = forms.MultipleChoiceField(
+        required=False,
+        widget=MatrixWidget,
+        help_text="Without View, a type's workflows and runs are hidden. View objects adds definitions, SQL "
+        "and rejected values. Arrow keys move between boxes; a heading ticks its whole row or column.",
+    )
+
+    class Meta:
+        labels = {"own_runs_only": "Only runs that the user started"}
+        help_texts = {
+            "name": "Letters, digits, - and _, such as lake-operator.",
+            "own_runs_only": "Other people's runs, and scheduled ones, are hidden.",
+        }
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.fields["permissions"].choices = [  # type: ignore[attr-defined]
+            (one.name, [(f"{one}:{action}", label) for action, label in Action.choices])
+            for one in WorkflowType.objects.all()
+        ]
+        if self.instance.pk:
+            self.initial["permissions"] = [
+                f"{one.type_id}:{one.action}" for one in self.instance.grants.all()
+            ]
+
+    def clean_permissions(self) -> dict[str, list[str]]:
+        grants: dict[str, list[str]] = {}
+        for choice in self.cleaned_data["permissions"]:
+            name, _, action = choice.partition(":")
+            grants.setdefault(name, []).append(action)
+        return grants
 
 
 class TokenForm(forms.ModelForm[Token]):

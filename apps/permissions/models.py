@@ -35,10 +35,23 @@ class Role(models.Model):
 
     class Meta:
         ordering = ["id"]
-        constraints = [models.UniqueConstraint(fields=["tenant", "name"], name="role_name_unique")]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["tenant", "name"],
+                name="role_name_unique",
+                violation_error_message="This tenant already has a role of that name.",
+            )
+        ]
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def matrix(self) -> dict[str, list[str]]:
+        """The granted actions by workflow type."""
+        granted = {(grant.type_id, grant.action) for grant in self.grants.all()}
+        types = sorted({name for name, _ in granted})
+        return {name: [action for action in Action.values if (name, action) in granted] for name in types}
 
 
 class Grant(models.Model):
@@ -110,6 +123,10 @@ class Member(models.Model):
             return True
         types = self.find_types(action)
         return bool(types) if workflow_type is None else str(workflow_type) in types
+
+    def may_all(self, action: str, types: str) -> bool:
+        """The same for each of a node's nested types."""
+        return all(self.may(action, name) for name in types.split())
 
     def require(self, action: str, subject: models.Model) -> None:
         """Refuse unless `restrict` would give this row for this action."""

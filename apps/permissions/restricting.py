@@ -20,6 +20,7 @@ class Ownership:
     type: str | None = None  # without a workflow type, a row is for tenant admins alone
     starter: str | None = None  # the user who started the run, for roles limited to their own runs
     user: str | None = None  # the user to whom an untyped row belongs, and who may see it too
+    node: str | None = None  # the start of a lookup on its node, whose nested types count as well
 
 
 class RestrictedQuerySet(models.QuerySet[M]):
@@ -37,4 +38,14 @@ class RestrictedQuerySet(models.QuerySet[M]):
             return rows.filter(**{ownership.user: member.user_id}) if ownership.user else rows.none()
         if ownership.starter and member.role.own_runs_only:
             rows = rows.filter(**{ownership.starter: member.user_id})
-        return rows.filter(**{f"{ownership.type}__in": sorted(member.find_types(action))})
+        types = sorted(member.find_types(action))
+        if ownership.node is not None:
+            rows = rows.filter(_allow_nested(ownership.node, types))
+        return rows.filter(**{f"{ownership.type}__in": types})
+
+
+def _allow_nested(node: str, types: list[str]) -> models.Q:
+    field = f"{node}nested_types"
+    # Names of types are slugs, so they need no escaping.
+    allowed = models.Q((field, "")) | models.Q((f"{field}__regex", f"^({' |'.join(types)} )*$"))
+    return allowed | models.Q((f"{node}isnull", True)) if node else allowed

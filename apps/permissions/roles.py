@@ -1,12 +1,13 @@
-"""The built-in roles and workflow types."""
+"""Roles and workflow types."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from django.db import transaction
 
+from apps.permissions import audit
 from apps.permissions.actions import Action
-from apps.permissions.models import Grant, Role, WorkflowType
-from apps.tenants.errors import Invalid
+from apps.permissions.models import Grant, Member, Role, WorkflowType
+from apps.tenants.errors import Invalid, Refused
 from apps.tenants.models import Tenant
 from apps.tenants.validation import validate_and_save
 
@@ -39,11 +40,50 @@ def install_roles(tenant: Tenant) -> None:
 
 @transaction.atomic
 def add_workflow_type(*, name: str, description: str = "") -> WorkflowType:
-    """Add a type to the site. The built-in roles get their usual grants on it, and other roles none."""
+    """Add a type to the site. Built-in roles get their usual grants on it, unless they have been narrowed."""
+    others = list(WorkflowType.objects.values_list("name", flat=True))
     workflow_type = WorkflowType(name=name, description=description)
     validate_and_save(workflow_type)
-    _grant_defaults(Role.objects.filter(name__in=BUILT_IN_ROLES), [workflow_type])
+    roles = [
+        role
+        for role in Role.objects.filter(name__in=BUILT_IN_ROLES).prefetch_related("grants")
+        if all(set(BUILT_IN_ROLES[role.name]) <= set(role.matrix.get(other, ())) for other in others)
+    ]
+    _grant_defaults(roles, [workflow_type])
     return workflow_type
+
+
+@transaction.atomic
+def save_role(
+    *,
+    member: Member,
+    role: Role | None = None,
+    name: str,
+    grants: Mapping[str, Iterable[str]],
+    own_runs_only: bool = False,
+) -> Role:
+    """Add a role, or replace all that `role` has. `grants` gives actions by workflow type."""
+    member.require_admin()
+    saved = _lock_role(member, role) if role else Role(tenant=member.tenant)
+    before = {"before": _describe(saved)} if role else {}
+    saved.name, saved.own_runs_only = name, own_runs_only
+    pairs = _read_grants(grants)
+    validate_and_save(saved)
+    saved.grants.all().delete()
+    Grant.objects.bulk_create(Grant(role=saved, type_id=on, action=action) for on, action in pairs)
+    audit.record(member, "role.change" if role else "role.add", saved, **_describe(saved), **before)
+    return saved
+
+
+@transaction.atomic
+def delete_role(*, member: Member, role: Role) -> None:
+    member.require_admin()
+    role = _lock_role(member, role)
+    if count := role.members.count():
+        holders = "1 member has" if count == 1 else f"{count} members have"
+        raise Refused(f"{holders} the role {role}. Give them another under Members first.")
+    audit.record(member, "role.delete", role, **_describe(role))
+    role.delete()
 
 
 def find_role(tenant: Tenant, name: str) -> Role:
@@ -51,6 +91,32 @@ def find_role(tenant: Tenant, name: str) -> Role:
     if name not in roles:
         raise Invalid(f"There is no role named {name}. Choose from: {', '.join(roles)}.")
     return roles[name]
+
+
+def _lock_role(member: Member, role: Role) -> Role:
+    found = Role.objects.restrict(member, Action.EDIT).select_for_update().filter(pk=role.pk).first()
+    if found is None:
+        raise Refused(f"This tenant has no role {role}.")
+    if found.is_admin:
+        raise Refused("The admin role may do everything. It cannot be changed or deleted.")
+    return found
+
+
+def _describe(role: Role) -> dict[str, object]:
+    return {"name": role.name, "grants": role.matrix, "own_runs_only": role.own_runs_only}
+
+
+def _read_grants(grants: Mapping[str, Iterable[str]]) -> set[tuple[str, str]]:
+    types = list(WorkflowType.objects.values_list("name", flat=True))
+    pairs = {(on, action) for on, actions in grants.items() for action in actions}
+    for on, action in sorted(pairs):
+        if on not in types:
+            raise Invalid(f"There is no workflow type {on}. Choose from: {', '.join(types)}.")
+        if action not in Action.values:
+            raise Invalid(f"There is no action {action}. Choose from: {', '.join(Action.values)}.")
+        if (on, Action.VIEW) not in pairs:
+            raise Invalid(f"Nothing on {on} counts without view. Grant view too, or take {action} away.")
+    return pairs
 
 
 def _grant_defaults(roles: Iterable[Role], types: list[WorkflowType]) -> None:

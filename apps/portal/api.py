@@ -9,14 +9,18 @@ from apps.permissions.views import RoleViewSet, WorkflowTypeViewSet
 from apps.portal.layout_api import PageViewSet, WebPartViewSet
 from apps.runs.api import RunViewSet, StartViewSet
 from apps.runs.exports import RunSource
+from apps.runs.selections import RunSelectionViewSet
 from apps.ui.api import refuse_unknown_path
 from apps.workflows.api import AgentViewSet, ScheduleViewSet, WorkflowViewSet
+from apps.workflows.selections import ScheduleSelectionViewSet
 
 router = SimpleRouter()
 router.register("workflows", WorkflowViewSet, basename="api-workflow")
 router.register("workflows", StartViewSet, basename="api-start")
 router.register("locks", LockViewSet, basename="api-lock")
 router.register("schedules", ScheduleViewSet, basename="api-schedule")
+router.register("schedules", ScheduleSelectionViewSet, basename="api-schedules")
+router.register("runs", RunSelectionViewSet, basename="api-runs")
 router.register("agents", AgentViewSet, basename="api-agent")
 router.register("roles", RoleViewSet, basename="api-role")
 router.register("workflow-types", WorkflowTypeViewSet, basename="api-type")
