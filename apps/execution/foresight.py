@@ -30,7 +30,8 @@ def foresee_restart(run: Run, node: Node | None = None, *, member: Member | None
         return member is None or member.may_all(Action.VIEW, one.nested_types)
 
     warnings = [
-        f"The outcome of {one.path if is_shown(one) else 'a nested step'} is unknown. Look at its target first, or its work may be done twice."
+        f"The outcome of {one.path if is_shown(one) else 'a nested step'} is unknown. "
+        "Look at its target first, or its work may be done twice."
         for one in _pick_one_of_each_step(unknown)
     ]
     if run.scope != Scope.TEST:

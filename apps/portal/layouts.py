@@ -1,4 +1,4 @@
-"""A tenant's pages, and the web parts on them. Every member sees a layout; each part restricts its own rows."""
+"""A tenant's pages of web parts. Every member sees the layout, and each part restricts its own rows."""
 
 from collections.abc import Sequence
 from itertools import count
