@@ -9,7 +9,7 @@ from apps.execution.models import Pulse
 from apps.execution.tables import AgentTable, PulseTable, SiteAgentTable, health_badge
 from apps.execution.transitions import read_clock
 from apps.runs.models import RunQuerySet
-from apps.runs.parts import AllJobHistories, ProcessedJobs
+from apps.runs.parts import AllJobHistories, TenantRuns
 from apps.runs.status import Status
 from apps.ui import webparts
 from apps.ui.grid import Grid
@@ -62,7 +62,6 @@ class Processes(Grid):
     template_name = "execution/processes.html"
     table_class = PulseTable
     default_sort = "kind"
-    nullable = ("concurrency",)
     shared_page_size = 25
     empty_title = "No worker or clock is running"
     empty_hint = "Start them with towpath worker and towpath beat, or both with towpath up."
@@ -81,8 +80,8 @@ class Processes(Grid):
         return {**super().get_context(), "is_clock_running": running, "clock": health_badge(*look)}
 
 
-class AgentRuns(ProcessedJobs):
-    title = "Runs"
+class AgentRuns(TenantRuns):
+    is_exportable = False
     empty_title = "Nothing has run on this agent"
     empty_hint = "A workflow is pinned to it by the key agent in its definition."
 

@@ -9,6 +9,7 @@ from apps.locks.filters import LockFilterSet
 from apps.locks.models import Lock
 from apps.locks.tables import LockTable, SiteLockTable
 from apps.locks.waits import find_holders
+from apps.runs.tables import run_url
 from apps.tenants.admin import act_in
 from apps.ui import webparts
 from apps.ui.grid import Grid
@@ -33,6 +34,9 @@ class LockGrid(Grid):
     def get_queryset(self) -> QuerySet[Lock]:
         locks = self.get_locks().select_related("node__run__workflow", "node__run__tenant")
         return locks.annotate(since=Coalesce("acquired_at", "requested_at"))
+
+    def get_row_url(self, record: Lock) -> str:
+        return run_url(record.node.run)
 
     def is_busy(self, record: Lock) -> bool:
         return record.state != Lock.State.UNSETTLED

@@ -1,16 +1,34 @@
-from apps.runs.parts import AllJobHistories, ProcessedJobs
-from apps.runs.views import Delete, Restart, RunPage, Stop, reload
+from apps.runs.parts import AllJobHistories, Runs
+from apps.runs.selections import DeleteRuns, RestartRuns, StopRuns
+from apps.runs.views import Delete, Restart, RunPage, Stop, reload, save_note, show_menu, show_trace
 from apps.ui.sites import MenuEntry, console, tenant_site
 from apps.ui.views import Page
+from apps.workflows.parts import AllSchedules
+from apps.workflows.selections import SwitchOff, SwitchOn
 
-tenant_site.add_page("runs/", Page.as_view(panel_class=ProcessedJobs), name="runs")
+tenant_site.add_page("runs/", Page.as_view(panel_class=Runs), name="runs")
 tenant_site.add_page("runs/<int:pk>/", RunPage.as_view(), name="run")
 tenant_site.add_page("runs/<int:pk>/nodes/<int:node_id>/reload/", reload, name="reload")
 tenant_site.add_page("runs/<int:pk>/stop/", Stop.as_view(), name="stop")
 tenant_site.add_page("runs/<int:pk>/restart/", Restart.as_view(), name="restart")
 tenant_site.add_page("runs/<int:pk>/nodes/<int:node_id>/restart/", Restart.as_view(), name="restart_from")
 tenant_site.add_page("runs/<int:pk>/delete/", Delete.as_view(), name="delete_run")
-tenant_site.add_menu_entry(MenuEntry("Processed Jobs", "runs", "history", order=20))
+tenant_site.add_page("runs/<int:pk>/menu/", show_menu, name="run_menu")
+tenant_site.add_page("runs/<int:pk>/trace/", show_trace, name="run_trace")
+tenant_site.add_page("runs/<int:pk>/note/", save_note, name="run_note")
+tenant_site.add_menu_entry(MenuEntry(Runs.title, "runs", "history", order=20))
 
 console.add_page("", Page.as_view(panel_class=AllJobHistories), name="index")
 console.add_menu_entry(MenuEntry(AllJobHistories.title, "index", "history", order=10))
+console.add_page("schedules/", Page.as_view(panel_class=AllSchedules), name="schedules")
+console.add_menu_entry(MenuEntry(AllSchedules.title, "schedules", "calendar_clock", order=30))
+
+for route, name, view, console_list in (
+    ("runs/stop/", "stop_runs", StopRuns, (AllJobHistories.title, "admin:index")),
+    ("runs/restart/", "restart_runs", RestartRuns, (AllJobHistories.title, "admin:index")),
+    ("runs/delete/", "delete_runs", DeleteRuns, (AllJobHistories.title, "admin:index")),
+    ("schedules/on/", "switch_on", SwitchOn, (AllSchedules.title, "admin:schedules")),
+    ("schedules/off/", "switch_off", SwitchOff, (AllSchedules.title, "admin:schedules")),
+):
+    tenant_site.add_page(route, view.as_view(), name=name)
+    console.add_page(route, view.as_view(list_page=console_list), name=name)

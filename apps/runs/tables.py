@@ -1,56 +1,129 @@
-from dataclasses import dataclass
+import json
+from datetime import date
+from typing import Any
 
 import django_tables2 as tables
 from django.utils.html import format_html
+from django.utils.text import Truncator
 
-from apps.execution.deleting import explain_no_delete
-from apps.execution.restarting import explain_no_restart
-from apps.execution.stopping import explain_no_stop
-from apps.permissions.models import Member
-from apps.runs.models import Run
+from apps.runs.models import MAX_NOTE_LENGTH, ExecutionType, Run
+from apps.runs.notes import may_set_note
+from apps.runs.status import ENDED_BADLY, Status
 from apps.runs.templatetags.runs import status_badge
 from apps.ui.columns import CountColumn, DurationColumn, TextColumn, TimeColumn, styled
+from apps.ui.formats import format_prose
 from apps.ui.sites import tenant_url
+from apps.ui.templatetags.ui import icon
+
+MAX_CELL_LENGTH = 300
+TIGHT = styled("tp-tight")
+WIDE = styled("tp-clip tp-wide")
 
 
 def run_url(record: Run) -> str:
     return tenant_url(record.tenant.slug, "run", record.pk)
 
 
-@dataclass(frozen=True)
-class RunAction:
-    label: str
-    icon: str
-    url: str  # of its confirmation, which posts to itself
-    refusal: str  # empty if the member may take it now
+def link_trace(run: Run, content: str) -> str:
+    return format_html(
+        '<a href="{}" data-details="{}" aria-haspopup="dialog" title="Show the stack trace">{}</a>',
+        run_url(run),
+        tenant_url(run.tenant.slug, "run_trace", run.pk),
+        content,
+    )
 
 
-def list_actions(member: Member, run: Run) -> list[RunAction]:
-    """All that can be done to a run. An action that is refused stays in the list, to show why."""
-    return [
-        RunAction(label, icon, tenant_url(member.tenant.slug, page, run.pk), explain(member, run))
-        for label, icon, page, explain in (
-            ("Stop", "stop", "stop", explain_no_stop),
-            ("Restart", "replay", "restart", explain_no_restart),
-            ("Delete", "delete", "delete_run", explain_no_delete),
-        )
-    ]
-
-
-class RunTable(tables.Table):  # type: ignore[misc]
+class BaseRunTable(tables.Table):  # type: ignore[misc]
     id = tables.Column("Job ID", attrs=styled("tp-number"), initial_sort_descending=True)
-    name = TextColumn("Name", accessor="workflow__name", linkify=run_url, attrs=styled("tp-name"))
-    status = tables.Column("Status", attrs=styled("tp-status-cell"))
+    workflow = TextColumn("Workflow Name", accessor="workflow_name", linkify=run_url, attrs=styled("tp-name"))
     started = TimeColumn("Start Date", accessor="started_at")
-    records = CountColumn("Records Processed", accessor="loaded")
-    duration = DurationColumn("Duration", accessor="elapsed", order_by="duration")
-    links = tables.Column("Links", empty_values=(), orderable=False, attrs=styled("tp-action"))
+    status = tables.Column("Status", attrs=styled("tp-status-cell"))
+    duration = DurationColumn("Duration", accessor="elapsed")
 
     def render_status(self, record: Run) -> str:
-        return status_badge(record.status, run_url(record))
+        has_failed = record.status in (*ENDED_BADLY, Status.RUNNING_ERROR)
+        trace_url = tenant_url(record.tenant.slug, "run_trace", record.pk) if has_failed else ""
+        badge = status_badge(record.status, run_url(record), trace_url)
+        if (progress := record.progress) is None:
+            return badge
+        hint = (
+            "No history to judge by" if progress.percent is None else f"{progress.percent}% of the usual time"
+        )
+        return format_html(
+            '{}<progress max="100" value="{}" aria-label="Progress" title="{}"></progress>',
+            badge,
+            progress.bar_percent,
+            hint,
+        )
+
+
+class JobTable(BaseRunTable):
+    workflow = TextColumn("Name", accessor="workflow_name", linkify=run_url, attrs=styled("tp-name"))
+    records = CountColumn("Records Processed", accessor="loaded")
+    links = tables.Column("Links", empty_values=(), attrs=styled("tp-action"))
+
+    class Meta:
+        sequence = ("id", "workflow", "started", "records", "duration", "status", "links")
 
     def render_links(self, record: Run) -> str:
         return format_html('<a href="{0}#log">Log</a> <a href="{0}">Run Details</a>', run_url(record))
+
+
+class RunTable(BaseRunTable):
+    execution_type = tables.Column("Execution Type", attrs=TIGHT)
+    scope = tables.Column("Run Scope", attrs=TIGHT)
+    for_date = tables.Column("Current Date", attrs=styled("tp-time"), initial_sort_descending=True)
+    restarts = tables.Column("Restarted", attrs=TIGHT, initial_sort_descending=True)
+    version = tables.Column("Version", accessor="version__number", attrs=styled("tp-number"))
+    external_id = TextColumn("External ID")
+    finished = TimeColumn("End Date", accessor="finished_at")
+    parameters = TextColumn("Parameters", attrs=WIDE, empty_values=({},))
+    error = tables.Column("Error Stack", attrs=WIDE)
+    note = tables.Column("Note", empty_values=(), attrs=WIDE)
+    started_by = TextColumn("Started By")
+    records = CountColumn("Records", accessor="loaded")
+    menu = tables.Column("Actions", empty_values=(), attrs=styled("tp-row-menu"))
+
+    def render_execution_type(self, record: Run) -> str:
+        return str(ExecutionType(record.execution_type).label)
+
+    def render_for_date(self, value: date) -> str:
+        return value.isoformat()
+
+    def render_restarts(self, value: int) -> str:
+        return "No" if value == 0 else "Yes" if value == 1 else f"Yes, {value}×"
+
+    def render_parameters(self, value: dict[str, Any]) -> str:
+        text = ", ".join(f"{name}={json.dumps(one, ensure_ascii=False)}" for name, one in value.items())
+        return format_html('<span title="{0}">{0}</span>', Truncator(text).chars(MAX_CELL_LENGTH))
+
+    def render_error(self, record: Run, value: str) -> str:
+        return link_trace(record, format_prose(Truncator(value).chars(MAX_CELL_LENGTH)))
+
+    def render_note(self, record: Run) -> str:
+        if not self.may_set_note(record):
+            return format_html('<span title="{0}">{0}</span>', record.note)
+        return format_html(
+            '<input id="note-{0}" class="tp-cell-input" value="{1}" title="{1}" maxlength="{2}" '
+            'data-save="{3}" placeholder="Add a note" aria-label="Note on {4}" autocomplete="off">',
+            record.pk,
+            " ".join(record.note.splitlines()),
+            MAX_NOTE_LENGTH,
+            tenant_url(record.tenant.slug, "run_note", record.pk),
+            record,
+        )
+
+    def may_set_note(self, record: Run) -> bool:
+        return may_set_note(self.request.member, record)
+
+    def render_menu(self, record: Run) -> str:
+        return format_html(
+            '<button class="tp-ghost" data-menu="{}" aria-haspopup="menu" '
+            'aria-label="Actions on {}">{}</button>',
+            tenant_url(record.tenant.slug, "run_menu", record.pk),
+            record,
+            icon("more_vert"),
+        )
 
 
 class SiteRunTable(RunTable):
@@ -60,3 +133,6 @@ class SiteRunTable(RunTable):
 
     class Meta:
         sequence = ("id", "tenant", "...")
+
+    def may_set_note(self, record: Run) -> bool:
+        return True

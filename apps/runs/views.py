@@ -4,9 +4,9 @@ from typing import Any
 
 from django.contrib import messages
 from django.http import HttpResponse
-from django.shortcuts import get_object_or_404, redirect
+from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import reverse
-from django.views.decorators.http import require_POST
+from django.views.decorators.http import require_GET, require_POST
 
 from apps.execution.deleting import delete_run, explain_no_delete
 from apps.execution.foresight import foresee_restart
@@ -14,15 +14,18 @@ from apps.execution.reloading import reload_rejects
 from apps.execution.restarting import explain_no_restart, restart_run
 from apps.execution.stopping import explain_no_stop, stop_run
 from apps.nodes.models import Node
+from apps.nodes.nesting import reveal_errors
 from apps.nodes.parts import RunLog, RunNodes, RunRejects
+from apps.runs.actions import list_menu
 from apps.runs.forms import RestartForm
 from apps.runs.models import Run
-from apps.runs.parts import ProcessedJobs, RunSummary
+from apps.runs.notes import set_note
+from apps.runs.parts import Runs, RunSummary
 from apps.tenants.errors import Refused
 from apps.ui.dialogs import Dialog
 from apps.ui.panels import Panel
 from apps.ui.requests import TenantRequest
-from apps.ui.views import Page
+from apps.ui.views import Page, read_next_url
 
 
 def get_run(request: TenantRequest, pk: int) -> Run:
@@ -42,7 +45,7 @@ class RunPage(Page):
         return [panel(self.request, self.run) for panel in (RunSummary, RunNodes, RunRejects, RunLog)]
 
     def get_context(self) -> dict[str, Any]:
-        return {"title": str(self.run), "trail": [(ProcessedJobs.title, reverse("tenant:runs"))]}
+        return {"title": str(self.run), "trail": [(Runs.title, reverse("tenant:runs"))]}
 
 
 class RunDialog(Dialog):
@@ -54,10 +57,13 @@ class RunDialog(Dialog):
 
     def get_context(self) -> dict[str, Any]:
         trail = [
-            (ProcessedJobs.title, reverse("tenant:runs")),
+            (Runs.title, reverse("tenant:runs")),
             (str(self.run), reverse("tenant:run", args=[self.run.pk])),
         ]
         return {"run": self.run, "trail": trail}
+
+    def leave(self) -> HttpResponse:
+        return redirect(self.next_url or reverse("tenant:run", args=[self.run.pk]))
 
 
 class Stop(RunDialog):
@@ -70,7 +76,7 @@ class Stop(RunDialog):
 
     def act(self, form: Any) -> HttpResponse:
         stop_run(member=self.request.member, run=self.run)
-        return redirect("tenant:run", self.run.pk)
+        return self.leave()
 
 
 class Restart(RunDialog):
@@ -81,20 +87,20 @@ class Restart(RunDialog):
     def node(self) -> Node | None:
         if "node_id" not in self.kwargs:
             return None
-        return get_object_or_404(self.run.nodes, pk=self.kwargs["node_id"])
+        return get_object_or_404(self.run.nodes.restrict(self.request.member), pk=self.kwargs["node_id"])
 
     def make_form(self, data: Any) -> RestartForm:
         return RestartForm(data, self.run)
 
     def get_context(self) -> dict[str, Any]:
         refusal = explain_no_restart(self.request.member, self.run, self.node)
-        redo = None if refusal else foresee_restart(self.run, self.node)
+        redo = None if refusal else foresee_restart(self.run, self.node, member=self.request.member)
         return {**super().get_context(), "refusal": refusal, "node": self.node, "redo": redo}
 
     def act(self, form: Any) -> HttpResponse:
         newest = bool(form.cleaned_data.get("definition"))
         restart_run(member=self.request.member, run=self.run, node=self.node, newest=newest)
-        return redirect("tenant:run", self.run.pk)
+        return self.leave()
 
 
 class Delete(RunDialog):
@@ -109,7 +115,7 @@ class Delete(RunDialog):
         name = str(self.run)
         delete_run(member=self.request.member, run=self.run)
         messages.success(self.request, f"{name} was deleted.")
-        return redirect("tenant:runs")
+        return redirect(self.next_url or "tenant:runs")
 
 
 @require_POST
@@ -120,3 +126,26 @@ def reload(request: TenantRequest, pk: int, node_id: int) -> HttpResponse:
     except Refused as refusal:
         messages.error(request, str(refusal))
     return redirect("tenant:run", pk)
+
+
+@require_GET
+def show_menu(request: TenantRequest, pk: int) -> HttpResponse:
+    actions = list_menu(request.member, get_run(request, pk), next_url=read_next_url(request))
+    return render(request, "runs/menu.html", {"actions": actions})
+
+
+@require_GET
+def show_trace(request: TenantRequest, pk: int) -> HttpResponse:
+    run = get_run(request, pk)
+    reveal_errors(request.member, [run])
+    trace = run.trace if request.member.may("view_objects", run.type_id) else ""  # It can quote SQL.
+    return render(request, "runs/trace.html", {"run": run, "trace": trace})
+
+
+@require_POST
+def save_note(request: TenantRequest, pk: int) -> HttpResponse:
+    try:
+        set_note(request.member, get_run(request, pk), request.POST.get("text", ""))
+    except Refused as refusal:
+        return HttpResponse(str(refusal), status=409, content_type="text/plain; charset=utf-8")
+    return HttpResponse(status=204)

@@ -7,7 +7,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.views import View
 
 from apps.tenants.errors import Refused
-from apps.ui.views import render_page
+from apps.ui.views import read_next_url, render_page
 
 
 class Dialog(View):
@@ -18,6 +18,10 @@ class Dialog(View):
     title: str
     verb: str  # on the button
     is_destructive = False
+
+    @property
+    def next_url(self) -> str:
+        return read_next_url(self.request)
 
     def make_form(self, data: Any) -> forms.Form:
         return self.form_class(data)

@@ -1,9 +1,11 @@
 """How times, durations and counts are written on every page."""
 
+import re
 from datetime import datetime, timedelta
 
 from django.utils import timezone
-from django.utils.html import format_html
+from django.utils.html import escape, format_html
+from django.utils.safestring import mark_safe
 
 
 def format_time(moment: datetime) -> str:
@@ -28,3 +30,8 @@ def format_duration(duration: timedelta) -> str:
 
 def format_count(count: int) -> str:
     return f"{count:,}"
+
+
+def format_prose(message: object) -> str:
+    """Show a message's `backticked` words as code. It is escaped first, so the only markup is ours."""
+    return mark_safe(re.sub(r"`([^`\n]+)`", r'<code class="tp-word">\1</code>', escape(message)))

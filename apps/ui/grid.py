@@ -1,46 +1,36 @@
 """The one grid behind every list. A list declares a table, a filter set and a restricted queryset."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
-import django_filters
 import django_tables2
-from django import forms
-from django.core.paginator import Page, Paginator
-from django.db.models import F, OrderBy, Q, QuerySet
+from django.core.paginator import Page
+from django.db.models import QuerySet
+from django.http import Http404
+from django.template.loader import render_to_string
+from django.utils.safestring import SafeString
 
+from apps.ui import paging
+from apps.ui.controls import Control, Heading, turn_sort
+from apps.ui.filters import FilterSet
 from apps.ui.panels import BUSY_REFRESH_SECONDS, IDLE_REFRESH_SECONDS, Panel
+from apps.ui.selections import SelectionAction
 
-
-class SearchFilter(django_filters.CharFilter):  # type: ignore[misc]
-    """Finds the rows in which each word is in one of `fields`, or is the number in `id_field`."""
-
-    def __init__(self, *, fields: Sequence[str], id_field: str = "", placeholder: str = "Search") -> None:
-        widget = forms.SearchInput({"placeholder": placeholder, "autocomplete": "off"})
-        super().__init__(label="Search", max_length=200, widget=widget)
-        self.fields = fields
-        self.id_field = id_field
-
-    def filter(self, qs: QuerySet[Any], value: str | None) -> QuerySet[Any]:
-        for word in (value or "").split():
-            found = Q()
-            for field in self.fields:
-                found |= Q(**{f"{field}__icontains": word})
-            if self.id_field and (number := word.removeprefix("#")).isdecimal():
-                found |= Q(**{self.id_field: int(number)})
-            qs = qs.filter(found)
-        return qs
+PAGE_SIZES = (10, 25, 50, 100, 200)
 
 
 class Grid(Panel):
     template_name = "ui/grid.html"
     table_class: type[django_tables2.Table]
-    filterset_class: type[django_filters.FilterSet] | None = None
-    default_sort: str | None = None
-    # Sort keys that can be NULL. Databases disagree on where those rows go; readers want them last.
-    nullable: Sequence[str] = ()
+    filterset_class: type[FilterSet] | None = None
+    default_sort = ""
     # Without a last word on ties, a row could turn up on two pages or on none.
     tie_breaker = "-pk"
+    optional_columns: Sequence[str] = ()  # hidden at first; having any brings the column chooser
+    fixed_columns: Sequence[str] = ()  # buttons and links, which are neither hidden nor exported
+    toolbar_filters: Sequence[str] = ("q",)  # they have a place of their own, so no menu or chip
+    is_dense = False
     page_size = 50
     shared_page_size = 10
     empty_title = "Nothing here yet"
@@ -57,52 +47,145 @@ class Grid(Panel):
     def add_details(self, records: Sequence[Any]) -> None:
         """Attach to one page's records whatever is cheaper to look up for that page alone."""
 
-    def get_page(self, rows: QuerySet[Any], size: int, number: str | None) -> "Page[Any]":
-        return Paginator(self._sort_fully(rows), size).get_page(number)
+    def get_row_url(self, record: Any) -> str:
+        """Return the page that a double click opens."""
+        return ""
 
-    def get_context(self) -> dict[str, Any]:
-        state = self.get_state()
-        rows, form = self.get_queryset(), None
-        if self.filterset_class:
-            prefix = self.prefix.removesuffix("-") or None
-            filterset = self.filterset_class(state, rows, request=self.request, prefix=prefix)
-            form = filterset.form
-            form.auto_id = f"{self.id}-filter-%s"
-            # Ignoring a bad value would show more than was asked for, as if it all matched.
-            rows = filterset.qs if filterset.is_valid() else rows.none()
+    def list_selection_actions(self) -> Sequence[SelectionAction]:
+        return ()
 
-        table = self.table_class(rows)
-        table.request = self.request
-        table.order_by = state.get(self.prefix + "sort", "")
-        if not table.order_by and self.default_sort:
-            table.order_by = self.default_sort
+    def get_page(self, rows: QuerySet[Any], size: int, number: str | None) -> "paging.RowPage | Page[Any]":
+        return paging.get_page(rows, size, number)
 
-        size = self.page_size if self.whole_page else self.shared_page_size
-        page = self.get_page(table.data.data, size, state.get(self.prefix + "page"))
-        records = list(page)
-        self.add_details(records)
-        busy = any(map(self.is_busy, records))
+    def read(self, name: str) -> str:
+        return self.request.GET.get(self.prefix + name, "")
+
+    @cached_property
+    def filterset(self) -> Any:
+        if self.filterset_class is None:
+            return None
+        prefix = self.prefix.removesuffix("-") or None
+        return self.filterset_class(
+            self.get_state(), self.get_queryset(), request=self.request, prefix=prefix
+        )
+
+    @cached_property
+    def controls(self) -> dict[str, Control]:
+        filters, state = self.filterset.filters if self.filterset else {}, self.get_state()
         return {
-            "form": form,
-            "filtered": form is not None and form.has_changed(),
-            "sort": state.get(self.prefix + "sort", ""),
-            "headers": [(column, self._get_sort_url(column)) for column in table.columns],
-            "rows": [django_tables2.rows.BoundRow(record, table) for record in records],
-            "page": page,
-            "previous_url": page.has_previous() and self.url_with(page=page.number - 1),
-            "next_url": page.has_next() and self.url_with(page=page.number + 1),
-            "refresh_seconds": BUSY_REFRESH_SECONDS if busy else IDLE_REFRESH_SECONDS,
+            name: Control(name, one, self.prefix, state) for name, one in filters.items() if name != "sort"
         }
 
-    def _sort_fully(self, rows: QuerySet[Any]) -> QuerySet[Any]:
-        keys: list[Any] = []
-        for key in rows.query.order_by:
-            if isinstance(key, str) and (name := key.removeprefix("-")) in self.nullable:
-                key = OrderBy(F(name), descending=name != key, nulls_last=True)
-            keys.append(key)
-        return rows.order_by(*keys, self.tie_breaker)
+    @cached_property
+    def table(self) -> Any:
+        table = self.table_class(self.filterset.qs if self.filterset else self.get_queryset())
+        table.request = self.request
+        if self.optional_columns:
+            names = {name for name in table.columns.names() if name not in self.fixed_columns}
+            shown = names.intersection(self.read("columns").split(",")) or names - {*self.optional_columns}
+            for name in names - shown:
+                table.columns.hide(name)
+        return table
 
-    def _get_sort_url(self, column: Any) -> str:
-        if not column.orderable:
-            return ""
-        return self.url_with(sort=column.order_by_alias.next, page=None)
+    @property
+    def size(self) -> int:
+        default = self.page_size if self.whole_page else self.shared_page_size
+        return next((size for size in PAGE_SIZES if str(size) == self.read("size")), default)
+
+    def render(self) -> SafeString:
+        if name := self.request.headers.get("Towpath-Choices"):
+            return self.render_choices(name)
+        return super().render()
+
+    def render_choices(self, name: str) -> SafeString:
+        """Draw what a menu offers. It is asked for as the menu opens, since finding it can take long."""
+        control = self.controls.get(name)
+        if control is None or control.filter.kind != "values":
+            raise Http404
+        chosen = [value for value, _ in control.chosen]
+        choices = control.filter.list_choices(self.get_queryset(), chosen)
+        context = {"control": control, "choices": choices, "ticked": len(chosen), "is_loaded": True}
+        return render_to_string("ui/grid/choices.html", context)
+
+    def get_context(self) -> dict[str, Any]:
+        rows, keys, sortable = self._sort()
+        page = self.get_page(rows, self.size, self.read("page"))
+        has_next = page.has_next() if isinstance(page, Page) else page.has_next
+        records = list(page)
+        self.add_details(records)
+        headings = [
+            self._make_heading(column, keys, column.name in sortable) for column in self.table.columns
+        ]
+        return {
+            **self._describe_filters(headings),
+            "headers": headings,
+            "rows": [self._make_row(record, headings) for record in records],
+            "choosable": [one for one in self.table.columns.iterall() if one.name not in self.fixed_columns],
+            "selection_actions": self.list_selection_actions(),
+            "page": page,
+            "page_sizes": PAGE_SIZES,
+            "previous_url": page.number > 1 and self.url_with(page=page.number - 1),
+            "next_url": has_next and self.url_with(page=page.number + 1),
+            "refresh_seconds": BUSY_REFRESH_SECONDS
+            if any(map(self.is_busy, records))
+            else IDLE_REFRESH_SECONDS,
+        }
+
+    def _sort(self) -> tuple[QuerySet[Any], list[str], set[str]]:
+        """Return the rows in order, the keys that the user chose, and the columns that can sort."""
+        if self.filterset and "sort" in self.filterset.filters:
+            keys = self.filterset.form.cleaned_data["sort"] if self.filterset.is_valid() else []
+            return self.filterset.qs, keys, set(self.filterset.filters["sort"].keys)
+        sortable = {column.name for column in self.table.columns.iterall() if column.orderable}
+        named = {key.removeprefix("-"): key for key in self.read("sort").split(",")}
+        keys = [key for name, key in named.items() if name in sortable]
+        self.table.order_by = keys or self.default_sort
+        rows = self.table.data.data
+        return rows.order_by(*rows.query.order_by, self.tie_breaker), keys, sortable
+
+    def _make_heading(self, column: Any, chosen: list[str], is_sortable: bool) -> Heading:
+        name, classes = column.name, column.column.attrs.get("cell", {}).get("class", "")
+        control = next((one for one in self.controls.values() if one.filter.column == name), None)
+        if not is_sortable:
+            return Heading(name, column.header, classes, control)
+        keys = chosen or [self.default_sort]
+        descending_first = column.column.initial_sort_descending
+        # The default order is no choice of the user's, so Shift does not add to it.
+        alone = turn_sort(keys, name, descending_first=descending_first)[0]
+        added = turn_sort(chosen, name, descending_first=descending_first)[1]
+        rank = next((at for at, key in enumerate(keys, 1) if key.removeprefix("-") == name), None)
+        return Heading(
+            name,
+            column.header,
+            classes,
+            control,
+            direction="" if rank is None else "ascending" if name in keys else "descending",
+            rank=rank if len(keys) > 1 else None,
+            sort_url=self.url_with(sort=alone, page=None),
+            added_sort_url=self.url_with(sort=",".join(added) or None, page=None),
+        )
+
+    def _make_row(self, record: Any, headings: Sequence[Heading]) -> dict[str, Any]:
+        row = django_tables2.rows.BoundRow(record, self.table)
+        cells = [(heading.classes, row.get_cell(heading.name)) for heading in headings]
+        return {"record": record, "url": self.get_row_url(record), "cells": cells}
+
+    def _describe_filters(self, headings: Sequence[Heading]) -> dict[str, Any]:
+        def url_without(*names: str) -> str:
+            return self.url_with(page=None, **dict.fromkeys(names))
+
+        in_use = [one for one in self.controls.values() if one.summary]
+        in_menus = [one for one in self.controls.values() if one.name not in self.toolbar_filters]
+        shown = {heading.name for heading in headings}
+        more = [one for one in in_menus if one.filter.column not in shown]
+        problems = self.filterset.list_problems() if self.filterset else []
+        wrong = list(self.filterset.errors) if problems else []
+        return {
+            "search": self.controls.get("q"),
+            "more": sorted(more, key=lambda one: bool(one.filter.column)),
+            "more_count": sum(bool(one.summary) for one in more),
+            "chips": [(one, url_without(*one.names)) for one in in_menus if one.summary],
+            "filtered": "&".join(f"{one.name}={one.summary}" for one in in_use),
+            "problems": problems,
+            "clear_url": url_without(*wrong, *(name for one in in_use for name in one.names)),
+        }

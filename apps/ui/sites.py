@@ -1,6 +1,6 @@
 """The two admin sites. Apps add pages, menu entries and model admins to them from their admin.py."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, wraps
 from typing import Any
@@ -26,6 +26,7 @@ class MenuEntry:
     group: str = ""
     # This only tidies the menu: the page checks the permission itself.
     shown: Callable[[Any], bool] = lambda request: True
+    args: tuple[str, ...] = ()
 
 
 def ask_to_sign_in(request: HttpRequest) -> HttpResponse:
@@ -41,6 +42,7 @@ class Site(UnfoldAdminSite):  # type: ignore[misc]
         self.disable_action("delete_selected")  # It would go round the services.
         self._pages: list[URLPattern] = []
         self._menu: list[MenuEntry] = []
+        self.menu_sources: list[Callable[[Any], Iterable[MenuEntry]]] = []  # entries that vary by request
 
     def add_page(self, route: str, view: View, *, name: str) -> None:
         @wraps(view)
@@ -52,7 +54,6 @@ class Site(UnfoldAdminSite):  # type: ignore[misc]
 
     def add_menu_entry(self, entry: MenuEntry) -> None:
         self._menu.append(entry)
-        self._menu.sort(key=lambda entry: entry.order)
 
     def admin_view(self, view: View, cacheable: bool = False) -> View:
         @wraps(view)
@@ -81,8 +82,9 @@ class Site(UnfoldAdminSite):  # type: ignore[misc]
         return []
 
     def each_context(self, request: HttpRequest) -> dict[str, Any]:
-        entries = [entry for entry in self._menu if entry.shown(request)]
-        links = {entry: reverse(f"{self.name}:{entry.url_name}") for entry in entries}
+        found = [*self._menu, *(entry for source in self.menu_sources for entry in source(request))]
+        entries = sorted((entry for entry in found if entry.shown(request)), key=lambda entry: entry.order)
+        links = {entry: reverse(f"{self.name}:{entry.url_name}", args=entry.args) for entry in entries}
         current = max((url for url in links.values() if request.path.startswith(url)), key=len, default="")
         menu = [{"entry": entry, "url": url, "current": url == current} for entry, url in links.items()]
         return {**super().each_context(request), "menu": menu, "is_fullwidth": "1"}

@@ -31,6 +31,13 @@ def go_back(request: HttpRequest, *, otherwise: str) -> HttpResponse:
     return HttpResponseRedirect(origin if is_ours else reverse(otherwise))
 
 
+def read_next_url(request: HttpRequest) -> str:
+    """Return the list that an action was chosen in, if the address names one on this site."""
+    url = request.GET.get("next", "")
+    is_ours = url.startswith("/") and url.isprintable() and url_has_allowed_host_and_scheme(url, None)
+    return url if is_ours else ""
+
+
 class Page(View):
     """Serves the whole page to a browser, and the one panel that it asks for to htmx."""
 

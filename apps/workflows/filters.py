@@ -1,11 +1,22 @@
-import django_filters
-
 from apps.runs.status import Status
-from apps.ui.grid import SearchFilter
+from apps.ui import filters
+
+SWITCHED = [("True", "On"), ("False", "Off")]
 
 
-class WorkflowFilterSet(django_filters.FilterSet):  # type: ignore[misc]
-    q = SearchFilter(fields=["name", "description", "source_module"], placeholder="Search workflows")
-    status = django_filters.ChoiceFilter(
-        "last_status", label="Last status", choices=Status.choices, empty_label="Any last status"
+class WorkflowFilterSet(filters.FilterSet):
+    q = filters.SearchFilter(fields=["name", "description", "source_module"], placeholder="Search workflows")
+    enabled = filters.ValueListFilter(
+        "schedule__is_enabled", column="enabled", label="Enabled", choices=SWITCHED
     )
+    status = filters.ValueListFilter(
+        "last_status", column="status", label="Last Status", choices=Status.choices
+    )
+
+
+class SiteScheduleFilterSet(filters.FilterSet):
+    q = filters.SearchFilter(
+        fields=["tenant__name", "tenant__slug", "name", "schedule__words"], placeholder="Search schedules"
+    )
+    tenant = filters.ValueListFilter("tenant__slug", column="tenant", label="Tenant")
+    enabled = WorkflowFilterSet.base_filters["enabled"]

@@ -2,21 +2,30 @@ from collections.abc import Sequence
 from typing import Any
 
 from django.db.models import OuterRef, QuerySet, Subquery
+from django.http import HttpRequest, QueryDict
 from django.urls import reverse
 
 from apps.execution.agents import is_clock_running
+from apps.nodes.nesting import reveal_errors
 from apps.runs.latest import find_latest_runs
 from apps.runs.models import Run, RunQuerySet, Scope
-from apps.runs.parts import ProcessedJobs
+from apps.runs.parts import TenantRuns
 from apps.runs.status import SUCCEEDED
 from apps.ui import webparts
 from apps.ui.grid import Grid
 from apps.ui.requests import TenantRequest
-from apps.workflows.filters import WorkflowFilterSet
+from apps.ui.selections import SelectionAction
+from apps.ui.sites import tenant_url
+from apps.workflows.filters import SiteScheduleFilterSet, WorkflowFilterSet
 from apps.workflows.models import Schedule, Watermark, Workflow
-from apps.workflows.tables import ScheduleTable, WatermarkTable, WorkflowTable
+from apps.workflows.tables import ScheduleTable, SiteScheduleTable, WatermarkTable, WorkflowTable
 
-SCHEDULE_KEYS = ("schedule__next_slot", "schedule__last_slot", "schedule__is_enabled")
+
+def list_switches(request: HttpRequest) -> list[SelectionAction]:
+    return [
+        SelectionAction("Switch on", "toggle_on", reverse(f"{request.current_app}:switch_on")),
+        SelectionAction("Switch off", "toggle_off", reverse(f"{request.current_app}:switch_off")),
+    ]
 
 
 class DataTransforms(Grid):
@@ -27,7 +36,6 @@ class DataTransforms(Grid):
     table_class = WorkflowTable
     filterset_class = WorkflowFilterSet
     default_sort = "name"
-    nullable = ("last_status", "last_success_at", "checked_at", *SCHEDULE_KEYS)
     empty_title = "No workflows yet"
     no_match_title = "No workflows found"
 
@@ -35,13 +43,12 @@ class DataTransforms(Grid):
         member = self.request.member
         runs = Run.objects.restrict(member, "view").history().filter(workflow=OuterRef("pk")).order_by("-id")
         successes = runs.filter(status__in=SUCCEEDED, scope=Scope.WORKFLOW)
-        # An alias costs nothing unless the grid is sorted or filtered by it.
         workflows = (
             Workflow.objects.restrict(member, "view")
             .select_related("version", "schedule")
             .defer("version__source")
         )
-        return workflows.alias(
+        return workflows.annotate(
             last_status=Subquery(runs.values("status")[:1]),
             last_success_at=Subquery(successes.values("finished_at")[:1]),
         )
@@ -50,10 +57,14 @@ class DataTransforms(Grid):
         latest = find_latest_runs(self.request.member, records)
         for workflow in records:
             workflow.latest = latest[workflow.pk]
+        reveal_errors(self.request.member, [one.run for one in latest.values() if one.run])
 
     def get_context(self) -> dict[str, Any]:
         enabled = Schedule.objects.restrict(self.request.member, "view").filter(next_slot__isnull=False)
         return {**super().get_context(), "clock_is_missed": not is_clock_running() and enabled.exists()}
+
+    def get_row_url(self, record: Workflow) -> str:
+        return reverse("tenant:workflow", args=[record.name])
 
     def is_busy(self, record: Any) -> bool:
         return record.latest.run is not None and record.latest.run.is_active
@@ -71,9 +82,32 @@ class Schedules(DataTransforms):
     def get_queryset(self) -> QuerySet[Workflow]:
         return super().get_queryset().filter(schedule__isnull=False)
 
+    def list_selection_actions(self) -> Sequence[SelectionAction]:
+        return list_switches(self.request)
 
-class WorkflowRuns(ProcessedJobs):
-    title = "Runs"
+
+class AllSchedules(Grid):
+    """Every tenant's schedules, for the site console."""
+
+    id = "schedules"
+    title = "Schedules"
+    table_class = SiteScheduleTable
+    filterset_class = SiteScheduleFilterSet
+    default_sort = "next"
+    empty_title = Schedules.empty_title
+    no_match_title = Schedules.no_match_title
+
+    def get_queryset(self) -> QuerySet[Workflow]:
+        return Workflow.objects.filter(schedule__isnull=False).select_related("tenant", "schedule")
+
+    def get_row_url(self, record: Workflow) -> str:
+        return tenant_url(record.tenant.slug, "workflow", record.name)
+
+    def list_selection_actions(self) -> Sequence[SelectionAction]:
+        return list_switches(self.request)
+
+
+class WorkflowRuns(TenantRuns):
     empty_title = "This workflow has not run yet"
     empty_hint = "Press Run Now to start it."
 
@@ -83,6 +117,11 @@ class WorkflowRuns(ProcessedJobs):
 
     def get_runs(self) -> RunQuerySet:
         return super().get_runs().filter(workflow=self.workflow)
+
+    def get_export_query(self) -> QueryDict:
+        query = super().get_export_query()
+        query["workflow"] = self.workflow.name
+        return query
 
 
 class WorkflowWatermarks(Grid):

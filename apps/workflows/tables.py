@@ -11,6 +11,7 @@ from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.runs.templatetags.runs import status_badge
 from apps.ui.columns import TextColumn, TimeColumn, styled
+from apps.ui.sites import tenant_url
 from apps.workflows.models import Schedule, Watermark, Workflow
 
 
@@ -72,6 +73,22 @@ class ScheduleTable(WorkflowTable):
     def render_actions(self, record: Workflow) -> str:
         url = reverse("tenant:workflow", args=[record.name])
         return format_html('<a href="{}#jobs" aria-label="Runs of {}">Runs</a>', url, record.name)
+
+
+class SiteScheduleTable(tables.Table):  # type: ignore[misc]
+    tenant = TextColumn("Tenant", accessor="tenant__name")
+    name = TextColumn(
+        "Name",
+        linkify=lambda record: tenant_url(record.tenant.slug, "workflow", record.name),
+        attrs=styled("tp-name"),
+    )
+    schedule = TextColumn("Schedule", accessor="schedule__words")
+    enabled = tables.Column("Enabled", accessor="schedule__is_enabled", attrs=styled("tp-tight"))
+    next = TimeColumn("Next Run", accessor="schedule__next_slot")
+    last = TimeColumn("Last Fired", accessor="schedule__last_slot")
+
+    def render_enabled(self, value: bool) -> str:
+        return "On" if value else "Off"
 
 
 def format_next_slot(slot: datetime) -> str:

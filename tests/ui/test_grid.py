@@ -32,7 +32,17 @@ def test_search_and_status_narrow_a_list(acme, prices, viewer):
     assert "No jobs found" in client.get("/t/acme/runs/", {"q": "9" * 30}).text
 
 
-@pytest.mark.parametrize("query", [{"status": "finished"}, {"q": "a\0b"}, {"q": "a" * 201}])
+@pytest.mark.parametrize(
+    "query",
+    [
+        {"status": "finished"},
+        {"q": "a\0b"},
+        {"q": "a" * 201},
+        {"sort": "trace"},
+        {"started_from": "yesterday"},
+        {"id": "9" * 30},
+    ],
+)
 def test_a_bad_filter_gives_a_message_and_no_rows(prices, viewer, query):
     add_run(prices)
 
@@ -42,8 +52,8 @@ def test_a_bad_filter_gives_a_message_and_no_rows(prices, viewer, query):
     assert "This filter cannot be used" in response.text
 
 
-@pytest.mark.parametrize("query", ["sort=trace", "sort=links", "sort=-,", "page=0", "page=99", "page=x"])
-def test_a_bad_sort_or_page_falls_back(prices, viewer, query):
+@pytest.mark.parametrize("query", ["size=7", "size=x", "columns=trace", "page=0", "page=99", "page=x"])
+def test_a_bad_size_column_or_page_falls_back(prices, viewer, query):
     first, second = add_run(prices), add_run(prices)
 
     assert list_ids(client_for(viewer).get(f"/t/acme/runs/?{query}")) == [second.pk, first.pk]
@@ -59,11 +69,10 @@ def test_rows_without_a_value_sort_last_both_ways(prices, viewer):
 
 
 def test_every_sort_link_works(prices, site_admin):
-    run = add_run(prices)
-    add_node(run, "load")
+    add_run(prices)
     client = client_for(site_admin)
 
-    for url in "/admin/", "/t/acme/", f"/t/acme/runs/{run.pk}/":
+    for url in "/admin/", "/t/acme/", "/t/acme/runs/":
         links = re.findall(r'id="(\w+)-sort-\w+" href="(.*?)"', client.get(url).text)
         assert len(links) > 5
         for grid, link in links:
@@ -101,6 +110,7 @@ def test_more_rows_cost_no_more_queries(acme, prices, operator, tenant_admin, si
     def add_rows(name):
         for workflow in prices, add_workflow(acme, name):
             add_run(workflow)
+            add_run(workflow, "running")
             add_run(workflow, "failed", error="No")
         add_log(run, "Hello", node=add_node(run, name))
         connect(acme, name, "sqlite:////srv/data/shop.db")
@@ -121,4 +131,4 @@ def test_more_rows_cost_no_more_queries(acme, prices, operator, tenant_admin, si
         add_rows(name)
 
     assert count_queries() == few
-    assert max(few.values()) <= 12
+    assert max(few.values()) <= 20

@@ -17,6 +17,12 @@ def visit(page, live_server, operator):
     return lambda route: page.goto(f"{live_server.url}/t/acme/{route}")
 
 
+def choose_status(page, label):
+    page.locator("#jobs").get_by_label("Filter by Status").click()
+    page.get_by_role("checkbox", name=label, exact=True).check()
+    page.keyboard.press("Escape")
+
+
 def change(run, **values):
     Run.objects.filter(pk=run.pk).update(**values)
 
@@ -49,10 +55,10 @@ def test_each_grid_keeps_its_state_in_the_address(page, visit, acme, prices):
     page.get_by_placeholder("Search workflows").press_sequentially("ord")
     expect(page.locator("#transforms .tp-name a[href*=workflows] span")).to_have_text(["orders"])
     page.locator("#jobs").get_by_role("link", name="Records Processed").click()
-    expect(page.locator("#jobs [aria-sort]")).to_have_text("Records Processed")
+    expect(page.locator("#jobs [aria-sort] a")).to_have_text("Records Processed")
     page.get_by_label("Next page").click()
     expect(page.locator("#jobs .tp-pager")).to_contain_text("11–13 of 13")
-    page.locator("#jobs select").select_option("running")
+    choose_status(page, "Running")
     expect(page.locator("#jobs .tp-pager")).to_contain_text("1–10 of 12")
 
     change(running[0], loaded=5000)
@@ -68,7 +74,7 @@ def test_each_grid_keeps_its_state_in_the_address(page, visit, acme, prices):
     page.get_by_role("link", name="Clear the filters").click()
     expect(page.locator("#jobs .tp-pager")).to_contain_text("1–10 of 13")
     expect(page.get_by_placeholder("Search jobs")).to_have_value("")
-    expect(page.locator("#jobs select")).to_have_value("")
+    expect(page.locator("#jobs .tp-chip")).to_have_count(0)
 
 
 def test_a_slow_update_does_not_undo_what_the_user_asked_for(page, visit, prices):
@@ -79,14 +85,14 @@ def test_a_slow_update_does_not_undo_what_the_user_asked_for(page, visit, prices
     page.route("**/runs/", lambda route: held.append(route))
     update = page.wait_for_event("request", lambda request: request.url.endswith("/runs/"))
 
-    page.locator("#jobs select").select_option("failed")
-    expect(page.locator("#jobs .tp-status")).to_have_text(["Failed"])
+    page.get_by_placeholder("Search jobs").fill("failed")
+    expect(page.locator("#jobs td .tp-status")).to_have_text(["Failed"])
     page.evaluate("document.addEventListener('htmx:afterRequest', () => window.answered = true)")
     held[0].continue_()
     page.wait_for_function("window.answered")
 
     assert update.response().ok
-    assert page.locator("#jobs .tp-status").all_inner_texts() == ["Failed"]
+    assert page.locator("#jobs td .tp-status").all_inner_texts() == ["Failed"]
 
 
 def test_the_log_follows_its_end_until_the_reader_scrolls_up(page, visit, prices):
@@ -156,7 +162,7 @@ def test_long_text_does_not_widen_a_page(page, visit, acme, warehouse):
     add_log(run, "m" * 900, node=add_node(run, "s" * 200, error="e" * 900))
     page.set_viewport_size({"width": 1280, "height": 800})
 
-    for route in "", f"runs/{run.pk}/":
+    for route in "", "runs/", f"runs/{run.pk}/":
         visit(route)
         expect(page.locator(".tp-table").first).to_be_visible()
         boxes = page.locator("html, .tp-scroll, .tp-log, .tp-panel")

@@ -1,7 +1,9 @@
 from django import template
 from django.utils.html import format_html
 
+from apps.runs.cards import Bar
 from apps.runs.status import Status
+from apps.ui.formats import format_duration
 from apps.ui.templatetags.ui import icon
 
 register = template.Library()
@@ -24,11 +26,26 @@ LOOKS = {
 
 
 @register.filter
-def status_badge(value: str, url: str = "") -> str:
+def status_badge(value: str, url: str = "", trace_url: str = "") -> str:
     status = Status(value)
     tone, symbol = LOOKS[status]
+    if trace_url:
+        return format_html(
+            '<a class="tp-status tp-{}" href="{}" data-details="{}" aria-haspopup="dialog" '
+            'title="Show the stack trace">{}{}</a>',
+            *(tone, url, trace_url, icon(symbol), status.label),
+        )
     if url:
         return format_html(
             '<a class="tp-status tp-{}" href="{}">{}{}</a>', tone, url, icon(symbol), status.label
         )
     return format_html('<span class="tp-status tp-{}">{}{}</span>', tone, icon(symbol), status.label)
+
+
+@register.filter
+def run_bar(bar: Bar) -> str:
+    status = Status(bar.status)
+    hint = f"#{bar.id}: {status.label}" + (f", {format_duration(bar.elapsed)}" if bar.elapsed else "")
+    return format_html(
+        '<i class="tp-{}" style="height: {}%" title="{}"></i>', LOOKS[status][0], bar.percent, hint
+    )

@@ -26,7 +26,7 @@ document.addEventListener("input", ({ target }) => {
   let sentAt = new WeakMap();
   document.addEventListener("submit", (event) => {
     const form = event.target;
-    if (form.method !== "post" || event.defaultPrevented) return;
+    if (form.method !== "post" || event.defaultPrevented || "repeatable" in form.dataset) return;
     if (event.timeStamp - sentAt.get(form) < PAUSE_MS) event.preventDefault();
     else sentAt.set(form, event.timeStamp);
   });

@@ -9,7 +9,10 @@ Object.assign(htmx.config, {
 
 Object.assign(Idiomorph.defaults.callbacks, {
   // The server knows neither what is being typed nor what has been unfolded.
-  beforeNodeMorphed: (node) => !(node === document.activeElement && node.matches("input, select, textarea")),
+  beforeNodeMorphed: (node, fresh) => {
+    const isInUse = node.matches?.("[data-keep], :popover-open, :is(select, textarea, input:not([type=checkbox])):focus");
+    return !(isInUse && node.id === fresh.id);
+  },
   beforeAttributeUpdated: (name) => name !== "open",
 });
 

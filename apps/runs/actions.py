@@ -1,0 +1,43 @@
+"""What pages offer to do to one run."""
+
+from dataclasses import dataclass
+
+from django.utils.http import urlencode
+
+from apps.execution.deleting import explain_no_delete
+from apps.execution.restarting import explain_no_restart
+from apps.execution.stopping import explain_no_stop
+from apps.permissions.models import Member
+from apps.runs.models import Run
+from apps.ui.sites import tenant_url
+
+
+@dataclass(frozen=True)
+class RunAction:
+    label: str
+    icon: str
+    url: str  # of a page, or of a confirmation that posts to itself
+    refusal: str = ""  # empty if the member may take it now
+
+
+def list_actions(member: Member, run: Run, *, next_url: str = "") -> list[RunAction]:
+    """An action that is refused stays in the list, to show why. It takes queries, so it is for one run."""
+    query = f"?{urlencode({'next': next_url})}" if next_url else ""
+    return [
+        RunAction(label, icon, tenant_url(member.tenant.slug, page, run.pk) + query, explain(member, run))
+        for label, icon, page, explain in (
+            ("Restart", "replay", "restart", explain_no_restart),
+            ("Stop", "stop", "stop", explain_no_stop),
+            ("Delete", "delete", "delete_run", explain_no_delete),
+        )
+    ]
+
+
+def list_menu(member: Member, run: Run, *, next_url: str) -> list[RunAction]:
+    page = tenant_url(member.tenant.slug, "run", run.pk)
+    no_diagram = "" if run.version_id else "This run has no definition to draw."
+    return [
+        RunAction("View", "visibility", page),
+        *list_actions(member, run, next_url=next_url),
+        RunAction("Diagram", "account_tree", f"{page}?view=diagram", no_diagram),
+    ]

@@ -1,0 +1,118 @@
+"""Acting on the rows chosen in a grid. Each is dealt with alone, so one refusal holds up no other."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from django.contrib import messages
+from django.core.exceptions import ObjectDoesNotExist, PermissionDenied
+from django.db.models import QuerySet
+from django.http import HttpResponse, HttpResponseRedirect
+from django.urls import reverse
+from rest_framework.response import Response
+
+from apps.tenants.errors import Invalid, Refused
+from apps.ui.dialogs import Dialog
+
+MAX_SELECTED = 300  # Their ids must fit in an address.
+MISSING = "It does not exist, or you may not see it."
+
+
+@dataclass(frozen=True)
+class SelectionAction:
+    """A button that a grid shows while rows are chosen."""
+
+    label: str
+    icon: str
+    url: str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    key: int | str
+    record: Any
+    refusal: str
+
+
+def act_on_each(keys: Iterable[Any], found: Mapping[Any, Any], act: Callable[[Any], object]) -> list[Outcome]:
+    outcomes = []
+    for key in dict.fromkeys(keys):
+        refusal = "" if key in found else MISSING
+        try:
+            if not refusal:
+                act(found[key])
+        except (Refused, PermissionDenied) as error:
+            refusal = str(error)
+        except ObjectDoesNotExist:  # Someone else deleted it a moment ago.
+            refusal = MISSING
+        outcomes.append(Outcome(key, found.get(key), refusal))
+    return outcomes
+
+
+def present_outcomes(outcomes: Sequence[Outcome], key: str) -> Response:
+    return Response(
+        {"results": [{key: one.key, "done": not one.refusal, "refusal": one.refusal} for one in outcomes]}
+    )
+
+
+def read_ids(text: str) -> list[int]:
+    parts = text.split(",")
+    if len(parts) > MAX_SELECTED:
+        raise Invalid(f"Choose at most {MAX_SELECTED} rows at a time.")
+    if not all(part.isdecimal() and len(part) <= 18 for part in parts):
+        raise Invalid("No rows are chosen. Go back to the list and tick some.")
+    return list(dict.fromkeys(map(int, parts)))
+
+
+class SelectionDialog(Dialog):
+    """Lists what would happen to each row. Its form names only the rows that it said it would change."""
+
+    template_name = "ui/selection.html"
+    noun: str
+    done: str  # the verb in the past
+    explanation: str
+    list_page: tuple[str, str]  # its title and the name of its URL
+
+    def get_queryset(self) -> QuerySet[Any]:
+        raise NotImplementedError
+
+    def explain_refusal(self, record: Any) -> str:
+        raise NotImplementedError
+
+    def act_on(self, record: Any) -> object:
+        raise NotImplementedError
+
+    def list_warnings(self, record: Any) -> Sequence[str]:
+        return ()
+
+    def name(self, record: Any) -> str:
+        return str(record) if hasattr(self.request, "tenant") else f"{record.tenant}: {record}"
+
+    def count(self, number: int) -> str:
+        return f"{number} {self.noun}{'' if number == 1 else 's'}"
+
+    def get_context(self) -> dict[str, Any]:
+        ids = read_ids(self.request.GET.get("ids", ""))
+        found = self.get_queryset().in_bulk(ids)
+        rows, ready = [], []
+        for pk in ids:
+            record = found.get(pk)
+            refusal = self.explain_refusal(record) if record else MISSING
+            warnings = () if refusal else self.list_warnings(record)
+            rows.append((self.name(record) if record else f"#{pk}", refusal, warnings))
+            if not refusal:
+                ready.append(str(pk))
+        trail = [(self.list_page[0], reverse(self.list_page[1]))]
+        return {"rows": rows, "ids": ",".join(ready), "amount": self.count(len(ready)), "trail": trail}
+
+    def act(self, form: Any) -> HttpResponse:
+        ids = read_ids(self.request.POST.get("ids", ""))
+        names = defaultdict(list)
+        for one in act_on_each(ids, self.get_queryset().in_bulk(ids), self.act_on):
+            names[one.refusal].append(self.name(one.record) if one.record else f"#{one.key}")
+        if done := names.pop("", None):
+            messages.success(self.request, f"{self.done} {self.count(len(done))}.")
+        for refusal, refused in names.items():
+            messages.error(self.request, f"{', '.join(refused)}: {refusal}")
+        return HttpResponseRedirect(self.next_url or reverse(self.list_page[1]))
