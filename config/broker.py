@@ -7,6 +7,7 @@ import os
 import time
 import uuid
 from collections import defaultdict, deque
+from contextlib import suppress
 from pathlib import Path
 from queue import Empty
 from typing import Any
@@ -72,7 +73,16 @@ class Transport(virtual.Transport):
     Channel = Channel
     driver_type = driver_name = "folder"
     polling_interval = POLL_SECONDS
+    # Without Celery's event loop, its pool processes share one lock, which an idle one holds. If that one is
+    # killed, its replacement never gets a task.
+    implements = virtual.Transport.implements.extend(asynchronous=True)
 
-    def drain_events(self, connection: Any, *args: Any, **kwargs: Any) -> None:
-        # A worker acknowledges messages, and notices a shutdown, only between two calls.
-        super().drain_events(connection, timeout=POLL_SECONDS)
+    def register_with_event_loop(self, connection: Any, loop: Any) -> None:
+        loop.call_repeatedly(POLL_SECONDS, self._deliver_waiting)
+
+    def _deliver_waiting(self) -> None:
+        for channel in self.channels or ():
+            # This ends when the queue is empty, or the worker holds as many messages as it may.
+            with suppress(Empty):
+                while True:
+                    channel.drain_events()

@@ -37,8 +37,6 @@ def work(ready: Ready, queue: str, concurrency: str) -> None:
         broker.send(TASKS[kind], queue, agent, int(concurrency) if kind == "work" else 1)
         ready()
 
-    if app.conf.broker_transport == "config.broker:Transport":
-        app.conf.broker_transport = "config.processes.transport:Transport"
     _preload(with_steps=not queue.startswith("export."))
     # This warning about running as root recommends an option that `towpath` does not have.
     warnings.simplefilter("ignore", SecurityWarning)
