@@ -83,10 +83,10 @@ class Bench:
             raise SystemExit(f"{workflow} ended as {run['status']}: {run['error']}")
         seconds = datetime.fromisoformat(run["finished_at"]).timestamp() - started
         workers = [pid for pid, command in self.server.members().items() if "work.default" in command]
-        return Measurement(seconds, max(map(_read_peak_mb, workers)), run["rows"])
+        return Measurement(seconds, max(map(read_peak_mb, workers)), run["rows"])
 
 
-def _read_peak_mb(pid: int) -> float:
+def read_peak_mb(pid: int) -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
 
 

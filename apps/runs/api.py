@@ -16,6 +16,7 @@ from apps.execution.restarting import restart_run
 from apps.execution.starting import start_range, start_run
 from apps.execution.stopping import stop_run
 from apps.locks.waits import describe_waits
+from apps.nodes.nesting import reveal_errors
 from apps.nodes.rejects import find_parts, read_rejects, summarise_rejects
 from apps.nodes.serializers import CauseSerializer, LogLineSerializer, NodeSerializer
 from apps.permissions.actions import Action
@@ -77,8 +78,14 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
     def get_serializer_context(self) -> dict[str, Any]:
         return {**super().get_serializer_context(), "member": get_member(self.request)}
 
+    def list(self, request: Request, *args: Any, **kwargs: Any) -> Response:
+        runs = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
+        reveal_errors(get_member(request), runs)
+        return self.get_paginated_response(RunSerializer(runs, many=True).data)
+
     def retrieve(self, request: Request, *args: Any, **kwargs: Any) -> Response:
         run = self.get_object()
+        reveal_errors(get_member(request), [run])
         shown = dict(RunSerializer(run).data)
         if run.is_active:
             shown["waits"] = [WaitSerializer(wait).data for wait in describe_waits(get_member(request), run)]
@@ -96,7 +103,11 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
     @action(detail=True, methods=["post"])
     def restart(self, request: Request, pk: str) -> Response:
         run, body = self.get_object(), read(RestartSerializer, request.data)
-        node = run.nodes.filter(pk=body["node"]).first() if "node" in body else None
+        node = (
+            run.nodes.restrict(get_member(request)).filter(pk=body["node"]).first()
+            if "node" in body
+            else None
+        )
         if "node" in body and node is None:
             raise Invalid(f"This run has no node {body['node']}. Its nodes/ lists them.")
         run = restart_run(member=get_member(request), run=run, node=node, newest=body["newest"])
@@ -108,12 +119,13 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
 
     @action(detail=True, serializer_class=NodeSerializer)
     def nodes(self, request: Request, pk: str) -> Response:
-        return self._list(self.get_object().nodes.all())
+        return self._list(self.get_object().nodes.restrict(get_member(request)))
 
     @action(detail=True, serializer_class=LogLineSerializer)
     def log(self, request: Request, pk: str) -> Response:
         after = read(LogQuerySerializer, request.query_params)["after"]
-        return self._list(self.get_object().log.filter(pk__gt=after).select_related("node"))
+        lines = self.get_object().log.restrict(get_member(request))
+        return self._list(lines.filter(pk__gt=after).select_related("node"))
 
     @action(detail=True)
     def rejects(self, request: Request, pk: str) -> Response:
@@ -121,22 +133,22 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
         get_member(request).require(Action.VIEW_OBJECTS, run)
         query = read(RejectQuerySerializer, request.query_params)
         offset, limit = query["offset"], query["limit"]
-        found = list(islice(read_rejects(find_parts(run), skip=offset), limit + 1))
+        parts = find_parts(run).restrict(get_member(request), Action.VIEW_OBJECTS)
+        found = list(islice(read_rejects(parts, skip=offset), limit + 1))
         later = replace_query_param(request.build_absolute_uri(), "offset", offset + limit)
         results = [{"step": node.path, **asdict(reject)} for node, reject in found[:limit]]
         return Response({"results": results, "next": later if len(found) > limit else None})
 
     @action(detail=True, url_path="rejects/summary")
     def reject_summary(self, request: Request, pk: str) -> Response:
-        return Response(
-            {"results": CauseSerializer(summarise_rejects(self.get_object()), many=True).data, "next": None}
-        )
+        causes = summarise_rejects(self.get_object(), member=get_member(request))
+        return Response({"results": CauseSerializer(causes, many=True).data, "next": None})
 
     @action(detail=True, methods=["post"], url_path="rejects/reload")
     def reload(self, request: Request, pk: str) -> Response:
         run, member = self.get_object(), get_member(request)
         member.require(Action.RUN, run)
-        nodes = run.nodes.filter(pk__in=find_parts(run).values("node"))
+        nodes = run.nodes.restrict(member).filter(pk__in=find_parts(run).values("node"))
         if step := read(ReloadSerializer, request.data).get("step"):
             nodes = nodes.filter(path=step)
         if len(found := list(nodes[:20])) != 1:

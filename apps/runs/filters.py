@@ -162,11 +162,15 @@ class RunFilterSet(filters.FilterSet):
         return runs.filter(agent__in=list(names))
 
     def filter_metrics(self, runs: Runs, name: str, text: str) -> Runs:
-        return runs.filter(pk__in=Node.objects.filter(match_text(NODE_SEARCH_FIELDS, text)).values("run"))
+        return self._having(runs, Node.objects.filter(match_text(NODE_SEARCH_FIELDS, text)))
 
     def filter_file_metrics(self, runs: Runs, name: str, text: str) -> Runs:
-        found = FileOperation.objects.filter(match_text(FILE_SEARCH_FIELDS, text))
-        return runs.filter(pk__in=found.values("run"))
+        return self._having(runs, FileOperation.objects.filter(match_text(FILE_SEARCH_FIELDS, text)))
+
+    def _having(self, runs: Runs, parts: Any) -> Runs:
+        # A visible run can have steps that are hidden, in a nested workflow of another type.
+        visible = parts.restrict(self.member) if self.member and not self.member.role.is_admin else parts
+        return runs.filter(Exists(visible.filter(run=OuterRef("pk"))))
 
 
 class SiteRunFilterSet(RunFilterSet):

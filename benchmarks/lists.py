@@ -1,0 +1,151 @@
+"""How quickly the lists of runs answer on a big site, and what an export of a whole tenant costs."""
+
+import argparse
+import json
+import os
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from datetime import date, timedelta
+from pathlib import Path
+from statistics import median, quantiles
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import httpx
+
+from benchmarks.harness import print_table, read_peak_mb
+from config.startup import set_up_django
+from tests.support.processes import Towpath
+from tests.support.servers import Postgres
+
+DAY = date.today() - timedelta(days=200)
+FILTERS = (
+    *("status=failed", "status=running", "status=success&status=warning", "status=waiting"),
+    *("workflow=orders-05", "scope=test", "all_scopes=1", "execution_type=manual", "restarted=yes"),
+    *("version=2", "duration_from=3400", "duration_from=10&duration_to=600", "records_from=99990"),
+    *(f"{name}_from={DAY}&{name}_to={DAY}" for name in ("started", "finished", "for_date")),
+    *("time_from=23:00&time_to=01:00", "time_from=03:00&time_to=03:01", "trigger=listener"),
+    *("started_by=analyst", "mine=1", "agent=premises", "id=70000", "external_id=ticket-7000"),
+    *("note=finance", "parameters=region-17", "error=duplicate", "metrics=timed out", "metrics=490000"),
+    *("metrics=nowhere", "file_metrics=batch-7000", "file_metrics=incoming"),
+    f"status=failed&workflow=orders-05&started_from={DAY}&sort=-duration",
+)
+SEARCHES = ("orders", "timed out", "stock failed", "finance", "70000", str(DAY), "nowhere", "zq")
+
+
+@contextmanager
+def open_big_site(folder: Path, database_url: str, runs: int) -> Iterator[Any]:
+    """`towpath up` on generated history. A database that has been filled before is used as it is."""
+    os.environ.update(TOWPATH_HOME=str(folder), DATABASE_URL=database_url, REDIS_URL="")
+    set_up_django()
+    from apps.tenants.models import Tenant
+    from benchmarks import history
+    from config import database
+
+    database.migrate()
+    if not Tenant.objects.exists():
+        history.generate(runs)
+    elif not Tenant.objects.filter(slug=history.BIG_TENANT).exists():
+        raise SystemExit("This database holds a real site. Give the benchmark an empty one.")
+    with Towpath(cwd=folder) as towpath:
+        yield towpath.up("--concurrency", 1)
+
+
+def sign_in(server: Any, username: str) -> httpx.Client:
+    from django.contrib.auth.models import User
+    from django.test import Client
+
+    browser = Client()
+    browser.force_login(User.objects.get(username=username))
+    cookies = {"sessionid": browser.cookies["sessionid"].value}
+    return httpx.Client(base_url=server.url, cookies=cookies, timeout=120, trust_env=False)
+
+
+def time_page(client: httpx.Client, url: str, repeats: int) -> tuple[float, float]:
+    """The median and the 95th percentile in milliseconds, after one request that is not counted."""
+    times = []
+    for _ in range(repeats + 1):
+        started = time.perf_counter()
+        client.get(url).raise_for_status()
+        times.append(1000 * (time.perf_counter() - started))
+    return median(times[1:]), quantiles(times[1:], n=20, method="inclusive")[-1]
+
+
+def measure_pages(server: Any, repeats: int, only: str) -> list[list[str]]:
+    from apps.runs.filters import SORT_KEYS
+    from benchmarks.history import ANALYST, BIG_TENANT, SITE_ADMIN
+
+    sorts = [
+        *(sign + key for key in SORT_KEYS for sign in ("", "-")),
+        "status,-duration",
+        "workflow,-started",
+    ]
+    queries = ["", "page=100", *FILTERS, *(f"q={q}" for q in SEARCHES), *(f"sort={key}" for key in sorts)]
+    analyst, admin, home = sign_in(server, ANALYST), sign_in(server, SITE_ADMIN), f"/t/{BIG_TENANT}/"
+    cases = [(f"?{query}", f"{home}runs/?{query}", f"/admin/?{query}") for query in queries]
+    cases += [(f"?{query}", "", f"/admin/?{query}") for query in ("tenant=tenant-07", "sort=tenant")]
+    cases += [(f"/{page}", home + page, "") for page in ("", "workflows/", "locks/")]
+    rows = []
+    for name, *urls in cases:
+        if re.search(only, name):
+            pairs = zip((analyst, admin), urls, strict=True)
+            times = [time_page(client, url, repeats) if url else None for client, url in pairs]
+            rows.append([name, *(f"{one[0]:.0f} / {one[1]:.0f}" if one else "" for one in times)])
+            print(*rows[-1], sep="\t", flush=True)
+    return rows
+
+
+def measure_exports(server: Any) -> list[list[str]]:
+    from apps.permissions.models import Member
+    from apps.permissions.tokens import create_token
+    from benchmarks.history import ANALYST
+
+    _, token = create_token(member=Member.objects.get(user__username=ANALYST))
+    headers = {"Authorization": f"Bearer {token}"}
+    api = httpx.Client(base_url=f"{server.url}/api/v1/", headers=headers, timeout=120, trust_env=False)
+
+    def describe(name: str, rows: int, started: float, process: str) -> list[str]:
+        peak = max(read_peak_mb(pid) for pid, command in server.members().items() if process in command)
+        return [name, f"{rows:,}", f"{time.monotonic() - started:.1f}", f"{peak:.0f}"]
+
+    started = time.monotonic()
+    with api.stream("GET", "runs/export.csv") as response:
+        lines = sum(chunk.count(b"\n") for chunk in response.raise_for_status().iter_bytes())
+    results = [describe("CSV", lines - 1, started, " serve ")]
+
+    started = time.monotonic()
+    export = api.get("runs/export.xlsx").raise_for_status().json()
+    while not export["file"]:
+        if export["error"]:
+            raise SystemExit(json.dumps(export))
+        time.sleep(0.25)
+        export = api.get(export["url"]).json()
+    api.get(export["file"]).raise_for_status()
+    return [*results, describe("Excel", export["written"], started, "export.default")]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sqlite", action="store_true", help="100,000 runs on SQLite, not a million")
+    parser.add_argument("--repeats", type=int, default=20)
+    parser.add_argument("--only", default="", help="a pattern for the cases to run; `export` is one")
+    parser.add_argument("--database-url", help="an empty database to fill and keep, or one filled before")
+    options = parser.parse_args()
+    with redirect_stdout(sys.stderr), ExitStack() as stack:
+        folder = Path(stack.enter_context(TemporaryDirectory(prefix="towpath-bench-")))
+        url = options.database_url or ""
+        if not url and not options.sqlite:
+            url = stack.enter_context(Postgres().running()).create_database()
+        server = stack.enter_context(open_big_site(folder, url, 100_000 if options.sqlite else 1_000_000))
+        pages = measure_pages(server, options.repeats, options.only)
+        exports = measure_exports(server) if re.search(options.only, "export") else []
+    print_table(["median / p95, ms", "tenant", "console"], pages)
+    print()
+    print_table(["export", "rows", "seconds", "peak MB"], exports)
+
+
+if __name__ == "__main__":
+    main()
