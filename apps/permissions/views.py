@@ -3,7 +3,7 @@
 from typing import Any
 
 from django.db.models import QuerySet
-from rest_framework import mixins, serializers, viewsets
+from rest_framework import serializers, viewsets
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -64,9 +64,7 @@ class RoleViewSet(viewsets.ReadOnlyModelViewSet[Role]):
         return Response(status=204)
 
 
-class WorkflowTypeViewSet(mixins.ListModelMixin, viewsets.GenericViewSet[WorkflowType]):
-    serializer_class = WorkflowTypeSerializer
-
-    def get_queryset(self) -> QuerySet[WorkflowType]:
-        member, types = get_member(self.request), WorkflowType.objects.all()
-        return types if member.role.is_admin else types.filter(name__in=member.find_types(Action.VIEW))
+class WorkflowTypeViewSet(viewsets.ViewSet):
+    def list(self, request: Request) -> Response:
+        types = [one for one in WorkflowType.objects.all() if get_member(request).may(Action.VIEW, one)]
+        return Response({"results": WorkflowTypeSerializer(types, many=True).data, "next": None})

@@ -17,3 +17,4 @@ tenant_site.add_page("pages/<slug:slug>/delete/", views.DeletePage.as_view(), na
 tenant_site.add_page("page-admin/", views.switch_mode, name="page_admin")
 tenant_site.add_page("page-admin/add/", views.AddPage.as_view(), name="add_page")
 tenant_site.add_menu_entry(MenuEntry("Home", "index", "home", order=0))
+tenant_site.menu_sources.append(list_menu_entries)

@@ -1,0 +1,226 @@
+"""Every address, with each method that it serves: (method, route, statuses, and a body if it needs one).
+
+Statuses are for viewer, operator, editor, admin, and a role that may do everything on lake and nothing else.
+Anonymous users, outsiders and hidden rows need no entry: test_access.py works out what they must get.
+"""
+
+from tests.support.cast import LOAD_PRICES
+
+
+def everyone(status=200):
+    return (status,) * 5
+
+
+def operators(status=200, others=403):
+    return (others, status, status, status, status)
+
+
+def editors(status=200, others=403):
+    return (others, others, status, status, status)
+
+
+def deleters(status=200, others=403):
+    return (others, others, others, status, status)
+
+
+def admins(status=200, others=403):
+    return (others, others, others, status, others)
+
+
+def owner(status=200, *, admin=None):
+    """The row is the operator's."""
+    return (404, status, 404, admin or status, 404)
+
+
+YES = {"post": "yes"}
+IDS = {"ids": "{run},{hidden_run}"}
+EXPORT = {"format": "csv", "rows": "all"}
+CHANGE = {"connection": "warehouse", "table": "prices", "operation": "drop", "column": "name"}
+
+TENANT = [
+    ("GET", "", everyone()),
+    ("GET", "jsi18n/", everyone()),
+    ("GET", "pages/{page}/", everyone()),
+    ("POST", "pages/{page}/arrange/", admins(302), {"part": "locks", "change": "remove"}),
+    ("GET", "pages/{page}/rename/", admins()),
+    ("POST", "pages/{page}/rename/", admins(302), {"title": "Night"}),
+    ("GET", "pages/{page}/delete/", admins()),
+    ("POST", "pages/{page}/delete/", admins(302)),
+    ("POST", "page-admin/", admins(302), {"mode": "enter"}),
+    ("GET", "page-admin/add/", admins()),
+    ("POST", "page-admin/add/", admins(302), {"title": "Night"}),
+    ("GET", "runs/", everyone()),
+    ("GET", "runs/{run}/", everyone()),
+    ("GET", "runs/{run}/menu/", everyone()),
+    ("GET", "runs/{run}/trace/", everyone()),
+    ("POST", "runs/{run}/note/", operators(204), {"text": "Seen"}),
+    ("GET", "runs/{run}/stop/", everyone()),
+    ("POST", "runs/{active_run}/stop/", operators(302)),
+    ("GET", "runs/{run}/restart/", everyone()),
+    ("POST", "runs/{run}/restart/", operators(302)),
+    ("GET", "runs/{run}/nodes/{node}/restart/", everyone()),
+    ("POST", "runs/{run}/nodes/{node}/restart/", operators(302)),
+    ("POST", "runs/{run}/nodes/{node}/reload/", operators(302)),
+    ("GET", "runs/{run}/delete/", everyone()),
+    ("POST", "runs/{run}/delete/", deleters(302)),
+    *(("GET", f"runs/{verb}/", everyone(), IDS) for verb in ("stop", "restart", "delete")),
+    *(("POST", f"runs/{verb}/", everyone(302), IDS) for verb in ("stop", "restart", "delete")),
+    ("POST", "runs/export/", everyone(), EXPORT),
+    ("GET", "exports/{export}/", owner(admin=404)),
+    ("GET", "exports/{export}/file/", owner(admin=404)),
+    ("GET", "locks/", everyone()),
+    ("GET", "locks/{lock}/release/", admins()),
+    ("POST", "locks/{lock}/release/", admins()),  # refused: it only waits
+    ("GET", "schedules/", everyone()),
+    *(("GET", f"schedules/{state}/", everyone(), {"ids": "{workflow_ids}"}) for state in ("on", "off")),
+    *(("POST", f"schedules/{state}/", everyone(302), {"ids": "{workflow_ids}"}) for state in ("on", "off")),
+    ("GET", "agents/", everyone()),
+    ("GET", "agents/default/runs/", everyone()),
+    ("GET", "workflows/", everyone()),
+    ("GET", "workflows/{workflow}/", everyone()),
+    ("POST", "workflows/{workflow}/schedule/", operators(302), {"enabled": "true"}),
+    ("GET", "workflows/{workflow}/run/", operators()),
+    ("POST", "workflows/{workflow}/run/", operators(302)),
+    ("GET", "workflows/{workflow}/options/", operators()),
+    ("POST", "workflows/{workflow}/options/", operators(302), {"scope": "workflow"}),
+    ("GET", "workflows/{workflow}/alter/", editors()),
+    ("POST", "workflows/{workflow}/alter/", editors()),
+    ("GET", "workflows/{workflow}/range/", editors()),
+    ("POST", "workflows/{workflow}/range/", editors(302), {"start": "1"}),
+    ("GET", "workflows/{workflow}/reset/", editors()),
+    ("POST", "workflows/{workflow}/reset/", editors(302)),
+    ("GET", "workflows/{workflow}/truncate/", editors()),
+    ("POST", "workflows/{workflow}/truncate/", editors()),  # refused: the hidden workflow writes its table
+    ("GET", "workflows/{workflow}/watermarks/load/", editors()),
+    ("POST", "workflows/{workflow}/watermarks/load/", editors(302), {"value": "1"}),
+    ("GET", "connections/", operators()),
+    ("GET", "connections/add/", editors()),
+    ("POST", "connections/add/", editors()),
+    ("GET", "connections/{connection}/change/", operators()),
+    ("POST", "connections/{connection}/change/", editors()),
+    ("GET", "connections/{connection}/delete/", editors()),
+    ("POST", "connections/{connection}/delete/", editors(302), YES),
+    ("POST", "connections/{connection}/test/", (404, 403, 302, 302, 302)),
+    ("GET", "members/", admins()),
+    ("GET", "members/add/", everyone(403)),
+    ("POST", "members/add/", everyone(403)),
+    ("GET", "members/{member}/change/", admins()),
+    ("POST", "members/{member}/change/", admins(302), {"role": "{role}"}),
+    ("GET", "members/{member}/delete/", everyone(403)),
+    ("POST", "members/{member}/delete/", everyone(403), YES),
+    ("GET", "roles/", admins()),
+    ("GET", "roles/add/", admins()),
+    ("POST", "roles/add/", admins(302), {"name": "new"}),
+    ("GET", "roles/{role}/change/", admins()),
+    ("POST", "roles/{role}/change/", admins(302), {"name": "new"}),
+    ("GET", "roles/{role}/delete/", admins()),
+    ("POST", "roles/{role}/delete/", admins(302), YES),
+    ("GET", "tokens/", everyone()),
+    ("GET", "tokens/add/", everyone()),
+    ("POST", "tokens/add/", everyone(), {"name": "new"}),
+    ("GET", "tokens/{token}/change/", owner()),
+    ("POST", "tokens/{token}/change/", everyone(403)),
+    ("GET", "tokens/{token}/delete/", owner()),
+    ("POST", "tokens/{token}/delete/", owner(302), YES),
+]
+
+API = [
+    ("GET", "nothing/", everyone(404)),
+    ("GET", "workflows/", everyone()),
+    ("POST", "workflows/", editors(), {"definition": LOAD_PRICES.replace("{", "{{").replace("}", "}}")}),
+    ("GET", "workflows/{workflow}/", everyone()),
+    ("POST", "workflows/{workflow}/run/", operators(202)),
+    ("POST", "workflows/{workflow}/alter/", editors(202), {**CHANGE, "when_free": True}),
+    ("POST", "workflows/{workflow}/schedule/", operators(), {"enabled": True}),
+    ("POST", "workflows/{workflow}/listener/", operators(409)),
+    ("GET", "workflows/{workflow}/reset/", editors(), {"truncate": "true"}),
+    ("POST", "workflows/{workflow}/reset/", editors(202)),
+    ("GET", "workflows/{workflow}/watermarks/", everyone()),
+    ("POST", "workflows/{workflow}/watermarks/", editors(202), {"step": "load", "value": "1"}),
+    ("GET", "schedules/", everyone()),
+    ("POST", "schedules/switch/", everyone(), {"workflows": ["{workflow}"], "enabled": True}),
+    ("GET", "agents/", everyone()),
+    ("GET", "locks/", everyone()),
+    ("POST", "locks/{lock}/release/", admins(409)),  # it only waits
+    ("GET", "runs/", everyone()),
+    ("GET", "runs/export.csv", everyone()),
+    ("GET", "exports/{export}/", owner(admin=404)),
+    ("GET", "exports/{export}/file/", owner(admin=404)),
+    ("GET", "runs/{run}/", everyone()),
+    ("PATCH", "runs/{run}/", operators(), {"note": "Seen"}),
+    ("DELETE", "runs/{run}/", deleters(204)),
+    ("POST", "runs/{active_run}/stop/", operators()),
+    ("POST", "runs/{run}/restart/", operators(202)),
+    *(
+        ("POST", f"runs/{v}/", everyone(), {"ids": ["{run}", "{hidden_run}"]})
+        for v in ("stop", "restart", "delete")
+    ),
+    ("GET", "runs/{run}/nodes/", everyone()),
+    ("GET", "runs/{run}/log/", everyone()),
+    ("GET", "runs/{run}/rejects/", operators()),
+    ("GET", "runs/{run}/rejects/summary/", everyone()),
+    ("POST", "runs/{run}/rejects/reload/", operators(400)),
+    ("GET", "roles/", admins()),
+    ("POST", "roles/", admins(201), {"name": "new", "grants": {}}),
+    ("GET", "roles/{role_name}/", admins()),
+    ("PATCH", "roles/{role_name}/", admins(), {"own_runs_only": True}),
+    ("DELETE", "roles/{role_name}/", admins(204)),
+    ("GET", "workflow-types/", everyone()),
+    ("GET", "pages/", everyone()),
+    ("POST", "pages/", admins(201), {"title": "Night"}),
+    ("GET", "pages/{page}/", everyone()),
+    ("PATCH", "pages/{page}/", admins(), {"parts": []}),
+    ("DELETE", "pages/{page}/", admins(204)),
+    ("GET", "web-parts/", everyone()),
+]
+
+
+def forms(route, key, *, change=200, delete=(200, 302)):
+    """The addresses of a model in the console. The forms are sent empty, so they come back."""
+    return [
+        ("GET", f"{route}/", 200),
+        ("GET", f"{route}/add/", 200),
+        ("POST", f"{route}/add/", 200),
+        ("GET", f"{route}/{key}/change/", 200),
+        ("POST", f"{route}/{key}/change/", change),
+        ("GET", f"{route}/{key}/delete/", delete[0]),
+        ("POST", f"{route}/{key}/delete/", delete[1], YES),
+    ]
+
+
+# The status is the site admin's. Every other user gets 403.
+CONSOLE = [
+    ("GET", "", 200),
+    ("GET", "jsi18n/", 200),
+    ("GET", "locks/", 200),
+    ("GET", "schedules/", 200),
+    ("GET", "agents/default/runs/", 200),
+    *(("GET", f"runs/{verb}/", 200, IDS) for verb in ("stop", "restart", "delete")),
+    *(("POST", f"runs/{verb}/", 302, IDS) for verb in ("stop", "restart", "delete")),
+    *(("GET", f"schedules/{state}/", 200, {"ids": "{workflow_ids}"}) for state in ("on", "off")),
+    *(("POST", f"schedules/{state}/", 302, {"ids": "{workflow_ids}"}) for state in ("on", "off")),
+    ("POST", "runs/export/", 200, EXPORT),
+    ("GET", "exports/{export}/", 404),
+    ("GET", "exports/{export}/file/", 404),
+    ("POST", "connections/{connection}/test/", 302),
+    ("GET", "users/{user}/password/", 200),
+    ("POST", "users/{user}/password/", 200),
+    *forms("tenants", "{tenant}", delete=(403, 403)),
+    *forms("users", "{user}", delete=(403, 403)),
+    *forms("members", "{member}"),
+    *forms("types", "lake", change=302, delete=(403, 403)),
+    *forms("connections", "{connection}"),
+    *forms("allowed", "{allowance}", change=403),
+    *forms("agents", "{agent}", change=302),
+]
+
+# The statuses are for an anonymous user, and for anyone who is signed in.
+ROOT = [
+    ("GET", "", (302, 302)),
+    ("GET", "healthz", (200, 200)),
+    ("GET", "sign-in/", (200, 302)),
+    ("POST", "sign-in/", (200, 302)),
+    ("GET", "password/", (302, 200)),
+    ("POST", "password/", (302, 200)),
+    ("POST", "sign-out/", (302, 302)),
+]
