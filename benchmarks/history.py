@@ -63,7 +63,8 @@ def _dice(sides: int, salt: int, number: str = "n") -> str:
 
 def _choose(dice: str, *shares: tuple[int, str], otherwise: str) -> str:
     """SQL for the value of the first bound that the dice is below."""
-    return f"CASE {' '.join(f'WHEN {dice} < {bound} THEN {value}' for bound, value in shares)} ELSE {otherwise} END"
+    cases = " ".join(f"WHEN {dice} < {bound} THEN {value}" for bound, value in shares)
+    return f"CASE {cases} ELSE {otherwise} END"
 
 
 def _add_runs(count: int, first_workflow: int, analyst: int) -> None:
@@ -73,15 +74,19 @@ def _add_runs(count: int, first_workflow: int, analyst: int) -> None:
     active = f"n > {count - ACTIVE_RUNS}"
     tenant = f"CASE WHEN n % 10 < 3 THEN 0 ELSE 1 + {_dice(TENANTS - 1, 1)} END"
     numbers = f"""
-        WITH RECURSIVE numbers(n) AS (SELECT CAST(1 AS bigint) UNION ALL SELECT n + 1 FROM numbers WHERE n < {count})
+        WITH RECURSIVE numbers(n) AS
+            (SELECT CAST(1 AS bigint) UNION ALL SELECT n + 1 FROM numbers WHERE n < {count})
         SELECT n, {start} AS began, 1 + {_dice(60, 2)} * {_dice(60, 3)} AS seconds, {_dice(1000, 4)} AS luck,
-            {_dice(100, 5)} AS origin, {first_workflow} + {WORKFLOWS} * {tenant} + {_dice(WORKFLOWS, 6)} AS workflow
+            {_dice(100, 5)} AS origin,
+            {first_workflow} + {WORKFLOWS} * {tenant} + {_dice(WORKFLOWS, 6)} AS workflow
         FROM numbers LIMIT {count}"""
     statuses = ((30, "'failed'"), (32, "'error'"), (40, "'cancelled'"), (45, "'skipped'"), (80, "'warning'"))
     errors = (
         (20, "'Connection warehouse timed out after ' || seconds || ' seconds.'"),
         (32, "'Row ' || n || ' has a duplicate key.'"),
     )
+    ending = _choose("luck", *statuses, otherwise="'success'")
+    json = "jsonb" if is_postgresql else "text"
     never_ran = f"(luck BETWEEN 40 AND 44 AND NOT {active})"
     length = "seconds * interval '1 second'" if is_postgresql else "seconds * 1000000"
     parameters = """'{"region": "region-' || (n % 40) || '"}'"""
@@ -93,7 +98,7 @@ def _add_runs(count: int, first_workflow: int, analyst: int) -> None:
         workflow_name="w.name",
         version="w.version_id",
         type="w.type_id",
-        status=f"""CASE WHEN {active} THEN 'running' ELSE {_choose("luck", *statuses, otherwise="'success'")} END""",
+        status=f"CASE WHEN {active} THEN 'running' ELSE {ending} END",
         error=_choose("luck", *errors, otherwise="''"),
         queued_at=at.format("began"),
         started_at=f"CASE WHEN NOT {never_ran} THEN {at.format('began')} END",
@@ -114,7 +119,7 @@ def _add_runs(count: int, first_workflow: int, analyst: int) -> None:
         agent=_choose(_dice(100, 9), (5, "'basement'"), otherwise="'default'"),
         external_id="CASE WHEN origin BETWEEN 5 AND 14 THEN 'ticket-' || n ELSE '' END",
         note=_choose(_dice(1000, 10), (2, "'Checked with finance'"), otherwise="''"),
-        parameters=f"CAST(CASE WHEN origin < 15 THEN {parameters} ELSE '{{}}' END AS {'jsonb' if is_postgresql else 'text'})",
+        parameters=f"CAST(CASE WHEN origin < 15 THEN {parameters} ELSE '{{}}' END AS {json})",
     )
 
 

@@ -66,9 +66,6 @@ class Key:
     def is_id(self) -> bool:
         return self.name in ("pk", "id")
 
-    def before(self, value: object) -> Q:
-        return Q((f"{self.name}__{'gt' if self.descending else 'lt'}", value))
-
     def after(self, value: object) -> Q:
         later = Q((f"{self.name}__{'lt' if self.descending else 'gt'}", value))
         return later if self.is_id else later | self.at(None)
@@ -163,7 +160,8 @@ def _take(rows: QuerySet[Any], keys: Sequence[Key], count: int) -> list[int]:
     if not rest or count <= 0:
         return _sort_ids(rows, keys, max(count, 0))
     filled = rows.filter(Q((f"{key.name}__isnull", False)))
-    values = filled.order_by(OrderBy(F(key.name), descending=key.descending)).values_list(key.name, flat=True)
-    edge = next(iter(values[count - 1 : count]), None)
-    ids = _sort_ids(filled if edge is None else rows.filter(key.before(edge)), keys, count)
+    ordered = filled.order_by(OrderBy(F(key.name), descending=key.descending))
+    first = list(ordered.values_list("pk", key.name)[:count])
+    edge = first[-1][1] if len(first) == count else None
+    ids = _sort_ids(_narrow(rows, [pk for pk, value in first if value != edge]), keys, count)
     return ids + _take(rows.filter(key.at(edge)), rest, count - len(ids))
