@@ -22,12 +22,12 @@ class Redo:
     warnings: list[str]
 
 
-def foresee_restart(run: Run, node: Node | None = None, *, member: Member | None = None) -> Redo:
+def foresee_restart(run: Run, node: Node | None = None, *, member: Member) -> Redo:
     redone = list_redone(run, node)
     unknown = run.nodes.filter(is_current=True, error_code="outcome_unknown").exclude(kind__in=CONTAINERS)
 
     def is_shown(one: Node) -> bool:
-        return member is None or member.may_all(Action.VIEW, one.nested_types)
+        return member.may_all(Action.VIEW, one.nested_types)
 
     warnings = [
         f"The outcome of {one.path if is_shown(one) else 'a nested step'} is unknown. "

@@ -66,10 +66,10 @@ def find_parts(run: Run) -> RestrictedQuerySet[RejectPart]:
     return RejectPart.objects.filter(run=run, node__is_current=True).select_related("node")
 
 
-def summarise_rejects(run: Run, *, member: Member | None = None) -> list[Cause]:
+def summarise_rejects(run: Run, *, member: Member) -> list[Cause]:
     """The commonest cause first. No value of a row is in it."""
     totals: Counter[tuple[str, str, str, str]] = Counter()
-    parts = find_parts(run).restrict(member) if member else find_parts(run)
+    parts = find_parts(run).restrict(member)
     for path, causes in parts.values_list("node__path", "causes"):
         for code, column, reason, rows in causes:
             totals[path, code, column, reason] += rows

@@ -123,7 +123,7 @@ def restart(member: "Member", run_id: int, path: str | None, newest: bool, yes: 
         raise click.ClickException(f"Run {run_id} has no node {path}. Give the path that its log shows.")
     if refusal := explain_no_restart(member, ended, node):
         raise click.ClickException(refusal)
-    if warnings := foresee_restart(ended, node).warnings:
+    if warnings := foresee_restart(ended, node, member=member).warnings:
         click.echo("\n".join(warnings), err=True)
         if not yes:
             click.confirm("Restart?", abort=True, err=True)

@@ -2,6 +2,7 @@ import pytest
 
 from apps.nodes import rejects
 from apps.nodes.rejects import find_parts, read_rejects, summarise_rejects
+from apps.permissions.members import command_line_member
 from tests.support.api import make_client
 from tests.support.cast import apply, connect, reload
 from tests.support.orders import LOAD_ORDERS, list_loaded
@@ -60,7 +61,7 @@ def test_rejected_rows_load_once_when_the_cause_is_mended(picky, warehouse, oper
 def test_without_diagnostics_only_the_causes_are_kept(acme, picky):
     run = run_now(apply(acme, PARTIAL + "          diagnostics: false\n"))
 
-    assert [cause.rows for cause in summarise_rejects(run)] == [2]
+    assert [cause.rows for cause in summarise_rejects(run, member=command_line_member(run.tenant))] == [2]
     assert list(read_rejects(find_parts(run))) == []
 
 
