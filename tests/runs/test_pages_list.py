@@ -167,7 +167,7 @@ def test_updates_keep_menus_and_the_selection(page, visit, prices, operator):
     expect(page.get_by_role("checkbox", name="Running")).to_be_focused()
     page.keyboard.press("Escape")
     press(page, f"Actions on {run}")
-    newer = add_run(prices)
+    newer = add_run(prices, "cancelled")
     expect(find_row(page, newer)).to_be_visible()
     expect(page.get_by_role("menuitem", name="View")).to_be_focused()
     expect(page.get_by_label(f"Select {run}")).to_be_checked()
@@ -260,7 +260,6 @@ def test_the_console_acts_on_a_selection_across_tenants(page, visit, acme, globe
     expect(find_row(page, waiting)).to_contain_text(globex.name)
     link = find_row(page, waiting).get_by_role("link", name="tick")
     expect(link).to_have_attribute("href", f"/t/globex/runs/{waiting.pk}/")
-    assert page.locator(".tp-scroll").evaluate("e => e.scrollWidth <= e.clientWidth")
 
     page.get_by_label("Select every row").check()
     press(page, "Stop")
@@ -284,3 +283,16 @@ def test_the_console_acts_on_a_selection_across_tenants(page, visit, acme, globe
     assert Schedule.objects.filter(is_enabled=True).count() == 2
     page.get_by_label("Filter by Enabled").click()
     expect(page.get_by_role("dialog").locator("label")).to_have_text(["On"])
+
+
+def test_the_widest_values_fit_a_laptop(page, visit, prices, site_admin):
+    began = datetime.now(UTC) - timedelta(minutes=59)
+    add_run(prices, "running_error", id=1_234_567, started_at=began, restarts=12, error="e" * 900)
+
+    for path in "/admin/", "/t/acme/runs/", "/t/acme/":
+        visit(site_admin, path)
+        expect(page.get_by_role("progressbar")).to_have_attribute("value", "100")
+        overflow = page.locator("html, .tp-scroll").evaluate_all(
+            "all => all.map(e => e.scrollWidth - e.clientWidth)"
+        )
+        assert not any(overflow), path

@@ -74,5 +74,5 @@ def test_a_bad_selection_gives_a_message(tenant_admin, ids):
     for send in client.get, client.post:
         assert (
             'role="alert">' + ("Choose at most" if len(ids) > 99 else "No rows")
-            in send("/t/acme/runs/stop/", {"ids": ids}).text
+            in send(f"/t/acme/runs/stop/?ids={ids}", {"ids": ids}).text
         )
