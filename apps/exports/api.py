@@ -24,7 +24,7 @@ class AnyAccept(DefaultContentNegotiation):
 
 
 class ExportView(APIView):
-    content_negotiation_class = AnyAccept  # type: ignore[assignment]
+    content_negotiation_class = AnyAccept
 
 
 def _describe(request: Request, export: Export) -> dict[str, Any]:

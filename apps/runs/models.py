@@ -176,7 +176,10 @@ class Run(Tracked):
             models.Index(fields=["workflow", "-id"], name="run_by_workflow"),
             models.Index(fields=["workflow", "status"], name="run_by_workflow_status"),
             models.Index(fields=["status", "tenant", "-id"], name="run_by_status"),
-            models.Index(fields=["scope", "tenant"], name="run_by_scope"),
+            # If it held Workflow runs too, SQLite would choose it for every list.
+            models.Index(
+                fields=["scope", "tenant"], name="run_by_scope", condition=~models.Q(scope="workflow")
+            ),
             *(models.Index(fields=[name], name=f"run_by_{name}") for name in LISTED_FIELDS),
             models.Index(UtcTime("started_at"), name="run_by_time_of_day"),
             TrigramIndex(fields=SEARCH_FIELDS, name="run_search"),
