@@ -10,7 +10,7 @@ from django.utils.safestring import SafeString
 from apps.exports.services import MAX_ROWS
 from apps.locks.waits import describe_waits
 from apps.nodes.nesting import reveal_errors
-from apps.runs.actions import list_actions
+from apps.runs.menus import list_actions
 from apps.runs.cards import workflow_cards
 from apps.runs.filters import RunFilterSet, SiteRunFilterSet
 from apps.runs.models import Run, RunQuerySet

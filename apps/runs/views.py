@@ -16,7 +16,7 @@ from apps.execution.stopping import explain_no_stop, stop_run
 from apps.nodes.models import Node
 from apps.nodes.nesting import reveal_errors
 from apps.nodes.parts import RunLog, RunNodes, RunRejects
-from apps.runs.actions import list_menu
+from apps.runs.menus import list_menu
 from apps.runs.forms import RestartForm
 from apps.runs.models import Run
 from apps.runs.notes import set_note

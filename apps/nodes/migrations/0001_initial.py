@@ -2,6 +2,8 @@ import django.db.models.deletion
 import django.utils.timezone
 from django.db import migrations, models
 
+import apps.ui.indexes
+
 
 class Migration(migrations.Migration):
     initial = True
@@ -72,6 +74,7 @@ class Migration(migrations.Migration):
                 ("outputs", models.JSONField(default=dict)),
                 ("watermark_before", models.TextField(blank=True)),
                 ("watermark_after", models.TextField(blank=True)),
+                ("nested_types", models.TextField(blank=True)),
                 ("iterations", models.PositiveIntegerField(null=True)),
                 ("iterations_started", models.PositiveIntegerField(default=0)),
                 ("iteration", models.PositiveIntegerField(null=True)),
@@ -292,6 +295,12 @@ class Migration(migrations.Migration):
         ),
         migrations.AddIndex(
             model_name="node",
+            index=apps.ui.indexes.TrigramIndex(
+                fields=["path", "label", "watermark_after", "warning", "error"], name="node_search"
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="node",
             index=models.Index(
                 condition=models.Q(("awaits_redo", True)), fields=["parent", "id"], name="node_redo"
             ),
@@ -317,5 +326,11 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             model_name="logline",
             index=models.Index(fields=["run", "id"], name="log_by_run"),
+        ),
+        migrations.AddIndex(
+            model_name="fileoperation",
+            index=apps.ui.indexes.TrigramIndex(
+                fields=["operation", "connection", "path", "destination"], name="file_operation_search"
+            ),
         ),
     ]

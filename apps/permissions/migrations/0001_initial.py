@@ -209,7 +209,11 @@ class Migration(migrations.Migration):
         ),
         migrations.AddConstraint(
             model_name="role",
-            constraint=models.UniqueConstraint(fields=("tenant", "name"), name="role_name_unique"),
+            constraint=models.UniqueConstraint(
+                fields=("tenant", "name"),
+                name="role_name_unique",
+                violation_error_message="This tenant already has a role of that name.",
+            ),
         ),
         migrations.AddConstraint(
             model_name="member",

@@ -5,6 +5,9 @@ import django.utils.timezone
 from django.conf import settings
 from django.db import migrations, models
 
+import apps.ui.daytime
+import apps.ui.indexes
+
 
 class Migration(migrations.Migration):
     initial = True
@@ -65,6 +68,7 @@ class Migration(migrations.Migration):
                 ("error", models.TextField(blank=True)),
                 ("trace", models.TextField(blank=True)),
                 ("warning", models.TextField(blank=True)),
+                ("workflow_name", models.CharField(max_length=100)),
                 (
                     "trigger",
                     models.CharField(
@@ -79,6 +83,22 @@ class Migration(migrations.Migration):
                         max_length=15,
                     ),
                 ),
+                (
+                    "execution_type",
+                    models.GeneratedField(
+                        choices=[("automatic", "Automatic"), ("manual", "Manual")],
+                        db_persist=True,
+                        expression=models.Case(
+                            models.When(
+                                then=models.Value("manual"), trigger__in=["browser", "api", "command"]
+                            ),
+                            default=models.Value("automatic"),
+                        ),
+                        output_field=models.CharField(max_length=10),
+                    ),
+                ),
+                ("external_id", models.CharField(blank=True, max_length=200)),
+                ("note", models.CharField(blank=True, max_length=500)),
                 ("started_by", models.CharField(blank=True, max_length=150)),
                 (
                     "scope",
@@ -180,6 +200,30 @@ class Migration(migrations.Migration):
                     models.Index(fields=["tenant", "-id"], name="run_by_tenant"),
                     models.Index(fields=["workflow", "-id"], name="run_by_workflow"),
                     models.Index(fields=["workflow", "status"], name="run_by_workflow_status"),
+                    models.Index(fields=["status", "tenant", "-id"], name="run_by_status"),
+                    models.Index(
+                        condition=models.Q(("scope", "workflow"), _negated=True),
+                        fields=["scope", "tenant"],
+                        name="run_by_scope",
+                    ),
+                    models.Index(fields=["workflow_name"], name="run_by_workflow_name"),
+                    models.Index(fields=["started_at"], name="run_by_started_at"),
+                    models.Index(fields=["finished_at"], name="run_by_finished_at"),
+                    models.Index(fields=["duration"], name="run_by_duration"),
+                    models.Index(fields=["execution_type"], name="run_by_execution_type"),
+                    models.Index(fields=["for_date"], name="run_by_for_date"),
+                    models.Index(fields=["restarts"], name="run_by_restarts"),
+                    models.Index(fields=["external_id"], name="run_by_external_id"),
+                    models.Index(fields=["note"], name="run_by_note"),
+                    models.Index(fields=["started_by"], name="run_by_started_by"),
+                    models.Index(fields=["loaded"], name="run_by_loaded"),
+                    models.Index(fields=["trigger"], name="run_by_trigger"),
+                    models.Index(fields=["agent"], name="run_by_agent"),
+                    models.Index(apps.ui.daytime.UtcTime("started_at"), name="run_by_time_of_day"),
+                    apps.ui.indexes.TrigramIndex(
+                        fields=["workflow_name", "started_by", "error", "note", "external_id", "parameters"],
+                        name="run_search",
+                    ),
                     models.Index(
                         condition=models.Q(("attended_until__isnull", False)),
                         fields=["attended_until"],
