@@ -19,7 +19,13 @@ LOG_PAGE_SIZE = 500
 REJECTS_SHOWN = 20
 
 
-class RunNodes(RunPanel, Grid):
+class RunView(RunPanel):
+    @classmethod
+    def explain_unavailable(cls, run: Any, member: Any) -> str:
+        return ""
+
+
+class RunNodes(RunView, Grid):
     id = "nodes"
     title = "Steps"
     template_name = "nodes/grid.html"
@@ -49,7 +55,7 @@ class RunNodes(RunPanel, Grid):
         return page
 
 
-class RunRejects(RunPanel):
+class RunRejects(RunView):
     id = "rejects"
     title = "Rejected rows"
     template_name = "nodes/rejects.html"
@@ -90,3 +96,9 @@ class RunLog(RunPanel):
             "previous_url": page.has_previous() and self.url_with(page=page.number - 1),
             "next_url": page.has_next() and self.url_with(page=later),
         }
+
+
+RUN_VIEWS: dict[str, type[RunView]] = {
+    **dict.fromkeys(("flat", "hierarchy", "files", "tasks"), RunNodes),
+    "errors": RunRejects,
+}
