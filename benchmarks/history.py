@@ -10,6 +10,8 @@ from typing import Any
 from django.db import connection, transaction
 from django.utils import timezone
 
+from apps.monitoring.folding import COUNTED_SCOPES, COUNTED_STATUSES
+from apps.monitoring.models import FIGURES, QUARTER_SECONDS, Feed, Rollup, Share
 from apps.nodes.models import FileOperation, Node
 from apps.permissions.members import command_line_member, set_member
 from apps.permissions.provisioning import create_tenant, create_user, generate_password
@@ -23,7 +25,11 @@ ANALYST, SITE_ADMIN = "analyst", "site-admin"  # The first is an operator in the
 SUBJECTS = ("orders", "customers", "invoices", "stock", "shipments")
 YEAR_SECONDS = 365 * 86_400
 ACTIVE_RUNS = 40
-SOURCE = "name: {}\nsteps: [{{id: load, sql: {{connection: warehouse, run: SELECT 1}}}}]\n"
+SOURCE = """name: {}
+steps:
+  - {{id: extract, copy: {{from: {{connection: shop, table: a}}, to: {{connection: warehouse, table: b}}}}}}
+  - {{id: load, copy: {{from: {{connection: shop, table: c}}, to: {{connection: warehouse, table: d}}}}}}
+"""
 
 
 def generate(runs: int) -> None:
@@ -33,6 +39,36 @@ def generate(runs: int) -> None:
         _add_nodes()
     if connection.vendor == "postgresql":  # Autovacuum does this on a real site.
         _execute("VACUUM ANALYZE")
+
+
+def add_rollups() -> None:
+    """What folding would make of the generated runs, in a fraction of its time."""
+    if Share.objects.exists():
+        return
+    is_postgresql = connection.vendor == "postgresql"
+    seconds = "extract(epoch FROM finished_at)" if is_postgresql else "strftime('%s', finished_at)"
+    scopes, statuses = (tuple(map(str, values)) for values in (COUNTED_SCOPES, COUNTED_STATUSES))
+    owners = {"tenant": "tenant_id", "workflow": "workflow_id"}
+    origin = owners | {name: name for name in ("type", "starter", "source")}
+    grouped = f"monitoring_share GROUP BY {', '.join(origin.values())}"
+    with transaction.atomic(), _without_indexes(Share, Rollup):
+        _insert(
+            Share,
+            f"runs_run WHERE scope IN {scopes} AND status IN {statuses}",
+            **owners,
+            **{name: name for name in FIGURES},
+            run_id="id",
+            type="type_id",
+            starter="coalesce(starter_id, 0)",
+            source="'shop'",
+            quarter=f"CAST({seconds} AS bigint) / {QUARTER_SECONDS}",
+            is_failure="status IN ('failed', 'error')",
+        )
+        sums = {name: f"sum({name})" for name in FIGURES}
+        _insert(Rollup, f"{grouped}, quarter ORDER BY quarter", **origin, **sums, quarter="quarter")
+        _insert(Feed, grouped, **origin)
+    if is_postgresql:
+        _execute("ANALYZE monitoring_share, monitoring_rollup, monitoring_feed")
 
 
 def _add_tenants() -> tuple[int, int]:

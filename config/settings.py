@@ -86,6 +86,7 @@ TIME_ZONE = "UTC"
 INSTALLED_APPS = [
     "config",
     "apps.portal",
+    "apps.monitoring",
     "apps.execution",
     "apps.exports",
     "apps.locks",
@@ -104,6 +105,9 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
     "rest_framework",
 ]
+
+# What the clock does on each tick for the apps above it, which it may not import.
+TOWPATH_CLOCK_DUTIES = ["apps.monitoring.folding.fold_changes"]
 
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",

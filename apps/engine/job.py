@@ -1,5 +1,6 @@
 """What a step is given, and what it gives back."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -78,3 +79,8 @@ class Table:
     key: str  # the same for every connection and spelling that leads to the same table
     label: str  # how the step's author knows it, such as warehouse: public.orders
     identity: str = ""  # like `key`, but it tells tables apart even where they share one lock
+    name: str = ""  # like `label`, but of the table alone; a file has none
+
+    @property
+    def lock_key(self) -> str:
+        return hashlib.sha256(self.key.encode()).hexdigest()

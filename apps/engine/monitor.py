@@ -8,9 +8,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from apps.engine.errors import Stopped
+
+if TYPE_CHECKING:
+    from apps.engine.job import Table
 
 T = TypeVar("T")
 
@@ -67,6 +70,7 @@ class Monitor:
     def __init__(self) -> None:
         self.counts = Counts()
         self.activity: Activity | None = None
+        self.tables_read: list[Table] = []
         self.messages: deque[Message] = deque()
         self.file_events: deque[FileEvent] = deque()
         self.warnings: list[str] = []

@@ -8,6 +8,7 @@ from typing import Any
 from celery.beat import Scheduler
 from django.conf import settings
 from django.db import close_old_connections
+from django.utils.module_loading import import_string
 
 from apps.execution import broker, hints
 from apps.execution.agents import PULSE_SECONDS, Reporter, forget_lost_processes
@@ -46,7 +47,7 @@ DUTIES = (sweep_abandoned_runs, sweep_leases, resend_hints, sweep_errands, hint_
 
 def tick() -> bool:
     """Returns whether schedules are still due."""
-    for duty in DUTIES:
+    for duty in (*DUTIES, *map(import_string, settings.TOWPATH_CLOCK_DUTIES)):
         _attempt(duty)
     return bool(_attempt(fire_schedules))
 

@@ -5,6 +5,7 @@ from typing import Any
 from django.core.files.storage import default_storage
 from django.db import transaction
 
+from apps.execution.models import RunChange, TableLoad
 from apps.execution.transitions import transition
 from apps.locks.models import Lock
 from apps.nodes.models import FileOperation, LogLine, LoopChunk, Node, RejectPart
@@ -23,6 +24,7 @@ def delete_run(*, member: Member, run: Run) -> None:
         if reason := explain_no_delete(member, run):
             raise Refused(reason)
         audit.record(member, "run.delete", run)
+        RunChange.objects.create(run_id=run.pk, is_deletion=True)
         erase_runs([run.pk])
 
 
@@ -37,13 +39,13 @@ def explain_no_delete(member: Member, run: Run) -> str:
 
 
 def erase_runs(ids: Sequence[int]) -> None:
-    """Call it inside a transition, for runs that have ended and hold no locks."""
+    """Call it inside a transition, for runs that have ended and hold no locks. The dashboards keep them."""
     files = [
         *RejectPart.objects.filter(run__in=ids).values_list("file", flat=True),
         *Run.objects.filter(pk__in=ids).values_list("payload", flat=True),
     ]
     contents: list[Any] = [
-        LoopChunk.objects.filter(node__run__in=ids),
+        *(model.objects.filter(node__run__in=ids) for model in (LoopChunk, TableLoad)),
         *(model.objects.filter(run__in=ids) for model in (LogLine, FileOperation, RejectPart, Node)),
     ]
     for rows in contents:

@@ -7,6 +7,7 @@ from typing import Any
 
 from apps.engine.job import Result
 from apps.engine.monitor import Counts
+from apps.execution.models import RunChange
 from apps.execution.waking import wake_waiters
 from apps.locks.services import release_locks
 from apps.nodes.counting import set_counts
@@ -86,5 +87,7 @@ def end_run(run: Run, outcome: Outcome, now: datetime) -> None:
     run.attended_until, run.warning = None, outcome.warning
     texts = ["error_step", "error_code", "error", "trace", "warning"]
     run.save(update_fields=[*run.mark_ended(status, now), *texts, "started_at", "attended_until"])
+    if status != Status.NO_WORK:
+        RunChange.objects.create(run_id=run.pk)
     level = logging.ERROR if status in ENDED_BADLY else logging.INFO
     log(run.pk, None, f"The run ended: {status.label}.", level)

@@ -1,6 +1,7 @@
 from django.db import models
 
 from apps.connections.models import Connection
+from apps.nodes.models import Node
 
 
 class Errand(models.Model):
@@ -36,3 +37,27 @@ class Pulse(models.Model):
 
     def __str__(self) -> str:
         return f"{self.host}:{self.pid}"
+
+
+class RunChange(models.Model):
+    """A run has ended, restarted or been deleted by a user. The row lasts until the dashboards take it in."""
+
+    run_id = models.BigIntegerField()
+    is_deletion = models.BooleanField(default=False)
+
+    def __str__(self) -> str:
+        return f"Run {self.run_id}"
+
+
+class TableLoad(models.Model):
+    """A node's turn at writing a real table."""
+
+    node = models.ForeignKey(Node, models.CASCADE, related_name="table_loads", db_index=False)
+    identity = models.CharField(max_length=64)  # as in TableUse
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["node", "identity"], name="table_load_unique")]
+        indexes = [models.Index(fields=["identity", "node"], name="table_load_by_table")]
+
+    def __str__(self) -> str:
+        return f"Node {self.node_id}"

@@ -12,6 +12,7 @@ from apps.execution import resuming
 from apps.execution.advancing import advance
 from apps.execution.creating import find_callee
 from apps.execution.hints import DEFAULT_AGENT
+from apps.execution.models import RunChange
 from apps.execution.starting import check_parameters, name_run, reload_for
 from apps.execution.transitions import lease_from, transition
 from apps.nodes.logs import log
@@ -55,6 +56,7 @@ def restart_run(
         run.restarts, run.own_restarts = run.restarts + 1, 0
         run.attended_until = lease_from(now) if foreground else None
         run.save(update_fields=RESTARTED_FIELDS)
+        RunChange.objects.create(run_id=run.pk)
         origin = chosen.path if chosen else "its failures"
         audit.record(member, "run.restart", run, origin=origin, version=str(run.version))
         told = "a step of a nested workflow" if chosen and chosen.nested_types else origin

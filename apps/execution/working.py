@@ -17,6 +17,7 @@ from apps.execution.claims import ClaimLost, find_held, reload_held
 from apps.execution.creating import find_callee
 from apps.execution.ending import Outcome, count_rolled_back
 from apps.execution.heartbeat import Heartbeat, Reason
+from apps.execution.models import TableLoad
 from apps.execution.settling import hand_to_settling
 from apps.execution.starting import start_from_step
 from apps.execution.summarising import refresh_status
@@ -29,7 +30,8 @@ from apps.nodes.models import Kind, Node
 from apps.runs.models import Scope
 from apps.runs.status import Status
 from apps.tenants.errors import Refused
-from apps.workflows.watermarks import note_writes
+from apps.workflows.models import TableUse
+from apps.workflows.watermarks import note_uses
 
 # What is left to do in the portal's database, once the step is over and the claim has been checked.
 Conclusion = Callable[[Node, datetime], None]
@@ -56,6 +58,8 @@ def work_on(node: Node, *, may_exit: bool = False) -> None:
         with transition() as now:
             node = reload_held(node)
             heartbeat.save_events(node)
+            if (read := heartbeat.monitor.tables_read) and node.version and node.run.scope != Scope.TEST:
+                note_uses(node.version, read, now, is_read=True)
             conclude(node, now)
 
 
@@ -72,10 +76,12 @@ def take_locks(node: Node, tables: list[Table]) -> None:
         if granted:
             find_held(node).update(has_begun=True)
             if version and tables:
-                note_writes(version, tables, now, is_copy=node.kind == "copy")
+                note_uses(version, tables, now, is_copy=node.kind == "copy")
+                loads = [TableLoad(node=node, identity=TableUse.digest(one)) for one in tables if one.name]
+                TableLoad.objects.bulk_create(loads, ignore_conflicts=True)
             return
         find_held(node).update(status=Status.WAITING, started_at=None, **UNCLAIMED)
-        log(node.run_id, node, f"Waiting for {', '.join(table.label for table in tables)}.")
+        log(node.run_id, node, f"Waiting for {', '.join(dict.fromkeys(table.label for table in tables))}.")
         refresh_status(node.run)
     raise MustWait
 

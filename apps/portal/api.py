@@ -5,6 +5,7 @@ from rest_framework.routers import SimpleRouter
 
 from apps.exports.api import ExportDetail, ExportFile, StartExport
 from apps.locks.api import LockViewSet
+from apps.monitoring.api import MonitoringViewSet, TableViewSet
 from apps.permissions.views import RoleViewSet, WorkflowTypeViewSet
 from apps.portal.layout_api import PageViewSet, WebPartViewSet
 from apps.runs.api import RunViewSet, StartViewSet
@@ -22,6 +23,8 @@ router.register("schedules", ScheduleViewSet, basename="api-schedule")
 router.register("schedules", ScheduleSelectionViewSet, basename="api-schedules")
 router.register("runs", RunSelectionViewSet, basename="api-runs")
 router.register("agents", AgentViewSet, basename="api-agent")
+router.register("monitoring", MonitoringViewSet, basename="api-monitoring")
+router.register("tables", TableViewSet, basename="api-table")
 router.register("roles", RoleViewSet, basename="api-role")
 router.register("workflow-types", WorkflowTypeViewSet, basename="api-type")
 router.register("pages", PageViewSet, basename="api-page")

@@ -155,13 +155,16 @@ class Watermark(models.Model):
 
 
 class TableUse(models.Model):
-    """A real table that a workflow has written, and the last version that did."""
+    """A real table that a workflow has written or read, and the last version that did."""
 
     workflow = models.ForeignKey(Workflow, models.CASCADE, related_name="table_uses")
     version = models.ForeignKey(Version, models.CASCADE, related_name="+")
     identity = models.CharField(max_length=64, db_index=True)
     label = models.TextField()
+    name = models.TextField(blank=True)  # empty for a file, and for Towpath's own ledger
+    lock_key = models.CharField(max_length=64, blank=True)
     is_copy = models.BooleanField()  # as the target of a copy, and not by SQL
+    is_read = models.BooleanField(default=False)
     used_at = models.DateTimeField()
 
     ownership = Ownership(tenant="workflow__tenant", type="workflow__type")
@@ -169,7 +172,9 @@ class TableUse(models.Model):
 
     class Meta:
         constraints = [
-            models.UniqueConstraint(fields=["workflow", "identity", "is_copy"], name="table_use_unique")
+            models.UniqueConstraint(
+                fields=["workflow", "identity", "is_copy", "is_read"], name="table_use_unique"
+            )
         ]
 
     def __str__(self) -> str:

@@ -38,7 +38,7 @@ def _find_by_past_writes(workflow: Workflow) -> tuple[str, Workflow] | None:
     ours = dict(
         workflow.table_uses.filter(is_copy=True, version=workflow.version_id).values_list("identity", "label")
     )
-    uses = TableUse.objects.filter(identity__in=ours, version=F("workflow__version")).exclude(
+    uses = TableUse.objects.filter(identity__in=ours, is_read=False, version=F("workflow__version")).exclude(
         workflow=workflow
     )
     use = uses.select_related("workflow").first()

@@ -17,15 +17,26 @@ def copy_marks(workflow: Workflow, marks: Iterable[Mark], now: datetime) -> None
             Watermark.objects.update_or_create(workflow=workflow, stream=stream, defaults=values)
 
 
-def note_writes(version: Version, tables: Iterable[Table], now: datetime, *, is_copy: bool) -> None:
-    """Remember which real tables a version of a workflow writes."""
-    shared = {"workflow_id": version.workflow_id, "version": version, "is_copy": is_copy, "used_at": now}
+def note_uses(
+    version: Version, tables: Iterable[Table], now: datetime, *, is_copy: bool = False, is_read: bool = False
+) -> None:
+    """Remember which real tables a version of a workflow writes or reads."""
     TableUse.objects.bulk_create(
         [
-            TableUse(identity=identity, label=label, **shared)
-            for identity, label in {TableUse.digest(table): table.label for table in tables}.items()
+            TableUse(
+                workflow_id=version.workflow_id,
+                version=version,
+                identity=identity,
+                label=table.label,
+                name=table.name,
+                lock_key=table.lock_key,
+                is_copy=is_copy,
+                is_read=is_read,
+                used_at=now,
+            )
+            for identity, table in {TableUse.digest(table): table for table in tables}.items()
         ],
         update_conflicts=True,
-        unique_fields=["workflow", "identity", "is_copy"],
-        update_fields=["version", "label", "used_at"],
+        unique_fields=["workflow", "identity", "is_copy", "is_read"],
+        update_fields=["version", "label", "name", "lock_key", "used_at"],
     )

@@ -14,6 +14,7 @@ from django.utils import timezone
 from rest_framework.test import APIClient
 
 from apps.connections.models import Allowance, Connection
+from apps.engine.job import Table
 from apps.exports.services import start_export
 from apps.locks.models import Lock
 from apps.permissions.actions import Action
@@ -24,6 +25,8 @@ from apps.portal.middleware import get_urlconf
 from apps.runs.exports import RunSource
 from apps.ui import webparts
 from apps.workflows.agents import save_agent
+from apps.workflows.models import TableUse
+from apps.workflows.watermarks import note_uses
 from tests.portal.access_table import API, CONSOLE, ROOT, TENANT
 from tests.support.api import make_client
 from tests.support.cast import apply, join
@@ -70,6 +73,9 @@ def ids(acme, inbox, warehouse, operator, tenant_admin):
             node=holder, key="k", label="stock", state=state, requested_at=timezone.now()
         )
         own = {"workflow": name, "run": run.pk, "active_run": active.pk, "node": node.pk, "lock": lock.pk}
+        table = Table(name, name, name=name)
+        note_uses(workflow.version, [table], timezone.now())
+        own["table"] = TableUse.digest(table)
         found |= {prefix + key: value for key, value in own.items()}
         workflows.append(workflow.pk)
     role = save_role(member=tenant_admin, name="standby", grants={})

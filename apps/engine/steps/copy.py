@@ -63,6 +63,9 @@ def run(spec: CopySpec, job: Job) -> Result:
             connect(find_endpoint(job.endpoints, spec.source.connection), monitor) as source,
             ledger.writing(target, job) as entry,
         ):
+            if spec.source.table and isinstance(source, Database) and not job.reload:
+                with suppress(StepError):  # Reading it will say what is wrong.
+                    monitor.tables_read.append(source.identify(spec.source.table))
             stream = Stream(target, entry.ledger, spec, job.stream)
             _Copy(spec, job, source, target, stream, entry).run()
             entry.result = replace(entry.result, outputs={"rows": counts.loaded, **asdict(counts)})

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from apps.engine import ledger
@@ -22,8 +23,9 @@ DRAWN_ON = re.compile(r"""\b(?:into\s+|(?:next|set)val\s*\(\s*')((?:"[^"]+"|[\w.
 def find_tables(spec: SqlSpec, endpoints: Mapping[str, Endpoint]) -> list[Table]:
     with connect_database(find_endpoint(endpoints, spec.connection)) as database:
         # Even with no `writes`, the step writes the ledger, which some systems lock as they do any table.
-        names = spec.writes or ((ledger.NAME,) if database.one_writer else ())
-        return list({table.key: table for table in map(database.identify, names)}.values())
+        if not spec.writes and database.one_writer:
+            return [replace(database.identify(ledger.NAME), name="")]
+        return list({table.identity: table for table in map(database.identify, spec.writes)}.values())
 
 
 def run(spec: SqlSpec, job: Job) -> Result:

@@ -233,7 +233,8 @@ class PostgreSQL(Database):
         address = "concat(inet_server_addr(), ':', current_setting('port'))"
         [(server,)] = self.query(f"SELECT {identifier if may_ask else address}")
         key = f"postgresql:{server}/{database}/{name.sql.lower()}"
-        return Table(key, f"{self.endpoint.name}: {name}", key)
+        label = f"{self.endpoint.name}: {name}"
+        return Table(key, label, key, label)
 
     def spell_type(self, column: Column) -> str:
         if column.system == self.system:

@@ -226,7 +226,7 @@ class SQLite(Database):
     def identify(self, table: str) -> Table:
         key = f"sqlite:{self.path}"
         identity = f"{key}/{TableName.parse(table).name.lower()}"
-        return Table(key, f"{self.endpoint.name}: the whole file", identity)
+        return Table(key, f"{self.endpoint.name}: the whole file", identity, f"{self.endpoint.name}: {table}")
 
     def _describe_columns(self, name: TableName) -> list[Any]:
         return self.query(

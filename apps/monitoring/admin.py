@@ -1,0 +1,18 @@
+from apps.monitoring import views
+from apps.monitoring.parts import Monitoring, Tables
+from apps.ui.sites import MenuEntry, console, tenant_site
+from apps.ui.views import Page
+from apps.workflows import admin as workflow_pages  # noqa: F401 (it registers the converter `workflow`)
+
+tenant_site.add_page("monitoring/", Page.as_view(panel_class=Monitoring), name="monitoring")
+tenant_site.add_page("monitoring/sources/<workflow:source>/", views.SourcePage.as_view(), name="source")
+tenant_site.add_page(
+    "monitoring/workflows/<workflow:name>/", views.WorkflowRunsPage.as_view(), name="monitored_workflow"
+)
+tenant_site.add_page("tables/", Page.as_view(panel_class=Tables), name="tables")
+tenant_site.add_page("tables/<slug:identity>/", views.TablePage.as_view(), name="table")
+tenant_site.add_menu_entry(MenuEntry(Monitoring.title, "monitoring", "monitoring", order=8))
+tenant_site.add_menu_entry(MenuEntry(Tables.title, "tables", "table", order=24))
+
+console.add_page("monitoring/", views.SitePage.as_view(), name="monitoring")
+console.add_menu_entry(MenuEntry(Monitoring.title, "monitoring", "monitoring", order=12))

@@ -1,0 +1,114 @@
+from collections.abc import Sequence
+from typing import Any
+
+from django.db.models import QuerySet
+from rest_framework import viewsets
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from apps.locks.models import Lock
+from apps.locks.serializers import LockSerializer
+from apps.locks.waits import find_holders
+from apps.monitoring import lineage
+from apps.monitoring.figures import Dashboard, Figures, Line
+from apps.monitoring.filters import TableFilterSet
+from apps.monitoring.folding import fold_changes
+from apps.monitoring.forms import DashboardForm
+from apps.monitoring.models import NO_SOURCE
+from apps.permissions.api import get_member
+from apps.runs.models import COUNT_FIELDS
+from apps.tenants.errors import Invalid
+from apps.workflows.models import TableUse
+
+
+def _present(figures: Figures, *more: str) -> dict[str, Any]:
+    names = (*more, "received", "ingested", "skipped", "failed", "rate")
+    return {name: getattr(figures, name) for name in names}
+
+
+def _present_line(line: Line) -> dict[str, Any]:
+    if line.workflow_id:
+        about = {"workflow": line.name, "sources": sorted(line.sources)}
+        figures = _present(line, "targets", "data_type", "last_active", "failed_runs")
+        return {**about, **figures, "last_failed_run": line.last_failure or None}
+    return {
+        "source": line.name if line.tenant else None,
+        "kind": None if line.name == NO_SOURCE else line.kind.title,
+        "category": line.kind.category,
+        **_present(line, "failed_workflows"),
+        "last_failed_run": line.last_failure or None,
+    }
+
+
+class MonitoringViewSet(viewsets.ViewSet):
+    def list(self, request: Request) -> Response:
+        member = get_member(request)
+        form = DashboardForm(request.query_params, member.tenant.zone)
+        if unknown := [key for key in request.query_params if key not in form.fields]:
+            raise Invalid(f"{unknown[0]}: Unknown. The keys are: {', '.join(form.fields)}.")
+        if problems := form.list_problems():
+            raise Invalid(" ".join(problems))
+        fold_changes()
+        period, source = form.make_period(), form.cleaned_data["source"]
+        dashboard = Dashboard(member, period, source)
+        lines = form.list_lines(dashboard, form.cleaned_data["by"] or ("workflow" if source else "source"))
+        dashboard.add_details(lines)
+        return Response(
+            {
+                "start": period.edges[0].astimezone(period.zone),
+                "end": period.edges[-1].astimezone(period.zone),
+                "total": _present(dashboard.sum_up(), "failed_workflows"),
+                "chart": [_present(bar, "start") for bar in dashboard.list_bars()],
+                "results": [_present_line(line) for line in lines],
+                "next": None,
+            }
+        )
+
+
+class TableViewSet(viewsets.GenericViewSet[TableUse]):
+    filterset_class = TableFilterSet
+    lookup_field = "identity"
+    lookup_value_regex = "[0-9a-f]{64}"
+
+    def get_queryset(self) -> QuerySet[TableUse]:
+        return lineage.find_tables(get_member(self.request)).order_by("name")
+
+    def _present(self, tables: Sequence[TableUse]) -> Sequence[dict[str, Any]]:
+        found = lineage.trace(get_member(self.request), tables)
+        return [
+            {
+                "id": table.identity,
+                "name": table.name,
+                "written_by": [*found[table.identity].writers],
+                "read_by": [*found[table.identity].readers],
+                "loaded_at": (load := found[table.identity].last_load) and load.finished_at,
+            }
+            for table in tables
+        ]
+
+    def list(self, request: Request) -> Response:
+        page = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
+        return self.get_paginated_response(self._present(page))
+
+    def retrieve(self, request: Request, identity: str) -> Response:
+        member, table = get_member(request), self.get_object()
+        locks = [*Lock.objects.restrict(member).filter(key=table.lock_key)]
+        shown = LockSerializer(locks, many=True, context={"waits": find_holders(member, locks)}).data
+        return Response({**self._present([table])[0], "locks": shown})
+
+    @action(detail=True)
+    def loads(self, request: Request, identity: str) -> Response:
+        loads: Any = lineage.find_loads(get_member(request), self.get_object().identity).order_by("-pk")
+        page: Any = self.paginate_queryset(loads)
+        return self.get_paginated_response(
+            [
+                {
+                    "run": node.run_id,
+                    "node": node.pk,
+                    **{name: getattr(node, name) for name in ("path", "status", "finished_at")},
+                    "rows": {name: getattr(node, name) for name in COUNT_FIELDS},
+                }
+                for node in page
+            ]
+        )

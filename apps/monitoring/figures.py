@@ -1,0 +1,201 @@
+"""What the dashboards show, read from the roll-ups."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from django.db.models import Count, Max, OuterRef, QuerySet, Subquery
+
+from apps.connections.models import Connection
+from apps.monitoring.folding import SUMS
+from apps.monitoring.models import NO_SOURCE, Feed, Rollup, Share, to_quarter
+from apps.monitoring.periods import Period
+from apps.monitoring.sources import KINDS, OTHER, SourceKind
+from apps.permissions.models import Member
+from apps.runs.models import Run
+from apps.tenants.errors import Refused
+from apps.tenants.models import Tenant
+from apps.workflows.models import Workflow
+
+
+@dataclass(kw_only=True)
+class Figures:
+    received: int = 0
+    ingested: int = 0
+    skipped: int = 0
+    failed: int = 0
+
+    def add(self, received: int, ingested: int, skipped: int, failed: int) -> None:
+        self.received += received
+        self.ingested += ingested
+        self.skipped += skipped
+        self.failed += failed
+
+    @property
+    def rate(self) -> float | None:
+        return self.ingested / self.received if self.received else None
+
+
+@dataclass
+class Bar(Figures):
+    start: datetime
+
+
+@dataclass
+class Line(Figures):
+    """A source or a workflow. Without a tenant, it is a kind of source that is not in use."""
+
+    name: str
+    tenant: Tenant | None = None
+    kind: SourceKind = OTHER
+    workflow_id: int | None = None
+    sources: set[str] = field(default_factory=set)
+    failing: set[int] = field(default_factory=set)  # workflows
+    last_failure: int = 0  # a run's id
+    # These come from `Dashboard.add_details`.
+    failed_runs: int = 0
+    targets: list[str] = field(default_factory=list)
+    data_type: str = ""
+    last_active: datetime | None = None
+
+    @property
+    def failed_workflows(self) -> int:
+        return len(self.failing)
+
+    @property
+    def has_failures(self) -> bool:
+        return bool(self.failing or self.failed)
+
+    @property
+    def title(self) -> str:
+        return "No source" if self.name == NO_SOURCE else self.name
+
+
+class Dashboard:
+    """The figures of a period that a member may see. With no member, they are the whole site's."""
+
+    def __init__(self, member: Member | None, period: Period, source: str = "") -> None:
+        self.member, self.period, self.source = member, period, source
+
+    def read(self, model: Any) -> QuerySet[Any]:
+        rows: QuerySet[Any] = model.objects.restrict(self.member) if self.member else model.objects.all()
+        return rows.filter(source=self.source) if self.source and model in (Feed, Rollup, Share) else rows
+
+    def find_shares(self) -> QuerySet[Share]:
+        return self.read(Share).filter(self.period.condition)
+
+    def list_bars(self) -> list[Bar]:
+        bars = [Bar(edge.astimezone(self.period.zone)) for edge in self.period.edges[:-1]]
+        edges = [to_quarter(edge) for edge in self.period.edges]
+        for quarter, *figures in self._sum_by("quarter"):
+            bars[bisect_right(edges, quarter) - 1].add(*figures)
+        return bars
+
+    def sum_up(self) -> Line:
+        total = Line("Total", failing={workflow for _, workflow, *_ in self._failures})
+        for _, _, _, *figures in self._sums:
+            total.add(*figures)
+        return total
+
+    def list_lines(
+        self,
+        *,
+        by: str,
+        search: str = "",
+        category: str = "",
+        failures: bool = False,
+        all_kinds: bool = False,
+    ) -> list[Line]:
+        lines = self._group(by, category)
+        if all_kinds and by == "source":
+            in_use = {line.kind for line in lines}
+            unused = [kind for kind in KINDS.values() if kind not in in_use]
+            lines += [Line(kind.title, kind=kind) for kind in unused if category in ("", kind.category)]
+
+        def matches(line: Line) -> bool:
+            tenant = line.tenant.slug if line.tenant and not self.member else ""
+            text = " ".join([line.title, line.kind.title, tenant, *line.sources]).casefold()
+            return all(word in text for word in search.casefold().split())
+
+        lines = [line for line in lines if matches(line) and (line.has_failures or not failures)]
+        return sorted(
+            lines, key=lambda line: (not line.failing, not line.failed, not line.tenant, line.title)
+        )
+
+    def add_details(self, lines: Iterable[Line]) -> None:
+        """What is looked up only for the lines in view."""
+        lines = list(lines)
+        runs = self.read(Run)
+        kept = set(runs.filter(pk__in=[line.last_failure for line in lines]).values_list("pk", flat=True))
+        for line in lines:
+            line.last_failure = line.last_failure if line.last_failure in kept else 0
+        by_id = {line.workflow_id: line for line in lines if line.workflow_id}
+        failures = self.find_shares().filter(is_failure=True, workflow__in=by_id).values_list("workflow")
+        for workflow, count in failures.annotate(Count("run_id", distinct=True)):
+            by_id[workflow].failed_runs = count
+        shares = self.read(Share).filter(workflow=OuterRef("pk")).order_by("-quarter", "-pk")
+        latest = Workflow.objects.filter(pk__in=by_id).values_list(
+            "pk", Subquery(shares.values("run_id")[:1])
+        )
+        ends = runs.filter(pk__in=[run for _, run in latest if run]).values_list("workflow", "finished_at")
+        for workflow, finished_at in ends:
+            by_id[workflow].last_active = finished_at
+        for one in self.read(Workflow).filter(pk__in=by_id).select_related("version"):
+            by_id[one.pk].data_type, by_id[one.pk].targets = one.type_id, self._list_targets(one)
+
+    def _list_targets(self, workflow: Workflow) -> list[str]:
+        try:
+            copies = workflow.definition.copies.values()
+        except Refused:
+            return []
+        targets = [one.target for one in copies if self.source in ("", one.source.connection)]
+        return list(dict.fromkeys(f"{one.connection}: {one.table or one.path}" for one in targets))
+
+    def _sum_by(self, *keys: str) -> list[Any]:
+        return list(self.read(Rollup).filter(self.period.condition).values_list(*keys).annotate(**SUMS))
+
+    @cached_property
+    def _sums(self) -> list[Any]:
+        return self._sum_by("tenant", "workflow", "source")
+
+    @cached_property
+    def _failures(self) -> list[Any]:
+        failures = self.find_shares().filter(is_failure=True)
+        return list(failures.values_list("tenant", "workflow", "source").annotate(Max("run_id")))
+
+    def _group(self, by: str, category: str) -> list[Line]:
+        # These come first, so that a workflow that is added meanwhile cannot be without its name.
+        sums, failures = self._sums, self._failures
+        feeds = list(self.read(Feed).values_list("tenant", "workflow", "source").distinct())
+        own = {"tenant": self.member.tenant_id} if self.member else {}
+        tenants = {self.member.tenant_id: self.member.tenant} if self.member else Tenant.objects.in_bulk()
+        # Only what the member's own figures name is taken from these two.
+        names = dict(Workflow.objects.filter(**own).values_list("pk", "name"))
+        connections = Connection.objects.filter(**own).values_list("tenant", "name", "scheme")
+        kinds = {(tenant, name): KINDS.get(scheme, OTHER) for tenant, name, scheme in connections}
+        lines: dict[object, Line] = {}
+
+        def find_line(tenant: int, workflow: int, source: str) -> Line:
+            kind = kinds.get((tenant, source), OTHER)
+            if category not in ("", kind.category):
+                return Line("")
+            key = (tenant, source) if by == "source" else workflow
+            if key not in lines and by == "source":
+                lines[key] = Line(source, tenants[tenant], kind)
+            elif key not in lines:
+                lines[key] = Line(names[workflow], tenants[tenant], workflow_id=workflow)
+            lines[key].sources |= {source} - {NO_SOURCE}
+            return lines[key]
+
+        for tenant, workflow, source, *figures in sums:
+            find_line(tenant, workflow, source).add(*figures)
+        for tenant, workflow, source, run in failures:
+            line = find_line(tenant, workflow, source)
+            line.failing.add(workflow)
+            line.last_failure = max(line.last_failure, run)
+        for feed in feeds:
+            find_line(*feed)
+        return list(lines.values())

@@ -1,0 +1,140 @@
+"""Keeping the roll-ups equal to the runs. Figures are worked out afresh, so folding twice does no harm."""
+
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from django.db import connection, transaction
+from django.db.models import Count, Q, Sum
+
+from apps.execution.models import RunChange
+from apps.monitoring.models import FIGURES, NO_SOURCE, ORIGIN, Feed, Rollup, Share, to_quarter
+from apps.nodes.models import Node
+from apps.runs.models import Run, Scope
+from apps.runs.status import ENDED_BADLY, SUCCEEDED, Status
+from apps.tenants.errors import Refused
+from apps.workflows.models import Version, Workflow
+
+BATCH_RUNS = 200
+TURN_SECONDS = 0.5
+ADVISORY_LOCK = 0x726F6C6C7570  # "rollup"
+COUNTED_SCOPES = (Scope.WORKFLOW, Scope.SINGLE_NODE, Scope.RELOAD)
+COUNTED_STATUSES = (*SUCCEEDED, *ENDED_BADLY, Status.CANCELLED)
+SUMS = {f"sum_{name}": Sum(name) for name in FIGURES}
+
+
+def fold_changes() -> None:
+    """Take in the runs that have changed. A long backlog takes several turns, so that the clock goes on."""
+    deadline = time.monotonic() + TURN_SECONDS
+    while time.monotonic() < deadline and RunChange.objects.exists():
+        with _folding():
+            changes = list(RunChange.objects.order_by("pk")[:BATCH_RUNS])
+            _fold({one.run_id for one in changes}, {one.run_id for one in changes if one.is_deletion})
+            # A run that changes again meanwhile gets a row of its own, which stays for the next batch.
+            RunChange.objects.filter(pk__in=[one.pk for one in changes]).delete()
+
+
+def rebuild() -> int:
+    """Count every run again, and return how many. The shares of runs that retention removed are kept."""
+    last = total = 0
+    while ids := list(
+        Run.objects.filter(pk__gt=last).order_by("pk").values_list("pk", flat=True)[:BATCH_RUNS]
+    ):
+        with _folding():
+            _fold(ids)
+        last, total = ids[-1], total + len(ids)
+    for workflow in list(Workflow.objects.values_list("pk", flat=True)):
+        with _folding():
+            _sum_shares(Q(workflow=workflow))
+    return total
+
+
+@contextmanager
+def _folding() -> Iterator[None]:
+    """One process folds at a time. The lock is not that of transitions, so no worker waits for it."""
+    with transaction.atomic():
+        if connection.vendor == "postgresql":
+            with connection.cursor() as cursor:
+                cursor.execute(
+                    "SELECT set_config('idle_in_transaction_session_timeout', '30s', true), "
+                    "pg_advisory_xact_lock(%s)",
+                    [ADVISORY_LOCK],
+                )
+        yield
+
+
+def _fold(ids: Collection[int], deleted: Collection[int] = ()) -> None:
+    fields = ("tenant", "workflow", "type", "starter", "status", "scope", "finished_at")
+    runs = list(Run.objects.filter(pk__in=ids).only(*fields))
+    old = Share.objects.filter(run_id__in=[*deleted, *(run.pk for run in runs)])
+    new = _make_shares(
+        [one for one in runs if one.scope in COUNTED_SCOPES and one.status in COUNTED_STATUSES]
+    )
+    cells = {*old.values_list("workflow", "quarter"), *((one.workflow_id, one.quarter) for one in new)}
+    old.delete()
+    Share.objects.bulk_create(new)
+    origins = {tuple(getattr(one, name) for name in ORIGIN) for one in new if one.source != NO_SOURCE}
+    feeds = [Feed(**dict(zip(ORIGIN, origin, strict=True))) for origin in origins]
+    Feed.objects.bulk_create(feeds, ignore_conflicts=True)
+    if cells:
+        _sum_shares(Q(*(Q(workflow=one, quarter=quarter) for one, quarter in cells), _connector=Q.OR))
+
+
+def _sum_shares(cells: Q) -> None:
+    Rollup.objects.filter(cells).delete()
+    sums = Share.objects.filter(cells).values(*ORIGIN, "quarter").annotate(**SUMS)
+    Rollup.objects.bulk_create(
+        (Rollup(**{name.removeprefix("sum_"): value for name, value in row.items()}) for row in sums),
+        batch_size=1000,
+    )
+
+
+def _make_shares(runs: list[Run]) -> list[Share]:
+    shares: dict[int, dict[tuple[str, str], Share]] = {run.pk: {} for run in runs}
+    by_id = {run.pk: run for run in runs}
+
+    def find_share(run: Run, source: str, nested_types: str) -> Share:
+        assert run.finished_at is not None
+        blank = Share(
+            run_id=run.pk,
+            tenant_id=run.tenant_id,
+            workflow_id=run.workflow_id,
+            type=run.type_id,
+            starter=run.starter_id or 0,
+            quarter=to_quarter(run.finished_at),
+            source=source,
+            nested_types=nested_types,
+        )
+        return shares[run.pk].setdefault((source, nested_types), blank)
+
+    for copy, source in _sum_copies(by_id):
+        run = by_id[copy["run"]]
+        share = find_share(run, source, copy["nested_types"])
+        share.is_failure |= run.status in ENDED_BADLY and copy["failures"] > 0
+        for name in FIGURES:
+            setattr(share, name, getattr(share, name) + copy[f"sum_{name}"])
+    for run in runs:
+        # Whoever may see a run must find it, and its failure, even if all its copies are hidden from them.
+        open_to_all = [one for one in shares[run.pk].values() if not one.nested_types]
+        if run.status in ENDED_BADLY and not any(one.is_failure for one in open_to_all):
+            find_share(run, NO_SOURCE, "").is_failure = True
+        elif not open_to_all:
+            find_share(run, NO_SOURCE, "")
+    return [share for found in shares.values() for share in found.values()]
+
+
+def _sum_copies(run_ids: Collection[int]) -> list[tuple[Any, str]]:
+    """The latest attempts at each copy step, with its source. Other steps move rows that are in already."""
+    copies = list(
+        Node.objects.filter(run__in=list(run_ids), kind="copy", is_current=True)
+        .order_by()
+        .values("run", "version", "step", "nested_types")
+        .annotate(**SUMS, failures=Count("pk", filter=Q(status__in=ENDED_BADLY, is_excused=False)))
+    )
+    sources = {}
+    for version in Version.objects.filter(pk__in={one["version"] for one in copies}):
+        with suppress(Refused):  # Its rows still count, under no source.
+            for step, spec in version.definition.copies.items():
+                sources[version.pk, step] = spec.source.connection
+    return [(one, sources.get((one["version"], one["step"]), NO_SOURCE)) for one in copies]

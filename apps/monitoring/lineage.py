@@ -1,0 +1,44 @@
+"""Who writes and reads each real table, and when it was last loaded, as far as a member may see."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from django.db.models import Min, QuerySet
+
+from apps.nodes.models import Node
+from apps.permissions.models import Member
+from apps.runs.status import SUCCEEDED
+from apps.workflows.models import TableUse
+
+
+@dataclass
+class Lineage:
+    # By workflow name, each with its latest use.
+    writers: dict[str, TableUse] = field(default_factory=dict)
+    readers: dict[str, TableUse] = field(default_factory=dict)
+    last_load: Node | None = None
+
+
+def find_tables(member: Member) -> QuerySet[TableUse]:
+    """One use of each table, which stands for it."""
+    uses = TableUse.objects.restrict(member).exclude(name="")
+    return uses.filter(pk__in=uses.values("identity").annotate(first=Min("pk")).values("first"))
+
+
+def find_loads(member: Member, identity: str) -> QuerySet[Node]:
+    return Node.objects.restrict(member).filter(table_loads__identity=identity)
+
+
+def trace(member: Member, tables: Sequence[TableUse]) -> dict[str, Lineage]:
+    """By identity."""
+    found = {table.identity: Lineage() for table in tables}
+    uses = TableUse.objects.restrict(member).filter(identity__in=found).select_related("workflow")
+    for use in uses.order_by("workflow__name", "used_at"):
+        lineage = found[use.identity]
+        (lineage.readers if use.is_read else lineage.writers)[use.workflow.name] = use
+    for identity, lineage in found.items():
+        # A table's loads take turns, in all but rare cases by age, so the newest few hold the last to end.
+        loads = find_loads(member, identity).filter(status__in=SUCCEEDED, error_code="")
+        newest = loads.exclude(finished_at=None).order_by("-pk").values("pk")[:100]
+        lineage.last_load = Node.objects.filter(pk__in=newest).order_by("-finished_at").first()
+    return found

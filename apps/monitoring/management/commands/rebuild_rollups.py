@@ -1,0 +1,13 @@
+from typing import Any
+
+from django.core.management.base import BaseCommand
+
+from apps.monitoring.folding import fold_changes, rebuild
+
+
+class Command(BaseCommand):
+    help = "Work out the dashboards' figures again from the runs. The site may stay up."
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        fold_changes()
+        self.stdout.write(f"Runs counted again: {rebuild():,}")

@@ -1,0 +1,61 @@
+from collections.abc import Iterable
+from typing import Any
+
+import django_tables2 as tables
+from django.contrib.humanize.templatetags.humanize import naturaltime
+from django.urls import reverse
+from django.utils.html import format_html, format_html_join
+
+from apps.nodes.models import Node
+from apps.runs.templatetags.runs import status_badge
+from apps.ui.columns import CountColumn, TextColumn, TimeColumn, styled
+
+
+def link_workflows(names: Iterable[str]) -> str:
+    links = [(reverse("tenant:workflow", args=[name]), name) for name in names]
+    return format_html_join(", ", '<a href="{}">{}</a>', links) or "—"
+
+
+def load_url(node: Node) -> str:
+    return f"{reverse('tenant:run', args=[node.run_id])}?node={node.pk}"
+
+
+class TableTable(tables.Table):  # type: ignore[misc]
+    name = tables.Column("Table", attrs=styled("tp-name"))
+    writers = tables.Column("Written by", accessor="lineage", orderable=False, attrs=styled("tp-clip"))
+    readers = tables.Column("Read by", accessor="lineage", orderable=False, attrs=styled("tp-clip"))
+    loaded = tables.Column(
+        "Last loaded", accessor="lineage__last_load", orderable=False, attrs=styled("tp-time")
+    )
+
+    def render_name(self, record: Any) -> str:
+        url = reverse("tenant:table", args=[record.identity])
+        return format_html('<a href="{0}" title="{1}">{1}</a>', url, record.name)
+
+    def render_writers(self, value: Any) -> str:
+        return link_workflows(value.writers)
+
+    def render_readers(self, value: Any) -> str:
+        return link_workflows(value.readers)
+
+    def render_loaded(self, value: Any) -> str:
+        return format_html('<a href="{}">{}</a>', load_url(value), naturaltime(value.finished_at))
+
+
+class LoadTable(tables.Table):  # type: ignore[misc]
+    run = tables.Column("Run", accessor="run_id", order_by="pk", attrs=styled("tp-name"))
+    path = TextColumn("Step", orderable=False)
+    status = tables.Column(orderable=False, attrs=styled("tp-status-cell"))
+    finished_at = TimeColumn("Ended")
+    inserted = CountColumn()
+    updated = CountColumn()
+    deleted = CountColumn()
+    failed = CountColumn()
+
+    def render_run(self, record: Node) -> str:
+        return format_html(
+            '<a href="{}">{} #{}</a>', load_url(record), record.run.workflow_name, record.run_id
+        )
+
+    def render_status(self, record: Node) -> str:
+        return status_badge(record.status)

@@ -1,0 +1,81 @@
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+from urllib.parse import urlencode
+
+from django.core.exceptions import BadRequest
+from django.http import Http404
+from django.shortcuts import get_object_or_404
+from django.urls import reverse
+
+from apps.monitoring import parts
+from apps.monitoring.figures import Dashboard, Line
+from apps.monitoring.forms import DashboardForm
+from apps.monitoring.lineage import find_tables
+from apps.runs.models import Run
+from apps.ui.panels import Panel
+from apps.ui.requests import TenantRequest
+from apps.ui.views import Page
+from apps.workflows.models import TableUse, Workflow
+
+
+class SitePage(Page):
+    title = parts.Monitoring.title
+
+    def get_panels(self) -> Sequence[Panel]:
+        return [parts.Health(self.request), parts.Monitoring(self.request, whole_page=True)]
+
+
+class DrillPage(Page):
+    request: TenantRequest
+
+    def link_up(self, page: str, *args: str) -> str:
+        period = {name: value for name in ("period", "start", "end") if (value := self.request.GET.get(name))}
+        return f"{reverse(f'tenant:{page}', args=args)}?{urlencode(period)}".removesuffix("?")
+
+
+class SourcePage(DrillPage):
+    def get_panels(self) -> Sequence[Panel]:
+        return [parts.Monitoring(self.request, whole_page=True, source=self.kwargs["source"])]
+
+    def get_context(self) -> dict[str, Any]:
+        trail = [(parts.Monitoring.title, self.link_up("monitoring"))]
+        return {"title": Line(self.kwargs["source"]).title, "trail": trail}
+
+
+class WorkflowRunsPage(DrillPage):
+    def get_panels(self) -> Sequence[Panel]:
+        member, name = self.request.member, self.kwargs["name"]
+        workflow = get_object_or_404(Workflow, tenant=member.tenant_id, name=name)
+        # Runs keep their type, so some may be in view though the workflow no longer is.
+        runs = Run.objects.restrict(member).filter(workflow=workflow)
+        if not member.may("view", workflow.type_id) and not runs.exists():
+            raise Http404
+        asked = {key: self.request.GET.get(key) for key in ("period", "start", "end", "source")}
+        form = DashboardForm(asked, member.tenant.zone)
+        if problems := form.list_problems():
+            raise BadRequest(problems[0])
+        self.source = form.cleaned_data["source"]
+        shares = Dashboard(member, form.make_period(), self.source).find_shares()
+        return [parts.CountedRuns(self.request, shares.filter(workflow=workflow))]
+
+    def get_context(self) -> dict[str, Any]:
+        trail = [(parts.Monitoring.title, self.link_up("monitoring"))]
+        if self.source and "/" not in self.source:
+            trail.append((Line(self.source).title, self.link_up("source", self.source)))
+        return {"title": self.kwargs["name"], "trail": trail}
+
+
+class TablePage(Page):
+    request: TenantRequest
+
+    @cached_property
+    def use(self) -> TableUse:
+        return get_object_or_404(find_tables(self.request.member), identity=self.kwargs["identity"])
+
+    def get_panels(self) -> Sequence[Panel]:
+        kinds = (parts.TableFacts, parts.TableLoads, parts.TableLocks)
+        return [kind(self.request, self.use) for kind in kinds]
+
+    def get_context(self) -> dict[str, Any]:
+        return {"title": self.use.name, "trail": [(parts.Tables.title, reverse("tenant:tables"))]}

@@ -1,0 +1,66 @@
+from playwright.sync_api import expect
+
+from apps.permissions.roles import save_role
+from tests.support.api import make_client
+from tests.support.cast import PRICES, apply, connect, join
+from tests.support.pages import client_for, sign_in
+from tests.support.running import run_now
+
+ARCHIVE = """
+    name: archive
+    type: warehouse
+    steps:
+      - id: keep
+        copy: {from: {connection: alias, table: PRICES}, to: {connection: warehouse, table: kept}}
+      - id: tidy
+        sql: {connection: warehouse, run: SELECT 1}
+"""
+
+
+def test_the_dashboard_leads_to_a_rejected_rows_reason(live_server, page, prices, inbox, operator):
+    run_now(prices)
+    (inbox / "prices.csv").write_text(PRICES + "A-4,Cleat,1.00,surplus\n")
+    failed = run_now(prices)
+    [reason] = [cause[2] for part in failed.reject_parts.all() for cause in part.causes]
+
+    sign_in(page, f"{live_server.url}/t/acme/monitoring/", operator)
+    page.wait_for_function("Chart.getChart(document.querySelector('.tp-chart canvas'))")
+    page.get_by_role("link", name="Hide chart").click()
+    expect(page.locator("canvas")).to_have_count(0)
+    page.get_by_label("Period").select_option("7d")
+    expect(page.get_by_role("link", name="inbox")).to_have_attribute(
+        "href", "/t/acme/monitoring/sources/inbox/?period=7d"
+    )
+    page.get_by_role("link", name="inbox").click()
+    expect(page.get_by_role("row", name="prices")).to_contain_text("warehouse: prices")
+    shortcut = page.get_by_role("link", name="1 failed").get_attribute("href")
+    page.get_by_role("link", name="prices").click()
+    expect(page.locator("#jobs-table tbody")).to_have_count(2)
+    page.locator(f"#jobs-row-{failed.pk} td.tp-time").first.dblclick()
+    page.wait_for_url(f"**/runs/{failed.pk}/")
+    page.goto(live_server.url + shortcut)
+
+    expect(page.get_by_role("cell", name=reason).first).to_be_visible()
+
+
+def test_a_table_knows_its_writers_and_readers_by_any_name(
+    transactional_db, acme, prices, warehouse, tenant_admin
+):
+    connect(acme, "alias", f"sqlite:///{warehouse.path}")
+    load = run_now(prices)
+    assert run_now(apply(acme, ARCHIVE)).status == "success"
+    save_role(member=tenant_admin, name="lake", grants={"lake": ["view"]})
+    api, limited = make_client(tenant_admin), make_client(join(acme, "lake", "lake"))
+
+    kept, table = api.get("/api/v1/tables/").json()["results"]
+
+    assert (table["name"], table["written_by"], table["read_by"]) == (
+        "warehouse: prices",
+        ["prices"],
+        ["archive"],
+    )
+    [found] = api.get(f"/api/v1/tables/{table['id']}/loads/").json()["results"]
+    assert (found["run"], found["finished_at"]) == (load.pk, table["loaded_at"])
+    assert [one["read_by"] for one in limited.get("/api/v1/tables/").json()["results"]] == [[]]
+    assert limited.get(f"/api/v1/tables/{kept['id']}/").status_code == 404
+    assert f"prices #{load.pk}" in client_for(tenant_admin).get(f"/t/acme/tables/{table['id']}/").text
