@@ -88,7 +88,10 @@ class Node(Tracked):
         indexes = [
             models.Index(fields=["parent", "run", "status"], name="node_by_parent"),
             models.Index(fields=["run", "status"], name="node_by_status"),
-            TrigramIndex(fields=NODE_SEARCH_FIELDS, name="node_search"),
+            models.Index(fields=["run", "kind"], name="node_by_kind"),
+            models.Index(fields=["parent", "run", "iteration"], name="node_by_iteration"),
+            models.Index(fields=["parent", "run", "attempt"], name="node_by_attempt"),
+            TrigramIndex(fields=(*NODE_SEARCH_FIELDS, "error_code"), name="node_search"),
             models.Index(fields=["parent", "id"], name="node_redo", condition=models.Q(awaits_redo=True)),
             models.Index(
                 fields=["agent", "tenant", "ready_at", "id"],
@@ -121,6 +124,13 @@ class Node(Tracked):
     def spec(self) -> Step:
         """The step that it executes. A handler and a probe have none."""
         return self.definition.steps_by_id[self.step]
+
+    @property
+    def name(self) -> str:
+        """What people call it among its siblings."""
+        if self.kind == Kind.HANDLER:
+            return "on error"
+        return f"{self.step} [{self.label or self.iteration}]" if self.iteration else self.step
 
     @property
     def depth(self) -> int:

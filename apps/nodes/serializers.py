@@ -1,12 +1,18 @@
+from typing import Any
+
 from rest_framework import serializers
 
-from apps.nodes.models import LogLine, Node
+from apps.nodes.flat import Metric
+from apps.nodes.models import FileOperation, LogLine, Node
 from apps.nodes.rejects import Cause
+from apps.nodes.running import name_worker
 from apps.runs.serializers import TrackedSerializer
 
 
 class NodeSerializer(TrackedSerializer):
     trace = serializers.SerializerMethodField(help_text="For those who may view objects.")
+    worker = serializers.SerializerMethodField(help_text="An alias, unless you are a site admin.")
+    loop = serializers.SerializerMethodField(help_text="A loop's counts.")
 
     class Meta:
         model = Node
@@ -14,7 +20,17 @@ class NodeSerializer(TrackedSerializer):
             *("id", "parent", "step", "kind", "path", "depth", "iteration", "label", "attempt", "previous"),
             *("is_current", "is_automatic", *TrackedSerializer.Meta.fields),
             *("watermark_before", "watermark_after", "skip_reason", "activity", "worker", "trace"),
+            *("name", "loop"),
         ]
+
+    def get_worker(self, node: Node) -> str:
+        return name_worker(node.worker, show_host=self.context.get("show_host", False))
+
+    def get_loop(self, node: Node) -> dict[str, int | None] | None:
+        if (tally := self.context.get("tallies", {}).get(node.pk)) is None:
+            return None
+        counts = {"iterations": node.iterations, "started": node.iterations_started}
+        return {**counts, "failures": tally.failures, "retries": tally.retries}
 
     def get_trace(self, node: Node) -> str | None:
         types = f"{node.run.type_id} {node.nested_types}"
@@ -39,3 +55,64 @@ class CauseSerializer(serializers.Serializer[list[Cause]]):
     column = serializers.CharField()
     reason = serializers.CharField()
     rows = serializers.IntegerField()
+
+
+class MetricSerializer(serializers.Serializer[Any]):
+    workflow = serializers.CharField()
+    step = serializers.CharField()
+    node = serializers.IntegerField()
+    executions = serializers.IntegerField()
+    started_at = serializers.DateTimeField(allow_null=True)
+    finished_at = serializers.DateTimeField(allow_null=True)
+    duration_seconds = serializers.SerializerMethodField()
+    extracted = serializers.IntegerField()
+    loaded = serializers.IntegerField()
+    status = serializers.CharField()
+    watermark = serializers.CharField()
+    warning = serializers.CharField()
+    error = serializers.CharField()
+
+    def get_duration_seconds(self, metric: Metric) -> float | None:
+        return None if metric.duration is None else metric.duration.total_seconds()
+
+
+class FileOperationSerializer(serializers.ModelSerializer[Any]):
+    step = serializers.CharField(source="node.path")
+
+    class Meta:
+        model = FileOperation
+        fields = [
+            "id",
+            "at",
+            "node",
+            "step",
+            "operation",
+            "connection",
+            "path",
+            "destination",
+            "bytes",
+            "rows",
+        ]
+
+
+class TaskSerializer(serializers.Serializer[Any]):
+    run = serializers.IntegerField(source="node.run_id")
+    workflow = serializers.CharField(source="node.run.workflow_name")
+    node = serializers.IntegerField(source="node.pk")
+    step = serializers.CharField(source="node.path")
+    activity = serializers.CharField(source="node.activity")
+    started_at = serializers.DateTimeField(allow_null=True)
+    extracted = serializers.IntegerField(source="node.received")
+    loaded = serializers.IntegerField(source="node.loaded")
+    rows_per_second = serializers.IntegerField(allow_null=True)
+    worker = serializers.CharField()
+
+
+class ErrorCountSerializer(serializers.Serializer[Any]):
+    code = serializers.CharField()
+    counts = serializers.CharField(help_text="What is counted: steps or rows.")
+    count = serializers.IntegerField()
+    node = serializers.IntegerField()
+    step = serializers.CharField()
+    column = serializers.CharField()
+    message = serializers.CharField()

@@ -6,6 +6,7 @@ from rest_framework.routers import SimpleRouter
 from apps.exports.api import ExportDetail, ExportFile, StartExport
 from apps.locks.api import LockViewSet
 from apps.monitoring.api import MonitoringViewSet, TableViewSet
+from apps.nodes.api import MetricsViewSet, TaskViewSet
 from apps.permissions.views import RoleViewSet, WorkflowTypeViewSet
 from apps.portal.layout_api import PageViewSet, WebPartViewSet
 from apps.runs.api import RunViewSet, StartViewSet
@@ -29,6 +30,8 @@ router.register("roles", RoleViewSet, basename="api-role")
 router.register("workflow-types", WorkflowTypeViewSet, basename="api-type")
 router.register("pages", PageViewSet, basename="api-page")
 router.register("web-parts", WebPartViewSet, basename="api-part")
+router.register("tasks", TaskViewSet, basename="api-task")
+router.register("runs", MetricsViewSet, basename="api-metrics")
 router.register("runs", RunViewSet, basename="api-run")
 
 urlpatterns = [

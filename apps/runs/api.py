@@ -3,6 +3,7 @@ from itertools import islice
 from typing import Any
 
 from django.db.models import QuerySet
+from django.http import StreamingHttpResponse
 from rest_framework import serializers, viewsets
 from rest_framework.decorators import action
 from rest_framework.request import Request
@@ -17,23 +18,22 @@ from apps.execution.starting import start_range, start_run
 from apps.execution.stopping import stop_run
 from apps.locks.waits import describe_waits
 from apps.nodes.nesting import reveal_errors
+from apps.nodes.page import LogQuery
 from apps.nodes.rejects import find_parts, read_rejects, summarise_rejects
-from apps.nodes.serializers import CauseSerializer, LogLineSerializer, NodeSerializer
+from apps.nodes.serializers import CauseSerializer, LogLineSerializer
 from apps.permissions.actions import Action
 from apps.permissions.api import get_member
 from apps.runs.filters import RunFilterSet
 from apps.runs.models import Run, Scope
 from apps.runs.notes import set_note
+from apps.runs.progress import attach_progress
 from apps.runs.serializers import RunSerializer, WaitSerializer
+from apps.runs.targets import list_targets
 from apps.tenants.errors import Invalid
 from apps.ui.api import InputSerializer, Pagination, read
 from apps.workflows.forms import read_change
 from apps.workflows.models import Workflow
 from apps.workflows.serializers import StartSerializer
-
-
-class LogQuerySerializer(serializers.Serializer[None]):
-    after = serializers.IntegerField(min_value=0, max_value=2**63 - 1, default=0)
 
 
 class RejectQuerySerializer(serializers.Serializer[None]):
@@ -87,6 +87,10 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
         run = self.get_object()
         reveal_errors(get_member(request), [run])
         shown = dict(RunSerializer(run).data)
+        attach_progress([run])
+        shown["progress_percent"] = run.progress and run.progress.percent
+        targets = list_targets(get_member(request), run)
+        shown["targets"] = targets and [asdict(target) for target in targets]
         if run.is_active:
             shown["waits"] = [WaitSerializer(wait).data for wait in describe_waits(get_member(request), run)]
         return Response(shown)
@@ -117,15 +121,14 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
     def stop(self, request: Request, pk: str) -> Response:
         return Response(RunSerializer(stop_run(member=get_member(request), run=self.get_object())).data)
 
-    @action(detail=True, serializer_class=NodeSerializer)
-    def nodes(self, request: Request, pk: str) -> Response:
-        return self._list(self.get_object().nodes.restrict(get_member(request)))
-
     @action(detail=True, serializer_class=LogLineSerializer)
     def log(self, request: Request, pk: str) -> Response:
-        after = read(LogQuerySerializer, request.query_params)["after"]
-        lines = self.get_object().log.restrict(get_member(request))
-        return self._list(lines.filter(pk__gt=after).select_related("node"))
+        query = LogQuery(get_member(request), self.get_object(), request.query_params)
+        return self._list(query.lines.select_related("node"))
+
+    @action(detail=True, url_path="log/download")
+    def log_file(self, request: Request, pk: str) -> StreamingHttpResponse:
+        return LogQuery(get_member(request), self.get_object(), request.query_params).download()
 
     @action(detail=True)
     def rejects(self, request: Request, pk: str) -> Response:

@@ -1,0 +1,125 @@
+"""A run's nodes, metrics, running tasks and errors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from django.db.models import QuerySet
+from django.http import HttpResponseBase
+from rest_framework import serializers, viewsets
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.utils.urls import replace_query_param
+
+from apps.nodes import downloads
+from apps.nodes.errors import count_failures, count_rejects
+from apps.nodes.flat import FlatMetrics
+from apps.nodes.iterations import tally_loops
+from apps.nodes.models import Node
+from apps.nodes.running import describe_task, find_running
+from apps.nodes.searching import MAX_SEARCH_LENGTH, match_nodes
+from apps.nodes.serializers import (
+    ErrorCountSerializer,
+    FileOperationSerializer,
+    MetricSerializer,
+    NodeSerializer,
+    TaskSerializer,
+)
+from apps.permissions.api import get_member
+from apps.runs.models import Run
+from apps.runs.status import Status
+from apps.ui.api import InputSerializer, Pagination, read
+
+
+class SearchQuery(InputSerializer):
+    search = serializers.CharField(default="", allow_blank=True, max_length=MAX_SEARCH_LENGTH)
+
+
+class LimitQuery(SearchQuery):
+    limit = serializers.IntegerField(min_value=1, default=Pagination.page_size)
+
+
+class CursorQuery(LimitQuery):
+    cursor = serializers.CharField(required=False)
+
+
+class MetricQuery(LimitQuery):
+    offset = serializers.IntegerField(min_value=0, max_value=2**31, default=0)
+
+
+class NodeQuery(CursorQuery):
+    parent = serializers.IntegerField(
+        min_value=0, max_value=2**63 - 1, required=False, help_text="A node's id, or 0 for the top level."
+    )
+    status = serializers.ListField(child=serializers.ChoiceField(Status.values), required=False)
+
+
+class MetricsViewSet(viewsets.GenericViewSet[Run]):
+    lookup_value_regex = "[0-9]{1,18}"
+
+    def get_queryset(self) -> QuerySet[Run]:
+        return Run.objects.restrict(get_member(self.request), "view").select_related("version", "tenant")
+
+    @action(detail=True)
+    def nodes(self, request: Request, pk: str) -> Response:
+        run, member, query = self.get_object(), get_member(request), read(NodeQuery, request.query_params)
+        nodes = run.nodes.restrict(member).filter(match_nodes(query["search"]))
+        if "parent" in query:
+            nodes = nodes.filter(parent=query["parent"] or None)
+        if query.get("status"):
+            nodes = nodes.filter(status__in=query["status"])
+        page: Sequence[Any] = self.paginate_queryset(nodes) or []
+        context = {"member": member, "tallies": tally_loops(page), "show_host": request.user.is_superuser}
+        return self.get_paginated_response(NodeSerializer(page, many=True, context=context).data)
+
+    @action(detail=True)
+    def metrics(self, request: Request, pk: str) -> Response:
+        run, query = self.get_object(), read(MetricQuery, request.query_params)
+        start, size = query["offset"], min(query["limit"], Pagination.max_page_size)
+        found = FlatMetrics(run, get_member(request), query["search"]).read(start, start + size + 1)
+        later = replace_query_param(request.build_absolute_uri(), "offset", start + size)
+        results = MetricSerializer(found[:size], many=True).data
+        return Response({"results": results, "next": later if len(found) > size else None})
+
+    @action(detail=True, url_path="metrics/download")
+    def download_metrics(self, request: Request, pk: str) -> HttpResponseBase:
+        run, search = self.get_object(), read(SearchQuery, request.query_params)["search"]
+        return downloads.download_metrics(run, get_member(request), search)
+
+    @action(detail=True)
+    def files(self, request: Request, pk: str) -> Response:
+        run, search = self.get_object(), read(CursorQuery, request.query_params)["search"]
+        files: Any = downloads.find_files(run, get_member(request), search).select_related("node")
+        page = self.paginate_queryset(files)
+        return self.get_paginated_response(FileOperationSerializer(page, many=True).data)
+
+    @action(detail=True, url_path="files/download")
+    def download_files(self, request: Request, pk: str) -> HttpResponseBase:
+        run, search = self.get_object(), read(SearchQuery, request.query_params)["search"]
+        return downloads.download_file_metrics(run, get_member(request), search)
+
+    @action(detail=True)
+    def tasks(self, request: Request, pk: str) -> Response:
+        return _list_tasks(self, self.get_object().nodes.restrict(get_member(request)))
+
+    @action(detail=True)
+    def errors(self, request: Request, pk: str) -> Response:
+        run, member = self.get_object(), get_member(request)
+        rejected, is_partial = count_rejects(run, member)
+        results = ErrorCountSerializer([*count_failures(run, member), *rejected], many=True).data
+        return Response({"results": results, "next": None, "is_partial": is_partial})
+
+    @action(detail=True, url_path="rejects/download")
+    def download_rejects(self, request: Request, pk: str) -> HttpResponseBase:
+        return downloads.download_rejects(self.get_object(), get_member(request))
+
+
+class TaskViewSet(viewsets.GenericViewSet[Node]):
+    def list(self, request: Request) -> Response:
+        return _list_tasks(self, Node.objects.restrict(get_member(request)))
+
+
+def _list_tasks(view: viewsets.GenericViewSet[Any], nodes: QuerySet[Node]) -> Response:
+    page = view.paginate_queryset(find_running(nodes)) or []
+    tasks = [describe_task(node, show_host=view.request.user.is_superuser) for node in page]
+    return view.get_paginated_response(TaskSerializer(tasks, many=True).data)

@@ -1,0 +1,62 @@
+"""What the search boxes of a run's metrics find. Every word must match somewhere."""
+
+from collections.abc import Iterable
+
+from django.db.models import Q
+
+from apps.nodes.models import FILE_SEARCH_FIELDS, NODE_SEARCH_FIELDS
+from apps.runs.status import Status
+
+MAX_SEARCH_LENGTH = 200
+MAX_WORDS = 10
+MAX_SMALL_NUMBER = 2**31 - 1
+
+
+def split_words(search: str) -> list[str]:
+    return search[:MAX_SEARCH_LENGTH].replace("\0", " ").split()[:MAX_WORDS]
+
+
+def read_number(word: str) -> int | None:
+    """Counts are shown with commas, so they may be typed with them."""
+    digits = word.replace(",", "")
+    return int(digits) if digits.isdecimal() and len(digits) <= 18 else None
+
+
+def match_nodes(search: str) -> Q:
+    return Q(*map(_match_node, split_words(search)))
+
+
+def match_files(search: str) -> Q:
+    fields = (*FILE_SEARCH_FIELDS, "node__path")
+    return Q(*(_match(word, fields, ("bytes", "rows")) for word in split_words(search)))
+
+
+def match_through_parent(search: str) -> Q:
+    """The nodes that match for the same reason as all their siblings, so that the parent stands for them."""
+    inherited = Q(parent__isnull=False)
+    for word in split_words(search):
+        reason = Q(parent__path__icontains=word)
+        if Status.SUCCESS in _find_statuses(word):
+            reason |= Q(parent__status=Status.SUCCESS)
+        inherited &= reason
+    return inherited
+
+
+def _find_statuses(word: str) -> list[Status]:
+    return [status for status in Status if len(word) > 2 and status.label.lower().startswith(word.lower())]
+
+
+def _match_node(word: str) -> Q:
+    found = _match(word, (*NODE_SEARCH_FIELDS, "error_code"), ("received", "loaded"))
+    if statuses := _find_statuses(word):
+        found |= Q(status__in=statuses)
+    if (number := read_number(word)) and number <= MAX_SMALL_NUMBER:
+        found |= Q(iteration=number) | Q(attempt=number)
+    return found
+
+
+def _match(word: str, texts: Iterable[str], numbers: Iterable[str]) -> Q:
+    tests: list[tuple[str, object]] = [(f"{field}__icontains", word) for field in texts]
+    if (number := read_number(word)) is not None:
+        tests += [(field, number) for field in numbers]
+    return Q(*tests, _connector=Q.OR)
