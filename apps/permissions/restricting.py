@@ -40,11 +40,11 @@ class RestrictedQuerySet(models.QuerySet[M]):
             rows = rows.filter(**{ownership.starter: member.user_id})
         types = sorted(member.find_types(action))
         if ownership.node is not None:
-            rows = rows.filter(_allow_nested(ownership.node, types))
+            rows = rows.filter(allow_nested(ownership.node, types))
         return rows.filter(**{f"{ownership.type}__in": types})
 
 
-def _allow_nested(node: str, types: list[str]) -> models.Q:
+def allow_nested(node: str, types: list[str]) -> models.Q:
     field = f"{node}nested_types"
     # Names of types are slugs, so they need no escaping.
     allowed = models.Q((field, "")) | models.Q((f"{field}__regex", f"^({' |'.join(types)} )*$"))

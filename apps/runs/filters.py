@@ -8,7 +8,7 @@ from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
 
 from apps.nodes.models import FILE_SEARCH_FIELDS, NODE_SEARCH_FIELDS, FileOperation, Node
-from apps.permissions.restricting import _allow_nested
+from apps.permissions.restricting import allow_nested
 from apps.runs.models import SEARCH_FIELDS, ExecutionType, Run, Scope, Trigger
 from apps.runs.status import ACTIVE, Status
 from apps.tenants.models import Tenant
@@ -173,7 +173,7 @@ class RunFilterSet(filters.FilterSet):
         if self.member and not self.member.role.is_admin:
             # The rest of `restrict` holds for the runs already, and would join them a second time.
             types = sorted(self.member.find_types("view"))
-            parts = parts.filter(_allow_nested(parts.model.ownership.node, types))
+            parts = parts.filter(allow_nested(parts.model.ownership.node, types))
         return runs.filter(Exists(parts.filter(run=OuterRef("pk"))))
 
 

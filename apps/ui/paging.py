@@ -1,6 +1,6 @@
 """A page of a long list, found without counting or sorting all of its rows."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,8 +92,10 @@ def sort_fully(rows: QuerySet[Any]) -> QuerySet[Any]:
     return rows.order_by(*(key.order for key in read_keys(rows)))
 
 
-def among(ids: Iterable[int]) -> Q:
+def among(ids: Sequence[Any]) -> Q:
     """Like `pk__in`, which takes longer to prepare thousands of values than the database to find them."""
+    if not all(isinstance(pk, int) for pk in ids):
+        return Q(pk__in=ids)
     listed = ",".join(f"{pk:d}" for pk in ids)
     return Q(pk__in=RawSQL(listed or "NULL", []))
 
