@@ -8,6 +8,7 @@ from django.db.models import F
 from apps.engine.monitor import Message
 from apps.nodes.models import LogLine, Node
 from apps.runs.models import Run
+from apps.tenants.errors import Refused
 
 MAX_LINES = 200_000  # for one run
 MAX_LINE_LENGTH = 20_000
@@ -20,6 +21,20 @@ def make_storable(text: str, limit: int = MAX_LINE_LENGTH) -> str:
 
 
 def write_log(run_id: int, node: Node | None, messages: Sequence[Message]) -> None:
+    """Keep what a step has logged, or only its errors if its workflow says so."""
+    if messages and node and not _is_captured(node):
+        messages = [one for one in messages if one.level >= logging.ERROR]
+    _store(run_id, node, messages)
+
+
+def _is_captured(node: Node) -> bool:
+    try:
+        return node.definition.capture_log and (not node.is_nested or node.run.definition.capture_log)
+    except Refused:  # The definition is no longer valid, and the log may be what explains it.
+        return True
+
+
+def _store(run_id: int, node: Node | None, messages: Sequence[Message]) -> None:
     """Call it inside a transition, which also keeps ids in the order in which lines become visible."""
     if not messages:
         return
@@ -40,4 +55,5 @@ def write_log(run_id: int, node: Node | None, messages: Sequence[Message]) -> No
 
 
 def log(run_id: int, node: Node | None, text: str, level: int = logging.INFO) -> None:
-    write_log(run_id, node, [Message(level, text)])
+    """A line of Towpath's own, on who started, retried or stopped what. It is always kept."""
+    _store(run_id, node, [Message(level, text)])

@@ -1,6 +1,9 @@
+from functools import partial
+
+from apps.runs.page import RunPage, show_log
 from apps.runs.parts import AllJobHistories, Runs
 from apps.runs.selections import DeleteRuns, RestartRuns, StopRuns
-from apps.runs.views import Delete, Restart, RunPage, Stop, reload, save_note, show_menu, show_trace
+from apps.runs.views import Delete, Restart, Stop, reload, save_note, show_menu, show_trace
 from apps.ui.sites import MenuEntry, console, tenant_site
 from apps.ui.views import Page
 from apps.workflows.parts import AllSchedules
@@ -16,6 +19,8 @@ tenant_site.add_page("runs/<int:pk>/delete/", Delete.as_view(), name="delete_run
 tenant_site.add_page("runs/<int:pk>/menu/", show_menu, name="run_menu")
 tenant_site.add_page("runs/<int:pk>/trace/", show_trace, name="run_trace")
 tenant_site.add_page("runs/<int:pk>/note/", save_note, name="run_note")
+tenant_site.add_page("runs/<int:pk>/log/", show_log, name="run_log")
+tenant_site.add_page("runs/<int:pk>/log/download/", partial(show_log, as_file=True), name="run_log_file")
 tenant_site.add_menu_entry(MenuEntry(Runs.title, "runs", "history", order=20))
 
 console.add_page("", Page.as_view(panel_class=AllJobHistories), name="index")

@@ -8,9 +8,7 @@ from django.urls import reverse
 from django.utils.safestring import SafeString
 
 from apps.exports.services import MAX_ROWS
-from apps.locks.waits import describe_waits
 from apps.nodes.nesting import reveal_errors
-from apps.runs.menus import list_actions
 from apps.runs.cards import workflow_cards
 from apps.runs.filters import RunFilterSet, SiteRunFilterSet
 from apps.runs.models import Run, RunQuerySet
@@ -22,8 +20,6 @@ from apps.ui.paging import count_rows
 from apps.ui.panels import BUSY_REFRESH_SECONDS, Panel
 from apps.ui.requests import TenantRequest
 from apps.ui.selections import SelectionAction
-
-WAITS_SHOWN = 5
 
 
 class RunGrid(Grid):
@@ -151,23 +147,6 @@ class RunPanel(Panel):
     def get_context(self) -> dict[str, Any]:
         refresh_seconds = BUSY_REFRESH_SECONDS if self.run.is_active else None
         return {**super().get_context(), "run": self.run, "refresh_seconds": refresh_seconds}
-
-
-class RunSummary(RunPanel):
-    id = "summary"
-    title = "Summary"
-    template_name = "runs/summary.html"
-
-    def get_context(self) -> dict[str, Any]:
-        member, run = self.request.member, self.run
-        attach_progress([run])
-        reveal_errors(member, [run])
-        return {
-            **super().get_context(),
-            "trace": run.trace if member.may("view_objects", run.type_id) else "",  # It can quote SQL.
-            "actions": list_actions(member, run),
-            "waits": describe_waits(member, run)[:WAITS_SHOWN] if run.is_active else [],
-        }
 
 
 webparts.register(webparts.WebPart("Data Transform Jobs", ProcessedJobs, home_position=20))

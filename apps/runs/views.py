@@ -1,4 +1,3 @@
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,37 +14,20 @@ from apps.execution.restarting import explain_no_restart, restart_run
 from apps.execution.stopping import explain_no_stop, stop_run
 from apps.nodes.models import Node
 from apps.nodes.nesting import reveal_errors
-from apps.nodes.parts import RunLog, RunNodes, RunRejects
-from apps.runs.menus import list_menu
 from apps.runs.forms import RestartForm
+from apps.runs.menus import list_menu
 from apps.runs.models import Run
 from apps.runs.notes import set_note
-from apps.runs.parts import Runs, RunSummary
+from apps.runs.parts import Runs
 from apps.tenants.errors import Refused
 from apps.ui.dialogs import Dialog
-from apps.ui.panels import Panel
 from apps.ui.requests import TenantRequest
-from apps.ui.views import Page, read_next_url
+from apps.ui.views import read_next_url
 
 
 def get_run(request: TenantRequest, pk: int) -> Run:
     runs = Run.objects.restrict(request.member, "view").select_related("workflow", "version")
     return get_object_or_404(runs, pk=pk)
-
-
-class RunPage(Page):
-    request: TenantRequest
-    template_name = "runs/run.html"
-
-    @cached_property
-    def run(self) -> Run:
-        return get_run(self.request, self.kwargs["pk"])
-
-    def get_panels(self) -> Sequence[Panel]:
-        return [panel(self.request, self.run) for panel in (RunSummary, RunNodes, RunRejects, RunLog)]
-
-    def get_context(self) -> dict[str, Any]:
-        return {"title": str(self.run), "trail": [(Runs.title, reverse("tenant:runs"))]}
 
 
 class RunDialog(Dialog):

@@ -7,6 +7,8 @@ from django.utils import timezone
 from django.utils.html import escape, format_html
 from django.utils.safestring import mark_safe
 
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
 
 def format_time(moment: datetime) -> str:
     local = timezone.localtime(moment)
@@ -32,6 +34,18 @@ def format_count(count: int) -> str:
     return f"{count:,}"
 
 
+def show_controls(text: object) -> str:
+    """Terminal codes and other control characters become signs that can be seen, and that do nothing."""
+    return _CONTROLS.sub(_picture_control, str(text).replace("\r\n", "\n"))
+
+
+def _picture_control(found: re.Match[str]) -> str:
+    code = ord(found[0])
+    return chr(0x2400 + code) if code < 0x20 else f"\\x{code:02x}"
+
+
 def format_prose(message: object) -> str:
     """Show a message's `backticked` words as code. It is escaped first, so the only markup is ours."""
-    return mark_safe(re.sub(r"`([^`\n]+)`", r'<code class="tp-word">\1</code>', escape(message)))
+    return mark_safe(
+        re.sub(r"`([^`\n]+)`", r'<code class="tp-word">\1</code>', escape(show_controls(message)))
+    )

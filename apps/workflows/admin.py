@@ -1,6 +1,9 @@
+from functools import partial
+
 from django.urls import register_converter
 from django.urls.converters import StringConverter
 
+from apps.runs.page import show_latest
 from apps.ui.sites import MenuEntry, tenant_site
 from apps.ui.views import Page
 from apps.workflows import views
@@ -23,5 +26,11 @@ tenant_site.add_page("workflows/<workflow:name>/reset/", views.Reset.as_view(), 
 tenant_site.add_page("workflows/<workflow:name>/truncate/", views.TruncateAndReset.as_view(), name="truncate")
 tenant_site.add_page(
     "workflows/<workflow:name>/watermarks/<workflow:step>/", views.SetWatermark.as_view(), name="watermark"
+)
+tenant_site.add_page("workflows/<workflow:name>/latest/", show_latest, name="latest_run")
+tenant_site.add_page(
+    "workflows/<workflow:name>/schedule/latest/",
+    partial(show_latest, scheduled=True),
+    name="latest_scheduled_run",
 )
 tenant_site.add_menu_entry(MenuEntry(DataTransforms.title, "workflows", "account_tree", order=10))

@@ -9,6 +9,7 @@ from django.urls import reverse
 
 from apps.execution import altering, resetting
 from apps.execution.starting import explain_no_range, start_range, start_run
+from apps.nodes.page import WorkflowDiagram, WorkflowSteps
 from apps.permissions.actions import Action
 from apps.tenants.errors import Refused
 from apps.ui.dialogs import Dialog
@@ -36,10 +37,15 @@ class WorkflowPage(Page):
         return get_workflow(self.request, self.kwargs["name"])
 
     def get_panels(self) -> Sequence[Panel]:
-        panels: list[Panel] = [WorkflowRuns(self.request, self.workflow)]
+        panels: list[Panel] = [
+            WorkflowSteps(self.request, self.workflow),
+            WorkflowRuns(self.request, self.workflow),
+        ]
         with suppress(Refused):  # a definition that is no longer valid must still be readable
             if any(copy.incremental for copy in self.workflow.definition.copies.values()):
                 panels.append(WorkflowWatermarks(self.request, self.workflow))
+        if self.request.member.may(Action.VIEW_OBJECTS, self.workflow.type_id):
+            panels.append(WorkflowDiagram(self.request, self.workflow))
         return panels
 
     def get_context(self) -> dict[str, Any]:

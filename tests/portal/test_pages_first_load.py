@@ -18,7 +18,7 @@ def test_an_operator_presses_run_now_and_watches_the_rows_arrive(
 
     expect(status).to_have_text("Success")
     expect(page.locator("#summary")).to_contain_text("3 loaded")
-    expect(page.locator("#nodes .tp-status")).to_have_text("Success")
+    expect(page.locator("#timeline").get_by_label("Success")).to_be_visible()
     expect(page.locator("#log .tp-log-step", has_text="load").first).to_be_visible()
     assert page.evaluate("window.neverReloaded")
     assert warehouse.query("SELECT name FROM prices ORDER BY sku") == [("Rope",), ("Windlass",), ("Fender",)]

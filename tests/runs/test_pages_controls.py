@@ -36,9 +36,8 @@ def test_a_run_is_stopped_restarted_and_deleted(page, live_server, depot, worker
     expect(page.locator(".tp-dialog tbody")).to_have_text(re.compile(r"write\s*Cancelled"))
     page.get_by_role("button", name="Restart").click()
     expect(status).to_have_text("Success")
-    expect(page.locator("#nodes .tp-status")).to_have_text(["Cancelled", "Success"])
-    page.get_by_role("link", name="restart of attempt 1").click()
-    expect(page.locator("#nodes :target")).to_contain_text("Cancelled")
+    expect(page.locator("#timeline").get_by_label("Cancelled")).to_be_visible()
+    expect(page.locator("#timeline .tp-good")).to_contain_text("attempt 2")
 
     find_action(page, "Delete").click()
     page.get_by_role("button", name="Delete").click()

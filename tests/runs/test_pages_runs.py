@@ -18,7 +18,7 @@ def test_a_failed_run_leads_with_its_error(prices, operator, viewer):
 
     text = client_for(operator).get(f"/t/acme/runs/{run.pk}/").text
 
-    assert re.search(r"“load” failed.*no_file.*It is missing\..*<details.*SELECT 1.*id=\"nodes\"", text, re.S)
+    assert re.search(r"“load” failed.*no_file.*It is missing\..*<details.*SELECT 1.*id=\"pane\"", text, re.S)
     assert "SELECT 1" not in client_for(viewer).get(f"/t/acme/runs/{run.pk}/").text
 
 
@@ -38,20 +38,6 @@ def test_markup_shows_as_text(acme, prices, site_admin):
         assert escape(MARKUP) in text
     for url in "/admin/", "/admin/tenants/", f"/admin/tenants/{acme.pk}/change/", "/admin/connections/":
         assert "<img src=x" not in client.get(url).text, url
-
-
-def test_a_long_log_opens_at_its_end_and_pages_back(prices, viewer):
-    run = add_run(prices)
-    add_log(run, *(f"line {number}" for number in range(1300)))
-    client, url, pages = client_for(viewer), f"/t/acme/runs/{run.pk}/", []
-
-    while url:
-        text = client.get(url).text
-        pages.insert(0, [int(number) for number in re.findall(r">line (\d+)<", text)])
-        url = "".join(re.findall(r'id="log-previous"[^>]*? href="(.*?)"', text))
-
-    assert [len(page) for page in pages] == [500, 500, 300]
-    assert [number for page in pages for number in page] == list(range(1300))
 
 
 def test_all_job_histories_links_each_run_to_its_tenant(prices, globex, site_admin):

@@ -95,28 +95,6 @@ def test_a_slow_update_does_not_undo_what_the_user_asked_for(page, visit, prices
     assert page.locator("#jobs td .tp-status").all_inner_texts() == ["Failed"]
 
 
-def test_the_log_follows_its_end_until_the_reader_scrolls_up(page, visit, prices):
-    run = add_run(prices, "running_error", error="No such table", trace="Traceback")
-    add_log(run, *map(str, range(100)))
-    visit(f"runs/{run.pk}/")
-    page.get_by_text("Stack trace").click()
-    log = page.locator("#log-lines")
-
-    add_log(run, *map(str, range(100, 150)))
-    expect(log.get_by_text("149", exact=True).last).to_be_attached()
-    expect(log.locator("tr")).to_have_count(150)
-    assert log.evaluate("e => e.scrollHeight - e.scrollTop - e.clientHeight") < 2
-
-    log.evaluate("e => e.scrollTop = 200")
-    add_log(run, "The end")
-    change(run, status="failed")
-    expect(page.locator("#summary .tp-status")).to_have_text("Failed")
-    expect(page.locator("section[hx-trigger]")).to_have_count(0)
-    expect(log).to_contain_text("The end")
-    assert log.evaluate("e => e.scrollTop") == 200
-    expect(page.get_by_text("Traceback")).to_be_visible()
-
-
 def test_updates_pause_in_a_hidden_tab_and_end_with_the_run(page, visit, prices):
     run = add_run(prices, "running")
     page.clock.install()

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from apps.engine.definition.base import Misplaced, Name, Spec
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.flow import Duration
+from apps.engine.definition.metrics import MetricsSpec
 from apps.engine.definition.ordering import Flow, name_handler
 from apps.engine.definition.outline import NAMESPACES, Outline, Place
 from apps.engine.definition.parameters import Parameter, ParameterName
@@ -31,6 +32,9 @@ class Definition(Spec):
     restart_count: int = Field(0, ge=0, le=MAX_RETRIES)
     """How often a failed run is restarted from its failures, without being asked."""
     restart_delay: Duration = "10s"
+    capture_log: bool = True
+    """Whether to keep what its steps log. Their errors are kept either way."""
+    metrics: MetricsSpec = MetricsSpec()
     steps: list[Step] = Field(min_length=1)
     on_error: list[Step] = []
     """Steps to run once the others have ended, if any of them failed."""

@@ -1,3 +1,5 @@
+from typing import Any
+
 from django import template
 from django.utils.html import format_html
 
@@ -40,6 +42,33 @@ def status_badge(value: str, url: str = "", trace_url: str = "") -> str:
             '<a class="tp-status tp-{}" href="{}">{}{}</a>', tone, url, icon(symbol), status.label
         )
     return format_html('<span class="tp-status tp-{}">{}{}</span>', tone, icon(symbol), status.label)
+
+
+@register.filter
+def status_tone(value: str) -> str:
+    return LOOKS[Status(value)][0]
+
+
+@register.filter
+def status_label(value: str) -> str:
+    return Status(value).label
+
+
+@register.filter
+def status_icon(value: str) -> str:
+    status = Status(value)
+    markup = '<span class="tp-icon" data-icon="{}" role="img" aria-label="{}"></span>'
+    return format_html(markup, LOOKS[status][1], status.label)
+
+
+@register.filter
+def step_cell(node: Any, runs_url: str) -> str:
+    hint = status_label(node.status) + (f", {format_duration(node.duration)}" if node.duration else "")
+    return format_html(
+        '<a class="tp-{}" href="{}{}/?node={}" title="{}">{}{}</a>',
+        *(status_tone(node.status), runs_url, node.run_id, node.id, hint, status_icon(node.status)),
+        node.attempt if node.attempt > 1 else "",
+    )
 
 
 @register.filter

@@ -8,6 +8,7 @@ register = template.Library()
 register.filter("moment", formats.format_time)
 register.filter("duration", formats.format_duration)
 register.filter("count", formats.format_count)
+register.filter("controls", formats.show_controls)
 register.filter("prose", formats.format_prose)
 
 

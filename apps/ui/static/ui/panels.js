@@ -10,7 +10,7 @@ Object.assign(htmx.config, {
 Object.assign(Idiomorph.defaults.callbacks, {
   // The server knows neither what is being typed nor what has been unfolded.
   beforeNodeMorphed: (node, fresh) => {
-    const isInUse = node.matches?.("[data-keep], :popover-open, :is(select, textarea, input:not([type=checkbox])):focus");
+    const isInUse = node.matches?.("[data-keep], :popover-open:not([data-live-popover]), :is(select, textarea, input:not([type=checkbox])):focus");
     return !(isInUse && node.id === fresh.id);
   },
   beforeAttributeUpdated: (name) => name !== "open",
@@ -42,18 +42,5 @@ Object.assign(Idiomorph.defaults.callbacks, {
   document.addEventListener("htmx:afterSwap", report(false));
 }
 
-{
-  // An element with data-follow stays scrolled to its end until the user scrolls up.
-  let following = [];
-  const findFollowers = () => [...document.querySelectorAll("[data-follow]")];
-  const scrollToEnd = (box) => (box.scrollTop = box.scrollHeight);
-  document.addEventListener("htmx:beforeSwap", () => {
-    following = findFollowers().filter((box) => box.scrollHeight - box.scrollTop - box.clientHeight < 8);
-  });
-  document.addEventListener("htmx:afterSwap", () => following.forEach(scrollToEnd));
-  // Unfold hides the page until Alpine starts, and a hidden element cannot scroll.
-  window.addEventListener("load", () => {
-    findFollowers().forEach(scrollToEnd);
-    document.querySelector(":target")?.scrollIntoView();
-  });
-}
+// Unfold hides the page until Alpine starts, and a hidden element cannot be scrolled to.
+window.addEventListener("load", () => document.querySelector(":target")?.scrollIntoView());

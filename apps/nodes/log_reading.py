@@ -1,0 +1,89 @@
+"""Reading a run's log, as one member may see it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime, tzinfo
+from textwrap import indent
+
+from django.db.models import QuerySet
+from django.db.models.functions import Left
+
+from apps.nodes.models import CONTAINERS, Level, LogLine, Node
+from apps.permissions.actions import Action
+from apps.permissions.models import Member
+from apps.runs.models import Run
+from apps.ui.formats import show_controls
+
+LEVELS = {level.label.lower(): level.value for level in Level}
+LEVEL_NAMES = {value: name for name, value in LEVELS.items()}
+CLIPPED_LENGTH = 160
+DOWNLOAD_BATCH = 1000
+
+
+@dataclass
+class Line:
+    id: int
+    at: datetime
+    level: str
+    node: int | None
+    path: str
+    message: str
+    trace: str = ""
+
+    @property
+    def clock(self) -> str:
+        return self.at.time().isoformat("milliseconds")
+
+    @property
+    def opening(self) -> str:
+        """What stands for a long message until it is unfolded. Empty if it is shown whole."""
+        if self.level == "error" and len(self.message) <= 4 * CLIPPED_LENGTH:
+            return ""
+        first = self.message.partition("\n")[0][:CLIPPED_LENGTH]
+        return "" if first == self.message else f"{first}…"
+
+
+def find_lines(
+    member: Member, run: Run, *, node: Node | None = None, level: str = "", text: str = ""
+) -> QuerySet[LogLine]:
+    """Those of the node and all under it, at the level or above, that contain the text."""
+    lines = LogLine.objects.restrict(member).filter(run=run)
+    if node and node.kind in CONTAINERS:
+        # `startswith` would ignore case on SQLite.
+        later = Node.objects.filter(run=run, pk__gte=node.pk).alias(start=Left("path", len(node.path) + 1))
+        lines = lines.filter(node__in=later.filter(start__in=[node.path + end for end in ("", "/", "[")]))
+    elif node:
+        lines = lines.filter(node=node)
+    if level:
+        lines = lines.filter(level__gte=LEVELS[level])
+    return lines.filter(message__icontains=text) if text else lines
+
+
+def read_lines(member: Member, lines: QuerySet[LogLine], count: int, zone: tzinfo) -> list[Line]:
+    """The first few. A step's exception comes with its trace, for those who may view objects."""
+    rows = list(lines.values_list("pk", "at", "level", "node", "message")[:count])
+    paths = dict(Node.objects.filter(pk__in={row[3] for row in rows}).values_list("pk", "path"))
+    failed = {node for _, _, level, node, _ in rows if level >= Level.ERROR}
+    readable = Node.objects.restrict(member, Action.VIEW_OBJECTS).filter(pk__in=failed)
+    traces = {(pk, error): trace for pk, error, trace in readable.values_list("pk", "error", "trace")}
+    return [
+        Line(
+            *(pk, at.astimezone(zone), LEVEL_NAMES.get(level, "info"), node, paths.get(node, "")),
+            message=show_controls(message),
+            trace=show_controls(traces.get((node, message), "")),
+        )
+        for pk, at, level, node, message in rows
+    ]
+
+
+def stream_lines(member: Member, lines: QuerySet[LogLine], zone: tzinfo) -> Iterator[str]:
+    """As text. Further lines of a message are indented, so that none can pass for an entry of its own."""
+    after = 0
+    while batch := read_lines(member, lines.filter(pk__gt=after).order_by("pk"), DOWNLOAD_BATCH, zone):
+        after = batch[-1].id
+        yield "".join(map(_spell, batch))
+
+
+def _spell(line: Line) -> str:
+    text = indent(f"{line.message}\n{line.trace}".rstrip(), "    ").lstrip()
+    return f"{line.at.isoformat(timespec='milliseconds')} {line.level.upper():7} {line.path or '-'} {text}\n"

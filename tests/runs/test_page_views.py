@@ -1,0 +1,221 @@
+"""A run's header, timeline, diagram, log and side list, on rows written straight into the database."""
+
+import logging
+import re
+from datetime import timedelta
+from itertools import combinations
+
+import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from playwright.sync_api import expect
+
+from apps.engine.definition.workflow import Definition
+from apps.engine.monitor import Message
+from apps.nodes.diagram import MAX_WIDTH, PADDING, lay_out
+from apps.nodes.logs import write_log
+from apps.nodes.models import Node
+from apps.nodes.timeline import draw_timeline
+from apps.runs.models import Run
+from tests.support.api import make_client
+from tests.support.cast import apply
+from tests.support.pages import add_log, add_node, add_run, client_for
+from tests.support.running import read_log, run_now
+
+SQL = "sql: {connection: warehouse, run: SELECT 1}"
+LOOPED = f"name: looped\nsteps:\n- {{id: each, for_each: {{items: [1]}}, {SQL}}}\n- {{id: last, {SQL}}}\n"
+
+
+@pytest.fixture
+def looped(acme, warehouse):
+    return apply(acme, LOOPED)
+
+
+def add_loop(workflow, count):
+    """The last iteration but one fails."""
+    run = add_run(workflow, "failed", error="Broken", error_step=f"each[{count - 1}]")
+    shared = {"run": run, "tenant": run.tenant, "step": "each", "version": run.version}
+    loop = Node.objects.create(**shared, path="each", kind="loop", status="failed", iterations=count)
+    shared |= {"parent": loop, "ancestors": [loop.pk], "kind": "sql"}
+    nodes = Node.objects.bulk_create(
+        Node(**shared, path=f"each[{n}]", iteration=n, status="failed" if n == count - 1 else "success")
+        for n in range(1, count + 1)
+    )
+    for node in nodes[-20:]:
+        add_log(run, f"item {node.iteration}", node=node)
+    return run, loop, nodes
+
+
+def list_messages(text):
+    return re.findall(r'class="tp-log-message">([^<]*)<', text)
+
+
+def test_a_long_loop_is_summed_up_around_its_failure(looped, operator, viewer):
+    run, _, nodes = add_loop(looped, 300)
+    url = f"/t/acme/runs/{run.pk}/"
+
+    text = client_for(operator).get(f"{url}?node={nodes[6].pk}").text
+
+    assert re.findall(r"<b>(.*?)</b>", text) == ["each", "each [7]", "each [299]", "last"]
+    assert "×300, 1 failed" in text
+    assert "Never ran" in text
+    assert f'href="{url}nodes/{nodes[6].pk}/restart/"' in text
+    assert "1 of 300 failed" in client_for(operator).get(f"{url}?view=diagram").text
+    for address in f"{url}?view=diagram", "/t/acme/workflows/looped/":
+        assert "data-step" in client_for(operator).get(address).text
+        assert "data-step" not in client_for(viewer).get(address).text
+
+
+def test_queries_do_not_grow_with_the_run(looped, operator):
+    client = client_for(operator)
+
+    def count_queries(size):
+        url = f"/t/acme/runs/{add_loop(looped, size)[0].pk}/"
+        with CaptureQueriesContext(connection) as queries:
+            for address in f"{url}?runs=1", f"{url}?view=diagram", f"{url}log/", "/t/acme/workflows/looped/":
+                assert client.get(address).status_code == 200
+        return len(queries)
+
+    count_queries(6)
+    assert count_queries(7) == count_queries(200)
+
+
+def test_the_timeline_shows_waiting_and_leaves_out_the_night_before_a_restart(prices):
+    run, start, second = add_run(prices), timezone.now(), timedelta(seconds=1)
+    for begin in start, start + timedelta(hours=9):
+        add_node(run, "load", queued_at=begin, started_at=begin + second, finished_at=begin + 5 * second)
+
+    first, again = draw_timeline(run.nodes.all(), {}, start + timedelta(days=1)).rows
+
+    assert (first.wait, first.work) == (("0.00", "10.00"), ("10.00", "40.00"))
+    assert (again.wait, again.work) == (("50.00", "10.00"), ("60.00", "40.00"))
+
+
+@settings(derandomize=True, max_examples=25, deadline=None)
+@given(st.lists(st.sets(st.integers(0, 99), max_size=2), min_size=1, max_size=100))
+def test_a_diagram_fits_the_page_and_no_boxes_overlap(needs):
+    sql = {"connection": "a", "run": "SELECT 1"}
+    steps = [
+        {"id": f"s{n}", "needs": sorted({f"s{one % n}" for one in wanted if n}), "sql": sql}
+        for n, wanted in enumerate(needs)
+    ]
+
+    frame = lay_out(Definition.model_validate({"name": "any", "steps": steps}))
+
+    assert frame.width <= MAX_WIDTH + 2 * PADDING
+    assert (len(frame.boxes), len(frame.arrows)) == (len(steps), sum(len(one["needs"]) for one in steps))
+    for a, b in combinations(frame.boxes, 2):
+        assert abs(a.x - b.x) > a.width or abs(a.y - b.y) > a.height
+
+
+def test_the_log_is_filtered_alike_on_the_page_in_the_api_and_in_a_file(looped, operator):
+    run, loop, nodes = add_loop(looped, 3)
+    add_log(run, "other item", node=add_node(run, "each-more"), level=logging.WARNING)
+    page, api = client_for(operator), make_client(operator)
+
+    for query, expected in {
+        f"node={loop.pk}": ["item 1", "item 2", "item 3"],
+        f"node={nodes[1].pk}": ["item 2"],
+        "level=warning": ["other item"],
+        "q=ITEM 3": ["item 3"],
+    }.items():
+        assert list_messages(page.get(f"/t/acme/runs/{run.pk}/log/?{query}").text) == expected
+        found = api.get(f"/api/v1/runs/{run.pk}/log/?{query}").json()["results"]
+        assert [line["message"] for line in found] == expected
+        file = api.get(f"/api/v1/runs/{run.pk}/log/download/?{query}").getvalue().decode()
+        assert [line.split(maxsplit=3)[3] for line in file.splitlines()] == expected
+    for query in "level=loud", "node=0", "after=x", "q=%00":
+        assert page.get(f"/t/acme/runs/{run.pk}/log/?{query}").status_code == 400
+    assert page.get(f"/t/acme/runs/{run.pk}/?node=x&log-level=loud&view=no&log-q=%00").status_code == 200
+
+
+def test_markup_and_terminal_codes_are_text_and_traces_need_view_objects(prices, operator, viewer):
+    nasty = "<img src=x>\x1b[31mred"
+    run = add_run(prices, "failed", error=nasty, parameters={"items": nasty})
+    node = add_node(run, "load", "failed", error=nasty, trace="SELECT secret", iteration=1, label=nasty)
+    add_log(run, nasty, node=node, level=logging.ERROR)
+    url = f"/t/acme/runs/{run.pk}/"
+
+    text = client_for(operator).get(f"{url}?runs=1").text
+    file = client_for(operator).get(f"{url}log/download/").getvalue().decode()
+
+    assert "<img src=x" not in text
+    assert "\x1b" not in text + file
+    assert text.count("&lt;img src=x&gt;␛[31mred") == 4
+    assert file.endswith("␛[31mred\n    SELECT secret\n")
+    assert "secret" in text
+    for address in url, f"{url}log/download/":
+        assert b"secret" not in client_for(viewer).get(address).getvalue()
+
+
+def test_without_capture_only_a_steps_errors_are_kept(acme, warehouse):
+    steps = "[{id: a, sql: {connection: warehouse, run: SELECT * FROM missing}}]"
+    run = run_now(apply(acme, f"name: quiet\ncapture_log: false\nsteps: {steps}"))
+
+    write_log(run.pk, run.nodes.get(), [Message(logging.INFO, "chatter"), Message(logging.ERROR, "alarm")])
+
+    assert set(run.log.exclude(node=None).values_list("level", flat=True)) == {logging.ERROR}
+    assert "missing" in str(read_log(run))
+    assert "alarm" in str(read_log(run))
+
+
+def test_stable_links_lead_to_the_newest_run(prices, viewer):
+    client, url = client_for(viewer), "/t/acme/workflows/prices/"
+    assert client.get(f"{url}latest/").url == url
+    scheduled, newest = add_run(prices), add_run(prices)
+    Run.objects.filter(pk=scheduled.pk).update(trigger="schedule")
+    add_run(prices, scope="test")
+
+    assert client.get(f"{url}latest/?view=flat").url == f"/t/acme/runs/{newest.pk}/?view=flat"
+    assert client.get(f"{url}schedule/latest/").url == f"/t/acme/runs/{scheduled.pk}/"
+
+
+def test_a_live_run_changes_under_a_reader_who_keeps_their_place(page, live_server, prices, operator):
+    for number in range(55):
+        add_run(prices, "success" if number else "failed")
+    run = add_run(prices, "running")
+    nodes = [add_node(run, f"step-{number}", "running") for number in range(30)]
+    add_log(run, *(f"line {number}" for number in range(400)), "noise", node=nodes[0])
+    cookie = client_for(operator).cookies["sessionid"]
+    page.context.add_cookies([{"name": cookie.key, "value": cookie.value, "url": live_server.url}])
+    page.goto(f"{live_server.url}/t/acme/runs/{run.pk}/?runs=1")
+    log, pane, others = page.locator("#log-lines"), page.locator("#pane"), page.locator("#history-runs time")
+    lines, search = log.locator(".tp-log-message"), page.get_by_label("Search the log")
+
+    expect(others).to_have_count(50)
+    page.get_by_role("link", name="Load more").click()
+    expect(others).to_have_count(56)
+    page.locator("#history-slice-failed").click()
+    expect(others).to_have_count(1)
+
+    search.press_sequentially("line")
+    expect(lines.last).to_have_text("line 399")
+    add_log(run, "line 400", "noise", node=nodes[20])
+    expect(lines.last).to_have_text("line 400")
+    expect(lines.last).to_be_in_viewport()
+    page.get_by_role("button", name="Show earlier lines").click()
+    expect(lines).to_have_text([f"line {number}" for number in range(401)])
+
+    search.focus()
+    for box in log, pane:
+        box.evaluate("e => e.scrollTop = 200")
+    add_log(run, "line 401", node=nodes[20])
+    run.nodes.update(status="failed")
+    Run.objects.filter(pk=run.pk).update(status="failed", error="Broken")
+    expect(page.get_by_role("link", name="Retry from failure")).to_be_visible()
+    expect(pane.get_by_label("Failed")).to_have_count(30)
+    expect(lines).to_have_count(402)
+    assert [box.evaluate("e => e.scrollTop") for box in (log, pane)] == [200, 200]
+    expect(search).to_be_focused()
+    assert page.evaluate("document.documentElement.scrollHeight <= innerHeight")
+
+    pane.get_by_text("step-20").click()
+    expect(page.get_by_role("link", name="Restart from step-20")).to_be_visible()
+    expect(lines).to_have_text(["line 400", "line 401"])
+    page.get_by_role("link", name="Diagram").click()
+    expect(page.locator("#diagram svg")).to_be_visible()
+    expect(search).to_have_value("line")
+    expect(lines).to_have_text(["line 400", "line 401"])
