@@ -1,0 +1,110 @@
+// The log only ever gains lines, at either end, so what is being read or selected stays as it is.
+import { fetchPart } from "../ui/grid/state.js";
+
+const TAIL_MS = 1000;
+const TYPING_PAUSE_MS = 250;
+const MAX_FOLLOWED_LINES = 3000;
+
+const find = (name) => document.getElementById(`log-${name}`);
+const box = find("lines");
+const list = box.querySelector("[data-lines]");
+const isAtEnd = () => box.scrollHeight - box.scrollTop - box.clientHeight < 8;
+const goToEnd = () => (box.scrollTop = box.scrollHeight);
+let cursor = list.dataset.cursor;
+let node = list.dataset.path ? new URLSearchParams(location.search).get("node") : null;
+let generation = 0; // Answers that were asked for under other filters are dropped.
+let timer;
+
+function makeQuery(more = {}) {
+  const wanted = { node, level: find("level").value, q: find("q").value, ...more };
+  return new URLSearchParams(Object.entries(wanted).filter(([, value]) => value));
+}
+
+// Calls `show` with the lines. If they cannot be had, it says so and calls `retry` later.
+async function ask(more, show, retry) {
+  const asked = generation;
+  const page = document.createElement("template");
+  try {
+    page.innerHTML = await fetchPart(`${document.getElementById("log").dataset.source}?${makeQuery(more)}`);
+  } catch (error) {
+    if (asked !== generation) return;
+    find("status").textContent = error.reason || (retry ? "Not updating. Trying again…" : "The lines could not be loaded.");
+    if (retry && !error.reason) timer = setTimeout(retry, TAIL_MS);
+    return;
+  }
+  if (asked !== generation) return;
+  find("status").textContent = "";
+  show(page.content.firstElementChild);
+  find("empty").hidden = list.childElementCount > 0;
+}
+
+function goOn({ dataset }, isBehind = false) {
+  cursor = dataset.cursor;
+  if (isBehind || "live" in dataset) timer = setTimeout(tail, isBehind ? 0 : TAIL_MS);
+}
+
+function tail() {
+  if (document.hidden) return void (timer = setTimeout(tail, TAIL_MS));
+  const append = (fresh) => {
+    const isFollowing = isAtEnd();
+    list.append(...fresh.children);
+    while (isFollowing && list.childElementCount > MAX_FOLLOWED_LINES) {
+      list.firstElementChild.remove();
+      find("earlier").hidden = false;
+    }
+    if (isFollowing) goToEnd();
+    goOn(fresh, "more" in fresh.dataset);
+  };
+  ask({ after: cursor }, append, tail);
+}
+
+function reload() {
+  generation++;
+  clearTimeout(timer);
+  const url = new URL(location);
+  for (const name of ["level", "q"]) {
+    if (find(name).value) url.searchParams.set(`log-${name}`, find(name).value);
+    else url.searchParams.delete(`log-${name}`);
+  }
+  history.replaceState(history.state, "", url);
+  find("download").search = makeQuery();
+  const replace = (fresh) => {
+    list.replaceChildren(...fresh.children);
+    find("earlier").hidden = !("more" in fresh.dataset);
+    find("node").hidden = !fresh.dataset.path;
+    find("node").firstElementChild.textContent = fresh.dataset.path;
+    goToEnd();
+    goOn(fresh);
+  };
+  ask({}, replace, reload);
+}
+
+find("earlier").addEventListener("click", () => {
+  const before = list.firstElementChild.dataset.line;
+  ask({ before }, (fresh) => {
+    if (list.firstElementChild.dataset.line !== before) return; // a double click
+    const fromEnd = box.scrollHeight - box.scrollTop;
+    list.prepend(...fresh.children);
+    find("earlier").hidden = !("more" in fresh.dataset);
+    box.scrollTop = box.scrollHeight - fromEnd;
+  });
+});
+
+find("q").addEventListener("input", () => {
+  generation++;
+  clearTimeout(timer);
+  timer = setTimeout(reload, TYPING_PAUSE_MS);
+});
+find("level").addEventListener("change", reload);
+document.addEventListener("towpath:chosen", () => {
+  node = new URLSearchParams(location.search).get("node");
+  reload();
+});
+
+// The box shrinks when an error appears above it, which must not count as scrolling up.
+let wasAtEnd = true;
+box.addEventListener("scroll", () => (find("follow").hidden = wasAtEnd = isAtEnd()));
+new ResizeObserver(() => wasAtEnd && goToEnd()).observe(box);
+find("follow").addEventListener("click", goToEnd);
+find("download").search = makeQuery();
+goOn(list);
