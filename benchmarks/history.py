@@ -189,7 +189,7 @@ def _add_nodes() -> None:
     )
 
 
-def _insert(model: Any, source: str, **given: str) -> None:
+def _insert(model: Any, source: str, /, **given: str) -> None:
     """Each field that is not given as SQL gets the model's default."""
     fields = [field for field in model._meta.concrete_fields if not (field.primary_key or field.generated)]
     defaults = {

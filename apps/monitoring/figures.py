@@ -122,7 +122,14 @@ class Dashboard:
 
         lines = [line for line in lines if matches(line) and (line.has_failures or not failures)]
         return sorted(
-            lines, key=lambda line: (not line.failing, not line.failed, not line.tenant, line.title)
+            lines,
+            key=lambda line: (
+                not line.failing,
+                not line.failed,
+                not line.tenant,
+                not line.received,
+                line.title,
+            ),
         )
 
     def add_details(self, lines: Iterable[Line]) -> None:

@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from datetime import timedelta
 from pathlib import Path
 from urllib.parse import quote
 
@@ -11,6 +12,7 @@ from apps.execution.starting import start_run
 from apps.execution.stopping import stop_run
 from apps.permissions.members import command_line_member
 from apps.permissions.provisioning import create_tenant
+from apps.portal.demo.backdating import backdate
 from apps.portal.demo.logins import Login, create_logins, read_logins
 from apps.portal.demo.shop import Shop
 from apps.runs.models import Run
@@ -33,12 +35,16 @@ def install() -> list[Login]:
             boatyard: _open_shop(boatyard, orders=3_000),
         }
         create_logins()
+    age = timedelta(hours=37)
     for day in range(3):
         for tenant, shop in shops.items():
-            shop.trade(orders=shop.random.randint(80, 400))
+            shop.trade(orders=shop.random.randint(1_500, 4_500))
             shop.count_stock(typo=tenant == chandlery and day == 2)
             shop.send_deliveries(day)
-            _run(tenant, "orders", "stock", "deliveries", "revenue")
+        for name in ("orders", "stock", "deliveries", "revenue"):
+            age -= timedelta(hours=3)
+            for tenant in shops:
+                backdate(_run(tenant, name), age)
     _run_nightly(chandlery, shops[chandlery])
     shops[boatyard].send_rates()
     _run(chandlery, "forecast", on_progress=_stop)
@@ -75,8 +81,7 @@ def _stop(run: Run) -> None:
         stop_run(member=command_line_member(run.tenant), run=run)
 
 
-def _run(tenant: Tenant, *names: str, on_progress: Callable[[Run], None] = lambda run: None) -> None:
-    for name in names:
-        workflow = tenant.workflows.get(name=name)
-        run = start_run(member=command_line_member(tenant), workflow=workflow, foreground=True)
-        run_in_foreground(run, on_progress=on_progress)
+def _run(tenant: Tenant, name: str, *, on_progress: Callable[[Run], None] = lambda run: None) -> Run:
+    workflow = tenant.workflows.get(name=name)
+    run = start_run(member=command_line_member(tenant), workflow=workflow, foreground=True)
+    return run_in_foreground(run, on_progress=on_progress)

@@ -10,7 +10,7 @@ function configure(figures) {
   const rolledBack = figures.received.map((all, at) =>
     Math.max(all - figures.ingested[at] - figures.skipped[at] - figures.failed[at], 0));
   const rate = {
-    type: "line", label: "Ingested rate", yAxisID: "rate", clip: false, borderWidth: 1.5, pointRadius: 2.5,
+    type: "line", label: "Ingested rate", yAxisID: "rate", clip: false, spanGaps: true, borderWidth: 1.5, pointRadius: 2.5,
     data: figures.rate.map((share) => (share === null ? null : Math.floor(share * 1000 + 1e-9) / 10)),
     borderColor: colour("good"), backgroundColor: colour("good"),
   };
