@@ -105,7 +105,7 @@ class RunHistory(RunPanel, TenantRuns):
         state = self.get_state()
         chosen = state.pop(f"{self.prefix}status", [])
         runs = RunFilterSet(state, self.get_queryset(), request=self.request, prefix=self.id).qs
-        counts = dict(runs.order_by("status").values_list("status").annotate(Count("*")))
+        counts = dict(runs.order_by("status").values_list("status").annotate(Count("pk")))
         slices, start = [], 0.0
         for status, count in counts.items():
             share = 100 * count / sum(counts.values())

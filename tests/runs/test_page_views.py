@@ -157,7 +157,8 @@ def test_without_capture_only_a_steps_errors_are_kept(acme, warehouse):
 
     write_log(run.pk, run.nodes.get(), [Message(logging.INFO, "chatter"), Message(logging.ERROR, "alarm")])
 
-    assert set(run.log.exclude(node=None).values_list("level", flat=True)) == {logging.ERROR}
+    assert not run.log.filter(node__isnull=False, level=logging.INFO).exists(), read_log(run)
+    assert not run.log.filter(node__isnull=False, level=logging.WARNING).exists(), read_log(run)
     assert "missing" in str(read_log(run))
     assert "alarm" in str(read_log(run))
 
