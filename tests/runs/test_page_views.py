@@ -151,14 +151,13 @@ def test_markup_and_terminal_codes_are_text_and_traces_need_view_objects(prices,
         assert b"secret" not in client_for(viewer).get(address).getvalue()
 
 
-def test_without_capture_only_a_steps_errors_are_kept(acme, warehouse):
+def test_without_capture_only_a_steps_errors_are_kept(transactional_db, acme, warehouse):
     steps = "[{id: a, sql: {connection: warehouse, run: SELECT * FROM missing}}]"
     run = run_now(apply(acme, f"name: quiet\ncapture_log: false\nsteps: {steps}"))
 
     write_log(run.pk, run.nodes.get(), [Message(logging.INFO, "chatter"), Message(logging.ERROR, "alarm")])
 
-    assert not run.log.filter(node__isnull=False, level=logging.INFO).exists(), read_log(run)
-    assert not run.log.filter(node__isnull=False, level=logging.WARNING).exists(), read_log(run)
+    assert set(run.log.exclude(node=None).values_list("level", flat=True)) == {logging.ERROR}
     assert "missing" in str(read_log(run))
     assert "alarm" in str(read_log(run))
 
