@@ -95,8 +95,8 @@ class Dashboard:
         return bars
 
     def sum_up(self) -> Line:
-        total = Line("Total", failing={workflow for _, workflow, *_ in self._failures})
-        for _, _, _, *figures in self._sums:
+        total = Line("Total", failing={workflow for workflow, *_ in self._failures})
+        for _, _, *figures in self._sums:
             total.add(*figures)
         return total
 
@@ -166,26 +166,29 @@ class Dashboard:
 
     @cached_property
     def _sums(self) -> list[Any]:
-        return self._sum_by("tenant", "workflow", "source")
+        # With the tenant as a key too, PostgreSQL expects far more groups, and sorts on disk.
+        return self._sum_by("workflow", "source")
 
     @cached_property
     def _failures(self) -> list[Any]:
         failures = self.find_shares().filter(is_failure=True)
-        return list(failures.values_list("tenant", "workflow", "source").annotate(Max("run_id")))
+        return list(failures.values_list("workflow", "source").annotate(Max("run_id")))
 
     def _group(self, by: str, category: str) -> list[Line]:
         # These come first, so that a workflow that is added meanwhile cannot be without its name.
         sums, failures = self._sums, self._failures
-        feeds = list(self.read(Feed).values_list("tenant", "workflow", "source").distinct())
+        feeds = list(self.read(Feed).values_list("workflow", "source").distinct())
         own = {"tenant": self.member.tenant_id} if self.member else {}
         tenants = {self.member.tenant_id: self.member.tenant} if self.member else Tenant.objects.in_bulk()
         # Only what the member's own figures name is taken from these two.
-        names = dict(Workflow.objects.filter(**own).values_list("pk", "name"))
+        workflows = Workflow.objects.filter(**own).values_list("pk", "tenant", "name")
+        places = {pk: (tenant, name) for pk, tenant, name in workflows}
         connections = Connection.objects.filter(**own).values_list("tenant", "name", "scheme")
         kinds = {(tenant, name): KINDS.get(scheme, OTHER) for tenant, name, scheme in connections}
         lines: dict[object, Line] = {}
 
-        def find_line(tenant: int, workflow: int, source: str) -> Line:
+        def find_line(workflow: int, source: str) -> Line:
+            tenant, name = places[workflow]
             kind = kinds.get((tenant, source), OTHER)
             if category not in ("", kind.category):
                 return Line("")
@@ -193,14 +196,14 @@ class Dashboard:
             if key not in lines and by == "source":
                 lines[key] = Line(source, tenants[tenant], kind)
             elif key not in lines:
-                lines[key] = Line(names[workflow], tenants[tenant], workflow_id=workflow)
+                lines[key] = Line(name, tenants[tenant], workflow_id=workflow)
             lines[key].sources |= {source} - {NO_SOURCE}
             return lines[key]
 
-        for tenant, workflow, source, *figures in sums:
-            find_line(tenant, workflow, source).add(*figures)
-        for tenant, workflow, source, run in failures:
-            line = find_line(tenant, workflow, source)
+        for workflow, source, *figures in sums:
+            find_line(workflow, source).add(*figures)
+        for workflow, source, run in failures:
+            line = find_line(workflow, source)
             line.failing.add(workflow)
             line.last_failure = max(line.last_failure, run)
         for feed in feeds:
