@@ -17,7 +17,7 @@ from apps.nodes.models import Node
 from apps.nodes.rejects import find_parts, read_rejects
 from apps.nodes.running import describe_task, find_running
 from apps.nodes.searching import MAX_SEARCH_LENGTH, read_number
-from apps.nodes.tables import HEADINGS, draw_rows
+from apps.nodes.tables import HEADINGS, draw_rows, find_day, format_clock
 from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.runs.parts import RunPanel
@@ -83,7 +83,11 @@ class Flat(PagedView):
         return "" if has_flat_metrics(run, member) else "No step of this run moves records."
 
     def read(self, start: int, stop: int) -> Sequence[Any]:
-        return FlatMetrics(self.run, self.request.member, self.search).read(start, stop)
+        lines, day = (
+            FlatMetrics(self.run, self.request.member, self.search).read(start, stop),
+            find_day(self.run),
+        )
+        return [(one, format_clock(one.started_at, day), format_clock(one.finished_at, day)) for one in lines]
 
 
 class Files(PagedView):

@@ -1,10 +1,12 @@
 """The hierarchy's rows. A template would take most of a second over the thousand that a search can show."""
 
 from collections.abc import Iterable
+from datetime import date, datetime
 from functools import cache
 
 from django.template.defaultfilters import pluralize
 from django.urls import reverse
+from django.utils import timezone
 from django.utils.html import format_html
 from django.utils.safestring import SafeString, mark_safe
 
@@ -13,7 +15,7 @@ from apps.nodes.models import Kind, Node
 from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.runs.templatetags.runs import status_badge
-from apps.ui.formats import format_duration, format_time
+from apps.ui.formats import format_duration
 from apps.ui.templatetags.ui import icon
 from apps.workflows.models import Workflow
 
@@ -36,8 +38,9 @@ ICONS = {
 NODE_ROW = (
     '<tr id="hierarchy-{key}" class="{look}"><td>{status}</td>'
     '<td><div class="tp-twig" style="--tp-depth: {depth}">{fold}{symbol}'
-    '<button type="button" data-node="{pk}" title="{hint}">{name}</button>{error}<small title="{aside}">{aside}</small>'
-    "</div></td><td>{step}</td><td>{loop}</td><td>{attempt}</td><td>{started}</td><td>{finished}</td>"
+    '<button type="button" data-node="{pk}" title="{hint}">{name}</button>{error}'
+    '<small title="{aside}">{aside}</small></div></td>'
+    "<td>{step}</td><td>{loop}</td><td>{attempt}</td><td>{started}</td><td>{finished}</td>"
     '<td>{duration}</td><td>{received}</td><td>{loaded}</td><td title="{path}">{path}</td></tr>'
 )
 HEADING_ROW = (
@@ -48,6 +51,22 @@ HEADING_ROW = (
 _badge, _icon = cache(status_badge), cache(icon)
 
 
+def find_day(run: Run) -> date:
+    return timezone.localdate(run.started_at or run.queued_at)
+
+
+def format_clock(moment: datetime | None, day: date) -> str:
+    """The time of day, which leaves room for the other columns, and how many days after `day` it is."""
+    if moment is None:
+        return ""
+    local = timezone.localtime(moment)
+    days = (local.date() - day).days
+    text = f"{local:%H:%M:%S}" + (f" {days:+}d" if days else "")
+    return format_html(
+        '<time datetime="{0}" title="{0}">{1}</time>', local.isoformat(timespec="seconds"), text
+    )
+
+
 def draw_rows(rows: Iterable[Row], run: Run, member: Member) -> SafeString:
     shown = list(rows)
     callees = {row.node.callee_id for row in shown if row.node and row.node.callee_id}
@@ -55,8 +74,10 @@ def draw_rows(rows: Iterable[Row], run: Run, member: Member) -> SafeString:
     editors = {
         pk: reverse("tenant:workflow", args=[name]) for pk, name in visible.values_list("versions", "name")
     }
-    base = reverse("tenant:run", args=[run.pk])
-    drawn = (_draw_node(row, row.node, base, editors) if row.node else _draw_heading(row) for row in shown)
+    base, day = reverse("tenant:run", args=[run.pk]), find_day(run)
+    drawn = (
+        _draw_node(row, row.node, base, editors, day) if row.node else _draw_heading(row) for row in shown
+    )
     return mark_safe("".join(drawn))
 
 
@@ -71,13 +92,14 @@ def _draw_fold(row: Row, name: str, text: str = "") -> str:
     if not row.can_open:
         return mark_safe('<span class="tp-fold"></span>')
     return format_html(
-        '<button class="tp-fold" name="hierarchy-{}" value="{}" aria-expanded="{}" aria-label="{}">{}{}</button>',
+        '<button class="tp-fold" name="hierarchy-{}" value="{}" aria-expanded="{}" aria-label="{}">'
+        "{}{}</button>",
         *("fold" if row.is_open else "unfold", row.key, str(row.is_open).lower(), name),
         *(_icon("chevron_right"), text),
     )
 
 
-def _draw_node(row: Row, node: Node, base: str, editors: dict[int, str]) -> str:
+def _draw_node(row: Row, node: Node, base: str, editors: dict[int, str], day: date) -> str:
     symbol, error = _icon(ICONS.get(node.kind, "terminal")), ""
     if node.callee_id in editors:
         link = '<a href="{0}" target="_blank" title="{1}" aria-label="{1}">{2}</a>'
@@ -104,8 +126,8 @@ def _draw_node(row: Row, node: Node, base: str, editors: dict[int, str]) -> str:
         step=node.step.lstrip(":"),
         loop=f"{node.iteration:,}" if node.iteration else "",
         attempt=node.attempt,
-        started=format_time(node.started_at) if node.started_at else "",
-        finished=format_time(node.finished_at) if node.finished_at else "",
+        started=format_clock(node.started_at, day),
+        finished=format_clock(node.finished_at, day),
         duration="" if node.elapsed is None else format_duration(node.elapsed),
         received=f"{node.received:,}",
         loaded=f"{node.loaded:,}",

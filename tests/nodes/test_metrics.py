@@ -112,7 +112,9 @@ def test_rejected_rows_are_previewed_and_downloaded_with_their_input_files(
     client, url = client_for(operator), f"/t/acme/runs/{run.pk}/"
 
     page = client.get(f"{url}?view=errors").text
-    assert "=&lt;b&gt;2&lt;/b&gt;" in page and "1 rejected row" in page
+    assert (run.status, run.failed) == ("warning", 1), run.error
+    assert "=&lt;b&gt;2&lt;/b&gt;" in page
+    assert "1 rejected row" in page
     assert "&lt;b&gt;2" not in client_for(viewer).get(f"{url}?view=errors").text
     address = re.search(r'Bearer \$TOKEN" (\S+)</code>', page)[1]
     with ZipFile(io.BytesIO(make_client(operator).get(address).getvalue())) as archive:
