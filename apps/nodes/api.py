@@ -48,7 +48,7 @@ class MetricQuery(LimitQuery):
 
 
 class NodeQuery(CursorQuery):
-    parent = serializers.IntegerField(
+    parent = serializers.IntegerField(  # type: ignore[assignment]
         min_value=0, max_value=2**63 - 1, required=False, help_text="A node's id, or 0 for the top level."
     )
     status = serializers.ListField(child=serializers.ChoiceField(Status.values), required=False)
@@ -63,7 +63,7 @@ class MetricsViewSet(viewsets.GenericViewSet[Run]):
     @action(detail=True)
     def nodes(self, request: Request, pk: str) -> Response:
         run, member, query = self.get_object(), get_member(request), read(NodeQuery, request.query_params)
-        nodes = run.nodes.restrict(member).filter(match_nodes(query["search"]))
+        nodes: Any = run.nodes.restrict(member).filter(match_nodes(query["search"]))
         if "parent" in query:
             nodes = nodes.filter(parent=query["parent"] or None)
         if query.get("status"):

@@ -103,9 +103,19 @@ class FlatMetrics:
 
     def _describe(self, node: Node) -> Metric:
         return Metric(
-            *(self._names[node.version_id], node.path, node.pk, 1),
-            *(node.started_at, node.finished_at, node.elapsed, node.received, node.loaded),
-            *(node.status, node.watermark_after, node.warning, node.error),
+            workflow=self._names[node.version_id],
+            step=node.path,
+            node=node.pk,
+            executions=1,
+            started_at=node.started_at,
+            finished_at=node.finished_at,
+            duration=node.elapsed,
+            extracted=node.received,
+            loaded=node.loaded,
+            status=node.status,
+            watermark=node.watermark_after,
+            warning=node.warning,
+            error=node.error,
         )
 
     def _sum(self, totals: list[dict[str, Any]], samples: dict[int, Node]) -> Metric | None:

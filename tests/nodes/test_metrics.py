@@ -3,6 +3,7 @@ import io
 import re
 from zipfile import ZipFile
 
+import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
@@ -42,6 +43,7 @@ def test_iterations_are_summed_unless_the_workflow_splits_them(prices, viewer):
     assert (line["Step"], line["Warning or exception"]) == ("region[1]/shop[2]", f"'{ERROR}")
 
 
+@pytest.mark.django_db(transaction=True)
 def test_a_step_that_moves_no_records_shows_only_when_asked_for(warehouse, viewer):
     assert not has_flat_metrics(run_now(add_workflow(viewer.tenant, "tidy")), viewer)
 
@@ -101,6 +103,7 @@ def test_copies_start_folded_with_each_attempt_after_the_one_before(prices):
     assert list_rows(run, others="open") == ["Transformations (2)", "a", "a", "b"]
 
 
+@pytest.mark.django_db(transaction=True)
 def test_rejected_rows_are_previewed_and_downloaded_with_their_input_files(
     inbox, warehouse, operator, viewer
 ):
