@@ -7,6 +7,7 @@ class Migration(migrations.Migration):
 
     dependencies = [
         ("connections", "0001_initial"),
+        ("nodes", "0001_initial"),
     ]
 
     operations = [
@@ -21,6 +22,19 @@ class Migration(migrations.Migration):
                 ("concurrency", models.PositiveIntegerField(null=True)),
                 ("started_at", models.DateTimeField()),
                 ("seen_at", models.DateTimeField()),
+            ],
+        ),
+        migrations.CreateModel(
+            name="RunChange",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("run_id", models.BigIntegerField()),
+                ("is_deletion", models.BooleanField(default=False)),
             ],
         ),
         migrations.CreateModel(
@@ -47,5 +61,32 @@ class Migration(migrations.Migration):
                     ),
                 ),
             ],
+        ),
+        migrations.CreateModel(
+            name="TableLoad",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("identity", models.CharField(max_length=64)),
+                (
+                    "node",
+                    models.ForeignKey(
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="table_loads",
+                        to="nodes.node",
+                    ),
+                ),
+            ],
+            options={
+                "indexes": [models.Index(fields=["identity", "node"], name="table_load_by_table")],
+                "constraints": [
+                    models.UniqueConstraint(fields=("node", "identity"), name="table_load_unique")
+                ],
+            },
         ),
     ]

@@ -295,8 +295,21 @@ class Migration(migrations.Migration):
         ),
         migrations.AddIndex(
             model_name="node",
+            index=models.Index(fields=["run", "kind"], name="node_by_kind"),
+        ),
+        migrations.AddIndex(
+            model_name="node",
+            index=models.Index(fields=["parent", "run", "iteration"], name="node_by_iteration"),
+        ),
+        migrations.AddIndex(
+            model_name="node",
+            index=models.Index(fields=["parent", "run", "attempt"], name="node_by_attempt"),
+        ),
+        migrations.AddIndex(
+            model_name="node",
             index=apps.ui.indexes.TrigramIndex(
-                fields=["path", "label", "watermark_after", "warning", "error"], name="node_search"
+                fields=["path", "label", "watermark_after", "warning", "error", "error_code"],
+                name="node_search",
             ),
         ),
         migrations.AddIndex(

@@ -167,7 +167,10 @@ class Migration(migrations.Migration):
                 ),
                 ("identity", models.CharField(db_index=True, max_length=64)),
                 ("label", models.TextField()),
+                ("name", models.TextField(blank=True)),
+                ("lock_key", models.CharField(blank=True, max_length=64)),
                 ("is_copy", models.BooleanField()),
+                ("is_read", models.BooleanField(default=False)),
                 ("used_at", models.DateTimeField()),
                 (
                     "version",
@@ -225,7 +228,7 @@ class Migration(migrations.Migration):
         migrations.AddConstraint(
             model_name="tableuse",
             constraint=models.UniqueConstraint(
-                fields=("workflow", "identity", "is_copy"), name="table_use_unique"
+                fields=("workflow", "identity", "is_copy", "is_read"), name="table_use_unique"
             ),
         ),
     ]
