@@ -104,6 +104,8 @@ INSTALLED_APPS = [
     "django.contrib.sessions",
     "django.contrib.staticfiles",
     "rest_framework",
+    "drf_spectacular",
+    "drf_spectacular_sidecar",
 ]
 
 # What the clock does on each tick for the apps above it, which it may not import.
@@ -111,6 +113,7 @@ TOWPATH_CLOCK_DUTIES = ["apps.monitoring.folding.fold_changes"]
 
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",
+    "config.headers.SecurityHeaders",
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
@@ -139,6 +142,7 @@ LOGIN_REDIRECT_URL = conf.LOGIN_REDIRECT_URL
 LOGOUT_REDIRECT_URL = conf.LOGOUT_REDIRECT_URL
 UNFOLD = conf.UNFOLD
 REST_FRAMEWORK = api_conf.REST_FRAMEWORK
+SPECTACULAR_SETTINGS = api_conf.SPECTACULAR_SETTINGS
 
 # Django's default sends errors only to email once DEBUG is off.
 LOGGING = {
