@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import django_stubs_ext
 import environ
@@ -10,6 +11,7 @@ from apps.ui import api_conf, conf
 from config.environment import SQLITE, parse_database_url, read_programs, read_seconds
 from config.keys import read_encryption_keys, read_keys
 from config.logs import explain_unknown_host
+from config.site import read_mail, read_providers, read_proxies, read_site_url
 
 # Lets annotations such as ModelAdmin[Run] be evaluated at run time.
 django_stubs_ext.monkeypatch()
@@ -32,8 +34,14 @@ WHITENOISE_USE_FINDERS = True
 
 # Keys
 
-SECRET_KEY = os.environ.get("SECRET_KEY") or read_keys("SECRET_KEY", TOWPATH_PRIVATE / "secret_key")[0]
+SECRET_KEY = os.environ.get("SECRET_KEY") or read_keys("SECRET_KEY", TOWPATH_PRIVATE / "secret_key", 48)[0]
 TOWPATH_ENCRYPTION_KEYS = read_encryption_keys(TOWPATH_PRIVATE / "encryption_keys")
+# What `towpath keys rotate` encrypts again: a model, and a text field or one key of a JSON field.
+TOWPATH_SEALED_FIELDS = [
+    ("connections.Connection", "sealed_secrets"),
+    ("mfa.Authenticator", "data__secret"),
+    ("mfa.Authenticator", "data__seed"),
+]
 
 # Database and broker
 
@@ -74,9 +82,24 @@ TOWPATH_PROGRAMS = read_programs(_programs_file, required=bool(env.str("TOWPATH_
 DEBUG = env.bool("TOWPATH_DEBUG", False)
 ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]", *env.list("TOWPATH_ALLOWED_HOSTS", default=[])]
 
-if env.bool("TOWPATH_BEHIND_HTTPS_PROXY", False):
-    SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
-    SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = True
+TOWPATH_URL = read_site_url()
+if _host := urlsplit(TOWPATH_URL).hostname:
+    ALLOWED_HOSTS.append(_host)
+
+TOWPATH_TRUSTED_PROXIES = read_proxies(TOWPATH_URL)
+# The first middleware removes this header unless a trusted proxy sent it.
+SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
+
+if TOWPATH_URL.startswith("https:"):
+    SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = SECURE_SSL_REDIRECT = True
+    SECURE_REDIRECT_EXEMPT = ["^healthz$"]
+    SECURE_HSTS_SECONDS = 365 * 24 * 3600
+    SECURE_HSTS_INCLUDE_SUBDOMAINS = True
+    # Joining the browsers' preload list binds a whole domain, which is for its owner to decide.
+    SILENCED_SYSTEM_CHECKS = ["security.W021"]
+
+TOWPATH_MAIL = read_mail(TOWPATH_URL)
+globals().update(TOWPATH_MAIL)
 
 ROOT_URLCONF = "config.urls"
 WSGI_APPLICATION = "config.wsgi.application"
@@ -86,6 +109,8 @@ TIME_ZONE = "UTC"
 INSTALLED_APPS = [
     "config",
     "apps.portal",
+    "apps.signin",
+    "apps.wizard",
     "apps.monitoring",
     "apps.execution",
     "apps.exports",
@@ -103,6 +128,12 @@ INSTALLED_APPS = [
     "django.contrib.messages",
     "django.contrib.sessions",
     "django.contrib.staticfiles",
+    "allauth",
+    "allauth.account",
+    "allauth.mfa",
+    "allauth.socialaccount",
+    "allauth.socialaccount.providers.openid_connect",
+    "axes",
     "rest_framework",
     "drf_spectacular",
     "drf_spectacular_sidecar",
@@ -112,7 +143,9 @@ INSTALLED_APPS = [
 TOWPATH_CLOCK_DUTIES = ["apps.monitoring.folding.fold_changes"]
 
 MIDDLEWARE = [
+    "config.proxies.TrustedProxies",
     "django.middleware.security.SecurityMiddleware",
+    "apps.portal.api_errors.ApiErrorMiddleware",
     "config.headers.SecurityHeaders",
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
@@ -121,6 +154,8 @@ MIDDLEWARE = [
     "django.contrib.auth.middleware.AuthenticationMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
+    "allauth.account.middleware.AccountMiddleware",
+    "axes.middleware.AxesMiddleware",
     *conf.MIDDLEWARE,
 ]
 
@@ -131,6 +166,39 @@ TEMPLATES = [
         "OPTIONS": {"context_processors": conf.CONTEXT_PROCESSORS},
     }
 ]
+
+# Signing in
+
+AUTHENTICATION_BACKENDS = ["axes.backends.AxesStandaloneBackend", "django.contrib.auth.backends.ModelBackend"]
+CACHES = {
+    "default": {
+        "BACKEND": "django.core.cache.backends.db.DatabaseCache",
+        "LOCATION": "signin_cacheentry",
+        # Past this Django drops live entries, and with them the count of someone's guesses.
+        "OPTIONS": {"MAX_ENTRIES": 200_000},
+    }
+}
+# axes stops one address from guessing at one account. allauth's wider limits stop many addresses from
+# guessing at one account, and one address from guessing at many.
+AXES_FAILURE_LIMIT = 5
+AXES_COOLOFF_TIME = 0.25
+AXES_LOCKOUT_PARAMETERS = [["username", "ip_address"]]
+AXES_RESET_ON_SUCCESS = True
+AXES_RESET_COOL_OFF_ON_FAILURE_DURING_LOCKOUT = False
+AXES_LOCKOUT_CALLABLE = "apps.signin.adapters.lock_out"
+AXES_DISABLE_ACCESS_LOG = True
+AXES_ENABLE_ADMIN = False
+ACCOUNT_RATE_LIMITS = {"login_failed": "30/5m/ip,10/15m/key", "reset_password": "10/15m/ip,3/15m/key"}
+ACCOUNT_ADAPTER = "apps.signin.adapters.AccountAdapter"
+ACCOUNT_EMAIL_VERIFICATION = "none"
+ACCOUNT_SESSION_REMEMBER = True
+PASSWORD_RESET_TIMEOUT = 3600
+MFA_ADAPTER = "apps.signin.adapters.MFAAdapter"
+MFA_TOTP_ISSUER = "Towpath"
+MFA_TOTP_TOLERANCE = 1
+MFA_RECOVERY_CODES_SHOW_ONCE = True
+SOCIALACCOUNT_ADAPTER = "apps.signin.adapters.ProviderAdapter"
+SOCIALACCOUNT_PROVIDERS = read_providers()
 
 AUTH_PASSWORD_VALIDATORS = [
     {"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator"},
@@ -143,6 +211,8 @@ LOGOUT_REDIRECT_URL = conf.LOGOUT_REDIRECT_URL
 UNFOLD = conf.UNFOLD
 REST_FRAMEWORK = api_conf.REST_FRAMEWORK
 SPECTACULAR_SETTINGS = api_conf.SPECTACULAR_SETTINGS
+TOWPATH_API_CALLS_PER_MINUTE = max(env.int("TOWPATH_API_CALLS_PER_MINUTE", 12_000), 1)
+TOWPATH_API_FAILURES_PER_MINUTE = 1_200
 
 # Django's default sends errors only to email once DEBUG is off.
 LOGGING = {

@@ -1,18 +1,18 @@
 """Every address outside a tenant's site. The tenant middleware adds /t/<slug>/ for that tenant's members."""
 
-from django.contrib.auth.views import LogoutView
 from django.urls import URLPattern, URLResolver, include, path
 
+from apps.portal.reference import send_description, show_reference
 from apps.portal.views import go_home
 from apps.ui.sites import console
-from apps.ui.views import ChangePassword, SignIn, report_health
+from apps.ui.views import report_health
 
 urlpatterns: list[URLPattern | URLResolver] = [
     path("", go_home, name="home"),
-    path("sign-in/", SignIn.as_view(), name="login"),
-    path("sign-out/", LogoutView.as_view(), name="logout"),
-    path("password/", ChangePassword.as_view(), name="password_change"),
+    path("", include("apps.signin.urls")),
     path("healthz", report_health, name="health"),
     path("admin/", console.urls),
+    path("api/", show_reference, name="api-reference"),
+    path("api/openapi.json", send_description, name="api-description"),
     path("api/v1/", include("apps.portal.api")),
 ]

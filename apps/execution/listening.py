@@ -1,6 +1,7 @@
 """Starting a workflow from an HTTP call, and handing that call's body to its steps."""
 
 import gzip
+import hashlib
 import shutil
 import tempfile
 import zlib
@@ -21,6 +22,7 @@ from apps.engine.definition.schedule import REQUEST, ListenerSpec
 from apps.engine.definition.step import Action as StepAction
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
+from apps.execution.idempotency import is_repeat, start_once
 from apps.execution.starting import MAX_ACTIVE_RUNS, check_parameters, reload_for, start_run
 from apps.execution.transitions import read_clock, transition
 from apps.permissions.actions import Action
@@ -49,23 +51,32 @@ class Body:
     encoding: str = ""
 
 
-def accept_call(*, member: Member, workflow: Workflow, parameters: Mapping[str, object], body: Body) -> Run:
+def accept_call(
+    *,
+    member: Member,
+    workflow: Workflow,
+    parameters: Mapping[str, object],
+    body: Body,
+    key: str | None = None,
+) -> Run:
     """Queue a run. Whatever can be refused without the body is refused before it is read."""
     workflow = reload_for(member, Action.RUN, workflow)
     if (listener := workflow.definition.listener) is None:
         raise Refused(f"{workflow} has no listener. Add `listener: true` to its definition.")
     check_parameters(workflow, parameters)
-    _check_rate(workflow, listener, read_clock())
-    payload = ""
+    if not is_repeat(member, workflow, key):
+        _check_rate(workflow, listener, read_clock())
+    payload = digest = ""
     if formats := list_body_formats(workflow.definition):
         _check_type(body, formats)
-        payload = _keep(body, listener, f"payloads/{workflow.tenant_id}/{uuid4().hex}")
+        payload, digest = _keep(body, listener, f"payloads/{workflow.tenant_id}/{uuid4().hex}")
     elif body.stream.read(3).strip() not in (b"", b"{}"):
         raise Invalid(
             f"No step of {workflow} reads the connection `{REQUEST}`, so this body would be lost. "
             "Send none; parameters go in the query."
         )
-    try:
+
+    def start() -> Run:
         with transition() as now:
             _check_rate(workflow, listener, now)
             return start_run(
@@ -75,11 +86,17 @@ def accept_call(*, member: Member, workflow: Workflow, parameters: Mapping[str, 
                 trigger=Trigger.LISTENER,
                 payload=payload or None,
             )
+
+    try:
+        run = start_once(member=member, workflow=workflow, key=key, request=[parameters, digest], start=start)
     except Exception:
         # An error at the commit leaves open whether the run exists.
         if payload and not workflow.runs.filter(payload=payload).exists():
             default_storage.delete(payload)
         raise
+    if payload and run.payload.name != payload:
+        default_storage.delete(payload)
+    return run
 
 
 def _check_rate(workflow: Workflow, listener: ListenerSpec, now: datetime) -> None:
@@ -100,7 +117,9 @@ def _check_type(body: Body, formats: set[str]) -> None:
         raise Invalid("Send the body plain, or with `Content-Encoding: gzip`.")
 
 
-def _keep(body: Body, listener: ListenerSpec, name: str) -> str:
+def _keep(body: Body, listener: ListenerSpec, name: str) -> tuple[str, str]:
+    """Gives the stored name, and a digest of the unpacked body."""
+    digest = hashlib.sha256()
     limit = listener.max_megabytes * MEGABYTE
     too_large = TooLarge(
         f"This listener takes {listener.max_megabytes:,} MB at most. Send the rows in several calls, "
@@ -120,6 +139,7 @@ def _keep(body: Body, listener: ListenerSpec, name: str) -> str:
             if not chunk:
                 break
             spool.write(chunk)
+            digest.update(chunk)
             if spool.tell() > limit:
                 raise too_large
         if not is_packed and spool.tell() < (body.length or 0):
@@ -127,7 +147,7 @@ def _keep(body: Body, listener: ListenerSpec, name: str) -> str:
         if not spool.tell():
             raise Invalid("The body is empty. Send the rows to load; with curl, use --data-binary @FILE.")
         spool.seek(0)
-        return default_storage.save(name, File(spool))
+        return default_storage.save(name, File(spool)), digest.hexdigest()
 
 
 @contextmanager

@@ -7,7 +7,8 @@ from apps.nodes.models import Node
 class Errand(models.Model):
     """A question that a page has put to a worker. The row lasts only until it is answered."""
 
-    connection = models.ForeignKey(Connection, models.CASCADE, related_name="+")
+    connection = models.ForeignKey(Connection, models.CASCADE, related_name="+", null=True)
+    unsaved = models.JSONField(default=dict)  # or the fields of a connection that is tried before it is added
     agent = models.CharField(max_length=100)
     question = models.CharField(max_length=200)
     arguments = models.JSONField()
@@ -61,3 +62,20 @@ class TableLoad(models.Model):
 
     def __str__(self) -> str:
         return f"Node {self.node_id}"
+
+
+class StartKey(models.Model):
+    """A caller's name for one request to start a run. It outlives the run, which may be deleted."""
+
+    workflow = models.ForeignKey("workflows.Workflow", models.CASCADE, related_name="+", db_index=False)
+    user = models.ForeignKey("auth.User", models.CASCADE, related_name="+")
+    key = models.CharField(max_length=200)
+    request_digest = models.CharField(max_length=64)
+    run_number = models.BigIntegerField()
+    used_at = models.DateTimeField(db_index=True)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["workflow", "user", "key"], name="start_key_unique")]
+
+    def __str__(self) -> str:
+        return self.key

@@ -3,7 +3,8 @@ from uuid import UUID
 
 from django.http import HttpResponseBase
 from django.urls import reverse
-from rest_framework.negotiation import DefaultContentNegotiation
+from drf_spectacular.utils import OpenApiParameter, extend_schema
+from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
@@ -14,17 +15,22 @@ from apps.exports.services import find_export, open_file, start_export
 from apps.exports.sources import Source
 from apps.exports.views import read_list, send_file, send_text
 from apps.permissions.api import get_member
+from apps.runs.filters import RunFilterSet
+from apps.ui.api_schema import FILE, describe_filters
+from apps.ui.writers import CONTENT_TYPES
 
 
-class AnyAccept(DefaultContentNegotiation):
-    """The path says what the file is, and errors are JSON whatever the client accepts."""
+class ExportSerializer(serializers.Serializer[Any]):
+    id = serializers.UUIDField()
+    state = serializers.ChoiceField(State.choices)
+    total = serializers.IntegerField()
+    written = serializers.IntegerField()
+    error = serializers.CharField()
+    url = serializers.URLField(help_text="Ask here until it is ready.")
+    file = serializers.URLField(allow_null=True)
 
-    def select_renderer(self, request: Request, renderers: Any, format_suffix: str | None = None) -> Any:
-        return renderers[0], renderers[0].media_type
 
-
-class ExportView(APIView):
-    content_negotiation_class = AnyAccept
+MEDIA_TYPES = {name: kind.partition(";")[0] for name, kind in CONTENT_TYPES.items()}
 
 
 def _describe(request: Request, export: Export) -> dict[str, Any]:
@@ -38,9 +44,25 @@ def _describe(request: Request, export: Export) -> dict[str, Any]:
     }
 
 
-class StartExport(ExportView):
+class StartExport(APIView):
     source_class: type[Source] = Source
 
+    @extend_schema(
+        summary="Export runs",
+        operation_id="runs_export",
+        description="Text comes at once. A workbook is written by a worker.",
+        parameters=[
+            OpenApiParameter("extension", str, "path", enum=list(CONTENT_TYPES)),
+            OpenApiParameter("columns", description="Names with commas between."),
+            *describe_filters(RunFilterSet),
+        ],
+        responses={
+            (200, MEDIA_TYPES["csv"]): FILE,
+            (200, MEDIA_TYPES["tsv"]): FILE,
+            (200, MEDIA_TYPES["json"]): {"type": "array", "items": {"type": "object"}},
+            202: ExportSerializer,
+        },
+    )
     def get(self, request: Request, extension: str) -> HttpResponseBase:
         member, query = get_member(request), request.query_params.copy()
         columns = read_list(query, "columns")
@@ -54,13 +76,15 @@ class StartExport(ExportView):
         return Response(shown, status=202, headers={"Location": shown["url"]})
 
 
-class ExportDetail(ExportView):
+class ExportDetail(APIView):
+    @extend_schema(summary="See how far an export is", responses=ExportSerializer)
     def get(self, request: Request, pk: UUID) -> Response:
         member = get_member(request)
         return Response(_describe(request, find_export(member.user, member, pk)))
 
 
-class ExportFile(ExportView):
+class ExportFile(APIView):
+    @extend_schema(summary="Download a workbook", responses={(200, MEDIA_TYPES["xlsx"]): FILE})
     def get(self, request: Request, pk: UUID) -> HttpResponseBase:
         member = get_member(request)
         export = find_export(member.user, member, pk)

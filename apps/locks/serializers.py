@@ -1,5 +1,6 @@
 from typing import Any
 
+from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
 from apps.locks.models import Lock
@@ -20,6 +21,7 @@ class LockSerializer(serializers.ModelSerializer[Lock]):
             *("requested_at", "acquired_at", "wait"),
         ]
 
+    @extend_schema_field(WaitSerializer(allow_null=True))
     def get_wait(self, lock: Lock) -> dict[str, Any] | None:
         wait = self.context["waits"].get(lock.pk)
         return WaitSerializer(wait).data if wait else None

@@ -2,6 +2,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from django.db.models import QuerySet
+from drf_spectacular.utils import extend_schema
 from rest_framework import viewsets
 from rest_framework.decorators import action
 from rest_framework.request import Request
@@ -16,9 +17,16 @@ from apps.monitoring.filters import TableFilterSet
 from apps.monitoring.folding import fold_changes
 from apps.monitoring.forms import DashboardForm
 from apps.monitoring.models import NO_SOURCE
+from apps.monitoring.serializers import (
+    DashboardSerializer,
+    LoadSerializer,
+    TableDetailSerializer,
+    TableSerializer,
+)
 from apps.permissions.api import get_member
 from apps.runs.models import COUNT_FIELDS
 from apps.tenants.errors import Invalid
+from apps.ui.api_schema import describe_form
 from apps.workflows.models import TableUse
 
 
@@ -42,6 +50,11 @@ def _present_line(line: Line) -> dict[str, Any]:
 
 
 class MonitoringViewSet(viewsets.ViewSet):
+    @extend_schema(
+        summary="Get the dashboard's figures",
+        parameters=describe_form(DashboardForm),
+        responses=DashboardSerializer,
+    )
     def list(self, request: Request) -> Response:
         member = get_member(request)
         form = DashboardForm(request.query_params, member.tenant.zone)
@@ -87,16 +100,19 @@ class TableViewSet(viewsets.GenericViewSet[TableUse]):
             for table in tables
         ]
 
+    @extend_schema(summary="List the tables that workflows use", responses=TableSerializer(many=True))
     def list(self, request: Request) -> Response:
         page = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
         return self.get_paginated_response(self._present(page))
 
+    @extend_schema(summary="Get a table, with its locks", responses=TableDetailSerializer)
     def retrieve(self, request: Request, identity: str) -> Response:
         member, table = get_member(request), self.get_object()
         locks = [*Lock.objects.restrict(member).filter(key=table.lock_key)]
         shown = LockSerializer(locks, many=True, context={"waits": find_holders(member, locks)}).data
         return Response({**self._present([table])[0], "locks": shown})
 
+    @extend_schema(summary="List a table's loads", responses=LoadSerializer(many=True))
     @action(detail=True)
     def loads(self, request: Request, identity: str) -> Response:
         loads: Any = lineage.find_loads(get_member(request), self.get_object().identity).order_by("-pk")

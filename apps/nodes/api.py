@@ -5,6 +5,7 @@ from typing import Any
 
 from django.db.models import QuerySet
 from django.http import HttpResponseBase
+from drf_spectacular.utils import extend_schema
 from rest_framework import serializers, viewsets
 from rest_framework.decorators import action
 from rest_framework.request import Request
@@ -20,6 +21,7 @@ from apps.nodes.running import describe_task, find_running
 from apps.nodes.searching import MAX_SEARCH_LENGTH, match_nodes
 from apps.nodes.serializers import (
     ErrorCountSerializer,
+    ErrorCountsSerializer,
     FileOperationSerializer,
     MetricSerializer,
     NodeSerializer,
@@ -29,6 +31,7 @@ from apps.permissions.api import get_member
 from apps.runs.models import Run
 from apps.runs.status import Status
 from apps.ui.api import InputSerializer, Pagination, read
+from apps.ui.api_schema import FILE
 
 
 class SearchQuery(InputSerializer):
@@ -60,6 +63,11 @@ class MetricsViewSet(viewsets.GenericViewSet[Run]):
     def get_queryset(self) -> QuerySet[Run]:
         return Run.objects.restrict(get_member(self.request), "view").select_related("version", "tenant")
 
+    @extend_schema(
+        summary="List a run's nodes, earlier attempts included",
+        parameters=[NodeQuery],
+        responses=NodeSerializer(many=True),
+    )
     @action(detail=True)
     def nodes(self, request: Request, pk: str) -> Response:
         run, member, query = self.get_object(), get_member(request), read(NodeQuery, request.query_params)
@@ -72,7 +80,12 @@ class MetricsViewSet(viewsets.GenericViewSet[Run]):
         context = {"member": member, "tallies": tally_loops(page), "show_host": request.user.is_superuser}
         return self.get_paginated_response(NodeSerializer(page, many=True, context=context).data)
 
-    @action(detail=True)
+    @extend_schema(
+        summary="List a run's metrics, by step",
+        parameters=[MetricQuery],
+        responses=MetricSerializer(many=True),
+    )
+    @action(detail=True, pagination_class=None)
     def metrics(self, request: Request, pk: str) -> Response:
         run, query = self.get_object(), read(MetricQuery, request.query_params)
         start, size = query["offset"], min(query["limit"], Pagination.max_page_size)
@@ -81,11 +94,19 @@ class MetricsViewSet(viewsets.GenericViewSet[Run]):
         results = MetricSerializer(found[:size], many=True).data
         return Response({"results": results, "next": later if len(found) > size else None})
 
+    @extend_schema(
+        summary="Download a run's metrics", parameters=[SearchQuery], responses={(200, "text/csv"): FILE}
+    )
     @action(detail=True, url_path="metrics/download")
     def download_metrics(self, request: Request, pk: str) -> HttpResponseBase:
         run, search = self.get_object(), read(SearchQuery, request.query_params)["search"]
         return downloads.download_metrics(run, get_member(request), search)
 
+    @extend_schema(
+        summary="List what a run did to files",
+        parameters=[CursorQuery],
+        responses=FileOperationSerializer(many=True),
+    )
     @action(detail=True)
     def files(self, request: Request, pk: str) -> Response:
         run, search = self.get_object(), read(CursorQuery, request.query_params)["search"]
@@ -93,15 +114,20 @@ class MetricsViewSet(viewsets.GenericViewSet[Run]):
         page = self.paginate_queryset(files)
         return self.get_paginated_response(FileOperationSerializer(page, many=True).data)
 
+    @extend_schema(
+        summary="Download a run's file metrics", parameters=[SearchQuery], responses={(200, "text/csv"): FILE}
+    )
     @action(detail=True, url_path="files/download")
     def download_files(self, request: Request, pk: str) -> HttpResponseBase:
         run, search = self.get_object(), read(SearchQuery, request.query_params)["search"]
         return downloads.download_file_metrics(run, get_member(request), search)
 
+    @extend_schema(summary="List a run's running tasks", responses=TaskSerializer(many=True))
     @action(detail=True)
     def tasks(self, request: Request, pk: str) -> Response:
         return _list_tasks(self, self.get_object().nodes.restrict(get_member(request)))
 
+    @extend_schema(summary="Count a run's failed steps and rejected rows", responses=ErrorCountsSerializer)
     @action(detail=True)
     def errors(self, request: Request, pk: str) -> Response:
         run, member = self.get_object(), get_member(request)
@@ -109,12 +135,14 @@ class MetricsViewSet(viewsets.GenericViewSet[Run]):
         results = ErrorCountSerializer([*count_failures(run, member), *rejected], many=True).data
         return Response({"results": results, "next": None, "is_partial": is_partial})
 
+    @extend_schema(summary="Download a run's rejected rows", responses={(200, "application/zip"): FILE})
     @action(detail=True, url_path="rejects/download")
     def download_rejects(self, request: Request, pk: str) -> HttpResponseBase:
         return downloads.download_rejects(self.get_object(), get_member(request))
 
 
 class TaskViewSet(viewsets.GenericViewSet[Node]):
+    @extend_schema(summary="List the tenant's running tasks", responses=TaskSerializer(many=True))
     def list(self, request: Request) -> Response:
         return _list_tasks(self, Node.objects.restrict(get_member(request)))
 

@@ -1,5 +1,6 @@
 from typing import Any
 
+from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
 from apps.nodes.flat import Metric
@@ -7,6 +8,13 @@ from apps.nodes.models import FileOperation, LogLine, Node
 from apps.nodes.rejects import Cause
 from apps.nodes.running import name_worker
 from apps.runs.serializers import TrackedSerializer
+
+
+class LoopSerializer(serializers.Serializer[Any]):
+    iterations = serializers.IntegerField(allow_null=True)
+    started = serializers.IntegerField()
+    failures = serializers.IntegerField()
+    retries = serializers.IntegerField()
 
 
 class NodeSerializer(TrackedSerializer):
@@ -26,6 +34,7 @@ class NodeSerializer(TrackedSerializer):
     def get_worker(self, node: Node) -> str:
         return name_worker(node.worker, show_host=self.context.get("show_host", False))
 
+    @extend_schema_field(LoopSerializer(allow_null=True))
     def get_loop(self, node: Node) -> dict[str, int | None] | None:
         if (tally := self.context.get("tallies", {}).get(node.pk)) is None:
             return None
@@ -116,3 +125,20 @@ class ErrorCountSerializer(serializers.Serializer[Any]):
     step = serializers.CharField()
     column = serializers.CharField()
     message = serializers.CharField()
+
+
+class ErrorCountsSerializer(serializers.Serializer[Any]):
+    results = ErrorCountSerializer(many=True)
+    next = serializers.URLField(allow_null=True)
+    is_partial = serializers.BooleanField(help_text="Not every rejected row was counted.")
+
+
+class RejectSerializer(serializers.Serializer[Any]):
+    step = serializers.CharField()
+    file = serializers.CharField()
+    line = serializers.IntegerField(allow_null=True)
+    column = serializers.CharField()
+    value = serializers.CharField(allow_null=True)
+    code = serializers.CharField()
+    reason = serializers.CharField()
+    row = serializers.DictField(child=serializers.CharField(allow_null=True))

@@ -28,3 +28,17 @@ class Layout(models.Model):
     @property
     def is_home(self) -> bool:
         return self.slug == HOME
+
+
+class CallCount(models.Model):
+    """How often a token, or an address without one, has called the API in one minute."""
+
+    minute = models.BigIntegerField()  # since 1970
+    caller = models.CharField(max_length=64)
+    calls = models.PositiveIntegerField(default=0)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["minute", "caller"], name="call_count_unique")]
+
+    def __str__(self) -> str:
+        return f"{self.calls} calls"

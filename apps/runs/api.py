@@ -4,6 +4,7 @@ from typing import Any
 
 from django.db.models import QuerySet
 from django.http import StreamingHttpResponse
+from drf_spectacular.utils import extend_schema
 from rest_framework import serializers, viewsets
 from rest_framework.decorators import action
 from rest_framework.request import Request
@@ -12,32 +13,36 @@ from rest_framework.utils.urls import replace_query_param
 
 from apps.execution.altering import alter_table
 from apps.execution.deleting import delete_run
+from apps.execution.foresight import foresee_restart
+from apps.execution.idempotency import start_once
 from apps.execution.reloading import reload_rejects
-from apps.execution.restarting import restart_run
+from apps.execution.restarting import explain_no_restart, restart_run
 from apps.execution.starting import start_range, start_run
 from apps.execution.stopping import stop_run
 from apps.locks.waits import describe_waits
 from apps.nodes.nesting import reveal_errors
-from apps.nodes.page import LogQuery
+from apps.nodes.page import LogQuery, LogQuerySerializer
 from apps.nodes.rejects import find_parts, read_rejects, summarise_rejects
-from apps.nodes.serializers import CauseSerializer, LogLineSerializer
+from apps.nodes.serializers import CauseSerializer, LogLineSerializer, RejectSerializer
 from apps.permissions.actions import Action
 from apps.permissions.api import get_member
+from apps.permissions.models import Member
 from apps.runs.filters import RunFilterSet
 from apps.runs.models import Run, Scope
 from apps.runs.notes import set_note
 from apps.runs.progress import attach_progress
-from apps.runs.serializers import RunSerializer, WaitSerializer
+from apps.runs.serializers import RestartPreviewSerializer, RunDetailSerializer, RunSerializer, WaitSerializer
 from apps.runs.targets import list_targets
 from apps.tenants.errors import Invalid
 from apps.ui.api import InputSerializer, Pagination, read
+from apps.ui.api_schema import FILE, IDEMPOTENCY_KEY, describe_filters
 from apps.workflows.forms import read_change
 from apps.workflows.models import Workflow
 from apps.workflows.serializers import StartSerializer
 
 
 class RejectQuerySerializer(serializers.Serializer[None]):
-    offset = serializers.IntegerField(min_value=0, default=0)
+    offset = serializers.IntegerField(min_value=0, max_value=2**53, default=0)
     limit = serializers.IntegerField(
         min_value=1, max_value=Pagination.max_page_size, default=Pagination.page_size
     )
@@ -65,8 +70,8 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
     lookup_value_regex = "[0-9]{1,18}"
 
     def get_queryset(self) -> QuerySet[Run]:
-        runs = Run.objects.restrict(get_member(self.request), "view")
-        return runs.select_related("workflow", "version").defer("version__source", "trace")
+        runs = Run.objects.restrict(get_member(self.request), "view").select_related("workflow", "version")
+        return runs.defer("version__source", *([] if self.detail else ["trace"]))
 
     def filter_queryset(self, queryset: Any) -> Any:
         if self.detail:
@@ -78,11 +83,13 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
     def get_serializer_context(self) -> dict[str, Any]:
         return {**super().get_serializer_context(), "member": get_member(self.request)}
 
+    @extend_schema(summary="List runs, newest first", parameters=describe_filters(RunFilterSet))
     def list(self, request: Request, *args: Any, **kwargs: Any) -> Response:
         runs = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
         reveal_errors(get_member(request), runs)
         return self.get_paginated_response(RunSerializer(runs, many=True).data)
 
+    @extend_schema(summary="Get a run", responses=RunDetailSerializer)
     def retrieve(self, request: Request, *args: Any, **kwargs: Any) -> Response:
         run = self.get_object()
         reveal_errors(get_member(request), [run])
@@ -91,19 +98,27 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
         shown["progress_percent"] = run.progress and run.progress.percent
         targets = list_targets(get_member(request), run)
         shown["targets"] = targets and [asdict(target) for target in targets]
+        shown["trace"] = run.trace if get_member(request).may(Action.VIEW_OBJECTS, run.type_id) else None
         if run.is_active:
             shown["waits"] = [WaitSerializer(wait).data for wait in describe_waits(get_member(request), run)]
         return Response(shown)
 
+    @extend_schema(summary="Set a run's note", request=NoteSerializer)
     def partial_update(self, request: Request, pk: str) -> Response:
         run, member = self.get_object(), get_member(request)
         member.require(Action.RUN, run)
         return Response(RunSerializer(set_note(member, run, read(NoteSerializer, request.data)["note"])).data)
 
+    @extend_schema(
+        summary="Delete a run that has ended",
+    )
     def destroy(self, request: Request, pk: str) -> Response:
         delete_run(member=get_member(request), run=self.get_object())
         return Response(status=204)
 
+    @extend_schema(
+        summary="Restart a run from its failures", request=RestartSerializer, responses={202: RunSerializer}
+    )
     @action(detail=True, methods=["post"])
     def restart(self, request: Request, pk: str) -> Response:
         run, body = self.get_object(), read(RestartSerializer, request.data)
@@ -117,20 +132,45 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
         run = restart_run(member=get_member(request), run=run, node=node, newest=body["newest"])
         return Response(RunSerializer(run).data, status=202)
 
+    @extend_schema(
+        summary="See whether a restart is possible, and what it risks", responses=RestartPreviewSerializer
+    )
+    @restart.mapping.get
+    def preview_restart(self, request: Request, pk: str) -> Response:
+        run, member = self.get_object(), get_member(request)
+        refusal = explain_no_restart(member, run)
+        warnings = [] if refusal else foresee_restart(run, member=member).warnings
+        return Response({"refusal": refusal, "warnings": warnings})
+
+    @extend_schema(summary="Stop a run", request=None)
     @action(detail=True, methods=["post"])
     def stop(self, request: Request, pk: str) -> Response:
         return Response(RunSerializer(stop_run(member=get_member(request), run=self.get_object())).data)
 
+    @extend_schema(
+        summary="Read a run's log",
+        description="`after` gives only later lines, for following a live run.",
+        parameters=[LogQuerySerializer],
+        responses=LogLineSerializer(many=True),
+    )
     @action(detail=True, serializer_class=LogLineSerializer)
     def log(self, request: Request, pk: str) -> Response:
         query = LogQuery(get_member(request), self.get_object(), request.query_params)
         return self._list(query.lines.select_related("node"))
 
+    @extend_schema(
+        summary="Download a run's log", parameters=[LogQuerySerializer], responses={(200, "text/plain"): FILE}
+    )
     @action(detail=True, url_path="log/download")
     def log_file(self, request: Request, pk: str) -> StreamingHttpResponse:
         return LogQuery(get_member(request), self.get_object(), request.query_params).download()
 
-    @action(detail=True)
+    @extend_schema(
+        summary="List a run's rejected rows",
+        parameters=[RejectQuerySerializer],
+        responses=RejectSerializer(many=True),
+    )
+    @action(detail=True, pagination_class=None)
     def rejects(self, request: Request, pk: str) -> Response:
         run = self.get_object()
         get_member(request).require(Action.VIEW_OBJECTS, run)
@@ -142,11 +182,15 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
         results = [{"step": node.path, **asdict(reject)} for node, reject in found[:limit]]
         return Response({"results": results, "next": later if len(found) > limit else None})
 
-    @action(detail=True, url_path="rejects/summary")
+    @extend_schema(summary="Count a run's rejected rows by cause", responses=CauseSerializer(many=True))
+    @action(detail=True, url_path="rejects/summary", pagination_class=None)
     def reject_summary(self, request: Request, pk: str) -> Response:
         causes = summarise_rejects(self.get_object(), member=get_member(request))
         return Response({"results": CauseSerializer(causes, many=True).data, "next": None})
 
+    @extend_schema(
+        summary="Load a step's rejected rows again", request=ReloadSerializer, responses={202: RunSerializer}
+    )
     @action(detail=True, methods=["post"], url_path="rejects/reload")
     def reload(self, request: Request, pk: str) -> Response:
         run, member = self.get_object(), get_member(request)
@@ -184,36 +228,34 @@ class AlterSerializer(InputSerializer):
 
 
 class StartViewSet(viewsets.GenericViewSet[Workflow]):
-    """The calls on a workflow that start a run of it."""
-
     lookup_field = "name"
     lookup_value_regex = "[A-Za-z0-9_.-]+"
 
     def get_queryset(self) -> QuerySet[Workflow]:
         return Workflow.objects.restrict(get_member(self.request), "view").select_related("version")
 
+    @extend_schema(
+        summary="Start a run",
+        parameters=[IDEMPOTENCY_KEY],
+        request=ScopedStartSerializer,
+        responses={202: RunSerializer},
+    )
     @action(detail=True, methods=["post"])
     def run(self, request: Request, name: str) -> Response:
         member, workflow = get_member(request), self.get_object()
         body = read(ScopedStartSerializer, request.data)
-        parameters = body.pop("parameters")
-        if (window := body.pop("range", None)) is None:
-            run = start_run(
-                member=member,
-                workflow=workflow,
-                parameters=parameters,
-                scope=body.get("scope", Scope.WORKFLOW),
-                first_step=body.get("step"),
-                last_step=body.get("to_step"),
-                for_date=body.get("date"),
-                external_id=body.get("external_id"),
-            )
-        elif body:
-            raise Invalid(f"`range` cannot be combined with `{next(iter(body))}`.")
-        else:
-            run = start_range(member=member, workflow=workflow, parameters=parameters, **window)
+        run = start_once(
+            member=member,
+            workflow=workflow,
+            key=request.headers.get("Idempotency-Key"),
+            request=body,
+            start=lambda: _start(member, workflow, dict(body)),
+        )
         return Response(RunSerializer(run).data, status=202)
 
+    @extend_schema(
+        summary="Change a column of a table", request=AlterSerializer, responses={202: RunSerializer}
+    )
     @action(detail=True, methods=["post"])
     def alter(self, request: Request, name: str) -> Response:
         member, workflow = get_member(request), self.get_object()
@@ -221,3 +263,21 @@ class StartViewSet(viewsets.GenericViewSet[Workflow]):
         when_free = body.pop("when_free")
         run = alter_table(member=member, workflow=workflow, change=read_change(body), when_free=when_free)
         return Response(RunSerializer(run).data, status=202)
+
+
+def _start(member: Member, workflow: Workflow, body: dict[str, Any]) -> Run:
+    parameters = body.pop("parameters")
+    if (window := body.pop("range", None)) is None:
+        return start_run(
+            member=member,
+            workflow=workflow,
+            parameters=parameters,
+            scope=body.get("scope", Scope.WORKFLOW),
+            first_step=body.get("step"),
+            last_step=body.get("to_step"),
+            for_date=body.get("date"),
+            external_id=body.get("external_id"),
+        )
+    if body:
+        raise Invalid(f"`range` cannot be combined with `{next(iter(body))}`.")
+    return start_range(member=member, workflow=workflow, parameters=parameters, **window)

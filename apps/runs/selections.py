@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from django.db.models import QuerySet
+from drf_spectacular.utils import extend_schema
 from rest_framework import serializers, viewsets
 from rest_framework.decorators import action
 from rest_framework.request import Request
@@ -19,7 +20,7 @@ from apps.runs.models import Run
 from apps.tenants.admin import act_in
 from apps.ui.api import InputSerializer, read
 from apps.ui.requests import TenantRequest
-from apps.ui.selections import MAX_SELECTED, SelectionDialog, act_on_each, present_outcomes
+from apps.ui.selections import MAX_SELECTED, SelectionDialog, act_on_each, describe_outcomes, present_outcomes
 
 
 class OwnedSelection(SelectionDialog):
@@ -99,16 +100,20 @@ class RunIdsSerializer(InputSerializer):
     )
 
 
+@extend_schema(request=RunIdsSerializer, responses=describe_outcomes("Run", id=serializers.IntegerField()))
 class RunSelectionViewSet(viewsets.ViewSet):
+    @extend_schema(summary="Stop several runs", operation_id="runs_stop_several")
     @action(detail=False, methods=["post"])
     def stop(self, request: Request) -> Response:
         return self._act(request, stop_run)
 
+    @extend_schema(summary="Restart several runs", operation_id="runs_restart_several")
     @action(detail=False, methods=["post"])
     def restart(self, request: Request) -> Response:
         return self._act(request, restart_run)
 
     # A method named `delete` would answer every DELETE request.
+    @extend_schema(summary="Delete several runs", operation_id="runs_delete_several")
     @action(detail=False, methods=["post"], url_path="delete", url_name="delete")
     def erase(self, request: Request) -> Response:
         return self._act(request, delete_run)

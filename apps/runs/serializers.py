@@ -60,3 +60,30 @@ class RunSerializer(TrackedSerializer):
             *("error_step", "scope", "window", "trigger", "started_by", "parameters", "for_date", "restarts"),
             *("execution_type", "external_id", "note"),
         ]
+
+
+class TargetSerializer(serializers.Serializer[Any]):
+    step = serializers.CharField()
+    connection = serializers.CharField()
+    dataset = serializers.CharField()
+    format = serializers.CharField()
+    mode = serializers.CharField()
+    max_error_percent = serializers.FloatField()
+    diagnostics = serializers.BooleanField()
+
+
+class RunDetailSerializer(RunSerializer):
+    progress_percent = serializers.IntegerField(
+        allow_null=True, help_text="Of the time that it usually takes."
+    )
+    targets = TargetSerializer(many=True, allow_null=True, help_text="For those who may view objects.")
+    trace = serializers.CharField(allow_null=True, help_text="For those who may view objects.")
+    waits = WaitSerializer(many=True, required=False, help_text="While it is active.")
+
+    class Meta(RunSerializer.Meta):
+        fields = [*RunSerializer.Meta.fields, "progress_percent", "targets", "trace", "waits"]
+
+
+class RestartPreviewSerializer(serializers.Serializer[Any]):
+    refusal = serializers.CharField(help_text="Why it would be refused. Empty if it would not.")
+    warnings = serializers.ListField(child=serializers.CharField())

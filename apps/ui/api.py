@@ -1,13 +1,19 @@
 """What every API endpoint shares: the shape of lists and of errors."""
 
+import io
+import math
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from django.conf import settings
 from django.core.exceptions import PermissionDenied, RequestDataTooBig, ValidationError
 from django.http import Http404, HttpRequest, JsonResponse
 from django.views.decorators.csrf import csrf_exempt
 from rest_framework import exceptions, serializers
+from rest_framework.negotiation import DefaultContentNegotiation
 from rest_framework.pagination import CursorPagination
+from rest_framework.parsers import JSONParser
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.utils.urls import replace_query_param
@@ -17,6 +23,9 @@ from apps.ui.cursors import read_after
 
 if TYPE_CHECKING:
     from rest_framework.views import APIView
+
+MAX_DEPTH = 50
+UNSTORABLE = re.compile(r"[\x00\ud800-\udfff]")
 
 
 class Pagination(CursorPagination):
@@ -34,6 +43,45 @@ class Pagination(CursorPagination):
 
     def get_paginated_response(self, data: Any) -> Response:
         return Response({"results": data, "next": self._next})
+
+    def get_paginated_response_schema(self, schema: dict[str, Any]) -> dict[str, Any]:
+        later = {"type": "string", "format": "uri", "nullable": True, "description": "The next page."}
+        properties = {"results": schema, "next": later}
+        return {"type": "object", "required": list(properties), "properties": properties}
+
+
+class AlwaysJson(DefaultContentNegotiation):
+    """Whatever the client accepts. The path says what a download is, and `?format=` is free for other uses."""
+
+    def select_renderer(self, request: Request, renderers: Any, format_suffix: str | None = None) -> Any:
+        return renderers[0], renderers[0].media_type
+
+
+class JsonParser(JSONParser):
+    """Refuses what JSON can spell but no database can hold, so that no endpoint has to."""
+
+    def parse(self, stream: Any, media_type: str | None = None, parser_context: Any = None) -> Any:
+        limit = settings.DATA_UPLOAD_MAX_MEMORY_SIZE
+        if len(body := stream.read(limit + 1)) > limit:
+            raise RequestDataTooBig
+        try:
+            data = super().parse(io.BytesIO(body), media_type, {"encoding": "utf-8"})
+            _check_values(data, MAX_DEPTH)
+        except RecursionError:
+            raise exceptions.ParseError(f"The body nests more than {MAX_DEPTH} deep.") from None
+        return data
+
+
+def _check_values(value: Any, depth: int) -> None:
+    if isinstance(value, dict | list):
+        if not depth:
+            raise RecursionError
+        for part in [*value, *value.values()] if isinstance(value, dict) else value:
+            _check_values(part, depth - 1)
+    elif isinstance(value, str) and UNSTORABLE.search(value):
+        raise exceptions.ParseError("The body holds a NUL character, or half of a surrogate pair.")
+    elif isinstance(value, float) and math.isinf(value):
+        raise exceptions.ParseError("The body holds a number that is too large.")
 
 
 class InputSerializer(serializers.Serializer[Any]):
@@ -78,6 +126,8 @@ def present_error(error: Exception, context: dict[str, Any]) -> Response | None:
             response = _respond(error.status_code, error.default_code, str(error.detail))
             if challenge := getattr(error, "auth_header", None):
                 response["WWW-Authenticate"] = challenge
+            if wait := getattr(error, "wait", None):
+                response["Retry-After"] = str(wait)
             return response
     return None
 

@@ -10,6 +10,8 @@ from django.core.exceptions import ObjectDoesNotExist, PermissionDenied
 from django.db.models import QuerySet
 from django.http import HttpResponse, HttpResponseRedirect
 from django.urls import reverse
+from drf_spectacular.utils import inline_serializer
+from rest_framework import serializers
 from rest_framework.response import Response
 
 from apps.tenants.errors import Invalid, Refused
@@ -53,6 +55,14 @@ def act_on_each(keys: Iterable[Any], found: Mapping[Any, Any], act: Callable[[An
 def present_outcomes(outcomes: Sequence[Outcome], key: str) -> Response:
     return Response(
         {"results": [{key: one.key, "done": not one.refusal, "refusal": one.refusal} for one in outcomes]}
+    )
+
+
+def describe_outcomes(name: str, **key: Any) -> Any:
+    """The shape of what `present_outcomes` gives."""
+    fields = {**key, "done": serializers.BooleanField(), "refusal": serializers.CharField()}
+    return inline_serializer(
+        f"{name}Outcomes", {"results": inline_serializer(f"{name}Outcome", fields, many=True)}
     )
 
 

@@ -3,9 +3,10 @@ from dataclasses import asdict
 from typing import Any
 
 from django.db.models import QuerySet
+from drf_spectacular.types import OpenApiTypes
+from drf_spectacular.utils import extend_schema, extend_schema_view
 from rest_framework import mixins, viewsets
 from rest_framework.decorators import action
-from rest_framework.negotiation import DefaultContentNegotiation
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -18,11 +19,14 @@ from apps.runs.models import Run
 from apps.runs.serializers import RunSerializer
 from apps.tenants.errors import Invalid
 from apps.ui.api import read
+from apps.ui.api_schema import IDEMPOTENCY_KEY
 from apps.workflows.agents import find_agents
 from apps.workflows.models import Agent, Schedule, Workflow
 from apps.workflows.schedules import switch_schedule
 from apps.workflows.serializers import (
+    AgentSerializer,
     ApplySerializer,
+    ResetPreviewSerializer,
     ResetSerializer,
     ScheduleSerializer,
     SetWatermarkSerializer,
@@ -34,13 +38,6 @@ from apps.workflows.serializers import (
 from apps.workflows.services import apply_workflow
 
 
-class AlwaysJson(DefaultContentNegotiation):
-    """Leaves `?format=` free to be a workflow's parameter."""
-
-    def select_renderer(self, request: Request, renderers: Any, format_suffix: str | None = None) -> Any:
-        return renderers[0], renderers[0].media_type
-
-
 class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
     lookup_field = "name"
     lookup_value_regex = "[A-Za-z0-9_.-]+"
@@ -50,15 +47,22 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
             "version", "schedule"
         )
 
+    @extend_schema(summary="List workflows, each with its last run", responses=WorkflowSerializer(many=True))
     def list(self, request: Request) -> Response:
         page = self.paginate_queryset(self.get_queryset()) or []
         return self.get_paginated_response(
             WorkflowSerializer(page, many=True, context=self._gather(page)).data
         )
 
+    @extend_schema(summary="Get a workflow", responses=WorkflowDetailSerializer)
     def retrieve(self, request: Request, name: str) -> Response:
         return self._show(self.get_object())
 
+    @extend_schema(
+        summary="Save a definition as its workflow's newest version",
+        request=ApplySerializer,
+        responses={200: WorkflowDetailSerializer, 201: WorkflowDetailSerializer},
+    )
     def create(self, request: Request) -> Response:
         body = read(ApplySerializer, request.data)
         applied = apply_workflow(
@@ -68,6 +72,9 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
         )
         return self._show(applied.workflow, status=201 if applied.change == "created" else 200)
 
+    @extend_schema(
+        summary="Switch a schedule on or off", request=SwitchSerializer, responses=ScheduleSerializer
+    )
     @action(detail=True, methods=["post"])
     def schedule(self, request: Request, name: str) -> Response:
         workflow = self.get_object()
@@ -75,7 +82,14 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
         schedule = switch_schedule(member=get_member(request), workflow=workflow, **body)
         return Response(ScheduleSerializer(schedule).data)
 
-    @action(detail=True, methods=["post"], content_negotiation_class=AlwaysJson)
+    @extend_schema(
+        summary="Start a run that can load this call's body",
+        description="The query gives the workflow's parameters.",
+        parameters=[IDEMPOTENCY_KEY],
+        request={"application/octet-stream": OpenApiTypes.BINARY},
+        responses={202: RunSerializer},
+    )
+    @action(detail=True, methods=["post"])
     def listener(self, request: Request, name: str) -> Response:
         workflow, query = self.get_object(), request.query_params
         if repeated := [key for key, values in query.lists() if len(values) > 1]:
@@ -86,6 +100,7 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
                 workflow=workflow,
                 parameters=query.dict(),
                 body=_open_body(request),
+                key=request.headers.get("Idempotency-Key"),
             )
         except listening.TooLarge as refusal:
             return Response({"code": "too_large", "detail": str(refusal)}, 413)
@@ -93,12 +108,18 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
             return Response({"code": "throttled", "detail": str(refusal)}, 429, headers={"Retry-After": "60"})
         return _accept(run)
 
+    @extend_schema(
+        summary="Forget the watermarks, and perhaps empty the targets",
+        request=ResetSerializer,
+        responses={202: RunSerializer},
+    )
     @action(detail=True, methods=["post"])
     def reset(self, request: Request, name: str) -> Response:
         workflow = self.get_object()
         body = read(ResetSerializer, request.data)
         return _accept(resetting.reset_workflow(member=get_member(request), workflow=workflow, **body))
 
+    @extend_schema(summary="Preview a reset", parameters=[ResetSerializer], responses=ResetPreviewSerializer)
     @reset.mapping.get
     def preview_reset(self, request: Request, name: str) -> Response:
         """What a reset would do, and why it would be refused."""
@@ -114,12 +135,14 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
             }
         )
 
+    @extend_schema(summary="List a workflow's watermarks", responses=WatermarkSerializer(many=True))
     @action(detail=True)
     def watermarks(self, request: Request, name: str) -> Response:
         marks: QuerySet[Any] = self.get_object().watermarks.all()
         page = self.paginate_queryset(marks)
         return self.get_paginated_response(WatermarkSerializer(page, many=True).data)
 
+    @extend_schema(summary="Set a watermark", request=SetWatermarkSerializer, responses={202: RunSerializer})
     @watermarks.mapping.post
     def set_watermark(self, request: Request, name: str) -> Response:
         workflow = self.get_object()
@@ -134,6 +157,7 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
         return {"member": member, "latest": find_latest_runs(member, workflows)}
 
 
+@extend_schema_view(list=extend_schema(summary="List schedules"))
 class ScheduleViewSet(mixins.ListModelMixin, viewsets.GenericViewSet[Schedule]):
     serializer_class = ScheduleSerializer
 
@@ -143,6 +167,7 @@ class ScheduleViewSet(mixins.ListModelMixin, viewsets.GenericViewSet[Schedule]):
 
 
 class AgentViewSet(viewsets.GenericViewSet[Agent]):
+    @extend_schema(summary="List agents", responses=AgentSerializer(many=True))
     def list(self, request: Request) -> Response:
         member = get_member(request)
         agents = self.paginate_queryset(find_agents().open_to(member.tenant_id)) or []

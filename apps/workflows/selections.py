@@ -1,6 +1,7 @@
 """Switching several schedules at once, in pages and in the API."""
 
 from django.db.models import QuerySet
+from drf_spectacular.utils import extend_schema
 from rest_framework import serializers, viewsets
 from rest_framework.decorators import action
 from rest_framework.request import Request
@@ -10,7 +11,7 @@ from apps.permissions.actions import Action
 from apps.permissions.api import get_member
 from apps.runs.selections import OwnedSelection
 from apps.ui.api import InputSerializer, read
-from apps.ui.selections import MAX_SELECTED, act_on_each, present_outcomes
+from apps.ui.selections import MAX_SELECTED, act_on_each, describe_outcomes, present_outcomes
 from apps.workflows.models import Schedule, Workflow
 from apps.workflows.schedules import switch_schedule
 
@@ -47,7 +48,7 @@ class SwitchOff(SwitchOn):
     enabled = False
 
 
-class SwitchSerializer(InputSerializer):
+class SwitchSeveralSerializer(InputSerializer):
     workflows = serializers.ListField(
         child=serializers.CharField(), allow_empty=False, max_length=MAX_SELECTED
     )
@@ -55,9 +56,14 @@ class SwitchSerializer(InputSerializer):
 
 
 class ScheduleSelectionViewSet(viewsets.ViewSet):
+    @extend_schema(
+        summary="Switch several schedules",
+        request=SwitchSeveralSerializer,
+        responses=describe_outcomes("Schedule", workflow=serializers.CharField()),
+    )
     @action(detail=False, methods=["post"])
     def switch(self, request: Request) -> Response:
-        member, body = get_member(request), read(SwitchSerializer, request.data)
+        member, body = get_member(request), read(SwitchSeveralSerializer, request.data)
         workflows = Workflow.objects.restrict(member, "view").filter(name__in=body["workflows"])
         outcomes = act_on_each(
             body["workflows"],

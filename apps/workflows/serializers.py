@@ -1,5 +1,6 @@
 from typing import Any
 
+from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
 from apps.permissions.actions import Action
@@ -10,8 +11,8 @@ from apps.workflows.models import Schedule, Watermark, Workflow
 
 class ScheduleSerializer(serializers.ModelSerializer[Schedule]):
     workflow = serializers.CharField(source="workflow.name")
-    every = serializers.CharField(source="rule.every", default=None)
-    cron = serializers.CharField(source="rule.cron", default=None)
+    every = serializers.CharField(source="rule.every", default=None, allow_null=True)
+    cron = serializers.CharField(source="rule.cron", default=None, allow_null=True)
     enabled = serializers.BooleanField(source="is_enabled")
 
     class Meta:
@@ -41,6 +42,7 @@ class WorkflowSerializer(serializers.ModelSerializer[Workflow]):
             "last_run",
         ]
 
+    @extend_schema_field(RunSerializer(allow_null=True))
     def get_last_run(self, workflow: Workflow) -> dict[str, Any] | None:
         run = self.context["latest"][workflow.pk].run
         return run and RunSerializer(run).data
@@ -89,3 +91,27 @@ class WatermarkSerializer(serializers.ModelSerializer[Watermark]):
 class SetWatermarkSerializer(InputSerializer):
     step = serializers.CharField()
     value = serializers.CharField()
+
+
+class DoomedTableSerializer(serializers.Serializer[Any]):
+    connection = serializers.CharField()
+    table = serializers.CharField()
+    rows = serializers.IntegerField(allow_null=True)
+    problem = serializers.CharField()
+
+
+class ResetPreviewSerializer(serializers.Serializer[Any]):
+    refusal = serializers.CharField(help_text="Why it would be refused. Empty if it would not.")
+    tables = DoomedTableSerializer(many=True, help_text="What would be emptied.")
+    repeats = serializers.ListField(child=serializers.CharField(), help_text="What would get its rows twice.")
+
+
+class AgentSerializer(serializers.Serializer[Any]):
+    name = serializers.CharField()
+    description = serializers.CharField()
+    status = serializers.ChoiceField(["online", "lost", "offline"])
+    workers = serializers.IntegerField()
+    concurrency = serializers.IntegerField()
+    seen_at = serializers.DateTimeField(allow_null=True)
+    queued = serializers.IntegerField()
+    running = serializers.IntegerField()

@@ -164,6 +164,7 @@ API = [
     ("PATCH", "runs/{run}/", operators(), {"note": "Seen"}),
     ("DELETE", "runs/{run}/", deleters(204)),
     ("POST", "runs/{active_run}/stop/", operators()),
+    ("GET", "runs/{run}/restart/", everyone()),
     ("POST", "runs/{run}/restart/", operators(202)),
     *(
         ("POST", f"runs/{v}/", everyone(), {"ids": ["{run}", "{hidden_run}"]})
@@ -246,6 +247,8 @@ CONSOLE = [
 # The statuses are for an anonymous user, and for anyone who is signed in.
 ROOT = [
     ("GET", "", (302, 302)),
+    ("GET", "api/", (200, 200)),
+    ("GET", "api/openapi.json", (200, 200)),
     ("GET", "healthz", (200, 200)),
     ("GET", "sign-in/", (200, 302)),
     ("POST", "sign-in/", (200, 302)),

@@ -1,0 +1,24 @@
+"""The API's description and the page that shows it. They hold nothing of any tenant, so anyone may look."""
+
+from functools import cache
+from typing import Any
+
+from django.http import HttpRequest, HttpResponse, JsonResponse
+from django.shortcuts import render
+from django.views.decorators.http import require_safe
+from drf_spectacular.generators import SchemaGenerator
+
+
+@cache
+def describe_api() -> Any:
+    return SchemaGenerator().get_schema(public=True)  # type: ignore[no-untyped-call]
+
+
+@require_safe
+def send_description(request: HttpRequest) -> JsonResponse:
+    return JsonResponse(describe_api())
+
+
+@require_safe
+def show_reference(request: HttpRequest) -> HttpResponse:
+    return render(request, "portal/reference.html")
