@@ -6,10 +6,12 @@ from apps.portal.reference import send_description, show_reference
 from apps.portal.views import go_home
 from apps.ui.sites import console
 from apps.ui.views import report_health
+from apps.workflows.page import show_schema
 
 urlpatterns: list[URLPattern | URLResolver] = [
     path("", go_home, name="home"),
     path("", include("apps.signin.urls")),
+    path("schema/workflow.json", show_schema, name="workflow_schema"),
     path("healthz", report_health, name="health"),
     path("admin/", console.urls),
     path("api/", show_reference, name="api-reference"),

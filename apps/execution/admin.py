@@ -20,6 +20,7 @@ from apps.workflows.parts import Schedules
 @admin.register(Agent, site=console)
 class AgentAdmin(ServiceAdmin):
     route = "agents"
+    audited_as = "agent"
     delete_warning = "Workflows that are pinned to it will not start until their definitions name another."
 
     def get_fields(self, request: HttpRequest, obj: Agent | None = None) -> tuple[str, ...]:

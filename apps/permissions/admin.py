@@ -12,9 +12,10 @@ from django.utils import timezone
 from django.utils.html import format_html
 from unfold.forms import AdminPasswordChangeForm, UserChangeForm, UserCreationForm
 
+from apps.permissions import audit
 from apps.permissions.forms import MemberForm, RoleForm, TokenForm
-from apps.permissions.members import remove_member, set_member
-from apps.permissions.models import Member, Role, Token, WorkflowType
+from apps.permissions.members import find_member, remove_member, set_member
+from apps.permissions.models import Invitation, Member, Role, Token, WorkflowType
 from apps.permissions.provisioning import create_user
 from apps.permissions.roles import add_workflow_type, delete_role, save_role
 from apps.permissions.tokens import create_token, revoke_token
@@ -67,6 +68,10 @@ class UserAdmin(ServiceAdmin, BaseUserAdmin[User]):  # type: ignore[misc]
                 username=obj.username, password=password, email=obj.email, site_admin=obj.is_superuser
             ).pk
 
+    def record(self, request: Any, verb: str, obj: User, **details: Any) -> None:
+        state = {"site_admin": obj.is_superuser, "active": obj.is_active}
+        audit.record_on_account(request.user, f"user.{verb}", obj, **details, **state)
+
     def response_add(self, request: HttpRequest, obj: User, post_url_continue: Any = None) -> HttpResponse:
         if obj.is_superuser:
             self.message_user(request, f"{obj} was added as a site admin.")
@@ -111,12 +116,36 @@ class MemberAdmin(ServiceAdmin):
 @admin.register(Member, site=tenant_site)
 class TenantMemberAdmin(ServiceAdmin):
     route = "members"
-    list_display = ("user", "user__email", "role", "added")
+    list_display = ("user", "user__email", "role", "added", "remove")
     list_select_related = ("user", "role")
     fields = ("username", "role")
     readonly_fields = ("username",)
     search_fields = ("user__username", "user__email")
-    empty_hint = "A site admin adds members, in the site console."
+    change_list_template = "permissions/members.html"
+    empty_hint = "Invite someone, and they show here once they have accepted."
+    delete_verb = "Remove"
+    delete_warning = "They lose this tenant's pages, and their tokens, exports and invitations, at once."
+
+    def changelist_view(self, request: Any, extra_context: Any = None) -> Any:
+        waiting = Invitation.objects.restrict(request.member).filter(expires_at__gt=timezone.now())
+        return super().changelist_view(
+            request, {"invitations": waiting.select_related("role").order_by("id")}
+        )
+
+    def delete_model(self, request: TenantRequest, obj: Member) -> None:
+        remove_member(member=request.member, user=obj.user)
+
+    def response_delete(self, request: HttpRequest, obj_display: str, obj_id: Any) -> HttpResponse:
+        self.message_user(request, f"{obj_display} was removed.")
+        is_still_in = find_member(request.user, request.tenant)  # type: ignore[attr-defined]
+        return HttpResponseRedirect(
+            reverse("tenant:permissions_member_changelist" if is_still_in else "home")
+        )
+
+    @admin.display(description="")
+    def remove(self, member: Member) -> str:
+        url = reverse("tenant:permissions_member_delete", args=[member.pk])
+        return format_html('<a class="tp-link" href="{}">Remove</a>', url)
 
     def get_queryset(self, request: TenantRequest) -> QuerySet[Member]:
         return Member.objects.restrict(request.member, "view").order_by("user__username")
@@ -127,8 +156,7 @@ class TenantMemberAdmin(ServiceAdmin):
     def has_add_permission(self, request: TenantRequest, obj: Member | None = None) -> bool:
         return False
 
-    has_delete_permission = has_add_permission
-    has_change_permission = has_view_permission
+    has_change_permission = has_delete_permission = has_view_permission
 
     def formfield_for_foreignkey(self, db_field: Any, request: TenantRequest, **kwargs: Any) -> Any:
         roles = Role.objects.restrict(request.member, "view")
@@ -201,6 +229,7 @@ class RoleAdmin(ServiceAdmin):
 @admin.register(WorkflowType, site=console)
 class WorkflowTypeAdmin(ServiceAdmin):
     route = "types"
+    audited_as = "type"
     fields = list_display = ("name", "description")
 
     def get_readonly_fields(self, request: HttpRequest, obj: WorkflowType | None = None) -> tuple[str, ...]:

@@ -1,6 +1,8 @@
 from typing import Any
 
-from apps.permissions.models import AuditEvent, Member
+from django.contrib.auth.models import User
+
+from apps.permissions.models import AuditEvent, Channel, Member
 
 
 def record(member: Member, action: str, subject: object, **details: Any) -> None:
@@ -12,4 +14,25 @@ def record(member: Member, action: str, subject: object, **details: Any) -> None
         action=action,
         subject=str(subject)[:300],
         details=details,
+    )
+
+
+def record_on_site(by: User | None, action: str, subject: object, **details: Any) -> None:
+    """For what concerns no one tenant. Without a user, it was the command line."""
+    _record_in([None], by, action, subject, details)
+
+
+def record_on_account(by: User | None, action: str, user: User, **details: Any) -> None:
+    """Each of the user's tenants learns what happens to the account."""
+    tenants: list[int | None] = list(user.memberships.values_list("tenant", flat=True))
+    _record_in(tenants or [None], by, action, user, details)
+
+
+def _record_in(
+    tenants: list[int | None], by: User | None, action: str, subject: object, details: dict[str, Any]
+) -> None:
+    channel = Channel.BROWSER if by else Channel.COMMAND
+    entry = {"actor": str(by or channel.label), "channel": channel, "action": action, "details": details}
+    AuditEvent.objects.bulk_create(
+        AuditEvent(tenant_id=tenant, subject=str(subject)[:300], **entry) for tenant in tenants
     )

@@ -2,7 +2,7 @@
 
 from django.contrib.auth.models import AnonymousUser, User
 from django.db import transaction
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 
 from apps.permissions import audit
 from apps.permissions.models import Channel, Member, Role, Token
@@ -60,6 +60,7 @@ def remove_member(*, member: Member, user: User) -> None:
     Member.objects.filter(tenant=member.tenant, user=user).delete()
     # Otherwise the old tokens would wake up if the user were ever added again.
     Token.objects.filter(tenant=member.tenant, user=user).delete()
+    member.tenant.invitations.filter(Q(sender=user) | Q(email=user.email.lower())).delete()
     audit.record(member, "member.remove", user)
 
 

@@ -1,3 +1,4 @@
+from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -90,6 +91,7 @@ class Member(models.Model):
     channel: str = Channel.BROWSER
     is_trusted = False  # a site admin or the command line
     read_only = False  # signed in with a read-only token
+    expires_at: datetime | None = None  # when that token ends
 
     ownership = Ownership(tenant="tenant", user="user")
     objects = RestrictedQuerySet["Member"].as_manager()
@@ -167,10 +169,27 @@ class Token(models.Model):
         return self.name
 
 
+class Invitation(models.Model):
+    tenant = models.ForeignKey(Tenant, models.CASCADE, related_name="invitations")
+    sender = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="+")
+    email = models.EmailField()
+    role = models.ForeignKey(Role, models.CASCADE, related_name="+")
+    shown_digest = models.CharField(max_length=64, unique=True)
+    mailed_digest = models.CharField(max_length=64, unique=True)
+    expires_at = models.DateTimeField()
+
+    ownership = Ownership(tenant="tenant")
+    objects = RestrictedQuerySet["Invitation"].as_manager()
+
+    def __str__(self) -> str:
+        return self.email
+
+
 class AuditEvent(models.Model):
     """Who did what. Names are copied, so that an entry outlives what it speaks of."""
 
-    tenant = models.ForeignKey(Tenant, models.CASCADE, related_name="audit_events")
+    # None for what concerns the whole site.
+    tenant = models.ForeignKey(Tenant, models.PROTECT, null=True, related_name="audit_events")
     at = models.DateTimeField(default=timezone.now)
     actor = models.CharField(max_length=150)
     channel = models.CharField(max_length=10, choices=Channel)

@@ -36,13 +36,17 @@ def create_token(
         raise Invalid(f"{owner} is not a member of {member.tenant.slug}.")
     if expires_at and expires_at <= timezone.now():
         raise Invalid("The expiry lies in the past.")
+    if member.expires_at:
+        if expires_at and expires_at > member.expires_at:
+            raise Invalid(f"A token cannot outlive the one that makes it: {member.expires_at.isoformat()}.")
+        expires_at = expires_at or member.expires_at
     text = f"tp_{secrets.token_urlsafe(32)}"
     token = Token(
         tenant=member.tenant,
         user=owner,
         name=name,
         prefix=text[:9],
-        digest=_digest(text),
+        digest=digest(text),
         read_only=read_only,
         expires_at=expires_at,
     )
@@ -61,18 +65,19 @@ def revoke_token(*, member: Member, token: Token) -> None:
 def authenticate(text: str) -> Member | None:
     """The member that a token stands for now, or None if it is unknown, expired or its owner has left."""
     now = timezone.now()
-    token = Token.objects.select_related("user", "tenant").filter(digest=_digest(text)).first()
+    token = Token.objects.select_related("user", "tenant").filter(digest=digest(text)).first()
     if token is None or (token.expires_at and token.expires_at <= now):
         return None
     member = find_member(token.user, token.tenant)
     if member is None:
         return None
     member.channel, member.read_only = Channel.API, token.read_only
+    member.expires_at = token.expires_at
     if token.used_at is None or now - token.used_at > USE_NOTED_EVERY:
         Token.objects.filter(pk=token.pk).update(used_at=now)
     return member
 
 
-def _digest(text: str) -> str:
+def digest(text: str) -> str:
     # A token has 256 random bits, so a slow hash would add nothing.
     return hashlib.sha256(text.encode()).hexdigest()

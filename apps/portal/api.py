@@ -7,13 +7,15 @@ from apps.exports.api import ExportDetail, ExportFile, StartExport
 from apps.locks.api import LockViewSet
 from apps.monitoring.api import MonitoringViewSet, TableViewSet
 from apps.nodes.api import MetricsViewSet, TaskViewSet
+from apps.permissions.exports import AuditSource
 from apps.permissions.views import RoleViewSet, WorkflowTypeViewSet
 from apps.portal.layout_api import PageViewSet, WebPartViewSet
 from apps.runs.api import RunViewSet, StartViewSet
 from apps.runs.exports import RunSource
 from apps.runs.selections import RunSelectionViewSet
+from apps.signin.api import AuditViewSet, InvitationViewSet, MemberViewSet, TokenViewSet
 from apps.ui.api import refuse_unknown_path
-from apps.workflows.api import AgentViewSet, ScheduleViewSet, WorkflowViewSet
+from apps.workflows.api import AgentViewSet, CheckDefinition, ScheduleViewSet, WorkflowViewSet
 from apps.workflows.selections import ScheduleSelectionViewSet
 
 router = SimpleRouter()
@@ -26,6 +28,10 @@ router.register("runs", RunSelectionViewSet, basename="api-runs")
 router.register("agents", AgentViewSet, basename="api-agent")
 router.register("monitoring", MonitoringViewSet, basename="api-monitoring")
 router.register("tables", TableViewSet, basename="api-table")
+router.register("members", MemberViewSet, basename="api-member")
+router.register("invitations", InvitationViewSet, basename="api-invitation")
+router.register("tokens", TokenViewSet, basename="api-token")
+router.register("audit", AuditViewSet, basename="api-audit")
 router.register("roles", RoleViewSet, basename="api-role")
 router.register("workflow-types", WorkflowTypeViewSet, basename="api-type")
 router.register("pages", PageViewSet, basename="api-page")
@@ -36,8 +42,14 @@ router.register("runs", RunViewSet, basename="api-run")
 
 urlpatterns = [
     path("runs/export.<slug:extension>", StartExport.as_view(source_class=RunSource), name="api-run-export"),
+    path(
+        "audit/export.<slug:extension>",
+        StartExport.as_view(source_class=AuditSource),
+        name="api-audit-export",
+    ),
     path("exports/<uuid:pk>/", ExportDetail.as_view(), name="api-export-detail"),
     path("exports/<uuid:pk>/file/", ExportFile.as_view(), name="api-export-file"),
+    path("definitions/check/", CheckDefinition.as_view(), name="api-definition-check"),
     *router.urls,
     re_path("", refuse_unknown_path, name="api-unknown"),
 ]

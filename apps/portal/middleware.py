@@ -8,12 +8,14 @@ from typing import cast
 
 from django.conf import settings
 from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import render
 from django.urls import URLPattern, URLResolver, path
 from django.utils import timezone
 
 from apps.permissions.members import find_member
+from apps.signin.requirements import get_provider_name, has_totp, meets
 from apps.tenants.models import Tenant
-from apps.ui.requests import TenantRequest
+from apps.ui.requests import TenantRequest, is_from_htmx
 from apps.ui.sites import ask_to_sign_in, tenant_site
 
 TENANT_PATH = re.compile(r"/t/(?P<slug>[a-z0-9_-]+)(/|\Z)")
@@ -40,6 +42,12 @@ class TenantMiddleware:
         member = find_member(request.user, tenant) if tenant else None
         if tenant is None or member is None:
             raise Http404
+        # A site admin gets in whatever the rule, and so can lift one that has shut everyone out.
+        if not member.is_trusted and not meets(request, tenant.required_sign_in):
+            if is_from_htmx(request):
+                return ask_to_sign_in(request)
+            context = {"tenant": tenant, "has_totp": has_totp(request), "provider": get_provider_name()}
+            return render(request, "signin/required.html", context, status=403)
 
         request = cast(TenantRequest, request)
         request.tenant, request.member, request.urlconf = tenant, member, get_urlconf(tenant.slug)

@@ -13,6 +13,7 @@ from django.utils.html import format_html
 from django.views.decorators.debug import sensitive_post_parameters
 from unfold.admin import ModelAdmin
 
+from apps.permissions import audit
 from apps.permissions.members import find_member
 from apps.permissions.models import Member
 from apps.permissions.provisioning import change_tenant, create_tenant
@@ -35,6 +36,7 @@ class ServiceAdmin(ModelAdmin):  # type: ignore[misc]
     """An admin whose `save_model` and `delete_model` call a service. A refusal is shown on the form."""
 
     route: str  # its address within the site
+    audited_as = ""  # for rows of the whole site, which no tenant's service records
     empty_hint = ""
     delete_verb = "Delete"
     delete_warning = "This cannot be undone."
@@ -45,10 +47,20 @@ class ServiceAdmin(ModelAdmin):  # type: ignore[misc]
         # Changes are in the audit trail, so the admin's own history stays empty.
         return [url for url in super().get_urls() if not (url.name or "").endswith("_history")]
 
-    def log_addition(self, *args: Any) -> None:
-        pass
+    def log_addition(self, request: SignedInRequest, obj: Any, message: Any) -> None:
+        self.record(request, "add", obj)
 
-    log_change = log_deletions = log_addition
+    def log_change(self, request: SignedInRequest, obj: Any, message: Any) -> None:
+        fields = [name for part in message for name in part.get("changed", {}).get("fields", ())]
+        self.record(request, "change", obj, fields=fields)
+
+    def log_deletions(self, request: SignedInRequest, queryset: Any) -> None:
+        for obj in queryset:
+            self.record(request, "delete", obj)
+
+    def record(self, request: SignedInRequest, verb: str, obj: Any, **details: Any) -> None:
+        if self.audited_as:
+            audit.record_on_site(request.user, f"{self.audited_as}.{verb}", obj, **details)
 
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
         return False  # By default an address can filter a list by any column, a hidden one too.
@@ -58,7 +70,9 @@ class ServiceAdmin(ModelAdmin):  # type: ignore[misc]
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
         title = str(self.opts.verbose_name_plural)
-        return super().changelist_view(request, {"title": title[0].upper() + title[1:]})
+        return super().changelist_view(
+            request, {"title": title[0].upper() + title[1:], **(extra_context or {})}
+        )
 
     @method_decorator(sensitive_post_parameters())
     def changeform_view(

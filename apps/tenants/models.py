@@ -10,6 +10,14 @@ def validate_time_zone(name: str) -> None:
         raise ValidationError("Use the name of a time zone, such as Europe/Paris or UTC.")
 
 
+class Requirement(models.TextChoices):
+    """How a tenant's members must have signed in."""
+
+    NONE = "", "Any method"
+    TOTP = "totp", "A code from an authenticator app"
+    OIDC = "oidc", "Single sign-on (OpenID Connect)"
+
+
 class Tenant(models.Model):
     """An organisation or folder. Everything that users make belongs to exactly one."""
 
@@ -25,6 +33,7 @@ class Tenant(models.Model):
         validators=[MinValueValidator(1)],
         help_text="How many of this tenant's steps may run at once.",
     )
+    required_sign_in = models.CharField(max_length=4, choices=Requirement, blank=True, default="")
     created_at = models.DateTimeField(auto_now_add=True)
     # When a worker last took one of its nodes. Tenants that are equally busy take turns by this.
     served_at = models.DateTimeField(null=True, editable=False)

@@ -19,9 +19,9 @@ CONTEXT_PROCESSORS = [
     "apps.portal.switcher.switcher",
 ]
 
-LOGIN_URL = "login"
+LOGIN_URL = "account_login"
 LOGIN_REDIRECT_URL = "home"
-LOGOUT_REDIRECT_URL = "login"
+LOGOUT_REDIRECT_URL = "account_login"
 
 UNFOLD = {
     "SITE_TITLE": "Towpath",

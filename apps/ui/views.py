@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
-from django.contrib import messages
-from django.contrib.auth import views as auth_views
 from django.db import DatabaseError, connection
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect, JsonResponse, QueryDict
 from django.shortcuts import render
-from django.urls import reverse, reverse_lazy
+from django.urls import reverse
 from django.utils.http import url_has_allowed_host_and_scheme
 from django.views import View
 from django.views.decorators.cache import never_cache
@@ -72,20 +70,6 @@ class Page(View):
             if not key.startswith(panel.prefix):
                 query.setlist(key, values)
         return f"{self.request.path}?{query.urlencode()}".removesuffix("?")
-
-
-class SignIn(auth_views.LoginView):
-    template_name = "ui/sign_in.html"
-    redirect_authenticated_user = True
-
-
-class ChangePassword(auth_views.PasswordChangeView):
-    template_name = "ui/change_password.html"
-    success_url = reverse_lazy("home")
-
-    def form_valid(self, form: Any) -> HttpResponse:
-        messages.success(self.request, "Your password was changed.")
-        return super().form_valid(form)
 
 
 @never_cache

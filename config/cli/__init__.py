@@ -5,7 +5,18 @@ Commands import Django and the apps when they run: models need Django set up fir
 
 import click
 
-from config.cli import connections, database, processes, resets, runs, tenants, triggers, users, workflows
+from config.cli import (
+    connections,
+    database,
+    keys,
+    processes,
+    resets,
+    runs,
+    tenants,
+    triggers,
+    users,
+    workflows,
+)
 from config.cli.errors import PlainErrors
 
 
@@ -26,6 +37,7 @@ for command in (
     connections.connection,
     workflows.apply,
     workflows.workflow,
+    workflows.schema,
     triggers.schedule,
     triggers.agent,
     runs.run,
@@ -33,6 +45,7 @@ for command in (
     runs.restart,
     resets.reset,
     resets.watermark,
+    keys.keys,
     database.migrate,
     database.manage,
 ):

@@ -47,7 +47,7 @@ class Visitor:
     def sign_in(self, username, password):
         token = re.search(r'name="csrfmiddlewaretoken" value="(\w+)"', self.fetch("/sign-in/"))[1]
         page = self.fetch(
-            "/sign-in/", {"username": username, "password": password, "csrfmiddlewaretoken": token}
+            "/sign-in/", {"login": username, "password": password, "csrfmiddlewaretoken": token}
         )
         assert 'name="password"' not in page
         return page

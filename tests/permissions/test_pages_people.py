@@ -42,7 +42,7 @@ def test_a_site_admin_sets_up_a_tenant_and_its_first_member(client, site_admin):
     console.post(f"/admin/tenants/{tenant.pk}/change/", {**settings, "name": "Initrode", "slug": "other"})
 
     assert reload(member).role.name == "editor"
-    assert client.login(username="ana", password=PASSWORD)
+    assert client.post("/sign-in/", {"login": "ana", "password": PASSWORD}).url == "/"
     assert "Initrode" in client.get("/t/initech/").text
 
     console.post(f"/admin/members/{member.pk}/delete/", {"post": "yes"})
@@ -69,4 +69,4 @@ def test_a_site_admin_sets_a_forgotten_password(client, site_admin, viewer):
     response = client_for(site_admin).post(url, {"password1": new, "password2": new}, follow=True)
 
     assert response.status_code == 200
-    assert client.login(username="viewer", password=new)
+    assert client.post("/sign-in/", {"login": "viewer", "password": new}).url == "/"

@@ -18,6 +18,7 @@ from apps.engine.job import Table
 from apps.exports.services import start_export
 from apps.locks.models import Lock
 from apps.permissions.actions import Action
+from apps.permissions.invitations import invite
 from apps.permissions.roles import save_role
 from apps.permissions.tokens import create_token
 from apps.portal.layouts import add_page
@@ -83,6 +84,7 @@ def ids(acme, inbox, warehouse, operator, tenant_admin):
         "workflow_ids": ",".join(map(str, workflows)),
         "connection": Connection.objects.get(name="inbox").pk,
         "member": operator.pk,
+        "invitation": invite(member=tenant_admin, email="ana@example.com", role="viewer").invitation.pk,
         "user": operator.user_id,
         "tenant": acme.pk,
         "role": role.pk,

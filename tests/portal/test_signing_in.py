@@ -8,7 +8,7 @@ from tests.support.pages import client_for
 
 
 def test_signing_in_leads_to_the_right_place(client, operator, outsider, site_admin):
-    response = client.post("/sign-in/", {"username": "operator", "password": PASSWORD}, follow=True)
+    response = client.post("/sign-in/", {"login": "operator", "password": PASSWORD}, follow=True)
     assert response.redirect_chain[-1][0] == "/t/acme/"
     assert client_for(site_admin).get("/").url == "/admin/"
 
@@ -28,7 +28,7 @@ def test_a_member_changes_their_password_and_signs_out(operator):
     client.post("/sign-out/")
 
     assert client.get("/t/acme/").status_code == 302
-    assert client.login(username="operator", password=new)
+    assert client.post("/sign-in/", {"login": "operator", "password": new}).url == "/"
 
 
 def test_health_needs_no_sign_in(client, db):

@@ -1,0 +1,93 @@
+"""Invitations. Each has two keys: its sender sees one, and only its addressee's mailbox gets the other."""
+
+import secrets
+from dataclasses import dataclass
+from datetime import timedelta
+
+from django.contrib.auth.models import User
+from django.db import transaction
+from django.db.models import Q
+from django.urls import reverse
+from django.utils import timezone
+
+from apps.permissions import audit
+from apps.permissions.members import find_member
+from apps.permissions.models import AuditEvent, Invitation, Member
+from apps.permissions.roles import find_role
+from apps.permissions.tokens import digest
+from apps.tenants.errors import Refused
+from apps.tenants.mail import make_link, try_to_mail
+from apps.tenants.validation import validate_and_save
+
+LIFETIME = timedelta(days=7)
+MAX_A_DAY = 200
+GONE = "This invitation has expired, was withdrawn or has been used. Ask its sender for a new one."
+
+
+@dataclass(frozen=True)
+class Sent:
+    invitation: Invitation
+    link: str  # only a path, where the site does not know its address
+    was_mailed: bool
+
+
+def invite(*, member: Member, email: str, role: str) -> Sent:
+    """It replaces an earlier invitation to the address, and does not tell whether that has an account."""
+    member.require_admin()
+    tenant, now = member.tenant, timezone.now()
+    today = AuditEvent.objects.filter(tenant=tenant, action="invitation.add", at__gt=now - timedelta(days=1))
+    if today.count() >= MAX_A_DAY:
+        raise Refused(f"A tenant may send {MAX_A_DAY} invitations in 24 hours. Try again later.")
+    shown, mailed = secrets.token_urlsafe(32), secrets.token_urlsafe(32)
+    invitation = Invitation(
+        tenant=tenant,
+        sender=member.user,
+        email=email.strip().lower(),
+        role=find_role(tenant, role),
+        shown_digest=digest(shown),
+        mailed_digest=digest(mailed),
+        expires_at=now + LIFETIME,
+    )
+    with transaction.atomic():
+        tenant.invitations.filter(Q(email=invitation.email) | Q(expires_at__lte=now)).delete()
+        validate_and_save(invitation)
+        audit.record(member, "invitation.add", invitation, role=role)
+    text = (
+        f"{member} invites you to {tenant} on Towpath, as {role}.\n\n{_link(mailed)}\n\n"
+        f"The link works once, within {LIFETIME.days} days. Do not pass it on.\n"
+    )
+    return Sent(invitation, _link(shown), try_to_mail(invitation.email, f"Join {tenant} on Towpath", text))
+
+
+def _link(key: str) -> str:
+    return make_link(reverse("invitation", args=[key]))
+
+
+@transaction.atomic
+def withdraw_invitation(*, member: Member, invitation: Invitation) -> None:
+    member.require("delete", invitation)
+    audit.record(member, "invitation.withdraw", invitation)
+    invitation.delete()
+
+
+def find_invitation(key: str) -> Invitation | None:
+    """It holds only while its sender is an admin."""
+    either = Q(shown_digest=digest(key)) | Q(mailed_digest=digest(key))
+    invitation = Invitation.objects.filter(either, expires_at__gt=timezone.now()).first()
+    sender = find_member(invitation.sender, invitation.tenant) if invitation else None
+    return invitation if sender and sender.is_admin else None
+
+
+def came_by_mail(invitation: Invitation, key: str) -> bool:
+    return invitation.mailed_digest == digest(key)
+
+
+@transaction.atomic
+def accept_invitation(*, invitation: Invitation, user: User) -> None:
+    """It changes nothing about the account, nor the role of someone who is a member already."""
+    if not Invitation.objects.filter(pk=invitation.pk).delete()[0]:
+        raise Refused(GONE)
+    member, _ = Member.objects.get_or_create(
+        tenant=invitation.tenant, user=user, defaults={"role": invitation.role}
+    )
+    audit.record(member, "invitation.accept", invitation, role=member.role.name, by=str(invitation.sender))

@@ -1,0 +1,97 @@
+"""Where Towpath departs from allauth: nobody signs up, and an email address counts only if it is proven."""
+
+import re
+from typing import Any, NoReturn
+
+from allauth.account.adapter import DefaultAccountAdapter
+from allauth.core.exceptions import ImmediateHttpResponse
+from allauth.mfa.adapter import DefaultMFAAdapter
+from allauth.socialaccount.adapter import DefaultSocialAccountAdapter
+from allauth.socialaccount.models import SocialAccount
+from django.contrib.auth.models import User
+from django.db import transaction
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import render
+
+from apps.connections.encryption import decrypt, encrypt
+from apps.permissions import audit
+from apps.permissions.invitations import accept_invitation, find_invitation
+from apps.tenants.errors import Refused
+
+INVITATION = "invitation"  # where the session keeps the key of one that is being accepted
+TOO_MANY = "Too many wrong attempts. Wait 15 minutes, and try again."
+
+
+def explain(request: HttpRequest, title: str, text: str, status: int = 403) -> HttpResponse:
+    return render(request, "signin/notice.html", {"title": title, "text": text}, status=status)
+
+
+def lock_out(request: HttpRequest, *args: Any) -> HttpResponse:
+    return explain(request, "Please wait", TOO_MANY, 429)
+
+
+class AccountAdapter(DefaultAccountAdapter):  # type: ignore[misc]
+    error_messages = {
+        **DefaultAccountAdapter.error_messages,
+        "too_many_login_attempts": TOO_MANY,
+        "username_password_mismatch": "The username or the password is wrong.",
+    }
+
+    def is_open_for_signup(self, request: HttpRequest) -> bool:
+        return False
+
+
+class MFAAdapter(DefaultMFAAdapter):  # type: ignore[misc]
+    def encrypt(self, text: str) -> str:
+        return encrypt({"text": text})
+
+    def decrypt(self, encrypted_text: str) -> str:
+        return decrypt(encrypted_text, owner="an authenticator app")["text"]
+
+
+class ProviderAdapter(DefaultSocialAccountAdapter):  # type: ignore[misc]
+    def is_open_for_signup(self, request: HttpRequest, sociallogin: Any) -> bool:
+        return False
+
+    def pre_social_login(self, request: HttpRequest, sociallogin: Any) -> None:
+        # Otherwise a stolen password could add the thief's identity, and so pass a tenant's requirement.
+        if sociallogin.state.get("process", "login") != "login":
+            self._refuse(request, "An identity cannot be added to an account in this way.")
+        key = request.session.pop(INVITATION, "")
+        if sociallogin.is_existing:
+            return
+        try:
+            with transaction.atomic():
+                sociallogin.user = sociallogin.account.user = user = self._find_user(sociallogin, key)
+                sociallogin.account.save()
+                audit.record_on_account(user, "user.link", user)
+        except Refused as refusal:
+            self._refuse(request, str(refusal))
+
+    def _find_user(self, sociallogin: Any, key: str) -> User:
+        email = next((one.email.lower() for one in sociallogin.email_addresses if one.verified), "")
+        # Databases fold the case of other letters in ways that make different addresses equal.
+        email = email if email.isascii() else ""
+        owners = list(User.objects.filter(email__iexact=email)) if email else []
+        if len(owners) > 1 or SocialAccount.objects.filter(user__in=owners).exists():
+            raise Refused("Your email address belongs to another identity here. Ask a site admin.")
+        if owners:
+            return owners[0]
+        if not key or (invitation := find_invitation(key)) is None:
+            raise Refused(
+                "No account here has an email address that your provider has verified as yours. "
+                "Ask a tenant's admin for an invitation, or a site admin to add the address to your account."
+            )
+        wish = (sociallogin.user.username or email).partition("@")[0]
+        name = stem = re.sub(r"[^A-Za-z0-9._-]", "", wish)[:100] or "user"
+        number = 1
+        while User.objects.filter(username__iexact=name).exists():
+            number += 1
+            name = f"{stem}{number}"
+        user = User.objects.create_user(name, email)
+        accept_invitation(invitation=invitation, user=user)
+        sociallogin.state["next"] = "/"
+        return user
+
+    def _refuse(self, request: HttpRequest, text: str) -> NoReturn:
+        raise ImmediateHttpResponse(explain(request, "You cannot sign in", text))

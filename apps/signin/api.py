@@ -1,0 +1,150 @@
+"""Members, invitations, tokens and the audit trail in the API."""
+
+from typing import Any
+
+from django.db.models import QuerySet
+from drf_spectacular.utils import extend_schema
+from rest_framework import mixins, serializers, viewsets
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from apps.permissions.api import get_member
+from apps.permissions.filters import AuditFilterSet
+from apps.permissions.invitations import invite, withdraw_invitation
+from apps.permissions.members import remove_member, set_member
+from apps.permissions.models import AuditEvent, Invitation, Member, Token
+from apps.permissions.tokens import create_token, revoke_token
+from apps.ui.api import InputSerializer, read
+
+
+class MemberSerializer(serializers.ModelSerializer[Member]):
+    username = serializers.CharField(source="user.username")
+    email = serializers.CharField(source="user.email", allow_blank=True)
+    role = serializers.CharField(source="role.name")
+
+    class Meta:
+        model = Member
+        fields = ["id", "username", "email", "role", "created_at"]
+
+
+class ChooseRoleSerializer(InputSerializer):
+    role = serializers.CharField(max_length=50)
+
+
+class InviteSerializer(ChooseRoleSerializer):
+    email = serializers.EmailField(max_length=254)
+
+
+class InvitationSerializer(serializers.ModelSerializer[Invitation]):
+    role = serializers.CharField(source="role.name")
+
+    class Meta:
+        model = Invitation
+        fields = ["id", "email", "role", "expires_at"]
+
+
+class SentInvitationSerializer(serializers.Serializer[Any]):
+    invitation = InvitationSerializer()
+    link = serializers.CharField(help_text="Shown only this once.")
+    was_mailed = serializers.BooleanField()
+
+
+class TokenSerializer(serializers.ModelSerializer[Token]):
+    owner = serializers.CharField(source="user.username")
+
+    class Meta:
+        model = Token
+        fields = ["id", "name", "owner", "prefix", "read_only", "created_at", "expires_at", "used_at"]
+
+
+class AddTokenSerializer(InputSerializer):
+    name = serializers.CharField(max_length=100)
+    read_only = serializers.BooleanField(required=False)  # type: ignore[assignment]
+    expires_at = serializers.DateTimeField(required=False, help_text="At most, and by default, the caller's.")
+
+
+class NewTokenSerializer(serializers.Serializer[Any]):
+    token = TokenSerializer()
+    text = serializers.CharField(help_text="Shown only this once.")
+
+
+class AuditEventSerializer(serializers.ModelSerializer[AuditEvent]):
+    class Meta:
+        model = AuditEvent
+        fields = ["id", "at", "actor", "channel", "action", "subject", "details"]
+
+
+class TenantList(mixins.ListModelMixin, viewsets.GenericViewSet[Any]):
+    lookup_value_regex = "[0-9]{1,18}"
+    is_for_admins = True
+
+    def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
+        super().initial(request, *args, **kwargs)
+        # An admin's read-only token may look. The services refuse it a change.
+        if self.is_for_admins and not (member := get_member(request)).role.is_admin:
+            member.deny("admin")
+
+    def get_queryset(self) -> QuerySet[Any]:
+        rows: Any = super().get_queryset()
+        return rows.restrict(get_member(self.request)).order_by("-id")  # type: ignore[no-any-return]
+
+
+class MemberViewSet(TenantList):
+    """The tenant's members. People join by invitation."""
+
+    queryset = Member.objects.select_related("user", "role")
+    serializer_class = MemberSerializer
+
+    @extend_schema(request=ChooseRoleSerializer, responses=MemberSerializer)
+    def update(self, request: Request, pk: str) -> Response:
+        user, body = self.get_object().user, read(ChooseRoleSerializer, request.data)
+        return Response(MemberSerializer(set_member(member=get_member(request), user=user, **body)).data)
+
+    @extend_schema(responses={204: None})
+    def destroy(self, request: Request, pk: str) -> Response:
+        remove_member(member=get_member(request), user=self.get_object().user)
+        return Response(status=204)
+
+
+class InvitationViewSet(TenantList):
+    """Invitations that nobody has accepted."""
+
+    queryset = Invitation.objects.select_related("role")
+    serializer_class = InvitationSerializer
+
+    @extend_schema(request=InviteSerializer, responses={201: SentInvitationSerializer})
+    def create(self, request: Request) -> Response:
+        sent = invite(member=get_member(request), **read(InviteSerializer, request.data))
+        link = request.build_absolute_uri(sent.link)
+        return Response({**SentInvitationSerializer(sent).data, "link": link}, status=201)
+
+    @extend_schema(responses={204: None})
+    def destroy(self, request: Request, pk: str) -> Response:
+        withdraw_invitation(member=get_member(request), invitation=self.get_object())
+        return Response(status=204)
+
+
+class TokenViewSet(TenantList):
+    """Your tokens or, for an admin, everyone's."""
+
+    queryset = Token.objects.select_related("user")
+    serializer_class = TokenSerializer
+    is_for_admins = False
+
+    @extend_schema(request=AddTokenSerializer, responses={201: NewTokenSerializer})
+    def create(self, request: Request) -> Response:
+        token, text = create_token(member=get_member(request), **read(AddTokenSerializer, request.data))
+        return Response(NewTokenSerializer({"token": token, "text": text}).data, status=201)
+
+    @extend_schema(responses={204: None})
+    def destroy(self, request: Request, pk: str) -> Response:
+        revoke_token(member=get_member(request), token=self.get_object())
+        return Response(status=204)
+
+
+class AuditViewSet(TenantList):
+    """Who did what, newest first."""
+
+    queryset = AuditEvent.objects.all()
+    serializer_class = AuditEventSerializer
+    filterset_class = AuditFilterSet

@@ -1,0 +1,45 @@
+"""What a tenant may require of the way in which its members signed in."""
+
+from allauth.account.internal.flows.login import get_authentication_records
+from allauth.mfa.models import Authenticator
+from django.conf import settings
+from django.db import transaction
+from django.http import HttpRequest
+
+from apps.permissions import audit
+from apps.permissions.models import Member
+from apps.tenants.errors import Refused
+from apps.tenants.models import Requirement, Tenant
+
+
+def get_provider_name() -> str:
+    """Empty if the site has no OpenID Connect provider."""
+    providers = settings.SOCIALACCOUNT_PROVIDERS.get("openid_connect")
+    return str(providers["APPS"][0]["name"]) if providers else ""
+
+
+def has_totp(request: HttpRequest) -> bool:
+    return bool(Authenticator.objects.filter(user=request.user, type=Authenticator.Type.TOTP).exists())
+
+
+def meets(request: HttpRequest, requirement: str) -> bool:
+    """Whether this session has passed the check. It is not enough that the account could."""
+    if not requirement:
+        return True
+    passed = {record["method"] for record in get_authentication_records(request, request.user)}
+    if requirement == Requirement.TOTP:
+        return "mfa" in passed and has_totp(request)
+    return "socialaccount" in passed
+
+
+@transaction.atomic
+def set_requirement(*, member: Member, requirement: str, request: HttpRequest) -> None:
+    member.require_admin()
+    if requirement == Requirement.OIDC and not get_provider_name():
+        raise Refused("This site has no OpenID Connect provider. A site admin can set one up.")
+    if not member.is_trusted and not meets(request, requirement):
+        way = "a code (see Two-step sign-in, under your name)"
+        way = way if requirement == Requirement.TOTP else get_provider_name()
+        raise Refused(f"That would lock you out. First sign in with {way} yourself.")
+    Tenant.objects.filter(pk=member.tenant_id).update(required_sign_in=requirement)
+    audit.record(member, "tenant.require", member.tenant.slug, sign_in=requirement or "any")

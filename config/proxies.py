@@ -1,0 +1,35 @@
+"""Believes forwarded headers only from the proxies that the site names."""
+
+from collections.abc import Callable
+from ipaddress import IPv4Address, IPv6Address, ip_address
+
+from django.conf import settings
+from django.http import HttpRequest, HttpResponse
+
+
+def _read(text: str) -> IPv4Address | IPv6Address | None:
+    try:
+        address = ip_address(text.strip())
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address
+
+
+def _is_proxy(text: str) -> bool:
+    address = _read(text)
+    return address is not None and any(address in one for one in settings.TOWPATH_TRUSTED_PROXIES)
+
+
+class TrustedProxies:
+    def __init__(self, get_response: Callable[[HttpRequest], HttpResponse]) -> None:
+        self.get_response = get_response
+
+    def __call__(self, request: HttpRequest) -> HttpResponse:
+        meta = request.META
+        hops = meta.pop("HTTP_X_FORWARDED_FOR", "").split(",")
+        if not _is_proxy(meta.get("REMOTE_ADDR", "")):
+            meta.pop("HTTP_X_FORWARDED_PROTO", None)
+        # Each proxy adds its caller at the end. What stands before the first stranger is the stranger's word.
+        while hops and _is_proxy(meta.get("REMOTE_ADDR", "")) and (caller := _read(hops.pop())):
+            meta["REMOTE_ADDR"] = str(caller)
+        return self.get_response(request)

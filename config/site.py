@@ -1,0 +1,67 @@
+"""What the environment says about the site's address, its proxies, its mail and its sign-in provider."""
+
+import os
+from ipaddress import IPv4Network, IPv6Network, ip_network
+from typing import Any
+from urllib.parse import urlsplit
+
+import environ
+from django.core.exceptions import ImproperlyConfigured
+
+
+def read_site_url() -> str:
+    url = os.environ.get("TOWPATH_URL", "").strip().rstrip("/")
+    parts = urlsplit(url)
+    is_address = parts.scheme in ("http", "https") and parts.hostname and "@" not in parts.netloc
+    if url and (not is_address or parts.path or parts.query or parts.fragment):
+        raise ImproperlyConfigured("TOWPATH_URL must be like https://etl.example.com, with no path.")
+    return parts.geturl()
+
+
+def read_proxies(site_url: str) -> list[IPv4Network | IPv6Network]:
+    words = os.environ.get("TOWPATH_TRUSTED_PROXIES", "").replace(",", " ").split()
+    if site_url.startswith("https:") and not words:
+        raise ImproperlyConfigured(
+            "TOWPATH_URL is https, so TOWPATH_TRUSTED_PROXIES must give the address of the proxy that "
+            "ends TLS, such as 127.0.0.1."
+        )
+    try:
+        return [ip_network(word) for word in words]
+    except ValueError as error:
+        raise ImproperlyConfigured(
+            f"TOWPATH_TRUSTED_PROXIES takes addresses and ranges, such as 10.0.0.0/24: {error}."
+        ) from None
+
+
+def read_mail(site_url: str) -> dict[str, Any]:
+    """Django's mail settings, or none."""
+    if not (url := os.environ.get("EMAIL_URL", "")):
+        return {}
+    if not site_url:
+        raise ImproperlyConfigured("EMAIL_URL needs TOWPATH_URL, from which the links in mail are made.")
+    if url.partition(":")[0] not in environ.Env.EMAIL_SCHEMES:
+        raise ImproperlyConfigured("EMAIL_URL must be like smtp+tls://user:password@mail.example.com:587.")
+    sender = os.environ.get("TOWPATH_EMAIL_FROM") or f"Towpath <towpath@{urlsplit(site_url).hostname}>"
+    return {**environ.Env.email_url_config(url), "DEFAULT_FROM_EMAIL": sender, "EMAIL_TIMEOUT": 10}
+
+
+def read_providers() -> dict[str, Any]:
+    """The OpenID Connect provider, as allauth wants it."""
+    names = [f"TOWPATH_OIDC_{name}" for name in ("ISSUER", "CLIENT_ID", "CLIENT_SECRET")]
+    issuer, client, secret = values = [os.environ.get(name, "") for name in names]
+    if not any(values):
+        return {}
+    if not all(values):
+        raise ImproperlyConfigured(f"OpenID Connect needs all of {', '.join(names)}.")
+    parts = urlsplit(issuer)
+    # What the provider says is believed because of TLS.
+    if parts.scheme != "https" and parts.hostname not in ("localhost", "127.0.0.1", "::1"):
+        raise ImproperlyConfigured("TOWPATH_OIDC_ISSUER must be an https address.")
+    app = {
+        "provider_id": "sso",
+        "name": os.environ.get("TOWPATH_OIDC_NAME") or "single sign-on",
+        "client_id": client,
+        "secret": secret,
+        "settings": {"server_url": issuer.rstrip("/"), "oauth_pkce_enabled": True},
+    }
+    return {"openid_connect": {"APPS": [app]}}

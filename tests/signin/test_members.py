@@ -1,0 +1,109 @@
+from datetime import timedelta
+
+import pytest
+from django.contrib.auth.models import User
+from django.http import QueryDict
+from django.test import Client
+from django.utils import timezone
+from rest_framework.test import APIClient
+
+from apps.exports.models import Export
+from apps.exports.services import start_export
+from apps.permissions.exports import AuditSource
+from apps.permissions.invitations import invite
+from apps.permissions.members import set_member
+from apps.permissions.models import Invitation, Token
+from tests.support.api import make_client
+from tests.support.cast import join, reload
+from tests.support.pages import client_for
+from tests.support.signing_in import NEW_PASSWORD, find_path, give_email
+
+
+def accept(path, **form):
+    passwords = {"password1": NEW_PASSWORD, "password2": NEW_PASSWORD}
+    return Client().post(
+        path, {"username": "ana", "email": "ana@example.com", **passwords, **form}, follow=True
+    )
+
+
+def test_a_mailed_invitation_makes_one_account_with_that_address(tenant_admin, mail):
+    form = {"email": "Ana@example.com", "role": "editor"}
+    shown = client_for(tenant_admin).post("/t/acme/members/invite/", form).context["link"]
+
+    member = accept(find_path(mail[0])).wsgi_request.member
+
+    assert (member.user.email, member.role.name) == ("ana@example.com", "editor")
+    assert {accept(path, username="bo").status_code for path in (shown, find_path(mail[0]))} == {404}
+
+
+def test_a_sender_cannot_plant_an_account_under_the_address(tenant_admin, mail):
+    link = invite(member=tenant_admin, email="ana@example.com", role="viewer").link
+
+    assert "Use letters, digits" in accept(link, username="ana@example.com").text
+    assert accept(link).wsgi_request.user.email == ""
+
+
+def test_a_sender_cannot_put_their_own_address_on_an_account(tenant_admin, outsider, mail):
+    invite(member=tenant_admin, email="sender@example.com", role="viewer")
+    passed_on = find_path(mail[0])
+
+    assert "went to another address" in accept(passed_on).text
+    assert client_for(outsider).post(passed_on).url == "/t/acme/"
+    assert not User.objects.exclude(email="").exists()
+
+
+def test_an_admin_cannot_take_over_another_tenants_member(tenant_admin, outsider, mail):
+    give_email(outsider, "ana@example.com")
+    before = User.objects.values().get(pk=outsider.user_id)
+    link = invite(member=tenant_admin, email="ana@example.com", role="viewer").link
+
+    assert "already exists" in accept(link, username="Outsider").text
+    assert "has an account already" in accept(find_path(mail[0])).text
+    shared = set_member(member=tenant_admin, user=outsider.user, role="viewer")
+    change = {"email": "sender@example.com", "password": "x", "user": tenant_admin.user_id}
+    client_for(tenant_admin).post(f"/t/acme/members/{shared.pk}/change/", {"role": shared.role_id, **change})
+    make_client(tenant_admin).put(f"/api/v1/members/{shared.pk}/", {"role": "viewer", **change}, "json")
+    assert User.objects.values().get(pk=outsider.user_id) == before
+
+
+@pytest.mark.parametrize("end", ["expired", "withdrawn", "replaced", "sender demoted"])
+def test_an_invitation_ends(acme, tenant_admin, end):
+    sent, other = invite(member=tenant_admin, email="a@example.com", role="admin"), join(acme, "bo", "admin")
+    assert Client().get(sent.link).status_code == 200
+    {
+        "expired": lambda: Invitation.objects.update(expires_at=timezone.now()),
+        "withdrawn": lambda: client_for(other).post(f"/t/acme/invitations/{sent.invitation.pk}/withdraw/"),
+        "replaced": lambda: invite(member=other, email="A@example.com", role="viewer"),
+        "sender demoted": lambda: set_member(member=other, user=tenant_admin.user, role="editor"),
+    }[end]()
+
+    assert accept(sent.link).status_code == 404
+
+
+def test_a_removed_member_loses_everything_at_once(acme, tenant_admin):
+    leaver = join(acme, "leaver", "admin")
+    browser, script = client_for(leaver), make_client(leaver)
+    start_export(source=AuditSource(leaver.user, leaver), format="xlsx", query=QueryDict())
+    way_back = invite(member=leaver, email="leaver@example.com", role="admin").link
+
+    client_for(tenant_admin).post(f"/t/acme/members/{leaver.pk}/delete/", {"post": "yes"})
+
+    assert browser.get("/t/acme/").status_code == browser.post(way_back).status_code == 404
+    assert script.get("/api/v1/runs/").status_code == 401
+    assert not Export.objects.exists()
+    assert make_client(tenant_admin).delete(f"/api/v1/members/{tenant_admin.pk}/").status_code == 409
+    assert reload(tenant_admin).is_admin
+
+
+def test_a_token_makes_none_that_is_stronger_or_lives_longer(operator):
+    end = timezone.now() + timedelta(days=1)
+    client = make_client(operator, expires_at=end)
+
+    def mint(client, **body):
+        return client.post("/api/v1/tokens/", {"name": "child", **body}, "json")
+
+    assert mint(make_client(operator, read_only=True)).status_code == 403
+    assert mint(client, expires_at=end + timedelta(seconds=1)).status_code == 400
+    text = mint(client).json()["text"]
+    assert Token.objects.get(name="child").expires_at == end
+    assert APIClient(headers={"Authorization": f"Bearer {text}"}).get("/api/v1/runs/").status_code == 200
