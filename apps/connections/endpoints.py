@@ -11,6 +11,8 @@ from apps.connections.models import Allowance, Connection
 from apps.engine.endpoints import Access, Endpoint
 from apps.engine.errors import StepError
 
+SITE_DATABASE_BYTES = 5_000_000_000
+
 
 def find_access(tenant_id: int) -> Access:
     """What the tenant's own connections may reach. Read afresh each time, so a withdrawal acts at once."""
@@ -28,11 +30,22 @@ def load_endpoints(tenant_id: int, names: Collection[str]) -> dict[str, Endpoint
     if missing := sorted(set(names) - set(connections)):
         raise StepError("connection_missing", f"There is no connection named {missing[0]}. Add it.")
     access = find_access(tenant_id)
-    return {
-        name: replace(
-            connection.address,
-            secrets=decrypt(connection.sealed_secrets, owner=name),
-            access=replace(access, trusted=connection.is_trusted),
-        )
-        for name, connection in connections.items()
-    }
+    return {name: unseal(connection, access) for name, connection in connections.items()}
+
+
+def unseal(connection: Connection, access: Access) -> Endpoint:
+    limit = SITE_DATABASE_BYTES if is_site_database(connection) else None
+    return replace(
+        connection.address,
+        secrets=decrypt(connection.sealed_secrets, owner=connection.name),
+        access=replace(access, trusted=connection.is_trusted, max_database_bytes=limit),
+    )
+
+
+def is_site_database(connection: Connection) -> bool:
+    return connection.path == str(locate_site_database(connection.tenant_id))
+
+
+def locate_site_database(tenant_id: int) -> Path:
+    """Where the site keeps a SQLite file for a tenant that has no database."""
+    return Path(settings.TOWPATH_HOME, "tenants", str(tenant_id), "warehouse.db")

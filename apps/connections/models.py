@@ -13,6 +13,8 @@ from apps.permissions.models import Member, Role
 from apps.permissions.restricting import Ownership, RestrictedQuerySet
 from apps.tenants.models import Tenant
 
+UPLOADS = "uploads"  # the scheme of the connection through which a tenant's uploads are read
+
 
 class ConnectionQuerySet(RestrictedQuerySet["Connection"]):
     def restrict(self, member: Member, action: str = Action.VIEW) -> Self:
@@ -80,7 +82,33 @@ class Connection(models.Model):
 
     @property
     def display_url(self) -> str:
-        return self.address.display_url
+        return "uploads://" if self.scheme == UPLOADS else self.address.display_url
+
+
+class UploadQuerySet(RestrictedQuerySet["Upload"]):
+    def restrict(self, member: Member, action: str = Action.VIEW) -> Self:
+        return self.filter(connection__in=Connection.objects.restrict(member, action))
+
+
+class Upload(models.Model):
+    """A file in the default storage. Its name is only a label, and never part of a path."""
+
+    connection = models.ForeignKey(Connection, models.PROTECT, related_name="uploads")
+    name = models.CharField(max_length=200)
+    stored_as = models.CharField(max_length=200)
+    size = models.PositiveBigIntegerField()
+    uploaded_by = models.CharField(max_length=200)
+    uploaded_at = models.DateTimeField(auto_now=True)
+
+    ownership = Ownership(tenant="connection__tenant")
+    objects = UploadQuerySet.as_manager()
+
+    class Meta:
+        ordering = ["name"]
+        constraints = [models.UniqueConstraint(fields=["connection", "name"], name="upload_name_unique")]
+
+    def __str__(self) -> str:
+        return self.name
 
 
 class Allowance(models.Model):

@@ -1,11 +1,12 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+from django.conf import settings
 from django.db import transaction
 
 from apps.connections.encryption import encrypt
-from apps.connections.endpoints import find_access
-from apps.connections.models import Allowance, Connection
+from apps.connections.endpoints import find_access, locate_site_database
+from apps.connections.models import UPLOADS, Allowance, Connection
 from apps.engine import guard
 from apps.engine.endpoints import Endpoint, parse_url
 from apps.engine.errors import StepError
@@ -13,7 +14,7 @@ from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.permissions.roles import find_role
-from apps.tenants.errors import Invalid
+from apps.tenants.errors import Invalid, Refused
 from apps.tenants.validation import validate_and_save
 
 ADDRESS_FIELDS = ("scheme", "host", "port", "database", "username", "path", "options")
@@ -24,12 +25,54 @@ def add_connection(
     *, member: Member, name: str, url: str, password: str = "", description: str = ""
 ) -> Connection:
     """`password` is for those who would rather not put it in the URL."""
-    if not member.may(Action.EDIT):
-        member.deny("edit")
-    connection = Connection(tenant=member.tenant, name=name, description=description)
-    _point(connection, member, _parse(name, url, password))
+    connection = draft_connection(member=member, name=name, url=url, password=password)
+    connection.description = description
     validate_and_save(connection)
     audit.record(member, "connection.add", name, url=connection.display_url)
+    return connection
+
+
+def draft_connection(*, member: Member, name: str, url: str, password: str = "") -> Connection:
+    """A connection that has passed the guard, and is not saved."""
+    if not member.may(Action.EDIT):
+        member.deny("edit")
+    connection = Connection(tenant=member.tenant, name=name)
+    _point(connection, member, _parse(name, url, password))
+    return connection
+
+
+def may_keep_databases() -> bool:
+    """Only with an embedded portal are the web server and all workers sure to share a disk."""
+    return "sqlite" in str(settings.DATABASES["default"]["ENGINE"])
+
+
+@transaction.atomic
+def add_site_database(*, member: Member) -> Connection:
+    """A connection to the one SQLite file that the site keeps for this tenant."""
+    if not member.may(Action.EDIT):
+        member.deny("edit")
+    if not may_keep_databases():
+        raise Refused(
+            "This site keeps no databases for tenants. Ask a site admin to add a connection to one."
+        )
+    path = locate_site_database(member.tenant_id)
+    if found := Connection.objects.filter(tenant=member.tenant, path=str(path)).first():
+        member.require(Action.EDIT, found)
+        return found
+    # The file outlives its connection, which may have been limited to other roles.
+    if path.exists():
+        member.require_admin()
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return add_built_in(member, "warehouse", scheme="sqlite", path=str(path), description="Kept by this site")
+
+
+def add_built_in(member: Member, name: str, **fields: str) -> Connection:
+    """Add a connection whose address Towpath chose. The caller checks the permission."""
+    taken = set(Connection.objects.filter(tenant=member.tenant).values_list("name", flat=True))
+    names = (name, *(f"{name}-{number}" for number in range(2, len(taken) + 2)))
+    free = next(one for one in names if one not in taken)
+    connection = Connection.objects.create(tenant=member.tenant, name=free, is_trusted=True, **fields)
+    audit.record(member, "connection.add", free, url=connection.display_url)
     return connection
 
 
@@ -40,7 +83,9 @@ def change_connection(
     """Without a password the stored one stays, but only while the address stays as it is."""
     member.require(Action.EDIT, connection)
     connection = Connection.objects.select_for_update().get(pk=connection.pk)
-    endpoint = _parse(connection.name, url, password)
+    if connection.scheme == UPLOADS and (url != connection.display_url or password):
+        raise Invalid(f"Connection {connection} holds the uploaded files, so its address cannot change.")
+    endpoint = connection.address if connection.scheme == UPLOADS else _parse(connection.name, url, password)
     if replace(endpoint, secrets={}) != connection.address:
         if connection.sealed_secrets and not endpoint.secrets:
             raise Invalid("The address has changed, so enter the password again.")
@@ -72,6 +117,8 @@ def limit_connection(*, member: Member, connection: Connection, roles: Collectio
 @transaction.atomic
 def delete_connection(*, member: Member, connection: Connection) -> None:
     member.require(Action.DELETE, connection)
+    if connection.uploads.exists():
+        raise Refused(f"Connection {connection} holds uploaded files. Delete those first.")
     audit.record(member, "connection.delete", connection)
     connection.delete()
 

@@ -40,6 +40,7 @@ class Access:
     trusted: bool = False
     networks: tuple[str, ...] = ()  # private ranges that are allowed all the same, such as 10.1.0.0/16
     folders: tuple[Path, ...] = ()
+    max_database_bytes: int | None = None  # of a SQLite file that the site keeps for a tenant
     # These two are refused even to a trusted connection.
     portal_urls: tuple[str, ...] = field(default=(), repr=False)
     private_paths: tuple[Path, ...] = ()

@@ -10,8 +10,9 @@ from typing import Any
 
 from django.utils import timezone
 
-from apps.connections.endpoints import load_endpoints
+from apps.connections.endpoints import find_access, unseal
 from apps.connections.models import Connection
+from apps.connections.services import ADDRESS_FIELDS
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError, Stopped
 from apps.engine.monitor import Monitor
@@ -23,6 +24,7 @@ from apps.tenants.errors import Refused
 PICK_UP_SECONDS = 5
 ANSWER_SECONDS = 15
 POLL_SECONDS = 0.03
+UNSAVED_FIELDS = ("tenant_id", "name", "sealed_secrets", "is_trusted", *ADDRESS_FIELDS)
 
 
 class Unanswered(Refused):
@@ -42,7 +44,11 @@ def ask(
     The caller checks the permission, and is outside any transaction.
     """
     name = f"{question.__module__}:{question.__name__}"
-    errand = Errand(connection=connection, agent=agent, question=name, arguments=arguments)
+    errand = Errand(agent=agent, question=name, arguments=arguments)
+    if connection.pk:
+        errand.connection = connection
+    else:
+        errand.unsaved = {field: getattr(connection, field) for field in UNSAVED_FIELDS}
     reply = json.loads(_answer(errand) if member.channel == Channel.COMMAND else _send(errand))
     if "error" in reply:
         raise Unanswered(reply["error"])
@@ -83,12 +89,13 @@ def _send(errand: Errand) -> str:
 
 
 def _answer(errand: Errand) -> str:
-    name, monitor = errand.connection.name, Monitor()
+    connection = errand.connection or Connection(**errand.unsaved)
+    name, monitor = connection.name, Monitor()
     endpoints: dict[str, Endpoint] = {}
     timer = threading.Timer(ANSWER_SECONDS, monitor.stop)
     timer.start()
     try:
-        endpoints = load_endpoints(errand.connection.tenant_id, [name])
+        endpoints = {name: unseal(connection, find_access(connection.tenant_id))}
         return json.dumps(
             {"answer": resolve_name(errand.question)(endpoints[name], monitor, **errand.arguments)}
         )

@@ -15,12 +15,15 @@ from apps.runs.exports import RunSource
 from apps.runs.selections import RunSelectionViewSet
 from apps.signin.api import AuditViewSet, InvitationViewSet, MemberViewSet, TokenViewSet
 from apps.ui.api import refuse_unknown_path
+from apps.wizard.api import ConnectionViewSet, UploadViewSet
 from apps.workflows.api import AgentViewSet, CheckDefinition, ScheduleViewSet, WorkflowViewSet
 from apps.workflows.selections import ScheduleSelectionViewSet
 
 router = SimpleRouter()
 router.register("workflows", WorkflowViewSet, basename="api-workflow")
 router.register("workflows", StartViewSet, basename="api-start")
+router.register("connections", ConnectionViewSet, basename="api-connection")
+router.register("uploads", UploadViewSet, basename="api-upload")
 router.register("locks", LockViewSet, basename="api-lock")
 router.register("schedules", ScheduleViewSet, basename="api-schedule")
 router.register("schedules", ScheduleSelectionViewSet, basename="api-schedules")

@@ -40,6 +40,16 @@ CHANGE = {"connection": "warehouse", "table": "prices", "operation": "drop", "co
 TENANT = [
     ("GET", "", everyone()),
     ("GET", "jsi18n/", everyone()),
+    *((method, f"new/{stage}", editors()) for method in ("GET", "POST") for stage in ("", "connection/")),
+    *(
+        (method, f"new/{stage}/", editors(302))
+        for method in ("GET", "POST")
+        for stage in ("choose", "preview", "load", "review")
+    ),
+    ("GET", "uploads/", operators()),
+    ("POST", "uploads/", editors()),
+    ("GET", "uploads/{upload}/delete/", (404, 403, 200, 200, 200)),
+    ("POST", "uploads/{upload}/delete/", (404, 403, 302, 302, 302)),
     ("GET", "pages/{page}/", everyone()),
     ("POST", "pages/{page}/arrange/", admins(302), {"part": "locks", "change": "remove"}),
     ("GET", "pages/{page}/rename/", admins()),
@@ -236,6 +246,18 @@ API = [
     ("PATCH", "pages/{page}/", admins(), {"parts": []}),
     ("DELETE", "pages/{page}/", admins(204)),
     ("GET", "web-parts/", everyone()),
+    ("GET", "connections/", everyone()),
+    ("POST", "connections/", editors(400), {"name": "new", "url": "nowhere"}),
+    ("GET", "connections/{connection_name}/", operators(others=404)),
+    ("PATCH", "connections/{connection_name}/", (404, 403, 200, 200, 200), {"description": "Drops"}),
+    ("DELETE", "connections/{connection_name}/", (404, 403, 204, 204, 204)),
+    ("POST", "connections/{connection_name}/test/", (404, 403, 409, 409, 409)),
+    ("GET", "connections/{connection_name}/tables/", operators(409, others=404)),
+    ("POST", "connections/{connection_name}/preview/", operators(409, others=404), {"path": "a.csv"}),
+    ("GET", "uploads/", everyone()),
+    ("POST", "uploads/", editors(400)),
+    ("GET", "uploads/{upload_name}/", operators(others=404)),
+    ("DELETE", "uploads/{upload_name}/", (404, 403, 204, 204, 204)),
 ]
 
 

@@ -14,6 +14,7 @@ from django.utils import timezone
 from rest_framework.test import APIClient
 
 from apps.connections.models import Allowance, Connection
+from apps.connections.uploads import save_upload
 from apps.engine.job import Table
 from apps.exports.services import start_export
 from apps.locks.models import Lock
@@ -83,6 +84,9 @@ def ids(acme, inbox, warehouse, operator, tenant_admin):
     return found | {
         "workflow_ids": ",".join(map(str, workflows)),
         "connection": Connection.objects.get(name="inbox").pk,
+        "connection_name": "inbox",
+        "upload": save_upload(member=tenant_admin, file=ContentFile(b"id", "sent.csv")).pk,
+        "upload_name": "sent.csv",
         "member": operator.pk,
         "invitation": invite(member=tenant_admin, email="ana@example.com", role="viewer").invitation.pk,
         "user": operator.user_id,

@@ -20,6 +20,8 @@ CONNECTORS = {
     "https": "apps.engine.connectors.web:WebService",
     "postgresql": "apps.engine.connectors.postgresql.database:PostgreSQL",
     "sqlite": "apps.engine.connectors.sqlite.database:SQLite",
+    # The portal provides this one. No URL can name it.
+    "uploads": "apps.connections.upload_store:UploadStore",
 }
 
 
@@ -31,10 +33,14 @@ def find_endpoint(endpoints: Mapping[str, Endpoint], name: str) -> Endpoint:
     return endpoints[name]
 
 
+def find_connector(scheme: str) -> type[Connector]:
+    connector: type[Connector] = resolve_name(CONNECTORS[scheme])
+    return connector
+
+
 def connect(endpoint: Endpoint, monitor: Monitor | None = None) -> Connector:
     """A connector to use in a `with` block. It dials when it is first needed."""
-    connector: Connector = resolve_name(CONNECTORS[endpoint.scheme])(endpoint, monitor or Monitor())
-    return connector
+    return find_connector(endpoint.scheme)(endpoint, monitor or Monitor())
 
 
 def connect_database(endpoint: Endpoint, monitor: Monitor | None = None) -> Database:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 from uuid import UUID
 
 import pyarrow as pa
@@ -28,6 +28,9 @@ def number_rows(first: int, count: int) -> pa.Int64Array:
 class Connector(ABC):
     """One session with one system. Its methods raise StepError or Stopped, never a driver's error."""
 
+    # The key under `from` that takes a name from `list_sources`. With None, the wizard does not offer it.
+    source_key: Literal["table", "path"] | None = None
+
     def __init__(self, endpoint: Endpoint, monitor: Monitor) -> None:
         self.endpoint = endpoint
         self.monitor = monitor
@@ -45,6 +48,18 @@ class Connector(ABC):
     @abstractmethod
     def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> Reader:
         """Open a source, read-only and in one snapshot."""
+
+    @classmethod
+    def is_writable(cls) -> bool:
+        return cls.open_ledger is not Connector.open_ledger
+
+    def list_sources(self) -> list[str]:
+        """The tables or files that can be read, each spelled as a definition would."""
+        return []
+
+    def read_sample(self, source: SourceSpec, rows: int) -> Reader:
+        """Like `read`, for one who wants only the first rows. It may give more."""
+        return self.read(source, {})
 
     def open_ledger(self) -> "Ledger":
         """A connector that can be written to has a ledger."""

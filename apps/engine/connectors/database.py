@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from apps.engine.columns import Column
 from apps.engine.connectors.base import Connector
-from apps.engine.connectors.reader import CursorReader
+from apps.engine.connectors.reader import CursorReader, Reader
 from apps.engine.connectors.statements import Statement, split
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import StepError
@@ -23,6 +23,11 @@ if TYPE_CHECKING:
 
 _PART = r'\s*("(?:[^"]|"")+"|[^".]*[^".\s])\s*'
 _TABLE_NAME = re.compile(rf"(?:{_PART}\.)?{_PART}")
+
+LIST_TABLES = """
+    SELECT table_schema, table_name FROM information_schema.tables
+    WHERE lower(table_schema) NOT IN ('information_schema', 'pg_catalog')
+"""
 
 
 class RowRefused(StepError):
@@ -62,6 +67,12 @@ class TableName:
     def sql(self) -> str:
         return ".".join(quote(part) for part in (self.schema, self.name) if part)
 
+    @property
+    def spelling(self) -> str:
+        """What `parse` reads back as this name."""
+        parts = (part for part in (self.schema, self.name) if part)
+        return ".".join(quote(part) if re.search(r'[".]|^\s|\s$', part) else part for part in parts)
+
     def __str__(self) -> str:
         return f"{self.schema}.{self.name}" if self.schema else self.name
 
@@ -79,6 +90,7 @@ class TableInfo:
 
 
 class Database(Connector):
+    source_key = "table"
     system: str
     # What an INSERT must say so that its own values go into columns that number themselves.
     insert_override = ""
@@ -209,6 +221,25 @@ class Database(Connector):
             self.execute("RELEASE SAVEPOINT towpath")
             raise
         self.execute("RELEASE SAVEPOINT towpath")
+
+    def list_tables(self) -> list[TableName]:
+        """Views too."""
+        return [TableName(*row) for row in self.query(LIST_TABLES)]
+
+    def list_unique_keys(self, name: TableName) -> list[list[str]]:
+        """The sets of columns that an index keeps unique in all rows."""
+        return []
+
+    def list_referenced(self, name: TableName) -> list[TableName]:
+        """The tables to which this one's foreign keys lead."""
+        return []
+
+    def list_sources(self) -> list[str]:
+        return [table.spelling for table in self.list_tables() if table.name != "towpath_ledger"]
+
+    def read_sample(self, source: SourceSpec, rows: int) -> Reader:
+        query = f"SELECT * FROM {self.find_source_table(source).name.sql} LIMIT {rows}"
+        return self.read(SourceSpec(connection=source.connection, query=query), {})
 
     def find_source_table(self, source: SourceSpec) -> TableInfo:
         if source.table is None:

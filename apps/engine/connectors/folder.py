@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 from uuid import uuid4
@@ -58,7 +59,18 @@ class Folder(FileStore):
 
     def glob(self, pattern: str) -> Iterator[str]:
         root = self._find_root()
-        return (str(path.relative_to(root)) for path in root.glob(pattern) if path.is_file())
+
+        @cache
+        def may_list(folder: Path) -> bool:
+            # Even a refusal would tell what the files behind a link are called.
+            try:
+                guard.resolve_inside(self.endpoint, str(folder.relative_to(root)))
+            except StepError:
+                return False
+            return True
+
+        found = (path for path in root.glob(pattern) if may_list(path.parent) and path.is_file())
+        return (str(path.relative_to(root)) for path in found)
 
     def open(self, name: str) -> BinaryIO:
         return open(self._find(name), "rb", opener=lambda path, flags: os.open(path, flags | os.O_NOFOLLOW))

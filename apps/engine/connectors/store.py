@@ -35,6 +35,8 @@ class FileInfo:
 
 
 class FileStore(Connector):
+    source_key = "path"
+
     @abstractmethod
     def resolve(self, name: str) -> str:
         """The one name that all spellings of a file, and all links to it, share."""
@@ -127,6 +129,10 @@ class FileStore(Connector):
                 f"Connection {self.endpoint.name} is a folder. Read a `path`, not a `table` or a `query`.",
             )
         return self.read_files(self.list_files(source.path), source)
+
+    def list_sources(self) -> list[str]:
+        with self.calling("its folder"):
+            return self._match("**/*")
 
     def read_files(self, files: Sequence[SourceFile], source: SourceSpec) -> Reader:
         return self._closing.enter_context(

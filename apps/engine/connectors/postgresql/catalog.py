@@ -45,6 +45,24 @@ LIST_REFERRERS = """
     SELECT DISTINCT conrelid::regclass::text, conrelid IN (TABLE family), confdeltype IN ('c', 'n', 'd')
     FROM pg_constraint WHERE contype = 'f' AND confrelid IN (TABLE family) ORDER BY 1
 """
+LIST_TABLES = """
+    SELECT nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND NOT relispartition
+      AND nspname <> 'information_schema' AND nspname !~ '^pg_'
+      AND has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT')
+"""
+LIST_UNIQUE = """
+    SELECT array_agg(attname::text ORDER BY attnum) FROM pg_index
+    JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY((indkey::int2[])[0:indnkeyatts - 1])
+    WHERE indrelid = to_regclass(:name) AND indisunique AND indisvalid
+      AND indpred IS NULL AND indexprs IS NULL
+    GROUP BY indexrelid ORDER BY indexrelid
+"""
+LIST_REFERENCED = """
+    SELECT nspname, relname FROM pg_constraint
+    JOIN pg_class c ON c.oid = confrelid JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE contype = 'f' AND conrelid = to_regclass(:name)
+"""
 MAX_NAME_BYTES = 63
 
 

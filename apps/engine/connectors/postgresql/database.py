@@ -223,6 +223,15 @@ class PostgreSQL(Database):
     def inspect(self, name: TableName) -> TableInfo | None:
         return catalog.inspect(self, name)
 
+    def list_tables(self) -> list[TableName]:
+        return [TableName(*row) for row in self.query(catalog.LIST_TABLES)]
+
+    def list_unique_keys(self, name: TableName) -> list[list[str]]:
+        return [columns for (columns,) in self.query(catalog.LIST_UNIQUE, name=name.sql)]
+
+    def list_referenced(self, name: TableName) -> list[TableName]:
+        return [TableName(*row) for row in self.query(catalog.LIST_REFERENCED, name=name.sql)]
+
     def identify(self, table: str) -> Table:
         name = self.locate(table)
         [(database, may_ask)] = self.query(

@@ -65,7 +65,9 @@ class SQLite(Database):
             with self.monitor.cancelling(self.cancel):
                 if self._connection is None:
                     self._connection = open_file(
-                        None if self._throwaway else self.path, read_only=self._read_only
+                        None if self._throwaway else self.path,
+                        read_only=self._read_only,
+                        max_bytes=self.endpoint.access.max_database_bytes,
                     )
                 yield self._connection
         except (sqlite3.Error, MemoryError, OverflowError) as error:
@@ -222,6 +224,27 @@ class SQLite(Database):
             name=asked.name,
         )
         return TableName("", found[0][0] if found else asked.name)
+
+    def list_tables(self) -> list[TableName]:
+        if not self.path.exists():
+            return []
+        sql = "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') AND name NOT GLOB 'sqlite_*'"
+        return [TableName("", name) for (name,) in self.query(sql)]
+
+    def list_unique_keys(self, name: TableName) -> list[list[str]]:
+        sql = 'SELECT name FROM pragma_index_list(:name) WHERE "unique" AND NOT partial'
+        keys = (
+            [column for (column,) in self.query("SELECT name FROM pragma_index_info(:name)", name=index)]
+            for (index,) in self.query(sql, name=name.name)
+        )
+        return [key for key in keys if None not in key]
+
+    def list_referenced(self, name: TableName) -> list[TableName]:
+        found = self.query('SELECT "table" FROM pragma_foreign_key_list(:name)', name=name.name)
+        return [self.locate(TableName("", table).sql) for (table,) in found]
+
+    def read_sample(self, source: SourceSpec, rows: int) -> CursorReader:
+        return self.read(source, {})  # A column's type depends on all of its values.
 
     def identify(self, table: str) -> Table:
         key = f"sqlite:{self.path}"

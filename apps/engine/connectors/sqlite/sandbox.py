@@ -6,6 +6,7 @@ from pathlib import Path
 # SQLite has one heap for the whole process, so this bounds the portal's own use of it as well.
 HEAP_BYTES = 512 * 1024 * 1024
 VALUE_BYTES = 128 * 1024 * 1024
+PAGE_BYTES = 4096  # SQLite's default, which no allowed pragma changes
 PRAGMAS = frozenset(
     [
         "analysis_limit",
@@ -34,7 +35,7 @@ READ_ONLY_PRAGMAS = frozenset({"data_version", "page_count", "page_size", "journ
 REFUSED_FUNCTIONS = frozenset({"load_extension", "fts3_tokenizer"})
 
 
-def open_file(path: Path | None, *, read_only: bool) -> sqlite3.Connection:
+def open_file(path: Path | None, *, read_only: bool, max_bytes: int | None = None) -> sqlite3.Connection:
     """Without a path, a temporary database that goes when it is closed."""
     # No busy timeout: SQLite's own waiting cannot be interrupted, so the caller waits instead.
     connection = sqlite3.connect(
@@ -46,6 +47,8 @@ def open_file(path: Path | None, *, read_only: bool) -> sqlite3.Connection:
     )
     connection.execute(f"PRAGMA hard_heap_limit = {HEAP_BYTES}")
     connection.execute("PRAGMA foreign_keys = ON")
+    if max_bytes and not read_only:
+        connection.execute(f"PRAGMA max_page_count = {max_bytes // PAGE_BYTES}")
     connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, VALUE_BYTES)
     connection.set_authorizer(authorize)
     return connection

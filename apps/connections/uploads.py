@@ -1,0 +1,85 @@
+"""Storing and deleting the files that members upload."""
+
+import re
+import unicodedata
+from typing import Any
+from uuid import uuid4
+
+from django.core.files import File
+from django.core.files.storage import default_storage
+from django.db import transaction
+
+from apps.connections.models import UPLOADS, Connection, Upload
+from apps.connections.services import add_built_in
+from apps.permissions import audit
+from apps.permissions.actions import Action
+from apps.permissions.models import Member
+from apps.tenants.errors import Invalid
+from apps.tenants.models import Tenant
+
+MAX_MEGABYTES = 200
+MAX_TENANT_MEGABYTES = 5_000
+MAX_FILES = 1_000
+MAX_NAME_LENGTH = 200
+
+
+def make_safe_name(name: str) -> str:
+    """Drop folders, and replace what a path, a wildcard or a placeholder would give a meaning to."""
+    last = re.split(r"[/\\]", unicodedata.normalize("NFC", name))[-1]
+    kept = (one if unicodedata.category(one)[0] in "LMN" or one in " ._-()+,&" else "_" for one in last)
+    safe = "".join(kept).strip(" .")
+    if not 0 < len(safe) <= MAX_NAME_LENGTH:
+        raise Invalid(f"A file needs a name of 1 to {MAX_NAME_LENGTH} characters. Rename it.")
+    return safe
+
+
+def check_size(size: int) -> None:
+    if size > MAX_MEGABYTES * 1_000_000:
+        raise Invalid(f"The file is over the limit of {MAX_MEGABYTES} MB. Pack it with gzip, or split it.")
+
+
+def save_upload(*, member: Member, file: "File[Any]", replace: bool = False) -> Upload:
+    """Store a file. One of the same name gives way only with `replace`."""
+    if not member.may(Action.EDIT):
+        member.deny("edit")
+    name = make_safe_name(file.name or "")
+    check_size(file.size)
+    # Stored under a new key and outside the transaction, so the old file serves until this one is whole.
+    key = default_storage.save(f"uploads/{member.tenant_id}/{uuid4().hex}", file)
+    try:
+        return _record(member, name, key, file.size, replace)
+    except BaseException:
+        default_storage.delete(key)
+        raise
+
+
+@transaction.atomic
+def delete_upload(*, member: Member, upload: Upload) -> None:
+    member.require(Action.EDIT, upload)
+    audit.record(member, "upload.delete", upload)
+    upload.delete()
+    transaction.on_commit(lambda: default_storage.delete(upload.stored_as), robust=True)
+
+
+@transaction.atomic
+def _record(member: Member, name: str, key: str, size: int, replace: bool) -> Upload:
+    Tenant.objects.select_for_update(no_key=True).get(pk=member.tenant_id)
+    connection = Connection.objects.filter(tenant=member.tenant, scheme=UPLOADS).first() or add_built_in(
+        member, "uploads", scheme=UPLOADS, database=str(member.tenant_id), description="Uploaded files"
+    )
+    member.require(Action.EDIT, connection)
+    others = connection.uploads.exclude(name=name).values_list("size", flat=True)
+    if len(others) >= MAX_FILES or sum(others) + size > MAX_TENANT_MEGABYTES * 1_000_000:
+        raise Invalid(
+            f"A tenant may keep {MAX_FILES:,} uploads of {MAX_TENANT_MEGABYTES:,} MB in all. Delete some."
+        )
+    if old := connection.uploads.filter(name=name).first():
+        if not replace:
+            raise Invalid(
+                f"{name} was uploaded before, and workflows may read it. Choose to replace it, or rename yours."
+            )
+        transaction.on_commit(lambda: default_storage.delete(old.stored_as), robust=True)
+    values = {"stored_as": key, "size": size, "uploaded_by": str(member)[:200]}
+    upload, _ = connection.uploads.update_or_create(name=name, defaults=values)
+    audit.record(member, "upload.replace" if old else "upload.add", upload, size=size)
+    return upload

@@ -1,0 +1,28 @@
+from apps.ui.sites import MenuEntry, tenant_site
+from apps.wizard import views
+
+tenant_site.add_page("new/", views.Source.as_view(), name="wizard_source")
+for stage in (views.AddConnection, views.Choose, views.Preview, views.Load, views.Review):
+    tenant_site.add_page(f"new/{stage.name}/", stage.as_view(), name=f"wizard_{stage.name}")
+tenant_site.add_page("uploads/", views.Uploads.as_view(), name="uploads")
+tenant_site.add_page("uploads/<int:pk>/delete/", views.DeleteUpload.as_view(), name="delete_upload")
+
+tenant_site.add_menu_entry(
+    MenuEntry(
+        "New workflow",
+        "wizard_source",
+        "add_circle",
+        order=11,
+        shown=lambda request: request.member.may("edit"),
+    )
+)
+tenant_site.add_menu_entry(
+    MenuEntry(
+        "Uploads",
+        "uploads",
+        "upload_file",
+        order=101,
+        group="Manage",
+        shown=lambda request: request.member.may("view_objects"),
+    )
+)

@@ -1,0 +1,117 @@
+"""Connections and uploads in the API."""
+
+from typing import Any
+
+from django.db import transaction
+from django.db.models import QuerySet
+from drf_spectacular.utils import extend_schema
+from rest_framework import mixins, viewsets
+from rest_framework.decorators import action
+from rest_framework.parsers import MultiPartParser
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from apps.connections import services, uploads
+from apps.connections.models import Connection, Upload
+from apps.execution.questions import try_connection
+from apps.permissions.actions import Action
+from apps.permissions.api import get_member
+from apps.ui.api import read
+from apps.wizard import browsing, serializers
+from apps.wizard.serializers import ConnectionSerializer, UploadSerializer
+
+
+class ConnectionViewSet(
+    mixins.ListModelMixin, mixins.RetrieveModelMixin, viewsets.GenericViewSet[Connection]
+):
+    queryset = Connection.objects.none()
+    serializer_class = ConnectionSerializer
+    lookup_field = "name"
+    lookup_value_regex = "[A-Za-z0-9_.-]+"
+
+    def get_queryset(self) -> QuerySet[Connection]:
+        return (
+            Connection.objects.restrict(get_member(self.request)).prefetch_related("roles").order_by("name")
+        )
+
+    @extend_schema(request=serializers.AddConnectionSerializer, responses={201: ConnectionSerializer})
+    def create(self, request: Request) -> Response:
+        """Add a connection."""
+        body = read(serializers.AddConnectionSerializer, request.data)
+        values = {key: value for key, value in body.items() if key != "roles"}
+        with transaction.atomic():
+            return self._limit(services.add_connection(member=get_member(request), **values), body, 201)
+
+    @extend_schema(request=serializers.ChangeConnectionSerializer, responses=ConnectionSerializer)
+    def partial_update(self, request: Request, name: str) -> Response:
+        """Change a connection. A new URL needs the password again."""
+        connection = self.get_object()
+        body = read(serializers.ChangeConnectionSerializer, request.data)
+        values = {"url": connection.display_url} | {key: body[key] for key in body if key != "roles"}
+        with transaction.atomic():
+            changed = services.change_connection(member=get_member(request), connection=connection, **values)
+            return self._limit(changed, body, 200)
+
+    @extend_schema(responses={204: None})
+    def destroy(self, request: Request, name: str) -> Response:
+        """Delete a connection. Its data stays."""
+        services.delete_connection(member=get_member(request), connection=self.get_object())
+        return Response(status=204)
+
+    @extend_schema(request=None, responses=serializers.ConnectionTestSerializer)
+    @action(detail=True, methods=["post"])
+    def test(self, request: Request, name: str) -> Response:
+        """Have a worker dial it."""
+        return Response({"answer": try_connection(member=get_member(request), connection=self.get_object())})
+
+    @extend_schema(parameters=[serializers.NameSearchSerializer], responses=serializers.SourceListSerializer)
+    @action(detail=True)
+    def tables(self, request: Request, name: str) -> Response:
+        """List its tables or files."""
+        connection = self.get_object()
+        query = read(serializers.NameSearchSerializer, request.query_params)
+        return Response(browsing.list_sources(member=get_member(request), connection=connection, **query))
+
+    @extend_schema(request=serializers.AskPreviewSerializer, responses=serializers.PreviewSerializer)
+    @action(detail=True, methods=["post"])
+    def preview(self, request: Request, name: str) -> Response:
+        """Show the first rows of a table or file, as a copy would read them."""
+        connection = self.get_object()
+        body = read(serializers.AskPreviewSerializer, request.data)
+        source = body.pop("options", {}) | body
+        return Response(browsing.preview(member=get_member(request), connection=connection, source=source))
+
+    def _limit(self, connection: Connection, body: dict[str, Any], status: int) -> Response:
+        if "roles" in body:
+            member = get_member(self.request)
+            services.limit_connection(member=member, connection=connection, roles=body["roles"])
+            connection.refresh_from_db()
+        return Response(ConnectionSerializer(connection).data, status)
+
+
+class UploadViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, viewsets.GenericViewSet[Upload]):
+    queryset = Upload.objects.none()
+    serializer_class = UploadSerializer
+    parser_classes = (MultiPartParser,)
+    lookup_field = "name"
+    lookup_value_regex = r"[^/\x00]+"
+
+    def get_queryset(self) -> QuerySet[Upload]:
+        return Upload.objects.restrict(get_member(self.request)).select_related("connection").order_by("name")
+
+    @extend_schema(request=serializers.AddUploadSerializer, responses={201: UploadSerializer})
+    def create(self, request: Request) -> Response:
+        """Upload a file."""
+        member = get_member(request)
+        # Both are refused before the body is read. The allowance is for the form around the file.
+        if not member.may(Action.EDIT):
+            member.deny("edit")
+        uploads.check_size(int(request.META.get("CONTENT_LENGTH") or 0) - 10_000)
+        upload = uploads.save_upload(member=member, **read(serializers.AddUploadSerializer, request.data))
+        return Response(UploadSerializer(upload).data, 201)
+
+    @extend_schema(responses={204: None})
+    def destroy(self, request: Request, name: str) -> Response:
+        """Delete an upload."""
+        uploads.delete_upload(member=get_member(request), upload=self.get_object())
+        return Response(status=204)

@@ -1,0 +1,58 @@
+"""Looking into a connection. A worker does it, and only there is the engine imported."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from apps.connections.models import Connection
+from apps.connections.services import draft_connection
+from apps.engine.definition.copy import SourceSpec
+from apps.engine.endpoints import Endpoint
+from apps.engine.monitor import Monitor
+from apps.execution.errands import ask
+from apps.execution.questions import describe
+from apps.permissions import audit
+from apps.permissions.actions import Action
+from apps.permissions.models import Member
+from apps.tenants.errors import Invalid
+
+
+def try_address(*, member: Member, name: str, url: str, password: str = "") -> str:
+    """Test a connection before it is added."""
+    connection = draft_connection(member=member, name=name, url=url, password=password)
+    audit.record(member, "connection.test", name, url=connection.display_url)
+    return str(ask(member, connection, describe))
+
+
+def list_sources(*, member: Member, connection: Connection, search: str = "") -> dict[str, Any]:
+    return dict(_look(member, connection, "list_sources", search=search))
+
+
+def find_existing(*, member: Member, connection: Connection, names: list[str]) -> list[str]:
+    return list(_look(member, connection, "find_existing", names=names))
+
+
+def preview(*, member: Member, connection: Connection, source: dict[str, Any]) -> dict[str, Any]:
+    """`source` holds the keys of a copy's `from`: a table, or a path with its options."""
+    if "query" in source or "connection" in source:
+        raise Invalid("A preview takes a `table`, or a `path` with its options.")
+    try:
+        SourceSpec(connection=connection.name, **source)
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = first["msg"].removeprefix("Value error, ")
+        raise Invalid(": ".join([*map(str, first["loc"][:1]), cause])) from None
+    found = dict(_look(member, connection, "preview", source=source))
+    audit.record(member, "connection.preview", connection, source=source.get("table") or source["path"])
+    return found
+
+
+def _look(member: Member, connection: Connection, at: str, **arguments: Any) -> Any:
+    member.require(Action.VIEW_OBJECTS, connection)
+    return ask(member, connection, answer, at=at, **arguments)
+
+
+def answer(endpoint: Endpoint, monitor: Monitor, at: str, **arguments: Any) -> Any:
+    from apps.engine import previewing
+
+    return getattr(previewing, at)(endpoint, monitor, **arguments)

@@ -1,0 +1,98 @@
+from typing import Any
+
+from rest_framework import serializers
+
+from apps.connections.models import Connection, Upload
+from apps.ui.api import InputSerializer
+
+
+class ConnectionSerializer(serializers.ModelSerializer[Connection]):
+    url = serializers.CharField(source="display_url", help_text="Without its password.")
+    has_password = serializers.BooleanField(source="sealed_secrets")
+    roles = serializers.SerializerMethodField(help_text="Null where every role may use it.")
+
+    class Meta:
+        model = Connection
+        fields = ("name", "description", "url", "has_password", "roles", "updated_at")
+
+    def get_roles(self, connection: Connection) -> list[str] | None:
+        return sorted(role.name for role in connection.roles.all()) if connection.is_limited else None
+
+
+class ChangeConnectionSerializer(InputSerializer):
+    url = serializers.CharField(max_length=2000, required=False)
+    password = serializers.CharField(max_length=2000, required=False, trim_whitespace=False, write_only=True)
+    description = serializers.CharField(max_length=200, required=False, allow_blank=True)
+    roles = serializers.ListField(
+        child=serializers.CharField(max_length=100),
+        max_length=200,
+        required=False,
+        allow_null=True,
+        help_text="For admins: limit it to these roles, or with null open it to all.",
+    )
+
+
+class AddConnectionSerializer(ChangeConnectionSerializer):
+    name = serializers.CharField(max_length=100)
+    url = serializers.CharField(max_length=2000)
+
+
+class ConnectionTestSerializer(serializers.Serializer[Any]):
+    answer = serializers.CharField()
+
+
+class NameSearchSerializer(InputSerializer):
+    search = serializers.CharField(max_length=200, required=False, allow_blank=True)
+
+
+class SourceListSerializer(serializers.Serializer[Any]):
+    kind = serializers.CharField(allow_null=True, help_text="`table` or `path`: the key that takes a name.")
+    names = serializers.ListField(child=serializers.CharField())
+    count = serializers.IntegerField(help_text="Of all that match, listed or not.")
+
+
+class AskPreviewSerializer(InputSerializer):
+    table = serializers.CharField(max_length=1024, required=False)
+    path = serializers.CharField(max_length=1024, required=False)
+    options = serializers.DictField(required=False, help_text="A file's options, as beside `path` in YAML.")
+
+
+class PreviewColumnSerializer(serializers.Serializer[Any]):
+    name = serializers.CharField()
+    kind = serializers.CharField()
+    type = serializers.CharField()
+
+
+class PreviewRejectSerializer(serializers.Serializer[Any]):
+    line = serializers.IntegerField(allow_null=True)
+    reason = serializers.CharField()
+
+
+class PreviewProblemSerializer(serializers.Serializer[Any]):
+    code = serializers.CharField()
+    message = serializers.CharField()
+    options = serializers.ListField(child=serializers.CharField(), help_text="Those that could settle it.")
+
+
+class PreviewSerializer(serializers.Serializer[Any]):
+    columns = PreviewColumnSerializer(many=True)
+    rows = serializers.ListField(child=serializers.ListField(child=serializers.CharField(allow_null=True)))
+    row_count = serializers.IntegerField(allow_null=True, help_text="Of a file that was read to its end.")
+    keys = serializers.ListField(child=serializers.ListField(child=serializers.CharField()))
+    refers_to = serializers.ListField(child=serializers.CharField())
+    rejected = serializers.IntegerField()
+    rejects = PreviewRejectSerializer(many=True)
+    problem = PreviewProblemSerializer(allow_null=True)
+
+
+class UploadSerializer(serializers.ModelSerializer[Upload]):
+    connection = serializers.CharField(source="connection.name")
+
+    class Meta:
+        model = Upload
+        fields = ("name", "connection", "size", "uploaded_by", "uploaded_at")
+
+
+class AddUploadSerializer(InputSerializer):
+    file = serializers.FileField()
+    replace = serializers.BooleanField(default=False, help_text="Replace an upload of the same name.")

@@ -1,0 +1,41 @@
+// Conveniences only: the wizard works without them.
+const form = document.querySelector("form.tp-wizard");
+const all = (selector, within = form) => [...within.querySelectorAll(selector)];
+const showField = (name, shown) => all(`[data-field="${name}"]`).forEach((field) => (field.hidden = !shown));
+
+function refresh() {
+  const { scheme, schedule, search } = form.elements;
+  if (scheme) {
+    const onDisk = form.dataset.onDisk.split(" ").includes(scheme.value);
+    showField("path", onDisk);
+    for (const name of ["host", "port", "database", "username", "password"]) showField(name, !onDisk);
+  }
+  if (schedule) showField("rule", schedule.value === "other");
+  if (search) {
+    const text = search.value.trim().toLowerCase();
+    for (const box of all("[name=chosen]")) {
+      box.parentElement.hidden = !box.checked && !box.value.toLowerCase().includes(text);
+    }
+    form.querySelector("[data-ticked]").textContent = `${all("[name=chosen]:checked").length} ticked`;
+  }
+  for (const key of all("[data-key]")) {
+    const names = all(":checked", key).map((box) => box.value);
+    key.querySelector("[data-names]").textContent = names.join(", ") || "None";
+  }
+}
+
+form.addEventListener("input", refresh);
+form.querySelector("[data-tick-all]")?.addEventListener("click", () => {
+  all("label:not([hidden]) > [name=chosen]").forEach((box) => (box.checked = true));
+  refresh();
+});
+document.addEventListener("submit", (event) => event.target.setAttribute("aria-busy", "true"));
+addEventListener("pageshow", () => all("form[aria-busy]", document).forEach((one) => one.removeAttribute("aria-busy")));
+refresh();
+
+// Each stage is a new page, so keyboards and screen readers would otherwise start again in the menu.
+if (document.activeElement === document.body) {
+  const start = form.querySelector("[role=alert]") ?? form.querySelector("h2");
+  start.tabIndex = -1;
+  start.focus();
+}
