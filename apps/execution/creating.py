@@ -111,7 +111,9 @@ def find_callee(node: Node) -> tuple[Workflow, dict[str, Any]]:
     call = node.spec.workflow
     assert call is not None
     workflow = (
-        Workflow.objects.filter(tenant=node.tenant_id, name=call.name).select_related("version").first()
+        Workflow.objects.filter(tenant=node.tenant_id, name=call.name, archived_at=None)
+        .select_related("version")
+        .first()
     )
     if workflow is None:
         raise StepError("workflow_missing", f"There is no workflow named {call.name}.")

@@ -21,6 +21,7 @@ from apps.execution.creating import make_node
 from apps.execution.ending import Outcome, succeed
 from apps.execution.heartbeat import Heartbeat
 from apps.execution.listening import open_endpoints
+from apps.execution.rerouting import add_turns
 from apps.execution.settling import settle_earlier_claims
 from apps.execution.variables import gather_bound_values, gather_variables, name_stream
 from apps.nodes.models import Node, RejectPart
@@ -39,6 +40,7 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
     assert action is not None
     if node.run.scope not in (Scope.RESET, Scope.SCHEMA):
         action = fill_spec(action, variables, in_url=node.kind == "http")
+    action = add_turns(action, origin, variables)
     with open_endpoints(node.run, action) as endpoints:
         heartbeat.endpoints = endpoints
         take_locks(kind.find_tables(action, endpoints))
@@ -90,7 +92,7 @@ def probe_for_work(probe: Node, heartbeat: Heartbeat) -> Outcome:
     for step, copy in probe.run.definition.copies.items():
         node = make_node(probe.run, None, step, "copy", probe.queued_at)
         variables = gather_variables(node)
-        copy = fill_spec(copy, variables)
+        copy = add_turns(fill_spec(copy, variables), node, variables)
         with open_endpoints(probe.run, copy) as heartbeat.endpoints:
             bound = gather_bound_values(node, variables)
             job = _make_job(probe, heartbeat, stream=name_stream(node), parameters=bound)

@@ -20,6 +20,7 @@ from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
 from apps.tenants.errors import Invalid, Refused
 from apps.workflows.models import Workflow
+from apps.workflows.streams import name_in_ledger, read_routes
 from apps.workflows.targets import find_other_writer
 
 MAX_VALUE_LENGTH = 200
@@ -44,9 +45,14 @@ def reset_workflow(
         if reason := explain_no_reset(member, workflow, truncate=truncate):
             raise Refused(reason)
         chores = []
+        turns = [turn for route in read_routes(workflow.version).values() for turn in route.turns]
+        epoch = max((turn["epoch"] for turn in turns if "connection" in turn), default=0)
         for name, tables in list_targets(workflow.definition).items():
             spec = ResetSpec(
-                connection=name, prefix=workflow.stream_prefix, truncate=tables if truncate else ()
+                connection=name,
+                prefix=workflow.stream_prefix,
+                truncate=tables if truncate else (),
+                epoch=epoch,
             )
             chores.append(dump_chore(name, "reset", spec))
         audit.record(member, "workflow.truncate" if truncate else "workflow.reset", workflow)
@@ -71,7 +77,7 @@ def set_watermark(
             raise Refused(reason)
         given: dict[str, Any] = {
             "copy": settable[step],
-            "stream": workflow.stream_prefix + step,
+            "stream": workflow.stream_prefix + name_in_ledger(workflow.version, step),
             "value": value,
         }
         audit.record(member, "workflow.watermark", workflow, step=step, value=value)

@@ -25,6 +25,8 @@ from apps.runs.models import Run, Scope
 from apps.runs.status import Status
 from apps.tenants.errors import Refused
 from apps.workflows.agents import require_agent
+from apps.workflows.models import Version
+from apps.workflows.streams import explain_moved
 
 MAX_LISTED = 200
 RESTARTED_FIELDS = (*resuming.OUTCOME_FIELDS, "restarts", "own_restarts", "attended_until")
@@ -42,6 +44,16 @@ def restart_run(
             raise Refused("That node is not part of this run.")
         if reason := explain_no_restart(member, run, chosen):
             raise Refused(reason)
+        for version in Version.objects.filter(
+            pk__in=[
+                run.version_id,
+                *set(
+                    run.nodes.filter(is_current=True).order_by().values_list("version", flat=True).distinct()
+                ),
+            ]
+        ):
+            if reason := explain_moved(version, newest=newest):
+                raise Refused(reason)
         if chosen:
             _undo_success(run, chosen)
         if newest:
@@ -72,6 +84,8 @@ def explain_no_restart(member: Member, run: Run, node: Node | None = None) -> st
         return "Your role may not run the nested workflow that this step is part of."
     if run.is_active:
         return "This run is still active."
+    if run.workflow.archived_at:
+        return "Its workflow is archived. Restore it first."
     if run.scope == Scope.SCHEMA:
         return "A schema change runs once, and is never restarted."
     if run.scope == Scope.RESET:

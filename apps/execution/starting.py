@@ -160,6 +160,8 @@ def check_parameters(workflow: Workflow, given: Mapping[str, object] | None) -> 
 
 def launch(member: Member, workflow: Workflow, now: datetime, *, foreground: bool, **fields: Any) -> Run:
     """Create a run and queue its first steps. Call it inside a transition, having checked the permission."""
+    if workflow.archived_at:
+        raise Refused(f"{workflow} is archived. Restore it first.")
     agent = workflow.definition.agent or DEFAULT_AGENT
     require_agent(workflow.tenant_id, agent)
     active = list(workflow.runs.active().order_by().values_list("scope", "pk")[:MAX_ACTIVE_RUNS])

@@ -9,6 +9,7 @@ from django.db.models import Q
 
 from apps.engine.definition.placeholders import fill
 from apps.nodes.models import Node
+from apps.workflows.streams import name_in_ledger
 
 
 class EarlierSteps(Mapping[str, Any]):
@@ -84,4 +85,5 @@ def name_stream(node: Node) -> str:
         f"{name}={json.dumps(values.get(name))}" for name in sorted(declared) if declared[name].own_watermark
     ]
     parts = [*own, *map(json.dumps, node.context.get("keys", []))]
-    return node.workflow.stream_prefix + node.step + (f"[{', '.join(parts)}]" if parts else "")
+    name = name_in_ledger(node.version or node.run.version, node.step)
+    return node.workflow.stream_prefix + name + (f"[{', '.join(parts)}]" if parts else "")

@@ -72,7 +72,10 @@ def draw_rows(rows: Iterable[Row], run: Run, member: Member) -> SafeString:
     callees = {row.node.callee_id for row in shown if row.node and row.node.callee_id}
     visible = Workflow.objects.restrict(member, "view").filter(versions__in=callees)
     editors = {
-        pk: reverse("tenant:workflow", args=[name]) for pk, name in visible.values_list("versions", "name")
+        pk: reverse(
+            "tenant:edit_workflow" if member.may("view_objects", type) else "tenant:workflow", args=[name]
+        )
+        for pk, name, type in visible.values_list("versions", "name", "type")
     }
     base, day = reverse("tenant:run", args=[run.pk]), find_day(run)
     drawn = (

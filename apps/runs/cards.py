@@ -33,7 +33,7 @@ class Card:
 
 def workflow_cards(member: Member) -> list[Card]:
     """One for each workflow that the member may see, by name, in three queries."""
-    names = dict(Workflow.objects.restrict(member, "view").values_list("pk", "name"))
+    names = dict(Workflow.objects.restrict(member, "view").filter(archived_at=None).values_list("pk", "name"))
     visible = Run.objects.restrict(member, "view").history().filter(scope=Scope.WORKFLOW)
     recent = Run.objects.filter(among(find_recent_ids(visible, names, RUNS_ON_A_CARD))).order_by("id")
     by_workflow: dict[int, list[Run]] = {pk: [] for pk in names}

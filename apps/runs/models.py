@@ -118,7 +118,7 @@ class Run(Tracked):
 
     tenant = models.ForeignKey(Tenant, models.CASCADE, related_name="runs", db_index=False)
     workflow = models.ForeignKey(Workflow, models.CASCADE, related_name="runs", db_index=False)
-    # A workflow keeps its name. The copy lets lists sort and search by it without a join.
+    # Renaming a workflow updates this. The copy lets lists sort and search by it without a join.
     workflow_name = models.CharField(max_length=100)
     version = models.ForeignKey(Version, models.CASCADE, null=True, related_name="runs")
     type = models.ForeignKey(WorkflowType, models.PROTECT, related_name="+", db_index=False)

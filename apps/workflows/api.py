@@ -3,12 +3,14 @@ from dataclasses import asdict
 from typing import Any
 
 from django.db.models import QuerySet
+from django.shortcuts import get_object_or_404
 from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import extend_schema, extend_schema_view
 from rest_framework import mixins, viewsets
 from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
+from rest_framework.views import APIView
 
 from apps.execution import listening, resetting
 from apps.execution.agents import check_health
@@ -21,21 +23,26 @@ from apps.tenants.errors import Invalid
 from apps.ui.api import read
 from apps.ui.api_schema import IDEMPOTENCY_KEY
 from apps.workflows.agents import find_agents
+from apps.workflows.archiving import archive_workflow, restore_workflow
 from apps.workflows.models import Agent, Schedule, Workflow
 from apps.workflows.schedules import switch_schedule
 from apps.workflows.serializers import (
     AgentSerializer,
     ApplySerializer,
+    CheckSerializer,
     ResetPreviewSerializer,
     ResetSerializer,
+    RevertSerializer,
     ScheduleSerializer,
     SetWatermarkSerializer,
     SwitchSerializer,
+    VersionSerializer,
     WatermarkSerializer,
     WorkflowDetailSerializer,
+    WorkflowQuerySerializer,
     WorkflowSerializer,
 )
-from apps.workflows.services import apply_workflow
+from apps.workflows.services import apply_workflow, check_definition
 
 
 class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
@@ -47,9 +54,14 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
             "version", "schedule"
         )
 
-    @extend_schema(summary="List workflows, each with its last run", responses=WorkflowSerializer(many=True))
+    @extend_schema(
+        summary="List workflows, each with its last run",
+        parameters=[WorkflowQuerySerializer],
+        responses=WorkflowSerializer(many=True),
+    )
     def list(self, request: Request) -> Response:
-        page = self.paginate_queryset(self.get_queryset()) or []
+        archived = read(WorkflowQuerySerializer, request.query_params.dict())["archived"]
+        page = self.paginate_queryset(self.get_queryset().filter(archived_at__isnull=not archived)) or []
         return self.get_paginated_response(
             WorkflowSerializer(page, many=True, context=self._gather(page)).data
         )
@@ -69,8 +81,47 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
             member=get_member(request),
             source=body["definition"],
             source_module=body["source_module"],
+            base_version=body.get("base_version", "own"),
+            watermarks=body.get("watermarks", ""),
         )
         return self._show(applied.workflow, status=201 if applied.change == "created" else 200)
+
+    @extend_schema(summary="List a workflow's versions, newest first", responses=VersionSerializer(many=True))
+    @action(detail=True)
+    def versions(self, request: Request, name: str) -> Response:
+        workflow = self.get_object()
+        get_member(request).require(Action.VIEW_OBJECTS, workflow)
+        versions: QuerySet[Any] = workflow.versions.all()
+        page: Sequence[Any] = self.paginate_queryset(versions) or []
+        earlier = {one.number: one for one in versions.filter(number__in=[one.number - 1 for one in page])}
+        return self.get_paginated_response(
+            VersionSerializer(page, many=True, context={"earlier": earlier}).data
+        )
+
+    @extend_schema(
+        summary="Save an earlier version as the newest",
+        request=RevertSerializer,
+        responses=WorkflowDetailSerializer,
+    )
+    @action(detail=True, methods=["post"])
+    def revert(self, request: Request, name: str) -> Response:
+        member, workflow = get_member(request), self.get_object()
+        member.require(Action.EDIT, workflow)
+        body: dict[str, Any] = {"base_version": "own"} | read(RevertSerializer, request.data)
+        source = get_object_or_404(workflow.versions, number=body.pop("version")).source
+        return self._show(apply_workflow(member=member, source=source, workflow=workflow, **body).workflow)
+
+    @extend_schema(summary="Archive a workflow", request=None, responses=WorkflowDetailSerializer)
+    @action(detail=True, methods=["post"])
+    def archive(self, request: Request, name: str) -> Response:
+        archive_workflow(member=get_member(request), workflow=self.get_object())
+        return self._show(self.get_object())
+
+    @extend_schema(summary="Restore an archived workflow", request=None, responses=WorkflowDetailSerializer)
+    @action(detail=True, methods=["post"])
+    def restore(self, request: Request, name: str) -> Response:
+        restore_workflow(member=get_member(request), workflow=self.get_object())
+        return self._show(self.get_object())
 
     @extend_schema(
         summary="Switch a schedule on or off", request=SwitchSerializer, responses=ScheduleSerializer
@@ -163,7 +214,7 @@ class ScheduleViewSet(mixins.ListModelMixin, viewsets.GenericViewSet[Schedule]):
 
     def get_queryset(self) -> QuerySet[Schedule]:
         schedules = Schedule.objects.restrict(get_member(self.request), "view")
-        return schedules.select_related("workflow").order_by("id")
+        return schedules.filter(workflow__archived_at=None).select_related("workflow").order_by("id")
 
 
 class AgentViewSet(viewsets.GenericViewSet[Agent]):
@@ -183,6 +234,18 @@ class AgentViewSet(viewsets.GenericViewSet[Agent]):
                 for agent in agents
             ]
         )
+
+
+class CheckDefinition(APIView):
+    @extend_schema(
+        summary="Check a definition without saving it", request=CheckSerializer, responses={204: None}
+    )
+    def post(self, request: Request) -> Response:
+        member = get_member(request)
+        if not member.may(Action.EDIT):
+            member.deny("edit")
+        check_definition(member=member, source=read(CheckSerializer, request.data)["definition"])
+        return Response(status=204)
 
 
 def _open_body(request: Request) -> listening.Body:

@@ -9,6 +9,7 @@ from apps.engine.definition.parameters import TYPES, Parameter
 from apps.engine.definition.workflow import Definition
 from apps.runs.models import Scope
 from apps.tenants.errors import Invalid
+from apps.workflows.streams import ANSWERS
 
 PREFIX = "parameter_"
 
@@ -121,3 +122,13 @@ class RangeForm(ParametersForm):
 
 class WatermarkForm(forms.Form):
     value = forms.CharField(label="Watermark")
+
+
+class EditorForm(forms.Form):
+    source = forms.CharField(strip=False, error_messages={"required": "The definition is empty."})
+    base_version = forms.IntegerField(min_value=0)
+    watermarks = forms.ChoiceField(choices=[(answer, answer) for answer in ANSWERS], required=False)
+
+    def clean_source(self) -> str:
+        source: str = self.cleaned_data["source"]
+        return source.replace("\r\n", "\n")  # as browsers send every line break

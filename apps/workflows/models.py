@@ -25,6 +25,10 @@ class Workflow(models.Model):
     # How its streams begin in the targets' ledgers. It is made of names, so that it is the same again after
     # the portal's database has been restored or rebuilt, and it never changes.
     stream_prefix = models.CharField(max_length=200, editable=False)
+    former_names = models.JSONField(default=list, editable=False)
+    # The file or named source that `towpath apply` took it from. Tenants never see this path.
+    managed_from = models.TextField(blank=True, editable=False)
+    archived_at = models.DateTimeField(null=True, editable=False)
     # The newest version. It is empty only inside the transaction that saves the first.
     version = models.ForeignKey("Version", models.SET_NULL, null=True, related_name="+")
     checked_at = models.DateTimeField(null=True, help_text="When a start last looked for work.")
@@ -52,6 +56,7 @@ class Version(models.Model):
     workflow = models.ForeignKey(Workflow, models.CASCADE, related_name="versions")
     number = models.PositiveIntegerField()
     source = models.TextField()
+    routes = models.JSONField(default=dict)  # by step, the fields of a `streams.Route`
     # What lists need to know, so that they parse no YAML.
     has_parameters = models.BooleanField(default=False)
     has_copies = models.BooleanField(default=False)

@@ -18,7 +18,13 @@ from apps.ui.selections import SelectionAction
 from apps.ui.sites import tenant_url
 from apps.workflows.filters import SiteScheduleFilterSet, WorkflowFilterSet
 from apps.workflows.models import Schedule, Watermark, Workflow
-from apps.workflows.tables import ScheduleTable, SiteScheduleTable, WatermarkTable, WorkflowTable
+from apps.workflows.tables import (
+    ArchiveTable,
+    ScheduleTable,
+    SiteScheduleTable,
+    WatermarkTable,
+    WorkflowTable,
+)
 
 
 def list_switches(request: HttpRequest) -> list[SelectionAction]:
@@ -38,6 +44,7 @@ class DataTransforms(Grid):
     default_sort = "name"
     empty_title = "No workflows yet"
     no_match_title = "No workflows found"
+    shows_archived = False
 
     def get_queryset(self) -> QuerySet[Workflow]:
         member = self.request.member
@@ -45,8 +52,9 @@ class DataTransforms(Grid):
         successes = runs.filter(status__in=SUCCEEDED, scope=Scope.WORKFLOW)
         workflows = (
             Workflow.objects.restrict(member, "view")
+            .filter(archived_at__isnull=not self.shows_archived)
             .select_related("version", "schedule")
-            .defer("version__source")
+            .defer("version__source", "version__routes")
         )
         return workflows.annotate(
             last_status=Subquery(runs.values("status")[:1]),
@@ -61,13 +69,27 @@ class DataTransforms(Grid):
 
     def get_context(self) -> dict[str, Any]:
         enabled = Schedule.objects.restrict(self.request.member, "view").filter(next_slot__isnull=False)
-        return {**super().get_context(), "clock_is_missed": not is_clock_running() and enabled.exists()}
+        return {
+            **super().get_context(),
+            "clock_is_missed": not is_clock_running() and enabled.exists(),
+            "may_write": self.request.member.may("edit"),
+        }
 
     def get_row_url(self, record: Workflow) -> str:
         return reverse("tenant:workflow", args=[record.name])
 
     def is_busy(self, record: Any) -> bool:
         return record.latest.run is not None and record.latest.run.is_active
+
+
+class ArchivedWorkflows(DataTransforms):
+    id = "archived"
+    title = "Archived workflows"
+    template_name = "ui/grid.html"
+    table_class = ArchiveTable
+    empty_title = "No workflow is archived"
+    empty_hint = "Archive one from its page to take it out of use and keep its history."
+    shows_archived = True
 
 
 class Schedules(DataTransforms):
@@ -98,7 +120,9 @@ class AllSchedules(Grid):
     no_match_title = Schedules.no_match_title
 
     def get_queryset(self) -> QuerySet[Workflow]:
-        return Workflow.objects.filter(schedule__isnull=False).select_related("tenant", "schedule")
+        return Workflow.objects.filter(schedule__isnull=False, archived_at=None).select_related(
+            "tenant", "schedule"
+        )
 
     def get_row_url(self, record: Workflow) -> str:
         return tenant_url(record.tenant.slug, "workflow", record.name)

@@ -50,4 +50,5 @@ def plan_next_slot(schedule: Schedule, now: datetime) -> None:
     tenant = schedule.workflow.tenant
     after = max(now, schedule.last_slot or now)
     schedule.time_zone = tenant.time_zone
-    schedule.next_slot = schedule.spec.find_next_slot(after, tenant.zone) if schedule.is_enabled else None
+    fires = schedule.is_enabled and not schedule.workflow.archived_at
+    schedule.next_slot = schedule.spec.find_next_slot(after, tenant.zone) if fires else None

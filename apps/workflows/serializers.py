@@ -6,7 +6,9 @@ from rest_framework import serializers
 from apps.permissions.actions import Action
 from apps.runs.serializers import RunSerializer
 from apps.ui.api import InputSerializer
-from apps.workflows.models import Schedule, Watermark, Workflow
+from apps.workflows.differences import compare_versions
+from apps.workflows.models import Schedule, Version, Watermark, Workflow
+from apps.workflows.streams import ANSWERS
 
 
 class ScheduleSerializer(serializers.ModelSerializer[Schedule]):
@@ -28,6 +30,7 @@ class WorkflowSerializer(serializers.ModelSerializer[Workflow]):
     version = serializers.IntegerField(source="version.number")
     schedule = ScheduleSerializer(allow_null=True)
     last_run = serializers.SerializerMethodField()
+    managed = serializers.BooleanField(source="managed_from", help_text="Whether it was applied from files.")
 
     class Meta:
         model = Workflow
@@ -37,6 +40,8 @@ class WorkflowSerializer(serializers.ModelSerializer[Workflow]):
             "description",
             "version",
             "source_module",
+            "managed",
+            "archived_at",
             "schedule",
             "checked_at",
             "last_run",
@@ -59,8 +64,44 @@ class WorkflowDetailSerializer(WorkflowSerializer):
         return workflow.version.source if shown and workflow.version else None
 
 
-class ApplySerializer(InputSerializer):
+class WorkflowQuerySerializer(serializers.Serializer[Any]):
+    archived = serializers.BooleanField(default=False, help_text="List the archived ones instead.")
+
+
+class VersionSerializer(serializers.ModelSerializer[Version]):
+    definition = serializers.CharField(source="source")
+    difference = serializers.SerializerMethodField(help_text="From the version before, as a unified diff.")
+
+    class Meta:
+        model = Version
+        fields = ["number", "created_at", "created_by", "definition", "difference"]
+
+    def get_difference(self, version: Version) -> str:
+        return compare_versions(self.context["earlier"].get(version.number - 1), version)
+
+
+class CheckSerializer(InputSerializer):
     definition = serializers.CharField(trim_whitespace=False, help_text="The workflow, as YAML.")
+
+
+class SaveSerializer(InputSerializer):
+    base_version = serializers.IntegerField(
+        min_value=0,
+        required=False,
+        help_text="The version that you edited. Needed if someone else saved last.",
+    )
+    watermarks = serializers.ChoiceField(
+        ANSWERS,
+        required=False,
+        help_text="Needed if the source or target of a step with a watermark changes.",
+    )
+
+
+class RevertSerializer(SaveSerializer):
+    version = serializers.IntegerField(min_value=1, max_value=2**31 - 1)
+
+
+class ApplySerializer(CheckSerializer, SaveSerializer):
     source_module = serializers.CharField(max_length=300, default="", allow_blank=True)
 
 

@@ -19,10 +19,13 @@ from apps.engine.programs.catalog import check_program
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member, WorkflowType
-from apps.tenants.errors import Invalid
+from apps.tenants.errors import Invalid, Refused
 from apps.tenants.models import Tenant
+from apps.workflows.differences import compare
 from apps.workflows.models import Version, Workflow
+from apps.workflows.naming import create_workflow, find_subject, refuse_if_called, rename_workflow
 from apps.workflows.schedules import sync_schedule
+from apps.workflows.streams import plan_routes
 from apps.workflows.triggers import check_triggers
 
 
@@ -30,6 +33,17 @@ class InvalidDefinition(Invalid):
     def __init__(self, *problems: Problem) -> None:
         super().__init__("\n".join(map(str, problems)))
         self.problems = problems
+
+
+class Conflict(Refused):
+    """Saving would overwrite a version that the member has not seen."""
+
+    def __init__(self, newest: Version, difference: str) -> None:
+        super().__init__(
+            f"{newest.created_by} saved version {newest.number} of {newest.workflow}, so yours is not saved. "
+            f"Take in their changes, and send `base_version` {newest.number}.\n{difference}".strip()
+        )
+        self.newest, self.difference = newest, difference
 
 
 @dataclass(frozen=True)
@@ -57,27 +71,43 @@ def check_definition(*, member: Member, source: str, with_calls: bool = True) ->
     return definition
 
 
+def take_turn(member: Member) -> None:
+    """Changes to one tenant's workflows take turns, so that two cannot make the same version or name."""
+    Tenant.objects.select_for_update(no_key=True).get(pk=member.tenant_id)
+
+
 @transaction.atomic
 def apply_workflow(
-    *, member: Member, source: str, source_module: str = "", with_calls: bool = True
+    *,
+    member: Member,
+    source: str,
+    source_module: str = "",
+    with_calls: bool = True,
+    workflow: Workflow | None = None,
+    base_version: int | Literal["own"] | None = None,
+    watermarks: str = "",
+    managed_from: str = "",
 ) -> Applied:
-    """Save YAML as the newest version of the workflow that it names.
+    """Save YAML as the newest version of the workflow that it names, or of `workflow`, which it may rename.
 
+    `base_version` is the one that was edited: 0 for a new workflow, "own" for any that this member saved.
+    `watermarks` is keep or reset, for steps whose source or target changes.
     Where workflows call one another, save each without `with_calls` and then check each, in one transaction.
     """
     if not member.may(Action.EDIT):
         member.deny("edit")
+    take_turn(member)
     definition = check_definition(member=member, source=source, with_calls=with_calls)
     if not member.may(Action.EDIT, definition.type):
         member.deny(f"edit on {definition.type} workflows")
-    # Two saves in one tenant take turns, so that they cannot both make the same version.
-    Tenant.objects.select_for_update(no_key=True).get(pk=member.tenant_id)
-    workflow, created = Workflow.objects.get_or_create(
-        tenant=member.tenant,
-        name=definition.name,
-        defaults={"type_id": definition.type, "stream_prefix": f"{member.tenant.slug}/{definition.name}/"},
-    )
+    found = Workflow.objects.get(pk=workflow.pk) if workflow else find_subject(member, definition)
+    created, workflow = found is None, found or create_workflow(member, definition)
     member.require(Action.EDIT, workflow)
+    if workflow.archived_at:
+        raise Refused(f"{workflow} is archived. Restore it first, or choose another name.")
+    _check_base(member, workflow, source, base_version)
+    if (former := workflow.name) != definition.name:
+        rename_workflow(member, workflow, definition.name)
     newest = workflow.version
     if newest is None or newest.source != source:
         number = newest.number + 1 if newest else 1
@@ -85,15 +115,25 @@ def apply_workflow(
             workflow=workflow,
             number=number,
             source=source,
+            routes=plan_routes(workflow, definition, watermarks),
             created_by=str(member),
             has_parameters=bool(definition.parameters),
             has_copies=bool(definition.copies),
             takes_range=any(copy.takes_range for copy in definition.copies.values()),
         )
-        audit.record(member, "workflow.save", workflow, version=number)
+        audit.record(
+            member,
+            "workflow.save",
+            workflow,
+            version=number,
+            **({"watermarks": watermarks} if watermarks else {}),
+        )
     workflow.type_id, workflow.description = definition.type, definition.description
     workflow.source_module = source_module[-300:] or workflow.source_module
-    workflow.save(update_fields=["version", "type", "description", "source_module"])
+    workflow.managed_from = managed_from or workflow.managed_from
+    workflow.save(update_fields=["version", "type", "description", "source_module", "managed_from"])
+    if with_calls and former != workflow.name:
+        refuse_if_called(member, former)
     sync_schedule(workflow, definition)
     return Applied(
         workflow, "created" if created else "unchanged" if workflow.version == newest else "updated"
@@ -130,7 +170,7 @@ def _check_calls(member: Member, definition: Definition, document: Document) -> 
     calls = {name: step.workflow for name, step in definition.steps_by_id.items() if step.workflow}
     if not calls:
         return
-    workflows = Workflow.objects.filter(tenant=member.tenant_id).select_related("version")
+    workflows = Workflow.objects.filter(tenant=member.tenant_id, archived_at=None).select_related("version")
     usable = set(workflows.restrict(member, Action.RUN).values_list("name", flat=True))
     if member.may(Action.RUN, definition.type):
         usable.add(definition.name)
@@ -168,3 +208,13 @@ def _nests(outer: str, inner: str, read: Callable[[str], Definition | None]) -> 
         seen |= nested
         pending += nested
     return inner in seen
+
+
+def _check_base(member: Member, workflow: Workflow, source: str, base: int | str | None) -> None:
+    newest = workflow.version
+    if newest is None or newest.source == source or base in (None, newest.number):
+        return
+    if base == "own" and newest.created_by == str(member):
+        return
+    may_read = member.may(Action.VIEW_OBJECTS, workflow.type_id)
+    raise Conflict(newest, compare(newest.source, source, str(newest), "yours") if may_read else "")

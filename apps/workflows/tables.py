@@ -12,12 +12,22 @@ from apps.runs.models import Run
 from apps.runs.templatetags.runs import status_badge
 from apps.ui.columns import TextColumn, TimeColumn, styled
 from apps.ui.sites import tenant_url
+from apps.ui.templatetags.ui import icon
 from apps.workflows.models import Schedule, Watermark, Workflow
+
+
+class SourceColumn(tables.Column):  # type: ignore[misc]
+    def render(self, record: Workflow, value: str) -> str:
+        if not record.managed_from:
+            return value
+        return format_html(
+            '<span class="tp-status" title="Managed from files">{} {}</span>', icon("folder_managed"), value
+        )
 
 
 class WorkflowTable(tables.Table):  # type: ignore[misc]
     name = TextColumn("Name", linkify=("tenant:workflow", [tables.A("name")]), attrs=styled("tp-name"))
-    source = TextColumn("Source Module", accessor="source_module")
+    source = SourceColumn("Source Module", accessor="source_module")
     schedule = tables.Column("Schedule", order_by="schedule__next_slot", attrs=styled("tp-clip tp-schedule"))
     enabled = tables.Column(
         "Enabled", accessor="schedule", order_by="schedule__is_enabled", default="", attrs=styled("tp-tight")
@@ -55,6 +65,12 @@ class WorkflowTable(tables.Table):  # type: ignore[misc]
     def render_actions(self, record: Workflow) -> str:
         context = {"compact": True, **list_buttons(self.request.member, record)}
         return render_to_string("workflows/buttons.html", context, self.request)
+
+
+class ArchiveTable(tables.Table):  # type: ignore[misc]
+    name = TextColumn("Name", linkify=("tenant:workflow", [tables.A("name")]), attrs=styled("tp-name"))
+    source = TextColumn("Source Module", accessor="source_module")
+    archived_at = tables.DateTimeColumn(format="Y-m-d H:i", verbose_name="Archived")
 
 
 class ScheduleTable(WorkflowTable):

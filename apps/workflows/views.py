@@ -52,6 +52,7 @@ class WorkflowPage(Page):
         member, workflow = self.request.member, self.workflow
         buttons = list_buttons(member, workflow)
         for label, icon, page, action in (
+            ("Edit", "edit", "tenant:edit_workflow", Action.EDIT),
             ("Change a table", "table_edit", "tenant:alter", AlterTable.action),
             ("Run with options", "tune", "tenant:run_options", RunWithOptions.action),
         ):
@@ -62,6 +63,7 @@ class WorkflowPage(Page):
             "title": workflow.name,
             "trail": [(DataTransforms.title, reverse("tenant:workflows"))],
             "may_view_objects": member.may("view_objects", workflow.type_id),
+            "may_edit": member.may(Action.EDIT, workflow.type_id),
             **buttons,
         }
 

@@ -8,9 +8,16 @@ from apps.workflows.models import TableUse, Version, Watermark, Workflow
 
 
 def copy_marks(workflow: Workflow, marks: Iterable[Mark], now: datetime) -> None:
+    steps = None
     for mark in marks:
-        stream = mark.stream.removeprefix(workflow.stream_prefix)
-        if mark.after is None:
+        if steps is None:
+            routes = Workflow.objects.values_list("version__routes", flat=True).get(pk=workflow.pk) or {}
+            steps = {route["name"]: step for step, route in routes.items()}
+        name, bracket, items = mark.stream.removeprefix(workflow.stream_prefix).partition("[")
+        stream = steps.get(name, name) + bracket + items
+        if not stream:  # a reset of the watermarks that were kept from former targets
+            workflow.watermarks.all().delete()
+        elif mark.after is None:
             workflow.watermarks.filter(stream=stream).delete()
         else:
             values = {"target": mark.target, "column": mark.column, "value": mark.after, "moved_at": now}

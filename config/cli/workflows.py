@@ -1,75 +1,158 @@
-"""`towpath apply` and `towpath workflow`."""
+"""`towpath apply`, `towpath schema` and `towpath workflow`."""
 
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from config.cli.database import open_portal
+from config.cli.runs import find_workflow
 from config.cli.tables import print_table
-from config.cli.tenants import in_tenant
+from config.cli.tenants import _find_member, in_tenant
 
 if TYPE_CHECKING:
+    from apps.engine.definition.variables import Variables
     from apps.permissions.models import Member
-    from apps.workflows.services import Applied
+    from apps.workflows.files import FileSet
+
+watermarks_option = click.option(
+    "--watermarks",
+    type=click.Choice(["keep", "reset"]),
+    help="What becomes of the watermark of each step whose source or target changes.",
+)
 
 
 @click.command()
 @click.argument(
-    "files",
-    metavar="FILE...",
+    "paths",
+    metavar="FILE_OR_FOLDER...",
     nargs=-1,
     required=True,
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    type=click.Path(exists=True, path_type=Path),
 )
-@in_tenant
-def apply(member: "Member", files: tuple[Path, ...]) -> None:
+@click.option(
+    "--tenant", "slugs", multiple=True, metavar="SLUG", help="A tenant to apply to. Repeat it for more."
+)
+@click.option("--all-tenants", is_flag=True, help="Apply to every tenant.")
+@click.option(
+    "--vars",
+    "variables_file",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A YAML file of each tenant's variables.",
+)
+@click.option("--check", is_flag=True, help="Show the difference and save nothing. Exit 1 if there is one.")
+@click.option(
+    "--prune", is_flag=True, help="Archive the workflows that have gone from this folder or source."
+)
+@click.option(
+    "--source", default="", metavar="NAME", help="Names these files for --prune, wherever they lie."
+)
+@watermarks_option
+def apply(
+    paths: tuple[Path, ...],
+    slugs: tuple[str, ...],
+    all_tenants: bool,
+    variables_file: Path | None,
+    check: bool,
+    prune: bool,
+    source: str,
+    watermarks: str | None,
+) -> None:
     """Save workflows from YAML files: all, or none if one is wrong."""
+    if bool(slugs) == all_tenants:
+        raise click.UsageError("Give either --tenant or --all-tenants.")
+    if prune and not all(path.is_dir() for path in paths):
+        raise click.UsageError("--prune needs folders, since single files do not say what has gone.")
+    open_portal()
     from django.db import transaction
 
-    from apps.workflows.services import InvalidDefinition, check_definition
+    from apps.tenants.models import Tenant
+    from apps.workflows.files import apply_files
 
-    saved: dict[Path, Applied] = {}
-    problems: list[str] = []
+    known = list(Tenant.objects.order_by("slug").values_list("slug", flat=True))
+    members = {slug: _find_member(slug) for slug in sorted(set(slugs)) or known}
+    files, variables = _read_files(paths, variables_file, source), _read_variables(variables_file, known)
     with transaction.atomic():
-        for file in dict.fromkeys(files):
-            try:
-                applied = _apply_file(member, file)
-            except InvalidDefinition as error:
-                problems += [f"{file}:{problem.line}: {problem.message}" for problem in error.problems]
-            except UnicodeDecodeError:
-                problems.append(f"{file}: This is not UTF-8 text. Save it as UTF-8.")
-            else:
-                problems += [
-                    f"{file}: {other} also defines the workflow {applied.workflow}. Rename one of them."
-                    for other, earlier in saved.items()
-                    if earlier.workflow == applied.workflow
-                ]
-                saved[file] = applied
-        # Now that all are saved, one may call another whatever their order.
-        for file in saved:
-            try:
-                check_definition(member=member, source=file.read_text(encoding="utf-8-sig"))
-            except InvalidDefinition as error:
-                problems += [f"{file}:{problem.line}: {problem.message}" for problem in error.problems]
+        reports = {
+            slug: apply_files(
+                member=member,
+                files=files,
+                variables=variables.find(slug),
+                prune=prune,
+                watermarks=watermarks or "",
+            )
+            for slug, member in members.items()
+        }
+        problems = [f"{one} (tenant {slug})" for slug, report in reports.items() for one in report.problems]
         if problems:
             raise click.ClickException("\n".join(["Nothing was saved.", *problems]))
-    for applied in saved.values():
-        click.echo(f"{applied.workflow}: {applied.change} ({applied.workflow.version})")
+        transaction.set_rollback(check)
+    changes = [(slug, change) for slug, report in reports.items() for change in report.changes]
+    for slug, change in changes:
+        name = f"{slug}/{change.workflow}" if len(slugs) != 1 else change.workflow
+        if not check:
+            click.echo(f"{name}: {change.kind} ({change.workflow.version})")
+        elif change.kind != "unchanged":
+            click.echo(f"{name}: would be {change.kind}\n{change.difference}".strip())
+    if check and any(change.kind != "unchanged" for _, change in changes):
+        raise click.exceptions.Exit(1)
+    if check:
+        click.echo("No difference.")
 
 
-def _apply_file(member: "Member", file: Path) -> "Applied":
-    from apps.workflows.services import apply_workflow
+def _read_files(paths: tuple[Path, ...], variables_file: Path | None, label: str) -> "FileSet":
+    from apps.workflows.files import FileSet
 
-    # The tenant's members see this, so the rest of the server's path is left out.
-    module = str(Path(file.resolve().parent.name, file.name))
-    return apply_workflow(
-        member=member, source=file.read_text(encoding="utf-8-sig"), source_module=module, with_calls=False
+    files: dict[Path, Path] = {}
+    for path in paths:
+        found = (
+            [path]
+            if not path.is_dir()
+            else [
+                file
+                for file in sorted(path.rglob("*"))
+                if file.suffix.lower() in (".yaml", ".yml")
+                and not any(part.startswith(".") for part in file.relative_to(path).parts)
+                and not (variables_file and file.samefile(variables_file))
+            ]
+        )
+        if not found:
+            raise click.ClickException(f"{path} holds no .yaml or .yml file. Nothing was saved.")
+        files |= {file.resolve(): file for file in found}
+    return FileSet(
+        {file: _read_text(file) for file in files.values()}, [one for one in paths if one.is_dir()], label
     )
+
+
+def _read_variables(file: Path | None, slugs: list[str]) -> "Variables":
+    from apps.engine.definition.document import DefinitionError
+    from apps.engine.definition.variables import read_variables
+
+    try:
+        return read_variables(_read_text(file) if file else "", slugs)
+    except DefinitionError as error:
+        raise click.ClickException(f"{file}:{error.problems[0].line}: {error.problems[0].message}") from None
+
+
+def _read_text(file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise click.ClickException(f"{file}: This is not UTF-8 text. Save it as UTF-8.") from None
+
+
+@click.command()
+def schema() -> None:
+    """Print the JSON Schema of a definition, for your editor."""
+    from apps.engine.definition.schema import make_schema
+
+    click.echo(json.dumps(make_schema(), indent=2))
 
 
 @click.group()
 def workflow() -> None:
-    """List workflows."""
+    """List, archive and restore workflows, and compare their versions."""
 
 
 @workflow.command("list")
@@ -82,9 +165,68 @@ def list_workflows(member: "Member") -> None:
     workflows = list(Workflow.objects.restrict(member).select_related("version"))
     latest = find_latest_runs(member, workflows)
     rows = [
-        (one.name, one.type_id, one.version, run.status if (run := latest[one.pk].run) else "never run")
+        (
+            one.name,
+            one.type_id,
+            one.version,
+            "archived" if one.archived_at else run.status if (run := latest[one.pk].run) else "never run",
+        )
         for one in workflows
     ]
     print_table(
         ("Name", "Type", "Version", "Last status"), rows, empty="No workflows yet. Try `towpath apply`."
     )
+
+
+@workflow.command()
+@click.argument("name")
+@in_tenant
+def archive(member: "Member", name: str) -> None:
+    """Take a workflow out of use. It keeps its history and watermarks."""
+    from apps.workflows.archiving import archive_workflow
+
+    archive_workflow(member=member, workflow=find_workflow(member, name))
+    click.echo(f"Archived {name}.")
+
+
+@workflow.command()
+@click.argument("name")
+@click.option(
+    "--version", "number", type=click.IntRange(1, 2**31 - 1), help="Save this version as the newest."
+)
+@watermarks_option
+@in_tenant
+def restore(member: "Member", name: str, number: int | None, watermarks: str | None) -> None:
+    """Bring back an archived workflow, or an earlier version."""
+    from apps.workflows.archiving import restore_workflow
+    from apps.workflows.services import apply_workflow
+    from apps.workflows.streams import Unanswered
+
+    found = find_workflow(member, name)
+    if number is None:
+        restore_workflow(member=member, workflow=found)
+    elif version := found.versions.filter(number=number).first():
+        try:
+            apply_workflow(member=member, source=version.source, workflow=found, watermarks=watermarks or "")
+        except Unanswered as error:
+            raise click.ClickException(
+                " ".join([*error.changes, "Add --watermarks keep or reset."])
+            ) from None
+    else:
+        raise click.ClickException(f"{name} has no version {number}. See `towpath workflow versions`.")
+    click.echo(f"Restored {name}.")
+
+
+@workflow.command()
+@click.argument("name")
+@click.option("--limit", default=10, type=click.IntRange(1, 1000), help="How many to show.")
+@in_tenant
+def versions(member: "Member", name: str, limit: int) -> None:
+    """Show what each version changed, newest first."""
+    from apps.workflows.differences import compare_versions
+
+    found = list(find_workflow(member, name).versions.all()[: limit + 1])
+    for new, old in zip(found[:limit], [*found[1:], None], strict=False):
+        click.echo(
+            f"{new}, {new.created_at:%Y-%m-%d %H:%M} UTC, {new.created_by}\n{compare_versions(old, new)}\n"
+        )

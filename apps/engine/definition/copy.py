@@ -2,13 +2,14 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
 
 from apps.engine.columns import fold_name
 from apps.engine.definition.base import Name, Text
 from apps.engine.definition.columns import ShapeOptions, TableOptions
 from apps.engine.definition.files import FileOptions, FileTargetOptions
 from apps.engine.definition.incremental import IncrementalSpec
+from apps.engine.definition.turns import Turns
 
 # One name may stand without the brackets of a list.
 Names = Annotated[
@@ -92,6 +93,7 @@ class CopySpec(ShapeOptions):
     """The share of rows that may be rejected. Past it, the step fails and loads nothing."""
     allow_empty: bool = False
     """Let a replace empty its table when the source has no rows."""
+    _turns: Turns | None = PrivateAttr(None)  # no key of a definition: the portal adds it to a run's copy
 
     @model_validator(mode="before")
     @classmethod
@@ -117,6 +119,15 @@ class CopySpec(ShapeOptions):
         if incremental.deletions and self.target.mode != "merge":
             raise ValueError("`deletions` finds rows by their key. Use `mode: merge`.")
         return self
+
+    def with_turns(self, turns: Turns) -> Self:
+        copy = self.model_copy()
+        copy._turns = turns
+        return copy
+
+    @property
+    def turns(self) -> Turns | None:
+        return self._turns
 
     @property
     def takes_range(self) -> bool:

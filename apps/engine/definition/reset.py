@@ -14,6 +14,8 @@ class ResetSpec(Spec):
     """Every stream whose name starts with this is forgotten."""
     truncate: tuple[str, ...] = ()
     """The tables to empty, in order."""
+    epoch: int = 0
+    """The last `Turn` whose kept watermark is forgotten too, though it may lie in another ledger."""
 
     @property
     def connections(self) -> set[str]:

@@ -28,6 +28,8 @@ class Step(Spec):
 
     id: Name
     """Names the step in runs, logs and `needs`. It is unique in the whole workflow."""
+    renamed_from: Name | None = None
+    """Its former id. The step keeps its watermarks."""
     description: str = ""
     needs: list[Name] | None = None
     """The steps that must end well first. Without it, a step follows the one above it."""

@@ -20,6 +20,8 @@ from apps.engine.definition.step import MAX_RETRIES, Step
 class Definition(Spec):
     name: Name
     """Names the workflow within its tenant."""
+    renamed_from: Name | None = None
+    """Its former name. The workflow keeps its watermarks and history."""
     type: Name = "lake"
     """The workflow type, which permissions attach to."""
     description: str = ""

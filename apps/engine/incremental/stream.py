@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from apps.engine.columns import fold_name
+from apps.engine.connectors import connect
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.database import Database
 from apps.engine.definition.copy import CopySpec
+from apps.engine.definition.turns import Turn, Turns
 from apps.engine.errors import StepError
 from apps.engine.incremental.cursor import RESET
 from apps.engine.incremental.files import NewFiles
@@ -25,8 +27,43 @@ class Stream:
         self.name = f"{step} > {self.table or 'files'}"
         self.latest = ledger.read_latest(self.name)
         self.state: dict[str, Any] = (self.latest and self.latest.state) or {}
+        if spec.turns and self.state.get("epoch", 0) < (epoch := spec.turns.turns[-1].epoch):
+            self.state = self._take_turns(ledger, spec.turns) | {"epoch": epoch}
         # The target's columns that the source has filled, so that losing one is noticed.
         self.fed: dict[str, str] | None = self.state.get("fed")
+
+    def _take_turns(self, ledger: Ledger, turns: Turns) -> dict[str, Any]:
+        """The state that was kept from a former target, or none after a reset."""
+        reset = ledger.read_latest(turns.prefix)
+        reached = ((reset and reset.state) or {}).get("epoch", 0)
+        for turn, earlier in reversed(list(zip(turns.turns, (None, *turns.turns), strict=False))):
+            if turn.connection is None or turn.epoch <= reached:
+                break
+            state = self._read_former(ledger, turn, turns)
+            # Otherwise the target changed again before anything was written to this one.
+            if earlier is None or state.get("epoch", 0) >= earlier.epoch:
+                return {key: value for key, value in state.items() if key not in ("has_table", "fed")}
+        return {}
+
+    def _read_former(self, ledger: Ledger, turn: Turn, turns: Turns) -> dict[str, Any]:
+        def read(target: Connector, ledger: Ledger) -> dict[str, Any]:
+            table = target.locate(turn.table or "") if isinstance(target, Database) else None
+            latest = ledger.read_latest(f"{self.step} > {table or 'files'}")
+            return (latest and latest.state) or {}
+
+        assert turn.connection
+        if turn.connection == self.spec.target.connection:
+            return read(self.target, ledger)
+        try:
+            with connect(turns.find_endpoint(turn.connection)) as former:
+                former.forgo_writing()
+                return read(former, former.open_ledger())
+        except StepError as error:
+            raise StepError(
+                "watermark_unreachable",
+                f"The kept watermark lies in {turn.connection}, which cannot be read ({error.code}). "
+                "Mend that connection, or Reset the workflow and then set the watermark by hand.",
+            ) from None
 
     @property
     def way(self) -> str:
@@ -93,8 +130,10 @@ class Stream:
         entry.extend(self.name, self.latest, self.state or None)
 
     def advance(self, entry: Entry, state: dict[str, Any]) -> None:
+        if "epoch" in self.state:
+            state = state | {"epoch": self.state["epoch"]}
         if not (incremental := self.spec.incremental):
-            entry.extend(self.name, self.latest, {"way": self.way, "fed": self.fed})
+            entry.extend(self.name, self.latest, state | {"way": self.way, "fed": self.fed})
             return
         column = (incremental.runs or incremental).column or "files"
         about = {"step": self.step, "target": self.destination, "column": column, "way": self.way}

@@ -40,7 +40,11 @@ def run(spec: ResetSpec, job: Job) -> Result:
         ):
             entry.notes["write"] = "reset"
             for stream in entry.ledger.list_streams(spec.prefix):
-                _forget(entry, stream, job.monitor)
+                if stream != spec.prefix:
+                    _forget(entry, stream, job.monitor)
+            if spec.epoch:
+                seq = entry.extend(spec.prefix, entry.ledger.read_latest(spec.prefix), {"epoch": spec.epoch})
+                entry.add_mark(Mark(spec.prefix, "", seq, "", None, None))
             if isinstance(target, Database):
                 _empty(target, spec.truncate)
     except BaseException:

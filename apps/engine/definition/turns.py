@@ -1,0 +1,22 @@
+"""The answers that people gave when a copy's source or target changed. The next write carries them out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from apps.engine.endpoints import Endpoint
+
+
+@dataclass(frozen=True)
+class Turn:
+    # A stream's state names the last turn that it has taken, so each is taken once. Later ones are higher.
+    epoch: int
+    # The target whose watermark is kept. Without a connection, the watermark is reset.
+    connection: str | None = None
+    table: str | None = None
+
+
+@dataclass(frozen=True)
+class Turns:
+    turns: tuple[Turn, ...]  # oldest first
+    prefix: str  # of the workflow's streams
+    find_endpoint: Callable[[str], Endpoint]

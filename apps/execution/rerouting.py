@@ -1,0 +1,33 @@
+"""Handing a copy the answers that were given when its source or target changed."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from apps.connections.endpoints import load_endpoints
+from apps.engine.definition.copy import CopySpec
+from apps.engine.definition.placeholders import fill
+from apps.engine.definition.reset import WatermarkSpec
+from apps.engine.definition.turns import Turn, Turns
+from apps.nodes.models import Node
+from apps.workflows.streams import find_route
+
+A = TypeVar("A")
+
+
+def add_turns(action: A, node: Node, variables: Mapping[str, Any]) -> A:
+    if isinstance(action, WatermarkSpec):
+        return action.model_copy(update={"copy_": add_turns(action.copy_, node, variables)})
+    if not isinstance(action, CopySpec):
+        return action
+    route = find_route(node.version or node.run.version, node.step)
+    if not route or not route.turns:
+        return action
+    turns = [Turn(**turn) for turn in route.turns]
+    return action.with_turns(  # type: ignore[return-value]
+        Turns(
+            tuple(replace(turn, **fill({"table": turn.table}, variables)) for turn in turns),
+            node.workflow.stream_prefix,
+            lambda name: load_endpoints(node.tenant_id, [name])[name],
+        )
+    )
