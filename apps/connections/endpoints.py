@@ -22,6 +22,7 @@ def find_access(tenant_id: int) -> Access:
         folders=tuple(Path(value) for kind, value in allowed if kind == Allowance.Kind.FOLDER),
         portal_urls=tuple(settings.TOWPATH_PORTAL_URLS),
         private_paths=tuple(settings.TOWPATH_PRIVATE_PATHS),
+        home=locate_site_database(tenant_id).parent,
     )
 
 

@@ -44,6 +44,8 @@ class Access:
     # These two are refused even to a trusted connection.
     portal_urls: tuple[str, ...] = field(default=(), repr=False)
     private_paths: tuple[Path, ...] = ()
+    # What the site keeps for this tenant. The folders beside it are other tenants', and always refused.
+    home: Path | None = None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,11 @@
 import ipaddress
 import os
 import socket
+import sysconfig
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from stat import S_ISREG
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from apps.engine.endpoints import ALIASES, Endpoint
@@ -19,6 +23,12 @@ NAT64 = ipaddress.ip_network("64:ff9b::/96")
 METADATA = frozenset(map(ipaddress.ip_address, ("fd00:ec2::254", "100.100.100.200", "168.63.129.16")))
 # PostgreSQL ignores the rest of a longer name.
 DATABASE_NAME_BYTES = 63
+# /proc shows each process's environment, keys included. Whoever can write code that Towpath imports can run it.
+SERVER_PATHS = (
+    Path("/proc"),
+    *(Path(__file__).parents[2] / package for package in ("apps", "config")),
+    *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib", "scripts")),
+)
 
 
 def resolve_server(endpoint: Endpoint) -> list[str]:
@@ -81,10 +91,36 @@ def _follow(path: Path) -> Path:
 
 
 def _check_not_private(endpoint: Endpoint, path: Path) -> None:
-    for private in map(_follow, endpoint.access.private_paths):
-        journals = {f"{private}-{suffix}" for suffix in ("wal", "shm", "journal")}
-        if path.is_relative_to(private) or str(path) in journals:
-            raise _refuse(endpoint, "leads to Towpath's own files. Keep your data in another folder")
+    own = [*map(_follow, endpoint.access.private_paths)]
+    journals = {f"{private}-{suffix}" for private in own for suffix in ("wal", "shm", "journal")}
+    is_inside = any(path.is_relative_to(private) for private in (*own, *_find_server_paths()))
+    if is_inside or str(path) in journals or _is_hard_link(path, own):
+        raise _refuse(endpoint, "leads to Towpath's own files. Keep your data in another folder")
+    if home := endpoint.access.home:
+        homes = _follow(home.parent)
+        if path.is_relative_to(homes) and not path.is_relative_to(homes / home.name):
+            raise _refuse(endpoint, "leads to what the site keeps for other tenants. Use another folder")
+
+
+@cache
+def _find_server_paths() -> list[Path]:
+    return [*map(_follow, SERVER_PATHS)]
+
+
+def _is_hard_link(path: Path, private_paths: list[Path]) -> bool:
+    """Whether it is another name for a private file, or for one at the top of a private folder."""
+    try:
+        found = path.stat()
+    except OSError:
+        return False
+    if found.st_nlink < 2 or not S_ISREG(found.st_mode):
+        return False
+    for private in private_paths:
+        for file in private.iterdir() if private.is_dir() else [private]:
+            with suppress(OSError):  # A journal comes and goes.
+                if os.path.samestat(found, file.stat()):
+                    return True
+    return False
 
 
 def _is_socket(host: str) -> bool:
