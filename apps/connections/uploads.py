@@ -76,7 +76,7 @@ def _record(member: Member, name: str, key: str, size: int, replace: bool) -> Up
     if old := connection.uploads.filter(name=name).first():
         if not replace:
             raise Invalid(
-                f"{name} was uploaded before, and workflows may read it. Choose to replace it, or rename yours."
+                f"{name} was uploaded before, and workflows may read it. Tick Replace, or rename yours."
             )
         transaction.on_commit(lambda: default_storage.delete(old.stored_as), robust=True)
     values = {"stored_as": key, "size": size, "uploaded_by": str(member)[:200]}

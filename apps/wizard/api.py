@@ -4,7 +4,7 @@ from typing import Any
 
 from django.db import transaction
 from django.db.models import QuerySet
-from drf_spectacular.utils import extend_schema
+from drf_spectacular.utils import extend_schema, extend_schema_view
 from rest_framework import mixins, viewsets
 from rest_framework.decorators import action
 from rest_framework.parsers import MultiPartParser
@@ -21,6 +21,9 @@ from apps.wizard import browsing, serializers
 from apps.wizard.serializers import ConnectionSerializer, UploadSerializer
 
 
+@extend_schema_view(
+    list=extend_schema(summary="List connections"), retrieve=extend_schema(summary="Show a connection")
+)
 class ConnectionViewSet(
     mixins.ListModelMixin, mixins.RetrieveModelMixin, viewsets.GenericViewSet[Connection]
 ):
@@ -34,17 +37,24 @@ class ConnectionViewSet(
             Connection.objects.restrict(get_member(self.request)).prefetch_related("roles").order_by("name")
         )
 
-    @extend_schema(request=serializers.AddConnectionSerializer, responses={201: ConnectionSerializer})
+    @extend_schema(
+        summary="Add a connection",
+        request=serializers.AddConnectionSerializer,
+        responses={201: ConnectionSerializer},
+    )
     def create(self, request: Request) -> Response:
-        """Add a connection."""
         body = read(serializers.AddConnectionSerializer, request.data)
         values = {key: value for key, value in body.items() if key != "roles"}
         with transaction.atomic():
             return self._limit(services.add_connection(member=get_member(request), **values), body, 201)
 
-    @extend_schema(request=serializers.ChangeConnectionSerializer, responses=ConnectionSerializer)
+    @extend_schema(
+        summary="Change a connection",
+        request=serializers.ChangeConnectionSerializer,
+        responses=ConnectionSerializer,
+    )
     def partial_update(self, request: Request, name: str) -> Response:
-        """Change a connection. A new URL needs the password again."""
+        """A new URL needs the password again."""
         connection = self.get_object()
         body = read(serializers.ChangeConnectionSerializer, request.data)
         values = {"url": connection.display_url} | {key: body[key] for key in body if key != "roles"}
@@ -52,30 +62,35 @@ class ConnectionViewSet(
             changed = services.change_connection(member=get_member(request), connection=connection, **values)
             return self._limit(changed, body, 200)
 
-    @extend_schema(responses={204: None})
+    @extend_schema(summary="Delete a connection", responses={204: None})
     def destroy(self, request: Request, name: str) -> Response:
-        """Delete a connection. Its data stays."""
+        """Its data stays."""
         services.delete_connection(member=get_member(request), connection=self.get_object())
         return Response(status=204)
 
-    @extend_schema(request=None, responses=serializers.ConnectionTestSerializer)
+    @extend_schema(summary="Test a connection", request=None, responses=serializers.ConnectionTestSerializer)
     @action(detail=True, methods=["post"])
     def test(self, request: Request, name: str) -> Response:
-        """Have a worker dial it."""
         return Response({"answer": try_connection(member=get_member(request), connection=self.get_object())})
 
-    @extend_schema(parameters=[serializers.NameSearchSerializer], responses=serializers.SourceListSerializer)
+    @extend_schema(
+        summary="List a connection's tables or files",
+        parameters=[serializers.NameSearchSerializer],
+        responses=serializers.SourceListSerializer,
+    )
     @action(detail=True)
     def tables(self, request: Request, name: str) -> Response:
-        """List its tables or files."""
         connection = self.get_object()
         query = read(serializers.NameSearchSerializer, request.query_params)
         return Response(browsing.list_sources(member=get_member(request), connection=connection, **query))
 
-    @extend_schema(request=serializers.AskPreviewSerializer, responses=serializers.PreviewSerializer)
+    @extend_schema(
+        summary="Show the first rows of a table or file, as a copy would read them",
+        request=serializers.AskPreviewSerializer,
+        responses=serializers.PreviewSerializer,
+    )
     @action(detail=True, methods=["post"])
     def preview(self, request: Request, name: str) -> Response:
-        """Show the first rows of a table or file, as a copy would read them."""
         connection = self.get_object()
         body = read(serializers.AskPreviewSerializer, request.data)
         source = body.pop("options", {}) | body
@@ -89,6 +104,9 @@ class ConnectionViewSet(
         return Response(ConnectionSerializer(connection).data, status)
 
 
+@extend_schema_view(
+    list=extend_schema(summary="List uploads"), retrieve=extend_schema(summary="Show an upload")
+)
 class UploadViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, viewsets.GenericViewSet[Upload]):
     queryset = Upload.objects.none()
     serializer_class = UploadSerializer
@@ -99,9 +117,10 @@ class UploadViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, viewsets.G
     def get_queryset(self) -> QuerySet[Upload]:
         return Upload.objects.restrict(get_member(self.request)).select_related("connection").order_by("name")
 
-    @extend_schema(request=serializers.AddUploadSerializer, responses={201: UploadSerializer})
+    @extend_schema(
+        summary="Upload a file", request=serializers.AddUploadSerializer, responses={201: UploadSerializer}
+    )
     def create(self, request: Request) -> Response:
-        """Upload a file."""
         member = get_member(request)
         # Both are refused before the body is read. The allowance is for the form around the file.
         if not member.may(Action.EDIT):
@@ -110,8 +129,7 @@ class UploadViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, viewsets.G
         upload = uploads.save_upload(member=member, **read(serializers.AddUploadSerializer, request.data))
         return Response(UploadSerializer(upload).data, 201)
 
-    @extend_schema(responses={204: None})
+    @extend_schema(summary="Delete an upload", responses={204: None})
     def destroy(self, request: Request, name: str) -> Response:
-        """Delete an upload."""
         uploads.delete_upload(member=get_member(request), upload=self.get_object())
         return Response(status=204)

@@ -115,7 +115,7 @@ def write_definition(draft: Draft, settings: dict[str, Any], loads: dict[str, di
 
 @transaction.atomic
 def create_workflow(*, member: Member, source: str) -> Workflow:
-    applied = apply_workflow(member=member, source=source)
+    applied = apply_workflow(member=member, source=source, base_version=0)
     if applied.change != "created":
         # Raising undoes the save, which held the tenant's lock, so no race can overwrite one either.
         raise Refused(f"There is already a workflow named {applied.workflow.name}. Go back and rename yours.")

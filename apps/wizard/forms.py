@@ -182,7 +182,7 @@ class LoadForm(forms.Form):
         choices = [(name, name) for name in self.targets]
         if services.may_keep_databases() and not any(map(is_site_database, usable)):
             choices.append((SITE_DATABASE, "A new SQLite database, kept by this site"))
-        others = [name for name, _ in choices if name != draft.connection]
+        others = self.other_targets = [name for name, _ in choices if name != draft.connection]
         names = WorkflowType.objects.values_list("name", flat=True)
         types = sorted((n for n in names if member.may(Action.EDIT, n)), key=lambda n: (n != "lake", n))
         self.taken = set(Workflow.objects.filter(tenant=member.tenant).values_list("name", flat=True))

@@ -49,6 +49,11 @@ WORKFLOW = """
 """
 
 
+@pytest.fixture(autouse=True)
+def no_waiting_for_workers(monkeypatch):
+    monkeypatch.setattr("apps.execution.errands.PICK_UP_SECONDS", 0)
+
+
 @pytest.fixture
 def lake_only(acme, tenant_admin):
     save_role(member=tenant_admin, name="lake-only", grants={"lake": Action.values})

@@ -1,5 +1,3 @@
-import os
-
 import psycopg
 import yaml
 from playwright.sync_api import expect
@@ -28,14 +26,7 @@ SHOP = """
 """
 
 
-def shot(page, name):  # SHOT
-    for theme in ("dark", "light"):  # SHOT
-        page.evaluate("t => document.documentElement.className = t", theme)  # SHOT
-        page.screenshot(path=f"/tmp/wiz/{name}-{theme}.png")  # SHOT
-
-
 def press(page, name):
-    shot(page, f"{len(os.listdir('/tmp/wiz')) // 2:02}")  # SHOT
     with page.expect_navigation():
         page.get_by_role("button", name=name, exact=True).click()
 
@@ -108,7 +99,7 @@ def test_an_empty_tenant_loads_a_file_and_then_three_tables(
 
     workflow = Workflow.objects.get(name="shop")
     assert workflow.version.source == shown
-    assert workflow.schedule.enabled
+    assert workflow.schedule.is_enabled
     assert [
         (step["id"], step.get("needs"), step["copy"]["to"]["key"], step["copy"]["incremental"]["column"])
         for step in yaml.safe_load(shown)["steps"]
@@ -123,5 +114,3 @@ def test_an_empty_tenant_loads_a_file_and_then_three_tables(
     finish("shop", 2)
     assert warehouse.query("SELECT id, name FROM shoppers ORDER BY id") == [(1, "Ada"), (2, "Bo")]
     assert warehouse.query('SELECT code, shopper FROM items JOIN orders ON id = "order"') == [("x", 1)]
-    page.goto(f"{live_server.url}/t/acme/uploads/")  # SHOT
-    shot(page, "up")  # SHOT
