@@ -23,7 +23,7 @@ NAT64 = ipaddress.ip_network("64:ff9b::/96")
 METADATA = frozenset(map(ipaddress.ip_address, ("fd00:ec2::254", "100.100.100.200", "168.63.129.16")))
 # PostgreSQL ignores the rest of a longer name.
 DATABASE_NAME_BYTES = 63
-# /proc shows each process's environment, keys included. Whoever can write code that Towpath imports can run it.
+# /proc shows each process's environment, keys included. Code written to the others would be run.
 SERVER_PATHS = (
     Path("/proc"),
     *(Path(__file__).parents[2] / package for package in ("apps", "config")),

@@ -3,7 +3,7 @@ from uuid import UUID
 
 from django.http import HttpResponseBase
 from django.urls import reverse
-from drf_spectacular.utils import OpenApiParameter, extend_schema
+from drf_spectacular.utils import OpenApiParameter, extend_schema, extend_schema_view
 from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -15,7 +15,6 @@ from apps.exports.services import find_export, open_file, start_export
 from apps.exports.sources import Source
 from apps.exports.views import read_list, send_file, send_text
 from apps.permissions.api import get_member
-from apps.runs.filters import RunFilterSet
 from apps.ui.api_schema import FILE, describe_filters
 from apps.ui.writers import CONTENT_TYPES
 
@@ -47,22 +46,6 @@ def _describe(request: Request, export: Export) -> dict[str, Any]:
 class StartExport(APIView):
     source_class: type[Source] = Source
 
-    @extend_schema(
-        summary="Export runs",
-        operation_id="runs_export",
-        description="Text comes at once. A workbook is written by a worker.",
-        parameters=[
-            OpenApiParameter("extension", str, "path", enum=list(CONTENT_TYPES)),
-            OpenApiParameter("columns", description="Names with commas between."),
-            *describe_filters(RunFilterSet),
-        ],
-        responses={
-            (200, MEDIA_TYPES["csv"]): FILE,
-            (200, MEDIA_TYPES["tsv"]): FILE,
-            (200, MEDIA_TYPES["json"]): {"type": "array", "items": {"type": "object"}},
-            202: ExportSerializer,
-        },
-    )
     def get(self, request: Request, extension: str) -> HttpResponseBase:
         member, query = get_member(request), request.query_params.copy()
         columns = read_list(query, "columns")
@@ -74,6 +57,28 @@ class StartExport(APIView):
         hint_export()
         shown = _describe(request, export)
         return Response(shown, status=202, headers={"Location": shown["url"]})
+
+
+def serve_export(name: str, source_class: type[Source], filterset: Any) -> Any:
+    """The endpoint that exports one list."""
+    describe = extend_schema(
+        summary=f"Export the {name} list",
+        operation_id=f"{name}_export",
+        description="Text comes at once. A workbook is written by a worker.",
+        parameters=[
+            OpenApiParameter("extension", str, "path", enum=list(CONTENT_TYPES)),
+            OpenApiParameter("columns", description="Names with commas between."),
+            *describe_filters(filterset),
+        ],
+        responses={
+            (200, MEDIA_TYPES["csv"]): FILE,
+            (200, MEDIA_TYPES["tsv"]): FILE,
+            (200, MEDIA_TYPES["json"]): {"type": "array", "items": {"type": "object"}},
+            202: ExportSerializer,
+        },
+    )
+    view: Any = type("Export", (StartExport,), {"source_class": source_class})
+    return extend_schema_view(get=describe)(view).as_view()
 
 
 class ExportDetail(APIView):

@@ -3,15 +3,17 @@
 from django.urls import path, re_path
 from rest_framework.routers import SimpleRouter
 
-from apps.exports.api import ExportDetail, ExportFile, StartExport
+from apps.exports.api import ExportDetail, ExportFile, serve_export
 from apps.locks.api import LockViewSet
 from apps.monitoring.api import MonitoringViewSet, TableViewSet
 from apps.nodes.api import MetricsViewSet, TaskViewSet
 from apps.permissions.exports import AuditSource
+from apps.permissions.filters import AuditFilterSet
 from apps.permissions.views import RoleViewSet, WorkflowTypeViewSet
 from apps.portal.layout_api import PageViewSet, WebPartViewSet
 from apps.runs.api import RunViewSet, StartViewSet
 from apps.runs.exports import RunSource
+from apps.runs.filters import RunFilterSet
 from apps.runs.selections import RunSelectionViewSet
 from apps.signin.api import AuditViewSet, InvitationViewSet, MemberViewSet, TokenViewSet
 from apps.ui.api import refuse_unknown_path
@@ -44,10 +46,12 @@ router.register("runs", MetricsViewSet, basename="api-metrics")
 router.register("runs", RunViewSet, basename="api-run")
 
 urlpatterns = [
-    path("runs/export.<slug:extension>", StartExport.as_view(source_class=RunSource), name="api-run-export"),
+    path(
+        "runs/export.<slug:extension>", serve_export("runs", RunSource, RunFilterSet), name="api-run-export"
+    ),
     path(
         "audit/export.<slug:extension>",
-        StartExport.as_view(source_class=AuditSource),
+        serve_export("audit", AuditSource, AuditFilterSet),
         name="api-audit-export",
     ),
     path("exports/<uuid:pk>/", ExportDetail.as_view(), name="api-export-detail"),

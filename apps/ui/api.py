@@ -51,7 +51,7 @@ class Pagination(CursorPagination):
 
 
 class AlwaysJson(DefaultContentNegotiation):
-    """Whatever the client accepts. The path says what a download is, and `?format=` is free for other uses."""
+    """Whatever the client accepts: the path says what a download is. It also leaves `?format=` free."""
 
     def select_renderer(self, request: Request, renderers: Any, format_suffix: str | None = None) -> Any:
         return renderers[0], renderers[0].media_type

@@ -142,5 +142,9 @@ class AutoSchema(openapi.AutoSchema):
         responses["429"]["headers"] = {"Retry-After": {"schema": {"type": "integer"}, "required": True}}
         return responses
 
+    def get_summary(self) -> str | None:
+        """The reference lists calls by their summaries, so a docstring's first sentence stands in for one."""
+        return super().get_description().partition(". ")[0].removesuffix(".") or None
+
     def get_operation_id(self) -> str:
         return super().get_operation_id().replace(".", "_")

@@ -4,7 +4,6 @@ document.documentElement.classList.toggle("dark-mode", matchMedia("(prefers-colo
 SwaggerUIBundle({
   domNode: reference,
   url: reference.dataset.description,
-  deepLinking: true,
   defaultModelsExpandDepth: -1,
   // By default the description's address is sent to a public validator.
   validatorUrl: null,
