@@ -24,7 +24,7 @@ def add_turns(action: A, node: Node, variables: Mapping[str, Any]) -> A:
     if not route or not route.turns:
         return action
     turns = [Turn(**turn) for turn in route.turns]
-    return action.with_turns(  # type: ignore[return-value]
+    return action.with_turns(
         Turns(
             tuple(replace(turn, **fill({"table": turn.table}, variables)) for turn in turns),
             node.workflow.stream_prefix,

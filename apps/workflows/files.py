@@ -71,6 +71,7 @@ def apply_files(
             source = fill_variables(text, variables)
             name = load_definition(source).name
             if named.setdefault(name, file) != file:
+                check_definition(member=member, source=source, with_calls=False)
                 raise Refused(f"{named[name]} also defines the workflow {name}. Rename one of them.")
             sources[file] = source
     workflows = Workflow.objects.filter(tenant=member.tenant_id).select_related("version")

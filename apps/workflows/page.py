@@ -120,7 +120,7 @@ class Editor(View):
     def _render(self, source: str, base_version: int, **more: Any) -> HttpResponse:
         member, workflow = self.request.member, self.workflow
         may_edit = not workflow or (member.may(Action.EDIT, workflow.type_id) and not workflow.archived_at)
-        context = {
+        context: dict[str, Any] = {
             "title": ("Edit" if may_edit else "Definition") if workflow else "New workflow",
             "trail": _make_trail(workflow),
             "workflow": workflow,

@@ -20,7 +20,7 @@ class Route:
 
     name: str  # in the ledger
     source: list[str | None]
-    target: list[str | None]  # the connection, and the table unless it writes files
+    target: list[str | None]  # the connection, table and path
     split: list[str]  # what gives it several watermarks
     turns: list[dict[str, Any]] = field(default_factory=list)  # the fields of each `Turn`
     is_removed: bool = False
@@ -131,7 +131,7 @@ def _trace(definition: Definition, step: str) -> Route:
     return Route(
         step,
         [text and " ".join(text.split()) for text in (*reads, (runs.table or runs.query) if runs else None)],
-        [copy.target.connection, copy.target.table],
+        [copy.target.connection, copy.target.table, copy.target.path],
         [*own, *loops],
     )
 
@@ -150,7 +150,7 @@ def _describe_change(before: Route, after: Route) -> str:
 
 
 def _spell(place: list[str | None]) -> str:
-    return f"{place[0]}: {', '.join(part[:80] for part in place[1:] if part) or 'files'}"
+    return f"{place[0]}: {', '.join(part[:80] for part in place[1:] if part)}"
 
 
 def _find_gone_twin(workflow: Workflow, old: dict[str, Route], fresh: dict[str, Route], route: Route) -> str:
