@@ -20,7 +20,7 @@ from django.utils import timezone
 from apps.exports.models import Export, State
 from apps.exports.sources import BATCH_ROWS, Source
 from apps.permissions import audit
-from apps.permissions.members import make_trusted_member
+from apps.permissions.members import find_member, make_trusted_member
 from apps.permissions.models import Channel, Member
 from apps.tenants.errors import Invalid, Refused
 from apps.tenants.models import Tenant
@@ -134,6 +134,8 @@ def read_batches(export: Export, source: Source) -> Iterator[list[Any]]:
         written += len(batch)
         if time.monotonic() - reported_at > REPORT_SECONDS:
             reported_at = time.monotonic()
+            if source.member and not find_member(source.user, source.member.tenant):
+                raise Refused("You are no longer a member of this tenant.")
             if not ours.update(written=written, held_until=make_lease()) and export.state == State.WRITING:
                 raise Refused("Another worker has taken over the export.")
     export.written = written

@@ -38,7 +38,6 @@ class AuditGrid(Grid):
     title = "Audit trail"
     template_name = "permissions/audit.html"
     default_sort = "-at"
-    is_dense = True
     no_match_title = "No entries found"
 
 

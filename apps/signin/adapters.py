@@ -40,6 +40,11 @@ class AccountAdapter(DefaultAccountAdapter):  # type: ignore[misc]
     def is_open_for_signup(self, request: HttpRequest) -> bool:
         return False
 
+    def is_reauthentication_required(self, **options: Any) -> bool:
+        # Someone who has only their provider has no password or code to be asked for.
+        can_be_asked = bool(self.get_reauthentication_methods(self.request.user))
+        return can_be_asked and bool(super().is_reauthentication_required(**options))
+
 
 class MFAAdapter(DefaultMFAAdapter):  # type: ignore[misc]
     def encrypt(self, text: str) -> str:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from django.db.models import QuerySet
-from drf_spectacular.utils import extend_schema
+from drf_spectacular.utils import extend_schema, extend_schema_view
 from rest_framework import mixins, serializers, viewsets
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -89,6 +89,11 @@ class TenantList(mixins.ListModelMixin, viewsets.GenericViewSet[Any]):
         return rows.restrict(get_member(self.request)).order_by("-id")  # type: ignore[no-any-return]
 
 
+@extend_schema_view(
+    list=extend_schema(summary="List members"),
+    update=extend_schema(summary="Change a member's role"),
+    destroy=extend_schema(summary="Remove a member"),
+)
 class MemberViewSet(TenantList):
     """The tenant's members. People join by invitation."""
 
@@ -106,6 +111,11 @@ class MemberViewSet(TenantList):
         return Response(status=204)
 
 
+@extend_schema_view(
+    list=extend_schema(summary="List invitations"),
+    create=extend_schema(summary="Invite someone"),
+    destroy=extend_schema(summary="Withdraw an invitation"),
+)
 class InvitationViewSet(TenantList):
     """Invitations that nobody has accepted."""
 
@@ -124,6 +134,11 @@ class InvitationViewSet(TenantList):
         return Response(status=204)
 
 
+@extend_schema_view(
+    list=extend_schema(summary="List tokens"),
+    create=extend_schema(summary="Make a token"),
+    destroy=extend_schema(summary="Revoke a token"),
+)
 class TokenViewSet(TenantList):
     """Your tokens or, for an admin, everyone's."""
 
@@ -142,6 +157,7 @@ class TokenViewSet(TenantList):
         return Response(status=204)
 
 
+@extend_schema_view(list=extend_schema(summary="Read the audit trail"))
 class AuditViewSet(TenantList):
     """Who did what, newest first."""
 

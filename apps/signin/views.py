@@ -12,7 +12,7 @@ from django.conf import settings
 from django.contrib import messages
 from django.contrib.auth import views as auth_views
 from django.db import transaction
-from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase
 from django.shortcuts import redirect, render
 from django.urls import reverse_lazy
 from django.utils.decorators import method_decorator
@@ -38,6 +38,8 @@ class SignIn(account_views.LoginView):  # type: ignore[misc]
 
 
 def visit_provider(request: HttpRequest, provider_id: str, view: Any = provider_views.login) -> Any:
+    if not get_provider_name():
+        raise Http404
     try:
         return view(request, provider_id)
     except RequestException:
@@ -98,7 +100,7 @@ class Reset(auth_views.PasswordResetConfirmView):
 class ActivateTOTP(ActivateTOTPView):  # type: ignore[misc]
     def form_valid(self, form: Any) -> Any:
         response = super().form_valid(form)
-        record_authentication(self.request, self.request.user, "mfa", type="totp")
+        record_authentication(self.request, self.request.user, "mfa", type="totp", reauthenticated=True)
         return response
 
 

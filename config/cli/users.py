@@ -1,9 +1,11 @@
 """`towpath user` and `towpath token`."""
 
+from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING
 
 import click
 
+from config.cli.database import open_portal
 from config.cli.passwords import password_option, read_password
 from config.cli.tables import print_table
 from config.cli.tenants import in_tenant
@@ -44,8 +46,30 @@ def add_user(member: "Member", name: str, role: str, password_stdin: bool) -> No
     with transaction.atomic():
         set_member(member=member, user=existing or create_user(username=name, password=password), role=role)
     click.echo(f"{name} now has the role {role} in {member.tenant.slug}.")
+    # An invitation lets anyone choose a username, so a namesake may not be who was meant.
+    if existing and (others := existing.memberships.exclude(tenant=member.tenant)):
+        slugs = ", ".join(others.values_list("tenant__slug", flat=True))
+        click.echo(f"This is the existing account, which is also in: {slugs}.")
     if not existing and not password_stdin:
         click.echo(f"Password (shown only this once): {password}")
+
+
+@user.command("reset-two-step")
+@click.argument("name")
+def reset_two_step(name: str) -> None:
+    """Turn off two-step sign-in for someone who has lost their phone and their recovery codes."""
+    open_portal()
+    from allauth.mfa.models import Authenticator
+    from django.contrib.auth.models import User
+    from django.db import transaction
+
+    from apps.permissions import audit
+
+    with transaction.atomic():
+        if not Authenticator.objects.filter(user__username=name).delete()[0]:
+            raise click.ClickException(f"No user named {name} has two-step sign-in.")
+        audit.record_on_account(None, "totp.remove", User.objects.get(username=name))
+    click.echo(f"{name} now signs in without a code.")
 
 
 @user.command("list")
@@ -62,15 +86,16 @@ def list_users(member: "Member") -> None:
 
 @click.group()
 def token() -> None:
-    """Add and list API tokens."""
+    """Add, list and revoke API tokens."""
 
 
 @token.command("add")
 @click.argument("username", metavar="USER")
 @click.option("--name", default="API token", help="What it is for.")
 @click.option("--read-only", is_flag=True, help="It can look, but not start or change anything.")
+@click.option("--days", type=click.IntRange(1, 3650), help="It expires after this many days.")
 @in_tenant
-def add_token(member: "Member", username: str, name: str, read_only: bool) -> None:
+def add_token(member: "Member", username: str, name: str, read_only: bool, days: int | None) -> None:
     """Print a new token for a user. It cannot be shown again."""
     from django.contrib.auth.models import User
 
@@ -79,8 +104,24 @@ def add_token(member: "Member", username: str, name: str, read_only: bool) -> No
     owner = User.objects.filter(username=username).first()
     if owner is None:
         raise click.ClickException(f"There is no user named {username}. Add them with `towpath user add`.")
-    _, text = create_token(member=member, user=owner, name=name, read_only=read_only)
+    end = datetime.now(UTC) + timedelta(days=days) if days else None
+    _, text = create_token(member=member, user=owner, name=name, read_only=read_only, expires_at=end)
     click.echo(text)
+
+
+@token.command("revoke")
+@click.argument("prefix")
+@in_tenant
+def revoke(member: "Member", prefix: str) -> None:
+    """Revoke the token that starts with PREFIX, as `token list` shows it."""
+    from apps.permissions.models import Token
+    from apps.permissions.tokens import revoke_token
+
+    found = Token.objects.restrict(member).filter(prefix=prefix).first()
+    if found is None:
+        raise click.ClickException("No token starts like that. See `towpath token list`.")
+    revoke_token(member=member, token=found)
+    click.echo(f"Revoked: {found}.")
 
 
 @token.command("list")

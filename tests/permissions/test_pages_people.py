@@ -48,7 +48,14 @@ def test_a_site_admin_sets_up_a_tenant_and_its_first_member(client, site_admin):
     console.post(f"/admin/members/{member.pk}/delete/", {"post": "yes"})
     assert client.get("/t/initech/").status_code == 404
     actions = set(AuditEvent.objects.filter(actor="site-admin").values_list("action", flat=True))
-    assert actions == {"tenant.add", "tenant.change", "member.add", "member.change", "member.remove"}
+    assert actions - {"user.add"} == {
+        "tenant.add",
+        "tenant.change",
+        "member.add",
+        "member.change",
+        "member.remove",
+    }
+    assert "user.add" in actions
 
 
 def test_a_site_admin_can_switch_off_others_but_not_themselves(site_admin, viewer):

@@ -320,7 +320,7 @@ ROOT = [
     ("POST", "sign-in/sso/start/", (404, 404)),
     ("GET", "sign-in/sso/callback/", (404, 404)),
     ("GET", "two-step/", (302, 200)),
-    ("GET", "two-step/codes/", (302, 302)),
+    ("GET", "two-step/codes/", (302, 404)),
     *(
         (method, route, statuses)
         for method in ("GET", "POST")

@@ -1,6 +1,7 @@
 from datetime import timedelta
 
 import pytest
+from click.testing import CliRunner
 from django.contrib.auth.models import User
 from django.http import QueryDict
 from django.test import Client
@@ -11,8 +12,10 @@ from apps.exports.models import Export
 from apps.exports.services import start_export
 from apps.permissions.exports import AuditSource
 from apps.permissions.invitations import invite
-from apps.permissions.members import set_member
+from apps.permissions.members import remove_member, set_member
 from apps.permissions.models import Invitation, Token
+from apps.tenants.errors import Refused
+from config.cli import main
 from tests.support.api import make_client
 from tests.support.cast import join, reload
 from tests.support.pages import client_for
@@ -107,3 +110,23 @@ def test_a_token_makes_none_that_is_stronger_or_lives_longer(operator):
     text = mint(client).json()["text"]
     assert Token.objects.get(name="child").expires_at == end
     assert APIClient(headers={"Authorization": f"Bearer {text}"}).get("/api/v1/runs/").status_code == 200
+
+
+def test_a_download_stops_when_its_owner_is_removed(acme, tenant_admin, monkeypatch):
+    monkeypatch.setattr("apps.exports.services.REPORT_SECONDS", -1)
+    leaver = join(acme, "leaver", "admin")
+    download = client_for(leaver).post("/t/acme/audit/export/", {"format": "csv"})
+
+    remove_member(member=tenant_admin, user=leaver.user)
+
+    with pytest.raises(Refused, match="no longer a member"):
+        download.getvalue()
+
+
+def test_the_command_line_makes_a_token_that_expires_and_revokes_it(viewer, monkeypatch):
+    monkeypatch.setattr("config.cli.tenants.open_portal", lambda: None)
+    text = CliRunner().invoke(main, ["token", "add", "viewer", "--tenant", "acme", "--days", "2"]).output
+    assert (Token.objects.get().expires_at - timezone.now()).days == 1
+
+    CliRunner().invoke(main, ["token", "revoke", text[:9], "--tenant", "acme"])
+    assert not Token.objects.exists()

@@ -13,12 +13,15 @@ os.environ.update(
 )
 
 from config.settings import *  # noqa: E402, F403
-from config.settings import DATABASES  # noqa: E402
+from config.settings import DATABASES, INSTALLED_APPS  # noqa: E402
 
 # Under its real name the test database is a file, not memory, and workers find it.
 DATABASES["default"]["TEST"] = {"NAME": DATABASES["default"]["NAME"]}
 # The live server's threads would keep their connections, and block dropping the database.
 DATABASES["default"]["CONN_MAX_AGE"] = 0
+
+# Tests name their provider after Django has started.
+INSTALLED_APPS.append("allauth.socialaccount.providers.openid_connect")
 
 PASSWORD_HASHERS = [
     "django.contrib.auth.hashers.MD5PasswordHasher",
