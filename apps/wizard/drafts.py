@@ -93,7 +93,7 @@ def suggest_load(outline: dict[str, Any]) -> dict[str, Any]:
 def write_definition(draft: Draft, settings: dict[str, Any], loads: dict[str, dict[str, Any]]) -> str:
     """`loads` holds each source's `to` and `cursor`, in the order in which they load."""
     ids: dict[str, str] = {}
-    steps = []
+    steps: list[dict[str, Any]] = []
     for name, load in loads.items():
         copy = {"from": {"connection": draft.connection, **draft.describe_source(name)}, "to": load["to"]}
         if cursor := load["cursor"]:
