@@ -310,6 +310,7 @@ ROOT = [
     ("GET", "api/", (200, 200)),
     ("GET", "api/openapi.json", (200, 200)),
     ("GET", "healthz", (200, 200)),
+    ("GET", "schema/workflow.json", (200, 200)),
     ("GET", "sign-in/", (200, 302)),
     ("POST", "sign-in/", (200, 302)),
     ("GET", "password/", (302, 200)),
