@@ -27,7 +27,8 @@ def test_a_client_applies_runs_and_follows_a_workflow(prices, editor, warehouse,
     assert [node["step"] for node in client.get(f"{url}nodes/").json()["results"]] == ["load"]
     *_, before, last = client.get(f"{url}log/").json()["results"]
     assert client.get(f"{url}log/?after={before['id']}").json() == {"results": [last], "next": None}
-    assert client.get("/api/v1/workflows/prices.v2/").json()["last_run"] == run
+    last = client.get("/api/v1/workflows/prices.v2/").json()["last_run"]
+    assert last == {key: run[key] for key in run.keys() - {"progress_percent", "targets", "trace"}}
     assert warehouse.query("SELECT count(*) FROM prices") == [(3,)]
 
 
