@@ -129,7 +129,8 @@ class AutoSchema(openapi.AutoSchema):
             schema["additionalProperties"] = False
         elif direction == "response" and isinstance(serializer, serializers.ModelSerializer):
             # That a column may be blank does not mean that an answer may lack it.
-            columns = {field.name for field in serializer.Meta.model._meta.fields}
+            model: Any = serializer.Meta.model
+            columns = {field.name for field in model._meta.fields}
             schema["required"] = sorted({*schema.get("required", ()), *columns & set(schema["properties"])})
         return schema
 
