@@ -1,4 +1,5 @@
 import django.db.models.deletion
+from django.conf import settings
 from django.db import migrations, models
 
 
@@ -8,6 +9,8 @@ class Migration(migrations.Migration):
     dependencies = [
         ("connections", "0001_initial"),
         ("nodes", "0001_initial"),
+        ("workflows", "0001_initial"),
+        migrations.swappable_dependency(settings.AUTH_USER_MODEL),
     ]
 
     operations = [
@@ -46,6 +49,7 @@ class Migration(migrations.Migration):
                         auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
                     ),
                 ),
+                ("unsaved", models.JSONField(default=dict)),
                 ("agent", models.CharField(max_length=100)),
                 ("question", models.CharField(max_length=200)),
                 ("arguments", models.JSONField()),
@@ -55,12 +59,50 @@ class Migration(migrations.Migration):
                 (
                     "connection",
                     models.ForeignKey(
+                        null=True,
                         on_delete=django.db.models.deletion.CASCADE,
                         related_name="+",
                         to="connections.connection",
                     ),
                 ),
             ],
+        ),
+        migrations.CreateModel(
+            name="StartKey",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("key", models.CharField(max_length=200)),
+                ("request_digest", models.CharField(max_length=64)),
+                ("run_number", models.BigIntegerField()),
+                ("used_at", models.DateTimeField(db_index=True)),
+                (
+                    "user",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="+",
+                        to=settings.AUTH_USER_MODEL,
+                    ),
+                ),
+                (
+                    "workflow",
+                    models.ForeignKey(
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="+",
+                        to="workflows.workflow",
+                    ),
+                ),
+            ],
+            options={
+                "constraints": [
+                    models.UniqueConstraint(fields=("workflow", "user", "key"), name="start_key_unique")
+                ],
+            },
         ),
         migrations.CreateModel(
             name="TableLoad",

@@ -11,6 +11,25 @@ class Migration(migrations.Migration):
 
     operations = [
         migrations.CreateModel(
+            name="CallCount",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("minute", models.BigIntegerField()),
+                ("caller", models.CharField(max_length=64)),
+                ("calls", models.PositiveIntegerField(default=0)),
+            ],
+            options={
+                "constraints": [
+                    models.UniqueConstraint(fields=("minute", "caller"), name="call_count_unique")
+                ],
+            },
+        ),
+        migrations.CreateModel(
             name="Layout",
             fields=[
                 (

@@ -46,6 +46,19 @@ class Migration(migrations.Migration):
                         validators=[django.core.validators.MinValueValidator(1)],
                     ),
                 ),
+                (
+                    "required_sign_in",
+                    models.CharField(
+                        blank=True,
+                        choices=[
+                            ("", "Any method"),
+                            ("totp", "A code from an authenticator app"),
+                            ("oidc", "Single sign-on (OpenID Connect)"),
+                        ],
+                        default="",
+                        max_length=4,
+                    ),
+                ),
                 ("created_at", models.DateTimeField(auto_now_add=True)),
                 ("served_at", models.DateTimeField(editable=False, null=True)),
             ],

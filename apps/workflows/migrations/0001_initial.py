@@ -23,6 +23,7 @@ class Migration(migrations.Migration):
                 ),
                 ("number", models.PositiveIntegerField()),
                 ("source", models.TextField()),
+                ("routes", models.JSONField(default=dict)),
                 ("has_parameters", models.BooleanField(default=False)),
                 ("has_copies", models.BooleanField(default=False)),
                 ("takes_range", models.BooleanField(default=False)),
@@ -87,6 +88,9 @@ class Migration(migrations.Migration):
                 ("description", models.TextField(blank=True)),
                 ("source_module", models.CharField(blank=True, max_length=300)),
                 ("stream_prefix", models.CharField(editable=False, max_length=200)),
+                ("former_names", models.JSONField(default=list, editable=False)),
+                ("managed_from", models.TextField(blank=True, editable=False)),
+                ("archived_at", models.DateTimeField(editable=False, null=True)),
                 (
                     "checked_at",
                     models.DateTimeField(help_text="When a start last looked for work.", null=True),
