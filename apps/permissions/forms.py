@@ -2,11 +2,18 @@ from datetime import timedelta
 from typing import Any
 
 from django import forms
+from django.contrib.auth.models import User
 from unfold.widgets import UnfoldAdminSelectWidget
 
 from apps.permissions.actions import Action
 from apps.permissions.models import Member, Role, Token, WorkflowType
 from apps.permissions.roles import BUILT_IN_ROLES
+
+
+def describe_user(user: User) -> str:
+    """Anyone who is invited may choose a free username, so the name alone does not say who holds it."""
+    tenants = ", ".join(member.tenant.slug for member in user.memberships.all())
+    return f"{user} ({user.email or 'no email'}; {f'in {tenants}' if tenants else 'in no tenant'})"
 
 
 class MemberForm(forms.ModelForm[Member]):
@@ -20,6 +27,9 @@ class MemberForm(forms.ModelForm[Member]):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        if isinstance(user := self.fields.get("user"), forms.ModelChoiceField):
+            user.queryset = User.objects.prefetch_related("memberships__tenant").order_by("username")
+            user.label_from_instance = describe_user  # type: ignore[method-assign, assignment]
         roles = Role.objects.all()
         if self.instance.pk:
             roles = roles.filter(tenant=self.instance.tenant_id)

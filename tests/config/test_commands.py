@@ -2,7 +2,6 @@
 
 import pytest
 from click.testing import CliRunner
-from django.contrib.auth import authenticate
 
 from apps.connections.endpoints import load_endpoints
 from apps.permissions import tokens
@@ -11,6 +10,7 @@ from apps.tenants.models import Tenant
 from apps.workflows.models import Workflow
 from config.cli import main
 from tests.config.journey import WORKFLOW
+from tests.support.cast import find_by_password
 
 
 @pytest.fixture
@@ -35,14 +35,14 @@ def test_version_is_printed(cli):
 def test_a_generated_password_signs_in(cli):
     password = cli("user add ada --tenant shop --role operator").split()[-1]
 
-    assert authenticate(username="ada", password=password)
+    assert find_by_password("ada", password)
     assert cli("user list --tenant shop").split()[2:] == ["ada", "operator"]
 
 
 def test_a_piped_password_is_kept_exactly_and_not_echoed(cli):
     output = cli("user add ada --tenant shop --role viewer --password-stdin", input=" $ecret word \r\n")
 
-    assert authenticate(username="ada", password=" $ecret word ")
+    assert find_by_password("ada", " $ecret word ")
     assert "ecret" not in output
 
 
@@ -53,7 +53,7 @@ def test_joining_a_second_tenant_never_changes_a_password(cli):
     refusal = cli("user add ada --tenant mill --role admin --password-stdin", input="second", expect=1)
     assert "already exists" in refusal
     assert "Password" not in cli("user add ada --tenant mill --role admin")
-    assert Member.objects.filter(user=authenticate(username="ada", password="first")).count() == 2
+    assert Member.objects.filter(user=find_by_password("ada", "first")).count() == 2
 
 
 def test_a_wrong_role_leaves_no_user_behind(cli, django_user_model):

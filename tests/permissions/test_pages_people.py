@@ -77,3 +77,7 @@ def test_a_site_admin_sets_a_forgotten_password(client, site_admin, viewer):
 
     assert response.status_code == 200
     assert client.post("/sign-in/", {"login": "viewer", "password": new}).url == "/"
+
+
+def test_the_console_says_where_an_account_comes_from_before_it_joins_another_tenant(site_admin, outsider):
+    assert "outsider (no email; in globex)" in client_for(site_admin).get("/admin/members/add/").text

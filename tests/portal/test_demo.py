@@ -1,7 +1,6 @@
-from django.contrib.auth import authenticate
-
 from apps.portal import demo
 from apps.runs.models import Run
+from tests.support.cast import find_by_password
 
 
 def test_the_demo_has_a_real_history_and_installs_once(transactional_db, settings, tmp_path):
@@ -10,7 +9,7 @@ def test_the_demo_has_a_real_history_and_installs_once(transactional_db, setting
     logins = demo.install()
     runs = Run.objects.count()
 
-    assert all(authenticate(username=login.username, password=login.password) for login in logins)
+    assert all(find_by_password(login.username, login.password) for login in logins)
     [failed] = Run.objects.filter(status__in=["failed", "error"])
     assert (failed.workflow.name, "line 20" in failed.error) == ("stock", True)
     assert Run.objects.filter(status="success", loaded__gt=20_000).exists()

@@ -5,6 +5,8 @@ from contextlib import closing
 from textwrap import dedent
 
 import pytest
+from django.contrib.auth import authenticate
+from django.test import RequestFactory
 
 from apps.connections.services import add_connection
 from apps.permissions.members import command_line_member, find_member, set_member
@@ -27,6 +29,10 @@ def join(tenant, username, role):
     user = create_user(username=username, password=PASSWORD)
     set_member(member=command_line_member(tenant), user=user, role=role)
     return find_member(user, tenant)
+
+
+def find_by_password(username, password):
+    return authenticate(RequestFactory().post("/"), username=username, password=password)
 
 
 def connect(tenant, name, url):
