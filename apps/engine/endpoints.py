@@ -6,27 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import SplitResult, quote, quote_plus, unquote, urlencode, urlsplit
 
+from apps.engine.catalogue import Kind, find_kind, get_kind, list_kinds
 from apps.engine.errors import StepError
 
-EXAMPLES = {
-    "postgresql": "postgresql://user:password@host:5432/database",
-    "sqlite": "sqlite:////absolute/path/file.db",
-    "file": "file:///absolute/folder",
-    "https": "https://user:password@host/base/path",
-    "http": "http://host:8080/base/path",
-}
-WEB_SCHEMES = ("http", "https")
-ALIASES = {"postgres": "postgresql", "sqlite3": "sqlite"}
-# Each option that a URL may carry, with its allowed values as a pattern. A driver's other options can name
-# files and credentials of the server.
-OPTIONS = {
-    "postgresql": {
-        "sslmode": "disable|allow|prefer|require|verify-ca|verify-full",
-        "channel_binding": "disable|prefer|require",
-        "connect_timeout": "[1-9][0-9]?",
-    },
-    **{scheme: {"header": "[A-Za-z][A-Za-z0-9_-]*"} for scheme in WEB_SCHEMES},
-}
+EXAMPLES = {kind.scheme: kind.example for kind in list_kinds()}
 MASK = "***"
 # Masking a shorter secret wherever its letters occur would make logs unreadable, and so give it away.
 SHORT_SECRET_LENGTH = 4
@@ -54,7 +37,7 @@ class Endpoint:
     scheme: str
     host: str = ""  # a name, an address, or the folder of a unix socket
     port: int | None = None
-    database: str = ""  # or a web service's base path, spelled as in its URL
+    database: str = ""  # or a folder on the host, or a web service's base path, spelled as in its URL
     username: str = ""
     path: str = ""
     options: Mapping[str, str] = field(default_factory=dict)
@@ -62,59 +45,69 @@ class Endpoint:
     access: Access = field(default_factory=Access)
 
     @property
+    def kind(self) -> Kind:
+        return find_kind(self.scheme)
+
+    @property
     def is_web(self) -> bool:
-        return self.scheme in WEB_SCHEMES
+        return self.kind.address == "web"
 
     @property
     def display_url(self) -> str:
-        """The URL without its secrets. `parse_url` reads it back."""
+        """The URL without its secrets and the parts that are given beside it. `parse_url` reads it back."""
+        # A connection is still listed after the package of its connector has been removed.
+        kind = get_kind(self.scheme)
+        address = kind.address if kind else "server"
         if self.path:
-            root = "/" if self.scheme == "sqlite" else ""
+            root = "/" if address == "file" else ""
             return f"{self.scheme}://{root}{quote(self.path)}"
         user = f"{quote(self.username, safe='')}@" if self.username else ""
         host = f"[{self.host}]" if ":" in self.host else quote(self.host, safe="")
         port = f":{self.port}" if self.port else ""
-        query = f"?{urlencode(self.options)}" if self.options else ""
-        if self.is_web and ":" not in self.host:
-            host = self.host
-        tail = self.database if self.is_web else quote(self.database, safe="")
+        options = {key: value for key, value in self.options.items() if kind and key in kind.options}
+        query = f"?{urlencode(options, quote_via=quote)}" if options else ""
+        tail = quote(self.database, safe="/" if address == "remote_folder" else "")
+        if address == "web":
+            host, tail = host if ":" in self.host else self.host, self.database
         return f"{self.scheme}://{user}{host}{port}/{tail}{query}"
 
 
 def parse_url(name: str, url: str) -> Endpoint:
     """Take a URL apart. No message quotes it, since a mistyped password can end up in any part."""
     url = url.strip()
-    scheme = url.partition("://")[0].lower().partition("+")[0]
-    scheme = ALIASES.get(scheme, scheme)
-    if "://" not in url or scheme not in EXAMPLES:
-        raise StepError("bad_url", f"The URL must look like one of these: {', '.join(EXAMPLES.values())}.")
+    spelled = url.partition("://")[0].lower()
+    kind = get_kind(spelled) or get_kind(spelled.partition("+")[0])
+    if "://" not in url or not kind or not kind.example:
+        schemes = ", ".join(f"{one.scheme}://" for one in list_kinds())
+        example = list_kinds()[0].example
+        raise StepError("bad_url", f"The URL must look like {example}, and start with one of {schemes}.")
     if re.search(r"[\x00-\x1f]|%00", url):
-        raise _refuse(scheme, "holds a control character")
-    if scheme in ("sqlite", "file"):
-        return Endpoint(name, scheme, path=_parse_path(scheme, url.partition("://")[2]))
+        raise _refuse(kind, "holds a control character")
+    if kind.is_on_disk:
+        return Endpoint(name, kind.scheme, path=_parse_path(kind, url.partition("://")[2]))
     try:
-        return _parse_server(name, scheme, urlsplit(url))
+        return _parse_server(name, kind, urlsplit(url))
     except ValueError:
-        raise _refuse(scheme, f"has a host or port that cannot be read. {_ESCAPING}") from None
+        raise _refuse(kind, f"has a host or port that cannot be read. {_ESCAPING}") from None
 
 
 _ESCAPING = "In a password, write / as %2F, ? as %3F, # as %23, [ as %5B and ] as %5D"
 
 
-def _refuse(scheme: str, cause: str) -> StepError:
-    return StepError("bad_url", f"The URL {cause}. It should look like {EXAMPLES[scheme]}.")
+def _refuse(kind: Kind, cause: str) -> StepError:
+    return StepError("bad_url", f"The URL {cause}. It should look like {kind.example}.")
 
 
-def _parse_path(scheme: str, rest: str) -> str:
+def _parse_path(kind: Kind, rest: str) -> str:
     if "?" in rest:
-        raise _refuse(scheme, "takes no options. Write a ? in a name as %3F")
-    if not rest.startswith("//" if scheme == "sqlite" else "/"):
-        slashes = "four" if scheme == "sqlite" else "three"
-        raise _refuse(scheme, f"needs an absolute path, and so {slashes} slashes")
+        raise _refuse(kind, "takes no options. Write a ? in a name as %3F")
+    if not rest.startswith("//" if kind.address == "file" else "/"):
+        slashes = "four" if kind.address == "file" else "three"
+        raise _refuse(kind, f"needs an absolute path, and so {slashes} slashes")
     return str(Path("/" + unquote(rest).lstrip("/")))
 
 
-def _parse_server(name: str, scheme: str, parts: SplitResult) -> Endpoint:
+def _parse_server(name: str, kind: Kind, parts: SplitResult) -> Endpoint:
     if parts.fragment or "@" in parts.path:
         raise ValueError
     # Unlike in a form, a + here is not a space.
@@ -128,21 +121,22 @@ def _parse_server(name: str, scheme: str, parts: SplitResult) -> Endpoint:
     if port is not None and not 0 < port < 65536:
         raise ValueError
     if not host or "," in host:
-        raise _refuse(scheme, "must name one host")
-    if scheme in WEB_SCHEMES:
+        raise _refuse(kind, "must name one host")
+    if kind.address == "web":
         database = parts.path.removeprefix("/")
         if not re.fullmatch(r"[\w.:-]+", host):
             raise ValueError
-    elif not database:
-        raise _refuse(scheme, "names no database")
-    allowed = OPTIONS[scheme]
+    elif not database and kind.address == "server":
+        raise _refuse(kind, "names no database")
+    allowed = kind.options
     for key, value in options.items():
         if key not in allowed:
-            raise _refuse(scheme, f"has an option that is not allowed. The options are {', '.join(allowed)}")
+            choice = f"The options are {', '.join(allowed)}" if allowed else "It takes none"
+            raise _refuse(kind, f"has an option that is not allowed. {choice}")
         if not re.fullmatch(allowed[key], value):
-            raise _refuse(scheme, f"has a value for {key} that is not of the form {allowed[key]}")
+            raise _refuse(kind, f"has a value for {key} that is not of the form {allowed[key]}")
     secrets = {"password": password} if password else {}
-    return Endpoint(name, scheme, host, port, database, username, options=options, secrets=secrets)
+    return Endpoint(name, kind.scheme, host, port, database, username, options=options, secrets=secrets)
 
 
 def scrub(text: str, endpoints: Mapping[str, Endpoint] | Iterable[Endpoint]) -> str:

@@ -10,13 +10,15 @@ from pathlib import Path
 from stat import S_ISREG
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from apps.engine.endpoints import ALIASES, Endpoint
+from apps.engine.catalogue import get_kind
+from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
-DEFAULT_PORTS = {"postgresql": 5432, "pgsql": 5432, "psql": 5432, "redis": 6379, "rediss": 6379, "amqp": 5672}
-DEFAULT_PORTS |= {"http": 80, "https": 443}
+# By the schemes that the portal's own database and broker can have.
+PORTAL_PORTS = dict.fromkeys(("postgresql", "postgres", "pgsql", "psql"), 5432)
+PORTAL_PORTS |= {"redis": 6379, "rediss": 6379, "amqp": 5672}
 THIS_MACHINE = "this machine"
 NAT64 = ipaddress.ip_network("64:ff9b::/96")
 # Clouds hand out their machines' credentials here, as they do on link-local addresses.
@@ -174,19 +176,19 @@ def _find_machines(host: str) -> set[str]:
 
 
 def _check_not_portal(endpoint: Endpoint, addresses: list[Address]) -> None:
-    port = endpoint.port or DEFAULT_PORTS.get(endpoint.scheme)
+    kind = get_kind(endpoint.scheme)
+    port = endpoint.port or (kind.port if kind else None)
     for url in endpoint.access.portal_urls:
         parts = urlsplit(url)
         query = dict(parse_qsl(parts.query))
-        scheme = ALIASES.get(parts.scheme, parts.scheme)
-        if port != int(query.get("port") or parts.port or DEFAULT_PORTS.get(scheme, 0)):
+        if port != int(query.get("port") or parts.port or PORTAL_PORTS.get(parts.scheme, 0)):
             continue
         host = query.get("host") or unquote(parts.hostname or "")
         if host != endpoint.host and _find_machines(host).isdisjoint(map(_name_machine, addresses)):
             continue
-        if DEFAULT_PORTS.get(scheme) != DEFAULT_PORTS["postgresql"]:
+        if PORTAL_PORTS.get(parts.scheme) != PORTAL_PORTS["postgresql"]:
             raise _refuse(endpoint, "leads to Towpath's own broker. Check the host and port")
         own = unquote(parts.path.removeprefix("/") or parts.username or "")
-        asked = "" if endpoint.is_web else endpoint.database or endpoint.username
+        asked = endpoint.database or endpoint.username if endpoint.scheme == "postgresql" else ""
         if not asked or own.encode()[:DATABASE_NAME_BYTES] == asked.encode()[:DATABASE_NAME_BYTES]:
             raise _refuse(endpoint, "leads to Towpath's own database. Keep your data in another database")

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
+from apps.engine.catalogue import find_kind
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.database import Database
 from apps.engine.endpoints import Endpoint
@@ -12,17 +13,6 @@ from apps.engine.monitor import Monitor
 
 if TYPE_CHECKING:
     from apps.engine.connectors.store import FileStore
-
-# Named and not imported, so that a driver is loaded only when a connection needs it.
-CONNECTORS = {
-    "file": "apps.engine.connectors.folder:Folder",
-    "http": "apps.engine.connectors.web:WebService",
-    "https": "apps.engine.connectors.web:WebService",
-    "postgresql": "apps.engine.connectors.postgresql.database:PostgreSQL",
-    "sqlite": "apps.engine.connectors.sqlite.database:SQLite",
-    # The portal provides this one. No URL can name it.
-    "uploads": "apps.connections.upload_store:UploadStore",
-}
 
 
 def find_endpoint(endpoints: Mapping[str, Endpoint], name: str) -> Endpoint:
@@ -34,7 +24,9 @@ def find_endpoint(endpoints: Mapping[str, Endpoint], name: str) -> Endpoint:
 
 
 def find_connector(scheme: str) -> type[Connector]:
-    connector: type[Connector] = resolve_name(CONNECTORS[scheme])
+    kind = find_kind(scheme)
+    kind.check_installed()
+    connector: type[Connector] = resolve_name(kind.connector)
     return connector
 
 

@@ -31,7 +31,7 @@ def _describe(endpoint: Endpoint) -> dict[str, str]:
         parts |= {
             "HOST": endpoint.host,
             "ADDRESS": next(iter(guard.resolve_server(endpoint)), ""),
-            "PORT": str(endpoint.port or guard.DEFAULT_PORTS[endpoint.scheme]),
+            "PORT": str(endpoint.port or endpoint.kind.port or ""),
             "DATABASE": endpoint.database,
             "USER": endpoint.username,
             "PASSWORD": endpoint.secrets.get("password", ""),

@@ -1,0 +1,210 @@
+"""The kinds of connection that come with Towpath."""
+
+from dataclasses import replace
+
+from apps.engine.catalogue.kind import MODES, Kind, Part
+
+CA_CERTIFICATE = Part(
+    "ca_certificate",
+    "CA certificate",
+    help="In PEM form, for a server whose certificate a private authority signed.",
+    pattern="-----BEGIN CERTIFICATE-----",
+)
+SECONDS = "[1-9][0-9]?"
+TABLES = ("table", "query")
+BY_ROWS = ("column", "runs", "deletions")
+
+POSTGRESQL = Kind(
+    schemes=("postgresql", "postgres"),
+    title="PostgreSQL",
+    example="postgresql://user:password@host:5432/database",
+    connector="apps.engine.connectors.postgresql.database:PostgreSQL",
+    port=5432,
+    options={
+        "sslmode": "disable|allow|prefer|require|verify-ca|verify-full",
+        "channel_binding": "disable|prefer|require",
+        "connect_timeout": SECONDS,
+    },
+    parts=(CA_CERTIFICATE,),
+    sources=TABLES,
+    target="table",
+    modes=MODES,
+    incremental=BY_ROWS,
+    sql=True,
+    alter=True,
+    rehearsal=True,
+)
+MYSQL = Kind(
+    schemes=("mysql", "mariadb"),
+    title="MySQL or MariaDB",
+    example="mysql://user:password@host:3306/database",
+    connector="apps.engine.connectors.mysql.database:MySQL",
+    port=3306,
+    options={"connect_timeout": SECONDS},
+    parts=(CA_CERTIFICATE,),
+    sources=TABLES,
+    target="table",
+    modes=MODES,
+    incremental=BY_ROWS,
+    sql=True,
+)
+SQLITE = Kind(
+    schemes=("sqlite", "sqlite3"),
+    title="SQLite",
+    example="sqlite:////absolute/path/file.db",
+    connector="apps.engine.connectors.sqlite.database:SQLite",
+    address="file",
+    sources=TABLES,
+    target="table",
+    modes=MODES,
+    incremental=BY_ROWS,
+    sql=True,
+    alter=True,
+    rehearsal=True,
+)
+DUCKDB = Kind(
+    schemes=("duckdb",),
+    title="DuckDB",
+    example="duckdb:////absolute/path/file.duckdb",
+    connector="apps.engine.connectors.duckdb.database:DuckDB",
+    address="file",
+    site_admins_only=True,
+    sources=TABLES,
+    target="table",
+    modes=MODES,
+    incremental=BY_ROWS,
+    sql=True,
+    rehearsal=True,
+)
+CLICKHOUSE = Kind(
+    schemes=("clickhouse",),
+    title="ClickHouse",
+    example="clickhouse://user:password@host:8123/database",
+    connector="apps.engine.connectors.clickhouse.database:ClickHouse",
+    port=8123,
+    options={"secure": "true|false"},
+    parts=(CA_CERTIFICATE,),
+    modules=("clickhouse_connect",),
+    extra="clickhouse",
+    sources=TABLES,
+    target="table",
+    modes=("append", "replace"),
+    incremental=("column",),
+)
+FOLDER = Kind(
+    schemes=("file",),
+    title="Folder",
+    example="file:///absolute/folder",
+    connector="apps.engine.connectors.folder:Folder",
+    category="files",
+    address="folder",
+    sources=("path",),
+    target="path",
+    modes=("append", "replace"),
+    incremental=("column", "files"),
+    rehearsal=True,
+)
+S3 = Kind(
+    schemes=("s3",),
+    title="S3",
+    example="s3://access-key:secret-key@host/bucket/folder",
+    connector="apps.engine.connectors.s3:S3",
+    category="files",
+    address="remote_folder",
+    port=443,
+    options={"region": "[a-z0-9-]+"},
+    parts=(CA_CERTIFICATE,),
+    modules=("boto3",),
+    extra="s3",
+    sources=("path",),
+    target="path",
+    modes=("append", "replace"),
+    incremental=("column", "files"),
+    rehearsal=True,
+)
+SFTP = Kind(
+    schemes=("sftp",),
+    title="SFTP",
+    example="sftp://user:password@host:22/folder",
+    connector="apps.engine.connectors.sftp:SFTP",
+    category="files",
+    address="remote_folder",
+    port=22,
+    parts=(
+        Part("host_key", "Host key", help="The server's public key, as ssh-keyscan prints it."),
+        Part("private_key", "Private key", secret=True, pattern="PRIVATE KEY-----"),
+    ),
+    modules=("paramiko",),
+    extra="sftp",
+    sources=("path",),
+    target="path",
+    modes=("append", "replace"),
+    incremental=("column", "files"),
+    rehearsal=True,
+)
+HTTPS = Kind(
+    schemes=("https",),
+    title="Web service",
+    example="https://user:password@host/base/path",
+    connector="apps.engine.connectors.web:WebService",
+    category="other",
+    address="web",
+    port=443,
+    options={"header": "[A-Za-z][A-Za-z0-9_-]*"},
+    parts=(CA_CERTIFICATE,),
+    sources=("http",),
+    incremental=("column",),
+)
+HTTP = replace(
+    HTTPS,
+    schemes=("http",),
+    title="Web service without TLS",
+    example="http://host:8080/base/path",
+    port=80,
+    parts=(),
+)
+# The portal provides this one.
+UPLOADS = Kind(
+    schemes=("uploads",),
+    title="Uploads",
+    example="",
+    connector="apps.connections.upload_store:UploadStore",
+    category="files",
+    sources=("path",),
+    incremental=("column", "files"),
+)
+# Any other database is read through its SQLAlchemy dialect.
+SQL_SERVER = Kind(
+    schemes=("mssql",),
+    title="SQL Server",
+    example="mssql://user:password@host:1433/database",
+    connector="apps.engine.connectors.alchemy:AlchemySource",
+    port=1433,
+    modules=("pymssql",),
+    sources=TABLES,
+    incremental=("column",),
+)
+ORACLE = replace(
+    SQL_SERVER,
+    schemes=("oracle",),
+    title="Oracle",
+    example="oracle://user:password@host:1521/service",
+    port=1521,
+    modules=("oracledb",),
+)
+
+KINDS = (
+    POSTGRESQL,
+    MYSQL,
+    SQLITE,
+    DUCKDB,
+    CLICKHOUSE,
+    SQL_SERVER,
+    ORACLE,
+    FOLDER,
+    S3,
+    SFTP,
+    HTTPS,
+    HTTP,
+    UPLOADS,
+)
