@@ -10,6 +10,7 @@ from apps.engine.connectors.database import Database
 from apps.engine.connectors.reader import Reader
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.definition.files import FileOptions
+from apps.engine.definition.paging import PagingSpec
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError
 from apps.engine.monitor import Monitor
@@ -51,11 +52,11 @@ def preview(endpoint: Endpoint, monitor: Monitor, source: dict[str, Any]) -> dic
             connector.forgo_writing()
             if isinstance(connector, Database):
                 found |= _find_constraints(connector, spec)
-            found |= _read(connector.read_sample(spec, MAX_ROWS), reads_on=spec.path is not None)
+            found |= _read(connector.read_sample(spec, MAX_ROWS), reads_on=bool(spec.path) and not endpoint.is_web)
     except StepError as error:
         message = scrub(error.message, [endpoint])
         named = dict.fromkeys(re.findall(r"`(\w+)", message)) if spec.path else {}
-        options = [name for name in named if name in FileOptions.model_fields]
+        options = [name for name in named if name in FileOptions.model_fields | PagingSpec.model_fields]
         found["problem"] = {"code": error.code, "message": message, "options": options}
     return found
 

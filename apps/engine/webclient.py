@@ -10,7 +10,7 @@ from base64 import b64encode
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import lru_cache
 from urllib.parse import unquote
 
 import httpx
@@ -131,7 +131,8 @@ class WebClient:
         request = httpx.Request(call.method, url, headers=headers, content=call.content)
         request.extensions = {"sni_hostname": host, "timeout": {"connect": CONNECT_SECONDS}}
         addresses = await _resolve(Endpoint("", url.scheme, host, url.port, access=access))
-        async with httpx.AsyncHTTPTransport(verify=_make_tls_context(), trust_env=False) as transport:
+        authority = self.connection.options.get("ca_certificate") if self.connection and at_home else None
+        async with httpx.AsyncHTTPTransport(verify=_make_tls_context(authority), trust_env=False) as transport:
             while True:
                 # The address that the guard passed is dialled. The Host header and certificate keep the name.
                 request.url = url.copy_with(host=addresses.pop(0))
@@ -166,10 +167,10 @@ class WebClient:
         return StepError("http_failed", f"{message} It may still have acted on the request.")
 
 
-@cache
-def _make_tls_context() -> ssl.SSLContext:
-    # The system's authorities, so that a site's own is honoured.
-    return ssl.create_default_context()
+@lru_cache(maxsize=32)
+def _make_tls_context(authority: str | None) -> ssl.SSLContext:
+    # Without one of the connection's, the system's authorities, so that a site's own is honoured.
+    return ssl.create_default_context(cadata=authority)
 
 
 def _origin(url: httpx.URL) -> tuple[str, bytes, int | None]:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from apps.engine.catalogue import list_kinds
+
 CATEGORIES = {"database": "Databases", "files": "Files", "other": "Other"}
 
 
@@ -12,9 +14,5 @@ class SourceKind:
 
 
 # By a connection's scheme. These are the ones that a copy can read.
-KINDS = {
-    "postgresql": SourceKind("PostgreSQL", "database"),
-    "sqlite": SourceKind("SQLite", "database"),
-    "file": SourceKind("Folder", "files"),
-}
+KINDS = {kind.scheme: SourceKind(kind.title, kind.category) for kind in list_kinds() if kind.sources}
 OTHER = SourceKind("", "other")

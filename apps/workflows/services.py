@@ -9,6 +9,8 @@ from django.conf import settings
 from django.db import transaction
 
 from apps.connections.models import Connection
+from apps.engine.catalogue import get_kind
+from apps.engine.catalogue.abilities import find_faults
 from apps.engine.definition.base import suggest
 from apps.engine.definition.document import DefinitionError, Document, Problem, read_document
 from apps.engine.definition.parsing import check_document
@@ -62,6 +64,7 @@ def check_definition(*, member: Member, source: str, with_calls: bool = True) ->
     checks = (
         _check_type,
         _check_connections,
+        _check_abilities,
         _check_programs,
         check_triggers,
         *((_check_calls,) * with_calls),
@@ -153,6 +156,14 @@ def _check_connections(member: Member, definition: Definition, document: Documen
         mend = suggest(name, usable) or "Add it first."
         message = f"There is no connection `{name}` that you may use. {mend}"
         yield Problem(document.find_value("connection", name), message)
+
+
+def _check_abilities(member: Member, definition: Definition, document: Document) -> Iterator[Problem]:
+    used = Connection.objects.restrict(member, Action.EDIT).filter(name__in=definition.connections)
+    kinds = {name: kind for name, scheme in used.values_list("name", "scheme") if (kind := get_kind(scheme))}
+    for name, step in definition.steps_by_id.items():
+        for keys, message in find_faults(step, kinds):
+            yield Problem(document.find_line((*definition.outline.places[name].location, *keys)), message)
 
 
 def _check_programs(member: Member, definition: Definition, document: Document) -> Iterator[Problem]:

@@ -146,13 +146,13 @@ HTTPS = Kind(
     schemes=("https",),
     title="Web service",
     example="https://user:password@host/base/path",
-    connector="apps.engine.connectors.web:WebService",
+    connector="apps.engine.connectors.web.service:WebService",
     category="other",
     address="web",
     port=443,
     options={"header": "[A-Za-z][A-Za-z0-9_-]*"},
     parts=(CA_CERTIFICATE,),
-    sources=("http",),
+    sources=("path", "http"),
     incremental=("column",),
 )
 HTTP = replace(

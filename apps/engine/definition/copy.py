@@ -5,10 +5,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
 
 from apps.engine.columns import fold_name
+from apps.engine.definition.arrival import ArrivalOptions
 from apps.engine.definition.base import Name, Text
 from apps.engine.definition.columns import ShapeOptions, TableOptions
 from apps.engine.definition.files import FileOptions, FileTargetOptions
 from apps.engine.definition.incremental import IncrementalSpec
+from apps.engine.definition.paging import PagingSpec
 from apps.engine.definition.turns import Turns
 
 # One name may stand without the brackets of a list.
@@ -17,7 +19,7 @@ Names = Annotated[
 ]
 
 
-class SourceSpec(FileOptions):
+class SourceSpec(ArrivalOptions, FileOptions):
     """Where the rows come from: a table, a query or files."""
 
     connection: Name
@@ -27,7 +29,9 @@ class SourceSpec(FileOptions):
     query: Text | None = None
     """One SELECT statement. It runs read-only."""
     path: Text | None = None
-    """A file in the connection's folder, or a wildcard such as `orders-*.csv`."""
+    """A file in the connection's folder, or a wildcard such as `orders-*.csv`, or a web service's path."""
+    http: PagingSpec | None = None
+    """How to ask a web service for the pages of that path."""
 
     @model_validator(mode="after")
     def check_one_source(self) -> Self:
@@ -36,7 +40,9 @@ class SourceSpec(FileOptions):
             raise ValueError("Say what to read: add `table`, `query` or `path`.")
         if len(given) > 1:
             raise ValueError(f"A copy has one source. Keep only one of `{'` and `'.join(given)}`.")
-        for option, field in FileOptions.model_fields.items():
+        if self.http and self.path is None:
+            raise ValueError("`http` goes with the `path` of a web service.")
+        for option, field in (FileOptions.model_fields | ArrivalOptions.model_fields).items():
             if self.path is None and getattr(self, option) != field.get_default(call_default_factory=True):
                 raise ValueError(f"`{option}` applies only to files. Remove it, or read from a `path`.")
         return self
@@ -105,6 +111,8 @@ class CopySpec(ShapeOptions):
 
     @model_validator(mode="after")
     def check_incremental(self) -> Self:
+        if self.source.http and self.source.http.since_parameter and not self.takes_range:
+            raise ValueError("`since_parameter` needs `incremental` with a `column`.")
         if not (incremental := self.incremental):
             return self
         if self.target.mode == "replace":

@@ -5,7 +5,7 @@ side by side: once as they were written, to choose rows, and once for the target
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from uuid import UUID
 
@@ -15,10 +15,12 @@ import pyarrow.compute as pc
 from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors import connect
 from apps.engine.connectors.base import Connector
-from apps.engine.connectors.reader import SAMPLE_ROWS, Sift, Writers
+from apps.engine.connectors.reader import SAMPLE_ROWS, Reader, Sift, Writers
+from apps.engine.connectors.web.service import WebService
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import StepError
-from apps.engine.incremental.files import as_store, check_unchanged
+from apps.engine.files.arrival import list_arrived
+from apps.engine.incremental.files import as_store
 from apps.engine.incremental.scales import BY_KIND
 from apps.engine.monitor import Monitor
 
@@ -29,16 +31,21 @@ class FileRows:
     keeps_snapshot = False
 
     def __init__(self, source: Connector, spec: SourceSpec) -> None:
-        self.store, self.spec = as_store(source, spec), spec
-        self.files = self.store.list_files(spec.path or "")
-        self.reader = self.store.read_files(self.files, spec)
+        self.source, self.spec = source, spec
+        if isinstance(source, WebService):
+            self.files = source.fetch(spec)
+            self.reader = source.read_fetched(self.files, spec, source.monitor)
+        else:
+            store = as_store(source, spec)
+            self.files = store.list_files(spec.path or "")
+            self.reader = store.read_files(self.files, spec)
         self.names = self.reader.names
         self.cursor = Column("")
 
     def sample(self, name: str, expected: Kind | None) -> tuple[Column, pa.StringArray]:
         if expected is None:
-            with self._connect_quietly() as store:
-                [guessed] = as_store(store, self.spec).read_files(self.files, self.spec).select({name: None})
+            with self._read_quietly() as reader:
+                [guessed] = reader.select({name: None})
             expected = BY_KIND[guessed.kind].kind if guessed.kind in BY_KIND else Kind.TEXT
         self.cursor = Column(name, expected)
         for batch in self._read_as_written():
@@ -84,7 +91,8 @@ class FileRows:
                 unwanted = [
                     (f, old) for f, old in unwanted if len(old) and (order[f], old[-1].as_py()) > last
                 ]
-        check_unchanged(self.store, self.spec, self.files)
+        if not isinstance(self.source, WebService):
+            check_unchanged(as_store(self.source, self.spec), self.spec, self.files)
 
     def _judge(self) -> Iterator[tuple[str, int, pa.Array]]:
         """For each batch: its file, its last line, and the lines that are not wanted."""
@@ -99,16 +107,20 @@ class FileRows:
             yield batch.file, pc.max(batch.lines).as_py() or 0, old
 
     def _read_as_written(self) -> Iterator[Batch]:
-        with self._connect_quietly() as store:
-            reader = as_store(store, self.spec).read_files(self.files, self.spec)
+        with self._read_quietly() as reader:
             reader.select({name: Column(name) for name in self.names} | {self.cursor.name: self.cursor})
             yield from reader.batches()
 
-    def _connect_quietly(self) -> Connector:
+    @contextmanager
+    def _read_quietly(self) -> Iterator[Reader]:
         """A second look must not be counted or logged again."""
         monitor = Monitor()
-        monitor.stopped = self.store.monitor.stopped
-        return connect(self.store.endpoint, monitor)
+        monitor.stopped = self.source.monitor.stopped
+        with connect(self.source.endpoint, monitor) as again:
+            if isinstance(again, WebService):
+                yield again.read_fetched(self.files, self.spec, monitor)
+            else:
+                yield as_store(again, self.spec).read_files(self.files, self.spec)
 
 
 def _leave_out(batch: Batch, lines: pa.Array) -> Batch:

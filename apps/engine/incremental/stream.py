@@ -7,11 +7,13 @@ from apps.engine.columns import fold_name
 from apps.engine.connectors import connect
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.database import Database
+from apps.engine.connectors.web.service import WebService
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.turns import Turn, Turns
 from apps.engine.errors import StepError
 from apps.engine.incremental.cursor import RESET
 from apps.engine.incremental.files import NewFiles
+from apps.engine.incremental.pages import NewRecords
 from apps.engine.incremental.rows import NewRows
 from apps.engine.incremental.selection import Selection
 from apps.engine.job import Job, Mark
@@ -123,6 +125,8 @@ class Stream:
         elif earlier != self.way:
             message = f"The watermark follows {earlier}, but the step now follows {self.way}. {RESET}"
             raise StepError("cursor_changed", message)
+        if isinstance(source, WebService) and self.way == "a column":
+            return NewRecords(source, self.spec, job, state)
         return (NewFiles if self.way == "files" else NewRows)(source, self.spec, job, state)
 
     def hold(self, entry: Entry) -> None:

@@ -2,6 +2,8 @@
 
 import os
 import ssl
+import weakref
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 import psycopg
@@ -31,7 +33,12 @@ def build_parameters(endpoint: Endpoint) -> dict[str, str]:
         for keyword, option in known.items()
         if option.envvar and keyword != "service"
     }
-    verifies = endpoint.options.get("sslmode", "").startswith("verify")
+    options = dict(endpoint.options)
+    has_authority = options.pop("ca_certificate", None)
+    if has_authority and options.setdefault("sslmode", "verify-full") in ("disable", "allow", "prefer"):
+        message = f"Connection {endpoint.name} has a CA certificate, but its sslmode allows unverified servers."
+        raise StepError("bad_url", f"{message} Remove sslmode from its URL.")
+    verifies = options.get("sslmode", "").startswith("verify")
     ours = {
         "host": ",".join([endpoint.host] * max(len(addresses), 1)),
         "hostaddr": ",".join(addresses),
@@ -59,12 +66,28 @@ def build_parameters(endpoint: Endpoint) -> dict[str, str]:
     return (
         blanks
         | {keyword: value for keyword, value in ours.items() if keyword in known}
-        | {**endpoint.options}
+        | options
     )
 
 
 def dial(endpoint: Endpoint) -> psycopg.Connection[Any]:
-    conninfo = psycopg.conninfo.make_conninfo("", **build_parameters(endpoint))
+    parameters = build_parameters(endpoint)
+    if not (authority := endpoint.options.get("ca_certificate")):
+        return _connect(parameters)
+    # libpq takes only a file, and reads it again for each cancel, so it stays as long as the session.
+    file = NamedTemporaryFile(prefix="towpath-ca-", buffering=0)  # noqa: SIM115
+    try:
+        file.write(authority.encode())
+        connection = _connect(parameters | {"sslrootcert": file.name})
+    except BaseException:
+        file.close()
+        raise
+    weakref.finalize(connection, file.close)
+    return connection
+
+
+def _connect(parameters: dict[str, str]) -> psycopg.Connection[Any]:
+    conninfo = psycopg.conninfo.make_conninfo("", **parameters)
     # A raw cursor leaves % alone.
     connection = psycopg.connect(
         conninfo, autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor

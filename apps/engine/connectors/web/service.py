@@ -1,0 +1,92 @@
+"""Reads a web service's records. They are fetched once, to a temporary file, and read as JSON Lines."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any
+
+from apps.engine.columns import fold_name
+from apps.engine.connectors.base import Connector
+from apps.engine.connectors.reader import Reader
+from apps.engine.connectors.web.paging import Pager
+from apps.engine.definition.copy import SourceSpec
+from apps.engine.endpoints import Endpoint
+from apps.engine.errors import StepError
+from apps.engine.files import SourceFile, open_files
+from apps.engine.files.records import Members, dump
+from apps.engine.monitor import Monitor
+from apps.engine.webclient import Call, WebClient
+
+MAX_TOTAL_BYTES = 5_000_000_000
+
+
+class WebService(Connector):
+    source_key = "path"
+
+    def __init__(self, endpoint: Endpoint, monitor: Monitor) -> None:
+        super().__init__(endpoint, monitor)
+        self.client = WebClient(endpoint.access, monitor, endpoint)
+        self._closing = ExitStack()
+        self._fetched: dict[str, list[SourceFile]] = {}
+
+    def describe(self) -> str:
+        response = self.client.send(Call("HEAD", self.client.locate(""), seconds=10))
+        if response.status_code == 401:
+            message = f"Connection {self.endpoint.name} was answered with 401. Check its credentials."
+            raise StepError("connection_failed", message)
+        return f"A web server, which answers {response.status_code} {response.reason_phrase} at the base URL"
+
+    def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> Reader:
+        return self.read_fetched(self.fetch(source), source, self.monitor)
+
+    def read_sample(self, source: SourceSpec, rows: int) -> Reader:
+        return self.read_fetched(self.fetch(source, enough=rows), source, self.monitor)
+
+    def read_fetched(self, files: Sequence[SourceFile], source: SourceSpec, monitor: Monitor) -> Reader:
+        options = source.model_copy(update={"format": "jsonl", "records": None, "encoding": "utf-8"})
+        return self._closing.enter_context(open_files(files, options, monitor, connection=self.endpoint.name))
+
+    def fetch(
+        self, source: SourceSpec, *, since: str | None = None, known: Sequence[str] = (), enough: int = 0
+    ) -> list[SourceFile]:
+        """One file with every record, or none where there are none. Asking again fetches nothing.
+
+        `known` names the keys that earlier runs saw. One that no record has now is NULL, and not lost.
+        """
+        if source.path is None:
+            message = f"Connection {self.endpoint.name} is a web service. Give the `path` to ask for."
+            raise StepError("bad_source", message)
+        if (key := source.model_dump_json()) not in self._fetched:
+            try:
+                self._fetched[key] = self._spool(Pager(self.client, source, since), known, enough)
+            except OSError as error:
+                message = f"The pages could not be kept in the worker's temporary folder: {error.strerror}."
+                raise StepError("unwritable_file", message) from None
+        return self._fetched[key]
+
+    def _spool(self, pager: Pager, known: Sequence[str], enough: int) -> list[SourceFile]:
+        file = self._closing.enter_context(NamedTemporaryFile(prefix="towpath-pages-"))  # noqa: SIM115
+        count = 0
+        for records in pager.read():
+            if records and not count:
+                there = {fold_name(key) for key, _ in records[0]}
+                records[0] = Members([*records[0], *((n, None) for n in known if fold_name(n) not in there)])
+            # Half a surrogate pair is escaped again, so that the reader rejects its record alone.
+            file.writelines(f"{dump(record)}\n".encode(errors="backslashreplace") for record in records)
+            count += len(records)
+            if file.tell() > MAX_TOTAL_BYTES:
+                message = f"{pager.name} gives over {MAX_TOTAL_BYTES:,} bytes. Ask for less with `query`."
+                raise StepError("response_too_large", message)
+            if enough and count > enough:
+                break
+        file.flush()
+        self.monitor.log(f"Fetched {count:,} record(s) of {pager.name} in {pager.count:,} page(s).")
+        # The reader would unpack a file whose name ends with .gz.
+        name = f"{pager.name}/" if pager.name.lower().endswith(".gz") else pager.name
+        reopen = partial(Path(file.name).open, "rb")
+        return [SourceFile(name, file.tell(), reopen, check=self.monitor.check)] if count else []
+
+    def close(self) -> None:
+        self._closing.close()
