@@ -9,7 +9,7 @@ from django.urls import URLPattern, path
 from django.views.decorators.http import require_POST
 
 from apps.connections import services
-from apps.connections.forms import ConnectionForm
+from apps.connections.forms import ConnectionForm, name_parts, read_parts
 from apps.connections.models import Allowance, Connection
 from apps.execution.questions import try_connection
 from apps.permissions.models import Role
@@ -24,7 +24,6 @@ class ConnectionAdmin(ServiceAdmin):
     route = "connections"
     form = ConnectionForm
     change_form_template = "connections/change_form.html"
-    fields: tuple[str, ...] = ("tenant", "name", "url", "password", "description")
     list_display: tuple[str, ...] = ("name", "tenant", "address", "description")
     list_select_related = ("tenant",)
     search_fields: tuple[str, ...] = ("name", "host", "description", "tenant__name")
@@ -47,12 +46,16 @@ class ConnectionAdmin(ServiceAdmin):
             messages.success(request, f"The connection works: {answer}")
         return redirect(f"{self.admin_site.name}:connections_connection_change", pk)
 
+    def get_fields(self, request: Any, obj: Connection | None = None) -> tuple[str, ...]:
+        return ("tenant", "name", "url", "password", *name_parts(obj), "description")
+
     def get_readonly_fields(self, request: HttpRequest, obj: Connection | None = None) -> tuple[str, ...]:
         return ("tenant", "name") if obj else ()  # Workflows refer to it by name.
 
     def save_model(self, request: HttpRequest, obj: Connection, form: Any, change: bool) -> None:
         member = act_in(obj.tenant, request)
         values = {name: form.cleaned_data[name] for name in ("url", "password", "description")}
+        values["parts"] = read_parts(form.cleaned_data)
         if change:
             services.change_connection(member=member, connection=obj, **values)
         else:
@@ -78,7 +81,7 @@ class TenantConnectionAdmin(ConnectionAdmin):
         if obj and not self.has_change_permission(request, obj):
             return ("name", "address", "description")
         limits = ("is_limited", "role_names") if request.member.is_admin else ()
-        return ("name", "url", "password", "description", *limits)
+        return ("name", "url", "password", *name_parts(obj), "description", *limits)
 
     def get_form(self, request: TenantRequest, obj: Any = None, change: bool = False, **kwargs: Any) -> Any:  # type: ignore[override]
         roles = Role.objects.restrict(request.member, "view").filter(is_admin=False)

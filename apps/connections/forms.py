@@ -4,11 +4,40 @@ from django import forms
 from unfold.widgets import (
     UnfoldAdminCheckboxSelectMultipleWidget,
     UnfoldAdminPasswordWidget,
+    UnfoldAdminTextareaWidget,
     UnfoldAdminTextInputWidget,
 )
 
 from apps.connections.models import Connection
-from apps.engine.endpoints import EXAMPLES
+from apps.connections.texts import MAX_CHARACTERS, list_parts
+from apps.engine.catalogue import get_kind, list_kinds
+
+
+def make_part_fields(widget: type[forms.Textarea]) -> dict[str, forms.Field]:
+    fields: dict[str, forms.Field] = {}
+    for part in list_parts():
+        help_text = (
+            f"{part.help} It is stored encrypted, and never shown again." if part.secret else part.help
+        )
+        fields[part.name] = forms.CharField(
+            label=part.title,
+            required=False,
+            max_length=MAX_CHARACTERS,
+            widget=widget({"rows": 3, "autocomplete": "off", "spellcheck": "false"}),
+            help_text=help_text.strip(),
+        )
+    return fields
+
+
+def read_parts(values: dict[str, Any]) -> dict[str, str]:
+    """A secret is never shown, so an empty field for one means that it stays."""
+    shown = (part for part in list_parts() if part.name in values)
+    return {part.name: values[part.name] for part in shown if values[part.name] or not part.secret}
+
+
+def name_parts(connection: Connection | None) -> tuple[str, ...]:
+    kind = get_kind(connection.scheme) if connection else None
+    return tuple(part.name for part in (kind.parts if kind else list_parts()))
 
 
 class ConnectionForm(forms.ModelForm[Connection]):
@@ -16,7 +45,8 @@ class ConnectionForm(forms.ModelForm[Connection]):
         label="URL",
         max_length=2000,
         widget=UnfoldAdminTextInputWidget({"autocomplete": "off", "spellcheck": "false"}),
-        help_text=f"Such as {', '.join(EXAMPLES.values()).replace(':password', '')}",
+        help_text=f"Such as {list_kinds()[0].example.replace(':password', '')}. It can start with "
+        f"{', '.join(f'{kind.scheme}://' for kind in list_kinds())}",
     )
     password = forms.CharField(
         required=False,
@@ -40,18 +70,25 @@ class ConnectionForm(forms.ModelForm[Connection]):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        # The declared fields serve every kind, and the admin shows only some of them.
+        shown = name_parts(self.instance if self.instance.pk else None)
+        for part in list_parts():
+            if part.name not in shown:
+                self.fields.pop(part.name, None)
+            elif not part.secret:
+                self.initial[part.name] = self.instance.options.get(part.name, "")
         if self.instance.pk:
             self.initial["url"] = self.instance.display_url
             self.initial["role_names"] = [role.name for role in self.instance.roles.all()]
         if self.instance.sealed_secrets:
-            self.fields[
-                "password"
-            ].help_text = (
-                "A password is stored. Leave this empty to keep it. If you change the URL, enter it again."
-            )
+            stored = "Leave this empty to keep what is stored. If you change the address, enter it again."
+            self.fields["password"].help_text = stored
 
     def clean_role_names(self) -> list[str]:
         names: list[str] = self.cleaned_data["role_names"]
         if names and not self.cleaned_data.get("is_limited"):
             raise forms.ValidationError("Switch on “Limit it to some roles”, or tick no role.")
         return names
+
+
+ConnectionForm.declared_fields.update(make_part_fields(UnfoldAdminTextareaWidget))

@@ -1,12 +1,13 @@
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from django.conf import settings
 from django.db import transaction
 
-from apps.connections.encryption import encrypt
+from apps.connections.encryption import decrypt, encrypt
 from apps.connections.endpoints import find_access, locate_site_database
 from apps.connections.models import UPLOADS, Allowance, Connection
+from apps.connections.texts import attach
 from apps.engine import guard
 from apps.engine.endpoints import Endpoint, parse_url
 from apps.engine.errors import StepError
@@ -18,26 +19,30 @@ from apps.tenants.errors import Invalid, Refused
 from apps.tenants.validation import validate_and_save
 
 ADDRESS_FIELDS = ("scheme", "host", "port", "database", "username", "path", "options")
+# The texts that are given beside the URL, such as a certificate or a private key, by their names.
+Parts = Mapping[str, str] | None
 
 
 @transaction.atomic
 def add_connection(
-    *, member: Member, name: str, url: str, password: str = "", description: str = ""
+    *, member: Member, name: str, url: str, password: str = "", parts: Parts = None, description: str = ""
 ) -> Connection:
     """`password` is for those who would rather not put it in the URL."""
-    connection = draft_connection(member=member, name=name, url=url, password=password)
+    connection = draft_connection(member=member, name=name, url=url, password=password, parts=parts)
     connection.description = description
     validate_and_save(connection)
     audit.record(member, "connection.add", name, url=connection.display_url)
     return connection
 
 
-def draft_connection(*, member: Member, name: str, url: str, password: str = "") -> Connection:
+def draft_connection(
+    *, member: Member, name: str, url: str, password: str = "", parts: Parts = None
+) -> Connection:
     """A connection that has passed the guard, and is not saved."""
     if not member.may(Action.EDIT):
         member.deny("edit")
     connection = Connection(tenant=member.tenant, name=name)
-    _point(connection, member, _parse(name, url, password))
+    _point(connection, member, attach(_parse(name, url, password), parts or {}))
     return connection
 
 
@@ -78,20 +83,36 @@ def add_built_in(member: Member, name: str, **fields: str) -> Connection:
 
 @transaction.atomic
 def change_connection(
-    *, member: Member, connection: Connection, url: str, password: str = "", description: str | None = None
+    *,
+    member: Member,
+    connection: Connection,
+    url: str,
+    password: str = "",
+    parts: Parts = None,
+    description: str | None = None,
 ) -> Connection:
-    """Without a password the stored one stays, but only while the address stays as it is."""
+    """A secret that is not given stays, but only while the address stays as it is.
+
+    A certificate or host key is part of the address. A part that is given empty is taken away.
+    """
     member.require(Action.EDIT, connection)
     connection = Connection.objects.select_for_update().get(pk=connection.pk)
     if connection.scheme == UPLOADS and (url != connection.display_url or password):
         raise Invalid(f"Connection {connection} holds the uploaded files, so its address cannot change.")
     endpoint = connection.address if connection.scheme == UPLOADS else _parse(connection.name, url, password)
+    parts = parts or {}
+    public = [part.name for part in endpoint.kind.parts if part.name not in endpoint.kind.options]
+    kept = {name: text for name, text in connection.options.items() if name in public}
+    endpoint = attach(endpoint, {**kept, **parts})
+    secret_parts = [part for part in endpoint.kind.parts if part.secret]
     if replace(endpoint, secrets={}) != connection.address:
         if connection.sealed_secrets and not endpoint.secrets:
-            raise Invalid("The address has changed, so enter the password again.")
+            secrets = " or ".join(["password", *(part.title.lower() for part in secret_parts)])
+            raise Invalid(f"The address has changed, so enter the {secrets} again.")
         _point(connection, member, endpoint)
-    elif endpoint.secrets:
-        connection.sealed_secrets = encrypt(endpoint.secrets)
+    elif endpoint.secrets or any(part.name in parts for part in secret_parts):
+        stored = {name: text for name, text in _read_secrets(connection).items() if name not in parts}
+        connection.sealed_secrets = encrypt({**stored, **endpoint.secrets})
     if description is not None:
         connection.description = description
     validate_and_save(connection)
@@ -141,6 +162,13 @@ def remove_allowance(*, member: Member, allowance: Allowance) -> None:
     allowance.delete()
 
 
+def _read_secrets(connection: Connection) -> Mapping[str, str]:
+    try:
+        return decrypt(connection.sealed_secrets, owner=connection.name)
+    except StepError:
+        return {}  # Their key is lost, and entering them again is the cure.
+
+
 def _parse(name: str, url: str, password: str) -> Endpoint:
     try:
         endpoint = parse_url(name, url)
@@ -150,9 +178,14 @@ def _parse(name: str, url: str, password: str) -> Endpoint:
 
 
 def _point(connection: Connection, member: Member, endpoint: Endpoint) -> None:
+    if endpoint.kind.site_admins_only and not member.is_trusted:
+        raise Invalid(
+            f"Only a site admin can add a connection to {endpoint.kind.title}, or change its address."
+        )
     access = replace(find_access(member.tenant_id), trusted=member.is_trusted)
     resolve = guard.resolve_path if endpoint.path else guard.resolve_server
     try:
+        endpoint.kind.check_installed()
         resolve(replace(endpoint, access=access))
     except StepError as error:
         # A host that cannot be found now may exist later. The guard is asked again at every dial.

@@ -13,6 +13,8 @@ from apps.engine.errors import StepError
 
 
 class UploadStore(FileStore):
+    files_appear_whole = True
+
     @cached_property
     def _uploads(self) -> dict[str, Upload]:
         """Read once, so that all passes over a file see the same version of it."""

@@ -9,7 +9,6 @@ from urllib.parse import SplitResult, quote, quote_plus, unquote, urlencode, url
 from apps.engine.catalogue import Kind, find_kind, get_kind, list_kinds
 from apps.engine.errors import StepError
 
-EXAMPLES = {kind.scheme: kind.example for kind in list_kinds()}
 MASK = "***"
 # Masking a shorter secret wherever its letters occur would make logs unreadable, and so give it away.
 SHORT_SECRET_LENGTH = 4

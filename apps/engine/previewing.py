@@ -52,7 +52,9 @@ def preview(endpoint: Endpoint, monitor: Monitor, source: dict[str, Any]) -> dic
             connector.forgo_writing()
             if isinstance(connector, Database):
                 found |= _find_constraints(connector, spec)
-            found |= _read(connector.read_sample(spec, MAX_ROWS), reads_on=bool(spec.path) and not endpoint.is_web)
+            found |= _read(
+                connector.read_sample(spec, MAX_ROWS), reads_on=bool(spec.path) and not endpoint.is_web
+            )
     except StepError as error:
         message = scrub(error.message, [endpoint])
         named = dict.fromkeys(re.findall(r"`(\w+)", message)) if spec.path else {}

@@ -132,7 +132,9 @@ class WebClient:
         request.extensions = {"sni_hostname": host, "timeout": {"connect": CONNECT_SECONDS}}
         addresses = await _resolve(Endpoint("", url.scheme, host, url.port, access=access))
         authority = self.connection.options.get("ca_certificate") if self.connection and at_home else None
-        async with httpx.AsyncHTTPTransport(verify=_make_tls_context(authority), trust_env=False) as transport:
+        async with httpx.AsyncHTTPTransport(
+            verify=_make_tls_context(authority), trust_env=False
+        ) as transport:
             while True:
                 # The address that the guard passed is dialled. The Host header and certificate keep the name.
                 request.url = url.copy_with(host=addresses.pop(0))

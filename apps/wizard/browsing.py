@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from apps.connections.models import Connection
-from apps.connections.services import draft_connection
+from apps.connections.services import Parts, draft_connection
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.endpoints import Endpoint
 from apps.engine.monitor import Monitor
@@ -17,9 +17,9 @@ from apps.permissions.models import Member
 from apps.tenants.errors import Invalid
 
 
-def try_address(*, member: Member, name: str, url: str, password: str = "") -> str:
+def try_address(*, member: Member, name: str, url: str, password: str = "", parts: Parts = None) -> str:
     """Test a connection before it is added."""
-    connection = draft_connection(member=member, name=name, url=url, password=password)
+    connection = draft_connection(member=member, name=name, url=url, password=password, parts=parts)
     audit.record(member, "connection.test", name, url=connection.display_url)
     return str(ask(member, connection, describe))
 

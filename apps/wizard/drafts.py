@@ -26,16 +26,17 @@ class Draft:
 
     connection: str = ""
     source_key: str = "table"
+    is_web: bool = False
     chosen: list[str] = field(default_factory=list)
     # These two are by the name of a table or file.
     options: dict[str, dict[str, Any]] = field(default_factory=dict)
     outlines: dict[str, dict[str, Any]] = field(default_factory=dict)
     typed: dict[str, Any] = field(default_factory=dict)  # on the Load page, valid or not
 
-    def read_from(self, connection: str, source_key: str) -> None:
+    def read_from(self, connection: str, source_key: str, *, is_web: bool = False) -> None:
         if connection != self.connection:
             self.chosen, self.options, self.outlines = [], {}, {}
-        self.connection, self.source_key = connection, source_key
+        self.connection, self.source_key, self.is_web = connection, source_key, is_web
 
     def describe_source(self, name: str) -> dict[str, Any]:
         return {self.source_key: name, **self.options.get(name, {})}

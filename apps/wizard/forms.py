@@ -6,17 +6,19 @@ from pydantic import ValidationError
 
 from apps.connections import services, uploads
 from apps.connections.endpoints import is_site_database
+from apps.connections.forms import make_part_fields
 from apps.connections.models import Connection
+from apps.connections.texts import list_parts
+from apps.engine.catalogue import find_kind, list_kinds
 from apps.engine.definition.base import NAME_PATTERN
 from apps.engine.definition.schedule import ScheduleSpec
-from apps.engine.endpoints import EXAMPLES, Endpoint
+from apps.engine.endpoints import Endpoint
 from apps.permissions.actions import Action
 from apps.permissions.models import Member, WorkflowType
 from apps.wizard import drafts, kinds
 from apps.workflows.models import Workflow
 
 SITE_DATABASE = "+"  # No connection can have this name.
-WORKED_OUT = ("", "Work it out")
 SCHEDULES = {
     "": ("Only when I start it", {}),
     "15m": ("Every 15 minutes", {"every": "15m"}),
@@ -42,7 +44,7 @@ class UploadForm(forms.Form):
 
 class AddressForm(forms.Form):
     name = make_name_field("What workflows call it, such as shop.")
-    scheme = forms.ChoiceField(label="Kind", choices=kinds.list_schemes)
+    scheme = forms.ChoiceField(label="Kind")
     host = forms.CharField(required=False, max_length=255)
     port = forms.IntegerField(
         required=False, min_value=1, max_value=65535, help_text="Empty for the usual one."
@@ -65,66 +67,32 @@ class AddressForm(forms.Form):
         required=False,
         max_length=2000,
         widget=forms.TextInput({"autocomplete": "off"}),
-        help_text=f"Such as {EXAMPLES['postgresql']}. It takes the place of the address above.",
+        help_text=f"Such as {list_kinds()[0].example}. It takes the place of the address above.",
     )
+
+    def __init__(self, member: Member, data: Any = None) -> None:
+        super().__init__(data)
+        self.fields["scheme"].choices = kinds.list_schemes(is_site_admin=member.is_trusted)  # type: ignore[attr-defined]
+        self.fields.update(make_part_fields(forms.Textarea))
 
     def clean(self) -> None:
         values = self.cleaned_data
         if self.errors or values["url"]:
             return
-        on_disk = kinds.takes_path(values["scheme"])
-        parts = ("path",) if on_disk else ("host", "port", "database", "username")
+        kind = find_kind(values["scheme"])
+        if kind.address == "web":
+            values["database"] = values["database"].lstrip("/")
+        # The field of another kind may still hold what was typed before it was hidden.
+        for part in list_parts():
+            if part.name not in {own.name for own in kind.parts}:
+                values[part.name] = ""
+        parts = ("path",) if kind.is_on_disk else ("host", "port", "database", "username")
         if not values[parts[0]]:
             self.add_error(parts[0], "Fill this in, or paste a URL.")
         else:
             values["url"] = Endpoint(
                 "", values["scheme"], **{part: values[part] for part in parts}
             ).display_url
-
-
-def choose(label: str, choices: dict[str, str]) -> forms.Field:
-    return forms.ChoiceField(label=label, required=False, choices=[WORKED_OUT, *choices.items()])
-
-
-def count(label: str, help_text: str = "") -> forms.Field:
-    return forms.IntegerField(label=label, required=False, min_value=0, help_text=help_text)
-
-
-class FileOptionsForm(forms.Form):
-    """Its fields have the names of the options. An empty one is left to be worked out."""
-
-    format = choose("Format", {name: name for name in ("csv", "tsv", "jsonl", "json", "parquet", "xlsx")})
-    encoding = forms.CharField(required=False, max_length=40, help_text="Such as cp1252 or utf-16.")
-    separator = choose("Separator", {",": "Comma", ";": "Semicolon", "tab": "Tab", "|": "Bar", " ": "Space"})
-    quoting = forms.TypedChoiceField(
-        label="Double quotes",
-        required=False,
-        choices=[("", "Enclose fields"), ("False", "Are ordinary text")],
-        coerce=lambda text: False,
-    )
-    decimal_mark = choose("Decimal mark", {".": "Point: 1,234.5", ",": "Comma: 1.234,5"})
-    date_order = choose(
-        "Date order", {"dmy": "Day, month, year", "mdy": "Month, day, year", "ymd": "Year first"}
-    )
-    first_year = count("First year", "The earliest that two digits can mean.")
-    header_line = count("Header line", "0 if there is none.")
-    header_rows = count("Header rows")
-    skip_rows = count("Skip rows", "Below the header.")
-    footer_rows = count("Footer rows", "To leave out at the end.")
-    sheet = forms.CharField(required=False, max_length=200)
-    records = forms.CharField(required=False, max_length=200, help_text="The key of a JSON file's array.")
-    column_names = forms.CharField(required=False, help_text="With commas between them.")
-    null_values = forms.CharField(label="NULL values", required=False, help_text="With commas between them.")
-
-    LISTS = ("column_names", "null_values")
-
-    @classmethod
-    def show(cls, options: dict[str, Any]) -> "FileOptionsForm":
-        return cls(initial=options | {name: ", ".join(options.get(name, ())) for name in cls.LISTS})
-
-    def read_options(self) -> dict[str, Any]:
-        given = {name: value for name, value in self.cleaned_data.items() if value not in ("", None)}
-        return given | {n: [part.strip() for part in given[n].split(",")] for n in self.LISTS if n in given}
 
 
 class TableForm(forms.Form):
@@ -146,7 +114,8 @@ class TableForm(forms.Form):
         super().__init__(typed or data, prefix=prefix)
         columns = outline["columns"]
         cursors = [(one["name"], one["name"]) for one in columns if one["kind"] in drafts.CURSOR_KINDS]
-        files = [(drafts.NEW_FILES, "Only when the file has changed")] * (draft.source_key == "path")
+        is_file = draft.source_key == "path" and not draft.is_web
+        files = [(drafts.NEW_FILES, "Only when the file has changed")] * is_file
         self.fields["key"].choices = [(one["name"], one["name"]) for one in columns]  # type: ignore[attr-defined]
         self.fields["cursor"].choices = [("", "None: read every row"), *files, *cursors]  # type: ignore[attr-defined]
         for name in ("target", "mode", "cursor"):
@@ -178,7 +147,7 @@ class LoadForm(forms.Form):
 
     def __init__(self, member: Member, draft: drafts.Draft) -> None:
         usable = Connection.objects.restrict(member, Action.EDIT)
-        self.targets = {one.name: one for one in usable if kinds.find_abilities(one.scheme).is_writable}
+        self.targets = {one.name: one for one in usable if kinds.find_abilities(one.scheme).target_key}
         choices = [(name, name) for name in self.targets]
         if services.may_keep_databases() and not any(map(is_site_database, usable)):
             choices.append((SITE_DATABASE, "A new SQLite database, kept by this site"))
@@ -236,6 +205,10 @@ class LoadForm(forms.Form):
                 table.add_error("target", "This workflow already reads or writes that. Give another name.")
             elif "path" in to and to["mode"] == "merge":
                 table.add_error("mode", "Rows cannot be merged into a file. Append or replace.")
+            elif (into := self.targets.get(to["connection"])) and (
+                to["mode"] not in (modes := kinds.find_abilities(into.scheme).modes)
+            ):
+                table.add_error("mode", f"{into} cannot {to['mode']}. Choose {' or '.join(modes)}.")
             written.add(target)
 
     def read_loads(self) -> dict[str, dict[str, Any]]:
@@ -247,7 +220,7 @@ class LoadForm(forms.Form):
     def _describe_target(self, table: TableForm) -> dict[str, Any]:
         values, name = table.cleaned_data, self.cleaned_data.get("connection", "")
         target, key = values["target"], "table"
-        if name in self.targets and kinds.find_abilities(self.targets[name].scheme).source_key == "path":
+        if name in self.targets and kinds.find_abilities(self.targets[name].scheme).target_key == "path":
             target, key = target if "." in target else f"{target}.csv", "path"
         to = {"connection": name, key: target, "mode": values["mode"]}
         return to | ({"key": values["key"]} if values["mode"] == "merge" else {})

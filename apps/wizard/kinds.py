@@ -1,33 +1,38 @@
-"""What the wizard can do with each kind of connection, as its connector says."""
+"""What the wizard can do with each kind of connection, as the catalogue says."""
 
 from dataclasses import dataclass
 
-from apps.engine.endpoints import EXAMPLES, parse_url
-from apps.engine.errors import StepError
+from apps.engine.catalogue import Kind, get_kind, list_kinds
 
 
 @dataclass(frozen=True)
 class Abilities:
     source_key: str | None = None
-    is_writable: bool = False
-    title: str = ""
+    target_key: str | None = None
+    modes: tuple[str, ...] = ()
+    is_web: bool = False
 
 
 def find_abilities(scheme: str) -> Abilities:
-    from apps.engine.connectors import find_connector  # It is slow to load, and few pages need it.
-
-    try:
-        connector = find_connector(scheme)
-    except (ImportError, KeyError, StepError):
-        return Abilities()  # Its driver is not installed.
-    return Abilities(connector.source_key, connector.is_writable(), connector.__name__)
+    if not (kind := get_kind(scheme)):
+        return Abilities()
+    source_key = next((key for key in ("table", "path") if key in kind.sources), None)
+    return Abilities(source_key, kind.target, kind.modes, kind.address == "web")
 
 
-def list_schemes() -> list[tuple[str, str]]:
-    found = {scheme: find_abilities(scheme) for scheme in EXAMPLES}
-    return [(scheme, abilities.title) for scheme, abilities in found.items() if abilities.source_key]
+def list_schemes(*, is_site_admin: bool) -> list[tuple[str, str]]:
+    return [(kind.scheme, kind.title) for kind in list_kinds() if is_site_admin or not kind.site_admins_only]
 
 
-def takes_path(scheme: str) -> bool:
-    example = parse_url("", EXAMPLES[scheme])
-    return bool(example.path and not example.host)
+def describe_fields() -> dict[str, dict[str, str]]:
+    """For each scheme, the fields of the address form that it takes, with a label where it has its own."""
+    return {kind.scheme: _describe(kind) for kind in list_kinds()}
+
+
+def _describe(kind: Kind) -> dict[str, str]:
+    parts = {part.name: part.title for part in kind.parts}
+    if kind.is_on_disk:
+        return {"path": "Path", **parts}
+    place = {"web": "Base path", "remote_folder": "Folder"}.get(kind.address, "Database")
+    usual = {"host": "Host", "port": "Port", "database": place, "username": "User", "password": "Password"}
+    return {**usual, **kind.labels, **parts}

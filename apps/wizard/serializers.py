@@ -3,17 +3,23 @@ from typing import Any
 from rest_framework import serializers
 
 from apps.connections.models import Connection, Upload
+from apps.connections.texts import MAX_CHARACTERS, list_parts
 from apps.ui.api import InputSerializer
 
 
 class ConnectionSerializer(serializers.ModelSerializer[Connection]):
     url = serializers.CharField(source="display_url", help_text="Without its password.")
     has_password = serializers.BooleanField(source="sealed_secrets")
+    parts = serializers.SerializerMethodField(help_text="The public ones, such as `ca_certificate`.")
     roles = serializers.SerializerMethodField(help_text="Null where every role may use it.")
 
     class Meta:
         model = Connection
-        fields = ("name", "description", "url", "has_password", "roles", "updated_at")
+        fields = ("name", "description", "url", "has_password", "parts", "roles", "updated_at")
+
+    def get_parts(self, connection: Connection) -> dict[str, str]:
+        options = connection.options
+        return {part.name: options[part.name] for part in list_parts() if part.name in options}
 
     def get_roles(self, connection: Connection) -> list[str] | None:
         return sorted(role.name for role in connection.roles.all()) if connection.is_limited else None
@@ -22,6 +28,12 @@ class ConnectionSerializer(serializers.ModelSerializer[Connection]):
 class ChangeConnectionSerializer(InputSerializer):
     url = serializers.CharField(max_length=2000, required=False)
     password = serializers.CharField(max_length=2000, required=False, trim_whitespace=False, write_only=True)
+    parts = serializers.DictField(
+        child=serializers.CharField(max_length=MAX_CHARACTERS, allow_blank=True),
+        required=False,
+        write_only=True,
+        help_text="Texts such as `ca_certificate`, `host_key` or `private_key`. An empty one is taken away.",
+    )
     description = serializers.CharField(max_length=200, required=False, allow_blank=True)
     roles = serializers.ListField(
         child=serializers.CharField(max_length=100),

@@ -1,5 +1,6 @@
 """The wizard's pages. Every button posts, so that what was typed is kept whichever way the user goes."""
 
+import json
 from dataclasses import asdict
 from typing import Any
 
@@ -10,6 +11,7 @@ from django.urls import reverse
 from django.views import View
 
 from apps.connections import services, uploads
+from apps.connections.forms import read_parts
 from apps.connections.models import Connection, Upload
 from apps.execution.errands import Unanswered
 from apps.execution.starting import start_run
@@ -19,6 +21,7 @@ from apps.ui.dialogs import Dialog
 from apps.ui.requests import TenantRequest
 from apps.ui.views import render_page
 from apps.wizard import browsing, drafts, forms, kinds
+from apps.wizard.options import FileOptionsForm, WebOptionsForm
 
 STAGES = {"source": "Source", "choose": "Choose", "preview": "Preview", "load": "Load", "review": "Review"}
 
@@ -103,7 +106,7 @@ class Source(Stage):
         connection = next((one for one in self.usable if one.name == request.POST.get("connection")), None)
         if not connection or not (key := kinds.find_abilities(connection.scheme).source_key):
             raise Invalid("Choose a connection, add one, or upload a file.")
-        self.draft.read_from(connection.name, key)
+        self.draft.read_from(connection.name, key, is_web=connection.address.is_web)
         return go("choose")
 
 
@@ -115,14 +118,15 @@ class AddConnection(Stage):
         return "load" if self.request.GET.get("for") == "load" else "source"
 
     def get_context(self) -> dict[str, Any]:
-        on_disk = [scheme for scheme, _ in kinds.list_schemes() if kinds.takes_path(scheme)]
-        return {"form": forms.AddressForm(self.request.POST or None), "on_disk": " ".join(on_disk)}
+        form = forms.AddressForm(self.member, self.request.POST or None)
+        return {"form": form, "kinds": json.dumps(kinds.describe_fields())}
 
     def post(self, request: HttpRequest) -> HttpResponse:
-        form = forms.AddressForm(request.POST)
+        form = forms.AddressForm(self.member, request.POST)
         if not form.is_valid():
             return self.show()
         values = {name: form.cleaned_data[name] for name in ("name", "url", "password")}
+        values["parts"] = read_parts(form.cleaned_data)
         if self.pressed != "anyway":
             try:
                 answer = browsing.try_address(member=self.member, **values)
@@ -134,7 +138,8 @@ class AddConnection(Stage):
         if self.place == "load":
             self.draft.typed["connection"] = connection.name
             return go("load")
-        self.draft.read_from(connection.name, kinds.find_abilities(connection.scheme).source_key or "table")
+        abilities = kinds.find_abilities(connection.scheme)
+        self.draft.read_from(connection.name, abilities.source_key or "table", is_web=abilities.is_web)
         return go("choose")
 
 
@@ -142,13 +147,18 @@ class Choose(Stage):
     name = "choose"
 
     def get_context(self) -> dict[str, Any]:
+        if self.draft.is_web:
+            return {}  # A web service does not say what it offers.
         search = self.request.POST.get("search", "").replace("\0", "").strip()[:200]
         found = browsing.list_sources(member=self.member, connection=self.source, search=search)
         hidden = [name for name in self.draft.chosen if name not in found["names"]]
         return {"search": search, "found": found, "names": hidden + found["names"]}
 
     def post(self, request: HttpRequest) -> HttpResponse:
-        if "search" in request.POST:  # Otherwise the list could not be shown, and nothing was unticked.
+        if self.draft.is_web:
+            paths = (line.strip() for line in request.POST.get("paths", "").replace("\0", "").splitlines())
+            self.draft.chosen, self.draft.outlines = list(dict.fromkeys(filter(None, paths))), {}
+        elif "search" in request.POST:  # Otherwise the list could not be shown, and nothing was unticked.
             names = (name for name in request.POST.getlist("chosen") if name and "\0" not in name)
             self.draft.chosen, self.draft.outlines = list(dict.fromkeys(names)), {}
         if self.pressed == "back":
@@ -157,7 +167,8 @@ class Choose(Stage):
             return self.show()
         if not 0 < len(self.draft.chosen) <= drafts.MAX_SOURCES:
             self.draft.chosen = self.draft.chosen[: drafts.MAX_SOURCES]
-            raise Invalid(f"Tick at least one, and at most {drafts.MAX_SOURCES}.")
+            verb = "Name" if self.draft.is_web else "Tick"
+            raise Invalid(f"{verb} at least one, and at most {drafts.MAX_SOURCES}.")
         return go("preview")
 
 
@@ -168,6 +179,10 @@ class Preview(Stage):
     def shown(self) -> str:
         asked = self.request.GET.get("of", "")
         return asked if asked in self.draft.chosen else self.draft.chosen[0]
+
+    @property
+    def options_form(self) -> type[FileOptionsForm | WebOptionsForm]:
+        return WebOptionsForm if self.draft.is_web else FileOptionsForm
 
     def look(self, name: str) -> dict[str, Any]:
         self.draft.outlines.pop(name, None)
@@ -187,16 +202,17 @@ class Preview(Stage):
             context |= {"refusal": str(refusal), "is_unanswered": isinstance(refusal, Unanswered)}
         if self.draft.source_key == "path":
             options = self.draft.options.get(self.shown, {})
-            form = forms.FileOptionsForm.show(options)
+            form = self.options_form.show(options)
             asked = found["problem"]["options"] if found["problem"] else []
-            context["asked"] = [one for one in form if one.name in (*asked, *options)]
-            context["others"] = [one for one in form if one.name not in (*asked, *options)]
+            asked = [*asked, *options, *options.get("http", ())]
+            context["asked"] = [one for one in form if one.name in asked]
+            context["others"] = [one for one in form if one.name not in asked]
         return context
 
     def post(self, request: HttpRequest) -> HttpResponse:
         draft = self.draft
         if draft.source_key == "path":
-            form = forms.FileOptionsForm(request.POST)
+            form = self.options_form(request.POST)
             if not form.is_valid():
                 raise Invalid(" ".join(f"{form[name].label}: {why[0]}" for name, why in form.errors.items()))
             if (options := form.read_options()) != draft.options.get(self.shown, {}):

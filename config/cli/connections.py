@@ -1,5 +1,6 @@
 """`towpath connection`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -13,6 +14,15 @@ if TYPE_CHECKING:
     from apps.permissions.models import Member
 
 
+part_option = click.option(
+    "--part",
+    "parts",
+    multiple=True,
+    metavar="NAME=FILE",
+    help="A text that goes with the URL, such as ca_certificate=ca.pem or private_key=id_ed25519.",
+)
+
+
 @click.group()
 def connection() -> None:
     """Add, change, test and list connections."""
@@ -22,19 +32,21 @@ def connection() -> None:
 @click.argument("name")
 @click.argument("url")
 @password_option
+@part_option
 @in_tenant
-def add(member: "Member", name: str, url: str, password_stdin: bool) -> None:
-    """Add a database or a folder of files.
+def add(member: "Member", name: str, url: str, password_stdin: bool, parts: tuple[str, ...]) -> None:
+    """Add a database, a folder of files or a web service.
 
     \b
     postgresql://user:password@host:5432/database
     sqlite:////absolute/path/file.db
     file:///absolute/folder
+    sftp://user@host/folder --part private_key=FILE --part host_key=FILE
     """
     from apps.connections.services import add_connection
 
     password = read_password() if password_stdin else ""
-    added = add_connection(member=member, name=name, url=url, password=password)
+    added = add_connection(member=member, name=name, url=url, password=password, parts=_read_parts(parts))
     click.echo(f"Added the connection {name}: {added.display_url}")
 
 
@@ -42,13 +54,16 @@ def add(member: "Member", name: str, url: str, password_stdin: bool) -> None:
 @click.argument("name")
 @click.argument("url")
 @password_option
+@part_option
 @in_tenant
-def change(member: "Member", name: str, url: str, password_stdin: bool) -> None:
+def change(member: "Member", name: str, url: str, password_stdin: bool, parts: tuple[str, ...]) -> None:
     """Give a connection another address or password."""
     from apps.connections.services import change_connection
 
     password = read_password() if password_stdin else ""
-    changed = change_connection(member=member, connection=_find(member, name), url=url, password=password)
+    changed = change_connection(
+        member=member, connection=_find(member, name), url=url, password=password, parts=_read_parts(parts)
+    )
     click.echo(f"Changed the connection {name}: {changed.display_url}")
 
 
@@ -70,6 +85,22 @@ def list_connections(member: "Member") -> None:
 
     rows = [(one.name, one.display_url) for one in Connection.objects.restrict(member)]
     print_table(("Name", "URL"), rows, empty="No connections yet. Try `towpath connection add`.")
+
+
+def _read_parts(given: tuple[str, ...]) -> dict[str, str]:
+    """With no file after it, a name stands for an empty text."""
+    texts = {}
+    for name, equals, file in (one.partition("=") for one in given):
+        if not equals:
+            raise click.BadParameter("Write NAME=FILE, such as ca_certificate=ca.pem.", param_hint="--part")
+        try:
+            texts[name] = Path(file).expanduser().read_text(encoding="utf-8-sig") if file else ""
+        except (OSError, UnicodeError) as error:
+            cause = getattr(error, "strerror", "It is not UTF-8 text")
+            raise click.ClickException(f"The file for {name} cannot be read: {cause}.") from None
+        if file and not texts[name].strip():
+            raise click.ClickException(f"The file for {name} is empty.")
+    return texts
 
 
 def _find(member: "Member", name: str) -> "Connection":

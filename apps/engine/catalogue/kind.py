@@ -39,6 +39,7 @@ class Kind:
     # name files and credentials of the server.
     options: Mapping[str, str] = field(default_factory=dict)
     parts: tuple[Part, ...] = ()
+    labels: Mapping[str, str] = field(default_factory=dict)  # its own words for a form's usual fields
     modules: tuple[str, ...] = ()  # top-level modules that must be installed
     extra: str = ""  # Towpath's pip extra that brings them
     packages: str = ""  # or else what to ask pip for

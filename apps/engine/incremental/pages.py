@@ -1,8 +1,9 @@
 """Finds the new records of a web service."""
 
-from datetime import UTC, datetime, timedelta
+import re
 from typing import Any
 
+from apps.engine.columns import Column
 from apps.engine.connectors.reader import Reader
 from apps.engine.connectors.web.service import WebService
 from apps.engine.definition.copy import CopySpec
@@ -11,8 +12,9 @@ from apps.engine.incremental.rows import NewRows
 from apps.engine.incremental.scales import SCALES, TIME
 from apps.engine.incremental.selection import Selection
 from apps.engine.job import Job
+from apps.engine.monitor import Monitor
 
-EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+ZONED = re.compile(r":\d\d(?:\.\d+)? ?(?:Z|UTC|[+-]\d\d(?::?\d\d)?)$", re.IGNORECASE)
 
 
 class NewRecords(Selection):
@@ -21,8 +23,13 @@ class NewRecords(Selection):
     def __init__(self, source: WebService, spec: CopySpec, job: Job, state: dict[str, Any]) -> None:
         self.state = state
         old = CursorState(**state.get("rows") or {"column": ""})
-        has_records = source.fetch(spec.source, since=_spell_floor(old), known=old.names)
-        self.rows = NewRows(source, spec, job, state) if has_records else None
+        self.zoned: bool | None = state.get("zoned")
+        files = source.fetch(spec.source, since=_spell_floor(old, self.zoned), known=old.names)
+        self.rows = NewRows(source, spec, job, state) if files else None
+        if self.rows and self.zoned is None and spec.source.http and spec.source.http.since_parameter:
+            quiet = Monitor()
+            quiet.stopped = job.monitor.stopped
+            self.zoned = _has_zone(source.read_fetched(files, spec.source, quiet), self.rows.column)
 
     def has_work(self) -> bool:
         return self.rows is not None and self.rows.has_work()
@@ -32,19 +39,23 @@ class NewRecords(Selection):
 
     def conclude(self) -> dict[str, Any]:
         if self.rows:
-            return self.rows.conclude()
-        return {"rows": self.state.get("rows"), "watermark": self.state.get("watermark")}
+            return self.rows.conclude() | {"zoned": self.zoned}
+        return {key: self.state.get(key) for key in ("rows", "watermark", "zoned")}
 
 
-def _spell_floor(state: CursorState) -> str | None:
+def _has_zone(reader: Reader, column: str) -> bool | None:
+    reader.select({column: Column(column)})
+    values = (value for batch in reader.batches() for value in batch.data[column].to_pylist() if value)
+    return next((bool(ZONED.search(value.strip())) for value in values), None)
+
+
+def _spell_floor(state: CursorState, zoned: bool | None) -> str | None:
     """It is a little lower than the floor, since a service may take it as `after` and not as `from`."""
     if state.floor is None or state.scale is None:
         return None
     scale = SCALES[state.scale]
-    whole = state.floor // scale.unit - 1
+    spelled = scale.spell((state.floor // scale.unit - 1) * scale.unit)
     if scale is not TIME:
-        return str(whole) if whole >= 0 else None
-    try:
-        return (EPOCH + timedelta(seconds=whole)).isoformat().replace("+00:00", "Z")
-    except OverflowError:
-        return None
+        return None if spelled.startswith("-") else spelled
+    # Calling a local time UTC, or the reverse, could skip hours of records. Asking for all is always right.
+    return None if zoned is None else spelled.replace(" ", "T") + "Z" * zoned

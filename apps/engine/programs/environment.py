@@ -36,10 +36,13 @@ def _describe(endpoint: Endpoint) -> dict[str, str]:
             "USER": endpoint.username,
             "PASSWORD": endpoint.secrets.get("password", ""),
         }
+    for part in endpoint.kind.parts:
+        parts[part.name.upper()] = (endpoint.secrets if part.secret else endpoint.options).get(part.name, "")
     variables = {f"TOWPATH_CONNECTION_{name}": value for name, value in parts.items()}
     if endpoint.scheme == "postgresql":
         # With PGHOSTADDR, libpq dials the address that the guard passed, whatever the name leads to by then.
         libpq = {f"PG{name}": parts[name] for name in ("HOST", "PORT", "DATABASE", "USER", "PASSWORD")}
-        libpq |= {"PGHOSTADDR": parts["ADDRESS"], "PGSSLMODE": endpoint.options.get("sslmode", "")}
+        sslmode = endpoint.options.get("sslmode", "verify-full" if parts["CA_CERTIFICATE"] else "")
+        libpq |= {"PGHOSTADDR": parts["ADDRESS"], "PGSSLMODE": sslmode}
         variables |= {name: value for name, value in libpq.items() if value}
     return variables

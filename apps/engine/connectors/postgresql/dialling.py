@@ -36,7 +36,9 @@ def build_parameters(endpoint: Endpoint) -> dict[str, str]:
     options = dict(endpoint.options)
     has_authority = options.pop("ca_certificate", None)
     if has_authority and options.setdefault("sslmode", "verify-full") in ("disable", "allow", "prefer"):
-        message = f"Connection {endpoint.name} has a CA certificate, but its sslmode allows unverified servers."
+        message = (
+            f"Connection {endpoint.name} has a CA certificate, but its sslmode allows unverified servers."
+        )
         raise StepError("bad_url", f"{message} Remove sslmode from its URL.")
     verifies = options.get("sslmode", "").startswith("verify")
     ours = {
@@ -63,11 +65,7 @@ def build_parameters(endpoint: Endpoint) -> dict[str, str]:
         "keepalives_interval": "10",
         "keepalives_count": "3",
     }
-    return (
-        blanks
-        | {keyword: value for keyword, value in ours.items() if keyword in known}
-        | options
-    )
+    return blanks | {keyword: value for keyword, value in ours.items() if keyword in known} | options
 
 
 def dial(endpoint: Endpoint) -> psycopg.Connection[Any]:

@@ -146,7 +146,9 @@ class Pager:
         """Ending here quietly would pass a part of the records off as all of them."""
         for key, value in _walk(body):
             word = "".join(filter(str.isalpha, key.rpartition(".")[2].lower()))
-            if (word in MORE and value) or (word in PAGE_COUNTS and type(value) is int and value > self.count):
+            if (word in MORE and value) or (
+                word in PAGE_COUNTS and type(value) is int and value > self.count
+            ):
                 raise self._fail(
                     "more_pages",
                     f"says in {key[:100]} that there are more pages. Under `http`, say how to reach them "

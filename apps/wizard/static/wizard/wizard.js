@@ -6,9 +6,14 @@ const showField = (name, shown) => all(`[data-field="${name}"]`).forEach((field)
 function refresh() {
   const { scheme, schedule, search } = form.elements;
   if (scheme) {
-    const onDisk = form.dataset.onDisk.split(" ").includes(scheme.value);
-    showField("path", onDisk);
-    for (const name of ["host", "port", "database", "username", "password"]) showField(name, !onDisk);
+    const kinds = JSON.parse(form.dataset.kinds);
+    const labels = kinds[scheme.value];
+    for (const name of new Set(Object.values(kinds).flatMap(Object.keys))) {
+      // A pasted URL can be of any kind, so what was filled in or could go with it stays in sight.
+      const { value, type } = form.elements[name];
+      showField(name, name in labels || (form.elements.url.value !== "" && (value !== "" || type === "textarea")));
+      if (name in labels) form.querySelector(`[data-field="${name}"] label`).textContent = labels[name];
+    }
   }
   if (schedule) showField("rule", schedule.value === "other");
   if (search) {
