@@ -1,6 +1,7 @@
 """The answers so far, what is suggested for them, and the definition that they make."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,7 @@ from django.db import transaction
 from apps.permissions.models import Member
 from apps.tenants.errors import Refused
 from apps.workflows.models import Workflow
-from apps.workflows.services import apply_workflow
+from apps.workflows.services import Conflict, apply_workflow
 
 MAX_SOURCES = 50
 CURSOR_KINDS = ("timestamptz", "timestamp", "date", "integer", "decimal")
@@ -116,8 +117,8 @@ def write_definition(draft: Draft, settings: dict[str, Any], loads: dict[str, di
 
 @transaction.atomic
 def create_workflow(*, member: Member, source: str) -> Workflow:
-    applied = apply_workflow(member=member, source=source, base_version=0)
-    if applied.change != "created":
-        # Raising undoes the save, which held the tenant's lock, so no race can overwrite one either.
-        raise Refused(f"There is already a workflow named {applied.workflow.name}. Go back and rename yours.")
-    return applied.workflow
+    with suppress(Conflict):
+        applied = apply_workflow(member=member, source=source, base_version=0)
+        if applied.change == "created":
+            return applied.workflow
+    raise Refused("There is already a workflow of that name. Go back and rename yours.")

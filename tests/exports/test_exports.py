@@ -115,8 +115,6 @@ def test_only_its_owner_gets_the_file_while_entitled_and_until_it_expires(
     assert client_for(tenant_admin).get(file).status_code == 404
     Grant.objects.filter(role=editor.role, type="lake").delete()
     assert "role has changed" in tell(client.get(file))
-    remove_member(member=command_line_member(acme), user=editor.user)
-    assert client.get(file).status_code == 404
     set_member(member=command_line_member(acme), user=editor.user, role="admin")
     assert client.get(file).getvalue().startswith(b"PK")
 
@@ -165,3 +163,15 @@ def test_any_text_comes_back_whole_and_never_as_a_formula(texts, format):
         for cell, text in zip(row, texts, strict=True):
             assert cell in (text, f"'{text}")
             assert not cell.lstrip().startswith(tuple("=+-@"))
+
+
+def test_a_removed_member_loses_their_exports_for_good(acme, orders, editor):
+    add_run(orders)
+    client = client_for(editor)
+    file = client.post(URL, {"columns": "id"}).url + "file/"
+    work_on_exports()
+
+    remove_member(member=command_line_member(acme), user=editor.user)
+    set_member(member=command_line_member(acme), user=editor.user, role="admin")
+
+    assert client.get(file).status_code == 404

@@ -79,7 +79,7 @@ def test_restart_warns_of_rows_appended_twice_and_offers_the_newest_definition(
     apply(acme, LOAD_PRICES)
     client, url = client_for(operator), f"/t/acme/runs/{run.pk}/nodes/{run.nodes.get().pk}/restart/"
 
-    assert url in client.get(f"/t/acme/runs/{run.pk}/").text
+    assert url in client.get(f"/t/acme/runs/{run.pk}/?node={run.nodes.get().pk}").text
     assert "a second time" in client.get(url).text
     client.post(url, {"definition": "newest"})
     work_off()
@@ -100,9 +100,9 @@ def test_steps_are_listed_under_their_parents_with_the_reason_for_a_skip(acme, w
     """
     run = run_now(apply(acme, source))
 
-    text = client_for(viewer).get(f"/t/acme/runs/{run.pk}/").text
+    text = client_for(viewer).get(f"/t/acme/runs/{run.pk}/?view=hierarchy&hierarchy-all=open").text
 
-    found = re.findall(r'--tp-depth: (\d)" title="[^"]*">(\w+)', text)
+    found = re.findall(r'--tp-depth: (\d)".*?data-node="\d+" title="[^"]*">(\w+)', text)
     assert found == [("0", "outer"), ("1", "broken"), ("1", "broken"), ("1", "never"), ("0", "aside")]
     assert "retry of attempt 1" in text
     assert run.nodes.get(step="never").skip_reason in text

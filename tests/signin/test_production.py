@@ -53,8 +53,9 @@ def test_every_sealed_field_is_rotated(settings):
     assert {one for one in fields if one[1].startswith("sealed")} <= set(settings.TOWPATH_SEALED_FIELDS)
 
 
-def test_the_deployment_check_is_clean(tmp_path):
+def test_the_deployment_check_is_clean(tmp_path, monkeypatch):
     site = {"TOWPATH_URL": "https://etl.example.com", "TOWPATH_TRUSTED_PROXIES": "127.0.0.1"}
+    monkeypatch.delenv("DJANGO_ALLOW_ASYNC_UNSAFE", raising=False)  # set for the browser tests
     result = subprocess.run(
         [sys.executable, "manage.py", "check", "--deploy", "--fail-level", "WARNING"],
         env=os.environ | site | {"TOWPATH_HOME": str(tmp_path), "DJANGO_SETTINGS_MODULE": "config.settings"},

@@ -142,6 +142,6 @@ def test_long_text_does_not_widen_a_page(page, visit, acme, warehouse):
 
     for route in "", "runs/", f"runs/{run.pk}/":
         visit(route)
-        expect(page.locator(".tp-table").first).to_be_visible()
+        expect(page.locator(".tp-table, .tp-log").first).to_be_visible()
         boxes = page.locator("html, .tp-scroll, .tp-log, .tp-panel")
         assert boxes.evaluate_all("all => all.filter(e => e.scrollWidth > e.clientWidth).length") == 0
