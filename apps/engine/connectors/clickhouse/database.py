@@ -1,0 +1,217 @@
+"""ClickHouse as a source and a target. Every write goes to a staged table, which the ledger publishes."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, NoReturn
+from uuid import UUID
+
+import pyarrow as pa
+
+from apps.engine.columns import Column
+from apps.engine.connectors.clickhouse import staging, types
+from apps.engine.connectors.clickhouse.ledger import SwapLedger
+from apps.engine.connectors.clickhouse.reading import ClickReader
+from apps.engine.connectors.clickhouse.session import Session
+from apps.engine.connectors.clickhouse.staging import Swap, spell
+from apps.engine.connectors.database import Database, TableInfo, TableName
+from apps.engine.connectors.reader import CursorReader
+from apps.engine.connectors.statements import Statement
+from apps.engine.definition.copy import SourceSpec
+from apps.engine.endpoints import Endpoint
+from apps.engine.errors import StepError
+from apps.engine.job import Table
+from apps.engine.ledger import Ledger
+from apps.engine.monitor import Monitor
+from apps.engine.values.rules import Problem
+
+LIST_COLUMNS = """
+    SELECT name, type, comment, default_kind FROM system.columns
+    WHERE database = :schema AND table = :name AND default_kind != 'EPHEMERAL' ORDER BY position
+"""
+FIND_TABLE = "SELECT name FROM system.tables WHERE database = :schema AND lowerUTF8(name) = lowerUTF8(:name)"
+
+
+class ClickHouse(Database):
+    system = "clickhouse"
+    temporary_schema = ""
+
+    def __init__(self, endpoint: Endpoint, monitor: Monitor) -> None:
+        super().__init__(endpoint, monitor)
+        self.session = Session(endpoint, monitor)
+        self.claim: UUID | None = None
+        self.swaps: dict[TableName, Swap] = {}
+
+    def describe(self) -> str:
+        [(version,)] = self.query("SELECT version()")
+        return f"ClickHouse {version}, database {self.endpoint.database}"
+
+    def cancel(self) -> None:
+        self.session.cancel()
+
+    def close(self) -> None:
+        # A stopped step must still clear up. Whatever is left here goes when the claim is settled.
+        self.session.monitor = Monitor()
+        with suppress(StepError):
+            for swap in self.swaps.values():
+                self.query(f"DROP TABLE IF EXISTS {spell(swap.schema, swap.stage)}")
+        self.session.close()
+
+    def query(self, sql: str, **parameters: Any) -> list[Any]:
+        return self.session.query(sql, **parameters)
+
+    def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> CursorReader:
+        if source.query is None:
+            table = self.find_source_table(source)
+            place = {"schema": table.name.schema, "name": table.name.name}
+            [(engine,)] = self.query(f"SELECT engine {staging.TABLE}", **place)
+            # Such a table holds old versions of its rows until the server gets round to merging them.
+            folds = any(word in engine for word in ("Replacing", "Collapsing", "Summing", "Coalescing"))
+            names = ", ".join(types.quote(column.name) for column in table.columns)
+            relation = f"(SELECT {names} FROM {table.name.sql} FINAL)" if folds else table.name.sql
+            return ClickReader(self.session, relation, {}, table.columns)
+        relation = f"({self.parse_query(source.query).text})"
+        described = self.query(f"DESCRIBE {relation}", **parameters)
+        columns = [types.read_type(name, native) for name, native, *_ in described]
+        return ClickReader(self.session, relation, parameters, columns)
+
+    def locate(self, table: str) -> TableName:
+        self.check_name(table)
+        asked = TableName.parse(table)
+        schema = asked.schema or self.endpoint.database
+        self.check_name(schema)
+        found = [name for (name,) in self.query(FIND_TABLE, schema=schema, name=asked.name)]
+        return TableName(schema, found[0] if len(found) == 1 else asked.name)
+
+    def check_name(self, name: str) -> None:
+        if "\\" in name:
+            raise StepError(
+                "bad_name", f"The name {name} has a backslash, an escape in ClickHouse. Rename it."
+            )
+
+    def identify(self, table: str) -> Table:
+        name, endpoint = self.locate(table), self.endpoint
+        [(server,)] = self.query("SELECT toString(serverUUID())")
+        key, label = f"clickhouse:{server}/{name.sql.lower()}", f"{endpoint.name}: {name}"
+        return Table(key, label, key, label)
+
+    def list_tables(self) -> list[TableName]:
+        sql = "SELECT name FROM system.tables WHERE database = :schema AND NOT startsWith(name, 'towpath_')"
+        return [TableName("", name) for (name,) in self.query(sql, schema=self.endpoint.database)]
+
+    def inspect(self, name: TableName) -> TableInfo | None:
+        held = self.swaps[name].stage if name in self.swaps else name.name
+        if not (described := self.query(LIST_COLUMNS, schema=name.schema, name=held)):
+            return None
+        for column, *_ in described if self.claim else ():
+            self.check_name(column)
+        return TableInfo(
+            name,
+            [types.read_type(column, native, comment) for column, native, comment, _ in described],
+            defaulted=frozenset(column for column, *_, filled in described if filled == "DEFAULT"),
+            computed=frozenset(column for column, *_, filled in described if filled not in ("", "DEFAULT")),
+        )
+
+    def open_ledger(self) -> Ledger:
+        return SwapLedger(self)
+
+    def _stage(self, name: TableName, definition: str, before: str = "") -> str:
+        assert self.claim
+        staging.check_database(self.session, name.schema)
+        stage = staging.name_stage(self.claim, len(self.swaps))
+        # Noted first, so that closing drops the table even if its creation is never answered.
+        self.swaps[name] = swap = Swap(name.schema, name.name, stage, "", before)
+        self.query(f"CREATE TABLE {spell(name.schema, stage)} {definition}")
+        if not (identity := staging.find_identity(self.session, name.schema, stage)):
+            raise StepError("claim_fenced", "This attempt was given up, so it wrote nothing.")
+        self.swaps[name] = replace(swap, identity=identity)
+        return stage
+
+    def _find_stage(self, name: TableName, *, keep_rows: bool = True) -> str:
+        if name not in self.swaps:
+            before = staging.take_fingerprint(self.session, name.schema, name.name)
+            self.check_writable(name)
+            stage = self._stage(name, f"AS {name.sql}", before)
+            if keep_rows:
+                staging.link_rows(self.session, name, stage)
+        return spell(name.schema, self.swaps[name].stage)
+
+    def check_writable(self, name: TableName) -> None:
+        staging.check_table(self.session, name)
+
+    def stage_token(self) -> None:
+        """A write that changes no table still needs one to publish, or it could not be fenced."""
+        assert self.claim
+        name = TableName(self.endpoint.database, f"towpath_token_{self.claim.hex}")
+        self._stage(name, "(nothing UInt8) ENGINE = Memory")
+
+    def create_table(self, name: TableName, columns: Sequence[Column], key: Sequence[str]) -> None:
+        parts = (types.declare(one, nullable=one.nullable and one.name not in key) for one in columns)
+        order = ", ".join(map(types.quote, key))
+        self._stage(name, f"({', '.join(parts)}) ENGINE = MergeTree ORDER BY ({order or 'tuple()'})")
+
+    def add_column(self, name: TableName, column: Column) -> None:
+        self.query(f"ALTER TABLE {self._find_stage(name)} ADD COLUMN {types.declare(column, nullable=True)}")
+
+    def empty(self, table: TableInfo) -> int:
+        name = table.name
+        if name not in self.swaps:
+            self._find_stage(name, keep_rows=False)
+        else:
+            self.query(f"TRUNCATE TABLE {self._find_stage(name)}")
+        return int(self.query(f"SELECT count() FROM {name.sql}")[0][0]) if self.swaps[name].before else 0
+
+    def spell_type(self, column: Column) -> str:
+        return types.spell_type(column)
+
+    def find_altered(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
+        return types.find_altered(values, column)
+
+    def insert(self, table: TableName, columns: Sequence[Column], batches: Iterable[pa.RecordBatch]) -> int:
+        names = [column.name for column in columns]
+        place = f"{self._find_stage(table)} ({', '.join(map(types.quote, names))})"
+        # Each insert makes a part on the server, so the batches of one round go together.
+        typed = [pa.record_batch(list(map(types.to_wire, rows.columns, columns)), names) for rows in batches]
+        if typed:
+            self.session.insert(place, pa.Table.from_batches(typed))
+        return sum(map(len, typed))
+
+    @contextmanager
+    def savepoint(self) -> Iterator[None]:
+        """A failed insert may leave rows in the stage, so it fails the step and never raises RowRefused."""
+        yield
+
+    @property
+    def in_transaction(self) -> bool:
+        return False
+
+    def _refuse(self) -> NoReturn:
+        raise StepError(
+            "not_supported",
+            f"Connection {self.endpoint.name} is ClickHouse, which cannot roll back. It takes a copy that "
+            "appends or replaces, but no merge, sql step, change of columns or test run.",
+        )
+
+    def execute(self, sql: str, **parameters: Any) -> int:
+        self._refuse()
+
+    def run_script_statement(self, statement: Statement, parameters: Mapping[str, Any]) -> int:
+        self._refuse()
+
+    def fetch_first_row(self, statement: Statement, parameters: Mapping[str, Any]) -> dict[str, Any]:
+        self._refuse()
+
+    def begin(self, *, impatient: bool = False) -> None:
+        self._refuse()
+
+    def begin_rehearsal(self, claim: UUID) -> None:
+        self._refuse()
+
+    def commit(self) -> None:
+        self._refuse()
+
+    def spell_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
+        self._refuse()
+
+    def retype(self, table: TableInfo, old: Column, new: Column) -> None:
+        self._refuse()

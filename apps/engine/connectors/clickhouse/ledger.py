@@ -1,0 +1,214 @@
+"""A ledger without transactions. Its rows are only added; what decides is where a staged table is.
+
+A writer stages, enters what it means to swap, checks that its claim is not closed, and swaps. Settling closes
+the claim and then renames the stages away. So a writer either sees that it is closed, or has its stage taken
+from it, or has swapped already, which the staged table's UUID shows. A writer settles earlier claims on its
+tables before it swaps, since its own swap would remove their evidence.
+"""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+from uuid import UUID
+
+import pyarrow as pa
+
+from apps.engine.connectors.clickhouse import staging
+from apps.engine.connectors.clickhouse.session import Session
+from apps.engine.connectors.clickhouse.staging import Swap, spell
+from apps.engine.errors import CommitInDoubt, StepError
+from apps.engine.ledger import NAME, Outcome, Record, refuse_overtaken
+from apps.engine.monitor import Monitor
+
+if TYPE_CHECKING:
+    from apps.engine.connectors.clickhouse.database import ClickHouse
+
+FIELDS = ("claim", "phase", "stream", "seq", "state", "details")
+DEFINITION = """
+    (claim String, phase String, stream String, seq Int64, state String, details String,
+     pruned UInt8 DEFAULT 0, entered_at DateTime DEFAULT now())
+    ENGINE = ReplacingMergeTree(pruned) ORDER BY (stream, seq, claim, phase)
+"""
+# One who settles late may miss the evidence that an earlier one saw, so the first of these counts.
+VERDICTS: tuple[Outcome, ...] = ("done", "open", "fenced")
+
+
+class SwapLedger:
+    def __init__(self, database: "ClickHouse") -> None:
+        self.database = database
+        self.session: Session = database.session
+        self.schema = database.endpoint.database
+        self.table = spell(self.schema, NAME)
+        self.done = f"claim IN (SELECT claim FROM {self.table} WHERE stream = '' AND phase = 'done')"
+        self.found = False
+
+    def claim(self, claim: UUID, *, transactional: bool) -> Outcome | None:
+        self._create_if_missing()
+        if phases := self._read(str(claim)):
+            return next((verdict for verdict in VERDICTS if verdict in phases), "open")
+        self._enter(str(claim), "claimed")
+        self.database.claim = claim
+        return None
+
+    def read_latest(self, stream: str) -> Record | None:
+        if self.database.claim:
+            self._settle_rivals({stream})
+        found = self._select("state", "ORDER BY seq DESC LIMIT 1", stream=stream)
+        return found[0] if found else None
+
+    def read_since(self, stream: str, claim: UUID) -> list[Record]:
+        first = f"SELECT minOrNull(seq) FROM {self.table} WHERE claim = :claim AND stream = :stream"
+        rest = f"AND seq >= ({first} AND {self.done}) ORDER BY seq"
+        return self._select("''", rest, stream=stream, claim=str(claim))
+
+    def list_streams(self, prefix: str) -> list[str]:
+        if not self._exists():
+            return []
+        sql = f"SELECT DISTINCT stream FROM {self.table} WHERE stream != '' AND startsWith(stream, :prefix)"
+        return sorted(stream for (stream,) in self.session.query(sql, prefix=prefix))
+
+    def commit(self, claim: UUID, summary: dict[str, Any], records: Sequence[Record], *, keep: int) -> None:
+        database, own = self.database, str(claim)
+        if not database.swaps:
+            database.stage_token()
+        swaps = list(database.swaps.values())
+        touched = [*(spell(one.schema, one.target) for one in swaps), *(one.stream for one in records)]
+        plan = {"summary": summary, "swaps": [asdict(swap) for swap in swaps], "touched": touched}
+        rows = [(own, "ready", r.stream, r.seq, json.dumps(r.state), json.dumps(summary)) for r in records]
+        self._add([*rows, (own, "ready", "", 0, "", json.dumps(plan))])
+        self._check_unopposed(own, records, swaps, touched)
+        database.monitor.check()
+        # From here on the stages are evidence, and Stop must not cut the verdict short.
+        database.swaps, self.session.monitor = {}, Monitor()
+        try:
+            for swap in swaps:
+                stage, target = spell(swap.schema, swap.stage), spell(swap.schema, swap.target)
+                self.session.query(
+                    f"EXCHANGE TABLES {stage} AND {target}"
+                    if swap.before
+                    else f"RENAME TABLE {stage} TO {target}"
+                )
+            self._enter(own, "done")
+        except StepError as error:
+            raise CommitInDoubt(error.message) from None
+        with suppress(StepError):
+            for swap in swaps:
+                self._discard(swap, swap.stage)
+            for record in records:
+                self._prune(record.stream, record.seq - keep)
+
+    def _check_unopposed(
+        self, own: str, records: Sequence[Record], swaps: Sequence[Swap], touched: Sequence[str]
+    ) -> None:
+        self._settle_rivals(set(touched))
+        if self._read(own).keys() & {"closed", "fenced"}:
+            raise StepError("claim_fenced", "This attempt was given up, so it wrote nothing.")
+        for record in records:
+            if self._select("''", f"AND seq >= {record.seq}", stream=record.stream):
+                raise refuse_overtaken()
+        for swap in swaps:
+            if staging.take_fingerprint(self.session, swap.schema, swap.target) != swap.before:
+                raise StepError(
+                    "table_changed",
+                    f"Something else wrote to {swap.target} during the load, and publishing would lose "
+                    "that, so nothing was written. Let only Towpath write to this table.",
+                    transient=True,
+                )
+
+    def settle(self, claim: UUID) -> tuple[Outcome, dict[str, Any] | None]:
+        self._create_if_missing()
+        own, session = str(claim), self.session
+        self._enter(own, "closed")
+        for schema, name in self._list_tables(staging.name_stage(claim)):
+            if not name.endswith("_aside"):
+                try:
+                    session.query(f"RENAME TABLE {spell(schema, name)} TO {spell(schema, name + '_aside')}")
+                except StepError as error:
+                    if error.code != "unknown_table":
+                        raise
+        plan = json.loads(self._read(own).get("ready", "{}"))
+        swaps = [Swap(**swap) for swap in plan.get("swaps", ())]
+        landed = [s for s in swaps if staging.find_identity(session, s.schema, s.target) == s.identity]
+        if not self._read(own).keys() & set(VERDICTS):
+            self._enter(own, "fenced" if not landed else "done" if landed == swaps else "open")
+        phases = self._read(own)
+        outcome = next(verdict for verdict in VERDICTS if verdict in phases)
+        replaced = {f"{swap.stage}_aside": swap for swap in (swaps if outcome == "done" else landed)}
+        for schema, name in self._list_tables(staging.name_stage(claim)):
+            if name in replaced:
+                self._discard(replaced[name], name)
+            else:
+                session.query(f"DROP TABLE IF EXISTS {spell(schema, name)}")
+        for swap in landed:
+            if not swap.before:
+                self._discard(swap, swap.stage)
+        return outcome, plan["summary"] if outcome == "done" else None
+
+    def _discard(self, swap: Swap, name: str) -> None:
+        """Drop what a swap replaced, unless another program wrote to it in the last moment."""
+        old = spell(swap.schema, name)
+        if swap.target.startswith("towpath_token_"):
+            self.session.query(f"DROP TABLE IF EXISTS {spell(swap.schema, swap.target)}")
+        elif staging.take_fingerprint(self.session, swap.schema, name) in (swap.before, ""):
+            self.session.query(f"DROP TABLE IF EXISTS {old}")
+        else:
+            kept = swap.stage.replace("stage", "kept")
+            self.session.query(f"RENAME TABLE {old} TO {spell(swap.schema, kept)}")
+            self.database.monitor.warn(
+                f"Something else wrote to {swap.target} just as it was published. That version of the table "
+                f"is kept as {kept}. Copy the missing rows from it, and let only Towpath write here."
+            )
+
+    def _settle_rivals(self, touched: set[str]) -> None:
+        for claim, plan in self.session.query(
+            f"SELECT claim, max(details) FROM {self.table} WHERE stream = '' AND claim != :own "
+            f"AND claim NOT IN (SELECT claim FROM {self.table} WHERE stream = '' AND phase IN {VERDICTS}) "
+            "AND phase = 'ready' GROUP BY claim",
+            own=str(self.database.claim),
+        ):
+            if touched.intersection(json.loads(plan)["touched"]):
+                self.settle(UUID(claim))
+
+    def _prune(self, stream: str, seq: int) -> None:
+        if seq > 0:
+            self.session.query(
+                f"INSERT INTO {self.table} ({', '.join(FIELDS)}, pruned) "
+                f"SELECT claim, phase, stream, seq, '', details, 1 FROM {self.table} FINAL "
+                f"WHERE stream = :stream AND seq <= {seq} AND NOT pruned",
+                stream=stream,
+            )
+
+    def _list_tables(self, prefix: str) -> list[Any]:
+        sql = "SELECT database, name FROM system.tables WHERE startsWith(name, :prefix)"
+        return self.session.query(sql, prefix=prefix)
+
+    def _select(self, state: str, rest: str, **parameters: str) -> list[Record]:
+        if not self._exists():
+            return []
+        sql = f"SELECT seq, {state}, details FROM {self.table} FINAL WHERE stream = :stream AND {self.done}"
+        return [
+            Record(parameters["stream"], seq, json.loads(held or "null"), json.loads(summary))
+            for seq, held, summary in self.session.query(f"{sql} {rest}", **parameters)
+        ]
+
+    def _read(self, claim: str) -> dict[str, str]:
+        sql = f"SELECT phase, details FROM {self.table} WHERE stream = '' AND seq = 0 AND claim = :claim"
+        return dict(self.session.query(sql, claim=claim))
+
+    def _enter(self, claim: str, phase: str) -> None:
+        self._add([(claim, phase, "", 0, "", "")])
+
+    def _add(self, rows: Sequence[tuple[Any, ...]]) -> None:
+        table = pa.Table.from_pylist([dict(zip(FIELDS, row, strict=True)) for row in rows])
+        self.session.insert(f"{self.table} ({', '.join(FIELDS)})", table)
+
+    def _exists(self) -> bool:
+        self.found = self.found or bool(staging.find_identity(self.session, self.schema, NAME))
+        return self.found
+
+    def _create_if_missing(self) -> None:
+        if not self._exists():
+            staging.check_database(self.session, self.schema)
+            self.session.query(f"CREATE TABLE IF NOT EXISTS {self.table} {DEFINITION}")

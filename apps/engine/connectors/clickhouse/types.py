@@ -1,0 +1,121 @@
+"""Between ClickHouse's types and columns. The server wraps or clamps what does not fit, so all is checked."""
+
+import re
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from apps.engine.columns import Column, Kind
+from apps.engine.errors import StepError
+from apps.engine.values.arrays import positions
+from apps.engine.values.rules import Problem
+from apps.engine.values.typed import to_arrow
+
+# Every ClickHouse time has a zone. This comment on a column says that its source's had none.
+NO_ZONE = "no time zone"
+MAX_PRECISION = 76
+UNSIZED_DECIMAL = "Decimal(38, 9)"
+KINDS = {"String": Kind.TEXT, "Bool": Kind.BOOLEAN, "UUID": Kind.UUID, "Date": Kind.DATE, "Date32": Kind.DATE}
+SPELLINGS = {kind: name for name, kind in KINDS.items()}
+# The first day that each type holds, and the first that it does not hold in full.
+DAYS = {
+    "Date": ("1970-01-01", "2149-06-07"),
+    "Date32": ("1900-01-01", "2300-01-01"),
+    "DateTime": ("1970-01-01", "2106-02-07"),
+    "DateTime64": ("1900-01-01", "2300-01-01"),
+}
+NANOSECONDS_END = "2262-04-11"
+_INTEGER = re.compile(r"(U?)Int(\d+)")
+
+
+def quote(name: str) -> str:
+    return '"' + name.replace("\\", "\\\\").replace('"', '""') + '"'
+
+
+def _find_range(native: str) -> range | None:
+    if not (found := _INTEGER.fullmatch(native)):
+        return None
+    size = 2 ** int(found[2])
+    return range(size) if found[1] else range(-size // 2, size // 2)
+
+
+def read_type(name: str, declared: str, comment: str = "") -> Column:
+    native, nullable = declared, False
+    while wrapped := re.fullmatch(r"(Nullable|LowCardinality)\((.*)\)", native):
+        native, nullable = wrapped[2], nullable or wrapped[1] == "Nullable"
+    family, sizes = native.partition("(")[0], [int(size) for size in re.findall(r"[( ](\d+)", native)]
+    kind = KINDS.get(native, Kind.OTHER)
+    details: dict[str, Any] = {}
+    if held := _find_range(native):
+        bits = next((bits for bits in (16, 32, 64) if held.stop <= 2 ** (bits - 1)), None)
+        kind = Kind.INTEGER if bits else Kind.DECIMAL
+        details = {"bits": bits} if bits else {"precision": len(str(held.stop)), "scale": 0}
+    elif family in ("Float32", "Float64"):
+        kind, details = Kind.FLOAT, {"bits": int(family[-2:])}
+    elif family == "Decimal":
+        kind, details = Kind.DECIMAL, {"precision": sizes[0], "scale": sizes[1]}
+    elif family in ("DateTime", "DateTime64"):
+        kind = Kind.TIMESTAMP if comment == NO_ZONE else Kind.TIMESTAMPTZ
+        details = {"scale": sizes[0] if sizes else 0}
+    elif family in ("FixedString", "Enum8", "Enum16"):
+        kind = Kind.TEXT
+    return Column(name, kind, nullable, system="clickhouse", native_type=native, **details)
+
+
+def spell_type(column: Column) -> str:
+    scale = column.scale or 0
+    match column.kind:
+        case Kind.INTEGER:
+            return f"Int{next((bits for bits in (16, 32) if column.bits <= bits), 64)}"
+        case Kind.FLOAT:
+            return f"Float{column.bits}"
+        case Kind.DECIMAL if column.precision is None:
+            return UNSIZED_DECIMAL
+        case Kind.DECIMAL if 0 <= scale <= (column.precision or 0) <= MAX_PRECISION:
+            return f"Decimal({column.precision}, {scale})"
+        case Kind.TIMESTAMP | Kind.TIMESTAMPTZ:
+            return f"DateTime64({9 if scale > 6 else 6}, 'UTC')"
+        case _:
+            return SPELLINGS.get(column.kind, "String")
+
+
+def declare(column: Column, *, nullable: bool) -> str:
+    spelled = f"Nullable({spell_type(column)})" if nullable else spell_type(column)
+    comment = f" COMMENT '{NO_ZONE}'" if column.kind is Kind.TIMESTAMP else ""
+    return f"{quote(column.name)} {spelled}{comment}"
+
+
+def find_altered(values: pa.StringArray, column: Column) -> dict[int, Problem]:
+    native = column.native_type
+    family, reason = native.partition("(")[0], f"The value does not fit the type {native}."
+    if column.kind is Kind.OTHER:
+        raise StepError(
+            "unsupported_type",
+            f"Column {column.name} has the type {native}, whose values cannot be checked before ClickHouse "
+            "takes them. Load a String column and derive this one from it, or name it in `exclude`.",
+        )
+    if family in DAYS:
+        first, end = DAYS[family]
+        end = NANOSECONDS_END if (column.scale or 0) > 6 else end
+        bad = pc.or_(pc.less(values, first), pc.greater_equal(values, end))
+        reason = f"The type {native} holds only days from {first} and before {end}."
+    elif (held := _find_range(native)) and native not in ("Int16", "Int32", "Int64"):
+        bad = pa.array([text is not None and int(text) not in held for text in values.to_pylist()], "bool")
+    elif family == "FixedString":
+        # A shorter value would be padded with NUL characters.
+        bad = pc.not_equal(pc.binary_length(values), int(native[len(family) + 1 : -1]))
+    elif family.startswith("Enum"):
+        labels = [re.sub(r"\\(['\\])", r"\1", text) for text in re.findall(r"'((?:[^'\\]|\\.)*)'", native)]
+        bad = pc.and_not(values.is_valid(), pc.is_in(values, pa.array(labels)))
+    else:
+        return {}
+    return dict.fromkeys(positions(bad.fill_null(False)), Problem("out_of_range", reason))
+
+
+def to_wire(values: pa.StringArray, column: Column) -> pa.Array:
+    """Typed wherever the server's reading of text is inexact, or depends on its time zone."""
+    if column.kind is Kind.DECIMAL and _INTEGER.fullmatch(column.native_type):
+        return values
+    typed = to_arrow(values, column)
+    return typed.cast(pa.timestamp(typed.type.unit, "UTC")) if column.kind is Kind.TIMESTAMP else typed

@@ -1,0 +1,1 @@
+"""DuckDB, which runs inside the process that opens its file."""

@@ -1,0 +1,336 @@
+"""A session with a DuckDB file."""
+
+import json
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+from uuid import UUID
+
+import duckdb
+import pyarrow as pa
+
+from apps.engine import guard
+from apps.engine.columns import Column, Kind
+from apps.engine.connectors.database import Database, TableInfo, TableName, quote_all
+from apps.engine.connectors.duckdb import sandbox, types
+from apps.engine.connectors.duckdb.errors import translate
+from apps.engine.connectors.duckdb.reading import DuckReader
+from apps.engine.connectors.reader import CursorReader
+from apps.engine.connectors.scratch import Scratch
+from apps.engine.connectors.statements import Statement, bind
+from apps.engine.definition.copy import SourceSpec
+from apps.engine.errors import CommitInDoubt, StepError
+from apps.engine.job import Table
+from apps.engine.outputs import to_value
+from apps.engine.values.rules import Problem
+from apps.engine.values.typed import to_arrow
+
+T = TypeVar("T")
+
+FETCH_ROWS = 2048  # DuckDB's own unit of work
+LOCK_WAIT_SECONDS = 10.0
+IMPATIENT_LOCK_WAIT_SECONDS = 0.5
+CHANGES = frozenset(["INSERT", "UPDATE", "DELETE", "MERGE_INTO"])
+# The other kinds of statement set options, or name files, databases or extensions.
+ALLOWED = CHANGES | {"SELECT", "CREATE", "DROP", "ALTER", "TRANSACTION", "ANALYZE", "VACUUM"}
+HERE = "table_catalog = current_database() AND table_schema = :schema AND table_name = :name"
+LIST_TABLES = (
+    "SELECT table_schema, table_name FROM information_schema.tables WHERE table_catalog = current_database()"
+)
+LIST_COLUMNS = f"""
+    SELECT column_name, data_type, is_nullable = 'YES', column_default IS NOT NULL, is_generated = 'ALWAYS'
+    FROM information_schema.columns WHERE {HERE} ORDER BY ordinal_position
+"""
+LIST_CONSTRAINTS = """
+    SELECT constraint_type, constraint_column_names, referenced_table FROM duckdb_constraints()
+    WHERE database_name = current_database() AND schema_name = :schema AND table_name = :name
+"""
+
+
+class DuckDB(Database):
+    system = "duckdb"
+    temporary_schema = "temp"
+    one_writer = True
+    _connection: duckdb.DuckDBPyConnection | None = None
+    _opening: sandbox.Opening
+    _read_only = False
+    _throwaway = False
+    _in_transaction = False
+    _aborted = False
+
+    @cached_property
+    def path(self) -> Path:
+        return guard.resolve_path(self.endpoint)
+
+    @cached_property
+    def _held(self) -> ExitStack:
+        return ExitStack()
+
+    def _wait_for(self, attempt: Callable[[], T], seconds: float) -> T:
+        deadline = time.monotonic() + seconds
+        while True:
+            with suppress(sandbox.Busy):
+                return attempt()
+            self.monitor.stopped.wait(0.05)
+            self.monitor.check()
+            if time.monotonic() > deadline:
+                raise StepError(
+                    "database_locked",
+                    f"Another program or step has the file of connection {self.endpoint.name} open. DuckDB "
+                    "allows one writer or several readers, never both. Close it there, or try again later.",
+                    transient=True,
+                )
+
+    def _open(self) -> duckdb.DuckDBPyConnection:
+        path = None if self._throwaway else self.path
+        self._opening = self._wait_for(
+            lambda: sandbox.acquire(path, read_only=self._read_only), LOCK_WAIT_SECONDS
+        )
+        self._held.callback(sandbox.release, self._opening)
+        return self._opening.root.cursor()
+
+    @contextmanager
+    def calling(self) -> Iterator[duckdb.DuckDBPyConnection]:
+        """Every use of the driver happens in here, where Stop can end it."""
+        try:
+            with self.monitor.cancelling(self.cancel):
+                if self._connection is None:
+                    self._connection = self._open()
+                yield self._connection
+        except (duckdb.Error, pa.ArrowException, OSError) as error:
+            self._aborted = self._in_transaction
+            self.monitor.check()
+            raise translate(error, self.endpoint) from None
+
+    def forgo_writing(self) -> None:
+        self._read_only = True
+
+    def cancel(self) -> None:
+        if self._connection is not None:
+            with suppress(duckdb.Error):
+                self._connection.interrupt()
+
+    def close(self) -> None:
+        with suppress(duckdb.Error), self._held:
+            if self._connection is not None:
+                with suppress(duckdb.Error):
+                    self._connection.rollback()
+                self._connection.close()
+
+    def describe(self) -> str:
+        if not self.path.exists() and self.path.parent.is_dir():
+            return "No file is there yet. The first load will create it"
+        self._read_only = True
+        tables = len(self.query(LIST_TABLES))
+        return f"DuckDB {duckdb.__version__}, {tables:,} {'table' if tables == 1 else 'tables'}"
+
+    def _bind(self, sql: str, parameters: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+        places: dict[str, str] = {}
+        sql = bind(
+            sql, self.system, parameters, lambda name: "$" + places.setdefault(name, f"p{len(places)}")
+        )
+        return sql, {place: _adapt(parameters[name]) for name, place in places.items()}
+
+    def run(
+        self, connection: duckdb.DuckDBPyConnection, sql: str, parameters: Mapping[str, Any]
+    ) -> duckdb.DuckDBPyConnection:
+        return connection.execute(*self._bind(sql, parameters))
+
+    def stream(
+        self, connection: duckdb.DuckDBPyConnection, sql: str, parameters: Mapping[str, Any]
+    ) -> Iterable[pa.RecordBatch]:
+        sql, bound = self._bind(sql, parameters)
+        reader: Iterable[pa.RecordBatch] = connection.sql(sql, params=bound or None).to_arrow_reader(
+            FETCH_ROWS
+        )
+        return reader
+
+    def open_scratch(self, name: TableName, target: TableName, key: Sequence[Column]) -> Scratch:
+        scratch = Scratch(self, name, target, key)
+        scratch.number_type = types.UNSIZED_DECIMAL  # NUMERIC has only 15 digits before its point here
+        return scratch
+
+    def query(self, sql: str, **parameters: Any) -> list[Any]:
+        with self.calling() as connection:
+            return self.run(connection, sql, parameters).fetchall()
+
+    def execute(self, sql: str, **parameters: Any) -> int:
+        if sql.startswith('CREATE TABLE "temp".'):
+            sql = sql.replace("CREATE", "CREATE TEMPORARY", 1)
+        rows = self.query(sql, **parameters)
+        return int(rows[0][0]) if rows else 0
+
+    def _check(self, statement: Statement, parameters: Mapping[str, Any]) -> str:
+        """The kind of a tenant's statement, as DuckDB itself reads it."""
+        with self.calling() as connection:
+            parsed = connection.extract_statements(self._bind(statement.text, parameters)[0])
+        if not ALLOWED.issuperset(kinds := [one.type.name for one in parsed]):
+            raise StepError(
+                "not_allowed",
+                f"{statement.verb} is not allowed on DuckDB, where SQL may only read and change the tables "
+                "of its own file. To read or write another file, use a copy step.",
+            )
+        return str(kinds[-1])
+
+    def run_script_statement(self, statement: Statement, parameters: Mapping[str, Any]) -> int:
+        kind = self._check(statement, parameters)
+        if kind == "SELECT":
+            with self.calling() as connection:
+                deque(self.stream(connection, statement.text, parameters), maxlen=0)
+            return 0
+        counted = kind in CHANGES and "RETURNING" not in statement.words
+        with self.calling() as connection:
+            result = self.run(connection, statement.text, parameters)
+            if kind == "TRANSACTION":
+                self._in_transaction = statement.verb in ("BEGIN", "START")
+            if counted:
+                return int(result.fetchall()[0][0])
+            returned = sum(map(len, iter(lambda: result.fetchmany(FETCH_ROWS), [])))
+        return returned if kind in CHANGES else 0
+
+    def fetch_first_row(self, statement: Statement, parameters: Mapping[str, Any]) -> dict[str, Any]:
+        reader = self._read_query(statement, parameters)
+        first: dict[str, Any] = {}
+        for rows in reader.scan():
+            first = first or next(iter(rows.slice(0, 1).to_pylist()), {})
+        return {name: to_value(text, reader.columns[name].kind) for name, text in first.items()}
+
+    def begin_rehearsal(self, claim: UUID) -> None:
+        self._throwaway = not self.path.exists() and self.path.parent.is_dir()
+        self.begin()
+
+    def retype(self, table: TableInfo, old: Column, new: Column) -> None:
+        raise StepError("not_supported", "A DuckDB column cannot be retyped here. Use a sql step.")
+
+    @property
+    def in_transaction(self) -> bool:
+        return self._in_transaction
+
+    def begin(self, *, impatient: bool = False) -> None:
+        def take_turn() -> None:
+            if not self._opening.writer.acquire(blocking=False):
+                raise sandbox.Busy
+
+        with self.calling() as connection:
+            # DuckDB would let two sessions of one process write, and fail one of them at its commit.
+            self._wait_for(take_turn, IMPATIENT_LOCK_WAIT_SECONDS if impatient else LOCK_WAIT_SECONDS)
+            self._held.callback(self._opening.writer.release)
+            connection.begin()
+        self._in_transaction = True
+
+    def commit(self) -> None:
+        if self._aborted:
+            # COMMIT would roll back, and report success.
+            raise StepError("sql_error", "A statement failed, so DuckDB rolled the whole step back.")
+        with self.calling() as connection:
+            try:
+                connection.commit()
+            except duckdb.Error as error:
+                raise CommitInDoubt(translate(error, self.endpoint).message) from None
+        self._in_transaction = False
+
+    @contextmanager
+    def savepoint(self) -> Iterator[None]:
+        """DuckDB has none, so this connector never raises RowRefused: a refused row fails the step."""
+        yield
+
+    def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> CursorReader:
+        self._read_only = True
+        if not self._in_transaction:
+            self.execute("BEGIN TRANSACTION READ ONLY")
+            self._in_transaction = True
+        if source.query is not None:
+            return self._read_query(self.parse_query(source.query), parameters)
+        table = self.find_source_table(source)
+        return DuckReader(self, table.name.sql, {}, table.columns, table.key)
+
+    def _read_query(self, statement: Statement, parameters: Mapping[str, Any]) -> DuckReader:
+        self._check(statement, parameters)
+        with self.calling() as connection:
+            described = self.run(connection, f"DESCRIBE {statement.text}", parameters).fetchall()
+        if len({name.lower() for name, *_ in described}) < len(described):
+            raise StepError("repeated_column", "Two columns of the query have one name. Rename one.")
+        columns = [types.read_type(name, native) for name, native, *_ in described]
+        return DuckReader(self, f"({statement.text})", parameters, columns)
+
+    def locate(self, table: str) -> TableName:
+        asked = TableName.parse(table)
+        found = self.query(
+            f"{LIST_TABLES} AND lower(table_schema) = lower(:schema) AND lower(table_name) = lower(:name)",
+            **_place(asked),
+        )
+        return _shorten(*found[0]) if found else _shorten(asked.schema, asked.name)
+
+    def list_tables(self) -> list[TableName]:
+        self._read_only = True
+        return [_shorten(*row) for row in self.query(LIST_TABLES)] if self.path.exists() else []
+
+    def list_unique_keys(self, name: TableName) -> list[list[str]]:
+        found = self.query(LIST_CONSTRAINTS, **_place(name))
+        return [columns for kind, columns, _ in found if kind in ("PRIMARY KEY", "UNIQUE")]
+
+    def list_referenced(self, name: TableName) -> list[TableName]:
+        found = self.query(LIST_CONSTRAINTS, **_place(name))
+        return [TableName(name.schema, table) for *_, table in found if table]
+
+    def identify(self, table: str) -> Table:
+        key, asked = f"duckdb:{self.path}", TableName.parse(table)
+        identity = f"{key}/{_shorten(asked.schema, asked.name)}".lower()
+        return Table(key, f"{self.endpoint.name}: the whole file", identity, f"{self.endpoint.name}: {table}")
+
+    def inspect(self, name: TableName) -> TableInfo | None:
+        if not (described := self.query(LIST_COLUMNS, **_place(name))):
+            return None
+        constraints = self.query(LIST_CONSTRAINTS, **_place(name))
+        return TableInfo(
+            name,
+            [types.read_type(column, native, nullable=free) for column, native, free, *_ in described],
+            next((columns for kind, columns, _ in constraints if kind == "PRIMARY KEY"), ()),
+            defaulted=frozenset(column for column, *_, defaulted, _ in described if defaulted),
+            computed=frozenset(column for column, *_, computed in described if computed),
+        )
+
+    def spell_type(self, column: Column) -> str:
+        return types.spell_type(column)
+
+    def find_altered(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
+        try:
+            return types.find_altered(values, column)
+        except duckdb.Error as error:
+            raise translate(error, self.endpoint) from None
+
+    def insert(self, table: TableName, columns: Sequence[Column], batches: Iterable[pa.RecordBatch]) -> int:
+        sql = f"INSERT INTO {table.sql} ({quote_all(c.name for c in columns)}) SELECT * FROM towpath_batch"
+        added = 0
+        for batch in batches:
+            arrays = [
+                to_arrow(values, column) if column.kind in (Kind.BINARY, Kind.FLOAT) else values
+                for values, column in zip(batch.columns, columns, strict=True)
+            ]
+            with self.calling() as connection:
+                connection.register("towpath_batch", pa.table(arrays, [f"c{n}" for n in range(len(arrays))]))
+                added += connection.execute(sql).fetchall()[0][0]
+                connection.unregister("towpath_batch")
+        return added
+
+    def spell_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
+        # As bytes, since a collation, or 1 month against 30 days, would hide a change.
+        pairs = zip(old, new, strict=True)
+        tests = (f"encode({one}::VARCHAR) IS DISTINCT FROM encode({other}::VARCHAR)" for one, other in pairs)
+        return f"({' OR '.join(tests)})"
+
+
+def _place(name: TableName) -> dict[str, str]:
+    return {"schema": name.schema or "main", "name": name.name}
+
+
+def _shorten(schema: str, name: str) -> TableName:
+    return TableName("" if schema.lower() == "main" else schema, name)
+
+
+def _adapt(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, dict | list) else value
