@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -9,16 +10,28 @@ pytest_plugins = [
     "tests.support.browser",
     "tests.support.cast",
     "tests.support.depot",
+    "tests.support.mysql",
     "tests.support.orders",
     "tests.support.processes",
     "tests.support.servers",
+    "tests.support.s3",
+    "tests.support.sftp",
 ]
+
+# Tests write a file and load it at once. Those about files that still grow take this away.
+os.environ["TOWPATH_FILE_QUIET_SECONDS"] = "0"
 
 # The same examples on every run, and no verdict that depends on how busy the machine is.
 settings.register_profile(
     "towpath", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("towpath")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "browser" in item.fixturenames:
+            item.add_marker("browser")
 
 
 @pytest.fixture(scope="session")

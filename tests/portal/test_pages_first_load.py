@@ -1,10 +1,12 @@
 """From the browser, through a real worker, to the target."""
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.pages import client_for, sign_in
 
 
+@pytest.mark.both_stacks
 def test_an_operator_presses_run_now_and_watches_the_rows_arrive(
     page, live_server, start_worker, prices, inbox, warehouse, operator, outsider
 ):
