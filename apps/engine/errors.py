@@ -15,6 +15,15 @@ class StepError(Exception):
         self.transient = transient
 
 
+class FileAwaited(StepError):
+    """A file has not arrived whole, and nothing was written. Past the step's deadline it is a failure."""
+
+    def __init__(self, code: str, message: str, what: str, *, is_under_way: bool = False) -> None:
+        super().__init__(code, message, transient=is_under_way)
+        self.what = what  # completes "Waiting for"
+        self.is_under_way = is_under_way
+
+
 class Stopped(Exception):
     """The step was told to stop, and has rolled back."""
 

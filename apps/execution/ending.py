@@ -58,6 +58,7 @@ def end_node(node: Node, outcome: Outcome, now: datetime) -> None:
         "error": make_storable(outcome.error),
         "trace": make_storable(outcome.trace),
         "activity": "",
+        "waits_for": "",
         "ready_at": None,
         "lease_until": None,
     }

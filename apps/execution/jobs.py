@@ -17,6 +17,7 @@ from apps.engine.endpoints import scrub
 from apps.engine.errors import StepError
 from apps.engine.job import Job, Reload, Table, Window
 from apps.execution import loops
+from apps.execution.awaiting import look_for_files
 from apps.execution.creating import make_node
 from apps.execution.ending import Outcome, succeed
 from apps.execution.heartbeat import Heartbeat
@@ -43,6 +44,9 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
     action = add_turns(action, origin, variables)
     with open_endpoints(node.run, action) as endpoints:
         heartbeat.endpoints = endpoints
+        looking = _make_job(node, heartbeat, stream=name_stream(origin), window=_find_window(node, action))
+        if not (rejecter or node.doubted_claims):
+            look_for_files(node, action, looking)
         take_locks(kind.find_tables(action, endpoints))
         target = node.target_connection
         if target and (earlier := settle_earlier_claims(node, endpoints[target])):
@@ -96,7 +100,7 @@ def probe_for_work(probe: Node, heartbeat: Heartbeat) -> Outcome:
         with open_endpoints(probe.run, copy) as heartbeat.endpoints:
             bound = gather_bound_values(node, variables)
             job = _make_job(probe, heartbeat, stream=name_stream(node), parameters=bound)
-            if _import_kind("copy").has_work(copy, job):
+            if copy.source.waits or _import_kind("copy").has_work(copy, job):
                 return Outcome(Status.SUCCESS)
     return Outcome(Status.NO_WORK)
 

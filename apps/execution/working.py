@@ -8,10 +8,10 @@ from datetime import datetime
 from functools import partial
 
 from apps.engine.endpoints import scrub
-from apps.engine.errors import CommitInDoubt, StepError, Stopped
+from apps.engine.errors import CommitInDoubt, FileAwaited, StepError, Stopped
 from apps.engine.job import Result, Table
 from apps.engine.monitor import Counts
-from apps.execution import hints, jobs, loops
+from apps.execution import awaiting, hints, jobs, loops
 from apps.execution.advancing import advance, finish_node
 from apps.execution.claims import ClaimLost, find_held, reload_held
 from apps.execution.creating import find_callee
@@ -25,7 +25,7 @@ from apps.execution.transitions import transition
 from apps.execution.waking import wake_waiters
 from apps.locks.services import release_locks, request_locks
 from apps.nodes.counting import set_counts
-from apps.nodes.logs import log
+from apps.nodes.logs import log, make_storable
 from apps.nodes.models import Kind, Node
 from apps.runs.models import Scope
 from apps.runs.status import Status
@@ -74,13 +74,13 @@ def take_locks(node: Node, tables: list[Table]) -> None:
         granted = request_locks(node, tables, now)
         wake_waiters(places, now)
         if granted:
-            find_held(node).update(has_begun=True)
+            find_held(node).update(has_begun=True, waits_for="")
             if version and tables:
                 note_uses(version, tables, now, is_copy=node.kind == "copy")
                 loads = [TableLoad(node=node, identity=TableUse.digest(one)) for one in tables if one.name]
                 TableLoad.objects.bulk_create(loads, ignore_conflicts=True)
             return
-        find_held(node).update(status=Status.WAITING, started_at=None, **UNCLAIMED)
+        find_held(node).update(status=Status.WAITING, started_at=None, waits_for="", **UNCLAIMED)
         log(node.run_id, node, f"Waiting for {', '.join(dict.fromkeys(table.label for table in tables))}.")
         refresh_status(node.run)
     raise MustWait
@@ -102,6 +102,8 @@ def _attempt(node: Node, heartbeat: Heartbeat) -> Conclusion:
         return partial(hand_to_settling, reason="The target did not answer the commit.")
     except Stopped:
         return partial(_conclude_stop, heartbeat)
+    except FileAwaited as awaited:
+        return partial(_await_file, awaited)
     except StepError as error:
         status, code, message, trace = Status.FAILED, error.code, error.message, _format_trace(error)
     except Refused as error:
@@ -142,6 +144,30 @@ def _hand_back(node: Node, now: datetime) -> None:
     wake_waiters(release_locks(node), now)
     log(node.run_id, node, "Its worker is shutting down, so the step was handed back.", logging.WARNING)
     hints.hint_work(node.agent)
+
+
+def _await_file(awaited: FileAwaited, node: Node, now: datetime) -> None:
+    deadline = awaiting.find_deadline(node, awaited)
+    until = awaiting.spell_deadline(node, deadline) if deadline else ""
+    if node.status == Status.STOPPING:
+        finish_node(node, Outcome(Status.CANCELLED), now)
+    elif deadline is None or deadline <= now:
+        error = f"{awaited.message} The wait ended at {until}." if until else awaited.message
+        finish_node(node, Outcome(Status.FAILED, error_code=awaited.code, error=error), now)
+    else:
+        what = make_storable(awaited.what)
+        if what != node.waits_for:
+            log(node.run_id, node, f"Waiting for {what}, until {until}.")
+        find_held(node).update(
+            status=Status.WAITING,
+            waits_for=what,
+            ready_at=awaiting.plan_next_look(node, deadline, now),
+            started_at=None,
+            has_begun=False,
+            **UNCLAIMED,
+        )
+        wake_waiters(release_locks(node), now)
+        refresh_status(node.run)
 
 
 def _open_loop(items: list[object], node: Node, now: datetime) -> None:

@@ -43,6 +43,7 @@ class Node(Tracked):
     path = models.TextField()  # the execution path, the same for every attempt
     context = models.JSONField(default=dict)  # loop items, a nested workflow's parameters, a handler's error
     skip_reason = models.TextField(blank=True)
+    waits_for = models.TextField(blank=True)  # the file that it waits for
     is_blocked = models.BooleanField(default=False)  # skipped because of a failure or Stop
     activity = models.CharField(max_length=15, blank=True)
     outputs = models.JSONField(default=dict)

@@ -28,6 +28,7 @@ class NodeSerializer(TrackedSerializer):
             *("id", "parent", "step", "kind", "path", "depth", "iteration", "label", "attempt", "previous"),
             *("is_current", "is_automatic", *TrackedSerializer.Meta.fields),
             *("watermark_before", "watermark_after", "skip_reason", "activity", "worker", "trace"),
+            "waits_for",
             *("name", "loop"),
         ]
 

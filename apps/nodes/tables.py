@@ -146,6 +146,8 @@ def _describe(row: Row, node: Node) -> str:
             f"{begun}{total:,} iteration{pluralize(total)}, {failures:,} failure{pluralize(failures)}, "
             f"{retries:,} retr{pluralize(retries, 'y,ies')}"
         )
+    if node.waits_for:
+        return f"Waiting for {node.waits_for}"
     if node.previous_id:
         return f"{'retry' if node.is_automatic else 'restart'} of attempt {node.attempt - 1}"
     return node.skip_reason or ("" if node.error else node.warning)

@@ -5,7 +5,7 @@ class Status(models.TextChoices):
     """Where a run or a node stands."""
 
     QUEUED = "queued"
-    WAITING = "waiting"  # for a lock
+    WAITING = "waiting"  # for a lock or a file
     RUNNING = "running"
     RUNNING_ERROR = "running_error"  # some nodes have failed, and others are still active
     STOPPING = "stopping"

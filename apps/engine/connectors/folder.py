@@ -1,8 +1,11 @@
 """Files in a folder on the worker's machine."""
 
 import errno
+import fcntl
 import os
 import shutil
+import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -23,6 +26,16 @@ def _sync_folder(folder: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _is_on_network(path: Path) -> bool:
+    mounts = [
+        line.split()[1:3] for line in Path("/proc/self/mounts").read_text(errors="replace").splitlines()
+    ]
+    return any(
+        kind.startswith(("nfs", "cifs", "smb")) and path.is_relative_to(place.replace("\\040", " "))
+        for place, kind in mounts
+    )
 
 
 class Folder(FileStore):
@@ -56,6 +69,19 @@ class Folder(FileStore):
             return None
         found = path.stat()
         return FileInfo(found.st_size, datetime.fromtimestamp(found.st_mtime, UTC))
+
+    def is_being_written(self, name: str) -> bool:
+        # Linux refuses a lease on such a file. It answers only the file's owner, and root.
+        if sys.platform == "linux":
+            try:
+                with self.open(name) as stream:
+                    # The usual signal for a broken lease would end this process.
+                    fcntl.fcntl(stream, fcntl.F_SETSIG, signal.SIGURG)
+                    fcntl.fcntl(stream, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            except OSError as error:
+                # A network disk may refuse every lease in the same words.
+                return error.errno == errno.EAGAIN and not _is_on_network(self._find(name))
+        return False
 
     def glob(self, pattern: str) -> Iterator[str]:
         root = self._find_root()

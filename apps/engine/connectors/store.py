@@ -5,7 +5,7 @@ Names are relative to the connection's folder. Primitives raise OSError, or Step
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property, partial
@@ -16,8 +16,9 @@ from uuid import UUID
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.reader import Reader
 from apps.engine.definition.copy import SourceSpec
-from apps.engine.errors import StepError
+from apps.engine.errors import FileAwaited, StepError
 from apps.engine.files import SourceFile, open_files
+from apps.engine.files.arrival import list_arrived
 from apps.engine.job import Table
 
 if TYPE_CHECKING:
@@ -26,16 +27,22 @@ if TYPE_CHECKING:
 MAX_FILES = 100_000
 # Holds the ledger, and files that are not yet published.
 OWN_FOLDER = ".towpath"
+# What upload programs add to a name until they have finished.
+UNFINISHED = (".part", ".filepart", ".partial", ".crdownload", ".tmp")
 
 
 @dataclass(frozen=True)
 class FileInfo:
     size: int
     modified: datetime
+    version: str = ""
 
 
 class FileStore(Connector):
     source_key = "path"
+    files_appear_whole = False
+    # How far behind the worker's clock the store's may be.
+    clock_doubt_seconds = 0.0
 
     @abstractmethod
     def resolve(self, name: str) -> str:
@@ -80,6 +87,14 @@ class FileStore(Connector):
     def prepare_destination(self, name: str) -> None:
         """Raise now if a later `move` to this name could not work."""
 
+    def is_being_written(self, name: str) -> bool:
+        """True only where a program is known to have the file open for writing."""
+        return False
+
+    def stat_listed(self, name: str) -> FileInfo | None:
+        """Like `stat`, for a name that `glob` has just given."""
+        return self.stat(name)
+
     @cached_property
     def _closing(self) -> ExitStack:
         return ExitStack()
@@ -89,7 +104,7 @@ class FileStore(Connector):
         # Imported here, because the ledger is built on this module.
         from apps.engine.connectors.ledger_files import FileLedger
 
-        return self._closing.enter_context(closing(FileLedger(self)))
+        return FileLedger(self)
 
     def open_ledger(self) -> "FileLedger":
         return self._ledger
@@ -98,7 +113,10 @@ class FileStore(Connector):
         self._ledger.rehearsing = True
 
     def close(self) -> None:
-        self._closing.close()
+        with self._closing:
+            # First, while there is still a line to the store.
+            if "_ledger" in vars(self):
+                self._ledger.close()
 
     @contextmanager
     def calling(self, what: str, *, writing: bool = False) -> Iterator[None]:
@@ -123,43 +141,68 @@ class FileStore(Connector):
         return Table(address, f"{self.endpoint.name}: {path}", address)
 
     def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> Reader:
+        return self.read_files(list_arrived(self, self._get_path(source), source), source)
+
+    def read_sample(self, source: SourceSpec, rows: int) -> Reader:
+        return self.read_files(self.list_files(self._get_path(source)), source)
+
+    def _get_path(self, source: SourceSpec) -> str:
         if source.path is None:
             raise StepError(
                 "bad_source",
                 f"Connection {self.endpoint.name} is a folder. Read a `path`, not a `table` or a `query`.",
             )
-        return self.read_files(self.list_files(source.path), source)
+        return source.path
 
     def list_sources(self) -> list[str]:
         with self.calling("its folder"):
             return self._match("**/*")
 
     def read_files(self, files: Sequence[SourceFile], source: SourceSpec) -> Reader:
+        def verify() -> None:
+            if changed := self.find_changed(self._get_path(source), files):
+                raise refuse_changed(changed.path)
+
         return self._closing.enter_context(
-            open_files(files, source, self.monitor, connection=self.endpoint.name)
+            open_files(files, source, self.monitor, connection=self.endpoint.name, verify=verify)
         )
+
+    def find_changed(self, pattern: str, files: Sequence[SourceFile]) -> SourceFile | None:
+        """The first of the files that is no longer as it was listed."""
+        stamps = {file.path: file.stamp for file in self.list_files(pattern, missing_ok=True)}
+        return next((file for file in files if stamps.get(file.path) != file.stamp), None)
 
     def list_files(self, pattern: str, *, missing_ok: bool = False) -> list[SourceFile]:
         """The files that a name or a wildcard stands for, in the order of their names."""
         with self.calling(pattern):
             # A name that is really there wins, so that "report [final].csv" is no wildcard.
-            names = [pattern] if self.stat(self.locate(pattern)) else self._match(pattern)
+            exact = self.stat(self.locate(pattern))
+            names = [pattern] if exact else self._match(pattern)
             # A file and a link to it must not both be loaded.
             distinct = {self.locate(name): name for name in sorted(names)}
             files = [
                 SourceFile(
-                    name, info.size, partial(self._open_listed, name), info.modified, self.monitor.check
+                    name,
+                    info.size,
+                    partial(self._open_listed, name, info),
+                    info.modified,
+                    self.monitor.check,
+                    version=info.version,
                 )
                 for name in distinct.values()
-                if (info := self.stat(name))
+                if (info := exact or self.stat_listed(name))
             ]
         if not files and not missing_ok:
-            raise StepError(
-                "missing_file",
-                f"No file in connection {self.endpoint.name} matches {pattern}. "
-                "Check the name and its letter case, and that the file has arrived.",
-            )
+            raise self.refuse_missing(pattern)
         return files
+
+    def refuse_missing(self, pattern: str) -> FileAwaited:
+        return FileAwaited(
+            "missing_file",
+            f"No file in connection {self.endpoint.name} matches {pattern}. "
+            "Check the name and its letter case, and that the file has arrived.",
+            pattern,
+        )
 
     def _match(self, pattern: str) -> list[str]:
         parts = PurePosixPath(pattern).parts
@@ -172,15 +215,23 @@ class FileStore(Connector):
         # Uploads under way and editors' lock files have such names.
         marks = (mark for mark in (".", "~$") if not any(part.startswith(mark) for part in parts))
         hidden = (OWN_FOLDER, *marks)
+        endings = tuple(ending for ending in UNFINISHED if not pattern.endswith(ending))
         names = []
         for name in self.glob(pattern):
             self.monitor.check()
-            if not any(part.startswith(hidden) for part in name.split("/")):
+            if not name.endswith(endings) and not any(part.startswith(hidden) for part in name.split("/")):
                 names.append(name)
             if len(names) > MAX_FILES:
                 raise StepError("too_many_files", f"{pattern} matches over {MAX_FILES:,} files. Narrow it.")
         return names
 
-    def _open_listed(self, name: str) -> BinaryIO:
+    def _open_listed(self, name: str, listed: FileInfo) -> BinaryIO:
         with self.calling(name):
-            return self.open(self.locate(name))
+            if self.stat(real := self.locate(name)) != listed:
+                raise refuse_changed(name)
+            return self.open(real)
+
+
+def refuse_changed(name: str) -> StepError:
+    message = f"{name} changed while it was being read. Run again when it is complete."
+    return StepError("file_changed", message, transient=True)

@@ -4,6 +4,7 @@ import io
 import re
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -31,9 +32,12 @@ def open_json(file: SourceFile, options: FileOptions, log: Log) -> Iterator[Shee
         if (variant, "key") not in file.surveys:
             file.surveys[variant, "key"] = options.records or _find_records(_Document(file, options))
         key = file.surveys[variant, "key"]
-        yield make_sheet(
-            file, variant, lambda: stack.enter_context(closing(_read(_Document(file, options), key)))
-        )
+
+        def read() -> Iterator[Record]:
+            return stack.enter_context(closing(_read(_Document(file, options), key)))
+
+        sheet = make_sheet(file, variant, read)
+        yield replace(sheet, is_empty_list=not sheet.names and next(read(), None) is None)
 
 
 class _Document:

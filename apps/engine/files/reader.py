@@ -40,10 +40,16 @@ DATE_KINDS = {Kind.DATE, Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ}
 
 @contextmanager
 def open_files(
-    files: Sequence[SourceFile], options: FileOptions, monitor: Monitor, *, connection: str
+    files: Sequence[SourceFile],
+    options: FileOptions,
+    monitor: Monitor,
+    *,
+    connection: str,
+    verify: Callable[[], None] = lambda: None,
 ) -> Iterator[Reader]:
+    """`verify` is called after the last row, and may still fail the read."""
     with ExitStack() as stack:
-        yield _FileReader(files, options, monitor, connection, stack)
+        yield _FileReader(files, options, monitor, connection, stack, verify)
 
 
 class _FileReader:
@@ -56,12 +62,14 @@ class _FileReader:
         monitor: Monitor,
         connection: str,
         stack: ExitStack,
+        verify: Callable[[], None],
     ) -> None:
         self._files = files
         self._options = options
         self._monitor = monitor
         self._connection = connection
         self._stack = stack
+        self._verify = verify
         self._columns: list[Column] = []
         self._read_as: dict[str, Kind] = {}
         self._typed: set[str] = set()
@@ -71,8 +79,11 @@ class _FileReader:
         # For each folded name, the column that each file states, or None.
         self._stated: dict[str, set[Column | None]] = {}
         self._quoted: set[str] = set()
+        blank = []
         for file in files:
             with self._open(file) as sheet:
+                if not sheet.is_empty_list:
+                    blank.append(file.path)
                 if not sheet.sparse:
                     self._headers.setdefault(frozenset(map(fold_name, sheet.names)), file.path)
                 self._quoted.update(map(fold_name, sheet.quoted))
@@ -80,10 +91,8 @@ class _FileReader:
                     names.setdefault(fold_name(name), name)
                     stated = replace(sheet.columns[name], name="") if name in sheet.columns else None
                     self._stated.setdefault(fold_name(name), set()).add(stated)
-        if files and not names:
-            raise StepError(
-                "empty_file", f"{files[0].path} holds no records. Check that it was written in full."
-            )
+        if blank and not names:
+            raise StepError("empty_file", f"{blank[0]} holds no records. Check that it was written in full.")
         self.names: Sequence[str] = list(names.values())
 
     def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
@@ -194,6 +203,7 @@ class _FileReader:
             self._monitor.counts.files += 1
             self._monitor.counts.bytes += file.size
             self._monitor.file_events.append(FileEvent("read", self._connection, file.path, file.size, rows))
+        self._verify()
 
     def _respell(self, batch: Batch, spellers: Mapping[str, Speller], file: SourceFile) -> Batch:
         for name, speller in spellers.items():

@@ -40,6 +40,12 @@ class SourceFile:
     check: Callable[[], None] = field(default=lambda: None, compare=False, repr=False)
     # What a format found out by reading the whole file, kept for its later passes.
     surveys: dict[object, Any] = field(default_factory=dict, compare=False, repr=False)
+    version: str = ""  # where the store tells contents apart better than size and date do
+
+    @property
+    def stamp(self) -> str:
+        """It changes when the file does."""
+        return f"{self.size} {self.modified} {self.version}".strip()
 
     @property
     def packed(self) -> bool:
@@ -84,6 +90,8 @@ class Sheet:
     quoted: Collection[str] = ()
     # Whether a column that the file never mentions is NULL, and not missing.
     sparse: bool = False
+    # Whether the file says in so many words that there are no rows, and so was not just cut short.
+    is_empty_list: bool = False
 
 
 def refuse_wide(path: str) -> StepError:

@@ -77,6 +77,13 @@ def empty_file(store: FileStore, target: TargetSpec) -> None:
             store.open_ledger().announce(event)
 
 
+def holds_rows(store: FileStore, target: TargetSpec) -> bool:
+    assert target.path is not None
+    with store.calling(target.path):
+        old = _find_old(store, target.path)
+        return bool(old and _has_rows(old, target))
+
+
 def _check_not_fed_back(read: Collection[str], address: str, spec: CopySpec, job: Job) -> None:
     """A file may be rewritten from itself alone. Otherwise each run would bring its rows again."""
     if not spec.source.path or job.reload or (spec.target.mode == "replace" and len(read) == 1):

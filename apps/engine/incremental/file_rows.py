@@ -37,7 +37,7 @@ class FileRows:
             self.reader = source.read_fetched(self.files, spec, source.monitor)
         else:
             store = as_store(source, spec)
-            self.files = store.list_files(spec.path or "")
+            self.files = list_arrived(store, spec.path or "", spec)
             self.reader = store.read_files(self.files, spec)
         self.names = self.reader.names
         self.cursor = Column("")
@@ -91,8 +91,6 @@ class FileRows:
                 unwanted = [
                     (f, old) for f, old in unwanted if len(old) and (order[f], old[-1].as_py()) > last
                 ]
-        if not isinstance(self.source, WebService):
-            check_unchanged(as_store(self.source, self.spec), self.spec, self.files)
 
     def _judge(self) -> Iterator[tuple[str, int, pa.Array]]:
         """For each batch: its file, its last line, and the lines that are not wanted."""

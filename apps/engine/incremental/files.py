@@ -1,6 +1,6 @@
 """Finds the files that are new or have changed. A file is known by its content, whatever its name."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from apps.engine.connectors.base import Connector
@@ -9,6 +9,7 @@ from apps.engine.connectors.store import FileStore
 from apps.engine.definition.copy import CopySpec, SourceSpec
 from apps.engine.errors import StepError
 from apps.engine.files import SourceFile
+from apps.engine.files.arrival import list_arrived
 from apps.engine.incremental.selection import Selection
 from apps.engine.job import Job
 from apps.engine.monitor import FileEvent
@@ -23,25 +24,15 @@ def as_store(source: Connector, spec: SourceSpec) -> FileStore:
     return source
 
 
-def _stamp(file: SourceFile) -> str:
-    return f"{file.size} {file.modified}"
-
-
-def check_unchanged(store: FileStore, spec: SourceSpec, files: Sequence[SourceFile]) -> None:
-    stamps = {file.path: _stamp(file) for file in store.list_files(spec.path or "", missing_ok=True)}
-    for file in files:
-        if stamps.get(file.path) != _stamp(file):
-            message = f"{file.path} changed while it was being read. Run again when it is complete."
-            raise StepError("file_changed", message, transient=True)
-
-
 class NewFiles(Selection):
     def __init__(self, source: Connector, spec: CopySpec, job: Job, state: dict[str, Any]) -> None:
         assert spec.incremental
         self.store, self.spec, self.monitor = as_store(source, spec.source), spec, job.monitor
         self.merges = spec.target.mode == "merge"
         self.on_change = spec.incremental.changed_files or ("load" if self.merges else "fail")
-        self.files = self.store.list_files(spec.source.path or "", missing_ok=True)
+        self.files = list_arrived(
+            self.store, spec.source.path or "", spec.source, missing_ok=True, singly=True
+        )
         # By path, the stamp and digest of the last look. A digest outlives its file, which may be sent again.
         self.known: dict[str, list[str]] = dict(state.get("paths", {}))
         self.digests: set[str] = set(state.get("digests", ()))
@@ -76,17 +67,16 @@ class NewFiles(Selection):
 
     def conclude(self) -> dict[str, Any]:
         if self.chosen:
-            check_unchanged(self.store, self.spec.source, self.chosen)
             self.watermark = self.chosen[-1].path
         return {"paths": self.known, "digests": sorted(self.digests), "watermark": self.watermark}
 
     def _judge(self) -> Iterator[tuple[SourceFile, str]]:
         """Each file that was touched since the last look, and whether it is new, changed or the same."""
         before = {path: digest for path, (_, digest) in self.known.items()}
-        touched = [file for file in self.files if self.known.get(file.path, [""])[0] != _stamp(file)]
+        touched = [file for file in self.files if self.known.get(file.path, [""])[0] != file.stamp]
         for file in touched:
             self.monitor.check()
-            self.known[file.path] = [_stamp(file), file.digest()]
+            self.known[file.path] = [file.stamp, file.digest()]
         arrived = {self.known[file.path][1] for file in touched}
         for file in touched:
             digest, earlier = self.known[file.path][1], before.get(file.path)

@@ -34,6 +34,10 @@ class NewRows(Selection):
         assert spec.incremental and spec.incremental.column
         self.source, self.spec, self.job, self.incremental = source, spec, job, spec.incremental
         self.reader = open_rows(source, spec.source, job)
+        # A file such as `[]` names no columns, so the watermark stays where it is.
+        self.state, self.is_blank = state, isinstance(self.reader, FileRows) and not self.reader.names
+        if self.is_blank:
+            return
         self.column = find_column(self.reader, spec.incremental.column)
         if runs := self.incremental.runs:
             self.cursor = self._follow(runs, state.get("rows"))
@@ -54,11 +58,13 @@ class NewRows(Selection):
             self.cursors["deletions"].resume(repeatable=False)
 
     def has_work(self) -> bool:
-        return any(
+        return not self.is_blank and any(
             cursor.sift(rows).true_count for cursor in self.cursors.values() for rows in cursor.reader.scan()
         )
 
-    def open(self) -> Reader:
+    def open(self) -> Reader | None:
+        if self.is_blank:
+            return None
         # Waiting takes a fresh snapshot, so all of it comes before the first row is read.
         for cursor in self.cursors.values():
             cursor.await_writers(self.job.claim)
@@ -74,6 +80,8 @@ class NewRows(Selection):
         return self.reader
 
     def conclude(self) -> dict[str, Any]:
+        if self.is_blank:
+            return {"watermark": None} | self.state
         states = {name: asdict(cursor.conclude(self.job.monitor)) for name, cursor in self.cursors.items()}
         return {**states, "watermark": states["rows"]["watermark"]}
 

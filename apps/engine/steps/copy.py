@@ -15,6 +15,7 @@ from apps.engine.definition.copy import CopySpec
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.filing import load_file
+from apps.engine.filing.nothing import load_nothing
 from apps.engine.incremental.cursor import Cursor
 from apps.engine.incremental.reloading import RejectedRows, check_history
 from apps.engine.incremental.rows import open_rows
@@ -151,6 +152,9 @@ class _Copy:
 
     def _load(self, reader: Reader, deletions: Reader | None = None) -> None:
         spec, job, stream, target = self.spec, self.job, self.stream, self.target
+        if spec.source.path and not reader.names:
+            load_nothing(reader, target, spec, job)
+            return
         if not isinstance(target, Database):
             load_file(reader, target, spec, job)
             return

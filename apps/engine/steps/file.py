@@ -13,6 +13,8 @@ from apps.engine.connectors.store import OWN_FOLDER, FileStore
 from apps.engine.definition.file import FileSpec
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
+from apps.engine.files import SourceFile
+from apps.engine.files.arrival import list_arrived
 from apps.engine.job import Job, Result, Table
 from apps.engine.monitor import Activity, FileEvent
 
@@ -27,7 +29,7 @@ def find_tables(spec: FileSpec, endpoints: Mapping[str, Endpoint]) -> list[Table
         connect_store(find_endpoint(endpoints, spec.connection)) as source,
         connect_store(find_endpoint(endpoints, spec.destination_connection)) as target,
     ):
-        routes = _route(spec, source, target, missing_ok=True)
+        routes = _route(spec, source, target, source.list_files(spec.path, missing_ok=True))
         if len(routes) > MAX_LOCKED_FILES:
             routes = {}
         tables = [] if spec.operation == "copy" else [source.identify(name) for name in (spec.path, *routes)]
@@ -44,7 +46,12 @@ def run(spec: FileSpec, job: Job) -> Result:
         connect_store(find_endpoint(job.endpoints, spec.destination_connection), monitor) as target,
     ):
         mover = _Mover(spec, job, source, target)
-        routes = _route(spec, source, target, missing_ok=spec.missing_ok)
+        # Deleting a file that is still being written spreads no part of it.
+        if spec.operation == "delete" and not (spec.marker or spec.quiet_for):
+            files = source.list_files(spec.path, missing_ok=spec.missing_ok)
+        else:
+            files = list_arrived(source, spec.path, spec, missing_ok=spec.missing_ok, singly=True)
+        routes = _route(spec, source, target, files)
         mover.judge(routes)
         try:
             for name, destination in routes.items():
@@ -75,8 +82,8 @@ def _find_destination(spec: FileSpec, name: str) -> str:
     return str(file.parent / path) if spec.operation == "rename" and "/" not in path else path
 
 
-def _route(spec: FileSpec, source: FileStore, target: FileStore, *, missing_ok: bool) -> dict[str, str]:
-    names = [file.path for file in source.list_files(spec.path, missing_ok=missing_ok)]
+def _route(spec: FileSpec, source: FileStore, target: FileStore, files: list[SourceFile]) -> dict[str, str]:
+    names = [file.path for file in files]
     if spec.to and re.search(r"[*?]", spec.to.path):
         raise StepError("bad_path", "`to` takes no wildcard. Give a new name, or a folder such as done/.")
     if spec.to and spec.to.path.endswith("/") and names != [spec.path]:

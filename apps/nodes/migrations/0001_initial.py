@@ -69,6 +69,7 @@ class Migration(migrations.Migration):
                 ("path", models.TextField()),
                 ("context", models.JSONField(default=dict)),
                 ("skip_reason", models.TextField(blank=True)),
+                ("waits_for", models.TextField(blank=True)),
                 ("is_blocked", models.BooleanField(default=False)),
                 ("activity", models.CharField(blank=True, max_length=15)),
                 ("outputs", models.JSONField(default=dict)),

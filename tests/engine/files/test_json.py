@@ -80,7 +80,7 @@ def test_either_layout_may_have_the_other_ending():
         ('[{"a": "' + "x" * 9_000_000 + '"}]', "longer than the limit"),
         (json.dumps([{f"k{n}": 1} for n in range(2001)]), "2,000 columns"),
         (b'[\n{"a": "\xe9"}]', "line 2. Set `encoding`"),
-        ("[]", "holds no records"),
+        ("[{}]", "holds no records"),
     ],
     ids=range(7),
 )

@@ -6,7 +6,10 @@ from tests.engine.steps.conftest import make_store, sqlite, steps, trust  # noqa
 
 
 @pytest.fixture
-def outbox(steps, tmp_path):  # noqa: F811
+def outbox(request, steps, tmp_path):  # noqa: F811
+    if (system := getattr(request, "param", "folder")) != "folder":
+        folder, steps.endpoints["outbox"] = request.getfixturevalue(f"{system}_server").make_folder("outbox")
+        return folder
     (tmp_path / "outbox").mkdir()
     steps.endpoints["outbox"] = trust("outbox", f"file://{tmp_path}/outbox")
     return tmp_path / "outbox"

@@ -1,4 +1,4 @@
-"""An incremental copy into a file is interrupted before each thing that it does to the folder."""
+"""An incremental copy into a file is interrupted before each thing that it does to the store."""
 
 import os
 from contextlib import suppress
@@ -7,8 +7,16 @@ from itertools import count
 import pytest
 
 from apps.engine import ledger
-from apps.engine.connectors.folder import Folder
+from apps.engine.connectors import find_connector
 from apps.engine.errors import CommitInDoubt, StepError
+
+pytestmark = pytest.mark.parametrize("outbox", ["folder", "s3", "sftp"], indirect=True)
+# A server is slower, so unless this is set it is interrupted only around the commit and the publishing.
+THOROUGH = bool(os.environ.get("TOWPATH_TEST_THOROUGH"))
+
+
+def is_thorough(endpoint):
+    return THOROUGH or endpoint.scheme == "file"
 
 
 @pytest.fixture
@@ -18,19 +26,21 @@ def run(export, sqlite):
     return lambda job=None: export(source, "a.csv", job=job, incremental={"column": "id"})
 
 
-def interrupt(patch, step, action):
-    calls = count()
+def interrupt(patch, endpoint, step, action):
+    calls, store = count(), find_connector(endpoint.scheme)
 
     def wrap(real):
         def call(*arguments):
-            if next(calls) == step:
+            place = real.__name__, arguments[1].split("/")[1]
+            is_decisive = place in (("put_if_absent", "claims"), ("move", "drafts"), ("remove", "drafts"))
+            if (is_decisive or is_thorough(endpoint)) and next(calls) == step:
                 action()
             return real(*arguments)
 
         return call
 
     for name in ("create", "put_if_absent", "move", "remove"):
-        patch.setattr(Folder, name, wrap(getattr(Folder, name)))
+        patch.setattr(store, name, wrap(getattr(store, name)))
 
 
 def ids(outbox):
@@ -46,7 +56,7 @@ def test_rows_land_once_wherever_the_worker_is_killed(run, steps, sqlite, outbox
         job = steps.prepare()
         if not (child := os.fork()):
             try:
-                interrupt(monkeypatch, step, lambda: os._exit(9))
+                interrupt(monkeypatch, steps.endpoints["outbox"], step, lambda: os._exit(9))
                 run(job)
                 os._exit(0)
             finally:
@@ -60,7 +70,8 @@ def test_rows_land_once_wherever_the_worker_is_killed(run, steps, sqlite, outbox
         assert ids(outbox) == list(range(step + 2))
         if status != 9:
             break
-    assert (status, step > 10) == (0, True)
+    assert status == 0
+    assert step > (10 if is_thorough(steps.endpoints["outbox"]) else 1)
 
 
 @pytest.mark.parametrize("settled", [True, False])
@@ -76,13 +87,13 @@ def test_a_frozen_worker_changes_nothing_when_it_wakes(run, steps, sqlite, outbo
         sqlite.run(f"INSERT INTO s VALUES ({step + 1})")
         job = steps.prepare()
         with monkeypatch.context() as patch, suppress(StepError, CommitInDoubt):
-            interrupt(patch, step, carry_on_without_it)
+            interrupt(patch, steps.endpoints["outbox"], step, carry_on_without_it)
             run(job)
         assert ids(outbox) == list(range(step + 2))
         if len(verdicts) == step:
             break
         assert verdicts[-1] in (False, ledger.settle(steps.endpoints["outbox"], job.claim).outcome)
-    assert step > 10
+    assert step > (10 if is_thorough(steps.endpoints["outbox"]) else 1)
 
 
 def test_a_claim_delivered_twice_writes_once(export, steps, outbox):

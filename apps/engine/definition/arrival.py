@@ -1,0 +1,59 @@
+"""The keys that say when a dropped file is complete, and how long to wait for it."""
+
+import re
+from datetime import UTC, datetime, time, timedelta, tzinfo
+from typing import Self
+
+from pydantic import field_validator, model_validator
+
+from apps.engine.definition.base import Spec, Text
+from apps.engine.definition.flow import Duration, to_seconds
+
+
+class ArrivalOptions(Spec):
+    marker: Text | None = None
+    """A file beside each file that says it is complete: `_SUCCESS`, or `*.done` with * for its name."""
+
+    quiet_for: Duration | None = None
+    """How long a file must have stayed as it is. By default a second, or longer once it is seen to grow."""
+
+    wait_for: Duration | None = None
+    """How long to wait for a file that is not there yet, such as 2h."""
+
+    wait_until: Text | None = None
+    """The time of day, in the tenant's zone, until which to wait for a file, such as "06:30"."""
+
+    @field_validator("marker")
+    @classmethod
+    def check_marker(cls, marker: str | None) -> str | None:
+        if marker and ("/" in marker or marker == "*" or marker.count("*") > 1):
+            raise ValueError("A marker is a name in the file's own folder, such as _SUCCESS or *.done.")
+        return marker
+
+    @field_validator("wait_until")
+    @classmethod
+    def check_time(cls, text: str | None) -> str | None:
+        if text and not re.fullmatch(r"([01]?[0-9]|2[0-3]):[0-5][0-9]", text):
+            raise ValueError('Give a time on the 24-hour clock, in quotes, such as "06:30".')
+        return text
+
+    @model_validator(mode="after")
+    def check_one_deadline(self) -> Self:
+        if self.wait_for and self.wait_until:
+            raise ValueError("A wait has one deadline. Keep either `wait_for` or `wait_until`.")
+        return self
+
+    @property
+    def waits(self) -> bool:
+        return bool(self.wait_for or self.wait_until)
+
+    def find_deadline(self, run_began: datetime, step_began: datetime, zone: tzinfo) -> datetime | None:
+        """A time of day counts from the run, so that slow steps before this one cannot put it off a day."""
+        if self.wait_for:
+            return step_began + timedelta(seconds=to_seconds(self.wait_for))
+        if not self.wait_until:
+            return None
+        hour, minute = map(int, self.wait_until.split(":"))
+        days = (run_began.astimezone(zone).date() + timedelta(days=ahead) for ahead in range(3))
+        moments = (datetime.combine(day, time(hour, minute), zone).astimezone(UTC) for day in days)
+        return next(moment for moment in moments if moment > run_began)
