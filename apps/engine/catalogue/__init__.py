@@ -1,7 +1,9 @@
 """Every kind of connection: those that come with Towpath, and those that other packages add."""
 
 import logging
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import entry_points
 
@@ -22,6 +24,9 @@ def list_kinds() -> list[Kind]:
 
 
 def get_kind(scheme: str) -> Kind | None:
+    if re.fullmatch(r"sqlalchemy(\+[a-z0-9_]{1,20}){1,2}", scheme):
+        # The scheme is kept whole, since it names the dialect.
+        return replace(builtin.SQLALCHEMY, schemes=(scheme,))
     return load_kinds().get(scheme)
 
 

@@ -185,15 +185,30 @@ UPLOADS = Kind(
     incremental=("column", "files"),
 )
 # Any other database is read through its SQLAlchemy dialect.
-SQL_SERVER = Kind(
+SQLALCHEMY = Kind(
+    schemes=("sqlalchemy",),
+    title="Another database",
+    example="sqlalchemy+dialect+driver://user:password@host:1234/database",
+    connector="apps.engine.connectors.alchemy.source:AlchemySource",
+    # A foreign driver dials by itself, where the guard cannot follow.
+    site_admins_only=True,
+    options={
+        "driver": "[A-Za-z][A-Za-z0-9 +]*",
+        "Encrypt": "yes|no|strict",
+        "TrustServerCertificate": "yes|no",
+        "sslmode": "disable|prefer|require|verify-ca|verify-full",
+    },
+    sources=TABLES,
+    incremental=("column",),
+)
+SQL_SERVER = replace(
+    SQLALCHEMY,
     schemes=("mssql",),
     title="SQL Server",
     example="mssql://user:password@host:1433/database",
-    connector="apps.engine.connectors.alchemy:AlchemySource",
     port=1433,
+    options={"encryption": "off|request|require"},
     modules=("pymssql",),
-    sources=TABLES,
-    incremental=("column",),
 )
 ORACLE = replace(
     SQL_SERVER,
@@ -201,6 +216,7 @@ ORACLE = replace(
     title="Oracle",
     example="oracle://user:password@host:1521/service",
     port=1521,
+    options={},
     modules=("oracledb",),
 )
 
@@ -212,6 +228,7 @@ KINDS = (
     CLICKHOUSE,
     SQL_SERVER,
     ORACLE,
+    SQLALCHEMY,
     FOLDER,
     S3,
     SFTP,

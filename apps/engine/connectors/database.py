@@ -19,6 +19,7 @@ from apps.engine.job import Table
 from apps.engine.values.rules import Problem
 
 if TYPE_CHECKING:
+    from apps.engine.connectors.scratch import Scratch
     from apps.engine.ledger import Ledger
 
 _PART = r'\s*("(?:[^"]|"")+"|[^".]*[^".\s])\s*'
@@ -136,6 +137,28 @@ class Database(Connector):
         from apps.engine.connectors.ledger_table import LedgerTable  # it is built on this module
 
         return LedgerTable(self)
+
+    def open_scratch(self, name: TableName, target: TableName, key: Sequence[Column]) -> "Scratch":
+        from apps.engine.connectors.scratch import Scratch  # it is built on this module
+
+        return Scratch(self, name, target, key)
+
+    def commits(self, statement: Statement) -> bool:
+        """Whether a tenant's statement would end the transaction that it is in."""
+        return statement.controls_transaction
+
+    def peek(self, sql: str) -> list[Any]:
+        """Like `query`, on a table to which a column may yet be added."""
+        return self.query(sql)
+
+    def check_writable(self, name: TableName) -> None:
+        """Raise if what is written to this table could not be rolled back."""
+
+    def add_column(self, name: TableName, column: Column) -> None:
+        self.execute(f"ALTER TABLE {name.sql} ADD COLUMN {quote(column.name)} {self.spell_type(column)}")
+
+    def empty(self, table: TableInfo) -> int:
+        return self.execute(f"DELETE FROM {table.name.sql}")
 
     def tag_session(self, tag: str) -> None:
         """Let `end_session` find this session, until the end of the transaction if there is one."""

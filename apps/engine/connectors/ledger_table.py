@@ -20,6 +20,8 @@ def tag(claim: UUID) -> str:
 
 
 class LedgerTable:
+    length = "length"  # the function that counts characters
+
     def __init__(self, database: Database) -> None:
         self.database = database
         self.name = database.locate(NAME)
@@ -46,7 +48,8 @@ class LedgerTable:
     def list_streams(self, prefix: str) -> list[str]:
         if not self._exists():
             return []
-        sql = f"SELECT DISTINCT stream FROM {self.table} WHERE substr(stream, 1, length(:prefix)) = :prefix"
+        start = f"substr(stream, 1, {self.length}(:prefix))"
+        sql = f"SELECT DISTINCT stream FROM {self.table} WHERE {start} = :prefix"
         return sorted(stream for (stream,) in self.database.query(sql, prefix=prefix))
 
     def commit(self, claim: UUID, summary: dict[str, Any], records: Sequence[Record], *, keep: int) -> None:
@@ -78,6 +81,9 @@ class LedgerTable:
         except CommitInDoubt as doubt:
             raise StepError("connection_failed", str(doubt), transient=True) from None
         return found
+
+    def spell_definition(self) -> str:
+        return f"CREATE TABLE {self.table} ({COLUMNS})"
 
     def _store(self, row: str, record: Record, keep: int) -> None:
         try:
@@ -128,7 +134,7 @@ class LedgerTable:
     def _create_if_missing(self) -> None:
         if self._exists():
             return
-        definition = f"CREATE TABLE {self.table} ({COLUMNS})"
+        definition = self.spell_definition()
         try:
             self.database.execute(definition)
         except StepError as error:

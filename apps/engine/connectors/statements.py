@@ -17,10 +17,21 @@ _TOKENS = {
         (?P<comment> --[^\r\n]* ) | (?P<nesting> /\* )
         | (?P<special> [eE]'(?:[^'\\]|\\.|'')*+(?:'|\\?\Z) | (?P<tag>\$(?:[^\W\d]\w*)?\$).*?(?:(?P=tag)|\Z) )
     """,
+    # The server runs what is in a comment that starts with ! or M!.
+    "mysql": r"""
+        (?P<comment> (?:--(?=\s|\Z)|\#)[^\n]* | /\*(?!M?!).*?(?:\*/|\Z) )
+        | (?P<special> `[^`]*(?:`|\Z) | /\*.*?(?:\*/|\Z)
+            | '(?:[^'\\]|\\.)*+(?:'|\\?\Z) | "(?:[^"\\]|\\.)*+(?:"|\\?\Z) )
+    """,
     "sqlite": r"""
         (?P<comment> --[^\n]* | /\*.*?(?:\*/|\Z) ) | (?P<special> `[^`]*(?:`|\Z) | \[[^\]]*(?:\]|\Z) )
     """,
 }
+_TOKENS["duckdb"] = _TOKENS["postgresql"]
+_TOKENS["clickhouse"] = r"""
+    (?P<comment> (?:--|\#[ !]|//)[^\n]* ) | (?P<nesting> /\* )
+    | (?P<special> (?P<edge>['"`])(?:(?!(?P=edge))[^\\]|\\.)*+(?:(?P=edge)|\\?\Z) )
+"""
 _COMMENT_EDGE = re.compile(r"/\*|\*/")
 _VERBS_AFTER_WITH = {"SELECT", "INSERT", "UPDATE", "DELETE", "MERGE", "REPLACE", "VALUES", "TABLE"}
 
@@ -78,7 +89,16 @@ def _has_body(words: list[str], system: str) -> bool:
         return False
     if system == "sqlite":
         return words[-1] == "BEGIN" and "TRIGGER" in words[1:3]
+    if system == "mysql":
+        return words[-1] == "BEGIN" and not {"TRIGGER", "PROCEDURE", "FUNCTION", "EVENT"}.isdisjoint(words)
     return words[-2:] == ["BEGIN", "ATOMIC"]
+
+
+def _nest_blocks(blocks: int, word: str, previous: str) -> int:
+    """How deep a MySQL routine's blocks are after a word. END IF and its like close no BEGIN."""
+    if previous == "END;" and word in ("IF", "LOOP", "WHILE", "REPEAT", "CASE", "FOR"):
+        return blocks + 1
+    return blocks + (word == "BEGIN") - (word == "END" and previous in (";", "BEGIN"))
 
 
 def split(sql: str, system: str) -> list[Statement]:
@@ -87,7 +107,7 @@ def split(sql: str, system: str) -> list[Statement]:
     statements = []
     words: list[str] = []
     start: int | None = None
-    end = depth = counted = 0
+    end = depth = counted = blocks = 0
     line, in_body, previous = 1, False, ""
     # The line break ends a last comment, and the semicolon a last statement.
     for token in scan(sql + "\n;", system):
@@ -106,6 +126,10 @@ def split(sql: str, system: str) -> list[Statement]:
             words.append(text)
             closes_body = text == "END" and previous in (";", "ATOMIC")
             in_body = (in_body and not closes_body) or _has_body(words, system)
+            if system == "mysql" and (in_body or blocks):
+                blocks = _nest_blocks(blocks, text, previous)
+                in_body = blocks > 0
+                text = "END;" if closes_body else text
         previous = text
     if start is not None:
         line += sql.count("\n", counted, start)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from apps.engine.columns import Batch
-from apps.engine.connectors.database import Database, RowRefused, TableInfo, TableName, quote, quote_all
+from apps.engine.connectors.database import Database, RowRefused, TableInfo, TableName
 from apps.engine.connectors.reader import Reader
 from apps.engine.copying.flow import spool
 from apps.engine.copying.plan import Plan
@@ -21,7 +21,7 @@ def delete_all(target: Database, table: TableInfo) -> int:
             "through a foreign key. Use `mode: merge`.",
         )
     try:
-        return target.execute(f"DELETE FROM {table.name.sql}")
+        return target.empty(table)
     except RowRefused as refusal:
         message = f"The old rows of {table.name} cannot be deleted. {refusal.reason} Use `mode: merge`."
         raise StepError(refusal.code, message) from None
@@ -35,7 +35,7 @@ def read_keys(deletions: Reader, plan: Plan, target: Database) -> Iterator[Batch
             f"The deletions give {', '.join(deletions.names)}, and the key of {plan.table.name} is "
             f"{', '.join(plan.key) or 'not known'}. Give one column for each of a merge's key, in its order.",
         )
-    targets = [plan.targets[plan.names.index(name)] for name in plan.key]
+    targets = plan.key_columns
     sources = deletions.select(dict(zip(deletions.names, targets, strict=True)))
     keys = replace(plan, sources=sources, targets=targets)
     return spool(screen(batch, keys, target) for batch in deletions.batches())
@@ -43,9 +43,9 @@ def read_keys(deletions: Reader, plan: Plan, target: Database) -> Iterator[Batch
 
 def delete_keys(target: Database, plan: Plan, keys: Iterator[Batch]) -> int:
     doomed, table = TableName(target.temporary_schema, "towpath_deletions"), plan.table.name
-    columns = [plan.targets[plan.names.index(name)] for name in plan.key]
-    names = quote_all(plan.key)
-    target.execute(f"CREATE TABLE {doomed.sql} AS SELECT {names} FROM {table.sql} LIMIT 0")
+    columns = plan.key_columns
+    scratch = target.open_scratch(doomed, table, columns)
+    scratch.create(columns)
     try:
         for batch in keys:
             # A key with a NULL is in no row. Any other misfit may be a deletion that would be lost.
@@ -54,12 +54,9 @@ def delete_keys(target: Database, plan: Plan, keys: Iterator[Batch]) -> int:
                 message = f"A key to delete cannot be read at {place}: {bad.reason} Mend the deletions."
                 raise StepError("bad_deletions", message)
             target.insert(doomed, columns, [batch.data])
-        listed = ", ".join(f"d.{quote(name)}" for name in plan.key)
-        deleted = target.execute(
-            f"DELETE FROM {table.sql} WHERE ({names}) IN (SELECT {listed} FROM {doomed.sql} d)"
-        )
+        deleted = scratch.delete_from_target()
     except RowRefused as refusal:
         message = f"The deletions cannot be made in {table}, so nothing was loaded. {refusal.reason}"
         raise StepError(refusal.code, message) from None
-    target.execute(f"DROP TABLE {doomed.sql}")
+    scratch.drop()
     return deleted

@@ -24,6 +24,10 @@ class Plan:
     def names(self) -> list[str]:
         return [column.name for column in self.targets]
 
+    @property
+    def key_columns(self) -> list[Column]:
+        return [self.targets[self.names.index(name)] for name in self.key]
+
 
 def make_plan(
     reader: Shaped, origin: str, target: Database, spec: TargetSpec, fed_before: Mapping[str, str] | None
@@ -31,6 +35,7 @@ def make_plan(
     assert spec.table is not None
     name = target.locate(spec.table)
     if table := target.inspect(name):
+        target.check_writable(name)
         pairs = _match(reader.names, origin, table, target, add=spec.new_columns == "add")
         filled = [column.name for column in pairs.values() if column]
         _check_lost(reader, origin, table, filled, fed_before or {})
@@ -125,7 +130,7 @@ def _check_unfilled(
         )
     if unfilled:
         in_use = " OR ".join(f"{quote(column.name)} IS NOT NULL" for column in unfilled)
-        erased = erases and target.query(f"SELECT 1 FROM {table.name.sql} WHERE {in_use} LIMIT 1")
+        erased = erases and target.peek(f"SELECT 1 FROM {table.name.sql} WHERE {in_use} LIMIT 1")
         (target.monitor.warn if erased else target.monitor.log)(
             f"Left empty in new rows of {table.name}, since {origin} gives no such column: "
             f"{', '.join(column.name for column in unfilled)}."
@@ -178,7 +183,7 @@ def _create(target: Database, name: TableName, columns: Sequence[Column], key: S
 def _extend(target: Database, name: TableName, columns: Sequence[Column]) -> TableInfo:
     for column in columns:
         spelled = target.spell_type(column)
-        target.execute(f"ALTER TABLE {name.sql} ADD COLUMN {quote(column.name)} {spelled}")
+        target.add_column(name, column)
         target.monitor.log(f"Adding the column {column.name} {spelled} to {name}.")
     table = target.inspect(name)
     assert table is not None

@@ -42,17 +42,14 @@ class Stage(Inserter):
         super().__init__(database, name, [*plan.targets, *self.extras], rejects)
         self.plan = plan
         self.target = plan.table.name.sql
-        self.same_key = " AND ".join(f"t.{quote(name)} = s.{quote(name)}" for name in plan.key)
+        self.scratch = database.open_scratch(name, plan.table.name, plan.key_columns)
+        self.same_key = self.scratch.same_key
         self.rows = 0
         self.starts: list[int] = []  # each batch's first row
 
     def load(self, batches: Iterable[Batch]) -> None:
         database, counts = self.database, self.database.monitor.counts
-        extras = ", ".join(f"CAST(NULL AS {database.spell_type(c)}) AS {c.name}" for c in self.extras)
-        database.execute(
-            f"CREATE TABLE {self.table.sql} AS SELECT {quote_all(self.plan.names)}, {extras} "
-            f"FROM {self.target} LIMIT 0"
-        )
+        self.scratch.create(self.plan.targets, self.extras)
         # The target may refuse a row long after it was staged, and the reject needs the source's version.
         with closing(Shelf()) as shelf:
             self.insert(self._number(batches, shelf))
@@ -68,7 +65,7 @@ class Stage(Inserter):
             except RowRefused:
                 self._apply_carefully(shelf)
         counts.skipped = counts.received - counts.loaded - counts.failed
-        database.execute(f"DROP TABLE {self.table.sql}")
+        self.scratch.drop()
 
     def _number(self, batches: Iterable[Batch], shelf: Shelf) -> Iterator[Batch]:
         for batch in batches:
@@ -88,19 +85,13 @@ class Stage(Inserter):
         value = f"{alias}.{quote(self.kept_cursor.name)}"
         # As text, 9 would come after 10.
         as_text = self.cursor.kind in NUMBERS and self.kept_cursor.kind is Kind.TEXT
-        return f"CAST({value} AS NUMERIC)" if as_text else value
+        return f"CAST({value} AS {self.scratch.number_type})" if as_text else value
 
     def _drop_superseded(self) -> None:
         """Of the rows that share a key, the one with the newest cursor wins, and then the last."""
-        key, stage = [quote(name) for name in self.plan.key], self.table.sql
         cursor = self._spell_cursor("s")
         newest = f"{cursor} IS NULL, {cursor} DESC, " if self.cursor else ""
-        self.database.execute(
-            f"DELETE FROM {stage} WHERE {ROW} IN (SELECT {ROW} FROM (SELECT s.{ROW}, row_number() OVER "
-            f"(PARTITION BY {', '.join(f's.{name}' for name in key)} ORDER BY {newest}s.{ROW} DESC) AS place "
-            f"FROM {stage} s JOIN (SELECT {', '.join(key)} FROM {stage} GROUP BY {', '.join(key)} "
-            f"HAVING count(*) > 1) t ON {self.same_key}) ranked WHERE place > 1)"
-        )
+        self.scratch.keep_first(ROW, f"{newest}s.{ROW} DESC")
 
     def _check_key_is_unique(self) -> None:
         if self.plan.table.key and set(self.plan.table.key) <= set(self.plan.key):
@@ -116,7 +107,7 @@ class Stage(Inserter):
             )
 
     def _apply_carefully(self, shelf: Shelf) -> None:
-        self.database.execute(f"CREATE INDEX towpath_stage_row ON {quote(self.table.name)} ({ROW})")
+        self.scratch.index(ROW)
         fetch = lru_cache(1)(shelf.get)
         waiting: dict[int, RowRefused] = {}
 
@@ -187,11 +178,7 @@ class Stage(Inserter):
         changed = self.database.spell_difference(
             [f"t.{name}" for name in compared], [f"s.{name}" for name in compared]
         )
-        return self.database.execute(
-            f"UPDATE {self.database.on_conflict} {self.target} AS t "
-            f"SET {', '.join(f'{name} = s.{name}' for name in names)} FROM {self.table.sql} AS s "
-            f"WHERE {self.same_key} AND {chosen} AND {self._spell_not_older()} AND {changed}"
-        )
+        return self.scratch.update_target(names, f"{chosen} AND {self._spell_not_older()} AND {changed}")
 
     def _insert_new(self, chosen: str) -> int:
         rows = f"{self.table.sql} AS s"

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Batch, Column, fold_name
 from apps.engine.connectors.base import Connector
-from apps.engine.connectors.database import Database
 from apps.engine.connectors.reader import CursorReader, Reader
 from apps.engine.copying.flow import spool
 from apps.engine.definition.copy import CopySpec, SourceSpec
@@ -26,7 +25,9 @@ MAX_WATCHED_KEYS = 100_000
 
 
 def open_rows(source: Connector, spec: SourceSpec, job: Job) -> CursorReader:
-    return source.read(spec, job.parameters) if isinstance(source, Database) else FileRows(source, spec)
+    if source.source_key == "table":
+        return cast(CursorReader, source.read(spec, job.parameters))
+    return FileRows(source, spec)
 
 
 class NewRows(Selection):

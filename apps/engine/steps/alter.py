@@ -23,6 +23,9 @@ def find_tables(spec: AlterSpec, endpoints: Mapping[str, Endpoint]) -> list[Tabl
 def run(spec: AlterSpec, job: Job) -> Result:
     job.monitor.activity = Activity.SQL
     with connect_database(find_endpoint(job.endpoints, spec.connection), job.monitor) as database:
+        if not (kind := database.endpoint.kind).alter:
+            reason = kind.reasons.get("alter", "Use a sql step.")
+            raise StepError("cannot_alter", f"Columns in {kind.title} cannot be changed from here. {reason}")
         if spec.operation == "retype":
             database.prepare_retyping()
         with ledger.writing(database, job) as entry:

@@ -65,6 +65,7 @@ def _empty(database: Database, names: Sequence[str]) -> None:
     tables = [table for name in names if (table := database.inspect(database.locate(name)))]
     listed = {table.name for table in tables}
     for table in tables:
+        database.check_writable(table.name)
         if others := [other for other in table.cascades_to if database.locate(other) not in listed]:
             raise StepError(
                 "truncate_would_cascade",
@@ -73,7 +74,7 @@ def _empty(database: Database, names: Sequence[str]) -> None:
             )
     for table in tables:
         try:
-            deleted = database.execute(f"DELETE FROM {table.name.sql}")
+            deleted = database.empty(table)
         except RowRefused as refusal:
             message = f"{table.name} cannot be emptied, so nothing was reset. {refusal.reason}"
             raise StepError(refusal.code, message) from None

@@ -32,7 +32,7 @@ def run(spec: SqlSpec, job: Job) -> Result:
     job.monitor.activity = Activity.SQL
     with connect_database(find_endpoint(job.endpoints, spec.connection), job.monitor) as database:
         statements = split(spec.run, database.system)
-        _check(statements, spec)
+        _check(database, statements, spec)
         try:
             with ledger.writing(database, job, transactional=spec.transaction) as entry:
                 if job.rehearsal:
@@ -52,15 +52,17 @@ def run(spec: SqlSpec, job: Job) -> Result:
     return entry.result
 
 
-def _check(statements: Sequence[Statement], spec: SqlSpec) -> None:
+def _check(database: Database, statements: Sequence[Statement], spec: SqlSpec) -> None:
     if not statements:
         raise StepError("bad_sql", "`run` holds only comments. Give it at least one SQL statement.")
+    for table in spec.writes if spec.transaction else ():
+        database.check_writable(database.locate(table))
     for statement in statements:
-        if spec.transaction and statement.controls_transaction:
+        if spec.transaction and database.commits(statement):
             raise StepError(
                 "commits_by_itself",
-                f"Line {statement.line} of the SQL has {statement.verb}, but the step is already one "
-                "transaction. Remove it, or add `transaction: false` to the step.",
+                f"Line {statement.line} of the SQL has {statement.verb}, which commits or starts a transaction, "
+                "but the step is already one transaction. Remove it, or add `transaction: false` to the step.",
             )
 
 

@@ -1,22 +1,53 @@
 """Every database connector is a parameter of `target` and `source`, and so must pass the same tests."""
 
+import os
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from uuid import uuid4
 
 import psycopg
 import pytest
 
+from apps.engine.connectors.duckdb import sandbox
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.reset import ResetSpec, WatermarkSpec
 from apps.engine.definition.sql import SqlSpec
 from apps.engine.endpoints import Access, parse_url
 from apps.engine.job import Job
 from apps.engine.steps import copy, reset, sql, watermark
+from tests.support import mysql
+from tests.support.clickhouse import run_clickhouse
 
-SYSTEMS = ["sqlite", "postgresql"]
+SYSTEMS = ["sqlite", "postgresql", "mysql"]
+# Tests and files that ask what MySQL does not do, or in SQL that it lacks. test_mysql*.py has its own.
+NOT_FOR_MYSQL = (
+    "test_alter.py",
+    "test_rehearsal.py",
+    "test_a_deferred_constraint_fails_the_step_for_certain",
+    "test_common_types_come_back_exact",
+    "test_a_last_select_gives_outputs_and_a_copy_its_counts",
+    "test_statements_run_with_bound_parameters_and_are_counted",
+    "test_a_failing_statement_rolls_back_the_others",
+    "test_sql_can_run_outside_a_transaction",
+)
+
+
+def pytest_collection_modifyitems(items):
+    def is_left_out(item):
+        given = getattr(getattr(item, "callspec", None), "params", {})
+        systems = [given[name] for name in ("source", "target", "store") if name in given]
+        if "mysql" not in systems:
+            return False
+        # Every connector meets SQLite, which keeps the number of pairs small.
+        is_unpaired = len(systems) > 1 and "sqlite" not in systems
+        return is_unpaired or item.path.name in NOT_FOR_MYSQL or item.originalname in NOT_FOR_MYSQL
+
+    items[:] = [item for item in items if not is_left_out(item)]
 
 
 def trust(name, url):
@@ -48,6 +79,29 @@ class Store:
         if self.system == "sqlite":
             return bool(self.rows(f"SELECT 1 FROM sqlite_master WHERE name = '{name}'"))
         return self.rows(f"SELECT to_regclass('{name}') IS NOT NULL")[0][0]
+
+
+class MySQLStore(Store):
+    def connect(self):
+        return mysql.Client(self.endpoint)
+
+    def has_table(self, name):
+        return bool(self.rows(f"SHOW TABLES LIKE '{name}'"))
+
+
+class DuckStore(Store):
+    @contextmanager
+    def connect(self):
+        # A process can open a file only once, so this shares the steps' opening.
+        opening = sandbox.acquire(Path(self.endpoint.path), read_only=False)
+        try:
+            with opening.root.cursor() as connection:
+                yield connection
+        finally:
+            sandbox.release(opening)
+
+    def has_table(self, name):
+        return bool(self.rows(f"SELECT 1 FROM duckdb_tables() WHERE table_name = '{name}'"))
 
 
 class Steps:
@@ -110,7 +164,9 @@ def make_store(request, steps, tmp_path):
     def make(name, system=None, url=None):
         if system == "postgresql":
             url = request.getfixturevalue("make_postgres_database")()
-        store = Store(name, url or f"sqlite:///{tmp_path}/{name}.db")
+        if system == "mysql":
+            url = url or request.getfixturevalue("make_mysql_database")()
+        store = (MySQLStore if system == "mysql" else Store)(name, url or f"sqlite:///{tmp_path}/{name}.db")
         steps.endpoints[name] = store.endpoint
         return store
 
@@ -133,8 +189,37 @@ def postgres(make_store):
 
 
 @pytest.fixture
+def maria(make_store):
+    return make_store("maria", "mysql")
+
+
+@pytest.fixture
 def sqlite(make_store):
     return make_store("lite", "sqlite")
+
+
+@pytest.fixture(scope="session")
+def chdb():
+    if not find_spec("chdb"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("chdb is not installed")
+    with run_clickhouse() as running:
+        yield running
+
+
+@pytest.fixture
+def house(chdb, make_store):
+    name = f"d{uuid4().hex}"
+    chdb.rows("default", f"CREATE DATABASE {name} ENGINE = Atomic")
+    store = make_store("house", url=f"clickhouse://default@127.0.0.1:{chdb.port}/{name}")
+    store.run = store.rows = lambda sql: chdb.rows(name, sql)
+    return store
+
+
+@pytest.fixture
+def duck(steps, tmp_path):
+    store = DuckStore("duck", f"duckdb:///{tmp_path}/duck.duckdb")
+    steps.endpoints["duck"] = store.endpoint
+    return store
 
 
 @pytest.fixture

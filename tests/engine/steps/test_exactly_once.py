@@ -198,5 +198,5 @@ def test_the_target_always_ends_equal_to_the_source(follow, store, steps, mode, 
                 self.commit()
             self.run()
 
-    examples = 4 if on_postgresql else 12
+    examples = {"postgresql": 4, "mysql": 2}.get(store.system, 12)
     run_state_machine_as_test(Machine, settings=settings(max_examples=examples, stateful_step_count=25))

@@ -13,10 +13,13 @@ from apps.engine.steps import copy
 PLACES = {
     "postgresql": ("pg", "table", "{}"),
     "sqlite": ("lite", "table", "{}"),
+    "mysql": ("maria", "table", "{}"),
     "csv": ("inbox", "path", "{}.csv"),
     "jsonl": ("inbox", "path", "{}.jsonl"),
     "parquet": ("inbox", "path", "{}.parquet"),
 }
+# These meet only themselves, which keeps the number of pairs down. A fixture has the connection's name.
+LONE_PLACES = {"duckdb": ("duck", "table", "{}"), "clickhouse": ("house", "table", "{}")}
 texts = st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=8)
 VALUES = {
     "bigint": st.integers(-(2**63), 2**63 - 1),
@@ -38,14 +41,28 @@ rows = st.lists(
     st.tuples(*(st.none() | values.map(str) for values in VALUES.values())), min_size=6, max_size=12
 )
 numbers = count()
+ROUTES = [
+    route
+    for route in product(PLACES, repeat=2)
+    if "mysql" not in route or set(route) <= {"mysql", "sqlite", "csv"}
+]
+
+
+def bring_into_range(value, kind):
+    """ClickHouse rejects most years. One 400 years away has the same calendar."""
+    if value is None or not kind.startswith(("date", "timestamp")):
+        return value
+    return f"{1900 + (int(value[:4]) - 1900) % 400}{value[4:]}"
 
 
 def locate(place, name):
-    connection, key, pattern = PLACES[place]
+    connection, key, pattern = (PLACES | LONE_PLACES)[place]
     return {"connection": connection, key: pattern.format(name)}
 
 
-@pytest.mark.parametrize("route", list(product(PLACES, repeat=2)), ids="-".join)
+@pytest.mark.parametrize(
+    "route", [*product(PLACES, repeat=2), *((one, one) for one in LONE_PLACES)], ids="-".join
+)
 @settings(
     max_examples=2,
     derandomize=True,
@@ -54,7 +71,11 @@ def locate(place, name):
     suppress_health_check=list(HealthCheck),
 )
 @given(rows=rows)
-def test_values_come_back_exact_or_are_rejected(steps, postgres, sqlite, route, rows):
+def test_values_come_back_exact_or_are_rejected(steps, postgres, sqlite, route, rows, request):
+    if route[0] in LONE_PLACES:
+        request.getfixturevalue(LONE_PLACES[route[0]][0])
+    if "clickhouse" in route:
+        rows = [list(map(bring_into_range, row, VALUES)) for row in rows]
     first, *between, last = (f"t{next(numbers)}" for _ in range(4))
     columns = ", ".join(f"c{index} {name}" for index, name in enumerate(VALUES))
     postgres.run(f"CREATE TABLE {first} (id int, {columns}); CREATE TABLE {last} (LIKE {first})")

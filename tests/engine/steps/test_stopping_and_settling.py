@@ -9,25 +9,31 @@ from apps.engine.errors import CommitInDoubt, StepError, Stopped
 from tests.support.waiting import wait_for
 
 ENDLESS = {
+    "mysql": "SELECT CONCAT(SLEEP(30)) AS v",
     "postgresql": "SELECT pg_sleep(30)::text AS v",
     "sqlite": "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT max(i) AS v FROM n",
 }
-SLEEPERS = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND datname = current_database()"
+SLEEPERS = {
+    "postgresql": "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND datname = current_database()",
+    "mysql": "SELECT 1 FROM information_schema.processlist WHERE state = 'User sleep' AND db = database()",
+}
 
 
 def stop_when_busy(steps, store, running):
-    wait_for(lambda: store.rows(SLEEPERS) if store.system == "postgresql" else steps.job.monitor.messages)
+    sleepers = SLEEPERS.get(store.system)
+    wait_for(lambda: store.rows(sleepers) if sleepers else steps.job.monitor.messages)
     wait_for(lambda: steps.job.monitor.stop() or running.done())
     assert isinstance(running.exception(), Stopped)
-    assert store.system == "sqlite" or not store.rows(SLEEPERS)
+    assert not sleepers or not store.rows(sleepers)
 
 
 def test_stop_ends_a_statement_and_rolls_back(steps, target, background):
-    running = background(steps.sql, target, f"CREATE TABLE t (id int); {ENDLESS[target.system]}")
+    target.run("CREATE TABLE t (id int)")
+    running = background(steps.sql, target, f"INSERT INTO t VALUES (1); {ENDLESS[target.system]}")
 
     stop_when_busy(steps, target, running)
 
-    assert not target.has_table("t")
+    assert target.rows("SELECT * FROM t") == []
     assert ledger.settle(target.endpoint, steps.job.claim).outcome == "fenced"
 
 

@@ -1,0 +1,1 @@
+"""Any other database, read through the SQLAlchemy dialect that the site installed."""

@@ -1,0 +1,204 @@
+"""A session that only reads, and never commits."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import sqlalchemy as sa
+
+from apps.engine import guard
+from apps.engine.columns import find_name
+from apps.engine.connectors.alchemy.reading import QueryReader, TableReader
+from apps.engine.connectors.base import Connector
+from apps.engine.connectors.database import TableName
+from apps.engine.connectors.reader import CursorReader, Reader
+from apps.engine.connectors.statements import bind, scan, split
+from apps.engine.definition.copy import SourceSpec
+from apps.engine.endpoints import Endpoint, scrub
+from apps.engine.errors import StepError, Stopped
+
+DRIVERS = {"mssql": "mssql+pymssql", "oracle": "oracle+oracledb"}
+# These take the database's name for a file's.
+ON_DISK = ("sqlite", "duckdb", "access")
+# Some drivers join the parts into one string, in which other letters could add a host or a file.
+PLAIN = re.compile(r"[\w$][\w .$@\\-]*")
+HOST = re.compile(r"[\w.:-]+")
+# SQL Server needs no semicolon between statements.
+WRITING = {
+    "INSERT",
+    "UPDATE",
+    "DELETE",
+    "MERGE",
+    "INTO",
+    "CREATE",
+    "ALTER",
+    "DROP",
+    "EXEC",
+    "EXECUTE",
+    "COMMIT",
+}
+READ_ONLY = dict.fromkeys(("postgresql", "mysql", "mariadb", "oracle"), "SET TRANSACTION READ ONLY")
+OWN_SCHEMAS = ("information_schema", "performance_schema", "pg_catalog", "mysql", "sys")
+_LIKE_A_PARAMETER = re.compile(r"(?<![:\w\\]):(?=\w+(?![:\w]))")
+
+
+def build_url(endpoint: Endpoint) -> sa.URL:
+    driver = DRIVERS.get(endpoint.scheme) or endpoint.scheme.removeprefix("sqlalchemy+")
+    if driver.partition("+")[0] in ON_DISK:
+        raise StepError("bad_url", f"Connection {endpoint.name} must name a database server, not a file.")
+    if not (
+        HOST.fullmatch(endpoint.host) and all(map(PLAIN.fullmatch, (endpoint.database, endpoint.username)))
+    ):
+        raise StepError(
+            "bad_url",
+            f"Connection {endpoint.name} needs a host, a user and a database, each a plain name. Check its URL.",
+        )
+    options = {key: value.replace("+", " ") for key, value in endpoint.options.items()}
+    database: str | None = endpoint.database
+    if driver.startswith("oracle"):
+        options["service_name"], database = endpoint.database, None
+    password = endpoint.secrets.get("password")
+    port = endpoint.port or endpoint.kind.port
+    return sa.URL.create(driver, endpoint.username, password, endpoint.host, port, database, options)
+
+
+def _keep_json(text: str | bytes) -> str:
+    return text if isinstance(text, str) else bytes(text).decode()
+
+
+class AlchemySource(Connector):
+    source_key = "table"
+    _connection: sa.Connection | None = None
+    _driver: Any = None
+
+    def _dial(self) -> sa.Connection:
+        url = build_url(self.endpoint)
+        if not self.endpoint.access.trusted:
+            # A foreign driver looks up the host again, follows redirects and reads its own settings.
+            message = f"Only a site admin can add connection {self.endpoint.name}. Ask one to."
+            raise StepError("address_refused", message)
+        if url.port is None:
+            raise StepError("bad_url", f"Connection {self.endpoint.name} names no port. Add it to the URL.")
+        guard.resolve_server(self.endpoint)
+        try:
+            takes_json = "json_deserializer" in sa.util.get_cls_kwargs(url.get_dialect())
+            extra = {"json_deserializer": _keep_json} if takes_json else {}
+            engine = sa.create_engine(url, poolclass=sa.NullPool, hide_parameters=True, **extra)
+        except (sa.exc.NoSuchModuleError, ImportError):
+            raise StepError(
+                "missing_driver",
+                f"The SQLAlchemy dialect or driver {url.drivername} is not installed. "
+                "A site admin can install it with pip on each server and worker.",
+            ) from None
+        connection = engine.connect()
+        self._driver = connection.connection.driver_connection
+        return connection
+
+    @contextmanager
+    def calling(self) -> Iterator[sa.Connection]:
+        try:
+            with self.monitor.cancelling(self.cancel):
+                connection = self._connection = self._connection or self._dial()
+                if not connection.in_transaction() and connection.dialect.name in READ_ONLY:
+                    connection.exec_driver_sql(READ_ONLY[connection.dialect.name])
+                self.monitor.check()
+                yield connection
+        except (StepError, Stopped):
+            raise
+        except Exception as error:  # A foreign driver may raise anything.
+            self.monitor.check()
+            raise self._translate(error) from None
+
+    def _translate(self, error: Exception) -> StepError:
+        cause = getattr(error, "orig", None) or error
+        text = scrub(str(cause).partition("\n")[0], [self.endpoint]).rstrip(".")
+        if self._connection is None or getattr(error, "connection_invalidated", False):
+            message = f"Connection {self.endpoint.name} failed: {text}. Check its address, user and password."
+            return StepError("connection_failed", message, transient=self._connection is not None)
+        if isinstance(error, sa.exc.DataError) or re.search("conver|invalid input", text, re.IGNORECASE):
+            # These quote a value.
+            text = re.sub(r"""["'].*["']""", "(hidden)", text)
+        return StepError("source_failed", f"Connection {self.endpoint.name} said: {text}.")
+
+    @contextmanager
+    def streaming(self, statement: Any) -> Iterator[sa.CursorResult[Any]]:
+        options = {"stream_results": True, "max_row_buffer": 200}
+        with self.calling() as connection, connection.execute(statement, execution_options=options) as result:
+            yield result
+        self.monitor.check()
+
+    @property
+    def dialect(self) -> str:
+        with self.calling() as connection:
+            return connection.dialect.name
+
+    def cancel(self) -> None:
+        # No standard names this. Without it, a step stops when the next rows come.
+        if cancel := getattr(self._driver, "cancel", None):
+            with suppress(Exception):
+                cancel()
+
+    def close(self) -> None:
+        if self._connection is not None:
+            with suppress(Exception):
+                self._connection.close()
+
+    def describe(self) -> str:
+        with self.calling() as connection:
+            dialect = connection.dialect
+            version = ".".join(map(str, (dialect.server_version_info or ())[:3]))
+            return f"{dialect.name} {version} through {dialect.driver}, database {self.endpoint.database}"
+
+    def list_sources(self) -> list[str]:
+        with self.calling() as connection:
+            inspector = sa.inspect(connection)
+            found = []
+            for schema in inspector.get_schema_names():
+                if schema.lower() not in OWN_SCHEMAS:
+                    with suppress(sa.exc.DBAPIError):  # The user may not look into every schema.
+                        found += [TableName(schema, name).spelling for name in _list(inspector, schema)]
+            return found
+
+    def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> CursorReader:
+        if source.query is None:
+            return self._read_table(source, None)
+        system = {"postgresql": "postgresql", "mysql": "mysql", "mariadb": "mysql"}.get(
+            self.dialect, "sqlite"
+        )
+        statements = split(source.query, system)
+        words = {token[0].upper() for token in scan(source.query, system) if token.lastgroup == "word"}
+        if len(statements) != 1 or not statements[0].only_reads or words & WRITING:
+            raise StepError("bad_query", "`query` must be one SELECT statement, which changes nothing.")
+        used = {}
+
+        def mark(name: str) -> str:
+            used[name] = parameters[name]
+            return f"\0{name} "
+
+        # SQLAlchemy would also find parameters inside quoted text.
+        text = _LIKE_A_PARAMETER.sub(r"\\:", bind(statements[0].text, system, parameters, mark))
+        return QueryReader(self, sa.text(text.replace("\0", ":")).bindparams(**used), {})
+
+    def read_sample(self, source: SourceSpec, rows: int) -> Reader:
+        return self._read_table(source, rows)
+
+    def _read_table(self, source: SourceSpec, limit: int | None) -> TableReader:
+        if source.table is None:
+            message = f"Connection {self.endpoint.name} is a database. Read a `table` or a `query`."
+            raise StepError("bad_source", message)
+        asked = TableName.parse(source.table)
+        with self.calling() as connection:
+            inspector, schema = sa.inspect(connection), asked.schema or None
+            if (name := find_name(asked.name, _list(inspector, schema))) is None:
+                message = (
+                    f"There is no table {source.table} in connection {self.endpoint.name}. Check its name."
+                )
+                raise StepError("missing_table", message)
+            columns = [sa.column(one["name"], one["type"]) for one in inspector.get_columns(name, schema)]
+            key = inspector.get_pk_constraint(name, schema)["constrained_columns"]
+        return TableReader(self, sa.table(name, *columns, schema=schema), key, limit)
+
+
+def _list(inspector: sa.Inspector, schema: str | None) -> list[str]:
+    return [*inspector.get_table_names(schema), *inspector.get_view_names(schema)]

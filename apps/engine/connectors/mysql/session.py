@@ -1,0 +1,157 @@
+"""One line to the server, on which Stop can end any call."""
+
+import json
+import re
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import pymysql
+from pymysql.constants import SERVER_STATUS
+from pymysql.cursors import SSCursor
+
+from apps.engine.connectors.database import RowRefused
+from apps.engine.connectors.mysql.dialling import dial
+from apps.engine.connectors.mysql.errors import ROW_FAULTS, explain, translate
+from apps.engine.connectors.statements import bind
+from apps.engine.endpoints import Endpoint
+from apps.engine.errors import StepError
+from apps.engine.monitor import Monitor
+
+# The driver raises RuntimeError when a server asks it for a file.
+FAILURES = (pymysql.Error, OSError, UnicodeError, RuntimeError)
+CUT_TO_PACKET, CUT_BY_GROUP_CONCAT = 1301, 1260
+_STANDARD = re.compile(r"""'(?:[^'\\]|\\.)*'|`[^`]*`|"((?:[^"]|"")*)"|:(\w+)""")
+
+
+def backquote(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"
+
+
+class Session:
+    def __init__(self, endpoint: Endpoint, monitor: Monitor) -> None:
+        self.endpoint, self.monitor = endpoint, monitor
+        self.connection: Any = None
+        self.max_packet = 0
+        self.atomic = False  # whether the whole step is one transaction
+        self.unique_keys: dict[str, list[str]] = {}  # of the table last inspected, by their names
+
+    @contextmanager
+    def calling(self) -> Iterator[Any]:
+        try:
+            with self.monitor.cancelling(self.cancel):
+                if self.connection is None:
+                    self.connection = dial(self.endpoint)
+                    with self.connection.cursor() as cursor:
+                        cursor.execute("SELECT @@max_allowed_packet")
+                        [self.max_packet] = cursor.fetchone()
+                    self.monitor.check()
+                yield self.connection
+        except FAILURES as error:
+            self.monitor.check()
+            # The driver's error may quote a row or a password, so it stays out of tracebacks.
+            raise translate(error, self.endpoint) from None
+
+    @property
+    def in_transaction(self) -> bool:
+        line = self.connection
+        return bool(line and line.open and line.server_status & SERVER_STATUS.SERVER_STATUS_IN_TRANS)
+
+    @property
+    def is_mariadb(self) -> bool:
+        with self.calling() as connection:
+            return "MariaDB" in connection.server_version
+
+    def spell(self, value: Any) -> str:
+        with self.calling() as connection:
+            return str(connection.escape(json.dumps(value) if isinstance(value, dict | list) else value))
+
+    def from_standard(self, sql: str, parameters: Mapping[str, Any]) -> str:
+        """Towpath's SQL has names in double quotes. ANSI_QUOTES would change what tenants' SQL means."""
+
+        def respell(found: re.Match[str]) -> str:
+            if found[1] is not None:
+                return backquote(found[1].replace('""', '"'))
+            return self.spell(parameters[found[2]]) if found[2] else found[0]
+
+        return _STANDARD.sub(respell, sql)
+
+    def from_tenant(self, sql: str, parameters: Mapping[str, Any]) -> str:
+        return bind(sql, "mysql", parameters, lambda name: self.spell(parameters[name]))
+
+    def query(self, sql: str, **parameters: Any) -> list[Any]:
+        return list(self.send(self.from_standard(sql, parameters).encode()).fetchall())
+
+    def send(self, sql: bytes) -> Any:
+        with self.calling() as connection:
+            # The server would hang up, perhaps without a word.
+            if len(sql) + 2 > self.max_packet:
+                raise explain(1153, f"A statement of {len(sql):,} bytes is too large", self.endpoint)
+            cursor = connection.cursor()
+            cursor.execute(sql)
+            return cursor
+
+    def change(self, sql: bytes) -> int:
+        """Even in strict mode the server rounds and trims some values, with only a note."""
+        try:
+            cursor = self.send(sql)
+        except RowRefused as refusal:
+            if refusal.code == "unique_violation":
+                refusal.column = ", ".join(self.unique_keys.get(refusal.column, ()))
+            raise
+        if cursor.warning_count:
+            for _, number, text in self.query("SHOW WARNINGS"):
+                if number in ROW_FAULTS:
+                    raise explain(number, text, self.endpoint)
+        return int(cursor.rowcount)
+
+    @contextmanager
+    def streaming(self, sql: str) -> Iterator[Any]:
+        """A cursor that holds no more rows than are asked for. Leaving the block early hangs up."""
+        with self.calling() as connection:
+            cursor = connection.cursor(SSCursor)
+            try:
+                cursor.execute(sql)
+                yield cursor
+                cursor.close()
+            except BaseException:
+                if self._is_streaming():
+                    self.close()
+                raise
+        # A killed query can end as though it were complete.
+        self.monitor.check()
+
+    def refuse_cut_values(self) -> None:
+        """After a query: the server gives NULL, or a part, for a value that it finds too long."""
+        for _, number, text in self.query("SHOW WARNINGS"):
+            if number in (CUT_TO_PACKET, CUT_BY_GROUP_CONCAT):
+                raise explain(CUT_TO_PACKET, text, self.endpoint)
+
+    def cancel(self) -> None:
+        if not ((connection := self.connection) and connection.open):
+            return
+        try:
+            with dial(self.endpoint, seconds=2) as other, other.cursor() as cursor:
+                cursor.execute(f"KILL QUERY {int(connection.thread_id())}")
+        except (*FAILURES, StepError):
+            # The server has no room for another session, or is gone. It rolls back when this one ends.
+            with suppress(OSError, AttributeError):
+                socket.socket.shutdown(connection._sock, socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        if not ((connection := self.connection) and connection.open):
+            return
+        if self._is_streaming():
+            # Before anything else, the driver would read the rest of the rows.
+            self.cancel()
+            connection._result.unbuffered_active = False
+        else:
+            # Hanging up would roll back too, but only after the caller had been told so.
+            with suppress(*FAILURES):
+                connection.rollback()
+        with suppress(*FAILURES):
+            connection.close()
+
+    def _is_streaming(self) -> bool:
+        return bool(self.connection._result and self.connection._result.unbuffered_active)

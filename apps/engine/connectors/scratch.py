@@ -1,0 +1,65 @@
+"""The statements on a load's temporary tables that systems spell differently."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from apps.engine.columns import Column
+from apps.engine.connectors.database import TableName, quote, quote_all
+
+if TYPE_CHECKING:
+    from apps.engine.connectors.database import Database
+
+
+class Scratch:
+    """In conditions, `s` is the temporary table and `t` is the target."""
+
+    number_type = "NUMERIC"
+
+    def __init__(
+        self, database: "Database", name: TableName, target: TableName, key: Sequence[Column]
+    ) -> None:
+        self.database, self.name, self.target, self.key = database, name, target, key
+
+    def create(self, columns: Sequence[Column], extras: Sequence[Column] = ()) -> None:
+        """With some of the target's columns, and more. The first of those numbers the rows."""
+        chosen = [quote(column.name) for column in columns]
+        chosen += [f"CAST(NULL AS {self.database.spell_type(extra)}) AS {extra.name}" for extra in extras]
+        self.database.execute(
+            f"CREATE TABLE {self.name.sql} AS SELECT {', '.join(chosen)} FROM {self.target.sql} LIMIT 0"
+        )
+
+    def drop(self) -> None:
+        self.database.execute(f"DROP TABLE {self.name.sql}")
+
+    def index(self, row: str) -> None:
+        self.database.execute(f"CREATE INDEX towpath_stage_row ON {quote(self.name.name)} ({row})")
+
+    @property
+    def same_key(self) -> str:
+        return " AND ".join(f"t.{quote(column.name)} = s.{quote(column.name)}" for column in self.key)
+
+    def keep_first(self, row: str, order: str) -> None:
+        """Of the rows that share a key, delete all but the first in that order."""
+        key, stage = [quote(column.name) for column in self.key], self.name.sql
+        self.database.execute(
+            f"DELETE FROM {stage} WHERE {row} IN (SELECT {row} FROM (SELECT s.{row}, row_number() OVER "
+            f"(PARTITION BY {', '.join(f's.{name}' for name in key)} ORDER BY {order}) AS place "
+            f"FROM {stage} s JOIN (SELECT {', '.join(key)} FROM {stage} GROUP BY {', '.join(key)} "
+            f"HAVING count(*) > 1) t ON {self.same_key}) ranked WHERE place > 1)"
+        )
+
+    def update_target(self, names: Sequence[str], condition: str) -> int:
+        """`names` are quoted."""
+        return self.database.execute(
+            f"UPDATE {self.database.on_conflict} {self.target.sql} AS t "
+            f"SET {', '.join(f'{name} = s.{name}' for name in names)} FROM {self.name.sql} AS s "
+            f"WHERE {self.same_key} AND {condition}"
+        )
+
+    def delete_from_target(self) -> int:
+        names = [column.name for column in self.key]
+        listed = ", ".join(f"s.{quote(name)}" for name in names)
+        return self.database.execute(
+            f"DELETE FROM {self.target.sql} WHERE ({quote_all(names)}) "
+            f"IN (SELECT {listed} FROM {self.name.sql} s)"
+        )
