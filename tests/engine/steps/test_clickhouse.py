@@ -1,12 +1,17 @@
 """The parts of the contract that ClickHouse declares, and what it needs because it has no transactions."""
 
+import shutil
+
 import pytest
 
 from apps.engine import ledger
 from apps.engine.connectors import check_connection, connect
 from apps.engine.connectors.clickhouse.session import Session
+from apps.engine.definition.check import CheckSpec
+from apps.engine.definition.copy import CopySpec
 from apps.engine.endpoints import parse_url
 from apps.engine.errors import CommitInDoubt, StepError, Stopped
+from apps.engine.steps import check, copy
 
 
 @pytest.fixture
@@ -158,3 +163,43 @@ def test_another_writers_rows_are_not_lost(feed, monkeypatch):
 def test_the_guard_refuses_a_private_address(house):
     with pytest.raises(StepError, match="private address"):
         check_connection(parse_url("house", house.url))
+
+
+def test_chinook_comes_back_exact(steps, make_store, house, shared_data):
+    original, back = make_store("original"), make_store("back")
+    shutil.copyfile(shared_data / "chinook" / "Chinook_Sqlite.sqlite", original.endpoint.path)
+    tables = [name for (name,) in original.rows("SELECT name FROM sqlite_master WHERE type = 'table'")]
+    assert len(tables) == 11
+    for table in tables:
+        steps.copy(original, house, table=table, to=table, mode="replace")
+        steps.copy(house, back, table=table, to=table)
+        everything = f"SELECT * FROM {table} ORDER BY 1, 2"
+        assert back.rows(everything) == original.rows(everything)
+
+
+def test_only_the_latest_states_are_kept(feed):
+    for _ in range(ledger.STATES_KEPT):
+        feed.run()
+    states = feed.target.rows("SELECT min(seq), max(seq) FROM towpath_ledger FINAL WHERE state != ''")
+    assert (states, feed.ids) == ([(2, ledger.STATES_KEPT + 1)], [1, 2])
+
+
+def test_emptying_several_tables_can_end_partly_committed(feed, steps, monkeypatch):
+    steps.load("id\n1\n", feed.target, to="u")
+    interrupt(monkeypatch, "EXCHANGE", lose_connection, after=True)
+    with pytest.raises(CommitInDoubt):
+        feed.reset("t", "u")
+    assert ledger.settle(feed.target.endpoint, steps.job.claim).outcome == "open"
+    assert (feed.ids, feed.target.rows("SELECT id FROM u")) == ([], [(1,)])
+
+
+def test_a_new_column_and_a_bound_parameter(steps, house):
+    steps.load("id\n1\n", house)
+    steps.prepare(parameters={"v": "it's \\ :v"})
+    spec = {
+        "from": {"connection": "house", "query": "SELECT id + 1 AS id, :v AS v FROM t"},
+        "to": {"connection": "house", "table": "t", "mode": "append", "new_columns": "add"},
+    }
+    copy.run(CopySpec.model_validate(spec), steps.job)
+    assert house.rows("SELECT id, v FROM t ORDER BY id") == [(1, None), (2, "it's \\ :v")]
+    assert steps.do(check, CheckSpec(connection="house", query="SELECT 1 FROM t WHERE id > 2")) == {"rows": 0}

@@ -43,7 +43,8 @@ def test_values_that_a_cast_would_round_are_rejected(steps, duck):
 
 
 def test_a_row_that_only_duckdb_refuses_fails_the_step(steps, duck):
-    duck.run("CREATE TABLE t (id text PRIMARY KEY); INSERT INTO t VALUES ('old')")
+    duck.run("CREATE TABLE p (id text PRIMARY KEY); INSERT INTO p VALUES ('old')")
+    duck.run("CREATE TABLE t (id text REFERENCES p (id)); INSERT INTO t VALUES ('old')")
     with pytest.raises(StepError, match="cannot set such a row aside") as caught:
         steps.load("id\nsecret\nsecret\n", duck, mode="replace", tolerate=100)
     assert "secret" not in caught.value.message

@@ -13,13 +13,16 @@ from apps.engine.steps import copy
 PLACES = {
     "postgresql": ("pg", "table", "{}"),
     "sqlite": ("lite", "table", "{}"),
-    "mysql": ("maria", "table", "{}"),
     "csv": ("inbox", "path", "{}.csv"),
     "jsonl": ("inbox", "path", "{}.jsonl"),
     "parquet": ("inbox", "path", "{}.parquet"),
 }
 # These meet only themselves, which keeps the number of pairs down. A fixture has the connection's name.
-LONE_PLACES = {"duckdb": ("duck", "table", "{}"), "clickhouse": ("house", "table", "{}")}
+LONE_PLACES = {
+    "mysql": ("maria", "table", "{}"),
+    "duckdb": ("duck", "table", "{}"),
+    "clickhouse": ("house", "table", "{}"),
+}
 texts = st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=8)
 VALUES = {
     "bigint": st.integers(-(2**63), 2**63 - 1),
@@ -41,11 +44,6 @@ rows = st.lists(
     st.tuples(*(st.none() | values.map(str) for values in VALUES.values())), min_size=6, max_size=12
 )
 numbers = count()
-ROUTES = [
-    route
-    for route in product(PLACES, repeat=2)
-    if "mysql" not in route or set(route) <= {"mysql", "sqlite", "csv"}
-]
 
 
 def bring_into_range(value, kind):

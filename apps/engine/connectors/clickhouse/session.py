@@ -37,7 +37,7 @@ class Unreachable(Exception):
 
 
 class Pool(urllib3.PoolManager):
-    def urlopen(self, method: str, url: str, redirect: bool = True, **options: Any) -> Any:
+    def urlopen(self, method: str, url: str, redirect: bool = True, **options: Any) -> Any:  # type: ignore[override]
         try:
             return super().urlopen(method, url, redirect=False, **options | {"retries": False})
         except urllib3.exceptions.HTTPError as error:

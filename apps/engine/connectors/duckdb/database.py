@@ -14,9 +14,10 @@ import duckdb
 import pyarrow as pa
 
 from apps.engine import guard
-from apps.engine.columns import Column, Kind
+from apps.engine.columns import Column
 from apps.engine.connectors.database import Database, TableInfo, TableName, quote_all
 from apps.engine.connectors.duckdb import sandbox, types
+from apps.engine.connectors.duckdb.constraints import list_probes
 from apps.engine.connectors.duckdb.errors import translate
 from apps.engine.connectors.duckdb.reading import DuckReader
 from apps.engine.connectors.reader import CursorReader
@@ -27,7 +28,6 @@ from apps.engine.errors import CommitInDoubt, StepError
 from apps.engine.job import Table
 from apps.engine.outputs import to_value
 from apps.engine.values.rules import Problem
-from apps.engine.values.typed import to_arrow
 
 T = TypeVar("T")
 
@@ -235,7 +235,7 @@ class DuckDB(Database):
 
     @contextmanager
     def savepoint(self) -> Iterator[None]:
-        """DuckDB has none, so this connector never raises RowRefused: a refused row fails the step."""
+        """DuckDB has none, so RowRefused is raised only before anything is written."""
         yield
 
     def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> CursorReader:
@@ -305,16 +305,18 @@ class DuckDB(Database):
 
     def insert(self, table: TableName, columns: Sequence[Column], batches: Iterable[pa.RecordBatch]) -> int:
         sql = f"INSERT INTO {table.sql} ({quote_all(c.name for c in columns)}) SELECT * FROM towpath_batch"
-        added = 0
-        for batch in batches:
-            arrays = [
-                to_arrow(values, column) if column.kind in (Kind.BINARY, Kind.FLOAT) else values
-                for values, column in zip(batch.columns, columns, strict=True)
-            ]
-            with self.calling() as connection:
-                connection.register("towpath_batch", pa.table(arrays, [f"c{n}" for n in range(len(arrays))]))
-                added += connection.execute(sql).fetchall()[0][0]
-                connection.unregister("towpath_batch")
+        places = [f"c{index}" for index in range(len(columns))]
+        typed = [pa.table(list(map(types.to_wire, rows.columns, columns)), places) for rows in batches]
+        if not typed:
+            return 0
+        held = self.query(LIST_CONSTRAINTS.replace("referenced_table", "expression"), **_place(table))
+        with self.calling() as connection:
+            connection.register("towpath_batch", pa.concat_tables(typed))
+            for probe, refusal in list_probes(table, held, columns, "towpath_batch"):
+                if connection.execute(probe).fetchall():
+                    raise refusal
+            added = int(connection.execute(sql).fetchall()[0][0])
+            connection.unregister("towpath_batch")
         return added
 
     def spell_difference(self, old: Sequence[str], new: Sequence[str]) -> str:

@@ -25,8 +25,11 @@ def translate(error: Exception, endpoint: Endpoint) -> StepError:
                 rule += f" ({named[1]})"
             return StepError(
                 code,
-                f"A row breaks {rule} in connection {endpoint.name}. DuckDB cannot set such a row aside and "
-                "go on, so `max_error_percent` does not cover it. Mend the row, or filter it out.",
+                f"In connection {endpoint.name}, a row breaks {rule}. DuckDB cannot set such a row aside and "
+                "go on, so `max_error_percent` does not cover it. Mend the row, or filter it out."
+                + (
+                    " A table that others refer to needs `mode: merge`." if "still referenced" in text else ""
+                ),
             )
         case duckdb.PermissionException():
             message = "SQL on DuckDB may open no other file and load no extension. Use a copy step."

@@ -11,6 +11,7 @@ from apps.engine.connectors.database import quote
 from apps.engine.connectors.duckdb import sandbox
 from apps.engine.values.arrays import positions
 from apps.engine.values.rules import Problem
+from apps.engine.values.typed import to_arrow
 
 MAX_PRECISION = 38
 # A decimal must have a size here. A value that this one would round is rejected.
@@ -82,6 +83,10 @@ def spell_reading(column: Column) -> str:
     if typed or (column.kind is Kind.DECIMAL and column.native_type not in NARROW):
         return name
     return f"CAST({name} AS VARCHAR)"
+
+
+def to_wire(values: pa.StringArray, column: Column) -> pa.Array:
+    return to_arrow(values, column) if column.kind in (Kind.BINARY, Kind.FLOAT) else values
 
 
 def find_altered(values: pa.StringArray, column: Column) -> dict[int, Problem]:

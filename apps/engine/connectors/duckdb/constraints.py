@@ -1,0 +1,34 @@
+"""Asks whether rows would break a constraint. Trying them would end the transaction, with no way back."""
+
+from collections.abc import Iterator, Sequence
+
+from apps.engine.columns import Column
+from apps.engine.connectors.database import RowRefused, TableName, quote, quote_all
+
+# A constraint's type, its columns, and its expression if it is a check.
+Constraint = tuple[str, list[str], str | None]
+
+
+def list_probes(
+    table: TableName, constraints: Sequence[Constraint], columns: Sequence[Column], batch: str
+) -> Iterator[tuple[str, RowRefused]]:
+    """Queries on `batch`, whose columns are c0, c1 and so on, each with what a row in its answer means."""
+    typed = (f"CAST(c{n} AS {one.native_type}) AS {quote(one.name)}" for n, one in enumerate(columns))
+    offered = f"(SELECT {', '.join(typed)} FROM {batch}) AS offered"
+    for kind, names, expression in constraints:
+        if not names or not set(names) <= {column.name for column in columns}:
+            continue
+        if kind == "CHECK":
+            code, reason = "check_violation", f"The row breaks the check {expression}."
+            sql = f"SELECT 1 FROM {offered} WHERE NOT ({expression})"
+        elif kind in ("PRIMARY KEY", "UNIQUE"):
+            code, reason = "unique_violation", f"Another row has the same {', '.join(names)}."
+            key, given = quote_all(names), " AND ".join(f"{quote(name)} IS NOT NULL" for name in names)
+            sql = (
+                f"SELECT 1 FROM {offered} WHERE {given} GROUP BY {key} HAVING count(*) > 1 "
+                f"UNION ALL SELECT 1 FROM {table.sql} AS held SEMI JOIN {offered} USING ({key})"
+            )
+        else:
+            continue
+        column = names[0] if len(names) == 1 else ""
+        yield f"{sql} LIMIT 1", RowRefused(code, reason, reason=reason, column=column)
