@@ -12,20 +12,24 @@ from apps.connections.models import Connection
 from apps.connections.texts import MAX_CHARACTERS, list_parts
 from apps.engine.catalogue import get_kind, list_kinds
 
+UNSEEN = "It is stored encrypted, and never shown again."
 
-def make_part_fields(widget: type[forms.Textarea]) -> dict[str, forms.Field]:
+
+def make_part_fields(area: forms.Widget, password: forms.Widget) -> dict[str, forms.Field]:
     fields: dict[str, forms.Field] = {}
     for part in list_parts():
-        help_text = (
-            f"{part.help} It is stored encrypted, and never shown again." if part.secret else part.help
-        )
-        fields[part.name] = forms.CharField(
+        users = [kind.title for kind in list_kinds() if part.name in {own.name for own in kind.parts}]
+        notes = (f"For {users[0]}." * (len(users) == 1), part.help, UNSEEN * part.secret)
+        field = fields[part.name] = forms.CharField(
             label=part.title,
             required=False,
+            strip=not part.is_password,
             max_length=MAX_CHARACTERS,
-            widget=widget({"rows": 3, "autocomplete": "off", "spellcheck": "false"}),
-            help_text=help_text.strip(),
+            widget=password if part.is_password else area,
+            help_text=" ".join(filter(None, notes)),
         )
+        typing = {"autocomplete": "new-password"} if part.is_password else {"autocomplete": "off", "rows": 3}
+        field.widget.attrs |= {"spellcheck": "false", **typing}
     return fields
 
 
@@ -53,7 +57,7 @@ class ConnectionForm(forms.ModelForm[Connection]):
         strip=False,
         max_length=2000,
         widget=UnfoldAdminPasswordWidget({"autocomplete": "new-password"}),
-        help_text="It is stored encrypted, and never shown again.",
+        help_text=UNSEEN,
     )
 
     # The admin gives it the choices, where the user may set it.
@@ -91,4 +95,6 @@ class ConnectionForm(forms.ModelForm[Connection]):
         return names
 
 
-ConnectionForm.declared_fields.update(make_part_fields(UnfoldAdminTextareaWidget))
+ConnectionForm.declared_fields.update(
+    make_part_fields(UnfoldAdminTextareaWidget(), UnfoldAdminPasswordWidget())
+)

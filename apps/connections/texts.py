@@ -25,6 +25,8 @@ def attach(endpoint: Endpoint, texts: Mapping[str, str]) -> Endpoint:
     options, secrets = dict(endpoint.options), dict(endpoint.secrets)
     for name, given in texts.items():
         text = given.replace("\r\n", "\n").lstrip("\ufeff").strip()
+        if name in parts and parts[name].is_password:
+            text = given
         if not text:
             continue
         if name not in parts:

@@ -57,7 +57,8 @@ class ConnectionViewSet(
         """A new URL needs the password again."""
         connection = self.get_object()
         body = read(serializers.ChangeConnectionSerializer, request.data)
-        values = {"url": connection.display_url} | {key: body[key] for key in body if key != "roles"}
+        values = {key: body[key] for key in body if key != "roles"}
+        values.setdefault("url", connection.display_url)
         with transaction.atomic():
             changed = services.change_connection(member=get_member(request), connection=connection, **values)
             return self._limit(changed, body, 200)

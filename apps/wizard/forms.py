@@ -73,7 +73,7 @@ class AddressForm(forms.Form):
     def __init__(self, member: Member, data: Any = None) -> None:
         super().__init__(data)
         self.fields["scheme"].choices = kinds.list_schemes(is_site_admin=member.is_trusted)  # type: ignore[attr-defined]
-        self.fields.update(make_part_fields(forms.Textarea))
+        self.fields.update(make_part_fields(forms.Textarea(), forms.PasswordInput(render_value=True)))
 
     def clean(self) -> None:
         values = self.cleaned_data

@@ -29,7 +29,7 @@ class ChangeConnectionSerializer(InputSerializer):
     url = serializers.CharField(max_length=2000, required=False)
     password = serializers.CharField(max_length=2000, required=False, trim_whitespace=False, write_only=True)
     parts = serializers.DictField(
-        child=serializers.CharField(max_length=MAX_CHARACTERS, allow_blank=True),
+        child=serializers.CharField(max_length=MAX_CHARACTERS, allow_blank=True, trim_whitespace=False),
         required=False,
         write_only=True,
         help_text="Texts such as `ca_certificate`, `host_key` or `private_key`. An empty one is taken away.",

@@ -4,6 +4,7 @@ import re
 import time
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
+from urllib.parse import urlencode
 
 from django.db.models import QuerySet
 
@@ -124,7 +125,9 @@ def explain_moved(version: Version, *, newest: bool) -> str:
 def _trace(definition: Definition, step: str) -> Route:
     copy = definition.copies[step]
     source, runs = copy.source, copy.incremental and copy.incremental.runs
-    reads = [source.connection, source.table, source.query, source.path, copy.where]
+    asked = f"?{urlencode(sorted(source.http.query.items()), doseq=True)}" if source.http else ""
+    path = source.path and source.path + asked.rstrip("?")
+    reads = [source.connection, source.table, source.query, path, copy.where]
     around = (definition.steps_by_id.get(one) for _, one in definition.outline.places[step].chain)
     loops = [f"loop {one.for_each.key or ''}" for one in around if one and one.for_each]
     own = sorted(name for name, parameter in definition.parameters.items() if parameter.own_watermark)

@@ -29,7 +29,7 @@ def test_the_displayed_url_has_everything_but_the_secret(url):
 @pytest.mark.parametrize(
     ("url", "cause"),
     [
-        ("oracle://me:hunter2@db/shop", "must look like"),
+        ("gopher://me:hunter2@db/shop", "must look like"),
         ("postgresql://me:hunter2/x@db/shop", "%2F"),
         ("postgresql://me:12#hunter2@db/shop", "%23"),
         ("postgresql://me:hunter2@db/shop?passfile=x", "not allowed"),

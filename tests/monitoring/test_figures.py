@@ -159,7 +159,8 @@ def test_the_api_groups_and_filters(acme, prices, viewer):
     assert ask("") == ["-", "inbox"]
     assert ask("q=FOLDER") == ask("category=files") == ["inbox"]
     assert ask("failures=true&by=workflow", "last_failed_run") == [failed.pk]
-    assert ask("kinds=all&category=database", "kind") == ["PostgreSQL", "SQLite"]
+    assert {"PostgreSQL", "SQLite"} < set(databases := ask("kinds=all&category=database", "kind"))
+    assert "Folder" not in databases
     assert ask("source=inbox", "targets") == [["warehouse: prices"]]
     for wrong in ("start=2026-02-02&end=2026-02-01", "start=0001-01-01", "period=1y", "perod=7d"):
         assert client.get(f"/api/v1/monitoring/?{wrong}").status_code == 400

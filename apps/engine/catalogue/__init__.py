@@ -14,6 +14,7 @@ from apps.engine.errors import StepError
 __all__ = ["MODES", "Kind", "Part", "find_kind", "get_kind", "list_kinds"]
 
 ENTRY_POINTS = "towpath.connectors"
+MAX_SCHEME = 40  # what a connection can store
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ def list_kinds() -> list[Kind]:
 
 
 def get_kind(scheme: str) -> Kind | None:
-    if re.fullmatch(r"sqlalchemy(\+[a-z0-9_]{1,20}){1,2}", scheme):
+    if re.fullmatch(r"sqlalchemy(\+[a-z0-9_]+){1,2}", scheme) and len(scheme) <= MAX_SCHEME:
         # The scheme is kept whole, since it names the dialect.
         return replace(builtin.SQLALCHEMY, schemes=(scheme,))
     return load_kinds().get(scheme)

@@ -142,7 +142,13 @@ SFTP = Kind(
     parts=(
         Part("host_key", "Host key", help="The server's public key, or its SHA256: fingerprint."),
         Part("private_key", "Private key", secret=True, pattern="PRIVATE KEY-----"),
-        Part("passphrase", "Passphrase", secret=True, help="Of the private key, if it has one."),
+        Part(
+            "passphrase",
+            "Passphrase",
+            secret=True,
+            is_password=True,
+            help="Of the private key, if it has one.",
+        ),
     ),
     modules=("paramiko",),
     extra="sftp",

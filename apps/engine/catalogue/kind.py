@@ -20,6 +20,7 @@ class Part:
     name: str
     title: str
     secret: bool = False
+    is_password: bool = False  # typed unseen on one line, and kept to the last space
     help: str = ""
     pattern: str = ""  # what the text must hold somewhere
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
@@ -85,8 +84,8 @@ class WebService(Connector):
         self.monitor.log(f"Fetched {count:,} record(s) of {pager.name} in {pager.count:,} page(s).")
         # The reader would unpack a file whose name ends with .gz.
         name = f"{pager.name}/" if pager.name.lower().endswith(".gz") else pager.name
-        reopen = partial(Path(file.name).open, "rb")
-        return [SourceFile(name, file.tell(), reopen, check=self.monitor.check)] if count else []
+        spooled = SourceFile(name, file.tell(), lambda: Path(file.name).open("rb"), check=self.monitor.check)  # noqa: SIM115
+        return [spooled] if count else []
 
     def close(self) -> None:
         self._closing.close()

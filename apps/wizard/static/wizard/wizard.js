@@ -11,7 +11,8 @@ function refresh() {
     for (const name of new Set(Object.values(kinds).flatMap(Object.keys))) {
       // A pasted URL can be of any kind, so what was filled in or could go with it stays in sight.
       const { value, type } = form.elements[name];
-      showField(name, name in labels || (form.elements.url.value !== "" && (value !== "" || type === "textarea")));
+      const goesWithUrl = value !== "" || type === "textarea" || type === "password";
+      showField(name, name in labels || (form.elements.url.value !== "" && goesWithUrl));
       if (name in labels) form.querySelector(`[data-field="${name}"] label`).textContent = labels[name];
     }
   }
