@@ -17,7 +17,7 @@ from tests.support.servers import _serving
 SERVE = """
 import sys
 from moto.server import create_backend_app
-create_backend_app("s3").run("127.0.0.1", int(sys.argv[1]), threaded=True, load_dotenv=False)
+create_backend_app("s3").run("127.0.0.1", int(sys.argv[1]), debug=False, load_dotenv=False)
 """
 
 

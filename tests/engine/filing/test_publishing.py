@@ -10,9 +10,17 @@ from apps.engine import ledger
 from apps.engine.connectors import find_connector
 from apps.engine.errors import CommitInDoubt, StepError
 
-pytestmark = pytest.mark.parametrize("outbox", ["folder", "s3", "sftp"], indirect=True)
-# A server is slower, so unless this is set it is interrupted only around the commit and the publishing.
+STORES = ["folder", "s3", "sftp"]
+everywhere = pytest.mark.parametrize("outbox", STORES, indirect=True)
+# A server is slower, so unless this is set it is interrupted only around the commit, and in fewer ways.
 THOROUGH = bool(os.environ.get("TOWPATH_TEST_THOROUGH"))
+
+
+def pair(*usual):
+    """Each store with each way to go on: with the claim settled first, or not."""
+    every = [(store, settled) for store in STORES for settled in (True, False)]
+    chosen = [case for case in every if THOROUGH or case[0] == "folder" or case in usual]
+    return pytest.mark.parametrize(("outbox", "settled"), chosen, indirect=["outbox"])
 
 
 def is_thorough(endpoint):
@@ -48,7 +56,7 @@ def ids(outbox):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")
-@pytest.mark.parametrize("settled", [True, False])
+@pair(("s3", True), ("sftp", True))
 def test_rows_land_once_wherever_the_worker_is_killed(run, steps, sqlite, outbox, monkeypatch, settled):
     run()
     for step in count():
@@ -74,7 +82,7 @@ def test_rows_land_once_wherever_the_worker_is_killed(run, steps, sqlite, outbox
     assert step > (10 if is_thorough(steps.endpoints["outbox"]) else 1)
 
 
-@pytest.mark.parametrize("settled", [True, False])
+@pair(("s3", False))
 def test_a_frozen_worker_changes_nothing_when_it_wakes(run, steps, sqlite, outbox, monkeypatch, settled):
     run()
     verdicts = []
@@ -96,6 +104,7 @@ def test_a_frozen_worker_changes_nothing_when_it_wakes(run, steps, sqlite, outbo
     assert step > (10 if is_thorough(steps.endpoints["outbox"]) else 1)
 
 
+@everywhere
 def test_a_claim_delivered_twice_writes_once(export, steps, outbox):
     export("id\n1\n", "a.csv")
     with pytest.raises(CommitInDoubt):
@@ -103,6 +112,7 @@ def test_a_claim_delivered_twice_writes_once(export, steps, outbox):
     assert ids(outbox) == [1]
 
 
+@everywhere
 def test_what_another_program_adds_meanwhile_is_not_lost(export, steps, outbox):
     export("id\n1\n", "a.csv")
     job = steps.prepare(prepare_commit=lambda: (outbox / "a.csv").write_text("id\n1\n7\n"))
