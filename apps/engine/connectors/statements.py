@@ -126,7 +126,7 @@ def split(sql: str, system: str) -> list[Statement]:
             words.append(text)
             closes_body = text == "END" and previous in (";", "ATOMIC")
             in_body = (in_body and not closes_body) or _has_body(words, system)
-            if system == "mysql" and (in_body or blocks):
+            if system == "mysql" and (in_body or blocks or previous == "END;"):
                 blocks = _nest_blocks(blocks, text, previous)
                 in_body = blocks > 0
                 text = "END;" if closes_body else text

@@ -61,8 +61,9 @@ def _check(database: Database, statements: Sequence[Statement], spec: SqlSpec) -
         if spec.transaction and database.commits(statement):
             raise StepError(
                 "commits_by_itself",
-                f"Line {statement.line} of the SQL has {statement.verb}, which commits or starts a transaction, "
-                "but the step is already one transaction. Remove it, or add `transaction: false` to the step.",
+                f"Line {statement.line} of the SQL has {statement.verb}, which commits or starts a "
+                "transaction, but the step is already one transaction. Remove it, or add "
+                "`transaction: false` to the step.",
             )
 
 

@@ -24,7 +24,8 @@ def behind(request, make_store):
 @pytest.mark.parametrize("reading", [{"table": "S"}, {"query": "SELECT * FROM s ORDER BY id"}], ids=str)
 def test_values_arrive_exact(steps, behind, sqlite, reading):
     binary = {"postgresql": ("bytea", "'\\x00ff'"), "mysql": ("blob", "x'00ff'")}[behind.system]
-    columns = f"id bigint, n decimal(30,10), f double precision, at timestamp, d date, t time, v text, b {binary[0]}"
+    columns = "id bigint, n decimal(30,10), f double precision, at timestamp, d date, t time, v text, "
+    columns += f"b {binary[0]}"
     behind.run(
         f"CREATE TABLE s ({columns}); CREATE TABLE back ({columns}); INSERT INTO s (id) VALUES (1);"
         "INSERT INTO s VALUES (9007199254740993, 12345678901234567890.0000000001, 0.30000000000000004, "

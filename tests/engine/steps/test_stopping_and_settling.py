@@ -14,7 +14,8 @@ ENDLESS = {
     "sqlite": "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT max(i) AS v FROM n",
 }
 SLEEPERS = {
-    "postgresql": "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND datname = current_database()",
+    "postgresql": "SELECT 1 FROM pg_stat_activity "
+    "WHERE wait_event = 'PgSleep' AND datname = current_database()",
     "mysql": "SELECT 1 FROM information_schema.processlist WHERE state = 'User sleep' AND db = database()",
 }
 

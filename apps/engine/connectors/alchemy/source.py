@@ -52,7 +52,7 @@ def build_url(endpoint: Endpoint) -> sa.URL:
     ):
         raise StepError(
             "bad_url",
-            f"Connection {endpoint.name} needs a host, a user and a database, each a plain name. Check its URL.",
+            f"Connection {endpoint.name} needs a host, a user and a database, each a plain name.",
         )
     options = {key: value.replace("+", " ") for key, value in endpoint.options.items()}
     database: str | None = endpoint.database

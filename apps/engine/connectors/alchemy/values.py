@@ -13,12 +13,13 @@ import sqlalchemy as sa
 from apps.engine.columns import Column, Kind
 
 SYSTEM = "sqlalchemy"
-# Subclasses come before their bases.
+# The first that fits counts. Oracle's NUMBER is both a Numeric and an Integer.
 DECLARED: Sequence[tuple[type, Kind]] = (
     (sa.Boolean, Kind.BOOLEAN),
-    (sa.Integer, Kind.INTEGER),
     (sa.Float, Kind.FLOAT),
     (sa.Numeric, Kind.DECIMAL),
+    (sa.Integer, Kind.INTEGER),
+    (sa.LargeBinary, Kind.BINARY),
     (sa.DateTime, Kind.TIMESTAMP),
     (sa.Date, Kind.DATE),
     (sa.Time, Kind.TIME),

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from apps.engine.columns import Column
 from apps.engine.connectors.database import Database, RowRefused, TableInfo, TableName, quote, quote_all
 from apps.engine.connectors.mysql import catalog, literals, scripts, types
+from apps.engine.connectors.mysql.dialling import STRICT
 from apps.engine.connectors.mysql.errors import translate
 from apps.engine.connectors.mysql.ledger import MySQLLedger, take_back
 from apps.engine.connectors.mysql.reading import RowReader
@@ -82,6 +83,7 @@ class MySQL(Database):
 
     def begin(self, *, impatient: bool = False) -> None:
         self.mariadb, self.session.atomic = self.session.is_mariadb, True
+        self.query("SET SESSION sql_mode = :mode", mode=STRICT)
         if impatient:
             self.query("SET SESSION innodb_lock_wait_timeout = 1, lock_wait_timeout = 1")
         # It takes no gap locks in the ledger, and sees a table that was made after it began.

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 MAX_STREAM = 760
 LIST_MADE = """
-    SELECT table_name, NULL FROM information_schema.tables WHERE table_schema = :schema AND table_comment = :tag
+    SELECT table_name, NULL FROM information_schema.tables
+    WHERE table_schema = :schema AND table_comment = :tag
     UNION ALL SELECT table_name, column_name FROM information_schema.columns
     WHERE table_schema = :schema AND column_comment = :tag
 """

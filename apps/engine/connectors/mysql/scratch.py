@@ -1,4 +1,4 @@
-"""Only CREATE and DROP with the word TEMPORARY do not commit, and MySQL opens such a table once a statement."""
+"""DDL commits unless it says TEMPORARY, and MySQL opens a temporary table only once in a statement."""
 
 from collections.abc import Sequence
 
@@ -52,8 +52,9 @@ class MySQLScratch(Scratch):
             for column in self.key
         )
         self.database.execute(
-            f"CREATE TEMPORARY TABLE {losers} ENGINE = InnoDB SELECT {row} FROM (SELECT s.{row}, row_number() "
-            f"OVER (PARTITION BY {key} ORDER BY {order}) AS place FROM {self.name.sql} s) ranked WHERE place > 1"
+            f"CREATE TEMPORARY TABLE {losers} ENGINE = InnoDB SELECT {row} FROM "
+            f"(SELECT s.{row}, row_number() OVER (PARTITION BY {key} ORDER BY {order}) AS place "
+            f"FROM {self.name.sql} s) ranked WHERE place > 1"
         )
         self.database.execute(f"DELETE s FROM {losers} l JOIN {self.name.sql} s USING ({row})")
         self.database.execute(f"DROP TEMPORARY TABLE {losers}")
