@@ -2,8 +2,10 @@
 
 import os
 import socket
+import ssl
 import threading
 from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import paramiko
 import pytest
@@ -12,6 +14,7 @@ from apps.engine.connectors import check_connection, connect
 from apps.engine.connectors.s3 import store as s3
 from apps.engine.endpoints import Access
 from apps.engine.errors import StepError
+from tests.support.web import make_certificate
 
 on_s3 = pytest.mark.parametrize("outbox", ["s3"], indirect=True)
 on_sftp = pytest.mark.parametrize("outbox", ["sftp"], indirect=True)
@@ -98,6 +101,27 @@ def test_the_workers_own_keys_and_settings_are_not_used(endpoint, monkeypatch, t
             store.describe()
     assert [bool(headers.get("Authorization")) for headers in sent] == [True, False]
     assert "workers-own" not in str(sent)
+
+
+@on_s3
+def test_tls_is_verified_against_the_connections_authority(endpoint, tmp_path):
+    class Empty(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: 19\r\n\r\n<ListBucketResult/>")
+
+    certificate, key = make_certificate(tmp_path / "s3")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    with HTTPServer(("127.0.0.1", 0), Empty) as server:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        secure = replace(endpoint, port=server.server_port, options={})
+        try:
+            assert check_connection(replace(secure, options={"ca_certificate": certificate.read_text()}))
+            with pytest.raises(StepError, match="could not verify"):
+                check_connection(secure)
+        finally:
+            server.shutdown()
 
 
 @on_sftp
