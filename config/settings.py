@@ -112,6 +112,7 @@ INSTALLED_APPS = [
     "apps.signin",
     "apps.wizard",
     "apps.monitoring",
+    "apps.interop",
     "apps.execution",
     "apps.exports",
     "apps.locks",
