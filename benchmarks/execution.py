@@ -57,13 +57,20 @@ def make_loop(iterations: int) -> list[dict[str, Any]]:
     return [{"id": "each", "for_each": items, "sql": {"connection": "pg", "run": "SELECT 1"}}]
 
 
+def time_loop(bench: Bench, name: str) -> float:
+    """In seconds of the worker's processor time."""
+    before = bench.read_cpu_seconds()
+    bench.run(name)
+    return bench.read_cpu_seconds() - before
+
+
 def measure(bench: Bench, iterations: int) -> list[str]:
     sleep = [{"id": "sleep", "sql": {"connection": "pg", "run": "SELECT pg_sleep(300)", "writes": ["t"]}}]
     loops = {"warm": make_loop(10), "short": make_loop(iterations // 10), "long": make_loop(iterations)}
     bench.apply({"sleep": sleep, **loops})
     stops = [time_stop(bench, start_sleeper(bench)) for _ in range(STOPS)]
     loss = time_loss(bench)
-    _, short, long = (bench.run(name).seconds for name in loops)
+    _, short, long = (time_loop(bench, name) for name in loops)
     return [
         f"{statistics.median(stops):.2f} / {max(stops):.2f}",
         *(f"{figure:.1f}" for figure in (loss, short, long, long / short)),
@@ -79,7 +86,7 @@ def main() -> None:
     for stack in [options.stack] if options.stack else ["embedded", "production"]:
         with open_bench(production=stack == "production") as bench:
             rows.append([stack, *measure(bench, options.iterations)])
-    loops = [f"loop of {count:,}" for count in (options.iterations // 10, options.iterations)]
+    loops = [f"CPU, loop of {count:,}" for count in (options.iterations // 10, options.iterations)]
     print_table(["seconds", "Stop, median / worst", "killed worker", *loops, "ratio"], rows)
 
 

@@ -82,8 +82,15 @@ class Bench:
         if run["status"] != "success":
             raise SystemExit(f"{workflow} ended as {run['status']}: {run['error']}")
         seconds = datetime.fromisoformat(run["finished_at"]).timestamp() - started
-        workers = [pid for pid, command in self.server.members().items() if "work.default" in command]
-        return Measurement(seconds, max(map(read_peak_mb, workers)), run["rows"])
+        return Measurement(seconds, max(map(read_peak_mb, self.list_workers())), run["rows"])
+
+    def list_workers(self) -> list[int]:
+        return [pid for pid, command in self.server.members().items() if "work.default" in command]
+
+    def read_cpu_seconds(self) -> float:
+        """What the worker has used so far. Other work on the machine disturbs it less than the clock."""
+        stats = [Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2] for pid in self.list_workers()]
+        return sum(int(ticks) for stat in stats for ticks in stat.split()[11:13]) / os.sysconf("SC_CLK_TCK")
 
 
 def read_peak_mb(pid: int) -> float:

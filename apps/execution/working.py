@@ -153,7 +153,8 @@ def _await_file(awaited: FileAwaited, node: Node, now: datetime) -> None:
         finish_node(node, Outcome(Status.CANCELLED), now)
     elif deadline is None or deadline <= now:
         error = f"{awaited.message} The wait ended at {until}." if until else awaited.message
-        finish_node(node, Outcome(Status.FAILED, error_code=awaited.code, error=error), now)
+        trace = _format_trace(awaited)
+        finish_node(node, Outcome(Status.FAILED, error_code=awaited.code, error=error, trace=trace), now)
     else:
         what = make_storable(awaited.what)
         if what != node.waits_for:

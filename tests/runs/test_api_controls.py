@@ -32,7 +32,7 @@ def test_restart_needs_no_body_and_keeps_the_earlier_attempt(prices, inbox, oper
 
     assert (reload(run).status, reload(run).restarts) == ("success", 1)
     first, second = client.get(f"{url}nodes/").json()["results"]
-    assert (second["previous"], "StepError" in first["trace"]) == (first["id"], True)
+    assert (second["previous"], "apps.engine.errors." in first["trace"]) == (first["id"], True)
     assert make_client(viewer).get(f"{url}nodes/").json()["results"][0]["trace"] is None
 
 
@@ -70,7 +70,9 @@ def test_a_column_is_renamed(prices, warehouse, editor):
     client, url = make_client(editor), "/api/v1/workflows/prices/alter/"
 
     assert "new_name" in client.post(url, change, format="json").json()["detail"]
-    assert client.post(url, {**change, "new_name": "title", "when_free": True}, format="json").status_code == 202
+    assert (
+        client.post(url, {**change, "new_name": "title", "when_free": True}, format="json").status_code == 202
+    )
     work_off()
 
     assert warehouse.query("SELECT title FROM prices LIMIT 1") == [("Rope",)]
