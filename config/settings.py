@@ -139,8 +139,14 @@ INSTALLED_APPS = [
     "drf_spectacular_sidecar",
 ]
 
+TOWPATH_SILENT_HOURS = env.float("TOWPATH_SILENT_HOURS", 12)
+
 # What the clock does on each tick for the apps above it, which it may not import.
-TOWPATH_CLOCK_DUTIES = ["apps.monitoring.folding.fold_changes"]
+TOWPATH_CLOCK_DUTIES = [
+    "apps.interop.openlineage.intake.mark_silent_runs",
+    "apps.monitoring.folding.fold_changes",
+    "apps.monitoring.retention.hint_at_retention",
+]
 
 MIDDLEWARE = [
     "config.proxies.TrustedProxies",
@@ -213,6 +219,8 @@ LOGOUT_REDIRECT_URL = conf.LOGOUT_REDIRECT_URL
 UNFOLD = conf.UNFOLD
 REST_FRAMEWORK = api_conf.REST_FRAMEWORK
 SPECTACULAR_SETTINGS = api_conf.SPECTACULAR_SETTINGS
+TOWPATH_METRICS_TOKEN = env.str("TOWPATH_METRICS_TOKEN", "").strip()
+DATA_UPLOAD_MAX_NUMBER_FILES = 500  # as many as one import from LabKey takes
 TOWPATH_API_CALLS_PER_MINUTE = max(env.int("TOWPATH_API_CALLS_PER_MINUTE", 12_000), 1)
 TOWPATH_API_FAILURES_PER_MINUTE = 1_200
 

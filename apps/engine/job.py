@@ -29,6 +29,14 @@ class Reload:
 
 
 @dataclass(frozen=True)
+class Keeping:
+    """Asks a copy to keep what undoing it needs."""
+
+    prefix: str  # what the names of the workflow's streams start with
+    runs: int  # how many of the workflow's runs stay undoable
+
+
+@dataclass(frozen=True)
 class Job:
     """One attempt at one step."""
 
@@ -45,9 +53,12 @@ class Job:
     prepare_commit: Callable[[], None] = lambda: None
     window: Window | None = None
     reload: Reload | None = None
+    keeping: Keeping | None = None
     # What the tenant may reach by a bare URL. A connection carries its own.
     access: Access = field(default_factory=Access)
     programs: Programs = field(default_factory=Programs)
+    # The variables with which a program's OpenLineage client reports to the portal.
+    reporting: Mapping[str, str] = field(default_factory=dict)
     # Do everything, then roll back. Only for a step whose spec `can_rehearse`.
     rehearsal: bool = False
 

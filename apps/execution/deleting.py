@@ -35,6 +35,8 @@ def explain_no_delete(member: Member, run: Run) -> str:
     if releasing := Lock.objects.filter(node__run=run, state__in=states).count():
         locks = "1 of its locks is" if releasing == 1 else f"{releasing} of its locks are"
         return f"{locks} still being released. See the Locks tab."
+    if run.is_external and run.is_active:
+        return "This job is still active in its own tool. Wait until it ends or goes silent."
     return "This run is still active. Stop it first." if run.is_active else ""
 
 

@@ -15,13 +15,14 @@ from apps.engine.definition.flow import MAX_ITERATIONS
 from apps.engine.definition.placeholders import fill, fill_spec
 from apps.engine.endpoints import scrub
 from apps.engine.errors import StepError
-from apps.engine.job import Job, Reload, Table, Window
+from apps.engine.job import Job, Keeping, Reload, Table, Window
 from apps.execution import loops
 from apps.execution.awaiting import look_for_files
 from apps.execution.creating import make_node
 from apps.execution.ending import Outcome, succeed
 from apps.execution.heartbeat import Heartbeat
 from apps.execution.listening import open_endpoints
+from apps.execution.reporting import make_reporting_environment
 from apps.execution.rerouting import add_turns
 from apps.execution.settling import settle_earlier_claims
 from apps.execution.variables import gather_bound_values, gather_variables, name_stream
@@ -39,7 +40,7 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
     variables = gather_variables(origin)
     action = node.spec.action
     assert action is not None
-    if node.run.scope not in (Scope.RESET, Scope.SCHEMA):
+    if node.run.scope not in (Scope.RESET, Scope.SCHEMA, Scope.UNDO):
         action = fill_spec(action, variables, in_url=node.kind == "http")
     action = add_turns(action, origin, variables)
     with open_endpoints(node.run, action) as endpoints:
@@ -62,8 +63,10 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
             prepare_commit=keeper.save,
             reload=rejecter and _make_reload(rejecter),
             window=_find_window(node, action),
+            keeping=_find_keeping(node),
             access=find_access(node.tenant_id),
             programs=settings.TOWPATH_PROGRAMS.offer_to(node.run.tenant.slug),
+            reporting=make_reporting_environment(node),
             rehearsal=node.run.scope == Scope.TEST,
         )
         try:
@@ -118,6 +121,12 @@ def _make_job(node: Node, heartbeat: Heartbeat, **extras: Any) -> Job:
 def _find_window(node: Node, action: object) -> Window | None:
     is_ranged = node.run.window and isinstance(action, CopySpec) and action.takes_range
     return Window(**node.run.window) if is_ranged else None
+
+
+def _find_keeping(node: Node) -> Keeping | None:
+    """A nested workflow's loads are not the run's to undo."""
+    runs = node.run.version.definition.undo if node.run.version and not node.is_nested else 0
+    return Keeping(node.workflow.stream_prefix, runs) if runs else None
 
 
 def _find_rejecter(node: Node) -> Node | None:

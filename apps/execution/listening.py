@@ -113,8 +113,29 @@ def _check_type(body: Body, formats: set[str]) -> None:
         raise Invalid("Send the file itself as the body, not a form. With curl, use --data-binary @FILE.")
     if wrong := sorted(formats - FORMATS.get(body.media_type, formats)):
         raise Invalid(f"The body is {body.media_type}, but the workflow reads it as {wrong[0]}. Send that.")
+
+
+def unpack(body: Body, limit: int, too_large: TooLarge) -> Iterator[bytes]:
+    """The body in pieces. `limit` is in bytes, and holds both as sent and unpacked."""
     if body.encoding not in ("", "identity", "gzip", "x-gzip"):
         raise Invalid("Send the body plain, or with `Content-Encoding: gzip`.")
+    if (body.length or 0) > limit:
+        raise too_large
+    is_packed, size = body.encoding.endswith("gzip"), 0
+    stream = gzip.GzipFile(fileobj=body.stream, mode="rb") if is_packed else body.stream
+    while True:
+        try:
+            chunk = stream.read(MEGABYTE)
+        except (OSError, EOFError, zlib.error):
+            fault = "is not complete gzip data" if is_packed else "did not arrive whole"
+            raise Invalid(f"The body {fault}. Send it again.") from None
+        if not chunk:
+            break
+        if (size := size + len(chunk)) > limit:
+            raise too_large
+        yield chunk
+    if not is_packed and size < (body.length or 0):
+        raise Invalid("The body did not arrive whole. Send it again.")
 
 
 def _keep(body: Body, listener: ListenerSpec, name: str) -> tuple[str, str]:
@@ -125,25 +146,10 @@ def _keep(body: Body, listener: ListenerSpec, name: str) -> tuple[str, str]:
         f"This listener takes {listener.max_megabytes:,} MB at most. Send the rows in several calls, "
         "or raise its `max_megabytes`."
     )
-    if (body.length or 0) > limit:
-        raise too_large
-    is_packed = body.encoding.endswith("gzip")
-    stream = gzip.GzipFile(fileobj=body.stream, mode="rb") if is_packed else body.stream
     with tempfile.TemporaryFile() as spool:
-        while True:
-            try:
-                chunk = stream.read(MEGABYTE)
-            except (OSError, EOFError, zlib.error):
-                fault = "is not complete gzip data" if is_packed else "did not arrive whole"
-                raise Invalid(f"The body {fault}. Send it again.") from None
-            if not chunk:
-                break
+        for chunk in unpack(body, limit, too_large):
             spool.write(chunk)
             digest.update(chunk)
-            if spool.tell() > limit:
-                raise too_large
-        if not is_packed and spool.tell() < (body.length or 0):
-            raise Invalid("The body did not arrive whole. Send it again.")
         if not spool.tell():
             raise Invalid("The body is empty. Send the rows to load; with curl, use --data-binary @FILE.")
         spool.seek(0)

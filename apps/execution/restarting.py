@@ -25,7 +25,7 @@ from apps.runs.models import Run, Scope
 from apps.runs.status import Status
 from apps.tenants.errors import Refused
 from apps.workflows.agents import require_agent
-from apps.workflows.models import Version
+from apps.workflows.models import RUNS_ELSEWHERE, Version
 from apps.workflows.streams import explain_moved
 
 MAX_LISTED = 200
@@ -82,6 +82,8 @@ def explain_no_restart(member: Member, run: Run, node: Node | None = None) -> st
         return f"Your role may not run {run.type_id} workflows."
     if node and not member.may_all(Action.RUN, node.nested_types):
         return "Your role may not run the nested workflow that this step is part of."
+    if run.is_external or (node and node.kind == Kind.EXTERNAL):
+        return RUNS_ELSEWHERE
     if run.is_active:
         return "This run is still active."
     if run.workflow.archived_at:
@@ -90,6 +92,15 @@ def explain_no_restart(member: Member, run: Run, node: Node | None = None) -> st
         return "A schema change runs once, and is never restarted."
     if run.scope == Scope.RESET:
         return "A reset is not restarted. Ask for it again."
+    if run.scope == Scope.UNDO:
+        return "An undo is not restarted. Ask for it again."
+    if run.undone_in:
+        return "This run has been undone. Use Run Now."
+    undos = run.workflow.runs.filter(scope=Scope.UNDO, pk__gt=run.pk)
+    if undos.active().exists():
+        return "A run of this workflow is being undone. Wait for that."
+    if undos.filter(error_code="outcome_unknown", chores__0__undo__run=run.pk).exists():
+        return "This run may have been undone. Use Run Now."
     if run.version_id is None or run.status in (Status.SKIPPED, Status.NO_WORK):
         return "This run had nothing to do. Use Run Now."
     if run.window and not member.may(Action.RESET, run.type_id):

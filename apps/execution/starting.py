@@ -19,7 +19,7 @@ from apps.runs.models import Run, Scope, Trigger
 from apps.runs.status import Status
 from apps.tenants.errors import Invalid, Refused
 from apps.workflows.agents import require_agent
-from apps.workflows.models import Workflow
+from apps.workflows.models import RUNS_ELSEWHERE, Workflow
 
 MAX_BOUND_LENGTH = 200
 MAX_ACTIVE_RUNS = 1_000  # of one workflow
@@ -148,6 +148,8 @@ def explain_no_range(workflow: Workflow) -> str:
 def reload_for(member: Member, action: str, workflow: Workflow) -> Workflow:
     """The workflow as it is now, if the member may take the action on it."""
     member.require(action, workflow)
+    if workflow.is_external:
+        raise Refused(RUNS_ELSEWHERE)
     return Workflow.objects.select_related("version").get(pk=workflow.pk)
 
 
@@ -170,7 +172,7 @@ def launch(member: Member, workflow: Workflow, now: datetime, *, foreground: boo
             f"The workflow already has {MAX_ACTIVE_RUNS:,} active runs. Wait for some, or stop them."
         )
     defaults = {
-        "follows_id": next((pk for scope, pk in active if scope == Scope.RESET), None),
+        "follows_id": next((pk for scope, pk in active if scope in (Scope.RESET, Scope.UNDO)), None),
         "trigger": member.channel,
         "starter_id": member.user_id,
         "started_by": str(member),

@@ -11,6 +11,7 @@ from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.runs.status import Status
 from apps.tenants.errors import Refused
+from apps.workflows.models import RUNS_ELSEWHERE
 
 
 def stop_run(*, member: Member, run: Run) -> Run:
@@ -18,7 +19,7 @@ def stop_run(*, member: Member, run: Run) -> Run:
     member.require(Action.STOP, run)
     with transition() as now:
         run = Run.objects.get(pk=run.pk)
-        if not run.is_active:
+        if run.is_external or not run.is_active:
             raise Refused(explain_no_stop(member, run))
         if run.status != Status.STOPPING:
             audit.record(member, "run.stop", run)
@@ -29,6 +30,8 @@ def stop_run(*, member: Member, run: Run) -> Run:
 def explain_no_stop(member: Member, run: Run) -> str:
     if not member.may(Action.STOP, run.type_id):
         return f"Your role may not stop {run.type_id} workflows."
+    if run.is_external:
+        return RUNS_ELSEWHERE
     if not run.is_active:
         return f"This run has already ended: {run.get_status_display()}."
     return "This run is already stopping." if run.status == Status.STOPPING else ""

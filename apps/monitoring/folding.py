@@ -65,7 +65,7 @@ def _folding() -> Iterator[None]:
 
 
 def _fold(ids: Collection[int], deleted: Collection[int] = ()) -> None:
-    fields = ("tenant", "workflow", "type", "starter", "status", "scope", "finished_at")
+    fields = ("tenant", "workflow", "type", "starter", "status", "scope", "finished_at", "trigger", *FIGURES)
     runs = list(Run.objects.filter(pk__in=ids).only(*fields))
     old = Share.objects.filter(run_id__in=[*deleted, *(run.pk for run in runs)])
     new = _make_shares(
@@ -115,6 +115,9 @@ def _make_shares(runs: list[Run]) -> list[Share]:
         for name in FIGURES:
             setattr(share, name, getattr(share, name) + copy[f"sum_{name}"])
     for run in runs:
+        if run.is_external:  # It has no copies, and reads through no connection.
+            for name in FIGURES:
+                setattr(find_share(run, NO_SOURCE, ""), name, getattr(run, name))
         # Whoever may see a run must find it, and its failure, even if all its copies are hidden from them.
         open_to_all = [one for one in shares[run.pk].values() if not one.nested_types]
         if run.status in ENDED_BADLY and not any(one.is_failure for one in open_to_all):

@@ -143,7 +143,9 @@ class FlatMetrics:
 
 
 def _find_leaves(nodes: QuerySet[Node]) -> QuerySet[Node]:
-    return nodes.filter(is_current=True).exclude(kind__in=(*CONTAINERS, Kind.PROBE))
+    # A reported job's counts stand for those of the jobs under it.
+    left_out = Q(kind__in=(*CONTAINERS, Kind.PROBE)) | Q(kind=Kind.EXTERNAL, parent__isnull=False)
+    return nodes.filter(is_current=True).exclude(left_out)
 
 
 def _total_steps(nodes: QuerySet[Node]) -> dict[tuple[int | None, str], list[dict[str, Any]]]:

@@ -233,7 +233,7 @@ class Hierarchy:
         return gathered
 
     def _make_row(self, node: Node, above: Row) -> Row:
-        can_open = node.kind in CONTAINERS and node.has_begun and node.iterations != 0
+        can_open = node.has_reports or (node.kind in CONTAINERS and node.has_begun and node.iterations != 0)
         key = f"{node.pk}x" if above.scope else str(node.pk)
         return Row(key, above.depth + 1, node, scope=above.scope, can_open=can_open)
 

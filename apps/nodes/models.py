@@ -25,6 +25,7 @@ class Kind:
     HANDLER = "handler"
     QUEUE = "queue"  # queues a run of another workflow
     PROBE = "probe"  # looks for work before a run's steps start
+    EXTERNAL = "external"  # no step at all: a job that another tool reported
 
 
 CONTAINERS = (Kind.GROUP, Kind.LOOP, Kind.WORKFLOW, Kind.HANDLER)
@@ -59,6 +60,8 @@ class Node(Tracked):
     iteration = models.PositiveIntegerField(null=True)  # from 1
     label = models.TextField(blank=True)  # the key of its item
     awaits_redo = models.BooleanField(default=False)  # a restart wants it again, once its loop has room
+
+    has_reports = models.BooleanField(default=False)  # jobs that another tool reported stand under it
 
     # A leaf gets a new node for each attempt. A parent goes on in place, and keeps what succeeded under it.
     attempt = models.PositiveIntegerField(default=1)
@@ -132,6 +135,11 @@ class Node(Tracked):
         if self.kind == Kind.HANDLER:
             return "on error"
         return f"{self.step} [{self.label or self.iteration}]" if self.iteration else self.step
+
+    @property
+    def is_superseded(self) -> bool:
+        """What a step's program reports is never current, though nothing has taken its place."""
+        return not self.is_current and self.kind != Kind.EXTERNAL
 
     @property
     def depth(self) -> int:

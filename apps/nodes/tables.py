@@ -29,6 +29,7 @@ ICONS = {
     "file": "draft",
     "check": "rule",
     "http": "language",
+    Kind.EXTERNAL: "open_in_new",
     Kind.GROUP: "folder",
     Kind.LOOP: "repeat",
     Kind.WORKFLOW: "account_tree",
@@ -116,7 +117,7 @@ def _draw_node(row: Row, node: Node, base: str, editors: dict[int, str], day: da
     return format_html(
         NODE_ROW,
         key=row.key,
-        look="" if node.is_current else "tp-earlier",
+        look="tp-earlier" if node.is_superseded else "",
         status=_badge(node.status),
         depth=row.depth,
         fold=_draw_fold(row, f"Under {node.path}"),
@@ -132,8 +133,8 @@ def _draw_node(row: Row, node: Node, base: str, editors: dict[int, str], day: da
         started=format_clock(node.started_at, day),
         finished=format_clock(node.finished_at, day),
         duration="" if node.elapsed is None else format_duration(node.elapsed),
-        received=f"{node.received:,}",
-        loaded=f"{node.loaded:,}",
+        received=f"{node.received:,}" if node.is_counted else "—",
+        loaded=f"{node.loaded:,}" if node.is_counted else "—",
         path=node.path,
     )
 

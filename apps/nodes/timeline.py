@@ -22,6 +22,7 @@ NOTABLE = (*ENDED_BADLY, *ACTIVE, Status.WARNING, Status.CANCELLED)
 FIELDS = (
     *("parent", "step", "kind", "path", "status", "queued_at", "started_at", "finished_at", "duration"),
     *("iteration", "iterations", "label", "attempt", "is_current", "has_begun", "callee", "skip_reason"),
+    "has_reports",
 )
 
 
@@ -116,7 +117,7 @@ def _pick(
         room -= len(found)
         for node in sorted(found, key=lambda one: one.pk):
             children[node.parent_id].append(node)
-        parents = [node for node in found if node.kind in CONTAINERS]
+        parents = [node for node in found if node.kind in CONTAINERS or node.has_reports]
         if not parents:
             return children, failures, is_cut
         level = Q(parent__in=[node.pk for node in parents if not _is_long_loop(node)])

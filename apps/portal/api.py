@@ -4,8 +4,10 @@ from django.urls import path, re_path
 from rest_framework.routers import SimpleRouter
 
 from apps.exports.api import ExportDetail, ExportFile, serve_export
+from apps.interop.api import BatchIntake, EventIntake
+from apps.interop.labkey.api import ConvertLabKey
 from apps.locks.api import LockViewSet
-from apps.monitoring.api import MonitoringViewSet, TableViewSet
+from apps.monitoring.api import MonitoringViewSet, RetentionView, TableViewSet
 from apps.nodes.api import MetricsViewSet, TaskViewSet
 from apps.permissions.exports import AuditSource
 from apps.permissions.filters import AuditFilterSet
@@ -57,6 +59,10 @@ urlpatterns = [
     path("exports/<uuid:pk>/", ExportDetail.as_view(), name="api-export-detail"),
     path("exports/<uuid:pk>/file/", ExportFile.as_view(), name="api-export-file"),
     path("definitions/check/", CheckDefinition.as_view(), name="api-definition-check"),
+    path("lineage", EventIntake.as_view(), name="api-lineage"),
+    path("lineage/batch", BatchIntake.as_view(), name="api-lineage-batch"),
+    path("definitions/from-labkey/", ConvertLabKey.as_view(), name="api-labkey"),
+    path("retention/", RetentionView.as_view(), name="api-retention"),
     *router.urls,
     re_path("", refuse_unknown_path, name="api-unknown"),
 ]

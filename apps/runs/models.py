@@ -12,10 +12,11 @@ from apps.engine.monitor import Counts
 from apps.permissions.models import WorkflowType
 from apps.permissions.restricting import Ownership, RestrictedQuerySet
 from apps.runs.status import ACTIVE, Status
+from apps.tenants.errors import Refused
 from apps.tenants.models import Tenant
 from apps.ui.daytime import UtcTime
 from apps.ui.indexes import TrigramIndex
-from apps.workflows.models import Version, Workflow
+from apps.workflows.models import RUNS_ELSEWHERE, Version, Workflow
 
 if TYPE_CHECKING:
     from apps.runs.progress import Progress
@@ -48,6 +49,7 @@ class Tracked(models.Model):
     deleted = models.BigIntegerField(default=0)
     files = models.BigIntegerField(default=0)
     bytes = models.BigIntegerField(default=0)
+    is_counted = models.BooleanField(default=True)  # false for another tool's job that reported no counts
 
     error_step = models.TextField(blank=True)  # the path of the node under it that `error` comes from
     error_code = models.CharField(max_length=60, blank=True)
@@ -88,6 +90,7 @@ class Trigger(models.TextChoices):
     SCHEDULE = "schedule"
     LISTENER = "listener"
     WORKFLOW = "workflow", "Another workflow"
+    EXTERNAL = "external", "Another tool"
 
 
 class ExecutionType(models.TextChoices):
@@ -101,6 +104,7 @@ class Scope(models.TextChoices):
     TEST = "test"  # everything is rolled back
     SCHEMA = "schema_change", "Schema change"
     RESET = "reset"  # forgetting or setting watermarks, and emptying targets
+    UNDO = "undo"
     RELOAD = "reload", "Rejected rows"
 
 
@@ -152,10 +156,14 @@ class Run(Tracked):
     chores = models.JSONField(null=True)  # steps that Towpath wrote, to run in place of the definition's
     reloads = models.BigIntegerField(null=True)  # the node whose rejected rows it loads
     follows = models.ForeignKey("self", models.SET_NULL, null=True, related_name="followers")
+    undone_in = models.JSONField(default=list)  # the connections in which its loads have been taken back
+    undone_at = models.DateTimeField(null=True)  # once that is all of them
     is_probing = models.BooleanField(default=False)  # it has yet to learn whether there is work
     restarts = models.PositiveIntegerField(default=0)  # automatic retries included
     own_restarts = models.PositiveIntegerField(default=0)  # by `restart_count`, since a person last acted
     log_lines = models.PositiveIntegerField(default=0)
+    log_removed_at = models.DateTimeField(null=True)  # by retention
+    rejects_removed_at = models.DateTimeField(null=True)
     # Set while `towpath run` carries it out in the foreground, which keeps moving it forward.
     attended_until = models.DateTimeField(null=True)
 
@@ -199,16 +207,25 @@ class Run(Tracked):
         super().save(*args, **options)
 
     @property
+    def is_external(self) -> bool:
+        return self.trigger == Trigger.EXTERNAL
+
+    @property
     def definition(self) -> Definition:
-        assert self.version is not None
+        if self.version is None:
+            raise Refused(RUNS_ELSEWHERE)
         return load_chores(self.chores) if self.chores else self.version.definition
 
     @property
     def purpose(self) -> str:
         """A sentence on what sets it apart from a plain run of its workflow, if anything does."""
+        if self.is_external:
+            return "Another tool runs this job, and reports it through OpenLineage."
         if self.window:
             ends = zip(("from", "before"), (self.window["start"], self.window["end"]), strict=True)
             return f"Set Range: {', '.join(f'{word} {value}' for word, value in ends if value)}."
+        if self.scope == Scope.UNDO:
+            return f"Undoes run {self.chores[0]['undo']['run']}."
         if self.scope == Scope.RELOAD:
             return "Loads rejected rows again."
         if self.scope == Scope.TEST:

@@ -40,6 +40,7 @@ class TrackedSerializer(serializers.ModelSerializer[Any]):
 
     class Meta:
         fields = [
+            "is_counted",
             *("status", "error", "error_code", "warning", "rows", "changes", "files", "bytes"),
             *("queued_at", "started_at", "finished_at", "duration_seconds"),
         ]
@@ -58,7 +59,8 @@ class RunSerializer(TrackedSerializer):
         fields = [
             *("id", "workflow", "version", "type", *TrackedSerializer.Meta.fields),
             *("error_step", "scope", "window", "trigger", "started_by", "parameters", "for_date", "restarts"),
-            *("execution_type", "external_id", "note"),
+            *("log_removed_at", "rejects_removed_at"),
+            *("execution_type", "external_id", "note", "undone_at"),
         ]
 
 
@@ -86,4 +88,16 @@ class RunDetailSerializer(RunSerializer):
 
 class RestartPreviewSerializer(serializers.Serializer[Any]):
     refusal = serializers.CharField(help_text="Why it would be refused. Empty if it would not.")
+    warnings = serializers.ListField(child=serializers.CharField())
+
+
+class UndoneTableSerializer(ChangesSerializer):
+    connection = serializers.CharField()
+    table = serializers.CharField()
+
+
+class UndoPreviewSerializer(serializers.Serializer[Any]):
+    refusal = serializers.CharField(help_text="Why it would be refused. Empty if it would not.")
+    tables = UndoneTableSerializer(many=True, help_text="The changes that the undo would make.")
+    staying = serializers.ListField(child=serializers.CharField(), help_text="Steps whose work stays.")
     warnings = serializers.ListField(child=serializers.CharField())

@@ -40,6 +40,9 @@ class BaseRunTable(tables.Table):  # type: ignore[misc]
     status = tables.Column("Status", attrs=styled("tp-status-cell"))
     duration = DurationColumn("Duration", accessor="elapsed")
 
+    def render_records(self, record: Run, column: CountColumn) -> str:
+        return column.render(record.loaded) if record.is_counted else "—"
+
     def render_status(self, record: Run) -> str:
         has_failed = record.status in (*ENDED_BADLY, Status.RUNNING_ERROR)
         trace_url = tenant_url(record.tenant.slug, "run_trace", record.pk) if has_failed else ""

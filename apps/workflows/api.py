@@ -150,7 +150,7 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
                 member=get_member(request),
                 workflow=workflow,
                 parameters=query.dict(),
-                body=_open_body(request),
+                body=open_body(request),
                 key=request.headers.get("Idempotency-Key"),
             )
         except listening.TooLarge as refusal:
@@ -248,7 +248,7 @@ class CheckDefinition(APIView):
         return Response(status=204)
 
 
-def _open_body(request: Request) -> listening.Body:
+def open_body(request: Request) -> listening.Body:
     stream: Any = request._request
     if "Transfer-Encoding" in request.headers:
         # Django reads no more than Content-Length, and so nothing of a chunked body.

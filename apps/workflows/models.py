@@ -14,6 +14,8 @@ from apps.tenants.errors import Refused
 from apps.tenants.models import Tenant
 
 DEFAULT_AGENT = "default"
+EXTERNAL_TYPE = "external"
+RUNS_ELSEWHERE = "This job runs in another tool, which only reports here. Control it there."
 
 
 class Workflow(models.Model):
@@ -29,7 +31,7 @@ class Workflow(models.Model):
     # The file or named source that `towpath apply` took it from. Tenants never see this path.
     managed_from = models.TextField(blank=True, editable=False)
     archived_at = models.DateTimeField(null=True, editable=False)
-    # The newest version. It is empty only inside the transaction that saves the first.
+    # The newest version. A workflow that another tool runs has none.
     version = models.ForeignKey("Version", models.SET_NULL, null=True, related_name="+")
     checked_at = models.DateTimeField(null=True, help_text="When a start last looked for work.")
     created_at = models.DateTimeField(auto_now_add=True)
@@ -45,8 +47,13 @@ class Workflow(models.Model):
         return self.name
 
     @property
+    def is_external(self) -> bool:
+        return self.version_id is None
+
+    @property
     def definition(self) -> Definition:
-        assert self.version is not None
+        if self.version is None:
+            raise Refused(RUNS_ELSEWHERE)
         return self.version.definition
 
 
@@ -59,6 +66,7 @@ class Version(models.Model):
     routes = models.JSONField(default=dict)  # by step, the fields of a `streams.Route`
     # What lists need to know, so that they parse no YAML.
     has_parameters = models.BooleanField(default=False)
+    undo = models.PositiveSmallIntegerField(default=0)
     has_copies = models.BooleanField(default=False)
     takes_range = models.BooleanField(default=False)
     created_at = models.DateTimeField(auto_now_add=True)

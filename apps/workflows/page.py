@@ -25,7 +25,7 @@ from apps.ui.views import Page, render_page
 from apps.workflows.archiving import archive_workflow, restore_workflow
 from apps.workflows.differences import compare_versions
 from apps.workflows.forms import EditorForm
-from apps.workflows.models import Workflow
+from apps.workflows.models import RUNS_ELSEWHERE, Workflow
 from apps.workflows.parts import DataTransforms
 from apps.workflows.services import Conflict, InvalidDefinition, apply_workflow, check_definition
 from apps.workflows.streams import Unanswered
@@ -58,6 +58,9 @@ class Editor(View):
         return workflow
 
     def get(self, request: TenantRequest, **kwargs: Any) -> HttpResponse:
+        if self.workflow and self.workflow.is_external:
+            messages.info(request, RUNS_ELSEWHERE)
+            return redirect("tenant:workflow", self.workflow.name)
         if self.workflow is None or (newest := self.workflow.version) is None:
             usable = Connection.objects.restrict(request.member, Action.EDIT).values_list("name", flat=True)
             names = list(usable) or ["source", "target"]
@@ -166,7 +169,7 @@ class Versions(Page):
         member.require(Action.VIEW_OBJECTS, workflow)
         page = Paginator(workflow.versions.all(), VERSIONS_PER_PAGE).get_page(self.request.GET.get("page"))
         shown = list(page)
-        earlier = [*shown[1:], workflow.versions.filter(number=shown[-1].number - 1).first()]
+        earlier = [*shown[1:], workflow.versions.filter(number=shown[-1].number - 1).first()] if shown else []
         return {
             "title": "Versions",
             "trail": _make_trail(workflow),

@@ -27,7 +27,7 @@ class SwitchSerializer(InputSerializer):
 
 
 class WorkflowSerializer(serializers.ModelSerializer[Workflow]):
-    version = serializers.IntegerField(source="version.number")
+    version = serializers.IntegerField(source="version.number", allow_null=True)
     schedule = ScheduleSerializer(allow_null=True)
     last_run = serializers.SerializerMethodField()
     managed = serializers.BooleanField(source="managed_from", help_text="Whether it was applied from files.")

@@ -106,6 +106,8 @@ def apply_workflow(
     found = Workflow.objects.get(pk=workflow.pk) if workflow else find_subject(member, definition)
     created, workflow = found is None, found or create_workflow(member, definition)
     member.require(Action.EDIT, workflow)
+    if not created and workflow.is_external:
+        raise Refused(f"{workflow} is a job that another tool reports here. Choose another name.")
     if workflow.archived_at:
         raise Refused(f"{workflow} is archived. Restore it first, or choose another name.")
     _check_base(member, workflow, source, base_version)
@@ -121,6 +123,7 @@ def apply_workflow(
             routes=plan_routes(workflow, definition, watermarks),
             created_by=str(member),
             has_parameters=bool(definition.parameters),
+            undo=definition.undo,
             has_copies=bool(definition.copies),
             takes_range=any(copy.takes_range for copy in definition.copies.values()),
         )
@@ -181,7 +184,8 @@ def _check_calls(member: Member, definition: Definition, document: Document) -> 
     calls = {name: step.workflow for name, step in definition.steps_by_id.items() if step.workflow}
     if not calls:
         return
-    workflows = Workflow.objects.filter(tenant=member.tenant_id, archived_at=None).select_related("version")
+    workflows = Workflow.objects.filter(tenant=member.tenant_id, archived_at=None, version__isnull=False)
+    workflows = workflows.select_related("version")
     usable = set(workflows.restrict(member, Action.RUN).values_list("name", flat=True))
     if member.may(Action.RUN, definition.type):
         usable.add(definition.name)

@@ -13,7 +13,7 @@ from apps.runs.templatetags.runs import status_badge
 from apps.ui.columns import TextColumn, TimeColumn, styled
 from apps.ui.sites import tenant_url
 from apps.ui.templatetags.ui import icon
-from apps.workflows.models import Schedule, Watermark, Workflow
+from apps.workflows.models import RUNS_ELSEWHERE, Schedule, Watermark, Workflow
 
 
 class SourceColumn(tables.Column):  # type: ignore[misc]
@@ -119,19 +119,22 @@ def format_next_slot(slot: datetime) -> str:
 def list_buttons(member: Member, workflow: Workflow) -> dict[str, Any]:
     """The context of workflows/buttons.html. A button without an address does not apply to the workflow."""
     version = workflow.version
-    assert version is not None
+    if version is None:
+        return {"workflow": workflow, "run_refusal": RUNS_ELSEWHERE, "lesser_buttons": []}
     refusal = (
         ""
         if member.may("reset", workflow.type_id)
         else f"Your role may not reset {workflow.type_id} workflows."
     )
     range_url = version.takes_range and reverse("tenant:range", args=[workflow.name])
+    undo_url = version.undo and reverse("tenant:undo_newest", args=[workflow.name])
     reset_url = version.has_copies and reverse("tenant:reset", args=[workflow.name])
     return {
         "workflow": workflow,
         "may_run": member.may("run", workflow.type_id),
         "lesser_buttons": [
             ("Set Range", "date_range", range_url, refusal),
+            ("Undo", "undo", undo_url, refusal),
             ("Reset State", "restart_alt", reset_url, refusal),
         ],
     }

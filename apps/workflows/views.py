@@ -3,11 +3,11 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from django.http import Http404, HttpResponse
+from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.urls import reverse
 
-from apps.execution import altering, resetting
+from apps.execution import altering, resetting, undoing
 from apps.execution.starting import explain_no_range, start_range, start_run
 from apps.nodes.page import WorkflowDiagram, WorkflowSteps
 from apps.permissions.actions import Action
@@ -44,7 +44,7 @@ class WorkflowPage(Page):
         with suppress(Refused):  # a definition that is no longer valid must still be readable
             if any(copy.incremental for copy in self.workflow.definition.copies.values()):
                 panels.append(WorkflowWatermarks(self.request, self.workflow))
-        if self.request.member.may(Action.VIEW_OBJECTS, self.workflow.type_id):
+        if self.workflow.version and self.request.member.may(Action.VIEW_OBJECTS, self.workflow.type_id):
             panels.append(WorkflowDiagram(self.request, self.workflow))
         return panels
 
@@ -58,6 +58,7 @@ class WorkflowPage(Page):
         ):
             allowed = member.may(action, workflow.type_id)
             refusal = "" if allowed else f"Your role may not {action} {workflow.type_id} workflows."
+            refusal = buttons.get("run_refusal", refusal)
             buttons["lesser_buttons"].append((label, icon, reverse(page, args=[workflow.name]), refusal))
         return {
             "title": workflow.name,
@@ -202,6 +203,21 @@ class Reset(WorkflowDialog):
 class TruncateAndReset(Reset):
     title = verb = "Truncate and Reset"
     truncate = True
+
+
+class UndoNewest(WorkflowDialog):
+    """Leads to a run's own confirmation, so that what is confirmed cannot become another run."""
+
+    title = verb = "Undo"
+    action = Action.RESET
+    http_method_names = ["get"]
+
+    def get_context(self) -> dict[str, Any]:
+        return {**super().get_context(), "refusal": "This workflow has no load left to undo."}
+
+    def get(self, request: HttpRequest, **kwargs: Any) -> HttpResponse:
+        run = undoing.find_newest_load(self.request.member, self.workflow)
+        return redirect("tenant:undo", run.pk) if run else super().get(request, **kwargs)
 
 
 class SetWatermark(WorkflowDialog):

@@ -168,7 +168,7 @@ def list_workflows(member: "Member") -> None:
         (
             one.name,
             one.type_id,
-            one.version,
+            one.version or "-",
             "archived" if one.archived_at else run.status if (run := latest[one.pk].run) else "never run",
         )
         for one in workflows

@@ -46,6 +46,9 @@ TENANT = [
         for method in ("GET", "POST")
         for stage in ("choose", "preview", "load", "review")
     ),
+    *((method, "import-labkey/", editors()) for method in ("GET", "POST")),
+    ("GET", "retention/", admins()),
+    ("POST", "retention/", admins(302), {"keep_runs_days": "500"}),
     ("GET", "uploads/", operators()),
     ("POST", "uploads/", editors()),
     ("GET", "uploads/{upload}/delete/", (404, 403, 200, 200, 200)),
@@ -72,6 +75,8 @@ TENANT = [
     ("POST", "runs/{active_run}/stop/", operators(302)),
     ("GET", "runs/{run}/restart/", everyone()),
     ("POST", "runs/{run}/restart/", operators(302)),
+    *((method, "runs/{run}/undo/", editors()) for method in ("GET", "POST")),
+    ("GET", "workflows/{workflow}/undo/", editors()),
     ("GET", "runs/{run}/nodes/{node}/restart/", everyone()),
     ("POST", "runs/{run}/nodes/{node}/restart/", operators(302)),
     ("POST", "runs/{run}/nodes/{node}/reload/", operators(302)),
@@ -173,6 +178,7 @@ API = [
         editors(),
         {"definition": LOAD_PRICES.replace("{", "{{").replace("}", "}}"), "base_version": 1},
     ),
+    *(("POST", route, (403, 400, 400, 400, 403)) for route in ("lineage", "lineage/batch")),
     ("POST", "definitions/check/", editors(400), {"definition": "name: x"}),
     ("GET", "workflows/{workflow}/versions/", operators()),
     ("POST", "workflows/{workflow}/revert/", editors(), {"version": 1, "base_version": 1}),
@@ -201,6 +207,8 @@ API = [
     ("POST", "runs/{active_run}/stop/", operators()),
     ("GET", "runs/{run}/restart/", everyone()),
     ("POST", "runs/{run}/restart/", operators(202)),
+    ("GET", "runs/{run}/undo/", editors()),
+    ("POST", "runs/{run}/undo/", editors(409)),
     *(
         ("POST", f"runs/{v}/", everyone(), {"ids": ["{run}", "{hidden_run}"]})
         for v in ("stop", "restart", "delete")
@@ -240,6 +248,9 @@ API = [
     ("GET", "audit/", admins()),
     ("GET", "audit/export.csv", admins()),
     ("GET", "workflow-types/", everyone()),
+    ("POST", "definitions/from-labkey/", editors(400)),
+    ("GET", "retention/", everyone()),
+    ("PATCH", "retention/", admins(), {"keep_runs_days": 500}),
     ("GET", "pages/", everyone()),
     ("POST", "pages/", admins(201), {"title": "Night"}),
     ("GET", "pages/{page}/", everyone()),
@@ -309,6 +320,7 @@ ROOT = [
     ("GET", "", (302, 302)),
     ("GET", "api/", (200, 200)),
     ("GET", "api/openapi.json", (200, 200)),
+    ("GET", "metrics", (404, 404)),
     ("GET", "healthz", (200, 200)),
     ("GET", "schema/workflow.json", (200, 200)),
     ("GET", "sign-in/", (200, 302)),

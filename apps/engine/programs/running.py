@@ -40,6 +40,7 @@ def find_tables(spec: ProgramSpec, endpoints: Mapping[str, Endpoint]) -> list[Ta
 
 def make_mask(program: Program, job: Job) -> Callable[[str], str]:
     known = [secret for endpoint in job.endpoints.values() for secret in endpoint.secrets.values()]
+    known += [value for name, value in job.reporting.items() if name.endswith("_KEY")]
     # Output is masked a line at a time, and a key may have many.
     lines = [line for secret in (*known, *program.secrets.values()) for line in secret.splitlines()]
     return partial(scrub, endpoints=[Endpoint("", "", secrets={line: line for line in lines})])
@@ -61,7 +62,7 @@ def run_program(
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             cwd=program.folder or scratch,
-            env=build_environment(program, endpoint, scratch, job.run_id),
+            env=_offer_reporting(build_environment(program, endpoint, scratch, job.run_id), job),
             pass_fds=files,
             # A signal to the worker's whole group must leave the warden alive to clear up.
             start_new_session=True,
@@ -79,6 +80,14 @@ def run_program(
         monitor.check()
         message = f"{spec.name} ended with exit code {warden.returncode}. Its output is in the log."
         raise StepError("program_failed", message)
+
+
+def _offer_reporting(environment: dict[str, str], job: Job) -> dict[str, str]:
+    """A program that the site has pointed at another server must not send it this one's key."""
+    own = ("OPENLINEAGE_URL", "OPENLINEAGE_CONFIG", "OPENLINEAGE__TRANSPORT")
+    return (
+        environment if any(name.startswith(own) for name in environment) else {**job.reporting, **environment}
+    )
 
 
 def _attend(warden: "subprocess.Popen[bytes]", monitor: Monitor, transcript: Transcript) -> None:

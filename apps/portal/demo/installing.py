@@ -14,6 +14,7 @@ from apps.permissions.members import command_line_member
 from apps.permissions.provisioning import create_tenant
 from apps.portal.demo.backdating import backdate
 from apps.portal.demo.logins import Login, create_logins, read_logins
+from apps.portal.demo.reporting import report_dbt_run
 from apps.portal.demo.shop import Shop
 from apps.runs.models import Run
 from apps.runs.status import Status
@@ -45,6 +46,7 @@ def install() -> list[Login]:
             age -= timedelta(hours=3)
             for tenant in shops:
                 backdate(_run(tenant, name), age)
+    report_dbt_run(chandlery)
     _run_nightly(chandlery, shops[chandlery])
     shops[boatyard].send_rates()
     _run(chandlery, "forecast", on_progress=_stop)

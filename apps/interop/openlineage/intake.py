@@ -1,0 +1,57 @@
+"""Taking in events, and noticing when they stop."""
+
+from datetime import timedelta
+from itertools import takewhile
+from typing import Any
+
+from django.conf import settings
+from django.core.exceptions import PermissionDenied
+from django.db.models import Q
+
+from apps.execution.claims import find_held
+from apps.execution.transitions import read_clock, transition
+from apps.interop.models import Report
+from apps.interop.openlineage.events import read_event
+from apps.interop.openlineage.forest import Forest
+from apps.nodes.models import Node
+from apps.permissions.actions import Action
+from apps.permissions.models import Member
+from apps.workflows.models import EXTERNAL_TYPE
+
+SILENCED_PER_TICK = 50
+
+
+def require_sender(sender: Member | Node) -> None:
+    if isinstance(sender, Member) and not sender.may(Action.RUN, EXTERNAL_TYPE):
+        sender.deny(f"run on {EXTERNAL_TYPE} workflows")
+
+
+def accept_event(sender: Member | Node, event: Any) -> None:
+    """The sender is a member, or the node of a step whose program reports its own jobs."""
+    require_sender(sender)
+    found = read_event(event)
+    if isinstance(sender, Member):
+        forest = Forest(sender.tenant, sender=None if sender.is_trusted else sender.user)
+    else:
+        forest = Forest(sender.tenant, host=sender)
+        # The step's node is there already, and Towpath alone says how it ends.
+        if found := list(takewhile(lambda one: one[0] != str(sender.claim), found)):
+            found[-1][1].pop("parent", None)
+    with transition() as now:
+        if isinstance(sender, Node) and not find_held(sender).exists():
+            raise PermissionDenied("The step that this key was made for has ended.")
+        forest.take(found, now)
+
+
+def mark_silent_runs() -> None:
+    """A duty of the clock. A step's program can report nothing more once the step has ended."""
+    cutoff = read_clock() - timedelta(hours=settings.TOWPATH_SILENT_HOURS)
+    held = Node.objects.filter(lease_until__isnull=False).values("pk")
+    silent = Report.objects.filter(heard_at__isnull=False).filter(
+        Q(host=0, heard_at__lt=cutoff) | (Q(host__gt=0) & ~Q(host__in=held))
+    )
+    for report in list(silent.select_related("tenant").order_by("heard_at")[:SILENCED_PER_TICK]):
+        with transition():
+            if silent.filter(pk=report.pk).update(heard_at=None):
+                host = Node.objects.get(pk=report.host) if report.host else None
+                Forest(report.tenant, host).refresh(report.uid)

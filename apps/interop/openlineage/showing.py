@@ -1,0 +1,100 @@
+"""What a report's run or node shows: status, times, counts and errors."""
+
+import json
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.db.models import F, QuerySet
+
+from apps.interop.models import Report
+from apps.interop.openlineage.events import ENDS, Facts
+from apps.nodes.logs import make_storable
+from apps.nodes.models import Node
+from apps.runs.status import ACTIVE, Status
+
+SILENT = "silent"
+FAILED = "external_failed"
+FAILURES = (Status.FAILED, Status.RUNNING_ERROR)
+STATUSES = dict(zip(ENDS, (Status.SUCCESS, Status.CANCELLED, Status.FAILED), strict=True))
+SILENCE = "This job went silent without reporting its end, so its outcome is unknown. Look in its own tool."
+
+
+def add_up(report: Report) -> list[int]:
+    """A job's own count stands for its children's, which would be the same rows again."""
+    totals, is_counted = list(report.below), bool(report.below[2])
+    for place, side in enumerate(("input ", "output ")):
+        if counts := [fact[-1] for key, fact in report.facts.items() if key.startswith(side)]:
+            totals[place], is_counted = sum(counts), True
+    return [*totals[:2], int(is_counted)]
+
+
+def describe(report: Report, children: QuerySet[Node]) -> dict[str, Any]:
+    """The fields that runs and nodes share."""
+    facts = report.facts
+    failure = _find_first(children, *FAILURES)
+    status = _find_status(report, children, failure)
+    start = datetime.fromisoformat(facts.get("start", facts["first"]))
+    end = datetime.fromisoformat(facts["end"][1] if "end" in facts else facts["last"])
+    fields = {
+        "status": status,
+        "queued_at": start,
+        "started_at": start,
+        "finished_at": None if status in ACTIVE else end,
+        "duration": max(end - start, timedelta()) if "end" in facts and "start" in facts else None,
+        "received": report.totals[0],
+        "loaded": report.totals[1],
+        "is_counted": bool(report.totals[2]),
+        **dict.fromkeys(("error_step", "error_code", "error", "trace", "warning"), ""),
+    }
+    if status == Status.ERROR:
+        fields |= {"error_code": SILENT, "error": SILENCE}
+    elif status in FAILURES:
+        fields |= _explain_failure(facts, failure)
+    elif status == Status.SUCCESS and (warning := _warn(facts, failure, children)):
+        fields |= {"status": Status.WARNING, "warning": make_storable(warning)}
+    return fields
+
+
+def _find_status(report: Report, children: QuerySet[Node], failure: Node | None) -> Status:
+    if "end" in report.facts:
+        return STATUSES[ENDS[report.facts["end"][0]]]
+    if report.heard_at:
+        return Status.RUNNING_ERROR if failure else Status.RUNNING
+    if report.facts["job"][0] or children.filter(status__in=(*ACTIVE, Status.ERROR)).exists():
+        return Status.ERROR
+    # Only its children ever named it, and they have all ended.
+    if not failure and children.filter(status=Status.CANCELLED).exists():
+        return Status.CANCELLED
+    return Status.FAILED if failure else Status.SUCCESS
+
+
+def _explain_failure(facts: Facts, failure: Node | None) -> dict[str, str]:
+    """A child's error is nearer the cause than its parent's, which tends to say only that one failed."""
+    _, error, trace = facts.get("error", ("", "", ""))
+    if failure and (failure.error_code == FAILED or not error):
+        return {
+            "error_step": failure.error_step or failure.path,
+            "error_code": failure.error_code,
+            "error": failure.error,
+            "trace": failure.trace,
+        }
+    if error:
+        return {"error_code": FAILED, "error": error, "trace": trace}
+    return {"error_code": f"{FAILED}_unexplained", "error": "The job failed, and did not report why."}
+
+
+def _warn(facts: Facts, failure: Node | None, children: QuerySet[Node]) -> str:
+    if failure:
+        return f"{failure.step} failed: {failure.error}"
+    checks = sorted(key for key, fact in facts.items() if key.startswith("check ") and fact[-1])
+    if checks:
+        _, dataset, column, assertion = json.loads(checks[0].removeprefix("check "))
+        more = f" So did {len(checks) - 1:,} more." if checks[1:] else ""
+        return f"The assertion {assertion} failed on {'.'.join(filter(None, (dataset, column)))}.{more}"
+    child = _find_first(children, Status.WARNING, Status.ERROR)
+    return f"{child.step}: {child.warning or child.error}" if child else ""
+
+
+def _find_first(children: QuerySet[Node], *statuses: Status) -> Node | None:
+    order = (F("finished_at").asc(nulls_last=True), "step", "error", "warning")
+    return children.filter(status__in=statuses).order_by(*order).first()
