@@ -59,11 +59,11 @@ class Bench:
     def psql(self, *statements: str) -> float:
         return time_pipe(self.spell_psql(*statements))
 
-    def apply(self, workflows: dict[str, list[dict[str, Any]]]) -> None:
+    def apply(self, workflows: dict[str, list[dict[str, Any]]], **keys: Any) -> None:
         """Save workflows, given as each name's steps."""
         paths = [self.files / f"{name}.yaml" for name in workflows]
         for path, (name, steps) in zip(paths, workflows.items(), strict=True):
-            path.write_text(json.dumps({"name": name, "steps": steps}))
+            path.write_text(json.dumps({"name": name, "steps": steps, **keys}))
         self.towpath.run("apply", *paths, *TENANT)
 
     def call(self, method: str, path: str) -> Any:

@@ -1,4 +1,4 @@
-"""Times four loads beside the database's own tool, or compares the worker's memory at two sizes."""
+"""Times four loads beside the database's own tool, or with `undo`, or compares memory at two sizes."""
 
 import argparse
 from collections.abc import Iterator
@@ -34,7 +34,9 @@ COPIES = {
 }
 
 
-def measure(bench: Bench, rows: int, *, with_tools: bool) -> Iterator[tuple[str, str, float, Measurement]]:
+def measure(
+    bench: Bench, rows: int, *, with_tools: bool, undo: int = 0
+) -> Iterator[tuple[str, str, float, Measurement]]:
     """Each load's name, the tool beside it, that tool's seconds, and what Towpath took."""
     csv, psql = bench.files / "source.csv", bench.spell_psql
     bench.psql(
@@ -43,7 +45,7 @@ def measure(bench: Bench, rows: int, *, with_tools: bool) -> Iterator[tuple[str,
         "VACUUM ANALYZE source",
         rf"\copy source TO '{csv}' CSV HEADER",
     )
-    bench.apply({name: [{"id": "load", "copy": copy}] for name, copy in COPIES.items()})
+    bench.apply({name: [{"id": "load", "copy": copy}] for name, copy in COPIES.items()}, undo=undo)
     bench.run("warm")
     empty, sqlite = psql("TRUNCATE plain", "CHECKPOINT"), ["sqlite3", str(bench.sqlite_path)]
     half_full = psql("TRUNCATE plain, keyed", HALF, "VACUUM ANALYZE keyed", "CHECKPOINT")
@@ -89,6 +91,19 @@ def compare_speed(rows: int) -> None:
     print_table([f"{rows:,} rows", "beside", "its seconds", "Towpath's", "ratio", "peak MB so far"], table)
 
 
+def compare_undo(rows: int) -> None:
+    times: dict[str, list[float]] = {}
+    for undo in (0, 3):
+        with open_bench() as bench:
+            for title, _, _, result in measure(bench, rows, with_tools=False, undo=undo):
+                times.setdefault(title, []).append(result.seconds)
+    table = [
+        [title, f"{plain:.1f}", f"{kept:.1f}", f"{kept / plain:.2f}"]
+        for title, (plain, kept) in times.items()
+    ]
+    print_table([f"{rows:,} rows", "seconds without `undo`", "with it", "ratio"], table)
+
+
 def compare_memory(rows: int) -> None:
     peaks: dict[str, list[float]] = {}
     for size in (rows, 10 * rows):
@@ -109,5 +124,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--memory", action="store_true", help="compare memory with that for ten times the rows"
     )
+    parser.add_argument("--undo", action="store_true", help="compare each load with the same under `undo`")
     arguments = parser.parse_args()
-    (compare_memory if arguments.memory else compare_speed)(arguments.rows)
+    compare = compare_memory if arguments.memory else compare_undo if arguments.undo else compare_speed
+    compare(arguments.rows)

@@ -141,10 +141,10 @@ def _prepare_children(node: Node) -> None:
     if node.kind == Kind.WORKFLOW:
         workflow, parameters = find_callee(node)
         node.context = {**node.context, "call": parameters}
-        if workflow.runs.active().filter(scope=Scope.RESET).exists():
+        if workflow.runs.active().filter(scope__in=[Scope.RESET, Scope.UNDO]).exists():
             raise StepError(
                 "being_reset",
-                f"{_name_callee(node, workflow)} is being reset. Restart this run when that has ended.",
+                f"{_name_callee(node, workflow)} is being reset or undone. Restart this run afterwards.",
             )
         try:
             require_agent(node.tenant_id, workflow.definition.agent or hints.DEFAULT_AGENT)

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
 
+from apps.engine.definition.undo import UndoSpec
 from apps.engine.job import Result
 from apps.engine.monitor import Counts
+from apps.execution.deleting import erase_runs
 from apps.execution.models import RunChange
 from apps.execution.waking import wake_waiters
 from apps.locks.services import release_locks
@@ -48,6 +50,8 @@ def end_node(node: Node, outcome: Outcome, now: datetime) -> None:
     set_counts(node, outcome.counts)
     if marks := outcome.result.marks:
         copy_marks(node.workflow, marks, now)
+    if node.kind == "undo" and outcome.status == Status.SUCCESS:
+        _mark_undone(node, now)
     changes: dict[str, Any] = {
         "outputs": outcome.result.outputs,
         "watermark_before": make_storable((marks[0].before or "") if len(marks) == 1 else ""),
@@ -74,6 +78,15 @@ def end_node(node: Node, outcome: Outcome, now: datetime) -> None:
     wake_waiters(release_locks(node, unsettled=outcome.unsettled), now)
 
 
+def _mark_undone(node: Node, now: datetime) -> None:
+    spec = node.spec.action
+    assert isinstance(spec, UndoSpec)
+    if not spec.only_check and (run := Run.objects.filter(pk=spec.run).first()):
+        run.undone_in, run.undone_at = [*run.undone_in, spec.connection], now if spec.is_last else None
+        run.save(update_fields=["undone_in", "undone_at"])
+        log(run.pk, None, f"Run {node.run_id} undid this run's loads into {spec.connection}.")
+
+
 def end_run(run: Run, outcome: Outcome, now: datetime) -> None:
     status = outcome.status
     if status == Status.CANCELLED and run.error_code == ABANDONED:
@@ -82,7 +95,9 @@ def end_run(run: Run, outcome: Outcome, now: datetime) -> None:
         run.error_step, run.error_code = outcome.error_step, outcome.error_code
         run.error, run.trace = outcome.error, outcome.trace
     if status == Status.NO_WORK:
-        run.workflow.runs.filter(status=Status.NO_WORK, finished_at__lt=now - NO_WORK_KEPT).delete()
+        old = run.workflow.runs.filter(status=Status.NO_WORK, finished_at__lt=now - NO_WORK_KEPT)
+        if ids := list(old.values_list("pk", flat=True)):
+            erase_runs(ids)
     elif status != Status.CANCELLED:
         run.started_at = run.started_at or now  # no step needed a worker
     run.attended_until, run.warning = None, outcome.warning

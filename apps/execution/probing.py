@@ -16,7 +16,8 @@ def can_be_idle(definition: Definition) -> bool:
 
 
 def repeats_a_success(run: Run) -> bool:
-    earlier = run.workflow.runs.history().filter(scope__in=[Scope.WORKFLOW, Scope.RESET], pk__lt=run.pk)
+    scopes = [Scope.WORKFLOW, Scope.RESET, Scope.UNDO]
+    earlier = run.workflow.runs.history().filter(scope__in=scopes, pk__lt=run.pk)
     last = earlier.exclude(status=Status.SKIPPED).first()
     return (
         last is not None

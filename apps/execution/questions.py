@@ -4,6 +4,7 @@ from typing import Any
 
 from apps.connections.models import Connection
 from apps.engine.definition.alter import AlterSpec
+from apps.engine.definition.undo import UndoSpec
 from apps.engine.endpoints import Endpoint
 from apps.engine.monitor import Monitor
 from apps.execution.errands import ask
@@ -29,6 +30,12 @@ def count_rows(endpoint: Endpoint, monitor: Monitor, tables: list[str]) -> dict[
     from apps.engine.steps import reset
 
     return reset.count_rows(endpoint, tables, monitor)
+
+
+def preview_undo(endpoint: Endpoint, monitor: Monitor, spec: dict[str, Any]) -> dict[str, Any]:
+    from apps.engine.steps import undo
+
+    return undo.preview(UndoSpec(**spec), endpoint, monitor)
 
 
 def settle(endpoint: Endpoint, monitor: Monitor, node: int) -> None:

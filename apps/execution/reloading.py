@@ -39,9 +39,13 @@ def explain_no_reload(member: Member, node: Node) -> str:
     if not member.may_all(Action.RUN, f"{workflow.type_id} {node.run.type_id} {node.nested_types}"):
         return "Your role may not run this workflow."
     copy = workflow.definition.copies.get(node.step)
+    if node.run.undone_in:
+        return "This run has been undone, so the next run reads these rows again."
     if node.status not in ENDED_WELL or node.error_code or node.run.scope == Scope.TEST:
         return "This step loaded nothing. Mend the cause and run the workflow again."
     if not node.reject_parts.exclude(file="").exists():
+        if node.run.rejects_removed_at:
+            return "Retention has removed this run's rejected rows. Load them from the source with Set Range."
         return "No rejected rows were kept for this step."
     if copy is None:
         return f"The workflow no longer has a copy step named {node.step}."

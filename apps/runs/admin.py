@@ -3,7 +3,7 @@ from functools import partial
 from apps.runs.page import RunPage, show_log
 from apps.runs.parts import AllJobHistories, Runs
 from apps.runs.selections import DeleteRuns, RestartRuns, StopRuns
-from apps.runs.views import Delete, Restart, Stop, reload, save_note, show_menu, show_trace
+from apps.runs.views import Delete, Restart, Stop, Undo, reload, save_note, show_menu, show_trace
 from apps.ui.sites import MenuEntry, console, tenant_site
 from apps.ui.views import Page
 from apps.workflows.parts import AllSchedules
@@ -15,6 +15,7 @@ tenant_site.add_page("runs/<int:pk>/nodes/<int:node_id>/reload/", reload, name="
 tenant_site.add_page("runs/<int:pk>/stop/", Stop.as_view(), name="stop")
 tenant_site.add_page("runs/<int:pk>/restart/", Restart.as_view(), name="restart")
 tenant_site.add_page("runs/<int:pk>/nodes/<int:node_id>/restart/", Restart.as_view(), name="restart_from")
+tenant_site.add_page("runs/<int:pk>/undo/", Undo.as_view(), name="undo")
 tenant_site.add_page("runs/<int:pk>/delete/", Delete.as_view(), name="delete_run")
 tenant_site.add_page("runs/<int:pk>/menu/", show_menu, name="run_menu")
 tenant_site.add_page("runs/<int:pk>/trace/", show_trace, name="run_trace")

@@ -19,6 +19,7 @@ from apps.execution.reloading import reload_rejects
 from apps.execution.restarting import explain_no_restart, restart_run
 from apps.execution.starting import start_range, start_run
 from apps.execution.stopping import stop_run
+from apps.execution.undoing import preview_undo, undo_run
 from apps.locks.waits import describe_waits
 from apps.nodes.nesting import reveal_errors
 from apps.nodes.page import LogQuery, LogQuerySerializer
@@ -31,7 +32,13 @@ from apps.runs.filters import RunFilterSet
 from apps.runs.models import Run, Scope
 from apps.runs.notes import set_note
 from apps.runs.progress import attach_progress
-from apps.runs.serializers import RestartPreviewSerializer, RunDetailSerializer, RunSerializer, WaitSerializer
+from apps.runs.serializers import (
+    RestartPreviewSerializer,
+    RunDetailSerializer,
+    RunSerializer,
+    UndoPreviewSerializer,
+    WaitSerializer,
+)
 from apps.runs.targets import list_targets
 from apps.tenants.errors import Invalid
 from apps.ui.api import InputSerializer, Pagination, read
@@ -141,6 +148,18 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
         refusal = explain_no_restart(member, run)
         warnings = [] if refusal else foresee_restart(run, member=member).warnings
         return Response({"refusal": refusal, "warnings": warnings})
+
+    @extend_schema(summary="Undo a run's loads", request=None, responses={202: RunSerializer})
+    @action(detail=True, methods=["post"])
+    def undo(self, request: Request, pk: str) -> Response:
+        run = undo_run(member=get_member(request), run=self.get_object())
+        return Response(RunSerializer(run).data, status=202)
+
+    @extend_schema(summary="See what an undo would change", responses=UndoPreviewSerializer)
+    @undo.mapping.get
+    def preview_undo(self, request: Request, pk: str) -> Response:
+        preview = preview_undo(member=get_member(request), run=self.get_object())
+        return Response(UndoPreviewSerializer(preview).data)
 
     @extend_schema(summary="Stop a run", request=None)
     @action(detail=True, methods=["post"])

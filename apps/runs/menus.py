@@ -7,8 +7,9 @@ from django.utils.http import urlencode
 from apps.execution.deleting import explain_no_delete
 from apps.execution.restarting import explain_no_restart
 from apps.execution.stopping import explain_no_stop
+from apps.execution.undoing import explain_no_undo
 from apps.permissions.models import Member
-from apps.runs.models import Run
+from apps.runs.models import Run, Scope
 from apps.ui.sites import tenant_url
 
 
@@ -28,8 +29,10 @@ def list_actions(member: Member, run: Run, *, next_url: str = "") -> list[RunAct
         for label, icon, page, explain in (
             ("Restart", "replay", "restart", explain_no_restart),
             ("Stop", "stop", "stop", explain_no_stop),
+            ("Undo", "undo", "undo", explain_no_undo),
             ("Delete", "delete", "delete_run", explain_no_delete),
         )
+        if page != "undo" or (run.version and run.version.undo and run.scope != Scope.UNDO)
     ]
 
 

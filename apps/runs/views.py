@@ -12,6 +12,7 @@ from apps.execution.foresight import foresee_restart
 from apps.execution.reloading import reload_rejects
 from apps.execution.restarting import explain_no_restart, restart_run
 from apps.execution.stopping import explain_no_stop, stop_run
+from apps.execution.undoing import preview_undo, undo_run
 from apps.nodes.models import Node
 from apps.nodes.nesting import reveal_errors
 from apps.runs.forms import RestartForm
@@ -83,6 +84,19 @@ class Restart(RunDialog):
         newest = bool(form.cleaned_data.get("definition"))
         restart_run(member=self.request.member, run=self.run, node=self.node, newest=newest)
         return self.leave()
+
+
+class Undo(RunDialog):
+    template_name = "runs/undo.html"
+    title = verb = "Undo"
+    is_destructive = True
+
+    def get_context(self) -> dict[str, Any]:
+        preview = preview_undo(member=self.request.member, run=self.run)
+        return {**super().get_context(), "refusal": preview.refusal, "preview": preview}
+
+    def act(self, form: Any) -> HttpResponse:
+        return redirect("tenant:run", undo_run(member=self.request.member, run=self.run).pk)
 
 
 class Delete(RunDialog):

@@ -23,6 +23,7 @@ tenant_site.add_page("workflows/<workflow:name>/options/", views.RunWithOptions.
 tenant_site.add_page("workflows/<workflow:name>/alter/", views.AlterTable.as_view(), name="alter")
 tenant_site.add_page("workflows/<workflow:name>/range/", views.SetRange.as_view(), name="range")
 tenant_site.add_page("workflows/<workflow:name>/reset/", views.Reset.as_view(), name="reset")
+tenant_site.add_page("workflows/<workflow:name>/undo/", views.UndoNewest.as_view(), name="undo_newest")
 tenant_site.add_page("workflows/<workflow:name>/truncate/", views.TruncateAndReset.as_view(), name="truncate")
 tenant_site.add_page(
     "workflows/<workflow:name>/watermarks/<workflow:step>/", views.SetWatermark.as_view(), name="watermark"

@@ -1,10 +1,10 @@
-"""`towpath reset` and `towpath watermark`."""
+"""`towpath reset`, `towpath undo` and `towpath watermark`."""
 
 from typing import TYPE_CHECKING
 
 import click
 
-from config.cli.runs import find_workflow, follow, json_option
+from config.cli.runs import find_run, find_workflow, follow, json_option, run_argument
 from config.cli.tables import print_table
 from config.cli.tenants import in_tenant
 
@@ -42,6 +42,28 @@ def reset(member: "Member", name: str, truncate: bool, yes: bool, as_json: bool)
         click.confirm("Go on?", abort=True, err=True)
     run = resetting.reset_workflow(member=member, workflow=workflow, truncate=truncate, foreground=True)
     follow(member, run, as_json=as_json)
+
+
+@click.command()
+@run_argument
+@click.option("--yes", is_flag=True, help="Do not ask first.")
+@json_option
+@in_tenant
+def undo(member: "Member", run_id: int, yes: bool, as_json: bool) -> None:
+    """Take back what a run loaded, and its watermarks. The workflow needs `undo`."""
+    from apps.execution.undoing import preview_undo, undo_run
+
+    run = find_run(member, run_id)
+    preview = preview_undo(member=member, run=run)
+    if preview.refusal:
+        raise click.ClickException(preview.refusal)
+    told = "{connection}: {table}: remove {deleted:,}, change back {updated:,}, bring back {inserted:,}."
+    lines = [told.format(**table) for table in preview.tables]
+    lines += [f"What {step} did cannot be taken back, and stays." for step in preview.staying]
+    click.echo("\n".join(lines + preview.warnings), err=True)
+    if not yes:
+        click.confirm("Undo?", abort=True, err=True)
+    follow(member, undo_run(member=member, run=run, foreground=True), as_json=as_json)
 
 
 @click.group()

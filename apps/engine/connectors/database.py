@@ -21,6 +21,7 @@ from apps.engine.values.rules import Problem
 if TYPE_CHECKING:
     from apps.engine.connectors.scratch import Scratch
     from apps.engine.ledger import Ledger
+    from apps.engine.undoing.recording import Recorder
 
 _PART = r'\s*("(?:[^"]|"")+"|[^".]*[^".\s])\s*'
 _TABLE_NAME = re.compile(rf"(?:{_PART}\.)?{_PART}")
@@ -100,6 +101,8 @@ class Database(Connector):
     temporary_schema: str
     # True where writing any table locks them all.
     one_writer = False
+    # Set while a load keeps what undoing it needs.
+    recorder: "Recorder | None" = None
 
     @abstractmethod
     def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> CursorReader:
@@ -158,7 +161,11 @@ class Database(Connector):
         self.execute(f"ALTER TABLE {name.sql} ADD COLUMN {quote(column.name)} {self.spell_type(column)}")
 
     def empty(self, table: TableInfo) -> int:
-        return self.execute(f"DELETE FROM {table.name.sql}")
+        return self.change_rows(f"DELETE FROM {table.name.sql}", -1)
+
+    def change_rows(self, sql: str, sign: int) -> int:
+        """Run a load's INSERT (1) or DELETE (-1) on its target."""
+        return self.recorder.write(sql, sign) if self.recorder else self.execute(sql)
 
     def tag_session(self, tag: str) -> None:
         """Let `end_session` find this session, until the end of the transaction if there is one."""
@@ -258,7 +265,8 @@ class Database(Connector):
         return []
 
     def list_sources(self) -> list[str]:
-        return [table.spelling for table in self.list_tables() if table.name != "towpath_ledger"]
+        own = ("towpath_ledger", "towpath_undo")
+        return [table.spelling for table in self.list_tables() if not table.name.startswith(own)]
 
     def read_sample(self, source: SourceSpec, rows: int) -> Reader:
         query = f"SELECT * FROM {self.find_source_table(source).name.sql} LIMIT {rows}"

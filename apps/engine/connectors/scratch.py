@@ -50,16 +50,23 @@ class Scratch:
 
     def update_target(self, names: Sequence[str], condition: str) -> int:
         """`names` are quoted."""
-        return self.database.execute(
+        sql = (
             f"UPDATE {self.database.on_conflict} {self.target.sql} AS t "
             f"SET {', '.join(f'{name} = s.{name}' for name in names)} FROM {self.name.sql} AS s "
             f"WHERE {self.same_key} AND {condition}"
         )
+        if recorder := self.database.recorder:
+            rows = f"FROM {self.target.sql} AS t, {self.name.sql} AS s WHERE {self.same_key} AND {condition}"
+            return recorder.update(sql, rows)
+        return self.database.execute(sql)
 
     def delete_from_target(self) -> int:
         names = [column.name for column in self.key]
         listed = ", ".join(f"s.{quote(name)}" for name in names)
-        return self.database.execute(
+        if recorder := self.database.recorder:
+            recorder.foresee_deletions(self.name.sql)
+        return self.database.change_rows(
             f"DELETE FROM {self.target.sql} WHERE ({quote_all(names)}) "
-            f"IN (SELECT {listed} FROM {self.name.sql} s)"
+            f"IN (SELECT {listed} FROM {self.name.sql} s)",
+            -1,
         )

@@ -185,8 +185,9 @@ class Stage(Inserter):
         if self.plan.key:
             rows += f" LEFT JOIN {self.target} AS t ON {self.same_key}"
             chosen += f" AND t.{quote(self.plan.key[0])} IS NULL"
-        return self.database.execute(
+        return self.database.change_rows(
             f"INSERT {self.database.on_conflict} INTO {self.target} ({quote_all(self.plan.names)}) "
             f"{self.database.insert_override} "
-            f"SELECT {', '.join(f's.{quote(name)}' for name in self.plan.names)} FROM {rows} WHERE {chosen}"
+            f"SELECT {', '.join(f's.{quote(name)}' for name in self.plan.names)} FROM {rows} WHERE {chosen}",
+            1,
         )

@@ -42,6 +42,8 @@ def load_table(
     shaped = shape(reader, spec, job, cursor=cursor)
     plan = make_plan(shaped, origin, target, spec.target, fed)
     rejects = Rejects(job, spec.max_error_percent)
+    if recorder := target.recorder:
+        recorder.watch(plan.table, list(plan.key), replaces=mode == "replace")
 
     keys = None if deletions is None else read_keys(deletions, plan, target)
     batches = spool(shaped.batches()) if target.blocks_reader(source) else shaped.batches()
@@ -51,7 +53,7 @@ def load_table(
         counts.deleted = delete_keys(target, plan, keys)
     with closing(read_ahead((screen(batch, plan, target) for batch in batches), source.cancel)) as screened:
         # A row may refer to a later one, so such a table must be given all of them in one statement.
-        if mode == "merge" or plan.table.refers_to_itself:
+        if mode == "merge" or plan.table.refers_to_itself or (recorder and recorder.needs_statements):
             Stage(target, plan, rejects, shaped.given[cursor] if cursor else None).load(
                 rejects.sift(screened)
             )

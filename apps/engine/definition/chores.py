@@ -10,6 +10,7 @@ from apps.engine.definition.base import Spec
 from apps.engine.definition.placeholders import dump
 from apps.engine.definition.reset import ResetSpec, WatermarkSpec
 from apps.engine.definition.step import Step
+from apps.engine.definition.undo import UndoSpec
 from apps.engine.definition.workflow import Definition
 
 
@@ -18,11 +19,13 @@ class Chore(Step):
         "reset": "reset",
         "watermark": "watermark",
         "alter": "alter",
+        "undo": "undo",
     }
 
     reset: ResetSpec | None = None
     watermark: WatermarkSpec | None = None
     alter: AlterSpec | None = None
+    undo: UndoSpec | None = None
 
 
 class Chores(Definition):

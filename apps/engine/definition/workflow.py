@@ -15,6 +15,7 @@ from apps.engine.definition.parameters import Parameter, ParameterName
 from apps.engine.definition.placeholders import dump, find_formulas
 from apps.engine.definition.schedule import ListenerSpec, ScheduleSpec
 from apps.engine.definition.step import MAX_RETRIES, Step
+from apps.engine.definition.undo import MAX_RUNS
 
 
 class Definition(Spec):
@@ -34,6 +35,8 @@ class Definition(Spec):
     restart_count: int = Field(0, ge=0, le=MAX_RETRIES)
     """How often a failed run is restarted from its failures, without being asked."""
     restart_delay: Duration = "10s"
+    undo: int = Field(0, ge=0, le=MAX_RUNS)
+    """How many of its last runs can be taken back. Their rows are kept in the target for that."""
     capture_log: bool = True
     """Whether to keep what its steps log. Their errors are kept either way."""
     metrics: MetricsSpec = MetricsSpec()

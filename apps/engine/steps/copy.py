@@ -12,6 +12,7 @@ from apps.engine.connectors.reader import Reader
 from apps.engine.connectors.store import FileStore
 from apps.engine.copying.table import load_table
 from apps.engine.definition.copy import CopySpec
+from apps.engine.definition.undo import SYSTEMS
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.filing import load_file
@@ -22,6 +23,8 @@ from apps.engine.incremental.rows import open_rows
 from apps.engine.incremental.stream import Stream
 from apps.engine.job import Job, Result, Table
 from apps.engine.monitor import Activity, Monitor
+from apps.engine.undoing.journal import Journal
+from apps.engine.undoing.recording import Recorder
 
 
 def connect_target(
@@ -62,13 +65,18 @@ def run(spec: CopySpec, job: Job) -> Result:
         with (
             connect_target(spec, job.endpoints, monitor) as target,
             connect(find_endpoint(job.endpoints, spec.source.connection), monitor) as source,
-            ledger.writing(target, job) as entry,
+            ledger.writing(_prepare_keeping(target, job), job) as entry,
         ):
             if spec.source.table and isinstance(source, Database) and not job.reload:
                 with suppress(StepError):  # Reading it will say what is wrong.
                     monitor.tables_read.append(source.identify(spec.source.table))
             stream = Stream(target, entry.ledger, spec, job.stream)
+            recorder = None
+            if database := _find_keeper(target, job):
+                recorder = database.recorder = Recorder(database, stream, job)
             _Copy(spec, job, source, target, stream, entry).run()
+            if recorder:
+                recorder.conclude(entry)
             entry.result = replace(entry.result, outputs={"rows": counts.loaded, **asdict(counts)})
     except BaseException:
         counts.loaded = counts.inserted = counts.updated = counts.deleted = counts.skipped = 0
@@ -80,6 +88,18 @@ def run(spec: CopySpec, job: Job) -> Result:
         f"{counts.deleted:,} deleted."
     )
     return entry.result
+
+
+def _find_keeper(target: Database | FileStore, job: Job) -> Database | None:
+    """The target, if it is to keep what undoing the load needs."""
+    is_wanted = job.keeping and not job.rehearsal
+    return target if is_wanted and isinstance(target, Database) and target.system in SYSTEMS else None
+
+
+def _prepare_keeping(target: Database | FileStore, job: Job) -> Database | FileStore:
+    if database := _find_keeper(target, job):
+        Journal(database).create()
+    return target
 
 
 class _Copy:

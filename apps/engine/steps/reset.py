@@ -6,10 +6,12 @@ from apps.engine import ledger
 from apps.engine.connectors import connect, connect_database, find_endpoint
 from apps.engine.connectors.database import Database, RowRefused
 from apps.engine.definition.reset import ResetSpec
+from apps.engine.definition.undo import SYSTEMS
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.job import Job, Mark, Result, Table
 from apps.engine.monitor import Activity, Monitor
+from apps.engine.undoing.journal import Journal
 
 
 def find_tables(spec: ResetSpec, endpoints: Mapping[str, Endpoint]) -> list[Table]:
@@ -47,6 +49,8 @@ def run(spec: ResetSpec, job: Job) -> Result:
                 entry.add_mark(Mark(spec.prefix, "", seq, "", None, None))
             if isinstance(target, Database):
                 _empty(target, spec.truncate)
+                if target.system in SYSTEMS and (journal := Journal(target)).exists:
+                    journal.prune(spec.prefix, 0)
     except BaseException:
         job.monitor.counts.deleted = 0
         raise

@@ -1,5 +1,6 @@
 name: orders
 description: Brings the shop's customers and orders, and the supplier's prices, into the warehouse.
+undo: 3
 steps:
   - id: customers
     copy:

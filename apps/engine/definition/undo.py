@@ -1,0 +1,37 @@
+"""Taking a run's loads back."""
+
+from apps.engine.definition.base import Name, Spec, Text
+
+SYSTEMS = ("postgresql", "sqlite")
+MAX_RUNS = 100
+
+
+class UndoSpec(Spec):
+    """Take back what one run copied into one connection, in one transaction."""
+
+    connection: Name
+    prefix: Text
+    """What the names of the workflow's streams start with."""
+    run: int
+    loads: int = 1
+    """How many loads the target must have kept, at least."""
+    only_check: bool = False
+    """Do it all, then roll back."""
+    is_last: bool = False
+    """With this connection, the whole run is undone."""
+
+    @property
+    def connections(self) -> set[str]:
+        return {self.connection}
+
+    @property
+    def target_connection(self) -> str | None:
+        return self.connection
+
+    @property
+    def transactional(self) -> bool:
+        return True
+
+    @property
+    def can_rehearse(self) -> bool:
+        return False

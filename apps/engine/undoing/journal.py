@@ -1,0 +1,92 @@
+"""The target's list of the loads that can be taken back. Each load's rows lie in a table of their own."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from apps.engine.connectors.database import Database, TableName
+from apps.engine.errors import StepError
+
+NAME = "towpath_undo"
+COLUMNS = (
+    "claim TEXT PRIMARY KEY, prefix TEXT NOT NULL, run BIGINT NOT NULL, place BIGINT NOT NULL, "
+    "stream TEXT NOT NULL, head BIGINT NOT NULL, details TEXT NOT NULL"
+)
+
+
+@dataclass
+class Load:
+    claim: str
+    stream: str
+    table: str
+    prior: int  # the stream's seq before the load
+    state: dict[str, Any] | None  # and its state
+    head: int = 0  # the stream's seq for as long as nothing has followed the load
+    columns: list[list[str]] = field(default_factory=list)  # name and type; empty if no row changed
+    key: list[str] = field(default_factory=list)  # of a merge
+    replaces: bool = False
+    obstacle: str = ""  # why it cannot be taken back
+
+
+class Journal:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self.name = database.locate(NAME)
+        self.table = self.name.sql
+
+    @property
+    def exists(self) -> bool:
+        return self.database.inspect(self.name) is not None
+
+    def create(self) -> None:
+        """Outside a transaction, so that steps which run together do not wait for each other."""
+        if self.exists:
+            return
+        try:
+            self.database.execute(f"CREATE TABLE {self.table} ({COLUMNS})")
+        except StepError as error:
+            if self.exists:  # Another step created it just now.
+                return
+            if error.code not in ("insufficient_privilege", "invalid_schema_name"):
+                raise
+            raise StepError(
+                "no_undo_table",
+                f"`undo` keeps rows in tables of its own, which connection {self.database.endpoint.name} may "
+                f"not create. Grant its user CREATE on the schema {self.name.schema}, or remove `undo`.",
+            ) from None
+
+    def name_rows(self, claim: str) -> str:
+        """The table whose `sign` is 1 for a row that came and -1 for one that went. Then come c0, c1..."""
+        return TableName(self.name.schema, f"{NAME}_{claim}").sql
+
+    def add(self, load: Load, prefix: str, run: int) -> None:
+        self.database.execute(
+            f"INSERT INTO {self.table} SELECT :claim, :prefix, :run, coalesce(max(place), 0) + 1, "
+            f":stream, :head, :details FROM {self.table}",
+            claim=load.claim,
+            prefix=prefix,
+            run=run,
+            stream=load.stream,
+            head=load.head,
+            details=json.dumps(asdict(load)),
+        )
+
+    def list_loads(self, prefix: str, run: int) -> list[Load]:
+        """Last first."""
+        sql = f"SELECT head, details FROM {self.table} WHERE prefix = :prefix AND run = :run ORDER BY -place"
+        found = self.database.query(sql, prefix=prefix, run=run) if self.exists else []
+        return [Load(**json.loads(details) | {"head": head}) for head, details in found]
+
+    def move_head(self, stream: str, old: int, new: int) -> None:
+        sql = f"UPDATE {self.table} SET head = :new WHERE stream = :stream AND head = :old"
+        self.database.execute(sql, stream=stream, old=old, new=new)
+
+    def prune(self, prefix: str, keep: int) -> None:
+        sql = f"SELECT run FROM {self.table} WHERE prefix = :prefix GROUP BY run ORDER BY max(place) DESC"
+        for (run,) in self.database.query(sql, prefix=prefix)[keep:]:
+            self.forget(prefix, run)
+
+    def forget(self, prefix: str, run: int) -> None:
+        sql = f"DELETE FROM {self.table} WHERE prefix = :prefix AND run = :run RETURNING claim"
+        for (claim,) in self.database.query(sql, prefix=prefix, run=run):
+            self.database.execute(f"DROP TABLE IF EXISTS {self.name_rows(claim)}")
