@@ -38,9 +38,7 @@ def time_loss(bench: Bench) -> float:
     def read_node() -> Any:
         return bench.call("GET", f"{run}nodes/")["results"][0]
 
-    pid = int(read_node()["worker"].rpartition(":")[2])
-    if pid not in bench.server.members():
-        raise SystemExit(f"Process {pid} is not one of this benchmark's workers.")
+    pid = bench.find_pool_process()
     started = time.monotonic()
     os.kill(pid, signal.SIGKILL)
     while read_node()["error_code"] != "worker_lost":

@@ -87,10 +87,21 @@ class Bench:
     def list_workers(self) -> list[int]:
         return [pid for pid, command in self.server.members().items() if "work.default" in command]
 
+    def find_pool_process(self) -> int:
+        """The one that runs nodes. The other worker process is its parent."""
+        workers = self.list_workers()
+        [pid] = [pid for pid in workers if int(read_stat(pid)[1]) in workers]
+        return pid
+
     def read_cpu_seconds(self) -> float:
         """What the worker has used so far. Other work on the machine disturbs it less than the clock."""
-        stats = [Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2] for pid in self.list_workers()]
-        return sum(int(ticks) for stat in stats for ticks in stat.split()[11:13]) / os.sysconf("SC_CLK_TCK")
+        ticks = [int(count) for pid in self.list_workers() for count in read_stat(pid)[11:13]]
+        return sum(ticks) / os.sysconf("SC_CLK_TCK")
+
+
+def read_stat(pid: int) -> list[str]:
+    """The fields of /proc/PID/stat that follow the program's name."""
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
 
 
 def read_peak_mb(pid: int) -> float:
