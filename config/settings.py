@@ -38,6 +38,7 @@ SECRET_KEY = os.environ.get("SECRET_KEY") or read_keys("SECRET_KEY", TOWPATH_PRI
 TOWPATH_ENCRYPTION_KEYS = read_encryption_keys(TOWPATH_PRIVATE / "encryption_keys")
 # What `towpath keys rotate` encrypts again: a model, and a text field or one key of a JSON field.
 TOWPATH_SEALED_FIELDS = [
+    ("alerts.Channel", "sealed_url"),
     ("connections.Connection", "sealed_secrets"),
     ("mfa.Authenticator", "data__secret"),
     ("mfa.Authenticator", "data__seed"),
@@ -70,6 +71,7 @@ DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 TOWPATH_REDIS_URL = _redis_url
 TOWPATH_LEASE_SECONDS = read_seconds("TOWPATH_LEASE_SECONDS", 20.0)
 TOWPATH_TICK_SECONDS = read_seconds("TOWPATH_TICK_SECONDS", 1.0)
+TOWPATH_HEARTBEAT_URL = env.str("TOWPATH_HEARTBEAT_URL", "").strip()
 TOWPATH_SHUTDOWN_SECONDS = read_seconds("TOWPATH_SHUTDOWN_SECONDS", 8.0)
 
 # Unless the site says otherwise the file is in the private folder, where no tenant's step can write.
@@ -111,6 +113,7 @@ INSTALLED_APPS = [
     "apps.portal",
     "apps.signin",
     "apps.wizard",
+    "apps.alerts",
     "apps.monitoring",
     "apps.interop",
     "apps.execution",
@@ -144,6 +147,7 @@ TOWPATH_SILENT_HOURS = env.float("TOWPATH_SILENT_HOURS", 12)
 # What the clock does on each tick for the apps above it, which it may not import.
 TOWPATH_CLOCK_DUTIES = [
     "apps.interop.openlineage.intake.mark_silent_runs",
+    "apps.alerts.watching.watch_for_alerts",
     "apps.monitoring.folding.fold_changes",
     "apps.monitoring.retention.hint_at_retention",
 ]

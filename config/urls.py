@@ -2,6 +2,7 @@
 
 from django.urls import URLPattern, URLResolver, include, path
 
+from apps.monitoring.views import serve_metrics
 from apps.portal.reference import send_description, show_reference
 from apps.portal.views import go_home
 from apps.ui.sites import console
@@ -13,6 +14,7 @@ urlpatterns: list[URLPattern | URLResolver] = [
     path("", include("apps.signin.urls")),
     path("schema/workflow.json", show_schema, name="workflow_schema"),
     path("healthz", report_health, name="health"),
+    path("metrics", serve_metrics, name="metrics"),
     path("admin/", console.urls),
     path("api/", show_reference, name="api-reference"),
     path("api/openapi.json", send_description, name="api-description"),

@@ -24,13 +24,12 @@ _is_failing = False
 
 
 def send(task: str, queue: str, agent: str, count: int) -> None:
-    """Send a hint, or drop it: the clock repeats what matters."""
+    """Send a hint, or drop it: the clock repeats what matters. Another app's task needs its whole name."""
+    name = task if "." in task else f"apps.execution.tasks.{task}"
 
     def publish(producer: Any) -> None:
         for _ in range(count):
-            current_app.send_task(
-                f"apps.execution.tasks.{task}", [agent], queue=queue, producer=producer, retry=False
-            )
+            current_app.send_task(name, [agent], queue=queue, producer=producer, retry=False)
 
     _call(publish)
 

@@ -1,4 +1,5 @@
 from apps.monitoring import views
+from apps.monitoring.page import RetentionPage
 from apps.monitoring.parts import Monitoring, Tables
 from apps.ui.sites import MenuEntry, console, tenant_site
 from apps.ui.views import Page
@@ -13,6 +14,10 @@ tenant_site.add_page("tables/", Page.as_view(panel_class=Tables), name="tables")
 tenant_site.add_page("tables/<slug:identity>/", views.TablePage.as_view(), name="table")
 tenant_site.add_menu_entry(MenuEntry(Monitoring.title, "monitoring", "monitoring", order=8))
 tenant_site.add_menu_entry(MenuEntry(Tables.title, "tables", "table", order=24))
+tenant_site.add_page("retention/", RetentionPage.as_view(), name="retention")
+tenant_site.add_menu_entry(
+    MenuEntry("Retention", "retention", "auto_delete", 180, "Manage", lambda request: request.member.is_admin)
+)
 
 console.add_page("monitoring/", views.SitePage.as_view(), name="monitoring")
 console.add_menu_entry(MenuEntry(Monitoring.title, "monitoring", "monitoring", order=12))

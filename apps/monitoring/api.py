@@ -7,6 +7,7 @@ from rest_framework import viewsets
 from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
+from rest_framework.views import APIView
 
 from apps.locks.models import Lock
 from apps.locks.serializers import LockSerializer
@@ -17,15 +18,18 @@ from apps.monitoring.filters import TableFilterSet
 from apps.monitoring.folding import fold_changes
 from apps.monitoring.forms import DashboardForm
 from apps.monitoring.models import NO_SOURCE
+from apps.monitoring.retention import set_retention
 from apps.monitoring.serializers import (
     DashboardSerializer,
     LoadSerializer,
+    RetentionSerializer,
     TableDetailSerializer,
     TableSerializer,
 )
 from apps.permissions.api import get_member
 from apps.runs.models import COUNT_FIELDS
 from apps.tenants.errors import Invalid
+from apps.ui.api import read
 from apps.ui.api_schema import describe_form
 from apps.workflows.models import TableUse
 
@@ -128,3 +132,14 @@ class TableViewSet(viewsets.GenericViewSet[TableUse]):
                 for node in page
             ]
         )
+
+
+class RetentionView(APIView):
+    @extend_schema(summary="Get the retention", responses=RetentionSerializer)
+    def get(self, request: Request) -> Response:
+        return Response(RetentionSerializer(get_member(request).tenant).data)
+
+    @extend_schema(summary="Change the retention", request=RetentionSerializer, responses=RetentionSerializer)
+    def patch(self, request: Request) -> Response:
+        tenant = set_retention(member=get_member(request), **read(RetentionSerializer, request.data))
+        return Response(RetentionSerializer(tenant).data)

@@ -6,8 +6,10 @@ from drf_spectacular.utils import PolymorphicProxySerializer, extend_schema_seri
 from rest_framework import serializers
 
 from apps.locks.serializers import LockSerializer
+from apps.monitoring.retention import MAX_DAYS
 from apps.runs.serializers import RowsSerializer
 from apps.runs.status import Status
+from apps.ui.api import InputSerializer
 
 
 class FiguresSerializer(serializers.Serializer[Any]):
@@ -77,3 +79,15 @@ class LoadSerializer(serializers.Serializer[Any]):
     status = serializers.ChoiceField(Status.choices)
     finished_at = serializers.DateTimeField(allow_null=True)
     rows = RowsSerializer()
+
+
+def _take_days() -> serializers.IntegerField:
+    return serializers.IntegerField(
+        min_value=1, max_value=MAX_DAYS, allow_null=True, required=False, help_text="null keeps for ever."
+    )
+
+
+class RetentionSerializer(InputSerializer):
+    keep_runs_days = _take_days()
+    keep_logs_days = _take_days()
+    keep_rejects_days = _take_days()

@@ -3,15 +3,21 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import urlencode
 
+from django.conf import settings
 from django.core.exceptions import BadRequest
-from django.http import Http404
+from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404
 from django.urls import reverse
+from django.utils.crypto import constant_time_compare
+from django.views.decorators.cache import never_cache
+from django.views.decorators.http import require_GET
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from apps.monitoring import parts
 from apps.monitoring.figures import Dashboard, Line
 from apps.monitoring.forms import DashboardForm
 from apps.monitoring.lineage import find_tables
+from apps.monitoring.prometheus import render_metrics
 from apps.runs.models import Run
 from apps.ui.panels import Panel
 from apps.ui.requests import TenantRequest
@@ -79,3 +85,16 @@ class TablePage(Page):
 
     def get_context(self) -> dict[str, Any]:
         return {"title": self.use.name, "trail": [(parts.Tables.title, reverse("tenant:tables"))]}
+
+
+@never_cache
+@require_GET
+def serve_metrics(request: HttpRequest) -> HttpResponse:
+    """They cover every tenant, so only the site's token opens them."""
+    if not settings.TOWPATH_METRICS_TOKEN:
+        return HttpResponse("Metrics are off. Set TOWPATH_METRICS_TOKEN.\n", "text/plain", 404)
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or not constant_time_compare(token.strip(), settings.TOWPATH_METRICS_TOKEN):
+        advice = "Send the site's metrics token as a Bearer token.\n"
+        return HttpResponse(advice, "text/plain", 401, headers={"WWW-Authenticate": "Bearer"})
+    return HttpResponse(render_metrics(), CONTENT_TYPE_PLAIN_0_0_4)

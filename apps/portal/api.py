@@ -3,6 +3,7 @@
 from django.urls import path, re_path
 from rest_framework.routers import SimpleRouter
 
+from apps.alerts import api as alerts
 from apps.exports.api import ExportDetail, ExportFile, serve_export
 from apps.interop.api import BatchIntake, EventIntake
 from apps.interop.labkey.api import ConvertLabKey
@@ -28,6 +29,12 @@ router.register("workflows", WorkflowViewSet, basename="api-workflow")
 router.register("workflows", StartViewSet, basename="api-start")
 router.register("connections", ConnectionViewSet, basename="api-connection")
 router.register("uploads", UploadViewSet, basename="api-upload")
+router.register("workflows", alerts.MutingViewSet, basename="api-muting")
+router.register("alerts", alerts.IncidentViewSet, basename="api-alert")
+router.register("alert-mutes", alerts.MuteViewSet, basename="api-mute")
+router.register("alert-channels", alerts.ChannelViewSet, basename="api-channel")
+router.register("alert-rules", alerts.RuleViewSet, basename="api-rule")
+router.register("alert-deliveries", alerts.DeliveryViewSet, basename="api-delivery")
 router.register("locks", LockViewSet, basename="api-lock")
 router.register("schedules", ScheduleViewSet, basename="api-schedule")
 router.register("schedules", ScheduleSelectionViewSet, basename="api-schedules")

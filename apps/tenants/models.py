@@ -1,8 +1,17 @@
+from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo, available_timezones
 
 from django.core.exceptions import ValidationError
 from django.core.validators import MinValueValidator, RegexValidator
 from django.db import models
+from django.utils import timezone
+
+DEFAULT_RETENTION_DAYS = 400  # a year, and the same month a year before
+RETENTION_INTERVAL = timedelta(hours=1)
+
+
+def plan_retention() -> datetime:
+    return timezone.now() + RETENTION_INTERVAL
 
 
 def validate_time_zone(name: str) -> None:
@@ -34,6 +43,11 @@ class Tenant(models.Model):
         help_text="How many of this tenant's steps may run at once.",
     )
     required_sign_in = models.CharField(max_length=4, choices=Requirement, blank=True, default="")
+    # NULL keeps for ever.
+    keep_runs_days = models.PositiveIntegerField(null=True, blank=True, default=DEFAULT_RETENTION_DAYS)
+    keep_logs_days = models.PositiveIntegerField(null=True, blank=True, default=DEFAULT_RETENTION_DAYS)
+    keep_rejects_days = models.PositiveIntegerField(null=True, blank=True, default=DEFAULT_RETENTION_DAYS)
+    retention_due_at = models.DateTimeField(default=plan_retention, editable=False)
     created_at = models.DateTimeField(auto_now_add=True)
     # When a worker last took one of its nodes. Tenants that are equally busy take turns by this.
     served_at = models.DateTimeField(null=True, editable=False)

@@ -1,3 +1,4 @@
+from apps.interop.labkey.page import ImportLabKey
 from apps.ui.sites import MenuEntry, tenant_site
 from apps.wizard import views
 
@@ -24,5 +25,16 @@ tenant_site.add_menu_entry(
         order=101,
         group="Manage",
         shown=lambda request: request.member.may("view_objects"),
+    )
+)
+tenant_site.add_page("import-labkey/", ImportLabKey.as_view(), name="import_labkey")
+tenant_site.add_menu_entry(
+    MenuEntry(
+        ImportLabKey.title,
+        "import_labkey",
+        "input",
+        170,
+        "Manage",
+        lambda request: request.member.may("edit"),
     )
 )

@@ -37,6 +37,30 @@ IDS = {"ids": "{run},{hidden_run}"}
 EXPORT = {"format": "csv", "rows": "all"}
 CHANGE = {"connection": "warehouse", "table": "prices", "operation": "drop", "column": "name"}
 
+CHANNEL = {"name": "new", "medium": "email", "recipients": ["ana@example.com"]}
+CHANNEL_PAGES = [
+    ("GET", "channels/", 200, {}),
+    ("POST", "channels/{channel}/test/", 302, {}),
+    *(
+        row
+        for route, body in {
+            "channels/add/": CHANNEL,
+            "channels/{channel}/change/": CHANNEL,
+            "channels/{channel}/delete/": {},
+            "channels/rules/add/": {"channel": "{channel}"},
+            "channels/rules/{rule}/change/": {"channel": "{channel}"},
+            "channels/rules/{rule}/delete/": {},
+        }.items()
+        for row in (("GET", route, 200, {}), ("POST", route, 302, body))
+    ),
+]
+
+
+def in_console(text):
+    """The console has a channel and a rule of its own."""
+    return text.replace("{", "{site_")
+
+
 TENANT = [
     ("GET", "", everyone()),
     ("GET", "jsi18n/", everyone()),
@@ -100,6 +124,10 @@ TENANT = [
     ("GET", "locks/", everyone()),
     ("GET", "locks/{lock}/release/", admins()),
     ("POST", "locks/{lock}/release/", admins()),  # refused: it only waits
+    ("GET", "alerts/", everyone()),
+    ("GET", "workflows/{workflow}/mute/", operators()),
+    ("POST", "workflows/{workflow}/mute/", operators(302), {"hours": "1"}),
+    *((method, route, admins(status), body) for method, route, status, body in CHANNEL_PAGES),
     ("GET", "schedules/", everyone()),
     *(("GET", f"schedules/{state}/", everyone(), {"ids": "{workflow_ids}"}) for state in ("on", "off")),
     *(("POST", f"schedules/{state}/", everyone(302), {"ids": "{workflow_ids}"}) for state in ("on", "off")),
@@ -198,6 +226,16 @@ API = [
     ("GET", "locks/", everyone()),
     ("POST", "locks/{lock}/release/", admins(409)),  # it only waits
     ("GET", "runs/", everyone()),
+    *(("GET", route, everyone()) for route in ("alerts/", "alert-mutes/")),
+    ("POST", "workflows/{workflow}/mute/", operators(204), {"hours": 1}),
+    *(("GET", f"alert-{things}/", admins()) for things in ("channels", "rules", "deliveries")),
+    ("POST", "alert-channels/", admins(201), CHANNEL),
+    ("PUT", "alert-channels/{channel}/", admins(), CHANNEL),
+    ("DELETE", "alert-channels/{channel}/", admins(204)),
+    ("POST", "alert-channels/{channel}/test/", admins(202)),
+    ("POST", "alert-rules/", admins(201), {"channel": "{channel}"}),
+    ("PUT", "alert-rules/{rule}/", admins(), {"channel": "{channel}"}),
+    ("DELETE", "alert-rules/{rule}/", admins(204)),
     ("GET", "runs/export.csv", everyone()),
     ("GET", "exports/{export}/", owner(admin=404)),
     ("GET", "exports/{export}/file/", owner(admin=404)),
@@ -289,6 +327,11 @@ def forms(route, key, *, change=200, delete=(200, 302)):
 CONSOLE = [
     ("GET", "", 200),
     ("GET", "jsi18n/", 200),
+    ("GET", "alerts/", 200),
+    *(
+        (method, in_console(route), status, {"channel": "{site_channel}"} if "channel" in body else body)
+        for method, route, status, body in CHANNEL_PAGES
+    ),
     ("GET", "locks/", 200),
     ("GET", "tasks/", 200),
     ("GET", "monitoring/", 200),

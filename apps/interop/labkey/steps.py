@@ -1,0 +1,139 @@
+"""One of LabKey's transforms, as the work of one step."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from apps.interop.labkey import shaping
+from apps.interop.labkey.increments import Increments
+from apps.interop.labkey.naming import Place, Schemas, take_place
+from apps.interop.labkey.reading import Findings, Part
+
+COPIES = ("", "transformtask", "simplequerytransformstep", "remotequerytransformstep")
+MODES = {"": "append", "append": "append", "merge": "merge", "truncate": "replace"}
+ATOMIC = "a load is one transaction"
+TUNING = {
+    "bulkLoad": "Towpath fires none of LabKey's trigger scripts or audit",
+    **dict.fromkeys(["batchSize", "batchColumn", "useTransaction"], ATOMIC),
+}
+FILE_TOKENS = {"${TransformRunId}": "{{ run.id }}", "${Timestamp}": "{{ run.date }}_{{ run.id }}"}
+FILES_CONNECTION = "files"
+
+
+class Transforms:
+    """`find_workflow` gives the workflow that a transformId such as {Module}/file stands for."""
+
+    def __init__(
+        self, etl: Part, schemas: Schemas, findings: Findings, find_workflow: Callable[[str, Findings], str]
+    ) -> None:
+        self.schemas, self.find_workflow = schemas, find_workflow
+        self.increments = Increments(etl, schemas, findings)
+        self.constants = shaping.take_constants(etl, findings)
+
+    def convert(self, transform: Part, findings: Findings) -> dict[str, Any]:
+        """Nothing, if no part of it can be converted. The findings then say why."""
+        kind = transform.take("type")
+        short = kind.rpartition(".")[2].lower()
+        if short in COPIES and (destination := transform.take_child("destination")):
+            findings.ignore(destination, TUNING)
+            if source := transform.take_child("source"):
+                return self._copy(source, destination, findings)
+            return self._empty(destination, findings)
+        if short == "storedprocedure" and (procedure := transform.take_child("procedure")):
+            return self._call(procedure, findings)
+        if short == "taskreftransformstep" and (task := transform.take_child("taskref")):
+            return self._queue(task, findings)
+        findings.problems.append(
+            f"This transform, of type `{kind}`, is unknown or incomplete. Write its step."
+        )
+        return {}
+
+    def _copy(self, source: Part, destination: Part, findings: Findings) -> dict[str, Any]:
+        findings.ignore(source, {"useTransaction": "a source is read in one snapshot"})
+        origin = take_place(source, self.schemas, findings)
+        is_file = destination.take("type").lower() == "file"
+        target = (
+            self._take_file(destination, findings) if is_file else self._take_table(destination, findings)
+        )
+        if Place(target["connection"], target.get("table", "")) == origin:
+            findings.problems.append("Its source and target are one table. Map their schemas apart.")
+        constants = (self.constants | shaping.take_constants(destination, findings)).values()
+        copy = {
+            "from": {"connection": origin.connection, "table": origin.table},
+            "to": target,
+            "columns": shaping.take_columns(source, findings),
+            "where": shaping.take_where(source, findings),
+            **shaping.take_renames(destination, findings),
+            "constants": {name: value for name, value, _ in constants},
+            "cast": {name: kind for name, _, kind in constants if kind != "text"},
+            "incremental": self.increments.convert(source, origin, target, findings),
+        }
+        if target["mode"] == "replace":
+            findings.notes.append("An empty source fails this step, unless you add `allow_empty: true`.")
+        return {"copy": {key: value for key, value in copy.items() if value}}
+
+    def _take_table(self, destination: Part, findings: Findings) -> dict[str, Any]:
+        place, option = take_place(destination, self.schemas, findings), destination.take("targetOption")
+        if option.lower() not in MODES:
+            findings.problems.append(f"The targetOption `{option}` is unknown. Choose the `mode`.")
+        mode = MODES.get(option.lower(), "append")
+        target: dict[str, Any] = {"connection": place.connection, "table": place.table, "mode": mode}
+        key = [column.take("name") for column in destination.take_list("alternateKeys", "column")]
+        if key and mode == "merge":
+            target["key"] = key
+        elif key:
+            findings.notes.append(f"The alternate keys ({', '.join(key)}) are ignored: this is no merge.")
+        return target
+
+    def _take_file(self, destination: Part, findings: Findings) -> dict[str, Any]:
+        folder, stem = destination.take("dir"), destination.take("fileBaseName") or "unnamed"
+        path = "/".join(
+            filter(None, [folder, f"{stem}.{destination.take('fileExtension').lstrip('.') or 'tsv'}"])
+        )
+        for token, placeholder in FILE_TOKENS.items():
+            path = path.replace(token, placeholder)
+        if "${" in path:
+            findings.problems.append(f"The file name `{path}` has an unknown token. Use a placeholder.")
+        findings.notes.append(f"The file goes to a folder connection named `{FILES_CONNECTION}`.")
+        separator = destination.take_exactly("columnDelimiter")
+        layout = (
+            {"format": "tsv"}
+            if separator in (None, "\t", r"\t")
+            else {"format": "csv", "separator": separator}
+        )
+        return {"connection": FILES_CONNECTION, "path": path, "mode": "replace", **layout}
+
+    def _empty(self, destination: Part, findings: Findings) -> dict[str, Any]:
+        place = take_place(destination, self.schemas, findings)
+        if destination.take("targetOption").lower() != "truncate" or not place.is_plain:
+            findings.problems.append(f"It has no source, and its work on `{place.table}` needs a `sql` step.")
+            return {}
+        sql = {"connection": place.connection, "run": f"DELETE FROM {place.table}", "writes": [place.table]}
+        return {"sql": sql}
+
+    def _call(self, procedure: Part, findings: Findings) -> dict[str, Any]:
+        place = take_place(procedure, self.schemas, findings, ("schemaName", "procedureName"))
+        findings.ignore(procedure, {"useTransaction": "set `transaction: false` if the procedure commits"})
+        if not place.is_plain:
+            findings.problems.append(f"The procedure `{place.table}` needs quotes. Call it in a `sql` step.")
+            return {}
+        if self.increments.column:
+            findings.problems.append("LabKey offered the procedure the filter's range. Pass what it needs.")
+        findings.notes.append(
+            "The procedure is called with CALL and no arguments. List its tables in `writes`."
+        )
+        return {"sql": {"connection": place.connection, "run": f"CALL {place.table}()"}}
+
+    def _queue(self, task: Part, findings: Findings) -> dict[str, Any]:
+        code = task.take("ref")
+        settings = [(one.take("name"), one.take("value")) for one in task.take_list("settings", "setting")]
+        shown = ", ".join(f"{name}={value}" for name, value in settings) or "none"
+        if not re.fullmatch(r"(org\.labkey\.di\.\w+\.)?QueueJobTask", code):
+            findings.problems.append(
+                f"It runs the Java class {code} (settings: {shown}). Write a step for it."
+            )
+            return {}
+        if [name for name, _ in settings] not in ([], ["transformId"]):
+            findings.problems.append(f"Of its settings ({shown}), only one transformId was converted.")
+        name = self.find_workflow(dict(settings).get("transformId", ""), findings)
+        return {"workflow": {"name": name, "wait": False}}

@@ -1,0 +1,32 @@
+"""Converting files that a member has uploaded. Nothing is stored."""
+
+from collections.abc import Sequence
+from typing import IO
+
+from apps.interop.labkey.converting import Conversion, convert_files
+from apps.interop.labkey.naming import read_schemas
+from apps.interop.labkey.reading import MAX_BYTES
+from apps.permissions.actions import Action
+from apps.permissions.models import Member
+from apps.tenants.errors import Invalid
+
+MAX_TOTAL_BYTES = 2_000_000
+
+
+def require_editor(member: Member) -> None:
+    if not member.may(Action.EDIT):
+        member.deny("edit")
+
+
+def check_size(size: int) -> None:
+    if size > MAX_TOTAL_BYTES:
+        raise Invalid(f"Upload up to {MAX_TOTAL_BYTES:,} bytes at a time, or use `towpath import-labkey`.")
+
+
+def convert_uploads(*, member: Member, files: Sequence[IO[bytes]], schemas: str = "") -> list[Conversion]:
+    require_editor(member)
+    contents, size = [], 0
+    for file in files:
+        contents.append((file.name, data := file.read(MAX_BYTES + 1)))
+        check_size(size := size + len(data))
+    return convert_files(contents, read_schemas(schemas.splitlines()))

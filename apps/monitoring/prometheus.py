@@ -1,0 +1,92 @@
+"""The site's metrics. All come from the database, so every web process gives the same answer."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime, timedelta
+from itertools import product
+from typing import Any
+
+from django.db.models import Count, Min, Sum
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from apps.execution.agents import check_health, find_living
+from apps.execution.models import Pulse, RunChange
+from apps.execution.transitions import read_clock
+from apps.monitoring.models import FIGURES, Rollup, Share, to_quarter
+from apps.nodes.models import Node
+from apps.runs.models import Run
+from apps.runs.status import ACTIVE, Status
+from apps.tenants.models import Tenant
+from apps.workflows.models import DEFAULT_AGENT, Agent
+
+ENDED = [status for status in Status if status not in (*ACTIVE, Status.NO_WORK)]
+AGENT_GAUGES = {
+    "workers": ("workers", "Workers that are answering."),
+    "worker_slots": ("concurrency", "Nodes that those workers can run at once."),
+    "nodes_queued": ("queued", "Nodes that are ready and wait for a worker."),
+    "nodes_running": ("running", "Nodes that a worker holds."),
+}
+
+
+def render_metrics() -> bytes:
+    registry = CollectorRegistry()
+    registry.register(SiteCollector())
+    return generate_latest(registry)
+
+
+class SiteCollector(Collector):
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        now = read_clock()
+        clocks = find_living(Pulse.Kind.CLOCK).count()
+        yield _gauge("clocks", "Clocks that are answering.", [], {(): clocks})
+        backlog = RunChange.objects.count()
+        yield _gauge("rollup_backlog", "Changes to runs that the sums do not hold yet.", [], {(): backlog})
+        yield from _measure_agents(now)
+        yield from _measure_tenants(now)
+
+
+def _measure_agents(now: datetime) -> Iterator[GaugeMetricFamily]:
+    health = check_health([Agent(name=DEFAULT_AGENT), *Agent.objects.exclude(name=DEFAULT_AGENT)], None)
+    for name, (attribute, meaning) in AGENT_GAUGES.items():
+        values = {(agent,): getattr(one, attribute) for agent, one in health.items()}
+        yield _gauge(name, meaning, ["agent"], values)
+    ready = Node.objects.filter(ready_at__lte=now).order_by().values_list("agent")
+    oldest: dict[str, datetime] = dict(ready.annotate(Min("ready_at")))
+    waits = {(agent,): (now - oldest.get(agent, now)).total_seconds() for agent in health}
+    yield _gauge("queue_wait_seconds", "How long the oldest queued node has waited.", ["agent"], waits)
+
+
+def _measure_tenants(now: datetime) -> Iterator[GaugeMetricFamily]:
+    slugs = dict(Tenant.objects.values_list("pk", "slug"))
+
+    def spread(rows: Iterable[Any], kinds: Iterable[str]) -> dict[tuple[str, ...], float]:
+        """With zeros, since a rule cannot tell a missing series from a failed scrape."""
+        found = {(tenant, kind): count for tenant, kind, count in rows}
+        return {(slugs[pk], str(kind)): found.get((pk, kind), 0) for pk, kind in product(slugs, kinds)}
+
+    runs, labels = Run.objects.order_by().values_list("tenant", "status"), ["tenant", "status"]
+    active = runs.filter(status__in=ACTIVE).annotate(Count("pk"))
+    yield _gauge("runs_active", "Runs that have not ended.", labels, spread(active, ACTIVE))
+    # With only one end to the range, SQLite would rather walk an index of all runs.
+    hour = (now - timedelta(hours=1), now + timedelta(days=1))
+    ended = runs.filter(finished_at__range=hour).annotate(Count("pk"))
+    yield _gauge("runs_ended_1h", "Runs that ended in the last hour.", labels, spread(ended, ENDED))
+
+    day = (to_quarter(now - timedelta(days=1)), to_quarter(now))
+    sums = Rollup.objects.filter(quarter__range=day).values_list("tenant").annotate(*map(Sum, FIGURES))
+    rows = ((tenant, *pair) for tenant, *totals in sums for pair in zip(FIGURES, totals, strict=True))
+    yield _gauge(
+        "rows_24h", "Rows of runs that ended in the last day.", ["tenant", "outcome"], spread(rows, FIGURES)
+    )
+    failures = Share.objects.filter(is_failure=True, quarter__range=day).values_list("tenant")
+    failed: dict[int, int] = dict(failures.annotate(Count("workflow", distinct=True)))
+    values = {(slug,): failed.get(pk, 0) for pk, slug in slugs.items()}
+    yield _gauge("workflows_failed_24h", "Workflows with a failed run in the last day.", ["tenant"], values)
+
+
+def _gauge(name: str, meaning: str, labels: list[str], values: Mapping[Any, float]) -> GaugeMetricFamily:
+    family = GaugeMetricFamily(f"towpath_{name}", meaning, labels=labels)
+    for key, value in sorted(values.items()):
+        family.add_metric(key, value)
+    return family
