@@ -16,11 +16,11 @@ def make_link(path: str) -> str:
     return f"{settings.TOWPATH_URL}{path}"
 
 
-def try_to_mail(address: str, subject: str, text: str) -> bool:
+def try_to_mail(to: str | list[str], subject: str, text: str) -> bool:
     if not can_mail():
         return False
     try:
-        return bool(send_mail(" ".join(subject.split()), text, None, [address]))
+        return bool(send_mail(" ".join(subject.split()), text, None, [to] if isinstance(to, str) else to))
     except OSError as error:
         logger.error("Mail could not be sent. Check EMAIL_URL: %s", error)
         return False

@@ -61,6 +61,7 @@ def _preload(*, with_steps: bool) -> None:
     from apps.engine import steps
 
     import_module("apps.execution.tasks")
+    import_module("apps.alerts.tasks")
     import_module("apps.monitoring.tasks")
     for kind in pkgutil.iter_modules(steps.__path__, prefix=f"{steps.__name__}.") if with_steps else ():
         import_module(kind.name)

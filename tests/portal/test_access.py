@@ -13,6 +13,8 @@ from django.urls import URLResolver, get_resolver
 from django.utils import timezone
 from rest_framework.test import APIClient
 
+from apps.alerts.incidents import open_incident
+from apps.alerts.models import Channel
 from apps.connections.models import Allowance, Connection
 from apps.connections.uploads import save_upload
 from apps.engine.job import Table
@@ -84,7 +86,11 @@ def ids(acme, inbox, warehouse, operator, tenant_admin):
         note_uses(workflow.version, [table], timezone.now())
         own["table"] = TableUse.digest(table)
         found |= {prefix + key: value for key, value in own.items()}
+        open_incident(workflow, "failed", "It failed.", timezone.now(), run)
         workflows.append(workflow.pk)
+    for prefix, tenant in ("", acme), ("site_", None):
+        channel = Channel.objects.create(tenant=tenant, name="standby", medium="email")
+        found |= {f"{prefix}channel": channel.pk, f"{prefix}rule": channel.rules.create().pk}
     role = save_role(member=tenant_admin, name="standby", grants={})
     return found | {
         "workflow_ids": ",".join(map(str, workflows)),

@@ -1,0 +1,32 @@
+from apps.alerts import views
+from apps.alerts.parts import Alerts, AllAlerts
+from apps.ui.sites import MenuEntry, console, tenant_site
+from apps.ui.views import Page
+
+tenant_site.add_page("alerts/", views.AlertsPage.as_view(), name="alerts")
+tenant_site.add_page("workflows/<workflow:name>/mute/", views.MuteWorkflow.as_view(), name="mute")
+console.add_page("alerts/", Page.as_view(panel_class=AllAlerts), name="alerts")
+
+for site in tenant_site, console:
+    site.add_menu_entry(MenuEntry(Alerts.title, "alerts", "notifications", order=32))
+    site.add_menu_entry(
+        MenuEntry(
+            views.ChannelsPage.title,
+            "channels",
+            "forward_to_inbox",
+            order=135,
+            group="Manage",
+            shown=lambda request: not hasattr(request, "member") or request.member.is_admin,
+        )
+    )
+    for route, view, name in (
+        ("channels/", views.ChannelsPage, "channels"),
+        ("channels/add/", views.SaveChannel, "add_channel"),
+        ("channels/<int:pk>/change/", views.SaveChannel, "change_channel"),
+        ("channels/<int:pk>/delete/", views.DeleteChannel, "delete_channel"),
+        ("channels/<int:pk>/test/", views.SendTest, "test_channel"),
+        ("channels/rules/add/", views.SaveRule, "add_rule"),
+        ("channels/rules/<int:pk>/change/", views.SaveRule, "change_rule"),
+        ("channels/rules/<int:pk>/delete/", views.DeleteRule, "delete_rule"),
+    ):
+        site.add_page(route, view.as_view(), name=name)

@@ -1,0 +1,212 @@
+from typing import Any
+
+from django.conf import settings
+from django.db import models
+from django.db.models.signals import post_save
+from django.dispatch import receiver
+from django.utils import timezone
+
+from apps.execution.models import RunChange
+from apps.permissions.models import WorkflowType
+from apps.permissions.restricting import Ownership, RestrictedQuerySet
+from apps.runs.models import Run
+from apps.runs.status import Status
+from apps.tenants.models import Tenant
+from apps.workflows.models import Workflow
+
+
+class Kind(models.TextChoices):
+    FAILED = "failed"
+    LATE = "late"
+    MISSING = "missing"
+    TOO_LONG = "too_long", "Running too long"
+    NO_ROWS = "no_rows", "No rows"
+    FEWER_ROWS = "fewer_rows", "Far fewer rows"
+    MORE_ROWS = "more_rows", "Far more rows"
+    REJECTED = "rejected_rows", "Rejected rows"
+    NO_WORK = "no_work", "No work"
+    SKIPPED = "skipped_slots", "Skipped slots"
+
+
+class Mute(models.Model):
+    """While it lasts, a workflow's incidents are shown but not sent."""
+
+    workflow = models.ForeignKey(Workflow, models.CASCADE, related_name="+", db_index=False)
+    kind = models.CharField(max_length=20, blank=True)  # empty for every kind
+    until = models.DateTimeField()
+    muted_by = models.CharField(max_length=200)
+
+    ownership = Ownership(tenant="workflow__tenant", type="workflow__type")
+    objects = RestrictedQuerySet["Mute"].as_manager()
+
+    class Meta:
+        ordering = ["-id"]
+        constraints = [models.UniqueConstraint(fields=["workflow", "kind"], name="mute_unique")]
+
+    def __str__(self) -> str:
+        return f"{self.workflow}: {self.kind or 'every kind'}"
+
+
+class IncidentQuerySet(RestrictedQuerySet["Incident"]):
+    def with_state(self) -> Any:
+        kinds = models.Q(kind="") | models.Q(kind=models.OuterRef("kind"))
+        mutes = Mute.objects.filter(kinds, workflow=models.OuterRef("workflow"), until__gt=timezone.now())
+        state = models.Case(
+            models.When(closed_at=None, then=models.Value("open")), default=models.Value("recovered")
+        )
+        return self.annotate(is_muted=models.Exists(mutes), state=state).select_related("workflow", "tenant")
+
+
+class Incident(models.Model):
+    """One kind of trouble with one workflow, from its first sign until recovery."""
+
+    tenant = models.ForeignKey(Tenant, models.CASCADE, related_name="+")
+    workflow = models.ForeignKey(Workflow, models.CASCADE, related_name="+")
+    type = models.ForeignKey(WorkflowType, models.CASCADE, related_name="+", db_index=False)
+    starter = models.ForeignKey(settings.AUTH_USER_MODEL, models.SET_NULL, null=True, related_name="+")
+    run = models.ForeignKey(Run, models.SET_NULL, null=True, related_name="+")
+    kind = models.CharField(max_length=20, choices=Kind)
+    reason = models.TextField()
+    opened_at = models.DateTimeField()
+    closed_at = models.DateTimeField(null=True)
+    recovery = models.TextField(blank=True)
+    is_announced = models.BooleanField(default=False)  # its opening has been routed
+    has_news = models.BooleanField(default=True)  # its opening or its recovery has yet to be
+
+    ownership = Ownership(tenant="tenant", type="type", starter="starter")
+    objects = IncidentQuerySet.as_manager()
+
+    class Meta:
+        ordering = ["-id"]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["workflow", "kind"], condition=models.Q(closed_at=None), name="incident_open_once"
+            )
+        ]
+        indexes = [models.Index(fields=["id"], condition=models.Q(has_news=True), name="incident_news")]
+
+    def __str__(self) -> str:
+        return f"{self.workflow}: {self.get_kind_display()}"
+
+
+class Medium(models.TextChoices):
+    EMAIL = "email"
+    SLACK = "slack"
+    TEAMS = "teams"
+    WEBHOOK = "webhook"
+
+
+class Channel(models.Model):
+    """Where messages go. One with no tenant is the site's, and hears of every tenant."""
+
+    tenant = models.ForeignKey(Tenant, models.CASCADE, null=True, blank=True, related_name="+")
+    name = models.CharField(max_length=100)
+    medium = models.CharField(max_length=10, choices=Medium)
+    recipients = models.JSONField(default=list, blank=True)
+    sealed_url = models.TextField(blank=True, editable=False)
+
+    ownership = Ownership(tenant="tenant")
+    objects = RestrictedQuerySet["Channel"].as_manager()
+
+    class Meta:
+        ordering = ["name"]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Rule(models.Model):
+    """Which incidents a channel hears of. An empty list means all."""
+
+    channel = models.ForeignKey(Channel, models.CASCADE, related_name="rules")
+    kinds = models.JSONField(default=list, blank=True)
+    types = models.JSONField(default=list, blank=True)
+
+    ownership = Ownership(tenant="channel__tenant")
+    objects = RestrictedQuerySet["Rule"].as_manager()
+
+    class Meta:
+        ordering = ["id"]
+
+    def __str__(self) -> str:
+        return f"Rule for {self.channel}"
+
+    def matches(self, incident: Incident) -> bool:
+        return (
+            self.channel.tenant_id in (None, incident.tenant_id)
+            and (not self.kinds or incident.kind in self.kinds)
+            and (not self.types or incident.type_id in self.types)
+        )
+
+
+class Delivery(models.Model):
+    """One message to one channel."""
+
+    class State(models.TextChoices):
+        PENDING = "pending"
+        SENT = "sent"
+        FAILED = "failed"
+
+    channel = models.ForeignKey(Channel, models.CASCADE, related_name="deliveries")
+    subject = models.TextField(blank=True)
+    events = models.JSONField(default=list)
+    is_test = models.BooleanField(default=False)
+    state = models.CharField(max_length=10, choices=State, default=State.PENDING)
+    attempts = models.PositiveIntegerField(default=0)
+    error = models.TextField(blank=True)
+    created_at = models.DateTimeField()
+    due_at = models.DateTimeField(null=True, db_index=True)  # empty once it is sent, or given up
+    leased_until = models.DateTimeField(null=True)  # while a worker is sending it
+
+    ownership = Ownership(tenant="channel__tenant")
+    objects = RestrictedQuerySet["Delivery"].as_manager()
+
+    class Meta:
+        ordering = ["-id"]
+
+    def __str__(self) -> str:
+        return self.subject
+
+
+class Watch(models.Model):
+    """How far a workflow's runs have been judged, and when to ask whether it has fallen silent."""
+
+    workflow = models.OneToOneField(Workflow, models.CASCADE, primary_key=True, related_name="+")
+    judged_until = models.DateTimeField()
+    is_idle = models.BooleanField(default=False)  # its latest start found no work
+    look_at = models.DateTimeField(null=True, db_index=True)
+
+    def __str__(self) -> str:
+        return str(self.workflow)
+
+
+class Round(models.Model):
+    """When a periodic task is next due. Of two clocks, the one that moves this on does the task."""
+
+    name = models.CharField(max_length=20, primary_key=True)
+    due_at = models.DateTimeField()
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Unjudged(models.Model):
+    """A run that has ended. The row is written in the same transaction, and lasts until the clock looks."""
+
+    run_id = models.BigIntegerField()
+
+    def __str__(self) -> str:
+        return f"Run {self.run_id}"
+
+
+@receiver(post_save, sender=RunChange)
+def note_change(instance: RunChange, **kwargs: Any) -> None:
+    if not instance.is_deletion:
+        Unjudged.objects.create(run_id=instance.run_id)
+
+
+@receiver(post_save, sender=Run)
+def note_idle_start(instance: Run, created: bool, update_fields: Any, **kwargs: Any) -> None:
+    """These two endings count on no dashboard, so they make no RunChange."""
+    if (created or "status" in (update_fields or ())) and instance.status in (Status.SKIPPED, Status.NO_WORK):
+        Unjudged.objects.create(run_id=instance.pk)

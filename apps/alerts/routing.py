@@ -1,0 +1,70 @@
+"""Turning incidents' openings and recoveries into deliveries."""
+
+from collections import defaultdict
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.db.models import Q
+
+from apps.alerts.messages import write_subject
+from apps.alerts.models import Channel, Delivery, Incident, Rule
+from apps.execution.transitions import transition
+from apps.tenants.mail import make_link
+from apps.ui.sites import tenant_url
+
+BATCH_SIZE = 1000
+# A site's channel waits for a lull, so that one outage makes one message.
+LULL = timedelta(minutes=2)
+LONGEST_WAIT = timedelta(minutes=10)
+
+
+def route_news(now: datetime) -> None:
+    # One that is still open when its mute ends is announced then.
+    news = Incident.objects.with_state().filter(Q(is_muted=False) | Q(closed_at__isnull=False), has_news=True)
+    if not news.exists():
+        return
+    with transition():
+        incidents = list(news.order_by("pk")[:BATCH_SIZE])
+        rules = defaultdict(list)
+        for rule in Rule.objects.select_related("channel"):
+            rules[rule.channel.tenant_id].append(rule)
+        events: dict[Channel, list[dict[str, Any]]] = defaultdict(list)
+        for one in incidents:
+            for channel in {rule.channel for rule in rules[None] + rules[one.tenant_id] if rule.matches(one)}:
+                events[channel] += _list_events(one)
+        for channel, found in events.items():
+            if found:
+                _queue(channel, found, now)
+        Incident.objects.filter(pk__in=[one.pk for one in incidents]).update(
+            has_news=False, is_announced=True
+        )
+
+
+def _list_events(incident: Any) -> list[dict[str, Any]]:
+    if incident.is_muted:
+        return []
+    slug = incident.tenant.slug
+    page = tenant_url(slug, "run", incident.run_id) if incident.run_id else tenant_url(slug, "alerts")
+    about = {
+        "incident": incident.pk,
+        "tenant": slug,
+        "workflow": incident.workflow.name,
+        "type": incident.type_id,
+        "kind": incident.kind,
+        "run": incident.run_id,
+        "url": make_link(page),
+    }
+    changes = [] if incident.is_announced else [("opened", incident.reason, incident.opened_at)]
+    if incident.closed_at:
+        changes.append(("recovered", incident.recovery, incident.closed_at))
+    return [{"event": event, **about, "reason": why, "at": at.isoformat()} for event, why, at in changes]
+
+
+def _queue(channel: Channel, events: list[dict[str, Any]], now: datetime) -> None:
+    """They join a message that no worker has tried yet, so a channel that is down builds no backlog."""
+    waiting = channel.deliveries.filter(attempts=0, is_test=False, due_at__isnull=False).first()
+    delivery = waiting or Delivery(channel=channel, created_at=now)
+    delivery.events += events
+    delivery.subject = write_subject(delivery.events)
+    delivery.due_at = now if channel.tenant_id else min(now + LULL, delivery.created_at + LONGEST_WAIT)
+    delivery.save()

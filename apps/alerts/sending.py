@@ -1,0 +1,111 @@
+"""What a worker does: it sends the deliveries that are due, and the heartbeat."""
+
+import json
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from datetime import datetime, timedelta
+
+from django.conf import settings
+from django.db.models import Exists, OuterRef, Q, QuerySet
+
+from apps.alerts.messages import write_body, write_text
+from apps.alerts.models import Delivery, Medium
+from apps.connections.encryption import decrypt
+from apps.connections.endpoints import find_access
+from apps.engine.endpoints import Access, Endpoint
+from apps.engine.errors import StepError
+from apps.engine.monitor import Monitor
+from apps.execution.transitions import transition
+from apps.tenants.mail import can_mail, try_to_mail
+
+BATCH_SIZE = 16
+CALL_SECONDS = 10
+MAX_ANSWER_BYTES = 2**20
+LEASE = timedelta(minutes=2)
+RETRY_MINUTES = (0.5, 2, 5, 15, 30, 60)
+NO_MAIL = "This site cannot send email. A site admin must set EMAIL_URL."
+
+logger = logging.getLogger(__name__)
+
+
+def find_due(now: datetime) -> QuerySet[Delivery]:
+    """One batch is out at a time, so slow channels never hold more than one of the processes that settle."""
+    pending = Delivery.objects.filter(due_at__isnull=False)
+    # A recovery must not overtake the alert that it ends.
+    ahead = pending.filter(channel=OuterRef("channel"), is_test=False, pk__lt=OuterRef("pk"))
+    busy = pending.filter(leased_until__gt=now)
+    return Delivery.objects.filter(Q(is_test=True) | ~Exists(ahead), ~Exists(busy), due_at__lte=now)
+
+
+def send_due() -> None:
+    with transition() as now:
+        batch = list(find_due(now).select_related("channel").order_by("due_at")[:BATCH_SIZE])
+        for one in batch:
+            one.attempts, one.leased_until = one.attempts + 1, now + LEASE
+        Delivery.objects.bulk_update(batch, ["attempts", "leased_until"])
+    accesses = [_find_access(one.channel.tenant_id) for one in batch]
+    with ThreadPoolExecutor(BATCH_SIZE) as threads:
+        errors = list(threads.map(_attempt, batch, accesses))
+    with transition() as now:
+        for delivery, error in zip(batch, errors, strict=True):
+            state, due_at = Delivery.State.FAILED if error else Delivery.State.SENT, None
+            if error and not delivery.is_test and delivery.attempts <= len(RETRY_MINUTES):
+                state = Delivery.State.PENDING
+                due_at = now + timedelta(minutes=RETRY_MINUTES[delivery.attempts - 1])
+            mine = Delivery.objects.filter(pk=delivery.pk, attempts=delivery.attempts)
+            mine.update(state=state, due_at=due_at, error=error, leased_until=None)
+
+
+def send_heartbeat() -> None:
+    if error := _call("GET", settings.TOWPATH_HEARTBEAT_URL, b"", _find_access(None)):
+        logger.error("The heartbeat was not taken. Check TOWPATH_HEARTBEAT_URL: %s", error)
+
+
+def _find_access(tenant_id: int | None) -> Access:
+    if tenant_id:
+        return find_access(tenant_id)
+    return Access(trusted=True, portal_urls=tuple(settings.TOWPATH_PORTAL_URLS))
+
+
+def _attempt(delivery: Delivery, access: Access) -> str:
+    """What went wrong, or nothing."""
+    channel = delivery.channel
+    try:
+        if channel.medium == Medium.EMAIL:
+            return _mail(delivery)
+        url = decrypt(channel.sealed_url, owner=channel.name)["url"]
+        return _call("POST", url, json.dumps(write_body(delivery)).encode(), access)
+    except StepError as error:
+        return error.message
+    except Exception as error:
+        # The exception's own text may hold the URL.
+        logger.error("Delivery %s met a %s", delivery.pk, type(error).__name__)
+        return f"Towpath could not send it because of a fault of its own ({type(error).__name__})."
+
+
+def _mail(delivery: Delivery) -> str:
+    if not can_mail():
+        return NO_MAIL
+    if try_to_mail(delivery.channel.recipients, f"[Towpath] {delivery.subject}", write_text(delivery)):
+        return ""
+    return "The mail server did not take the message. The worker's log says why."
+
+
+def _call(method: str, address: str, body: bytes, access: Access) -> str:
+    # The clock imports this module, and has no use for an HTTP client.
+    from apps.engine.webclient import Call, WebClient
+
+    client, host = WebClient(access, Monitor()), ""
+    try:
+        url = client.locate(address)
+        host = url.host
+        # The client trusts a private address only as that of its connection.
+        client = replace(client, connection=Endpoint("", url.scheme, host, url.port))
+        headers = {"Content-Type": "application/json"} if body else {}
+        call = Call(method, url, headers, body, CALL_SECONDS, MAX_ANSWER_BYTES, follow_redirects=False)
+        answer = client.send(call)
+    except StepError as error:
+        # Some services put the key in the host's name.
+        return error.message.replace(host, "the channel's server") if host else error.message
+    return "" if answer.is_success else f"The server answered {answer.status_code}. Check the URL."

@@ -1,0 +1,188 @@
+"""Channels, rules and mutes. The actor is a tenant's member or, for the site's own, a site admin."""
+
+import re
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+from django.contrib.auth.models import User
+from django.core.exceptions import PermissionDenied, ValidationError
+from django.core.validators import validate_email
+from django.db import transaction
+from django.db.models import QuerySet
+from django.utils import timezone
+
+from apps.alerts.messages import TEST_SUBJECT
+from apps.alerts.models import Channel, Delivery, Kind, Medium, Mute, Rule
+from apps.connections.encryption import encrypt
+from apps.engine.endpoints import Access
+from apps.engine.errors import StepError
+from apps.engine.monitor import Monitor
+from apps.execution.transitions import read_clock
+from apps.permissions import audit
+from apps.permissions.actions import Action
+from apps.permissions.models import Member, WorkflowType
+from apps.tenants.errors import Invalid, Refused
+from apps.tenants.validation import validate_and_save
+from apps.workflows.models import Workflow
+
+MAX_CHANNELS = 50
+MAX_RULES = 50  # of one channel
+MAX_RECIPIENTS = 20
+MAX_URL_LENGTH = 4000
+MAX_TESTS_AN_HOUR = 60
+MAX_MUTE_HOURS = 24 * 366
+
+Actor = Member | User
+
+
+def list_channels(actor: Actor) -> QuerySet[Channel]:
+    if isinstance(actor, Member):
+        return Channel.objects.restrict(actor, Action.VIEW)
+    return Channel.objects.filter(tenant=None)
+
+
+def list_rules(actor: Actor) -> QuerySet[Rule]:
+    return Rule.objects.filter(channel__in=list_channels(actor)).select_related("channel")
+
+
+def list_deliveries(actor: Actor) -> QuerySet[Delivery]:
+    return Delivery.objects.filter(channel__in=list_channels(actor)).select_related("channel").defer("events")
+
+
+def require_admin(actor: Actor, channel: Channel | None = None) -> None:
+    if isinstance(actor, Member):
+        actor.require_admin()
+    elif not actor.is_superuser:
+        raise PermissionDenied("The site's channels are for site admins.")
+    if channel and not list_channels(actor).filter(pk=channel.pk).exists():
+        raise PermissionDenied("That channel is not yours.")
+
+
+def _record(actor: Actor, action: str, subject: object, **details: Any) -> None:
+    if isinstance(actor, Member):
+        audit.record(actor, action, subject, **details)
+    else:
+        audit.record_on_site(actor, action, subject, **details)
+
+
+@transaction.atomic
+def save_channel(
+    *,
+    actor: Actor,
+    name: str,
+    medium: str,
+    recipients: Sequence[str] = (),
+    url: str = "",
+    channel: Channel | None = None,
+) -> Channel:
+    """With no `url`, a channel keeps the one that it has."""
+    require_admin(actor, channel)
+    channel = channel or Channel(tenant_id=actor.tenant_id if isinstance(actor, Member) else None)
+    others = list_channels(actor).exclude(pk=channel.pk)
+    if others.filter(name=name).exists():
+        raise Invalid(f"There is already a channel named {name}.")
+    if others.count() >= MAX_CHANNELS:
+        raise Refused(f"There may be {MAX_CHANNELS} channels at most. Delete one first.")
+    if medium == Medium.EMAIL:
+        if url:
+            raise Invalid("An email channel takes recipients, and no URL.")
+        channel.recipients, channel.sealed_url = _check_recipients(recipients), ""
+    elif any(recipients):
+        raise Invalid("Only an email channel takes recipients.")
+    elif url or not channel.sealed_url or medium != channel.medium:
+        channel.recipients, channel.sealed_url = [], encrypt({"url": _check_url(url.strip())})
+    channel.name, channel.medium = name, medium
+    validate_and_save(channel)
+    _record(actor, "channel.save", channel, medium=medium, recipients=channel.recipients, new_url=bool(url))
+    return channel
+
+
+def _check_recipients(given: Sequence[str]) -> list[str]:
+    addresses = list(dict.fromkeys(re.findall(r"[^\s,;]+", " ".join(given))))
+    if not 0 < len(addresses) <= MAX_RECIPIENTS:
+        raise Invalid(f"An email channel needs from 1 to {MAX_RECIPIENTS} recipients.")
+    for address in addresses:
+        try:
+            validate_email(address)
+        except ValidationError:
+            raise Invalid(f"{address[:100]} is not an email address like ana@example.com.") from None
+    return addresses
+
+
+def _check_url(url: str) -> str:
+    # Loading the HTTP client would slow the start of every command.
+    from apps.engine.webclient import WebClient
+
+    try:
+        WebClient(Access(), Monitor()).locate(url if len(url) <= MAX_URL_LENGTH else "")
+    except StepError:
+        raise Invalid("Give the channel's URL, like https://host/path, with no user name in it.") from None
+    return url
+
+
+@transaction.atomic
+def delete_channel(*, actor: Actor, channel: Channel) -> None:
+    require_admin(actor, channel)
+    _record(actor, "channel.delete", channel)
+    channel.delete()
+
+
+@transaction.atomic
+def send_test(*, actor: Actor, channel: Channel) -> Delivery:
+    """A worker tries it once, by the same path as an alert."""
+    require_admin(actor, channel)
+    now = read_clock()
+    recent = list_deliveries(actor).filter(is_test=True, created_at__gt=now - timedelta(hours=1))
+    if recent.count() >= MAX_TESTS_AN_HOUR:
+        raise Refused(f"At most {MAX_TESTS_AN_HOUR} tests may be sent in an hour. Try again later.")
+    _record(actor, "channel.test", channel)
+    return channel.deliveries.create(subject=TEST_SUBJECT, is_test=True, created_at=now, due_at=now)
+
+
+@transaction.atomic
+def save_rule(
+    *,
+    actor: Actor,
+    channel: Channel,
+    kinds: Sequence[str] = (),
+    types: Sequence[str] = (),
+    rule: Rule | None = None,
+) -> Rule:
+    require_admin(actor, channel)
+    if rule:
+        require_admin(actor, rule.channel)
+    known_types = list(WorkflowType.objects.values_list("name", flat=True))
+    for word, given, known in ("kind", kinds, Kind.values), ("workflow type", types, known_types):
+        if unknown := sorted(set(given) - set(known)):
+            raise Invalid(f"There is no {word} named {unknown[0][:100]}. Choose from: {', '.join(known)}.")
+    rule = rule or Rule()
+    if channel.rules.exclude(pk=rule.pk).count() >= MAX_RULES:
+        raise Refused(f"A channel may have {MAX_RULES} rules at most. Delete one first.")
+    rule.channel, rule.kinds, rule.types = channel, sorted(set(kinds)), sorted(set(types))
+    rule.save()
+    _record(actor, "rule.save", rule, kinds=rule.kinds, types=rule.types)
+    return rule
+
+
+@transaction.atomic
+def delete_rule(*, actor: Actor, rule: Rule) -> None:
+    require_admin(actor, rule.channel)
+    _record(actor, "rule.delete", rule)
+    rule.delete()
+
+
+@transaction.atomic
+def mute(*, member: Member, workflow: Workflow, hours: int, kind: str = "") -> None:
+    """Zero hours ends a mute. With no kind, it takes the place of all the workflow's mutes."""
+    member.require(Action.RUN, workflow)
+    if not 0 <= hours <= MAX_MUTE_HOURS or kind not in ("", *Kind.values):
+        raise Invalid(
+            f"Mute for 0 to {MAX_MUTE_HOURS:,} hours, all kinds or one of {', '.join(Kind.values)}."
+        )
+    mutes = Mute.objects.filter(workflow=workflow)
+    (mutes.filter(kind=kind) if kind else mutes).delete()
+    if hours:
+        values = {"until": timezone.now() + timedelta(hours=hours), "muted_by": str(member)}
+        Mute.objects.update_or_create(workflow=workflow, kind=kind, defaults=values)
+    audit.record(member, "alerts.mute" if hours else "alerts.unmute", workflow, kind=kind, hours=hours)

@@ -1,0 +1,151 @@
+from typing import Any
+
+import django_tables2 as tables
+from django.middleware.csrf import get_token
+from django.urls import reverse
+from django.utils.html import format_html
+
+from apps.alerts.models import Channel, Delivery, Kind, Mute, Rule
+from apps.ui.columns import CountColumn, TextColumn, TimeColumn, styled
+from apps.ui.sites import tenant_url
+from apps.ui.templatetags.ui import icon
+
+
+def locate(request: Any, name: str, *args: object) -> str:
+    """A page that both sites have, on the site that the request came to."""
+    return reverse(f"{request.admin_site.name}:{name}", args=args)
+
+
+def locate_cause(record: Any) -> str:
+    slug = record.tenant.slug
+    if record.run_id:
+        return tenant_url(slug, "run", record.run_id)
+    return tenant_url(slug, "workflow", record.workflow.name)
+
+
+def _show(tone: str, symbol: str, word: str) -> str:
+    return format_html('<span class="tp-status tp-{}">{}{}</span>', tone, icon(symbol), word)
+
+
+def _button(url: str, word: str) -> str:
+    return format_html('<a class="tp-button" href="{}">{}</a>', url, word)
+
+
+class ActionTable(tables.Table):  # type: ignore[misc]
+    actions = tables.Column("Actions", empty_values=(), orderable=False, attrs=styled("tp-action"))
+
+    class Meta:
+        sequence = ("...", "actions")
+
+
+class IncidentTable(ActionTable):
+    state = tables.Column("State", attrs=styled("tp-status-cell"))
+    kind = tables.Column("Alert")
+    workflow = TextColumn("Workflow", accessor="workflow__name", linkify=locate_cause)
+    opened_at = TimeColumn("Opened")
+    closed_at = TimeColumn("Recovered")
+
+    class Meta(ActionTable.Meta):
+        pass
+
+    def render_state(self, record: Any) -> str:
+        if record.closed_at:
+            return _show("good", "check_circle", "Recovered")
+        if record.is_muted:
+            return _show("muted", "notifications_off", "Open, muted")
+        return _show("bad" if record.kind == Kind.FAILED else "warning", "notifications_active", "Open")
+
+    def render_actions(self, record: Any) -> str:
+        member = getattr(self.request, "member", None)
+        if record.closed_at or (member and not member.may("run", record.workflow.type_id)):
+            return ""
+        url = tenant_url(record.tenant.slug, "mute", record.workflow.name)
+        if record.is_muted:
+            return _button(f"{url}?hours=0", "Unmute")
+        return _button(f"{url}?kind={record.kind}", "Mute")
+
+
+class SiteIncidentTable(IncidentTable):
+    tenant = TextColumn("Tenant", accessor="tenant__name")
+
+    class Meta:
+        sequence = ("state", "kind", "tenant", "...", "actions")
+
+
+class MuteTable(ActionTable):
+    workflow = TextColumn("Workflow", accessor="workflow__name")
+    kind = tables.Column("Alert", empty_values=())
+    until = TimeColumn("Until")
+    muted_by = TextColumn("By")
+
+    class Meta(ActionTable.Meta):
+        pass
+
+    def render_kind(self, value: str) -> str:
+        return str(Kind(value).label) if value else "Every kind"
+
+    def render_actions(self, record: Mute) -> str:
+        if not self.request.member.may("run", record.workflow.type_id):
+            return ""
+        url = locate(self.request, "mute", record.workflow.name)
+        return _button(f"{url}?hours=0&kind={record.kind}", "Unmute")
+
+
+class ChannelTable(ActionTable):
+    name = TextColumn("Channel")
+    medium = tables.Column("Sends by")
+    recipients = TextColumn("To", empty_values=(), orderable=False)
+    rule_count = CountColumn("Rules")
+
+    class Meta(ActionTable.Meta):
+        pass
+
+    def render_recipients(self, value: list[str]) -> str:
+        return ", ".join(value) or "A secret URL"
+
+    def render_actions(self, record: Channel) -> str:
+        return format_html(
+            '<form method="post" action="{}"><input type="hidden" name="csrfmiddlewaretoken" value="{}">'
+            '<button class="tp-button">Send test</button> {} {}</form>',
+            locate(self.request, "test_channel", record.pk),
+            get_token(self.request),
+            _button(locate(self.request, "change_channel", record.pk), "Change"),
+            _button(locate(self.request, "delete_channel", record.pk), "Delete"),
+        )
+
+
+class RuleTable(ActionTable):
+    kinds = TextColumn("Alerts", empty_values=(), orderable=False)
+    types = TextColumn("Workflow types", empty_values=(), orderable=False)
+    channel = TextColumn("Channel", accessor="channel__name")
+
+    class Meta(ActionTable.Meta):
+        pass
+
+    def render_kinds(self, value: list[str]) -> str:
+        return ", ".join(str(Kind(one).label) for one in value) or "Every kind"
+
+    def render_types(self, value: list[str]) -> str:
+        return ", ".join(value) or "Every type"
+
+    def render_actions(self, record: Rule) -> str:
+        change, delete = (locate(self.request, f"{verb}_rule", record.pk) for verb in ("change", "delete"))
+        return format_html("{} {}", _button(change, "Change"), _button(delete, "Delete"))
+
+
+class DeliveryTable(tables.Table):  # type: ignore[misc]
+    state = tables.Column("State", attrs=styled("tp-status-cell"))
+    channel = TextColumn("Channel", accessor="channel__name")
+    subject = TextColumn("Message")
+    attempts = CountColumn("Attempts")
+    created_at = TimeColumn("Queued")
+    due_at = TimeColumn("Next attempt")
+
+    def render_state(self, record: Delivery) -> str:
+        if record.state == Delivery.State.SENT:
+            return _show("good", "check_circle", "Sent")
+        if record.state == Delivery.State.FAILED:
+            return _show("bad", "cancel", "Failed")
+        return (
+            _show("warning", "replay", "Retrying") if record.error else _show("muted", "schedule", "Queued")
+        )

@@ -1,0 +1,106 @@
+"""What is usual for a workflow. Pure functions of its history, which is given newest first."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from itertools import pairwise
+from statistics import median
+
+MAX_PEERS = 12
+MIN_FACTOR_BELOW = 1.5
+MIN_FACTOR_ABOVE = 2.0
+MIN_DIFFERENCE = 20  # rows
+DEVIATIONS = 3.5
+# For normal noise, the median gap between two draws is this many standard deviations.
+MEDIAN_GAP = 0.954
+MIN_RUNS = 8
+MIN_SPAN = timedelta(days=8)  # so that a weekend has been seen
+MIN_SILENCE = timedelta(hours=1)
+
+
+@dataclass(frozen=True)
+class Load:
+    at: datetime  # in the tenant's time zone
+    rows: int
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: str  # empty if the load is as usual
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Likeness:
+    key: Callable[[datetime], object]
+    words: str
+    min_runs: int
+    min_span: timedelta = timedelta(days=6)
+
+
+def _sort_of_day(moment: datetime) -> int:
+    """Monday to Friday are alike. Saturday and Sunday each stand alone."""
+    return max(moment.weekday(), 4)
+
+
+# The closest that has enough runs is used.
+LIKENESSES = (
+    Likeness(lambda at: (at.weekday(), at.hour), "at this hour on this day of the week", 4),
+    Likeness(lambda at: (_sort_of_day(at), at.hour), "at this hour on such days", 7),
+    Likeness(_sort_of_day, "on such days", MIN_RUNS, timedelta(days=20)),
+)
+
+
+def judge_rows(load: Load, history: Sequence[Load]) -> Verdict | None:
+    """None while there is too little to compare it with."""
+    for likeness in LIKENESSES:
+        key = likeness.key(load.at)
+        peers = [one.rows for one in history if likeness.key(one.at) == key][:MAX_PEERS]
+        if len(peers) >= likeness.min_runs and load.at - history[-1].at >= likeness.min_span:
+            break
+    else:
+        return None
+    spread = math.exp(DEVIATIONS * _measure_scatter(history, likeness))
+    kind = _compare(load.rows, peers, spread)
+    if not kind:
+        return Verdict("")
+    if likeness is not LIKENESSES[0]:
+        # Mondays, say, may always differ, which the few runs on that day are enough to show.
+        same_day = [one for one in history if one.at.weekday() == load.at.weekday()]
+        closest = [one for one in same_day if one.at.hour == load.at.hour] or same_day
+        if not closest or _compare(load.rows, [one.rows for one in closest], spread) != kind:
+            return None
+    usual = f"its last {len(peers)} runs {likeness.words} loaded about {median(peers):,.0f}"
+    return Verdict(kind, f"It loaded {load.rows:,} row{'s' * (load.rows != 1)}, where {usual}.")
+
+
+def _compare(rows: int, peers: Sequence[int], spread: float) -> str:
+    usual = median(peers)
+    if rows == 0:
+        # Where a run brings a handful of rows, it may bring none by chance.
+        is_steady = usual >= MIN_DIFFERENCE or (min(peers) > 0 and max(peers) <= min(peers) * 1.5)
+        return "no_rows" if is_steady and peers.count(0) * 4 <= len(peers) else ""
+    if usual == 0 or abs(rows - usual) < MIN_DIFFERENCE:
+        return ""
+    if rows * max(spread, MIN_FACTOR_BELOW) < usual:
+        return "fewer_rows"
+    return "more_rows" if rows > usual * max(spread, MIN_FACTOR_ABOVE) else ""
+
+
+def _measure_scatter(history: Sequence[Load], likeness: Likeness) -> float:
+    """The standard deviation of the logarithm, from one like run to the next. Odd runs hardly move it."""
+    groups = defaultdict(list)
+    for one in history:
+        if one.rows:
+            groups[likeness.key(one.at)].append(math.log(one.rows))
+    gaps = [abs(a - b) for group in groups.values() for a, b in pairwise(group)]
+    return median(gaps) / MEDIAN_GAP if gaps else 0.0
+
+
+def find_longest_gap(times: Sequence[datetime]) -> timedelta | None:
+    """None while there is too little history."""
+    if len(times) < MIN_RUNS or times[0] - times[-1] < MIN_SPAN:
+        return None
+    return max(later - earlier for later, earlier in pairwise(times))

@@ -1,0 +1,197 @@
+import json
+import socket
+import threading
+from email import message_from_bytes
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import pytest
+from aiosmtpd.controller import Controller
+from django.utils import timezone
+
+from apps.alerts import tasks
+from apps.alerts.models import Channel, Delivery, Mute
+from apps.alerts.services import mute, save_channel, save_rule, send_test
+from apps.connections.models import Allowance
+from apps.permissions.models import AuditEvent
+from tests.alerts.conftest import end, tick
+from tests.support.api import make_client
+from tests.support.cast import apply, connect
+from tests.support.pages import client_for
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.bodies.append(json.loads(body or "null"))
+        self.send_response(self.server.status)
+        self.end_headers()
+
+    def do_GET(self):
+        self.do_POST()
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hook():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.bodies, server.status = [], 200
+        server.url = f"http://127.0.0.1:{server.server_port}/hush-hush"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def subscribe(tenant_admin, acme, hook):
+    Allowance.objects.create(tenant=acme, kind="network", value="127.0.0.1/32")
+
+    def add(medium="webhook", **rule):
+        channel = save_channel(actor=tenant_admin, name=medium, medium=medium, url=hook.url)
+        save_rule(actor=tenant_admin, channel=channel, **rule)
+        return channel
+
+    return add
+
+
+def deliver(*, early=False):
+    if early:
+        Delivery.objects.filter(state="pending").update(due_at=timezone.now())
+    tasks.send_alerts("default")
+
+
+def list_events(hook):
+    return [[one["event"] for one in body["events"]] for body in hook.bodies]
+
+
+def test_an_incident_is_sent_once_and_again_on_recovery_with_no_row_value(prices, subscribe, hook, hints):
+    subscribe().rules.create(kinds=["failed"])  # Both rules match.
+    for status in "failed", "failed", "success", "success":
+        end(prices, status, error="'Ana Smith' is not a number", error_code="bad_row")
+        tick()
+        deliver()
+        deliver()
+    assert list_events(hook) == [["opened"], ["recovered"]]
+    assert "Ana Smith" not in str(hook.bodies)
+    assert set(hints) == {(tasks.send_alerts.name, "settle.default")}
+
+
+@pytest.mark.parametrize("rule", [{"kinds": ["late"]}, {"types": ["warehouse"]}])
+def test_a_rule_passes_only_its_kinds_and_types(prices, subscribe, rule):
+    subscribe(**rule)
+    end(prices, "failed")
+    assert not Delivery.objects.exists()
+
+
+def test_names_stay_text_in_slack_and_teams(prices, subscribe, hook):
+    subscribe("slack"), subscribe("teams")
+    end(prices, "failed", error_step="<!channel> *[a](b)*")
+    deliver()
+    slack, teams = sorted(hook.bodies, key=lambda body: "attachments" in body)
+    assert "&lt;!channel&gt;" in slack["text"]
+    assert slack["mrkdwn"] is False
+    [text] = teams["attachments"][0]["content"]["body"][1]["inlines"]
+    assert (text["type"], "*[a](b)*" in text["text"]) == ("TextRun", True)
+
+
+def test_a_failed_delivery_shows_is_retried_and_is_not_overtaken(prices, subscribe, hook, tenant_admin):
+    subscribe()
+    hook.status = 503
+    end(prices, "failed")
+    deliver()
+    end(prices)
+    deliver()
+    assert len(hook.bodies) == 1
+    for page in "alerts", "channels":
+        assert "answered 503" in client_for(tenant_admin).get(f"/t/acme/{page}/").text
+    hook.status = 200
+    deliver(early=True)
+    deliver()
+    assert list_events(hook) == [["opened"], ["opened"], ["recovered"]]
+
+
+def test_delivery_is_given_up_in_the_end(prices, subscribe, hook):
+    subscribe()
+    hook.status = 500
+    end(prices, "failed")
+    for _ in range(9):
+        deliver(early=True)
+    assert (Delivery.objects.get().state, len(hook.bodies)) == ("failed", 7)
+
+
+def test_the_url_is_a_secret_and_goes_through_the_guard(tenant_admin, hook):
+    api, pages = make_client(tenant_admin), client_for(tenant_admin)
+    added = api.post("/api/v1/alert-channels/", {"name": "ops", "medium": "slack", "url": hook.url})
+    pk = added.json()["id"]
+    assert api.put(f"/api/v1/alert-channels/{pk}/", {"name": "b", "medium": "slack"}).status_code == 200
+    api.post(f"/api/v1/alert-channels/{pk}/test/")
+    deliver()
+    [delivery] = api.get("/api/v1/alert-deliveries/").json()["results"]
+    assert (delivery["state"], hook.bodies) == ("failed", [])
+    assert "site admin" in delivery["error"]
+    shown = [pages.get(f"/t/acme/channels/{path}").text for path in ("", f"{pk}/change/")]
+    stored = [*Channel.objects.values(), *AuditEvent.objects.values()]
+    assert "hush-hush" not in str([added.json(), delivery, shown, stored])
+
+
+def test_a_site_rule_makes_one_message_of_an_outage(prices, globex, site_admin, outsider, hook, tmp_path):
+    connect(globex, "db", f"sqlite:///{tmp_path}/other.db")
+    other = apply(globex, "{name: other, steps: [{id: a, sql: {connection: db, run: SELECT 1}}]}")
+    for actor in site_admin, outsider:
+        save_rule(actor=actor, channel=save_channel(actor=actor, name="a", medium="webhook", url=hook.url))
+    for workflow in prices, other:
+        end(workflow, "failed")
+        deliver()
+    assert hook.bodies == []
+    deliver(early=True)
+    assert [body["subject"] for body in hook.bodies] == ["Alerts in 2 tenants: 2 opened"]
+    assert Delivery.objects.get(channel__tenant=globex).subject == "Failed: other in globex"
+
+
+def test_a_muted_incident_is_sent_only_if_it_outlasts_the_mute(prices, subscribe, operator, hook):
+    subscribe()
+    mute(member=operator, workflow=prices, hours=1)
+    for status in "failed", "success", "failed":
+        end(prices, status)
+    assert not Delivery.objects.exists()
+    assert "Open, muted" in client_for(operator).get("/t/acme/alerts/").text
+    Mute.objects.update(until=timezone.now())
+    tick()
+    deliver()
+    assert list_events(hook) == [["opened"]]
+
+
+def test_email_reaches_a_mail_server(prices, tenant_admin, settings):
+    mails = []
+
+    async def take(server, session, envelope):
+        mails.append((envelope.rcpt_tos, message_from_bytes(envelope.content)["Subject"]))
+        return "250 OK"
+
+    channel = save_channel(actor=tenant_admin, name="a", medium="email", recipients=["a@x.test; b@x.test"])
+    save_rule(actor=tenant_admin, channel=channel)
+    send_test(actor=tenant_admin, channel=channel)
+    deliver()
+    assert "EMAIL_URL" in Delivery.objects.get().error
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    settings.EMAIL_BACKEND = "django.core.mail.backends.smtp.EmailBackend"
+    settings.TOWPATH_MAIL, settings.EMAIL_HOST, settings.EMAIL_PORT = {"EMAIL_PORT": port}, "127.0.0.1", port
+    server = Controller(SimpleNamespace(handle_DATA=take), hostname="127.0.0.1", port=port)
+    server.start()
+    try:
+        end(prices, "failed")
+        deliver()
+    finally:
+        server.stop()
+    assert mails == [(["a@x.test", "b@x.test"], "[Towpath] Failed: prices in acme")]
+
+
+def test_two_clocks_ask_for_one_heartbeat(db, settings, hook, hints):
+    settings.TOWPATH_HEARTBEAT_URL = hook.url
+    tick(), tick()
+    assert hints == [(tasks.send_heartbeat.name, "settle.default")]
+    tasks.send_heartbeat("default")
+    assert hook.bodies == [None]
