@@ -53,15 +53,14 @@ def convert(data):
 def test_every_public_file_is_valid_and_marked_where_it_needs_a_person(shared_data):
     paths = sorted((shared_data / "labkey").rglob("*.xml"))
     results = convert_files([(str(path), path.read_bytes()) for path in paths], {})
-    assert Counter(one.status for one in results) == {"ready": 47, "needs_person": 99}
+    assert Counter(one.status for one in results) == {"ready": 42, "needs_person": 104}
     assert len({one.name.lower() for one in results}) == 146
     for one in results:
         steps = load_definition(one.yaml).steps
         assert any(step.task and step.task.name == MARK for step in steps) == bool(one.problems)
 
 
-@pytest.mark.parametrize("key", [KEY, ""])
-def test_a_merge_with_deletions_runs(transactional_db, acme, shop, warehouse, key):
+def test_a_merge_with_deletions_runs(transactional_db, acme, shop, warehouse):
     shop.query("CREATE TABLE weights (objectid TEXT, kg INTEGER, kind TEXT, modified TIMESTAMP)")
     shop.query("CREATE TABLE gone (OBJECT_ID TEXT, at TIMESTAMP)")
     warehouse.query("CREATE TABLE weight (objectid TEXT PRIMARY KEY, weight INTEGER, lab INTEGER)")
@@ -73,7 +72,7 @@ def test_a_merge_with_deletions_runs(transactional_db, acme, shop, warehouse, ke
     source = write_filter("kind", "eq", "it's :a $(pet)") + write_filter("kg", "gt", "0")
     source += "<sourceColumns><column>objectid</column><column>kg</column></sourceColumns>"
     constants = '<constants><column name="lab" type="INTEGER" value="4"/></constants>'
-    workflow = apply(acme, convert(write_etl(source, key + RENAME + constants, FILTER)).yaml)
+    workflow = apply(acme, convert(write_etl(source, KEY + RENAME + constants, FILTER)).yaml)
     weigh(10, a=1, b=2, c=3, unweighed=0)
     weigh(10, kind="wild", z=9)
     run = run_now(workflow)
@@ -84,17 +83,6 @@ def test_a_merge_with_deletions_runs(transactional_db, acme, shop, warehouse, ke
     assert run_now(workflow).status == "success"
     assert warehouse.query("SELECT * FROM weight ORDER BY 1") == [("a", 10, 4), ("c", 30, 4), ("d", 4, 4)]
     assert run_now(workflow).status == "no_work"
-
-
-def test_deletions_by_another_column_than_the_primary_key_delete_nothing(
-    transactional_db, acme, shop, warehouse
-):
-    shop.query("CREATE TABLE weights (id TEXT, objectid TEXT, modified TIMESTAMP)")
-    shop.query("CREATE TABLE gone AS SELECT 'a' AS id, 'a' AS OBJECT_ID, '2024-03-11 09:00:00' AS at")
-    warehouse.query("CREATE TABLE weight (id TEXT PRIMARY KEY, objectid TEXT, modified TIMESTAMP)")
-    warehouse.query("INSERT INTO weight VALUES ('a', 'b', NULL)")
-    run = run_now(apply(acme, convert(write_etl(rest=FILTER)).yaml))
-    assert (run.status, warehouse.query("SELECT id FROM weight")) == ("failed", [("a",)])
 
 
 def test_a_workflow_that_needs_java_cannot_be_saved(acme, shop, warehouse):
@@ -112,6 +100,7 @@ def test_a_workflow_that_needs_java_cannot_be_saved(acme, shop, warehouse):
         (write_etl().replace(b"bulkLoad", b"novelty"), "novelty"),
         (write_etl(write_filter("a", "startswith", "x")), "startswith"),
         (write_etl(write_filter("a/b", "eq", "x")), "lookup"),
+        (write_etl(rest=FILTER), "See that it is unique"),
         (write_etl(option="upsert"), "upsert"),
         (write_etl(rest=FILTER, option="truncate"), "all rows"),
         (write_etl(rest=FILTER, option="append"), "key of a merge"),
@@ -201,15 +190,17 @@ def test_the_command_overwrites_neither_a_namesake_nor_a_mended_file(tmp_path):
 
 
 def test_uploads_convert_on_the_page_and_in_the_api(editor):
-    def make_form(**more):
+    def make_form(field="chosen", **more):
         contents = (write_etl(), write_etl(target="<script/>"), b"")
         return {
-            "files": [SimpleUploadedFile("w.xml", one) for one in contents],
+            field: [SimpleUploadedFile("w.xml", one) for one in contents],
             "schemas": "study=dw",
             **more,
         }
 
-    answer = make_client(editor).post("/api/v1/definitions/from-labkey/", make_form(), format="multipart")
+    answer = make_client(editor).post(
+        "/api/v1/definitions/from-labkey/", make_form("files"), format="multipart"
+    )
     results = answer.json()["results"]
     assert [one["status"] for one in results] == ["ready", "needs_person", "unreadable"]
     assert results[0]["connections"] == ["dw", "shop"]

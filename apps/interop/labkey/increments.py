@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from apps.interop.labkey.naming import PLAIN, Place, Schemas, take_place
+from apps.interop.labkey.naming import Place, Schemas, take_place
 from apps.interop.labkey.reading import Findings, Part
 
 DEFAULT_COLUMN = "diModified"
@@ -71,13 +71,14 @@ class Increments:
     def _convert_deletions(self, place: Place, target: dict[str, Any], findings: Findings) -> dict[str, Any]:
         key, listed, matched = target.get("key", []), self.deleted_key, self.target_key
         if target["mode"] == "merge" and listed and not self.runs:
+            if matched and not key:
+                key = target["key"] = [matched]
+                findings.problems.append(
+                    "LabKey merged by the primary key, which the file does not name, and deleted by "
+                    f"`{matched}`. This step does both by `{matched}`. See that it is unique."
+                )
             if [name.lower() for name in key] == ([matched.lower()] if matched else []):
                 return {"table": place.table, "column": self.deleted_at, "key": [listed]}
-            if not key and place.is_plain and all(map(PLAIN.fullmatch, (listed, matched, self.deleted_at))):
-                # Offering only this name makes the step fail, not delete other rows, if the key is another.
-                findings.notes.append(f"The deletions need `{matched}` to be the target's primary key.")
-                query = f"SELECT {listed} AS {matched}, {self.deleted_at} FROM {place.table}"
-                return {"query": query, "column": self.deleted_at}
         findings.problems.append(
             f"LabKey deleted the rows whose `{matched or 'key'}` is a `{listed or 'key'}` in {place.table}, "
             f"by `{self.deleted_at}`. Towpath deletes only by the key of a merge. "

@@ -23,7 +23,7 @@ class FilesField(forms.FileField):
 
 
 class ImportForm(forms.Form):
-    files = FilesField(label="ETL files", allow_empty_file=True, widget=FilesInput({"accept": ".xml"}))
+    chosen = FilesField(label="ETL files", allow_empty_file=True, widget=FilesInput({"accept": ".xml"}))
     schemas = forms.CharField(
         required=False,
         widget=forms.Textarea({"rows": 3, "placeholder": "study=warehouse"}),
@@ -48,7 +48,8 @@ class ImportLabKey(Dialog):
         return {"results": self.results, "trail": [("Data Transforms", reverse("tenant:workflows"))]}
 
     def act(self, form: forms.Form) -> HttpResponse:
-        self.results = uploads.convert_uploads(member=self.request.member, **form.cleaned_data)
+        files, schemas = form.cleaned_data["chosen"], form.cleaned_data["schemas"]
+        self.results = uploads.convert_uploads(member=self.request.member, files=files, schemas=schemas)
         if "download" not in self.request.POST:
             return self._render(form)
         packed = BytesIO()
