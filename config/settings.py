@@ -113,7 +113,6 @@ INSTALLED_APPS = [
     "apps.portal",
     "apps.signin",
     "apps.wizard",
-    "apps.alerts",
     "apps.monitoring",
     "apps.interop",
     "apps.execution",
@@ -122,6 +121,7 @@ INSTALLED_APPS = [
     "apps.nodes",
     "apps.runs",
     "apps.workflows",
+    "apps.alerts",  # after workflows, which registers a path converter that it uses
     "apps.connections",
     "apps.permissions",
     "apps.tenants",

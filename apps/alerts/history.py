@@ -25,7 +25,7 @@ def list_successes(run: Run) -> list[Any]:
     earlier = (
         whole_runs()
         .filter(workflow=run.workflow_id, status__in=SUCCEEDED, window__isnull=True, started_at__lt=began)
-        .values_list("started_at", "id", "loaded", "duration", "restarts", named=True)
+        .values_list("started_at", "id", "loaded", "duration", "restarts", "is_counted", named=True)
     )
     found = list(earlier.order_by("-id")[:RECENT_RUNS])
     if len(found) == RECENT_RUNS:

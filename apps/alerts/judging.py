@@ -44,16 +44,17 @@ def _judge(run: Run, now: datetime) -> None:
     if run.status == Status.SKIPPED:
         _judge_skip(run, now)
         return
-    watch, _ = Watch.objects.get_or_create(workflow=run.workflow, defaults={"judged_until": run.finished_at})
-    if run.finished_at < watch.judged_until:
+    ended = min(run.finished_at, now)  # Another tool's clock may be ahead.
+    watch, _ = Watch.objects.get_or_create(workflow=run.workflow, defaults={"judged_until": ended})
+    if ended < watch.judged_until:
         return  # Another tool reported it late, and a later run has already said how things stand.
 
     def recover(words: str, *kinds: str) -> None:
         close(find_open(*kinds).filter(workflow=run.workflow_id), f"Run {run.pk} {words}.", now)
 
-    watch.judged_until, watch.is_idle = run.finished_at, run.status == Status.NO_WORK
+    watch.judged_until, watch.is_idle = ended, run.status == Status.NO_WORK
     if not watch.is_idle or not watch.look_at:
-        watch.look_at = run.finished_at + MIN_SILENCE
+        watch.look_at = ended + MIN_SILENCE
     watch.save()
     recover("came", Kind.MISSING)
     if run.slot:
@@ -71,10 +72,14 @@ def _judge(run: Run, now: datetime) -> None:
     if run.window:
         return  # Set Range loads what it was told to, which says nothing of the usual runs.
     recover("found work", Kind.NO_WORK)
+    if not run.is_counted:
+        return  # Another tool gave no counts, which is not to say that it loaded nothing.
     if not run.failed:
         recover("rejected no rows", Kind.REJECTED)
     zone = run.tenant.zone
-    history = [Load(one.started_at.astimezone(zone), one.loaded) for one in list_successes(run)]
+    history = [
+        Load(one.started_at.astimezone(zone), one.loaded) for one in list_successes(run) if one.is_counted
+    ]
     verdict = judge_rows(Load((run.started_at or run.queued_at).astimezone(zone), run.loaded), history)
     if verdict and verdict.kind:
         open_incident(run.workflow, verdict.kind, verdict.reason, now, run)

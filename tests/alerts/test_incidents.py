@@ -85,6 +85,14 @@ def test_an_odd_count_alerts_once_there_is_history(prices, rows, kind):
     assert list_open() == []
 
 
+def test_a_run_that_reported_no_counts_is_not_an_empty_load(prices):
+    add_history(prices, range(1, 15), loaded=1000)
+    end(prices, is_counted=False, started_at=ago())
+    assert list_open() == []
+    end(prices, started_at=ago())
+    assert list_open() == ["no_rows"]
+
+
 @given(st.lists(st.integers(0, 10**6), min_size=7, max_size=7), st.integers(0, 6))
 def test_a_week_that_repeats_never_alerts(week, first):
     history = []
