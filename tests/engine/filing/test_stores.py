@@ -1,11 +1,14 @@
 """What holds for a folder, for S3 and for SFTP alike."""
 
+import shutil
+
 import pytest
 
 from apps.engine.connectors import check_connection, connect
 from apps.engine.definition.file import FileSpec
+from apps.engine.definition.reset import ResetSpec
 from apps.engine.errors import StepError, Stopped
-from apps.engine.steps import file, items
+from apps.engine.steps import file, items, reset
 from tests.engine.steps.conftest import Feed
 
 pytestmark = pytest.mark.parametrize("outbox", ["folder", "s3", "sftp"], indirect=True)
@@ -48,6 +51,30 @@ def test_files_are_sent_renamed_listed_and_deleted(steps, outbox):
     assert check_connection(steps.endpoints["outbox"])
     with pytest.raises(StepError, match="leads outside"):
         list_names(steps, "../d.csv")
+
+
+def test_chinook_comes_back_exact(export, steps, make_store, shared_data):
+    original, back = make_store("original"), make_store("back")
+    shutil.copyfile(shared_data / "chinook" / "Chinook_Sqlite.sqlite", original.endpoint.path)
+    tables = [name for (name,) in original.rows("SELECT name FROM sqlite_master WHERE type = 'table'")]
+    assert len(tables) == 11
+
+    for table in tables:
+        export({"connection": "original", "table": table}, f"{table}.parquet", "replace")
+        steps.copy("outbox", back, path=f"{table}.parquet", to=table)
+
+        everything = f"SELECT * FROM {table} ORDER BY 1, 2"
+        assert back.rows(everything) == original.rows(everything)
+
+
+def test_a_reset_forgets_the_watermark_and_leaves_the_file(export, steps, outbox):
+    def load():
+        return export("id\n1\n", "a.csv", incremental={"column": "id"}).loaded
+
+    assert [load(), load()] == [1, 0]
+    steps.do(reset, ResetSpec(connection="outbox", prefix=""))
+
+    assert (load(), (outbox / "a.csv").read_text().split()) == (1, ["id", "1", "1"])
 
 
 def test_parquet_goes_there_and_back(export, steps, sqlite):
