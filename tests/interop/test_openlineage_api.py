@@ -24,6 +24,7 @@ from apps.execution.transitions import transition
 from apps.interop.openlineage.intake import mark_silent_runs
 from apps.permissions.tokens import create_token
 from apps.runs.models import Run
+from apps.runs.page import VIEWS
 from apps.runs.status import Status
 from tests.portal.access_table import API, TENANT
 from tests.portal.test_access import list_keys
@@ -151,7 +152,7 @@ def test_every_page_and_call_works_or_says_why_not(tenant_admin, warehouse):
     run, going = Run.objects.order_by("external_id")
     ids = {"workflow": "dag", "run": run.pk, "active_run": going.pk, "hidden_run": going.pk}
     ids |= {"node": run.nodes.first().pk, "hidden_workflow": "going", "workflow_ids": run.workflow_id}
-    views = [("GET", f"runs/{{run}}/?view={view}", ()) for view in ("diagram", "timeline", "flat", "log")]
+    views = [("GET", f"runs/{{run}}/?view={view}", ()) for view in VIEWS]
     broken = []
 
     for prefix, client, rows in (
