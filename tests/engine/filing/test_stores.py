@@ -72,7 +72,7 @@ def test_a_reset_forgets_the_watermark_and_leaves_the_file(export, steps, outbox
         return export("id\n1\n", "a.csv", incremental={"column": "id"}).loaded
 
     assert [load(), load()] == [1, 0]
-    steps.do(reset, ResetSpec(connection="outbox", prefix=""))
+    steps.do(reset, ResetSpec(connection="outbox", prefix="acme/"))
 
     assert (load(), (outbox / "a.csv").read_text().split()) == (1, ["id", "1", "1"])
 
