@@ -59,6 +59,13 @@ class Migration(migrations.Migration):
                         max_length=4,
                     ),
                 ),
+                ("keep_runs_days", models.PositiveIntegerField(blank=True, default=400, null=True)),
+                ("keep_logs_days", models.PositiveIntegerField(blank=True, default=400, null=True)),
+                ("keep_rejects_days", models.PositiveIntegerField(blank=True, default=400, null=True)),
+                (
+                    "retention_due_at",
+                    models.DateTimeField(default=apps.tenants.models.plan_retention, editable=False),
+                ),
                 ("created_at", models.DateTimeField(auto_now_add=True)),
                 ("served_at", models.DateTimeField(editable=False, null=True)),
             ],

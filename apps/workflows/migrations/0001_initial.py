@@ -25,6 +25,7 @@ class Migration(migrations.Migration):
                 ("source", models.TextField()),
                 ("routes", models.JSONField(default=dict)),
                 ("has_parameters", models.BooleanField(default=False)),
+                ("undo", models.PositiveSmallIntegerField(default=0)),
                 ("has_copies", models.BooleanField(default=False)),
                 ("takes_range", models.BooleanField(default=False)),
                 ("created_at", models.DateTimeField(auto_now_add=True)),
