@@ -75,11 +75,11 @@ class EventIntake(Intake):
     @extend_schema(
         summary="Report an OpenLineage event",
         request={"application/json": OpenApiTypes.OBJECT},
-        responses={200: None},
+        responses={200: OpenApiTypes.OBJECT},
     )
     def post(self, request: Request) -> Response:
         accept_event(*self.read(request))
-        return Response()
+        return Response({})
 
 
 class BatchIntake(Intake):

@@ -92,7 +92,9 @@ def test_a_range_leaves_the_watermark(orders, warehouse, editor):
 
 
 def test_in_a_range_a_step_without_a_cursor_runs_as_usual(acme, orders, warehouse, editor):
-    whole = "{from: {connection: shop, table: orders}, to: {connection: warehouse, table: whole, mode: merge}}"
+    whole = (
+        "{from: {connection: shop, table: orders}, to: {connection: warehouse, table: whole, mode: merge}}"
+    )
     apply(acme, f"{LOAD_ORDERS}      - {{id: whole, copy: {whole}}}\n")
 
     run = finish(start_range(member=editor, workflow=orders, start="3", end=None))

@@ -13,7 +13,9 @@ NOTE = """
       times: 2
     steps:
       - id: write
-        sql: {connection: warehouse, run: "CREATE TABLE n (a, b, c); INSERT INTO n VALUES (:day, :text, :times)"}
+        sql:
+          connection: warehouse
+          run: "CREATE TABLE n (a, b, c); INSERT INTO n VALUES (:day, :text, :times)"
 """
 
 

@@ -24,7 +24,9 @@ class Spec(BaseModel):
         """A key with nothing after it means its default."""
         if not isinstance(data, dict) or None not in data.values():
             return data
-        defaulted = {field.alias or name for name, field in cls.model_fields.items() if field.default is not None}
+        defaulted = {
+            field.alias or name for name, field in cls.model_fields.items() if field.default is not None
+        }
         return {key: value for key, value in data.items() if value is not None or key not in defaulted}
 
 
