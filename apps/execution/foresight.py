@@ -35,7 +35,7 @@ def foresee_restart(run: Run, node: Node | None = None, *, member: Member) -> Re
         for one in _pick_one_of_each_step(unknown)
     ]
     if run.scope != Scope.TEST:
-        groups = [run.nodes.filter(pk__in=[one.pk for one in redone])]
+        groups: list[QuerySet[Node]] = [run.nodes.filter(pk__in=[one.pk for one in redone])]
         groups += [find_below(run, one) for one in redone if one.kind in CONTAINERS]
         for group in groups:
             done = group.filter(status__in=SUCCEEDED).exclude(kind__in=[*CONTAINERS, Kind.PROBE])

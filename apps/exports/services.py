@@ -105,7 +105,8 @@ def _act_in_each_tenant(source: Source, ids: Sequence[int]) -> list[Member]:
     for start in range(0, len(ids), 10 * BATCH_ROWS):
         found.update(owners.filter(among(ids[start : start + 10 * BATCH_ROWS])))
     return [
-        make_trusted_member(one, Channel.BROWSER, source.user) for one in Tenant.objects.filter(among(found))
+        make_trusted_member(one, Channel.BROWSER, source.user)
+        for one in Tenant.objects.filter(among(sorted(found)))
     ]
 
 

@@ -54,7 +54,8 @@ class RunSearch(filters.SearchFilter):
             day = dates.make_end().clean(word)
         except forms.ValidationError:
             return found
-        return found | dates.match((day, day)) | Q(for_date=day)
+        started_that_day: Q = dates.match((day, day))
+        return found | started_that_day | Q(for_date=day)
 
 
 class SiteRunSearch(RunSearch):

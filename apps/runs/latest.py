@@ -41,7 +41,8 @@ class _Ids(Subquery):
     output_field = TextField()
 
     def as_sqlite(self, compiler: Any, connection: Any) -> Any:
-        return self.as_sql(compiler, connection, template="(SELECT group_concat(id) FROM (%(subquery)s))")
+        template = "(SELECT group_concat(id) FROM (%(subquery)s))"
+        return self.as_sql(compiler, connection, template=template)  # type: ignore[call-arg]
 
 
 def find_recent_ids(runs: QuerySet[Run], workflow_ids: Iterable[int], count: int) -> list[int]:
