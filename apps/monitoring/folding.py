@@ -116,8 +116,9 @@ def _make_shares(runs: list[Run]) -> list[Share]:
             setattr(share, name, getattr(share, name) + copy[f"sum_{name}"])
     for run in runs:
         if run.is_external:  # It has no copies, and reads through no connection.
-            for name in FIGURES:
-                setattr(find_share(run, NO_SOURCE, ""), name, getattr(run, name))
+            share = find_share(run, NO_SOURCE, "")
+            # Many jobs report only what they wrote, which would lift the ingested rate over 100%.
+            share.received, share.loaded = max(run.received, run.loaded), run.loaded
         # Whoever may see a run must find it, and its failure, even if all its copies are hidden from them.
         open_to_all = [one for one in shares[run.pk].values() if not one.nested_types]
         if run.status in ENDED_BADLY and not any(one.is_failure for one in open_to_all):

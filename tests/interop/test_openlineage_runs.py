@@ -92,7 +92,7 @@ def test_counts_are_the_latest_and_reach_the_dashboards_once(operator):
 
     run = Run.objects.get()
     assert (run.workflow_name, run.status, run.loaded, run.duration) == ("dag", "success", 7, None)
-    assert list(Rollup.objects.values_list("workflow__name", "loaded")) == [("dag", 7)]
+    assert list(Rollup.objects.values_list("workflow__name", "received", "loaded")) == [("dag", 7, 7)]
 
 
 def test_a_failure_beats_other_ends_and_nothing_reopens_it(operator):
