@@ -106,7 +106,7 @@ def _act_in_each_tenant(source: Source, ids: Sequence[int]) -> list[Member]:
         found.update(owners.filter(among(ids[start : start + 10 * BATCH_ROWS])))
     return [
         make_trusted_member(one, Channel.BROWSER, source.user)
-        for one in Tenant.objects.filter(among(sorted(found)))
+        for one in Tenant.objects.filter(among(list(found)))
     ]
 
 
