@@ -4,16 +4,15 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from apps.engine.definition.base import Name, Spec, Text
+from apps.engine.definition.base import LedgerWrite, Text
 from apps.engine.values.declared import read_declared
 
 NEEDS = {"add": "type", "rename": "new_name", "retype": "type", "drop": ""}
 
 
-class AlterSpec(Spec):
+class AlterSpec(LedgerWrite):
     """Add, rename, retype or drop one column."""
 
-    connection: Name
     table: Text
     operation: Literal["add", "rename", "retype", "drop"]
     column: Text
@@ -35,14 +34,6 @@ class AlterSpec(Spec):
         if "\0" in self.column + (self.new_name or ""):
             raise ValueError("A column's name cannot hold a NUL character.")
         return self
-
-    @property
-    def connections(self) -> set[str]:
-        return {self.connection}
-
-    @property
-    def target_connection(self) -> str | None:
-        return self.connection
 
     @property
     def transactional(self) -> bool:

@@ -46,6 +46,20 @@ class Irreversible(Spec):
         return False
 
 
+class LedgerWrite(Spec):
+    """A step that writes to one connection, whose ledger then decides its outcome."""
+
+    connection: Name
+
+    @property
+    def connections(self) -> set[str]:
+        return {self.connection}
+
+    @property
+    def target_connection(self) -> str | None:
+        return self.connection
+
+
 class Misplaced(ValueError):
     """A fault that only a whole list of steps shows. `location` leads from there to the line at fault."""
 

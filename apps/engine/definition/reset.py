@@ -2,28 +2,19 @@
 
 from pydantic import ConfigDict, Field
 
-from apps.engine.definition.base import Name, Spec, Text
+from apps.engine.definition.base import LedgerWrite, Spec, Text
 from apps.engine.definition.copy import CopySpec
 
 
-class ResetSpec(Spec):
+class ResetSpec(LedgerWrite):
     """Forget watermarks, and perhaps empty tables, in one transaction."""
 
-    connection: Name
     prefix: Text
     """Every stream whose name starts with this is forgotten."""
     truncate: tuple[str, ...] = ()
     """The tables to empty, in order."""
     epoch: int = 0
     """The last `Turn` whose kept watermark is forgotten too, though it may lie in another ledger."""
-
-    @property
-    def connections(self) -> set[str]:
-        return {self.connection}
-
-    @property
-    def target_connection(self) -> str | None:
-        return self.connection
 
     @property
     def transactional(self) -> bool:

@@ -2,11 +2,11 @@
 
 from pydantic import field_validator
 
-from apps.engine.definition.base import Name, Spec
+from apps.engine.definition.base import LedgerWrite, Name
 from apps.engine.definition.copy import Names
 
 
-class SqlSpec(Spec):
+class SqlSpec(LedgerWrite):
     """Run SQL in a database."""
 
     connection: Name
@@ -24,15 +24,6 @@ class SqlSpec(Spec):
         if not run.strip("; \t\r\n"):
             raise ValueError("`run` is empty. Give it at least one SQL statement.")
         return run
-
-    @property
-    def connections(self) -> set[str]:
-        return {self.connection}
-
-    @property
-    def target_connection(self) -> str | None:
-        """The connection whose ledger decides the outcome."""
-        return self.connection
 
     @property
     def transactional(self) -> bool:

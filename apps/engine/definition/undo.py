@@ -1,15 +1,14 @@
 """Taking a run's loads back."""
 
-from apps.engine.definition.base import Name, Spec, Text
+from apps.engine.definition.base import LedgerWrite, Text
 
 SYSTEMS = ("postgresql", "sqlite")
 MAX_RUNS = 100
 
 
-class UndoSpec(Spec):
+class UndoSpec(LedgerWrite):
     """Take back what one run copied into one connection, in one transaction."""
 
-    connection: Name
     prefix: Text
     """What the names of the workflow's streams start with."""
     run: int
@@ -19,14 +18,6 @@ class UndoSpec(Spec):
     """Do it all, then roll back."""
     is_last: bool = False
     """With this connection, the whole run is undone."""
-
-    @property
-    def connections(self) -> set[str]:
-        return {self.connection}
-
-    @property
-    def target_connection(self) -> str | None:
-        return self.connection
 
     @property
     def transactional(self) -> bool:
