@@ -14,7 +14,7 @@ from apps.nodes.logs import log, make_storable
 from apps.nodes.models import Kind, Node
 from apps.nodes.nesting import add_type, find_cause
 from apps.runs.models import Run, Scope
-from apps.runs.status import ENDED_BADLY, Status
+from apps.runs.status import ENDED_BADLY, OUTCOME_UNKNOWN, Status
 from apps.tenants.errors import Refused
 from apps.workflows.agents import require_agent
 from apps.workflows.models import Workflow
@@ -74,7 +74,7 @@ def follow(node: Node, previous: Node) -> None:
     node.attempt, node.previous = previous.attempt + 1, previous
     # Should such a claim turn out to have committed, the new attempt must not write the rows again.
     if previous.status not in (Status.SUCCESS, Status.WARNING):
-        is_doubted = previous.error_code == "outcome_unknown"
+        is_doubted = previous.error_code == OUTCOME_UNKNOWN
         node.doubted_claims = [*previous.doubted_claims, *([str(previous.claim)] if is_doubted else [])]
 
 

@@ -10,7 +10,7 @@ from apps.nodes.models import CONTAINERS, Kind, Node
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
-from apps.runs.status import SUCCEEDED
+from apps.runs.status import OUTCOME_UNKNOWN, SUCCEEDED
 
 NODES_SHOWN = 15
 
@@ -24,7 +24,7 @@ class Redo:
 
 def foresee_restart(run: Run, node: Node | None = None, *, member: Member) -> Redo:
     redone = list_redone(run, node)
-    unknown = run.nodes.filter(is_current=True, error_code="outcome_unknown").exclude(kind__in=CONTAINERS)
+    unknown = run.nodes.filter(is_current=True, error_code=OUTCOME_UNKNOWN).exclude(kind__in=CONTAINERS)
 
     def is_shown(one: Node) -> bool:
         return member.may_all(Action.VIEW, one.nested_types)

@@ -22,7 +22,7 @@ from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
-from apps.runs.status import Status
+from apps.runs.status import OUTCOME_UNKNOWN, Status
 from apps.tenants.errors import Refused
 from apps.workflows.agents import require_agent
 from apps.workflows.models import RUNS_ELSEWHERE, Version
@@ -99,7 +99,7 @@ def explain_no_restart(member: Member, run: Run, node: Node | None = None) -> st
     undos = run.workflow.runs.filter(scope=Scope.UNDO, pk__gt=run.pk)
     if undos.active().exists():
         return "A run of this workflow is being undone. Wait for that."
-    if undos.filter(error_code="outcome_unknown", chores__0__undo__run=run.pk).exists():
+    if undos.filter(error_code=OUTCOME_UNKNOWN, chores__0__undo__run=run.pk).exists():
         return "This run may have been undone. Use Run Now."
     if run.version_id is None or run.status in (Status.SKIPPED, Status.NO_WORK):
         return "This run had nothing to do. Use Run Now."

@@ -20,12 +20,11 @@ from apps.locks.services import find_unsettled, mark_releasing, release_locks
 from apps.nodes.logs import log
 from apps.nodes.models import Node, RejectPart
 from apps.runs.models import Run, Scope
-from apps.runs.status import Status
+from apps.runs.status import OUTCOME_UNKNOWN, Status
 
 if TYPE_CHECKING:
     from apps.engine.ledger import Settlement
 
-UNKNOWN = "outcome_unknown"
 MAX_LOSSES = 3  # a step that kills its worker must not go on doing so
 PATIENCE_IN_LEASES = 3  # how long settling may fail before the outcome is declared unknown
 
@@ -118,7 +117,7 @@ def settle_late(node: Node, target: Endpoint) -> None:
         else:
             return
         for above in (Run.objects.filter(pk=node.run_id), Node.objects.filter(pk__in=node.ancestors)):
-            above.filter(error_step=node.path, error_code=UNKNOWN).update(
+            above.filter(error_step=node.path, error_code=OUTCOME_UNKNOWN).update(
                 error_code="worker_lost", error=told
             )
 
@@ -175,5 +174,5 @@ def _end_unknown(node: Node, now: datetime, why: str, *, unsettled: bool = False
     error = f"{node.error} {why} Its outcome is unknown, so look at the target before you run it again."
     counts = count_rolled_back(node.counts)
     finish_node(
-        node, Outcome(Status.ERROR, counts, error_code=UNKNOWN, error=error, unsettled=unsettled), now
+        node, Outcome(Status.ERROR, counts, error_code=OUTCOME_UNKNOWN, error=error, unsettled=unsettled), now
     )

@@ -20,7 +20,7 @@ from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
-from apps.runs.status import SUCCEEDED, Status
+from apps.runs.status import OUTCOME_UNKNOWN, SUCCEEDED, Status
 from apps.tenants.errors import Refused
 from apps.workflows.models import Workflow
 
@@ -93,7 +93,7 @@ def explain_no_undo(member: Member, run: Run) -> str:
         return "Its workflow is archived. Restore it first."
     if active := find_active_run(run.workflow):
         return f"This workflow is still active, in {name_run(member, active)}. Wait for it, or stop it."
-    if run.nodes.filter(kind="copy", is_current=True, error_code="outcome_unknown").exists():
+    if run.nodes.filter(kind="copy", is_current=True, error_code=OUTCOME_UNKNOWN).exists():
         return "The outcome of one of its copies is unknown. Restart the run first, which finds it out."
     if not _plan(run)[0]:
         return "This run committed no copy into PostgreSQL or SQLite, so there is nothing to undo."
