@@ -5,18 +5,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from django.conf import settings
+from django.db.models import QuerySet
 
 from apps.connections.encryption import decrypt
 from apps.connections.models import Allowance, Connection
 from apps.engine.endpoints import Access, Endpoint
 from apps.engine.errors import StepError
+from apps.ui.prepared import prepared
 
 SITE_DATABASE_BYTES = 5_000_000_000
 
 
 def find_access(tenant_id: int) -> Access:
     """What the tenant's own connections may reach. Read afresh each time, so a withdrawal acts at once."""
-    allowed = list(Allowance.objects.filter(tenant=tenant_id).values_list("kind", "value"))
+    allowed = _read_allowances(tenant_id)
     return Access(
         networks=tuple(value for kind, value in allowed if kind == Allowance.Kind.NETWORK),
         folders=tuple(Path(value) for kind, value in allowed if kind == Allowance.Kind.FOLDER),
@@ -27,7 +29,7 @@ def find_access(tenant_id: int) -> Access:
 
 
 def load_endpoints(tenant_id: int, names: Collection[str]) -> dict[str, Endpoint]:
-    connections = {one.name: one for one in Connection.objects.filter(tenant=tenant_id, name__in=names)}
+    connections = {one.name: one for name in names for one in _read_connection(tenant_id, name)}
     if missing := sorted(set(names) - set(connections)):
         raise StepError("connection_missing", f"There is no connection named {missing[0]}. Add it.")
     access = find_access(tenant_id)
@@ -50,3 +52,13 @@ def is_site_database(connection: Connection) -> bool:
 def locate_site_database(tenant_id: int) -> Path:
     """Where the site keeps a SQLite file for a tenant that has no database."""
     return Path(settings.TOWPATH_HOME, "tenants", str(tenant_id), "warehouse.db")
+
+
+@prepared
+def _read_allowances(tenant_id: int) -> QuerySet[Allowance, tuple[str, str]]:
+    return Allowance.objects.filter(tenant=tenant_id).values_list("kind", "value")
+
+
+@prepared
+def _read_connection(tenant_id: int, name: str) -> QuerySet[Connection]:
+    return Connection.objects.filter(tenant=tenant_id, name=name)

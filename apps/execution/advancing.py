@@ -19,6 +19,7 @@ from apps.nodes.logs import log
 from apps.nodes.models import Kind, Node
 from apps.runs.models import Run, Scope
 from apps.runs.status import ACTIVE, ENDED_BADLY, Status
+from apps.ui.prepared import fetch, prepared, store
 
 # A loop whose iterations end at once must not hold the transition for long. Past this many new nodes it
 # pauses, and a worker takes it further.
@@ -49,7 +50,7 @@ class Pass:
         self._add(scopes, self.now)
         while self._pending and self.run.is_active:
             pk, at = self._pending.popitem()
-            scope = None if pk is None else self.run.nodes.get(pk=pk)
+            scope = None if pk is None else self._fetch(pk)
             if scope is None:
                 self._plan_run(at)
             elif scope.is_active:
@@ -81,8 +82,15 @@ class Pass:
     def _add(self, scopes: Iterable[Node | None], at: datetime) -> None:
         self._pending.update({scope.pk if scope else None: at for scope in scopes})
 
+    def _fetch(self, pk: int) -> Node:
+        node = fetch(Node, pk)
+        node.run = self.run
+        if node.version_id == self.run.version_id:
+            node.version = self.run.version
+        return node
+
     def _find_children(self, scope: Node | None) -> QuerySet[Node]:
-        return Node.objects.filter(run=self.run, parent=scope, is_current=True)
+        return _find_children(self.run.pk, scope.pk if scope else None)
 
     def _begin(self, node: Node, at: datetime) -> None:
         begin(node, self.now, at)
@@ -120,8 +128,7 @@ class Pass:
     def _plan_steps(self, scope: Node | None, at: datetime) -> None:
         definition = scope.inner_definition if scope else self.run.definition
         flow = definition.outline.flows[scope.step if scope and not scope.callee else ""]
-        children = self._find_children(scope)
-        rows = children.order_by().values_list("step", "status", "is_blocked", "error_code")
+        rows = _read_states(self.run.pk, scope.pk if scope else None)
         states = {step: State(status, is_blocked, bool(code)) for step, status, is_blocked, code in rows}
         plan = plan_steps(flow, states, stopping=self._is_stopping)
 
@@ -136,28 +143,32 @@ class Pass:
             node.mark_ended(Status.SKIPPED, self.now)
         Node.objects.bulk_create(blocked)
         for node in map(make, plan.start):
-            earlier = self.run.nodes.filter(parent=scope, step=node.step, is_current=False)
-            if self.run.restarts and (previous := earlier.last()):
+            if self.run.restarts and (previous := self._find_earlier(scope, node.step)):
                 follow(node, previous)
                 node.is_automatic = self._is_automatic(scope)
             self._begin(node, at)
-        if plan.outcome and scope:
-            self.finish(scope, replace(sum_up(children, plan.outcome), counts=scope.counts))
-        elif plan.outcome:
-            self._end_run(sum_up(children, plan.outcome))
+        if not plan.outcome:
+            return
+        outcome = sum_up(self._find_children(scope), plan.outcome)
+        if scope:
+            self.finish(scope, replace(outcome, counts=scope.counts))
+        else:
+            self._end_run(outcome)
+
+    def _find_earlier(self, scope: Node | None, step: str) -> Node | None:
+        return self.run.nodes.filter(parent=scope, step=step, is_current=False).last()
 
     def _plan_loop(self, loop: Node, at: datetime) -> None:
         if loop.iterations is None:
             return  # a worker has yet to list its items
         spec, children = loops.get_loop(loop), self._find_children(loop)
-        redo = list(Node.objects.filter(parent=loop, awaits_redo=True).order_by("id")[: spec.parallel])
+        redo = self._list_redos(loop, spec.parallel)
         unstarted = loop.iterations - loop.iterations_started
-        has_failed = children.filter(status__in=ENDED_BADLY, is_excused=False).exists
         starting = plan_loop(
             left=len(redo) + unstarted,
-            active=children.filter(status__in=ACTIVE).count(),
+            active=len(_list_active(self.run.pk, loop.pk)),
             parallel=spec.parallel,
-            halted=self._is_stopping or (spec.stop_on_error and has_failed()),
+            halted=self._is_stopping or (spec.stop_on_error and bool(_peek_failed(self.run.pk, loop.pk))),
         )
         if starting is None:
             found = [status for status in SEVERITY if children.filter(status=status).exists()]
@@ -166,7 +177,7 @@ class Pass:
                 log(self.run.pk, loop, f"{unstarted:,} iterations did not start.", logging.WARNING)
             self.finish(loop, replace(sum_up(children, combine(found)), counts=loop.counts))
         elif starting and self._created >= NODES_PER_PASS:
-            Node.objects.filter(pk=loop.pk).update(ready_at=at)
+            store(loop, ready_at=at)
             self._queued[loop.agent] += 1
         elif starting:
             for node in redo[:starting]:
@@ -174,11 +185,16 @@ class Pass:
                 self._repeat(node, at, is_counted=False, is_automatic=self._is_automatic(loop))
             self._start_iterations(loop, starting - len(redo[:starting]), at)
 
+    def _list_redos(self, loop: Node, limit: int) -> list[Node]:
+        if not _peek_redo(loop.pk):
+            return []
+        return list(Node.objects.filter(parent=loop, awaits_redo=True).order_by("id")[:limit])
+
     def _start_iterations(self, loop: Node, count: int, at: datetime) -> None:
         if not count:
             return
         first = loop.iterations_started
-        Node.objects.filter(pk=loop.pk).update(iterations_started=first + count)
+        store(loop, iterations_started=first + count)
         for index, item in enumerate(loops.read_items(loop, first, count), first):
             self._begin(make_iteration(loop, index, item, self.now), at)
 
@@ -247,3 +263,29 @@ class Pass:
         if not (is_safe := resuming.is_safe_to_resume(run, None)):
             log(run.pk, None, "Not restarted, since that could do a step's work twice.", logging.WARNING)
         return is_safe
+
+
+def _find_children(run_id: int, parent_id: int | None) -> QuerySet[Node]:
+    return Node.objects.filter(run=run_id, parent=parent_id, is_current=True)
+
+
+@prepared
+def _read_states(run_id: int, parent_id: int | None) -> QuerySet[Node, tuple[str, str, bool, str]]:
+    children = _find_children(run_id, parent_id).order_by()
+    return children.values_list("step", "status", "is_blocked", "error_code")
+
+
+@prepared
+def _list_active(run_id: int, loop_id: int) -> QuerySet[Node, int]:
+    return _find_children(run_id, loop_id).filter(status__in=ACTIVE).order_by().values_list("pk", flat=True)
+
+
+@prepared
+def _peek_failed(run_id: int, loop_id: int) -> QuerySet[Node, int]:
+    failed = _find_children(run_id, loop_id).filter(status__in=ENDED_BADLY, is_excused=False)
+    return failed.order_by().values_list("pk", flat=True)[:1]
+
+
+@prepared
+def _peek_redo(loop_id: int) -> QuerySet[Node, int]:
+    return Node.objects.filter(parent=loop_id, awaits_redo=True).order_by().values_list("pk", flat=True)[:1]

@@ -2,10 +2,11 @@
 
 import os
 import socket
+from collections import Counter
 from datetime import datetime
 from uuid import uuid4
 
-from django.db.models import Count, Exists, F, OuterRef, QuerySet
+from django.db.models import Exists, F, OuterRef, QuerySet
 
 from apps.execution.advancing import advance
 from apps.execution.summarising import refresh_status
@@ -14,6 +15,8 @@ from apps.nodes.models import Node
 from apps.runs.models import Run
 from apps.runs.status import Status
 from apps.tenants.models import Tenant
+from apps.ui.prepared import fetch, prepared, store
+from apps.workflows.models import Version, Workflow
 
 
 def claim_node(agent: str, *, run: Run | None = None) -> Node | None:
@@ -21,44 +24,83 @@ def claim_node(agent: str, *, run: Run | None = None) -> Node | None:
 
     A loop that had paused is planned further here and now, and comes back without a claim.
     """
-    candidates = Node.objects.filter(agent=agent, **({"run": run} if run else {}))
+    run_id = run.pk if run else None
     # Most hints find nothing, and should not queue for the transition to learn that.
-    if not candidates.filter(ready_at__lte=read_clock()).exists():
+    if not _peek(agent, run_id, read_clock()):
         return None
     with transition() as now:
-        ready = candidates.filter(ready_at__lte=now)
-        tenant_id = _choose_tenant(ready)
+        tenant_id = _choose_tenant(agent, run_id, now)
         if tenant_id is None:
             return None
-        oldest = ready.filter(tenant=tenant_id).order_by("ready_at", "id")
-        node = oldest[0]
+        [node] = _read_oldest(agent, run_id, now, tenant_id)
+        node.run = fetch(Run, node.run_id)
+        node.run.tenant = fetch(Tenant, tenant_id)
         _claim(node, now)
+    _read_definitions(node)
     return node
 
 
-def _choose_tenant(ready: QuerySet[Node]) -> int | None:
-    leased = Node.objects.filter(lease_until__isnull=False).order_by()
-    running: dict[int, int] = dict(leased.values_list("tenant").annotate(Count("pk")))
+def _find_ready(agent: str, run_id: int | None, now: datetime) -> QuerySet[Node]:
+    ready = Node.objects.filter(agent=agent, ready_at__lte=now).order_by()
+    return ready if run_id is None else ready.filter(run=run_id)
+
+
+@prepared
+def _peek(agent: str, run_id: int | None, now: datetime) -> QuerySet[Node, int]:
+    return _find_ready(agent, run_id, now).values_list("pk", flat=True)[:1]
+
+
+@prepared
+def _read_oldest(agent: str, run_id: int | None, now: datetime, tenant_id: int) -> QuerySet[Node]:
+    return _find_ready(agent, run_id, now).filter(tenant=tenant_id).order_by("ready_at", "id")[:1]
+
+
+@prepared
+def _list_caps(agent: str, run_id: int | None, now: datetime) -> QuerySet[Tenant, tuple[int, int]]:
     # Among the equally busy the one served longest ago wins, so that even one process takes turns.
-    waiting = Tenant.objects.filter(Exists(ready.filter(tenant=OuterRef("pk"))))
-    caps = waiting.order_by(F("served_at").asc(nulls_first=True), "pk").values_list("pk", "max_running_nodes")
-    free = [pk for pk, cap in caps if running.get(pk, 0) < cap]
-    return min(free, key=lambda pk: running.get(pk, 0), default=None)
+    waiting = Tenant.objects.filter(Exists(_find_ready(agent, run_id, now).filter(tenant=OuterRef("pk"))))
+    return waiting.order_by(F("served_at").asc(nulls_first=True), "pk").values_list("pk", "max_running_nodes")
+
+
+@prepared
+def _list_busy_tenants() -> QuerySet[Node, int]:
+    """Each once for every node that it has running."""
+    return Node.objects.filter(lease_until__isnull=False).order_by().values_list("tenant", flat=True)
+
+
+def _choose_tenant(agent: str, run_id: int | None, now: datetime) -> int | None:
+    running = Counter(_list_busy_tenants())
+    free = [pk for pk, cap in _list_caps(agent, run_id, now) if running[pk] < cap]
+    return min(free, key=running.__getitem__, default=None)
 
 
 def _claim(node: Node, now: datetime) -> None:
-    Tenant.objects.filter(pk=node.tenant_id).update(served_at=now)
+    run = node.run
+    store(run.tenant, served_at=now)
     if node.is_paused:
-        node.ready_at = None
-        node.save(update_fields=["ready_at"])
-        advance(node.run, now, [node])
+        store(node, ready_at=None)
+        advance(run, now, [node])
         return
-    node.status, node.started_at, node.ready_at = Status.RUNNING, now, None
-    node.claim, node.lease_until = uuid4(), lease_from(now)
-    node.worker = f"{socket.gethostname()}:{os.getpid()}"
-    node.save(update_fields=["status", "started_at", "ready_at", "claim", "lease_until", "worker"])
-    if node.run.started_at is None:
-        node.run.started_at = now
-        node.run.save(update_fields=["started_at"])
-    if node.run.status in (Status.QUEUED, Status.WAITING):
-        refresh_status(node.run)
+    store(
+        node,
+        status=Status.RUNNING,
+        started_at=now,
+        ready_at=None,
+        claim=uuid4(),
+        lease_until=lease_from(now),
+        worker=f"{socket.gethostname()}:{os.getpid()}",
+    )
+    if run.started_at is None:
+        store(run, started_at=now)
+    if run.status in (Status.QUEUED, Status.WAITING):
+        refresh_status(run)
+
+
+def _read_definitions(node: Node) -> None:
+    """What every step goes on to use. Django would read each when first asked, at ten times the cost."""
+    run = node.run
+    run.workflow = fetch(Workflow, run.workflow_id)
+    if run.version_id:
+        run.version = fetch(Version, run.version_id)
+    if node.version_id == run.version_id:
+        node.version = run.version

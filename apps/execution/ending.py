@@ -3,7 +3,6 @@
 import logging
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import Any
 
 from apps.engine.definition.undo import UndoSpec
 from apps.engine.job import Result
@@ -17,6 +16,7 @@ from apps.nodes.logs import log, make_storable
 from apps.nodes.models import CONTAINERS, Node
 from apps.runs.models import Run
 from apps.runs.status import ENDED_BADLY, Status
+from apps.ui.prepared import store
 from apps.workflows.watermarks import copy_marks
 
 ABANDONED = "command_lost"
@@ -52,23 +52,22 @@ def end_node(node: Node, outcome: Outcome, now: datetime) -> None:
         copy_marks(node.workflow, marks, now)
     if node.kind == "undo" and outcome.status == Status.SUCCESS:
         _mark_undone(node, now)
-    changes: dict[str, Any] = {
-        "outputs": outcome.result.outputs,
-        "watermark_before": make_storable((marks[0].before or "") if len(marks) == 1 else ""),
-        "watermark_after": make_storable((marks[0].after or "") if len(marks) == 1 else ""),
-        "warning": make_storable(outcome.warning),
-        "error_step": outcome.error_step,
-        "error_code": outcome.error_code,
-        "error": make_storable(outcome.error),
-        "trace": make_storable(outcome.trace),
-        "activity": "",
-        "waits_for": "",
-        "ready_at": None,
-        "lease_until": None,
-    }
-    for name, value in changes.items():
-        setattr(node, name, value)
-    node.save(update_fields=[*changes, *node.mark_ended(outcome.status, now)])
+    store(
+        node,
+        outputs=outcome.result.outputs,
+        watermark_before=make_storable((marks[0].before or "") if len(marks) == 1 else ""),
+        watermark_after=make_storable((marks[0].after or "") if len(marks) == 1 else ""),
+        warning=make_storable(outcome.warning),
+        error_step=outcome.error_step,
+        error_code=outcome.error_code,
+        error=make_storable(outcome.error),
+        trace=make_storable(outcome.trace),
+        activity="",
+        waits_for="",
+        ready_at=None,
+        lease_until=None,
+        **node.mark_ended(outcome.status, now),
+    )
     if node.kind in CONTAINERS and node.has_begun:
         return
     if outcome.error:

@@ -1,5 +1,8 @@
 """Messages to workers. One only says "look", so it may be lost or repeated: the clock sends more."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 
 from django.db import transaction
@@ -14,8 +17,27 @@ MAX_HINTS = 32
 EXPORT_QUEUE = f"export.{DEFAULT_AGENT}"
 
 
+_returning_agent: ContextVar[str | None] = ContextVar("returning_agent", default=None)
+
+
+@contextmanager
+def looking_again(agent: str) -> Iterator[None]:
+    """For a worker that looks for more work after this block, and so can do without the first hint.
+
+    Otherwise each step of a chain would wake a second process, only to race this one for the next step.
+    """
+    token = _returning_agent.set(agent)
+    try:
+        yield
+    finally:
+        _returning_agent.reset(token)
+
+
 def hint_work(agent: str, count: int = 1) -> None:
-    if agent != FOREGROUND:
+    if agent == _returning_agent.get():
+        _returning_agent.set(None)
+        count -= 1
+    if count and agent != FOREGROUND:
         transaction.on_commit(partial(send, "look_for_work", f"work.{agent}", agent, min(count, MAX_HINTS)))
 
 

@@ -7,6 +7,7 @@ from apps.nodes.models import Node
 from apps.nodes.nesting import NESTED_ERROR, NESTED_FAILED, NESTED_WARNING
 from apps.runs.models import Run
 from apps.runs.status import ENDED_BADLY, Status
+from apps.ui.prepared import prepared, store
 
 ERROR_FIELDS = ("error_step", "error_code", "error", "trace")
 
@@ -36,22 +37,36 @@ def refresh_status(run: Run) -> None:
     """Show on an active run what its nodes are doing."""
     if run.status == Status.STOPPING or not run.is_active:
         return
-    nodes = Node.objects.filter(run=run, is_current=True, is_excused=False)
-    if nodes.filter(status__in=ENDED_BADLY).exists():
+    if _peek_failed(run.pk):
         status = Status.RUNNING_ERROR
-    elif (
-        nodes.filter(status=Status.WAITING).exists()
-        and not nodes.filter(status=Status.RUNNING, lease_until__isnull=False).exists()
-    ):
+    elif _peek_waiting(run.pk) and not _peek_working(run.pk):
         status = Status.WAITING
     else:
         status = Status.RUNNING if run.started_at else Status.QUEUED
     if status != run.status:
-        shown = _sum_up_so_far(nodes) if status == Status.RUNNING_ERROR else Outcome(status)
-        run.status = status
-        for name in ERROR_FIELDS:
-            setattr(run, name, getattr(shown, name))
-        run.save(update_fields=["status", *ERROR_FIELDS])
+        shown = _sum_up_so_far(_find_telling(run.pk)) if status == Status.RUNNING_ERROR else Outcome(status)
+        store(run, status=status, **{name: getattr(shown, name) for name in ERROR_FIELDS})
+
+
+def _find_telling(run_id: int) -> QuerySet[Node]:
+    """The nodes that bear on a run's status."""
+    return Node.objects.filter(run=run_id, is_current=True, is_excused=False).order_by()
+
+
+@prepared
+def _peek_failed(run_id: int) -> QuerySet[Node, int]:
+    return _find_telling(run_id).filter(status__in=ENDED_BADLY).values_list("pk", flat=True)[:1]
+
+
+@prepared
+def _peek_waiting(run_id: int) -> QuerySet[Node, int]:
+    return _find_telling(run_id).filter(status=Status.WAITING).values_list("pk", flat=True)[:1]
+
+
+@prepared
+def _peek_working(run_id: int) -> QuerySet[Node, int]:
+    working = _find_telling(run_id).filter(status=Status.RUNNING, lease_until__isnull=False)
+    return working.values_list("pk", flat=True)[:1]
 
 
 def _sum_up_so_far(nodes: QuerySet[Node]) -> Outcome:

@@ -30,6 +30,7 @@ from apps.nodes.models import Kind, Node
 from apps.runs.models import Scope
 from apps.runs.status import Status
 from apps.tenants.errors import Refused
+from apps.ui.prepared import store
 from apps.workflows.models import TableUse
 from apps.workflows.watermarks import note_uses
 
@@ -45,7 +46,10 @@ class MustWait(Exception):
 
 
 def work_on(node: Node, *, may_exit: bool = False) -> None:
-    """With `may_exit`, a step that will not stop takes this process with it."""
+    """The caller looks for more work afterwards.
+
+    With `may_exit`, a step that will not stop takes this process with it.
+    """
     if node.lease_until is None:
         return
     heartbeat = Heartbeat(node, may_exit=may_exit)
@@ -55,7 +59,7 @@ def work_on(node: Node, *, may_exit: bool = False) -> None:
             conclude = _attempt(node, heartbeat)
         finally:
             heartbeat.end()
-        with transition() as now:
+        with hints.looking_again(node.agent), transition() as now:
             node = reload_held(node)
             heartbeat.save_events(node)
             if (read := heartbeat.monitor.tables_read) and node.version and node.run.scope != Scope.TEST:
@@ -70,17 +74,16 @@ def take_locks(node: Node, tables: list[Table]) -> None:
         node = reload_held(node)
         if node.status == Status.STOPPING:
             raise Stopped
-        places = set(node.locks.values_list("key", flat=True))
-        granted = request_locks(node, tables, now)
-        wake_waiters(places, now)
+        granted, given_up = request_locks(node, tables, now)
+        wake_waiters(given_up, now)
         if granted:
-            find_held(node).update(has_begun=True, waits_for="")
+            store(node, has_begun=True, waits_for="")
             if version and tables:
                 note_uses(version, tables, now, is_copy=node.kind == "copy")
                 loads = [TableLoad(node=node, identity=TableUse.digest(one)) for one in tables if one.name]
                 TableLoad.objects.bulk_create(loads, ignore_conflicts=True)
             return
-        find_held(node).update(status=Status.WAITING, started_at=None, waits_for="", **UNCLAIMED)
+        store(node, status=Status.WAITING, started_at=None, waits_for="", **UNCLAIMED)
         log(node.run_id, node, f"Waiting for {', '.join(dict.fromkeys(table.label for table in tables))}.")
         refresh_status(node.run)
     raise MustWait

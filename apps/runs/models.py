@@ -76,11 +76,11 @@ class Tracked(models.Model):
     def counts(self) -> Counts:
         return Counts(**{name: getattr(self, name) for name in COUNT_FIELDS})
 
-    def mark_ended(self, status: str, now: datetime) -> list[str]:
-        """Set the fields that say it is over, and return their names for `save`."""
+    def mark_ended(self, status: str, now: datetime) -> dict[str, Any]:
+        """Set the fields that say it is over, and return them for saving."""
         self.status, self.finished_at = status, now
         self.duration = now - self.started_at if self.started_at else None
-        return ["status", "finished_at", "duration"]
+        return {"status": status, "finished_at": now, "duration": self.duration}
 
 
 class Trigger(models.TextChoices):

@@ -1,0 +1,105 @@
+"""Queries that are compiled once, for the path that every node takes.
+
+Building and compiling a queryset costs about ten times what the database takes to answer a small one.
+"""
+
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from functools import cache, wraps
+from typing import Any, ParamSpec, TypeVar
+from uuid import UUID
+
+from django.db import connection
+from django.db.models import Expression, Field, Model, QuerySet
+
+P = ParamSpec("P")
+M = TypeVar("M", bound=Model)
+Row = TypeVar("Row")
+
+
+class Blank(Expression):
+    """Stands in the SQL's parameters for an argument that comes later."""
+
+    def __init__(self, position: int) -> None:
+        super().__init__(output_field=Field())
+        self.position = position
+
+    def as_sql(self, compiler: Any, connection: Any) -> tuple[str, list[Any]]:
+        return "%s", [self]
+
+
+class Query:
+    def __init__(self, queryset: QuerySet[Any, Any]) -> None:
+        self.compiler = queryset.query.get_compiler(connection=connection)
+        self.sql, self.parameters = self.compiler.as_sql()
+        self.columns = [column for column, _, _ in self.compiler.select]
+        self.converters = self.compiler.get_converters(self.columns)
+        self.model: type[Model] | None = queryset.model if queryset.query.default_cols else None
+        self.names = [column.target.attname for column in self.columns] if self.model else []
+
+    def run(self, arguments: Sequence[object]) -> list[Any]:
+        values = [_adapt(arguments[one.position]) if type(one) is Blank else one for one in self.parameters]
+        with connection.cursor() as cursor:
+            cursor.execute(self.sql, values)
+            rows = self.compiler.apply_converters(cursor.fetchall(), self.converters)
+        if self.model:
+            return [self.model.from_db(connection.alias, self.names, row) for row in rows]
+        return [row[0] if len(self.columns) == 1 else tuple(row) for row in rows]
+
+
+def prepared(build: Callable[P, QuerySet[Any, Row]]) -> Callable[P, list[Row]]:
+    """Turn a function that builds a queryset into one that gives its rows.
+
+    It may only compare fields with its arguments, which are positional: numbers, text, times, UUIDs or None.
+    The queryset gives whole models without `select_related`, or a `values_list` that is flat for one column.
+    """
+
+    @cache
+    def compile_for(are_none: tuple[bool, ...]) -> Query:
+        blanks = [None if is_none else Blank(position) for position, is_none in enumerate(are_none)]
+        return Query(build(*blanks))  # type: ignore[arg-type, call-arg]
+
+    @wraps(build)
+    def run(*arguments: P.args, **_: P.kwargs) -> list[Row]:
+        return compile_for(tuple(one is None for one in arguments)).run(arguments)
+
+    return run
+
+
+def fetch(model: type[M], pk: int) -> M:
+    """The same as `model.objects.get(pk=pk)`."""
+    for found in _prepare_fetch(model).run([pk]):
+        return found  # type: ignore[no-any-return]
+    raise model.DoesNotExist(pk)  # type: ignore[attr-defined]
+
+
+def store(instance: Model, /, **changes: object) -> None:
+    """Set some fields of a saved row to plain values, as `save(update_fields=...)` does."""
+    for name, value in changes.items():
+        setattr(instance, name, value)
+    sql, fields = _prepare_store(type(instance), tuple(changes))
+    values = [field.get_db_prep_save(getattr(instance, field.attname), connection) for field in fields]
+    with connection.cursor() as cursor:
+        cursor.execute(sql, [*values, instance.pk])
+
+
+@cache
+def _prepare_fetch(model: type[Model]) -> Query:
+    return Query(model._base_manager.filter(pk=Blank(0)).order_by())
+
+
+@cache
+def _prepare_store(model: type[Model], names: tuple[str, ...]) -> tuple[str, list["Field[Any, Any]"]]:
+    quote, meta = connection.ops.quote_name, model._meta
+    fields = [field for field in meta.concrete_fields if field.name in names]
+    assert len(fields) == len(names), f"{model.__name__} lacks one of {names}"
+    changes = ", ".join(f"{quote(field.column)} = %s" for field in fields)
+    return f"UPDATE {quote(meta.db_table)} SET {changes} WHERE {quote(meta.pk.column)} = %s", fields
+
+
+def _adapt(value: object) -> object:
+    if isinstance(value, datetime):
+        return connection.ops.adapt_datetimefield_value(value)
+    if isinstance(value, UUID) and not connection.features.has_native_uuid_field:
+        return value.hex
+    return value
