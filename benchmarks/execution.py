@@ -9,7 +9,7 @@ from typing import Any
 
 import psycopg
 
-from benchmarks.harness import Bench, open_bench, print_table
+from benchmarks.harness import STACKS, Bench, open_bench, print_table
 from tests.support.waiting import wait_for
 
 STOPS = 10
@@ -78,10 +78,10 @@ def measure(bench: Bench, iterations: int) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--iterations", type=int, default=10_000, help="of the long loop")
-    parser.add_argument("--stack", choices=["embedded", "production"], help="both, unless given")
+    parser.add_argument("--stack", choices=STACKS, help="both, unless given")
     options = parser.parse_args()
     rows = []
-    for stack in [options.stack] if options.stack else ["embedded", "production"]:
+    for stack in [options.stack] if options.stack else STACKS:
         with open_bench(production=stack == "production") as bench:
             rows.append([stack, *measure(bench, options.iterations)])
     loops = [f"CPU, loop of {count:,}" for count in (options.iterations // 10, options.iterations)]

@@ -20,6 +20,7 @@ from tests.support.processes import Towpath
 from tests.support.servers import Postgres, Redis
 
 TENANT = ("--tenant", "bench")
+STACKS = ("embedded", "production")
 
 
 @dataclass(frozen=True)
@@ -29,35 +30,20 @@ class Measurement:
     rows: dict[str, int]
 
 
-class Bench:
-    """One tenant, with the connections `pg`, `lite` and `files`."""
+class Site:
+    """`towpath up` with one tenant, which has the connection `lite` and any in `urls`."""
 
-    def __init__(self, folder: Path, postgres_url: str, towpath: Any) -> None:
-        self.postgres_url = postgres_url
+    def __init__(self, folder: Path, towpath: Any, *up_options: object, **urls: str) -> None:
         self.towpath = towpath
         self.files = folder / "files"
-        self.files.mkdir()
+        self.files.mkdir(exist_ok=True)
         self.sqlite_path = self.files / "lite.db"
         towpath.run("tenant", "add", "bench")
         towpath.run("user", "add", "bench", *TENANT, "--role", "admin")
         self.token = towpath.run("token", "add", "bench", *TENANT).stdout.strip()
-        urls = {"pg": postgres_url, "lite": f"sqlite:///{self.sqlite_path}", "files": f"file://{self.files}"}
-        for name, url in urls.items():
+        for name, url in {"lite": f"sqlite:///{self.sqlite_path}", **urls}.items():
             towpath.run("connection", "add", name, url, *TENANT)
-        self.server = towpath.up("--concurrency", 1)
-
-    def spell_psql(self, *statements: str) -> list[str]:
-        return [
-            "psql",
-            "-Xq",
-            "-v",
-            "ON_ERROR_STOP=1",
-            self.postgres_url,
-            *(f"-c{sql}" for sql in statements),
-        ]
-
-    def psql(self, *statements: str) -> float:
-        return time_pipe(self.spell_psql(*statements))
+        self.server = towpath.up(*up_options)
 
     def apply(self, workflows: dict[str, list[dict[str, Any]]], **keys: Any) -> None:
         """Save workflows, given as each name's steps."""
@@ -71,6 +57,27 @@ class Bench:
         request = Request(f"{self.server.url}/api/v1/{path}", method=method, headers=headers)
         with build_opener(ProxyHandler({})).open(request) as response:
             return json.load(response)
+
+
+class Bench(Site):
+    """A site with one worker process, and the connections `pg`, `lite` and `files`."""
+
+    def __init__(self, folder: Path, postgres_url: str, towpath: Any) -> None:
+        self.postgres_url = postgres_url
+        super().__init__(folder, towpath, "--concurrency", 1, pg=postgres_url, files=f"file://{folder}/files")
+
+    def spell_psql(self, *statements: str) -> list[str]:
+        return [
+            "psql",
+            "-Xq",
+            "-v",
+            "ON_ERROR_STOP=1",
+            self.postgres_url,
+            *(f"-c{sql}" for sql in statements),
+        ]
+
+    def psql(self, *statements: str) -> float:
+        return time_pipe(self.spell_psql(*statements))
 
     def run(self, workflow: str) -> Measurement:
         """Time a run on the worker, from the request that starts it to its end."""
@@ -109,13 +116,12 @@ def read_peak_mb(pid: int) -> float:
 
 
 @contextmanager
-def open_bench(*, production: bool = False) -> Iterator[Bench]:
-    """With `production`, the portal has a PostgreSQL and a Redis of its own."""
+def _open_command(*, production: bool) -> Iterator[tuple[Path, Any]]:
+    """A folder, and the `towpath` command. With `production`, it has a PostgreSQL and a Redis of its own."""
     # On closing, each process prints its log, which must stay out of the results.
     with (
         redirect_stdout(sys.stderr),
         TemporaryDirectory(prefix="towpath-bench-") as folder,
-        Postgres().running() as postgres,
         ExitStack() as servers,
         Towpath(cwd=folder, TOWPATH_HOME=Path(folder, "home")) as towpath,
     ):
@@ -126,7 +132,19 @@ def open_bench(*, production: bool = False) -> Iterator[Bench]:
             towpath.env["DATABASE_URL"] = servers.enter_context(Postgres().running()).create_database()
             towpath.env["REDIS_URL"] = servers.enter_context(Redis().running()).url
             towpath.run("migrate")
-        yield Bench(Path(folder), postgres.create_database(), towpath)
+        yield Path(folder), towpath
+
+
+@contextmanager
+def open_site(*, production: bool = False) -> Iterator[Site]:
+    with _open_command(production=production) as (folder, towpath):
+        yield Site(folder, towpath)
+
+
+@contextmanager
+def open_bench(*, production: bool = False) -> Iterator[Bench]:
+    with Postgres().running() as postgres, _open_command(production=production) as (folder, towpath):
+        yield Bench(folder, postgres.create_database(), towpath)
 
 
 def time_pipe(*commands: Sequence[str]) -> float:
@@ -153,3 +171,4 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     )
     for row in (header, ["---"] * len(header), *rows):
         print(f"| {' | '.join(row)} |")
+    print(flush=True)
