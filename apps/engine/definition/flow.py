@@ -1,31 +1,27 @@
 """The keys that say whether, how often and for how long a step runs."""
 
-import re
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from apps.engine.definition import formulas
 from apps.engine.definition.base import Name, Spec, Text
+from apps.engine.definition.durations import DAY_SECONDS, parse_seconds
 from apps.engine.definition.parameters import ParameterName
 from apps.engine.definition.placeholders import PLACEHOLDER
 
 MAX_ITERATIONS = 200_000
 MAX_PARALLEL = 200
-UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
-_DURATION = re.compile(
-    r"(\d{1,9}(?:\.\d{1,3})?) ?(?:(ms)|(s)(?:ec|econd)?s?|(m)(?:in|inute)?s?|(h)(?:our)?s?|(d)(?:ay)?s?)"
-)
 
 
 def to_seconds(duration: str) -> float:
-    if not (found := _DURATION.fullmatch(duration.strip().lower())):
+    if (seconds := parse_seconds(duration)) is None:
         raise ValueError("Write a length of time with its unit, such as 30s, 15m, 2h or 1d.")
-    return float(found[1]) * UNIT_SECONDS[found[found.lastindex or 0]]
+    return float(seconds)
 
 
 def _check_duration(duration: str) -> str:
-    if to_seconds(duration) > 30 * UNIT_SECONDS["d"]:
+    if to_seconds(duration) > 30 * DAY_SECONDS:
         raise ValueError("A length of time may be 30 days at most.")
     return duration
 

@@ -1,6 +1,5 @@
 """The keys that make a workflow start without a person: its schedule and its listener."""
 
-import re
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from typing import Any, Self
 
@@ -8,30 +7,24 @@ from pydantic import Field, field_validator, model_validator
 
 from apps.engine.definition.base import Spec
 from apps.engine.definition.cron import parse_cron
+from apps.engine.definition.durations import DAY_SECONDS, parse_seconds
 
 # The connection by which a copy reads the body that a listener was sent.
 REQUEST = "request"
 
-DAY_SECONDS = 86400
 UNITS = {"day": DAY_SECONDS, "hour": 3600, "minute": 60, "second": 1}
 MAX_INTERVAL_DAYS = 366
 # Intervals count from this Monday's midnight, so that they fall on round times and never drift.
 ORIGIN = date(2024, 1, 1)
-_PART = r"([0-9]{1,8}) ?(d(?:ays?)?|h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?) ?"
 
 
 def parse_interval(text: str) -> int:
     """In seconds."""
-    # A lone capital M may mean months.
-    if not re.fullmatch(f"(?:{_PART})+", text.strip().lower()) or text.strip().endswith("M"):
-        raise ValueError(
-            "Write a whole number and a unit, such as 30s, 15m, 1h30m or 1d. For months, use `cron`."
-        )
-    lengths = {unit[0]: length for unit, length in UNITS.items()}
-    seconds = sum(int(count) * lengths[unit[0]] for count, unit in re.findall(_PART, text.lower()))
-    if not 1 <= seconds <= MAX_INTERVAL_DAYS * DAY_SECONDS:
-        raise ValueError(f"An interval is from 1 second to {MAX_INTERVAL_DAYS} days.")
-    return seconds
+    if (seconds := parse_seconds(text)) is None:
+        raise ValueError("Write a number and a unit, such as 30s, 15m, 1h30m or 1d. For months, use `cron`.")
+    if seconds % 1 or not 1 <= seconds <= MAX_INTERVAL_DAYS * DAY_SECONDS:
+        raise ValueError(f"An interval is from 1 second to {MAX_INTERVAL_DAYS} days, in whole seconds.")
+    return int(seconds)
 
 
 class ScheduleSpec(Spec):
