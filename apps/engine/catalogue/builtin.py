@@ -1,6 +1,7 @@
 """The kinds of connection that come with Towpath."""
 
 from dataclasses import replace
+from functools import partial
 
 from apps.engine.catalogue.kind import MODES, Kind, Part
 
@@ -12,9 +13,21 @@ CA_CERTIFICATE = Part(
 )
 SECONDS = "[1-9][0-9]?"
 TABLES = ("table", "query")
-BY_ROWS = ("column", "runs", "deletions")
 
-POSTGRESQL = Kind(
+_database = partial(
+    Kind, sources=TABLES, target="table", modes=MODES, incremental=("column", "runs", "deletions"), sql=True
+)
+_file_store = partial(
+    Kind,
+    category="files",
+    sources=("path",),
+    target="path",
+    modes=("append", "replace"),
+    incremental=("column", "files"),
+    rehearsal=True,
+)
+
+POSTGRESQL = _database(
     schemes=("postgresql", "postgres"),
     title="PostgreSQL",
     example="postgresql://user:password@host:5432/database",
@@ -26,15 +39,10 @@ POSTGRESQL = Kind(
         "connect_timeout": SECONDS,
     },
     parts=(CA_CERTIFICATE,),
-    sources=TABLES,
-    target="table",
-    modes=MODES,
-    incremental=BY_ROWS,
-    sql=True,
     alter=True,
     rehearsal=True,
 )
-MYSQL = Kind(
+MYSQL = _database(
     schemes=("mysql", "mariadb"),
     title="MySQL or MariaDB",
     example="mysql://user:password@host:3306/database",
@@ -46,38 +54,23 @@ MYSQL = Kind(
         "rehearsal": "New tables, new columns and AUTO_INCREMENT do not roll back there.",
     },
     parts=(CA_CERTIFICATE,),
-    sources=TABLES,
-    target="table",
-    modes=MODES,
-    incremental=BY_ROWS,
-    sql=True,
 )
-SQLITE = Kind(
+SQLITE = _database(
     schemes=("sqlite", "sqlite3"),
     title="SQLite",
     example="sqlite:////absolute/path/file.db",
     connector="apps.engine.connectors.sqlite.database:SQLite",
     address="file",
-    sources=TABLES,
-    target="table",
-    modes=MODES,
-    incremental=BY_ROWS,
-    sql=True,
     alter=True,
     rehearsal=True,
 )
-DUCKDB = Kind(
+DUCKDB = _database(
     schemes=("duckdb",),
     title="DuckDB",
     example="duckdb:////absolute/path/file.duckdb",
     connector="apps.engine.connectors.duckdb.database:DuckDB",
     address="file",
     site_admins_only=True,
-    sources=TABLES,
-    target="table",
-    modes=MODES,
-    incremental=BY_ROWS,
-    sql=True,
     rehearsal=True,
 )
 CLICKHOUSE = Kind(
@@ -99,25 +92,18 @@ CLICKHOUSE = Kind(
         "sql": "It has no transactions, so a statement that failed or was stopped could not be undone.",
     },
 )
-FOLDER = Kind(
+FOLDER = _file_store(
     schemes=("file",),
     title="Folder",
     example="file:///absolute/folder",
     connector="apps.engine.connectors.folder:Folder",
-    category="files",
     address="folder",
-    sources=("path",),
-    target="path",
-    modes=("append", "replace"),
-    incremental=("column", "files"),
-    rehearsal=True,
 )
-S3 = Kind(
+S3 = _file_store(
     schemes=("s3",),
     title="S3",
     example="s3://access-key:secret-key@host/bucket/folder",
     connector="apps.engine.connectors.s3.store:S3",
-    category="files",
     address="remote_folder",
     port=443,
     options={"region": "[a-z0-9-]+", "secure": "true|false"},
@@ -125,18 +111,12 @@ S3 = Kind(
     modules=("boto3",),
     extra="s3",
     labels={"database": "Bucket and folder", "username": "Access key", "password": "Secret key"},
-    sources=("path",),
-    target="path",
-    modes=("append", "replace"),
-    incremental=("column", "files"),
-    rehearsal=True,
 )
-SFTP = Kind(
+SFTP = _file_store(
     schemes=("sftp",),
     title="SFTP",
     example="sftp://user:password@host:22/folder",
     connector="apps.engine.connectors.sftp.store:SFTP",
-    category="files",
     address="remote_folder",
     port=22,
     parts=(
@@ -152,11 +132,6 @@ SFTP = Kind(
     ),
     modules=("paramiko",),
     extra="sftp",
-    sources=("path",),
-    target="path",
-    modes=("append", "replace"),
-    incremental=("column", "files"),
-    rehearsal=True,
 )
 HTTPS = Kind(
     schemes=("https",),
