@@ -1,5 +1,6 @@
 """All that a program finds in its environment. Nothing comes from the worker's own."""
 
+import ssl
 import sys
 from pathlib import Path
 
@@ -20,10 +21,10 @@ def build_environment(
         "PYTHONUNBUFFERED": "1",
         "TOWPATH_RUN_ID": str(run_id),
     }
-    return basics | program.environment | program.secrets | (_describe(endpoint) if endpoint else {})
+    return basics | program.environment | program.secrets | (_describe(endpoint, scratch) if endpoint else {})
 
 
-def _describe(endpoint: Endpoint) -> dict[str, str]:
+def _describe(endpoint: Endpoint, scratch: str) -> dict[str, str]:
     parts = {"NAME": endpoint.name, "SCHEME": endpoint.scheme, "URL": endpoint.display_url}
     if endpoint.path:
         parts["PATH"] = str(guard.resolve_path(endpoint))
@@ -38,11 +39,19 @@ def _describe(endpoint: Endpoint) -> dict[str, str]:
         }
     for part in endpoint.kind.parts:
         parts[part.name.upper()] = (endpoint.secrets if part.secret else endpoint.options).get(part.name, "")
+    if authority := parts.get("CA_CERTIFICATE"):
+        # Most clients take only a file.
+        file = Path(scratch, ".towpath-ca.pem")
+        file.write_text(authority, "utf-8")
+        parts["CA_FILE"] = str(file)
     variables = {f"TOWPATH_CONNECTION_{name}": value for name, value in parts.items()}
     if endpoint.scheme == "postgresql":
         # With PGHOSTADDR, libpq dials the address that the guard passed, whatever the name leads to by then.
         libpq = {f"PG{name}": parts[name] for name in ("HOST", "PORT", "DATABASE", "USER", "PASSWORD")}
         sslmode = endpoint.options.get("sslmode", "verify-full" if parts["CA_CERTIFICATE"] else "")
         libpq |= {"PGHOSTADDR": parts["ADDRESS"], "PGSSLMODE": sslmode}
+        if authority or sslmode.startswith("verify"):
+            # By itself libpq looks only in HOME, which is empty.
+            libpq["PGSSLROOTCERT"] = parts.get("CA_FILE") or ssl.get_default_verify_paths().cafile or "system"
         variables |= {name: value for name, value in libpq.items() if value}
     return variables

@@ -22,6 +22,9 @@ def total(n):
     print("adding up")
     return {"total": decimal.Decimal("1.10") * n, "password": os.environ.get("PGPASSWORD")}
 
+def trusts():
+    return [os.environ["PGSSLMODE"], open(os.environ["PGSSLROOTCERT"]).read()]
+
 def fail():
     raise KeyError("private")
 
@@ -76,7 +79,9 @@ BOTH = pytest.mark.parametrize("kind", [TaskSpec, CommandSpec])
 @pytest.fixture
 def programs(tmp_path):
     (tmp_path / "jobs.py").write_text(SITE_CODE)
-    tasks = "".join(SITE_TASK.format(name, tmp_path) for name in ("total", "fail", "chatter", "breed"))
+    tasks = "".join(
+        SITE_TASK.format(name, tmp_path) for name in ("total", "trusts", "fail", "chatter", "breed")
+    )
     (tmp_path / "programs.toml").write_text(SITE_FILE.format(python=sys.executable, folder=tmp_path) + tasks)
     return load_programs(tmp_path / "programs.toml")
 
@@ -187,3 +192,9 @@ def test_they_die_with_a_killed_worker(programs, tmp_path, kind):
 def test_nothing_outlives_a_task_that_succeeds(start, tmp_path):
     start(TaskSpec, "breed", stay=False)
     assert not any(map(Path.exists, wait_for_family(tmp_path)))
+
+
+def test_a_program_is_given_the_connections_authority_as_a_file(steps, start):
+    steps.endpoints["dw"] = replace(steps.endpoints["dw"], options={"ca_certificate": "the authority"})
+    start(TaskSpec, "trusts", "dw")
+    assert steps.result.outputs == {"result": ["verify-full", "the authority"]}
