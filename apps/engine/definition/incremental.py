@@ -7,19 +7,16 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, model_validator
 
 from apps.engine.definition.base import Spec, Text
-
-UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-_LOOKBACK = re.compile(
-    r"(\d{1,18}(?:\.\d{1,9})?) ?(s|secs?|seconds?|m|mins?|minutes?|h|hours?|d|days?)?", re.IGNORECASE
-)
+from apps.engine.definition.durations import parse_seconds
 
 
 def parse_lookback(text: str) -> tuple[Decimal, bool]:
     """The amount, and whether it is in seconds."""
-    if not (found := _LOOKBACK.fullmatch(text.strip())):
+    if re.fullmatch(r"[0-9]{1,18}(\.[0-9]{1,9})?", text.strip()):
+        return Decimal(text), False
+    if (seconds := parse_seconds(text)) is None:
         raise ValueError("Write a length of time such as 10m, 2h or 3d, or a number of ids such as 1000.")
-    unit = (found[2] or "")[:1].lower()
-    return Decimal(found[1]) * UNIT_SECONDS.get(unit, 1), bool(unit)
+    return seconds, True
 
 
 def _check_lookback(text: str) -> str:
@@ -69,6 +66,8 @@ class IncrementalSpec(Spec):
     """Load each new or changed file once."""
     changed_files: Literal["fail", "load", "skip"] | None = None
     """What to do when a loaded file has changed. By default a merge loads it and an append fails."""
+    drained: bool = False
+    """True if something empties the target on purpose. Otherwise an emptied target stops the step."""
     deletions: DeletionsSpec | None = None
     """A table or query that lists deleted keys. They are deleted from the target too."""
 

@@ -7,16 +7,26 @@ from uuid import UUID
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from apps.engine.columns import Kind, find_name, fold_name
+from apps.engine.columns import Column, Kind, find_name, fold_name
 from apps.engine.connectors.reader import CursorReader, Reader
 from apps.engine.errors import StepError
 from apps.engine.incremental.hashes import Overlap, Seen, hash_rows, reaches
-from apps.engine.incremental.scales import SCALES, TIME, as_scalar, choose_scale, find_highest, place_moment
+from apps.engine.incremental.scales import (
+    SCALES,
+    TIME,
+    ZONED,
+    as_scalar,
+    choose_scale,
+    find_highest,
+    place_moment,
+)
 from apps.engine.job import Window
 from apps.engine.monitor import Monitor
 
 # A time with no zone may be local time, which is at most this far ahead of UTC.
 ZONE_SECONDS = 14 * 3600
+# And it repeats this much of the night when the clocks go back.
+REPEATED_SECONDS = 3600
 RESET = "Reset the workflow, or set its watermark by hand."
 
 
@@ -60,6 +70,8 @@ class Cursor:
         whole_days = self.declared.kind is Kind.DATE or pc.max(pc.utf8_length(sample)).as_py() == 10
         default = "1000" if self.scale is not TIME else "1d" if whole_days else "10m"
         self.lookback = self.scale.measure(lookback or default, self.column)
+        if self.scale is TIME and not whole_days and _may_be_local(self.declared, sample):
+            self.lookback += REPEATED_SECONDS * TIME.unit
         self.top = self.scale.place_one(old.watermark)
         self.ceiling: int | None = None  # no late commit can land below it, less the lookback
         self.pinned = False
@@ -181,6 +193,12 @@ class Cursor:
     def _spell(self, position: int) -> str:
         zoned = self.scale is TIME and self.declared.kind is Kind.TIMESTAMPTZ
         return self.scale.spell(position) + ("+00" if zoned else "")
+
+
+def _may_be_local(column: Column, sample: pa.StringArray) -> bool:
+    if column.kind is Kind.TIMESTAMPTZ:
+        return False
+    return not len(sample) or not all(ZONED.search(value.strip()) for value in sample.to_pylist())
 
 
 def _count(rows: int) -> str:

@@ -1,5 +1,6 @@
 """Finds the files that are new or have changed. A file is known by its content, whatever its name."""
 
+import hashlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -43,7 +44,10 @@ class NewFiles(Selection):
         return any(verdict != "same" for _, verdict in self._judge())
 
     def open(self) -> Reader | None:
+        loaded = dict(self.known)
         for file, verdict in self._judge():
+            if verdict == "changed":
+                self._check_was_whole(file, *loaded[file.path])
             if verdict == "changed" and self.on_change == "fail":
                 raise StepError(
                     "loaded_file_changed",
@@ -64,6 +68,28 @@ class NewFiles(Selection):
                 FileEvent("skipped", self.store.endpoint.name, file.path, file.size)
             )
         return self.store.read_files(self.chosen, self.spec.source) if self.chosen else None
+
+    def _check_was_whole(self, file: SourceFile, stamp: str, digest: str) -> None:
+        """A file that still starts with all that was loaded may have been taken while its upload stalled."""
+        size = int(stamp.split()[0])
+        if file.size <= size or (last := _find_last_byte(file, size, digest)) is None:
+            return
+        grown = f"{file.path} has grown from {size:,} to {file.size:,} bytes since it was loaded"
+        is_cut = last not in b"\r\n"
+        if self.on_change == "fail" or (is_cut and self.on_change == "load" and not self.merges):
+            raise StepError(
+                "loaded_file_changed",
+                f"{grown}, so it may have been loaded half-sent, and loading it again would repeat rows. "
+                "Undo the run that loaded it, or use Truncate and Reset, and have its sender add a `marker`. "
+                "For a file that is meant to grow, follow a `column`.",
+            )
+        if self.on_change == "skip":
+            self.monitor.warn(f"{grown}, so it may have been loaded half-sent. The rest is left out.")
+        elif is_cut:
+            self.monitor.warn(
+                f"{grown} up to the middle of a line. It is merged again, but if that line's key was cut "
+                "short, the row that it made stays."
+            )
 
     def conclude(self) -> dict[str, Any]:
         if self.chosen:
@@ -88,3 +114,14 @@ class NewFiles(Selection):
             else:
                 yield file, "changed" if changed else "new"
             self.digests.add(digest)
+
+
+def _find_last_byte(file: SourceFile, size: int, digest: str) -> bytes | None:
+    """The last of a file's first `size` bytes, if those have that digest."""
+    found, piece = hashlib.sha256(), b""
+    with file.open() as stream:
+        while size and (piece := stream.read(min(size, 1 << 20))):
+            file.check()
+            found.update(piece)
+            size -= len(piece)
+    return piece[-1:] if found.hexdigest() == digest else None

@@ -1,6 +1,5 @@
 """Finds the new records of a web service."""
 
-import re
 from typing import Any
 
 from apps.engine.columns import Column
@@ -9,12 +8,10 @@ from apps.engine.connectors.web.service import WebService
 from apps.engine.definition.copy import CopySpec
 from apps.engine.incremental.cursor import CursorState
 from apps.engine.incremental.rows import NewRows
-from apps.engine.incremental.scales import SCALES, TIME
+from apps.engine.incremental.scales import SCALES, TIME, ZONED
 from apps.engine.incremental.selection import Selection
 from apps.engine.job import Job
 from apps.engine.monitor import Monitor
-
-ZONED = re.compile(r":\d\d(?:\.\d+)? ?(?:Z|UTC|[+-]\d\d(?::?\d\d)?)$", re.IGNORECASE)
 
 
 class NewRecords(Selection):

@@ -155,6 +155,9 @@ def set_by_hand(
     source: Connector, spec: CopySpec, job: Job, state: dict[str, Any], typed: str
 ) -> dict[str, Any]:
     fresh = NewRows(source, spec, job, {})
+    if fresh.is_blank:
+        message = f"{spec.source.path} gives no rows, so there is no telling what its cursor holds."
+        raise StepError("no_cursor", f"{message} Set the watermark once it gives some.")
     rows = fresh.cursor.set_by_hand(typed, state.get("rows"))
     changed = {"rows": asdict(rows), "watermark": rows.watermark}
     if deletions := fresh.cursors.get("deletions"):

@@ -18,6 +18,7 @@ from apps.engine.values.times import SURE_DATE, SURE_TIME
 POSITION = pa.decimal128(38, 0)
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
+ZONED = re.compile(r":\d\d(?:\.\d+)? ?(?:Z|UTC|[+-]\d\d(?::?\d\d)?)$", re.IGNORECASE)
 EXACT = Context(prec=60, rounding=ROUND_FLOOR)
 
 

@@ -1,6 +1,7 @@
 """One copy's stream in its target's ledger."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from apps.engine.columns import fold_name
@@ -44,7 +45,9 @@ class Stream:
             state = self._read_former(ledger, turn, turns)
             # Otherwise the target changed again before anything was written to this one.
             if earlier is None or state.get("epoch", 0) >= earlier.epoch:
-                return {key: value for key, value in state.items() if key not in ("has_table", "fed")}
+                return {
+                    key: value for key, value in state.items() if key not in ("has_table", "has_rows", "fed")
+                }
         return {}
 
     def _read_former(self, ledger: Ledger, turn: Turn, turns: Turns) -> dict[str, Any]:
@@ -85,6 +88,43 @@ class Stream:
                 "Reset the workflow to load them all again.",
             )
 
+    def _check_not_emptied(self) -> None:
+        # Asked even on a first load, since afterwards some systems cannot say.
+        if self._had_rows is False and self.state.get("has_rows"):
+            raise StepError(
+                "table_emptied",
+                f"{self.destination} is empty, but its watermark says that rows were loaded into it. Reset "
+                "the workflow to load them all again, or set the watermark to go on without them. If the "
+                "table is emptied on purpose, add `drained: true` to `incremental`.",
+            )
+
+    @cached_property
+    def _had_rows(self) -> bool | None:
+        return self._find_rows(before_load=True)
+
+    def _find_rows(self, *, before_load: bool) -> bool | None:
+        """Whether the table holds any row. None where that does not matter, or cannot be seen."""
+        target, incremental = self.target, self.spec.incremental
+        if not self.table or not isinstance(target, Database) or not incremental or incremental.drained:
+            return None
+        if not before_load and not target.in_transaction:
+            # The load is only staged, where no query finds it.
+            return bool(target.monitor.counts.loaded) or self._had_rows
+        if not self.has_table:
+            return False
+        # A user may be allowed to insert and no more, and on PostgreSQL a refusal ends the transaction.
+        may_read = "SELECT 1 WHERE has_any_column_privilege(CAST(:name AS text), 'SELECT')"
+        if target.system == "postgresql" and not target.query(may_read, name=self.table.sql):
+            return None
+        try:
+            return bool(
+                (target.peek if before_load else target.query)(f"SELECT 1 FROM {self.table.sql} LIMIT 1")
+            )
+        except StepError as error:
+            if error.code != "insufficient_privilege":
+                raise
+            return None
+
     def check_columns(self, offered: Sequence[str]) -> None:
         """Refuse to load past what may be a renamed column of the target, which would be left empty."""
         assert self.table
@@ -113,6 +153,7 @@ class Stream:
 
     def select(self, source: Connector, job: Job) -> Selection:
         self.check_table()
+        self._check_not_emptied()
         state, earlier = self.state, self.state.get("way", self.way)
         if earlier == "all rows" and (self.spec.target.mode == "merge" or not self.has_table):
             state = {}
@@ -141,8 +182,7 @@ class Stream:
             return
         column = (incremental.runs or incremental).column or "files"
         about = {"step": self.step, "target": self.destination, "column": column, "way": self.way}
-        seq = entry.extend(
-            self.name, self.latest, state | about | {"has_table": self.has_table, "fed": self.fed}
-        )
+        found = {"has_table": self.has_table, "has_rows": self._find_rows(before_load=False), "fed": self.fed}
+        seq = entry.extend(self.name, self.latest, state | about | found)
         before, after = self.state.get("watermark"), state["watermark"]
         entry.add_mark(Mark(self.step, self.destination, seq, column, before, after))

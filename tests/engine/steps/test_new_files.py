@@ -72,3 +72,22 @@ def test_a_file_target_keeps_a_watermark_too(steps, sqlite):
     copy.run(spec, steps.prepare())
 
     assert (steps.inbox / "out.csv").read_text().replace('"', "").split() == ["id", "1", "2"]
+
+
+def test_a_file_that_was_loaded_half_sent_is_named_when_the_rest_comes(follow, steps, sqlite):
+    (steps.inbox / "a.csv").write_text("id\n1\n2")
+    follow("inbox", sqlite, reading=FILES, files=True).run()
+    (steps.inbox / "a.csv").write_text("id\n1\n23\n4\n")
+
+    for choice in (None, "load"):
+        with pytest.raises(StepError, match="half-sent"):
+            follow("inbox", sqlite, reading=FILES, files=True, changed_files=choice).run()
+    feed = follow("inbox", sqlite, "merge", reading=FILES, files=True)
+    feed.run()
+    assert "middle of a line" in feed.warnings
+
+
+def test_a_source_with_no_rows_has_no_watermark_to_set(follow, steps, sqlite):
+    (steps.inbox / "a.json").write_text("[]")
+    with pytest.raises(StepError, match="gives no rows"):
+        follow("inbox", sqlite, reading={"path": "a.json"}).set_watermark("2024-01-01")

@@ -285,3 +285,47 @@ def test_postgresql_never_rounds_an_arrays_elements(steps, postgres):
     steps.load('id,v\n1,"{1.50,2.250}"\n2,"{1,1.005}"\n', postgres, tolerate=50)
 
     assert [(reject.line, reject.code) for reject in steps.rejects] == [(3, "lost_digits")]
+
+
+@pytest.mark.parametrize("lookback", [None, "1m"])
+def test_the_hour_that_repeats_in_autumn_is_not_missed(follow, store, lookback):
+    feed = follow(store, store, column="at", lookback=lookback)
+    feed.add((1, "2024-11-03 01:00:30"), (2, "2024-11-03 01:59:59"))
+    feed.run()
+    feed.add((3, "2024-11-03 01:00:01"))
+    feed.run()
+
+    assert feed.ids == [1, 2, 3]
+
+
+def test_an_emptied_target_stops_the_step_until_someone_decides(follow, store):
+    feed = follow(store, store)
+    feed.add((1, T))
+    feed.run()
+    store.run("DELETE FROM t")
+    assert feed.has_work()
+    with pytest.raises(StepError, match="is empty"):
+        feed.run()
+    feed.reset()
+    feed.run()
+    assert feed.ids == [1]
+
+    store.run("DELETE FROM t")
+    feed.set_watermark(T)
+    feed.add((2, LATER))
+    feed.run()
+    assert feed.ids == [2]
+
+    store.run("DELETE FROM t")
+    assert follow(store, store, column="at", drained=True).run().loaded == 0
+
+
+def test_a_user_who_may_only_insert_can_append(follow, sqlite, postgres, make_store):
+    role = f"writer_{uuid4().hex}"
+    postgres.run(f"CREATE ROLE {role} LOGIN PASSWORD 'writer'; GRANT CREATE ON SCHEMA public TO {role}")
+    postgres.run(f"CREATE TABLE t (id int, at timestamp); GRANT INSERT ON t TO {role}")
+    sqlite.run("CREATE TABLE s (id int, at timestamp)")
+    feed = follow(sqlite, make_store("w", url=f"postgresql://{role}:writer@{postgres.url.partition('@')[2]}"))
+    for row in (1, T), (2, LATER):
+        feed.add(row)
+        assert feed.run().loaded == 1
