@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import os
 import shutil
 import tempfile
 import zlib
@@ -178,5 +179,6 @@ def open_endpoints(run: Run, action: StepAction) -> Iterator[dict[str, Endpoint]
         path = Path(folder, action.source.path or "")
         with default_storage.open(run.payload.name) as kept, path.open("wb") as copy:
             shutil.copyfileobj(kept, copy)
+        os.utime(path, (0, 0))  # A file of this moment would be taken for an upload that may yet grow.
         access = replace(find_access(run.tenant_id), folders=(Path(folder).resolve(),))
         yield {**endpoints, REQUEST: Endpoint(REQUEST, "file", path=folder, access=access)}

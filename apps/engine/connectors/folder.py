@@ -3,7 +3,6 @@
 import errno
 import fcntl
 import os
-import shutil
 import signal
 import sys
 from collections.abc import Iterator
@@ -11,21 +10,14 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
+from stat import S_IMODE, S_ISREG
 from typing import BinaryIO
 from uuid import uuid4
 
 from apps.engine import guard
+from apps.engine.connectors.descriptors import enter_folder, look_up, open_new, open_to_read, sync_folder
 from apps.engine.connectors.store import FileInfo, FileStore
 from apps.engine.errors import StepError
-
-
-def _sync_folder(folder: Path) -> None:
-    """Without this, a new name may not survive a power cut."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _is_on_network(path: Path) -> bool:
@@ -33,7 +25,8 @@ def _is_on_network(path: Path) -> bool:
         line.split()[1:3] for line in Path("/proc/self/mounts").read_text(errors="replace").splitlines()
     ]
     return any(
-        kind.startswith(("nfs", "cifs", "smb")) and path.is_relative_to(place.replace("\\040", " "))
+        kind.startswith(("nfs", "cifs", "smb", "fuse.", "ceph", "9p", "virtiofs"))
+        and path.is_relative_to(place.replace("\\040", " "))
         for place, kind in mounts
     )
 
@@ -58,6 +51,13 @@ class Folder(FileStore):
         self._find_root()
         return guard.resolve_inside(self.endpoint, name)
 
+    @contextmanager
+    def _reach(self, name: str, *, create: bool = False) -> Iterator[tuple[int, str]]:
+        """The open folder that holds a file, and the file's name there."""
+        path = self._find(name)
+        with enter_folder(path.parent, create=create) as folder:
+            yield folder, path.name
+
     def resolve(self, name: str) -> str:
         return str(self._find(name).relative_to(self._find_root()))
 
@@ -65,22 +65,22 @@ class Folder(FileStore):
         return f"file://{self._find(name)}"
 
     def stat(self, name: str) -> FileInfo | None:
-        if not (path := self._find(name)).is_file():
-            return None
-        found = path.stat()
-        return FileInfo(found.st_size, datetime.fromtimestamp(found.st_mtime, UTC))
+        with suppress(FileNotFoundError, NotADirectoryError), self._reach(name) as place:
+            if (found := look_up(*place)) and S_ISREG(found.st_mode):
+                return FileInfo(found.st_size, datetime.fromtimestamp(found.st_mtime, UTC))
+        return None
 
-    def is_being_written(self, name: str) -> bool:
+    def is_being_written(self, name: str) -> bool | None:
         # Linux refuses a lease on such a file. It answers only the file's owner, and root.
-        if sys.platform == "linux":
-            try:
-                with self.open(name) as stream:
-                    # The usual signal for a broken lease would end this process.
-                    fcntl.fcntl(stream, fcntl.F_SETSIG, signal.SIGURG)
-                    fcntl.fcntl(stream, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-            except OSError as error:
-                # A network disk may refuse every lease in the same words.
-                return error.errno == errno.EAGAIN and not _is_on_network(self._find(name))
+        if sys.platform != "linux" or _is_on_network(self._find(name)):
+            return None
+        try:
+            with self.open(name) as stream:
+                # The usual signal for a broken lease would end this process.
+                fcntl.fcntl(stream, fcntl.F_SETSIG, signal.SIGURG)
+                fcntl.fcntl(stream, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        except OSError as error:
+            return True if error.errno == errno.EAGAIN else None
         return False
 
     def glob(self, pattern: str) -> Iterator[str]:
@@ -99,72 +99,79 @@ class Folder(FileStore):
         return (str(path.relative_to(root)) for path in found)
 
     def open(self, name: str) -> BinaryIO:
-        return open(self._find(name), "rb", opener=lambda path, flags: os.open(path, flags | os.O_NOFOLLOW))
+        with self._reach(name) as place:
+            return open_to_read(*place)
 
     @contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
-        path = self._find(name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("xb") as stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        _sync_folder(path.parent)
+        with self._reach(name, create=True) as (folder, new):
+            with open_new(folder, new) as stream:
+                yield stream
+                stream.flush()
+                os.fsync(stream.fileno())
+            sync_folder(folder)
 
     def put_if_absent(self, name: str, content: bytes) -> bool:
-        draft = f"{name}.{uuid4().hex}.draft"
-        try:
-            with self.create(draft) as stream:
-                stream.write(content)
-            # Unlike a rename, a link never replaces what is there.
-            os.link(self._find(draft), self._find(name))
-        except FileExistsError:
-            return False
-        finally:
-            self.remove(draft)
-        _sync_folder(self._find(name).parent)
+        with self._reach(name, create=True) as (folder, new):
+            draft = f"{new}.{uuid4().hex}.draft"
+            try:
+                with open_new(folder, draft) as stream:
+                    stream.write(content)
+                    stream.flush()
+                    os.fsync(stream.fileno())
+                # Unlike a rename, a link never replaces what is there.
+                os.link(draft, new, src_dir_fd=folder, dst_dir_fd=folder, follow_symlinks=False)
+            except FileExistsError:
+                return False
+            finally:
+                with suppress(FileNotFoundError):
+                    os.unlink(draft, dir_fd=folder)
+            sync_folder(folder)
         return True
 
     def prepare_destination(self, name: str) -> None:
-        path = self._find(name)
-        if path.exists() and not path.is_file():
-            raise OSError(errno.EISDIR, "It is not an ordinary file")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if not os.access(path.parent, os.W_OK | os.X_OK):
-            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
-        if path.parent.stat().st_dev != self._find_root().stat().st_dev:
-            raise OSError(errno.EXDEV, "It is on another disk, and needs a connection of its own")
+        with self._reach(name, create=True) as (folder, new):
+            if (found := look_up(folder, new)) and not S_ISREG(found.st_mode):
+                raise OSError(errno.EISDIR, "It is not an ordinary file")
+            if not os.access(".", os.W_OK | os.X_OK, dir_fd=folder):
+                raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+            if os.fstat(folder).st_dev != self._find_root().stat().st_dev:
+                raise OSError(errno.EXDEV, "It is on another disk, and needs a connection of its own")
 
     def move(self, name: str, destination: str) -> None:
-        old, new = self._find(name), self._find(destination)
-        new.parent.mkdir(parents=True, exist_ok=True)
-        with suppress(FileNotFoundError):
-            # A file that was private must not become public by being replaced.
-            shutil.copymode(new, old)
-        old.replace(new)
-        _sync_folder(new.parent)
+        with self._reach(name) as (here, old), self._reach(destination, create=True) as (there, new):
+            if (replaced := look_up(there, new)) and S_ISREG(replaced.st_mode):
+                # A file that was private must not become public by being replaced.
+                with open_to_read(here, old) as stream:
+                    os.fchmod(stream.fileno(), S_IMODE(replaced.st_mode))
+            os.replace(old, new, src_dir_fd=here, dst_dir_fd=there)
+            sync_folder(there)
 
     def move_if_absent(self, name: str, destination: str) -> bool:
-        old, new = self._find(name), self._find(destination)
-        new.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            os.link(old, new)
-        except FileExistsError:
-            return False
-        except PermissionError:
-            # Linux refuses a link to another user's file, such as an upload. The step's lock must do here.
-            if new.exists():
+        with self._reach(name) as (here, old), self._reach(destination, create=True) as (there, new):
+            try:
+                os.link(old, new, src_dir_fd=here, dst_dir_fd=there, follow_symlinks=False)
+            except FileExistsError:
                 return False
-            old.rename(new)
-            _sync_folder(new.parent)
-            return True
-        _sync_folder(new.parent)
-        try:
-            old.unlink()
-        except PermissionError:
-            new.unlink()
-            raise
+            except PermissionError:
+                # Linux refuses a link to another user's file, such as an upload. The step's lock must do.
+                if look_up(there, new):
+                    return False
+                os.rename(old, new, src_dir_fd=here, dst_dir_fd=there)
+                sync_folder(there)
+                return True
+            sync_folder(there)
+            try:
+                os.unlink(old, dir_fd=here)
+            except PermissionError:
+                os.unlink(new, dir_fd=there)
+                raise
         return True
 
     def remove(self, name: str) -> None:
-        self._find(name).unlink(missing_ok=True)
+        with suppress(FileNotFoundError), self._reach(name) as (folder, old):
+            os.unlink(old, dir_fd=folder)
+
+    def remove_folder(self, name: str) -> None:
+        with suppress(OSError), self._reach(name) as (folder, old):
+            os.rmdir(old, dir_fd=folder)

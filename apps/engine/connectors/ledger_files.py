@@ -15,6 +15,7 @@ from tempfile import TemporaryFile
 from typing import Any, BinaryIO
 from uuid import UUID
 
+from apps.engine.connectors.ledger_sweep import sweep
 from apps.engine.connectors.store import OWN_FOLDER, FileInfo, FileStore
 from apps.engine.errors import CommitInDoubt, StepError
 from apps.engine.ledger import Outcome, Record, refuse_overtaken
@@ -80,8 +81,8 @@ class FileLedger:
         records = []
         with self._store.calling("its ledger"):
             current = self._find_head(_place("streams", stream))[1]
-            while current:
-                verdict = self._need(_verdict(current))
+            # The oldest verdicts are swept away.
+            while current and (verdict := self._get(_verdict(current))):
                 records.append(Record(stream, verdict["streams"][stream]["seq"], None, verdict["summary"]))
                 if current == str(claim):
                     return records[::-1]
@@ -143,11 +144,12 @@ class FileLedger:
             self._may_have_committed = False
             raise _refuse_fenced()
         self._store.monitor.file_events.extend(self._events)
-        with suppress(OSError, StepError):
+        with suppress(OSError, ValueError, StepError):
             for record in records:
                 for name in list(self._store.glob(f"{_place('streams', record.stream)}/*.state")):
                     if _number(name) <= record.seq - keep:
                         self._store.remove(name)
+            sweep(self._store, _verdict(self._claim))
 
     def settle(self, claim: UUID) -> tuple[Outcome, dict[str, Any] | None]:
         with self._store.calling(f"its ledger in {OWN_FOLDER}", writing=True):

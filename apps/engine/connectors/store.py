@@ -87,9 +87,12 @@ class FileStore(Connector):
     def prepare_destination(self, name: str) -> None:
         """Raise now if a later `move` to this name could not work."""
 
-    def is_being_written(self, name: str) -> bool:
-        """True only where a program is known to have the file open for writing."""
-        return False
+    def remove_folder(self, name: str) -> None:
+        """Delete a folder, if it is empty and the store has such things."""
+
+    def is_being_written(self, name: str) -> bool | None:
+        """Whether a program has the file open for writing. None where that cannot be told."""
+        return None
 
     def stat_listed(self, name: str) -> FileInfo | None:
         """Like `stat`, for a name that `glob` has just given."""

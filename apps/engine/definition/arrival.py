@@ -15,7 +15,7 @@ class ArrivalOptions(Spec):
     """A file beside each file that says it is complete: `_SUCCESS`, or `*.done` with * for its name."""
 
     quiet_for: Duration | None = None
-    """How long a file must have stayed as it is. By default a second, or longer once it is seen to grow."""
+    """How long a file must have stayed as it is. By default a second, or 30 where a stall cannot be seen."""
 
     wait_for: Duration | None = None
     """How long to wait for a file that is not there yet, such as 2h."""

@@ -19,8 +19,13 @@ if TYPE_CHECKING:
 WATCH_SECONDS = 1.0
 # A file that was seen to grow is an upload, and uploads stall.
 UPLOAD_QUIET_SECONDS = 10.0
-# A program that has written nothing for this long has merely left the file open.
-OPEN_QUIET_SECONDS = 300.0
+# Where nothing tells whether its sender still has it open, a stall must be sat out.
+UNSEEN_QUIET_SECONDS = 30.0
+# After this long, a file that is open or ends in the middle of a line has merely been left so.
+STALL_SECONDS = 300.0
+# An upload stalls between two writes, and none writes less at a time.
+SMALLEST_WRITE_BYTES = 4096
+SEALED_FORMATS = ("json", "parquet", "xlsx")
 # A marker that is older than its file by more than this was left by an earlier delivery.
 MARKER_LEAD_SECONDS = 60.0
 
@@ -88,20 +93,21 @@ def _measure_leads(store: "FileStore", files: Sequence[SourceFile], marker: str)
 def _check_quiet(
     store: "FileStore", pattern: str, files: Sequence[SourceFile], options: ArrivalOptions, awaited: str
 ) -> None:
-    if options.quiet_for:
-        quiet = to_seconds(options.quiet_for)
-    elif store.files_appear_whole:
+    if store.files_appear_whole and not options.quiet_for:
         return
-    else:
-        quiet = float(os.environ.get("TOWPATH_FILE_QUIET_SECONDS") or WATCH_SECONDS)
+    site_wide = os.environ.get("TOWPATH_FILE_QUIET_SECONDS")
+    quiet = to_seconds(options.quiet_for) if options.quiet_for else float(site_wide or WATCH_SECONDS)
     now, watch = datetime.now(UTC), 0.0
     for file in files if quiet else ():
         age, growing = (now - file.modified).total_seconds(), _refuse_growing(file)
         needed = max(quiet, UPLOAD_QUIET_SECONDS) if growing.what == awaited else quiet
-        # A date in the future says nothing about the file, so it can only be watched.
-        if -WATCH_SECONDS < age < needed and needed > WATCH_SECONDS:
-            raise growing
-        if not options.quiet_for and abs(age) < OPEN_QUIET_SECONDS and store.is_being_written(file.path):
+        if not options.quiet_for and abs(age) < STALL_SECONDS:
+            if is_open := store.is_being_written(file.path):
+                raise growing
+            if is_open is None and not site_wide:
+                needed = STALL_SECONDS if _looks_cut(store, file) else UNSEEN_QUIET_SECONDS
+        # A date far in the future says nothing about the file, so it can only be watched.
+        if abs(age) < needed and needed > WATCH_SECONDS:
             raise growing
         watch = max(watch, min(quiet + store.clock_doubt_seconds - age, quiet, WATCH_SECONDS))
     if watch:
@@ -111,6 +117,18 @@ def _check_quiet(
             raise _refuse_growing(changed)
 
 
+def _looks_cut(store: "FileStore", file: SourceFile) -> bool:
+    """Only a file of lines can be cut short and still be read. The other formats' readers notice."""
+    if not file.size:
+        return True
+    if file.size < SMALLEST_WRITE_BYTES or file.packed or file.extension in SEALED_FORMATS:
+        return False
+    with store.calling(file.path), store.open(file.path) as stream:
+        stream.seek(file.size - 2)
+        # In UTF-16 a line's end has a zero byte after it.
+        return not stream.read(2).rstrip(b"\0").endswith((b"\n", b"\r"))
+
+
 def _refuse_growing(file: SourceFile) -> FileAwaited:
-    message = f"{file.path} is still being written, so it was left alone. Run again when it is complete."
+    message = f"{file.path} seems to be still being written, so it was left alone. Run again later."
     return FileAwaited("file_growing", message, f"{file.path} to stop growing", is_under_way=True)

@@ -32,7 +32,18 @@ def backdate(path, seconds):
     os.utime(path, (time.time() - seconds,) * 2)
 
 
-@pytest.mark.parametrize("outbox", ["folder", "sftp"], indirect=True)
+@pytest.mark.parametrize("outbox", ["sftp"], indirect=True)
+@pytest.mark.parametrize(("ending", "too_soon", "enough"), [("\n", 20, 40), ("", 200, 400)])
+def test_a_stall_that_cannot_be_seen_is_sat_out(look, outbox, ending, too_soon, enough):
+    (outbox / "a.csv").write_text("id" + "\n1234" * 1000 + ending)
+    backdate(outbox / "a.csv", too_soon)
+    with pytest.raises(FileAwaited, match="still being written"):
+        look()
+    assert look(quiet_for="10s") == 1
+    backdate(outbox / "a.csv", enough)
+    assert look() == 1
+
+
 def test_a_fresh_file_is_watched_for_a_second_and_a_growing_one_for_longer(look, outbox):
     assert look() == 1
     assert 0 < sum(look.pauses) <= 1

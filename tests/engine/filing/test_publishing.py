@@ -1,7 +1,9 @@
 """An incremental copy into a file is interrupted before each thing that it does to the store."""
 
 import os
+import time
 from contextlib import suppress
+from dataclasses import replace
 from itertools import count
 
 import pytest
@@ -119,3 +121,30 @@ def test_what_another_program_adds_meanwhile_is_not_lost(export, steps, outbox):
     with pytest.raises(StepError, match="Another program changed"):
         export("id\n2\n", "a.csv", job=job)
     assert ids(outbox) == [1, 7]
+
+
+@pytest.mark.parametrize("outbox", ["folder", "sftp"], indirect=True)
+def test_old_entries_go_but_fences_and_watermarks_stay(run, export, steps, sqlite, outbox):
+    def export_daily(day):
+        export("id\n1\n", f"{day}.csv", job=replace(steps.prepare(), stream="acme/daily"))
+
+    run()
+    for day in range(4):
+        export_daily(day)
+    with pytest.raises(StepError):
+        export("", "failed.csv")
+    fence = steps.prepare()
+    ledger.settle(steps.endpoints["outbox"], fence.claim)
+    for path in outbox.glob(".towpath/**/*"):
+        os.utime(path, (time.time() - 100 * 86_400,) * 2)
+
+    export_daily(4)
+
+    # The fence, the watermark's write, and the last two daily writes with the one that they follow.
+    kept = [len(list(outbox.glob(f".towpath/{group}/*"))) for group in ("claims", "files", "open")]
+    assert kept == [5, 1, 0]
+    with pytest.raises(StepError, match="given up"):
+        run(fence)
+    sqlite.run("INSERT INTO s VALUES (1)")
+    run()
+    assert ids(outbox) == [0, 1]

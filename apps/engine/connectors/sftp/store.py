@@ -249,6 +249,10 @@ class SFTP(RemoteStore):
     def remove(self, name: str) -> None:
         self._unlink(self._find(name))
 
+    def remove_folder(self, name: str) -> None:
+        with self._talking() as client, suppress(OSError):
+            client.rmdir(self._find(name))
+
     def _unlink(self, path: str) -> None:
         with self._talking() as client, suppress(FileNotFoundError):
             client.remove(path)
