@@ -4,15 +4,28 @@ import os
 import sys
 from typing import Any
 
-from celery import Celery, signals
+from celery import Celery, Task, signals
 from django.conf import settings
 
 # Celery would let these, left in the shell by another project, send our messages to that project's broker.
 for _name in ("BROKER_URL", "BROKER_READ_URL", "BROKER_WRITE_URL", "RESULT_BACKEND", "CONFIG_MODULE"):
     os.environ.pop(f"CELERY_{_name}", None)
 
+
+class PatientTask(Task):  # type: ignore[type-arg]
+    """Without the portal's database a task just ends. The clock hints again at whatever it left undone."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        from apps.execution import outages
+
+        try:
+            self.run(*args, **kwargs)
+        except outages.ERRORS as error:
+            outages.note(error)
+
+
 _path = sys.path.copy()
-app = Celery("towpath")
+app = Celery("towpath", task_cls=PatientTask)
 # Celery puts the current folder first on the path, where a user's files would stand in for our libraries.
 sys.path[:] = _path
 app.set_default()

@@ -1,14 +1,15 @@
 """Each target says which claims committed, and holds the watermarks. The portal only keeps a copy."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 from uuid import UUID
 
 from apps.engine.connectors import connect
+from apps.engine.connectors.database import Database
 from apps.engine.endpoints import Endpoint
-from apps.engine.errors import CommitInDoubt, StepError
+from apps.engine.errors import CommitInDoubt, StepError, Stopped
 from apps.engine.job import Job, Mark, Result
 from apps.engine.monitor import Counts
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 NAME = "towpath_ledger"
 SETTLE_ATTEMPTS = 4
+SETTLE_SECONDS = 15  # all tenants share the few processes that settle
 STATES_KEPT = 5
 
 # done: committed. fenced: did not commit, and now never can. open: partly committed.
@@ -126,15 +128,23 @@ def refuse_overtaken() -> StepError:
     return StepError("overtaken", message, transient=True)
 
 
+def _limit_settling(target: "Connector") -> AbstractContextManager[None]:
+    """A file store may have large files still to publish, and has a time limit on each call."""
+    return target.monitor.stopping_after(SETTLE_SECONDS) if isinstance(target, Database) else nullcontext()
+
+
 def settle(endpoint: Endpoint, claim: UUID) -> Settlement:
     """Make a claim's outcome final, and give it. Raises StepError while that cannot be done."""
     attempts_left = SETTLE_ATTEMPTS
     while True:
         attempts_left -= 1
         try:
-            with connect(endpoint) as target:
+            with connect(endpoint) as target, _limit_settling(target):
                 outcome, summary = target.open_ledger().settle(claim)
             break
+        except Stopped:
+            message = f"Connection {endpoint.name} did not answer within {SETTLE_SECONDS} seconds."
+            raise StepError("connection_failed", message, transient=True) from None
         except StepError as error:
             if not attempts_left or error.code not in ("lock_not_available", "database_locked"):
                 raise

@@ -4,18 +4,27 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from apps.engine.errors import Stopped
 
 if TYPE_CHECKING:
     from apps.engine.job import Table
 
+POLL_SECONDS = 0.1
+
+
+class Closable(Protocol):
+    def close(self) -> object: ...
+
+
 T = TypeVar("T")
+Line = TypeVar("Line", bound=Closable)
 
 
 class Activity(StrEnum):
@@ -102,6 +111,42 @@ class Monitor:
         finally:
             with self._guard:
                 self._cancellers.remove(cancel)
+
+    def dial(self, connect: Callable[[], Line]) -> Line:
+        """No driver can be interrupted while it connects, so a thread does that and Stop leaves it."""
+        dialled: Future[Line] = Future()
+
+        def call() -> None:
+            try:
+                dialled.set_result(connect())
+            except BaseException as error:
+                dialled.set_exception(error)
+
+        threading.Thread(target=call, name="towpath-dialler", daemon=True).start()
+        try:
+            while not wait([dialled], POLL_SECONDS).done:
+                self.check()
+        except BaseException:
+            dialled.add_done_callback(lambda late: late.exception() or late.result().close())
+            raise
+        return dialled.result()
+
+    @contextmanager
+    def stopping_after(self, seconds: float) -> Iterator[None]:
+        """A time limit, for work that no heartbeat watches."""
+        ended = threading.Event()
+
+        def watch() -> None:
+            pause = seconds
+            while not ended.wait(pause):
+                self.stop()
+                pause = POLL_SECONDS
+
+        threading.Thread(target=watch, name="towpath-limit", daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
 
     def stop(self) -> None:
         self.stopped.set()

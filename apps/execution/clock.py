@@ -10,7 +10,7 @@ from django.conf import settings
 from django.db import close_old_connections
 from django.utils.module_loading import import_string
 
-from apps.execution import broker, hints
+from apps.execution import broker, hints, outages
 from apps.execution.agents import PULSE_SECONDS, Reporter, forget_lost_processes
 from apps.execution.errands import sweep_errands
 from apps.execution.foreground import sweep_abandoned_runs
@@ -42,7 +42,27 @@ def hint_at_exports() -> None:
         hints.hint_export()
 
 
-DUTIES = (sweep_abandoned_runs, sweep_leases, resend_hints, sweep_errands, hint_at_exports)
+class Sweeper:
+    """Nobody can renew a lease while the database is down, so afterwards the living get time to do so."""
+
+    def __init__(self) -> None:
+        self._was_cut_off = False
+        self._resume_at = 0.0
+
+    def take_back_lost_work(self) -> None:
+        try:
+            read_clock()
+        except outages.ERRORS:
+            self._was_cut_off = True
+            raise
+        if self._was_cut_off:
+            self._was_cut_off, self._resume_at = False, time.monotonic() + settings.TOWPATH_LEASE_SECONDS / 4
+        if time.monotonic() >= self._resume_at:
+            sweep_abandoned_runs()
+            sweep_leases()
+
+
+DUTIES = (Sweeper().take_back_lost_work, resend_hints, sweep_errands, hint_at_exports)
 
 
 def tick() -> bool:
@@ -56,10 +76,12 @@ def _attempt(duty: Callable[[], object]) -> object:
     try:
         close_old_connections()
         return duty()
+    except outages.ERRORS as error:
+        outages.note(error)
     except Exception:
-        # Otherwise a restart of the database would end the clock.
+        # Otherwise a fault in one duty would end the clock.
         logger.exception("The clock could not %s", duty.__name__.replace("_", " "))
-        return None
+    return None
 
 
 class Clock(Scheduler):

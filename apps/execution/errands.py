@@ -1,7 +1,6 @@
 """Asking a tenant's system a quick question. Only workers can reach those systems, so pages ask them to."""
 
 import json
-import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -92,16 +91,12 @@ def _answer(errand: Errand) -> str:
     connection = errand.connection or Connection(**errand.unsaved)
     name, monitor = connection.name, Monitor()
     endpoints: dict[str, Endpoint] = {}
-    timer = threading.Timer(ANSWER_SECONDS, monitor.stop)
-    timer.start()
     try:
         endpoints = {name: unseal(connection, find_access(connection.tenant_id))}
-        return json.dumps(
-            {"answer": resolve_name(errand.question)(endpoints[name], monitor, **errand.arguments)}
-        )
+        with monitor.stopping_after(ANSWER_SECONDS):
+            answer = resolve_name(errand.question)(endpoints[name], monitor, **errand.arguments)
+        return json.dumps({"answer": answer})
     except Stopped:
         return json.dumps({"error": f"Connection {name} did not answer within {ANSWER_SECONDS} seconds."})
     except StepError as error:
         return json.dumps({"error": scrub(error.message, endpoints)})
-    finally:
-        timer.cancel()

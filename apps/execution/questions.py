@@ -21,9 +21,10 @@ def try_connection(*, member: Member, connection: Connection) -> str:
 
 
 def describe(endpoint: Endpoint, monitor: Monitor) -> str:
-    from apps.engine.connectors import check_connection
+    from apps.engine.connectors import connect
 
-    return check_connection(endpoint)
+    with connect(endpoint, monitor) as connector:
+        return connector.describe()
 
 
 def count_rows(endpoint: Endpoint, monitor: Monitor, tables: list[str]) -> dict[str, int | None]:

@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 
 def sweep_leases() -> None:
     """Take back the nodes whose leases have run out. It touches only the portal's database and the broker."""
+    unsettled = set()
     for pk in list(Node.objects.filter(lease_until__lt=read_clock()).order_by().values_list("pk", flat=True)):
         with transition() as now:
             node = Node.objects.select_related("run").filter(pk=pk, lease_until__lt=now).first()
@@ -45,7 +46,9 @@ def sweep_leases() -> None:
                     node, now, "No worker could ask the target whether it committed.", unsettled=True
                 )
             else:
-                hints.hint_settling(node.agent)
+                unsettled.add(node.agent)
+    for agent in unsettled:
+        hints.hint_settling(agent)
 
 
 def take_back(node: Node, now: datetime, reason: str, *, code: str = "worker_lost") -> None:
@@ -72,12 +75,18 @@ def hand_to_settling(node: Node, now: datetime, reason: str, *, code: str = "wor
 def settle_lost_claims(agent: str) -> None:
     agents = [agent, hints.FOREGROUND] if agent == hints.DEFAULT_AGENT else [agent]
     lost = Node.objects.filter(lease_until__isnull=False, lost_at__isnull=False)
-    for pk in list(lost.filter(agent__in=agents).values_list("pk", flat=True)):
+    # A target that hangs is asked once, and after the others, so that it holds up no other tenant.
+    silent: set[tuple[int, str | None]] = set()
+    for waiting in list(lost.filter(agent__in=agents).order_by("lease_until")):
+        pk, target = waiting.pk, (waiting.tenant_id, waiting.target_connection)
+        if target in silent:
+            continue
         with transition() as now:
             if not lost.filter(pk=pk, lease_until__lte=now).update(lease_until=lease_from(now)):
                 continue
             node = lost.get(pk=pk)
-        settlement = _ask_target(node)
+        if (settlement := _ask_target(node)) is None:
+            silent.add(target)
         with transition() as now:
             if settlement is None:
                 lost.filter(pk=pk).update(lease_until=now + timedelta(seconds=settings.TOWPATH_TICK_SECONDS))

@@ -3,19 +3,17 @@
 The worker's own main process forks, and a database connection does not survive that.
 """
 
-import logging
 import threading
 from typing import Self
 
 from django.db import Error, connections
 
+from apps.execution import outages
 from apps.execution.agents import PULSE_SECONDS, Reporter
 from apps.execution.models import Pulse
 from config.processes.supervisor import Role
 
 SIGN_OFF_SECONDS = 2
-
-logger = logging.getLogger(__name__)
 
 
 class WorkerPulse:
@@ -52,7 +50,7 @@ class WorkerPulse:
                 elif self._worker and not has_ended:
                     reporter.report()
             except Error as error:
-                logger.warning("The worker could not record its heartbeat: %s", error)
+                outages.note(error)
             finally:
                 connections.close_all()
             if has_ended:

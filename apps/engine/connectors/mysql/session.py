@@ -3,8 +3,10 @@
 import json
 import re
 import socket
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import pymysql
@@ -22,6 +24,8 @@ from apps.engine.monitor import Monitor
 # The driver raises RuntimeError when a server asks it for a file.
 FAILURES = (pymysql.Error, OSError, UnicodeError, RuntimeError)
 CUT_TO_PACKET, CUT_BY_GROUP_CONCAT = 1301, 1260
+IN_READ_ONLY_TRANSACTION = 0x2000  # a flag of the server's status
+CANCEL_SECONDS = 2
 _STANDARD = re.compile(r"""'(?:[^'\\]|\\.)*'|`[^`]*`|"((?:[^"]|"")*)"|:(\w+)""")
 
 
@@ -36,13 +40,14 @@ class Session:
         self.max_packet = 0
         self.atomic = False  # whether the whole step is one transaction
         self.unique_keys: dict[str, list[str]] = {}  # of the table last inspected, by their names
+        self._cancelled_at: float | None = None
 
     @contextmanager
     def calling(self) -> Iterator[Any]:
         try:
             with self.monitor.cancelling(self.cancel):
                 if self.connection is None:
-                    self.connection = dial(self.endpoint)
+                    self.connection = self.monitor.dial(partial(dial, self.endpoint))
                     with self.connection.cursor() as cursor:
                         cursor.execute("SELECT @@max_allowed_packet")
                         [self.max_packet] = cursor.fetchone()
@@ -131,13 +136,17 @@ class Session:
     def cancel(self) -> None:
         if not ((connection := self.connection) and connection.open):
             return
+        self._cancelled_at = self._cancelled_at or time.monotonic()
+        if self._only_reads() and time.monotonic() - self._cancelled_at > CANCEL_SECONDS:
+            # The query was killed, but no word of that has come down this line.
+            self._hang_up()
+            return
         try:
-            with dial(self.endpoint, seconds=2) as other, other.cursor() as cursor:
+            with dial(self.endpoint, seconds=CANCEL_SECONDS) as other, other.cursor() as cursor:
                 cursor.execute(f"KILL QUERY {int(connection.thread_id())}")
         except (*FAILURES, StepError):
             # The server has no room for another session, or is gone. It rolls back when this one ends.
-            with suppress(OSError, AttributeError):
-                socket.socket.shutdown(connection._sock, socket.SHUT_RDWR)
+            self._hang_up()
 
     def close(self) -> None:
         if not ((connection := self.connection) and connection.open):
@@ -146,12 +155,19 @@ class Session:
             # Before anything else, the driver would read the rest of the rows.
             self.cancel()
             connection._result.unbuffered_active = False
-        else:
+        elif not self._only_reads():
             # Hanging up would roll back too, but only after the caller had been told so.
             with suppress(*FAILURES):
                 connection.rollback()
         with suppress(*FAILURES):
             connection.close()
+
+    def _hang_up(self) -> None:
+        with suppress(OSError, AttributeError, TypeError):
+            socket.socket.shutdown(self.connection._sock, socket.SHUT_RDWR)
+
+    def _only_reads(self) -> bool:
+        return bool(self.connection.server_status & IN_READ_ONLY_TRANSACTION)
 
     def _is_streaming(self) -> bool:
         return bool(self.connection._result and self.connection._result.unbuffered_active)

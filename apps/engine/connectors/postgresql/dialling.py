@@ -1,8 +1,15 @@
 """Opens a session with nothing but what the endpoint itself holds."""
 
 import os
+import re
+import socket
 import ssl
+import threading
+import time
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from tempfile import NamedTemporaryFile
 from typing import Any
 
@@ -12,6 +19,7 @@ from psycopg import pq
 from apps.engine import guard
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
+from apps.engine.monitor import Monitor
 
 # An empty value would make libpq look in the home folder.
 NO_FILE = f"{os.devnull}/none"
@@ -20,6 +28,46 @@ SETTINGS = """
     SET DateStyle = 'ISO'; SET IntervalStyle = 'postgres'; SET extra_float_digits = 3;
     SET bytea_output = 'hex'; SET standard_conforming_strings = on
 """
+ANSWER_SECONDS = 10  # for a statement that takes the server no time
+CANCEL_SECONDS = 2
+CLAIM_TAG = re.compile(r"towpath [0-9a-f-]{36}")
+
+
+class Line(psycopg.Connection[Any]):
+    """A connection that hangs up on a server that has gone silent, where the driver would wait for ever."""
+
+    _cancelled_at: float | None = None
+
+    def cancel_safe(self, *, timeout: float = CANCEL_SECONDS) -> None:
+        self._cancelled_at = self._cancelled_at or time.monotonic()
+        try:
+            super().cancel_safe(timeout=timeout)
+        finally:
+            if time.monotonic() - self._cancelled_at >= CANCEL_SECONDS and self._may_hang_up():
+                self._hang_up()
+
+    def rollback(self) -> None:
+        if self.info.transaction_status != pq.TransactionStatus.IDLE:
+            with self.expecting_answer():
+                super().rollback()
+
+    @contextmanager
+    def expecting_answer(self) -> Iterator[None]:
+        timer = threading.Timer(ANSWER_SECONDS, self._hang_up)
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    def _may_hang_up(self) -> bool:
+        # A writer's statement could go on and keep its locks, so that session is left for settling to end.
+        return not CLAIM_TAG.fullmatch(self.info.parameter_status("application_name") or "")
+
+    def _hang_up(self) -> None:
+        with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(self.fileno())) as line:
+            line.shutdown(socket.SHUT_RDWR)
 
 
 def build_parameters(endpoint: Endpoint) -> dict[str, str]:
@@ -68,7 +116,11 @@ def build_parameters(endpoint: Endpoint) -> dict[str, str]:
     return blanks | {keyword: value for keyword, value in ours.items() if keyword in known} | options
 
 
-def dial(endpoint: Endpoint) -> psycopg.Connection[Any]:
+def dial(endpoint: Endpoint, monitor: Monitor | None = None) -> Line:
+    return (monitor or Monitor()).dial(partial(_dial, endpoint))
+
+
+def _dial(endpoint: Endpoint) -> Line:
     parameters = build_parameters(endpoint)
     if not (authority := endpoint.options.get("ca_certificate")):
         return _connect(parameters)
@@ -84,14 +136,16 @@ def dial(endpoint: Endpoint) -> psycopg.Connection[Any]:
     return connection
 
 
-def _connect(parameters: dict[str, str]) -> psycopg.Connection[Any]:
+def _connect(parameters: dict[str, str]) -> Line:
     conninfo = psycopg.conninfo.make_conninfo("", **parameters)
     # A raw cursor leaves % alone.
-    connection = psycopg.connect(
+    connection = Line.connect(
         conninfo, autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor
     )
     try:
-        connection.execute(SETTINGS)
+        # A pooler lets a client in at once, and may then never find it a server.
+        with connection.expecting_answer():
+            connection.execute(SETTINGS)
     except psycopg.Error:
         connection.close()
         raise
