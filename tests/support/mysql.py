@@ -15,7 +15,7 @@ import pytest
 from pymysql.constants import CLIENT
 
 from tests.support.programs import find_program, free_port, is_listening
-from tests.support.servers import _serving
+from tests.support.servers import ServerProcess
 
 QUICK = (
     "--innodb-log-file-size=16M --innodb-flush-log-at-trx-commit=0 --innodb-file-per-table=0 --debug-no-sync"
@@ -95,7 +95,7 @@ class MariaDB:
                 *(f"--socket={folder}/socket", f"--init-file={folder}/init.sql", f"--tmpdir={folder}"),
                 *(f"--ssl-cert={folder}/cert.pem", f"--ssl-key={folder}/key.pem"),
             ]
-            with _serving([server, *options], lambda: is_listening(self.port), signal.SIGKILL):
+            with ServerProcess([server, *options], lambda: is_listening(self.port), signal.SIGKILL):
                 yield self
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from apps.engine.endpoints import Access, parse_url
 from tests.support.programs import free_port, is_listening
-from tests.support.servers import _serving
+from tests.support.servers import ServerProcess
 
 # Serving S3 alone spares it from loading every other service.
 SERVE = """
@@ -69,5 +69,5 @@ class S3Server:
 def s3_server():
     server = S3Server()
     command = [sys.executable, "-c", SERVE, str(server.port)]
-    with _serving(command, lambda: is_listening(server.port), signal.SIGKILL):
+    with ServerProcess(command, lambda: is_listening(server.port), signal.SIGKILL):
         yield server

@@ -56,7 +56,8 @@ class Postgres:
             create = "-D data -U tester --pwfile password -A scram-sha-256 -E UTF8 --no-locale --no-sync"
             subprocess.run([initdb, *create.split()], check=True, stdout=subprocess.DEVNULL, **options)
             serve = f"-D data -h 127.0.0.1 -p {self.port} -c unix_socket_directories= -c fsync=off"
-            with _serving([postgres, *serve.split()], self._answers, signal.SIGQUIT, **options):
+            self.process = ServerProcess([postgres, *serve.split()], self._answers, signal.SIGQUIT, **options)
+            with self.process:
                 yield self
 
     def _answers(self):
@@ -85,24 +86,40 @@ class Redis:
             "--save",
             "",
         ]
-        with _serving(command, lambda: is_listening(self.port), signal.SIGKILL):
+        self.process = ServerProcess(command, lambda: is_listening(self.port), signal.SIGKILL)
+        with self.process:
             yield self
 
 
-@contextmanager
-def _serving(command, is_ready, stop_signal, **options):
-    with (
-        tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(command, stdout=log, stderr=log, **options) as server,
-    ):
-        try:
-            wait_for(lambda: server.poll() is not None or is_ready(), what=command[0])
-            if server.poll() is not None:
+class ServerProcess:
+    """Runs inside `with`, and may be stopped and started again there."""
+
+    def __init__(self, command, is_ready, stop_signal, **options):
+        self._command, self._is_ready, self._stop_signal = command, is_ready, stop_signal
+        self._options = options
+
+    def __enter__(self):
+        self.start()
+
+    def __exit__(self, *exception):
+        self.stop()
+
+    def start(self):
+        name = self._command[0]
+        with tempfile.TemporaryFile("w+") as log:
+            self.popen = subprocess.Popen(self._command, stdout=log, stderr=log, **self._options)
+            try:
+                wait_for(lambda: self.popen.poll() is not None or self._is_ready(), timeout=120, what=name)
+            except BaseException:
+                self.stop()
+                raise
+            if self.popen.poll() is not None:
                 log.seek(0)
-                pytest.fail(f"{command[0]} did not start:\n{log.read()}")
-            yield
-        finally:
-            server.send_signal(stop_signal)
+                pytest.fail(f"{name} did not start:\n{log.read()}")
+
+    def stop(self, number=None):
+        self.popen.send_signal(number or self._stop_signal)
+        self.popen.wait()
 
 
 @pytest.fixture(scope="session")

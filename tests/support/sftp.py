@@ -13,7 +13,7 @@ import pytest
 
 from apps.engine.endpoints import Access, parse_url
 from tests.support.programs import find_program, free_port, is_listening
-from tests.support.servers import _serving
+from tests.support.servers import ServerProcess
 
 SETTINGS = """\
 ListenAddress 127.0.0.1:{port}
@@ -69,5 +69,5 @@ def sftp_server():
         server = SftpServer(home)
         options = {"user": server.user, "group": server.user, "extra_groups": []} if os.geteuid() == 0 else {}
         command = [sshd, "-D", "-e", "-f", f"{home}/settings"]
-        with _serving(command, lambda: is_listening(server.port), signal.SIGTERM, cwd=home, **options):
+        with ServerProcess(command, lambda: is_listening(server.port), signal.SIGTERM, cwd=home, **options):
             yield server

@@ -1,0 +1,102 @@
+"""What must hold once the faults have ceased. The evidence is gathered first, and judged apart."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from apps.runs.status import ACTIVE, ENDED_WELL
+from benchmarks.soak.site import Site, query
+from benchmarks.soak.workflows import APPENDERS, MIRRORS
+
+Rows = list[tuple[Any, ...]]
+LIST_ACTIVE = f"""
+    SELECT 'run', id, status FROM runs_run WHERE status IN {tuple(map(str, ACTIVE))} UNION ALL
+    SELECT 'node', id, status FROM nodes_node
+    WHERE status IN {tuple(map(str, ACTIVE))} OR lease_until IS NOT NULL OR ready_at IS NOT NULL
+"""
+ADD_UP_LOADED = """
+    SELECT slug, step, sum(loaded) FROM nodes_node JOIN tenants_tenant t ON t.id = tenant_id GROUP BY 1, 2
+"""
+
+
+@dataclass
+class Evidence:
+    mirrors: dict[str, tuple[Rows, Rows]] = field(default_factory=dict)  # a source's rows, and its target's
+    appends: dict[str, tuple[int, int]] = field(default_factory=dict)  # rows counted as loaded, and found
+    visits: Rows = field(default_factory=list)  # each run of `nightly` may leave one
+    active: Rows = field(default_factory=list)
+    locks: Rows = field(default_factory=list)
+    slots: Rows = field(default_factory=list)
+    api_runs: tuple[int, int] = (0, 0)  # asked for, and started
+    last_runs: Rows = field(default_factory=list)
+    own_faults: Rows = field(default_factory=list)
+    deaths: list[str] = field(default_factory=list)
+    tracebacks: int = 0
+    lost_nodes: int = 0
+
+
+def gather(site: Site, api_runs: list[int], last_runs: list[int]) -> Evidence:
+    def ask(sql: str, *parameters: object) -> Rows:
+        return query(site.portal_url, sql, *parameters)
+
+    for post in site.posts:
+        post.note_deaths()
+    evidence = Evidence(
+        active=ask(LIST_ACTIVE),
+        locks=ask("SELECT label, state FROM locks_lock"),
+        slots=ask("SELECT workflow_id, slot FROM runs_run WHERE trigger = 'schedule'"),
+        api_runs=(len(api_runs), ask("SELECT count(*) FROM runs_run WHERE trigger <> 'schedule'")[0][0]),
+        last_runs=ask("SELECT id, status, error FROM runs_run WHERE id = ANY(%s)", last_runs),
+        own_faults=ask("SELECT id, trace FROM nodes_node WHERE error_code = 'internal_error'"),
+        deaths=[death for post in site.posts for death in post.deaths],
+        tracebacks=sum(one.output.count("Traceback (") for post in site.posts for one in post.history),
+        lost_nodes=ask("SELECT count(*) FROM nodes_node WHERE lost_at IS NOT NULL OR losses > 0")[0][0],
+    )
+    loaded = Counter({(slug, step): int(rows) for slug, step, rows in ask(ADD_UP_LOADED)})
+    for tenant in site.tenants:
+        found = {
+            table: query(tenant.warehouse_url, f"SELECT {columns} FROM {tenant.name_target(table)}")
+            for table, (columns, _) in (MIRRORS | {"visits": ("run", "")}).items()
+        }
+        evidence.visits += found["visits"]
+        for table, (_, source) in MIRRORS.items():
+            wanted = query(site.shop_url, source.format(slug=tenant.slug))
+            evidence.mirrors[f"{tenant.slug}.{table}"] = wanted, found[table]
+        for table, steps in APPENDERS.items():
+            counted = sum(loaded[tenant.slug, step] for step in steps)
+            evidence.appends[f"{tenant.slug}.{table}"] = counted, len(found[table])
+    return evidence
+
+
+def find_violations(evidence: Evidence) -> Iterator[str]:
+    for table, (source, target) in evidence.mirrors.items():
+        if missing := Counter(source) - Counter(target):
+            yield f"{table} lacks {missing.total()} rows, such as {next(iter(missing))}."
+        if extra := Counter(target) - Counter(source):
+            yield f"{table} has {extra.total()} rows too many, such as {next(iter(extra))}."
+    for table, (counted, found) in evidence.appends.items():
+        if counted != found:
+            yield f"The portal counts {counted} rows loaded into {table}, which has {found}."
+    yield from (f"A step of run {run} committed twice." for (run,) in _find_repeated(evidence.visits))
+    yield from (f"The {what} {pk} is still {status}." for what, pk, status in evidence.active)
+    yield from (f"The lock on {label} is still {state}." for label, state in evidence.locks)
+    yield from (f"Workflow {pk} fired twice for {slot}." for pk, slot in _find_repeated(evidence.slots))
+    if not evidence.slots:
+        yield "No schedule fired."
+    asked, started = evidence.api_runs
+    if asked != started:
+        yield f"The API was asked for {asked} runs, and started {started}."
+    for pk, status, error in evidence.last_runs:
+        if status not in ENDED_WELL:
+            yield f"Run {pk} met no fault, but ended as {status}: {error}"
+    yield from (f"Node {pk} met a fault in Towpath:\n{trace}" for pk, trace in evidence.own_faults)
+    yield from (f"A process died unasked: {death}" for death in evidence.deaths)
+    if evidence.tracebacks:
+        yield f"The processes logged {evidence.tracebacks} tracebacks."
+    if not evidence.lost_nodes:
+        yield "The faults hit nothing: no node lost its worker."
+
+
+def _find_repeated(rows: Rows) -> Rows:
+    return [row for row, count in Counter(rows).items() if count > 1]

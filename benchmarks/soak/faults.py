@@ -1,0 +1,169 @@
+"""The things that go wrong. Each mends itself, and says whether it met a node at work."""
+
+import os
+import signal
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+from random import Random
+
+import redis
+
+from benchmarks.soak.site import Post, Site
+from benchmarks.soak.traffic import Api
+
+WORKING = """
+    SELECT split_part(worker, ':', 2)::int, run_id, slug
+    FROM nodes_node n JOIN tenants_tenant t ON t.id = tenant_id
+    WHERE lease_until > now() + %s * interval '1s' AND lost_at IS NULL ORDER BY n.id
+"""
+ENDED_EARLY = """
+    SELECT r.id, slug FROM runs_run r JOIN tenants_tenant t ON t.id = tenant_id
+    WHERE status IN ('failed', 'error', 'cancelled') ORDER BY r.id DESC LIMIT 20
+"""
+AIM_SECONDS = 3
+
+
+class Spared(Exception):
+    """Everything that this fault could hit is down or frozen already."""
+
+
+class Chaos:
+    def __init__(self, site: Site, api: Api, tell: Callable[[str], None]) -> None:
+        self.site, self.api, self.tell = site, api, tell
+        self.struck: Counter[str] = Counter()
+        self.hits: Counter[str] = Counter()
+        self.has_dealt_all = False
+        self._busy = {server: threading.Lock() for server in (site.portal, site.data, site.redis)}
+        lease = site.size.lease_seconds
+        brief, long = (0.1 * lease, 0.6 * lease), (1.2 * lease, 1.6 * lease)
+        self.kinds: dict[str, Callable[[Random], bool]] = {
+            "pool process killed": self._kill_pool_process,
+            "worker killed": self._kill_worker,
+            "pool process frozen past its lease": partial(self._freeze, long, whole=False),
+            "worker frozen within its lease": partial(self._freeze, brief, whole=True),
+            "worker frozen past its lease": partial(self._freeze, long, whole=True),
+            "clock killed": self._kill_clock,
+            "Redis flushed": self._flush_redis,
+            "Redis restarted": partial(self._restart, site.redis, signal.SIGKILL),
+            "portal's PostgreSQL restarted, fast": partial(self._restart, site.portal, signal.SIGINT),
+            "portal's PostgreSQL restarted, immediate": partial(self._restart, site.portal, signal.SIGQUIT),
+            "tenants' PostgreSQL restarted, fast": partial(self._restart, site.data, signal.SIGINT),
+            "tenants' PostgreSQL restarted, immediate": partial(self._restart, site.data, signal.SIGQUIT),
+            "run stopped": self._stop_run,
+            "run restarted": self._restart_run,
+        }
+
+    def rage(self, random: Random, ended: threading.Event) -> None:
+        """Deal faults from a shuffled deck, so that each kind comes. They overlap."""
+        deck = [*self.kinds, *["pool process killed"] * 2]
+        with ThreadPoolExecutor(32) as pool:
+            strikes = []
+            while not ended.is_set():
+                for kind in random.sample(deck, len(deck)):
+                    if ended.wait(random.uniform(0, 2 * self.site.size.fault_seconds)):
+                        break
+                    for one in (kind, "run stopped", "run restarted"):
+                        strikes.append(pool.submit(self._strike, one, Random(random.random())))
+                self.has_dealt_all = True
+        for strike in strikes:
+            strike.result()
+
+    def _strike(self, kind: str, random: Random) -> None:
+        with suppress(Spared):
+            began = time.strftime("%X")
+            self.hits[kind] += self.kinds[kind](random)
+            self.struck[kind] += 1
+            if not kind.startswith("run "):
+                self.tell(f"{began} to {time.strftime('%X')}: {kind}")
+
+    def _list_working(self) -> list[tuple[int, int, str]]:
+        """The process, run and tenant of each node whose lease was renewed just now."""
+        return self.site.ask_portal(WORKING, self.site.size.lease_seconds - 2)
+
+    @contextmanager
+    def _aiming(self, random: Random) -> Iterator[tuple[Post, int]]:
+        """A worker that no other fault has, and a process of it that holds a node."""
+        deadline = time.monotonic() + AIM_SECONDS
+        while time.monotonic() < deadline:
+            working = self._list_working()
+            for pid, _, _ in random.sample(working, len(working)):
+                for post in self.site.workers:
+                    if post.owns(pid) and post.busy.acquire(blocking=False):
+                        try:
+                            yield post, pid
+                        finally:
+                            post.busy.release()
+                        return
+            time.sleep(0.2)
+        raise Spared
+
+    def _holds_node(self, pid: int) -> bool:
+        return any(pid == holder for holder, _, _ in self._list_working())
+
+    def _kill_pool_process(self, random: Random) -> bool:
+        with self._aiming(random) as (post, pid):
+            post.kill_member(pid)
+            return self._holds_node(pid)
+
+    def _kill_worker(self, random: Random) -> bool:
+        with self._aiming(random) as (post, _):
+            pids = post.process.members()
+            post.kill()
+            was_working = any(pid in pids for pid, _, _ in self._list_working())
+            post.launch()
+            post.wait_until_ready()
+        return was_working
+
+    def _freeze(self, seconds: tuple[float, float], random: Random, *, whole: bool) -> bool:
+        with self._aiming(random) as (post, pid):
+            send = post.process.signal if whole else partial(os.kill, pid)
+            send(signal.SIGSTOP)
+            try:
+                was_working = any(
+                    post.owns(one) if whole else one == pid for one, _, _ in self._list_working()
+                )
+                time.sleep(random.uniform(*seconds))
+            finally:
+                send(signal.SIGCONT)
+        return was_working
+
+    def _kill_clock(self, random: Random) -> bool:
+        post = random.choice(self.site.clocks)
+        with post.busy:
+            post.kill()
+            was_working = bool(self._list_working())
+            post.launch()
+            post.wait_until_ready()
+        return was_working
+
+    def _flush_redis(self, random: Random) -> bool:
+        with self._busy[self.site.redis], redis.Redis.from_url(self.site.redis.url) as broker:
+            broker.flushall()
+        return bool(self._list_working())
+
+    def _restart(self, server, number: int, random: Random) -> bool:
+        with self._busy[server]:
+            was_working = bool(self._list_working())
+            server.process.stop(number)
+            time.sleep(random.uniform(0, 0.15 * self.site.size.lease_seconds))
+            server.process.start()
+        return was_working
+
+    def _stop_run(self, random: Random) -> bool:
+        if not (working := self._list_working()):
+            raise Spared
+        _, run, slug = random.choice(working)
+        return self.api.call(slug, "POST", f"runs/{run}/stop/").json().get("status") == "stopping"
+
+    def _restart_run(self, random: Random) -> bool:
+        if not (ended := self.site.ask_portal(ENDED_EARLY)):
+            raise Spared
+        run, slug = random.choice(ended)
+        if not self.api.call(slug, "POST", f"runs/{run}/restart/").is_success:
+            raise Spared
+        return False

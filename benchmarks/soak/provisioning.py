@@ -1,0 +1,36 @@
+"""Fills an empty portal, in a process of its own. It reads a plan and prints each tenant's token."""
+
+import json
+import sys
+from typing import Any
+
+from config.startup import set_up_django
+
+
+def provision(plan: dict[str, Any]) -> dict[str, str]:
+    set_up_django()
+    from django.contrib.auth.models import User
+
+    from apps.connections.services import add_connection
+    from apps.permissions.members import command_line_member, set_member
+    from apps.permissions.provisioning import create_tenant
+    from apps.permissions.tokens import create_token
+    from apps.workflows.services import apply_workflow
+    from config import database
+
+    database.migrate()
+    tokens = {}
+    for slug, wanted in plan.items():
+        member = command_line_member(create_tenant(slug=slug))
+        user = User.objects.create_user(f"{slug}-admin")
+        set_member(member=member, user=user, role="admin")
+        tokens[slug] = create_token(member=member, user=user)[1]
+        for name, url in wanted["connections"].items():
+            add_connection(member=member, name=name, url=url)
+        for definition in wanted["workflows"]:
+            apply_workflow(member=member, source=json.dumps(definition))
+    return tokens
+
+
+if __name__ == "__main__":
+    json.dump(provision(json.load(sys.stdin)), sys.stdout)

@@ -1,0 +1,170 @@
+"""The servers, processes and tenants under test."""
+
+import json
+import os
+import signal
+import sqlite3
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, redirect_stdout, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import psycopg
+
+from benchmarks.soak.workflows import SOURCE_TABLES, Tenant, define_workflows
+from tests.support.processes import Process, Towpath
+from tests.support.servers import Postgres, Redis
+from tests.support.waiting import wait_for
+
+ROOT = Path(__file__).parents[2]
+
+
+@dataclass(frozen=True)
+class Size:
+    tenants: int = 50
+    runs: int = 2000
+    workers: int = 3
+    concurrency: int = 4
+    clocks: int = 2
+    lease_seconds: float = 20  # Towpath's default
+    schedule_seconds: int = 40  # the shortest interval; the longest is twice that
+    fault_seconds: float = 4  # the mean time between faults
+
+
+class Post:
+    """One `towpath` command, which is started again after it is killed, as an init system would."""
+
+    def __init__(self, towpath: Towpath, name: str, *arguments: object) -> None:
+        self.towpath, self.name, self.arguments = towpath, name, arguments
+        self.busy = threading.Lock()  # held during a fault
+        self.history: list[Process] = []
+        self.deaths: list[str] = []
+        self._known: dict[int, str] = {}
+        self.launch()
+
+    @property
+    def process(self) -> Process:
+        return self.history[-1]
+
+    def launch(self) -> None:
+        self.history.append(self.towpath.start(*self.arguments))
+
+    def wait_until_ready(self) -> None:
+        while True:
+            wait_for(lambda: " is ready" in self.process.output or self.process.popen.poll(), timeout=180)
+            if "cannot use its database" not in self.process.output:
+                break
+            self.process.kill()
+            self.launch()
+        self.process.wait_until_ready()
+        self._known = self.process.members()
+
+    def note_deaths(self) -> None:
+        living = self.process.members()
+        self.deaths += [f"{self.name} {pid}: {self._known[pid]}" for pid in self._known.keys() - living]
+        self._known = living
+
+    def owns(self, pid: int) -> bool:
+        with suppress(ProcessLookupError):
+            return os.getpgid(pid) == self.process.popen.pid
+        return False
+
+    def kill_member(self, pid: int) -> None:
+        self.note_deaths()
+        if self._known.pop(pid, None):
+            os.kill(pid, signal.SIGKILL)
+            wait_for(lambda: pid not in self.process.members())
+
+    def kill(self) -> None:
+        self.note_deaths()
+        self.process.kill()
+
+
+class Site:
+    def __init__(self, size: Size, folder: Path, servers: ExitStack) -> None:
+        self.size = size
+        self.portal = servers.enter_context(Postgres().running())
+        self.data = servers.enter_context(Postgres().running())  # the tenants' sources and targets
+        self.redis = servers.enter_context(Redis().running())
+        self.portal_url = self.portal.create_database()
+        self.shop_url, warehouse_url = self.data.create_database(), self.data.create_database()
+        self.tenants = [
+            Tenant(f"t{n:02}", f"sqlite:///{folder}/t{n:02}.db" if n % 3 == 2 else warehouse_url)
+            for n in range(size.tenants)
+        ]
+        towpath = Towpath(
+            cwd=folder,
+            TOWPATH_HOME=folder / "home",
+            DATABASE_URL=self.portal_url,
+            REDIS_URL=self.redis.url,
+            TOWPATH_LEASE_SECONDS=size.lease_seconds,
+        )
+        servers.enter_context(towpath)
+        self._create_tables()
+        self.tokens = self._provision(towpath)
+        self.web = Post(towpath, "web", "web", "--port", 0, "--processes", 1)
+        self.clocks = [Post(towpath, f"clock-{n}", "beat") for n in range(size.clocks)]
+        self.workers = [
+            Post(towpath, f"worker-{n}", "worker", "--concurrency", size.concurrency)
+            for n in range(size.workers)
+        ]
+        self.posts = [self.web, *self.clocks, *self.workers]
+        for post in self.posts:
+            post.wait_until_ready()
+
+    def ask_portal(self, sql: str, *parameters: object) -> list[Any]:
+        """Gives no rows while the portal's database is down."""
+        try:
+            return query(self.portal_url, sql, *parameters)
+        except psycopg.OperationalError:
+            return []
+
+    def _create_tables(self) -> None:
+        query(self.shop_url, "".join(SOURCE_TABLES.format(slug=tenant.slug) for tenant in self.tenants))
+        for tenant in self.tenants:
+            if not tenant.is_on_sqlite:
+                query(tenant.warehouse_url, f"CREATE SCHEMA {tenant.slug}")
+            query(tenant.warehouse_url, f"CREATE TABLE {tenant.name_target('totals')} (cents bigint)")
+            query(tenant.warehouse_url, f"CREATE TABLE {tenant.name_target('visits')} (run bigint)")
+
+    def _provision(self, towpath: Towpath) -> dict[str, str]:
+        shortest = self.size.schedule_seconds
+        plan = {
+            tenant.slug: {
+                "connections": {"shop": self.shop_url, "warehouse": tenant.warehouse_url},
+                "workflows": define_workflows(tenant, every_seconds=shortest + n % shortest),
+            }
+            for n, tenant in enumerate(self.tenants)
+        }
+        command = [sys.executable, "-m", "benchmarks.soak.provisioning"]
+        env = towpath.env | {"DJANGO_SETTINGS_MODULE": "config.settings"}
+        return json.loads(
+            subprocess.check_output(command, input=json.dumps(plan).encode(), env=env, cwd=ROOT)
+        )
+
+
+def query(url: str, sql: str, *parameters: object) -> list[Any]:
+    """On a connection of its own, since any server may have restarted."""
+    if url.startswith("sqlite:"):
+        with closing(sqlite3.connect(url.removeprefix("sqlite:///"), timeout=20)) as file, file:
+            return file.execute(sql, parameters).fetchall()
+    with psycopg.connect(url, autocommit=True) as connection:
+        cursor = connection.execute(sql, parameters or None)
+        return cursor.fetchall() if cursor.description else []
+
+
+@contextmanager
+def open_site(size: Size, log: Path) -> Iterator[Site]:
+    """On leaving, what the processes printed is in `log`."""
+    with TemporaryDirectory(prefix="towpath-soak-") as folder, log.open("w") as file:
+        servers = ExitStack()
+        try:
+            yield Site(size, Path(folder), servers)
+        finally:
+            with redirect_stdout(file):
+                servers.close()

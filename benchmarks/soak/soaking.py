@@ -1,0 +1,104 @@
+"""One soak from start to end."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+
+from benchmarks.soak import checks, traffic
+from benchmarks.soak.faults import Chaos
+from benchmarks.soak.site import Site, Size, open_site, query
+from benchmarks.soak.workflows import SCHEDULED, WORKFLOWS
+
+COUNT_RUNS = "SELECT count(*) FROM runs_run WHERE status NOT IN ('skipped', 'no_work')"
+COUNT_ENDS = "SELECT count(*), max(finished_at) FROM nodes_node"
+STUCK_LEASES = 6  # longer than Towpath waits for anything
+
+
+@dataclass(frozen=True)
+class Report:
+    seconds: float
+    draining_seconds: float
+    runs: Counter[str]
+    errors: Counter[str]  # of nodes, by code
+    answers: Counter[int]
+    faults: Counter[str]
+    hits: Counter[str]
+    rows: int
+    violations: list[str]
+
+
+def soak(size: Size, seed: int, log: Path, tell: Callable[[str], None] = print) -> Report:
+    began, random = time.monotonic(), Random(seed)
+    with open_site(size, log) as site, closing(traffic.Api(site)) as api:
+        query(site.shop_url, "".join(traffic.spell_changes(tenant.slug, random) for tenant in site.tenants))
+        chaos = Chaos(site, api, tell)
+        _storm(site, api, chaos, random)
+        ceased = time.monotonic()
+        for tenant in site.tenants:
+            for name in SCHEDULED:
+                api.call(
+                    tenant.slug, "POST", f"workflows/{name}/schedule/", {"enabled": False}
+                ).raise_for_status()
+        _drain(site)
+        draining_seconds = time.monotonic() - ceased
+        tell(f"Drained in {draining_seconds:.0f} s. Each workflow now runs once more.")
+        last_runs = [api.start(tenant.slug, name) for name in WORKFLOWS for tenant in site.tenants]
+        _drain(site)
+        evidence = checks.gather(site, api.started, last_runs)
+        return Report(
+            seconds=time.monotonic() - began,
+            draining_seconds=draining_seconds,
+            runs=_tally(site, "status FROM runs_run"),
+            errors=_tally(site, "error_code FROM nodes_node WHERE error_code <> ''"),
+            answers=api.answers,
+            faults=chaos.struck,
+            hits=chaos.hits,
+            rows=sum(len(target) for _, target in evidence.mirrors.values()),
+            violations=list(checks.find_violations(evidence)),
+        )
+
+
+def _storm(site: Site, api: traffic.Api, chaos: Chaos, random: Random) -> None:
+    """Until there have been enough runs, and every kind of fault has been dealt."""
+    ended = threading.Event()
+    with ThreadPoolExecutor(3) as pool:
+        jobs = [
+            pool.submit(traffic.change_sources, site, Random(random.random()), ended),
+            pool.submit(traffic.start_runs, site, api, Random(random.random()), ended),
+            pool.submit(chaos.rage, Random(random.random()), ended),
+        ]
+        try:
+            _watch(
+                site,
+                lambda: (
+                    any(job.done() for job in jobs)
+                    or (chaos.has_dealt_all and site.ask_portal(COUNT_RUNS) >= [(site.size.runs,)])
+                ),
+            )
+        finally:
+            ended.set()
+    for job in wait(jobs).done:
+        job.result()
+
+
+def _drain(site: Site) -> None:
+    _watch(site, lambda: not query(site.portal_url, checks.LIST_ACTIVE))
+
+
+def _watch(site: Site, is_over: Callable[[], bool]) -> None:
+    """Wait for that, or until the site is stuck. The checks will then say what is left."""
+    seen, seen_at = None, time.monotonic()
+    while not is_over() and time.monotonic() - seen_at < max(STUCK_LEASES * site.size.lease_seconds, 60):
+        time.sleep(0.5)
+        if (ends := site.ask_portal(COUNT_ENDS)) not in (seen, []):
+            seen, seen_at = ends, time.monotonic()
+
+
+def _tally(site: Site, selection: str) -> Counter[str]:
+    return Counter(value for (value,) in query(site.portal_url, f"SELECT {selection}"))

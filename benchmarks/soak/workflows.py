@@ -1,0 +1,82 @@
+"""What each tenant loads, and what its targets must hold in the end."""
+
+from dataclasses import dataclass
+from typing import Any
+
+SOURCE_TABLES = """
+    CREATE SCHEMA {slug};
+    CREATE TABLE {slug}.events (id bigserial PRIMARY KEY, note text);
+    CREATE TABLE {slug}.sales (id bigserial PRIMARY KEY, region text, cents int);
+    CREATE TABLE {slug}.accounts (id int PRIMARY KEY, cents int, changed_at timestamptz);
+    CREATE TABLE {slug}.prices (sku int PRIMARY KEY, cents int);
+"""
+SCHEDULED = ("events", "accounts", "north")
+WORKFLOWS = (*SCHEDULED, "south", "nightly")
+# For each target table: its columns, and the query that gives the same rows from the source.
+MIRRORS = {
+    "events": ("id, note", "SELECT id, note FROM {slug}.events"),
+    "sales": ("id, region, cents", "SELECT id, region, cents FROM {slug}.sales"),
+    "accounts": ("id, cents", "SELECT id, cents FROM {slug}.accounts"),
+    "prices": ("sku, cents", "SELECT sku, cents FROM {slug}.prices"),
+    "totals": ("cents", "SELECT sum(cents) FROM {slug}.prices"),
+}
+# The steps that append to each table. No target has a key that would refuse a doubled row.
+APPENDERS = {"events": ("events",), "sales": ("north", "south"), "visits": ("visit",)}
+
+
+@dataclass(frozen=True)
+class Tenant:
+    slug: str
+    warehouse_url: str
+
+    @property
+    def is_on_sqlite(self) -> bool:
+        return self.warehouse_url.startswith("sqlite:")
+
+    def name_target(self, table: str) -> str:
+        return table if self.is_on_sqlite else f"{self.slug}.{table}"
+
+
+def define_workflows(tenant: Tenant, *, every_seconds: int) -> list[dict[str, Any]]:
+    target = tenant.name_target
+
+    def copy(step: str, source: dict[str, str], table: str, cursor: str = "", **how: Any) -> dict[str, Any]:
+        return {
+            "id": step,
+            "copy": {
+                "from": {"connection": "shop", **source},
+                "to": {"connection": "warehouse", "table": target(table), "mode": "append", **how},
+                **({"incremental": {"column": cursor}} if cursor else {}),
+            },
+        }
+
+    def sql(step: str, table: str, run: str) -> dict[str, Any]:
+        return {"id": step, "sql": {"connection": "warehouse", "run": run, "writes": [target(table)]}}
+
+    def read(table: str) -> dict[str, str]:
+        return {"table": f"{tenant.slug}.{table}"}
+
+    def read_slowly(table: str, where: str = "true") -> dict[str, str]:
+        return {"query": f"SELECT t.* FROM {tenant.slug}.{table} t, pg_sleep(0.2) WHERE {where}"}
+
+    totals, visits = target("totals"), target("visits")
+    add_up = f"DELETE FROM {totals}; INSERT INTO {totals} SELECT sum(cents) FROM {target('prices')}"
+    linger = "" if tenant.is_on_sqlite else "; SELECT pg_sleep(0.3)"
+    steps = {
+        "events": [copy("events", read("events"), "events", "id")],
+        "accounts": [copy("accounts", read("accounts"), "accounts", "changed_at", mode="merge", key=["id"])],
+        **{
+            region: [copy(region, read_slowly("sales", f"region = '{region}'"), "sales", "id")]
+            for region in ("north", "south")
+        },
+        "nightly": [
+            copy("prices", read_slowly("prices"), "prices", mode="replace")
+            | {"retries": 1, "retry_delay": "2s"},
+            sql("totals", "totals", add_up),
+            # Unlike a copy, it has no watermark to hide a second commit.
+            sql("visit", "visits", f"INSERT INTO {visits} VALUES (:run){linger}")
+            | {"needs": [], "with": {"run": "{{ run.id }}"}},
+        ],
+    }
+    schedule = {"schedule": {"every": f"{every_seconds}s", "enabled": True}}
+    return [{"name": name, "steps": steps[name], **(schedule if name in SCHEDULED else {})} for name in steps]
