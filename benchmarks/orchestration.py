@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from benchmarks.harness import STACKS, Site, open_site, print_table
-from benchmarks.shapes import REPEATS, WARM_UP, Ending, Shape, Timing, make_shapes, time_shapes
+from benchmarks.shapes import REPEATS, WARM_UP, Ending, Shape, Timing, Timings, make_shapes, time_shapes
 
 STEP = {"sql": {"connection": "lite", "run": "SELECT 1"}}
 
@@ -41,7 +41,7 @@ def time_towpath(stack: str, shapes: Sequence[Shape], repeats: int = REPEATS) ->
         return time_shapes(f"Towpath, {stack}", TowpathRunner(site, shapes), shapes, repeats)
 
 
-def print_timings(shapes: Sequence[Shape], timings: dict[str, list[Timing]]) -> None:
+def print_timings(shapes: Sequence[Shape], timings: Timings) -> None:
     rows = [[title, *map(str, row)] for title, row in timings.items()]
     print_table(["median seconds", *(shape.title for shape in shapes)], rows)
 

@@ -11,8 +11,8 @@ from typing import Protocol, TypeVar
 T = TypeVar("T")
 
 REPEATS = 9
-# A slow shape is repeated less: no new run starts once its runs have taken this long.
-SHAPE_SECONDS = 12
+# A slow shape is repeated less: no new run starts once this much time has gone to it.
+SHAPE_SECONDS = 10
 MAX_RUN_SECONDS = 1200
 
 
@@ -51,6 +51,10 @@ class Timing:
     def __str__(self) -> str:
         runs = f"{len(self.seconds)} runs, {min(self.seconds):.3g} to {max(self.seconds):.3g}"
         return f"{self.median:.3g} ({runs if len(self.seconds) > 1 else '1 run'})"
+
+
+# For each way of running them, a timing for each shape.
+Timings = dict[str, list[Timing]]
 
 
 def make_shapes(chain: int = 20, fan: int = 200) -> list[Shape]:
@@ -95,7 +99,8 @@ def time_shapes(title: str, runner: Runner, shapes: Sequence[Shape], repeats: in
     timings = []
     for shape in shapes:
         seconds: list[float] = []
-        while len(seconds) < repeats and sum(seconds) < SHAPE_SECONDS:
+        deadline = time.monotonic() + SHAPE_SECONDS
+        while len(seconds) < repeats and time.monotonic() < deadline:
             # Or each trigger would meet an orchestrator's polling loop at the same point of its round.
             time.sleep(chance.random())
             seconds.append(time_run(runner, shape))
