@@ -79,3 +79,12 @@ class StartKey(models.Model):
 
     def __str__(self) -> str:
         return self.key
+
+
+class DoubtedRun(models.Model):
+    """A run that was unfinished in a restored backup. The row lasts until someone restarts the run."""
+
+    run = models.OneToOneField("runs.Run", models.CASCADE, primary_key=True, related_name="+")
+
+    def __str__(self) -> str:
+        return f"Run {self.run_id}"

@@ -11,8 +11,9 @@ from apps.engine.errors import StepError
 from apps.execution import resuming
 from apps.execution.advancing import advance
 from apps.execution.creating import find_callee
+from apps.execution.doubting import explain_doubt
 from apps.execution.hints import DEFAULT_AGENT
-from apps.execution.models import RunChange
+from apps.execution.models import DoubtedRun, RunChange
 from apps.execution.starting import check_parameters, name_run, reload_for
 from apps.execution.transitions import lease_from, transition
 from apps.nodes.logs import log
@@ -69,6 +70,7 @@ def restart_run(
         run.attended_until = lease_from(now) if foreground else None
         run.save(update_fields=RESTARTED_FIELDS)
         RunChange.objects.create(run_id=run.pk)
+        DoubtedRun.objects.filter(run=run).delete()
         origin = chosen.path if chosen else "its failures"
         audit.record(member, "run.restart", run, origin=origin, version=str(run.version))
         told = "a step of a nested workflow" if chosen and chosen.nested_types else origin
@@ -118,7 +120,7 @@ def explain_no_restart(member: Member, run: Run, node: Node | None = None) -> st
         .first()
     ):
         return f"The workflow has been reset since, by {name_run(member, reset)}. Use Run Now."
-    return ""
+    return "" if node else explain_doubt(run)
 
 
 def list_redone(run: Run, node: Node | None = None) -> list[Node]:

@@ -1,6 +1,6 @@
 """Moves stored secrets to the first encryption key. TOWPATH_SEALED_FIELDS says where they are."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cryptography.fernet import Fernet, InvalidToken, MultiFernet
@@ -27,9 +27,9 @@ def list_stragglers() -> list[str]:
     return [f"{model._meta.verbose_name} {pk}" for model, pk, _ in _find_old()]
 
 
-def reseal() -> int:
+def reseal(*, former_keys: Sequence[str] = ()) -> int:
     """Returns how many secrets were moved. One that no key opens is left as it is."""
-    cipher = MultiFernet([Fernet(key) for key in settings.TOWPATH_ENCRYPTION_KEYS])
+    cipher = MultiFernet([Fernet(key) for key in (*settings.TOWPATH_ENCRYPTION_KEYS, *former_keys)])
     moved = sum(_reseal(cipher, *place) for place in _find_old())
     audit.record_on_site(None, "keys.rotate", "Encryption keys", secrets=moved)
     return moved

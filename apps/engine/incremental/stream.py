@@ -42,6 +42,9 @@ class Stream:
         for turn, earlier in reversed(list(zip(turns.turns, (None, *turns.turns), strict=False))):
             if turn.connection is None or turn.epoch <= reached:
                 break
+            # Only a portal that was restored from a backup can have forgotten a turn, and ask for it again.
+            if (earlier.epoch if earlier else 0) < self.state.get("epoch", 0) < turn.epoch:
+                return self.state
             state = self._read_former(ledger, turn, turns)
             # Otherwise the target changed again before anything was written to this one.
             if earlier is None or state.get("epoch", 0) >= earlier.epoch:

@@ -1,0 +1,37 @@
+"""Runs that may have gone further than the portal knows, because it was restored from a backup."""
+
+from apps.engine.definition.step import Step
+from apps.execution.models import DoubtedRun
+from apps.nodes.models import Kind
+from apps.runs.models import Run
+from apps.tenants.errors import Refused
+from apps.workflows.models import Version
+
+RESTORED = "restored"
+
+
+def explain_doubt(run: Run) -> str:
+    """Why going on from the run's failures needs a person to look first, or nothing."""
+    # An old body or range would be written over, or beside, what has come since.
+    if not (run.payload or run.window) and all(map(can_run_twice, (run.version, run.workflow.version))):
+        return ""
+    if not DoubtedRun.objects.filter(run=run).exists():
+        return ""
+    return (
+        "Towpath was restored from a backup, and this run may have gone on after that was made. "
+        "Look at the targets. If its work is missing, choose the step to run again from."
+    )
+
+
+def can_run_twice(version: Version | None) -> bool:
+    """Whether a second run straight after the first would double nothing."""
+    try:
+        return version is not None and all(map(_is_harmless, version.definition.steps_by_id.values()))
+    except Refused:
+        return False
+
+
+def _is_harmless(step: Step) -> bool:
+    if copy := step.copy_:
+        return bool(copy.incremental) or copy.target.mode != "append"
+    return step.idempotent or step.kind in (Kind.GROUP, "check")

@@ -1,0 +1,1 @@
+"""Backups, and making a restored site safe to start."""

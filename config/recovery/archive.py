@@ -1,0 +1,39 @@
+"""What a backup is: a zip file that a site on either database can read."""
+
+from datetime import datetime
+from pathlib import Path
+
+from django.conf import settings
+from pydantic import BaseModel
+
+MANIFEST = "manifest.json"
+TABLES = "tables/"  # a file for each, with a JSON array for each row
+FILES = "files/"  # the file storage
+DATABASES = "databases/"  # those that the site keeps for tenants, by the tenant's id
+PRIVATE = "private/"
+PRIVATE_FILES = ("programs.toml", "demo_logins.json")
+
+
+class Table(BaseModel):
+    fields: list[str]
+    rows: int
+    last_id: int  # the highest that was ever given out, which a deleted row may have had
+
+
+class Manifest(BaseModel):
+    taken_at: datetime
+    was_running: bool
+    home: Path
+    migrations: set[tuple[str, str]]
+    keys: list[str]  # only generated ones: the environment's are kept wherever the site keeps its secrets
+    tables: dict[str, Table] = {}
+    files: int = 0
+
+    def describe(self) -> str:
+        rows = sum(table.rows for table in self.tables.values())
+        return f"{rows:,} rows and {self.files:,} files, as of {self.taken_at:%Y-%m-%d %H:%M:%S} UTC"
+
+
+def list_site_databases() -> dict[int, Path]:
+    found = settings.TOWPATH_HOME.glob("tenants/*/warehouse.db")
+    return {int(path.parent.name): path for path in found if path.parent.name.isdecimal()}

@@ -1,0 +1,120 @@
+"""Making an older copy of the portal's database safe to start on.
+
+The site went on after the copy was made, and the targets hold what it did. So nothing that the copy shows
+as still to do may be done unasked, and no id that was given out meanwhile may be given out again.
+"""
+
+import math
+from datetime import datetime
+
+from django.apps import apps
+from django.contrib.sessions.models import Session
+from django.db.models import Max
+
+from apps.execution.doubting import RESTORED, can_run_twice
+from apps.execution.ending import Outcome, count_rolled_back, end_node, end_run
+from apps.execution.models import DoubtedRun, Errand, Pulse
+from apps.execution.resuming import UNFINISHED
+from apps.execution.starting import record_skipped_slot
+from apps.execution.transitions import transition
+from apps.nodes.models import CONTAINERS, Node
+from apps.permissions import audit
+from apps.permissions.models import AuditEvent
+from apps.runs.models import Run, Trigger
+from apps.runs.status import ACTIVE, OUTCOME_UNKNOWN, Status
+from apps.tenants.errors import Refused
+from apps.workflows.models import Schedule
+from apps.workflows.schedules import plan_next_slot
+from config.recovery import rows
+
+# Their ids live on elsewhere: in undo journals, stamped rows, folders' names, links and other systems.
+KNOWN_OUTSIDE = (
+    *("runs.Run", "nodes.Node", "tenants.Tenant"),
+    *("alerts.Incident", "alerts.Delivery", "permissions.AuditEvent"),
+)
+# More than a site gives out, on average. Going by time lets one backup be restored again and again.
+IDS_PER_SECOND = 100
+CUT_SHORT = (
+    "Towpath was restored from a backup in which this was still active. "
+    "It may have gone on after that, so look at the targets before you run it again."
+)
+
+
+def reconcile(taken_at: datetime | None = None) -> list[str]:
+    """Returns what to tell the admin. No process of the site may be running."""
+    with transition() as now:
+        since = taken_at or _find_last_sign_of_life() or now
+        if since > now:
+            raise Refused(
+                f"The backup is from {since:%c} UTC, which has yet to come. Set this machine's clock."
+            )
+        for model in map(apps.get_model, KNOWN_OUTSIDE):
+            gap = math.ceil((now - since).total_seconds() * IDS_PER_SECOND)
+            rows.set_last_id(model, rows.read_last_id(model) + max(gap, 1))
+        for passing in (Errand, Pulse, Session):
+            passing.objects.all().delete()
+        ended, skipped = _end_active_runs(now), _skip_past_slots(now)
+        _doubt_unfinished_runs()
+        audit.record_on_site(None, "site.reconcile", "The whole site", runs=len(ended), slots=len(skipped))
+    return [
+        *(f"Ended {run.tenant.slug}/{run}, which was active in the backup." for run in ended),
+        *(f"Skipped the slot of {name} that was due, since it may have fired already." for name in skipped),
+    ]
+
+
+def _find_last_sign_of_life() -> datetime | None:
+    times = (
+        Pulse.objects.aggregate(last=Max("seen_at"))["last"],
+        AuditEvent.objects.order_by("-pk").values_list("at", flat=True).first(),
+    )
+    return max(filter(None, times), default=None)
+
+
+def _end_active_runs(now: datetime) -> list[Run]:
+    runs = list(Run.objects.active().exclude(trigger=Trigger.EXTERNAL).select_related("tenant", "workflow"))
+    for run in runs:
+        # Children before their parents.
+        for pk in list(run.nodes.filter(status__in=ACTIVE).order_by("-pk").values_list("pk", flat=True)):
+            node = run.nodes.get(pk=pk)
+            end_node(node, _judge(node), now)
+        run.refresh_from_db()
+        if run.is_probing:
+            run.nodes.all().delete()
+            Run.objects.filter(pk=run.pk).update(is_probing=False)
+        end_run(run, Outcome(Status.ERROR, error_code=RESTORED, error=CUT_SHORT), now)
+    return runs
+
+
+def _judge(node: Node) -> Outcome:
+    if node.kind in CONTAINERS or not node.has_begun:
+        return Outcome(Status.ERROR, node.counts, error_code=RESTORED, error=CUT_SHORT)
+    # Its claim is known, so the next node on its tables settles it, and learns what it did.
+    counts = count_rolled_back(node.counts)
+    return Outcome(Status.ERROR, counts, error_code=OUTCOME_UNKNOWN, error=CUT_SHORT, unsettled=True)
+
+
+def _doubt_unfinished_runs() -> None:
+    """Any of them may have been restarted since, and have finished."""
+    unfinished = Run.objects.filter(status__in=UNFINISHED).order_by("pk").values_list("pk", flat=True)
+    last = 0
+    while page := list(unfinished.filter(pk__gt=last)[: rows.PAGE_ROWS]):
+        DoubtedRun.objects.bulk_create((DoubtedRun(run_id=pk) for pk in page), ignore_conflicts=True)
+        last = page[-1]
+
+
+def _skip_past_slots(now: datetime) -> list[str]:
+    skipped = []
+    reason = (
+        "Towpath was restored from a backup, and this slot may have fired before that. If not, use Run Now."
+    )
+    for schedule in list(Schedule.objects.filter(next_slot__lte=now).select_related("workflow__tenant")):
+        workflow = schedule.workflow
+        assert schedule.next_slot is not None
+        if can_run_twice(workflow.version):
+            continue
+        schedule.last_slot = schedule.spec.find_latest_slot(schedule.next_slot, now, workflow.tenant.zone)
+        record_skipped_slot(workflow=workflow, slot=schedule.last_slot, now=now, reason=reason)
+        plan_next_slot(schedule, now)
+        schedule.save()
+        skipped.append(f"{workflow.tenant.slug}/{workflow}")
+    return skipped

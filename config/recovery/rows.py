@@ -1,0 +1,85 @@
+"""Tables to lines of JSON and back, exactly, and a page at a time.
+
+Django's dumpdata cuts times to milliseconds, and loaddata saves rows one by one.
+"""
+
+import base64
+import json
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+from typing import IO, Any
+
+from django.db import connection, connections
+from django.db.models import AutoField, JSONField, Model
+from django.utils.duration import duration_string
+
+PAGE_ROWS = 500
+
+
+def list_fields(model: type[Model]) -> list[str]:
+    return [field.name for field in model._meta.local_concrete_fields if not field.generated]
+
+
+def write_rows(model: type[Model], file: IO[bytes]) -> int:
+    rest = rows = model._base_manager.order_by("pk").values_list("pk", *list_fields(model))
+    count = 0
+    while page := list(rest[:PAGE_ROWS]):
+        file.write("".join(json.dumps(row[1:], default=_spell) + "\n" for row in page).encode())
+        rest, count = rows.filter(pk__gt=page[-1][0]), count + len(page)
+    return count
+
+
+def load_rows(model: type[Model], names: list[str], lines: Iterable[bytes]) -> None:
+    """No model is saved, so no signal fires and no time of change is set anew."""
+    fields: list[Any] = [model._meta.get_field(name) for name in names]
+    quote = connection.ops.quote_name
+    table = f"{quote(model._meta.db_table)} ({', '.join(quote(field.column) for field in fields)})"
+    rows = _read(fields, lines)
+    with connection.cursor() as cursor, connection.wrap_database_errors:
+        if connection.vendor == "sqlite":
+            cursor.executemany(f"INSERT INTO {table} VALUES ({', '.join(['%s'] * len(fields))})", rows)
+            return
+        with cursor.copy(f"COPY {table} FROM STDIN") as copy:
+            for row in rows:
+                copy.write_row(row)
+
+
+def read_last_id(model: type[Model]) -> int:
+    if not isinstance(key := model._meta.pk, AutoField):
+        return 0
+    with connection.cursor() as cursor:
+        if connection.vendor == "sqlite":
+            cursor.execute("SELECT max(seq) FROM sqlite_sequence WHERE name = %s", [model._meta.db_table])
+        else:
+            sql = "SELECT pg_sequence_last_value(pg_get_serial_sequence(%s, %s))"
+            cursor.execute(sql, [model._meta.db_table, key.column])
+        return cursor.fetchone()[0] or 0
+
+
+def set_last_id(model: type[Model], last: int) -> None:
+    table = model._meta.db_table
+    with connection.cursor() as cursor:
+        if connection.vendor == "sqlite":
+            cursor.execute("DELETE FROM sqlite_sequence WHERE name = %s", [table])
+            cursor.execute("INSERT INTO sqlite_sequence VALUES (%s, %s)", [table, last])
+        else:
+            sql = "SELECT setval(pg_get_serial_sequence(%s, %s), %s)"
+            cursor.execute(sql, [table, model._meta.pk.column, last])
+
+
+def _spell(value: object) -> str:
+    """As the field's `to_python` reads it."""
+    if isinstance(value, bytes | memoryview):
+        return base64.b64encode(value).decode()
+    return duration_string(value) if isinstance(value, timedelta) else str(value)
+
+
+def _read(fields: list[Any], lines: Iterable[bytes]) -> Iterator[list[Any]]:
+    database = connections[connection.alias]  # Going through the proxy for each value would double the time.
+    for line in lines:
+        yield [
+            None
+            if value is None and (field.null or not isinstance(field, JSONField))
+            else field.get_db_prep_value(field.to_python(value), database)
+            for field, value in zip(fields, json.loads(line), strict=True)
+        ]

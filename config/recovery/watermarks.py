@@ -1,0 +1,53 @@
+"""Bringing the portal's copy of the watermarks up to what the targets' ledgers hold."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from django.utils import timezone
+
+from apps.connections.endpoints import load_endpoints
+from apps.engine.connectors import connect
+from apps.engine.errors import StepError
+from apps.engine.job import Mark
+from apps.engine.ledger import Ledger
+from apps.tenants.errors import Refused
+from apps.workflows.models import Workflow
+from apps.workflows.streams import name_in_ledger
+from apps.workflows.watermarks import copy_marks
+
+
+def refresh_watermarks() -> Iterator[str]:
+    """No load reads the copy, but people do, and so does the check on a step's rename. Yields what failed."""
+    readers: defaultdict[tuple[int, str], list[tuple[Workflow, str]]] = defaultdict(list)
+    for workflow in Workflow.objects.select_related("version", "tenant"):
+        with suppress(Refused):  # It cannot run.
+            for step, copy in workflow.definition.copies.items():
+                if copy.incremental:
+                    readers[workflow.tenant_id, copy.target.connection].append((workflow, step))
+    for (tenant_id, name), steps in readers.items():
+        try:
+            with connect(load_endpoints(tenant_id, [name])[name]) as target:
+                target.forgo_writing()
+                ledger = target.open_ledger()
+                for workflow, step in steps:
+                    copy_marks(workflow, _read_marks(ledger, workflow, step), timezone.now())
+        except StepError as error:
+            yield (
+                f"{steps[0][0].tenant.slug}/{name} could not be read ({error.code}). Its loads go on from "
+                "the right place, but the portal shows older watermarks until they do."
+            )
+
+
+def _read_marks(ledger: Ledger, workflow: Workflow, step: str) -> Iterator[Mark]:
+    start = workflow.stream_prefix + name_in_ledger(workflow.version, step)
+    states: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
+    for name in ledger.list_streams(start):
+        if name.removeprefix(start).startswith((" > ", "[")) and (latest := ledger.read_latest(name)):
+            state = latest.state or {}
+            states[state.get("step") or name.rpartition(" > ")[0]].append(state)
+    for stream, found in states.items():
+        # A step that has changed its target has left a stream behind.
+        state = max(found, key=lambda one: one.get("epoch", 0))
+        yield Mark(stream, state.get("target", ""), 0, state.get("column", ""), None, state.get("watermark"))
