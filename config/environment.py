@@ -2,9 +2,12 @@
 
 import math
 import os
+import re
 import warnings
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 import environ
 from django.core.exceptions import ImproperlyConfigured
@@ -37,6 +40,41 @@ def parse_database_url(url: str) -> dict[str, Any]:
             "in the password percent-encoded. Leave it unset to use the embedded database."
         )
     return database
+
+
+def read_file_storage(default: Path) -> tuple[Path, dict[str, Any]]:
+    """The folder for stored files, and Django's storage. A bucket is spelled as in a connection."""
+    on_disk = {"BACKEND": "django.core.files.storage.FileSystemStorage"}
+    if not (url := os.environ.get("TOWPATH_FILES_URL", "").strip()):
+        return default, on_disk
+    wrong = ImproperlyConfigured(
+        "TOWPATH_FILES_URL must look like file:///absolute/folder or s3://key:secret@host/bucket/folder, "
+        "with any / ? or # in the secret percent-encoded. Its options are region and secure."
+    )
+    try:
+        parts = urlsplit(url)
+        _ = parts.port
+    except ValueError:
+        raise wrong from None
+    path, options = unquote(parts.path), dict(parse_qsl(parts.query))
+    if parts.scheme == "file" and not parts.netloc and path.startswith("/") and path.strip("/"):
+        return Path(path).resolve(), on_disk
+    bucket, _, folder = path.strip("/").partition("/")
+    secure, region = options.pop("secure", "true").lower(), options.pop("region", None)
+    if parts.scheme != "s3" or not parts.hostname or not bucket or options or secure not in ("true", "false"):
+        raise wrong
+    if not find_spec("storages"):
+        raise ImproperlyConfigured("A bucket in TOWPATH_FILES_URL needs Towpath's extra `s3`. Install it.")
+    in_host = re.fullmatch(r"s3\.([\w-]+)\.amazonaws\.com", parts.hostname)
+    bucket_options = {
+        "endpoint_url": f"{'https' if secure == 'true' else 'http'}://{parts.netloc.rpartition('@')[2]}",
+        "access_key": unquote(parts.username or "") or None,
+        "secret_key": unquote(parts.password or "") or None,
+        "region_name": region or (in_host[1] if in_host else "us-east-1"),
+        "bucket_name": bucket,
+        "location": folder,
+    }
+    return default, {"BACKEND": "config.buckets.BucketStorage", "OPTIONS": bucket_options}
 
 
 def read_programs(path: Path, *, required: bool) -> Programs:

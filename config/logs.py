@@ -1,7 +1,145 @@
+"""The processes' own logs, as plain lines or as one JSON object a line. Neither shows a secret."""
+
+import json
 import logging
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
+
+from django.core.exceptions import ImproperlyConfigured
+
+if TYPE_CHECKING:
+    from apps.execution.heartbeat import Heartbeat
+
+MASK = "***"
+SECRET_VARIABLES = (
+    *("SECRET_KEY", "TOWPATH_ENCRYPTION_KEYS", "TOWPATH_METRICS_TOKEN", "TOWPATH_OIDC_CLIENT_SECRET"),
+    *("TOWPATH_HEARTBEAT_URL", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
+)
+URL_VARIABLES = ("DATABASE_URL", "REDIS_URL", "EMAIL_URL", "TOWPATH_FILES_URL")
+# Masking a shorter one wherever it stands would garble the log, and so give it away.
+MIN_SECRET_LENGTH = 8
+URL_PASSWORD = re.compile(r"(://[^\s:/@]*:)([^\s/]+)(?=@)")
+# API tokens, and the links that invite someone or reset a password.
+CREDENTIAL = re.compile(r"(Bearer |/join/|/password/reset/[\w-]+/)[\w.:-]{16,}")
 
 
-def explain_unknown_host(record: logging.LogRecord) -> bool:
+def is_json() -> bool:
+    return os.environ.get("TOWPATH_LOG_FORMAT", "").strip().lower() == "json"
+
+
+def configure_logging() -> dict[str, Any]:
+    """Gives Django's LOGGING. Its default sends errors only to email once DEBUG is off."""
+    if not is_json() and os.environ.get("TOWPATH_LOG_FORMAT", "").strip().lower() not in ("", "plain"):
+        raise ImproperlyConfigured("TOWPATH_LOG_FORMAT must be plain or json.")
+    level = os.environ.get("TOWPATH_LOG_LEVEL", "").strip().upper() or "WARNING"
+    if level not in logging.getLevelNamesMapping():
+        raise ImproperlyConfigured("TOWPATH_LOG_LEVEL must be DEBUG, INFO, WARNING or ERROR.")
+    if is_json():
+        _capture_stray_output()
+    return {
+        "version": 1,
+        "disable_existing_loggers": False,
+        "formatters": {"line": {"()": JsonFormatter if is_json() else PlainFormatter}},
+        "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "line"}},
+        "root": {"handlers": ["stderr"], "level": level},
+        "loggers": {
+            "django": {"handlers": [], "level": "ERROR"},
+            "django.security.DisallowedHost": {"filters": [_explain_unknown_host]},
+            "gunicorn.error": {"filters": [_divert_to_root]},
+            # It names each address in full, and that of an alert channel is a secret.
+            "httpx": {"level": "WARNING"},
+        },
+    }
+
+
+def write_json(message: str, level: int = logging.INFO) -> None:
+    """For what a command says whatever the log's level is, and even if the settings are wrong."""
+    record = logging.LogRecord("towpath", level, "", 0, message, None, None)
+    sys.stderr.write(JsonFormatter().format(record) + "\n")
+
+
+class PlainFormatter(logging.Formatter):
+    def __init__(self) -> None:
+        super().__init__("%(asctime)s %(levelname)s %(name)s: %(message)s")
+
+    def format(self, record: logging.LogRecord) -> str:
+        return _scrub(super().format(record))
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line: dict[str, object] = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname,
+            "logger": record.name,
+            "message": _scrub(record.getMessage()),
+            "pid": record.process,
+        }
+        if heartbeat := _find_heartbeat():
+            node = heartbeat.node
+            line |= {"tenant_id": node.tenant_id, "run": node.run_id, "node": node.pk, "step": node.path}
+        if path := getattr(request := getattr(record, "request", None), "path", ""):
+            line["path"] = _scrub(path)
+            member = getattr(request, "member", None) or getattr(request, "auth", None)
+            if tenant_id := getattr(member, "tenant_id", None):
+                line["tenant_id"] = tenant_id
+        if record.exc_info:
+            line["exception"] = _scrub(self.formatException(record.exc_info))
+        return json.dumps(line)
+
+
+def _find_heartbeat() -> "Heartbeat | None":
+    """A process works on one node at a time, so that node is what all its threads log about."""
+    module = sys.modules.get("apps.execution.heartbeat")
+    kind = getattr(module, "Heartbeat", ())
+    found: list[Any] = [thread for thread in threading.enumerate() if isinstance(thread, kind)]
+    return found[-1] if found else None
+
+
+def _scrub(text: str) -> str:
+    if heartbeat := _find_heartbeat():
+        from apps.engine.endpoints import scrub
+
+        text = scrub(text, heartbeat.endpoints)
+    for secret in _list_site_secrets():
+        if len(secret) >= MIN_SECRET_LENGTH:
+            text = text.replace(secret, MASK)
+    return CREDENTIAL.sub(rf"\1{MASK}", URL_PASSWORD.sub(rf"\1{MASK}", text))
+
+
+def _list_site_secrets() -> Iterator[str]:
+    for name in SECRET_VARIABLES:
+        yield from os.environ.get(name, "").replace(",", " ").split()
+    for name in URL_VARIABLES:
+        if found := URL_PASSWORD.search(os.environ.get(name, "")):
+            yield from (found[2], unquote(found[2]))
+
+
+def _capture_stray_output() -> None:
+    """Python would print warnings and uncaught errors over many lines."""
+
+    def report(kind: Any, error: Any, trace: Any) -> None:
+        logging.getLogger("towpath").critical("An error was not caught.", exc_info=(kind, error, trace))
+
+    logging.captureWarnings(True)
+    sys.excepthook = report
+    threading.excepthook = lambda fault: report(fault.exc_type, fault.exc_value, fault.exc_traceback)
+    sys.unraisablehook = lambda fault: report(fault.exc_type, fault.exc_value, fault.exc_traceback)
+
+
+def _divert_to_root(record: logging.LogRecord) -> bool:
+    """gunicorn gives its logger a handler and a format of its own when it starts."""
+    logging.getLogger().handle(record)
+    return False
+
+
+def _explain_unknown_host(record: logging.LogRecord) -> bool:
     """Replace Django's traceback, and its advice to edit a setting, with the variable to set."""
     request = getattr(record, "request", None)
     record.msg = "Refused a request for the host %r. If that is this site, add it to TOWPATH_ALLOWED_HOSTS."

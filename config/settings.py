@@ -6,11 +6,12 @@ from urllib.parse import urlsplit
 
 import django_stubs_ext
 import environ
+from django.conf import global_settings
 
 from apps.ui import api_conf, conf
-from config.environment import SQLITE, parse_database_url, read_programs, read_seconds
+from config.environment import SQLITE, parse_database_url, read_file_storage, read_programs, read_seconds
 from config.keys import read_encryption_keys, read_keys
-from config.logs import explain_unknown_host
+from config.logs import configure_logging
 from config.site import read_mail, read_providers, read_proxies, read_site_url
 
 # Lets annotations such as ModelAdmin[Run] be evaluated at run time.
@@ -26,7 +27,9 @@ TOWPATH_PRIVATE = TOWPATH_HOME / "private"
 TOWPATH_PRIVATE.mkdir(mode=0o700, parents=True, exist_ok=True)
 TOWPATH_PRIVATE_PATHS = [TOWPATH_PRIVATE]
 
-MEDIA_ROOT = TOWPATH_PRIVATE / "files"
+MEDIA_ROOT, _storage = read_file_storage(TOWPATH_PRIVATE / "files")
+TOWPATH_PRIVATE_PATHS.append(MEDIA_ROOT)
+STORAGES = {**global_settings.STORAGES, "default": _storage}
 
 STATIC_URL = "/static/"
 # Static files are served from where they are installed, so there is no collectstatic step.
@@ -228,15 +231,4 @@ DATA_UPLOAD_MAX_NUMBER_FILES = 500  # as many as one import from LabKey takes
 TOWPATH_API_CALLS_PER_MINUTE = max(env.int("TOWPATH_API_CALLS_PER_MINUTE", 12_000), 1)
 TOWPATH_API_FAILURES_PER_MINUTE = 1_200
 
-# Django's default sends errors only to email once DEBUG is off.
-LOGGING = {
-    "version": 1,
-    "disable_existing_loggers": False,
-    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
-    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
-    "root": {"handlers": ["stderr"], "level": env.str("TOWPATH_LOG_LEVEL", "WARNING").upper()},
-    "loggers": {
-        "django": {"handlers": [], "level": "ERROR"},
-        "django.security.DisallowedHost": {"filters": [explain_unknown_host]},
-    },
-}
+LOGGING = configure_logging()

@@ -3,6 +3,8 @@ import os
 
 import django
 
+from config.scratch import claim_scratch_folder
+
 
 def set_up_django() -> None:
     """Load the settings and the apps, unless that has been done."""
@@ -10,6 +12,7 @@ def set_up_django() -> None:
 
     if apps.ready:
         return
+    claim_scratch_folder()
     # Not setdefault: the shell may still name the settings of the user's own Django project.
     os.environ["DJANGO_SETTINGS_MODULE"] = "config.settings"
     # Importing makes many objects and little garbage, so collecting only slows the start.

@@ -6,8 +6,10 @@ Commands import Django and the apps when they run: models need Django set up fir
 import click
 
 from config.cli import (
+    backups,
     connections,
     database,
+    health,
     keys,
     labkey,
     processes,
@@ -32,6 +34,7 @@ for command in (
     processes.web,
     processes.worker,
     processes.beat,
+    health.health,
     tenants.tenant,
     users.user,
     users.token,
@@ -49,6 +52,9 @@ for command in (
     resets.undo,
     resets.watermark,
     keys.keys,
+    backups.backup,
+    backups.restore,
+    backups.reconcile,
     database.migrate,
     database.manage,
 ):

@@ -2,6 +2,7 @@
 
 import click
 
+from config.cli.notices import announce
 from config.startup import set_up_django
 
 
@@ -23,7 +24,7 @@ def migrate() -> None:
     from config import database
 
     count = database.migrate()
-    click.echo(f"Migrations applied: {count}." if count else "The database is up to date.")
+    announce(f"Migrations applied: {count}." if count else "The database is up to date.")
 
 
 @click.command(context_settings={"ignore_unknown_options": True}, add_help_option=False)

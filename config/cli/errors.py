@@ -1,13 +1,26 @@
 """Turns what a user can mend into a message and exit code 1. A bug keeps its traceback."""
 
+import logging
 from typing import Any
 
 import click
 from django.core.exceptions import ImproperlyConfigured, PermissionDenied, ValidationError
 
+from config import logs
+from config.cli.notices import SERVICES
+
 
 class PlainErrors(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return self._invoke_plainly(ctx)
+        except click.ClickException as error:
+            if not (logs.is_json() and ctx.invoked_subcommand in SERVICES):
+                raise
+            logs.write_json(error.format_message(), logging.ERROR)
+            ctx.exit(error.exit_code)
+
+    def _invoke_plainly(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import click
 
 from config.cli.database import open_portal
+from config.cli.notices import announce
 from config.cli.tables import print_table
 from config.processes import supervisor
 from config.startup import set_up_django
@@ -61,6 +62,7 @@ def web(host: str, port: int, processes: int) -> None:
     """Serve the pages and the API."""
     listener = _listen(host, port)
     open_portal()
+    _check_file_storage()
     roles = supervisor.web(listener, processes=processes)
     _supervise(roles, ready=f"The web site is ready at {_format_url(host, listener)}")
 
@@ -75,9 +77,11 @@ def worker(agent: str, concurrency: int) -> None:
     open_portal()
     from apps.workflows.agents import find_agents, save_agent
 
+    if agent == "default":
+        _check_file_storage()
     if not find_agents().filter(name=agent).exists():
         save_agent(name=agent)
-        click.echo(
+        announce(
             f"Added the agent {agent}. Open it to a tenant with `towpath agent set {agent} --tenant SLUG`."
         )
     roles = supervisor.workers(agent=agent, concurrency=concurrency)
@@ -110,6 +114,13 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
+def _check_file_storage() -> None:
+    from config import database, sharing
+
+    if not database.is_embedded():
+        sharing.check_file_storage()
+
+
 def _bracket(host: str) -> str:
     return f"[{host}]" if ":" in host else host
 
@@ -131,9 +142,9 @@ def _supervise(roles: Sequence[supervisor.Role], *, ready: str, restart: bool = 
             roles,
             grace_seconds=grace,
             restart=restart,
-            on_ready=lambda: click.secho(ready, bold=True),
+            on_ready=lambda: announce(ready, bold=True),
             on_poll=pulse.note_working,
-            on_stop=lambda: click.echo(f"\nStopping. Work in progress has {grace:g} seconds to finish."),
+            on_stop=lambda: announce(f"\nStopping. Work in progress has {grace:g} seconds to finish."),
         )
 
 

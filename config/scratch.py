@@ -1,0 +1,50 @@
+"""A temporary folder for each process, so that what a killed one leaves behind is found and removed.
+
+A process holds a lock on its folder, which the kernel gives up when the process dies.
+"""
+
+import atexit
+import fcntl
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+PREFIX = "towpath-scratch-"
+
+
+def claim_scratch_folder(**signal: object) -> None:
+    """Send this process's temporary files to a new folder, and clear away those of dead processes."""
+    root = _find_root()
+    for folder in root.glob(f"{PREFIX}*"):
+        if (lock := _lock(folder)) is not None:
+            shutil.rmtree(folder, ignore_errors=True)
+            os.close(lock)
+    # Another process that is clearing up may take a new folder before it is locked.
+    while _lock(folder := Path(tempfile.mkdtemp(prefix=PREFIX, dir=root))) is None:
+        pass
+    tempfile.tempdir = str(folder)
+    owner = os.getpid()
+    # A forked child inherits this handler.
+    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+
+
+@cache
+def _find_root() -> Path:
+    return Path(tempfile.gettempdir())
+
+
+def _lock(folder: Path) -> int | None:
+    """The descriptor that holds the lock, or None if the folder is in use, gone or another user's."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return None
+    with suppress(BlockingIOError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if folder.exists():
+            return descriptor
+    os.close(descriptor)
+    return None

@@ -1,0 +1,29 @@
+"""Checking that a process has the same file storage as the rest of its site."""
+
+from uuid import uuid4
+
+from django.core.cache import cache
+from django.core.exceptions import ImproperlyConfigured
+from django.core.files.base import ContentFile
+from django.core.files.storage import default_storage
+
+FOLDER = "site-id"
+KEY = "file-storage"
+
+
+def check_file_storage() -> None:
+    """The first process leaves a mark in the storage, and its name in the database. Later ones look for it.
+
+    Otherwise a site would seem to work until one machine needed a file that another had stored.
+    """
+    if cache.get(KEY) is None:
+        name = default_storage.save(f"{FOLDER}/{uuid4().hex}", ContentFile(b"Towpath looks for this file.\n"))
+        if not cache.add(KEY, name, timeout=None):
+            default_storage.delete(name)
+    if not default_storage.exists(cache.get(KEY)):
+        raise ImproperlyConfigured(
+            "This process does not have the file storage that the site uses. Give every process the same "
+            "TOWPATH_FILES_URL: a bucket, or a folder that all have mounted. If the storage has moved, copy "
+            "its files. If they are lost, put an empty file in it named "
+            f"{cache.get(KEY)}."
+        )
