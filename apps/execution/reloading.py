@@ -51,6 +51,7 @@ def explain_no_reload(member: Member, node: Node) -> str:
         return f"The workflow no longer has a copy step named {node.step}."
     if copy.target.mode == "replace":
         return "This step replaces its target. Mend the cause and run the workflow again."
-    if earlier := workflow.runs.filter(reloads=node.pk, status__in=[*ACTIVE, *ENDED_WELL]).first():
+    reloads = workflow.runs.filter(reloads=node.pk, status__in=[*ACTIVE, *ENDED_WELL], undone_at=None)
+    if earlier := reloads.first():
         return f"{name_run(member, earlier).capitalize()} has already taken these rows up."
     return ""

@@ -2,7 +2,9 @@ import pytest
 from django.core.exceptions import PermissionDenied
 
 from apps.execution import errands
+from apps.execution.reloading import reload_rejects
 from apps.execution.restarting import explain_no_restart
+from apps.execution.starting import start_range
 from apps.execution.undoing import preview_undo, undo_run
 from apps.tenants.errors import Refused
 from tests.support.api import make_client
@@ -77,6 +79,78 @@ def test_a_failed_run_over_two_connections_is_checked_whole_first(acme, orders, 
     warehouse.query("UPDATE orders SET item = 'item 1' WHERE id = 1")
     assert undo(editor, run).deleted == 6
     assert reload(run).undone_at
+
+
+def test_undoing_a_range_takes_only_its_own_copies_and_leaves_the_watermark(orders, warehouse, editor):
+    run_now(orders)
+    ranged = start_range(member=editor, workflow=orders, start="1", end="3")
+    work_off()
+
+    assert undo(editor, reload(ranged)).deleted == 2
+    assert (list_loaded(warehouse), run_now(orders).loaded) == ([1, 2, 3], 0)
+
+
+def test_every_iteration_of_a_loop_is_undone_with_its_watermark(acme, orders, shop, warehouse, editor):
+    looping = apply(acme, UNDOABLE.replace("        copy:", "        for_each: [a, b]\n        copy:"))
+    run_now(looping)
+    shop.sell(4)
+
+    assert undo(editor, run_now(looping)).deleted == 2
+    assert [mark.value for mark in looping.watermarks.all()] == ["3", "3"]
+    run_now(looping)
+    assert list_loaded(warehouse) == [1, 1, 2, 2, 3, 3, 4, 4]
+
+
+@pytest.fixture
+def partial_load(acme, orders, warehouse):
+    """A run that rejected order 2, whose cause has since been mended."""
+    warehouse.query("CREATE TABLE orders (id INTEGER, item TEXT)")
+    warehouse.query(
+        "CREATE TRIGGER fussy BEFORE INSERT ON orders WHEN NEW.id = 2 BEGIN SELECT RAISE(ABORT, 'no'); END"
+    )
+    run = run_now(apply(acme, UNDOABLE + "          max_error_percent: 50\n"))
+    assert (run.status, list_loaded(warehouse)) == ("warning", [1, 3])
+    warehouse.query("DROP TRIGGER fussy")
+    return run
+
+
+def load_again(member, run):
+    again = reload_rejects(member=member, node=run.nodes.get())
+    work_off()
+    return reload(again)
+
+
+def test_rejected_rows_can_be_loaded_once_more_after_their_reload_is_undone(partial_load, warehouse, editor):
+    assert undo(editor, load_again(editor, partial_load)).deleted == 1
+
+    assert load_again(editor, partial_load).loaded == 1
+    assert list_loaded(warehouse) == [1, 2, 3]
+    with pytest.raises(Refused, match="already taken"):
+        load_again(editor, partial_load)
+
+
+def test_after_undoing_a_partial_load_the_source_brings_every_row_once(partial_load, warehouse, editor):
+    undo(editor, partial_load)
+
+    with pytest.raises(Refused, match="has been undone"):
+        load_again(editor, reload(partial_load))
+    run_now(reload(partial_load.workflow))
+    assert list_loaded(warehouse) == [1, 2, 3]
+
+
+def test_a_trigger_that_would_change_returning_rows_refuses_the_undo(acme, orders, shop, warehouse, editor):
+    merging = apply(acme, UNDOABLE.replace("append", "merge").replace("incremental: {column: id}", ""))
+    run_now(merging)
+    shop.query("UPDATE orders SET item = 'new' WHERE id = 1")
+    run = run_now(merging)
+    warehouse.query(
+        "CREATE TRIGGER shout AFTER UPDATE ON orders BEGIN UPDATE orders SET item = upper(item) "
+        "WHERE id = NEW.id; END"
+    )
+
+    with pytest.raises(Refused, match="trigger"):
+        undo(editor, run)
+    assert warehouse.query("SELECT item FROM orders WHERE id = 1") == [("new",)]
 
 
 def test_the_api_previews_and_undoes(orders, warehouse, editor):

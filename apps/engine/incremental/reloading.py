@@ -21,7 +21,15 @@ def check_history(history: Sequence[Record], spec: CopySpec, reload: Reload) -> 
         raise refuse("A replace would keep only them. Run the step again.")
     if not history:
         raise refuse("Their attempt committed nothing to this target. Run the step again.")
-    later = [record.summary for record in history[1:]]
+    undone = {record.summary["undid"] for record in history if "undid" in record.summary}
+    if history[0].summary.get("kept_for") in undone:
+        raise refuse("Their run has been undone, so the source will bring them again.")
+    # A load and its undo together changed nothing.
+    later = [
+        record.summary
+        for record in history[1:]
+        if "undid" not in record.summary and record.summary.get("kept_for") not in undone
+    ]
     if any(summary.get("reloaded") == str(reload.claim) for summary in later):
         raise refuse("That has been done once already.")
     if any(summary.get("write") in ("reset", "watermark") for summary in later):

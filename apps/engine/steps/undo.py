@@ -44,7 +44,7 @@ def run(spec: UndoSpec, job: Job) -> Result:
             connect_database(find_endpoint(job.endpoints, spec.connection), job.monitor) as target,
             ledger.writing(target, job) as entry,
         ):
-            entry.notes["write"] = "undo"
+            entry.notes |= {"write": "undo", "undid": spec.run}
             tables = _take_back(target, spec, entry)
             entry.result = replace(entry.result, outputs={"tables": tables})
             for change in () if job.rehearsal else CHANGES:

@@ -75,6 +75,7 @@ class Recorder:
     def conclude(self, entry: Entry) -> None:
         load, keeping = self.load, self.job.keeping
         assert keeping
+        entry.notes["kept_for"] = self.job.run_id
         load.head = entry.records[-1].seq if entry.records else load.prior
         if load.obstacle:
             self.job.monitor.log(f"This load cannot be undone. {load.obstacle}")
