@@ -1,6 +1,5 @@
 """The thread beside a running step: it renews the lease, saves progress, and passes Stop on."""
 
-import logging
 import os
 import threading
 import time
@@ -10,12 +9,12 @@ from dataclasses import asdict, replace
 from enum import Enum, auto
 
 from django.conf import settings
-from django.db import Error, connection
+from django.db import Error, connection, transaction
 
 from apps.engine.definition.flow import to_seconds
 from apps.engine.endpoints import Endpoint, scrub
-from apps.engine.monitor import Monitor, drain
-from apps.execution import shutdown
+from apps.engine.monitor import FileEvent, Message, Monitor, drain
+from apps.execution import outages, shutdown
 from apps.execution.claims import ClaimLost, find_held, reload_held
 from apps.execution.settling import take_back
 from apps.execution.transitions import lease_from, transition
@@ -27,8 +26,6 @@ from apps.runs.status import Status
 POLL_SECONDS = 0.2  # how soon Stop is noticed
 SAVE_SECONDS = 1.0
 PROBE_TIMEOUT = "1h"
-
-logger = logging.getLogger(__name__)
 
 
 class Reason(Enum):
@@ -45,12 +42,18 @@ class Heartbeat(threading.Thread):
         self.endpoints: Mapping[str, Endpoint] = {}  # whose secrets to keep out of the log
         self.timeout = PROBE_TIMEOUT
         self.reason: Reason | None = None
+        self._messages: list[Message] = []
+        self._file_events: list[FileEvent] = []
         self._ended = threading.Event()
         self._started_at = self._saved_at = time.monotonic()
 
     def end(self) -> None:
         self._ended.set()
         self.join()
+
+    def allow(self, timeout: str) -> None:
+        """Stop whatever is done from now on, once that has taken so long."""
+        self.timeout, self._started_at = timeout, time.monotonic()
 
     def describe_timeout(self) -> str:
         return (
@@ -91,11 +94,16 @@ class Heartbeat(threading.Thread):
 
     def save_events(self, node: Node) -> None:
         """Store the log lines and file operations so far. Call it inside a transition."""
-        messages = drain(self.monitor.messages)
+        messages, file_events = self._messages, self._file_events
+        messages += drain(self.monitor.messages)
+        file_events += drain(self.monitor.file_events)
+        # They are kept until then, since the transition may have to be repeated.
+        transaction.on_commit(messages.clear)
+        transaction.on_commit(file_events.clear)
         write_log(node.run_id, node, [replace(one, text=scrub(one.text, self.endpoints)) for one in messages])
         FileOperation.objects.bulk_create(
             FileOperation(run_id=node.run_id, node=node, **asdict(replace(one, path=make_storable(one.path))))
-            for one in drain(self.monitor.file_events)
+            for one in file_events
         )
 
     def _beat(self) -> bool:
@@ -108,8 +116,7 @@ class Heartbeat(threading.Thread):
             return True
         except (Error, MemoryError) as error:
             # The step may go on: should the lease run out meanwhile, settling decides what happened.
-            logger.warning("Node %s cannot reach the portal's database: %s", self.node.pk, error)
-            connection.close()
+            outages.note(error)
             return False
 
     def _save(self) -> None:

@@ -11,7 +11,7 @@ from django.conf import settings
 from apps.connections.endpoints import find_access, load_endpoints
 from apps.engine.columns import Reject
 from apps.engine.definition.copy import CopySpec
-from apps.engine.definition.flow import MAX_ITERATIONS
+from apps.engine.definition.flow import MAX_ITERATIONS, to_seconds
 from apps.engine.definition.placeholders import fill, fill_spec
 from apps.engine.endpoints import scrub
 from apps.engine.errors import StepError
@@ -20,7 +20,7 @@ from apps.execution import loops
 from apps.execution.awaiting import look_for_files
 from apps.execution.creating import make_node
 from apps.execution.ending import Outcome, succeed
-from apps.execution.heartbeat import Heartbeat
+from apps.execution.heartbeat import PROBE_TIMEOUT, Heartbeat
 from apps.execution.listening import open_endpoints
 from apps.execution.reporting import make_reporting_environment
 from apps.execution.rerouting import add_turns
@@ -34,7 +34,7 @@ from apps.runs.status import Status
 
 def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]], None]) -> Outcome:
     monitor, kind = heartbeat.monitor, _import_kind(node.kind)
-    heartbeat.timeout = node.spec.timeout
+    heartbeat.allow(node.spec.timeout)
     rejecter = _find_rejecter(node)
     origin = _find_origin(node)
     variables = gather_variables(origin)
@@ -82,7 +82,7 @@ def list_items(node: Node, heartbeat: Heartbeat) -> list[Any]:
     """For a loop over a query's rows or over files."""
     loop, variables, lister = loops.get_loop(node), gather_variables(node), _import_kind("items")
     assert loop.connection is not None
-    heartbeat.timeout = node.spec.timeout
+    heartbeat.allow(node.spec.timeout)
     heartbeat.endpoints = load_endpoints(node.tenant_id, [loop.connection])
     job = _make_job(node, heartbeat, parameters=gather_bound_values(node, variables, with_own=False))
     endpoint = heartbeat.endpoints[loop.connection]
@@ -98,6 +98,7 @@ def probe_for_work(probe: Node, heartbeat: Heartbeat) -> Outcome:
     """Ask each copy whether it has anything new. An error counts as work: the step will then report it."""
     for step, copy in probe.run.definition.copies.items():
         node = make_node(probe.run, None, step, "copy", probe.queued_at)
+        heartbeat.allow(min(node.spec.timeout, PROBE_TIMEOUT, key=to_seconds))
         variables = gather_variables(node)
         copy = add_turns(fill_spec(copy, variables), node, variables)
         with open_endpoints(probe.run, copy) as heartbeat.endpoints:

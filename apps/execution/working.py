@@ -11,14 +11,14 @@ from apps.engine.endpoints import scrub
 from apps.engine.errors import CommitInDoubt, FileAwaited, StepError, Stopped
 from apps.engine.job import Result, Table
 from apps.engine.monitor import Counts
-from apps.execution import awaiting, hints, jobs, loops
+from apps.execution import awaiting, hints, jobs, loops, outages
 from apps.execution.advancing import advance, finish_node
 from apps.execution.claims import ClaimLost, find_held, reload_held
 from apps.execution.creating import find_callee
 from apps.execution.ending import Outcome, count_rolled_back
 from apps.execution.heartbeat import Heartbeat, Reason
 from apps.execution.models import TableLoad
-from apps.execution.settling import hand_to_settling
+from apps.execution.settling import hand_to_settling, take_back
 from apps.execution.starting import start_from_step
 from apps.execution.summarising import refresh_status
 from apps.execution.transitions import transition
@@ -59,12 +59,17 @@ def work_on(node: Node, *, may_exit: bool = False) -> None:
             conclude = _attempt(node, heartbeat)
         finally:
             heartbeat.end()
-        with hints.looking_again(node.agent), transition() as now:
-            node = reload_held(node)
-            heartbeat.save_events(node)
-            if (read := heartbeat.monitor.tables_read) and node.version and node.run.scope != Scope.TEST:
-                note_uses(node.version, read, now, is_read=True)
-            conclude(node, now)
+        # A connection may have died while the step ran. If a try does commit, the next finds no claim.
+        outages.persist(partial(_record, node, heartbeat, conclude))
+
+
+def _record(node: Node, heartbeat: Heartbeat, conclude: Conclusion) -> None:
+    with hints.looking_again(node.agent), transition() as now:
+        node = reload_held(node)
+        heartbeat.save_events(node)
+        if (read := heartbeat.monitor.tables_read) and node.version and node.run.scope != Scope.TEST:
+            note_uses(node.version, read, now, is_read=True)
+        conclude(node, now)
 
 
 def take_locks(node: Node, tables: list[Table]) -> None:
@@ -103,6 +108,9 @@ def _attempt(node: Node, heartbeat: Heartbeat) -> Conclusion:
         raise
     except CommitInDoubt:
         return partial(hand_to_settling, reason="The target did not answer the commit.")
+    except outages.ERRORS as error:
+        outages.note(error)
+        return partial(take_back, reason="The portal's database was out of reach.")
     except Stopped:
         return partial(_conclude_stop, heartbeat)
     except FileAwaited as awaited:
