@@ -106,8 +106,9 @@ def _attempt(node: Node, heartbeat: Heartbeat) -> Conclusion:
         return partial(_finish, jobs.run_step(node, heartbeat, partial(take_locks, node)))
     except (MustWait, ClaimLost):
         raise
-    except CommitInDoubt:
-        return partial(hand_to_settling, reason="The target did not answer the commit.")
+    except CommitInDoubt as doubt:
+        cause = make_storable(scrub(str(doubt), heartbeat.endpoints))
+        return partial(hand_to_settling, reason=f"The target did not answer the commit. {cause}".strip())
     except outages.ERRORS as error:
         outages.note(error)
         return partial(take_back, reason="The portal's database was out of reach.")
