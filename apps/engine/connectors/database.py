@@ -2,7 +2,7 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,7 @@ from apps.engine.connectors.statements import Statement, split
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import StepError
 from apps.engine.job import Table
-from apps.engine.values.rules import Problem
+from apps.engine.values.casts import Fit, Problem
 
 if TYPE_CHECKING:
     from apps.engine.connectors.scratch import Scratch
@@ -34,6 +34,9 @@ LIST_TABLES = """
 
 class RowRefused(StepError):
     """The database refused a statement because of a value or a row in it."""
+
+    # Which of the rows offered is likely to blame, counted from 0. A wrong guess costs only time.
+    place: int | None = None
 
     def __init__(self, code: str, message: str, *, reason: str, column: str = "") -> None:
         super().__init__(code, message)
@@ -192,6 +195,21 @@ class Database(Connector):
     def insert(self, table: TableName, columns: Sequence[Column], batches: Iterable[pa.RecordBatch]) -> int:
         """Add rows of canonical text in bulk, as they come, and give the number added."""
 
+    def relay(
+        self,
+        reader: Reader,
+        names: Sequence[str],
+        table: TableName,
+        columns: Sequence[Column],
+        count: Callable[[int], None],
+    ) -> int | None:
+        """Like `insert`, for a source's columns that need neither a cast nor a check on their way here.
+
+        `count` is told of rows as they pass. After None, which declines, or RowRefused, the reader can still
+        give all its batches.
+        """
+        return None
+
     @abstractmethod
     def spell_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
         """A condition that holds where two lists of SQL values are not identical."""
@@ -203,6 +221,10 @@ class Database(Connector):
     def find_altered(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
         """The values, already cast to a column, that the system would silently change. Any thread may ask."""
         return {}
+
+    def plan_fit(self, source: Column, column: Column) -> Fit | None:
+        """Like `find_altered`, where the system must first be asked about the type, or values respelled."""
+        return None
 
     def blocks_reader(self, source: Connector) -> bool:
         """Whether writing here must wait until that source has been read to its end."""

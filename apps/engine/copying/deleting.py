@@ -38,7 +38,7 @@ def read_keys(deletions: Reader, plan: Plan, target: Database) -> Iterator[Batch
     targets = plan.key_columns
     sources = deletions.select(dict(zip(deletions.names, targets, strict=True)))
     keys = replace(plan, sources=sources, targets=targets)
-    return spool(screen(batch, keys, target) for batch in deletions.batches())
+    return spool(screen(deletions.batches(), keys, target))
 
 
 def delete_keys(target: Database, plan: Plan, keys: Iterator[Batch]) -> int:

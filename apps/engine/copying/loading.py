@@ -1,36 +1,19 @@
 """Inserts batches in bulk, and singles out the rows that only the database can judge."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from apps.engine.columns import Batch, Column
 from apps.engine.connectors.database import Database, RowRefused, TableName
 from apps.engine.copying.flow import spool
-from apps.engine.copying.plan import Plan
 from apps.engine.copying.rejects import Rejects
+from apps.engine.copying.singling import Sieve
+from apps.engine.monitor import Activity
+from apps.engine.shaping import Shaped
 
 # Batches share a savepoint, and stay in memory, up to this size. One for each batch would idle the server.
-ROUND_BYTES = 24 * 1024 * 1024
-
-
-def bisect(
-    database: Database,
-    start: int,
-    stop: int,
-    attempt: Callable[[int, int], None],
-    refuse: Callable[[int, RowRefused], None],
-) -> None:
-    """Attempt a range of rows. Where the database refuses it, halve it until each bad row stands alone."""
-    try:
-        with database.savepoint():
-            attempt(start, stop)
-        return
-    except RowRefused as refusal:
-        if stop - start == 1:
-            refuse(start, refusal)
-            return
-    middle = (start + stop) // 2
-    bisect(database, start, middle, attempt, refuse)
-    bisect(database, middle, stop, attempt, refuse)
+ROUND_BYTES = 16 * 1024 * 1024
+# Once the database has refused a row, whole rounds are risked again when ranges have grown to this length.
+CALM_ROWS = 20_000
 
 
 class Inserter:
@@ -41,21 +24,23 @@ class Inserter:
         self.table = table
         self.columns = columns
         self.rejects = rejects
+        self.sieve = Sieve(database)
+        self._remaining: Iterator[Batch] = iter(())
 
     def count(self, offered: int, added: int) -> None:
         """Called as rows go in, and with negative numbers when they are rolled back."""
 
     def insert(self, batches: Iterable[Batch]) -> None:
-        remaining = iter(batches)
-        while (first := next(remaining, None)) is not None:
-            if not (refused := self._insert_round(first, remaining)):
-                continue
-            if self.rejects.max_percent and not self.rejects.all_received:
-                # The share of bad rows can be judged only against all rows, and reading is far cheaper
-                # than singling out refused rows.
-                remaining = spool(remaining)
-            for batch in refused:
-                self._insert_carefully(batch)
+        self._remaining = iter(batches)
+        wary = False
+        while (first := next(self._remaining, None)) is not None:
+            if wary:
+                self._insert_carefully(first)
+            elif refused := self._insert_round(first, self._remaining):
+                self.sieve, wary = Sieve(self.database), True
+                for batch in refused:
+                    self._insert_carefully(batch)
+            wary = wary and self.sieve.stride < CALM_ROWS
 
     def _insert_round(self, first: Batch, remaining: Iterator[Batch]) -> list[Batch]:
         """Insert some batches together. If a row is refused, insert none, and give them back."""
@@ -89,8 +74,12 @@ class Inserter:
 
         def refuse(index: int, refusal: RowRefused) -> None:
             self.rejects.refuse(refusal, batch, index)
+            if self.rejects.may_be_too_many:
+                # The share of bad rows can be judged only against all rows, and reading is far cheaper
+                # than singling out refused rows.
+                self._remaining = spool(self._remaining)
 
-        bisect(self.database, 0, len(batch.data), attempt, refuse)
+        self.sieve.run(len(batch.data), attempt, refuse)
 
 
 class Appender(Inserter):
@@ -101,6 +90,26 @@ class Appender(Inserter):
         # A trigger may drop a row without an error.
         counts.skipped += offered - added
 
+    def relay(self, shaped: Shaped) -> bool:
+        """Pass all the rows through unread, or none. A refused row must be read, to be set aside."""
+        if (names := shaped.list_unchanged()) is None:
+            return False
+        monitor, passed = self.database.monitor, 0
 
-def append(database: Database, plan: Plan, batches: Iterable[Batch], rejects: Rejects) -> None:
-    Appender(database, plan.table.name, plan.targets, rejects).insert(batches)
+        def count_passed(rows: int) -> None:
+            nonlocal passed
+            passed += rows
+            monitor.activity = Activity.LOADING
+            monitor.counts.received += rows
+            self.count(rows, rows)
+
+        try:
+            with self.database.savepoint():
+                added = self.database.relay(shaped.reader, names, self.table, self.columns, count_passed)
+        except RowRefused:
+            count_passed(-passed)
+            monitor.log("A row was refused, so the copy starts again and checks each row.")
+            return False
+        if added is not None:
+            self.count(0, added - passed)
+        return added is not None

@@ -41,6 +41,13 @@ class Rejects:
         known = self.all_received or not self.max_percent
         return known and counts.failed * 100 > self.max_percent * counts.received
 
+    @property
+    def may_be_too_many(self) -> bool:
+        """Whether only the rows still to come can save the copy."""
+        counts = self.monitor.counts
+        is_open = bool(self.max_percent) and not self.all_received
+        return is_open and counts.failed * 100 > self.max_percent * counts.received
+
     def sift(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Count batches as they come, and pass on those that are still worth loading."""
         for batch in batches:

@@ -1,5 +1,6 @@
-"""Casts a batch to its target's columns, and takes out the rows that would not arrive exact."""
+"""Casts batches to their target's columns, and takes out the rows that would not arrive exact."""
 
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
@@ -7,19 +8,28 @@ import pyarrow as pa
 from apps.engine.columns import Batch
 from apps.engine.connectors.database import Database
 from apps.engine.copying.plan import Plan
-from apps.engine.values.casts import Problem, cast
+from apps.engine.values.casts import Fit, Problem, cast
 from apps.engine.values.faults import Faults
 
 NULL_KEY = Problem("null_key", "The value is missing, and the column is part of the key.")
 
 
-def screen(batch: Batch, plan: Plan, target: Database) -> Batch:
+def screen(batches: Iterable[Batch], plan: Plan, target: Database) -> Generator[Batch, None, None]:
+    """It asks the target what it must at once, so that another thread may take the batches."""
+    fits = [target.plan_fit(*pair) for pair in zip(plan.sources, plan.targets, strict=True)]
+    return (_screen_batch(batch, plan, target, fits) for batch in batches)
+
+
+def _screen_batch(batch: Batch, plan: Plan, target: Database, fits: Sequence[Fit | None]) -> Batch:
     target.monitor.check()
     arrays, faults = [], Faults()
-    for values, source, column in zip(batch.data.columns, plan.sources, plan.targets, strict=True):
+    for values, source, column, fit in zip(batch.data.columns, plan.sources, plan.targets, fits, strict=True):
         result = cast(values, source, column)
-        arrays.append(result.values)
         problems = result.problems | target.find_altered(result.values, column)
+        if fit:
+            result = fit(result.values)
+            problems |= result.problems
+        arrays.append(result.values)
         if column.name in plan.key:
             problems = {at: NULL_KEY if found.code == "not_null" else found for at, found in problems.items()}
         faults.note(source.name, problems, values)

@@ -13,9 +13,10 @@ from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import number_rows
 from apps.engine.connectors.database import Database, RowRefused, TableName, quote, quote_all
 from apps.engine.copying.flow import Shelf
-from apps.engine.copying.loading import Inserter, bisect
+from apps.engine.copying.loading import Inserter
 from apps.engine.copying.plan import Plan
 from apps.engine.copying.rejects import Rejects
+from apps.engine.copying.singling import Sieve
 from apps.engine.errors import StepError
 from apps.engine.values.casts import cast
 
@@ -128,15 +129,15 @@ class Stage(Inserter):
             self._apply(f"s.{ROW} >= {start} AND s.{ROW} < {stop}")
 
         def apply_places(places: list[int]) -> None:
-            bisect(
-                self.database,
-                0,
+            Sieve(self.database, len(places)).run(
                 len(places),
                 lambda start, stop: self._apply(f"s.{ROW} IN ({', '.join(map(str, places[start:stop]))})"),
                 lambda index, refusal: refuse(places[index], refusal),
             )
 
-        bisect(self.database, 0, self.rows, apply_range, refuse)
+        # Rows that refer to each other must stay together for as long as they can.
+        stride = self.rows if self.plan.table.refers_to_itself else None
+        Sieve(self.database, stride).run(self.rows, apply_range, refuse)
         # A child may have come before its parent, so those rows are tried until no more of them go in.
         # Turning the order round each time lets a long line of descent in at once.
         while places := list(reversed(waiting)):

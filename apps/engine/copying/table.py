@@ -9,7 +9,7 @@ from apps.engine.connectors.database import Database
 from apps.engine.connectors.reader import Reader
 from apps.engine.copying.deleting import delete_all, delete_keys, read_keys
 from apps.engine.copying.flow import read_ahead, spool
-from apps.engine.copying.loading import append
+from apps.engine.copying.loading import Appender
 from apps.engine.copying.plan import Plan, make_plan
 from apps.engine.copying.rejects import Rejects
 from apps.engine.copying.screening import screen
@@ -51,14 +51,17 @@ def load_table(
         counts.deleted = delete_all(target, plan.table)
     elif keys is not None:
         counts.deleted = delete_keys(target, plan, keys)
-    with closing(read_ahead((screen(batch, plan, target) for batch in batches), source.cancel)) as screened:
-        # A row may refer to a later one, so such a table must be given all of them in one statement.
-        if mode == "merge" or plan.table.refers_to_itself or (recorder and recorder.needs_statements):
-            Stage(target, plan, rejects, shaped.given[cursor] if cursor else None).load(
-                rejects.sift(screened)
-            )
-        else:
-            append(target, plan, rejects.sift(screened), rejects)
+    # A row may refer to a later one, so such a table must be given all of them in one statement.
+    staged = mode == "merge" or plan.table.refers_to_itself or (recorder and recorder.needs_statements)
+    appender = Appender(target, plan.table.name, plan.targets, rejects)
+    if staged or not appender.relay(shaped):
+        with closing(read_ahead(screen(batches, plan, target), source.cancel)) as ready:
+            if staged:
+                Stage(target, plan, rejects, shaped.given[cursor] if cursor else None).load(
+                    rejects.sift(ready)
+                )
+            else:
+                appender.insert(rejects.sift(ready))
     rejects.conclude()
 
     if mode == "replace" and counts.deleted and not counts.loaded and not spec.allow_empty:

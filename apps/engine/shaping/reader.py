@@ -98,6 +98,16 @@ class Shaped:
             seen = self.declared.get(name) or hint
             self.typed[name] = Column(name, seen.kind) if seen else column
 
+    def list_unchanged(self) -> list[str] | None:
+        """The source's name for each selected column, if all its rows and values go on as they are."""
+        if (
+            self.spec.cast
+            or self.spec.where
+            or any(column.name not in self.copied for column in self.selected)
+        ):
+            return None
+        return [self.copied[column.name] for column in self.selected]
+
     def batches(self) -> Iterator[Batch]:
         spec = self.spec
         untouched = [self.copied.get(column.name) for column in self.selected] == list(self.given)

@@ -155,7 +155,8 @@ class _Copy:
             raise StepError("no_cursor", "This step follows no column, so it cannot load a range.")
         self.stream.check_table()
         reader = open_rows(self.source, self.spec.source, self.job)
-        Cursor(reader, self.column, None, None).confine(self.job.window)
+        if reader.names:
+            Cursor(reader, self.column, None, None).confine(self.job.window)
         self._load(reader)
         self.stream.hold(self.entry)
         self.entry.notes["write"] = "range"

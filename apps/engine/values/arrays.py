@@ -45,5 +45,14 @@ def map_distinct(values: pa.StringArray, change: Callable[[str], str | None]) ->
     return changed.take(encoded.indices)
 
 
+def read_bytes(values: pa.StringArray) -> memoryview:
+    """All the values end to end, without a copy. One look at these is far quicker than one at each value."""
+    _, offsets, data = values.buffers()
+    if not len(values) or data is None:
+        return memoryview(b"")
+    bounds = memoryview(offsets)[4 * values.offset : 4 * (values.offset + len(values) + 1)].cast("i")
+    return memoryview(data).cast("B")[bounds[0] : bounds[-1]]
+
+
 def positions(mask: pa.BooleanArray) -> list[int]:
     return list(pc.indices_nonzero(mask).to_pylist()) if mask.true_count else []

@@ -3,6 +3,7 @@
 A source of kind TEXT or OTHER may hold anything. Any other is trusted to be canonical.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -13,7 +14,7 @@ from apps.engine.values import numbers, texts, times
 from apps.engine.values.arrays import map_distinct, patch, positions
 from apps.engine.values.rules import POSTGRESQL, Misfit, Problem
 
-__all__ = ["Cast", "Problem", "cast"]
+__all__ = ["Cast", "Fit", "Problem", "cast"]
 
 RULES = numbers.RULES | times.RULES | texts.RULES
 NOT_NULL = Problem("not_null", "The value is missing, and the column does not allow NULL.")
@@ -23,6 +24,10 @@ NOT_NULL = Problem("not_null", "The value is missing, and the column does not al
 class Cast:
     values: pa.StringArray  # canonical for the target, and null where there is a problem
     problems: dict[int, Problem]  # by row index
+
+
+# A last check of values that are cast already. It may respell them.
+Fit = Callable[[pa.StringArray], Cast]
 
 
 def cast(values: pa.StringArray, source: Column, target: Column) -> Cast:

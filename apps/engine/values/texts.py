@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Column, Kind
-from apps.engine.values.arrays import keep_matching, matches
+from apps.engine.values.arrays import keep_matching, matches, read_bytes
 from apps.engine.values.rules import POSTGRESQL, Misfit, Rule
 
 UUID = r"[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}"
@@ -19,17 +19,11 @@ _HEX = re.compile(r"\\x[0-9a-f]*")
 _ESCAPE = re.compile(r"\\ud[89ab]..\\ud[c-f]..|(\\u0000|\\ud[89a-f]..)|\\.", re.IGNORECASE)
 
 
-def _may_hold_nul(values: pa.StringArray) -> bool:
-    """One look at all the bytes is many times quicker than a search in each value."""
-    data = values.buffers()[2]
-    return data is not None and b"\0" in data.to_pybytes()
-
-
 def _accept_texts(values: pa.StringArray, target: Column) -> pa.BooleanArray:
     fine = values.is_valid()
     if target.length is not None:
         fine = pc.less_equal(pc.utf8_length(values), target.length)
-    if target.system == POSTGRESQL and _may_hold_nul(values):
+    if target.system == POSTGRESQL and b"\0" in bytes(read_bytes(values)):
         fine = pc.and_not(fine, pc.match_substring(values, "\0"))
     return fine
 

@@ -1,7 +1,7 @@
 """A session with a PostgreSQL database."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 from uuid import UUID
@@ -10,21 +10,20 @@ import psycopg
 import pyarrow as pa
 from psycopg.pq import TransactionStatus
 from psycopg.sql import Literal
-from pyarrow import csv
 
 from apps.engine.columns import Column
 from apps.engine.connectors.database import Database, RowRefused, TableInfo, TableName, quote, quote_all
 from apps.engine.connectors.ledger_table import tag
-from apps.engine.connectors.postgresql import catalog, retyping, scripts, types
+from apps.engine.connectors.postgresql import catalog, fitting, relaying, retyping, scripts, types, writing
 from apps.engine.connectors.postgresql.dialling import dial
 from apps.engine.connectors.postgresql.errors import translate
 from apps.engine.connectors.postgresql.reading import READER, CopyReader
-from apps.engine.connectors.reader import CursorReader
+from apps.engine.connectors.reader import CursorReader, Reader
 from apps.engine.connectors.statements import Statement, bind
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import CommitInDoubt
 from apps.engine.job import Table
-from apps.engine.values.rules import Problem
+from apps.engine.values.casts import Fit
 
 # The server reports CREATE TABLE AS as SELECT.
 CHANGING_COMMANDS = ("INSERT", "UPDATE", "DELETE", "MERGE", "SELECT", "COPY")
@@ -263,22 +262,26 @@ class PostgreSQL(Database):
         super().create_table(name, columns, key)
 
     def insert(self, table: TableName, columns: Sequence[Column], batches: Iterable[pa.RecordBatch]) -> int:
-        names = quote_all(column.name for column in columns)
-        with self.calling() as connection:
-            cursor = connection.cursor()
-            with cursor.copy(f"COPY {table.sql} ({names}) FROM STDIN (FORMAT csv)".encode()) as copy:
-                for batch in batches:
-                    text = pa.BufferOutputStream()
-                    csv.write_csv(batch, text, csv.WriteOptions(include_header=False, batch_size=8192))
-                    copy.write(memoryview(text.getvalue()))
-            return cursor.rowcount
+        return writing.copy_in(self, table, columns, batches)
+
+    def relay(
+        self,
+        reader: Reader,
+        names: Sequence[str],
+        table: TableName,
+        columns: Sequence[Column],
+        count: Callable[[int], None],
+    ) -> int | None:
+        if isinstance(reader, CopyReader) and relaying.can_relay(reader, names, self, columns):
+            return relaying.relay(reader, names, self, table, columns, count)
+        return None
 
     def spell_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
         # Comparing stored bytes works for types with no equality, such as json, and tells 1.0 from 1.00.
         return f"NOT record_image_eq(ROW({', '.join(old)}), ROW({', '.join(new)}))"
 
-    def find_altered(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
-        return types.find_altered(values, column)
+    def plan_fit(self, source: Column, column: Column) -> Fit | None:
+        return fitting.plan_fit(self, source, column)
 
     def prepare_stage(self, stage: TableName, key: Sequence[str]) -> None:
         self.execute(f"ANALYZE {stage.sql} ({quote_all(key)})")

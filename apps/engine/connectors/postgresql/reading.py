@@ -1,14 +1,18 @@
 """Reads a table or a query with COPY."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
 from math import floor
+from selectors import EVENT_READ, PollSelector
 from typing import TYPE_CHECKING
 from uuid import UUID
 
 import pyarrow as pa
+from psycopg.abc import Buffer
+from psycopg.errors import error_from_result
+from psycopg.pq import ExecStatus
 from pyarrow import csv
 
 from apps.engine.columns import Batch, Column, Kind
@@ -22,6 +26,8 @@ if TYPE_CHECKING:
 
 READER = "towpath reader"
 MOMENT_SECONDS = 0.3
+WAIT_SECONDS = 0.1
+SHORT_ROW_BYTES = 64
 # The kinds that sort as a cursor must, each with a value of its own.
 ORDERED = {
     **dict.fromkeys((Kind.INTEGER, Kind.DECIMAL, Kind.FLOAT), "0"),
@@ -35,6 +41,39 @@ LIST_OPEN = """
     UNION ALL
     SELECT 'prepared' FROM pg_prepared_xacts WHERE database = current_database()
 """
+
+
+def copy_out(database: "PostgreSQL", statement: str, size: int) -> Generator[list[Buffer], None, None]:
+    """The server's messages, one for each row, in lists of about that many bytes.
+
+    It asks libpq directly, since the driver's own loop takes longer over a row than either server does.
+    """
+    with database.calling() as connection, connection.cursor().copy(statement.encode()):
+        link, waiter = connection.pgconn, PollSelector()
+        waiter.register(link.socket, EVENT_READ)
+        take = link.get_copy_data
+        rows: list[Buffer] = []
+        held = 0
+        while True:
+            length, row = take(1)
+            if length > 0:
+                rows.append(row)
+                # A short row takes more room as an object than as bytes.
+                held += length if length > SHORT_ROW_BYTES else SHORT_ROW_BYTES
+                if held >= size:
+                    yield rows
+                    rows, held = [], 0
+            elif length == 0:
+                database.monitor.check()
+                waiter.select(WAIT_SECONDS)
+                link.consume_input()
+            else:
+                break
+        for result in list(iter(link.get_result, None)):
+            if result.status != ExecStatus.COMMAND_OK:
+                raise error_from_result(result)
+        if rows:
+            yield rows
 
 
 class CopyReader:
@@ -63,16 +102,19 @@ class CopyReader:
         if sift := self.sift:
             batches = (rows.select(names).filter(sift(rows)) for rows in self.scan())
         else:
-            batches = self._read(self.chosen)
+            batches = self._read(names)
         position = 1
         for data in filter(len, batches):
             yield Batch(data, number_rows(position, len(data)))
             position += len(data)
+        self.finish()
+
+    def finish(self) -> None:
         if not self.keeps_snapshot:
             self.database.execute("ROLLBACK")
 
     def scan(self) -> Iterator[pa.RecordBatch]:
-        return self._read([self.places[name] for name in self.names])
+        return self._read(self.names)
 
     def sample(self, name: str, expected: Kind | None) -> tuple[Column, pa.StringArray]:
         column = self.columns[self.places[name]]
@@ -122,26 +164,17 @@ class CopyReader:
         found = self.database.query(LIST_OPEN, reader=READER, own=tag(claim))
         return frozenset(name for (name,) in found)
 
-    def _read(self, places: Sequence[int]) -> Iterator[pa.RecordBatch]:
-        chosen = ", ".join(f"c{index}" for index in places)
-        select = f"SELECT {chosen} FROM {self.source} WHERE {self.condition}"
+    def spell_select(self, names: Sequence[str]) -> str:
+        chosen = ", ".join(f"c{self.places[name]}" for name in names)
+        return f"SELECT {chosen} FROM {self.source} WHERE {self.condition}"
+
+    def _read(self, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
         # Quoting every value keeps a leading U+FEFF from being taken for a byte-order mark.
-        for chunk in self._read_chunks(f"COPY ({select}) TO STDOUT (FORMAT csv, FORCE_QUOTE *)"):
-            yield from self._parse(chunk, [self.columns[index].name for index in places]).to_batches()
+        statement = f"COPY ({self.spell_select(names)}) TO STDOUT (FORMAT csv, FORCE_QUOTE *)"
+        for rows in copy_out(self.database, statement, BATCH_BYTES):
+            yield from self._parse(b"".join(rows), list(names)).to_batches()
 
-    def _read_chunks(self, statement: str) -> Iterator[bytearray]:
-        """The server sends one row a message, so each chunk holds whole rows."""
-        with self.database.calling() as connection, connection.cursor().copy(statement.encode()) as copy:
-            chunk = bytearray()
-            for row in copy:
-                chunk += row
-                if len(chunk) >= BATCH_BYTES:
-                    yield chunk
-                    chunk = bytearray()
-            if chunk:
-                yield chunk
-
-    def _parse(self, chunk: bytearray, names: list[str]) -> pa.Table:
+    def _parse(self, chunk: bytes, names: list[str]) -> pa.Table:
         return csv.read_csv(
             pa.py_buffer(chunk),
             csv.ReadOptions(column_names=names, block_size=len(chunk) + 1, use_threads=False),

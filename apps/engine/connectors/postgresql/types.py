@@ -3,12 +3,7 @@
 import re
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from apps.engine.columns import Column, Kind
-from apps.engine.values.arrays import positions
-from apps.engine.values.rules import Problem
 
 KINDS = {
     "smallint": Kind.INTEGER,
@@ -39,9 +34,13 @@ MAX_LENGTH = 10_485_760
 _SIZES = re.compile(r"\((\d+)(?:,(-?\d+))?\)")
 
 
+def strip_sizes(native_type: str) -> str:
+    return _SIZES.sub("", native_type)
+
+
 def read_type(name: str, native_type: str, *, nullable: bool = True) -> Column:
     """The column for a type as `format_type` spells it."""
-    bare = _SIZES.sub("", native_type)
+    bare = strip_sizes(native_type)
     kind = KINDS.get(bare, Kind.OTHER)
     details: dict[str, Any] = {"bits": BITS.get(bare, 64)}
     if sizes := _SIZES.search(native_type):
@@ -52,24 +51,6 @@ def read_type(name: str, native_type: str, *, nullable: bool = True) -> Column:
         elif kind is not Kind.OTHER:
             details["scale"] = int(sizes[1])
     return Column(name, kind, nullable, system="postgresql", native_type=native_type, **details)
-
-
-def find_altered(values: pa.StringArray, column: Column) -> dict[int, Problem]:
-    """The server rounds array elements, intervals and zoned times to their type's digits without a word."""
-    sizes = _SIZES.search(column.native_type)
-    if column.kind is not Kind.OTHER or not sizes:
-        return {}
-    if column.native_type.startswith("numeric"):
-        digits = int(sizes[2] or 0)
-    elif column.native_type.startswith(("time", "interval")):
-        digits = int(sizes[1])
-    else:
-        return {}
-    pattern = rf"\.\d{{{max(digits, 0)}}}\d*[1-9]|[\d.][eE][-+]?\d"
-    if digits < 0:
-        pattern += rf"|[1-9]\d{{0,{-digits - 1}}}\b"
-    problem = Problem("lost_digits", f"The value has more digits than the type {column.native_type} keeps.")
-    return dict.fromkeys(positions(pc.match_substring_regex(values, pattern).fill_null(False)), problem)
 
 
 def spell_type(column: Column) -> str:

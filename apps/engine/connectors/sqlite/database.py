@@ -34,6 +34,7 @@ from apps.engine.values.rules import Problem
 
 LOCK_WAIT_SECONDS = 60.0
 IMPATIENT_LOCK_WAIT_SECONDS = 0.5
+STATEMENT_VALUES = 999  # the lowest limit that a build of SQLite has
 LIST_REFERRERS = """
     SELECT DISTINCT m.name, f.on_delete NOT IN ('NO ACTION', 'RESTRICT')
     FROM sqlite_master m, pragma_foreign_key_list(m.name) f
@@ -300,12 +301,21 @@ class SQLite(Database):
 
     def insert(self, table: TableName, columns: Sequence[Column], batches: Iterable[pa.RecordBatch]) -> int:
         names = quote_all(column.name for column in columns)
-        sql = f"INSERT {self.on_conflict} INTO {table.sql} ({names}) VALUES ({', '.join('?' * len(columns))})"
+        start = f"INSERT {self.on_conflict} INTO {table.sql} ({names}) VALUES "
+        width, row = len(columns), f"({', '.join('?' * len(columns))})"
+        # Each statement costs about as much as the ten values in it, so many rows share one.
+        most = max(STATEMENT_VALUES // width, 1)
         added = 0
         for batch in batches:
-            rows = zip(*map(types.to_bindings, batch.columns, columns), strict=True)
+            values: list[Any] = [None] * (width * len(batch))
+            for place, column in enumerate(columns):
+                values[place::width] = types.to_bindings(batch.column(place), column)
+            whole = len(batch) // most * most * width
             with self.calling() as connection:
-                added += connection.executemany(sql, rows).rowcount
+                for size, first, end in ((most, 0, whole), (1, whole, len(values))):
+                    if first < end:
+                        groups = (values[at : at + size * width] for at in range(first, end, size * width))
+                        added += connection.executemany(start + ", ".join([row] * size), groups).rowcount
         return added
 
     def spell_difference(self, old: Sequence[str], new: Sequence[str]) -> str:

@@ -3,6 +3,8 @@
 import sqlite3
 from pathlib import Path
 
+from apps.engine.errors import StepError
+
 # SQLite has one heap for the whole process, so this bounds the portal's own use of it as well.
 HEAP_BYTES = 512 * 1024 * 1024
 VALUE_BYTES = 128 * 1024 * 1024
@@ -45,6 +47,12 @@ def open_file(path: Path | None, *, read_only: bool, max_bytes: int | None = Non
         isolation_level=None,
         check_same_thread=False,
     )
+    # SQLite follows links itself, so this shows one that was put there after the path had been checked.
+    if path and Path(connection.execute("PRAGMA database_list").fetchone()[2]) != path:
+        connection.close()
+        raise StepError(
+            "path_refused", f"{path.name} became a link while it was being opened. Remove the link."
+        )
     connection.execute(f"PRAGMA hard_heap_limit = {HEAP_BYTES}")
     connection.execute("PRAGMA foreign_keys = ON")
     if max_bytes and not read_only:

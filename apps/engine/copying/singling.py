@@ -1,0 +1,51 @@
+"""Singles out the rows that only the database can judge, by offering it ranges of rows."""
+
+from collections.abc import Callable
+
+from apps.engine.connectors.database import Database, RowRefused
+
+FIRST_STRIDE = 1_000
+
+Attempt = Callable[[int, int], None]
+Refuse = Callable[[int, RowRefused], None]
+
+
+class Sieve:
+    """Rows go in by their order, and none is set aside unless the database refuses it alone.
+
+    A refused range is work lost, and a short range is a statement spent on few rows. So the length of the
+    ranges follows the distance between the bad rows.
+    """
+
+    def __init__(self, database: Database, stride: int | None = None) -> None:
+        self.database = database
+        self._gap = 2.0 * (stride or FIRST_STRIDE)  # a moving average of the good rows between two bad ones
+        self._clean = 0  # good rows since the last bad one
+
+    @property
+    def stride(self) -> int:
+        return int(max(self._gap, self._clean, 2) // 2)
+
+    def run(self, rows: int, attempt: Attempt, refuse: Refuse) -> None:
+        start = 0
+        stops: list[int] = []  # where the next ranges must end, the nearest last
+        while start < rows:
+            stop = stops.pop() if stops else min(start + self.stride, rows)
+            try:
+                with self.database.savepoint():
+                    attempt(start, stop)
+                self._clean += stop - start
+            except RowRefused as refusal:
+                if stop - start > 1:
+                    stops += _cut(start, stop, refusal.place)
+                    continue
+                refuse(start, refusal)
+                self._gap, self._clean = (3 * self._gap + self._clean) / 4, 0
+            start = stop
+
+
+def _cut(start: int, stop: int, place: int | None) -> list[int]:
+    """Cut on both sides of the row that the database points to, or else in the middle."""
+    if place is None or not 0 <= place < stop - start:
+        return [stop, (start + stop) // 2]
+    return [start + place + 1, start + place] if place else [start + 1]
