@@ -69,6 +69,9 @@ class FileOptions(Spec):
     footer_rows: RowCount | None = None
     """How many rows at the end are not data, such as totals. 0 says that the last row is data."""
 
+    empty_rows: Literal["skip", "load"] | None = None
+    """Whether a row that holds no value is data. By default it is only in a CSV file that Towpath wrote."""
+
     decimal_mark: DecimalMark | None = None
     """Whether one and a half is 1.5 or 1,5. By default each column's values decide."""
 

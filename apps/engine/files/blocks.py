@@ -84,4 +84,15 @@ def split_block(
         heights = pc.replace_with_mask(heights, bad, tall)
     starts = pc.subtract(pc.cumulative_sum(heights, start=lines.start), heights)
     set_apart = list(zip(starts.filter(bad).to_pylist(), ragged.values(), strict=True))
-    return rows, starts.filter(pc.invert(bad)), set_apart
+    starts = starts.filter(pc.invert(bad))
+    if len(names) > 1 and all(column.null_count for column in rows.columns):
+        written = pc.invert(pc.is_in(starts, _find_empty_lines(data, lines)))
+        rows, starts = rows.filter(written), starts.filter(written)
+    return rows, starts, set_apart
+
+
+def _find_empty_lines(data: bytes, lines: range) -> pa.Int64Array:
+    """Arrow makes the same row of an empty line as of bare separators."""
+    empty = data.startswith((b"\n", b"\r")) or any(pair in data for pair in (b"\n\n", b"\n\r", b"\r\r"))
+    texts = data.splitlines() if empty else []
+    return pa.array([line for line, text in enumerate(texts, lines.start) if not text], pa.int64())

@@ -46,7 +46,7 @@ def _cells(batch: Batch, index: int) -> list[str]:
     return [(column[index].as_py() or "").strip() for column in batch.data.columns]
 
 
-def _first_cells(batch: Batch) -> pa.StringArray:
+def find_first_cells(batch: Batch) -> pa.StringArray:
     """Each row's first cell that holds anything, or null for a blank row."""
     first = None
     for column in batch.data.columns:
@@ -74,6 +74,8 @@ class Body:
         self._headers = [_fold(row.cells) for row in layout.header]
         words = [cell.strip('"') for row in layout.header for cell in row.cells]
         self._header_words = pc.utf8_lower(pa.array(words, pa.string()))
+        self._loads_empty_rows = options.empty_rows == "load"
+        self._empty_rows = 0
         self._repeats = 0
         self._rows = 0
         self._blank_starts = 0
@@ -84,6 +86,8 @@ class Body:
         for batch in map(self._drop_blanks_and_headers, batches):
             if len(batch.lines) or batch.rejects:
                 held.append(batch)
+            elif batch.skipped:
+                yield self._finish(batch)
             while sum(len(b.lines) + len(b.rejects) for b in list(held)[1:]) > (self._footer_rows or 0):
                 yield self._finish(held.popleft())
         if self._footer_rows:
@@ -91,13 +95,20 @@ class Body:
         elif self._footer_rows is None and held and len(held[-1].lines):
             self._check_last_row(held[-1])
         yield from map(self._finish, held)
+        if self._empty_rows:
+            rows = "1 empty row" if self._empty_rows == 1 else f"{self._empty_rows:,} empty rows"
+            self._log(f"{self._path}: skipped {rows}. If such rows are data, set `empty_rows: load`.")
         if self._repeats:
             self._log(f"{self._path}: left out {self._repeats:,} rows that repeat the header.")
 
     def _drop_blanks_and_headers(self, batch: Batch) -> Batch:
-        first = _first_cells(batch)
-        if first.null_count:
-            batch, first = batch.filter(first.is_valid()), first.drop_null()
+        first = find_first_cells(batch)
+        if first.null_count and not self._loads_empty_rows:
+            self._empty_rows += first.null_count
+            batch, first = (
+                replace(batch.filter(first.is_valid()), skipped=first.null_count),
+                first.drop_null(),
+            )
         suspects = positions(pc.is_in(pc.utf8_lower(pc.ascii_trim(first, '"')), self._header_words))
         if repeats := [index for index in suspects if self._is_header(batch, index)]:
             if len(self._headers[-1]) > 1:
@@ -170,7 +181,7 @@ class Body:
                 batch, data=batch.data.select([index for index, name in enumerate(names) if name])
             )
         if self._footer_rows != 0:
-            suspects = positions(matches(_first_cells(batch), _TOTAL))
+            suspects = positions(matches(find_first_cells(batch), _TOTAL))
             totals = [index for index in suspects if _is_totals(_cells(batch, index))]
             reason = "The row looks like totals. Set `footer_rows: 0` if such rows are data."
             batch = reject_rows(batch, totals, "totals_row", reason)

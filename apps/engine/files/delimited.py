@@ -17,6 +17,7 @@ from apps.engine.files.body import Body
 from apps.engine.files.cells import Row
 from apps.engine.files.dialect import SEPARATOR_LINE, Dialect, find_dialect
 from apps.engine.files.header import find_layout
+from apps.engine.files.quoting import is_marked
 from apps.engine.files.source import MAX_ROW_CHARACTERS, Sheet, SourceFile, open_bytes, refuse_wide
 from apps.engine.files.text import TextFile, refuse_long_row
 
@@ -49,6 +50,10 @@ def open_delimited(file: SourceFile, options: FileOptions, log: Callable[[str], 
             log(f"{file.path}: the header is on line {layout.header[0].line}. The lines above are left out.")
         batches = parser.read("".join(top[layout.first_line - 1 :]), layout.first_line, layout.names)
         names = [name for name in layout.names if name]
+        if options.empty_rows is None and [row.line for row in layout.header] == [1]:
+            end = layout.header[0].last_line
+            if is_marked("".join(top[:end]), top[end:], dialect):
+                options = options.model_copy(update={"empty_rows": "load"})
         body = Body(layout, options, file.path, log)
         yield Sheet(names, body.clean(batches), _hints_decimal_comma(rows, dialect))
 
@@ -88,7 +93,8 @@ class _Parser:
         while block:
             block = self._close_quotes(block)
             lines = range(line, self._text.line + (not block.endswith(("\n", "\r"))))
-            filled = block.strip(self._dialect.separator + " \r\n")
+            # With one column, an empty line is a row. With more, it is nothing.
+            filled = len(names) == 1 or not block.isspace() or self._dialect.separator in block
             if filled and (split := split_block(block, lines, names, self._dialect)):
                 rows, starts, ragged = split
                 odd = [record for at, row in ragged for record in self._read_records(row, at, read_on=False)]
@@ -145,6 +151,8 @@ class _Parser:
     def _make_batch(self, records: Sequence[Record], names: Sequence[str]) -> Batch:
         rows, lines, rejects = [], [], []
         for line, fields, text in records:
+            if not fields and len(names) == 1:
+                fields = [""]
             if len(fields) == len(names):
                 quoted_empty = self._dialect.quoting and '""' in text and "" in fields
                 rows.append(self._mark_nulls(fields, text) if quoted_empty else [f or None for f in fields])

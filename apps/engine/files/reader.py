@@ -198,7 +198,7 @@ class _FileReader:
                     and (speller := self._make_spellers(sheet, file.path, name).get(kind))
                 }
                 for batch in self._pick(sheet, file.path, list(self._read_as)):
-                    rows += len(batch.lines) + len(batch.rejects)
+                    rows += len(batch.lines) + len(batch.rejects) + batch.skipped
                     yield self._respell(batch, spellers, file)
             self._monitor.counts.files += 1
             self._monitor.counts.bytes += file.size
@@ -236,7 +236,7 @@ class _FileReader:
                     raise StepError("file_changed", message, transient=True)
                 values = made.values
             data = data.set_column(index, column.name, values)
-        return Batch(data, batch.lines, batch.file, batch.rejects)
+        return Batch(data, batch.lines, batch.file, batch.rejects, skipped=batch.skipped)
 
     def _look_ahead(self, file: SourceFile, spellers: Mapping[str, Speller]) -> None:
         """Read the file again, only as far as it takes to find what settles each column."""

@@ -45,7 +45,7 @@ def load_file(reader: Reader, store: FileStore, spec: CopySpec, job: Job) -> Non
     with store.calling(path, writing=True):
         old = _find_old(store, path)
         appending = spec.target.mode == "append"
-        writer = _make_writer(spec.target, path, reader.names, old if appending else None)
+        writer = _make_writer(store, spec.target, path, reader.names, old if appending else None)
         columns = reader.select(dict(zip(reader.names, writer.want(), strict=True)))
         with ledger.draft(name) as stream:
             writer.write(stream, count(rejects.sift(writer.screen(reader.batches(), columns))), columns)
@@ -72,7 +72,7 @@ def empty_file(store: FileStore, target: TargetSpec) -> None:
     with store.calling(target.path, writing=True):
         if old := _find_old(store, target.path):
             with store.open_ledger().draft(store.locate(target.path)) as stream:
-                _make_writer(target, target.path, [], old).write_empty(stream)
+                _make_writer(store, target, target.path, [], old).write_empty(stream)
                 event = FileEvent("written", store.endpoint.name, target.path, stream.tell(), 0)
             store.open_ledger().announce(event)
 
@@ -104,11 +104,13 @@ def _find_old(store: FileStore, path: str) -> SourceFile | None:
     )
 
 
-def _make_writer(target: TargetSpec, path: str, names: Sequence[str], old: SourceFile | None) -> Writer:
+def _make_writer(
+    store: FileStore, target: TargetSpec, path: str, names: Sequence[str], old: SourceFile | None
+) -> Writer:
     if not (known := WRITERS.get(target.format or find_format(path))):
         message = f"The name {path} says no format. End it with .csv, .tsv, .jsonl or .parquet."
         raise StepError("unknown_format", message)
-    writer: Writer = resolve_name(known)(path, target, names, old)
+    writer: Writer = resolve_name(known)(path, target, names, old, store.monitor.check)
     return writer
 
 

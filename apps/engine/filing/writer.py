@@ -2,7 +2,7 @@
 
 import gzip
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import BinaryIO, cast
 
@@ -18,11 +18,19 @@ from apps.engine.files.source import SourceFile, open_bytes
 class Writer(ABC):
     """Writes one file from start to end: the rows of `old`, if there is one to append to, then the new."""
 
-    def __init__(self, path: str, options: FileTargetOptions, names: Sequence[str], old: SourceFile | None):
+    def __init__(
+        self,
+        path: str,
+        options: FileTargetOptions,
+        names: Sequence[str],
+        old: SourceFile | None,
+        check: Callable[[], None],
+    ):
         self.path = path
         self.options = options
         self.names = names
         self.old = old
+        self.check = check  # raises if the step must stop
 
     @abstractmethod
     def want(self) -> list[Column | None]:
@@ -60,15 +68,18 @@ class Writer(ABC):
             yield cast(BinaryIO, packed)
 
     @contextmanager
-    def continuing(self, stream: BinaryIO, newline: bytes = b"\n") -> Iterator[BinaryIO]:
-        """Copy the old file's text, and go on from the start of a line."""
+    def continuing(
+        self, stream: BinaryIO, newline: bytes = b"\n", change: tuple[bytes, bytes] = (b"", b"")
+    ) -> Iterator[BinaryIO]:
+        """Copy the old file's text, with one `change` near its start, and go on from the start of a line."""
         last = b"\n"
         with self.packing(stream) as text:
             if self.old:
                 with open_bytes(self.old) as old:
                     while piece := old.read(1 << 20):
-                        self.old.check()
-                        text.write(piece)
+                        self.check()
+                        text.write(piece.replace(*change, 1))
+                        change = (b"", b"")
                         last = piece[-1:]
             if last not in b"\r\n":
                 text.write(newline)

@@ -18,6 +18,7 @@ class Loaded:
     rows: list = field(default_factory=list)
     lines: list = field(default_factory=list)
     rejects: list = field(default_factory=list)  # (line, code)
+    skipped: int = 0
     monitor: Monitor = field(default_factory=Monitor)
 
 
@@ -41,6 +42,7 @@ def load(content, into=None, **options):
             lines = batch.lines.to_pylist()
             loaded.rows += map(list, zip(*(made.values.to_pylist() for made in casts), strict=True))
             loaded.lines += lines
+            loaded.skipped += batch.skipped
             loaded.rejects += [(reject.line, reject.code) for reject in batch.rejects]
             loaded.rejects += [(lines[row], why.code) for made in casts for row, why in made.problems.items()]
     return loaded

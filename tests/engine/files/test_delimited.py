@@ -63,7 +63,7 @@ def test_arrow_and_the_strict_reader_agree_on_any_text(pieces):
             loaded = load("a,b\n" + "".join(pieces), "text")
         except StepError as error:
             return error.message
-        return loaded.rows, loaded.lines, loaded.rejects
+        return loaded.rows, loaded.lines, loaded.rejects, loaded.skipped
 
     with patch.object(delimited, "split_block", return_value=None):
         strict = outcome()
