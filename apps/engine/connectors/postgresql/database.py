@@ -59,7 +59,7 @@ class PostgreSQL(Database):
         try:
             with self.monitor.cancelling(self.cancel):
                 if self._connection is None:
-                    self._connection = dial(self.endpoint)
+                    self._connection = dial(self.endpoint, self.monitor)
                     self.monitor.check()
                 yield self._connection
         except psycopg.Error as error:
