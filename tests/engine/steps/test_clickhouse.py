@@ -116,9 +116,9 @@ def test_it_is_read_from_a_watermark_and_by_query(follow, steps, house, sqlite):
 
 
 @pytest.mark.parametrize("settled", [True, False])
-@pytest.mark.parametrize("after", [True, False])
-def test_a_worker_lost_at_the_swap_loads_each_row_once(feed, monkeypatch, after, settled):
-    interrupt(monkeypatch, "EXCHANGE", lose_connection, after=after)
+@pytest.mark.parametrize(("verb", "after"), [("RENAME", False), ("RENAME", True), ("ALTER", True)])
+def test_a_worker_lost_while_publishing_loads_each_row_once(feed, monkeypatch, verb, after, settled):
+    interrupt(monkeypatch, verb, lose_connection, after=after)
     with pytest.raises(CommitInDoubt):
         feed.run()
     claim, outcome = feed.steps.job.claim, "done" if after else "fenced"
@@ -130,7 +130,7 @@ def test_a_worker_lost_at_the_swap_loads_each_row_once(feed, monkeypatch, after,
     assert list_tables(feed.target) == {"t", "towpath_ledger"}
 
 
-@pytest.mark.parametrize("verb", ["CREATE TABLE", "EXCHANGE"])
+@pytest.mark.parametrize("verb", ["CREATE TABLE", "RENAME"])
 def test_a_frozen_worker_is_fenced(feed, monkeypatch, verb):
     interrupt(monkeypatch, verb, lambda: ledger.settle(feed.target.endpoint, feed.steps.job.claim))
     with pytest.raises((StepError, CommitInDoubt)):
@@ -140,24 +140,60 @@ def test_a_frozen_worker_is_fenced(feed, monkeypatch, verb):
 
 
 def test_stop_leaves_nothing(feed, monkeypatch):
-    interrupt(monkeypatch, "ALTER", lambda: feed.steps.job.monitor.stop(), after=True)
+    interrupt(monkeypatch, "CREATE TABLE", lambda: feed.steps.job.monitor.stop(), after=True)
     with pytest.raises(Stopped):
         feed.run()
     assert (feed.ids, list_tables(feed.target)) == ([1], {"t", "towpath_ledger"})
 
 
-def test_another_writers_rows_are_not_lost(feed, monkeypatch):
-    def write():
-        feed.target.run("INSERT INTO t (id) VALUES (7)")
+def test_a_worker_frozen_between_partitions_is_finished_for(steps, house, monkeypatch):
+    house.run("CREATE TABLE t (id Int32) ENGINE = MergeTree PARTITION BY id % 3 ORDER BY id")
+    outcomes = []
 
-    interrupt(monkeypatch, "ALTER", write, after=True)
-    with pytest.raises(StepError, match="Something else wrote"):
-        feed.run()
-    assert feed.ids == [1, 7]
-    interrupt(monkeypatch, "EXCHANGE", write)
+    def settle():
+        outcomes.append(ledger.settle(house.endpoint, steps.job.claim).outcome)
+
+    interrupt(monkeypatch, "ALTER", settle, after=True)
+    steps.load("id\n1\n2\n3\n", house)
+    assert (outcomes, house.rows("SELECT id FROM t ORDER BY id")) == (["done"], [(1,), (2,), (3,)])
+
+
+@pytest.mark.parametrize("verb", ["CREATE TABLE", "RENAME", "ALTER"])
+def test_an_append_leaves_other_writers_their_table(feed, monkeypatch, verb):
+    # An insert that is under way holds the table by its UUID, whatever takes its name meanwhile.
+    identify = "SELECT uuid FROM system.tables WHERE database = database() AND name = 't'"
+    before = feed.target.rows(identify)
+    interrupt(monkeypatch, verb, lambda: feed.target.run("INSERT INTO t (id) VALUES (7)"), after=True)
     feed.run()
-    [kept] = list_tables(feed.target) - {"t", "towpath_ledger"}
-    assert kept in feed.warnings
+    assert (feed.ids, feed.target.rows(identify)) == ([1, 2, 7], before)
+
+
+def test_a_replace_keeps_what_was_written_at_the_last_moment(steps, house, monkeypatch):
+    steps.load("id\n1\n", house)
+    interrupt(monkeypatch, "EXCHANGE", lambda: house.run("INSERT INTO t VALUES (7)"))
+    steps.load("id\n2\n", house, mode="replace")
+    [kept] = list_tables(house) - {"t", "towpath_ledger"}
+    assert kept in steps.job.monitor.warnings[0]
+
+
+def test_an_emptied_table_is_noticed(feed):
+    feed.target.run("TRUNCATE TABLE t")
+    with pytest.raises(StepError, match="is empty"):
+        feed.run()
+
+
+def test_sql_runs_only_outside_a_transaction_and_settles_as_open(steps, house):
+    steps.load("id\n1\n", house)
+    script = "INSERT INTO t SELECT :n; ALTER TABLE t DELETE WHERE id = 1; SELECT sum(id) AS total FROM t"
+    with pytest.raises(StepError, match="transaction: false"):
+        steps.sql(house, script)
+    steps.prepare(parameters={"n": 5})
+    steps.sql(house, script, transaction=False)
+    assert steps.result.outputs["total"] == 5
+    assert ledger.settle(house.endpoint, steps.job.claim).outcome == "done"
+    with pytest.raises(StepError, match="stays"):
+        steps.sql(house, "INSERT INTO t VALUES (6); DROP TABLE absent", transaction=False)
+    assert ledger.settle(house.endpoint, steps.job.claim).outcome == "open"
 
 
 def test_the_guard_refuses_a_private_address(house):

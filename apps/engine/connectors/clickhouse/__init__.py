@@ -1,1 +1,1 @@
-"""ClickHouse, over HTTP. It has no transactions, so a write is staged and then swapped in."""
+"""ClickHouse, over HTTP. It has no transactions, so a write is staged and then published."""

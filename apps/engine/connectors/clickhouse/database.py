@@ -10,11 +10,12 @@ import pyarrow as pa
 
 from apps.engine.columns import Column
 from apps.engine.connectors.clickhouse import staging, types
-from apps.engine.connectors.clickhouse.ledger import SwapLedger
+from apps.engine.connectors.clickhouse.ledger import StageLedger
 from apps.engine.connectors.clickhouse.reading import ClickReader
 from apps.engine.connectors.clickhouse.session import Session
-from apps.engine.connectors.clickhouse.staging import Swap, spell
+from apps.engine.connectors.clickhouse.staging import Stage, spell
 from apps.engine.connectors.database import Database, TableInfo, TableName
+from apps.engine.connectors.first_row import read_first_row
 from apps.engine.connectors.reader import CursorReader
 from apps.engine.connectors.statements import Statement
 from apps.engine.definition.copy import SourceSpec
@@ -40,7 +41,8 @@ class ClickHouse(Database):
         super().__init__(endpoint, monitor)
         self.session = Session(endpoint, monitor)
         self.claim: UUID | None = None
-        self.swaps: dict[TableName, Swap] = {}
+        self.is_direct = False  # for a step that does without rolling back, and so stages nothing
+        self.stages: dict[TableName, Stage] = {}
 
     def describe(self) -> str:
         [(version,)] = self.query("SELECT version()")
@@ -53,8 +55,8 @@ class ClickHouse(Database):
         # A stopped step must still clear up. Whatever is left here goes when the claim is settled.
         self.session.monitor = Monitor()
         with suppress(StepError):
-            for swap in self.swaps.values():
-                self.query(f"DROP TABLE IF EXISTS {spell(swap.schema, swap.stage)}")
+            for stage in self.stages.values():
+                self.query(f"DROP TABLE IF EXISTS {spell(stage.schema, stage.name)}")
         self.session.close()
 
     def query(self, sql: str, **parameters: Any) -> list[Any]:
@@ -70,7 +72,10 @@ class ClickHouse(Database):
             names = ", ".join(types.quote(column.name) for column in table.columns)
             relation = f"(SELECT {names} FROM {table.name.sql} FINAL)" if folds else table.name.sql
             return ClickReader(self.session, relation, {}, table.columns)
-        relation = f"({self.parse_query(source.query).text})"
+        return self._read_query(self.parse_query(source.query), parameters)
+
+    def _read_query(self, statement: Statement, parameters: Mapping[str, Any]) -> ClickReader:
+        relation = f"({statement.text})"
         described = self.query(f"DESCRIBE {relation}", **parameters)
         columns = [types.read_type(name, native) for name, native, *_ in described]
         return ClickReader(self.session, relation, parameters, columns)
@@ -100,7 +105,7 @@ class ClickHouse(Database):
         return [TableName("", name) for (name,) in self.query(sql, schema=self.endpoint.database)]
 
     def inspect(self, name: TableName) -> TableInfo | None:
-        held = self.swaps[name].stage if name in self.swaps else name.name
+        held = self.stages[name].name if name in self.stages else name.name
         if not (described := self.query(LIST_COLUMNS, schema=name.schema, name=held)):
             return None
         for column, *_ in described if self.claim else ():
@@ -113,28 +118,25 @@ class ClickHouse(Database):
         )
 
     def open_ledger(self) -> Ledger:
-        return SwapLedger(self)
+        return StageLedger(self)
 
-    def _stage(self, name: TableName, definition: str, before: str = "") -> str:
+    def _stage(self, name: TableName, definition: str, before: str = "", *, appends: bool = False) -> None:
         assert self.claim
         staging.check_database(self.session, name.schema)
-        stage = staging.name_stage(self.claim, len(self.swaps))
+        held = staging.name_stage(self.claim, len(self.stages))
         # Noted first, so that closing drops the table even if its creation is never answered.
-        self.swaps[name] = swap = Swap(name.schema, name.name, stage, "", before)
-        self.query(f"CREATE TABLE {spell(name.schema, stage)} {definition}")
-        if not (identity := staging.find_identity(self.session, name.schema, stage)):
+        self.stages[name] = stage = Stage(name.schema, name.name, held, before=before, appends=appends)
+        self.query(f"CREATE TABLE {spell(name.schema, held)} {definition}")
+        if not (identity := staging.find_identity(self.session, name.schema, held)):
             raise StepError("claim_fenced", "This attempt was given up, so it wrote nothing.")
-        self.swaps[name] = replace(swap, identity=identity)
-        return stage
+        self.stages[name] = replace(stage, identity=identity)
 
-    def _find_stage(self, name: TableName, *, keep_rows: bool = True) -> str:
-        if name not in self.swaps:
-            before = staging.take_fingerprint(self.session, name.schema, name.name)
+    def _find_stage(self, name: TableName) -> str:
+        if name not in self.stages:
+            before = staging.take_fingerprint(self.session, name.schema, name.name, rows=False)
             self.check_writable(name)
-            stage = self._stage(name, f"AS {name.sql}", before)
-            if keep_rows:
-                staging.link_rows(self.session, name, stage)
-        return spell(name.schema, self.swaps[name].stage)
+            self._stage(name, f"AS {name.sql}", before, appends=True)
+        return spell(name.schema, self.stages[name].name)
 
     def check_writable(self, name: TableName) -> None:
         staging.check_table(self.session, name)
@@ -151,15 +153,23 @@ class ClickHouse(Database):
         self._stage(name, f"({', '.join(parts)}) ENGINE = MergeTree ORDER BY ({order or 'tuple()'})")
 
     def add_column(self, name: TableName, column: Column) -> None:
-        self.query(f"ALTER TABLE {self._find_stage(name)} ADD COLUMN {types.declare(column, nullable=True)}")
+        declaration = types.declare(column, nullable=True)
+        self.query(
+            f"ALTER TABLE {name.sql if self.is_direct else self._find_stage(name)} ADD COLUMN {declaration}"
+        )
+        if stage := self.stages.get(name):
+            self.stages[name] = replace(stage, new_columns=(*stage.new_columns, declaration))
 
     def empty(self, table: TableInfo) -> int:
+        """It comes before any insert, so the stage is empty, and need only take the table's place."""
         name = table.name
-        if name not in self.swaps:
-            self._find_stage(name, keep_rows=False)
-        else:
-            self.query(f"TRUNCATE TABLE {self._find_stage(name)}")
-        return int(self.query(f"SELECT count() FROM {name.sql}")[0][0]) if self.swaps[name].before else 0
+        self._find_stage(name)
+        if not self.stages[name].before:
+            return 0
+        self.stages[name].check_target(self.session)
+        before = staging.take_fingerprint(self.session, name.schema, name.name)
+        self.stages[name] = replace(self.stages[name], before=before, appends=False)
+        return int(self.query(f"SELECT count() FROM {name.sql}")[0][0])
 
     def spell_type(self, column: Column) -> str:
         return types.spell_type(column)
@@ -188,18 +198,31 @@ class ClickHouse(Database):
     def _refuse(self) -> NoReturn:
         raise StepError(
             "not_supported",
-            f"Connection {self.endpoint.name} is ClickHouse, which cannot roll back. It takes a copy that "
-            "appends or replaces, but no merge, sql step, change of columns or test run.",
+            f"Connection {self.endpoint.name} is ClickHouse, which cannot roll back, so it takes no merge "
+            "and no test run. A sql step needs `transaction: false`.",
         )
 
     def execute(self, sql: str, **parameters: Any) -> int:
-        self._refuse()
+        if not self.is_direct:
+            self._refuse()
+        self.query(sql, **parameters)
+        return 0
+
+    def commits(self, statement: Statement) -> bool:
+        return not statement.only_reads
 
     def run_script_statement(self, statement: Statement, parameters: Mapping[str, Any]) -> int:
-        self._refuse()
+        """The server does not say how many rows a statement changed."""
+        if statement.only_reads:
+            self.fetch_first_row(statement, parameters)
+        elif self.is_direct:
+            self.session.change(statement.text, parameters)
+        else:
+            self._refuse()
+        return 0
 
     def fetch_first_row(self, statement: Statement, parameters: Mapping[str, Any]) -> dict[str, Any]:
-        self._refuse()
+        return read_first_row(self._read_query(statement, parameters))
 
     def begin(self, *, impatient: bool = False) -> None:
         self._refuse()
@@ -214,4 +237,8 @@ class ClickHouse(Database):
         self._refuse()
 
     def retype(self, table: TableInfo, old: Column, new: Column) -> None:
-        self._refuse()
+        raise StepError(
+            "cannot_alter",
+            "ClickHouse wraps values that do not fit a new type, and cannot keep writers out while they are "
+            "checked. Add a column and fill it, or use a sql step with `transaction: false`.",
+        )

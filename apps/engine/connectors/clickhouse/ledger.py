@@ -1,9 +1,10 @@
 """A ledger without transactions. Its rows are only added; what decides is where a staged table is.
 
-A writer stages, enters what it means to swap, checks that its claim is not closed, and swaps. Settling closes
-the claim and then renames the stages away. So a writer either sees that it is closed, or has its stage taken
-from it, or has swapped already, which the staged table's UUID shows. A writer settles earlier claims on its
-tables before it swaps, since its own swap would remove their evidence.
+A writer stages, enters its plan, checks that its claim is not closed, and commits by one rename. A new table
+or a replacement takes the target's name. An append takes the name `..._due`, from which anyone may move its
+rows into the target. Settling closes the claim and then renames the stages away. So a writer either sees
+that it is closed, or has its stage taken from it, or has committed already, which the stage's UUID shows. A
+writer settles earlier claims on its tables first, since its own swap would remove their evidence.
 """
 
 import json
@@ -17,7 +18,7 @@ import pyarrow as pa
 
 from apps.engine.connectors.clickhouse import staging
 from apps.engine.connectors.clickhouse.session import Session
-from apps.engine.connectors.clickhouse.staging import Swap, spell
+from apps.engine.connectors.clickhouse.staging import Stage, spell
 from apps.engine.errors import CommitInDoubt, StepError
 from apps.engine.ledger import NAME, Outcome, Record, refuse_overtaken
 from apps.engine.monitor import Monitor
@@ -35,7 +36,7 @@ DEFINITION = """
 VERDICTS: tuple[Outcome, ...] = ("done", "open", "fenced")
 
 
-class SwapLedger:
+class StageLedger:
     def __init__(self, database: "ClickHouse") -> None:
         self.database = database
         self.session: Session = database.session
@@ -48,8 +49,11 @@ class SwapLedger:
         self._create_if_missing()
         if phases := self._read(str(claim)):
             return next((verdict for verdict in VERDICTS if verdict in phases), "open")
-        self._enter(str(claim), "claimed")
-        self.database.claim = claim
+        self._enter(str(claim), "claimed" if transactional else "direct")
+        self.database.claim, self.database.is_direct = claim, not transactional
+        # Settling may have looked just before that entry, and promised that nothing would be written.
+        if not transactional and "closed" in self._read(str(claim)):
+            return "fenced"
         return None
 
     def read_latest(self, stream: str) -> Record | None:
@@ -71,36 +75,42 @@ class SwapLedger:
 
     def commit(self, claim: UUID, summary: dict[str, Any], records: Sequence[Record], *, keep: int) -> None:
         database, own = self.database, str(claim)
-        if not database.swaps:
+        if not database.stages:
             database.stage_token()
-        swaps = list(database.swaps.values())
-        touched = [*(spell(one.schema, one.target) for one in swaps), *(one.stream for one in records)]
-        plan = {"summary": summary, "swaps": [asdict(swap) for swap in swaps], "touched": touched}
+        stages = list(database.stages.values())
+        touched = [*(spell(one.schema, one.target) for one in stages), *(one.stream for one in records)]
+        plan = {"summary": summary, "stages": [asdict(stage) for stage in stages], "touched": touched}
         rows = [(own, "ready", r.stream, r.seq, json.dumps(r.state), json.dumps(summary)) for r in records]
         self._add([*rows, (own, "ready", "", 0, "", json.dumps(plan))])
-        self._check_unopposed(own, records, swaps, touched)
+        self._check_unopposed(own, records, stages, touched)
         database.monitor.check()
         # From here on the stages are evidence, and Stop must not cut the verdict short.
-        database.swaps, self.session.monitor = {}, Monitor()
+        database.stages, self.session.monitor = {}, Monitor()
         try:
-            for swap in swaps:
-                stage, target = spell(swap.schema, swap.stage), spell(swap.schema, swap.target)
-                self.session.query(
-                    f"EXCHANGE TABLES {stage} AND {target}"
-                    if swap.before
-                    else f"RENAME TABLE {stage} TO {target}"
-                )
+            for stage in stages:
+                self._publish(stage)
             self._enter(own, "done")
         except StepError as error:
             raise CommitInDoubt(error.message) from None
         with suppress(StepError):
-            for swap in swaps:
-                self._discard(swap, swap.stage)
+            for stage in stages:
+                self._discard(stage, stage.due if stage.appends else stage.name)
             for record in records:
                 self._prune(record.stream, record.seq - keep)
 
+    def _publish(self, stage: Stage) -> None:
+        held, target = spell(stage.schema, stage.name), spell(stage.schema, stage.target)
+        if stage.appends:
+            # No swap: an insert that another program had under way would end up in the old table.
+            self.session.query(f"RENAME TABLE {held} TO {spell(stage.schema, stage.due)}")
+            staging.hand_over(self.session, stage)
+        elif stage.before:
+            self.session.query(f"EXCHANGE TABLES {held} AND {target}")
+        else:
+            self.session.query(f"RENAME TABLE {held} TO {target}")
+
     def _check_unopposed(
-        self, own: str, records: Sequence[Record], swaps: Sequence[Swap], touched: Sequence[str]
+        self, own: str, records: Sequence[Record], stages: Sequence[Stage], touched: Sequence[str]
     ) -> None:
         self._settle_rivals(set(touched))
         if self._read(own).keys() & {"closed", "fenced"}:
@@ -108,57 +118,67 @@ class SwapLedger:
         for record in records:
             if self._select("''", f"AND seq >= {record.seq}", stream=record.stream):
                 raise refuse_overtaken()
-        for swap in swaps:
-            if staging.take_fingerprint(self.session, swap.schema, swap.target) != swap.before:
-                raise StepError(
-                    "table_changed",
-                    f"Something else wrote to {swap.target} during the load, and publishing would lose "
-                    "that, so nothing was written. Let only Towpath write to this table.",
-                    transient=True,
-                )
+        for stage in stages:
+            stage.check_target(self.session)
 
     def settle(self, claim: UUID) -> tuple[Outcome, dict[str, Any] | None]:
         self._create_if_missing()
         own, session = str(claim), self.session
         self._enter(own, "closed")
-        for schema, name in self._list_tables(staging.name_stage(claim)):
-            if not name.endswith("_aside"):
-                try:
-                    session.query(f"RENAME TABLE {spell(schema, name)} TO {spell(schema, name + '_aside')}")
-                except StepError as error:
-                    if error.code != "unknown_table":
-                        raise
+        self._set_aside(claim)
         plan = json.loads(self._read(own).get("ready", "{}"))
-        swaps = [Swap(**swap) for swap in plan.get("swaps", ())]
-        landed = [s for s in swaps if staging.find_identity(session, s.schema, s.target) == s.identity]
-        if not self._read(own).keys() & set(VERDICTS):
-            self._enter(own, "fenced" if not landed else "done" if landed == swaps else "open")
+        stages = [Stage(**stage) for stage in plan.get("stages", ())]
+        landed = [stage for stage in stages if self._has_landed(stage)]
+        if not (phases := self._read(own)).keys() & set(VERDICTS):
+            for stage in landed:
+                if stage.appends:
+                    staging.hand_over(session, stage)
+            is_whole = landed and landed == stages
+            self._enter(own, "done" if is_whole else "open" if landed or "direct" in phases else "fenced")
         phases = self._read(own)
         outcome = next(verdict for verdict in VERDICTS if verdict in phases)
-        replaced = {f"{swap.stage}_aside": swap for swap in (swaps if outcome == "done" else landed)}
+        replaced = {f"{stage.name}_aside": stage for stage in (stages if outcome == "done" else landed)}
         for schema, name in self._list_tables(staging.name_stage(claim)):
             if name in replaced:
                 self._discard(replaced[name], name)
             else:
                 session.query(f"DROP TABLE IF EXISTS {spell(schema, name)}")
-        for swap in landed:
-            if not swap.before:
-                self._discard(swap, swap.stage)
+        for stage in landed:
+            if not stage.before:
+                self._discard(stage, stage.name)
         return outcome, plan["summary"] if outcome == "done" else None
 
-    def _discard(self, swap: Swap, name: str) -> None:
-        """Drop what a swap replaced, unless another program wrote to it in the last moment."""
-        old = spell(swap.schema, name)
-        if swap.target.startswith("towpath_token_"):
-            self.session.query(f"DROP TABLE IF EXISTS {spell(swap.schema, swap.target)}")
-        elif staging.take_fingerprint(self.session, swap.schema, name) in (swap.before, ""):
+    def _set_aside(self, claim: UUID) -> None:
+        for schema, name in self._list_tables(staging.name_stage(claim)):
+            if not name.endswith(("_aside", "_due")):
+                try:
+                    self.session.query(
+                        f"RENAME TABLE {spell(schema, name)} TO {spell(schema, name + '_aside')}"
+                    )
+                except StepError as error:
+                    if error.code != "unknown_table":
+                        raise
+
+    def _has_landed(self, stage: Stage) -> bool:
+        place = stage.due if stage.appends else stage.target
+        return staging.find_identity(self.session, stage.schema, place) == stage.identity
+
+    def _discard(self, stage: Stage, name: str) -> None:
+        """Drop what publishing left, unless it is a replaced table that was written to in the last moment."""
+        old = spell(stage.schema, name)
+        if stage.target.startswith("towpath_token_"):
+            self.session.query(f"DROP TABLE IF EXISTS {spell(stage.schema, stage.target)}")
+        elif stage.appends or staging.take_fingerprint(self.session, stage.schema, name) in (
+            stage.before,
+            "",
+        ):
             self.session.query(f"DROP TABLE IF EXISTS {old}")
         else:
-            kept = swap.stage.replace("stage", "kept")
-            self.session.query(f"RENAME TABLE {old} TO {spell(swap.schema, kept)}")
+            kept = stage.name.replace("stage", "kept")
+            self.session.query(f"RENAME TABLE {old} TO {spell(stage.schema, kept)}")
             self.database.monitor.warn(
-                f"Something else wrote to {swap.target} just as it was published. That version of the table "
-                f"is kept as {kept}. Copy the missing rows from it, and let only Towpath write here."
+                f"Something else wrote to {stage.target} just as it was replaced. That version of the table "
+                f"is kept as {kept}. Copy from it any rows that should stay."
             )
 
     def _settle_rivals(self, touched: set[str]) -> None:

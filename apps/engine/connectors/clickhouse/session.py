@@ -125,6 +125,11 @@ class Session:
             answer = client.raw_query(*_bind(sql, parameters), settings=settings, fmt=fmt)
         return [json.loads(line) for line in answer.splitlines()] if fmt else []
 
+    def change(self, sql: str, parameters: Mapping[str, Any]) -> None:
+        """Run a tenant's statement. By itself the server would answer before a mutation had ended."""
+        with self._calling({"async_insert": 0, "mutations_sync": 2}) as (client, settings):
+            client.raw_query(*_bind(sql, parameters), settings=settings)
+
     def stream(self, sql: str, parameters: Mapping[str, Any]) -> Iterator[pa.RecordBatch]:
         with self._calling(READING) as (client, settings):
             answer = client.raw_stream(*_bind(sql, parameters), settings=settings, fmt="ArrowStream")

@@ -1,6 +1,7 @@
-"""A table's next version, which is built under another name and takes its place in one statement."""
+"""A load is built in a table of its own, which is then moved into the target or takes its place."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from uuid import UUID
 
@@ -15,12 +16,28 @@ TABLE = "FROM system.tables WHERE database = :schema AND name = :name"
 
 
 @dataclass(frozen=True)
-class Swap:
+class Stage:
     schema: str
     target: str
-    stage: str
-    identity: str  # the staged table's UUID, which stays with it under any name
-    before: str  # the target's fingerprint when staging began; empty if there was no such table
+    name: str
+    identity: str = ""  # its UUID, which stays with it under any name
+    before: str = ""  # the target's fingerprint when staging began; empty if there was no such table
+    appends: bool = False  # whether its rows join the target's, and do not replace them
+    new_columns: Sequence[str] = ()  # the declarations that the target lacks
+
+    @property
+    def due(self) -> str:
+        """Taking this name is what commits an append."""
+        return f"{self.name}_due"
+
+    def check_target(self, session: Session) -> None:
+        """Other programs may add rows during an append. A swap would drop those."""
+        if take_fingerprint(session, self.schema, self.target, rows=not self.appends) != self.before:
+            change = "altered" if self.appends else "wrote to"
+            message = (
+                f"Something else {change} {self.target} during the load, so nothing was written. Run again."
+            )
+            raise StepError("table_changed", message, transient=True)
 
 
 def name_stage(claim: UUID | str, number: int | str = "") -> str:
@@ -36,8 +53,11 @@ def find_identity(session: Session, schema: str, name: str) -> str:
     return found[0][0] if found else ""
 
 
-def take_fingerprint(session: Session, schema: str, name: str) -> str:
-    """Changes with any insert, mutation or new column, and not when the server merges parts."""
+def take_fingerprint(session: Session, schema: str, name: str, *, rows: bool = True) -> str:
+    """Changes with the table's definition, and with `rows` at any insert or mutation, but not at a merge."""
+    if not rows:
+        sql = f"SELECT concat(toString(uuid), hex(SHA256(create_table_query))) {TABLE}"
+        return "".join(text for (text,) in session.query(sql, schema=schema, name=name))
     [row] = session.query(
         f"SELECT (SELECT toString(groupArray((uuid, metadata_modification_time))) {TABLE}), "
         f"(SELECT max(mutation_id) {MUTATIONS}), (SELECT sum(cityHash64(partition_id, top)) "
@@ -60,7 +80,9 @@ def check_database(session: Session, schema: str) -> None:
 
 def check_table(session: Session, table: TableName) -> None:
     place = {"schema": table.schema, "name": table.name}
-    [(engine, views)] = session.query(f"SELECT engine, dependencies_table {TABLE}", **place)
+    if not (found := session.query(f"SELECT engine, dependencies_table {TABLE}", **place)):
+        return
+    [(engine, views)] = found
     if not re.fullmatch(r"(?!Replicated|Shared)\w*MergeTree", engine):
         cause = f"has the engine {engine}, which cannot take a whole load at once"
     elif views:
@@ -74,12 +96,20 @@ def check_table(session: Session, table: TableName) -> None:
     raise StepError("unsafe_target", message)
 
 
-def link_rows(session: Session, table: TableName, stage: str) -> None:
-    """Give the stage the table's rows. The server links their files, and copies nothing."""
-    place = {"schema": table.schema, "name": table.name}
-    for (partition,) in session.query(f"SELECT DISTINCT partition_id {PARTS}", **place):
-        session.query(
-            f"ALTER TABLE {spell(table.schema, stage)} ATTACH PARTITION ID :partition "
-            f"FROM {spell(table.schema, table.name)}",
-            partition=partition,
-        )
+def hand_over(session: Session, stage: Stage) -> None:
+    """Move a committed append into its target. Anyone may, and again, since a partition moves only once."""
+    due, target = spell(stage.schema, stage.due), spell(stage.schema, stage.target)
+    try:
+        for declaration in stage.new_columns:
+            session.query(f"ALTER TABLE {target} ADD COLUMN IF NOT EXISTS {declaration}")
+        for (partition,) in session.query(
+            f"SELECT DISTINCT partition_id {PARTS}", schema=stage.schema, name=stage.due
+        ):
+            session.query(
+                f"ALTER TABLE {due} MOVE PARTITION ID :partition TO TABLE {target}", partition=partition
+            )
+    except StepError as error:
+        # Whoever finishes first drops it.
+        if find_identity(session, stage.schema, stage.due):
+            message = f"Committed rows wait in {stage.due} for {stage.target} to take them. {error.message}"
+            raise StepError(error.code, message, transient=error.transient) from None
