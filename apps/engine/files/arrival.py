@@ -5,6 +5,7 @@ import posixpath
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import cache
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from apps.engine.definition.arrival import ArrivalOptions
@@ -15,6 +16,7 @@ from apps.engine.files.source import SourceFile
 if TYPE_CHECKING:
     from apps.engine.connectors.store import FileStore
 
+QUIET_VARIABLE = "TOWPATH_FILE_QUIET_SECONDS"
 # A worker watches a file for this long at most. For a longer wait it is set free.
 WATCH_SECONDS = 1.0
 # A file that was seen to grow is an upload, and uploads stall.
@@ -23,6 +25,10 @@ UPLOAD_QUIET_SECONDS = 10.0
 UNSEEN_QUIET_SECONDS = 30.0
 # After this long, a file that is open or ends in the middle of a line has merely been left so.
 STALL_SECONDS = 300.0
+# Files that come this close together leave no quiet moment to wait for.
+FLOW_GAP_SECONDS = 60.0
+# Time zones differ by multiples of this.
+ZONE_STEP_SECONDS = 900
 # An upload stalls between two writes, and none writes less at a time.
 SMALLEST_WRITE_BYTES = 4096
 SEALED_FORMATS = ("json", "parquet", "xlsx")
@@ -41,7 +47,7 @@ def list_arrived(
 ) -> list[SourceFile]:
     """The files that match, once they are complete. Until then it raises FileAwaited.
 
-    With `singly`, a file that has no marker yet is left for a later run, and holds up no other.
+    With `singly`, a file that has no marker yet, or is the last of a steady flow, is left for a later run.
     `awaited` is what the step waited for the last time that it looked.
     """
     files = store.list_files(pattern, missing_ok=True)
@@ -61,7 +67,17 @@ def list_arrived(
         doubtful = [file for file in files if leads[file.path] > 0]
     if not files and (options.waits or not missing_ok):
         raise store.refuse_missing(pattern)
-    _check_quiet(store, pattern, doubtful, options, awaited)
+    if (quiet := _choose_quiet(store, options)) and doubtful:
+        if unfinished := _list_unfinished(store, doubtful, quiet, options, awaited):
+            if not (singly and _keep_coming(files)):
+                raise _refuse_growing(next(file for file in files if file.path in unfinished))
+            store.monitor.log(
+                f"Left for later, as still arriving: {len(unfinished):,}, such as {min(unfinished)}."
+            )
+            files, doubtful = (
+                [file for file in some if file.path not in unfinished] for some in (files, doubtful)
+            )
+        _watch(store, pattern, doubtful, quiet)
     return files
 
 
@@ -90,28 +106,51 @@ def _measure_leads(store: "FileStore", files: Sequence[SourceFile], marker: str)
     return leads
 
 
-def _check_quiet(
-    store: "FileStore", pattern: str, files: Sequence[SourceFile], options: ArrivalOptions, awaited: str
-) -> None:
-    if store.files_appear_whole and not options.quiet_for:
-        return
-    site_wide = os.environ.get("TOWPATH_FILE_QUIET_SECONDS")
-    quiet = to_seconds(options.quiet_for) if options.quiet_for else float(site_wide or WATCH_SECONDS)
-    now, watch = datetime.now(UTC), 0.0
-    for file in files if quiet else ():
-        age, growing = (now - file.modified).total_seconds(), _refuse_growing(file)
-        needed = max(quiet, UPLOAD_QUIET_SECONDS) if growing.what == awaited else quiet
+def _choose_quiet(store: "FileStore", options: ArrivalOptions) -> float:
+    if options.quiet_for:
+        return to_seconds(options.quiet_for)
+    return 0 if store.files_appear_whole else float(os.environ.get(QUIET_VARIABLE) or WATCH_SECONDS)
+
+
+def _measure_age(file: SourceFile) -> float:
+    return (datetime.now(UTC) - file.modified).total_seconds()
+
+
+def _list_unfinished(
+    store: "FileStore", files: Sequence[SourceFile], quiet: float, options: ArrivalOptions, awaited: str
+) -> set[str]:
+    newest = max(files, key=lambda file: file.modified)
+
+    def is_unfinished(file: SourceFile) -> bool:
+        age = _measure_age(file)
+        if file is newest and STALL_SECONDS < -age < store.clock_doubt_seconds:
+            age %= ZONE_STEP_SECONDS  # The server gives its local time.
+        needed = max(quiet, UPLOAD_QUIET_SECONDS) if _refuse_growing(file).what == awaited else quiet
         if not options.quiet_for and abs(age) < STALL_SECONDS:
             if is_open := store.is_being_written(file.path):
-                raise growing
-            if is_open is None and not site_wide:
+                return True
+            if is_open is None and not os.environ.get(QUIET_VARIABLE):
                 needed = STALL_SECONDS if _looks_cut(store, file) else UNSEEN_QUIET_SECONDS
         # A date far in the future says nothing about the file, so it can only be watched.
-        if abs(age) < needed and needed > WATCH_SECONDS:
-            raise growing
-        watch = max(watch, min(quiet + store.clock_doubt_seconds - age, quiet, WATCH_SECONDS))
-    if watch:
-        store.monitor.stopped.wait(watch)
+        return abs(age) < needed and needed > WATCH_SECONDS
+
+    return {file.path for file in files if is_unfinished(file)}
+
+
+def _keep_coming(files: Sequence[SourceFile]) -> bool:
+    """Whether they have come without a break for longer than one delivery takes."""
+    for younger, older in pairwise(sorted(map(_measure_age, files))):
+        if older - younger > FLOW_GAP_SECONDS:
+            return False
+        if older > STALL_SECONDS:
+            return True
+    return False
+
+
+def _watch(store: "FileStore", pattern: str, files: Sequence[SourceFile], quiet: float) -> None:
+    doubts = (quiet + store.clock_doubt_seconds - _measure_age(file) for file in files)
+    if (seconds := min(max(doubts, default=0), quiet, WATCH_SECONDS)) > 0:
+        store.monitor.stopped.wait(seconds)
         store.monitor.check()
         if changed := store.find_changed(pattern, files):
             raise _refuse_growing(changed)

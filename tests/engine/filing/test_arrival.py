@@ -18,10 +18,12 @@ def look(steps, outbox, monkeypatch):
     """Look under the default settings. `meanwhile` takes the place of the pause, whose lengths are noted."""
     monkeypatch.delenv("TOWPATH_FILE_QUIET_SECONDS")
 
-    def run(meanwhile=lambda: None, awaited="", **options):
+    def run(meanwhile=lambda: None, awaited="", singly=False, **options):
         with connect(steps.endpoints["outbox"]) as store:
             store.monitor.stopped.wait = lambda seconds: (run.pauses.append(seconds), meanwhile())
-            return len(list_arrived(store, "*.csv", ArrivalOptions(**options), awaited=awaited))
+            return len(
+                list_arrived(store, "*.csv", ArrivalOptions(**options), awaited=awaited, singly=singly)
+            )
 
     run.pauses = []
     (outbox / "a.csv").write_text("id\n1\n")
@@ -41,6 +43,26 @@ def test_a_stall_that_cannot_be_seen_is_sat_out(look, outbox, ending, too_soon, 
         look()
     assert look(quiet_for="10s") == 1
     backdate(outbox / "a.csv", enough)
+    assert look() == 1
+
+
+@pytest.mark.parametrize("outbox", ["sftp"], indirect=True)
+def test_one_delivery_is_awaited_whole_but_a_steady_flow_is_not(look, outbox):
+    for age in range(50, 400, 50):
+        if age < 300:
+            with pytest.raises(FileAwaited):
+                look(singly=True)
+        (outbox / f"{age}.csv").write_text("id\n1\n")
+        backdate(outbox / f"{age}.csv", age)
+    assert look(singly=True) == 7
+
+
+@pytest.mark.parametrize("outbox", ["sftp"], indirect=True)
+def test_a_server_whose_clock_is_hours_ahead_has_fresh_files_too(look, outbox):
+    backdate(outbox / "a.csv", 5 - 7200)
+    with pytest.raises(FileAwaited):
+        look()
+    backdate(outbox / "a.csv", 40 - 7200)
     assert look() == 1
 
 
