@@ -154,7 +154,8 @@ def _conclude(node: Node, settlement: "Settlement", now: datetime) -> None:
     if settlement.outcome == "done":
         log(node.run_id, node, "The step had committed.")
         finish_node(node, succeed(settlement.counts, settlement.warnings, settlement.result), now)
-    elif settlement.outcome == "fenced" or node.spec.is_repeatable:
+    # On some systems a schema change commits by itself.
+    elif settlement.outcome == "fenced" or (node.spec.is_repeatable and node.run.scope != Scope.SCHEMA):
         _end_harmlessly(node, now)
     else:
         _end_unknown(node, now, "It runs outside a transaction, so some of its work may have stayed.")

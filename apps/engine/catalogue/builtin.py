@@ -13,10 +13,9 @@ CA_CERTIFICATE = Part(
 )
 SECONDS = "[1-9][0-9]?"
 TABLES = ("table", "query")
+BY_ROWS = ("column", "runs", "deletions")
 
-_database = partial(
-    Kind, sources=TABLES, target="table", modes=MODES, incremental=("column", "runs", "deletions"), sql=True
-)
+_database = partial(Kind, sources=TABLES, target="table", modes=MODES, incremental=BY_ROWS, sql=True)
 _file_store = partial(
     Kind,
     category="files",
@@ -49,10 +48,9 @@ MYSQL = _database(
     connector="apps.engine.connectors.mysql.database:MySQL",
     port=3306,
     options={"sslmode": "disable|prefer|require|verify-ca|verify-full", "connect_timeout": SECONDS},
-    reasons={
-        "alter": "A change of columns commits by itself there. Use a sql step with `transaction: false`.",
-        "rehearsal": "New tables, new columns and AUTO_INCREMENT do not roll back there.",
-    },
+    reasons={"rehearsal": "New tables, new columns and AUTO_INCREMENT do not roll back there."},
+    alter=True,
+    alter_commits=True,
     parts=(CA_CERTIFICATE,),
 )
 SQLITE = _database(
@@ -71,6 +69,7 @@ DUCKDB = _database(
     connector="apps.engine.connectors.duckdb.database:DuckDB",
     address="file",
     site_admins_only=True,
+    alter=True,
     rehearsal=True,
 )
 CLICKHOUSE = Kind(
@@ -86,11 +85,11 @@ CLICKHOUSE = Kind(
     sources=TABLES,
     target="table",
     modes=("append", "replace"),
-    incremental=("column",),
-    reasons={
-        "merge": "It cannot update rows as one write. Append to a ReplacingMergeTree table instead.",
-        "sql": "It has no transactions, so a statement that failed or was stopped could not be undone.",
-    },
+    incremental=BY_ROWS,
+    sql=True,
+    alter=True,
+    alter_commits=True,
+    reasons={"merge": "It cannot update rows as one write. Append to a ReplacingMergeTree table instead."},
 )
 FOLDER = _file_store(
     schemes=("file",),
@@ -180,7 +179,7 @@ SQLALCHEMY = Kind(
         "sslmode": "disable|prefer|require|verify-ca|verify-full",
     },
     sources=TABLES,
-    incremental=("column",),
+    incremental=BY_ROWS,
 )
 SQL_SERVER = replace(
     SQLALCHEMY,

@@ -44,6 +44,11 @@ def connect_database(endpoint: Endpoint, monitor: Monitor | None = None) -> Data
     return connector
 
 
+def connect_queried(endpoint: Endpoint, monitor: Monitor | None = None) -> Connector:
+    """One whose `read` takes a query, and gives a CursorReader. It need not be writable."""
+    return (connect if "query" in endpoint.kind.sources else connect_database)(endpoint, monitor)
+
+
 def connect_store(endpoint: Endpoint, monitor: Monitor | None = None) -> "FileStore":
     from apps.engine.connectors.store import FileStore  # it brings the file readers, which are slow to load
 

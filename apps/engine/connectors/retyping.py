@@ -10,6 +10,7 @@ from apps.engine.connectors.database import Database
 from apps.engine.connectors.reader import CursorReader
 from apps.engine.errors import StepError
 from apps.engine.values.casts import cast
+from apps.engine.values.typed import from_arrow, to_arrow
 
 
 def convert_column(database: Database, reader: CursorReader, new: Column) -> Iterator[pa.RecordBatch]:
@@ -27,9 +28,28 @@ def convert_column(database: Database, reader: CursorReader, new: Column) -> Ite
         if to_number and pc.any(pc.match_substring_regex(values, r"^\s*[-+]?0\d")).as_py():
             reasons.append("The value would lose its leading zeros.")
         if reasons:
-            raise StepError(
-                "would_lose_values",
-                f"A value of {new.name} does not fit {new.native_type}, so nothing was changed. "
-                f"{reasons[0]} Mend such values first, or choose a wider type.",
-            )
+            raise refuse_retyping(new, reasons[0])
         yield batch.data.set_column(0, new.name, result.values)
+
+
+def check_conversion(database: Database, reader: CursorReader, old: Column, new: Column) -> None:
+    """The reader gives each value, and what the system's own cast makes of it. Raise unless they agree."""
+    # Text can spell one value in several ways, so it is the other type that says what is the same.
+    judge = old if new.kind is Kind.TEXT else new
+    reader.keeps_snapshot = True
+    columns = reader.select(dict(zip(reader.names, (old, new), strict=True)))
+    for batch in reader.batches():
+        results = [
+            cast(values, column, judge) for values, column in zip(batch.data.columns, columns, strict=True)
+        ]
+        ours, theirs = (from_arrow(to_arrow(result.values, judge)) for result in results)
+        if batch.rejects or any(result.problems for result in results) or not ours.equals(theirs):
+            raise refuse_retyping(new, f"{database.endpoint.kind.title} would make another value of it.")
+
+
+def refuse_retyping(new: Column, reason: str) -> StepError:
+    return StepError(
+        "would_lose_values",
+        f"A value of {new.name} does not fit {new.native_type}, so nothing was changed. "
+        f"{reason} Mend such values first, or choose a wider type.",
+    )

@@ -37,7 +37,8 @@ class AlterSpec(LedgerWrite):
 
     @property
     def transactional(self) -> bool:
-        return True
+        """On some systems it commits by itself, so a claim that is left open may have changed the table."""
+        return False
 
     @property
     def can_rehearse(self) -> bool:

@@ -28,7 +28,7 @@ def run(spec: AlterSpec, job: Job) -> Result:
             raise StepError("cannot_alter", f"Columns in {kind.title} cannot be changed from here. {reason}")
         if spec.operation == "retype":
             database.prepare_retyping()
-        with ledger.writing(database, job) as entry:
+        with ledger.writing(database, job, transactional=not kind.alter_commits) as entry:
             entry.notes["write"] = "alter"
             table = database.inspect(database.locate(spec.table))
             if not table or table.name.name.lower() == ledger.NAME:
@@ -41,10 +41,9 @@ def run(spec: AlterSpec, job: Job) -> Result:
 def _change(database: Database, table: TableInfo, spec: AlterSpec) -> str:
     alter = f"ALTER TABLE {table.name.sql}"
     if spec.operation == "add":
-        name = _check_new_name(database, table, spec.column)
-        spelled = database.spell_type(read_declared(name, spec.type or ""))
-        database.execute(f"{alter} ADD COLUMN {quote(name)} {spelled}")
-        return f"Adding the column {name} {spelled} to {table.name}."
+        added = read_declared(_check_new_name(database, table, spec.column), spec.type or "")
+        database.add_column(table.name, added)
+        return f"Adding the column {added.name} {database.spell_type(added)} to {table.name}."
     old = _find_column(table, spec.column)
     if spec.operation == "rename":
         name = _check_new_name(database, table, spec.new_name or "", besides=old)

@@ -1,9 +1,11 @@
 """Runs a check step."""
 
 from collections.abc import Mapping
+from typing import cast
 
 from apps.engine.columns import Reject
-from apps.engine.connectors import connect_database, find_endpoint
+from apps.engine.connectors import connect_queried, find_endpoint
+from apps.engine.connectors.reader import CursorReader
 from apps.engine.definition.check import CheckSpec
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.endpoints import Endpoint
@@ -23,9 +25,9 @@ def run(spec: CheckSpec, job: Job) -> Result:
     reason = spec.message or "The check's query returned this row."
     found = 0
     sample: list[Reject] = []
-    with connect_database(find_endpoint(job.endpoints, spec.connection), job.monitor) as database:
+    with connect_queried(find_endpoint(job.endpoints, spec.connection), job.monitor) as database:
         reader = database.read(SourceSpec(connection=spec.connection, query=spec.query), job.parameters)
-        for batch in reader.scan():
+        for batch in cast(CursorReader, reader).scan():
             found += len(batch)
             for row in batch.slice(0, SAMPLE_ROWS - len(sample)).to_pylist():
                 sample.append(Reject("check_failed", reason, line=len(sample) + 1, row=row))

@@ -3,7 +3,8 @@
 import json
 from typing import Any
 
-from apps.engine.connectors import connect_database, connect_store
+from apps.engine.connectors import connect_queried, connect_store
+from apps.engine.connectors.database import Database
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
@@ -16,10 +17,11 @@ MAX_BYTES = 20 * 1024 * 1024
 def list_query(endpoint: Endpoint, query: str, job: Job, limit: int) -> list[dict[str, Any]]:
     items: list[dict[str, Any]] = []
     size = 0
-    with connect_database(endpoint, job.monitor) as database:
-        # One row past the limit is enough to refuse, however many there are.
-        bounded = f"SELECT * FROM ({database.parse_query(query).text}) AS items LIMIT {limit + 1}"
-        reader = database.read(SourceSpec(connection=endpoint.name, query=bounded), job.parameters)
+    with connect_queried(endpoint, job.monitor) as database:
+        if isinstance(database, Database):
+            # One row past the limit is enough to refuse, however many there are.
+            query = f"SELECT * FROM ({database.parse_query(query).text}) AS items LIMIT {limit + 1}"
+        reader = database.read(SourceSpec(connection=endpoint.name, query=query), job.parameters)
         if len(set(reader.names)) < len(reader.names):
             raise StepError("repeated_column", "Two columns of the loop's query have one name. Rename one.")
         kinds = {column.name: column.kind for column in reader.select(dict.fromkeys(reader.names))}

@@ -153,23 +153,36 @@ def test_a_password_goes_only_to_the_pinned_server(endpoint, sftp_server):
     class Server(paramiko.ServerInterface):
         def check_auth_password(self, username, password):
             offered.append(password)
-            return paramiko.AUTH_FAILED
+            return paramiko.AUTH_SUCCESSFUL if password == "right" else paramiko.AUTH_FAILED
 
-    def attempt(host_key):
+        def check_channel_request(self, kind, number):
+            return paramiko.OPEN_SUCCEEDED
+
+    class EmptyFolder(paramiko.SFTPServerInterface):
+        def stat(self, path):
+            return paramiko.SFTPAttributes.from_stat(sftp_server.home.stat())
+
+        def list_folder(self, path):
+            return []
+
+    def attempt(host_key, password="hush"):
         with socket.create_server(("127.0.0.1", 0)) as listener:
 
             def serve():
                 transport = paramiko.Transport(listener.accept()[0])
                 transport.add_server_key(key)
+                transport.set_subsystem_handler("sftp", paramiko.SFTPServer, EmptyFolder)
                 transport.start_server(threading.Event(), Server())
 
             threading.Thread(target=serve, daemon=True).start()
-            parts = {"options": {"host_key": host_key}, "secrets": {"password": "hush"}}
-            with pytest.raises(StepError) as caught:
-                check_connection(replace(endpoint, port=listener.getsockname()[1], **parts))
-        return caught.value.code, key.fingerprint in caught.value.message
+            parts = {"options": {"host_key": host_key}, "secrets": {"password": password}}
+            try:
+                return check_connection(replace(endpoint, port=listener.getsockname()[1], **parts))
+            except StepError as error:
+                return error.code, key.fingerprint in error.message
 
     assert attempt("") == ("host_key_unpinned", True)
     assert attempt(sftp_server.read("host.pub")) == ("host_key_changed", True)
     assert not offered
     assert (attempt(key.fingerprint), offered) == (("login_failed", False), ["hush"])
+    assert attempt(key.fingerprint, "right") == "An SFTP folder with 0 entries"

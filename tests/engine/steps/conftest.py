@@ -26,7 +26,6 @@ from tests.support.clickhouse import run_clickhouse
 SYSTEMS = ["sqlite", "postgresql", "mysql"]
 # Tests and files that ask what MySQL does not do, or in SQL that it lacks. test_mysql*.py has its own.
 NOT_FOR_MYSQL = (
-    "test_alter.py",
     "test_rehearsal.py",
     "test_a_deferred_constraint_fails_the_step_for_certain",
     "test_common_types_come_back_exact",

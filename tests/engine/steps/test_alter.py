@@ -38,7 +38,7 @@ def test_columns_are_added_renamed_retyped_and_dropped(change, target):
     ("old", "value", "new"),
     [
         ("numeric(6,3)", "1.255", "decimal(6,2)"),
-        ("float", "1.5", "integer"),
+        ("float8", "1.5", "integer"),
         ("bigint", "9007199254740993", "float"),
         ("text", "'private'", "text(3)"),
         ("text", "'01569'", "integer"),
@@ -57,7 +57,7 @@ def test_retyping_refuses_to_change_a_value(change, target, old, value, new):
 @pytest.mark.parametrize(
     ("old", "value", "new", "text"),
     [
-        ("float", "0.30000000000000004", "text", "0.30000000000000004"),
+        ("float8", "0.30000000000000004", "text", "0.30000000000000004"),
         ("numeric(6,2)", "7.00", "integer", "7"),
         ("boolean", "true", "integer", "1"),
         ("timestamp", "'2024-03-10 00:00:00'", "date", "2024-03-10"),
@@ -67,7 +67,8 @@ def test_retyping_refuses_to_change_a_value(change, target, old, value, new):
 def test_retyping_keeps_values_exact(change, target, old, value, new, text):
     target.run(f"CREATE TABLE t (v {old}); INSERT INTO t VALUES ({value})")
     change(target, "retype", "v", type=new)
-    assert target.rows("SELECT CAST(v AS text) FROM t") == [(text,)]
+    as_text = "char" if target.system == "mysql" else "text"
+    assert target.rows(f"SELECT CAST(v AS {as_text}) FROM t") == [(text,)]
 
 
 def test_retyping_on_sqlite_keeps_all_that_hangs_on_the_table(change, sqlite):
@@ -97,3 +98,24 @@ def test_a_copy_stops_at_a_renamed_column_and_warns_of_a_dropped_one(steps, chan
     change(target, "drop", "w")
     assert steps.load("id,v\n3,c\n", target, options={"rename": {"v": "w"}}).loaded == 1
     assert "no such column: w" in steps.job.monitor.warnings[0]
+
+
+def test_retyping_on_mysql_keeps_the_rest_of_the_column(change, maria):
+    maria.run("CREATE TABLE t (v int unsigned NOT NULL DEFAULT 7 COMMENT 'a, b', f float)")
+    maria.run("INSERT INTO t VALUES (1, 1.2345678)")
+    change(maria, "retype", "v", type="decimal(12,2)")
+    assert " decimal(12,2) NOT NULL DEFAULT 7.00 COMMENT 'a, b'," in maria.rows("SHOW CREATE TABLE t")[0][1]
+    # The server would keep six digits.
+    with pytest.raises(StepError, match="another value"):
+        change(maria, "retype", "f", type="text")
+
+
+def test_columns_of_clickhouse_are_changed_but_not_retyped(change, house):
+    house.run("CREATE TABLE t (id Int32, a String, b String) ENGINE = MergeTree ORDER BY id")
+    house.run("INSERT INTO t VALUES (1, 'a', 'b')")
+    change(house, "add", "c", type="integer")
+    change(house, "rename", "a", new_name="z")
+    change(house, "drop", "b")
+    assert house.rows("SELECT z, * FROM t") == [("a", 1, "a", None)]
+    with pytest.raises(StepError, match="wraps values"):
+        change(house, "retype", "z", type="integer")

@@ -2,6 +2,12 @@
 
 import pytest
 
+from tests.engine.steps.test_alter import (  # noqa: F401
+    change,
+    test_columns_are_added_renamed_retyped_and_dropped,
+    test_retyping_keeps_values_exact,
+    test_retyping_refuses_to_change_a_value,
+)
 from tests.engine.steps.test_copy_modes import (  # noqa: F401
     test_a_missing_source_is_named,
     test_a_required_column_must_be_in_the_source,

@@ -16,17 +16,17 @@ import pyarrow as pa
 from apps.engine import guard
 from apps.engine.columns import Column
 from apps.engine.connectors.database import Database, TableInfo, TableName, quote_all
-from apps.engine.connectors.duckdb import sandbox, types
+from apps.engine.connectors.duckdb import retyping, sandbox, types
 from apps.engine.connectors.duckdb.constraints import list_probes
 from apps.engine.connectors.duckdb.errors import translate
 from apps.engine.connectors.duckdb.reading import DuckReader
+from apps.engine.connectors.first_row import read_first_row
 from apps.engine.connectors.reader import CursorReader
 from apps.engine.connectors.scratch import Scratch
 from apps.engine.connectors.statements import Statement, bind
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import CommitInDoubt, StepError
 from apps.engine.job import Table
-from apps.engine.outputs import to_value
 from apps.engine.values.rules import Problem
 
 T = TypeVar("T")
@@ -193,18 +193,14 @@ class DuckDB(Database):
         return returned if kind in CHANGES else 0
 
     def fetch_first_row(self, statement: Statement, parameters: Mapping[str, Any]) -> dict[str, Any]:
-        reader = self._read_query(statement, parameters)
-        first: dict[str, Any] = {}
-        for rows in reader.scan():
-            first = first or next(iter(rows.slice(0, 1).to_pylist()), {})
-        return {name: to_value(text, reader.columns[name].kind) for name, text in first.items()}
+        return read_first_row(self._read_query(statement, parameters))
 
     def begin_rehearsal(self, claim: UUID) -> None:
         self._throwaway = not self.path.exists() and self.path.parent.is_dir()
         self.begin()
 
     def retype(self, table: TableInfo, old: Column, new: Column) -> None:
-        raise StepError("not_supported", "A DuckDB column cannot be retyped here. Use a sql step.")
+        retyping.retype(self, table, old, new)
 
     @property
     def in_transaction(self) -> bool:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from apps.engine.columns import Column
 from apps.engine.connectors.database import Database, RowRefused, TableInfo, TableName, quote, quote_all
-from apps.engine.connectors.mysql import catalog, literals, scripts, types
+from apps.engine.connectors.mysql import catalog, literals, retyping, scripts, types
 from apps.engine.connectors.mysql.dialling import STRICT
 from apps.engine.connectors.mysql.errors import translate
 from apps.engine.connectors.mysql.ledger import MySQLLedger, take_back
@@ -105,7 +105,7 @@ class MySQL(Database):
         )
 
     def retype(self, table: TableInfo, old: Column, new: Column) -> None:
-        raise StepError("cannot_alter", self.endpoint.kind.reasons["alter"])
+        retyping.retype(self, table, old, new)
 
     def open_ledger(self) -> MySQLLedger:
         return MySQLLedger(self)
@@ -204,7 +204,11 @@ class MySQL(Database):
         if spelled.startswith(("varchar", "longtext")):
             # The table's own character set may not hold every letter.
             spelled += " CHARACTER SET utf8mb4"
-        self._define(name, f"ALTER TABLE {name.sql} ADD COLUMN {quote(column.name)} {spelled}")
+        sql = f"ALTER TABLE {name.sql} ADD COLUMN {quote(column.name)} {spelled}"
+        if self.session.atomic:
+            self._define(name, sql)
+        else:
+            self.execute(sql)
 
     def _define(self, name: TableName, sql: str) -> None:
         self.changed_schemas.add(name.schema)
