@@ -1,5 +1,6 @@
 """The Celery app. A message only says "look for work", so it may be lost or repeated and has no result."""
 
+import logging
 import os
 import sys
 from typing import Any
@@ -41,6 +42,8 @@ app.conf.update(
     worker_proc_alive_timeout=60,
     broker_connection_retry_on_startup=True,
     broker_connection_max_retries=None,
+    # It would cancel only tasks with a late acknowledgement. Left unset, it warns at each lost connection.
+    worker_cancel_long_running_tasks_on_connection_loss=True,
     beat_scheduler="apps.execution.clock:Clock",
 )
 
@@ -60,3 +63,11 @@ else:
 @signals.setup_logging.connect
 def keep_django_logging(**kwargs: Any) -> None:
     """Celery leaves logging alone when this signal has a receiver."""
+
+
+def is_worth_logging(record: logging.LogRecord) -> bool:
+    """A killed process and a lost broker each get a line elsewhere, and a hint that they cost is no loss."""
+    return not record.getMessage().startswith(("Couldn't ack", "Task handler raised error: WorkerLostError"))
+
+
+logging.getLogger("celery.worker.request").addFilter(is_worth_logging)

@@ -7,7 +7,7 @@ from typing import Any
 
 from celery.beat import Scheduler
 from django.conf import settings
-from django.db import close_old_connections
+from django.db import close_old_connections, connection
 from django.utils.module_loading import import_string
 
 from apps.execution import broker, hints, outages
@@ -51,6 +51,7 @@ class Sweeper:
 
     def take_back_lost_work(self) -> None:
         try:
+            connection.ensure_connection()
             read_clock()
         except outages.ERRORS:
             self._was_cut_off = True

@@ -11,6 +11,10 @@ from django.db import InterfaceError, InternalError, OperationalError, connectio
 
 # PostgreSQL gives the last for a session that it ended as idle, and once it has become a standby.
 ERRORS = (OperationalError, InterfaceError, InternalError)
+OUTAGE_CODES = (
+    *("08", "53", "57P", "25P03", "25006"),  # a lost line, no room, a restart, and those two
+    *("SQLITE_BUSY", "SQLITE_CANTOPEN", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY"),
+)
 QUIET_SECONDS = 30
 RETRY_SECONDS = 0.25
 
@@ -19,18 +23,23 @@ logger = logging.getLogger(__name__)
 _logged_at = -math.inf
 
 
-def describe(error: BaseException) -> str:
-    return str(error).partition("\n")[0].rstrip(".")
+def is_outage(error: BaseException) -> bool:
+    """Rather than a fault in one query, which the drivers report with the same classes."""
+    if not isinstance(error, ERRORS):
+        return False
+    code = getattr(error.__cause__, "sqlstate", None) or getattr(error.__cause__, "sqlite_errorname", None)
+    return code is None or code.startswith(OUTAGE_CODES)
 
 
 def note(error: BaseException) -> None:
-    """Log it, unless this process has just done so, and have the next query connect afresh."""
+    """Log it, unless this process has just logged an outage, and have the next query connect afresh."""
     global _logged_at
-    if time.monotonic() - _logged_at > QUIET_SECONDS:
+    if not is_outage(error):
+        logger.error("The portal's database refused a query.", exc_info=error)
+    elif time.monotonic() - _logged_at > QUIET_SECONDS:
         _logged_at = time.monotonic()
-        logger.warning(
-            "The portal's database cannot be used, so work waits until it can: %s.", describe(error)
-        )
+        cause = str(error).partition("\n")[0].rstrip(".")
+        logger.warning("The portal's database cannot be used, so work waits until it can: %s.", cause)
     if not connection.in_atomic_block:
         connection.close()
 
@@ -42,7 +51,7 @@ def persist(transaction: Callable[[], T]) -> T:
         try:
             return transaction()
         except ERRORS as error:
-            if connection.in_atomic_block or time.monotonic() > deadline:
+            if not is_outage(error) or connection.in_atomic_block or time.monotonic() > deadline:
                 raise
             note(error)
         time.sleep(RETRY_SECONDS)

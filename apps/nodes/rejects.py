@@ -4,6 +4,7 @@ import gzip
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from uuid import uuid4
 
@@ -50,15 +51,23 @@ class RejectKeeper:
             return
         causes = [[*map(make_storable, cause), rows] for cause, rows in self._causes.items()]
         part = RejectPart(run_id=self.node.run_id, node=self.node, causes=causes)
-        try:
-            if self._lines:
-                content = ContentFile(gzip.compress("\n".join(self._lines).encode(), compresslevel=1))
-                part.file.save(f"{self.node.tenant_id}/{self.node.run_id}/{uuid4()}.jsonl.gz", content, False)
-        except OSError as error:
-            message = f"The rejected rows cannot be stored, so nothing was loaded: {error.strerror}."
-            raise StepError("storage_failed", message, transient=True) from error
+        if self._lines:
+            self._store(part)
         part.save()
         self._lines, self._size, self._causes = [], 0, Counter()
+
+    def _store(self, part: RejectPart) -> None:
+        name = f"{self.node.tenant_id}/{self.node.run_id}/{uuid4()}.jsonl.gz"
+        content = ContentFile(gzip.compress("\n".join(self._lines).encode(), compresslevel=1))
+        try:
+            part.file.save(name, content, save=False)
+        except Exception as error:  # each storage has errors of its own
+            # No row would name what was written of it, so it would take up room for ever.
+            with suppress(Exception):
+                part.file.storage.delete(part.file.field.generate_filename(part, name))
+            cause = getattr(error, "strerror", None) or type(error).__name__
+            message = f"The rejected rows cannot be stored, so nothing was loaded: {cause}."
+            raise StepError("storage_failed", message, transient=True) from error
 
 
 def find_parts(run: Run) -> RestrictedQuerySet[RejectPart]:

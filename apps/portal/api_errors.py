@@ -12,6 +12,7 @@ WORDS = {
     404: ("not_found", "The API has no such path."),
     405: ("method_not_allowed", "This path does not take that method."),
     500: ("server_error", "Towpath failed, and its log says why. Tell a site admin."),
+    503: ("unavailable", "Towpath cannot use its database just now. Try again shortly."),
 }
 
 

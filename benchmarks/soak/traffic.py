@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 from random import Random
 from typing import Any
 from uuid import uuid4
@@ -68,13 +68,14 @@ def change_sources(site: Site, random: Random, ended: threading.Event) -> None:
         with (
             suppress(psycopg.OperationalError),
             psycopg.connect(site.shop_url, autocommit=True) as prompt,
-            psycopg.connect(site.shop_url) as tardy,
+            closing(psycopg.connect(site.shop_url)) as tardy,
         ):
             if random.random() < 0.3:
                 tardy.execute(spell_changes(random.choice(site.tenants).slug, random, ADD_ROWS))
             for tenant in random.sample(site.tenants, len(site.tenants)):
                 prompt.execute(spell_changes(tenant.slug, random))
                 ended.wait(2 / len(site.tenants))
+            tardy.commit()
 
 
 def start_runs(site: Site, api: Api, random: Random, ended: threading.Event) -> None:

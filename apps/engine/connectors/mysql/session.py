@@ -149,13 +149,13 @@ class Session:
             self._hang_up()
 
     def close(self) -> None:
-        if not ((connection := self.connection) and connection.open):
+        if not (connection := self.connection):
             return
         if self._is_streaming():
-            # Before anything else, the driver would read the rest of the rows.
+            # Before anything else, the driver would read the rest of the rows, even from a lost line.
             self.cancel()
             connection._result.unbuffered_active = False
-        elif not self._only_reads():
+        elif connection.open and not self._only_reads():
             # Hanging up would roll back too, but only after the caller had been told so.
             with suppress(*FAILURES):
                 connection.rollback()

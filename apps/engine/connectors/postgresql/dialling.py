@@ -38,10 +38,10 @@ class Line(psycopg.Connection[Any]):
 
     _cancelled_at: float | None = None
 
-    def cancel_safe(self, *, timeout: float = CANCEL_SECONDS) -> None:
+    def cancel_safe(self, *, timeout: float = 30.0) -> None:
         self._cancelled_at = self._cancelled_at or time.monotonic()
         try:
-            super().cancel_safe(timeout=timeout)
+            super().cancel_safe(timeout=min(timeout, CANCEL_SECONDS))
         finally:
             if time.monotonic() - self._cancelled_at >= CANCEL_SECONDS and self._may_hang_up():
                 self._hang_up()
