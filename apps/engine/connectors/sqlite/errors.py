@@ -49,6 +49,8 @@ def translate(error: Exception, endpoint: Endpoint) -> StepError:
         return StepError("connection_failed", f"{said} Check the path, and that its folder exists.")
     if name == "SQLITE_FULL":
         said += " Make room on its disk, or in the worker's temporary folder."
+        if limit := endpoint.access.max_database_bytes:
+            said += f" The file may not grow past {limit // 2**20:,} MB."
     if re.search("(within|inside) a transaction", text):
         said += " Add `transaction: false` to the step."
     return StepError("sql_error", said, transient=name == "SQLITE_FULL")
