@@ -7,7 +7,7 @@ from typing import Any
 from config.startup import set_up_django
 
 
-def provision(plan: dict[str, Any]) -> dict[str, str]:
+def fill_portal(plan: dict[str, Any]) -> dict[str, str]:
     set_up_django()
     from django.contrib.auth.models import User
 
@@ -33,4 +33,4 @@ def provision(plan: dict[str, Any]) -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    json.dump(provision(json.load(sys.stdin)), sys.stdout)
+    json.dump(fill_portal(json.load(sys.stdin)), sys.stdout)

@@ -141,11 +141,14 @@ class Site:
             }
             for n, tenant in enumerate(self.tenants)
         }
-        command = [sys.executable, "-m", "benchmarks.soak.provisioning"]
-        env = towpath.env | {"DJANGO_SETTINGS_MODULE": "config.settings"}
-        return json.loads(
-            subprocess.check_output(command, input=json.dumps(plan).encode(), env=env, cwd=ROOT)
-        )
+        return provision(towpath, plan)
+
+
+def provision(towpath: Towpath, plan: dict[str, Any]) -> dict[str, str]:
+    """Add tenants, each with its `connections` and `workflows`, and give their tokens."""
+    command = [sys.executable, "-m", "benchmarks.soak.provisioning"]
+    printed = subprocess.check_output(command, input=json.dumps(plan).encode(), env=towpath.env, cwd=ROOT)
+    return json.loads(printed)
 
 
 def query(url: str, sql: str, *parameters: object) -> list[Any]:

@@ -1,0 +1,62 @@
+"""A loopback proxy that can go silent without hanging up, as a frozen server or a lost route does."""
+
+import math
+import socket
+import threading
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+
+class Proxy:
+    def __init__(self, url):
+        self._upstream = urlsplit(url).port
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.url = url.replace(f":{self._upstream}", f":{self._listener.getsockname()[1]}")
+        self.is_stalled = threading.Event()
+        self._sockets = [self._listener]
+        self.mend()
+
+    def __enter__(self):
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *exception):
+        for one in self._sockets:
+            with suppress(OSError):
+                one.shutdown(socket.SHUT_RDWR)
+            one.close()
+
+    def stall(self, *, after_bytes=0, for_all=True):
+        """A line stops once it has brought that much. With `for_all`, no later line gets any answer."""
+        self._limit, self._spreads = after_bytes, for_all
+
+    def mend(self):
+        """For new lines. Those that have stalled stay silent."""
+        self.stall(after_bytes=math.inf)
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                client = self._listener.accept()[0]
+                self._sockets.append(client)
+                if not self._limit:
+                    self.is_stalled.set()
+                    continue
+                server = socket.create_connection(("127.0.0.1", self._upstream))
+                self._sockets.append(server)
+                for ends in ((client, server, False), (server, client, True)):
+                    threading.Thread(target=self._pass_on, args=ends, daemon=True).start()
+
+    def _pass_on(self, source, sink, is_answer):
+        passed = 0
+        with suppress(OSError):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := source.recv(16384):
+                passed += len(data)
+                if is_answer and passed > self._limit:
+                    if self._spreads:
+                        self._limit = 0
+                    self.is_stalled.set()
+                    return
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)
