@@ -208,3 +208,12 @@ def test_uploads_convert_on_the_page_and_in_the_api(editor):
     assert "&lt;script&gt;" in client.post("/t/acme/import-labkey/", make_form()).text
     packed = client.post("/t/acme/import-labkey/", make_form(download="")).content
     assert ZipFile(BytesIO(packed)).read("w-2.yaml").decode() == results[1]["yaml"]
+
+
+def test_a_table_that_the_etl_empties_is_marked_as_drained():
+    etl = b"""<etl><transforms>
+      <transform><source schemaName="a" queryName="s"/>
+        <destination schemaName="a" queryName="t" targetOption="append"/></transform>
+      <transform><destination schemaName="a" queryName="t" targetOption="truncate"/></transform>
+    </transforms><incrementalFilter className="ModifiedSinceFilterStrategy"/></etl>"""
+    assert load_definition(convert(etl).yaml).steps[0].copy_.incremental.drained

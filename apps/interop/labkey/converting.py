@@ -96,6 +96,7 @@ def _convert(etl: Part, result: Conversion, schemas: Schemas, batch: list[Conver
             steps.append({"id": name, **about, **work})
         result.problems += (f"Step {name}: {text}" for text in findings.problems)
         result.notes += (f"Step {name}: {text}" for text in findings.notes)
+    transforms.mark_drained()
     whole.add_rest(etl)
     if not steps:
         whole.problems.append("It has no transforms. Add a step.")

@@ -29,6 +29,8 @@ class Transforms:
         self.schemas, self.find_workflow = schemas, find_workflow
         self.increments = Increments(etl, schemas, findings)
         self.constants = shaping.take_constants(etl, findings)
+        self.emptied: set[Place] = set()
+        self.feeds: list[tuple[Place, dict[str, Any]]] = []
 
     def convert(self, transform: Part, findings: Findings) -> dict[str, Any]:
         """Nothing, if no part of it can be converted. The findings then say why."""
@@ -48,6 +50,12 @@ class Transforms:
         )
         return {}
 
+    def mark_drained(self) -> None:
+        """Once all are converted: an incremental copy must know that another step empties its table."""
+        for place, incremental in self.feeds:
+            if place in self.emptied:
+                incremental["drained"] = True
+
     def _copy(self, source: Part, destination: Part, findings: Findings) -> dict[str, Any]:
         findings.ignore(source, {"useTransaction": "a source is read in one snapshot"})
         origin = take_place(source, self.schemas, findings)
@@ -55,10 +63,10 @@ class Transforms:
         target = (
             self._take_file(destination, findings) if is_file else self._take_table(destination, findings)
         )
-        if Place(target["connection"], target.get("table", "")) == origin:
+        if (place := Place(target["connection"], target.get("table", ""))) == origin:
             findings.problems.append("Its source and target are one table. Map their schemas apart.")
         constants = (self.constants | shaping.take_constants(destination, findings)).values()
-        copy = {
+        copy: dict[str, Any] = {
             "from": {"connection": origin.connection, "table": origin.table},
             "to": target,
             "columns": shaping.take_columns(source, findings),
@@ -68,6 +76,8 @@ class Transforms:
             "cast": {name: kind for name, _, kind in constants if kind != "text"},
             "incremental": self.increments.convert(source, origin, target, findings),
         }
+        if incremental := copy["incremental"]:
+            self.feeds.append((place, incremental))
         if target["mode"] == "replace":
             findings.notes.append("An empty source fails this step, unless you add `allow_empty: true`.")
         return {"copy": {key: value for key, value in copy.items() if value}}
@@ -108,6 +118,7 @@ class Transforms:
         if destination.take("targetOption").lower() != "truncate" or not place.is_plain:
             findings.problems.append(f"It has no source, and its work on `{place.table}` needs a `sql` step.")
             return {}
+        self.emptied.add(place)
         sql = {"connection": place.connection, "run": f"DELETE FROM {place.table}", "writes": [place.table]}
         return {"sql": sql}
 
