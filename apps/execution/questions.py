@@ -21,10 +21,9 @@ def try_connection(*, member: Member, connection: Connection) -> str:
 
 
 def describe(endpoint: Endpoint, monitor: Monitor) -> str:
-    from apps.engine.connectors import connect
+    from apps.engine.connectors import check_connection
 
-    with connect(endpoint, monitor) as connector:
-        return connector.describe()
+    return check_connection(endpoint, monitor)
 
 
 def count_rows(endpoint: Endpoint, monitor: Monitor, tables: list[str]) -> dict[str, int | None]:

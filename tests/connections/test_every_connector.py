@@ -70,4 +70,7 @@ def test_each_is_tested_loaded_browsed_previewed_and_reset(
         assert api.post(f"{base}/test/").status_code == 200, name
         assert place in api.get(f"{base}/tables/").text, name
         assert "Windlass" in api.post(f"{base}/preview/", {key: place}).text, name
+        if key == "table":
+            change = {"operation": "add", "column": "note", "type": "text", "when_free": True}
+            finish(f"{name}/alter", {"connection": name, "table": place, **change})
         assert finish(f"{name}/reset", {"truncate": True}).deleted == (6 if key == "table" else 3)

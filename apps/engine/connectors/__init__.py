@@ -58,7 +58,7 @@ def connect_store(endpoint: Endpoint, monitor: Monitor | None = None) -> "FileSt
     return connector
 
 
-def check_connection(endpoint: Endpoint) -> str:
+def check_connection(endpoint: Endpoint, monitor: Monitor | None = None) -> str:
     """Dial an endpoint and say what answered, or raise StepError."""
-    with connect(endpoint) as connector:
+    with connect(endpoint, monitor) as connector:
         return connector.describe()

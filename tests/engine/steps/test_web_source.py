@@ -6,6 +6,7 @@ import pytest
 from apps.engine import previewing
 from apps.engine.connectors.web import service as web
 from apps.engine.errors import StepError, Stopped
+from apps.engine.job import Window
 from apps.engine.monitor import Monitor
 from tests.support.waiting import wait_for
 from tests.support.web import make_certificate, serve_pages
@@ -180,3 +181,9 @@ def test_a_private_authority_is_trusted_only_when_it_is_given(steps, make_store,
             steps.copy("api", sqlite, path="orders")
         steps.endpoints["api"] = replace(endpoint, options={"ca_certificate": certificate.read_text()})
         assert steps.copy("api", sqlite, path="orders").loaded == 3
+
+
+def test_a_range_with_no_records_loads_nothing(api, follow, sqlite):
+    api.answer = lambda query: []
+    feed = follow("api", sqlite, reading={"path": "orders"})
+    assert feed.run(window=Window("2024-01-01", "2024-02-01")).received == 0

@@ -16,7 +16,7 @@ import pyarrow as pa
 from apps.engine import guard
 from apps.engine.columns import Column
 from apps.engine.connectors.database import Database, TableInfo, TableName, quote_all
-from apps.engine.connectors.duckdb import retyping, sandbox, types
+from apps.engine.connectors.duckdb import catalog, retyping, sandbox, types
 from apps.engine.connectors.duckdb.constraints import list_probes
 from apps.engine.connectors.duckdb.errors import translate
 from apps.engine.connectors.duckdb.reading import DuckReader
@@ -37,18 +37,6 @@ IMPATIENT_LOCK_WAIT_SECONDS = 0.5
 CHANGES = frozenset(["INSERT", "UPDATE", "DELETE", "MERGE_INTO"])
 # The other kinds of statement set options, or name files, databases or extensions.
 ALLOWED = CHANGES | {"SELECT", "CREATE", "DROP", "ALTER", "TRANSACTION", "ANALYZE", "VACUUM"}
-HERE = "table_catalog = current_database() AND table_schema = :schema AND table_name = :name"
-LIST_TABLES = (
-    "SELECT table_schema, table_name FROM information_schema.tables WHERE table_catalog = current_database()"
-)
-LIST_COLUMNS = f"""
-    SELECT column_name, data_type, is_nullable = 'YES', column_default IS NOT NULL, is_generated = 'ALWAYS'
-    FROM information_schema.columns WHERE {HERE} ORDER BY ordinal_position
-"""
-LIST_CONSTRAINTS = """
-    SELECT constraint_type, constraint_column_names, referenced_table FROM duckdb_constraints()
-    WHERE database_name = current_database() AND schema_name = :schema AND table_name = :name
-"""
 
 
 class DuckDB(Database):
@@ -125,7 +113,7 @@ class DuckDB(Database):
         if not self.path.exists() and self.path.parent.is_dir():
             return "No file is there yet. The first load will create it"
         self._read_only = True
-        tables = len(self.query(LIST_TABLES))
+        tables = len(catalog.list_tables(self))
         return f"DuckDB {duckdb.__version__}, {tables:,} {'table' if tables == 1 else 'tables'}"
 
     def _bind(self, sql: str, parameters: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -254,41 +242,26 @@ class DuckDB(Database):
         return DuckReader(self, f"({statement.text})", parameters, columns)
 
     def locate(self, table: str) -> TableName:
-        asked = TableName.parse(table)
-        found = self.query(
-            f"{LIST_TABLES} AND lower(table_schema) = lower(:schema) AND lower(table_name) = lower(:name)",
-            **_place(asked),
-        )
-        return _shorten(*found[0]) if found else _shorten(asked.schema, asked.name)
+        return catalog.locate(self, TableName.parse(table))
 
     def list_tables(self) -> list[TableName]:
         self._read_only = True
-        return [_shorten(*row) for row in self.query(LIST_TABLES)] if self.path.exists() else []
+        return catalog.list_tables(self) if self.path.exists() else []
 
     def list_unique_keys(self, name: TableName) -> list[list[str]]:
-        found = self.query(LIST_CONSTRAINTS, **_place(name))
+        found = catalog.list_constraints(self, name)
         return [columns for kind, columns, _ in found if kind in ("PRIMARY KEY", "UNIQUE")]
 
     def list_referenced(self, name: TableName) -> list[TableName]:
-        found = self.query(LIST_CONSTRAINTS, **_place(name))
-        return [TableName(name.schema, table) for *_, table in found if table]
+        return catalog.list_referenced(self, name)
 
     def identify(self, table: str) -> Table:
         key, asked = f"duckdb:{self.path}", TableName.parse(table)
-        identity = f"{key}/{_shorten(asked.schema, asked.name)}".lower()
+        identity = f"{key}/{catalog.shorten(asked.schema, asked.name)}".lower()
         return Table(key, f"{self.endpoint.name}: the whole file", identity, f"{self.endpoint.name}: {table}")
 
     def inspect(self, name: TableName) -> TableInfo | None:
-        if not (described := self.query(LIST_COLUMNS, **_place(name))):
-            return None
-        constraints = self.query(LIST_CONSTRAINTS, **_place(name))
-        return TableInfo(
-            name,
-            [types.read_type(column, native, nullable=free) for column, native, free, *_ in described],
-            next((columns for kind, columns, _ in constraints if kind == "PRIMARY KEY"), ()),
-            defaulted=frozenset(column for column, *_, defaulted, _ in described if defaulted),
-            computed=frozenset(column for column, *_, computed in described if computed),
-        )
+        return catalog.inspect(self, name)
 
     def spell_type(self, column: Column) -> str:
         return types.spell_type(column)
@@ -305,7 +278,7 @@ class DuckDB(Database):
         typed = [pa.table(list(map(types.to_wire, rows.columns, columns)), places) for rows in batches]
         if not typed:
             return 0
-        held = self.query(LIST_CONSTRAINTS.replace("referenced_table", "expression"), **_place(table))
+        held = catalog.list_constraints(self, table)
         with self.calling() as connection:
             connection.register("towpath_batch", pa.concat_tables(typed))
             for probe, refusal in list_probes(table, held, columns, "towpath_batch"):
@@ -320,14 +293,6 @@ class DuckDB(Database):
         pairs = zip(old, new, strict=True)
         tests = (f"encode({one}::VARCHAR) IS DISTINCT FROM encode({other}::VARCHAR)" for one, other in pairs)
         return f"({' OR '.join(tests)})"
-
-
-def _place(name: TableName) -> dict[str, str]:
-    return {"schema": name.schema or "main", "name": name.name}
-
-
-def _shorten(schema: str, name: str) -> TableName:
-    return TableName("" if schema.lower() == "main" else schema, name)
 
 
 def _adapt(value: Any) -> Any:

@@ -1,0 +1,60 @@
+"""What DuckDB's catalogue says about a table."""
+
+from apps.engine.connectors.database import Database, TableInfo, TableName
+from apps.engine.connectors.duckdb.constraints import Constraint
+from apps.engine.connectors.duckdb.types import read_type
+
+LIST_TABLES = (
+    "SELECT table_schema, table_name FROM information_schema.tables WHERE table_catalog = current_database()"
+)
+FIND_TABLE = f"{LIST_TABLES} AND lower(table_schema) = lower(:schema) AND lower(table_name) = lower(:name)"
+LIST_COLUMNS = """
+    SELECT column_name, data_type, is_nullable = 'YES', column_default IS NOT NULL, is_generated = 'ALWAYS'
+    FROM information_schema.columns
+    WHERE table_catalog = current_database() AND table_schema = :schema AND table_name = :name
+    ORDER BY ordinal_position
+"""
+CONSTRAINTS = """
+    FROM duckdb_constraints()
+    WHERE database_name = current_database() AND schema_name = :schema AND table_name = :name
+"""
+
+
+def shorten(schema: str, name: str) -> TableName:
+    return TableName("" if schema.lower() == "main" else schema, name)
+
+
+def list_tables(database: Database) -> list[TableName]:
+    return [shorten(*row) for row in database.query(LIST_TABLES)]
+
+
+def locate(database: Database, asked: TableName) -> TableName:
+    found = database.query(FIND_TABLE, **_place(asked))
+    return shorten(*found[0]) if found else shorten(asked.schema, asked.name)
+
+
+def list_constraints(database: Database, name: TableName) -> list[Constraint]:
+    return database.query(
+        f"SELECT constraint_type, constraint_column_names, expression {CONSTRAINTS}", **_place(name)
+    )
+
+
+def list_referenced(database: Database, name: TableName) -> list[TableName]:
+    found = database.query(f"SELECT referenced_table {CONSTRAINTS}", **_place(name))
+    return [TableName(name.schema, table) for (table,) in found if table]
+
+
+def inspect(database: Database, name: TableName) -> TableInfo | None:
+    if not (described := database.query(LIST_COLUMNS, **_place(name))):
+        return None
+    return TableInfo(
+        name,
+        [read_type(column, native, nullable=free) for column, native, free, *_ in described],
+        next((columns for kind, columns, _ in list_constraints(database, name) if kind == "PRIMARY KEY"), ()),
+        defaulted=frozenset(column for column, *_, defaulted, _ in described if defaulted),
+        computed=frozenset(column for column, *_, computed in described if computed),
+    )
+
+
+def _place(name: TableName) -> dict[str, str]:
+    return {"schema": name.schema or "main", "name": name.name}
