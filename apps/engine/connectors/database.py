@@ -94,6 +94,17 @@ class TableInfo:
     cascades_to: Sequence[str] = ()  # tables whose rows change when rows of this one are deleted
 
 
+class Lookout:
+    """Points to rows that a table is likely to refuse, so that the others can go in together."""
+
+    def search_batch(self, rows: pa.RecordBatch) -> list[int]:
+        return []
+
+    def search_stage(self, stage: TableName, row: str) -> list[int]:
+        """Their values in the column that numbers a temporary table's rows."""
+        return []
+
+
 class Database(Connector):
     source_key = "table"
     system: str
@@ -148,6 +159,9 @@ class Database(Connector):
         from apps.engine.connectors.scratch import Scratch  # it is built on this module
 
         return Scratch(self, name, target, key)
+
+    def open_lookout(self, table: TableName, columns: Sequence[Column]) -> Lookout:
+        return Lookout()
 
     def commits(self, statement: Statement) -> bool:
         """Whether a tenant's statement would end the transaction that it is in."""
@@ -269,9 +283,12 @@ class Database(Connector):
             if not self.in_transaction:
                 # A trigger has rolled back the whole step, so there is nothing to go on with.
                 raise StepError(refusal.code, refusal.message) from None
-            self.execute("ROLLBACK TO SAVEPOINT towpath")
-            self.execute("RELEASE SAVEPOINT towpath")
+            self.roll_back_savepoint()
             raise
+        self.execute("RELEASE SAVEPOINT towpath")
+
+    def roll_back_savepoint(self) -> None:
+        self.execute("ROLLBACK TO SAVEPOINT towpath")
         self.execute("RELEASE SAVEPOINT towpath")
 
     def list_tables(self) -> list[TableName]:

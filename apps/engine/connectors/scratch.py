@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from apps.engine.columns import Column
+from apps.engine.columns import Column, Kind
 from apps.engine.connectors.database import TableName, quote, quote_all
 
 if TYPE_CHECKING:
@@ -41,6 +41,11 @@ class Scratch:
     def keep_first(self, row: str, order: str) -> None:
         """Of the rows that share a key, delete all but the first in that order."""
         key, stage = [quote(column.name) for column in self.key], self.name.sql
+        if [column.kind for column in self.key] == [Kind.INTEGER]:
+            # Counting numbers takes a fifth of the time that grouping them does.
+            [(repeats,)] = self.database.query(f"SELECT count(*) - count(DISTINCT {key[0]}) FROM {stage}")
+            if not repeats:
+                return
         self.database.execute(
             f"DELETE FROM {stage} WHERE {row} IN (SELECT {row} FROM (SELECT s.{row}, row_number() OVER "
             f"(PARTITION BY {', '.join(f's.{name}' for name in key)} ORDER BY {order}) AS place "

@@ -2,11 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from apps.engine.columns import Batch, Column
+from apps.engine.connectors.base import number_rows
 from apps.engine.connectors.database import Database, RowRefused, TableName
 from apps.engine.copying.flow import spool
 from apps.engine.copying.rejects import Rejects
-from apps.engine.copying.singling import Sieve
+from apps.engine.copying.singling import OneByOne, Sieve
 from apps.engine.monitor import Activity
 from apps.engine.shaping import Shaped
 
@@ -25,6 +29,7 @@ class Inserter:
         self.columns = columns
         self.rejects = rejects
         self.sieve = Sieve(database)
+        self.lookout = database.open_lookout(table, columns)
         self._remaining: Iterator[Batch] = iter(())
 
     def count(self, offered: int, added: int) -> None:
@@ -35,12 +40,11 @@ class Inserter:
         wary = False
         while (first := next(self._remaining, None)) is not None:
             if wary:
-                self._insert_carefully(first)
+                wary = self._insert_carefully(first)
             elif refused := self._insert_round(first, self._remaining):
-                self.sieve, wary = Sieve(self.database), True
+                self.sieve = Sieve(self.database)
                 for batch in refused:
-                    self._insert_carefully(batch)
-            wary = wary and self.sieve.stride < CALM_ROWS
+                    wary = self._insert_carefully(batch)
 
     def _insert_round(self, first: Batch, remaining: Iterator[Batch]) -> list[Batch]:
         """Insert some batches together. If a row is refused, insert none, and give them back."""
@@ -68,7 +72,17 @@ class Inserter:
             self.count(-offered, -offered)
             return held
 
-    def _insert_carefully(self, batch: Batch) -> None:
+    def _insert_carefully(self, batch: Batch) -> bool:
+        """Say whether the next batch, too, is likely to hold a row that will be refused."""
+        if not (suspects := self.lookout.search_batch(batch.data)):
+            self._offer(batch, self.sieve)
+            return self.sieve.stride < CALM_ROWS
+        is_suspect = pc.is_in(number_rows(0, len(batch.data)), pa.array(suspects, pa.int64()))
+        self._offer(batch.filter(pc.invert(is_suspect)), self.sieve)
+        self._offer(batch.filter(is_suspect), OneByOne(self.database))
+        return True
+
+    def _offer(self, batch: Batch, sieve: Sieve) -> None:
         def attempt(start: int, stop: int) -> None:
             self.count(stop - start, self.database.insert(self.table, self.columns, [batch.data[start:stop]]))
 
@@ -79,7 +93,7 @@ class Inserter:
                 # than singling out refused rows.
                 self._remaining = spool(self._remaining)
 
-        self.sieve.run(len(batch.data), attempt, refuse)
+        sieve.run(len(batch.data), attempt, refuse)
 
 
 class Appender(Inserter):

@@ -19,6 +19,7 @@ class Plan:
     # For each target column that comes from the source, that source column. The next run is given this.
     fed: Mapping[str, str]
     stamps: Sequence[str]  # columns whose change alone does not update a row
+    keeps_source_key: bool  # if so, the source has only one row for a key: its current version
 
     @property
     def names(self) -> list[str]:
@@ -59,6 +60,7 @@ def make_plan(
         key,
         fed={names[name]: source for name, source in reader.copied.items() if name in names},
         stamps=[names[name] for name in reader.spec.stamps if name in names],
+        keeps_source_key=bool(reader.key) and all(names.get(name) in key for name in reader.key),
     )
 
 

@@ -44,6 +44,14 @@ class Sieve:
             start = stop
 
 
+class OneByOne(Sieve):
+    """For rows that are all expected to be refused."""
+
+    @property
+    def stride(self) -> int:
+        return 1
+
+
 def _cut(start: int, stop: int, place: int | None) -> list[int]:
     """Cut on both sides of the row that the database points to, or else in the middle."""
     if place is None or not 0 <= place < stop - start:

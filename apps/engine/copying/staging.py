@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
@@ -16,7 +16,7 @@ from apps.engine.copying.flow import Shelf
 from apps.engine.copying.loading import Inserter
 from apps.engine.copying.plan import Plan
 from apps.engine.copying.rejects import Rejects
-from apps.engine.copying.singling import Sieve
+from apps.engine.copying.singling import OneByOne, Sieve
 from apps.engine.errors import StepError
 from apps.engine.values.casts import cast
 
@@ -24,6 +24,7 @@ from apps.engine.values.casts import cast
 ROW, CURSOR = "towpath_row", "towpath_cursor"
 NUMBERS = (Kind.INTEGER, Kind.DECIMAL, Kind.FLOAT)
 MOMENTS = (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
+REPEATED_HOURS = "'23', '00', '01', '02', '03'"
 
 
 class Stage(Inserter):
@@ -60,10 +61,7 @@ class Stage(Inserter):
                 database.prepare_stage(self.table, self.plan.key)
                 self._drop_superseded()
                 self._check_key_is_unique()
-            try:
-                with database.savepoint():
-                    self._apply("1 = 1")
-            except RowRefused:
+            if not self._apply_whole():
                 self._apply_carefully(shelf)
         counts.skipped = counts.received - counts.loaded - counts.failed
         self.scratch.drop()
@@ -107,6 +105,12 @@ class Stage(Inserter):
                 "merge cannot tell which to update. Remove the repeats, or name another `key`.",
             )
 
+    def _apply_whole(self) -> bool:
+        with suppress(RowRefused), self.database.savepoint():
+            self._apply("1 = 1")
+            return True
+        return False
+
     def _apply_carefully(self, shelf: Shelf) -> None:
         self.scratch.index(ROW)
         fetch = lru_cache(1)(shelf.get)
@@ -128,13 +132,21 @@ class Stage(Inserter):
         def apply_range(start: int, stop: int) -> None:
             self._apply(f"s.{ROW} >= {start} AND s.{ROW} < {stop}")
 
-        def apply_places(places: list[int]) -> None:
-            Sieve(self.database, len(places)).run(
+        def apply_places(places: list[int], sieve: Sieve) -> None:
+            sieve.run(
                 len(places),
-                lambda start, stop: self._apply(f"s.{ROW} IN ({', '.join(map(str, places[start:stop]))})"),
+                lambda start, stop: self._apply(f"s.{ROW} IN ({_spell_places(places[start:stop])})"),
                 lambda index, refusal: refuse(places[index], refusal),
             )
 
+        suspects = self.database.open_lookout(self.plan.table.name, self.plan.targets).search_stage(
+            self.table, ROW
+        )
+        if suspects and not self.plan.table.refers_to_itself:
+            apply_places(suspects, OneByOne(self.database))
+            self.database.execute(f"DELETE FROM {self.table.sql} WHERE {ROW} IN ({_spell_places(suspects)})")
+            if self._apply_whole():
+                return
         # Rows that refer to each other must stay together for as long as they can.
         stride = self.rows if self.plan.table.refers_to_itself else None
         Sieve(self.database, stride).run(self.rows, apply_range, refuse)
@@ -143,7 +155,7 @@ class Stage(Inserter):
         while places := list(reversed(waiting)):
             waiting.clear()
             for start in range(0, len(places), 1000):
-                apply_places(places[start : start + 1000])
+                apply_places(places[start : start + 1000], Sieve(self.database))
             if len(waiting) == len(places):
                 break
         for place in sorted(waiting):
@@ -165,6 +177,10 @@ class Stage(Inserter):
             return "1 = 1"
         old, new = self._spell_cursor("t"), self._spell_cursor("s")
         condition = f"{old} IS NULL OR {new} IS NULL OR {new} >= {old}"
+        if self.kept_cursor.kind is Kind.TIMESTAMP and self.plan.keeps_source_key:
+            # Clocks go back at night, after which a row's later version may have the earlier local time.
+            old_hour, new_hour = (f"SUBSTR(CAST({value} AS CHAR(40)), 1, 13)" for value in (old, new))
+            condition += f" OR ({old_hour} = {new_hour} AND SUBSTR({new_hour}, 12) IN ({REPEATED_HOURS}))"
         if self.kept_cursor.kind in MOMENTS:
             # A cursor that is ahead of every time zone is a mistake, and must not block its own correction.
             condition += f" OR {old} >= '{(datetime.now(UTC) + timedelta(days=2)).date()}'"
@@ -192,3 +208,7 @@ class Stage(Inserter):
             f"SELECT {', '.join(f's.{quote(name)}' for name in self.plan.names)} FROM {rows} WHERE {chosen}",
             1,
         )
+
+
+def _spell_places(places: Iterable[int]) -> str:
+    return ", ".join(map(str, places))

@@ -210,3 +210,15 @@ def test_two_steps_may_create_one_schema(steps, postgres, background):
         wait_for(lambda: postgres.rows("SELECT 1 FROM pg_locks WHERE NOT granted"))
 
     assert running.result().loaded == 1
+
+
+def test_a_version_from_the_hour_that_autumn_repeats_is_not_taken_for_an_older_one(follow, sqlite, target):
+    table = "CREATE TABLE {} (id int PRIMARY KEY, at timestamp, v text)"
+    sqlite.run(table.format("s"))
+    target.run(table.format("t"))
+    sqlite.run("INSERT INTO s VALUES (1, '2024-10-27 01:10:00', 'new'), (2, '2024-10-27 12:10:00', 'stale')")
+    target.run("INSERT INTO t VALUES (1, '2024-10-27 01:50:00', 'old'), (2, '2024-10-27 12:50:00', 'kept')")
+
+    follow(sqlite, target, "merge").run()
+
+    assert target.rows("SELECT v FROM t ORDER BY id") == [("new",), ("kept",)]

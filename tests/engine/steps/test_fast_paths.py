@@ -135,8 +135,13 @@ def test_passing_through_shows_progress_and_can_be_stopped(steps, postgres, rela
 @given(
     rows=st.lists(st.tuples(st.integers(0, 30), st.integers(-1, 9), TEXTS), min_size=1, max_size=30),
     stride=st.integers(1, 40),
+    mode=st.sampled_from(["append", "merge"]),
 )
-def test_bulk_writes_take_and_refuse_what_single_inserts_do(steps, sqlite, target, monkeypatch, rows, stride):
+def test_bulk_writes_take_and_refuse_what_single_inserts_do(
+    steps, sqlite, target, monkeypatch, rows, stride, mode
+):
+    if mode == "merge":
+        rows = list({row[0]: row for row in rows}.values())
     monkeypatch.setattr(singling, "FIRST_STRIDE", stride)
     monkeypatch.setattr(sqlite_database, "STATEMENT_VALUES", 12)
     columns = "id int UNIQUE, shop int CHECK (shop >= 0) REFERENCES shops, name text"
@@ -159,7 +164,30 @@ def test_bulk_writes_take_and_refuse_what_single_inserts_do(steps, sqlite, targe
             except (psycopg.IntegrityError, sqlite3.IntegrityError):
                 refused.append(line)
 
-    steps.copy(sqlite, target, table="s", options={"max_error_percent": 100})
+    steps.copy(
+        sqlite,
+        target,
+        table="s",
+        mode=mode,
+        key=["id"] * (mode == "merge"),
+        options={"max_error_percent": 100},
+    )
 
-    assert [reject.line for reject in steps.rejects] == refused
+    assert sorted(reject.line for reject in steps.rejects) == refused
     assert target.rows("SELECT * FROM t ORDER BY id") == target.rows("SELECT * FROM u ORDER BY id")
+
+
+def test_refused_rows_are_found_where_the_rules_cannot_be_asked_about(steps, postgres):
+    postgres.run("CREATE TABLE t (id int CHECK (10 / id > 0))")
+
+    steps.load("id\n1\n0\n-1\n2\n", postgres, tolerate=100)
+
+    assert postgres.rows("SELECT id FROM t") == [(1,), (2,)]
+    assert [reject.code for reject in steps.rejects] == ["division_by_zero", "check_violation"]
+
+
+def test_an_empty_table_passes_through(steps, postgres, relays):
+    postgres.run("CREATE TABLE s (id int)")
+
+    assert steps.copy(postgres, postgres, table="s").received == 0
+    assert (relays, postgres.rows("SELECT * FROM t")) == (["t"], [])

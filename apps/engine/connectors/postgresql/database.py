@@ -12,11 +12,20 @@ from psycopg.pq import TransactionStatus
 from psycopg.sql import Literal
 
 from apps.engine.columns import Column
-from apps.engine.connectors.database import Database, RowRefused, TableInfo, TableName, quote, quote_all
+from apps.engine.connectors.database import (
+    Database,
+    Lookout,
+    RowRefused,
+    TableInfo,
+    TableName,
+    quote,
+    quote_all,
+)
 from apps.engine.connectors.ledger_table import tag
 from apps.engine.connectors.postgresql import catalog, fitting, relaying, retyping, scripts, types, writing
 from apps.engine.connectors.postgresql.dialling import dial
 from apps.engine.connectors.postgresql.errors import translate
+from apps.engine.connectors.postgresql.lookout import RuleLookout
 from apps.engine.connectors.postgresql.reading import READER, CopyReader
 from apps.engine.connectors.reader import CursorReader, Reader
 from apps.engine.connectors.statements import Statement, bind
@@ -86,6 +95,8 @@ class PostgreSQL(Database):
         return f"PostgreSQL {version.split()[0]}, database {database}, as {user}"
 
     def _bind(self, sql: str, parameters: Mapping[str, Any]) -> tuple[bytes, list[Any]]:
+        if not parameters:
+            return sql.encode(), []
         values = []
 
         def spell(name: str) -> str:
@@ -275,6 +286,12 @@ class PostgreSQL(Database):
         if isinstance(reader, CopyReader) and relaying.can_relay(reader, names, self, columns):
             return relaying.relay(reader, names, self, table, columns, count)
         return None
+
+    def open_lookout(self, table: TableName, columns: Sequence[Column]) -> Lookout:
+        return RuleLookout(self, table, columns)
+
+    def roll_back_savepoint(self) -> None:
+        self.execute("ROLLBACK TO SAVEPOINT towpath; RELEASE SAVEPOINT towpath")
 
     def spell_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
         # Comparing stored bytes works for types with no equality, such as json, and tells 1.0 from 1.00.

@@ -6,11 +6,10 @@ from datetime import datetime
 from decimal import Decimal
 from math import floor
 from selectors import EVENT_READ, PollSelector
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 from uuid import UUID
 
 import pyarrow as pa
-from psycopg.abc import Buffer
 from psycopg.errors import error_from_result
 from psycopg.pq import ExecStatus
 from pyarrow import csv
@@ -27,7 +26,6 @@ if TYPE_CHECKING:
 READER = "towpath reader"
 MOMENT_SECONDS = 0.3
 WAIT_SECONDS = 0.1
-SHORT_ROW_BYTES = 64
 # The kinds that sort as a cursor must, each with a value of its own.
 ORDERED = {
     **dict.fromkeys((Kind.INTEGER, Kind.DECIMAL, Kind.FLOAT), "0"),
@@ -43,8 +41,14 @@ LIST_OPEN = """
 """
 
 
-def copy_out(database: "PostgreSQL", statement: str, size: int) -> Generator[list[Buffer], None, None]:
-    """The server's messages, one for each row, in lists of about that many bytes.
+class Chunk(NamedTuple):
+    data: bytearray
+    messages: int  # the server sends one for each row
+    is_last: bool
+
+
+def copy_out(database: "PostgreSQL", statement: str, size: int) -> Generator[Chunk, None, None]:
+    """Whole messages, about that many bytes at a time.
 
     It asks libpq directly, since the driver's own loop takes longer over a row than either server does.
     """
@@ -52,17 +56,15 @@ def copy_out(database: "PostgreSQL", statement: str, size: int) -> Generator[lis
         link, waiter = connection.pgconn, PollSelector()
         waiter.register(link.socket, EVENT_READ)
         take = link.get_copy_data
-        rows: list[Buffer] = []
-        held = 0
+        data, messages = bytearray(), 0
         while True:
-            length, row = take(1)
+            length, message = take(1)
             if length > 0:
-                rows.append(row)
-                # A short row takes more room as an object than as bytes.
-                held += length if length > SHORT_ROW_BYTES else SHORT_ROW_BYTES
-                if held >= size:
-                    yield rows
-                    rows, held = [], 0
+                if len(data) >= size:
+                    yield Chunk(data, messages, is_last=False)
+                    data, messages = bytearray(), 0
+                data += message
+                messages += 1
             elif length == 0:
                 database.monitor.check()
                 waiter.select(WAIT_SECONDS)
@@ -72,8 +74,8 @@ def copy_out(database: "PostgreSQL", statement: str, size: int) -> Generator[lis
         for result in list(iter(link.get_result, None)):
             if result.status != ExecStatus.COMMAND_OK:
                 raise error_from_result(result)
-        if rows:
-            yield rows
+        if messages:
+            yield Chunk(data, messages, is_last=True)
 
 
 class CopyReader:
@@ -171,10 +173,10 @@ class CopyReader:
     def _read(self, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
         # Quoting every value keeps a leading U+FEFF from being taken for a byte-order mark.
         statement = f"COPY ({self.spell_select(names)}) TO STDOUT (FORMAT csv, FORCE_QUOTE *)"
-        for rows in copy_out(self.database, statement, BATCH_BYTES):
-            yield from self._parse(b"".join(rows), list(names)).to_batches()
+        for chunk in copy_out(self.database, statement, BATCH_BYTES):
+            yield from self._parse(chunk.data, list(names)).to_batches()
 
-    def _parse(self, chunk: bytes, names: list[str]) -> pa.Table:
+    def _parse(self, chunk: bytearray, names: list[str]) -> pa.Table:
         return csv.read_csv(
             pa.py_buffer(chunk),
             csv.ReadOptions(column_names=names, block_size=len(chunk) + 1, use_threads=False),

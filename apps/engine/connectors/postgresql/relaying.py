@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from itertools import islice
+from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 from apps.engine.columns import Column
@@ -69,27 +69,22 @@ def relay(
 
 def _read_rows(
     reader: CopyReader, names: Sequence[str], count: Callable[[int], None]
-) -> Generator[bytes, None, None]:
+) -> Generator[memoryview, None, None]:
     statement = f"COPY ({reader.spell_select(names)}) TO STDOUT (FORMAT binary)"
     with closing(copy_out(reader.database, statement, CHUNK_BYTES)) as chunks:
-        for number, rows in enumerate(chunks):
-            if not number:
-                rows[0] = rows[0][len(HEADER) :]
-            if rows[-1] == TRAILER:
-                rows.pop()
-            count(len(rows))
-            if rows:
-                yield b"".join(rows)
+        for number, (data, messages, is_last) in enumerate(chunks):
+            count(messages - is_last)
+            yield memoryview(data)[0 if number else len(HEADER) : -len(TRAILER) if is_last else None]
 
 
-def _write_rows(target: "PostgreSQL", statement: str, chunks: Iterator[bytes]) -> int:
+def _write_rows(target: "PostgreSQL", statement: str, chunks: Iterator[memoryview]) -> int:
     added, size = 0, FIRST_ROUND_CHUNKS
     for first in chunks:
         with target.calling() as connection:
             cursor = connection.cursor()
             with cursor.copy(statement.encode()) as copy:
-                copy.write(HEADER + first)
-                for chunk in islice(chunks, size - 1):
+                copy.write(HEADER)
+                for chunk in chain([first], islice(chunks, size - 1)):
                     copy.write(chunk)
                 copy.write(TRAILER)
         added += cursor.rowcount

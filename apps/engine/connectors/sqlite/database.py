@@ -178,7 +178,8 @@ class SQLite(Database):
                 self._run(connection, "COMMIT", {})
             except sqlite3.Error as error:
                 # A lock or a deferred constraint leaves the transaction open, so certainly not committed.
-                if connection.in_transaction:
+                # A full disk has rolled it back.
+                if connection.in_transaction or getattr(error, "sqlite_errorname", "") == "SQLITE_FULL":
                     raise
                 raise CommitInDoubt(translate(error, self.endpoint).message) from None
 
