@@ -21,6 +21,9 @@ class Proxy:
         return self
 
     def __exit__(self, *exception):
+        self.hang_up()
+
+    def hang_up(self):
         for one in self._sockets:
             with suppress(OSError):
                 one.shutdown(socket.SHUT_RDWR)
@@ -28,7 +31,11 @@ class Proxy:
 
     def stall(self, *, after_bytes=0, for_all=True):
         """A line stops once it has brought that much. With `for_all`, no later line gets any answer."""
-        self._limit, self._spreads = after_bytes, for_all
+        self._limit, self._spreads, self._words = after_bytes, for_all, None
+
+    def stall_at(self, words):
+        """A line stops at the answer that holds these bytes."""
+        self._spreads, self._words = False, words
 
     def mend(self):
         """For new lines. Those that have stalled stay silent."""
@@ -53,7 +60,7 @@ class Proxy:
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(16384):
                 passed += len(data)
-                if is_answer and passed > self._limit:
+                if is_answer and (passed > self._limit or (self._words and self._words in data)):
                     if self._spreads:
                         self._limit = 0
                     self.is_stalled.set()

@@ -4,6 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from uuid import uuid4
 
+import psycopg
 import pytest
 from django.db import connection
 
@@ -13,12 +14,14 @@ from apps.engine.connectors.mysql import session
 from apps.engine.connectors.postgresql import dialling
 from apps.engine.errors import StepError
 from apps.execution import errands, questions
+from apps.execution.settling import settle_lost_claims
 from apps.execution.stopping import stop_run
 from apps.locks.models import Lock
 from apps.permissions.members import command_line_member
 from tests.faults.proxy import Proxy
 from tests.support.cast import apply, connect, reload
-from tests.support.running import run_now, start, work_off
+from tests.support.running import lose_worker, run_now, start, work_off
+from tests.support.waiting import wait_for
 from tests.support.web import serve_pages
 
 ROWS = 500
@@ -127,9 +130,62 @@ def test_a_silent_target_does_not_hold_the_process_that_settles(acme, proxy, aft
         ledger.settle(load_endpoints(acme.pk, ["shop"])["shop"], uuid4())
 
 
+@pytest.mark.parametrize("system", ["postgresql"])
+def test_a_silent_target_is_asked_once_before_the_others_are_settled(
+    acme, prices, proxy, monkeypatch, caplog
+):
+    monkeypatch.setattr(ledger, "SETTLE_SECONDS", 1)
+    steps = [{"id": "ask", "sql": {"connection": "shop", "run": "SELECT 1"}}]
+    workflow = apply(acme, json.dumps({"name": "ask", "steps": steps}))
+    lose_worker(workflow, after_commit=True)
+    lose_worker(workflow, after_commit=True)
+    healthy, _ = lose_worker(prices, after_commit=True)
+    proxy.stall()
+
+    settle_lost_claims("default")
+
+    assert (reload(healthy).status, caplog.text.count("cannot be settled yet")) == ("success", 1)
+
+
 def test_trying_a_silent_connection_gives_up(acme, proxy, monkeypatch):
     monkeypatch.setattr(errands, "ANSWER_SECONDS", 0.2)
     proxy.stall()
 
     with pytest.raises(errands.Unanswered, match="shop did not answer within"):
         questions.try_connection(member=command_line_member(acme), connection=acme.connections.get())
+
+
+@pytest.mark.parametrize("system", ["postgresql"])
+def test_a_server_that_falls_silent_after_the_login_fails_the_step(
+    acme, warehouse, system, proxy, monkeypatch
+):
+    monkeypatch.setattr(dialling, "ANSWER_SECONDS", 0.2)
+    proxy.stall_at(b"SET\0")
+
+    run = run_now(define(acme, system))
+
+    assert (run.error_code, "said nothing for" in run.error) == ("connection_failed", True)
+
+
+@pytest.mark.parametrize("system", ["postgresql"])
+def test_a_writer_whose_target_falls_silent_is_settled_not_just_dropped(
+    acme, operator, warehouse, proxy, settings
+):
+    """Only hanging up would leave its session in the target, with its locks."""
+    settings.TOWPATH_LEASE_SECONDS = 2
+    sql = {"connection": "shop", "run": "CREATE TABLE orders (id int); DO 'BEGIN END'", "writes": ["orders"]}
+    run = start(apply(acme, json.dumps({"name": "orders", "steps": [{"id": "make", "sql": sql}]})))
+    proxy.stall_at(b"DO\0")
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(work_in_thread)
+        try:
+            assert proxy.is_stalled.wait(30)
+            stop_run(member=operator, run=run)
+            wait_for(lambda: run.nodes.get().lost_at)
+            settle_lost_claims("default")
+            with psycopg.connect(proxy.url) as shop:
+                shop.execute("SET lock_timeout = '5s'; CREATE TABLE orders (id int)")
+        finally:
+            proxy.hang_up()
+
+    assert (reload(run).status, Lock.objects.count()) == ("cancelled", 0)

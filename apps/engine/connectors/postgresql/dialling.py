@@ -37,6 +37,7 @@ class Line(psycopg.Connection[Any]):
     """A connection that hangs up on a server that has gone silent, where the driver would wait for ever."""
 
     _cancelled_at: float | None = None
+    _has_hung_up = False
 
     def cancel_safe(self, *, timeout: float = 30.0) -> None:
         self._cancelled_at = self._cancelled_at or time.monotonic()
@@ -58,6 +59,10 @@ class Line(psycopg.Connection[Any]):
         timer.start()
         try:
             yield
+        except psycopg.OperationalError:
+            if not self._has_hung_up:
+                raise
+            raise psycopg.OperationalError(f"the server said nothing for {ANSWER_SECONDS} seconds") from None
         finally:
             timer.cancel()
 
@@ -66,6 +71,7 @@ class Line(psycopg.Connection[Any]):
         return not CLAIM_TAG.fullmatch(self.info.parameter_status("application_name") or "")
 
     def _hang_up(self) -> None:
+        self._has_hung_up = True
         with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(self.fileno())) as line:
             line.shutdown(socket.SHUT_RDWR)
 

@@ -1,0 +1,58 @@
+"""The embedded set-up, with its database, broker and files on a disk that fills in the middle of a step."""
+
+import json
+
+import httpx
+import psycopg
+
+from benchmarks.soak.site import provision
+from tests.support.depot import GATE
+from tests.support.processes import Towpath
+from tests.support.stack import embedded_only
+from tests.support.waiting import wait_for
+
+WRITE = {"connection": "depot", "writes": ["orders"], "run": f"INSERT INTO orders VALUES (1); {GATE}"}
+WORKFLOW = {"name": "once", "steps": [{"id": "write", "sql": WRITE}]}
+
+
+def save_until_refused(api):
+    """The database's write-ahead log may have room of its own left."""
+    for number in range(1000):
+        definition = json.dumps(WORKFLOW | {"name": f"more-{number}"}) + f"\n#{' x' * 40_000}"
+        if not (answer := api.post("workflows/", json={"definition": definition})).is_success:
+            break
+    return answer
+
+
+@embedded_only
+def test_the_site_says_that_it_is_full_and_goes_on_once_there_is_room(disk, postgres_url):
+    with (
+        Towpath(TOWPATH_HOME=disk.path / "home", TOWPATH_TICK_SECONDS=0.2) as towpath,
+        psycopg.connect(postgres_url, autocommit=True) as depot,
+    ):
+        depot.execute("CREATE TABLE orders (id int); SELECT pg_advisory_lock(7)")
+        tokens = provision(
+            towpath, {"acme": {"connections": {"depot": postgres_url}, "workflows": [WORKFLOW]}}
+        )
+        site = towpath.up("--concurrency", 1)
+        headers = {"Authorization": f"Bearer {tokens['acme']}"}
+        with httpx.Client(
+            base_url=f"{site.url}/api/v1/", headers=headers, trust_env=False, timeout=60
+        ) as api:
+            run = api.post("workflows/once/run/").json()["id"]
+            wait_for(lambda: depot.execute("SELECT FROM pg_locks WHERE NOT granted").rowcount)
+            processes = site.members()
+
+            disk.fill()
+            refusal = save_until_refused(api)
+            depot.execute("SELECT pg_advisory_unlock(7)")
+            wait_for(lambda: depot.execute("SELECT FROM orders").rowcount)
+            disk.free()
+
+            assert (refusal.status_code, refusal.json()["code"]) == (503, "unavailable")
+            for pk in (run, api.post("workflows/once/run/").json()["id"]):
+                wait_for(lambda pk=pk: api.get(f"runs/{pk}/").json()["status"] == "success", timeout=60)
+        assert depot.execute("SELECT FROM orders").rowcount == 2
+        assert site.members() == processes
+        assert "disk is full" in site.output
+        assert "Traceback" not in site.output
