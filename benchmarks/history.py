@@ -52,7 +52,7 @@ def add_rollups() -> None:
     origin = owners | {name: name for name in ("type", "starter", "source")}
     grouped = f"monitoring_share GROUP BY {', '.join(origin.values())}"
     with transaction.atomic(), _without_indexes(Share, Rollup):
-        _insert(
+        insert_rows(
             Share,
             f"runs_run WHERE scope IN {scopes} AND status IN {statuses}",
             **owners,
@@ -65,8 +65,8 @@ def add_rollups() -> None:
             is_failure="status IN ('failed', 'error')",
         )
         sums = {name: f"sum({name})" for name in FIGURES}
-        _insert(Rollup, f"{grouped}, quarter ORDER BY quarter", **origin, **sums, quarter="quarter")
-        _insert(Feed, grouped, **origin)
+        insert_rows(Rollup, f"{grouped}, quarter ORDER BY quarter", **origin, **sums, quarter="quarter")
+        insert_rows(Feed, grouped, **origin)
     if is_postgresql:
         _execute("ANALYZE monitoring_share, monitoring_rollup, monitoring_feed")
 
@@ -126,7 +126,7 @@ def _add_runs(count: int, first_workflow: int, analyst: int) -> None:
     never_ran = f"(luck BETWEEN 40 AND 44 AND NOT {active})"
     length = "seconds * interval '1 second'" if is_postgresql else "seconds * 1000000"
     parameters = """'{"region": "region-' || (n % 40) || '"}'"""
-    _insert(
+    insert_rows(
         Run,
         f"({numbers}) AS drawn JOIN workflows_workflow w ON w.id = drawn.workflow ORDER BY n",
         tenant="w.tenant_id",
@@ -161,7 +161,7 @@ def _add_runs(count: int, first_workflow: int, analyst: int) -> None:
 
 def _add_nodes() -> None:
     same = {name: f"r.{name}" for name in ("queued_at", "started_at", "finished_at", "duration", "agent")}
-    _insert(
+    insert_rows(
         Node,
         "runs_run r CROSS JOIN (SELECT 'extract' AS step UNION ALL SELECT 'load') AS steps",
         **same,
@@ -177,7 +177,7 @@ def _add_nodes() -> None:
         loaded="CASE WHEN step = 'load' THEN r.loaded ELSE 0 END",
         watermark_after="CASE WHEN step = 'load' THEN CAST(r.id * 7 AS text) ELSE '' END",
     )
-    _insert(
+    insert_rows(
         FileOperation,
         f"nodes_node WHERE step = 'load' AND {_dice(10, 11, 'run_id')} = 0",
         run="run_id",
@@ -189,7 +189,7 @@ def _add_nodes() -> None:
     )
 
 
-def _insert(model: Any, source: str, /, **given: str) -> None:
+def insert_rows(model: Any, source: str, /, **given: str) -> None:
     """Each field that is not given as SQL gets the model's default."""
     fields = [field for field in model._meta.concrete_fields if not (field.primary_key or field.generated)]
     defaults = {

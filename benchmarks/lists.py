@@ -1,25 +1,15 @@
 """How quickly the lists of runs answer on a big site, and what an export of a whole tenant costs."""
 
-import argparse
 import json
-import os
 import re
-import sys
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
 from datetime import date, timedelta
-from pathlib import Path
-from statistics import median, quantiles
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import httpx
 
+from benchmarks.big_site import make_parser, open_big_site, sign_in, time_page
 from benchmarks.harness import print_table, read_peak_mb
-from config.startup import set_up_django
-from tests.support.processes import Towpath
-from tests.support.servers import Postgres
 
 DAY = date.today() - timedelta(days=200)
 FILTERS = (
@@ -34,44 +24,6 @@ FILTERS = (
     f"status=failed&workflow=orders-05&started_from={DAY}&sort=-duration",
 )
 SEARCHES = ("orders", "timed out", "stock failed", "finance", "70000", str(DAY), "nowhere", "zq")
-
-
-@contextmanager
-def open_big_site(folder: Path, database_url: str, runs: int) -> Iterator[Any]:
-    """`towpath up` on generated history. A database that has been filled before is used as it is."""
-    os.environ.update(TOWPATH_HOME=str(folder), DATABASE_URL=database_url, REDIS_URL="")
-    set_up_django()
-    from apps.tenants.models import Tenant
-    from benchmarks import history
-    from config import database
-
-    database.migrate()
-    if not Tenant.objects.exists():
-        history.generate(runs)
-    elif not Tenant.objects.filter(slug=history.BIG_TENANT).exists():
-        raise SystemExit("This database holds a real site. Give the benchmark an empty one.")
-    with Towpath(cwd=folder) as towpath:
-        yield towpath.up("--concurrency", 1)
-
-
-def sign_in(server: Any, username: str) -> httpx.Client:
-    from django.contrib.auth.models import User
-    from django.test import Client
-
-    browser = Client()
-    browser.force_login(User.objects.get(username=username))
-    cookies = {"sessionid": browser.cookies["sessionid"].value}
-    return httpx.Client(base_url=server.url, cookies=cookies, timeout=120, trust_env=False)
-
-
-def time_page(client: httpx.Client, url: str, repeats: int) -> tuple[float, float]:
-    """The median and the 95th percentile in milliseconds, after one request that is not counted."""
-    times = []
-    for _ in range(repeats + 1):
-        started = time.perf_counter()
-        client.get(url).raise_for_status()
-        times.append(1000 * (time.perf_counter() - started))
-    return median(times[1:]), quantiles(times[1:], n=20, method="inclusive")[-1]
 
 
 def measure_pages(server: Any, repeats: int, only: str) -> list[list[str]]:
@@ -128,18 +80,10 @@ def measure_exports(server: Any) -> list[list[str]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sqlite", action="store_true", help="100,000 runs on SQLite, not a million")
-    parser.add_argument("--repeats", type=int, default=20)
+    parser = make_parser(__doc__)
     parser.add_argument("--only", default="", help="a pattern for the cases to run; `export` is one")
-    parser.add_argument("--database-url", help="an empty database to fill and keep, or one filled before")
     options = parser.parse_args()
-    with redirect_stdout(sys.stderr), ExitStack() as stack:
-        folder = Path(stack.enter_context(TemporaryDirectory(prefix="towpath-bench-")))
-        url = options.database_url or ""
-        if not url and not options.sqlite:
-            url = stack.enter_context(Postgres().running()).create_database()
-        server = stack.enter_context(open_big_site(folder, url, 100_000 if options.sqlite else 1_000_000))
+    with open_big_site(options) as server:
         pages = measure_pages(server, options.repeats, options.only)
         exports = measure_exports(server) if re.search(options.only, "export") else []
     print_table(["median / p95, ms", "tenant", "console"], pages)

@@ -1,16 +1,10 @@
 """How quickly a run's page answers when the run has 100,000 nodes and its log 100,000 lines."""
 
-import argparse
-import sys
-from contextlib import ExitStack, redirect_stdout
 from datetime import timedelta
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
+from benchmarks.big_site import make_parser, open_big_site, sign_in, time_pages
 from benchmarks.harness import print_table
-from benchmarks.lists import open_big_site, sign_in, time_page
-from tests.support.servers import Postgres
 
 NODES = 100_000
 OTHER_RUNS = 20_000
@@ -29,7 +23,7 @@ def add_big_run() -> tuple[Any, Any]:
     from apps.nodes.models import LogLine, Node
     from apps.runs.models import Run
     from apps.workflows.models import Version
-    from benchmarks.history import BIG_TENANT, _insert
+    from benchmarks.history import BIG_TENANT, insert_rows
 
     workflow = Run.objects.filter(tenant__slug=BIG_TENANT).latest("pk").workflow
     version = Version.objects.create(workflow=workflow, number=1000, source=SOURCE)
@@ -42,7 +36,7 @@ def add_big_run() -> tuple[Any, Any]:
     numbers = f"WITH RECURSIVE up(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM up WHERE n < {NODES})"
     copied = ("ancestors", "queued_at", "started_at", "finished_at", "duration", "step")
     Node.objects.filter(pk=loop.pk).update(ancestors=[loop.pk])
-    _insert(
+    insert_rows(
         Node,
         f"({numbers} SELECT n FROM up) numbers, nodes_node WHERE id = {loop.pk} ORDER BY n",
         **{name: name for name in copied},
@@ -56,7 +50,7 @@ def add_big_run() -> tuple[Any, Any]:
         error="CASE WHEN n % 1000 = 0 THEN 'No such table.' ELSE '' END",
     )
     Node.objects.filter(pk=loop.pk).update(ancestors=[])
-    _insert(
+    insert_rows(
         LogLine,
         f"nodes_node WHERE parent_id = {loop.pk} ORDER BY id",
         run="run_id",
@@ -86,22 +80,13 @@ def measure(server: Any, repeats: int) -> list[list[str]]:
         "log, one iteration": f"log/?node={middle.node_id}",
         "log, the whole loop": f"log/?node={loop.pk}",
     }
-    rows = []
-    for name, query in cases.items():
-        rows.append([name, *(f"{ms:.0f}" for ms in time_page(client, page + query, repeats))])
-        print(*rows[-1], sep="\t", flush=True)
-    return rows
+    return time_pages([(name, client, page + query) for name, query in cases.items()], repeats)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sqlite", action="store_true", help="on SQLite, not PostgreSQL")
-    parser.add_argument("--repeats", type=int, default=20)
-    options = parser.parse_args()
-    with redirect_stdout(sys.stderr), ExitStack() as stack:
-        folder = Path(stack.enter_context(TemporaryDirectory(prefix="towpath-bench-")))
-        url = "" if options.sqlite else stack.enter_context(Postgres().running()).create_database()
-        rows = measure(stack.enter_context(open_big_site(folder, url, OTHER_RUNS)), options.repeats)
+    options = make_parser(__doc__, can_keep=False).parse_args()
+    with open_big_site(options, OTHER_RUNS) as server:
+        rows = measure(server, options.repeats)
     print_table(["request", "median, ms", "p95, ms"], rows)
 
 
