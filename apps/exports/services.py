@@ -24,7 +24,7 @@ from apps.permissions.members import find_member, make_trusted_member
 from apps.permissions.models import Channel, Member
 from apps.tenants.errors import Invalid, Refused
 from apps.tenants.models import Tenant
-from apps.ui.paging import among, count_rows, sort_fully
+from apps.ui.paging import among, sort_fully
 from apps.ui.writers import CONTENT_TYPES, stream_text
 
 MAX_ROWS = 300_000
@@ -111,10 +111,8 @@ def _act_in_each_tenant(source: Source, ids: Sequence[int]) -> list[Member]:
 
 
 def _list_ids(rows: QuerySet[Any]) -> "array[int]":
-    ids = array("q")
-    if is_within := count_rows(rows, MAX_ROWS).is_exact:
-        ids.extend(sort_fully(rows).values_list("pk", flat=True)[: MAX_ROWS + 1].iterator(10_000))
-    if not is_within or len(ids) > MAX_ROWS:
+    ids = array("q", sort_fully(rows).values_list("pk", flat=True)[: MAX_ROWS + 1].iterator(10_000))
+    if len(ids) > MAX_ROWS:
         raise Refused(f"An export holds {MAX_ROWS:,} rows at most. Narrow the list, by date for example.")
     return ids
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import tzinfo
+from datetime import UTC, tzinfo
 from typing import Any
 
 from django.contrib.auth.models import User
-from django.db.models import QuerySet
+from django.db.models import Func, QuerySet
 from django.http import QueryDict
 
 from apps.permissions.actions import READING
@@ -22,6 +22,15 @@ class Column:
     value: Any  # a field's name or an expression
     labels: Mapping[Any, str] | None = None  # the page's words for stored values
     is_time: bool = False
+
+
+class _WithoutZone(Func):
+    """A moment in UTC. On PostgreSQL, Django parses those with a zone in Python, ten times as slowly."""
+
+    template = "%(expressions)s"
+
+    def as_postgresql(self, compiler: Any, connection: Any) -> Any:
+        return self.as_sql(compiler, connection, template="(%(expressions)s AT TIME ZONE 'UTC')")
 
 
 class Source:
@@ -59,13 +68,17 @@ class Source:
     def read(self, ids: Sequence[int], names: Sequence[str], *, for_scripts: bool) -> Iterator[list[Any]]:
         """Batches of rows in the order of `ids`. No query stays open between two, so the caller may write."""
         columns = [self.get_columns()[name] for name in names]
-        worded = [(at, one.labels) for at, one in enumerate(columns) if one.labels and not for_scripts]
-        rows = self.get_rows().order_by().values_list(*(column.value for column in columns), "pk")
+        values = (_WithoutZone(column.value) if column.is_time else column.value for column in columns)
+        rows = self.get_rows().order_by().values_list(*values, "pk")
         for start in range(0, len(ids), BATCH_ROWS):
             some = ids[start : start + BATCH_ROWS]
             found = {row[-1]: list(row[:-1]) for row in rows.filter(among(some))}
             batch = [found[pk] for pk in some if pk in found]
-            for at, labels in worded:
-                for row in batch:
-                    row[at] = labels.get(row[at], row[at])
+            for at, column in enumerate(columns):
+                if column.is_time:
+                    for row in batch:
+                        row[at] = row[at] and row[at].replace(tzinfo=UTC)
+                elif column.labels and not for_scripts:
+                    for row in batch:
+                        row[at] = column.labels.get(row[at], row[at])
             yield batch

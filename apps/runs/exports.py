@@ -31,7 +31,7 @@ COLUMNS = {
     "error": Column("Error Stack", "error"),
     "note": Column("Note", "note"),
     "started_by": Column("Started By", "started_by"),
-    "records": Column("Records", "loaded"),
+    "records": Column("Records", Case(When(is_counted=True, then=F("loaded")))),
     "trigger": Column("Trigger", "trigger", dict(Trigger.choices)),
 }
 

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import date, datetime, timedelta, tzinfo
 from decimal import Decimal
 from typing import Any
@@ -14,7 +14,7 @@ EXCEL_DIGITS = 15
 EXCEL_CELL_LENGTH = 32_767
 CUT = "… (cut at Excel's limit)"
 
-Spellings = dict[type, Callable[[Any], Any]]
+Spell = Callable[[Any], Any]
 
 
 def _defuse(text: str) -> str:
@@ -31,14 +31,33 @@ def _keep(value: Any) -> Any:
     return value
 
 
-def _by_type(spellings: Spellings, otherwise: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    find = {type(None): _keep, bool: _keep, int: _keep, **spellings}.get
-    return lambda value: find(type(value), otherwise)(value)
+class Speller:
+    """Spells each value by its type."""
+
+    def __init__(self, spellings: dict[type, Spell], otherwise: Spell) -> None:
+        self._spellings: dict[type, Spell] = {type(None): _keep, bool: _keep, int: _keep, **spellings}
+        self._otherwise = otherwise
+
+    def spell(self, value: Any) -> Any:
+        return self._spellings.get(type(value), self._otherwise)(value)
+
+    def spell_rows(self, rows: Iterable[Sequence[Any]]) -> Iterator[tuple[Any, ...]]:
+        """It goes by column, since most hold one type, and many only a few different values."""
+        return zip(*map(self._spell_column, zip(*rows, strict=True)), strict=True)
+
+    def _spell_column(self, values: Sequence[Any]) -> Iterable[Any]:
+        kind, *others = set(map(type, values))
+        if others:
+            return map(self.spell, values)
+        spell = self._spellings.get(kind, self._otherwise)
+        if kind in (str, date):  # Equal numbers or moments can differ in how they are written.
+            return map({value: spell(value) for value in set(values)}.__getitem__, values)
+        return values if spell is _keep else map(spell, values)
 
 
-def make_text_speller(zone: tzinfo) -> Callable[[Any], Any]:
+def make_text_speller(zone: tzinfo) -> Speller:
     """For CSV and TSV, whose cells have no type: what would be read as a formula gets an apostrophe."""
-    return _by_type(
+    return Speller(
         {
             str: _defuse,
             float: _keep,
@@ -51,8 +70,8 @@ def make_text_speller(zone: tzinfo) -> Callable[[Any], Any]:
     )
 
 
-def make_json_speller(zone: tzinfo) -> Callable[[Any], Any]:
-    return _by_type(
+def make_json_speller(zone: tzinfo) -> Speller:
+    return Speller(
         {
             str: _keep,
             dict: _keep,
@@ -65,9 +84,9 @@ def make_json_speller(zone: tzinfo) -> Callable[[Any], Any]:
     )
 
 
-def make_excel_speller(zone: tzinfo) -> Callable[[Any], Any]:
+def make_excel_speller(zone: tzinfo) -> Speller:
     """For typed cells. A number that Excel would round becomes text, and so keeps its digits."""
-    return _by_type(
+    return Speller(
         {
             str: _fit,
             int: lambda number: number if abs(number) < 10**EXCEL_DIGITS else str(number),

@@ -27,11 +27,11 @@ def stream_text(
     if format == "json":
         yield from _stream_json(header, batches, zone)
         return
-    spell, delimiter = cells.make_text_speller(zone), "\t" if format == "tsv" else ","
+    speller, delimiter = cells.make_text_speller(zone), "\t" if format == "tsv" else ","
 
     def write(rows: Iterable[Sequence[Any]]) -> str:
         text = io.StringIO()
-        csv.writer(text, delimiter=delimiter).writerows(map(spell, row) for row in rows)
+        csv.writer(text, delimiter=delimiter).writerows(speller.spell_rows(rows))
         return text.getvalue()
 
     yield write([header]).encode("utf-8-sig" if mark else "utf-8")
@@ -40,10 +40,10 @@ def stream_text(
 
 
 def _stream_json(header: Sequence[str], batches: Batches, zone: tzinfo) -> Iterator[bytes]:
-    spell, separator = cells.make_json_speller(zone), ""
+    speller, separator = cells.make_json_speller(zone), ""
     yield b"["
     for rows in batches:
-        if records := [dict(zip(header, map(spell, row), strict=True)) for row in rows]:
+        if records := [dict(zip(header, row, strict=True)) for row in speller.spell_rows(rows)]:
             yield (separator + json.dumps(records, ensure_ascii=False)[1:-1]).encode()
             separator = ",\n"
     yield b"]\n"
@@ -53,7 +53,7 @@ def write_workbook(path: Path, header: Sequence[str], batches: Batches, zone: tz
     """Scratch files go beside `path`. Its cells hold no zone, so the header should name it."""
     import xlsxwriter  # Only the export worker needs it.
 
-    spell = cells.make_excel_speller(zone)
+    speller = cells.make_excel_speller(zone)
     options = {"constant_memory": True, "tmpdir": path.parent, "use_zip64": True}
     with xlsxwriter.Workbook(path, options) as book:
         sheet = book.add_worksheet()
@@ -78,12 +78,12 @@ def write_workbook(path: Path, header: Sequence[str], batches: Batches, zone: tz
         sheet.set_row(0, None, book.add_format({"bold": True}))
         for column, title in enumerate(header):
             sheet.set_column(column, column, max(20, len(title) + 4))
-            write_text(0, column, spell(title))
+            write_text(0, column, speller.spell(title))
         number = 0
         for rows in batches:
-            for row in rows:
+            for row in speller.spell_rows(rows):
                 number += 1
-                for column, value in enumerate(map(spell, row)):
+                for column, value in enumerate(row):
                     if value is not None:
                         writers[type(value)](number, column, value)
         sheet.autofilter(0, 0, number, len(header) - 1)

@@ -82,6 +82,14 @@ def test_an_export_holds_only_what_its_owner_may_see(orders, globex, viewer, sit
     assert AuditEvent.objects.filter(action="export", actor="site-admin").count() == 2
 
 
+def test_what_is_not_known_is_left_empty(orders, viewer):
+    add_run(orders, "queued"), add_run(orders, is_counted=False)
+
+    rows = make_client(viewer).get("/api/v1/runs/export.json?columns=records,started").getvalue()
+
+    assert [(row["records"], bool(row["started"])) for row in json.loads(rows)] == [(None, True), (0, False)]
+
+
 def test_a_refusal_says_why(orders, viewer, monkeypatch):
     add_run(orders), add_run(orders)
     for asked, words in (
