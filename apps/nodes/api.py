@@ -1,10 +1,10 @@
-"""A run's nodes, metrics, running tasks and errors."""
+"""A run's nodes, metrics, log, running tasks and errors."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from django.db.models import QuerySet
-from django.http import HttpResponseBase
+from django.http import HttpResponseBase, StreamingHttpResponse
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers, viewsets
 from rest_framework.decorators import action
@@ -16,6 +16,7 @@ from apps.nodes import downloads
 from apps.nodes.errors import count_failures, count_rejects
 from apps.nodes.flat import FlatMetrics
 from apps.nodes.iterations import tally_loops
+from apps.nodes.log_query import LogQuery, LogQuerySerializer
 from apps.nodes.models import Node
 from apps.nodes.running import describe_task, find_running
 from apps.nodes.searching import MAX_SEARCH_LENGTH, match_nodes
@@ -23,6 +24,7 @@ from apps.nodes.serializers import (
     ErrorCountSerializer,
     ErrorCountsSerializer,
     FileOperationSerializer,
+    LogLineSerializer,
     MetricSerializer,
     NodeSerializer,
     TaskSerializer,
@@ -57,12 +59,14 @@ class NodeQuery(CursorQuery):
     status = serializers.ListField(child=serializers.ChoiceField(Status.values), required=False)
 
 
-class MetricsViewSet(viewsets.GenericViewSet[Run]):
+class RunPartsViewSet(viewsets.GenericViewSet[Run]):
     lookup_value_regex = "[0-9]{1,18}"
 
     def get_queryset(self) -> QuerySet[Run]:
         return Run.objects.restrict(get_member(self.request), "view").select_related("version", "tenant")
 
+
+class MetricsViewSet(RunPartsViewSet):
     @extend_schema(
         summary="List a run's nodes, earlier attempts included",
         parameters=[NodeQuery],
@@ -135,10 +139,26 @@ class MetricsViewSet(viewsets.GenericViewSet[Run]):
         results = ErrorCountSerializer([*count_failures(run, member), *rejected], many=True).data
         return Response({"results": results, "next": None, "is_partial": is_partial})
 
-    @extend_schema(summary="Download a run's rejected rows", responses={(200, "application/zip"): FILE})
-    @action(detail=True, url_path="rejects/download")
-    def download_rejects(self, request: Request, pk: str) -> HttpResponseBase:
-        return downloads.download_rejects(self.get_object(), get_member(request))
+
+class LogViewSet(RunPartsViewSet):
+    @extend_schema(
+        summary="Read a run's log",
+        description="`after` gives only later lines, for following a live run.",
+        parameters=[LogQuerySerializer],
+        responses=LogLineSerializer(many=True),
+    )
+    @action(detail=True)
+    def log(self, request: Request, pk: str) -> Response:
+        query = LogQuery(get_member(request), self.get_object(), request.query_params)
+        lines: Any = query.lines.select_related("node")
+        return self.get_paginated_response(LogLineSerializer(self.paginate_queryset(lines), many=True).data)
+
+    @extend_schema(
+        summary="Download a run's log", parameters=[LogQuerySerializer], responses={(200, "text/plain"): FILE}
+    )
+    @action(detail=True, url_path="log/download")
+    def log_file(self, request: Request, pk: str) -> StreamingHttpResponse:
+        return LogQuery(get_member(request), self.get_object(), request.query_params).download()
 
 
 class TaskViewSet(viewsets.GenericViewSet[Node]):

@@ -1,35 +1,24 @@
 from dataclasses import asdict
-from itertools import islice
 from typing import Any
 
 from django.db.models import QuerySet
-from django.http import StreamingHttpResponse
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers, viewsets
 from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
-from rest_framework.utils.urls import replace_query_param
 
-from apps.execution.altering import alter_table
 from apps.execution.deleting import delete_run
 from apps.execution.foresight import foresee_restart
-from apps.execution.idempotency import start_once
-from apps.execution.reloading import reload_rejects
 from apps.execution.restarting import explain_no_restart, restart_run
-from apps.execution.starting import start_range, start_run
 from apps.execution.stopping import stop_run
 from apps.execution.undoing import preview_undo, undo_run
 from apps.locks.waits import describe_waits
 from apps.nodes.nesting import reveal_errors
-from apps.nodes.page import LogQuery, LogQuerySerializer
-from apps.nodes.rejects import find_parts, read_rejects, summarise_rejects
-from apps.nodes.serializers import CauseSerializer, LogLineSerializer, RejectSerializer
 from apps.permissions.actions import Action
 from apps.permissions.api import get_member
-from apps.permissions.models import Member
 from apps.runs.filters import RunFilterSet
-from apps.runs.models import Run, Scope
+from apps.runs.models import Run
 from apps.runs.notes import set_note
 from apps.runs.progress import attach_progress
 from apps.runs.serializers import (
@@ -41,24 +30,8 @@ from apps.runs.serializers import (
 )
 from apps.runs.targets import list_targets
 from apps.tenants.errors import Invalid
-from apps.ui.api import InputSerializer, Pagination, read
-from apps.ui.api_schema import FILE, IDEMPOTENCY_KEY, describe_filters
-from apps.workflows.forms import read_change
-from apps.workflows.models import Workflow
-from apps.workflows.serializers import StartSerializer
-
-
-class RejectQuerySerializer(serializers.Serializer[None]):
-    offset = serializers.IntegerField(min_value=0, max_value=2**53, default=0)
-    limit = serializers.IntegerField(
-        min_value=1, max_value=Pagination.max_page_size, default=Pagination.page_size
-    )
-
-
-class ReloadSerializer(InputSerializer):
-    step = serializers.CharField(
-        required=False, help_text="Its path. Needed where several steps rejected rows."
-    )
+from apps.ui.api import InputSerializer, read
+from apps.ui.api_schema import describe_filters
 
 
 class NoteSerializer(InputSerializer):
@@ -165,138 +138,3 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
     @action(detail=True, methods=["post"])
     def stop(self, request: Request, pk: str) -> Response:
         return Response(RunSerializer(stop_run(member=get_member(request), run=self.get_object())).data)
-
-    @extend_schema(
-        summary="Read a run's log",
-        description="`after` gives only later lines, for following a live run.",
-        parameters=[LogQuerySerializer],
-        responses=LogLineSerializer(many=True),
-    )
-    @action(detail=True, serializer_class=LogLineSerializer)
-    def log(self, request: Request, pk: str) -> Response:
-        query = LogQuery(get_member(request), self.get_object(), request.query_params)
-        return self._list(query.lines.select_related("node"))
-
-    @extend_schema(
-        summary="Download a run's log", parameters=[LogQuerySerializer], responses={(200, "text/plain"): FILE}
-    )
-    @action(detail=True, url_path="log/download")
-    def log_file(self, request: Request, pk: str) -> StreamingHttpResponse:
-        return LogQuery(get_member(request), self.get_object(), request.query_params).download()
-
-    @extend_schema(
-        summary="List a run's rejected rows",
-        parameters=[RejectQuerySerializer],
-        responses=RejectSerializer(many=True),
-    )
-    @action(detail=True, pagination_class=None)
-    def rejects(self, request: Request, pk: str) -> Response:
-        run = self.get_object()
-        get_member(request).require(Action.VIEW_OBJECTS, run)
-        query = read(RejectQuerySerializer, request.query_params)
-        offset, limit = query["offset"], query["limit"]
-        parts = find_parts(run).restrict(get_member(request), Action.VIEW_OBJECTS)
-        found = list(islice(read_rejects(parts, skip=offset), limit + 1))
-        later = replace_query_param(request.build_absolute_uri(), "offset", offset + limit)
-        results = [{"step": node.path, **asdict(reject)} for node, reject in found[:limit]]
-        return Response({"results": results, "next": later if len(found) > limit else None})
-
-    @extend_schema(summary="Count a run's rejected rows by cause", responses=CauseSerializer(many=True))
-    @action(detail=True, url_path="rejects/summary", pagination_class=None)
-    def reject_summary(self, request: Request, pk: str) -> Response:
-        causes = summarise_rejects(self.get_object(), member=get_member(request))
-        return Response({"results": CauseSerializer(causes, many=True).data, "next": None})
-
-    @extend_schema(
-        summary="Load a step's rejected rows again", request=ReloadSerializer, responses={202: RunSerializer}
-    )
-    @action(detail=True, methods=["post"], url_path="rejects/reload")
-    def reload(self, request: Request, pk: str) -> Response:
-        run, member = self.get_object(), get_member(request)
-        member.require(Action.RUN, run)
-        nodes = run.nodes.restrict(member).filter(pk__in=find_parts(run).values("node"))
-        if step := read(ReloadSerializer, request.data).get("step"):
-            nodes = nodes.filter(path=step)
-        if len(found := list(nodes[:20])) != 1:
-            names = ", ".join(node.path for node in found)
-            raise Invalid(f"Name one `step`: {names}." if found else "There are no such rejected rows.")
-        return Response(RunSerializer(reload_rejects(member=member, node=found[0])).data, status=202)
-
-    def _list(self, rows: QuerySet[Any]) -> Response:
-        return self.get_paginated_response(self.get_serializer(self.paginate_queryset(rows), many=True).data)
-
-
-class ScopedStartSerializer(StartSerializer):
-    scope = serializers.ChoiceField([Scope.WORKFLOW, Scope.SINGLE_NODE, Scope.TEST], required=False)
-    step = serializers.CharField(required=False, help_text="The one step to run, or the first of several.")
-    to_step = serializers.CharField(required=False, help_text="The last step to run.")
-    date = serializers.DateField(required=False, help_text="The day that the run is for.")
-    external_id = serializers.CharField(
-        required=False, max_length=200, help_text="Your own name for the run."
-    )
-
-
-class AlterSerializer(InputSerializer):
-    connection = serializers.CharField()
-    table = serializers.CharField()
-    operation = serializers.ChoiceField(["add", "rename", "retype", "drop"])
-    column = serializers.CharField()
-    new_name = serializers.CharField(required=False)
-    type = serializers.CharField(required=False)
-    when_free = serializers.BooleanField(default=False, help_text="Queue it if the table is busy.")
-
-
-class StartViewSet(viewsets.GenericViewSet[Workflow]):
-    lookup_field = "name"
-    lookup_value_regex = "[A-Za-z0-9_.-]+"
-
-    def get_queryset(self) -> QuerySet[Workflow]:
-        return Workflow.objects.restrict(get_member(self.request), "view").select_related("version")
-
-    @extend_schema(
-        summary="Start a run",
-        parameters=[IDEMPOTENCY_KEY],
-        request=ScopedStartSerializer,
-        responses={202: RunSerializer},
-    )
-    @action(detail=True, methods=["post"])
-    def run(self, request: Request, name: str) -> Response:
-        member, workflow = get_member(request), self.get_object()
-        body = read(ScopedStartSerializer, request.data)
-        run = start_once(
-            member=member,
-            workflow=workflow,
-            key=request.headers.get("Idempotency-Key"),
-            request=body,
-            start=lambda: _start(member, workflow, dict(body)),
-        )
-        return Response(RunSerializer(run).data, status=202)
-
-    @extend_schema(
-        summary="Change a column of a table", request=AlterSerializer, responses={202: RunSerializer}
-    )
-    @action(detail=True, methods=["post"])
-    def alter(self, request: Request, name: str) -> Response:
-        member, workflow = get_member(request), self.get_object()
-        body = read(AlterSerializer, request.data)
-        when_free = body.pop("when_free")
-        run = alter_table(member=member, workflow=workflow, change=read_change(body), when_free=when_free)
-        return Response(RunSerializer(run).data, status=202)
-
-
-def _start(member: Member, workflow: Workflow, body: dict[str, Any]) -> Run:
-    parameters = body.pop("parameters")
-    if (window := body.pop("range", None)) is None:
-        return start_run(
-            member=member,
-            workflow=workflow,
-            parameters=parameters,
-            scope=body.get("scope", Scope.WORKFLOW),
-            first_step=body.get("step"),
-            last_step=body.get("to_step"),
-            for_date=body.get("date"),
-            external_id=body.get("external_id"),
-        )
-    if body:
-        raise Invalid(f"`range` cannot be combined with `{next(iter(body))}`.")
-    return start_range(member=member, workflow=workflow, parameters=parameters, **window)

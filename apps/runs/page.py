@@ -15,9 +15,10 @@ from rest_framework.exceptions import ValidationError
 
 from apps.execution.restarting import explain_no_restart
 from apps.locks.waits import describe_waits
+from apps.nodes.log_query import LogQuery
 from apps.nodes.models import Node
 from apps.nodes.nesting import reveal_errors
-from apps.nodes.page import LogQuery, NodePanel, RunDiagram, RunLog, RunTimeline
+from apps.nodes.page import NodePanel, RunDiagram, RunLog, RunTimeline
 from apps.nodes.parts import RUN_VIEWS
 from apps.nodes.rejects import find_parts
 from apps.runs.filters import RunFilterSet

@@ -60,7 +60,7 @@ class RunSerializer(TrackedSerializer):
             *("id", "workflow", "version", "type", *TrackedSerializer.Meta.fields),
             *("error_step", "scope", "window", "trigger", "started_by", "parameters", "for_date", "restarts"),
             *("log_removed_at", "rejects_removed_at"),
-            *("execution_type", "external_id", "note", "undone_at"),
+            *("execution_type", "agent", "external_id", "note", "undone_at"),
         ]
 
 
