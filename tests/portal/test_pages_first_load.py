@@ -3,14 +3,18 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.pages import client_for, sign_in
+from tests.support.cast import PASSWORD
+from tests.support.pages import client_for
 
 
 @pytest.mark.both_stacks
 def test_an_operator_presses_run_now_and_watches_the_rows_arrive(
     page, live_server, start_worker, prices, inbox, warehouse, operator, outsider
 ):
-    sign_in(page, live_server.url, operator)
+    page.goto(live_server.url)
+    page.get_by_label("Username").fill("operator")
+    page.get_by_label("Password").fill(PASSWORD)
+    page.get_by_role("button", name="Sign in").click()
     page.get_by_role("button", name="Run Now: prices").click()
     status = page.locator("#summary .tp-status")
     expect(status).to_have_text("Queued")

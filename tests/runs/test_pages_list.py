@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 from apps.runs.models import Run
 from apps.workflows.models import Schedule
 from tests.support.cast import apply, connect
-from tests.support.pages import add_run, add_workflow, client_for
+from tests.support.pages import add_run, add_workflow, sign_in
 
 DEFAULT_COLUMNS = [
     *("Job ID", "Workflow Name", "Start Date", "Status", "Duration"),
@@ -20,13 +20,8 @@ DEFAULT_COLUMNS = [
 
 @pytest.fixture
 def visit(page, live_server):
-    def go(who, path="/t/acme/runs/"):
-        cookie = client_for(who).cookies["sessionid"]
-        page.context.add_cookies([{"name": cookie.key, "value": cookie.value, "url": live_server.url}])
-        page.goto(live_server.url + path)
-
     page.set_viewport_size({"width": 1280, "height": 800})
-    return go
+    return lambda who, path="/t/acme/runs/": sign_in(page, live_server.url + path, who)
 
 
 def expect_rows(page, *runs):

@@ -12,6 +12,7 @@ NO_BACKGROUND_TRAFFIC = [
     "--disable-component-update",
     "--disable-quic",
     "--disable-sync",
+    "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE localhost, EXCLUDE 127.0.0.1",
 ]
 
@@ -45,13 +46,14 @@ def page(browser, page_problems):
         if message.type == "error":
             page_problems.append(f"{message.text} ({message.location['url']})")
 
-    def refuse(route):
-        page_problems.append(f"A request left the site: {route.request.url}")
-        route.abort()
+    def note_request(request):
+        # The browser resolves no other host. Routing would refuse them too, but switches its cache off.
+        if urlsplit(request.url).hostname not in ("localhost", "127.0.0.1", None):
+            page_problems.append(f"A request left the site: {request.url}")
 
     with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
         context.on("console", note_error)
         context.on("weberror", lambda error: page_problems.append(str(error.error)))
-        context.route(lambda url: urlsplit(url).hostname not in ("localhost", "127.0.0.1"), refuse)
+        context.on("request", note_request)
         yield context.new_page()
     assert not page_problems, "\n".join(page_problems)

@@ -2,6 +2,7 @@
 
 import logging
 from datetime import timedelta
+from urllib.parse import urljoin
 
 from django.test import Client
 from django.utils import timezone
@@ -9,7 +10,7 @@ from django.utils import timezone
 from apps.nodes.models import LogLine, Node
 from apps.runs.models import Run
 from apps.runs.status import ACTIVE
-from tests.support.cast import PASSWORD, apply
+from tests.support.cast import apply
 
 
 def client_for(who):
@@ -19,11 +20,10 @@ def client_for(who):
 
 
 def sign_in(page, url, who):
+    """Open the address with a session ready made, which saves loading the form."""
+    cookie = client_for(who).cookies["sessionid"]
+    page.context.add_cookies([{"name": cookie.key, "value": cookie.value, "url": urljoin(url, "/")}])
     page.goto(url)
-    page.get_by_label("Username").fill(getattr(who, "user", who).username)
-    page.get_by_label("Password").fill(PASSWORD)
-    page.get_by_role("button", name="Sign in").click()
-    page.get_by_label("Your account").wait_for()
 
 
 def add_workflow(tenant, name, type="lake"):

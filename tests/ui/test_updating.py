@@ -7,14 +7,12 @@ from django.contrib.sessions.models import Session
 from playwright.sync_api import expect
 
 from apps.runs.models import Run
-from tests.support.pages import add_log, add_node, add_run, add_workflow, client_for
+from tests.support.pages import add_log, add_node, add_run, add_workflow, sign_in
 
 
 @pytest.fixture
 def visit(page, live_server, operator):
-    cookie = client_for(operator).cookies["sessionid"]
-    page.context.add_cookies([{"name": cookie.key, "value": cookie.value, "url": live_server.url}])
-    return lambda route: page.goto(f"{live_server.url}/t/acme/{route}")
+    return lambda route: sign_in(page, f"{live_server.url}/t/acme/{route}", operator)
 
 
 def choose_status(page, label):
