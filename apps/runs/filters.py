@@ -150,7 +150,8 @@ class RunFilterSet(filters.FilterSet):
         """How many runs `all_scopes` adds to those that the other filters find."""
         _ = self.qs
         others = [scope for scope in Scope.values if scope != Scope.WORKFLOW]
-        return count_rows(self._in_any_scope.filter(scope__in=others))
+        # SQLite uses the index of these runs only if its condition is spelled out.
+        return count_rows(self._in_any_scope.filter(scope__in=others).exclude(scope=Scope.WORKFLOW))
 
     def filter_nothing(self, runs: Runs, name: str, value: bool) -> Runs:
         return runs

@@ -22,6 +22,7 @@ ACTIVE = (Status.QUEUED, Status.WAITING, Status.RUNNING, Status.RUNNING_ERROR, S
 SUCCEEDED = (Status.SUCCESS, Status.WARNING)
 ENDED_WELL = (*SUCCEEDED, Status.NO_WORK)
 ENDED_BADLY = (Status.FAILED, Status.ERROR)
+TROUBLED = (*ENDED_BADLY, Status.RUNNING_ERROR)
 
 # The error code of a node whose worker was lost, where nothing says whether it committed.
 OUTCOME_UNKNOWN = "outcome_unknown"

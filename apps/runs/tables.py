@@ -8,10 +8,10 @@ from django.utils.text import Truncator
 
 from apps.runs.models import MAX_NOTE_LENGTH, ExecutionType, Run
 from apps.runs.notes import may_set_note
-from apps.runs.status import ENDED_BADLY, Status
+from apps.runs.status import TROUBLED
 from apps.runs.templatetags.runs import status_badge
 from apps.ui.columns import CountColumn, DurationColumn, TextColumn, TimeColumn, styled
-from apps.ui.formats import format_prose
+from apps.ui.formats import format_prose, format_time
 from apps.ui.sites import tenant_url
 from apps.ui.templatetags.ui import icon
 
@@ -36,15 +36,24 @@ def link_trace(run: Run, content: str) -> str:
 class BaseRunTable(tables.Table):  # type: ignore[misc]
     id = tables.Column("Job ID", attrs=styled("tp-number"), initial_sort_descending=True)
     workflow = TextColumn("Workflow Name", accessor="workflow_name", linkify=run_url, attrs=styled("tp-name"))
-    started = TimeColumn("Start Date", accessor="started_at")
+    started = TimeColumn("Start Date", accessor="started_at", empty_values=())
     status = tables.Column("Status", attrs=styled("tp-status-cell"))
     duration = DurationColumn("Duration", accessor="elapsed")
+
+    def render_started(self, record: Run) -> str:
+        if record.started_at:
+            return format_time(record.started_at)
+        # Without a time, nobody could tell which slot was skipped, or how long a run has queued.
+        return format_html(
+            '<i class="tp-unstarted" aria-description="Queued, not started">{}</i>',
+            format_time(record.queued_at),
+        )
 
     def render_records(self, record: Run, column: CountColumn) -> str:
         return column.render(record.loaded) if record.is_counted else "—"
 
     def render_status(self, record: Run) -> str:
-        has_failed = record.status in (*ENDED_BADLY, Status.RUNNING_ERROR)
+        has_failed = record.status in TROUBLED
         trace_url = tenant_url(record.tenant.slug, "run_trace", record.pk) if has_failed else ""
         badge = status_badge(record.status, run_url(record), trace_url)
         if (progress := record.progress) is None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from django.db.models import F, OrderBy, Q, QuerySet
+from django.db.models import F, OrderBy, Q, QuerySet, Subquery
 from django.db.models.expressions import RawSQL
 
 COUNT_LIMIT = 1_000
@@ -161,9 +161,28 @@ def _take(rows: QuerySet[Any], keys: Sequence[Key], count: int) -> list[int]:
     key, *rest = keys
     if not rest or count <= 0:
         return _sort_ids(rows, keys, max(count, 0))
+    if ids := _take_from_first_parents(rows, key, rest, count):
+        return ids
     filled = rows.filter(Q((f"{key.name}__isnull", False)))
     ordered = filled.order_by(OrderBy(F(key.name), descending=key.descending))
     first = list(ordered.values_list("pk", key.name)[:count])
     edge = first[-1][1] if len(first) == count else None
     ids = _sort_ids(_narrow(rows, [pk for pk, value in first if value != edge]), keys, count)
     return ids + _take(rows.filter(key.at(edge)), rest, count - len(ids))
+
+
+def _take_from_first_parents(rows: QuerySet[Any], key: Key, rest: Sequence[Key], count: int) -> list[int]:
+    """No index sorts by a parent's field, but the rows of the parents that come first often fill the page.
+
+    Empty if they do not, or if the key is the row's own.
+    """
+    relation, _, name = key.name.partition("__")
+    if not name or key.name in rows.query.annotations:
+        return []
+    parents = rows.model._meta.get_field(relation).related_model._base_manager
+    first = parents.order_by(Key(name, key.descending).order).values(name)[:1]
+    tied = list(parents.filter(Q((name, Subquery(first)))).values_list("pk", flat=True)[: COUNT_LIMIT + 1])
+    if len(tied) > COUNT_LIMIT:
+        return []
+    ids = _take(rows.filter(Q((f"{relation}__in", tied))), rest, count)
+    return ids if len(ids) == count else []

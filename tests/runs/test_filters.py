@@ -10,12 +10,13 @@ from hypothesis import strategies as st
 from apps.nodes.models import FileOperation
 from apps.permissions.models import AuditEvent
 from apps.runs.cards import workflow_cards
-from apps.runs.filters import SORT_KEYS, RunFilterSet
+from apps.runs.filters import SORT_KEYS, RunFilterSet, SiteRunFilterSet
 from apps.runs.models import Run
 from apps.runs.progress import attach_progress
 from apps.ui import paging
 from apps.workflows.models import Agent
 from tests.support.api import make_client
+from tests.support.cast import connect
 from tests.support.pages import add_node, add_run, add_workflow
 
 sharing_rows = settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -236,3 +237,20 @@ def test_a_note_is_written_by_those_who_may_run(orders, operator, viewer):
         "manual",
     )
     assert AuditEvent.objects.filter(action="run.note").count() == 1
+
+
+def test_cards_of_failing_workflows_come_first(acme, orders, viewer):
+    add_run(orders), add_run(add_workflow(acme, "stock"), "failed"), add_workflow(acme, "agents")
+
+    assert [card.name for card in workflow_cards(viewer)] == ["stock", "agents", "orders"]
+
+
+def test_a_long_list_is_sorted_by_tenant(orders, globex, tmp_path, monkeypatch):
+    monkeypatch.setattr(paging, "COUNT_LIMIT", 2)
+    connect(globex, "warehouse", f"sqlite:///{tmp_path}/theirs.db")
+    workflows = [orders, add_workflow(globex, "orders")]
+    ids = [add_run(workflows[n % 2]).pk for n in range(8)][::-1]
+
+    for key, wanted in ("tenant", ids[1::2] + ids[::2]), ("-tenant", ids[::2] + ids[1::2]):
+        rows = SiteRunFilterSet(QueryDict(f"sort={key}"), Run.objects.all()).qs
+        assert [run.pk for n in (1, 2, 3) for run in paging.get_page(rows, 3, n)] == wanted

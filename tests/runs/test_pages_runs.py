@@ -1,4 +1,5 @@
 import re
+from datetime import UTC, datetime
 from html import escape
 
 from apps.runs.status import Status
@@ -50,6 +51,12 @@ def test_all_job_histories_links_each_run_to_its_tenant(prices, globex, site_adm
 
     assert find("") == [f"/t/globex/runs/{theirs.pk}/", f"/t/acme/runs/{ours.pk}/"]
     assert find("acme") == [f"/t/acme/runs/{ours.pk}/"]
+
+
+def test_a_skipped_run_says_when_it_was_due(prices, viewer):
+    add_run(prices, "skipped", started_at=None, queued_at=datetime(2026, 3, 1, 2, 30, tzinfo=UTC))
+
+    assert "2026-03-01 02:30:00</time></i>" in client_for(viewer).get("/t/acme/runs/").text
 
 
 def test_every_status_has_an_icon_of_its_own():
