@@ -1,12 +1,13 @@
 """A definition laid out as boxes and arrows, and what a run made of each box."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from math import ceil
 
 from django.db.models import Count, Min, QuerySet
 
-from apps.engine.definition.ordering import name_handler
+from apps.engine.definition.ordering import Flow, name_handler
 from apps.engine.definition.workflow import Definition
 from apps.nodes.models import Kind, Node
 from apps.runs.status import ENDED_BADLY, Status
@@ -16,11 +17,23 @@ GAP_X, GAP_Y, PADDING = 32, 12, 16
 BAND_GAP = 32
 MAX_WIDTH = 940  # Longer chains wrap like lines of text.
 LETTERS = 20
+MAX_STACKED = 6  # More steps than these, with the same neighbours, are packed into one frame.
 # The first of these that any of a step's nodes has stands for them all.
 URGENCY = (
     *(Status.FAILED, Status.ERROR, Status.RUNNING_ERROR, Status.STOPPING, Status.RUNNING, Status.WAITING),
     *(Status.QUEUED, Status.CANCELLED, Status.WARNING, Status.SUCCESS, Status.NO_WORK, Status.SKIPPED),
 )
+
+Needs = Mapping[str, Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Lane:
+    """The room around a box: the top and floor of its band, and the right edge of its column."""
+
+    top: int
+    floor: int
+    edge: int
 
 
 @dataclass(frozen=True)
@@ -29,6 +42,14 @@ class StepState:
     node: int
     count: int
     failed: int
+
+
+@dataclass(frozen=True)
+class Arrow:
+    start: str
+    end: str
+    path: str
+    is_for_errors: bool
 
 
 @dataclass
@@ -44,7 +65,8 @@ class Box:
     width: int = WIDTH
     height: int = HEIGHT
     boxes: list["Box"] = field(default_factory=list)
-    arrows: list[tuple[str, bool]] = field(default_factory=list)  # a path, and whether a failure takes it
+    arrows: list[Arrow] = field(default_factory=list)
+    is_bundle: bool = False  # no step, only a frame around parallel ones
 
     @property
     def short_name(self) -> str:
@@ -76,48 +98,100 @@ def lay_out(definition: Definition, states: Mapping[str, StepState] | None = Non
 
 def _fill(frame: Box, definition: Definition, states: Mapping[str, StepState], top: int, room: int) -> Box:
     flow = definition.outline.flows[frame.step]
-    needed = {need for needs in flow.needs.values() for need in needs}
-    ends = tuple(step for step in flow.needs if step not in needed)
-    needs = flow.needs | {handler: (step,) if step else ends for handler, step in flow.handlers.items()}
+    needs = _list_needs(flow)
+    boxes = {step: _make_box(step, definition, states) for step in needs}
+    for step in boxes.keys() & definition.outline.flows.keys():
+        _fill(boxes[step], definition, states, top=HEIGHT + 4, room=room - 2 * PADDING)
+    # A bundle takes the place of its first step, and stands for them all at the ends of arrows.
+    for steps in _find_bundles(needs, boxes):
+        bundle = _pack([boxes.pop(step) for step in steps], room)
+        boxes[bundle.step], others = bundle, set(steps[1:])
+        needs = {
+            step: [need for need in before if need not in others]
+            for step, before in needs.items()
+            if step not in others
+        }
+
     ranks: dict[str, int] = {}
-    boxes: dict[str, Box] = {}
     columns: dict[int, list[Box]] = defaultdict(list)
     for step, before in needs.items():
         ranks[step] = max((ranks[need] + 1 for need in before), default=0)
-        box = boxes[step] = _make_box(step, definition, states)
-        if step in definition.outline.flows:
-            _fill(box, definition, states, top=HEIGHT + 4, room=room - 2 * PADDING)
-        columns[ranks[step]].append(box)
+        columns[ranks[step]].append(boxes[step])
+    lanes = _place(frame, list(columns.values()), needs, top, room)
+    for step, before in needs.items():
+        for need in before:
+            is_beside = ranks[step] == ranks[need] + 1 and lanes[need].top == lanes[step].top
+            path = _route(boxes[need], boxes[step], lanes[need], is_beside=is_beside)
+            frame.arrows.append(Arrow(need, step, path, step in flow.handlers))
+    return frame
 
+
+def _list_needs(flow: Flow) -> Needs:
+    """A handler follows its step. That of the whole list follows the steps that nothing else does."""
+    needed = {need for needs in flow.needs.values() for need in needs}
+    ends = tuple(step for step in flow.needs if step not in needed)
+    return flow.needs | {handler: (step,) if step else ends for handler, step in flow.handlers.items()}
+
+
+def _find_bundles(needs: Needs, boxes: Mapping[str, Box]) -> list[list[str]]:
+    followers = defaultdict(set)
+    for step, before in needs.items():
+        for need in before:
+            followers[need].add(step)
+    alike = defaultdict(list)
+    for step, before in needs.items():
+        if not boxes[step].boxes:
+            alike[frozenset(before), frozenset(followers[step])].append(step)
+    return [steps for steps in alike.values() if len(steps) > MAX_STACKED]
+
+
+def _pack(boxes: Sequence[Box], room: int) -> Box:
+    step_x, step_y, top = WIDTH + GAP_Y, HEIGHT + GAP_Y, 2 * PADDING
+    across = min(ceil(len(boxes) / MAX_STACKED), max((room - 2 * PADDING + GAP_Y) // step_x, 1))
+    for number, box in enumerate(boxes):
+        box.x, box.y = PADDING + number % across * step_x, top + number // across * step_y
+    failed = sum(bool(box.state and box.state.status in ENDED_BADLY) for box in boxes)
+    return Box(
+        boxes[0].step,
+        f"{len(boxes):,} steps in parallel" + (f", {failed:,} failed" if failed else ""),
+        width=across * step_x - GAP_Y + 2 * PADDING,
+        height=boxes[-1].y + HEIGHT + PADDING,
+        boxes=list(boxes),
+        is_bundle=True,
+    )
+
+
+def _place(frame: Box, columns: Sequence[list[Box]], needs: Needs, top: int, room: int) -> dict[str, Lane]:
+    """Set the columns side by side in bands, and size the frame around them."""
     x, y, bottom = PADDING, top, top
-    lanes: dict[str, tuple[int, int]] = {}  # the top of each box's band, and the right edge of its column
+    placed: dict[str, Box] = {}
+    corners: dict[str, tuple[int, int]] = {}
     floors: dict[int, int] = {}
-    for column in columns.values():
+    for column in columns:
         width = max(box.width for box in column)
         if x > PADDING and x + width > room + PADDING:
             x, y = PADDING, bottom + BAND_GAP
         # Beside what they need, so that fewer arrows cross.
-        column.sort(key=lambda box: min((boxes[need].y for need in needs[box.step]), default=0))
+        column.sort(key=lambda box: min((placed[need].y for need in needs[box.step]), default=0))
         below = y
         for box in column:
-            box.x, box.y, lanes[box.step] = x, below, (y, x + width)
+            box.x, box.y, placed[box.step], corners[box.step] = x, below, box, (y, x + width)
             below += box.height + GAP_Y
         bottom = floors[y] = max(bottom, below - GAP_Y)
         frame.width = max(frame.width, x + width + PADDING)
         x += width + GAP_X
-    frame.boxes, frame.height = list(boxes.values()), bottom + PADDING
+    frame.boxes, frame.height = [placed[step] for step in needs], bottom + PADDING
+    return {step: Lane(band, floors[band], edge) for step, (band, edge) in corners.items()}
 
-    for step, before in needs.items():
-        for need in before:
-            start, end, (band, edge) = boxes[need], boxes[step], lanes[need]
-            path, level = f"M{start.x + start.width} {start.y + HEIGHT // 2}", end.y + HEIGHT // 2
-            if ranks[step] == ranks[need] + 1 and band == lanes[step][0]:
-                bend = edge + GAP_X // 2
-                path += f"H{edge}C{bend} {start.y + HEIGHT // 2} {bend - 4} {level} {end.x - 6} {level}"
-            else:  # Under the band, where it cannot seem to come from a box that it passes.
-                path += f"H{edge + 8}V{floors[band] + 10}H{end.x - 12}V{level}"
-            frame.arrows.append((f"{path}H{end.x}", step in flow.handlers))
-    return frame
+
+def _route(start: Box, end: Box, lane: Lane, *, is_beside: bool) -> str:
+    leaving, arriving = start.y + HEIGHT // 2, end.y + HEIGHT // 2
+    if is_beside:
+        bend = lane.edge + GAP_X // 2
+        middle = f"H{lane.edge}C{bend} {leaving} {bend - 4} {arriving} {end.x - 6} {arriving}"
+    else:  # Under the band, where it cannot seem to come from a box that it passes.
+        middle = f"H{lane.edge + 8}V{lane.floor + 10}H{end.x - 12}V{arriving}"
+    return f"M{start.x + start.width} {leaving}{middle}H{end.x}"
 
 
 def _make_box(step: str, definition: Definition, states: Mapping[str, StepState]) -> Box:

@@ -9,11 +9,13 @@ from typing import Any
 
 from django.db.models import Count, Max, Min, Q, QuerySet, Sum
 
+from apps.engine.definition.metrics import MetricsSpec
 from apps.nodes.models import CONTAINERS, Kind, Node
 from apps.nodes.searching import match_nodes, read_number, split_words
 from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.runs.status import ACTIVE, ENDED_BADLY, Status
+from apps.tenants.errors import Refused
 from apps.workflows.models import Version
 
 COPY = "copy"
@@ -55,7 +57,7 @@ def has_flat_metrics(run: Run, member: Member) -> bool:
         return _find_leaves(nodes).filter(Q(received__gt=0) | Q(loaded__gt=0)).exists()
     called = Version.objects.filter(pk__in=nodes.filter(kind=Kind.WORKFLOW).values("callee"))
     versions = [*called, *([run.version] if run.version else [])]
-    return any(version.definition.metrics.all_steps for version in versions) and nodes.exists()
+    return any(_read_options(version).all_steps for version in versions) and nodes.exists()
 
 
 class FlatMetrics:
@@ -67,7 +69,7 @@ class FlatMetrics:
         ids = {run.version_id, *(version for version, _ in steps)} - {None}
         versions = Version.objects.select_related("workflow").in_bulk(ids)
         self._names = {None: run.workflow_name, **{pk: one.workflow.name for pk, one in versions.items()}}
-        options = {pk: version.definition.metrics for pk, version in versions.items()}
+        options = {pk: _read_options(version) for pk, version in versions.items()}
 
         summed: list[list[dict[str, Any]]] = []
         split: defaultdict[int | None, list[str]] = defaultdict(list)
@@ -140,6 +142,13 @@ class FlatMetrics:
         marked = [node for node in nodes if node.watermark_after]
         line.watermark = max(marked, key=lambda node: node.pk).watermark_after if marked else ""
         return line
+
+
+def _read_options(version: Version) -> MetricsSpec:
+    try:
+        return version.definition.metrics
+    except Refused:  # It is no longer valid, but its runs must stay readable.
+        return MetricsSpec()
 
 
 def _find_leaves(nodes: QuerySet[Node]) -> QuerySet[Node]:

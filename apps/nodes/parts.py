@@ -83,10 +83,8 @@ class Flat(PagedView):
         return "" if has_flat_metrics(run, member) else "No step of this run moves records."
 
     def read(self, start: int, stop: int) -> Sequence[Any]:
-        lines, day = (
-            FlatMetrics(self.run, self.request.member, self.search).read(start, stop),
-            find_day(self.run),
-        )
+        lines = FlatMetrics(self.run, self.request.member, self.search).read(start, stop)
+        day = find_day(self.run)
         return [(one, format_clock(one.started_at, day), format_clock(one.finished_at, day)) for one in lines]
 
 
@@ -100,7 +98,8 @@ class Files(PagedView):
     def read(self, start: int, stop: int) -> Sequence[Any]:
         files = find_files(self.run, self.request.member, self.search)
         fields = ("id", "at", "node", "node__path", "operation", "connection", "path", "destination")
-        return list(files.values(*fields, "bytes", "rows")[start:stop])
+        rows, day = files.values(*fields, "bytes", "rows")[start:stop], find_day(self.run)
+        return [{**row, "clock": format_clock(row["at"], day)} for row in rows]
 
 
 class Tree(RunView):

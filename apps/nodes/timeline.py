@@ -10,14 +10,13 @@ from django.db.models.functions import RowNumber
 
 from apps.engine.definition.ordering import Flow
 from apps.nodes.models import CONTAINERS, Kind, Node
-from apps.runs.status import ACTIVE, ENDED_BADLY, Status
+from apps.runs.status import ACTIVE, ENDED_BADLY, TROUBLED, Status
 
-MAX_ROWS = 200
+MAX_ROWS = 300
 SPARE_ROWS = 10  # for each deeper level once those are used up, so that a failure is followed to its source
 ITERATIONS_SHOWN = 5
 TICKS = 5
 LONG_PAUSE = timedelta(minutes=1)
-TROUBLED = (*ENDED_BADLY, Status.RUNNING_ERROR)
 NOTABLE = (*ENDED_BADLY, *ACTIVE, Status.WARNING, Status.CANCELLED)
 FIELDS = (
     *("parent", "step", "kind", "path", "status", "queued_at", "started_at", "finished_at", "duration"),

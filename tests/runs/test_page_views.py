@@ -3,7 +3,7 @@
 import logging
 import re
 from datetime import timedelta
-from itertools import combinations
+from itertools import chain, combinations, product
 
 import pytest
 from django.db import connection
@@ -20,9 +20,10 @@ from apps.nodes.logs import write_log
 from apps.nodes.models import Node
 from apps.nodes.timeline import draw_timeline
 from apps.runs.models import Run
+from apps.runs.page import VIEWS
 from tests.support.api import make_client
 from tests.support.cast import apply
-from tests.support.pages import add_log, add_node, add_run, client_for
+from tests.support.pages import add_log, add_node, add_run, client_for, sign_in
 from tests.support.running import read_log, run_now
 
 SQL = "sql: {connection: warehouse, run: SELECT 1}"
@@ -106,9 +107,56 @@ def test_a_diagram_fits_the_page_and_no_boxes_overlap(needs):
     frame = lay_out(Definition.model_validate({"name": "any", "steps": steps}))
 
     assert frame.width <= MAX_WIDTH + 2 * PADDING
-    assert (len(frame.boxes), len(frame.arrows)) == (len(steps), sum(len(one["needs"]) for one in steps))
-    for a, b in combinations(frame.boxes, 2):
-        assert abs(a.x - b.x) > a.width or abs(a.y - b.y) > a.height
+    members = {box.step: [one.step for one in box.boxes or [box]] for box in frame.boxes}
+    assert sorted(chain(*members.values())) == sorted(one["id"] for one in steps)
+    drawn = [pair for arrow in frame.arrows for pair in product(members[arrow.start], members[arrow.end])]
+    assert sorted(drawn) == sorted((need, one["id"]) for one in steps for need in one["needs"])
+    for parent in frame, *frame.boxes:
+        assert all(
+            box.x + box.width < parent.width and box.y + box.height < parent.height for box in parent.boxes
+        )
+        for a, b in combinations(parent.boxes, 2):
+            assert a.x + a.width < b.x or b.x + b.width < a.x or a.y + a.height < b.y or b.y + b.height < a.y
+
+
+def test_a_fan_out_is_packed_into_one_frame_and_is_whole_in_the_timeline(acme, warehouse, operator):
+    names = [f"part-{number}" for number in range(200)]
+    needs = {"first": [], **{name: ["first"] for name in names}, "last": names}
+    steps = "".join(f"- {{id: {step}, needs: {before}, {SQL}}}\n" for step, before in needs.items())
+    run = add_run(apply(acme, f"name: fan\nsteps:\n{steps}"), "failed")
+    Node.objects.bulk_create(
+        Node(run=run, tenant=acme, step=step, path=step, status="failed" if step == "part-7" else "success")
+        for step in needs
+    )
+    client, url = client_for(operator), f"/t/acme/runs/{run.pk}/"
+
+    diagram = client.get(f"{url}?view=diagram").text
+
+    assert "200 steps in parallel, 1 failed" in diagram
+    assert (diagram.count("data-step="), diagram.count("data-ends=")) == (202, 2)
+    assert re.findall(r"<b>(.*?)</b>", client.get(url).text) == list(needs)
+
+
+def test_metrics_open_flat_or_else_as_a_hierarchy(prices, looped, viewer):
+    copied, bare, (tree, *_) = add_run(prices), add_run(prices), add_loop(looped, 2)
+    add_node(copied, "load", version=prices.version)
+
+    def look(run):
+        context = client_for(viewer).get(f"/t/acme/runs/{run.pk}/?view=flat").context
+        return context["pane"], {tab["title"]: not tab["refusal"] for tab in context["switch"]}
+
+    assert look(copied) == ("flat", {"Flat": True, "Hierarchy": True})
+    assert look(tree) == ("hierarchy", {"Flat": False, "Hierarchy": True})
+    assert look(bare) == ("flat", {})
+
+
+def test_a_run_stays_readable_when_its_definition_is_no_longer_valid(looped, operator):
+    run, *_ = add_loop(looped, 2)
+    looped.versions.update(source="name: looped\nsteps: [{id: each, retired: {}}]")
+
+    for view in VIEWS:
+        assert client_for(operator).get(f"/t/acme/runs/{run.pk}/?view={view}").status_code == 200
+    assert make_client(operator).get(f"/api/v1/runs/{run.pk}/metrics/").status_code == 200
 
 
 def test_the_log_is_filtered_alike_on_the_page_in_the_api_and_in_a_file(looped, operator):
@@ -179,9 +227,7 @@ def test_a_live_run_changes_under_a_reader_who_keeps_their_place(page, live_serv
     run = add_run(prices, "running")
     nodes = [add_node(run, f"step-{number}", "running") for number in range(30)]
     add_log(run, *(f"line {number}" for number in range(400)), "noise", node=nodes[0])
-    cookie = client_for(operator).cookies["sessionid"]
-    page.context.add_cookies([{"name": cookie.key, "value": cookie.value, "url": live_server.url}])
-    page.goto(f"{live_server.url}/t/acme/runs/{run.pk}/?runs=1")
+    sign_in(page, f"{live_server.url}/t/acme/runs/{run.pk}/?runs=1", operator)
     log, pane, others = page.locator("#log-lines"), page.locator("#pane"), page.locator("#history-runs time")
     lines, search = log.locator(".tp-log-message"), page.get_by_label("Search the log")
 
@@ -219,3 +265,8 @@ def test_a_live_run_changes_under_a_reader_who_keeps_their_place(page, live_serv
     expect(page.locator("#diagram svg")).to_be_visible()
     expect(search).to_have_value("line")
     expect(lines).to_have_text(["line 400", "line 401"])
+
+    height = pane.bounding_box()["height"]
+    page.get_by_label("Log lines shown").click()
+    expect(log).to_be_hidden()
+    assert pane.bounding_box()["height"] > height + 100

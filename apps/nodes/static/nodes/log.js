@@ -101,6 +101,15 @@ document.addEventListener("towpath:chosen", () => {
   reload();
 });
 
+// Folding leaves the window to the view above. It lasts from one view to the next, each of which is a new page.
+const FOLDED_KEY = "towpath:log-folded";
+const showFold = () => (find("fold").ariaExpanded = !sessionStorage.getItem(FOLDED_KEY));
+find("fold").addEventListener("click", () => {
+  sessionStorage.setItem(FOLDED_KEY, sessionStorage.getItem(FOLDED_KEY) ? "" : "yes");
+  showFold();
+});
+showFold();
+
 // The box shrinks when an error appears above it, which must not count as scrolling up.
 let wasAtEnd = true;
 box.addEventListener("scroll", () => (find("follow").hidden = wasAtEnd = isAtEnd()));

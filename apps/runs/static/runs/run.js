@@ -49,5 +49,7 @@ window.addEventListener("load", () => {
   const failure = document.querySelector("#summary [data-node]")?.dataset.node;
   const first = pane.querySelector("[data-node][aria-current]") ?? pane.querySelector(`.tp-lane[data-node="${failure}"]`) ?? failures[0];
   first?.scrollIntoView({ block: "nearest" });
+  // What follows a failure matters as much as what led to it.
+  if (first && pane.scrollTop && !first.matches(".tp-frame")) pane.scrollTop += pane.clientHeight / 3;
   document.querySelector("#history-runs [aria-current]")?.scrollIntoView({ block: "nearest" });
 });
