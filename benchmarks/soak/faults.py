@@ -6,7 +6,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from random import Random
@@ -25,7 +25,7 @@ ENDED_EARLY = """
     SELECT r.id, slug FROM runs_run r JOIN tenants_tenant t ON t.id = tenant_id
     WHERE status IN ('failed', 'error', 'cancelled') ORDER BY r.id DESC LIMIT 20
 """
-AIM_SECONDS = 3
+AIM_LEASES = 3  # long enough for any other fault to let go of a worker
 
 
 class Spared(Exception):
@@ -37,7 +37,8 @@ class Chaos:
         self.site, self.api, self.tell = site, api, tell
         self.struck: Counter[str] = Counter()
         self.hits: Counter[str] = Counter()
-        self.has_dealt_all = False
+        self.ended = threading.Event()
+        self._first_deck: list[Future[None]] = []
         self._busy = {server: threading.Lock() for server in (site.portal, site.data, site.redis)}
         lease = site.size.lease_seconds
         brief, long = (0.1 * lease, 0.6 * lease), (1.2 * lease, 1.6 * lease)
@@ -58,18 +59,27 @@ class Chaos:
             "run restarted": self._restart_run,
         }
 
-    def rage(self, random: Random, ended: threading.Event) -> None:
-        """Deal faults from a shuffled deck, so that each kind comes. They overlap."""
-        deck = [*self.kinds, *["pool process killed"] * 2]
+    def has_tried_all(self) -> bool:
+        return bool(self._first_deck) and all(strike.done() for strike in self._first_deck)
+
+    def rage(self, random: Random) -> None:
+        """Deal faults from a shuffled deck, so that each kind comes. They overlap.
+
+        They are paced by runs, not by seconds, so that a slow machine meets no more of them than a fast one.
+        """
+        deck, ended = [*self.kinds, *["pool process killed"] * 2], self.ended
         with ThreadPoolExecutor(32) as pool:
-            strikes = []
+            strikes, due = [], 0.0
             while not ended.is_set():
                 for kind in random.sample(deck, len(deck)):
-                    if ended.wait(random.uniform(0, 2 * self.site.size.fault_seconds)):
+                    due += random.expovariate(1 / self.site.size.runs_per_fault)
+                    while self.site.count_runs() < due and not ended.is_set():
+                        ended.wait(0.1)
+                    if ended.is_set():
                         break
                     for one in (kind, "run stopped", "run restarted"):
                         strikes.append(pool.submit(self._strike, one, Random(random.random())))
-                self.has_dealt_all = True
+                self._first_deck = self._first_deck or strikes.copy()
         for strike in strikes:
             strike.result()
 
@@ -79,7 +89,7 @@ class Chaos:
             self.hits[kind] += self.kinds[kind](random)
             self.struck[kind] += 1
             if not kind.startswith("run "):
-                self.tell(f"{began} to {time.strftime('%X')}: {kind}")
+                self.tell(f"{began} to {time.strftime('%X')}, {self.site.count_runs():,} runs: {kind}")
 
     def _list_working(self) -> list[tuple[int, int, str]]:
         """The process, run and tenant of each node whose lease was renewed just now."""
@@ -88,8 +98,8 @@ class Chaos:
     @contextmanager
     def _aiming(self, random: Random) -> Iterator[tuple[Post, int]]:
         """A worker that no other fault has, and a process of it that holds a node."""
-        deadline = time.monotonic() + AIM_SECONDS
-        while time.monotonic() < deadline:
+        deadline = time.monotonic() + AIM_LEASES * self.site.size.lease_seconds
+        while time.monotonic() < deadline and not self.ended.is_set():
             working = self._list_working()
             for pid, _, _ in random.sample(working, len(working)):
                 for post in self.site.workers:

@@ -22,6 +22,7 @@ from tests.support.servers import Postgres, Redis
 from tests.support.waiting import wait_for
 
 ROOT = Path(__file__).parents[2]
+COUNT_RUNS = "SELECT count(finished_at) FROM runs_run WHERE status NOT IN ('skipped', 'no_work')"
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Size:
     clocks: int = 2
     lease_seconds: float = 20  # Towpath's default
     schedule_seconds: int = 40  # the shortest interval; the longest is twice that
-    fault_seconds: float = 4  # the mean time between faults
+    runs_per_fault: int = 35  # on average
 
 
 class Post:
@@ -92,6 +93,9 @@ class Site:
         self.data = servers.enter_context(Postgres().running())  # the tenants' sources and targets
         self.redis = servers.enter_context(Redis().running())
         self.portal_url = self.portal.create_database()
+        self._line, self._asking = psycopg.connect(self.portal_url, autocommit=True), threading.Lock()
+        servers.callback(lambda: self._line.close())
+        self._runs = 0
         self.shop_url, warehouse_url = self.data.create_database(), self.data.create_database()
         self.tenants = [
             Tenant(f"t{n:02}", f"sqlite:///{folder}/t{n:02}.db" if n % 3 == 2 else warehouse_url)
@@ -119,10 +123,20 @@ class Site:
 
     def ask_portal(self, sql: str, *parameters: object) -> list[Any]:
         """Gives no rows while the portal's database is down."""
-        try:
-            return query(self.portal_url, sql, *parameters)
-        except psycopg.OperationalError:
-            return []
+        with self._asking:
+            try:
+                if self._line.closed:
+                    self._line = psycopg.connect(self.portal_url, autocommit=True)
+                return self._line.execute(sql, parameters or None).fetchall()
+            except psycopg.OperationalError:
+                self._line.close()
+                return []
+
+    def count_runs(self) -> int:
+        """Those that have ended, and had work to do."""
+        for (count,) in self.ask_portal(COUNT_RUNS):
+            self._runs = count
+        return self._runs
 
     def _create_tables(self) -> None:
         query(self.shop_url, "".join(SOURCE_TABLES.format(slug=tenant.slug) for tenant in self.tenants))

@@ -1,6 +1,5 @@
 """One soak from start to end."""
 
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -15,7 +14,6 @@ from benchmarks.soak.faults import Chaos
 from benchmarks.soak.site import Site, Size, open_site, query
 from benchmarks.soak.workflows import SCHEDULED, WORKFLOWS
 
-COUNT_RUNS = "SELECT count(*) FROM runs_run WHERE status NOT IN ('skipped', 'no_work')"
 COUNT_ENDS = "SELECT count(*), max(finished_at) FROM nodes_node"
 STUCK_LEASES = 6  # longer than Towpath waits for anything
 
@@ -66,19 +64,19 @@ def soak(size: Size, seed: int, log: Path, tell: Callable[[str], None] = print) 
 
 def _storm(site: Site, api: traffic.Api, chaos: Chaos, random: Random) -> None:
     """Until there have been enough runs, and every kind of fault has been dealt."""
-    ended = threading.Event()
+    ended = chaos.ended
     with ThreadPoolExecutor(3) as pool:
         jobs = [
             pool.submit(traffic.change_sources, site, Random(random.random()), ended),
             pool.submit(traffic.start_runs, site, api, Random(random.random()), ended),
-            pool.submit(chaos.rage, Random(random.random()), ended),
+            pool.submit(chaos.rage, Random(random.random())),
         ]
         try:
             _watch(
                 site,
                 lambda: (
                     any(job.done() for job in jobs)
-                    or (chaos.has_dealt_all and site.ask_portal(COUNT_RUNS) >= [(site.size.runs,)])
+                    or (chaos.has_tried_all() and site.count_runs() >= site.size.runs)
                 ),
             )
         finally:

@@ -8,7 +8,7 @@ from benchmarks.soak.soaking import soak
 from tests.support import stack
 
 SHORT = Size(
-    tenants=3, runs=40, workers=2, concurrency=2, lease_seconds=6, schedule_seconds=4, fault_seconds=1
+    tenants=3, runs=40, workers=2, concurrency=2, lease_seconds=6, schedule_seconds=4, runs_per_fault=2
 )
 SOUND = Evidence(
     mirrors={"t.events": ([(1,), (1,), (2,)], [(2,), (1,), (1,)])},
