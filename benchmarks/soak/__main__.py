@@ -1,6 +1,7 @@
 """Run many workflows while workers, clocks, Redis and PostgreSQL fail, and check what is left."""
 
 import argparse
+import signal
 from collections import Counter
 from dataclasses import fields
 from functools import partial
@@ -27,6 +28,8 @@ def main() -> None:
     size = Size(**{field.name: getattr(options, field.name) for field in fields(Size)})
     log = options.log or Path(gettempdir(), f"towpath-soak-{options.seed}.log")
 
+    # Or the servers and workers, which have sessions of their own, would outlive the soak.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     report = soak(size, options.seed, log, partial(print, flush=True))
 
     print()
