@@ -6,7 +6,7 @@ from django.db.models import Q
 from django.utils import timezone
 
 from apps.nodes.diagram import lay_out, sum_up_steps
-from apps.nodes.log_query import LogQuery, find_node
+from apps.nodes.filters import LogQuery, find_node
 from apps.nodes.log_reading import LEVELS
 from apps.nodes.models import Node
 from apps.nodes.step_history import STEPS_SHOWN, find_step_history

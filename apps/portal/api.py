@@ -9,17 +9,15 @@ from apps.interop.api import BatchIntake, EventIntake
 from apps.interop.labkey.api import ConvertLabKey
 from apps.locks.api import LockViewSet
 from apps.monitoring.api import MonitoringViewSet, RetentionView, TableViewSet
-from apps.nodes.api import LogViewSet, MetricsViewSet, TaskViewSet
-from apps.nodes.rejects_api import RejectViewSet
+from apps.nodes.api import LogViewSet, MetricsViewSet, RejectViewSet, TaskViewSet
 from apps.permissions.exports import AuditSource
 from apps.permissions.filters import AuditFilterSet
 from apps.permissions.views import RoleViewSet, WorkflowTypeViewSet
 from apps.portal.layout_api import PageViewSet, WebPartViewSet
-from apps.runs.api import RunViewSet
+from apps.runs.api import RunViewSet, StartViewSet
 from apps.runs.exports import RunSource
 from apps.runs.filters import RunFilterSet
 from apps.runs.selections import RunSelectionViewSet
-from apps.runs.start_api import StartViewSet
 from apps.signin.api import AuditViewSet, InvitationViewSet, MemberViewSet, TokenViewSet
 from apps.ui.api import refuse_unknown_path
 from apps.wizard.api import ConnectionViewSet, UploadViewSet

@@ -15,7 +15,7 @@ from rest_framework.exceptions import ValidationError
 
 from apps.execution.restarting import explain_no_restart
 from apps.locks.waits import describe_waits
-from apps.nodes.log_query import LogQuery
+from apps.nodes.filters import LogQuery
 from apps.nodes.models import Node
 from apps.nodes.nesting import reveal_errors
 from apps.nodes.page import NodePanel, RunDiagram, RunLog, RunTimeline
