@@ -110,7 +110,7 @@ def _draw_node(row: Row, node: Node, base: str, editors: dict[int, str], day: da
         symbol = format_html(link, editors[node.callee_id], "Open the workflow in a new tab", symbol)
     if node.error:
         error = format_html(
-            '<button type="button" class="tp-exception" data-exception="{}nodes/{}/exception/" '
+            '<button type="button" class="tp-exception" data-details="{}nodes/{}/exception/" '
             'aria-label="Exception of {}" title="Show the exception">{}</button>',
             *(base, node.pk, node.path, _icon("error")),
         )

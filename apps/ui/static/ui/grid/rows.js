@@ -54,7 +54,7 @@ on("keydown", "#tp-row-menu", (_, event) => {
   event.preventDefault();
 });
 
-on("click", "a[data-details]", async (link, event) => {
+on("click", "[data-details]", async (link, event) => {
   if (event.ctrlKey || event.metaKey || event.shiftKey) return;
   event.preventDefault();
   const drawn = await fetchPart(link.dataset.details).catch(() => "");
