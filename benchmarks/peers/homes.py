@@ -91,7 +91,9 @@ class DirectCalls:
         self._process = process
 
     def start(self, workflow: str) -> str:
-        print(workflow, file=self._process.stdin, flush=True)
+        assert self._process.stdin
+        # Unbuffered: if the process has died, a buffer would fail again on closing and hide its log.
+        os.write(self._process.stdin.fileno(), f"{workflow}\n".encode())
         return workflow
 
     def read_ending(self, run: str) -> Ending:

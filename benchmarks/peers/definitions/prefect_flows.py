@@ -13,8 +13,14 @@ def work(step):
 
 @flow
 def shape(name):
-    # For steps this short, calling each in turn is quicker than submitting them to threads.
-    return [work(step) for step in SHAPES[name]]
+    stages = {}
+    for step, needs in SHAPES[name].items():
+        stages.setdefault(tuple(needs), []).append(step)
+    # A step that runs alone is simply called, which spares it a thread.
+    done = []
+    for steps in stages.values():
+        done += work.map(steps).result() if len(steps) > 1 else [work(*steps)]
+    return done
 
 
 if __name__ == "__main__":
