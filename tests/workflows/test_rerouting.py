@@ -64,7 +64,7 @@ def test_the_answer_holds_in_the_ledger(save, acme, shop, tmp_path, change, answ
         "table": write_to("warehouse", "moved"),
         "connection": write_to("lake", "orders"),
     }[change]
-    if change == "source":
+    if (change, answer) == ("source", "reset"):
         Warehouse(tmp_path / "warehouse.db").query("DELETE FROM orders")
     shop.sell(4)
     with pytest.raises(Unanswered):

@@ -36,10 +36,5 @@ class AlterSpec(LedgerWrite):
         return self
 
     @property
-    def transactional(self) -> bool:
-        """On some systems it commits by itself, so a claim that is left open may have changed the table."""
-        return False
-
-    @property
     def can_rehearse(self) -> bool:
         return True

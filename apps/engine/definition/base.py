@@ -59,6 +59,14 @@ class LedgerWrite(Spec):
     def target_connection(self) -> str | None:
         return self.connection
 
+    @property
+    def transactional(self) -> bool:
+        return True
+
+    @property
+    def can_rehearse(self) -> bool:
+        return False
+
 
 class Misplaced(ValueError):
     """A fault that only a whole list of steps shows. `location` leads from there to the line at fault."""

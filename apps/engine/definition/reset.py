@@ -16,14 +16,6 @@ class ResetSpec(LedgerWrite):
     epoch: int = 0
     """The last `Turn` whose kept watermark is forgotten too, though it may lie in another ledger."""
 
-    @property
-    def transactional(self) -> bool:
-        return True
-
-    @property
-    def can_rehearse(self) -> bool:
-        return False
-
 
 class WatermarkSpec(Spec):
     """Set a copy's watermark by hand. The rows after the value load next."""

@@ -18,11 +18,3 @@ class UndoSpec(LedgerWrite):
     """Do it all, then roll back."""
     is_last: bool = False
     """With this connection, the whole run is undone."""
-
-    @property
-    def transactional(self) -> bool:
-        return True
-
-    @property
-    def can_rehearse(self) -> bool:
-        return False
