@@ -7,10 +7,15 @@ source can meet any target. NULL is an Arrow null.
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from itertools import pairwise
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from apps.engine.errors import StepError
+
+# Where at most one value in this many changes, copying the runs between them beats a look at each.
+SPARSE = 200
 
 
 class Kind(StrEnum):
@@ -76,8 +81,17 @@ class Batch:
         return self.data if self.original is None else self.original
 
     def filter(self, mask: pa.BooleanArray) -> "Batch":
-        original = None if self.original is None else self.original.filter(mask)
-        return replace(self, data=self.data.filter(mask), lines=self.lines.filter(mask), original=original)
+        original = None if self.original is None else _filter_rows(self.original, mask)
+        data, lines = _filter_rows(self.data, mask), self.lines.filter(mask)
+        return replace(self, data=data, lines=lines, original=original)
+
+
+def _filter_rows(rows: pa.RecordBatch, mask: pa.BooleanArray) -> pa.RecordBatch:
+    if mask.null_count or not rows.num_columns or not 0 < mask.false_count * SPARSE <= len(rows):
+        return rows.filter(mask)
+    dropped = pc.indices_nonzero(pc.invert(mask)).to_pylist()
+    runs = pairwise([-1, *dropped, len(rows)])
+    return pa.concat_batches([rows.slice(last + 1, stop - last - 1) for last, stop in runs])
 
 
 def fold_name(name: str) -> str:

@@ -78,8 +78,9 @@ class Inserter:
             self._offer(batch, self.sieve)
             return self.sieve.stride < CALM_ROWS
         is_suspect = pc.is_in(number_rows(0, len(batch.data)), pa.array(suspects, pa.int64()))
-        self._offer(batch.filter(pc.invert(is_suspect)), self.sieve)
+        # These go first, or one could be blamed for sharing a key with a later row.
         self._offer(batch.filter(is_suspect), OneByOne(self.database))
+        self._offer(batch.filter(pc.invert(is_suspect)), self.sieve)
         return True
 
     def _offer(self, batch: Batch, sieve: Sieve) -> None:

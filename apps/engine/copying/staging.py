@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from functools import lru_cache
 
 import pyarrow as pa
@@ -24,7 +24,8 @@ from apps.engine.values.casts import cast
 ROW, CURSOR = "towpath_row", "towpath_cursor"
 NUMBERS = (Kind.INTEGER, Kind.DECIMAL, Kind.FLOAT)
 MOMENTS = (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
-REPEATED_HOURS = "'23', '00', '01', '02', '03'"
+# Clocks go back on the first Sunday from these days on: in Oceania, Europe and North America.
+AUTUMN_WEEKS = ((4, 1), (10, 25), (11, 1))
 
 
 class Stage(Inserter):
@@ -178,9 +179,9 @@ class Stage(Inserter):
         old, new = self._spell_cursor("t"), self._spell_cursor("s")
         condition = f"{old} IS NULL OR {new} IS NULL OR {new} >= {old}"
         if self.kept_cursor.kind is Kind.TIMESTAMP and self.plan.keeps_source_key:
-            # Clocks go back at night, after which a row's later version may have the earlier local time.
+            # After clocks go back, a row's later version may have the earlier local time.
             old_hour, new_hour = (f"SUBSTR(CAST({value} AS CHAR(40)), 1, 13)" for value in (old, new))
-            condition += f" OR ({old_hour} = {new_hour} AND SUBSTR({new_hour}, 12) IN ({REPEATED_HOURS}))"
+            condition += f" OR ({old_hour} = {new_hour} AND {new_hour} IN ({_spell_repeated_hours()}))"
         if self.kept_cursor.kind in MOMENTS:
             # A cursor that is ahead of every time zone is a mistake, and must not block its own correction.
             condition += f" OR {old} >= '{(datetime.now(UTC) + timedelta(days=2)).date()}'"
@@ -208,6 +209,14 @@ class Stage(Inserter):
             f"SELECT {', '.join(f's.{quote(name)}' for name in self.plan.names)} FROM {rows} WHERE {chosen}",
             1,
         )
+
+
+def _spell_repeated_hours() -> str:
+    """The hours that a local time may have had twice, since 2015."""
+    years = range(2015, datetime.now(UTC).year + 1)
+    weeks = (date(year, month, day) for year in years for month, day in AUTUMN_WEEKS)
+    sundays = (start + timedelta(days=6 - start.weekday()) for start in weeks)
+    return ", ".join(f"'{sunday} {hour:02}'" for sunday in sundays for hour in range(4))
 
 
 def _spell_places(places: Iterable[int]) -> str:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from apps.engine.columns import SPARSE
+
 NO_TEXT = pa.scalar(None, pa.string())
 
 
@@ -35,7 +37,18 @@ def patch(
     if mask.true_count == len(mask):
         return change(values)
     mask = mask.fill_null(False)
-    return pc.replace_with_mask(values, mask, change(values.filter(mask)))
+    return splice(values, mask, change(values.filter(mask)))
+
+
+def splice(values: pa.StringArray, mask: pa.BooleanArray, new: pa.StringArray) -> pa.StringArray:
+    """Put the new values, in order, where the mask is true. It has no nulls."""
+    if not 0 < len(new) * SPARSE <= len(values):
+        return pc.replace_with_mask(values, mask, new)
+    pieces, start = [], 0
+    for index, place in enumerate(positions(mask)):
+        pieces += [values.slice(start, place - start), new.slice(index, 1)]
+        start = place + 1
+    return pa.concat_arrays([*pieces, values.slice(start)])
 
 
 def map_distinct(values: pa.StringArray, change: Callable[[str], str | None]) -> pa.StringArray:

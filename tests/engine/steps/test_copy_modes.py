@@ -216,8 +216,8 @@ def test_a_version_from_the_hour_that_autumn_repeats_is_not_taken_for_an_older_o
     table = "CREATE TABLE {} (id int PRIMARY KEY, at timestamp, v text)"
     sqlite.run(table.format("s"))
     target.run(table.format("t"))
-    sqlite.run("INSERT INTO s VALUES (1, '2024-10-27 01:10:00', 'new'), (2, '2024-10-27 12:10:00', 'stale')")
-    target.run("INSERT INTO t VALUES (1, '2024-10-27 01:50:00', 'old'), (2, '2024-10-27 12:50:00', 'kept')")
+    sqlite.run("INSERT INTO s VALUES (1, '2024-10-27 01:10:00', 'new'), (2, '2024-10-26 01:10:00', 'stale')")
+    target.run("INSERT INTO t VALUES (1, '2024-10-27 01:50:00', 'old'), (2, '2024-10-26 01:50:00', 'kept')")
 
     follow(sqlite, target, "merge").run()
 

@@ -5,7 +5,7 @@ import pyarrow.compute as pc
 
 from apps.engine.definition.files import FileOptions
 from apps.engine.files.spellings.speller import Readings, Speller
-from apps.engine.values.arrays import keep_matching, matches, patch, positions
+from apps.engine.values.arrays import keep_matching, matches, patch, positions, read_bytes
 
 _SPACES = " \xa0\u202f\u2009'’"
 _WHOLE = r"-?\d+"
@@ -56,10 +56,11 @@ class NumberSpeller(Speller):
         else:
             self.plain = _CERTAIN
         if not self.chosen and "," in self.possible:
-            pointed = values.filter(pc.match_substring(values, "."))
-            if matches(pointed, _CERTAIN).true_count:
-                self.possible.discard(",")
-            self._has_padded |= bool(pc.ends_with(pointed, "0").true_count)
+            if b"." in bytes(read_bytes(values)):
+                pointed = values.filter(pc.match_substring(values, "."))
+                if matches(pointed, _CERTAIN).true_count:
+                    self.possible.discard(",")
+                self._has_padded |= bool(pc.ends_with(pointed, "0").true_count)
             self._has_whole = self._has_whole or bool(matches(values, _WHOLE).true_count)
         return super().read(values, lines)
 

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from apps.engine.definition.files import FileOptions
 from apps.engine.errors import StepError
-from apps.engine.values.arrays import keep, matches
+from apps.engine.values.arrays import keep, matches, splice
 
 NULL_WORDS = ("na", "n/a", "#n/a", "<na>", "null", "(null)", "none", "\\n")
 
@@ -54,7 +54,7 @@ class Speller:
         else:
             self._weigh(readings, lines.filter(odd))
             ways, fallback = list(self.ways), pc.coalesce(*readings.values(), rest)
-        return {way: pc.replace_with_mask(values, odd, pc.coalesce(readings[way], fallback)) for way in ways}
+        return {way: splice(values, odd, pc.coalesce(readings[way], fallback)) for way in ways}
 
     def respell(self, values: pa.StringArray, lines: pa.Int64Array) -> Readings:
         return {"": values}
