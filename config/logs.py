@@ -52,6 +52,7 @@ def configure_logging() -> dict[str, Any]:
             "django": {"handlers": [], "level": "ERROR"},
             "django.security.DisallowedHost": {"filters": [_explain_unknown_host]},
             "gunicorn.error": {"filters": [_divert_to_root]},
+            "multiprocessing": {"filters": [_divert_to_root]},
             # It names each address in full, and that of an alert channel is a secret.
             "httpx": {"level": "WARNING"},
         },
@@ -134,7 +135,7 @@ def _capture_stray_output() -> None:
 
 
 def _divert_to_root(record: logging.LogRecord) -> bool:
-    """gunicorn gives its logger a handler and a format of its own when it starts."""
+    """gunicorn and Celery's pool cut their loggers off from the root when they start."""
     logging.getLogger().handle(record)
     return False
 

@@ -1,14 +1,28 @@
-"""Checking that a process has the same file storage as the rest of its site."""
+"""Checking that a process has the same file storage and keys as the rest of its site."""
 
+import os
 from uuid import uuid4
 
+from django.conf import settings
 from django.core.cache import cache
 from django.core.exceptions import ImproperlyConfigured
 from django.core.files.base import ContentFile
 from django.core.files.storage import default_storage
 
+from config.keys import KeyFile
+
 FOLDER = "site-id"
 KEY = "file-storage"
+
+
+def check_keys() -> None:
+    """A shared storage is the sign of several machines, each of which would generate keys of its own."""
+    is_generated = isinstance(settings.TOWPATH_ENCRYPTION_KEYS, KeyFile) or not os.environ.get("SECRET_KEY")
+    if is_generated and os.environ.get("TOWPATH_FILES_URL"):
+        raise ImproperlyConfigured(
+            "With TOWPATH_FILES_URL, give every process the same SECRET_KEY and TOWPATH_ENCRYPTION_KEYS. "
+            f"Those in use so far are in secret_key and encryption_keys, in {settings.TOWPATH_PRIVATE}."
+        )
 
 
 def check_file_storage() -> None:

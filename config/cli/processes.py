@@ -62,7 +62,7 @@ def web(host: str, port: int, processes: int) -> None:
     """Serve the pages and the API."""
     listener = _listen(host, port)
     open_portal()
-    _check_file_storage()
+    _check_sharing()
     roles = supervisor.web(listener, processes=processes)
     _supervise(roles, ready=f"The web site is ready at {_format_url(host, listener)}")
 
@@ -78,7 +78,7 @@ def worker(agent: str, concurrency: int) -> None:
     from apps.workflows.agents import find_agents, save_agent
 
     if agent == "default":
-        _check_file_storage()
+        _check_sharing()
     if not find_agents().filter(name=agent).exists():
         save_agent(name=agent)
         announce(
@@ -114,10 +114,11 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _check_file_storage() -> None:
+def _check_sharing() -> None:
     from config import database, sharing
 
     if not database.is_embedded():
+        sharing.check_keys()
         sharing.check_file_storage()
 
 

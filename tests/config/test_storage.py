@@ -10,6 +10,7 @@ from django.core.files.base import ContentFile
 
 from config.buckets import BucketStorage
 from config.environment import read_file_storage
+from config.sharing import check_keys
 
 SCRATCH = """
 import sys, tempfile
@@ -47,6 +48,18 @@ def test_a_bucket_fails_as_a_disk_does(s3_server, monkeypatch, tmp_path):
         storage.open("a")
     with pytest.raises(OSError, match="NoSuchBucket"):
         storage.save("a", ContentFile(b"a"))
+
+
+def test_machines_that_share_a_storage_must_be_given_their_keys(monkeypatch, settings):
+    check_keys()
+    monkeypatch.setenv("TOWPATH_FILES_URL", "file:///srv/files")
+    monkeypatch.setenv("SECRET_KEY", "given")
+
+    with pytest.raises(ImproperlyConfigured, match="TOWPATH_ENCRYPTION_KEYS"):
+        check_keys()
+
+    settings.TOWPATH_ENCRYPTION_KEYS = list(settings.TOWPATH_ENCRYPTION_KEYS)
+    check_keys()
 
 
 def test_temporary_files_last_only_as_long_as_their_process(tmp_path):
