@@ -26,9 +26,12 @@ def claim_scratch_folder(**signal: object) -> None:
     while _lock(folder := Path(tempfile.mkdtemp(prefix=PREFIX, dir=root))) is None:
         pass
     tempfile.tempdir = str(folder)
-    owner = os.getpid()
-    # A forked child inherits this handler.
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    atexit.register(_remove, folder, os.getpid())
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child inherits this handler.
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @cache

@@ -34,7 +34,7 @@ def load_rows(model: type[Model], names: list[str], lines: Iterable[bytes]) -> N
     fields: list[Any] = [model._meta.get_field(name) for name in names]
     quote = connection.ops.quote_name
     table = f"{quote(model._meta.db_table)} ({', '.join(quote(field.column) for field in fields)})"
-    rows = _read(fields, lines)
+    rows: Any = _read(fields, lines)
     with connection.cursor() as cursor, connection.wrap_database_errors:
         if connection.vendor == "sqlite":
             cursor.executemany(f"INSERT INTO {table} VALUES ({', '.join(['%s'] * len(fields))})", rows)

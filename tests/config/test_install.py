@@ -1,4 +1,4 @@
-"""Towpath works when installed the way users install it, with nothing left of the checkout."""
+"""Towpath works when installed from git, with nothing left of the checkout. tests/deploy installs a wheel."""
 
 import re
 import shutil
@@ -40,21 +40,11 @@ def repository(tmp_path):
     return copy
 
 
-def build_wheel(repository):
-    call(find_uv_bin(), "build", "--wheel", "--python", sys.executable, cwd=repository)
-    return next(repository.glob("dist/*.whl"))
-
-
-def make_git_url(repository):
-    return f"git+{repository.as_uri()}"
-
-
-@pytest.mark.parametrize("package", [build_wheel, make_git_url])
-def test_an_installed_towpath_loads_a_file_and_serves_its_pages(package, repository, tmp_path):
+def test_towpath_installed_from_git_loads_a_file_and_serves_its_pages(repository, tmp_path):
     uv, environment = find_uv_bin(), tmp_path / "environment"
     call(uv, "venv", "--python", sys.executable, environment, cwd=tmp_path)
     pinned = ["--constraint", CHECKOUT / "constraints.txt"]
-    call(uv, "pip", "install", "--python", environment, *pinned, package(repository), cwd=tmp_path)
+    call(uv, "pip", "install", "--python", environment, *pinned, f"git+{repository.as_uri()}", cwd=tmp_path)
     shutil.rmtree(repository)
     # Users work in folders of their own, whose names may be the same as ours or a library's.
     for name in ("config", "apps", "yaml"):
