@@ -30,7 +30,11 @@ class Channel(virtual.Channel):
         folder = self._folder(queue)
         folder.mkdir(parents=True, exist_ok=True)
         draft = folder / f"{time.time_ns()}-{uuid.uuid4().hex}.draft"
-        draft.write_text(dumps(message), encoding="utf-8")
+        try:
+            draft.write_text(dumps(message), encoding="utf-8")
+        except OSError:
+            draft.unlink(missing_ok=True)  # A full disk still takes empty files, and each poll lists them.
+            raise
         draft.rename(draft.with_suffix(".json"))
 
     def _get(self, queue: str, timeout: float | None = None) -> Any:

@@ -43,7 +43,7 @@ def hint_at_exports() -> None:
 
 
 class Sweeper:
-    """Nobody can renew a lease while the database is down, so afterwards the living get time to do so."""
+    """No lease can be renewed while the database is down or full, so afterwards the living get time to."""
 
     def __init__(self) -> None:
         self._was_cut_off = False
@@ -52,15 +52,15 @@ class Sweeper:
     def take_back_lost_work(self) -> None:
         try:
             connection.ensure_connection()
-            read_clock()
-        except outages.ERRORS:
-            self._was_cut_off = True
+            if self._was_cut_off:
+                self._resume_at = time.monotonic() + settings.TOWPATH_LEASE_SECONDS / 4
+                self._was_cut_off = False
+            if time.monotonic() >= self._resume_at:
+                sweep_abandoned_runs()
+                sweep_leases()
+        except outages.ERRORS as error:
+            self._was_cut_off = outages.is_outage(error)
             raise
-        if self._was_cut_off:
-            self._was_cut_off, self._resume_at = False, time.monotonic() + settings.TOWPATH_LEASE_SECONDS / 4
-        if time.monotonic() >= self._resume_at:
-            sweep_abandoned_runs()
-            sweep_leases()
 
 
 DUTIES = (Sweeper().take_back_lost_work, resend_hints, sweep_errands, hint_at_exports)

@@ -3,11 +3,13 @@
 import shutil
 import tempfile
 
+import kombu
 import psycopg
 import pytest
 
 from apps.execution.restarting import restart_run
 from apps.locks.models import Lock
+from config.broker import Transport
 from tests.support.cast import Warehouse, apply, connect, reload
 from tests.support.running import run_now, work_off
 
@@ -123,3 +125,14 @@ def test_a_full_temporary_folder_is_named(acme, operator, warehouse, disk, monke
     assert "temporary folder" in failed.error
     disk.free()
     assert resume(operator, failed).loaded == 1
+
+
+def test_the_embedded_broker_leaves_nothing_of_a_message_that_did_not_fit(disk):
+    disk.fill()
+
+    with kombu.Connection(transport=Transport, transport_options={"folder": disk.path}) as broker:
+        producer = broker.Producer()
+        with pytest.raises(OSError, match="No space left"):
+            producer.publish("look", routing_key="work")
+
+    assert not list(disk.path.glob("*.queue/*"))
