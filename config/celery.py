@@ -17,9 +17,12 @@ class PatientTask(Task):  # type: ignore[type-arg]
     """Without the portal's database a task just ends. The clock hints again at whatever it left undone."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
+        from django.db import close_old_connections
+
         from apps.execution import outages
 
         try:
+            close_old_connections()
             self.run(*args, **kwargs)
         except outages.ERRORS as error:
             outages.note(error)
@@ -44,6 +47,8 @@ app.conf.update(
     broker_connection_max_retries=None,
     # It would cancel only tasks with a late acknowledgement. Left unset, it warns at each lost connection.
     worker_cancel_long_running_tasks_on_connection_loss=True,
+    # Celery would connect to the database afresh for every task, which takes longer than a small step.
+    CELERY_DB_REUSE_MAX=sys.maxsize,
     beat_scheduler="apps.execution.clock:Clock",
 )
 

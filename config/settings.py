@@ -68,7 +68,7 @@ if _database["ENGINE"] == SQLITE:
     _file = Path(_database["NAME"]).resolve()
     TOWPATH_PRIVATE_PATHS += [Path(f"{_file}{suffix}") for suffix in ("", "-wal", "-shm", "-journal")]
 
-DATABASES = {"default": {"CONN_MAX_AGE": 60, "CONN_HEALTH_CHECKS": True, **_database}}
+DATABASES = {"default": {"CONN_MAX_AGE": 600, "CONN_HEALTH_CHECKS": True, **_database}}
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
 TOWPATH_REDIS_URL = _redis_url
