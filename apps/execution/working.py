@@ -1,5 +1,6 @@
 """What a worker does with a node that it has claimed."""
 
+import errno
 import logging
 import traceback
 from collections.abc import Callable
@@ -122,11 +123,18 @@ def _attempt(node: Node, heartbeat: Heartbeat) -> Conclusion:
         status, code, message, trace = Status.ERROR, "invalid_definition", str(error), ""
     except Exception as error:
         trace = _format_trace(error)
-        logger.error("Node %s met a fault in Towpath:\n%s", node.pk, trace)
-        status, code = Status.ERROR, "internal_error"
-        message = f"Towpath could not run this step because of a fault of its own ({type(error).__name__})."
+        status, code, message = _explain_surprise(node, error, trace)
     counts, message = count_rolled_back(heartbeat.monitor.counts), scrub(message, heartbeat.endpoints)
     return partial(_finish, Outcome(status, counts, error_code=code, error=message, trace=trace))
+
+
+def _explain_surprise(node: Node, error: Exception, trace: str) -> tuple[Status, str, str]:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        message = f"The worker cannot write its temporary files: {error.strerror}. Make room, or set TMPDIR."
+        return Status.FAILED, "disk_full", message
+    logger.error("Node %s met a fault in Towpath:\n%s", node.pk, trace)
+    message = f"Towpath could not run this step because of a fault of its own ({type(error).__name__})."
+    return Status.ERROR, "internal_error", message
 
 
 def _finish(outcome: Outcome, node: Node, now: datetime) -> None:
