@@ -48,7 +48,7 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
         looking = _make_job(node, heartbeat, stream=name_stream(origin), window=_find_window(node, action))
         if not (rejecter or node.doubted_claims):
             look_for_files(node, action, looking)
-        take_locks(kind.find_tables(action, endpoints))
+        take_locks(kind.find_tables(action, looking))
         target = node.target_connection
         if target and (earlier := settle_earlier_claims(node, endpoints[target])):
             monitor.log("An earlier attempt had committed after all, so nothing was written again.")

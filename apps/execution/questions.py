@@ -6,6 +6,7 @@ from apps.connections.models import Connection
 from apps.engine.definition.alter import AlterSpec
 from apps.engine.definition.undo import UndoSpec
 from apps.engine.endpoints import Endpoint
+from apps.engine.job import Job
 from apps.engine.monitor import Monitor
 from apps.execution.errands import ask
 from apps.execution.settling import settle_late
@@ -45,4 +46,5 @@ def settle(endpoint: Endpoint, monitor: Monitor, node: int) -> None:
 def find_locks(endpoint: Endpoint, monitor: Monitor, change: dict[str, Any]) -> list[str]:
     from apps.engine.steps import alter
 
-    return [table.key for table in alter.find_tables(AlterSpec(**change), {endpoint.name: endpoint})]
+    job = Job({endpoint.name: endpoint}, monitor=monitor)
+    return [table.key for table in alter.find_tables(AlterSpec(**change), job)]

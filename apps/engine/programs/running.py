@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -27,10 +27,10 @@ WARDEN = str(Path(__file__).with_name("warden.py"))
 POLL_SECONDS = 0.05
 
 
-def find_tables(spec: ProgramSpec, endpoints: Mapping[str, Endpoint]) -> list[Table]:
+def find_tables(spec: ProgramSpec, job: Job) -> list[Table]:
     if not spec.connection:
         return []
-    with connect(find_endpoint(endpoints, spec.connection)) as target:
+    with connect(find_endpoint(job.endpoints, spec.connection), job.monitor) as target:
         if not isinstance(target, Database | FileStore):
             return []
         one_writer = isinstance(target, Database) and target.one_writer

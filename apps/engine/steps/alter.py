@@ -1,6 +1,5 @@
 """Runs a schema change."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from apps.engine import ledger
@@ -8,15 +7,14 @@ from apps.engine.columns import Column, find_name, fold_name
 from apps.engine.connectors import connect_database, find_endpoint
 from apps.engine.connectors.database import Database, TableInfo, quote
 from apps.engine.definition.alter import AlterSpec
-from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.job import Job, Result, Table
 from apps.engine.monitor import Activity
 from apps.engine.values.declared import read_declared
 
 
-def find_tables(spec: AlterSpec, endpoints: Mapping[str, Endpoint]) -> list[Table]:
-    with connect_database(find_endpoint(endpoints, spec.connection)) as database:
+def find_tables(spec: AlterSpec, job: Job) -> list[Table]:
+    with connect_database(find_endpoint(job.endpoints, spec.connection), job.monitor) as database:
         return [database.identify(spec.table)]
 
 

@@ -1,6 +1,5 @@
 """Runs a check step."""
 
-from collections.abc import Mapping
 from typing import cast
 
 from apps.engine.columns import Reject
@@ -8,7 +7,6 @@ from apps.engine.connectors import connect_queried, find_endpoint
 from apps.engine.connectors.reader import CursorReader
 from apps.engine.definition.check import CheckSpec
 from apps.engine.definition.copy import SourceSpec
-from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.job import Job, Result, Table
 from apps.engine.monitor import Activity
@@ -16,7 +14,7 @@ from apps.engine.monitor import Activity
 SAMPLE_ROWS = 100
 
 
-def find_tables(spec: CheckSpec, endpoints: Mapping[str, Endpoint]) -> list[Table]:
+def find_tables(spec: CheckSpec, job: Job) -> list[Table]:
     return []
 
 

@@ -38,8 +38,8 @@ def connect_target(
     return target
 
 
-def find_tables(spec: CopySpec, endpoints: Mapping[str, Endpoint]) -> list[Table]:
-    with connect_target(spec, endpoints) as target:
+def find_tables(spec: CopySpec, job: Job) -> list[Table]:
+    with connect_target(spec, job.endpoints, job.monitor) as target:
         return [target.identify(spec.target.table or spec.target.path or "")]
 
 

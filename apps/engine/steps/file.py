@@ -11,7 +11,6 @@ from pathlib import PurePosixPath
 from apps.engine.connectors import connect_store, find_endpoint
 from apps.engine.connectors.store import OWN_FOLDER, FileStore
 from apps.engine.definition.file import FileSpec
-from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.files import SourceFile
 from apps.engine.files.arrival import list_arrived
@@ -24,10 +23,10 @@ MAX_LOCKED_FILES = 200
 DONE = {"copy": "copied", "move": "moved", "rename": "renamed", "delete": "deleted"}
 
 
-def find_tables(spec: FileSpec, endpoints: Mapping[str, Endpoint]) -> list[Table]:
+def find_tables(spec: FileSpec, job: Job) -> list[Table]:
     with (
-        connect_store(find_endpoint(endpoints, spec.connection)) as source,
-        connect_store(find_endpoint(endpoints, spec.destination_connection)) as target,
+        connect_store(find_endpoint(job.endpoints, spec.connection), job.monitor) as source,
+        connect_store(find_endpoint(job.endpoints, spec.destination_connection), job.monitor) as target,
     ):
         routes = _route(spec, source, target, source.list_files(spec.path, missing_ok=True))
         if len(routes) > MAX_LOCKED_FILES:

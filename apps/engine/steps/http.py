@@ -1,7 +1,6 @@
 """Runs an http step."""
 
 import json
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -10,7 +9,6 @@ import httpx
 
 from apps.engine.connectors import find_endpoint
 from apps.engine.definition.http import HttpSpec
-from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.job import Job, Result, Table
 from apps.engine.monitor import Activity
@@ -21,7 +19,7 @@ EXCERPT_CHARACTERS = 1000
 BUSY_STATUSES = (408, 429, 502, 503, 504)
 
 
-def find_tables(spec: HttpSpec, endpoints: Mapping[str, Endpoint]) -> list[Table]:
+def find_tables(spec: HttpSpec, job: Job) -> list[Table]:
     return []
 
 

@@ -1,6 +1,6 @@
 """Forgets watermarks, and empties tables."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from apps.engine import ledger
 from apps.engine.connectors import connect, connect_database, find_endpoint
@@ -14,8 +14,8 @@ from apps.engine.monitor import Activity, Monitor
 from apps.engine.undoing.journal import Journal
 
 
-def find_tables(spec: ResetSpec, endpoints: Mapping[str, Endpoint]) -> list[Table]:
-    with connect(find_endpoint(endpoints, spec.connection)) as target:
+def find_tables(spec: ResetSpec, job: Job) -> list[Table]:
+    with connect(find_endpoint(job.endpoints, spec.connection), job.monitor) as target:
         if not isinstance(target, Database):
             return []
         names = spec.truncate or ((ledger.NAME,) if target.one_writer else ())

@@ -1,7 +1,7 @@
 """Runs a sql step."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,6 @@ from apps.engine.connectors import connect_database, find_endpoint
 from apps.engine.connectors.database import Database
 from apps.engine.connectors.statements import Statement, split
 from apps.engine.definition.sql import SqlSpec
-from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.job import Job, Result, Table
 from apps.engine.monitor import Activity, Counts
@@ -20,8 +19,8 @@ from apps.engine.outputs import bound
 DRAWN_ON = re.compile(r"""\b(?:into\s+|(?:next|set)val\s*\(\s*')((?:"[^"]+"|[\w.])+)""", re.IGNORECASE)
 
 
-def find_tables(spec: SqlSpec, endpoints: Mapping[str, Endpoint]) -> list[Table]:
-    with connect_database(find_endpoint(endpoints, spec.connection)) as database:
+def find_tables(spec: SqlSpec, job: Job) -> list[Table]:
+    with connect_database(find_endpoint(job.endpoints, spec.connection), job.monitor) as database:
         # Even with no `writes`, the step writes the ledger, which some systems lock as they do any table.
         if not spec.writes and database.one_writer:
             return [replace(database.identify(ledger.NAME), name="")]

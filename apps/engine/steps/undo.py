@@ -1,6 +1,5 @@
 """Takes back a run's loads into one connection, with their watermarks."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,8 +18,8 @@ CHANGES = ("deleted", "updated", "inserted")
 REFUSALS = ("not_kept", "later_load", "not_undoable", "rows_changed", "columns_changed", "not_exact")
 
 
-def find_tables(spec: UndoSpec, endpoints: Mapping[str, Endpoint]) -> list[Table]:
-    with connect_database(find_endpoint(endpoints, spec.connection)) as target:
+def find_tables(spec: UndoSpec, job: Job) -> list[Table]:
+    with connect_database(find_endpoint(job.endpoints, spec.connection), job.monitor) as target:
         names = {load.table for load in Journal(target).list_loads(spec.prefix, spec.run)}
         return list({table.key: table for table in map(target.identify, sorted(names))}.values())
 

@@ -1,11 +1,8 @@
 """Sets a copy's watermark by hand."""
 
-from collections.abc import Mapping
-
 from apps.engine import ledger
 from apps.engine.connectors import connect, find_endpoint
 from apps.engine.definition.reset import WatermarkSpec
-from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.incremental.rows import set_by_hand
 from apps.engine.incremental.stream import Stream
@@ -13,8 +10,8 @@ from apps.engine.job import Job, Result, Table
 from apps.engine.steps import copy
 
 
-def find_tables(spec: WatermarkSpec, endpoints: Mapping[str, Endpoint]) -> list[Table]:
-    return copy.find_tables(spec.copy_, endpoints)
+def find_tables(spec: WatermarkSpec, job: Job) -> list[Table]:
+    return copy.find_tables(spec.copy_, job)
 
 
 def run(spec: WatermarkSpec, job: Job) -> Result:

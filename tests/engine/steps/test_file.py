@@ -4,6 +4,7 @@ import pytest
 
 from apps.engine.definition.file import FileSpec
 from apps.engine.errors import StepError
+from apps.engine.job import Job
 from apps.engine.steps import file
 
 
@@ -21,7 +22,7 @@ def look(folder):
 def act(steps):
     def run(operation, path, to=None, **options):
         spec = FileSpec(operation=operation, connection="inbox", path=path, to=to, **options)
-        run.locks = [table.label for table in file.find_tables(spec, steps.endpoints)]
+        run.locks = [table.label for table in file.find_tables(spec, Job(steps.endpoints))]
         return steps.do(file, spec)
 
     return run

@@ -2,6 +2,7 @@ import pytest
 
 from apps.engine.definition.sql import SqlSpec
 from apps.engine.errors import StepError
+from apps.engine.job import Job
 from apps.engine.steps import sql
 
 
@@ -89,7 +90,7 @@ def test_every_way_to_a_table_meets_on_one_lock(steps, postgres, make_store):
 
     def keys(connection, *tables):
         spec = SqlSpec(connection=connection, run="SELECT 1", writes=tables)
-        return [table.key for table in sql.find_tables(spec, steps.endpoints)]
+        return [table.key for table in sql.find_tables(spec, Job(steps.endpoints))]
 
     [before] = keys("pg", "Orders")
     postgres.run("CREATE TABLE orders (id int)")
@@ -100,7 +101,7 @@ def test_every_way_to_a_table_meets_on_one_lock(steps, postgres, make_store):
 
 def test_a_sqlite_file_is_one_lock(steps, sqlite):
     found = [
-        sql.find_tables(SqlSpec(connection="lite", run="SELECT 1", writes=writes), steps.endpoints)
+        sql.find_tables(SqlSpec(connection="lite", run="SELECT 1", writes=writes), Job(steps.endpoints))
         for writes in ((), ("a", "b"))
     ]
 
