@@ -39,8 +39,7 @@ def draft_connection(
     *, member: Member, name: str, url: str, password: str = "", parts: Parts = None
 ) -> Connection:
     """A connection that has passed the guard, and is not saved."""
-    if not member.may(Action.EDIT):
-        member.deny("edit")
+    member.require_any(Action.EDIT)
     connection = Connection(tenant=member.tenant, name=name)
     _point(connection, member, attach(_parse(name, url, password), parts or {}))
     return connection
@@ -54,8 +53,7 @@ def may_keep_databases() -> bool:
 @transaction.atomic
 def add_site_database(*, member: Member) -> Connection:
     """A connection to the one SQLite file that the site keeps for this tenant."""
-    if not member.may(Action.EDIT):
-        member.deny("edit")
+    member.require_any(Action.EDIT)
     if not may_keep_databases():
         raise Refused(
             "This site keeps no databases for tenants. Ask a site admin to add a connection to one."
@@ -146,8 +144,7 @@ def delete_connection(*, member: Member, connection: Connection) -> None:
 
 @transaction.atomic
 def add_allowance(*, member: Member, kind: str, value: str) -> Allowance:
-    if not member.is_trusted:
-        member.deny("site admin")
+    member.require_site_admin()
     allowance = Allowance(tenant=member.tenant, kind=kind, value=value)
     validate_and_save(allowance)
     audit.record(member, "allowance.add", allowance)
@@ -156,8 +153,7 @@ def add_allowance(*, member: Member, kind: str, value: str) -> Allowance:
 
 @transaction.atomic
 def remove_allowance(*, member: Member, allowance: Allowance) -> None:
-    if not member.is_trusted:
-        member.deny("site admin")
+    member.require_site_admin()
     audit.record(member, "allowance.remove", allowance)
     allowance.delete()
 

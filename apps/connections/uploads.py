@@ -40,8 +40,7 @@ def check_size(size: int) -> None:
 
 def save_upload(*, member: Member, file: "File[Any]", replace: bool = False) -> Upload:
     """Store a file. One of the same name gives way only with `replace`."""
-    if not member.may(Action.EDIT):
-        member.deny("edit")
+    member.require_any(Action.EDIT)
     name = make_safe_name(file.name or "")
     check_size(file.size)
     # Stored under a new key and outside the transaction, so the old file serves until this one is whole.

@@ -5,6 +5,7 @@ from rest_framework.request import Request
 
 from apps.permissions.models import Member
 from apps.permissions.tokens import authenticate
+from apps.tenants.errors import Refused
 
 
 class BearerAuthentication(BaseAuthentication):
@@ -12,7 +13,10 @@ class BearerAuthentication(BaseAuthentication):
         scheme, _, text = request.headers.get("Authorization", "").partition(" ")
         if scheme.lower() != "bearer":
             return None
-        member = authenticate(text.strip())
+        try:
+            member = authenticate(text.strip())
+        except Refused as refusal:
+            raise AuthenticationFailed(str(refusal)) from None
         if member is None:
             raise AuthenticationFailed(
                 "The token is unknown or has expired, or its owner has left the tenant."
@@ -26,3 +30,10 @@ class BearerAuthentication(BaseAuthentication):
 def get_member(request: Request) -> Member:
     assert isinstance(request.auth, Member)
     return request.auth
+
+
+def get_admin(request: Request) -> Member:
+    """An admin's read-only token may look. The services refuse it a change."""
+    if not (member := get_member(request)).role.is_admin:
+        member.deny("admin")
+    return member

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -92,6 +93,7 @@ class Member(models.Model):
     is_trusted = False  # a site admin or the command line
     read_only = False  # signed in with a read-only token
     expires_at: datetime | None = None  # when that token ends
+    checks: Sequence[str] = ()  # the sign-in requirements that the session or token meets
 
     ownership = Ownership(tenant="tenant", user="user")
     objects = RestrictedQuerySet["Member"].as_manager()
@@ -140,6 +142,15 @@ class Member(models.Model):
         if not self.is_admin:
             self.deny("admin")
 
+    def require_site_admin(self) -> None:
+        if not self.is_trusted or self.read_only:
+            self.deny("site admin")
+
+    def require_any(self, action: Action) -> None:
+        """Refuse unless the member may take the action on at least one workflow type."""
+        if not self.may(action):
+            self.deny(action.label.lower())
+
     def deny(self, permission: str) -> NoReturn:
         if self.read_only:
             raise PermissionDenied("This token is read-only.")
@@ -155,6 +166,8 @@ class Token(models.Model):
     prefix = models.CharField(max_length=12, editable=False)
     digest = models.CharField(max_length=64, unique=True, editable=False)
     read_only = models.BooleanField(default=False)
+    # The sign-in requirements that were met where it was made. It opens no door that its maker could not.
+    checks = models.JSONField(default=list, blank=True, editable=False)
     created_at = models.DateTimeField(auto_now_add=True)
     expires_at = models.DateTimeField(null=True, blank=True)
     used_at = models.DateTimeField(null=True, editable=False)
@@ -167,6 +180,10 @@ class Token(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+    def meets(self, requirement: str) -> bool:
+        """One from the command line meets any: it may be for an account that nobody signs in to."""
+        return not requirement or requirement in self.checks or Channel.COMMAND in self.checks
 
 
 class Invitation(models.Model):

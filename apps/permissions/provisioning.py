@@ -26,8 +26,7 @@ def create_tenant(*, slug: str, name: str = "", time_zone: str = "UTC", by: User
 
 @transaction.atomic
 def change_tenant(*, member: Member, name: str, time_zone: str, max_running_nodes: int) -> None:
-    if not member.is_trusted:
-        member.deny("site admin")
+    member.require_site_admin()
     tenant = Tenant.objects.select_for_update().get(pk=member.tenant_id)
     tenant.name, tenant.time_zone, tenant.max_running_nodes = name, time_zone, max_running_nodes
     validate_and_save(tenant)

@@ -12,7 +12,8 @@ from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.members import find_member
 from apps.permissions.models import Channel, Member, Token
-from apps.tenants.errors import Invalid
+from apps.tenants.errors import Invalid, Refused
+from apps.tenants.models import Requirement
 from apps.tenants.validation import validate_and_save
 
 # Noting every use would turn each read into a write.
@@ -48,6 +49,7 @@ def create_token(
         prefix=text[:9],
         digest=digest(text),
         read_only=read_only,
+        checks=[Channel.COMMAND] if member.channel == Channel.COMMAND else list(member.checks),
         expires_at=expires_at,
     )
     validate_and_save(token)
@@ -71,8 +73,14 @@ def authenticate(text: str) -> Member | None:
     member = find_member(token.user, token.tenant)
     if member is None:
         return None
+    if not member.is_trusted and not token.meets(requirement := token.tenant.required_sign_in):
+        way = Requirement(requirement).label
+        raise Refused(
+            f"This tenant requires {way[0].lower()}{way[1:]}, and this token was made without. "
+            "Sign in that way, and make a new one."
+        )
     member.channel, member.read_only = Channel.API, token.read_only
-    member.expires_at = token.expires_at
+    member.expires_at, member.checks = token.expires_at, token.checks
     if token.used_at is None or now - token.used_at > USE_NOTED_EVERY:
         Token.objects.filter(pk=token.pk).update(used_at=now)
     return member

@@ -9,7 +9,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from apps.permissions.actions import Action
-from apps.permissions.api import get_member
+from apps.permissions.api import get_admin, get_member
 from apps.permissions.models import Role, WorkflowType
 from apps.permissions.roles import delete_role, save_role
 from apps.ui.api import InputSerializer, read
@@ -43,9 +43,7 @@ class RoleViewSet(viewsets.ReadOnlyModelViewSet[Role]):
 
     def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
         super().initial(request, *args, **kwargs)
-        # An admin's read-only token may look. The services refuse it a change.
-        if not (member := get_member(request)).role.is_admin:
-            member.deny("admin")
+        get_admin(request)
 
     def get_queryset(self) -> QuerySet[Role]:
         return Role.objects.restrict(get_member(self.request), "view").prefetch_related("grants")
@@ -65,9 +63,7 @@ class RoleViewSet(viewsets.ReadOnlyModelViewSet[Role]):
         saved = save_role(member=get_member(request), role=role, **kept | body.validated_data)
         return Response(RoleSerializer(saved).data)
 
-    @extend_schema(
-        summary="Delete a role",
-    )
+    @extend_schema(summary="Delete a role")
     def destroy(self, request: Request, name: str) -> Response:
         delete_role(member=get_member(request), role=self.get_object())
         return Response(status=204)

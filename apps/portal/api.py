@@ -19,6 +19,7 @@ from apps.runs.exports import RunSource
 from apps.runs.filters import RunFilterSet
 from apps.runs.selections import RunSelectionViewSet
 from apps.signin.api import AuditViewSet, InvitationViewSet, MemberViewSet, TokenViewSet
+from apps.tenants.api import AllowanceViewSet, TenantView
 from apps.ui.api import refuse_unknown_path
 from apps.wizard.api import ConnectionViewSet, UploadViewSet
 from apps.workflows.api import AgentViewSet, CheckDefinition, ScheduleViewSet, WorkflowViewSet
@@ -42,6 +43,7 @@ router.register("runs", RunSelectionViewSet, basename="api-runs")
 router.register("agents", AgentViewSet, basename="api-agent")
 router.register("monitoring", MonitoringViewSet, basename="api-monitoring")
 router.register("tables", TableViewSet, basename="api-table")
+router.register("allowances", AllowanceViewSet, basename="api-allowance")
 router.register("members", MemberViewSet, basename="api-member")
 router.register("invitations", InvitationViewSet, basename="api-invitation")
 router.register("tokens", TokenViewSet, basename="api-token")
@@ -71,6 +73,7 @@ urlpatterns = [
     path("lineage", EventIntake.as_view(), name="api-lineage"),
     path("lineage/batch", BatchIntake.as_view(), name="api-lineage-batch"),
     path("definitions/from-labkey/", ConvertLabKey.as_view(), name="api-labkey"),
+    path("tenant/", TenantView.as_view(), name="api-tenant"),
     path("retention/", RetentionView.as_view(), name="api-retention"),
     *router.urls,
     re_path("", refuse_unknown_path, name="api-unknown"),

@@ -1,9 +1,103 @@
+from typing import Any
+
+from django.contrib import admin
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.template.response import TemplateResponse
+from django.urls import reverse
+from django.utils import timezone
+from django.utils.html import format_html
+
 from apps.exports.views import StartExport
 from apps.permissions.exports import AuditSource
+from apps.permissions.forms import TokenForm
+from apps.permissions.models import Token
 from apps.permissions.parts import AuditTrail, SiteAuditTrail
+from apps.permissions.tokens import create_token, revoke_token
 from apps.signin import page
+from apps.signin.requirements import recall_checks
+from apps.tenants.admin import ServiceAdmin
+from apps.ui.formats import format_time
+from apps.ui.requests import TenantRequest
 from apps.ui.sites import MenuEntry, console, tenant_site
 from apps.ui.views import Page
+
+
+@admin.register(Token, site=tenant_site)
+class TokenAdmin(ServiceAdmin):
+    route = "tokens"
+    form = TokenForm
+    list_display = ("name", "begins_with", "user", "access", "expires", "last_used", "revoke")
+    list_display_links = None
+    list_select_related = ("user", "tenant")
+    empty_hint = "A token lets a script use the API in this tenant, with your rights."
+    delete_verb = "Revoke"
+    delete_warning = "Whatever uses this token stops working at once."
+
+    def get_queryset(self, request: TenantRequest) -> QuerySet[Token]:
+        return Token.objects.restrict(request.member, "view")
+
+    def get_fields(self, request: HttpRequest, obj: Token | None = None) -> tuple[str, ...]:
+        return ("name", "expires", "read_only") if obj else ("name", "lifetime", "read_only")
+
+    def has_view_permission(self, request: HttpRequest, obj: Token | None = None) -> bool:
+        return True  # `restrict` leaves a member their own tokens, and an admin the tenant's.
+
+    has_add_permission = has_delete_permission = has_view_permission
+
+    def has_change_permission(self, request: HttpRequest, obj: Token | None = None) -> bool:
+        return False
+
+    def save_model(self, request: TenantRequest, obj: Any, form: Any, change: bool) -> None:
+        lifetime = form.cleaned_data["lifetime"]
+        token, obj.text = create_token(
+            member=recall_checks(request),
+            name=obj.name,
+            read_only=obj.read_only,
+            expires_at=timezone.now() + lifetime if lifetime else None,
+        )
+        obj.pk = token.pk
+
+    def response_add(self, request: HttpRequest, obj: Token, post_url_continue: Any = None) -> HttpResponse:
+        # No redirect: the token would have to wait for it in the session or in a cookie.
+        context = {
+            **self.admin_site.each_context(request),
+            "title": obj.name,
+            "opts": self.opts,
+            "token": obj,
+        }
+        return TemplateResponse(request, "permissions/new_token.html", context)
+
+    def delete_model(self, request: TenantRequest, obj: Token) -> None:
+        revoke_token(member=request.member, token=obj)
+
+    def response_delete(self, request: HttpRequest, obj_display: str, obj_id: Any) -> HttpResponse:
+        self.message_user(request, f"The token “{obj_display}” was revoked.")
+        return HttpResponseRedirect(reverse("tenant:permissions_token_changelist"))
+
+    def begins_with(self, token: Token) -> str:
+        return f"{token.prefix}…"
+
+    def access(self, token: Token) -> str:
+        if not token.meets(token.tenant.required_sign_in) and not token.user.is_superuser:
+            return "None: it does not meet the sign-in rule"
+        return "Read-only" if token.read_only else "Same as its user"
+
+    @admin.display(ordering="expires_at")
+    def expires(self, token: Token) -> str:
+        if token.expires_at is None:
+            return "Never"
+        return "Expired" if token.expires_at <= timezone.now() else format_time(token.expires_at)
+
+    @admin.display(ordering="used_at")
+    def last_used(self, token: Token) -> str:
+        return format_time(token.used_at) if token.used_at else "Never"
+
+    @admin.display(description="")
+    def revoke(self, token: Token) -> str:
+        url = reverse("tenant:permissions_token_delete", args=[token.pk])
+        return format_html('<a class="tp-link" href="{}">Revoke</a>', url)
+
 
 tenant_site.add_page("members/invite/", page.Invite.as_view(), name="invite")
 tenant_site.add_page("members/sign-in/", page.Require.as_view(), name="require")
@@ -16,4 +110,7 @@ for site, grid in ((tenant_site, AuditTrail), (console, SiteAuditTrail)):
 console.add_menu_entry(MenuEntry("Audit trail", "audit", "history", order=190, group="Manage"))
 tenant_site.add_menu_entry(
     MenuEntry("Audit trail", "audit", "history", 190, "Manage", lambda request: request.member.is_admin)
+)
+tenant_site.add_menu_entry(
+    MenuEntry("Tokens", "permissions_token_changelist", "key", order=120, group="Manage")
 )

@@ -2,18 +2,20 @@
 
 from typing import Any
 
+from django.contrib.auth.models import User
 from django.db.models import QuerySet
 from drf_spectacular.utils import extend_schema, extend_schema_view
 from rest_framework import mixins, serializers, viewsets
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from apps.permissions.api import get_member
+from apps.permissions.api import get_admin, get_member
 from apps.permissions.filters import AuditFilterSet
 from apps.permissions.invitations import invite, withdraw_invitation
 from apps.permissions.members import remove_member, set_member
 from apps.permissions.models import AuditEvent, Invitation, Member, Token
 from apps.permissions.tokens import create_token, revoke_token
+from apps.tenants.errors import Invalid
 from apps.ui.api import InputSerializer, read
 
 
@@ -29,6 +31,10 @@ class MemberSerializer(serializers.ModelSerializer[Member]):
 
 class ChooseRoleSerializer(InputSerializer):
     role = serializers.CharField(max_length=50)
+
+
+class AddMemberSerializer(ChooseRoleSerializer):
+    username = serializers.CharField(max_length=150)
 
 
 class InviteSerializer(ChooseRoleSerializer):
@@ -80,9 +86,8 @@ class TenantList(mixins.ListModelMixin, viewsets.GenericViewSet[Any]):
 
     def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
         super().initial(request, *args, **kwargs)
-        # An admin's read-only token may look. The services refuse it a change.
-        if self.is_for_admins and not (member := get_member(request)).role.is_admin:
-            member.deny("admin")
+        if self.is_for_admins:
+            get_admin(request)
 
     def get_queryset(self) -> QuerySet[Any]:
         rows: Any = super().get_queryset()
@@ -91,6 +96,7 @@ class TenantList(mixins.ListModelMixin, viewsets.GenericViewSet[Any]):
 
 @extend_schema_view(
     list=extend_schema(summary="List members"),
+    create=extend_schema(summary="Add an existing user, as a site admin"),
     update=extend_schema(summary="Change a member's role"),
     destroy=extend_schema(summary="Remove a member"),
 )
@@ -99,6 +105,15 @@ class MemberViewSet(TenantList):
 
     queryset = Member.objects.select_related("user", "role")
     serializer_class = MemberSerializer
+
+    @extend_schema(request=AddMemberSerializer, responses={201: MemberSerializer})
+    def create(self, request: Request) -> Response:
+        member = get_member(request)
+        member.require_site_admin()
+        body = read(AddMemberSerializer, request.data)
+        if (user := User.objects.filter(username=body["username"]).first()) is None:
+            raise Invalid(f"There is no user {body['username']}. Invite them instead.")
+        return Response(MemberSerializer(set_member(member=member, user=user, role=body["role"])).data, 201)
 
     @extend_schema(request=ChooseRoleSerializer, responses=MemberSerializer)
     def update(self, request: Request, pk: str) -> Response:

@@ -5,7 +5,10 @@ from django import forms
 from django.contrib.auth import forms as auth_forms
 from django.contrib.auth.models import User
 
+from apps.signin.requirements import list_stopped_tokens
 from apps.tenants.models import Requirement, Tenant
+
+MAX_NAMED = 20
 
 
 class ChangePasswordForm(auth_forms.PasswordChangeForm):
@@ -59,5 +62,21 @@ class RequirementForm(forms.Form):
         label="Members sign in with",
         choices=Requirement.choices,
         required=False,
-        help_text="It holds at once, for those who are signed in too. API tokens keep working.",
+        help_text="It holds at once, for those who are signed in and for API tokens too.",
     )
+
+    def __init__(self, data: Any, tenant: Tenant) -> None:
+        super().__init__(data, initial={"requirement": tenant.required_sign_in})
+        asked = (data or {}).get("requirement", "")
+        is_new = asked in Requirement.values and asked != tenant.required_sign_in
+        # Scripts that run at night would fail unwatched, so their tokens are named first.
+        if is_new and (stopped := list_stopped_tokens(tenant, asked)):
+            names = ", ".join(f"{token} ({token.user})" for token in stopped[:MAX_NAMED])
+            more = f" and {len(stopped) - MAX_NAMED} more" if stopped[MAX_NAMED:] else ""
+            warning = (
+                f"These API tokens were made without that check, and will stop working: {names}{more}. "
+                "Have their owners sign in that way and replace them first, or tick the box."
+            )
+            self.fields["stop_tokens"] = forms.BooleanField(
+                label="Stop these tokens", error_messages={"required": warning}
+            )

@@ -11,7 +11,7 @@ from django.views.decorators.http import require_POST
 from apps.permissions.invitations import invite, withdraw_invitation
 from apps.permissions.models import Invitation
 from apps.signin.forms import InviteForm, RequirementForm
-from apps.signin.requirements import set_requirement
+from apps.signin.requirements import recall_checks, set_requirement
 from apps.tenants.mail import can_mail
 from apps.ui.dialogs import Dialog
 from apps.ui.requests import TenantRequest
@@ -50,10 +50,10 @@ class Require(MembersDialog):
     verb = "Save"
 
     def make_form(self, data: Any) -> RequirementForm:
-        return RequirementForm(data, initial={"requirement": self.request.tenant.required_sign_in})
+        return RequirementForm(data, self.request.tenant)
 
     def act(self, form: Any) -> HttpResponse:
-        set_requirement(member=self.request.member, request=self.request, **form.cleaned_data)
+        set_requirement(member=recall_checks(self.request), requirement=form.cleaned_data["requirement"])
         messages.success(self.request, "The sign-in rule was saved.")
         return redirect(MEMBERS)
 

@@ -4,12 +4,15 @@ from allauth.account.internal.flows.login import get_authentication_records
 from allauth.mfa.models import Authenticator
 from django.conf import settings
 from django.db import transaction
+from django.db.models import Q
 from django.http import HttpRequest
+from django.utils import timezone
 
 from apps.permissions import audit
-from apps.permissions.models import Member
+from apps.permissions.models import Channel, Member, Token
 from apps.tenants.errors import Refused
 from apps.tenants.models import Requirement, Tenant
+from apps.ui.requests import TenantRequest
 
 
 def get_provider_name() -> str:
@@ -32,14 +35,28 @@ def meets(request: HttpRequest, requirement: str) -> bool:
     return "socialaccount" in passed
 
 
+def recall_checks(request: TenantRequest) -> Member:
+    """The request's member, with the requirements that their session meets."""
+    request.member.checks = [one for one in Requirement.values if one and meets(request, one)]
+    return request.member
+
+
+def list_stopped_tokens(tenant: Tenant, requirement: str) -> list[Token]:
+    unexpired = Q(expires_at=None) | Q(expires_at__gt=timezone.now())
+    tokens = tenant.tokens.filter(unexpired, user__is_superuser=False).select_related("user")
+    return [token for token in tokens if not token.meets(requirement)]
+
+
 @transaction.atomic
-def set_requirement(*, member: Member, requirement: str, request: HttpRequest) -> None:
+def set_requirement(*, member: Member, requirement: str) -> None:
     member.require_admin()
     if requirement == Requirement.OIDC and not get_provider_name():
         raise Refused("This site has no OpenID Connect provider. A site admin can set one up.")
-    if not member.is_trusted and not meets(request, requirement):
+    if requirement and not member.is_trusted and requirement not in member.checks:
         way = "a code (see Two-step sign-in, under your name)"
         way = way if requirement == Requirement.TOTP else get_provider_name()
-        raise Refused(f"That would lock you out. First sign in with {way} yourself.")
-    Tenant.objects.filter(pk=member.tenant_id).update(required_sign_in=requirement)
+        then = ", and make a new token" if member.channel == Channel.API else ""
+        raise Refused(f"That would lock you out. First sign in with {way} yourself{then}.")
+    member.tenant.required_sign_in = requirement
+    member.tenant.save(update_fields=["required_sign_in"])
     audit.record(member, "tenant.require", member.tenant.slug, sign_in=requirement or "any")

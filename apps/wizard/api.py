@@ -124,8 +124,7 @@ class UploadViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, viewsets.G
     def create(self, request: Request) -> Response:
         member = get_member(request)
         # Both are refused before the body is read. The allowance is for the form around the file.
-        if not member.may(Action.EDIT):
-            member.deny("edit")
+        member.require_any(Action.EDIT)
         uploads.check_size(int(request.META.get("CONTENT_LENGTH") or 0) - 10_000)
         upload = uploads.save_upload(member=member, **read(serializers.AddUploadSerializer, request.data))
         return Response(UploadSerializer(upload).data, 201)

@@ -38,8 +38,7 @@ class Stage(View):
     def dispatch(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponseBase:
         self.member = self.request.member
         for action in (Action.EDIT, Action.VIEW_OBJECTS):
-            if not self.member.may(action):
-                self.member.deny(action.label.lower())
+            self.member.require_any(action)
         key = f"wizard:{self.member.tenant_id}"
         self.draft = drafts.Draft(**request.session.get(key, {}))
         self.usable = Connection.objects.restrict(self.member, Action.EDIT)
@@ -322,9 +321,7 @@ class Uploads(Dialog):
     title = "Uploads"
 
     def make_form(self, data: Any) -> forms.UploadForm:
-        member = self.request.member
-        if not member.may(action := Action.VIEW_OBJECTS if data is None else Action.EDIT):
-            member.deny(action.label.lower())
+        self.request.member.require_any(Action.VIEW_OBJECTS if data is None else Action.EDIT)
         return forms.UploadForm(data, self.request.FILES or None)
 
     def get_context(self) -> dict[str, Any]:

@@ -242,8 +242,7 @@ class CheckDefinition(APIView):
     )
     def post(self, request: Request) -> Response:
         member = get_member(request)
-        if not member.may(Action.EDIT):
-            member.deny("edit")
+        member.require_any(Action.EDIT)
         check_definition(member=member, source=read(CheckSerializer, request.data)["definition"])
         return Response(status=204)
 

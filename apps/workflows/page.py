@@ -50,8 +50,7 @@ class Editor(View):
     def workflow(self) -> Workflow | None:
         member = self.request.member
         if "name" not in self.kwargs:
-            if not member.may(Action.EDIT):
-                member.deny("edit")
+            member.require_any(Action.EDIT)
             return None
         workflow = get_workflow(self.request, self.kwargs["name"])
         member.require(Action.VIEW_OBJECTS, workflow)
@@ -143,8 +142,7 @@ class Editor(View):
 
 @require_POST
 def check_text(request: TenantRequest) -> JsonResponse:
-    if not request.member.may(Action.EDIT):
-        request.member.deny("edit")
+    request.member.require_any(Action.EDIT)
     try:
         definition = check_definition(member=request.member, source=request.POST.get("source", ""))
     except Refused as error:

@@ -97,8 +97,7 @@ def apply_workflow(
     `watermarks` is keep or reset, for steps whose source or target changes.
     Where workflows call one another, save each without `with_calls` and then check each, in one transaction.
     """
-    if not member.may(Action.EDIT):
-        member.deny("edit")
+    member.require_any(Action.EDIT)
     take_turn(member)
     definition = check_definition(member=member, source=source, with_calls=with_calls)
     if not member.may(Action.EDIT, definition.type):

@@ -4,7 +4,7 @@ from django.db import IntegrityError, connection, transaction
 from apps.permissions.models import AuditEvent
 from tests.support.api import make_client
 from tests.support.pages import client_for
-from tests.support.signing_in import NEW_PASSWORD, enter
+from tests.support.signing_in import NEW_PASSWORD, enter, turn_on_totp
 
 
 def test_the_database_refuses_to_change_the_trail(acme):
@@ -45,3 +45,15 @@ def test_what_a_site_admin_changes_is_recorded(site_admin, viewer):
         ("acme", "user.change"),
     }
     assert b"type.add" in client.post("/admin/audit/export/", {"format": "csv"}).getvalue()
+
+
+def test_wrong_passwords_and_codes_are_recorded_but_not_what_was_typed(viewer):
+    turn_on_totp(enter("viewer").client)
+    enter("viewer", "a guess")
+    enter("a password in the wrong field")
+    enter("viewer").client.post("/sign-in/code/", {"code": "000000x"})
+
+    failures = AuditEvent.objects.filter(action="user.sign_in_failed").order_by("id")
+    assert list(failures.values_list("tenant__slug", "subject", "details")) == [
+        ("acme", "viewer", {"method": method, "address": "127.0.0.1"}) for method in ("password", "code")
+    ]

@@ -1,0 +1,76 @@
+from typing import Any
+
+from django.contrib import admin
+from django.contrib.auth.admin import UserAdmin as BaseUserAdmin
+from django.contrib.auth.models import User
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.urls import reverse
+from unfold.forms import AdminPasswordChangeForm, UserChangeForm, UserCreationForm
+
+from apps.permissions import audit
+from apps.permissions.provisioning import create_user
+from apps.tenants.admin import ServiceAdmin
+from apps.ui.formats import format_time
+from apps.ui.sites import MenuEntry, console
+
+
+@admin.register(User, site=console)
+class UserAdmin(ServiceAdmin, BaseUserAdmin[User]):  # type: ignore[misc]
+    route = "users"
+    form = UserChangeForm
+    add_form = UserCreationForm
+    change_password_form = AdminPasswordChangeForm
+    add_form_template = None
+    add_fieldsets = ((None, {"fields": ("username", "email", "password1", "password2", "is_superuser")}),)
+    fieldsets = ((None, {"fields": ("username", "email", "password", "is_active", "is_superuser")}),)
+    list_display = ("username", "email", "access", "last_sign_in")
+    list_filter = ()
+    search_fields = ("username", "email")
+
+    def get_readonly_fields(self, request: HttpRequest, obj: User | None = None) -> tuple[str, ...]:
+        # Nobody can lock themselves out, so the site always keeps an admin.
+        return ("is_active", "is_superuser") if obj == request.user else ()
+
+    def formfield_for_dbfield(self, db_field: Any, request: HttpRequest, **kwargs: Any) -> Any:
+        if db_field.name == "is_superuser":
+            kwargs.update(
+                label="Site admin", help_text="May use this console, and do everything in every tenant."
+            )
+        if db_field.name == "is_active":
+            kwargs.update(help_text="Switch it off to end the user's access to pages and the API at once.")
+        return super().formfield_for_dbfield(db_field, request, **kwargs)
+
+    def has_delete_permission(self, request: HttpRequest, obj: User | None = None) -> bool:
+        return False  # Switching a user off keeps the record of what they did.
+
+    def save_model(self, request: HttpRequest, obj: User, form: Any, change: bool) -> None:
+        if change:
+            obj.is_staff = obj.is_superuser
+            obj.save()
+        else:
+            password = form.cleaned_data["password1"]
+            obj.pk = create_user(
+                username=obj.username, password=password, email=obj.email, site_admin=obj.is_superuser
+            ).pk
+
+    def record(self, request: Any, verb: str, obj: User, **details: Any) -> None:
+        state = {"site_admin": obj.is_superuser, "active": obj.is_active}
+        audit.record_on_account(request.user, f"user.{verb}", obj, **details, **state)
+
+    def response_add(self, request: HttpRequest, obj: User, post_url_continue: Any = None) -> HttpResponse:
+        if obj.is_superuser:
+            self.message_user(request, f"{obj} was added as a site admin.")
+            return HttpResponseRedirect(reverse("admin:auth_user_changelist"))
+        self.message_user(request, f"{obj} was added. Now give them a role in a tenant.")
+        return HttpResponseRedirect(f"{reverse('admin:permissions_member_add')}?user={obj.pk}")
+
+    @admin.display(description="Access")
+    def access(self, user: User) -> str:
+        return "Switched off" if not user.is_active else "Site admin" if user.is_superuser else "Own tenants"
+
+    @admin.display(description="Last sign-in", ordering="last_login")
+    def last_sign_in(self, user: User) -> str:
+        return format_time(user.last_login) if user.last_login else "Never"
+
+
+console.add_menu_entry(MenuEntry("Users", "auth_user_changelist", "person", order=110, group="Manage"))
