@@ -21,7 +21,9 @@ from apps.runs.selections import RunSelectionViewSet
 from apps.signin.api import AuditViewSet, InvitationViewSet, MemberViewSet, TokenViewSet
 from apps.tenants.api import AllowanceViewSet, TenantView
 from apps.ui.api import refuse_unknown_path
-from apps.wizard.api import ConnectionViewSet, UploadViewSet
+from apps.wizard.api.connections import AddSiteDatabase, ConnectionViewSet, TryAddress
+from apps.wizard.api.drafting import DraftDefinition
+from apps.wizard.api.uploads import UploadViewSet
 from apps.workflows.api import AgentViewSet, CheckDefinition, ScheduleViewSet, WorkflowViewSet
 from apps.workflows.selections import ScheduleSelectionViewSet
 
@@ -70,6 +72,9 @@ urlpatterns = [
     path("exports/<uuid:pk>/", ExportDetail.as_view(), name="api-export-detail"),
     path("exports/<uuid:pk>/file/", ExportFile.as_view(), name="api-export-file"),
     path("definitions/check/", CheckDefinition.as_view(), name="api-definition-check"),
+    path("definitions/draft/", DraftDefinition.as_view(), name="api-definition-draft"),
+    path("addresses/test/", TryAddress.as_view(), name="api-address-test"),
+    path("site-database/", AddSiteDatabase.as_view(), name="api-site-database"),
     path("lineage", EventIntake.as_view(), name="api-lineage"),
     path("lineage/batch", BatchIntake.as_view(), name="api-lineage-batch"),
     path("definitions/from-labkey/", ConvertLabKey.as_view(), name="api-labkey"),

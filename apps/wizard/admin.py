@@ -1,12 +1,12 @@
 from apps.interop.labkey.page import ImportLabKey
 from apps.ui.sites import MenuEntry, tenant_site
-from apps.wizard import views
+from apps.wizard.views import loading, reading, uploads
 
-tenant_site.add_page("new/", views.Source.as_view(), name="wizard_source")
-for stage in (views.AddConnection, views.Choose, views.Preview, views.Load, views.Review):
+tenant_site.add_page("new/", reading.Source.as_view(), name="wizard_source")
+for stage in (reading.AddConnection, reading.Choose, reading.Preview, loading.Load, loading.Review):
     tenant_site.add_page(f"new/{stage.name}/", stage.as_view(), name=f"wizard_{stage.name}")
-tenant_site.add_page("uploads/", views.Uploads.as_view(), name="uploads")
-tenant_site.add_page("uploads/<int:pk>/delete/", views.DeleteUpload.as_view(), name="delete_upload")
+tenant_site.add_page("uploads/", uploads.Uploads.as_view(), name="uploads")
+tenant_site.add_page("uploads/<int:pk>/delete/", uploads.DeleteUpload.as_view(), name="delete_upload")
 
 tenant_site.add_menu_entry(
     MenuEntry(

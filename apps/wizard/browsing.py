@@ -48,7 +48,9 @@ def preview(*, member: Member, connection: Connection, source: dict[str, Any]) -
 
 
 def _look(member: Member, connection: Connection, at: str, **arguments: Any) -> Any:
-    member.require(Action.VIEW_OBJECTS, connection)
+    # Only someone who could save a workflow that reads it may see what a connection holds.
+    for action in (Action.EDIT, Action.VIEW_OBJECTS):
+        member.require(action, connection)
     return ask(member, connection, answer, at=at, **arguments)
 
 

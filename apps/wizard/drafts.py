@@ -8,8 +8,10 @@ from typing import Any
 import yaml
 from django.db import transaction
 
+from apps.connections.models import Connection
 from apps.permissions.models import Member
 from apps.tenants.errors import Refused
+from apps.wizard import browsing
 from apps.workflows.models import Workflow
 from apps.workflows.services import Conflict, apply_workflow
 
@@ -41,6 +43,14 @@ class Draft:
 
     def describe_source(self, name: str) -> dict[str, Any]:
         return {self.source_key: name, **self.options.get(name, {})}
+
+    def look_at(self, name: str, *, member: Member, connection: Connection) -> dict[str, Any]:
+        """Preview a source, and keep its outline if it can be read."""
+        self.outlines.pop(name, None)
+        found = browsing.preview(member=member, connection=connection, source=self.describe_source(name))
+        if not found["problem"]:
+            self.outlines[name] = {key: found[key] for key in ("columns", "keys", "refers_to")}
+        return found
 
     def order(self) -> list[str]:
         """Each table after those that it refers to. A circle of references is cut at its first table."""
@@ -109,7 +119,7 @@ def write_definition(draft: Draft, settings: dict[str, Any], loads: dict[str, di
         steps.append({"id": ids[name], **({"needs": needs} if steps else {}), "copy": copy})
     document = {"name": settings["name"], "type": settings["type"]}
     if schedule := settings["schedule"]:
-        document["schedule"] = {**schedule, "enabled": True}
+        document["schedule"] = schedule
     return yaml.safe_dump(
         {**document, "steps": steps}, sort_keys=False, default_flow_style=None, allow_unicode=True, width=200
     )

@@ -15,7 +15,7 @@ from apps.engine.definition.schedule import ScheduleSpec
 from apps.engine.endpoints import Endpoint
 from apps.permissions.actions import Action
 from apps.permissions.models import Member, WorkflowType
-from apps.wizard import drafts, kinds
+from apps.wizard import browsing, drafts, kinds
 from apps.workflows.models import Workflow
 
 SITE_DATABASE = "+"  # No connection can have this name.
@@ -175,7 +175,7 @@ class LoadForm(forms.Form):
             TableForm(draft, name, drafts.make_unique(drafts.suggest_target(draft, name), used))
             for name in draft.order()
         ]
-        self.draft = draft
+        self.member, self.draft = member, draft
 
     def is_valid(self) -> bool:
         return all([super().is_valid(), *(table.is_valid() for table in self.tables)])
@@ -211,7 +211,24 @@ class LoadForm(forms.Form):
                 table.add_error("mode", f"{into} cannot {to['mode']}. Choose {' or '.join(modes)}.")
             written.add(target)
 
-    def read_loads(self) -> dict[str, dict[str, Any]]:
+    def review(self) -> dict[str, Any]:
+        """The definition, and what its first run would do to the targets. The form must be valid."""
+        settings, loads = dict(self.cleaned_data), self._read_loads()
+        if settings["schedule"] and self.member.may(Action.RUN, settings["type"]):
+            settings["schedule"] = {**settings["schedule"], "enabled": True}
+        targets = {load["to"].get("table") or load["to"]["path"]: load for load in loads.values()}
+        connection = self.targets[settings["connection"]]
+        existing = browsing.find_existing(member=self.member, connection=connection, names=list(targets))
+        appended = [name for name, load in targets.items() if load["to"]["mode"] == "append"]
+        return {
+            "definition": drafts.write_definition(self.draft, settings, loads),
+            "new": [name for name in targets if name not in existing],
+            "existing": existing,
+            "replaced": [name for name in existing if targets[name]["to"]["mode"] == "replace"],
+            "repeated": [name for name in appended if not targets[name]["cursor"]],
+        }
+
+    def _read_loads(self) -> dict[str, dict[str, Any]]:
         return {
             table.source: {"to": self._describe_target(table), "cursor": table.cleaned_data["cursor"]}
             for table in self.tables

@@ -5,6 +5,7 @@ from rest_framework import serializers
 from apps.connections.models import Connection, Upload
 from apps.connections.texts import MAX_CHARACTERS, list_parts
 from apps.ui.api import InputSerializer
+from apps.wizard.drafts import MAX_SOURCES
 
 
 class ConnectionSerializer(serializers.ModelSerializer[Connection]):
@@ -44,6 +45,11 @@ class ChangeConnectionSerializer(InputSerializer):
     )
 
 
+class TryAddressSerializer(ChangeConnectionSerializer):
+    url = serializers.CharField(max_length=2000)
+    description = roles = None  # type: ignore[assignment]
+
+
 class AddConnectionSerializer(ChangeConnectionSerializer):
     name = serializers.CharField(max_length=100)
     url = serializers.CharField(max_length=2000)
@@ -67,6 +73,42 @@ class AskPreviewSerializer(InputSerializer):
     table = serializers.CharField(max_length=1024, required=False)
     path = serializers.CharField(max_length=1024, required=False)
     options = serializers.DictField(required=False, help_text="A file's options, as beside `path` in YAML.")
+
+
+class DraftSourceSerializer(InputSerializer):
+    """What is left out is suggested, as on the wizard's pages."""
+
+    name = serializers.CharField(max_length=1024, help_text="The table, or the path.")
+    options = serializers.DictField(required=False, help_text="A file's options, as beside `path` in YAML.")
+    target = serializers.CharField(required=False)
+    mode = serializers.ChoiceField(["merge", "append", "replace"], required=False)
+    key = serializers.ListField(child=serializers.CharField(), required=False)
+    cursor = serializers.CharField(
+        required=False, allow_blank=True, help_text="A column, `*` for changed files, or empty for every row."
+    )
+
+
+class AskDraftSerializer(InputSerializer):
+    connection = serializers.CharField(max_length=100, help_text="The one to read.")
+    sources = serializers.ListField(child=DraftSourceSerializer(), allow_empty=False, max_length=MAX_SOURCES)
+    into = serializers.CharField(max_length=100, help_text="The connection to write.")
+    name = serializers.CharField(required=False)
+    type = serializers.CharField(required=False)
+    schedule = serializers.CharField(required=False, help_text="An interval such as 6h, or cron.")
+    max_error_percent = serializers.FloatField(required=False)
+    diagnostics = serializers.BooleanField(required=False)
+
+
+def list_targets(help_text: str) -> serializers.ListField:
+    return serializers.ListField(child=serializers.CharField(), help_text=help_text)
+
+
+class DraftSerializer(serializers.Serializer[Any]):
+    definition = serializers.CharField(help_text="The YAML, to be sent to `workflows/`.")
+    new = list_targets("The targets that the first run creates.")
+    existing = list_targets("Those that are there already.")
+    replaced = list_targets("Those whose present rows would be replaced.")
+    repeated = list_targets("Those to which every run would add all rows again.")
 
 
 class PreviewColumnSerializer(serializers.Serializer[Any]):

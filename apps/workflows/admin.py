@@ -35,10 +35,11 @@ tenant_site.add_page(
     name="latest_scheduled_run",
 )
 tenant_site.add_page("editor/", page.Editor.as_view(), name="write_workflow")
+tenant_site.add_page("editor/tests/<int:pk>/", page.watch_test, name="watch_test")
 tenant_site.add_page("editor/check/", page.check_text, name="check_workflow")
 tenant_site.add_page("workflows/<workflow:name>/edit/", page.Editor.as_view(), name="edit_workflow")
 tenant_site.add_page("workflows/<workflow:name>/versions/", page.Versions.as_view(), name="workflow_versions")
-tenant_site.add_page("workflows/<workflow:name>/archive/", page.Archive.as_view(), name="archive_workflow")
-tenant_site.add_page("workflows/<workflow:name>/restore/", page.Restore.as_view(), name="restore_workflow")
+tenant_site.add_page("workflows/<workflow:name>/archive/", views.Archive.as_view(), name="archive_workflow")
+tenant_site.add_page("workflows/<workflow:name>/restore/", views.Restore.as_view(), name="restore_workflow")
 tenant_site.add_page("archive/", Page.as_view(panel_class=ArchivedWorkflows), name="archived_workflows")
 tenant_site.add_menu_entry(MenuEntry(DataTransforms.title, "workflows", "account_tree", order=10))

@@ -14,6 +14,7 @@ from rest_framework.views import APIView
 
 from apps.execution import listening, resetting
 from apps.execution.agents import check_health
+from apps.execution.rehearsing import rehearse
 from apps.permissions.actions import Action
 from apps.permissions.api import get_member
 from apps.runs.latest import find_latest_runs
@@ -24,6 +25,7 @@ from apps.ui.api import read
 from apps.ui.api_schema import IDEMPOTENCY_KEY
 from apps.workflows.agents import find_agents
 from apps.workflows.archiving import archive_workflow, restore_workflow
+from apps.workflows.checking import check_definition
 from apps.workflows.models import Agent, Schedule, Workflow
 from apps.workflows.schedules import switch_schedule
 from apps.workflows.serializers import (
@@ -36,13 +38,14 @@ from apps.workflows.serializers import (
     ScheduleSerializer,
     SetWatermarkSerializer,
     SwitchSerializer,
+    TestSerializer,
     VersionSerializer,
     WatermarkSerializer,
     WorkflowDetailSerializer,
     WorkflowQuerySerializer,
     WorkflowSerializer,
 )
-from apps.workflows.services import apply_workflow, check_definition
+from apps.workflows.services import apply_workflow
 
 
 class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
@@ -91,7 +94,7 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
     def versions(self, request: Request, name: str) -> Response:
         workflow = self.get_object()
         get_member(request).require(Action.VIEW_OBJECTS, workflow)
-        versions: QuerySet[Any] = workflow.versions.all()
+        versions: QuerySet[Any] = workflow.saved_versions
         page: Sequence[Any] = self.paginate_queryset(versions) or []
         earlier = {one.number: one for one in versions.filter(number__in=[one.number - 1 for one in page])}
         return self.get_paginated_response(
@@ -110,6 +113,17 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
         body: dict[str, Any] = {"base_version": "own"} | read(RevertSerializer, request.data)
         source = get_object_or_404(workflow.versions, number=body.pop("version")).source
         return self._show(apply_workflow(member=member, source=source, workflow=workflow, **body).workflow)
+
+    @extend_schema(
+        summary="Test a definition without saving it", request=TestSerializer, responses={202: RunSerializer}
+    )
+    @action(detail=True, methods=["post"])
+    def test(self, request: Request, name: str) -> Response:
+        """Each step runs and is rolled back. The run has no `version`."""
+        member, workflow = get_member(request), self.get_object()
+        member.require(Action.EDIT, workflow)
+        body = read(TestSerializer, request.data)
+        return _accept(rehearse(member=member, workflow=workflow, source=body.pop("definition"), **body))
 
     @extend_schema(summary="Archive a workflow", request=None, responses=WorkflowDetailSerializer)
     @action(detail=True, methods=["post"])

@@ -6,10 +6,11 @@ from django.utils import timezone
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
+from apps.workflows.checking import check_definition
 from apps.workflows.models import Schedule, Workflow
 from apps.workflows.naming import refuse_if_called
 from apps.workflows.schedules import plan_next_slot
-from apps.workflows.services import check_definition, take_turn
+from apps.workflows.services import take_turn
 
 
 @transaction.atomic

@@ -13,10 +13,11 @@ from apps.engine.definition.variables import fill_variables
 from apps.permissions.models import Member
 from apps.tenants.errors import Refused
 from apps.workflows.archiving import archive_workflow, restore_workflow
+from apps.workflows.checking import InvalidDefinition, check_definition
 from apps.workflows.differences import compare
 from apps.workflows.models import Workflow
 from apps.workflows.naming import find_subject, refuse_if_called
-from apps.workflows.services import InvalidDefinition, apply_workflow, check_definition, take_turn
+from apps.workflows.services import apply_workflow, take_turn
 from apps.workflows.streams import RESET, Unanswered, find_marks, read_routes
 
 

@@ -47,6 +47,10 @@ class Workflow(models.Model):
         return self.name
 
     @property
+    def saved_versions(self) -> models.QuerySet["Version"]:
+        return self.versions.filter(number__isnull=False)
+
+    @property
     def is_external(self) -> bool:
         return self.version_id is None
 
@@ -61,7 +65,7 @@ class Version(models.Model):
     """A workflow's definition as it was saved. It never changes, so a run can pin it."""
 
     workflow = models.ForeignKey(Workflow, models.CASCADE, related_name="versions")
-    number = models.PositiveIntegerField()
+    number = models.PositiveIntegerField(null=True)  # none for a draft, which only its test runs
     source = models.TextField()
     routes = models.JSONField(default=dict)  # by step, the fields of a `streams.Route`
     # What lists need to know, so that they parse no YAML.
@@ -80,7 +84,7 @@ class Version(models.Model):
         constraints = [models.UniqueConstraint(fields=["workflow", "number"], name="version_number_unique")]
 
     def __str__(self) -> str:
-        return f"v{self.number}"
+        return f"v{self.number}" if self.number else "draft"
 
     @property
     def definition(self) -> Definition:
@@ -88,7 +92,8 @@ class Version(models.Model):
             return load_definition(self.source)
         except DefinitionError as error:
             # The site may have lost an extra, a task or a command that it had when this was saved.
-            raise Refused(f"Version {self.number} of {self.workflow} is no longer valid. {error}") from None
+            name = f"Version {self.number}" if self.number else "This draft"
+            raise Refused(f"{name} of {self.workflow} is no longer valid. {error}") from None
 
 
 class Schedule(models.Model):

@@ -1,4 +1,4 @@
-"""The editor, a workflow's versions, and the archive."""
+"""The editor, and a workflow's versions."""
 
 from functools import cached_property
 from typing import Any
@@ -6,30 +6,28 @@ from typing import Any
 from django.contrib import messages
 from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse, JsonResponse
-from django.shortcuts import get_object_or_404, redirect
+from django.shortcuts import get_object_or_404, redirect, render
 from django.template.loader import render_to_string
-from django.urls import reverse
 from django.views import View
 from django.views.decorators.http import require_GET, require_POST
 
 from apps.connections.models import Connection
 from apps.engine.definition.document import Problem
 from apps.engine.definition.schema import make_schema
-from apps.execution.starting import start_run
+from apps.execution.rehearsing import rehearse
 from apps.nodes.diagram import lay_out
 from apps.permissions.actions import Action
-from apps.runs.models import Scope
-from apps.tenants.errors import Refused
+from apps.runs.models import Run
+from apps.tenants.errors import Invalid, Refused
 from apps.ui.requests import TenantRequest
 from apps.ui.views import Page, render_page
-from apps.workflows.archiving import archive_workflow, restore_workflow
+from apps.workflows.checking import InvalidDefinition, check_definition
 from apps.workflows.differences import compare_versions
-from apps.workflows.forms import EditorForm
+from apps.workflows.forms import PREFIX, EditorForm, ParametersForm
 from apps.workflows.models import RUNS_ELSEWHERE, Workflow
-from apps.workflows.parts import DataTransforms
-from apps.workflows.services import Conflict, InvalidDefinition, apply_workflow, check_definition
+from apps.workflows.services import Conflict, apply_workflow
 from apps.workflows.streams import Unanswered
-from apps.workflows.views import WorkflowDialog, get_workflow
+from apps.workflows.views import get_workflow, make_trail
 
 VERSIONS_PER_PAGE = 10
 STARTER = """name: orders
@@ -69,24 +67,24 @@ class Editor(View):
             number.isdecimal()
             and (old := get_object_or_404(self.workflow.versions, number=int(number))) != newest
         ):
-            return self._render(old.source, newest.number, restoring=old, is_unsaved=True)
+            return self._render(old.source, newest.number, restoring=old)
         return self._render(newest.source, newest.number)
 
     def post(self, request: TenantRequest, **kwargs: Any) -> HttpResponse:
         workflow, form = self.workflow, EditorForm(request.POST)
         if workflow:
             request.member.require(Action.EDIT, workflow)
-        if not form.is_valid():
-            refusal = " ".join(str(error) for errors in form.errors.values() for error in errors)
-            return self._render(request.POST.get("source", ""), 0, refusal=refusal, is_unsaved=True)
-        source, base, answer = (form.cleaned_data[key] for key in ("source", "base_version", "watermarks"))
+        is_valid, values = form.is_valid(), form.cleaned_data
+        source, base = values.get("source", request.POST.get("source", "")), values.get("base_version", 0)
         trouble: dict[str, Any]
         try:
-            applied = apply_workflow(
-                member=request.member, source=source, workflow=workflow, base_version=base, watermarks=answer
-            )
+            if not is_valid:
+                raise Invalid(" ".join(str(error) for errors in form.errors.values() for error in errors))
+            if workflow and "test" in request.POST:
+                return self._test(workflow, source, base, values["watermarks"])
+            return self._save(source, base, values["watermarks"])
         except InvalidDefinition:
-            trouble = {"refusal": "Nothing was saved. Mend the problems listed under the text."}
+            trouble = {"refusal": "Nothing was saved or run. Mend the problems listed under the text."}
         except Conflict as conflict:
             if workflow:
                 trouble = {"conflict": conflict, "difference": _colour(conflict.difference)}
@@ -98,38 +96,48 @@ class Editor(View):
             trouble = {"changes": question.changes}
         except Refused as refusal:
             trouble = {"refusal": str(refusal)}
-        else:
-            saved = applied.workflow
-            if applied.change != "unchanged" or "test" not in request.POST:
-                messages.success(request, f"{saved} is saved as {saved.version}.")
-            return (
-                self._test(saved) if "test" in request.POST else redirect("tenant:edit_workflow", saved.name)
-            )
-        return self._render(source, base, is_unsaved=True, **trouble)
+        return self._render(source, base, **trouble)
 
-    def _test(self, workflow: Workflow) -> HttpResponse:
-        if any(parameter.is_required for parameter in workflow.definition.parameters.values()):
-            messages.info(self.request, "Give the parameters their values, and choose a test.")
-            return redirect("tenant:run_options", workflow.name)
-        try:
-            return redirect(
-                "tenant:run", start_run(member=self.request.member, workflow=workflow, scope=Scope.TEST).pk
-            )
-        except Refused as refusal:
-            messages.error(self.request, str(refusal))
-            return redirect("tenant:edit_workflow", workflow.name)
+    def _save(self, source: str, base: int, watermarks: str) -> HttpResponse:
+        member = self.request.member
+        saved = apply_workflow(
+            member=member, source=source, workflow=self.workflow, base_version=base, watermarks=watermarks
+        ).workflow
+        messages.success(self.request, f"{saved} is saved as {saved.version}.")
+        return redirect("tenant:edit_workflow", saved.name)
+
+    def _test(self, workflow: Workflow, source: str, base: int, watermarks: str) -> HttpResponse:
+        """The editor stays open, since the text is nowhere else to be edited."""
+        member, posted = self.request.member, self.request.POST
+        declared = check_definition(member=member, source=source).parameters
+        is_given = all(PREFIX + name in posted for name in declared)
+        form = ParametersForm(posted if is_given else None, declared)
+        context: dict[str, Any] = {"parameters": form}
+        if form.is_valid() or not any(one.is_required for one in declared.values()):
+            values = form.parameters if form.is_valid() else {}
+            try:
+                context["test"] = rehearse(
+                    member=member, workflow=workflow, source=source, watermarks=watermarks, parameters=values
+                )
+            except Unanswered as question:
+                context["changes"] = question.changes
+            except Refused as refusal:
+                context["refusal"] = str(refusal)
+        return self._render(source, base, **context)
 
     def _render(self, source: str, base_version: int, **more: Any) -> HttpResponse:
         member, workflow = self.request.member, self.workflow
+        saved = workflow.version if workflow else None
         may_edit = not workflow or (member.may(Action.EDIT, workflow.type_id) and not workflow.archived_at)
         context: dict[str, Any] = {
             "title": ("Edit" if may_edit else "Definition") if workflow else "New workflow",
-            "trail": _make_trail(workflow),
+            "trail": make_trail(workflow),
             "workflow": workflow,
             "source": source,
             "base_version": base_version,
             "may_edit": may_edit,
-            "may_run": member.may(Action.RUN, workflow.type_id) if workflow else member.may(Action.RUN),
+            "may_test": workflow and member.may(Action.RUN, workflow.type_id),
+            "is_unsaved": source != saved.source if saved else self.request.method == "POST",
             "wants_test": "test" in self.request.POST,
         }
         if workflow and not may_edit:
@@ -153,6 +161,12 @@ def check_text(request: TenantRequest) -> JsonResponse:
 
 
 @require_GET
+def watch_test(request: TenantRequest, pk: int) -> HttpResponse:
+    run = get_object_or_404(Run.objects.restrict(request.member), pk=pk)
+    return render(request, "workflows/test.html", {"run": run})
+
+
+@require_GET
 def show_schema(request: HttpRequest) -> JsonResponse:
     """It needs no sign-in: it is the same on every site, and text editors fetch it."""
     return JsonResponse(make_schema())
@@ -165,12 +179,12 @@ class Versions(Page):
     def get_context(self) -> dict[str, Any]:
         member, workflow = self.request.member, get_workflow(self.request, self.kwargs["name"])
         member.require(Action.VIEW_OBJECTS, workflow)
-        page = Paginator(workflow.versions.all(), VERSIONS_PER_PAGE).get_page(self.request.GET.get("page"))
+        page = Paginator(workflow.saved_versions, VERSIONS_PER_PAGE).get_page(self.request.GET.get("page"))
         shown = list(page)
         earlier = [*shown[1:], workflow.versions.filter(number=shown[-1].number - 1).first()] if shown else []
         return {
             "title": "Versions",
-            "trail": _make_trail(workflow),
+            "trail": make_trail(workflow),
             "workflow": workflow,
             "page": page,
             "versions": [
@@ -178,29 +192,6 @@ class Versions(Page):
             ],
             "may_edit": member.may(Action.EDIT, workflow.type_id) and not workflow.archived_at,
         }
-
-
-class Archive(WorkflowDialog):
-    template_name = "workflows/archive.html"
-    title = verb = "Archive"
-    action = Action.EDIT
-
-    def act(self, form: Any) -> HttpResponse:
-        archive_workflow(member=self.request.member, workflow=self.workflow)
-        return redirect("tenant:workflow", self.workflow.name)
-
-
-class Restore(Archive):
-    title = verb = "Restore"
-
-    def act(self, form: Any) -> HttpResponse:
-        restore_workflow(member=self.request.member, workflow=self.workflow)
-        return redirect("tenant:workflow", self.workflow.name)
-
-
-def _make_trail(workflow: Workflow | None) -> list[tuple[str, str]]:
-    own = [(workflow.name, reverse("tenant:workflow", args=[workflow.name]))] if workflow else []
-    return [(DataTransforms.title, reverse("tenant:workflows")), *own]
 
 
 def _colour(difference: str) -> list[tuple[str, str]]:

@@ -13,7 +13,7 @@ from apps.tenants.errors import Refused
 from apps.workflows.models import Schedule, Workflow
 
 
-def sync_schedule(workflow: Workflow, definition: Definition) -> None:
+def sync_schedule(member: Member, workflow: Workflow, definition: Definition) -> None:
     """Call it in the transaction that saves the definition."""
     schedules = Schedule.objects.filter(workflow=workflow)
     if (spec := definition.schedule) is None:
@@ -25,6 +25,13 @@ def sync_schedule(workflow: Workflow, definition: Definition) -> None:
     # Applying the same files again must not undo a pause that someone made by hand.
     if spec.enabled is not None and spec.enabled != old.get("enabled"):
         schedule.is_enabled = spec.enabled
+    if schedule.is_enabled != was_enabled:
+        if not member.may(Action.RUN, definition.type):
+            raise Refused(
+                f"Switching a schedule needs the permission run on {definition.type} workflows. "
+                "Take `enabled` out of the schedule."
+            )
+        _record_switch(member, schedule)
     if (old.get("every"), old.get("cron"), was_enabled) != (spec.every, spec.cron, schedule.is_enabled):
         plan_next_slot(schedule, timezone.now())
     schedule.save()
@@ -41,8 +48,12 @@ def switch_schedule(*, member: Member, workflow: Workflow, enabled: bool) -> Sch
         schedule.is_enabled = enabled
         plan_next_slot(schedule, timezone.now())
         schedule.save()
-        audit.record(member, "schedule.enable" if enabled else "schedule.disable", workflow)
+        _record_switch(member, schedule)
     return schedule
+
+
+def _record_switch(member: Member, schedule: Schedule) -> None:
+    audit.record(member, "schedule.enable" if schedule.is_enabled else "schedule.disable", schedule.workflow)
 
 
 def plan_next_slot(schedule: Schedule, now: datetime) -> None:

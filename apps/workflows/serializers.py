@@ -84,16 +84,23 @@ class CheckSerializer(InputSerializer):
     definition = serializers.CharField(trim_whitespace=False, help_text="The workflow, as YAML.")
 
 
-class SaveSerializer(InputSerializer):
-    base_version = serializers.IntegerField(
-        min_value=0,
-        required=False,
-        help_text="The version that you edited. Needed if someone else saved last.",
-    )
+class AnswerSerializer(InputSerializer):
     watermarks = serializers.ChoiceField(
         ANSWERS,
         required=False,
         help_text="Needed if the source or target of a step with a watermark changes.",
+    )
+
+
+class TestSerializer(CheckSerializer, AnswerSerializer):
+    parameters = serializers.DictField(default=dict)
+
+
+class SaveSerializer(AnswerSerializer):
+    base_version = serializers.IntegerField(
+        min_value=0,
+        required=False,
+        help_text="The version that you edited. Needed if someone else saved last.",
     )
 
 

@@ -16,6 +16,7 @@ from apps.ui.dialogs import Dialog
 from apps.ui.panels import Panel
 from apps.ui.requests import TenantRequest
 from apps.ui.views import Page
+from apps.workflows.archiving import archive_workflow, restore_workflow
 from apps.workflows.forms import AlterForm, OptionsForm, ParametersForm, RangeForm, WatermarkForm
 from apps.workflows.models import Workflow
 from apps.workflows.parts import DataTransforms, WorkflowRuns, WorkflowWatermarks
@@ -26,6 +27,11 @@ def get_workflow(request: TenantRequest, name: str) -> Workflow:
     return get_object_or_404(
         Workflow.objects.restrict(request.member, "view").select_related("version"), name=name
     )
+
+
+def make_trail(workflow: Workflow | None) -> list[tuple[str, str]]:
+    own = [(workflow.name, reverse("tenant:workflow", args=[workflow.name]))] if workflow else []
+    return [(DataTransforms.title, reverse("tenant:workflows")), *own]
 
 
 class WorkflowPage(Page):
@@ -62,7 +68,7 @@ class WorkflowPage(Page):
             buttons["lesser_buttons"].append((label, icon, reverse(page, args=[workflow.name]), refusal))
         return {
             "title": workflow.name,
-            "trail": [(DataTransforms.title, reverse("tenant:workflows"))],
+            "trail": make_trail(None),
             "may_view_objects": member.may("view_objects", workflow.type_id),
             "may_edit": member.may(Action.EDIT, workflow.type_id),
             **buttons,
@@ -80,11 +86,7 @@ class WorkflowDialog(Dialog):
         return workflow
 
     def get_context(self) -> dict[str, Any]:
-        trail = [
-            (DataTransforms.title, reverse("tenant:workflows")),
-            (self.workflow.name, reverse("tenant:workflow", args=[self.workflow.name])),
-        ]
-        return {"workflow": self.workflow, "trail": trail}
+        return {"workflow": self.workflow, "trail": make_trail(self.workflow)}
 
 
 class RunNow(WorkflowDialog):
@@ -243,3 +245,21 @@ class SetWatermark(WorkflowDialog):
             value=form.cleaned_data["value"],
         )
         return redirect("tenant:run", run.pk)
+
+
+class Archive(WorkflowDialog):
+    template_name = "workflows/archive.html"
+    title = verb = "Archive"
+    action = Action.EDIT
+
+    def act(self, form: Any) -> HttpResponse:
+        archive_workflow(member=self.request.member, workflow=self.workflow)
+        return redirect("tenant:workflow", self.workflow.name)
+
+
+class Restore(Archive):
+    title = verb = "Restore"
+
+    def act(self, form: Any) -> HttpResponse:
+        restore_workflow(member=self.request.member, workflow=self.workflow)
+        return redirect("tenant:workflow", self.workflow.name)

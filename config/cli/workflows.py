@@ -225,7 +225,7 @@ def versions(member: "Member", name: str, limit: int) -> None:
     """Show what each version changed, newest first."""
     from apps.workflows.differences import compare_versions
 
-    found = list(find_workflow(member, name).versions.all()[: limit + 1])
+    found = list(find_workflow(member, name).saved_versions[: limit + 1])
     for new, old in zip(found[:limit], [*found[1:], None], strict=False):
         click.echo(
             f"{new}, {new.created_at:%Y-%m-%d %H:%M} UTC, {new.created_by}\n{compare_versions(old, new)}\n"

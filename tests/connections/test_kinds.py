@@ -14,7 +14,7 @@ from apps.engine.errors import StepError
 from apps.permissions.members import command_line_member
 from apps.permissions.models import AuditEvent
 from apps.tenants.errors import Invalid
-from apps.workflows.services import InvalidDefinition
+from apps.workflows.checking import InvalidDefinition
 from config.cli import main
 from tests.support.api import make_client
 from tests.support.cast import apply, connect

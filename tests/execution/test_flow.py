@@ -6,7 +6,8 @@ from apps.execution import advancing, starting
 from apps.execution.dispatch import claim_node
 from apps.execution.working import work_on
 from apps.runs.models import Run
-from apps.workflows.services import InvalidDefinition, apply_workflow
+from apps.workflows.checking import InvalidDefinition
+from apps.workflows.services import apply_workflow
 from tests.support.cast import apply, reload
 from tests.support.orders import list_loaded
 from tests.support.running import list_statuses, run_now, start, work_off

@@ -15,7 +15,7 @@ from apps.engine.definition.parsing import load_definition
 from apps.engine.definition.variables import fill_variables
 from apps.interop.labkey.converting import MARK, convert_files
 from apps.interop.labkey.naming import read_schemas
-from apps.workflows.services import InvalidDefinition
+from apps.workflows.checking import InvalidDefinition
 from config.cli import main
 from tests.support.api import make_client
 from tests.support.cast import apply

@@ -1,8 +1,9 @@
 import pytest
+import yaml
 from django.core.files.storage import default_storage
 from django.core.files.uploadedfile import SimpleUploadedFile
 
-from apps.connections import endpoints, services, uploads
+from apps.connections import endpoints, uploads
 from apps.connections.models import Allowance, Connection, Upload
 from apps.engine.connectors import connect_database
 from apps.engine.errors import StepError
@@ -78,10 +79,10 @@ def test_a_preview_is_bounded_and_finds_a_doubt_in_the_last_row(editor):
     assert preview(client, path="sales.csv", options={"footer": 1}).status_code == 400
 
 
-def test_tables_are_listed_in_a_spelling_that_reads_back(operator, warehouse):
+def test_tables_are_listed_in_a_spelling_that_reads_back(editor, warehouse):
     warehouse.query("CREATE TABLE parent (id INTEGER PRIMARY KEY)")
     warehouse.query('CREATE TABLE "a.b" (code TEXT NOT NULL UNIQUE, other TEXT UNIQUE, p REFERENCES PARENT)')
-    client = make_client(operator)
+    client = make_client(editor)
 
     [name] = client.get("/api/v1/connections/warehouse/tables/?search=A.").json()["names"]
     found = preview(client, "warehouse", table=name).json()
@@ -92,8 +93,43 @@ def test_tables_are_listed_in_a_spelling_that_reads_back(operator, warehouse):
 def test_a_database_that_the_site_keeps_stops_growing_at_its_limit(editor, monkeypatch, settings, tmp_path):
     settings.TOWPATH_HOME = tmp_path
     monkeypatch.setattr(endpoints, "SITE_DATABASE_BYTES", 100_000)
-    name = services.add_site_database(member=editor).name
+    name = make_client(editor).post("/api/v1/site-database/").json()["name"]
     with connect_database(endpoints.load_endpoints(editor.tenant_id, [name])[name]) as database:
         database.execute("CREATE TABLE small AS SELECT zeroblob(1000)")
         with pytest.raises(StepError, match="full"):
             database.execute("CREATE TABLE large AS SELECT zeroblob(200000)")
+
+
+def test_a_definition_is_drafted_with_suggestions_and_the_callers_answers(editor, shop, warehouse):
+    shop.query("CREATE TABLE lines (id INTEGER PRIMARY KEY, sale REFERENCES orders, updated_at TIMESTAMP)")
+    warehouse.query("CREATE TABLE sales (id, item)")
+    client, orders = make_client(editor), {"name": "orders", "target": "sales", "mode": "replace"}
+
+    def draft(*sources, **more):
+        body = {"connection": "shop", "into": "warehouse", "sources": sources, **more}
+        return client.post("/api/v1/definitions/draft/", body).json()
+
+    found = draft({"name": "lines"}, orders, schedule="30 2 * * *")
+    assert (found["new"], found["replaced"]) == (["lines"], ["sales"])
+    assert client.post("/api/v1/workflows/", {"definition": found["definition"]}).json()["schedule"][
+        "enabled"
+    ]
+    first, second = (step["copy"] for step in yaml.safe_load(found["definition"])["steps"])
+    assert first["to"] == {"connection": "warehouse", "table": "sales", "mode": "replace"}
+    assert (second["to"]["key"], second["incremental"]) == (["id"], {"column": "updated_at"})
+
+    wrong = draft({"name": "lines", "key": ["sku"]}, schedule="often")["problems"]
+    assert [one["field"] for one in wrong] == ["schedule", "sources.lines.key"]
+    assert "nowhere" in draft({"name": "nowhere"})["detail"]
+
+
+def test_an_address_is_tested_without_being_added(editor, tmp_path):
+    client, address = make_client(editor), {"url": f"file://{tmp_path}"}
+    assert client.post("/api/v1/addresses/test/", address).status_code == 400
+    Allowance.objects.create(tenant=editor.tenant, kind="folder", value=str(tmp_path))
+    assert client.post("/api/v1/addresses/test/", address).status_code == 200
+    assert not Connection.objects.exists()
+
+
+def test_a_read_only_token_reads_no_rows_of_a_connection(editor, shop):
+    assert preview(make_client(editor, read_only=True), "shop", table="orders").status_code == 403

@@ -19,6 +19,6 @@ def test_a_web_service_is_previewed_and_its_paging_is_kept(answered, acme, edito
         client.post("/t/acme/new/preview/", options | {"go": "next"})
     client.post("/t/acme/new/load/", {"go": "next", "connection": "warehouse"})
 
-    [step] = yaml.safe_load(client.get("/t/acme/new/review/").context["source"])["steps"]
+    [step] = yaml.safe_load(client.get("/t/acme/new/review/").context["definition"])["steps"]
     http = {"query": {"limit": "5"}, "page_parameter": "p"}
     assert step["copy"]["from"] == {"connection": "api", "path": "boats", "records": "data", "http": http}

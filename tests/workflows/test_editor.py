@@ -3,7 +3,7 @@ from playwright.sync_api import expect
 from tests.support.api import make_client
 from tests.support.cast import apply, reload
 from tests.support.pages import sign_in
-from tests.support.running import run_now
+from tests.support.running import run_now, work_off
 
 
 def test_editing_with_a_conflicting_save(page, live_server, acme, editor, orders):
@@ -33,9 +33,13 @@ def test_editing_with_a_conflicting_save(page, live_server, acme, editor, orders
     page.get_by_role("link", name="Versions").click()
     expect(page.get_by_label("v3")).to_contain_text("+name: sales")
     page.go_back()
+    draft = text.input_value().replace("{column: id}", "{column: nothing}")
+    text.fill(draft)
     page.get_by_role("button", name="Test run").click()
-    page.wait_for_url("**/runs/*/")
-    assert orders.runs.first().scope == "test"
+    expect(page.locator(".tp-editor-test")).to_contain_text("Queued")
+    work_off()
+    expect(page.locator(".tp-editor-test")).to_contain_text("nothing")
+    assert (text.input_value(), reload(orders).version.number) == (draft, 3)
 
 
 def test_the_api_overwrites_only_what_the_caller_has_seen(editor, prices):

@@ -2,7 +2,7 @@
 (() => {
   const form = document.getElementById("editor");
   const area = form.elements.source;
-  const [layer, list, diagram, state, test] = ["lines", "problems", "diagram", "state", "test"].map((name) =>
+  const [layer, list, diagram, state] = ["lines", "problems", "diagram", "state"].map((name) =>
     document.getElementById(`editor-${name}`),
   );
   const TOKENS = new RegExp(
@@ -55,7 +55,6 @@
     layer.insertBefore(fresh, layer.children[head] ?? null);
     drawn = lines;
     area.scrollTo(0, 0);
-    if (test) test.textContent = isUnsaved() || form.elements.base_version.value === "0" ? "Save and test" : "Test run";
   }
 
   function goTo(number) {

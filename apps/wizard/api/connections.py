@@ -1,5 +1,3 @@
-"""Connections and uploads in the API."""
-
 from typing import Any
 
 from django.db import transaction
@@ -7,18 +5,18 @@ from django.db.models import QuerySet
 from drf_spectacular.utils import extend_schema, extend_schema_view
 from rest_framework import mixins, viewsets
 from rest_framework.decorators import action
-from rest_framework.parsers import MultiPartParser
 from rest_framework.request import Request
 from rest_framework.response import Response
+from rest_framework.views import APIView
 
-from apps.connections import services, uploads
-from apps.connections.models import Connection, Upload
+from apps.connections import services
+from apps.connections.models import Connection
 from apps.execution.questions import try_connection
 from apps.permissions.actions import Action
 from apps.permissions.api import get_member
-from apps.ui.api import read
+from apps.ui.api import InputSerializer, read
 from apps.wizard import browsing, serializers
-from apps.wizard.serializers import ConnectionSerializer, UploadSerializer
+from apps.wizard.serializers import ConnectionSerializer
 
 
 @extend_schema_view(
@@ -105,31 +103,26 @@ class ConnectionViewSet(
         return Response(ConnectionSerializer(connection).data, status)
 
 
-@extend_schema_view(
-    list=extend_schema(summary="List uploads"), retrieve=extend_schema(summary="Show an upload")
-)
-class UploadViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, viewsets.GenericViewSet[Upload]):
-    queryset = Upload.objects.none()
-    serializer_class = UploadSerializer
-    parser_classes = (MultiPartParser,)
-    lookup_field = "name"
-    lookup_value_regex = r"[^/\x00]+"
-
-    def get_queryset(self) -> QuerySet[Upload]:
-        return Upload.objects.restrict(get_member(self.request)).select_related("connection").order_by("name")
-
+class TryAddress(APIView):
     @extend_schema(
-        summary="Upload a file", request=serializers.AddUploadSerializer, responses={201: UploadSerializer}
+        summary="Test an address before adding it",
+        request=serializers.TryAddressSerializer,
+        responses=serializers.ConnectionTestSerializer,
     )
-    def create(self, request: Request) -> Response:
+    def post(self, request: Request) -> Response:
         member = get_member(request)
-        # Both are refused before the body is read. The allowance is for the form around the file.
         member.require_any(Action.EDIT)
-        uploads.check_size(int(request.META.get("CONTENT_LENGTH") or 0) - 10_000)
-        upload = uploads.save_upload(member=member, **read(serializers.AddUploadSerializer, request.data))
-        return Response(UploadSerializer(upload).data, 201)
+        body = read(serializers.TryAddressSerializer, request.data)
+        return Response({"answer": browsing.try_address(member=member, name="untitled", **body)})
 
-    @extend_schema(summary="Delete an upload", responses={204: None})
-    def destroy(self, request: Request, name: str) -> Response:
-        uploads.delete_upload(member=get_member(request), upload=self.get_object())
-        return Response(status=204)
+
+class AddSiteDatabase(APIView):
+    @extend_schema(
+        summary="Get a SQLite database that the site keeps", request=None, responses=ConnectionSerializer
+    )
+    def post(self, request: Request) -> Response:
+        """Only where the portal itself runs on SQLite. A tenant has one at most."""
+        member = get_member(request)
+        member.require_any(Action.EDIT)
+        read(InputSerializer, request.data)
+        return Response(ConnectionSerializer(services.add_site_database(member=member)).data)

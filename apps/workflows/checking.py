@@ -1,0 +1,127 @@
+"""What must hold of a definition in this tenant, and for this member, before it is saved or tested."""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+
+from django.conf import settings
+
+from apps.connections.models import Connection
+from apps.engine.catalogue import get_kind
+from apps.engine.catalogue.abilities import find_faults
+from apps.engine.definition.base import suggest
+from apps.engine.definition.document import DefinitionError, Document, Problem, read_document
+from apps.engine.definition.parsing import check_document
+from apps.engine.definition.schedule import REQUEST
+from apps.engine.definition.workflow import Definition
+from apps.engine.errors import StepError
+from apps.engine.programs.catalog import check_program
+from apps.permissions.actions import Action
+from apps.permissions.models import Member, WorkflowType
+from apps.tenants.errors import Invalid
+from apps.workflows.models import Workflow
+from apps.workflows.triggers import check_triggers
+
+
+class InvalidDefinition(Invalid):
+    def __init__(self, *problems: Problem) -> None:
+        super().__init__("\n".join(map(str, problems)))
+        self.problems = problems
+
+
+def check_definition(*, member: Member, source: str, with_calls: bool = True) -> Definition:
+    """Read a definition, and see that what it names exists for this member."""
+    try:
+        document = read_document(source)
+        definition = check_document(document)
+    except DefinitionError as error:
+        raise InvalidDefinition(*error.problems) from None
+    checks = (
+        _check_type,
+        _check_connections,
+        _check_abilities,
+        _check_programs,
+        check_triggers,
+        *((_check_calls,) * with_calls),
+    )
+    if problems := [problem for check in checks for problem in check(member, definition, document)]:
+        raise InvalidDefinition(*problems)
+    return definition
+
+
+def _check_type(member: Member, definition: Definition, document: Document) -> Iterator[Problem]:
+    types = list(WorkflowType.objects.values_list("name", flat=True))
+    if definition.type not in types:
+        message = f"There is no workflow type `{definition.type}`. {suggest(definition.type, types)}"
+        yield Problem(document.find_line(("type",)), message)
+
+
+def _check_connections(member: Member, definition: Definition, document: Document) -> Iterator[Problem]:
+    usable = list(Connection.objects.restrict(member, Action.EDIT).values_list("name", flat=True))
+    for name in sorted(definition.connections.difference(usable, [REQUEST])):
+        mend = suggest(name, usable) or "Add it first."
+        message = f"There is no connection `{name}` that you may use. {mend}"
+        yield Problem(document.find_value("connection", name), message)
+
+
+def _check_abilities(member: Member, definition: Definition, document: Document) -> Iterator[Problem]:
+    used = Connection.objects.restrict(member, Action.EDIT).filter(name__in=definition.connections)
+    kinds = {name: kind for name, scheme in used.values_list("name", "scheme") if (kind := get_kind(scheme))}
+    for name, step in definition.steps_by_id.items():
+        for keys, message in find_faults(step, kinds):
+            yield Problem(document.find_line((*definition.outline.places[name].location, *keys)), message)
+
+
+def _check_programs(member: Member, definition: Definition, document: Document) -> Iterator[Problem]:
+    for name, step in definition.steps_by_id.items():
+        try:
+            if program := step.task or step.command:
+                check_program(program, settings.TOWPATH_PROGRAMS.offer_to(member.tenant.slug))
+        except StepError as error:
+            yield Problem(
+                document.find_line((*definition.outline.places[name].location, step.kind)), error.message
+            )
+
+
+def _check_calls(member: Member, definition: Definition, document: Document) -> Iterator[Problem]:
+    calls = {name: step.workflow for name, step in definition.steps_by_id.items() if step.workflow}
+    if not calls:
+        return
+    workflows = Workflow.objects.filter(tenant=member.tenant_id, archived_at=None, version__isnull=False)
+    workflows = workflows.select_related("version")
+    usable = set(workflows.restrict(member, Action.RUN).values_list("name", flat=True))
+    if member.may(Action.RUN, definition.type):
+        usable.add(definition.name)
+
+    @cache
+    def read(name: str) -> Definition | None:
+        if name == definition.name:
+            return definition
+        found = workflows.filter(name=name).first()
+        return found.definition if found else None
+
+    for name, call in calls.items():
+        line = document.find_line((*definition.outline.places[name].location, "workflow"))
+        if call.name not in usable or (callee := read(call.name)) is None:
+            mend = suggest(call.name, sorted(usable - {definition.name}))
+            yield Problem(line, f"There is no workflow `{call.name}` that you may run. {mend}".strip())
+        elif unknown := sorted(call.parameters.keys() - callee.parameters.keys()):
+            yield Problem(line, f"`{call.name}` has no parameter `{unknown[0]}`.")
+        elif needed := [
+            key for key, one in callee.parameters.items() if one.is_required and key not in call.parameters
+        ]:
+            yield Problem(line, f"`{call.name}` needs the parameter `{needed[0]}`.")
+        elif call.wait and _nests(call.name, definition.name, read):
+            yield Problem(
+                line,
+                f"Nesting `{call.name}` here would nest `{definition.name}` in itself. Use `wait: false`.",
+            )
+
+
+def _nests(outer: str, inner: str, read: Callable[[str], Definition | None]) -> bool:
+    pending, seen = [outer], {outer}
+    while pending and inner not in seen:
+        steps = found.steps_by_id.values() if (found := read(pending.pop())) else ()
+        nested = {step.workflow.name for step in steps if step.workflow and step.workflow.wait} - seen
+        seen |= nested
+        pending += nested
+    return inner in seen
