@@ -1,5 +1,6 @@
 from textwrap import dedent
 
+import psycopg
 import pytest
 
 from apps.execution.resetting import reset_workflow, set_watermark
@@ -75,6 +76,24 @@ def test_the_answer_holds_in_the_ledger(save, acme, shop, tmp_path, change, answ
     assert load(workflow) == loaded
     shop.sell(5)
     assert load(workflow) == 1
+
+
+@pytest.mark.parametrize(("answer", "loaded"), [("keep", [1, 1, 1, 1, 1]), ("reset", [4, 5, 6, 7, 8])])
+def test_the_answer_holds_for_postgres_and_files(save, acme, shop, postgres_url, tmp_path, answer, loaded):
+    (tmp_path / "out").mkdir()
+    connect(acme, "pg", postgres_url)
+    connect(acme, "out", f"file://{tmp_path}/out")
+    targets = ["pg, table: a", "pg, table: b", "out, path: a.csv", "out, path: b.csv", "pg, table: c"]
+
+    for sale, target in enumerate(targets, start=4):
+        shop.sell(sale)
+        workflow = save(SOURCE.replace("warehouse, table: orders", target), watermarks=answer)
+        assert (load(workflow), load(workflow)) == (loaded[sale - 4], 0), target
+
+    with psycopg.connect(postgres_url) as database:
+        tables = [database.execute(f"SELECT count(*) FROM {name}").fetchone()[0] for name in "abc"]
+    files = [len((tmp_path / "out" / name).read_text().splitlines()) - 1 for name in ("a.csv", "b.csv")]
+    assert [*tables[:2], *files, tables[2]] == loaded
 
 
 def test_a_kept_watermark_follows_several_moves_and_yields_to_a_reset(save, acme, shop, tmp_path, editor):
