@@ -8,7 +8,7 @@ from django.utils.html import format_html
 
 from apps.permissions.filters import AuditFilterSet, SiteAuditFilterSet
 from apps.permissions.models import AuditEvent
-from apps.ui.columns import TextColumn, TimeColumn
+from apps.ui.columns import TextColumn, TimeColumn, styled
 from apps.ui.grid import Grid
 from apps.ui.requests import TenantRequest
 
@@ -16,10 +16,10 @@ from apps.ui.requests import TenantRequest
 class AuditTable(tables.Table):  # type: ignore[misc]
     at = TimeColumn("When")
     actor = TextColumn("Who")
-    channel = TextColumn("Through")
-    action = TextColumn("Action")
-    subject = TextColumn("Subject")
-    details = tables.Column("Details", orderable=False)
+    channel = tables.Column("Through", attrs=styled("tp-tight"))
+    action = tables.Column("Action", attrs=styled("tp-tight"))
+    subject = tables.Column("Subject", attrs=styled("tp-wrap"))
+    details = tables.Column("Details", orderable=False, attrs=styled("tp-wrap"))
 
     def render_details(self, value: dict[str, Any]) -> str:
         text = ", ".join(f"{name}: {one}" for name, one in value.items())

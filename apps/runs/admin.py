@@ -6,8 +6,6 @@ from apps.runs.selections import DeleteRuns, RestartRuns, StopRuns
 from apps.runs.views import Delete, Restart, Stop, Undo, reload, save_note, show_menu, show_trace
 from apps.ui.sites import MenuEntry, console, tenant_site
 from apps.ui.views import Page
-from apps.workflows.parts import AllSchedules
-from apps.workflows.selections import SwitchOff, SwitchOn
 
 tenant_site.add_page("runs/", Page.as_view(panel_class=Runs), name="runs")
 tenant_site.add_page("runs/<int:pk>/", RunPage.as_view(), name="run")
@@ -26,15 +24,11 @@ tenant_site.add_menu_entry(MenuEntry(Runs.title, "runs", "history", order=20))
 
 console.add_page("", Page.as_view(panel_class=AllJobHistories), name="index")
 console.add_menu_entry(MenuEntry(AllJobHistories.title, "index", "history", order=10))
-console.add_page("schedules/", Page.as_view(panel_class=AllSchedules), name="schedules")
-console.add_menu_entry(MenuEntry(AllSchedules.title, "schedules", "calendar_clock", order=30))
 
-for route, name, view, console_list in (
-    ("runs/stop/", "stop_runs", StopRuns, (AllJobHistories.title, "admin:index")),
-    ("runs/restart/", "restart_runs", RestartRuns, (AllJobHistories.title, "admin:index")),
-    ("runs/delete/", "delete_runs", DeleteRuns, (AllJobHistories.title, "admin:index")),
-    ("schedules/on/", "switch_on", SwitchOn, (AllSchedules.title, "admin:schedules")),
-    ("schedules/off/", "switch_off", SwitchOff, (AllSchedules.title, "admin:schedules")),
+for route, name, view in (
+    ("runs/stop/", "stop_runs", StopRuns),
+    ("runs/restart/", "restart_runs", RestartRuns),
+    ("runs/delete/", "delete_runs", DeleteRuns),
 ):
     tenant_site.add_page(route, view.as_view(), name=name)
-    console.add_page(route, view.as_view(list_page=console_list), name=name)
+    console.add_page(route, view.as_view(list_page=(AllJobHistories.title, "admin:index")), name=name)

@@ -1,4 +1,5 @@
 from datetime import datetime, timedelta
+from functools import cache
 from zoneinfo import ZoneInfo, available_timezones
 
 from django.core.exceptions import ValidationError
@@ -14,8 +15,13 @@ def plan_retention() -> datetime:
     return timezone.now() + RETENTION_INTERVAL
 
 
+@cache
+def list_time_zones() -> list[str]:
+    return sorted(available_timezones())  # which opens some hundred files each time
+
+
 def validate_time_zone(name: str) -> None:
-    if name not in available_timezones():
+    if name not in list_time_zones():
         raise ValidationError("Use the name of a time zone, such as Europe/Paris or UTC.")
 
 

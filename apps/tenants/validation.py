@@ -1,5 +1,6 @@
 from collections.abc import Collection
 
+import pydantic
 from django.core.exceptions import ValidationError
 from django.db import models
 
@@ -18,3 +19,9 @@ def validate_and_save(instance: models.Model, *, exclude: Collection[str] = ()) 
         ]
         raise Invalid(" ".join(problems)) from None
     instance.save()
+
+
+def explain_first(error: pydantic.ValidationError) -> str:
+    """The first thing that is wrong with a part of a definition, after the key that holds it."""
+    first = error.errors()[0]
+    return ": ".join([*map(str, first["loc"][:1]), first["msg"].removeprefix("Value error, ")])

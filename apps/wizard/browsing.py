@@ -15,6 +15,7 @@ from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.tenants.errors import Invalid
+from apps.tenants.validation import explain_first
 
 
 def try_address(*, member: Member, name: str, url: str, password: str = "", parts: Parts = None) -> str:
@@ -39,9 +40,7 @@ def preview(*, member: Member, connection: Connection, source: dict[str, Any]) -
     try:
         SourceSpec(connection=connection.name, **source)
     except ValidationError as error:
-        first = error.errors()[0]
-        cause = first["msg"].removeprefix("Value error, ")
-        raise Invalid(": ".join([*map(str, first["loc"][:1]), cause])) from None
+        raise Invalid(explain_first(error)) from None
     found = dict(_look(member, connection, "preview", source=source))
     audit.record(member, "connection.preview", connection, source=source.get("table") or source["path"])
     return found

@@ -9,7 +9,7 @@ from apps.connections.endpoints import is_site_database
 from apps.connections.forms import make_part_fields
 from apps.connections.models import Connection
 from apps.connections.texts import list_parts
-from apps.engine.catalogue import find_kind, list_kinds
+from apps.engine.catalogue import find_kind
 from apps.engine.definition.base import NAME_PATTERN
 from apps.engine.definition.schedule import ScheduleSpec
 from apps.engine.endpoints import Endpoint
@@ -67,7 +67,7 @@ class AddressForm(forms.Form):
         required=False,
         max_length=2000,
         widget=forms.TextInput({"autocomplete": "off"}),
-        help_text=f"Such as {list_kinds()[0].example}. It takes the place of the address above.",
+        help_text="It takes the place of the address above, and can carry options.",
     )
 
     def __init__(self, member: Member, data: Any = None) -> None:

@@ -29,6 +29,10 @@ def describe_fields() -> dict[str, dict[str, str]]:
     return {kind.scheme: _describe(kind) for kind in list_kinds()}
 
 
+def list_examples() -> dict[str, str]:
+    return {kind.scheme: kind.example for kind in list_kinds()}
+
+
 def _describe(kind: Kind) -> dict[str, str]:
     parts = {part.name: part.title for part in kind.parts}
     if kind.is_on_disk:

@@ -4,10 +4,11 @@ from django.urls import register_converter
 from django.urls.converters import StringConverter
 
 from apps.runs.page import show_latest
-from apps.ui.sites import MenuEntry, tenant_site
+from apps.ui.sites import MenuEntry, console, tenant_site
 from apps.ui.views import Page
 from apps.workflows import page, views
-from apps.workflows.parts import ArchivedWorkflows, DataTransforms
+from apps.workflows.parts import AllSchedules, ArchivedWorkflows, DataTransforms
+from apps.workflows.selections import SwitchOff, SwitchOn
 
 
 class NameConverter(StringConverter):
@@ -43,3 +44,12 @@ tenant_site.add_page("workflows/<workflow:name>/archive/", views.Archive.as_view
 tenant_site.add_page("workflows/<workflow:name>/restore/", views.Restore.as_view(), name="restore_workflow")
 tenant_site.add_page("archive/", Page.as_view(panel_class=ArchivedWorkflows), name="archived_workflows")
 tenant_site.add_menu_entry(MenuEntry(DataTransforms.title, "workflows", "account_tree", order=10))
+
+console.add_page("schedules/", Page.as_view(panel_class=AllSchedules), name="schedules")
+console.add_menu_entry(MenuEntry(AllSchedules.title, "schedules", "calendar_clock", order=30))
+for route, name, view in (
+    ("schedules/on/", "switch_on", SwitchOn),
+    ("schedules/off/", "switch_off", SwitchOff),
+):
+    tenant_site.add_page(route, view.as_view(), name=name)
+    console.add_page(route, view.as_view(list_page=(AllSchedules.title, "admin:schedules")), name=name)

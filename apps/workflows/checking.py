@@ -38,7 +38,6 @@ def check_definition(*, member: Member, source: str, with_calls: bool = True) ->
     checks = (
         _check_type,
         _check_connections,
-        _check_abilities,
         _check_programs,
         check_triggers,
         *((_check_calls,) * with_calls),
@@ -56,16 +55,12 @@ def _check_type(member: Member, definition: Definition, document: Document) -> I
 
 
 def _check_connections(member: Member, definition: Definition, document: Document) -> Iterator[Problem]:
-    usable = list(Connection.objects.restrict(member, Action.EDIT).values_list("name", flat=True))
+    usable = dict(Connection.objects.restrict(member, Action.EDIT).values_list("name", "scheme"))
     for name in sorted(definition.connections.difference(usable, [REQUEST])):
-        mend = suggest(name, usable) or "Add it first."
+        mend = suggest(name, list(usable)) or "Add it first."
         message = f"There is no connection `{name}` that you may use. {mend}"
         yield Problem(document.find_value("connection", name), message)
-
-
-def _check_abilities(member: Member, definition: Definition, document: Document) -> Iterator[Problem]:
-    used = Connection.objects.restrict(member, Action.EDIT).filter(name__in=definition.connections)
-    kinds = {name: kind for name, scheme in used.values_list("name", "scheme") if (kind := get_kind(scheme))}
+    kinds = {name: kind for name, scheme in usable.items() if (kind := get_kind(scheme))}
     for name, step in definition.steps_by_id.items():
         for keys, message in find_faults(step, kinds):
             yield Problem(document.find_line((*definition.outline.places[name].location, *keys)), message)

@@ -9,6 +9,7 @@ from apps.engine.definition.parameters import TYPES, Parameter
 from apps.engine.definition.workflow import Definition
 from apps.runs.models import Scope
 from apps.tenants.errors import Invalid
+from apps.tenants.validation import explain_first
 from apps.workflows.streams import ANSWERS
 
 PREFIX = "parameter_"
@@ -110,9 +111,7 @@ def read_change(values: Mapping[str, Any]) -> AlterSpec:
     try:
         return AlterSpec.model_validate(values)
     except ValidationError as error:
-        first = error.errors()[0]
-        words = [*map(str, first["loc"]), first["msg"].removeprefix("Value error, ")]
-        raise Invalid(": ".join(words)) from None
+        raise Invalid(explain_first(error)) from None
 
 
 class RangeForm(ParametersForm):

@@ -112,7 +112,7 @@ def test_files_must_say_what_becomes_of_a_watermark(transactional_db, flows, ord
 
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(
-    st.text(st.characters(codec="utf-8", exclude_characters="\0"))
+    st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0"))
     | st.sampled_from(["a, b: c}", "null", "#"])
 )
 def test_a_value_changes_neither_structure_nor_lines(value):

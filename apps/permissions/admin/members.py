@@ -44,7 +44,7 @@ class MemberAdmin(ServiceAdmin):
 @admin.register(Member, site=tenant_site)
 class TenantMemberAdmin(ServiceAdmin):
     route = "members"
-    list_display = ("user", "user__email", "role", "added", "remove")
+    list_display = ("user", "email", "role", "added", "remove")
     list_select_related = ("user", "role")
     fields = ("username", "role")
     readonly_fields = ("username",)
@@ -95,6 +95,10 @@ class TenantMemberAdmin(ServiceAdmin):
 
     def username(self, member: Member) -> str:
         return str(member)
+
+    @admin.display(ordering="user__email")
+    def email(self, member: Member) -> str:
+        return member.user.email
 
     @admin.display(ordering="created_at")
     def added(self, member: Member) -> str:

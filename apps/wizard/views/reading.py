@@ -48,7 +48,11 @@ class AddConnection(Stage):
 
     def get_context(self) -> dict[str, Any]:
         form = forms.AddressForm(self.member, self.request.POST or None)
-        return {"form": form, "kinds": json.dumps(kinds.describe_fields())}
+        return {
+            "form": form,
+            "kinds": json.dumps(kinds.describe_fields()),
+            "examples": json.dumps(kinds.list_examples()),
+        }
 
     def post(self, request: HttpRequest) -> HttpResponse:
         form = forms.AddressForm(self.member, request.POST)

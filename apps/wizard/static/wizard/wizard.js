@@ -8,6 +8,7 @@ function refresh() {
   if (scheme) {
     const kinds = JSON.parse(form.dataset.kinds);
     const labels = kinds[scheme.value];
+    form.elements.url.placeholder = JSON.parse(form.dataset.examples)[scheme.value];
     for (const name of new Set(Object.values(kinds).flatMap(Object.keys))) {
       // A pasted URL can be of any kind, so what was filled in or could go with it stays in sight.
       const { value, type } = form.elements[name];
