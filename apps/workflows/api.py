@@ -26,6 +26,7 @@ from apps.ui.api_schema import IDEMPOTENCY_KEY
 from apps.workflows.agents import find_agents
 from apps.workflows.archiving import archive_workflow, restore_workflow
 from apps.workflows.checking import check_definition
+from apps.workflows.differences import list_changes
 from apps.workflows.models import Agent, Schedule, Workflow
 from apps.workflows.schedules import switch_schedule
 from apps.workflows.serializers import (
@@ -96,10 +97,8 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
         get_member(request).require(Action.VIEW_OBJECTS, workflow)
         versions: QuerySet[Any] = workflow.saved_versions
         page: Sequence[Any] = self.paginate_queryset(versions) or []
-        earlier = {one.number: one for one in versions.filter(number__in=[one.number - 1 for one in page])}
-        return self.get_paginated_response(
-            VersionSerializer(page, many=True, context={"earlier": earlier}).data
-        )
+        context = {"differences": dict(list_changes(page))}
+        return self.get_paginated_response(VersionSerializer(page, many=True, context=context).data)
 
     @extend_schema(
         summary="Save an earlier version as the newest",

@@ -1,5 +1,6 @@
 """How two texts of a definition differ."""
 
+from collections.abc import Sequence
 from difflib import unified_diff
 
 from apps.workflows.models import Version
@@ -9,5 +10,12 @@ def compare(old: str, new: str, old_label: str, new_label: str) -> str:
     return "\n".join(unified_diff(old.splitlines(), new.splitlines(), old_label, new_label, lineterm=""))
 
 
-def compare_versions(old: Version | None, new: Version) -> str:
-    return compare(old.source if old else "", new.source, str(old or "nothing"), str(new))
+def list_changes(versions: Sequence[Version]) -> list[tuple[Version, str]]:
+    """Each with how it differs from the one before. They follow one another, newest first."""
+    if not versions:
+        return []
+    before = versions[-1].workflow.saved_versions.filter(number__lt=versions[-1].number).first()
+    return [
+        (new, compare(old.source if old else "", new.source, str(old or "nothing"), str(new)))
+        for new, old in zip(versions, [*versions[1:], before], strict=True)
+    ]

@@ -98,8 +98,9 @@ def apply_files(
                 report.changes.append(Change(workflow, "archived"))
         # Now that all are saved, one may call another whatever their order.
         for file in saved:
-            with report.noting(file):
-                check_definition(member=member, source=sources[file])
+            if any(step.workflow for step in load_definition(sources[file]).steps_by_id.values()):
+                with report.noting(file):
+                    check_definition(member=member, source=sources[file])
         for name in names_before - set(workflows.filter(archived_at=None).values_list("name", flat=True)):
             with report.noting(name):
                 refuse_if_called(member, name)

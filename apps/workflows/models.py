@@ -47,6 +47,10 @@ class Workflow(models.Model):
         return self.name
 
     @property
+    def newest_number(self) -> int:
+        return (self.version.number or 0) if self.version else 0
+
+    @property
     def saved_versions(self) -> models.QuerySet["Version"]:
         return self.versions.filter(number__isnull=False)
 

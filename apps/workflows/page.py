@@ -22,7 +22,7 @@ from apps.tenants.errors import Invalid, Refused
 from apps.ui.requests import TenantRequest
 from apps.ui.views import Page, render_page
 from apps.workflows.checking import InvalidDefinition, check_definition
-from apps.workflows.differences import compare_versions
+from apps.workflows.differences import list_changes
 from apps.workflows.forms import PREFIX, EditorForm, ParametersForm
 from apps.workflows.models import RUNS_ELSEWHERE, Workflow
 from apps.workflows.services import Conflict, apply_workflow
@@ -67,8 +67,8 @@ class Editor(View):
             number.isdecimal()
             and (old := get_object_or_404(self.workflow.versions, number=int(number))) != newest
         ):
-            return self._render(old.source, newest.number, restoring=old)
-        return self._render(newest.source, newest.number)
+            return self._render(old.source, self.workflow.newest_number, restoring=old)
+        return self._render(newest.source, self.workflow.newest_number)
 
     def post(self, request: TenantRequest, **kwargs: Any) -> HttpResponse:
         workflow, form = self.workflow, EditorForm(request.POST)
@@ -180,16 +180,12 @@ class Versions(Page):
         member, workflow = self.request.member, get_workflow(self.request, self.kwargs["name"])
         member.require(Action.VIEW_OBJECTS, workflow)
         page = Paginator(workflow.saved_versions, VERSIONS_PER_PAGE).get_page(self.request.GET.get("page"))
-        shown = list(page)
-        earlier = [*shown[1:], workflow.versions.filter(number=shown[-1].number - 1).first()] if shown else []
         return {
             "title": "Versions",
             "trail": make_trail(workflow),
             "workflow": workflow,
             "page": page,
-            "versions": [
-                (new, _colour(compare_versions(old, new))) for new, old in zip(shown, earlier, strict=True)
-            ],
+            "versions": [(one, _colour(difference)) for one, difference in list_changes(list(page))],
             "may_edit": member.may(Action.EDIT, workflow.type_id) and not workflow.archived_at,
         }
 

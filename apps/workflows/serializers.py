@@ -6,7 +6,6 @@ from rest_framework import serializers
 from apps.permissions.actions import Action
 from apps.runs.serializers import RunSerializer
 from apps.ui.api import InputSerializer
-from apps.workflows.differences import compare_versions
 from apps.workflows.models import Schedule, Version, Watermark, Workflow
 from apps.workflows.streams import ANSWERS
 
@@ -77,7 +76,7 @@ class VersionSerializer(serializers.ModelSerializer[Version]):
         fields = ["number", "created_at", "created_by", "definition", "difference"]
 
     def get_difference(self, version: Version) -> str:
-        return compare_versions(self.context["earlier"].get(version.number - 1), version)
+        return str(self.context["differences"][version])
 
 
 class CheckSerializer(InputSerializer):

@@ -72,7 +72,7 @@ def apply_workflow(
         rename_workflow(member, workflow, definition.name)
     newest = workflow.version
     if newest is None or newest.source != source:
-        number = newest.number + 1 if newest else 1
+        number = workflow.newest_number + 1
         routes = plan_routes(workflow, definition, watermarks)
         workflow.version = _add_version(member, workflow, source, definition, number=number, routes=routes)
         audit.record(

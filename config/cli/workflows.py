@@ -223,10 +223,7 @@ def restore(member: "Member", name: str, number: int | None, watermarks: str | N
 @in_tenant
 def versions(member: "Member", name: str, limit: int) -> None:
     """Show what each version changed, newest first."""
-    from apps.workflows.differences import compare_versions
+    from apps.workflows.differences import list_changes
 
-    found = list(find_workflow(member, name).saved_versions[: limit + 1])
-    for new, old in zip(found[:limit], [*found[1:], None], strict=False):
-        click.echo(
-            f"{new}, {new.created_at:%Y-%m-%d %H:%M} UTC, {new.created_by}\n{compare_versions(old, new)}\n"
-        )
+    for new, difference in list_changes(list(find_workflow(member, name).saved_versions[:limit])):
+        click.echo(f"{new}, {new.created_at:%Y-%m-%d %H:%M} UTC, {new.created_by}\n{difference}\n")

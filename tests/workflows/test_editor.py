@@ -56,6 +56,8 @@ def test_the_api_overwrites_only_what_the_caller_has_seen(editor, prices):
     assert post("prices/revert/", version=1).json()["definition"] == prices.version.source
     versions = api.get("/api/v1/workflows/prices/versions/").json()["results"]
     assert [one["number"] for one in versions] == [3, 2, 1]
+    [newest] = api.get("/api/v1/workflows/prices/versions/?limit=1").json()["results"]
+    assert newest["difference"].startswith("--- v2\n+++ v3")
 
     assert post("prices/archive/").json()["archived_at"]
     assert (api.get("/api/v1/workflows/").json()["results"], post("prices/run/").status_code) == ([], 409)

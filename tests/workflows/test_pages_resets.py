@@ -3,16 +3,20 @@ from playwright.sync_api import expect
 from tests.support.cast import apply
 from tests.support.orders import LOAD_ORDERS, list_loaded
 from tests.support.pages import sign_in
+from tests.support.running import work_off
 
 
 def test_an_editor_runs_a_range_moves_the_watermark_and_truncates(
-    acme, orders, prices, warehouse, editor, worker, live_server, page
+    acme, orders, prices, warehouse, editor, answered, live_server, page
 ):
     apply(acme, LOAD_ORDERS + "    parameters: {note: nightly}\n")
     home = f"{live_server.url}/t/acme/"
 
     def see_success():
-        expect(page.locator("#summary")).to_contain_text("Success", timeout=30_000)
+        expect(page.locator("#summary")).to_be_visible()
+        work_off()
+        page.reload()
+        expect(page.locator("#summary")).to_contain_text("Success")
 
     sign_in(page, home, editor)
     expect(page.get_by_label("Set Range: prices")).to_have_count(0)

@@ -1,0 +1,1 @@
+from tests.wizard.conftest import answered  # noqa: F401
