@@ -15,6 +15,14 @@ from django.core.exceptions import ImproperlyConfigured
 from apps.engine.programs.catalog import Programs, load_programs
 
 SQLITE = "django.db.backends.sqlite3"
+# Without these, every process would wait for many minutes on a database whose host has vanished.
+PATIENCE = {
+    "connect_timeout": 10,
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 30_000,
+}
 
 
 def read_seconds(variable: str, default: float) -> float:
@@ -39,6 +47,8 @@ def parse_database_url(url: str) -> dict[str, Any]:
             "DATABASE_URL must look like postgresql://user:password@host:5432/database, with any / ? or # "
             "in the password percent-encoded. Leave it unset to use the embedded database."
         )
+    if database["ENGINE"] != SQLITE:
+        database["OPTIONS"] = PATIENCE | database.get("OPTIONS", {})
     return database
 
 

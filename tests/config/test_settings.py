@@ -3,9 +3,11 @@
 import stat
 from concurrent.futures import ThreadPoolExecutor
 
+import psycopg
 import pytest
 from cryptography.fernet import Fernet
 
+from config.environment import parse_database_url
 from config.keys import read_keys
 from tests.support.stack import embedded_only
 
@@ -24,6 +26,15 @@ def test_keys_from_the_environment_win_and_are_not_stored(tmp_path, monkeypatch)
 
     assert read_keys("KEYS", tmp_path / "key") == ["$new", "old"]
     assert not (tmp_path / "key").exists()
+
+
+def test_postgres_is_not_waited_for_long_unless_its_url_says_so(postgres_url):
+    options = parse_database_url(f"{postgres_url}?connect_timeout=60")["OPTIONS"]
+
+    with psycopg.connect(postgres_url, **options) as connection:
+        taken = connection.info.get_parameters()
+
+    assert (taken["connect_timeout"], taken["tcp_user_timeout"]) == ("60", "30000")
 
 
 def test_generated_keys_differ_and_only_their_owner_can_read_them(settings):
