@@ -31,8 +31,20 @@ def reload_held(node: Node) -> Node:
     raise ClaimLost(node.pk)
 
 
+def check_held(node: Node) -> str:
+    """The node's status. It is cheaper than `reload_held`, and gives the same right to change the node."""
+    for status in _read_status(node.pk, node.claim):
+        return status
+    raise ClaimLost(node.pk)
+
+
 def _find_claimed(pk: int, claim: UUID | None) -> QuerySet[Node]:
     return Node.objects.filter(pk=pk, claim=claim, lease_until__isnull=False, lost_at=None)
 
 
 _read_claimed = prepared(_find_claimed)
+
+
+@prepared
+def _read_status(pk: int, claim: UUID | None) -> QuerySet[Node, str]:
+    return _find_claimed(pk, claim).values_list("status", flat=True)

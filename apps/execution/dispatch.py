@@ -19,14 +19,15 @@ from apps.ui.prepared import fetch, prepared, store
 from apps.workflows.models import Version, Workflow
 
 
-def claim_node(agent: str, *, run: Run | None = None) -> Node | None:
+def claim_node(agent: str, *, run: Run | None = None, is_likely: bool = False) -> Node | None:
     """Take the oldest ready node of the tenant that has the fewest running, or of one run.
 
+    `is_likely` says that there probably is one, as after a node has ended.
     A loop that had paused is planned further here and now, and comes back without a claim.
     """
     run_id = run.pk if run else None
     # Most hints find nothing, and should not queue for the transition to learn that.
-    if not _peek(agent, run_id, read_clock()):
+    if not is_likely and not _peek(agent, run_id, read_clock()):
         return None
     with transition() as now:
         tenant_id = _choose_tenant(agent, run_id, now)

@@ -15,7 +15,7 @@ from apps.engine.definition.flow import to_seconds
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.monitor import FileEvent, Message, Monitor, drain
 from apps.execution import outages, shutdown
-from apps.execution.claims import ClaimLost, find_held, reload_held
+from apps.execution.claims import ClaimLost, check_held, find_held, reload_held
 from apps.execution.settling import take_back
 from apps.execution.transitions import lease_from, transition
 from apps.nodes.counting import set_counts
@@ -111,7 +111,7 @@ class Heartbeat(threading.Thread):
         try:
             if time.monotonic() - self._saved_at >= min(SAVE_SECONDS, settings.TOWPATH_LEASE_SECONDS / 4):
                 self._save()
-            return not find_held(self.node).filter(status=Status.RUNNING).exists()
+            return check_held(self.node) != Status.RUNNING
         except ClaimLost:
             return True
         except (Error, MemoryError) as error:

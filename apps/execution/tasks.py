@@ -16,8 +16,9 @@ STINT_SECONDS = 1.0
 @shared_task
 def look_for_work(agent: str) -> None:
     deadline = time.monotonic() + STINT_SECONDS
+    node = None
     while time.monotonic() < deadline and not shutdown.is_announced():
-        if (node := claim_node(agent)) is None:
+        if (node := claim_node(agent, is_likely=node is not None)) is None:
             return
         work_on(node, may_exit=True)
     hints.hint_work(agent)

@@ -9,6 +9,12 @@ from django.db import connection, transaction
 from django.utils import timezone
 
 ADVISORY_LOCK = 0x746F7770617468  # "towpath"
+# The time is read once the lock is held. The timeout ends the session of a process that freezes holding it.
+LOCKING = (
+    "WITH locked AS MATERIALIZED ("
+    "SELECT set_config('idle_in_transaction_session_timeout', '10s', true), pg_advisory_xact_lock(%s)"
+    ") SELECT clock_timestamp() FROM locked"
+)
 
 
 @contextmanager
@@ -19,23 +25,19 @@ def transition() -> Iterator[datetime]:
     some hundred transitions a second, in return for which caps, queues and plans cannot race or deadlock.
     """
     with transaction.atomic():
-        if connection.vendor == "postgresql":
-            with connection.cursor() as cursor:
-                # The timeout ends the session of a process that freezes while it holds the lock.
-                cursor.execute(
-                    "SELECT set_config('idle_in_transaction_session_timeout', '10s', true), "
-                    "pg_advisory_xact_lock(%s)",
-                    [ADVISORY_LOCK],
-                )
-        yield read_clock()
+        yield _ask_time(LOCKING, [ADVISORY_LOCK])
 
 
 def read_clock() -> datetime:
     """Leases are compared on one clock, since those of several machines drift apart."""
+    return _ask_time("SELECT clock_timestamp()", [])
+
+
+def _ask_time(sql: str, parameters: list[int]) -> datetime:
     if connection.vendor == "sqlite":
         return timezone.now()
     with connection.cursor() as cursor:
-        cursor.execute("SELECT clock_timestamp()")
+        cursor.execute(sql, parameters)
         now: datetime = cursor.fetchone()[0]
     return now
 

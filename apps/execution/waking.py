@@ -12,5 +12,6 @@ def wake_waiters(keys: Collection[str], now: datetime) -> None:
     """Queue the nodes whose turn has come at these tables. Call it inside a transition."""
     for node in (fetch(Node, pk) for pk in find_next_in_line(keys)):
         if node.status == Status.WAITING:
-            store(node, status=Status.QUEUED, ready_at=now)
+            # It keeps its age, or its tables would stand idle while every younger node went first.
+            store(node, status=Status.QUEUED, ready_at=min(node.queued_at, now))
             hints.hint_work(node.agent)

@@ -14,7 +14,7 @@ from apps.engine.job import Result, Table
 from apps.engine.monitor import Counts
 from apps.execution import awaiting, hints, jobs, loops, outages
 from apps.execution.advancing import advance, finish_node
-from apps.execution.claims import ClaimLost, find_held, reload_held
+from apps.execution.claims import ClaimLost, check_held, find_held, reload_held
 from apps.execution.creating import find_callee
 from apps.execution.ending import Outcome, count_rolled_back
 from apps.execution.heartbeat import Heartbeat, Reason
@@ -28,10 +28,10 @@ from apps.locks.services import release_locks, request_locks
 from apps.nodes.counting import set_counts
 from apps.nodes.logs import log, make_storable
 from apps.nodes.models import Kind, Node
-from apps.runs.models import Scope
+from apps.runs.models import Run, Scope
 from apps.runs.status import Status
 from apps.tenants.errors import Refused
-from apps.ui.prepared import store
+from apps.ui.prepared import fetch, store
 from apps.workflows.models import TableUse
 from apps.workflows.watermarks import note_uses
 
@@ -77,8 +77,7 @@ def take_locks(node: Node, tables: list[Table]) -> None:
     # Only the target can say which table a name means, so this comes after the claim, not with it.
     version = node.version if node.run.scope != Scope.TEST else None
     with transition() as now:
-        node = reload_held(node)
-        if node.status == Status.STOPPING:
+        if check_held(node) == Status.STOPPING:
             raise Stopped
         granted, given_up = request_locks(node, tables, now)
         wake_waiters(given_up, now)
@@ -89,9 +88,9 @@ def take_locks(node: Node, tables: list[Table]) -> None:
                 loads = [TableLoad(node=node, identity=TableUse.digest(one)) for one in tables if one.name]
                 TableLoad.objects.bulk_create(loads, ignore_conflicts=True)
             return
-        store(node, status=Status.WAITING, started_at=None, waits_for="", **UNCLAIMED)
+        find_held(node).update(status=Status.WAITING, started_at=None, waits_for="", **UNCLAIMED)
         log(node.run_id, node, f"Waiting for {', '.join(dict.fromkeys(table.label for table in tables))}.")
-        refresh_status(node.run)
+        refresh_status(fetch(Run, node.run_id))
     raise MustWait
 
 

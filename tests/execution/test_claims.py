@@ -4,9 +4,10 @@ import psycopg
 import pytest
 from django.utils import timezone
 
+from apps.engine.job import Table
 from apps.execution import settling
 from apps.execution.dispatch import claim_node
-from apps.execution.working import work_on
+from apps.execution.working import MustWait, take_locks, work_on
 from apps.locks.models import Lock
 from apps.nodes.models import Node
 from tests.support.cast import apply, connect, reload
@@ -61,6 +62,18 @@ def test_a_tenant_runs_no_more_than_its_cap(acme, trivial):
 
     work_on(first)
     assert claim_node("default") is not None
+
+
+def test_a_node_whose_turn_at_a_table_has_come_goes_before_younger_nodes(trivial):
+    runs = [start(trivial[0]) for _ in range(3)]
+    holder, table = claim_node("default"), Table("t", "t")
+    take_locks(holder, [table])
+    with pytest.raises(MustWait):
+        take_locks(claim_node("default"), [table])
+
+    work_on(holder)
+
+    assert claim_node("default").run == runs[1]
 
 
 def test_a_worker_that_lost_its_claim_changes_nothing(prices, warehouse):
