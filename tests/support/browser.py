@@ -51,7 +51,8 @@ def page(browser, page_problems):
         if urlsplit(request.url).hostname not in ("localhost", "127.0.0.1", None):
             page_problems.append(f"A request left the site: {request.url}")
 
-    with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
+    # Without a graphics card, a running step's spinner would keep a core busy.
+    with browser.new_context(viewport={"width": 1440, "height": 900}, reduced_motion="reduce") as context:
         context.on("console", note_error)
         context.on("weberror", lambda error: page_problems.append(str(error.error)))
         context.on("request", note_request)
