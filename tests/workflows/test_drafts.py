@@ -1,12 +1,13 @@
 import pytest
 
+from apps.execution.rehearsing import rehearse
 from apps.permissions.actions import Action
 from apps.permissions.roles import save_role
 from apps.tenants.errors import Refused
 from apps.workflows.models import Schedule
 from apps.workflows.services import apply_workflow
 from tests.support.api import make_client
-from tests.support.cast import join, reload
+from tests.support.cast import apply, join, reload
 from tests.support.orders import list_loaded
 from tests.support.pages import client_for
 from tests.support.running import run_now, work_off
@@ -36,6 +37,21 @@ def test_a_tested_draft_changes_nothing(editor, orders, shop, warehouse):
     assert (list(orders.watermarks.values()), Schedule.objects.count()) == (marks, 0)
     assert warehouse.query("SELECT name FROM sqlite_master WHERE name = 'moved'") == []
     assert (run_now(reload(orders)).loaded, list_loaded(warehouse)) == (1, [1, 2, 3, 4])
+
+
+@pytest.mark.django_db(transaction=True)
+@pytest.mark.parametrize("target", ["warehouse, table: orders", "inbox, path: orders.csv"])
+def test_a_reset_that_was_only_tested_is_not_in_the_targets_ledger(acme, editor, orders, shop, inbox, target):
+    source = orders.version.source.replace("warehouse, table: orders", target)
+    run_now(orders := apply(acme, source))
+    shop.query("CREATE VIEW later AS SELECT id + 10 AS id, item FROM orders")
+
+    draft = source.replace("shop, table: orders", "shop, table: later")
+    tested = rehearse(member=editor, workflow=orders, source=draft, watermarks="reset")
+    work_off()
+    shop.sell(4)
+
+    assert (reload(tested).received, run_now(orders).loaded) == (3, 1)
 
 
 def test_the_editor_asks_for_a_drafts_parameters(editor, prices):

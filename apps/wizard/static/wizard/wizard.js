@@ -31,6 +31,9 @@ function refresh() {
   }
 }
 
+// Unfold would add a listener that fails on any file field but its own.
+all("input[type=file]", document).forEach((input) => (input.hasChangeListener = true));
+
 form.addEventListener("input", refresh);
 form.querySelector("[data-tick-all]")?.addEventListener("click", () => {
   all("label:not([hidden]) > [name=chosen]").forEach((box) => (box.checked = true));
