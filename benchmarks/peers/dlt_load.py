@@ -60,6 +60,8 @@ def load(source: str, target: str, table: str, mode: str, folder: str) -> float:
             backend_kwargs=streaming,
             chunk_size=BATCH_ROWS,
         )
+    # connectorx may end with an empty batch, and dlt cannot load the empty file that it would make of it.
+    rows.add_filter(lambda batch: len(batch) > 0)
     rows.apply_hints(table_name=table, columns={"seen": {"data_type": "timestamp", "timezone": False}})
     if mode == "merge":
         rows.apply_hints(primary_key="id", write_disposition={"disposition": "merge", "strategy": "upsert"})
