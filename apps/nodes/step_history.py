@@ -8,6 +8,7 @@ from django.db.models import Q
 from apps.nodes.models import Kind, Node
 from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
+from apps.runs.status import TROUBLED
 from apps.workflows.models import Workflow
 
 RUNS_SHOWN = 14
@@ -44,10 +45,12 @@ def find_step_history(member: Member, workflow: Workflow) -> StepHistory:
         return [places["/".join(parts[: end + 1])] for end in range(len(parts))]
 
     paths = sorted(cells, key=find_place)
+    sound = {path for path in paths if not any(node.status in TROUBLED for node in cells[path].values())}
+    shown = set(sorted(paths, key=lambda path: path in sound)[:STEPS_SHOWN])
     seconds = [run.elapsed.total_seconds() if run.elapsed else 0 for run in runs]
     longest = max(seconds, default=0) or 1
     return StepHistory(
         [(run, max(round(100 * own / longest), 4)) for run, own in zip(runs, seconds, strict=True)],
-        [(path, [cells[path].get(run.pk) for run in runs]) for path in paths[:STEPS_SHOWN]],
+        [(path, [cells[path].get(run.pk) for run in runs]) for path in paths if path in shown],
         is_cut=len(paths) > STEPS_SHOWN,
     )

@@ -18,6 +18,7 @@ from apps.engine.monitor import Message
 from apps.nodes.diagram import MAX_WIDTH, PADDING, lay_out
 from apps.nodes.logs import write_log
 from apps.nodes.models import Node
+from apps.nodes.step_history import find_step_history
 from apps.nodes.timeline import draw_timeline
 from apps.runs.models import Run
 from apps.runs.page import VIEWS
@@ -125,7 +126,7 @@ def test_a_fan_out_is_packed_into_one_frame_and_is_whole_in_the_timeline(acme, w
     steps = "".join(f"- {{id: {step}, needs: {before}, {SQL}}}\n" for step, before in needs.items())
     run = add_run(apply(acme, f"name: fan\nsteps:\n{steps}"), "failed")
     Node.objects.bulk_create(
-        Node(run=run, tenant=acme, step=step, path=step, status="failed" if step == "part-7" else "success")
+        Node(run=run, tenant=acme, step=step, path=step, status="failed" if step == "part-170" else "success")
         for step in needs
     )
     client, url = client_for(operator), f"/t/acme/runs/{run.pk}/"
@@ -135,6 +136,8 @@ def test_a_fan_out_is_packed_into_one_frame_and_is_whole_in_the_timeline(acme, w
     assert "200 steps in parallel, 1 failed" in diagram
     assert (diagram.count("data-step="), diagram.count("data-ends=")) == (202, 2)
     assert re.findall(r"<b>(.*?)</b>", client.get(url).text) == list(needs)
+    by_run = find_step_history(operator, run.workflow)
+    assert [path for path, _ in by_run.rows] == ["first", *names[:148], "part-170"]
 
 
 def test_metrics_open_flat_or_else_as_a_hierarchy(prices, looped, viewer):

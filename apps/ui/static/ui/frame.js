@@ -32,3 +32,8 @@ document.addEventListener("input", ({ target }) => {
   });
   window.addEventListener("pageshow", () => (sentAt = new WeakMap()));
 }
+
+// On load, Unfold takes each file input for its own widget, and then fails to write the file's name beside it.
+document.addEventListener("DOMContentLoaded", () => {
+  for (const input of document.querySelectorAll("input[type=file]")) input.hasChangeListener = true;
+});
