@@ -19,7 +19,7 @@ from benchmarks.soak.traffic import Api
 WORKING = """
     SELECT split_part(worker, ':', 2)::int, run_id, slug
     FROM nodes_node n JOIN tenants_tenant t ON t.id = tenant_id
-    WHERE lease_until > now() + %s * interval '1s' AND lost_at IS NULL ORDER BY n.id
+    WHERE lease_until > now() + %s * interval '1s' AND lost_at IS NULL AND has_begun >= %s ORDER BY n.id
 """
 ENDED_EARLY = """
     SELECT r.id, slug FROM runs_run r JOIN tenants_tenant t ON t.id = tenant_id
@@ -91,16 +91,16 @@ class Chaos:
             if not kind.startswith("run "):
                 self.tell(f"{began} to {time.strftime('%X')}, {self.site.count_runs():,} runs: {kind}")
 
-    def _list_working(self) -> list[tuple[int, int, str]]:
+    def _list_working(self, *, only_writing: bool = False) -> list[tuple[int, int, str]]:
         """The process, run and tenant of each node whose lease was renewed just now."""
-        return self.site.ask_portal(WORKING, self.site.size.lease_seconds - 2)
+        return self.site.ask_portal(WORKING, self.site.size.lease_seconds - 2, only_writing)
 
     @contextmanager
     def _aiming(self, random: Random) -> Iterator[tuple[Post, int]]:
-        """A worker that no other fault has, and a process of it that holds a node."""
+        """A worker that no other fault has, and a process of it whose node has begun to write."""
         deadline = time.monotonic() + AIM_LEASES * self.site.size.lease_seconds
         while time.monotonic() < deadline and not self.ended.is_set():
-            working = self._list_working()
+            working = self._list_working(only_writing=True)
             for pid, _, _ in random.sample(working, len(working)):
                 for post in self.site.workers:
                     if post.owns(pid) and post.busy.acquire(blocking=False):
