@@ -46,6 +46,7 @@ class Post:
         self.history: list[Process] = []
         self.deaths: list[str] = []
         self._known: dict[int, str] = {}
+        self._killed: set[int] = set()
         self.launch()
 
     @property
@@ -72,12 +73,14 @@ class Post:
 
     def owns(self, pid: int) -> bool:
         with suppress(ProcessLookupError):
-            return os.getpgid(pid) == self.process.popen.pid
+            # One that was killed stays in the group until its parent notices.
+            return pid not in self._killed and os.getpgid(pid) == self.process.popen.pid
         return False
 
     def kill_member(self, pid: int) -> None:
         self.note_deaths()
         if self._known.pop(pid, None):
+            self._killed.add(pid)
             os.kill(pid, signal.SIGKILL)
             wait_for(lambda: pid not in self.process.members())
 
