@@ -9,7 +9,7 @@ from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 from uuid import UUID
 
-from django.db import connection
+from django.db import DatabaseError, connection
 from django.db.models import Expression, Field, Model, QuerySet
 
 P = ParamSpec("P")
@@ -60,7 +60,8 @@ def prepared(build: Callable[P, QuerySet[Any, Row]]) -> Callable[P, list[Row]]:
         return Query(build(*blanks))  # type: ignore[arg-type, call-arg]
 
     @wraps(build)
-    def run(*arguments: P.args, **_: P.kwargs) -> list[Row]:
+    def run(*arguments: P.args, **keywords: P.kwargs) -> list[Row]:
+        assert not keywords, f"{build.__name__} takes its arguments by position"
         return compile_for(tuple(one is None for one in arguments)).run(arguments)
 
     return run
@@ -81,6 +82,8 @@ def store(instance: Model, /, **changes: object) -> None:
     values = [field.get_db_prep_save(getattr(instance, field.attname), connection) for field in fields]
     with connection.cursor() as cursor:
         cursor.execute(sql, [*values, instance.pk])
+        if not cursor.rowcount:
+            raise DatabaseError(f"{type(instance).__name__} {instance.pk} is gone.")
 
 
 @cache

@@ -2,6 +2,7 @@ from datetime import UTC, datetime, timedelta, timezone
 from uuid import uuid4
 
 import pytest
+from django.db import DatabaseError
 from django.forms import model_to_dict
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -58,3 +59,5 @@ def test_storing_leaves_other_fields_as_others_wrote_them(node):
 def test_a_missing_row_is_reported_as_the_orm_does(node):
     with pytest.raises(Node.DoesNotExist):
         fetch(Node, node.pk + 1)
+    with pytest.raises(DatabaseError):
+        store(Node(pk=node.pk + 1), worker="")
