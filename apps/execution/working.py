@@ -2,7 +2,6 @@
 
 import errno
 import logging
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
@@ -22,6 +21,7 @@ from apps.execution.models import TableLoad
 from apps.execution.settling import hand_to_settling, take_back
 from apps.execution.starting import start_from_step
 from apps.execution.summarising import refresh_status
+from apps.execution.traces import format_trace
 from apps.execution.transitions import transition
 from apps.execution.waking import wake_waiters
 from apps.locks.services import release_locks, request_locks
@@ -117,11 +117,11 @@ def _attempt(node: Node, heartbeat: Heartbeat) -> Conclusion:
     except FileAwaited as awaited:
         return partial(_await_file, awaited)
     except StepError as error:
-        status, code, message, trace = Status.FAILED, error.code, error.message, _format_trace(error)
+        status, code, message, trace = Status.FAILED, error.code, error.message, format_trace(error)
     except Refused as error:
         status, code, message, trace = Status.ERROR, "invalid_definition", str(error), ""
     except Exception as error:
-        trace = _format_trace(error)
+        trace = format_trace(error)
         status, code, message = _explain_surprise(node, error, trace)
     counts, message = count_rolled_back(heartbeat.monitor.counts), scrub(message, heartbeat.endpoints)
     return partial(_finish, Outcome(status, counts, error_code=code, error=message, trace=trace))
@@ -172,7 +172,7 @@ def _await_file(awaited: FileAwaited, node: Node, now: datetime) -> None:
         finish_node(node, Outcome(Status.CANCELLED), now)
     elif deadline is None or deadline <= now:
         error = f"{awaited.message} The wait ended at {until}." if until else awaited.message
-        trace = _format_trace(awaited)
+        trace = format_trace(awaited)
         finish_node(node, Outcome(Status.FAILED, error_code=awaited.code, error=error, trace=trace), now)
     else:
         what = make_storable(awaited.what)
@@ -212,14 +212,3 @@ def _queue_run(node: Node, now: datetime) -> None:
         except Refused as error:
             outcome = Outcome(Status.FAILED, error_code="bad_call", error=str(error))
     finish_node(node, outcome, now)
-
-
-def _format_trace(error: BaseException) -> str:
-    """The stack of each exception in the chain. Their texts are left out: a driver's may quote a row."""
-    parts = []
-    cause: BaseException | None = error
-    while cause is not None:
-        name = f"{type(cause).__module__}.{type(cause).__qualname__}".removeprefix("builtins.")
-        parts.append(f"{name}\n{''.join(traceback.format_tb(cause.__traceback__))}")
-        cause = cause.__cause__
-    return "Caused by ".join(parts)

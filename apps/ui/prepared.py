@@ -100,7 +100,7 @@ def _prepare_store(model: type[Model], names: tuple[str, ...]) -> tuple[str, lis
     return f"UPDATE {quote(meta.db_table)} SET {changes} WHERE {quote(meta.pk.column)} = %s", fields
 
 
-def _adapt(value: object) -> object:
+def _adapt(value: object) -> Any:
     if isinstance(value, datetime):
         return connection.ops.adapt_datetimefield_value(value)
     if isinstance(value, UUID) and not connection.features.has_native_uuid_field:

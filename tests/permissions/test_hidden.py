@@ -113,7 +113,7 @@ def test_values_and_traces_of_a_nested_workflow_need_view_objects_on_its_type(ou
     shown = "".join(read_all(member, run).values())
 
     assert "no such table: bonuses" in shown
-    assert ".py" in run.nodes.get(step="bonuses").trace
+    assert "apps.engine" in run.nodes.get(step="bonuses").trace
     assert not re.search(r"Mallory|\.py\b", shown)
     inner = run.nodes.get(step="bonuses")
     refusal = make_client(member).post(f"/api/v1/runs/{run.pk}/restart/", {"node": inner.pk})
