@@ -114,7 +114,7 @@ def test_values_and_traces_of_a_nested_workflow_need_view_objects_on_its_type(ou
 
     assert "no such table: bonuses" in shown
     assert "apps.engine" in run.nodes.get(step="bonuses").trace
-    assert not re.search(r"Mallory|\.py\b", shown)
+    assert not re.search(r"Mallory|apps\.engine", shown)
     inner = run.nodes.get(step="bonuses")
     refusal = make_client(member).post(f"/api/v1/runs/{run.pk}/restart/", {"node": inner.pk})
     assert "may not run the nested workflow" in refusal.json()["detail"]
