@@ -97,7 +97,10 @@ def _find_problems(token: Any, written: str, is_key: bool, values: Mapping[str, 
         if not escape and is_key:
             faults[f"$({name})"] = f"The variable `{name}` is in a key. Variables fill only values."
         elif not escape and name not in values:
-            faults[f"$({name})"] = f"The variable `{name}` has no value. {suggest(name, list(values))}"
+            faults[f"$({name})"] = (
+                f"The variable `{name}` has no value. Set it with --vars, or use another. "
+                + suggest(name, list(values))
+            )
     first = token.start_mark.line + 1
     return [
         Problem(first + written.count("\n", 0, max(written.find(at), 0)), why) for at, why in faults.items()
