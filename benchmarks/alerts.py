@@ -44,7 +44,7 @@ def simulate(noise: float, workflows: int = WORKFLOWS) -> dict[str, float]:
 
 def main() -> None:
     print("| noise | zero rows | halved | tenfold | false alarms |\n|---|---|---|---|---|")
-    for noise in (0.05, 0.1, 0.2):
+    for noise in (0.05, 0.1, 0.2, 0.4):
         print(f"| {noise:.0%} | {' | '.join(f'{share:.2%}' for share in simulate(noise).values())} |")
 
 

@@ -11,5 +11,10 @@ class IncidentFilterSet(filters.FilterSet):
     workflow = filters.ValueListFilter("workflow__name", column="workflow", label="Workflow")
 
 
+class SiteIncidentFilterSet(IncidentFilterSet):
+    q = filters.SearchFilter(fields=["workflow__name", "reason", "tenant__name", "tenant__slug"])
+    tenant = filters.ValueListFilter("tenant__slug", column="tenant", label="Tenant")
+
+
 class DeliveryFilterSet(filters.FilterSet):
     state = filters.ValueListFilter(column="state", label="State", choices=Delivery.State.choices)

@@ -2,6 +2,7 @@ from django import forms
 
 from apps.alerts.models import Channel, Kind, Medium
 from apps.permissions.models import WorkflowType
+from apps.workflows.models import Workflow
 
 HOURS = [(1, "1 hour"), (8, "8 hours"), (24, "1 day"), (168, "1 week"), (720, "30 days"), (0, "Not muted")]
 
@@ -41,3 +42,8 @@ class MuteForm(forms.Form):
     hours = forms.TypedChoiceField(
         label="For", choices=HOURS, coerce=int, help_text="Muted alerts still show here, but are not sent."
     )
+
+
+class ChooseMuteForm(MuteForm):
+    field_order = ["workflow"]
+    workflow = forms.ModelChoiceField(Workflow.objects.none(), to_field_name="name")

@@ -1,12 +1,13 @@
 """The runs that alerts look at: whole runs, and so no test, reset, undo or run of chosen steps."""
 
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
-from django.db.models import Q, QuerySet
+from django.db.models import QuerySet
 
 from apps.runs.models import Run, Scope
 from apps.runs.status import SUCCEEDED, Status
+from apps.ui.prepared import prepared
 
 RECENT_RUNS = 400
 WEEKS = 8
@@ -15,25 +16,46 @@ RHYTHM_RUNS = 60_000  # one a minute fits
 FEWEST_RHYTHM_RUNS = 12
 
 
+class Success(NamedTuple):
+    at: datetime  # its start, in the tenant's time zone
+    id: int
+    loaded: int
+    duration: timedelta | None
+    restarts: int
+    is_counted: bool
+
+
 def whole_runs() -> QuerySet[Run]:
     return Run.objects.filter(scope=Scope.WORKFLOW)
 
 
-def list_successes(run: Run) -> list[Any]:
+def list_successes(run: Run) -> list[Success]:
     """Those before it, newest first: the latest, and those at its hour in earlier weeks."""
-    began = run.started_at or run.queued_at
-    earlier = (
-        whole_runs()
-        .filter(workflow=run.workflow_id, status__in=SUCCEEDED, window__isnull=True, started_at__lt=began)
-        .values_list("started_at", "id", "loaded", "duration", "restarts", "is_counted", named=True)
-    )
-    found = list(earlier.order_by("-id")[:RECENT_RUNS])
+    began, zone = run.started_at or run.queued_at, run.tenant.zone
+    found = _read_latest(run.workflow_id, began)
     if len(found) == RECENT_RUNS:
-        hour = began.astimezone(run.tenant.zone).replace(minute=0, second=0, microsecond=0)
+        hour = began.astimezone(zone).replace(minute=0, second=0, microsecond=0)
         starts = (hour - timedelta(weeks=weeks) for weeks in range(1, WEEKS + 1))
-        hours = Q(*(Q(started_at__range=(at, at + timedelta(hours=1))) for at in starts), _connector=Q.OR)
-        found += earlier.filter(hours).order_by("-started_at")[:RECENT_RUNS]
-    return sorted(set(found), reverse=True)
+        oldest = min(found)[0]
+        for start in (one for one in starts if one < oldest):
+            found += _read_between(run.workflow_id, start, start + timedelta(hours=1))
+    return [Success(at.astimezone(zone), *rest) for at, *rest in sorted(set(found), reverse=True)]
+
+
+def _find_successes(workflow_id: int, before: datetime) -> QuerySet[Run, Any]:
+    runs = whole_runs().filter(workflow=workflow_id, status__in=SUCCEEDED, window__isnull=True)
+    return runs.filter(started_at__lt=before).values_list("started_at", *Success._fields[1:])
+
+
+@prepared
+def _read_latest(workflow_id: int, before: datetime) -> QuerySet[Run, Any]:
+    return _find_successes(workflow_id, before).order_by("-id")[:RECENT_RUNS]
+
+
+@prepared
+def _read_between(workflow_id: int, start: datetime, end: datetime) -> QuerySet[Run, Any]:
+    hour = _find_successes(workflow_id, end).filter(started_at__gte=start)
+    return hour.order_by("-started_at")[: RECENT_RUNS // WEEKS]
 
 
 def list_endings(workflow_id: int) -> list[datetime]:

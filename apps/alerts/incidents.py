@@ -14,16 +14,16 @@ def find_open(*kinds: str) -> QuerySet[Incident]:
 
 
 def open_incident(workflow: Workflow, kind: str, reason: str, now: datetime, run: Run | None = None) -> None:
-    if not workflow.archived_at and not find_open(kind).filter(workflow=workflow).exists():
+    """One that is open already takes on the new cause, which is the one to mend, and is not sent again."""
+    cause = {
+        "type_id": (run or workflow).type_id,
+        "starter_id": run.starter_id if run else None,
+        "run": run,
+        "reason": reason,
+    }
+    if not workflow.archived_at and not find_open(kind).filter(workflow=workflow).update(**cause):
         Incident.objects.create(
-            tenant_id=workflow.tenant_id,
-            workflow=workflow,
-            type_id=(run or workflow).type_id,
-            starter_id=run.starter_id if run else None,
-            run=run,
-            kind=kind,
-            reason=reason,
-            opened_at=now,
+            tenant_id=workflow.tenant_id, workflow=workflow, kind=kind, opened_at=now, **cause
         )
 
 

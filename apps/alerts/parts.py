@@ -1,14 +1,20 @@
+from collections.abc import Sequence
 from typing import Any
 
-from django.db.models import Count, OuterRef, QuerySet, Subquery
+from django.db.models import Case, Count, OuterRef, QuerySet, Subquery, When
 from django.utils import timezone
 
 from apps.alerts import services, tables
-from apps.alerts.filters import DeliveryFilterSet, IncidentFilterSet
-from apps.alerts.models import Delivery, Incident, Mute
+from apps.alerts.filters import DeliveryFilterSet, IncidentFilterSet, SiteIncidentFilterSet
+from apps.alerts.models import Delivery, Incident, Kind, Mute
+from apps.permissions.actions import Action
+from apps.runs.models import Run
 from apps.ui import webparts
 from apps.ui.grid import Grid
+from apps.ui.panels import IDLE_REFRESH_SECONDS, Panel
 from apps.ui.requests import TenantRequest
+
+MAX_OPEN = 5
 
 
 def get_actor(request: Any) -> services.Actor:
@@ -25,38 +31,80 @@ class AlertGrid(Grid):
         return {**super().get_context(), "button": button}
 
 
-class Alerts(AlertGrid):
+def _find_undelivered(request: Any) -> dict[str, Any]:
+    """What alerts/undelivered.html needs. It is empty for anyone but an admin."""
+    latest = Delivery.objects.filter(channel=OuterRef("pk"), attempts__gt=0).values("error")[:1]
+    channels = services.list_channels(get_actor(request)).annotate(error=Subquery(latest))
+    return {"failing": channels.filter(error__gt=""), "channels_url": tables.locate(request, "channels")}
+
+
+class OpenAlerts(Panel):
+    """For the top of the home page, where it takes no room while all is well."""
+
+    request: TenantRequest
+    id = "open-alerts"
+    title = "Open alerts"
+    template_name = "alerts/open.html"
+
+    def get_context(self) -> dict[str, Any]:
+        incidents = Incident.objects.restrict(self.request.member).with_state()
+        incidents = incidents.filter(closed_at=None, is_muted=False)
+        shown = list(incidents.order_by(Case(When(kind=Kind.FAILED, then=0), default=1), "-pk")[:MAX_OPEN])
+        return {
+            **_find_undelivered(self.request),
+            "rows": [
+                (one, tables.show_open(one, one.get_kind_display()), tables.locate_cause(one))
+                for one in shown
+            ],
+            "more": len(shown) == MAX_OPEN and incidents.count() - MAX_OPEN,
+            "refresh_seconds": IDLE_REFRESH_SECONDS,
+        }
+
+
+class IncidentGrid(AlertGrid):
     id = "alerts"
     title = "Alerts"
-    table_class = tables.IncidentTable
-    filterset_class = IncidentFilterSet
     default_sort = "state"
     empty_title = "No alerts"
     empty_hint = "A workflow shows here when it fails, is late, or loads far more or fewer rows than usual."
     no_match_title = "No alerts found"
 
-    def get_queryset(self) -> QuerySet[Any]:
-        member = getattr(self.request, "member", None)
-        incidents = Incident.objects.restrict(member, "view") if member else Incident.objects.all()
-        return incidents.with_state()  # type: ignore[no-any-return]
+    def add_details(self, records: Sequence[Any]) -> None:
+        """No channel hears a run's error, but whoever sees its incident here may see the run too."""
+        failures = [one for one in records if one.kind == Kind.FAILED and not one.closed_at]
+        errors = dict(Run.objects.filter(pk__in=[one.run_id for one in failures]).values_list("pk", "error"))
+        for one in failures:
+            one.error = errors.get(one.run_id)
 
     def get_row_url(self, record: Incident) -> str:
         return tables.locate_cause(record)
 
     def get_context(self) -> dict[str, Any]:
-        latest = Delivery.objects.filter(channel=OuterRef("pk"), attempts__gt=0).values("error")[:1]
-        channels = services.list_channels(get_actor(self.request)).annotate(error=Subquery(latest))
-        return {
-            **super().get_context(),
-            "failing": channels.filter(error__gt=""),
-            "channels_url": tables.locate(self.request, "channels"),
-        }
+        return {**super().get_context(), **_find_undelivered(self.request)}
 
 
-class AllAlerts(Alerts):
+class Alerts(IncidentGrid):
+    request: TenantRequest
+    table_class = tables.IncidentTable
+    filterset_class = IncidentFilterSet
+
+    def get_queryset(self) -> QuerySet[Any]:
+        return Incident.objects.restrict(self.request.member).with_state()  # type: ignore[no-any-return]
+
+    def get_context(self) -> dict[str, Any]:
+        if self.request.member.may(Action.RUN):
+            self.button = ("Mute a workflow", "choose_mute")
+        return super().get_context()
+
+
+class AllAlerts(IncidentGrid):
     """Every tenant's incidents, for the site console."""
 
     table_class = tables.SiteIncidentTable
+    filterset_class = SiteIncidentFilterSet
+
+    def get_queryset(self) -> QuerySet[Any]:
+        return Incident.objects.with_state()  # type: ignore[no-any-return]
 
 
 class Mutes(AlertGrid):
@@ -114,3 +162,4 @@ class Deliveries(AlertGrid):
 
 
 webparts.register(webparts.WebPart(Alerts.title, Alerts))
+webparts.register(webparts.WebPart(OpenAlerts.title, OpenAlerts, home_position=0))

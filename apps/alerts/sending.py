@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -106,6 +107,11 @@ def _call(method: str, address: str, body: bytes, access: Access) -> str:
         call = Call(method, url, headers, body, CALL_SECONDS, MAX_ANSWER_BYTES, follow_redirects=False)
         answer = client.send(call)
     except StepError as error:
-        # Some services put the key in the host's name.
-        return error.message.replace(host, "the channel's server") if host else error.message
+        return _hide_host(error.message, host) if host else error.message
     return "" if answer.is_success else f"The server answered {answer.status_code}. Check the URL."
+
+
+def _hide_host(message: str, host: str) -> str:
+    """Some services put the key in the host's name."""
+    hidden = re.sub(rf"(The host )?{re.escape(host)}", "the channel's server", message)
+    return hidden[0].upper() + hidden[1:]

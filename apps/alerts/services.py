@@ -39,7 +39,7 @@ Actor = Member | User
 def list_channels(actor: Actor) -> QuerySet[Channel]:
     if isinstance(actor, Member):
         return Channel.objects.restrict(actor, Action.VIEW)
-    return Channel.objects.filter(tenant=None)
+    return Channel.objects.filter(tenant=None) if actor.is_superuser else Channel.objects.none()
 
 
 def list_rules(actor: Actor) -> QuerySet[Rule]:
@@ -181,6 +181,8 @@ def mute(*, member: Member, workflow: Workflow, hours: int, kind: str = "") -> N
             f"Mute for 0 to {MAX_MUTE_HOURS:,} hours, all kinds or one of {', '.join(Kind.values)}."
         )
     mutes = Mute.objects.filter(workflow=workflow)
+    if kind and not hours and mutes.filter(kind="", until__gt=timezone.now()).exists():
+        raise Refused(f"Every kind of alert is muted for {workflow}. Unmute every kind first.")
     (mutes.filter(kind=kind) if kind else mutes).delete()
     if hours:
         values = {"until": timezone.now() + timedelta(hours=hours), "muted_by": str(member)}

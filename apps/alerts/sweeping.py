@@ -3,11 +3,11 @@
 import time
 from datetime import datetime, timedelta
 
-from django.db.models import Max
+from django.db.models import Max, Q
 
 from apps.alerts.history import list_endings, list_successes, whole_runs
 from apps.alerts.incidents import close, find_open, open_incident
-from apps.alerts.models import Delivery, Kind, Mute, Watch
+from apps.alerts.models import Delivery, Incident, Kind, Mute, Watch
 from apps.alerts.usual import MIN_SILENCE, find_longest_gap
 from apps.execution.transitions import transition
 from apps.runs.models import Run, Trigger
@@ -22,6 +22,7 @@ TIMED_RUNS = 30
 SILENCE_FACTOR = 1.5
 TURN_SECONDS = 0.5
 DELIVERIES_KEPT = timedelta(days=90)
+INCIDENTS_KEPT = timedelta(days=400)
 
 
 def sweep(now: datetime) -> None:
@@ -30,8 +31,13 @@ def sweep(now: datetime) -> None:
     _find_silences(now)
     with transition():
         close(find_open(*Kind).filter(workflow__archived_at__isnull=False), "The workflow was archived.", now)
-        Mute.objects.filter(until__lt=now).delete()
-        Delivery.objects.filter(due_at=None, created_at__lt=now - DELIVERIES_KEPT).delete()
+
+
+def tidy(now: datetime) -> None:
+    """It needs no transition, since nothing else changes what it deletes."""
+    Mute.objects.filter(until__lt=now).delete()
+    Delivery.objects.filter(due_at=None, created_at__lt=now - DELIVERIES_KEPT).delete()
+    Incident.objects.filter(closed_at__lt=now - INCIDENTS_KEPT, has_news=False).delete()
 
 
 def _find_late(now: datetime) -> None:
@@ -71,9 +77,9 @@ def _explain_overrun(run: Run, now: datetime) -> str:
     history = [one for one in list_successes(run) if one.duration is not None and not one.restarts]
     if len(history) < MIN_TIMED_RUNS:
         return ""
-    hour = f"{began.astimezone(run.tenant.zone):%w %H}"
-    alike = [one for one in history if f"{one.started_at.astimezone(run.tenant.zone):%w %H}" == hour]
-    longest = max(one.duration for one in history[:TIMED_RUNS] + alike)
+    local = began.astimezone(run.tenant.zone)
+    alike = [one for one in history if (one.at.weekday(), one.at.hour) == (local.weekday(), local.hour)]
+    longest = max(one.duration or timedelta() for one in history[:TIMED_RUNS] + alike)
     if run.restarts:
         # The night that it lay failed is not running time.
         began = run.nodes.filter(attempt__gt=1).aggregate(at=Max("queued_at"))["at"] or began
@@ -87,7 +93,12 @@ def _explain_overrun(run: Run, now: datetime) -> str:
 
 def _find_silences(now: datetime) -> None:
     deadline = time.monotonic() + TURN_SECONDS
-    due = Watch.objects.filter(look_at__lte=now).select_related("workflow").order_by("look_at")
+    # A schedule has its own alerts for runs that do not come, and a pause is meant.
+    scheduled = Q(workflow__schedule__isnull=False, is_idle=False) | Q(workflow__schedule__is_enabled=False)
+    due = Watch.objects.filter(look_at__lte=now)
+    with transition():
+        due.filter(scheduled).update(look_at=None)
+    due = due.exclude(scheduled).select_related("workflow").order_by("look_at")
     while time.monotonic() < deadline and (watch := due.first()):
         look_at, reason = _look_at_silence(watch, now)
         with transition():
@@ -100,12 +111,9 @@ def _find_silences(now: datetime) -> None:
 def _look_at_silence(watch: Watch, now: datetime) -> tuple[datetime | None, str]:
     """When to look again, and what is wrong."""
     runs = whole_runs().filter(workflow=watch.pk)
-    schedule = Schedule.objects.filter(workflow=watch.pk).first()
-    # A schedule has its own alerts, a pause is meant, and people keep no timetable.
-    if schedule and not (watch.is_idle and schedule.is_enabled):
-        return None, ""
-    if not schedule and runs.values_list("trigger", flat=True).first() == Trigger.BROWSER:
-        return None, ""
+    is_by_hand = runs.values_list("trigger", flat=True).first() == Trigger.BROWSER
+    if is_by_hand and not Schedule.objects.filter(workflow=watch.pk).exists():
+        return None, ""  # People keep no timetable.
     if not watch.is_idle and runs.filter(status__in=ACTIVE).exists():
         return now + MIN_SILENCE, ""
     endings = list_endings(watch.pk)

@@ -5,7 +5,7 @@ from django.middleware.csrf import get_token
 from django.urls import reverse
 from django.utils.html import format_html
 
-from apps.alerts.models import Channel, Delivery, Kind, Mute, Rule
+from apps.alerts.models import Channel, Delivery, Incident, Kind, Mute, Rule
 from apps.ui.columns import CountColumn, TextColumn, TimeColumn, styled
 from apps.ui.sites import tenant_url
 from apps.ui.templatetags.ui import icon
@@ -27,6 +27,10 @@ def _show(tone: str, symbol: str, word: str) -> str:
     return format_html('<span class="tp-status tp-{}">{}{}</span>', tone, icon(symbol), word)
 
 
+def show_open(incident: Incident, word: str) -> str:
+    return _show("bad" if incident.kind == Kind.FAILED else "warning", "notifications_active", word)
+
+
 def _button(url: str, word: str) -> str:
     return format_html('<a class="tp-button" href="{}">{}</a>', url, word)
 
@@ -34,8 +38,10 @@ def _button(url: str, word: str) -> str:
 class ActionTable(tables.Table):  # type: ignore[misc]
     actions = tables.Column("Actions", empty_values=(), orderable=False, attrs=styled("tp-action"))
 
-    class Meta:
-        sequence = ("...", "actions")
+    leading: tuple[str, ...] = ()
+
+    def __init__(self, data: Any) -> None:
+        super().__init__(data, sequence=(*self.leading, "...", "actions"))
 
 
 class IncidentTable(ActionTable):
@@ -45,15 +51,12 @@ class IncidentTable(ActionTable):
     opened_at = TimeColumn("Opened")
     closed_at = TimeColumn("Recovered")
 
-    class Meta(ActionTable.Meta):
-        pass
-
     def render_state(self, record: Any) -> str:
         if record.closed_at:
             return _show("good", "check_circle", "Recovered")
         if record.is_muted:
             return _show("muted", "notifications_off", "Open, muted")
-        return _show("bad" if record.kind == Kind.FAILED else "warning", "notifications_active", "Open")
+        return show_open(record, "Open")
 
     def render_actions(self, record: Any) -> str:
         member = getattr(self.request, "member", None)
@@ -67,9 +70,7 @@ class IncidentTable(ActionTable):
 
 class SiteIncidentTable(IncidentTable):
     tenant = TextColumn("Tenant", accessor="tenant__name")
-
-    class Meta:
-        sequence = ("state", "kind", "tenant", "...", "actions")
+    leading = ("state", "kind", "tenant")
 
 
 class MuteTable(ActionTable):
@@ -77,9 +78,6 @@ class MuteTable(ActionTable):
     kind = tables.Column("Alert", empty_values=())
     until = TimeColumn("Until")
     muted_by = TextColumn("By")
-
-    class Meta(ActionTable.Meta):
-        pass
 
     def render_kind(self, value: str) -> str:
         return str(Kind(value).label) if value else "Every kind"
@@ -96,9 +94,6 @@ class ChannelTable(ActionTable):
     medium = tables.Column("Sends by")
     recipients = TextColumn("To", empty_values=(), orderable=False)
     rule_count = CountColumn("Rules")
-
-    class Meta(ActionTable.Meta):
-        pass
 
     def render_recipients(self, value: list[str]) -> str:
         return ", ".join(value) or "A secret URL"
@@ -118,9 +113,6 @@ class RuleTable(ActionTable):
     kinds = TextColumn("Alerts", empty_values=(), orderable=False)
     types = TextColumn("Workflow types", empty_values=(), orderable=False)
     channel = TextColumn("Channel", accessor="channel__name")
-
-    class Meta(ActionTable.Meta):
-        pass
 
     def render_kinds(self, value: list[str]) -> str:
         return ", ".join(str(Kind(one).label) for one in value) or "Every kind"

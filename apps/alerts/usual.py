@@ -12,7 +12,9 @@ MAX_PEERS = 12
 MIN_FACTOR_BELOW = 1.5
 MIN_FACTOR_ABOVE = 2.0
 MIN_DIFFERENCE = 20  # rows
-DEVIATIONS = 3.5
+# Missing rows do more harm than extra ones, so they are worth a few more false alarms.
+DEVIATIONS_BELOW = 2.8
+DEVIATIONS_ABOVE = 3.5
 # For normal noise, the median gap between two draws is this many standard deviations.
 MEDIAN_GAP = 0.954
 MIN_RUNS = 8
@@ -62,21 +64,21 @@ def judge_rows(load: Load, history: Sequence[Load]) -> Verdict | None:
             break
     else:
         return None
-    spread = math.exp(DEVIATIONS * _measure_scatter(history, likeness))
-    kind = _compare(load.rows, peers, spread)
+    scatter = _measure_scatter(history, likeness)
+    kind = _compare(load.rows, peers, scatter)
     if not kind:
         return Verdict("")
     if likeness is not LIKENESSES[0]:
         # Mondays, say, may always differ, which the few runs on that day are enough to show.
         same_day = [one for one in history if one.at.weekday() == load.at.weekday()]
         closest = [one for one in same_day if one.at.hour == load.at.hour] or same_day
-        if not closest or _compare(load.rows, [one.rows for one in closest], spread) != kind:
+        if not closest or _compare(load.rows, [one.rows for one in closest], scatter) != kind:
             return None
     usual = f"its last {len(peers)} runs {likeness.words} loaded about {median(peers):,.0f}"
     return Verdict(kind, f"It loaded {load.rows:,} row{'s' * (load.rows != 1)}, where {usual}.")
 
 
-def _compare(rows: int, peers: Sequence[int], spread: float) -> str:
+def _compare(rows: int, peers: Sequence[int], scatter: float) -> str:
     usual = median(peers)
     if rows == 0:
         # Where a run brings a handful of rows, it may bring none by chance.
@@ -84,9 +86,9 @@ def _compare(rows: int, peers: Sequence[int], spread: float) -> str:
         return "no_rows" if is_steady and peers.count(0) * 4 <= len(peers) else ""
     if usual == 0 or abs(rows - usual) < MIN_DIFFERENCE:
         return ""
-    if rows * max(spread, MIN_FACTOR_BELOW) < usual:
+    if rows * max(math.exp(DEVIATIONS_BELOW * scatter), MIN_FACTOR_BELOW) < usual:
         return "fewer_rows"
-    return "more_rows" if rows > usual * max(spread, MIN_FACTOR_ABOVE) else ""
+    return "more_rows" if rows > usual * max(math.exp(DEVIATIONS_ABOVE * scatter), MIN_FACTOR_ABOVE) else ""
 
 
 def _measure_scatter(history: Sequence[Load], likeness: Likeness) -> float:

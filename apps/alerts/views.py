@@ -10,10 +10,11 @@ from django.shortcuts import get_object_or_404, redirect
 from django.views import View
 
 from apps.alerts import services
-from apps.alerts.forms import ChannelForm, MuteForm, RuleForm
+from apps.alerts.forms import ChannelForm, ChooseMuteForm, MuteForm, RuleForm
 from apps.alerts.models import Channel, Rule
 from apps.alerts.parts import Alerts, Channels, Deliveries, Mutes, Rules, get_actor
 from apps.alerts.tables import locate
+from apps.permissions.actions import Action
 from apps.tenants.errors import Refused
 from apps.ui.dialogs import Dialog
 from apps.ui.panels import Panel
@@ -83,13 +84,12 @@ class SaveChannel(SetupDialog):
 
 
 class DeleteChannel(SetupDialog):
+    title = "Delete a channel"
     verb = "Delete"
     is_destructive = True
 
     def get_context(self) -> dict[str, Any]:
         return {**super().get_context(), "title": f"Delete {self.find_channel()} and its rules?"}
-
-    title = "Delete a channel"
 
     def act(self, form: Any) -> HttpResponse:
         services.delete_channel(actor=self.actor, channel=self.find_channel())
@@ -139,11 +139,36 @@ class DeleteRule(SetupDialog):
         return self.finish("The rule was deleted.")
 
 
-class MuteWorkflow(Dialog):
+class MuteDialog(Dialog):
     request: TenantRequest
     title = "Mute alerts"
     verb = "Save"
 
+    def get_context(self) -> dict[str, Any]:
+        return {"trail": [(Alerts.title, locate(self.request, "alerts"))]}
+
+    def mute(self, *, workflow: Workflow, kind: str, hours: int) -> HttpResponse:
+        services.mute(member=self.request.member, workflow=workflow, kind=kind, hours=hours)
+        messages.success(self.request, f"The alerts of {workflow} were {'muted' if hours else 'unmuted'}.")
+        return redirect("tenant:alerts")
+
+
+class ChooseMute(MuteDialog):
+    """For planned work, before there is an incident to mute."""
+
+    def make_form(self, data: Any) -> ChooseMuteForm:
+        if not (member := self.request.member).may(Action.RUN):
+            member.deny("run")
+        form = ChooseMuteForm(data, initial={"hours": 24})
+        workflows = Workflow.objects.restrict(member, Action.RUN).filter(archived_at=None).order_by("name")
+        form.fields["workflow"].queryset = workflows  # type: ignore[attr-defined]
+        return form
+
+    def act(self, form: Any) -> HttpResponse:
+        return self.mute(**form.cleaned_data)
+
+
+class MuteWorkflow(MuteDialog):
     @cached_property
     def workflow(self) -> Workflow:
         member = self.request.member
@@ -155,11 +180,7 @@ class MuteWorkflow(Dialog):
         return MuteForm(data, initial={"hours": 24, **self.request.GET.dict()})
 
     def get_context(self) -> dict[str, Any]:
-        trail = [(Alerts.title, locate(self.request, "alerts"))]
-        return {"title": f"Mute the alerts of {self.workflow}", "trail": trail}
+        return {**super().get_context(), "title": f"Mute the alerts of {self.workflow}"}
 
     def act(self, form: Any) -> HttpResponse:
-        services.mute(member=self.request.member, workflow=self.workflow, **form.cleaned_data)
-        state = "muted" if form.cleaned_data["hours"] else "unmuted"
-        messages.success(self.request, f"The alerts of {self.workflow} were {state}.")
-        return redirect("tenant:alerts")
+        return self.mute(workflow=self.workflow, **form.cleaned_data)

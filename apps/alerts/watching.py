@@ -4,16 +4,17 @@ from datetime import datetime, timedelta
 
 from django.conf import settings
 
-from apps.alerts.judging import judge_ended_runs
+from apps.alerts.endings import judge_ended_runs
 from apps.alerts.models import Round
 from apps.alerts.routing import route_news
 from apps.alerts.sending import find_due
-from apps.alerts.sweeping import sweep
+from apps.alerts.sweeping import sweep, tidy
 from apps.execution import broker
 from apps.execution.hints import DEFAULT_AGENT
 from apps.execution.transitions import read_clock
 
 SWEEP_EVERY = timedelta(seconds=30)
+TIDY_EVERY = timedelta(hours=1)
 HEARTBEAT_EVERY = timedelta(minutes=1)
 # No load runs on this queue's processes.
 QUEUE = f"settle.{DEFAULT_AGENT}"
@@ -24,6 +25,8 @@ def watch_for_alerts() -> None:
     has_judged = judge_ended_runs()
     if has_swept := _take_round("sweep", SWEEP_EVERY, now):
         sweep(now)
+        if _take_round("tidy", TIDY_EVERY, now):
+            tidy(now)
     if has_judged or has_swept:
         route_news(now)
     if find_due(now).exists():

@@ -1,4 +1,5 @@
 import json
+import re
 import socket
 import threading
 from email import message_from_bytes
@@ -9,11 +10,12 @@ import pytest
 from aiosmtpd.controller import Controller
 from django.utils import timezone
 
-from apps.alerts import tasks
+from apps.alerts import sending, tasks
 from apps.alerts.models import Channel, Delivery, Mute
 from apps.alerts.services import mute, save_channel, save_rule, send_test
 from apps.connections.models import Allowance
 from apps.permissions.models import AuditEvent
+from apps.tenants.errors import Refused
 from tests.alerts.conftest import end, tick
 from tests.support.api import make_client
 from tests.support.cast import apply, connect
@@ -59,7 +61,7 @@ def subscribe(tenant_admin, acme, hook):
 def deliver(*, early=False):
     if early:
         Delivery.objects.filter(state="pending").update(due_at=timezone.now())
-    tasks.send_alerts("default")
+    sending.send_due()
 
 
 def list_events(hook):
@@ -104,8 +106,8 @@ def test_a_failed_delivery_shows_is_retried_and_is_not_overtaken(prices, subscri
     end(prices)
     deliver()
     assert len(hook.bodies) == 1
-    for page in "alerts", "channels":
-        assert "answered 503" in client_for(tenant_admin).get(f"/t/acme/{page}/").text
+    for page in "", "alerts/", "channels/":
+        assert "answered 503" in client_for(tenant_admin).get(f"/t/acme/{page}").text
     hook.status = 200
     deliver(early=True)
     deliver()
@@ -130,7 +132,7 @@ def test_the_url_is_a_secret_and_goes_through_the_guard(tenant_admin, hook):
     deliver()
     [delivery] = api.get("/api/v1/alert-deliveries/").json()["results"]
     assert (delivery["state"], hook.bodies) == ("failed", [])
-    assert "site admin" in delivery["error"]
+    assert re.match("The channel's server leads to .* site admin", delivery["error"])
     shown = [pages.get(f"/t/acme/channels/{path}").text for path in ("", f"{pk}/change/")]
     stored = [*Channel.objects.values(), *AuditEvent.objects.values()]
     assert "hush-hush" not in str([added.json(), delivery, shown, stored])
@@ -148,15 +150,22 @@ def test_a_site_rule_makes_one_message_of_an_outage(prices, globex, site_admin, 
     deliver(early=True)
     assert [body["subject"] for body in hook.bodies] == ["Alerts in 2 tenants: 2 opened"]
     assert Delivery.objects.get(channel__tenant=globex).subject == "Failed: other in globex"
+    console = client_for(site_admin).get("/admin/alerts/?tenant=globex").text
+    assert (">other<" in console, ">prices<" in console) == (True, False)
+    assert not any(">prices<" in client_for(outsider).get(f"/t/globex/{at}").text for at in ("", "alerts/"))
 
 
 def test_a_muted_incident_is_sent_only_if_it_outlasts_the_mute(prices, subscribe, operator, hook):
     subscribe()
-    mute(member=operator, workflow=prices, hours=1)
+    pages = client_for(operator)
+    pages.post("/t/acme/alerts/mute/", {"workflow": "prices", "hours": 1})
+    with pytest.raises(Refused, match="Unmute every kind"):
+        mute(member=operator, workflow=prices, hours=0, kind="failed")
     for status in "failed", "success", "failed":
         end(prices, status)
     assert not Delivery.objects.exists()
-    assert "Open, muted" in client_for(operator).get("/t/acme/alerts/").text
+    assert "Open, muted" in pages.get("/t/acme/alerts/").text
+    assert "All alerts" not in pages.get("/t/acme/").text
     Mute.objects.update(until=timezone.now())
     tick()
     deliver()
@@ -193,5 +202,5 @@ def test_two_clocks_ask_for_one_heartbeat(db, settings, hook, hints):
     settings.TOWPATH_HEARTBEAT_URL = hook.url
     tick(), tick()
     assert hints == [(tasks.send_heartbeat.name, "settle.default")]
-    tasks.send_heartbeat("default")
+    sending.send_heartbeat()
     assert hook.bodies == [None]

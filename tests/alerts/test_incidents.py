@@ -5,12 +5,16 @@ from django.utils import timezone
 from hypothesis import given
 from hypothesis import strategies as st
 
-from apps.alerts.models import Incident
+from apps.alerts import history
+from apps.alerts.endings import judge_ended_runs
+from apps.alerts.models import Incident, Unjudged, Watch
+from apps.alerts.sweeping import tidy
 from apps.alerts.usual import Load, judge_rows
 from apps.alerts.watching import watch_for_alerts
-from apps.execution.foreground import run_in_foreground
 from apps.execution.models import RunChange
-from apps.execution.starting import record_skipped_slot, start_run
+from apps.execution.reloading import reload_rejects
+from apps.execution.starting import record_skipped_slot
+from apps.interop.openlineage.intake import mark_silent_runs
 from apps.runs.models import Run, Scope
 from apps.workflows.models import Schedule
 from benchmarks.alerts import simulate
@@ -18,6 +22,8 @@ from tests.alerts.conftest import end, tick
 from tests.support.api import make_client
 from tests.support.cast import LOAD_PRICES, PRICES, apply
 from tests.support.pages import add_run, client_for
+from tests.support.reports import make_event, send
+from tests.support.running import run_now, work_off
 
 
 def list_open():
@@ -42,19 +48,24 @@ def hourly(acme, prices):
 @pytest.mark.django_db(transaction=True)
 def test_a_real_failure_shows_once_with_no_set_up_and_recovers(prices, inbox, operator):
     def run():
-        run_in_foreground(start_run(member=operator, workflow=prices, foreground=True))
+        run_now(prices)
         tick()
 
     (inbox / "prices.csv").unlink()
     run()
     run()
+    latest = Run.objects.first()
     [alert] = make_client(operator).get("/api/v1/alerts/?state=open").json()["results"]
     assert (alert["kind"], alert["workflow"]) == ("failed", "prices")
-    assert "failed at the step load" in client_for(operator).get("/t/acme/alerts/").text
+    assert alert["run"] == latest.pk
+    pages = client_for(operator)
+    assert f"Run {latest.pk} failed at the step load" in pages.get("/t/acme/").text
+    assert "matches prices.csv" in pages.get("/t/acme/alerts/").text
 
     (inbox / "prices.csv").write_text(PRICES)
     run()
     assert "succeeded" in Incident.objects.get().recovery
+    assert "All alerts" not in pages.get("/t/acme/").text
 
 
 @pytest.mark.parametrize("scope", sorted(set(Scope.values) - {"workflow"}))
@@ -63,14 +74,68 @@ def test_only_whole_runs_alert(prices, scope):
     assert list_open() == []
 
 
-def test_a_run_with_no_version_alerts_unless_a_later_one_has_been_judged(prices):
-    end(prices)
-    for age, expected in (60, []), (0, ["failed"]):
-        run = add_run(prices, "failed", finished_at=ago(minutes=age))
-        Run.objects.filter(pk=run.pk).update(version=None)
-        RunChange.objects.create(run_id=run.pk)
+def test_a_job_that_runs_elsewhere_alerts_and_recovers(operator):
+    def report(uid, kind, second, **values):
+        send(operator, make_event(uid, kind, second, **values))
         tick()
-        assert list_open() == expected
+        return list_open()
+
+    assert report("one", "START", 1, name="dag") == []
+    assert report("task", "FAIL", 2, parent="one", error="Out of memory") == []
+    assert report("one", "FAIL", 3, name="dag") == ["failed"]
+    assert "failed at the step task" in Incident.objects.get().reason
+    assert "Out of memory" in client_for(operator).get("/t/acme/alerts/").text
+    assert report("three", "COMPLETE", 30, name="dag") == []
+    assert report("two", "FAIL", 20, name="dag") == []  # It comes late, after a later run went well.
+    assert report("three", "FAIL", 29, name="dag") == ["failed"]  # It comes after its own COMPLETE.
+
+
+def test_a_job_that_goes_silent_elsewhere_alerts(operator, settings):
+    send(operator, make_event("dag"))
+    settings.TOWPATH_SILENT_HOURS = 0
+    mark_silent_runs()
+    tick()
+    assert "ended in error (silent)" in Incident.objects.get().reason
+
+
+def test_runs_judged_together_open_and_close_in_their_order(prices):
+    runs = [add_run(prices, status) for status in ("failed", "success", "failed", "failed", "success")]
+    for run in runs:
+        RunChange.objects.create(run_id=run.pk)
+    runs.pop().delete()
+    tick()
+    assert list(Incident.objects.with_state().values_list("run", "state")) == [
+        (runs[3].pk, "open"),
+        (runs[0].pk, "recovered"),
+    ]
+
+
+def test_a_sound_run_costs_one_query_for_its_history(prices, django_assert_max_num_queries):
+    for _ in range(20):
+        RunChange.objects.create(run_id=add_run(prices, loaded=5).pk)
+    with django_assert_max_num_queries(20 + 12):
+        judge_ended_runs()
+    assert not Unjudged.objects.exists()
+
+
+def test_a_frequent_workflow_is_compared_with_its_hour_in_earlier_weeks(prices, monkeypatch):
+    monkeypatch.setattr(history, "RECENT_RUNS", 8)
+    noon = ago(days=1).replace(hour=12, minute=30)
+    for weeks in range(6, 0, -1):
+        add_run(prices, started_at=noon - timedelta(weeks=weeks), loaded=5000)
+    for hours in range(8, 0, -1):
+        add_run(prices, started_at=noon - timedelta(hours=hours), loaded=100)
+    end(prices, started_at=noon, loaded=100)
+    assert "about 5,000" in Incident.objects.get(kind="fewer_rows").reason
+
+
+def test_only_long_recovered_incidents_are_tidied_away(prices):
+    for status in "failed", "success", "failed":
+        end(prices, status)
+    tidy(ago(days=-399))
+    assert Incident.objects.count() == 2
+    tidy(ago(days=-401))
+    assert Incident.objects.get().closed_at is None
 
 
 @pytest.mark.parametrize(("rows", "kind"), [(0, "no_rows"), (500, "fewer_rows"), (10_000, "more_rows")])
@@ -95,12 +160,12 @@ def test_a_run_that_reported_no_counts_is_not_an_empty_load(prices):
 
 @given(st.lists(st.integers(0, 10**6), min_size=7, max_size=7), st.integers(0, 6))
 def test_a_week_that_repeats_never_alerts(week, first):
-    history = []
+    loads = []
     for day in range(first, 45):
         load = Load(datetime(2026, 1, 5, tzinfo=UTC) + timedelta(days=day), week[day % 7])
-        verdict = judge_rows(load, history)
+        verdict = judge_rows(load, loads)
         assert not (verdict and verdict.kind)
-        history.insert(0, load)
+        loads.insert(0, load)
 
 
 def test_planted_faults_are_caught():
@@ -112,8 +177,23 @@ def test_planted_faults_are_caught():
 def test_rejected_rows_alert_until_a_clean_run(prices):
     end(prices, "warning", received=10, loaded=8, failed=2)
     assert "rejected 2 of 10 rows" in Incident.objects.get(kind="rejected_rows").reason
-    end(prices, loaded=10)
+    end(prices)
+    assert list_open() == ["rejected_rows"]
+    end(prices, received=10, loaded=10)
     assert list_open() == []
+
+
+def test_loading_the_rejected_rows_again_is_a_recovery(transactional_db, acme, inbox, warehouse, operator):
+    warehouse.query("CREATE TABLE prices (price INTEGER)")
+    (inbox / "prices.csv").write_text("price\n1\nmany\n")
+    run = run_now(apply(acme, LOAD_PRICES.replace("replace}", "append}\n          max_error_percent: 60")))
+    tick()
+    warehouse.query("ALTER TABLE prices RENAME TO old")
+    warehouse.query("CREATE TABLE prices AS SELECT CAST(price AS TEXT) AS price FROM old")
+    reload_rejects(member=operator, node=run.nodes.get(kind="copy"))
+    work_off()
+    tick()
+    assert "loaded the rejected rows" in Incident.objects.get().recovery
 
 
 def test_a_slot_that_nothing_started_is_late(hourly):
@@ -161,6 +241,12 @@ def test_a_silence_longer_than_its_weekends_is_a_missing_run(prices, silent_days
     assert list_open() == []
 
 
+def test_a_real_start_with_no_work_is_noticed(transactional_db, orders):
+    assert [run_now(orders).status for _ in range(2)] == ["success", "no_work"]
+    tick()
+    assert Watch.objects.get().is_idle
+
+
 def test_finding_no_work_for_unusually_long_alerts(hourly):
     add_history(hourly, range(3, 15))
     add_run(hourly, "no_work", finished_at=ago(hours=2))
@@ -168,6 +254,14 @@ def test_finding_no_work_for_unusually_long_alerts(hourly):
     assert list_open() == ["no_work"]
     end(hourly)
     assert list_open() == []
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_a_schedule_is_never_missing_and_a_paused_one_is_left_alone(hourly, is_enabled):
+    add_history(hourly, range(3, 15))
+    Schedule.objects.update(is_enabled=is_enabled)
+    end(hourly, "success" if is_enabled else "no_work", finished_at=ago(days=2))
+    assert (list_open(), Watch.objects.get().look_at) == ([], None)
 
 
 def test_an_idle_tick_reads_no_schedule(hourly, django_assert_max_num_queries):

@@ -125,6 +125,8 @@ TENANT = [
     ("GET", "locks/{lock}/release/", admins()),
     ("POST", "locks/{lock}/release/", admins()),  # refused: it only waits
     ("GET", "alerts/", everyone()),
+    ("GET", "alerts/mute/", operators()),
+    ("POST", "alerts/mute/", operators()),
     ("GET", "workflows/{workflow}/mute/", operators()),
     ("POST", "workflows/{workflow}/mute/", operators(302), {"hours": "1"}),
     *((method, route, admins(status), body) for method, route, status, body in CHANNEL_PAGES),

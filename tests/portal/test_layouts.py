@@ -24,7 +24,7 @@ def test_an_admin_arranges_pages_from_the_keyboard(page, live_server, tenant_adm
     expect(page.get_by_role("button", name="Move up: Locks")).to_be_focused()
     press("Move up: Locks")
     press("Remove: Data Transforms")
-    assert list_parts() == ["locks", "jobs"]
+    assert list_parts() == ["open-alerts", "locks", "jobs"]
 
     press("Add page", "link")
     page.get_by_label("Name").fill("<b>Night</b>")
@@ -41,7 +41,7 @@ def test_an_admin_arranges_pages_from_the_keyboard(page, live_server, tenant_adm
     press("Delete")
     press("Exit Admin Mode")
     expect(page.get_by_role("button", name="Move up: Locks")).to_have_count(0)
-    assert list_parts() == ["locks", "jobs"]
+    assert list_parts() == ["open-alerts", "locks", "jobs"]
     assert AuditEvent.objects.filter(action__startswith="page.", actor="tenant-admin").count() == 8
 
 
@@ -75,7 +75,7 @@ def test_the_api_lays_out_pages_for_one_tenant(tenant_admin, outsider):
         ("page", []),
         ("page-2", []),
     ]
-    assert find_page(outsider, "home").parts == ["transforms", "jobs"]
+    assert find_page(outsider, "home").parts == ["open-alerts", "transforms", "jobs"]
     assert client.delete("/api/v1/pages/home/").status_code == 409
 
 
