@@ -1,5 +1,5 @@
 from apps.monitoring import views
-from apps.monitoring.page import RetentionPage
+from apps.monitoring.page import TablePage
 from apps.monitoring.parts import Monitoring, Tables
 from apps.ui.sites import MenuEntry, console, tenant_site
 from apps.ui.views import Page
@@ -11,10 +11,10 @@ tenant_site.add_page(
     "monitoring/workflows/<workflow:name>/", views.WorkflowRunsPage.as_view(), name="monitored_workflow"
 )
 tenant_site.add_page("tables/", Page.as_view(panel_class=Tables), name="tables")
-tenant_site.add_page("tables/<slug:identity>/", views.TablePage.as_view(), name="table")
+tenant_site.add_page("tables/<slug:identity>/", TablePage.as_view(), name="table")
 tenant_site.add_menu_entry(MenuEntry(Monitoring.title, "monitoring", "monitoring", order=8))
 tenant_site.add_menu_entry(MenuEntry(Tables.title, "tables", "table", order=24))
-tenant_site.add_page("retention/", RetentionPage.as_view(), name="retention")
+tenant_site.add_page("retention/", views.RetentionPage.as_view(), name="retention")
 tenant_site.add_menu_entry(
     MenuEntry("Retention", "retention", "auto_delete", 180, "Manage", lambda request: request.member.is_admin)
 )

@@ -13,7 +13,7 @@ from apps.locks.models import Lock
 from apps.locks.serializers import LockSerializer
 from apps.locks.waits import find_holders
 from apps.monitoring import lineage
-from apps.monitoring.figures import Dashboard, Figures, Line
+from apps.monitoring.figures import Figures, Line, MemberDashboard
 from apps.monitoring.filters import TableFilterSet
 from apps.monitoring.folding import fold_changes
 from apps.monitoring.forms import DashboardForm
@@ -68,7 +68,7 @@ class MonitoringViewSet(viewsets.ViewSet):
             raise Invalid(" ".join(problems))
         fold_changes()
         period, source = form.make_period(), form.cleaned_data["source"]
-        dashboard = Dashboard(member, period, source)
+        dashboard = MemberDashboard(member, period, source)
         lines = form.list_lines(dashboard, form.cleaned_data["by"] or ("workflow" if source else "source"))
         dashboard.add_details(lines)
         return Response(

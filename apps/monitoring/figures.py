@@ -1,5 +1,6 @@
 """What the dashboards show, read from the roll-ups."""
 
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -16,9 +17,9 @@ from apps.monitoring.periods import Period
 from apps.monitoring.sources import KINDS, OTHER, SourceKind
 from apps.permissions.models import Member
 from apps.runs.models import Run
-from apps.tenants.errors import Refused
 from apps.tenants.models import Tenant
 from apps.workflows.models import Workflow
+from apps.workflows.streams import read_routes
 
 
 @dataclass(kw_only=True)
@@ -74,14 +75,22 @@ class Line(Figures):
         return "No source" if self.name == NO_SOURCE else self.name
 
 
-class Dashboard:
-    """The figures of a period that a member may see. With no member, they are the whole site's."""
+class Dashboard(ABC):
+    """The figures of a period, of every source or of one."""
 
-    def __init__(self, member: Member | None, period: Period, source: str = "") -> None:
-        self.member, self.period, self.source = member, period, source
+    names_tenants = False
+
+    def __init__(self, period: Period, source: str = "") -> None:
+        self.period, self.source = period, source
+
+    @abstractmethod
+    def find_visible(self, model: Any) -> QuerySet[Any]: ...
+
+    @abstractmethod
+    def find_tenants(self) -> dict[int, Tenant]: ...
 
     def read(self, model: Any) -> QuerySet[Any]:
-        rows: QuerySet[Any] = model.objects.restrict(self.member) if self.member else model.objects.all()
+        rows = self.find_visible(model)
         return rows.filter(source=self.source) if self.source and model in (Feed, Rollup, Share) else rows
 
     def find_shares(self) -> QuerySet[Share]:
@@ -116,7 +125,7 @@ class Dashboard:
             lines += [Line(kind.title, kind=kind) for kind in unused if category in ("", kind.category)]
 
         def matches(line: Line) -> bool:
-            tenant = line.tenant.slug if line.tenant and not self.member else ""
+            tenant = line.tenant.slug if line.tenant and self.names_tenants else ""
             text = " ".join([line.title, line.kind.title, tenant, *line.sources]).casefold()
             return all(word in text for word in search.casefold().split())
 
@@ -154,12 +163,9 @@ class Dashboard:
             by_id[one.pk].data_type, by_id[one.pk].targets = one.type_id, self._list_targets(one)
 
     def _list_targets(self, workflow: Workflow) -> list[str]:
-        try:
-            copies = workflow.definition.copies.values()
-        except Refused:
-            return []
-        targets = [one.target for one in copies if self.source in ("", one.source.connection)]
-        return list(dict.fromkeys(f"{one.connection}: {one.table or one.path}" for one in targets))
+        routes = [one for one in read_routes(workflow.version).values() if not one.is_removed]
+        targets = [one.target for one in routes if self.source in ("", one.source[0])]
+        return sorted({f"{connection}: {table or path}" for connection, table, path in targets})
 
     def _sum_by(self, *keys: str) -> list[Any]:
         return list(self.read(Rollup).filter(self.period.condition).values_list(*keys).annotate(**SUMS))
@@ -178,12 +184,11 @@ class Dashboard:
         # These come first, so that a workflow that is added meanwhile cannot be without its name.
         sums, failures = self._sums, self._failures
         feeds = list(self.read(Feed).values_list("workflow", "source").distinct())
-        own = {"tenant": self.member.tenant_id} if self.member else {}
-        tenants = {self.member.tenant_id: self.member.tenant} if self.member else Tenant.objects.in_bulk()
+        tenants = self.find_tenants()
         # Only what the member's own figures name is taken from these two.
-        workflows = Workflow.objects.filter(**own).values_list("pk", "tenant", "name")
+        workflows = Workflow.objects.filter(tenant__in=tenants).values_list("pk", "tenant", "name")
         places = {pk: (tenant, name) for pk, tenant, name in workflows}
-        connections = Connection.objects.filter(**own).values_list("tenant", "name", "scheme")
+        connections = Connection.objects.filter(tenant__in=tenants).values_list("tenant", "name", "scheme")
         kinds = {(tenant, name): KINDS.get(scheme, OTHER) for tenant, name, scheme in connections}
         lines: dict[object, Line] = {}
 
@@ -209,3 +214,29 @@ class Dashboard:
         for feed in feeds:
             find_line(*feed)
         return list(lines.values())
+
+
+class MemberDashboard(Dashboard):
+    def __init__(self, member: Member, period: Period, source: str = "") -> None:
+        super().__init__(period, source)
+        self.member = member
+
+    def find_visible(self, model: Any) -> QuerySet[Any]:
+        rows: QuerySet[Any] = model.objects.restrict(self.member)
+        return rows
+
+    def find_tenants(self) -> dict[int, Tenant]:
+        return {self.member.tenant_id: self.member.tenant}
+
+
+class SiteDashboard(Dashboard):
+    """Every tenant's figures, for the site console alone."""
+
+    names_tenants = True
+
+    def find_visible(self, model: Any) -> QuerySet[Any]:
+        rows: QuerySet[Any] = model.objects.all()
+        return rows
+
+    def find_tenants(self) -> dict[int, Tenant]:
+        return Tenant.objects.in_bulk()

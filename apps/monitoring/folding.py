@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from django.db import connection, transaction
@@ -13,8 +13,8 @@ from apps.monitoring.models import FIGURES, NO_SOURCE, ORIGIN, Feed, Rollup, Sha
 from apps.nodes.models import Node
 from apps.runs.models import Run, Scope
 from apps.runs.status import ENDED_BADLY, SUCCEEDED, Status
-from apps.tenants.errors import Refused
 from apps.workflows.models import Version, Workflow
+from apps.workflows.streams import read_routes
 
 BATCH_RUNS = 200
 TURN_SECONDS = 0.5
@@ -136,9 +136,10 @@ def _sum_copies(run_ids: Collection[int]) -> list[tuple[Any, str]]:
         .values("run", "version", "step", "nested_types")
         .annotate(**SUMS, failures=Count("pk", filter=Q(status__in=ENDED_BADLY, is_excused=False)))
     )
-    sources = {}
-    for version in Version.objects.filter(pk__in={one["version"] for one in copies}):
-        with suppress(Refused):  # Its rows still count, under no source.
-            for step, spec in version.definition.copies.items():
-                sources[version.pk, step] = spec.source.connection
+    versions = Version.objects.filter(pk__in={one["version"] for one in copies}).only("routes")
+    sources = {
+        (version.pk, step): route.source[0] or NO_SOURCE
+        for version in versions
+        for step, route in read_routes(version).items()
+    }
     return [(one, sources.get((one["version"], one["step"]), NO_SOURCE)) for one in copies]

@@ -7,6 +7,7 @@ from django.utils import timezone
 
 from apps.monitoring.figures import Dashboard, Line
 from apps.monitoring.periods import Period, cover_days, cover_last_day
+from apps.monitoring.retention import MAX_KEPT_DAYS
 from apps.monitoring.sources import CATEGORIES
 
 PERIODS = {"24h": "Last 24 hours", "7d": "Last 7 days", "30d": "Last 30 days", "custom": "Chosen days"}
@@ -68,3 +69,15 @@ class DashboardForm(forms.Form):
             failures=values["failures"],
             all_kinds=values["kinds"] == "all",
         )
+
+
+def _ask_days(label: str, help_text: str) -> forms.IntegerField:
+    return forms.IntegerField(
+        label=label, help_text=help_text, required=False, min_value=1, max_value=MAX_KEPT_DAYS
+    )
+
+
+class RetentionForm(forms.Form):
+    keep_runs_days = _ask_days("Days to keep runs", "A run takes its log and rejected rows with it.")
+    keep_logs_days = _ask_days("Days to keep logs", "The run’s error and counts stay.")
+    keep_rejects_days = _ask_days("Days to keep rejected rows", "After that, they cannot be loaded again.")

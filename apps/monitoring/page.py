@@ -1,43 +1,84 @@
-"""The page on which a tenant's admins set its retention."""
+"""A table's page."""
 
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
-from django import forms
-from django.contrib import messages
-from django.http import HttpResponse
-from django.shortcuts import redirect
+from django.db.models import QuerySet
+from django.http import HttpRequest
+from django.shortcuts import get_object_or_404
 from django.urls import reverse
 
-from apps.monitoring.retention import MAX_DAYS, PERIODS, set_retention
-from apps.ui.dialogs import Dialog
+from apps.locks.models import Lock
+from apps.locks.parts import Locks
+from apps.monitoring import lineage
+from apps.monitoring.parts import Tables
+from apps.monitoring.tables import LoadTable, load_url
+from apps.nodes.models import Node
+from apps.ui.grid import Grid
+from apps.ui.panels import IDLE_REFRESH_SECONDS, Panel
 from apps.ui.requests import TenantRequest
+from apps.ui.views import Page
+from apps.workflows.models import TableUse
 
 
-def _ask_days(label: str, help_text: str) -> forms.IntegerField:
-    return forms.IntegerField(
-        label=label, help_text=help_text, required=False, min_value=1, max_value=MAX_DAYS
-    )
-
-
-class RetentionForm(forms.Form):
-    keep_runs_days = _ask_days("Days to keep runs", "A run takes its log and rejected rows with it.")
-    keep_logs_days = _ask_days("Days to keep logs", "The run’s error and counts stay.")
-    keep_rejects_days = _ask_days("Days to keep rejected rows", "After that, they cannot be loaded again.")
-
-
-class RetentionPage(Dialog):
+class TablePanel(Panel):
     request: TenantRequest
-    template_name = "monitoring/retention.html"
-    title, verb = "Retention", "Save"
 
-    def make_form(self, data: Any) -> RetentionForm:
-        self.request.member.require_admin()
-        return RetentionForm(data, initial={name: getattr(self.request.tenant, name) for name in PERIODS})
+    def __init__(self, request: HttpRequest, use: TableUse) -> None:
+        super().__init__(request)
+        self.use = use
+
+
+class TableFacts(TablePanel):
+    id = "table"
+    title = "Table"
+    template_name = "monitoring/table.html"
 
     def get_context(self) -> dict[str, Any]:
-        return {"trail": [("Home", reverse("tenant:index"))]}
+        found = lineage.trace(self.request.member, [self.use])[self.use.identity]
+        users = {"Written by": found.writers.values(), "Read by": found.readers.values()}
+        return {"last_load": found.last_load, "users": users, "refresh_seconds": IDLE_REFRESH_SECONDS}
 
-    def act(self, form: forms.Form) -> HttpResponse:
-        set_retention(member=self.request.member, **form.cleaned_data)
-        messages.success(self.request, "Saved. A change takes effect in an hour.")
-        return redirect("tenant:retention")
+
+class TableLoads(TablePanel, Grid):
+    id = "loads"
+    title = "Loads"
+    table_class = LoadTable
+    default_sort = "-run"
+    empty_title = "No loads"
+    empty_hint = "No run that you may see has written this table."
+
+    def get_queryset(self) -> QuerySet[Node]:
+        return lineage.find_loads(self.request.member, self.use.identity).select_related("run")
+
+    def get_row_url(self, record: Node) -> str:
+        return load_url(record)
+
+    def is_busy(self, record: Node) -> bool:
+        return record.is_active
+
+
+class TableLocks(TablePanel, Locks):
+    title = "Lock"
+    filterset_class = None  # type: ignore[assignment]
+    empty_title = "Not locked"
+    empty_hint = ""
+
+    def get_locks(self) -> QuerySet[Lock]:
+        return super().get_locks().filter(key=self.use.lock_key)
+
+
+class TablePage(Page):
+    request: TenantRequest
+
+    @cached_property
+    def use(self) -> TableUse:
+        return get_object_or_404(lineage.find_tables(self.request.member), identity=self.kwargs["identity"])
+
+    def get_panels(self) -> Sequence[Panel]:
+        kinds = (TableFacts, TableLoads, TableLocks)
+        return [kind(self.request, self.use) for kind in kinds]
+
+    def get_context(self) -> dict[str, Any]:
+        return {"title": self.use.name, "trail": [(Tables.title, reverse("tenant:tables"))]}

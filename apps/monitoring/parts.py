@@ -10,16 +10,14 @@ from django.utils import timezone
 
 from apps.execution.agents import check_health, is_clock_running
 from apps.execution.tables import health_badge
-from apps.locks.models import Lock
-from apps.locks.parts import Locks
 from apps.monitoring import lineage
-from apps.monitoring.figures import Bar, Dashboard, Line
+from apps.monitoring.figures import Bar, Dashboard, Line, MemberDashboard, SiteDashboard
 from apps.monitoring.filters import TableFilterSet
 from apps.monitoring.folding import fold_changes
 from apps.monitoring.forms import PERIODS, DashboardForm
 from apps.monitoring.models import Share
 from apps.monitoring.sources import CATEGORIES
-from apps.monitoring.tables import LoadTable, TableTable, load_url
+from apps.monitoring.tables import TableTable
 from apps.nodes.models import Node
 from apps.runs.models import RunQuerySet
 from apps.runs.parts import TenantRuns
@@ -43,17 +41,21 @@ NUMBERS = {
 
 
 class Monitoring(Panel):
-    """The chart, and under it the table. In the site console it covers every tenant."""
+    """The chart, and under it the table."""
 
+    request: TenantRequest
     id = "monitoring"
     title = "Monitoring"
     template_name = "monitoring/dashboard.html"
 
     def __init__(self, request: HttpRequest, *, whole_page: bool = False, source: str = "") -> None:
         super().__init__(request, whole_page=whole_page)
-        self.source, self.member = source, getattr(request, "member", None)
+        self.source = source
         zone = timezone.get_current_timezone()
         self.form = DashboardForm(self.get_state(), zone, self.prefix.removesuffix("-") or None)
+
+    def make_dashboard(self) -> Dashboard:
+        return MemberDashboard(self.request.member, self.form.make_period(), self.source)
 
     def read(self, name: str) -> str:
         return self.request.GET.get(self.prefix + name, "")
@@ -65,7 +67,7 @@ class Monitoring(Panel):
         if problems:
             return {**context, "problems": problems}
         fold_changes()  # The clock does this too, but it may be down, or a tick away.
-        dashboard = Dashboard(self.member, self.form.make_period(), self.source)
+        dashboard = self.make_dashboard()
         lines = self._sort(self.form.list_lines(dashboard, by))
         page = Paginator(lines, 50 if self.whole_page else 10).get_page(self.read("page"))
         dashboard.add_details(page)
@@ -74,6 +76,7 @@ class Monitoring(Panel):
             **context,
             **({} if is_hidden else _describe_chart(dashboard.list_bars(), dashboard.period.is_hourly)),
             "chart_url": self.url_with(chart=None if is_hidden else "hidden"),
+            "names_tenants": dashboard.names_tenants,
             "total": dashboard.sum_up(),
             "headings": [self._describe_heading(name, title) for name, title in NUMBERS.items()],
             "rows": [(line, *self._link(line)) for line in page],
@@ -103,16 +106,18 @@ class Monitoring(Panel):
         if line.tenant is None:
             return "", ""
         asked, slug = self.form.cleaned_data, line.tenant.slug
-        query = {name: asked[name] for name in ("period", "start", "end")[: 3 if self._is_custom else 1]}
+        names = ("period", "start", "end") if asked["period"] == "custom" else ("period",)
+        query = {name: asked[name] for name in names}
         if self.source:
             query["source"] = self.source
         page = tenant_url(slug, "monitored_workflow" if line.workflow_id else "source", line.name)
         failure = tenant_url(slug, "run", line.last_failure) if line.last_failure else ""
         return f"{page}?{urlencode(query)}", failure and failure + ("?view=errors" if line.failed else "")
 
-    @property
-    def _is_custom(self) -> bool:
-        return bool(self.form.cleaned_data["period"] == "custom")
+
+class SiteMonitoring(Monitoring):
+    def make_dashboard(self) -> Dashboard:
+        return SiteDashboard(self.form.make_period())
 
 
 def _describe_chart(bars: list[Bar], is_hourly: bool) -> dict[str, Any]:
@@ -187,53 +192,6 @@ class Tables(Grid):
         found = lineage.trace(self.request.member, records)
         for table in records:
             table.lineage = found[table.identity]
-
-
-class TablePanel(Panel):
-    request: TenantRequest
-
-    def __init__(self, request: HttpRequest, use: TableUse) -> None:
-        super().__init__(request)
-        self.use = use
-
-
-class TableFacts(TablePanel):
-    id = "table"
-    title = "Table"
-    template_name = "monitoring/table.html"
-
-    def get_context(self) -> dict[str, Any]:
-        found = lineage.trace(self.request.member, [self.use])[self.use.identity]
-        users = {"Written by": found.writers.values(), "Read by": found.readers.values()}
-        return {"last_load": found.last_load, "users": users, "refresh_seconds": IDLE_REFRESH_SECONDS}
-
-
-class TableLoads(TablePanel, Grid):
-    id = "loads"
-    title = "Loads"
-    table_class = LoadTable
-    default_sort = "-run"
-    empty_title = "No loads"
-    empty_hint = "No run that you may see has written this table."
-
-    def get_queryset(self) -> QuerySet[Node]:
-        return lineage.find_loads(self.request.member, self.use.identity).select_related("run")
-
-    def get_row_url(self, record: Node) -> str:
-        return load_url(record)
-
-    def is_busy(self, record: Node) -> bool:
-        return record.is_active
-
-
-class TableLocks(TablePanel, Locks):
-    title = "Lock"
-    filterset_class = None  # type: ignore[assignment]
-    empty_title = "Not locked"
-    empty_hint = ""
-
-    def get_locks(self) -> QuerySet[Lock]:
-        return super().get_locks().filter(key=self.use.lock_key)
 
 
 webparts.register(webparts.WebPart(Monitoring.title, Monitoring))

@@ -24,7 +24,7 @@ from apps.tenants.models import RETENTION_INTERVAL, Tenant
 from apps.workflows.models import Workflow
 
 PERIODS = ("keep_runs_days", "keep_logs_days", "keep_rejects_days")
-MAX_DAYS = 36_500
+MAX_KEPT_DAYS = 36_500
 BATCH_RUNS = 50
 BATCH_LOG_LINES = 10_000  # stands for a run's size, so that long loops go one at a time
 SCAN_RUNS = 5000
@@ -40,8 +40,8 @@ def set_retention(*, member: Member, **periods: int | None) -> Tenant:
     tenant = Tenant.objects.select_for_update(no_key=True).get(pk=member.tenant_id)
     before = {name: getattr(tenant, name) for name in PERIODS}
     after = {name: periods.get(name, days) for name, days in before.items()}
-    if not all(days is None or 1 <= days <= MAX_DAYS for days in after.values()):
-        raise Invalid(f"Give a number of days from 1 to {MAX_DAYS:,}, or none to keep for ever.")
+    if not all(days is None or 1 <= days <= MAX_KEPT_DAYS for days in after.values()):
+        raise Invalid(f"Give a number of days from 1 to {MAX_KEPT_DAYS:,}, or none to keep for ever.")
     if after != before:
         # The wait leaves time to take back a mistyped number.
         Tenant.objects.filter(pk=tenant.pk).update(

@@ -6,7 +6,7 @@ from drf_spectacular.utils import PolymorphicProxySerializer, extend_schema_seri
 from rest_framework import serializers
 
 from apps.locks.serializers import LockSerializer
-from apps.monitoring.retention import MAX_DAYS
+from apps.monitoring.retention import MAX_KEPT_DAYS
 from apps.runs.serializers import RowsSerializer
 from apps.runs.status import Status
 from apps.ui.api import InputSerializer
@@ -83,7 +83,11 @@ class LoadSerializer(serializers.Serializer[Any]):
 
 def _take_days() -> serializers.IntegerField:
     return serializers.IntegerField(
-        min_value=1, max_value=MAX_DAYS, allow_null=True, required=False, help_text="null keeps for ever."
+        min_value=1,
+        max_value=MAX_KEPT_DAYS,
+        allow_null=True,
+        required=False,
+        help_text="null keeps for ever.",
     )
 
 

@@ -1,12 +1,13 @@
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 from urllib.parse import urlencode
 
+from django import forms
 from django.conf import settings
+from django.contrib import messages
 from django.core.exceptions import BadRequest
 from django.http import Http404, HttpRequest, HttpResponse
-from django.shortcuts import get_object_or_404
+from django.shortcuts import get_object_or_404, redirect
 from django.urls import reverse
 from django.utils.crypto import constant_time_compare
 from django.views.decorators.cache import never_cache
@@ -14,22 +15,23 @@ from django.views.decorators.http import require_GET
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from apps.monitoring import parts
-from apps.monitoring.figures import Dashboard, Line
-from apps.monitoring.forms import DashboardForm
-from apps.monitoring.lineage import find_tables
+from apps.monitoring.figures import Line, MemberDashboard
+from apps.monitoring.forms import DashboardForm, RetentionForm
 from apps.monitoring.prometheus import render_metrics
+from apps.monitoring.retention import PERIODS, set_retention
 from apps.runs.models import Run
+from apps.ui.dialogs import Dialog
 from apps.ui.panels import Panel
 from apps.ui.requests import TenantRequest
 from apps.ui.views import Page
-from apps.workflows.models import TableUse, Workflow
+from apps.workflows.models import Workflow
 
 
 class SitePage(Page):
     title = parts.Monitoring.title
 
     def get_panels(self) -> Sequence[Panel]:
-        return [parts.Health(self.request), parts.Monitoring(self.request, whole_page=True)]
+        return [parts.Health(self.request), parts.SiteMonitoring(self.request, whole_page=True)]
 
 
 class DrillPage(Page):
@@ -62,7 +64,7 @@ class WorkflowRunsPage(DrillPage):
         if problems := form.list_problems():
             raise BadRequest(problems[0])
         self.source = form.cleaned_data["source"]
-        shares = Dashboard(member, form.make_period(), self.source).find_shares()
+        shares = MemberDashboard(member, form.make_period(), self.source).find_shares()
         return [parts.CountedRuns(self.request, shares.filter(workflow=workflow))]
 
     def get_context(self) -> dict[str, Any]:
@@ -72,19 +74,22 @@ class WorkflowRunsPage(DrillPage):
         return {"title": self.kwargs["name"], "trail": trail}
 
 
-class TablePage(Page):
+class RetentionPage(Dialog):
     request: TenantRequest
+    template_name = "monitoring/retention.html"
+    title, verb = "Retention", "Save"
 
-    @cached_property
-    def use(self) -> TableUse:
-        return get_object_or_404(find_tables(self.request.member), identity=self.kwargs["identity"])
-
-    def get_panels(self) -> Sequence[Panel]:
-        kinds = (parts.TableFacts, parts.TableLoads, parts.TableLocks)
-        return [kind(self.request, self.use) for kind in kinds]
+    def make_form(self, data: Any) -> RetentionForm:
+        self.request.member.require_admin()
+        return RetentionForm(data, initial={name: getattr(self.request.tenant, name) for name in PERIODS})
 
     def get_context(self) -> dict[str, Any]:
-        return {"title": self.use.name, "trail": [(parts.Tables.title, reverse("tenant:tables"))]}
+        return {"trail": [("Home", reverse("tenant:index"))]}
+
+    def act(self, form: forms.Form) -> HttpResponse:
+        set_retention(member=self.request.member, **form.cleaned_data)
+        messages.success(self.request, "Saved. A change takes effect in an hour.")
+        return redirect("tenant:retention")
 
 
 @never_cache

@@ -16,7 +16,7 @@ from apps.execution.dispatch import claim_node
 from apps.execution.ending import Outcome
 from apps.execution.restarting import restart_run
 from apps.execution.starting import start_run
-from apps.monitoring.figures import Dashboard
+from apps.monitoring.figures import MemberDashboard
 from apps.monitoring.folding import fold_changes, rebuild
 from apps.monitoring.models import Rollup
 from apps.monitoring.periods import cover_days, cover_last_day
@@ -51,7 +51,7 @@ def work_off(outcomes):
 
 
 def look(member):
-    return Dashboard(member, cover_last_day(timezone.now(), UTC))
+    return MemberDashboard(member, cover_last_day(timezone.now(), UTC))
 
 
 def sum_figures(rows, loaded="ingested"):
@@ -140,8 +140,8 @@ def test_a_day_runs_from_the_tenants_midnight_to_the_next(prices, viewer, zone, 
         add_load(prices, loaded, finished_at=moment)
     rebuild()
 
-    hourly = Dashboard(viewer, cover_days(day, day, zone)).list_bars()
-    daily = Dashboard(viewer, cover_days(day - timedelta(1), day + timedelta(1), zone)).list_bars()
+    hourly = MemberDashboard(viewer, cover_days(day, day, zone)).list_bars()
+    daily = MemberDashboard(viewer, cover_days(day - timedelta(1), day + timedelta(1), zone)).list_bars()
 
     assert [bar.ingested for bar in hourly] == [20, *[0] * (hours - 2), 300]
     assert [bar.ingested for bar in daily] == [1, 320, 4000]
