@@ -5,6 +5,7 @@ from xml.sax.saxutils import quoteattr
 from zipfile import ZipFile
 
 import duckdb
+import psycopg
 import pytest
 from click.testing import CliRunner
 from django.core.files.uploadedfile import SimpleUploadedFile
@@ -18,7 +19,7 @@ from apps.interop.labkey.naming import read_schemas
 from apps.workflows.checking import InvalidDefinition
 from config.cli import main
 from tests.support.api import make_client
-from tests.support.cast import apply
+from tests.support.cast import apply, connect
 from tests.support.pages import client_for
 from tests.support.running import run_now
 
@@ -136,25 +137,51 @@ def test_weekdays_are_counted_as_quartz_counts_them(weekday, name):
     assert f"{slot:%a %H:%M}" == f"{name} 07:15"
 
 
-def test_run_filters_files_procedures_and_queued_jobs_convert():
-    runs = '<incrementalFilter className="RunFilterStrategy" runTableSchema="shop" runTable="r"'
-    result = convert(write_etl(rest=f'{runs} pkColumnName="id" fkColumnName="run"/>'))
-    incremental = load_definition(result.yaml).copies["step_1"].incremental
-    assert (result.problems, incremental.column, incremental.runs.table) == ([], "run", "r")
+def test_a_run_filter_loads_only_the_runs_that_are_listed(transactional_db, acme, shop, warehouse):
+    shop.query("CREATE TABLE weights (kg INTEGER, run INTEGER)")
+    shop.query("CREATE TABLE finished (id INTEGER)")
+    shop.query("INSERT INTO weights VALUES (10, 1), (11, 1), (20, 2)")
+    runs = 'runTableSchema="shop" runTable="finished" pkColumnName="id" fkColumnName="run"'
+    etl = write_etl(option="append", rest=f'<incrementalFilter className="RunFilterStrategy" {runs}/>')
+    workflow = apply(acme, convert(etl).yaml)
+    for listed, expected in (1, [(10,), (11,)]), (2, [(10,), (11,), (20,)]):
+        shop.query(f"INSERT INTO finished VALUES ({listed})")
+        assert run_now(workflow).error == ""
+        assert warehouse.query("SELECT kg FROM weight ORDER BY 1") == expected
+    assert run_now(workflow).status == "no_work"
+
+
+def test_a_file_a_truncation_and_a_procedure_run(transactional_db, acme, postgres_url, tmp_path):
     etl = b"""<etl><transforms>
-      <transform><source schemaName="a" queryName="b"/>
-        <destination type="file" dir="out" fileBaseName="b-${TransformRunId}"/></transform>
-      <transform><destination schemaName="a" queryName="b" targetOption="truncate"/></transform>
-      <transform type="StoredProcedure"><procedure schemaName="a" procedureName="p"/></transform>
+      <transform><source schemaName="a" queryName="pets"/>
+        <destination type="file" dir="out" fileBaseName="pets-${TransformRunId}"/></transform>
+      <transform><source schemaName="a" queryName="pets"/>
+        <destination type="file" fileBaseName="${Timestamp}" fileExtension="txt" columnDelimiter="|"/>
+      </transform>
+      <transform><destination schemaName="a" queryName="Pets" targetOption="truncate"/></transform>
+      <transform type="StoredProcedure"><procedure schemaName="a" procedureName="Adopt"/></transform>
+    </transforms></etl>"""
+    (folder := tmp_path / "files").mkdir()
+    connect(acme, "files", f"file://{folder}")
+    connect(acme, "a", postgres_url)
+    with psycopg.connect(postgres_url, autocommit=True) as database:
+        database.execute("CREATE TABLE pets AS SELECT 1 AS id, text 'Rex' AS name")
+        database.execute("CREATE PROCEDURE adopt() LANGUAGE sql AS $$ INSERT INTO pets VALUES (2, 'Tib') $$")
+        run = run_now(apply(acme, convert(etl).yaml))
+        assert (run.error, database.execute("TABLE pets").fetchall()) == ("", [(2, "Tib")])
+    assert (folder / f"out/pets-{run.pk}.tsv").read_text() == "id\tname\n1\tRex\n"
+    assert (folder / f"{run.for_date}_{run.pk}.txt").read_text() == "id|name\n1|Rex\n"
+
+
+def test_a_queued_job_is_found_by_its_module():
+    etl = b"""<etl><transforms>
       <transform type="TaskRefTransformStep"><taskref ref="org.labkey.di.steps.QueueJobTask">
         <settings><setting name="transformId" value="{Two}/X"/></settings></taskref></transform>
     </transforms><schedule><poll interval="5"/></schedule></etl>"""
     result, _ = convert_files([("one/x.xml", etl), ("two/x.xml", etl)], {})
     definition = load_definition(result.yaml)
-    export, empty, call, queue = definition.steps
+    [queue] = definition.steps
     assert (result.problems, definition.schedule.every) == ([], "5m")
-    assert export.copy_.target.path == "out/b-{{ run.id }}.tsv"
-    assert (empty.sql.run, call.sql.run) == ("DELETE FROM b", "CALL p()")
     assert (queue.workflow.name, queue.workflow.wait) == ("x-2", False)
 
 

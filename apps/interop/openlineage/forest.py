@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from django.contrib.auth.models import User
+from django.db.models import QuerySet
 
 from apps.execution.deleting import erase_runs
 from apps.execution.models import RunChange
@@ -19,6 +20,7 @@ from apps.runs.models import Run, Trigger
 from apps.runs.status import ACTIVE
 from apps.tenants.errors import Invalid
 from apps.tenants.models import Tenant
+from apps.ui.prepared import fetch, prepared, store
 
 MAX_DEPTH = 30
 MAX_STEP_LENGTH = 300
@@ -36,8 +38,7 @@ class Forest:
         """Take in one event's facts."""
         unsettled = []
         for uid, facts in found:
-            report = self._reports.filter(uid=uid).first()
-            report = report or Report(uid=uid, totals=[0, 0, 0], below=[0, 0, 0], **self._owner)
+            [report] = self._read(uid) or [Report(uid=uid, totals=[0, 0, 0], below=[0, 0, 0], **self._owner)]
             earlier, report.facts = report.facts, merge(report.facts, facts)
             if earlier and earlier.get("parent") != report.facts.get("parent") and report.above:
                 # That may open a cycle, whose root then has a parent after all.
@@ -46,35 +47,42 @@ class Forest:
         uids = [uid for uid, _ in found]
         for uid in (*uids, *unsettled):
             self._settle(uid)
+        refreshed: set[str] = set()
         for uid in uids:
-            self.refresh(uid, now)
+            if uid not in refreshed:
+                refreshed.update(self.refresh(uid, now))
 
-    def refresh(self, uid: str, heard_at: datetime | None = None) -> None:
-        """Show what is known of a report, and of each above it."""
-        change = [0, 0, 0]
-        for report in self._climb(uid):
+    def refresh(self, uid: str, heard_at: datetime | None = None) -> list[str]:
+        """Show what is known of a report, and of each above it. Returns their ids."""
+        change, way = [0, 0, 0], self._climb(uid)
+        for report in way:
             report.below = _add(report.below, change)
             totals = add_up(report)
-            change, report.totals = _add(totals, report.totals, -1), totals
-            report.heard_at = None if "end" in report.facts else heard_at or report.heard_at
-            report.save(update_fields=["below", "totals", "heard_at"])
+            change = _add(totals, report.totals, -1)
+            heard = None if "end" in report.facts else heard_at or report.heard_at
+            store(report, below=report.below, totals=totals, heard_at=heard)
             fields = describe(report, Node.objects.filter(run=report.run_id, parent=report.node_id))
             if report.node_id:
                 Node.objects.filter(pk=report.node_id).update(**fields)
             else:
                 self._show_run(report, fields)
+        return [report.uid for report in way]
+
+    def _read(self, uid: str) -> list[Report]:
+        """The report, if there is one."""
+        return _read_report(self.tenant.pk, self.host.pk if self.host else 0, uid)
 
     def _climb(self, uid: str) -> list[Report]:
         """The report and those that it stands under at present."""
-        way = [self._reports.get(uid=uid)]
+        way = self._read(uid)
         while way[-1].above:
-            way.append(self._reports.get(uid=way[-1].above))
+            way += self._read(way[-1].above)
         return way
 
     def _trace(self, uid: str) -> list[str]:
         """The ids from the root down to this one, as the facts have it. A cycle's least id is its root."""
         way = [uid]
-        while parent := self._reports.get(uid=way[-1]).facts.get("parent"):
+        while parent := self._read(way[-1])[0].facts.get("parent"):
             if parent[1] in way:
                 return way[way.index(min(way[way.index(parent[1]) :])) :: -1]
             way.append(parent[1])
@@ -84,8 +92,8 @@ class Forest:
     def _settle(self, uid: str) -> None:
         above = None
         for one in self._trace(uid):
-            report = self._reports.select_related("node").get(uid=one)
-            is_renamed = report.node and report.node.step != _name_step(report)
+            [report] = self._read(one)
+            is_renamed = report.node_id and fetch(Node, report.node_id).step != _name_step(report)
             if report.run_id is None or report.above != (above.uid if above else "") or is_renamed:
                 self._move(report, above)
             above = report
@@ -116,7 +124,7 @@ class Forest:
             erase_runs([old_run.pk])
             drop_if_unused(old_run.workflow_id)
         if former:
-            left = self._reports.get(uid=former)
+            [left] = self._read(former)
             Node.objects.filter(pk=left.node_id or 0).update(
                 has_reports=self._reports.filter(above=former).exists()
             )
@@ -179,6 +187,11 @@ class Forest:
             drop_if_unused(run.workflow_id)
         if not run.is_active or fields["status"] not in ACTIVE:
             RunChange.objects.create(run_id=run.pk)
+
+
+@prepared
+def _read_report(tenant_id: int, host: int, uid: str) -> QuerySet[Report]:
+    return Report.objects.filter(tenant=tenant_id, host=host, uid=uid)
 
 
 def _hang(node: Node, report: Report, parent: Node | None) -> None:
