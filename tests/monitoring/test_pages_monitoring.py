@@ -1,3 +1,6 @@
+import json
+
+import pytest
 from playwright.sync_api import expect
 
 from apps.permissions.roles import save_role
@@ -64,3 +67,24 @@ def test_a_table_knows_its_writers_and_readers_by_any_name(
     assert [one["read_by"] for one in limited.get("/api/v1/tables/").json()["results"]] == [[]]
     assert limited.get(f"/api/v1/tables/{kept['id']}/").status_code == 404
     assert f"prices #{load.pk}" in client_for(tenant_admin).get(f"/t/acme/tables/{table['id']}/").text
+
+
+@pytest.mark.parametrize("system", ["sqlite", "duckdb", "postgresql"])
+def test_tables_that_sql_names_have_it_as_a_reader(transactional_db, acme, viewer, tmp_path, request, system):
+    url = request.getfixturevalue("postgres_url") if system == "postgresql" else f"{system}:///{tmp_path}/db"
+    connect(acme, "db", url)
+    tables = "CREATE TABLE a AS SELECT 1 AS n; CREATE TABLE b AS SELECT 1 AS n"
+    query = "WITH c AS (SELECT n FROM A) SELECT n FROM c JOIN b USING (n)"
+    for name, step in {
+        "made": {"sql": {"connection": "db", "run": tables}},
+        "copied": {
+            "copy": {"from": {"connection": "db", "query": query}, "to": {"connection": "db", "table": "d"}}
+        },
+        "tidied": {"sql": {"connection": "db", "run": "DELETE FROM a WHERE n IN (SELECT n FROM d)"}},
+    }.items():
+        assert run_now(apply(acme, json.dumps({"name": name, "steps": [{"id": "a", **step}]}))).error == ""
+
+    found = make_client(viewer).get("/api/v1/tables/").json()["results"]
+
+    readers = {one["name"][-1].lower(): one["read_by"] for one in found}
+    assert readers == {"a": ["copied"], "b": ["copied"], "d": ["tidied"]}

@@ -8,6 +8,7 @@ from apps.engine import ledger
 from apps.engine.connectors import connect, connect_database, find_endpoint
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.database import Database
+from apps.engine.connectors.mentions import find_read_tables
 from apps.engine.connectors.reader import Reader
 from apps.engine.connectors.store import FileStore
 from apps.engine.copying.table import load_table
@@ -70,6 +71,8 @@ def run(spec: CopySpec, job: Job) -> Result:
             if spec.source.table and isinstance(source, Database) and not job.reload:
                 with suppress(StepError):  # Reading it will say what is wrong.
                     monitor.tables_read.append(source.identify(spec.source.table))
+            elif spec.source.query and isinstance(source, Database) and not job.reload:
+                monitor.tables_read += find_read_tables(source, spec.source.query)
             stream = Stream(target, entry.ledger, spec, job.stream)
             recorder = None
             if database := _find_keeper(target, job):

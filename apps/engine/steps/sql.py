@@ -8,6 +8,7 @@ from typing import Any
 from apps.engine import ledger
 from apps.engine.connectors import connect_database, find_endpoint
 from apps.engine.connectors.database import Database
+from apps.engine.connectors.mentions import find_read_tables
 from apps.engine.connectors.statements import Statement, split
 from apps.engine.definition.sql import SqlSpec
 from apps.engine.errors import StepError
@@ -32,6 +33,8 @@ def run(spec: SqlSpec, job: Job) -> Result:
     with connect_database(find_endpoint(job.endpoints, spec.connection), job.monitor) as database:
         statements = split(spec.run, database.system)
         _check(database, statements, spec)
+        if not job.rehearsal:
+            job.monitor.tables_read += find_read_tables(database, spec.run)
         try:
             with ledger.writing(database, job, transactional=spec.transaction) as entry:
                 if job.rehearsal:
