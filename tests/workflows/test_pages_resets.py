@@ -25,6 +25,7 @@ def test_an_editor_runs_a_range_moves_the_watermark_and_truncates(
     page.get_by_label("Before", exact=True).fill("2")
     page.get_by_role("button", name="Run this range").click()
     see_success()
+    expect(page.get_by_text("Set Range: before 2.", exact=True)).to_be_visible()
     assert list_loaded(warehouse) == [1]
 
     page.goto(f"{home}workflows/orders/")
