@@ -12,7 +12,7 @@ from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError
 from apps.engine.job import Result
 from apps.execution import hints
-from apps.execution.advancing import finish_node
+from apps.execution.advancing import advance, finish_node
 from apps.execution.ending import Outcome, count_rolled_back, end_node, succeed
 from apps.execution.transitions import lease_from, read_clock, transition
 from apps.execution.waking import wake_waiters
@@ -100,7 +100,9 @@ def settle_earlier_claims(node: Node, target: Endpoint) -> Outcome | None:
     If an earlier attempt at this very step turns out to have committed, give that outcome.
     """
     for earlier in find_unsettled(node):
-        settle_late(earlier, target)
+        # Another connection to the same table may keep its ledger in another schema.
+        is_its_own = (earlier.tenant_id, earlier.target_connection) == (node.tenant_id, target.name)
+        settle_late(earlier, target, is_its_own=is_its_own)
     for claim in node.doubted_claims:
         if (settlement := _settle(target, UUID(claim))).outcome == "done":
             RejectPart.objects.filter(run=node.run_id, node__claim=claim).update(node=node)
@@ -108,27 +110,36 @@ def settle_earlier_claims(node: Node, target: Endpoint) -> Outcome | None:
     return None
 
 
-def settle_late(node: Node, target: Endpoint) -> None:
-    """Replace "outcome unknown" by what really happened."""
+def settle_late(node: Node, target: Endpoint, *, is_its_own: bool = True) -> None:
+    """Replace "outcome unknown" by what really happened. Only its own ledger can say it wrote nothing."""
     settlement = _settle(target, node.claim)
     with transition() as now:
         if not (keys := release_locks(node)):
             return
         wake_waiters(keys, now)
+        if settlement.outcome != "done" and not (settlement.outcome == "fenced" and is_its_own):
+            return
         node = Node.objects.select_related("run").get(pk=node.pk)
         log(node.run_id, node, "The target has now said what this step did.", logging.WARNING)
         if settlement.outcome == "done":
             told = "The step's worker was lost, but the step had committed. Restart goes on after it."
             end_node(node, succeed(settlement.counts, settlement.warnings, settlement.result), now)
-        elif settlement.outcome == "fenced":
+            _go_on_after(node, now)
+        else:
             told = "The step's worker was lost. It wrote nothing, so it is safe to run again."
             end_node(node, Outcome(Status.ERROR, node.counts, error_code="worker_lost", error=told), now)
-        else:
-            return
         for above in (Run.objects.filter(pk=node.run_id), Node.objects.filter(pk__in=node.ancestors)):
             above.filter(error_step=node.path, error_code=OUTCOME_UNKNOWN).update(
                 error_code="worker_lost", error=told
             )
+
+
+def _go_on_after(node: Node, now: datetime) -> None:
+    """If another branch has kept its run going, the steps that it held up can run after all."""
+    run, scope = node.run, node.parent
+    if node.is_current and run.is_active and (scope is None or scope.is_active):
+        run.nodes.filter(parent=scope, is_current=True, is_blocked=True).delete()
+        advance(run, now, [scope])
 
 
 def _ask_target(node: Node) -> "Settlement | None":

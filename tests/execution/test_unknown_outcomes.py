@@ -1,12 +1,16 @@
 """A lost claim that cannot be settled in time, and what the next holder of its table makes of it."""
 
+from urllib.parse import urlsplit
+
+import psycopg
 import pytest
 
 from apps.execution import settling
+from apps.execution.restarting import restart_run
 from apps.locks.models import Lock
-from tests.support.cast import reload
-from tests.support.orders import list_loaded
-from tests.support.running import lose_worker, run_now
+from tests.support.cast import apply, connect, reload
+from tests.support.orders import LOAD_ORDERS, list_loaded
+from tests.support.running import list_statuses, lose_worker, run_now, work_off
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -31,3 +35,40 @@ def test_the_next_holder_settles_an_unknown_outcome(orders, warehouse, after_com
     assert list_loaded(warehouse) == [1, 2, 3]
     assert (reload(node).status, reload(run).error_code) == (verdict, "worker_lost")
     assert not Lock.objects.exists()
+
+
+def test_steps_that_it_held_up_run_once_another_branch_has_settled_it(acme, orders):
+    more = """\
+      - {id: after, sql: {connection: warehouse, run: SELECT 1}}
+      - {id: beside, needs: [], sql: {connection: warehouse, run: SELECT 1, writes: [orders]}}
+    """
+    run, _ = lose_worker(apply(acme, LOAD_ORDERS + more), after_commit=True, unanswered=True)
+    assert list_statuses(run) == {"load": "error", "beside": "queued", "after": "skipped"}
+
+    work_off()
+
+    assert (reload(run).status, set(list_statuses(run).values())) == ("success", {"success"})
+
+
+def test_a_connection_with_another_ledger_does_not_say_that_nothing_was_written(
+    acme, shop, operator, postgres_url
+):
+    address, workflows = urlsplit(postgres_url), []
+    with psycopg.connect(postgres_url, autocommit=True) as database:
+        for name in ("early", "late"):
+            # A role's tables, and so its ledger, go into the schema of its own name.
+            database.execute(f"CREATE ROLE {name} LOGIN SUPERUSER PASSWORD 'secret'; CREATE SCHEMA {name}")
+            connect(acme, name, f"postgresql://{name}:secret@{address.hostname}:{address.port}{address.path}")
+            copy = (
+                f"from: {{connection: shop, table: orders}}, to: {{connection: {name}, table: public.orders}}"
+            )
+            workflows.append(apply(acme, f"name: {name}\nsteps: [{{id: load, copy: {{{copy}}}}}]"))
+        lost, _ = lose_worker(workflows[0], after_commit=True, unanswered=True)
+        assert run_now(workflows[1]).status == "success"
+        assert (reload(lost).error_code, Lock.objects.count()) == ("outcome_unknown", 0)
+
+        restart_run(member=operator, run=lost)
+        work_off()
+
+        assert reload(lost).status == "success"
+        assert database.execute("SELECT count(*) FROM public.orders").fetchone() == (6,)
