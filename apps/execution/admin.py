@@ -11,10 +11,8 @@ from apps.tenants.admin import ServiceAdmin
 from apps.ui.requests import SignedInRequest
 from apps.ui.sites import MenuEntry, console, tenant_site
 from apps.ui.views import Page
-from apps.workflows import admin as workflow_pages  # noqa: F401 (it registers the converter `workflow`)
 from apps.workflows.agents import save_agent
 from apps.workflows.models import DEFAULT_AGENT, Agent
-from apps.workflows.parts import Schedules
 
 
 @admin.register(Agent, site=console)
@@ -45,11 +43,8 @@ class AgentAdmin(ServiceAdmin):
         remove_agent(agent=obj, by=request.user)
 
 
-tenant_site.add_page("schedules/", Page.as_view(panel_class=Schedules), name="schedules")
-tenant_site.add_page("workflows/<workflow:name>/schedule/", views.switch, name="switch_schedule")
 tenant_site.add_page("agents/", Page.as_view(panel_class=Agents), name="agents")
 tenant_site.add_page("agents/<slug:name>/runs/", views.AgentPage.as_view(), name="agent")
-tenant_site.add_menu_entry(MenuEntry("Schedules", "schedules", "calendar_clock", order=30))
 tenant_site.add_menu_entry(MenuEntry("Agents", "agents", "dns", order=35))
 
 # This takes the address of the admin's own list, which cannot update itself.

@@ -6,7 +6,6 @@ from apps.engine.definition.chores import dump_chore
 from apps.engine.definition.placeholders import PLACEHOLDER, dump
 from apps.execution import questions
 from apps.execution.errands import ask
-from apps.execution.hints import DEFAULT_AGENT
 from apps.execution.starting import launch, reload_for
 from apps.execution.transitions import transition
 from apps.locks.models import Lock
@@ -39,7 +38,7 @@ def alter_table(
     connection = Connection.objects.restrict(member, Action.EDIT).filter(name=change.connection).first()
     if connection is None:
         member.deny(f"using the connection {change.connection}")
-    agent = workflow.definition.agent or DEFAULT_AGENT
+    agent = workflow.agent
     keys = (
         [] if when_free else ask(member, connection, questions.find_locks, agent=agent, change=dump(change))
     )

@@ -16,8 +16,8 @@ from apps.nodes.nesting import add_type, find_cause
 from apps.runs.models import Run, Scope
 from apps.runs.status import ENDED_BADLY, OUTCOME_UNKNOWN, Status
 from apps.tenants.errors import Refused
-from apps.workflows.agents import require_agent
-from apps.workflows.models import Workflow
+from apps.workflows.agents import explain_no_agent
+from apps.workflows.models import Version, Workflow
 
 MAX_DEPTH = 100  # of the tree, with loops and nested workflows
 LABEL_LENGTH = 200
@@ -27,21 +27,24 @@ def make_node(run: Run, parent: Node | None, step: str, kind: str, now: datetime
     """An unsaved node that has all that it inherits."""
     node = Node(run=run, tenant_id=run.tenant_id, step=step, kind=kind, path=step.lstrip(":"), queued_at=now)
     if parent is None:
-        node.version, node.agent = None if run.chores else run.version, run.agent
+        node.version = None if run.chores else run.version
     else:
         node.parent, node.ancestors = parent, [*parent.ancestors, parent.pk]
         node.path = f"{parent.path}/{node.path}"
-        node.version, node.agent, node.context = parent.version, parent.agent, parent.context
-        node.nested_types = parent.nested_types
+        node.version, node.context, node.nested_types = parent.version, parent.context, parent.nested_types
         if parent.callee:
             add_type(node, parent.callee.definition.type)
             node.version, node.context = parent.callee, {"parameters": parent.context["call"]}
-            node.agent = parent.callee.definition.agent or parent.agent
-    if run.attended_until:
-        node.agent = hints.FOREGROUND
-    elif node.agent == hints.FOREGROUND:
-        node.agent = run.agent
+    node.agent = choose_agent(run, parent)
     return node
+
+
+def choose_agent(run: Run, parent: Node | None) -> str:
+    if run.attended_until:
+        return hints.FOREGROUND
+    if parent and parent.callee and parent.callee.definition.agent:
+        return parent.callee.definition.agent
+    return parent.agent if parent and parent.agent != hints.FOREGROUND else run.agent
 
 
 def make_iteration(loop: Node, index: int, item: Any, now: datetime) -> Node:
@@ -126,6 +129,16 @@ def find_callee(node: Node) -> tuple[Workflow, dict[str, Any]]:
         raise StepError("bad_call", f"{_name_callee(node, workflow)} cannot be started. {reason}") from None
 
 
+def check_callee(node: Node, callee: Version) -> None:
+    """Raise StepError if the steps of the workflow that a node nests may not start now."""
+    workflow = callee.workflow
+    if workflow.runs.active().filter(scope__in=[Scope.RESET, Scope.UNDO]).exists():
+        name = _name_callee(node, workflow)
+        raise StepError("being_reset", f"{name} is being reset or undone. Restart this run afterwards.")
+    if reason := explain_no_agent(node.tenant_id, callee.definition.agent):
+        raise StepError("bad_call", reason)
+
+
 def _name_callee(node: Node, workflow: Workflow) -> str:
     """Some of those who read the node may not know of a workflow of another type."""
     return workflow.name if workflow.type_id == node.run.type_id else "The workflow that it calls"
@@ -141,15 +154,8 @@ def _prepare_children(node: Node) -> None:
     if node.kind == Kind.WORKFLOW:
         workflow, parameters = find_callee(node)
         node.context = {**node.context, "call": parameters}
-        if workflow.runs.active().filter(scope__in=[Scope.RESET, Scope.UNDO]).exists():
-            raise StepError(
-                "being_reset",
-                f"{_name_callee(node, workflow)} is being reset or undone. Restart this run afterwards.",
-            )
-        try:
-            require_agent(node.tenant_id, workflow.definition.agent or hints.DEFAULT_AGENT)
-        except Refused as refusal:
-            raise StepError("bad_call", str(refusal)) from None
+        assert workflow.version is not None
+        check_callee(node, workflow.version)
         node.callee = workflow.version
     if node.kind == Kind.HANDLER:
         failures = node.run.nodes.filter(parent=node.parent, is_current=True).exclude(error_code="")

@@ -1,9 +1,14 @@
 """Runs that may have gone further than the portal knows, because it was restored from a backup."""
 
+from contextlib import suppress
+from datetime import datetime
+
 from apps.engine.definition.step import Step
+from apps.execution.creating import make_node
 from apps.execution.models import DoubtedRun
 from apps.nodes.models import Kind
 from apps.runs.models import Run
+from apps.runs.status import Status
 from apps.tenants.errors import Refused
 from apps.workflows.models import Version
 
@@ -21,6 +26,16 @@ def explain_doubt(run: Run) -> str:
         "Towpath was restored from a backup, and this run may have gone on after that was made. "
         "Look at the targets. If its work is missing, choose the step to run again from."
     )
+
+
+def add_unplanned_steps(run: Run, now: datetime) -> None:
+    """Give a run that had no node yet its steps, as never run, so that there is one to choose."""
+    with suppress(Refused):  # Its definition is no longer valid.
+        for step in run.definition.steps:
+            node = make_node(run, None, step.id, Kind.LOOP if step.for_each else step.kind, now)
+            node.skip_reason, node.is_blocked = "The run had not begun when the backup was made.", True
+            node.mark_ended(Status.SKIPPED, now)
+            node.save()
 
 
 def can_run_twice(version: Version | None) -> bool:

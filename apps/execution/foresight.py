@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
-from django.db.models import Min, QuerySet
+from django.db.models import QuerySet
 
+from apps.execution.doubting import can_run_twice
 from apps.execution.restarting import list_redone
-from apps.execution.resuming import find_below
+from apps.execution.resuming import find_below, pick_one_of_each_step
+from apps.execution.starting import name_run
 from apps.nodes.models import CONTAINERS, Kind, Node
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
@@ -32,25 +34,35 @@ def foresee_restart(run: Run, node: Node | None = None, *, member: Member) -> Re
     warnings = [
         f"The outcome of {one.path if is_shown(one) else 'a nested step'} is unknown. "
         "Look at its target first, or its work may be done twice."
-        for one in _pick_one_of_each_step(unknown)
+        for one in pick_one_of_each_step(unknown)
     ]
     if run.scope != Scope.TEST:
         groups: list[QuerySet[Node]] = [run.nodes.filter(pk__in=[one.pk for one in redone])]
         groups += [find_below(run, one) for one in redone if one.kind in CONTAINERS]
         for group in groups:
             done = group.filter(status__in=SUCCEEDED).exclude(kind__in=[*CONTAINERS, Kind.PROBE])
-            for one in _pick_one_of_each_step(done):
+            for one in pick_one_of_each_step(done):
                 if harm := _describe_repeat(one):
                     warnings.append(
                         harm if is_shown(one) else "A nested step will do its work a second time."
                     )
+        if later := _find_later_success(run):
+            warnings.append(
+                f"{name_run(member, later).capitalize()} has succeeded since. If it did the same work, "
+                "a restart does that a second time, and appended rows are doubled."
+            )
     shown = list(filter(is_shown, redone))[:NODES_SHOWN]
     return Redo(shown, len(redone) > len(shown), list(dict.fromkeys(warnings)))
 
 
-def _pick_one_of_each_step(nodes: QuerySet[Node]) -> QuerySet[Node]:
-    firsts = nodes.order_by().values("version", "step").annotate(first=Min("pk")).values("first")
-    return Node.objects.filter(pk__in=firsts).select_related("version", "run")
+def _find_later_success(run: Run) -> Run | None:
+    """One that may have made up for this run, where doing the work twice would show."""
+    if run.payload or run.chores or run.status in SUCCEEDED or can_run_twice(run.version):
+        return None
+    later = run.workflow.runs.filter(
+        pk__gt=run.pk, scope=Scope.WORKFLOW, status__in=SUCCEEDED, undone_at=None
+    )
+    return later.filter(parameters=run.parameters).first()
 
 
 def _describe_repeat(node: Node) -> str:
@@ -58,7 +70,7 @@ def _describe_repeat(node: Node) -> str:
     step = node.spec
     if copy := step.copy_:
         # A watermark keeps rows from being read again, except over a range.
-        if copy.target.mode != "append" or (copy.incremental and not node.run.window):
+        if copy.target.mode != "append" or (copy.incremental and not (node.run.window and copy.takes_range)):
             return ""
         target = f"{copy.target.connection}: {copy.target.table or copy.target.path}"
         return f"{node.step} will append its rows a second time to {target}."

@@ -1,6 +1,7 @@
 """Whether only new rows could give a run anything to do. If so, a worker looks for some first."""
 
 from apps.engine.definition.workflow import Definition
+from apps.execution.resuming import UNFINISHED
 from apps.nodes.models import Kind
 from apps.runs.models import Run, Scope
 from apps.runs.status import SUCCEEDED, Status
@@ -16,11 +17,14 @@ def can_be_idle(definition: Definition) -> bool:
 
 
 def repeats_a_success(run: Run) -> bool:
-    scopes = [Scope.WORKFLOW, Scope.RESET, Scope.UNDO]
-    earlier = run.workflow.runs.history().filter(scope__in=scopes, pk__lt=run.pk)
+    """Whether the workflow's last run was the same as this one, and left its steps nothing to catch up on."""
+    # Any other scope may load rows that the steps after the copy have yet to see.
+    earlier = run.workflow.runs.history().filter(pk__lt=run.pk).exclude(scope__in=[Scope.TEST, Scope.SCHEMA])
     last = earlier.exclude(status=Status.SKIPPED).first()
     return (
         last is not None
         and last.status in SUCCEEDED
         and (last.scope, last.version_id, last.parameters) == (run.scope, run.version_id, run.parameters)
+        # So may an older run that was restarted.
+        and not earlier.filter(status__in=UNFINISHED, finished_at__gt=last.finished_at).exists()
     )

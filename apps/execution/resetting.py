@@ -11,8 +11,7 @@ from apps.engine.definition.reset import ResetSpec, WatermarkSpec
 from apps.engine.definition.workflow import Definition
 from apps.execution import questions
 from apps.execution.errands import Unanswered, ask
-from apps.execution.hints import DEFAULT_AGENT
-from apps.execution.starting import find_active_run, launch, name_run, reload_for
+from apps.execution.starting import explain_busy, launch, reload_for
 from apps.execution.transitions import transition
 from apps.permissions import audit
 from apps.permissions.actions import Action
@@ -73,7 +72,7 @@ def set_watermark(
             )
         if not value or len(value) > MAX_VALUE_LENGTH or not value.isprintable():
             raise Invalid("A watermark is one date, time, number or row version.")
-        if reason := _explain_busy(member, workflow):
+        if reason := explain_busy(member, workflow):
             raise Refused(reason)
         given: dict[str, Any] = {
             "copy": settable[step],
@@ -99,7 +98,7 @@ def explain_no_reset(member: Member, workflow: Workflow, *, truncate: bool) -> s
         shown = Workflow.objects.restrict(member).filter(pk=other.pk).exists()
         who = f"The workflow {other}" if shown else "Another workflow"
         return f"{who} also writes {table}, and would lose its rows. Use Reset, which keeps them."
-    return _explain_busy(member, workflow)
+    return explain_busy(member, workflow)
 
 
 def list_targets(definition: Definition) -> dict[str, tuple[str, ...]]:
@@ -116,7 +115,7 @@ def list_doomed(*, member: Member, workflow: Workflow) -> list[Doomed]:
     member.require(Action.RESET, workflow)
     targets = {name: tables for name, tables in list_targets(workflow.definition).items() if tables}
     connections = {one.name: one for one in Connection.objects.filter(tenant=workflow.tenant_id)}
-    doomed, agent = [], workflow.definition.agent or DEFAULT_AGENT
+    doomed, agent = [], workflow.agent
     for name, tables in targets.items():
         counts, problem = {}, "" if name in connections else f"There is no connection named {name}."
         try:
@@ -130,18 +129,8 @@ def list_doomed(*, member: Member, workflow: Workflow) -> list[Doomed]:
     return doomed
 
 
-def list_repeats(workflow: Workflow, *, truncate: bool = False, ranged: bool = False) -> list[str]:
-    """The targets that would be given the same rows again."""
-    targets = [
-        copy.target
-        for copy in workflow.definition.copies.values()
-        if copy.target.mode == "append" and (copy.incremental or ranged)
-    ]
-    kept = [target for target in targets if not (truncate and target.table)]
+def list_repeats(workflow: Workflow, *, truncate: bool) -> list[str]:
+    """The targets that the next run would give the same rows again."""
+    targets = [copy.target for copy in workflow.definition.copies.values() if copy.incremental]
+    kept = [target for target in targets if target.mode == "append" and not (truncate and target.table)]
     return list(dict.fromkeys(f"{target.connection}: {target.table or target.path}" for target in kept))
-
-
-def _explain_busy(member: Member, workflow: Workflow) -> str:
-    if active := find_active_run(workflow):
-        return f"This workflow is still active, in {name_run(member, active)}. Wait for it, or stop it."
-    return ""

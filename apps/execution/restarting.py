@@ -1,29 +1,26 @@
 """Resuming a run that has ended."""
 
-from collections.abc import Container
+from datetime import datetime
 
-from django.db.models import QuerySet, TextField, Value
-from django.db.models.functions import Concat
+from django.db.models import Q, QuerySet
 
 from apps.engine.definition.ordering import name_handler
-from apps.engine.definition.step import Step
 from apps.engine.errors import StepError
 from apps.execution import resuming
 from apps.execution.advancing import advance
-from apps.execution.creating import find_callee
+from apps.execution.creating import check_callee
 from apps.execution.doubting import explain_doubt
-from apps.execution.hints import DEFAULT_AGENT
 from apps.execution.models import DoubtedRun, RunChange
-from apps.execution.starting import check_parameters, name_run, reload_for
+from apps.execution.starting import name_run
 from apps.execution.transitions import lease_from, transition
+from apps.execution.upgrading import move_to_newest
 from apps.nodes.logs import log
 from apps.nodes.models import CONTAINERS, Kind, Node
-from apps.nodes.nesting import add_type
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
-from apps.runs.status import OUTCOME_UNKNOWN, Status
+from apps.runs.status import OUTCOME_UNKNOWN, SUCCEEDED, Status
 from apps.tenants.errors import Refused
 from apps.workflows.agents import require_agent
 from apps.workflows.models import RUNS_ELSEWHERE, Version
@@ -45,32 +42,14 @@ def restart_run(
             raise Refused("That node is not part of this run.")
         if reason := explain_no_restart(member, run, chosen):
             raise Refused(reason)
-        for version in Version.objects.filter(
-            pk__in=[
-                run.version_id,
-                *set(
-                    run.nodes.filter(is_current=True).order_by().values_list("version", flat=True).distinct()
-                ),
-            ]
-        ):
-            if reason := explain_moved(version, newest=newest):
-                raise Refused(reason)
+        _check_routes(run, newest=newest)
         if chosen:
             _undo_success(run, chosen)
         if newest:
-            _move_to_newest(member, run)
+            move_to_newest(member, run)
         require_agent(run.tenant_id, run.agent)
-        run.status, run.finished_at, run.duration = (
-            Status.RUNNING if run.started_at else Status.QUEUED,
-            None,
-            None,
-        )
-        run.error_step = run.error_code = run.error = run.trace = run.warning = ""
-        run.restarts, run.own_restarts = run.restarts + 1, 0
-        run.attended_until = lease_from(now) if foreground else None
-        run.save(update_fields=RESTARTED_FIELDS)
-        RunChange.objects.create(run_id=run.pk)
-        DoubtedRun.objects.filter(run=run).delete()
+        _check_callees(run)
+        _reopen_run(run, lease_from(now) if foreground else None)
         origin = chosen.path if chosen else "its failures"
         audit.record(member, "run.restart", run, origin=origin, version=str(run.version))
         told = "a step of a nested workflow" if chosen and chosen.nested_types else origin
@@ -111,14 +90,10 @@ def explain_no_restart(member: Member, run: Run, node: Node | None = None) -> st
         return "Nothing failed in this run. Choose a step to run again from there."
     if node and not node.is_current:
         return "A later attempt has taken this one's place. Choose that."
-    if node and node.is_blocked:
+    if node and node.is_blocked and not explain_doubt(run):
         return "This step never ran. Restart from the failures, and it follows."
     # The rows that its finished steps wrote may be gone, and their watermarks with them.
-    if (
-        reset := run.workflow.runs.filter(scope=Scope.RESET, pk__gt=run.pk)
-        .exclude(status=Status.CANCELLED)
-        .first()
-    ):
+    if reset := _find_later_reset(run):
         return f"The workflow has been reset since, by {name_run(member, reset)}. Use Run Now."
     return "" if node else explain_doubt(run)
 
@@ -136,6 +111,44 @@ def list_redone(run: Run, node: Node | None = None) -> list[Node]:
         for one in [*run.nodes.filter(pk__in=node.ancestors), node]:
             redone += _find_dependents(run, one).filter(is_blocked=False)
     return list(dict.fromkeys(redone))
+
+
+def _find_later_reset(run: Run) -> Run | None:
+    """One that has changed something, or may yet. It is a step for each connection, so it can end halfway."""
+    took_effect = ~Q(status__in=[Status.CANCELLED, Status.FAILED]) | Q(
+        nodes__status__in=[*SUCCEEDED, Status.ERROR]
+    )
+    return run.workflow.runs.filter(took_effect, scope=Scope.RESET, pk__gt=run.pk).first()
+
+
+def _check_routes(run: Run, *, newest: bool) -> None:
+    used = run.nodes.filter(is_current=True).order_by().values_list("version", flat=True).distinct()
+    for version in Version.objects.filter(pk__in=[run.version_id, *used]):
+        if reason := explain_moved(version, newest=newest):
+            raise Refused(reason)
+
+
+def _check_callees(run: Run) -> None:
+    """A nested workflow that goes on in place misses the checks that are made when it starts."""
+    calls = run.nodes.filter(is_current=True, kind=Kind.WORKFLOW, status__in=resuming.UNFINISHED)
+    for node in resuming.pick_one_of_each_step(calls.exclude(callee=None)):
+        assert node.callee is not None
+        try:
+            check_callee(node, node.callee)
+        except StepError as error:
+            raise Refused(error.message) from None
+
+
+def _reopen_run(run: Run, attended_until: datetime | None) -> None:
+    run.status = Status.RUNNING if run.started_at else Status.QUEUED
+    run.finished_at = run.duration = None
+    run.error_step = run.error_code = run.error = run.trace = run.warning = ""
+    run.restarts, run.own_restarts, run.attended_until = run.restarts + 1, 0, attended_until
+    run.save(update_fields=RESTARTED_FIELDS)
+    # They started when it first ended, and would now halt halfway to wait for it again.
+    run.followers.update(follows=None)
+    RunChange.objects.create(run_id=run.pk)
+    DoubtedRun.objects.filter(run=run).delete()
 
 
 def _undo_success(run: Run, chosen: Node) -> None:
@@ -158,75 +171,3 @@ def _find_dependents(run: Run, node: Node) -> QuerySet[Node]:
     later = flow.find_downstream(node.step)
     names = {*later, *map(name_handler, [node.step, *later])}
     return run.nodes.filter(parent=node.parent_id, is_current=True, step__in=names)
-
-
-def _move_to_newest(member: Member, run: Run) -> None:
-    """Keep the nodes whose steps still stand where they stood, and retire the others."""
-    if run.chores:
-        raise Refused("This run has no definition of its own to replace. Start it again.")
-    workflow = reload_for(member, Action.RUN, run.workflow)
-    kept = {name: value for name, value in run.parameters.items() if name in workflow.definition.parameters}
-    if workflow.type_id != run.type_id:
-        # What was nested in it keeps the type that the run now leaves.
-        nested = run.nodes.filter(context__has_key="parameters")
-        nested.update(nested_types=Concat("nested_types", Value(f"{run.type_id} "), output_field=TextField()))
-    run.version, run.type_id, run.parameters = (
-        workflow.version,
-        workflow.type_id,
-        check_parameters(workflow, kept),
-    )
-    run.agent = workflow.definition.agent or DEFAULT_AGENT
-    run.save(update_fields=["version", "type", "parameters", "agent"])
-    current = run.nodes.filter(is_current=True)
-    # Finished nodes keep the version that they ran with. Parents move on, since they may get more children.
-    going_on = current.filter(kind__in=CONTAINERS, has_begun=True, status__in=resuming.UNFINISHED).in_bulk()
-    for scope in [None, *(going_on[pk] for pk in sorted(going_on))]:
-        if scope and not current.filter(pk=scope.pk).exists():
-            continue
-        if scope:
-            _update_scope(scope)
-        if scope is None or scope.kind != Kind.LOOP:
-            _retire_misfits(run, scope, going_on)
-
-
-def _update_scope(scope: Node) -> None:
-    assert scope.version is not None
-    scope.version = scope.version.workflow.version
-    if scope.is_nested and (parent := scope.parent):
-        add_type(scope, scope.definition.type)
-        scope.context = {
-            **scope.context,
-            "parameters": parent.context["call" if parent.callee else "parameters"],
-        }
-    if scope.callee:
-        scope.callee = scope.callee.workflow.version
-        try:
-            scope.context = {**scope.context, "call": find_callee(scope)[1]}
-        except StepError as error:
-            hidden = "A nested workflow can no longer be started. Restart with the run's own version."
-            raise Refused(hidden if scope.nested_types else error.message) from None
-    scope.save(update_fields=["version", "callee", "context", "nested_types"])
-
-
-def _retire_misfits(run: Run, scope: Node | None, going_on: Container[int]) -> None:
-    definition = scope.inner_definition if scope else run.definition
-    flow = definition.outline.flows[scope.step if scope and not scope.callee else ""]
-    for node in run.nodes.filter(parent=scope, is_current=True, is_blocked=False):
-        if node.step not in flow.needs and node.step not in flow.handlers:
-            resuming.retire(node)
-        elif node.kind != Kind.HANDLER and node.pk in going_on:
-            _check_same_shape(node, definition.steps_by_id[node.step])
-
-
-def _check_same_shape(node: Node, new: Step) -> None:
-    """Starting such a node afresh would repeat the part of it that succeeded."""
-    shapes = [
-        (step.kind, step.for_each and step.for_each.name, step.workflow and step.workflow.name)
-        for step in (node.spec, new)
-    ]
-    if shapes[0] != shapes[1]:
-        name = "A step of a nested workflow" if node.nested_types else f"The step {node.step}"
-        raise Refused(
-            f"{name} has partly run, and is another kind of step in the newest version. "
-            "Restart with the run's own version, or use Run Now."
-        )

@@ -5,6 +5,7 @@ from django.db.models.functions import Left
 from django.db.models.lookups import Exact
 
 from apps.engine.definition.ordering import name_handler
+from apps.execution.creating import choose_agent
 from apps.nodes.counting import withdraw_counts
 from apps.nodes.models import CONTAINERS, Kind, Node
 from apps.runs.models import Run
@@ -21,7 +22,15 @@ OUTCOME_FIELDS = (
     "trace",
     "warning",
 )
-REOPENED_FIELDS = (*OUTCOME_FIELDS, "awaits_redo", "is_excused", "attempt", "retries", "is_automatic")
+REOPENED_FIELDS = (
+    *OUTCOME_FIELDS,
+    "awaits_redo",
+    "is_excused",
+    "attempt",
+    "retries",
+    "is_automatic",
+    "agent",
+)
 
 
 def find_below(run: Run, scope: Node | None) -> QuerySet[Node]:
@@ -49,6 +58,8 @@ def reopen(node: Node, *, is_automatic: bool, retries: int = 0) -> list[Node]:
     node.error_step = node.error_code = node.error = node.trace = node.warning = ""
     node.awaits_redo = node.is_excused = False
     node.attempt, node.retries, node.is_automatic = node.attempt + 1, retries, is_automatic
+    # A restart may bring a newer definition, or move the run between a command and the workers.
+    node.agent = choose_agent(node.run, node.parent)
     node.save(update_fields=REOPENED_FIELDS)
     return [node, *resume(node.run, node, is_automatic=is_automatic)]
 
@@ -88,8 +99,10 @@ def is_safe_to_resume(run: Run, scope: Node | None) -> bool:
     )
     if failures.exclude(status=Status.FAILED).exists():
         return False
-    return all(node.spec.is_repeatable for node in failures.filter(pk__in=_one_of_each(failures)))
+    return all(node.spec.is_repeatable for node in pick_one_of_each_step(failures))
 
 
-def _one_of_each(nodes: QuerySet[Node]) -> list[int]:
-    return [row["first"] for row in nodes.order_by().values("version", "step").annotate(first=Min("pk"))]
+def pick_one_of_each_step(nodes: QuerySet[Node]) -> QuerySet[Node]:
+    """A loop may have very many nodes, which all follow a few steps."""
+    firsts = nodes.order_by().values("version", "step").annotate(first=Min("pk")).values("first")
+    return Node.objects.filter(pk__in=firsts).select_related("version", "run")

@@ -7,11 +7,12 @@ from datetime import datetime
 from django.db import InterfaceError, OperationalError, transaction
 from django.db.models import F, QuerySet
 
-from apps.execution.starting import find_active_run, record_skipped_slot, start_run
+from apps.execution.starting import LOADING_SCOPES, find_active_run, record_skipped_slot, start_run
 from apps.execution.transitions import read_clock, transition
 from apps.permissions.members import make_trusted_member
 from apps.permissions.models import Channel
 from apps.runs.models import Trigger
+from apps.runs.status import STILL_ACTIVE
 from apps.tenants.errors import Refused
 from apps.workflows.models import Schedule, Workflow
 from apps.workflows.schedules import plan_next_slot
@@ -60,8 +61,12 @@ def _fire(schedule: Schedule, now: datetime, moment: datetime) -> None:
     assert schedule.next_slot is not None
     workflow = schedule.workflow
     slot = schedule.spec.find_latest_slot(schedule.next_slot, now, workflow.tenant.zone)
-    if reason := _start(workflow, slot):
-        record_skipped_slot(workflow=workflow, slot=slot, now=moment, reason=reason)
+    # A test or a schema change does not do the slot's work, and a run waits by itself for a reset or an undo.
+    if active := find_active_run(workflow, LOADING_SCOPES):
+        name = f"Run {active.pk}" if active.type_id == workflow.type_id else "A run of another type"
+        record_skipped_slot(workflow, slot, moment, f"{name} had not ended.", STILL_ACTIVE)
+    elif reason := _start(workflow, slot):
+        record_skipped_slot(workflow, slot, moment, reason)
     schedule.last_slot = slot
     plan_next_slot(schedule, now)
     schedule.save(update_fields=["last_slot", "next_slot", "time_zone"])
@@ -71,9 +76,6 @@ def _start(workflow: Workflow, slot: datetime) -> str:
     """Why no run started, or nothing."""
     try:
         with transaction.atomic():
-            if active := find_active_run(workflow):
-                name = f"Run {active.pk}" if active.type_id == workflow.type_id else "A run of another type"
-                return f"{name} had not ended."
             start_run(
                 member=make_trusted_member(workflow.tenant, Channel.SYSTEM),
                 workflow=workflow,

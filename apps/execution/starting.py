@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -6,7 +6,6 @@ from apps.engine.definition.base import suggest
 from apps.engine.definition.parameters import read_parameters
 from apps.engine.definition.workflow import Definition
 from apps.execution.advancing import advance
-from apps.execution.hints import DEFAULT_AGENT
 from apps.execution.probing import can_be_idle
 from apps.execution.transitions import lease_from, transition
 from apps.nodes.logs import log
@@ -21,9 +20,9 @@ from apps.tenants.errors import Invalid, Refused
 from apps.workflows.agents import require_agent
 from apps.workflows.models import RUNS_ELSEWHERE, Workflow
 
-MAX_BOUND_LENGTH = 200
 MAX_ACTIVE_RUNS = 1_000  # of one workflow
 MAX_GENERATIONS = 1_000
+LOADING_SCOPES = (Scope.WORKFLOW, Scope.SINGLE_NODE, Scope.RELOAD)
 
 
 def start_run(
@@ -75,7 +74,9 @@ def start_from_step(parent: Run, workflow: Workflow, parameters: Mapping[str, ob
     )
 
 
-def record_skipped_slot(workflow: Workflow, slot: datetime, now: datetime, reason: str) -> Run:
+def record_skipped_slot(
+    workflow: Workflow, slot: datetime, now: datetime, reason: str, code: str = ""
+) -> Run:
     """Call it inside a transition."""
     return Run.objects.create(
         tenant=workflow.tenant,
@@ -89,60 +90,32 @@ def record_skipped_slot(workflow: Workflow, slot: datetime, now: datetime, reaso
         queued_at=now,
         finished_at=now,
         warning=reason,
+        error_code=code,
     )
 
 
-def find_active_run(workflow: Workflow) -> Run | None:
+def find_active_run(workflow: Workflow, scopes: Sequence[str] = Scope.values) -> Run | None:
     """A run of the workflow, or one in which it is nested just now."""
-    if own := workflow.runs.active().first():
+    active = Run.objects.active().filter(scope__in=scopes)
+    if own := active.filter(workflow=workflow).first():
         return own
     nesting = Node.objects.filter(
-        run__in=Run.objects.filter(tenant=workflow.tenant_id).active(),
+        run__in=active.filter(tenant=workflow.tenant_id),
         status__in=(Status.RUNNING, Status.STOPPING),
         callee__workflow=workflow,
     )
     return next((node.run for node in nesting.order_by()[:1]), None)
 
 
+def explain_busy(member: Member, workflow: Workflow) -> str:
+    if active := find_active_run(workflow):
+        return f"This workflow is still active, in {name_run(member, active)}. Wait for it, or stop it."
+    return ""
+
+
 def name_run(member: Member, run: Run) -> str:
     """For a message to a member who may not be allowed to see it."""
     return f"run {run.pk}" if Run.objects.restrict(member).contains(run) else "another run"
-
-
-def start_range(
-    *,
-    member: Member,
-    workflow: Workflow,
-    start: str | None,
-    end: str | None,
-    parameters: Mapping[str, object] | None = None,
-    foreground: bool = False,
-) -> Run:
-    """Queue a run over a window of cursor values, from `start` up to but not including `end`."""
-    window = {"start": (start or "").strip() or None, "end": (end or "").strip() or None}
-    with transition() as now:
-        workflow = reload_for(member, Action.RESET, workflow)
-        member.require(Action.RUN, workflow)
-        if reason := explain_no_range(workflow):
-            raise Refused(reason)
-        if not any(window.values()):
-            raise Invalid("Give the range a start, an end, or both.")
-        if any(
-            bound and (len(bound) > MAX_BOUND_LENGTH or not bound.isprintable()) for bound in window.values()
-        ):
-            raise Invalid("Each end of the range must be one date, time, number or row version.")
-        values = check_parameters(workflow, parameters)
-        return launch(member, workflow, now, foreground=foreground, parameters=values, window=window)
-
-
-def explain_no_range(workflow: Workflow) -> str:
-    """Why Set Range cannot be used, or nothing if it can."""
-    copies = workflow.definition.copies
-    if not any(copy.takes_range for copy in copies.values()):
-        return "No step of this workflow reads by a date, number or row version, so it has no range to set."
-    if replacing := [step for step, copy in copies.items() if copy.target.mode == "replace"]:
-        return f"The step {replacing[0]} replaces its target, so this workflow cannot run over a range."
-    return ""
 
 
 def reload_for(member: Member, action: str, workflow: Workflow) -> Workflow:
@@ -164,8 +137,7 @@ def launch(member: Member, workflow: Workflow, now: datetime, *, foreground: boo
     """Create a run and queue its first steps. Call it inside a transition, having checked the permission."""
     if workflow.archived_at:
         raise Refused(f"{workflow} is archived. Restore it first.")
-    agent = workflow.definition.agent or DEFAULT_AGENT
-    require_agent(workflow.tenant_id, agent)
+    require_agent(workflow.tenant_id, workflow.agent)
     active = list(workflow.runs.active().order_by().values_list("scope", "pk")[:MAX_ACTIVE_RUNS])
     if len(active) >= MAX_ACTIVE_RUNS:
         raise Refused(
@@ -183,12 +155,13 @@ def launch(member: Member, workflow: Workflow, now: datetime, *, foreground: boo
         workflow=workflow,
         version=workflow.version,
         type_id=workflow.type_id,
-        agent=agent,
+        agent=workflow.agent,
         queued_at=now,
         attended_until=lease_from(now) if foreground else None,
         **defaults | fields,
     )
-    audit.record(member, "run.start", run, **({"what": run.purpose} if run.purpose else {}))
+    if member.channel != Channel.SYSTEM:  # Schedules would bury what people did, in a trail that only grows.
+        audit.record(member, "run.start", run, **({"what": run.purpose} if run.purpose else {}))
     log(run.pk, None, f"{member} started {workflow} {workflow.version}. {run.purpose}".strip())
     if run.follows:
         log(run.pk, None, "It starts when the run ahead of it, such as a reset, has ended.")

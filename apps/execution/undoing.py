@@ -11,9 +11,8 @@ from apps.engine.definition.placeholders import dump
 from apps.engine.definition.undo import SYSTEMS, UndoSpec
 from apps.execution import questions
 from apps.execution.errands import Unanswered, ask
-from apps.execution.hints import DEFAULT_AGENT
 from apps.execution.models import TableLoad
-from apps.execution.starting import find_active_run, launch, name_run, reload_for
+from apps.execution.starting import LOADING_SCOPES, explain_busy, launch, name_run, reload_for
 from apps.execution.transitions import transition
 from apps.nodes.models import Kind, Node
 from apps.permissions import audit
@@ -24,7 +23,6 @@ from apps.runs.status import OUTCOME_UNKNOWN, SUCCEEDED, Status
 from apps.tenants.errors import Refused
 from apps.workflows.models import Workflow
 
-LOADING_SCOPES = (Scope.WORKFLOW, Scope.SINGLE_NODE, Scope.RELOAD)
 HARMLESS_KINDS = (Kind.GROUP, Kind.LOOP, Kind.HANDLER, Kind.PROBE, "check")
 COMMITTED = Q(kind="copy", status__in=SUCCEEDED, error_code="")
 
@@ -65,7 +63,7 @@ def preview_undo(*, member: Member, run: Run) -> Preview:
     if refusal := explain_no_undo(member, run):
         return Preview(refusal)
     specs, staying = _plan(run)
-    preview, agent = Preview(staying=staying), run.workflow.definition.agent or DEFAULT_AGENT
+    preview, agent = Preview(staying=staying), run.workflow.agent
     for spec in specs:
         connection = Connection.objects.get(tenant=run.tenant_id, name=spec.connection)
         try:
@@ -91,8 +89,8 @@ def explain_no_undo(member: Member, run: Run) -> str:
         return "This run kept nothing to undo it with. Add `undo: 3` to the workflow, for its next runs."
     if run.workflow.archived_at:
         return "Its workflow is archived. Restore it first."
-    if active := find_active_run(run.workflow):
-        return f"This workflow is still active, in {name_run(member, active)}. Wait for it, or stop it."
+    if reason := explain_busy(member, run.workflow):
+        return reason
     if run.nodes.filter(kind="copy", is_current=True, error_code=OUTCOME_UNKNOWN).exists():
         return "The outcome of one of its copies is unknown. Restart the run first, which finds it out."
     if not _plan(run)[0]:

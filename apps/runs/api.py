@@ -12,8 +12,9 @@ from apps.execution.altering import alter_table
 from apps.execution.deleting import delete_run
 from apps.execution.foresight import foresee_restart
 from apps.execution.idempotency import start_once
+from apps.execution.ranging import start_range
 from apps.execution.restarting import explain_no_restart, restart_run
-from apps.execution.starting import start_range, start_run
+from apps.execution.starting import start_run
 from apps.execution.stopping import stop_run
 from apps.execution.undoing import preview_undo, undo_run
 from apps.locks.waits import describe_waits

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from django.db.models import OuterRef, QuerySet, Subquery, TextField
+from django.db.models import OuterRef, Q, QuerySet, Subquery, TextField
 
 from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
-from apps.runs.status import SUCCEEDED
+from apps.runs.status import ACTIVE, STILL_ACTIVE, SUCCEEDED
 from apps.workflows.models import Workflow
 
 
@@ -18,15 +18,24 @@ class Latest:
     success: Run | None
 
 
+def find_telling_runs(member: Member) -> QuerySet[Run]:
+    """A subquery of the runs that say how a workflow is doing, newest first.
+
+    A test that went well, or a slot that was skipped for it, must not hide a load that failed.
+    """
+    runs = Run.objects.restrict(member, "view").history().filter(workflow=OuterRef("pk")).order_by("-id")
+    return runs.filter(Q(scope=Scope.WORKFLOW) | Q(status__in=ACTIVE)).exclude(error_code=STILL_ACTIVE)
+
+
 def find_latest_runs(member: Member, workflows: Iterable[Workflow]) -> dict[int, Latest]:
     """By workflow id, in two queries however many workflows there are."""
-    visible = Run.objects.restrict(member, "view").history()
-    own = visible.filter(workflow=OuterRef("pk")).order_by("-id").values("pk")
+    visible = Run.objects.restrict(member, "view")
+    own = find_telling_runs(member).values("pk")
     ids = list(
         Workflow.objects.filter(pk__in=[workflow.pk for workflow in workflows])
         .annotate(
             last=Subquery(own[:1]),
-            success=Subquery(own.filter(status__in=SUCCEEDED, scope=Scope.WORKFLOW)[:1]),
+            success=Subquery(own.filter(status__in=SUCCEEDED)[:1]),
         )
         .values_list("pk", "last", "success")
     )

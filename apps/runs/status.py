@@ -26,3 +26,4 @@ TROUBLED = (*ENDED_BADLY, Status.RUNNING_ERROR)
 
 # The error code of a node whose worker was lost, where nothing says whether it committed.
 OUTCOME_UNKNOWN = "outcome_unknown"
+STILL_ACTIVE = "still_active"  # the code of a slot that was skipped because an earlier run had not ended

@@ -7,7 +7,7 @@ from apps.runs.page import show_latest
 from apps.ui.sites import MenuEntry, console, tenant_site
 from apps.ui.views import Page
 from apps.workflows import page, views
-from apps.workflows.parts import AllSchedules, ArchivedWorkflows, DataTransforms
+from apps.workflows.parts import AllSchedules, ArchivedWorkflows, DataTransforms, Schedules
 from apps.workflows.selections import SwitchOff, SwitchOn
 
 
@@ -45,6 +45,9 @@ tenant_site.add_page("workflows/<workflow:name>/restore/", views.Restore.as_view
 tenant_site.add_page("archive/", Page.as_view(panel_class=ArchivedWorkflows), name="archived_workflows")
 tenant_site.add_menu_entry(MenuEntry(DataTransforms.title, "workflows", "account_tree", order=10))
 
+tenant_site.add_page("schedules/", Page.as_view(panel_class=Schedules), name="schedules")
+tenant_site.add_page("workflows/<workflow:name>/schedule/", views.switch, name="switch_schedule")
+tenant_site.add_menu_entry(MenuEntry("Schedules", "schedules", "calendar_clock", order=30))
 console.add_page("schedules/", Page.as_view(panel_class=AllSchedules), name="schedules")
 console.add_menu_entry(MenuEntry(AllSchedules.title, "schedules", "calendar_clock", order=30))
 for route, name, view in (

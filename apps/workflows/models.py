@@ -64,6 +64,10 @@ class Workflow(models.Model):
             raise Refused(RUNS_ELSEWHERE)
         return self.version.definition
 
+    @property
+    def agent(self) -> str:
+        return self.definition.agent or DEFAULT_AGENT
+
 
 class Version(models.Model):
     """A workflow's definition as it was saved. It never changes, so a run can pin it."""

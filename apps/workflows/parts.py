@@ -1,14 +1,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from django.db.models import OuterRef, QuerySet, Subquery
+from django.db.models import QuerySet, Subquery
 from django.http import HttpRequest, QueryDict
 from django.urls import reverse
 
 from apps.execution.agents import is_clock_running
 from apps.nodes.nesting import reveal_errors
-from apps.runs.latest import find_latest_runs
-from apps.runs.models import Run, RunQuerySet, Scope
+from apps.runs.latest import find_latest_runs, find_telling_runs
+from apps.runs.models import RunQuerySet
 from apps.runs.parts import TenantRuns
 from apps.runs.status import SUCCEEDED
 from apps.ui import webparts
@@ -48,8 +48,8 @@ class DataTransforms(Grid):
 
     def get_queryset(self) -> QuerySet[Workflow]:
         member = self.request.member
-        runs = Run.objects.restrict(member, "view").history().filter(workflow=OuterRef("pk")).order_by("-id")
-        successes = runs.filter(status__in=SUCCEEDED, scope=Scope.WORKFLOW)
+        runs = find_telling_runs(member)
+        successes = runs.filter(status__in=SUCCEEDED)
         workflows = (
             Workflow.objects.restrict(member, "view")
             .filter(archived_at__isnull=not self.shows_archived)

@@ -3,23 +3,27 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from django.http import Http404, HttpRequest, HttpResponse
+from django.contrib import messages
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBadRequest
 from django.shortcuts import get_object_or_404, redirect
 from django.urls import reverse
+from django.views.decorators.http import require_POST
 
 from apps.execution import altering, resetting, undoing
-from apps.execution.starting import explain_no_range, start_range, start_run
+from apps.execution.ranging import explain_no_range, start_range, warn_of_repeats
+from apps.execution.starting import start_run
 from apps.nodes.page import WorkflowDiagram, WorkflowSteps
 from apps.permissions.actions import Action
 from apps.tenants.errors import Refused
 from apps.ui.dialogs import Dialog
 from apps.ui.panels import Panel
 from apps.ui.requests import TenantRequest
-from apps.ui.views import Page
+from apps.ui.views import Page, go_back
 from apps.workflows.archiving import archive_workflow, restore_workflow
 from apps.workflows.forms import AlterForm, OptionsForm, ParametersForm, RangeForm, WatermarkForm
 from apps.workflows.models import Workflow
 from apps.workflows.parts import DataTransforms, WorkflowRuns, WorkflowWatermarks
+from apps.workflows.schedules import switch_schedule
 from apps.workflows.tables import list_buttons
 
 
@@ -162,7 +166,7 @@ class SetRange(WorkflowDialog):
         return {
             **super().get_context(),
             "refusal": explain_no_range(self.workflow),
-            "repeats": resetting.list_repeats(self.workflow, ranged=True),
+            "repeats": warn_of_repeats(self.request.member, self.workflow),
         }
 
     def act(self, form: Any) -> HttpResponse:
@@ -263,3 +267,18 @@ class Restore(Archive):
     def act(self, form: Any) -> HttpResponse:
         restore_workflow(member=self.request.member, workflow=self.workflow)
         return redirect("tenant:workflow", self.workflow.name)
+
+
+@require_POST
+def switch(request: TenantRequest, name: str) -> HttpResponse:
+    workflow = get_workflow(request, name)
+    # The form says which state is wanted, so that a second press on a stale page does not undo the first.
+    if (wanted := request.POST.get("enabled")) not in ("true", "false"):
+        return HttpResponseBadRequest("Say whether `enabled` is true or false.")
+    try:
+        switch_schedule(member=request.member, workflow=workflow, enabled=wanted == "true")
+    except Refused as refusal:
+        messages.error(request, str(refusal))
+    else:
+        messages.success(request, f"The schedule of {workflow} is {'on' if wanted == 'true' else 'off'}.")
+    return go_back(request, otherwise="tenant:schedules")

@@ -6,6 +6,7 @@ Commands import Django and the apps when they run: models need Django set up fir
 import click
 
 from config.cli import (
+    applying,
     backups,
     connections,
     database,
@@ -39,9 +40,9 @@ for command in (
     users.user,
     users.token,
     connections.connection,
-    workflows.apply,
+    applying.apply,
     workflows.workflow,
-    workflows.schema,
+    applying.schema,
     labkey.import_labkey,
     triggers.schedule,
     triggers.agent,

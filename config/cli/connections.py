@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 import click
 
+from config.cli.finding import find_connection
 from config.cli.passwords import password_option, read_password
 from config.cli.tables import print_table
 from config.cli.tenants import in_tenant
 
 if TYPE_CHECKING:
-    from apps.connections.models import Connection
     from apps.permissions.models import Member
 
 
@@ -62,7 +62,11 @@ def change(member: "Member", name: str, url: str, password_stdin: bool, parts: t
 
     password = read_password() if password_stdin else ""
     changed = change_connection(
-        member=member, connection=_find(member, name), url=url, password=password, parts=_read_parts(parts)
+        member=member,
+        connection=find_connection(member, name),
+        url=url,
+        password=password,
+        parts=_read_parts(parts),
     )
     click.echo(f"Changed the connection {name}: {changed.display_url}")
 
@@ -74,7 +78,7 @@ def test(member: "Member", name: str) -> None:
     """Connect, and say what answered."""
     from apps.execution.questions import try_connection
 
-    click.echo(try_connection(member=member, connection=_find(member, name)))
+    click.echo(try_connection(member=member, connection=find_connection(member, name)))
 
 
 @connection.command("list")
@@ -101,13 +105,3 @@ def _read_parts(given: tuple[str, ...]) -> dict[str, str]:
         if file and not texts[name].strip():
             raise click.ClickException(f"The file for {name} is empty.")
     return texts
-
-
-def _find(member: "Member", name: str) -> "Connection":
-    from apps.connections.models import Connection
-
-    if found := Connection.objects.restrict(member).filter(name=name).first():
-        return found
-    raise click.ClickException(
-        f"There is no connection named {name}. See `towpath connection list --tenant {member.tenant.slug}`."
-    )

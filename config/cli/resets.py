@@ -4,7 +4,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from config.cli.runs import find_run, find_workflow, follow, json_option, run_argument
+from config.cli.finding import find_run, find_workflow
+from config.cli.following import follow, json_option
+from config.cli.runs import run_argument
 from config.cli.tables import print_table
 from config.cli.tenants import in_tenant
 

@@ -1,29 +1,21 @@
 """`towpath run`, `stop` and `restart`."""
 
-import json
-import os
-import signal
-import sys
 import time
-from contextlib import suppress
 from datetime import datetime
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 import click
 
+from config.cli.finding import find_run, find_workflow
+from config.cli.following import follow, json_option
 from config.cli.tenants import in_tenant
 
 if TYPE_CHECKING:
     from apps.permissions.models import Member
-    from apps.runs.models import Run
-    from apps.workflows.models import Workflow
 
 STOP_PATIENCE_SECONDS = 120
 
 run_argument = click.argument("run_id", metavar="RUN", type=click.IntRange(1, 2**63 - 1))
-json_option = click.option(
-    "--json", "as_json", is_flag=True, help="Print the run as JSON. Progress goes to standard error."
-)
 
 
 @click.command()
@@ -31,6 +23,7 @@ json_option = click.option(
 @click.option("--param", "-p", "pairs", multiple=True, metavar="NAME=VALUE", help="A parameter's value.")
 @click.option("--from", "start", metavar="VALUE", help="Load a range of cursor values, from this one on.")
 @click.option("--before", "end", metavar="VALUE", help="Load a range that ends just before this value.")
+@click.option("--yes", is_flag=True, help="Do not ask before a range repeats rows.")
 @click.option("--test", is_flag=True, help="Run and report, then roll each step back.")
 @click.option("--step", default="", metavar="STEP", help="Run only this step.")
 @click.option(
@@ -45,6 +38,7 @@ def run(
     pairs: tuple[str, ...],
     start: str | None,
     end: str | None,
+    yes: bool,
     test: bool,
     step: str,
     to_step: str,
@@ -55,8 +49,8 @@ def run(
 
     The exit code is 1 unless the run ends in success, warning or no_work.
     """
-    from apps.execution.resetting import list_repeats
-    from apps.execution.starting import start_range, start_run
+    from apps.execution.ranging import explain_no_range, start_range, warn_of_repeats
+    from apps.execution.starting import start_run
     from apps.runs.models import Scope
 
     if any("=" not in pair for pair in pairs):
@@ -77,11 +71,13 @@ def run(
     elif test or step or to_step or day:
         raise click.UsageError("--from and --before cannot be combined with --test, --step or --date.")
     else:
+        if not explain_no_range(workflow) and (warning := warn_of_repeats(member, workflow)):
+            click.echo(warning, err=True)
+            if not yes:
+                click.confirm("Go on?", abort=True, err=True)
         started = start_range(
             member=member, workflow=workflow, start=start, end=end, parameters=parameters, foreground=True
         )
-        for target in list_repeats(workflow, ranged=True):
-            click.echo(f"Rows that were loaded before are appended a second time to {target}.", err=True)
     follow(member, started, as_json=as_json)
 
 
@@ -129,66 +125,3 @@ def restart(member: "Member", run_id: int, path: str | None, newest: bool, yes: 
             click.confirm("Restart?", abort=True, err=True)
     restarted = restart_run(member=member, run=ended, node=node, newest=newest, foreground=True)
     follow(member, restarted, as_json=as_json, since=ended.finished_at)
-
-
-def follow(member: "Member", started: "Run", *, as_json: bool, since: datetime | None = None) -> NoReturn:
-    """Carry a foreground run out, showing its progress, and exit as it ended."""
-    from apps.execution.foreground import run_in_foreground
-    from apps.execution.stopping import stop_run
-    from apps.runs.status import ENDED_WELL, Status
-    from apps.tenants.errors import Refused
-    from config.cli.progress import Progress
-
-    interruption = Interruption()
-
-    with Progress(stderr=as_json, since=since) as progress:
-
-        def show(current: "Run") -> None:
-            if interruption.happened and current.is_active and current.status != Status.STOPPING:
-                progress.say("Stopping and rolling back. Press Ctrl-C again to leave at once.")
-                with suppress(Refused):  # It has just ended by itself.
-                    stop_run(member=member, run=current)
-            progress.show(current)
-
-        ended = run_in_foreground(started, on_progress=show)
-    progress.summarise(ended)
-
-    if as_json:
-        from apps.runs.serializers import RunSerializer
-
-        click.echo(json.dumps(RunSerializer(ended).data, indent=2))
-    sys.exit(0 if ended.status in ENDED_WELL else 1)
-
-
-class Interruption:
-    """Notes Ctrl-C or SIGTERM, where raising could break a transaction. A second one ends the process."""
-
-    def __init__(self) -> None:
-        self.happened = False
-        signal.signal(signal.SIGINT, self._note)
-        signal.signal(signal.SIGTERM, self._note)
-
-    def _note(self, number: int, frame: object) -> None:
-        if self.happened:
-            # An ordinary exit would wait for the step's thread. Its lease runs out as a dead worker's does.
-            os._exit(1)
-        self.happened = True
-
-
-def find_run(member: "Member", run_id: int) -> "Run":
-    from apps.runs.models import Run
-
-    if found := Run.objects.restrict(member).filter(pk=run_id).first():
-        return found
-    raise click.ClickException(f"There is no run {run_id} in {member.tenant.slug}.")
-
-
-def find_workflow(member: "Member", name: str) -> "Workflow":
-    from apps.engine.definition.base import suggest
-    from apps.workflows.models import Workflow
-
-    workflows = Workflow.objects.restrict(member)
-    if found := workflows.filter(name=name).first():
-        return found
-    mend = suggest(name, list(workflows.values_list("name", flat=True))) or "Save it with `towpath apply`."
-    raise click.ClickException(f"There is no workflow named {name} in {member.tenant.slug}. {mend}")

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from config.cli.database import open_portal
+from config.cli.finding import find_member
 from config.cli.tables import print_table
 
 if TYPE_CHECKING:
-    from apps.permissions.models import Member
+    pass
 
 
 def in_tenant(command: Callable[..., None]) -> Callable[..., None]:
@@ -20,20 +21,9 @@ def in_tenant(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def with_member(slug: str, **options: Any) -> None:
         open_portal()
-        command(member=_find_member(slug), **options)
+        command(member=find_member(slug), **options)
 
     return with_member
-
-
-def _find_member(slug: str) -> "Member":
-    from apps.permissions.members import command_line_member
-    from apps.tenants.models import Tenant
-
-    if found := Tenant.objects.filter(slug=slug).first():
-        return command_line_member(found)
-    raise click.ClickException(
-        f"There is no tenant named {slug}. See `towpath tenant list`, or add it: `towpath tenant add {slug}`."
-    )
 
 
 @click.group()

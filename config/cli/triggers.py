@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import click
 
 from config.cli.database import open_portal
+from config.cli.finding import find_workflow
 from config.cli.tables import print_table
 from config.cli.tenants import in_tenant
 
@@ -51,12 +52,9 @@ def disable(member: "Member", names: tuple[str, ...]) -> None:
 def _switch(member: "Member", names: tuple[str, ...], *, enabled: bool) -> None:
     from django.db import transaction
 
-    from apps.workflows.models import Workflow
     from apps.workflows.schedules import switch_schedule
 
-    workflows = list(Workflow.objects.restrict(member).filter(name__in=names))
-    if missing := sorted(set(names) - {one.name for one in workflows}):
-        raise click.ClickException(f"There is no workflow named {missing[0]}. See `towpath workflow list`.")
+    workflows = [find_workflow(member, name) for name in dict.fromkeys(names)]
     with transaction.atomic():
         switched = [switch_schedule(member=member, workflow=one, enabled=enabled) for one in workflows]
     _print_schedules(member, switched)

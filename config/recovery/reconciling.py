@@ -11,7 +11,7 @@ from django.apps import apps
 from django.contrib.sessions.models import Session
 from django.db.models import Max
 
-from apps.execution.doubting import RESTORED, can_run_twice
+from apps.execution.doubting import RESTORED, add_unplanned_steps, can_run_twice
 from apps.execution.ending import Outcome, count_rolled_back, end_node, end_run
 from apps.execution.models import DoubtedRun, Errand, Pulse
 from apps.execution.resuming import UNFINISHED
@@ -81,6 +81,8 @@ def _end_active_runs(now: datetime) -> list[Run]:
         if run.is_probing:
             run.nodes.all().delete()
             Run.objects.filter(pk=run.pk).update(is_probing=False)
+        if not run.nodes.exists():
+            add_unplanned_steps(run, now)
         end_run(run, Outcome(Status.ERROR, error_code=RESTORED, error=CUT_SHORT), now)
     return runs
 

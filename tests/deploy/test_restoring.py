@@ -17,6 +17,7 @@ from apps.connections.endpoints import load_endpoints, locate_site_database
 from apps.connections.services import add_site_database
 from apps.execution.agents import Reporter
 from apps.execution.hints import FOREGROUND
+from apps.execution.resetting import reset_workflow
 from apps.execution.restarting import restart_run
 from apps.execution.scheduling import fire_schedules
 from apps.execution.undoing import undo_run
@@ -112,6 +113,20 @@ def test_unfinished_runs_that_had_since_finished_do_not_run_again_unasked(acme, 
     work_off()
     assert list_loaded(warehouse) == [1, 1, 2, 3]
     assert not Lock.objects.exists()
+
+
+def test_a_run_that_was_queued_behind_a_reset_has_a_step_to_restart_from(acme, shop, warehouse):
+    workflow, member = apply(acme, APPEND_ALL), command_line_member(acme)
+    reset_workflow(member=member, workflow=workflow)
+    queued = start(workflow)
+
+    go_back_to(take_backup())
+
+    with pytest.raises(Refused, match="choose the step"):
+        restart_run(member=member, run=queued)
+    restart_run(member=member, run=queued, node=queued.nodes.get())
+    work_off()
+    assert list_loaded(warehouse) == [1, 2, 3]
 
 
 def test_a_run_that_cannot_double_is_simply_restarted(acme, shop, warehouse):

@@ -1,12 +1,13 @@
 import pytest
 
+from apps.execution.restarting import restart_run
 from apps.execution.stopping import stop_run
 from apps.runs.models import Run
 from tests.support.api import make_client
 from tests.support.cast import apply, reload
 from tests.support.orders import LOAD_ORDERS, list_loaded
 from tests.support.pages import client_for
-from tests.support.running import list_statuses, run_now, start
+from tests.support.running import list_statuses, run_now, start, work_off
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -51,6 +52,30 @@ def test_after_a_failure_there_is_work_and_no_row_is_repeated(acme, orders, ware
 
     assert list_statuses(run_now(orders)) == {"load": "success", "count": "success"}
     assert list_loaded(warehouse) == [1, 2, 3]
+
+
+def test_rows_that_one_step_alone_has_loaded_are_work_for_the_steps_after_it(acme, orders, shop, warehouse):
+    warehouse.query("CREATE TABLE counts (n)")
+    run_now(apply(acme, LOAD_ORDERS + COUNT))
+    shop.sell(4)
+    run_now(orders, first_step="load")
+
+    assert [run_now(orders).status for _ in range(2)] == ["success", "no_work"]
+    assert warehouse.query("SELECT * FROM counts") == [(3,), (4,)]
+
+
+def test_so_are_those_of_an_older_run_that_was_restarted_and_failed(acme, orders, shop, warehouse, operator):
+    older = run_now(apply(acme, LOAD_ORDERS + COUNT))
+    warehouse.query("CREATE TABLE counts (n)")
+    run_now(orders)
+    shop.sell(4)
+    warehouse.query("DROP TABLE counts")
+    restart_run(member=operator, run=older, node=older.nodes.get(step="load"))
+    work_off()
+    warehouse.query("CREATE TABLE counts (n)")
+
+    assert [run_now(orders).status for _ in range(2)] == ["success", "no_work"]
+    assert warehouse.query("SELECT * FROM counts") == [(4,)]
 
 
 def test_a_select_all_copy_is_always_work(prices):

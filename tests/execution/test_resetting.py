@@ -1,11 +1,10 @@
-import json
-
 import pytest
 from django.core.exceptions import PermissionDenied
 
 from apps.execution import errands
+from apps.execution.ranging import start_range, warn_of_repeats
 from apps.execution.resetting import list_doomed, reset_workflow, set_watermark
-from apps.execution.starting import start_range
+from apps.permissions.members import find_member
 from apps.tenants.errors import Refused
 from tests.support.api import make_client
 from tests.support.cast import apply, connect, reload
@@ -102,6 +101,19 @@ def test_in_a_range_a_step_without_a_cursor_runs_as_usual(acme, orders, warehous
     assert [node.loaded for node in run.nodes.all()] == [1, 3]
 
 
+def test_a_range_warns_of_a_nested_workflows_target_and_needs_the_permission_there(acme, orders, editor):
+    merging = LOAD_ORDERS.replace("orders, mode: append", "merged, mode: merge")
+    outer = merging.replace("name: orders", "name: outer\n    type: warehouse")
+    assert warn_of_repeats(editor, apply(acme, outer)) == ""
+
+    outer = apply(acme, outer + "      - {id: inner, workflow: orders}\n")
+
+    assert "a second time to warehouse: orders." in warn_of_repeats(editor, outer)
+    editor.role.grants.filter(type="lake", action="reset").delete()
+    with pytest.raises(PermissionDenied, match="nests"):
+        start_range(member=find_member(editor.user, acme), workflow=outer, start="1", end=None)
+
+
 def test_a_select_all_workflow_has_no_range(prices, editor):
     with pytest.raises(Refused, match="no range to set"):
         start_range(member=editor, workflow=prices, start="1", end=None)
@@ -147,7 +159,8 @@ def test_the_command_line_resets_without_a_server(orders, warehouse, portal_comm
         return portal_command.run(*arguments, "--tenant", "acme", **options)
 
     towpath("watermark", "set", "orders", "load", "1")
-    assert json.loads(towpath("run", "orders", "--before", "2", "--json").stdout)["rows"]["loaded"] == 1
+    ranged = towpath("run", "orders", "--before", "2", "--json", input="y\n")
+    assert ("a second time" in ranged.stderr, '"loaded": 1' in ranged.stdout) == (True, True)
     assert towpath("watermark", "list", "orders").stdout.split()[-3:] == ["load", "id", "1"]
 
     declined = towpath("reset", "orders", "--truncate", input="n\n", expect=1)

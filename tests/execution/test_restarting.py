@@ -2,11 +2,16 @@ import pytest
 from django.core.files.storage import default_storage
 
 from apps.execution.deleting import delete_run, explain_no_delete
-from apps.execution.resetting import reset_workflow
+from apps.execution.dispatch import claim_node
+from apps.execution.foresight import foresee_restart
+from apps.execution.resetting import reset_workflow, set_watermark
 from apps.execution.restarting import restart_run
+from apps.execution.working import work_on
 from apps.nodes.models import LogLine, Node
 from apps.permissions.members import command_line_member
+from apps.runs.models import Run
 from apps.tenants.errors import Refused
+from apps.workflows.agents import save_agent
 from tests.support.cast import PRICES, apply, reload
 from tests.support.orders import list_loaded
 from tests.support.running import list_statuses, lose_worker, run_now, start, work_off
@@ -142,6 +147,79 @@ def test_a_run_from_before_a_reset_is_not_restarted(acme, orders, editor):
     work_off()
 
     with pytest.raises(Refused, match="has been reset since"):
+        restart(editor, run)
+
+
+def test_a_reset_that_changed_nothing_is_no_hindrance(acme, orders, editor):
+    run = run_now(orders)
+    refused = set_watermark(member=editor, workflow=orders, step="load", value="banana")
+    work_off()
+    assert reload(refused).status == "failed"
+
+    assert restart(editor, run, node=run.nodes.get()).status == "success"
+
+
+def test_restart_warns_where_a_later_run_has_made_up_for_the_failure(acme, warehouse, operator):
+    workflow = apply(acme, CHAIN)
+    failed = run_now(workflow)
+    assert foresee_restart(failed, member=operator).warnings == []
+    warehouse.query("CREATE TABLE done (step, region, day)")
+
+    later = run_now(workflow)
+
+    [warning] = foresee_restart(failed, member=operator).warnings
+    assert warning.startswith(f"Run {later.pk} has succeeded since.")
+
+
+def test_restarting_a_run_does_not_strand_the_one_that_it_queued(acme, warehouse, operator):
+    source = """
+        name: echo
+        parameters: {again: true}
+        steps:
+          - {id: ask, sql: {connection: warehouse, run: SELECT 1}}
+          - {id: again, if: again, workflow: {name: echo, wait: false, parameters: {again: false}}}
+          - {id: fail, sql: {connection: warehouse, run: SELECT x}}
+    """
+    first = start(apply(acme, source))
+    while reload(first).is_active:
+        work_on(claim_node("default"))
+    asking = claim_node("default")
+
+    restart_run(member=operator, run=first)
+    work_on(asking)
+    work_off()
+
+    assert [run.status for run in Run.objects.all()] == ["failed", "failed"]
+
+
+def test_steps_in_a_loop_move_to_the_agent_of_the_newest_version(acme, warehouse, operator):
+    save_agent(name="on-site", tenants=[acme])
+    source = "name: days\nsteps: [{id: a, for_each: [1], sql: {connection: warehouse, run: SELECT x}}]"
+    run = run_now(apply(acme, source))
+    apply(acme, source.replace("SELECT x", "SELECT 1") + "\nagent: on-site")
+
+    restart_run(member=operator, run=run, newest=True)
+    work_off("on-site")
+
+    assert reload(run).status == "success"
+
+
+def test_a_nested_workflow_does_not_go_on_during_its_reset_or_on_a_withdrawn_agent(
+    acme, orders, shop, editor
+):
+    save_agent(name="on-site", tenants=[acme])
+    apply(acme, orders.version.source + "agent: on-site\n")
+    shop.query("DROP TABLE orders")
+    run = start(apply(acme, "name: outer\nsteps: [{id: inner, workflow: orders}]"))
+    work_off("on-site")
+
+    reset_workflow(member=editor, workflow=orders)
+    with pytest.raises(Refused, match="orders is being reset"):
+        restart(editor, run)
+
+    work_off("on-site")
+    save_agent(name="on-site", tenants=[])
+    with pytest.raises(Refused, match="no agent `on-site`"):
         restart(editor, run)
 
 

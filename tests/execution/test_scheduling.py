@@ -8,6 +8,7 @@ from django.core.exceptions import PermissionDenied
 from django.utils import timezone
 
 from apps.execution import scheduling
+from apps.execution.stopping import stop_run
 from apps.permissions.members import command_line_member
 from apps.permissions.models import AuditEvent
 from apps.permissions.provisioning import change_tenant
@@ -18,7 +19,7 @@ from apps.workflows.schedules import plan_next_slot, switch_schedule
 from tests.support import hasty_clock
 from tests.support.api import make_client
 from tests.support.cast import apply, reload
-from tests.support.running import wait_until_ended
+from tests.support.running import start, wait_until_ended
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.usefixtures("warehouse")
@@ -56,7 +57,7 @@ def fire_at(monkeypatch):
 
 def test_chicago_runs_once_on_both_days_when_clocks_change(acme, worker, portal_command):
     acme = move(acme, "America/Chicago")
-    for name, cron, start, slot in [
+    for name, cron, since, slot in [
         ("spring", "30 2 * * *", datetime(2024, 3, 10, 6, tzinfo=UTC), datetime(2024, 3, 10, 8, tzinfo=UTC)),
         (
             "autumn",
@@ -66,14 +67,14 @@ def test_chicago_runs_once_on_both_days_when_clocks_change(acme, worker, portal_
         ),
     ]:
         workflow = add(acme, f"cron: '{cron}', enabled: true", name)
-        rewind(workflow, start)
+        rewind(workflow, since)
 
-        day = [start.isoformat(), (start + timedelta(hours=23)).isoformat()]
+        day = [since.isoformat(), (since + timedelta(hours=23)).isoformat()]
         env = portal_command.env | {"TOWPATH_TICK_SECONDS": "0.001"}
         subprocess.run([sys.executable, "-P", hasty_clock.__file__, *day], env=env, check=True, timeout=90)
 
         assert list(workflow.runs.values_list("status", "slot", "for_date")) == [
-            ("success", slot, start.date())
+            ("success", slot, since.date())
         ]
         Schedule.objects.all().delete()
 
@@ -108,6 +109,30 @@ def test_a_slot_that_finds_the_workflow_running_is_skipped(acme, fire_at):
     assert (first.status, first.slot) == ("queued", slot)
     assert (skipped.status, skipped.slot) == ("skipped", slot + timedelta(minutes=10))
     assert f"Run {first.pk} had not ended" in skipped.warning
+
+
+def test_a_test_run_costs_no_slot_and_a_slot_is_not_audited(acme, fire_at):
+    workflow = add(acme, "every: 10m, enabled: true")
+    start(workflow, scope="test")
+
+    fire_at(find_schedule(workflow).next_slot)
+
+    assert [(run.scope, run.status) for run in workflow.runs.all()] == [
+        ("workflow", "queued"),
+        ("test", "queued"),
+    ]
+    assert AuditEvent.objects.filter(action="run.start").get().channel == "command"
+
+
+def test_neither_a_skipped_slot_nor_a_test_hides_how_the_last_load_ended(acme, fire_at, operator):
+    workflow = add(acme, "every: 10m, enabled: true")
+    slot = find_schedule(workflow).next_slot
+    fire_at(slot), fire_at(slot + timedelta(minutes=10))
+    _, load = workflow.runs.all()
+    for run in (load, start(workflow, scope="test")):
+        stop_run(member=operator, run=run)
+
+    assert make_client(operator).get("/api/v1/workflows/tidy/").json()["last_run"]["id"] == load.pk
 
 
 def test_a_refused_start_is_recorded_and_blocks_no_other(acme, fire_at):

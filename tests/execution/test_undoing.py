@@ -2,9 +2,9 @@ import pytest
 from django.core.exceptions import PermissionDenied
 
 from apps.execution import errands
+from apps.execution.ranging import start_range
 from apps.execution.reloading import reload_rejects
 from apps.execution.restarting import explain_no_restart
-from apps.execution.starting import start_range
 from apps.execution.undoing import preview_undo, undo_run
 from apps.tenants.errors import Refused
 from tests.support.api import make_client
