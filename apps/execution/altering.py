@@ -24,14 +24,7 @@ class TableBusy(Refused):
     """The change could be queued with `when_free`."""
 
 
-def alter_table(
-    *,
-    member: Member,
-    workflow: Workflow,
-    change: AlterSpec,
-    when_free: bool = False,
-    foreground: bool = False,
-) -> Run:
+def alter_table(*, member: Member, workflow: Workflow, change: AlterSpec, when_free: bool = False) -> Run:
     workflow = reload_for(member, Action.EDIT, workflow)
     if (change.connection, change.table) not in list_tables(workflow):
         raise Invalid(f"{workflow} does not write {change.table} in {change.connection}.")
@@ -48,7 +41,7 @@ def alter_table(
             raise TableBusy(f"{change.table} is busy: {describe_holder(member, ahead)}.")
         audit.record(member, "table.alter", f"{change.connection}: {change.table}", change=dump(change))
         chores = [dump_chore("change", "alter", change)]
-        return launch(member, workflow, now, foreground=foreground, scope=Scope.SCHEMA, chores=chores)
+        return launch(member, workflow, now, foreground=False, scope=Scope.SCHEMA, chores=chores)
 
 
 def list_tables(workflow: Workflow) -> list[tuple[str, str]]:

@@ -46,6 +46,8 @@ def explain_no_release(member: Member, lock: Lock) -> str:
 def _settle_now(member: Member, node: Node) -> None:
     connection = Connection.objects.filter(tenant=node.tenant_id, name=node.target_connection).first()
     if connection is None:
-        raise Refused(f"The connection {node.target_connection} is gone, so its ledger cannot be asked.")
+        raise Refused(
+            f"The connection {node.target_connection} is gone, so its ledger cannot be asked. Add it again."
+        )
     agent = DEFAULT_AGENT if node.agent == FOREGROUND else node.agent
     ask(member, connection, questions.settle, agent=agent, node=node.pk)

@@ -12,7 +12,7 @@ from apps.runs.status import ACTIVE, ENDED_WELL
 from apps.tenants.errors import Refused
 
 
-def reload_rejects(*, member: Member, node: Node, foreground: bool = False) -> Run:
+def reload_rejects(*, member: Member, node: Node) -> Run:
     """The rows go through the step as the newest version defines it. Those still bad are rejected anew."""
     member.require(Action.RUN, node)
     with transition() as now:
@@ -25,7 +25,7 @@ def reload_rejects(*, member: Member, node: Node, foreground: bool = False) -> R
             member,
             workflow,
             now,
-            foreground=foreground,
+            foreground=False,
             scope=Scope.RELOAD,
             chores=[dump_chore(node.step, "copy", workflow.definition.copies[node.step])],
             parameters=check_parameters(workflow, given),

@@ -47,6 +47,7 @@ for command in (
     triggers.schedule,
     triggers.agent,
     runs.run,
+    runs.list_runs,
     runs.stop,
     runs.restart,
     resets.reset,

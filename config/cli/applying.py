@@ -36,7 +36,7 @@ watermarks_option = click.option(
     "--vars",
     "variables_file",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="A YAML file of each tenant's variables.",
+    help="A YAML file of each tenant's variables. By itself, it applies to the tenants that it lists.",
 )
 @click.option("--check", is_flag=True, help="Show the difference and save nothing. Exit 1 if there is one.")
 @click.option(
@@ -57,7 +57,7 @@ def apply(
     watermarks: str | None,
 ) -> None:
     """Save workflows from YAML files: all, or none if one is wrong."""
-    if bool(slugs) == all_tenants:
+    if slugs and all_tenants:
         raise click.UsageError("Give either --tenant or --all-tenants.")
     if prune and not all(path.is_dir() for path in paths):
         raise click.UsageError("--prune needs folders, since single files do not say what has gone.")
@@ -68,8 +68,11 @@ def apply(
     from apps.workflows.files import apply_files
 
     known = list(Tenant.objects.order_by("slug").values_list("slug", flat=True))
-    members = {slug: find_member(slug) for slug in sorted(set(slugs)) or known}
     files, variables = _read_files(paths, variables_file, source), _read_variables(variables_file, known)
+    if not (slugs or all_tenants or variables.tenants):
+        raise click.UsageError("Give --tenant, --all-tenants, or --vars with a file that lists tenants.")
+    chosen = known if all_tenants else sorted(set(slugs or variables.tenants))
+    members = {slug: find_member(slug) for slug in chosen}
     with transaction.atomic():
         reports = {
             slug: apply_files(

@@ -1,5 +1,6 @@
 """`towpath connection`."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,7 +26,7 @@ part_option = click.option(
 
 @click.group()
 def connection() -> None:
-    """Add, change, test and list connections."""
+    """Add, change, test, list and remove connections."""
 
 
 @connection.command()
@@ -40,13 +41,15 @@ def add(member: "Member", name: str, url: str, password_stdin: bool, parts: tupl
     \b
     postgresql://user:password@host:5432/database
     sqlite:////absolute/path/file.db
-    file:///absolute/folder
+    file:///absolute/folder, or just the path of a folder
     sftp://user@host/folder --part private_key=FILE --part host_key=FILE
     """
     from apps.connections.services import add_connection
 
     password = read_password() if password_stdin else ""
-    added = add_connection(member=member, name=name, url=url, password=password, parts=_read_parts(parts))
+    added = add_connection(
+        member=member, name=name, url=_read_url(url), password=password, parts=_read_parts(parts)
+    )
     click.echo(f"Added the connection {name}: {added.display_url}")
 
 
@@ -64,7 +67,7 @@ def change(member: "Member", name: str, url: str, password_stdin: bool, parts: t
     changed = change_connection(
         member=member,
         connection=find_connection(member, name),
-        url=url,
+        url=_read_url(url),
         password=password,
         parts=_read_parts(parts),
     )
@@ -81,6 +84,17 @@ def test(member: "Member", name: str) -> None:
     click.echo(try_connection(member=member, connection=find_connection(member, name)))
 
 
+@connection.command()
+@click.argument("name")
+@in_tenant
+def remove(member: "Member", name: str) -> None:
+    """Remove a connection. Its data stays, and steps that name it fail."""
+    from apps.connections.services import delete_connection
+
+    delete_connection(member=member, connection=find_connection(member, name))
+    click.echo(f"Removed the connection {name}.")
+
+
 @connection.command("list")
 @in_tenant
 def list_connections(member: "Member") -> None:
@@ -89,6 +103,13 @@ def list_connections(member: "Member") -> None:
 
     rows = [(one.name, one.display_url) for one in Connection.objects.restrict(member)]
     print_table(("Name", "URL"), rows, empty="No connections yet. Try `towpath connection add`.")
+
+
+def _read_url(given: str) -> str:
+    with suppress(OSError):  # Its message would quote a mistyped URL, password and all.
+        if given and "://" not in given and Path(given).is_dir():
+            return Path(given).resolve().as_uri()
+    return given
 
 
 def _read_parts(given: tuple[str, ...]) -> dict[str, str]:

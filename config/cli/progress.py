@@ -82,6 +82,8 @@ class Progress:
 
     def summarise(self, run: Run) -> None:
         self._console.print(_describe(f"Run {run.pk} of {run.workflow}", run), style="bold")
+        if run.purpose:
+            self.say(run.purpose)
 
     def _print_node(self, node: Node) -> None:
         notes = [f"attempt {node.attempt}"] if node.attempt > 1 else []

@@ -1,4 +1,4 @@
-"""`towpath run`, `stop` and `restart`."""
+"""`towpath run`, `runs`, `stop` and `restart`."""
 
 import time
 from datetime import datetime
@@ -8,6 +8,7 @@ import click
 
 from config.cli.finding import find_run, find_workflow
 from config.cli.following import follow, json_option
+from config.cli.tables import print_table
 from config.cli.tenants import in_tenant
 
 if TYPE_CHECKING:
@@ -81,6 +82,40 @@ def run(
     follow(member, started, as_json=as_json)
 
 
+@click.command("runs")
+@click.option("--workflow", "name", metavar="NAME", help="Only this workflow's.")
+@click.option("--status", help="Only those with this status, such as failed or running.")
+@click.option("--limit", default=20, type=click.IntRange(1, 1000), help="How many to show.")
+@in_tenant
+def list_runs(member: "Member", name: str | None, status: str | None, limit: int) -> None:
+    """List a tenant's runs, newest first."""
+    from apps.runs.models import Run
+    from apps.runs.status import Status
+
+    runs = Run.objects.restrict(member).history()
+    if name:
+        runs = runs.filter(workflow=find_workflow(member, name))
+    if status:
+        if status.lower() not in Status.values:
+            raise click.BadParameter(f"Give one of {', '.join(Status.values)}.", param_hint="--status")
+        runs = runs.filter(status=status.lower())
+    rows = [
+        (
+            one.pk,
+            one.workflow_name,
+            one.scope,
+            one.status,
+            f"{(one.started_at or one.queued_at).astimezone(member.tenant.zone):%Y-%m-%d %H:%M:%S}",
+            one.loaded,
+            one.error.partition("\n")[0],
+        )
+        for one in runs[:limit]
+    ]
+    print_table(
+        ("Run", "Workflow", "Scope", "Status", "Started", "Loaded", "Error"), rows, empty="No runs found."
+    )
+
+
 @click.command()
 @run_argument
 @click.option("--wait/--no-wait", default=True, help="Return only once the run has ended.")
@@ -119,6 +154,8 @@ def restart(member: "Member", run_id: int, path: str | None, newest: bool, yes: 
         raise click.ClickException(f"Run {run_id} has no node {path}. Give the path that its log shows.")
     if refusal := explain_no_restart(member, ended, node):
         raise click.ClickException(refusal)
+    if not newest and not ended.chores and ended.version != (present := ended.workflow.version):
+        click.echo(f"This restarts {ended.version}. Add --newest to use {present}, the newest.", err=True)
     if warnings := foresee_restart(ended, node, member=member).warnings:
         click.echo("\n".join(warnings), err=True)
         if not yes:

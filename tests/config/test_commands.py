@@ -10,7 +10,8 @@ from apps.tenants.models import Tenant
 from apps.workflows.models import Workflow
 from config.cli import main
 from tests.config.journey import WORKFLOW
-from tests.support.cast import find_by_password
+from tests.support.cast import apply, find_by_password
+from tests.support.running import start
 
 
 @pytest.fixture
@@ -30,6 +31,42 @@ def cli(db, tmp_path, monkeypatch):
 
 def test_version_is_printed(cli):
     assert cli("--version").startswith("towpath 0.")
+
+
+def test_a_folder_is_added_by_its_path_and_removed(cli, tmp_path):
+    (tmp_path / "drop #1").mkdir()
+
+    cli("connection add drop './drop #1' --tenant shop")
+    shop = Tenant.objects.get().pk
+    assert load_endpoints(shop, ["drop"])["drop"].path == str(tmp_path / "drop #1")
+
+    cli("connection remove drop --tenant shop")
+    assert "drop" not in cli("connection list --tenant shop").split()
+
+
+def test_a_file_of_variables_can_choose_the_tenants(cli, tmp_path):
+    cli("tenant add mill")
+    (tmp_path / "ask.yaml").write_text("name: ask\nsteps: [{id: a, sql: {connection: $(db), run: SELECT 1}}]")
+    (tmp_path / "vars.yaml").write_text("tenants: {shop: {db: warehouse}}")
+
+    assert "Give --tenant" in cli("apply ask.yaml", expect=2)
+    assert cli("apply ask.yaml --vars vars.yaml") == "shop/ask: created (v1)\n"
+
+
+def test_runs_are_listed_by_status_for_one_tenant(cli):
+    cli("tenant add mill")
+    workflow = apply(
+        Tenant.objects.get(slug="shop"),
+        "name: ask\nsteps: [{id: a, task: {name: wait, arguments: {seconds: 0}}}]",
+    )
+    stopped, _ = start(workflow), start(workflow)
+    cli(f"stop {stopped.pk} --tenant shop")
+
+    _, line = cli("runs --workflow ask --status Cancelled --tenant shop").splitlines()
+
+    assert line.split()[:4] == [str(stopped.pk), "ask", "workflow", "cancelled"]
+    assert cli("runs --tenant mill") == ""
+    assert "queued, waiting" in cli("runs --status broken --tenant shop", expect=2)
 
 
 def test_a_generated_password_signs_in(cli):
