@@ -11,11 +11,13 @@ from django.views import View
 
 from apps.alerts import services
 from apps.alerts.forms import ChannelForm, ChooseMuteForm, MuteForm, RuleForm
-from apps.alerts.models import Channel, Rule
+from apps.alerts.models import Channel, Medium, Rule
 from apps.alerts.parts import Alerts, Channels, Deliveries, Mutes, Rules, get_actor
+from apps.alerts.sending import NO_MAIL
 from apps.alerts.tables import locate
 from apps.permissions.actions import Action
 from apps.tenants.errors import Refused
+from apps.tenants.mail import can_mail
 from apps.ui.dialogs import Dialog
 from apps.ui.panels import Panel
 from apps.ui.requests import TenantRequest, is_from_htmx
@@ -80,6 +82,8 @@ class SaveChannel(SetupDialog):
         values = {**form.cleaned_data, "recipients": [form.cleaned_data["recipients"]]}
         channel = services.save_channel(actor=self.actor, channel=self.channel, **values)
         hint = "" if channel.rules.exists() else " Add a rule to send alerts to it."
+        if channel.medium == Medium.EMAIL and not can_mail():
+            messages.warning(self.request, NO_MAIL)
         return self.finish(f"The channel {channel} was saved.{hint}")
 
 

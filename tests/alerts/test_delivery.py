@@ -179,7 +179,9 @@ def test_email_reaches_a_mail_server(prices, tenant_admin, settings):
         mails.append((envelope.rcpt_tos, message_from_bytes(envelope.content)["Subject"]))
         return "250 OK"
 
-    channel = save_channel(actor=tenant_admin, name="a", medium="email", recipients=["a@x.test; b@x.test"])
+    form = {"name": "a", "medium": "email", "recipients": "a@x.test; b@x.test"}
+    assert "EMAIL_URL" in client_for(tenant_admin).post("/t/acme/channels/add/", form, follow=True).text
+    channel = Channel.objects.get()
     save_rule(actor=tenant_admin, channel=channel)
     send_test(actor=tenant_admin, channel=channel)
     deliver()

@@ -58,25 +58,29 @@ def sum_figures(rows, loaded="ingested"):
     return [sum(getattr(row, name) for row in rows) for name in ("received", loaded, "skipped", "failed")]
 
 
+@pytest.fixture
+def cast(acme, inbox, warehouse, tenant_admin):
+    """Two limited members and three workflows. Each example is rolled back, so all can share them."""
+    save_role(member=tenant_admin, name="lake", grants={"lake": ["view"]})
+    save_role(member=tenant_admin, name="own", grants={"lake": ["view", "run"]}, own_runs_only=True)
+    payroll = define(acme, "payroll", "warehouse", COPY % "inbox")
+    plain = define(acme, "plain", "lake", COPY % "inbox", SQL)
+    outer = define(acme, "outer", "lake", COPY % "inbox", "{id: call, workflow: {name: payroll}}")
+    return join(acme, "lake", "lake"), join(acme, "own", "own"), [plain, outer, payroll]
+
+
 @settings(max_examples=12, suppress_health_check=list(HealthCheck))
 @given(events=st.lists(EVENTS, min_size=4, max_size=9))
-def test_totals_equal_the_runs_that_each_viewer_may_see(
-    acme, inbox, warehouse, tenant_admin, outsider, events
-):
+def test_totals_equal_the_runs_that_each_viewer_may_see(acme, cast, tenant_admin, outsider, events):
+    lake, own, workflows = cast
     with transaction.atomic():
-        save_role(member=tenant_admin, name="lake", grants={"lake": ["view"]})
-        save_role(member=tenant_admin, name="own", grants={"lake": ["view", "run"]}, own_runs_only=True)
-        lake, own = join(acme, "lake", "lake"), join(acme, "own", "own")
-        payroll = define(acme, "payroll", "warehouse", COPY % "inbox")
-        plain = define(acme, "plain", "lake", COPY % "inbox", SQL)
-        outer = define(acme, "outer", "lake", COPY % "inbox", "{id: call, workflow: {name: payroll}}")
         for event, pick, outcomes in events:
             runs = list(Run.objects.all())
             run = runs[pick % len(runs)] if runs else None
             if event == "fold":
                 fold_changes()
             elif event == "run" or not run:
-                workflow = [plain, outer, payroll][pick % 3]
+                workflow = workflows[pick % 3]
                 workflow.refresh_from_db()
                 is_own = pick == 0 and workflow.type_id == "lake"
                 start_run(member=own if is_own else tenant_admin, workflow=workflow)
