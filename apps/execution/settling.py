@@ -1,6 +1,7 @@
 """Finding out what a lost claim did. The target's ledger decides, and the portal keeps a copy."""
 
 import logging
+from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 from uuid import UUID
@@ -13,6 +14,7 @@ from apps.engine.errors import StepError
 from apps.engine.job import Result
 from apps.execution import hints
 from apps.execution.advancing import advance, finish_node
+from apps.execution.cutting_short import unless_invalid
 from apps.execution.ending import Outcome, count_rolled_back, end_node, succeed
 from apps.execution.transitions import lease_from, read_clock, transition
 from apps.execution.waking import wake_waiters
@@ -21,6 +23,7 @@ from apps.nodes.logs import log
 from apps.nodes.models import Node, RejectPart
 from apps.runs.models import Run, Scope
 from apps.runs.status import OUTCOME_UNKNOWN, Status
+from apps.tenants.errors import Refused
 
 if TYPE_CHECKING:
     from apps.engine.ledger import Settlement
@@ -33,20 +36,21 @@ logger = logging.getLogger(__name__)
 
 def sweep_leases() -> None:
     """Take back the nodes whose leases have run out. It touches only the portal's database and the broker."""
-    unsettled = set()
+    unsettled, patience = set(), timedelta(seconds=PATIENCE_IN_LEASES * settings.TOWPATH_LEASE_SECONDS)
     for pk in list(Node.objects.filter(lease_until__lt=read_clock()).order_by().values_list("pk", flat=True)):
         with transition() as now:
             node = Node.objects.select_related("run").filter(pk=pk, lease_until__lt=now).first()
             if node is None:
                 continue
-            if node.lost_at is None:
-                take_back(node, now, "Its worker was lost.")
-            elif now - node.lost_at > timedelta(seconds=PATIENCE_IN_LEASES * settings.TOWPATH_LEASE_SECONDS):
-                _end_unknown(
-                    node, now, "No worker could ask the target whether it committed.", unsettled=True
-                )
-            else:
-                unsettled.add(node.agent)
+            with unless_invalid(node.run_id, now):
+                if node.lost_at is None:
+                    take_back(node, now, "Its worker was lost.")
+                elif now - node.lost_at > patience:
+                    _end_unknown(
+                        node, now, "No worker could ask the target whether it committed.", unsettled=True
+                    )
+                else:
+                    unsettled.add(node.agent)
     for agent in unsettled:
         hints.hint_settling(agent)
 
@@ -78,8 +82,8 @@ def settle_lost_claims(agent: str) -> None:
     # A target that hangs is asked once, and after the others, so that it holds up no other tenant.
     silent: set[tuple[int, str | None]] = set()
     for waiting in list(lost.filter(agent__in=agents).order_by("lease_until")):
-        pk, target = waiting.pk, (waiting.tenant_id, waiting.target_connection)
-        if target in silent:
+        pk, target = waiting.pk, _find_target(waiting)
+        if target is None or target in silent:
             continue
         with transition() as now:
             if not lost.filter(pk=pk, lease_until__lte=now).update(lease_until=lease_from(now)):
@@ -101,7 +105,7 @@ def settle_earlier_claims(node: Node, target: Endpoint) -> Outcome | None:
     """
     for earlier in find_unsettled(node):
         # Another connection to the same table may keep its ledger in another schema.
-        is_its_own = (earlier.tenant_id, earlier.target_connection) == (node.tenant_id, target.name)
+        is_its_own = _find_target(earlier) == (node.tenant_id, target.name)
         settle_late(earlier, target, is_its_own=is_its_own)
     for claim in node.doubted_claims:
         if (settlement := _settle(target, UUID(claim))).outcome == "done":
@@ -132,6 +136,13 @@ def settle_late(node: Node, target: Endpoint, *, is_its_own: bool = True) -> Non
             above.filter(error_step=node.path, error_code=OUTCOME_UNKNOWN).update(
                 error_code="worker_lost", error=told
             )
+
+
+def _find_target(node: Node) -> tuple[int, str | None] | None:
+    """The tenant and name of the connection that it writes to, unless its definition is no longer valid."""
+    with suppress(Refused):
+        return node.tenant_id, node.target_connection
+    return None
 
 
 def _go_on_after(node: Node, now: datetime) -> None:

@@ -11,17 +11,15 @@ from django.apps import apps
 from django.contrib.sessions.models import Session
 from django.db.models import Max
 
+from apps.execution.cutting_short import cut_short
 from apps.execution.doubting import RESTORED, add_unplanned_steps, can_run_twice
-from apps.execution.ending import Outcome, count_rolled_back, end_node, end_run
 from apps.execution.models import DoubtedRun, Errand, Pulse
 from apps.execution.resuming import UNFINISHED
 from apps.execution.starting import record_skipped_slot
 from apps.execution.transitions import transition
-from apps.nodes.models import CONTAINERS, Node
 from apps.permissions import audit
 from apps.permissions.models import AuditEvent
 from apps.runs.models import Run, Trigger
-from apps.runs.status import ACTIVE, OUTCOME_UNKNOWN, Status
 from apps.tenants.errors import Refused
 from apps.workflows.models import Schedule
 from apps.workflows.schedules import plan_next_slot
@@ -73,26 +71,10 @@ def _find_last_sign_of_life() -> datetime | None:
 def _end_active_runs(now: datetime) -> list[Run]:
     runs = list(Run.objects.active().exclude(trigger=Trigger.EXTERNAL).select_related("tenant", "workflow"))
     for run in runs:
-        # Children before their parents.
-        for pk in list(run.nodes.filter(status__in=ACTIVE).order_by("-pk").values_list("pk", flat=True)):
-            node = run.nodes.get(pk=pk)
-            end_node(node, _judge(node), now)
-        run.refresh_from_db()
-        if run.is_probing:
-            run.nodes.all().delete()
-            Run.objects.filter(pk=run.pk).update(is_probing=False)
+        cut_short(run, now, code=RESTORED, error=CUT_SHORT)
         if not run.nodes.exists():
             add_unplanned_steps(run, now)
-        end_run(run, Outcome(Status.ERROR, error_code=RESTORED, error=CUT_SHORT), now)
     return runs
-
-
-def _judge(node: Node) -> Outcome:
-    if node.kind in CONTAINERS or not node.has_begun:
-        return Outcome(Status.ERROR, node.counts, error_code=RESTORED, error=CUT_SHORT)
-    # Its claim is known, so the next node on its tables settles it, and learns what it did.
-    counts = count_rolled_back(node.counts)
-    return Outcome(Status.ERROR, counts, error_code=OUTCOME_UNKNOWN, error=CUT_SHORT, unsettled=True)
 
 
 def _doubt_unfinished_runs() -> None:
