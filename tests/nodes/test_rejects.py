@@ -54,7 +54,7 @@ def test_rejected_rows_load_once_when_the_cause_is_mended(picky, warehouse, oper
     api.post(f"/api/v1/runs/{second}/rejects/reload/")
     work_off()
 
-    assert run_now(picky).status == "no_work"
+    assert run_now(picky).received == 0
     assert list_loaded(warehouse) == [1, 2, 3]
 
 
