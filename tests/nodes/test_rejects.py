@@ -1,8 +1,10 @@
+import psycopg
 import pytest
 
 from apps.nodes import rejects
 from apps.nodes.rejects import find_parts, read_rejects, summarise_rejects
 from apps.permissions.members import command_line_member
+from apps.runs.models import Run
 from tests.support.api import make_client
 from tests.support.cast import apply, connect, reload
 from tests.support.orders import LOAD_ORDERS, list_loaded
@@ -58,6 +60,35 @@ def test_rejected_rows_load_once_when_the_cause_is_mended(picky, warehouse, oper
     assert list_loaded(warehouse) == [1, 2, 3]
 
 
+LOAD_FILE = """
+name: filed
+steps:
+  - id: load
+    copy:
+      from: {connection: inbox, path: orders.csv}
+      to: {connection: warehouse, table: orders}
+      max_error_percent: 60
+"""
+
+
+def test_loading_again_takes_the_mended_rows_and_none_that_a_reader_refused(
+    acme, picky, warehouse, operator, tmp_path
+):
+    (inbox := tmp_path / "inbox").mkdir()
+    good = "".join(f"{number},item 1\n" for number in (1, 2, 3))
+    (inbox / "orders.csv").write_text(f"id,item\n4,item 1,spare\n5\n6,item 2\n7,item 3\n{good}8,item 1\n")
+    connect(acme, "inbox", inbox.as_uri())
+    first = run_now(apply(acme, LOAD_FILE))
+    warehouse.query("INSERT INTO items VALUES ('item 2')")
+
+    second = make_client(operator).post(f"/api/v1/runs/{first.pk}/rejects/reload/").json()["id"]
+    work_off()
+
+    assert list_loaded(warehouse) == [1, 2, 3, 6, 8]
+    again = read_rejects(find_parts(Run.objects.get(pk=second)))
+    assert sorted(reject.line for _, reject in again) == [2, 3, 5]
+
+
 def test_without_diagnostics_only_the_causes_are_kept(acme, picky):
     run = run_now(apply(acme, PARTIAL + "          diagnostics: false\n"))
 
@@ -92,3 +123,32 @@ def test_a_nul_bound_for_postgresql_is_rejected_and_shown(acme, shop, postgres_u
     [reject] = make_client(operator).get(f"/api/v1/runs/{run.pk}/rejects/").json()["results"]
     assert (run.status, run.loaded, reject["value"]) == ("warning", 3, "a\0b")
     assert client_for(operator).get(f"/t/acme/runs/{run.pk}/").status_code == 200
+
+
+MERGE_FILES = """
+name: stock
+steps:
+  - id: load
+    copy:
+      from: {connection: inbox, path: "*.csv"}
+      to: {connection: warehouse, table: stock, mode: merge, key: [item]}
+      compute: {pairs: count * 2}
+      max_error_percent: 50
+"""
+
+
+def test_a_subtotal_is_not_loaded_again_as_a_row(acme, postgres_url, operator, tmp_path):
+    (tmp_path / "a.csv").write_text("item,count\nRope,1\nTotal,1\nPin,2\n")
+    (tmp_path / "b.csv").write_text("item,count\nHook,3\nFender,400\n")
+    connect(acme, "inbox", tmp_path.as_uri())
+    connect(acme, "warehouse", postgres_url)
+    with psycopg.connect(postgres_url, autocommit=True) as target:
+        target.execute("CREATE TABLE stock (item text PRIMARY KEY, count numeric(2), pairs int)")
+        first = run_now(apply(acme, MERGE_FILES))
+        target.execute("ALTER TABLE stock ALTER count TYPE int")
+
+        make_client(operator).post(f"/api/v1/runs/{first.pk}/rejects/reload/")
+        work_off()
+
+        stock = dict(target.execute("SELECT item, pairs FROM stock").fetchall())
+    assert (first.failed, stock) == (2, {"Rope": 2, "Pin": 4, "Hook": 6, "Fender": 800})

@@ -28,7 +28,8 @@ class Rejects:
     def __init__(self, job: Job, max_percent: float) -> None:
         self.monitor = job.monitor
         self.keep = job.keep_rejects
-        self.max_percent = max_percent
+        # Rows that are loaded again were all bad once, so no share of them is too many.
+        self.max_percent = 100 if job.reload else max_percent
         self.first: Reject | None = None
         self.causes: Counter[tuple[str, str]] = Counter()
         self.files: dict[str, int] = {}

@@ -11,6 +11,9 @@ from apps.engine.errors import StepError
 from apps.engine.job import Reload
 from apps.engine.ledger import Record
 
+# What a reader rejects is no row of data, or still has its file's own spellings.
+UNREAD = {"ragged_row", "repeated_header", "totals_row", "cell_error", "stray_bytes"}
+
 
 def refuse(why: str) -> StepError:
     return StepError("reload_refused", f"The rejected rows cannot be loaded again. {why}")
@@ -45,7 +48,7 @@ def check_history(history: Sequence[Record], spec: CopySpec, reload: Reload) -> 
 
 
 class RejectedRows:
-    """A reader of rejected rows. Every column is text."""
+    """A reader of rejected rows. Every column is text. A row that was never read into them stays rejected."""
 
     key: Sequence[str] = ()
 
@@ -54,14 +57,12 @@ class RejectedRows:
         self.names: Sequence[str] = []
         count = 0
         for count, reject in enumerate(reload.read(), 1):  # noqa: B007
-            # Such a row still has its file's own spellings, which plain text would misread.
-            unread = reject.code == "stray_bytes" or "`decimal_mark`" in reject.reason
-            if unread or not reject.row or (self.names and set(reject.row) != set(self.names)):
-                place = f"{reject.file}, line {reject.line}" if reject.file else f"row {reject.line}"
-                raise refuse(f"The one at {place} could not be read into columns. Mend the source.")
-            self.names = self.names or list(reject.row)
+            if not self.names and _was_read(reject):
+                self.names = list(reject.row)
         if not count or count != expected:
             raise refuse(f"That attempt rejected {expected:,}, and {count:,} are kept.")
+        if not self.names:
+            raise refuse("They could not be read into columns. Mend the source.")
         self.chosen = list(self.names)
 
     def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
@@ -76,10 +77,19 @@ class RejectedRows:
                 yield self._gather(held)
                 held, size = [], 0
             held.append(reject)
-            size += sum(len(value or "") for value in reject.row.values())
+            size += sum(len(value or "") for value in (reject.value, *reject.row.values()))
         yield self._gather(held)
 
     def _gather(self, rejects: Sequence[Reject]) -> Batch:
-        arrays = [pa.array([reject.row[name] for reject in rejects], pa.string()) for name in self.chosen]
-        lines = pa.array([reject.line or 0 for reject in rejects], pa.int64())
-        return Batch(pa.record_batch(arrays, self.chosen), lines, rejects[0].file)
+        names = set(self.names)
+        rows: list[Reject] = []
+        unread: list[Reject] = []
+        for reject in rejects:
+            (rows if _was_read(reject) and reject.row.keys() == names else unread).append(reject)
+        arrays = [pa.array([reject.row[name] for reject in rows], pa.string()) for name in self.chosen]
+        lines = pa.array([reject.line or 0 for reject in rows], pa.int64())
+        return Batch(pa.record_batch(arrays, self.chosen), lines, rejects[0].file, tuple(unread))
+
+
+def _was_read(reject: Reject) -> bool:
+    return bool(reject.row) and reject.code not in UNREAD and "`decimal_mark`" not in reject.reason
