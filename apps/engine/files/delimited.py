@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -19,6 +18,7 @@ from apps.engine.files.dialect import SEPARATOR_LINE, Dialect, find_dialect
 from apps.engine.files.header import find_layout
 from apps.engine.files.quoting import is_marked
 from apps.engine.files.source import MAX_ROW_CHARACTERS, Sheet, SourceFile, open_bytes, refuse_wide
+from apps.engine.files.spellings.numbers import shows_fractions
 from apps.engine.files.text import TextFile, refuse_long_row
 
 BLOCK_CHARACTERS = 2_000_000
@@ -71,11 +71,8 @@ def _read_top(text: TextFile, options: FileOptions) -> list[str]:
 
 
 def _hints_decimal_comma(rows: Sequence[Row], dialect: Dialect) -> bool:
-    def shows(mark: str) -> bool:
-        pattern = re.compile(rf"-?[\d.,]*\d[{mark}](\d\d?|\d{{4,}})")
-        return any(cell.count(mark) == 1 and pattern.fullmatch(cell) for row in rows for cell in row.cells)
-
-    return shows(",") or (dialect.separator == ";" and not shows("."))
+    cells = [cell for row in rows for cell in row.cells]
+    return shows_fractions(cells, ",") or (dialect.separator == ";" and not shows_fractions(cells, "."))
 
 
 class _Parser:

@@ -17,7 +17,7 @@ from apps.engine.files.guess import Guess, guessed_column
 from apps.engine.files.source import FAULTY, CellBatch, Log, Sheet, SourceFile
 from apps.engine.files.spellings.dates import DateSpeller, TimeSpeller
 from apps.engine.files.spellings.numbers import BooleanSpeller, NumberSpeller
-from apps.engine.files.spellings.speller import Speller
+from apps.engine.files.spellings.speller import Readings, Speller
 from apps.engine.files.stated import agree, split_exact
 from apps.engine.monitor import FileEvent, Monitor
 from apps.engine.values.arrays import keep, positions
@@ -211,9 +211,7 @@ class _FileReader:
             batch = reject_rows(
                 batch, speller.find_misread(split_exact(batch, name)[0]), "invalid_number", reason, name
             )
-        readings = {
-            name: speller.read(split_exact(batch, name)[0], batch.lines) for name, speller in spellers.items()
-        }
+        readings = {name: _read_cells(speller, batch, name) for name, speller in spellers.items()}
         if doubtful := {name: speller for name, speller in spellers.items() if speller.needs_evidence}:
             self._look_ahead(file, doubtful)
         data = batch.data
@@ -244,11 +242,17 @@ class _FileReader:
             for batch in self._pick(sheet, file.path, list(spellers)):
                 for name, speller in spellers.items():
                     if speller.needs_evidence:
-                        speller.read(split_exact(batch, name)[0], batch.lines)
+                        _read_cells(speller, batch, name)
                 if not any(speller.needs_evidence for speller in spellers.values()):
                     return
         for speller in spellers.values():
             speller.seen_all = True
+
+
+def _read_cells(speller: Speller, batch: Batch, name: str) -> Readings:
+    written, typed = split_exact(batch, name)
+    speller.note_typed(typed)
+    return speller.read(written, batch.lines)
 
 
 def _reject_faulty(batch: Batch) -> Batch:

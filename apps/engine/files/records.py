@@ -11,8 +11,10 @@ import pyarrow as pa
 from apps.engine.columns import Column, Kind, Reject, fold_name
 from apps.engine.errors import StepError
 from apps.engine.files.source import EXACT, MAX_COLUMNS, WRITTEN, CellBatch, Sheet, SourceFile, refuse_wide
+from apps.engine.files.spellings.numbers import shows_fractions
 
 MAX_NESTING = 100
+SAMPLE_RECORDS = 100
 UNNAMED = "(no name)"
 BATCH_CELLS = 100_000
 BATCH_CHARACTERS = 2_000_000
@@ -54,24 +56,25 @@ def make_sheet(file: SourceFile, variant: object, read: Callable[[], Iterator[Re
     """`variant` stands for the options on which the records depend."""
     if variant not in file.surveys:
         file.surveys[variant] = _survey(read(), file.path)
-    types: dict[str, set[type]] = file.surveys[variant]
+    types, hints_decimal_comma = file.surveys[variant]
     columns = {name: Column(name, Kind.BOOLEAN) for name, seen in types.items() if seen == {bool}}
     columns |= {name: Column(name, Kind.JSON) for name, seen in types.items() if seen & {Members, list}}
     nested = [name in columns and columns[name].kind is Kind.JSON for name in types]
     return Sheet(
         list(types),
         _make_batches(read, list(types), nested, file.path),
+        hints_decimal_comma=hints_decimal_comma,
         columns=columns,
         quoted=[name for name, seen in types.items() if seen == {str}],
         sparse=True,
     )
 
 
-def _survey(records: Iterator[Record], path: str) -> dict[str, set[type]]:
-    """Each key in its first spelling, with the types of its values."""
+def _survey(records: Iterator[Record], path: str) -> tuple[dict[str, set[type]], bool]:
+    """Each key in its first spelling, with the types of its values; and whether decimal commas show."""
     found: dict[str, tuple[str, set[type]]] = {}
-    first_bad = None
-    for _, _, record in records:
+    first_bad, has_commas = None, False
+    for index, (_, _, record) in enumerate(records):
         if isinstance(record, Reject):
             first_bad = first_bad or record
             continue
@@ -80,12 +83,14 @@ def _survey(records: Iterator[Record], path: str) -> dict[str, set[type]]:
                 found[folded] = key.strip() or UNNAMED, set()
             if value is not None and value != "":
                 found[folded][1].add(type(value))
+        if index < SAMPLE_RECORDS:
+            has_commas |= shows_fractions((value for _, value in record if type(value) is str), ",")
         if len(found) > MAX_COLUMNS:
             raise refuse_wide(path)
     if first_bad and not found:
         message = f"No record of {path} can be read. See line {first_bad.line}: {first_bad.reason}"
         raise StepError(first_bad.code, message)
-    return dict(found.values())
+    return dict(found.values()), has_commas
 
 
 def _make_batches(

@@ -30,6 +30,7 @@ from apps.engine.files.source import (
     check_unpacked_size,
     open_seekable,
 )
+from apps.engine.files.spellings.numbers import shows_fractions
 from apps.engine.files.text import refuse_long_row
 from apps.engine.files.workbookparts import MAX_WORKBOOK_BYTES, Extent, measure_sheets, refuse_damaged
 
@@ -58,7 +59,8 @@ def open_workbook(file: SourceFile, options: FileOptions, log: Log) -> Iterator[
     layout = replace(layout, names=[*layout.names, *[""] * (sheet.width - len(layout.names))])
     below = (line for line in chain(top, lines) if line[0] >= layout.first_line)
     batches = Body(layout, options, file.path, log).clean(_make_batches(below, layout.names, file.path))
-    yield Sheet([name for name in layout.names if name], batches)
+    hints_decimal_comma = shows_fractions((cell for row in rows for cell in row.cells), ",")
+    yield Sheet([name for name in layout.names if name], batches, hints_decimal_comma)
 
 
 def _load_sheet(file: SourceFile, options: FileOptions) -> CalamineSheet:

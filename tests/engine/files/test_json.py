@@ -47,6 +47,13 @@ def test_a_number_is_not_reread_by_the_habits_of_the_text_beside_it(save):
     assert loaded.rows == [["1.234"], ["2.5"], ["1000"]]
 
 
+@both
+def test_text_with_a_point_is_doubted_beside_numbers_or_decimal_commas(save):
+    assert "decimal_mark" in refusal(save('{"x": "1.200"}', '{"x": 950}'), "decimal")
+    assert "decimal_mark" in refusal(save('{"x": "1.234", "y": "0,75"}'), "decimal")
+    assert load(save('{"x": "1.234"}'), "decimal").rows == [["1.234"]]
+
+
 def test_a_bad_line_is_rejected_with_its_number():
     loaded = load(as_lines('{"a": 1}', "", '{"a": ', '{"a": "\\ud800"}', "[" * 5000, '{"a": 2}'))
     assert loaded.rows == [["1"], ["2"]]

@@ -47,6 +47,14 @@ def test_totals_are_not_loaded_as_data():
     assert "`footer_rows: 1`" in refusal(save([*ROWS, ["Total", 3]]))
 
 
+@pytest.mark.parametrize("rows", [[["a", 950], ["b", "1.234"]], [["0,75", "1.234"], ["19,99", "2.345"]]])
+def test_text_with_a_point_is_doubted_beside_numbers_or_decimal_commas(rows):
+    files = save([["x", "n"], *rows])
+
+    assert "decimal_mark" in refusal(files)
+    assert "1234" in [n for _, n in load(files, decimal_mark=",").rows]
+
+
 def test_a_sheet_must_be_named_when_several_hold_data():
     assert len(load(save(ROWS, finish=lambda book, _: book.add_worksheet("Blank"))).rows) == 2
     files = save(ROWS, finish=lambda book, _: book.add_worksheet("More").write_column(0, 0, ["x", 5]))

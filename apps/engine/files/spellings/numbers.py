@@ -1,5 +1,8 @@
 """Numbers with either decimal mark, grouped digits and accountants' minus signs; and truth values."""
 
+import re
+from collections.abc import Iterable
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -17,6 +20,12 @@ _TRUTHS = {
     "y": ("wahr", "vrai", "verdadero", "vero", "waar", "ja", "oui", "si", "sí"),
     "n": ("falsch", "faux", "falso", "onwaar", "nein", "nee", "non"),
 }
+
+
+def shows_fractions(cells: Iterable[str], mark: str) -> bool:
+    """Whether some cell is a number in which the mark cannot be grouping thousands."""
+    pattern = re.compile(rf"-?[\d.,]*\d[{mark}](\d\d?|\d{{4,}})")
+    return any(cell.count(mark) == 1 and pattern.fullmatch(cell) for cell in cells)
 
 
 def _read_with(values: pa.StringArray, mark: str, other: str) -> pa.StringArray:
@@ -63,6 +72,10 @@ class NumberSpeller(Speller):
                 self._has_padded |= bool(pc.ends_with(pointed, "0").true_count)
             self._has_whole = self._has_whole or bool(matches(values, _WHOLE).true_count)
         return super().read(values, lines)
+
+    def note_typed(self, values: pa.StringArray) -> None:
+        # Whatever stored those as numbers left this as text, so it did not take it for a plain fraction.
+        self._distrust_points |= values.null_count < len(values)
 
     def respell(self, values: pa.StringArray, lines: pa.Int64Array) -> Readings:
         values = patch(values, pc.match_substring_regex(values, r"^[(−–]|-$"), _move_signs)

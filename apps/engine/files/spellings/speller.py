@@ -56,6 +56,9 @@ class Speller:
             ways, fallback = list(self.ways), pc.coalesce(*readings.values(), rest)
         return {way: splice(values, odd, pc.coalesce(readings[way], fallback)) for way in ways}
 
+    def note_typed(self, values: pa.StringArray) -> None:
+        """Learn from the column's other cells, whose types the file states."""
+
     def respell(self, values: pa.StringArray, lines: pa.Int64Array) -> Readings:
         return {"": values}
 
