@@ -1,1 +1,8 @@
 """Everything that touches tenants' data. Plain Python: it knows neither Django nor Celery."""
+
+import os
+
+# Arrow's allocator reads these when it is imported. Left alone it keeps freed memory, in huge pages, which
+# adds 60 MB to each worker process.
+os.environ.setdefault("MIMALLOC_ALLOW_THP", "0")
+os.environ.setdefault("MIMALLOC_PURGE_DELAY", "0")
