@@ -36,6 +36,7 @@ from apps.engine.values.casts import Fit
 
 # The server reports CREATE TABLE AS as SELECT.
 CHANGING_COMMANDS = ("INSERT", "UPDATE", "DELETE", "MERGE", "SELECT", "COPY")
+MERGE_MEMORY = "64MB"
 LIST_SEQUENCES = """
     SELECT name, sequence FROM unnest(:names::text[]) name, pg_get_serial_sequence(:table, name) sequence
     JOIN pg_sequence ON seqrelid = sequence::regclass
@@ -302,6 +303,12 @@ class PostgreSQL(Database):
 
     def prepare_stage(self, stage: TableName, key: Sequence[str]) -> None:
         self.execute(f"ANALYZE {stage.sql} ({quote_all(key)})")
+        # With the default of 4 MB, joining a large stage to the target spills to disk.
+        self.query(
+            "SELECT set_config('work_mem', :memory, true) "
+            "WHERE pg_size_bytes(current_setting('work_mem')) < pg_size_bytes(:memory)",
+            memory=MERGE_MEMORY,
+        )
 
     def finish_load(self, table: TableInfo, written: Sequence[str]) -> None:
         """Move sequences past the ids that were loaded, or the application's next insert would collide."""
