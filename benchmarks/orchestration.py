@@ -5,17 +5,21 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from benchmarks.harness import STACKS, Site, open_site, print_table
-from benchmarks.shapes import REPEATS, WARM_UP, Ending, Shape, Timing, Timings, make_shapes, time_shapes
+from benchmarks.shapes import REPEATS, WARM_UP, Ending, Shape, Timings, make_shapes, time_shapes
 
-STEP = {"sql": {"connection": "lite", "run": "SELECT 1"}}
+# A check only reads, as the peers' steps do. A sql step also waits for the file's lock, and commits a claim.
+STEPS = {
+    "check": {"check": {"connection": "lite", "query": "SELECT 1 WHERE false"}},
+    "sql": {"sql": {"connection": "lite", "run": "SELECT 1"}},
+}
 
 
 class TowpathRunner:
-    def __init__(self, site: Site, shapes: Sequence[Shape]) -> None:
-        self.site = site
+    def __init__(self, site: Site, shapes: Sequence[Shape], kind: str = "sql") -> None:
+        self.site, action = site, STEPS[kind]
         site.apply(
             {
-                shape.name: [{"id": step, "needs": needs, **STEP} for step, needs in shape.needs.items()]
+                shape.name: [{"id": step, "needs": needs, **action} for step, needs in shape.needs.items()]
                 for shape in (WARM_UP, *shapes)
             }
         )
@@ -36,9 +40,14 @@ class TowpathRunner:
         )
 
 
-def time_towpath(stack: str, shapes: Sequence[Shape], repeats: int = REPEATS) -> list[Timing]:
-    with open_site(production=stack == "production") as site:
-        return time_shapes(f"Towpath, {stack}", TowpathRunner(site, shapes), shapes, repeats)
+def time_towpath(stacks: Sequence[str], shapes: Sequence[Shape], repeats: int = REPEATS) -> Timings:
+    timings = {}
+    for stack in stacks:
+        with open_site(production=stack == "production") as site:
+            for kind in STEPS:
+                title = f"Towpath, {stack}, `{kind}` steps"
+                timings[title] = time_shapes(title, TowpathRunner(site, shapes, kind), shapes, repeats)
+    return timings
 
 
 def print_timings(shapes: Sequence[Shape], timings: Timings) -> None:
@@ -54,9 +63,7 @@ def main() -> None:
     options = parser.parse_args()
     shapes = [shape for shape in make_shapes() if options.shape in (None, shape.name)]
     stacks = [options.stack] if options.stack else STACKS
-    print_timings(
-        shapes, {f"Towpath, {stack}": time_towpath(stack, shapes, options.repeats) for stack in stacks}
-    )
+    print_timings(shapes, time_towpath(stacks, shapes, options.repeats))
 
 
 if __name__ == "__main__":

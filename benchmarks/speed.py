@@ -20,7 +20,7 @@ PARTS = ("loads", "runs", "schedules")
 
 
 def compare_runs(orchestrators: Sequence[str], shapes: Sequence[Shape]) -> None:
-    ours = {f"Towpath, {stack}": time_towpath(stack, shapes) for stack in STACKS}
+    ours = time_towpath(STACKS, shapes)
     triggered: Timings = {}
     called: Timings = {}
     for name in orchestrators:
