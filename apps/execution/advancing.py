@@ -69,7 +69,15 @@ class Pass:
         end_node(node, outcome, self.now)
         if retry:
             self._repeat(node, self.now, retries=node.retries, losses=node.losses + 1)
-        self._pending.setdefault(node.parent_id, self.now)
+        if not self._leads_nowhere(node):
+            self._pending.setdefault(node.parent_id, self.now)
+
+    def _leads_nowhere(self, node: Node) -> bool:
+        """Planning reads every sibling, which each branch of a wide fan-out should not pay for."""
+        if node.status != Status.SUCCESS or node.iteration or node.kind in (Kind.HANDLER, Kind.PROBE):
+            return False
+        flow = node.definition.outline.places[node.step].chain[-1][0]
+        return node.step not in flow.needed and bool(_peek_active(self.run.pk, node.parent_id))
 
     @property
     def _is_stopping(self) -> bool:
@@ -278,6 +286,12 @@ def _read_states(run_id: int, parent_id: int | None) -> QuerySet[Node, tuple[str
 @prepared
 def _list_active(run_id: int, loop_id: int) -> QuerySet[Node, int]:
     return _find_children(run_id, loop_id).filter(status__in=ACTIVE).order_by().values_list("pk", flat=True)
+
+
+@prepared
+def _peek_active(run_id: int, parent_id: int | None) -> QuerySet[Node, int]:
+    active = _find_children(run_id, parent_id).filter(status__in=ACTIVE)
+    return active.order_by().values_list("pk", flat=True)[:1]
 
 
 @prepared

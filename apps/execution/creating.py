@@ -16,6 +16,7 @@ from apps.nodes.nesting import add_type, find_cause
 from apps.runs.models import Run, Scope
 from apps.runs.status import ENDED_BADLY, OUTCOME_UNKNOWN, Status
 from apps.tenants.errors import Refused
+from apps.ui.prepared import insert
 from apps.workflows.agents import explain_no_agent
 from apps.workflows.models import Version, Workflow
 
@@ -101,7 +102,7 @@ def begin(node: Node, now: datetime, ready_at: datetime) -> None:
         node.mark_ended(Status.FAILED, now)
         if node.may_be_ignored:
             node.status, node.warning = Status.WARNING, node.error
-    node.save()
+    insert(node)
     if node.error:
         log(node.run_id, node, node.error, logging.ERROR)
     if items is not None:

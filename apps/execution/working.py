@@ -75,6 +75,8 @@ def _record(node: Node, heartbeat: Heartbeat, conclude: Conclusion) -> None:
 
 def take_locks(node: Node, tables: list[Table]) -> None:
     # Only the target can say which table a name means, so this comes after the claim, not with it.
+    if node.kind == "check":
+        return  # It only reads, so it needs no lock, and whether it has begun changes nothing.
     version = node.version if node.run.scope != Scope.TEST else None
     with transition() as now:
         if check_held(node) == Status.STOPPING:

@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Sequence
 
-from django.db.models import F
+from django.db.models import QuerySet
 
 from apps.engine.monitor import Message
 from apps.nodes.models import LogLine, Node
 from apps.runs.models import Run
 from apps.tenants.errors import Refused
+from apps.ui.prepared import insert, prepared, store
 
 MAX_LINES = 200_000  # for one run
 MAX_LINE_LENGTH = 20_000
@@ -38,20 +39,27 @@ def _store(run_id: int, node: Node | None, messages: Sequence[Message]) -> None:
     """Call it inside a transition, which also keeps ids in the order in which lines become visible."""
     if not messages:
         return
-    run = Run.objects.filter(pk=run_id)
-    if not run.filter(log_lines__lte=MAX_LINES - len(messages)).update(
-        log_lines=F("log_lines") + len(messages)
-    ):
-        room = MAX_LINES - run.values_list("log_lines", flat=True).get()
-        if room < 0:
-            return
+    [stored] = _count_lines(run_id)
+    room = MAX_LINES - stored
+    if room < 0:
+        return
+    if len(messages) > room:
         notice = f"The log has reached its limit of {MAX_LINES:,} lines. Later lines are not kept."
         messages = [*messages[:room], Message(logging.WARNING, notice)]
-        run.update(log_lines=MAX_LINES + 1)
-    LogLine.objects.bulk_create(
+    store(Run(pk=run_id), log_lines=stored + len(messages))
+    lines = [
         LogLine(run_id=run_id, node=node, at=one.at, level=one.level, message=make_storable(one.text))
         for one in messages
-    )
+    ]
+    if len(lines) == 1:
+        insert(lines[0])
+    else:
+        LogLine.objects.bulk_create(lines)
+
+
+@prepared
+def _count_lines(run_id: int) -> QuerySet[Run, int]:
+    return Run.objects.filter(pk=run_id).order_by().values_list("log_lines", flat=True)
 
 
 def log(run_id: int, node: Node | None, text: str, level: int = logging.INFO) -> None:

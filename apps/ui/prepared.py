@@ -10,11 +10,13 @@ from typing import Any, ParamSpec, TypeVar
 from uuid import UUID
 
 from django.db import DatabaseError, connection
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Expression, Field, Model, QuerySet
 
 P = ParamSpec("P")
 M = TypeVar("M", bound=Model)
 Row = TypeVar("Row")
+Fields = list["Field[Any, Any]"]
 
 
 class Blank(Expression):
@@ -79,11 +81,32 @@ def store(instance: Model, /, **changes: object) -> None:
     for name, value in changes.items():
         setattr(instance, name, value)
     sql, fields = _prepare_store(type(instance), tuple(changes))
-    values = [field.get_db_prep_save(getattr(instance, field.attname), connection) for field in fields]
     with connection.cursor() as cursor:
-        cursor.execute(sql, [*values, instance.pk])
+        cursor.execute(sql, [*_read_values(instance, fields, cursor.db), instance.pk])
         if not cursor.rowcount:
             raise DatabaseError(f"{type(instance).__name__} {instance.pk} is gone.")
+
+
+def insert(instance: Model) -> None:
+    """Save a new row of plain values and give it its id. It calls no `save` method and sends no signal."""
+    sql, fields = _prepare_insert(type(instance))
+    with connection.cursor() as cursor:
+        cursor.execute(sql, _read_values(instance, fields, cursor.db))
+        [(instance.pk,)] = cursor.fetchall()
+    instance._state.adding, instance._state.db = False, connection.alias
+
+
+def _read_values(instance: Model, fields: Fields, database: BaseDatabaseWrapper) -> list[Any]:
+    return [field.get_db_prep_save(getattr(instance, field.attname), database) for field in fields]
+
+
+@cache
+def _prepare_insert(model: type[Model]) -> tuple[str, Fields]:
+    quote, meta = connection.ops.quote_name, model._meta
+    fields = [field for field in meta.concrete_fields if not field.primary_key]
+    columns, blanks = ", ".join(quote(field.column) for field in fields), ", ".join("%s" for _ in fields)
+    sql = f"INSERT INTO {quote(meta.db_table)} ({columns}) VALUES ({blanks})"
+    return f"{sql} RETURNING {quote(meta.pk.column)}", fields
 
 
 @cache
@@ -92,7 +115,7 @@ def _prepare_fetch(model: type[Model]) -> Query:
 
 
 @cache
-def _prepare_store(model: type[Model], names: tuple[str, ...]) -> tuple[str, list["Field[Any, Any]"]]:
+def _prepare_store(model: type[Model], names: tuple[str, ...]) -> tuple[str, Fields]:
     quote, meta = connection.ops.quote_name, model._meta
     fields = [field for field in meta.concrete_fields if field.name in names]
     assert len(fields) == len(names), f"{model.__name__} lacks one of {names}"

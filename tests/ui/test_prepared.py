@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from apps.nodes.models import Node
-from apps.ui.prepared import fetch, prepared, store
+from apps.ui.prepared import fetch, insert, prepared, store
 from tests.support.cast import apply, connect
 from tests.support.running import start
 
@@ -46,6 +46,16 @@ def test_what_is_stored_reads_back_as_the_orm_reads_it(node, label, claim, at, o
     assert read_claims(label, claim, at) == [claim]
     assert read_nodes(label, claim, at - timedelta(microseconds=1)) == []
     assert read_nodes(label, None if claim else uuid4(), at) == []
+
+
+def test_an_inserted_row_reads_back_whole(node):
+    twin = Node(**{field.attname: getattr(node, field.attname) for field in Node._meta.fields[1:]})
+    twin.context, twin.claim = {"items": {"a": [1, "%s"]}}, uuid4()
+
+    insert(twin)
+
+    assert twin.pk != node.pk
+    assert model_to_dict(Node.objects.get(pk=twin.pk)) == model_to_dict(twin)
 
 
 def test_storing_leaves_other_fields_as_others_wrote_them(node):

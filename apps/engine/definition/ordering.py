@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from heapq import heappop, heappush
 
@@ -17,6 +18,10 @@ class Flow:
     needs: dict[str, tuple[str, ...]]  # each step comes after those that it needs
     # Each error handler, with the step that it is for. None stands for the whole workflow.
     handlers: dict[str, str | None] = field(default_factory=dict)
+
+    @cached_property
+    def needed(self) -> set[str]:
+        return {step for steps in self.needs.values() for step in steps}
 
     def find_upstream(self, step: str) -> set[str]:
         found = {step}
