@@ -55,7 +55,13 @@ app.conf.update(
 if settings.TOWPATH_REDIS_URL:
     app.conf.update(
         broker_url=settings.TOWPATH_REDIS_URL,
-        broker_transport_options={"socket_connect_timeout": 2, "socket_timeout": 10},
+        broker_transport_options={
+            "socket_connect_timeout": 2,
+            "socket_timeout": 10,
+            # With it, a hint that is taken while Redis is down counts as held for ever, and a worker that
+            # holds its fill of those never asks for another. It only keeps hints from being lost.
+            "ack_emulation": False,
+        },
     )
 else:
     app.conf.update(
@@ -71,8 +77,8 @@ def keep_django_logging(**kwargs: Any) -> None:
 
 
 def is_worth_logging(record: logging.LogRecord) -> bool:
-    """A killed process and a lost broker each get a line elsewhere, and a hint that they cost is no loss."""
-    return not record.getMessage().startswith(("Couldn't ack", "Task handler raised error: WorkerLostError"))
+    """A killed process gets a line elsewhere, and the hint that it cost is no loss."""
+    return not record.getMessage().startswith("Task handler raised error: WorkerLostError")
 
 
 logging.getLogger("celery.worker.request").addFilter(is_worth_logging)

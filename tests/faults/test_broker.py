@@ -1,0 +1,43 @@
+import time
+
+import psycopg
+import pytest
+from redis import Redis
+
+from apps.execution.hints import hint_work
+from tests.support import stack
+from tests.support.cast import apply, connect, reload
+from tests.support.running import start, wait_until_ended
+from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.skipif(not stack.PRODUCTION, reason="runs with the production stack")
+
+GATED = "name: gated\nsteps: [{id: wait, sql: {connection: db, run: SELECT pg_advisory_xact_lock(1)}}]"
+
+
+def test_a_worker_that_took_a_hint_while_redis_was_down_takes_more(acme, postgres_url, start_worker):
+    connect(acme, "db", postgres_url)
+    gated = apply(acme, GATED)
+    start_worker("--concurrency", 1)
+    with psycopg.connect(postgres_url, autocommit=True) as gate, Redis.from_url(stack.redis.url) as broker:
+        gate.execute("SELECT pg_advisory_lock(1)")
+        start(gated)
+        wait_for(lambda: gate.execute("SELECT 1 FROM pg_locks WHERE NOT granted").fetchone())
+        # The worker holds this run's hint, which is all that it may hold, and so has stopped asking.
+        second = start(gated)
+        wait_for(lambda: not broker.llen("work.default"))
+        stack.redis.process.stop()
+        try:
+            gate.execute("SELECT pg_advisory_unlock(1)")
+            wait_until_ended(second)
+            time.sleep(0.5)  # Nothing shows that the hint was taken.
+        finally:
+            stack.redis.process.start()
+
+    def is_taken_up():
+        # As the clock would, since a hint sent on the old connection is lost.
+        hint_work("default")
+        return reload(third).status == "success"
+
+    third = start(gated)
+    wait_for(is_taken_up, timeout=20)
