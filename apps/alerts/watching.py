@@ -10,8 +10,8 @@ from apps.alerts.routing import route_news
 from apps.alerts.sending import find_due
 from apps.alerts.sweeping import sweep, tidy
 from apps.execution import broker
-from apps.execution.hints import DEFAULT_AGENT
 from apps.execution.transitions import read_clock
+from apps.workflows.models import DEFAULT_AGENT
 
 SWEEP_EVERY = timedelta(seconds=30)
 TIDY_EVERY = timedelta(hours=1)

@@ -19,6 +19,7 @@ from apps.execution import hints
 from apps.execution.models import Errand
 from apps.permissions.models import Channel, Member
 from apps.tenants.errors import Refused
+from apps.workflows.models import DEFAULT_AGENT
 
 PICK_UP_SECONDS = 5
 ANSWER_SECONDS = 15
@@ -35,7 +36,7 @@ def ask(
     connection: Connection,
     question: Callable[..., Any],
     *,
-    agent: str = hints.DEFAULT_AGENT,
+    agent: str = DEFAULT_AGENT,
     **arguments: Any,
 ) -> Any:
     """Have `question(endpoint, monitor, **arguments)` called. Arguments and answer must fit in JSON.

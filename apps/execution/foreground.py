@@ -16,6 +16,7 @@ from apps.execution.stopping import halt
 from apps.execution.transitions import lease_from, read_clock, transition
 from apps.execution.working import work_on
 from apps.runs.models import Run
+from apps.workflows.models import DEFAULT_AGENT
 
 POLL_SECONDS = 0.1
 
@@ -80,4 +81,4 @@ def _recover() -> None:
     # There may be no server, and then nobody else would free the locks of a command that was killed.
     sweep_abandoned_runs()
     sweep_leases()
-    settle_lost_claims(hints.DEFAULT_AGENT)
+    settle_lost_claims(DEFAULT_AGENT)

@@ -8,8 +8,8 @@ from functools import partial
 from django.db import transaction
 
 from apps.execution.broker import send
+from apps.workflows.models import DEFAULT_AGENT
 
-DEFAULT_AGENT = "default"
 # The agent of nodes that `towpath run` carries out itself. No real agent can have this name.
 FOREGROUND = "(foreground)"
 # Each worker that finds a node goes on looking, so more hints than idle processes would add nothing.

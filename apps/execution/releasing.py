@@ -3,7 +3,7 @@
 from apps.connections.models import Connection
 from apps.execution import questions
 from apps.execution.errands import ask
-from apps.execution.hints import DEFAULT_AGENT, FOREGROUND
+from apps.execution.hints import FOREGROUND
 from apps.execution.settling import take_back
 from apps.execution.transitions import transition
 from apps.locks.models import Lock
@@ -13,6 +13,7 @@ from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.status import Status
 from apps.tenants.errors import Refused
+from apps.workflows.models import DEFAULT_AGENT
 
 
 def force_release(*, member: Member, lock: Lock) -> None:

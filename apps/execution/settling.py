@@ -24,6 +24,7 @@ from apps.nodes.models import Node, RejectPart
 from apps.runs.models import Run, Scope
 from apps.runs.status import OUTCOME_UNKNOWN, Status
 from apps.tenants.errors import Refused
+from apps.workflows.models import DEFAULT_AGENT
 
 if TYPE_CHECKING:
     from apps.engine.ledger import Settlement
@@ -77,7 +78,7 @@ def hand_to_settling(node: Node, now: datetime, reason: str, *, code: str = "wor
 
 
 def settle_lost_claims(agent: str) -> None:
-    agents = [agent, hints.FOREGROUND] if agent == hints.DEFAULT_AGENT else [agent]
+    agents = [agent, hints.FOREGROUND] if agent == DEFAULT_AGENT else [agent]
     lost = Node.objects.filter(lease_until__isnull=False, lost_at__isnull=False)
     # A target that hangs is asked once, and after the others, so that it holds up no other tenant.
     silent: set[tuple[int, str | None]] = set()

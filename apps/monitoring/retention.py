@@ -21,7 +21,7 @@ from apps.runs.models import Run, Scope
 from apps.runs.status import ACTIVE, SUCCEEDED
 from apps.tenants.errors import Invalid
 from apps.tenants.models import RETENTION_INTERVAL, Tenant
-from apps.workflows.models import Workflow
+from apps.workflows.models import DEFAULT_AGENT, Workflow
 
 PERIODS = ("keep_runs_days", "keep_logs_days", "keep_rejects_days")
 MAX_KEPT_DAYS = 36_500
@@ -55,7 +55,7 @@ def set_retention(*, member: Member, **periods: int | None) -> Tenant:
 def hint_at_retention() -> None:
     """A duty of the clock. Removing is left to a worker, which may reach the file storage."""
     if _find_due().exists() and broker.count_messages(hints.EXPORT_QUEUE) == 0:
-        broker.send("apps.monitoring.tasks.apply_retention", hints.EXPORT_QUEUE, hints.DEFAULT_AGENT, 1)
+        broker.send("apps.monitoring.tasks.apply_retention", hints.EXPORT_QUEUE, DEFAULT_AGENT, 1)
 
 
 def work_on_retention() -> None:
