@@ -1,5 +1,7 @@
 PYTHON ?= python3
 PORT ?= 8000
+# Many tests wait for a worker or a lease, so even two cores keep three of them busy.
+JOBS ?= 3
 BIN := .venv/bin
 
 .PHONY: demo test lint format constraints
@@ -9,7 +11,7 @@ demo: .venv/.installed
 
 # ARGS goes to pytest: make test ARGS="tests/engine -x"
 test: .venv/.installed-dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses $(JOBS) --dist worksteal $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check
