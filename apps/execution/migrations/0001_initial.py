@@ -9,11 +9,27 @@ class Migration(migrations.Migration):
     dependencies = [
         ("connections", "0001_initial"),
         ("nodes", "0001_initial"),
+        ("runs", "0001_initial"),
         ("workflows", "0001_initial"),
         migrations.swappable_dependency(settings.AUTH_USER_MODEL),
     ]
 
     operations = [
+        migrations.CreateModel(
+            name="DoubtedRun",
+            fields=[
+                (
+                    "run",
+                    models.OneToOneField(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        primary_key=True,
+                        related_name="+",
+                        serialize=False,
+                        to="runs.run",
+                    ),
+                ),
+            ],
+        ),
         migrations.CreateModel(
             name="Pulse",
             fields=[

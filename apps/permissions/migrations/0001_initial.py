@@ -138,6 +138,7 @@ class Migration(migrations.Migration):
                 ("prefix", models.CharField(editable=False, max_length=12)),
                 ("digest", models.CharField(editable=False, max_length=64, unique=True)),
                 ("read_only", models.BooleanField(default=False)),
+                ("checks", models.JSONField(blank=True, default=list, editable=False)),
                 ("created_at", models.DateTimeField(auto_now_add=True)),
                 ("expires_at", models.DateTimeField(blank=True, null=True)),
                 ("used_at", models.DateTimeField(editable=False, null=True)),

@@ -21,7 +21,7 @@ class Migration(migrations.Migration):
                         auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
                     ),
                 ),
-                ("number", models.PositiveIntegerField()),
+                ("number", models.PositiveIntegerField(null=True)),
                 ("source", models.TextField()),
                 ("routes", models.JSONField(default=dict)),
                 ("has_parameters", models.BooleanField(default=False)),
