@@ -5,12 +5,10 @@ import signal
 
 import psycopg
 import pytest
-import redis
 
 from apps.execution import hints
 from apps.execution.stopping import stop_run
 from apps.locks.models import Lock
-from tests.support import stack
 from tests.support.cast import connect, reload
 from tests.support.running import start, wait_until_ended
 from tests.support.waiting import wait_for
@@ -47,21 +45,11 @@ def list_attempts(run):
     return list(run.nodes.values_list("status", "error_code"))
 
 
-def list_unacknowledged():
-    """After its visibility timeout, Redis delivers these messages again."""
-    if not stack.PRODUCTION:
-        return set()
-    with redis.Redis.from_url(stack.redis.url) as broker:
-        return set(broker.hkeys("unacked"))
-
-
 def test_a_long_load_whose_message_comes_again_runs_once(depot, start_site):
-    left_by_killed_workers = list_unacknowledged()
     start_site()
     run = start(depot.add_writer("long"))
     session = depot.wait_for_session()
     first_lease = run.nodes.get().lease_until
-    wait_for(lambda: list_unacknowledged() <= left_by_killed_workers)
 
     hints.hint_work("default", 5)
     wait_for(lambda: (run.nodes.get().lease_until - first_lease).seconds >= QUICK["TOWPATH_LEASE_SECONDS"])

@@ -151,7 +151,7 @@ def test_singling_out_rows_ends_once_the_limit_is_passed(steps, target, mode, mo
     monkeypatch.setattr(loading, "ROUND_BYTES", 1)
     target.run("CREATE TABLE t (id INTEGER PRIMARY KEY CHECK (id < 0))")
 
-    with pytest.raises(StepError, match="At least 10[12] of 5,000"):
+    with pytest.raises(StepError, match=r"At least 10[12] of 5,000"):
         steps.load("id\n" + "".join(f"{n}\n" for n in range(5000)), target, mode=mode, tolerate=2)
 
 
