@@ -13,3 +13,9 @@ class RestartForm(forms.Form):
         if run.version_id != run.workflow.version_id and not run.chores:
             choices = [("", f"Its own, {run.version}"), ("newest", f"The newest, {run.workflow.version}")]
             self.fields["definition"] = forms.ChoiceField(choices=choices, required=False)
+
+
+class RestartSeveralForm(forms.Form):
+    definition = forms.ChoiceField(
+        choices=[("", "Each run's own"), ("newest", "Each workflow's newest")], required=False
+    )

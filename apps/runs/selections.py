@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from django.db.models import QuerySet
+from django.http import HttpResponse
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers, viewsets
 from rest_framework.decorators import action
@@ -16,6 +17,7 @@ from apps.execution.restarting import explain_no_restart, restart_run
 from apps.execution.stopping import explain_no_stop, stop_run
 from apps.permissions.api import get_member
 from apps.permissions.models import Member
+from apps.runs.forms import RestartSeveralForm
 from apps.runs.models import Run
 from apps.tenants.admin import act_in
 from apps.ui.api import InputSerializer, read
@@ -67,7 +69,13 @@ class StopRuns(RunSelection):
 class RestartRuns(RunSelection):
     title = verb = "Restart"
     done = "Restarted"
-    explanation = "What did not succeed runs again, with each run's own definition. Finished steps stay."
+    explanation = "What did not succeed runs again. Finished steps stay."
+    form_class = RestartSeveralForm
+    newest = False
+
+    def act(self, form: Any) -> HttpResponse:
+        self.newest = bool(form.cleaned_data["definition"])
+        return super().act(form)
 
     def explain_refusal(self, record: Run) -> str:
         return explain_no_restart(self.find_actor(record), record)
@@ -76,7 +84,7 @@ class RestartRuns(RunSelection):
         return foresee_restart(record, member=self.find_actor(record)).warnings
 
     def act_on(self, record: Run) -> Run:
-        return restart_run(member=self.find_actor(record), run=record)
+        return restart_run(member=self.find_actor(record), run=record, newest=self.newest)
 
 
 class DeleteRuns(RunSelection):
@@ -100,6 +108,10 @@ class RunIdsSerializer(InputSerializer):
     )
 
 
+class RestartSeveralSerializer(RunIdsSerializer):
+    newest = serializers.BooleanField(default=False, help_text="Use each workflow's newest definition.")
+
+
 @extend_schema(request=RunIdsSerializer, responses=describe_outcomes("Run", id=serializers.IntegerField()))
 class RunSelectionViewSet(viewsets.ViewSet):
     @extend_schema(summary="Stop several runs", operation_id="runs_stop_several")
@@ -107,10 +119,12 @@ class RunSelectionViewSet(viewsets.ViewSet):
     def stop(self, request: Request) -> Response:
         return self._act(request, stop_run)
 
-    @extend_schema(summary="Restart several runs", operation_id="runs_restart_several")
+    @extend_schema(
+        summary="Restart several runs", operation_id="runs_restart_several", request=RestartSeveralSerializer
+    )
     @action(detail=False, methods=["post"])
     def restart(self, request: Request) -> Response:
-        return self._act(request, restart_run)
+        return self._act(request, restart_run, RestartSeveralSerializer)
 
     # A method named `delete` would answer every DELETE request.
     @extend_schema(summary="Delete several runs", operation_id="runs_delete_several")
@@ -118,7 +132,14 @@ class RunSelectionViewSet(viewsets.ViewSet):
     def erase(self, request: Request) -> Response:
         return self._act(request, delete_run)
 
-    def _act(self, request: Request, service: Callable[..., object]) -> Response:
-        member, ids = get_member(request), read(RunIdsSerializer, request.data)["ids"]
+    def _act(
+        self,
+        request: Request,
+        service: Callable[..., object],
+        shape: type[RunIdsSerializer] = RunIdsSerializer,
+    ) -> Response:
+        member, options = get_member(request), dict(read(shape, request.data))
+        ids = options.pop("ids")
         found = Run.objects.restrict(member, "view").in_bulk(ids)
-        return present_outcomes(act_on_each(ids, found, lambda run: service(member=member, run=run)), "id")
+        outcomes = act_on_each(ids, found, lambda run: service(member=member, run=run, **options))
+        return present_outcomes(outcomes, "id")

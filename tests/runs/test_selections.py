@@ -43,6 +43,18 @@ def test_stopping_and_restarting_need_their_permissions(prices, viewer, operator
         assert list(Run.objects.active()) == [failed if done else queued]
 
 
+@pytest.mark.parametrize("newest", [False, True])
+def test_several_runs_restart_with_their_own_or_the_newest_definition(acme, prices, operator, newest):
+    first, runs = prices.version, [add_run(prices, "failed") for _ in range(2)]
+    second = apply(acme, f"{first.source}\n# mended").version
+
+    call(operator, "runs/restart", ids=[runs[0].pk], newest=newest)
+    client_for(operator).post("/t/acme/runs/restart/", {"ids": runs[1].pk, "definition": "newest" * newest})
+
+    assert first != second
+    assert [run.version for run in Run.objects.active()] == [second if newest else first] * 2
+
+
 def test_schedules_are_switched_by_name(acme, prices, operator):
     steps = "[{id: a, sql: {connection: warehouse, run: SELECT 1}}]"
     tick = apply(acme, f"name: tick\nschedule: {{every: 1h}}\nsteps: {steps}")
