@@ -2,7 +2,7 @@
 
 from apps.engine.definition.workflow import Definition
 from apps.execution.resuming import UNFINISHED
-from apps.nodes.models import Kind
+from apps.nodes.models import Kind, Node
 from apps.runs.models import Run, Scope
 from apps.runs.status import SUCCEEDED, Status
 
@@ -25,6 +25,9 @@ def repeats_a_success(run: Run) -> bool:
         last is not None
         and last.status in SUCCEEDED
         and (last.scope, last.version_id, last.parameters) == (run.scope, run.version_id, run.parameters)
-        # So may an older run that was restarted.
-        and not earlier.filter(status__in=UNFINISHED, finished_at__gt=last.finished_at).exists()
+        # So may an older run that was restarted, or a run in which the workflow was nested.
+        and not any(
+            attempts.filter(status__in=UNFINISHED, finished_at__gt=last.finished_at).exists()
+            for attempts in (earlier, Node.objects.filter(callee__workflow=run.workflow_id))
+        )
     )

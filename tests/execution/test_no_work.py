@@ -78,6 +78,18 @@ def test_so_are_those_of_an_older_run_that_was_restarted_and_failed(acme, orders
     assert warehouse.query("SELECT * FROM counts") == [(4,)]
 
 
+def test_and_those_that_it_loaded_while_nested_in_a_run_that_failed(acme, orders, shop, warehouse):
+    warehouse.query("CREATE TABLE counts (n)")
+    run_now(apply(acme, LOAD_ORDERS + COUNT))
+    shop.sell(4)
+    warehouse.query("DROP TABLE counts")
+    run_now(apply(acme, "name: outer\nsteps: [{id: inner, workflow: {name: orders}}]"))
+    warehouse.query("CREATE TABLE counts (n)")
+
+    assert [run_now(orders).status for _ in range(2)] == ["success", "no_work"]
+    assert warehouse.query("SELECT * FROM counts") == [(4,)]
+
+
 def test_a_select_all_copy_is_always_work(prices):
     assert [run_now(prices).status for _ in range(2)] == ["success", "success"]
 
