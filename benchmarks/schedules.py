@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from benchmarks.harness import STACKS, Site, open_site, print_table
-from benchmarks.orchestration import STEP, TowpathRunner
+from benchmarks.orchestration import STEPS, TowpathRunner
 from benchmarks.shapes import WARM_UP, poll, time_run
 from config.startup import set_up_django
 
@@ -58,7 +58,11 @@ def _add_schedules(folder: Path, count: int) -> None:
         member = command_line_member(create_tenant(slug=f"tenant-{tenant}"))
         add_connection(member=member, name="lite", url=f"sqlite:///{folder}/tenant-{tenant}.db")
         for number in range(tenant, count, TENANTS):
-            workflow = {"name": f"nightly-{number}", "schedule": schedule, "steps": [{"id": "step", **STEP}]}
+            workflow = {
+                "name": f"nightly-{number}",
+                "schedule": schedule,
+                "steps": [{"id": "step", **STEPS["sql"]}],
+            }
             apply_workflow(member=member, source=json.dumps(workflow))
 
 
