@@ -23,9 +23,9 @@ def test_a_worker_that_took_a_hint_while_redis_was_down_takes_more(acme, postgre
         gate.execute("SELECT pg_advisory_lock(1)")
         start(gated)
         wait_for(lambda: gate.execute("SELECT 1 FROM pg_locks WHERE NOT granted").fetchone())
-        # The worker holds this run's hint, which is all that it may hold, and so has stopped asking.
+        # With one more hint it holds all that it may, and only the settling and export workers still ask.
         second = start(gated)
-        wait_for(lambda: not broker.llen("work.default"))
+        wait_for(lambda: broker.info()["blocked_clients"] <= 2)
         stack.redis.process.stop()
         try:
             gate.execute("SELECT pg_advisory_unlock(1)")
