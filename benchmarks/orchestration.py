@@ -17,6 +17,7 @@ STEPS = {
 class TowpathRunner:
     def __init__(self, site: Site, shapes: Sequence[Shape], kind: str = "sql") -> None:
         self.site, action = site, STEPS[kind]
+        site.sqlite_path.touch()  # A check does not create it.
         site.apply(
             {
                 shape.name: [{"id": step, "needs": needs, **action} for step, needs in shape.needs.items()]

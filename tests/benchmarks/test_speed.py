@@ -10,7 +10,7 @@ from benchmarks.speed import judge
 def test_towpaths_side_runs_at_a_tiny_size():
     fan = make_shapes(fan=2)[-1]
     with open_site() as site:
-        seconds = time_run(TowpathRunner(site, [fan]), fan)
+        seconds = time_run(TowpathRunner(site, [fan], "check"), fan)
         delays = time_schedules(site, 2)
 
     assert seconds > 0
