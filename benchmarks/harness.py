@@ -79,14 +79,14 @@ class Bench(Site):
     def psql(self, *statements: str) -> float:
         return time_pipe(self.spell_psql(*statements))
 
-    def run(self, workflow: str) -> Measurement:
+    def run(self, workflow: str, ending: str = "success") -> Measurement:
         """Time a run on the worker, from the request that starts it to its end."""
         started = time.time()
         run = self.call("POST", f"workflows/{workflow}/run/")
         while not run["finished_at"]:
             time.sleep(0.25)
             run = self.call("GET", f"runs/{run['id']}/")
-        if run["status"] != "success":
+        if run["status"] != ending:
             raise SystemExit(f"{workflow} ended as {run['status']}: {run['error']}")
         seconds = datetime.fromisoformat(run["finished_at"]).timestamp() - started
         return Measurement(seconds, max(map(read_peak_mb, self.list_workers())), run["rows"])

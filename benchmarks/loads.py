@@ -2,11 +2,9 @@
 
 import argparse
 import sys
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import datetime
 from functools import partial
 from statistics import median
 from typing import Any
@@ -85,8 +83,8 @@ class Trial:
         return result
 
     def measure_towpath(self, load: Load) -> Measurement:
-        run = self._run_to_warning if load.has_bad_rows else self.bench.run
-        result = self.measure(load, "Towpath", partial(run, load.workflow))
+        ending = "warning" if load.has_bad_rows else "success"
+        result = self.measure(load, "Towpath", partial(self.bench.run, load.workflow, ending))
         if result.rows["loaded"] + result.rows["failed"] != self.rows:
             raise SystemExit(f"{load.title}: Towpath counted {result.rows} of {self.rows:,} rows.")
         return result
@@ -105,17 +103,6 @@ class Trial:
 
     def find_peak_mb(self, load: Load, loader: str = "Towpath") -> float:
         return max(result.peak_mb for result in self.taken[load, loader])
-
-    def _run_to_warning(self, workflow: str) -> Measurement:
-        """Like `Bench.run`, for a load that must set rows aside."""
-        started = time.time()
-        run = self.bench.call("POST", f"workflows/{workflow}/run/")
-        while not run["finished_at"]:
-            time.sleep(0.25)
-            run = self.bench.call("GET", f"runs/{run['id']}/")
-        if run["status"] != "warning":
-            raise SystemExit(f"{workflow} ended as {run['status']}: {run['error']}")
-        return Measurement(datetime.fromisoformat(run["finished_at"]).timestamp() - started, 0, run["rows"])
 
     def _prepare(self, load: Load) -> None:
         if load.system == "lite":
