@@ -1,9 +1,11 @@
 """What every connector provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal, Self
+from collections.abc import Generator, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 from uuid import UUID
+from weakref import WeakSet
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,7 +13,7 @@ import pyarrow.compute as pc
 from apps.engine.connectors.reader import Reader
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.endpoints import Endpoint
-from apps.engine.errors import StepError
+from apps.engine.errors import StepError, Stopped
 from apps.engine.monitor import Monitor
 
 if TYPE_CHECKING:
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
 
 BATCH_ROWS = 20_000
 BATCH_BYTES = 2 * 1024 * 1024
+
+T = TypeVar("T")
 
 
 def number_rows(first: int, count: int) -> pa.Int64Array:
@@ -34,12 +38,29 @@ class Connector(ABC):
     def __init__(self, endpoint: Endpoint, monitor: Monitor) -> None:
         self.endpoint = endpoint
         self.monitor = monitor
+        # The tables of which row-level security may have hidden rows from `read`.
+        self.filtered_tables: list[str] = []
+        self._reads: WeakSet[Generator[Any, None, None]] = WeakSet()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        try:
+            for read in list(self._reads):
+                # Whatever broke off the read is the error to report.
+                with suppress(StepError, Stopped):
+                    read.close()
+        finally:
+            self.close()
+
+    def track(self, read: Generator[T, None, None]) -> Generator[T, None, None]:
+        """Register a generator that yields from inside the driver, so that it is closed before the session.
+
+        Left part-way, it would keep the driver busy or locked, and `close` would wait for it for ever.
+        """
+        self._reads.add(read)
+        return read
 
     @abstractmethod
     def describe(self) -> str:

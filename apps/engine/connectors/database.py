@@ -4,7 +4,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -94,6 +94,17 @@ class TableInfo:
     cascades_to: Sequence[str] = ()  # tables whose rows change when rows of this one are deleted
 
 
+@dataclass(frozen=True)
+class Condition:
+    """SQL that chooses some of a table's rows, with the values of its :named parameters."""
+
+    sql: str = "1 = 1"
+    values: Mapping[str, str] = field(default_factory=dict)
+
+
+ALL_ROWS = Condition()
+
+
 class Lookout:
     """Points to rows that a table is likely to refuse, so that the others can go in together."""
 
@@ -177,12 +188,13 @@ class Database(Connector):
     def add_column(self, name: TableName, column: Column) -> None:
         self.execute(f"ALTER TABLE {name.sql} ADD COLUMN {quote(column.name)} {self.spell_type(column)}")
 
-    def empty(self, table: TableInfo) -> int:
-        return self.change_rows(f"DELETE FROM {table.name.sql}", -1)
+    def empty(self, table: TableInfo, scope: Condition = ALL_ROWS) -> int:
+        where = "" if scope is ALL_ROWS else f" WHERE {scope.sql}"
+        return self.change_rows(f"DELETE FROM {table.name.sql}{where}", -1, **scope.values)
 
-    def change_rows(self, sql: str, sign: int) -> int:
+    def change_rows(self, sql: str, sign: int, **parameters: Any) -> int:
         """Run a load's INSERT (1) or DELETE (-1) on its target."""
-        return self.recorder.write(sql, sign) if self.recorder else self.execute(sql)
+        return self.execute(self.recorder.spell_kept(sql, sign) if self.recorder else sql, **parameters)
 
     def tag_session(self, tag: str) -> None:
         """Let `end_session` find this session, until the end of the transaction if there is one."""

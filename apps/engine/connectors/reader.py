@@ -41,6 +41,8 @@ class Reader(Protocol):
 class Writers:
     highest: str | None  # a column's highest value a moment ago
     still_open: frozenset[str]  # the transactions that were open then, and have not ended
+    # False where rows also come from transactions on another server, as on a standby.
+    is_complete: bool = True
 
 
 class CursorReader(Reader, Protocol):

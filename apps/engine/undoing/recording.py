@@ -50,11 +50,12 @@ class Recorder:
             on = f"AFTER {event} ON main.{table.name.sql}"
             database.execute(f"CREATE TEMP TRIGGER towpath_{event} {on} BEGIN {body} END")
 
-    def write(self, sql: str, sign: int, returned: str = "*") -> int:
-        if self.needs_statements:
-            keeping = f"INSERT INTO {self.rows} SELECT {sign}, * FROM towpath_written"
-            sql = f"WITH towpath_written AS ({sql} RETURNING {returned}) {keeping}"
-        return self.database.execute(sql)
+    def spell_kept(self, sql: str, sign: int, returned: str = "*") -> str:
+        """A statement that also keeps the rows that it writes."""
+        if not self.needs_statements:
+            return sql
+        keeping = f"INSERT INTO {self.rows} SELECT {sign}, * FROM towpath_written"
+        return f"WITH towpath_written AS ({sql} RETURNING {returned}) {keeping}"
 
     def update(self, sql: str, chosen: str) -> int:
         """`chosen` is the FROM and WHERE of the rows `t` that the statement changes."""
@@ -63,7 +64,7 @@ class Recorder:
         kept = self.database.execute(
             f"INSERT INTO {self.rows} SELECT -1, t.* {chosen} FOR NO KEY UPDATE OF t"
         )
-        if (updated := self.write(sql, 1, "t.*")) != kept:
+        if (updated := self.database.execute(self.spell_kept(sql, 1, "t.*"))) != kept:
             self.load.obstacle = f"A trigger or another program interfered with updating {self.table.name}."
         return updated
 
