@@ -84,6 +84,7 @@ class Monitor:
         self.file_events: deque[FileEvent] = deque()
         self.warnings: list[str] = []
         self.stopped = threading.Event()
+        self.has_time_limit = False
         self._cancellers: list[Callable[[], object]] = []
         self._guard = threading.Lock()
 
@@ -143,9 +144,11 @@ class Monitor:
                 pause = POLL_SECONDS
 
         threading.Thread(target=watch, name="towpath-limit", daemon=True).start()
+        self.has_time_limit = True
         try:
             yield
         finally:
+            self.has_time_limit = False
             ended.set()
 
     def stop(self) -> None:
