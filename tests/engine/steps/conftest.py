@@ -188,6 +188,16 @@ def postgres(make_store):
 
 
 @pytest.fixture
+def guest(postgres, make_store):
+    """The same database as `postgres`, through a new role that may only create tables. Its name is `role`."""
+    role = f"guest_{uuid4().hex}"
+    postgres.run(f"CREATE ROLE {role} LOGIN PASSWORD 'guest'; GRANT ALL ON SCHEMA public TO {role}")
+    store = make_store("guest", url=f"postgresql://{role}:guest@{postgres.url.partition('@')[2]}")
+    store.role = role
+    return store
+
+
+@pytest.fixture
 def maria(make_store):
     return make_store("maria", "mysql")
 

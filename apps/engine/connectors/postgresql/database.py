@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any
 from uuid import UUID
 
@@ -12,6 +13,7 @@ from psycopg.pq import TransactionStatus
 from psycopg.sql import Literal
 
 from apps.engine.columns import Column
+from apps.engine.connectors.busy import retry_while_busy
 from apps.engine.connectors.database import (
     Database,
     Lookout,
@@ -23,9 +25,10 @@ from apps.engine.connectors.database import (
 )
 from apps.engine.connectors.ledger_table import tag
 from apps.engine.connectors.postgresql import catalog, fitting, relaying, retyping, scripts, types, writing
-from apps.engine.connectors.postgresql.dialling import dial
+from apps.engine.connectors.postgresql.dialling import Line, dial
 from apps.engine.connectors.postgresql.errors import translate
 from apps.engine.connectors.postgresql.lookout import RuleLookout
+from apps.engine.connectors.postgresql.policies import ReadWatch
 from apps.engine.connectors.postgresql.reading import READER, CopyReader
 from apps.engine.connectors.reader import CursorReader, Reader
 from apps.engine.connectors.statements import Statement, bind
@@ -59,22 +62,28 @@ class PostgreSQL(Database):
     system = "postgresql"
     insert_override = "OVERRIDING SYSTEM VALUE"
     temporary_schema = "pg_temp"
-    _connection: psycopg.Connection[Any] | None = None
+    _connection: Line | None = None
     _rehearsing = False
     notices = 0
 
     @contextmanager
-    def calling(self) -> Iterator[psycopg.Connection[Any]]:
+    def calling(self) -> Iterator[Line]:
         """Every use of the driver happens in here, where Stop can end it."""
         try:
             with self.monitor.cancelling(self.cancel):
                 if self._connection is None:
-                    self._connection = dial(self.endpoint, self.monitor)
+                    self._connection = retry_while_busy(self.monitor, self._connect)
                     self.monitor.check()
                 yield self._connection
         except psycopg.Error as error:
             self.monitor.check()
             # The driver's error may quote a row or a password, so it stays out of tracebacks.
+            raise translate(error, self.endpoint) from None
+
+    def _connect(self) -> Line:
+        try:
+            return dial(self.endpoint, self.monitor)
+        except psycopg.Error as error:
             raise translate(error, self.endpoint) from None
 
     def cancel(self) -> None:
@@ -202,11 +211,16 @@ class PostgreSQL(Database):
             f"SET LOCAL idle_in_transaction_session_timeout = 0; SET LOCAL application_name = '{READER}'"
         )
 
+    @cached_property
+    def read_watch(self) -> ReadWatch:
+        return ReadWatch(self)
+
     def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> CursorReader:
         if not self.in_transaction:
             self.begin_reading()
         if source.query is None:
             table = self.find_source_table(source)
+            self.read_watch.check_plan(table.name.sql)
             return CopyReader(self, table.name.sql, table.columns, table.key)
         text = self.parse_query(source.query).text
         with self.calling() as connection:
@@ -226,6 +240,7 @@ class PostgreSQL(Database):
         columns = [
             types.read_type(name, native) for (name, _), (native,) in zip(fields, natives, strict=True)
         ]
+        self.read_watch.check_plan(relation)
         return CopyReader(self, relation, columns)
 
     def locate(self, table: str) -> TableName:

@@ -48,7 +48,8 @@ class Line(psycopg.Connection[Any]):
                 self._hang_up()
 
     def rollback(self) -> None:
-        if self.info.transaction_status != pq.TransactionStatus.IDLE:
+        # In mid-command, whoever left it may still hold the driver's lock.
+        if self.info.transaction_status not in (pq.TransactionStatus.IDLE, pq.TransactionStatus.ACTIVE):
             with self.expecting_answer():
                 super().rollback()
 

@@ -4,6 +4,7 @@ import re
 
 import psycopg
 
+from apps.engine.connectors.busy import refuse_busy
 from apps.engine.connectors.database import RowRefused
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError
@@ -25,14 +26,22 @@ ADVICE = {
 LASTING_REFUSAL = re.compile(
     "authentication|password|does not exist|pg_hba|permission denied|not permitted|certif"
 )
+# From the server, from PgBouncer and from Supavisor.
+BUSY = re.compile(
+    "too many (?:clients|connections)|connection slots are reserved"
+    "|no more connections allowed|query_wait_timeout|max client(?:s| connections) reached",
+    re.IGNORECASE,
+)
 
 
 def translate(error: psycopg.Error, endpoint: Endpoint) -> StepError:
     state = error.sqlstate or ""
     text = error.diag.message_primary or str(error).partition("\n")[0]
     text = scrub(text, [endpoint]).rstrip(".")
+    cause = text.rpartition("failed: ")[2].removeprefix("FATAL:").strip()
+    if state in ("", "08P01", "53300") and BUSY.search(cause):
+        return refuse_busy(endpoint, cause)
     if not state and isinstance(error, psycopg.OperationalError):
-        cause = text.rpartition("failed: ")[2].removeprefix("FATAL:").strip()
         lasting = bool(LASTING_REFUSAL.search(cause))
         advice = (
             "Check its user, password and database." if lasting else "Check that the server is reachable."

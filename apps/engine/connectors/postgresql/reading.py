@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from datetime import datetime
 from decimal import Decimal
 from math import floor
@@ -12,12 +13,14 @@ from uuid import UUID
 import pyarrow as pa
 from psycopg.errors import error_from_result
 from psycopg.pq import ExecStatus
+from psycopg.pq.abc import PGconn
 from pyarrow import csv
 
 from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import BATCH_BYTES, number_rows
 from apps.engine.connectors.ledger_table import tag
 from apps.engine.connectors.reader import SAMPLE_ROWS, Sift, Writers
+from apps.engine.monitor import Monitor
 
 if TYPE_CHECKING:
     from apps.engine.connectors.postgresql.database import PostgreSQL
@@ -39,6 +42,10 @@ LIST_OPEN = """
     UNION ALL
     SELECT 'prepared' FROM pg_prepared_xacts WHERE database = current_database()
 """
+# The transactions that write such rows are open on another server, where they cannot be listed.
+IS_FED_FROM_ELSEWHERE = """
+    SELECT pg_is_in_recovery() OR EXISTS (TABLE pg_foreign_table) OR EXISTS (TABLE pg_subscription_rel)
+"""
 
 
 class Chunk(NamedTuple):
@@ -48,12 +55,23 @@ class Chunk(NamedTuple):
 
 
 def copy_out(database: "PostgreSQL", statement: str, size: int) -> Generator[Chunk, None, None]:
-    """Whole messages, about that many bytes at a time.
+    """Whole messages, about that many bytes at a time. Closing it early cancels the statement."""
+    return database.track(_copy_out(database, statement, size))
 
-    It asks libpq directly, since the driver's own loop takes longer over a row than either server does.
-    """
-    with database.calling() as connection, connection.cursor().copy(statement.encode()):
-        link, waiter = connection.pgconn, PollSelector()
+
+def _copy_out(database: "PostgreSQL", statement: str, size: int) -> Generator[Chunk, None, None]:
+    with database.calling() as connection, ExitStack() as limit, connection.cursor().copy(statement.encode()):
+        try:
+            yield from _receive(connection.pgconn, database.monitor, size)
+        except BaseException:
+            # On its way out, the driver cancels and then waits for the server's last word.
+            limit.enter_context(connection.expecting_answer())
+            raise
+
+
+def _receive(link: PGconn, monitor: Monitor, size: int) -> Iterator[Chunk]:
+    """It asks libpq directly, since the driver's own loop takes longer over a row than either server does."""
+    with PollSelector() as waiter:
         waiter.register(link.socket, EVENT_READ)
         take = link.get_copy_data
         data, messages = bytearray(), 0
@@ -66,7 +84,7 @@ def copy_out(database: "PostgreSQL", statement: str, size: int) -> Generator[Chu
                 data += message
                 messages += 1
             elif length == 0:
-                database.monitor.check()
+                monitor.check()
                 waiter.select(WAIT_SECONDS)
                 link.consume_input()
             else:
@@ -112,6 +130,7 @@ class CopyReader:
         self.finish()
 
     def finish(self) -> None:
+        self.database.read_watch.check_run()
         if not self.keeps_snapshot:
             self.database.execute("ROLLBACK")
 
@@ -156,7 +175,8 @@ class CopyReader:
             database.monitor.stopped.wait(0.02)
             still_open &= self._list_open(claim)
         database.begin_reading()
-        return Writers(noted, still_open)
+        [(is_fed,)] = database.query(IS_FED_FROM_ELSEWHERE)
+        return Writers(noted, still_open, is_complete=not is_fed)
 
     def read_clock(self) -> datetime:
         now: datetime = self.database.query("SELECT clock_timestamp()")[0][0]
@@ -173,8 +193,9 @@ class CopyReader:
     def _read(self, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
         # Quoting every value keeps a leading U+FEFF from being taken for a byte-order mark.
         statement = f"COPY ({self.spell_select(names)}) TO STDOUT (FORMAT csv, FORCE_QUOTE *)"
-        for chunk in copy_out(self.database, statement, BATCH_BYTES):
-            yield from self._parse(chunk.data, list(names)).to_batches()
+        with closing(copy_out(self.database, statement, BATCH_BYTES)) as chunks:
+            for chunk in chunks:
+                yield from self._parse(chunk.data, list(names)).to_batches()
 
     def _parse(self, chunk: bytearray, names: list[str]) -> pa.Table:
         return csv.read_csv(
