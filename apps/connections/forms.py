@@ -56,7 +56,7 @@ class ConnectionForm(forms.ModelForm[Connection]):
         required=False,
         strip=False,
         max_length=2000,
-        widget=UnfoldAdminPasswordWidget({"autocomplete": "new-password"}),
+        widget=UnfoldAdminPasswordWidget({"autocomplete": "new-password"}, render_value=True),
         help_text=UNSEEN,
     )
 
@@ -96,5 +96,5 @@ class ConnectionForm(forms.ModelForm[Connection]):
 
 
 ConnectionForm.declared_fields.update(
-    make_part_fields(UnfoldAdminTextareaWidget(), UnfoldAdminPasswordWidget())
+    make_part_fields(UnfoldAdminTextareaWidget(), UnfoldAdminPasswordWidget(render_value=True))
 )

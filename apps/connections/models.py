@@ -6,6 +6,7 @@ from django.core.exceptions import ValidationError
 from django.core.validators import RegexValidator
 from django.db import models
 
+from apps.engine.catalogue import get_kind
 from apps.engine.definition.base import NAME_PATTERN
 from apps.engine.endpoints import Endpoint
 from apps.permissions.actions import READING, Action
@@ -79,6 +80,16 @@ class Connection(models.Model):
             path=self.path,
             options=self.options,
         )
+
+    @property
+    def location(self) -> str:
+        """The database, folder or service that it leads to, whatever the credentials and options."""
+        kind = get_kind(self.scheme)
+        port = None if kind and self.port == kind.port else self.port
+        # These give each user a folder or schema of their own.
+        user = self.username if self.scheme in ("sftp", "oracle") else ""
+        place = Endpoint("", self.scheme, self.host.lower(), port, self.database.rstrip("/"), user, self.path)
+        return place.display_url
 
     @property
     def display_url(self) -> str:

@@ -16,6 +16,7 @@ from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
 from apps.tenants.errors import Invalid, Refused
+from apps.workflows.confirmations import check_confirmation, fingerprint_workflow
 from apps.workflows.models import Workflow
 from apps.workflows.targets import list_written
 
@@ -24,7 +25,9 @@ class TableBusy(Refused):
     """The change could be queued with `when_free`."""
 
 
-def alter_table(*, member: Member, workflow: Workflow, change: AlterSpec, when_free: bool = False) -> Run:
+def alter_table(
+    *, member: Member, workflow: Workflow, change: AlterSpec, when_free: bool = False, confirmation: str = ""
+) -> Run:
     workflow = reload_for(member, Action.EDIT, workflow)
     if (change.connection, change.table) not in list_tables(workflow):
         raise Invalid(f"{workflow} does not write {change.table} in {change.connection}.")
@@ -36,6 +39,7 @@ def alter_table(*, member: Member, workflow: Workflow, change: AlterSpec, when_f
         [] if when_free else ask(member, connection, questions.find_locks, agent=agent, change=dump(change))
     )
     with transition() as now:
+        check_confirmation(confirmation, fingerprint_workflow(workflow))
         queue = Lock.objects.filter(key__in=map(digest_key, keys)).exclude(state=Lock.State.UNSETTLED)
         if ahead := queue.first():
             raise TableBusy(f"{change.table} is busy: {describe_holder(member, ahead)}.")

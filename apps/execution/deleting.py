@@ -5,6 +5,7 @@ from typing import Any
 from django.core.files.storage import default_storage
 from django.db import transaction
 
+from apps.execution.confirmations import fingerprint_run
 from apps.execution.models import RunChange, TableLoad
 from apps.execution.transitions import transition
 from apps.locks.models import Lock
@@ -14,15 +15,17 @@ from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.tenants.errors import Refused
+from apps.workflows.confirmations import check_confirmation
 
 
-def delete_run(*, member: Member, run: Run) -> None:
+def delete_run(*, member: Member, run: Run, confirmation: str = "") -> None:
     """Delete its history: nodes, log and rejected rows. The rows that it loaded stay, as do watermarks."""
     member.require(Action.DELETE, run)
     with transition():
         run = Run.objects.get(pk=run.pk)
         if reason := explain_no_delete(member, run):
             raise Refused(reason)
+        check_confirmation(confirmation, fingerprint_run(run))
         audit.record(member, "run.delete", run)
         RunChange.objects.create(run_id=run.pk, is_deletion=True)
         erase_runs([run.pk])

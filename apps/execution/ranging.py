@@ -1,7 +1,6 @@
 """Set Range: running a workflow, and those nested in it, over a window of cursor values."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 
 from apps.execution.starting import check_parameters, launch, reload_for
 from apps.execution.transitions import transition
@@ -9,7 +8,9 @@ from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.tenants.errors import Invalid, Refused
+from apps.workflows.confirmations import check_confirmation, fingerprint_workflow
 from apps.workflows.models import Workflow
+from apps.workflows.nesting import list_nested
 
 MAX_BOUND_LENGTH = 200
 
@@ -22,6 +23,7 @@ def start_range(
     end: str | None,
     parameters: Mapping[str, object] | None = None,
     foreground: bool = False,
+    confirmation: str = "",
 ) -> Run:
     """Queue a run over a window of cursor values, from `start` up to but not including `end`."""
     window = {"start": (start or "").strip() or None, "end": (end or "").strip() or None}
@@ -30,7 +32,7 @@ def start_range(
         member.require(Action.RUN, workflow)
         if reason := explain_no_range(workflow):
             raise Refused(reason)
-        for nested in _list_nested(workflow):
+        for nested in list_nested(workflow):
             if nested.version and nested.version.takes_range and not member.may(Action.RESET, nested.type_id):
                 member.deny("reset on a workflow that this one nests")
         if not any(window.values()):
@@ -39,6 +41,7 @@ def start_range(
             bound and (len(bound) > MAX_BOUND_LENGTH or not bound.isprintable()) for bound in window.values()
         ):
             raise Invalid("Each end of the range must be one date, time, number or row version.")
+        check_confirmation(confirmation, fingerprint_workflow(workflow))
         values = check_parameters(workflow, parameters)
         return launch(member, workflow, now, foreground=foreground, parameters=values, window=window)
 
@@ -59,7 +62,7 @@ def warn_of_repeats(member: Member, workflow: Workflow) -> str:
         f"{copy.target.connection}: {copy.target.table or copy.target.path}"
         if member.may(Action.VIEW, one.type_id)
         else "the target of a nested workflow"
-        for one in (workflow, *_list_nested(workflow))
+        for one in (workflow, *list_nested(workflow))
         for copy in one.definition.copies.values()
         # A copy of new files ignores the range, and so skips those that it has loaded.
         if copy.target.mode == "append" and (copy.takes_range or not copy.incremental)
@@ -70,21 +73,3 @@ def warn_of_repeats(member: Member, workflow: Workflow) -> str:
         f"Rows that were loaded before will be appended a second time to {names}. "
         "So will rows of the range that lie past the watermark, by the next run."
     )
-
-
-def _list_nested(workflow: Workflow) -> list[Workflow]:
-    """At any depth. One that is missing or no longer valid is left out, since it fails before it loads."""
-    known = Workflow.objects.filter(tenant=workflow.tenant_id, archived_at=None).select_related("version")
-    found, unread = {workflow.name: workflow}, _name_nested(workflow)
-    while unread:
-        callees, unread = known.filter(name__in=unread - found.keys()), set()
-        for callee in callees:
-            with suppress(Refused):
-                unread |= _name_nested(callee)
-                found[callee.name] = callee
-    return list(found.values())[1:]
-
-
-def _name_nested(workflow: Workflow) -> set[str]:
-    calls = (step.workflow for step in workflow.definition.steps_by_id.values())
-    return {call.name for call in calls if call and call.wait}

@@ -18,6 +18,7 @@ from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
 from apps.tenants.errors import Invalid, Refused
+from apps.workflows.confirmations import check_confirmation, fingerprint_loads
 from apps.workflows.models import Workflow
 from apps.workflows.streams import name_in_ledger, read_routes
 from apps.workflows.targets import find_other_writer
@@ -36,13 +37,19 @@ class Doomed:
 
 
 def reset_workflow(
-    *, member: Member, workflow: Workflow, truncate: bool = False, foreground: bool = False
+    *,
+    member: Member,
+    workflow: Workflow,
+    truncate: bool = False,
+    foreground: bool = False,
+    confirmation: str = "",
 ) -> Run:
     """Forget the watermarks and, with `truncate`, empty the target tables. Each connection is one step."""
     with transition() as now:
         workflow = reload_for(member, Action.RESET, workflow)
         if reason := explain_no_reset(member, workflow, truncate=truncate):
             raise Refused(reason)
+        check_confirmation(confirmation, fingerprint_loads(workflow))
         chores = []
         turns = [turn for route in read_routes(workflow.version).values() for turn in route.turns]
         epoch = max((turn["epoch"] for turn in turns if "connection" in turn), default=0)
@@ -59,7 +66,13 @@ def reset_workflow(
 
 
 def set_watermark(
-    *, member: Member, workflow: Workflow, step: str, value: str, foreground: bool = False
+    *,
+    member: Member,
+    workflow: Workflow,
+    step: str,
+    value: str,
+    foreground: bool = False,
+    confirmation: str = "",
 ) -> Run:
     """The next run then loads the rows after `value`."""
     value = value.strip()
@@ -74,6 +87,7 @@ def set_watermark(
             raise Invalid("A watermark is one date, time, number or row version.")
         if reason := explain_busy(member, workflow):
             raise Refused(reason)
+        check_confirmation(confirmation, fingerprint_loads(workflow))
         given: dict[str, Any] = {
             "copy": settable[step],
             "stream": workflow.stream_prefix + name_in_ledger(workflow.version, step),

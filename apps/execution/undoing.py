@@ -10,6 +10,7 @@ from apps.engine.definition.chores import dump_chore
 from apps.engine.definition.placeholders import dump
 from apps.engine.definition.undo import SYSTEMS, UndoSpec
 from apps.execution import questions
+from apps.execution.confirmations import fingerprint_undo
 from apps.execution.errands import Unanswered, ask
 from apps.execution.models import TableLoad
 from apps.execution.starting import LOADING_SCOPES, explain_busy, launch, name_run, reload_for
@@ -21,6 +22,7 @@ from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
 from apps.runs.status import OUTCOME_UNKNOWN, SUCCEEDED, Status
 from apps.tenants.errors import Refused
+from apps.workflows.confirmations import check_confirmation
 from apps.workflows.models import Workflow
 
 HARMLESS_KINDS = (Kind.GROUP, Kind.LOOP, Kind.HANDLER, Kind.PROBE, "check")
@@ -35,7 +37,7 @@ class Preview:
     warnings: list[str] = field(default_factory=list)
 
 
-def undo_run(*, member: Member, run: Run, foreground: bool = False) -> Run:
+def undo_run(*, member: Member, run: Run, foreground: bool = False, confirmation: str = "") -> Run:
     """The command line has shown the preview already, so only other callers get a refusal from it here."""
     member.require(Action.RESET, run)
     if not foreground and (refusal := preview_undo(member=member, run=run).refusal):
@@ -45,6 +47,7 @@ def undo_run(*, member: Member, run: Run, foreground: bool = False) -> Run:
         workflow = reload_for(member, Action.RESET, run.workflow)
         if reason := explain_no_undo(member, run):
             raise Refused(reason)
+        check_confirmation(confirmation, fingerprint_undo(run))
         specs = _plan(run)[0]
         # The first connection is its own check, since nothing has changed if it refuses.
         chores = [

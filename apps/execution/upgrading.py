@@ -33,8 +33,8 @@ def move_to_newest(member: Member, run: Run) -> None:
         workflow.type_id,
         check_parameters(workflow, kept),
     )
-    run.agent = workflow.agent
-    run.save(update_fields=["version", "type", "parameters", "agent"])
+    run.agent, run.workflow_name = workflow.agent, workflow.name
+    run.save(update_fields=["version", "type", "parameters", "agent", "workflow_name"])
     current = run.nodes.filter(is_current=True)
     # Finished nodes keep the version that they ran with. Parents move on, since they may get more children.
     going_on = current.filter(kind__in=CONTAINERS, has_begun=True, status__in=resuming.UNFINISHED).in_bulk()

@@ -23,6 +23,15 @@ class Dialog(View):
     def next_url(self) -> str:
         return read_next_url(self.request)
 
+    @property
+    def confirmation(self) -> str:
+        """The fingerprint of the page that was confirmed, for the service to check."""
+        return self.request.POST.get("confirmation", "")
+
+    def fingerprint(self) -> str:
+        """Of the facts that the page shows, if they can change before it is confirmed."""
+        return ""
+
     def make_form(self, data: Any) -> forms.Form:
         return self.form_class(data)
 
@@ -52,5 +61,7 @@ class Dialog(View):
         return self._render(form)
 
     def _render(self, form: forms.Form) -> HttpResponse:
-        context = {"dialog": self, "title": self.title, "form": form, **self.get_context()}
+        # Taken first, so that a change while the page is being made cannot pass as seen.
+        context: dict[str, Any] = {"confirmation": self.fingerprint()}
+        context |= {"dialog": self, "title": self.title, "form": form, **self.get_context()}
         return render_page(self.request, self.template_name, context)

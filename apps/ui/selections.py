@@ -93,6 +93,14 @@ class SelectionDialog(Dialog):
     def act_on(self, record: Any) -> object:
         raise NotImplementedError
 
+    def fingerprint_row(self, record: Any) -> str:
+        return ""
+
+    def find_confirmation(self, record: Any) -> str:
+        """The row's fingerprint on the page that was confirmed, for the service to check."""
+        pairs = (pair.partition(":") for pair in self.confirmation.split(","))
+        return next((seen for pk, _, seen in pairs if pk == str(record.pk)), "")
+
     def list_warnings(self, record: Any) -> Sequence[str]:
         return ()
 
@@ -105,16 +113,22 @@ class SelectionDialog(Dialog):
     def get_context(self) -> dict[str, Any]:
         ids = read_ids(self.request.GET.get("ids", ""))
         found = self.get_queryset().in_bulk(ids)
-        rows, ready = [], []
+        rows, ready = [], {}
         for pk in ids:
             record = found.get(pk)
+            seen = self.fingerprint_row(record) if record else ""
             refusal = self.explain_refusal(record) if record else MISSING
             warnings = () if refusal else self.list_warnings(record)
             rows.append((self.name(record) if record else f"#{pk}", refusal, warnings))
             if not refusal:
-                ready.append(str(pk))
-        trail = [(self.list_page[0], reverse(self.list_page[1]))]
-        return {"rows": rows, "ids": ",".join(ready), "amount": self.count(len(ready)), "trail": trail}
+                ready[str(pk)] = seen
+        return {
+            "rows": rows,
+            "ids": ",".join(ready),
+            "confirmation": ",".join(map(":".join, ready.items())),
+            "amount": self.count(len(ready)),
+            "trail": [(self.list_page[0], reverse(self.list_page[1]))],
+        }
 
     def act(self, form: Any) -> HttpResponse:
         ids = read_ids(self.request.POST.get("ids", ""))

@@ -26,6 +26,7 @@ from apps.ui.api_schema import IDEMPOTENCY_KEY
 from apps.workflows.agents import find_agents
 from apps.workflows.archiving import archive_workflow, restore_workflow
 from apps.workflows.checking import check_definition
+from apps.workflows.confirmations import fingerprint_loads
 from apps.workflows.differences import list_changes
 from apps.workflows.models import Agent, Schedule, Workflow
 from apps.workflows.schedules import switch_schedule
@@ -34,6 +35,7 @@ from apps.workflows.serializers import (
     ApplySerializer,
     CheckSerializer,
     ResetPreviewSerializer,
+    ResetQuerySerializer,
     ResetSerializer,
     RevertSerializer,
     ScheduleSerializer,
@@ -183,19 +185,23 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
         body = read(ResetSerializer, request.data)
         return _accept(resetting.reset_workflow(member=get_member(request), workflow=workflow, **body))
 
-    @extend_schema(summary="Preview a reset", parameters=[ResetSerializer], responses=ResetPreviewSerializer)
+    @extend_schema(
+        summary="Preview a reset", parameters=[ResetQuerySerializer], responses=ResetPreviewSerializer
+    )
     @reset.mapping.get
     def preview_reset(self, request: Request, name: str) -> Response:
         """What a reset would do, and why it would be refused."""
         member, workflow = get_member(request), self.get_object()
         member.require(Action.RESET, workflow)
-        truncate = read(ResetSerializer, request.query_params)["truncate"]
+        truncate = read(ResetQuerySerializer, request.query_params)["truncate"]
+        confirmation = fingerprint_loads(workflow)
         doomed = resetting.list_doomed(member=member, workflow=workflow) if truncate else []
         return Response(
             {
                 "refusal": resetting.explain_no_reset(member, workflow, truncate=truncate),
                 "tables": [asdict(one) for one in doomed],
                 "repeats": resetting.list_repeats(workflow, truncate=truncate),
+                "confirmation": confirmation,
             }
         )
 

@@ -68,6 +68,13 @@ class Workflow(models.Model):
     def agent(self) -> str:
         return self.definition.agent or DEFAULT_AGENT
 
+    def list_connections(self) -> set[str]:
+        """Their names. A workflow that cannot run here has none."""
+        try:
+            return self.definition.connections
+        except Refused:
+            return set()
+
 
 class Version(models.Model):
     """A workflow's definition as it was saved. It never changes, so a run can pin it."""

@@ -41,7 +41,6 @@ def rename_workflow(member: Member, workflow: Workflow, name: str) -> None:
     audit.record(member, "workflow.rename", workflow, to=name)
     workflow.name, workflow.former_names = name, [*workflow.former_names, workflow.name]
     workflow.save(update_fields=["name", "former_names"])
-    workflow.runs.update(workflow_name=name)
 
 
 def refuse_if_called(member: Member, name: str) -> None:

@@ -12,6 +12,7 @@ from apps.permissions.api import get_member
 from apps.runs.selections import OwnedSelection
 from apps.ui.api import InputSerializer, read
 from apps.ui.selections import MAX_SELECTED, act_on_each, describe_outcomes, present_outcomes
+from apps.workflows.confirmations import check_confirmation, fingerprint
 from apps.workflows.models import Schedule, Workflow
 from apps.workflows.schedules import switch_schedule
 
@@ -37,7 +38,12 @@ class SwitchOn(OwnedSelection):
             return f"It is already {self.done.lower()}."
         return ""
 
+    def fingerprint_row(self, record: Workflow) -> str:
+        # Switching off is safe whatever has been saved since, and may be urgent.
+        return fingerprint(record.version_id) if self.enabled else ""
+
     def act_on(self, record: Workflow) -> Schedule:
+        check_confirmation(self.find_confirmation(record), self.fingerprint_row(record))
         return switch_schedule(member=self.find_actor(record), workflow=record, enabled=self.enabled)
 
 

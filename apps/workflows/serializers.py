@@ -123,8 +123,18 @@ class StartSerializer(InputSerializer):
     range = RangeSerializer(required=False)
 
 
-class ResetSerializer(InputSerializer):
+class ConfirmationSerializer(InputSerializer):
+    confirmation = serializers.CharField(
+        required=False, help_text="From the preview. With it, the call is refused if that is out of date."
+    )
+
+
+class ResetQuerySerializer(InputSerializer):
     truncate = serializers.BooleanField(default=False)
+
+
+class ResetSerializer(ResetQuerySerializer, ConfirmationSerializer):
+    pass
 
 
 class WatermarkSerializer(serializers.ModelSerializer[Watermark]):
@@ -151,6 +161,7 @@ class ResetPreviewSerializer(serializers.Serializer[Any]):
     refusal = serializers.CharField(help_text="Why it would be refused. Empty if it would not.")
     tables = DoomedTableSerializer(many=True, help_text="What would be emptied.")
     repeats = serializers.ListField(child=serializers.CharField(), help_text="What would get its rows twice.")
+    confirmation = serializers.CharField(help_text="Send it with the reset, to bind that to this preview.")
 
 
 class AgentSerializer(serializers.Serializer[Any]):

@@ -68,7 +68,8 @@ def apply_workflow(
     if workflow.archived_at:
         raise Refused(f"{workflow} is archived. Restore it first, or choose another name.")
     _check_base(member, workflow, source, base_version)
-    if (former := workflow.name) != definition.name:
+    former, former_type = workflow.name, workflow.type_id
+    if former != definition.name:
         rename_workflow(member, workflow, definition.name)
     newest = workflow.version
     if newest is None or newest.source != source:
@@ -86,6 +87,9 @@ def apply_workflow(
     workflow.source_module = source_module[-300:] or workflow.source_module
     workflow.managed_from = managed_from or workflow.managed_from
     workflow.save(update_fields=["version", "type", "description", "source_module", "managed_from"])
+    if (former, former_type) != (workflow.name, workflow.type_id):
+        # Runs of another type keep the name that they had, since some who see them may not see the workflow.
+        workflow.runs.filter(type=workflow.type_id).update(workflow_name=workflow.name)
     if with_calls and former != workflow.name:
         refuse_if_called(member, former)
     sync_schedule(member, workflow, definition)

@@ -12,7 +12,7 @@ from apps.workflows.models import TableUse, Workflow
 def find_other_writer(
     workflow: Workflow, targets: Mapping[str, Sequence[str]]
 ) -> tuple[str, Workflow] | None:
-    """One of a workflow's target tables, given by connection, with another workflow that writes it too."""
+    """One of a workflow's target tables, given by connection, with another live workflow that writes it."""
     return _find_by_definition(workflow, targets) or _find_by_past_writes(workflow)
 
 
@@ -25,7 +25,7 @@ def _find_by_definition(
         for one in Connection.objects.filter(tenant=workflow.tenant_id)
     }
     ours = {(places.get(name), _spell(table)): table for name, tables in targets.items() for table in tables}
-    others = Workflow.objects.filter(tenant=workflow.tenant_id).exclude(pk=workflow.pk)
+    others = Workflow.objects.filter(tenant=workflow.tenant_id, archived_at=None).exclude(pk=workflow.pk)
     for other in others.select_related("version"):
         for name, table in list_written(other):
             if shared := ours.get((places.get(name), _spell(table))):
@@ -41,7 +41,7 @@ def _find_by_past_writes(workflow: Workflow) -> tuple[str, Workflow] | None:
     uses = TableUse.objects.filter(identity__in=ours, is_read=False, version=F("workflow__version")).exclude(
         workflow=workflow
     )
-    use = uses.select_related("workflow").first()
+    use = uses.filter(workflow__archived_at=None).select_related("workflow").first()
     return (ours[use.identity], use.workflow) if use else None
 
 

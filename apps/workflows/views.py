@@ -20,6 +20,7 @@ from apps.ui.panels import Panel
 from apps.ui.requests import TenantRequest
 from apps.ui.views import Page, go_back
 from apps.workflows.archiving import archive_workflow, restore_workflow
+from apps.workflows.confirmations import check_confirmation, fingerprint_loads, fingerprint_workflow
 from apps.workflows.forms import AlterForm, OptionsForm, ParametersForm, RangeForm, WatermarkForm
 from apps.workflows.models import Workflow
 from apps.workflows.parts import DataTransforms, WorkflowRuns, WorkflowWatermarks
@@ -89,6 +90,9 @@ class WorkflowDialog(Dialog):
         self.request.member.require(self.action, workflow)
         return workflow
 
+    def fingerprint(self) -> str:
+        return fingerprint_workflow(self.workflow)
+
     def get_context(self) -> dict[str, Any]:
         return {"workflow": self.workflow, "trail": make_trail(self.workflow)}
 
@@ -103,6 +107,7 @@ class RunNow(WorkflowDialog):
         return ParametersForm(data, self.workflow.definition.parameters)
 
     def act(self, form: Any) -> HttpResponse:
+        check_confirmation(self.confirmation, self.fingerprint())
         run = start_run(member=self.request.member, workflow=self.workflow, parameters=form.parameters)
         return redirect("tenant:run", run.pk)
 
@@ -117,6 +122,7 @@ class RunWithOptions(WorkflowDialog):
         return OptionsForm(data, self.workflow.definition)
 
     def act(self, form: Any) -> HttpResponse:
+        check_confirmation(self.confirmation, self.fingerprint())
         run = start_run(
             member=self.request.member, workflow=self.workflow, parameters=form.parameters, **form.options
         )
@@ -146,6 +152,7 @@ class AlterTable(WorkflowDialog):
                 workflow=self.workflow,
                 change=form.make_change(),
                 when_free="when_free" in self.request.POST,
+                confirmation=self.confirmation,
             )
         except altering.TableBusy:
             self.is_busy = True
@@ -176,6 +183,7 @@ class SetRange(WorkflowDialog):
             start=form.cleaned_data["start"],
             end=form.cleaned_data["end"],
             parameters=form.parameters,
+            confirmation=self.confirmation,
         )
         return redirect("tenant:run", run.pk)
 
@@ -186,6 +194,9 @@ class Reset(WorkflowDialog):
     action = Action.RESET
     is_destructive = True
     truncate = False
+
+    def fingerprint(self) -> str:
+        return fingerprint_loads(self.workflow)
 
     def get_context(self) -> dict[str, Any]:
         member, workflow = self.request.member, self.workflow
@@ -201,7 +212,10 @@ class Reset(WorkflowDialog):
 
     def act(self, form: Any) -> HttpResponse:
         run = resetting.reset_workflow(
-            member=self.request.member, workflow=self.workflow, truncate=self.truncate
+            member=self.request.member,
+            workflow=self.workflow,
+            truncate=self.truncate,
+            confirmation=self.confirmation,
         )
         return redirect("tenant:run", run.pk)
 
@@ -231,6 +245,9 @@ class SetWatermark(WorkflowDialog):
     title = verb = "Set watermark"
     action = Action.RESET
 
+    def fingerprint(self) -> str:
+        return fingerprint_loads(self.workflow)
+
     def make_form(self, data: Any) -> WatermarkForm:
         present = self.workflow.watermarks.filter(stream=self.kwargs["step"]).first()
         return WatermarkForm(data, initial={"value": present and present.value})
@@ -247,6 +264,7 @@ class SetWatermark(WorkflowDialog):
             workflow=self.workflow,
             step=self.kwargs["step"],
             value=form.cleaned_data["value"],
+            confirmation=self.confirmation,
         )
         return redirect("tenant:run", run.pk)
 
@@ -257,6 +275,7 @@ class Archive(WorkflowDialog):
     action = Action.EDIT
 
     def act(self, form: Any) -> HttpResponse:
+        check_confirmation(self.confirmation, self.fingerprint())
         archive_workflow(member=self.request.member, workflow=self.workflow)
         return redirect("tenant:workflow", self.workflow.name)
 
@@ -265,6 +284,7 @@ class Restore(Archive):
     title = verb = "Restore"
 
     def act(self, form: Any) -> HttpResponse:
+        check_confirmation(self.confirmation, self.fingerprint())
         restore_workflow(member=self.request.member, workflow=self.workflow)
         return redirect("tenant:workflow", self.workflow.name)
 

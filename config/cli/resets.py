@@ -23,8 +23,10 @@ if TYPE_CHECKING:
 def reset(member: "Member", name: str, truncate: bool, yes: bool, as_json: bool) -> None:
     """Forget a workflow's watermarks, so that its next run reads every row again."""
     from apps.execution import resetting
+    from apps.workflows.confirmations import fingerprint_loads
 
     workflow = find_workflow(member, name)
+    shown = "" if yes else fingerprint_loads(workflow)
     if refusal := resetting.explain_no_reset(member, workflow, truncate=truncate):
         raise click.ClickException(refusal)
     effects = [
@@ -42,7 +44,9 @@ def reset(member: "Member", name: str, truncate: bool, yes: bool, as_json: bool)
         click.echo(effect, err=True)
     if effects and not yes:
         click.confirm("Go on?", abort=True, err=True)
-    run = resetting.reset_workflow(member=member, workflow=workflow, truncate=truncate, foreground=True)
+    run = resetting.reset_workflow(
+        member=member, workflow=workflow, truncate=truncate, foreground=True, confirmation=shown
+    )
     follow(member, run, as_json=as_json)
 
 
@@ -53,9 +57,11 @@ def reset(member: "Member", name: str, truncate: bool, yes: bool, as_json: bool)
 @in_tenant
 def undo(member: "Member", run_id: int, yes: bool, as_json: bool) -> None:
     """Take back what a run loaded, and its watermarks. The workflow needs `undo`."""
+    from apps.execution.confirmations import fingerprint_undo
     from apps.execution.undoing import preview_undo, undo_run
 
     run = find_run(member, run_id)
+    shown = "" if yes else fingerprint_undo(run)
     preview = preview_undo(member=member, run=run)
     if preview.refusal:
         raise click.ClickException(preview.refusal)
@@ -65,7 +71,7 @@ def undo(member: "Member", run_id: int, yes: bool, as_json: bool) -> None:
     click.echo("\n".join(lines + preview.warnings), err=True)
     if not yes:
         click.confirm("Undo?", abort=True, err=True)
-    follow(member, undo_run(member=member, run=run, foreground=True), as_json=as_json)
+    follow(member, undo_run(member=member, run=run, foreground=True, confirmation=shown), as_json=as_json)
 
 
 @click.group()
