@@ -14,7 +14,7 @@ from apps.engine.connectors.clickhouse.ledger import StageLedger
 from apps.engine.connectors.clickhouse.reading import ClickReader
 from apps.engine.connectors.clickhouse.session import Session
 from apps.engine.connectors.clickhouse.staging import Stage, spell
-from apps.engine.connectors.database import Database, TableInfo, TableName
+from apps.engine.connectors.database import ALL_ROWS, Condition, Database, TableInfo, TableName
 from apps.engine.connectors.first_row import read_first_row
 from apps.engine.connectors.reader import CursorReader
 from apps.engine.connectors.statements import Statement
@@ -160,16 +160,18 @@ class ClickHouse(Database):
         if stage := self.stages.get(name):
             self.stages[name] = replace(stage, new_columns=(*stage.new_columns, declaration))
 
-    def empty(self, table: TableInfo) -> int:
-        """It comes before any insert, so the stage is empty, and need only take the table's place."""
+    def empty(self, table: TableInfo, scope: Condition = ALL_ROWS) -> int:
+        """The stage, still empty, gets the rows that stay, and is to take the table's place."""
         name = table.name
-        self._find_stage(name)
+        stage = self._find_stage(name)
         if not self.stages[name].before:
             return 0
         self.stages[name].check_target(self.session)
         before = staging.take_fingerprint(self.session, name.schema, name.name)
         self.stages[name] = replace(self.stages[name], before=before, appends=False)
-        return int(self.query(f"SELECT count() FROM {name.sql}")[0][0])
+        if scope is not ALL_ROWS:
+            staging.copy_other_rows(self.session, name, stage, scope)
+        return int(self.query(f"SELECT count() FROM {name.sql} WHERE {scope.sql}", **scope.values)[0][0])
 
     def spell_type(self, column: Column) -> str:
         return types.spell_type(column)

@@ -7,12 +7,16 @@ from uuid import UUID
 
 from apps.engine.connectors.clickhouse.session import Session
 from apps.engine.connectors.clickhouse.types import quote
-from apps.engine.connectors.database import TableName
+from apps.engine.connectors.database import Condition, TableName
 from apps.engine.errors import StepError
 
 PARTS = "FROM system.parts WHERE database = :schema AND table = :name AND active"
 MUTATIONS = "FROM system.mutations WHERE database = :schema AND table = :name"
 TABLE = "FROM system.tables WHERE database = :schema AND name = :name"
+LIST_STORED = """
+    SELECT name FROM system.columns
+    WHERE database = :schema AND table = :name AND default_kind NOT IN ('ALIAS', 'EPHEMERAL')
+"""
 
 
 @dataclass(frozen=True)
@@ -94,6 +98,20 @@ def check_table(session: Session, table: TableName) -> None:
         return
     message = f"{table} {cause}, so nothing was written. Load into a MergeTree table of Towpath's own."
     raise StepError("unsafe_target", message)
+
+
+def copy_other_rows(session: Session, table: TableName, stage: str, scope: Condition) -> None:
+    """Copy the rows outside a scope into a stage, which is given as SQL."""
+    place = {"schema": table.schema, "name": table.name}
+    names = ", ".join(quote(name) for (name,) in session.query(LIST_STORED, **place))
+    [(engine,)] = session.query(f"SELECT engine {TABLE}", **place)
+    # Which of two versions of a row is the later can lie in the order of their parts, which a copy loses.
+    final = "" if engine == "MergeTree" else "FINAL"
+    session.query(
+        f"INSERT INTO {stage} ({names}) SELECT {names} FROM {table.sql} {final} "
+        f"WHERE NOT ifNull({scope.sql}, false) SETTINGS insert_allow_materialized_columns = 1",
+        **scope.values,
+    )
 
 
 def hand_over(session: Session, stage: Stage) -> None:

@@ -1,6 +1,6 @@
 """What information_schema says about a table."""
 
-from apps.engine.connectors.database import TableInfo, TableName
+from apps.engine.connectors.database import Condition, TableInfo, TableName, quote_all
 from apps.engine.connectors.mysql.session import Session
 from apps.engine.connectors.mysql.types import read_type
 from apps.engine.errors import StepError
@@ -37,6 +37,10 @@ LIST_REFERRERS = """
 LIST_REFERENCED = f"""
     SELECT DISTINCT referenced_table_schema, referenced_table_name FROM information_schema.key_column_usage
     WHERE {THE_TABLE} AND referenced_table_name IS NOT NULL
+"""
+LIST_OWN_REFERENCES = f"""
+    SELECT constraint_name, column_name, referenced_column_name FROM information_schema.key_column_usage
+    WHERE {THE_TABLE} AND referenced_table_schema = :schema AND referenced_table_name = :name
 """
 FIND_ENGINE = f"""
     SELECT t.engine, e.transactions = 'YES' AND e.savepoints = 'YES'
@@ -88,6 +92,21 @@ def list_unique(session: Session, name: TableName) -> dict[str, list[str]]:
     for index, column in session.query(LIST_UNIQUE, schema=name.schema, name=name.name):
         keys.setdefault(index, []).append(column)
     return {index: columns for index, columns in keys.items() if all(columns)}
+
+
+def is_referred_to(session: Session, name: TableName, rows: Condition) -> bool:
+    """Whether any other row of the same table refers to one of these."""
+    keys: dict[str, dict[str, str]] = {}
+    for key, child, parent in session.query(LIST_OWN_REFERENCES, schema=name.schema, name=name.name):
+        keys.setdefault(key, {})[child] = parent
+    return any(
+        session.query(
+            f"SELECT 1 FROM {name.sql} WHERE ({rows.sql}) IS NOT TRUE AND ({quote_all(pairs)}) IN "
+            f"(SELECT {quote_all(pairs.values())} FROM {name.sql} WHERE {rows.sql}) LIMIT 1 FOR UPDATE",
+            **rows.values,
+        )
+        for pairs in keys.values()
+    )
 
 
 def check_engine(session: Session, name: TableName) -> None:

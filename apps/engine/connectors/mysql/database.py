@@ -9,7 +9,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Column
-from apps.engine.connectors.database import Database, RowRefused, TableInfo, TableName, quote, quote_all
+from apps.engine.connectors.database import (
+    ALL_ROWS,
+    Condition,
+    Database,
+    RowRefused,
+    TableInfo,
+    TableName,
+    quote,
+    quote_all,
+)
 from apps.engine.connectors.mysql import catalog, literals, retyping, scripts, types
 from apps.engine.connectors.mysql.dialling import STRICT
 from apps.engine.connectors.mysql.errors import translate
@@ -216,10 +225,10 @@ class MySQL(Database):
         self.aside.query("SET SESSION lock_wait_timeout = 10")
         self.aside.query(f"{sql} COMMENT :tag", tag=self.tag)
 
-    def empty(self, table: TableInfo) -> int:
+    def empty(self, table: TableInfo, scope: Condition = ALL_ROWS) -> int:
         """InnoDB checks each row as it goes, and so refuses a parent whose child is about to go too."""
         try:
-            return super().empty(table)
+            return super().empty(table, scope)
         except RowRefused as refusal:
             referrers = self.query(catalog.LIST_REFERRERS, schema=table.name.schema, name=table.name.name)
             others = {TableName(schema, name) for schema, name, _ in referrers} - {table.name}
@@ -227,8 +236,10 @@ class MySQL(Database):
                 raise
             if any(self.query(f"SELECT 1 FROM {other.sql} LIMIT 1 FOR UPDATE") for other in others):
                 raise
+            if scope is not ALL_ROWS and catalog.is_referred_to(self.session, table.name, scope):
+                raise
         self.query("SET SESSION foreign_key_checks = 0")
-        deleted = super().empty(table)
+        deleted = super().empty(table, scope)
         self.query("SET SESSION foreign_key_checks = 1")
         return deleted
 
