@@ -1,4 +1,4 @@
-"""The answers that people gave when a copy's source or target changed. The next write carries them out."""
+"""The answers that people gave when a copy was changed. The next write carries them out."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ class Turn:
     # The target whose watermark is kept. Without a connection, the watermark is reset.
     connection: str | None = None
     table: str | None = None
+    # The target's connection was given another address, and `connection` leads to the former one.
+    is_moved: bool = False
 
 
 @dataclass(frozen=True)
