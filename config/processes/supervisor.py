@@ -11,6 +11,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from config.processes.orphans import Orphans
+
 POLL_SECONDS = 0.1
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # The wait before a restart doubles up to this, and starts afresh once a child has lasted as long.
@@ -143,6 +145,7 @@ def supervise(
             signal.signal(number, lambda number, frame: received.append(number))
 
     posts: list[Post] = []
+    orphans = Orphans()
     try:
         posts.extend(Post(role, restart=restart) for role in roles)
         announced = False
@@ -151,6 +154,7 @@ def supervise(
                 # Ctrl-C ends the children too, which is no fault.
                 if post.child.is_alive() or not received:
                     post.tend()
+            orphans.reap(except_for={post.child.process.pid for post in posts})
             working = [post.child.role for post in posts if post.is_working()]
             on_poll(working)
             if not announced and len(working) == len(posts):
@@ -163,6 +167,7 @@ def supervise(
         _stop(
             [post.child for post in posts], grace_seconds=grace_seconds, is_urgent=lambda: len(received) > 1
         )
+        orphans.end_all()
 
 
 def _stop(children: Sequence[Child], *, grace_seconds: float, is_urgent: Callable[[], bool]) -> None:

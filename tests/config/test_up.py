@@ -84,6 +84,20 @@ def test_a_child_that_will_not_stop_is_killed_after_the_grace_period(start_clock
 
 
 @embedded_only
+def test_a_grandchild_that_will_not_stop_has_gone_when_the_command_returns(portal_command):
+    web = portal_command.start("web", "--port", 0, "--processes", 1, TOWPATH_SHUTDOWN_SECONDS=0.2)
+    web.wait_until_ready()
+    wait_for(lambda: len(web.members()) == 3)
+    for pid in web.members().keys() - {web.popen.pid}:
+        os.kill(pid, signal.SIGSTOP)
+
+    web.popen.terminate()
+
+    assert web.popen.wait(timeout=60) == 0
+    assert web.members() == {}
+
+
+@embedded_only
 def test_the_demo_prints_logins_that_work(towpath):
     site = towpath.up("--demo")
 
