@@ -7,10 +7,12 @@ from apps.engine.definition.copy import CopySpec
 from apps.engine.errors import FileAwaited
 from apps.engine.job import Job
 from apps.nodes.models import Node
-from apps.runs.models import Scope
+from apps.runs.models import Run, Scope
+from apps.workflows.models import Schedule
 
 # For a file that is being written, where the step names no deadline.
 UPLOAD_PATIENCE = timedelta(hours=1)
+OVERNIGHT = timedelta(hours=12)
 SHORTEST_PAUSE, LONGEST_PAUSE = timedelta(seconds=2), timedelta(minutes=1)
 
 
@@ -35,9 +37,31 @@ def find_deadline(node: Node, awaited: FileAwaited) -> datetime | None:
     if node.run.scope == Scope.TEST:
         return None
     options = find_options(node.spec.action)
-    if options and options.waits:
-        return options.find_deadline(node.run.queued_at, node.queued_at, node.run.tenant.zone)
-    return node.queued_at + UPLOAD_PATIENCE if awaited.is_under_way else None
+    deadline = _find_stated_deadline(node, options) if options else None
+    # A step that begins after its deadline looks once, like one that has none.
+    if awaited.is_under_way and (deadline is None or deadline < node.queued_at):
+        return node.queued_at + UPLOAD_PATIENCE
+    return deadline
+
+
+def _find_stated_deadline(node: Node, options: ArrivalOptions) -> datetime | None:
+    run = node.run
+    today, tomorrow = (
+        options.find_deadline(run.for_date + timedelta(days=days), node.queued_at, run.tenant.zone)
+        for days in (0, 1)
+    )
+    return tomorrow if tomorrow and options.wait_until and _waits_overnight(run, tomorrow) else today
+
+
+def _waits_overnight(run: Run, morning: datetime) -> bool:
+    """Whether the run comes from an evening slot, with no other slot before that time the next morning."""
+    while run.caused_by:
+        run = run.caused_by
+    if run.slot is None or not timedelta() < morning - run.slot < OVERNIGHT:
+        return False
+    schedule = Schedule.objects.filter(workflow=run.workflow_id).first()
+    following = schedule.spec.find_next_slot(run.slot, run.tenant.zone) if schedule else None
+    return following is None or following >= morning
 
 
 def plan_next_look(node: Node, deadline: datetime, now: datetime) -> datetime:

@@ -1,4 +1,4 @@
-from datetime import timedelta
+from datetime import UTC, date, datetime, timedelta
 
 import pytest
 from django.utils import timezone
@@ -64,3 +64,30 @@ def test_a_file_that_is_being_written_is_waited_for_unasked(acme, drop):
     run = run_now(apply(acme, LOAD % "quiet_for: 5m"))
     node = run.nodes.get()
     assert (run.status, node.waits_for, node.locks.count()) == ("waiting", "a.csv to stop growing", 0)
+
+
+def test_a_run_that_starts_after_its_time_of_day_looks_once(acme, drop):
+    workflow = apply(acme, LOAD % 'wait_until: "00:00"')
+
+    late = run_now(workflow)
+    assert (late.status, late.error_code) == ("failed", "missing_file")
+    assert f"The wait ended at {late.for_date} 00:00" in late.error
+    assert run_now(workflow, for_date=late.for_date + timedelta(days=2)).status == "waiting"
+
+    (drop / "a.csv").write_text("id\n1\n")
+    assert run_now(workflow).status == "success"
+
+
+def test_a_late_run_still_waits_for_a_file_that_is_being_written(acme, drop):
+    (drop / "a.csv").write_text("id\n1\n")
+    assert run_now(apply(acme, LOAD % 'wait_until: "00:00", quiet_for: 5m')).status == "waiting"
+
+
+@pytest.mark.parametrize(
+    ("cron", "hour", "day"),
+    [("0 6 * * *", 6, 1), ("0 7 * * *", 7, 1), ("0 22 * * *", 22, 2), ("0 * * * *", 22, 1)],
+)
+def test_only_the_last_slot_of_an_evening_waits_for_the_next_morning(acme, drop, cron, hour, day):
+    workflow = apply(acme, LOAD % 'wait_until: "06:30"' + f"schedule: {{cron: '{cron}'}}")
+    run = run_now(workflow, slot=datetime(2024, 3, 1, hour, tzinfo=UTC), for_date=date(2024, 3, 1))
+    assert f"The wait ended at 2024-03-0{day} 06:30" in run.error

@@ -1,7 +1,7 @@
 """The keys that say when a dropped file is complete, and how long to wait for it."""
 
 import re
-from datetime import UTC, datetime, time, timedelta, tzinfo
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from typing import Self
 
 from pydantic import field_validator, model_validator
@@ -21,7 +21,7 @@ class ArrivalOptions(Spec):
     """How long to wait for a file that is not there yet, such as 2h."""
 
     wait_until: Text | None = None
-    """The time of day, in the tenant's zone, until which to wait for a file, such as "06:30"."""
+    """The time on the run's date, in the tenant's zone, until which to wait for a file, such as "06:30"."""
 
     @field_validator("marker")
     @classmethod
@@ -47,13 +47,11 @@ class ArrivalOptions(Spec):
     def waits(self) -> bool:
         return bool(self.wait_for or self.wait_until)
 
-    def find_deadline(self, run_began: datetime, step_began: datetime, zone: tzinfo) -> datetime | None:
-        """A time of day counts from the run, so that slow steps before this one cannot put it off a day."""
+    def find_deadline(self, day: date, step_began: datetime, zone: tzinfo) -> datetime | None:
+        """`wait_until` is a time on `day`, and may have passed when the step begins."""
         if self.wait_for:
             return step_began + timedelta(seconds=to_seconds(self.wait_for))
         if not self.wait_until:
             return None
         hour, minute = map(int, self.wait_until.split(":"))
-        days = (run_began.astimezone(zone).date() + timedelta(days=ahead) for ahead in range(3))
-        moments = (datetime.combine(day, time(hour, minute), zone).astimezone(UTC) for day in days)
-        return next(moment for moment in moments if moment > run_began)
+        return datetime.combine(day, time(hour, minute), zone).astimezone(UTC)

@@ -105,9 +105,9 @@ def test_yesterdays_marker_does_not_vouch_for_todays_file(look, outbox):
         look(marker="_SUCCESS")
 
 
-def test_a_time_of_day_is_the_next_one_in_the_tenants_zone():
-    began = datetime(2026, 3, 28, 22, tzinfo=UTC)  # the clocks go forward that night
-    deadline = ArrivalOptions(wait_until="06:30").find_deadline(began, began, ZoneInfo("Europe/Paris"))
+def test_a_time_of_day_is_on_the_given_day_in_the_tenants_zone():
+    began = datetime(2026, 3, 29, 22, tzinfo=UTC)  # the clocks went forward that morning
+    deadline = ArrivalOptions(wait_until="06:30").find_deadline(began.date(), began, ZoneInfo("Europe/Paris"))
     assert deadline == datetime(2026, 3, 29, 4, 30, tzinfo=UTC)
 
 
