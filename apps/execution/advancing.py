@@ -2,15 +2,18 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime, timedelta
 
+from django.db import transaction
 from django.db.models import QuerySet
 
 from apps.engine.definition.flow import to_seconds
-from apps.execution import hints, loops, resuming
+from apps.execution import hints, loops, outages, resuming
 from apps.execution.creating import begin, follow, make_attempt, make_iteration, make_node
+from apps.execution.cutting_short import cut_short
 from apps.execution.ending import Outcome, end_node, end_run
 from apps.execution.planner import SEVERITY, State, combine, plan_loop, plan_steps
 from apps.execution.probing import repeats_a_success
@@ -19,11 +22,25 @@ from apps.nodes.logs import log
 from apps.nodes.models import Kind, Node
 from apps.runs.models import Run, Scope
 from apps.runs.status import ACTIVE, ENDED_BADLY, Status
+from apps.tenants.errors import Refused
 from apps.ui.prepared import fetch, prepared, store
 
 # A loop whose iterations end at once must not hold the transition for long. Past this many new nodes it
 # pauses, and a worker takes it further.
 NODES_PER_PASS = 250
+# It names no workflow, since some of those who read it may not know of a nested one.
+NO_LONGER_VALID = (
+    "Its definition, or that of a workflow nested in it, is no longer valid. Fix it in the editor."
+)
+
+logger = logging.getLogger(__name__)
+
+
+class PlanningFailed(Exception):
+    """Planning failed after a node had ended. This carries the node's outcome out of the rollback."""
+
+    def __init__(self, node_id: int, outcome: Outcome) -> None:
+        self.node_id, self.outcome = node_id, outcome
 
 
 def advance(run: Run, now: datetime, scopes: Iterable[Node | None] = (None,)) -> None:
@@ -34,8 +51,52 @@ def advance(run: Run, now: datetime, scopes: Iterable[Node | None] = (None,)) ->
 def finish_node(node: Node, outcome: Outcome, now: datetime, *, retry: bool = False) -> None:
     """End a node that a worker had, and go on. `retry` asks for another attempt whatever the step says."""
     planning = Pass(node.run, now)
-    planning.finish(node, outcome, retry=retry)
-    planning.plan([])
+    try:
+        planning.finish(node, outcome, retry=retry)
+        planning.plan([])
+    except Exception as error:
+        if outages.is_temporary(error):
+            raise
+        raise PlanningFailed(node.pk, outcome) from error
+
+
+@contextmanager
+def error_boundary(run_id: int, now: datetime) -> Iterator[None]:
+    """If the block fails, roll it back and end this one run as Error.
+
+    It is for whatever plans a run with no user there to be refused: otherwise the same run would fail every
+    claim or sweep again, and hold up all tenants.
+    """
+    try:
+        with transaction.atomic():
+            yield
+    except Exception as error:
+        if outages.is_temporary(error):
+            raise
+        _end_as_error(run_id, error, now)
+
+
+def _end_as_error(run_id: int, error: BaseException, now: datetime) -> None:
+    if isinstance(error, PlanningFailed):
+        with outages.contained(f"store the outcome of node {error.node_id}"), transaction.atomic():
+            end_node(Node.objects.get(pk=error.node_id), error.outcome, now)
+        error = error.__cause__ or error
+    if isinstance(error, Refused):
+        code, message = "invalid_definition", NO_LONGER_VALID
+    else:
+        logger.error("Run %s could not be planned", run_id, exc_info=error)
+        code = "internal_error"
+        message = f"Towpath could not plan this run because of an internal error ({type(error).__name__})."
+    run = Run.objects.get(pk=run_id)
+    if run.is_active:
+        cut_short(run, now, code=code, error=message)
+        _start_followers(run, now)
+
+
+def _start_followers(run: Run, now: datetime) -> None:
+    for follower in run.followers.filter(status=Status.QUEUED):
+        with error_boundary(follower.pk, now):
+            advance(follower, now)
 
 
 class Pass:
@@ -257,8 +318,7 @@ class Pass:
             self._add([None, *reopened], self.now + timedelta(seconds=to_seconds(delay)))
             return
         end_run(run, outcome, self.now)
-        for follower in run.followers.filter(status=Status.QUEUED):
-            advance(follower, self.now)
+        _start_followers(run, self.now)
 
     def _may_restart_itself(self) -> bool:
         run = self.run

@@ -1,22 +1,11 @@
 """Ending a run at once, where it cannot be planned to its end. Callers are inside a transition."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import datetime
 
-from django.db import transaction
-
-from apps.execution.advancing import advance
 from apps.execution.ending import Outcome, count_rolled_back, end_node, end_run
 from apps.nodes.models import CONTAINERS, Node
 from apps.runs.models import Run
 from apps.runs.status import ACTIVE, OUTCOME_UNKNOWN, Status
-from apps.tenants.errors import Refused
-
-# It names no workflow, since some of those who read it may not know of a nested one.
-NO_LONGER_VALID = (
-    "Its definition, or that of a workflow nested in it, is no longer valid. Mend it in the editor."
-)
 
 
 def cut_short(run: Run, now: datetime, *, code: str, error: str) -> None:
@@ -29,20 +18,6 @@ def cut_short(run: Run, now: datetime, *, code: str, error: str) -> None:
         run.nodes.all().delete()
         Run.objects.filter(pk=run.pk).update(is_probing=False)
     end_run(run, Outcome(Status.ERROR, error_code=code, error=error), now)
-
-
-@contextmanager
-def unless_invalid(run_id: int, now: datetime) -> Iterator[None]:
-    """Do the block, or cut the run short if an upgrade has left its definition unreadable."""
-    try:
-        with transaction.atomic():
-            yield
-    except Refused:
-        run = Run.objects.get(pk=run_id)
-        cut_short(run, now, code="invalid_definition", error=NO_LONGER_VALID)
-        for follower in run.followers.active():
-            with unless_invalid(follower.pk, now):
-                advance(follower, now)
 
 
 def _judge(node: Node, code: str, error: str) -> Outcome:

@@ -8,7 +8,7 @@ from uuid import uuid4
 
 from django.db.models import Exists, F, OuterRef, QuerySet
 
-from apps.execution.advancing import advance
+from apps.execution.advancing import advance, error_boundary
 from apps.execution.summarising import refresh_status
 from apps.execution.transitions import lease_from, read_clock, transition
 from apps.nodes.models import Node
@@ -80,7 +80,8 @@ def _claim(node: Node, now: datetime) -> None:
     store(run.tenant, served_at=now)
     if node.is_paused:
         store(node, ready_at=None)
-        advance(run, now, [node])
+        with error_boundary(run.pk, now):
+            advance(run, now, [node])
         return
     store(
         node,

@@ -15,6 +15,7 @@ from apps.engine.definition.flow import to_seconds
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.monitor import FileEvent, Message, Monitor, drain
 from apps.execution import outages, shutdown
+from apps.execution.advancing import error_boundary
 from apps.execution.claims import ClaimLost, check_held, find_held, reload_held
 from apps.execution.settling import take_back
 from apps.execution.transitions import lease_from, transition
@@ -85,10 +86,11 @@ class Heartbeat(threading.Thread):
         with suppress(ClaimLost, Error), transition() as now:
             node = reload_held(self.node)
             self.save_events(node)
-            if self.reason is Reason.TIMEOUT:
-                take_back(node, now, self.describe_timeout(), code="timeout")
-            else:
-                take_back(node, now, "The step did not stop when it was told to.")
+            with error_boundary(node.run_id, now):
+                if self.reason is Reason.TIMEOUT:
+                    take_back(node, now, self.describe_timeout(), code="timeout")
+                else:
+                    take_back(node, now, "The step did not stop when it was told to.")
         if self.may_exit:
             os._exit(1)  # which frees its files and connections; the pool starts another process
 

@@ -3,7 +3,8 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from django.conf import settings
@@ -15,6 +16,7 @@ OUTAGE_CODES = (
     *("08", "53", "57P", "25P03", "25006"),  # a lost line, no room, a restart, and those two
     *("SQLITE_BUSY", "SQLITE_CANTOPEN", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY"),
 )
+CONTENTION_CODES = ("40", "55P03", "57014")  # a deadlock, and the timeouts for a lock and a statement
 QUIET_SECONDS = 30
 RETRY_SECONDS = 0.25
 
@@ -25,10 +27,33 @@ _logged_at = -math.inf
 
 def is_outage(error: BaseException) -> bool:
     """Rather than a fault in one query, which the drivers report with the same classes."""
+    return _has_code(error, OUTAGE_CODES)
+
+
+def is_temporary(error: BaseException) -> bool:
+    """Whether the portal's database may take the same transaction later."""
+    return _has_code(error, OUTAGE_CODES + CONTENTION_CODES)
+
+
+def _has_code(error: BaseException, codes: tuple[str, ...]) -> bool:
     if not isinstance(error, ERRORS):
         return False
     code = getattr(error.__cause__, "sqlstate", None) or getattr(error.__cause__, "sqlite_errorname", None)
-    return code is None or code.startswith(OUTAGE_CODES)
+    return code is None or code.startswith(codes)
+
+
+@contextmanager
+def contained(task: str) -> Iterator[None]:
+    """Log an error and go on, so that one tenant's row cannot stop a loop over all of them.
+
+    A temporary error of the portal's database is raised. Inside a transaction, add a savepoint.
+    """
+    try:
+        yield
+    except Exception as error:
+        if is_temporary(error):
+            raise
+        logger.exception("Towpath could not %s", task)
 
 
 def note(error: BaseException) -> None:

@@ -2,6 +2,7 @@
 
 from apps.connections.models import Connection
 from apps.execution import questions
+from apps.execution.advancing import error_boundary
 from apps.execution.errands import ask
 from apps.execution.hints import FOREGROUND
 from apps.execution.settling import take_back
@@ -31,7 +32,8 @@ def force_release(*, member: Member, lock: Lock) -> None:
             node = fresh.node
             node.status = Status.STOPPING  # so that it is not tried again
             node.save(update_fields=["status"])
-            take_back(node, now, f"{member} released its lock on {fresh.label}.")
+            with error_boundary(node.run_id, now):
+                take_back(node, now, f"{member} released its lock on {fresh.label}.")
             return
     _settle_now(member, fresh.node)
 

@@ -1,12 +1,12 @@
 """Firing the schedules that are due."""
 
-import logging
 import time
-from datetime import datetime
+from datetime import datetime, timedelta
 
-from django.db import InterfaceError, OperationalError, transaction
+from django.db import transaction
 from django.db.models import F, QuerySet
 
+from apps.execution.outages import contained
 from apps.execution.starting import LOADING_SCOPES, find_active_run, record_skipped_slot, start_run
 from apps.execution.transitions import read_clock, transition
 from apps.permissions.members import make_trusted_member
@@ -20,8 +20,8 @@ from apps.workflows.schedules import plan_next_slot
 # Workers wait while a transition lasts, and the clock's other duties while a stint does.
 BATCH_SIZE = 20
 STINT_SECONDS = 1.0
-
-logger = logging.getLogger(__name__)
+RETRY_DELAY = timedelta(hours=1)  # for a schedule whose next slot cannot be worked out
+INTERNAL_ERROR = "Towpath could not start it because of an internal error. The clock's log says more."
 
 
 def fire_schedules() -> bool:
@@ -53,41 +53,44 @@ def _follow_time_zones(now: datetime) -> None:
     if moved.exists():
         with transaction.atomic():
             for schedule in _lock(moved):
-                plan_next_slot(schedule, now)
-                schedule.save(update_fields=["next_slot", "time_zone"])
+                _move_on(schedule, now)
 
 
 def _fire(schedule: Schedule, now: datetime, moment: datetime) -> None:
     assert schedule.next_slot is not None
-    workflow = schedule.workflow
-    slot = schedule.spec.find_latest_slot(schedule.next_slot, now, workflow.tenant.zone)
-    # A test or a schema change does not do the slot's work, and a run waits by itself for a reset or an undo.
-    if active := find_active_run(workflow, LOADING_SCOPES):
-        name = f"Run {active.pk}" if active.type_id == workflow.type_id else "A run of another type"
-        record_skipped_slot(workflow, slot, moment, f"{name} had not ended.", STILL_ACTIVE)
-    elif reason := _start(workflow, slot):
-        record_skipped_slot(workflow, slot, moment, reason)
+    workflow, slot = schedule.workflow, schedule.next_slot
+    reason, code = INTERNAL_ERROR, ""
+    with contained(f"fire the schedule of workflow {workflow.pk}"), transaction.atomic():
+        slot = schedule.spec.find_latest_slot(slot, now, workflow.tenant.zone)
+        reason, code = _start(workflow, slot)
+    if reason:
+        with contained(f"record a skipped slot of workflow {workflow.pk}"), transaction.atomic():
+            record_skipped_slot(workflow, slot, moment, reason, code)
     schedule.last_slot = slot
-    plan_next_slot(schedule, now)
+    _move_on(schedule, now)
+
+
+def _move_on(schedule: Schedule, now: datetime) -> None:
+    schedule.next_slot = now + RETRY_DELAY
+    with contained(f"find the next slot of workflow {schedule.workflow_id}"):
+        plan_next_slot(schedule, now)
     schedule.save(update_fields=["last_slot", "next_slot", "time_zone"])
 
 
-def _start(workflow: Workflow, slot: datetime) -> str:
-    """Why no run started, or nothing."""
+def _start(workflow: Workflow, slot: datetime) -> tuple[str, str]:
+    """Why no run started, and any error code for that. Both are empty if one did."""
+    # A test or a schema change does not do the slot's work, and a run waits by itself for a reset or an undo.
+    if active := find_active_run(workflow, LOADING_SCOPES):
+        name = f"Run {active.pk}" if active.type_id == workflow.type_id else "A run of another type"
+        return f"{name} had not ended.", STILL_ACTIVE
     try:
-        with transaction.atomic():
-            start_run(
-                member=make_trusted_member(workflow.tenant, Channel.SYSTEM),
-                workflow=workflow,
-                trigger=Trigger.SCHEDULE,
-                slot=slot,
-                for_date=slot.astimezone(workflow.tenant.zone).date(),
-            )
+        start_run(
+            member=make_trusted_member(workflow.tenant, Channel.SYSTEM),
+            workflow=workflow,
+            trigger=Trigger.SCHEDULE,
+            slot=slot,
+            for_date=slot.astimezone(workflow.tenant.zone).date(),
+        )
     except Refused as refusal:
-        return str(refusal)
-    except (OperationalError, InterfaceError):
-        raise  # The slot stays due until the database answers again.
-    except Exception as error:
-        logger.exception("The schedule of workflow %s could not start it", workflow.pk)
-        return f"Towpath could not start it because of a fault of its own ({type(error).__name__})."
-    return ""
+        return str(refusal), ""
+    return "", ""

@@ -13,9 +13,9 @@ from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError
 from apps.engine.job import Result
 from apps.execution import hints
-from apps.execution.advancing import advance, finish_node
-from apps.execution.cutting_short import unless_invalid
+from apps.execution.advancing import advance, error_boundary, finish_node
 from apps.execution.ending import Outcome, count_rolled_back, end_node, succeed
+from apps.execution.outages import contained
 from apps.execution.transitions import lease_from, read_clock, transition
 from apps.execution.waking import wake_waiters
 from apps.locks.services import find_unsettled, mark_releasing, release_locks
@@ -43,7 +43,7 @@ def sweep_leases() -> None:
             node = Node.objects.select_related("run").filter(pk=pk, lease_until__lt=now).first()
             if node is None:
                 continue
-            with unless_invalid(node.run_id, now):
+            with error_boundary(node.run_id, now):
                 if node.lost_at is None:
                     take_back(node, now, "Its worker was lost.")
                 elif now - node.lost_at > patience:
@@ -96,7 +96,8 @@ def settle_lost_claims(agent: str) -> None:
             if settlement is None:
                 lost.filter(pk=pk).update(lease_until=now + timedelta(seconds=settings.TOWPATH_TICK_SECONDS))
             elif fresh := lost.select_related("run").filter(pk=pk).first():
-                _conclude(fresh, settlement, now)
+                with error_boundary(fresh.run_id, now):
+                    _conclude(fresh, settlement, now)
 
 
 def settle_earlier_claims(node: Node, target: Endpoint) -> Outcome | None:
@@ -129,7 +130,8 @@ def settle_late(node: Node, target: Endpoint, *, is_its_own: bool = True) -> Non
         if settlement.outcome == "done":
             told = "The step's worker was lost, but the step had committed. Restart goes on after it."
             end_node(node, succeed(settlement.counts, settlement.warnings, settlement.result), now)
-            _go_on_after(node, now)
+            with error_boundary(node.run_id, now):
+                _go_on_after(node, now)
         else:
             told = "The step's worker was lost. It wrote nothing, so it is safe to run again."
             end_node(node, Outcome(Status.ERROR, node.counts, error_code="worker_lost", error=told), now)
@@ -141,7 +143,7 @@ def settle_late(node: Node, target: Endpoint, *, is_its_own: bool = True) -> Non
 
 def _find_target(node: Node) -> tuple[int, str | None] | None:
     """The tenant and name of the connection that it writes to, unless its definition is no longer valid."""
-    with suppress(Refused):
+    with contained(f"find the target of node {node.pk}"), suppress(Refused):
         return node.tenant_id, node.target_connection
     return None
 
@@ -158,12 +160,13 @@ def _ask_target(node: Node) -> "Settlement | None":
     name = node.target_connection
     assert name is not None
     endpoints: dict[str, Endpoint] = {}
-    try:
-        endpoints = load_endpoints(node.tenant_id, [name])
-        return _settle(endpoints[name], node.claim)
-    except StepError as error:
-        logger.warning("Node %s cannot be settled yet: %s", node.pk, scrub(error.message, endpoints))
-        return None
+    with contained(f"settle node {node.pk}"):
+        try:
+            endpoints = load_endpoints(node.tenant_id, [name])
+            return _settle(endpoints[name], node.claim)
+        except StepError as error:
+            logger.warning("Node %s cannot be settled yet: %s", node.pk, scrub(error.message, endpoints))
+    return None
 
 
 def _settle(target: Endpoint, claim: UUID | None) -> "Settlement":

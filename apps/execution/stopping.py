@@ -1,8 +1,7 @@
 import logging
 from datetime import datetime
 
-from apps.execution.advancing import advance
-from apps.execution.cutting_short import unless_invalid
+from apps.execution.advancing import advance, error_boundary
 from apps.execution.ending import Outcome, end_node
 from apps.execution.transitions import transition
 from apps.nodes.logs import log
@@ -48,5 +47,5 @@ def halt(run: Run, now: datetime, reason: str) -> None:
     # Last in line first, so that ending one does not wake another of this run.
     for node in run.nodes.filter(status__in=[Status.QUEUED, Status.WAITING]).order_by("-id"):
         end_node(node, Outcome(Status.CANCELLED), now)
-    with unless_invalid(run.pk, now):
+    with error_boundary(run.pk, now):
         advance(run, now, [None, *run.nodes.filter(status=Status.STOPPING, lease_until=None)])

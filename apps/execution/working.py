@@ -12,7 +12,7 @@ from apps.engine.errors import CommitInDoubt, FileAwaited, StepError, Stopped
 from apps.engine.job import Result, Table
 from apps.engine.monitor import Counts
 from apps.execution import awaiting, hints, jobs, loops, outages
-from apps.execution.advancing import advance, finish_node
+from apps.execution.advancing import advance, error_boundary, finish_node
 from apps.execution.claims import ClaimLost, check_held, find_held, reload_held
 from apps.execution.creating import find_callee
 from apps.execution.ending import Outcome, count_rolled_back
@@ -68,9 +68,10 @@ def _record(node: Node, heartbeat: Heartbeat, conclude: Conclusion) -> None:
     with hints.looking_again(node.agent), transition() as now:
         node = reload_held(node)
         heartbeat.save_events(node)
-        if (read := heartbeat.monitor.tables_read) and node.version and node.run.scope != Scope.TEST:
-            note_uses(node.version, read, now, is_read=True)
-        conclude(node, now)
+        with error_boundary(node.run_id, now):
+            if (read := heartbeat.monitor.tables_read) and node.version and node.run.scope != Scope.TEST:
+                note_uses(node.version, read, now, is_read=True)
+            conclude(node, now)
 
 
 def take_locks(node: Node, tables: list[Table]) -> None:
@@ -134,7 +135,7 @@ def _explain_surprise(node: Node, error: Exception, trace: str) -> tuple[Status,
         message = f"The worker cannot write its temporary files: {error.strerror}. Make room, or set TMPDIR."
         return Status.FAILED, "disk_full", message
     logger.error("Node %s met a fault in Towpath:\n%s", node.pk, trace)
-    message = f"Towpath could not run this step because of a fault of its own ({type(error).__name__})."
+    message = f"Towpath could not run this step because of an internal error ({type(error).__name__})."
     return Status.ERROR, "internal_error", message
 
 

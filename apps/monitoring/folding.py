@@ -9,6 +9,7 @@ from django.db import connection, transaction
 from django.db.models import Count, Q, Sum
 
 from apps.execution.models import RunChange
+from apps.execution.outages import contained
 from apps.monitoring.models import FIGURES, NO_SOURCE, ORIGIN, Feed, Rollup, Share, to_quarter
 from apps.nodes.models import Node
 from apps.runs.models import Run, Scope
@@ -30,7 +31,9 @@ def fold_changes() -> None:
     while time.monotonic() < deadline and RunChange.objects.exists():
         with _folding():
             changes = list(RunChange.objects.order_by("pk")[:BATCH_RUNS])
-            _fold({one.run_id for one in changes}, {one.run_id for one in changes if one.is_deletion})
+            _fold_or_split(
+                {one.run_id for one in changes}, {one.run_id for one in changes if one.is_deletion}
+            )
             # A run that changes again meanwhile gets a row of its own, which stays for the next batch.
             RunChange.objects.filter(pk__in=[one.pk for one in changes]).delete()
 
@@ -42,7 +45,7 @@ def rebuild() -> int:
         Run.objects.filter(pk__gt=last).order_by("pk").values_list("pk", flat=True)[:BATCH_RUNS]
     ):
         with _folding():
-            _fold(ids)
+            _fold_or_split(ids)
         last, total = ids[-1], total + len(ids)
     for workflow in list(Workflow.objects.values_list("pk", flat=True)):
         with _folding():
@@ -62,6 +65,15 @@ def _folding() -> Iterator[None]:
                     [ADVISORY_LOCK],
                 )
         yield
+
+
+def _fold_or_split(ids: Collection[int], deleted: Collection[int] = ()) -> None:
+    """If a batch fails, its runs are taken one at a time, and only those at fault are left out."""
+    with contained(f"count {len(ids)} runs, from run {min(ids, default=0)} on"), transaction.atomic():
+        _fold(ids, deleted)
+        return
+    for pk in ids if len(ids) > 1 else ():
+        _fold_or_split([pk], [pk] if pk in deleted else [])
 
 
 def _fold(ids: Collection[int], deleted: Collection[int] = ()) -> None:
