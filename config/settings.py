@@ -128,6 +128,7 @@ INSTALLED_APPS = [
     "apps.connections",
     "apps.permissions",
     "apps.tenants",
+    "apps.storage",
     *conf.INSTALLED_APPS,
     "django.contrib.auth",
     "django.contrib.contenttypes",
