@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from apps.engine.definition.document import DefinitionError
 from apps.engine.definition.parsing import load_definition
 from apps.engine.definition.schedule import ScheduleSpec
+from apps.interop.labkey.dependencies import Step, link_tables, order_queues
 from apps.interop.labkey.naming import Namer, Schemas, make_name
 from apps.interop.labkey.reading import Findings, Part, read_etl
 from apps.interop.labkey.steps import FILE_TOKENS, Transforms
@@ -63,19 +64,34 @@ def convert_files(files: Sequence[tuple[str, bytes]], schemas: Schemas) -> list[
         raise Invalid(f"Import up to {MAX_FILES} files at a time.")
     namer = Namer(_stem(path) for path, _ in files)
     results = [Conversion(file=path, name=namer.give(_stem(path))) for path, _ in files]
+    etls: dict[str, _Etl] = {}
     for result, (_, data) in zip(results, files, strict=True):
         if result.name != _stem(result.file):
             result.notes.append(
                 f"It is named `{result.name}`, since its file's name is taken or not allowed."
             )
         try:
-            _convert(read_etl(data), result, schemas, results)
+            etls[result.name] = _convert(read_etl(data), result, schemas, results)
         except Invalid as error:
             result.problems.append(str(error))
+    workflows = {name: etl.steps for name, etl in etls.items()}
+    order_queues(workflows)
+    link_tables(workflows)
+    for result in results:
+        if result.name in etls:
+            _write(etls[result.name], result)
     return results
 
 
-def _convert(etl: Part, result: Conversion, schemas: Schemas, batch: list[Conversion]) -> None:
+@dataclass
+class _Etl:
+    head: dict[str, Any]  # the definition's keys, but for its steps
+    steps: list[Step]
+    findings: Findings  # about the whole file
+    ids: Namer
+
+
+def _convert(etl: Part, result: Conversion, schemas: Schemas, batch: list[Conversion]) -> _Etl:
     whole, ids, steps = Findings(), Namer(), []
     whole.ignore(etl, {SCHEMA_LOCATION: "it only helps XML editors"})
     description = ": ".join(dict.fromkeys(filter(None, map(etl.take_child_text, ("name", "description")))))
@@ -83,24 +99,29 @@ def _convert(etl: Part, result: Conversion, schemas: Schemas, batch: list[Conver
     transforms = Transforms(etl, schemas, whole, partial(_find_workflow, result, batch))
     for transform in etl.take_list("transforms", "transform"):
         findings, name = Findings(), ids.give(transform.take("id") or "step")
-        about = _describe(transform.take_child_text("description"))
+        about = transform.take_child_text("description")
         work = transforms.convert(transform, findings)
         findings.add_rest(transform)
         if _would_be_filled_in(work):
             findings.problems.append("A name or constant holds {{ or $(, which Towpath fills in. Change it.")
-        if findings.problems:
-            steps.append(
-                _mark(ids.give(f"mend_{name}") if work else name, findings.problems) | ({} if work else about)
-            )
-        if work:
-            steps.append({"id": name, **about, **work})
-        result.problems += (f"Step {name}: {text}" for text in findings.problems)
-        result.notes += (f"Step {name}: {text}" for text in findings.notes)
-    transforms.mark_drained()
+        steps.append(Step(name, about, work, findings))
     whole.add_rest(etl)
     if not steps:
         whole.problems.append("It has no transforms. Add a step.")
-    head = {"name": result.name, **_describe(description), **schedule}
+    return _Etl({"name": result.name, **_describe(description), **schedule}, steps, whole, ids)
+
+
+def _write(etl: _Etl, result: Conversion) -> None:
+    head, whole, ids, steps = etl.head, etl.findings, etl.ids, []
+    for step in etl.steps:
+        name, about, findings = step.id, _describe(step.description), step.findings
+        if not step.work:
+            steps.append(_mark(name, findings.problems) | about)
+        else:
+            steps += [_mark(ids.give(f"mend_{name}"), findings.problems)] if findings.problems else []
+            steps.append({"id": name, **about, **step.work})
+        result.problems += (f"Step {name}: {text}" for text in findings.problems)
+        result.notes += (f"Step {name}: {text}" for text in findings.notes)
     try:
         result.connections = (
             sorted(load_definition(_dump(head | {"steps": steps})).connections) if steps else []

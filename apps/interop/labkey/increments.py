@@ -6,6 +6,7 @@ from apps.interop.labkey.naming import Place, Schemas, take_place
 from apps.interop.labkey.reading import Findings, Part
 
 DEFAULT_COLUMN = "diModified"
+RUN_COLUMN = "diTransformRunId"
 
 
 class Increments:
@@ -27,6 +28,11 @@ class Increments:
                 listed, column = part.take("pkColumnName"), part.take("fkColumnName")
                 if not listed or not column:
                     findings.problems.append("The run filter lacks a column. Fill in what is `unnamed`.")
+                if column.lower() == RUN_COLUMN.lower():
+                    findings.problems.append(
+                        f"Only LabKey's own jobs fill `{column}`. Add it to the `stamps` of the step that "
+                        "writes the source, and follow it as a `column`, without `runs`."
+                    )
                 self.runs, self.column = (place, listed or "unnamed"), column or "unnamed"
                 findings.notes.append("All new runs load together, where LabKey took one at a time.")
             case _:
@@ -55,6 +61,10 @@ class Increments:
                 "This step loads all rows. See that this suits whatever reads the target."
             )
             return {}
+        if target["mode"] == "append":
+            findings.notes.append(
+                "If the target holds LabKey's rows, set the watermark before the first run."
+            )
         incremental: dict[str, Any] = {"column": column}
         if self.runs:
             incremental["runs"] = {"table": self.runs[0].table, "column": self.runs[1]}

@@ -29,8 +29,6 @@ class Transforms:
         self.schemas, self.find_workflow = schemas, find_workflow
         self.increments = Increments(etl, schemas, findings)
         self.constants = shaping.take_constants(etl, findings)
-        self.emptied: set[Place] = set()
-        self.feeds: list[tuple[Place, dict[str, Any]]] = []
 
     def convert(self, transform: Part, findings: Findings) -> dict[str, Any]:
         """Nothing, if no part of it can be converted. The findings then say why."""
@@ -50,12 +48,6 @@ class Transforms:
         )
         return {}
 
-    def mark_drained(self) -> None:
-        """Once all are converted: an incremental copy must know that another step empties its table."""
-        for place, incremental in self.feeds:
-            if place in self.emptied:
-                incremental["drained"] = True
-
     def _copy(self, source: Part, destination: Part, findings: Findings) -> dict[str, Any]:
         findings.ignore(source, {"useTransaction": "a source is read in one snapshot"})
         origin = take_place(source, self.schemas, findings)
@@ -63,7 +55,7 @@ class Transforms:
         target = (
             self._take_file(destination, findings) if is_file else self._take_table(destination, findings)
         )
-        if (place := Place(target["connection"], target.get("table", ""))) == origin:
+        if Place(target["connection"], target.get("table", "")) == origin:
             findings.problems.append("Its source and target are one table. Map their schemas apart.")
         constants = (self.constants | shaping.take_constants(destination, findings)).values()
         copy: dict[str, Any] = {
@@ -75,11 +67,8 @@ class Transforms:
             "constants": {name: value for name, value, _ in constants},
             "cast": {name: kind for name, _, kind in constants if kind != "text"},
             "incremental": self.increments.convert(source, origin, target, findings),
+            "allow_empty": target["mode"] == "replace",  # LabKey empties the target whatever the source has.
         }
-        if incremental := copy["incremental"]:
-            self.feeds.append((place, incremental))
-        if target["mode"] == "replace":
-            findings.notes.append("An empty source fails this step, unless you add `allow_empty: true`.")
         return {"copy": {key: value for key, value in copy.items() if value}}
 
     def _take_table(self, destination: Part, findings: Findings) -> dict[str, Any]:
@@ -118,7 +107,6 @@ class Transforms:
         if destination.take("targetOption").lower() != "truncate" or not place.is_plain:
             findings.problems.append(f"It has no source, and its work on `{place.table}` needs a `sql` step.")
             return {}
-        self.emptied.add(place)
         sql = {"connection": place.connection, "run": f"DELETE FROM {place.table}", "writes": [place.table]}
         return {"sql": sql}
 
@@ -147,4 +135,4 @@ class Transforms:
         if [name for name, _ in settings] not in ([], ["transformId"]):
             findings.problems.append(f"Of its settings ({shown}), only one transformId was converted.")
         name = self.find_workflow(dict(settings).get("transformId", ""), findings)
-        return {"workflow": {"name": name, "wait": False}}
+        return {"workflow": {"name": name}}
