@@ -13,6 +13,8 @@ Facts = dict[str, Any]
 
 ENDS = ("COMPLETE", "ABORT", "FAIL")  # each beats those before it
 TYPES = ("START", "RUNNING", "OTHER", *ENDS)
+# Whether a test with this status found a problem. One that was skipped says nothing either way.
+TEST_STATUSES = {"pass": False, "fail": True, "warn": True, "error": True, "skip": None, "skipped": None}
 EARLIEST_WINS = ("first", "start")
 MAX_ID_LENGTH = 200
 MAX_FACTS = 10_000
@@ -44,6 +46,9 @@ def read_event(event: Any) -> list[tuple[str, Facts]]:
 
     facets, times = _dig(event, "run", "facets"), {"first": at, "last": at}
     own: Facts = {"job": _read_job(event, is_own=True), **times}
+    checks = list(_read_checks(event))
+    if kind == "FAIL" and _only_skipped_tests(event, [failed for _, failed in checks]):
+        kind = "ABORT"
     if kind == "START":
         own["start"] = at
     if kind in ENDS:
@@ -52,7 +57,7 @@ def read_event(event: Any) -> list[tuple[str, Facts]]:
         own["error"] = [at, message, _text(facets, "errorMessage", "stackTrace")]
     if nominal := _read_time(_dig(facets, "nominalTime", "nominalStartTime")):
         own["nominal"] = [at, nominal]
-    for key, value in _read_datasets(event):
+    for key, value in (*_read_counts(event), *(check for check in checks if check[1] is not None)):
         fact = [at, kind in ENDS, value]
         own[key] = max(own.get(key, fact), fact)
 
@@ -67,18 +72,55 @@ def read_event(event: Any) -> list[tuple[str, Facts]]:
     return found
 
 
-def _read_datasets(event: Any) -> Iterator[tuple[str, Any]]:
+def _list_datasets(event: Any) -> Iterator[tuple[str, list[str], list[Any]]]:
+    """Each dataset's side, its namespace and name, and its two sets of facets."""
     for side in ("input", "output"):
         for dataset in _list(event, f"{side}s"):
             name = [_text(dataset, "namespace"), _text(dataset, "name")]
-            for facets in (_dig(dataset, f"{side}Facets"), _dig(dataset, "facets")):
-                rows = _dig(facets, f"{side}Statistics", "rowCount")
-                if type(rows) in (int, float) and 0 <= rows <= MAX_ROWS:
-                    yield f"{side} {json.dumps(name)}", int(rows)
-                for check in _list(facets, "dataQualityAssertions", "assertions"):
-                    if isinstance(success := _dig(check, "success"), bool):
-                        subject = [*name, _text(check, "column"), _text(check, "assertion")]
-                        yield f"check {json.dumps(subject)}", not success
+            yield side, name, [_dig(dataset, f"{side}Facets"), _dig(dataset, "facets")]
+
+
+def _read_counts(event: Any) -> Iterator[tuple[str, int]]:
+    for side, name, both in _list_datasets(event):
+        for facets in both:
+            rows = _dig(facets, f"{side}Statistics", "rowCount")
+            if type(rows) in (int, float) and 0 <= rows <= MAX_ROWS:
+                yield f"{side} {json.dumps(name)}", int(rows)
+
+
+def _read_checks(event: Any) -> Iterator[tuple[str, bool | None]]:
+    """Whether each assertion or test found a problem. None if it was skipped."""
+    for _, name, both in _list_datasets(event):
+        lists = [_list(facets, "dataQualityAssertions", "assertions") for facets in both]
+        # dbt repeats its assertions in the other set of facets, with only their older fields.
+        stated = [{_identify(one) for one in checks if _read_status(one)} for checks in lists]
+        for checks, elsewhere in zip(lists, reversed(stated), strict=True):
+            for check in checks:
+                key = f"check {json.dumps([*name, *_identify(check)[:2]])}"
+                if status := _read_status(check):
+                    yield key, TEST_STATUSES[status]
+                elif (
+                    isinstance(success := _dig(check, "success"), bool) and _identify(check) not in elsewhere
+                ):
+                    yield key, not success
+    for test in _list(event, "run", "facets", "test", "tests"):
+        if status := _read_status(test):
+            yield f"check {json.dumps(['', '', '', _text(test, 'name')])}", TEST_STATUSES[status]
+
+
+def _identify(check: Any) -> tuple[str, str, str]:
+    return _text(check, "column"), _text(check, "assertion"), _text(check, "name")
+
+
+def _read_status(check: Any) -> str:
+    return status if (status := _text(check, "status").lower()) in TEST_STATUSES else ""
+
+
+def _only_skipped_tests(event: Any, failures: list[bool | None]) -> bool:
+    """dbt ends a job of tests with FAIL unless all passed, even where the others were only skipped."""
+    is_test = _text(event, "job", "facets", "jobType", "jobType").upper() == "TEST"
+    has_error = _text(event, "run", "facets", "errorMessage", "message")
+    return is_test and not has_error and None in failures and not any(failures)
 
 
 def _read_job(holder: Any, *, is_own: bool) -> list[Any]:

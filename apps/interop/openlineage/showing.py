@@ -90,7 +90,8 @@ def _warn(facts: Facts, failure: Node | None, children: QuerySet[Node]) -> str:
     if checks:
         _, dataset, column, assertion = json.loads(checks[0].removeprefix("check "))
         more = f" So did {len(checks) - 1:,} more." if checks[1:] else ""
-        return f"The assertion {assertion} failed on {'.'.join(filter(None, (dataset, column)))}.{more}"
+        place = f" on {'.'.join(filter(None, (dataset, column)))}" if dataset or column else ""
+        return f"The assertion {assertion} failed{place}.{more}"
     child = _find_first(children, Status.WARNING, Status.ERROR)
     return f"{child.step}: {child.warning or child.error}" if child else ""
 

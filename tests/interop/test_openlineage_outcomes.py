@@ -1,0 +1,49 @@
+import pytest
+
+from apps.runs.models import Run
+from tests.support.reports import make_event, send
+
+
+def make_tested(kind, *assertions, job_type="MODEL", error=None):
+    """As dbt sends them: once in full, and once more with only the older fields."""
+    event = make_event("tests", kind, error=error)
+    full = [{"assertion": "unique", "name": f"test {at}", **one} for at, one in enumerate(assertions)]
+    older = [{name: value for name, value in one.items() if name != "status"} for one in full]
+    dataset = {"namespace": "db", "name": "orders"}
+    dataset["facets"] = {"dataQualityAssertions": {"assertions": full}}
+    dataset["inputFacets"] = {"dataQualityAssertions": {"assertions": older}}
+    event["job"]["facets"] = {"jobType": {"jobType": job_type}}
+    return event | {"inputs": [dataset]}
+
+
+SKIPPED, FAILED = {"success": False, "status": "skip"}, {"success": False, "status": "fail"}
+
+
+@pytest.mark.parametrize(
+    ("event", "status"),
+    [
+        (make_tested("COMPLETE", SKIPPED), "success"),
+        (make_tested("COMPLETE", {"success": False, "status": "SKIPPED"}), "success"),
+        (make_tested("COMPLETE", {"success": False, "status": "pass"}), "success"),
+        (make_tested("COMPLETE", SKIPPED, FAILED), "warning"),
+        (make_tested("COMPLETE", SKIPPED, {"success": False}), "warning"),
+        (make_tested("COMPLETE", {"success": True, "status": "fail"}), "warning"),
+        (make_tested("COMPLETE", {"success": False, "status": "error"}), "warning"),
+        (make_tested("COMPLETE", {"success": False, "status": "novel"}), "warning"),
+        (make_tested("FAIL", SKIPPED, {"success": True}, job_type="TEST"), "cancelled"),
+        (make_tested("FAIL", SKIPPED, FAILED, job_type="TEST"), "failed"),
+        (make_tested("FAIL", SKIPPED, job_type="TEST", error="No connection"), "failed"),
+        (make_tested("FAIL", SKIPPED), "failed"),
+    ],
+)
+def test_an_assertions_status_decides_whether_it_failed(operator, event, status):
+    send(operator, event)
+    assert Run.objects.get().status == status
+
+
+@pytest.mark.parametrize(("status", "warning"), [("fail", "The assertion no_orphans failed."), ("skip", "")])
+def test_a_test_of_the_run_itself_counts_too(operator, status, warning):
+    event = make_event("tests", "COMPLETE")
+    event["run"]["facets"]["test"] = {"tests": [{"name": "no_orphans", "status": status, "severity": "warn"}]}
+    send(operator, event)
+    assert Run.objects.get().warning == warning
