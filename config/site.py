@@ -1,12 +1,17 @@
 """What the environment says about the site's address, its proxies, its mail and its sign-in provider."""
 
 import os
+import re
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from typing import Any
 from urllib.parse import urlsplit
 
 import environ
 from django.core.exceptions import ImproperlyConfigured
+
+STARTTLS_PORTS = (25, 587, 2525, 2587)
+# In an Entra ID issuer, these stand for every organisation's directory.
+SHARED_DIRECTORIES = {"common", "organizations", "consumers"}
 
 
 def read_site_url() -> str:
@@ -39,10 +44,22 @@ def read_mail(site_url: str) -> dict[str, Any]:
         return {}
     if not site_url:
         raise ImproperlyConfigured("EMAIL_URL needs TOWPATH_URL, from which the links in mail are made.")
-    if url.partition(":")[0] not in environ.Env.EMAIL_SCHEMES:
-        raise ImproperlyConfigured("EMAIL_URL must be like smtp+tls://user:password@mail.example.com:587.")
+    wrong = ImproperlyConfigured(
+        "EMAIL_URL must be like smtps://user:password@mail.example.com:465, or smtp+tls://...:587 for "
+        "STARTTLS, with any / ? or # in the password percent-encoded."
+    )
+    if (scheme := url.partition(":")[0]) not in environ.Env.EMAIL_SCHEMES:
+        raise wrong
+    try:
+        port = urlsplit(url).port
+    except ValueError:
+        raise wrong from None
+    if scheme == "smtps":
+        # django-environ takes it for STARTTLS, which suits only the ports that start in plain text.
+        url = url.replace(scheme, "smtp+tls" if port in STARTTLS_PORTS else "smtp+ssl", 1)
+    mail = environ.Env.email_url_config(url)
     sender = os.environ.get("TOWPATH_EMAIL_FROM") or f"Towpath <towpath@{urlsplit(site_url).hostname}>"
-    return {**environ.Env.email_url_config(url), "DEFAULT_FROM_EMAIL": sender, "EMAIL_TIMEOUT": 10}
+    return {**mail, "DEFAULT_FROM_EMAIL": sender, "EMAIL_TIMEOUT": 10}
 
 
 def read_providers() -> dict[str, Any]:
@@ -64,4 +81,22 @@ def read_providers() -> dict[str, Any]:
         "secret": secret,
         "settings": {"server_url": issuer.rstrip("/"), "oauth_pkce_enabled": True},
     }
-    return {"openid_connect": {"APPS": [app]}}
+    domains = _read_trusted_domains()
+    if domains and SHARED_DIRECTORIES & set(parts.path.lower().split("/")):
+        raise ImproperlyConfigured(
+            "With TOWPATH_OIDC_TRUST_EMAIL, TOWPATH_OIDC_ISSUER must name your own directory by its id. "
+            "In a shared one, any organisation could claim your users' addresses."
+        )
+    return {"openid_connect": {"APPS": [app], "TRUSTED_DOMAINS": domains}}
+
+
+def _read_trusted_domains() -> list[str]:
+    """Those whose addresses count as verified where the provider does not say. `*` stands for all."""
+    words = os.environ.get("TOWPATH_OIDC_TRUST_EMAIL", "").lower().replace(",", " ").split()
+    if words in (["true"], ["1"]):
+        return ["*"]
+    if words in (["false"], ["0"]):
+        return []
+    if not all(re.fullmatch(r"[a-z0-9-]+(\.[a-z0-9-]+)+", word) for word in words):
+        raise ImproperlyConfigured("TOWPATH_OIDC_TRUST_EMAIL must be true, or domains such as example.com.")
+    return words

@@ -16,6 +16,7 @@ from django.shortcuts import render
 from apps.connections.encryption import decrypt, encrypt
 from apps.permissions import audit
 from apps.permissions.invitations import accept_invitation, find_invitation
+from apps.signin.identities import choose_uid, explain_distrust, read_address, read_claims, read_issuer
 from apps.tenants.errors import Refused
 
 INVITATION = "invitation"  # where the session keeps the key of one that is being accepted
@@ -58,6 +59,11 @@ class ProviderAdapter(DefaultSocialAccountAdapter):  # type: ignore[misc]
     def is_open_for_signup(self, request: HttpRequest, sociallogin: Any) -> bool:
         return False
 
+    def populate_user(self, request: HttpRequest, sociallogin: Any, data: dict[str, Any]) -> Any:
+        # This is the last hook before allauth looks the identity up.
+        sociallogin.account.uid = choose_uid(sociallogin.account)
+        return super().populate_user(request, sociallogin, data)
+
     def pre_social_login(self, request: HttpRequest, sociallogin: Any) -> None:
         # Otherwise a stolen password could add the thief's identity, and so pass a tenant's requirement.
         if sociallogin.state.get("process", "login") != "login":
@@ -74,18 +80,19 @@ class ProviderAdapter(DefaultSocialAccountAdapter):  # type: ignore[misc]
             self._refuse(request, str(refusal))
 
     def _find_user(self, sociallogin: Any, key: str) -> User:
-        email = next((one.email.lower() for one in sociallogin.email_addresses if one.verified), "")
-        # Databases fold the case of other letters in ways that make different addresses equal.
-        email = email if email.isascii() else ""
+        claims, issuer = read_claims(sociallogin.account), read_issuer(sociallogin.account)
+        distrust = explain_distrust(claims)
+        email = "" if distrust else read_address(claims)
         owners = list(User.objects.filter(email__iexact=email)) if email else []
-        if len(owners) > 1 or SocialAccount.objects.filter(user__in=owners).exists():
+        if len(owners) > 1 or issuer in map(read_issuer, SocialAccount.objects.filter(user__in=owners)):
             raise Refused("Your email address belongs to another identity here. Ask a site admin.")
         if owners:
             return owners[0]
         if not key or (invitation := find_invitation(key)) is None:
             raise Refused(
-                "No account here has an email address that your provider has verified as yours. "
-                "Ask a tenant's admin for an invitation, or a site admin to add the address to your account."
+                distrust
+                or "No account here has your email address. Ask a tenant's admin for an invitation, or a "
+                "site admin to add the address to your account."
             )
         wish = (sociallogin.user.username or email).partition("@")[0]
         name = stem = re.sub(r"[^A-Za-z0-9._-]", "", wish)[:100] or "user"
