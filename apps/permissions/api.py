@@ -2,6 +2,7 @@ from django.contrib.auth.models import User
 from rest_framework.authentication import BaseAuthentication
 from rest_framework.exceptions import AuthenticationFailed
 from rest_framework.request import Request
+from rest_framework.response import Response
 
 from apps.permissions.models import Member
 from apps.permissions.tokens import authenticate
@@ -30,6 +31,13 @@ class BearerAuthentication(BaseAuthentication):
 def get_member(request: Request) -> Member:
     assert isinstance(request.auth, Member)
     return request.auth
+
+
+def add_warnings(response: Response, warnings: list[str]) -> Response:
+    """They go in a header, since an answer to DELETE has no body."""
+    if warnings:
+        response["Towpath-Warning"] = " ".join(warnings)
+    return response
 
 
 def get_admin(request: Request) -> Member:

@@ -24,6 +24,10 @@ MAX_A_DAY = 200
 GONE = "This invitation has expired, was withdrawn or has been used. Ask its sender for a new one."
 
 
+class AlreadyMember(Refused):
+    """The invitation would add nothing to the user's role, so it is left for whoever else it is meant for."""
+
+
 @dataclass(frozen=True)
 class Sent:
     invitation: Invitation
@@ -84,10 +88,15 @@ def came_by_mail(invitation: Invitation, key: str) -> bool:
 
 @transaction.atomic
 def accept_invitation(*, invitation: Invitation, user: User) -> None:
-    """It changes nothing about the account, nor the role of someone who is a member already."""
+    """It changes nothing about the account. A member gets its role, unless theirs allows all that it does."""
     if not Invitation.objects.filter(pk=invitation.pk).delete()[0]:
         raise Refused(GONE)
-    member, _ = Member.objects.get_or_create(
-        tenant=invitation.tenant, user=user, defaults={"role": invitation.role}
-    )
+    place = {"tenant": invitation.tenant, "user": user}
+    member = Member.objects.select_for_update().filter(**place).first()
+    if member and member.role.covers(invitation.role):
+        raise AlreadyMember(
+            f"You already have the role {member.role}, which allows all that {invitation.role} does. "
+            "The invitation was not used."
+        )
+    member, _ = Member.objects.update_or_create(**place, defaults={"role": invitation.role})
     audit.record(member, "invitation.accept", invitation, role=member.role.name, by=str(invitation.sender))

@@ -5,9 +5,9 @@ from django.db import transaction
 from django.db.models import Q, QuerySet
 
 from apps.permissions import audit
+from apps.permissions.last_admin import keep_an_admin
 from apps.permissions.models import Channel, Member, Role, Token
 from apps.permissions.roles import find_role
-from apps.tenants.errors import Refused
 from apps.tenants.models import Tenant
 
 
@@ -45,10 +45,12 @@ def set_member(*, member: Member, user: User, role: str) -> Member:
     member.require_admin()
     chosen = find_role(member.tenant, role)
     if not chosen.is_admin:
-        _keep_an_admin(member, without=user)
+        keep_an_admin(member, without=user)
     changed, created = Member.objects.update_or_create(
         tenant=member.tenant, user=user, defaults={"role": chosen}
     )
+    # Otherwise an invitation that they still hold would give them its role in the place of this one.
+    member.tenant.invitations.filter(email=user.email.lower()).delete()
     audit.record(member, "member.add" if created else "member.change", user, role=role)
     return changed
 
@@ -56,17 +58,9 @@ def set_member(*, member: Member, user: User, role: str) -> Member:
 @transaction.atomic
 def remove_member(*, member: Member, user: User) -> None:
     member.require_admin()
-    _keep_an_admin(member, without=user)
+    keep_an_admin(member, without=user)
     Member.objects.filter(tenant=member.tenant, user=user).delete()
     # Otherwise the old tokens would wake up if the user were ever added again.
     Token.objects.filter(tenant=member.tenant, user=user).delete()
     member.tenant.invitations.filter(Q(sender=user) | Q(email=user.email.lower())).delete()
     audit.record(member, "member.remove", user)
-
-
-def _keep_an_admin(member: Member, *, without: User) -> None:
-    if member.is_trusted:
-        return
-    admins = Member.objects.select_for_update().filter(tenant=member.tenant, role__is_admin=True)
-    if {admin.user_id for admin in admins} == {without.pk}:
-        raise Refused(f"{without} is this tenant's only admin. Make someone else an admin first.")

@@ -55,6 +55,13 @@ class Role(models.Model):
         types = sorted({name for name, _ in granted})
         return {name: [action for action in Action.values if (name, action) in granted] for name in types}
 
+    def covers(self, other: "Role") -> bool:
+        """Whether this role allows everything that the other does."""
+        if self.is_admin or other.is_admin:
+            return self.is_admin
+        ours, theirs = (set(role.grants.values_list("type", "action")) for role in (self, other))
+        return ours >= theirs and self.own_runs_only <= other.own_runs_only
+
 
 class Grant(models.Model):
     role = models.ForeignKey(Role, models.CASCADE, related_name="grants")
@@ -181,9 +188,13 @@ class Token(models.Model):
     def __str__(self) -> str:
         return self.name
 
+    @property
+    def is_exempt(self) -> bool:
+        """From sign-in rules. It comes from the command line, so no member's password could have made it."""
+        return Channel.COMMAND in self.checks
+
     def meets(self, requirement: str) -> bool:
-        """One from the command line meets any: it may be for an account that nobody signs in to."""
-        return not requirement or requirement in self.checks or Channel.COMMAND in self.checks
+        return not requirement or requirement in self.checks or self.is_exempt
 
 
 class Invitation(models.Model):

@@ -81,7 +81,9 @@ class TokenAdmin(ServiceAdmin):
     def access(self, token: Token) -> str:
         if not token.meets(token.tenant.required_sign_in) and not token.user.is_superuser:
             return "None: it does not meet the sign-in rule"
-        return "Read-only" if token.read_only else "Same as its user"
+        access = "Read-only" if token.read_only else "Same as its user"
+        is_exempt = token.tenant.required_sign_in and (token.is_exempt or token.user.is_superuser)
+        return f"{access}, exempt from the sign-in rule" if is_exempt else access
 
     @admin.display(ordering="expires_at")
     def expires(self, token: Token) -> str:

@@ -9,9 +9,10 @@ from rest_framework import mixins, serializers, viewsets
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from apps.permissions.api import get_admin, get_member
+from apps.permissions.api import add_warnings, get_admin, get_member
 from apps.permissions.filters import AuditFilterSet
 from apps.permissions.invitations import invite, withdraw_invitation
+from apps.permissions.last_admin import report_lost_admins
 from apps.permissions.members import remove_member, set_member
 from apps.permissions.models import AuditEvent, Invitation, Member, Token
 from apps.permissions.tokens import create_token, revoke_token
@@ -113,17 +114,25 @@ class MemberViewSet(TenantList):
         body = read(AddMemberSerializer, request.data)
         if (user := User.objects.filter(username=body["username"]).first()) is None:
             raise Invalid(f"There is no user {body['username']}. Invite them instead.")
-        return Response(MemberSerializer(set_member(member=member, user=user, role=body["role"])).data, 201)
+        return self._set_role(user, body["role"], status=201)
 
     @extend_schema(request=ChooseRoleSerializer, responses=MemberSerializer)
     def update(self, request: Request, pk: str) -> Response:
         user, body = self.get_object().user, read(ChooseRoleSerializer, request.data)
-        return Response(MemberSerializer(set_member(member=get_member(request), user=user, **body)).data)
+        return self._set_role(user, body["role"], status=200)
 
     @extend_schema(responses={204: None})
     def destroy(self, request: Request, pk: str) -> Response:
-        remove_member(member=get_member(request), user=self.get_object().user)
-        return Response(status=204)
+        member = get_member(request)
+        with report_lost_admins([member.tenant]) as warnings:
+            remove_member(member=member, user=self.get_object().user)
+        return add_warnings(Response(status=204), warnings)
+
+    def _set_role(self, user: User, role: str, *, status: int) -> Response:
+        member = get_member(self.request)
+        with report_lost_admins([member.tenant]) as warnings:
+            changed = set_member(member=member, user=user, role=role)
+        return add_warnings(Response(MemberSerializer(changed).data, status), warnings)
 
 
 @extend_schema_view(

@@ -62,7 +62,8 @@ class RequirementForm(forms.Form):
         label="Members sign in with",
         choices=Requirement.choices,
         required=False,
-        help_text="It holds at once, for those who are signed in and for API tokens too.",
+        help_text="It holds at once, for those who are signed in and for the API tokens that members make. "
+        "Tokens that a site admin made are exempt, and are marked so under Tokens.",
     )
 
     def __init__(self, data: Any, tenant: Tenant) -> None:

@@ -12,6 +12,7 @@ from apps.permissions.invitations import invite, withdraw_invitation
 from apps.permissions.models import Invitation
 from apps.signin.forms import InviteForm, RequirementForm
 from apps.signin.requirements import recall_checks, set_requirement
+from apps.tenants.admin import warn_of_lost_admins
 from apps.tenants.mail import can_mail
 from apps.ui.dialogs import Dialog
 from apps.ui.requests import TenantRequest
@@ -53,7 +54,8 @@ class Require(MembersDialog):
         return RequirementForm(data, self.request.tenant)
 
     def act(self, form: Any) -> HttpResponse:
-        set_requirement(member=recall_checks(self.request), requirement=form.cleaned_data["requirement"])
+        with warn_of_lost_admins(self.request, [self.request.tenant]):
+            set_requirement(member=recall_checks(self.request), requirement=form.cleaned_data["requirement"])
         messages.success(self.request, "The sign-in rule was saved.")
         return redirect(MEMBERS)
 

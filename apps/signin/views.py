@@ -22,7 +22,7 @@ from django.views.decorators.debug import sensitive_post_parameters
 from requests import RequestException
 
 from apps.permissions import audit
-from apps.permissions.invitations import GONE, accept_invitation, came_by_mail, find_invitation
+from apps.permissions.invitations import GONE, AlreadyMember, accept_invitation, came_by_mail, find_invitation
 from apps.signin.adapters import INVITATION, explain
 from apps.signin.forms import ChangePasswordForm, NewAccountForm
 from apps.signin.requirements import get_provider_name
@@ -122,6 +122,9 @@ class Join(View):
                     accept_invitation(invitation=invitation, user=(user := form.save()))
                 record_authentication(request, user, "password", reauthenticated=True)
                 return perform_login(request, Login(user=user, redirect_url=tenant_url(tenant.slug)))
+        except AlreadyMember as refusal:
+            messages.info(request, str(refusal))
+            return redirect(tenant_url(tenant.slug))
         except Refused as refusal:
             return explain(request, "This link no longer works", str(refusal), 404)
         if provider := get_provider_name():

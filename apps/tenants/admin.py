@@ -1,10 +1,12 @@
 """The base of every admin form, and the tenants in the site console."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn, cast
 
 from django import forms
 from django.contrib import admin, messages
-from django.db.models import Count, QuerySet
+from django.db.models import Count, Exists, OuterRef, QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import URLPattern
@@ -14,6 +16,7 @@ from django.views.decorators.debug import sensitive_post_parameters
 from unfold.admin import ModelAdmin
 
 from apps.permissions import audit
+from apps.permissions.last_admin import find_working_admins, report_lost_admins
 from apps.permissions.members import find_member
 from apps.permissions.models import Member
 from apps.permissions.provisioning import change_tenant, create_tenant
@@ -30,6 +33,14 @@ def act_in(tenant: Tenant, request: HttpRequest) -> Member:
     if member is None:
         raise Http404
     return member
+
+
+@contextmanager
+def warn_of_lost_admins(request: HttpRequest, tenants: Iterable[Tenant]) -> Iterator[None]:
+    with report_lost_admins(tenants) as warnings:
+        yield
+    for warning in warnings:
+        messages.warning(request, warning)
 
 
 class ServiceAdmin(ModelAdmin):  # type: ignore[misc]
@@ -129,13 +140,14 @@ class TenantAdmin(ServiceAdmin):
     route = "tenants"
     form = TenantForm
     fields = ("name", "slug", "time_zone", "max_running_nodes")
-    list_display = ("name", "site", "time_zone", "member_count")
+    list_display = ("name", "site", "time_zone", "member_count", "has_admin")
     search_fields = ("name", "slug")
     ordering = ("name",)
     empty_hint = "A tenant is a customer or a team, with its own members, connections and workflows."
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Tenant]:
-        return Tenant.objects.annotate(member_count=Count("members")).order_by("name")
+        has_admin = Exists(find_working_admins().filter(tenant=OuterRef("pk")))
+        return Tenant.objects.annotate(member_count=Count("members"), has_admin=has_admin).order_by("name")
 
     def get_readonly_fields(self, request: HttpRequest, obj: Tenant | None = None) -> tuple[str, ...]:
         return ("slug",) if obj else ()  # Links and scripts depend on it.
@@ -165,6 +177,10 @@ class TenantAdmin(ServiceAdmin):
     @admin.display(description="Members", ordering="member_count")
     def member_count(self, tenant: Any) -> int:
         return int(tenant.member_count)
+
+    @admin.display(description="An admin can sign in", ordering="has_admin")
+    def has_admin(self, tenant: Any) -> str:
+        return "Yes" if tenant.has_admin else "No"
 
 
 console.add_menu_entry(MenuEntry("Tenants", "tenants_tenant_changelist", "domain", order=100, group="Manage"))

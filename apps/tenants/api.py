@@ -10,7 +10,8 @@ from rest_framework.views import APIView
 
 from apps.connections.models import Allowance
 from apps.connections.services import add_allowance, remove_allowance
-from apps.permissions.api import get_member
+from apps.permissions.api import add_warnings, get_member
+from apps.permissions.last_admin import report_lost_admins
 from apps.permissions.provisioning import change_tenant
 from apps.signin.requirements import set_requirement
 from apps.tenants.models import Requirement, Tenant
@@ -58,14 +59,14 @@ class TenantView(APIView):
         member = get_member(request)
         member.require_admin()
         body = read(ChangeTenantSerializer, request.data)
-        with transaction.atomic():
+        with report_lost_admins([member.tenant]) as warnings, transaction.atomic():
             if "required_sign_in" in body:
                 set_requirement(member=member, requirement=body.pop("required_sign_in"))
             if body:
                 kept = {name: getattr(member.tenant, name) for name in FOR_SITE_ADMINS}
                 change_tenant(member=member, **kept | body)
         member.tenant.refresh_from_db()
-        return self.get(request)
+        return add_warnings(self.get(request), warnings)
 
 
 @extend_schema_view(

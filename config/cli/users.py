@@ -32,6 +32,7 @@ def add_user(member: "Member", name: str, role: str, password_stdin: bool) -> No
     from django.contrib.auth.models import User
     from django.db import transaction
 
+    from apps.permissions.last_admin import report_lost_admins
     from apps.permissions.members import set_member
     from apps.permissions.provisioning import create_user, generate_password
 
@@ -43,9 +44,11 @@ def add_user(member: "Member", name: str, role: str, password_stdin: bool) -> No
             f"{name} already exists, with another password. Leave out --password-stdin to give that user "
             f"the role, or change the password with `towpath manage changepassword {name}`."
         )
-    with transaction.atomic():
+    with report_lost_admins([member.tenant]) as warnings, transaction.atomic():
         set_member(member=member, user=existing or create_user(username=name, password=password), role=role)
     click.echo(f"{name} now has the role {role} in {member.tenant.slug}.")
+    for warning in warnings:
+        click.echo(f"Warning: {warning}", err=True)
     # An invitation lets anyone choose a username, so a namesake may not be who was meant.
     if existing and (others := existing.memberships.exclude(tenant=member.tenant)):
         slugs = ", ".join(others.values_list("tenant__slug", flat=True))

@@ -14,6 +14,7 @@ from apps.permissions.exports import AuditSource
 from apps.permissions.invitations import invite
 from apps.permissions.members import remove_member, set_member
 from apps.permissions.models import Invitation, Token
+from apps.permissions.roles import save_role
 from apps.tenants.errors import Refused
 from config.cli import main
 from tests.support.api import make_client
@@ -130,3 +131,33 @@ def test_the_command_line_makes_a_token_that_expires_and_revokes_it(viewer, monk
 
     CliRunner().invoke(main, ["token", "revoke", text[:9], "--tenant", "acme"])
     assert not Token.objects.exists()
+
+
+@pytest.mark.parametrize(
+    ("held", "invited", "given"),
+    [
+        ("viewer", "admin", "admin"),
+        ("operator", "editor", "editor"),
+        ("own", "viewer", "viewer"),
+        ("editor", "viewer", "editor"),
+        ("admin", "editor", "admin"),
+    ],
+)
+def test_an_invitation_raises_a_members_role_and_never_lowers_it(acme, tenant_admin, held, invited, given):
+    grants = acme.roles.get(name="editor").matrix
+    save_role(member=tenant_admin, name="own", grants=grants, own_runs_only=True)
+    member = join(acme, "ana", held)
+    link = invite(member=tenant_admin, email="ana@example.com", role=invited).link
+
+    page = client_for(member).post(link, follow=True)
+
+    assert (page.status_code, reload(member).role.name) == (200, given)
+    assert ("was not used" in page.text) == Invitation.objects.exists() == (given == held)
+
+
+def test_an_earlier_invitation_does_not_undo_a_change_of_role(tenant_admin, editor):
+    give_email(editor, "Ana@example.com")
+    link = invite(member=tenant_admin, email="ana@example.com", role="admin").link
+    set_member(member=tenant_admin, user=editor.user, role="viewer")
+
+    assert client_for(editor).post(link).status_code == 404

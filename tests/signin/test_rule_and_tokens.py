@@ -38,6 +38,7 @@ def test_a_token_meets_only_the_rule_that_its_makers_session_met(acme, viewer):
     assert list(map(works, tokens)) == [False, True, False, True, True]
     assert "requires a code" in weak.post("/api/v1/tokens/", {"name": "new"}).json()["detail"]
     assert client.get("/t/acme/tokens/").text.count("does not meet the sign-in rule") == 2
+    assert client.get("/t/acme/tokens/").text.count("exempt from the sign-in rule") == 1
     client.post("/two-step/off/")
     assert list(map(works, tokens)) == [False, False, False, False, True]
     set_requirement(member=command_line, requirement="")

@@ -10,7 +10,7 @@ from django.utils.html import format_html
 from apps.permissions.forms import MemberForm
 from apps.permissions.members import find_member, remove_member, set_member
 from apps.permissions.models import Invitation, Member, Role
-from apps.tenants.admin import ServiceAdmin, act_in
+from apps.tenants.admin import ServiceAdmin, act_in, warn_of_lost_admins
 from apps.ui.formats import format_time
 from apps.ui.requests import TenantRequest
 from apps.ui.sites import MenuEntry, console, tenant_site
@@ -33,12 +33,13 @@ class MemberAdmin(ServiceAdmin):
         return ("user", "tenant") if obj else ()
 
     def save_model(self, request: HttpRequest, obj: Member, form: Any, change: bool) -> None:
-        obj.pk = set_member(
-            member=act_in(obj.tenant, request), user=obj.user, role=form.cleaned_data["role_name"]
-        ).pk
+        member, role = act_in(obj.tenant, request), form.cleaned_data["role_name"]
+        with warn_of_lost_admins(request, [obj.tenant]):
+            obj.pk = set_member(member=member, user=obj.user, role=role).pk
 
     def delete_model(self, request: HttpRequest, obj: Member) -> None:
-        remove_member(member=act_in(obj.tenant, request), user=obj.user)
+        with warn_of_lost_admins(request, [obj.tenant]):
+            remove_member(member=act_in(obj.tenant, request), user=obj.user)
 
 
 @admin.register(Member, site=tenant_site)
@@ -61,7 +62,8 @@ class TenantMemberAdmin(ServiceAdmin):
         )
 
     def delete_model(self, request: TenantRequest, obj: Member) -> None:
-        remove_member(member=request.member, user=obj.user)
+        with warn_of_lost_admins(request, [obj.tenant]):
+            remove_member(member=request.member, user=obj.user)
 
     def response_delete(self, request: HttpRequest, obj_display: str, obj_id: Any) -> HttpResponse:
         self.message_user(request, f"{obj_display} was removed.")
@@ -91,7 +93,8 @@ class TenantMemberAdmin(ServiceAdmin):
         return super().formfield_for_foreignkey(db_field, request, queryset=roles, **kwargs)
 
     def save_model(self, request: TenantRequest, obj: Member, form: Any, change: bool) -> None:
-        set_member(member=request.member, user=obj.user, role=obj.role.name)
+        with warn_of_lost_admins(request, [obj.tenant]):
+            set_member(member=request.member, user=obj.user, role=obj.role.name)
 
     def username(self, member: Member) -> str:
         return str(member)

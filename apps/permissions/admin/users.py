@@ -9,7 +9,8 @@ from unfold.forms import AdminPasswordChangeForm, UserChangeForm, UserCreationFo
 
 from apps.permissions import audit
 from apps.permissions.provisioning import create_user
-from apps.tenants.admin import ServiceAdmin
+from apps.tenants.admin import ServiceAdmin, warn_of_lost_admins
+from apps.tenants.models import Tenant
 from apps.ui.formats import format_time
 from apps.ui.sites import MenuEntry, console
 
@@ -46,12 +47,19 @@ class UserAdmin(ServiceAdmin, BaseUserAdmin[User]):  # type: ignore[misc]
     def save_model(self, request: HttpRequest, obj: User, form: Any, change: bool) -> None:
         if change:
             obj.is_staff = obj.is_superuser
-            obj.save()
+            with warn_of_lost_admins(request, Tenant.objects.filter(members__user=obj)):
+                obj.save()
         else:
             password = form.cleaned_data["password1"]
             obj.pk = create_user(
                 username=obj.username, password=password, email=obj.email, site_admin=obj.is_superuser
             ).pk
+
+    def user_change_password(self, request: HttpRequest, id: str, form_url: str = "") -> HttpResponse:
+        # The form can also take a password away.
+        tenants = Tenant.objects.filter(members__user=self.get_object(request, id), members__isnull=False)
+        with warn_of_lost_admins(request, tenants):
+            return super().user_change_password(request, id, form_url)
 
     def record(self, request: Any, verb: str, obj: User, **details: Any) -> None:
         state = {"site_admin": obj.is_superuser, "active": obj.is_active}
