@@ -48,6 +48,10 @@ class Column:
     # The system that the column lives in and its own name for the type, such as postgresql and int4range.
     system: str = ""
     native_type: str = ""
+    # What a list or an array holds. One of kind OTHER comes as JSON if it is selected for a JSON column.
+    element: "Column | None" = None
+    # True where `scale` allows more than microseconds, but no value has more. It guides a new column's type.
+    fits_microseconds: bool = False
 
 
 @dataclass(frozen=True)

@@ -90,3 +90,23 @@ def test_a_type_of_the_same_name_may_keep_less_in_the_target(steps, make_store, 
         ("v", "lost_digits"),
         ("w", "lost_digits"),
     ]
+
+
+def test_a_number_that_an_extension_would_round_is_rejected(steps, postgres):
+    postgres.run("CREATE EXTENSION seg; CREATE EXTENSION cube; CREATE EXTENSION hstore; CREATE EXTENSION isn")
+    postgres.run("CREATE TABLE t (id int, s seg, c cube[], h hstore, i isbn13)")
+    rows = [
+        '1;1.5 .. 2.250;{"(0.10000000000000001, -2)"};b=>1.0, a=>2;9780393040029',
+        "2;1.23456789;;;",
+        "3;nonsense;;;",
+        '4;;{"(9007199254740993)"};;',
+        "5;0.10000000149011612;;;",
+    ]
+
+    steps.load("\n".join(["id;s;c;h;i", *rows]), postgres, tolerate=100, separator=";")
+
+    assert postgres.rows("SELECT id FROM t ORDER BY id") == [(1,), (5,)]
+    assert [(reject.column, reject.code) for reject in steps.rejects][:2] == [
+        ("s", "lost_digits"),
+        ("c", "lost_digits"),
+    ]

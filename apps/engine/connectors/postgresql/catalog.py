@@ -63,6 +63,24 @@ LIST_REFERENCED = """
     JOIN pg_class c ON c.oid = confrelid JOIN pg_namespace n ON n.oid = relnamespace
     WHERE contype = 'f' AND conrelid = to_regclass(:name)
 """
+# Through to_jsonb, since servers before version 14 have no rngmultitypid.
+DESCRIBE_TYPE = """
+    SELECT CASE WHEN typtype = 'c' THEN 'composite' WHEN typtype IN ('r', 'm') THEN 'range'
+                WHEN typtype = 'd' THEN 'domain'
+                WHEN typtype = 'b' AND typcategory <> 'S' AND t.oid >= 16384 THEN 'extension' END,
+           name, format_type(part, modifier)
+    FROM pg_type t LEFT JOIN LATERAL (
+        SELECT 0, '', typbasetype, typtypmod WHERE typtype = 'd'
+        UNION ALL SELECT 0, '', rngsubtype, -1 FROM pg_range r
+        WHERE t.oid::text IN (rngtypid::text, to_jsonb(r) ->> 'rngmultitypid')
+        UNION ALL SELECT attnum, attname::text, atttypid, atttypmod FROM pg_attribute
+        WHERE attrelid = typrelid AND attnum > 0 AND NOT attisdropped
+    ) parts(place, name, part, modifier) ON true
+    WHERE t.oid = (
+        SELECT oid FROM pg_type WHERE format_type(oid, NULL) IN (:type, regexp_replace(:type, '[(].*', ''))
+        LIMIT 1
+    ) ORDER BY place
+"""
 MAX_NAME_BYTES = 63
 
 
@@ -72,6 +90,12 @@ def check_length(name: str) -> None:
             "name_too_long",
             f"The name {name} is longer than PostgreSQL's {MAX_NAME_BYTES} bytes. Shorten it.",
         )
+
+
+def describe_type(database: Database, native: str) -> tuple[str | None, dict[str, str]]:
+    """Whether it is a composite, range, domain or extension, and the types inside it, by field if any."""
+    rows = database.query(DESCRIBE_TYPE, type=native)
+    return rows[0][0] if rows else None, {name: part for _, name, part in rows if part}
 
 
 def locate(database: Database, table: str) -> TableName:

@@ -91,7 +91,14 @@ class PostgreSQL(Database):
             with suppress(psycopg.Error):
                 self._connection.cancel_safe(timeout=2)
 
+    @cached_property
+    def aside(self) -> "PostgreSQL":
+        """A second session, for questions that come up while this one is busy with a COPY."""
+        return PostgreSQL(self.endpoint, self.monitor)
+
     def close(self) -> None:
+        if "aside" in vars(self):
+            self.aside.close()
         if self._connection is not None:
             # Hanging up would roll back too, but only after the caller had been told so.
             with suppress(psycopg.Error):

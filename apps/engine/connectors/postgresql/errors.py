@@ -13,6 +13,8 @@ from apps.engine.errors import StepError
 TRANSIENT = ("08", "40", "53", "55P03", "57P", "25P03")
 # Bad data, broken constraints, oversized rows, a view's check and a trigger's own exception.
 ROW_FAULTS = ("22", "23", "54000", "44", "P0001")
+# What some types, such as tsvector and those of extensions, raise for a value that they cannot read.
+UNREADABLE = ("42601", "XX000")
 NEEDS_NO_TRANSACTION = "Add `transaction: false` to the step."
 ADVICE = {
     "25001": NEEDS_NO_TRANSACTION,
@@ -52,16 +54,17 @@ def translate(error: psycopg.Error, endpoint: Endpoint) -> StepError:
         return StepError("connection_failed", message, transient=not lasting)
 
     code = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(error).__name__).lower()
-    if state.startswith("22"):
+    copying = re.search(r"^COPY .*?, line \d+(?:, column (.*?): )?", error.diag.context or "", re.MULTILINE)
+    is_unreadable = state in UNREADABLE and bool(copying and copying[1])
+    if state.startswith("22") or is_unreadable:
         # These messages quote the value, or give it after a colon.
         text = re.sub(r'".*"', "(hidden)", text, flags=re.DOTALL).partition(": ")[0]
-    copying = re.search(r"^COPY .*?, line \d+(?:, column (.*?): )?", error.diag.context or "", re.MULTILINE)
     if state == "P0001":
         reason = "A trigger on the table refused the row."
     else:
         reason = f"{text[:1].upper()}{text[1:]}."
     message = f"PostgreSQL ({endpoint.name}) said: {text}. {ADVICE.get(state, '')}".strip()
-    if state.startswith(ROW_FAULTS):
+    if state.startswith(ROW_FAULTS) or is_unreadable:
         column = error.diag.column_name or (copying and copying[1]) or ""
         if not column and (key := re.match(r"Key \((.*?)\)=", error.diag.message_detail or "")):
             column = key[1].replace('"', "")

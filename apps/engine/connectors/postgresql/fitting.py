@@ -3,31 +3,22 @@
 import re
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Column, Kind
-from apps.engine.connectors.database import Database
-from apps.engine.connectors.postgresql import literals, types
-from apps.engine.connectors.postgresql.catalog import MAX_NAME_BYTES
+from apps.engine.connectors.postgresql import catalog, extensions, json_arrays, literals, types
 from apps.engine.values.arrays import keep, matches, positions
 from apps.engine.values.casts import Cast, Fit, Problem, cast
 from apps.engine.values.numbers import NUMBER
 
-# Through to_jsonb, since servers before version 14 have no rngmultitypid.
-LIST_PARTS = """
-    SELECT typtype::text, format_type(part, modifier) FROM pg_type t, LATERAL (
-        SELECT 0, typbasetype, typtypmod WHERE typtype = 'd'
-        UNION ALL SELECT 0, rngsubtype, -1 FROM pg_range r
-        WHERE t.oid::text IN (rngtypid::text, to_jsonb(r) ->> 'rngmultitypid')
-        UNION ALL SELECT attnum, atttypid, atttypmod FROM pg_attribute
-        WHERE attrelid = typrelid AND attnum > 0 AND NOT attisdropped
-    ) parts(place, part, modifier)
-    WHERE t.oid = (SELECT oid FROM pg_type WHERE format_type(oid, NULL) = :type LIMIT 1) ORDER BY place
-"""
+if TYPE_CHECKING:
+    from apps.engine.connectors.postgresql.database import PostgreSQL
+
 FIGURES = ("point", "line", "lseg", "box", "path", "polygon", "circle")
-NAME_BYTES = {"name": MAX_NAME_BYTES, '"char"': 1}
+NAME_BYTES = {"name": catalog.MAX_NAME_BYTES, '"char"': 1}
 # The server itself refuses what does not fit these.
 SAFE_KINDS = (Kind.INTEGER, Kind.BOOLEAN, Kind.BINARY, Kind.UUID)
 # For each field at which an interval can stop, from the largest, the names of its units.
@@ -41,7 +32,7 @@ INTERVAL_FIELDS = {
 ANY_TEXT = Column("")
 
 
-def plan_fit(database: Database, source: Column, target: Column) -> Fit | None:
+def plan_fit(database: "PostgreSQL", source: Column, target: Column) -> Fit | None:
     if target.kind is not Kind.OTHER:
         return None
     element = types.strip_sizes(target.native_type).removesuffix("[]")
@@ -49,10 +40,21 @@ def plan_fit(database: Database, source: Column, target: Column) -> Fit | None:
     # Any other name may mean something else in the source's database.
     if is_same and (element in types.KINDS or element in ("interval", '"char"')):
         return None
-    return _plan(database, target.native_type)
+    if is_same and catalog.describe_type(database, element)[0] == "extension":
+        return None
+    fit = _plan(database, target.native_type)
+    if target.element and not (source.element and source.kind is Kind.OTHER):
+        return partial(_fit_in_turn, json_arrays.plan_fit(database, target.native_type), fit)
+    return fit
 
 
-def _plan(database: Database, native: str) -> Fit | None:
+def _fit_in_turn(first: Fit, second: Fit | None, values: pa.StringArray) -> Cast:
+    result = first(values)
+    final = second(result.values) if second else result
+    return Cast(final.values, final.problems | result.problems)
+
+
+def _plan(database: "PostgreSQL", native: str) -> Fit | None:
     column, bare = types.read_type("", native), types.strip_sizes(native)
     if column.kind is not Kind.OTHER:
         is_unbounded = column.kind in (Kind.TEXT, Kind.DECIMAL) and not (column.length or column.precision)
@@ -69,11 +71,13 @@ def _plan(database: Database, native: str) -> Fit | None:
         return partial(_fit_name, NAME_BYTES[bare])
     if re.fullmatch(r"time with time zone|interval(?: \w+(?: to \w+)?)?", bare):
         return partial(_fit_span, native)
-    parts = database.query(LIST_PARTS, type=native)
-    fits = [_plan(database, part) for _, part in parts]
-    if not parts or parts[0][0] == "d":
-        return next(iter(fits), None)
-    return _nest(literals.COMPOSITE if parts[0][0] == "c" else literals.RANGE, fits)
+    family, parts = catalog.describe_type(database, native)
+    if family == "extension":
+        return partial(extensions.fit, database.aside, native)
+    fits = [_plan(database, part) for part in parts.values()]
+    if family in ("composite", "range"):
+        return _nest(literals.COMPOSITE if family == "composite" else literals.RANGE, fits)
+    return next(iter(fits), None)
 
 
 def _nest(syntax: literals.Syntax, fits: list[Fit | None]) -> Fit | None:

@@ -24,7 +24,7 @@ def _unquote(token: str) -> str:
     return _PIECE.sub(read, token) if '"' in token or "\\" in token else token
 
 
-def _quote(value: str) -> str:
+def quote_value(value: str) -> str:
     return '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
@@ -32,7 +32,7 @@ def _quote(value: str) -> str:
 class Syntax:
     pattern: str  # two groups: what leads up to a value, and the value as it is written
     null: str = ""
-    quote: Callable[[str], str] = _quote
+    quote: Callable[[str], str] = quote_value
 
 
 ARRAY = Syntax(rf'([{{,]\s*+)({_QUOTED}|(?:\s*+(?:[^{{}},"\\\s]|\\.))++)', null="NULL")

@@ -19,6 +19,7 @@ from pyarrow import csv
 from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import BATCH_BYTES, number_rows
 from apps.engine.connectors.ledger_table import tag
+from apps.engine.connectors.postgresql.types import plan_conversion
 from apps.engine.connectors.reader import SAMPLE_ROWS, Sift, Writers
 from apps.engine.monitor import Monitor
 
@@ -110,19 +111,20 @@ class CopyReader:
         self.columns = columns
         self.names: Sequence[str] = [column.name for column in columns]
         self.key = key
-        self.chosen: list[int] = []
+        self.chosen: dict[str, str] = {}  # the SQL for each selected column
 
     def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
-        self.chosen = [self.places[name] for name in wanted]
-        return [self.columns[index] for index in self.chosen]
+        self.chosen, given = {}, []
+        for name, target in wanted.items():
+            column = self.columns[self.places[name]]
+            sql, column = plan_conversion(column, target) or ("{}", column)
+            self.chosen[name] = sql.format(self._refer(name))
+            given.append(column)
+        return given
 
     def batches(self) -> Iterator[Batch]:
-        names = [self.columns[index].name for index in self.chosen]
-        batches: Iterator[pa.RecordBatch]
-        if sift := self.sift:
-            batches = (rows.select(names).filter(sift(rows)) for rows in self.scan())
-        else:
-            batches = self._read(names)
+        names, values = list(self.chosen), list(self.chosen.values())
+        batches = self._read_sifted(names, values, self.sift) if self.sift else self._read(names, values)
         position = 1
         for data in filter(len, batches):
             yield Batch(data, number_rows(position, len(data)))
@@ -135,7 +137,7 @@ class CopyReader:
             self.database.execute("ROLLBACK")
 
     def scan(self) -> Iterator[pa.RecordBatch]:
-        return self._read(self.names)
+        return self._read(self.names, list(map(self._refer, self.names)))
 
     def sample(self, name: str, expected: Kind | None) -> tuple[Column, pa.StringArray]:
         column = self.columns[self.places[name]]
@@ -187,12 +189,26 @@ class CopyReader:
         return frozenset(name for (name,) in found)
 
     def spell_select(self, names: Sequence[str]) -> str:
-        chosen = ", ".join(f"c{self.places[name]}" for name in names)
-        return f"SELECT {chosen} FROM {self.source} WHERE {self.condition}"
+        return self._spell_values(list(map(self._refer, names)))
 
-    def _read(self, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    def _refer(self, name: str) -> str:
+        return f"c{self.places[name]}"
+
+    def _spell_values(self, values: Sequence[str]) -> str:
+        return f"SELECT {', '.join(values)} FROM {self.source} WHERE {self.condition}"
+
+    def _read_sifted(self, names: list[str], values: list[str], sift: Sift) -> Iterator[pa.RecordBatch]:
+        """The sift must see the rows as `scan` spells them, so converted values are read beside those."""
+        plain = list(map(self._refer, self.names))
+        read = plain + [value for value in values if value not in plain]
+        places = [read.index(value) for value in values]
+        for rows in self._read(read, read):
+            chosen = sift(rows.select(range(len(plain))).rename_columns(self.names))
+            yield rows.select(places).rename_columns(names).filter(chosen)
+
+    def _read(self, names: Sequence[str], values: Sequence[str]) -> Iterator[pa.RecordBatch]:
         # Quoting every value keeps a leading U+FEFF from being taken for a byte-order mark.
-        statement = f"COPY ({self.spell_select(names)}) TO STDOUT (FORMAT csv, FORCE_QUOTE *)"
+        statement = f"COPY ({self._spell_values(values)}) TO STDOUT (FORMAT csv, FORCE_QUOTE *)"
         with closing(copy_out(self.database, statement, BATCH_BYTES)) as chunks:
             for chunk in chunks:
                 yield from self._parse(chunk.data, list(names)).to_batches()

@@ -1,6 +1,7 @@
 """Between PostgreSQL's types and columns."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from apps.engine.columns import Column, Kind
@@ -43,7 +44,9 @@ def read_type(name: str, native_type: str, *, nullable: bool = True) -> Column:
     bare = strip_sizes(native_type)
     kind = KINDS.get(bare, Kind.OTHER)
     details: dict[str, Any] = {"bits": BITS.get(bare, 64)}
-    if sizes := _SIZES.search(native_type):
+    if native_type.endswith("[]"):
+        details["element"] = read_type(name, native_type.removesuffix("[]"))
+    elif sizes := _SIZES.search(native_type):
         if kind is Kind.TEXT:
             details["length"] = int(sizes[1])
         elif kind is Kind.DECIMAL:
@@ -51,6 +54,26 @@ def read_type(name: str, native_type: str, *, nullable: bool = True) -> Column:
         elif kind is not Kind.OTHER:
             details["scale"] = int(sizes[1])
     return Column(name, kind, nullable, system="postgresql", native_type=native_type, **details)
+
+
+def plan_conversion(column: Column, wanted: Column | None) -> tuple[str, Column] | None:
+    """Where a type's own text would not suit the column that it is bound for, the server converts it.
+
+    This gives SQL with {} for the value, and the column that comes of it.
+    """
+    if wanted is None:
+        return None
+    sql, given, held = "{}", column, wanted.element or wanted
+    is_amount = (
+        held.kind in (Kind.INTEGER, Kind.DECIMAL, Kind.FLOAT, Kind.JSON) or held.native_type == "money"
+    )
+    if column.native_type in ("money", "money[]") and (is_amount or wanted.kind is Kind.JSON):
+        # The text of money has the marks and the currency of the server's locale.
+        native = column.native_type.replace("money", "numeric")
+        sql, given = f"{{}}::{native}", read_type(column.name, native, nullable=column.nullable)
+    if given.element and wanted.kind is Kind.JSON:
+        sql, given = f"to_json({sql})", replace(given, kind=Kind.JSON, native_type="json")
+    return None if given is column else (sql, given)
 
 
 def spell_type(column: Column) -> str:
@@ -63,7 +86,9 @@ def spell_type(column: Column) -> str:
             return f"numeric({column.precision},{column.scale or 0})"
         case Kind.TEXT if column.length and column.length <= MAX_LENGTH:
             return f"varchar({column.length})"
-        case Kind.TIME | Kind.TIMESTAMP | Kind.TIMESTAMPTZ if (column.scale or 0) > 6:
+        case Kind.TIME | Kind.TIMESTAMP | Kind.TIMESTAMPTZ if (
+            column.scale or 0
+        ) > 6 and not column.fits_microseconds:
             # PostgreSQL's own types stop at microseconds.
             return "text"
         case _:

@@ -1,0 +1,122 @@
+"""Respells JSON arrays, which is how lists travel, as the text of PostgreSQL's arrays."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from apps.engine.columns import Kind, fold_name
+from apps.engine.connectors.database import Database
+from apps.engine.connectors.postgresql import catalog, types
+from apps.engine.connectors.postgresql.literals import quote_value
+from apps.engine.values.casts import Cast, Fit, Problem
+from apps.engine.values.rules import Misfit
+
+# The server's own text starts with a bracket only to give bounds, as in [0:1]={a,b}.
+_JSON_ARRAY = re.compile(r"\s*+\[(?![-+\d\s:\[\]]*+=)")
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+
+# Gives the text of a JSON value that is not null, for one type.
+Speller = Callable[[Any], str]
+
+
+class Number(str):
+    """A JSON number, with every digit that it was written with."""
+
+    __slots__ = ()
+
+
+# An object becomes a tuple of pairs, which keeps a repeated key.
+_JSON = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=str, object_pairs_hook=tuple)
+
+
+def plan_fit(database: Database, native: str) -> Fit:
+    return partial(_convert, _plan(database, native))
+
+
+def _convert(spell: Speller, values: pa.StringArray) -> Cast:
+    texts: list[str | None] = values.to_pylist()
+    problems = {}
+    for row, text in enumerate(texts):
+        if not text or not _JSON_ARRAY.match(text):
+            continue
+        texts[row] = None
+        try:
+            spelled = spell(_JSON.decode(text))
+        except Misfit as misfit:
+            problems[row] = misfit.problem
+        except (ValueError, RecursionError):
+            problems[row] = Problem(
+                "invalid_json", "The value starts as a JSON array, but is not valid JSON."
+            )
+        else:
+            if "\\u" in text and _UNSTORABLE.search(spelled):
+                reason = "The list holds a NUL or half a character, which PostgreSQL cannot store."
+                problems[row] = Problem("nul_character", reason)
+            else:
+                texts[row] = spelled
+    return Cast(pa.array(texts, pa.string()), problems)
+
+
+def _plan(database: Database, native: str) -> Speller:
+    column = types.read_type("", native)
+    if element := column.element:
+        separator = ";" if element.native_type == "box" else ","
+        return partial(_spell_array, _plan(database, element.native_type), separator)
+    if column.kind is not Kind.OTHER:
+        return {Kind.JSON: _spell_json, Kind.INTEGER: _spell_integer}.get(column.kind, _spell_plain)
+    family, parts = catalog.describe_type(database, native)
+    if family == "composite":
+        return partial(_spell_composite, {name: _plan(database, part) for name, part in parts.items()})
+    return _plan(database, parts[""]) if family == "domain" else _spell_plain
+
+
+def _spell_json(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_spell_json, value))}]"
+    if isinstance(value, tuple):
+        return "{" + ", ".join(f"{_spell_json(key)}: {_spell_json(item)}" for key, item in value) + "}"
+    return value if isinstance(value, Number) else json.dumps(value, ensure_ascii=False)
+
+
+def _spell_plain(value: Any) -> str:
+    return value if isinstance(value, str) else _spell_json(value)
+
+
+def _spell_integer(value: Any) -> str:
+    text = _spell_plain(value)
+    return re.sub(r"(?<=\d)\.0*$", "", text) if "." in text else text
+
+
+def _spell_array(spell: Speller, separator: str, value: Any) -> str:
+    if not isinstance(value, list):
+        return _spell_plain(value)
+    # Where the elements may be lists themselves, an inner list is no further dimension.
+    holds_lists = spell is _spell_json or getattr(spell, "func", None) is _spell_array
+    if not holds_lists and any(isinstance(item, list) for item in value):
+        if len(set(map(_measure, value))) > 1 or not value[0]:
+            reason = "The list holds lists that are empty or differ in length, which an array cannot."
+            raise Misfit("uneven_list", reason)
+        items = (_spell_array(spell, separator, item) for item in value)
+    else:
+        items = ("NULL" if item is None else quote_value(spell(item)) for item in value)
+    return "{" + separator.join(items) + "}"
+
+
+def _measure(value: Any) -> tuple[int, ...]:
+    """The length of each dimension, judged by its first item."""
+    return (len(value), *_measure(next(iter(value), None))) if isinstance(value, list) else ()
+
+
+def _spell_composite(fields: Mapping[str, Speller], value: Any) -> str:
+    if not isinstance(value, tuple):
+        return _spell_plain(value)
+    folded = {fold_name(name): name for name in fields}
+    given = {key if key in fields else folded.get(fold_name(key)): item for key, item in value}
+    if None in given or len(given) < len(value):
+        raise Misfit("unknown_field", "An object in the list has a key that the type has no field for.")
+    texts = ("" if given.get(name) is None else quote_value(fields[name](given[name])) for name in fields)
+    return f"({','.join(texts)})"
