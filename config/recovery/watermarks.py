@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from django.db import transaction
 from django.utils import timezone
 
 from apps.connections.endpoints import load_endpoints
@@ -14,7 +15,7 @@ from apps.engine.job import Mark
 from apps.engine.ledger import Ledger
 from apps.tenants.errors import Refused
 from apps.workflows.models import Workflow
-from apps.workflows.streams import name_in_ledger
+from apps.workflows.streams import find_marks, name_in_ledger
 from apps.workflows.watermarks import copy_marks
 
 
@@ -32,12 +33,21 @@ def refresh_watermarks() -> Iterator[str]:
                 target.forgo_writing()
                 ledger = target.open_ledger()
                 for workflow, step in steps:
-                    copy_marks(workflow, _read_marks(ledger, workflow, step), timezone.now())
+                    _copy_changes(workflow, step, list(_read_marks(ledger, workflow, step)))
         except StepError as error:
             yield (
                 f"{steps[0][0].tenant.slug}/{name} could not be read ({error.code}). Its loads go on from "
                 "the right place, but the portal shows older watermarks until they do."
             )
+
+
+@transaction.atomic
+def _copy_changes(workflow: Workflow, step: str, marks: list[Mark]) -> None:
+    """A watermark that is the same in the ledger keeps the time when it last moved."""
+    before = list(find_marks(workflow, step))
+    copy_marks(workflow, marks, timezone.now())
+    for old in before:
+        workflow.watermarks.filter(pk=old.pk, value=old.value).update(moved_at=old.moved_at)
 
 
 def _read_marks(ledger: Ledger, workflow: Workflow, step: str) -> Iterator[Mark]:
