@@ -18,7 +18,9 @@ MAX_FILLED_LENGTH = 1_000_000
 SQL_KEYS = frozenset({"run", "query", "where", "compute"})
 TABLE_KEYS = frozenset({"table", "writes"})
 # Under these, the keys are the author's own and mean nothing special.
-FREE_KEYS = frozenset({"json", "arguments", "parameters", "headers", "constants", "rename", "values"})
+FREE_KEYS = frozenset(
+    {"json", "arguments", "parameters", "headers", "constants", "scope", "rename", "values"}
+)
 
 
 def dump(spec: Spec) -> dict[str, Any]:
