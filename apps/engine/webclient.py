@@ -3,7 +3,6 @@
 import asyncio
 import gzip
 import io
-import ssl
 import threading
 import zlib
 from base64 import b64encode
@@ -19,12 +18,16 @@ from apps.engine import guard
 from apps.engine.endpoints import Access, Endpoint, scrub
 from apps.engine.errors import StepError, Stopped
 from apps.engine.monitor import Monitor
+from apps.engine.tls import make_tls_context
 
 MAX_BYTES = 16 * 1024 * 1024
 MAX_REDIRECTS = 10
 CONNECT_SECONDS = 10.0
 POLL_SECONDS = 0.05
 OWN_HEADERS = {"User-Agent": "Towpath", "Accept": "*/*", "Accept-Encoding": "gzip"}
+
+# Reading the system's authorities takes longer than most requests.
+_make_tls_context = lru_cache(maxsize=32)(make_tls_context)
 
 
 @dataclass(frozen=True)
@@ -136,7 +139,7 @@ class WebClient:
             verify=_make_tls_context(authority), trust_env=False
         ) as transport:
             while True:
-                # The address that the guard passed is dialled. The Host header and certificate keep the name.
+                # The address that the guard passed is used. The Host header and certificate keep the name.
                 request.url = url.copy_with(host=addresses.pop(0))
                 try:
                     response = await transport.handle_async_request(request)
@@ -167,12 +170,6 @@ class WebClient:
             return StepError("connection_failed", message, transient=True)
         message = f"The exchange with {url.host} broke off ({type(error).__name__})."
         return StepError("http_failed", f"{message} It may still have acted on the request.")
-
-
-@lru_cache(maxsize=32)
-def _make_tls_context(authority: str | None) -> ssl.SSLContext:
-    # Without one of the connection's, the system's authorities, so that a site's own is honoured.
-    return ssl.create_default_context(cadata=authority)
 
 
 def _origin(url: httpx.URL) -> tuple[str, bytes, int | None]:

@@ -5,25 +5,36 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from apps.engine.definition.base import Spec, Text
+from apps.engine.definition.columns import ColumnNames
+
+WAYS = ("next", "cursor", "page_parameter", "offset_parameter", "one_page")
 
 
 class PagingSpec(Spec):
-    """How to ask for pages of JSON. Without `next`, `cursor` or `page_parameter`, Link headers lead on."""
+    """How to ask for pages of JSON. Unless a key here says how pages follow, Link headers lead on."""
 
     query: dict[str, str | list[str]] = Field({}, max_length=100)
     """Added to the URL, escaped."""
     next: Text | None = None
-    """The key that holds the next page's URL, such as `links.next`."""
+    """The key or header that holds the next page's URL, such as `links.next`."""
     cursor: Text | None = None
-    """The key that holds the next page's cursor, such as `meta.next_cursor`."""
+    """The key or header that holds the next cursor: `meta.cursor`, or `data.-1.id` for the last id."""
     cursor_parameter: Text = "cursor"
     """The query parameter that takes that cursor."""
     page_parameter: Text | None = None
     """The query parameter that takes a page's number. The first empty page is the end."""
     first_page: int = Field(1, ge=0)
     """The number of the first page."""
+    offset_parameter: Text | None = None
+    """The query parameter that takes the number of records to skip. The first empty page is the end."""
     one_page: bool = False
     """Read the first answer only, even if it says that there is more."""
+    key: ColumnNames = ()
+    """The keys that identify a record. One that comes twice is then loaded once, as it came last."""
+    allow_repeats: bool = False
+    """Load equal records on different pages, rather than take them for pages that overlap."""
+    check_total: bool = True
+    """Fail if the answers state a total that the records do not add up to."""
     since_parameter: Text | None = None
     """The query parameter that takes the lowest value that an incremental copy still needs."""
     max_pages: int = Field(10_000, ge=1, le=1_000_000)
@@ -31,10 +42,17 @@ class PagingSpec(Spec):
 
     @model_validator(mode="after")
     def check_one_way(self) -> Self:
-        ways = [name for name in ("next", "cursor", "page_parameter", "one_page") if getattr(self, name)]
+        ways = [name for name in WAYS if getattr(self, name)]
         if len(ways) > 1:
             raise ValueError(f"Pages follow in one way. Keep only one of `{'` and `'.join(ways)}`.")
         for option, needed in (("cursor_parameter", "cursor"), ("first_page", "page_parameter")):
             if needed not in ways and getattr(self, option) != PagingSpec.model_fields[option].default:
                 raise ValueError(f"`{option}` needs `{needed}`.")
+        if self.key and self.allow_repeats:
+            raise ValueError("`key` leaves repeated records out, and `allow_repeats` loads them. Keep one.")
         return self
+
+    @property
+    def counts_pages(self) -> bool:
+        """Whether Towpath works out the next page by itself, and so goes on until one is empty."""
+        return bool(self.page_parameter or self.offset_parameter)

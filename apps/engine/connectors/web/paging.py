@@ -7,12 +7,13 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
 from email.utils import parsedate_to_datetime
-from hashlib import blake2b
-from typing import Any
 from urllib.parse import quote
 
 import httpx
 
+from apps.engine.connectors.web.answer import MISSING, Answer, Sign, look_up, split_words, walk
+from apps.engine.connectors.web.last_page import find_doubt, says_last
+from apps.engine.connectors.web.tally import Tally
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.definition.paging import PagingSpec
 from apps.engine.errors import StepError
@@ -21,17 +22,30 @@ from apps.engine.webclient import MAX_REDIRECTS, Call, WebClient
 
 MAX_WAITS = 8  # for one page
 MAX_WAIT_SECONDS = 900  # for one page, in all
-MISSING = object()
-# Keys that say that there is another page, in lower case and with only their letters.
-MORE = {"next", "nexturl", "nextlink", "nextpage", "nextpageurl", "nextpagetoken", "nextcursor", "nexttoken"}
-MORE |= {"hasmore", "hasnext", "hasnextpage", "odatanextlink", "nextrecordsurl"}
-PAGE_COUNTS = {"totalpages", "lastpage", "pagecount"}
+# Some services name a next page however far past the end they are asked.
+MAX_EMPTY_PAGES = 3
+# What services answer when they are asked for the page after the last.
+PAST_THE_END = (400, 404, 416, 422)
+# A lone page with fewer records is taken to have had room for more.
+SMALLEST_FULL_PAGE = 10
+# A parameter with one of these words names a record to go on from, and not a position that records can leave.
+KEYSET_WORDS = frozenset({"since", "after", "before", "id", "time"})
+HOW_TO_PAGE = (
+    "Under `http`, say how to reach them with `next`, `cursor` and `cursor_parameter`, `page_parameter` or "
+    "`offset_parameter`. If this page is all that you want, set `one_page`"
+)
 
 
 class Pager:
+    """One read of all pages."""
+
     def __init__(self, client: WebClient, source: SourceSpec, since: str | None) -> None:
         self.client, self.records_key, self.spec = client, source.records, source.http or PagingSpec()
         self.name, self.count = source.path or "", 0
+        self.tally = Tally(self.spec.key)
+        # Whether pages are asked for by position, so that a change at the source moves records between them.
+        self.is_positional = False
+        self._spans_pages = False
         if "?" in self.name:
             raise StepError("bad_url", "`path` holds a `?`. Put the parameters in `query`, under `http`.")
         query = dict(self.spec.query)
@@ -39,49 +53,55 @@ class Pager:
             query[self.spec.since_parameter] = since
         if self.spec.page_parameter:
             query[self.spec.page_parameter] = str(self.spec.first_page)
+        if name := self.spec.offset_parameter:
+            if not str(start := query.setdefault(name, "0")).isdecimal():
+                raise StepError("bad_paging", f"{name} in `query` is the first offset, and must be a number.")
+            self._first_offset = int(str(start))
         self.first = client.locate(quote(self.name, safe="/:@,=+$()'%")).copy_merge_params(query)
 
-    def read(self) -> Iterator[list[Members]]:
+    def read(self) -> Iterator[tuple[list[Members], list[str]]]:
+        """Each page's records, and each of them as a line of JSON."""
         url: httpx.URL | None = self.first
-        asked: set[bytes] = set()
-        previous = b""
+        asked: set[int] = set()
+        previous: list[str] = []
+        may_end = False
         while url is not None:
-            if (mark := _digest(str(url))) in asked:
+            if (mark := hash(str(url))) in asked:
                 raise self._fail("paging_loop", "leads back to an earlier page, so the pages would never end")
             if self.count == self.spec.max_pages:
                 message = f"{self.name} has over {self.count:,} pages. Raise `max_pages`, or ask for less."
                 raise StepError("too_many_pages", message)
             asked.add(mark)
             self.count += 1
-            url, response = self._get(url)
-            try:
-                body = json.loads(
-                    response.content, parse_float=Decimal, parse_constant=Decimal, object_pairs_hook=Members
-                )
-                records = self._find_records(body)
-                content = _digest(dump(records))
-            except (ValueError, ArithmeticError):
-                raise self._fail("invalid_json", "is not valid JSON. Check the `path`") from None
-            except RecursionError:
-                raise self._fail("invalid_json", "is nested too deeply") from None
-            if records and content == previous:
-                cause = "repeats the page before it. Check the name of the parameter that turns the page"
-                raise self._fail("paging_loop", cause)
-            previous = content
-            url = self._find_next(url, response, body, is_empty=not records)
-            yield records
+            url, response = self._get(url, may_end=may_end)
+            answer, lines = self._parse(url, response)
+            if lines and lines == previous:
+                if may_end:
+                    return
+                # Equal records can fill two pages, but a parameter that is ignored fills them all.
+                if not self.spec.allow_repeats:
+                    cause = "repeats the page before it. Check the name of the parameter that turns the page"
+                    raise self._fail("paging_loop", cause)
+            previous = lines
+            self.tally.add(self.count, answer, lines)
+            if url := self._find_next(answer):
+                self._note_position(answer, url)
+                may_end = self.spec.counts_pages and says_last(answer, self.tally, self.count)
+            yield answer.records, lines
 
-    def _get(self, url: httpx.URL) -> tuple[httpx.URL, httpx.Response]:
+    def _get(self, url: httpx.URL, *, may_end: bool) -> tuple[httpx.URL, httpx.Response]:
         """The answer, with the URL that gave it."""
         waits, waited, redirects = 0, 0.0, 0
         while True:
             call = Call("GET", url, {"Accept": "application/json"}, follow_redirects=False)
             response = self.client.send(call)
             status = response.status_code
-            if status == 200:
+            if status in (200, 206):
                 return url, response
             if status == 204:
                 return url, httpx.Response(200, headers=response.headers, content=b"null")
+            if may_end and status in PAST_THE_END:
+                return url, httpx.Response(200, content=b"null")
             if response.has_redirect_location and redirects < MAX_REDIRECTS:
                 url, redirects = self._follow(url, response.headers["Location"]), redirects + 1
                 continue
@@ -104,56 +124,103 @@ class Pager:
             return "If that is how this service ends its pages, follow its `next` key or Link header"
         return "Run again later" if status >= 500 else "Check the `path` and `query`"
 
-    def _find_records(self, body: Any) -> list[Members]:
-        found = _look_up(body, self.records_key) if self.records_key and body is not None else body
-        if found is None:
-            return []
-        if not isinstance(found, list) or isinstance(found, Members):
-            lists = [key for key, value in _walk(body) if type(value) is list]
+    def _parse(self, url: httpx.URL, response: httpx.Response) -> tuple[Answer, list[str]]:
+        try:
+            body = json.loads(
+                response.content, parse_float=Decimal, parse_constant=Decimal, object_pairs_hook=Members
+            )
+            answer = Answer(url, response, body, self.records_key)
+            self._check_records(answer)
+            return answer, [*map(dump, answer.records)]
+        except (ValueError, ArithmeticError):
+            raise self._fail("invalid_json", "is not valid JSON. Check the `path`") from None
+        except RecursionError:
+            raise self._fail("invalid_json", "is nested too deeply") from None
+
+    def _check_records(self, answer: Answer) -> None:
+        if not answer.records and isinstance(answer.body, Members):
+            for name in ("error", "errors"):
+                if (value := look_up(answer.body, name)) is not MISSING and value:
+                    cause = f"has no records, and reports a failure in {name}. Check the `path` and `query`"
+                    raise self._fail("service_error", cause, transient=True)
+        if answer.found is not None and type(answer.found) is not list:
+            lists = [key for key, value in walk(answer.body) if type(value) is list]
             choice = f", such as {self.client.mask(' or '.join(lists[:5]))[:200]}" if lists else ""
             place = f"under {self.records_key}" if self.records_key else "at its top"
             raise self._fail("no_records", f"has no array {place}. Set `records` to the array's key{choice}")
-        if not all(isinstance(record, Members) for record in found):
+        if not all(isinstance(record, Members) for record in answer.records):
             raise self._fail("not_a_record", "lists something other than JSON objects. Check `records`")
-        return found
+        if not self.spec.one_page and (hint := answer.find(Sign.PARTIAL)):
+            cause = f"says in {hint.name} that it is incomplete. Run again, or narrow the `query`"
+            raise self._fail("partial_answer", cause, transient=True)
 
-    def _find_next(
-        self, url: httpx.URL, response: httpx.Response, body: Any, *, is_empty: bool
-    ) -> httpx.URL | None:
+    def _find_next(self, answer: Answer) -> httpx.URL | None:
         spec = self.spec
-        if spec.one_page or (spec.page_parameter and is_empty):
+        if spec.one_page:
             return None
-        if spec.page_parameter:
-            return self.first.copy_set_param(spec.page_parameter, spec.first_page + self.count)
+        if spec.counts_pages:
+            return self._count_on(answer)
         if key := spec.next or spec.cursor:
-            value = _look_up(body, key)
+            value = answer.get(key)
             if value is None or value is False or value == "":
+                self._check_is_last(answer, has_ended=True)
                 return None
+            if type(value) in (str, int) and spec.next:
+                return self._follow(answer.url, str(value))
             if type(value) in (str, int):
-                if spec.next:
-                    return self._follow(url, str(value))
-                return self.first.copy_set_param(spec.cursor_parameter, value)
+                url = self.first.copy_set_param(spec.cursor_parameter, value)
+                # Some services end by giving back the cursor that they were asked with.
+                is_spent = not answer.records and not answer.find(Sign.MORE)
+                return None if url == answer.url and (is_spent or answer.find(Sign.NO_MORE)) else url
             if value is not MISSING:
                 raise self._fail("bad_paging", f"has neither a text nor a whole number under {key}")
-        else:
-            for link in response.links.values():
-                if "next" in link.get("rel", "").lower().split():
-                    return self._follow(url, link["url"])
-        self._check_is_last(body)
+        elif link := answer.next_link:
+            return self._follow(answer.url, link)
+        self._check_is_last(answer, has_ended=self.count > 1)
         return None
 
-    def _check_is_last(self, body: Any) -> None:
+    def _count_on(self, answer: Answer) -> httpx.URL | None:
+        spec = self.spec
+        if spec.offset_parameter and answer.records:
+            offset = self._first_offset + self.tally.received
+            return self.first.copy_set_param(spec.offset_parameter, offset)
+        if spec.page_parameter:
+            pages = answer.find(Sign.PAGES)
+            leads_on = answer.find(Sign.NEXT) and self.count - self.tally.pages <= MAX_EMPTY_PAGES
+            if answer.records or leads_on or answer.find(Sign.MORE) or (pages and pages.value > self.count):
+                return self.first.copy_set_param(spec.page_parameter, spec.first_page + self.count)
+        if hint := answer.find(Sign.MORE):
+            cause = f"is empty, yet says in {hint.name} that there are more pages"
+            raise self._fail("more_pages", f"{cause}. Follow them with `next` or `cursor`")
+        return None
+
+    def _note_position(self, answer: Answer, following: httpx.URL) -> None:
+        changed = set(following.params.multi_items()) - set(answer.url.params.multi_items())
+        self.is_positional |= (
+            self.spec.counts_pages
+            or any(value.isdigit() and not split_words(name) & KEYSET_WORDS for name, value in changed)
+            or (following.path != answer.url.path and following.path.rstrip("/").rpartition("/")[2].isdigit())
+        )
+        # A deletion can pull all of the second page onto the first, so one full page counts as several.
+        is_full = len(answer.records) >= SMALLEST_FULL_PAGE or answer.find_full()
+        self._spans_pages |= bool(is_full or not self.spec.counts_pages)
+
+    @property
+    def may_have_shifted(self) -> bool:
+        """Whether a change at the source during this read could have hidden a record, or repeated one."""
+        tally = self.tally
+        if self.is_positional and (self._spans_pages or tally.pages > 1):
+            return True
+        if tally.pages < 2:
+            return False
+        is_repeated = not self.spec.key and not self.spec.allow_repeats and tally.find_repeated_ids()
+        return bool(is_repeated or (self.spec.check_total and tally.total_changed()))
+
+    def _check_is_last(self, answer: Answer, *, has_ended: bool) -> None:
         """Ending here quietly would pass a part of the records off as all of them."""
-        for key, value in _walk(body):
-            word = "".join(filter(str.isalpha, key.rpartition(".")[2].lower()))
-            if (word in MORE and value) or (
-                word in PAGE_COUNTS and type(value) is int and value > self.count
-            ):
-                raise self._fail(
-                    "more_pages",
-                    f"says in {key[:100]} that there are more pages. Under `http`, say how to reach them "
-                    "with `next`, `cursor` or `page_parameter`, or set `one_page`",
-                )
+        doubt = find_doubt(answer, self.tally, has_ended=has_ended, check_total=self.spec.check_total)
+        if doubt:
+            raise self._fail("more_pages", f"{doubt}. {HOW_TO_PAGE}")
 
     def _follow(self, url: httpx.URL, link: str) -> httpx.URL:
         try:
@@ -167,29 +234,6 @@ class Pager:
 
     def _fail(self, code: str, cause: str, *, transient: bool = False) -> StepError:
         return StepError(code, f"Page {self.count:,} of {self.name} {cause}.", transient=transient)
-
-
-def _digest(text: str) -> bytes:
-    return blake2b(text.encode(errors="backslashreplace"), digest_size=16).digest()
-
-
-def _look_up(value: Any, key: str) -> Any:
-    """A dot leads into an object, unless a key has that very name, as @odata.nextLink does."""
-    if not isinstance(value, Members):
-        return None if value is None else MISSING
-    members = dict(value)
-    head, dot, rest = key.partition(".")
-    if key in members or not dot:
-        return members.get(key, MISSING)
-    return _look_up(members.get(head, MISSING), rest)
-
-
-def _walk(value: Any, prefix: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:
-    """What an answer holds outside its arrays, by dotted key."""
-    if depth and isinstance(value, Members):
-        for key, item in value:
-            yield prefix + key, item
-            yield from _walk(item, f"{prefix}{key}.", depth - 1)
 
 
 def _read_retry_after(text: str, default: float) -> float:

@@ -1,14 +1,16 @@
-"""Reads a web service's records. They are fetched once, to a temporary file, and read as JSON Lines."""
+"""Reads a web service's records. They are fetched to a temporary file, and read as JSON Lines."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from itertools import compress, count
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import Any
+from typing import IO, Any
 
 from apps.engine.columns import fold_name
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.reader import Reader
+from apps.engine.connectors.web.consistency import find_fault, is_complete
 from apps.engine.connectors.web.paging import Pager
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.endpoints import Endpoint
@@ -59,33 +61,69 @@ class WebService(Connector):
             raise StepError("bad_source", message)
         if (key := source.model_dump_json()) not in self._fetched:
             try:
-                self._fetched[key] = self._spool(Pager(self.client, source, since), known, enough)
+                self._fetched[key] = self._fetch_whole(source, since, known, enough)
             except OSError as error:
                 message = f"The pages could not be kept in the worker's temporary folder: {error.strerror}."
                 raise StepError("unwritable_file", message) from None
         return self._fetched[key]
 
-    def _spool(self, pager: Pager, known: Sequence[str], enough: int) -> list[SourceFile]:
-        file = self._closing.enter_context(NamedTemporaryFile(prefix="towpath-pages-"))  # noqa: SIM115
-        count = 0
-        for records in pager.read():
-            if records and not count:
-                there = {fold_name(key) for key, _ in records[0]}
-                records[0] = Members([*records[0], *((n, None) for n in known if fold_name(n) not in there)])
-            # Half a surrogate pair is escaped again, so that the reader rejects its record alone.
-            file.writelines(f"{dump(record)}\n".encode(errors="backslashreplace") for record in records)
-            count += len(records)
-            if file.tell() > MAX_TOTAL_BYTES:
-                message = f"{pager.name} gives over {MAX_TOTAL_BYTES:,} bytes. Ask for less with `query`."
-                raise StepError("response_too_large", message)
-            if enough and count > enough:
+    def _fetch_whole(
+        self, source: SourceSpec, since: str | None, known: Sequence[str], enough: int
+    ) -> list[SourceFile]:
+        file, earlier = self._make_file(), None
+        for number in count(1):
+            pager = Pager(self.client, source, since)
+            reached_end = _spool(pager, file, known, enough)
+            if enough:
+                if reached_end and (fault := find_fault(pager)):
+                    raise fault
                 break
+            if is_complete(pager, earlier, number):
+                break
+            self.monitor.log(f"Reading {pager.name} again, to see that no record moved between its pages.")
+            earlier = pager
+        tally = pager.tally
+        if repeats := tally.received - tally.count:
+            self.monitor.log(f"Left out {repeats:,} record(s) whose key came again.")
+            file = self._keep_lines(file, tally.mark_newest())
+        self.monitor.log(f"Fetched {tally.count:,} record(s) of {pager.name} in {pager.count:,} page(s).")
         file.flush()
-        self.monitor.log(f"Fetched {count:,} record(s) of {pager.name} in {pager.count:,} page(s).")
         # The reader would unpack a file whose name ends with .gz.
         name = f"{pager.name}/" if pager.name.lower().endswith(".gz") else pager.name
         spooled = SourceFile(name, file.tell(), lambda: Path(file.name).open("rb"), check=self.monitor.check)  # noqa: SIM115
-        return [spooled] if count else []
+        return [spooled] if tally.count else []
+
+    def _make_file(self) -> IO[bytes]:
+        return self._closing.enter_context(NamedTemporaryFile(prefix="towpath-pages-"))
+
+    def _keep_lines(self, file: IO[bytes], wanted: Iterable[bool]) -> IO[bytes]:
+        with file:
+            file.seek(0)
+            kept = self._make_file()
+            kept.writelines(compress(file, wanted))
+        return kept
 
     def close(self) -> None:
         self._closing.close()
+
+
+def _spool(pager: Pager, file: IO[bytes], known: Sequence[str], enough: int) -> bool:
+    """Fill the file with a line for each record. False where it stopped early, with `enough` of them."""
+    file.seek(0)
+    file.truncate()
+    for records, lines in pager.read():
+        if records and known:
+            # On a page's last record, since the very last one is never left out as a repeat.
+            there = {fold_name(key) for key, _ in records[-1]}
+            padded = Members(
+                [*records[-1], *((name, None) for name in known if fold_name(name) not in there)]
+            )
+            lines = [*lines[:-1], dump(padded)]
+        # Half a surrogate pair is escaped again, so that the reader rejects its record alone.
+        file.writelines(f"{line}\n".encode(errors="backslashreplace") for line in lines)
+        if file.tell() > MAX_TOTAL_BYTES:
+            message = f"{pager.name} gives over {MAX_TOTAL_BYTES:,} bytes. Ask for less with `query`."
+            raise StepError("response_too_large", message)
+        if enough and pager.tally.received > enough:
+            return False
+    return True
