@@ -32,7 +32,7 @@ class LockGrid(Grid):
         raise NotImplementedError
 
     def get_queryset(self) -> QuerySet[Lock]:
-        locks = self.get_locks().select_related("node__run__workflow", "node__run__tenant")
+        locks = self.get_locks().select_related("node__run__tenant")
         return locks.annotate(since=Coalesce("acquired_at", "requested_at"))
 
     def get_row_url(self, record: Lock) -> str:

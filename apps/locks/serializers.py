@@ -10,7 +10,7 @@ from apps.runs.serializers import WaitSerializer
 class LockSerializer(serializers.ModelSerializer[Lock]):
     table = serializers.CharField(source="label")
     run = serializers.IntegerField(source="node.run_id")
-    workflow = serializers.CharField(source="node.run.workflow.name")
+    workflow = serializers.CharField(source="node.run.workflow_name")
     step = serializers.CharField(source="node.path")
     wait = serializers.SerializerMethodField(help_text="Whom it waits for.")
 

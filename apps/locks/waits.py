@@ -34,7 +34,7 @@ def find_holders(member: Member, locks: Iterable[Lock]) -> dict[int, Wait]:
             pk__in=queues.order_by().values("key").annotate(first=Min("pk")).values("first")
         ).select_related("node")
     }
-    visible = Run.objects.restrict(member, "view").select_related("workflow", "tenant")
+    visible = Run.objects.restrict(member, "view").select_related("tenant")
     runs = visible.in_bulk({lock.node.run_id for lock in firsts.values()})
     return {
         lock.pk: Wait(

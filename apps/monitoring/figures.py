@@ -180,6 +180,13 @@ class Dashboard(ABC):
         failures = self.find_shares().filter(is_failure=True)
         return list(failures.values_list("workflow", "source").annotate(Max("run_id")))
 
+    def _find_former_names(self, tenants: Iterable[int]) -> dict[int, str]:
+        """By id, what to call workflows that have moved to a hidden type. Their earlier runs count."""
+        hidden = Workflow.objects.filter(tenant__in=tenants).exclude(pk__in=self.read(Workflow).values("pk"))
+        runs = self.read(Run).filter(workflow=OuterRef("pk")).order_by("-id")
+        names = hidden.values_list("pk", Subquery(runs.values("workflow_name")[:1]))
+        return {pk: name or "A former workflow" for pk, name in names}
+
     def _group(self, by: str, category: str) -> list[Line]:
         # These come first, so that a workflow that is added meanwhile cannot be without its name.
         sums, failures = self._sums, self._failures
@@ -187,7 +194,8 @@ class Dashboard(ABC):
         tenants = self.find_tenants()
         # Only what the member's own figures name is taken from these two.
         workflows = Workflow.objects.filter(tenant__in=tenants).values_list("pk", "tenant", "name")
-        places = {pk: (tenant, name) for pk, tenant, name in workflows}
+        former_names = self._find_former_names(tenants)
+        places = {pk: (tenant, former_names.get(pk, name)) for pk, tenant, name in workflows}
         connections = Connection.objects.filter(tenant__in=tenants).values_list("tenant", "name", "scheme")
         kinds = {(tenant, name): KINDS.get(scheme, OTHER) for tenant, name, scheme in connections}
         lines: dict[object, Line] = {}

@@ -7,7 +7,7 @@ from django.conf import settings
 from django.contrib import messages
 from django.core.exceptions import BadRequest
 from django.http import Http404, HttpRequest, HttpResponse
-from django.shortcuts import get_object_or_404, redirect
+from django.shortcuts import redirect
 from django.urls import reverse
 from django.utils.crypto import constant_time_compare
 from django.views.decorators.cache import never_cache
@@ -54,10 +54,15 @@ class SourcePage(DrillPage):
 class WorkflowRunsPage(DrillPage):
     def get_panels(self) -> Sequence[Panel]:
         member, name = self.request.member, self.kwargs["name"]
-        workflow = get_object_or_404(Workflow, tenant=member.tenant_id, name=name)
-        # Runs keep their type, so some may be in view though the workflow no longer is.
-        runs = Run.objects.restrict(member).filter(workflow=workflow)
-        if not member.may("view", workflow.type_id) and not runs.exists():
+        # Runs keep their type and name, so some may be in view though the workflow no longer is.
+        workflow = (
+            Workflow.objects.restrict(member).filter(name=name).values_list("pk", flat=True).first()
+            or Run.objects.restrict(member)
+            .filter(workflow_name=name)
+            .values_list("workflow", flat=True)
+            .first()
+        )
+        if workflow is None:
             raise Http404
         asked = {key: self.request.GET.get(key) for key in ("period", "start", "end", "source")}
         form = DashboardForm(asked, member.tenant.zone)

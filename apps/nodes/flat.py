@@ -68,7 +68,10 @@ class FlatMetrics:
         steps = _total_steps(nodes)
         ids = {run.version_id, *(version for version, _ in steps)} - {None}
         versions = Version.objects.select_related("workflow").in_bulk(ids)
-        self._names = {None: run.workflow_name, **{pk: one.workflow.name for pk, one in versions.items()}}
+        self._names = {
+            None: run.workflow_name,
+            **{pk: _name(one, run, member) for pk, one in versions.items()},
+        }
         options = {pk: _read_options(version) for pk, version in versions.items()}
 
         summed: list[list[dict[str, Any]]] = []
@@ -142,6 +145,13 @@ class FlatMetrics:
         marked = [node for node in nodes if node.watermark_after]
         line.watermark = max(marked, key=lambda node: node.pk).watermark_after if marked else ""
         return line
+
+
+def _name(version: Version, run: Run, member: Member) -> str:
+    """The workflow may have moved to a hidden type since the run, and been renamed there."""
+    if member.may("view", version.workflow.type_id):
+        return version.workflow.name
+    return run.workflow_name if version.workflow_id == run.workflow_id else "A nested workflow"
 
 
 def _read_options(version: Version) -> MetricsSpec:

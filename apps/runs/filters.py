@@ -4,7 +4,7 @@ from datetime import timedelta
 from typing import Any
 
 from django import forms
-from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery
 from django.utils import timezone
 
 from apps.nodes.models import FILE_SEARCH_FIELDS, NODE_SEARCH_FIELDS, FileOperation, Node
@@ -80,8 +80,9 @@ class RestartedFilter(filters.ValueListFilter):
 
 
 def _find_workflows(runs: Runs) -> QuerySet[Any]:
-    having = Workflow.objects.filter(Exists(runs.filter(workflow=OuterRef("pk"))))
-    return having.values_list("name", "name").distinct()
+    newest = runs.filter(workflow=OuterRef("pk")).order_by("-id").values("workflow_name")[:1]
+    having = Workflow.objects.annotate(shown=Subquery(newest)).filter(shown__isnull=False)
+    return having.order_by("shown").values_list("shown", "shown").distinct()
 
 
 def _find_versions(runs: Runs) -> QuerySet[Any]:

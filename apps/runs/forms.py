@@ -2,15 +2,17 @@ from typing import Any
 
 from django import forms
 
+from apps.permissions.models import Member
 from apps.runs.models import Run
 
 
 class RestartForm(forms.Form):
     """It asks which definition to use only where the workflow has changed since the run's own."""
 
-    def __init__(self, data: Any, run: Run) -> None:
+    def __init__(self, data: Any, run: Run, member: Member) -> None:
         super().__init__(data)
-        if run.version_id != run.workflow.version_id and not run.chores:
+        has_changed = run.version_id != run.workflow.version_id and not run.chores
+        if has_changed and member.may("run", run.workflow.type_id):
             choices = [("", f"Its own, {run.version}"), ("newest", f"The newest, {run.workflow.version}")]
             self.fields["definition"] = forms.ChoiceField(choices=choices, required=False)
 

@@ -63,6 +63,7 @@ class RunSummary(NodePanel):
             **super().get_context(),
             "trace": run.trace if member.may("view_objects", run.type_id) else "",  # It can quote SQL.
             "node": node,
+            "workflow": run.workflow if member.may("view", run.workflow.type_id) else None,
             "parameters": list(run.parameters.items()),
             "retry": retry,
             "restart": restart,

@@ -21,7 +21,7 @@ class ChangesSerializer(serializers.Serializer[Tracked]):
 
 class HolderSerializer(serializers.Serializer[Run]):
     id = serializers.IntegerField()
-    workflow = serializers.CharField(source="workflow.name")
+    workflow = serializers.CharField(source="workflow_name")
 
 
 class WaitSerializer(serializers.Serializer[Wait]):
@@ -50,7 +50,7 @@ class TrackedSerializer(serializers.ModelSerializer[Any]):
 
 
 class RunSerializer(TrackedSerializer):
-    workflow = serializers.CharField(source="workflow.name")
+    workflow = serializers.CharField(source="workflow_name")
     execution_type = serializers.CharField()
     version = serializers.IntegerField(source="version.number", allow_null=True)
 

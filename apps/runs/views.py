@@ -73,7 +73,7 @@ class Restart(RunDialog):
         return get_object_or_404(self.run.nodes.restrict(self.request.member), pk=self.kwargs["node_id"])
 
     def make_form(self, data: Any) -> RestartForm:
-        return RestartForm(data, self.run)
+        return RestartForm(data, self.run, self.request.member)
 
     def get_context(self) -> dict[str, Any]:
         refusal = explain_no_restart(self.request.member, self.run, self.node)
