@@ -5,6 +5,7 @@ from apps.ui.views import Page
 
 tenant_site.add_page("alerts/", views.AlertsPage.as_view(), name="alerts")
 tenant_site.add_page("alerts/mute/", views.ChooseMute.as_view(), name="choose_mute")
+tenant_site.add_page("alerts/<int:pk>/dismiss/", views.Dismiss.as_view(), name="dismiss")
 tenant_site.add_page("workflows/<workflow:name>/mute/", views.MuteWorkflow.as_view(), name="mute")
 console.add_page("alerts/", Page.as_view(panel_class=AllAlerts), name="alerts")
 

@@ -37,6 +37,14 @@ class IncidentViewSet(Listing):
     def get_queryset(self) -> Any:
         return Incident.objects.restrict(get_member(self.request), "view").with_state()
 
+    @extend_schema(
+        summary="Close an incident whose work will not be redone", request=None, responses={204: None}
+    )
+    @action(detail=True, methods=["post"])
+    def dismiss(self, request: Request, pk: str) -> Response:
+        services.dismiss(member=get_member(request), incident=self.get_object())
+        return Response(status=204)
+
 
 @extend_schema_view(list=extend_schema(summary="List the mutes in force"))
 class MuteViewSet(Listing):

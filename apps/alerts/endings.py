@@ -1,24 +1,24 @@
 """Taking in the runs that have ended, a batch at a time. One that changes nothing adds no query to that."""
 
-import logging
 import time
 from datetime import datetime
 
-from django.db import InterfaceError, OperationalError
+from django.db import transaction
+from django.db.models import Q
 
 from apps.alerts.history import whole_runs
-from apps.alerts.incidents import close, find_open, open_incident
-from apps.alerts.judging import Judgement, judge
-from apps.alerts.models import Kind, Unjudged, Watch
+from apps.alerts.incidents import close, find_open, keep_open, open_incident
+from apps.alerts.judging import Judgement, explain_failure, judge
+from apps.alerts.models import RESULT_KINDS, Incident, Kind, Unjudged, Watch
 from apps.alerts.usual import MIN_SILENCE
+from apps.execution.coverage import covers, note_reported_end
+from apps.execution.outages import contained
 from apps.execution.transitions import transition
-from apps.runs.models import Run, Scope
+from apps.runs.models import REGULAR, Run, Scope
 from apps.runs.status import Status
 
 BATCH_RUNS = 25
 TURN_SECONDS = 0.3
-
-logger = logging.getLogger(__name__)
 
 
 def judge_ended_runs() -> bool:
@@ -38,15 +38,11 @@ def judge_ended_runs() -> bool:
 
 def _judge_all(ids: set[int]) -> dict[int, Judgement]:
     judgements = {}
-    runs = Run.objects.filter(pk__in=ids, scope__in=(Scope.WORKFLOW, Scope.RELOAD))
+    runs = Run.objects.filter(REGULAR | Q(scope=Scope.RELOAD), pk__in=ids)
     for run in runs.select_related("workflow", "tenant"):
-        try:
-            if not run.is_active:
+        if not run.is_active:
+            with contained(f"judge run {run.pk} for alerts"):
                 judgements[run.pk] = judge(run)
-        except (OperationalError, InterfaceError):
-            raise  # The run is judged when the database answers again.
-        except Exception:
-            logger.exception("Run %s could not be judged for alerts", run.pk)
     return judgements
 
 
@@ -62,11 +58,12 @@ def _record(judgements: list[Judgement], now: datetime) -> None:
             and not _move_watch(watches, run, now)
         ):
             continue
+        if run.is_external:
+            note_reported_end(run)
         for kind, recovery in judgement.recoveries.items():
             if (run.workflow_id, kind) in troubled:
-                over = find_open(kind).filter(workflow=run.workflow_id)
-                # The run that a slot was skipped for is no recovery from that.
-                close(over.exclude(run__slot__gt=run.slot) if kind == Kind.SKIPPED else over, recovery, now)
+                with contained(f"close an incident after run {run.pk}"), transaction.atomic():
+                    _recover(run, kind, recovery, now)
         for kind, reason in judgement.troubles.items():
             open_incident(run.workflow, kind, reason, now, run)
             troubled.add((run.workflow_id, kind))
@@ -78,6 +75,26 @@ def _record(judgements: list[Judgement], now: datetime) -> None:
     )
 
 
+def _recover(run: Run, kind: str, recovery: str, now: datetime) -> None:
+    over = find_open(kind).filter(workflow=run.workflow_id)
+    incident = over.first() if kind in RESULT_KINDS and run.is_regular else None
+    if incident and (undone := _find_undone_work(incident, run)):
+        if not undone.is_active and (undone != incident.run or not incident.is_overtaken):
+            keep_open(incident, undone, explain_failure(undone) if kind == Kind.FAILED else incident.reason)
+        return
+    if kind == Kind.SKIPPED:
+        over = over.exclude(run__slot__gt=run.slot)  # The run that a slot was skipped for is no recovery.
+    close(over, recovery, now)
+
+
+def _find_undone_work(incident: Incident, run: Run) -> Run | None:
+    """The run whose trouble lasts, although this one went well."""
+    if incident.kind == Kind.FAILED:
+        # One that failed afterwards has yet to be judged.
+        return run.workflow.runs.filter(is_unresolved=True).exclude(finished_at__gt=run.finished_at).first()
+    return incident.run if incident.run and not covers(run, incident.run) else None
+
+
 def _move_watch(watches: dict[int, Watch], run: Run, now: datetime) -> bool:
     """False if another tool reported the run late, and a later one has already said how things stand."""
     ended = min(run.finished_at or now, now)  # That tool's clock may be ahead.
@@ -85,7 +102,7 @@ def _move_watch(watches: dict[int, Watch], run: Run, now: datetime) -> bool:
     # A run's own end moves back when its FAIL arrives after its COMPLETE.
     if ended < watch.judged_until and whole_runs().filter(workflow=watch.pk, finished_at__gt=ended).exists():
         return False
-    watch.judged_until, watch.is_idle = ended, run.status == Status.NO_WORK
+    watch.judged_until, watch.is_idle = ended, run.found_no_work or run.status == Status.NO_WORK
     if not watch.is_idle or not watch.look_at:
         watch.look_at = ended + MIN_SILENCE
     return True

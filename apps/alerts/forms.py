@@ -14,8 +14,9 @@ class ChannelForm(forms.Form):
     url = forms.CharField(
         label="URL",
         required=False,
-        widget=forms.PasswordInput({"autocomplete": "new-password"}),
-        help_text="For Slack, Teams or a webhook. It is never shown again. Leave it empty to keep it.",
+        # Only what was just typed comes back, with a form's errors. Empty would keep the old one.
+        widget=forms.PasswordInput({"autocomplete": "new-password"}, render_value=True),
+        help_text="For Slack, Teams or a webhook. Once saved, it is never shown. Leave it empty to keep it.",
     )
 
 

@@ -1,11 +1,11 @@
-"""The runs that alerts look at: whole runs, and so no test, reset, undo or run of chosen steps."""
+"""The runs that alerts look at: regular ones, and so no range, test, reset, undo or run of chosen steps."""
 
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 from django.db.models import QuerySet
 
-from apps.runs.models import Run, Scope
+from apps.runs.models import Run
 from apps.runs.status import SUCCEEDED, Status
 from apps.ui.prepared import prepared
 
@@ -26,7 +26,7 @@ class Success(NamedTuple):
 
 
 def whole_runs() -> QuerySet[Run]:
-    return Run.objects.filter(scope=Scope.WORKFLOW)
+    return Run.objects.regular()
 
 
 def list_successes(run: Run) -> list[Success]:
@@ -43,7 +43,7 @@ def list_successes(run: Run) -> list[Success]:
 
 
 def _find_successes(workflow_id: int, before: datetime) -> QuerySet[Run, Any]:
-    runs = whole_runs().filter(workflow=workflow_id, status__in=SUCCEEDED, window__isnull=True)
+    runs = whole_runs().filter(workflow=workflow_id, status__in=SUCCEEDED, found_no_work=False)
     return runs.filter(started_at__lt=before).values_list("started_at", *Success._fields[1:])
 
 
@@ -60,7 +60,7 @@ def _read_between(workflow_id: int, start: datetime, end: datetime) -> QuerySet[
 
 def list_endings(workflow_id: int) -> list[datetime]:
     """When the runs that had work ended, newest first."""
-    runs = whole_runs().filter(workflow=workflow_id, finished_at__isnull=False)
+    runs = whole_runs().filter(workflow=workflow_id, finished_at__isnull=False, found_no_work=False)
     ends: Any = runs.exclude(status__in=(Status.NO_WORK, Status.SKIPPED)).values_list(
         "finished_at", flat=True
     )

@@ -1,6 +1,7 @@
 """Opening and closing incidents. Callers are inside a transition."""
 
 from datetime import datetime
+from typing import Any
 
 from django.db.models import QuerySet
 
@@ -14,18 +15,31 @@ def find_open(*kinds: str) -> QuerySet[Incident]:
 
 
 def open_incident(workflow: Workflow, kind: str, reason: str, now: datetime, run: Run | None = None) -> None:
-    """One that is open already takes on the new cause, which is the one to mend, and is not sent again."""
-    cause = {
-        "type_id": (run or workflow).type_id,
-        "starter_id": run.starter_id if run else None,
-        "run": run,
-        "reason": reason,
-    }
-    if not workflow.archived_at and not find_open(kind).filter(workflow=workflow).update(**cause):
+    """One that is open already takes on the new cause. It is sent again only if runs went well in between."""
+    if workflow.archived_at:
+        return
+    cause, existing = _describe_cause(workflow, run, reason), find_open(kind).filter(workflow=workflow)
+    if not existing.update(**cause):
         Incident.objects.create(
             tenant_id=workflow.tenant_id, workflow=workflow, kind=kind, opened_at=now, **cause
         )
+    else:
+        existing.filter(is_overtaken=True).update(
+            is_overtaken=False, is_announced=False, has_news=True, opened_at=now
+        )
+
+
+def keep_open(incident: Incident, run: Run, reason: str) -> None:
+    """Say why the incident stays open although a later run went well."""
+    reason += f" It was for {run.for_date}, and no later run has done the same work."
+    cause = _describe_cause(run.workflow, run, reason)
+    Incident.objects.filter(pk=incident.pk).update(is_overtaken=True, **cause)
 
 
 def close(incidents: QuerySet[Incident], recovery: str, now: datetime) -> None:
     incidents.update(closed_at=now, recovery=recovery, has_news=True)
+
+
+def _describe_cause(workflow: Workflow, run: Run | None, reason: str) -> dict[str, Any]:
+    starter_id = run.starter_id if run else None
+    return {"type_id": (run or workflow).type_id, "starter_id": starter_id, "run": run, "reason": reason}

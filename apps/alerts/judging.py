@@ -4,12 +4,10 @@ from dataclasses import dataclass, field
 
 from apps.alerts.history import list_successes
 from apps.alerts.incidents import find_open
-from apps.alerts.models import Kind
+from apps.alerts.models import VOLUME_KINDS, Kind
 from apps.alerts.usual import Load, judge_rows
 from apps.runs.models import Run, Scope
 from apps.runs.status import ENDED_BADLY, ENDED_WELL, SUCCEEDED, Status
-
-VOLUME_KINDS = (Kind.NO_ROWS, Kind.FEWER_ROWS, Kind.MORE_ROWS)
 
 
 @dataclass
@@ -28,8 +26,8 @@ def judge(run: Run) -> Judgement:
     found = Judgement(run)
     if run.scope == Scope.RELOAD:
         # Another step of the same run may have rejected rows too.
-        mended = find_open(Kind.REJECTED).filter(run__nodes=run.reloads, run__failed=run.received)
-        if run.status in SUCCEEDED and not run.failed and mended.exists():
+        fixed = find_open(Kind.REJECTED).filter(run__nodes=run.reloads, run__failed=run.received)
+        if run.status in SUCCEEDED and not run.failed and fixed.exists():
             found.recover("loaded the rejected rows", Kind.REJECTED)
         return found
     if run.status == Status.SKIPPED:
@@ -43,19 +41,27 @@ def judge(run: Run) -> Judgement:
     if run.slot:
         found.recover("took its slot", Kind.SKIPPED)
     if run.status in ENDED_BADLY:
-        found.troubles[Kind.FAILED] = _explain_failure(run)
+        found.troubles[Kind.FAILED] = explain_failure(run)
     if run.status in SUCCEEDED and run.failed:
         rows = f"{run.failed:,} of {run.received:,} rows"
         found.troubles[Kind.REJECTED] = f"Run {run.pk} succeeded, but rejected {rows}."
-    # Set Range loads what it was told to, which says nothing of the usual runs.
-    if run.status in ENDED_WELL and not run.window:
+    if run.status in ENDED_WELL:
         found.recover("found no work" if run.status == Status.NO_WORK else "succeeded", Kind.FAILED)
-    if run.status in SUCCEEDED and not run.window:
+        _judge_checks(run, found)
+    if run.status in SUCCEEDED and not run.found_no_work:
         found.recover("found work", Kind.NO_WORK)
         # Another tool may give no counts, which is not to say that it loaded nothing.
         if run.is_counted:
             _judge_counts(run, found)
     return found
+
+
+def _judge_checks(run: Run, found: Judgement) -> None:
+    warned = run.nodes.filter(kind="check", is_current=True, status=Status.WARNING)
+    if run.status == Status.WARNING and (path := warned.values_list("path", flat=True).first()):
+        found.troubles[Kind.CHECK_WARNING] = f"A check of run {run.pk} warned{_name_step(path)}."
+    else:
+        found.recover("passed its checks", Kind.CHECK_WARNING)
 
 
 def _judge_counts(run: Run, found: Judgement) -> None:
@@ -71,8 +77,12 @@ def _judge_counts(run: Run, found: Judgement) -> None:
         found.recover(f"loaded {run.loaded:,} row{'s' * (run.loaded != 1)}", *over)
 
 
-def _explain_failure(run: Run) -> str:
-    # Steps further down may be those of a workflow of another type.
-    step = f" at the step {run.error_step.partition('/')[0][:100]}" if run.error_step else ""
+def explain_failure(run: Run) -> str:
+    step = _name_step(run.error_step)
     code = f" ({run.error_code})" if run.error_code else ""
     return f"Run {run.pk} {'failed' if run.status == Status.FAILED else 'ended in error'}{step}{code}."
+
+
+def _name_step(path: str) -> str:
+    # Steps further down may be those of a workflow of another type.
+    return f" at the step {path.partition('/')[0][:100]}" if path else ""

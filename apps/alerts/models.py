@@ -1,4 +1,4 @@
-from typing import Any
+from typing import Any, Self
 
 from django.conf import settings
 from django.db import models
@@ -7,7 +7,7 @@ from django.dispatch import receiver
 from django.utils import timezone
 
 from apps.execution.models import RunChange
-from apps.permissions.models import WorkflowType
+from apps.permissions.models import Member, WorkflowType
 from apps.permissions.restricting import Ownership, RestrictedQuerySet
 from apps.runs.models import Run
 from apps.runs.status import Status
@@ -24,8 +24,14 @@ class Kind(models.TextChoices):
     FEWER_ROWS = "fewer_rows", "Far fewer rows"
     MORE_ROWS = "more_rows", "Far more rows"
     REJECTED = "rejected_rows", "Rejected rows"
+    CHECK_WARNING = "check_warning", "Check warning"
     NO_WORK = "no_work", "No work"
     SKIPPED = "skipped_slots", "Skipped slots"
+
+
+VOLUME_KINDS = (Kind.NO_ROWS, Kind.FEWER_ROWS, Kind.MORE_ROWS)
+# These are about what one run loaded, so a run that did other work is no recovery from them.
+RESULT_KINDS = (Kind.FAILED, Kind.REJECTED, Kind.CHECK_WARNING, *VOLUME_KINDS)
 
 
 class Mute(models.Model):
@@ -48,6 +54,15 @@ class Mute(models.Model):
 
 
 class IncidentQuerySet(RestrictedQuerySet["Incident"]):
+    def restrict(self, member: Member, action: str = "view") -> Self:
+        """An incident follows its workflow to another type, since it tells of the workflow as it is now."""
+        rows = super().restrict(member, action)
+        return (
+            rows
+            if member.role.is_admin
+            else rows.filter(workflow__type__in=sorted(member.find_types(action)))
+        )
+
     def with_state(self) -> Any:
         kinds = models.Q(kind="") | models.Q(kind=models.OuterRef("kind"))
         mutes = Mute.objects.filter(kinds, workflow=models.OuterRef("workflow"), until__gt=timezone.now())
@@ -70,6 +85,7 @@ class Incident(models.Model):
     opened_at = models.DateTimeField()
     closed_at = models.DateTimeField(null=True)
     recovery = models.TextField(blank=True)
+    is_overtaken = models.BooleanField(default=False)  # later runs went well, but did other work
     is_announced = models.BooleanField(default=False)  # its opening has been routed
     has_news = models.BooleanField(default=True)  # its opening or its recovery has yet to be
 
@@ -87,6 +103,10 @@ class Incident(models.Model):
 
     def __str__(self) -> str:
         return f"{self.workflow}: {self.get_kind_display()}"
+
+    @property
+    def can_be_dismissed(self) -> bool:
+        return self.closed_at is None and self.kind in RESULT_KINDS
 
 
 class Medium(models.TextChoices):
@@ -135,7 +155,7 @@ class Rule(models.Model):
         return (
             self.channel.tenant_id in (None, incident.tenant_id)
             and (not self.kinds or incident.kind in self.kinds)
-            and (not self.types or incident.type_id in self.types)
+            and (not self.types or incident.workflow.type_id in self.types)
         )
 
 
@@ -150,6 +170,7 @@ class Delivery(models.Model):
     channel = models.ForeignKey(Channel, models.CASCADE, related_name="deliveries")
     subject = models.TextField(blank=True)
     events = models.JSONField(default=list)
+    sent_to = models.JSONField(default=list)  # the recipients for whom the mail server has taken it
     is_test = models.BooleanField(default=False)
     state = models.CharField(max_length=10, choices=State, default=State.PENDING)
     attempts = models.PositiveIntegerField(default=0)

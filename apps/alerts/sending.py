@@ -18,14 +18,14 @@ from apps.engine.endpoints import Access, Endpoint
 from apps.engine.errors import StepError
 from apps.engine.monitor import Monitor
 from apps.execution.transitions import transition
-from apps.tenants.mail import can_mail, try_to_mail
+from apps.nodes.logs import make_storable
+from apps.tenants.mail import SendResult, send_mail
 
 BATCH_SIZE = 16
 CALL_SECONDS = 10
 MAX_ANSWER_BYTES = 2**20
 LEASE = timedelta(minutes=2)
 RETRY_MINUTES = (0.5, 2, 5, 15, 30, 60)
-NO_MAIL = "This site cannot send email. A site admin must set EMAIL_URL."
 
 logger = logging.getLogger(__name__)
 
@@ -33,8 +33,8 @@ logger = logging.getLogger(__name__)
 def find_due(now: datetime) -> QuerySet[Delivery]:
     """One batch is out at a time, so slow channels never hold more than one of the processes that settle."""
     pending = Delivery.objects.filter(due_at__isnull=False)
-    # A recovery must not overtake the alert that it ends.
-    ahead = pending.filter(channel=OuterRef("channel"), is_test=False, pk__lt=OuterRef("pk"))
+    # A recovery must not overtake the alert that it ends, but one full mailbox holds up nobody else's mail.
+    ahead = pending.filter(channel=OuterRef("channel"), is_test=False, sent_to=[], pk__lt=OuterRef("pk"))
     busy = pending.filter(leased_until__gt=now)
     return Delivery.objects.filter(Q(is_test=True) | ~Exists(ahead), ~Exists(busy), due_at__lte=now)
 
@@ -47,15 +47,24 @@ def send_due() -> None:
         Delivery.objects.bulk_update(batch, ["attempts", "leased_until"])
     accesses = [_find_access(one.channel.tenant_id) for one in batch]
     with ThreadPoolExecutor(BATCH_SIZE) as threads:
-        errors = list(threads.map(_attempt, batch, accesses))
+        results = list(threads.map(_attempt, batch, accesses))
     with transition() as now:
-        for delivery, error in zip(batch, errors, strict=True):
+        for delivery, result in zip(batch, results, strict=True):
+            sent_to, error = [*delivery.sent_to, *result.accepted], result.error
+            if error and sent_to:
+                error += f" It was sent to {', '.join(sent_to)}."
             state, due_at = Delivery.State.FAILED if error else Delivery.State.SENT, None
-            if error and not delivery.is_test and delivery.attempts <= len(RETRY_MINUTES):
+            if (
+                error
+                and not (delivery.is_test or result.is_final)
+                and delivery.attempts <= len(RETRY_MINUTES)
+            ):
                 state = Delivery.State.PENDING
                 due_at = now + timedelta(minutes=RETRY_MINUTES[delivery.attempts - 1])
             mine = Delivery.objects.filter(pk=delivery.pk, attempts=delivery.attempts)
-            mine.update(state=state, due_at=due_at, error=error, leased_until=None)
+            mine.update(
+                state=state, due_at=due_at, error=make_storable(error), sent_to=sent_to, leased_until=None
+            )
 
 
 def send_heartbeat() -> None:
@@ -69,28 +78,26 @@ def _find_access(tenant_id: int | None) -> Access:
     return Access(trusted=True, portal_urls=tuple(settings.TOWPATH_PORTAL_URLS))
 
 
-def _attempt(delivery: Delivery, access: Access) -> str:
-    """What went wrong, or nothing."""
+def _attempt(delivery: Delivery, access: Access) -> SendResult:
     channel = delivery.channel
     try:
         if channel.medium == Medium.EMAIL:
             return _mail(delivery)
         url = decrypt(channel.sealed_url, owner=channel.name)["url"]
-        return _call("POST", url, json.dumps(write_body(delivery)).encode(), access)
+        return SendResult(error=_call("POST", url, json.dumps(write_body(delivery)).encode(), access))
     except StepError as error:
-        return error.message
+        return SendResult(error=error.message)
     except Exception as error:
         # The exception's own text may hold the URL.
         logger.error("Delivery %s met a %s", delivery.pk, type(error).__name__)
-        return f"Towpath could not send it because of a fault of its own ({type(error).__name__})."
+        return SendResult(
+            error=f"Towpath could not send it because of an internal error ({type(error).__name__})."
+        )
 
 
-def _mail(delivery: Delivery) -> str:
-    if not can_mail():
-        return NO_MAIL
-    if try_to_mail(delivery.channel.recipients, f"[Towpath] {delivery.subject}", write_text(delivery)):
-        return ""
-    return "The mail server did not take the message. The worker's log says why."
+def _mail(delivery: Delivery) -> SendResult:
+    left = [address for address in delivery.channel.recipients if address not in delivery.sent_to]
+    return send_mail(left, f"[Towpath] {delivery.subject}", write_text(delivery)) if left else SendResult()
 
 
 def _call(method: str, address: str, body: bytes, access: Access) -> str:

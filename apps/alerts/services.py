@@ -1,4 +1,4 @@
-"""Channels, rules and mutes. The actor is a tenant's member or, for the site's own, a site admin."""
+"""Channels, rules, mutes and dismissals. The actor is a tenant's member or a site admin."""
 
 import re
 from collections.abc import Sequence
@@ -12,16 +12,18 @@ from django.db import transaction
 from django.db.models import QuerySet
 from django.utils import timezone
 
+from apps.alerts.incidents import close
 from apps.alerts.messages import TEST_SUBJECT
-from apps.alerts.models import Channel, Delivery, Kind, Medium, Mute, Rule
+from apps.alerts.models import Channel, Delivery, Incident, Kind, Medium, Mute, Rule, Unjudged
 from apps.connections.encryption import encrypt
 from apps.engine.endpoints import Access
 from apps.engine.errors import StepError
 from apps.engine.monitor import Monitor
-from apps.execution.transitions import read_clock
+from apps.execution.transitions import read_clock, transition
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member, WorkflowType
+from apps.runs.models import Run
 from apps.tenants.errors import Invalid, Refused
 from apps.tenants.validation import validate_and_save
 from apps.workflows.models import Workflow
@@ -188,3 +190,34 @@ def mute(*, member: Member, workflow: Workflow, hours: int, kind: str = "") -> N
         values = {"until": timezone.now() + timedelta(hours=hours), "muted_by": str(member)}
         Mute.objects.update_or_create(workflow=workflow, kind=kind, defaults=values)
     audit.record(member, "alerts.mute" if hours else "alerts.unmute", workflow, kind=kind, hours=hours)
+
+
+def find_failures(incident: Incident) -> QuerySet[Run]:
+    """The failed runs that keep an incident open."""
+    if incident.kind != Kind.FAILED:
+        return Run.objects.none()
+    failures = Run.objects.filter(workflow=incident.workflow_id, is_unresolved=True)
+    return failures.exclude(pk__in=Unjudged.objects.values("run_id"))
+
+
+def dismiss(*, member: Member, incident: Incident, shown_run: str | None = None) -> None:
+    """Close an incident whose work nobody will redo. `shown_run` is the run that a confirmation named."""
+    member.require(Action.RUN, incident)
+    with transition() as now:
+        incident = Incident.objects.get(pk=incident.pk)
+        if not incident.can_be_dismissed:
+            raise Refused(
+                "This alert has already closed."
+                if incident.closed_at
+                else "This kind of alert closes by itself. You can mute it."
+            )
+        if shown_run not in (None, str(incident.run_id)):
+            raise Refused(
+                "Another run has ended since this page was opened. Check the alert, and confirm again."
+            )
+        failures = find_failures(incident)
+        if failures.exclude(pk__in=Run.objects.restrict(member, Action.RUN)).exists():
+            raise Refused("It also stands for runs that your role may not restart. Ask an admin.")
+        count = failures.update(is_unresolved=False)
+        close(Incident.objects.filter(pk=incident.pk), f"{member} dismissed it.", now)
+        audit.record(member, "alerts.dismiss", incident.workflow, kind=incident.kind, failed_runs=count)

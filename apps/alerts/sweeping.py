@@ -9,6 +9,7 @@ from apps.alerts.history import list_endings, list_successes, whole_runs
 from apps.alerts.incidents import close, find_open, open_incident
 from apps.alerts.models import Delivery, Incident, Kind, Mute, Watch
 from apps.alerts.usual import MIN_SILENCE, find_longest_gap
+from apps.execution.outages import contained
 from apps.execution.transitions import transition
 from apps.runs.models import Run, Trigger
 from apps.runs.status import ACTIVE
@@ -31,6 +32,9 @@ def sweep(now: datetime) -> None:
     _find_silences(now)
     with transition():
         close(find_open(*Kind).filter(workflow__archived_at__isnull=False), "The workflow was archived.", now)
+        Run.objects.filter(is_unresolved=True, workflow__archived_at__isnull=False).update(
+            is_unresolved=False
+        )
 
 
 def tidy(now: datetime) -> None:
@@ -60,14 +64,15 @@ def _find_late(now: datetime) -> None:
 def _find_overruns(now: datetime) -> None:
     with transition():
         close(find_open(Kind.TOO_LONG).exclude(run__status__in=ACTIVE), "The run has ended.", now)
-    running = whole_runs().filter(status__in=ACTIVE, started_at__lt=now - MIN_OVERRUN, window__isnull=True)
+    running = whole_runs().filter(status__in=ACTIVE, started_at__lt=now - MIN_OVERRUN)
     running = running.exclude(workflow__in=find_open(Kind.TOO_LONG).values("workflow"))
     deadline = time.monotonic() + TURN_SECONDS
     # In no fixed order, so that each gets its turn when there are too many for one sweep.
     for run in running.select_related("workflow", "tenant").order_by("?"):
-        if reason := _explain_overrun(run, now):
-            with transition():
-                open_incident(run.workflow, Kind.TOO_LONG, reason, now, run)
+        with contained(f"time run {run.pk}"):
+            if reason := _explain_overrun(run, now):
+                with transition():
+                    open_incident(run.workflow, Kind.TOO_LONG, reason, now, run)
         if time.monotonic() > deadline:
             break
 

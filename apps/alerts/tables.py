@@ -63,9 +63,13 @@ class IncidentTable(ActionTable):
         if record.closed_at or (member and not member.may("run", record.workflow.type_id)):
             return ""
         url = tenant_url(record.tenant.slug, "mute", record.workflow.name)
-        if record.is_muted:
-            return _button(f"{url}?hours=0", "Unmute")
-        return _button(f"{url}?kind={record.kind}", "Mute")
+        query, word = ("hours=0", "Unmute") if record.is_muted else (f"kind={record.kind}", "Mute")
+        mute = _button(f"{url}?{query}", word)
+        if not record.can_be_dismissed:
+            return mute
+        return format_html(
+            "{} {}", _button(tenant_url(record.tenant.slug, "dismiss", record.pk), "Dismiss"), mute
+        )
 
 
 class SiteIncidentTable(IncidentTable):

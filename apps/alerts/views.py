@@ -11,18 +11,20 @@ from django.views import View
 
 from apps.alerts import services
 from apps.alerts.forms import ChannelForm, ChooseMuteForm, MuteForm, RuleForm
-from apps.alerts.models import Channel, Medium, Rule
+from apps.alerts.models import Channel, Incident, Medium, Rule
 from apps.alerts.parts import Alerts, Channels, Deliveries, Mutes, Rules, get_actor
-from apps.alerts.sending import NO_MAIL
 from apps.alerts.tables import locate
 from apps.permissions.actions import Action
+from apps.runs.models import Run
 from apps.tenants.errors import Refused
-from apps.tenants.mail import can_mail
+from apps.tenants.mail import NO_MAIL, can_mail
 from apps.ui.dialogs import Dialog
 from apps.ui.panels import Panel
 from apps.ui.requests import TenantRequest, is_from_htmx
 from apps.ui.views import Page
 from apps.workflows.models import Workflow
+
+RUNS_LISTED = 20
 
 
 def admit(request: HttpRequest) -> services.Actor:
@@ -188,3 +190,34 @@ class MuteWorkflow(MuteDialog):
 
     def act(self, form: Any) -> HttpResponse:
         return self.mute(workflow=self.workflow, **form.cleaned_data)
+
+
+class Dismiss(Dialog):
+    request: TenantRequest
+    template_name = "alerts/dismiss.html"
+    title = "Dismiss an alert"
+    verb = "Dismiss"
+
+    @cached_property
+    def incident(self) -> Incident:
+        incident = get_object_or_404(Incident.objects.restrict(self.request.member), pk=self.kwargs["pk"])
+        self.request.member.require(Action.RUN, incident)
+        return incident
+
+    def fingerprint(self) -> str:
+        return str(self.incident.run_id)
+
+    def get_context(self) -> dict[str, Any]:
+        failures = services.find_failures(self.incident) & Run.objects.restrict(self.request.member)
+        return {
+            "trail": [(Alerts.title, locate(self.request, "alerts"))],
+            "title": f"Dismiss this alert of {self.incident.workflow}?",
+            "incident": self.incident,
+            "failures": failures[:RUNS_LISTED],
+            "more": max(failures.count() - RUNS_LISTED, 0),
+        }
+
+    def act(self, form: Any) -> HttpResponse:
+        services.dismiss(member=self.request.member, incident=self.incident, shown_run=self.confirmation)
+        messages.success(self.request, "The alert was dismissed.")
+        return redirect("tenant:alerts")

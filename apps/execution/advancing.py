@@ -188,9 +188,8 @@ class Pass:
         if probe and probe.is_active:
             return False
         run.nodes.all().delete()
-        run.is_probing = False
-        run.save(update_fields=["is_probing"])
-        if probe and probe.status == Status.NO_WORK:
+        store(run, is_probing=False, found_no_work=bool(probe and probe.status == Status.NO_WORK))
+        if run.found_no_work and not run.definition.outline.checks:
             self._end_run(Outcome(Status.NO_WORK))
         return run.is_active
 
@@ -317,6 +316,8 @@ class Pass:
             reopened = resuming.resume(run, None, is_automatic=True)
             self._add([None, *reopened], self.now + timedelta(seconds=to_seconds(delay)))
             return
+        if run.found_no_work and outcome.status == Status.SUCCESS and not run.restarts:
+            outcome = Outcome(Status.NO_WORK)
         end_run(run, outcome, self.now)
         _start_followers(run, self.now)
 

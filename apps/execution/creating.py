@@ -22,6 +22,7 @@ from apps.workflows.models import Version, Workflow
 
 MAX_DEPTH = 100  # of the tree, with loops and nested workflows
 LABEL_LENGTH = 200
+NOTHING_NEW = "There was nothing new to load."
 
 
 def make_node(run: Run, parent: Node | None, step: str, kind: str, now: datetime) -> Node:
@@ -89,6 +90,8 @@ def begin(node: Node, now: datetime, ready_at: datetime) -> None:
         if reason := _explain_skip(node):
             node.skip_reason = reason
             node.mark_ended(Status.SKIPPED, now)
+            if reason == NOTHING_NEW and node.kind == "copy":
+                node.outputs = {"status": Status.SUCCESS.value}  # for a check's `if`, as after an empty load
         elif node.kind == Kind.LOOP and loops.get_loop(node).items is not None:
             items = loops.list_given_items(node)
             _open(node, now)
@@ -173,6 +176,9 @@ def _explain_skip(node: Node) -> str:
     run, step = node.run, node.spec
     if run.only_steps and not node.is_nested and node.step not in run.only_steps:
         return "It is not among the steps that were chosen."
+    outline = node.definition.outline
+    if run.found_no_work and node.step not in outline.checks and not outline.places[node.step].handles:
+        return NOTHING_NEW
     if run.scope == Scope.TEST and (
         step.kind == Kind.QUEUE or (step.action and not step.action.can_rehearse)
     ):

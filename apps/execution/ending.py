@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from apps.engine.definition.undo import UndoSpec
 from apps.engine.job import Result
 from apps.engine.monitor import Counts
+from apps.execution.coverage import resolve_failures
 from apps.execution.deleting import erase_runs
 from apps.execution.models import RunChange
 from apps.execution.waking import wake_waiters
@@ -15,7 +16,7 @@ from apps.nodes.counting import set_counts
 from apps.nodes.logs import log, make_storable
 from apps.nodes.models import CONTAINERS, Node
 from apps.runs.models import Run
-from apps.runs.status import ENDED_BADLY, Status
+from apps.runs.status import ENDED_BADLY, SUCCEEDED, Status
 from apps.ui.prepared import store
 from apps.workflows.watermarks import copy_marks
 
@@ -99,9 +100,16 @@ def end_run(run: Run, outcome: Outcome, now: datetime) -> None:
             erase_runs(ids)
     elif status != Status.CANCELLED:
         run.started_at = run.started_at or now  # no step needed a worker
+    if run.is_regular and status in ENDED_BADLY:
+        run.is_unresolved = True
+    elif run.is_regular and status in SUCCEEDED:
+        run.is_unresolved = False
+        resolve_failures(run)
     run.attended_until, run.warning = None, outcome.warning
     texts = ["error_step", "error_code", "error", "trace", "warning"]
-    run.save(update_fields=[*run.mark_ended(status, now), *texts, "started_at", "attended_until"])
+    run.save(
+        update_fields=[*run.mark_ended(status, now), *texts, "started_at", "attended_until", "is_unresolved"]
+    )
     if status != Status.NO_WORK:
         RunChange.objects.create(run_id=run.pk)
     level = logging.ERROR if status in ENDED_BADLY else logging.INFO

@@ -86,6 +86,7 @@ def accept_call(
                 parameters=parameters,
                 trigger=Trigger.LISTENER,
                 payload=payload or None,
+                body_digest=digest,
             )
 
     try:

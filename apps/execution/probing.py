@@ -1,6 +1,7 @@
 """Whether only new rows could give a run anything to do. If so, a worker looks for some first."""
 
 from apps.engine.definition.workflow import Definition
+from apps.execution.coverage import find_covered_failures
 from apps.execution.resuming import UNFINISHED
 from apps.nodes.models import Kind, Node
 from apps.runs.models import Run, Scope
@@ -13,7 +14,16 @@ def can_be_idle(definition: Definition) -> bool:
         return False
     # What a loop or a nested workflow would copy is not known until it runs.
     nests = any(step.kind == Kind.WORKFLOW for step in definition.steps_by_id.values())
-    return not nests and not any(map(definition.is_in_loop, copies))
+    return not nests and not any(map(definition.is_in_loop, copies)) and _can_check_alone(definition)
+
+
+def _can_check_alone(definition: Definition) -> bool:
+    """Whether its checks need no output of a step that would be left out. An idle copy's are all zero."""
+    outline = definition.outline
+    needed = {
+        step for name in outline.checks for kind, step in outline.find_references(name) if kind == "steps"
+    }
+    return needed <= outline.checks | definition.copies.keys()
 
 
 def repeats_a_success(run: Run) -> bool:
@@ -30,4 +40,5 @@ def repeats_a_success(run: Run) -> bool:
             attempts.filter(status__in=UNFINISHED, finished_at__gt=last.finished_at).exists()
             for attempts in (earlier, Node.objects.filter(callee__workflow=run.workflow_id))
         )
+        and not find_covered_failures(run).exists()
     )

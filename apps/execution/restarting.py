@@ -27,7 +27,7 @@ from apps.workflows.models import RUNS_ELSEWHERE, Version
 from apps.workflows.streams import explain_moved
 
 MAX_LISTED = 200
-RESTARTED_FIELDS = (*resuming.OUTCOME_FIELDS, "restarts", "own_restarts", "attended_until")
+RESTARTED_FIELDS = (*resuming.OUTCOME_FIELDS, "restarts", "own_restarts", "attended_until", "found_no_work")
 
 
 def restart_run(
@@ -144,6 +144,7 @@ def _reopen_run(run: Run, attended_until: datetime | None) -> None:
     run.finished_at = run.duration = None
     run.error_step = run.error_code = run.error = run.trace = run.warning = ""
     run.restarts, run.own_restarts, run.attended_until = run.restarts + 1, 0, attended_until
+    run.found_no_work = False
     run.save(update_fields=RESTARTED_FIELDS)
     # They started when it first ended, and would now halt halfway to wait for it again.
     run.followers.update(follows=None)

@@ -6,6 +6,7 @@ from apps.engine.definition.base import suggest
 from apps.engine.definition.parameters import read_parameters
 from apps.engine.definition.workflow import Definition
 from apps.execution.advancing import advance
+from apps.execution.coverage import make_work_key
 from apps.execution.probing import can_be_idle
 from apps.execution.transitions import lease_from, transition
 from apps.nodes.logs import log
@@ -34,6 +35,7 @@ def start_run(
     scope: str = Scope.WORKFLOW,
     first_step: str | None = None,
     last_step: str | None = None,
+    body_digest: str = "",
     **origin: Any,
 ) -> Run:
     """Queue a run of the newest version. With `foreground`, workers leave it to `run_in_foreground`.
@@ -51,6 +53,7 @@ def start_run(
             scope = Scope.SINGLE_NODE if scope == Scope.WORKFLOW else scope
         if scope == Scope.WORKFLOW:
             Workflow.objects.filter(pk=workflow.pk).update(checked_at=now)
+            fields["work_key"] = make_work_key(workflow.definition, values, body_digest)
             fields["is_probing"] = "payload" not in fields and can_be_idle(workflow.definition)
         return launch(member, workflow, now, foreground=foreground, scope=scope, parameters=values, **fields)
 

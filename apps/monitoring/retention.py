@@ -17,7 +17,7 @@ from apps.locks.models import Lock
 from apps.nodes.models import LogLine, Node, RejectPart
 from apps.permissions import audit
 from apps.permissions.models import Member
-from apps.runs.models import Run, Scope
+from apps.runs.models import REGULAR, Run, Scope
 from apps.runs.status import ACTIVE, SUCCEEDED
 from apps.tenants.errors import Invalid
 from apps.tenants.models import RETENTION_INTERVAL, Tenant
@@ -105,13 +105,16 @@ def _find_old(tenant: Tenant, days: int) -> QuerySet[Run]:
 
 
 def _list_latest(tenant: Tenant) -> list[int]:
-    """Each workflow's last run and last success, which Data Transforms shows."""
+    """Each workflow's last run, and the runs that Data Transforms shows."""
     own = Run.objects.history().filter(workflow=OuterRef("pk")).order_by("-id").values("pk")
-    good = own.filter(status__in=SUCCEEDED, scope=Scope.WORKFLOW)
-    pairs = Workflow.objects.filter(Exists(own), tenant=tenant).values_list(
-        Subquery(own[:1]), Subquery(good[:1])
+    shown = (
+        own,
+        own.filter(REGULAR),
+        own.filter(is_unresolved=True),
+        own.filter(REGULAR, status__in=SUCCEEDED),
     )
-    return [pk for pair in pairs for pk in pair if pk]
+    workflows = Workflow.objects.filter(Exists(own), tenant=tenant)
+    return [pk for row in workflows.values_list(*(Subquery(runs[:1]) for runs in shown)) for pk in row if pk]
 
 
 def _in_batches(runs: QuerySet[Run], remove: Callable[[Sequence[int], datetime], None]) -> Iterator[None]:

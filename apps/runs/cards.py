@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from django.db.models import Subquery
+
 from apps.permissions.models import Member
-from apps.runs.latest import find_recent_ids
-from apps.runs.models import Run, Scope
+from apps.runs.latest import find_last_run, find_recent_ids
+from apps.runs.models import Run
 from apps.runs.status import TROUBLED
 from apps.ui.paging import among
 from apps.workflows.models import Workflow
@@ -26,21 +28,23 @@ class Bar:
 class Card:
     name: str
     bars: list[Bar]  # oldest first
-
-    @property
-    def last(self) -> Bar | None:
-        return self.bars[-1] if self.bars else None
+    last: Run | None  # the one that gives its Last Status
 
 
 def workflow_cards(member: Member) -> list[Card]:
     """One for each workflow that the member may see, in three queries. Only a few fit, so failures lead."""
-    names = dict(Workflow.objects.restrict(member, "view").filter(archived_at=None).values_list("pk", "name"))
-    visible = Run.objects.restrict(member, "view").history().filter(scope=Scope.WORKFLOW)
-    recent = Run.objects.filter(among(find_recent_ids(visible, names, RUNS_ON_A_CARD))).order_by("id")
-    by_workflow: dict[int, list[Run]] = {pk: [] for pk in names}
-    for run in recent.only("workflow_id", "status", "started_at", "duration"):
+    workflows = Workflow.objects.restrict(member, "view").filter(archived_at=None)
+    rows = list(
+        workflows.values_list("pk", "name", Subquery(find_last_run(member).regular().values("pk")[:1]))
+    )
+    by_workflow: dict[int, list[Run]] = {pk: [] for pk, _, _ in rows}
+    visible = Run.objects.restrict(member, "view").history().regular()
+    recent = sorted(find_recent_ids(visible, by_workflow, RUNS_ON_A_CARD))
+    shown = Run.objects.filter(among([*recent, *(last for _, _, last in rows if last)]))
+    runs = shown.only("workflow_id", "status", "started_at", "duration").in_bulk()
+    for run in filter(None, map(runs.get, recent)):
         by_workflow[run.workflow_id].append(run)
-    cards = [Card(names[pk], _draw_bars(runs)) for pk, runs in by_workflow.items()]
+    cards = [Card(name, _draw_bars(by_workflow[pk]), runs.get(last)) for pk, name, last in rows]
     return sorted(cards, key=lambda card: not (card.last and card.last.status in TROUBLED))
 
 

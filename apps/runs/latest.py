@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from django.db.models import OuterRef, Q, QuerySet, Subquery, TextField
+from django.db.models import F, OuterRef, Q, QuerySet, Subquery, TextField
+from django.db.models.functions import Coalesce
 
 from apps.permissions.models import Member
-from apps.runs.models import Run, Scope
+from apps.runs.models import REGULAR, Run, RunQuerySet
 from apps.runs.status import ACTIVE, STILL_ACTIVE, SUCCEEDED
 from apps.workflows.models import Workflow
 
@@ -18,13 +19,20 @@ class Latest:
     success: Run | None
 
 
-def find_telling_runs(member: Member) -> QuerySet[Run]:
+def find_telling_runs(member: Member) -> RunQuerySet:
     """A subquery of the runs that say how a workflow is doing, newest first.
 
-    A test that went well, or a slot that was skipped for it, must not hide a load that failed.
+    A test or a range that went well, or a slot that was skipped for it, must not hide a load that failed.
     """
     runs = Run.objects.restrict(member, "view").history().filter(workflow=OuterRef("pk")).order_by("-id")
-    return runs.filter(Q(scope=Scope.WORKFLOW) | Q(status__in=ACTIVE)).exclude(error_code=STILL_ACTIVE)
+    return runs.filter(REGULAR | Q(status__in=ACTIVE)).exclude(error_code=STILL_ACTIVE)
+
+
+def find_last_run(member: Member) -> RunQuerySet:
+    """A subquery whose first run gives Last Status. A failure stays there until its work has been done."""
+    failures = Run.objects.restrict(member).filter(workflow=OuterRef(OuterRef("pk")), is_unresolved=True)
+    newest_failure = Coalesce(Subquery(failures.order_by("-id").values("pk")[:1]), F("pk"))
+    return find_telling_runs(member).filter(Q(status__in=ACTIVE) | Q(pk__lte=newest_failure))
 
 
 def find_latest_runs(member: Member, workflows: Iterable[Workflow]) -> dict[int, Latest]:
@@ -34,7 +42,7 @@ def find_latest_runs(member: Member, workflows: Iterable[Workflow]) -> dict[int,
     ids = list(
         Workflow.objects.filter(pk__in=[workflow.pk for workflow in workflows])
         .annotate(
-            last=Subquery(own[:1]),
+            last=Subquery(find_last_run(member).values("pk")[:1]),
             success=Subquery(own.filter(status__in=SUCCEEDED)[:1]),
         )
         .values_list("pk", "last", "success")

@@ -108,6 +108,10 @@ class Scope(models.TextChoices):
     RELOAD = "reload", "Rejected rows"
 
 
+# The runs that say how a workflow is doing: no Set Range, test, reset, undo or run of chosen steps or rows.
+REGULAR = models.Q(scope=Scope.WORKFLOW, window__isnull=True)
+
+
 class RunQuerySet(RestrictedQuerySet["Run"]):
     def active(self) -> Self:
         return self.filter(status__in=ACTIVE)
@@ -116,13 +120,17 @@ class RunQuerySet(RestrictedQuerySet["Run"]):
         """Without the starts that found no work. Those are kept for a while, only for whoever asked."""
         return self.exclude(status=Status.NO_WORK)
 
+    def regular(self) -> Self:
+        return self.filter(REGULAR)
+
 
 class Run(Tracked):
     """One execution of a workflow. It pins the definition's version and the workflow's type."""
 
     tenant = models.ForeignKey(Tenant, models.CASCADE, related_name="runs", db_index=False)
     workflow = models.ForeignKey(Workflow, models.CASCADE, related_name="runs", db_index=False)
-    # Renaming a workflow updates this. The copy lets lists sort and search by it without a join.
+    # The name to show. A rename updates it on runs of the workflow's present type, and not on others, since
+    # some who see those may not see the workflow.
     workflow_name = models.CharField(max_length=100)
     version = models.ForeignKey(Version, models.CASCADE, null=True, related_name="runs")
     type = models.ForeignKey(WorkflowType, models.PROTECT, related_name="+", db_index=False)
@@ -159,6 +167,10 @@ class Run(Tracked):
     undone_in = models.JSONField(default=list)  # the connections in which its loads have been taken back
     undone_at = models.DateTimeField(null=True)  # once that is all of them
     is_probing = models.BooleanField(default=False)  # it has yet to learn whether there is work
+    found_no_work = models.BooleanField(default=False)  # so only its checks run
+    # A digest of its parameters and its listener's body. Runs with different ones do different work.
+    work_key = models.CharField(max_length=64, null=True)  # noqa: DJ001 (none where that is not known)
+    is_unresolved = models.BooleanField(default=False)  # it failed, and no run has done its work since
     restarts = models.PositiveIntegerField(default=0)  # automatic retries included
     own_restarts = models.PositiveIntegerField(default=0)  # by `restart_count`, since a person last acted
     log_lines = models.PositiveIntegerField(default=0)
@@ -196,10 +208,13 @@ class Run(Tracked):
                 name="run_attended",
                 condition=models.Q(attended_until__isnull=False),
             ),
+            models.Index(
+                fields=["workflow", "-id"], name="run_unresolved", condition=models.Q(is_unresolved=True)
+            ),
         ]
 
     def __str__(self) -> str:
-        return f"{self.workflow} #{self.pk}"
+        return f"{self.workflow_name or self.workflow} #{self.pk}"
 
     def save(self, *args: Any, **options: Any) -> None:
         if self._state.adding:
@@ -209,6 +224,10 @@ class Run(Tracked):
     @property
     def is_external(self) -> bool:
         return self.trigger == Trigger.EXTERNAL
+
+    @property
+    def is_regular(self) -> bool:
+        return self.scope == Scope.WORKFLOW and not self.window
 
     @property
     def definition(self) -> Definition:
@@ -224,6 +243,8 @@ class Run(Tracked):
         if self.window:
             ends = zip(("from", "before"), (self.window["start"], self.window["end"]), strict=True)
             return f"Set Range: {', '.join(f'{word} {value}' for word, value in ends if value)}."
+        if self.found_no_work and self.status != Status.NO_WORK:
+            return "There was nothing new to load, so only the checks ran."
         if self.scope == Scope.UNDO:
             return f"Undoes run {self.chores[0]['undo']['run']}."
         if self.scope == Scope.RELOAD:

@@ -6,7 +6,7 @@ from datetime import timedelta
 from statistics import median
 
 from apps.runs.latest import find_recent_ids
-from apps.runs.models import Run, Scope
+from apps.runs.models import Run
 from apps.runs.status import SUCCEEDED
 
 RUNS_COMPARED = 10
@@ -37,7 +37,9 @@ def attach_progress(runs: Iterable[Run]) -> None:
     if not going:
         return
     # A run that failed, was stopped or did only part of the work says little about how long all of it takes.
-    whole = Run.objects.filter(status__in=SUCCEEDED, scope=Scope.WORKFLOW, restarts=0, duration__isnull=False)
+    whole = Run.objects.regular().filter(
+        status__in=SUCCEEDED, found_no_work=False, restarts=0, duration__isnull=False
+    )
     ids = find_recent_ids(whole, {run.workflow_id for run in going}, RUNS_COMPARED)
     seconds: dict[int, list[float]] = {}
     for workflow_id, duration in Run.objects.filter(pk__in=ids).values_list("workflow", "duration"):

@@ -1,13 +1,9 @@
 import json
 import re
-import socket
 import threading
-from email import message_from_bytes
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
 
 import pytest
-from aiosmtpd.controller import Controller
 from django.utils import timezone
 
 from apps.alerts import sending, tasks
@@ -19,6 +15,7 @@ from apps.tenants.errors import Refused
 from tests.alerts.conftest import end, tick
 from tests.support.api import make_client
 from tests.support.cast import apply, connect
+from tests.support.mail import serve_mail
 from tests.support.pages import client_for
 
 
@@ -173,12 +170,6 @@ def test_a_muted_incident_is_sent_only_if_it_outlasts_the_mute(prices, subscribe
 
 
 def test_email_reaches_a_mail_server(prices, tenant_admin, settings):
-    mails = []
-
-    async def take(server, session, envelope):
-        mails.append((envelope.rcpt_tos, message_from_bytes(envelope.content)["Subject"]))
-        return "250 OK"
-
     form = {"name": "a", "medium": "email", "recipients": "a@x.test; b@x.test"}
     assert "EMAIL_URL" in client_for(tenant_admin).post("/t/acme/channels/add/", form, follow=True).text
     channel = Channel.objects.get()
@@ -186,18 +177,56 @@ def test_email_reaches_a_mail_server(prices, tenant_admin, settings):
     send_test(actor=tenant_admin, channel=channel)
     deliver()
     assert "EMAIL_URL" in Delivery.objects.get().error
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    settings.EMAIL_BACKEND = "django.core.mail.backends.smtp.EmailBackend"
-    settings.TOWPATH_MAIL, settings.EMAIL_HOST, settings.EMAIL_PORT = {"EMAIL_PORT": port}, "127.0.0.1", port
-    server = Controller(SimpleNamespace(handle_DATA=take), hostname="127.0.0.1", port=port)
-    server.start()
-    try:
+    with serve_mail(settings) as server:
         end(prices, "failed")
         deliver()
-    finally:
-        server.stop()
-    assert mails == [(["a@x.test", "b@x.test"], "[Towpath] Failed: prices in acme")]
+    assert server.mails == [(["a@x.test", "b@x.test"], "[Towpath] Failed: prices in acme")]
+
+
+@pytest.fixture
+def two_recipients(tenant_admin):
+    channel = save_channel(actor=tenant_admin, name="a", medium="email", recipients=["a@x.test", "b@x.test"])
+    save_rule(actor=tenant_admin, channel=channel)
+
+
+def test_a_refused_recipient_is_shown(prices, tenant_admin, two_recipients, settings):
+    with serve_mail(settings, {"b@x.test": "550 5.1.1 No such <user>"}) as server:
+        end(prices, "failed")
+        deliver()
+        deliver(early=True)
+
+    assert [to for to, _ in server.mails] == [["a@x.test"]]
+    [delivery] = make_client(tenant_admin).get("/api/v1/alert-deliveries/").json()["results"]
+    assert delivery["state"] == "failed"
+    assert (
+        delivery["error"]
+        == "The mail server refused b@x.test: 550 5.1.1 No such <user>. It was sent to a@x.test."
+    )
+    for page in "/t/acme/", "/t/acme/channels/":
+        assert "refused b@x.test: 550 5.1.1 No such &lt;user&gt;" in client_for(tenant_admin).get(page).text
+
+
+def test_only_a_deferred_recipient_is_tried_again_and_holds_up_no_other(prices, two_recipients, settings):
+    with serve_mail(settings, {"b@x.test": "452 Mailbox full"}) as server:
+        for status in "failed", "success":
+            end(prices, status)
+            deliver()
+        assert [to for to, _ in server.mails] == [["a@x.test"]] * 2
+        server.refusals.clear()
+        deliver(early=True)
+
+    assert [to for to, _ in server.mails[2:]] == [["b@x.test"]] * 2
+    assert set(Delivery.objects.values_list("state", "error")) == {("sent", "")}
+
+
+def test_a_new_url_survives_an_error_in_the_form(subscribe, tenant_admin):
+    address = f"/t/acme/channels/{subscribe().pk}/change/"
+    pages, typed = client_for(tenant_admin), "https://hooks.example.com/new"
+    assert "hush-hush" not in pages.get(address).text
+
+    page = pages.post(address, {"name": "", "medium": "webhook", "url": typed})
+
+    assert re.search(rf'<input[^>]* name="url"[^>]* value="{typed}"', page.text)
 
 
 def test_two_clocks_ask_for_one_heartbeat(db, settings, hook, hints):

@@ -1,5 +1,7 @@
 import pytest
 
+from apps.alerts.endings import judge_ended_runs
+from apps.alerts.models import Incident
 from apps.execution.restarting import restart_run
 from apps.execution.stopping import stop_run
 from apps.runs.models import Run
@@ -110,3 +112,93 @@ def test_a_run_can_be_stopped_while_it_checks(orders, operator):
 
     assert Run.objects.first().status == "cancelled"
     assert list_statuses(Run.objects.first()) == {"load": "skipped"}
+
+
+def check(query="SELECT * FROM problems", keys="", options=""):
+    return f"      - {{id: sound, {keys} check: {{connection: warehouse, query: '{query}', {options}}}}}\n"
+
+
+def group(keys=""):
+    return f"      - id: checks\n        {keys}\n        steps:\n    {check()}"
+
+
+@pytest.fixture
+def tables(orders, warehouse):
+    warehouse.query("CREATE TABLE counts (n)")
+    warehouse.query("CREATE TABLE problems (n)")
+
+
+@pytest.mark.parametrize(
+    "checking",
+    [
+        check(),
+        check(keys="for_each: [1, 2],"),
+        check(keys="if: steps.load.status == 'success' and steps.load.rows >= 0,"),
+        group(),
+        group("for_each: [1, 2]"),
+    ],
+)
+def test_checks_run_with_nothing_new_to_load(acme, tables, warehouse, checking):
+    workflow = apply(acme, LOAD_ORDERS + COUNT + checking)
+    first = run_now(workflow)
+    assert run_now(workflow).status == "no_work"
+    assert list(Run.objects.history()) == [first]
+
+    warehouse.query("INSERT INTO problems VALUES (1)")
+    stale = run_now(workflow)
+
+    assert (stale.status, stale.error_code) == ("failed", "check_failed")
+    assert warehouse.query("SELECT * FROM counts") == [(3,)]
+    judge_ended_runs()
+    assert Incident.objects.get(kind="failed").run == stale
+
+
+def test_a_check_that_warns_with_nothing_new_makes_a_run_and_an_alert(acme, tables, warehouse):
+    workflow = apply(acme, LOAD_ORDERS + check(options="severity: warn") + COUNT)
+    run_now(workflow)
+    warehouse.query("INSERT INTO problems VALUES (1)")
+
+    assert [run_now(workflow).status for _ in range(2)] == ["warning", "warning"]
+    judge_ended_runs()
+    assert list(Incident.objects.values_list("kind", "closed_at")) == [("check_warning", None)]
+
+    warehouse.query("DELETE FROM problems")
+    assert run_now(workflow).status == "no_work"
+    judge_ended_runs()
+    assert Incident.objects.get().closed_at
+    assert warehouse.query("SELECT * FROM counts") == [(3,)]
+
+
+def test_a_failed_check_is_handled_and_its_restart_loads(acme, tables, shop, warehouse, operator):
+    workflow = apply(acme, LOAD_ORDERS + check() + "    on_error:\n" + COUNT)
+    run_now(workflow)
+    warehouse.query("INSERT INTO problems VALUES (1)")
+    stale = run_now(workflow)
+    assert warehouse.query("SELECT * FROM counts") == [(3,)]
+    warehouse.query("DELETE FROM problems")
+    shop.sell(4)
+
+    restart_run(member=operator, run=stale, node=stale.nodes.get(step="load"))
+    work_off()
+
+    assert (reload(stale).status, list_loaded(warehouse)) == ("success", [1, 2, 3, 4])
+
+
+def test_a_check_gets_the_outputs_that_it_needs(acme, tables, warehouse):
+    measure = "      - {id: measure, sql: {connection: warehouse, run: SELECT count(*) AS n FROM problems}}\n"
+    checking = check("SELECT 1 WHERE :n > 0", keys="with: {n: '{{ steps.measure.n }}'},")
+    workflow = apply(acme, LOAD_ORDERS + measure + checking)
+    assert [run_now(workflow).status for _ in range(2)] == ["success", "success"]
+
+    warehouse.query("INSERT INTO problems VALUES (1)")
+
+    assert run_now(workflow).error_code == "check_failed"
+
+
+def test_the_checks_of_a_nested_workflow_run_with_nothing_new(acme, tables, warehouse):
+    apply(acme, LOAD_ORDERS + check())
+    outer = apply(acme, "name: outer\nsteps: [{id: inner, workflow: orders}]")
+    run_now(outer)
+    warehouse.query("INSERT INTO problems VALUES (1)")
+
+    assert run_now(outer).error_step == "inner/sound"

@@ -125,6 +125,8 @@ TENANT = [
     ("GET", "locks/{lock}/release/", admins()),
     ("POST", "locks/{lock}/release/", admins()),  # refused: it only waits
     ("GET", "alerts/", everyone()),
+    ("GET", "alerts/{incident}/dismiss/", operators()),
+    ("POST", "alerts/{incident}/dismiss/", operators(302), {"confirmation": "{run}"}),
     ("GET", "alerts/mute/", operators()),
     ("POST", "alerts/mute/", operators()),
     ("GET", "workflows/{workflow}/mute/", operators()),
@@ -231,6 +233,7 @@ API = [
     ("POST", "locks/{lock}/release/", admins(409)),  # it only waits
     ("GET", "runs/", everyone()),
     *(("GET", route, everyone()) for route in ("alerts/", "alert-mutes/")),
+    ("POST", "alerts/{incident}/dismiss/", operators(204)),
     ("POST", "workflows/{workflow}/mute/", operators(204), {"hours": 1}),
     *(("GET", f"alert-{things}/", admins()) for things in ("channels", "rules", "deliveries")),
     ("POST", "alert-channels/", admins(201), CHANNEL),

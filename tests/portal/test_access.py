@@ -14,7 +14,7 @@ from django.utils import timezone
 from rest_framework.test import APIClient
 
 from apps.alerts.incidents import open_incident
-from apps.alerts.models import Channel
+from apps.alerts.models import Channel, Incident
 from apps.connections.models import Allowance, Connection
 from apps.connections.uploads import save_upload
 from apps.engine.job import Table
@@ -87,6 +87,7 @@ def ids(acme, inbox, warehouse, operator, tenant_admin):
         own["table"] = TableUse.digest(table)
         found |= {prefix + key: value for key, value in own.items()}
         open_incident(workflow, "failed", "It failed.", timezone.now(), run)
+        found[f"{prefix}incident"] = Incident.objects.get(run=run).pk
         workflows.append(workflow.pk)
     for prefix, tenant in ("", acme), ("site_", None):
         channel = Channel.objects.create(tenant=tenant, name="standby", medium="email")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from apps.engine.definition.base import Misplaced, suggest
@@ -64,6 +65,28 @@ class Outline:
         if step.on_error:
             inner = replace(inner, location=(*place.location, "on_error"), handles=(*place.handles, step.id))
             self.add_flow(name_handler(step.id), step.on_error, inner)
+
+    @cached_property
+    def checks(self) -> set[str]:
+        """The check steps and the groups around them, without those in error handlers."""
+        places = (self.places[name] for name, step in self.steps.items() if step.check)
+        return {name for place in places if not place.handles for _, name in place.chain}
+
+    @cached_property
+    def uses_run_date(self) -> bool:
+        """Whether a step, other than an error handler, reads the date that the run is for."""
+        return any(
+            {("run", "date"), ("run", None)} & self.find_references(name)
+            or "run_date" in list_bound_names({"work": step.action and dump(step.action)})
+            or "run_date" in list_bound_names({"query": step.for_each and step.for_each.query})
+            for name, step in self.steps.items()
+            if not self.places[name].handles
+        )
+
+    def find_references(self, name: str) -> set[tuple[str, str | None]]:
+        """The variables that a step's formulas read, each with the key that is taken from it."""
+        formulas = _list_formulas(self.steps[name], self.places[name])
+        return {reference for _, formula, _ in formulas for reference in find_references(formula)}
 
     def check_references(self, parameters: Mapping[str, Parameter]) -> None:
         for name, step in self.steps.items():

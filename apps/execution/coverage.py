@@ -1,0 +1,84 @@
+"""Whether a run that went well has done the work of one that did not."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import accumulate
+from typing import Any
+
+from django.db.models import QuerySet
+
+from apps.engine.definition.workflow import Definition
+from apps.runs.models import Run
+from apps.runs.status import ENDED_BADLY, SUCCEEDED, Status
+from apps.tenants.errors import Refused
+from apps.ui.prepared import prepared
+from apps.workflows.models import Workflow
+
+
+def make_work_key(definition: Definition, parameters: Mapping[str, Any], body_digest: str) -> str:
+    """Defaults are left out, so that adding a parameter or correcting its default changes no key."""
+    given = {
+        name: parameters[name]
+        for name, declared in definition.parameters.items()
+        if parameters[name] != declared.read(name, declared.default)
+    }
+    return hashlib.sha256(json.dumps([given, body_digest], sort_keys=True).encode()).hexdigest()
+
+
+def covers(run: Run, other: Run) -> bool:
+    """Whether two regular runs of a workflow are for the same parameters, body and, if it matters, date."""
+    if other.work_key is None:
+        return run.parameters == other.parameters
+    return run.work_key == other.work_key and (run.for_date == other.for_date or not _uses_date(run))
+
+
+def find_covered_failures(run: Run) -> QuerySet[Run]:
+    """The earlier runs whose work is still undone, and which this one repeats."""
+    if not _peek_unresolved(run.workflow_id):
+        return Run.objects.none()
+    failures = Run.objects.filter(
+        workflow=run.workflow_id, is_unresolved=True, work_key=run.work_key, pk__lt=run.pk
+    )
+    return failures.filter(for_date=run.for_date) if _uses_date(run) else failures
+
+
+def resolve_failures(run: Run) -> None:
+    """For a regular run that has succeeded. Call it inside a transition."""
+    failures = find_covered_failures(run)
+    for path in list(failures.order_by().values_list("error_step", flat=True).distinct()):
+        # Positions in a loop differ from run to run, so a loop counts as a whole.
+        paths = list(accumulate(path.partition("[")[0].split("/"), "{}/{}".format))
+        if not run.nodes.filter(is_current=True, status=Status.SKIPPED, path__in=paths).exists():
+            failures.filter(error_step=path).update(is_unresolved=False)
+
+
+def note_reported_end(run: Run) -> None:
+    """For another tool's job, whose parameters tell its namespaces apart. Call it inside a transition."""
+    runs = Run.objects.filter(workflow=run.workflow_id)
+    if run.status in ENDED_BADLY:
+        runs.filter(pk=run.pk).update(is_unresolved=True)
+    elif run.status in SUCCEEDED:
+        runs.filter(is_unresolved=True, parameters=run.parameters).update(is_unresolved=False)
+
+
+def _uses_date(run: Run) -> bool:
+    """Workflows that it nests or queues get its date too."""
+    workflows = Workflow.objects.filter(tenant=run.tenant_id).select_related("version")
+    versions, seen = [run.version], set[str]()
+    while versions:
+        with suppress(Refused):  # A definition that is no longer valid has loaded nothing.
+            if version := versions.pop():
+                definition = version.definition
+                if definition.outline.uses_run_date:
+                    return True
+                called = {step.workflow.name for step in definition.steps_by_id.values() if step.workflow}
+                versions += [one.version for one in workflows.filter(name__in=called - seen)]
+                seen |= called
+    return False
+
+
+@prepared
+def _peek_unresolved(workflow_id: int) -> QuerySet[Run, int]:
+    return Run.objects.filter(workflow=workflow_id, is_unresolved=True).values_list("pk", flat=True)[:1]
