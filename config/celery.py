@@ -8,6 +8,8 @@ from typing import Any
 from celery import Celery, Task, signals
 from django.conf import settings
 
+from config.redis_url import read_redis_url
+
 # Celery would let these, left in the shell by another project, send our messages to that project's broker.
 for _name in ("BROKER_URL", "BROKER_READ_URL", "BROKER_WRITE_URL", "RESULT_BACKEND", "CONFIG_MODULE"):
     os.environ.pop(f"CELERY_{_name}", None)
@@ -54,7 +56,7 @@ app.conf.update(
 
 if settings.TOWPATH_REDIS_URL:
     app.conf.update(
-        broker_url=settings.TOWPATH_REDIS_URL,
+        **read_redis_url(settings.TOWPATH_REDIS_URL),
         broker_transport_options={
             "socket_connect_timeout": 2,
             "socket_timeout": 10,
