@@ -12,18 +12,18 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-PREFIX = "towpath-scratch-"
+from apps.engine.guard import SCRATCH_PREFIX
 
 
 def claim_scratch_folder(**signal: object) -> None:
     """Send this process's temporary files to a new folder, and clear away those of dead processes."""
     root = _find_root()
-    for folder in root.glob(f"{PREFIX}*"):
+    for folder in root.glob(f"{SCRATCH_PREFIX}*"):
         if (lock := _lock(folder)) is not None:
             shutil.rmtree(folder, ignore_errors=True)
             os.close(lock)
     # Another process that is clearing up may take a new folder before it is locked.
-    while _lock(folder := Path(tempfile.mkdtemp(prefix=PREFIX, dir=root))) is None:
+    while _lock(folder := Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=root))) is None:
         pass
     tempfile.tempdir = str(folder)
     atexit.register(_remove, folder, os.getpid())

@@ -1,6 +1,9 @@
 """Where a connection leads, and what it may reach."""
 
+import html
+import json
 import re
+from base64 import b64encode
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -139,20 +142,23 @@ def _parse_server(name: str, kind: Kind, parts: SplitResult) -> Endpoint:
 
 
 def scrub(text: str, endpoints: Mapping[str, Endpoint] | Iterable[Endpoint]) -> str:
-    """Mask the endpoints' secrets, as they are and as a URL or a traceback would spell them."""
+    """Mask the endpoints' secrets, as they are and as a URL, JSON, HTML, Base64 or a trace spells them."""
     every = endpoints.values() if isinstance(endpoints, Mapping) else endpoints
     secrets = {secret for endpoint in every for secret in endpoint.secrets.values() if secret}
     for secret in sorted(secrets, key=len, reverse=True):
         letters = "".join(_spell(letter) for letter in secret)
         if len(secret) < SHORT_SECRET_LENGTH:
             letters = rf"(?<=:){letters}(?=@)|(?:(?<=password=)|(?<=password=['\"])){letters}(?!\w)"
+        else:
+            letters += "|" + re.escape(b64encode(secret.encode(errors="replace")).decode().rstrip("=")) + "=*"
         text = re.sub(letters, MASK, text)
     return text
 
 
 def _spell(letter: str) -> str:
-    plain = {letter, quote_plus(letter), repr(letter)[1:-1]}
-    if letter in "'\"":
+    plain = {letter, quote_plus(letter), repr(letter)[1:-1], html.escape(letter)}
+    plain |= {json.dumps(letter)[1:-1], f"\\u{ord(letter):04x}", f"\\u{ord(letter):04X}", f"&#{ord(letter)};"}
+    if letter in "'\"/":
         plain.add("\\" + letter)
     encoded = "".join(f"%{byte:02x}" for byte in letter.encode(errors="replace"))
     spellings = [f"(?i:{encoded})", *map(re.escape, sorted(plain - {encoded.upper()}, key=len, reverse=True))]

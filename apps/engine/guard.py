@@ -25,6 +25,8 @@ NAT64 = ipaddress.ip_network("64:ff9b::/96")
 METADATA = frozenset(map(ipaddress.ip_address, ("fd00:ec2::254", "100.100.100.200", "168.63.129.16")))
 # PostgreSQL ignores the rest of a longer name.
 DATABASE_NAME_BYTES = 63
+# Each of Towpath's processes keeps its temporary files, which hold any tenant's rows, in a folder named so.
+SCRATCH_PREFIX = "towpath-scratch-"
 # /proc shows each process's environment, keys included. Code written to the others would be run.
 SERVER_PATHS = (
     Path("/proc"),
@@ -96,12 +98,24 @@ def _check_not_private(endpoint: Endpoint, path: Path) -> None:
     own = [*map(_follow, endpoint.access.private_paths)]
     journals = {f"{private}-{suffix}" for private in own for suffix in ("wal", "shm", "journal")}
     is_inside = any(path.is_relative_to(private) for private in (*own, *_find_server_paths()))
-    if is_inside or str(path) in journals or _is_hard_link(path, own):
+    if is_inside or str(path) in journals or _is_scratch(endpoint, path) or _is_hard_link(path, own):
         raise _refuse(endpoint, "leads to Towpath's own files. Keep your data in another folder")
     if home := endpoint.access.home:
         homes = _follow(home.parent)
         if path.is_relative_to(homes) and not path.is_relative_to(homes / home.name):
             raise _refuse(endpoint, "leads to what the site keeps for other tenants. Use another folder")
+
+
+def _is_scratch(endpoint: Endpoint, path: Path) -> bool:
+    """A step may be given one folder in there, such as the one with a listener's body."""
+
+    def is_in_scratch(some: Path) -> bool:
+        return any(part.startswith(SCRATCH_PREFIX) for part in some.parts)
+
+    if not is_in_scratch(path):
+        return False
+    given = [Path(endpoint.path)] if endpoint.access.trusted else endpoint.access.folders
+    return not any(is_in_scratch(folder) and path.is_relative_to(folder) for folder in map(_follow, given))
 
 
 @cache

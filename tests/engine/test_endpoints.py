@@ -59,3 +59,9 @@ def test_a_password_is_masked_in_any_spelling(password):
 
 def test_a_short_or_empty_password_leaves_logs_readable():
     assert scrub("a table at me:a@db", with_password("a") + with_password("")) == "a table at me:***@db"
+
+
+@pytest.mark.parametrize("echo", [r"p\/\u00e4\u003Cs&s", "p/ä&lt;s&amp;s", "cC/DpDxzJnM="])
+def test_a_password_is_masked_in_json_html_and_base64(echo):
+    endpoint = parse_url("api", "https://ada:p%2F%C3%A4%3Cs%26s@example.com")
+    assert scrub(f"got {echo}.", [endpoint]) == "got ***."

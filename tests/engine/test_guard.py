@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from apps.engine import guard
-from apps.engine.endpoints import Access, parse_url
+from apps.engine.endpoints import Access, Endpoint, parse_url
 from apps.engine.errors import StepError
 
 HOSTS = {"public.test": ["8.8.8.8"], "both.test": ["8.8.8.8", "10.0.0.1"], "portal.test": ["10.0.0.5"]}
@@ -90,3 +90,13 @@ def test_the_portals_files_are_refused_inside_a_trusted_folder(tmp_path, relativ
 
     with pytest.raises(StepError, match="own files"):
         guard.resolve_inside(endpoint(f"file://{tmp_path}", trusted=True, private_paths=private), relative)
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_the_workers_temporary_files_are_refused_inside_an_allowed_folder(tmp_path, trusted):
+    body = tmp_path / "towpath-scratch-1" / "body"
+    around = Endpoint("tmp", "file", path=str(tmp_path), access=Access(trusted=trusted, folders=(tmp_path,)))
+    with pytest.raises(StepError, match="own files"):
+        guard.resolve_inside(around, "towpath-scratch-1/body/rows.csv")
+    given = Endpoint("request", "file", path=str(body), access=Access(folders=(body,)))
+    assert guard.resolve_inside(given, "rows.csv") == body / "rows.csv"
