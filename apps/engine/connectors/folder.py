@@ -8,8 +8,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from functools import cache
-from pathlib import Path
+from functools import cache, cached_property
+from glob import has_magic
+from pathlib import Path, PurePosixPath
 from stat import S_IMODE, S_ISREG
 from typing import BinaryIO
 from uuid import uuid4
@@ -17,6 +18,7 @@ from uuid import uuid4
 from apps.engine import guard
 from apps.engine.connectors.descriptors import enter_folder, look_up, open_new, open_to_read, sync_folder
 from apps.engine.connectors.store import FileInfo, FileStore
+from apps.engine.connectors.wildcards import is_passed_over
 from apps.engine.errors import StepError
 
 
@@ -42,7 +44,7 @@ class Folder(FileStore):
         if not root.is_dir():
             raise StepError(
                 "missing_folder",
-                f"Connection {self.endpoint.name} does not lead to a folder. Create it, or mend the URL.",
+                f"Connection {self.endpoint.name} does not lead to a folder. Create it, or fix the URL.",
             )
         return root
 
@@ -70,6 +72,21 @@ class Folder(FileStore):
                 return FileInfo(found.st_size, datetime.fromtimestamp(found.st_mtime, UTC))
         return None
 
+    @cached_property
+    def _root(self) -> Path:
+        return self._find_root()
+
+    @cached_property
+    def has_own_clock(self) -> bool:
+        return sys.platform == "linux" and _is_on_network(self._root)
+
+    def find_last_change(self, name: str) -> datetime | None:
+        with suppress(OSError):
+            # Towpath dates the files that it has put down itself, such as a listener's body, to 1970.
+            if (found := (self._root / name).stat()).st_mtime:
+                return datetime.fromtimestamp(found.st_ctime, UTC)
+        return None
+
     def is_being_written(self, name: str) -> bool | None:
         # Linux refuses a lease on such a file. It answers only the file's owner, and root.
         if sys.platform != "linux" or _is_on_network(self._find(name)):
@@ -95,6 +112,14 @@ class Folder(FileStore):
                 return False
             return True
 
+        # pathlib passes over a folder that it may not list, and so would leave its files out unnoticed.
+        parts = PurePosixPath(pattern).parts
+        for depth in (depth for depth, part in enumerate(parts) if has_magic(part)):
+            for folder in root.glob("/".join(parts[:depth])) if depth else [root]:
+                if folder.is_dir() and not os.access(folder, os.R_OK | os.X_OK, effective_ids=True):
+                    name = "/".join(folder.relative_to(root).parts)
+                    if may_list(folder) and not is_passed_over(name, parts):
+                        raise OSError(errno.EACCES, f"The worker may not list the folder /{name}")
         found = (path for path in root.glob(pattern) if may_list(path.parent) and path.is_file())
         return (str(path.relative_to(root)) for path in found)
 

@@ -114,7 +114,7 @@ class FileLedger:
                 yield scratch
             return
         draft = f"{OWN_FOLDER}/drafts/{self._claim}.{basename(_place('', name))}"
-        with self._store.create(draft) as stream:
+        with self._store.create_replacement(draft, name) as stream:
             yield stream
         self._changes[name].draft = draft
 

@@ -1,4 +1,4 @@
-"""What the file stores on other machines share: dialling, wildcards, and reading a piece at a time."""
+"""What the file stores on other machines share: connecting, wildcards, and reading a piece at a time."""
 
 import io
 import posixpath
@@ -7,7 +7,6 @@ import socket
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from fnmatch import fnmatchcase
 from itertools import takewhile
 from pathlib import PurePosixPath
 from typing import Any, BinaryIO
@@ -15,6 +14,7 @@ from weakref import WeakSet
 
 from apps.engine import guard
 from apps.engine.connectors.store import OWN_FOLDER, FileInfo, FileStore, refuse_changed
+from apps.engine.connectors.wildcards import is_passed_over, matches
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.monitor import Monitor
@@ -43,26 +43,28 @@ class RemoteStore(FileStore):
         """At least the files under a folder that begin with `start` and lie in folders to `enter`."""
 
     def glob(self, pattern: str) -> Iterator[str]:
-        parts = PurePosixPath(pattern).parts
+        self._listed = {}
+        yield from self.find_matches(pattern, PurePosixPath(pattern).parts)
+
+    def find_matches(self, pattern: str, parts: Sequence[str]) -> Iterator[str]:
         fixed = tuple(takewhile(lambda part: not re.search(r"[*?[]", part), parts[:-1]))
         start = re.split(r"[*?[]", parts[len(fixed)])[0]
         is_own = parts[0] == OWN_FOLDER
 
         def enter(folder: str) -> bool:
             names = folder.split("/")
-            if not is_own and OWN_FOLDER in names:
+            if not is_own and (OWN_FOLDER in names or is_passed_over(folder, parts)):
                 return False
-            return any(_matches(names, parts[:end]) for end in range(len(parts)))
+            return any(matches(names, parts[:end]) for end in range(len(parts)))
 
         depth = None if "**" in parts else len(parts) - len(fixed)
-        self._listed = {}
         for count, (name, info) in enumerate(self.walk("/".join(fixed), start, enter, depth)):
             if not is_own:  # Publishing goes on after a Stop.
                 self.monitor.check()
             if count > MAX_ENTRIES:
                 message = f"{pattern} has over {MAX_ENTRIES:,} names to look through. Narrow it."
                 raise StepError("too_many_files", message)
-            if info and _matches(name.split("/"), parts):
+            if info and name not in self._listed and matches(name.split("/"), parts):
                 self._listed[name] = info
                 yield name
 
@@ -139,17 +141,6 @@ class RemoteStore(FileStore):
                 return piece
 
         return io.BufferedReader(_Pieces(size, fetch_whole, close))
-
-
-def _matches(names: Sequence[str], parts: Sequence[str]) -> bool:
-    """Whether a path fits a wildcard, in which ** stands for any number of folders."""
-    reached = {0}
-    for part in parts:
-        if part == "**":
-            reached = set(range(min(reached, default=len(names) + 1), len(names) + 1))
-        else:
-            reached = {at + 1 for at in reached if at < len(names) and fnmatchcase(names[at], part)}
-    return len(names) in reached
 
 
 class _Pieces(io.RawIOBase):

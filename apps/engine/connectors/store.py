@@ -14,7 +14,9 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from uuid import UUID
 
 from apps.engine.connectors.base import Connector
+from apps.engine.connectors.delta import check_not_replaced
 from apps.engine.connectors.reader import Reader
+from apps.engine.connectors.wildcards import is_passed_over
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import FileAwaited, StepError
 from apps.engine.files import SourceFile, open_files
@@ -27,8 +29,6 @@ if TYPE_CHECKING:
 MAX_FILES = 100_000
 # Holds the ledger, and files that are not yet published.
 OWN_FOLDER = ".towpath"
-# What upload programs add to a name until they have finished.
-UNFINISHED = (".part", ".filepart", ".partial", ".crdownload", ".tmp")
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,11 @@ class FileInfo:
 class FileStore(Connector):
     source_key = "path"
     files_appear_whole = False
-    # How far behind the worker's clock the store's may be.
-    clock_doubt_seconds = 0.0
+
+    @property
+    def has_own_clock(self) -> bool:
+        """Whether another machine dates the files, so that an old date may be a wrong one."""
+        return False
 
     @abstractmethod
     def resolve(self, name: str) -> str:
@@ -84,6 +87,14 @@ class FileStore(Connector):
     def remove(self, name: str) -> None:
         """Delete a file, if it is there."""
 
+    def create_copy(self, name: str, source: "FileStore", original: str) -> AbstractContextManager[BinaryIO]:
+        """Like `create`, for the draft of a copy. It keeps what the original has besides its bytes."""
+        return self.create(name)
+
+    def create_replacement(self, name: str, replaced: str) -> AbstractContextManager[BinaryIO]:
+        """Like `create`, for a draft that will take the place of a file, if that exists."""
+        return self.create(name)
+
     def prepare_destination(self, name: str) -> None:
         """Raise now if a later `move` to this name could not work."""
 
@@ -92,6 +103,10 @@ class FileStore(Connector):
 
     def is_being_written(self, name: str) -> bool | None:
         """Whether a program has the file open for writing. None where that cannot be told."""
+        return None
+
+    def find_last_change(self, name: str) -> datetime | None:
+        """When a listed file last changed, where the store keeps a date that a sender cannot set."""
         return None
 
     def stat_listed(self, name: str) -> FileInfo | None:
@@ -166,6 +181,7 @@ class FileStore(Connector):
             if changed := self.find_changed(self._get_path(source), files):
                 raise refuse_changed(changed.path)
 
+        check_not_replaced(self, (file.path for file in files if file.path != source.path))
         return self._closing.enter_context(
             open_files(files, source, self.monitor, connection=self.endpoint.name, verify=verify)
         )
@@ -215,14 +231,10 @@ class FileStore(Connector):
                 f"{pattern} names no file. Give a path relative to the folder of connection "
                 f"{self.endpoint.name}, such as orders.csv, in/*.csv or **/*.csv.",
             )
-        # Uploads under way and editors' lock files have such names.
-        marks = (mark for mark in (".", "~$") if not any(part.startswith(mark) for part in parts))
-        hidden = (OWN_FOLDER, *marks)
-        endings = tuple(ending for ending in UNFINISHED if not pattern.endswith(ending))
         names = []
         for name in self.glob(pattern):
             self.monitor.check()
-            if not name.endswith(endings) and not any(part.startswith(hidden) for part in name.split("/")):
+            if OWN_FOLDER not in name.split("/") and not is_passed_over(name, parts):
                 names.append(name)
             if len(names) > MAX_FILES:
                 raise StepError("too_many_files", f"{pattern} matches over {MAX_FILES:,} files. Narrow it.")

@@ -2,36 +2,40 @@
 
 import os
 import posixpath
+import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, lru_cache
 from itertools import pairwise
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from apps.engine.definition.arrival import ArrivalOptions
 from apps.engine.definition.flow import to_seconds
 from apps.engine.errors import FileAwaited
+from apps.engine.files.endings import ends_mid_line, is_whole_blocks, looks_cut
 from apps.engine.files.source import SourceFile
 
 if TYPE_CHECKING:
     from apps.engine.connectors.store import FileStore
 
 QUIET_VARIABLE = "TOWPATH_FILE_QUIET_SECONDS"
-# A worker watches a file for this long at most. For a longer wait it is set free.
+# A worker watches a file for this long. For a longer wait it is set free.
 WATCH_SECONDS = 1.0
 # A file that was seen to grow is an upload, and uploads stall.
 UPLOAD_QUIET_SECONDS = 10.0
 # Where nothing tells whether its sender still has it open, a stall must be sat out.
 UNSEEN_QUIET_SECONDS = 30.0
-# After this long, a file that is open or ends in the middle of a line has merely been left so.
+# After this long, a file that is open or looks unfinished has merely been left so.
 STALL_SECONDS = 300.0
+# A file with two signs of a broken upload is refused for this long, so that an archive can still be loaded.
+BROKEN_SECONDS = 7 * 86_400.0
 # Files that come this close together leave no quiet moment to wait for.
 FLOW_GAP_SECONDS = 60.0
-# Time zones differ by multiples of this.
+# How wrong another machine's clock may be. Some servers give their local time as if it were UTC.
+CLOCK_DOUBT_SECONDS = 86_400.0
+# Time zones differ by multiples of this, and lie 1 to 12 hours behind UTC or up to 14 ahead.
 ZONE_STEP_SECONDS = 900
-# An upload stalls between two writes, and none writes less at a time.
-SMALLEST_WRITE_BYTES = 4096
-SEALED_FORMATS = ("json", "parquet", "xlsx")
 # A marker that is older than its file by more than this was left by an earlier delivery.
 MARKER_LEAD_SECONDS = 60.0
 
@@ -68,16 +72,17 @@ def list_arrived(
     if not files and (options.waits or not missing_ok):
         raise store.refuse_missing(pattern)
     if (quiet := _choose_quiet(store, options)) and doubtful:
-        if unfinished := _list_unfinished(store, doubtful, quiet, options, awaited):
+        judge = _Judge(store, options, quiet, awaited, max(doubtful, key=lambda file: file.modified))
+        if unfinished := {file.path for file in doubtful if judge.is_unfinished(file)}:
             if not (singly and _keep_coming(files)):
-                raise _refuse_growing(next(file for file in files if file.path in unfinished))
+                raise _refuse_growing(next(file for file in files if file.path in unfinished), judge.lag)
             store.monitor.log(
                 f"Left for later, as still arriving: {len(unfinished):,}, such as {min(unfinished)}."
             )
             files, doubtful = (
                 [file for file in some if file.path not in unfinished] for some in (files, doubtful)
             )
-        _watch(store, pattern, doubtful, quiet)
+        judge.watch(pattern, doubtful)
     return files
 
 
@@ -112,34 +117,99 @@ def _choose_quiet(store: "FileStore", options: ArrivalOptions) -> float:
     return 0 if store.files_appear_whole else float(os.environ.get(QUIET_VARIABLE) or WATCH_SECONDS)
 
 
-def _measure_age(file: SourceFile) -> float:
-    return (datetime.now(UTC) - file.modified).total_seconds()
+def _measure_age(moment: datetime) -> float:
+    return (datetime.now(UTC) - moment).total_seconds()
 
 
-def _list_unfinished(
-    store: "FileStore", files: Sequence[SourceFile], quiet: float, options: ArrivalOptions, awaited: str
-) -> set[str]:
-    newest = max(files, key=lambda file: file.modified)
+@lru_cache(maxsize=4096)
+def _note_seen(address: str, stamp: str) -> float:
+    return monotonic()
 
-    def is_unfinished(file: SourceFile) -> bool:
-        age = _measure_age(file)
-        if file is newest and STALL_SECONDS < -age < store.clock_doubt_seconds:
-            age %= ZONE_STEP_SECONDS  # The server gives its local time.
-        needed = max(quiet, UPLOAD_QUIET_SECONDS) if _refuse_growing(file).what == awaited else quiet
-        if not options.quiet_for and abs(age) < STALL_SECONDS:
-            if is_open := store.is_being_written(file.path):
-                return True
-            if is_open is None and not os.environ.get(QUIET_VARIABLE):
-                needed = STALL_SECONDS if _looks_cut(store, file) else UNSEEN_QUIET_SECONDS
+
+class _Judge:
+    """Tells by a file's date, its last bytes and a short watch whether it is still arriving."""
+
+    def __init__(
+        self, store: "FileStore", options: ArrivalOptions, quiet: float, awaited: str, newest: SourceFile
+    ) -> None:
+        self.store, self.quiet, self.awaited, self.newest = store, quiet, awaited, newest
+        self.is_told = bool(options.quiet_for)
+        self.sits_out_stalls = not self.is_told and not os.environ.get(QUIET_VARIABLE)
+        # How far behind the dates were when an earlier look saw a file grow. Only `awaited` outlives a look.
+        found = re.search(r" \(its dates are (-?\d+) s behind\)$", awaited)
+        self.lag = int(found[1]) if found else 0
+
+    def is_unfinished(self, file: SourceFile) -> bool:
+        age = self._find_age(file)
+        if not self.is_told and self._is_stalled(file, age):
+            return True
+        was_growing = _refuse_growing(file, self.lag).what == self.awaited
+        needed = max(self.quiet, UPLOAD_QUIET_SECONDS) if was_growing else self.quiet
         # A date far in the future says nothing about the file, so it can only be watched.
-        return abs(age) < needed and needed > WATCH_SECONDS
+        return age < needed and needed > WATCH_SECONDS
 
-    return {file.path for file in files if is_unfinished(file)}
+    def _is_stalled(self, file: SourceFile, age: float) -> bool:
+        store = self.store
+        if changed := store.find_last_change(file.path):
+            age = min(age, abs(_measure_age(changed)))
+        if age >= BROKEN_SECONDS:
+            return False
+        is_fresh = age < STALL_SECONDS
+        is_open = store.is_being_written(file.path) if is_fresh or file is self.newest else None
+        if is_open and is_fresh:
+            return True
+        if (is_open or is_whole_blocks(file)) and ends_mid_line(store, file):
+            if not is_fresh:
+                raise _refuse_broken(file)
+            return True
+        if is_open is None and is_fresh and self.sits_out_stalls:
+            return age < UNSEEN_QUIET_SECONDS or looks_cut(store, file)
+        return False
+
+    def _find_age(self, file: SourceFile) -> float:
+        """The least that a file's date can mean."""
+        age = _measure_age(file.modified)
+        ages = [abs(age), abs(age - self.lag)]
+        is_ahead = STALL_SECONDS < -age < CLOCK_DOUBT_SECONDS
+        is_behind = 3600 <= age < 13 * 3600 and self.quiet <= STALL_SECONDS
+        if self.store.has_own_clock and file is self.newest and (is_ahead or is_behind):
+            ages.append(max(age % ZONE_STEP_SECONDS, self._measure_known(file)))
+        return min(ages)
+
+    def _measure_known(self, file: SourceFile) -> float:
+        """For how many seconds this process has known the file as it is, which needs no other clock."""
+        with self.store.calling(file.path):
+            first = _note_seen(self.store.address(file.path), file.stamp)
+        return monotonic() - first
+
+    def watch(self, pattern: str, files: Sequence[SourceFile]) -> None:
+        if not files:
+            return
+        store, newest = self.store, max(files, key=lambda file: file.modified)
+        doubt = self.quiet - _measure_age(newest.modified) + CLOCK_DOUBT_SECONDS * store.has_own_clock
+        seconds = min(doubt, self.quiet, WATCH_SECONDS)
+        if seconds <= 0:
+            return
+        # If the clock is wrong, nothing but this watch stands between a stalled upload and its load.
+        is_suspect = store.has_own_clock and self.sits_out_stalls and not self.lag
+        if is_suspect and (looks_cut(store, newest) or ends_mid_line(store, newest)):
+            seconds = max(seconds, UPLOAD_QUIET_SECONDS - self._measure_known(newest))
+        store.monitor.stopped.wait(seconds)
+        store.monitor.check()
+        if changed := store.find_changed(pattern, files):
+            raise _refuse_growing(changed, self._measure_lag(changed))
+
+    def _measure_lag(self, grown: SourceFile) -> int:
+        """A file that has just changed shows what time the store thinks that it is."""
+        with self.store.calling(grown.path):
+            found = self.store.stat(self.store.locate(grown.path))
+        lag = round(_measure_age(found.modified)) if found else self.lag
+        return self.lag if abs(lag - self.lag) <= UPLOAD_QUIET_SECONDS else lag
 
 
 def _keep_coming(files: Sequence[SourceFile]) -> bool:
     """Whether they have come without a break for longer than one delivery takes."""
-    for younger, older in pairwise(sorted(map(_measure_age, files))):
+    for younger, older in pairwise(sorted(_measure_age(file.modified) for file in files)):
         if older - younger > FLOW_GAP_SECONDS:
             return False
         if older > STALL_SECONDS:
@@ -147,27 +217,15 @@ def _keep_coming(files: Sequence[SourceFile]) -> bool:
     return False
 
 
-def _watch(store: "FileStore", pattern: str, files: Sequence[SourceFile], quiet: float) -> None:
-    doubts = (quiet + store.clock_doubt_seconds - _measure_age(file) for file in files)
-    if (seconds := min(max(doubts, default=0), quiet, WATCH_SECONDS)) > 0:
-        store.monitor.stopped.wait(seconds)
-        store.monitor.check()
-        if changed := store.find_changed(pattern, files):
-            raise _refuse_growing(changed)
-
-
-def _looks_cut(store: "FileStore", file: SourceFile) -> bool:
-    """Only a file of lines can be cut short and still be read. The other formats' readers notice."""
-    if not file.size:
-        return True
-    if file.size < SMALLEST_WRITE_BYTES or file.packed or file.extension in SEALED_FORMATS:
-        return False
-    with store.calling(file.path), store.open(file.path) as stream:
-        stream.seek(file.size - 2)
-        # In UTF-16 a line's end has a zero byte after it.
-        return not stream.read(2).rstrip(b"\0").endswith((b"\n", b"\r"))
-
-
-def _refuse_growing(file: SourceFile) -> FileAwaited:
+def _refuse_growing(file: SourceFile, lag: int) -> FileAwaited:
     message = f"{file.path} seems to be still being written, so it was left alone. Run again later."
-    return FileAwaited("file_growing", message, f"{file.path} to stop growing", is_under_way=True)
+    what = f"{file.path} to stop growing" + (f" (its dates are {lag} s behind)" if lag else "")
+    return FileAwaited("file_growing", message, what, is_under_way=True)
+
+
+def _refuse_broken(file: SourceFile) -> FileAwaited:
+    message = (
+        f"{file.path} ends in the middle of a line, as an upload does that has stalled or broken off. "
+        "Have it sent again. If it is whole, set `quiet_for`."
+    )
+    return FileAwaited("file_growing", message, f"the rest of {file.path}", is_under_way=True)

@@ -9,7 +9,7 @@ from itertools import takewhile
 from pathlib import PurePosixPath
 
 from apps.engine.connectors import connect_store, find_endpoint
-from apps.engine.connectors.store import OWN_FOLDER, FileStore
+from apps.engine.connectors.store import OWN_FOLDER, FileInfo, FileStore
 from apps.engine.definition.file import FileSpec
 from apps.engine.errors import StepError
 from apps.engine.files import SourceFile
@@ -52,10 +52,11 @@ def run(spec: FileSpec, job: Job) -> Result:
             files = list_arrived(source, spec.path, spec, missing_ok=spec.missing_ok, singly=True)
         routes = _route(spec, source, target, files)
         mover.judge(routes)
+        listed = {file.path: FileInfo(file.size, file.modified, file.version) for file in files}
         try:
             for name, destination in routes.items():
                 monitor.check()
-                mover.handle(name, destination)
+                mover.handle(name, destination, listed[name])
         except StepError as error:
             message = f"{error.message} {counts.files:,} of {len(routes):,} files were done, and stay so."
             raise StepError(error.code, message) from None
@@ -74,7 +75,7 @@ def _find_base(pattern: str) -> PurePosixPath:
 def _find_destination(spec: FileSpec, name: str) -> str:
     if not spec.to:
         return ""
-    path, file = spec.to.path, PurePosixPath(name)
+    path, file = spec.to.path, PurePosixPath(name.lstrip("/"))
     if path.endswith("/") or path == ".":
         below = file.name if name == spec.path else file.relative_to(_find_base(spec.path))
         return str(PurePosixPath(path) / below)
@@ -104,9 +105,12 @@ class _Mover:
         sources = set(map(self.source.address, routes))
         for name, destination in routes.items():
             self.job.monitor.check()
-            folder, base = posixpath.split(name)
+            folder, base = posixpath.split(name.lstrip("/"))
             own_name = PurePosixPath(self.source.resolve(folder)) / base
-            if self.spec.operation != "copy" and self.source.locate(name) != str(own_name):
+            if (
+                self.spec.operation != "copy"
+                and PurePosixPath(self.source.locate(name).lstrip("/")) != own_name
+            ):
                 message = f"{name} is a link, so another file would be {DONE[self.spec.operation]}."
                 raise StepError("path_refused", f"{message} Name that file, or narrow the `path`.")
             if not destination:
@@ -118,12 +122,15 @@ class _Mover:
                 if not self.spec.overwrite and self.target.stat(destination):
                     self._check_same(name, destination)
 
-    def handle(self, name: str, destination: str) -> None:
+    def handle(self, name: str, destination: str, listed: FileInfo) -> None:
         spec, source, monitor = self.spec, self.source, self.job.monitor
         with source.calling(name):
             if not (found := source.stat(name)):
                 raise StepError("file_changed", f"Another program took {name} away.")
         if destination:
+            # It was found complete when it was listed, and a new upload may have begun since.
+            if found != listed:
+                raise _refuse_changed(name)
             self._place(name, destination)
         else:
             with source.calling(name, writing=True):
@@ -165,7 +172,7 @@ class _Mover:
         with source.calling(name):
             reading = source.open(name)
         try:
-            with reading, target.create(draft) as writing:
+            with reading, target.create_copy(draft, source, name) as writing:
                 while chunk := reading.read(CHUNK_BYTES):
                     self.job.monitor.check()
                     writing.write(chunk)

@@ -6,9 +6,10 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from apps.engine.connectors import connect
+from apps.engine.connectors import connect, folder
 from apps.engine.definition.arrival import ArrivalOptions
 from apps.engine.errors import FileAwaited, StepError
+from apps.engine.files import arrival
 from apps.engine.files.arrival import list_arrived
 from tests.engine.steps.conftest import Feed
 
@@ -18,11 +19,11 @@ def look(steps, outbox, monkeypatch):
     """Look under the default settings. `meanwhile` takes the place of the pause, whose lengths are noted."""
     monkeypatch.delenv("TOWPATH_FILE_QUIET_SECONDS")
 
-    def run(meanwhile=lambda: None, awaited="", singly=False, **options):
+    def run(meanwhile=lambda: None, awaited="", singly=False, pattern="*.csv", **options):
         with connect(steps.endpoints["outbox"]) as store:
             store.monitor.stopped.wait = lambda seconds: (run.pauses.append(seconds), meanwhile())
             return len(
-                list_arrived(store, "*.csv", ArrivalOptions(**options), awaited=awaited, singly=singly)
+                list_arrived(store, pattern, ArrivalOptions(**options), awaited=awaited, singly=singly)
             )
 
     run.pauses = []
@@ -132,3 +133,87 @@ def test_an_empty_json_array_does_not_hold_up_a_feed(steps, sqlite, way):
         (steps.inbox / "a.json").write_text(text)
         feed.run()
     assert feed.ids == [1, 2]
+
+
+@pytest.mark.parametrize("outbox", ["sftp"], indirect=True)
+def test_a_server_that_gives_its_local_time_west_of_utc_has_fresh_files_too(look, outbox):
+    backdate(outbox / "a.csv", 5 * 3600 + 5)
+    with pytest.raises(FileAwaited):
+        look()
+    assert look(quiet_for="2h") == 1
+    backdate(outbox / "a.csv", 5 * 3600 + 40)
+    assert look() == 1
+
+
+@pytest.mark.parametrize("outbox", ["sftp"], indirect=True)
+def test_a_slow_clock_is_found_out_by_a_file_that_grows(look, outbox):
+    def send(text, age):
+        (outbox / "a.csv").write_text(text)
+        backdate(outbox / "a.csv", age)
+
+    send("id\n1", 600)
+    with pytest.raises(FileAwaited) as caught:
+        look(lambda: send("id\n12\n", 600))
+    assert sum(look.pauses) > 2
+    backdate(outbox / "a.csv", 605)
+    with pytest.raises(FileAwaited):
+        look(awaited=caught.value.what)
+    backdate(outbox / "a.csv", 640)
+    assert look(awaited=caught.value.what) == 1
+
+
+def test_a_file_on_a_network_disk_is_fresh_whatever_date_its_sender_gives_it(look, outbox, monkeypatch):
+    monkeypatch.setattr(folder, "_is_on_network", lambda path: True)
+    backdate(outbox / "a.csv", 30 * 86_400)
+    with pytest.raises(FileAwaited):
+        look()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells")
+def test_an_open_file_is_awaited_whatever_date_its_sender_gives_it(look, outbox):
+    with (outbox / "a.csv").open("a"):
+        backdate(outbox / "a.csv", 30 * 86_400)
+        with pytest.raises(FileAwaited):
+            look()
+
+
+@pytest.mark.parametrize("outbox", ["folder", "sftp"], indirect=True)
+def test_an_upload_that_broke_off_is_not_taken_hours_later(look, outbox):
+    (outbox / "a.csv").write_text(("id" + "\n123456" * 10_000)[:65_536])
+    backdate(outbox / "a.csv", 20 * 3600)
+    with pytest.raises(FileAwaited):
+        look()
+    assert look(quiet_for="1m") == 1
+
+
+@pytest.mark.parametrize("outbox", ["sftp"], indirect=True)
+@pytest.mark.parametrize(
+    ("name", "cut", "whole"),
+    [
+        ("b.csv", b"123\n" * 2048, b"123\n" * 2049),
+        ("b.parquet", b"PAR1" + b"x" * 5000, b"PAR1" + b"x" * 5000 + b"PAR1"),
+        ("b.xlsx", b"x" * 5000, b"x" * 5000 + b"PK\x05\x06" + bytes(18)),
+        ("b.json", b"[" + b"1," * 3000, b"[" + b"1," * 3000 + b"1]"),
+        ("b.csv.gz", b"x" * 8192, b"x" * 8200),
+    ],
+    ids=["csv", "parquet", "xlsx", "json", "gzip"],
+)
+def test_a_long_stall_is_known_by_the_files_end(look, outbox, name, cut, whole):
+    def look_after_a_minute(content):
+        (outbox / name).write_bytes(content)
+        backdate(outbox / name, 60)
+        return look(pattern=name)
+
+    with pytest.raises(FileAwaited):
+        look_after_a_minute(cut)
+    assert look_after_a_minute(whole) == 1
+
+
+@pytest.mark.parametrize("outbox", ["sftp"], indirect=True)
+def test_a_file_that_the_worker_saw_long_ago_is_not_doubted_again(look, outbox, monkeypatch):
+    (outbox / "a.csv").write_text("id\n1")
+    backdate(outbox / "a.csv", 3605)
+    with pytest.raises(FileAwaited):
+        look()
+    monkeypatch.setattr(arrival, "monotonic", lambda: time.monotonic() + 60)
+    assert (look(), look.pauses) == (1, [1])

@@ -2,19 +2,31 @@
 
 import errno
 import time
+from base64 import b64encode
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property
+from hashlib import md5
 from tempfile import TemporaryFile
 from typing import Any, BinaryIO
+from urllib.parse import quote, urlencode
 from uuid import uuid4
 
-from botocore.exceptions import BotoCoreError, ClientError, ParamValidationError, SSLError
+from botocore.exceptions import BotoCoreError, ClientError, ParamValidationError
 from urllib3.exceptions import HTTPError
 
 from apps.engine.connectors.remote import Entry, RemoteStore
+from apps.engine.connectors.s3.attributes import (
+    ENCRYPTION,
+    SERVERS_OWN,
+    Attributes,
+    for_draft,
+    leave_out,
+    read_attributes,
+    read_encryption,
+)
 from apps.engine.connectors.s3.dialling import make_client
-from apps.engine.connectors.store import OWN_FOLDER, FileInfo, refuse_changed
+from apps.engine.connectors.store import OWN_FOLDER, FileInfo, FileStore, refuse_changed
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.monitor import Monitor
@@ -23,8 +35,8 @@ PART_BYTES = 16 * 1024 * 1024
 MAX_PARTS = 10_000
 ATTEMPTS = 4
 IF_ABSENT = {"IfNoneMatch": "*"}
-# What an object keeps when it moves.
-HEADERS = ("ContentType", "ContentEncoding", "ContentDisposition", "CacheControl", "Metadata")
+# What servers without tags answer when they are asked for them.
+UNSUPPORTED = (400, 404, 405, 501)
 
 
 class ConditionFailed(OSError):
@@ -41,6 +53,8 @@ class S3(RemoteStore):
         self._bucket, _, folder = endpoint.database.strip("/").partition("/")
         self._prefix = f"{folder}/" if folder else ""
         self._keeps_conditions = False
+        self._is_amazon = endpoint.host.lower().endswith(".amazonaws.com")
+        self._literal: set[str] = set()
 
     @cached_property
     def _client(self) -> Any:
@@ -48,28 +62,27 @@ class S3(RemoteStore):
 
     def _call(self, operation: str, name: str | None = None, **arguments: Any) -> Any:
         if name is not None:
-            arguments["Key"] = self._prefix + self.tidy(name)
+            arguments["Key"] = self._prefix + self.resolve(name)
+        if "Body" in arguments:
+            # A bucket with Object Lock demands a checksum, and this is the one that every server knows.
+            arguments["ContentMD5"] = b64encode(
+                md5(arguments["Body"], usedforsecurity=False).digest()
+            ).decode()
         who = f"Connection {self.endpoint.name}"
         try:
             answer = getattr(self._client, operation)(Bucket=self._bucket, **arguments)
             return answer["Body"].read() if operation == "get_object" else answer
         except ClientError as error:
-            raise self._translate(error) from None
+            raise self._translate(error, operation, arguments) from None
         except (ParamValidationError, ValueError):
             message = (
                 f"{who} names no valid host and bucket. It should look like {self.endpoint.kind.example}."
             )
             raise StepError("bad_url", message) from None
-        except SSLError:
-            raise StepError(
-                "tls_failed",
-                f"{who} could not verify the server. Give it the CA certificate, or add ?secure=false "
-                "to its URL if the server has no TLS.",
-            ) from None
         except (BotoCoreError, HTTPError) as error:
             raise self.refuse_lost(error) from None
 
-    def _translate(self, error: Any) -> Exception:
+    def _translate(self, error: Any, operation: str, arguments: dict[str, Any]) -> Exception:
         code, who = error.response.get("Error", {}).get("Code", ""), f"Connection {self.endpoint.name}"
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         if code == "NoSuchBucket":
@@ -78,16 +91,27 @@ class S3(RemoteStore):
             return StepError("login_failed", f"{who} was refused ({code}). Check its keys and its region.")
         if status in (301, 307) or code == "AuthorizationHeaderMalformed":
             return StepError("wrong_region", f"{who} must name the host and the `region` of its bucket.")
+        if operation == "get_object_tagging" and status in UNSUPPORTED:
+            return OSError(errno.ENOTSUP, "The server has no tags")
         if status == 404:
             return FileNotFoundError(errno.ENOENT, "There is no such object")
         if status in (409, 412):
             return ConditionFailed(errno.EEXIST, "Another program changed it")
-        if status == 501:
+        if status == 501 and {"IfMatch", "IfNoneMatch"} & set(arguments):
             return self._refuse_unconditional()
         if status == 403:
-            return PermissionError(errno.EACCES, "Access is denied. Check its keys and the bucket's policy")
+            needs = {"Tagging": "s3:PutObjectTagging", "SSEKMSKeyId": "the use of the object's KMS key"}
+            also = "".join(
+                f", and that it allows {need}" for name, need in needs.items() if name in arguments
+            )
+            cause = "Access is denied. Check its keys and the bucket's policy"
+            if code == "InvalidObjectState":
+                cause = "The object is archived. Restore it first"
+            return PermissionError(errno.EACCES, cause + also)
         message = f"{who} was answered with status {status} ({code[:60]}). Check the server."
-        return StepError("server_error", message, transient=status >= 500 or status == 429)
+        return StepError(
+            "server_error", message, transient=status == 429 or (status >= 500 and status != 501)
+        )
 
     def describe(self) -> str:
         with self.calling("its bucket"):
@@ -95,13 +119,26 @@ class S3(RemoteStore):
         return f"The S3 bucket {self._bucket}"
 
     def resolve(self, name: str) -> str:
+        """To S3, a//b and a/b are two objects. A name like the first means it only if it exists."""
+        if name in self._literal:
+            return name
+        *folders, last = name.split("/")
+        if "" in folders and last and not {".", ".."} & {*folders, last} and "\0" not in name:
+            with self.calling(name), suppress(FileNotFoundError):
+                if name in self._listed or self._call("head_object", Key=self._prefix + name):
+                    self._literal.add(name)
+                    return name
         return self.tidy(name)
+
+    def glob(self, pattern: str) -> Iterator[str]:
+        yield from super().glob(pattern)
+        if "//" in pattern and not pattern.endswith("/"):
+            yield from self.find_matches(pattern, pattern.split("/"))
 
     def address(self, name: str) -> str:
         # Amazon's buckets answer under many hosts, and no two have one name.
-        host = self.endpoint.host.lower()
-        server = "" if host.endswith(".amazonaws.com") else f"{host}:{self.port}/"
-        return f"s3://{server}{self._bucket}/{self._prefix}{self.tidy(name)}".removesuffix("/.")
+        server = "" if self._is_amazon else f"{self.endpoint.host.lower()}:{self.port}/"
+        return f"s3://{server}{self._bucket}/{self._prefix}{self.resolve(name)}".removesuffix("/.")
 
     def _head(self, name: str) -> Any:
         with suppress(FileNotFoundError):
@@ -109,7 +146,7 @@ class S3(RemoteStore):
         return None
 
     def stat(self, name: str) -> FileInfo | None:
-        head = self._head(name) if self.tidy(name) != "." else None
+        head = self._head(name) if self.resolve(name) != "." else None
         return _to_info(head, head["ContentLength"]) if head else None
 
     def walk(
@@ -133,17 +170,64 @@ class S3(RemoteStore):
         head = self._call("head_object", name)
 
         def fetch(offset: int, length: int) -> bytes:
-            span = f"bytes={offset}-{offset + length - 1}"
             try:
-                piece: bytes = self._call("get_object", name, Range=span, IfMatch=head["ETag"])
-            except (ConditionFailed, FileNotFoundError):
+                return self._fetch(name, head, Range=f"bytes={offset}-{offset + length - 1}")
+            except FileNotFoundError:
                 raise refuse_changed(name) from None
-            return piece
 
         return self.open_pieces(name, head["ContentLength"], fetch)
 
+    def _fetch(self, name: str, head: Any, **span: str) -> bytes:
+        try:
+            content: bytes = self._call("get_object", name, IfMatch=head["ETag"], **span)
+        except ConditionFailed:
+            raise refuse_changed(name) from None
+        return content
+
+    def _read_attributes(self, name: str, head: Any) -> Attributes:
+        attributes = read_attributes(head)
+        if head.get("TagCount") == 0:
+            return attributes
+        try:
+            tags = self._call("get_object_tagging", name).get("TagSet", ())
+        except PermissionError:
+            # S3 tells only those who may read tags whether there are any.
+            if head.get("TagCount"):
+                raise PermissionError(errno.EACCES, "Keeping its tags needs s3:GetObjectTagging") from None
+            if not name.startswith(OWN_FOLDER):
+                self.monitor.log(f"Any tags of {name} are not kept, since that needs s3:GetObjectTagging.")
+            tags = ()
+        except OSError as error:
+            if error.errno != errno.ENOTSUP:
+                raise
+            tags = ()
+        pairs = [(tag["Key"], tag["Value"]) for tag in tags]
+        return attributes | ({"Tagging": urlencode(pairs, quote_via=quote)} if pairs else {})
+
+    def create(self, name: str) -> AbstractContextManager[BinaryIO]:
+        return self._create(name, {})
+
+    def create_copy(self, name: str, source: FileStore, original: str) -> AbstractContextManager[BinaryIO]:
+        if not isinstance(source, S3):
+            return self.create(name)
+        with source.calling(original):
+            attributes = source._read_attributes(original, source._call("head_object", original))
+        if (source.endpoint.host.lower(), source.port) != (self.endpoint.host.lower(), self.port):
+            attributes = leave_out(
+                attributes, *ENCRYPTION, *(() if source._is_amazon and self._is_amazon else SERVERS_OWN)
+            )
+        elif source._bucket != self._bucket and source.endpoint.username != self.endpoint.username:
+            # The owner of another account's bucket could not read what is under our key.
+            attributes = leave_out(attributes, *ENCRYPTION)
+        return self._create(name, for_draft(attributes))
+
+    def create_replacement(self, name: str, replaced: str) -> AbstractContextManager[BinaryIO]:
+        attributes = self._read_attributes(replaced, head) if (head := self._head(replaced)) else {}
+        # The new bytes are not encoded as the old ones were.
+        return self._create(name, for_draft(leave_out(attributes, "ContentEncoding")))
+
     @contextmanager
-    def create(self, name: str) -> Iterator[BinaryIO]:
+    def _create(self, name: str, attributes: Attributes) -> Iterator[BinaryIO]:
         with TemporaryFile() as scratch:
             yield scratch
             size = scratch.seek(0, 2)
@@ -154,20 +238,20 @@ class S3(RemoteStore):
                     return self._call("upload_part", name, Body=scratch.read(length), **part)
 
             if size > PART_BYTES:
-                self._put_parts(name, size, send, {}, {})
+                self._put_parts(name, size, send, attributes, {})
             else:
                 with self.stoppable():
-                    self._call("put_object", name, Body=scratch.read())
+                    self._call("put_object", name, Body=scratch.read(), **attributes)
 
     def _put_parts(
         self,
         name: str,
         size: int,
         send: Callable[..., Any],
-        headers: dict[str, Any],
+        attributes: Attributes,
         condition: dict[str, str],
     ) -> None:
-        upload = {"UploadId": self._call("create_multipart_upload", name, **headers)["UploadId"]}
+        upload = {"UploadId": self._call("create_multipart_upload", name, **attributes)["UploadId"]}
         step, parts = max(PART_BYTES, size // MAX_PARTS + 1), []
         try:
             for number, offset in enumerate(range(0, size, step), 1):
@@ -215,31 +299,41 @@ class S3(RemoteStore):
         for _ in range(ATTEMPTS):
             # Asked first, so that a mover who then freezes cannot replace what was published meanwhile.
             old = self._head(destination)
-            if self._move(name, destination, {"IfMatch": old["ETag"]} if old else IF_ABSENT):
+            if self._move(name, destination, old):
                 return
         raise OSError(errno.EBUSY, "Other programs keep changing it")
 
     def move_if_absent(self, name: str, destination: str) -> bool:
-        return self._move(name, destination, IF_ABSENT)
+        return self._move(name, destination, None)
 
-    def _move(self, name: str, destination: str, condition: dict[str, str]) -> bool:
+    def _move(self, name: str, destination: str, old: Any) -> bool:
+        """False if the destination is no longer `old`, which is its head or None."""
         self._check_conditions()
         head = self._call("head_object", name)
-        headers = {key: head[key] for key in HEADERS if key in head}
-        origin = {"Bucket": self._bucket, "Key": self._prefix + self.tidy(name)}
+        condition = {"IfMatch": old["ETag"]} if old else IF_ABSENT
+        # What was under a KMS key must not lose it by being replaced.
+        attributes = self._read_attributes(name, head)
+        attributes |= read_encryption(head) or read_encryption(old or {})
+        origin, size = (
+            {"Bucket": self._bucket, "Key": self._prefix + self.resolve(name)},
+            head["ContentLength"],
+        )
 
         def send(offset: int, length: int, **part: Any) -> Any:
             part |= {"CopySourceRange": f"bytes={offset}-{offset + length - 1}", "CopySource": origin}
-            copied = self._call("upload_part_copy", destination, CopySourceIfMatch=head["ETag"], **part)
+            copied = self._call("upload_part_copy", destination, **part)
+            # Not every server takes a condition on a part's source, so it is checked after the last part.
+            if offset + length == size and not _is_same(self._call("head_object", name), head):
+                raise refuse_changed(name)
             return copied["CopyPartResult"]
 
         try:
-            if head["ContentLength"] > PART_BYTES:
-                self._put_parts(destination, head["ContentLength"], send, headers, condition)
+            if size > PART_BYTES:
+                self._put_parts(destination, size, send, attributes, condition)
             else:
                 # Fewer servers honour a condition on a copy than on a put.
-                content = self._call("get_object", name, IfMatch=head["ETag"])
-                self._call("put_object", destination, Body=content, **headers, **condition)
+                content = self._fetch(name, head)
+                self._call("put_object", destination, Body=content, **attributes, **condition)
         except ConditionFailed:
             return False
         # What was sent to the old name meanwhile is another file, and stays.
@@ -250,6 +344,10 @@ class S3(RemoteStore):
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
             self._call("delete_object", name)
+
+
+def _is_same(head: Any, other: Any) -> bool:
+    return all(head.get(name) == other.get(name) for name in ("ETag", "LastModified", "VersionId"))
 
 
 def _to_info(found: Any, size: int) -> FileInfo:

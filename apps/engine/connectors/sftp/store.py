@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import cached_property
+from operator import methodcaller
 from stat import S_IMODE, S_ISDIR, S_ISLNK, S_ISREG
 from tempfile import TemporaryFile
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 from uuid import uuid4
 
 import paramiko
@@ -17,35 +18,60 @@ from paramiko.sftp import CMD_EXTENDED
 
 from apps.engine.connectors.remote import ANSWER_SECONDS, Entry, RemoteStore
 from apps.engine.connectors.sftp.dialling import sign_in
-from apps.engine.connectors.store import OWN_FOLDER, FileInfo
+from apps.engine.connectors.store import OWN_FOLDER, FileInfo, refuse_changed
 from apps.engine.errors import StepError
 
 LOST = (paramiko.SSHException, paramiko.SFTPError, EOFError, TimeoutError, ConnectionError)
 REQUEST_BYTES = 32_768
+KEEPALIVE_SECONDS = 30
+
+T = TypeVar("T")
 
 
 class SFTP(RemoteStore):
-    # Some servers give their local time as if it were UTC.
-    clock_doubt_seconds = 24 * 3600.0
     _renames_safely = False
+    _client: Any = None
 
-    @cached_property
-    def _client(self) -> Any:
+    @property
+    def has_own_clock(self) -> bool:
+        return True
+
+    def _connect(self) -> Any:
         try:
             transport = paramiko.Transport(self.dial(self.find_addresses()))
             self._closing.callback(transport.close)
             with self.stoppable():
                 sign_in(self.endpoint, transport)
                 client: Any = paramiko.SFTPClient.from_transport(transport)
+            transport.set_keepalive(KEEPALIVE_SECONDS)
             client.get_channel().settimeout(ANSWER_SECONDS)
         except (*LOST, OSError) as error:
             self.monitor.check()
             raise self.refuse_lost(error) from None
         return client
 
+    def _ask(self, request: Callable[[Any], T]) -> T:
+        """Make a request that changes nothing, and repeat it on a new connection if the old one was cut.
+
+        Servers and firewalls cut a connection that is idle while a step works on its other end. Every change
+        begins with such a request, and is itself never repeated.
+        """
+        was_connected = self._client is not None
+        try:
+            with self._talking() as client:
+                return request(client)
+        except StepError as error:
+            if error.code != "connection_failed" or not was_connected or self.monitor.stopped.is_set():
+                raise
+        self._client.get_channel().get_transport().close()
+        self._client = self._connect()
+        self.monitor.log(f"Connection {self.endpoint.name} was cut, and has signed in again.")
+        with self._talking() as client:
+            return request(client)
+
     @contextmanager
     def _talking(self) -> Iterator[Any]:
-        client = self._client
+        client = self._client = self._client or self._connect()
         try:
             yield client
         except UnicodeError:
@@ -61,20 +87,21 @@ class SFTP(RemoteStore):
     def _root(self) -> str:
         folder = self.endpoint.database
         is_home = folder.partition("/")[0] in ("", "~")
-        with self._talking() as client, suppress(OSError):
-            root: str = client.normalize("." + folder.removeprefix("~") if is_home else f"/{folder}")
-            if S_ISDIR(client.stat(root).st_mode):
+        with suppress(OSError):
+            asked = "." + folder.removeprefix("~") if is_home else f"/{folder}"
+            root: str = self._ask(lambda client: client.normalize(asked))
+            if S_ISDIR(self._ask(lambda client: client.stat(root)).st_mode):
                 return root
-        message = f"Connection {self.endpoint.name} does not lead to a folder. Create it, or mend the URL."
+        message = f"Connection {self.endpoint.name} does not lead to a folder. Create it, or fix the URL."
         raise StepError("missing_folder", message)
 
     def _find(self, name: str) -> str:
         """The real path. It is asked at every use, since a file may have become a link since the last."""
         path, missing = posixpath.normpath(posixpath.join(self._root, self.tidy(name))), []
-        with self.calling(name), self._talking() as client:
+        with self.calling(name):
             while path != self._root:
                 with suppress(FileNotFoundError):
-                    path = client.normalize(path)
+                    path = self._ask(methodcaller("normalize", path))
                     break
                 path, last = posixpath.split(path)
                 missing.append(last)
@@ -83,14 +110,14 @@ class SFTP(RemoteStore):
         return posixpath.join(path, *reversed(missing))
 
     def _look(self, path: str) -> Any:
-        with self._talking() as client, suppress(FileNotFoundError):
+        with suppress(FileNotFoundError):
             # A link that is left here is one that the server would not resolve, and may lead anywhere.
-            return client.lstat(path)
+            return self._ask(methodcaller("lstat", path))
         return None
 
     def describe(self) -> str:
-        with self.calling("its folder"), self._talking() as client:
-            entries = len(client.listdir(self._root))
+        with self.calling("its folder"):
+            entries = len(self._ask(methodcaller("listdir", self._root)))
         return f"An SFTP folder with {entries:,} {'entry' if entries == 1 else 'entries'}"
 
     def resolve(self, name: str) -> str:
@@ -109,8 +136,8 @@ class SFTP(RemoteStore):
         folders = [folder]
         while folders:
             path, entries = self._find(folder := folders.pop()), []
-            with self._talking() as client, suppress(FileNotFoundError):
-                entries = client.listdir_attr(path)
+            with suppress(FileNotFoundError):
+                entries = self._ask(methodcaller("listdir_attr", path))
             for entry in entries:
                 name = posixpath.join(folder, entry.filename)
                 if S_ISDIR(entry.st_mode or 0) and enter(name):
@@ -122,27 +149,39 @@ class SFTP(RemoteStore):
                     yield name, _to_info(entry)
 
     def _follow(self, name: str) -> Any:
-        with self._talking() as client, suppress(OSError):
-            return client.stat(posixpath.join(self._root, name))
+        with suppress(OSError):
+            return self._ask(methodcaller("stat", posixpath.join(self._root, name)))
         return None
 
     def open(self, name: str) -> BinaryIO:
-        with self._talking() as client:
-            file = client.open(self._find(name), "rb")
-            size = file.stat().st_size
+        path = self._find(name)
+        file = self._ask(methodcaller("open", path, "rb"))
+        with self._talking():
+            opened = file.stat()
+
+        def read(client: Any, offset: int, length: int) -> bytes:
+            nonlocal file
+            if file.sftp is not client:
+                try:
+                    file = client.open(path, "rb")
+                except FileNotFoundError:
+                    raise refuse_changed(name) from None
+            # Also finds a cut connection here, and not in the thread that the library reads ahead with.
+            if _to_info(file.stat()) != _to_info(opened):
+                raise refuse_changed(name)
+            if length > REQUEST_BYTES:
+                return b"".join(file.readv([(offset, length)]))
+            file.seek(offset)
+            return bytes(file.read(length))
 
         def fetch(offset: int, length: int) -> bytes:
-            with self._talking():
-                if length > REQUEST_BYTES:
-                    return b"".join(file.readv([(offset, length)]))
-                file.seek(offset)
-                return bytes(file.read(length))
+            return self._ask(lambda client: read(client, offset, length))
 
         def close() -> None:
             with self._talking():
                 file.close()
 
-        return self.open_pieces(name, size, fetch, close)
+        return self.open_pieces(name, opened.st_size, fetch, close)
 
     def _make_folder(self, path: str) -> None:
         if not self._look(path):
@@ -250,8 +289,9 @@ class SFTP(RemoteStore):
         self._unlink(self._find(name))
 
     def remove_folder(self, name: str) -> None:
-        with self._talking() as client, suppress(OSError):
-            client.rmdir(self._find(name))
+        path = self._find(name)
+        with suppress(OSError), self._talking() as client:
+            client.rmdir(path)
 
     def _unlink(self, path: str) -> None:
         with self._talking() as client, suppress(FileNotFoundError):

@@ -1,0 +1,41 @@
+"""What an object has besides its bytes, and keeps when it is moved, copied or replaced.
+
+Each set is in the form of PutObject's arguments.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+Attributes = dict[str, Any]
+
+HEADERS = ("ContentType", "ContentEncoding", "ContentDisposition", "ContentLanguage", "CacheControl")
+OTHERS = ("Expires", "WebsiteRedirectLocation", "Metadata", "StorageClass")
+ENCRYPTION = ("ServerSideEncryption", "SSEKMSKeyId", "BucketKeyEnabled")
+# Another server may have no tags, and other storage classes.
+SERVERS_OWN = ("Tagging", "StorageClass", "WebsiteRedirectLocation")
+# A draft in an archive class could not be read, and would be charged for months. It carries its class here.
+DRAFT_CLASS = "towpath-storage-class"
+
+
+def read_attributes(head: Mapping[str, Any]) -> Attributes:
+    found = {name: head[name] for name in (*HEADERS, *OTHERS) if head.get(name)} | read_encryption(head)
+    if planned := found.get("Metadata", {}).get(DRAFT_CLASS):
+        found |= {"StorageClass": planned, "Metadata": leave_out(found["Metadata"], DRAFT_CLASS)}
+    return found
+
+
+def read_encryption(head: Mapping[str, Any]) -> Attributes:
+    """Nothing without a KMS key, so that the bucket's default applies."""
+    has_key = head.get("ServerSideEncryption", "").startswith("aws:kms")
+    return {name: head[name] for name in ENCRYPTION if has_key and head.get(name)}
+
+
+def for_draft(attributes: Attributes) -> Attributes:
+    if not (planned := attributes.get("StorageClass")):
+        return attributes
+    metadata = attributes.get("Metadata", {}) | {DRAFT_CLASS: planned}
+    return leave_out(attributes, "StorageClass") | {"Metadata": metadata}
+
+
+def leave_out(attributes: Attributes, *names: str) -> Attributes:
+    return {name: value for name, value in attributes.items() if name not in names}
