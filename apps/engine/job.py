@@ -1,8 +1,9 @@
 """What a step is given, and what it gives back."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 from uuid import UUID, uuid4
 
@@ -18,6 +19,7 @@ class Window:
 
     start: str | None
     end: str | None
+    time_zone: str = ""  # of times typed without an offset, for a cursor that has a zone; UTC by default
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Job:
     keep_rejects: Callable[[Sequence[Reject]], None] = lambda rejects: None
     # Called just before the commit, so that the rejected rows are safe before a watermark passes them.
     prepare_commit: Callable[[], None] = lambda: None
+    # If several tenants write the step's target: when each last loaded rows into it, except those named.
+    find_loaders: Callable[[Collection[str]], Mapping[str, datetime]] = lambda known: {}
     window: Window | None = None
     reload: Reload | None = None
     keeping: Keeping | None = None

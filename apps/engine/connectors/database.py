@@ -101,6 +101,16 @@ class Condition:
     sql: str = "1 = 1"
     values: Mapping[str, str] = field(default_factory=dict)
 
+    def __and__(self, other: "Condition") -> "Condition":
+        return Condition(f"({self.sql}) AND ({other.sql})", {**self.values, **other.values})
+
+    def __or__(self, other: "Condition") -> "Condition":
+        return Condition(f"({self.sql}) OR ({other.sql})", {**self.values, **other.values})
+
+    def __invert__(self) -> "Condition":
+        """All other rows, those for which this is NULL too."""
+        return Condition(f"CASE WHEN {self.sql} THEN 0 ELSE 1 END = 1", self.values)
+
 
 ALL_ROWS = Condition()
 
@@ -178,9 +188,15 @@ class Database(Connector):
         """Whether a tenant's statement would end the transaction that it is in."""
         return statement.controls_transaction
 
-    def peek(self, sql: str) -> list[Any]:
+    def peek(self, sql: str, **parameters: Any) -> list[Any]:
         """Like `query`, on a table to which a column may yet be added."""
-        return self.query(sql)
+        return self.query(sql, **parameters)
+
+    def has_rows(self, name: TableName, condition: Condition = ALL_ROWS) -> bool:
+        return bool(self.query(f"SELECT 1 FROM {name.sql} WHERE {condition.sql} LIMIT 1", **condition.values))
+
+    def prepare_script(self) -> None:
+        """Called before the claim under which a tenant's SQL will run."""
 
     def check_writable(self, name: TableName) -> None:
         """Raise if what is written to this table could not be rolled back."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from apps.engine.columns import Column, Kind
-from apps.engine.connectors.database import TableName, quote, quote_all
+from apps.engine.connectors.database import Condition, TableName, quote, quote_all
 
 if TYPE_CHECKING:
     from apps.engine.connectors.database import Database
@@ -52,6 +52,20 @@ class Scratch:
             f"FROM {stage} s JOIN (SELECT {', '.join(key)} FROM {stage} GROUP BY {', '.join(key)} "
             f"HAVING count(*) > 1) t ON {self.same_key}) ranked WHERE place > 1)"
         )
+
+    def meets(self, rows: Condition, condition: str = "1 = 1") -> bool:
+        """Whether one of those rows of the target has a key that is here."""
+        return bool(
+            self.database.query(
+                f"SELECT 1 FROM {self.name.sql} AS s JOIN (SELECT * FROM {self.target.sql} WHERE {rows.sql}) "
+                f"AS t ON {self.same_key} WHERE {condition} LIMIT 1",
+                **rows.values,
+            )
+        )
+
+    def insert_into_target(self, sql: str) -> int:
+        """Run the INSERT that takes rows from the temporary table."""
+        return self.database.change_rows(sql, 1)
 
     def update_target(self, names: Sequence[str], condition: str) -> int:
         """`names` are quoted."""

@@ -1,13 +1,16 @@
 """Matches a source's columns to a target table, which is created if it is missing."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from apps.engine.columns import Column, Kind, find_name
 from apps.engine.connectors.database import Database, TableInfo, TableName, quote
-from apps.engine.definition.copy import TargetSpec
+from apps.engine.copying.history import TargetHistory
+from apps.engine.copying.scope import read_scope
+from apps.engine.definition.copy import CopySpec, TargetSpec
 from apps.engine.errors import StepError
 from apps.engine.shaping import Shaped, find_repeat
+from apps.engine.values.guessed import NUMBERS, can_change
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,9 @@ class Plan:
     fed: Mapping[str, str]
     stamps: Sequence[str]  # columns whose change alone does not update a row
     keeps_source_key: bool  # if so, the source has only one row for a key: its current version
+    scope: Mapping[str, str]  # in the target's spelling
+    guessed: Collection[str]  # the target's columns whose type was guessed from values
+    new: Sequence[str]  # the target's columns that this step's earlier loads did not fill
 
     @property
     def names(self) -> list[str]:
@@ -31,8 +37,14 @@ class Plan:
 
 
 def make_plan(
-    reader: Shaped, origin: str, target: Database, spec: TargetSpec, fed_before: Mapping[str, str] | None
-) -> Plan:
+    reader: Shaped,
+    target: Database,
+    copy: CopySpec,
+    fed_before: Mapping[str, str] | None,
+    history: TargetHistory,
+) -> Plan | None:
+    """None where the table is missing, and the source has no rows from which to learn its types."""
+    spec, origin = copy.target, copy.source.label
     assert spec.table is not None
     name = target.locate(spec.table)
     if table := target.inspect(name):
@@ -42,26 +54,61 @@ def make_plan(
         _check_lost(reader, origin, table, filled, fed_before or {})
         _check_unfilled(origin, table, filled, target, erases=spec.mode == "replace" and fed_before is None)
         sources = reader.select(pairs)
-        if new := [source for source in sources if pairs[source.name] is None]:
-            table = _extend(target, name, new)
+        added = [source for source in sources if pairs[source.name] is None]
+        if _lack_types(reader, added):
+            sources, added = [source for source in sources if source not in added], []
+        if added:
+            table = _extend(target, name, added)
         columns = {column.name: column for column in table.columns}
-        targets = [column or columns[source] for source, column in pairs.items()]
+        targets = [pairs[source.name] or columns[source.name] for source in sources]
+        new = [source.name for source in added if source.name not in copy.stamps]
     else:
-        sources = reader.select(dict.fromkeys(reader.names))
+        sources = added = reader.select(dict.fromkeys(reader.names))
+        if _lack_types(reader, added):
+            target.monitor.log(f"{origin} gives no rows to learn types from, so {name} is not created yet.")
+            return None
         table = _create(target, name, sources, _choose_new_key(reader, origin, spec))
-        targets = list(table.columns)
+        targets, new, fed_before = list(table.columns), [], None
+        history.restart()
 
+    scope = read_scope(table, spec.scope)
     key = _choose_key(reader, origin, table, targets, spec) if spec.mode == "merge" else []
+    key = [*(name for name in scope if key and name not in key), *key]
     names = {source.name: column.name for source, column in zip(sources, targets, strict=True)}
+    fed = {names[name]: source for name, source in reader.copied.items() if name in names}
+    if fed_before is not None:
+        new += [name for name in fed if name not in (*fed_before, *new, *key)]
+    for source, column in zip(sources, targets, strict=True):
+        # The ledger may not go back to the table's creation. The column then shows whether it may be a guess.
+        may_be_guess = not history.latest and column.name in (fed_before or ()) and _is_plain(target, column)
+        if (source in added or may_be_guess) and reader.is_guessed(source.name) and can_change(column):
+            history.guessed[column.name] = column.native_type
     return Plan(
         table,
         sources,
         [_fit(*pair, key) for pair in zip(sources, targets, strict=True)],
         key,
-        fed={names[name]: source for name, source in reader.copied.items() if name in names},
+        fed=fed,
         stamps=[names[name] for name in reader.spec.stamps if name in names],
         keeps_source_key=bool(reader.key) and all(names.get(name) in key for name in reader.key),
+        scope=scope,
+        guessed={column.name for column in targets if history.guessed.get(column.name) == column.native_type},
+        new=new,
     )
+
+
+def _lack_types(reader: Shaped, columns: Sequence[Column]) -> bool:
+    """With no value to go by, a column would be text for good."""
+    unknown = any(column.kind is Kind.TEXT and reader.is_guessed(column.name) for column in columns)
+    return unknown and not reader.has_rows()
+
+
+def _is_plain(target: Database, column: Column) -> bool:
+    """Whether a column has the type that a guess gives to numbers."""
+    if column.kind not in NUMBERS:
+        return False
+    sized = Column("", column.kind, bits=column.bits, precision=column.precision, scale=column.scale)
+    return target.spell_type(sized) == target.spell_type(Column("", column.kind))
 
 
 def _fit(source: Column, target: Column, key: Sequence[str]) -> Column:
@@ -104,19 +151,28 @@ def _check_lost(
     reader: Shaped, origin: str, table: TableInfo, filled: Sequence[str], fed_before: Mapping[str, str]
 ) -> None:
     lost = [
-        fed_before[column.name]
+        column
         for column in table.columns
         if column.name in fed_before
         and column.name not in filled
         and reader.has_lost(fed_before[column.name])
     ]
-    if lost:
-        raise StepError(
-            "lost_column",
-            f"Earlier runs loaded {', '.join(lost)} into {table.name}, and {origin} no longer has such a "
-            "column, so nothing was loaded. If it has a new name, add `rename: {new: old}`. "
-            f"To go on without it, add `exclude: [{', '.join(lost)}]`.",
+    if not lost:
+        return
+    names = ", ".join(fed_before[column.name] for column in lost)
+    remedy = f"To go on without it, add `exclude: [{names}]`"
+    if required := [
+        column.name for column in lost if not column.nullable and column.name not in table.defaulted
+    ]:
+        remedy = (
+            f"To go on without it, give it a value, as in `constants: {{{required[0]}: ...}}`. Or let "
+            f"{', '.join(required)} take NULL in {table.name}, and add `exclude: [{names}]`"
         )
+    raise StepError(
+        "lost_column",
+        f"Earlier runs loaded {names} into {table.name}, and {origin} no longer has such a column, so "
+        f"nothing was loaded. If it has a new name, add `rename: {{new: old}}`. {remedy}.",
+    )
 
 
 def _check_unfilled(
@@ -128,7 +184,7 @@ def _check_unfilled(
         raise StepError(
             "missing_column",
             f"{table.name} needs a value for {', '.join(required)}, and {origin} has no such column. "
-            "Check the source's column names, or give the target's column a default.",
+            "Check the source's column names, give it a value in `constants`, or let it take NULL.",
         )
     if unfilled:
         in_use = " OR ".join(f"{quote(column.name)} IS NOT NULL" for column in unfilled)
@@ -162,7 +218,8 @@ def _choose_new_key(reader: Shaped, origin: str, spec: TargetSpec) -> list[str]:
     key = spec.key or (() if spec.mode == "append" else reader.key)
     if spec.mode == "merge" and not key:
         raise _refuse_keyless(origin)
-    return _find_key(key, reader.names, origin)
+    scope = [name for name in spec.scope if key and not find_name(name, key)]
+    return _find_key([*scope, *key], reader.names, origin)
 
 
 def _choose_key(

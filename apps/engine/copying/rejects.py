@@ -1,19 +1,23 @@
 """Counts a copy's bad rows, hands them on to be kept, and decides whether there are too many."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from apps.engine.columns import Batch, Reject, fold_name
 from apps.engine.connectors.database import RowRefused
+from apps.engine.copying.plan import Plan
 from apps.engine.errors import StepError
 from apps.engine.job import Job
 from apps.engine.monitor import Activity
+from apps.engine.values import guessed
 
-# A copy that is sure to fail reads on until it has this many to show, so that they can be mended together.
+# A copy that is sure to fail reads on until it has this many to show, so that they can be fixed together.
 ENOUGH_TO_SHOW = 1_000
 # Fewer where the database must be asked about each, which takes several statements a row.
 ENOUGH_REFUSALS = 100
 LOGGED_CAUSES = 10
+# The value may well be right, and the target's column too small for it.
+NO_ROOM = ("too_long", "overflow", "lost_digits", "lost_time")
 
 
 def describe_refusal(refusal: RowRefused, batch: Batch, index: int) -> Reject:
@@ -25,8 +29,14 @@ def describe_refusal(refusal: RowRefused, batch: Batch, index: int) -> Reject:
 
 
 class Rejects:
-    def __init__(self, job: Job, max_percent: float) -> None:
-        self.monitor = job.monitor
+    def __init__(
+        self,
+        job: Job,
+        max_percent: float,
+        redact: Callable[[Reject], Reject] = lambda reject: reject,
+        plan: Plan | None = None,
+    ) -> None:
+        self.monitor, self.redact, self.plan = job.monitor, redact, plan
         self.keep = job.keep_rejects
         # Rows that are loaded again were all bad once, so no share of them is too many.
         self.max_percent = 100 if job.reload else max_percent
@@ -73,7 +83,7 @@ class Rejects:
     def add(self, rejects: Sequence[Reject]) -> None:
         if not rejects:
             return
-        self.keep(rejects)
+        self.keep([self.redact(reject) for reject in rejects])
         self.monitor.counts.failed += len(rejects)
         self.causes.update((reject.column, reject.reason) for reject in rejects)
         self.first = min(
@@ -102,9 +112,34 @@ class Rejects:
         raise StepError(
             "too_many_errors",
             f"{share}{limit}, so nothing was loaded. {first} "
-            f"Mend the source, or {'raise' if self.max_percent else 'set'} `max_error_percent` "
-            "to load the rest.",
+            f"{_advise(self.first, self.plan)}, or {'raise' if self.max_percent else 'set'} "
+            "`max_error_percent` to load the rest.",
         )
+
+
+def _advise(reject: Reject, plan: Plan | None) -> str:
+    if not plan:
+        return "Fix the source"
+    table, pairs = plan.table, zip(plan.sources, plan.targets, strict=True)
+    source, column = next((pair for pair in pairs if pair[0].name == reject.column), (None, None))
+    unkeyed = [name for name in plan.scope if table.key and name not in table.key]
+    if reject.code == "unique_violation" and unkeyed:
+        return f"Add {', '.join(unkeyed)} to the primary key of {table.name}, which all scopes share"
+    if reject.code == "not_null" and column:
+        return f"Fix the source, let {column.name} of {table.name} take NULL"
+    if not source or not column:
+        return "Fix the source"
+    if reject.code == guessed.CODE:
+        return (
+            f"To keep such values as they are, change {column.name} of {table.name} to text. Otherwise add "
+            f"`cast: {{{plan.fed.get(column.name, source.name)}: {column.kind}}}`"
+        )
+    narrow = f"{column.name} of {table.name} ({column.native_type})"
+    if reject.code in NO_ROOM and source.native_type:
+        return f"Widen {narrow} to hold the source's {source.native_type}"
+    if reject.code in NO_ROOM or column.name in plan.guessed:
+        return f"If the value is right, widen {narrow}. If not, fix the source"
+    return "Fix the source"
 
 
 def _locate(reject: Reject) -> str:

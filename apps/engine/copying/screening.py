@@ -10,6 +10,7 @@ from apps.engine.connectors.database import Database
 from apps.engine.copying.plan import Plan
 from apps.engine.values.casts import Fit, Problem, cast
 from apps.engine.values.faults import Faults
+from apps.engine.values.guessed import find_changed
 
 NULL_KEY = Problem("null_key", "The value is missing, and the column is part of the key.")
 
@@ -26,6 +27,8 @@ def _screen_batch(batch: Batch, plan: Plan, target: Database, fits: Sequence[Fit
     for values, source, column, fit in zip(batch.data.columns, plan.sources, plan.targets, fits, strict=True):
         result = cast(values, source, column)
         problems = result.problems | target.find_altered(result.values, column)
+        if column.name in plan.guessed and source.kind is not column.kind:
+            problems |= find_changed(values, result.values, column)
         if fit:
             result = fit(result.values)
             problems |= result.problems

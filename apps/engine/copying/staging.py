@@ -11,9 +11,10 @@ import pyarrow as pa
 
 from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import number_rows
-from apps.engine.connectors.database import Database, RowRefused, TableName, quote, quote_all
+from apps.engine.connectors.database import RowRefused, TableName, quote, quote_all
 from apps.engine.copying.flow import Shelf
 from apps.engine.copying.loading import Inserter
+from apps.engine.copying.ownership import Guard
 from apps.engine.copying.plan import Plan
 from apps.engine.copying.rejects import Rejects
 from apps.engine.copying.singling import OneByOne, Sieve
@@ -30,9 +31,18 @@ AUTUMN_WEEKS = ((4, 1), (10, 25), (11, 1))
 
 class Stage(Inserter):
     def __init__(
-        self, database: Database, plan: Plan, rejects: Rejects, cursor: Column | None = None
+        self,
+        guard: Guard,
+        plan: Plan,
+        rejects: Rejects,
+        cursor: Column | None,
+        *,
+        inserts: bool = True,
+        overwrites: bool = False,
     ) -> None:
         """`cursor` is the source's column whose newest value wins among rows that share a key."""
+        database = guard.database
+        self.guard, self.inserts, self.overwrites = guard, inserts, overwrites
         self.cursor = cursor if plan.key else None
         self.kept_cursor = next(
             (kept for kept in plan.targets if self.cursor and plan.fed.get(kept.name) == self.cursor.name),
@@ -56,13 +66,14 @@ class Stage(Inserter):
         # The target may refuse a row long after it was staged, and the reject needs the source's version.
         with closing(Shelf()) as shelf:
             self.insert(self._number(batches, shelf))
-            if self.rejects.too_many or not self.rows:
+            if self.rejects.too_many:
                 return
-            if self.plan.key:
+            if self.rows and self.plan.key:
                 database.prepare_stage(self.table, self.plan.key)
                 self._drop_superseded()
+                self._check_owners()
                 self._check_key_is_unique()
-            if not self._apply_whole():
+            if self.rows and not self._apply_whole():
                 self._apply_carefully(shelf)
         counts.skipped = counts.received - counts.loaded - counts.failed
         self.scratch.drop()
@@ -92,6 +103,11 @@ class Stage(Inserter):
         cursor = self._spell_cursor("s")
         newest = f"{cursor} IS NULL, {cursor} DESC, " if self.cursor else ""
         self.scratch.keep_first(ROW, f"{newest}s.{ROW} DESC")
+
+    def _check_owners(self) -> None:
+        theirs = self.guard.match_theirs(self.plan.names) if self.inserts else None
+        if theirs and (changed := self._spell_changed()) and self.scratch.meets(theirs, changed):
+            raise self.guard.refuse("overwrite")
 
     def _check_key_is_unique(self) -> None:
         if self.plan.table.key and set(self.plan.table.key) <= set(self.plan.key):
@@ -174,7 +190,7 @@ class Stage(Inserter):
         counts.loaded += inserted + updated
 
     def _spell_not_older(self) -> str:
-        if not self.kept_cursor:
+        if not self.kept_cursor or self.overwrites:
             return "1 = 1"
         old, new = self._spell_cursor("t"), self._spell_cursor("s")
         condition = f"{old} IS NULL OR {new} IS NULL OR {new} >= {old}"
@@ -187,27 +203,35 @@ class Stage(Inserter):
             condition += f" OR {old} >= '{(datetime.now(UTC) + timedelta(days=2)).date()}'"
         return f"({condition})"
 
-    def _update_changed(self, chosen: str) -> int:
-        fixed = {*self.plan.key, *self.plan.table.insert_only}
-        names = [quote(name) for name in self.plan.names if name not in fixed]
-        compared = [quote(name) for name in self.plan.names if name not in {*fixed, *self.plan.stamps}]
-        if not self.plan.key or not compared:
-            return 0
-        changed = self.database.spell_difference(
+    def _list_updated(self) -> list[str]:
+        return [
+            name for name in self.plan.names if name not in {*self.plan.key, *self.plan.table.insert_only}
+        ]
+
+    def _spell_changed(self) -> str | None:
+        if not (compared := [quote(name) for name in self._list_updated() if name not in self.plan.stamps]):
+            return None
+        return self.database.spell_difference(
             [f"t.{name}" for name in compared], [f"s.{name}" for name in compared]
         )
+
+    def _update_changed(self, chosen: str) -> int:
+        if not self.plan.key or not (changed := self._spell_changed()):
+            return 0
+        names = [quote(name) for name in self._list_updated()]
         return self.scratch.update_target(names, f"{chosen} AND {self._spell_not_older()} AND {changed}")
 
     def _insert_new(self, chosen: str) -> int:
+        if not self.inserts:
+            return 0
         rows = f"{self.table.sql} AS s"
         if self.plan.key:
             rows += f" LEFT JOIN {self.target} AS t ON {self.same_key}"
             chosen += f" AND t.{quote(self.plan.key[0])} IS NULL"
-        return self.database.change_rows(
+        return self.scratch.insert_into_target(
             f"INSERT {self.database.on_conflict} INTO {self.target} ({quote_all(self.plan.names)}) "
             f"{self.database.insert_override} "
-            f"SELECT {', '.join(f's.{quote(name)}' for name in self.plan.names)} FROM {rows} WHERE {chosen}",
-            1,
+            f"SELECT {', '.join(f's.{quote(name)}' for name in self.plan.names)} FROM {rows} WHERE {chosen}"
         )
 
 

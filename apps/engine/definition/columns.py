@@ -66,3 +66,5 @@ class ShapeOptions(Spec):
 class TableOptions(Spec):
     new_columns: Literal["report", "add"] = "report"
     """Whether a column that the table lacks is left out with a warning, or added to the table."""
+    scope: dict[Text, Text] = {}
+    """Columns and values that mark this copy's share of the table. It changes no other row."""

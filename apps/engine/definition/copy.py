@@ -47,6 +47,10 @@ class SourceSpec(ArrivalOptions, FileOptions):
                 raise ValueError(f"`{option}` applies only to files. Remove it, or read from a `path`.")
         return self
 
+    @property
+    def label(self) -> str:
+        return self.path or self.table or "the query"
+
 
 class TargetSpec(TableOptions, FileTargetOptions):
     """Where the rows go."""
@@ -99,6 +103,8 @@ class CopySpec(ShapeOptions):
     """The share of rows that may be rejected. Past it, the step fails and loads nothing."""
     allow_empty: bool = False
     """Let a replace empty its table when the source has no rows."""
+    allow_filtered: bool = False
+    """Let a replace or deletions go on when row-level security has begun to hide rows of the source."""
     _turns: Turns | None = PrivateAttr(None)  # no key of a definition: the portal adds it to a run's copy
 
     @model_validator(mode="before")
@@ -127,6 +133,21 @@ class CopySpec(ShapeOptions):
         if incremental.deletions and self.target.mode != "merge":
             raise ValueError("`deletions` finds rows by their key. Use `mode: merge`.")
         return self
+
+    @model_validator(mode="after")
+    def check_scope(self) -> Self:
+        taken = [
+            fold_name(name) for name in (*self.rename.values(), *self.constants, *self.compute, *self.stamps)
+        ]
+        for name in self.target.scope:
+            if fold_name(name) in taken:
+                raise ValueError(f"Column `{name}` is given twice. `scope` adds it, so remove the other.")
+            taken.append(fold_name(name))
+        return self
+
+    def with_scope_columns(self) -> Self:
+        """The copy with its scope among its constants, which is how rows get those columns."""
+        return self.model_copy(update={"constants": self.constants | self.target.scope})
 
     def with_turns(self, turns: Turns) -> Self:
         copy = self.model_copy()

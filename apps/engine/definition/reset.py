@@ -13,6 +13,8 @@ class ResetSpec(LedgerWrite):
     """Every stream whose name starts with this is forgotten."""
     truncate: tuple[str, ...] = ()
     """The tables to empty, in order."""
+    scopes: dict[str, tuple[dict[str, str], ...]] = {}
+    """For a table that copies load with a `scope`, the scopes to empty. Its other rows stay."""
     epoch: int = 0
     """The last `Turn` whose kept watermark is forgotten too, though it may lie in another ledger."""
 
@@ -26,6 +28,8 @@ class WatermarkSpec(Spec):
     stream: Text
     """As in `Mark.stream`."""
     value: Text
+    time_zone: str = ""
+    """As in `Window`."""
 
     @property
     def connections(self) -> set[str]:

@@ -1,5 +1,6 @@
 """Follows one cursor column through one read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 from uuid import UUID
@@ -11,6 +12,7 @@ from apps.engine.columns import Column, Kind, find_name, fold_name
 from apps.engine.connectors.reader import CursorReader, Reader
 from apps.engine.errors import StepError
 from apps.engine.incremental.hashes import Overlap, Seen, hash_rows, reaches
+from apps.engine.incremental.parts import StateParts
 from apps.engine.incremental.scales import (
     SCALES,
     TIME,
@@ -20,6 +22,7 @@ from apps.engine.incremental.scales import (
     find_highest,
     place_moment,
 )
+from apps.engine.incremental.second_look import SecondLook
 from apps.engine.job import Window
 from apps.engine.monitor import Monitor
 
@@ -42,6 +45,7 @@ class CursorState:
     # A position that the floor may rise toward once these transactions have ended.
     hoped: int | None = None
     awaited: list[str] = field(default_factory=list)
+    memory: dict[str, Any] | None = None  # of the rows below the floor, for the second look
 
 
 def find_column(reader: Reader, name: str) -> str:
@@ -70,7 +74,8 @@ class Cursor:
         whole_days = self.declared.kind is Kind.DATE or pc.max(pc.utf8_length(sample)).as_py() == 10
         default = "1000" if self.scale is not TIME else "1d" if whole_days else "10m"
         self.lookback = self.scale.measure(lookback or default, self.column)
-        if self.scale is TIME and not whole_days and _may_be_local(self.declared, sample):
+        self.is_zoned = self.scale is TIME and not _may_be_local(self.declared, sample)
+        if self.scale is TIME and not whole_days and not self.is_zoned:
             self.lookback += REPEATED_SECONDS * TIME.unit
         self.top = self.scale.place_one(old.watermark)
         self.ceiling: int | None = None  # no late commit can land below it, less the lookback
@@ -79,7 +84,10 @@ class Cursor:
         self.seen = Seen(old.hashes, old.unplaced)
         self.overlap = Overlap(self.column)
         self.now: int | None = None
-        self.new_unplaced = self.new_future = 0
+        self.new_unplaced = self.new_future = self.late_rows = 0
+        self.hashed = list(reader.names)  # the columns by which a row near the watermark is known
+        self.second: SecondLook | None = None
+        self.sees_writers = False
 
     @property
     def floor(self) -> int | None:
@@ -92,8 +100,14 @@ class Cursor:
         if lowest is not None:
             self.reader.narrow(self.column, self.scale.kind, self.scale.spell(lowest))
 
-    def resume(self, *, repeatable: bool) -> None:
+    def resume(self, name: str, parts: StateParts, *, key: Sequence[str], repeatable: bool) -> None:
         """Read on from the old floor. `repeatable` says that loading a row again does no harm."""
+        if list(key) == [self.column] and not repeatable:
+            # Such a cursor says that a row is there, and not that it has changed.
+            self.hashed = [self.column]
+        self.second = SecondLook(
+            name, self.old.memory, parts, self.scale, self.old.floor, columns=self.reader.names, key=key
+        )
         if self.seen and (gone := [name for name in self.old.names if name not in self.reader.names]):
             if not repeatable:
                 raise StepError(
@@ -109,6 +123,7 @@ class Cursor:
         """Let the floor rise only past what no open transaction can still add to. Call it before any read."""
         if (writers := self.reader.watch_writers(self.column, claim)) is None:
             return
+        self.sees_writers = writers.is_complete
         highest = self.scale.place_one(writers.highest)
         if self.scale is TIME and writers.highest is not None:
             now = place_moment(self.reader.read_clock())
@@ -119,6 +134,17 @@ class Cursor:
             self.ceiling, self.hoped, self.awaited = self.hoped, highest, sorted(writers.still_open)
         self.pinned = self.ceiling is None
 
+    def look_again(self, *, repeats: bool) -> None:
+        """Find the rows that have come in below the old floor, so that `sift` chooses them too."""
+        assert self.second
+        if not self.second.has_rows_to_read:
+            self.second.has_looked = True
+            return
+        lowest = self.second.lowest
+        self.narrow(self.scale.bottom if lowest is None else lowest)
+        late = self.second.look(self.reader.scan(), self.column, repeats=repeats)
+        self.narrow(self.old.floor if late is None else late)
+
     def start_clock(self) -> None:
         self.now = place_moment(self.reader.read_clock()) if self.scale is TIME else None
 
@@ -126,7 +152,11 @@ class Cursor:
         """Which rows are new."""
         positions = self.scale.place(rows[self.column])
         near = reaches(positions, self.old.floor)
+        chosen = near
         if near.false_count:
+            if self.second and self.second.late:
+                chosen = self.second.take_late(positions, rows)
+                self.late_rows += chosen.true_count
             positions, rows = positions.filter(near), rows.filter(near)
         hashes, new = None, pa.repeat(True, len(rows))
         if self.seen:
@@ -140,13 +170,16 @@ class Cursor:
         self.new_unplaced += positions.filter(new).null_count
         if (highest := find_highest(past)) is not None:
             self.top = highest if self.top is None else max(self.top, highest)
-        self.overlap.add(positions, rows, hashes if self.old.names == rows.schema.names else None, self.floor)
-        return pc.replace_with_mask(near, near, new)
+        known = hashes if self.old.names == self.hashed else None
+        self.overlap.add(positions, rows.select(self.hashed), known, self.floor)
+        if self.second and not self.sees_writers:
+            self.second.remember(positions, rows, self.floor)
+        return pc.replace_with_mask(chosen, near, new)
 
     def confine(self, window: Window) -> None:
         """Read a range and nothing else."""
         start, end = (
-            self.scale.parse(typed, f"The range's {edge}", self.column) if typed and typed.strip() else None
+            self._parse(typed, f"The range's {edge}", window.time_zone) if typed and typed.strip() else None
             for edge, typed in (("start", window.start), ("end", window.end))
         )
         if start is not None and end is not None and start >= end:
@@ -160,8 +193,8 @@ class Cursor:
         self.narrow(start)
         self.reader.sift = sift
 
-    def set_by_hand(self, typed: str, earlier: dict[str, Any] | None) -> CursorState:
-        position = self.scale.parse(typed, "The watermark", self.column)
+    def set_by_hand(self, typed: str, earlier: dict[str, Any] | None, time_zone: str) -> CursorState:
+        position = self._parse(typed, "The watermark", time_zone)
         state = CursorState(self.column, self.scale.name, self._spell(position), position + 1)
         # Rows with no cursor are not after any value, so those that were loaded must stay known.
         if earlier and earlier["column"] == self.column and set(earlier["names"]) <= set(self.reader.names):
@@ -179,20 +212,28 @@ class Cursor:
                 f"{_count(self.new_future)} a {self.column} in the future. Such rows are loaded, and do not "
                 "move the watermark."
             )
+        if self.late_rows:
+            monitor.log(
+                f"{_count(self.late_rows)} been committed late, with a {self.column} below the watermark."
+            )
         return CursorState(
             self.column,
             None if self.top is None else self.scale.name,
             None if self.top is None else self._spell(self.top),
             self.floor,
-            list(self.reader.names),
+            self.hashed,
             *self.overlap.finish(self.floor),
             self.hoped,
             self.awaited,
+            self.second.conclude(self.floor, monitor) if self.second and not self.sees_writers else None,
         )
 
+    def _parse(self, typed: str, what: str, time_zone: str) -> int:
+        """A date, or a time with no zone, is compared as it stands."""
+        return self.scale.parse(typed, what, self.column, time_zone if self.is_zoned else "")
+
     def _spell(self, position: int) -> str:
-        zoned = self.scale is TIME and self.declared.kind is Kind.TIMESTAMPTZ
-        return self.scale.spell(position) + ("+00" if zoned else "")
+        return self.scale.spell(position) + ("+00" if self.is_zoned else "")
 
 
 def _may_be_local(column: Column, sample: pa.StringArray) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, cast
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from apps.engine.columns import Batch, Column, fold_name
+from apps.engine.columns import Batch, Column, find_name, fold_name
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.reader import CursorReader, Reader
 from apps.engine.copying.flow import spool
@@ -16,9 +16,11 @@ from apps.engine.definition.incremental import FeedSpec
 from apps.engine.errors import StepError
 from apps.engine.incremental.cursor import Cursor, find_column
 from apps.engine.incremental.file_rows import FileRows
+from apps.engine.incremental.parts import StateParts
 from apps.engine.incremental.scales import POSITION, TIME
 from apps.engine.incremental.selection import Selection
 from apps.engine.job import Job
+from apps.engine.shaping.layout import list_copied
 
 # Past this many deletions in a run, the whole overlap is merged again, and their keys need not be held.
 MAX_WATCHED_KEYS = 100_000
@@ -31,8 +33,19 @@ def open_rows(source: Connector, spec: SourceSpec, job: Job) -> CursorReader:
 
 
 class NewRows(Selection):
-    def __init__(self, source: Connector, spec: CopySpec, job: Job, state: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        source: Connector,
+        spec: CopySpec,
+        job: Job,
+        state: dict[str, Any],
+        parts: StateParts,
+        *,
+        looks_again: bool | None = None,
+    ) -> None:
+        """`looks_again` settles whether this run takes the second look."""
         assert spec.incremental and spec.incremental.column
+        self.looks_again = looks_again
         self.source, self.spec, self.job, self.incremental = source, spec, job, spec.incremental
         self.reader = open_rows(source, spec.source, job)
         # A file such as `[]` names no columns, so the watermark stays where it is.
@@ -46,7 +59,8 @@ class NewRows(Selection):
             self.cursor.reader.names = [self.cursor.column]
         else:
             self.cursor = Cursor(self.reader, self.column, self.incremental.lookback, state.get("rows"))
-        self.cursor.resume(repeatable=spec.target.mode == "merge")
+        key = [self.cursor.column] if runs else self.reader.key or self._find_merge_key()
+        self.cursor.resume("rows", parts, key=key, repeatable=spec.target.mode == "merge" and not runs)
         self.cursors = {"rows": self.cursor}
         if deletions := self.incremental.deletions:
             if state.get("rows") and not state.get("deletions"):
@@ -56,10 +70,21 @@ class NewRows(Selection):
                     "later. Reset the workflow, so that all rows are merged again.",
                 )
             self.cursors["deletions"] = self._follow(deletions, state.get("deletions"))
-            self.cursors["deletions"].resume(repeatable=False)
+            self.cursors["deletions"].resume("deletions", parts, key=(), repeatable=False)
+
+    @property
+    def names(self) -> Sequence[str]:
+        return self.reader.names
 
     def has_work(self) -> bool:
-        return not self.is_blank and any(
+        if self.is_blank:
+            return False
+        looks = [cursor.second for cursor in self.cursors.values() if cursor.second]
+        # Only a run can record that a costly look was taken, and so spare the next start from it.
+        if self.looks_again or any(look.is_due and not look.is_cheap for look in looks):
+            return True
+        self._look_again()
+        return any(
             cursor.sift(rows).true_count for cursor in self.cursors.values() for rows in cursor.reader.scan()
         )
 
@@ -71,6 +96,7 @@ class NewRows(Selection):
             cursor.await_writers(self.job.claim)
         for cursor in self.cursors.values():
             cursor.start_clock()
+        self._look_again()
         sift = self._sift_by_run() if self.incremental.runs else self.cursor.sift
         self.reader.sift = sift
         if "deletions" in self.cursors:
@@ -85,6 +111,26 @@ class NewRows(Selection):
             return {"watermark": None} | self.state
         states = {name: asdict(cursor.conclude(self.job.monitor)) for name, cursor in self.cursors.items()}
         return {**states, "watermark": states["rows"]["watermark"]}
+
+    def _look_again(self) -> None:
+        for name, cursor in self.cursors.items():
+            assert cursor.second
+            # A late deletion must not wait, or it could remove a row that has come back and been loaded.
+            is_due = (
+                name == "deletions" or cursor.second.is_cheap or cursor.second.is_due or cursor.sees_writers
+            )
+            if is_due if self.looks_again is None else self.looks_again:
+                cursor.look_again(repeats=isinstance(self.reader, FileRows))
+
+    def _find_merge_key(self) -> list[str]:
+        """The source's columns that a merge's key is copied from, or nothing."""
+        copied = list_copied(self.reader.names, self.spec) if self.spec.target.mode == "merge" else {}
+        names = [find_name(name, list(copied)) for name in self._list_own_key()]
+        return [copied[name] for name in names if name] if all(names) else []
+
+    def _list_own_key(self) -> list[str]:
+        target = self.spec.target
+        return [name for name in target.key if not find_name(name, list(target.scope))]
 
     def _follow(self, feed: FeedSpec, state: dict[str, Any] | None) -> Cursor:
         origin = SourceSpec(connection=self.spec.source.connection, table=feed.table, query=feed.query)
@@ -105,7 +151,7 @@ class NewRows(Selection):
     def _name_deleted_key(self) -> list[str]:
         assert self.incremental.deletions
         cursor, key = self.cursors["deletions"], self.incremental.deletions.key
-        names = ([key] if isinstance(key, str) else key) or self.spec.target.key or self.reader.key
+        names = ([key] if isinstance(key, str) else key) or self._list_own_key() or self.reader.key
         if not names:
             raise StepError(
                 "missing_key", "Name the columns that hold the deleted key: add `key` to `deletions`."
@@ -152,19 +198,25 @@ class DeletedKeys:
 
 
 def set_by_hand(
-    source: Connector, spec: CopySpec, job: Job, state: dict[str, Any], typed: str
+    source: Connector,
+    spec: CopySpec,
+    job: Job,
+    state: dict[str, Any],
+    parts: StateParts,
+    typed: str,
+    time_zone: str,
 ) -> dict[str, Any]:
-    fresh = NewRows(source, spec, job, {})
+    fresh = NewRows(source, spec, job, {}, parts)
     if fresh.is_blank:
         message = f"{spec.source.path} gives no rows, so there is no telling what its cursor holds."
         raise StepError("no_cursor", f"{message} Set the watermark once it gives some.")
-    rows = fresh.cursor.set_by_hand(typed, state.get("rows"))
+    rows = fresh.cursor.set_by_hand(typed, state.get("rows"), time_zone)
     changed = {"rows": asdict(rows), "watermark": rows.watermark}
     if deletions := fresh.cursors.get("deletions"):
         if state.get("deletions"):
             changed["deletions"] = state["deletions"]
         elif deletions.scale is fresh.cursor.scale is TIME:
-            changed["deletions"] = asdict(deletions.set_by_hand(typed, None))
+            changed["deletions"] = asdict(deletions.set_by_hand(typed, None, time_zone))
         else:
             message = (
                 "`deletions` has no watermark yet, and this value cannot be one. Run the workflow first."

@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from datetime import UTC, datetime, timedelta
 from decimal import ROUND_FLOOR, Context, Decimal
+from zoneinfo import ZoneInfo
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -36,6 +37,7 @@ class Scale(ABC):
     example: str
     kind: Kind
     unit = 1  # positions in one second, or in one id
+    bottom = 0  # below every position that a source is likely to hold
 
     @abstractmethod
     def place(self, values: pa.StringArray) -> pa.Array:
@@ -50,10 +52,13 @@ class Scale(ABC):
     def place_one(self, text: str | None) -> int | None:
         return find_highest(self.place(pa.array([text], pa.string())))
 
-    def parse(self, typed: str, what: str, column: str) -> int:
+    def parse(self, typed: str, what: str, column: str, time_zone: str = "") -> int:
+        """`time_zone` is that of a time that is typed without an offset. By default it is UTC."""
         if (position := self.place_one(self.tidy(typed.strip()))) is None:
             message = f"{what}, {typed}, is not a {self.name}, as {column} is. Write it like {self.example}."
             raise StepError("bad_cursor_value", message)
+        if self is TIME and time_zone and not ZONED.search(typed.strip()):
+            return place_moment((EPOCH + position * MICROSECOND).replace(tzinfo=ZoneInfo(time_zone)))
         return position
 
     def measure(self, lookback: str, column: str) -> int:
@@ -86,6 +91,7 @@ class _Time(Scale):
 
 class _Number(Scale):
     name, example, kind, unit = "number", "1500, with no separators", Kind.DECIMAL, 10**9
+    bottom = -(2**63) * unit
 
     def place(self, values: pa.StringArray) -> pa.Array:
         plain = keep_matching(values, r"-?\d{1,28}(?:\.\d{1,9})?")

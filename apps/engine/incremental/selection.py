@@ -1,6 +1,7 @@
 """What each way of finding new rows provides."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 from apps.engine.connectors.reader import Reader
@@ -11,6 +12,11 @@ class Selection(ABC):
 
     # The keys to delete before rows are written. Known once the selection is open.
     deletions: Reader | None = None
+
+    @property
+    def names(self) -> Sequence[str]:
+        """The source's columns, if they are known before it is open."""
+        return ()
 
     @abstractmethod
     def has_work(self) -> bool: ...

@@ -9,16 +9,19 @@ from apps.engine.connectors import connect
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.database import Database
 from apps.engine.connectors.web.service import WebService
+from apps.engine.copying.scope import find_column, match_scope, read_scope
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.turns import Turn, Turns
 from apps.engine.errors import StepError
 from apps.engine.incremental.cursor import RESET
 from apps.engine.incremental.files import NewFiles
 from apps.engine.incremental.pages import NewRecords
+from apps.engine.incremental.parts import StateParts
 from apps.engine.incremental.rows import NewRows
 from apps.engine.incremental.selection import Selection
 from apps.engine.job import Job, Mark
 from apps.engine.ledger import Entry, Ledger
+from apps.engine.shaping.layout import list_copied
 
 
 class Stream:
@@ -34,6 +37,7 @@ class Stream:
             self.state = self._take_turns(ledger, spec.turns) | {"epoch": epoch}
         # The target's columns that the source has filled, so that losing one is noticed.
         self.fed: dict[str, str] | None = self.state.get("fed")
+        self.parts = StateParts(ledger, self.name)
 
     def _take_turns(self, ledger: Ledger, turns: Turns) -> dict[str, Any]:
         """The state that was kept from a former target, or none after a reset."""
@@ -44,6 +48,13 @@ class Stream:
                 break
             # Only a portal that was restored from a backup can have forgotten a turn, and ask for it again.
             if (earlier.epoch if earlier else 0) < self.state.get("epoch", 0) < turn.epoch:
+                return self.state
+            # The connection was given another address, and the ledger has moved there with the rows.
+            if (
+                turn.is_moved
+                and self.state
+                and self.state.get("epoch", 0) >= (earlier.epoch if earlier else 0)
+            ):
                 return self.state
             state = self._read_former(ledger, turn, turns)
             # Otherwise the target changed again before anything was written to this one.
@@ -80,6 +91,11 @@ class Stream:
         return "files" if incremental.files else "runs" if incremental.runs else "a column"
 
     @property
+    def starts_anew(self) -> bool:
+        """Whether the watermark was reset because the source or the definition changed."""
+        return self.state.keys() == {"epoch"}
+
+    @property
     def has_table(self) -> bool:
         return bool(self.table and isinstance(self.target, Database) and self.target.inspect(self.table))
 
@@ -93,7 +109,11 @@ class Stream:
 
     def _check_not_emptied(self) -> None:
         # Asked even on a first load, since afterwards some systems cannot say.
-        if self._had_rows is False and self.state.get("has_rows"):
+        if (
+            self._had_rows is False
+            and self.state.get("has_rows")
+            and self.state.get("scope", {}) == self.spec.target.scope
+        ):
             raise StepError(
                 "table_emptied",
                 f"{self.destination} is empty, but its watermark says that rows were loaded into it. Reset "
@@ -106,23 +126,26 @@ class Stream:
         return self._find_rows(before_load=True)
 
     def _find_rows(self, *, before_load: bool) -> bool | None:
-        """Whether the table holds any row. None where that does not matter, or cannot be seen."""
+        """Whether the scope holds any row. None where that does not matter, or cannot be seen."""
         target, incremental = self.target, self.spec.incremental
         if not self.table or not isinstance(target, Database) or not incremental or incremental.drained:
             return None
         if not before_load and not target.in_transaction:
             # The load is only staged, where no query finds it.
             return bool(target.monitor.counts.loaded) or self._had_rows
-        if not self.has_table:
+        if not (table := target.inspect(self.table)):
             return False
+        scope = self.spec.target.scope
+        if not all(find_column(table, name) for name in scope):
+            return None
         # A user may be allowed to insert and no more, and on PostgreSQL a refusal ends the transaction.
         may_read = "SELECT 1 WHERE has_any_column_privilege(CAST(:name AS text), 'SELECT')"
         if target.system == "postgresql" and not target.query(may_read, name=self.table.sql):
             return None
         try:
-            return bool(
-                (target.peek if before_load else target.query)(f"SELECT 1 FROM {self.table.sql} LIMIT 1")
-            )
+            rows = match_scope(read_scope(table, scope))
+            sql = f"SELECT 1 FROM {self.table.sql} WHERE {rows.sql} LIMIT 1"
+            return bool((target.peek if before_load else target.query)(sql, **rows.values))
         except StepError as error:
             if error.code != "insufficient_privilege":
                 raise
@@ -154,6 +177,36 @@ class Stream:
                     f"If it was dropped, add `exclude: [{source}]`.",
                 )
 
+    def has_column_to_fill(self, offered: Sequence[str]) -> bool:
+        """Whether a merge would load a column that the rows of its earlier loads lack."""
+        if not (offered and self.fed and self.spec.target.mode == "merge"):
+            return False
+        new = [
+            name
+            for name, source in list_copied(offered, self.spec).items()
+            if source not in self.fed.values()
+        ]
+        assert self.table and isinstance(self.target, Database)
+        if not new or not (table := self.target.inspect(self.table)):
+            return False
+        columns = [find_column(table, name) for name in new]
+        adds = self.spec.target.new_columns == "add"
+        return any(column.name not in (*table.computed, *self.fed) if column else adds for column in columns)
+
+    def check_filtered(self, filtered: Sequence[str]) -> None:
+        """Refuse to delete rows that may only have been hidden from this read."""
+        spec = self.spec
+        deletes = spec.target.mode == "replace" or bool(spec.incremental and spec.incremental.deletions)
+        if not deletes or spec.allow_filtered:
+            return
+        if new := sorted(set(filtered) - set(self.state.get("filtered", filtered))):
+            raise StepError(
+                "source_filtered",
+                f"Row-level security now applies to {', '.join(new)} in {spec.source.connection}, which it "
+                f"did not at the last load, so {self.destination} keeps the rows it has. Let the "
+                "connection's user see all rows. If it should not, add `allow_filtered: true` to the copy.",
+            )
+
     def select(self, source: Connector, job: Job) -> Selection:
         self.check_table()
         self._check_not_emptied()
@@ -170,8 +223,10 @@ class Stream:
             message = f"The watermark follows {earlier}, but the step now follows {self.way}. {RESET}"
             raise StepError("cursor_changed", message)
         if isinstance(source, WebService) and self.way == "a column":
-            return NewRecords(source, self.spec, job, state)
-        return (NewFiles if self.way == "files" else NewRows)(source, self.spec, job, state)
+            return NewRecords(source, self.spec, job, state, self.parts)
+        if self.way == "files":
+            return NewFiles(source, self.spec, job, state)
+        return NewRows(source, self.spec, job, state, self.parts)
 
     def hold(self, entry: Entry) -> None:
         """Record a write that leaves the watermark where it is."""
@@ -186,6 +241,7 @@ class Stream:
         column = (incremental.runs or incremental).column or "files"
         about = {"step": self.step, "target": self.destination, "column": column, "way": self.way}
         found = {"has_table": self.has_table, "has_rows": self._find_rows(before_load=False), "fed": self.fed}
-        seq = entry.extend(self.name, self.latest, state | about | found)
+        seq = entry.extend(self.name, self.latest, state | about | found | {"scope": self.spec.target.scope})
+        self.parts.save(entry)
         before, after = self.state.get("watermark"), state["watermark"]
         entry.add_mark(Mark(self.step, self.destination, seq, column, before, after))

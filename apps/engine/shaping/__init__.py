@@ -4,9 +4,9 @@ from apps.engine.connectors.reader import Reader
 from apps.engine.definition.columns import ShapeOptions
 from apps.engine.job import Job
 from apps.engine.shaping.layout import find_repeat
-from apps.engine.shaping.reader import Shaped
+from apps.engine.shaping.reader import WITHHELD, Shaped
 
-__all__ = ["Shaped", "find_repeat", "shape"]
+__all__ = ["WITHHELD", "Shaped", "find_repeat", "shape"]
 
 
 def shape(reader: Reader, spec: ShapeOptions, job: Job, *, cursor: str | None = None) -> Shaped:

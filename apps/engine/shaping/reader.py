@@ -4,11 +4,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import chain
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from apps.engine.columns import Batch, Column, Kind, find_name
+from apps.engine.columns import Batch, Column, Kind, Reject, find_name, fold_name
 from apps.engine.connectors.reader import Reader
 from apps.engine.definition.columns import ShapeOptions
 from apps.engine.errors import StepError
@@ -19,6 +20,9 @@ from apps.engine.shaping.layout import list_copied, require, sort_casts
 from apps.engine.values.casts import cast
 from apps.engine.values.faults import Faults
 from apps.engine.values.typed import from_arrow
+
+# What a rejected row holds in the place of a value that the target would not have got as it came.
+WITHHELD = "(withheld)"
 
 
 class Shaped:
@@ -39,11 +43,34 @@ class Shaped:
         self.names = names
         new_names = {source: name for name, source in self.copied.items()}
         self.key = [new_names[name] for name in reader.key] if set(reader.key) <= set(new_names) else []
+        self.loaded: set[str] = set()  # the source's columns whose values go to the target
+        self._begun: Iterator[Batch] | None = None
         self.given: dict[str, Column] = {}  # the source's columns, as it gives them
         self.typed: dict[str, Column] = {}  # the same, as expressions see them
         self.selected: list[Column] = []
         self.formulas: dict[str, Node] = {}
         self.made: dict[str, Column] = {}  # constants, stamps and computed columns, before any cast
+
+    @property
+    def cursor_column(self) -> Column | None:
+        return self.given[self.cursor] if self.cursor else None
+
+    def is_guessed(self, name: str) -> bool:
+        """Whether a selected column has its type from its values, and not from a database or a `cast`."""
+        source = self.copied.get(name)
+        return source is not None and source not in self.declared and not self.given[source].native_type
+
+    def redact(self, reject: Reject) -> Reject:
+        """A rejected row without the values that the step leaves out or overwrites."""
+        withheld = [name for name in self.reader.names if name not in self.loaded]
+        if not (withheld or self.spec.columns or self.spec.exclude):
+            return reject
+        if not reject.row or (reject.value is not None and not reject.column):
+            # It could not be split into columns, so any part of it may be such a value.
+            return replace(reject, value=reject.value and WITHHELD, row={})
+        row = {name: reject.row.get(name) if name in self.loaded else WITHHELD for name in self.reader.names}
+        is_hidden = reject.column not in self.loaded and fold_name(reject.column) in map(fold_name, withheld)
+        return replace(reject, value=WITHHELD if is_hidden else reject.value, row=row)
 
     def has_lost(self, source_name: str) -> bool:
         """Whether the source lacks a column that the definition would load."""
@@ -79,17 +106,11 @@ class Shaped:
                 found = require(name, names, option)
                 uses[found] = uses.get(found) or (Column(found, kind) if kind else None)
         bound = {self.copied[name]: column for name, column in wanted.items() if name in self.copied}
-        needed = uses | bound
+        self.loaded = set(bound)
+        # Rows must be counted even if they get only constants.
+        needed = (bound | uses | bound) or {name: Column(name) for name in names[:1]}
         needed |= {name: column for name, column in self.declared.items() if name in needed}
-        try:
-            # The other columns are read too, so that a rejected row is whole.
-            given = self.reader.select({name: needed.get(name, Column(name)) for name in names})
-        except StepError as error:
-            # Among several files, a column that nothing needs may be in only some.
-            if error.code != "missing_column" or not needed or len(needed) == len(names):
-                raise
-            given = self.reader.select(needed)
-        self.given = {column.name: column for column in given}
+        self.given = {column.name: column for column in self.reader.select(needed)}
         for name in uses:
             column = self.given[name]
             # A file gives text, spelled for the column that it is bound for.
@@ -108,7 +129,16 @@ class Shaped:
             return None
         return [self.copied[column.name] for column in self.selected]
 
+    def has_rows(self) -> bool:
+        """Whether the source gives any row, good or bad. `batches` still gives them all."""
+        batches = self.batches()
+        first = next((one for one in batches if len(one.data) or one.rejects or one.skipped), None)
+        self._begun = chain([first] if first else [], batches)
+        return first is not None
+
     def batches(self) -> Iterator[Batch]:
+        if self._begun is not None:
+            return self._begun
         spec = self.spec
         untouched = [self.copied.get(column.name) for column in self.selected] == list(self.given)
         if untouched and not (spec.rename or spec.cast or spec.where):

@@ -1,23 +1,30 @@
 """Runs a copy step."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
 
 from apps.engine import ledger
+from apps.engine.columns import find_name
 from apps.engine.connectors import connect, connect_database, find_endpoint
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.database import Database
 from apps.engine.connectors.mentions import find_read_tables
 from apps.engine.connectors.reader import Reader
 from apps.engine.connectors.store import FileStore
-from apps.engine.copying.table import load_table
+from apps.engine.copying.history import TargetHistory
+from apps.engine.copying.nothing import load_nothing
+from apps.engine.copying.ownership import Owners
+from apps.engine.copying.table import TableLoad
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.undo import SYSTEMS
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
+from apps.engine.files.arrival import list_arrived
 from apps.engine.filing import load_file
-from apps.engine.filing.nothing import load_nothing
+from apps.engine.filing.loading import holds_rows
 from apps.engine.incremental.cursor import Cursor
 from apps.engine.incremental.reloading import RejectedRows, check_history
 from apps.engine.incremental.rows import open_rows
@@ -54,14 +61,18 @@ def has_work(spec: CopySpec, job: Job) -> bool:
         connect(find_endpoint(job.endpoints, spec.source.connection), job.monitor) as source,
     ):
         target.forgo_writing()
-        stream = Stream(target, target.open_ledger(), spec, job.stream)
-        return "watermark" not in stream.state or stream.select(source, job).has_work()
+        stream = Stream(target, target.open_ledger(), spec.with_scope_columns(), job.stream)
+        if "watermark" not in stream.state:
+            return True
+        selection = stream.select(source, job)
+        return stream.has_column_to_fill(selection.names) or selection.has_work()
     return True
 
 
 def run(spec: CopySpec, job: Job) -> Result:
     monitor, counts = job.monitor, job.monitor.counts
     monitor.activity = Activity.EXTRACTING
+    spec = spec.with_scope_columns()
     try:
         with (
             connect_target(spec, job.endpoints, monitor) as target,
@@ -118,10 +129,11 @@ class _Copy:
         self.spec, self.job, self.source, self.target = spec, job, source, target
         self.stream, self.entry = stream, entry
         self.column = spec.incremental.column if spec.incremental else None
+        self.history = TargetHistory(entry, stream.destination)
 
     def run(self) -> None:
         spec, job = self.spec, self.job
-        origin = "the rejected rows" if job.reload else spec.source.path or spec.source.table or "the query"
+        origin = "the rejected rows" if job.reload else spec.source.label
         route = f"from {spec.source.connection} to {spec.target.connection}"
         job.monitor.log(f"Copying {origin} {route} ({spec.target.mode}).")
         if job.reload:
@@ -133,23 +145,34 @@ class _Copy:
         else:
             self._load(self.source.read(spec.source, job.parameters))
             if job.stream:
-                self.stream.advance(self.entry, {})
+                self._advance({})
+        # A file that one tenant has to itself needs no history, and its name may be new every day.
+        if job.stream and (
+            self.history.state.get("cleared_at") or (self.stream.table and self.history.state)
+        ):
+            self.history.save()
+
+    def _advance(self, state: dict[str, Any]) -> None:
+        # A table that a function reads is known only now.
+        filtered = sorted(set(self.source.filtered_tables))
+        self.stream.check_filtered(filtered)
+        self.stream.advance(self.entry, state | {"filtered": filtered})
 
     def _load_new(self) -> None:
         assert self.spec.incremental
         monitor = self.job.monitor
         selection = self.stream.select(self.source, self.job)
         if reader := selection.open():
-            self._load(reader, selection.deletions)
+            self._load(reader, selection.deletions, refills=True)
         state = selection.conclude()
-        self.stream.advance(self.entry, state)
+        self._advance(state)
         self.entry.notes["only_new"] = self.spec.incremental.changed_files != "load"
         before, after = self.stream.state.get("watermark"), state["watermark"]
         monitor.log(f"Watermark: {after or 'none'} (was {before or 'none'}).")
         if monitor.counts.failed and not self.job.rehearsal:
             monitor.warn(
                 "Later runs will not read the rejected rows again unless they change at the source. "
-                "Mend the cause, then load the rejected rows again."
+                "Fix the cause, then load the rejected rows again."
             )
 
     def _load_range(self) -> None:
@@ -170,14 +193,21 @@ class _Copy:
         history = self.entry.ledger.read_since(self.stream.name, reload.claim)
         check_history(history, self.spec, reload)
         self.stream.check_table()
-        self._load(RejectedRows(reload, history[0].summary["counts"]["failed"]))
+        expected = history[0].summary["counts"]["failed"]
+        self._load(RejectedRows(reload, expected, self.spec, self._read_source))
         self.stream.hold(self.entry)
         self.entry.notes |= {"write": "reload", "reloaded": str(reload.claim)}
 
-    def _load(self, reader: Reader, deletions: Reader | None = None) -> None:
+    def _read_source(self) -> Reader:
+        return self.source.read(self.spec.source, self.job.parameters)
+
+    def _load(self, reader: Reader, deletions: Reader | None = None, *, refills: bool = False) -> None:
         spec, job, stream, target = self.spec, self.job, self.stream, self.target
+        stream.check_filtered(self.source.filtered_tables)
+        if not isinstance(target, Database):
+            self._check_file_is_ours(target)
         if spec.source.path and not reader.names:
-            load_nothing(reader, target, spec, job)
+            load_nothing(reader, target, spec, job, self.history)
             return
         if not isinstance(target, Database):
             load_file(reader, target, spec, job)
@@ -185,7 +215,33 @@ class _Copy:
         stream.check_columns(reader.names)
         if job.rehearsal and stream.table:
             target.shield_sequences(stream.table)
-        plan = load_table(
-            reader, self.source, target, spec, job, cursor=self.column, deletions=deletions, fed=stream.fed
-        )
-        stream.fed = dict(plan.fed)
+        load = TableLoad(self.source, target, spec, job, self.history, stream.fed, stream.starts_anew)
+        with ExitStack() as stack:
+            if plan := load.run(reader, deletions, partial(self._reread, stack) if refills else None):
+                stream.fed = dict(plan.fed)
+
+    def _reread(self, stack: ExitStack, names: Sequence[str]) -> Reader | None:
+        """In a session of its own, since the first still has the new rows to give."""
+        spec = self.spec.source
+        source = stack.enter_context(connect(self.source.endpoint, self.job.monitor))
+        if not isinstance(source, FileStore):
+            return source.read(spec, self.job.parameters)
+        files = [
+            file
+            for file in list_arrived(source, spec.path or "", spec, missing_ok=True, singly=True)
+            if (held := source.read_files([file], spec).names)
+            and all(find_name(name, held) for name in names)
+        ]
+        return source.read_files(files, spec) if files else None
+
+    def _check_file_is_ours(self, store: FileStore) -> None:
+        target = self.spec.target
+        if target.mode != "replace" or not (owners := Owners(self.history, self.job)).others:
+            return
+        if holds_rows(store, target):
+            raise StepError(
+                "shared_file",
+                f"Replacing {target.path} would delete rows that another tenant has loaded into it, so "
+                "nothing was changed. Give each tenant its own file, as with `$(tenant)` in the `path`.",
+            )
+        owners.clear()

@@ -1,10 +1,16 @@
 """Forgets watermarks, and empties tables."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+from operator import or_
 
 from apps.engine import ledger
 from apps.engine.connectors import connect, connect_database, find_endpoint
-from apps.engine.connectors.database import Database, RowRefused
+from apps.engine.connectors.database import Condition, Database, RowRefused, TableInfo
+from apps.engine.copying.history import TargetHistory
+from apps.engine.copying.ownership import Guard, Owners
+from apps.engine.copying.scope import match_any, match_scope, read_scope
 from apps.engine.definition.reset import ResetSpec
 from apps.engine.definition.undo import SYSTEMS
 from apps.engine.endpoints import Endpoint
@@ -12,6 +18,8 @@ from apps.engine.errors import StepError
 from apps.engine.job import Job, Mark, Result, Table
 from apps.engine.monitor import Activity, Monitor
 from apps.engine.undoing.journal import Journal
+
+Scopes = Sequence[Mapping[str, str]]
 
 
 def find_tables(spec: ResetSpec, job: Job) -> list[Table]:
@@ -22,14 +30,23 @@ def find_tables(spec: ResetSpec, job: Job) -> list[Table]:
         return list({table.key: table for table in map(target.identify, names)}.values())
 
 
-def count_rows(endpoint: Endpoint, tables: Sequence[str], monitor: Monitor) -> dict[str, int | None]:
-    """None for a table that is not there."""
+def count_rows(
+    endpoint: Endpoint, tables: Sequence[str], monitor: Monitor, scopes: Mapping[str, Scopes] | None = None
+) -> dict[str, int | None]:
+    """The rows that emptying would delete. None for a table that is not there."""
+    counts: dict[str, int | None] = dict.fromkeys(tables)
     with connect_database(endpoint, monitor) as database:
-        found = {table: database.inspect(database.locate(table)) for table in tables}
-        return {
-            table: database.query(f"SELECT count(*) FROM {info.name.sql}")[0][0] if info else None
-            for table, info in found.items()
-        }
+        for name in tables:
+            if table := database.inspect(database.locate(name)):
+                rows = _match_scopes(table, (scopes or {}).get(name) or [{}])
+                sql = f"SELECT count(*) FROM {table.name.sql} WHERE {rows.sql}"
+                [(counts[name],)] = database.query(sql, **rows.values)
+    return counts
+
+
+def _match_scopes(table: TableInfo, scopes: Scopes) -> Condition:
+    values = ({name: [value] for name, value in read_scope(table, scope).items()} for scope in scopes)
+    return reduce(or_, (match_any(one, f"scope{place}_") for place, one in enumerate(values)))
 
 
 def run(spec: ResetSpec, job: Job) -> Result:
@@ -48,7 +65,7 @@ def run(spec: ResetSpec, job: Job) -> Result:
                 seq = entry.extend(spec.prefix, entry.ledger.read_latest(spec.prefix), {"epoch": spec.epoch})
                 entry.add_mark(Mark(spec.prefix, "", seq, "", None, None))
             if isinstance(target, Database):
-                _empty(target, spec.truncate)
+                _empty(target, spec, entry, job)
                 if target.system in SYSTEMS and (journal := Journal(target)).exists:
                     journal.prune(spec.prefix, 0)
     except BaseException:
@@ -65,10 +82,10 @@ def _forget(entry: ledger.Entry, stream: str, monitor: Monitor) -> None:
         monitor.log(f"Forgetting the watermark of {stream}.")
 
 
-def _empty(database: Database, names: Sequence[str]) -> None:
-    tables = [table for name in names if (table := database.inspect(database.locate(name)))]
-    listed = {table.name for table in tables}
-    for table in tables:
+def _empty(database: Database, spec: ResetSpec, entry: ledger.Entry, job: Job) -> None:
+    tables = {name: table for name in spec.truncate if (table := database.inspect(database.locate(name)))}
+    listed = {table.name for name, table in tables.items() if name not in spec.scopes}
+    for table in tables.values():
         database.check_writable(table.name)
         if others := [other for other in table.cascades_to if database.locate(other) not in listed]:
             raise StepError(
@@ -76,9 +93,14 @@ def _empty(database: Database, names: Sequence[str]) -> None:
                 f"Emptying {table.name} would also delete or change rows of {', '.join(others)}, through a "
                 "foreign key. Use Reset alone, or empty the tables yourself.",
             )
-    for table in tables:
+    for name, table in tables.items():
+        deleted = 0
         try:
-            deleted = database.empty(table)
+            for given in spec.scopes.get(name) or [{}]:
+                scope = read_scope(table, given)
+                owners = Owners(TargetHistory(entry, table.name), replace(job, stream=spec.prefix))
+                Guard(database, table, owners, {}, scope).check_emptying()
+                deleted += database.empty(table, match_scope(scope))
         except RowRefused as refusal:
             message = f"{table.name} cannot be emptied, so nothing was reset. {refusal.reason}"
             raise StepError(refusal.code, message) from None

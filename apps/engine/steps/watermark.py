@@ -23,7 +23,7 @@ def run(spec: WatermarkSpec, job: Job) -> Result:
         ledger.writing(target, job) as entry,
     ):
         stream = Stream(target, entry.ledger, spec.copy_, spec.stream)
-        state = set_by_hand(source, spec.copy_, job, stream.state, spec.value)
+        state = set_by_hand(source, spec.copy_, job, stream.state, stream.parts, spec.value, spec.time_zone)
         # A source in the target's own file would hold up the commit.
         source.close()
         stream.advance(entry, state)

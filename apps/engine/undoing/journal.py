@@ -25,6 +25,7 @@ class Load:
     columns: list[list[str]] = field(default_factory=list)  # name and type; empty if no row changed
     key: list[str] = field(default_factory=list)  # of a merge
     replaces: bool = False
+    scope: dict[str, str] = field(default_factory=dict)
     obstacle: str = ""  # why it cannot be taken back
 
 

@@ -1,5 +1,7 @@
 """Keeps the rows that a load adds and removes, in the load's own transaction. An update does both."""
 
+from collections.abc import Mapping
+
 from apps.engine.connectors.database import Database, TableInfo, quote, quote_all
 from apps.engine.incremental.stream import Stream
 from apps.engine.job import Job
@@ -23,7 +25,7 @@ class Recorder:
         self.rows = self.journal.name_rows(self.load.claim)
         self.needs_statements = database.system == "postgresql"
 
-    def watch(self, table: TableInfo, key: list[str], *, replaces: bool) -> None:
+    def watch(self, table: TableInfo, key: list[str], *, replaces: bool, scope: Mapping[str, str]) -> None:
         database, load = self.database, self.load
         self.table = table
         if not self.needs_statements and not database.query(
@@ -32,7 +34,7 @@ class Recorder:
             load.obstacle = f"{table.name} is a view or a virtual table."
             return
         load.columns = [[column.name, column.native_type] for column in table.columns]
-        load.key, load.replaces = key, replaces
+        load.key, load.replaces, load.scope = key, replaces, dict(scope)
         names = {f"c{index}": quote(column.name) for index, column in enumerate(table.columns)}
         if self.needs_statements:
             chosen = ", ".join(f"{name} AS {kept}" for kept, name in names.items())
@@ -77,7 +79,7 @@ class Recorder:
         load, keeping = self.load, self.job.keeping
         assert keeping
         entry.notes["kept_for"] = self.job.run_id
-        load.head = entry.records[-1].seq if entry.records else load.prior
+        load.head = entry.records[0].seq if entry.records else load.prior
         if load.obstacle:
             self.job.monitor.log(f"This load cannot be undone. {load.obstacle}")
         if load.columns and (load.obstacle or not self.database.query(f"SELECT 1 FROM {self.rows} LIMIT 1")):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from apps.engine.connectors.database import Database, TableInfo, TableName, quote, quote_all
+from apps.engine.copying.scope import match_scope
 from apps.engine.errors import StepError
 from apps.engine.monitor import Counts
 from apps.engine.undoing.journal import Load
@@ -43,7 +44,9 @@ class _Restorer:
         self._pair()
         if missing := self._find(1):
             raise self._refuse(f"{missing:,} of the rows that the run wrote to {self.table.name} changed")
-        if self.load.replaces and self._count(self.target) != self._count(self.found):
+        scope = match_scope(self.load.scope)
+        replaced = f"{self.target} WHERE {scope.sql}"
+        if self.load.replaces and self._count(replaced, **scope.values) != self._count(self.found):
             raise self._refuse(f"Rows were added to {self.table.name}")
         if self.load.key and self.table.refers_to_itself:
             # A row must be there for as long as another refers to it.
@@ -65,8 +68,8 @@ class _Restorer:
         message = f"{what} after the load, and undoing it would lose that. Take that change back first."
         return StepError("rows_changed", message)
 
-    def _count(self, rows: str) -> int:
-        return int(self.database.query(f"SELECT count(*) FROM {rows}")[0][0])
+    def _count(self, rows: str, **parameters: str) -> int:
+        return int(self.database.query(f"SELECT count(*) FROM {rows}", **parameters)[0][0])
 
     def _spell_image(self, values: Iterable[str]) -> str:
         """Text that is the same only for identical rows, whatever their types and collations."""

@@ -69,8 +69,9 @@ def test_a_reject_holds_the_sources_row_whichever_stage_refuses_it(steps, target
     )
 
     assert target.rows("SELECT * FROM t") == [(1, 25, 1)]
-    assert [",".join(reject.row.values()) for reject in sorted(steps.rejects, key=lambda r: r.line)] == [
-        *("2,x,1,b", "3,0,1,c", "4,4,x,d", "5,1,1,e", "6,4,1,f")
+    assert [reject.row for reject in sorted(steps.rejects, key=lambda r: r.line)] == [
+        {"id": key, "d": "(withheld)", "n": n, "note": "(withheld)"}
+        for key, n in ("21", "31", "4x", "51", "61")
     ]
 
 

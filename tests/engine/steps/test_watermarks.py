@@ -191,7 +191,9 @@ def test_only_rows_near_the_top_are_hashed_and_old_states_go(follow, store, monk
         feed.run()
 
     assert hashed == [10]
-    assert store.rows("SELECT count(state), count(*) FROM towpath_ledger") == [(5, 7)]
+    assert store.rows("SELECT count(state), count(*) FROM towpath_ledger WHERE stream LIKE 'acme/%'") == [
+        (5, 7)
+    ]
 
 
 def test_a_new_source_column_doubles_nothing_and_a_lost_one_fails(follow, store):

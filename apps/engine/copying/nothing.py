@@ -4,13 +4,18 @@ from apps.engine.connectors.database import Database
 from apps.engine.connectors.reader import Reader
 from apps.engine.connectors.store import FileStore
 from apps.engine.copying.deleting import delete_all
+from apps.engine.copying.history import TargetHistory
+from apps.engine.copying.ownership import Guard, Owners
+from apps.engine.copying.scope import read_scope
 from apps.engine.definition.copy import CopySpec
 from apps.engine.errors import StepError
 from apps.engine.filing.loading import empty_file, holds_rows
 from apps.engine.job import Job
 
 
-def load_nothing(reader: Reader, target: Database | FileStore, spec: CopySpec, job: Job) -> None:
+def load_nothing(
+    reader: Reader, target: Database | FileStore, spec: CopySpec, job: Job, history: TargetHistory
+) -> None:
     """With no columns to go by, no table or file is created."""
     reader.select({})
     for _ in reader.batches():  # so that the files are counted, and checked for changes
@@ -19,8 +24,12 @@ def load_nothing(reader: Reader, target: Database | FileStore, spec: CopySpec, j
     if spec.target.mode != "replace":
         return
     if isinstance(target, Database):
-        table = target.inspect(target.locate(spec.target.table or ""))
-        job.monitor.counts.deleted = delete_all(target, table) if table else 0
+        if table := target.inspect(target.locate(spec.target.table or "")):
+            scope = read_scope(table, spec.target.scope)
+            if recorder := target.recorder:
+                recorder.watch(table, [], replaces=True, scope=scope)
+            guard = Guard(target, table, Owners(history, job), spec.constants, scope)
+            job.monitor.counts.deleted = delete_all(guard)
         had_rows = bool(job.monitor.counts.deleted)
     elif had_rows := holds_rows(target, spec.target):
         empty_file(target, spec.target)

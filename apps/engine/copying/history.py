@@ -1,0 +1,32 @@
+"""What the ledger remembers about a table or a file itself, whichever steps have loaded it."""
+
+import time
+from copy import deepcopy
+from typing import Any
+
+from apps.engine.ledger import Entry
+
+
+class TargetHistory:
+    """It outlasts Reset, Undo and renamed steps. Only the holder of the target's lock changes it."""
+
+    def __init__(self, entry: Entry, target: object) -> None:
+        # No workflow's streams start like this.
+        self.entry, self.stream = entry, f"> {target}"
+        self.latest = entry.ledger.read_latest(self.stream)
+        self.state: dict[str, Any] = deepcopy((self.latest and self.latest.state) or {})
+
+    @property
+    def guessed(self) -> dict[str, str]:
+        """The type of each column that was given one by a look at the values."""
+        found: dict[str, str] = self.state.setdefault("guessed", {})
+        return found
+
+    def restart(self) -> None:
+        """The table is new, whatever had its name before."""
+        self.state = {"cleared_at": time.time()}
+
+    def save(self) -> None:
+        """Call it after the step's own stream has been extended, since a claim's first record is that."""
+        if not self.latest or self.state != self.latest.state:
+            self.entry.extend(self.stream, self.latest, self.state)

@@ -1,0 +1,141 @@
+"""Keeps a load from deleting or overwriting the rows that other tenants have loaded into the same table.
+
+Rows do not say whose they are. So the ledger lists the tenants that have loaded a table, each with the
+values of its `constants` and `scope`, and a value that only one of them uses marks that tenant's rows.
+"""
+
+import time
+from collections.abc import Collection, Mapping
+from functools import cached_property
+
+from apps.engine.connectors.database import ALL_ROWS, Condition, Database, TableInfo
+from apps.engine.copying.history import TargetHistory
+from apps.engine.copying.scope import find_column, match_any, match_scope, read_value
+from apps.engine.errors import StepError
+from apps.engine.job import Job
+
+# A column in which one tenant has used more values, such as the day's date, marks nobody's rows.
+MAX_VALUES = 100
+# By column, the values that a tenant has used, or None for too many.
+Marks = dict[str, list[str] | None]
+
+
+class Owners:
+    """The tenants that may have rows in a table or a file."""
+
+    def __init__(self, history: TargetHistory, job: Job) -> None:
+        self.history, self.tenant = history, job.stream.partition("/")[0]
+        self.listed: dict[str, Marks] = history.state.setdefault("tenants", {})
+        # The portal also knows of loads that went through another ledger, or came before this list.
+        for tenant, loaded_at in job.find_loaders(self.listed.keys()).items():
+            if loaded_at.timestamp() > history.state.get("cleared_at", 0):
+                self.listed[tenant] = {}
+
+    @property
+    def others(self) -> list[Marks]:
+        return [marks for tenant, marks in self.listed.items() if tenant != self.tenant]
+
+    def clear(self) -> None:
+        """Note that none of the other tenants' rows is left."""
+        if self.others:
+            self.history.state["cleared_at"] = time.time()
+            for tenant in self.listed.keys() - {self.tenant}:
+                del self.listed[tenant]
+
+    def extend_marks(self, fixed: Mapping[str, str]) -> Marks:
+        """This tenant's marks, once it has loaded rows with these values."""
+        marks = dict(self.listed.get(self.tenant, {}))
+        for column, value in fixed.items():
+            if (used := marks.get(column, [])) is not None and value not in used:
+                marks[column] = [*used, value] if len(used) < MAX_VALUES else None
+        return marks
+
+    def note_load(self, fixed: Mapping[str, str]) -> None:
+        self.listed[self.tenant] = self.extend_marks(fixed)
+
+
+class Guard:
+    """Judges one load into one table. Where no other tenant has loaded it, it sends no statement."""
+
+    def __init__(
+        self,
+        database: Database,
+        table: TableInfo,
+        owners: Owners,
+        constants: Mapping[str, object],
+        scope: Mapping[str, str],
+    ) -> None:
+        """`scope` is as `read_scope` gives it."""
+        self.database, self.table, self.owners, self.scope = database, table, owners, scope
+        self.fixed = {
+            column.name: held
+            for name, value in constants.items()
+            if isinstance(value, str)
+            and (column := find_column(table, name))
+            and (held := read_value(column, value)) is not None
+        } | dict(scope)
+        self.ours = owners.extend_marks(self.fixed)
+
+    @cached_property
+    def is_shared(self) -> bool:
+        """An append never asks, so its user need not be allowed to read the table."""
+        if self.owners.others and not self.database.has_rows(self.table.name):
+            self.owners.clear()
+        return bool(self.owners.others)
+
+    def check_emptying(self) -> None:
+        """Before all rows of the scope are deleted."""
+        if not self.is_shared:
+            return
+        theirs = self._match_unmarked() if all(map(self._tell_apart, self.owners.others)) else ALL_ROWS
+        if theirs and self.database.has_rows(self.table.name, match_scope(self.scope) & theirs):
+            raise self.refuse("delete")
+        if not self.scope:
+            self.owners.clear()
+
+    def match_theirs(self, written: Collection[str]) -> Condition | None:
+        """The rows that a merge of these columns must leave alone, if there are any."""
+        if not self.is_shared:
+            return None
+        alike = [marks for marks in self.owners.others if not self._tell_apart(marks)]
+        if alike and self.owners.tenant not in self.owners.listed:
+            return ALL_ROWS
+        theirs = self._match_unmarked()
+        unwritten = {column.name for column in self.table.columns} - set(written)
+        for column in sorted(unwritten):
+            if used := sorted({value for marks in alike for value in marks.get(column) or ()}):
+                marked = match_any({column: used}, f"theirs{len(theirs.values) if theirs else 0}_")
+                theirs = theirs | marked if theirs else marked
+        return theirs
+
+    def refuse(self, verb: str) -> StepError:
+        telling = sorted({column for marks in self.owners.others for column in self._tell_apart(marks)})
+        column = next(iter(telling), "customer")
+        how = "in the place of the constant" if telling else "in every tenant's copy"
+        message = (
+            f"This would {verb} rows that another tenant has loaded into {self.table.name}, so nothing was "
+            f"changed. To share the table, add `scope: {{{column}: $(tenant)}}` to `to`, {how}."
+        )
+        if not find_column(self.table, column):
+            message += f" The table needs the column {column}, filled in its rows."
+        if self.table.key and column not in self.table.key:
+            message += f" Add {column} to its primary key too, or drop it and let the copies create it again."
+        return StepError("shared_table", message)
+
+    def _tell_apart(self, theirs: Marks) -> list[str]:
+        """The columns in which this load's value is none of theirs."""
+        return [
+            column
+            for column, value in self.fixed.items()
+            if (used := theirs.get(column, [])) is not None
+            and value not in used
+            and (column in self.scope or self.ours[column] is not None)
+        ]
+
+    def _match_unmarked(self) -> Condition | None:
+        """The rows that lack this tenant's marks, unless the scope alone keeps the others' rows out."""
+        told = [self._tell_apart(marks) for marks in self.owners.others]
+        columns = {column for telling in told if self.scope.keys().isdisjoint(telling) for column in telling}
+        return (
+            ~match_any({name: self.ours[name] or [] for name in sorted(columns)}, "ours") if columns else None
+        )

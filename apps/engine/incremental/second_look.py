@@ -1,0 +1,236 @@
+"""Finds the rows that were committed after the floor had passed them, where open transactions cannot be seen.
+
+Each row that the floor passes is remembered for a day, by its position and a hash. That stretch of the cursor
+is read again from time to time, and whatever is not remembered has come late.
+"""
+
+import time
+from base64 import b64decode, b64encode
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import count
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from apps.engine.incremental.hashes import hash_rows, reaches
+from apps.engine.incremental.parts import StateParts
+from apps.engine.incremental.scales import POSITION, TIME, Scale, as_scalar, find_highest
+from apps.engine.monitor import Monitor
+
+# A day, and an hour for clocks that disagree.
+LATE_SECONDS = 25 * 3600
+LOOK_SECONDS = 12 * 3600
+MILESTONE_SECONDS = 3600
+# So few rows are read again by every run, and lie in the stream's own state.
+FEW_ROWS = 20_000
+# A record of this many rows fits in the smallest packet that a MySQL server takes by default.
+PART_ROWS = 200_000
+MAX_ROWS = 5_000_000
+# A first load cannot tell which ids were given out in the last day.
+MAX_FIRST_IDS = 1_000_000
+
+SCHEMA = pa.schema([("position", POSITION), ("hash", pa.uint64())])
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The rows from `lowest` up to the cursor's floor."""
+
+    lowest: int | None
+    names: list[str]  # the columns that are hashed
+    is_key: bool  # whether those identify a row
+    looked_at: float
+    moved_at: float  # when the floor last rose
+    milestones: list[list[Any]] = field(default_factory=list)  # a time, and the floor then; oldest first
+    parts: list[dict[str, Any]] = field(default_factory=list)  # slot, token, rows and top
+    newest: str = ""  # the rows that are in no part yet
+
+    def is_due(self) -> bool:
+        """Once a look has followed the last rise by a day, nothing more can come."""
+        return time.time() > self.looked_at + LOOK_SECONDS and self.looked_at < self.moved_at + LATE_SECONDS
+
+
+class SecondLook:
+    def __init__(
+        self,
+        name: str,
+        state: dict[str, Any] | None,
+        parts: StateParts,
+        scale: Scale,
+        floor: int | None,
+        *,
+        columns: Sequence[str],
+        key: Sequence[str],
+    ) -> None:
+        """`name` tells a stream's cursors apart. `floor` is where this run starts to read."""
+        self.name, self.parts, self.scale, self.floor = name, parts, scale, floor
+        old = Memory(**state) if state else None
+        # Without one of the hashed columns, no row can be recognised.
+        self.old = old = old if old and set(old.names) <= set(columns) else None
+        self.names, self.is_key = (old.names, old.is_key) if old else (list(key or columns), bool(key))
+        self.lowest = old.lowest if old else floor
+        self.limit = MAX_FIRST_IDS if floor is None and scale is not TIME else MAX_ROWS
+        self.began_at = time.time()
+        self.has_looked = old is None
+        self.late: Counter[tuple[int, int]] = Counter()
+        self.added = [_unpack(old.newest)] if old else []
+        self.held, self.is_cut = 0, False
+
+    @property
+    def is_cheap(self) -> bool:
+        return not (self.old and self.old.parts)
+
+    @property
+    def is_due(self) -> bool:
+        return bool(self.old and self.old.is_due())
+
+    @property
+    def has_rows_to_read(self) -> bool:
+        return bool(self.old) and self.floor is not None and (self.lowest is None or self.lowest < self.floor)
+
+    def look(self, batches: Iterable[pa.RecordBatch], column: str, *, repeats: bool) -> int | None:
+        """Compare the source's rows with the remembered ones, and give the lowest position of a late one.
+
+        `repeats` says that the source may give a row more than once, as files that overlap do.
+        """
+        assert self.old
+        remembered = list(self.added)
+        for part in self.old.parts:
+            if (content := self.parts.read(part["slot"], part["token"])) is None:
+                self.lowest = _find_higher(self.lowest, part["top"] + 1)
+            else:
+                remembered.append(_unpack(content))
+        present = []
+        for rows in batches:
+            positions = self.scale.place(rows[column])
+            inside = self._is_inside(positions)
+            present.append(self._describe(positions.filter(inside), rows.filter(inside)))
+        before = pa.concat_tables(remembered)
+        before = before.filter(self._is_inside(before["position"]))
+        late = _find_late(before, present, is_key=self.is_key, repeats=repeats)
+        self.late.update({(int(row["position"]), row["hash"]): row["change_sum"] for row in late.to_pylist()})
+        self.has_looked = True
+        return min((position for position, _ in self.late), default=None)
+
+    def take_late(self, positions: pa.Array, rows: pa.RecordBatch) -> pa.BooleanArray:
+        """Which of some rows below the floor were found to be late. Each is given once."""
+        inside = self._is_inside(positions)
+        described = self._describe(positions.filter(inside), rows.filter(inside))
+        taken = []
+        for position, hashed in zip(*described.to_pydict().values(), strict=True):
+            taken.append(is_late := self.late[int(position), hashed] > 0)
+            if is_late:
+                self.late[int(position), hashed] -= 1
+        chosen = pa.array(taken, pa.bool_())
+        self.added.append(described.filter(chosen))
+        return pc.replace_with_mask(inside, inside, chosen)
+
+    def remember(self, positions: pa.Array, rows: pa.RecordBatch, floor: int | None) -> None:
+        """Note rows from the old floor up. `floor` is how far the new one has risen so far."""
+        kept = pc.and_kleene(positions.is_valid(), reaches(positions, self._find_lowest(floor)))
+        if kept.true_count:
+            self.added.append(self._describe(positions.filter(kept), rows.filter(kept)))
+            self.held += kept.true_count
+        if self.held > 2 * self.limit:
+            self._trim(floor)
+
+    def conclude(self, floor: int | None, monitor: Monitor) -> dict[str, Any] | None:
+        if floor is None:
+            return None
+        old, now = self.old, time.time()
+        self.added = [rows.filter(pc.less(rows["position"], as_scalar(floor))) for rows in self.added]
+        self._trim(floor)
+        [rows] = self.added
+        lowest = self._find_lowest(floor)
+        parts = [part for part in (old.parts if old else []) if lowest is None or part["top"] >= lowest]
+        while parts and sum(part["rows"] for part in parts) + len(rows) > self.limit:
+            lowest, self.is_cut = _find_higher(lowest, parts.pop(0)["top"] + 1), True
+        if self.is_cut and self.limit == MAX_ROWS:
+            monitor.log(f"Late commits are looked for among the newest {MAX_ROWS:,} rows: less than a day's.")
+        if len(rows) > FEW_ROWS:
+            parts, rows = parts + self._write_parts(rows, parts), rows[:0]
+        milestones = [one for one in (old.milestones if old else []) if lowest is None or one[1] > lowest]
+        moved_at = old.moved_at if old and floor == self.floor else now
+        if len(milestones) > 1 and milestones[-1][0] - milestones[-2][0] < MILESTONE_SECONDS:
+            milestones.pop()
+        looked_at = self.began_at if self.has_looked or not old else old.looked_at
+        lowest = None if lowest is None else min(lowest, floor)
+        milestones.append([moved_at, floor])
+        return asdict(
+            Memory(lowest, self.names, self.is_key, looked_at, moved_at, milestones, parts, _pack(rows))
+        )
+
+    def _find_lowest(self, floor: int | None) -> int | None:
+        """Below this, no row can still come. It rises only on a run that has looked at what it leaves."""
+        bounds = [self.lowest]
+        if self.has_looked:
+            passed = self.old.milestones if self.old else []
+            bounds += [reached for at, reached in passed if at <= self.began_at - LATE_SECONDS]
+            if self.scale is TIME and floor is not None:
+                bounds.append(floor - LATE_SECONDS * TIME.unit)
+        return _find_higher(*bounds)
+
+    def _trim(self, floor: int | None) -> None:
+        """Join what was added, and drop all but its newest rows."""
+        rows = pa.concat_tables([SCHEMA.empty_table(), *self.added])
+        rows = rows.filter(reaches(rows["position"], self._find_lowest(floor))).sort_by("position")
+        if len(rows) > self.limit:
+            self.lowest, self.is_cut = int(rows["position"][-self.limit - 1].as_py()) + 1, True
+            rows = rows.filter(reaches(rows["position"], self.lowest))
+        self.added, self.held = [rows], len(rows)
+
+    def _write_parts(self, rows: pa.Table, kept: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+        taken = {part["slot"] for part in kept}
+        free = (slot for number in count() if (slot := f"{self.name}{number}") not in taken)
+        pieces = (rows.slice(start, PART_ROWS) for start in range(0, len(rows), PART_ROWS))
+        return [
+            {
+                "slot": slot,
+                "token": self.parts.write(slot, _pack(piece)),
+                "rows": len(piece),
+                "top": find_highest(piece["position"]),
+            }
+            for piece, slot in zip(pieces, free, strict=False)
+        ]
+
+    def _is_inside(self, positions: pa.Array) -> pa.BooleanArray:
+        return pc.and_not(reaches(positions, self.lowest), reaches(positions, self.floor))
+
+    def _describe(self, positions: pa.Array, rows: pa.RecordBatch) -> pa.Table:
+        return pa.table([positions, hash_rows(rows.select(self.names))], schema=SCHEMA)
+
+
+def _find_higher(*bounds: int | None) -> int | None:
+    return max((bound for bound in bounds if bound is not None), default=None)
+
+
+def _find_late(before: pa.Table, present: Sequence[pa.Table], *, is_key: bool, repeats: bool) -> pa.Table:
+    """Each position and hash that has more rows than it had, with their number as `change_sum`."""
+    sides = [(before, -1), *((rows, 1) for rows in present)]
+    both = pa.concat_tables(rows.append_column("change", pa.repeat(sign, len(rows))) for rows, sign in sides)
+    grouped = both.group_by(["position", "hash"], use_threads=False)
+    changes = grouped.aggregate([("change", "sum"), ("change", "min")])
+    late = changes.filter(pc.greater(changes["change_min" if repeats else "change_sum"], 0))
+    if is_key or not len(late):
+        return late
+    # With no key, a row that was edited in place looks new. It leaves the number at its position as it was.
+    totals = both.group_by("position", use_threads=False).aggregate([("change", "sum")])
+    uneven = totals["position"].filter(pc.not_equal(totals["change_sum"], 0))
+    return late.filter(pc.is_in(late["position"], uneven.combine_chunks()))
+
+
+def _pack(rows: pa.Table) -> str:
+    if not len(rows):
+        return ""
+    sink = pa.BufferOutputStream()
+    options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+    with pa.ipc.new_stream(sink, SCHEMA, options=options) as writer:
+        writer.write_table(rows.combine_chunks())
+    return b64encode(sink.getvalue()).decode()
+
+
+def _unpack(packed: str) -> pa.Table:
+    return pa.ipc.open_stream(b64decode(packed)).read_all() if packed else SCHEMA.empty_table()

@@ -1,0 +1,209 @@
+"""Where open transactions cannot be seen, a second look finds the rows that were committed late."""
+
+import random
+import time
+from datetime import datetime, timedelta
+
+import pytest
+
+from apps.engine.definition.undo import UndoSpec
+from apps.engine.incremental import second_look
+from apps.engine.job import Keeping
+from apps.engine.steps import undo
+
+HOUR = 3600
+START = datetime(2024, 3, 10)
+
+
+def stamp(hours):
+    return str(START + timedelta(seconds=round(hours * HOUR)))
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    class Clock:
+        hours, began = 0, time.time()
+
+        def time(self):
+            return self.began + self.hours * HOUR
+
+    monkeypatch.setattr(second_look, "time", made := Clock())
+    return made
+
+
+@pytest.fixture
+def many(monkeypatch):
+    """A handful of rows counts as too many to read again on every run."""
+    monkeypatch.setattr(second_look, "FEW_ROWS", 2)
+    monkeypatch.setattr(second_look, "PART_ROWS", 3)
+
+
+@pytest.fixture
+def shop(make_store):
+    made = make_store("shop")
+    made.run("CREATE TABLE s (id int, at timestamp, v text)")
+    return made
+
+
+@pytest.mark.parametrize("mode", ["append", "merge"])
+@pytest.mark.parametrize("column", ["at", "id"])
+def test_a_transaction_that_stays_open_in_mysql_is_loaded_once(follow, maria, sqlite, mode, column):
+    maria.run("CREATE TABLE s (id int PRIMARY KEY, at datetime)")
+    feed = follow(maria, sqlite, mode, column=column)
+    feed.add((1, stamp(0)))
+    feed.run()
+    with maria.connect() as slow:
+        slow.execute("BEGIN")
+        slow.execute(f"INSERT INTO s VALUES (2, '{stamp(1)}')")
+        feed.add((50_000, stamp(24)))
+        feed.run()
+        assert not feed.has_work()
+        slow.execute("COMMIT")
+
+    assert feed.has_work()
+    assert [feed.run().loaded, feed.run().received] == [1, 0]
+    assert feed.ids == [1, 2, 50_000]
+
+
+@pytest.mark.parametrize("system", ["duck", "alchemy", "file"])
+def test_every_kind_of_source_gets_a_second_look(request, steps, follow, make_store, sqlite, system):
+    if system == "file":
+        feed = follow("inbox", sqlite, reading={"path": "*.csv"})
+
+        def add(number, at):
+            (steps.inbox / f"{number}.csv").write_text(f"id,at\n1,{stamp(20)}\n{number},{at}\n")
+    else:
+        source = request.getfixturevalue("duck") if system == "duck" else make_store("shop", "postgresql")
+        source.run('CREATE TABLE s (id int, "at" timestamp)')
+        if system == "alchemy":
+            make_store("shop", url=source.url.replace("postgresql:", "sqlalchemy+postgresql+psycopg:"))
+        feed = follow(source, sqlite)
+
+        def add(number, at):
+            source.run(f"INSERT INTO s VALUES ({number}, '{at}')")
+
+    add(2, stamp(23))
+    feed.run()
+    before = feed.ids
+    add(3, stamp(1))
+
+    assert [feed.run().loaded, feed.run().received] == [1, 0]
+    assert feed.ids == [*before, 3]
+
+
+@pytest.mark.parametrize("key", ["", ", PRIMARY KEY (id)"])
+def test_an_old_row_that_is_edited_in_place_is_not_appended_again(follow, make_store, sqlite, key):
+    source = make_store("shop")
+    source.run(f"CREATE TABLE s (id int, at timestamp, v text{key})")
+    feed = follow(source, sqlite)
+    feed.add((1, stamp(1)), (2, stamp(1)), (3, stamp(20)))
+    feed.run()
+
+    source.run("UPDATE s SET v = 'paid' WHERE id = 1")
+
+    assert not feed.has_work()
+    assert feed.run().received == 0
+
+
+def test_an_append_that_follows_the_primary_key_takes_each_row_once(follow, source, sqlite):
+    source.run("CREATE TABLE s (id int PRIMARY KEY, at timestamp, v text)")
+    feed = follow(source, sqlite, column="id")
+    feed.add((1, stamp(1)))
+    feed.run()
+
+    source.run("UPDATE s SET v = 'paid'")
+
+    assert feed.run().received == 0
+
+
+def test_a_late_deletion_is_applied_at_once(follow, shop, sqlite, many):
+    shop.run("CREATE TABLE d (id int, at timestamp)")
+    feed = follow(shop, sqlite, "merge", column="at", deletions={"table": "d", "column": "at"})
+    feed.add((1, stamp(0)), (2, stamp(20)))
+    shop.run("INSERT INTO d VALUES " + ", ".join(f"(9, '{stamp(hour)}')" for hour in range(10, 20)))
+    feed.run()
+
+    shop.run(f"DELETE FROM s WHERE id = 1; INSERT INTO d VALUES (1, '{stamp(2)}')")
+    feed.run()
+
+    assert feed.ids == [2]
+
+
+def test_a_busy_table_is_read_again_twice_a_day_until_nothing_more_can_come(
+    follow, shop, sqlite, clock, many
+):
+    feed = follow(shop, sqlite)
+    feed.add(*((number, stamp(number)) for number in range(2, 12)))
+    feed.run()
+    feed.add((1, stamp(1)))
+    started = []
+
+    for clock.hours in range(1, 80):
+        if feed.has_work():
+            started.append((clock.hours, feed.run().loaded))
+
+    assert started == [(13, 1), (26, 0)]
+
+
+def test_a_second_look_stays_right_after_an_undo(steps, follow, shop, sqlite, clock, many):
+    feed = follow(shop, sqlite)
+    for run in range(3):
+        clock.hours = 30 * run
+        feed.add(*((10 * run + number, stamp(clock.hours + number)) for number in range(1, 7)))
+        feed.run(run_id=run, keeping=Keeping("acme/", 5))
+    loaded = feed.ids
+
+    for run in (2, 1):
+        steps.do(undo, UndoSpec(connection="lite", prefix="acme/", run=run, loads=1))
+    feed.run()
+
+    assert feed.ids == loaded
+
+
+def test_rows_below_a_watermark_that_was_set_by_hand_stay_out(follow, shop, sqlite):
+    feed = follow(shop, sqlite)
+    feed.add((1, stamp(1)), (2, stamp(5)), (3, stamp(9)))
+
+    feed.set_watermark(stamp(2))
+    feed.run()
+    feed.run()
+
+    assert feed.ids == [2, 3]
+
+
+def test_past_the_limit_only_the_newest_rows_are_remembered(steps, follow, shop, sqlite, monkeypatch):
+    monkeypatch.setattr(second_look, "MAX_ROWS", 3)
+    feed = follow(shop, sqlite)
+    feed.add(*((number, stamp(number)) for number in range(2, 22, 2)))
+    feed.run()
+    assert "among the newest 3 rows" in steps.log
+
+    feed.add((17, stamp(17)))
+
+    assert feed.run().received == 1
+
+
+@pytest.mark.parametrize(
+    ("seed", "column", "mode"), [(1, "at", "append"), (2, "id", "append"), (3, "id", "merge")]
+)
+def test_any_commit_up_to_a_day_late_loads_once_within_a_day(
+    follow, shop, sqlite, clock, many, seed, column, mode
+):
+    chance, feed = random.Random(seed), follow(shop, sqlite, mode, column=column)
+    pending, committed = [], {}
+    while clock.hours < 150:
+        for _ in range(chance.randrange(4)):
+            clock.hours += 0.01
+            row = (round(clock.hours * 10_000), stamp(clock.hours))
+            pending.append((clock.hours + chance.choice([0, 0, chance.uniform(0, 24), 24]), row))
+        clock.hours += chance.uniform(0.2, 4)
+        for at, row in [one for one in pending if one[0] <= clock.hours]:
+            pending.remove((at, row))
+            feed.add(row)
+            committed[row[0]] = at
+        if committed and feed.has_work():
+            feed.run()
+        loaded = feed.ids if committed else []
+
+        assert len(loaded) == len(set(loaded))
+        assert {number for number, at in committed.items() if at < clock.hours - 20} <= set(loaded)

@@ -1,0 +1,198 @@
+"""Tenants that load one table keep out of each other's rows."""
+
+from dataclasses import replace
+from datetime import UTC, datetime
+
+import pytest
+
+from apps.engine.definition.copy import CopySpec
+from apps.engine.definition.reset import ResetSpec
+from apps.engine.definition.undo import UndoSpec
+from apps.engine.errors import StepError
+from apps.engine.job import Keeping
+from apps.engine.monitor import Monitor
+from apps.engine.steps import copy, reset, undo
+
+
+@pytest.fixture
+def load(steps, sqlite):
+    sqlite.run("CREATE TABLE s (id int PRIMARY KEY, v text, at int); CREATE TABLE gone (id int, at int)")
+
+    def run(tenant, target, rows, *, options=None, job=None, **to):
+        sqlite.run("DELETE FROM s")
+        for number, text in rows.items():
+            sqlite.run(f"INSERT INTO s VALUES ({number}, '{text}', {number})")
+        origin, destination = {"connection": "lite", "table": "s"}, {"connection": target.name, "table": "t"}
+        spec = CopySpec.model_validate({"from": origin, "to": destination | to, **(options or {})})
+        attempt = replace(steps.prepare(**job or {}), stream=f"{tenant}/orders/load")
+        copy.run(spec, attempt)
+        return attempt.monitor.counts
+
+    return run
+
+
+def read(target):
+    return [tuple(row) for row in target.rows("SELECT customer, id, v FROM t ORDER BY customer, id")]
+
+
+def marked(tenant, **more):
+    return {"constants": {"customer": tenant, **more}}
+
+
+@pytest.mark.parametrize("mode", ["replace", "merge"])
+def test_a_load_that_would_destroy_another_tenants_rows_is_refused(load, target, mode):
+    load("acme", target, {1: "a", 2: "b"}, mode=mode, options=marked("acme"))
+
+    with pytest.raises(StepError, match=r"`scope: \{customer: \$\(tenant\)\}`.*primary key") as refusal:
+        load("globex", target, {1: "x"}, mode=mode, options=marked("globex"))
+    load("acme", target, {1: "a", 2: "c"}, mode=mode, options=marked("acme"))
+
+    assert "acme" not in refusal.value.message
+    assert read(target) == [("acme", 1, "a"), ("acme", 2, "c")]
+
+
+def test_a_merge_is_refused_only_once_keys_meet(load, target):
+    for day, (tenant, rows) in enumerate([("acme", {1: "a"}), ("globex", {2: "x"}), ("acme", {1: "b"})]):
+        load(tenant, target, rows, mode="merge", options=marked(tenant, day=str(day)))
+
+    with pytest.raises(StepError, match="overwrite rows that another tenant"):
+        load("globex", target, {1: "y", 2: "z"}, mode="merge", options=marked("globex", day="2"))
+
+    assert read(target) == [("acme", 1, "b"), ("globex", 2, "x")]
+
+
+@pytest.mark.parametrize("options", [{}, {"constants": {"system": "shop"}}])
+@pytest.mark.parametrize("mode", ["replace", "merge"])
+def test_tenants_whose_rows_look_alike_are_kept_apart_too(load, postgres, mode, options):
+    load("acme", postgres, {1: "a"}, mode=mode, options=options)
+
+    with pytest.raises(StepError, match="needs the column customer"):
+        load("globex", postgres, {1: "x"}, mode=mode, options=options)
+
+    assert postgres.rows("SELECT v FROM t") == [("a",)]
+
+
+@pytest.mark.parametrize("to", [{"mode": "append"}, {"mode": "merge", "key": ["customer", "id"]}])
+def test_appends_and_keys_with_the_constant_share_a_table(load, target, to):
+    for tenant in ("acme", "globex"):
+        load(tenant, target, {1: tenant}, options=marked(tenant), **to)
+    load("acme", target, {2: "b"}, options=marked("acme"), **to)
+
+    assert read(target) == [("acme", 1, "acme"), ("acme", 2, "b"), ("globex", 1, "globex")]
+
+
+def test_a_table_that_was_emptied_passes_to_another_tenant(load, postgres):
+    load("acme", postgres, {1: "a"}, mode="replace")
+    postgres.run("DELETE FROM t")
+
+    for text in "xy":
+        load("globex", postgres, {1: text}, mode="replace")
+
+    assert postgres.rows("SELECT v FROM t") == [("y",)]
+
+
+def test_loads_that_only_the_portal_knows_of_count(load, postgres):
+    postgres.run(
+        "CREATE TABLE t (customer text, id int, v text, at int); INSERT INTO t VALUES ('acme', 1, 'a')"
+    )
+    job = {"find_loaders": lambda known: {"acme": datetime.now(UTC)} if "acme" not in known else {}}
+
+    with pytest.raises(StepError, match="another tenant"):
+        load("globex", postgres, {1: "x"}, mode="replace", options=marked("globex"), job=job)
+    load("globex", postgres, {1: "x"}, mode="replace", scope={"customer": "globex"}, job=job)
+
+    assert read(postgres) == [("acme", 1, "a"), ("globex", 1, "x")]
+
+
+def share(load, target, mode):
+    for tenant, rows in [("acme", {1: "a", 2: "b"}), ("o'glo\\bex", {1: "x"}), ("acme", {1: "c"})]:
+        counts = load(tenant, target, rows, mode=mode, scope={"customer": tenant})
+    return counts
+
+
+def test_a_scope_confines_a_replace(load, target):
+    assert share(load, target, "replace").deleted == 2
+    assert read(target) == [("acme", 1, "c"), ("o'glo\\bex", 1, "x")]
+
+
+@pytest.mark.parametrize("system", ["duck", "house"])
+def test_a_scope_confines_a_replace_in_a_column_store(load, request, system):
+    target = request.getfixturevalue(system)
+
+    share(load, target, "replace")
+    with pytest.raises(StepError, match="another tenant"):
+        load("initech", target, {1: "i"}, mode="replace", options=marked("initech"))
+
+    assert read(target) == [("acme", 1, "c"), ("o'glo\\bex", 1, "x")]
+
+
+def test_a_scope_joins_the_key_of_a_merge(load, target):
+    share(load, target, "merge")
+
+    assert read(target) == [("acme", 1, "c"), ("acme", 2, "b"), ("o'glo\\bex", 1, "x")]
+
+
+def test_a_scope_of_days_makes_a_days_load_repeatable_and_is_no_tenants_own(load, target):
+    for day, text in [("2024-03-01", "a"), ("2024-03-02", "b"), ("2024-03-01", "c")]:
+        load("acme", target, {1: text}, mode="replace", scope={"day": day}, options={"cast": {"day": "date"}})
+
+    with pytest.raises(StepError, match="another tenant"):
+        load("globex", target, {1: "x"}, mode="replace", scope={"day": "2024-03-02"})
+
+    assert target.rows("SELECT v FROM t ORDER BY day") == [("c",), ("b",)]
+
+
+def test_deletions_stay_in_their_scope(load, sqlite, target):
+    options = {"incremental": {"column": "at", "deletions": {"table": "gone", "column": "at"}}}
+    for tenant in ("acme", "globex"):
+        load(tenant, target, {1: "a", 2: "b"}, mode="merge", scope={"customer": tenant}, options=options)
+    sqlite.run("INSERT INTO gone VALUES (1, 5)")
+
+    load("acme", target, {2: "b"}, mode="merge", scope={"customer": "acme"}, options=options)
+
+    assert read(target) == [("acme", 2, "b"), ("globex", 1, "a"), ("globex", 2, "b")]
+
+
+def test_deletions_of_another_tenants_keys_are_refused(load, sqlite, postgres):
+    options = {"incremental": {"column": "at", "deletions": {"table": "gone", "column": "at"}}}
+    load("acme", postgres, {1: "a"}, mode="merge", options=options | marked("acme"))
+    sqlite.run("INSERT INTO gone VALUES (1, 5)")
+
+    with pytest.raises(StepError, match="delete rows that another tenant"):
+        load("globex", postgres, {2: "x"}, mode="merge", options=options | marked("globex"))
+
+
+def test_a_scope_needs_its_column_and_a_key_that_has_room_for_it(load, postgres):
+    postgres.run("CREATE TABLE t (id int PRIMARY KEY, v text, at int); INSERT INTO t VALUES (1, 'a')")
+
+    with pytest.raises(StepError, match="`scope` names the column customer"):
+        load("acme", postgres, {1: "x"}, mode="replace", scope={"customer": "acme"})
+    with pytest.raises(StepError, match="Add customer to the primary key"):
+        load("acme", postgres, {1: "x"}, mode="replace", scope={"customer": "acme"}, new_columns="add")
+
+
+def test_truncate_empties_only_the_scope(steps, load, target):
+    share(load, target, "merge")
+    whole = ResetSpec(connection=target.name, prefix="acme/orders/", truncate=("t",))
+    scoped = whole.model_copy(update={"scopes": {"t": ({"customer": "acme"},)}})
+
+    with pytest.raises(StepError, match="another tenant"):
+        steps.do(reset, whole)
+    counted = reset.count_rows(target.endpoint, ["t"], Monitor(), scoped.scopes)
+    steps.do(reset, scoped)
+
+    assert counted == {"t": 2}
+    assert read(target) == [("o'glo\\bex", 1, "x")]
+
+
+@pytest.mark.parametrize("system", ["postgres", "make_store"])
+def test_undo_of_a_replace_looks_only_at_its_scope(steps, load, request, system):
+    target = request.getfixturevalue(system)
+    target = target("warehouse") if callable(target) else target
+    for run, (tenant, text) in enumerate([("acme", "a"), ("acme", "b"), ("globex", "x")]):
+        job = {"run_id": run, "keeping": Keeping(f"{tenant}/orders/", 2)}
+        load(tenant, target, {1: text}, mode="replace", scope={"customer": tenant}, job=job)
+
+    steps.do(undo, UndoSpec(connection=target.name, prefix="acme/orders/", run=1, loads=1))
+
+    assert read(target) == [("acme", 1, "a"), ("globex", 1, "x")]
