@@ -6,6 +6,7 @@ import pytest
 
 from apps.engine import previewing
 from apps.engine.errors import StepError
+from apps.engine.job import Window
 from apps.engine.monitor import Monitor
 from tests.support.web import serve_pages
 
@@ -96,6 +97,8 @@ def test_a_first_page_that_may_have_more_after_it_is_not_all(api, load, keys, he
         ({"total": 2, "offset": 0, "limit": 2}, {}),
         ({"count": 2, "next": None, "previous": None}, {}),
         ({"page": 1, "per_page": 50}, {}),
+        ({"start": 0, "limit": 25, "size": 2}, {}),
+        ({"page": 1, "pagelen": 10, "size": 2}, {}),
         ({"pageInfo": {"hasNextPage": False, "endCursor": "abc"}}, {}),
         ({"meta": {"has_more": False}, "links": {"next": "/x"}}, {}),
         ({"_links": {"next": {"href": None}}, "total_pages": 1}, {}),
@@ -122,6 +125,25 @@ def test_a_page_that_fills_its_limit_may_have_more_after_it(api, load):
     api.answer = lambda query: (page(range(1000), 0, 1000), 200, {"X-SODA2-Fields": '["id"]'})
     with pytest.raises(StepError, match="more pages"):
         load(None)
+
+
+def test_an_only_page_may_leave_out_the_key_that_leads_on(api, load):
+    api.answer = lambda query: {"rows": TWO, "page": 1}
+    assert load(next="next") == [1, 2]
+
+
+@pytest.mark.parametrize("mode", ["append", "merge"])
+def test_a_range_with_no_records_leaves_the_rows_and_the_watermark(api, follow, sqlite, mode):
+    reading = {"path": "orders", "records": "rows", "http": {"since_parameter": "since"}}
+    feed = follow("api", sqlite, mode, reading=reading)
+    for rows, window in (
+        ([{"id": 1, "at": "2024-03-09T10:00:00Z"}], None),
+        ([], Window("2024-01-01", "2024-02-01")),
+    ):
+        api.answer = lambda query, rows=rows: {"rows": rows, "total": len(rows)}
+        assert feed.run(window=window).loaded == len(rows)
+    assert not feed.has_work()
+    assert (feed.ids, api.asked[-1]) == ([1], {"since": "2024-03-09T09:49:59Z"})
 
 
 def by_offset(query):

@@ -33,7 +33,7 @@ PARTIAL = _words("incomplete partial timed timeout")
 CURSOR = _words("cursor continuation continue scroll bookmark marker locator resumption evaluated")
 POSITION = _words("page offset skip start")
 COUNT = _words("total count num nb number found matched matches hits")
-SIZE = _words("limit per size max top take first rows length count")
+SIZE = _words("limit per size len max top take first rows length count")
 NOUNS = _words("records record results result items item rows row entries elements objects features docs")
 # Words that leave a name's meaning as it is.
 PLAIN = NOUNS.union(
@@ -80,6 +80,9 @@ class Answer:
         nouns = split_words(records_key or "") | split_words(url.path.rstrip("/").rpartition("/")[2])
         self._nouns = (nouns | {noun.removesuffix("s") for noun in nouns}) - KNOWN
         self.hints = [*self._read_body(), *self._read_headers()]
+        # Beside a limit, `size` is the number of records.
+        if sum(hint.sign is Sign.SIZE for hint in self.hints) > 1:
+            self.hints = [hint for hint in self.hints if hint.name.rpartition(".")[2] != "size"]
 
     def find(self, *signs: Sign) -> Hint | None:
         return next((hint for sign in signs for hint in self.hints if hint.sign is sign), None)
@@ -181,7 +184,11 @@ def _judge_known(words: frozenset[str], value: Any) -> Sign | None:
     if is_number and not words & CURSOR:
         if "remaining" in words:
             return Sign.MORE if value > 0 else None
-        if "per" in words or words & {"limit", "max"} or words - PLAIN in ({"size"}, {"page", "size"}):
+        if (
+            "per" in words
+            or words & {"limit", "max"}
+            or words - PLAIN in ({"size"}, {"page", "size"}, {"page", "len"})
+        ):
             return Sign.SIZE
         if "pages" in words or words - PLAIN in ({"page", "count"}, {"page", "total"}, {"page", "last"}):
             return Sign.PAGES

@@ -2,6 +2,7 @@
 
 from apps.engine.connectors.web.answer import Answer, Hint, Sign
 from apps.engine.connectors.web.tally import Tally
+from apps.engine.definition.paging import PagingSpec
 
 
 def says_last(answer: Answer, tally: Tally, number: int) -> bool:
@@ -16,7 +17,7 @@ def says_last(answer: Answer, tally: Tally, number: int) -> bool:
     return bool(total and total.value == tally.received)
 
 
-def find_doubt(answer: Answer, tally: Tally, *, has_ended: bool, check_total: bool) -> str | None:
+def find_doubt(answer: Answer, tally: Tally, spec: PagingSpec, *, has_ended: bool) -> str | None:
     """Why there may be more pages, as the rest of a sentence about this page.
 
     `has_ended` says that the way by which pages follow is known to work, and gives no further page.
@@ -25,14 +26,16 @@ def find_doubt(answer: Answer, tally: Tally, *, has_ended: bool, check_total: bo
         return f"says in {hint.name} that there are more pages"
     if has_ended:
         return None
-    if check_total and (stated := tally.find_wrong_total()):
+    if spec.check_total and (stated := tally.find_wrong_total()):
         return (
             f"ends at {stated.unit} {stated.found:,} of the {stated.value:,} that {stated.name} states. If "
             "that counts something else, set `check_total: false`. Otherwise there are more pages"
         )
     if answer.find(Sign.NO_MORE, Sign.NO_NEXT):
         return None
-    if hint := answer.find(Sign.CURSOR) or _find_open_position(answer, tally):
+    # Many services leave the key of the next page out when there is none, but number the page all the same.
+    position = None if spec.next or spec.cursor else _find_open_position(answer, tally)
+    if hint := answer.find(Sign.CURSOR) or position:
         return f"has {hint.name}, so there may be more pages"
     if (name := answer.find_full()) and not tally.matches_total(Sign.TOTAL, Sign.PAGES):
         return f"is as full as {name} allows, so there may be more pages"

@@ -218,7 +218,7 @@ class Pager:
 
     def _check_is_last(self, answer: Answer, *, has_ended: bool) -> None:
         """Ending here quietly would pass a part of the records off as all of them."""
-        doubt = find_doubt(answer, self.tally, has_ended=has_ended, check_total=self.spec.check_total)
+        doubt = find_doubt(answer, self.tally, self.spec, has_ended=has_ended)
         if doubt:
             raise self._fail("more_pages", f"{doubt}. {HOW_TO_PAGE}")
 
