@@ -39,6 +39,11 @@ def count_messages(queue: str) -> int | None:
     return _call(lambda producer: int(producer.channel.queue_declare(queue).message_count))
 
 
+def call_redis(request: Callable[[Any], T]) -> T | None:
+    """Make a request with the broker's own Redis client. None if Redis does not answer."""
+    return _call(lambda producer: request(producer.channel.client))
+
+
 def _call(request: Callable[[Any], T]) -> T | None:
     global _resting_until, _is_failing
     began = time.monotonic()

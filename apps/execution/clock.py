@@ -15,6 +15,8 @@ from apps.execution.agents import PULSE_SECONDS, Reporter, forget_lost_processes
 from apps.execution.errands import sweep_errands
 from apps.execution.foreground import sweep_abandoned_runs
 from apps.execution.models import Pulse
+from apps.execution.restores import witnesses
+from apps.execution.restores.detection import check_for_restore
 from apps.execution.scheduling import fire_schedules
 from apps.execution.settling import sweep_leases
 from apps.execution.transitions import read_clock
@@ -42,32 +44,44 @@ def hint_at_exports() -> None:
         hints.hint_export()
 
 
+def watch_for_restore() -> bool:
+    """True once the database is safe to work on."""
+    # Redis may have restarted, or this machine may have no worker.
+    if state := check_for_restore():
+        witnesses.record_position(state.pk, state.position)
+    return True
+
+
 class Sweeper:
     """No lease can be renewed while the database is down or full, so afterwards the living get time to."""
 
     def __init__(self) -> None:
-        self._was_cut_off = False
+        self.was_cut_off = False
         self._resume_at = 0.0
 
     def take_back_lost_work(self) -> None:
         try:
             connection.ensure_connection()
-            if self._was_cut_off:
+            if self.was_cut_off:
                 self._resume_at = time.monotonic() + settings.TOWPATH_LEASE_SECONDS / 4
-                self._was_cut_off = False
+                self.was_cut_off = False
             if time.monotonic() >= self._resume_at:
                 sweep_abandoned_runs()
                 sweep_leases()
         except outages.ERRORS as error:
-            self._was_cut_off = outages.is_outage(error)
+            self.was_cut_off = outages.is_outage(error)
             raise
 
 
-DUTIES = (Sweeper().take_back_lost_work, resend_hints, sweep_errands, hint_at_exports)
+SWEEPER = Sweeper()
+DUTIES = (SWEEPER.take_back_lost_work, resend_hints, sweep_errands, hint_at_exports)
 
 
 def tick() -> bool:
     """Returns whether schedules are still due."""
+    if not _attempt(watch_for_restore):
+        SWEEPER.was_cut_off = True
+        return False
     for duty in (*DUTIES, *map(import_string, settings.TOWPATH_CLOCK_DUTIES)):
         _attempt(duty)
     return bool(_attempt(fire_schedules))

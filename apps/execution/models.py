@@ -1,3 +1,5 @@
+from uuid import uuid4
+
 from django.db import models
 
 from apps.connections.models import Connection
@@ -88,3 +90,18 @@ class DoubtedRun(models.Model):
 
     def __str__(self) -> str:
         return f"Run {self.run_id}"
+
+
+class SiteState(models.Model):
+    """One row, by which Towpath tells this database from an older copy of it."""
+
+    id = models.UUIDField(primary_key=True, default=uuid4)
+    location = models.JSONField()  # what identifies the file, or the cluster and the database
+    position = models.BigIntegerField(default=0)  # it grows with each claim
+    advanced_at = models.DateTimeField()
+
+    def __str__(self) -> str:
+        return f"Position {self.position}"
+
+    def is_behind(self, positions: dict[str, int]) -> bool:
+        return self.position < positions.get(str(self.pk), 0)

@@ -1,3 +1,4 @@
+import logging
 import time
 
 from celery import shared_task
@@ -11,6 +12,8 @@ from apps.exports.working import work_on_exports
 
 # Going straight on to the next node saves a trip through the broker. The limit lets Celery tend the process.
 STINT_SECONDS = 1.0
+
+logger = logging.getLogger(__name__)
 
 
 @shared_task
@@ -37,3 +40,11 @@ def write_exports(agent: str) -> None:
 @shared_task
 def answer_errand(agent: str) -> None:
     run_errands(agent)
+
+
+@shared_task
+def refresh_watermarks(agent: str) -> None:
+    from apps.execution.restores import watermarks  # it loads the drivers
+
+    for failure in watermarks.refresh_watermarks():
+        logger.warning(failure)

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 import click
 
-from config.cli.database import open_portal
+from config.cli.database import open_portal, require_current_tables
 from config.startup import set_up_django
 
 
@@ -65,23 +65,26 @@ def restore(file: BinaryIO, moving: bool, lose_secrets: bool) -> None:
 
 
 @click.command()
-def reconcile() -> None:
-    """Make a database safe to start on, after another tool has put an older copy of it back."""
-    open_portal()
-    from config.recovery import reconciling
+@click.option("--moving", is_flag=True, help="The old site was stopped before this copy, and stays so.")
+def reconcile(moving: bool) -> None:
+    """Make a database safe to start on, after another tool has copied it or put it back."""
+    require_current_tables()
+    from apps.execution.restores.reconcile import accept_move, reconcile
 
-    _tell(reconciling.reconcile())
-    _ask_targets()
+    if moving:
+        accept_move()
+        click.echo("The site goes on from where it stopped. Never start the old one again.")
+    else:
+        _tell(reconcile())
+        _ask_targets()
 
 
 def _ask_targets() -> None:
-    from config.recovery.watermarks import refresh_watermarks
+    from apps.execution.restores.reconcile import ADVICE
+    from apps.execution.restores.watermarks import refresh_watermarks
 
     _tell(refresh_watermarks())
-    click.echo(
-        "Before you start Towpath, make again the changes that came after the backup: "
-        "to workflows, schedules, uploads, members and tokens."
-    )
+    click.echo(ADVICE)
 
 
 def _tell(lines: Iterable[str]) -> None:

@@ -7,7 +7,15 @@ from config.startup import set_up_django
 
 
 def open_portal() -> None:
-    """Make the portal's database ready for a command. Only an embedded one is migrated unasked."""
+    """Make the portal's database ready for a command."""
+    require_current_tables()
+    from apps.execution.restores.detection import check_for_restore
+
+    check_for_restore()
+
+
+def require_current_tables() -> None:
+    """Only an embedded database is migrated unasked."""
     set_up_django()
     from config import database
 

@@ -37,6 +37,7 @@ def up(demo: bool, host: str, port: int, concurrency: int) -> None:
     from config import database
 
     database.migrate()
+    open_portal()
     # Shown at once, because a generated password would be lost if a process then failed to start.
     if demo:
         _install_demo()

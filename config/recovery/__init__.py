@@ -1,1 +1,1 @@
-"""Backups, and making a restored site safe to start."""
+"""Backing a site up, and restoring it."""

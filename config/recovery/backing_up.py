@@ -17,6 +17,7 @@ from django.db.migrations.recorder import MigrationRecorder
 
 from apps.execution.agents import find_living
 from apps.execution.models import Pulse
+from apps.execution.restores.ids import read_last_id
 from apps.execution.transitions import read_clock
 from apps.permissions import audit
 from config.recovery import archive, rows
@@ -70,7 +71,7 @@ def _write_tables(backup: ZipFile) -> Manifest:
         if meta.managed and not meta.proxy and meta.label not in LEFT_OUT:
             with backup.open(archive.TABLES + meta.label, "w", force_zip64=True) as file:
                 count = rows.write_rows(model, file)
-            table = Table(fields=rows.list_fields(model), rows=count, last_id=rows.read_last_id(model))
+            table = Table(fields=rows.list_fields(model), rows=count, last_id=read_last_id(model))
             manifest.tables[meta.label] = table
     return manifest
 

@@ -22,13 +22,14 @@ from pydantic import ValidationError
 
 from apps.connections.endpoints import locate_site_database
 from apps.connections.models import Connection
+from apps.execution.restores.ids import read_last_id, set_last_id
+from apps.execution.restores.reconcile import accept_move, reconcile
 from apps.permissions import append_only, audit
 from apps.signin.rotation import list_stragglers, reseal
 from apps.tenants.errors import Refused
 from apps.tenants.models import Tenant
 from config.recovery import archive, rows
 from config.recovery.archive import Manifest
-from config.recovery.reconciling import reconcile
 
 # Nothing that a person has made can be there without a row in one of these.
 SIGNS_OF_USE = ("auth_user", "tenants_tenant", "alerts_channel")
@@ -50,7 +51,10 @@ def restore(file: IO[bytes], *, moving: bool = False, lose_secrets: bool = False
                 _load_tables(backup, manifest)
                 notes = [f"Restored {manifest.describe()}.", *_open_secrets(manifest, lose_secrets)]
                 audit.record_on_site(None, "site.restore", f"The backup of {manifest.taken_at:%c} UTC")
-                notes += [] if moving else reconcile(manifest.taken_at)
+                if moving:
+                    accept_move()
+                else:
+                    notes += reconcile(manifest.taken_at)
                 _load_files(backup)
                 return [*notes, *_load_databases(backup, manifest)]
     except (BadZipFile, zlib.error, EOFError) as error:
@@ -96,7 +100,7 @@ def _load_tables(backup: ZipFile, manifest: Manifest) -> None:
             with backup.open(archive.TABLES + label) as lines:
                 rows.load_rows(models.get_model(label), table.fields, lines)
             if table.last_id:
-                rows.set_last_id(models.get_model(label), table.last_id)
+                set_last_id(models.get_model(label), table.last_id)
         connection.check_constraints()
     except (DataError, IntegrityError) as error:
         raise Refused(f"The database refused a row of the backup, so nothing was restored: {error}") from None
@@ -104,8 +108,8 @@ def _load_tables(backup: ZipFile, manifest: Manifest) -> None:
     # SQLite forgets a table's last id when a migration rebuilds the table.
     for label, table in manifest.tables.items():
         with suppress(LookupError):
-            if table.last_id > rows.read_last_id(model := apps.get_model(label)):
-                rows.set_last_id(model, table.last_id)
+            if table.last_id > read_last_id(model := apps.get_model(label)):
+                set_last_id(model, table.last_id)
 
 
 def _list_tables() -> list[str]:

@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import IO, Any
 
 from django.db import connection, connections
-from django.db.models import AutoField, JSONField, Model
+from django.db.models import JSONField, Model
 from django.utils.duration import duration_string
 
 PAGE_ROWS = 500
@@ -42,29 +42,6 @@ def load_rows(model: type[Model], names: list[str], lines: Iterable[bytes]) -> N
         with cursor.copy(f"COPY {table} FROM STDIN") as copy:
             for row in rows:
                 copy.write_row(row)
-
-
-def read_last_id(model: type[Model]) -> int:
-    if not isinstance(key := model._meta.pk, AutoField):
-        return 0
-    with connection.cursor() as cursor:
-        if connection.vendor == "sqlite":
-            cursor.execute("SELECT max(seq) FROM sqlite_sequence WHERE name = %s", [model._meta.db_table])
-        else:
-            sql = "SELECT pg_sequence_last_value(pg_get_serial_sequence(%s, %s))"
-            cursor.execute(sql, [model._meta.db_table, key.column])
-        return cursor.fetchone()[0] or 0
-
-
-def set_last_id(model: type[Model], last: int) -> None:
-    table = model._meta.db_table
-    with connection.cursor() as cursor:
-        if connection.vendor == "sqlite":
-            cursor.execute("DELETE FROM sqlite_sequence WHERE name = %s", [table])
-            cursor.execute("INSERT INTO sqlite_sequence VALUES (%s, %s)", [table, last])
-        else:
-            sql = "SELECT setval(pg_get_serial_sequence(%s, %s), %s)"
-            cursor.execute(sql, [table, model._meta.pk.column, last])
 
 
 def _spell(value: object) -> str:

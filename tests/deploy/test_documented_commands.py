@@ -20,10 +20,10 @@ from apps.exports.models import Export
 from apps.runs.models import Run
 from tests.deploy.composing import CHECKOUT
 from tests.support.cast import apply, connect
-from tests.support.orders import LOAD_ORDERS, list_loaded
+from tests.support.orders import APPEND_ALL, LOAD_ORDERS, list_loaded
 from tests.support.processes import PROGRAM, Towpath
 from tests.support.programs import find_program
-from tests.support.running import run_now
+from tests.support.running import run_now, start
 from tests.support.stack import embedded_only
 
 pytestmark = [embedded_only, pytest.mark.django_db(transaction=True)]
@@ -73,6 +73,16 @@ def test_an_embedded_site_is_restored_and_goes_on_from_its_targets(
     assert list_loaded(warehouse) == [1, 2, 3, 4, 5]
 
 
+def test_a_copied_home_goes_on_once_it_is_called_a_move(orders, tmp_path, settings):
+    run_now(orders)
+    queued = start(apply(orders.tenant, APPEND_ALL))
+    home = shutil.copytree(settings.TOWPATH_HOME, tmp_path / "home")
+    with Towpath(cwd=tmp_path, TOWPATH_HOME=home) as towpath:
+        follow("Move with other tools", towpath)
+
+        assert f"{queued.pk} " in towpath.run("runs", "--tenant", "acme", "--status", "queued").stdout
+
+
 def test_a_site_moves_whole_to_postgresql_and_is_restored_there(
     acme, shop, tenant_admin, make_postgres_database, tmp_path
 ):
@@ -99,7 +109,8 @@ def test_a_site_moves_whole_to_postgresql_and_is_restored_there(
         before, after = read_tables(tmp_path / "move.zip"), read_tables(tmp_path / "towpath.zip")
         trail = "permissions.AuditEvent"
         assert after[trail][: len(before[trail])] == before[trail]
-        assert {name for name in before if before[name] != after[name]} == {trail, "connections.Connection"}
+        changed = {name for name in before if before[name] != after[name]}
+        assert changed == {trail, "connections.Connection", "execution.SiteState"}
         with psycopg.connect(towpath.env["DATABASE_URL"]) as portal:
             times = portal.execute("SELECT finished_at, duration FROM runs_run").fetchall()
             assert times == [(first.finished_at, first.duration)]

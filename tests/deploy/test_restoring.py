@@ -19,6 +19,7 @@ from apps.execution.agents import Reporter
 from apps.execution.hints import FOREGROUND
 from apps.execution.resetting import reset_workflow
 from apps.execution.restarting import restart_run
+from apps.execution.restores.watermarks import refresh_watermarks
 from apps.execution.scheduling import fire_schedules
 from apps.execution.undoing import undo_run
 from apps.locks.models import Lock
@@ -32,15 +33,13 @@ from apps.workflows.services import apply_workflow
 from config.recovery.archive import MANIFEST, Manifest
 from config.recovery.backing_up import back_up
 from config.recovery.restoring import restore
-from config.recovery.watermarks import refresh_watermarks
 from tests.support.cast import Warehouse, apply, connect, reload
-from tests.support.orders import LOAD_ORDERS, list_loaded
+from tests.support.orders import APPEND_ALL, LOAD_ORDERS, list_loaded
 from tests.support.running import lose_worker, run_now, start, work_off
 from tests.support.stack import embedded_only
 
 pytestmark = [embedded_only, pytest.mark.django_db(transaction=True)]
 
-APPEND_ALL = LOAD_ORDERS.replace("incremental: {column: id}", "").replace("name: orders", "name: all")
 NIGHTLY = '    schedule: {cron: "0 2 * * *", enabled: true}\n'
 
 

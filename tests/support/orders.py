@@ -13,6 +13,7 @@ LOAD_ORDERS = """
           to: {connection: warehouse, table: orders, mode: append}
           incremental: {column: id}
 """
+APPEND_ALL = LOAD_ORDERS.replace("incremental: {column: id}", "").replace("name: orders", "name: all")
 
 
 class Shop(Warehouse):

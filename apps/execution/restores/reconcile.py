@@ -13,7 +13,10 @@ from django.db.models import Max
 
 from apps.execution.cutting_short import cut_short
 from apps.execution.doubting import RESTORED, add_unplanned_steps, can_run_twice
-from apps.execution.models import DoubtedRun, Errand, Pulse
+from apps.execution.models import DoubtedRun, Errand, Pulse, SiteState
+from apps.execution.restores import witnesses
+from apps.execution.restores.ids import read_last_id, set_last_id
+from apps.execution.restores.location import read_location
 from apps.execution.resuming import UNFINISHED
 from apps.execution.starting import record_skipped_slot
 from apps.execution.transitions import transition
@@ -23,7 +26,6 @@ from apps.runs.models import Run, Trigger
 from apps.tenants.errors import Refused
 from apps.workflows.models import Schedule
 from apps.workflows.schedules import plan_next_slot
-from config.recovery import rows
 
 # Their ids live on elsewhere: in undo journals, stamped rows, folders' names, links and other systems.
 KNOWN_OUTSIDE = (
@@ -32,6 +34,8 @@ KNOWN_OUTSIDE = (
 )
 # More than a site gives out, on average. Going by time lets one backup be restored again and again.
 IDS_PER_SECOND = 100
+PAGE_ROWS = 500
+ADVICE = "Repeat the changes made after the backup: to workflows, schedules, uploads, members and tokens."
 CUT_SHORT = (
     "Towpath was restored from a backup in which this was still active. "
     "It may have gone on after that, so look at the targets before you run it again."
@@ -39,20 +43,23 @@ CUT_SHORT = (
 
 
 def reconcile(taken_at: datetime | None = None) -> list[str]:
-    """Returns what to tell the admin. No process of the site may be running."""
+    """Returns what to tell the admin."""
     with transition() as now:
-        since = taken_at or _find_last_sign_of_life() or now
+        # Processes that stayed up have left newer signs of life, but no claim.
+        last_claim = SiteState.objects.values_list("advanced_at", flat=True).first()
+        since = taken_at or last_claim or find_last_sign_of_life() or now
         if since > now:
             raise Refused(
                 f"The backup is from {since:%c} UTC, which has yet to come. Set this machine's clock."
             )
         for model in map(apps.get_model, KNOWN_OUTSIDE):
             gap = math.ceil((now - since).total_seconds() * IDS_PER_SECOND)
-            rows.set_last_id(model, rows.read_last_id(model) + max(gap, 1))
+            set_last_id(model, read_last_id(model) + max(gap, 1))
         for passing in (Errand, Pulse, Session):
             passing.objects.all().delete()
         ended, skipped = _end_active_runs(now), _skip_past_slots(now)
         _doubt_unfinished_runs()
+        _mark_current(now)
         audit.record_on_site(None, "site.reconcile", "The whole site", runs=len(ended), slots=len(skipped))
     return [
         *(f"Ended {run.tenant.slug}/{run}, which was active in the backup." for run in ended),
@@ -60,12 +67,33 @@ def reconcile(taken_at: datetime | None = None) -> list[str]:
     ]
 
 
-def _find_last_sign_of_life() -> datetime | None:
+def accept_move() -> None:
+    """Take the admin's word that the site has done nothing since this copy of its database was made."""
+    positions = witnesses.read_positions()
+    with transition() as now:
+        if (state := SiteState.objects.first()) and state.is_behind(positions):
+            raise Refused(
+                "The site has run steps since this copy was made. "
+                "Stop the old site and copy it again, or leave out --moving."
+            )
+        _mark_current(now)
+        audit.record_on_site(None, "site.move", "The whole site")
+
+
+def find_last_sign_of_life() -> datetime | None:
     times = (
         Pulse.objects.aggregate(last=Max("seen_at"))["last"],
         AuditEvent.objects.order_by("-pk").values_list("at", flat=True).first(),
     )
     return max(filter(None, times), default=None)
+
+
+def _mark_current(now: datetime) -> None:
+    """Going by time, the position passes every witness, those on other machines too."""
+    state = SiteState.objects.first() or SiteState()
+    state.position = max(state.position + 1, int(now.timestamp() * 1_000_000))
+    state.location, state.advanced_at = read_location(), now
+    state.save()
 
 
 def _end_active_runs(now: datetime) -> list[Run]:
@@ -81,7 +109,7 @@ def _doubt_unfinished_runs() -> None:
     """Any of them may have been restarted since, and have finished."""
     unfinished = Run.objects.filter(status__in=UNFINISHED).order_by("pk").values_list("pk", flat=True)
     last = 0
-    while page := list(unfinished.filter(pk__gt=last)[: rows.PAGE_ROWS]):
+    while page := list(unfinished.filter(pk__gt=last)[:PAGE_ROWS]):
         DoubtedRun.objects.bulk_create((DoubtedRun(run_id=pk) for pk in page), ignore_conflicts=True)
         last = page[-1]
 

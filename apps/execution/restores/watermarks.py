@@ -5,14 +5,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from django.db import transaction
-from django.utils import timezone
-
 from apps.connections.endpoints import load_endpoints
 from apps.engine.connectors import connect
 from apps.engine.errors import StepError
 from apps.engine.job import Mark
 from apps.engine.ledger import Ledger
+from apps.execution.transitions import transition
 from apps.tenants.errors import Refused
 from apps.workflows.models import Workflow
 from apps.workflows.streams import find_marks, name_in_ledger
@@ -33,7 +31,7 @@ def refresh_watermarks() -> Iterator[str]:
                 target.forgo_writing()
                 ledger = target.open_ledger()
                 for workflow, step in steps:
-                    _copy_changes(workflow, step, list(_read_marks(ledger, workflow, step)))
+                    _refresh_step(ledger, workflow, step)
         except StepError as error:
             yield (
                 f"{steps[0][0].tenant.slug}/{name} could not be read ({error.code}). Its loads go on from "
@@ -41,13 +39,15 @@ def refresh_watermarks() -> Iterator[str]:
             )
 
 
-@transaction.atomic
-def _copy_changes(workflow: Workflow, step: str, marks: list[Mark]) -> None:
-    """A watermark that is the same in the ledger keeps the time when it last moved."""
-    before = list(find_marks(workflow, step))
-    copy_marks(workflow, marks, timezone.now())
-    for old in before:
-        workflow.watermarks.filter(pk=old.pk, value=old.value).update(moved_at=old.moved_at)
+def _refresh_step(ledger: Ledger, workflow: Workflow, step: str) -> None:
+    copies = find_marks(workflow, step).values_list("pk", "value", "moved_at")
+    before, marks = list(copies.all()), list(_read_marks(ledger, workflow, step))
+    with transition() as now:
+        if list(copies.all()) != before:
+            return  # A load has just reported newer ones.
+        copy_marks(workflow, marks, now)
+        for pk, value, moved_at in before:
+            workflow.watermarks.filter(pk=pk, value=value).update(moved_at=moved_at)
 
 
 def _read_marks(ledger: Ledger, workflow: Workflow, step: str) -> Iterator[Mark]:

@@ -1,0 +1,132 @@
+"""Telling whether another tool has put back an older copy of the portal's database.
+
+Each claim advances the site's position, in the database and then in the witnesses. The database is an older
+copy if it is behind a witness. It may be one if its location has changed, unless a witness shows that nothing
+is missing, as after a planned switchover.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from functools import partial
+from uuid import UUID
+
+from django.apps import apps
+from django.db import OperationalError, ProgrammingError, connection, transaction
+from django.db.models import QuerySet
+
+from apps.execution import broker, hints
+from apps.execution.models import SiteState
+from apps.execution.restores import witnesses
+from apps.execution.restores.location import has_moved, is_standby, read_location
+from apps.execution.restores.reconcile import ADVICE, find_last_sign_of_life, reconcile
+from apps.execution.transitions import transition
+from apps.ui.prepared import prepared
+from apps.workflows.models import DEFAULT_AGENT
+
+UNDEFINED_TABLE = "42P01"
+
+logger = logging.getLogger(__name__)
+
+
+def check_for_restore() -> SiteState | None:
+    """Reconcile the database if it is an older copy. Returns the site's state if nothing had to be done."""
+    if state := _find_current(witnesses.read_positions()):
+        return state
+    if not is_standby():
+        _recover()
+    return None
+
+
+@contextmanager
+def checked_transition() -> Iterator[datetime]:
+    """A transition in a database that is no older copy, even if one is put back while this process runs."""
+    while True:
+        positions = witnesses.read_positions()
+        with transition() as now:
+            if _find_current(positions):
+                yield now
+                return
+        _recover()
+
+
+def count_claim(now: datetime) -> None:
+    """Advance the site's position. Call it inside `checked_transition`."""
+    with connection.cursor() as cursor:
+        cursor.execute(
+            f"UPDATE {SiteState._meta.db_table} SET position = position + 1, advanced_at = %s "
+            "RETURNING id, position",
+            [connection.ops.adapt_datetimefield_value(now)],
+        )
+        site, position = cursor.fetchone()
+    transaction.on_commit(partial(witnesses.record_position, UUID(str(site)), position))
+
+
+@prepared
+def _read_state() -> QuerySet[SiteState]:
+    return SiteState.objects.all()
+
+
+def _find_current(positions: dict[str, int]) -> SiteState | None:
+    """The positions must have been read first, or they could include a claim that came after the state."""
+    try:
+        states = _read_state()
+    except ProgrammingError as error:
+        if getattr(error.__cause__, "sqlstate", None) == UNDEFINED_TABLE:
+            raise OperationalError("Its tables are missing, as they are when a restore begins.") from None
+        raise
+    for state in states:
+        if not state.is_behind(positions) and not has_moved(state.location):
+            return state
+    return None
+
+
+def _recover() -> None:
+    if not connection.in_atomic_block:
+        connection.close()  # It may still lead to a SQLite file that has been replaced.
+    positions = witnesses.read_positions()
+    with transition() as now:
+        if _find_current(positions):
+            return
+        _require_whole_database()
+        if (state := SiteState.objects.first()) is None:
+            SiteState.objects.create(location=read_location(), advanced_at=find_last_sign_of_life() or now)
+            return
+        if state.is_behind(positions):
+            finding = "is an older copy: work was done that it does not show"
+        elif witnesses.is_latest(state.pk, state.position):
+            SiteState.objects.update(location=read_location())
+            return
+        else:
+            finding = "has been restored, copied or moved, and may lack later work"
+        notes = reconcile()
+    logger.warning("The portal's database %s. It has been reconciled. %s", finding, ADVICE)
+    for note in notes:
+        logger.warning(note)
+    broker.send("refresh_watermarks", hints.EXPORT_QUEUE, DEFAULT_AGENT, 1)
+
+
+def _require_whole_database() -> None:
+    """pg_restore fills one table after another, and adds the foreign keys last."""
+    if connection.vendor == "sqlite":
+        return
+    with connection.cursor() as cursor:
+        cursor.execute(
+            "SELECT relname, attname FROM pg_constraint JOIN pg_class ON pg_class.oid = conrelid "
+            "JOIN pg_attribute ON attrelid = conrelid AND attnum = conkey[1] "
+            "WHERE contype IN ('f', 'p') AND pg_table_is_visible(conrelid)"
+        )
+        present = set(cursor.fetchall())
+    keys = [
+        (model._meta.db_table, field.column)
+        for model in apps.get_models()
+        for field in model._meta.local_fields
+        if model._meta.managed and getattr(field, "db_constraint", False)
+    ]
+    for table, column in [*keys, (SiteState._meta.db_table, "id")]:
+        if (table, column) not in present:
+            raise OperationalError(
+                f"It is still being restored: the key on {table}.{column} is missing. "
+                "If the restore has ended, look at its errors, and then run `towpath reconcile`."
+            )

@@ -1,0 +1,71 @@
+"""Where the portal's database is stored. A copy of it is somewhere else, whatever its name."""
+
+import ctypes
+import os
+import struct
+from functools import cache
+from pathlib import Path
+
+from django.db import DatabaseError, connection, transaction
+
+from apps.execution import outages
+from apps.execution.models import SiteState
+
+POSTGRESQL = {
+    "cluster": "(SELECT system_identifier FROM pg_control_system())",
+    # pg_control_checkpoint() would give the former timeline until the first checkpoint after a promotion.
+    "timeline": "CASE WHEN NOT pg_is_in_recovery() THEN left(pg_walfile_name(pg_current_wal_lsn()), 8) END",
+    "database": "(SELECT oid FROM pg_database WHERE datname = current_database())",
+    "table": f"to_regclass('{SiteState._meta.db_table}')::oid",
+}
+# From statx(2).
+AT_FDCWD, STATX_BTIME, STATX_SIZE, BTIME_OFFSET = -100, 0x800, 256, 80
+_statx = getattr(ctypes.CDLL(None), "statx", None)
+
+
+def read_location() -> dict[str, str]:
+    if connection.vendor == "sqlite":
+        return {"file": identify_file(Path(connection.settings_dict["NAME"]))}
+    parts = _list_readable_parts()
+    with connection.cursor() as cursor:
+        cursor.execute(f"SELECT {', '.join(POSTGRESQL[part] for part in parts)}")
+        return dict(zip(parts, map(str, cursor.fetchone()), strict=True))
+
+
+def has_moved(former: dict[str, str]) -> bool:
+    """A part that can be read only since, or no longer, proves nothing."""
+    return any(former.get(part, value) != value for part, value in read_location().items())
+
+
+def is_standby() -> bool:
+    if connection.vendor == "sqlite":
+        return False
+    with connection.cursor() as cursor:
+        return bool(cursor.execute("SELECT pg_is_in_recovery()").fetchone()[0])
+
+
+def identify_file(path: Path) -> str:
+    """When the file was created, which `mv`, `chown` and a restart keep, and no copy can.
+
+    The inode's number is only second best, since a file that replaces another often gets its number.
+    """
+    found = ctypes.create_string_buffer(STATX_SIZE)
+    is_read = _statx and _statx(AT_FDCWD, os.fsencode(path), 0, STATX_BTIME, found) == 0
+    if is_read and struct.unpack_from("I", found)[0] & STATX_BTIME:
+        return "{}.{:09}".format(*struct.unpack_from("qI", found, BTIME_OFFSET))
+    return str(path.stat().st_ino)
+
+
+@cache
+def _list_readable_parts() -> list[str]:
+    """A plain role may read them all, but a hosted service may have taken a function away."""
+    readable = []
+    for part, expression in POSTGRESQL.items():
+        try:
+            with transaction.atomic(), connection.cursor() as cursor:
+                cursor.execute(f"SELECT {expression}")
+            readable.append(part)
+        except DatabaseError as error:
+            if outages.is_temporary(error):
+                raise
+    return readable
