@@ -113,6 +113,19 @@ def test_a_file_that_a_copy_writes_again_keeps_them(export, outbox, mode):
     assert_marked(outbox / "a.csv")
 
 
+def test_a_replaced_file_keeps_nothing_that_held_only_for_its_old_bytes(export, outbox):
+    where = {"Bucket": outbox.bucket, "Key": (outbox / "a.csv").key}
+    old = {
+        "StorageClass": "GLACIER",
+        "ContentEncoding": "gzip",
+        "Metadata": {"md5chksum": "x", "owner": "ada"},
+    }
+    outbox.client.put_object(Body=b"old", **where, **old)
+    export("id\n2\n", "a.csv", "replace")
+    head = outbox.client.head_object(**where)
+    assert [head.get(name) for name in old] == [None, None, {"owner": "ada"}]
+
+
 def test_tags_that_cannot_be_written_keep_the_object_where_it_is(steps, outbox, front):
     front.refuse = lambda request: "x-amz-tagging" in request.headers and 403
     put_marked(outbox / "a.csv", b"x")

@@ -13,6 +13,9 @@ OTHERS = ("Expires", "WebsiteRedirectLocation", "Metadata", "StorageClass")
 ENCRYPTION = ("ServerSideEncryption", "SSEKMSKeyId", "BucketKeyEnabled")
 # Another server may have no tags, and other storage classes.
 SERVERS_OWN = ("Tagging", "StorageClass", "WebsiteRedirectLocation")
+ARCHIVE_CLASSES = ("GLACIER", "DEEP_ARCHIVE")
+# Where rclone, s3cmd and others note a file's checksum and date, which they later check it against.
+DIGESTS = ("md5chksum", "mtime", "s3cmd-attrs", "md5", "sha256")
 # A draft in an archive class could not be read, and would be charged for months. It carries its class here.
 DRAFT_CLASS = "towpath-storage-class"
 
@@ -28,6 +31,13 @@ def read_encryption(head: Mapping[str, Any]) -> Attributes:
     """Nothing without a KMS key, so that the bucket's default applies."""
     has_key = head.get("ServerSideEncryption", "").startswith("aws:kms")
     return {name: head[name] for name in ENCRYPTION if has_key and head.get(name)}
+
+
+def for_new_bytes(attributes: Attributes) -> Attributes:
+    """Without what held only for the old bytes. A file that has aged into an archive must become readable."""
+    archived = ("StorageClass",) if attributes.get("StorageClass") in ARCHIVE_CLASSES else ()
+    metadata = leave_out(attributes.get("Metadata", {}), *DIGESTS)
+    return leave_out(attributes, "ContentEncoding", *archived) | {"Metadata": metadata}
 
 
 def for_draft(attributes: Attributes) -> Attributes:

@@ -21,6 +21,7 @@ from apps.engine.connectors.s3.attributes import (
     SERVERS_OWN,
     Attributes,
     for_draft,
+    for_new_bytes,
     leave_out,
     read_attributes,
     read_encryption,
@@ -213,9 +214,8 @@ class S3(RemoteStore):
         with source.calling(original):
             attributes = source._read_attributes(original, source._call("head_object", original))
         if (source.endpoint.host.lower(), source.port) != (self.endpoint.host.lower(), self.port):
-            attributes = leave_out(
-                attributes, *ENCRYPTION, *(() if source._is_amazon and self._is_amazon else SERVERS_OWN)
-            )
+            foreign = () if source._is_amazon and self._is_amazon else SERVERS_OWN
+            attributes = leave_out(attributes, *ENCRYPTION, *foreign)
         elif source._bucket != self._bucket and source.endpoint.username != self.endpoint.username:
             # The owner of another account's bucket could not read what is under our key.
             attributes = leave_out(attributes, *ENCRYPTION)
@@ -223,8 +223,7 @@ class S3(RemoteStore):
 
     def create_replacement(self, name: str, replaced: str) -> AbstractContextManager[BinaryIO]:
         attributes = self._read_attributes(replaced, head) if (head := self._head(replaced)) else {}
-        # The new bytes are not encoded as the old ones were.
-        return self._create(name, for_draft(leave_out(attributes, "ContentEncoding")))
+        return self._create(name, for_draft(for_new_bytes(attributes)))
 
     @contextmanager
     def _create(self, name: str, attributes: Attributes) -> Iterator[BinaryIO]:
