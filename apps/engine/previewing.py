@@ -13,6 +13,7 @@ from apps.engine.definition.files import FileOptions
 from apps.engine.definition.paging import PagingSpec
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError
+from apps.engine.files.reader import FileReader
 from apps.engine.monitor import Monitor
 
 MAX_NAMES = 2_000
@@ -46,7 +47,7 @@ def preview(endpoint: Endpoint, monitor: Monitor, source: dict[str, Any]) -> dic
     """Where the source cannot be read, `problem` says why and which options could settle it."""
     spec = SourceSpec(connection=endpoint.name, **source)
     found: dict[str, Any] = {"columns": [], "rows": [], "keys": [], "refers_to": [], "rejects": []}
-    found |= {"row_count": None, "rejected": 0, "problem": None}
+    found |= {"row_count": None, "rejected": 0, "problem": None, "settled": {}}
     try:
         with connect(endpoint, monitor) as connector:
             connector.forgo_writing()
@@ -95,6 +96,7 @@ def _read(reader: Reader, *, reads_on: bool) -> dict[str, Any]:
         "row_count": count if is_whole else None,
         "rejected": rejected,
         "rejects": rejects,
+        "settled": reader.settled_options if isinstance(reader, FileReader) else {},
     }
 
 

@@ -54,7 +54,7 @@ class FileOptions(Spec):
     quoting: bool = True
     """False where double quotes are ordinary characters and never enclose a field."""
 
-    header_line: Annotated[int, Field(ge=0, le=1000)] | None = None
+    header_line: Annotated[int, Field(ge=0, le=10_000)] | None = None
     """The line on which the header starts, or 0 where there is none. By default it is worked out."""
 
     header_rows: Annotated[int, Field(ge=1, le=5)] = 1
@@ -70,7 +70,7 @@ class FileOptions(Spec):
     """How many rows at the end are not data, such as totals. 0 says that the last row is data."""
 
     empty_rows: Literal["skip", "load"] | None = None
-    """Whether a row that holds no value is data. By default it is only in a CSV file that Towpath wrote."""
+    """Whether a row that holds no value is data. By default it is only if Towpath wrote the file there."""
 
     decimal_mark: DecimalMark | None = None
     """Whether one and a half is 1.5 or 1,5. By default each column's values decide."""

@@ -15,6 +15,7 @@ from apps.engine.files.cells import is_label, is_value
 from apps.engine.files.header import Layout
 from apps.engine.values.arrays import matches, positions
 
+UNNAMED_VALUE = "The row has a value in a column that has no name. Name it with `column_names`."
 _TOTAL_WORD = r"(?:(?:grand |sub[ -]?)?total(?:s|e|es)?|sum|summe|gesamt(?:summe)?|totaal|totalt|合计|合計)"
 _TOTAL = rf"(?i:\s*{_TOTAL_WORD}\s*:?\s*)"
 _LOOSE_TOTAL = re.compile(rf"{_TOTAL_WORD}\b.*|.* total:?|average|mean", re.IGNORECASE)
@@ -175,8 +176,7 @@ class Body:
             stray = {
                 index for column in spare for index in positions(pc.match_substring_regex(column, r"\S"))
             }
-            reason = "The row has a value in a column that has no name. Name it with `column_names`."
-            batch = reject_rows(batch, sorted(stray), "ragged_row", reason)
+            batch = reject_rows(batch, sorted(stray), "ragged_row", UNNAMED_VALUE)
             batch = replace(
                 batch, data=batch.data.select([index for index, name in enumerate(names) if name])
             )

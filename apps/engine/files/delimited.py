@@ -4,7 +4,7 @@ import csv
 import io
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from itertools import islice, takewhile
 
 import pyarrow as pa
 
@@ -14,9 +14,15 @@ from apps.engine.errors import StepError
 from apps.engine.files.blocks import split_block
 from apps.engine.files.body import Body
 from apps.engine.files.cells import Row
-from apps.engine.files.dialect import SEPARATOR_LINE, Dialect, find_dialect
+from apps.engine.files.dialect import SEPARATOR_LINE, SEPARATORS, Dialect, find_dialect
 from apps.engine.files.header import find_layout
-from apps.engine.files.quoting import is_marked
+from apps.engine.files.preamble import (
+    MAX_PREAMBLE_ROWS,
+    check_not_all_comments,
+    find_late_header,
+    is_comment,
+    may_have_preamble,
+)
 from apps.engine.files.source import MAX_ROW_CHARACTERS, Sheet, SourceFile, open_bytes, refuse_wide
 from apps.engine.files.spellings.numbers import shows_fractions
 from apps.engine.files.text import TextFile, refuse_long_row
@@ -33,7 +39,7 @@ Record = tuple[int, list[str], str]  # its first line, its fields and its text
 def open_delimited(file: SourceFile, options: FileOptions, log: Callable[[str], None]) -> Iterator[Sheet]:
     with open_bytes(file) as stream:
         text = TextFile(stream, file.path, options.encoding)
-        top = _read_top(text, options)
+        top = _read_lines(text, SAMPLE_LINES + (options.header_line or 0) + (options.skip_rows or 0))
         declared = SEPARATOR_LINE.fullmatch(top[0]) if top else None
         start = max(options.header_line or 1, 2 if declared else 1)
         separator = declared[1] if declared else "\t" if options.format == "tsv" else None
@@ -41,33 +47,60 @@ def open_delimited(file: SourceFile, options: FileOptions, log: Callable[[str], 
         rows = list(dialect.sample(top[start - 1 :], start))
         if rows and "\0" in "".join(rows[0].cells):
             raise text.refuse_encoding(f"line {rows[0].line}")
+        first_line = rows[0].line if rows else start
+        if options.header_line is None and may_have_preamble(rows):
+            top += _read_lines(text, MAX_PREAMBLE_ROWS)
+            if late := _find_late_header(top, start, options.separator or separator, options, file.path):
+                options = options.model_copy(update={"header_line": late})
+                sample = top[late - 1 :][: SAMPLE_LINES + (options.skip_rows or 0)]
+                dialect = find_dialect(sample, options, file.path, declared=separator)
+                rows = list(dialect.sample(sample, late))
         parser = _Parser(text, dialect)
         layout = find_layout(rows, options, file.path)
         for row in rows:
             if row.line < layout.first_line:
                 parser.check_quotes(row, top)
-        if layout.header and layout.header[0] is not rows[0]:
+        if layout.header and layout.header[0].line > first_line:
             log(f"{file.path}: the header is on line {layout.header[0].line}. The lines above are left out.")
         batches = parser.read("".join(top[layout.first_line - 1 :]), layout.first_line, layout.names)
         names = [name for name in layout.names if name]
-        if options.empty_rows is None and [row.line for row in layout.header] == [1]:
-            end = layout.header[0].last_line
-            if is_marked("".join(top[:end]), top[end:], dialect):
-                options = options.model_copy(update={"empty_rows": "load"})
+        if options.empty_rows is None and file.empty_rows_are_data:
+            options = options.model_copy(update={"empty_rows": "load"})
         body = Body(layout, options, file.path, log)
-        yield Sheet(names, body.clean(batches), _hints_decimal_comma(rows, dialect))
+        is_close = not options.separator and set("".join(names)) & set(SEPARATORS) - {dialect.separator}
+        yield Sheet(
+            names,
+            body.clean(batches),
+            _hints_decimal_comma(rows, dialect),
+            close_separator=dialect.separator if is_close and dialect.separator in SEPARATORS else "",
+        )
 
 
-def _read_top(text: TextFile, options: FileOptions) -> list[str]:
-    """The first lines, from which the layout is worked out."""
+def _read_lines(text: TextFile, wanted: int) -> list[str]:
+    """The next lines, from which the layout is worked out. Blank ones and leading comments do not count."""
     lines: list[str] = []
-    wanted = SAMPLE_LINES + (options.header_line or 0) + (options.skip_rows or 0)
-    size = 0
+    size, is_past_comments = 0, False
     while wanted and size < BLOCK_CHARACTERS and (line := text.read()):
-        lines.append(line if lines else line.lstrip("\ufeff"))
+        lines.append(line.lstrip("\ufeff") if text.line <= 2 and not size else line)
         size += len(line) + 100  # a blank line takes memory too
-        wanted -= bool(line.strip(",;|\t \r\n"))
+        if lines[-1].strip(",;|\t \r\n") and (is_past_comments or not is_comment(lines[-1])):
+            wanted, is_past_comments = wanted - 1, True
     return lines
+
+
+def _find_late_header(
+    top: Sequence[str], start: int, separator: str | None, options: FileOptions, path: str
+) -> int | None:
+    # A comment follows no rules, so a quote in it opens no field.
+    comments = sum(1 for _ in takewhile(is_comment, top[start - 1 :]))
+    lines = [line.replace('"', "") if at < comments else line for at, line in enumerate(top[start - 1 :])]
+    for mark in separator or SEPARATORS:
+        if any(mark in line for line in lines):
+            rows = list(Dialect(mark, options.quoting).sample(lines, start))
+            if late := find_late_header(rows, path):
+                return late
+    check_not_all_comments(lines, path)
+    return None
 
 
 def _hints_decimal_comma(rows: Sequence[Row], dialect: Dialect) -> bool:

@@ -68,7 +68,7 @@ def _value_columns(rows: Sequence[Row]) -> list[int]:
     return found
 
 
-def _heads(row: Row, below: Sequence[Row]) -> bool:
+def heads(row: Row, below: Sequence[Row]) -> bool:
     """Whether the row has words, and no values, above the columns that hold values."""
     cells = [row.cell(index) for index in _value_columns(below)]
     return any(map(is_label, cells)) and not any(map(is_value, cells))
@@ -77,7 +77,7 @@ def _heads(row: Row, below: Sequence[Row]) -> bool:
 def _is_second_header(row: Row, below: Sequence[Row]) -> bool:
     units = all(re.fullmatch(r"\(\D*\)|\[\D*\]|[-=]*", cell) for cell in row.cells) and len(row.cells) > 1
     whole = not below or len(row.cells) == _usual_width(below)
-    return whole and (units or (_heads(row, below) and not _is_bad_row(row, below)))
+    return whole and (units or (heads(row, below) and not _is_bad_row(row, below)))
 
 
 def _is_bad_row(row: Row, below: Sequence[Row]) -> bool:
@@ -110,7 +110,7 @@ def _find_header(rows: Sequence[Row], options: FileOptions, path: str) -> int:
         if row.filled == 1:
             return len(used) > 2
         remark = re.match(r"#.|.*:$", row.cells[0]) and not all(cell.endswith(":") for cell in row.cells)
-        return bool(remark and below and (len(row.cells) != width or not _heads(row, below[:1])))
+        return bool(remark and below and (len(row.cells) != width or not heads(row, below[:1])))
 
     def is_full(row: Row) -> bool:
         fits = not any(row.cells[width:]) and len(row.cells) > max(used, default=0)
@@ -120,7 +120,7 @@ def _find_header(rows: Sequence[Row], options: FileOptions, path: str) -> int:
         return index > 0 and rows[index].line > rows[index - 1].last_line + 1
 
     def is_proven(index: int) -> bool:
-        return is_full(rows[index]) and _heads(rows[index], rows[index + 1 :])
+        return is_full(rows[index]) and heads(rows[index], rows[index + 1 :])
 
     top = range(min(len(rows), WITNESSES))
     first = next((index for index in top if not is_title(rows[index], rows[index + 1 :])), 0)
@@ -132,13 +132,13 @@ def _find_header(rows: Sequence[Row], options: FileOptions, path: str) -> int:
             if is_proven(full) or (follows_gap(full) and len(rows[first].cells) < width):
                 first = full
             elif len(rows[first].cells) < width:
-                raise _refuse_to_choose(rows[first], rows[full], path)
+                raise refuse_to_choose(rows[first], rows[full], path)
     if doubtful < first and is_full(rows[doubtful]) and not is_proven(first) and not follows_gap(first):
-        raise _refuse_to_choose(rows[doubtful], rows[first], path)
+        raise refuse_to_choose(rows[doubtful], rows[first], path)
     for index in top[first + 2 :]:
         # Export details can be as wide as the table. They end with a blank line, above the real header.
         if follows_gap(index) and is_proven(index) and not _same_cells(rows[index], rows[first]):
-            raise _refuse_to_choose(rows[first], rows[index], path)
+            raise refuse_to_choose(rows[first], rows[index], path)
     if _is_data(rows[first], rows[first + 1 :]) and options.header_rows == 1:
         raise StepError(
             "ambiguous_header",
@@ -155,7 +155,7 @@ def _same_cells(one: Row, other: Row) -> bool:
     return list(map(fold_name, one.cells)) == list(map(fold_name, other.cells))
 
 
-def _refuse_to_choose(one: Row, other: Row, path: str) -> StepError:
+def refuse_to_choose(one: Row, other: Row, path: str) -> StepError:
     message = f"The header of {path} could be line {one.line} or line {other.line}. Set `header_line`."
     return StepError("ambiguous_header", message)
 
@@ -192,10 +192,10 @@ def _name_fields(header: Sequence[Row], body: Sequence[Row], options: FileOption
     ]
     seen: dict[str, int] = {}
     for position, name in enumerate(names, 1):
-        if name and seen.setdefault(fold_name(name), position) != position:
+        if name and seen.setdefault(name, position) != position:
             raise StepError(
                 "repeated_column",
-                f"Columns {seen[fold_name(name)]} and {position} of {path} have the same name. Rename one, "
+                f"Columns {seen[name]} and {position} of {path} have the same name. Rename one, "
                 "set `column_names`, or set `header_line` and `header_rows: 2` if the header takes two rows.",
             )
     return names

@@ -18,6 +18,8 @@ from apps.engine.files.source import MAX_ROW_CHARACTERS, Log, Sheet, SourceFile,
 from apps.engine.files.text import refuse_encoding, refuse_long_row
 
 PIECE_CHARACTERS = 65_536
+# Keys, values and brackets. Each takes far more time and memory than its few characters.
+MAX_RECORD_TOKENS = 1_500_000
 # As `records`, it says that each value at the top of the file is a record.
 TOP = "."
 _STARTS, _ENDS = ("start_map", "start_array"), ("end_map", "end_array")
@@ -84,7 +86,7 @@ class _Document:
         """Each event with its value, and the number of arrays and objects around it."""
         events = ijson.sendable_list()
         parser = ijson.basic_parse_coro(events, multiple_values=True)
-        depth = 0
+        depth = tokens = start = 0
         try:
             for piece in chain(self._read_pieces(), [b" "]):
                 parser.send(piece)
@@ -100,6 +102,11 @@ class _Document:
                             f"Line {self.line} of {self.path} is nested deeper than the limit of "
                             f"{MAX_NESTING} levels. Flatten it first.",
                         )
+                tokens, start = tokens + len(events) if start == self.start else 0, self.start
+                if tokens > MAX_RECORD_TOKENS:
+                    message = f"The record on line {self.line} of {self.path} is past the limit of"
+                    advice = "If it holds the records, set `records` to their key."
+                    raise StepError("row_too_long", f"{message} {MAX_RECORD_TOKENS:,} JSON tokens. {advice}")
                 events.clear()
             parser.close()
         except (ijson.JSONError, ValueError, ArithmeticError):

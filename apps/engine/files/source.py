@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from enum import IntEnum, auto
 from shutil import copyfileobj
 from tempfile import TemporaryFile
 from typing import Any, BinaryIO
@@ -17,6 +18,7 @@ import pyarrow as pa
 from apps.engine.columns import Batch, Column
 from apps.engine.definition.files import find_format, is_packed
 from apps.engine.errors import StepError
+from apps.engine.values.rules import Problem
 
 Log = Callable[[str], None]
 
@@ -26,8 +28,43 @@ MAX_ROW_CHARACTERS = 8_000_000
 MAX_UNPACKED_BYTES = 100_000_000
 MAX_UNPACKED_RATIO = 250
 
-# A cell's origin: text as someone wrote it, a value whose type the file states, or a formula's error.
-WRITTEN, EXACT, FAULTY = range(3)
+# A gzip file is measured before it is read on, if this much of it unpacks from a hundredth of the size.
+WATCHED_BYTES = 1_000_000
+
+
+class Origin(IntEnum):
+    """What a cell's text stands for."""
+
+    WRITTEN = auto()  # text as someone wrote it
+    EXACT = auto()  # a value whose type the file states
+    FORMULA_ERROR = auto()
+    UNCALCULATED = auto()
+    NO_DATE = auto()
+    FAR_DATE = auto()
+    NOT_UTF8 = auto()
+    REPEATED_KEY = auto()
+
+
+# Each rejects its row, but only where the step reads the cell's column.
+CELL_PROBLEMS = {
+    Origin.FORMULA_ERROR: Problem(
+        "cell_error", "The cell holds a formula's error. Fix it, or list the error in `null_values`."
+    ),
+    Origin.UNCALCULATED: Problem(
+        "cell_error",
+        "The formula was saved without its result. Open the workbook in a spreadsheet program, and save it.",
+    ),
+    Origin.NO_DATE: Problem(
+        "cell_error",
+        "The cell is formatted as a date, but its number is no real day from 1900 to 9999. "
+        "Enter an earlier date as text, or change the cell's format.",
+    ),
+    Origin.FAR_DATE: Problem("cell_error", "The date is not within the years 1 to 9999."),
+    Origin.NOT_UTF8: Problem("cell_error", "The text is not UTF-8. Write the column as UTF-8, or as bytes."),
+    Origin.REPEATED_KEY: Problem(
+        "repeated_key", "The record has the same key twice, if letter case is ignored."
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +78,9 @@ class SourceFile:
     # What a format found out by reading the whole file, kept for its later passes.
     surveys: dict[object, Any] = field(default_factory=dict, compare=False, repr=False)
     version: str = ""  # where the store tells contents apart better than size and date do
+    empty_rows_are_data: bool = False
+    # Folded names whose spellings are columns of their own, since another file has two of them.
+    case_sensitive: frozenset[str] = frozenset()
 
     @property
     def stamp(self) -> str:
@@ -54,6 +94,9 @@ class SourceFile:
     @property
     def extension(self) -> str:
         return find_format(self.path)
+
+    def count_allowed_bytes(self, ratio: int) -> int:
+        return max(MAX_UNPACKED_BYTES, ratio * self.size)
 
     def digest(self) -> str:
         """The SHA-256 of the file as it is stored."""
@@ -92,23 +135,33 @@ class Sheet:
     sparse: bool = False
     # Whether the file says in so many words that there are no rows, and so was not just cut short.
     is_empty_list: bool = False
+    # Whether its numbers are a spreadsheet's floats, whose digits past the fifteenth nobody sees or means.
+    has_float_error: bool = False
+    # The separator that was worked out, if a name holds another that could win in a later file.
+    close_separator: str = ""
+    # In place of `batches`, where reading fewer columns is less work. It may give more than it is asked for.
+    read_only: Callable[[Sequence[str]], Iterator[Batch]] | None = None
 
 
 def refuse_wide(path: str) -> StepError:
     return StepError("too_many_columns", f"{path} has more than the limit of {MAX_COLUMNS:,} columns.")
 
 
-def check_unpacked_size(size: int, file: SourceFile, *, ceiling: int | None = None) -> None:
-    limit = max(MAX_UNPACKED_BYTES, MAX_UNPACKED_RATIO * file.size)
+def check_unpacked_size(
+    size: int, file: SourceFile, *, ratio: int = MAX_UNPACKED_RATIO, ceiling: int | None = None
+) -> None:
+    limit = file.count_allowed_bytes(ratio)
     if size > (limit := min(limit, ceiling or limit)):
-        message = f"{file.path} unpacks past the limit of {limit:,} bytes. Supply it unpacked, or in parts."
+        message = f"{file.path} unpacks past the limit of {limit:,} bytes. Supply it as plain CSV or JSON."
         raise StepError("file_too_large", message)
 
 
 class _Unpacked(io.RawIOBase):
     def __init__(self, packed: BinaryIO, file: SourceFile) -> None:
         self._stream = gzip.GzipFile(fileobj=packed, mode="rb")
+        self._packed = packed
         self._file = file
+        self._watched = 0, 0  # how far the unpacked and the packed bytes had been read at the last look
 
     def readable(self) -> bool:
         return True
@@ -116,11 +169,26 @@ class _Unpacked(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         try:
             count = self._stream.readinto(buffer)
-        except (gzip.BadGzipFile, EOFError, zlib.error):
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            if isinstance(error, gzip.BadGzipFile) and not self._stream.tell():
+                message = f"{self._file.path} is not packed with gzip, although its name says so."
+                raise StepError("unknown_format", f"{message} Take .gz off the name, or pack it.") from None
             message = f"{self._file.path} is not a complete gzip file. Check that it was copied whole."
             raise StepError("damaged_file", message) from None
         check_unpacked_size(self._stream.tell(), self._file)
+        if self._stream.tell() - self._watched[0] >= WATCHED_BYTES:
+            if self._packed.tell() - self._watched[1] < WATCHED_BYTES / 100:
+                self._measure()
+            self._watched = self._stream.tell(), self._packed.tell()
         return count
+
+    def _measure(self) -> None:
+        """Unpacking alone reaches the limit in a small part of the time that reading the rows would take."""
+        if "measured" not in self._file.surveys:
+            self._file.surveys["measured"] = True
+            with open_bytes(self._file) as stream:
+                while stream.read(WATCHED_BYTES):
+                    self._file.check()
 
 
 @contextmanager

@@ -1,169 +1,163 @@
 """Excel workbooks. A sheet is laid out like a CSV file, but its numbers and dates need no interpreting."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from datetime import date, time, timedelta
-from decimal import Decimal
+from functools import cache
 from itertools import chain, islice, pairwise, takewhile
-from typing import Any
 
 import pyarrow as pa
-from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, CellError, SheetVisibleEnum
 
-from apps.engine.columns import fold_name
+from apps.engine.columns import Reject, fold_name
 from apps.engine.definition.files import FileOptions
 from apps.engine.errors import StepError
-from apps.engine.files.body import Body
+from apps.engine.files.body import UNNAMED_VALUE, Body
 from apps.engine.files.cells import Row, is_label, is_value
-from apps.engine.files.header import find_layout
-from apps.engine.files.records import dump
+from apps.engine.files.header import WITNESSES, find_layout
+from apps.engine.files.preamble import MAX_PREAMBLE_ROWS, find_late_header, may_have_preamble
 from apps.engine.files.source import (
-    EXACT,
-    FAULTY,
-    MAX_ROW_CHARACTERS,
-    WRITTEN,
+    MAX_COLUMNS,
     CellBatch,
     Log,
+    Origin,
     Sheet,
     SourceFile,
-    check_unpacked_size,
     open_seekable,
+    refuse_wide,
 )
 from apps.engine.files.spellings.numbers import shows_fractions
-from apps.engine.files.text import refuse_long_row
-from apps.engine.files.workbookparts import MAX_WORKBOOK_BYTES, Extent, measure_sheets, refuse_damaged
+from apps.engine.files.xlsx.book import Book, Line, Tab
 
 SAMPLE_ROWS = 200
 BATCH_CELLS = 100_000
-
-Cell = tuple[str | None, int]  # its text and its origin
-Line = tuple[int, list[Cell]]
-EMPTY: Cell = None, WRITTEN
+BATCH_CHARACTERS = 2_000_000
 
 
 @contextmanager
 def open_workbook(file: SourceFile, options: FileOptions, log: Log) -> Iterator[Sheet]:
-    sheet = _load_sheet(file, options)
-    log(f"{file.path}: reading the sheet {sheet.name}.")
-    lines = _read_lines(sheet, file.path)
-    if options.header_line is None and options.header_rows == 1:
-        options = _allow_for_merges(_sample(islice(_read_lines(sheet, file.path), 30)), sheet, options)
-    lines = (line for line in lines if line[0] >= (options.header_line or 0))
-    top = list(islice(lines, SAMPLE_ROWS))
-    rows = _sample(top)
-    layout = find_layout(rows, options, file.path)
-    if layout.header and layout.header[0] is not rows[0]:
-        log(f"{file.path}: the header is on line {layout.header[0].line}. The lines above are left out.")
-    # Values further down may lie to the right of every name.
-    layout = replace(layout, names=[*layout.names, *[""] * (sheet.width - len(layout.names))])
-    below = (line for line in chain(top, lines) if line[0] >= layout.first_line)
-    batches = Body(layout, options, file.path, log).clean(_make_batches(below, layout.names, file.path))
-    hints_decimal_comma = shows_fractions((cell for row in rows for cell in row.cells), ",")
-    yield Sheet([name for name in layout.names if name], batches, hints_decimal_comma)
-
-
-def _load_sheet(file: SourceFile, options: FileOptions) -> CalamineSheet:
     with open_seekable(file) as stream:
-        if "extents" not in file.surveys:
-            file.surveys["extents"] = measure_sheets(stream, file)
-        extents: Mapping[str, Extent] = file.surveys["extents"]
-        stream.seek(0)
-        try:
-            with closing(CalamineWorkbook.from_filelike(stream)) as book:
-                shown = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
-                name = _choose_sheet(extents, shown, options.sheet, file.path)
-                extents[name].check(f"Sheet {name} of {file.path}")
-                check_unpacked_size(extents[name].shared_bytes, file, ceiling=MAX_WORKBOOK_BYTES)
-                if cell := extents[name].uncalculated:
-                    raise StepError(
-                        "uncalculated_formula",
-                        f"The formula in cell {cell} of {file.path} was saved without its result. "
-                        "Open the workbook in a spreadsheet program, and save it again.",
-                    )
-                return book.get_sheet_by_name(name, load_merged_cells=True)
-        except (CalamineError, KeyError):
-            raise refuse_damaged(file.path) from None
+        book = Book(stream, file)
+        tab = _choose_sheet(book, options.sheet, file.path)
+        log(f"{file.path}: reading the sheet {tab.name}.")
+        lines = book.read_lines(tab.part)
+        top = list(islice(lines, SAMPLE_ROWS + (options.header_line or 0)))
+        # Without the header's own names, a column can begin far down.
+        is_unbounded = options.header_line == 0 or options.column_names
+        columns = _find_columns(book.read_lines(tab.part) if is_unbounded else top)
+        if len(columns) > MAX_COLUMNS:
+            raise refuse_wide(f"Sheet {tab.name} of {file.path}")
+        rows = [_make_row(line, columns) for line in top]
+        first_line = max(rows[0].line if rows else 0, options.header_line or 0)
+        if options.header_line is None and options.header_rows == 1:
+            options = _allow_for_merges(rows[:WITNESSES], book, tab, columns.start, options)
+        if options.header_line is None and may_have_preamble(rows):
+            longer = top + (more := list(islice(lines, MAX_PREAMBLE_ROWS)))
+            lines = chain(more, lines)
+            wider = _find_columns(longer)[: MAX_COLUMNS + 1]
+            if late := find_late_header(all_rows := [_make_row(line, wider) for line in longer], file.path):
+                options = options.model_copy(update={"header_line": late})
+                rows, columns = all_rows, wider
+        rows = [row for row in rows if row.line >= (options.header_line or 0)][:SAMPLE_ROWS]
+        layout = find_layout(rows, options, file.path)
+        if layout.header and layout.header[0].line > first_line:
+            line = layout.header[0].line
+            log(f"{file.path}: the header is on line {line}. The lines above are left out.")
+        layout = replace(layout, names=[*layout.names, *[""] * (len(columns) - len(layout.names))])
+        below = (line for line in chain(top, lines) if line[0] >= layout.first_line)
+        batches = _make_batches(below, layout.names, columns.start, file.path)
+        yield Sheet(
+            [name for name in layout.names if name],
+            Body(layout, options, file.path, log).clean(batches),
+            shows_fractions((cell for row in rows for cell in row.cells), ","),
+            has_float_error=True,
+        )
 
 
-def _choose_sheet(extents: Mapping[str, Extent], shown: Sequence[str], wanted: str | None, path: str) -> str:
+def _choose_sheet(book: Book, wanted: str | None, path: str) -> Tab:
     if wanted:
-        if found := [name for name in extents if fold_name(name) == fold_name(wanted)]:
-            return wanted if wanted in found else found[0]
-        message = f"{path} has no sheet named {wanted}. Set `sheet` to one of: {', '.join(extents)}."
-        raise StepError("missing_sheet", message)
-    filled = [name for name in shown if name in extents and extents[name].rows] or shown[:1]
-    if len(filled) != 1:
-        message = f"Several sheets of {path} could be meant. Set `sheet` to one of: {', '.join(filled)}."
-        raise StepError("ambiguous_sheet", message)
-    return filled[0]
+        if found := [tab for tab in book.tabs if fold_name(tab.name) == fold_name(wanted)]:
+            return min(found, key=lambda tab: tab.name != wanted)
+        message = f"{path} has no sheet named {wanted} that holds cells."
+        raise StepError("missing_sheet", f"{message} {_advise_sheet(book.tabs)}")
+    is_filled = cache(book.is_filled)
+    shown = [tab for tab in book.tabs if tab.is_visible]
+    if len(filled := [tab for tab in shown if is_filled(tab.part)]) > 1:
+        message = f"Several sheets of {path} could be meant."
+        raise StepError("ambiguous_sheet", f"{message} {_advise_sheet(filled)}")
+    if filled:
+        return filled[0]
+    if hidden := [tab for tab in book.tabs if is_filled(tab.part)]:
+        message = f"Only hidden sheets of {path} hold cells."
+        raise StepError("ambiguous_sheet", f"{message} {_advise_sheet(hidden)}")
+    raise StepError("empty_file", f"{path} is empty. Check that it was written in full.")
 
 
-def _spell(value: Any) -> Cell:
-    if type(value) is str:
-        return value or None, WRITTEN
-    if isinstance(value, float):
-        return dump(int(value) if value.is_integer() and abs(value) < 2**53 else Decimal(repr(value))), EXACT
-    if isinstance(value, CellError):
-        # Lookups that find nothing are routine, and count as missing values do in a CSV file.
-        return str(value), WRITTEN if str(value) == "#N/A" else FAULTY
-    if isinstance(value, timedelta):
-        minutes, rest = divmod(abs(value), timedelta(minutes=1))
-        fraction = f".{rest.microseconds:06}".rstrip("0.")
-        sign = "-" if value.days < 0 else ""
-        return f"{sign}{minutes // 60:02}:{minutes % 60:02}:{rest.seconds:02}{fraction}", EXACT
-    if isinstance(value, date | time):
-        text = str(value)
-        return text.rstrip("0") if "." in text else text, EXACT
-    return dump(value), EXACT
+def _advise_sheet(tabs: Sequence[Tab]) -> str:
+    return f"Set `sheet` to one of: {', '.join(tab.name for tab in tabs)}."
 
 
-def _read_lines(sheet: CalamineSheet, path: str) -> Iterator[Line]:
-    """The rows that are not blank, from the first column that holds anything."""
-    if not sheet.start:
-        return
-    rows: Iterator[list[Any]] = sheet.iter_rows(preserve_errors=True)
-    for number, values in enumerate(rows, 1):
-        cells = [_spell(value) for value in values[-sheet.width :]]
-        if sum(len(text) for text, _ in cells if text) > MAX_ROW_CHARACTERS:
-            raise refuse_long_row(path, number)
-        if any(text and text.strip() for text, _ in cells):
-            yield number, cells
+def _find_columns(lines: Iterable[Line]) -> range:
+    """From the first column that holds anything to the last, whatever size the sheet states."""
+    used = {column for _, cells in lines for column in cells}
+    return range(min(used, default=0), max(used, default=-1) + 1)
 
 
-def _sample(lines: Iterable[Line]) -> list[Row]:
-    return [Row(number, number, [(text or "").strip() for text, _ in cells]) for number, cells in lines]
+def _make_row(line: Line, columns: range) -> Row:
+    number, cells = line
+    return Row(number, number, [cells[column][0].strip() if column in cells else "" for column in columns])
 
 
-def _allow_for_merges(rows: Sequence[Row], sheet: CalamineSheet, options: FileOptions) -> FileOptions:
+def _allow_for_merges(
+    rows: Sequence[Row], book: Book, tab: Tab, left: int, options: FileOptions
+) -> FileOptions:
     """Headings that are merged across the names below them show that the header takes two rows."""
-    left = sheet.start[1] if sheet.start else 0
     for upper, lower in pairwise(takewhile(lambda row: not any(map(is_value, row.cells)), rows)):
         if upper.filled < 2:
             continue
-        spans = [
-            range(start[1] - left, end[1] - left + 1)
-            for start, end in sheet.merged_cell_ranges or ()
-            if start[0] + 1 == end[0] + 1 == upper.line and left <= start[1] < end[1]
-        ]
-        named = all(is_label(lower.cell(index)) for span in spans for index in span)
+        merges = islice(book.find_merges(tab.part, upper.line), MAX_COLUMNS)
+        spans = [span for span in merges if span.start >= left and len(span) > 1]
+        named = all(is_label(lower.cell(column - left)) for span in spans for column in span)
         stacked = any(not lower.cell(index) for index, cell in enumerate(upper.cells) if cell)
         if spans and named and stacked and lower.line == upper.line + 1:
             return options.model_copy(update={"header_line": upper.line, "header_rows": 2})
         if spans and named:
             raise StepError(
                 "ambiguous_header",
-                f"Line {upper.line} of sheet {sheet.name} could be a title or part of the header. Set "
+                f"Line {upper.line} of sheet {tab.name} could be a title or part of the header. Set "
                 f"`header_line: {lower.line}`, or `header_line: {upper.line}` and `header_rows: 2`.",
             )
         break
     return options
 
 
-def _make_batches(lines: Iterator[Line], names: Sequence[str], path: str) -> Iterator[CellBatch]:
-    while some := list(islice(lines, BATCH_CELLS // max(len(names), 10))):
-        columns = list(zip(*(cells + [EMPTY] * (len(names) - len(cells)) for _, cells in some), strict=True))
-        texts = [pa.array([text for text, _ in column], pa.string()) for column in columns]
-        origins = [pa.array([origin for _, origin in column], pa.int8()) for column in columns]
-        numbers = pa.array([number for number, _ in some], pa.int64())
-        yield CellBatch(pa.record_batch(texts, names), numbers, path, origins=pa.record_batch(origins, names))
+def _make_batches(lines: Iterable[Line], names: Sequence[str], left: int, path: str) -> Iterator[CellBatch]:
+    held: list[Line] = []
+    size = 0
+    for line in lines:
+        held.append(line)
+        size += sum([len(text) for text, _ in line[1].values()])
+        if size > BATCH_CHARACTERS or len(held) * max(len(names), 10) >= BATCH_CELLS:
+            yield _make_batch(held, names, left, path)
+            held, size = [], 0
+    if held:
+        yield _make_batch(held, names, left, path)
+
+
+def _make_batch(lines: Sequence[Line], names: Sequence[str], left: int, path: str) -> CellBatch:
+    columns = range(left, left + len(names))
+    known = set(columns)
+    inside: list[Line] = []
+    rejects: list[Reject] = []
+    for number, cells in lines:
+        if all(cells[at][0].isspace() for at in cells.keys() - known):
+            inside.append((number, cells))
+        else:
+            row = {name: cells[at][0] if at in cells else None for at, name in enumerate(names, left) if name}
+            rejects.append(Reject("ragged_row", UNNAMED_VALUE, "", None, path, number, row))
+    empty = None, Origin.WRITTEN
+    grid = [[cells.get(column, empty) for _, cells in inside] for column in columns]
+    texts = [pa.array([text for text, _ in column], pa.string()) for column in grid]
+    origins = [pa.array([origin for _, origin in column], pa.int8()) for column in grid]
+    numbers = pa.array([number for number, _ in inside], pa.int64())
+    data = pa.record_batch(texts, names)
+    return CellBatch(data, numbers, path, tuple(rejects), origins=pa.record_batch(origins, names))

@@ -1,11 +1,12 @@
 """Writes CSV and TSV. NULL is a bare empty field, and empty text is a quoted one."""
 
+import io
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from functools import cached_property
-from tempfile import TemporaryFile
-from typing import BinaryIO
+from hashlib import sha256
+from typing import Any, BinaryIO, cast
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Batch, Column, Kind, fold_name
@@ -14,13 +15,28 @@ from apps.engine.errors import StepError
 from apps.engine.files.body import find_first_cells
 from apps.engine.files.delimited import open_delimited
 from apps.engine.files.dialect import SEPARATORS, Dialect
-from apps.engine.files.quoting import quote_fields, spell_header
 from apps.engine.files.source import open_bytes
 from apps.engine.files.text import TextFile
 from apps.engine.filing.writer import Writer, spell_booleans, write_lines
+from apps.engine.values.arrays import join, patch
 
-# The kinds whose values may be blank without being NULL.
-LOOSE = (Kind.TEXT, Kind.OTHER)
+
+def _quote_fields(values: pa.StringArray, separator: str) -> pa.StringArray:
+    # Other separators are quoted too, so that a reader who must work out the separator cannot err.
+    marks = rf'["\r\n,;\t|\x{{{ord(separator):x}}}]'
+    needed = pc.match_substring_regex(values, rf"{marks}|^$|^[ \x{{feff}}]| $|^\\\.$")
+    return patch(values, needed, lambda some: join('"', pc.replace_substring(some, '"', '""'), '"'))
+
+
+class _Hashed(io.RawIOBase):
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
+        self.digest = sha256()
+
+    def write(self, data: Any) -> int:
+        self.digest.update(data)
+        self._stream.write(data)
+        return len(data)
 
 
 class DelimitedWriter(Writer):
@@ -55,30 +71,15 @@ class DelimitedWriter(Writer):
         newline = "\r\n" if self._top.endswith("\r\n") else "\n"
         names = self._split_top(self._separator) if self.old else self.names
         places = self.match(names)
-        may_mark = not self._check_old()
-        plain, marked = (
-            spell_header(names, self._separator, marked=mark) + newline for mark in (False, True)
-        )
-        if not may_mark or any(not column.nullable and column.kind not in LOOSE for column in columns):
-            with self._starting(stream, plain, plain, newline) as text:
-                self._write_rows(text, batches, columns, places, newline)
-            return
-        # The header depends on the rows, so they wait in a temporary file.
-        with TemporaryFile() as rows:
-            has_empty_rows = self._write_rows(rows, batches, columns, places, newline)
-            rows.seek(0)
-            with self._starting(stream, plain, marked if has_empty_rows else plain, newline) as text:
-                while piece := rows.read(1 << 20):
-                    self.check()
-                    text.write(piece)
-
-    @contextmanager
-    def _starting(self, stream: BinaryIO, plain: str, header: str, newline: str) -> Iterator[BinaryIO]:
-        change = (plain.encode(), header.encode()) if self._top == plain else (b"", b"")
-        with self.continuing(stream, newline.encode(), change) as text:
+        had_stray_rows = self._check_old()
+        hashed = _Hashed(stream)
+        with self.continuing(cast(BinaryIO, hashed), newline.encode()) as text:
             if not self.old:
-                text.write(header.encode())
-            yield text
+                header = _quote_fields(pa.array(names, pa.string()), self._separator).to_pylist()
+                text.write(f"{self._separator.join(header)}{newline}".encode())
+            has_empty_rows = self._write_rows(text, batches, columns, places, newline)
+        self.has_empty_rows = has_empty_rows or bool(self.old and self.old.empty_rows_are_data)
+        self.digest = "" if had_stray_rows else hashed.digest.hexdigest()
 
     def _write_rows(
         self,
@@ -93,7 +94,7 @@ class DelimitedWriter(Writer):
         for batch in batches:
             has_empty_rows = has_empty_rows or bool(find_first_cells(batch).null_count)
             fields = [
-                quote_fields(
+                _quote_fields(
                     spell_booleans(values) if column.kind is Kind.BOOLEAN else values, self._separator
                 )
                 for values, column in zip(batch.data.columns, columns, strict=True)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import BinaryIO
 
 import pyarrow as pa
@@ -40,6 +41,23 @@ def _spell(values: pa.StringArray, kind: Kind) -> pa.StringArray:
 class JsonLinesWriter(Writer):
     def want(self) -> list[Column | None]:
         return [None] * len(self.names)
+
+    def list_json_arrays(self, columns: Sequence[Column]) -> list[str]:
+        arrays = [column.name for column in columns if column.element and column.kind is Kind.OTHER]
+        return [name for name in arrays if not self._holds_text(name)]
+
+    def _holds_text(self, name: str) -> bool:
+        """Whether the old file's first value under a key is a string."""
+        if not self.old:
+            return False
+        with open_bytes(self.old) as stream:
+            for line in iter(TextFile(stream, self.path, "utf-8-sig").read, ""):
+                self.check()
+                with suppress(ValueError, AttributeError, RecursionError):
+                    for key, value in json.loads(line).items():
+                        if value is not None and fold_name(key) == fold_name(name):
+                            return isinstance(value, str)
+        return False
 
     def _read_keys(self) -> dict[str, str]:
         """How the old file's first record spells its keys."""

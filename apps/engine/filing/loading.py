@@ -1,10 +1,11 @@
 """Drafts a target file. The store's ledger publishes it when the step commits."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pkgutil import resolve_name
 
-from apps.engine.columns import Batch, Column, fold_name
+from apps.engine.columns import Batch, Column, Kind, fold_name
 from apps.engine.connectors import connect
 from apps.engine.connectors.reader import Reader
 from apps.engine.connectors.store import FileStore
@@ -13,10 +14,11 @@ from apps.engine.definition.copy import CopySpec, TargetSpec
 from apps.engine.definition.files import FileOptions, find_format
 from apps.engine.errors import StepError
 from apps.engine.files import SourceFile, open_files
+from apps.engine.files.empty_rows import note_empty_rows, recall_empty_rows
 from apps.engine.filing.writer import Writer
 from apps.engine.job import Job
 from apps.engine.monitor import FileEvent, Monitor
-from apps.engine.shaping import shape
+from apps.engine.shaping import Shaped, shape
 
 WRITERS = {
     "csv": "apps.engine.filing.delimited:DelimitedWriter",
@@ -33,8 +35,9 @@ def load_file(reader: Reader, store: FileStore, spec: CopySpec, job: Job) -> Non
     ledger, name = store.open_ledger(), store.locate(path)
     reader = shape(reader, spec, job)
     if len(set(map(fold_name, reader.names))) < len(reader.names):
-        raise StepError("repeated_column", "Two of the source's columns have the same name. Rename one.")
-    rejects = Rejects(job, spec.max_error_percent)
+        message = "Two of the source's columns have the same name, if letter case is ignored."
+        raise StepError("repeated_column", f"{message} Give one another with `rename`, or `exclude` it.")
+    rejects = Rejects(job, spec.max_error_percent, reader.redact)
 
     def count(batches: Iterable[Batch]) -> Iterator[Batch]:
         for batch in batches:
@@ -45,8 +48,15 @@ def load_file(reader: Reader, store: FileStore, spec: CopySpec, job: Job) -> Non
     with store.calling(path, writing=True):
         old = _find_old(store, path)
         appending = spec.target.mode == "append"
-        writer = _make_writer(store, spec.target, path, reader.names, old if appending else None)
-        columns = reader.select(dict(zip(reader.names, writer.want(), strict=True)))
+        [kept] = recall_empty_rows(store, [old]) if old and appending else [None]
+        writer = _make_writer(store, spec.target, path, reader.names, kept)
+        columns = _select(reader, writer)
+        if not old and writer.keeps_types and _lack_types(reader, columns):
+            job.monitor.log(
+                f"{spec.source.label} gives no rows to learn types from, so {path} is not written."
+            )
+            ledger.withdraw(name)
+            return
         with ledger.draft(name) as stream:
             writer.write(stream, count(rejects.sift(writer.screen(reader.batches(), columns))), columns)
             size = stream.tell()
@@ -61,9 +71,37 @@ def load_file(reader: Reader, store: FileStore, spec: CopySpec, job: Job) -> Non
                 )
             ledger.withdraw(name)
             return
+        if writer.has_empty_rows:
+            job.monitor.log(f"{path} has rows with no value. Read it elsewhere with `empty_rows: load`.")
+            if writer.digest and not job.rehearsal:
+                note_empty_rows(store, size, writer.digest)
     counts.files += 1
     counts.bytes += size
     ledger.announce(FileEvent("written", store.endpoint.name, path, size, counts.loaded))
+
+
+def _select(reader: Shaped, writer: Writer) -> list[Column]:
+    wanted = dict(zip(reader.names, writer.want(), strict=True))
+    columns = reader.select(wanted)
+    if arrays := writer.list_json_arrays(columns):
+        columns = reader.select(wanted | {name: Column(name, Kind.JSON) for name in arrays})
+    writer.guessed = set(filter(reader.is_guessed, reader.names))
+    return columns
+
+
+def _lack_types(reader: Shaped, columns: Sequence[Column]) -> bool:
+    unknown = any(column.kind is Kind.TEXT and reader.is_guessed(column.name) for column in columns)
+    return unknown and not reader.has_rows()
+
+
+def list_file_columns(store: FileStore, target: TargetSpec) -> list[str] | None:
+    """None where there is no such file yet, or none that can be read. Call it inside `ledger.writing`."""
+    assert target.path is not None
+    with store.calling(target.path):
+        if old := _find_old(store, target.path):
+            with suppress(StepError), _open_plainly(old, target) as reader:
+                return list(reader.names)
+    return None
 
 
 def empty_file(store: FileStore, target: TargetSpec) -> None:
@@ -114,10 +152,16 @@ def _make_writer(
     return writer
 
 
+def _open_plainly(file: SourceFile, target: TargetSpec) -> AbstractContextManager[Reader]:
+    options = FileOptions(
+        format=target.format, separator=target.separator, header_line=1, skip_rows=0, footer_rows=0
+    )
+    return open_files([file], options, Monitor(), connection="")
+
+
 def _has_rows(file: SourceFile, target: TargetSpec) -> bool:
-    options = FileOptions(format=target.format, header_line=1, skip_rows=0, footer_rows=0)
     try:
-        with open_files([file], options, Monitor(), connection="") as reader:
+        with _open_plainly(file, target) as reader:
             reader.select({name: Column(name) for name in reader.names})
             return any(len(batch.lines) or batch.rejects for batch in reader.batches())
     except StepError as error:

@@ -15,11 +15,14 @@ import pyarrow.parquet as pq
 from apps.engine.columns import Batch, Column, Kind, fold_name
 from apps.engine.copying.flow import spool
 from apps.engine.errors import StepError
-from apps.engine.files.parquet import open_table, read_slices, reading
+from apps.engine.files.parquet_decoder import Decoder
+from apps.engine.filing.nested import Made, make_nested
 from apps.engine.filing.writer import Writer
 from apps.engine.values.arrays import matches
 from apps.engine.values.casts import Problem, cast
 from apps.engine.values.faults import Faults
+from apps.engine.values.guessed import find_changed
+from apps.engine.values.nested import map_leaves
 from apps.engine.values.typed import MAX_ARROW_PRECISION, arrow_type, column_for, to_arrow
 
 ROW_GROUP_BYTES = 32_000_000
@@ -29,13 +32,14 @@ OUT_OF_RANGE = Problem("out_of_range", "The value does not fit the type of the f
 
 
 class ParquetWriter(Writer):
+    keeps_types = True
     _schema: pa.Schema
 
     @cached_property
     def _old_schema(self) -> pa.Schema:
         assert self.old
-        with self.old.open() as stream, reading(self.path):
-            return pq.read_schema(stream)
+        with self.old.open() as stream:
+            return Decoder(stream, self.old).schema
 
     def want(self) -> list[Column | None]:
         if not self.old:
@@ -44,19 +48,20 @@ class ParquetWriter(Writer):
             if place is None and not field.nullable:
                 message = f"Column `{field.name}` of {self.path} allows no NULL, and the source lacks it."
                 raise StepError("missing_column", f"{message} Add it, or write to a new file.")
-            if place is not None and pa.types.is_nested(field.type):
-                message = f"Column `{field.name}` of {self.path} is nested, and cannot be appended to."
-                raise StepError("unsupported_type", f"{message} Write to a new file.")
         columns = {fold_name(field.name): column_for(field) for field in self._old_schema}
         return [columns[fold_name(name)] for name in self.names]
+
+    def list_json_arrays(self, columns: Sequence[Column]) -> list[str]:
+        arrays = [column.name for column in columns if column.element and column.kind is Kind.OTHER]
+        return [] if self.old else arrays
 
     def screen(self, batches: Iterator[Batch], columns: Sequence[Column]) -> Iterator[Batch]:
         if self.old:
             self._schema = self._old_schema
         else:
             sized, batches = _size_decimals(columns, batches)
-            types = [pa.json_() if column.kind is Kind.JSON else arrow_type(column) for column in sized]
-            self._schema = pa.schema(zip(self.names, types, strict=True))
+            sized, batches = _check_lists(sized, batches)
+            self._schema = pa.schema(zip(self.names, map(_choose_type, sized), strict=True))
         places = self.match(self._schema.names)
         return (self._convert(batch, columns, places) for batch in batches)
 
@@ -66,7 +71,8 @@ class ParquetWriter(Writer):
             if place is None:
                 arrays.append(pa.nulls(len(batch.lines), field.type))
                 continue
-            array, problems = _make_array(batch.data.column(place), columns[place], field)
+            guessed = bool(self.old) and self.names[place] in self.guessed
+            array, problems = _make_array(batch.data.column(place), columns[place], field, guessed=guessed)
             if problems:
                 faults = Faults()
                 faults.note(self.names[place], problems, batch.data.column(place))
@@ -91,17 +97,58 @@ class ParquetWriter(Writer):
 
     def _read_old(self) -> Iterator[pa.RecordBatch]:
         if self.old:
-            with self.old.open() as stream, reading(self.path):
-                for rows in read_slices(open_table(stream, self.old)):
-                    self.old.check()
+            with self.old.open() as stream:
+                for rows, coarse in Decoder(stream, self.old).read(self._schema.names):
+                    for name, values in coarse.items():
+                        map_leaves(self._check_int96, rows[name], values)
                     yield rows.cast(self._schema)
 
+    def _check_int96(self, nanos: pa.Array, micros: pa.Array) -> pa.Array:
+        if (
+            nanos.type != micros.type
+            and (pc.max(pc.abs(micros.cast(pa.int64()))).as_py() or 0) >= 2**63 // 1000
+        ):
+            message = (
+                f"{self.path} has INT96 timestamps outside the years 1678 to 2261, which an append would"
+            )
+            raise StepError("unsupported_type", f"{message} change. Write to a new file.")
+        return nanos
 
-def _make_array(
-    values: pa.StringArray, source: Column, field: pa.Field
-) -> tuple[pa.Array, dict[int, Problem]]:
+
+def _choose_type(column: Column) -> pa.DataType:
+    """A list is written as one where its elements have a type of their own, and otherwise as JSON."""
+    if column.kind is not Kind.JSON:
+        return arrow_type(column)
+    element = column.element
+    if not element or element.kind is Kind.OTHER or (element.kind is Kind.DECIMAL and not element.precision):
+        return pa.json_()
+    inner = _choose_type(element)
+    return inner if inner == pa.json_() else pa.list_(inner)
+
+
+def _check_lists(columns: Sequence[Column], batches: Iterator[Batch]) -> tuple[list[Column], Iterator[Batch]]:
+    """A database's array may have more dimensions than its type says. Such a column stays JSON."""
+    checked = list(columns)
+
+    def find_unsure() -> list[int]:
+        return [at for at, one in enumerate(checked) if one.system and pa.types.is_list(_choose_type(one))]
+
+    def check(batch: Batch) -> Batch:
+        for at in find_unsure():
+            if _make_array(batch.data.column(at), checked[at], pa.field("", _choose_type(checked[at])))[1]:
+                checked[at] = replace(checked[at], element=None)
+        return batch
+
+    return checked, spool(map(check, batches)) if find_unsure() else batches
+
+
+def _make_array(values: pa.StringArray, source: Column, field: pa.Field, *, guessed: bool = False) -> Made:
+    if pa.types.is_nested(field.type):
+        return make_nested(values, field, lambda texts, leaf: _make_array(texts, Column(""), leaf))
     target = column_for(field)
     made = cast(values, source, target)
+    if guessed and (changed := find_changed(values, made.values, target)):
+        return None, changed | made.problems
 
     def convert(texts: pa.StringArray) -> pa.Array | None:
         with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):

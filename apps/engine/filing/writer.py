@@ -2,7 +2,7 @@
 
 import gzip
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import BinaryIO, cast
 
@@ -17,6 +17,12 @@ from apps.engine.files.source import SourceFile, open_bytes
 
 class Writer(ABC):
     """Writes one file from start to end: the rows of `old`, if there is one to append to, then the new."""
+
+    keeps_types = False
+    guessed: Collection[str] = ()  # the names whose source states no type
+    # Set by `write` in a format where a row of NULLs looks like a stray empty row.
+    has_empty_rows = False
+    digest = ""  # of what was written, unless it has stray empty rows too
 
     def __init__(
         self,
@@ -35,6 +41,10 @@ class Writer(ABC):
     @abstractmethod
     def want(self) -> list[Column | None]:
         """For each name, the column that it is bound for, or None if the source decides."""
+
+    def list_json_arrays(self, columns: Sequence[Column]) -> list[str]:
+        """The columns that hold a database's arrays, and should be read again as JSON."""
+        return []
 
     def screen(self, batches: Iterator[Batch], columns: Sequence[Column]) -> Iterator[Batch]:
         """Reject the rows that the file cannot hold exactly."""
@@ -68,18 +78,15 @@ class Writer(ABC):
             yield cast(BinaryIO, packed)
 
     @contextmanager
-    def continuing(
-        self, stream: BinaryIO, newline: bytes = b"\n", change: tuple[bytes, bytes] = (b"", b"")
-    ) -> Iterator[BinaryIO]:
-        """Copy the old file's text, with one `change` near its start, and go on from the start of a line."""
+    def continuing(self, stream: BinaryIO, newline: bytes = b"\n") -> Iterator[BinaryIO]:
+        """Copy the old file's text, and go on from the start of a line."""
         last = b"\n"
         with self.packing(stream) as text:
             if self.old:
                 with open_bytes(self.old) as old:
                     while piece := old.read(1 << 20):
                         self.check()
-                        text.write(piece.replace(*change, 1))
-                        change = (b"", b"")
+                        text.write(piece)
                         last = piece[-1:]
             if last not in b"\r\n":
                 text.write(newline)

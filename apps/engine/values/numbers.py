@@ -24,6 +24,8 @@ MAX_EXPONENT = 1_000
 # Any number with this many digits survives a float of that many bits.
 SAFE_FLOAT_DIGITS = {32: 6, 64: 15}
 
+NAN_IN_SQLITE = "SQLite would store NaN as NULL. For a file, `null_values: [NaN, nan]` allows that."
+
 _NUMBER = re.compile(f"{NUMBER}|{NOT_FINITE}")
 
 
@@ -39,6 +41,12 @@ def _parse(text: str) -> Decimal:
         return Decimal(text)
     except InvalidOperation:
         raise _overflow("any column") from None
+
+
+def holds_nan(column: Column) -> bool:
+    if column.kind is Kind.FLOAT:
+        return column.system not in ("sqlite", "mysql")
+    return column.kind is Kind.DECIMAL and column.system == POSTGRESQL
 
 
 def _accept_integers(values: pa.StringArray, target: Column) -> pa.BooleanArray:
@@ -139,7 +147,7 @@ def _tidy_floats(values: pa.StringArray, target: Column) -> pa.StringArray:
 def _to_float(text: str, source: Column, target: Column) -> str:
     number = _parse(text)
     if number.is_nan() and target.system == "sqlite":
-        raise Misfit("not_finite", "SQLite would store NaN as NULL.")
+        raise Misfit("not_finite", NAN_IN_SQLITE)
     if not number.is_finite():
         return str(number)
     held = pa.array([str(number)]).cast(_float_type(target))

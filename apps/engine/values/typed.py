@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from apps.engine.columns import Column, Kind
 from apps.engine.values.arrays import join, map_distinct, patch
+from apps.engine.values.nested import is_list, map_leaves, pad_fraction
 from apps.engine.values.numbers import spell_floats
 from apps.engine.values.times import spell_times
 
@@ -71,9 +72,16 @@ def to_python(values: pa.StringArray, column: Column) -> list[Any]:
     return listed
 
 
+def _is_opaque(type: pa.DataType) -> bool:
+    """An extension type that means no more here than the type in which it is stored."""
+    return isinstance(type, pa.BaseExtensionType) and type not in (pa.uuid(), pa.json_())
+
+
 def column_for(field: pa.Field) -> Column:
     """The column whose canonical text `from_arrow` gives for this field."""
     held = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+    if _is_opaque(held):
+        return column_for(field.with_type(held.storage_type))
     details: dict[str, Any] = {}
     if held == pa.uint64():
         kind, details = Kind.DECIMAL, {"precision": 20, "scale": 0}
@@ -95,6 +103,8 @@ def column_for(field: pa.Field) -> Column:
         kind = Kind.UUID
     elif held in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(held):
         kind = Kind.BINARY
+    elif is_list(held):
+        kind, details = Kind.JSON, {"element": column_for(pa.field("", held.value_type))}
     elif pa.types.is_nested(held) or held == pa.json_():
         kind = Kind.JSON
     else:
@@ -105,6 +115,8 @@ def column_for(field: pa.Field) -> Column:
 def from_arrow(array: pa.Array) -> pa.StringArray:
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
+    if _is_opaque(array.type):
+        return from_arrow(array.storage)
     match column_for(pa.field("", array.type)).kind:
         case Kind.BOOLEAN:
             return pc.if_else(array, "t", "f")
@@ -122,13 +134,25 @@ def from_arrow(array: pa.Array) -> pa.StringArray:
                 [None if item is None else _spell(item) for item in array.to_pylist()], pa.string()
             )
         case Kind.JSON if pa.types.is_nested(array.type):
-            return pa.array(
-                [None if item is None else _dump(item) for item in array.to_pylist()], pa.string()
-            )
+            items = map_leaves(_prepare_leaves, array).to_pylist()
+            return pa.array([None if item is None else _dump(item) for item in items], pa.string())
         case _ if pa.types.is_duration(array.type):
             return join(array.cast(pa.string()), f" {array.type.unit}")
         case _:
             return array.cast(pa.string())
+
+
+def _prepare_leaves(values: pa.Array) -> pa.Array:
+    """Spell the values that Python's own types would cut, widen or refuse."""
+    if values.type == pa.float32():
+        return values.cast(pa.string()).cast(pa.float64())
+    if pa.types.is_timestamp(values.type) and values.type.tz:
+        return join(pad_fraction(spell_times(values)), "+00:00")
+    if pa.types.is_timestamp(values.type) or pa.types.is_time(values.type):
+        return pad_fraction(spell_times(values))
+    if pa.types.is_date(values.type) or values.type == pa.duration("ns"):
+        return from_arrow(values)
+    return values
 
 
 def _spell_out(exponents: pa.StringArray) -> pa.StringArray:

@@ -19,6 +19,7 @@ class Loaded:
     lines: list = field(default_factory=list)
     rejects: list = field(default_factory=list)  # (line, code)
     skipped: int = 0
+    settled: dict = field(default_factory=dict)
     monitor: Monitor = field(default_factory=Monitor)
 
 
@@ -45,6 +46,7 @@ def load(content, into=None, **options):
             loaded.skipped += batch.skipped
             loaded.rejects += [(reject.line, reject.code) for reject in batch.rejects]
             loaded.rejects += [(lines[row], why.code) for made in casts for row, why in made.problems.items()]
+        loaded.settled = reader.settled_options
     return loaded
 
 

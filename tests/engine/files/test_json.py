@@ -31,7 +31,13 @@ def test_numbers_keep_every_digit(save):
 def test_keys_may_come_late_or_in_another_case(save):
     loaded = load(save('{"id": 1}', '{"ID ": 2, "ok": true}', '{"id": 3, "Id": 4}', "7"))
     assert (loaded.names, loaded.rows) == (["id", "ok"], [["1", None], ["2", "t"]])
-    assert loaded.rejects == [(3, "repeated_key"), (4, "not_a_record")]
+    assert sorted(loaded.rejects) == [(3, "repeated_key"), (4, "not_a_record")]
+
+
+@both
+def test_keys_that_records_spell_in_two_ways_are_two_columns(save):
+    loaded = load({"0.jsonl": '{"T": 1}\n{"t": "x"}'} | save('{"t": "sale", "T": 2}'))
+    assert (loaded.names, loaded.rows) == (["T", "t"], [["1", None], [None, "x"], ["2", "sale"]])
 
 
 @both

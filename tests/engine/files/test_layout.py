@@ -130,3 +130,30 @@ def test_two_possible_separators_need_the_option():
 
 def test_a_late_value_in_a_column_with_no_name_is_not_dropped():
     assert load("a,b,\n" + "1,2,\n" * 300 + "1,2,3\n").rejects == [(302, "ragged_row")]
+
+
+@pytest.mark.parametrize("count", [10, 40, 400])
+@pytest.mark.parametrize("note", ["# note {}", '# note, {}, "a, b', "Note {}", "Note {},,"])
+@pytest.mark.parametrize("separator", [",", ";"])
+def test_a_header_is_found_below_any_number_of_comments(note, count, separator):
+    content = "".join(f"{note.format(n)}\n" for n in range(count)) + CLEAN
+    loaded = load(content.replace(",", separator))
+
+    assert (loaded.names, loaded.rows, loaded.rejects) == (["id", "name", "amount"], ROWS, [])
+    assert f"the header is on line {count + 1}" in loaded.monitor.messages[0].text
+
+
+@pytest.mark.parametrize("count", [40, 400])
+def test_many_details_above_the_header_need_the_option(count):
+    content = "Setting,Value\n" + "".join(f"key {n},{n}\n" for n in range(count)) + CLEAN
+
+    assert f"line 1 or line {count + 2}. Set `header_line`" in refusal(content)
+    assert load(content, header_line=count + 2).rows == ROWS
+
+
+def test_a_long_list_is_not_taken_for_comments():
+    assert len(load("colour\n" + "#ff0000\n" * 100 + "red, dark\nblue\n").rows) == 102
+
+
+def test_names_may_differ_only_in_case():
+    assert load("t,T\nsale,1\n").names == ["t", "T"]

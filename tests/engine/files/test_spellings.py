@@ -135,3 +135,26 @@ def test_a_value_that_goes_against_an_option_is_rejected():
 def test_null_spellings_can_be_chosen():
     assert read(["-", "NA"], "text", null_values=["-"])[1] == [None, "NA"]
     assert read(["-999", "NA"], "integer", null_values=[-999])[0].rejects == [(3, "invalid_number")]
+
+
+def test_an_ip_address_is_a_number_only_with_the_option():
+    written = ["192.168.100.200", "1.234.567.890"]
+
+    assert (read(written, "integer")[0].rejects, read(written, "integer")[1]) == (
+        [(2, "invalid_number")],
+        ["1234567890"],
+    )
+    assert read(written, "integer", decimal_mark=",")[1] == ["192168100200", "1234567890"]
+
+
+@pytest.mark.parametrize(
+    ("content", "settled"),
+    [
+        ("a;b\n25/03/2024;1,5\n", {"date_order": "dmy", "decimal_mark": ","}),
+        ("a,b\n25/03/2024,03/25/2024\n", {}),
+        ("a,b\n2024-03-25,1\n", {}),
+        ("a;b, c;d\nx;y;z\n", {"separator": ";"}),
+    ],
+)
+def test_a_reader_tells_which_options_its_values_settled(content, settled):
+    assert load(content).settled == settled

@@ -1,7 +1,5 @@
 import io
-import re
 from datetime import date, datetime
-from zipfile import ZipFile
 
 import pytest
 import xlsxwriter
@@ -9,26 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.engine.files.loading import load, refusal
+from tests.engine.files.workbooks import rewrite, save
 
 ROWS = [["name", "n"], ["Ann", 1], ["Bo", 2]]
-
-
-def save(rows, *, at=(0, 0), finish=lambda book, sheet: None):
-    stream = io.BytesIO()
-    with xlsxwriter.Workbook(stream, {"in_memory": True, "default_date_format": "dd/mm/yyyy hh:mm"}) as book:
-        sheet = book.add_worksheet("Data")
-        for index, row in enumerate(rows):
-            sheet.write_row(at[0] + index, at[1], row)
-        finish(book, sheet)
-    return {"a.xlsx": stream.getvalue()}
-
-
-def rewrite(files, pattern, replacement):
-    stream = io.BytesIO()
-    with ZipFile(io.BytesIO(files["a.xlsx"])) as old, ZipFile(stream, "w") as new:
-        for name in old.namelist():
-            new.writestr(name, re.sub(pattern, replacement, old.read(name)))
-    return {"a.xlsx": stream.getvalue()}
 
 
 def test_cells_keep_their_meaning():
@@ -93,8 +74,59 @@ def test_the_size_that_a_sheet_states_is_ignored(size):
     assert load(files).rows == [["Ann", "1"], ["Bo", "2"]]
 
 
-def test_a_far_stray_cell_is_refused_before_the_grid_is_built():
-    assert "10,000,000 cells" in refusal(save(ROWS, finish=lambda _, sheet: sheet.write("Z900000", "x")))
+def test_a_column_may_begin_far_down_where_there_is_no_header():
+    files = save([[1]] * 300 + [[2, "x"]])
+
+    assert load(files, header_line=0).rows[-1] == ["2", "x"]
+
+
+@pytest.mark.parametrize("names", [["Prices"], ["Prices", "Archive"]])
+def test_a_chart_sheet_changes_nothing(names):
+    stream = io.BytesIO()
+    with xlsxwriter.Workbook(stream) as book:
+        for price, name in enumerate(names):
+            book.add_worksheet(name).write_column(0, 0, ["price", price])
+        chart = book.add_chart({"type": "bar"})
+        chart.add_series({"values": "=Prices!$A$2:$A$2"})
+        book.add_chartsheet("Chart").set_chart(chart)
+    files = {"a.xlsx": stream.getvalue()}
+
+    assert load(files, sheet="Prices" if names[1:] else None).rows == [["0"]]
+    assert f"one of: {', '.join(names)}." in refusal(files, sheet=None if names[1:] else "Chart")
+
+
+def test_formulas_that_were_all_saved_as_zero_are_not_taken_for_zero():
+    def calculate(book, sheet):
+        sheet.write_formula("B2", "=1", None, 1)
+
+    rows = [*ROWS, ["Cy", "=B2-1"]]
+
+    assert load(save(rows)).rejects == [(4, "cell_error")]
+    assert load(save(rows), footer_rows=1).rejects == []
+    assert load(save(rows, finish=calculate)).rows[-1] == ["Cy", "0"]
+
+
+@pytest.mark.parametrize("options", [{}, {"constant_memory": True}], ids=["shared", "inline"])
+def test_text_arrives_as_it_was_typed(options, tmp_path):
+    texts = [" a ", "a\r\nb", "<&>", "_x000D_", "\x01", "😀"]
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx", options) as book:
+        sheet = book.add_worksheet()
+        sheet.write_column(0, 0, ["text", *texts])
+        sheet.write_rich_string(len(texts) + 1, 0, "in ", book.add_format({"bold": 1}), "runs")
+    files = rewrite({"a.xlsx": (tmp_path / "a.xlsx").read_bytes()}, b"</si>", b"<rPh><t>guide</t></rPh></si>")
+
+    assert load(files).rows == [[text] for text in [*texts, "in runs"]]
+
+
+def test_tags_may_have_a_prefix():
+    files = rewrite(save(ROWS), rb"<(/?)(worksheet|sheetData|row|c|v|sst|si|t)\b", rb"<\1x:\2")
+    files = rewrite(files, rb'(<x:\w+) (xmlns="[^"]*")', rb'\1 \2 xmlns:x="urn:sheet"')
+
+    assert load(files).rows == [["Ann", "1"], ["Bo", "2"]]
+
+
+def test_a_header_is_found_below_many_titles():
+    assert load(save([[f"Note {n}"] for n in range(250)] + ROWS)).rows == [["Ann", "1"], ["Bo", "2"]]
 
 
 def test_one_long_text_in_many_cells_counts_for_each():
@@ -104,7 +136,6 @@ def test_one_long_text_in_many_cells_counts_for_each():
 def test_cells_need_not_state_their_places():
     files = rewrite(save(ROWS), rb'<c r="\w+"', b"<c")
     assert load(files).rows == [["Ann", "1"], ["Bo", "2"]]
-    assert "10,000,000 cells" in refusal(rewrite(files, rb'<row r="3"', b'<row r="9000000"'))
 
 
 def test_another_kind_of_file_is_refused():

@@ -6,8 +6,6 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.engine.files.loading import load
-
 CELLS = st.sampled_from([None, None, "", " ", "x", "a,b", "\n"])
 
 
@@ -17,7 +15,7 @@ CELLS = st.sampled_from([None, None, "", " ", "x", "a,b", "\n"])
     cells=st.lists(st.tuples(CELLS, CELLS, CELLS), min_size=1, max_size=5),
     cut=st.integers(0, 4),
 )
-def test_a_written_file_reads_back_whole(export, outbox, sqlite, names, cells, cut):
+def test_a_written_file_reads_back_whole(export, outbox, steps, sqlite, names, cells, cut):
     rows = [list(row[: len(names)]) for row in cells]
     (outbox / "out.csv").unlink(missing_ok=True)
     for part in filter(None, (rows[:cut], rows[cut:])):
@@ -26,9 +24,12 @@ def test_a_written_file_reads_back_whole(export, outbox, sqlite, names, cells, c
             connection.executemany(f"INSERT INTO s VALUES ({', '.join('?' * len(names))})", part)
         export({"connection": "lite", "table": "s"}, "out.csv")
 
-    loaded = load((outbox / "out.csv").read_bytes(), "text", separator=",", header_line=1, skip_rows=0)
+    sqlite.run("DELETE FROM s")
+    steps.copy(
+        "outbox", sqlite, to="s", path="out.csv", separator=",", header_line=1, skip_rows=0, empty_rows="load"
+    )
 
-    assert (loaded.names, loaded.rows) == (names, rows)
+    assert sqlite.rows("SELECT * FROM s") == list(map(tuple, rows))
     with (outbox / "out.csv").open(newline="") as text:
         assert next(csv.reader(text)) == names
 
@@ -37,15 +38,21 @@ def test_a_row_of_nulls_makes_the_round_trip_with_no_options(export, outbox, ste
     sqlite.run("CREATE TABLE s (id int, v text); INSERT INTO s VALUES (NULL, NULL), (1, 'a'), (NULL, NULL)")
     export({"connection": "lite", "table": "s"}, "out.csv")
 
-    steps.copy("outbox", sqlite, path="out.csv")
+    steps.copy("outbox", sqlite, path="out.csv", empty_rows="load")
 
-    assert (outbox / "out.csv").read_text() == '"id",v\n,\n1,a\n,\n'
+    assert (outbox / "out.csv").read_text() == "id,v\n,\n1,a\n,\n"
     assert sqlite.rows("SELECT * FROM t") == [(None, None), (1, "a"), (None, None)]
 
 
 @pytest.mark.parametrize(
     "text",
-    ["id,v\n1,a\n,\n\n2,b\n", '"id","v"\n"1","a"\n"",""\n"2","b"\n', "id\n1\n\n2\n", '"id"\n"1"\n\n"2"\n'],
+    [
+        '"id",v\n1,a\n,\n2,b\n',
+        "id,v\n1,a\n,\n\n2,b\n",
+        '"id","v"\n"1","a"\n"",""\n"2","b"\n',
+        "id\n1\n\n2\n",
+        '"id"\n"1"\n\n"2"\n',
+    ],
 )
 def test_empty_rows_of_other_files_are_skipped_and_counted_unless_they_are_asked_for(steps, sqlite, text):
     skipping = steps.load(text, sqlite)
@@ -56,10 +63,11 @@ def test_empty_rows_of_other_files_are_skipped_and_counted_unless_they_are_asked
     assert (loading.loaded, sqlite.rows("SELECT id FROM u")) == (3, [(1,), (None,), (2,)])
 
 
-def test_appending_never_turns_a_files_own_empty_rows_into_data(export, outbox, sqlite):
+def test_appending_never_turns_a_files_own_empty_rows_into_data(export, outbox, steps, sqlite):
     (outbox / "out.csv").write_text("id,v\n1,a\n,\n")
     sqlite.run("CREATE TABLE s (id int, v text); INSERT INTO s VALUES (NULL, NULL)")
 
     export({"connection": "lite", "table": "s"}, "out.csv")
 
     assert (outbox / "out.csv").read_text() == "id,v\n1,a\n,\n,\n"
+    assert steps.copy("outbox", sqlite, path="out.csv").skipped == 2

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from apps.engine.definition.files import FileOptions
 from apps.engine.errors import StepError
-from apps.engine.files.spellings.speller import Readings, Speller
+from apps.engine.files.spellings.speller import NULL_WORDS, Readings, Speller
 from apps.engine.values.arrays import join, keep_matching, map_distinct, matches, patch
 
 _MONTH_NAMES = "january february march april may june july august september october november december"
@@ -76,6 +76,8 @@ class TimeSpeller(Speller):
 
 class DateSpeller(Speller):
     ways = ("dmy", "mdy", "ymd")
+    option = "date_order"
+    null_words = (*NULL_WORDS, "nat")
     plain = rf"\d{{4}}-\d\d-\d\d(?:[T ]{_ISO_CLOCK})?"
 
     def __init__(self, options: FileOptions, path: str, name: str) -> None:

@@ -16,6 +16,8 @@ _WHOLE = r"-?\d+"
 _CERTAIN = r"-?(?:\d+|\d+\.(?:\d\d?|\d{4,})|(?:0|\d{4,})\.\d{3})"
 _FRACTION = r"-?\d+\.\d+"
 
+_IP_ADDRESS = r"\s*(?:1?\d?\d|2[0-4]\d|25[0-5])(?:\.(?:1\d\d|2[0-4]\d|25[0-5])){3}\s*"
+
 _TRUTHS = {
     "y": ("wahr", "vrai", "verdadero", "vero", "waar", "ja", "oui", "si", "sí"),
     "n": ("falsch", "faux", "falso", "onwaar", "nein", "nee", "non"),
@@ -48,6 +50,7 @@ def _move_signs(values: pa.StringArray) -> pa.StringArray:
 
 class NumberSpeller(Speller):
     ways = (".", ",")
+    option = "decimal_mark"
 
     def __init__(self, options: FileOptions, path: str, name: str, *, hints_decimal_comma: bool) -> None:
         super().__init__(options, path, name, chosen=options.decimal_mark)
@@ -91,6 +94,8 @@ class NumberSpeller(Speller):
         raise self.refuse("ambiguous_number", doubt, '`decimal_mark` to "." or ","')
 
     def find_misread(self, values: pa.StringArray) -> list[int]:
+        if not self.chosen and (pc.max(pc.binary_length(values)).as_py() or 0) >= len("1.100.100.100"):
+            return positions(matches(values, _IP_ADDRESS))
         if self.chosen != ",":
             return []
         values = pc.utf8_trim_whitespace(values)

@@ -24,6 +24,8 @@ class Speller:
     """
 
     ways: Sequence[str] = ("",)
+    option = ""  # the one that chooses among the ways
+    null_words: Sequence[str] = NULL_WORDS
     # Values that need no work and mean the same to every reading.
     plain = r"[0-9a-f\\][0-9a-fx-]*"
 
@@ -46,7 +48,7 @@ class Speller:
             return dict.fromkeys(self.ways, values)
         odd = odd.fill_null(False)
         rest = pc.utf8_trim_whitespace(values.filter(odd))
-        missing = ["", *NULL_WORDS] if self.options.null_values is None else [""]
+        missing = ["", *self.null_words] if self.options.null_values is None else [""]
         rest = keep(rest, pc.invert(pc.is_in(pc.ascii_lower(rest), pa.array(missing))))
         readings = self.respell(rest, lines.filter(odd))
         if self.chosen:
@@ -76,6 +78,14 @@ class Speller:
         if self.doubtful_line is None:
             return self.ways[0]
         return next(iter(self.possible)) if len(self.possible) == 1 else self.settle_doubt()
+
+    def find_decided(self) -> str | None:
+        """The way that the values themselves have settled, if they have."""
+        if self.chosen or not self.option:
+            return None
+        if self.doubtful_line is not None:
+            return self.choose()
+        return next(iter(self.possible)) if len(self.possible) == 1 else None
 
     def settle_doubt(self) -> str:
         raise NotImplementedError
