@@ -4,6 +4,7 @@ import io
 import math
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from django.conf import settings
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from rest_framework.views import APIView
 
 MAX_DEPTH = 50
+MAX_INPUT_VALUES = 10_000
 UNSTORABLE = re.compile(r"[\x00\ud800-\udfff]")
 
 
@@ -97,9 +99,19 @@ class InputSerializer(serializers.Serializer[Any]):
 
 
 def read(serializer: type[serializers.Serializer[Any]], data: Any) -> dict[str, Any]:
+    # A serializer checks, and complains of, every item of a list before it looks at the list's length.
+    if len(list(islice(_list_values(data), MAX_INPUT_VALUES + 1))) > MAX_INPUT_VALUES:
+        raise Invalid(f"A request may hold {MAX_INPUT_VALUES:,} values at most.")
     checked = serializer(data=data)
     checked.is_valid(raise_exception=True)
     return dict(checked.validated_data)
+
+
+def _list_values(data: Any) -> Iterator[Any]:
+    yield data
+    if isinstance(data, dict | list):
+        for part in data.values() if isinstance(data, dict) else data:
+            yield from _list_values(part)
 
 
 def present_error(error: Exception, context: dict[str, Any]) -> Response | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import islice
 
 from django.conf import settings
 
@@ -9,7 +10,7 @@ from apps.connections.models import Connection
 from apps.engine.catalogue import get_kind
 from apps.engine.catalogue.abilities import find_faults
 from apps.engine.definition.base import suggest
-from apps.engine.definition.document import DefinitionError, Document, Problem, read_document
+from apps.engine.definition.document import MAX_PROBLEMS, DefinitionError, Document, Problem, read_document
 from apps.engine.definition.parsing import check_document
 from apps.engine.definition.schedule import REQUEST
 from apps.engine.definition.workflow import Definition
@@ -42,7 +43,8 @@ def check_definition(*, member: Member, source: str, with_calls: bool = True) ->
         check_triggers,
         *((_check_calls,) * with_calls),
     )
-    if problems := [problem for check in checks for problem in check(member, definition, document)]:
+    found = (problem for check in checks for problem in check(member, definition, document))
+    if problems := list(islice(found, MAX_PROBLEMS)):
         raise InvalidDefinition(*problems)
     return definition
 
@@ -56,10 +58,12 @@ def _check_type(member: Member, definition: Definition, document: Document) -> I
 
 def _check_connections(member: Member, definition: Definition, document: Document) -> Iterator[Problem]:
     usable = dict(Connection.objects.restrict(member, Action.EDIT).values_list("name", "scheme"))
-    for name in sorted(definition.connections.difference(usable, [REQUEST])):
+    missing = sorted(definition.connections.difference(usable, [REQUEST]))
+    lines = document.find_values("connection") if missing else {}
+    for name in missing:
         mend = suggest(name, list(usable)) or "Add it first."
         message = f"There is no connection `{name}` that you may use. {mend}"
-        yield Problem(document.find_value("connection", name), message)
+        yield Problem(lines.get(name, 1), message)
     kinds = {name: kind for name, scheme in usable.items() if (kind := get_kind(scheme))}
     for name, step in definition.steps_by_id.items():
         for keys, message in find_faults(step, kinds):

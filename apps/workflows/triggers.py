@@ -16,7 +16,7 @@ def check_triggers(member: Member, definition: Definition, document: Document) -
     if definition.schedule and (reason := _explain_no_schedule(definition)):
         yield Problem(document.find_line(("schedule",)), reason)
     if REQUEST in definition.connections and (reason := _explain_no_body(definition)):
-        yield Problem(document.find_value("connection", REQUEST), reason)
+        yield Problem(document.find_values("connection").get(REQUEST, 1), reason)
 
 
 def _explain_no_schedule(definition: Definition) -> str:

@@ -1,14 +1,40 @@
 """What all parts of a definition share."""
 
 from difflib import get_close_matches
+from functools import cache
+from itertools import islice
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, StringConstraints, model_validator
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, StringConstraints, model_validator
+from pydantic_core import CoreSchema
+
+from apps.engine.definition.document import MAX_PROBLEMS
 
 # The name of a workflow, step or connection. It appears in URLs, file names and execution paths.
 NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$"
 Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN, max_length=100)]
 Text = Annotated[str, StringConstraints(min_length=1)]
+
+
+@cache
+def _find_limits(spec: type[BaseModel]) -> dict[str, int | None]:
+    """Each key, with the most items that it may hold."""
+    return {
+        field.alias or name: next(
+            (one.max_length for one in field.metadata if hasattr(one, "max_length")), None
+        )
+        for name, field in spec.model_fields.items()
+    }
+
+
+def _fail_fast(schema: Any) -> None:
+    """Have each list and mapping stop at its first bad item. A long one would otherwise fill the memory."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "tuple", "dict"):
+            schema["fail_fast"] = True
+        schema = [part for key, part in schema.items() if key not in ("default", "metadata")]
+    for part in schema if isinstance(schema, list) else ():
+        _fail_fast(part)
 
 
 class Spec(BaseModel):
@@ -17,6 +43,29 @@ class Spec(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, coerce_numbers_to_str=True, use_attribute_docstrings=True
     )
+
+    @classmethod
+    def __get_pydantic_core_schema__(
+        cls, source: type[BaseModel], handler: GetCoreSchemaHandler
+    ) -> CoreSchema:
+        schema = handler(source)
+        _fail_fast(schema)
+        return schema
+
+    @model_validator(mode="before")
+    @classmethod
+    def _cut_excess(cls, data: Any) -> Any:
+        """Of what is sure to be refused, keep only enough for that. Pydantic would go through it all."""
+        if not isinstance(data, dict):
+            return data
+        limits = _find_limits(cls)
+        if len(data) > len(limits) + MAX_PROBLEMS:
+            unknown = set(islice((key for key in data if key not in limits), MAX_PROBLEMS))
+            data = {key: value for key, value in data.items() if key in limits or key in unknown}
+        for key, value in data.items():
+            if isinstance(value, dict) and (limit := limits.get(key)) and len(value) > limit:
+                data = data | {key: dict(islice(value.items(), limit + 1))}
+        return data
 
     @model_validator(mode="before")
     @classmethod

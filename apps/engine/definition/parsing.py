@@ -1,27 +1,42 @@
 """From YAML text to a checked definition, with errors that name the line and the mend."""
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, reduce
+from itertools import islice
+from operator import getitem
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from apps.engine.definition.base import Misplaced, suggest
-from apps.engine.definition.document import DefinitionError, Document, Location, Problem, read_document
+from apps.engine.definition.document import (
+    MAX_PROBLEMS,
+    DefinitionError,
+    Document,
+    Location,
+    Problem,
+    read_document,
+)
+from apps.engine.definition.outline import MAX_STEPS
+from apps.engine.definition.step import Step
 from apps.engine.definition.workflow import Definition
 
-MAX_PROBLEMS = 20
+STEP_LISTS = ("steps", "on_error")
 
 
 def check_document(document: Document) -> Definition:
     if not isinstance(document.data, dict):
         raise DefinitionError(Problem(1, "A definition starts with `name:` and has a list of `steps:`."))
+    if excess := next(islice(_locate_steps(document.data, ()), MAX_STEPS, None), None):
+        message = f"A workflow may have {MAX_STEPS:,} steps at most."
+        raise DefinitionError(Problem(document.find_line(excess), message))
     try:
         return Definition.model_validate(document.data)
     except ValidationError as error:
-        problems = dict.fromkeys(_describe(details, document) for details in error.errors())
-        raise DefinitionError(*sorted(problems, key=lambda problem: problem.line)[:MAX_PROBLEMS]) from None
+        errors = islice(_list_errors(error, document.data, ()), 5 * MAX_PROBLEMS)
+        problems = dict.fromkeys(_describe(details, document) for details in errors)
+        raise DefinitionError(*sorted(problems, key=lambda problem: problem.line)) from None
 
 
 @lru_cache(maxsize=256)
@@ -29,10 +44,36 @@ def load_definition(text: str) -> Definition:
     return check_document(read_document(text))
 
 
+def _locate_steps(holder: Any, location: Location) -> Iterator[Location]:
+    for key in STEP_LISTS:
+        if isinstance(holder, dict) and isinstance(steps := holder.get(key), list):
+            for index, step in enumerate(steps):
+                yield (*location, key, index)
+                yield from _locate_steps(step, (*location, key, index))
+
+
+def _list_errors(error: ValidationError, data: Any, location: Location) -> Iterator[ErrorDetails]:
+    """Validating a list stops at its first bad item, so the steps after that are validated one by one."""
+    bad_steps: dict[Location, int] = {}
+    for details in error.errors():
+        place = details["loc"]
+        yield {**details, "loc": (*location, *place)}
+        for at in range(0, len(place) - 1, 2):
+            if place[at] not in STEP_LISTS or not isinstance(index := place[at + 1], int):
+                break
+            bad_steps[place[: at + 1]] = index
+    for place, bad in bad_steps.items():
+        for index, step in islice(enumerate(reduce(getitem, place, data)), bad + 1, None):
+            try:
+                Step.model_validate(step)
+            except ValidationError as later:
+                yield from _list_errors(later, step, (*location, *place, index))
+
+
 def _describe(details: ErrorDetails, document: Document) -> Problem:
     location: Location = details["loc"]
     cause = details.get("ctx", {}).get("error")
-    key = next((part for part in reversed(location) if isinstance(part, str)), "")
+    key = next((part for part in reversed(location) if isinstance(part, str)), "")[:100]
     match details["type"]:
         case _ if isinstance(cause, Misplaced):
             location, message = (*location, *cause.location), str(cause)

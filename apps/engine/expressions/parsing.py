@@ -1,11 +1,12 @@
 """Reads an expression into a tree that holds only what is allowed. No text of a user's is ever run."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from apps.engine.columns import Kind
@@ -93,6 +94,14 @@ def open_duckdb() -> "DuckDBPyConnection":
     return duckdb.connect(config=SETTINGS)
 
 
+@cache
+def _open_parser(process_id: int) -> tuple["DuckDBPyConnection", dict[str, Any]]:
+    """With the tree of a bare SELECT. Opening takes far longer than parsing, so each process does it once."""
+    connection = open_duckdb()
+    with connection.cursor() as cursor:
+        return connection, _serialize(cursor, "SELECT 1")
+
+
 @lru_cache(1024)
 def parse(text: str) -> Node:
     """Raises ValueError with what to mend."""
@@ -102,9 +111,9 @@ def parse(text: str) -> Node:
         sql = bind(text, "postgresql", _AnyName(), lambda name: f"${name}")
     except StepError as error:
         raise ValueError(error.message) from None
-    with open_duckdb() as connection:
+    parser, bare = _open_parser(os.getpid())
+    with parser.cursor() as connection:
         statement = _serialize(connection, f"SELECT {sql}")
-        bare = _serialize(connection, "SELECT 1")
         selected = statement.pop("select_list", [])
         if (
             len(selected) != 1
