@@ -1,5 +1,6 @@
 """Reset, Truncate and Reset, and setting a watermark. Each is a run, so a worker does it under the locks."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -10,6 +11,7 @@ from apps.engine.definition.placeholders import PLACEHOLDER
 from apps.engine.definition.reset import ResetSpec, WatermarkSpec
 from apps.engine.definition.workflow import Definition
 from apps.execution import questions
+from apps.execution.cursors import ask_cursor_types, check_values, guess_cursor_type
 from apps.execution.errands import Unanswered, ask
 from apps.execution.starting import explain_busy, launch, reload_for
 from apps.execution.transitions import transition
@@ -22,8 +24,6 @@ from apps.workflows.confirmations import check_confirmation, fingerprint_loads
 from apps.workflows.models import Workflow
 from apps.workflows.streams import name_in_ledger, read_routes
 from apps.workflows.targets import find_other_writer
-
-MAX_VALUE_LENGTH = 200
 
 
 @dataclass(frozen=True)
@@ -71,29 +71,35 @@ def set_watermark(
     workflow: Workflow,
     step: str,
     value: str,
+    time_zone: str = "",
     foreground: bool = False,
     confirmation: str = "",
 ) -> Run:
-    """The next run then loads the rows after `value`."""
-    value = value.strip()
+    """The next run then loads the rows after `value`. `time_zone` is as in `Window`."""
+    value, workflow = value.strip(), reload_for(member, Action.RESET, workflow)
+    settable = workflow.definition.settable_copies
+    if step not in settable:
+        raise Invalid(f"Name a step that has a watermark to set: {', '.join(settable) or 'there is none'}.")
+    checked = fingerprint_loads(workflow)
+    check_confirmation(confirmation, checked)
+    cursors = [guess_cursor_type({"The watermark": value})]
+    with suppress(Unanswered):  # The run waits for a worker, and checks the value itself.
+        cursors = ask_cursor_types(member, workflow, [step], {}) or cursors
+    check_values({"The watermark": value}, cursors, time_zone)
+    given: dict[str, Any] = {
+        "copy": settable[step],
+        "stream": workflow.stream_prefix + name_in_ledger(workflow.version, step),
+        "value": value,
+    }
+    if time_zone and all(cursor.is_zoned for cursor in cursors):
+        given["time_zone"] = time_zone
     with transition() as now:
         workflow = reload_for(member, Action.RESET, workflow)
-        settable = workflow.definition.settable_copies
-        if step not in settable:
-            raise Invalid(
-                f"Name a step that has a watermark to set: {', '.join(settable) or 'there is none'}."
-            )
-        if not value or len(value) > MAX_VALUE_LENGTH or not value.isprintable():
-            raise Invalid("A watermark is one date, time, number or row version.")
         if reason := explain_busy(member, workflow):
             raise Refused(reason)
-        check_confirmation(confirmation, fingerprint_loads(workflow))
-        given: dict[str, Any] = {
-            "copy": settable[step],
-            "stream": workflow.stream_prefix + name_in_ledger(workflow.version, step),
-            "value": value,
-        }
-        audit.record(member, "workflow.watermark", workflow, step=step, value=value)
+        check_confirmation(checked, fingerprint_loads(workflow))
+        told = {key: given[key] for key in ("value", "time_zone") if key in given}
+        audit.record(member, "workflow.watermark", workflow, step=step, **told)
         chores = [dump_chore(step, "watermark", WatermarkSpec(**given))]
         return launch(member, workflow, now, foreground=foreground, scope=Scope.RESET, chores=chores)
 

@@ -17,6 +17,16 @@ def format_time(moment: datetime) -> str:
     return format_html('<time datetime="{0}" title="{0}">{1}</time>', exact, f"{local:%Y-%m-%d %H:%M:%S}")
 
 
+def format_watermark(value: str) -> str:
+    """One that has a zone is shown in the page's, with its offset, so that it can be typed back exactly."""
+    if not value.endswith("+00"):
+        return value
+    try:
+        return timezone.localtime(datetime.fromisoformat(value)).isoformat(" ")
+    except (ValueError, OverflowError):  # a file's name, or a time at the edge of the calendar
+        return value
+
+
 def format_duration(duration: timedelta) -> str:
     seconds = max(duration.total_seconds(), 0)
     if round(seconds, 3) < 1:

@@ -11,6 +11,7 @@ from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.runs.templatetags.runs import status_badge
 from apps.ui.columns import TextColumn, TimeColumn, styled
+from apps.ui.formats import format_watermark
 from apps.ui.sites import tenant_url
 from apps.ui.templatetags.ui import icon
 from apps.workflows.models import RUNS_ELSEWHERE, Schedule, Watermark, Workflow
@@ -149,6 +150,9 @@ class WatermarkTable(tables.Table):  # type: ignore[misc]
     actions = tables.Column(
         "Actions", accessor="edit_url", orderable=False, default="", attrs=styled("tp-action")
     )
+
+    def render_value(self, value: str) -> str:
+        return format_watermark(value)
 
     def render_actions(self, record: Watermark, value: str) -> str:
         return format_html(

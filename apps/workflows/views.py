@@ -10,12 +10,14 @@ from django.urls import reverse
 from django.views.decorators.http import require_POST
 
 from apps.execution import altering, resetting, undoing
-from apps.execution.ranging import explain_no_range, start_range, warn_of_repeats
+from apps.execution.cursors import CursorType, explain_mixed_types, find_cursor_types
+from apps.execution.ranging import explain_no_range, list_cursor_types, start_range, warn_of_repeats
 from apps.execution.starting import start_run
 from apps.nodes.page import WorkflowDiagram, WorkflowSteps
 from apps.permissions.actions import Action
 from apps.tenants.errors import Refused
 from apps.ui.dialogs import Dialog
+from apps.ui.formats import format_watermark
 from apps.ui.panels import Panel
 from apps.ui.requests import TenantRequest
 from apps.ui.views import Page, go_back
@@ -160,19 +162,39 @@ class AlterTable(WorkflowDialog):
         return redirect("tenant:run", run.pk)
 
 
-class SetRange(WorkflowDialog):
+class CursorDialog(WorkflowDialog):
+    """It takes values of a cursor, and reads times in the zone that the page names."""
+
+    action = Action.RESET
+
+    @property
+    def time_zone(self) -> str:
+        return self.request.tenant.time_zone if self.request.tenant.time_zone != "UTC" else ""
+
+    def describe_times(self, cursors: Sequence[CursorType]) -> str:
+        zoned = {cursor.is_zoned for cursor in cursors if cursor.scale == "time"}
+        if cursors and not zoned:
+            return ""
+        if zoned == {False}:
+            return "The cursor has no time zone, so dates and times are compared as you type them."
+        others = "" if zoned == {True} else " A cursor that has no time zone is compared with them as typed."
+        return f"Dates and times are in {self.request.tenant.time_zone}, unless you give an offset.{others}"
+
+
+class SetRange(CursorDialog):
     template_name = "workflows/range.html"
     title = "Set Range"
     verb = "Run this range"
-    action = Action.RESET
 
     def make_form(self, data: Any) -> RangeForm:
         return RangeForm(data, self.workflow.definition.parameters)
 
     def get_context(self) -> dict[str, Any]:
+        cursors = list_cursor_types(self.request.member, self.workflow)
         return {
             **super().get_context(),
-            "refusal": explain_no_range(self.workflow),
+            "refusal": explain_no_range(self.workflow) or explain_mixed_types(cursors),
+            "time_help": self.describe_times(cursors),
             "repeats": warn_of_repeats(self.request.member, self.workflow),
         }
 
@@ -183,6 +205,7 @@ class SetRange(WorkflowDialog):
             start=form.cleaned_data["start"],
             end=form.cleaned_data["end"],
             parameters=form.parameters,
+            time_zone=self.time_zone,
             confirmation=self.confirmation,
         )
         return redirect("tenant:run", run.pk)
@@ -240,23 +263,28 @@ class UndoNewest(WorkflowDialog):
         return redirect("tenant:undo", run.pk) if run else super().get(request, **kwargs)
 
 
-class SetWatermark(WorkflowDialog):
+class SetWatermark(CursorDialog):
     template_name = "workflows/watermark.html"
     title = verb = "Set watermark"
-    action = Action.RESET
 
     def fingerprint(self) -> str:
         return fingerprint_loads(self.workflow)
 
     def make_form(self, data: Any) -> WatermarkForm:
         present = self.workflow.watermarks.filter(stream=self.kwargs["step"]).first()
-        return WatermarkForm(data, initial={"value": present and present.value})
+        return WatermarkForm(data, initial={"value": present and format_watermark(present.value)})
 
     def get_context(self) -> dict[str, Any]:
         copy = self.workflow.definition.settable_copies.get(self.kwargs["step"])
         if copy is None:
             raise Http404
-        return {**super().get_context(), "step": self.kwargs["step"], "appends": copy.target.mode == "append"}
+        cursors = find_cursor_types(self.request.member, self.workflow, [self.kwargs["step"]])
+        return {
+            **super().get_context(),
+            "step": self.kwargs["step"],
+            "appends": copy.target.mode == "append",
+            "time_help": self.describe_times(list(cursors.values())),
+        }
 
     def act(self, form: Any) -> HttpResponse:
         run = resetting.set_watermark(
@@ -264,6 +292,7 @@ class SetWatermark(WorkflowDialog):
             workflow=self.workflow,
             step=self.kwargs["step"],
             value=form.cleaned_data["value"],
+            time_zone=self.time_zone,
             confirmation=self.confirmation,
         )
         return redirect("tenant:run", run.pk)

@@ -10,6 +10,7 @@ from tests.support.api import make_client
 from tests.support.cast import apply, connect, reload
 from tests.support.orders import LOAD_ORDERS, list_loaded
 from tests.support.running import run_now, start, wait_until_ended, work_off
+from tests.workflows.conftest import answered  # noqa: F401
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -90,6 +91,7 @@ def test_a_range_leaves_the_watermark(orders, warehouse, editor):
     assert run_now(orders).status == "no_work"
 
 
+@pytest.mark.usefixtures("answered")
 def test_in_a_range_a_step_without_a_cursor_runs_as_usual(acme, orders, warehouse, editor):
     whole = (
         "{from: {connection: shop, table: orders}, to: {connection: warehouse, table: whole, mode: merge}}"
@@ -119,6 +121,7 @@ def test_a_select_all_workflow_has_no_range(prices, editor):
         start_range(member=editor, workflow=prices, start="1", end=None)
 
 
+@pytest.mark.usefixtures("answered")
 def test_a_watermark_set_by_hand_decides_what_loads_next(orders, warehouse, editor):
     finish(set_watermark(member=editor, workflow=orders, step="load", value="2"))
 

@@ -150,10 +150,12 @@ def test_a_run_from_before_a_reset_is_not_restarted(acme, orders, editor):
         restart(editor, run)
 
 
-def test_a_reset_that_changed_nothing_is_no_hindrance(acme, orders, editor):
+def test_a_reset_that_changed_nothing_is_no_hindrance(acme, orders, shop, editor):
     run = run_now(orders)
-    refused = set_watermark(member=editor, workflow=orders, step="load", value="banana")
+    refused = set_watermark(member=editor, workflow=orders, step="load", value="2")
+    shop.query("ALTER TABLE orders RENAME TO gone")
     work_off()
+    shop.query("ALTER TABLE gone RENAME TO orders")
     assert reload(refused).status == "failed"
 
     assert restart(editor, run, node=run.nodes.get()).status == "success"

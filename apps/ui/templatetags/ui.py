@@ -6,6 +6,7 @@ from apps.ui import formats
 register = template.Library()
 
 register.filter("moment", formats.format_time)
+register.filter("watermark", formats.format_watermark)
 register.filter("duration", formats.format_duration)
 register.filter("count", formats.format_count)
 register.filter("controls", formats.show_controls)
