@@ -17,6 +17,8 @@ from apps.tenants.admin import ServiceAdmin, act_in
 from apps.tenants.errors import Refused
 from apps.ui.requests import TenantRequest
 from apps.ui.sites import MenuEntry, console, tenant_site
+from apps.workflows.connections import add_connection, change_connection, delete_connection
+from apps.workflows.questions import Unanswered
 
 
 @admin.register(Connection, site=console)
@@ -56,13 +58,18 @@ class ConnectionAdmin(ServiceAdmin):
         member = act_in(obj.tenant, request)
         values = {name: form.cleaned_data[name] for name in ("url", "password", "description")}
         values["parts"] = read_parts(form.cleaned_data)
-        if change:
-            services.change_connection(member=member, connection=obj, **values)
-        else:
-            obj.pk = services.add_connection(member=member, name=obj.name, **values).pk
+        values |= {name: request.POST.get(name, "") for name in ("watermarks", "confirmation")}
+        try:
+            if change:
+                change_connection(member=member, connection=obj, **values)
+            else:
+                obj.pk = add_connection(member=member, name=obj.name, **values).pk
+        except Unanswered as question:
+            request.question = question  # type: ignore[attr-defined]
+            raise Refused("Nothing is saved yet. Choose keep or reset above, and save again.") from None
 
     def delete_model(self, request: HttpRequest, obj: Connection) -> None:
-        services.delete_connection(member=act_in(obj.tenant, request), connection=obj)
+        delete_connection(member=act_in(obj.tenant, request), connection=obj)
 
     @admin.display(description="URL")
     def address(self, connection: Connection) -> str:

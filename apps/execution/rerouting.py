@@ -1,4 +1,4 @@
-"""Handing a copy the answers that were given when its source or target changed."""
+"""Handing a copy the answers that were given when it was changed."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,6 +9,7 @@ from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.placeholders import fill
 from apps.engine.definition.reset import WatermarkSpec
 from apps.engine.definition.turns import Turn, Turns
+from apps.execution.variables import name_stream
 from apps.nodes.models import Node
 from apps.workflows.streams import find_route
 
@@ -24,6 +25,11 @@ def add_turns(action: A, node: Node, variables: Mapping[str, Any]) -> A:
     if not route or not route.turns:
         return action
     turns = [Turn(**turn) for turn in route.turns]
+    if any(turn.is_moved for turn in turns) and not _has_watermark(node):
+        # A new item of a loop has nothing at the former address, which may be gone for good.
+        turns = [
+            replace(turn, connection=action.target.connection) if turn.is_moved else turn for turn in turns
+        ]
     return action.with_turns(
         Turns(
             tuple(replace(turn, **fill({"table": turn.table}, variables)) for turn in turns),
@@ -31,3 +37,8 @@ def add_turns(action: A, node: Node, variables: Mapping[str, Any]) -> A:
             lambda name: load_endpoints(node.tenant_id, [name])[name],
         )
     )
+
+
+def _has_watermark(node: Node) -> bool:
+    _, bracket, items = name_stream(node).partition("[")
+    return node.workflow.watermarks.filter(stream=node.step + bracket + items).exists()

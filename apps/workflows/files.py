@@ -17,8 +17,9 @@ from apps.workflows.checking import InvalidDefinition, check_definition
 from apps.workflows.differences import compare
 from apps.workflows.models import Workflow
 from apps.workflows.naming import find_subject, refuse_if_called
+from apps.workflows.questions import RESET, Unanswered
 from apps.workflows.services import apply_workflow, take_turn
-from apps.workflows.streams import RESET, Unanswered, find_marks, read_routes
+from apps.workflows.streams import find_marks, read_routes
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Report:
         except (InvalidDefinition, DefinitionError) as error:
             self.problems += [f"{place}:{problem.line}: {problem.message}" for problem in error.problems]
         except Unanswered as error:
-            self.problems += [f"{place}: {one} Add --watermarks keep or reset." for one in error.changes]
+            self.problems += [f"{place}: {one} Add --watermarks {error.choices}." for one in error.changes]
         except Refused as error:
             self.problems.append(f"{place}: {error}")
 

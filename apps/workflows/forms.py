@@ -10,7 +10,7 @@ from apps.engine.definition.workflow import Definition
 from apps.runs.models import Scope
 from apps.tenants.errors import Invalid
 from apps.tenants.validation import explain_first
-from apps.workflows.streams import ANSWERS
+from apps.workflows.questions import ANSWERS
 
 PREFIX = "parameter_"
 

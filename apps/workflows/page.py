@@ -25,8 +25,8 @@ from apps.workflows.checking import InvalidDefinition, check_definition
 from apps.workflows.differences import list_changes
 from apps.workflows.forms import PREFIX, EditorForm, ParametersForm
 from apps.workflows.models import RUNS_ELSEWHERE, Workflow
+from apps.workflows.questions import Unanswered
 from apps.workflows.services import Conflict, apply_workflow
-from apps.workflows.streams import Unanswered
 from apps.workflows.views import get_workflow, make_trail
 
 VERSIONS_PER_PAGE = 10
@@ -93,7 +93,7 @@ class Editor(View):
                     "refusal": f"There is a workflow {conflict.newest.workflow} already. Choose another name."
                 }
         except Unanswered as question:
-            trouble = {"changes": question.changes}
+            trouble = {"question": question}
         except Refused as refusal:
             trouble = {"refusal": str(refusal)}
         return self._render(source, base, **trouble)
@@ -101,7 +101,12 @@ class Editor(View):
     def _save(self, source: str, base: int, watermarks: str) -> HttpResponse:
         member = self.request.member
         saved = apply_workflow(
-            member=member, source=source, workflow=self.workflow, base_version=base, watermarks=watermarks
+            member=member,
+            source=source,
+            workflow=self.workflow,
+            base_version=base,
+            watermarks=watermarks,
+            confirmation=self.request.POST.get("confirmation", ""),
         ).workflow
         messages.success(self.request, f"{saved} is saved as {saved.version}.")
         return redirect("tenant:edit_workflow", saved.name)
@@ -120,7 +125,7 @@ class Editor(View):
                     member=member, workflow=workflow, source=source, watermarks=watermarks, parameters=values
                 )
             except Unanswered as question:
-                context["changes"] = question.changes
+                context["question"] = question
             except Refused as refusal:
                 context["refusal"] = str(refusal)
         return self._render(source, base, **context)

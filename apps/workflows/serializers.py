@@ -7,7 +7,7 @@ from apps.permissions.actions import Action
 from apps.runs.serializers import RunSerializer
 from apps.ui.api import InputSerializer
 from apps.workflows.models import Schedule, Version, Watermark, Workflow
-from apps.workflows.streams import ANSWERS
+from apps.workflows.questions import ANSWERS
 
 
 class ScheduleSerializer(serializers.ModelSerializer[Schedule]):
@@ -87,7 +87,7 @@ class AnswerSerializer(InputSerializer):
     watermarks = serializers.ChoiceField(
         ANSWERS,
         required=False,
-        help_text="Needed if the source or target of a step with a watermark changes.",
+        help_text="Needed if this changes what a step with a watermark loads, or where.",
     )
 
 

@@ -15,6 +15,7 @@ from apps.workflows.checking import check_definition
 from apps.workflows.differences import compare
 from apps.workflows.models import Version, Workflow
 from apps.workflows.naming import create_workflow, find_subject, refuse_if_called, rename_workflow
+from apps.workflows.questions import Question
 from apps.workflows.schedules import sync_schedule
 from apps.workflows.streams import plan_routes
 
@@ -51,12 +52,13 @@ def apply_workflow(
     workflow: Workflow | None = None,
     base_version: int | Literal["own"] | None = None,
     watermarks: str = "",
+    confirmation: str = "",
     managed_from: str = "",
 ) -> Applied:
     """Save YAML as the newest version of the workflow that it names, or of `workflow`, which it may rename.
 
     `base_version` is the one that was edited: 0 for a new workflow, "own" for any that this member saved.
-    `watermarks` is keep or reset, for steps whose source or target changes.
+    `watermarks` is keep or reset, for steps that change. `confirmation` binds it to the question shown.
     Where workflows call one another, save each without `with_calls` and then check each, in one transaction.
     """
     definition = _admit(member, source, with_calls=with_calls)
@@ -74,7 +76,7 @@ def apply_workflow(
     newest = workflow.version
     if newest is None or newest.source != source:
         number = workflow.newest_number + 1
-        routes = plan_routes(workflow, definition, watermarks)
+        routes = plan_routes(workflow, definition, Question(watermarks, confirmation))
         workflow.version = _add_version(member, workflow, source, definition, number=number, routes=routes)
         audit.record(
             member,
@@ -105,7 +107,7 @@ def keep_draft(*, member: Member, workflow: Workflow, source: str, watermarks: s
     member.require(Action.EDIT, workflow)
     # Planning moves and forgets watermarks, as a save must.
     with transaction.atomic():
-        routes = plan_routes(workflow, definition, watermarks)
+        routes = plan_routes(workflow, definition, Question(watermarks), is_draft=True)
         transaction.set_rollback(True)
     return _add_version(member, workflow, source, definition, number=None, routes=routes)
 

@@ -1,18 +1,22 @@
-"""Which stream each copy follows from version to version, through renames and new sources or targets."""
+"""Which stream each copy follows from version to version, through renames and other changes."""
 
 import re
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from datetime import UTC, datetime
+from itertools import chain
 from typing import Any
 from urllib.parse import urlencode
 
-from django.db.models import QuerySet
+from django.db.models import Max, Q, QuerySet
 
+from apps.connections.models import Connection
 from apps.engine.definition.workflow import Definition
 from apps.tenants.errors import Refused
+from apps.workflows.copy_changes import CopyChange, compare_copies
 from apps.workflows.models import Version, Watermark, Workflow
-
-KEEP, RESET = ANSWERS = ("keep", "reset")
+from apps.workflows.questions import KEEP, RESET, Question, explain_reset
 
 
 @dataclass(frozen=True)
@@ -20,17 +24,24 @@ class Route:
     """What a version records about a copy. That of a removed step is handed on, in case it comes back."""
 
     name: str  # in the ledger
-    source: list[str | None]
+    source: list[str | None]  # the connection first
     target: list[str | None]  # the connection, table and path
     split: list[str]  # what gives it several watermarks
     turns: list[dict[str, Any]] = field(default_factory=list)  # the fields of each `Turn`
     is_removed: bool = False
+    # By name, where its connections led before they were deleted, or were changed while it was removed.
+    locations: dict[str, str] = field(default_factory=dict)
 
+    def keep_watermark(self, connection: str | None, table: str | None, **more: bool) -> "Route":
+        """Have the next write take over the watermark of a former target."""
+        turn = {"epoch": self._make_epoch(), "connection": connection, "table": table, **more}
+        return replace(self, turns=[*self.turns, turn])
 
-class Unanswered(Refused):
-    def __init__(self, changes: list[str]) -> None:
-        super().__init__(" ".join([*changes, "Set `watermarks` to keep or reset."]))
-        self.changes = changes
+    def reset_watermark(self) -> "Route":
+        return replace(self, turns=[{"epoch": self._make_epoch()}])
+
+    def _make_epoch(self) -> int:
+        return max([time.time_ns() // 1000, *(turn["epoch"] + 1 for turn in self.turns)])
 
 
 def read_routes(version: Version | None) -> dict[str, Route]:
@@ -51,56 +62,126 @@ def find_marks(workflow: Workflow, step: str) -> QuerySet[Watermark]:
     return workflow.watermarks.filter(stream__regex=rf"^{re.escape(step)}(\[|$)")
 
 
-def plan_routes(workflow: Workflow, definition: Definition, answer: str) -> dict[str, Any]:
+def has_committed(workflow: Workflow, step: str, route: Route, *, with_rows: bool) -> bool:
+    """Since its last reset. Rows whose cursor is NULL, for one, are loaded and leave no watermark to show."""
+    resets = workflow.runs.filter(scope="reset", status="success", chores__0__has_key="reset")
+    moments = [resets.aggregate(last=Max("finished_at"))["last"] or workflow.created_at]
+    moments += [
+        datetime.fromtimestamp(turn["epoch"] / 1e6, UTC) for turn in route.turns if "connection" not in turn
+    ]
+    commits = Q(
+        nodes__step=step,
+        nodes__kind="copy",
+        nodes__version__workflow=workflow,
+        nodes__status__in=("success", "warning"),
+        nodes__error_code="",
+        nodes__loaded__gte=int(with_rows),
+        nodes__finished_at__gt=max(moments),
+    )
+    return workflow.runs.filter(commits, undone_at=None).exclude(scope="test").exists()
+
+
+def is_running(workflow: Workflow) -> bool:
+    """By itself, or nested in another."""
+    active = workflow.tenant.runs.active().exclude(scope="test")
+    nesting = Q(nodes__callee__workflow=workflow, nodes__status__in=("running", "stopping"))
+    return active.filter(workflow=workflow).exists() or active.filter(nesting).exists()
+
+
+def plan_routes(
+    workflow: Workflow, definition: Definition, question: Question, *, is_draft: bool = False
+) -> dict[str, Any]:
     """The next version's routes. Call it in the transaction that saves that, which a refusal must undo."""
     old = read_routes(workflow.version)
     fresh = {step: _trace(definition, step) for step in definition.copies}
-    questions: list[str] = []
     for step in fresh:
         former = definition.steps_by_id[step].renamed_from or ""
         if former in old and (step not in old or (old[step].is_removed and not old[former].is_removed)):
             _rename(workflow, old, former, step)
     for step, route in fresh.items():
         if step not in old and (gone := _find_gone_twin(workflow, old, fresh, route)):
-            questions.append(f"The step `{step}` writes to {_spell(route.target)} in the place of `{gone}`.")
-            if answer == KEEP:
+            question.add(
+                f"The step `{step}` writes to {_spell(route.target)} in the place of `{gone}`.",
+                explain_reset(definition.copies[step]),
+            )
+            if question.answer != RESET:
                 _rename(workflow, old, gone, step)
     routes = {step: replace(route, is_removed=True) for step, route in old.items()}
     for step, route in fresh.items():
-        if (before := old.get(step)) is None:
-            taken = {one.name for one in routes.values()}
-            # With the former name, a portal that is rebuilt from the files finds the stream again.
-            name = definition.steps_by_id[step].renamed_from or step
-            name = step if name in taken or name in fresh else name
-            routes[step] = replace(route, name=f"{name}~{len(routes)}" if name in taken else name)
+        if before := old.get(step):
+            routes[step] = _follow(workflow, definition, step, before, question, is_draft=is_draft)
             continue
-        routes[step] = route = replace(route, name=before.name, turns=before.turns)
-        if not (change := _describe_change(before, route)):
-            continue
-        copy, marks = definition.copies[step], find_marks(workflow, step)
-        has_marks = marks.exists()
-        if copy.incremental and workflow.runs.active().exists():
-            raise Refused(f"The step `{step}` {change} while {workflow} is running. Wait for it, or stop it.")
-        if not has_marks:
-            continue
-        if copy.incremental:
-            questions.append(f"The step `{step}` has a watermark, and {change}.")
-        epoch = max([time.time_ns() // 1000, *(turn["epoch"] + 1 for turn in before.turns)])
-        if answer != KEEP or not copy.incremental:
-            routes[step] = replace(route, turns=[{"epoch": epoch}])
-            marks.delete()
-        elif before.split != route.split:
-            raise Refused(f"The step `{step}` {change}, so the old ones fit nothing. Choose reset.")
-        elif before.target != route.target:
-            turn = {"epoch": epoch, "connection": before.target[0], "table": before.target[1]}
-            routes[step] = replace(route, turns=[*before.turns, turn])
-    if questions and not answer:
-        raise Unanswered(questions)
+        taken = {one.name for one in routes.values()}
+        # With the former name, a portal that is rebuilt from the files finds the stream again.
+        name = definition.steps_by_id[step].renamed_from or step
+        name = step if name in taken or name in fresh else name
+        routes[step] = replace(route, name=f"{name}~{len(routes)}" if name in taken else name)
+    question.require_answer()
     return {step: asdict(route) for step, route in routes.items()}
 
 
+def _follow(
+    workflow: Workflow,
+    definition: Definition,
+    step: str,
+    before: Route,
+    question: Question,
+    *,
+    is_draft: bool,
+) -> Route:
+    """The route of a step that has had one, with the answer to whatever has changed."""
+    route = replace(_trace(definition, step), name=before.name, turns=before.turns)
+    copy, marks = definition.copies[step], find_marks(workflow, step)
+    # A definition that is no longer valid can be compared only by its route.
+    change, was_incremental = CopyChange([], "", is_scope_changed=False), True
+    if earlier := _find_last_definition(workflow, before):
+        change = compare_copies(*earlier, definition, step)
+        was_incremental = bool(earlier[0].copies[earlier[1]].incremental)
+    if not (words := _describe_change(before, route, change, _list_moved(workflow, before))):
+        return route
+    if (copy.incremental or was_incremental) and not is_draft and is_running(workflow):
+        raise Refused(f"The step `{step}` {words} while {workflow} is running. Wait for it, or stop it.")
+    is_same_target = before.target == route.target and not change.is_scope_changed
+    # Reading every row harms only an append, and only where it has loaded.
+    may_repeat = copy.target.mode == "append" and is_same_target
+    can_keep = not change.cursor and before.split == route.split
+    if not (has_marks := marks.exists()):
+        if not (was_incremental or (copy.incremental and may_repeat)):
+            return route
+        if not has_committed(workflow, step, before, with_rows=not change.cursor):
+            return route
+    if copy.incremental or (was_incremental and may_repeat):
+        question.add(
+            f"The step `{step}` has {'a watermark' if has_marks else 'run before'}, and {words}.",
+            "" if can_keep else "It cannot keep its place, and must read every row again.",
+            explain_reset(copy, can_keep=can_keep) if is_same_target else "",
+            can_keep=can_keep,
+        )
+    if question.answer != KEEP or not copy.incremental:
+        marks.delete()
+        return route.reset_watermark()
+    return route if is_same_target else route.keep_watermark(before.target[0], before.target[1])
+
+
+def _find_last_definition(workflow: Workflow, route: Route) -> tuple[Definition, str] | None:
+    """The newest that had the route's step, and the step's id there."""
+    assert workflow.version
+    for version in chain([workflow.version], workflow.saved_versions.iterator()):
+        for step, one in version.routes.items():
+            if one["name"] == route.name and not one["is_removed"]:
+                with suppress(Refused):
+                    return version.definition, step
+                return None
+    return None
+
+
+def _list_moved(workflow: Workflow, route: Route) -> list[str]:
+    connections = Connection.objects.filter(tenant=workflow.tenant_id, name__in=route.locations)
+    return [one.name for one in connections if one.location != route.locations[one.name]]
+
+
 def explain_moved(version: Version, *, newest: bool) -> str:
-    """Why a run of this version cannot go on without loading rows twice, or into a former target."""
+    """Why a run of this version cannot go on without loading rows twice, or as they are no longer wanted."""
     latest = version.workflow.version
     if latest is None or latest == version:
         return ""
@@ -109,9 +190,15 @@ def explain_moved(version: Version, *, newest: bool) -> str:
         later_step, later = now.get(route.name, (step, route))
         if newest and later_step != step and not route.is_removed:
             return "A step has been renamed since, and would run again. Restart with the run's own version."
-        is_rerouted = later.turns != route.turns or later.source != route.source
-        if not newest and is_rerouted and (copy := version.definition.copies.get(step)) and copy.incremental:
-            return "An incremental step's source or target has changed since. Use the newest version."
+        if newest or not (copy := version.definition.copies.get(step)) or not copy.incremental:
+            continue
+        is_changed = later.turns != route.turns or later.source != route.source
+        with suppress(Refused):
+            if later_step in latest.definition.copies and not is_changed:
+                change = compare_copies(version.definition, step, latest.definition, later_step)
+                is_changed = bool(change.keys or change.cursor)
+        if is_changed:
+            return "What an incremental step loads, or where, has changed since. Use the newest version."
     if newest:
         steps = version.definition.steps_by_id
         if any(
@@ -139,17 +226,17 @@ def _trace(definition: Definition, step: str) -> Route:
     )
 
 
-def _describe_change(before: Route, after: Route) -> str:
+def _describe_change(before: Route, after: Route, change: CopyChange, moved: list[str]) -> str:
     changes = {
         f"reads {_spell(after.source)} instead of {_spell(before.source)}": before.source != after.source,
         f"writes to {_spell(after.target)} instead of {_spell(before.target)}": before.target != after.target,
+        f"finds {' and '.join(moved)} at another address": moved,
+        change.cursor: change.cursor,
         "keeps its watermarks by other loops or parameters": before.split != after.split,
+        f"differs in {', '.join(change.keys)}": change.keys,
     }
-    return (
-        "now " + " and ".join(words for words, is_so in changes.items() if is_so)
-        if any(changes.values())
-        else ""
-    )
+    found = [words for words, is_so in changes.items() if is_so]
+    return f"now {' and '.join(found)}" if found else ""
 
 
 def _spell(place: list[str | None]) -> str:

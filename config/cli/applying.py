@@ -1,6 +1,8 @@
 """`towpath apply` and `towpath schema`."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,8 +18,21 @@ if TYPE_CHECKING:
 watermarks_option = click.option(
     "--watermarks",
     type=click.Choice(["keep", "reset"]),
-    help="What becomes of the watermark of each step whose source or target changes.",
+    help="What becomes of the watermark of each step whose rows, source or target this changes.",
 )
+
+
+@contextmanager
+def naming_the_option() -> Iterator[None]:
+    """Have the keep-or-reset question say how the command line answers it."""
+    from apps.workflows.questions import Unanswered
+
+    try:
+        yield
+    except Unanswered as error:
+        raise click.ClickException(
+            "\n".join([*error.changes, f"Add --watermarks {error.choices}."])
+        ) from None
 
 
 @click.command()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from config.cli.applying import naming_the_option, watermarks_option
 from config.cli.finding import find_connection
 from config.cli.passwords import password_option, read_password
 from config.cli.tables import print_table
@@ -34,8 +35,16 @@ def connection() -> None:
 @click.argument("url")
 @password_option
 @part_option
+@watermarks_option
 @in_tenant
-def add(member: "Member", name: str, url: str, password_stdin: bool, parts: tuple[str, ...]) -> None:
+def add(
+    member: "Member",
+    name: str,
+    url: str,
+    password_stdin: bool,
+    parts: tuple[str, ...],
+    watermarks: str | None,
+) -> None:
     """Add a database, a folder of files or a web service.
 
     \b
@@ -44,12 +53,18 @@ def add(member: "Member", name: str, url: str, password_stdin: bool, parts: tupl
     file:///absolute/folder, or just the path of a folder
     sftp://user@host/folder --part private_key=FILE --part host_key=FILE
     """
-    from apps.connections.services import add_connection
+    from apps.workflows.connections import add_connection
 
     password = read_password() if password_stdin else ""
-    added = add_connection(
-        member=member, name=name, url=_read_url(url), password=password, parts=_read_parts(parts)
-    )
+    with naming_the_option():
+        added = add_connection(
+            member=member,
+            name=name,
+            url=_read_url(url),
+            password=password,
+            parts=_read_parts(parts),
+            watermarks=watermarks or "",
+        )
     click.echo(f"Added the connection {name}: {added.display_url}")
 
 
@@ -58,19 +73,29 @@ def add(member: "Member", name: str, url: str, password_stdin: bool, parts: tupl
 @click.argument("url")
 @password_option
 @part_option
+@watermarks_option
 @in_tenant
-def change(member: "Member", name: str, url: str, password_stdin: bool, parts: tuple[str, ...]) -> None:
+def change(
+    member: "Member",
+    name: str,
+    url: str,
+    password_stdin: bool,
+    parts: tuple[str, ...],
+    watermarks: str | None,
+) -> None:
     """Give a connection another address or password."""
-    from apps.connections.services import change_connection
+    from apps.workflows.connections import change_connection
 
     password = read_password() if password_stdin else ""
-    changed = change_connection(
-        member=member,
-        connection=find_connection(member, name),
-        url=_read_url(url),
-        password=password,
-        parts=_read_parts(parts),
-    )
+    with naming_the_option():
+        changed = change_connection(
+            member=member,
+            connection=find_connection(member, name),
+            url=_read_url(url),
+            password=password,
+            parts=_read_parts(parts),
+            watermarks=watermarks or "",
+        )
     click.echo(f"Changed the connection {name}: {changed.display_url}")
 
 
@@ -89,7 +114,7 @@ def test(member: "Member", name: str) -> None:
 @in_tenant
 def remove(member: "Member", name: str) -> None:
     """Remove a connection. Its data stays, and steps that name it fail."""
-    from apps.connections.services import delete_connection
+    from apps.workflows.connections import delete_connection
 
     delete_connection(member=member, connection=find_connection(member, name))
     click.echo(f"Removed the connection {name}.")

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from config.cli.applying import watermarks_option
+from config.cli.applying import naming_the_option, watermarks_option
 from config.cli.finding import find_workflow
 from config.cli.tables import print_table
 from config.cli.tenants import in_tenant
@@ -63,18 +63,13 @@ def restore(member: "Member", name: str, number: int | None, watermarks: str | N
     """Bring back an archived workflow, or an earlier version."""
     from apps.workflows.archiving import restore_workflow
     from apps.workflows.services import apply_workflow
-    from apps.workflows.streams import Unanswered
 
     found = find_workflow(member, name)
     if number is None:
         restore_workflow(member=member, workflow=found)
     elif version := found.versions.filter(number=number).first():
-        try:
+        with naming_the_option():
             apply_workflow(member=member, source=version.source, workflow=found, watermarks=watermarks or "")
-        except Unanswered as error:
-            raise click.ClickException(
-                " ".join([*error.changes, "Add --watermarks keep or reset."])
-            ) from None
     else:
         raise click.ClickException(f"{name} has no version {number}. See `towpath workflow versions`.")
     click.echo(f"Restored {name}.")

@@ -59,3 +59,9 @@ def test_the_console_changes_connections_and_allowances_through_the_audit_trail(
     assert list(actions) == ["connection.add", "connection.delete", "allowance.add", "allowance.remove"]
     assert not Connection.objects.exists()
     assert not Allowance.objects.exists()
+
+
+def test_a_typed_password_survives_a_form_error(acme, editor):
+    response = client_for(editor).post("/t/acme/connections/add/", {"url": "wrong", "password": "typed-once"})
+
+    assert 'value="typed-once"' in response.text

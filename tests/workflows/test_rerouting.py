@@ -7,8 +7,8 @@ from apps.execution.resetting import reset_workflow, set_watermark
 from apps.execution.restarting import restart_run
 from apps.permissions.members import command_line_member
 from apps.tenants.errors import Refused
+from apps.workflows.questions import Unanswered
 from apps.workflows.services import apply_workflow
-from apps.workflows.streams import Unanswered
 from tests.support.cast import Warehouse, connect, reload
 from tests.support.orders import LOAD_ORDERS, list_loaded
 from tests.support.running import run_now, work_off
@@ -96,6 +96,7 @@ def test_the_answer_holds_for_postgres_and_files(save, acme, shop, postgres_url,
     assert [*tables[:2], *files, tables[2]] == loaded
 
 
+@pytest.mark.usefixtures("answered")
 def test_a_kept_watermark_follows_several_moves_and_yields_to_a_reset(save, acme, shop, tmp_path, editor):
     connect(acme, "lake", f"sqlite:///{tmp_path}/lake.db")
     save(write_to("warehouse", "never_run"), watermarks="keep")

@@ -17,6 +17,16 @@ from apps.permissions.api import get_member
 from apps.ui.api import InputSerializer, read
 from apps.wizard import browsing, serializers
 from apps.wizard.serializers import ConnectionSerializer
+from apps.workflows.connections import add_connection, change_connection, delete_connection
+from apps.workflows.serializers import AnswerSerializer
+
+
+class AddConnectionSerializer(serializers.AddConnectionSerializer, AnswerSerializer):
+    pass
+
+
+class ChangeConnectionSerializer(serializers.ChangeConnectionSerializer, AnswerSerializer):
+    pass
 
 
 @extend_schema_view(
@@ -37,34 +47,34 @@ class ConnectionViewSet(
 
     @extend_schema(
         summary="Add a connection",
-        request=serializers.AddConnectionSerializer,
+        request=AddConnectionSerializer,
         responses={201: ConnectionSerializer},
     )
     def create(self, request: Request) -> Response:
-        body = read(serializers.AddConnectionSerializer, request.data)
+        body = read(AddConnectionSerializer, request.data)
         values = {key: value for key, value in body.items() if key != "roles"}
         with transaction.atomic():
-            return self._limit(services.add_connection(member=get_member(request), **values), body, 201)
+            return self._limit(add_connection(member=get_member(request), **values), body, 201)
 
     @extend_schema(
         summary="Change a connection",
-        request=serializers.ChangeConnectionSerializer,
+        request=ChangeConnectionSerializer,
         responses=ConnectionSerializer,
     )
     def partial_update(self, request: Request, name: str) -> Response:
-        """A new URL needs the password again."""
+        """A new URL needs the password again, and `watermarks` if steps have one there."""
         connection = self.get_object()
-        body = read(serializers.ChangeConnectionSerializer, request.data)
+        body = read(ChangeConnectionSerializer, request.data)
         values = {key: body[key] for key in body if key != "roles"}
         values.setdefault("url", connection.display_url)
         with transaction.atomic():
-            changed = services.change_connection(member=get_member(request), connection=connection, **values)
+            changed = change_connection(member=get_member(request), connection=connection, **values)
             return self._limit(changed, body, 200)
 
     @extend_schema(summary="Delete a connection", responses={204: None})
     def destroy(self, request: Request, name: str) -> Response:
         """Its data stays."""
-        services.delete_connection(member=get_member(request), connection=self.get_object())
+        delete_connection(member=get_member(request), connection=self.get_object())
         return Response(status=204)
 
     @extend_schema(summary="Test a connection", request=None, responses=serializers.ConnectionTestSerializer)

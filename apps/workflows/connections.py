@@ -1,0 +1,173 @@
+"""Adding, changing and deleting a connection, with what that means for the watermarks of its workflows."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, replace
+from itertools import count
+from typing import Any
+
+from django.db import transaction
+
+from apps.connections import services
+from apps.connections.models import Connection
+from apps.engine.definition.copy import CopySpec
+from apps.permissions import audit
+from apps.permissions.actions import Action
+from apps.permissions.models import Member
+from apps.tenants.errors import Refused
+from apps.workflows.models import Workflow
+from apps.workflows.questions import KEEP, Question, explain_reset
+from apps.workflows.services import take_turn
+from apps.workflows.streams import Route, find_marks, has_committed, is_running, read_routes
+
+
+@transaction.atomic
+def add_connection(
+    *, member: Member, watermarks: str = "", confirmation: str = "", **values: Any
+) -> Connection:
+    """In the place of a deleted connection of that name, this is a change of address."""
+    added = services.add_connection(member=member, **values)
+    take_turn(member)
+    _follow_move(member, added, None, Question(watermarks, confirmation))
+    return added
+
+
+@transaction.atomic
+def change_connection(
+    *, member: Member, connection: Connection, watermarks: str = "", confirmation: str = "", **values: Any
+) -> Connection:
+    """`watermarks` is keep or reset, for when it comes to lead to another database, folder or service."""
+    member.require(Action.EDIT, connection)
+    take_turn(member)
+    before = Connection.objects.get(pk=connection.pk)
+    changed = services.change_connection(member=member, connection=connection, **values)
+    if changed.location != before.location:
+        _refuse_during_confirmed_work(changed)
+        _follow_move(member, changed, before, Question(watermarks, confirmation))
+    return changed
+
+
+@transaction.atomic
+def delete_connection(*, member: Member, connection: Connection) -> None:
+    take_turn(member)
+    services.delete_connection(member=member, connection=connection)
+    for workflow, routes in _list_routes(connection):
+        _store(workflow, {step: _note_location(route, connection) for step, route in routes.items()})
+
+
+def _follow_move(member: Member, moved: Connection, before: Connection | None, question: Question) -> None:
+    former = _name_former(moved)
+    needs_former = False
+    for workflow, routes in _list_routes(moved):
+        for step, route in routes.items():
+            if route.is_removed:  # It is asked if it comes back.
+                routes[step] = _note_location(route, before) if before else route
+                continue
+            locations = dict(route.locations)
+            noted = locations.pop(moved.name, moved.location)
+            routes[step] = route = replace(route, locations=locations)
+            origin = before.location if before else noted
+            if origin == moved.location or not _ask(member, workflow, step, route, moved, origin, question):
+                continue
+            if question.answer != KEEP:
+                routes[step] = route.reset_watermark()
+                find_marks(workflow, step).delete()
+            elif route.target[0] == moved.name:
+                # What earlier answers kept under this name stays at the former address too.
+                turns = [
+                    turn | {"connection": former} if turn.get("connection") == moved.name else turn
+                    for turn in route.turns
+                ]
+                routes[step] = replace(route, turns=turns).keep_watermark(
+                    former, route.target[1], is_moved=True
+                )
+                needs_former = True
+        _store(workflow, routes)
+    question.require_answer()
+    if question.changes:
+        audit.record(member, "connection.move", moved, watermarks=question.answer)
+    if before and needs_former:
+        _keep_former(before, former)
+
+
+def _ask(
+    member: Member,
+    workflow: Workflow,
+    step: str,
+    route: Route,
+    moved: Connection,
+    origin: str,
+    question: Question,
+) -> bool:
+    """Add the step to the question, if it has a place to keep."""
+    copy, has_marks = _find_copy(workflow, step), find_marks(workflow, step).exists()
+    if not (copy.incremental if copy else has_marks):
+        return False
+    who = f"The workflow {workflow}" if member.may(Action.VIEW, workflow.type_id) else "A workflow"
+    if is_running(workflow):
+        raise Refused(
+            f"{who} is running, and keeps a watermark that depends on {moved}. Wait for it, or stop it."
+        )
+    if not has_marks and not has_committed(workflow, step, route, with_rows=True):
+        return False
+    if not member.may(Action.EDIT, workflow.type_id):
+        raise Refused(
+            f"{who} keeps a watermark that depends on where {moved} leads, and your role may not edit it. "
+            "Ask an admin to change the address."
+        )
+    is_target = route.target[0] == moved.name
+    question.add(
+        f"The step `{step}` of {workflow} has a watermark, and would {'write to' if is_target else 'read'} "
+        f"{moved.location} instead of {origin}.",
+        explain_reset(copy) if copy else "",
+    )
+    return True
+
+
+def _find_copy(workflow: Workflow, step: str) -> CopySpec | None:
+    with suppress(Refused):  # It may be valid again one day, and its watermark is still there.
+        return workflow.definition.copies[step]
+    return None
+
+
+def _refuse_during_confirmed_work(connection: Connection) -> None:
+    """A queued Truncate and Reset would otherwise empty the tables at the new address."""
+    for run in connection.tenant.runs.active().filter(chores__isnull=False):
+        if connection.name in run.definition.connections:
+            raise Refused(
+                f"A reset, undo or table change is active in {connection}. Wait for it, or stop it."
+            )
+
+
+def _list_routes(connection: Connection) -> Iterator[tuple[Workflow, dict[str, Route]]]:
+    """The workflows that copy from or to it, archived ones too, each with those routes."""
+    for workflow in Workflow.objects.filter(tenant=connection.tenant_id).select_related("version"):
+        routes = read_routes(workflow.version).items()
+        if using := {step: one for step, one in routes if connection.name in (one.source[0], one.target[0])}:
+            yield workflow, using
+
+
+def _note_location(route: Route, connection: Connection) -> Route:
+    return replace(route, locations={connection.name: connection.location} | route.locations)
+
+
+def _store(workflow: Workflow, routes: dict[str, Route]) -> None:
+    """In the newest version, whose text stays as it is, so that its failed runs can still be restarted."""
+    assert workflow.version
+    workflow.version.routes |= {step: asdict(route) for step, route in routes.items()}
+    workflow.version.save(update_fields=["routes"])
+
+
+def _name_former(connection: Connection) -> str:
+    taken = set(Connection.objects.filter(tenant=connection.tenant_id).values_list("name", flat=True))
+    names = (f"{connection.name[:80]}-former{f'-{number}' * (number > 1)}" for number in count(1))
+    return next(name for name in names if name not in taken)
+
+
+def _keep_former(before: Connection, name: str) -> None:
+    """A watermark lies in its target, so a run must be able to fetch it from the former one."""
+    before.description = (
+        f"Holds the watermarks kept for {before}. Delete it once their workflows have loaded rows."
+    )
+    before.pk, before.name, before.is_limited = None, name, True
+    before.save(force_insert=True)

@@ -1,0 +1,119 @@
+"""How a copy differs between two definitions, in ways that matter to the rows that it has loaded."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from apps.engine.columns import fold_name
+from apps.engine.definition.columns import ShapeOptions
+from apps.engine.definition.copy import CopySpec
+from apps.engine.definition.files import FileOptions
+from apps.engine.definition.formulas import find_references
+from apps.engine.definition.placeholders import dump, find_formulas, list_bound_names
+from apps.engine.definition.workflow import Definition
+
+# What is quoted, a comment that its line ends, or else a run of white space.
+SQL_SPACE = re.compile(r"""('[^']*'|"[^"]*"|--[^\n]*\n)|\s+""")
+PAGING_KEYS = {"next", "cursor", "cursor_parameter", "page_parameter", "first_page", "one_page"}
+
+
+@dataclass(frozen=True)
+class CopyChange:
+    keys: list[str]  # what decides the rows and has changed, as a message names it
+    cursor: str  # why the watermark would fit no longer, if so
+    is_scope_changed: bool
+
+
+def compare_copies(before: Definition, former_step: str, after: Definition, step: str) -> CopyChange:
+    old, new = before.copies[former_step], after.copies[step]
+    old_rows, new_rows = _describe_rows(old), _describe_rows(new)
+    keys = [f"`{key}`" for key in new_rows if old_rows[key] != new_rows[key]]
+    if (deletions := _describe_deletions(new)) and deletions != _describe_deletions(old):
+        keys.append("`deletions`")
+    # An input that only one of them has belongs to a key that has changed.
+    old_inputs, new_inputs = _list_inputs(before, former_step), _list_inputs(after, step)
+    names = (name for (name, key), value in new_inputs.items() if old_inputs.get((name, key), value) != value)
+    keys += dict.fromkeys(names)
+    is_scope_changed = "`constants`" in keys and _get_scope(old) != _get_scope(new)
+    if is_scope_changed:
+        keys[keys.index("`constants`")] = "`scope`"
+    return CopyChange(keys, _explain_new_cursor(old, new), is_scope_changed)
+
+
+def _describe_rows(copy: CopySpec) -> dict[str, Any]:
+    """By key. Spellings that load the same rows are made alike."""
+    source, incremental = copy.source, copy.incremental
+    # A column of the scope is a constant, and a part of every key.
+    constants = {fold_name(name): value for name, value in (copy.constants | _get_scope(copy)).items()}
+    runs = incremental and incremental.runs
+    return {
+        **{key: getattr(source, key) for key in FileOptions.model_fields},
+        **{key: getattr(copy, key) for key in ShapeOptions.model_fields if key != "diagnostics"},
+        "query": _tidy(source.query),
+        "http": source.http.model_dump(include=PAGING_KEYS, exclude_defaults=True) if source.http else {},
+        "exclude": set(map(fold_name, copy.exclude)),
+        "columns": copy.columns if copy.target.path else set(copy.columns),
+        "cast": {name: declared.lower().replace(" ", "") for name, declared in copy.cast.items()},
+        "constants": constants,
+        "compute": {name: _tidy(text) for name, text in copy.compute.items()},
+        "where": _tidy(copy.where),
+        "mode": copy.target.mode,
+        "key": set(map(fold_name, copy.target.key)) - constants.keys(),
+        "runs": incremental and runs and (_tidy(runs.query), fold_name(incremental.column or "")),
+    }
+
+
+def _get_scope(copy: CopySpec) -> dict[str, Any]:
+    scope: dict[str, Any] = dump(copy.target).get("scope", {})
+    return scope
+
+
+def _describe_deletions(copy: CopySpec) -> tuple[object, ...]:
+    if not copy.incremental or not (feed := copy.incremental.deletions):
+        return ()
+    return feed.table, _tidy(feed.query), (feed.key,) if isinstance(feed.key, str) else feed.key
+
+
+def _list_inputs(definition: Definition, step: str) -> dict[tuple[str, str], Any]:
+    """The values from elsewhere in the definition that the copy uses, by what a message calls them."""
+    copy, given = dump(definition.copies[step]), definition.steps_by_id[step].values
+    used = set(list_bound_names(copy))
+    # SQL names a part of a row with an underscore, as in :item_id.
+    used |= {name[:at] for name in used for at, letter in enumerate(name) if letter == "_"}
+    values = {name: value for name, value in given.items() if name in used}
+    used -= values.keys()
+    for formula in find_formulas([copy, {"values": values}]):
+        used.update(part or "" if name == "params" else name for name, part in find_references(formula))
+    inputs: dict[tuple[str, str], Any] = {("`with`", name): value for name, value in values.items()}
+    for name, parameter in definition.parameters.items():
+        # With watermarks of its own, another value starts from the beginning anyway.
+        if name in used and not parameter.own_watermark:
+            inputs[f"the parameter `{name}`", ""] = parameter.read(name, parameter.default)
+    for _, around in definition.outline.places[step].chain:
+        loop = (one := definition.steps_by_id.get(around)) and one.for_each
+        if loop and loop.name in used and isinstance(loop.items, list):
+            for item in (item for item in loop.items if isinstance(item, dict) and item):
+                inputs[f"the loop's `{loop.name}`", str(item.get(loop.key or next(iter(item))))] = item
+    return inputs
+
+
+def _explain_new_cursor(old: CopySpec, new: CopySpec) -> str:
+    before, after = _name_cursor(old), _name_cursor(new)
+    if fold_name(before) != fold_name(after):
+        return f"reads {after} instead of {before}"
+    feeds = [copy.incremental and copy.incremental.deletions for copy in (old, new)]
+    if feeds[1] and (not feeds[0] or fold_name(feeds[0].column) != fold_name(feeds[1].column)):
+        return f"follows deletions by `{feeds[1].column}`, which has no watermark"
+    return ""
+
+
+def _name_cursor(copy: CopySpec) -> str:
+    if not (incremental := copy.incremental):
+        return "all rows"
+    if incremental.runs:
+        return f"new runs by `{incremental.runs.column}`"
+    return "new files" if incremental.files else f"new rows by `{incremental.column}`"
+
+
+def _tidy(sql: str | None) -> str | None:
+    return sql and SQL_SPACE.sub(lambda found: found[1] or " ", sql).strip()
