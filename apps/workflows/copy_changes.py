@@ -9,12 +9,13 @@ from apps.engine.definition.columns import ShapeOptions
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.files import FileOptions
 from apps.engine.definition.formulas import find_references
+from apps.engine.definition.paging import WAYS
 from apps.engine.definition.placeholders import dump, find_formulas, list_bound_names
 from apps.engine.definition.workflow import Definition
 
 # What is quoted, a comment that its line ends, or else a run of white space.
 SQL_SPACE = re.compile(r"""('[^']*'|"[^"]*"|--[^\n]*\n)|\s+""")
-PAGING_KEYS = {"next", "cursor", "cursor_parameter", "page_parameter", "first_page", "one_page"}
+PAGING_KEYS = {*WAYS, "cursor_parameter", "first_page", "key"}
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ def compare_copies(before: Definition, former_step: str, after: Definition, step
     old_inputs, new_inputs = _list_inputs(before, former_step), _list_inputs(after, step)
     names = (name for (name, key), value in new_inputs.items() if old_inputs.get((name, key), value) != value)
     keys += dict.fromkeys(names)
-    is_scope_changed = "`constants`" in keys and _get_scope(old) != _get_scope(new)
+    is_scope_changed = "`constants`" in keys and old.target.scope != new.target.scope
     if is_scope_changed:
         keys[keys.index("`constants`")] = "`scope`"
     return CopyChange(keys, _explain_new_cursor(old, new), is_scope_changed)
@@ -44,7 +45,7 @@ def _describe_rows(copy: CopySpec) -> dict[str, Any]:
     """By key. Spellings that load the same rows are made alike."""
     source, incremental = copy.source, copy.incremental
     # A column of the scope is a constant, and a part of every key.
-    constants = {fold_name(name): value for name, value in (copy.constants | _get_scope(copy)).items()}
+    constants = {fold_name(name): value for name, value in copy.with_scope_columns().constants.items()}
     runs = incremental and incremental.runs
     return {
         **{key: getattr(source, key) for key in FileOptions.model_fields},
@@ -61,11 +62,6 @@ def _describe_rows(copy: CopySpec) -> dict[str, Any]:
         "key": set(map(fold_name, copy.target.key)) - constants.keys(),
         "runs": incremental and runs and (_tidy(runs.query), fold_name(incremental.column or "")),
     }
-
-
-def _get_scope(copy: CopySpec) -> dict[str, Any]:
-    scope: dict[str, Any] = dump(copy.target).get("scope", {})
-    return scope
 
 
 def _describe_deletions(copy: CopySpec) -> tuple[object, ...]:

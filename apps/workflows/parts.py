@@ -7,7 +7,7 @@ from django.urls import reverse
 
 from apps.execution.agents import is_clock_running
 from apps.nodes.nesting import reveal_errors
-from apps.runs.latest import find_latest_runs, find_telling_runs
+from apps.runs.latest import find_last_run, find_latest_runs, find_telling_runs
 from apps.runs.models import RunQuerySet
 from apps.runs.parts import TenantRuns
 from apps.runs.status import SUCCEEDED
@@ -57,7 +57,7 @@ class DataTransforms(Grid):
             .defer("version__source", "version__routes")
         )
         return workflows.annotate(
-            last_status=Subquery(runs.values("status")[:1]),
+            last_status=Subquery(find_last_run(member).values("status")[:1]),
             last_success_at=Subquery(successes.values("finished_at")[:1]),
         )
 

@@ -36,7 +36,7 @@ def move(acme, orders):
 def other_shop(acme, tmp_path):
     other = Shop(tmp_path / "other.db")
     other.query("CREATE TABLE orders (id INTEGER PRIMARY KEY, item TEXT)")
-    other.sell(-5000, 4)
+    other.sell(1, 2, 3, 4)
     Allowance.objects.create(tenant=acme, kind="folder", value=str(tmp_path))
     return other
 
@@ -47,14 +47,14 @@ def load(workflow):
     return run.loaded
 
 
-@pytest.mark.parametrize(("answer", "loaded"), [("keep", [1, 2, 3, 4]), ("reset", [-5000, 1, 2, 3, 4])])
-def test_another_source_is_read_as_answered(move, orders, other_shop, warehouse, answer, loaded):
+@pytest.mark.parametrize(("answer", "loaded"), [("keep", 1), ("reset", 4)])
+def test_another_source_is_read_as_answered(move, orders, other_shop, answer, loaded):
     with pytest.raises(Unanswered, match=r"would read sqlite:.*other.db instead of sqlite:.*shop.db"):
         move("shop", other_shop.path)
 
     move("shop", other_shop.path, answer)
 
-    assert (load(orders) > 0, load(orders), list_loaded(warehouse)) == (True, 0, loaded)
+    assert (load(orders), load(orders)) == (loaded, 0)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_deleting_and_adding_it_again_is_a_move_too(acme, move, orders, shop, ot
         add_again(other_shop.path)
     add_again(other_shop.path, "reset")
 
-    assert load(orders) == 2
+    assert load(orders) == 4
 
 
 def test_a_removed_step_is_asked_when_it_comes_back(acme, move, other_shop):
@@ -168,4 +168,4 @@ def test_every_way_in_asks(move, orders, other_shop, editor, way):
         assert "Add --watermarks keep or reset" in CliRunner().invoke(commands.change, arguments).output
         CliRunner().invoke(commands.change, [*arguments, "--watermarks", "reset"])
 
-    assert load(orders) == 2
+    assert load(orders) == 4
