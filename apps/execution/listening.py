@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -29,6 +29,7 @@ from apps.execution.transitions import read_clock, transition
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run, Trigger
+from apps.storage.services import keep, storing
 from apps.tenants.errors import Invalid, Refused
 from apps.workflows.bodies import FORMATS, explain_bad_source, list_body_formats
 from apps.workflows.models import Workflow
@@ -67,19 +68,19 @@ def accept_call(
     check_parameters(workflow, parameters)
     if not is_repeat(member, workflow, key):
         _check_rate(workflow, listener, read_clock())
-    payload = digest = ""
-    if formats := list_body_formats(workflow.definition):
-        _check_type(body, formats)
-        payload, digest = _keep(body, listener, f"payloads/{workflow.tenant_id}/{uuid4().hex}")
-    elif body.stream.read(3).strip() not in (b"", b"{}"):
+    formats = list_body_formats(workflow.definition)
+    if not formats and body.stream.read(3).strip() not in (b"", b"{}"):
         raise Invalid(
             f"No step of {workflow} reads the connection `{REQUEST}`, so this body would be lost. "
             "Send none; parameters go in the query."
         )
+    payload = digest = ""
 
     def start() -> Run:
         with transition() as now:
             _check_rate(workflow, listener, now)
+            if payload:
+                keep(payload)
             return start_run(
                 member=member,
                 workflow=workflow,
@@ -89,16 +90,14 @@ def accept_call(
                 body_digest=digest,
             )
 
-    try:
-        run = start_once(member=member, workflow=workflow, key=key, request=[parameters, digest], start=start)
-    except Exception:
-        # An error at the commit leaves open whether the run exists.
-        if payload and not workflow.runs.filter(payload=payload).exists():
-            default_storage.delete(payload)
-        raise
-    if payload and run.payload.name != payload:
-        default_storage.delete(payload)
-    return run
+    with ExitStack() as stack:
+        if formats:
+            _check_type(body, formats)
+            payload = f"payloads/{workflow.tenant_id}/{uuid4().hex}"
+            digest = stack.enter_context(_store_body(body, listener, payload))
+        return start_once(
+            member=member, workflow=workflow, key=key, request=[parameters, digest], start=start
+        )
 
 
 def _check_rate(workflow: Workflow, listener: ListenerSpec, now: datetime) -> None:
@@ -140,8 +139,9 @@ def unpack(body: Body, limit: int, too_large: TooLarge) -> Iterator[bytes]:
         raise Invalid("The body did not arrive whole. Send it again.")
 
 
-def _keep(body: Body, listener: ListenerSpec, name: str) -> tuple[str, str]:
-    """Gives the stored name, and a digest of the unpacked body."""
+@contextmanager
+def _store_body(body: Body, listener: ListenerSpec, name: str) -> Iterator[str]:
+    """Gives a digest of the unpacked body, which stays stored only if a run keeps it."""
     digest = hashlib.sha256()
     limit = listener.max_megabytes * MEGABYTE
     too_large = TooLarge(
@@ -155,7 +155,8 @@ def _keep(body: Body, listener: ListenerSpec, name: str) -> tuple[str, str]:
         if not spool.tell():
             raise Invalid("The body is empty. Send the rows to load; with curl, use --data-binary @FILE.")
         spool.seek(0)
-        return default_storage.save(name, File(spool)), digest.hexdigest()
+        with storing(name, File(spool)):
+            yield digest.hexdigest()
 
 
 @contextmanager

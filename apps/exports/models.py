@@ -1,18 +1,17 @@
 from array import array
 from datetime import tzinfo
-from functools import partial
 from typing import Any
 from uuid import uuid4
 from zoneinfo import ZoneInfo
 
 from django.conf import settings
-from django.core.files.storage import default_storage
-from django.db import models, transaction
+from django.db import models
 from django.db.models.signals import post_delete
 from django.dispatch import receiver
 from django.utils import timezone
 
 from apps.permissions.restricting import Ownership, RestrictedQuerySet
+from apps.storage.services import discard
 from apps.tenants.models import Tenant
 
 
@@ -76,5 +75,4 @@ class Export(models.Model):
 @receiver(post_delete, sender=Export)
 def _delete_files(instance: Export, **kwargs: Any) -> None:
     # As a signal, this also covers the exports that go with their tenant or owner.
-    for attempt in range(1, instance.attempt + 1):
-        transaction.on_commit(partial(default_storage.delete, instance.get_path(attempt)))
+    discard(instance.get_path(attempt) for attempt in range(1, instance.attempt + 1))

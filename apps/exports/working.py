@@ -6,7 +6,7 @@ from pkgutil import resolve_name
 from tempfile import TemporaryDirectory
 
 from django.core.files import File
-from django.core.files.storage import default_storage
+from django.db import transaction
 from django.db.models import Q
 from django.db.models.functions import Now
 
@@ -14,6 +14,7 @@ from apps.exports.models import Export, State
 from apps.exports.services import KEPT, make_lease, read_batches, require_same_rights
 from apps.exports.sources import Source
 from apps.permissions.members import find_member
+from apps.storage.services import discard, keep, storing
 from apps.tenants.errors import Refused
 from apps.ui.writers import write_workbook
 
@@ -62,7 +63,7 @@ def _finish(export: Export) -> None:
     if not ours.update(
         state=state, error=error, written=export.written, packed_ids=b"", held_until=Now() + KEPT
     ):
-        default_storage.delete(export.path)
+        discard([export.path])
 
 
 def _write(export: Export) -> None:
@@ -71,8 +72,9 @@ def _write(export: Export) -> None:
     with TemporaryDirectory(prefix="towpath-export-") as folder:
         path = Path(folder, "export.xlsx")
         write_workbook(path, header, read_batches(export, source), export.zone)
-        with path.open("rb") as content:
-            default_storage.save(export.path, File(content))
+        with path.open("rb") as content, storing(export.path, File(content)), transaction.atomic():
+            if Export.objects.select_for_update().filter(pk=export.pk).values_list("pk"):
+                keep(export.path)
 
 
 def _open_source(export: Export) -> Source:

@@ -3,9 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timedelta
-from functools import partial
 
-from django.core.files.storage import default_storage
 from django.db import transaction
 from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery
 
@@ -19,6 +17,7 @@ from apps.permissions import audit
 from apps.permissions.models import Member
 from apps.runs.models import REGULAR, Run, Scope
 from apps.runs.status import ACTIVE, SUCCEEDED
+from apps.storage.services import delete_orphans, discard
 from apps.tenants.errors import Invalid
 from apps.tenants.models import RETENTION_INTERVAL, Tenant
 from apps.workflows.models import DEFAULT_AGENT, Workflow
@@ -61,6 +60,7 @@ def hint_at_retention() -> None:
 def work_on_retention() -> None:
     """One stint. A tenant that has more to remove goes to the back of the line."""
     deadline = time.monotonic() + STINT_SECONDS
+    delete_orphans(seconds=STINT_SECONDS / 2)
     while tenant := _find_due().first():
         row = Tenant.objects.filter(pk=tenant.pk)
         taken_until = read_clock() + RETENTION_INTERVAL
@@ -135,8 +135,7 @@ def _in_batches(runs: QuerySet[Run], remove: Callable[[Sequence[int], datetime],
 def _remove_rejects(ids: Sequence[int], now: datetime) -> None:
     """Their causes and counts stay: those hold no values."""
     parts = RejectPart.objects.filter(run__in=ids).exclude(file="")
-    for name in parts.values_list("file", flat=True):
-        transaction.on_commit(partial(default_storage.delete, name), robust=True)
+    discard(parts.values_list("file", flat=True))
     parts.update(file="")
     Run.objects.filter(pk__in=ids).update(rejects_removed_at=now)
 

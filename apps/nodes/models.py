@@ -7,6 +7,7 @@ from apps.engine.definition.step import Step
 from apps.engine.definition.workflow import Definition
 from apps.permissions.restricting import Ownership, RestrictedQuerySet
 from apps.runs.models import Run, Scope, Tracked
+from apps.storage.services import discard_on_delete
 from apps.tenants.models import Tenant
 from apps.ui.indexes import TrigramIndex
 from apps.workflows.models import Version, Workflow
@@ -246,3 +247,6 @@ class RejectPart(models.Model):
     @property
     def rows(self) -> int:
         return sum(cause[-1] for cause in self.causes)
+
+
+discard_on_delete(RejectPart, "file")

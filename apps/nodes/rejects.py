@@ -4,11 +4,11 @@ import gzip
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from uuid import uuid4
 
 from django.core.files.base import ContentFile
+from django.db import transaction
 
 from apps.engine.columns import Reject
 from apps.engine.errors import StepError
@@ -17,6 +17,7 @@ from apps.nodes.models import Node, RejectPart
 from apps.permissions.models import Member
 from apps.permissions.restricting import RestrictedQuerySet
 from apps.runs.models import Run
+from apps.storage.services import keep, storing
 
 PART_CHARACTERS = 8_000_000
 
@@ -53,21 +54,26 @@ class RejectKeeper:
         part = RejectPart(run_id=self.node.run_id, node=self.node, causes=causes)
         if self._lines:
             self._store(part)
-        part.save()
+        else:
+            part.save()
         self._lines, self._size, self._causes = [], 0, Counter()
 
     def _store(self, part: RejectPart) -> None:
-        name = f"{self.node.tenant_id}/{self.node.run_id}/{uuid4()}.jsonl.gz"
+        name = f"{name_folder(self.node.tenant_id, self.node.run_id)}{uuid4()}.jsonl.gz"
         content = ContentFile(gzip.compress("\n".join(self._lines).encode(), compresslevel=1))
         try:
-            part.file.save(name, content, save=False)
-        except Exception as error:  # each storage has errors of its own
-            # No row would name what was written of it, so it would take up room for ever.
-            with suppress(Exception):
-                part.file.storage.delete(part.file.field.generate_filename(part, name))
-            cause = getattr(error, "strerror", None) or type(error).__name__
+            with storing(name, content), transaction.atomic():
+                part.file.name = name
+                part.save()
+                keep(name)
+        except OSError as error:
+            cause = error.strerror or type(error).__name__
             message = f"The rejected rows cannot be stored, so nothing was loaded: {cause}."
             raise StepError("storage_failed", message, transient=True) from error
+
+
+def name_folder(tenant_id: int, run_id: int) -> str:
+    return f"rejects/{tenant_id}/{run_id}/"
 
 
 def find_parts(run: Run) -> RestrictedQuerySet[RejectPart]:

@@ -12,6 +12,7 @@ from apps.engine.monitor import Counts
 from apps.permissions.models import WorkflowType
 from apps.permissions.restricting import Ownership, RestrictedQuerySet
 from apps.runs.status import ACTIVE, Status
+from apps.storage.services import discard_on_delete
 from apps.tenants.errors import Refused
 from apps.tenants.models import Tenant
 from apps.ui.daytime import UtcTime
@@ -261,3 +262,6 @@ class Run(Tracked):
         if mark := self.chores[0].get("watermark"):
             return f"Sets the watermark of {self.chores[0]['id']} to {mark['value']}."
         return "Truncate and Reset." if any(one["reset"]["truncate"] for one in self.chores) else "Reset."
+
+
+discard_on_delete(Run, "payload")

@@ -1,0 +1,86 @@
+"""The site's own files, none of which outlives its record.
+
+The storage takes no part in transactions. So whenever a file has no record it has an Orphan row, and
+whatever a crash or an outage leaves behind is deleted later.
+"""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+
+from django.core.files import File
+from django.core.files.storage import default_storage
+from django.db import Error, models, transaction
+from django.db.models.signals import post_delete
+from django.utils import timezone
+
+from apps.storage.models import Orphan
+
+LONGEST_WRITE = timedelta(hours=6)
+RETRY_DELAY = timedelta(minutes=30)
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def storing(name: str, content: "File[Any]") -> Iterator[None]:
+    """Store a file under an unused name, and delete it again unless the block commits a call of `keep`."""
+    orphan = Orphan.objects.create(name=name, delete_at=timezone.now() + LONGEST_WRITE)
+    try:
+        default_storage.save(name, content)
+        yield
+    finally:
+        # The database is asked, because an error at the commit leaves open whether the record exists.
+        with suppress(Error):
+            _delete(Orphan.objects.filter(pk=orphan.pk))
+
+
+def keep(name: str) -> None:
+    """Call it in the transaction that saves the file's record."""
+    Orphan.objects.filter(name=name).delete()
+
+
+def discard(names: Iterable[str]) -> None:
+    """Call it in the transaction that removes the files' records. They are deleted once that commits."""
+    later = timezone.now() + RETRY_DELAY
+    if orphans := Orphan.objects.bulk_create(Orphan(name=name, delete_at=later) for name in names if name):
+        transaction.on_commit(lambda: _delete(orphans), robust=True)
+
+
+def discard_on_delete(model: type[models.Model], field: str) -> None:
+    """As a signal, this also covers the rows that go with their node, run or tenant."""
+
+    def discard_file(instance: models.Model, **kwargs: Any) -> None:
+        discard([str(getattr(instance, field))])
+
+    post_delete.connect(discard_file, sender=model, weak=False)
+
+
+def delete_orphans(*, seconds: float) -> None:
+    """Delete what crashes and outages have left, for as long as that."""
+    deadline = time.monotonic() + seconds
+    due = Orphan.objects.filter(delete_at__lte=timezone.now()).order_by("delete_at")
+    while time.monotonic() < deadline and (orphan := due.first()):
+        due.filter(pk=orphan.pk).update(delete_at=timezone.now() + RETRY_DELAY)
+        _delete([orphan])
+
+
+def _delete(orphans: Iterable[Orphan]) -> None:
+    for orphan in orphans:
+        try:
+            if orphan.name.endswith("/"):
+                _empty_folder(orphan.name)
+            default_storage.delete(orphan.name)
+        except OSError as error:
+            logger.warning("The stored file %s cannot be deleted yet: %s", orphan.name, error)
+            return  # If the storage is down, each of the others would wait for it too.
+        orphan.delete()
+
+
+def _empty_folder(folder: str) -> None:
+    with suppress(FileNotFoundError):
+        for name in default_storage.listdir(folder)[1]:
+            default_storage.delete(folder + name)
