@@ -22,6 +22,7 @@ from apps.execution.creating import make_node
 from apps.execution.ending import Outcome, succeed
 from apps.execution.heartbeat import PROBE_TIMEOUT, Heartbeat
 from apps.execution.listening import open_endpoints
+from apps.execution.loaders import find_loaders
 from apps.execution.reporting import make_reporting_environment
 from apps.execution.rerouting import add_turns
 from apps.execution.settling import settle_earlier_claims
@@ -48,7 +49,8 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
         looking = _make_job(node, heartbeat, stream=name_stream(origin), window=_find_window(node, action))
         if not (rejecter or node.doubted_claims):
             look_for_files(node, action, looking)
-        take_locks(kind.find_tables(action, looking))
+        tables = kind.find_tables(action, looking)
+        take_locks(tables)
         target = node.target_connection
         if target and (earlier := settle_earlier_claims(node, endpoints[target])):
             monitor.log("An earlier attempt had committed after all, so nothing was written again.")
@@ -59,6 +61,7 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
             heartbeat,
             stream=name_stream(origin),
             parameters=(node.run.parameters if rejecter else {}) | gather_bound_values(origin, variables),
+            find_loaders=partial(find_loaders, node, tables),
             keep_rejects=keeper.add,
             prepare_commit=keeper.save,
             reload=rejecter and _make_reload(rejecter),

@@ -88,7 +88,11 @@ def take_locks(node: Node, tables: list[Table]) -> None:
             store(node, has_begun=True, waits_for="")
             if version and tables:
                 note_uses(version, tables, now, is_copy=node.kind == "copy")
-                loads = [TableLoad(node=node, identity=TableUse.digest(one)) for one in tables if one.name]
+                loads = [
+                    TableLoad(node=node, identity=TableUse.digest(one))
+                    for one in tables
+                    if one.name or node.kind == "copy"
+                ]
                 TableLoad.objects.bulk_create(loads, ignore_conflicts=True)
             return
         find_held(node).update(status=Status.WAITING, started_at=None, waits_for="", **UNCLAIMED)
