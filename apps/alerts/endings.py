@@ -8,10 +8,10 @@ from django.db.models import Q
 
 from apps.alerts.history import whole_runs
 from apps.alerts.incidents import close, find_open, keep_open, open_incident
-from apps.alerts.judging import Judgement, explain_failure, judge
-from apps.alerts.models import RESULT_KINDS, Incident, Kind, Unjudged, Watch
+from apps.alerts.judging import Judgement, explain_failure, explain_skip, judge
+from apps.alerts.models import WORK_KINDS, Incident, Kind, Unjudged, Watch
 from apps.alerts.usual import MIN_SILENCE
-from apps.execution.coverage import covers, note_reported_end
+from apps.execution.coverage import covers, note_reported_end, uses_date
 from apps.execution.outages import contained
 from apps.execution.transitions import transition
 from apps.runs.models import REGULAR, Run, Scope
@@ -77,21 +77,24 @@ def _record(judgements: list[Judgement], now: datetime) -> None:
 
 def _recover(run: Run, kind: str, recovery: str, now: datetime) -> None:
     over = find_open(kind).filter(workflow=run.workflow_id)
-    incident = over.first() if kind in RESULT_KINDS and run.is_regular else None
-    if incident and (undone := _find_undone_work(incident, run)):
-        if not undone.is_active and (undone != incident.run or not incident.is_overtaken):
-            keep_open(incident, undone, explain_failure(undone) if kind == Kind.FAILED else incident.reason)
-        return
     if kind == Kind.SKIPPED:
-        over = over.exclude(run__slot__gt=run.slot)  # The run that a slot was skipped for is no recovery.
-    close(over, recovery, now)
+        # The run that a slot was skipped for is no recovery, and one by hand only for a day that was missed.
+        over = over.exclude(run__slot__gt=run.slot) if run.slot else over.exclude(run__gt=run.pk)
+        if not run.slot and not uses_date(run.version):
+            return
+    incident = over.first() if kind in WORK_KINDS and run.is_regular else None
+    if incident is None or (undone := _find_undone_work(incident, run)) is None:
+        close(over, recovery, now)
+    elif not undone.is_active and (undone != incident.run or not incident.is_overtaken):
+        explain = {Kind.FAILED: explain_failure, Kind.SKIPPED: explain_skip}.get(Kind(kind))
+        keep_open(incident, undone, explain(undone) if explain else incident.reason)
 
 
 def _find_undone_work(incident: Incident, run: Run) -> Run | None:
-    """The run whose trouble lasts, although this one went well."""
-    if incident.kind == Kind.FAILED:
-        # One that failed afterwards has yet to be judged.
-        return run.workflow.runs.filter(is_unresolved=True).exclude(finished_at__gt=run.finished_at).first()
+    """The run whose trouble lasts, although this later one does not have it."""
+    if incident.kind in (Kind.FAILED, Kind.SKIPPED):
+        unresolved = run.workflow.runs.unresolved(skipped=incident.kind == Kind.SKIPPED)
+        return unresolved.exclude(finished_at__gt=run.finished_at).first()  # Those have yet to be judged.
     return incident.run if incident.run and not covers(run, incident.run) else None
 
 

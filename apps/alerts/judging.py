@@ -32,14 +32,10 @@ def judge(run: Run) -> Judgement:
         return found
     if run.status == Status.SKIPPED:
         if run.slot:
-            is_overlap = run.warning.endswith("had not ended.")
-            cause = "the run before it had not ended" if is_overlap else "the workflow could not be started"
-            slot = f"{run.slot.astimezone(run.tenant.zone):%Y-%m-%d %H:%M %Z}"
-            found.troubles[Kind.SKIPPED] = f"The slot of {slot} was skipped: {cause}."
+            found.troubles[Kind.SKIPPED] = explain_skip(run)
         return found
     found.recover("came", Kind.MISSING)
-    if run.slot:
-        found.recover("took its slot", Kind.SKIPPED)
+    found.recover("took its slot" if run.slot else "did its work", Kind.SKIPPED)
     if run.status in ENDED_BADLY:
         found.troubles[Kind.FAILED] = explain_failure(run)
     if run.status in SUCCEEDED and run.failed:
@@ -75,6 +71,13 @@ def _judge_counts(run: Run, found: Judgement) -> None:
     if run.loaded:  # A weekend's usual empty load is no recovery.
         over = [kind for kind in VOLUME_KINDS if kind != verdict.kind] if verdict else [Kind.NO_ROWS]
         found.recover(f"loaded {run.loaded:,} row{'s' * (run.loaded != 1)}", *over)
+
+
+def explain_skip(run: Run) -> str:
+    assert run.slot is not None
+    is_overlap = run.warning.endswith("had not ended.")
+    cause = "the run before it had not ended" if is_overlap else "the workflow could not be started"
+    return f"The slot of {run.slot.astimezone(run.tenant.zone):%Y-%m-%d %H:%M %Z} was skipped: {cause}."
 
 
 def explain_failure(run: Run) -> str:

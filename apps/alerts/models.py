@@ -30,8 +30,8 @@ class Kind(models.TextChoices):
 
 
 VOLUME_KINDS = (Kind.NO_ROWS, Kind.FEWER_ROWS, Kind.MORE_ROWS)
-# These are about what one run loaded, so a run that did other work is no recovery from them.
-RESULT_KINDS = (Kind.FAILED, Kind.REJECTED, Kind.CHECK_WARNING, *VOLUME_KINDS)
+# These are about one run's work, so a run that did other work is no recovery from them.
+WORK_KINDS = (Kind.FAILED, Kind.SKIPPED, Kind.REJECTED, Kind.CHECK_WARNING, *VOLUME_KINDS)
 
 
 class Mute(models.Model):
@@ -106,7 +106,7 @@ class Incident(models.Model):
 
     @property
     def can_be_dismissed(self) -> bool:
-        return self.closed_at is None and self.kind in RESULT_KINDS
+        return self.closed_at is None and self.kind in WORK_KINDS
 
 
 class Medium(models.TextChoices):

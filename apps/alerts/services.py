@@ -193,10 +193,12 @@ def mute(*, member: Member, workflow: Workflow, hours: int, kind: str = "") -> N
 
 
 def find_failures(incident: Incident) -> QuerySet[Run]:
-    """The failed runs that keep an incident open."""
-    if incident.kind != Kind.FAILED:
+    """The failed runs or skipped slots that keep an incident open."""
+    if incident.kind not in (Kind.FAILED, Kind.SKIPPED):
         return Run.objects.none()
-    failures = Run.objects.filter(workflow=incident.workflow_id, is_unresolved=True)
+    failures = Run.objects.filter(workflow=incident.workflow_id).unresolved(
+        skipped=incident.kind == Kind.SKIPPED
+    )
     return failures.exclude(pk__in=Unjudged.objects.values("run_id"))
 
 
@@ -220,4 +222,4 @@ def dismiss(*, member: Member, incident: Incident, shown_run: str | None = None)
             raise Refused("It also stands for runs that your role may not restart. Ask an admin.")
         count = failures.update(is_unresolved=False)
         close(Incident.objects.filter(pk=incident.pk), f"{member} dismissed it.", now)
-        audit.record(member, "alerts.dismiss", incident.workflow, kind=incident.kind, failed_runs=count)
+        audit.record(member, "alerts.dismiss", incident.workflow, kind=incident.kind, runs=count)

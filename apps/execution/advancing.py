@@ -61,7 +61,7 @@ def finish_node(node: Node, outcome: Outcome, now: datetime, *, retry: bool = Fa
 
 
 @contextmanager
-def error_boundary(run_id: int, now: datetime) -> Iterator[None]:
+def error_boundary(run_id: int, now: datetime, *, starts_followers: bool = True) -> Iterator[None]:
     """If the block fails, roll it back and end this one run as Error.
 
     It is for whatever plans a run with no user there to be refused: otherwise the same run would fail every
@@ -73,10 +73,12 @@ def error_boundary(run_id: int, now: datetime) -> Iterator[None]:
     except Exception as error:
         if outages.is_temporary(error):
             raise
-        _end_as_error(run_id, error, now)
+        run = _end_as_error(run_id, error, now)
+        if starts_followers:
+            _start_followers(run, now)
 
 
-def _end_as_error(run_id: int, error: BaseException, now: datetime) -> None:
+def _end_as_error(run_id: int, error: BaseException, now: datetime) -> Run:
     if isinstance(error, PlanningFailed):
         with outages.contained(f"store the outcome of node {error.node_id}"), transaction.atomic():
             end_node(Node.objects.get(pk=error.node_id), error.outcome, now)
@@ -90,18 +92,29 @@ def _end_as_error(run_id: int, error: BaseException, now: datetime) -> None:
     run = Run.objects.get(pk=run_id)
     if run.is_active:
         cut_short(run, now, code=code, error=message)
-        _start_followers(run, now)
+    return run
 
 
 def _start_followers(run: Run, now: datetime) -> None:
-    for follower in run.followers.filter(status=Status.QUEUED):
-        with error_boundary(follower.pk, now):
-            advance(follower, now)
+    """Without recursion, since a listener's queue may be long, and each run in it may end at once."""
+    ended = [run]
+    while ended:
+        run = ended.pop()
+        followers = run.followers.filter(status=Status.QUEUED)
+        if run.follows and run.follows.is_active:  # It was stopped while it waited its own turn.
+            followers.update(follows=run.follows)
+            continue
+        for follower in followers:
+            with error_boundary(follower.pk, now, starts_followers=False):
+                Pass(follower, now, starts_followers=False).plan([None])
+            follower.refresh_from_db()
+            if not follower.is_active:
+                ended.append(follower)
 
 
 class Pass:
-    def __init__(self, run: Run, now: datetime) -> None:
-        self.run, self.now = run, now
+    def __init__(self, run: Run, now: datetime, *, starts_followers: bool = True) -> None:
+        self.run, self.now, self._starts_followers = run, now, starts_followers
         # The ids of the nodes to plan under, each with the time before which its new nodes must not start.
         self._pending: dict[int | None, datetime] = {}
         self._created = 0
@@ -319,7 +332,8 @@ class Pass:
         if run.found_no_work and outcome.status == Status.SUCCESS and not run.restarts:
             outcome = Outcome(Status.NO_WORK)
         end_run(run, outcome, self.now)
-        _start_followers(run, self.now)
+        if self._starts_followers:
+            _start_followers(run, self.now)
 
     def _may_restart_itself(self) -> bool:
         run = self.run

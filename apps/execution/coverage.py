@@ -14,7 +14,7 @@ from apps.runs.models import Run
 from apps.runs.status import ENDED_BADLY, SUCCEEDED, Status
 from apps.tenants.errors import Refused
 from apps.ui.prepared import prepared
-from apps.workflows.models import Workflow
+from apps.workflows.models import Version, Workflow
 
 
 def make_work_key(definition: Definition, parameters: Mapping[str, Any], body_digest: str) -> str:
@@ -24,6 +24,8 @@ def make_work_key(definition: Definition, parameters: Mapping[str, Any], body_di
         for name, declared in definition.parameters.items()
         if parameters[name] != declared.read(name, declared.default)
     }
+    if not given and not body_digest:
+        return ""
     return hashlib.sha256(json.dumps([given, body_digest], sort_keys=True).encode()).hexdigest()
 
 
@@ -31,7 +33,7 @@ def covers(run: Run, other: Run) -> bool:
     """Whether two regular runs of a workflow are for the same parameters, body and, if it matters, date."""
     if other.work_key is None:
         return run.parameters == other.parameters
-    return run.work_key == other.work_key and (run.for_date == other.for_date or not _uses_date(run))
+    return run.work_key == other.work_key and (run.for_date == other.for_date or not uses_date(run.version))
 
 
 def find_covered_failures(run: Run) -> QuerySet[Run]:
@@ -41,7 +43,7 @@ def find_covered_failures(run: Run) -> QuerySet[Run]:
     failures = Run.objects.filter(
         workflow=run.workflow_id, is_unresolved=True, work_key=run.work_key, pk__lt=run.pk
     )
-    return failures.filter(for_date=run.for_date) if _uses_date(run) else failures
+    return failures.filter(for_date=run.for_date) if uses_date(run.version) else failures
 
 
 def resolve_failures(run: Run) -> None:
@@ -63,10 +65,9 @@ def note_reported_end(run: Run) -> None:
         runs.filter(is_unresolved=True, parameters=run.parameters).update(is_unresolved=False)
 
 
-def _uses_date(run: Run) -> bool:
-    """Workflows that it nests or queues get its date too."""
-    workflows = Workflow.objects.filter(tenant=run.tenant_id).select_related("version")
-    versions, seen = [run.version], set[str]()
+def uses_date(version: Version | None) -> bool:
+    """Whether its runs for different dates do different work. Workflows that it calls get the date too."""
+    versions, seen = [version], set[str]()
     while versions:
         with suppress(Refused):  # A definition that is no longer valid has loaded nothing.
             if version := versions.pop():
@@ -74,8 +75,10 @@ def _uses_date(run: Run) -> bool:
                 if definition.outline.uses_run_date:
                     return True
                 called = {step.workflow.name for step in definition.steps_by_id.values() if step.workflow}
-                versions += [one.version for one in workflows.filter(name__in=called - seen)]
-                seen |= called
+                if unseen := called - seen:
+                    workflows = Workflow.objects.filter(tenant=version.workflow.tenant_id, name__in=unseen)
+                    versions += [one.version for one in workflows.select_related("version")]
+                    seen |= unseen
     return False
 
 

@@ -1,9 +1,12 @@
 """What a restart would do, for whoever must confirm it."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from django.db.models import QuerySet
 
+from apps.engine.definition.placeholders import dump, find_formulas
+from apps.execution.coverage import uses_date
 from apps.execution.doubting import can_run_twice
 from apps.execution.restarting import list_redone
 from apps.execution.resuming import find_below, pick_one_of_each_step
@@ -13,6 +16,7 @@ from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
 from apps.runs.status import OUTCOME_UNKNOWN, SUCCEEDED
+from apps.tenants.errors import Refused
 
 NODES_SHOWN = 15
 
@@ -51,6 +55,11 @@ def foresee_restart(run: Run, node: Node | None = None, *, member: Member) -> Re
                 f"{name_run(member, later).capitalize()} has succeeded since. If it did the same work, "
                 "a restart does that a second time, and appended rows are doubled."
             )
+        if newer := _find_newer_load(run):
+            warnings.append(
+                f"{name_run(member, newer).capitalize()} has loaded newer data since. "
+                "A restart may overwrite what it loaded with this run's older rows."
+            )
     shown = list(filter(is_shown, redone))[:NODES_SHOWN]
     return Redo(shown, len(redone) > len(shown), list(dict.fromkeys(warnings)))
 
@@ -62,7 +71,26 @@ def _find_later_success(run: Run) -> Run | None:
     later = run.workflow.runs.filter(
         pk__gt=run.pk, scope=Scope.WORKFLOW, status__in=SUCCEEDED, undone_at=None
     )
-    return later.filter(parameters=run.parameters).first()
+    same = later.filter(parameters=run.parameters)
+    return (same.filter(for_date=run.for_date) if uses_date(run.version) else same).first()
+
+
+def _find_newer_load(run: Run) -> Run | None:
+    """One that loaded a later body, or a later day's data, into a target that this run overwrites."""
+    later = run.workflow.runs.regular().filter(status__in=SUCCEEDED, undone_at=None)
+    if run.payload and _list_shared_modes(run) - {"append"}:
+        return later.filter(pk__gt=run.pk).first()
+    if run.is_regular and uses_date(run.version) and "replace" in _list_shared_modes(run):
+        return later.filter(for_date__gt=run.for_date).first()
+    return None
+
+
+def _list_shared_modes(run: Run) -> set[str]:
+    """The modes of the copies that write the same target in every run."""
+    with suppress(Refused):  # The restart itself will say that the definition is no longer valid.
+        targets = (copy.target for copy in run.definition.copies.values())
+        return {target.mode for target in targets if not find_formulas(dump(target))}
+    return set()
 
 
 def _describe_repeat(node: Node) -> str:

@@ -88,6 +88,7 @@ def accept_call(
                 trigger=Trigger.LISTENER,
                 payload=payload or None,
                 body_digest=digest,
+                follows_id=_find_call_ahead(workflow),
             )
 
     with ExitStack() as stack:
@@ -98,6 +99,14 @@ def accept_call(
         return start_once(
             member=member, workflow=workflow, key=key, request=[parameters, digest], start=start
         )
+
+
+def _find_call_ahead(workflow: Workflow) -> int | None:
+    """Bodies that overwrite rows load in the order of their calls, or an older one could land last."""
+    copies = workflow.definition.copies.values()
+    if not list_body_formats(workflow.definition) or all(copy.target.mode == "append" for copy in copies):
+        return None
+    return workflow.runs.active().filter(trigger=Trigger.LISTENER).values_list("pk", flat=True).first()
 
 
 def _check_rate(workflow: Workflow, listener: ListenerSpec, now: datetime) -> None:

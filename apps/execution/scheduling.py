@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from django.db import transaction
 from django.db.models import F, QuerySet
 
+from apps.execution.coverage import uses_date
 from apps.execution.outages import contained
 from apps.execution.starting import LOADING_SCOPES, find_active_run, record_skipped_slot, start_run
 from apps.execution.transitions import read_clock, transition
@@ -20,6 +21,8 @@ from apps.workflows.schedules import plan_next_slot
 # Workers wait while a transition lasts, and the clock's other duties while a stint does.
 BATCH_SIZE = 20
 STINT_SECONDS = 1.0
+MAX_MISSED_DAYS = 100
+MISSED = "No clock was running. To load this day, use Run with options and give its date."
 RETRY_DELAY = timedelta(hours=1)  # for a schedule whose next slot cannot be worked out
 INTERNAL_ERROR = "Towpath could not start it because of an internal error. The clock's log says more."
 
@@ -62,12 +65,26 @@ def _fire(schedule: Schedule, now: datetime, moment: datetime) -> None:
     reason, code = INTERNAL_ERROR, ""
     with contained(f"fire the schedule of workflow {workflow.pk}"), transaction.atomic():
         slot = schedule.spec.find_latest_slot(slot, now, workflow.tenant.zone)
+        _record_missed_days(schedule, slot, moment)
         reason, code = _start(workflow, slot)
     if reason:
         with contained(f"record a skipped slot of workflow {workflow.pk}"), transaction.atomic():
             record_skipped_slot(workflow, slot, moment, reason, code)
     schedule.last_slot = slot
     _move_on(schedule, now)
+
+
+def _record_missed_days(schedule: Schedule, slot: datetime, moment: datetime) -> None:
+    """The one run after an outage makes up for no earlier day of a workflow that reads its date."""
+    workflow, zone, missed = schedule.workflow, schedule.workflow.tenant.zone, schedule.next_slot
+    for _ in range(MAX_MISSED_DAYS):
+        if missed is None or missed.astimezone(zone).date() >= slot.astimezone(zone).date():
+            return
+        if not uses_date(workflow.version):
+            return
+        record_skipped_slot(workflow, missed, moment, MISSED)
+        day_end = datetime.combine(missed.astimezone(zone), datetime.max.time(), zone)
+        missed = schedule.spec.find_next_slot(day_end, zone)
 
 
 def _move_on(schedule: Schedule, now: datetime) -> None:

@@ -6,7 +6,7 @@ from apps.engine.definition.base import suggest
 from apps.engine.definition.parameters import read_parameters
 from apps.engine.definition.workflow import Definition
 from apps.execution.advancing import advance
-from apps.execution.coverage import make_work_key
+from apps.execution.coverage import make_work_key, uses_date
 from apps.execution.probing import can_be_idle
 from apps.execution.transitions import lease_from, transition
 from apps.nodes.logs import log
@@ -94,6 +94,8 @@ def record_skipped_slot(
         finished_at=now,
         warning=reason,
         error_code=code,
+        work_key="",
+        is_unresolved=uses_date(workflow.version),
     )
 
 

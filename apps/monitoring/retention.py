@@ -15,7 +15,7 @@ from apps.locks.models import Lock
 from apps.nodes.models import LogLine, Node, RejectPart
 from apps.permissions import audit
 from apps.permissions.models import Member
-from apps.runs.models import REGULAR, Run, Scope
+from apps.runs.models import Run, Scope
 from apps.runs.status import ACTIVE, SUCCEEDED
 from apps.storage.services import delete_orphans, discard
 from apps.tenants.errors import Invalid
@@ -106,15 +106,20 @@ def _find_old(tenant: Tenant, days: int) -> QuerySet[Run]:
 
 def _list_latest(tenant: Tenant) -> list[int]:
     """Each workflow's last run, and the runs that Data Transforms shows."""
-    own = Run.objects.history().filter(workflow=OuterRef("pk")).order_by("-id").values("pk")
+    own = Run.objects.history().filter(workflow=OuterRef("pk")).order_by("-id")
     shown = (
         own,
-        own.filter(REGULAR),
-        own.filter(is_unresolved=True),
-        own.filter(REGULAR, status__in=SUCCEEDED),
+        own.regular(),
+        own.unresolved(),
+        own.regular().filter(status__in=SUCCEEDED),
     )
     workflows = Workflow.objects.filter(Exists(own), tenant=tenant)
-    return [pk for row in workflows.values_list(*(Subquery(runs[:1]) for runs in shown)) for pk in row if pk]
+    return [
+        pk
+        for row in workflows.values_list(*(Subquery(runs.values("pk")[:1]) for runs in shown))
+        for pk in row
+        if pk
+    ]
 
 
 def _in_batches(runs: QuerySet[Run], remove: Callable[[Sequence[int], datetime], None]) -> Iterator[None]:

@@ -30,7 +30,7 @@ def find_telling_runs(member: Member) -> RunQuerySet:
 
 def find_last_run(member: Member) -> RunQuerySet:
     """A subquery whose first run gives Last Status. A failure stays there until its work has been done."""
-    failures = Run.objects.restrict(member).filter(workflow=OuterRef(OuterRef("pk")), is_unresolved=True)
+    failures = Run.objects.restrict(member).filter(workflow=OuterRef(OuterRef("pk"))).unresolved()
     newest_failure = Coalesce(Subquery(failures.order_by("-id").values("pk")[:1]), F("pk"))
     return find_telling_runs(member).filter(Q(status__in=ACTIVE) | Q(pk__lte=newest_failure))
 

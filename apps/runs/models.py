@@ -124,6 +124,11 @@ class RunQuerySet(RestrictedQuerySet["Run"]):
     def regular(self) -> Self:
         return self.filter(REGULAR)
 
+    def unresolved(self, *, skipped: bool = False) -> Self:
+        """The failures, or else the skipped slots, whose work is still undone."""
+        runs = self.filter(is_unresolved=True)
+        return runs.filter(status=Status.SKIPPED) if skipped else runs.exclude(status=Status.SKIPPED)
+
 
 class Run(Tracked):
     """One execution of a workflow. It pins the definition's version and the workflow's type."""
@@ -169,9 +174,10 @@ class Run(Tracked):
     undone_at = models.DateTimeField(null=True)  # once that is all of them
     is_probing = models.BooleanField(default=False)  # it has yet to learn whether there is work
     found_no_work = models.BooleanField(default=False)  # so only its checks run
-    # A digest of its parameters and its listener's body. Runs with different ones do different work.
+    # A digest of its listener's body and the parameters that are not defaults. It is empty with neither.
     work_key = models.CharField(max_length=64, null=True)  # noqa: DJ001 (none where that is not known)
-    is_unresolved = models.BooleanField(default=False)  # it failed, and no run has done its work since
+    # It failed, or was a skipped slot of a workflow that reads its date, and no run has done its work since.
+    is_unresolved = models.BooleanField(default=False)
     restarts = models.PositiveIntegerField(default=0)  # automatic retries included
     own_restarts = models.PositiveIntegerField(default=0)  # by `restart_count`, since a person last acted
     log_lines = models.PositiveIntegerField(default=0)

@@ -1,15 +1,18 @@
 """Only a run that does the same work closes an incident, or sets Last Status."""
 
-from datetime import date
+from datetime import date, timedelta
 
 import pytest
 
 from apps.alerts.models import Delivery, Incident
 from apps.alerts.services import save_channel, save_rule
 from apps.engine.definition.parsing import load_definition
+from apps.execution.foresight import foresee_restart
 from apps.execution.ranging import start_range
 from apps.execution.restarting import restart_run
+from apps.execution.scheduling import fire_schedules
 from apps.runs.cards import workflow_cards
+from apps.workflows.models import Schedule
 from tests.alerts.conftest import tick
 from tests.support.api import make_client
 from tests.support.cast import PRICES, apply, reload
@@ -230,3 +233,33 @@ def test_a_day_that_will_never_load_is_dismissed(daily, operator, look):
 
     pages.post(address, {"confirmation": wednesday.pk})
     assert look(daily) == ("success", [])
+
+
+def test_days_that_an_outage_skipped_stay_open_until_each_is_loaded(acme, inbox, warehouse, look):
+    daily = apply(acme, LOAD % ("daily", "{{ run.date }}.csv") + "    schedule: {every: 1d, enabled: true}")
+    today = Schedule.objects.get().next_slot - timedelta(days=1)
+    days = [(today - timedelta(days=back)).date() for back in (2, 1, 0)]
+    for day in days:
+        (inbox / f"{day}.csv").write_text(PRICES)
+    Schedule.objects.update(next_slot=today - timedelta(days=2))
+
+    fire_schedules()
+    work_off()
+
+    runs = list(daily.runs.order_by("pk"))
+    assert [(run.for_date, run.status) for run in runs] == list(
+        zip(days, ["skipped", "skipped", "success"], strict=True)
+    )
+    assert look(daily) == ("success", [runs[1].pk])
+    run_now(daily, for_date=days[1])
+    assert look(daily) == ("success", [runs[0].pk])
+    run_now(daily, for_date=days[0])
+    assert look(daily) == ("success", [])
+
+
+@pytest.mark.parametrize(("mode", "warnings"), [("append", 0), ("replace", 1)])
+def test_restarting_an_older_day_warns_only_if_it_overwrites_a_newer(acme, daily, operator, mode, warnings):
+    daily = apply(acme, daily.version.source.replace("table: prices", f"table: prices, mode: {mode}"))
+    monday = run_now(daily, for_date=MONDAY)
+    run_now(daily, for_date=TUESDAY)
+    assert len(foresee_restart(monday, member=operator).warnings) == warnings

@@ -22,6 +22,7 @@ from apps.nodes.models import Node
 from apps.runs.status import ACTIVE
 from apps.workflows.models import Schedule, Version
 from tests.support.cast import apply, reload
+from tests.support.pages import add_run
 from tests.support.running import run_now, start, work_off
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -138,3 +139,14 @@ def test_a_run_that_cannot_be_counted_holds_up_no_dashboard(orders, prices):
 
     assert list(Share.objects.values_list("run_id", flat=True)) == [sound.pk]
     assert not RunChange.objects.exists()
+
+
+def test_a_long_queue_of_such_runs_ends_to_the_last(orders):
+    run = start(orders)
+    for _ in range(300):
+        run = add_run(orders, "queued", follows=run)
+    spoil(orders)
+
+    work_off()
+
+    assert set(orders.runs.values_list("error_code", flat=True)) == {"invalid_definition"}

@@ -8,7 +8,11 @@ import pytest
 from django.core.files.base import ContentFile
 from django.core.files.storage import default_storage
 
+from apps.execution.dispatch import claim_node
+from apps.execution.foresight import foresee_restart
 from apps.execution.restarting import restart_run
+from apps.execution.stopping import stop_run
+from apps.execution.working import work_on
 from apps.permissions.tokens import create_token
 from apps.runs.models import Run
 from apps.tenants.errors import Invalid
@@ -161,3 +165,19 @@ def test_the_real_site_takes_a_chunked_gzip_body_but_not_a_cut_one(acme, operato
 
     assert wait_until_ended(Run.objects.get()).pk == answer["id"]
     assert warehouse.query("SELECT * FROM stock") == [("A-1", 3), ("A-2", 5)]
+
+
+def test_bodies_that_overwrite_load_in_the_order_of_their_calls(transactional_db, acme, operator, warehouse):
+    intake = add(acme)
+    apply(acme, intake.version.source.replace("table: stock", "table: stock, mode: merge, key: [sku]"))
+    first, stopped, last = (call(operator, f"sku,count\nA-1,{n}\n".encode()).json()["id"] for n in (1, 2, 3))
+    slow = claim_node("default")
+    stop_run(member=operator, run=Run.objects.get(pk=stopped))
+
+    work_off()
+    work_on(slow)
+    work_off()
+
+    assert warehouse.query("SELECT * FROM stock") == [("A-1", 3)]
+    assert [Run.objects.get(pk=pk).status for pk in (first, last)] == ["success", "success"]
+    assert "overwrite what it loaded" in foresee_restart(slow.run, slow, member=operator).warnings[0]
