@@ -175,7 +175,7 @@ class _Parser:
             raise StepError(
                 "unclosed_quote",
                 f"A quoted field in the row on line {line} of {self._text.path} is never closed, or has text "
-                "after its closing quote. Mend the line, or set `quoting: false` if quotes are just text.",
+                "after its closing quote. Fix the line, or set `quoting: false` if quotes are just text.",
             ) from None
 
     def _make_batch(self, records: Sequence[Record], names: Sequence[str]) -> Batch:

@@ -46,8 +46,8 @@ def open_workbook(file: SourceFile, options: FileOptions, log: Log) -> Iterator[
         columns = _find_columns(book.read_lines(tab.part) if is_unbounded else top)
         if len(columns) > MAX_COLUMNS:
             raise refuse_wide(f"Sheet {tab.name} of {file.path}")
-        rows = [_make_row(line, columns) for line in top]
-        first_line = max(rows[0].line if rows else 0, options.header_line or 0)
+        rows = [_make_row(line, columns) for line in top if line[0] >= (options.header_line or 0)]
+        first_line = rows[0].line if rows else 0
         if options.header_line is None and options.header_rows == 1:
             options = _allow_for_merges(rows[:WITNESSES], book, tab, columns.start, options)
         if options.header_line is None and may_have_preamble(rows):

@@ -131,3 +131,26 @@ def test_names_may_differ_only_in_case():
     loaded = load(write({"t": ["sale"], "T": [1], "a.b": [2]}))
 
     assert (loaded.names, loaded.rows) == (["t", "T", "a.b"], [["sale", "1", "2"]])
+
+
+def test_rows_stay_together_however_their_columns_are_stored():
+    numbers = range(3000)
+    columns = {
+        "delta": [f"{n:0900}" for n in numbers],
+        "outgrown": [[f"text {n}"] for n in numbers],
+        "category": pa.array([str(n % 100) for n in numbers]).dictionary_encode(),
+        "int96": [datetime(n + 1, 1, 1) for n in numbers],
+    }
+    content = write(
+        columns,
+        use_dictionary=["outgrown.list.element", "category"],
+        column_encoding={"delta": "DELTA_BYTE_ARRAY"},
+        use_deprecated_int96_timestamps=True,
+        dictionary_pagesize_limit=1000,
+        write_batch_size=100,
+        row_group_size=2000,
+    )
+
+    assert load(content).rows == [
+        [f"{n:0900}", f'["text {n}"]', str(n % 100), f"{n + 1:04}-01-01 00:00:00"] for n in numbers
+    ]

@@ -115,6 +115,8 @@ def test_text_arrives_as_it_was_typed(options, tmp_path):
         sheet.write_rich_string(len(texts) + 1, 0, "in ", book.add_format({"bold": 1}), "runs")
     files = rewrite({"a.xlsx": (tmp_path / "a.xlsx").read_bytes()}, b"</si>", b"<rPh><t>guide</t></rPh></si>")
 
+    files = rewrite(files, "😀".encode(), b"_xD83D__xDE00_")
+
     assert load(files).rows == [[text] for text in [*texts, "in runs"]]
 
 

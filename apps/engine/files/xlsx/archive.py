@@ -114,7 +114,13 @@ class Archive:
                 f"{self.file.path} uses a zip password, a compression method or an XML document type that is "
                 "not supported. Open it in a spreadsheet program, and save it again as .xlsx.",
             ) from None
-        except (BadZipFile, LookupError, ValueError, ParseError, zlib.error, EOFError):
+        except ParseError:
+            raise StepError(
+                "damaged_file",
+                f"The XML inside {self.file.path} is not well formed, as when a text holds a control "
+                "character. Fix the program that wrote it, or repair it in a spreadsheet program.",
+            ) from None
+        except (BadZipFile, LookupError, ValueError, zlib.error, EOFError):
             raise refuse_damaged(self.file.path) from None
 
 

@@ -22,8 +22,8 @@ Cell = tuple[str, Origin]
 Line = tuple[int, dict[int, Cell]]  # a row's number, and its cells by their columns, from 0
 
 MAX_FORMAT_CHARACTERS = 1_000
-# How a character that XML cannot hold is written. Halves of surrogate pairs are left as they are.
-_ESCAPE = re.compile(r"_x(?![dD][89a-fA-F])([0-9a-fA-F]{4})_")
+# How a character that XML cannot hold is written, in UTF-16. Half of a pair is left as it is.
+_ESCAPE = re.compile(r"_x((?i:d[89ab][0-9a-f]{2}__xd[c-f][0-9a-f]{2}|(?!d[89a-f])[0-9a-f]{4}))_")
 _SPACE = "{http://www.w3.org/XML/1998/namespace}space"
 _TRUE = ("1", "true")
 _spell_serial = lru_cache(maxsize=10_000)(spell_serial)
@@ -113,7 +113,7 @@ class Book:
             if not len(cell):
                 continue
             kind, value = cell.get("t", "n"), cell.findtext(value_tag)
-            if kind == "inlineStr" and (inline := cell.find(f"{namespace}is")) is not None:
+            if not value and (inline := cell.find(f"{namespace}is")) is not None:
                 made = _read_text(inline), Origin.WRITTEN
             elif not value:
                 if kind != "str" and cell.find(formula_tag) is not None:
@@ -122,12 +122,12 @@ class Book:
             elif value == "0" and cell.find(formula_tag) is not None and not self._has_results(part):
                 made = value, Origin.UNCALCULATED
             else:
-                made = self._read_value(value, kind, cell.get("s", "0"))
+                made = self._read_value(value, kind, int(cell.get("s") or 0))
             if made[0]:
                 cells[column] = made
         return cells
 
-    def _read_value(self, value: str, kind: str, style: str) -> Cell:
+    def _read_value(self, value: str, kind: str, style: int) -> Cell:
         match kind:
             case "n":
                 shown = self._styles.get(style)
@@ -151,7 +151,7 @@ class Book:
             number = float(value)
         except ValueError:
             number = math.nan
-        if not math.isfinite(number):
+        if not math.isfinite(number) or "_" in value:
             return value, Origin.WRITTEN
         if shown:
             return _spell_serial(number, shown, from_1904=self._from_1904)
@@ -171,7 +171,7 @@ class Book:
         )
 
     @cached_property
-    def _styles(self) -> dict[str, Shown]:
+    def _styles(self) -> dict[int, Shown]:
         """The styles that show a date or a time."""
         if "styles.xml" not in self._archive:
             return {}
@@ -184,7 +184,7 @@ class Book:
             elif parent.tag.endswith("cellXfs"):
                 used.append(element.get("numFmtId", "0"))
         shown = (formats.get(number, Shown.NUMBER) for number in used)
-        return {str(index): one for index, one in enumerate(shown) if one is not Shown.NUMBER}
+        return {index: one for index, one in enumerate(shown) if one is not Shown.NUMBER}
 
     @cached_property
     def _unread_texts(self) -> Iterator[str]:
@@ -219,7 +219,9 @@ def _read_text(item: Element) -> str:
 
 
 def _unescape(text: str) -> str:
-    return _ESCAPE.sub(lambda found: chr(int(found[1], 16)), text) if "_x" in text else text
+    if "_x" not in text:
+        return text
+    return _ESCAPE.sub(lambda found: bytes.fromhex(found[1][:4] + found[1][7:]).decode("utf-16-be"), text)
 
 
 @lru_cache(maxsize=20_000)
