@@ -21,6 +21,7 @@ from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import FileAwaited, StepError
 from apps.engine.files import SourceFile, open_files
 from apps.engine.files.arrival import list_arrived
+from apps.engine.files.empty_rows import recall_empty_rows
 from apps.engine.job import Table
 
 if TYPE_CHECKING:
@@ -182,8 +183,9 @@ class FileStore(Connector):
                 raise refuse_changed(changed.path)
 
         check_not_replaced(self, (file.path for file in files if file.path != source.path))
+        known, name = recall_empty_rows(self, files), self.endpoint.name
         return self._closing.enter_context(
-            open_files(files, source, self.monitor, connection=self.endpoint.name, verify=verify)
+            open_files(known, source, self.monitor, connection=name, verify=verify, partitioned=True)
         )
 
     def find_changed(self, pattern: str, files: Sequence[SourceFile]) -> SourceFile | None:
