@@ -16,7 +16,7 @@ from apps.permissions.models import AuditEvent, Invitation, Member
 from apps.permissions.roles import find_role
 from apps.permissions.tokens import digest
 from apps.tenants.errors import Refused
-from apps.tenants.mail import make_link, try_to_mail
+from apps.tenants.mail import make_link, send_mail
 from apps.tenants.validation import validate_and_save
 
 LIFETIME = timedelta(days=7)
@@ -32,7 +32,11 @@ class AlreadyMember(Refused):
 class Sent:
     invitation: Invitation
     link: str  # only a path, where the site does not know its address
-    was_mailed: bool
+    mail_error: str
+
+    @property
+    def was_mailed(self) -> bool:
+        return not self.mail_error
 
 
 def invite(*, member: Member, email: str, role: str) -> Sent:
@@ -60,7 +64,8 @@ def invite(*, member: Member, email: str, role: str) -> Sent:
         f"{member} invites you to {tenant} on Towpath, as {role}.\n\n{_link(mailed)}\n\n"
         f"The link works once, within {LIFETIME.days} days. Do not pass it on.\n"
     )
-    return Sent(invitation, _link(shown), try_to_mail(invitation.email, f"Join {tenant} on Towpath", text))
+    result = send_mail([invitation.email], f"Join {tenant} on Towpath", text)
+    return Sent(invitation, _link(shown), result.error)
 
 
 def _link(key: str) -> str:
@@ -91,12 +96,12 @@ def accept_invitation(*, invitation: Invitation, user: User) -> None:
     """It changes nothing about the account. A member gets its role, unless theirs allows all that it does."""
     if not Invitation.objects.filter(pk=invitation.pk).delete()[0]:
         raise Refused(GONE)
-    place = {"tenant": invitation.tenant, "user": user}
-    member = Member.objects.select_for_update().filter(**place).first()
+    members = invitation.tenant.members
+    member = members.select_for_update().filter(user=user).first()
     if member and member.role.covers(invitation.role):
         raise AlreadyMember(
             f"You already have the role {member.role}, which allows all that {invitation.role} does. "
             "The invitation was not used."
         )
-    member, _ = Member.objects.update_or_create(**place, defaults={"role": invitation.role})
+    member, _ = members.update_or_create(user=user, defaults={"role": invitation.role})
     audit.record(member, "invitation.accept", invitation, role=member.role.name, by=str(invitation.sender))

@@ -54,6 +54,7 @@ class SentInvitationSerializer(serializers.Serializer[Any]):
     invitation = InvitationSerializer()
     link = serializers.CharField(help_text="Shown only this once.")
     was_mailed = serializers.BooleanField()
+    mail_error = serializers.CharField(allow_blank=True, help_text="Why it was not mailed.")
 
 
 class TokenSerializer(serializers.ModelSerializer[Token]):

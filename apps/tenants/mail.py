@@ -33,10 +33,6 @@ def make_link(path: str) -> str:
     return f"{settings.TOWPATH_URL}{path}"
 
 
-def try_to_mail(to: str, subject: str, text: str) -> bool:
-    return not send_mail([to], subject, text).error
-
-
 def send_mail(to: list[str], subject: str, text: str) -> SendResult:
     if not can_mail():
         return SendResult(error=NO_MAIL)

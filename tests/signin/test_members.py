@@ -19,6 +19,7 @@ from apps.tenants.errors import Refused
 from config.cli import main
 from tests.support.api import make_client
 from tests.support.cast import join, reload
+from tests.support.mail import serve_mail
 from tests.support.pages import client_for
 from tests.support.signing_in import NEW_PASSWORD, find_path, give_email
 
@@ -161,3 +162,11 @@ def test_an_earlier_invitation_does_not_undo_a_change_of_role(tenant_admin, edit
     set_member(member=tenant_admin, user=editor.user, role="viewer")
 
     assert client_for(editor).post(link).status_code == 404
+
+
+def test_the_mail_servers_refusal_of_an_invitation_is_shown(tenant_admin, settings):
+    form = {"email": "ana@example.com", "role": "viewer"}
+    with serve_mail(settings, {"ana@example.com": "550 No such user"}):
+        assert "550 No such user" in client_for(tenant_admin).post("/t/acme/members/invite/", form).text
+        sent = make_client(tenant_admin).post("/api/v1/invitations/", form).json()
+    assert (sent["was_mailed"], "550" in sent["mail_error"]) == (False, True)
