@@ -6,9 +6,11 @@ from typing import Any
 
 from django.conf import settings
 from django.core.exceptions import PermissionDenied
+from django.db import transaction
 from django.db.models import Q
 
 from apps.execution.claims import find_held
+from apps.execution.outages import contained
 from apps.execution.transitions import read_clock, transition
 from apps.interop.models import Report
 from apps.interop.openlineage.events import read_event
@@ -53,5 +55,6 @@ def mark_silent_runs() -> None:
     for report in list(silent.select_related("tenant").order_by("heard_at")[:SILENCED_PER_TICK]):
         with transition():
             if silent.filter(pk=report.pk).update(heard_at=None):
-                host = Node.objects.get(pk=report.host) if report.host else None
-                Forest(report.tenant, host).refresh(report.uid)
+                with contained(f"end the silent job {report.pk}"), transaction.atomic():
+                    host = Node.objects.get(pk=report.host) if report.host else None
+                    Forest(report.tenant, host).refresh(report.uid)
