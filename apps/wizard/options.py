@@ -63,7 +63,16 @@ class WebOptionsForm(forms.Form):
     cursor_parameter = forms.CharField(required=False, max_length=200, help_text="By default, cursor.")
     page_parameter = forms.CharField(required=False, max_length=200, help_text="For numbered pages.")
     first_page = count("First page", "By default, 1.")
+    offset_parameter = forms.CharField(required=False, max_length=200, help_text="For pages by offset.")
     one_page = forms.BooleanField(required=False, label="Read the first page only")
+    key = forms.CharField(label="Key of a record's id", required=False, max_length=200)
+    allow_repeats = forms.BooleanField(required=False, label="Load equal records on different pages")
+    check_total = forms.TypedChoiceField(
+        label="A stated total",
+        required=False,
+        choices=[("", "Must be reached"), ("False", "Is ignored")],
+        coerce=lambda text: False,
+    )
 
     @classmethod
     def show(cls, options: dict[str, Any]) -> "WebOptionsForm":
@@ -77,5 +86,7 @@ class WebOptionsForm(forms.Form):
     def read_options(self) -> dict[str, Any]:
         values = self.cleaned_data.items()
         paging = {name: value for name, value in values if value not in ("", None) and value is not False}
+        if self.cleaned_data["check_total"] is False:
+            paging["check_total"] = False
         options = {"records": paging.pop("records", None), "http": paging}
         return {name: value for name, value in options.items() if value}
