@@ -64,7 +64,7 @@ class IncrementalSpec(Spec):
     """The table of finished runs, and its id column. The rows of each new run are loaded."""
     files: bool = False
     """Load each new or changed file once."""
-    changed_files: Literal["fail", "load", "skip"] | None = None
+    changed_files: Literal["fail", "load", "new_rows", "skip"] | None = None
     """What to do when a loaded file has changed. By default a merge loads it and an append fails."""
     drained: bool = False
     """True if something empties the target on purpose. Otherwise an emptied target stops the step."""

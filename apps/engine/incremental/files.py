@@ -11,6 +11,7 @@ from apps.engine.definition.copy import CopySpec, SourceSpec
 from apps.engine.errors import StepError
 from apps.engine.files import SourceFile
 from apps.engine.files.arrival import list_arrived
+from apps.engine.incremental.new_rows import UnseenRows
 from apps.engine.incremental.selection import Selection
 from apps.engine.job import Job
 from apps.engine.monitor import FileEvent
@@ -31,12 +32,16 @@ class NewFiles(Selection):
         self.store, self.spec, self.monitor = as_store(source, spec.source), spec, job.monitor
         self.merges = spec.target.mode == "merge"
         self.on_change = spec.incremental.changed_files or ("load" if self.merges else "fail")
+        if self.merges and self.on_change == "new_rows":
+            self.on_change = "load"  # A merge doubles nothing, and must take a row that has changed back.
         self.files = list_arrived(
             self.store, spec.source.path or "", spec.source, missing_ok=True, singly=True
         )
         # By path, the stamp and digest of the last look. A digest outlives its file, which may be sent again.
         self.known: dict[str, list[str]] = dict(state.get("paths", {}))
         self.digests: set[str] = set(state.get("digests", ()))
+        rows = state.get("rows", {})
+        self.rows = {name: dict(rows.get(name, {})) for name in ("kinds", "hashes")}  # for `new_rows`
         self.chosen: list[SourceFile] = []
         self.watermark: str | None = state.get("watermark")
 
@@ -53,9 +58,16 @@ class NewFiles(Selection):
                     "loaded_file_changed",
                     f"{file.path} has changed since it was loaded, and loading it again could repeat its "
                     "rows. Add `changed_files: load` to `incremental` if all its rows are new, or "
-                    "`changed_files: skip`, or use `mode: merge`.",
+                    "`changed_files: skip`, or use `mode: merge`. If it keeps its old rows, add "
+                    "`changed_files: new_rows` and use Truncate and Reset.",
                 )
-            if verdict == "new" or (verdict == "changed" and self.on_change == "load"):
+            if verdict == "changed" and self.on_change == "new_rows" and file.path not in self.rows["hashes"]:
+                raise StepError(
+                    "loaded_file_changed",
+                    f"{file.path} has changed since it was loaded without `changed_files: new_rows`, so "
+                    "which of its rows are new is not known. Use Truncate and Reset.",
+                )
+            if verdict == "new" or (verdict == "changed" and self.on_change in ("load", "new_rows")):
                 self.chosen.append(file)
                 continue
             why = (
@@ -67,16 +79,24 @@ class NewFiles(Selection):
             self.monitor.file_events.append(
                 FileEvent("skipped", self.store.endpoint.name, file.path, file.size)
             )
+        if self.chosen and self.on_change == "new_rows":
+            for file in self.chosen:
+                self.rows["hashes"].setdefault(file.path, [])
+            return UnseenRows(self.store, self.chosen, self.spec.source, self.rows)
         return self.store.read_files(self.chosen, self.spec.source) if self.chosen else None
 
     def _check_was_whole(self, file: SourceFile, stamp: str, digest: str) -> None:
         """A file that still starts with all that was loaded may have been taken while its upload stalled."""
         size = int(stamp.split()[0])
-        if file.size <= size or (last := _find_last_byte(file, size, digest)) is None:
+        if file.size <= size or (seam := _find_seam(file, size, digest)) is None:
             return
         grown = f"{file.path} has grown from {size:,} to {file.size:,} bytes since it was loaded"
-        is_cut = last not in b"\r\n"
-        if self.on_change == "fail" or (is_cut and self.on_change == "load" and not self.merges):
+        is_cut = seam[:1] not in b"\r\n"
+        if self.on_change == "new_rows" and (not is_cut or seam[1:] in b"\r\n"):
+            return  # Its last row was whole, with or without a line break.
+        if self.on_change in ("fail", "new_rows") or (
+            is_cut and self.on_change == "load" and not self.merges
+        ):
             raise StepError(
                 "loaded_file_changed",
                 f"{grown}, so it may have been loaded half-sent, and loading it again would repeat rows. "
@@ -94,7 +114,8 @@ class NewFiles(Selection):
     def conclude(self) -> dict[str, Any]:
         if self.chosen:
             self.watermark = self.chosen[-1].path
-        return {"paths": self.known, "digests": sorted(self.digests), "watermark": self.watermark}
+        state = {"paths": self.known, "digests": sorted(self.digests), "watermark": self.watermark}
+        return {**state, "rows": self.rows} if self.on_change == "new_rows" else state
 
     def _judge(self) -> Iterator[tuple[SourceFile, str]]:
         """Each file that was touched since the last look, and whether it is new, changed or the same."""
@@ -116,12 +137,12 @@ class NewFiles(Selection):
             self.digests.add(digest)
 
 
-def _find_last_byte(file: SourceFile, size: int, digest: str) -> bytes | None:
-    """The last of a file's first `size` bytes, if those have that digest."""
+def _find_seam(file: SourceFile, size: int, digest: str) -> bytes | None:
+    """The last of a file's first `size` bytes and the one after it, if those have that digest."""
     found, piece = hashlib.sha256(), b""
     with file.open() as stream:
         while size and (piece := stream.read(min(size, 1 << 20))):
             file.check()
             found.update(piece)
             size -= len(piece)
-    return piece[-1:] if found.hexdigest() == digest else None
+        return piece[-1:] + stream.read(1) if found.hexdigest() == digest else None

@@ -1,0 +1,109 @@
+"""Reads changed files without the rows that a file of the same name brought before."""
+
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from apps.engine.columns import Batch, Column, Kind, fold_name
+from apps.engine.connectors.store import FileStore
+from apps.engine.definition.copy import SourceSpec
+from apps.engine.errors import StepError
+from apps.engine.files import SourceFile, open_files
+from apps.engine.incremental.hashes import MAX_HASHES, Seen, hash_rows, pack
+from apps.engine.monitor import Monitor
+from apps.engine.values.casts import cast
+
+
+class UnseenRows:
+    """Each file is read twice, side by side: for the target, and to hash its rows.
+
+    The hashes are of values in the types of the first load. So neither another spelling of a number or a
+    date, nor a change to the target's columns, makes an old row look new.
+    """
+
+    key: Sequence[str] = ()
+
+    def __init__(
+        self, store: FileStore, files: Sequence[SourceFile], spec: SourceSpec, memory: dict[str, Any]
+    ) -> None:
+        """`memory` is part of the step's state, and is brought up to date as the rows are read."""
+        self.store, self.spec = store, spec
+        self.files = {file.path: file for file in files}
+        self.reader = store.read_files(files, spec)
+        self.names = self.reader.names
+        self.kinds: dict[str, str] = memory["kinds"]  # by folded name
+        self.hashes: dict[str, list[str]] = memory["hashes"]  # by path, packed, one for each load
+
+    def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
+        columns = self.reader.select(wanted)
+        if not any(self.hashes.values()):
+            self.kinds.clear()
+            self.kinds |= {fold_name(one.name): (wanted[one.name] or one).kind.value for one in columns}
+        return columns
+
+    def batches(self) -> Iterator[Batch]:
+        for path, batches in groupby(self.reader.batches(), lambda batch: batch.file):
+            count = 0
+            with closing(self._judge(self.files[path])) as verdicts:
+                ahead = next(verdicts, None)
+                for batch in batches:
+                    are_new = []
+                    # Either reading may have rejected a row that the other has.
+                    for line in batch.lines.to_pylist():
+                        while ahead and ahead[0] < line:
+                            ahead = next(verdicts, None)
+                        if ahead and ahead[0] == line:
+                            are_new.append(ahead[1])
+                            ahead = next(verdicts, None)
+                        else:
+                            are_new.append(True)
+                    count += (old := are_new.count(False))
+                    yield replace(batch.filter(pa.array(are_new, pa.bool_())), skipped=batch.skipped + old)
+                for _ in verdicts:  # Its hashes are kept only once it has ended.
+                    pass
+            if count:
+                self.store.monitor.log(f"Skipped the rows of {path} that were loaded before: {count:,}.")
+
+    def _judge(self, file: SourceFile) -> Generator[tuple[int, bool], None, None]:
+        """Each row's line, and whether the row is new. Of identical rows, those past the old count are."""
+        seen, fresh = Seen(*self.hashes.get(file.path, ())), []
+        room = MAX_HASHES - len(seen.hashes)
+        for lines, hashes in self._hash(file):
+            are_new = [not seen.take(one) for one in hashes.to_pylist()]
+            fresh.append(hashes.filter(pa.array(are_new, pa.bool_())))
+            if (room := room - len(fresh[-1])) < 0:
+                raise StepError(
+                    "overlap_too_large",
+                    f"{file.path} has brought over {MAX_HASHES:,} rows, the limit of `changed_files: "
+                    "new_rows`. Use `mode: merge`, or follow a `column`.",
+                )
+            yield from zip(lines.to_pylist(), are_new, strict=True)
+        self.hashes[file.path] = [one for one in (*self.hashes.get(file.path, ()), pack(fresh)) if one]
+
+    def _hash(self, file: SourceFile) -> Iterator[tuple[pa.Int64Array, pa.Array]]:
+        quiet = Monitor()  # A second look must not be counted or logged again.
+        quiet.stopped = self.store.monitor.stopped
+        with open_files([file], self.spec, quiet, connection=self.store.endpoint.name) as reader:
+            known = {name: self.kinds.get(fold_name(name)) for name in reader.names}
+            wanted = {name: Column(name, Kind(kind)) for name, kind in known.items() if kind}
+            columns = reader.select(wanted)
+            for batch in reader.batches():
+                found = {
+                    fold_name(one.name): _normalize(batch.data[one.name], one, wanted[one.name])
+                    for one in columns
+                }
+                absent, names = pa.nulls(len(batch.lines), pa.string()), sorted(self.kinds)
+                yield batch.lines, hash_rows(pa.record_batch([found.get(n, absent) for n in names], names))
+
+
+def _normalize(values: pa.StringArray, source: Column, target: Column) -> pa.StringArray:
+    """One spelling for each value. One that is not of the target's kind stays as it is."""
+    values = pc.coalesce(cast(values, source, target).values, values)
+    if target.kind in (Kind.INTEGER, Kind.DECIMAL):
+        return pc.replace_substring_regex(values, r"\.0*$|(\.\d*[1-9])0+$", r"\1")
+    return values
