@@ -31,9 +31,10 @@ class Draft:
     source_key: str = "table"
     is_web: bool = False
     chosen: list[str] = field(default_factory=list)
-    # These two are by the name of a table or file.
+    # These three are by the name of a table or file.
     options: dict[str, dict[str, Any]] = field(default_factory=dict)
     outlines: dict[str, dict[str, Any]] = field(default_factory=dict)
+    suggested: dict[str, str] = field(default_factory=dict)  # the free targets that were last offered
     typed: dict[str, Any] = field(default_factory=dict)  # on the Load page, valid or not
 
     def read_from(self, connection: str, source_key: str, *, is_web: bool = False) -> None:
@@ -44,12 +45,17 @@ class Draft:
     def describe_source(self, name: str) -> dict[str, Any]:
         return {self.source_key: name, **self.options.get(name, {})}
 
+    def describe_load_source(self, name: str) -> dict[str, Any]:
+        """With the options that the previewed file's values settled, since the next one's may not."""
+        settled = self.outlines[name].get("settled", {})
+        return {"connection": self.connection, self.source_key: name, **settled, **self.options.get(name, {})}
+
     def look_at(self, name: str, *, member: Member, connection: Connection) -> dict[str, Any]:
         """Preview a source, and keep its outline if it can be read."""
         self.outlines.pop(name, None)
         found = browsing.preview(member=member, connection=connection, source=self.describe_source(name))
         if not found["problem"]:
-            self.outlines[name] = {key: found[key] for key in ("columns", "keys", "refers_to")}
+            self.outlines[name] = {key: found[key] for key in ("columns", "keys", "refers_to", "settled")}
         return found
 
     def order(self) -> list[str]:
@@ -107,9 +113,11 @@ def write_definition(draft: Draft, settings: dict[str, Any], loads: dict[str, di
     ids: dict[str, str] = {}
     steps: list[dict[str, Any]] = []
     for name, load in loads.items():
-        copy = {"from": {"connection": draft.connection, **draft.describe_source(name)}, "to": load["to"]}
+        copy = {"from": draft.describe_load_source(name), "to": load["to"]}
         if cursor := load["cursor"]:
             copy["incremental"] = {"files": True} if cursor == NEW_FILES else {"column": cursor}
+        if cursor == NEW_FILES and load["to"]["mode"] == "append":
+            copy["incremental"]["changed_files"] = "new_rows"
         if percent := settings["max_error_percent"]:
             copy["max_error_percent"] = int(percent) if percent.is_integer() else percent
         if not settings["diagnostics"]:

@@ -1,3 +1,5 @@
+import posixpath
+from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
@@ -13,9 +15,10 @@ from apps.engine.catalogue import find_kind
 from apps.engine.definition.base import NAME_PATTERN
 from apps.engine.definition.schedule import ScheduleSpec
 from apps.engine.endpoints import Endpoint
+from apps.execution.errands import Unanswered
 from apps.permissions.actions import Action
 from apps.permissions.models import Member, WorkflowType
-from apps.wizard import browsing, drafts, kinds
+from apps.wizard import browsing, drafts, kinds, targets
 from apps.workflows.models import Workflow
 
 SITE_DATABASE = "+"  # No connection can have this name.
@@ -105,13 +108,15 @@ class TableForm(forms.Form):
     key = forms.MultipleChoiceField(required=False, widget=forms.CheckboxSelectMultiple)
     cursor = forms.ChoiceField(required=False)
 
-    def __init__(self, draft: drafts.Draft, source: str, target: str) -> None:
+    def __init__(self, draft: drafts.Draft, source: str) -> None:
         self.source, outline = source, draft.outlines[source]
         prefix = sha256(f"{draft.connection}/{source}".encode()).hexdigest()[:10]
+        target = draft.suggested.get(source) or drafts.suggest_target(draft, source)
         suggested = {"target": target, **drafts.suggest_load(outline)}
         typed = draft.typed if f"{prefix}-mode" in draft.typed else {}
+        self.is_untouched = typed.get(f"{prefix}-target") in (None, draft.suggested.get(source))
         data = {f"{prefix}-{name}": value for name, value in suggested.items()}
-        super().__init__(typed or data, prefix=prefix)
+        super().__init__({f"{prefix}-target": target, **typed} if typed else data, prefix=prefix)
         columns = outline["columns"]
         cursors = [(one["name"], one["name"]) for one in columns if one["kind"] in drafts.CURSOR_KINDS]
         is_file = draft.source_key == "path" and not draft.is_web
@@ -170,12 +175,32 @@ class LoadForm(forms.Form):
         self.fields["name"].label = "Workflow name"
         self.fields["connection"].choices = [("", "Choose a connection"), *choices]  # type: ignore[attr-defined]
         self.fields["type"].choices = [(name, name) for name in types]  # type: ignore[attr-defined]
-        used: set[str] = set()
-        self.tables = [
-            TableForm(draft, name, drafts.make_unique(drafts.suggest_target(draft, name), used))
-            for name in draft.order()
-        ]
+        self.tables = [TableForm(draft, name) for name in draft.order()]
         self.member, self.draft = member, draft
+
+    def suggest_targets(self) -> dict[str, str]:
+        """Put free names in the draft, for the targets that the user has left as they were suggested.
+
+        Returns the changes to names that the user has seen. A form that is made afterwards has the new ones.
+        """
+        draft, into = self.draft, self.targets.get(self["connection"].value())
+        ending = ".csv" if self._writes_files(self["connection"].value()) else ""
+        untouched = [one for one in self.tables if one.is_untouched]
+        given = [str(one["target"].value()) for one in self.tables if not one.is_untouched]
+        read = draft.chosen if into and into.name == draft.connection else []
+        avoid = {targets.fold_target(name + end) for name in (*given, *read) for end in ("", ending)}
+        avoid.update(targets.find_writers(self.member, into) if into else ())
+        wanted = [drafts.suggest_target(draft, one.source) for one in untouched]
+        free = targets.choose_free(wanted, avoid, ending)
+        if into and wanted:
+            with suppress(Unanswered):  # The review looks again, and asks about any name that is taken.
+                free = targets.find_free(self.member, into, wanted, avoid, ending)
+        changes = {}
+        for table, name in zip(untouched, free, strict=True):
+            draft.suggested[table.source] = name
+            if (seen := draft.typed.pop(table.add_prefix("target"), name)) != name:
+                changes[seen] = name
+        return changes
 
     def is_valid(self) -> bool:
         return all([super().is_valid(), *(table.is_valid() for table in self.tables)])
@@ -197,10 +222,10 @@ class LoadForm(forms.Form):
                 self.add_error("rule", error.errors()[0]["msg"].removeprefix("Value error, "))
         written: set[str] = set()
         is_same = values.get("connection") == self.draft.connection
-        read = {one.casefold() for name in self.draft.chosen for one in (name, name.removeprefix("public."))}
+        read = set(map(targets.fold_target, self.draft.chosen))
         for table in filter(TableForm.is_valid, self.tables):
             to = self._describe_target(table)
-            target = (to.get("table") or to["path"]).casefold()
+            target = targets.fold_target(to.get("table") or to["path"])
             if target in written or (is_same and target in read):
                 table.add_error("target", "This workflow already reads or writes that. Give another name.")
             elif "path" in to and to["mode"] == "merge":
@@ -216,16 +241,24 @@ class LoadForm(forms.Form):
         settings, loads = dict(self.cleaned_data), self._read_loads()
         if settings["schedule"] and self.member.may(Action.RUN, settings["type"]):
             settings["schedule"] = {**settings["schedule"], "enabled": True}
-        targets = {load["to"].get("table") or load["to"]["path"]: load for load in loads.values()}
+        named = {load["to"].get("table") or load["to"]["path"]: load for load in loads.values()}
         connection = self.targets[settings["connection"]]
-        existing = browsing.find_existing(member=self.member, connection=connection, names=list(targets))
-        appended = [name for name, load in targets.items() if load["to"]["mode"] == "append"]
+        existing = browsing.find_existing(member=self.member, connection=connection, names=list(named))
+        writers = targets.find_writers(self.member, connection)
+        modes = {name: load["to"]["mode"] for name, load in named.items()}
+        taken = [
+            {"target": name, "mode": mode, "writers": writers.get(targets.fold_target(name), [])}
+            for name, mode in modes.items()
+            if name in existing or targets.fold_target(name) in writers
+        ]
+        appended = [name for name in named if modes[name] == "append"]
         return {
             "definition": drafts.write_definition(self.draft, settings, loads),
-            "new": [name for name in targets if name not in existing],
+            "new": [name for name in named if name not in existing],
             "existing": existing,
-            "replaced": [name for name in existing if targets[name]["to"]["mode"] == "replace"],
-            "repeated": [name for name in appended if not targets[name]["cursor"]],
+            "taken": taken,
+            "replaced": [name for name in existing if modes[name] == "replace"],
+            "repeated": [name for name in appended if not named[name]["cursor"]],
         }
 
     def _read_loads(self) -> dict[str, dict[str, Any]]:
@@ -234,10 +267,14 @@ class LoadForm(forms.Form):
             for table in self.tables
         }
 
+    def _writes_files(self, connection: str) -> bool:
+        into = self.targets.get(connection)
+        return into is not None and kinds.find_abilities(into.scheme).target_key == "path"
+
     def _describe_target(self, table: TableForm) -> dict[str, Any]:
         values, name = table.cleaned_data, self.cleaned_data.get("connection", "")
         target, key = values["target"], "table"
-        if name in self.targets and kinds.find_abilities(self.targets[name].scheme).target_key == "path":
-            target, key = target if "." in target else f"{target}.csv", "path"
+        if self._writes_files(name):
+            target, key = posixpath.normpath(target if "." in target else f"{target}.csv"), "path"
         to = {"connection": name, key: target, "mode": values["mode"]}
         return to | ({"key": values["key"]} if values["mode"] == "merge" else {})

@@ -80,7 +80,7 @@ class DraftSourceSerializer(InputSerializer):
 
     name = serializers.CharField(max_length=1024, help_text="The table, or the path.")
     options = serializers.DictField(required=False, help_text="A file's options, as beside `path` in YAML.")
-    target = serializers.CharField(required=False)
+    target = serializers.CharField(required=False, help_text="By default, a name that is free.")
     mode = serializers.ChoiceField(["merge", "append", "replace"], required=False)
     key = serializers.ListField(child=serializers.CharField(), required=False)
     cursor = serializers.CharField(
@@ -103,10 +103,17 @@ def list_targets(help_text: str) -> serializers.ListField:
     return serializers.ListField(child=serializers.CharField(), help_text=help_text)
 
 
+class TakenTargetSerializer(serializers.Serializer[Any]):
+    target = serializers.CharField()
+    mode = serializers.CharField()
+    writers = list_targets("The other workflows that write it.")
+
+
 class DraftSerializer(serializers.Serializer[Any]):
     definition = serializers.CharField(help_text="The YAML, to be sent to `workflows/`.")
     new = list_targets("The targets that the first run creates.")
     existing = list_targets("Those that are there already.")
+    taken = TakenTargetSerializer(many=True, help_text="Those that exist, or that another workflow writes.")
     replaced = list_targets("Those whose present rows would be replaced.")
     repeated = list_targets("Those to which every run would add all rows again.")
 
@@ -136,6 +143,7 @@ class PreviewSerializer(serializers.Serializer[Any]):
     refers_to = serializers.ListField(child=serializers.CharField())
     rejected = serializers.IntegerField()
     rejects = PreviewRejectSerializer(many=True)
+    settled = serializers.DictField(help_text="The options that the file's values decided.")
     problem = PreviewProblemSerializer(allow_null=True)
 
 

@@ -44,7 +44,9 @@ class DraftDefinition(APIView):
             given = {table.add_prefix(name): value for name, value in sources[table.source].items()}
             if sources[table.source].get("mode") == "replace":
                 given.setdefault(table.add_prefix("cursor"), "")
-            draft.typed |= {**table.data, **given}
+            data = {name: value for name, value in table.data.items() if name != table.add_prefix("target")}
+            draft.typed |= data | given
+        LoadForm(member, draft).suggest_targets()
         form = LoadForm(member, draft)
         if draft.typed["connection"] not in form.targets:
             raise ValidationError({"into": "There is no such connection that you may write to."})

@@ -17,6 +17,10 @@ from apps.wizard.views.stage import Stage, go
 class Load(Stage):
     name = "load"
 
+    def get(self, request: HttpRequest) -> HttpResponse:
+        forms.LoadForm(self.member, self.draft).suggest_targets()
+        return self.show()
+
     def get_context(self) -> dict[str, Any]:
         form = forms.LoadForm(self.member, self.draft)
         is_checked = self.request.method == "POST" or "check" in self.request.GET
@@ -33,6 +37,8 @@ class Load(Stage):
             return go("preview")
         if self.pressed == "connection":
             return go("connection", "?for=load")
+        if renamed := forms.LoadForm(self.member, self.draft).suggest_targets():
+            return self.show(renamed=renamed.items())
         form = forms.LoadForm(self.member, self.draft)
         if not form.is_valid():
             return self.show()
@@ -55,8 +61,11 @@ class Review(Stage):
         if not (form := self._read_form()):
             return {}
         settings = form.cleaned_data
+        review = form.review()
+        taken = {one["target"] for one in review["taken"]}
         return {
-            **form.review(),
+            **review,
+            "free": [name for name in review["new"] if name not in taken],
             "connection": form.targets[settings["connection"]],
             "schedule": settings["schedule"],
             "may_run": self.member.may(Action.RUN, settings["type"]),
@@ -70,10 +79,9 @@ class Review(Stage):
         context = self.get_context()
         if request.POST.get("source", "").replace("\r\n", "\n") != context["definition"]:
             raise Refused("The answers were changed in another tab. Check the definition, and save again.")
-        if context["replaced"] and "agreed" not in request.POST:
-            raise Refused(
-                "Agree that the rows which are there are replaced, or go back and rename the target."
-            )
+        taken = {one["target"] for one in context["taken"]}
+        if taken and ("agreed" not in request.POST or taken & set(request.POST.getlist("free"))):
+            raise Refused("Agree that the targets which are taken are used, or go back and rename them.")
         workflow = drafts.create_workflow(member=self.member, source=context["definition"])
         self.draft = drafts.Draft()
         messages.success(request, f"Workflow {workflow.name} was saved.")
