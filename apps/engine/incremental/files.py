@@ -1,9 +1,11 @@
 """Finds the files that are new or have changed. A file is known by its content, whatever its name."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from apps.engine.columns import find_name
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.reader import Reader
 from apps.engine.connectors.store import FileStore
@@ -12,6 +14,7 @@ from apps.engine.errors import StepError
 from apps.engine.files import SourceFile
 from apps.engine.files.arrival import list_arrived
 from apps.engine.incremental.new_rows import UnseenRows
+from apps.engine.files.partitions import read_partition
 from apps.engine.incremental.selection import Selection
 from apps.engine.job import Job
 from apps.engine.monitor import FileEvent
@@ -42,6 +45,7 @@ class NewFiles(Selection):
         self.digests: set[str] = set(state.get("digests", ()))
         rows = state.get("rows", {})
         self.rows = {name: dict(rows.get(name, {})) for name in ("kinds", "hashes")}  # for `new_rows`
+        self.fed: dict[str, str] | None = state.get("fed")
         self.chosen: list[SourceFile] = []
         self.watermark: str | None = state.get("watermark")
 
@@ -125,16 +129,31 @@ class NewFiles(Selection):
             self.monitor.check()
             self.known[file.path] = [file.stamp, file.digest()]
         arrived = {self.known[file.path][1] for file in touched}
+        partitions = defaultdict(list)  # for each content, where it has been loaded from
+        for path, digest in before.items() if touched else ():
+            partitions[digest].append(self._read_partition(path))
         for file in touched:
             digest, earlier = self.known[file.path][1], before.get(file.path)
             # What a name held may have moved on to another, as when files are rotated.
             changed = earlier is not None and earlier not in arrived
+            partition = self._read_partition(file.path)
+            is_elsewhere = partitions[digest] and partition not in partitions[digest]
             # In a merge, going back to an older content is a change like any other.
-            if digest in self.digests and not (changed and self.merges):
+            if digest in self.digests and not is_elsewhere and not (changed and self.merges):
                 yield file, "same"
             else:
                 yield file, "changed" if changed else "new"
             self.digests.add(digest)
+            partitions[digest].append(partition)
+
+    def _read_partition(self, path: str) -> dict[str, str | None]:
+        """The loaded values that folder names give. With other ones, the same content is other rows."""
+        return {
+            name: value
+            for name, value in read_partition(path).items()
+            if not find_name(name, self.spec.exclude)
+            and (self.fed is None or find_name(name, list(self.fed.values())))
+        }
 
 
 def _find_seam(file: SourceFile, size: int, digest: str) -> bytes | None:
