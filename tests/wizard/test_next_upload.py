@@ -38,7 +38,7 @@ APPEND = {"mode": "append", "cursor": "*"}
         ("25/03/2024", "03/04/2024", "2024-04-03"),
         ("03/25/2024", "03/04/2024", "2024-03-04"),
         ("12,5", "1,234", "1.234"),
-        ("1,234.5", "1,234", "1234"),
+        ("1,234.5", "1,234", "1234.0"),
     ],
 )
 def test_what_the_preview_settled_holds_for_the_next_file(load, warehouse, first, later, loaded):

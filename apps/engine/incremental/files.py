@@ -13,8 +13,8 @@ from apps.engine.definition.copy import CopySpec, SourceSpec
 from apps.engine.errors import StepError
 from apps.engine.files import SourceFile
 from apps.engine.files.arrival import list_arrived
-from apps.engine.incremental.new_rows import UnseenRows
 from apps.engine.files.partitions import read_partition
+from apps.engine.incremental.new_rows import UnseenRows
 from apps.engine.incremental.selection import Selection
 from apps.engine.job import Job
 from apps.engine.monitor import FileEvent

@@ -7,13 +7,14 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import reverse
 
-from apps.connections import services, uploads
+from apps.connections import uploads
 from apps.connections.forms import read_parts
 from apps.execution.errands import Unanswered
 from apps.tenants.errors import Invalid, Refused
 from apps.wizard import browsing, drafts, forms, kinds
 from apps.wizard.options import FileOptionsForm, WebOptionsForm
 from apps.wizard.views.stage import Stage, go
+from apps.workflows import connections, questions
 
 
 class Source(Stage):
@@ -67,7 +68,13 @@ class AddConnection(Stage):
                 return self.show(refusal=str(failure), is_unanswered=True)
             if self.pressed == "test":
                 return self.show(answer=answer)
-        connection = services.add_connection(member=self.member, **values)
+        try:
+            connection = connections.add_connection(member=self.member, **values)
+        except questions.Unanswered:
+            raise Refused(
+                f"Workflows keep watermarks for a former connection {values['name']}. Choose another name, "
+                "or add it under Connections, which asks what becomes of them."
+            ) from None
         if self.place == "load":
             self.draft.typed["connection"] = connection.name
             return go("load")

@@ -11,6 +11,7 @@ from apps.permissions.actions import Action
 from apps.ui.dialogs import Dialog
 from apps.ui.requests import TenantRequest
 from apps.wizard import forms
+from apps.workflows.confirmations import check_confirmation, fingerprint
 
 
 class Uploads(Dialog):
@@ -45,6 +46,10 @@ class DeleteUpload(Dialog):
         member.require(Action.EDIT, upload)
         return {"upload": upload, "trail": [("Uploads", reverse("tenant:uploads"))]}
 
+    def fingerprint(self) -> str:
+        return fingerprint(self.get_context()["upload"].stored_as)
+
     def act(self, form: Any) -> HttpResponse:
+        check_confirmation(self.confirmation, self.fingerprint())
         uploads.delete_upload(member=self.request.member, upload=self.get_context()["upload"])
         return redirect("tenant:uploads")
