@@ -3,6 +3,7 @@
 from apps.connections.models import Connection
 from apps.execution import questions
 from apps.execution.advancing import error_boundary
+from apps.execution.confirmations import fingerprint_lock
 from apps.execution.errands import ask
 from apps.execution.hints import FOREGROUND
 from apps.execution.settling import take_back
@@ -14,10 +15,11 @@ from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.status import Status
 from apps.tenants.errors import Refused
+from apps.workflows.confirmations import check_confirmation
 from apps.workflows.models import DEFAULT_AGENT
 
 
-def force_release(*, member: Member, lock: Lock) -> None:
+def force_release(*, member: Member, lock: Lock, confirmation: str = "") -> None:
     """The holder's claim is settled first, so it cannot commit once the table has passed to another."""
     member.require(Action.STOP, lock)
     member.require_admin()
@@ -27,6 +29,7 @@ def force_release(*, member: Member, lock: Lock) -> None:
             raise Refused("This lock has already been released.")
         if reason := explain_no_release(member, fresh):
             raise Refused(reason)
+        check_confirmation(confirmation, fingerprint_lock(fresh))
         audit.record(member, "lock.release", fresh, run=fresh.node.run_id)
         if fresh.state == Lock.State.HELD:
             node = fresh.node

@@ -8,6 +8,7 @@ from apps.engine.definition.ordering import name_handler
 from apps.engine.errors import StepError
 from apps.execution import resuming
 from apps.execution.advancing import advance
+from apps.execution.confirmations import fingerprint_restart
 from apps.execution.creating import check_callee
 from apps.execution.doubting import explain_doubt
 from apps.execution.models import DoubtedRun, RunChange
@@ -23,6 +24,7 @@ from apps.runs.models import Run, Scope
 from apps.runs.status import OUTCOME_UNKNOWN, SUCCEEDED, Status
 from apps.tenants.errors import Refused
 from apps.workflows.agents import require_agent
+from apps.workflows.confirmations import check_confirmation
 from apps.workflows.models import RUNS_ELSEWHERE, Version
 from apps.workflows.streams import explain_moved
 
@@ -31,7 +33,13 @@ RESTARTED_FIELDS = (*resuming.OUTCOME_FIELDS, "restarts", "own_restarts", "atten
 
 
 def restart_run(
-    *, member: Member, run: Run, node: Node | None = None, newest: bool = False, foreground: bool = False
+    *,
+    member: Member,
+    run: Run,
+    node: Node | None = None,
+    newest: bool = False,
+    foreground: bool = False,
+    confirmation: str = "",
 ) -> Run:
     """Go on from the run's failures. With `node`, that node and all that needs it run again as well."""
     member.require(Action.RUN, run)
@@ -42,6 +50,7 @@ def restart_run(
             raise Refused("That node is not part of this run.")
         if reason := explain_no_restart(member, run, chosen):
             raise Refused(reason)
+        check_confirmation(confirmation, fingerprint_restart(run))
         _check_routes(run, newest=newest)
         if chosen:
             _undo_success(run, chosen)

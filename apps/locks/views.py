@@ -6,6 +6,7 @@ from django.http import HttpResponse
 from django.shortcuts import redirect
 from django.urls import reverse
 
+from apps.execution.confirmations import fingerprint_lock
 from apps.execution.releasing import explain_no_release, force_release
 from apps.locks.models import Lock
 from apps.locks.parts import Locks
@@ -26,6 +27,9 @@ class ForceRelease(Dialog):
         locks = Lock.objects.restrict(self.request.member, "view").select_related("node__run__workflow")
         return locks.filter(pk=self.kwargs["pk"]).first()
 
+    def fingerprint(self) -> str:
+        return fingerprint_lock(self.lock) if self.lock else ""
+
     def get_context(self) -> dict[str, Any]:
         lock = self.lock
         return {
@@ -36,7 +40,7 @@ class ForceRelease(Dialog):
 
     def act(self, form: Any) -> HttpResponse:
         if self.lock:
-            force_release(member=self.request.member, lock=self.lock)
+            force_release(member=self.request.member, lock=self.lock, confirmation=self.confirmation)
             messages.success(self.request, f"The release of {self.lock} was forced.")
         else:
             messages.info(self.request, "The lock had already gone.")

@@ -9,10 +9,11 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from apps.execution.altering import alter_table
+from apps.execution.confirmations import fingerprint_restart, fingerprint_undo
 from apps.execution.deleting import delete_run
 from apps.execution.foresight import foresee_restart
-from apps.execution.idempotency import start_once
-from apps.execution.ranging import start_range
+from apps.execution.idempotency import is_repeat, start_once
+from apps.execution.ranging import check_range, start_range
 from apps.execution.restarting import explain_no_restart, restart_run
 from apps.execution.starting import start_run
 from apps.execution.stopping import stop_run
@@ -39,14 +40,14 @@ from apps.ui.api import InputSerializer, read
 from apps.ui.api_schema import IDEMPOTENCY_KEY, describe_filters
 from apps.workflows.forms import read_change
 from apps.workflows.models import Workflow
-from apps.workflows.serializers import StartSerializer
+from apps.workflows.serializers import ConfirmationSerializer, StartSerializer
 
 
 class NoteSerializer(InputSerializer):
     note = serializers.CharField(allow_blank=True)
 
 
-class RestartSerializer(InputSerializer):
+class RestartSerializer(ConfirmationSerializer):
     node = serializers.IntegerField(
         min_value=1, max_value=2**63 - 1, required=False, help_text="The id of the node to restart from."
     )
@@ -117,7 +118,13 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
         )
         if "node" in body and node is None:
             raise Invalid(f"This run has no node {body['node']}. Its nodes/ lists them.")
-        run = restart_run(member=get_member(request), run=run, node=node, newest=body["newest"])
+        run = restart_run(
+            member=get_member(request),
+            run=run,
+            node=node,
+            newest=body["newest"],
+            confirmation=body.get("confirmation", ""),
+        )
         return Response(RunSerializer(run).data, status=202)
 
     @extend_schema(
@@ -126,21 +133,26 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
     @restart.mapping.get
     def preview_restart(self, request: Request, pk: str) -> Response:
         run, member = self.get_object(), get_member(request)
-        refusal = explain_no_restart(member, run)
+        confirmation, refusal = fingerprint_restart(run), explain_no_restart(member, run)
         warnings = [] if refusal else foresee_restart(run, member=member).warnings
-        return Response({"refusal": refusal, "warnings": warnings})
+        return Response({"refusal": refusal, "warnings": warnings, "confirmation": confirmation})
 
-    @extend_schema(summary="Undo a run's loads", request=None, responses={202: RunSerializer})
+    @extend_schema(
+        summary="Undo a run's loads", request=ConfirmationSerializer, responses={202: RunSerializer}
+    )
     @action(detail=True, methods=["post"])
     def undo(self, request: Request, pk: str) -> Response:
-        run = undo_run(member=get_member(request), run=self.get_object())
+        run = self.get_object()
+        run = undo_run(member=get_member(request), run=run, **read(ConfirmationSerializer, request.data))
         return Response(RunSerializer(run).data, status=202)
 
     @extend_schema(summary="See what an undo would change", responses=UndoPreviewSerializer)
     @undo.mapping.get
     def preview_undo(self, request: Request, pk: str) -> Response:
-        preview = preview_undo(member=get_member(request), run=self.get_object())
-        return Response(UndoPreviewSerializer(preview).data)
+        run = self.get_object()
+        confirmation = fingerprint_undo(run)
+        preview = preview_undo(member=get_member(request), run=run)
+        return Response(UndoPreviewSerializer(asdict(preview) | {"confirmation": confirmation}).data)
 
     @extend_schema(summary="Stop a run", request=None)
     @action(detail=True, methods=["post"])
@@ -185,10 +197,15 @@ class StartViewSet(viewsets.GenericViewSet[Workflow]):
     def run(self, request: Request, name: str) -> Response:
         member, workflow = get_member(request), self.get_object()
         body = read(ScopedStartSerializer, request.data)
+        key = request.headers.get("Idempotency-Key")
+        if "range" in body and not is_repeat(member, workflow, key):
+            if others := sorted(body.keys() - {"range", "parameters"}):
+                raise Invalid(f"`range` cannot be combined with `{others[0]}`.")
+            check_range(member=member, workflow=workflow, parameters=body["parameters"], **body["range"])
         run = start_once(
             member=member,
             workflow=workflow,
-            key=request.headers.get("Idempotency-Key"),
+            key=key,
             request=body,
             start=lambda: _start(member, workflow, dict(body)),
         )
@@ -219,6 +236,4 @@ def _start(member: Member, workflow: Workflow, body: dict[str, Any]) -> Run:
             for_date=body.get("date"),
             external_id=body.get("external_id"),
         )
-    if body:
-        raise Invalid(f"`range` cannot be combined with `{next(iter(body))}`.")
-    return start_range(member=member, workflow=workflow, parameters=parameters, **window)
+    return start_range(member=member, workflow=workflow, parameters=parameters, is_checked=True, **window)

@@ -249,7 +249,8 @@ class Run(Tracked):
             return "Another tool runs this job, and reports it through OpenLineage."
         if self.window:
             ends = zip(("from", "before"), (self.window["start"], self.window["end"]), strict=True)
-            return f"Set Range: {', '.join(f'{word} {value}' for word, value in ends if value)}."
+            bounds = ", ".join(f"{word} {value}" for word, value in ends if value)
+            return f"Set Range: {bounds}{_name_zone(self.window)}."
         if self.found_no_work and self.status != Status.NO_WORK:
             return "There was nothing new to load, so only the checks ran."
         if self.scope == Scope.UNDO:
@@ -266,8 +267,12 @@ class Run(Tracked):
         if self.scope != Scope.RESET:
             return ""
         if mark := self.chores[0].get("watermark"):
-            return f"Sets the watermark of {self.chores[0]['id']} to {mark['value']}."
+            return f"Sets the watermark of {self.chores[0]['id']} to {mark['value']}{_name_zone(mark)}."
         return "Truncate and Reset." if any(one["reset"]["truncate"] for one in self.chores) else "Reset."
+
+
+def _name_zone(typed: dict[str, Any]) -> str:
+    return f" ({typed['time_zone']})" if typed.get("time_zone") else ""
 
 
 discard_on_delete(Run, "payload")

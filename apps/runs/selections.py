@@ -11,6 +11,7 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from apps.execution.confirmations import fingerprint_restart, fingerprint_run
 from apps.execution.deleting import delete_run, explain_no_delete
 from apps.execution.foresight import foresee_restart
 from apps.execution.restarting import explain_no_restart, restart_run
@@ -80,11 +81,19 @@ class RestartRuns(RunSelection):
     def explain_refusal(self, record: Run) -> str:
         return explain_no_restart(self.find_actor(record), record)
 
+    def fingerprint_row(self, record: Run) -> str:
+        return fingerprint_restart(record)
+
     def list_warnings(self, record: Run) -> Sequence[str]:
         return foresee_restart(record, member=self.find_actor(record)).warnings
 
     def act_on(self, record: Run) -> Run:
-        return restart_run(member=self.find_actor(record), run=record, newest=self.newest)
+        return restart_run(
+            member=self.find_actor(record),
+            run=record,
+            newest=self.newest,
+            confirmation=self.find_confirmation(record),
+        )
 
 
 class DeleteRuns(RunSelection):
@@ -96,8 +105,11 @@ class DeleteRuns(RunSelection):
     def explain_refusal(self, record: Run) -> str:
         return explain_no_delete(self.find_actor(record), record)
 
+    def fingerprint_row(self, record: Run) -> str:
+        return fingerprint_run(record)
+
     def act_on(self, record: Run) -> None:
-        delete_run(member=self.find_actor(record), run=record)
+        delete_run(member=self.find_actor(record), run=record, confirmation=self.find_confirmation(record))
 
 
 class RunIdsSerializer(InputSerializer):

@@ -87,6 +87,7 @@ class RunDetailSerializer(RunSerializer):
 
 
 class RestartPreviewSerializer(serializers.Serializer[Any]):
+    confirmation = serializers.CharField(help_text="Send it with the call, to bind that to this preview.")
     refusal = serializers.CharField(help_text="Why it would be refused. Empty if it would not.")
     warnings = serializers.ListField(child=serializers.CharField())
 
@@ -97,6 +98,7 @@ class UndoneTableSerializer(ChangesSerializer):
 
 
 class UndoPreviewSerializer(serializers.Serializer[Any]):
+    confirmation = serializers.CharField(help_text="Send it with the call, to bind that to this preview.")
     refusal = serializers.CharField(help_text="Why it would be refused. Empty if it would not.")
     tables = UndoneTableSerializer(many=True, help_text="The changes that the undo would make.")
     staying = serializers.ListField(child=serializers.CharField(), help_text="Steps whose work stays.")

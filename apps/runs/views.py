@@ -7,6 +7,7 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import reverse
 from django.views.decorators.http import require_GET, require_POST
 
+from apps.execution.confirmations import fingerprint_restart, fingerprint_run, fingerprint_undo
 from apps.execution.deleting import delete_run, explain_no_delete
 from apps.execution.foresight import foresee_restart
 from apps.execution.reloading import reload_rejects
@@ -72,6 +73,9 @@ class Restart(RunDialog):
             return None
         return get_object_or_404(self.run.nodes.restrict(self.request.member), pk=self.kwargs["node_id"])
 
+    def fingerprint(self) -> str:
+        return fingerprint_restart(self.run)
+
     def make_form(self, data: Any) -> RestartForm:
         return RestartForm(data, self.run, self.request.member)
 
@@ -82,7 +86,13 @@ class Restart(RunDialog):
 
     def act(self, form: Any) -> HttpResponse:
         newest = bool(form.cleaned_data.get("definition"))
-        restart_run(member=self.request.member, run=self.run, node=self.node, newest=newest)
+        restart_run(
+            member=self.request.member,
+            run=self.run,
+            node=self.node,
+            newest=newest,
+            confirmation=self.confirmation,
+        )
         return self.leave()
 
 
@@ -91,12 +101,16 @@ class Undo(RunDialog):
     title = verb = "Undo"
     is_destructive = True
 
+    def fingerprint(self) -> str:
+        return fingerprint_undo(self.run)
+
     def get_context(self) -> dict[str, Any]:
         preview = preview_undo(member=self.request.member, run=self.run)
         return {**super().get_context(), "refusal": preview.refusal, "preview": preview}
 
     def act(self, form: Any) -> HttpResponse:
-        return redirect("tenant:run", undo_run(member=self.request.member, run=self.run).pk)
+        undo = undo_run(member=self.request.member, run=self.run, confirmation=self.confirmation)
+        return redirect("tenant:run", undo.pk)
 
 
 class Delete(RunDialog):
@@ -104,12 +118,15 @@ class Delete(RunDialog):
     title = verb = "Delete"
     is_destructive = True
 
+    def fingerprint(self) -> str:
+        return fingerprint_run(self.run)
+
     def get_context(self) -> dict[str, Any]:
         return {**super().get_context(), "refusal": explain_no_delete(self.request.member, self.run)}
 
     def act(self, form: Any) -> HttpResponse:
         name = str(self.run)
-        delete_run(member=self.request.member, run=self.run)
+        delete_run(member=self.request.member, run=self.run, confirmation=self.confirmation)
         messages.success(self.request, f"{name} was deleted.")
         return redirect(self.next_url or "tenant:runs")
 

@@ -50,9 +50,10 @@ def run(
 
     The exit code is 1 unless the run ends in success, warning or no_work.
     """
-    from apps.execution.ranging import explain_no_range, start_range, warn_of_repeats
+    from apps.execution.ranging import check_range, start_range, warn_of_repeats
     from apps.execution.starting import start_run
     from apps.runs.models import Scope
+    from apps.workflows.confirmations import fingerprint_workflow
 
     if any("=" not in pair for pair in pairs):
         raise click.BadParameter("Write it as NAME=VALUE.", param_hint="--param")
@@ -72,12 +73,21 @@ def run(
     elif test or step or to_step or day:
         raise click.UsageError("--from and --before cannot be combined with --test, --step or --date.")
     else:
-        if not explain_no_range(workflow) and (warning := warn_of_repeats(member, workflow)):
+        shown = "" if yes else fingerprint_workflow(workflow)
+        check_range(member=member, workflow=workflow, start=start, end=end, parameters=parameters)
+        if warning := warn_of_repeats(member, workflow):
             click.echo(warning, err=True)
             if not yes:
                 click.confirm("Go on?", abort=True, err=True)
         started = start_range(
-            member=member, workflow=workflow, start=start, end=end, parameters=parameters, foreground=True
+            member=member,
+            workflow=workflow,
+            start=start,
+            end=end,
+            parameters=parameters,
+            foreground=True,
+            confirmation=shown,
+            is_checked=True,
         )
     follow(member, started, as_json=as_json)
 
@@ -145,10 +155,12 @@ def stop(member: "Member", run_id: int, wait: bool) -> None:
 @in_tenant
 def restart(member: "Member", run_id: int, path: str | None, newest: bool, yes: bool, as_json: bool) -> None:
     """Carry on with a run that has ended, here and now. The exit code is as for `run`."""
+    from apps.execution.confirmations import fingerprint_restart
     from apps.execution.foresight import foresee_restart
     from apps.execution.restarting import explain_no_restart, restart_run
 
     ended = find_run(member, run_id)
+    shown = "" if yes else fingerprint_restart(ended)
     node = ended.nodes.filter(path=path, is_current=True).last() if path else None
     if path and node is None:
         raise click.ClickException(f"Run {run_id} has no node {path}. Give the path that its log shows.")
@@ -160,5 +172,7 @@ def restart(member: "Member", run_id: int, path: str | None, newest: bool, yes: 
         click.echo("\n".join(warnings), err=True)
         if not yes:
             click.confirm("Restart?", abort=True, err=True)
-    restarted = restart_run(member=member, run=ended, node=node, newest=newest, foreground=True)
+    restarted = restart_run(
+        member=member, run=ended, node=node, newest=newest, foreground=True, confirmation=shown
+    )
     follow(member, restarted, as_json=as_json, since=ended.finished_at)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 from apps.engine.definition.base import Misplaced, suggest
@@ -94,29 +94,24 @@ class Outline:
             if step.for_each and step.for_each.name in (*NAMESPACES, *parameters, *place.items):
                 message = f"The name `{step.for_each.name}` is taken. Give the loop's item another with `as`."
                 raise Misplaced(message, *place.location, "for_each")
-            for key, formula, items in _list_formulas(step, place):
+            find_earlier = cache(partial(self._find_earlier, place))
+            for key, formula, items in dict.fromkeys(_list_formulas(step, place)):
                 try:
                     for variable, part in find_references(formula):
-                        self._check_reference(variable, part, replace(place, items=items), parameters)
+                        _check_variable(variable, part, items, place, parameters)
+                        if variable == "steps":
+                            self._check_step_reference(part, find_earlier())
                 except ValueError as error:
                     raise Misplaced(str(error), *place.location, key) from None
             _check_watermark(step, place, parameters)
 
-    def _check_reference(
-        self, variable: str, part: str | None, place: Place, parameters: Mapping[str, Parameter]
-    ) -> None:
-        known = [*place.items, *parameters, *(NAMESPACES if place.handles else NAMESPACES[:-1])]
-        if variable not in known:
-            raise ValueError(
-                f"`{variable}` means nothing here. Text needs quotes. {suggest(variable, known)}"
-            )
-        if variable == "params" and part and part not in parameters:
-            raise ValueError(f"There is no parameter `{part}`. {suggest(part, list(parameters))}")
-        if variable != "steps":
-            return
+    def _find_earlier(self, place: Place) -> set[str]:
         earlier = {step for flow, own in place.chain for step in flow.find_upstream(own)}
         for handled in place.handles:
             earlier.update([handled] if handled else self.flows[""].needs)
+        return earlier
+
+    def _check_step_reference(self, part: str | None, earlier: set[str]) -> None:
         if part not in self.steps:
             mend = suggest(part or "", sorted(earlier))
             raise ValueError(f"Name a step, as in steps.load or, with a hyphen, steps['load-all']. {mend}")
@@ -124,6 +119,16 @@ class Outline:
             raise ValueError(
                 f"The step `{part}` may not have ended by then. Put it, or its group, in `needs`."
             )
+
+
+def _check_variable(
+    variable: str, part: str | None, items: Sequence[str], place: Place, parameters: Mapping[str, Parameter]
+) -> None:
+    known = [*items, *parameters, *(NAMESPACES if place.handles else NAMESPACES[:-1])]
+    if variable not in known:
+        raise ValueError(f"`{variable}` means nothing here. Text needs quotes. {suggest(variable, known)}")
+    if variable == "params" and part and part not in parameters:
+        raise ValueError(f"There is no parameter `{part}`. {suggest(part, list(parameters))}")
 
 
 def _refuse_twin(step: Step, location: Location) -> Misplaced:
