@@ -12,6 +12,7 @@ from apps.engine.endpoints import Endpoint
 from apps.permissions.actions import READING, Action
 from apps.permissions.models import Member, Role
 from apps.permissions.restricting import Ownership, RestrictedQuerySet
+from apps.storage.services import discard_on_delete
 from apps.tenants.models import Tenant
 
 UPLOADS = "uploads"  # the scheme of the connection through which a tenant's uploads are read
@@ -152,3 +153,6 @@ class Allowance(models.Model):
                 ipaddress.ip_network(self.value)
             except ValueError as error:
                 raise ValidationError({"value": f"{error}. Write a range like 10.20.0.0/16."}) from None
+
+
+discard_on_delete(Upload, "stored_as")

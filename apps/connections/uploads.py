@@ -6,7 +6,6 @@ from typing import Any
 from uuid import uuid4
 
 from django.core.files import File
-from django.core.files.storage import default_storage
 from django.db import transaction
 
 from apps.connections.models import UPLOADS, Connection, Upload
@@ -14,6 +13,7 @@ from apps.connections.services import add_built_in
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
+from apps.storage.services import discard, keep, storing
 from apps.tenants.errors import Invalid
 from apps.tenants.models import Tenant
 
@@ -44,12 +44,9 @@ def save_upload(*, member: Member, file: "File[Any]", replace: bool = False) -> 
     name = make_safe_name(file.name or "")
     check_size(file.size)
     # Stored under a new key and outside the transaction, so the old file serves until this one is whole.
-    key = default_storage.save(f"uploads/{member.tenant_id}/{uuid4().hex}", file)
-    try:
+    key = f"uploads/{member.tenant_id}/{uuid4().hex}"
+    with storing(key, file):
         return _record(member, name, key, file.size, replace)
-    except BaseException:
-        default_storage.delete(key)
-        raise
 
 
 @transaction.atomic
@@ -57,7 +54,6 @@ def delete_upload(*, member: Member, upload: Upload) -> None:
     member.require(Action.EDIT, upload)
     audit.record(member, "upload.delete", upload)
     upload.delete()
-    transaction.on_commit(lambda: default_storage.delete(upload.stored_as), robust=True)
 
 
 @transaction.atomic
@@ -77,7 +73,8 @@ def _record(member: Member, name: str, key: str, size: int, replace: bool) -> Up
             raise Invalid(
                 f"{name} was uploaded before, and workflows may read it. Tick Replace, or rename yours."
             )
-        transaction.on_commit(lambda: default_storage.delete(old.stored_as), robust=True)
+        discard([old.stored_as])
+    keep(key)
     values = {"stored_as": key, "size": size, "uploaded_by": str(member)[:200]}
     upload, _ = connection.uploads.update_or_create(name=name, defaults=values)
     audit.record(member, "upload.replace" if old else "upload.add", upload, size=size)

@@ -1,19 +1,17 @@
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
-
-from django.core.files.storage import default_storage
-from django.db import transaction
 
 from apps.execution.confirmations import fingerprint_run
 from apps.execution.models import RunChange, TableLoad
 from apps.execution.transitions import transition
 from apps.locks.models import Lock
 from apps.nodes.models import FileOperation, LogLine, LoopChunk, Node, RejectPart
+from apps.nodes.rejects import name_folder
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run
+from apps.storage.services import discard
 from apps.tenants.errors import Refused
 from apps.workflows.confirmations import check_confirmation
 
@@ -45,10 +43,9 @@ def explain_no_delete(member: Member, run: Run) -> str:
 
 def erase_runs(ids: Sequence[int]) -> None:
     """Call it inside a transition, for runs that have ended and hold no locks. The dashboards keep them."""
-    files = [
-        *RejectPart.objects.filter(run__in=ids).values_list("file", flat=True),
-        *Run.objects.filter(pk__in=ids).values_list("payload", flat=True),
-    ]
+    parts = RejectPart.objects.filter(run__in=ids).exclude(file="").order_by()
+    discard(parts.values_list("file", flat=True))
+    discard(name_folder(tenant, run) for tenant, run in parts.values_list("run__tenant", "run").distinct())
     contents: list[Any] = [
         *(model.objects.filter(node__run__in=ids) for model in (LoopChunk, TableLoad)),
         *(model.objects.filter(run__in=ids) for model in (LogLine, FileOperation, RejectPart, Node)),
@@ -57,5 +54,3 @@ def erase_runs(ids: Sequence[int]) -> None:
         # Django's own delete would load each of a long loop's nodes to look for its children.
         rows._raw_delete(rows.db)
     Run.objects.filter(pk__in=ids).delete()
-    for name in filter(None, files):
-        transaction.on_commit(partial(default_storage.delete, name), robust=True)

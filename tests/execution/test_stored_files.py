@@ -1,0 +1,142 @@
+"""No stored file outlives its record."""
+
+from datetime import timedelta
+
+import pytest
+from django.core.files.base import ContentFile
+from django.core.files.storage import FileSystemStorage, default_storage
+from django.db import IntegrityError
+from django.utils import timezone
+
+from apps.connections.models import Upload
+from apps.connections.uploads import save_upload
+from apps.execution import working
+from apps.execution.deleting import delete_run
+from apps.execution.dispatch import claim_node
+from apps.execution.heartbeat import Heartbeat, Reason
+from apps.execution.jobs import run_step
+from apps.monitoring.retention import work_on_retention
+from apps.nodes.models import RejectPart
+from apps.storage.models import Orphan
+from apps.storage.services import storing
+from apps.tenants.errors import Invalid
+from tests.support.api import make_client
+from tests.support.cast import apply, reload
+from tests.support.running import run_now, start, work_off
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+BAD_PRICES = "price\n1\nmany\n"
+LOAD = """
+    name: picky
+    listener: true
+    steps:
+      - id: load
+        copy:
+          from: {connection: %s, path: prices.csv}
+          to: {connection: warehouse, table: prices}
+          max_error_percent: 60
+"""
+
+
+@pytest.fixture(autouse=True)
+def stored(settings, tmp_path):
+    """Lists the files in the site's storage."""
+    settings.MEDIA_ROOT = root = tmp_path / "stored"
+    return lambda: sorted(str(path.relative_to(root)) for path in root.rglob("*") if path.is_file())
+
+
+@pytest.fixture
+def picky(acme, inbox, warehouse):
+    warehouse.query("CREATE TABLE prices (price INTEGER)")
+    (inbox / "prices.csv").write_text(BAD_PRICES)
+    return apply(acme, LOAD % "inbox")
+
+
+def sweep_a_day_later():
+    Orphan.objects.update(delete_at=timezone.now() - timedelta(seconds=1))
+    work_on_retention()
+
+
+def test_a_node_that_is_handed_back_leaves_no_file(picky, stored):
+    run, node = start(picky), claim_node("default")
+    heartbeat = Heartbeat(node)
+    heartbeat.reason = Reason.SHUTDOWN
+    run_step(node, heartbeat, lambda tables: working.take_locks(node, tables))
+    assert len(stored()) == 1
+
+    working._record(node, heartbeat, lambda node, now: working._conclude_stop(heartbeat, node, now))
+
+    assert (run.nodes.get().status, stored()) == ("queued", [])
+
+
+@pytest.mark.parametrize("owner", ["run", "workflow"])
+def test_files_go_with_whatever_holds_their_records(acme, picky, operator, tenant_admin, stored, owner):
+    apply(acme, (LOAD % "request").replace("picky", "intake"))
+    make_client(operator).generic("POST", "/api/v1/workflows/intake/listener/", BAD_PRICES, "text/csv")
+    work_off()
+    run = acme.runs.get()
+    kept = run_now(picky).reject_parts.get().file.name
+    assert len(stored()) == 3
+
+    delete_run(member=tenant_admin, run=run) if owner == "run" else run.workflow.delete()
+
+    assert (stored(), Orphan.objects.count()) == ([kept], 0)
+
+
+def test_a_run_takes_along_the_files_whose_records_had_gone_before(picky, tenant_admin, stored, settings):
+    run = run_now(picky)
+    default_storage.save(f"rejects/{run.tenant_id}/{run.pk}/left.jsonl.gz", ContentFile(b"rows"))
+
+    delete_run(member=tenant_admin, run=run)
+
+    assert list((settings.MEDIA_ROOT / "rejects" / str(run.tenant_id)).iterdir()) == []
+
+
+def test_a_file_whose_writer_died_is_deleted_later_and_no_other(picky, stored):
+    kept = run_now(picky).reject_parts.get().file.name
+    unfinished = storing("uploads/1/half", ContentFile(b"rows"))
+    unfinished.__enter__()
+
+    work_on_retention()
+    assert stored() == [kept, "uploads/1/half"]
+    sweep_a_day_later()
+    assert stored() == [kept]
+
+
+def test_a_worker_whose_run_was_deleted_meanwhile_leaves_no_file(picky, stored):
+    run, node = start(picky), claim_node("default")
+
+    with pytest.raises(IntegrityError):
+        run_step(node, Heartbeat(node), lambda tables: reload(run).delete())
+
+    assert (stored(), RejectPart.objects.count()) == ([], 0)
+
+
+def test_a_deletion_outlasts_an_outage_of_the_storage(picky, tenant_admin, stored, monkeypatch):
+    def fail(storage, name):
+        raise OSError("The storage is down.")
+
+    run = run_now(picky)
+    with monkeypatch.context() as outage:
+        outage.setattr(FileSystemStorage, "delete", fail)
+        delete_run(member=tenant_admin, run=run)
+        sweep_a_day_later()
+    assert len(stored()) == 1
+
+    sweep_a_day_later()
+
+    assert (stored(), Orphan.objects.count()) == ([], 0)
+
+
+def test_an_upload_has_one_file_until_its_record_goes(editor, stored):
+    for content in b"old", b"new":
+        upload = save_upload(member=editor, file=ContentFile(content, "a.csv"), replace=True)
+    with pytest.raises(Invalid):
+        save_upload(member=editor, file=ContentFile(b"refused", "a.csv"))
+    sweep_a_day_later()
+    assert stored() == [upload.stored_as]
+
+    Upload.objects.all().delete()
+
+    assert stored() == []
