@@ -1,16 +1,22 @@
 """Filling in a tenant's `$(variables)`, so that one file can serve many tenants."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
 import yaml
 
 from apps.engine.definition.base import suggest
-from apps.engine.definition.document import DefinitionError, Document, Location, Problem, read_document
+from apps.engine.definition.document import (
+    MAX_PROBLEMS,
+    DefinitionError,
+    Document,
+    Location,
+    Problem,
+    read_document,
+)
 
 # Round brackets, because curly ones would end a `{key: value}`. A doubled $ is no variable.
 VARIABLE = re.compile(r"\$(\$?)\(([A-Za-z_]\w*)\)", re.ASCII)
@@ -63,12 +69,13 @@ def _read_values(document: Document, data: Any, location: Location) -> dict[str,
 
 def fill_variables(text: str, values: Mapping[str, str]) -> str:
     """The same YAML with other values. Its structure, its comments and every key's line stay as they are."""
-    parts, problems, done = [], [], 0
+    parts, problems, done = [], list[Problem](), 0
     for token, is_key in _find_scalars(text):
         start, end = token.start_mark.index, token.end_mark.index
         written = text[start:end]
         found = list(_find_problems(token, written, is_key, values))
-        problems += found
+        if len(problems := problems + found) >= MAX_PROBLEMS:
+            break
         if not found:
             parts += [text[done:start], _respell(token, written, values)]
             done = end
@@ -77,14 +84,13 @@ def fill_variables(text: str, values: Mapping[str, str]) -> str:
     return "".join([*parts, text[done:]])
 
 
-@lru_cache(maxsize=256)
-def _find_scalars(text: str) -> list[tuple[Any, bool]]:
+def _find_scalars(text: str) -> Iterator[tuple[Any, bool]]:
     read_document(text)  # for its limits, and its words for bad YAML
-    return [
+    return (
         (token, isinstance(before, yaml.KeyToken))
         for before, token in pairwise(yaml.scan(text, Loader=yaml.CSafeLoader))
         if isinstance(token, yaml.ScalarToken) and "$" in token.value
-    ]
+    )
 
 
 def _find_problems(token: Any, written: str, is_key: bool, values: Mapping[str, str]) -> list[Problem]:
