@@ -4,8 +4,9 @@ from functools import cached_property
 from typing import Any
 
 from django.contrib import messages
+from django.core.exceptions import PermissionDenied
 from django.core.paginator import Paginator
-from django.http import HttpRequest, HttpResponse, JsonResponse
+from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.template.loader import render_to_string
 from django.views import View
@@ -50,9 +51,20 @@ class Editor(View):
         if "name" not in self.kwargs:
             member.require_any(Action.EDIT)
             return None
-        workflow = get_workflow(self.request, self.kwargs["name"])
+        workflow = self._find_workflow(self.kwargs["name"])
         member.require(Action.VIEW_OBJECTS, workflow)
         return workflow
+
+    def _find_workflow(self, name: str) -> Workflow:
+        """It may have been renamed while the editor was open, and another may have taken the name."""
+        visible = Workflow.objects.restrict(self.request.member, "view").select_related("version")
+        if (opened := self.request.POST.get("workflow", "")[:18]).isdecimal():
+            return get_object_or_404(visible, pk=int(opened))
+        if found := visible.filter(name=name).first():
+            return found
+        if found := next((one for one in visible.exclude(former_names=[]) if name in one.former_names), None):
+            return found
+        raise Http404
 
     def get(self, request: TenantRequest, **kwargs: Any) -> HttpResponse:
         if self.workflow and self.workflow.is_external:
@@ -71,6 +83,19 @@ class Editor(View):
         return self._render(newest.source, self.workflow.newest_number)
 
     def post(self, request: TenantRequest, **kwargs: Any) -> HttpResponse:
+        try:
+            return self._take_text()
+        except (PermissionDenied, Http404) as error:
+            # A colleague may have moved the workflow out of reach, and the text is nowhere else.
+            is_denied = isinstance(error, PermissionDenied)
+            reason = str(error) if is_denied else "This workflow is not there, or you may not see it."
+            context = {"title": "Not saved", "refusal": reason, "source": request.POST.get("source", "")}
+            response = render_page(request, "workflows/not_saved.html", context)
+            response.status_code = 403 if is_denied else 404
+            return response
+
+    def _take_text(self) -> HttpResponse:
+        request = self.request
         workflow, form = self.workflow, EditorForm(request.POST)
         if workflow:
             request.member.require(Action.EDIT, workflow)

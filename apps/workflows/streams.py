@@ -150,14 +150,15 @@ def _follow(
             return route
         if not has_committed(workflow, step, before, with_rows=not change.cursor):
             return route
-    if copy.incremental or (was_incremental and may_repeat):
+    # A test changes nothing, so it need not ask where there is no choice.
+    if (copy.incremental or (was_incremental and may_repeat)) and (can_keep or not is_draft):
         question.add(
             f"The step `{step}` has {'a watermark' if has_marks else 'run before'}, and {words}.",
             "" if can_keep else "It cannot keep its place, and must read every row again.",
             explain_reset(copy, can_keep=can_keep) if is_same_target else "",
             can_keep=can_keep,
         )
-    if question.answer != KEEP or not copy.incremental:
+    if question.answer != KEEP or not (copy.incremental and can_keep):
         marks.delete()
         return route.reset_watermark()
     return route if is_same_target else route.keep_watermark(before.target[0], before.target[1])

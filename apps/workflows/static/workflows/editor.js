@@ -16,6 +16,7 @@
     "g",
   );
   const LONGEST_COLOURED = 1000;
+  const SENT = "towpath-editor-sent";
   const saved = "unsaved" in form.dataset ? null : area.value;
   const isUnsaved = () => area.value !== saved;
   let drawn = [], timer, asking, isLeaving = false;
@@ -80,8 +81,32 @@
     state.className = problems.length ? "tp-bad" : "tp-good";
   }
 
+  // Signing in again, in another tab, replaces the token that this page was given.
+  function renewToken() {
+    const token = document.cookie.match(/(?:^|; )csrftoken=([^;]+)/);
+    if (token) form.elements.csrfmiddlewaretoken.value = token[1];
+  }
+
+  // A Save that meets the sign-in page, or no server, never arrives. This tab keeps the text until it is back.
+  function keepSent() {
+    const base = form.querySelector("input[name=base_version]").value;
+    sessionStorage.setItem(SENT, JSON.stringify({ subject: form.dataset.subject, base, text: area.value }));
+  }
+
+  function recoverSent() {
+    const sent = JSON.parse(sessionStorage.getItem(SENT));
+    const hasArrived = "posted" in form.dataset || sent?.text === area.value;
+    if (!sent || (!hasArrived && sent.subject !== form.dataset.subject)) return;
+    sessionStorage.removeItem(SENT);
+    if (hasArrived) return;
+    area.value = sent.text;
+    form.querySelector("input[name=base_version]").value = sent.base;
+    document.getElementById("editor-recovered").hidden = false;
+  }
+
   async function check() {
     asking = new AbortController();
+    renewToken();
     try {
       const body = new URLSearchParams(new FormData(form));
       show(await (await fetch(form.dataset.check, { method: "POST", body, signal: asking.signal })).json());
@@ -92,6 +117,7 @@
     }
   }
 
+  recoverSent();
   draw();
   if (!form.dataset.check) return;
   check();
@@ -113,7 +139,11 @@
       document.execCommand("insertText", false, `\n${" ".repeat(indent)}`);
     }
   });
-  form.addEventListener("submit", () => (isLeaving = true));
+  form.addEventListener("submit", () => {
+    isLeaving = true;
+    renewToken();
+    keepSent();
+  });
   addEventListener("pageshow", () => (isLeaving = false));
   addEventListener("beforeunload", (event) => {
     if (isUnsaved() && !isLeaving) event.preventDefault();
