@@ -10,7 +10,8 @@ from apps.engine.definition.chores import dump_chore
 from apps.engine.definition.placeholders import PLACEHOLDER
 from apps.engine.definition.reset import ResetSpec, WatermarkSpec
 from apps.engine.definition.workflow import Definition
-from apps.execution import questions
+from apps.engine.endpoints import Endpoint
+from apps.engine.monitor import Monitor
 from apps.execution.cursors import ask_cursor_types, check_values, guess_cursor_type
 from apps.execution.errands import Unanswered, ask
 from apps.execution.starting import explain_busy, launch, reload_for
@@ -23,7 +24,7 @@ from apps.tenants.errors import Invalid, Refused
 from apps.workflows.confirmations import check_confirmation, fingerprint_loads
 from apps.workflows.models import Workflow
 from apps.workflows.streams import name_in_ledger, read_routes
-from apps.workflows.targets import find_other_writer
+from apps.workflows.targets import Scopes, find_other_writer, list_scopes
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,13 @@ class Doomed:
     table: str
     rows: int | None  # None where the table does not exist, or could not be counted
     problem: str = ""
+    scopes: Scopes = ()  # With any, only their rows are counted and deleted.
+
+    @property
+    def share(self) -> str:
+        """Which rows go, if not all."""
+        scopes = (" and ".join(f"{name} is {value}" for name, value in one.items()) for one in self.scopes)
+        return f"only where {', or '.join(scopes)}" if self.scopes else ""
 
 
 def reset_workflow(
@@ -58,6 +66,7 @@ def reset_workflow(
                 connection=name,
                 prefix=workflow.stream_prefix,
                 truncate=tables if truncate else (),
+                scopes=list_scopes(workflow.definition, name) if truncate else {},
                 epoch=epoch,
             )
             chores.append(dump_chore(name, "reset", spec))
@@ -138,15 +147,24 @@ def list_doomed(*, member: Member, workflow: Workflow) -> list[Doomed]:
     doomed, agent = [], workflow.agent
     for name, tables in targets.items():
         counts, problem = {}, "" if name in connections else f"There is no connection named {name}."
+        scopes = list_scopes(workflow.definition, name)
         try:
             if not problem:
                 counts = ask(
-                    member, connections[name], questions.count_rows, agent=agent, tables=list(tables)
+                    member, connections[name], count_rows, agent=agent, tables=list(tables), scopes=scopes
                 )
         except Unanswered as error:
             problem = str(error)
-        doomed += [Doomed(name, table, counts.get(table), problem) for table in tables]
+        doomed += [Doomed(name, table, counts.get(table), problem, scopes.get(table, ())) for table in tables]
     return doomed
+
+
+def count_rows(
+    endpoint: Endpoint, monitor: Monitor, tables: list[str], scopes: dict[str, Scopes]
+) -> dict[str, int | None]:
+    from apps.engine.steps import reset
+
+    return reset.count_rows(endpoint, tables, monitor, scopes)
 
 
 def list_repeats(workflow: Workflow, *, truncate: bool) -> list[str]:

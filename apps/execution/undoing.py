@@ -23,7 +23,7 @@ from apps.runs.models import Run, Scope
 from apps.runs.status import OUTCOME_UNKNOWN, SUCCEEDED, Status
 from apps.tenants.errors import Refused
 from apps.workflows.confirmations import check_confirmation
-from apps.workflows.models import Workflow
+from apps.workflows.models import TableUse, Workflow
 
 HARMLESS_KINDS = (Kind.GROUP, Kind.LOOP, Kind.HANDLER, Kind.PROBE, "check")
 COMMITTED = Q(kind="copy", status__in=SUCCEEDED, error_code="")
@@ -154,7 +154,8 @@ def _find_later_load(run: Run) -> Run | None:
         if _plan(sibling)[0]:
             return sibling
     tables = TableLoad.objects.filter(node__in=own).values("identity").annotate(at=Min("node__finished_at"))
-    for table in tables.order_by():
+    files = TableUse.objects.filter(name="").values("identity")  # Undo leaves those as they are.
+    for table in tables.exclude(identity__in=files).order_by():
         loads = TableLoad.objects.filter(identity=table["identity"]).values("node")
         later = others.filter(pk__in=loads, finished_at__gt=table["at"]).exclude(received=0, deleted=0)
         if node := later.first():

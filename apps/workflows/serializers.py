@@ -155,6 +155,9 @@ class DoomedTableSerializer(serializers.Serializer[Any]):
     table = serializers.CharField()
     rows = serializers.IntegerField(allow_null=True)
     problem = serializers.CharField()
+    scopes = serializers.ListField(
+        child=serializers.DictField(child=serializers.CharField()), help_text="With any, only their rows go."
+    )
 
 
 class ResetPreviewSerializer(serializers.Serializer[Any]):

@@ -1,48 +1,94 @@
-"""Which workflows write a table."""
+"""Which workflows write a table, and which of its rows."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 
 from django.db.models import F
 
 from apps.connections.models import Connection
+from apps.engine.columns import fold_name
+from apps.engine.definition.placeholders import PLACEHOLDER
+from apps.engine.definition.workflow import Definition
 from apps.tenants.errors import Refused
 from apps.workflows.models import TableUse, Workflow
+
+Scopes = tuple[dict[str, str], ...]
+
+
+def list_scopes(definition: Definition, connection: str) -> dict[str, Scopes]:
+    """For each table that is loaded only in part, the scopes of its copies.
+
+    A column whose value varies, such as the day, is left out: the workflow has loaded all of its values.
+    """
+    found = defaultdict(list)
+    for target in (copy.target for copy in definition.copies.values()):
+        if target.connection == connection and target.table:
+            found[target.table].append(_omit_varying(target.scope))
+    return {
+        table: tuple(scope for at, scope in enumerate(scopes) if scope not in scopes[:at])
+        for table, scopes in found.items()
+        if all(scopes)
+    }
 
 
 def find_other_writer(
     workflow: Workflow, targets: Mapping[str, Sequence[str]]
 ) -> tuple[str, Workflow] | None:
-    """One of a workflow's target tables, given by connection, with another live workflow that writes it."""
-    return _find_by_definition(workflow, targets) or _find_by_past_writes(workflow)
+    """One of a workflow's target tables, given by connection, with a live workflow that shares its rows."""
+    scopes = {name: list_scopes(workflow.definition, name) for name in targets}
+    for table, other in chain(_list_by_definition(workflow, targets), _list_by_past_writes(workflow)):
+        ours = [
+            scopes[name].get(one, ())
+            for name, tables in targets.items()
+            for one in tables
+            if _strip_schema(one) == _strip_schema(table)
+        ]
+        if not (ours and all(ours)):
+            return table, other
+        # The target's own ledger keeps a scope from emptying another tenant's rows.
+        if other.tenant_id == workflow.tenant_id and _may_overlap(sum(ours, ()), other, table):
+            return table, other
+    return None
 
 
-def _find_by_definition(
+def _list_by_definition(
     workflow: Workflow, targets: Mapping[str, Sequence[str]]
-) -> tuple[str, Workflow] | None:
+) -> Iterator[tuple[str, Workflow]]:
     """This finds even a workflow that has not run yet, but can only compare spellings."""
-    places = {
-        one.name: (one.scheme, one.host, one.port, one.database, one.path)
-        for one in Connection.objects.filter(tenant=workflow.tenant_id)
-    }
+    places = {one.name: one.location for one in Connection.objects.filter(tenant=workflow.tenant_id)}
     ours = {(places.get(name), _spell(table)): table for name, tables in targets.items() for table in tables}
     others = Workflow.objects.filter(tenant=workflow.tenant_id, archived_at=None).exclude(pk=workflow.pk)
     for other in others.select_related("version"):
         for name, table in list_written(other):
             if shared := ours.get((places.get(name), _spell(table))):
-                return shared, other
-    return None
+                yield shared, other
 
 
-def _find_by_past_writes(workflow: Workflow) -> tuple[str, Workflow] | None:
+def _list_by_past_writes(workflow: Workflow) -> Iterator[tuple[str, Workflow]]:
     """This knows the real tables, whichever tenant, connection or spelling led to them."""
-    ours = dict(
-        workflow.table_uses.filter(is_copy=True, version=workflow.version_id).values_list("identity", "label")
+    tables = workflow.table_uses.filter(is_copy=True, version=workflow.version_id).exclude(name="")
+    ours = dict(tables.values_list("identity", "name"))
+    uses = TableUse.objects.filter(
+        identity__in=ours, is_read=False, version=F("workflow__version"), workflow__archived_at=None
     )
-    uses = TableUse.objects.filter(identity__in=ours, is_read=False, version=F("workflow__version")).exclude(
-        workflow=workflow
+    for use in uses.exclude(workflow=workflow).select_related("workflow"):
+        yield ours[use.identity], use.workflow
+
+
+def _may_overlap(scopes: Scopes, other: Workflow, table: str) -> bool:
+    """False only if each of the other's writes gives a column of each scope another value."""
+    writes = [one for _, one in list_written(other) if _strip_schema(one) == _strip_schema(table)]
+    marks = [
+        {fold_name(name): value for name, value in _omit_varying(copy.with_scope_columns().constants).items()}
+        for copy in (other.definition.copies.values() if writes else ())
+        if copy.target.table in writes
+    ]
+    return not 0 < len(marks) == len(writes) or any(
+        all(theirs.get(fold_name(name), value) == value for name, value in scope.items())
+        for scope in scopes
+        for theirs in marks
     )
-    use = uses.filter(workflow__archived_at=None).select_related("workflow").first()
-    return (ours[use.identity], use.workflow) if use else None
 
 
 def list_written(workflow: Workflow) -> Iterator[tuple[str, str]]:
@@ -57,5 +103,14 @@ def list_written(workflow: Workflow) -> Iterator[tuple[str, str]]:
             yield from ((step.sql.connection, table) for table in step.sql.writes)
 
 
+def _omit_varying(values: Mapping[str, object]) -> dict[str, str]:
+    return {name: one for name, one in values.items() if isinstance(one, str) and not PLACEHOLDER.search(one)}
+
+
 def _spell(table: str) -> str:
     return table.casefold().replace('"', "").removeprefix("public.").removeprefix("main.")
+
+
+def _strip_schema(table: str) -> str:
+    """Of a name, or of a label such as `warehouse: public.orders`."""
+    return _spell(table).rpartition(": ")[2].rpartition(".")[2]

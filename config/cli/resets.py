@@ -39,7 +39,9 @@ def reset(member: "Member", name: str, truncate: bool, yes: bool, as_json: bool)
             if one.problem
             else f"{one.rows or 0:,} rows."
         )
-        effects.append(f"{one.connection}: {one.table} will lose {rows}")
+        effects.append(
+            f"{one.connection}: {one.table}{f', {one.share},' if one.share else ''} will lose {rows}"
+        )
     for effect in effects:
         click.echo(effect, err=True)
     if effects and not yes:
