@@ -22,7 +22,7 @@ from tests.support.waiting import wait_for
 from tests.upgrade import workflows
 from tests.upgrade.client import OTHER_TOKEN, REVOKED_TOKEN, TOKEN, Api
 from tests.upgrade.snapshot import LOADS, ROOT, SNAPSHOTS, read_tables
-from tests.upgrade.world import LOGIN, PASSWORD, World, create_login
+from tests.upgrade.world import DATABASE, LOGIN, PASSWORD, open_world
 
 # The release runs unchanged, except that it learns no real host name and is handed its tokens.
 SITECUSTOMIZE = """
@@ -40,9 +40,12 @@ LISTS = (
 def make_snapshot(commit, version):
     ROOT.mkdir()
     try:
-        with Postgres().running() as postgres, MariaDB().running() as mysql, _install(commit) as towpath:
-            create_login(postgres, mysql)
-            world = World(ROOT / "data", postgresql=postgres.create_database(), mysql=mysql.create_database())
+        with (
+            Postgres().running() as postgres,
+            MariaDB().running() as mysql,
+            open_world(ROOT / "data", postgres, mysql) as world,
+            _install(commit) as towpath,
+        ):
             world.create_sources()
             _set_up_tenants(towpath, world)
             server = towpath.up()
@@ -87,8 +90,7 @@ def _set_up_tenants(towpath, world):
     towpath.run("token", "revoke", REVOKED_TOKEN[:9], "--tenant", "acme")
     urls = {name: f"sqlite:///{world.folder}/{name}.db" for name in ("shop", "staging", "sqlite")}
     urls |= {"duckdb": f"duckdb:///{world.folder}/lake.duckdb", "inbox": world.inbox, "outbox": world.outbox}
-    for name, server in world.servers.items():
-        urls[name] = f"{name}://{LOGIN}:{PASSWORD}@{server.hostname}:{server.port}{server.path}"
+    urls |= {name: world.make_url(name) for name in world.ports}
     for name, url in urls.items():
         towpath.run("connection", "add", name, url, "--tenant", "acme")
 
@@ -136,13 +138,11 @@ def _leave_site(api):
 
 
 def _dump_servers(world):
-    server = world.servers["postgresql"]
-    dump = [find_program("pg_dump"), "--inserts", "--no-owner", server.geturl()]
+    dump = [find_program("pg_dump"), "--inserts", "--no-owner", world.make_url("postgresql")]
     # Lines that start with a backslash are for psql.
     (ROOT / "postgresql.sql").write_text(re.sub(r"(?m)^\\.*", "", subprocess.check_output(dump, text=True)))
-    server = world.servers["mysql"]
-    login = f"-h{server.hostname} -P{server.port} -u{LOGIN} -p{PASSWORD}".split()
-    dump = [find_program("mariadb-dump"), "--no-defaults", *login, "--compact", "--hex-blob", server.path[1:]]
+    login = f"-h127.0.0.1 -P{world.ports['mysql']} -u{LOGIN} -p{PASSWORD}".split()
+    dump = [find_program("mariadb-dump"), "--no-defaults", *login, "--compact", "--hex-blob", DATABASE]
     (ROOT / "mysql.sql").write_text(re.sub(r"(?m)^/\*M!.*", "", subprocess.check_output(dump, text=True)))
 
 

@@ -37,7 +37,7 @@ def unpack(snapshot, folder, world):
     """Returns what the release said about its site."""
     with tarfile.open(snapshot) as archive:
         archive.extractall(folder, filter="data")
-    for name in world.servers:
+    for name in world.ports:
         world.query(name, (folder / f"{name}.sql").read_text())
     with ZipFile(folder / "backup.zip") as backup:
         members = {name: backup.read(name) for name in backup.namelist()}
@@ -54,8 +54,7 @@ def unpack(snapshot, folder, world):
         times = _shift_site(portal, shift)
         connections = [dict(row) for row in portal.execute("SELECT * FROM connections_connection")]
         portal.executemany(
-            "UPDATE connections_connection SET path = :path, port = :port, database = :database "
-            "WHERE id = :id",
+            "UPDATE connections_connection SET path = :path, port = :port WHERE id = :id",
             [_relocate(row, folder, world) for row in connections],
         )
 
@@ -80,8 +79,8 @@ def unpack(snapshot, folder, world):
 
 
 def _relocate(connection, folder, world):
-    if server := world.servers.get(connection["name"]):
-        return connection | {"port": server.port, "database": server.path[1:]}
+    if port := world.ports.get(connection["name"]):
+        return connection | {"port": port}
     return connection | {"path": connection["path"].replace(str(ROOT), str(folder))}
 
 

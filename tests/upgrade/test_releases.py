@@ -15,18 +15,20 @@ from tests.support import stack
 from tests.upgrade.client import OTHER_TOKEN, REVOKED_TOKEN, Api
 from tests.upgrade.snapshot import LOADS, SNAPSHOTS, read_tables, unpack
 from tests.upgrade.workflows import DATABASES, SOURCE_FORMATS
-from tests.upgrade.world import PASSWORD, World, create_login
+from tests.upgrade.world import PASSWORD, open_world
 
 ALL = [1, 2, 3, 4, 5, 6, 7]
 NOT_DELETED = [3, 4, 5, 6, 7]
+# They are read back from a CSV file that the release wrote, in which every other row is all NULL.
+COUNT_NOTES = "SELECT count(*), count(note) FROM notes"
 # Using a token moves the first, the test moves the connections, and a worker's alias follows SECRET_KEY.
 NOT_COMPARED = {"used_at", "url", "worker"}
 
 
 @pytest.fixture
-def world(tmp_path, postgres_server, mysql_server, make_postgres_database, make_mysql_database):
-    create_login(postgres_server, mysql_server)
-    return World(tmp_path / "data", postgresql=make_postgres_database(), mysql=make_mysql_database())
+def world(tmp_path, postgres_server, mysql_server):
+    with open_world(tmp_path / "data", postgres_server, mysql_server) as world:
+        yield world
 
 
 # Opening a site takes longer than all that is asked of it, so each is opened once.
@@ -46,6 +48,8 @@ def test_what_a_release_stored_opens_whole_and_goes_on_loading(snapshot, kept, w
     assert api.ask("GET", f"exports/{facts['export']}/file/").content == base64.b64decode(facts["workbook"])
     check_unfinished_runs(api, world, facts, is_restored=kept == "backup")
     check_rejected_rows(api, world, facts)
+    api.run("read-notes")
+    assert world.query("staging", COUNT_NOTES) == [(5, 3)]
 
     # One target is undone straight after the upgrade, and the other from under a newer load.
     first, second = ("postgresql", "sqlite") if kept == "site" else ("sqlite", "postgresql")
@@ -148,5 +152,4 @@ def check_targets(world):
         pq.read_table(world.outbox / "orders.parquet").to_pylist(),
     ):
         assert sorted(int(row["id"]) for row in rows) == ALL
-    # Read back from a CSV file in which every other row is all NULL.
-    assert world.query("staging", "SELECT count(*), count(note) FROM notes") == [(7, 4)]
+    assert world.query("staging", COUNT_NOTES) == [(7, 4)]

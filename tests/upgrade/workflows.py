@@ -46,17 +46,20 @@ def define_target(name):
     return {"name": f"into-{name}", "undo": 3 if name in UNDOABLE else 0, "steps": steps}
 
 
+def define_notes():
+    written = {"connection": "outbox", "path": "notes.csv"}
+    return {
+        "name": "read-notes",
+        "steps": [copy("read", written, "staging", {"table": "notes", "mode": "replace"})],
+    }
+
+
 def define_folder():
     steps = [copy(name, ORDERS, "outbox", {"path": f"orders.{name}"}, BY_TIME) for name in TARGET_FORMATS]
     notes = {"columns": ["note", "remark"]}
     steps += [
         copy("notes", ORDERS, "outbox", {"path": "notes.csv"}, {"column": "id"}, **notes),
-        copy(
-            "read",
-            {"connection": "outbox", "path": "notes.csv"},
-            "staging",
-            {"table": "notes", "mode": "replace"},
-        ),
+        define_notes()["steps"][0],
     ]
     return {"name": "into-folder", "steps": steps}
 
@@ -101,6 +104,7 @@ def define_all():
         define_sources(),
         *map(define_target, DATABASES),
         define_folder(),
+        define_notes(),
         define_rejects("rejects"),
         define_rejects("masked_rejects", exclude=["remark"], compute={"item": "sha256(item)"}),
         {

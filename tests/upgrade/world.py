@@ -2,10 +2,9 @@
 
 import json
 import sqlite3
-from contextlib import closing
+from contextlib import closing, contextmanager
 from datetime import datetime, timedelta
 from decimal import Decimal
-from urllib.parse import urlsplit
 
 import duckdb
 import psycopg
@@ -15,7 +14,7 @@ import pymysql
 import xlsxwriter
 from pymysql.constants import CLIENT
 
-LOGIN, PASSWORD = "upgrade_loader", "made-up-password"
+DATABASE, LOGIN, PASSWORD = "upgrade", "upgrade_loader", "made-up-password"
 NOON = datetime(2024, 3, 10, 12)
 # When each row is stamped, in minutes after noon. Rows 1 and 2 fall below the lookback, 3 to 5 stay inside
 # it, and 6 commits late.
@@ -71,19 +70,30 @@ def stamp(row):
     return NOON + timedelta(minutes=STAMPS[row])
 
 
-def create_login(postgres, mysql):
+@contextmanager
+def open_world(folder, postgres, mysql):
+    """With an empty database on each server. MySQL's ledger holds the database's name, so that is fixed."""
     with psycopg.connect(postgres.url("postgres"), autocommit=True) as server:
-        server.execute(
-            f"DROP ROLE IF EXISTS {LOGIN}; CREATE ROLE {LOGIN} SUPERUSER LOGIN PASSWORD '{PASSWORD}'"
-        )
-    mysql.run(f"GRANT ALL ON *.* TO {LOGIN}@'%' IDENTIFIED BY '{PASSWORD}'")
+        server.execute(f"CREATE ROLE {LOGIN} LOGIN PASSWORD '{PASSWORD}'")
+        server.execute(f"CREATE DATABASE {DATABASE} OWNER {LOGIN}")
+        mysql.run(f"CREATE DATABASE {DATABASE} CHARACTER SET utf8mb4")
+        mysql.run(f"GRANT ALL ON {DATABASE}.* TO {LOGIN}@'%' IDENTIFIED BY '{PASSWORD}'")
+        try:
+            yield World(folder, {"postgresql": postgres.port, "mysql": mysql.port})
+        finally:
+            server.execute(f"DROP DATABASE {DATABASE} WITH (FORCE)")
+            server.execute(f"DROP ROLE {LOGIN}")
+            mysql.run(f"DROP DATABASE {DATABASE}")
+            mysql.run(f"DROP USER {LOGIN}@'%'")
 
 
 class World:
-    def __init__(self, folder, *, postgresql, mysql):
-        """The servers' URLs are those of empty databases."""
+    def __init__(self, folder, ports):
         self.folder, self.inbox, self.outbox = folder, folder / "inbox", folder / "outbox"
-        self.servers = {"postgresql": urlsplit(postgresql), "mysql": urlsplit(mysql)}
+        self.ports = ports
+
+    def make_url(self, server):
+        return f"{server}://{LOGIN}:{PASSWORD}@127.0.0.1:{self.ports[server]}/{DATABASE}"
 
     def query(self, connection, sql):
         """The rows of one statement. PostgreSQL and MySQL take several."""
@@ -161,12 +171,12 @@ class World:
                 sheet.write(line, 6, NOON.time(), book.add_format({"num_format": "hh:mm"}))
 
     def _connect(self, connection):
-        if server := self.servers.get(connection):
-            login = {"host": server.hostname, "port": server.port, "user": LOGIN, "password": PASSWORD}
+        if port := self.ports.get(connection):
+            login = {"host": "127.0.0.1", "port": port, "user": LOGIN, "password": PASSWORD}
             if connection == "postgresql":
-                return psycopg.connect(**login, dbname=server.path[1:], autocommit=True)
+                return psycopg.connect(**login, dbname=DATABASE, autocommit=True)
             options = {"ssl_disabled": True, "client_flag": CLIENT.MULTI_STATEMENTS}
-            return pymysql.connect(**login, **options, database=server.path[1:], autocommit=True)
+            return pymysql.connect(**login, **options, database=DATABASE, autocommit=True)
         if connection == "duckdb":
             return duckdb.connect(self.folder / "lake.duckdb")
         return sqlite3.connect(self.folder / f"{connection}.db", timeout=20, isolation_level=None)
