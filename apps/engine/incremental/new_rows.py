@@ -38,10 +38,11 @@ class UnseenRows:
         self.names = self.reader.names
         self.kinds: dict[str, str] = memory["kinds"]  # by folded name
         self.hashes: dict[str, list[str]] = memory["hashes"]  # by path, packed, one for each load
+        self.earlier = dict(self.hashes)  # so that a second pass in this run chooses the same rows
 
     def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
         columns = self.reader.select(wanted)
-        if not any(self.hashes.values()):
+        if not any(self.earlier.values()):
             self.kinds.clear()
             self.kinds |= {fold_name(one.name): (wanted[one.name] or one).kind.value for one in columns}
         return columns
@@ -71,7 +72,7 @@ class UnseenRows:
 
     def _judge(self, file: SourceFile) -> Generator[tuple[int, bool], None, None]:
         """Each row's line, and whether the row is new. Of identical rows, those past the old count are."""
-        seen, fresh = Seen(*self.hashes.get(file.path, ())), []
+        seen, fresh = Seen(*self.earlier.get(file.path, ())), []
         room = MAX_HASHES - len(seen.hashes)
         for lines, hashes in self._hash(file):
             are_new = [not seen.take(one) for one in hashes.to_pylist()]
@@ -83,7 +84,7 @@ class UnseenRows:
                     "new_rows`. Use `mode: merge`, or follow a `column`.",
                 )
             yield from zip(lines.to_pylist(), are_new, strict=True)
-        self.hashes[file.path] = [one for one in (*self.hashes.get(file.path, ()), pack(fresh)) if one]
+        self.hashes[file.path] = [one for one in (*self.earlier.get(file.path, ()), pack(fresh)) if one]
 
     def _hash(self, file: SourceFile) -> Iterator[tuple[pa.Int64Array, pa.Array]]:
         quiet = Monitor()  # A second look must not be counted or logged again.
