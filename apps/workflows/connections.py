@@ -119,9 +119,16 @@ def _ask(
     question.add(
         f"The step `{step}` of {workflow} has a watermark, and would {'write to' if is_target else 'read'} "
         f"{moved.location} instead of {origin}.",
-        explain_reset(copy) if copy else "",
+        _explain_answers(copy, is_target=is_target) if copy else "",
     )
     return True
+
+
+def _explain_answers(copy: CopySpec, *, is_target: bool) -> str:
+    if not is_target:
+        return explain_reset(copy)
+    repeats = " If they are, reset would append them a second time." if copy.target.mode == "append" else ""
+    return f"If its earlier rows are not there, only reset loads them.{repeats}"
 
 
 def _find_copy(workflow: Workflow, step: str) -> CopySpec | None:
