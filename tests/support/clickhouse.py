@@ -1,20 +1,43 @@
 """ClickHouse's engine, chdb, behind as much of its HTTP interface as the connector uses.
 
-It runs as a process of its own, so that its libraries stay apart from those of the tests.
+It runs as a process of its own, so that its libraries stay apart from those of the tests. Each request gets a
+session of its own. A user's name is also their profile, written like `limit=1&readonly=1`.
 """
 
+import base64
 import json
 import re
+import ssl
 import subprocess
 import sys
 import tempfile
+import threading
+import urllib.error
 import urllib.request
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
+from uuid import uuid4
 
-HTTP_ONLY = {"database", "query", "query_id", "wait_end_of_query", "readonly", "client_protocol_version"}
+HTTP_ONLY = {"database", "query", "query_id", "wait_end_of_query", "client_protocol_version"}
+# The engine's only user sees some rows of the table `secured.s`. The profile `capped` has a limit for good.
+USERS = """<clickhouse>
+    <profiles>
+        <default/>
+        <capped><constraints><max_result_rows><const/></max_result_rows></constraints></capped>
+    </profiles>
+    <users><default>
+        <password/><networks><ip>::/0</ip></networks><profile>default</profile>
+        <databases><secured><s><filter>id = 1</filter></s></secured></databases>
+    </default></users>
+</clickhouse>"""
+
+
+def apply(session, settings):
+    if settings:
+        values = (value.replace("\\", "\\\\").replace("'", "\\'") for value in settings.values())
+        session.query("SET " + ", ".join(map("`{}` = '{}'".format, settings, values)))
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -22,7 +45,8 @@ class Handler(BaseHTTPRequestHandler):
         options = dict(parse_qsl(urlsplit(self.path).query, keep_blank_values=True))
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         try:
-            status, answer = 200, self.run(options, body)
+            with self.open_session() as session:
+                status, answer = 200, self.run(session, options, body)
         except Exception as error:
             status, answer = 500, str(error).encode()
         self.send_response(status)
@@ -32,16 +56,16 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(answer)
 
-    def run(self, options, body):
-        session = self.server.session
+    def run(self, session, options, body):
         session.query(f'USE "{options.get("database", "default")}"')
         parameters = {key[6:]: value for key, value in options.items() if key.startswith("param_")}
-        for key, value in options.items():
-            if key not in HTTP_ONLY and not key.startswith("param_"):
-                session.query(f"SET {key} = '{value}'")
+        login = base64.b64decode(self.headers.get("Authorization", "").removeprefix("Basic ")).decode()
+        apply(session, dict(parse_qsl(login.rpartition(":")[0])))
+        settings = options.keys() - HTTP_ONLY - {f"param_{name}" for name in parameters}
+        apply(session, {name: options[name] for name in settings})
         sent = options["query"].encode() + b"\n" + body if "query" in options else body
         if insert := re.match(rb"(INSERT INTO .*?) FORMAT ArrowStream\n", sent, re.DOTALL):
-            file = self.server.folder / "rows.arrows"
+            file = self.folder / f"{uuid4()}.arrows"
             file.write_bytes(sent[insert.end() :])
             session.query(f"{insert[1].decode()} FROM INFILE '{file}' FORMAT ArrowStream")
             return b""
@@ -54,36 +78,49 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Server:
-    def __init__(self, port):
-        self.port = port
+    def __init__(self, port, tls_port, certificate):
+        self.port, self.tls_port, self.certificate = port, tls_port, certificate
 
     def rows(self, database, sql):
         form = "\n FORMAT JSONCompactEachRow" if sql.startswith("SELECT") else ""
         url = f"http://127.0.0.1:{self.port}/?database={database}"
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-            url, (sql + form).encode()
-        ) as answer:
-            return [tuple(json.loads(line)) for line in answer]
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with opener.open(url, (sql + form).encode()) as answer:
+                return [tuple(json.loads(line)) for line in answer]
+        except urllib.error.HTTPError as error:
+            raise AssertionError(error.read().decode()) from None
 
 
 @contextmanager
 def run_clickhouse():
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        subprocess.Popen([sys.executable, "-P", __file__, folder], stdout=subprocess.PIPE) as process,
-    ):
-        try:
-            yield Server(int(process.stdout.readline()))
-        finally:
-            process.kill()
+    # The engine's process has only this file.
+    from tests.support.certificates import make_certificates
+
+    with tempfile.TemporaryDirectory() as folder:
+        certificate = make_certificates(folder)
+        with subprocess.Popen([sys.executable, "-P", __file__, folder], stdout=subprocess.PIPE) as process:
+            try:
+                yield Server(*map(int, process.stdout.readline().split()), certificate)
+            finally:
+                process.kill()
 
 
 if __name__ == "__main__":
     from chdb.session import Session
 
-    server = HTTPServer(("127.0.0.1", 0), Handler)
-    server.folder = Path(sys.argv[1])
-    server.session = Session(str(server.folder / "data"))
-    sys.stdout.write(f"{server.server_port}\n")
+    folder = Handler.folder = Path(sys.argv[1])
+    (folder / "users.xml").write_text(USERS)
+    config = f"<clickhouse><users_config>{folder}/users.xml</users_config></clickhouse>"
+    (folder / "config.xml").write_text(config)
+    Handler.open_session = staticmethod(lambda: Session(f"{folder}/data?config-file={folder}/config.xml"))
+    # The engine shuts down with its last session.
+    first = Handler.open_session()
+    plain, secure = (ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2))
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(folder / "cert.pem", folder / "key.pem")
+    secure.socket = context.wrap_socket(secure.socket, server_side=True)
+    threading.Thread(target=secure.serve_forever).start()
+    sys.stdout.write(f"{plain.server_port} {secure.server_port}\n")
     sys.stdout.flush()
-    server.serve_forever()
+    plain.serve_forever()

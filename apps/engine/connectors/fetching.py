@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import BATCH_BYTES, BATCH_ROWS, number_rows
-from apps.engine.connectors.reader import Sift
+from apps.engine.connectors.reader import Sift, Writers
 from apps.engine.monitor import Monitor
 from apps.engine.values.casts import cast
 from apps.engine.values.faults import Faults
@@ -94,8 +94,8 @@ class FetchingReader(ABC):
         column = self.columns[name]
         return column, pa.array([ORDERED[column.kind]]) if column.kind in ORDERED else self.fetch_some(name)
 
-    def watch_writers(self, name: str, claim: UUID) -> None:  # noqa: B027
-        """Other users' transactions cannot be seen."""
+    def watch_writers(self, name: str, claim: UUID) -> Writers | None:
+        return None
 
     def read_clock(self) -> datetime:
         return datetime.now(UTC)

@@ -78,7 +78,7 @@ def test_values_that_the_server_would_alter_are_rejected(steps, house):
     ("table", "mode", "code"),
     [
         ("(id Int32) ENGINE = Log", "append", "unsafe_target"),
-        ("(id Array(Int8)) ENGINE = MergeTree ORDER BY ()", "append", "unsupported_type"),
+        ("(id Array(IPv4)) ENGINE = MergeTree ORDER BY ()", "append", "unsupported_type"),
         ("(id Int32) ENGINE = MergeTree ORDER BY id", "merge", "not_supported"),
         ("(id Int32, CONSTRAINT c CHECK id < 2) ENGINE = MergeTree ORDER BY id", "append", "violated"),
     ],
@@ -216,7 +216,8 @@ def test_chinook_comes_back_exact(steps, make_store, house, shared_data):
 def test_only_the_latest_states_are_kept(feed):
     for _ in range(ledger.STATES_KEPT):
         feed.run()
-    states = feed.target.rows("SELECT min(seq), max(seq) FROM towpath_ledger FINAL WHERE state != ''")
+    kept = "FROM towpath_ledger FINAL WHERE state != '' AND startsWith(stream, 'acme/')"
+    states = feed.target.rows(f"SELECT min(seq), max(seq) {kept}")
     assert (states, feed.ids) == ([(2, ledger.STATES_KEPT + 1)], [1, 2])
 
 

@@ -1,5 +1,6 @@
 """ClickHouse as a source and a target. Every write goes to a staged table, which the ledger publishes."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -31,6 +32,7 @@ LIST_COLUMNS = """
     WHERE database = :schema AND table = :name AND default_kind != 'EPHEMERAL' ORDER BY position
 """
 FIND_TABLE = "SELECT name FROM system.tables WHERE database = :schema AND lowerUTF8(name) = lowerUTF8(:name)"
+FILTERED = re.compile(r"Row.level (security )?filter", re.IGNORECASE)
 
 
 class ClickHouse(Database):
@@ -64,21 +66,60 @@ class ClickHouse(Database):
 
     def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> CursorReader:
         if source.query is None:
-            table = self.find_source_table(source)
-            place = {"schema": table.name.schema, "name": table.name.name}
-            [(engine,)] = self.query(f"SELECT engine {staging.TABLE}", **place)
-            # Such a table holds old versions of its rows until the server gets round to merging them.
-            folds = any(word in engine for word in ("Replacing", "Collapsing", "Summing", "Coalescing"))
+            reader = self._read_table(self.find_source_table(source))
+        else:
+            reader = self._read_query(self.parse_query(source.query), parameters)
+        self._report_filters(reader, source.table or "the query")
+        return reader
+
+    def _read_table(self, table: TableInfo) -> ClickReader:
+        """A table that folds rows holds their old versions until the server gets round to merging them."""
+        relation, final = table.name.sql, self.session.profile.can_set("final", "1")
+        # The setting also reaches the tables behind a view, which the keyword does not.
+        if not final and self._takes_final(table.name):
             names = ", ".join(types.quote(column.name) for column in table.columns)
-            relation = f"(SELECT {names} FROM {table.name.sql} FINAL)" if folds else table.name.sql
-            return ClickReader(self.session, relation, {}, table.columns)
-        return self._read_query(self.parse_query(source.query), parameters)
+            relation = f"(SELECT {names} FROM {relation} FINAL)"
+        return self._open_reader(relation, {}, table.columns, final=final)
+
+    def _takes_final(self, name: TableName) -> bool:
+        """Only the server knows what stands behind a materialized view or a Distributed table."""
+        try:
+            self.query(f"SELECT 1 FROM {name.sql} FINAL LIMIT 1")
+        except StepError as error:
+            if error.code != "illegal_final":
+                raise
+            return False
+        return True
 
     def _read_query(self, statement: Statement, parameters: Mapping[str, Any]) -> ClickReader:
         relation = f"({statement.text})"
-        described = self.query(f"DESCRIBE {relation}", **parameters)
-        columns = [types.read_type(name, native) for name, native, *_ in described]
-        return ClickReader(self.session, relation, parameters, columns)
+        return self._open_reader(relation, parameters, self._describe(relation, parameters))
+
+    def _describe(self, relation: str, parameters: Mapping[str, Any]) -> list[Column]:
+        return [types.read_type(*row[:2]) for row in self.query(f"DESCRIBE {relation}", **parameters)]
+
+    def _open_reader(
+        self, relation: str, parameters: Mapping[str, Any], columns: Sequence[Column], *, final: bool = False
+    ) -> ClickReader:
+        """An aggregate function's state means nothing outside the server, so its result is read."""
+        if states := {one.name for one in columns if one.native_type.startswith("AggregateFunction(")}:
+            values = ((one.name in states, types.quote(one.name)) for one in columns)
+            listed = (f"finalizeAggregation(held.{n}) AS {n}" if is_state else n for is_state, n in values)
+            relation = f"(SELECT {', '.join(listed)} FROM {relation} AS held)"
+            pairs = zip(columns, self._describe(relation, parameters), strict=True)
+            columns = [result if column.name in states else column for column, result in pairs]
+        return ClickReader(self, relation, parameters, columns, final=final)
+
+    def _report_filters(self, reader: ClickReader, origin: str) -> None:
+        """Such filters say what the user may see, so they stay in force."""
+        plan = self.query(f"EXPLAIN actions = 1 SELECT * FROM {reader.relation}", **reader.parameters)
+        is_filtered = self.session.profile.filters_tables or any(FILTERED.search(line) for (line,) in plan)
+        if is_filtered and origin not in self.filtered_tables:
+            self.filtered_tables.append(origin)
+            self.monitor.log(
+                f"Row-level security filters {origin}: connection {self.endpoint.name} "
+                "reads only the rows that a row policy, or its profile's additional_table_filters, shows it."
+            )
 
     def locate(self, table: str) -> TableName:
         self.check_name(table)

@@ -17,6 +17,7 @@ from uuid import UUID
 import pyarrow as pa
 
 from apps.engine.connectors.clickhouse import staging
+from apps.engine.connectors.clickhouse.profile import OWN, WRITING
 from apps.engine.connectors.clickhouse.session import Session
 from apps.engine.connectors.clickhouse.staging import Stage, spell
 from apps.engine.errors import CommitInDoubt, StepError
@@ -34,6 +35,8 @@ DEFINITION = """
 """
 # One who settles late may miss the evidence that an earlier one saw, so the first of these counts.
 VERDICTS: tuple[Outcome, ...] = ("done", "open", "fenced")
+# How long a replace waits for other programs' statements on the table that it has swapped out.
+LAST_USE_SECONDS = 30
 
 
 class StageLedger:
@@ -46,6 +49,7 @@ class StageLedger:
         self.found = False
 
     def claim(self, claim: UUID, *, transactional: bool) -> Outcome | None:
+        self.session.profile.require(WRITING | OWN)
         self._create_if_missing()
         if phases := self._read(str(claim)):
             return next((verdict for verdict in VERDICTS if verdict in phases), "open")
@@ -92,9 +96,16 @@ class StageLedger:
             self._enter(own, "done")
         except StepError as error:
             raise CommitInDoubt(error.message) from None
-        with suppress(StepError):
+        try:
             for stage in stages:
-                self._discard(stage, stage.due if stage.appends else stage.name)
+                self._discard(stage, stage.due if stage.appends else stage.name, seconds=LAST_USE_SECONDS)
+            self._clear_leftovers(own, stages)
+        except StepError as error:
+            database.monitor.warn(
+                "The rows are loaded, but a table named towpath_stage_... could not be dropped. "
+                f"The next load tries again. {error.message}"
+            )
+        with suppress(StepError):
             for record in records:
                 self._prune(record.stream, record.seq - keep)
 
@@ -146,6 +157,11 @@ class StageLedger:
         for stage in landed:
             if not stage.before:
                 self._discard(stage, stage.name)
+        if outcome == "done":
+            # The worker may have died while the old table was detached, and so not listed.
+            for stage in stages:
+                if stage.replaces:
+                    self._discard(stage, stage.name)
         return outcome, plan["summary"] if outcome == "done" else None
 
     def _set_aside(self, claim: UUID) -> None:
@@ -163,23 +179,47 @@ class StageLedger:
         place = stage.due if stage.appends else stage.target
         return staging.find_identity(self.session, stage.schema, place) == stage.identity
 
-    def _discard(self, stage: Stage, name: str) -> None:
-        """Drop what publishing left, unless it is a replaced table that was written to in the last moment."""
-        old = spell(stage.schema, name)
-        if stage.target.startswith("towpath_token_"):
-            self.session.query(f"DROP TABLE IF EXISTS {spell(stage.schema, stage.target)}")
-        elif stage.appends or staging.take_fingerprint(self.session, stage.schema, name) in (
-            stage.before,
-            "",
+    def _discard(self, stage: Stage, name: str, *, seconds: float = 0) -> bool:
+        """Drop what publishing left, unless it is a replaced table that was written to in the last moment.
+
+        False where another program is still using that table.
+        """
+        session, monitor, old = self.session, self.database.monitor, spell(stage.schema, name)
+        if stage.replaces and not staging.await_last_use(
+            session, stage.schema, name, seconds=seconds, stopped=monitor.stopped
         ):
-            self.session.query(f"DROP TABLE IF EXISTS {old}")
+            self._enter(staging.find_claim(name), "detached")
+            monitor.log(f"Another program still uses the old {stage.target}. The next load of it clears up.")
+            return False
+        if stage.target.startswith("towpath_token_"):
+            session.query(f"DROP TABLE IF EXISTS {spell(stage.schema, stage.target)}")
+        elif stage.appends or staging.take_fingerprint(session, stage.schema, name) in (stage.before, ""):
+            session.query(f"DROP TABLE IF EXISTS {old}")
         else:
             kept = stage.name.replace("stage", "kept")
-            self.session.query(f"RENAME TABLE {old} TO {spell(stage.schema, kept)}")
-            self.database.monitor.warn(
+            session.query(f"RENAME TABLE {old} TO {spell(stage.schema, kept)}")
+            monitor.warn(
                 f"Something else wrote to {stage.target} just as it was replaced. That version of the table "
                 f"is kept as {kept}. Copy from it any rows that should stay."
             )
+        return True
+
+    def _clear_leftovers(self, own: str, stages: Sequence[Stage]) -> None:
+        """Discard the old versions of these tables that earlier replaces could not."""
+        targets = {(stage.schema, stage.target) for stage in stages}
+        detached = self.session.query(
+            f"SELECT claim FROM {self.table} WHERE stream = '' AND phase IN ('detached', 'cleared') "
+            "GROUP BY claim HAVING min(phase) = 'detached'"
+        )
+        listed = (staging.find_claim(name) for _, name in self._list_tables(staging.PREFIX))
+        for claim in {*listed, *(claim for (claim,) in detached)} - {own}:
+            if "done" not in (phases := self._read(claim)):
+                continue
+            earlier = [Stage(**stage) for stage in json.loads(phases["ready"])["stages"]]
+            if any((stage.schema, stage.target) in targets for stage in earlier):
+                left = [(one, one.name + end) for one in earlier if one.replaces for end in ("", "_aside")]
+                if left and all(self._discard(stage, name) for stage, name in left):
+                    self._enter(claim, "cleared")
 
     def _settle_rivals(self, touched: set[str]) -> None:
         for claim, plan in self.session.query(

@@ -1,106 +1,92 @@
-"""Sends statements to a ClickHouse server: each once, and only to an address that the guard allowed."""
+"""Sends statements to a ClickHouse server, with the settings that keep their results whole."""
 
 import json
 import re
-import ssl
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from datetime import UTC, date, datetime
 from decimal import Decimal
-from typing import Any
+from tempfile import SpooledTemporaryFile
+from typing import Any, TypeVar
 from uuid import uuid4
 
 import pyarrow as pa
 import urllib3
 from clickhouse_connect.driver.exceptions import ClickHouseError
-from clickhouse_connect.driver.httpclient import HttpClient
 
-from apps.engine import guard
+from apps.engine.connectors.base import BATCH_BYTES
+from apps.engine.connectors.busy import refuse_busy, retry_while_busy
+from apps.engine.connectors.clickhouse.connect import Pool, Unreachable, make_pool, open_client
+from apps.engine.connectors.clickhouse.profile import FOR_OWN, FOR_READS, FOR_SCRIPTS, LIST_SETTINGS, Profile
 from apps.engine.connectors.statements import bind
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.monitor import Monitor
 
-ANSWER_SECONDS = 3600
-# The server sends nothing until a statement has ended, so that a failure cannot pass for a short answer.
-SETTINGS = {"wait_end_of_query": 1, "output_format_json_quote_64bit_integers": 0}
-READING = {"readonly": 2, "output_format_arrow_string_as_string": 0}
-WRITING = {"async_insert": 0, "insert_deduplicate": 0, "max_partitions_per_insert_block": 10_000}
+T = TypeVar("T")
+FAILURES = (ClickHouseError, Unreachable, urllib3.exceptions.HTTPError, OSError, pa.ArrowInvalid)
 PARAMETER_TYPES = {bool: "Bool", int: "Int64", float: "Float64", date: "Date32"}
 # The server's words for these name only what the statement named. Others may quote a row.
-QUOTABLE = re.compile(r"UNKNOWN_\w+|SYNTAX_ERROR|ACCESS_DENIED|READONLY|NOT_AN_AGGREGATE|ILLEGAL_TYPE\w+")
-PASSING = re.compile(r"TOO_MANY_\w+|TIMEOUT_EXCEEDED|MEMORY_LIMIT_EXCEEDED")
-
-
-class Unreachable(Exception):
-    """Not one of urllib3's errors, after which the driver would send the statement again."""
-
-
-class Pool(urllib3.PoolManager):
-    def urlopen(self, method: str, url: str, redirect: bool = True, **options: Any) -> Any:  # type: ignore[override]
-        try:
-            return super().urlopen(method, url, redirect=False, **options | {"retries": False})
-        except urllib3.exceptions.HTTPError as error:
-            raise Unreachable(re.sub(r"<[^>]*>: |\w+\(host=[^)]*\): ", "", str(error))) from None
+QUOTABLE = re.compile(
+    r"UNKNOWN_\w+|SYNTAX_ERROR|ACCESS_DENIED|READONLY|NOT_AN_AGGREGATE|ILLEGAL_TYPE\w+"
+    r"|TOO_MANY_(ROWS|BYTES)\w*|TIMEOUT_EXCEEDED|SETTING_CONSTRAINT_VIOLATION"
+)
+PASSING = re.compile(r"TOO_MANY_(?!ROWS|BYTES)\w+|TIMEOUT_EXCEEDED|MEMORY_LIMIT_EXCEEDED")
+BUSY = ("TOO_MANY_SIMULTANEOUS_QUERIES", "USER_SESSION_LIMIT_EXCEEDED")
 
 
 class Session:
     def __init__(self, endpoint: Endpoint, monitor: Monitor) -> None:
         self.endpoint, self.monitor = endpoint, monitor
-        self._client: HttpClient | None = None
+        self._client: Any = None
         self._pool: Pool | None = None
+        self._profile: Profile | None = None
         self._running: set[str] = set()
 
-    def _dial(self) -> HttpClient:
-        endpoint = self.endpoint
-        authority = endpoint.options.get("ca_certificate")
-        secure = bool(authority) or endpoint.options.get("secure") == "true"
-        if not (addresses := guard.resolve_server(endpoint)):
-            raise StepError("bad_url", "ClickHouse is reached by a host and its HTTP port, not by a socket.")
-        self._pool = Pool(maxsize=2)
-        if secure:
-            context = ssl.create_default_context(cadata=authority)
-            self._pool = Pool(maxsize=2, ssl_context=context, server_hostname=endpoint.host)
-        while True:
-            address = addresses.pop(0)
-            try:
-                return HttpClient(
-                    "https" if secure else "http",
-                    f"[{address}]" if ":" in address else address,
-                    endpoint.port or 8123,
-                    endpoint.username or "default",
-                    endpoint.secrets.get("password", ""),
-                    endpoint.database,
-                    compress=False,
-                    query_retries=0,
-                    send_receive_timeout=ANSWER_SECONDS,
-                    pool_mgr=self._pool,
-                    server_host_name=endpoint.host,
-                    autogenerate_session_id=False,
-                )
-            except Unreachable:
-                if not addresses:
-                    raise
+    @property
+    def profile(self) -> Profile:
+        """Asking for it is what connects."""
+        self._profile = self._profile or retry_while_busy(self.monitor, self._connect)
+        return self._profile
+
+    def _connect(self) -> Profile:
+        pool = self._pool = self._pool or make_pool(self.endpoint)
+        with self._calling():
+            self._client = self.monitor.dial(lambda: open_client(self.endpoint, pool))
+            answer = self._client.raw_query(LIST_SETTINGS, fmt="JSONCompactEachRow")
+        profile = Profile.read(self.endpoint.name, json.loads(answer.partition(b"\n")[0] or "[[]]")[0])
+        if "readonly" not in profile.values:
+            message = (
+                f"ClickHouse gave connection {self.endpoint.name} no rows of system.settings, so it would "
+                "cut other reads too. Remove `offset` and any filter of results from the user's profile."
+            )
+            raise StepError("unsafe_profile", message)
+        pool.settings = {**pool.settings, **profile.make_exact()}
+        return profile
 
     @contextmanager
-    def _calling(self, settings: Mapping[str, Any]) -> Iterator[tuple[HttpClient, dict[str, Any]]]:
-        name = f"towpath-{uuid4()}"
-        self._running.add(name)
+    def _calling(self) -> Iterator[None]:
         try:
             with self.monitor.cancelling(self.cancel):
-                self._client = self._client or self._dial()
-                yield self._client, {**SETTINGS, **settings, "query_id": name}
-        except (
-            ClickHouseError,
-            Unreachable,
-            urllib3.exceptions.HTTPError,
-            OSError,
-            pa.ArrowInvalid,
-        ) as error:
+                yield
+        except FAILURES as error:
             self.monitor.check()
             raise self._translate(error) from None
-        finally:
-            self._running.discard(name)
+
+    def _send(self, settings: Mapping[str, str], call: Callable[[dict[str, Any]], T], *, again: bool) -> T:
+        """`again` says that the statement may be repeated if the server has no room for it."""
+        # The server sends nothing until a statement has ended, so a failure cannot pass for fewer rows.
+        sent = {**self.profile.override(settings), "wait_end_of_query": 1}
+
+        def attempt() -> T:
+            self._running.add(name := f"towpath-{uuid4()}")
+            try:
+                with self._calling():
+                    return call({**sent, "query_id": name})
+            finally:
+                self._running.discard(name)
+
+        return retry_while_busy(self.monitor, attempt) if again else attempt()
 
     def _translate(self, error: Exception) -> StepError:
         text, name = str(error), self.endpoint.name
@@ -114,27 +100,51 @@ class Session:
         code = codes[-1]
         if code in ("AUTHENTICATION_FAILED", "REQUIRED_PASSWORD"):
             return StepError("login_failed", f"ClickHouse refused the user or password of connection {name}.")
+        if code in BUSY:
+            return refuse_busy(self.endpoint, code)
         said = re.search(r"DB::Exception: (.{1,400})", text) if QUOTABLE.fullmatch(code) else None
         detail = said[1] if said else f"{code}. The server's query log has the details."
         return StepError(code.lower(), f"ClickHouse answered: {detail}", transient=bool(PASSING.match(code)))
 
     def query(self, sql: str, **parameters: Any) -> list[Any]:
         """Run a statement, and give its rows if it has any."""
-        with self._calling(WRITING) as (client, settings):
-            fmt = "JSONCompactEachRow" if sql.lstrip().startswith(("SELECT", "DESCRIBE")) else None
-            answer = client.raw_query(*_bind(sql, parameters), settings=settings, fmt=fmt)
+        fmt = "JSONCompactEachRow" if sql.lstrip().startswith(("SELECT", "DESCRIBE", "EXPLAIN")) else None
+        bound = _bind(sql, parameters)
+        # A tenant's query must be described under the settings that it is read with.
+        settings = FOR_READS if sql.startswith(("DESCRIBE", "EXPLAIN")) else FOR_OWN
+        answer = self._send(
+            settings, lambda sent: self._client.raw_query(*bound, settings=sent, fmt=fmt), again=True
+        )
         return [json.loads(line) for line in answer.splitlines()] if fmt else []
 
     def change(self, sql: str, parameters: Mapping[str, Any]) -> None:
-        """Run a tenant's statement. By itself the server would answer before a mutation had ended."""
-        with self._calling({"async_insert": 0, "mutations_sync": 2}) as (client, settings):
-            client.raw_query(*_bind(sql, parameters), settings=settings)
+        """Run a tenant's statement. It may have reached other servers before one of them was too busy."""
+        bound = _bind(sql, parameters)
+        self._send(FOR_SCRIPTS, lambda sent: self._client.raw_query(*bound, settings=sent), again=False)
 
-    def stream(self, sql: str, parameters: Mapping[str, Any]) -> Iterator[pa.RecordBatch]:
-        with self._calling(READING) as (client, settings):
-            answer = client.raw_stream(*_bind(sql, parameters), settings=settings, fmt="ArrowStream")
-            with closing(answer):
-                for rows in pa.ipc.open_stream(answer):
+    def stream(
+        self, sql: str, parameters: Mapping[str, Any], *, final: bool = False
+    ) -> Iterator[pa.RecordBatch]:
+        """With `final`, each table that folds rows is read as though it had been merged."""
+        bound, settings = _bind(sql, parameters), dict(FOR_READS)
+        if final:
+            settings["final"] = "1"
+        if self.profile.values["readonly"] == "0":
+            settings["readonly"] = "2"
+
+        # The answer is taken at once, since the server hangs up on a reader that pauses for half a minute.
+        with SpooledTemporaryFile(8 * BATCH_BYTES) as file:
+
+            def download(sent: dict[str, Any]) -> None:
+                with closing(self._client.raw_stream(*bound, settings=sent, fmt="ArrowStream")) as answer:
+                    while piece := answer.read(BATCH_BYTES):
+                        self.monitor.check()
+                        file.write(piece)
+
+            self._send(settings, download, again=True)
+            file.seek(0)
+            with self._calling():
+                for rows in pa.ipc.open_stream(file):
                     self.monitor.check()
                     yield rows
 
@@ -144,8 +154,11 @@ class Session:
         with pa.ipc.new_stream(sink, rows.schema) as writer:
             writer.write_table(rows)
         block = sink.getvalue().to_pybytes()
-        with self._calling(WRITING) as (client, settings):
-            client.raw_insert(table, insert_block=block, settings=settings, fmt="ArrowStream")
+        self._send(
+            FOR_OWN,
+            lambda sent: self._client.raw_insert(table, insert_block=block, settings=sent, fmt="ArrowStream"),
+            again=True,
+        )
 
     def cancel(self) -> None:
         for name in list(self._running):

@@ -1,8 +1,10 @@
 """A load is built in a table of its own, which is then moved into the target or takes its place."""
 
 import re
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from threading import Event
 from uuid import UUID
 
 from apps.engine.connectors.clickhouse.session import Session
@@ -10,6 +12,7 @@ from apps.engine.connectors.clickhouse.types import quote
 from apps.engine.connectors.database import Condition, TableName
 from apps.engine.errors import StepError
 
+PREFIX = "towpath_stage_"
 PARTS = "FROM system.parts WHERE database = :schema AND table = :name AND active"
 MUTATIONS = "FROM system.mutations WHERE database = :schema AND table = :name"
 TABLE = "FROM system.tables WHERE database = :schema AND name = :name"
@@ -34,6 +37,10 @@ class Stage:
         """Taking this name is what commits an append."""
         return f"{self.name}_due"
 
+    @property
+    def replaces(self) -> bool:
+        return bool(self.before) and not self.appends
+
     def check_target(self, session: Session) -> None:
         """Other programs may add rows during an append. A swap would drop those."""
         if take_fingerprint(session, self.schema, self.target, rows=not self.appends) != self.before:
@@ -45,7 +52,13 @@ class Stage:
 
 
 def name_stage(claim: UUID | str, number: int | str = "") -> str:
-    return f"towpath_stage_{UUID(str(claim)).hex}_{number}"
+    return f"{PREFIX}{UUID(str(claim)).hex}_{number}"
+
+
+def find_claim(name: str) -> str:
+    """The claim in a stage's name, or nothing for another name."""
+    found = re.match(f"{PREFIX}([0-9a-f]{{32}})_", name)
+    return str(UUID(found[1])) if found else ""
 
 
 def spell(schema: str, name: str) -> str:
@@ -98,6 +111,26 @@ def check_table(session: Session, table: TableName) -> None:
         return
     message = f"{table} {cause}, so nothing was written. Load into a MergeTree table of Towpath's own."
     raise StepError("unsafe_target", message)
+
+
+def await_last_use(session: Session, schema: str, name: str, *, seconds: float, stopped: Event) -> bool:
+    """Wait for the statements that found a table under its earlier name. False leaves it detached.
+
+    A user cannot list others' statements, but the server attaches no table that one of them still holds.
+    """
+    table, deadline = spell(schema, name), time.monotonic() + seconds
+    session.query(f"DETACH TABLE IF EXISTS {table}")
+    while True:
+        try:
+            session.query(f"ATTACH TABLE IF NOT EXISTS {table}")
+        except StepError as error:
+            if error.code == "table_already_exists":
+                if time.monotonic() > deadline or stopped.wait(0.1):
+                    return False
+                continue
+            if error.code not in ("cannot_get_create_table_query", "unknown_table"):
+                raise
+        return True
 
 
 def copy_other_rows(session: Session, table: TableName, stage: str, scope: Condition) -> None:

@@ -1,12 +1,15 @@
 """Between ClickHouse's types and columns. The server wraps or clamps what does not fit, so all is checked."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Column, Kind
+from apps.engine.connectors import nested
+from apps.engine.connectors.nested import Nested
 from apps.engine.errors import StepError
 from apps.engine.values.arrays import positions
 from apps.engine.values.rules import Problem
@@ -27,6 +30,8 @@ DAYS = {
 }
 NANOSECONDS_END = "2262-04-11"
 _INTEGER = re.compile(r"(U?)Int(\d+)")
+_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|`(?:[^`\\]|\\.)*`|[(),]""")
+_FIELD = re.compile(r"(?:`((?:[^`\\]|\\.)*)`|(\w+))\s+(\w.*)", re.DOTALL)
 
 
 def quote(name: str) -> str:
@@ -60,10 +65,62 @@ def read_type(name: str, declared: str, comment: str = "") -> Column:
         details = {"scale": sizes[0] if sizes else 0}
     elif family in ("FixedString", "Enum8", "Enum16"):
         kind = Kind.TEXT
+    elif family == "Array":
+        details = {"element": read_type("", _take_apart(native)[1][0])}
     return Column(name, kind, nullable, system="clickhouse", native_type=native, **details)
 
 
+def _take_apart(native: str) -> tuple[str, list[str]]:
+    """A type's family and its arguments."""
+    family, _, rest = native.partition("(")
+    arguments, depth, start = [], 0, 0
+    for token in _TOKEN.finditer(rest):
+        depth += (token[0] == "(") - (token[0] == ")")
+        if depth < 0 or (token[0] == "," and not depth):
+            arguments.append(rest[start : token.start()].strip())
+            start = token.end()
+    return family, [*filter(None, arguments)]
+
+
+def _read_part(native: str) -> Nested | Column:
+    return read_shape(native) or read_type("", native)
+
+
+def read_shape(native: str) -> Nested | None:
+    """None unless the type is an array, a map or a tuple."""
+    family, arguments = _take_apart(native)
+    if family in ("Array", "Map"):
+        return Nested("list" if family == "Array" else "map", [*map(_read_part, arguments)], nullable=False)
+    if family not in ("Tuple", "Nested") or not arguments:
+        return None
+    if fields := [found for found in map(_FIELD.fullmatch, arguments) if found]:
+        names = [found[2] or re.sub(r"\\(.)", r"\1", found[1]) for found in fields]
+        row = Nested("struct", [_read_part(found[3]) for found in fields], names, nullable=False)
+    else:
+        row = Nested("tuple", [*map(_read_part, arguments)], nullable=False)
+    return row if family == "Tuple" else Nested("list", [row], nullable=False)
+
+
+def as_read(column: Column) -> Column:
+    family, arguments = _take_apart(column.native_type)
+    if family == "SimpleAggregateFunction":
+        return as_read(read_type(column.name, arguments[1]))
+    is_nested = not column.nullable and read_shape(column.native_type)
+    return replace(column, kind=Kind.JSON) if is_nested else column
+
+
+def _keeps_shape(column: Column) -> bool:
+    """Whether a new column gets the source's own nested type."""
+    shape = (
+        read_shape(column.native_type) if (column.system, column.kind) == ("clickhouse", Kind.JSON) else None
+    )
+    can_load = shape and all(leaf.kind is not Kind.OTHER for leaf in shape.list_leaves())
+    return bool(can_load) and not column.native_type.startswith("Nested")
+
+
 def spell_type(column: Column) -> str:
+    if _keeps_shape(column):
+        return column.native_type
     scale = column.scale or 0
     match column.kind:
         case Kind.INTEGER:
@@ -81,7 +138,9 @@ def spell_type(column: Column) -> str:
 
 
 def declare(column: Column, *, nullable: bool) -> str:
-    spelled = f"Nullable({spell_type(column)})" if nullable else spell_type(column)
+    spelled = (
+        f"Nullable({spell_type(column)})" if nullable and not _keeps_shape(column) else spell_type(column)
+    )
     comment = f" COMMENT '{NO_ZONE}'" if column.kind is Kind.TIMESTAMP else ""
     return f"{quote(column.name)} {spelled}{comment}"
 
@@ -89,6 +148,10 @@ def declare(column: Column, *, nullable: bool) -> str:
 def find_altered(values: pa.StringArray, column: Column) -> dict[int, Problem]:
     native = column.native_type
     family, reason = native.partition("(")[0], f"The value does not fit the type {native}."
+    if shape := read_shape(native):
+        return nested.find_misfits(
+            values, shape, lambda texts, leaf: find_altered(texts, replace(leaf, name=column.name))
+        )
     if column.kind is Kind.OTHER:
         raise StepError(
             "unsupported_type",
@@ -115,6 +178,8 @@ def find_altered(values: pa.StringArray, column: Column) -> dict[int, Problem]:
 
 def to_wire(values: pa.StringArray, column: Column) -> pa.Array:
     """Typed wherever the server's reading of text is inexact, or depends on its time zone."""
+    if shape := read_shape(column.native_type):
+        return nested.from_json(values, shape, to_wire)
     if column.kind is Kind.DECIMAL and _INTEGER.fullmatch(column.native_type):
         return values
     typed = to_arrow(values, column)

@@ -27,6 +27,7 @@ from apps.engine.connectors.statements import Statement, bind
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import CommitInDoubt, StepError
 from apps.engine.job import Table
+from apps.engine.values.casts import Cast, Fit
 from apps.engine.values.rules import Problem
 
 T = TypeVar("T")
@@ -271,6 +272,18 @@ class DuckDB(Database):
             return types.find_altered(values, column)
         except duckdb.Error as error:
             raise translate(error, self.endpoint) from None
+
+    def plan_fit(self, source: Column, column: Column) -> Fit | None:
+        if (shape := types.read_shape(column.native_type)) is None:
+            return None
+
+        def fit(values: pa.StringArray) -> Cast:
+            try:
+                return types.fit_nested(values, column, shape)
+            except duckdb.Error as error:
+                raise translate(error, self.endpoint) from None
+
+        return fit
 
     def insert(self, table: TableName, columns: Sequence[Column], batches: Iterable[pa.RecordBatch]) -> int:
         sql = f"INSERT INTO {table.sql} ({quote_all(c.name for c in columns)}) SELECT * FROM towpath_batch"

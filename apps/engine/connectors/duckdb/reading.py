@@ -1,6 +1,6 @@
 """Streams a table or a query out of DuckDB."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
@@ -10,15 +10,17 @@ from apps.engine.columns import Column
 from apps.engine.connectors.base import BATCH_BYTES, BATCH_ROWS
 from apps.engine.connectors.database import quote
 from apps.engine.connectors.duckdb import types
+from apps.engine.connectors.narrowing import Syntax
 from apps.engine.connectors.select_reader import SelectReader
 from apps.engine.values.rules import Problem
-from apps.engine.values.typed import from_arrow
 
 if TYPE_CHECKING:
     from apps.engine.connectors.duckdb.database import DuckDB
 
 
 class DuckReader(SelectReader):
+    syntax = Syntax("TIMESTAMP '{}'".format, matches="regexp_matches({value}, '{pattern}')")
+
     def __init__(
         self,
         database: "DuckDB",
@@ -30,14 +32,18 @@ class DuckReader(SelectReader):
         super().__init__(columns, key)
         self.database, self.relation, self.parameters = database, relation, parameters
 
-    def fetch(self, names: Sequence[str], ending: str) -> Iterator[pa.RecordBatch]:
-        chosen = ", ".join(types.spell_reading(self.columns[name]) for name in names)
+    def fetch(self, columns: Sequence[Column], ending: str) -> Iterator[pa.RecordBatch]:
+        return self.database.track(self._fetch(columns, ending))
+
+    def _fetch(self, columns: Sequence[Column], ending: str) -> Generator[pa.RecordBatch, None, None]:
+        names = [column.name for column in columns]
+        chosen = ", ".join(f"{types.spell_reading(one)} AS c{place}" for place, one in enumerate(columns))
         sql = f"SELECT {chosen} FROM {self.relation} AS source WHERE {ending}"
         held: list[pa.RecordBatch] = []
         with self.database.calling() as connection:
             for rows in self.database.stream(connection, sql, self.parameters):
                 self.database.monitor.check()
-                held.append(pa.record_batch([from_arrow(values) for values in rows.columns], list(names)))
+                held.append(pa.record_batch([*map(types.to_text, rows.columns, columns)], names))
                 if sum(map(len, held)) >= BATCH_ROWS or sum(one.nbytes for one in held) >= BATCH_BYTES:
                     yield pa.concat_batches(held)
                     held = []
@@ -47,8 +53,11 @@ class DuckReader(SelectReader):
     def refer(self, name: str) -> str:
         return f"source.{quote(name)}"
 
-    def spell_moment(self, moment: datetime) -> str:
-        return f"TIMESTAMP '{moment}'"
+    def spell_text(self, name: str) -> str:
+        return f"CAST({self.refer(name)} AS VARCHAR)"
+
+    def choose(self, column: Column) -> Column:
+        return types.as_read(column)
 
     def find_odd(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
         return types.find_odd(values, column)

@@ -1,17 +1,24 @@
 """Between DuckDB's types and columns."""
 
 import re
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
+import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Column, Kind
+from apps.engine.connectors import nested
+from apps.engine.connectors.base import number_rows
 from apps.engine.connectors.database import quote
 from apps.engine.connectors.duckdb import sandbox
-from apps.engine.values.arrays import positions
+from apps.engine.connectors.nested import Nested
+from apps.engine.values.arrays import keep, patch, positions
+from apps.engine.values.casts import Cast
 from apps.engine.values.rules import Problem
-from apps.engine.values.typed import to_arrow
+from apps.engine.values.typed import from_arrow, to_arrow
 
 MAX_PRECISION = 38
 # A decimal must have a size here. A value that this one would round is rejected.
@@ -47,17 +54,49 @@ SPELLINGS = {kind: name for name, (kind, _) in TYPES.items()} | {Kind.TIMESTAMP:
 NARROW = frozenset(
     ["TINYINT", "UTINYINT", "USMALLINT", "UINTEGER", "UBIGINT", "HUGEINT", "UHUGEINT", "TIMESTAMP_NS"]
 )
+_IS_KEPT = "replace(CAST(typed AS VARCHAR), ', ', ',') IS NOT DISTINCT FROM replace(given, ', ', ',')"
 
 
 def read_type(name: str, native: str, *, nullable: bool = True) -> Column:
     kind, details = TYPES.get(native, (Kind.OTHER, {}))
     if sizes := re.fullmatch(r"DECIMAL\((\d+), ?(\d+)\)", native):
         kind, details = Kind.DECIMAL, {"precision": int(sizes[1]), "scale": int(sizes[2])}
+    elif native.endswith("]"):
+        details = {"element": read_type("", native.rpartition("[")[0])}
     return Column(name, kind, nullable, system="duckdb", native_type=native, **details)
 
 
+@lru_cache(maxsize=256)
+def read_shape(native: str) -> Nested | None:
+    """None unless the type is a list, a map or a struct."""
+    if not native.endswith("]") and not native.startswith(("STRUCT(", "TUPLE(", "MAP(")):
+        return None
+    with sandbox.connect() as connection:
+        try:
+            shape = _read_part(connection.sqltype(native))
+        except duckdb.Error:
+            return None  # it names a type that only its own file knows
+    return shape if isinstance(shape, Nested) else None
+
+
+def _read_part(declared: Any) -> Nested | Column:
+    match declared.id:
+        case "list" | "array":
+            parts = dict(declared.children)
+            return Nested("list", [_read_part(parts["child"])], size=parts.get("size"))
+        case "map" | "struct" | "tuple" if declared.children:
+            names = [name for name, _ in declared.children if name and declared.id == "struct"]
+            form: Any = "map" if declared.id == "map" else "struct" if names else "tuple"
+            return Nested(form, [_read_part(part) for _, part in declared.children], names)
+    return read_type("", str(declared))
+
+
+def as_read(column: Column) -> Column:
+    return replace(column, kind=Kind.JSON) if read_shape(column.native_type) else column
+
+
 def spell_type(column: Column) -> str:
-    if column.system == "duckdb" and read_type("", column.native_type).kind is column.kind:
+    if column.system == "duckdb" and as_read(read_type("", column.native_type)).kind is as_read(column).kind:
         return column.native_type or "VARCHAR"
     scale = column.scale or 0
     match column.kind:
@@ -70,39 +109,89 @@ def spell_type(column: Column) -> str:
         case Kind.DECIMAL:
             fits = 0 <= scale <= (column.precision or 0) <= MAX_PRECISION
             return f"DECIMAL({column.precision},{scale})" if fits else "VARCHAR"
-        case Kind.TIME | Kind.TIMESTAMP | Kind.TIMESTAMPTZ if scale > 6:
-            return "TIMESTAMP_NS" if column.kind is Kind.TIMESTAMP else "VARCHAR"
+        case Kind.TIMESTAMP if scale > 6:
+            return "TIMESTAMP_NS"
+        case Kind.TIME | Kind.TIMESTAMPTZ if scale > 6 and not column.fits_microseconds:
+            return "VARCHAR"
         case _:
             return SPELLINGS.get(column.kind, "VARCHAR")
 
 
+def _find_shape(column: Column) -> Nested | Column:
+    return (column.kind is Kind.JSON and read_shape(column.native_type)) or column
+
+
 def spell_reading(column: Column) -> str:
-    """SQL that gives a value which `from_arrow` spells canonically."""
-    name = quote(column.name)
-    typed = column.kind in (Kind.FLOAT, Kind.BOOLEAN, Kind.BINARY)
-    if typed or (column.kind is Kind.DECIMAL and column.native_type not in NARROW):
-        return name
-    return f"CAST({name} AS VARCHAR)"
+    """SQL that gives a value which `to_text` spells canonically."""
+    return _spell(f"source.{quote(column.name)}", _find_shape(column))
+
+
+def _spell(value: str, shape: Nested | Column, depth: int = 0) -> str:
+    if isinstance(shape, Column):
+        typed = shape.kind in (Kind.FLOAT, Kind.BOOLEAN, Kind.BINARY)
+        if typed or (shape.kind is Kind.DECIMAL and shape.native_type not in NARROW):
+            return value
+        return f"CAST({value} AS VARCHAR)"
+    if shape.form in ("list", "map"):
+        item = f"towpath_item_{depth}"
+        part = shape.parts[0] if shape.form == "list" else Nested("struct", shape.parts)
+        items = value if shape.form == "list" else f"map_entries({value})"
+        return f"list_transform({items}, lambda {item}: {_spell(item, part, depth + 1)})"
+    fields = (
+        f"f{place} := {_spell(f'struct_extract_at({value}, {place})', part, depth)}"
+        for place, part in enumerate(shape.parts, 1)
+    )
+    return f"CASE WHEN {value} IS NOT NULL THEN struct_pack({', '.join(fields)}) END"
+
+
+def to_text(values: pa.Array, column: Column) -> pa.StringArray:
+    if isinstance(shape := _find_shape(column), Nested):
+        return nested.to_json(values, shape, lambda leaves, _: from_arrow(leaves))
+    return from_arrow(values)
 
 
 def to_wire(values: pa.StringArray, column: Column) -> pa.Array:
+    if shape := read_shape(column.native_type):
+        return nested.from_json(values, shape, to_wire)
     return to_arrow(values, column) if column.kind in (Kind.BINARY, Kind.FLOAT) else values
+
+
+def fit_nested(values: pa.StringArray, column: Column, shape: Nested) -> Cast:
+    """A value may be JSON, or DuckDB's own text, which becomes JSON here."""
+    if problems := nested.find_misfits(values, shape, find_altered):
+        doubted = pc.is_in(number_rows(0, len(values)), pa.array(list(problems), pa.int64()))
+        own = patch(keep(values, doubted), doubted, partial(_read_own_text, column=column))
+        problems = {row: problem for row, problem in problems.items() if not own[row].is_valid}
+        values = pc.if_else(doubted, own, values)
+    return Cast(values, problems)
+
+
+def _read_own_text(values: pa.StringArray, column: Column) -> pa.StringArray:
+    """Null where DuckDB would print the value another way."""
+    column = as_read(replace(column, name="typed"))
+    return to_text(_ask(values, column, f"CASE WHEN {_IS_KEPT} THEN {spell_reading(column)} END"), column)
 
 
 def find_altered(values: pa.StringArray, column: Column) -> dict[int, Problem]:
     """DuckDB's casts round without a word, so a doubtful value must read back as it was written."""
-    if column.kind is not Kind.OTHER and column.native_type not in NARROW:
+    is_doubtful = column.kind is Kind.OTHER or column.native_type in NARROW
+    if not is_doubtful or read_shape(column.native_type):
         return {}
-    with sandbox.connect() as connection:
-        connection.register("offered", pa.table({"v": values}))
-        back = f"CAST(TRY_CAST(v AS {column.native_type}) AS VARCHAR)"
-        sql = (
-            f"SELECT v IS NOT NULL AND replace({back}, ', ', ',') IS DISTINCT FROM replace(v, ', ', ',') "
-            "FROM offered"
-        )
-        altered = connection.sql(sql).to_arrow_table().column(0).combine_chunks()
     reason = f"The type {column.native_type} cannot hold the value as it is written."
-    return dict.fromkeys(positions(altered), Problem("altered", reason))
+    return dict.fromkeys(positions(_ask(values, column, f"NOT ({_IS_KEPT})")), Problem("altered", reason))
+
+
+def _ask(values: pa.StringArray, column: Column, sql: str) -> pa.Array:
+    """The value of SQL for each text, `given`, and what DuckDB casts it to, `typed`."""
+    with sandbox.connect() as connection:
+        connection.register("offered", pa.table({"given": values}))
+        cast = f"SELECT given, TRY_CAST(given AS {column.native_type}) AS typed FROM offered"
+        return (
+            connection.sql(f"SELECT {sql} FROM ({cast}) AS source")
+            .to_arrow_table()
+            .column(0)
+            .combine_chunks()
+        )
 
 
 def find_odd(values: pa.StringArray, column: Column) -> dict[int, Problem]:

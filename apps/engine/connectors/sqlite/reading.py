@@ -1,6 +1,7 @@
 """Reads a table or a query. Any SQLite column may hold any value, so a declared type must first be proved."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -12,7 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Batch, Column, Kind, Reject
-from apps.engine.connectors.base import BATCH_BYTES, BATCH_ROWS, number_rows
+from apps.engine.connectors.base import number_rows
+from apps.engine.connectors.fetching import gather
 from apps.engine.connectors.reader import SAMPLE_ROWS, Sift
 from apps.engine.values.casts import cast
 from apps.engine.values.typed import from_arrow
@@ -23,8 +25,6 @@ if TYPE_CHECKING:
 TEXT = Column("", system="sqlite")
 # The kinds that SQLite stores as such. Their values need no parsing.
 STORED = {Kind.INTEGER: int, Kind.FLOAT: float, Kind.BINARY: bytes, Kind.TEXT: str}
-# Rows are fetched a few at a time, since nothing says how large the next ones are.
-FETCH_ROWS = 200
 STRAY_BYTES = "The value is bytes, and the column that it is bound for is not."
 
 
@@ -150,10 +150,17 @@ class RowReader:
         sql = self.declared[name][0]
         if kind is Kind.TIMESTAMP:
             bound = f"julianday('{datetime.fromisoformat(lowest)}') - 0.0001"
-            below = f"{sql} GLOB '[0-9][0-9][0-9][0-9]-*' AND julianday({sql}) < {bound}"
+            # SQLite takes 30 February for a day in March.
+            is_real = f"date(substr({sql}, 1, 10), '+0 days') = substr({sql}, 1, 10)"
+            below = f"{sql} GLOB '[0-9][0-9][0-9][0-9]-*' AND julianday({sql}) < {bound} AND {is_real}"
         elif kind is Kind.DECIMAL:
             number = float(Decimal(lowest))
             below = f"typeof({sql}) IN ('integer', 'real') AND {sql} < {number - abs(number) / 1e12!r}"
+            digits = f"{sql} GLOB '[0-9]*' AND {sql} NOT GLOB '*[^0-9]*' AND length({sql}) < 16"
+            below += f" OR typeof({sql}) = 'text' AND {digits} AND CAST({sql} AS INTEGER) < {number!r}"
+        elif kind is Kind.BINARY and not len(lowest) % 2:
+            digits = lowest[2:]
+            below = f"typeof({sql}) = 'blob' AND length({sql}) = {len(digits) // 2} AND {sql} < x'{digits}'"
         else:
             return
         self.condition = f"NOT coalesce({below}, 0)"
@@ -177,22 +184,12 @@ class RowReader:
 
     def _fetch(self, names: Sequence[str]) -> Iterator[list[tuple[Any, ...]]]:
         """Batches of rows, each as a list of columns."""
-        chosen = ", ".join(self.declared[name][0] for name in names)
-        with self.database.calling() as connection:
-            cursor = connection.execute(f"SELECT {chosen} FROM {self.relation} WHERE {self.condition}")
-            rows: list[Any] = []
-            size, step = 0, 1
-            while fetched := cursor.fetchmany(step):
-                rows += fetched
-                width = sum(len(value) if isinstance(value, str | bytes) else 8 for value in fetched[-1])
-                size += width * len(fetched)
-                step = max(1, min(FETCH_ROWS, step * 2, BATCH_BYTES // (width + 1)))
-                if size >= BATCH_BYTES or len(rows) >= BATCH_ROWS:
-                    self.database.monitor.check()
-                    yield list(zip(*rows, strict=True))
-                    rows, size = [], 0
-            if rows:
-                yield list(zip(*rows, strict=True))
+        return self.database.track(self._gather(", ".join(self.declared[name][0] for name in names)))
+
+    def _gather(self, chosen: str) -> Generator[list[tuple[Any, ...]], None, None]:
+        sql = f"SELECT {chosen} FROM {self.relation} WHERE {self.condition}"
+        with self.database.calling() as connection, closing(connection.execute(sql)) as cursor:
+            yield from gather(cursor.fetchmany, self.database.monitor)
 
     def _reject_stray_bytes(self, batch: Batch, columns: Sequence[Sequence[Any]]) -> Batch:
         strays = {
