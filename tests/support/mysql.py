@@ -14,6 +14,7 @@ import pymysql
 import pytest
 from pymysql.constants import CLIENT
 
+from tests.support.certificates import make_certificates
 from tests.support.programs import find_program, free_port, is_listening
 from tests.support.servers import ServerProcess
 
@@ -21,10 +22,6 @@ QUICK = (
     "--innodb-log-file-size=16M --innodb-flush-log-at-trx-commit=0 --innodb-file-per-table=0 --debug-no-sync"
 )
 AWKWARD = "--sql-mode= --default-time-zone=+05:30 --default-storage-engine=MyISAM --max-allowed-packet=4M"
-CERTIFY = (
-    "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem "
-    "-subj /CN=towpath-test -addext subjectAltName=IP:127.0.0.1"
-)
 
 
 class Client:
@@ -85,8 +82,7 @@ class MariaDB:
             options = ["--no-defaults", f"--datadir={folder}/data", *QUICK.split()]
             options += ["--user=root"] * (os.geteuid() == 0)
             subprocess.run([find_program("mariadb-install-db"), *options, "--skip-test-db"], **quietly)
-            subprocess.run([find_program("openssl"), *CERTIFY.split()], **quietly)
-            self.certificate = Path(folder, "cert.pem").read_text()
+            self.certificate = make_certificates(folder)
             grant = f"GRANT ALL ON *.* TO tester@'%' IDENTIFIED BY '{self.password}' WITH GRANT OPTION;\n"
             Path(folder, "init.sql").write_text(grant)
             options += [

@@ -55,6 +55,8 @@ def test_a_table_that_cannot_roll_back_is_refused(steps, maria):
         steps.sql(maria, "DELETE FROM t", writes=["t"])
 
     assert maria.rows("SELECT * FROM t") == [(1, "a")]
+    with pytest.raises(StepError, match="cannot roll back, such as MyISAM's, stay"):
+        steps.sql(maria, "DELETE FROM t; DELETE FROM nowhere")
 
 
 def test_a_table_that_refers_to_itself_can_be_replaced(steps, maria):

@@ -2,7 +2,7 @@
 
 from apps.engine.connectors.database import Condition, TableInfo, TableName, quote_all
 from apps.engine.connectors.mysql.session import Session
-from apps.engine.connectors.mysql.types import read_type
+from apps.engine.connectors.mysql.types import ROW_ID, read_type
 from apps.engine.errors import StepError
 
 THE_TABLE = "table_schema = :schema AND table_name = :name"
@@ -17,8 +17,8 @@ FIND_TABLE = """
 LIST_COLUMNS = f"""
     SELECT column_name, column_type, is_nullable = 'YES',
            coalesce(column_default, 'NULL') <> 'NULL' OR extra LIKE '%auto_increment%',
-           coalesce(generation_expression, '') <> ''
-    FROM information_schema.columns WHERE {THE_TABLE} ORDER BY ordinal_position
+           coalesce(generation_expression, '') <> '', extra LIKE '%auto_increment%invisible%'
+    FROM information_schema.columns WHERE {THE_TABLE} AND column_name <> '{ROW_ID}' ORDER BY ordinal_position
 """
 # In MariaDB, JSON is text with a check.
 LIST_JSON = """
@@ -27,7 +27,8 @@ LIST_JSON = """
 """
 LIST_UNIQUE = f"""
     SELECT index_name, column_name FROM information_schema.statistics
-    WHERE {THE_TABLE} AND non_unique = 0 ORDER BY index_name, seq_in_index
+    WHERE {THE_TABLE} AND non_unique = 0 AND NOT (column_name <=> '{ROW_ID}')
+    ORDER BY index_name, seq_in_index
 """
 LIST_REFERRERS = """
     SELECT constraint_schema, table_name, delete_rule IN ('CASCADE', 'SET NULL')
@@ -59,24 +60,27 @@ def locate(session: Session, table: str) -> TableName:
     return asked if asked in alike or not alike else min(alike, key=str)
 
 
-def inspect(session: Session, name: TableName, *, referrers: bool = True) -> TableInfo | None:
+def inspect(session: Session, name: TableName, *, is_target: bool) -> TableInfo | None:
     which = {"schema": name.schema, "name": name.name}
     if not (columns := session.query(LIST_COLUMNS, **which)):
         return None
     checked = {column for (column,) in session.query(LIST_JSON, **which)} if session.is_mariadb else set()
     # This one opens every table on the server.
-    referring = session.query(LIST_REFERRERS, **which) if referrers else []
+    referring = session.query(LIST_REFERRERS, **which) if is_target else []
     children = [(TableName(schema, table), cascades) for schema, table, cascades in referring]
     session.unique_keys = list_unique(session, name)
+    key = session.unique_keys.get("PRIMARY", [])
+    # A key that the server made up for the table matches no source's rows.
+    generated = [column for column, *_, is_generated in columns if is_generated]
     return TableInfo(
         name,
         [
             read_type(column, "json" if column in checked else _text(native), nullable=bool(nullable))
             for column, native, nullable, *_ in columns
         ],
-        key=session.unique_keys.get("PRIMARY", []),
-        defaulted=frozenset(column for column, *_, defaulted, _ in columns if defaulted),
-        computed=frozenset(column for column, *_, computed in columns if computed),
+        key=[] if is_target and key == generated else key,
+        defaulted=frozenset(column for column, *_, defaulted, _, _ in columns if defaulted),
+        computed=frozenset(column for column, *_, computed, _ in columns if computed),
         refers_to_itself=any(child == name for child, _ in children),
         cascades_to=sorted({child.spelling for child, cascades in children if cascades and child != name}),
     )

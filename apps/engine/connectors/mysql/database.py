@@ -20,7 +20,7 @@ from apps.engine.connectors.database import (
     quote_all,
 )
 from apps.engine.connectors.mysql import catalog, literals, retyping, scripts, types
-from apps.engine.connectors.mysql.dialling import STRICT
+from apps.engine.connectors.mysql.connect import STRICT
 from apps.engine.connectors.mysql.errors import translate
 from apps.engine.connectors.mysql.ledger import MySQLLedger, take_back
 from apps.engine.connectors.mysql.reading import RowReader
@@ -48,7 +48,7 @@ class MySQL(Database):
         super().__init__(endpoint, monitor)
         self.temporary_schema = endpoint.database
         self.session = Session(endpoint, monitor)
-        # For what must stay out of the transaction. It dials only when it is needed.
+        # For what must stay out of the transaction. It connects only when it is needed.
         self.aside = Session(endpoint, monitor)
         self.tag = ""
         self.changed_schemas: set[str] = set()
@@ -71,8 +71,8 @@ class MySQL(Database):
     def query(self, sql: str, **parameters: Any) -> list[Any]:
         return self.session.query(sql, **parameters)
 
-    def peek(self, sql: str) -> list[Any]:
-        return self.aside.query(sql)
+    def peek(self, sql: str, **parameters: Any) -> list[Any]:
+        return self.aside.query(sql, **parameters)
 
     def execute(self, sql: str, **parameters: Any) -> int:
         return self.session.change(self.session.from_standard(sql, parameters).encode())
@@ -141,10 +141,10 @@ class MySQL(Database):
         if source.query is None:
             table = self.find_source_table(source)
             relation = self.session.from_standard(table.name.sql, {})
-            return RowReader(self.session, relation, table.columns, table.key)
+            return RowReader(self, relation, table.columns, table.key)
         text = self.session.from_tenant(self.parse_query(source.query).text, parameters)
         cursor = self.session.send(f"SELECT * FROM ({text}) AS source LIMIT 0".encode())
-        return RowReader(self.session, f"({text})", [*map(types.read_field, cursor._result.fields)])
+        return RowReader(self, f"({text})", [*map(types.read_field, cursor._result.fields)])
 
     def parse_query(self, query: str) -> Statement:
         statement = super().parse_query(query)
@@ -157,13 +157,13 @@ class MySQL(Database):
         table = self.find_source_table(source)
         relation = self.session.from_standard(table.name.sql, {})
         names = self.session.from_standard(quote_all(column.name for column in table.columns), {})
-        return RowReader(self.session, f"(SELECT {names} FROM {relation} LIMIT {rows})", table.columns)
+        return RowReader(self, f"(SELECT {names} FROM {relation} LIMIT {rows})", table.columns)
 
     def locate(self, table: str) -> TableName:
         return catalog.locate(self.session, table)
 
     def inspect(self, name: TableName) -> TableInfo | None:
-        return catalog.inspect(self.session, name, referrers=bool(self.tag))
+        return catalog.inspect(self.session, name, is_target=bool(self.tag))
 
     def list_tables(self) -> list[TableName]:
         return [TableName(*row) for row in self.query(catalog.LIST_TABLES)]
@@ -206,7 +206,13 @@ class MySQL(Database):
             for column in columns
         ]
         parts += [f"PRIMARY KEY ({quote_all(key)})"] if key else []
-        self._define(name, f"CREATE TABLE {name.sql} ({', '.join(parts)}) {self.table_options}")
+        try:
+            self._define(name, f"CREATE TABLE {name.sql} ({', '.join(parts)}) {self.table_options}")
+        except StepError as error:
+            if key or error.code != "needs_primary_key":
+                raise
+            parts.append(f"{types.ROW_ID_KEY} INVISIBLE")
+            self._define(name, f"CREATE TABLE {name.sql} ({', '.join(parts)}) {self.table_options}")
 
     def add_column(self, name: TableName, column: Column) -> None:
         spelled = self.spell_type(column)

@@ -2,6 +2,7 @@
 
 import re
 
+from apps.engine.connectors.busy import refuse_busy
 from apps.engine.connectors.database import RowRefused
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError
@@ -14,7 +15,7 @@ _REPEAT = ("unique_violation", "Another row has the same unique key, as the colu
 _MISSING = ("not_null_violation", "The value is missing, and the column does not allow NULL.")
 # The server's own words for these quote values.
 ROW_FAULTS = {
-    **dict.fromkeys((1265, 1292, 1300, 1366, 1367, 1411, 1416, 3140, 3157), _MISFIT),
+    **dict.fromkeys((1265, 1292, 1300, 1366, 1367, 1411, 1416, 1525, 3140, 3157, 3643, 3854), _MISFIT),
     **dict.fromkeys((1369, 3819, 4025), _CHECK),
     **dict.fromkeys((1216, 1452), _ORPHAN),
     **dict.fromkeys((1217, 1451), _PARENT),
@@ -31,6 +32,10 @@ DENIED = ("insufficient_privilege", "Grant it to the connection's user.")
 KNOWN = {
     **dict.fromkeys((1044, 1142, 1143, 1227, 1370), DENIED),
     **dict.fromkeys((1153, 1301), ("packet_too_large", "Raise the server's max_allowed_packet.")),
+    **dict.fromkeys((1173, 3750, 4108), ("needs_primary_key", "")),
+    **dict.fromkeys((1969, 3024), ("query_canceled", "Raise the user's time limit for statements.")),
+    **dict.fromkeys((1290, 1836), ("read_only", "If this server is a replica, connect to its primary.")),
+    1665: ("binlog_format", "Set the server's binlog_format to ROW or MIXED."),
     1049: ("invalid_schema_name", "Check the database's name, or create it."),
     1050: ("duplicate_table", ""),
     1054: ("undefined_column", ""),
@@ -42,8 +47,10 @@ KNOWN = {
     1792: ("read_only_sql_transaction", "A source is read-only."),
 }
 TRANSIENT = (1205, 1213, 1317, 1412)
-LOST = (0, 1040, 1053, 1152, 1158, 1159, 1160, 1161, 1203, 1927, 2003, 2006, 2013, 2014, 4031)
-REFUSED = (1045, 1130, 1698, 2026, 2059, 3159)
+LOST = (0, 1053, 1152, 1158, 1159, 1160, 1161, 1927, 2003, 2006, 2013, 2014, 4031)
+REFUSED = (1045, 1130, 1698, 1820, 1862, 2026, 2059, 3118, 3159, 4151)
+BUSY = (1040, 1203)
+OVER_USER_LIMIT = 1226  # of connections, or of statements in an hour
 
 
 def translate(error: Exception, endpoint: Endpoint) -> StepError:
@@ -59,11 +66,15 @@ def translate(error: Exception, endpoint: Endpoint) -> StepError:
 
 def explain(number: int, text: str, endpoint: Endpoint) -> StepError:
     text = scrub(text, [endpoint]).rstrip(".")
+    if number in BUSY or (number == OVER_USER_LIMIT and "max_user_connections" in text):
+        return refuse_busy(endpoint, text)
     if number in LOST or number in REFUSED:
         tls = "SSL" in text or number == 3159
         advice = "Check that the server is reachable." if number in LOST else "Check its user and password."
         if tls:
             advice = "Check the server's certificate, and the `sslmode` in the URL."
+        if "mismatch" in text:
+            advice = "A certificate that MySQL made for itself names no host, and needs `sslmode=verify-ca`."
         lasting = number in REFUSED or "CERTIFICATE" in text
         message = f"Connection {endpoint.name} failed: {text}. {advice}"
         return StepError("connection_failed", message, transient=not lasting)

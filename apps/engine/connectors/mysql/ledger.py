@@ -12,7 +12,7 @@ from apps.engine.connectors.database import RowRefused, TableName, quote
 from apps.engine.connectors.ledger_table import LedgerTable, tag
 from apps.engine.connectors.mysql.session import Session
 from apps.engine.endpoints import Endpoint
-from apps.engine.errors import StepError
+from apps.engine.errors import StepError, Stopped
 from apps.engine.ledger import Outcome, Record
 from apps.engine.monitor import Monitor
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from apps.engine.connectors.mysql.database import MySQL
 
 MAX_STREAM = 760
+# Under a time limit, a session does not wait for a free connection.
+TAKE_BACK_SECONDS = 300
 LIST_MADE = """
     SELECT table_name, NULL FROM information_schema.tables
     WHERE table_schema = :schema AND table_comment = :tag
@@ -35,7 +37,12 @@ LIST_SCHEMAS = """
 def take_back(endpoint: Endpoint, mark: str, schemas: set[str] | None = None) -> None:
     """An empty table that stays does no harm to any row, so this never fails."""
     # With a monitor of its own, since it must also run after Stop.
-    with suppress(StepError), closing(Session(endpoint, Monitor())) as session:
+    monitor = Monitor()
+    with (
+        suppress(StepError, Stopped),
+        monitor.stopping_after(TAKE_BACK_SECONDS),
+        closing(Session(endpoint, monitor)) as session,
+    ):
         session.query("SET SESSION lock_wait_timeout = 3")
         for schema in schemas or [name for (name,) in session.query(LIST_SCHEMAS)]:
             for name, column in session.query(LIST_MADE, schema=schema, tag=mark):

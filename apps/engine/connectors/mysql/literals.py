@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Column, Kind
+from apps.engine.connectors.mysql import vectors
 from apps.engine.connectors.mysql.types import FLAG_TYPE, take_apart
 from apps.engine.values.arrays import join, matches, positions
 from apps.engine.values.casts import cast
@@ -21,6 +22,8 @@ _MEMBER = re.compile(r"'((?:[^']|'')*)'")
 def spell_literals(values: pa.StringArray, column: Column) -> pa.StringArray:
     if column.native_type == FLAG_TYPE:
         values = _read_flags(values)
+    elif vectors.is_vector(column):
+        values = vectors.spell_literals(values)
     elif column.kind is Kind.BOOLEAN:
         values = pc.if_else(pc.equal(values, "t"), "1", "0")
     elif column.kind is Kind.BINARY:
@@ -99,11 +102,20 @@ def find_altered(values: pa.StringArray, column: Column, *, mariadb: bool) -> di
 
             reason = f"The value is not spelled exactly as the column's {base.upper()} lists it."
             return unless(judge(is_listed), "not_listed", reason)
+        case "vector":
+            return vectors.find_misfits(values, size or 0)
         case "json" if not mariadb:
-            return unless(
+            repeats = "A JSON object repeats a key, and the column would keep only one."
+            return unless(judge(_has_distinct_keys), "repeated_json_key", repeats) | unless(
                 judge(_survives_as_doubles), "lost_digits", "MySQL would round a number in the JSON."
             )
     return {}
+
+
+def _has_distinct_keys(text: str) -> bool:
+    objects: list[list[tuple[str, object]]] = []
+    json.loads(text, parse_int=str, object_pairs_hook=objects.append)
+    return all(len(dict(pairs)) == len(pairs) for pairs in objects)
 
 
 def _survives_as_doubles(text: str) -> bool:

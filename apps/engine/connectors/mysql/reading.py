@@ -1,26 +1,33 @@
 """Streams a table or a query."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
-from decimal import Decimal
-from math import floor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors.fetching import FetchingReader, gather
-from apps.engine.connectors.mysql.session import Session, backquote
+from apps.engine.connectors.mysql import vectors
+from apps.engine.connectors.mysql.session import backquote
 from apps.engine.connectors.mysql.types import FLAG_TYPE, take_apart
+from apps.engine.connectors.narrowing import Syntax, find_bound
 from apps.engine.connectors.reader import SAMPLE_ROWS
 from apps.engine.values.arrays import join
 from apps.engine.values.numbers import spell_floats
 
+if TYPE_CHECKING:
+    from apps.engine.connectors.mysql.database import MySQL
+
+SYNTAX = Syntax("'{}'".format)
+
 
 def spell_value(column: Column) -> str:
     name = f"source.{backquote(column.name)}"
+    if vectors.is_vector(column):
+        return f"CAST({name} AS BINARY)"
     match column.kind:
         case Kind.INTEGER | Kind.DECIMAL | Kind.BOOLEAN:
             # Adding 0 drops ZEROFILL's zeros, and makes a number of bits.
@@ -32,6 +39,8 @@ def spell_value(column: Column) -> str:
 
 
 def to_text(values: Sequence[Any], column: Column) -> pa.StringArray:
+    if vectors.is_vector(column):
+        return vectors.to_json(values)
     if column.kind is Kind.BINARY:
         return pa.array([None if value is None else "\\x" + value.hex() for value in values], pa.string())
     texts = pa.array(values, pa.string())
@@ -54,10 +63,10 @@ class RowReader(FetchingReader):
     doubted = frozenset((Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ))
 
     def __init__(
-        self, session: Session, relation: str, columns: Sequence[Column], key: Sequence[str] = ()
+        self, database: "MySQL", relation: str, columns: Sequence[Column], key: Sequence[str] = ()
     ) -> None:
         super().__init__([*map(as_read, columns)], key)
-        self.session = session
+        self.database, self.session = database, database.session
         self.source = f"{relation} AS source"
         self.condition = "TRUE"
 
@@ -71,7 +80,7 @@ class RowReader(FetchingReader):
         return super().choose(column, target)
 
     def fetch(self, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        return self._fetch(names, self.condition)
+        return self.database.track(self._fetch(names, self.condition))
 
     def fetch_some(self, name: str) -> pa.StringArray:
         found = self._fetch([name], f"source.{backquote(name)} IS NOT NULL LIMIT {SAMPLE_ROWS}")
@@ -81,22 +90,17 @@ class RowReader(FetchingReader):
         self.session.query("ROLLBACK")
 
     def narrow(self, name: str, kind: Kind, lowest: str) -> None:
-        value = f"source.{backquote(name)}"
-        match self.columns[name].kind, kind:
-            case Kind.DATE | Kind.TIMESTAMP | Kind.TIMESTAMPTZ, Kind.TIMESTAMP:
-                # A zero date has no place in time, and is treated as a missing one is.
-                bound = f"'{datetime.fromisoformat(lowest)}' OR {value} = 0"
-            case Kind.INTEGER | Kind.DECIMAL, Kind.DECIMAL:
-                bound = str(floor(Decimal(lowest)))
-            case _:
-                return
-        self.condition = f"({value} >= {bound} OR {value} IS NULL)"
+        value, bound = f"source.{backquote(name)}", find_bound(self.columns[name], kind, lowest)
+        self.condition = SYNTAX.spell_condition(value, bound)
+        if isinstance(bound, datetime):
+            # A zero date has no place in time, and is treated as a missing one is.
+            self.condition = f"({self.condition} OR {value} = 0)"
 
     def read_clock(self) -> datetime:
         [(now,)] = self.session.query("SELECT UTC_TIMESTAMP(6)")
         return datetime.fromisoformat(now).replace(tzinfo=UTC)
 
-    def _fetch(self, names: Sequence[str], condition: str) -> Iterator[pa.RecordBatch]:
+    def _fetch(self, names: Sequence[str], condition: str) -> Generator[pa.RecordBatch, None, None]:
         columns = [self.columns[name] for name in names]
         sql = f"SELECT {', '.join(map(spell_value, columns))} FROM {self.source} WHERE {condition}"
         with self.session.streaming(sql) as cursor:

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors.database import TableInfo, quote
-from apps.engine.connectors.mysql.dialling import STRICT
+from apps.engine.connectors.mysql.connect import STRICT
 from apps.engine.connectors.mysql.reading import RowReader
 from apps.engine.connectors.mysql.session import Session, backquote
-from apps.engine.connectors.mysql.types import read_type
+from apps.engine.connectors.mysql.types import ROW_ID_KEY, read_type
 from apps.engine.connectors.retyping import check_conversion, convert_column, refuse_retyping
 from apps.engine.errors import StepError
 
@@ -29,11 +29,12 @@ def retype(database: "MySQL", table: TableInfo, old: Column, new: Column) -> Non
     database.query("SET SESSION sql_mode = :mode", mode=STRICT)
     # So that no row arrives between the proof and the change. After a failure, hanging up lets it go.
     database.query(f"LOCK TABLES {table.name.sql} WRITE, {table.name.sql} AS source READ")
-    deque(convert_column(database, RowReader(session, held, [old]), new), maxlen=0)
+    deque(convert_column(database, RowReader(database, held, [old]), new), maxlen=0)
 
     spelled, attributes = _respell(session, held, old, new)
     database.query(
-        f"CREATE TEMPORARY TABLE towpath_trial SELECT {name} AS a, {name} AS b FROM {table.name.sql}"
+        f"CREATE TEMPORARY TABLE towpath_trial ({ROW_ID_KEY}) "
+        f"SELECT {name} AS a, {name} AS b FROM {table.name.sql}"
     )
     try:
         database.query(f"ALTER TABLE towpath_trial MODIFY b {spelled}")
@@ -42,7 +43,7 @@ def retype(database: "MySQL", table: TableInfo, old: Column, new: Column) -> Non
             raise
         raise refuse_retyping(new, f"The server would not convert it ({error.code}).") from None
     columns = [read_type("a", old.native_type), read_type("b", new.native_type)]
-    check_conversion(database, RowReader(session, "towpath_trial", columns), old, new)
+    check_conversion(database, RowReader(database, "towpath_trial", columns), old, new)
 
     session.send(f"ALTER TABLE {held} MODIFY {backquote(old.name)} {spelled}{attributes}".encode())
     database.query("UNLOCK TABLES")

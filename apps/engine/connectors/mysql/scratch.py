@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors.database import TableName, quote, quote_all
-from apps.engine.connectors.mysql.types import take_apart
+from apps.engine.connectors.mysql.types import ROW_ID_KEY, take_apart
 from apps.engine.connectors.scratch import Scratch
 
 
@@ -13,12 +13,12 @@ class MySQLScratch(Scratch):
 
     def create(self, columns: Sequence[Column], extras: Sequence[Column] = ()) -> None:
         parts = [f"{extra.name} {self.database.spell_type(extra)}" for extra in extras]
-        parts += [f"PRIMARY KEY ({extra.name})" for extra in extras[:1]]
+        parts += [f"PRIMARY KEY ({extras[0].name})" if extras else ROW_ID_KEY]
         if indexed := [self._spell_indexed(column) for column in self.key if column.kind is not Kind.JSON]:
             parts.append(f"KEY ({', '.join(indexed)})")
         chosen = [quote_all(column.name for column in columns), *(f"NULL AS {c.name}" for c in extras)]
         self.database.execute(
-            f"CREATE TEMPORARY TABLE {self.name.sql} {'(' + ', '.join(parts) + ')' if parts else ''} "
+            f"CREATE TEMPORARY TABLE {self.name.sql} ({', '.join(parts)}) "
             f"ENGINE = InnoDB SELECT {', '.join(chosen)} FROM {self.target.sql} LIMIT 0"
         )
 
@@ -52,7 +52,7 @@ class MySQLScratch(Scratch):
             for column in self.key
         )
         self.database.execute(
-            f"CREATE TEMPORARY TABLE {losers} ENGINE = InnoDB SELECT {row} FROM "
+            f"CREATE TEMPORARY TABLE {losers} (PRIMARY KEY ({row})) ENGINE = InnoDB SELECT {row} FROM "
             f"(SELECT s.{row}, row_number() OVER (PARTITION BY {key} ORDER BY {order}) AS place "
             f"FROM {self.name.sql} s) ranked WHERE place > 1"
         )

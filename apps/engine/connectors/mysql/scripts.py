@@ -8,6 +8,7 @@ from apps.engine.columns import Kind
 from apps.engine.connectors.mysql.reading import to_text
 from apps.engine.connectors.mysql.session import Session
 from apps.engine.connectors.mysql.types import read_field
+from apps.engine.connectors.mysql.vectors import is_vector
 from apps.engine.connectors.statements import Statement
 from apps.engine.errors import StepError
 from apps.engine.outputs import to_value
@@ -31,6 +32,18 @@ def commits(statement: Statement) -> bool:
 
 def run(session: Session, statement: Statement, parameters: Mapping[str, Any]) -> tuple[int, dict[str, Any]]:
     """The number of rows changed, and the first row returned."""
+    session.prepare_for_script()
+    try:
+        return _run(session, statement, parameters)
+    except StepError as error:
+        if session.in_transaction and session.atomic and not session.roll_back():
+            # Trying again by itself would repeat those changes.
+            stays = "Its changes to tables that cannot roll back, such as MyISAM's, stay."
+            raise StepError(error.code, f"{error.message} {stays}") from None
+        raise
+
+
+def _run(session: Session, statement: Statement, parameters: Mapping[str, Any]) -> tuple[int, dict[str, Any]]:
     first: dict[str, Any] = {}
     with session.streaming(session.from_tenant(statement.text, parameters)) as cursor:
         rows = 0 if cursor.description else cursor.rowcount
@@ -57,6 +70,8 @@ def _name_row(fields: list[Any], row: tuple[Any, ...]) -> dict[str, Any]:
     for column, value in zip(map(read_field, fields), row, strict=True):
         if isinstance(value, bytes) and column.native_type.startswith("bit"):
             value = int.from_bytes(value)
+        if isinstance(value, str) and is_vector(column):
+            value = value.encode()  # the driver knows no such type, and takes it for ASCII
         text = to_text([str(value) if isinstance(value, int) else value], column)[0].as_py()
         named[column.name] = to_value(
             text, Kind.INTEGER if isinstance(value, int) and column.kind is Kind.DECIMAL else column.kind

@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import date, datetime
 from functools import partial
 from typing import Any
 
@@ -13,8 +14,10 @@ import pymysql
 from pymysql.constants import SERVER_STATUS
 from pymysql.cursors import SSCursor
 
+from apps.engine.connectors.busy import retry_while_busy
 from apps.engine.connectors.database import RowRefused
-from apps.engine.connectors.mysql.dialling import dial
+from apps.engine.connectors.mysql import timeouts
+from apps.engine.connectors.mysql.connect import STRICT_FOR_SCRIPTS, connect
 from apps.engine.connectors.mysql.errors import ROW_FAULTS, explain, translate
 from apps.engine.connectors.statements import bind
 from apps.engine.endpoints import Endpoint
@@ -24,8 +27,10 @@ from apps.engine.monitor import Monitor
 # The driver raises RuntimeError when a server asks it for a file.
 FAILURES = (pymysql.Error, OSError, UnicodeError, RuntimeError)
 CUT_TO_PACKET, CUT_BY_GROUP_CONCAT = 1301, 1260
+NOT_ROLLED_BACK = 1196
 IN_READ_ONLY_TRANSACTION = 0x2000  # a flag of the server's status
 CANCEL_SECONDS = 2
+WARNINGS_NEEDED = 64
 _STANDARD = re.compile(r"""'(?:[^'\\]|\\.)*'|`[^`]*`|"((?:[^"]|"")*)"|:(\w+)""")
 
 
@@ -38,21 +43,51 @@ class Session:
         self.endpoint, self.monitor = endpoint, monitor
         self.connection: Any = None
         self.max_packet = 0
+        self.max_warnings = 0  # how many of a statement's warnings the server keeps
+        self._script_settings = ""
         self.atomic = False  # whether the whole step is one transaction
         self.unique_keys: dict[str, list[str]] = {}  # of the table last inspected, by their names
         self._cancelled_at: float | None = None
 
     @contextmanager
     def calling(self) -> Iterator[Any]:
+        if self.connection is None:
+            retry_while_busy(self.monitor, self._connect)
+        with self._translating():
+            yield self.connection
+
+    def _connect(self) -> None:
+        with self._translating():
+            self.connection = self.monitor.dial(partial(connect, self.endpoint))
+            with self.connection.cursor() as cursor:
+                cursor.execute(timeouts.spell_listing("max_allowed_packet", "max_error_count"))
+                found = dict(cursor.fetchall())
+                cursor.execute(timeouts.spell_lifting(found))
+                self.max_packet, self.max_warnings = (
+                    int(found["max_allowed_packet"]),
+                    int(found["max_error_count"]),
+                )
+                if self.max_warnings < WARNINGS_NEEDED:
+                    # MySQL lets only an administrator change it.
+                    with suppress(pymysql.OperationalError):
+                        cursor.execute(f"SET SESSION max_error_count = {WARNINGS_NEEDED}")
+                        self.max_warnings = WARNINGS_NEEDED
+            limits = (f", {name} = {found[name]}" for name in timeouts.STATEMENT_LIMITS if name in found)
+            self._script_settings = f"SET SESSION sql_mode = '{STRICT_FOR_SCRIPTS}'{''.join(limits)}"
+            self.monitor.check()
+
+    def prepare_for_script(self) -> None:
+        """A tenant's own statements keep the user's time limit. What one of them sets holds for the next."""
+        with self.calling():
+            if settings := self._script_settings:
+                self._script_settings = ""
+                self.query(settings)
+
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
         try:
             with self.monitor.cancelling(self.cancel):
-                if self.connection is None:
-                    self.connection = self.monitor.dial(partial(dial, self.endpoint))
-                    with self.connection.cursor() as cursor:
-                        cursor.execute("SELECT @@max_allowed_packet")
-                        [self.max_packet] = cursor.fetchone()
-                    self.monitor.check()
-                yield self.connection
+                yield
         except FAILURES as error:
             self.monitor.check()
             # The driver's error may quote a row or a password, so it stays out of tracebacks.
@@ -70,7 +105,11 @@ class Session:
 
     def spell(self, value: Any) -> str:
         with self.calling() as connection:
-            return str(connection.escape(json.dumps(value) if isinstance(value, dict | list) else value))
+            if type(value) is date or (isinstance(value, datetime) and not value.tzinfo):
+                return f"{'DATE' if type(value) is date else 'TIMESTAMP'} '{value}'"
+            # The driver would drop a timestamp's offset.
+            plain = str(value) if isinstance(value, datetime) else value
+            return str(connection.escape(json.dumps(value) if isinstance(value, dict | list) else plain))
 
     def from_standard(self, sql: str, parameters: Mapping[str, Any]) -> str:
         """Towpath's SQL has names in double quotes. ANSI_QUOTES would change what tenants' SQL means."""
@@ -106,10 +145,19 @@ class Session:
                 refusal.column = ", ".join(self.unique_keys.get(refusal.column, ()))
             raise
         if cursor.warning_count:
-            for _, number, text in self.query("SHOW WARNINGS"):
+            for number, text in self._list_warnings():
                 if number in ROW_FAULTS:
                     raise explain(number, text, self.endpoint)
         return int(cursor.rowcount)
+
+    def _list_warnings(self) -> list[tuple[int, str]]:
+        if not self.max_warnings:
+            raise StepError(
+                "warnings_hidden",
+                f"MySQL ({self.endpoint.name}) gave a warning, which may mean that it changed a value, and "
+                "keeps no warnings to show. Raise the server's max_error_count from 0.",
+            )
+        return [(number, text) for _, number, text in self.query("SHOW WARNINGS")]
 
     @contextmanager
     def streaming(self, sql: str) -> Iterator[Any]:
@@ -127,9 +175,14 @@ class Session:
         # A killed query can end as though it were complete.
         self.monitor.check()
 
+    def roll_back(self) -> bool:
+        """False if a table that cannot roll back was changed."""
+        warned = self.send(b"ROLLBACK").warning_count
+        return not warned or all(number != NOT_ROLLED_BACK for number, _ in self._list_warnings())
+
     def refuse_cut_values(self) -> None:
         """After a query: the server gives NULL, or a part, for a value that it finds too long."""
-        for _, number, text in self.query("SHOW WARNINGS"):
+        for number, text in self._list_warnings():
             if number in (CUT_TO_PACKET, CUT_BY_GROUP_CONCAT):
                 raise explain(CUT_TO_PACKET, text, self.endpoint)
 
@@ -142,7 +195,7 @@ class Session:
             self._hang_up()
             return
         try:
-            with dial(self.endpoint, seconds=CANCEL_SECONDS) as other, other.cursor() as cursor:
+            with connect(self.endpoint, seconds=CANCEL_SECONDS) as other, other.cursor() as cursor:
                 cursor.execute(f"KILL QUERY {int(connection.thread_id())}")
         except (*FAILURES, StepError):
             # The server has no room for another session, or is gone. It rolls back when this one ends.

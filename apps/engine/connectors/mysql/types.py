@@ -20,6 +20,7 @@ KINDS = {
     "datetime": Kind.TIMESTAMP,
     "timestamp": Kind.TIMESTAMPTZ,
     "json": Kind.JSON,
+    "vector": Kind.JSON,
     "uuid": Kind.UUID,
 }
 FIELDS = {
@@ -33,6 +34,7 @@ FIELDS = {
     FIELD_TYPE.DOUBLE: "double",
     FIELD_TYPE.DATE: "date",
     FIELD_TYPE.JSON: "json",
+    242: "vector",
     FIELD_TYPE.NULL: "longtext",
     FIELD_TYPE.BIT: "bit({length})",
     FIELD_TYPE.TIME: "time({scale})",
@@ -42,6 +44,9 @@ FIELDS = {
 # BOOLEAN is only another name for it, so it holds any small number. As a target it takes true and false too.
 FLAG_TYPE = "tinyint(1)"
 BINARY_CHARSET = 63
+# A server may insist on a primary key, even in a temporary table. A table that has none gets this one.
+ROW_ID = "towpath_row_id"
+ROW_ID_KEY = f"{ROW_ID} bigint NOT NULL AUTO_INCREMENT PRIMARY KEY"
 MAX_PRECISION, MAX_SCALE = 65, 30
 # InnoDB indexes 3,072 bytes and a row has room for 65,535, at four to a character.
 KEY_BYTES, ROW_CHARACTERS = 3072, 12_000
@@ -97,6 +102,7 @@ def read_field(field: Any) -> Column:
 def spell_type(column: Column, *, mariadb: bool) -> str:
     if column.system == "mysql" and _PORTABLE.fullmatch(column.native_type):
         return column.native_type
+    is_coarse = (column.scale or 0) <= 6 or column.fits_microseconds
     match column.kind:
         case Kind.INTEGER:
             return "smallint" if column.bits <= 16 else "int" if column.bits <= 32 else "bigint"
@@ -111,9 +117,9 @@ def spell_type(column: Column, *, mariadb: bool) -> str:
             return FLAG_TYPE
         case Kind.DATE:
             return "date"
-        case Kind.TIME if (column.scale or 0) <= 6:
+        case Kind.TIME if is_coarse:
             return "time(6)"
-        case Kind.TIMESTAMP | Kind.TIMESTAMPTZ if (column.scale or 0) <= 6:
+        case Kind.TIMESTAMP | Kind.TIMESTAMPTZ if is_coarse:
             # TIMESTAMP holds only the years 1970 to 2038.
             return "datetime(6)"
         case Kind.UUID:

@@ -11,19 +11,17 @@ from pymysql.converters import encoders
 from apps.engine import guard
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
+from apps.engine.tls import make_tls_context
 
-STRICT = (
-    "STRICT_ALL_TABLES,NO_ZERO_DATE,NO_ZERO_IN_DATE,ERROR_FOR_DIVISION_BY_ZERO,"
-    "NO_ENGINE_SUBSTITUTION,NO_AUTO_VALUE_ON_ZERO"
-)
-# Values must be spelled and judged the same whatever the server's defaults are. The long timeouts let a
-# source wait for a slow target, and a target for a slow source.
+# A copy's own dates are checked beforehand, and an old table may have a zero date as a column's default.
+STRICT = "STRICT_ALL_TABLES,ERROR_FOR_DIVISION_BY_ZERO,NO_ENGINE_SUBSTITUTION,NO_AUTO_VALUE_ON_ZERO"
+STRICT_FOR_SCRIPTS = f"{STRICT},NO_ZERO_DATE,NO_ZERO_IN_DATE"
+# Values must be spelled and judged the same whatever the server's defaults are. Any user may set these.
 SETTINGS = f"""
     SET SESSION sql_mode = '{STRICT}', time_zone = '+00:00', lc_messages = 'en_US', sql_notes = 1,
         sql_safe_updates = 0, sql_select_limit = 18446744073709551615, sql_auto_is_null = 0,
-        foreign_key_checks = 1, unique_checks = 1, completion_type = 0, max_error_count = 64,
-        max_sort_length = 4096, group_concat_max_len = 1073741824, net_write_timeout = 86400,
-        wait_timeout = 86400
+        foreign_key_checks = 1, unique_checks = 1, completion_type = 0, sql_quote_show_create = 1,
+        max_sort_length = 4096, group_concat_max_len = 1073741824
 """
 # Every other value stays the server's own text, which unlike Python's types holds them all.
 WHOLE = (FIELD_TYPE.TINY, FIELD_TYPE.SHORT, FIELD_TYPE.INT24, FIELD_TYPE.LONG, FIELD_TYPE.LONGLONG)
@@ -40,11 +38,7 @@ def _choose_tls(endpoint: Endpoint, mode: str) -> dict[str, Any]:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         return {"ssl": context}
-    try:
-        context = ssl.create_default_context(cadata=authority)
-    except (ssl.SSLError, TypeError):
-        message = f"The CA certificate of connection {endpoint.name} cannot be read. Give it in PEM form."
-        raise StepError("bad_certificate", message) from None
+    context = make_tls_context(authority)
     context.check_hostname = mode == "verify-full"
     return {"ssl": context}
 
@@ -73,7 +67,7 @@ def _open_socket(endpoint: Endpoint, seconds: int) -> socket.socket:
     return line
 
 
-def dial(endpoint: Endpoint, *, seconds: int | None = None) -> Any:
+def connect(endpoint: Endpoint, *, seconds: int | None = None) -> Any:
     """With `seconds`, no call on the connection waits longer than that."""
     if not endpoint.username:
         # The driver would use the name of the account that Towpath runs as.
@@ -100,7 +94,13 @@ def dial(endpoint: Endpoint, *, seconds: int | None = None) -> Any:
         defer_connect=True,
         **_choose_tls(endpoint, mode),
     )
-    connection._ssl_required = mode not in ("disable", "prefer")
+    # Given `ssl`, the driver insists on it. One without this attribute might log in unencrypted instead.
+    if mode == "prefer":
+        # The driver sets the flag again if the server has TLS. MySQL refuses it otherwise.
+        connection._ssl_required, connection.client_flag = False, connection.client_flag & ~CLIENT.SSL
+    elif mode != "disable" and getattr(connection, "_ssl_required", None) is not True:
+        message = f"The installed PyMySQL cannot be relied on to encrypt connection {endpoint.name}."
+        raise StepError("unsupported_driver", f"{message} Install Towpath again, with its own dependencies.")
     connection.connect(_open_socket(endpoint, patience))
     # The driver has no timeout for the greeting alone.
     connection._read_timeout = seconds
