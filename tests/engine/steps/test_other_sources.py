@@ -42,3 +42,19 @@ def test_a_query_feeds_a_check_and_a_loop(steps, other):
     with pytest.raises(StepError, match="found 1 row"):
         steps.do(check, CheckSpec(connection=name, query=query))
     assert items.list_query(steps.endpoints[name], query, steps.prepare(), 10) == [{"id": 1}]
+
+
+@pytest.mark.parametrize("system", ["duck", "house"])
+def test_nanosecond_types_become_timestamps_where_no_value_needs_more(request, steps, postgres, system):
+    store = request.getfixturevalue(system)
+    held = {"duck": "TIMESTAMP_NS", "house": "DateTime64(9, 'UTC')"}[system]
+    store.run(f"CREATE TABLE s (plain {held}, fine {held}) {'ENGINE = Memory' * (system == 'house')}")
+    plain, fine = "'2024-03-10 02:30:00.000001'", "'2024-03-10 02:30:00.000000001'"
+    store.run(f"INSERT INTO s VALUES ({plain}, {fine})")
+
+    steps.copy(store, postgres, table="s")
+    store.run(f"INSERT INTO s VALUES ({fine}, {fine})")
+    counts = steps.copy(store, postgres, table="s", mode="replace", options={"max_error_percent": 50})
+
+    [(moment, text)] = postgres.rows("SELECT * FROM t")
+    assert (moment.microsecond, text[19:29], counts.failed) == (1, ".000000001", 1)

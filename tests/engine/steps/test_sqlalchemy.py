@@ -96,3 +96,30 @@ def test_a_url_leads_only_to_the_server_that_a_site_admin_named(steps, behind):
     ]:
         with pytest.raises(StepError, match=cause):
             check_connection(replace(endpoint, **change))
+
+
+@pytest.mark.parametrize("reading", [{"table": "s"}, {"query": "SELECT * FROM s ORDER BY id DESC"}], ids=str)
+def test_values_that_the_driver_or_the_servers_defaults_would_round(steps, behind, sqlite, reading):
+    span = "interval" if behind.system == "postgresql" else "text"
+    behind.run(f"CREATE TABLE s (id int, f float4, span {span})")
+    behind.run("INSERT INTO s VALUES (1, 0.1, NULL), (2, 1234567, '1 mon')")
+    if behind.system == "postgresql":
+        behind.run(f"ALTER DATABASE {behind.endpoint.database} SET extra_float_digits = 0")
+
+    steps.copy("other", sqlite, **reading)
+
+    assert sqlite.rows("SELECT * FROM t")[:: -1 if "query" in reading else 1] == [
+        (1, 0.1, None),
+        (2, 1234567, "1 mon"),
+    ]
+
+
+@pytest.mark.parametrize("behind", ["postgresql"], indirect=True)
+def test_a_roles_timeouts_are_lifted(steps, behind, sqlite):
+    names = ("statement_timeout", "idle_in_transaction_session_timeout")
+    for name in names:
+        behind.run(f"ALTER DATABASE {behind.endpoint.database} SET {name} = '50s'")
+
+    steps.copy("other", sqlite, query=f"SELECT setting FROM pg_settings WHERE name IN {names}")
+
+    assert sqlite.rows("SELECT * FROM t") == [("0",), ("0",)]

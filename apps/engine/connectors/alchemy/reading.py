@@ -1,108 +1,203 @@
 """Streams a table or a query. No dialect's own conversion touches a value, since some of them round."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from datetime import datetime, timedelta
-from decimal import Decimal
-from math import floor
+from abc import abstractmethod
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
+from uuid import UUID
 
 import pyarrow as pa
 import sqlalchemy as sa
 
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors.alchemy import values
+from apps.engine.connectors.alchemy.dialects import ROW_VERSION, Conversion, refuse_inexact
+from apps.engine.connectors.alchemy.query import Query
 from apps.engine.connectors.fetching import FetchingReader, gather
-from apps.engine.connectors.reader import SAMPLE_ROWS
+from apps.engine.connectors.narrowing import find_bound
+from apps.engine.connectors.reader import SAMPLE_ROWS, Writers
 from apps.engine.errors import StepError
 
 if TYPE_CHECKING:
     from apps.engine.connectors.alchemy.source import AlchemySource
 
 
-class QueryReader(FetchingReader):
-    """A query is sent as it was written, since not every system lets one stand inside another."""
+@dataclass(frozen=True)
+class Field:
+    name: str
+    value: Any  # SQL for it, before any conversion
+    conversion: Conversion
 
+    @property
+    def selected(self) -> Any:
+        return sa.type_coerce(self.conversion.select(self.value), sa.types.NullType()).label(self.name)
+
+
+def _leave_as_is(column: Column | None = None) -> Conversion:
+    return Conversion(column, lambda value: value)
+
+
+class AlchemyReader(FetchingReader):
     doubted = frozenset(Kind) - {Kind.TEXT, Kind.OTHER, Kind.BINARY}
 
     def __init__(
-        self,
-        source: "AlchemySource",
-        statement: Any,
-        declared: Mapping[str, Column | None],
-        key: Sequence[str] = (),
+        self, source: "AlchemySource", fields: Sequence[Field], origin: Any, key: Sequence[str] = ()
     ) -> None:
-        self.source, self.statement = source, statement
+        """`origin` is as `Dialect.find_settled_version` takes it."""
+        self.source, self.dialect, self.origin = source, source.dialect, origin
+        self.fields = {field.name: field for field in fields}
+        self.places = {field.name: place for place, field in enumerate(fields)}
+        self.condition: Any = None
         with source.streaming(self.spell_sample()) as result:
-            names, self.first_rows = list(result.keys()), result.fetchmany(SAMPLE_ROWS)
-        if "" in names or len(set(names)) < len(names):
-            raise StepError("repeated_column", "Each column of the query needs a name of its own. Use AS.")
-        self.places = {name: place for place, name in enumerate(names)}
-        super().__init__([declared.get(name) or values.infer(name, self._first(name)) for name in names], key)
+            self.first_rows = result.fetchmany(SAMPLE_ROWS)
+        columns = [
+            replace(field.conversion.column or values.infer(self._first(name)), name=name)
+            for name, field in self.fields.items()
+        ]
+        super().__init__(columns, key)
 
-    def spell_sample(self) -> Any:
-        return self.statement
+    @abstractmethod
+    def spell_sample(self) -> Any: ...
 
-    def spell_read(self) -> Any:
-        return self.statement
+    @abstractmethod
+    def spell_read(self) -> Any: ...
+
+    @abstractmethod
+    def has_row(self, condition: Any) -> bool:
+        """True also where the server cannot be asked."""
+
+    def spell_select(self) -> Any:
+        select = sa.select(*(field.selected for field in self.fields.values()))
+        return select if self.condition is None else select.where(self.condition)
 
     def _first(self, name: str) -> list[Any]:
         return [row[self.places[name]] for row in self.first_rows]
 
+    def _spell(self, name: str, given: Sequence[Any]) -> pa.StringArray:
+        return pa.array(map(self.fields[name].conversion.spell, given), pa.string())
+
     def choose(self, column: Column, target: Column | None) -> Column:
+        field = self.fields[column.name]
+        if target is None and (is_fine := field.conversion.is_fine):
+            found = self.has_row(is_fine(field.conversion.select(field.value)))
+            return replace(column, fits_microseconds=not found)
         if target and target.kind is Kind.DECIMAL and column.kind is Kind.INTEGER:
             # A later value may be wider than the first ones were.
             return Column(column.name, Kind.DECIMAL, system=column.system)
         return column
 
     def fetch(self, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        return self.source.track(self._fetch(names))
+
+    def _fetch(self, names: Sequence[str]) -> Generator[pa.RecordBatch, None, None]:
         with self.source.streaming(self.spell_read()) as result:
             for columns in gather(result.fetchmany, self.source.monitor):
-                texts = [pa.array(map(values.spell, columns[self.places[n]]), pa.string()) for n in names]
-                yield pa.record_batch(texts, list(names))
+                yield pa.record_batch([self._spell(n, columns[self.places[n]]) for n in names], list(names))
 
     def fetch_some(self, name: str) -> pa.StringArray:
-        return pa.array(map(values.spell, self._first(name)), pa.string()).drop_null()
+        return self._spell(name, self._first(name)).drop_null()
 
     def narrow(self, name: str, kind: Kind, lowest: str) -> None:
-        """Every row is read, and the old ones are left out here."""
+        column = self.columns[name]
+        bound = find_bound(column, kind, lowest)
+        self.condition = self.dialect.spell_condition(self.fields[name].value, column, bound)
+
+    def watch_writers(self, name: str, claim: UUID) -> Writers | None:
+        if self.columns[name].native_type != ROW_VERSION:
+            return None
+        with self.source.calling() as connection:
+            settled = self.dialect.find_settled_version(connection, self.origin, name)
+        # Under snapshot isolation, the rows must come from a snapshot that is newer than the answer.
+        self.source.roll_back()
+        return None if settled is None else Writers(values.spell(settled), frozenset())
 
     def end_snapshot(self) -> None:
-        with self.source.calling() as connection:
-            connection.rollback()
+        self.source.roll_back()
 
 
-class TableReader(QueryReader):
-    def __init__(self, source: "AlchemySource", table: Any, key: Sequence[str], limit: int | None) -> None:
-        dialect = source.dialect
-        chosen, declared = [], {}
-        for column in table.columns:
-            value: Any = column
-            if values.is_too_fine(column.type, dialect):
-                value = sa.cast(column, sa.String(40))
-            elif dialect == "postgresql" and not isinstance(column.type, sa.LargeBinary):
-                # The server's own text holds intervals, arrays and far dates, as Python's types do not.
-                value = sa.cast(column, sa.Text)
-            chosen.append(sa.type_coerce(value, sa.types.NullType()).label(column.name))
-            declared[column.name] = values.read_declared(column.name, column.type, dialect)
-        self.table, self.limit = table, limit
-        super().__init__(source, sa.select(*chosen), declared, key)
-        self.narrowed = self.statement
+class TableReader(AlchemyReader):
+    def __init__(
+        self,
+        source: "AlchemySource",
+        table: Any,
+        types: Mapping[str, Any],
+        key: Sequence[str],
+        *,
+        limit: int | None,
+        is_view: bool,
+    ) -> None:
+        self.table, self.limit, convert = table, limit, source.dialect.convert_declared
+        fields = [
+            Field(name, table.columns[name], convert(held) or _leave_as_is(values.read_declared(held)))
+            for name, held in types.items()
+        ]
+        super().__init__(source, fields, sa.select(table) if is_view else None, key)
 
     def spell_sample(self) -> Any:
-        return self.statement.limit(SAMPLE_ROWS)
+        return self.spell_select().limit(SAMPLE_ROWS)
 
     def spell_read(self) -> Any:
-        return self.narrowed.limit(self.limit)
+        return self.spell_select().limit(self.limit)
 
-    def narrow(self, name: str, kind: Kind, lowest: str) -> None:
-        bound: datetime | int
-        match self.columns[name].kind, kind:
-            case Kind.DATE | Kind.TIMESTAMP | Kind.TIMESTAMPTZ, Kind.TIMESTAMP if lowest >= "1800":
-                # The margin covers the session's time zone, whatever it is.
-                bound = datetime.fromisoformat(lowest).replace(microsecond=0) - timedelta(days=1)
-            case Kind.INTEGER | Kind.DECIMAL, Kind.DECIMAL:
-                bound = floor(Decimal(lowest))
-            case _:
-                return
-        column = self.table.columns[name]
-        self.narrowed = self.statement.where(sa.or_(column >= sa.literal(bound), column.is_(None)))
+    def has_row(self, condition: Any) -> bool:
+        select = sa.select(sa.literal_column("1")).select_from(self.table).where(condition)
+        with self.source.streaming(select.limit(1)) as result:
+            return result.first() is not None
+
+
+class QueryReader(AlchemyReader):
+    """A query is sent as it was written, unless its rows must be narrowed or its values converted."""
+
+    def __init__(self, source: "AlchemySource", query: Query) -> None:
+        self.query, self.whole = query, query.spell_whole()
+        # What to add to it inside another query. None if it cannot stand there.
+        self.ending = source.dialect.keep_order(query) if "ORDER" in query.words else ""
+        names, described = self._describe(source)
+        if "" in names or len(set(names)) < len(names):
+            raise StepError("repeated_column", "Each column of the query needs a name of its own. Use AS.")
+        with source.calling() as connection:
+            conversions = source.dialect.convert_query(connection, query, described)
+            is_known, conversions = bool(conversions), conversions or [None] * len(names)
+            fields = [
+                Field(name, sa.column(sa.quoted_name(field[0], quote=True)), conversion or _leave_as_is())
+                for name, field, conversion in zip(names, described, conversions, strict=True)
+            ]
+            changed = [one.name for one in fields if one.conversion.select(one.value) is not one.value]
+            if changed and self.ending is None:
+                self.whole = source.dialect.convert_whole(connection, query, changed)
+        self.is_converted = bool(changed)
+        super().__init__(source, fields, query)
+        if not is_known and (times := [one.name for one in self.columns.values() if one.scale]):
+            raise refuse_inexact(times, "the server does not tell the query's types")
+
+    def _describe(self, source: "AlchemySource") -> tuple[list[str], Sequence[Any]]:
+        def ask(statement: Any) -> tuple[list[str], Sequence[Any]]:
+            with source.streaming(statement) as result:
+                return list(result.keys()), list(result.cursor.description)
+
+        if self.ending is not None:
+            try:
+                return ask(self._nest(sa.select(sa.text("*")).where(sa.text("1 = 0"))))
+            except StepError as error:
+                if error.code != "source_failed":
+                    raise
+            self.ending = None
+            source.roll_back()
+        return ask(self.whole)
+
+    def _nest(self, outer: Any) -> Any:
+        return self.query.nest_in(outer, self.ending or "")
+
+    def spell_sample(self) -> Any:
+        return self.spell_read()
+
+    def spell_read(self) -> Any:
+        is_changed = self.is_converted or self.condition is not None
+        return self._nest(self.spell_select()) if is_changed and self.ending is not None else self.whole
+
+    def has_row(self, condition: Any) -> bool:
+        if self.ending is None:
+            return True
+        select = sa.select(sa.literal_column("1")).where(condition).limit(1)
+        with self.source.streaming(self._nest(select)) as result:
+            return result.first() is not None

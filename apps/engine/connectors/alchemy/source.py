@@ -9,11 +9,13 @@ import sqlalchemy as sa
 
 from apps.engine import guard
 from apps.engine.columns import find_name
+from apps.engine.connectors.alchemy.dialects import Dialect, MySQL, Oracle, PostgreSQL
+from apps.engine.connectors.alchemy.mssql import SQLServer
 from apps.engine.connectors.alchemy.reading import QueryReader, TableReader
 from apps.engine.connectors.base import Connector
+from apps.engine.connectors.busy import refuse_busy, retry_while_busy
 from apps.engine.connectors.database import TableName
 from apps.engine.connectors.reader import CursorReader, Reader
-from apps.engine.connectors.statements import bind, scan, split
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError, Stopped
@@ -24,23 +26,20 @@ ON_DISK = ("sqlite", "duckdb", "access")
 # Some drivers join the parts into one string, in which other letters could add a host or a file.
 PLAIN = re.compile(r"[\w$][\w .$@\\-]*")
 HOST = re.compile(r"[\w.:-]+")
-# SQL Server needs no semicolon between statements.
-WRITING = {
-    "INSERT",
-    "UPDATE",
-    "DELETE",
-    "MERGE",
-    "INTO",
-    "CREATE",
-    "ALTER",
-    "DROP",
-    "EXEC",
-    "EXECUTE",
-    "COMMIT",
+DIALECTS = {
+    "postgresql": PostgreSQL(),
+    "mysql": MySQL(),
+    "mariadb": MySQL(),
+    "oracle": Oracle(),
+    "mssql": SQLServer(),
 }
-READ_ONLY = dict.fromkeys(("postgresql", "mysql", "mariadb", "oracle"), "SET TRANSACTION READ ONLY")
 OWN_SCHEMAS = ("information_schema", "performance_schema", "pg_catalog", "mysql", "sys")
-_LIKE_A_PARAMETER = re.compile(r"(?<![:\w\\]):(?=\w+(?![:\w]))")
+# No standard names this error, and a foreign driver has only its server's words for it.
+BUSY = re.compile(
+    r"too many (clients|connections)|remaining connection slots|max_user_connections"
+    r"|ORA-(00018|00020|02391|12516|12519|12520)|maximum number of .* user connections|session limit for",
+    re.IGNORECASE,
+)
 
 
 def build_url(endpoint: Endpoint) -> sa.URL:
@@ -72,7 +71,7 @@ class AlchemySource(Connector):
     _connection: sa.Connection | None = None
     _driver: Any = None
 
-    def _dial(self) -> sa.Connection:
+    def _connect(self) -> sa.Connection:
         url = build_url(self.endpoint)
         if not self.endpoint.access.trusted:
             # A foreign driver looks up the host again, follows redirects and reads its own settings.
@@ -91,19 +90,30 @@ class AlchemySource(Connector):
                 f"The SQLAlchemy dialect or driver {url.drivername} is not installed. "
                 "A site admin can install it with pip on each server and worker.",
             ) from None
-        connection = engine.connect()
+        with self._translating():
+            connection = self.monitor.dial(engine.connect)
         self._driver = connection.connection.driver_connection
         return connection
 
     @contextmanager
     def calling(self) -> Iterator[sa.Connection]:
+        with self._translating():
+            connection = self._connection = self._connection or retry_while_busy(self.monitor, self._connect)
+            if not connection.in_transaction():
+                _get_dialect(connection).begin(connection)
+            self.monitor.check()
+            yield connection
+
+    def roll_back(self) -> None:
+        with self._translating():
+            if self._connection is not None:
+                self._connection.rollback()
+
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
         try:
             with self.monitor.cancelling(self.cancel):
-                connection = self._connection = self._connection or self._dial()
-                if not connection.in_transaction() and connection.dialect.name in READ_ONLY:
-                    connection.exec_driver_sql(READ_ONLY[connection.dialect.name])
-                self.monitor.check()
-                yield connection
+                yield
         except (StepError, Stopped):
             raise
         except Exception as error:  # A foreign driver may raise anything.
@@ -113,6 +123,8 @@ class AlchemySource(Connector):
     def _translate(self, error: Exception) -> StepError:
         cause = getattr(error, "orig", None) or error
         text = scrub(str(cause).partition("\n")[0], [self.endpoint]).rstrip(".")
+        if self._connection is None and BUSY.search(text):
+            return refuse_busy(self.endpoint, text)
         if self._connection is None or getattr(error, "connection_invalidated", False):
             message = f"Connection {self.endpoint.name} failed: {text}. Check its address, user and password."
             return StepError("connection_failed", message, transient=self._connection is not None)
@@ -129,9 +141,9 @@ class AlchemySource(Connector):
         self.monitor.check()
 
     @property
-    def dialect(self) -> str:
+    def dialect(self) -> Dialect:
         with self.calling() as connection:
-            return connection.dialect.name
+            return _get_dialect(connection)
 
     def cancel(self) -> None:
         # No standard names this. Without it, a step stops when the next rows come.
@@ -163,22 +175,7 @@ class AlchemySource(Connector):
     def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> CursorReader:
         if source.query is None:
             return self._read_table(source, None)
-        system = {"postgresql": "postgresql", "mysql": "mysql", "mariadb": "mysql"}.get(
-            self.dialect, "sqlite"
-        )
-        statements = split(source.query, system)
-        words = {token[0].upper() for token in scan(source.query, system) if token.lastgroup == "word"}
-        if len(statements) != 1 or not statements[0].only_reads or words & WRITING:
-            raise StepError("bad_query", "`query` must be one SELECT statement, which changes nothing.")
-        used = {}
-
-        def mark(name: str) -> str:
-            used[name] = parameters[name]
-            return f"\0{name} "
-
-        # SQLAlchemy would also find parameters inside quoted text.
-        text = _LIKE_A_PARAMETER.sub(r"\\:", bind(statements[0].text, system, parameters, mark))
-        return QueryReader(self, sa.text(text.replace("\0", ":")).bindparams(**used), {})
+        return QueryReader(self, self.dialect.parse_query(source.query, parameters))
 
     def read_sample(self, source: SourceSpec, rows: int) -> Reader:
         return self._read_table(source, rows)
@@ -195,9 +192,15 @@ class AlchemySource(Connector):
                     f"There is no table {source.table} in connection {self.endpoint.name}. Check its name."
                 )
                 raise StepError("missing_table", message)
-            columns = [sa.column(one["name"], one["type"]) for one in inspector.get_columns(name, schema)]
+            types = {one["name"]: one["type"] for one in inspector.get_columns(name, schema)}
             key = inspector.get_pk_constraint(name, schema)["constrained_columns"]
-        return TableReader(self, sa.table(name, *columns, schema=schema), key, limit)
+            is_view = name in inspector.get_view_names(schema)
+        table = sa.table(name, *map(sa.column, types), schema=schema)
+        return TableReader(self, table, types, key, limit=limit, is_view=is_view)
+
+
+def _get_dialect(connection: sa.Connection) -> Dialect:
+    return DIALECTS.get(connection.dialect.name) or Dialect()
 
 
 def _list(inspector: sa.Inspector, schema: str | None) -> list[str]:

@@ -14,12 +14,12 @@ from apps.engine.columns import Column, Kind
 
 SYSTEM = "sqlalchemy"
 # The first that fits counts. Oracle's NUMBER is both a Numeric and an Integer.
-DECLARED: Sequence[tuple[type, Kind]] = (
+DECLARED: Sequence[tuple[Any, Kind]] = (
     (sa.Boolean, Kind.BOOLEAN),
     (sa.Float, Kind.FLOAT),
     (sa.Numeric, Kind.DECIMAL),
     (sa.Integer, Kind.INTEGER),
-    (sa.LargeBinary, Kind.BINARY),
+    (sa.LargeBinary | sa.BINARY | sa.VARBINARY, Kind.BINARY),
     (sa.DateTime, Kind.TIMESTAMP),
     (sa.Date, Kind.DATE),
     (sa.Time, Kind.TIME),
@@ -38,30 +38,24 @@ GIVEN: Sequence[tuple[Any, Kind]] = (
     (UUID, Kind.UUID),
     (bytes | bytearray | memoryview, Kind.BINARY),
 )
-# SQL Server's seconds have seven digits, and Python's six.
-FINER_THAN_PYTHON = ("DATETIME2", "DATETIMEOFFSET", "TIME")
 
 
-def is_too_fine(declared: Any, dialect: str) -> bool:
-    return dialect == "mssql" and type(declared).__name__ in FINER_THAN_PYTHON
-
-
-def read_declared(name: str, declared: Any, dialect: str) -> Column | None:
-    """None where only the values can tell."""
+def read_declared(declared: Any) -> Column | None:
+    """A column with no name. None where only the values can tell."""
     kind = next((kind for family, kind in DECLARED if isinstance(declared, family)), None)
-    column = Column(name, kind or Kind.TEXT, system=SYSTEM)
-    if kind is Kind.INTEGER and (getattr(declared, "unsigned", False) or dialect == "oracle"):
+    column = Column("", kind or Kind.TEXT, system=SYSTEM)
+    if kind is Kind.INTEGER and getattr(declared, "unsigned", False):
         return replace(column, kind=Kind.DECIMAL, precision=38, scale=0)
     if kind is Kind.DECIMAL and declared.precision and declared.scale is not None:
         return replace(column, precision=declared.precision, scale=declared.scale)
-    if kind is Kind.TIMESTAMP and (declared.timezone or type(declared).__name__ == "DATETIMEOFFSET"):
+    if kind is Kind.TIMESTAMP and declared.timezone:
         column = replace(column, kind=Kind.TIMESTAMPTZ)
     if kind in (Kind.TIME, Kind.TIMESTAMP):
-        return replace(column, scale=7 if is_too_fine(declared, dialect) else 6)
+        return replace(column, scale=6)
     return column if kind else None
 
 
-def infer(name: str, values: Sequence[Any]) -> Column:
+def infer(values: Sequence[Any]) -> Column:
     present = [value for value in values if value is not None]
     kinds = {next((kind for family, kind in GIVEN if isinstance(one, family)), Kind.TEXT) for one in present}
     if kinds == {Kind.INTEGER, Kind.DECIMAL} or (kinds == {Kind.INTEGER} and max(map(abs, present)) >= 2**63):
@@ -70,8 +64,8 @@ def infer(name: str, values: Sequence[Any]) -> Column:
     if kind in (Kind.TIME, Kind.TIMESTAMP):
         if any(value.tzinfo for value in present):
             kind = Kind.TIMESTAMPTZ if kind is Kind.TIMESTAMP else Kind.TEXT
-        return Column(name, kind, scale=6, system=SYSTEM)
-    return Column(name, kind, system=SYSTEM)
+        return Column("", kind, scale=6, system=SYSTEM)
+    return Column("", kind, system=SYSTEM)
 
 
 def spell(value: Any) -> str | None:

@@ -1,0 +1,209 @@
+"""What a system needs, beyond SQLAlchemy's dialect, so that a read of it is whole and exact."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+
+import pyarrow as pa
+import sqlalchemy as sa
+
+from apps.engine.columns import Column, Kind
+from apps.engine.connectors.alchemy import values
+from apps.engine.connectors.alchemy.query import Query
+from apps.engine.connectors.mysql import timeouts
+from apps.engine.connectors.narrowing import Bound
+from apps.engine.errors import StepError
+
+ROW_VERSION = "rowversion"
+READ_ONLY = "SET TRANSACTION READ ONLY"
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """How a column is read whose values the driver would change."""
+
+    column: Column | None  # None where only the values can tell
+    select: Callable[[Any], Any]
+    spell: Callable[[Any], str | None] = values.spell
+    # Of what `select` gives, a condition for the values that have more than microseconds.
+    is_fine: Callable[[Any], Any] | None = None
+
+
+def declare(kind: Kind, **details: Any) -> Column:
+    return Column("", kind, system=values.SYSTEM, **details)
+
+
+def spell_as_python(text: str | None) -> str | None:
+    """A time as `str` would spell it, with any digits beyond the sixth. Rows' hashes depend on that."""
+    if text is None:
+        return None
+    text = re.sub(r"(\.\d{6}\d*?)0*(?!\d)", r"\1", text.strip())
+    return re.sub(r"\.0{6}(?!\d)| (?=[+-])", "", text)
+
+
+def refuse_inexact(names: Sequence[str], cause: str) -> StepError:
+    message = f"The driver may change the values of {', '.join(names)}, and {cause}."
+    return StepError("inexact_column", f"{message} Convert them to text in the query, or read a view.")
+
+
+class Dialect:
+    lexer = "sqlite"  # by whose rules its SQL quotes and comments
+    has_regexp = False
+
+    def begin(self, connection: sa.Connection) -> None:
+        """Called first in each transaction."""
+
+    def parse_query(self, sql: str, parameters: Mapping[str, Any]) -> Query:
+        return Query.parse(sql, self.lexer, parameters)
+
+    def convert_declared(self, declared: Any) -> Conversion | None:
+        """For a table's column, by SQLAlchemy's type."""
+        return None
+
+    def convert_described(self, field: Sequence[Any]) -> Conversion | None:
+        """For a query's column, by the driver's description."""
+        return None
+
+    def convert_query(
+        self, connection: sa.Connection, query: Query, fields: Sequence[Sequence[Any]]
+    ) -> list[Conversion | None]:
+        """One for each field, or none at all where the types cannot be learned."""
+        return [*map(self.convert_described, fields)]
+
+    def keep_order(self, query: Query) -> str | None:
+        """What to add to a query with ORDER BY to keep its order inside another. None if nothing can."""
+        return None
+
+    def convert_whole(self, connection: sa.Connection, query: Query, names: Sequence[str]) -> Any:
+        """A statement that converts these columns of a query which cannot stand inside another."""
+        raise refuse_inexact(names, "the query cannot stand inside another that converts them")
+
+    def spell_condition(self, value: Any, column: Column, bound: Bound | None) -> Any:
+        """The rows to read, or None for all."""
+        match bound:
+            case datetime() if bound.year > 1900:
+                # The margin covers the session's time zone, whatever it is.
+                kept = value >= self.spell_moment(bound.replace(microsecond=0) - timedelta(days=1))
+            case int():
+                kept = value >= sa.literal_column(str(bound))
+            case bytes():
+                kept = self.spell_versions(value, column, bound)
+            case list() if self.has_regexp:
+                text = sa.cast(value, sa.String(40))
+                below = (
+                    sa.and_(text.regexp_match(one.pattern), text < one.before if one.before else sa.true())
+                    for one in bound
+                )
+                kept = sa.not_(sa.or_(*below))
+            case _:
+                kept = None
+        return None if kept is None else sa.or_(kept, value.is_(None))
+
+    def spell_moment(self, moment: datetime) -> Any:
+        return sa.literal(moment)
+
+    def spell_versions(self, value: Any, column: Column, lowest: bytes) -> Any:
+        return None
+
+    def find_settled_version(self, connection: sa.Connection, origin: Any, name: str) -> bytes | None:
+        """The highest row version at or below which no transaction can still commit a row.
+
+        `origin` is the Query or the SELECT of a view that has the column, or None for a table.
+        """
+        return None
+
+
+class Standard(Dialect):
+    """The systems that have read-only transactions and regular expressions."""
+
+    has_regexp = True
+
+    def begin(self, connection: sa.Connection) -> None:
+        connection.exec_driver_sql(READ_ONLY)
+
+    def keep_order(self, query: Query) -> str:
+        return ""
+
+    def spell_versions(self, value: Any, column: Column, lowest: bytes) -> Any:
+        return sa.or_(value >= sa.literal(lowest, sa.types.NullType()), sa.func.length(value) != len(lowest))
+
+
+class PostgreSQL(Standard):
+    lexer = "postgresql"
+    INTERVAL = 1186
+    SETTINGS = """
+        SELECT set_config(name, value, true) FROM pg_settings JOIN (VALUES
+            ('statement_timeout', '0'), ('idle_in_transaction_session_timeout', '0'),
+            ('transaction_timeout', '0'), ('extra_float_digits', '3'), ('DateStyle', 'ISO')
+        ) wanted (name, value) USING (name)
+    """
+
+    def begin(self, connection: sa.Connection) -> None:
+        super().begin(connection)
+        connection.exec_driver_sql(self.SETTINGS).close()
+
+    def convert_declared(self, declared: Any) -> Conversion | None:
+        if isinstance(declared, sa.LargeBinary):
+            return None
+        # The server's own text holds intervals, arrays and far dates, as Python's types do not.
+        return Conversion(values.read_declared(declared), lambda value: sa.cast(value, sa.Text))
+
+    def convert_described(self, field: Sequence[Any]) -> Conversion | None:
+        return self.convert_declared(sa.Text()) if field[1] == self.INTERVAL else None
+
+
+def _spell_single(value: float | None) -> str | None:
+    return None if value is None else str(float(pa.scalar(value, pa.float32()).cast(pa.string()).as_py()))
+
+
+class MySQL(Standard):
+    lexer = "mysql"
+    FLOAT = 4
+    # The server prints only six digits of a FLOAT.
+    SINGLE = Conversion(declare(Kind.FLOAT), lambda value: value + sa.literal_column("0e0"), _spell_single)
+
+    def begin(self, connection: sa.Connection) -> None:
+        connection.exec_driver_sql(f"SET SESSION sql_select_limit = {2**64 - 1}")
+        found = connection.exec_driver_sql(timeouts.spell_listing()).scalars().all()
+        connection.exec_driver_sql(timeouts.spell_lifting(found))
+        super().begin(connection)
+
+    def convert_declared(self, declared: Any) -> Conversion | None:
+        return self.SINGLE if isinstance(declared, sa.FLOAT) else None
+
+    def convert_described(self, field: Sequence[Any]) -> Conversion | None:
+        return self.SINGLE if field[1] == self.FLOAT else None
+
+    def keep_order(self, query: Query) -> str:
+        return f" LIMIT {2**64 - 1}" if {"LIMIT", "FETCH", "OFFSET"}.isdisjoint(query.words) else ""
+
+
+class Oracle(Standard):
+    """The driver cuts a time to microseconds, and gives a zoned one as its local time with no zone."""
+
+    # The sign makes a year before 1 a rejected row.
+    FORMAT = sa.literal_column("'SYYYY-MM-DD HH24:MI:SS.FF9'", sa.String)
+
+    def convert_declared(self, declared: Any) -> Conversion | None:
+        if not isinstance(declared, sa.TIMESTAMP):
+            column = values.read_declared(declared)
+            if column and column.kind is Kind.INTEGER:
+                return Conversion(declare(Kind.DECIMAL, precision=38, scale=0), lambda value: value)
+            return None
+        return self._convert(is_zoned=declared.timezone or getattr(declared, "local_timezone", False))
+
+    def convert_described(self, field: Sequence[Any]) -> Conversion | None:
+        name, scale = getattr(field[1], "name", ""), field[5]
+        if name in ("DB_TYPE_TIMESTAMP_TZ", "DB_TYPE_TIMESTAMP_LTZ"):
+            return self._convert(is_zoned=True)
+        return self._convert(is_zoned=False) if name == "DB_TYPE_TIMESTAMP" and (scale or 0) > 6 else None
+
+    def _convert(self, *, is_zoned: bool) -> Conversion:
+        return Conversion(
+            declare(Kind.TIMESTAMPTZ if is_zoned else Kind.TIMESTAMP, scale=9),
+            lambda value: sa.func.to_char(sa.func.sys_extract_utc(value) if is_zoned else value, self.FORMAT),
+            lambda text: text and f"{spell_as_python(text)}{'+00:00' * is_zoned}",
+            lambda text: text.not_like("%000"),
+        )
