@@ -32,6 +32,7 @@ WORST_BYTES = 16_000_000
 MIN_DELTA_ROWS = 8
 MAX_JOINED = 250
 LONG_LIST = 100
+PROBE_ROWS = 100
 # Real tables repeat their texts far more often than gzip would notice.
 MAX_DECODED_RATIO = 2_000
 # What an element of a list counts for. A row may so hold a million.
@@ -126,12 +127,15 @@ class Decoder:
         wanted = set(names)
         return [leaf for leaf, name in enumerate(self._field_names) if name in wanted]
 
-    def _open(self, dictionaries: Sequence[int] = (), int96_unit: str = "ns") -> Any:
+    def _open(
+        self, dictionaries: Sequence[int] = (), int96_unit: str = "ns", *, extensions: bool = True
+    ) -> Any:
         return pq.ParquetFile(
             self._stream,
             metadata=self._metadata,
             read_dictionary=dictionaries,
             coerce_int96_timestamp_unit=int96_unit,
+            arrow_extensions_enabled=extensions,
             buffer_size=65_536,
             pre_buffer=False,
         ).reader
@@ -174,7 +178,7 @@ class Decoder:
             ):
                 raise refuse_long_value(self._file.path)
             usual += least
-            if chunk.physical_type != "BYTE_ARRAY":
+            if chunk.physical_type != "BYTE_ARRAY" or column.logical_type.type == "DECIMAL":
                 continue
             if "DELTA_BYTE_ARRAY" in chunk.encodings:
                 delta += size * chunk.num_values
@@ -207,12 +211,17 @@ class Decoder:
 
     def _find_longest(self, group: int, leaf: int, chunk: pq.ColumnChunkMetaData) -> int:
         """The length of the dictionary's longest text."""
-        [values] = next(self._open([leaf]).iter_batches(1, [group], [leaf], use_threads=False)).columns
-        while children := list_children(values):
-            values = children[0]
-        if not pa.types.is_dictionary(values.type) or not len(values.dictionary):
-            return int(chunk.total_uncompressed_size)
-        return int(pc.max(pc.binary_length(values.dictionary)).as_py())
+        for batch in self._open([leaf], extensions=False).iter_batches(
+            PROBE_ROWS, [group], [leaf], use_threads=False
+        ):
+            [values] = batch.columns
+            while children := list_children(values):
+                values = children[0]
+            if not pa.types.is_dictionary(values.type):
+                return int(chunk.total_uncompressed_size)
+            if len(values.dictionary):
+                return int(pc.max(pc.binary_length(values.dictionary)).as_py())
+        return 0
 
     def _split(self, rows: pa.RecordBatch, coarse: Mapping[str, pa.Array], size: int) -> Iterator[Slice]:
         if len(rows) == 1 and any(_measure(column) > MAX_ROW_CHARACTERS + 1 for column in rows.columns):

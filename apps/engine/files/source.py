@@ -175,7 +175,9 @@ class _Unpacked(io.RawIOBase):
                 raise StepError("unknown_format", f"{message} Take .gz off the name, or pack it.") from None
             message = f"{self._file.path} is not a complete gzip file. Check that it was copied whole."
             raise StepError("damaged_file", message) from None
-        check_unpacked_size(self._stream.tell(), self._file)
+        if self._stream.tell() > MAX_UNPACKED_BYTES:
+            # Judged by the part read so far, a large file is refused as soon as a small one.
+            check_unpacked_size(self._stream.tell(), replace(self._file, size=self._packed.tell()))
         if self._stream.tell() - self._watched[0] >= WATCHED_BYTES:
             if self._packed.tell() - self._watched[1] < WATCHED_BYTES / 100:
                 self._measure()

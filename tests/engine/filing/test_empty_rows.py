@@ -25,9 +25,7 @@ def test_a_written_file_reads_back_whole(export, outbox, steps, sqlite, names, c
         export({"connection": "lite", "table": "s"}, "out.csv")
 
     sqlite.run("DELETE FROM s")
-    steps.copy(
-        "outbox", sqlite, to="s", path="out.csv", separator=",", header_line=1, skip_rows=0, empty_rows="load"
-    )
+    steps.copy("outbox", sqlite, to="s", path="out.csv", separator=",", header_line=1, skip_rows=0)
 
     assert sqlite.rows("SELECT * FROM s") == list(map(tuple, rows))
     with (outbox / "out.csv").open(newline="") as text:
@@ -38,7 +36,7 @@ def test_a_row_of_nulls_makes_the_round_trip_with_no_options(export, outbox, ste
     sqlite.run("CREATE TABLE s (id int, v text); INSERT INTO s VALUES (NULL, NULL), (1, 'a'), (NULL, NULL)")
     export({"connection": "lite", "table": "s"}, "out.csv")
 
-    steps.copy("outbox", sqlite, path="out.csv", empty_rows="load")
+    steps.copy("outbox", sqlite, path="out.csv")
 
     assert (outbox / "out.csv").read_text() == "id,v\n,\n1,a\n,\n"
     assert sqlite.rows("SELECT * FROM t") == [(None, None), (1, "a"), (None, None)]
