@@ -95,6 +95,9 @@ class FileLedger:
             names = {turn["name"] for turn in turns.values() if turn and turn["name"].startswith(prefix)}
             return sorted(name for name in names if self._find_head(_place("streams", name))[1])
 
+    def has_written(self, name: str) -> bool:
+        return bool(self._count_turns(_place("files", name)))
+
     def look(self, name: str) -> FileInfo | None:
         """Begin to change a file: finish or fence the last write to it, and say what is there now."""
         if name not in self._changes:

@@ -64,7 +64,7 @@ def open_delimited(file: SourceFile, options: FileOptions, log: Callable[[str], 
             log(f"{file.path}: the header is on line {layout.header[0].line}. The lines above are left out.")
         batches = parser.read("".join(top[layout.first_line - 1 :]), layout.first_line, layout.names)
         names = [name for name in layout.names if name]
-        if options.empty_rows is None and file.empty_rows_are_data:
+        if options.empty_rows is None and file.has_empty_data("".join(top[: layout.first_line - 1])):
             options = options.model_copy(update={"empty_rows": "load"})
         body = Body(layout, options, file.path, log)
         is_close = not options.separator and set("".join(names)) & set(SEPARATORS) - {dialect.separator}

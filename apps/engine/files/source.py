@@ -78,7 +78,8 @@ class SourceFile:
     # What a format found out by reading the whole file, kept for its later passes.
     surveys: dict[object, Any] = field(default_factory=dict, compare=False, repr=False)
     version: str = ""  # where the store tells contents apart better than size and date do
-    empty_rows_are_data: bool = False
+    # Given the text of its header, it says whether the file's empty rows are known to be data.
+    has_empty_data: Callable[[str], bool] = field(default=lambda header: False, compare=False, repr=False)
     # Folded names whose spellings are columns of their own, since another file has two of them.
     case_sensitive: frozenset[str] = frozenset()
 

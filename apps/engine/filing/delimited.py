@@ -71,15 +71,14 @@ class DelimitedWriter(Writer):
         newline = "\r\n" if self._top.endswith("\r\n") else "\n"
         names = self._split_top(self._separator) if self.old else self.names
         places = self.match(names)
-        had_stray_rows = self._check_old()
+        self._check_old()
         hashed = _Hashed(stream)
         with self.continuing(cast(BinaryIO, hashed), newline.encode()) as text:
             if not self.old:
                 header = _quote_fields(pa.array(names, pa.string()), self._separator).to_pylist()
                 text.write(f"{self._separator.join(header)}{newline}".encode())
-            has_empty_rows = self._write_rows(text, batches, columns, places, newline)
-        self.has_empty_rows = has_empty_rows or bool(self.old and self.old.empty_rows_are_data)
-        self.digest = "" if had_stray_rows else hashed.digest.hexdigest()
+            self._write_rows(text, batches, columns, places, newline)
+        self.digest = hashed.digest.hexdigest()
 
     def _write_rows(
         self,
@@ -88,11 +87,9 @@ class DelimitedWriter(Writer):
         columns: Sequence[Column],
         places: Sequence[int | None],
         newline: str,
-    ) -> bool:
-        """Say whether any of the rows looks empty."""
-        has_empty_rows = False
+    ) -> None:
         for batch in batches:
-            has_empty_rows = has_empty_rows or bool(find_first_cells(batch).null_count)
+            self.has_empty_rows |= bool(find_first_cells(batch).null_count)
             fields = [
                 _quote_fields(
                     spell_booleans(values) if column.kind is Kind.BOOLEAN else values, self._separator
@@ -102,27 +99,25 @@ class DelimitedWriter(Writer):
             ordered = ["" if place is None else fields[place] for place in places]
             lines = pc.binary_join_element_wise(*ordered, self._separator, null_handling="replace")
             write_lines(text, lines, newline)
-        return has_empty_rows
 
     def write_empty(self, stream: BinaryIO) -> None:
         with self.packing(stream) as text:
             text.write(self._top.encode())
 
-    def _check_old(self) -> int:
-        """Count the old file's empty rows that are not data, and make sure that it is well formed.
+    def _check_old(self) -> None:
+        """Look for the old file's empty rows, and make sure that it is well formed.
 
         New rows would be lost inside a quote that is never closed, or garbled in another encoding.
         """
         if not self.old:
-            return 0
+            return
         options = FileOptions(separator=self._separator, header_line=1, skip_rows=0, footer_rows=0)
-        skipped = 0
         try:
             with open_delimited(self.old, options, lambda text: None) as sheet:
                 for batch in sheet.batches:
                     self.check()
-                    skipped += batch.skipped
+                    self.has_stray_rows |= bool(batch.skipped)
+                    self.has_empty_rows |= bool(find_first_cells(batch).null_count)
         except StepError as error:
             message = f"Rows can be appended only to a well-formed UTF-8 file. {error.message}"
             raise StepError(error.code, message) from None
-        return skipped

@@ -73,8 +73,8 @@ def load_file(reader: Reader, store: FileStore, spec: CopySpec, job: Job) -> Non
             return
         if writer.has_empty_rows:
             job.monitor.log(f"{path} has rows with no value. Read it elsewhere with `empty_rows: load`.")
-            if writer.digest and not job.rehearsal:
-                note_empty_rows(store, size, writer.digest)
+        if (writer.has_empty_rows or writer.has_stray_rows) and not job.rehearsal:
+            note_empty_rows(store, size, writer.digest, are_data=not writer.has_stray_rows)
     counts.files += 1
     counts.bytes += size
     ledger.announce(FileEvent("written", store.endpoint.name, path, size, counts.loaded))

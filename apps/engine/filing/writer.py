@@ -22,7 +22,8 @@ class Writer(ABC):
     guessed: Collection[str] = ()  # the names whose source states no type
     # Set by `write` in a format where a row of NULLs looks like a stray empty row.
     has_empty_rows = False
-    digest = ""  # of what was written, unless it has stray empty rows too
+    has_stray_rows = False
+    digest = ""
 
     def __init__(
         self,

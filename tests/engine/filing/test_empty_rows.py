@@ -61,11 +61,12 @@ def test_empty_rows_of_other_files_are_skipped_and_counted_unless_they_are_asked
     assert (loading.loaded, sqlite.rows("SELECT id FROM u")) == (3, [(1,), (None,), (2,)])
 
 
-def test_appending_never_turns_a_files_own_empty_rows_into_data(export, outbox, steps, sqlite):
-    (outbox / "out.csv").write_text("id,v\n1,a\n,\n")
+@pytest.mark.parametrize("header", ["id,v", '"id",v'])
+def test_appending_never_turns_a_files_own_empty_rows_into_data(export, outbox, steps, sqlite, header):
+    (outbox / "out.csv").write_text(f"{header}\n1,a\n,\n")
     sqlite.run("CREATE TABLE s (id int, v text); INSERT INTO s VALUES (NULL, NULL)")
 
     export({"connection": "lite", "table": "s"}, "out.csv")
 
-    assert (outbox / "out.csv").read_text() == "id,v\n1,a\n,\n,\n"
+    assert (outbox / "out.csv").read_text() == f"{header}\n1,a\n,\n,\n"
     assert steps.copy("outbox", sqlite, path="out.csv").skipped == 2
