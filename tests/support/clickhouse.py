@@ -21,7 +21,7 @@ from urllib.parse import parse_qsl, urlsplit
 from uuid import uuid4
 
 HTTP_ONLY = {"database", "query", "query_id", "wait_end_of_query", "client_protocol_version"}
-# The engine's only user sees some rows of the table `secured.s`. The profile `capped` has a limit for good.
+# The engine's only user sees some rows of the table `secured.t`. The profile `capped` has a limit for good.
 USERS = """<clickhouse>
     <profiles>
         <default/>
@@ -29,7 +29,7 @@ USERS = """<clickhouse>
     </profiles>
     <users><default>
         <password/><networks><ip>::/0</ip></networks><profile>default</profile>
-        <databases><secured><s><filter>id = 1</filter></s></secured></databases>
+        <databases><secured><t><filter>id = 1</filter></t></secured></databases>
     </default></users>
 </clickhouse>"""
 

@@ -114,16 +114,30 @@ def test_a_profile_changes_no_write(steps, source, log_in):
     assert source.rows("SELECT count() FROM t") == [(ROWS + 2,)]
 
 
+def test_a_server_with_too_many_queries_is_waited_for(steps, source, sqlite, log_in, background):
+    slow = "SELECT sum(sleepEachRow(0.1)) AS busy FROM numbers(900) SETTINGS max_block_size = 1"
+    background(source.run, slow)
+    wait_for(lambda: source.rows("SELECT 1 FROM system.processes WHERE query LIKE 'SELECT sum%AS busy%'"))
+    log_in(max_concurrent_queries_for_all_users=1)
+    try:
+        running = background(steps.copy, source, sqlite, table="s")
+        wait_for(lambda: running.done() or "too many connections" in steps.log)
+    finally:
+        source.run("KILL QUERY WHERE query LIKE 'SELECT sum%AS busy%'\n FORMAT JSONCompactEachRow")
+
+    assert (running.result().loaded, "too many connections" in steps.log) == (ROWS, True)
+
+
 def test_a_row_policy_is_reported(steps, chdb, house):
     chdb.rows("default", "CREATE DATABASE IF NOT EXISTS secured")
-    for table in ("secured.s", "s"):
+    for table in ("secured.t", "t"):
         house.run(f"CREATE OR REPLACE TABLE {table} ENGINE = MergeTree ORDER BY id AS SELECT 1 AS id")
 
     with connect(house.endpoint) as connector:
-        for table in ("secured.s", "s"):
+        for table in ("secured.t", "t"):
             connector.read(SourceSpec(connection="house", table=table), {})
 
-    assert connector.filtered_tables == ["secured.s"]
+    assert connector.filtered_tables == ["secured.t"]
 
 
 @pytest.mark.parametrize("readonly", [0, 1])

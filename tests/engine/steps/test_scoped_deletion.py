@@ -5,6 +5,7 @@ import pytest
 from apps.engine import ledger
 from apps.engine.connectors import connect_database
 from apps.engine.connectors.database import Condition, RowRefused
+from apps.engine.errors import StepError
 
 
 def empty(steps, store, sql, **values):
@@ -40,3 +41,12 @@ def test_mysql_leaves_no_other_row_without_its_parent(steps, maria):
         empty(steps, maria, '"site" = :site', site="b")
 
     assert maria.rows("SELECT id FROM t ORDER BY id") == [(3,), (4,), (5,)]
+
+
+def test_clickhouse_drops_no_rows_that_a_policy_hides(steps, chdb, house, make_store):
+    chdb.rows("default", "CREATE DATABASE IF NOT EXISTS secured")
+    chdb.rows("secured", "CREATE OR REPLACE TABLE t ENGINE = MergeTree ORDER BY id AS SELECT 1 AS id")
+    secured = make_store("secured", url=house.url.replace(house.endpoint.database, "secured"))
+
+    with pytest.raises(StepError, match="row policy"):
+        empty(steps, secured, '"id" = :id', id="1")

@@ -140,7 +140,7 @@ class TableReader(AlchemyReader):
         return self.spell_select().limit(self.limit)
 
     def has_row(self, condition: Any) -> bool:
-        select = sa.select(sa.literal_column("1")).select_from(self.table).where(condition)
+        select: Any = sa.select(sa.literal_column("1")).select_from(self.table).where(condition)
         with self.source.streaming(select.limit(1)) as result:
             return result.first() is not None
 
@@ -198,6 +198,6 @@ class QueryReader(AlchemyReader):
     def has_row(self, condition: Any) -> bool:
         if self.ending is None:
             return True
-        select = sa.select(sa.literal_column("1")).where(condition).limit(1)
+        select: Any = sa.select(sa.literal_column("1")).where(condition).limit(1)
         with self.source.streaming(self._nest(select)) as result:
             return result.first() is not None

@@ -112,14 +112,18 @@ class ClickHouse(Database):
 
     def _report_filters(self, reader: ClickReader, origin: str) -> None:
         """Such filters say what the user may see, so they stay in force."""
-        plan = self.query(f"EXPLAIN actions = 1 SELECT * FROM {reader.relation}", **reader.parameters)
-        is_filtered = self.session.profile.filters_tables or any(FILTERED.search(line) for (line,) in plan)
+        names = ", ".join(map(types.quote, reader.names))
+        is_filtered = self._is_filtered(f"SELECT {names} FROM {reader.relation}", reader.parameters)
         if is_filtered and origin not in self.filtered_tables:
             self.filtered_tables.append(origin)
             self.monitor.log(
                 f"Row-level security filters {origin}: connection {self.endpoint.name} "
                 "reads only the rows that a row policy, or its profile's additional_table_filters, shows it."
             )
+
+    def _is_filtered(self, select: str, parameters: Mapping[str, Any]) -> bool:
+        plan = self.query(f"EXPLAIN actions = 1 {select}", **parameters)
+        return self.session.profile.filters_tables or any(FILTERED.search(line) for (line,) in plan)
 
     def locate(self, table: str) -> TableName:
         self.check_name(table)
@@ -211,6 +215,12 @@ class ClickHouse(Database):
         before = staging.take_fingerprint(self.session, name.schema, name.name)
         self.stages[name] = replace(self.stages[name], before=before, appends=False)
         if scope is not ALL_ROWS:
+            if self._is_filtered(f"SELECT * FROM {name.sql}", {}):
+                raise StepError(
+                    "unsafe_target",
+                    f"A row policy hides rows of {name} from connection {self.endpoint.name}, so a replace "
+                    "with `scope` could not keep them. Load with a user who sees the whole table.",
+                )
             staging.copy_other_rows(self.session, name, stage, scope)
         return int(self.query(f"SELECT count() FROM {name.sql} WHERE {scope.sql}", **scope.values)[0][0])
 

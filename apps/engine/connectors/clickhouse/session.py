@@ -115,7 +115,7 @@ class Session:
         answer = self._send(
             settings, lambda sent: self._client.raw_query(*bound, settings=sent, fmt=fmt), again=True
         )
-        return [json.loads(line) for line in answer.splitlines()] if fmt else []
+        return [json.loads(line.decode(errors="replace")) for line in answer.splitlines()] if fmt else []
 
     def change(self, sql: str, parameters: Mapping[str, Any]) -> None:
         """Run a tenant's statement. It may have reached other servers before one of them was too busy."""

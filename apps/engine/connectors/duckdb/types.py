@@ -162,6 +162,7 @@ def fit_nested(values: pa.StringArray, column: Column, shape: Nested) -> Cast:
         doubted = pc.is_in(number_rows(0, len(values)), pa.array(list(problems), pa.int64()))
         own = patch(keep(values, doubted), doubted, partial(_read_own_text, column=column))
         problems = {row: problem for row, problem in problems.items() if not own[row].is_valid}
+        problems |= nested.find_misfits(own, shape, find_altered)
         values = pc.if_else(doubted, own, values)
     return Cast(values, problems)
 
