@@ -144,7 +144,7 @@ def _check_lists(columns: Sequence[Column], batches: Iterator[Batch]) -> tuple[l
 
 def _make_array(values: pa.StringArray, source: Column, field: pa.Field, *, guessed: bool = False) -> Made:
     if pa.types.is_nested(field.type):
-        return make_nested(values, field, lambda texts, leaf: _make_array(texts, Column(""), leaf))
+        return make_nested(values, field, _make_array)
     target = column_for(field)
     made = cast(values, source, target)
     if guessed and (changed := find_changed(values, made.values, target)):

@@ -171,3 +171,16 @@ def test_keys_that_differ_in_case_can_be_renamed_apart(steps, sqlite):
     steps.copy("inbox", sqlite, path="a.jsonl", options={"rename": {"T": "time"}})
 
     assert sqlite.rows("SELECT t, time, sku FROM t") == [("sale", 17, "A1")]
+
+
+def test_required_fields_and_fixed_sizes_are_kept_by_an_append(export, outbox):
+    point = pa.struct([pa.field("xy", pa.list_(pa.uint8(), 2)), pa.field("n", pa.int8(), nullable=False)])
+    old = {"xy": [1, 2], "n": 3}
+    pq.write_table(pa.table({"a": pa.array([old], point)}), outbox / "a.parquet")
+    values = [old, None, {"xy": [1, 2]}, {"xy": [1], "n": 3}, {"xy": [1, -2], "n": 3}]
+
+    export(
+        "\n".join(json.dumps({"a": one}) for one in values), "a.parquet", name="a.jsonl", max_error_percent=90
+    )
+
+    assert pq.read_table(outbox / "a.parquet")["a"].to_pylist() == [old, old, None]
