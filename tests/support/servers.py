@@ -1,4 +1,4 @@
-"""Real PostgreSQL and Redis servers on loopback, started when a test first asks for one.
+"""Real PostgreSQL, PgBouncer and Redis servers on loopback, started when a test first asks for one.
 
 PYTEST_DONT_REWRITE: the test settings import this before pytest could rewrite it.
 """
@@ -47,10 +47,7 @@ class Postgres:
         debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
         initdb, postgres = (find_program(name, also_in=debian) for name in ("initdb", "postgres"))
         with tempfile.TemporaryDirectory(prefix="towpath-postgres-") as folder:
-            options = {"cwd": folder}
-            if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
-                shutil.chown(folder, "nobody")
-                options["user"] = "nobody"
+            options = _leave_root(folder)
             Path(folder, "password").write_text(self.password)
             Path(folder, "password").chmod(0o644)
             create = "-D data -U tester --pwfile password -A scram-sha-256 -E UTF8 --no-locale --no-sync"
@@ -66,6 +63,44 @@ class Postgres:
         except psycopg.OperationalError:
             return False
         return True
+
+
+class PgBouncer:
+    """A pooler in transaction mode, for every database and role of a server.
+
+    With `forgets`, no session state outlives a transaction, as when each gets another server connection.
+    """
+
+    def __init__(self, postgres, *, pool_size, forgets):
+        self.postgres, self.pool_size, self.forgets = postgres, pool_size, forgets
+        self.port = free_port()
+
+    def route(self, url):
+        return url.replace(f":{self.postgres.port}/", f":{self.port}/")
+
+    @contextmanager
+    def running(self):
+        program = find_program("pgbouncer", also_in=["/usr/sbin"])
+        with tempfile.TemporaryDirectory(prefix="towpath-pgbouncer-") as folder:
+            Path(folder, "users").write_text(f'"tester" "{self.postgres.password}"\n')
+            Path(folder, "pgbouncer.ini").write_text(
+                f"[databases]\n* = host=127.0.0.1 port={self.postgres.port} auth_user=tester\n"
+                f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
+                "auth_type = scram-sha-256\nauth_file = users\npool_mode = transaction\n"
+                f"default_pool_size = {self.pool_size}\nserver_reset_query_always = {self.forgets:d}\n"
+            )
+            options = _leave_root(folder)
+            command = [program, "pgbouncer.ini"]
+            with ServerProcess(command, lambda: is_listening(self.port), signal.SIGKILL, **options):
+                yield self
+
+
+def _leave_root(folder):
+    """How to start a program in a folder. PostgreSQL and PgBouncer refuse to run as root."""
+    if os.geteuid():
+        return {"cwd": folder}
+    shutil.chown(folder, "nobody")
+    return {"cwd": folder, "user": "nobody"}
 
 
 class Redis:
@@ -126,6 +161,19 @@ class ServerProcess:
 def postgres_server():
     with Postgres().running() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def pgbouncer(postgres_server):
+    with PgBouncer(postgres_server, pool_size=20, forgets=True).running() as pooler:
+        yield pooler
+
+
+@pytest.fixture(scope="session")
+def narrow_pgbouncer(postgres_server):
+    """Each database has one server connection, so the next client finds whatever the last has left."""
+    with PgBouncer(postgres_server, pool_size=1, forgets=False).running() as pooler:
+        yield pooler
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ class LedgerTable:
         self.transactional = True
 
     def claim(self, claim: UUID, *, transactional: bool) -> Outcome | None:
-        self._create_if_missing()
+        self.prepare()
         self.transactional = transactional
         if transactional:
             self.database.begin()
@@ -72,7 +72,7 @@ class LedgerTable:
 
     def settle(self, claim: UUID) -> tuple[Outcome, dict[str, Any] | None]:
         self.database.end_session(tag(claim))
-        self._create_if_missing()
+        self.prepare()
         self.database.begin(impatient=True)
         self._enter(str(claim), "fenced")
         found = self._read(claim)
@@ -131,7 +131,8 @@ class LedgerTable:
         self.found = self.found or self.database.inspect(self.name) is not None
         return self.found
 
-    def _create_if_missing(self) -> None:
+    def prepare(self) -> None:
+        """Before any write, outside its transaction."""
         if self._exists():
             return
         definition = self.spell_definition()

@@ -35,6 +35,7 @@ def run(spec: SqlSpec, job: Job) -> Result:
         _check(database, statements, spec)
         if not job.rehearsal:
             job.monitor.tables_read += find_read_tables(database, spec.run)
+        database.prepare_script()
         try:
             with ledger.writing(database, job, transactional=spec.transaction) as entry:
                 if job.rehearsal:

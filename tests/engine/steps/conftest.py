@@ -23,7 +23,19 @@ from apps.engine.steps import copy, reset, sql, watermark
 from tests.support import mysql
 from tests.support.clickhouse import run_clickhouse
 
-SYSTEMS = ["sqlite", "postgresql", "mysql"]
+SYSTEMS = ["sqlite", "postgresql", "mysql", "pgbouncer"]
+# The part of the suite that also runs through a pooler, as a role with odd defaults.
+FOR_PGBOUNCER = ("test_copy_modes.py", "test_round_trips.py", "test_sql.py", "test_stopping_and_settling.py")
+ODD_DEFAULTS = {
+    "extra_float_digits": "0",
+    "DateStyle": "SQL, DMY",
+    "IntervalStyle": "sql_standard",
+    "TimeZone": "Asia/Kathmandu",
+    "bytea_output": "escape",
+    "standard_conforming_strings": "off",
+    "array_nulls": "off",
+    "default_transaction_isolation": "serializable",
+}
 # Tests and files that ask what MySQL does not do, or in SQL that it lacks. test_mysql*.py has its own.
 NOT_FOR_MYSQL = (
     "test_rehearsal.py",
@@ -40,10 +52,12 @@ def pytest_collection_modifyitems(items):
     def is_left_out(item):
         given = getattr(getattr(item, "callspec", None), "params", {})
         systems = [given[name] for name in ("source", "target", "store") if name in given]
-        if "mysql" not in systems:
-            return False
         # Every connector meets SQLite, which keeps the number of pairs small.
         is_unpaired = len(systems) > 1 and "sqlite" not in systems
+        if "pgbouncer" in systems and (is_unpaired or item.path.name not in FOR_PGBOUNCER):
+            return True
+        if "mysql" not in systems:
+            return False
         return is_unpaired or item.path.name in NOT_FOR_MYSQL or item.originalname in NOT_FOR_MYSQL
 
     items[:] = [item for item in items if not is_left_out(item)]
@@ -161,15 +175,28 @@ def steps(tmp_path):
 @pytest.fixture
 def make_store(request, steps, tmp_path):
     def make(name, system=None, url=None):
-        if system == "postgresql":
+        if system in ("postgresql", "pgbouncer"):
             url = request.getfixturevalue("make_postgres_database")()
         if system == "mysql":
             url = url or request.getfixturevalue("make_mysql_database")()
         store = (MySQLStore if system == "mysql" else Store)(name, url or f"sqlite:///{tmp_path}/{name}.db")
+        if system == "pgbouncer":
+            store.endpoint = trust(name, request.getfixturevalue("route_oddly")(url))
         steps.endpoints[name] = store.endpoint
         return store
 
     return make
+
+
+@pytest.fixture(scope="session")
+def route_oddly(postgres_server, pgbouncer):
+    """A function that gives a database's URL through the pooler, for the role with odd defaults."""
+    role = f"odd_{uuid4().hex}"
+    with psycopg.connect(postgres_server.url("postgres"), autocommit=True) as connection:
+        connection.execute(f"CREATE ROLE {role} SUPERUSER LOGIN PASSWORD '{postgres_server.password}'")
+        for name, value in ODD_DEFAULTS.items():
+            connection.execute(f"ALTER ROLE {role} SET {name} = '{value}'")
+    return lambda url: pgbouncer.route(url).replace("//tester:", f"//{role}:")
 
 
 @pytest.fixture(params=SYSTEMS)

@@ -7,6 +7,32 @@ from apps.engine.errors import StepError, Stopped
 from apps.engine.monitor import Monitor
 from tests.support.waiting import wait_for
 
+TIMEOUTS = ("statement", "lock", "idle_in_transaction_session", "idle_session")
+
+
+def test_a_roles_timeouts_do_not_end_a_slow_copy(steps, postgres, guest, background):
+    guest.run("CREATE TABLE t (id int)")
+    postgres.run("".join(f"ALTER ROLE {guest.role} SET {name}_timeout = '1s';" for name in TIMEOUTS))
+    slow = "SELECT 1 AS id FROM pg_sleep(1.1)"
+    waiting = "SELECT 1 FROM pg_locks WHERE NOT granted AND waitstart < clock_timestamp() - interval '1.1s'"
+
+    with postgres.connect() as other:
+        other.execute("BEGIN; LOCK TABLE t IN SHARE MODE")
+        running = background(steps.copy, guest, guest, query=slow, mode="merge", key="id")
+        wait_for(lambda: running.done() or postgres.rows(waiting))
+
+    assert running.result().loaded == 1
+
+
+@pytest.mark.parametrize("transaction", [True, False])
+def test_sql_keeps_only_the_roles_lock_timeout(steps, postgres, guest, transaction):
+    postgres.run("".join(f"ALTER ROLE {guest.role} SET {name}_timeout = '1min';" for name in TIMEOUTS))
+    shown = ", ".join(f"current_setting('{name}_timeout') AS {name}" for name in TIMEOUTS)
+
+    steps.sql(guest, f"SELECT {shown}", transaction=transaction)
+
+    assert [steps.result.outputs[name] for name in TIMEOUTS] == ["0", "1min", "0", "0"]
+
 
 @pytest.fixture
 def crowded(postgres, guest):

@@ -1,7 +1,10 @@
 """Row-level security, on a source and on a target."""
 
+import pytest
+
 from apps.engine.connectors import connect
 from apps.engine.definition.copy import SourceSpec
+from apps.engine.errors import StepError
 
 SOURCES = """
     CREATE TABLE s AS SELECT generate_series(1, 100) AS id;
@@ -54,3 +57,65 @@ def test_the_log_says_when_a_policy_filters_a_read(steps, postgres, guest, sqlit
         assert steps.log.count("Row-level security filters public.s") == 1
     assert steps.copy(guest, sqlite, table="by_admin").loaded == 100
     assert "Row-level" not in steps.log
+
+
+@pytest.fixture
+def secure(postgres, guest):
+    """A function that makes the target `t`, with a row of the guest's and one of another's, and policies."""
+
+    def make(*policies):
+        postgres.run(
+            "CREATE TABLE t (id int, v varchar(5), tags int[]);"
+            "INSERT INTO t VALUES (1, 'old'), (99, 'other');"
+            f"ALTER TABLE t ENABLE ROW LEVEL SECURITY; GRANT ALL ON t TO {guest.role};"
+            + "".join(f"CREATE POLICY p{place} ON t {policy};" for place, policy in enumerate(policies))
+        )
+        return lambda: postgres.rows("SELECT id, v FROM t ORDER BY 1, 2")
+
+    return make
+
+
+@pytest.mark.parametrize("mode", ["append", "replace", "merge"])
+@pytest.mark.parametrize("origin", ["file", "table"])
+def test_a_target_with_a_policy_takes_the_rows_that_it_allows(steps, guest, secure, mode, origin):
+    read = secure("USING (id < 10)")
+    details = {"mode": mode, "key": ["id"] * (mode == "merge"), "options": {"max_error_percent": 50}}
+
+    if origin == "file":
+        counts = steps.load('id,v,tags\n1,"a\\""",[1]\n50,b,\n2,,\n', guest, **details)
+    else:
+        guest.run(r"""CREATE TABLE s (LIKE t); INSERT INTO s VALUES (1, 'a\"', '{1}'), (50, 'b', NULL)""")
+        guest.run("INSERT INTO s VALUES (2)")
+        counts = steps.copy(guest, guest, table="s", **details)
+
+    assert read() == [(1, 'a\\"'), *[(1, "old")] * (mode == "append"), (2, None), (99, "other")]
+    assert (counts.loaded, [reject.code for reject in steps.rejects]) == (2, ["row_security"])
+
+
+ADDS, SEES = "FOR INSERT WITH CHECK (true)", "FOR SELECT USING (id < 10)"
+
+
+@pytest.mark.parametrize(
+    ("mode", "policies", "cause"),
+    [
+        ("replace", [ADDS, SEES], "may not delete"),
+        ("replace", [ADDS], "hides rows that it adds"),
+        ("merge", [ADDS, SEES], "does not let the connection's user update"),
+        ("merge", [ADDS], "violates row-level security"),
+    ],
+)
+def test_a_policy_never_leaves_old_or_doubled_rows_unnoticed(steps, guest, secure, mode, policies, cause):
+    read = secure(*policies)
+
+    with pytest.raises(StepError) as caught:
+        steps.load("id,v\n1,new\n", guest, mode=mode, key=["id"] * (mode == "merge"))
+
+    assert cause in caught.value.message + "".join(reject.reason for reject in steps.rejects)
+    assert read() == [(1, "old"), (99, "other")]
+
+
+def test_a_user_who_may_only_insert_can_append(steps, guest, secure):
+    read = secure(ADDS)
+
+    assert steps.load("id,v\n2,new\n", guest).loaded == 1
+    assert (2, "new") in read()

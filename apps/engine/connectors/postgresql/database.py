@@ -1,21 +1,17 @@
-"""A session with a PostgreSQL database."""
+"""PostgreSQL as a source and a target."""
 
-import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any
 from uuid import UUID
 
-import psycopg
 import pyarrow as pa
-from psycopg.pq import TransactionStatus
-from psycopg.sql import Literal
 
 from apps.engine.columns import Column
-from apps.engine.connectors.busy import retry_while_busy
 from apps.engine.connectors.database import (
-    Database,
+    ALL_ROWS,
+    Condition,
     Lookout,
     RowRefused,
     TableInfo,
@@ -24,21 +20,20 @@ from apps.engine.connectors.database import (
     quote_all,
 )
 from apps.engine.connectors.ledger_table import tag
-from apps.engine.connectors.postgresql import catalog, fitting, relaying, retyping, scripts, types, writing
-from apps.engine.connectors.postgresql.dialling import Line, dial
-from apps.engine.connectors.postgresql.errors import translate
+from apps.engine.connectors.postgresql import catalog, fitting, grants, relaying, retyping, scripts, types
 from apps.engine.connectors.postgresql.lookout import RuleLookout
 from apps.engine.connectors.postgresql.policies import ReadWatch
-from apps.engine.connectors.postgresql.reading import READER, CopyReader
+from apps.engine.connectors.postgresql.reading import CopyReader
+from apps.engine.connectors.postgresql.session import Session
+from apps.engine.connectors.postgresql.targets import Target, TargetScratch
 from apps.engine.connectors.reader import CursorReader, Reader
-from apps.engine.connectors.statements import Statement, bind
+from apps.engine.connectors.statements import Statement
 from apps.engine.definition.copy import SourceSpec
-from apps.engine.errors import CommitInDoubt
+from apps.engine.endpoints import Endpoint
 from apps.engine.job import Table
+from apps.engine.monitor import Monitor
 from apps.engine.values.casts import Fit
 
-# The server reports CREATE TABLE AS as SELECT.
-CHANGING_COMMANDS = ("INSERT", "UPDATE", "DELETE", "MERGE", "SELECT", "COPY")
 MERGE_MEMORY = "64MB"
 LIST_SEQUENCES = """
     SELECT name, sequence FROM unnest(:names::text[]) name, pg_get_serial_sequence(:table, name) sequence
@@ -58,38 +53,16 @@ LIST_DRAWN_ON = """
 """
 
 
-class PostgreSQL(Database):
-    system = "postgresql"
+class PostgreSQL(Session):
     insert_override = "OVERRIDING SYSTEM VALUE"
     temporary_schema = "pg_temp"
-    _connection: Line | None = None
     _rehearsing = False
     notices = 0
 
-    @contextmanager
-    def calling(self) -> Iterator[Line]:
-        """Every use of the driver happens in here, where Stop can end it."""
-        try:
-            with self.monitor.cancelling(self.cancel):
-                if self._connection is None:
-                    self._connection = retry_while_busy(self.monitor, self._connect)
-                    self.monitor.check()
-                yield self._connection
-        except psycopg.Error as error:
-            self.monitor.check()
-            # The driver's error may quote a row or a password, so it stays out of tracebacks.
-            raise translate(error, self.endpoint) from None
-
-    def _connect(self) -> Line:
-        try:
-            return dial(self.endpoint, self.monitor)
-        except psycopg.Error as error:
-            raise translate(error, self.endpoint) from None
-
-    def cancel(self) -> None:
-        if self._connection is not None:
-            with suppress(psycopg.Error):
-                self._connection.cancel_safe(timeout=2)
+    def __init__(self, endpoint: Endpoint, monitor: Monitor) -> None:
+        super().__init__(endpoint, monitor)
+        self.read_watch = ReadWatch(self)
+        self._targets: dict[TableName, Target] = {}
 
     @cached_property
     def aside(self) -> "PostgreSQL":
@@ -99,11 +72,7 @@ class PostgreSQL(Database):
     def close(self) -> None:
         if "aside" in vars(self):
             self.aside.close()
-        if self._connection is not None:
-            # Hanging up would roll back too, but only after the caller had been told so.
-            with suppress(psycopg.Error):
-                self._connection.rollback()
-            self._connection.close()
+        super().close()
 
     def describe(self) -> str:
         [(version, database, user)] = self.query(
@@ -111,61 +80,19 @@ class PostgreSQL(Database):
         )
         return f"PostgreSQL {version.split()[0]}, database {database}, as {user}"
 
-    def _bind(self, sql: str, parameters: Mapping[str, Any]) -> tuple[bytes, list[Any]]:
-        if not parameters:
-            return sql.encode(), []
-        values = []
-
-        def spell(name: str) -> str:
-            values.append(_adapt(parameters[name]))
-            return f"${len(values)}"
-
-        return bind(sql, self.system, parameters, spell).encode(), values
-
-    def query(self, sql: str, **parameters: Any) -> list[Any]:
-        with self.calling() as connection:
-            return connection.execute(*self._bind(sql, parameters)).fetchall()
-
-    def execute(self, sql: str, **parameters: Any) -> int:
-        with self.calling() as connection:
-            return max(connection.execute(*self._bind(sql, parameters)).rowcount, 0)
-
     def run_script_statement(self, statement: Statement, parameters: Mapping[str, Any]) -> int:
-        sql, values = self._bind(statement.text, parameters)
-        only_reads = statement.only_reads
-        with self.calling() as connection, scripts.logging_notices(self, connection):
-            cursor = connection.cursor()
-            if only_reads or ("RETURNING" in statement.words and statement.verb in CHANGING_COMMANDS):
-                # Streamed, since the rows may not fit in memory.
-                returned = sum(1 for _ in cursor.stream(sql, values, binary=True))
-                return 0 if only_reads else returned
-            # Asking for binary results makes the server refuse a second statement hidden in this one.
-            cursor.execute(sql, values, binary=True)
-            return (
-                max(cursor.rowcount, 0) if (cursor.statusmessage or "").startswith(CHANGING_COMMANDS) else 0
-            )
+        return scripts.run(self, statement, parameters)
 
     def fetch_first_row(self, statement: Statement, parameters: Mapping[str, Any]) -> dict[str, Any]:
-        sql, values = self._bind(statement.text, parameters)
-        first: dict[str, Any] = {}
-        with self.calling() as connection, scripts.logging_notices(self, connection):
-            cursor = scripts.open_text_cursor(connection)
-            if statement.only_reads:
-                for row in cursor.stream(sql, values):
-                    first = first or scripts.name_row(cursor, row)
-                return first
-            # In a pipeline the server refuses a second statement hidden in this one.
-            with connection.pipeline():
-                cursor.execute(sql, values)
-            return scripts.name_row(cursor, cursor.fetchall()[0]) if cursor.description else {}
+        return scripts.fetch_first_row(self, statement, parameters)
+
+    def open_ledger(self) -> grants.PrivateLedger:
+        return grants.PrivateLedger(self)
 
     def begin_rehearsal(self, claim: UUID) -> None:
         self._rehearsing = True
         self.begin()
         self.tag_session(tag(claim))
-
-    def check_deferred(self) -> None:
-        self.execute("SET CONSTRAINTS ALL IMMEDIATE")
 
     def shield_sequences(self, name: TableName) -> None:
         for sequence, increment, is_ours in self.query(LIST_DRAWN_ON, name=name.sql):
@@ -181,47 +108,6 @@ class PostgreSQL(Database):
     def retype(self, table: TableInfo, old: Column, new: Column) -> None:
         retyping.retype(self, table, old, new)
 
-    @property
-    def in_transaction(self) -> bool:
-        return bool(self._connection and self._connection.info.transaction_status != TransactionStatus.IDLE)
-
-    def begin(self, *, impatient: bool = False) -> None:
-        if impatient:
-            self.execute("BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '500ms'")
-        else:
-            self.execute("BEGIN")
-
-    def commit(self) -> None:
-        # Deferred constraints speak now, so that their verdict is not mistaken for a lost answer.
-        self.check_deferred()
-        with self.calling() as connection:
-            try:
-                connection.execute("COMMIT")
-            except psycopg.Error as error:
-                raise CommitInDoubt(translate(error, self.endpoint).message) from None
-
-    def tag_session(self, tag: str) -> None:
-        self.query("SELECT set_config('application_name', :tag, :local)", tag=tag, local=self.in_transaction)
-
-    def end_session(self, tag: str) -> None:
-        self.query(
-            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
-            "WHERE application_name = :tag AND usename = session_user AND datname = current_database()",
-            tag=tag,
-        )
-
-    def begin_reading(self) -> None:
-        # A scan that joins another halfway would change which of two rows with one key comes last.
-        self.execute(
-            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; "
-            "SET LOCAL TimeZone = 'UTC'; SET LOCAL synchronize_seqscans = off; "
-            f"SET LOCAL idle_in_transaction_session_timeout = 0; SET LOCAL application_name = '{READER}'"
-        )
-
-    @cached_property
-    def read_watch(self) -> ReadWatch:
-        return ReadWatch(self)
-
     def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> CursorReader:
         if not self.in_transaction:
             self.begin_reading()
@@ -230,12 +116,8 @@ class PostgreSQL(Database):
             self.read_watch.check_plan(table.name.sql)
             return CopyReader(self, table.name.sql, table.columns, table.key)
         text = self.parse_query(source.query).text
+        relation = f"({self.quote_parameters(text, scripts.suit_dates(self, text, parameters))})"
         with self.calling() as connection:
-            # COPY takes no parameters, so the driver quotes them.
-            def spell(name: str) -> str:
-                return f"({Literal(_adapt(parameters[name])).as_string(connection)})"
-
-            relation = f"({bind(text, self.system, parameters, spell)})"
             cursor = connection.execute(f"SELECT * FROM {relation} AS source LIMIT 0".encode(), binary=True)
             fields = [(field.name, field.type_code) for field in cursor.description or ()]
             modifiers = [cursor.pgresult.fmod(index) for index in range(len(fields)) if cursor.pgresult]
@@ -294,9 +176,23 @@ class PostgreSQL(Database):
             with suppress(RowRefused), self.savepoint():
                 self.execute(f"CREATE SCHEMA IF NOT EXISTS {quote(name.schema)}")
         super().create_table(name, columns, key)
+        grants.report_open(self, name)
+
+    def _find_target(self, name: TableName) -> Target:
+        if name not in self._targets:
+            self._targets[name] = Target(self, name)
+        return self._targets[name]
+
+    def open_scratch(self, name: TableName, target: TableName, key: Sequence[Column]) -> TargetScratch:
+        return TargetScratch(self._find_target(target), name, key)
+
+    def empty(self, table: TableInfo, scope: Condition = ALL_ROWS) -> int:
+        deleted = super().empty(table, scope)
+        self._find_target(table.name).check_emptied(scope)
+        return deleted
 
     def insert(self, table: TableName, columns: Sequence[Column], batches: Iterable[pa.RecordBatch]) -> int:
-        return writing.copy_in(self, table, columns, batches)
+        return self._find_target(table).insert(columns, batches)
 
     def relay(
         self,
@@ -306,8 +202,14 @@ class PostgreSQL(Database):
         columns: Sequence[Column],
         count: Callable[[int], None],
     ) -> int | None:
-        if isinstance(reader, CopyReader) and relaying.can_relay(reader, names, self, columns):
-            return relaying.relay(reader, names, self, table, columns, count)
+        target = self._find_target(table)
+        if (
+            isinstance(reader, CopyReader)
+            and target.takes_copy
+            and relaying.can_relay(reader, names, self, columns)
+        ):
+            add = partial(relaying.relay, reader, names, self, table, columns, count)
+            return target.count_added(add, lambda: self.monitor.counts.received)
         return None
 
     def open_lookout(self, table: TableName, columns: Sequence[Column]) -> Lookout:
@@ -333,6 +235,12 @@ class PostgreSQL(Database):
         )
 
     def finish_load(self, table: TableInfo, written: Sequence[str]) -> None:
+        self._find_target(table.name).check_replaced()
+        if self.recorder:
+            grants.protect_undo_rows(self, self.recorder.rows, table.name)
+        self._advance_sequences(table, written)
+
+    def _advance_sequences(self, table: TableInfo, written: Sequence[str]) -> None:
         """Move sequences past the ids that were loaded, or the application's next insert would collide."""
         names = [name for name in written if name in table.defaulted and not self._rehearsing]
         for name, sequence in self.query(LIST_SEQUENCES, names=names, table=table.name.sql) if names else ():
@@ -341,7 +249,3 @@ class PostgreSQL(Database):
                 f"(SELECT max({quote(name)}) AS top FROM {table.name.sql}) loaded WHERE top >= last_value",
                 sequence=sequence,
             )
-
-
-def _adapt(value: Any) -> Any:
-    return json.dumps(value) if isinstance(value, dict) else value

@@ -17,25 +17,27 @@ import psycopg
 from psycopg import pq
 
 from apps.engine import guard
+from apps.engine.connectors.postgresql.errors import POOL_IS_FULL
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.monitor import Monitor
 
 # An empty value would make libpq look in the home folder.
 NO_FILE = f"{os.devnull}/none"
-# Values must be spelled the same whatever the server's and the role's defaults are.
-SETTINGS = """
-    SET DateStyle = 'ISO'; SET IntervalStyle = 'postgres'; SET extra_float_digits = 3;
-    SET bytea_output = 'hex'; SET standard_conforming_strings = on
-"""
 ANSWER_SECONDS = 10  # for a statement that takes the server no time
 CANCEL_SECONDS = 2
+MAX_PID = 2**22  # on Linux
 CLAIM_TAG = re.compile(r"towpath [0-9a-f-]{36}")
+
+
+class NoAnswer(psycopg.OperationalError):
+    """The connection was hung up, since the server had gone silent."""
 
 
 class Line(psycopg.Connection[Any]):
     """A connection that hangs up on a server that has gone silent, where the driver would wait for ever."""
 
+    is_pooled = False
     _cancelled_at: float | None = None
     _has_hung_up = False
 
@@ -45,17 +47,17 @@ class Line(psycopg.Connection[Any]):
             super().cancel_safe(timeout=min(timeout, CANCEL_SECONDS))
         finally:
             if time.monotonic() - self._cancelled_at >= CANCEL_SECONDS and self._may_hang_up():
-                self._hang_up()
+                self.hang_up()
 
-    def rollback(self) -> None:
+    def end_transaction(self, sql: str) -> None:
         # In mid-command, whoever left it may still hold the driver's lock.
         if self.info.transaction_status not in (pq.TransactionStatus.IDLE, pq.TransactionStatus.ACTIVE):
             with self.expecting_answer():
-                super().rollback()
+                self.execute(sql.encode())
 
     @contextmanager
     def expecting_answer(self) -> Iterator[None]:
-        timer = threading.Timer(ANSWER_SECONDS, self._hang_up)
+        timer = threading.Timer(ANSWER_SECONDS, self.hang_up)
         timer.daemon = True
         timer.start()
         try:
@@ -63,7 +65,7 @@ class Line(psycopg.Connection[Any]):
         except psycopg.OperationalError:
             if not self._has_hung_up:
                 raise
-            raise psycopg.OperationalError(f"the server said nothing for {ANSWER_SECONDS} seconds") from None
+            raise NoAnswer(f"the server said nothing for {ANSWER_SECONDS} seconds") from None
         finally:
             timer.cancel()
 
@@ -71,7 +73,7 @@ class Line(psycopg.Connection[Any]):
         # A writer's statement could go on and keep its locks, so that session is left for settling to end.
         return not CLAIM_TAG.fullmatch(self.info.parameter_status("application_name") or "")
 
-    def _hang_up(self) -> None:
+    def hang_up(self) -> None:
         self._has_hung_up = True
         with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(self.fileno())) as line:
             line.shutdown(socket.SHUT_RDWR)
@@ -150,10 +152,24 @@ def _connect(parameters: dict[str, str]) -> Line:
         conninfo, autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor
     )
     try:
-        # A pooler lets a client in at once, and may then never find it a server.
-        with connection.expecting_answer():
-            connection.execute(SETTINGS)
+        _greet(connection)
     except psycopg.Error:
         connection.close()
         raise
     return connection
+
+
+def _greet(connection: Line) -> None:
+    """At the login a pooler makes up a process id, since it must pass on cancel requests itself."""
+    announced = connection.info.backend_pid
+    try:
+        with connection.expecting_answer():
+            connection.is_pooled = connection.execute("SELECT pg_backend_pid()").fetchall() != [(announced,)]
+            if not connection.is_pooled and connection.info.server_version >= 140_000:
+                # A source sits idle while its target works.
+                connection.execute("SET idle_session_timeout = 0")
+    except NoAnswer:
+        if 0 < announced <= MAX_PID:
+            raise
+        # A pooler lets a client in at once, and then has it wait for a server connection.
+        raise psycopg.OperationalError(POOL_IS_FULL) from None

@@ -28,9 +28,10 @@ ADVICE = {
 LASTING_REFUSAL = re.compile(
     "authentication|password|does not exist|pg_hba|permission denied|not permitted|certif"
 )
+POOL_IS_FULL = "its pooler has no free connection to the server"
 # From the server, from PgBouncer and from Supavisor.
 BUSY = re.compile(
-    "too many (?:clients|connections)|connection slots are reserved"
+    f"{POOL_IS_FULL}|too many (?:clients|connections)|connection slots are reserved"
     "|no more connections allowed|query_wait_timeout|max client(?:s| connections) reached",
     re.IGNORECASE,
 )
@@ -64,6 +65,11 @@ def translate(error: psycopg.Error, endpoint: Endpoint) -> StepError:
     else:
         reason = f"{text[:1].upper()}{text[1:]}."
     message = f"PostgreSQL ({endpoint.name}) said: {text}. {ADVICE.get(state, '')}".strip()
+    if state == "42501" and error.diag.source_function == "ExecWithCheckOptions":
+        message = (
+            f"PostgreSQL ({endpoint.name}) said: {text}. Give the connection's user a policy that allows it."
+        )
+        return RowRefused("row_security", message, reason=reason)
     if state.startswith(ROW_FAULTS) or is_unreadable:
         column = error.diag.column_name or (copying and copying[1]) or ""
         if not column and (key := re.match(r"Key \((.*?)\)=", error.diag.message_detail or "")):

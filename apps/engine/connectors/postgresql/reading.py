@@ -19,6 +19,7 @@ from pyarrow import csv
 from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import BATCH_BYTES, number_rows
 from apps.engine.connectors.ledger_table import tag
+from apps.engine.connectors.postgresql.session import READER
 from apps.engine.connectors.postgresql.types import plan_conversion
 from apps.engine.connectors.reader import SAMPLE_ROWS, Sift, Writers
 from apps.engine.monitor import Monitor
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from apps.engine.connectors.postgresql.database import PostgreSQL
 
 
-READER = "towpath reader"
 MOMENT_SECONDS = 0.3
 WAIT_SECONDS = 0.1
 # The kinds that sort as a cursor must, each with a value of its own.
@@ -181,8 +181,8 @@ class CopyReader:
         return Writers(noted, still_open, is_complete=not is_fed)
 
     def read_clock(self) -> datetime:
-        now: datetime = self.database.query("SELECT clock_timestamp()")[0][0]
-        return now
+        # As JSON it is in ISO 8601 also outside a transaction, where the role's DateStyle holds.
+        return datetime.fromisoformat(self.database.query("SELECT to_json(clock_timestamp())")[0][0])
 
     def _list_open(self, claim: UUID) -> frozenset[str]:
         found = self.database.query(LIST_OPEN, reader=READER, own=tag(claim))
@@ -207,6 +207,8 @@ class CopyReader:
             yield rows.select(places).rename_columns(names).filter(chosen)
 
     def _read(self, names: Sequence[str], values: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        if not self.database.in_transaction:
+            self.database.begin_reading()
         # Quoting every value keeps a leading U+FEFF from being taken for a byte-order mark.
         statement = f"COPY ({self._spell_values(values)}) TO STDOUT (FORMAT csv, FORCE_QUOTE *)"
         with closing(copy_out(self.database, statement, BATCH_BYTES)) as chunks:

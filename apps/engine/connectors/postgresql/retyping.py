@@ -16,7 +16,11 @@ def retype(database: "PostgreSQL", table: TableInfo, old: Column, new: Column) -
     name = quote(old.name)
     # The lock comes first, so that no row arrives between the proof and the change.
     # With row security off, a policy that would hide rows from the proof is an error.
-    database.execute(f"LOCK TABLE {table.name.sql}; SET LOCAL TimeZone = 'UTC'; SET LOCAL row_security = off")
+    database.execute(
+        # While the lock waits, so does every query behind it, and a role's lock timeout is meant for that.
+        f"SET LOCAL lock_timeout TO DEFAULT; LOCK TABLE {table.name.sql}; "
+        "SET LOCAL TimeZone = 'UTC'; SET LOCAL row_security = off"
+    )
     reader = CopyReader(database, f"(SELECT {name} FROM {table.name.sql})", [old])
     deque(convert_column(database, reader, new), maxlen=0)
     # By way of text, since the server's direct cast from a float keeps only 15 digits.

@@ -1,17 +1,19 @@
-"""What a tenant's statement says besides its count: notices, and a first row."""
+"""Runs a tenant's statements, and keeps what they say: a count, notices, and a first row."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import psycopg
 import pyarrow as pa
 from psycopg.errors import Diagnostic
+from psycopg.pq import ExecStatus, TransactionStatus
 from psycopg.types.string import TextLoader
 
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors.postgresql.types import KINDS
+from apps.engine.connectors.statements import Statement, find_dates
 from apps.engine.endpoints import scrub
 from apps.engine.outputs import to_value
 from apps.engine.values.casts import cast
@@ -21,6 +23,64 @@ if TYPE_CHECKING:
 
 MAX_NOTICES = 5_000
 NOTICE_CHARACTERS = 2_000
+# The server reports CREATE TABLE AS as SELECT.
+CHANGING_COMMANDS = ("INSERT", "UPDATE", "DELETE", "MERGE", "SELECT", "COPY")
+
+
+def run(database: "PostgreSQL", statement: Statement, parameters: Mapping[str, Any]) -> int:
+    text = statement.text
+    sql, values = database.number_parameters(text, suit_dates(database, text, parameters))
+    with database.calling() as connection, logging_notices(database, connection):
+        cursor = connection.cursor()
+        if statement.only_reads or ("RETURNING" in statement.words and statement.verb in CHANGING_COMMANDS):
+            # Streamed, since the rows may not fit in memory.
+            returned = sum(1 for _ in cursor.stream(sql, values, binary=True))
+            database.end_stream()
+            return 0 if statement.only_reads else returned
+        with database.autocommit(statement):
+            # Asking for binary results makes the server refuse a second statement hidden in this one.
+            cursor.execute(sql, values, binary=True)
+        return max(cursor.rowcount, 0) if (cursor.statusmessage or "").startswith(CHANGING_COMMANDS) else 0
+
+
+def fetch_first_row(
+    database: "PostgreSQL", statement: Statement, parameters: Mapping[str, Any]
+) -> dict[str, Any]:
+    text = statement.text
+    sql, values = database.number_parameters(text, suit_dates(database, text, parameters))
+    with database.calling() as connection, logging_notices(database, connection):
+        cursor = open_text_cursor(connection)
+        if statement.only_reads:
+            first: dict[str, Any] = {}
+            for row in cursor.stream(sql, values):
+                first = first or name_row(cursor, row)
+            database.end_stream()
+            return first
+        with database.autocommit(statement, in_pipeline=True):
+            # In a pipeline the server refuses a second statement hidden in this one.
+            cursor.execute(sql, values)
+        return name_row(cursor, cursor.fetchall()[0]) if cursor.description else {}
+
+
+def suit_dates(database: "PostgreSQL", sql: str, parameters: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Dates as text, if the server accepts the statement only so, as for a procedure that takes text."""
+    dated = {token[0][1:] for token, is_text in find_dates(sql, database.system, parameters) if not is_text}
+    if not dated or _is_accepted(database, sql, parameters):
+        return parameters
+    texts = {name: str(value) if name in dated else value for name, value in parameters.items()}
+    return texts if _is_accepted(database, sql, texts) else parameters
+
+
+def _is_accepted(database: "PostgreSQL", sql: str, parameters: Mapping[str, Any]) -> bool:
+    """The server looks up the statement's names and types, and runs nothing."""
+    quoted = database.quote_parameters(sql, parameters).encode()
+    with database.calling() as connection:
+        is_idle = connection.info.transaction_status == TransactionStatus.IDLE
+        connection.execute("BEGIN" if is_idle else "SAVEPOINT towpath")
+        status = connection.pgconn.prepare(b"", quoted).status
+        connection.execute("ROLLBACK" if is_idle else "ROLLBACK TO towpath; RELEASE towpath")
+        database.monitor.check()
+        return status == ExecStatus.COMMAND_OK
 
 
 @contextmanager

@@ -64,14 +64,13 @@ def plan_conversion(column: Column, wanted: Column | None) -> tuple[str, Column]
     if wanted is None:
         return None
     sql, given, held = "{}", column, wanted.element or wanted
-    is_amount = (
-        held.kind in (Kind.INTEGER, Kind.DECIMAL, Kind.FLOAT, Kind.JSON) or held.native_type == "money"
-    )
-    if column.native_type in ("money", "money[]") and (is_amount or wanted.kind is Kind.JSON):
+    takes_json = wanted.kind is Kind.JSON or (wanted.element and wanted.system != column.system)
+    is_amount = held.kind in (Kind.INTEGER, Kind.DECIMAL, Kind.FLOAT) or held.native_type == "money"
+    if column.native_type in ("money", "money[]") and (is_amount or takes_json):
         # The text of money has the marks and the currency of the server's locale.
         native = column.native_type.replace("money", "numeric")
         sql, given = f"{{}}::{native}", read_type(column.name, native, nullable=column.nullable)
-    if given.element and wanted.kind is Kind.JSON:
+    if given.element and takes_json:
         sql, given = f"to_json({sql})", replace(given, kind=Kind.JSON, native_type="json")
     return None if given is column else (sql, given)
 

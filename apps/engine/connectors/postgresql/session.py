@@ -1,0 +1,202 @@
+"""Statements and transactions on one connection, which may lead through a pooler.
+
+Behind a pooler each transaction may get another server connection, which other programs use in between.
+So settings are local to a transaction, and a server connection that has run a tenant's SQL is not given back.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any
+
+import psycopg
+from psycopg.pq import TransactionStatus
+from psycopg.sql import Literal
+
+from apps.engine.connectors.busy import retry_while_busy
+from apps.engine.connectors.database import Database
+from apps.engine.connectors.postgresql.dialling import Line, dial
+from apps.engine.connectors.postgresql.errors import translate
+from apps.engine.connectors.postgresql.pooler import Pin
+from apps.engine.connectors.statements import Statement, bind
+from apps.engine.errors import CommitInDoubt
+
+READER = "towpath reader"
+SETTINGS = {
+    # Values must be spelled the same whatever the server's and the role's defaults are.
+    "DateStyle": "ISO",
+    "IntervalStyle": "postgres",
+    "extra_float_digits": "3",
+    "bytea_output": "hex",
+    "standard_conforming_strings": "on",
+    "array_nulls": "on",
+    "xmloption": "content",
+    # The step has a timeout of its own.
+    "statement_timeout": "0",
+    "idle_in_transaction_session_timeout": "0",
+}
+
+
+class Session(Database):
+    system = "postgresql"
+    _connection: Line | None = None
+    _pin: Pin | None = None
+    _runs_script = False
+
+    @contextmanager
+    def calling(self) -> Iterator[Line]:
+        """Every use of the driver happens in here, where Stop can end it."""
+        try:
+            with self.monitor.cancelling(self.cancel):
+                if self._connection is None:
+                    self._connection = retry_while_busy(self.monitor, self._connect)
+                    self.monitor.check()
+                yield self._connection
+        except psycopg.Error as error:
+            self.monitor.check()
+            # The driver's error may quote a row or a password, so it stays out of tracebacks.
+            raise translate(error, self.endpoint) from None
+
+    def _connect(self) -> Line:
+        try:
+            return dial(self.endpoint, self.monitor)
+        except psycopg.Error as error:
+            raise translate(error, self.endpoint) from None
+
+    def cancel(self) -> None:
+        if self._connection is not None:
+            with suppress(psycopg.Error):
+                self._connection.cancel_safe(timeout=2)
+
+    def close(self) -> None:
+        if (connection := self._connection) is None:
+            return
+        # Hanging up would roll back too, but only after the caller had been told so.
+        with suppress(psycopg.Error):
+            connection.end_transaction(f"ROLLBACK{self._spell_keeping(connection)}")
+        connection.close()
+
+    def _spell_keeping(self, connection: Line) -> str:
+        """A pooler closes a server connection whose client leaves it inside a transaction."""
+        return "; BEGIN" if self._runs_script and connection.is_pooled else ""
+
+    def autocommit(
+        self, statement: Statement | None = None, *, in_pipeline: bool = False
+    ) -> AbstractContextManager[object]:
+        """Around each statement, so that a pinned connection commits as any other does."""
+        if self._pin:
+            return self._pin.autocommit(statement)
+        return self._connection.pipeline() if in_pipeline and self._connection else nullcontext()
+
+    def end_stream(self) -> None:
+        """A streamed statement cannot run inside `autocommit`, so it is committed afterwards."""
+        with self.autocommit():
+            pass
+
+    def number_parameters(self, sql: str, parameters: Mapping[str, Any]) -> tuple[bytes, list[Any]]:
+        if not parameters:
+            return sql.encode(), []
+        values = []
+
+        def spell(name: str) -> str:
+            values.append(_adapt(parameters[name]))
+            return f"${len(values)}"
+
+        return bind(sql, self.system, parameters, spell).encode(), values
+
+    def quote_parameters(self, sql: str, parameters: Mapping[str, Any]) -> str:
+        """For COPY, which takes no parameters."""
+        with self.calling() as connection:
+
+            def spell(name: str) -> str:
+                return f"({Literal(_adapt(parameters[name])).as_string(connection)})"
+
+            return bind(sql, self.system, parameters, spell)
+
+    def query(self, sql: str, **parameters: Any) -> list[Any]:
+        with self.calling() as connection:
+            return self._send(connection, sql, parameters).fetchall()
+
+    def execute(self, sql: str, **parameters: Any) -> int:
+        with self.calling() as connection:
+            return max(self._send(connection, sql, parameters).rowcount, 0)
+
+    def _send(self, connection: Line, sql: str, parameters: Mapping[str, Any]) -> psycopg.Cursor[Any]:
+        cursor = connection.cursor()
+        with self.autocommit():
+            cursor.execute(*self.number_parameters(sql, parameters))
+        return cursor
+
+    @property
+    def in_transaction(self) -> bool:
+        if self._pin:
+            return self._pin.in_transaction
+        return bool(self._connection and self._connection.info.transaction_status != TransactionStatus.IDLE)
+
+    def prepare_script(self) -> None:
+        self._runs_script = True
+
+    def begin(self, *, impatient: bool = False) -> None:
+        if self._runs_script:
+            # A role's isolation level and lock timeout are meant for such SQL, which may alter a busy table.
+            self._begin("")
+        else:
+            self._begin("ISOLATION LEVEL READ COMMITTED", lock_timeout="500ms" if impatient else "0")
+
+    def begin_reading(self) -> None:
+        self._begin(
+            "ISOLATION LEVEL REPEATABLE READ READ ONLY",
+            TimeZone="UTC",
+            # A scan that joins another halfway would change which of two rows with one key comes last.
+            synchronize_seqscans="off",
+            lock_timeout="0",
+            application_name=READER,
+        )
+
+    def _begin(self, mode: str, **settings: str) -> None:
+        with self.calling() as connection:
+            connection.execute(f"BEGIN {mode}; {_spell_settings(connection, 'LOCAL', settings)}".encode())
+
+    def check_deferred(self) -> None:
+        self.execute("SET CONSTRAINTS ALL IMMEDIATE")
+
+    def commit(self) -> None:
+        # Deferred constraints speak now, so that their verdict is not mistaken for a lost answer.
+        self.check_deferred()
+        with self.calling() as connection:
+            if connection.is_pooled:
+                connection.execute("DISCARD TEMP")
+            try:
+                connection.execute(f"COMMIT{self._spell_keeping(connection)}".encode())
+            except psycopg.Error as error:
+                raise CommitInDoubt(translate(error, self.endpoint).message) from None
+
+    def tag_session(self, tag: str) -> None:
+        if self.in_transaction:
+            self.query("SELECT set_config('application_name', :tag, true)", tag=tag)
+            return
+        # With no transaction to hold them, the settings too must be the session's.
+        with self.calling() as connection:
+            settings = _spell_settings(connection, "SESSION", {"application_name": tag})
+            if connection.is_pooled:
+                self._pin, self._runs_script = Pin(connection, settings), True
+            else:
+                connection.execute(settings.encode())
+
+    def end_session(self, tag: str) -> None:
+        self.query(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+            "WHERE application_name = :tag AND usename = session_user AND datname = current_database()",
+            tag=tag,
+        )
+
+
+def _spell_settings(connection: Line, scope: str, more: Mapping[str, str]) -> str:
+    settings = {**SETTINGS, **more}
+    if connection.info.server_version >= 170_000:
+        settings["transaction_timeout"] = "0"
+    return "; ".join(f"SET {scope} {name} = '{value}'" for name, value in settings.items())
+
+
+def _adapt(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, dict) else value

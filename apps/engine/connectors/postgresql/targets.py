@@ -1,0 +1,153 @@
+"""Writes to a table that has row-level security, or a trigger that routes rows to its children."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from apps.engine.columns import Column
+from apps.engine.connectors.database import Condition, RowRefused, TableName, quote, quote_all
+from apps.engine.connectors.postgresql import writing
+from apps.engine.connectors.scratch import Scratch
+from apps.engine.connectors.statements import scan
+from apps.engine.errors import StepError
+
+if TYPE_CHECKING:
+    from apps.engine.connectors.postgresql.database import PostgreSQL
+
+# In tgtype, 7 is BEFORE INSERT FOR EACH ROW and 69 is INSTEAD OF INSERT.
+DESCRIBE = """
+    SELECT row_security_active(oid),
+        relkind = 'v' AND NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgtype & 69 = 69),
+        relkind <> 'v' AND relhasrules
+            OR EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgtype & 7 = 7)
+    FROM pg_class c WHERE oid = to_regclass(:name)
+"""
+COUNT_INSERTED = """
+    WITH RECURSIVE family(member) AS (
+        SELECT to_regclass(:name)::oid
+        UNION SELECT inhrelid FROM pg_inherits JOIN family ON inhparent = member
+    )
+    SELECT sum(pg_stat_get_xact_tuples_inserted(member))::bigint FROM family
+"""
+# Without a size, so that a value which is too long is refused where a cast would cut it.
+LIST_TYPES = """
+    SELECT attname, format_type(atttypid, -1) FROM pg_attribute WHERE attrelid = to_regclass(:name)
+"""
+
+
+class Target:
+    def __init__(self, database: "PostgreSQL", name: TableName) -> None:
+        self.database, self.name = database, name
+        is_scratch = name.schema == database.temporary_schema
+        found = [] if is_scratch else database.query(DESCRIBE, name=name.sql)
+        self.is_secured, is_plain_view, self.may_route = map(bool, found[0] if found else (False,) * 3)
+        self.takes_copy = not (self.is_secured or is_plain_view)
+        self._emptied: Condition | None = None
+
+    def insert(self, columns: Sequence[Column], batches: Iterable[pa.RecordBatch]) -> int:
+        offered = 0
+
+        def offer() -> Iterator[pa.RecordBatch]:
+            nonlocal offered
+            for batch in batches:
+                offered += len(batch)
+                yield batch
+
+        def add() -> int:
+            if self.takes_copy:
+                return writing.copy_in(self.database, self.name, columns, offer())
+            return self._insert_arrays(columns, offer())
+
+        return self.count_added(add, lambda: offered)
+
+    def _insert_arrays(self, columns: Sequence[Column], batches: Iterable[pa.RecordBatch]) -> int:
+        database, names = self.database, [column.name for column in columns]
+        types = dict(database.query(LIST_TYPES, name=self.name.sql))
+        aliases = [f"c{place}" for place in range(len(names))]
+        values = ", ".join(f"{alias}::{types[name]}" for alias, name in zip(aliases, names, strict=True))
+        arrays = ", ".join(f":{alias}::text[]" for alias in aliases)
+        sql = (
+            f"INSERT INTO {self.name.sql} ({quote_all(names)}) {database.insert_override} "
+            f"SELECT {values} FROM unnest({arrays}) given({', '.join(aliases)})"
+        )
+        return sum(database.execute(sql, **batch.rename_columns(aliases).to_pydict()) for batch in batches)
+
+    def count_added(self, add: Callable[[], int], count_offered: Callable[[], int]) -> int:
+        """The server leaves out of its count a row that a trigger or a rule has put in a child table."""
+        if not self.may_route:
+            return add()
+        before, added = self._count_inserted(), add()
+        arrived = min(self._count_inserted() - before, count_offered())
+        if arrived > added and (recorder := self.database.recorder):
+            recorder.load.obstacle = f"A trigger put its rows in the child tables of {self.name}."
+        return max(added, arrived)
+
+    def _count_inserted(self) -> int:
+        count: int = self.database.query(COUNT_INSERTED, name=self.name.sql)[0][0]
+        return count
+
+    def check_emptied(self, scope: Condition) -> None:
+        """A policy that forbids deleting a row raises no error."""
+        if not self.is_secured:
+            return
+        if self._count_visible(scope):
+            raise self.refuse("lets it see rows that it may not delete", "DELETE")
+        self._emptied = scope
+        self.database.monitor.log(
+            f"Row-level security is on for {self.name}, so rows that the connection cannot see stay."
+        )
+
+    def check_replaced(self) -> None:
+        if self._emptied and self._count_visible(self._emptied) < self.database.monitor.counts.inserted:
+            raise self.refuse("hides rows that it adds, so the next replace would double them", "SELECT")
+
+    def _count_visible(self, scope: Condition) -> int:
+        sql = f"SELECT count(*) FROM {self.name.sql} WHERE {scope.sql}"
+        count: int = self.database.query(sql, **scope.values)[0][0]
+        return count
+
+    def refuse(self, cause: str, command: str) -> StepError:
+        return StepError(
+            "row_security",
+            f"Connection {self.database.endpoint.name} changed nothing, since row-level security on "
+            f"{self.name} {cause}. Give its user a policy for {command} that covers those rows.",
+        )
+
+
+class TargetScratch(Scratch):
+    def __init__(self, target: Target, name: TableName, key: Sequence[Column]) -> None:
+        super().__init__(target.database, name, target.name, key)
+        self.table = target
+        self.matched = f"FROM {self.target.sql} AS t JOIN {name.sql} AS s ON {self.same_key}"
+
+    def insert_into_target(self, sql: str) -> int:
+        database = self.database
+        select = next(token.start() for token in scan(sql, database.system) if token[0] == "SELECT")
+        offered = 0
+        if self.table.may_route:
+            [(offered,)] = database.query(f"SELECT count(*) FROM ({sql[select:]}) offered")
+        if self.table.is_secured and self.key and not database.recorder:
+            # The server refuses to return a row that the user may not see, which the next merge would double.
+            sql += f" RETURNING {quote(self.key[0].name)} IS NULL"
+        insert = super().insert_into_target
+        return self.table.count_added(lambda: insert(sql), lambda: offered)
+
+    def update_target(self, names: Sequence[str], condition: str) -> int:
+        if self.table.is_secured:
+            # Locking a row takes the policy for UPDATE, which the UPDATE itself would apply without a word.
+            rows = f"SELECT {self.matched} WHERE {condition}"
+            [(is_forbidden,)] = self.database.query(
+                f"SELECT (SELECT count(*) FROM ({rows}) seen) > "
+                f"(SELECT count(*) FROM ({rows} FOR NO KEY UPDATE OF t) locked)"
+            )
+            if is_forbidden:
+                reason = "A row-level security policy does not let the connection's user update the row."
+                raise RowRefused("row_security", reason, reason=reason)
+        return super().update_target(names, condition)
+
+    def delete_from_target(self) -> int:
+        deleted = super().delete_from_target()
+        if self.table.is_secured and self.database.query(f"SELECT {self.matched} LIMIT 1"):
+            raise self.table.refuse("lets it see rows that it may not delete", "DELETE")
+        return deleted
