@@ -1,16 +1,20 @@
 """Keeping the portal's tables up to date."""
 
 import fcntl
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 
 from django.conf import settings
 from django.core.management import call_command
-from django.db import connection
+from django.db import OperationalError, connection
+from django.db.backends.utils import CursorWrapper
 from django.db.migrations.executor import MigrationExecutor
+from django.db.migrations.recorder import MigrationRecorder
 from django.db.models import Model
 
 ADVISORY_LOCK = 0x6D696772617465  # "migrate"
+LOCK_POLL_SECONDS = 0.2
 
 
 def is_embedded() -> bool:
@@ -36,15 +40,40 @@ def migrate() -> int:
 
 @contextmanager
 def migration_lock() -> Iterator[None]:
+    """For whatever creates or changes the portal's tables. At its end they lose any grant to a web API."""
     if is_embedded():
         with (settings.TOWPATH_PRIVATE / "migrate.lock").open("w") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             yield
         return
-    # The commands may be on several machines.
-    with connection.cursor() as cursor:
-        cursor.execute("SELECT pg_advisory_lock(%s)", [ADVISORY_LOCK])
+    # The commands may be on several machines. A session's lock would stay behind in a pooler, so a
+    # transaction holds it, on a connection of its own.
+    with closing(connection.copy()) as holder, holder.cursor() as cursor:
+        while not _try_lock(cursor):
+            cursor.execute("ROLLBACK")
+            time.sleep(LOCK_POLL_SECONDS)
         try:
             yield
+            _revoke_default_grants()
         finally:
-            cursor.execute("SELECT pg_advisory_unlock(%s)", [ADVISORY_LOCK])
+            # If the connection is lost, so is the lock.
+            with suppress(OperationalError):
+                cursor.execute("ROLLBACK")
+
+
+def _try_lock(cursor: CursorWrapper) -> bool:
+    """Waiting in the server would take up one of a pooler's connections for each waiting command."""
+    cursor.execute("BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = 0")
+    cursor.execute("SELECT pg_try_advisory_xact_lock(%s)", [ADVISORY_LOCK])
+    return bool(cursor.fetchone()[0])
+
+
+def _revoke_default_grants() -> None:
+    """On Supabase, a new table is open to the roles of its web API."""
+    from apps.engine.connectors.postgresql.grants import spell_revocations  # The engine is slow to load.
+
+    tables = [*connection.introspection.django_table_names(), MigrationRecorder.Migration._meta.db_table]
+    with connection.cursor() as cursor:
+        cursor.execute(spell_revocations("relname = ANY(%s) AND pg_table_is_visible(c.oid)"), [tables])
+        for (statement,) in cursor.fetchall():
+            cursor.execute(statement)
