@@ -7,6 +7,7 @@ from typing import Any
 
 from django.db.models import Q
 
+from apps.engine.definition.formulas import DateText
 from apps.engine.definition.placeholders import fill
 from apps.nodes.models import Node
 from apps.workflows.streams import name_in_ledger
@@ -42,10 +43,15 @@ def find_parameters(node: Node) -> dict[str, Any]:
 
 
 def gather_variables(node: Node) -> dict[str, Any]:
-    run, parameters = node.run, find_parameters(node)
+    run, declared = node.run, node.definition.parameters
+    dated = {name for name, parameter in declared.items() if parameter.type in ("date", "timestamp")}
+    parameters = {
+        name: DateText(value) if value and name in dated else value
+        for name, value in find_parameters(node).items()
+    }
     about = {
         "id": run.pk,
-        "date": str(run.for_date),
+        "date": DateText(run.for_date),
         "workflow": run.workflow.name,
         "tenant": run.tenant.slug,
     }
@@ -71,10 +77,13 @@ def gather_bound_values(node: Node, variables: Mapping[str, Any], *, with_own: b
         if isinstance(row, dict)
         for key, part in row.items()
     }
-    return {
-        name: json.dumps(value) if isinstance(value, list | dict) else value
-        for name, value in (parts | given).items()
-    }
+    return {name: _adapt(value) for name, value in (parts | given).items()}
+
+
+def _adapt(value: Any) -> Any:
+    if isinstance(value, DateText):
+        return value.parse()
+    return json.dumps(value) if isinstance(value, list | dict) else value
 
 
 def name_stream(node: Node) -> str:

@@ -4,7 +4,7 @@ import ast
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping
-from datetime import date, timedelta
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from functools import lru_cache
 from pathlib import PurePosixPath
@@ -17,6 +17,15 @@ MAX_DEPTH = 30
 MAX_RANGE = 1_000_000
 CONSTANTS = {"true": True, "false": False, "null": None}
 NUMBER = re.compile(r"-?[0-9]{1,60}(\.[0-9]{1,60})?")
+
+
+class DateText(str):
+    """A date or a timestamp. It is text in formulas and in JSON, and is bound in SQL as what it is."""
+
+    __slots__ = ()
+
+    def parse(self) -> date:
+        return datetime.fromisoformat(self) if " " in self else date.fromisoformat(self)
 
 
 def _to_number(value: Any) -> int | Decimal:
@@ -48,7 +57,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "upper": str.upper,
     "number": _to_number,
     "range": _count,
-    "add_days": lambda day, days: str(_to_day(day) + timedelta(days=days)),
+    "add_days": lambda day, days: DateText(_to_day(day) + timedelta(days=days)),
     "format_date": _format_date,
     "weekday": lambda day: _to_day(day).isoweekday(),
     "basename": lambda path: PurePosixPath(path).name,

@@ -105,8 +105,14 @@ class Compiler:
             return self._bind(Decimal(value.constant))
         raise ValueError("It uses text as a number. Give the column a type with `cast`")
 
+    def _spell_dates(self, values: Sequence[Value]) -> list[Value]:
+        """A date parameter is text where it meets text, which need not be a date in every row."""
+        return [self._bind(str(one.constant)) if isinstance(one.constant, date) else one for one in values]
+
     def _meet(self, values: Sequence[Value], *, widened: bool = True) -> list[Value]:
         """Bring values to one type. Unless `widened`, decimals keep their own scales."""
+        if any(value.type == TEXT and value.constant is None for value in values):
+            values = self._spell_dates(values)
         types = {value.type for value in values}
         if moment := next((name for name in (*reversed(MOMENTS), "TIME", "BOOLEAN") if name in types), None):
             if moment == "DATE" and any(value.type == TEXT and value.size > 10 for value in values):
@@ -145,6 +151,8 @@ class Compiler:
             return [widen(value, 0) if value.type in INTEGERS else value for value in values]
         if action in parsing.UNIFYING:
             return self._meet(values)
+        if action in parsing.JOINING or action in parsing.TEXT_FUNCTIONS:
+            values = self._spell_dates(values)
         if action in parsing.JOINING:
             return [convert(value, TEXT) for value in values]
         if action in parsing.TEXT_FUNCTIONS:
