@@ -94,7 +94,11 @@ def _find_undone_work(incident: Incident, run: Run) -> Run | None:
     """The run whose trouble lasts, although this later one does not have it."""
     if incident.kind in (Kind.FAILED, Kind.SKIPPED):
         unresolved = run.workflow.runs.unresolved(skipped=incident.kind == Kind.SKIPPED)
-        return unresolved.exclude(finished_at__gt=run.finished_at).first()  # Those have yet to be judged.
+        undone = unresolved.exclude(finished_at__gt=run.finished_at).first()  # Those have yet to be judged.
+        # A failure without a work key may be older than `is_unresolved`.
+        has_no_key = incident.run is not None and incident.run.work_key is None and not run.is_external
+        if undone or incident.kind == Kind.SKIPPED or not has_no_key:
+            return undone
     return incident.run if incident.run and not covers(run, incident.run) else None
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 
 from apps.engine.definition.workflow import Definition
 from apps.runs.models import Run
@@ -31,18 +31,17 @@ def make_work_key(definition: Definition, parameters: Mapping[str, Any], body_di
 
 def covers(run: Run, other: Run) -> bool:
     """Whether two regular runs of a workflow are for the same parameters, body and, if it matters, date."""
-    if other.work_key is None:
-        return run.parameters == other.parameters
-    return run.work_key == other.work_key and (run.for_date == other.for_date or not uses_date(run.version))
+    has_keys = run.work_key is not None and other.work_key is not None
+    is_alike: bool = run.work_key == other.work_key if has_keys else run.parameters == other.parameters
+    return is_alike and (run.for_date == other.for_date or not uses_date(run.version))
 
 
 def find_covered_failures(run: Run) -> QuerySet[Run]:
     """The earlier runs whose work is still undone, and which this one repeats."""
     if not _peek_unresolved(run.workflow_id):
         return Run.objects.none()
-    failures = Run.objects.filter(
-        workflow=run.workflow_id, is_unresolved=True, work_key=run.work_key, pk__lt=run.pk
-    )
+    alike = Q(work_key=run.work_key) | Q(work_key=None, parameters=run.parameters)
+    failures = Run.objects.filter(alike, workflow=run.workflow_id, is_unresolved=True, pk__lt=run.pk)
     return failures.filter(for_date=run.for_date) if uses_date(run.version) else failures
 
 

@@ -263,3 +263,15 @@ def test_restarting_an_older_day_warns_only_if_it_overwrites_a_newer(acme, daily
     monday = run_now(daily, for_date=MONDAY)
     run_now(daily, for_date=TUESDAY)
     assert len(foresee_restart(monday, member=operator).warnings) == warnings
+
+
+@pytest.mark.parametrize("is_unresolved", [False, True])
+def test_a_failure_from_before_an_upgrade_waits_for_its_day_too(daily, inbox, look, is_unresolved):
+    monday = run_now(daily, for_date=MONDAY)
+    daily.runs.update(work_key=None, is_unresolved=is_unresolved)
+    run_now(daily, for_date=TUESDAY)
+    assert look(daily)[1] == [monday.pk]
+
+    (inbox / f"{MONDAY}.csv").write_text(PRICES)
+    run_now(daily, for_date=MONDAY)
+    assert look(daily) == ("success", [])
