@@ -75,6 +75,8 @@ def test_a_cut_that_the_user_cannot_lift_is_refused(steps, source, sqlite, log_i
     log_in(**profile, readonly=2)
     steps.copy(source, sqlite, table="s")
     assert_whole(sqlite)
+    with pytest.raises(StepError, match="may only read"):
+        steps.load("id\n1\n", source)
 
 
 def test_a_limit_that_stays_gives_an_error_and_not_some_rows(steps, source, sqlite, log_in):

@@ -123,3 +123,15 @@ def test_a_roles_timeouts_are_lifted(steps, behind, sqlite):
     steps.copy("other", sqlite, query=f"SELECT setting FROM pg_settings WHERE name IN {names}")
 
     assert sqlite.rows("SELECT * FROM t") == [("0",), ("0",)]
+
+
+def test_a_query_is_narrowed_with_its_parameters_in_place(follow, behind, sqlite):
+    behind.run("CREATE TABLE s (id int); INSERT INTO s VALUES (1), (2)")
+    query = "WITH w AS (SELECT id, '5%' AS v FROM s WHERE id > :n) SELECT * FROM w WHERE id <> :n + 2"
+    feed = follow("other", sqlite, reading={"query": query}, column="id")
+    feed.run(parameters={"n": 1})
+
+    behind.run("INSERT INTO s VALUES (3), (4)")
+    feed.run(parameters={"n": 1})
+
+    assert sqlite.rows("SELECT * FROM t") == [(2, "5%"), (4, "5%")]

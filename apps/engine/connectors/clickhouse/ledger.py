@@ -17,7 +17,6 @@ from uuid import UUID
 import pyarrow as pa
 
 from apps.engine.connectors.clickhouse import staging
-from apps.engine.connectors.clickhouse.profile import OWN, WRITING
 from apps.engine.connectors.clickhouse.session import Session
 from apps.engine.connectors.clickhouse.staging import Stage, spell
 from apps.engine.errors import CommitInDoubt, StepError
@@ -49,7 +48,7 @@ class StageLedger:
         self.found = False
 
     def claim(self, claim: UUID, *, transactional: bool) -> Outcome | None:
-        self.session.profile.require(WRITING | OWN)
+        self.session.profile.check_writable()
         self._create_if_missing()
         if phases := self._read(str(claim)):
             return next((verdict for verdict in VERDICTS if verdict in phases), "open")

@@ -113,14 +113,20 @@ class Profile:
             if self.values.get(name, value) != value and name not in self.locked
         }
 
-    def require(self, wanted: Mapping[str, str]) -> None:
+    def check_writable(self) -> None:
+        if self.values["readonly"] != "0":
+            message = f"The ClickHouse user of connection {self.connection} may only read."
+            raise StepError("read_only", f"{message} Write with a user whose setting readonly is 0.")
+        self._require(WRITING | OWN)
+
+    def _require(self, wanted: Mapping[str, str]) -> None:
         for name, value in wanted.items():
             if name in self.values and not self.can_set(name, value):
                 raise self._refuse(name, value)
 
     def make_exact(self) -> dict[str, str]:
         """The overrides for every statement. Raises where one is needed and not allowed."""
-        self.require(EXACT)
+        self._require(EXACT)
         # Where this one is locked, it says what the user may see, as a row policy does.
         wanted = {**EXACT, TABLE_FILTERS: "{}"}
         for mode, limits in OVERFLOWS.items():
