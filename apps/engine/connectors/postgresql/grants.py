@@ -4,7 +4,7 @@ A schema's default privileges would open each new table to them. Grants to other
 or a second connection may rely on them.
 """
 
-from apps.engine.connectors.database import Database, TableName
+from apps.engine.connectors.database import Database, TableName, quote
 from apps.engine.connectors.ledger_table import LedgerTable
 from apps.engine.errors import StepError
 
@@ -75,8 +75,13 @@ def report_open(database: Database, name: TableName) -> None:
 class PrivateLedger(LedgerTable):
     def prepare(self) -> None:
         super().prepare()
+        schema = quote(self.name.schema)
+        # Every step comes by here, and planning the full query takes longer than this one.
+        granted = f"SELECT 1 FROM pg_class WHERE {OWN_TABLES} AND cardinality(relacl) > 1 LIMIT 1"
+        if not self.database.query(granted, schema=schema):
+            return
         try:
-            _revoke(self.database, spell_revocations(OWN_TABLES), schema=TableName("", self.name.schema).sql)
+            _revoke(self.database, spell_revocations(OWN_TABLES), schema=schema)
         except StepError as error:
             # Another step has just revoked the same, or dropped the table.
             if error.code not in ("internal_error_", "undefined_table"):
