@@ -27,12 +27,6 @@ def describe(endpoint: Endpoint, monitor: Monitor) -> str:
     return check_connection(endpoint, monitor)
 
 
-def count_rows(endpoint: Endpoint, monitor: Monitor, tables: list[str]) -> dict[str, int | None]:
-    from apps.engine.steps import reset
-
-    return reset.count_rows(endpoint, tables, monitor)
-
-
 def preview_undo(endpoint: Endpoint, monitor: Monitor, spec: dict[str, Any]) -> dict[str, Any]:
     from apps.engine.steps import undo
 
