@@ -171,13 +171,17 @@ def test_a_driver_that_might_skip_tls_is_not_used(maria, monkeypatch):
         check_connection(replace(maria.endpoint, options={"sslmode": "require"}))
 
 
-def test_a_read_through_sqlalchemy_is_whole_and_names_a_full_server(steps, maria, sqlite, log_in, set_global):
+def test_a_read_through_sqlalchemy_is_whole_and_names_a_full_server(
+    steps, maria, sqlite, log_in, set_global, monkeypatch
+):
     maria.run("CREATE TABLE s (id int); INSERT INTO s VALUES (1), (2)")
     set_global("sql_select_limit", 1)
     other = replace(log_in("WITH MAX_USER_CONNECTIONS 1"), scheme="sqlalchemy+mysql+pymysql")
     steps.endpoints["other"] = other
 
     assert steps.copy("other", sqlite, query="SELECT * FROM s").loaded == 2
-    with connect_database(steps.endpoints["maria"]) as first, pytest.raises(StepError, match="too many conn"):
+    with connect_database(steps.endpoints["maria"]) as first:
         first.describe()
-        check_connection(other)
+        monkeypatch.setattr(busy, "WAIT_SECONDS", 0)
+        with pytest.raises(StepError, match="too many connections"):
+            check_connection(other)
