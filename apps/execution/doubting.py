@@ -5,7 +5,7 @@ from datetime import datetime
 
 from apps.engine.definition.step import Step
 from apps.execution.creating import make_node
-from apps.execution.models import DoubtedRun
+from apps.execution.models import DoubtedRun, SiteState
 from apps.nodes.models import Kind
 from apps.runs.models import Run
 from apps.runs.status import Status
@@ -36,6 +36,19 @@ def add_unplanned_steps(run: Run, now: datetime) -> None:
             node.skip_reason, node.is_blocked = "The run had not begun when the backup was made.", True
             node.mark_ended(Status.SKIPPED, now)
             node.save()
+
+
+def should_catch_up(last: Run) -> bool:
+    """Whether the steps after a copy should run although it finds nothing new.
+
+    `last` is the workflow's last run. After a restore, a lost one may have loaded rows for them.
+    """
+    if last.version is None or not can_run_twice(last.version):
+        return False
+    kinds = {step.kind for step in last.version.definition.steps_by_id.values()}
+    if kinds <= {"copy", "check", Kind.GROUP}:
+        return False
+    return SiteState.objects.filter(reconciled_at__gt=last.finished_at).exists()
 
 
 def can_run_twice(version: Version | None) -> bool:

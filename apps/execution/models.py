@@ -99,6 +99,7 @@ class SiteState(models.Model):
     location = models.JSONField()  # what identifies the file, or the cluster and the database
     position = models.BigIntegerField(default=0)  # it grows with each claim
     advanced_at = models.DateTimeField()
+    reconciled_at = models.DateTimeField(null=True)
 
     def __str__(self) -> str:
         return f"Position {self.position}"

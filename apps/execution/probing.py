@@ -2,6 +2,7 @@
 
 from apps.engine.definition.workflow import Definition
 from apps.execution.coverage import find_covered_failures
+from apps.execution.doubting import should_catch_up
 from apps.execution.resuming import UNFINISHED
 from apps.nodes.models import Kind, Node
 from apps.runs.models import Run, Scope
@@ -41,4 +42,5 @@ def repeats_a_success(run: Run) -> bool:
             for attempts in (earlier, Node.objects.filter(callee__workflow=run.workflow_id))
         )
         and not find_covered_failures(run).exists()
+        and not should_catch_up(last)
     )

@@ -156,6 +156,27 @@ def test_a_run_that_cannot_double_is_simply_restarted(acme, shop, warehouse):
     assert list_loaded(warehouse) == [1, 2, 3, 4]
 
 
+@pytest.mark.parametrize(("idempotent", "status", "total"), [("true", "success", 4), ("false", "no_work", 3)])
+def test_a_later_step_catches_up_with_a_lost_load_where_that_doubles_nothing(
+    idempotent, status, total, acme, shop, warehouse
+):
+    count = f"""      - id: count
+        idempotent: {idempotent}
+        sql: {{connection: warehouse, run: "UPDATE total SET n = (SELECT count(*) FROM orders)"}}
+    """
+    workflow = apply(acme, LOAD_ORDERS + count)
+    warehouse.query("CREATE TABLE total AS SELECT 0 AS n")
+    run_now(workflow)
+    backup = take_backup()
+    shop.sell(4)
+    run_now(workflow, first_step="load")
+
+    go_back_to(backup)
+
+    assert [run_now(workflow).status for _ in range(2)] == [status, "no_work"]
+    assert warehouse.query("SELECT n FROM total") == [(total,)]
+
+
 def test_a_slot_fires_again_only_where_that_doubles_nothing(acme, shop, warehouse):
     appending = apply(acme, APPEND_ALL.rstrip(" ") + NIGHTLY)
     incremental = apply(acme, LOAD_ORDERS + NIGHTLY)

@@ -60,6 +60,7 @@ def reconcile(taken_at: datetime | None = None) -> list[str]:
         ended, skipped = _end_active_runs(now), _skip_past_slots(now)
         _doubt_unfinished_runs()
         _mark_current(now)
+        SiteState.objects.update(reconciled_at=now)
         audit.record_on_site(None, "site.reconcile", "The whole site", runs=len(ended), slots=len(skipped))
     return [
         *(f"Ended {run.tenant.slug}/{run}, which was active in the backup." for run in ended),
