@@ -57,6 +57,8 @@ def delete_connection(*, member: Member, connection: Connection) -> None:
 
 def _follow_move(member: Member, moved: Connection, before: Connection | None, question: Question) -> None:
     former = _name_former(moved)
+    # A deleted connection may have been limited to other roles.
+    origin = before.location if before else f"where the deleted connection {moved} led"
     needs_former = False
     for workflow, routes in _list_routes(moved):
         for step, route in routes.items():
@@ -66,8 +68,9 @@ def _follow_move(member: Member, moved: Connection, before: Connection | None, q
             locations = dict(route.locations)
             noted = locations.pop(moved.name, moved.location)
             routes[step] = route = replace(route, locations=locations)
-            origin = before.location if before else noted
-            if origin == moved.location or not _ask(member, workflow, step, route, moved, origin, question):
+            if (before is None and noted == moved.location) or not _ask(
+                member, workflow, step, route, moved, origin, question
+            ):
                 continue
             if question.answer != KEEP:
                 routes[step] = route.reset_watermark()
@@ -110,7 +113,7 @@ def _ask(
         )
     if not has_marks and not has_committed(workflow, step, route, with_rows=True):
         return False
-    if not member.may(Action.EDIT, workflow.type_id):
+    if not (member.may(Action.VIEW, workflow.type_id) and member.may(Action.EDIT, workflow.type_id)):
         raise Refused(
             f"{who} keeps a watermark that depends on where {moved} leads, and your role may not edit it. "
             "Ask an admin to change the address."
