@@ -105,4 +105,7 @@ class SiteState(models.Model):
         return f"Position {self.position}"
 
     def is_behind(self, positions: dict[str, int]) -> bool:
+        if not self.location:
+            # It has just been upgraded, so a witness can only be from a time that it does not know.
+            return bool(positions)
         return self.position < positions.get(str(self.pk), 0)

@@ -5,13 +5,16 @@ import shutil
 import sqlite3
 from contextlib import closing
 from datetime import timedelta
+from importlib import import_module
 
 import pytest
+from django.apps import apps
 from django.db import connection
 from django.utils import timezone
 
 from apps.execution import clock
 from apps.execution.agents import Reporter
+from apps.execution.models import SiteState
 from apps.execution.restores.detection import check_for_restore
 from apps.execution.restores.reconcile import accept_move
 from apps.execution.tasks import refresh_watermarks
@@ -147,6 +150,21 @@ def test_a_worker_is_asked_to_read_the_watermarks_again(site, orders, shop):
     assert refresh_watermarks.name in message.read_text()
     refresh_watermarks.run("default")
     assert orders.watermarks.get().value == "4"
+
+
+@pytest.mark.parametrize(("has_run_since", "status"), [(True, "error"), (False, "success")])
+def test_a_database_that_kept_no_counter_is_a_copy_if_the_site_has_kept_one(
+    has_run_since, status, site, appending
+):
+    queued = start(appending)
+    SiteState.objects.all().delete()
+    if not has_run_since:
+        forget_witnesses(site.copy, site.private)
+
+    import_module("apps.execution.migrations.0004_mark_upgraded_site").mark_upgraded_site(apps, None)
+    work_off()
+
+    assert reload(queued).status == status
 
 
 def change_permissions(copy, private):

@@ -20,7 +20,7 @@ from apps.execution import broker, hints
 from apps.execution.models import SiteState
 from apps.execution.restores import witnesses
 from apps.execution.restores.location import has_moved, is_standby, read_location
-from apps.execution.restores.reconcile import ADVICE, find_last_sign_of_life, reconcile
+from apps.execution.restores.reconcile import ADVICE, reconcile
 from apps.execution.transitions import transition
 from apps.ui.prepared import prepared
 from apps.workflows.models import DEFAULT_AGENT
@@ -77,7 +77,7 @@ def _find_current(positions: dict[str, int]) -> SiteState | None:
             raise OperationalError("Its tables are missing, as they are when a restore begins.") from None
         raise
     for state in states:
-        if not state.is_behind(positions) and not has_moved(state.location):
+        if state.location and not state.is_behind(positions) and not has_moved(state.location):
             return state
     return None
 
@@ -91,11 +91,11 @@ def _recover() -> None:
             return
         _require_whole_database()
         if (state := SiteState.objects.first()) is None:
-            SiteState.objects.create(location=read_location(), advanced_at=find_last_sign_of_life() or now)
+            SiteState.objects.create(location=read_location(), advanced_at=now)
             return
         if state.is_behind(positions):
             finding = "is an older copy: work was done that it does not show"
-        elif witnesses.is_latest(state.pk, state.position):
+        elif not state.location or witnesses.is_latest(state.pk, state.position):
             SiteState.objects.update(location=read_location())
             return
         else:

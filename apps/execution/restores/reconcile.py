@@ -9,7 +9,6 @@ from datetime import datetime
 
 from django.apps import apps
 from django.contrib.sessions.models import Session
-from django.db.models import Max
 
 from apps.execution.cutting_short import cut_short
 from apps.execution.doubting import RESTORED, add_unplanned_steps, can_run_twice
@@ -21,7 +20,6 @@ from apps.execution.resuming import UNFINISHED
 from apps.execution.starting import record_skipped_slot
 from apps.execution.transitions import transition
 from apps.permissions import audit
-from apps.permissions.models import AuditEvent
 from apps.runs.models import Run, Trigger
 from apps.tenants.errors import Refused
 from apps.workflows.models import Schedule
@@ -45,9 +43,8 @@ CUT_SHORT = (
 def reconcile(taken_at: datetime | None = None) -> list[str]:
     """Returns what to tell the admin."""
     with transition() as now:
-        # Processes that stayed up have left newer signs of life, but no claim.
         last_claim = SiteState.objects.values_list("advanced_at", flat=True).first()
-        since = taken_at or last_claim or find_last_sign_of_life() or now
+        since = taken_at or last_claim or now
         if since > now:
             raise Refused(
                 f"The backup is from {since:%c} UTC, which has yet to come. Set this machine's clock."
@@ -72,21 +69,13 @@ def accept_move() -> None:
     """Take the admin's word that the site has done nothing since this copy of its database was made."""
     positions = witnesses.read_positions()
     with transition() as now:
-        if (state := SiteState.objects.first()) and state.is_behind(positions):
+        if (state := SiteState.objects.first()) and state.location and state.is_behind(positions):
             raise Refused(
                 "The site has run steps since this copy was made. "
                 "Stop the old site and copy it again, or leave out --moving."
             )
         _mark_current(now)
         audit.record_on_site(None, "site.move", "The whole site")
-
-
-def find_last_sign_of_life() -> datetime | None:
-    times = (
-        Pulse.objects.aggregate(last=Max("seen_at"))["last"],
-        AuditEvent.objects.order_by("-pk").values_list("at", flat=True).first(),
-    )
-    return max(filter(None, times), default=None)
 
 
 def _mark_current(now: datetime) -> None:
