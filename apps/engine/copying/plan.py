@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from apps.engine.columns import Column, Kind, find_name
+from apps.engine.columns import Column, Kind, find_name, fold_name
 from apps.engine.connectors.database import Database, TableInfo, TableName, quote
 from apps.engine.copying.history import TargetHistory
 from apps.engine.copying.scope import read_scope
@@ -231,6 +231,10 @@ def _choose_key(
 
 
 def _create(target: Database, name: TableName, columns: Sequence[Column], key: Sequence[str]) -> TableInfo:
+    alike = find_repeat(fold_name(column.name) for column in columns)
+    if alike and target.system not in ("postgresql", "clickhouse"):
+        message = f"Two columns are named {alike} if letter case is ignored, as it is in {name}."
+        raise StepError("repeated_column", f"{message} Give one another name with `rename`, or `exclude` it.")
     target.create_table(name, columns, key)
     table = target.inspect(name)
     assert table is not None

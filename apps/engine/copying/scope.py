@@ -49,7 +49,8 @@ def read_scope(table: TableInfo, scope: Mapping[str, str]) -> dict[str, str]:
 
 def match_any(values: Mapping[str, Sequence[str]], prefix: str) -> Condition:
     """The rows that have one of its listed values in each column. `prefix` starts the parameters' names."""
-    parts, bound = [], {}
+    parts: list[str] = []
+    bound: dict[str, str] = {}
     for column, listed in values.items():
         names = {f"{prefix}{len(bound) + place}": value for place, value in enumerate(listed)}
         parts.append(f"{quote(column)} IN ({', '.join(f':{name}' for name in names)})")

@@ -4,13 +4,16 @@ from collections.abc import Generator, Iterable, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from apps.engine.columns import Batch
+from apps.engine.columns import Batch, Kind
 from apps.engine.connectors.database import Database
 from apps.engine.copying.plan import Plan
+from apps.engine.values.arrays import keep
 from apps.engine.values.casts import Fit, Problem, cast
 from apps.engine.values.faults import Faults
 from apps.engine.values.guessed import find_changed
+from apps.engine.values.numbers import holds_nan
 
 NULL_KEY = Problem("null_key", "The value is missing, and the column is part of the key.")
 
@@ -25,6 +28,9 @@ def _screen_batch(batch: Batch, plan: Plan, target: Database, fits: Sequence[Fit
     target.monitor.check()
     arrays, faults = [], Faults()
     for values, source, column, fit in zip(batch.data.columns, plan.sources, plan.targets, fits, strict=True):
+        if source.kind is Kind.FLOAT and not source.native_type and column.name in plan.guessed:
+            # In a text file NaN stands for a missing number. The reader could not know this new column.
+            values = values if holds_nan(column) else keep(values, pc.not_equal(values, "NaN"))
         result = cast(values, source, column)
         problems = result.problems | target.find_altered(result.values, column)
         if column.name in plan.guessed and source.kind is not column.kind:

@@ -1,5 +1,6 @@
 """The keys that say which columns and rows a copy loads, and what becomes of them on the way."""
 
+from collections import Counter
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_validator
@@ -56,9 +57,8 @@ class ShapeOptions(Spec):
             raise ValueError("Keep only one of `columns` and `exclude`.")
         made = [*self.rename.values(), *self.constants, *self.compute, *self.stamps]
         for names in (self.columns, self.rename, self.cast, made):
-            folded = [fold_name(name) for name in names]
-            if len(set(folded)) < len(folded):
-                twice = next(name for name in names if folded.count(fold_name(name)) > 1)
+            counts = Counter(map(fold_name, names))
+            if twice := next((name for name in names if counts[fold_name(name)] > 1), None):
                 raise ValueError(f"Column `{twice}` is given twice. Give each column once.")
         return self
 

@@ -20,6 +20,7 @@ from apps.engine.connectors.web.service import WebService
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import StepError
 from apps.engine.files.arrival import list_arrived
+from apps.engine.files.reader import FileReader
 from apps.engine.incremental.files import as_store
 from apps.engine.incremental.scales import BY_KIND
 from apps.engine.monitor import Monitor
@@ -40,6 +41,7 @@ class FileRows:
             self.files = list_arrived(store, spec.path or "", spec)
             self.reader = store.read_files(self.files, spec)
         self.names = self.reader.names
+        self.folder_names = self.reader.folder_names if isinstance(self.reader, FileReader) else []
         self.cursor = Column("")
 
     def sample(self, name: str, expected: Kind | None) -> tuple[Column, pa.StringArray]:
@@ -106,6 +108,8 @@ class FileRows:
 
     def _read_as_written(self) -> Iterator[Batch]:
         with self._read_quietly() as reader:
+            assert isinstance(reader, FileReader)
+            reader.rejects_cells = False
             reader.select({name: Column(name) for name in self.names} | {self.cursor.name: self.cursor})
             yield from reader.batches()
 

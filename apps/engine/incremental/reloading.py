@@ -15,7 +15,7 @@ from apps.engine.ledger import Record
 from apps.engine.shaping import WITHHELD
 
 # What a reader rejects is no row of data, or still has its file's own spellings.
-UNREAD = {"ragged_row", "repeated_header", "totals_row", "cell_error", "stray_bytes"}
+UNREAD = {"ragged_row", "repeated_header", "totals_row", "cell_error", "repeated_key", "stray_bytes"}
 
 
 def refuse(why: str) -> StepError:

@@ -25,6 +25,7 @@ from apps.engine.errors import StepError
 from apps.engine.files.arrival import list_arrived
 from apps.engine.filing import load_file
 from apps.engine.filing.loading import holds_rows
+from apps.engine.filing.partitions import exclude_unplaced
 from apps.engine.incremental.cursor import Cursor
 from apps.engine.incremental.reloading import RejectedRows, check_history
 from apps.engine.incremental.rows import open_rows
@@ -209,6 +210,7 @@ class _Copy:
         if spec.source.path and not reader.names:
             load_nothing(reader, target, spec, job, self.history)
             return
+        spec = exclude_unplaced(reader, target, spec)
         if not isinstance(target, Database):
             load_file(reader, target, spec, job)
             return

@@ -82,6 +82,17 @@ def _forget(entry: ledger.Entry, stream: str, monitor: Monitor) -> None:
         monitor.log(f"Forgetting the watermark of {stream}.")
 
 
+def _forget_neighbours(entry: ledger.Entry, prefix: str, table: TableInfo, scope: Mapping[str, str]) -> None:
+    """An archived workflow may have lost its rows here, and must load them again if it is restored."""
+    done = {record.stream for record in entry.records}
+    for stream in entry.ledger.list_streams(prefix.partition("/")[0] + "/"):
+        if stream.endswith(f" > {table.name}") and stream not in done:
+            latest = entry.ledger.read_latest(stream)
+            state = (latest and latest.state) or {}
+            if "watermark" in state and scope.items() <= state.get("scope", {}).items():
+                entry.extend(stream, latest, {"epoch": state["epoch"]} if "epoch" in state else None)
+
+
 def _empty(database: Database, spec: ResetSpec, entry: ledger.Entry, job: Job) -> None:
     tables = {name: table for name in spec.truncate if (table := database.inspect(database.locate(name)))}
     listed = {table.name for name, table in tables.items() if name not in spec.scopes}
@@ -101,6 +112,7 @@ def _empty(database: Database, spec: ResetSpec, entry: ledger.Entry, job: Job) -
                 owners = Owners(TargetHistory(entry, table.name), replace(job, stream=spec.prefix))
                 Guard(database, table, owners, {}, scope).check_emptying()
                 deleted += database.empty(table, match_scope(scope))
+                _forget_neighbours(entry, spec.prefix, table, given)
         except RowRefused as refusal:
             message = f"{table.name} cannot be emptied, so nothing was reset. {refusal.reason}"
             raise StepError(refusal.code, message) from None

@@ -124,7 +124,10 @@ def test_each_copy_extends_its_stream(steps, target):
     for _ in range(2):
         steps.load("id,v\n1,a\n", target)
 
-    assert target.rows("SELECT count(DISTINCT stream), max(seq) FROM towpath_ledger") == [(1, 2)]
+    assert target.rows("SELECT seq FROM towpath_ledger WHERE stream LIKE 'acme/%' ORDER BY seq") == [
+        (1,),
+        (2,),
+    ]
 
 
 def test_many_may_create_the_ledger_at_once(target, background):

@@ -83,7 +83,7 @@ LOADS = st.tuples(st.sampled_from(["append", "merge", "replace"]), ROWS, st.list
 @settings(max_examples=15, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(sequence=st.lists(LOADS, min_size=2, max_size=5), is_keyed=st.booleans())
 def test_as_many_undos_restore_the_table_and_the_watermarks(loads, sequence, is_keyed):
-    loads.prefix = f"acme/acme{next(loads.runs)}/"
+    loads.prefix = f"acme/{next(loads.runs)}/"
     loads.source.run("DELETE FROM s; DELETE FROM gone")
     loads.target.run(
         f"DROP TABLE IF EXISTS t; CREATE TABLE t (id int {'PRIMARY KEY' * is_keyed}, v text, own float);"
