@@ -36,7 +36,7 @@ def load_file(reader: Reader, store: FileStore, spec: CopySpec, job: Job) -> Non
     reader = shape(reader, spec, job)
     if len(set(map(fold_name, reader.names))) < len(reader.names):
         message = "Two of the source's columns have the same name, if letter case is ignored."
-        raise StepError("repeated_column", f"{message} Give one another with `rename`, or `exclude` it.")
+        raise StepError("repeated_column", f"{message} `rename` or `exclude` one of them.")
     rejects = Rejects(job, spec.max_error_percent, reader.redact)
 
     def count(batches: Iterable[Batch]) -> Iterator[Batch]:
