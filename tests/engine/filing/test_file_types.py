@@ -184,3 +184,15 @@ def test_required_fields_and_fixed_sizes_are_kept_by_an_append(export, outbox):
     )
 
     assert pq.read_table(outbox / "a.parquet")["a"].to_pylist() == [old, old, None]
+
+
+@pytest.mark.parametrize("word", ["nan", "NaN"])
+def test_nan_is_null_in_a_new_table_that_cannot_hold_it(steps, sqlite, word):
+    steps.load(f"id,reading\n1,2.5\n2,{word}\n", sqlite)
+
+    assert sqlite.rows("SELECT * FROM t") == [(1, 2.5), (2, None)]
+
+
+def test_a_database_that_ignores_case_asks_for_another_name(steps, sqlite):
+    with pytest.raises(StepError, match="`rename`"):
+        steps.load("t,T\nsale,1\n", sqlite)
