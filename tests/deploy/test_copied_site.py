@@ -15,6 +15,7 @@ from django.utils import timezone
 from apps.execution import clock
 from apps.execution.agents import Reporter
 from apps.execution.models import SiteState
+from apps.execution.restores import witnesses
 from apps.execution.restores.detection import check_for_restore
 from apps.execution.restores.reconcile import accept_move
 from apps.execution.tasks import refresh_watermarks
@@ -120,6 +121,26 @@ def test_a_clock_that_stayed_up_does_not_fire_a_slot_again(site, appending, ware
 
     assert list_loaded(warehouse) == [1, 2, 3]
     assert appending.runs.latest("pk").status == "skipped"
+
+
+def test_a_definition_that_has_become_invalid_does_not_hold_up_reconciling(site, appending, orders):
+    Schedule.objects.update(next_slot=timezone.now() - timedelta(days=1), rule={"cron": "never"})
+    queued = start(appending)
+    appending.versions.update(source="name: all\nsteps: 7\n")
+    site.take_copy()
+    site.put_back(replace_folder)
+
+    assert run_now(orders).error_code == "restored"
+    assert reload(queued).error_code == "restored"
+    assert run_now(orders).status == "success"
+
+
+def test_a_witness_from_a_clock_that_ran_ahead_is_passed_at_once(appending):
+    witnesses.record_position(SiteState.objects.get().pk, 2**52)
+
+    check_for_restore(), check_for_restore()
+
+    assert count_reconciles() == 1
 
 
 def test_a_command_reconciles_before_it_starts_its_own_run(site, appending, orders, shop, warehouse):

@@ -9,10 +9,12 @@ from datetime import datetime
 
 from django.apps import apps
 from django.contrib.sessions.models import Session
+from django.db import transaction
 
 from apps.execution.cutting_short import cut_short
 from apps.execution.doubting import RESTORED, add_unplanned_steps, can_run_twice
 from apps.execution.models import DoubtedRun, Errand, Pulse, SiteState
+from apps.execution.outages import contained
 from apps.execution.restores import witnesses
 from apps.execution.restores.ids import read_last_id, set_last_id
 from apps.execution.restores.location import read_location
@@ -81,7 +83,8 @@ def accept_move() -> None:
 def _mark_current(now: datetime) -> None:
     """Going by time, the position passes every witness, those on other machines too."""
     state = SiteState.objects.first() or SiteState()
-    state.position = max(state.position + 1, int(now.timestamp() * 1_000_000))
+    seen = witnesses.read_positions().get(str(state.pk), 0)
+    state.position = 1 + max(state.position, seen, int(now.timestamp() * 1_000_000))
     state.location, state.advanced_at = read_location(), now
     state.save()
 
@@ -114,9 +117,10 @@ def _skip_past_slots(now: datetime) -> list[str]:
         assert schedule.next_slot is not None
         if can_run_twice(workflow.version):
             continue
-        schedule.last_slot = schedule.spec.find_latest_slot(schedule.next_slot, now, workflow.tenant.zone)
-        record_skipped_slot(workflow=workflow, slot=schedule.last_slot, now=now, reason=reason)
-        plan_next_slot(schedule, now)
-        schedule.save()
-        skipped.append(f"{workflow.tenant.slug}/{workflow}")
+        with contained(f"skip the slot of workflow {workflow.pk}"), transaction.atomic():
+            schedule.last_slot = schedule.spec.find_latest_slot(schedule.next_slot, now, workflow.tenant.zone)
+            record_skipped_slot(workflow=workflow, slot=schedule.last_slot, now=now, reason=reason)
+            plan_next_slot(schedule, now)
+            schedule.save()
+            skipped.append(f"{workflow.tenant.slug}/{workflow}")
     return skipped
