@@ -34,7 +34,7 @@ class PagingSpec(Spec):
     allow_repeats: bool = False
     """Load equal records on different pages, rather than take them for pages that overlap."""
     check_total: bool = True
-    """Fail if the answers state a total that the records do not add up to."""
+    """Fail if the records do not add up to a stated total, or the last page seems to promise more."""
     since_parameter: Text | None = None
     """The query parameter that takes the lowest value that an incremental copy still needs."""
     max_pages: int = Field(10_000, ge=1, le=1_000_000)

@@ -236,7 +236,11 @@ def test_a_service_that_counts_pages_from_zero_is_noticed(api, load):
 
 @pytest.mark.parametrize(
     ("keys", "code"),
-    [({"rows": TWO, "timed_out": True}, "partial_answer"), ({"rows": None, "error": "x"}, "service_error")],
+    [
+        ({"rows": TWO, "timed_out": True}, "partial_answer"),
+        ({"rows": None, "error": "No data access"}, "service_error"),
+        ({"rows": [], "error": {"code": 7}}, "service_error"),
+    ],
 )
 def test_a_page_that_reports_a_failure_is_not_the_end(api, load, keys, code):
     api.answer = lambda query: keys if query["page"] == "2" else numbered([7, 8], query)
@@ -313,6 +317,76 @@ def test_a_service_that_never_holds_still_fails_or_needs_a_key(api, load):
         load(page_parameter="page")
     before = sorted(ids)
     assert load(page_parameter="page", key="id") == [*before, len(before)]
+
+
+@pytest.mark.parametrize("http", [{"offset_parameter": "at"}, {"cursor": "after"}], ids=str)
+def test_a_list_that_records_keep_leaving_loads_by_its_key(api, load, http):
+    chance, ids = random.Random(1), list(range(200))
+
+    def answer(query):
+        if len(api.asked) % 2:
+            ids.remove(chance.choice(ids))
+        at = int(query.get("at", 0)) + sum(one <= int(query.get("cursor", -1)) for one in ids)
+        rows = page(ids, at, 40)
+        return {"rows": rows, "total": len(ids), "after": rows[-1]["id"] if rows else None}
+
+    api.answer = answer
+    with pytest.raises(StepError, match="leaving, name their `key`"):
+        load(**http)
+    before, loaded = set(ids), load(key="id", **http)
+    assert set(ids) <= set(loaded) <= before
+    assert len(set(loaded)) == len(loaded)
+
+
+def test_a_key_does_not_pass_off_pages_in_no_order_as_whole(api, load):
+    chance = random.Random(2)
+    api.answer = lambda query: page(chance.sample(range(60), 60), int(query["at"]), 15)
+    with pytest.raises(StepError, match="sort the records"):
+        load(None, offset_parameter="at", key="id")
+
+
+def test_part_of_a_key_may_be_null(api, load):
+    api.answer = lambda query: [{"id": 1, "region": None}, {"id": 1, "region": "north"}]
+    assert load(None, key=["id", "region"]) == [1, 1]
+
+
+@pytest.mark.parametrize(
+    "http", [{"page_parameter": "page"}, {"offset_parameter": "at"}, {"next": "to"}], ids=str
+)
+def test_a_flag_that_means_something_else_can_be_overruled(api, load, http, monkeypatch):
+    def answer(query):
+        at = int(query.get("at", 0)) + (int(query.get("page", 1)) - 1) * 2
+        return {"rows": page(range(3), at), "to": None if at else "?at=2", "report": {"is_final": False}}
+
+    monkeypatch.setattr("apps.engine.connectors.web.paging.MAX_PROMISED_PAGES", 5)
+    api.answer = answer
+    with pytest.raises(StepError, match=r"is_final.*check_total: false"):
+        load(max_pages=20, **http)
+    assert load(check_total=False, **http) == [0, 1, 2]
+
+
+def test_a_filter_that_the_answer_repeats_is_no_sign(api, load):
+    api.answer = lambda query: {"rows": TWO, "filters": {"done": False, "incomplete": True}}
+    assert load(query={"done": "false", "incomplete": "true"}) == [1, 2]
+
+
+def test_an_only_page_may_have_a_cursor_beside_the_way_that_is_set(api, load):
+    api.answer = lambda query: {"rows": TWO, "paging": {"cursors": {"before": "a", "after": "b"}}}
+    assert load(next="paging.next") == [1, 2]
+    api.answer = lambda query: {"rows": TWO, "newStartPageToken": "77"}
+    with pytest.raises(StepError, match=r"has no nextPageToken.*check_total: false"):
+        load(cursor="nextPageToken")
+    assert load(cursor="nextPageToken", check_total=False) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("error", "more"),
+    [("No more records", {}), ("0", {}), ({"code": 0, "message": "OK"}, {}), ("Bad page", {"total": 3})],
+    ids=str,
+)
+def test_an_empty_page_whose_error_is_no_failure_is_the_end(api, load, error, more):
+    api.answer = lambda query: numbered(range(3), query, error=error, **more)
+    assert load(page_parameter="page") == [0, 1, 2]
 
 
 def test_a_cursor_costs_no_second_read(api, load):

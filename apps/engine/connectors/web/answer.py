@@ -46,6 +46,9 @@ UNRELATED = _words(
     "prev previous before sync delta shards clusters aggregations facets facet rate ratelimit quota usage "
     "credits retry"
 )
+NO_ERROR = re.compile(
+    rf"0|ok|false|none|null|success|no (more |matching )?(errors?|data|{'|'.join(NOUNS)})( found)?\.?", re.I
+)
 UNITS = _words("ms seconds bytes cents")
 _GLUED = re.compile("|".join(sorted(KNOWN, key=len, reverse=True)))
 
@@ -102,6 +105,14 @@ class Answer:
                 return link["url"]
         return None
 
+    def find_error(self) -> str | None:
+        """The key that reports a failure. Some services fill it on success too, or to say "No records"."""
+        for name, value in walk(self.body):
+            key = name.partition(".")[0]
+            if key in ("error", "errors") and value and not NO_ERROR.fullmatch(str(value)):
+                return key
+        return None
+
     def find_full(self) -> str | None:
         """What set the page's size, if the page holds just that many records."""
         sizes = {hint.name: hint.value for hint in self.hints if hint.sign is Sign.SIZE}
@@ -115,6 +126,9 @@ class Answer:
     def _read_body(self) -> Iterator[Hint]:
         for name, value in walk(self.body):
             if value is self.found and type(value) is list:
+                continue
+            # Some services repeat what they were asked, as in filters: {done: false}.
+            if type(value) is bool and name.rpartition(".")[2] in self.url.params:
                 continue
             *outer, words = (split_words(part) for part in name.split("."))
             if any(part & UNRELATED for part in outer):

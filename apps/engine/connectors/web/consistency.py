@@ -1,27 +1,35 @@
 """Decides whether a read of all pages has every record once. With no snapshot, it compares reads."""
 
+from collections.abc import Sequence
+
 from apps.engine.connectors.web.paging import Pager
+from apps.engine.connectors.web.tally import fill_each_others_gaps
 from apps.engine.errors import StepError
 
 MAX_READS = 4
 STEADY_ORDER = "Under `http`, sort the records by id or oldest first with `query`, or follow a `cursor`"
 
 
-def is_complete(read: Pager, earlier: Pager | None, number: int) -> bool:
-    """False asks for another read. It raises where another would be no better."""
+def count_needed(reads: Sequence[Pager]) -> int:
+    """How many of the last reads hold every record. 0 asks for another, unless that would be no better."""
+    read, number = reads[-1], len(reads)
+    earlier = reads[-2] if number > 1 else None
     fault = find_fault(read, earlier)
     if fault and (read.count == 1 or number == MAX_READS or (earlier and read.tally.equals(earlier.tally))):
         raise fault
     if not fault and (read.tally.confirms(earlier.tally) if earlier else not read.may_have_shifted):
-        return True
-    if number == MAX_READS:
-        raise StepError(
-            "records_moved",
-            f"The records of {read.name} were different in each of {MAX_READS} reads of its pages, so "
-            f"one could be missed or come twice. {STEADY_ORDER}. If only values change, name the `key`.",
-            transient=True,
-        )
-    return False
+        return 1
+    if number < MAX_READS:
+        return 0
+    if read.spec.key and fill_each_others_gaps([one.tally for one in reads]):
+        return number
+    advice = "" if read.spec.key else " If records keep changing or leaving, name their `key`."
+    raise StepError(
+        "records_moved",
+        f"The records of {read.name} were different in each of {MAX_READS} reads of its pages, so "
+        f"one could be missed or come twice. {STEADY_ORDER}.{advice}",
+        transient=True,
+    )
 
 
 def find_fault(read: Pager, earlier: Pager | None = None) -> StepError | None:

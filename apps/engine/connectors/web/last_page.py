@@ -1,8 +1,10 @@
 """Judges whether a page is a service's last."""
 
-from apps.engine.connectors.web.answer import Answer, Hint, Sign
+from apps.engine.connectors.web.answer import MISSING, Answer, Hint, Sign
 from apps.engine.connectors.web.tally import Tally
 from apps.engine.definition.paging import PagingSpec
+
+OR_IGNORE = "If the way of paging is right and this sign misleads, set `check_total: false`"
 
 
 def says_last(answer: Answer, tally: Tally, number: int) -> bool:
@@ -22,9 +24,11 @@ def find_doubt(answer: Answer, tally: Tally, spec: PagingSpec, *, has_ended: boo
 
     `has_ended` says that the way by which pages follow is known to work, and gives no further page.
     """
+    if has_ended and not spec.check_total:
+        return None
     if hint := answer.find(Sign.MORE) or (None if answer.find(Sign.NO_MORE) else answer.find(Sign.NEXT)):
         return f"says in {hint.name} that there are more pages"
-    if has_ended:
+    if has_ended or ((spec.next or spec.cursor) and not spec.check_total):
         return None
     if spec.check_total and (stated := tally.find_wrong_total()):
         return (
@@ -35,7 +39,9 @@ def find_doubt(answer: Answer, tally: Tally, spec: PagingSpec, *, has_ended: boo
         return None
     # Many services leave the key of the next page out when there is none, but number the page all the same.
     position = None if spec.next or spec.cursor else _find_open_position(answer, tally)
-    if hint := answer.find(Sign.CURSOR) or position:
+    # Cursors that mark both ends of a page, as Facebook's do, are on the last page too.
+    cursor = None if spec.next and answer.get("paging.cursors") is not MISSING else answer.find(Sign.CURSOR)
+    if hint := cursor or position:
         return f"has {hint.name}, so there may be more pages"
     if (name := answer.find_full()) and not tally.matches_total(Sign.TOTAL, Sign.PAGES):
         return f"is as full as {name} allows, so there may be more pages"

@@ -11,8 +11,8 @@ from urllib.parse import quote
 
 import httpx
 
-from apps.engine.connectors.web.answer import MISSING, Answer, Sign, look_up, split_words, walk
-from apps.engine.connectors.web.last_page import find_doubt, says_last
+from apps.engine.connectors.web.answer import MISSING, Answer, Sign, split_words, walk
+from apps.engine.connectors.web.last_page import OR_IGNORE, find_doubt, says_last
 from apps.engine.connectors.web.tally import Tally
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.definition.paging import PagingSpec
@@ -24,6 +24,8 @@ MAX_WAITS = 8  # for one page
 MAX_WAIT_SECONDS = 900  # for one page, in all
 # Some services name a next page however far past the end they are asked.
 MAX_EMPTY_PAGES = 3
+# So many empty pages in a row show that what seems to promise more means something else.
+MAX_PROMISED_PAGES = 100
 # What services answer when they are asked for the page after the last.
 PAST_THE_END = (400, 404, 416, 422)
 # A lone page with fewer records is taken to have had room for more.
@@ -74,7 +76,7 @@ class Pager:
             asked.add(mark)
             self.count += 1
             url, response = self._get(url, may_end=may_end)
-            answer, lines = self._parse(url, response)
+            answer, lines = self._parse(url, response, may_end=may_end)
             if lines and lines == previous:
                 if may_end:
                     return
@@ -124,25 +126,23 @@ class Pager:
             return "If that is how this service ends its pages, follow its `next` key or Link header"
         return "Run again later" if status >= 500 else "Check the `path` and `query`"
 
-    def _parse(self, url: httpx.URL, response: httpx.Response) -> tuple[Answer, list[str]]:
+    def _parse(self, url: httpx.URL, response: httpx.Response, *, may_end: bool) -> tuple[Answer, list[str]]:
         try:
             body = json.loads(
                 response.content, parse_float=Decimal, parse_constant=Decimal, object_pairs_hook=Members
             )
             answer = Answer(url, response, body, self.records_key)
-            self._check_records(answer)
+            self._check_records(answer, may_end=may_end)
             return answer, [*map(dump, answer.records)]
         except (ValueError, ArithmeticError):
             raise self._fail("invalid_json", "is not valid JSON. Check the `path`") from None
         except RecursionError:
             raise self._fail("invalid_json", "is nested too deeply") from None
 
-    def _check_records(self, answer: Answer) -> None:
-        if not answer.records and isinstance(answer.body, Members):
-            for name in ("error", "errors"):
-                if (value := look_up(answer.body, name)) is not MISSING and value:
-                    cause = f"has no records, and reports a failure in {name}. Check the `path` and `query`"
-                    raise self._fail("service_error", cause, transient=True)
+    def _check_records(self, answer: Answer, *, may_end: bool) -> None:
+        if not answer.records and not may_end and (name := answer.find_error()):
+            cause = f"has no records, and reports a failure in {name}. Check the `path` and `query`"
+            raise self._fail("service_error", cause, transient=True)
         if answer.found is not None and type(answer.found) is not list:
             lists = [key for key, value in walk(answer.body) if type(value) is list]
             choice = f", such as {self.client.mask(' or '.join(lists[:5]))[:200]}" if lists else ""
@@ -184,14 +184,19 @@ class Pager:
         if spec.offset_parameter and answer.records:
             offset = self._first_offset + self.tally.received
             return self.first.copy_set_param(spec.offset_parameter, offset)
-        if spec.page_parameter:
+        more, empty = answer.find(Sign.MORE), self.count - self.tally.pages
+        if spec.page_parameter and empty <= MAX_PROMISED_PAGES:
             pages = answer.find(Sign.PAGES)
-            leads_on = answer.find(Sign.NEXT) and self.count - self.tally.pages <= MAX_EMPTY_PAGES
-            if answer.records or leads_on or answer.find(Sign.MORE) or (pages and pages.value > self.count):
+            is_promised = (more and spec.check_total) or (pages and pages.value > self.count)
+            if (
+                answer.records
+                or is_promised
+                or (answer.find(Sign.MORE, Sign.NEXT) and empty <= MAX_EMPTY_PAGES)
+            ):
                 return self.first.copy_set_param(spec.page_parameter, spec.first_page + self.count)
-        if hint := answer.find(Sign.MORE):
-            cause = f"is empty, yet says in {hint.name} that there are more pages"
-            raise self._fail("more_pages", f"{cause}. Follow them with `next` or `cursor`")
+        if more and spec.check_total:
+            cause = f"is empty, yet says in {more.name} that there are more pages"
+            raise self._fail("more_pages", f"{cause}. Follow them with `next` or `cursor`. {OR_IGNORE}")
         return None
 
     def _note_position(self, answer: Answer, following: httpx.URL) -> None:
@@ -218,9 +223,13 @@ class Pager:
 
     def _check_is_last(self, answer: Answer, *, has_ended: bool) -> None:
         """Ending here quietly would pass a part of the records off as all of them."""
-        doubt = find_doubt(answer, self.tally, self.spec, has_ended=has_ended)
-        if doubt:
-            raise self._fail("more_pages", f"{doubt}. {HOW_TO_PAGE}")
+        if not (doubt := find_doubt(answer, self.tally, self.spec, has_ended=has_ended)):
+            return
+        key, advice = self.spec.next or self.spec.cursor, HOW_TO_PAGE
+        if key or has_ended:
+            advice = f"Yet it has no {key or 'Link header'} that leads on. {HOW_TO_PAGE}"
+            advice += f". {OR_IGNORE}" if self.spec.check_total else ""
+        raise self._fail("more_pages", f"{doubt}. {advice}")
 
     def _follow(self, url: httpx.URL, link: str) -> httpx.URL:
         try:

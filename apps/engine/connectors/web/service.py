@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from itertools import compress, count
+from itertools import chain, compress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import IO, Any
@@ -10,8 +10,9 @@ from typing import IO, Any
 from apps.engine.columns import fold_name
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.reader import Reader
-from apps.engine.connectors.web.consistency import find_fault, is_complete
+from apps.engine.connectors.web.consistency import count_needed, find_fault
 from apps.engine.connectors.web.paging import Pager
+from apps.engine.connectors.web.tally import mark_newest
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
@@ -70,37 +71,47 @@ class WebService(Connector):
     def _fetch_whole(
         self, source: SourceSpec, since: str | None, known: Sequence[str], enough: int
     ) -> list[SourceFile]:
-        file, earlier = self._make_file(), None
-        for number in count(1):
-            pager = Pager(self.client, source, since)
+        reads: list[Pager] = []
+        files: list[IO[bytes]] = []
+        needed = 1
+        while True:
+            reads.append(pager := Pager(self.client, source, since))
+            files.append(file := self._make_file())
             reached_end = _spool(pager, file, known, enough)
             if enough:
                 if reached_end and (fault := find_fault(pager)):
                     raise fault
                 break
-            if is_complete(pager, earlier, number):
+            if needed := count_needed(reads):
                 break
             self.monitor.log(f"Reading {pager.name} again, to see that no record moved between its pages.")
-            earlier = pager
-        tally = pager.tally
-        if repeats := tally.received - tally.count:
+            if not pager.spec.key:
+                file.close()
+        count = pager.tally.count
+        if needed > 1:
+            self.monitor.log(f"Records keep leaving {pager.name}, so those of all {needed} reads are loaded.")
+        elif repeats := pager.tally.received - count:
             self.monitor.log(f"Left out {repeats:,} record(s) whose key came again.")
-            file = self._keep_lines(file, tally.mark_newest())
-        self.monitor.log(f"Fetched {tally.count:,} record(s) of {pager.name} in {pager.count:,} page(s).")
+        if needed > 1 or pager.tally.received > count:
+            wanted = mark_newest([read.tally for read in reads[-needed:]])
+            file, count = self._keep_lines(files[-needed:], wanted), sum(wanted)
+        for spent in set(files) - {file}:
+            spent.close()
+        self.monitor.log(f"Fetched {count:,} record(s) of {pager.name} in {pager.count:,} page(s).")
         file.flush()
         # The reader would unpack a file whose name ends with .gz.
         name = f"{pager.name}/" if pager.name.lower().endswith(".gz") else pager.name
         spooled = SourceFile(name, file.tell(), lambda: Path(file.name).open("rb"), check=self.monitor.check)  # noqa: SIM115
-        return [spooled] if tally.count else []
+        return [spooled] if count else []
 
     def _make_file(self) -> IO[bytes]:
         return self._closing.enter_context(NamedTemporaryFile(prefix="towpath-pages-"))
 
-    def _keep_lines(self, file: IO[bytes], wanted: Iterable[bool]) -> IO[bytes]:
-        with file:
+    def _keep_lines(self, files: Sequence[IO[bytes]], wanted: Iterable[bool]) -> IO[bytes]:
+        for file in files:
             file.seek(0)
-            kept = self._make_file()
-            kept.writelines(compress(file, wanted))
+        kept = self._make_file()
+        kept.writelines(compress(chain(*files), wanted))
         return kept
 
     def close(self) -> None:
@@ -109,8 +120,6 @@ class WebService(Connector):
 
 def _spool(pager: Pager, file: IO[bytes], known: Sequence[str], enough: int) -> bool:
     """Fill the file with a line for each record. False where it stopped early, with `enough` of them."""
-    file.seek(0)
-    file.truncate()
     for records, lines in pager.read():
         if records and known:
             # On a page's last record, since the very last one is never left out as a repeat.

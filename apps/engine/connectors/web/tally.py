@@ -66,9 +66,9 @@ class Tally:
             value = next((value for name, value in record if name == self._id), None)
             return content if value is None else hash(dump(value))
         values = [look_up(record, name) for name in self.key]
-        if lacking := [
-            name for name, value in zip(self.key, values, strict=True) if value in (None, MISSING)
-        ]:
+        # One part of a longer key may be null.
+        absent = (MISSING,) if len(values) > 1 else (None, MISSING)
+        if lacking := [name for name, value in zip(self.key, values, strict=True) if value in absent]:
             raise StepError("bad_paging", f"A record has no {lacking[0]}. Check `key`, under `http`.")
         return hash(dump(values))
 
@@ -79,18 +79,14 @@ class Tally:
     @property
     def count(self) -> int:
         """How many records there are to load."""
-        return len(pc.unique(_to_arrow(self._ids))) if self.key else self.received
+        return len(pc.unique(self.ids)) if self.key else self.received
 
-    def mark_newest(self) -> list[bool]:
-        """For each record, whether no later one has its key."""
-        places = pa.array(range(self.received), pa.int64())
-        table = pa.table({"id": _to_arrow(self._ids), "at": places})
-        newest = table.group_by("id", use_threads=False).aggregate([("at", "max")])["at_max"]
-        marks: list[bool] = pc.is_in(places, newest.combine_chunks()).to_pylist()
-        return marks
+    @property
+    def ids(self) -> pa.Int64Array:
+        return _to_arrow(self._ids)
 
     def find_repeated_ids(self) -> set[int]:
-        counts = pc.value_counts(_to_arrow(self._ids))
+        counts = pc.value_counts(self.ids)
         return set(counts.field("values").filter(pc.greater(counts.field("counts"), 1)).to_pylist())
 
     def has_repeats(self) -> bool:
@@ -127,13 +123,40 @@ class Tally:
 
     def confirms(self, earlier: "Tally") -> bool:
         """Whether this read has every record of an earlier one, as often. It may have new ones too."""
-        ours, theirs = _to_arrow(self._ids), _to_arrow(earlier._ids)
+        ours, theirs = self.ids, earlier.ids
         if self.key:
             ours, theirs = pc.unique(ours), pc.unique(theirs)
-        return bool(ours.filter(pc.is_in(ours, theirs)).sort().equals(theirs.sort()))
+        return bool(_keep_shared(ours, theirs).sort().equals(theirs.sort()))
 
     def equals(self, other: "Tally") -> bool:
         return self._ids == other._ids
+
+
+def mark_newest(tallies: Sequence[Tally]) -> list[bool]:
+    """For each record of these reads, whether no later one has its key."""
+    ids = pa.concat_arrays([tally.ids for tally in tallies])
+    places = pa.array(range(len(ids)), pa.int64())
+    groups = pa.table({"id": ids, "at": places}).group_by("id", use_threads=False)
+    newest = groups.aggregate([("at", "max")])["at_max"]
+    marks: list[bool] = pc.is_in(places, newest.combine_chunks()).to_pylist()
+    return marks
+
+
+def fill_each_others_gaps(tallies: Sequence[Tally]) -> bool:
+    """Whether reads that each may lack a record have them all together.
+
+    Those that were there from first to last must keep their order, and none may be missed by every read
+    between. It is then far less likely still that the first and the last missed one as well.
+    """
+    first, *between, last = (pc.unique(tally.ids) for tally in tallies)
+    lasting = _keep_shared(first, last)
+    is_steady = lasting.equals(_keep_shared(last, first))
+    is_seen = len(_keep_shared(lasting, pa.concat_arrays(between))) == len(lasting)
+    return bool(is_steady and is_seen and 2 * len(lasting) > len(first))
+
+
+def _keep_shared(ids: pa.Array, others: pa.Array) -> pa.Array:
+    return ids.filter(pc.is_in(ids, others))
 
 
 def _to_arrow(hashes: "array[int]") -> pa.Array:
