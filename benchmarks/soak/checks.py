@@ -15,6 +15,10 @@ LIST_ACTIVE = f"""
     SELECT 'node', id, status FROM nodes_node
     WHERE status IN {tuple(map(str, ACTIVE))} OR lease_until IS NOT NULL OR ready_at IS NOT NULL
 """
+LIST_SESSIONS = """
+    SELECT state, query FROM pg_stat_activity WHERE backend_type = 'client backend'
+      AND pid <> pg_backend_pid() AND state_change < now() - interval '2s'
+"""
 ADD_UP_LOADED = """
     SELECT slug, step, sum(loaded) FROM nodes_node JOIN tenants_tenant t ON t.id = tenant_id GROUP BY 1, 2
 """
@@ -32,6 +36,8 @@ class Evidence:
     last_runs: Rows = field(default_factory=list)
     own_faults: Rows = field(default_factory=list)
     deaths: list[str] = field(default_factory=list)
+    large_copies: list[str] = field(default_factory=list)  # what went wrong when they were broken off
+    sessions: Rows = field(default_factory=list)  # that steps have left on the tenants' server
     tracebacks: int = 0
     lost_nodes: int = 0
 
@@ -66,6 +72,11 @@ def gather(site: Site, api_runs: list[int], last_runs: list[int]) -> Evidence:
         for table, steps in APPENDERS.items():
             counted = sum(loaded[tenant.slug, step] for step in steps)
             evidence.appends[f"{tenant.slug}.{table}"] = counted, len(found[table])
+    for tenant in site.archivists:
+        rows = "SELECT id, length(note) FROM "
+        found_rows = query(tenant.warehouse_url, rows + tenant.name_target("archive"))
+        evidence.mirrors[f"{tenant.slug}.archive"] = query(site.shop_url, rows + "archive"), found_rows
+    evidence.sessions = query(site.shop_url, LIST_SESSIONS)
     return evidence
 
 
@@ -92,6 +103,8 @@ def find_violations(evidence: Evidence) -> Iterator[str]:
             yield f"Run {pk} met no fault, but ended as {status}: {error}"
     yield from (f"Node {pk} met a fault in Towpath:\n{trace}" for pk, trace in evidence.own_faults)
     yield from (f"A process died unasked: {death}" for death in evidence.deaths)
+    yield from evidence.large_copies
+    yield from (f"A session was left {state}, after {sql}" for state, sql in evidence.sessions)
     if evidence.tracebacks:
         yield f"The processes logged {evidence.tracebacks} tracebacks."
     if not evidence.lost_nodes:

@@ -1,4 +1,4 @@
-"""The things that go wrong. Each mends itself, and says whether it met a node at work."""
+"""The things that go wrong. Each repairs itself, and says whether it met a node at work."""
 
 import os
 import signal
@@ -13,6 +13,7 @@ from random import Random
 
 import redis
 
+from benchmarks.soak.large_copies import WAYS, LargeCopy
 from benchmarks.soak.site import Post, Site
 from benchmarks.soak.traffic import Api
 
@@ -55,6 +56,7 @@ class Chaos:
             "portal's PostgreSQL restarted, immediate": partial(self._restart, site.portal, signal.SIGQUIT),
             "tenants' PostgreSQL restarted, fast": partial(self._restart, site.data, signal.SIGINT),
             "tenants' PostgreSQL restarted, immediate": partial(self._restart, site.data, signal.SIGQUIT),
+            **{f"large copy {way}": partial(self._break_large_copy, way) for way in WAYS},
             "run stopped": self._stop_run,
             "run restarted": self._restart_run,
         }
@@ -163,6 +165,10 @@ class Chaos:
             time.sleep(random.uniform(0, 0.15 * self.site.size.lease_seconds))
             server.process.start()
         return was_working
+
+    def _break_large_copy(self, way: str, random: Random) -> bool:
+        tenants = [one for one in self.site.archivists if "target" not in way or not one.is_on_sqlite]
+        return LargeCopy(self.site, self.api, random.choice(tenants).slug, way).break_off()
 
     def _stop_run(self, random: Random) -> bool:
         if not (working := self._list_working()):

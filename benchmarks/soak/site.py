@@ -16,7 +16,7 @@ from typing import Any
 
 import psycopg
 
-from benchmarks.soak.workflows import SOURCE_TABLES, Tenant, define_workflows
+from benchmarks.soak.workflows import ARCHIVE, ARCHIVE_TENANTS, SOURCE_TABLES, Tenant, define_workflows
 from tests.support.processes import Process, Towpath
 from tests.support.servers import Postgres, Redis
 from tests.support.waiting import wait_for
@@ -104,6 +104,7 @@ class Site:
             Tenant(f"t{n:02}", f"sqlite:///{folder}/t{n:02}.db" if n % 3 == 2 else warehouse_url)
             for n in range(size.tenants)
         ]
+        self.archivists = self.tenants[:ARCHIVE_TENANTS]
         towpath = Towpath(
             cwd=folder,
             TOWPATH_HOME=folder / "home",
@@ -143,6 +144,7 @@ class Site:
 
     def _create_tables(self) -> None:
         query(self.shop_url, "".join(SOURCE_TABLES.format(slug=tenant.slug) for tenant in self.tenants))
+        query(self.shop_url, ARCHIVE)
         for tenant in self.tenants:
             if not tenant.is_on_sqlite:
                 query(tenant.warehouse_url, f"CREATE SCHEMA {tenant.slug}")

@@ -11,6 +11,7 @@ from random import Random
 
 from benchmarks.soak import checks, traffic
 from benchmarks.soak.faults import Chaos
+from benchmarks.soak.large_copies import WAYS, LargeCopy
 from benchmarks.soak.site import Site, Size, open_site, query
 from benchmarks.soak.workflows import SCHEDULED, WORKFLOWS
 
@@ -47,8 +48,12 @@ def soak(size: Size, seed: int, log: Path, tell: Callable[[str], None] = print) 
         draining_seconds = time.monotonic() - ceased
         tell(f"Drained in {draining_seconds:.0f} s. Each workflow now runs once more.")
         last_runs = [api.start(tenant.slug, name) for name in WORKFLOWS for tenant in site.tenants]
+        last_runs += [api.start(tenant.slug, "archive") for tenant in site.archivists]
+        _drain(site)
+        flaws = [LargeCopy(site, api, site.archivists[0].slug, way).describe_flaw() for way in WAYS]
         _drain(site)
         evidence = checks.gather(site, api.started, last_runs)
+        evidence.large_copies = [flaw for flaw in flaws if flaw]
         return Report(
             seconds=time.monotonic() - began,
             draining_seconds=draining_seconds,

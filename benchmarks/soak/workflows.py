@@ -10,6 +10,12 @@ SOURCE_TABLES = """
     CREATE TABLE {slug}.accounts (id int PRIMARY KEY, cents int, changed_at timestamptz);
     CREATE TABLE {slug}.prices (sku int PRIMARY KEY, cents int);
 """
+# 24 MB, which the first tenants copy. From the second quarter on, each note is one letter longer.
+ARCHIVE_ROWS, ARCHIVE_TENANTS = 12_000, 3
+ARCHIVE = f"""
+    CREATE TABLE archive AS SELECT id, repeat('n', 2000 + (id > {ARCHIVE_ROWS} / 4)::int) AS note
+    FROM generate_series(1, {ARCHIVE_ROWS}) id
+"""
 SCHEDULED = ("events", "accounts", "north")
 WORKFLOWS = (*SCHEDULED, "south", "nightly")
 # For each target table: its columns, and the query that gives the same rows from the source.
@@ -60,6 +66,10 @@ def define_workflows(tenant: Tenant, *, every_seconds: int) -> list[dict[str, An
         return {"query": f"SELECT t.* FROM {tenant.slug}.{table} t, pg_sleep(0.2) WHERE {where}"}
 
     totals, visits = target("totals"), target("visits")
+    pause = "pg_sleep(CASE WHEN id % 400 = 0 THEN 0.2 ELSE 0 END)"
+    archive = {"query": f"SELECT id, note FROM archive, LATERAL {pause} {tenant.slug}_archive"}
+    overflow = copy("overflow", archive, "archive", mode="replace")
+    overflow["copy"]["cast"] = {"note": "text(2000)"}
     add_up = f"DELETE FROM {totals}; INSERT INTO {totals} SELECT sum(cents) FROM {target('prices')}"
     linger = "" if tenant.is_on_sqlite else "; SELECT pg_sleep(0.3)"
     steps = {
@@ -69,6 +79,8 @@ def define_workflows(tenant: Tenant, *, every_seconds: int) -> list[dict[str, An
             region: [copy(region, read_slowly("sales", f"region = '{region}'"), "sales", "id")]
             for region in ("north", "south")
         },
+        "archive": [copy("archive", archive, "archive", mode="replace")],
+        "overflow": [overflow],
         "nightly": [
             copy("prices", read_slowly("prices"), "prices", mode="replace")
             | {"retries": 1, "retry_delay": "2s"},

@@ -24,7 +24,14 @@ class Proxy:
         self.hang_up()
 
     def hang_up(self):
-        for one in self._sockets:
+        self._close(self._sockets)
+
+    def cut(self):
+        """Hang up on the lines that are open, and go on taking new ones."""
+        self._close(self._sockets[1:])
+
+    def _close(self, sockets):
+        for one in sockets:
             with suppress(OSError):
                 one.shutdown(socket.SHUT_RDWR)
             one.close()
@@ -56,7 +63,7 @@ class Proxy:
 
     def _pass_on(self, source, sink, is_answer):
         passed = 0
-        with suppress(OSError):
+        try:
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(16384):
                 passed += len(data)
@@ -67,3 +74,6 @@ class Proxy:
                     return
                 sink.sendall(data)
             sink.shutdown(socket.SHUT_WR)
+        except OSError:
+            # One end has gone, and the other must hear of it.
+            self._close([source, sink])

@@ -147,9 +147,12 @@ class AlchemySource(Connector):
 
     def cancel(self) -> None:
         # No standard names this. Without it, a step stops when the next rows come.
-        if cancel := getattr(self._driver, "cancel", None):
-            with suppress(Exception):
-                cancel()
+        with suppress(Exception):
+            if hasattr(self._driver, "cancel_safe"):
+                # psycopg's plain `cancel` stops every thread of the process until the server has answered.
+                self._driver.cancel_safe(timeout=2)
+            else:
+                self._driver.cancel()
 
     def close(self) -> None:
         if self._connection is not None:
