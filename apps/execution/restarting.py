@@ -52,14 +52,18 @@ def restart_run(
             raise Refused(reason)
         check_confirmation(confirmation, fingerprint_restart(run))
         _check_routes(run, newest=newest)
-        if chosen:
+        if run.found_no_work:
+            # The steps after a check may rely on those that were left out before it.
+            for step in _find_top_steps(run):
+                resuming.retire(step)
+        elif chosen:
             _undo_success(run, chosen)
         if newest:
             move_to_newest(member, run)
         require_agent(run.tenant_id, run.agent)
         _check_callees(run)
+        origin = "its start" if run.found_no_work else chosen.path if chosen else "its failures"
         _reopen_run(run, lease_from(now) if foreground else None)
-        origin = chosen.path if chosen else "its failures"
         audit.record(member, "run.restart", run, origin=origin, version=str(run.version))
         told = "a step of a nested workflow" if chosen and chosen.nested_types else origin
         log(run.pk, None, f"{member} restarted the run from {told}, with {run.version}.")
@@ -109,6 +113,8 @@ def explain_no_restart(member: Member, run: Run, node: Node | None = None) -> st
 
 def list_redone(run: Run, node: Node | None = None) -> list[Node]:
     """The nodes that a restart would run again: the failures and, with `node`, it and what needs it."""
+    if run.found_no_work:
+        return list(_find_top_steps(run).exclude(kind=Kind.HANDLER)[:MAX_LISTED])
     current = run.nodes.filter(is_current=True)
     redone = list(
         current.filter(status__in=resuming.UNFINISHED, is_excused=False).exclude(
@@ -120,6 +126,10 @@ def list_redone(run: Run, node: Node | None = None) -> list[Node]:
         for one in [*run.nodes.filter(pk__in=node.ancestors), node]:
             redone += _find_dependents(run, one).filter(is_blocked=False)
     return list(dict.fromkeys(redone))
+
+
+def _find_top_steps(run: Run) -> QuerySet[Node]:
+    return run.nodes.filter(parent=None, is_current=True, is_blocked=False)
 
 
 def _find_later_reset(run: Run) -> Run | None:

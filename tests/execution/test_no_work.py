@@ -2,6 +2,7 @@ import pytest
 
 from apps.alerts.endings import judge_ended_runs
 from apps.alerts.models import Incident
+from apps.execution.foresight import foresee_restart
 from apps.execution.restarting import restart_run
 from apps.execution.stopping import stop_run
 from apps.runs.models import Run
@@ -202,3 +203,21 @@ def test_the_checks_of_a_nested_workflow_run_with_nothing_new(acme, tables, ware
     warehouse.query("INSERT INTO problems VALUES (1)")
 
     assert run_now(outer).error_step == "inner/sound"
+
+
+@pytest.mark.parametrize("newest", [False, True])
+def test_a_restart_after_a_failed_check_leaves_no_step_out(acme, tables, shop, warehouse, operator, newest):
+    clear = "      - {id: clear, sql: {connection: warehouse, run: DELETE FROM counts}}\n"
+    workflow = apply(acme, LOAD_ORDERS + clear + group() + COUNT)
+    run_now(workflow)
+    warehouse.query("INSERT INTO problems VALUES (1)")
+    stale = run_now(workflow)
+    warehouse.query("DELETE FROM problems")
+    shop.sell(4)
+    apply(acme, LOAD_ORDERS + clear + check() + COUNT)
+
+    assert [node.step for node in foresee_restart(stale, member=operator).nodes][:2] == ["load", "clear"]
+    restart_run(member=operator, run=stale, newest=newest)
+    work_off()
+
+    assert (reload(stale).status, warehouse.query("SELECT * FROM counts")) == ("success", [(4,)])
