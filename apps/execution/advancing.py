@@ -55,7 +55,8 @@ def finish_node(node: Node, outcome: Outcome, now: datetime, *, retry: bool = Fa
         planning.finish(node, outcome, retry=retry)
         planning.plan([])
     except Exception as error:
-        if outages.is_temporary(error):
+        # The run that a queue step made is rolled back, so its success must not be kept.
+        if outages.is_temporary(error) or node.kind == Kind.QUEUE:
             raise
         raise PlanningFailed(node.pk, outcome) from error
 

@@ -3,7 +3,7 @@
 import errno
 import logging
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import datetime
 from functools import partial
 
@@ -65,10 +65,20 @@ def work_on(node: Node, *, may_exit: bool = False) -> None:
 
 
 def _record(node: Node, heartbeat: Heartbeat, conclude: Conclusion) -> None:
+    try:
+        _try_to_record(node, heartbeat, conclude, is_guarded=False)
+    except Exception as error:
+        if isinstance(error, ClaimLost) or outages.is_temporary(error):
+            raise
+        # The boundary costs a savepoint, which only a run that cannot be planned needs.
+        _try_to_record(node, heartbeat, conclude, is_guarded=True)
+
+
+def _try_to_record(node: Node, heartbeat: Heartbeat, conclude: Conclusion, *, is_guarded: bool) -> None:
     with hints.looking_again(node.agent), transition() as now:
         node = reload_held(node)
         heartbeat.save_events(node)
-        with error_boundary(node.run_id, now):
+        with error_boundary(node.run_id, now) if is_guarded else nullcontext():
             if (read := heartbeat.monitor.tables_read) and node.version and node.run.scope != Scope.TEST:
                 note_uses(node.version, read, now, is_read=True)
             conclude(node, now)

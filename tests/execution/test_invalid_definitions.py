@@ -150,3 +150,15 @@ def test_a_long_queue_of_such_runs_ends_to_the_last(orders):
     work_off()
 
     assert set(orders.runs.values_list("error_code", flat=True)) == {"invalid_definition"}
+
+
+def test_a_step_does_not_keep_its_success_if_the_run_that_it_queued_is_rolled_back(acme, prices):
+    outer = apply(acme, "name: outer\nsteps: [{id: next, workflow: {name: prices, wait: false}}]")
+    run = start(apply(acme, "name: top\nsteps: [{id: inner, workflow: outer}]"))
+    node = claim_node("default")
+    assert node.spec.kind == "queue"
+    spoil(outer)
+
+    work_on(node)
+
+    assert (reload(run).status, reload(node).status, prices.runs.count()) == ("error", "error", 0)
