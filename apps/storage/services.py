@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from errno import ETIMEDOUT
 from typing import Any
 
 from django.core.files import File
@@ -33,14 +34,16 @@ def storing(name: str, content: "File[Any]") -> Iterator[None]:
         default_storage.save(name, content)
         yield
     finally:
-        # The database is asked, because an error at the commit leaves open whether the record exists.
         with suppress(Error):
-            _delete(Orphan.objects.filter(pk=orphan.pk))
+            _delete_unless_kept(orphan)
 
 
 def keep(name: str) -> None:
     """Call it in the transaction that saves the file's record."""
-    Orphan.objects.filter(name=name).delete()
+    # A row that is due sooner may have been taken by a sweep.
+    deleted, _ = Orphan.objects.filter(name=name, delete_at__gt=timezone.now() + RETRY_DELAY).delete()
+    if not deleted:
+        raise OSError(ETIMEDOUT, "storing the file took too long")
 
 
 def discard(names: Iterable[str]) -> None:
@@ -64,7 +67,12 @@ def delete_orphans(*, seconds: float) -> None:
     deadline = time.monotonic() + seconds
     due = Orphan.objects.filter(delete_at__lte=timezone.now()).order_by("delete_at")
     while time.monotonic() < deadline and (orphan := due.first()):
-        due.filter(pk=orphan.pk).update(delete_at=timezone.now() + RETRY_DELAY)
+        _delete_unless_kept(orphan)
+
+
+def _delete_unless_kept(orphan: Orphan) -> None:
+    # Unlike a read, an update waits for a `keep` that is still committing, as after a lost connection.
+    if Orphan.objects.filter(pk=orphan.pk).update(delete_at=timezone.now() + RETRY_DELAY):
         _delete([orphan])
 
 

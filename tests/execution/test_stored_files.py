@@ -1,11 +1,14 @@
 """No stored file outlives its record."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import timedelta
+from threading import Event
 
 import pytest
 from django.core.files.base import ContentFile
 from django.core.files.storage import FileSystemStorage, default_storage
-from django.db import IntegrityError
+from django.db import IntegrityError, connection, transaction
 from django.utils import timezone
 
 from apps.connections.models import Upload
@@ -18,11 +21,13 @@ from apps.execution.jobs import run_step
 from apps.monitoring.retention import work_on_retention
 from apps.nodes.models import RejectPart
 from apps.storage.models import Orphan
-from apps.storage.services import storing
+from apps.storage.services import keep, storing
 from apps.tenants.errors import Invalid
+from tests.support import stack
 from tests.support.api import make_client
 from tests.support.cast import apply, reload
 from tests.support.running import run_now, start, work_off
+from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -102,6 +107,30 @@ def test_a_file_whose_writer_died_is_deleted_later_and_no_other(picky, stored):
     assert stored() == [kept, "uploads/1/half"]
     sweep_a_day_later()
     assert stored() == [kept]
+
+
+def test_a_file_that_was_swept_before_its_writer_woke_up_gets_no_record(stored):
+    with pytest.raises(OSError, match="too long"), storing("uploads/1/slow", ContentFile(b"rows")):
+        sweep_a_day_later()
+        keep("uploads/1/slow")
+
+
+@pytest.mark.skipif(not stack.PRODUCTION, reason="a commit to SQLite is never in doubt")
+def test_a_file_stays_if_its_record_commits_after_the_writer_gave_up(stored):
+    def commit_late():
+        with closing(connection), transaction.atomic():
+            keep("uploads/1/late")
+            kept.set()
+            cursor = connection.cursor()
+            waiting = "SELECT 1 FROM pg_locks WHERE pg_backend_pid() = ANY(pg_blocking_pids(pid))"
+            wait_for(lambda: cursor.execute(waiting).fetchone())
+
+    kept = Event()
+    with ThreadPoolExecutor(1) as threads, storing("uploads/1/late", ContentFile(b"rows")):
+        threads.submit(commit_late)
+        assert kept.wait(30)
+
+    assert (stored(), Orphan.objects.count()) == (["uploads/1/late"], 0)
 
 
 def test_a_worker_whose_run_was_deleted_meanwhile_leaves_no_file(picky, stored):
