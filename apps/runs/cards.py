@@ -7,7 +7,7 @@ from django.db.models import Subquery
 
 from apps.permissions.models import Member
 from apps.runs.latest import find_last_run, find_recent_ids
-from apps.runs.models import Run
+from apps.runs.models import REGULAR, Run
 from apps.runs.status import TROUBLED
 from apps.ui.paging import among
 from apps.workflows.models import Workflow
@@ -34,9 +34,8 @@ class Card:
 def workflow_cards(member: Member) -> list[Card]:
     """One for each workflow that the member may see, in three queries. Only a few fit, so failures lead."""
     workflows = Workflow.objects.restrict(member, "view").filter(archived_at=None)
-    rows = list(
-        workflows.values_list("pk", "name", Subquery(find_last_run(member).regular().values("pk")[:1]))
-    )
+    last_run = Subquery(find_last_run(member, only=REGULAR).values("pk")[:1])
+    rows = list(workflows.values_list("pk", "name", last_run))
     by_workflow: dict[int, list[Run]] = {pk: [] for pk, _, _ in rows}
     visible = Run.objects.restrict(member, "view").history().regular()
     recent = sorted(find_recent_ids(visible, by_workflow, RUNS_ON_A_CARD))

@@ -4,13 +4,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from django.db.models import F, OuterRef, Q, QuerySet, Subquery, TextField
-from django.db.models.functions import Coalesce
+from django.db.models import Case, Exists, Max, OuterRef, Q, QuerySet, Subquery, TextField, When
+from django.db.models.functions import Coalesce, Greatest
 
 from apps.permissions.models import Member
 from apps.runs.models import REGULAR, Run, RunQuerySet
 from apps.runs.status import ACTIVE, STILL_ACTIVE, SUCCEEDED
 from apps.workflows.models import Workflow
+
+MAX_ID = 2**63 - 1
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,14 @@ def find_telling_runs(member: Member) -> RunQuerySet:
     return runs.filter(REGULAR | Q(status__in=ACTIVE)).exclude(error_code=STILL_ACTIVE)
 
 
-def find_last_run(member: Member) -> RunQuerySet:
+def find_last_run(member: Member, *, only: Q | None = None) -> RunQuerySet:
     """A subquery whose first run gives Last Status. A failure stays there until its work has been done."""
-    failures = Run.objects.restrict(member).filter(workflow=OuterRef(OuterRef("pk"))).unresolved()
-    newest_failure = Coalesce(Subquery(failures.order_by("-id").values("pk")[:1]), F("pk"))
-    return find_telling_runs(member).filter(Q(status__in=ACTIVE) | Q(pk__lte=newest_failure))
+    own = Run.objects.restrict(member).filter(only or Q(), workflow=OuterRef(OuterRef("pk")))
+    failure = Subquery(own.unresolved().order_by("-id").values("pk")[:1])
+    active = Subquery(own.active().order_by().values("workflow").annotate(last=Max("pk")).values("last"))
+    # A bound on the id spares the database from reading every run since an old failure.
+    bound = Case(When(Exists(own.unresolved()), then=Greatest(failure, Coalesce(active, 0))), default=MAX_ID)
+    return find_telling_runs(member).filter(only or Q(), pk__lte=bound)
 
 
 def find_latest_runs(member: Member, workflows: Iterable[Workflow]) -> dict[int, Latest]:

@@ -12,12 +12,13 @@ from apps.execution.ranging import start_range
 from apps.execution.restarting import restart_run
 from apps.execution.scheduling import fire_schedules
 from apps.runs.cards import workflow_cards
+from apps.runs.latest import find_latest_runs
 from apps.workflows.models import Schedule
 from tests.alerts.conftest import tick
 from tests.support.api import make_client
 from tests.support.cast import PRICES, apply, reload
 from tests.support.orders import LOAD_ORDERS
-from tests.support.pages import client_for
+from tests.support.pages import add_run, client_for
 from tests.support.reports import make_event, send
 from tests.support.running import run_now, work_off
 
@@ -275,3 +276,17 @@ def test_a_failure_from_before_an_upgrade_waits_for_its_day_too(daily, inbox, lo
     (inbox / f"{MONDAY}.csv").write_text(PRICES)
     run_now(daily, for_date=MONDAY)
     assert look(daily) == ("success", [])
+
+
+def test_an_active_run_shows_over_an_old_failure_but_a_card_shows_no_range(daily, viewer):
+    add_run(daily, "failed", is_unresolved=True)
+    add_run(daily)
+
+    def look():
+        return find_latest_runs(viewer, [daily])[daily.pk].run.status, workflow_cards(viewer)[0].last.status
+
+    assert look() == ("failed", "failed")
+    add_run(daily, "running", window={"start": "1", "end": "2"})
+    assert look() == ("running", "failed")
+    add_run(daily, "queued")
+    assert look() == ("queued", "queued")
