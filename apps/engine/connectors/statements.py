@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Any
 
+from apps.engine.connectors.dates import place_dates
 from apps.engine.errors import StepError
 
 _COMMON = r"""
@@ -29,6 +30,7 @@ _TOKENS = {
         (?P<comment> --[^\n]* | /\*.*?(?:\*/|\Z) ) | (?P<special> `[^`]*(?:`|\Z) | \[[^\]]*(?:\]|\Z) )
     """,
 }
+_TOKENS["standard"] = _TOKENS["sqlite"]
 _TOKENS["duckdb"] = _TOKENS["postgresql"]
 _TOKENS["clickhouse"] = r"""
     (?P<comment> (?:--|\#[ !]|//)[^\n]* ) | (?P<nesting> /\* )
@@ -36,22 +38,6 @@ _TOKENS["clickhouse"] = r"""
 """
 _COMMENT_EDGE = re.compile(r"/\*|\*/")
 _VERBS_AFTER_WITH = {"SELECT", "INSERT", "UPDATE", "DELETE", "MERGE", "REPLACE", "VALUES", "TABLE"}
-_COMPARING = {"=", "<", ">", "!", "BETWEEN", "AND", "IN", "NOT", "LIKE", "ILIKE", "|"}
-_TAKING_TEXT = {
-    *("IN", "COALESCE", "IFNULL", "NULLIF", "CONCAT", "CONCAT_WS", "LENGTH", "LOWER", "UPPER", "TRIM", "MD5"),
-    *("LEFT", "RIGHT", "SUBSTR", "SUBSTRING", "REPLACE", "REPLACEALL", "TRANSLATE", "REGEXP_REPLACE"),
-    *(
-        "SPLIT_PART",
-        "SPLITBYCHAR",
-        "POSITION",
-        "STRPOS",
-        "CONTAINS",
-        "STARTS_WITH",
-        "STARTSWITH",
-        "ENDS_WITH",
-    ),
-    *("TO_DATE", "TO_TIMESTAMP", "STRPTIME", "STR_TO_DATE", "PARSEDATETIME", "PARSEDATETIMEBESTEFFORT"),
-}
 
 
 @dataclass(frozen=True)
@@ -158,30 +144,17 @@ def split(sql: str, system: str) -> list[Statement]:
 
 
 def find_dates(sql: str, system: str, parameters: Mapping[str, Any]) -> Iterator[tuple[re.Match[str], bool]]:
-    """Each parameter that is a date or a timestamp, and whether it stands where text may be meant.
-
-    There a quoted literal is best, since every system reads one as the type of what it meets.
-    """
-    if not any(isinstance(value, date) for value in parameters.values()):
-        return
-    tokens = list(scan(sql, system))
-    words = ["", *(token[0].upper() for token in tokens), ""]
-    openers = [""]  # the word before each bracket that is open
-    for token, before, after in zip(tokens, words, words[2:], strict=False):
-        if token[0] == "(":
-            openers.append(before)
-        elif token[0] == ")":
-            openers = openers[:-1] or [""]
-        elif token.lastgroup == "parameter" and isinstance(parameters.get(token[0][1:]), date):
-            meets_text = before in _COMPARING or after in _COMPARING - {"AND"} or openers[-1] in _TAKING_TEXT
-            yield token, meets_text and {before, after}.isdisjoint(("+", "-"))
+    """Each parameter that is a date or a timestamp, and whether it should be a quoted literal."""
+    if any(isinstance(value, date) for value in parameters.values()):
+        tokens = list(scan(sql, system))
+        for place, is_literal in place_dates([token[0] for token in tokens], system, parameters):
+            yield tokens[place], is_literal
 
 
 def bind(sql: str, system: str, names: Container[str], spell: Callable[[str], str]) -> str:
     """Put `spell(name)` in the place of each :name that is among `names`, which may map them to values."""
     literals = {}
-    # SQLite has no dates, and its syntax also stands in for systems that read a literal by their locale.
-    if isinstance(names, Mapping) and system != "sqlite":
+    if isinstance(names, Mapping):
         dates = find_dates(sql, system, names)
         literals = {token.start(): f"('{names[token[0][1:]]}')" for token, is_text in dates if is_text}
     pieces, position = [], 0

@@ -4,6 +4,8 @@ from datetime import date, datetime
 
 import pytest
 
+from apps.engine.errors import StepError
+
 PARAMETERS = {"day": date(2024, 2, 29), "at": datetime(2024, 2, 29, 2, 30)}
 NEXT_DAY = {"maria": ":day + INTERVAL 1 DAY", "sqlite": "date(:day, '+1 day')"}
 
@@ -55,3 +57,32 @@ def test_a_date_works_as_a_date_and_as_text_in_expressions(steps, sqlite):
         ("2024-03-01", 1, named),
         ("2024-03-01", 0, named),
     ]
+
+
+@pytest.mark.parametrize("name", ["postgres", "duck", "house"])
+def test_a_date_takes_the_type_that_its_place_needs(request, steps, make_store, name):
+    store, kept = request.getfixturevalue(name), make_store("kept", "sqlite")
+    store.run(f"CREATE TABLE s (v text, d date) {'ENGINE = Memory' * (name == 'house')}")
+    store.run("INSERT INTO s VALUES ('2024-02-29', '2024-02-29'), ('none', '2024-02-29')")
+    steps.prepare(parameters={**PARAMETERS, "since": None})
+    query = """
+        SELECT rtrim(:day, '9') AS cut, coalesce(:since, :day) + 1 AS later FROM s
+        WHERE CASE v WHEN :day THEN true ELSE false END AND v IS NOT DISTINCT FROM :day AND d IN (SELECT :day)
+    """
+
+    steps.copy(store, kept, query=query)
+
+    assert kept.rows("SELECT * FROM t") == [("2024-02-2", "2024-03-01")]
+
+
+@pytest.mark.parametrize("name", ["maria", "sqlite"])
+def test_a_sum_that_would_give_a_number_is_refused(request, steps, name):
+    store = request.getfixturevalue(name)
+    steps.prepare(parameters=PARAMETERS)
+    with pytest.raises(StepError, match="not a date") as caught:
+        steps.sql(store, "SELECT :day + 1 AS v")
+
+    steps.prepare(parameters=PARAMETERS)
+    steps.sql(store, f"SELECT {caught.value.message.rpartition('as in ')[2].rstrip('.')} AS v")
+
+    assert steps.result.outputs["v"] == "2024-03-01"

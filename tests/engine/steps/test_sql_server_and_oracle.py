@@ -5,6 +5,8 @@ from datetime import UTC, date, datetime
 import pytest
 
 from apps.engine.connectors import connect
+from apps.engine.connectors.alchemy.dialects import Oracle
+from apps.engine.connectors.alchemy.mssql import SQLServer
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import StepError
 from tests.support import foreign
@@ -128,3 +130,15 @@ def test_a_replicas_row_versions_are_not_trusted(steps, serve):
     with connect(steps.endpoints["other"]) as source:
         reader = source.read(SourceSpec(connection="other", table="s"), {})
         assert reader.watch_writers("version", steps.job.claim) is None
+
+
+def test_a_date_is_text_only_where_a_date_would_be_misread():
+    """Given a date, Oracle's TO_DATE parses its DD-MON-RR text, and finds the year 10."""
+    given = {"day": date(2024, 3, 10)}
+    oracle = Oracle().parse_query("SELECT TO_DATE(:day, 'YYYY-MM-DD') FROM s WHERE at > :day", given)
+    mssql = SQLServer().parse_query("SELECT 'day ' + :day, :day + N'!' FROM s WHERE at > :day", given)
+
+    assert str(oracle.spell_whole()) == "SELECT TO_DATE(('2024-03-10'), 'YYYY-MM-DD') FROM s WHERE at > :day "
+    assert mssql.text == (
+        "SELECT 'day ' + ('2024-03-10'), ('2024-03-10') + N'!' FROM s WHERE at > CAST('2024-03-10' AS date)"
+    )

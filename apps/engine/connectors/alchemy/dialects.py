@@ -49,7 +49,7 @@ def refuse_inexact(names: Sequence[str], cause: str) -> StepError:
 
 
 class Dialect:
-    lexer = "sqlite"  # by whose rules its SQL quotes and comments
+    lexer = "standard"  # by whose rules its SQL quotes and comments
     has_regexp = False
 
     def begin(self, connection: sa.Connection) -> None:

@@ -26,7 +26,7 @@ from apps.engine.connectors.sqlite import retyping, types
 from apps.engine.connectors.sqlite.errors import is_busy, translate
 from apps.engine.connectors.sqlite.reading import RowReader, spell_one
 from apps.engine.connectors.sqlite.sandbox import open_file
-from apps.engine.connectors.statements import Statement, bind
+from apps.engine.connectors.statements import Statement, bind, find_dates
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import CommitInDoubt, StepError
 from apps.engine.job import Table
@@ -97,6 +97,7 @@ class SQLite(Database):
         return f"SQLite {sqlite3.sqlite_version}, {tables:,} {'table' if tables == 1 else 'tables'}"
 
     def _run(self, connection: sqlite3.Connection, sql: str, parameters: Mapping[str, Any]) -> sqlite3.Cursor:
+        deque(find_dates(sql, self.system, parameters), maxlen=0)  # to refuse a number added to a date
         bindings = {name: _adapt(value) for name, value in parameters.items()}
         deadline = time.monotonic() + self._lock_wait_seconds
         while True:
