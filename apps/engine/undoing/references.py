@@ -20,6 +20,10 @@ LIST_CASCADES = {
           AND f.on_delete NOT IN ('NO ACTION', 'RESTRICT') ORDER BY f.seq
     """,
 }
+COUNT_CHANGED = """
+    SELECT sum(pg_stat_get_xact_tuples_deleted(member) + pg_stat_get_xact_tuples_updated(member))
+    FROM (SELECT to_regclass(:name) UNION SELECT relid FROM pg_partition_tree(to_regclass(:name))) f(member)
+"""
 
 
 def find_cascade(database: Database, table: TableInfo, doomed: str) -> TableName | None:
@@ -35,4 +39,18 @@ def find_cascade(database: Database, table: TableInfo, doomed: str) -> TableName
         parents = f"SELECT {other} FROM {table.name.sql} WHERE {doomed}"
         if database.query(f"SELECT 1 FROM {child.sql} WHERE ({own}) IN ({parents}) {spared} LIMIT 1"):
             return child
+        if database.system == "postgresql" and _reaches_hidden(database, table.name, doomed, child):
+            return child
     return None
+
+
+def _reaches_hidden(database: Database, name: TableName, doomed: str, child: TableName) -> bool:
+    """A foreign key also reaches the rows that row-level security hides, so only a trial shows them."""
+    if not database.query("SELECT row_security_active(to_regclass(:name))", name=child.sql)[0][0]:
+        return False
+    [(before,)] = database.query(COUNT_CHANGED, name=child.sql)
+    database.execute("SAVEPOINT towpath")
+    deleted = database.execute(f"DELETE FROM {name.sql} WHERE {doomed}")
+    [(after,)] = database.query(COUNT_CHANGED, name=child.sql)
+    database.roll_back_savepoint()
+    return bool(after - before > (deleted if child == name else 0))

@@ -4,7 +4,10 @@ import pytest
 
 from apps.engine.connectors import connect
 from apps.engine.definition.copy import SourceSpec
+from apps.engine.definition.undo import UndoSpec
 from apps.engine.errors import StepError
+from apps.engine.job import Keeping
+from apps.engine.steps import undo
 
 SOURCES = """
     CREATE TABLE s AS SELECT generate_series(1, 100) AS id;
@@ -119,3 +122,72 @@ def test_a_user_who_may_only_insert_can_append(steps, guest, secure):
 
     assert steps.load("id,v\n2,new\n", guest).loaded == 1
     assert (2, "new") in read()
+
+
+def load_undoably(steps, guest, text, **details):
+    steps.prepare(keeping=Keeping("acme/", 3), run_id=1)
+    return steps.load(text, guest, **details)
+
+
+def undo_load(steps):
+    return steps.do(undo, UndoSpec(connection="guest", prefix="acme/", run=1))
+
+
+@pytest.mark.parametrize("mode", ["append", "replace", "merge"])
+def test_a_load_under_a_policy_can_be_undone(steps, guest, secure, mode):
+    read = secure("USING (id < 10)")
+    load_undoably(steps, guest, "id,v\n1,new\n2,new\n", mode=mode, key=["id"] * (mode == "merge"))
+
+    undo_load(steps)
+
+    assert read() == [(1, "old"), (99, "other")]
+
+
+def test_rows_that_their_user_cannot_see_are_appended_and_cannot_be_undone(steps, guest, secure):
+    read = secure("FOR INSERT WITH CHECK (id < 50)", SEES)
+
+    counts = load_undoably(steps, guest, "id,v\n2,seen\n20,shut\n60,bad\n", tolerate=50)
+
+    assert (counts.loaded, [row for row, _ in read()]) == (2, [1, 2, 20, 99])
+    with pytest.raises(StepError, match="hides some of its rows"):
+        undo_load(steps)
+
+
+@pytest.mark.parametrize("child", ["c", "t"])
+def test_undo_does_not_cascade_into_rows_that_a_policy_hides(steps, postgres, guest, secure, child):
+    read = secure("USING (id < 10)")
+    postgres.run(
+        f"ALTER TABLE t ADD PRIMARY KEY (id); CREATE TABLE c (id int); GRANT ALL ON c TO {guest.role};"
+        "ALTER TABLE c ENABLE ROW LEVEL SECURITY;"
+        f"ALTER TABLE {child} ADD parent int REFERENCES t ON DELETE CASCADE"
+    )
+    load_undoably(steps, guest, "id,v\n2,new\n")
+    postgres.run(f"INSERT INTO {child} (id, parent) VALUES (50, 2)")
+
+    with pytest.raises(StepError, match=f"Rows of public.{child} came to refer"):
+        undo_load(steps)
+    postgres.run(f"DELETE FROM {child} WHERE id = 50")
+    undo_load(steps)
+
+    assert read() == [(1, "old"), (99, "other")]
+
+
+@pytest.mark.parametrize(
+    ("mode", "view", "policies", "cause"),
+    [
+        ("replace", "WITH (security_invoker) AS TABLE t", [ADDS, SEES], "may not delete"),
+        ("merge", "WITH (security_invoker) AS TABLE t", [ADDS, SEES], "does not let"),
+        ("replace", "AS SELECT * FROM t WHERE v = 'old'", [], "would double"),
+        ("merge", "AS SELECT * FROM t WHERE id = 99", [], "would add it again"),
+    ],
+)
+def test_a_view_never_leaves_old_or_doubled_rows_unnoticed(
+    steps, postgres, guest, secure, mode, view, policies, cause
+):
+    read = secure(*policies)
+    postgres.run(f"CREATE VIEW shown {view}; GRANT ALL ON shown TO {guest.role}")
+
+    with pytest.raises(StepError, match=cause):
+        steps.load("id,v\n1,new\n", guest, to="shown", mode=mode, key=["id"] * (mode == "merge"))
+
+    assert read() == [(1, "old"), (99, "other")]

@@ -38,11 +38,16 @@ def test_a_load_whose_rows_were_routed_is_not_offered_for_undo(steps, postgres):
     assert "cannot be undone" in steps.log
 
 
-def test_a_view_that_can_be_updated_takes_rows(steps, postgres):
+@pytest.mark.parametrize("mode", ["append", "replace", "merge"])
+def test_a_view_that_can_be_updated_takes_rows(steps, postgres, mode):
     postgres.run("CREATE TABLE base (id int, v text); CREATE VIEW t AS TABLE base")
 
-    assert steps.load("id,v\n1,a\n", postgres).loaded == 1
-    assert postgres.rows("TABLE base") == [(1, "a")]
+    for value in "ab":
+        assert (
+            steps.load(f"id,v\n1,{value}\n", postgres, mode=mode, key=["id"] * (mode == "merge")).loaded == 1
+        )
+
+    assert postgres.rows("TABLE base") == [(1, "a")] * (mode == "append") + [(1, "b")]
 
 
 def list_open(postgres, role):

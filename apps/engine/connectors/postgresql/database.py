@@ -205,7 +205,7 @@ class PostgreSQL(Session):
         target = self._find_target(table)
         if (
             isinstance(reader, CopyReader)
-            and target.takes_copy
+            and not target.may_hide
             and relaying.can_relay(reader, names, self, columns)
         ):
             add = partial(relaying.relay, reader, names, self, table, columns, count)

@@ -1,4 +1,4 @@
-"""Writes to a table that has row-level security, or a trigger that routes rows to its children."""
+"""Writes to a view, or to a table with row-level security or a trigger that routes rows to its children."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -41,8 +41,9 @@ class Target:
         self.database, self.name = database, name
         is_scratch = name.schema == database.temporary_schema
         found = [] if is_scratch else database.query(DESCRIBE, name=name.sql)
-        self.is_secured, is_plain_view, self.may_route = map(bool, found[0] if found else (False,) * 3)
-        self.takes_copy = not (self.is_secured or is_plain_view)
+        self.is_secured, self.is_view, self.may_route = map(bool, found[0] if found else (False,) * 3)
+        # A view may hide rows by its own condition, or by the policies of its table.
+        self.may_hide = self.is_secured or self.is_view
         self._emptied: Condition | None = None
 
     def insert(self, columns: Sequence[Column], batches: Iterable[pa.RecordBatch]) -> int:
@@ -55,9 +56,9 @@ class Target:
                 yield batch
 
         def add() -> int:
-            if self.takes_copy:
-                return writing.copy_in(self.database, self.name, columns, offer())
-            return self._insert_arrays(columns, offer())
+            if self.may_hide:  # COPY takes neither
+                return self._insert_arrays(columns, offer())
+            return writing.copy_in(self.database, self.name, columns, offer())
 
         return self.count_added(add, lambda: offered)
 
@@ -89,14 +90,15 @@ class Target:
 
     def check_emptied(self, scope: Condition) -> None:
         """A policy that forbids deleting a row raises no error."""
-        if not self.is_secured:
+        if not self.may_hide:
             return
         if self._count_visible(scope):
             raise self.refuse("lets it see rows that it may not delete", "DELETE")
         self._emptied = scope
-        self.database.monitor.log(
-            f"Row-level security is on for {self.name}, so rows that the connection cannot see stay."
-        )
+        if self.is_secured:
+            self.database.monitor.log(
+                f"Row-level security is on for {self.name}, so rows that the connection cannot see stay."
+            )
 
     def check_replaced(self) -> None:
         if self._emptied and self._count_visible(self._emptied) < self.database.monitor.counts.inserted:
@@ -108,11 +110,16 @@ class Target:
         return count
 
     def refuse(self, cause: str, command: str) -> StepError:
-        return StepError(
-            "row_security",
-            f"Connection {self.database.endpoint.name} changed nothing, since row-level security on "
-            f"{self.name} {cause}. Give its user a policy for {command} that covers those rows.",
+        culprit, advice = (
+            "row-level security on",
+            f"Give its user a policy for {command} that covers those rows.",
         )
+        if self.is_view:
+            culprit, advice = "the view", "Load the view's table instead."
+        message = (
+            f"Connection {self.database.endpoint.name} changed nothing, since {culprit} {self.name} {cause}."
+        )
+        return StepError("row_security", f"{message} {advice}")
 
 
 class TargetScratch(Scratch):
@@ -122,19 +129,35 @@ class TargetScratch(Scratch):
         self.matched = f"FROM {self.target.sql} AS t JOIN {name.sql} AS s ON {self.same_key}"
 
     def insert_into_target(self, sql: str) -> int:
-        database = self.database
-        select = next(token.start() for token in scan(sql, database.system) if token[0] == "SELECT")
-        offered = 0
-        if self.table.may_route:
-            [(offered,)] = database.query(f"SELECT count(*) FROM ({sql[select:]}) offered")
-        if self.table.is_secured and self.key and not database.recorder:
-            # The server refuses to return a row that the user may not see, which the next merge would double.
+        database, table = self.database, self.table
+        rows = sql[next(token.start() for token in scan(sql, database.system) if token[0] == "SELECT") :]
+        offered = database.query(f"SELECT count(*) FROM ({rows}) offered")[0][0] if table.may_route else 0
+        added = table.count_added(lambda: self._insert(sql), lambda: offered)
+        if table.is_view and self.key and database.query(f"{rows} LIMIT 1"):
+            reason = f"The view {table.name} does not show the row, so the next merge would add it again."
+            raise RowRefused("hidden_row", reason, reason=reason)
+        return added
+
+    def _insert(self, sql: str) -> int:
+        """The server refuses to return a row that the user may not see."""
+        database, recorder = self.database, self.database.recorder
+        if self.table.is_secured and self.key and not recorder:
+            # The next merge would double such a row.
             sql += f" RETURNING {quote(self.key[0].name)} IS NULL"
-        insert = super().insert_into_target
-        return self.table.count_added(lambda: insert(sql), lambda: offered)
+        if not self.table.is_secured or self.key or not recorder:
+            return super().insert_into_target(sql)
+        try:
+            with database.savepoint():
+                return super().insert_into_target(sql)
+        except RowRefused as refusal:
+            if refusal.code != "row_security":
+                raise
+        added = database.execute(sql)
+        recorder.load.obstacle = f"Row-level security on {self.table.name} hides some of its rows."
+        return added
 
     def update_target(self, names: Sequence[str], condition: str) -> int:
-        if self.table.is_secured:
+        if self.table.may_hide:
             # Locking a row takes the policy for UPDATE, which the UPDATE itself would apply without a word.
             rows = f"SELECT {self.matched} WHERE {condition}"
             [(is_forbidden,)] = self.database.query(
@@ -148,6 +171,6 @@ class TargetScratch(Scratch):
 
     def delete_from_target(self) -> int:
         deleted = super().delete_from_target()
-        if self.table.is_secured and self.database.query(f"SELECT {self.matched} LIMIT 1"):
+        if self.table.may_hide and self.database.query(f"SELECT {self.matched} LIMIT 1"):
             raise self.table.refuse("lets it see rows that it may not delete", "DELETE")
         return deleted
