@@ -229,6 +229,9 @@ class Database(Connector):
     @abstractmethod
     def inspect(self, name: TableName) -> TableInfo | None: ...
 
+    def has_table(self, name: TableName) -> bool:
+        return self.inspect(name) is not None
+
     @abstractmethod
     def spell_type(self, column: Column) -> str:
         """The type for a new column that holds every value of this one exactly."""

@@ -128,7 +128,7 @@ class LedgerTable:
         return outcome, json.loads(summary or "null")
 
     def _exists(self) -> bool:
-        self.found = self.found or self.database.inspect(self.name) is not None
+        self.found = self.found or self.database.has_table(self.name)
         return self.found
 
     def prepare(self) -> None:

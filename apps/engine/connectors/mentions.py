@@ -18,7 +18,7 @@ def find_read_tables(database: Database, sql: str) -> list[Table]:
     with suppress(StepError):
         for name in list_names(sql, database.system)[:MAX_NAMES]:
             with suppress(StepError):
-                if database.inspect(database.locate(name)):
+                if database.has_table(database.locate(name)):
                     tables.append(database.identify(name))
     return tables
 

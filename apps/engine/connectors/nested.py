@@ -83,7 +83,7 @@ class _Object(tuple[tuple[str, Any], ...]):
     """A JSON object's pairs, in order and with any repeated key."""
 
 
-_DECODER = json.JSONDecoder(
+DECODER = json.JSONDecoder(
     parse_int=_Number, parse_float=_Number, parse_constant=str, object_pairs_hook=_Object
 )
 _NOT_JSON = object()
@@ -91,16 +91,16 @@ _NOT_JSON = object()
 
 def _parse(text: str | None) -> Any:
     try:
-        return None if text is None else _DECODER.decode(text)
+        return None if text is None else DECODER.decode(text)
     except (ValueError, RecursionError):
         return _NOT_JSON
 
 
-def _dump(item: Any) -> str:
+def dump(item: Any) -> str:
     if isinstance(item, _Object):
-        return "{" + ", ".join(f"{_quote(key)}: {_dump(value)}" for key, value in item) + "}"
+        return "{" + ", ".join(f"{_quote(key)}: {dump(value)}" for key, value in item) + "}"
     if isinstance(item, list):
-        return "[" + ", ".join(map(_dump, item)) + "]"
+        return "[" + ", ".join(map(dump, item)) + "]"
     return str(item) if isinstance(item, _Number) else json.dumps(item, ensure_ascii=False)
 
 
@@ -187,7 +187,7 @@ class _Builder:
             if column.kind is not Kind.JSON and isinstance(item, list | _Object):
                 self._refuse(row, "The value is nested more deeply than the column's type.")
             is_plain = item is None or (isinstance(item, str) and column.kind is not Kind.JSON)
-            texts.append(item if is_plain else _dump(item))
+            texts.append(item if is_plain else dump(item))
         try:
             given = pa.array(texts, pa.string())
         except UnicodeError:

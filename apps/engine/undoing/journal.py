@@ -37,7 +37,7 @@ class Journal:
 
     @property
     def exists(self) -> bool:
-        return self.database.inspect(self.name) is not None
+        return self.database.has_table(self.name)
 
     def create(self) -> None:
         """Outside a transaction, so that steps which run together do not wait for each other."""

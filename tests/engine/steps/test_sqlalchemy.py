@@ -135,3 +135,12 @@ def test_a_query_is_narrowed_with_its_parameters_in_place(follow, behind, sqlite
     feed.run(parameters={"n": 1})
 
     assert sqlite.rows("SELECT * FROM t") == [(2, "5%"), (4, "5%")]
+
+
+def test_a_roles_interval_style_changes_no_value(steps, postgres, guest, sqlite, make_store):
+    postgres.run(f"ALTER ROLE {guest.role} SET IntervalStyle = 'sql_standard'")
+    make_store("other", url=guest.url.replace("postgresql:", "sqlalchemy+postgresql+psycopg:"))
+
+    steps.copy("other", sqlite, query="SELECT interval '-1 day -2 hours' AS v")
+
+    assert sqlite.rows("SELECT v FROM t") == [("-1 days -02:00:00",)]

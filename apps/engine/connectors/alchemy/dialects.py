@@ -14,6 +14,7 @@ from apps.engine.connectors.alchemy import values
 from apps.engine.connectors.alchemy.query import Query
 from apps.engine.connectors.mysql import timeouts
 from apps.engine.connectors.narrowing import Bound
+from apps.engine.connectors.postgresql.session import SETTINGS
 from apps.engine.errors import StepError
 
 ROW_VERSION = "rowversion"
@@ -133,16 +134,16 @@ class Standard(Dialect):
 class PostgreSQL(Standard):
     lexer = "postgresql"
     INTERVAL = 1186
-    SETTINGS = """
-        SELECT set_config(name, value, true) FROM pg_settings JOIN (VALUES
-            ('statement_timeout', '0'), ('idle_in_transaction_session_timeout', '0'),
-            ('transaction_timeout', '0'), ('extra_float_digits', '3'), ('DateStyle', 'ISO')
-        ) wanted (name, value) USING (name)
+    WANTED = ", ".join(map(str, {**SETTINGS, "transaction_timeout": "0"}.items()))
+    # Each server has only some of them.
+    SET_LOCAL = f"""
+        SELECT set_config(name, value, true)
+        FROM pg_settings JOIN (VALUES {WANTED}) wanted (name, value) USING (name)
     """
 
     def begin(self, connection: sa.Connection) -> None:
         super().begin(connection)
-        connection.exec_driver_sql(self.SETTINGS).close()
+        connection.exec_driver_sql(self.SET_LOCAL).close()
 
     def convert_declared(self, declared: Any) -> Conversion | None:
         if isinstance(declared, sa.LargeBinary):

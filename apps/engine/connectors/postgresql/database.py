@@ -138,6 +138,9 @@ class PostgreSQL(Session):
     def inspect(self, name: TableName) -> TableInfo | None:
         return catalog.inspect(self, name)
 
+    def has_table(self, name: TableName) -> bool:
+        return bool(self.query(catalog.FIND_OID, schema=name.schema, name=name.name))
+
     def list_tables(self) -> list[TableName]:
         return [TableName(*row) for row in self.query(catalog.LIST_TABLES)]
 

@@ -1,6 +1,5 @@
 """Respells JSON arrays, which is how lists travel, as the text of PostgreSQL's arrays."""
 
-import json
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -10,6 +9,7 @@ import pyarrow as pa
 
 from apps.engine.columns import Kind, fold_name
 from apps.engine.connectors.database import Database
+from apps.engine.connectors.nested import DECODER, dump
 from apps.engine.connectors.postgresql import catalog, types
 from apps.engine.connectors.postgresql.literals import quote_value
 from apps.engine.values.casts import Cast, Fit, Problem
@@ -21,16 +21,6 @@ _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 # Gives the text of a JSON value that is not null, for one type.
 Speller = Callable[[Any], str]
-
-
-class Number(str):
-    """A JSON number, with every digit that it was written with."""
-
-    __slots__ = ()
-
-
-# An object becomes a tuple of pairs, which keeps a repeated key.
-_JSON = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=str, object_pairs_hook=tuple)
 
 
 def plan_fit(database: Database, native: str) -> Fit:
@@ -45,7 +35,7 @@ def _convert(spell: Speller, values: pa.StringArray) -> Cast:
             continue
         texts[row] = None
         try:
-            spelled = spell(_JSON.decode(text))
+            spelled = spell(DECODER.decode(text))
         except Misfit as misfit:
             problems[row] = misfit.problem
         except (ValueError, RecursionError):
@@ -67,23 +57,15 @@ def _plan(database: Database, native: str) -> Speller:
         separator = ";" if element.native_type == "box" else ","
         return partial(_spell_array, _plan(database, element.native_type), separator)
     if column.kind is not Kind.OTHER:
-        return {Kind.JSON: _spell_json, Kind.INTEGER: _spell_integer}.get(column.kind, _spell_plain)
+        return {Kind.JSON: dump, Kind.INTEGER: _spell_integer}.get(column.kind, _spell_plain)
     family, parts = catalog.describe_type(database, native)
     if family == "composite":
         return partial(_spell_composite, {name: _plan(database, part) for name, part in parts.items()})
     return _plan(database, parts[""]) if family == "domain" else _spell_plain
 
 
-def _spell_json(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(map(_spell_json, value))}]"
-    if isinstance(value, tuple):
-        return "{" + ", ".join(f"{_spell_json(key)}: {_spell_json(item)}" for key, item in value) + "}"
-    return value if isinstance(value, Number) else json.dumps(value, ensure_ascii=False)
-
-
 def _spell_plain(value: Any) -> str:
-    return value if isinstance(value, str) else _spell_json(value)
+    return value if isinstance(value, str) else dump(value)
 
 
 def _spell_integer(value: Any) -> str:
@@ -95,7 +77,7 @@ def _spell_array(spell: Speller, separator: str, value: Any) -> str:
     if not isinstance(value, list):
         return _spell_plain(value)
     # Where the elements may be lists themselves, an inner list is no further dimension.
-    holds_lists = spell is _spell_json or getattr(spell, "func", None) is _spell_array
+    holds_lists = spell is dump or getattr(spell, "func", None) is _spell_array
     if not holds_lists and any(isinstance(item, list) for item in value):
         if len(set(map(_measure, value))) > 1 or not value[0]:
             reason = "The list holds lists that are empty or differ in length, which an array cannot."
