@@ -136,13 +136,11 @@ class CopySpec(ShapeOptions):
 
     @model_validator(mode="after")
     def check_scope(self) -> Self:
-        taken = [
-            fold_name(name) for name in (*self.rename.values(), *self.constants, *self.compute, *self.stamps)
-        ]
+        taken = set(map(fold_name, (*self.rename.values(), *self.constants, *self.compute, *self.stamps)))
         for name in self.target.scope:
             if fold_name(name) in taken:
                 raise ValueError(f"Column `{name}` is given twice. `scope` adds it, so remove the other.")
-            taken.append(fold_name(name))
+            taken.add(fold_name(name))
         return self
 
     def with_scope_columns(self) -> Self:
