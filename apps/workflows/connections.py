@@ -7,6 +7,7 @@ from itertools import count
 from typing import Any
 
 from django.db import transaction
+from django.db.models import Q
 
 from apps.connections import services
 from apps.connections.models import Connection
@@ -15,7 +16,7 @@ from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.tenants.errors import Refused
-from apps.workflows.models import Workflow
+from apps.workflows.models import Version, Workflow
 from apps.workflows.questions import KEEP, Question, explain_reset
 from apps.workflows.services import take_turn
 from apps.workflows.streams import Route, find_marks, has_committed, is_running, read_routes
@@ -59,7 +60,7 @@ def _follow_move(member: Member, moved: Connection, before: Connection | None, q
     former = _name_former(moved)
     # A deleted connection may have been limited to other roles.
     origin = before.location if before else f"where the deleted connection {moved} led"
-    needs_former = False
+    is_target = False
     for workflow, routes in _list_routes(moved):
         for step, route in routes.items():
             if route.is_removed:  # It is asked if it comes back.
@@ -72,6 +73,7 @@ def _follow_move(member: Member, moved: Connection, before: Connection | None, q
                 member, workflow, step, route, moved, origin, question
             ):
                 continue
+            is_target |= route.target[0] == moved.name
             if question.answer != KEEP:
                 routes[step] = route.reset_watermark()
                 find_marks(workflow, step).delete()
@@ -84,13 +86,18 @@ def _follow_move(member: Member, moved: Connection, before: Connection | None, q
                 routes[step] = replace(route, turns=turns).keep_watermark(
                     former, route.target[1], is_moved=True
                 )
-                needs_former = True
         _store(workflow, routes)
+    if is_target:
+        question.add(
+            f"Keep saves the former address and its password for admins as the connection {former}."
+            if before
+            else f"Keep needs the ledger at the new address, or a connection named {former} to the old one."
+        )
     question.require_answer()
     if question.changes:
         audit.record(member, "connection.move", moved, watermarks=question.answer)
-    if before and needs_former:
-        _keep_former(before, former)
+    if before and is_target and question.answer == KEEP:
+        _keep_former(member, before, former)
 
 
 def _ask(
@@ -169,15 +176,23 @@ def _store(workflow: Workflow, routes: dict[str, Route]) -> None:
 
 
 def _name_former(connection: Connection) -> str:
+    """Not even a deleted connection's name will do while a version has it, which would then lead here."""
+    versions = Version.objects.filter(workflow__tenant=connection.tenant_id)
     taken = set(Connection.objects.filter(tenant=connection.tenant_id).values_list("name", flat=True))
     names = (f"{connection.name[:80]}-former{f'-{number}' * (number > 1)}" for number in count(1))
-    return next(name for name in names if name not in taken)
+    return next(
+        name
+        for name in names
+        if name not in taken
+        and not versions.filter(Q(source__contains=name) | Q(routes__icontains=name)).exists()
+    )
 
 
-def _keep_former(before: Connection, name: str) -> None:
+def _keep_former(member: Member, before: Connection, name: str) -> None:
     """A watermark lies in its target, so a run must be able to fetch it from the former one."""
     before.description = (
         f"Holds the watermarks kept for {before}. Delete it once their workflows have loaded rows."
     )
     before.pk, before.name, before.is_limited = None, name, True
     before.save(force_insert=True)
+    audit.record(member, "connection.add", name, url=before.display_url)

@@ -24,6 +24,14 @@ class CopyChange:
     cursor: str  # why the watermark would fit no longer, if so
     is_scope_changed: bool
 
+    @property
+    def may_hide_values(self) -> bool:
+        return any(f"`{key}`" in self.keys for key in ("columns", "exclude", "compute", "constants"))
+
+    @property
+    def alters_source_values(self) -> bool:
+        return any(f"`{key}`" in self.keys for key in ("query", *FileOptions.model_fields))
+
 
 def compare_copies(before: Definition, former_step: str, after: Definition, step: str) -> CopyChange:
     old, new = before.copies[former_step], after.copies[step]

@@ -12,6 +12,7 @@ from urllib.parse import urlencode
 from django.db.models import Max, Q, QuerySet
 
 from apps.connections.models import Connection
+from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.workflow import Definition
 from apps.tenants.errors import Refused
 from apps.workflows.copy_changes import CopyChange, compare_copies
@@ -156,12 +157,37 @@ def _follow(
             f"The step `{step}` has {'a watermark' if has_marks else 'run before'}, and {words}.",
             "" if can_keep else "It cannot keep its place, and must read every row again.",
             explain_reset(copy, can_keep=can_keep) if is_same_target else "",
+            _explain_keep(copy) if can_keep and change.alters_source_values else "",
+            _explain_former_values(workflow, step) if change.may_hide_values else "",
             can_keep=can_keep,
         )
     if question.answer != KEEP or not (copy.incremental and can_keep):
         marks.delete()
         return route.reset_watermark()
     return route if is_same_target else route.keep_watermark(before.target[0], before.target[1])
+
+
+def _explain_keep(copy: CopySpec) -> str:
+    """Rows that are read again, in the lookback or in a changed file, are known only by their values."""
+    assert copy.incremental
+    if copy.target.mode == "append" and (copy.takes_range or copy.incremental.changed_files == "new_rows"):
+        return "Keep appends once more any row that the step reads again and now finds other values in."
+    return ""
+
+
+def _explain_former_values(workflow: Workflow, step: str) -> str:
+    """Where else, besides the target, values stay that the step may now leave out or overwrite."""
+    has_rejects = workflow.tenant.runs.filter(
+        reject_parts__file__gt="",
+        reject_parts__node__step=step,
+        reject_parts__node__version__workflow=workflow,
+    ).exists()
+    places = {
+        "what Undo keeps, until you use Truncate and Reset": workflow.version and workflow.version.undo,
+        "the rejected rows of earlier runs, until you delete those runs": has_rejects,
+    }
+    found = ", and in ".join(place for place, is_so in places.items() if is_so)
+    return found and f"With either answer, former values also stay in {found}."
 
 
 def _find_last_definition(workflow: Workflow, route: Route) -> tuple[Definition, str] | None:

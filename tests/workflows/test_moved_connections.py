@@ -6,12 +6,13 @@ from click.testing import CliRunner
 from apps.connections.models import Allowance, Connection
 from apps.execution.resetting import reset_workflow
 from apps.permissions.members import command_line_member, find_member
+from apps.permissions.models import AuditEvent
 from apps.tenants.errors import Refused
 from apps.workflows.connections import add_connection, change_connection, delete_connection
 from apps.workflows.questions import Unanswered
 from config.cli import connections as commands
 from tests.support.api import make_client
-from tests.support.cast import Warehouse, apply
+from tests.support.cast import Warehouse, apply, connect
 from tests.support.orders import LOAD_ORDERS, Shop, list_loaded
 from tests.support.pages import client_for
 from tests.support.running import run_now, start, work_off
@@ -95,6 +96,45 @@ def test_a_new_item_of_a_loop_does_not_need_the_former_target(acme, move, wareho
     Connection.objects.filter(name="warehouse-former").delete()
 
     assert load(apply(acme, looped + "        for_each: [a, b]")) == 3
+
+
+def test_the_former_address_is_announced_and_only_for_admins(move, editor, tenant_admin, tmp_path):
+    Connection.objects.get(name="warehouse").roles.add(editor.role)
+    with pytest.raises(Unanswered, match="for admins as the connection warehouse-former"):
+        move("warehouse", tmp_path / "lake.db")
+
+    move("warehouse", tmp_path / "lake.db", "keep")
+
+    usable = [
+        Connection.objects.restrict(one).filter(name="warehouse-former") for one in (editor, tenant_admin)
+    ]
+    assert list(map(len, usable)) == [0, 1]
+    assert AuditEvent.objects.filter(action="connection.add", subject="warehouse-former").exists()
+
+
+def test_the_former_address_takes_no_name_that_is_still_in_use(acme, move, tmp_path):
+    """Whoever may run a workflow that names a deleted connection would otherwise reach that address."""
+    unrelated = connect(acme, "warehouse-former", f"sqlite:///{tmp_path}/unrelated.db")
+    apply(acme, "name: other\nsteps: [{id: a, sql: {connection: warehouse-former, run: SELECT 1}}]")
+    unrelated.delete()
+
+    for path, name in ("lake.db", "warehouse-former-2"), ("sea.db", "warehouse-former-3"):
+        move("warehouse", tmp_path / path, "keep")
+        Connection.objects.get(name=name).delete()
+
+
+def test_keep_says_what_it_needs_of_a_deleted_target(acme, move, orders, shop, warehouse, tmp_path):
+    member, lake = command_line_member(acme), Warehouse(tmp_path / "lake.db")
+    delete_connection(member=member, connection=Connection.objects.get(name="warehouse"))
+    values = {"member": member, "name": "warehouse", "url": f"sqlite:///{lake.path}"}
+    with pytest.raises(Unanswered, match="a connection named warehouse-former"):
+        add_connection(**values)
+
+    add_connection(**values, watermarks="keep")
+    add_connection(member=member, name="warehouse-former", url=f"sqlite:///{warehouse.path}")
+    shop.sell(4)
+
+    assert (load(orders), list_loaded(lake)) == (1, [4])
 
 
 def test_credentials_and_options_are_no_move():

@@ -117,6 +117,42 @@ def test_a_merge_rewrites_earlier_rows_only_after_a_reset(save, shop, warehouse,
 
 
 @loading
+@pytest.mark.parametrize("hiding", [HASHED, {"exclude": ["item"]}, {"columns": ["id"]}])
+def test_the_question_names_every_place_where_hidden_values_stay(save, warehouse, editor, hiding):
+    warehouse.query("CREATE TABLE orders (id INTEGER PRIMARY KEY CHECK (id < 3), item TEXT)")
+    before, after = (write(max_error_percent=50, **more) + "undo: 2" for more in ({}, hiding))
+    run_now(save(before))
+    with pytest.raises(
+        Unanswered, match=r"Truncate and Reset.*what Undo keeps.*the rejected rows of earlier"
+    ):
+        save(after)
+
+    workflow = save(after, "reset")
+    run_now(workflow)
+    reset_workflow(member=editor, workflow=workflow, truncate=True)
+    work_off()
+    run_now(workflow)
+
+    tables = warehouse.query("SELECT name FROM sqlite_master WHERE type = 'table'")
+    assert "'item " not in str([warehouse.query(f"SELECT * FROM {name}") for (name,) in tables])
+
+
+@loading
+@pytest.mark.parametrize("changed_files", ["new_rows", "load"])
+def test_an_append_that_knows_rows_by_their_values_is_told_that_keep_may_repeat_some(
+    save, inbox, changed_files
+):
+    (inbox / "a.csv").write_text("id,item\n1,none\n")
+    options = {"to": APPEND, "incremental": {"files": True, "changed_files": changed_files}}
+    run_now(save(write(**options, **{"from": FILES})))
+
+    with pytest.raises(Unanswered) as asked:
+        save(write(**options, **{"from": FILES | {"null_values": ["none"]}}))
+
+    assert ("Keep appends once more" in str(asked.value)) == (changed_files == "new_rows")
+
+
+@loading
 def test_an_append_is_told_how_to_avoid_repeats_and_that_works(save, warehouse, editor):
     run_now(save(write(to=APPEND)))
     with pytest.raises(Unanswered, match=r"would be repeated.* choose keep, and then use Truncate and Reset"):
