@@ -53,7 +53,7 @@ class Front(BaseHTTPRequestHandler):
                 status, headers, content = answer.status, answer.getheaders(), answer.read()
             behind.close()
         self.send_response_only(status)
-        for header in headers:
+        for header in [*headers, *getattr(self.server, "extra", ())]:
             self.send_header(*header)
         self.end_headers()
         self.wfile.write(content)
@@ -96,6 +96,17 @@ def test_an_object_keeps_its_key_tags_class_and_metadata(steps, outbox, operatio
     put_marked(outbox / "a.csv", b"x" * size)
     act(steps, operation, "a.csv", "done/")
     assert_marked(outbox / "done/a.csv")
+
+
+def test_headers_beyond_ascii_are_kept(steps, outbox, front):
+    name = "Zoë".encode().decode("latin-1")
+    sent = []
+    front.extra = [("Content-Disposition", name), ("x-amz-meta-owner", name)]
+    front.refuse = lambda request: sent.append(request.headers) if "/b.csv" in request.path else None
+    (outbox / "a.csv").write_bytes(b"x")
+    act(steps, "move", "a.csv", "b.csv")
+    [put] = [headers for headers in sent if "Content-MD5" in headers]
+    assert (put["Content-Disposition"], put["x-amz-meta-owner"]) == (name, "=?UTF-8?B?Wm/Dqw==?=")
 
 
 def test_a_move_to_another_bucket_keeps_them_too(steps, outbox, s3_server):

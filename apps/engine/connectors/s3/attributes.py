@@ -3,6 +3,7 @@
 Each set is in the form of PutObject's arguments.
 """
 
+from base64 import b64encode
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,9 +23,20 @@ DRAFT_CLASS = "towpath-storage-class"
 
 def read_attributes(head: Mapping[str, Any]) -> Attributes:
     found = {name: head[name] for name in (*HEADERS, *OTHERS) if head.get(name)} | read_encryption(head)
+    # Headers arrive as Latin-1, and are sent as UTF-8.
+    found |= {
+        name: head[name].encode("latin-1").decode(errors="replace") for name in HEADERS if name in found
+    }
+    if metadata := found.get("Metadata"):
+        found["Metadata"] = {name: _to_ascii(value) for name, value in metadata.items()}
     if planned := found.get("Metadata", {}).get(DRAFT_CLASS):
         found |= {"StorageClass": planned, "Metadata": leave_out(found["Metadata"], DRAFT_CLASS)}
     return found
+
+
+def _to_ascii(value: str) -> str:
+    """botocore sends no other metadata. This is how Amazon spells it, by RFC 2047."""
+    return value if value.isascii() else f"=?UTF-8?B?{b64encode(value.encode('latin-1')).decode()}?="
 
 
 def read_encryption(head: Mapping[str, Any]) -> Attributes:
