@@ -50,7 +50,12 @@ def open_delimited(file: SourceFile, options: FileOptions, log: Callable[[str], 
         first_line = rows[0].line if rows else start
         if options.header_line is None and may_have_preamble(rows):
             top += _read_lines(text, MAX_PREAMBLE_ROWS)
-            if late := _find_late_header(top, start, options.separator or separator, options, file.path):
+            # Where one separator divides every line alike, any other is part of a value.
+            widths = {len(row.cells) for row in dialect.sample(top[start - 1 :], start)}
+            is_sure = options.separator or separator or (len(widths) == 1 and widths != {1})
+            if late := _find_late_header(
+                top, start, dialect.separator if is_sure else None, options, file.path
+            ):
                 options = options.model_copy(update={"header_line": late})
                 sample = top[late - 1 :][: SAMPLE_LINES + (options.skip_rows or 0)]
                 dialect = find_dialect(sample, options, file.path, declared=separator)

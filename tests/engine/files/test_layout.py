@@ -151,6 +151,13 @@ def test_many_details_above_the_header_need_the_option(count):
     assert load(content, header_line=count + 2).rows == ROWS
 
 
+@pytest.mark.parametrize("tags", ["red;blue", "red|blue"])
+def test_another_separator_in_later_values_starts_no_table(tags):
+    loaded = load("name,tags\n" + "ann,red\n" * 300 + f"bob,{tags}\n" * 9)
+
+    assert (loaded.names, len(loaded.rows)) == (["name", "tags"], 309)
+
+
 def test_a_long_list_is_not_taken_for_comments():
     assert len(load("colour\n" + "#ff0000\n" * 100 + "red, dark\nblue\n").rows) == 102
 

@@ -31,6 +31,8 @@ BUILT_IN_FORMATS = {
     **dict.fromkeys([46, 79], Shown.DURATION),
 }
 _LITERALS = re.compile(r'"[^"]*"|[\\_*].|\[(?!h+]|m+]|s+])[^][]*]|general|standard|am/pm|a/p')
+# Fractions of a second, and fixed parts of a time, as in hh:00 and hh:mm+00:00.
+_CLOCK_ZEROS = re.compile(r"(?<=s)[.,]0+(\+0+)?|0*(:0+)+([.,]0+)?|(?<=[ms]\+)0+")
 
 
 def read_format(code: str) -> Shown:
@@ -38,7 +40,7 @@ def read_format(code: str) -> Shown:
     letters = next(filter(None, sections), "")
     if re.search(r"\[[hms]+]", letters):
         return Shown.DURATION
-    if re.search(r"[0#?]", re.sub(r"s[.,]0+", "s", letters)):
+    if re.search(r"[0#?]", _CLOCK_ZEROS.sub("", letters)):
         return Shown.NUMBER
     has_time = bool(re.search("[hs]", letters))
     if re.search("[yd]|mmm|aaa|ge|^e+$", letters) or ("m" in letters and not has_time):
