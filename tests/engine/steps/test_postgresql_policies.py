@@ -191,3 +191,13 @@ def test_a_view_never_leaves_old_or_doubled_rows_unnoticed(
         steps.load("id,v\n1,new\n", guest, to="shown", mode=mode, key=["id"] * (mode == "merge"))
 
     assert read() == [(1, "old"), (99, "other")]
+
+
+def test_a_value_that_only_the_server_can_read_rejects_its_row_under_a_policy(steps, postgres, guest, secure):
+    secure("USING (true)")
+    postgres.run("ALTER TABLE t ADD words tsvector")
+
+    counts = steps.load("id,words\n2,a\n3,'secret\n", guest, tolerate=50)
+
+    assert (counts.loaded, [reject.line for reject in steps.rejects]) == (1, [3])
+    assert "secret" not in steps.log

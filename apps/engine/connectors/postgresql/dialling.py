@@ -162,12 +162,14 @@ def _connect(parameters: dict[str, str]) -> Line:
 def _greet(connection: Line) -> None:
     """At the login a pooler makes up a process id, since it must pass on cancel requests itself."""
     announced = connection.info.backend_pid
+    # A source sits idle while its target works.
+    lift = (
+        "set_config('idle_session_timeout', '0', false)" if connection.info.server_version >= 140_000 else "1"
+    )
     try:
         with connection.expecting_answer():
-            connection.is_pooled = connection.execute("SELECT pg_backend_pid()").fetchall() != [(announced,)]
-            if not connection.is_pooled and connection.info.server_version >= 140_000:
-                # A source sits idle while its target works.
-                connection.execute("SET idle_session_timeout = 0")
+            greeting = f"SELECT {lift} WHERE pg_backend_pid() = {announced}"
+            connection.is_pooled = not connection.execute(greeting.encode()).fetchall()
     except NoAnswer:
         if 0 < announced <= MAX_PID:
             raise

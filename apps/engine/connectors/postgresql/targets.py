@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from apps.engine.columns import Column
+from apps.engine.columns import Column, Kind
 from apps.engine.connectors.database import Condition, RowRefused, TableName, quote, quote_all
 from apps.engine.connectors.postgresql import writing
 from apps.engine.connectors.scratch import Scratch
@@ -72,7 +72,17 @@ class Target:
             f"INSERT INTO {self.name.sql} ({quote_all(names)}) {database.insert_override} "
             f"SELECT {values} FROM unnest({arrays}) given({', '.join(aliases)})"
         )
-        return sum(database.execute(sql, **batch.rename_columns(aliases).to_pydict()) for batch in batches)
+        try:
+            return sum(
+                database.execute(sql, **batch.rename_columns(aliases).to_pydict()) for batch in batches
+            )
+        except StepError as error:
+            # Types such as tsvector and hstore raise these for a value that they cannot read, and quote it.
+            is_unreadable = error.code in ("syntax_error", "internal_error_")
+            if not is_unreadable or all(column.kind is not Kind.OTHER for column in columns):
+                raise
+            reason = "A value is not written as its column's type needs."
+            raise RowRefused(error.code, reason, reason=reason) from None
 
     def count_added(self, add: Callable[[], int], count_offered: Callable[[], int]) -> int:
         """The server leaves out of its count a row that a trigger or a rule has put in a child table."""
