@@ -33,8 +33,8 @@ def list_candidates(name: str) -> Iterator[str]:
 
 def find_writers(member: Member, connection: Connection) -> dict[str, list[str]]:
     """By folded name, the workflows that write a table or file of the connection, even if they never ran."""
-    address = {name: getattr(connection, name) for name in ("scheme", "host", "port", "database", "path")}
-    alike = set(Connection.objects.filter(tenant=member.tenant_id, **address).values_list("name", flat=True))
+    connections = Connection.objects.filter(tenant=member.tenant_id)
+    alike = {one.name for one in connections if one.location == connection.location}
     visible = set(Workflow.objects.restrict(member, Action.VIEW_OBJECTS).values_list("pk", flat=True))
     writers = defaultdict(list)
     for workflow in Workflow.objects.filter(tenant=member.tenant_id).select_related("version"):

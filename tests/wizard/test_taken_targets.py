@@ -1,8 +1,10 @@
 import pytest
 import yaml
 
+from apps.connections.models import UPLOADS, Connection
 from apps.permissions.members import command_line_member, set_member
 from apps.permissions.roles import save_role
+from apps.wizard.targets import find_writers
 from apps.workflows.models import Workflow
 from tests.support.api import make_client
 from tests.support.cast import LOAD_PRICES, PRICES, apply, connect
@@ -55,6 +57,16 @@ def test_another_workflows_table_is_not_suggested_even_before_it_exists(
     assert (list_targets(found["definition"]), found["taken"]) == (["prices_2"], [])
     found = draft(editor, {"name": "prices.csv", "target": "Prices", "mode": "append"})
     assert found["taken"] == [{"target": "Prices", "mode": "append", "writers": ["prices"]}]
+
+
+def test_another_spelling_of_the_address_is_the_same_database(acme, editor, inbox):
+    place = {"tenant": acme, "scheme": "postgresql", "database": "lake"}
+    Connection.objects.create(name="warehouse", host="db.invalid", **place)
+    alias = Connection.objects.create(name="alias", host="DB.invalid", port=5432, **place)
+    Connection.objects.create(name="uploads", tenant=acme, scheme=UPLOADS)
+    apply(acme, LOAD_PRICES)
+
+    assert find_writers(editor, alias) == {"prices": ["prices"]}
 
 
 def test_tables_with_rows_and_the_other_sources_get_no_second_load(editor, shop, warehouse):

@@ -14,11 +14,11 @@ def test_a_web_service_is_previewed_and_its_paging_is_kept(answered, acme, edito
         assert "Which paths" in client.get("/t/acme/new/choose/").text
         client.post("/t/acme/new/choose/", {"paths": "boats\r\n"})
         assert [field.name for field in client.get("/t/acme/new/preview/").context["asked"]] == ["records"]
-        options = {"records": "data", "page_parameter": "p", "query": "limit=5"}
+        options = {"records": "data", "page_parameter": "p", "query": "limit=5", "check_total": "False"}
         assert ">Ada<" in client.post("/t/acme/new/preview/", options, follow=True).text
         client.post("/t/acme/new/preview/", options | {"go": "next"})
     client.post("/t/acme/new/load/", {"go": "next", "connection": "warehouse"})
 
     [step] = yaml.safe_load(client.get("/t/acme/new/review/").context["definition"])["steps"]
-    http = {"query": {"limit": "5"}, "page_parameter": "p"}
+    http = {"query": {"limit": "5"}, "page_parameter": "p", "check_total": False}
     assert step["copy"]["from"] == {"connection": "api", "path": "boats", "records": "data", "http": http}
