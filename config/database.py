@@ -34,8 +34,20 @@ def migrate() -> int:
     """Apply the pending migrations and return their number. Commands that start together take turns."""
     with migration_lock():
         if pending := count_pending_migrations():
-            call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+            apply_migrations()
     return pending
+
+
+def apply_migrations() -> None:
+    """SQLite forgets a table's last id when a migration rebuilds it, and would give deleted ids out again."""
+    last_ids = []
+    if is_embedded() and MigrationRecorder(connection).has_table():
+        with connection.cursor() as cursor:
+            last_ids = cursor.execute("SELECT seq, name FROM sqlite_sequence").fetchall()
+    call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+    with connection.cursor() as cursor:
+        for last_id in last_ids:
+            cursor.execute("UPDATE sqlite_sequence SET seq = max(seq, %s) WHERE name = %s", last_id)
 
 
 @contextmanager

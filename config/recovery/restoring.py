@@ -4,17 +4,14 @@ import os
 import shutil
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import IO
 from zipfile import BadZipFile, ZipFile
 
-from django.apps import apps
 from django.conf import settings
 from django.core.files import File
 from django.core.files.storage import default_storage
-from django.core.management import call_command
 from django.core.management.color import no_style
 from django.db import DataError, IntegrityError, connection, transaction
 from django.db.migrations.executor import MigrationExecutor
@@ -22,12 +19,13 @@ from pydantic import ValidationError
 
 from apps.connections.endpoints import locate_site_database
 from apps.connections.models import Connection
-from apps.execution.restores.ids import read_last_id, set_last_id
+from apps.execution.restores.ids import set_last_id
 from apps.execution.restores.reconcile import accept_move, reconcile
 from apps.permissions import append_only, audit
 from apps.signin.rotation import list_stragglers, reseal
 from apps.tenants.errors import Refused
 from apps.tenants.models import Tenant
+from config.database import apply_migrations
 from config.recovery import archive, rows
 from config.recovery.archive import Manifest
 
@@ -104,12 +102,7 @@ def _load_tables(backup: ZipFile, manifest: Manifest) -> None:
         connection.check_constraints()
     except (DataError, IntegrityError) as error:
         raise Refused(f"The database refused a row of the backup, so nothing was restored: {error}") from None
-    call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
-    # SQLite forgets a table's last id when a migration rebuilds the table.
-    for label, table in manifest.tables.items():
-        with suppress(LookupError):
-            if table.last_id > read_last_id(model := apps.get_model(label)):
-                set_last_id(model, table.last_id)
+    apply_migrations()
 
 
 def _list_tables() -> list[str]:

@@ -4,6 +4,8 @@ import base64
 import csv
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 from io import BytesIO
 from zipfile import ZipFile
 
@@ -17,6 +19,7 @@ from tests.upgrade.snapshot import LOADS, SNAPSHOTS, read_tables, unpack
 from tests.upgrade.workflows import DATABASES, SOURCE_FORMATS
 from tests.upgrade.world import PASSWORD, open_world
 
+LAST_RUN = 5_000
 ALL = [1, 2, 3, 4, 5, 6, 7]
 NOT_DELETED = [3, 4, 5, 6, 7]
 # They are read back from a CSV file that the release wrote, in which every other row is all NULL.
@@ -40,6 +43,10 @@ def test_what_a_release_stored_opens_whole_and_goes_on_loading(snapshot, kept, w
     if kept == "backup":
         shutil.rmtree(tmp_path / "home")
         assert "could not be read" not in towpath.run("restore", "backup.zip").stdout
+    else:
+        # As when the newest runs were deleted. Stamped rows and undo journals still have their ids.
+        with closing(sqlite3.connect(tmp_path / "home/private/towpath.sqlite3")) as portal, portal:
+            portal.execute("UPDATE sqlite_sequence SET seq = ? WHERE name = 'runs_run'", [LAST_RUN])
     server = towpath.up("--concurrency", 2)
     api = Api(server.url)
 
@@ -48,7 +55,8 @@ def test_what_a_release_stored_opens_whole_and_goes_on_loading(snapshot, kept, w
     assert api.ask("GET", f"exports/{facts['export']}/file/").content == base64.b64decode(facts["workbook"])
     check_unfinished_runs(api, world, facts, is_restored=kept == "backup")
     check_rejected_rows(api, world, facts)
-    api.run("read-notes")
+    [read] = api.run("read-notes")
+    assert read["id"] > LAST_RUN or kept == "backup"
     assert world.query("staging", COUNT_NOTES) == [(5, 3)]
 
     # One target is undone straight after the upgrade, and the other from under a newer load.
