@@ -1,7 +1,7 @@
 """Whether only new rows could give a run anything to do. If so, a worker looks for some first."""
 
 from apps.engine.definition.workflow import Definition
-from apps.execution.coverage import find_covered_failures
+from apps.execution.coverage import covers, find_covered_failures
 from apps.execution.doubting import should_catch_up
 from apps.execution.resuming import UNFINISHED
 from apps.nodes.models import Kind, Node
@@ -41,6 +41,12 @@ def repeats_a_success(run: Run) -> bool:
             attempts.filter(status__in=UNFINISHED, finished_at__gt=last.finished_at).exists()
             for attempts in (earlier, Node.objects.filter(callee__workflow=run.workflow_id))
         )
-        and not find_covered_failures(run).exists()
+        and not _could_redo_a_failure(run, last)
         and not should_catch_up(last)
     )
+
+
+def _could_redo_a_failure(run: Run, last: Run) -> bool:
+    """Not one that outlasted the same work in the last run: its step would only be skipped again."""
+    failures = find_covered_failures(run)
+    return failures.exists() and (failures.filter(pk__gt=last.pk).exists() or not covers(run, last))

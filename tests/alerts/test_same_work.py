@@ -175,6 +175,7 @@ def test_a_run_that_skips_the_failed_step_is_no_recovery(acme, orders, shop, war
     workflow = apply(acme, LOAD_ORDERS + COUNT % "if: steps.load.rows > 0,")
     failed = run_now(workflow)
     assert (run_now(workflow).status, look(workflow)) == ("success", ("failed", [failed.pk]))
+    assert (run_now(workflow).status, look(workflow)) == ("no_work", ("failed", [failed.pk]))
 
     warehouse.query("CREATE TABLE counts (n)")
     shop.sell(4)
