@@ -9,9 +9,10 @@ from uuid import uuid4
 from django.db.models import Exists, F, OuterRef, QuerySet
 
 from apps.execution.advancing import advance, error_boundary
-from apps.execution.restores.detection import checked_transition, count_claim
+from apps.execution.restores.detection import count_claim, recover
+from apps.execution.restores.witnesses import read_positions
 from apps.execution.summarising import refresh_status
-from apps.execution.transitions import lease_from, read_clock
+from apps.execution.transitions import lease_from, read_clock, transition
 from apps.nodes.models import Node
 from apps.runs.models import Run
 from apps.runs.status import Status
@@ -30,15 +31,19 @@ def claim_node(agent: str, *, run: Run | None = None, is_likely: bool = False) -
     # Most hints find nothing, and should not queue for the transition to learn that.
     if not is_likely and not _peek(agent, run_id, read_clock()):
         return None
-    with checked_transition() as now:
-        tenant_id = _choose_tenant(agent, run_id, now)
-        if tenant_id is None:
-            return None
-        [node] = _read_oldest(agent, run_id, now, tenant_id)
-        node.run = fetch(Run, node.run_id)
-        node.run.tenant = fetch(Tenant, tenant_id)
-        _claim(node, now)
-        count_claim(now)
+    while True:
+        positions = read_positions()
+        with transition() as now:
+            tenant_id = _choose_tenant(agent, run_id, now)
+            if tenant_id is None:
+                return None
+            if count_claim(now, positions):
+                [node] = _read_oldest(agent, run_id, now, tenant_id)
+                node.run = fetch(Run, node.run_id)
+                node.run.tenant = fetch(Tenant, tenant_id)
+                _claim(node, now)
+                break
+        recover()
     _read_definitions(node)
     return node
 

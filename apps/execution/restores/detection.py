@@ -6,8 +6,6 @@ is missing, as after a planned switchover.
 """
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import datetime
 from functools import partial
 from uuid import UUID
@@ -35,24 +33,17 @@ def check_for_restore() -> SiteState | None:
     if state := _find_current(witnesses.read_positions()):
         return state
     if not is_standby():
-        _recover()
+        recover()
     return None
 
 
-@contextmanager
-def checked_transition() -> Iterator[datetime]:
-    """A transition in a database that is no older copy, even if one is put back while this process runs."""
-    while True:
-        positions = witnesses.read_positions()
-        with transition() as now:
-            if _find_current(positions):
-                yield now
-                return
-        _recover()
+def count_claim(now: datetime, positions: dict[str, int]) -> bool:
+    """Advance the site's position, unless the database may be an older copy and must first be recovered.
 
-
-def count_claim(now: datetime) -> None:
-    """Advance the site's position. Call it inside `checked_transition`."""
+    Call it inside a transition, with the witnesses' positions as they were before that.
+    """
+    if not _find_current(positions):
+        return False
     with connection.cursor() as cursor:
         cursor.execute(
             f"UPDATE {SiteState._meta.db_table} SET position = position + 1, advanced_at = %s "
@@ -61,6 +52,7 @@ def count_claim(now: datetime) -> None:
         )
         site, position = cursor.fetchone()
     transaction.on_commit(partial(witnesses.record_position, UUID(str(site)), position))
+    return True
 
 
 @prepared
@@ -82,7 +74,8 @@ def _find_current(positions: dict[str, int]) -> SiteState | None:
     return None
 
 
-def _recover() -> None:
+def recover() -> None:
+    """Reconcile the database, or record its location if it is known to lack nothing."""
     if not connection.in_atomic_block:
         connection.close()  # It may still lead to a SQLite file that has been replaced.
     positions = witnesses.read_positions()
