@@ -28,7 +28,13 @@ def list_keys(count):
     return ",".join(f"k{number}: x" for number in range(count))
 
 
+def compute(step):
+    expressions = ",".join(f"c{n}: a + {200 * step + n}" for n in range(200))
+    return f"{{id: s{step}, copy: {{{COPY}, compute: {{{expressions}}}}}}}"
+
+
 REFUSALS = {
+    "expressions": (write(f"[{','.join(map(compute, range(30)))}]"), "5,000 different expressions"),
     "steps": (write("[" + "{a: 1}," * MANY + "]"), "2,000 steps at most"),
     "nested steps": (write("[{id: a, on_error: [" + "{}," * MANY + "]}]"), "2,000 steps at most"),
     "keys": (f"{{name: x, {list_keys(MANY)}}}", "`k0` is not a key"),

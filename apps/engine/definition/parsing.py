@@ -1,4 +1,4 @@
-"""From YAML text to a checked definition, with errors that name the line and the mend."""
+"""From YAML text to a checked definition, with errors that name the line and the fix."""
 
 from collections.abc import Iterator
 from functools import lru_cache, reduce
@@ -23,6 +23,8 @@ from apps.engine.definition.step import Step
 from apps.engine.definition.workflow import Definition
 
 STEP_LISTS = ("steps", "on_error")
+# Checking one takes most of a millisecond, so they are counted first.
+MAX_DISTINCT_EXPRESSIONS = 5_000
 
 
 def check_document(document: Document) -> Definition:
@@ -31,6 +33,12 @@ def check_document(document: Document) -> Definition:
     if excess := next(islice(_locate_steps(document.data, ()), MAX_STEPS, None), None):
         message = f"A workflow may have {MAX_STEPS:,} steps at most."
         raise DefinitionError(Problem(document.find_line(excess), message))
+    expressions: set[str] = set()
+    for location in _locate_steps(document.data, ()):
+        expressions.update(_list_expressions(reduce(getitem, location, document.data)))
+        if len(expressions) > MAX_DISTINCT_EXPRESSIONS:
+            message = f"A workflow may have {MAX_DISTINCT_EXPRESSIONS:,} different expressions at most."
+            raise DefinitionError(Problem(document.find_line(location), message))
     try:
         return Definition.model_validate(document.data)
     except ValidationError as error:
@@ -50,6 +58,12 @@ def _locate_steps(holder: Any, location: Location) -> Iterator[Location]:
             for index, step in enumerate(steps):
                 yield (*location, key, index)
                 yield from _locate_steps(step, (*location, key, index))
+
+
+def _list_expressions(step: Any) -> list[str]:
+    copy = step.get("copy") if isinstance(step, dict) else None
+    compute = copy.get("compute") if isinstance(copy, dict) else None
+    return [text for text in compute.values() if isinstance(text, str)] if isinstance(compute, dict) else []
 
 
 def _list_errors(error: ValidationError, data: Any, location: Location) -> Iterator[ErrorDetails]:
