@@ -55,6 +55,7 @@ class Job:
     prepare_commit: Callable[[], None] = lambda: None
     # If several tenants write the step's target: when each last loaded rows into it, except those named.
     find_loaders: Callable[[Collection[str]], Mapping[str, datetime]] = lambda known: {}
+    for_date: str = ""  # the run's date, if an incremental copy chooses its rows by it
     window: Window | None = None
     reload: Reload | None = None
     keeping: Keeping | None = None

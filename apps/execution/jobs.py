@@ -12,6 +12,7 @@ from apps.connections.endpoints import find_access, load_endpoints
 from apps.engine.columns import Reject
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.flow import MAX_ITERATIONS, to_seconds
+from apps.engine.definition.outline import selects_by_date
 from apps.engine.definition.placeholders import fill, fill_spec
 from apps.engine.endpoints import scrub
 from apps.engine.errors import StepError
@@ -62,6 +63,7 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
             stream=name_stream(origin),
             parameters=(node.run.parameters if rejecter else {}) | gather_bound_values(origin, variables),
             find_loaders=partial(find_loaders, node, tables),
+            for_date=_find_date(node),
             keep_rejects=keeper.add,
             prepare_commit=keeper.save,
             reload=rejecter and _make_reload(rejecter),
@@ -106,7 +108,9 @@ def probe_for_work(probe: Node, heartbeat: Heartbeat) -> Outcome:
         copy = add_turns(fill_spec(copy, variables), node, variables)
         with open_endpoints(probe.run, copy) as heartbeat.endpoints:
             bound = gather_bound_values(node, variables)
-            job = _make_job(probe, heartbeat, stream=name_stream(node), parameters=bound)
+            job = _make_job(
+                probe, heartbeat, stream=name_stream(node), parameters=bound, for_date=_find_date(node)
+            )
             if copy.source.waits or _import_kind("copy").has_work(copy, job):
                 return Outcome(Status.SUCCESS)
     return Outcome(Status.NO_WORK)
@@ -120,6 +124,10 @@ def _import_kind(kind: str) -> Any:
 def _make_job(node: Node, heartbeat: Heartbeat, **extras: Any) -> Job:
     assert node.claim is not None
     return Job(heartbeat.endpoints, node.claim, heartbeat.monitor, run_id=node.run_id, **extras)
+
+
+def _find_date(node: Node) -> str:
+    return str(node.run.for_date) if node.kind == "copy" and selects_by_date(node.spec) else ""
 
 
 def _find_window(node: Node, action: object) -> Window | None:

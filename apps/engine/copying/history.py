@@ -4,17 +4,19 @@ import time
 from copy import deepcopy
 from typing import Any
 
-from apps.engine.ledger import Entry
+from apps.engine.ledger import Entry, Ledger
 
 
 class TargetHistory:
     """It outlasts Reset, Undo and renamed steps. Only the holder of the target's lock changes it."""
 
-    def __init__(self, entry: Entry, target: object) -> None:
+    def __init__(self, ledger: Ledger, target: object, former: str = "") -> None:
+        """`former` is the table's name before its database was given another."""
         # No workflow's streams start like this.
-        self.entry, self.stream = entry, f"> {target}"
-        self.latest = entry.ledger.read_latest(self.stream)
-        self.state: dict[str, Any] = deepcopy((self.latest and self.latest.state) or {})
+        self.stream = f"> {target}"
+        self.latest = ledger.read_latest(self.stream)
+        known = self.latest or (ledger.read_latest(f"> {former}") if former else None)
+        self.state: dict[str, Any] = deepcopy((known and known.state) or {})
 
     @property
     def guessed(self) -> dict[str, str]:
@@ -24,9 +26,9 @@ class TargetHistory:
 
     def restart(self) -> None:
         """The table is new, whatever had its name before."""
-        self.state = {"cleared_at": time.time()}
+        self.state = dict.fromkeys(("created_at", "cleared_at"), time.time())
 
-    def save(self) -> None:
+    def save(self, entry: Entry) -> None:
         """Call it after the step's own stream has been extended, since a claim's first record is that."""
         if not self.latest or self.state != self.latest.state:
-            self.entry.extend(self.stream, self.latest, self.state)
+            entry.extend(self.stream, self.latest, self.state)

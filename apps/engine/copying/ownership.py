@@ -4,6 +4,7 @@ Rows do not say whose they are. So the ledger lists the tenants that have loaded
 values of its `constants` and `scope`, and a value that only one of them uses marks that tenant's rows.
 """
 
+import re
 import time
 from collections.abc import Collection, Mapping
 from functools import cached_property
@@ -16,6 +17,7 @@ from apps.engine.job import Job
 
 # A column in which one tenant has used more values, such as the day's date, marks nobody's rows.
 MAX_VALUES = 100
+DATE = re.compile(r"\d{4}-\d\d-\d\d")
 # By column, the values that a tenant has used, or None for too many.
 Marks = dict[str, list[str] | None]
 
@@ -64,9 +66,10 @@ class Guard:
         owners: Owners,
         constants: Mapping[str, object],
         scope: Mapping[str, str],
+        key: Collection[str] = (),
     ) -> None:
-        """`scope` is as `read_scope` gives it."""
-        self.database, self.table, self.owners, self.scope = database, table, owners, scope
+        """`scope` is as `read_scope` gives it. `key` is that of a merge."""
+        self.database, self.table, self.owners, self.scope, self.key = database, table, owners, scope, key
         self.fixed = {
             column.name: held
             for name, value in constants.items()
@@ -87,7 +90,7 @@ class Guard:
         """Before all rows of the scope are deleted."""
         if not self.is_shared:
             return
-        theirs = self._match_unmarked() if all(map(self._tell_apart, self.owners.others)) else ALL_ROWS
+        theirs = self._match_unmarked() if all(map(self._list_sure, self.owners.others)) else ALL_ROWS
         if theirs and self.database.has_rows(self.table.name, match_scope(self.scope) & theirs):
             raise self.refuse("delete")
         if not self.scope:
@@ -109,7 +112,8 @@ class Guard:
         return theirs
 
     def refuse(self, verb: str) -> StepError:
-        telling = sorted({column for marks in self.owners.others for column in self._tell_apart(marks)})
+        told = {column for marks in self.owners.others for column in self._list_sure(marks)}
+        telling = sorted(column for column in told if not DATE.match(self.fixed[column]))
         column = next(iter(telling), "customer")
         how = "in the place of the constant" if telling else "in every tenant's copy"
         message = (
@@ -119,18 +123,41 @@ class Guard:
         if not find_column(self.table, column):
             message += f" The table needs the column {column}, filled in its rows."
         if self.table.key and column not in self.table.key:
-            message += f" Add {column} to its primary key too, or drop it and let the copies create it again."
+            message += f" Add {column} to its primary key too, or drop the table and Reset its workflows."
         return StepError("shared_table", message)
 
     def _tell_apart(self, theirs: Marks) -> list[str]:
-        """The columns in which this load's value is none of theirs."""
-        return [
-            column
+        """The best of the columns in which this load's value is none of theirs, as far as is known.
+
+        The others are left out since this tenant's own earlier rows may have any value in them.
+        """
+        ranks = {
+            column: (
+                column in self.scope,
+                self.owners.tenant in value.lower(),
+                column in self.key,
+                column in theirs,
+                not DATE.match(value),
+            )
             for column, value in self.fixed.items()
             if (used := theirs.get(column, [])) is not None
             and value not in used
             and (column in self.scope or self.ours[column] is not None)
-        ]
+            # Their source may give them the same dates.
+            and (used or not DATE.match(value))
+        }
+        return [column for column, rank in ranks.items() if rank == max(ranks.values())]
+
+    def _list_sure(self, theirs: Marks) -> list[str]:
+        return [column for column in self._tell_apart(theirs) if self._is_sure(column, theirs)]
+
+    def _is_sure(self, column: str, theirs: Marks) -> bool:
+        """Whether none of their rows can pass for this tenant's."""
+        if column in self.scope:
+            return True
+        if used := theirs.get(column):
+            return set(used).isdisjoint(self.ours[column] or ())
+        return self.owners.tenant in self.fixed[column].lower()
 
     def _match_unmarked(self) -> Condition | None:
         """The rows that lack this tenant's marks, unless the scope alone keeps the others' rows out."""

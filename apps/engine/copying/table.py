@@ -49,7 +49,7 @@ class TableLoad:
         if not (plan := make_plan(shaped, target, spec, self.fed, self.history)):
             return None
         owners = Owners(self.history, self.job)
-        guard = Guard(target, plan.table, owners, spec.constants, plan.scope)
+        guard = Guard(target, plan.table, owners, spec.constants, plan.scope, plan.key)
         rejects = Rejects(self.job, spec.max_error_percent, shaped.redact, plan)
         if recorder := target.recorder:
             recorder.watch(plan.table, list(plan.key), replaces=mode == "replace", scope=plan.scope)

@@ -150,16 +150,26 @@ def _list_formulas(step: Step, place: Place) -> Iterator[tuple[str, str, tuple[s
         yield from ((key, formula, items) for formula in find_formulas(dump(work)))
 
 
-def _check_watermark(step: Step, place: Place, parameters: Mapping[str, Parameter]) -> None:
-    """One watermark for two selections would lose rows, and two for one would double them: do not guess."""
+def selects_by_date(step: Step) -> bool:
+    """Whether the run's date changes what an incremental copy reads."""
+    return not _find_selectors(step).isdisjoint({("run_date", None), ("run", "date")})
+
+
+def _find_selectors(step: Step) -> set[tuple[str, str | None]]:
+    """The variables that change what an incremental copy reads, as `find_references` gives them."""
     if not step.copy_ or not step.copy_.incremental:
-        return
+        return set()
     copy = dump(step.copy_)
     selection: dict[str, Any] = {key: copy.get(key) for key in ("from", "where", "incremental")}
     used = set(list_bound_names(selection))
     selection["values"] = {name: value for name, value in step.values.items() if name in used}
-    for formula in find_formulas(selection):
-        used.update(part or "" if name == "params" else name for name, part in find_references(formula))
+    references = {one for formula in find_formulas(selection) for one in find_references(formula)}
+    return references | {(name, None) for name in used}
+
+
+def _check_watermark(step: Step, place: Place, parameters: Mapping[str, Parameter]) -> None:
+    """One watermark for two selections would lose rows, and two for one would double them: do not guess."""
+    used = {part or "" if name == "params" else name for name, part in _find_selectors(step)}
     for name in sorted(used & parameters.keys()):
         if parameters[name].own_watermark is None:
             raise Misplaced(

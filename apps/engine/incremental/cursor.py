@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from apps.engine.columns import Column, Kind, find_name, fold_name
 from apps.engine.connectors.reader import CursorReader, Reader
 from apps.engine.errors import StepError
+from apps.engine.incremental.file_rows import FileRows
 from apps.engine.incremental.hashes import Overlap, Seen, hash_rows, reaches
 from apps.engine.incremental.parts import StateParts
 from apps.engine.incremental.scales import (
@@ -100,13 +101,23 @@ class Cursor:
         if lowest is not None:
             self.reader.narrow(self.column, self.scale.kind, self.scale.spell(lowest))
 
-    def resume(self, name: str, parts: StateParts, *, key: Sequence[str], repeatable: bool) -> None:
+    def resume(
+        self, name: str, parts: StateParts, *, key: Sequence[str], repeatable: bool, origin: str
+    ) -> None:
         """Read on from the old floor. `repeatable` says that loading a row again does no harm."""
         if list(key) == [self.column] and not repeatable:
             # Such a cursor says that a row is there, and not that it has changed.
             self.hashed = [self.column]
         self.second = SecondLook(
-            name, self.old.memory, parts, self.scale, self.old.floor, columns=self.reader.names, key=key
+            name,
+            self.old.memory,
+            parts,
+            self.scale,
+            self.old.floor,
+            columns=self.reader.names,
+            key=key,
+            origin=origin,
+            repeats=isinstance(self.reader, FileRows),
         )
         if self.seen and (gone := [name for name in self.old.names if name not in self.reader.names]):
             if not repeatable:
@@ -134,7 +145,7 @@ class Cursor:
             self.ceiling, self.hoped, self.awaited = self.hoped, highest, sorted(writers.still_open)
         self.pinned = self.ceiling is None
 
-    def look_again(self, *, repeats: bool) -> None:
+    def look_again(self) -> None:
         """Find the rows that have come in below the old floor, so that `sift` chooses them too."""
         assert self.second
         if not self.second.has_rows_to_read:
@@ -142,7 +153,7 @@ class Cursor:
             return
         lowest = self.second.lowest
         self.narrow(self.scale.bottom if lowest is None else lowest)
-        late = self.second.look(self.reader.scan(), self.column, repeats=repeats)
+        late = self.second.look(self.reader.scan(), self.column)
         self.narrow(self.old.floor if late is None else late)
 
     def start_clock(self) -> None:

@@ -1,7 +1,9 @@
 """Finds new rows by a cursor column or by run id, and the keys that were deleted."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
+from hashlib import sha256
 from typing import Any, cast
 
 import pyarrow as pa
@@ -60,7 +62,8 @@ class NewRows(Selection):
         else:
             self.cursor = Cursor(self.reader, self.column, self.incremental.lookback, state.get("rows"))
         key = [self.cursor.column] if runs else self.reader.key or self._find_merge_key()
-        self.cursor.resume("rows", parts, key=key, repeatable=spec.target.mode == "merge" and not runs)
+        repeatable, origin = spec.target.mode == "merge" and not runs, self._digest(runs or spec.source)
+        self.cursor.resume("rows", parts, key=key, repeatable=repeatable, origin=origin)
         self.cursors = {"rows": self.cursor}
         if deletions := self.incremental.deletions:
             if state.get("rows") and not state.get("deletions"):
@@ -70,7 +73,8 @@ class NewRows(Selection):
                     "later. Reset the workflow, so that all rows are merged again.",
                 )
             self.cursors["deletions"] = self._follow(deletions, state.get("deletions"))
-            self.cursors["deletions"].resume("deletions", parts, key=(), repeatable=False)
+            origin = self._digest(deletions)
+            self.cursors["deletions"].resume("deletions", parts, key=(), repeatable=False, origin=origin)
 
     @property
     def names(self) -> Sequence[str]:
@@ -120,7 +124,13 @@ class NewRows(Selection):
                 name == "deletions" or cursor.second.is_cheap or cursor.second.is_due or cursor.sees_writers
             )
             if is_due if self.looks_again is None else self.looks_again:
-                cursor.look_again(repeats=isinstance(self.reader, FileRows))
+                cursor.look_again()
+
+    def _digest(self, read: SourceSpec | FeedSpec) -> str:
+        """Not of the path, which may name another file each day."""
+        at = self.source.endpoint
+        parts = [at.scheme, at.host, at.database, at.path, read.table, (read.query or "").split()]
+        return sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
     def _find_merge_key(self) -> list[str]:
         """The source's columns that a merge's key is copied from, or nothing."""

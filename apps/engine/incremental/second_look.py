@@ -8,7 +8,7 @@ import time
 from base64 import b64decode, b64encode
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import count
 from typing import Any
 
@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 
 from apps.engine.incremental.hashes import hash_rows, reaches
 from apps.engine.incremental.parts import StateParts
-from apps.engine.incremental.scales import POSITION, TIME, Scale, as_scalar, find_highest
+from apps.engine.incremental.scales import POSITION, TIME, Scale, find_highest
 from apps.engine.monitor import Monitor
 
 # A day, and an hour for clocks that disagree.
@@ -31,6 +31,8 @@ PART_ROWS = 200_000
 MAX_ROWS = 5_000_000
 # A first load cannot tell which ids were given out in the last day.
 MAX_FIRST_IDS = 1_000_000
+# Rows are compared in this many shares, a power of two, since grouping takes several times their size.
+SHARES = 16
 
 SCHEMA = pa.schema([("position", POSITION), ("hash", pa.uint64())])
 
@@ -47,6 +49,10 @@ class Memory:
     milestones: list[list[Any]] = field(default_factory=list)  # a time, and the floor then; oldest first
     parts: list[dict[str, Any]] = field(default_factory=list)  # slot, token, rows and top
     newest: str = ""  # the rows that are in no part yet
+    # The rows from the floor up, which may be out of sight while it passes them. Many go in parts.
+    near: str = ""
+    near_parts: list[dict[str, Any]] = field(default_factory=list)
+    origin: str = ""  # a digest of what was read
 
     def is_due(self) -> bool:
         """Once a look has followed the last rise by a day, nothing more can come."""
@@ -64,12 +70,18 @@ class SecondLook:
         *,
         columns: Sequence[str],
         key: Sequence[str],
+        origin: str,
+        repeats: bool,
     ) -> None:
-        """`name` tells a stream's cursors apart. `floor` is where this run starts to read."""
+        """`name` tells a stream's cursors apart. `floor` is where this run starts to read.
+
+        `repeats` says that the source may give a row more than once, as files that overlap do.
+        """
         self.name, self.parts, self.scale, self.floor = name, parts, scale, floor
+        self.origin, self.repeats = origin, repeats
         old = Memory(**state) if state else None
-        # Without one of the hashed columns, no row can be recognised.
-        self.old = old = old if old and set(old.names) <= set(columns) else None
+        # From another source, or without one of the hashed columns, no row can be recognised.
+        self.old = old = old if old and old.origin == origin and set(old.names) <= set(columns) else None
         self.names, self.is_key = (old.names, old.is_key) if old else (list(key or columns), bool(key))
         self.lowest = old.lowest if old else floor
         self.limit = MAX_FIRST_IDS if floor is None and scale is not TIME else MAX_ROWS
@@ -91,11 +103,8 @@ class SecondLook:
     def has_rows_to_read(self) -> bool:
         return bool(self.old) and self.floor is not None and (self.lowest is None or self.lowest < self.floor)
 
-    def look(self, batches: Iterable[pa.RecordBatch], column: str, *, repeats: bool) -> int | None:
-        """Compare the source's rows with the remembered ones, and give the lowest position of a late one.
-
-        `repeats` says that the source may give a row more than once, as files that overlap do.
-        """
+    def look(self, batches: Iterable[pa.RecordBatch], column: str) -> int | None:
+        """Compare the source's rows with the remembered ones, and give the lowest position of a late one."""
         assert self.old
         remembered = list(self.added)
         for part in self.old.parts:
@@ -108,9 +117,11 @@ class SecondLook:
             positions = self.scale.place(rows[column])
             inside = self._is_inside(positions)
             present.append(self._describe(positions.filter(inside), rows.filter(inside)))
-        before = pa.concat_tables(remembered)
-        before = before.filter(self._is_inside(before["position"]))
-        late = _find_late(before, present, is_key=self.is_key, repeats=repeats)
+        remembered = [rows.filter(self._is_inside(rows["position"])) for rows in remembered]
+        late = _find_gained(remembered, present, repeats=self.repeats)
+        if not self.is_key:
+            # A row that was edited in place looks new. It leaves the number at its position as it was.
+            late = late.filter(pc.not_equal(_count_gain(late["position"], remembered, present), 0))
         self.late.update({(int(row["position"]), row["hash"]): row["change_sum"] for row in late.to_pylist()})
         self.has_looked = True
         return min((position for position, _ in self.late), default=None)
@@ -141,7 +152,12 @@ class SecondLook:
         if floor is None:
             return None
         old, now = self.old, time.time()
-        self.added = [rows.filter(pc.less(rows["position"], as_scalar(floor))) for rows in self.added]
+        read = pa.concat_tables([SCHEMA.empty_table(), *self.added])
+        read = pa.concat_tables([read, self._list_vanished(read)])
+        is_near = reaches(read["position"], floor)
+        near, near_parts, self.added = read.filter(is_near), [], [read.filter(pc.invert(is_near))]
+        if len(near) > FEW_ROWS:
+            near, near_parts = near[:0], self._write_parts(near, f"{self.name}-near", [])
         self._trim(floor)
         [rows] = self.added
         lowest = self._find_lowest(floor)
@@ -151,7 +167,7 @@ class SecondLook:
         if self.is_cut and self.limit == MAX_ROWS:
             monitor.log(f"Late commits are looked for among the newest {MAX_ROWS:,} rows: less than a day's.")
         if len(rows) > FEW_ROWS:
-            parts, rows = parts + self._write_parts(rows, parts), rows[:0]
+            parts, rows = parts + self._write_parts(rows, self.name, parts), rows[:0]
         milestones = [one for one in (old.milestones if old else []) if lowest is None or one[1] > lowest]
         moved_at = old.moved_at if old and floor == self.floor else now
         if len(milestones) > 1 and milestones[-1][0] - milestones[-2][0] < MILESTONE_SECONDS:
@@ -159,9 +175,22 @@ class SecondLook:
         looked_at = self.began_at if self.has_looked or not old else old.looked_at
         lowest = None if lowest is None else min(lowest, floor)
         milestones.append([moved_at, floor])
-        return asdict(
-            Memory(lowest, self.names, self.is_key, looked_at, moved_at, milestones, parts, _pack(rows))
-        )
+        below = Memory(lowest, self.names, self.is_key, looked_at, moved_at, milestones, parts, _pack(rows))
+        return asdict(replace(below, near=_pack(near), near_parts=near_parts, origin=self.origin))
+
+    def _list_vanished(self, read: pa.Table) -> pa.Table:
+        """The rows from the old floor up that this run did not read. They are not late if they come back."""
+        if not self.old:
+            return SCHEMA.empty_table()
+        contents = [self.parts.read(part["slot"], part["token"]) or "" for part in self.old.near_parts]
+        before = [_unpack(content) for content in (self.old.near, *contents)]
+        present = [read.filter(reaches(read["position"], self.floor))]
+        gone = _find_gained(present, before, repeats=self.repeats)
+        if not (self.is_key or self.repeats):
+            # Where the number of rows has not fallen, they were edited.
+            gone = gone.filter(pc.greater(_count_gain(gone["position"], present, before), 0))
+        places = [place for place, times in enumerate(gone["change_sum"].to_pylist()) for _ in range(times)]
+        return gone.select(SCHEMA.names).take(pa.array(places, pa.int64()))
 
     def _find_lowest(self, floor: int | None) -> int | None:
         """Below this, no row can still come. It rises only on a run that has looked at what it leaves."""
@@ -182,9 +211,9 @@ class SecondLook:
             rows = rows.filter(reaches(rows["position"], self.lowest))
         self.added, self.held = [rows], len(rows)
 
-    def _write_parts(self, rows: pa.Table, kept: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    def _write_parts(self, rows: pa.Table, name: str, kept: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
         taken = {part["slot"] for part in kept}
-        free = (slot for number in count() if (slot := f"{self.name}{number}") not in taken)
+        free = (slot for number in count() if (slot := f"{name}{number}") not in taken)
         pieces = (rows.slice(start, PART_ROWS) for start in range(0, len(rows), PART_ROWS))
         return [
             {
@@ -207,19 +236,33 @@ def _find_higher(*bounds: int | None) -> int | None:
     return max((bound for bound in bounds if bound is not None), default=None)
 
 
-def _find_late(before: pa.Table, present: Sequence[pa.Table], *, is_key: bool, repeats: bool) -> pa.Table:
+def _stack(before: Sequence[pa.Table], present: Sequence[pa.Table]) -> pa.Table:
+    sides = [*((rows, -1) for rows in before), *((rows, 1) for rows in present)]
+    return pa.concat_tables(
+        rows.append_column("change", pa.repeat(pa.scalar(sign, pa.int8()), len(rows))) for rows, sign in sides
+    )
+
+
+def _find_gained(before: Sequence[pa.Table], present: Sequence[pa.Table], *, repeats: bool) -> pa.Table:
     """Each position and hash that has more rows than it had, with their number as `change_sum`."""
-    sides = [(before, -1), *((rows, 1) for rows in present)]
-    both = pa.concat_tables(rows.append_column("change", pa.repeat(sign, len(rows))) for rows, sign in sides)
-    grouped = both.group_by(["position", "hash"], use_threads=False)
-    changes = grouped.aggregate([("change", "sum"), ("change", "min")])
-    late = changes.filter(pc.greater(changes["change_min" if repeats else "change_sum"], 0))
-    if is_key or not len(late):
-        return late
-    # With no key, a row that was edited in place looks new. It leaves the number at its position as it was.
+    both, gained = _stack(before, present), []
+    ways = SHARES if len(both) > PART_ROWS else 1
+    shares = pc.bit_wise_and(both["hash"], pa.scalar(ways - 1, pa.uint64())).cast(pa.int8())
+    for share in range(ways):
+        grouped = both.filter(pc.equal(shares, share)).group_by(["position", "hash"], use_threads=False)
+        changes = grouped.aggregate([("change", "sum"), ("change", "min")])
+        gained.append(changes.filter(pc.greater(changes["change_min" if repeats else "change_sum"], 0)))
+    return pa.concat_tables(gained)
+
+
+def _count_gain(
+    positions: pa.ChunkedArray, before: Sequence[pa.Table], present: Sequence[pa.Table]
+) -> pa.ChunkedArray:
+    """By how many the rows at each of these positions have grown."""
+    both = _stack(before, present)
+    both = both.filter(pc.is_in(both["position"], positions.combine_chunks()))
     totals = both.group_by("position", use_threads=False).aggregate([("change", "sum")])
-    uneven = totals["position"].filter(pc.not_equal(totals["change_sum"], 0))
-    return late.filter(pc.is_in(late["position"], uneven.combine_chunks()))
+    return totals["change_sum"].take(pc.index_in(positions, totals["position"].combine_chunks()))
 
 
 def _pack(rows: pa.Table) -> str:

@@ -7,8 +7,9 @@ from typing import Any
 from apps.engine.columns import fold_name
 from apps.engine.connectors import connect
 from apps.engine.connectors.base import Connector
-from apps.engine.connectors.database import Database
+from apps.engine.connectors.database import Database, TableName
 from apps.engine.connectors.web.service import WebService
+from apps.engine.copying.history import TargetHistory
 from apps.engine.copying.scope import find_column, match_scope, read_scope
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.turns import Turn, Turns
@@ -26,7 +27,8 @@ from apps.engine.shaping.layout import list_copied
 
 class Stream:
     def __init__(self, target: Connector, ledger: Ledger, spec: CopySpec, step: str) -> None:
-        self.spec, self.step, self.target = spec, step, target
+        self.spec, self.step, self.target, self.ledger = spec, step, target, ledger
+        self.former = ""  # the table's name before its database or schema was given another
         self.table = target.locate(spec.target.table or "") if isinstance(target, Database) else None
         self.destination = str(self.table or spec.target.path)
         # A file's name may hold the day's date, and the watermark must outlast it.
@@ -50,12 +52,8 @@ class Stream:
             if (earlier.epoch if earlier else 0) < self.state.get("epoch", 0) < turn.epoch:
                 return self.state
             # The connection was given another address, and the ledger has moved there with the rows.
-            if (
-                turn.is_moved
-                and self.state
-                and self.state.get("epoch", 0) >= (earlier.epoch if earlier else 0)
-            ):
-                return self.state
+            if turn.is_moved and (moved := self._find_moved(earlier.epoch if earlier else 0)):
+                return moved
             state = self._read_former(ledger, turn, turns)
             # Otherwise the target changed again before anything was written to this one.
             if earlier is None or state.get("epoch", 0) >= earlier.epoch:
@@ -63,6 +61,18 @@ class Stream:
                     key: value for key, value in state.items() if key not in ("has_table", "has_rows", "fed")
                 }
         return {}
+
+    def _find_moved(self, epoch: int) -> dict[str, Any]:
+        """The newest state in this ledger that has reached the epoch, whatever the database was called."""
+        names, start = [self.name], f"{self.step} > "
+        if self.table and self.table.schema and not TableName.parse(self.spec.target.table or "").schema:
+            names += [one for one in self.ledger.list_streams(start) if one.endswith(f".{self.table.name}")]
+        records = [record for name in names if (record := self.ledger.read_latest(name))]
+        newest = max(records, key=lambda record: (record.state or {}).get("epoch", 0), default=None)
+        if not newest or not newest.state or newest.state.get("epoch", 0) < epoch:
+            return {}
+        self.former = newest.stream.removeprefix(start)
+        return newest.state
 
     def _read_former(self, ledger: Ledger, turn: Turn, turns: Turns) -> dict[str, Any]:
         def read(target: Connector, ledger: Ledger) -> dict[str, Any]:
@@ -84,6 +94,15 @@ class Stream:
                 "Mend that connection, or Reset the workflow and then set the watermark by hand.",
             ) from None
 
+    @cached_property
+    def history(self) -> TargetHistory:
+        return TargetHistory(self.ledger, self.destination, self.former)
+
+    def is_ahead_of(self, date: str) -> bool:
+        """Whether the watermark of a cursor was moved by a run for a later date."""
+        has_cursor = self.way in ("a column", "runs") and self.state.get("watermark")
+        return bool(date and has_cursor and date < self.state.get("for_date", ""))
+
     @property
     def way(self) -> str:
         if not (incremental := self.spec.incremental):
@@ -100,12 +119,24 @@ class Stream:
         return bool(self.table and isinstance(self.target, Database) and self.target.inspect(self.table))
 
     def check_table(self) -> None:
-        if self.state.get("has_table") and not self.has_table:
-            raise StepError(
-                "table_gone",
-                f"{self.destination} is gone, but its watermark says that rows were loaded into it. "
-                "Reset the workflow to load them all again.",
-            )
+        if not self.state.get("has_table"):
+            return
+        if not self.has_table:
+            what = "is gone"
+        elif self._is_made_anew():
+            what = "was dropped, and another step has created it again"
+        else:
+            return
+        raise StepError(
+            "table_gone",
+            f"{self.destination} {what}, but its watermark says that rows were loaded into it. "
+            "Reset the workflow to load them all again.",
+        )
+
+    def _is_made_anew(self) -> bool:
+        if self.spec.incremental and self.spec.incremental.drained:
+            return False
+        return self.history.state.get("created_at") not in (None, self.state.get("created_at"))
 
     def _check_not_emptied(self) -> None:
         # Asked even on a first load, since afterwards some systems cannot say.
@@ -240,8 +271,14 @@ class Stream:
             return
         column = (incremental.runs or incremental).column or "files"
         about = {"step": self.step, "target": self.destination, "column": column, "way": self.way}
-        found = {"has_table": self.has_table, "has_rows": self._find_rows(before_load=False), "fed": self.fed}
-        seq = entry.extend(self.name, self.latest, state | about | found | {"scope": self.spec.target.scope})
+        found = {
+            "has_table": self.has_table,
+            "created_at": self.history.state.get("created_at"),
+            "has_rows": self._find_rows(before_load=False),
+            "scope": self.spec.target.scope,
+            "fed": self.fed,
+        }
+        seq = entry.extend(self.name, self.latest, state | about | found)
         self.parts.save(entry)
         before, after = self.state.get("watermark"), state["watermark"]
         entry.add_mark(Mark(self.step, self.destination, seq, column, before, after))

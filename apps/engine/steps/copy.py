@@ -14,7 +14,6 @@ from apps.engine.connectors.database import Database
 from apps.engine.connectors.mentions import find_read_tables
 from apps.engine.connectors.reader import Reader
 from apps.engine.connectors.store import FileStore
-from apps.engine.copying.history import TargetHistory
 from apps.engine.copying.nothing import load_nothing
 from apps.engine.copying.ownership import Owners
 from apps.engine.copying.table import TableLoad
@@ -63,7 +62,7 @@ def has_work(spec: CopySpec, job: Job) -> bool:
     ):
         target.forgo_writing()
         stream = Stream(target, target.open_ledger(), spec.with_scope_columns(), job.stream)
-        if "watermark" not in stream.state:
+        if "watermark" not in stream.state or stream.is_ahead_of(job.for_date):
             return True
         selection = stream.select(source, job)
         return stream.has_column_to_fill(selection.names) or selection.has_work()
@@ -130,7 +129,7 @@ class _Copy:
         self.spec, self.job, self.source, self.target = spec, job, source, target
         self.stream, self.entry = stream, entry
         self.column = spec.incremental.column if spec.incremental else None
-        self.history = TargetHistory(entry, stream.destination)
+        self.history = stream.history
 
     def run(self) -> None:
         spec, job = self.spec, self.job
@@ -141,6 +140,8 @@ class _Copy:
             self._reload()
         elif job.window:
             self._load_range()
+        elif self.stream.is_ahead_of(job.for_date):
+            self._load_earlier_date()
         elif spec.incremental:
             self._load_new()
         else:
@@ -151,7 +152,7 @@ class _Copy:
         if job.stream and (
             self.history.state.get("cleared_at") or (self.stream.table and self.history.state)
         ):
-            self.history.save()
+            self.history.save(self.entry)
 
     def _advance(self, state: dict[str, Any]) -> None:
         # A table that a function reads is known only now.
@@ -166,7 +167,7 @@ class _Copy:
         if reader := selection.open():
             self._load(reader, selection.deletions, refills=True)
         state = selection.conclude()
-        self._advance(state)
+        self._advance(state | {"for_date": self.job.for_date})
         self.entry.notes["only_new"] = self.spec.incremental.changed_files != "load"
         before, after = self.stream.state.get("watermark"), state["watermark"]
         monitor.log(f"Watermark: {after or 'none'} (was {before or 'none'}).")
@@ -185,6 +186,22 @@ class _Copy:
         if reader.names:
             Cursor(reader, self.column, None, None).confine(self.job.window)
         self._load(reader)
+        self.stream.hold(self.entry)
+        self.entry.notes["write"] = "range"
+
+    def _load_earlier_date(self) -> None:
+        """The watermark says nothing about which of that date's rows have been loaded."""
+        date, reached = self.job.for_date, self.stream.state["for_date"]
+        if self.spec.target.mode != "merge":
+            raise StepError(
+                "earlier_date",
+                f"This step chooses its rows by the run's date, and its watermark is that of {reached}, so "
+                f"it would pass over the rows of {date}. To load dates in any order, use `mode: merge`, or "
+                'replace `incremental` with `mode: replace` and `scope: {day: "{{ run.date }}"}`.',
+            )
+        self.job.monitor.log(f"The watermark is that of {reached}, so all rows for {date} are merged.")
+        self.stream.check_table()
+        self._load(self._read_source())
         self.stream.hold(self.entry)
         self.entry.notes["write"] = "range"
 

@@ -109,7 +109,7 @@ def _empty(database: Database, spec: ResetSpec, entry: ledger.Entry, job: Job) -
         try:
             for given in spec.scopes.get(name) or [{}]:
                 scope = read_scope(table, given)
-                owners = Owners(TargetHistory(entry, table.name), replace(job, stream=spec.prefix))
+                owners = Owners(TargetHistory(entry.ledger, table.name), replace(job, stream=spec.prefix))
                 Guard(database, table, owners, {}, scope).check_emptying()
                 deleted += database.empty(table, match_scope(scope))
                 _forget_neighbours(entry, spec.prefix, table, given)

@@ -207,3 +207,49 @@ def test_any_commit_up_to_a_day_late_loads_once_within_a_day(
 
         assert len(loaded) == len(set(loaded))
         assert {number for number, at in committed.items() if at < clock.hours - 20} <= set(loaded)
+
+
+@pytest.mark.parametrize("few", [2, 100])
+@pytest.mark.parametrize("key", ["", ", PRIMARY KEY (id)"])
+def test_rows_that_are_out_of_sight_while_the_floor_passes_are_not_late(
+    follow, make_store, sqlite, monkeypatch, clock, key, few
+):
+    monkeypatch.setattr(second_look, "FEW_ROWS", few)
+    source = make_store("shop")
+    source.run(f"CREATE TABLE s (id int, at timestamp{key})")
+    feed, first = follow(source, sqlite), [(1, stamp(1)), (2, stamp(1)), (2 + bool(key), stamp(1))]
+    feed.add(*first)
+    feed.run()
+    source.run("DELETE FROM s")
+    feed.run()
+    feed.add((9, stamp(9)))
+    feed.run()
+
+    feed.add(*first, (4, stamp(1)))
+    clock.hours = 13
+
+    assert feed.run().loaded == 1
+
+
+def test_a_file_that_is_sent_again_later_doubles_nothing(steps, follow, sqlite):
+    feed = follow("inbox", sqlite, reading={"path": "in.csv"})
+
+    for number in (1, 9, 1):
+        (steps.inbox / "in.csv").write_text(f"id,at\n{number},{stamp(number)}\n")
+        feed.run()
+
+    assert feed.ids == [1, 9]
+
+
+def test_a_kept_watermark_holds_for_another_query(follow, shop, sqlite):
+    feed = follow(shop, sqlite, reading={"query": "SELECT id, at FROM s WHERE id > 1"})
+    feed.add((1, stamp(1)), (2, stamp(1)), (9, stamp(9)))
+    feed.run()
+
+    wider = follow(shop, sqlite, reading={"query": "SELECT id, at FROM s"})
+
+    assert [wider.run().received, wider.run().received] == [0, 0]
+    feed.add((5, stamp(9 - 1.1)), (20, stamp(20)))
+    wider.run()
+    feed.add((10, stamp(10)))
+    assert wider.run().loaded == 1

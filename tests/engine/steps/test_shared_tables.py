@@ -196,3 +196,56 @@ def test_undo_of_a_replace_looks_only_at_its_scope(steps, load, request, system)
     steps.do(undo, UndoSpec(connection=target.name, prefix="acme/orders/", run=1, loads=1))
 
     assert read(target) == [("acme", 1, "a"), ("globex", 1, "x")]
+
+
+def test_a_table_that_another_tenant_created_again_does_not_pass_for_the_old_one(steps, load, postgres):
+    follows = {"incremental": {"column": "at"}}
+    load("acme", postgres, {1: "a"}, mode="merge", options=follows | marked("acme"))
+    postgres.run("DROP TABLE t")
+
+    def run(tenant):
+        load(tenant, postgres, {1: "a"}, mode="merge", scope={"customer": tenant}, options=follows)
+
+    run("globex")
+    with pytest.raises(StepError, match=r"was dropped.*Reset the workflow"):
+        run("acme")
+    steps.do(reset, ResetSpec(connection="pg", prefix="acme/orders/"))
+    for tenant in ("acme", "globex", "acme"):
+        run(tenant)
+
+    assert read(postgres) == [("acme", 1, "a"), ("globex", 1, "a")]
+
+
+@pytest.mark.parametrize("customers", [("acme", "globex"), ("17", "18")])
+def test_a_tenants_earlier_rows_stay_its_own_when_it_gains_a_constant(load, postgres, customers):
+    to = {"mode": "merge", "key": ["customer", "id"], "new_columns": "add"}
+    for tenant, customer in zip(("acme", "globex"), customers, strict=True):
+        load(tenant, postgres, {1: "a"}, options=marked(customer), **to)
+
+    load("acme", postgres, {1: "b"}, options=marked(customers[0], version="2", day="2024-03-01"), **to)
+
+    assert [row[2] for row in read(postgres)] == ["b", "a"]
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "scope"),
+    [
+        ({"compute": {"day": "'2024-03-01'"}}, {}, {"day": "2024-03-01"}),
+        ({"compute": {"system": "'shop'"}}, {"constants": {"system": "shop"}}, {}),
+    ],
+)
+def test_a_value_that_the_other_tenants_rows_may_have_too_allows_no_replace(
+    load, postgres, theirs, ours, scope
+):
+    load("acme", postgres, {1: "a"}, options=theirs)
+
+    with pytest.raises(StepError, match=r"another tenant.*scope: \{customer"):
+        load("globex", postgres, {2: "x"}, mode="replace", scope=scope, options=ours)
+
+
+def test_a_day_that_both_have_loaded_allows_no_replace(load, postgres):
+    for tenant in ("acme", "globex"):
+        load(tenant, postgres, {1: tenant}, options={"constants": {"day": "2024-03-01"}})
+
+    with pytest.raises(StepError, match=r"another tenant.*scope: \{customer"):
+        load("acme", postgres, {1: "a"}, mode="replace", options={"constants": {"day": "2024-03-02"}})
