@@ -58,6 +58,9 @@ def make_plan(
         if _lack_types(reader, added):
             sources, added = [source for source in sources if source not in added], []
         if added:
+            if spec.scope and target.peek(f"SELECT 1 FROM {name.sql} LIMIT 1"):
+                # With an added column, the rows that are there would be in no scope, and be loaded again.
+                read_scope(table, spec.scope)
             table = _extend(target, name, added)
         columns = {column.name: column for column in table.columns}
         targets = [pairs[source.name] or columns[source.name] for source in sources]

@@ -18,6 +18,8 @@ ENOUGH_REFUSALS = 100
 LOGGED_CAUSES = 10
 # The value may well be right, and the target's column too small for it.
 NO_ROOM = ("too_long", "overflow", "lost_digits", "lost_time")
+# Or of another kind than the values from which the column's type was guessed.
+OTHER_KIND = ("invalid_number", "invalid_boolean", "invalid_date", "invalid_time", "invalid_timestamp")
 
 
 def describe_refusal(refusal: RowRefused, batch: Batch, index: int) -> Reject:
@@ -137,8 +139,11 @@ def _advise(reject: Reject, plan: Plan | None) -> str:
     narrow = f"{column.name} of {table.name} ({column.native_type})"
     if reject.code in NO_ROOM and source.native_type:
         return f"Widen {narrow} to hold the source's {source.native_type}"
-    if reject.code in NO_ROOM or column.name in plan.guessed:
+    is_guessed = column.name in plan.guessed
+    if reject.code in NO_ROOM or (is_guessed and reject.code == "out_of_range"):
         return f"If the value is right, widen {narrow}. If not, fix the source"
+    if is_guessed and reject.code in OTHER_KIND:
+        return f"If the value is right, change {narrow} to text. If not, fix the source"
     return "Fix the source"
 
 

@@ -57,8 +57,12 @@ class Shaped:
 
     def is_guessed(self, name: str) -> bool:
         """Whether a selected column has its type from its values, and not from a database or a `cast`."""
-        source = self.copied.get(name)
-        return source is not None and source not in self.declared and not self.given[source].native_type
+        if name in self.formulas and name not in self.declared_made:
+            uses = list_uses(self.formulas[name])
+            sources = [require(used, self.reader.names, "compute") for used, kind in uses if not kind]
+        else:
+            sources = [self.copied[name]] if name in self.copied else []
+        return any(source not in self.declared and not self.given[source].native_type for source in sources)
 
     def redact(self, reject: Reject) -> Reject:
         """A rejected row without the values that the step leaves out or overwrites."""

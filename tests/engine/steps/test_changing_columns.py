@@ -39,6 +39,28 @@ def test_a_code_is_refused_in_every_target_and_a_cast_settles_it(steps, target, 
     assert target.rows("SELECT zip FROM t WHERE id = 2") == [(1569,)]
 
 
+def test_a_computed_column_that_took_a_guessed_type_changes_no_later_value(steps, sqlite):
+    options = {"compute": {"z": "coalesce(zip, other)"}, "columns": ["id"]}
+    steps.load("id,zip,other\n1,12345,1\n", sqlite, options=options)
+
+    with pytest.raises(StepError, match=r"looks like a code.*`cast: \{z: integer\}`"):
+        steps.load("id,zip,other\n2,01569,01\n", sqlite, options=options)
+    steps.load("id,zip,other\n2,01569,01\n", sqlite, options=options | {"cast": {"z": "integer"}})
+
+    assert sqlite.rows("SELECT z FROM t") == [(12345,), (1569,)]
+
+
+@pytest.mark.parametrize(
+    ("value", "advice"),
+    [("1.5", "widen id"), ("9" * 20, "widen id"), ("A7", "to text"), ("", "Fix the source")],
+)
+def test_the_advice_for_a_guessed_column_suits_the_cause(steps, sqlite, value, advice):
+    steps.load("id,v\n1,a\n", sqlite, mode="merge", key=["id"])
+
+    with pytest.raises(StepError, match=advice):
+        steps.load(f"id,v\n{value},b\n", sqlite, mode="merge", key=["id"])
+
+
 def test_a_rejected_code_loads_again_once_its_column_is_text(steps, postgres):
     steps.load("id,zip\n1,12345\n", postgres)
     steps.load("id,zip\n2,01569\n", postgres, tolerate=100)

@@ -73,9 +73,11 @@ def test_reset_forgets_only_its_own_streams(follow, store, steps):
         (f"acme/a_b/{n}", DAYS[3][1], None) for n in (1, 2)
     ]
     assert copy.has_work(feed.spec, replace(steps.job, stream="acme/a_b/2"))
-    with pytest.raises(StepError, match="is empty, but its watermark"):
-        copy.run(feed.spec, replace(steps.prepare(), stream="acme/axb/1"))
     assert reset.count_rows(store.endpoint, ["s", "t", "u"], Monitor()) == {"s": 4, "t": 0, "u": None}
+    # The other workflow has lost its rows too, and loads them again.
+    assert copy.run(feed.spec, replace(steps.prepare(), stream="acme/axb/1")).outputs["rows"] == 4
+    feed.reset(prefix="acme/a_b/")
+    assert not copy.has_work(feed.spec, replace(steps.job, stream="acme/axb/1"))
 
 
 def test_truncating_never_cascades_into_another_table(follow, store):

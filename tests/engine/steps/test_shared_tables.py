@@ -165,10 +165,12 @@ def test_deletions_of_another_tenants_keys_are_refused(load, sqlite, postgres):
 def test_a_scope_needs_its_column_and_a_key_that_has_room_for_it(load, postgres):
     postgres.run("CREATE TABLE t (id int PRIMARY KEY, v text, at int); INSERT INTO t VALUES (1, 'a')")
 
-    with pytest.raises(StepError, match="`scope` names the column customer"):
-        load("acme", postgres, {1: "x"}, mode="replace", scope={"customer": "acme"})
+    for new in ("report", "add"):
+        with pytest.raises(StepError, match="`scope` names the column customer"):
+            load("acme", postgres, {2: "x"}, mode="replace", scope={"customer": "acme"}, new_columns=new)
+    postgres.run("ALTER TABLE t ADD customer text DEFAULT 'globex'")
     with pytest.raises(StepError, match="Add customer to the primary key"):
-        load("acme", postgres, {1: "x"}, mode="replace", scope={"customer": "acme"}, new_columns="add")
+        load("acme", postgres, {1: "x"}, mode="replace", scope={"customer": "acme"})
 
 
 def test_truncate_empties_only_the_scope(steps, load, target):
