@@ -15,17 +15,17 @@ from apps.engine.files.blocks import split_block
 from apps.engine.files.body import Body
 from apps.engine.files.cells import Row
 from apps.engine.files.dialect import SEPARATOR_LINE, SEPARATORS, Dialect, find_dialect
-from apps.engine.files.header import find_layout
+from apps.engine.files.header import find_layout, refuse_to_choose
 from apps.engine.files.preamble import (
     MAX_PREAMBLE_ROWS,
     check_not_all_comments,
     find_late_header,
-    is_comment,
     may_have_preamble,
 )
 from apps.engine.files.source import MAX_ROW_CHARACTERS, Sheet, SourceFile, open_bytes, refuse_wide
 from apps.engine.files.spellings.numbers import shows_fractions
 from apps.engine.files.text import TextFile, refuse_long_row
+from apps.engine.files.titles import is_comment
 
 BLOCK_CHARACTERS = 2_000_000
 SAMPLE_LINES = 200
@@ -48,6 +48,7 @@ def open_delimited(file: SourceFile, options: FileOptions, log: Callable[[str], 
         if rows and "\0" in "".join(rows[0].cells):
             raise text.refuse_encoding(f"line {rows[0].line}")
         first_line = rows[0].line if rows else start
+        preamble: list[Row] = []
         if options.header_line is None and may_have_preamble(rows):
             top += _read_lines(text, MAX_PREAMBLE_ROWS)
             # Where one separator divides every line alike, any other is part of a value.
@@ -60,8 +61,18 @@ def open_delimited(file: SourceFile, options: FileOptions, log: Callable[[str], 
                 sample = top[late - 1 :][: SAMPLE_LINES + (options.skip_rows or 0)]
                 dialect = find_dialect(sample, options, file.path, declared=separator)
                 rows = list(dialect.sample(sample, late))
+                # Line by line, since a quote in a comment opens no field.
+                preamble = [row for at in range(start, late) for row in dialect.sample([top[at - 1]], at)]
         parser = _Parser(text, dialect)
-        layout = find_layout(rows, options, file.path)
+        layout = find_layout(rows, options, file.path, preamble)
+        is_guessed = options.header_line is None and not (options.separator or separator)
+        if (
+            is_guessed
+            and len(layout.header[-1].cells) == 1
+            and (wide := [row for row in rows if len(row.cells) > 1])
+        ):
+            # The separator divides only later lines, which are values or else the real table.
+            raise refuse_to_choose(layout.header[0], wide[0], file.path)
         for row in rows:
             if row.line < layout.first_line:
                 parser.check_quotes(row, top)

@@ -85,12 +85,19 @@ def _score(dialect: Dialect, lines: Sequence[str]) -> tuple[int, bool, int] | No
 
 
 def _find_separator(lines: Sequence[str], options: FileOptions, path: str) -> str:
+    header = "".join(lines[: options.header_rows])
+    is_one_name = bool(header.strip()) and not set(header) & set(SEPARATORS) and not header.count('"') % 2
+    if options.header_line and is_one_name:
+        return NO_SEPARATOR
     scores = {mark: score for mark in SEPARATORS if (score := _score(Dialect(mark, options.quoting), lines))}
     best = [mark for mark, score in scores.items() if score == max(scores.values())]
     if len(best) > 1 and "\t" not in best:
+        advice = (
+            "Set `separator`, or `header_line` if it has one column." if is_one_name else "Set `separator`."
+        )
         raise StepError(
             "ambiguous_separator",
-            f"The fields of {path} could be separated by {' or by '.join(map(repr, best))}. Set `separator`.",
+            f"The fields of {path} could be separated by {' or by '.join(map(repr, best))}. {advice}",
         )
     return "\t" if "\t" in best else next(iter(best), NO_SEPARATOR)
 

@@ -11,6 +11,7 @@ from apps.engine.definition.files import FileOptions
 from apps.engine.errors import StepError
 from apps.engine.files.cells import Row, is_label, is_missing, is_value
 from apps.engine.files.source import MAX_COLUMNS, refuse_wide
+from apps.engine.files.titles import check_titles
 
 # How many rows are asked whether a column holds values rather than words.
 WITNESSES = 30
@@ -30,8 +31,11 @@ class Layout:
     first_line: int  # of the data
 
 
-def find_layout(rows: Sequence[Row], options: FileOptions, path: str) -> Layout:
-    """Lay out a file from its first rows that are not blank, starting at `header_line` if that is set."""
+def find_layout(rows: Sequence[Row], options: FileOptions, path: str, preamble: Sequence[Row]) -> Layout:
+    """Lay out a file from its first rows that are not blank, starting at `header_line` if that is set.
+
+    `preamble` has the rows above a `header_line` that was worked out, and not set by the user.
+    """
     if not rows:
         where = f" from line {options.header_line} on" if options.header_line else ""
         raise StepError("empty_file", f"{path} is empty{where}. Check that it was written in full.")
@@ -40,6 +44,9 @@ def find_layout(rows: Sequence[Row], options: FileOptions, path: str) -> Layout:
     start = _find_header(rows, options, path) if options.header_line is None else 0
     end = start + (0 if options.header_line == 0 else options.header_rows)
     header, below = rows[start:end], rows[end:]
+    if header and (titles := [*preamble, *rows[:start]]):
+        data = below[options.skip_rows or 0 :]
+        check_titles(titles, header[-1], data, path, is_proven=heads(header[-1], data))
     if header and options.skip_rows is None and below and _is_second_header(below[0], below[1:]):
         raise StepError(
             "ambiguous_header",

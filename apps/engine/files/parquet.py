@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -26,6 +27,9 @@ from apps.engine.values.times import spell_times
 from apps.engine.values.typed import column_for, from_arrow
 
 DATED = (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
+# From 1678 to 2261, in seconds since 1970. Nanoseconds can count these years.
+NEAR_SECONDS = range(-9_214_560_000, 9_214_646_400)
+PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
 @contextmanager
@@ -39,17 +43,30 @@ def open_parquet(file: SourceFile, options: FileOptions, log: Log) -> Iterator[S
         if len(columns) < len(decoder.schema):
             raise StepError("repeated_column", f"Two columns of {file.path} have the same name. Rename one.")
 
-        def read(names: Sequence[str]) -> Iterator[CellBatch]:
+        def read(names: Sequence[str], *, unusual_only: bool = False) -> Iterator[CellBatch]:
             # With no column at all, the rows could not be counted.
-            return _make_batches(decoder, [columns[name] for name in names or list(columns)[:1]], file.path)
+            chosen = [columns[name] for name in names or list(columns)[:1]]
+            return _make_batches(decoder, chosen, file.path, unusual_only=unusual_only)
 
-        yield Sheet(list(columns), read(list(columns)), columns=columns, read_only=read)
+        yield Sheet(
+            list(columns),
+            read(list(columns)),
+            columns=columns,
+            read_only=read,
+            read_unusual_times=partial(read, unusual_only=True),
+        )
 
 
-def _make_batches(decoder: Decoder, columns: Sequence[Column], path: str) -> Iterator[CellBatch]:
+def _make_batches(
+    decoder: Decoder, columns: Sequence[Column], path: str, *, unusual_only: bool
+) -> Iterator[CellBatch]:
     done = 0
     names = [column.name for column in columns]
     for rows, coarse in decoder.read(names):
+        done += len(rows)
+        near = {name for name in names if _are_near_times(coarse.get(name, rows[name]))}
+        if unusual_only and all(name in near and _are_whole_microseconds(rows[name]) for name in names):
+            continue
         texts, origins = [], []
         for column in columns:
             try:
@@ -62,12 +79,26 @@ def _make_batches(decoder: Decoder, columns: Sequence[Column], path: str) -> Ite
                 ) from None
             if (pc.max(pc.binary_length(values)).as_py() or 0) > MAX_ROW_CHARACTERS:
                 raise refuse_long_value(path)
-            values, marks = _mark_origins(values, column)
+            values, marks = _mark_origins(values, column, is_near=column.name in near)
             texts.append(values)
             origins.append(marks)
-        lines = pc.cumulative_sum(pa.repeat(1, len(rows)), start=done)
-        done += len(rows)
+        lines = pc.cumulative_sum(pa.repeat(1, len(rows)), start=done - len(rows))
         yield CellBatch(pa.record_batch(texts, names), lines, path, origins=pa.record_batch(origins, names))
+
+
+def _are_near_times(values: pa.Array) -> bool:
+    if not pa.types.is_timestamp(values.type):
+        return bool(pa.types.is_time64(values.type))
+    ends = pc.min_max(values.view(pa.int64())).as_py().values()
+    return all((end or 0) // PER_SECOND[values.type.unit] in NEAR_SECONDS for end in ends)
+
+
+def _are_whole_microseconds(times: pa.Array) -> bool:
+    counts = times.view(pa.int64())
+    return (
+        times.type.unit != "ns"
+        or not pc.not_equal(pc.multiply(pc.divide(counts, 1000), 1000), counts).true_count
+    )
 
 
 def _spell(values: pa.Array, coarse: pa.Array | None, column: Column) -> pa.StringArray:
@@ -91,14 +122,16 @@ def _spell_nested_int96(nanos: pa.Array, micros: pa.Array) -> pa.Array:
     return nanos if nanos.type == micros.type else pad_fraction(_spell_int96(nanos, micros))
 
 
-def _mark_origins(values: pa.StringArray, column: Column) -> tuple[pa.StringArray, pa.Int8Array]:
+def _mark_origins(
+    values: pa.StringArray, column: Column, *, is_near: bool
+) -> tuple[pa.StringArray, pa.Int8Array]:
     """A stated type is trusted from here on, so a value that goes against it must be caught now."""
 
     def code(origin: Origin) -> pa.Int8Scalar:
         return pa.scalar(origin, pa.int8())
 
     usual = code(Origin.WRITTEN if column.kind is Kind.TEXT else Origin.EXACT)
-    if column.kind in DATED and not _are_near(values):
+    if column.kind in DATED and not is_near and not _are_near(values):
         far = pc.or_(pc.invert(matches(values, r"\d{4}-.*")), pc.starts_with(values, "0000"))
         return values, pc.if_else(far.fill_null(False), code(Origin.FAR_DATE), usual)
     try:

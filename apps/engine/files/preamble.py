@@ -1,21 +1,16 @@
 """Finds a header that stands below more titles or comments than the usual search takes in."""
 
-import re
 from collections.abc import Sequence
 from statistics import median
 
 from apps.engine.errors import StepError
 from apps.engine.files.cells import Row, is_value
 from apps.engine.files.header import WITNESSES, heads, refuse_to_choose
+from apps.engine.files.titles import is_comment
 
 MIN_PREAMBLE_ROWS = 5
 # Comments do not count.
 MAX_PREAMBLE_ROWS = 1_000
-_COMMENT = re.compile(r'"?(?:#|//|%|!|--|\*|; )')
-
-
-def is_comment(text: str) -> bool:
-    return bool(_COMMENT.match(text))
 
 
 def may_have_preamble(rows: Sequence[Row]) -> bool:

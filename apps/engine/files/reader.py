@@ -21,6 +21,7 @@ from apps.engine.files.source import CELL_PROBLEMS, CellBatch, Log, Origin, Shee
 from apps.engine.files.spellings.dates import DateSpeller, TimeSpeller
 from apps.engine.files.spellings.numbers import BooleanSpeller, NumberSpeller
 from apps.engine.files.spellings.speller import Readings, Speller
+from apps.engine.files.spool import Spool
 from apps.engine.files.stated import drop_float_error, has_nanoseconds, narrow_time, split_exact
 from apps.engine.monitor import FileEvent, Monitor
 from apps.engine.values.arrays import keep, positions
@@ -83,6 +84,7 @@ class FileReader:
         self._monitor = monitor
         self._connection = connection
         self._stack = stack
+        self._spool = Spool(stack)
         self._verify = verify
         self._partitioned = partitioned
         self._columns: list[Column] = []
@@ -146,6 +148,8 @@ class FileReader:
 
     def _open(self, file: SourceFile, log: Log = lambda text: None) -> AbstractContextManager[Sheet]:
         self._monitor.check()
+        if file.path in self._spool:
+            return self._spool.replay(file.path, log)
         name = self._options.format or file.extension
         if name in OTHER_FORMATS:
             message = f"{file.path} is in a format that cannot be read. Save it as CSV, or set `format`."
@@ -196,7 +200,8 @@ class FileReader:
             if not left:
                 break
             with self._open(file) as sheet:
-                for batch in self._pick(sheet, file, list(left)):
+                unusual = replace(sheet, read_only=sheet.read_unusual_times)
+                for batch in self._pick(unusual, file, list(left)):
                     narrowed = {name: narrow_time(column, batch.data[name]) for name, column in left.items()}
                     if not (left := {name: column for name, column in narrowed.items() if column}):
                         break
@@ -221,7 +226,9 @@ class FileReader:
         for file in self._files:
             if not any(guess.kinds for guess in guesses.values()):
                 break
-            with self._open(file) as sheet:
+            messages: list[str] = []
+            with self._open(file, messages.append) as opened:
+                sheet = self._spool.record(file.path, opened, messages) if opened.is_slow else opened
                 for name, guess in guesses.items():
                     guess.start_file(self._make_spellers(sheet, file.path, name))
                 for batch in self._pick(sheet, file, names):

@@ -55,7 +55,7 @@ def check_record(value: Any, path: str, line: int) -> Members | Reject:
 @dataclass
 class _Survey:
     types: dict[str, set[type]] = field(default_factory=dict)  # of the values under each spelling of a key
-    alike: set[str] = field(default_factory=set)  # the folded keys that records usually spell in two ways
+    alike: set[str] = field(default_factory=set)  # the folded keys that some record spells in two ways
     has_decimal_commas: bool = False
 
 
@@ -92,9 +92,7 @@ def make_sheet(file: SourceFile, variant: object, read: Callable[[], Iterator[Re
 
 def _survey(records: Iterator[Record], path: str) -> _Survey:
     survey, first_bad = _Survey(), None
-    # For each folded key, how many records have it, and how many have it in more than one spelling.
-    having: Counter[str] = Counter()
-    doubling: Counter[str] = Counter()
+    having: set[str] = set()
     for index, (_, _, record) in enumerate(records):
         if isinstance(record, Reject):
             first_bad = first_bad or record
@@ -107,7 +105,7 @@ def _survey(records: Iterator[Record], path: str) -> _Survey:
         having.update(folded := {_fold(key) for key, _ in record})
         if len(folded) < len(record):
             spellings = Counter(map(_fold, {key.strip() for key, _ in record}))
-            doubling.update(key for key, count in spellings.items() if count > 1)
+            survey.alike.update(key for key, count in spellings.items() if count > 1)
         if index < SAMPLE_RECORDS:
             texts = (value for _, value in record if type(value) is str)
             survey.has_decimal_commas |= shows_fractions(texts, ",")
@@ -116,7 +114,6 @@ def _survey(records: Iterator[Record], path: str) -> _Survey:
     if first_bad and not having:
         message = f"No record of {path} can be read. See line {first_bad.line}: {first_bad.reason}"
         raise StepError(first_bad.code, message)
-    survey.alike = {key for key, count in doubling.items() if 2 * count >= having[key]}
     return survey
 
 

@@ -61,9 +61,7 @@ CELL_PROBLEMS = {
     ),
     Origin.FAR_DATE: Problem("cell_error", "The date is not within the years 1 to 9999."),
     Origin.NOT_UTF8: Problem("cell_error", "The text is not UTF-8. Write the column as UTF-8, or as bytes."),
-    Origin.REPEATED_KEY: Problem(
-        "repeated_key", "The record has the same key twice, if letter case is ignored."
-    ),
+    Origin.REPEATED_KEY: Problem("repeated_key", "The record has the same key twice."),
 }
 
 
@@ -142,6 +140,10 @@ class Sheet:
     close_separator: str = ""
     # In place of `batches`, where reading fewer columns is less work. It may give more than it is asked for.
     read_only: Callable[[Sequence[str]], Iterator[Batch]] | None = None
+    # The same for columns of times, without the batches that hold only whole microseconds from 1678 to 2261.
+    read_unusual_times: Callable[[Sequence[str]], Iterator[Batch]] | None = None
+    # Whether parsing it again would cost far more than keeping its rows on disk.
+    is_slow: bool = False
 
 
 def refuse_wide(path: str) -> StepError:

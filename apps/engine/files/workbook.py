@@ -48,6 +48,7 @@ def open_workbook(file: SourceFile, options: FileOptions, log: Log) -> Iterator[
             raise refuse_wide(f"Sheet {tab.name} of {file.path}")
         rows = [_make_row(line, columns) for line in top if line[0] >= (options.header_line or 0)]
         first_line = rows[0].line if rows else 0
+        preamble: list[Row] = []
         if options.header_line is None and options.header_rows == 1:
             options = _allow_for_merges(rows[:WITNESSES], book, tab, columns.start, options)
         if options.header_line is None and may_have_preamble(rows):
@@ -57,8 +58,9 @@ def open_workbook(file: SourceFile, options: FileOptions, log: Log) -> Iterator[
             if late := find_late_header(all_rows := [_make_row(line, wider) for line in longer], file.path):
                 options = options.model_copy(update={"header_line": late})
                 rows, columns = all_rows, wider
+                preamble = [row for row in rows if row.line < late]
         rows = [row for row in rows if row.line >= (options.header_line or 0)][:SAMPLE_ROWS]
-        layout = find_layout(rows, options, file.path)
+        layout = find_layout(rows, options, file.path, preamble)
         if layout.header and layout.header[0].line > first_line:
             line = layout.header[0].line
             log(f"{file.path}: the header is on line {line}. The lines above are left out.")
@@ -70,6 +72,7 @@ def open_workbook(file: SourceFile, options: FileOptions, log: Log) -> Iterator[
             Body(layout, options, file.path, log).clean(batches),
             shows_fractions((cell for row in rows for cell in row.cells), ","),
             has_float_error=True,
+            is_slow=True,
         )
 
 

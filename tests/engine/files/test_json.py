@@ -29,7 +29,7 @@ def test_numbers_keep_every_digit(save):
 
 @both
 def test_keys_may_come_late_or_in_another_case(save):
-    loaded = load(save('{"id": 1}', '{"ID ": 2, "ok": true}', '{"id": 3, "Id": 4}', "7"))
+    loaded = load(save('{"id": 1}', '{"ID ": 2, "ok": true}', '{"id": 3, "id": 4}', "7"))
     assert (loaded.names, loaded.rows) == (["id", "ok"], [["1", None], ["2", "t"]])
     assert sorted(loaded.rejects) == [(3, "repeated_key"), (4, "not_a_record")]
 
@@ -38,6 +38,13 @@ def test_keys_may_come_late_or_in_another_case(save):
 def test_keys_that_records_spell_in_two_ways_are_two_columns(save):
     loaded = load({"0.jsonl": '{"T": 1}\n{"t": "x"}'} | save('{"t": "sale", "T": 2}'))
     assert (loaded.names, loaded.rows) == (["T", "t"], [["1", None], [None, "x"], ["2", "sale"]])
+
+
+@both
+def test_one_record_with_both_spellings_makes_two_columns(save):
+    loaded = load(save(*['{"t": "sale"}'] * 5, '{"t": "refund", "T": 2}', '{"T": 3}'))
+    assert (loaded.names, loaded.rejects) == (["t", "T"], [])
+    assert loaded.rows == [["sale", None]] * 5 + [["refund", "2"], [None, "3"]]
 
 
 @both

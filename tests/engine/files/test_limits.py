@@ -107,6 +107,13 @@ def test_a_workbook_of_empty_tags_is_refused(end, filler):
     assert "XML tags" in refusal(rewrite(save(ROWS), end, filler * 2_000_000 + end))
 
 
+@pytest.mark.parametrize("entry", [rb"<sheet [^>]*>", rb'<Relationship [^>]*/worksheet"[^>]*>'])
+def test_a_workbook_of_countless_sheets_is_refused(entry):
+    files = rewrite(save(ROWS), entry, lambda found: found[0] * 10_001)
+
+    assert "limit of 10,000 sheets" in refusal(files)
+
+
 def test_a_workbook_with_one_endless_row_is_refused():
     files = rewrite(save(ROWS), b"</sheetData>", b"<row>" + b"<c/>" * 300_000 + b"</row></sheetData>")
 

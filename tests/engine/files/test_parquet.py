@@ -9,8 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from apps.engine.files import source
-from tests.engine.files.loading import load, refusal
+from apps.engine.definition.files import FileOptions
+from apps.engine.files import open_files, parquet, source
+from apps.engine.monitor import Monitor
+from tests.engine.files.loading import load, refusal, source_file
 
 
 def save(**columns):
@@ -96,6 +98,20 @@ def test_int96_keeps_the_nanoseconds_of_a_far_date():
         "9999-12-31 23:59:59.999999999",
         '["9999-12-31 23:59:59.999999999"]',
     ]
+
+
+@pytest.mark.parametrize("int96", [False, True])
+@pytest.mark.parametrize(("last", "fits", "spelled"), [(-1000, True, 0), (-1001, False, 1)])
+def test_choosing_a_type_spells_only_times_that_may_not_fit(monkeypatch, int96, last, fits, spelled):
+    times = pa.array([10**18, None, 1000, last], pa.timestamp("ns"))
+    [file] = write({"a": times}, row_group_size=1, use_deprecated_int96_timestamps=int96).items()
+    spell, calls = parquet._spell, []
+    monkeypatch.setattr(parquet, "_spell", lambda *given: calls.append(given) or spell(*given))
+
+    with open_files([source_file(*file)], FileOptions(), Monitor(), connection="inbox") as reader:
+        [column] = reader.select({"a": None})
+
+    assert (column.fits_microseconds, len(calls)) == (fits, spelled)
 
 
 def test_a_date_past_the_year_9999_rejects_its_row():

@@ -6,6 +6,7 @@ import xlsxwriter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from apps.engine.files import workbook
 from tests.engine.files.loading import load, refusal
 from tests.engine.files.workbooks import rewrite, save
 
@@ -22,6 +23,28 @@ def test_cells_keep_their_meaning():
 def test_a_table_may_stand_anywhere_under_a_title():
     loaded = load(save([["Report"], [], *ROWS], at=(2, 3)))
     assert (loaded.names, loaded.rows, loaded.lines) == (["name", "n"], [["Ann", "1"], ["Bo", "2"]], [6, 7])
+
+
+def test_a_sheet_is_parsed_once_for_a_new_table(monkeypatch):
+    monkeypatch.setattr(workbook, "BATCH_CELLS", 100)
+    rows = [["Report"], ["name", "n"], *([f"n{n}", n] for n in range(35)), ["name", "n"], ["Cy", "#DIV/0!"]]
+    rows[3][1], rows[30][1] = "1,234", "0,5"
+    files = save(rows, finish=lambda _, sheet: sheet.write_formula("B39", "=1/0", None, "#DIV/0!"))
+    files["b.xlsx"] = save(ROWS)["a.xlsx"]
+    expected = load(files, "decimal")
+    make, parsed = workbook._make_batch, []
+    monkeypatch.setattr(
+        workbook, "_make_batch", lambda lines, *rest: parsed.extend(lines) or make(lines, *rest)
+    )
+
+    loaded = load(files)
+
+    assert len(parsed) == 39
+    assert (loaded.rows[1], loaded.rejects) == (["n1", "1.234"], [(39, "cell_error")])
+    assert (loaded.lines, len(loaded.rows)) == (expected.lines, 37)
+    assert [note.text for note in loaded.monitor.messages] == [
+        note.text for note in expected.monitor.messages
+    ]
 
 
 def test_totals_are_not_loaded_as_data():

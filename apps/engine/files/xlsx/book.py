@@ -13,7 +13,13 @@ from xml.etree.ElementTree import Element
 
 from apps.engine.errors import StepError
 from apps.engine.files.records import dump
-from apps.engine.files.source import MAX_ROW_CHARACTERS, Origin, SourceFile, check_unpacked_size
+from apps.engine.files.source import (
+    MAX_ROW_CHARACTERS,
+    MAX_UNPACKED_BYTES,
+    Origin,
+    SourceFile,
+    check_unpacked_size,
+)
 from apps.engine.files.text import refuse_long_row
 from apps.engine.files.xlsx.archive import Archive, refuse_damaged, strip_namespace
 from apps.engine.files.xlsx.serials import BUILT_IN_FORMATS, Shown, read_format, spell_iso, spell_serial
@@ -21,11 +27,14 @@ from apps.engine.files.xlsx.serials import BUILT_IN_FORMATS, Shown, read_format,
 Cell = tuple[str, Origin]
 Line = tuple[int, dict[int, Cell]]  # a row's number, and its cells by their columns, from 0
 
+MAX_SHEETS = 10_000
 MAX_FORMAT_CHARACTERS = 1_000
 # How a character that XML cannot hold is written, in UTF-16. Half of a pair is left as it is.
 _ESCAPE = re.compile(r"_x((?i:d[89ab][0-9a-f]{2}__xd[c-f][0-9a-f]{2}|(?!d[89a-f])[0-9a-f]{4}))_")
 _SPACE = "{http://www.w3.org/XML/1998/namespace}space"
 _TRUE = ("1", "true")
+# Looking up a member of an enum is slow enough to show, once for each cell.
+_WRITTEN, _EXACT = Origin.WRITTEN, Origin.EXACT
 _spell_serial = lru_cache(maxsize=10_000)(spell_serial)
 
 
@@ -50,18 +59,28 @@ class Book:
         self._read_index()
 
     def _read_index(self) -> None:
-        links = {
-            link.get("Id"): link.get("Target", "")
-            for _, link in self._archive.read_elements("workbook.xml.rels", depth=1)
-            if link.get("Type", "").endswith("/worksheet")
-        }
+        links = {}
+        elements = self._archive.read_elements("workbook.xml.rels", depth=1)
+        worksheets = (element for _, element in elements if element.get("Type", "").endswith("/worksheet"))
+        for count, element in enumerate(worksheets, 1):
+            self._check_sheet_count(count)
+            links[element.get("Id")] = element.get("Target", "")
+        count = 0
         for _, element in self._archive.read_elements("workbook.xml", depth=2):
             self._from_1904 |= element.get("date1904") in _TRUE
             self._awaits_calculation |= element.get("fullCalcOnLoad") in _TRUE
+            if strip_namespace(element.tag) != "sheet":
+                continue
+            self._check_sheet_count(count := count + 1)
             link = next((value for key, value in element.items() if key.endswith("}id")), "")
-            if strip_namespace(element.tag) == "sheet" and (part := links.pop(link, "")):
+            if part := links.pop(link, ""):
                 is_visible = element.get("state", "visible") == "visible"
                 self.tabs.append(Tab(_unescape(element.get("name", "")), part, is_visible))
+
+    def _check_sheet_count(self, count: int) -> None:
+        if count > MAX_SHEETS:
+            message = f"{self._file.path} has more than the limit of {MAX_SHEETS:,} sheets."
+            raise StepError("file_too_large", f"{message} Save the one to load as a workbook of its own.")
 
     def is_filled(self, part: str) -> bool:
         return any(len(cell) for row in self._read_rows(part) for cell in row)
@@ -90,11 +109,13 @@ class Book:
             if not cells:
                 continue
             # A shared text is stored once, and unpacked for each cell that has it.
-            size = sum([len(text) for text, _ in cells.values()])
+            texts = [text for text, _ in cells.values()]
+            size = sum(map(len, texts))
             if size > MAX_ROW_CHARACTERS:
                 raise refuse_long_row(self._file.path, number)
-            check_unpacked_size(total := total + size, self._file)
-            if not all(text.isspace() for text, _ in cells.values()):
+            if (total := total + size) > MAX_UNPACKED_BYTES:
+                check_unpacked_size(total, self._file)
+            if not all(map(str.isspace, texts)):
                 yield number, cells
 
     def _read_rows(self, part: str) -> Iterator[Element]:
@@ -114,37 +135,26 @@ class Book:
                 continue
             kind, value = cell.get("t", "n"), cell.findtext(value_tag)
             if not value and (inline := cell.find(f"{namespace}is")) is not None:
-                made = _read_text(inline), Origin.WRITTEN
+                made = _read_text(inline), _WRITTEN
             elif not value:
                 if kind != "str" and cell.find(formula_tag) is not None:
                     raise _refuse_uncalculated(f"cell {place}" if place else f"row {number}", self._file.path)
                 continue
             elif value == "0" and cell.find(formula_tag) is not None and not self._has_results(part):
                 made = value, Origin.UNCALCULATED
+            elif kind == "n":
+                shown = self._styles.get(int(style) if (style := cell.get("s")) else 0)
+                if not shown and value.isdecimal() and value.isascii() and value[0] != "0":
+                    made = value, _EXACT
+                else:
+                    made = self._read_number(value, shown)
+            elif kind == "s":
+                made = self._get_text(int(value)), _WRITTEN
             else:
-                made = self._read_value(value, kind, int(cell.get("s") or 0))
+                made = _read_other(value, kind)
             if made[0]:
                 cells[column] = made
         return cells
-
-    def _read_value(self, value: str, kind: str, style: int) -> Cell:
-        match kind:
-            case "n":
-                shown = self._styles.get(style)
-                if not shown and value.isdecimal() and value.isascii() and value[0] != "0":
-                    return value, Origin.EXACT
-                return self._read_number(value, shown)
-            case "s":
-                return self._get_text(int(value)), Origin.WRITTEN
-            case "b":
-                return "true" if value.strip() in _TRUE else "false", Origin.EXACT
-            case "e":
-                # Lookups that find nothing are routine, and count as missing values do in a CSV file.
-                return value, Origin.WRITTEN if value == "#N/A" else Origin.FORMULA_ERROR
-            case "d":
-                return spell_iso(value.strip())
-            case _:
-                return _unescape(value), Origin.WRITTEN
 
     def _read_number(self, value: str, shown: Shown | None) -> Cell:
         try:
@@ -152,15 +162,15 @@ class Book:
         except ValueError:
             number = math.nan
         if not math.isfinite(number) or "_" in value:
-            return value, Origin.WRITTEN
+            return value, _WRITTEN
         if shown:
             return _spell_serial(number, shown, from_1904=self._from_1904)
         if not number.is_integer():
             text = repr(number)
-            return dump(Decimal(text)) if "e" in text else text, Origin.EXACT
+            return dump(Decimal(text)) if "e" in text else text, _EXACT
         if value.removeprefix("-").isdecimal():
-            return str(int(value)), Origin.EXACT
-        return dump(int(number) if abs(number) < 2**53 else Decimal(repr(number))), Origin.EXACT
+            return str(int(value)), _EXACT
+        return dump(int(number) if abs(number) < 2**53 else Decimal(repr(number))), _EXACT
 
     def _find_results(self, part: str) -> bool:
         """Some libraries save 0 for every formula, and ask the spreadsheet program to calculate them."""
@@ -198,6 +208,19 @@ class Book:
         return self._texts[index]
 
 
+def _read_other(value: str, kind: str) -> Cell:
+    match kind:
+        case "b":
+            return "true" if value.strip() in _TRUE else "false", _EXACT
+        case "e":
+            # Lookups that find nothing are routine, and count as missing values do in a CSV file.
+            return value, _WRITTEN if value == "#N/A" else Origin.FORMULA_ERROR
+        case "d":
+            return spell_iso(value.strip())
+        case _:
+            return _unescape(value), _WRITTEN
+
+
 def _refuse_uncalculated(where: str, path: str) -> StepError:
     return StepError(
         "uncalculated_formula",
@@ -209,6 +232,8 @@ def _refuse_uncalculated(where: str, path: str) -> StepError:
 def _read_text(item: Element) -> str:
     """Plain or in runs, without the phonetic guide that Japanese text can have."""
     tag = item.tag[:-2] + "t"
+    if len(item) == 1 and item[0].tag == tag and (text := item[0].text or "") == text.strip():
+        return _unescape(text)
     runs = (child if child.tag == tag else child.find(tag) for child in item if not child.tag.endswith("rPh"))
     texts = [
         run.text if run.get(_SPACE) == "preserve" else run.text.strip(" \t\r\n")

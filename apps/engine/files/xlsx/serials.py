@@ -2,7 +2,7 @@
 
 import re
 from datetime import datetime, timedelta
-from enum import Enum, auto
+from enum import IntEnum, auto
 
 from apps.engine.files.source import Origin
 
@@ -14,7 +14,7 @@ FALSE_LEAP_DAY = 60
 _EPOCH_1900, _EPOCH_1904 = datetime(1899, 12, 30), datetime(1904, 1, 1)
 
 
-class Shown(Enum):
+class Shown(IntEnum):
     NUMBER = auto()
     DATE = auto()
     DATE_AND_TIME = auto()
