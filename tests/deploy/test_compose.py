@@ -93,7 +93,9 @@ def test_the_services_work_together_and_share_no_disk(project, postgres_url):
     for service in ("web", "worker", "beat"):
         assert project.stop(service) == 0
     assert not any(map(project.is_healthy, ("web", "worker", "beat")))
-    assert [path for path in project.folder.glob("*/home/**/*") if path.is_file()] == []
+    # A machine's note of the site's position may be lost at any time.
+    kept = [path for path in project.folder.glob("*/home/**/*") if path.is_file()]
+    assert [path for path in kept if path.parent.name != "position"] == []
     check_logs(project, run, postgres_url)
     restore_into_a_folder(project, backup)
 

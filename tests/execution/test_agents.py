@@ -120,7 +120,8 @@ def test_a_broker_that_hangs_does_not_hold_up_the_clock(acme, start_clock):
 
         wait_for(lambda: workflow.runs.count() >= 3, timeout=15)
 
-        assert clock.output.count("The broker does not answer") == 1
+        # Once from the command, which looks for a restore, and once from the clock that it starts.
+        assert clock.output.count("The broker does not answer") == 2
         assert is_clock_running()
         assert clock.stop() == 0
     assert not is_clock_running()
