@@ -160,7 +160,7 @@ def test_a_server_that_falls_silent_after_the_login_fails_the_step(
     acme, warehouse, system, proxy, monkeypatch
 ):
     monkeypatch.setattr(dialling, "ANSWER_SECONDS", 0.2)
-    proxy.stall_at(b"pg_backend_pid")
+    proxy.stall_at(b"set_config")
 
     run = run_now(define(acme, system))
 

@@ -31,6 +31,9 @@ def translate(error: Exception, endpoint: Endpoint) -> StepError:
                     " A table that others refer to needs `mode: merge`." if "still referenced" in text else ""
                 ),
             )
+        case duckdb.TransactionException() if "write-write conflict" in text:
+            message = f"In connection {endpoint.name}, another step is changing the same table. Try again."
+            return StepError("database_locked", message, transient=True)
         case duckdb.PermissionException():
             message = "SQL on DuckDB may open no other file and load no extension. Use a copy step."
             return StepError("not_allowed", message)
