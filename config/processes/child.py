@@ -30,6 +30,7 @@ def work(ready: Ready, queue: str, concurrency: str) -> None:
 
     from apps.execution import broker, shutdown
     from config.celery import app
+    from config.processes.pool import Pool
 
     def begin(**kwargs: object) -> None:
         # Hints sent before this worker existed may have been lost.
@@ -45,7 +46,7 @@ def work(ready: Ready, queue: str, concurrency: str) -> None:
     worker = app.Worker(
         hostname=f"{queue}.{os.getpid()}@{socket.gethostname()}",
         queues=[queue],
-        pool="prefork",
+        pool=Pool,
         concurrency=int(concurrency),
         quiet=True,
         without_gossip=True,
