@@ -35,7 +35,7 @@ class Rejects:
         self,
         job: Job,
         max_percent: float,
-        redact: Callable[[Reject], Reject] = lambda reject: reject,
+        redact: Callable[[Reject], Reject],
         plan: Plan | None = None,
     ) -> None:
         self.monitor, self.redact, self.plan = job.monitor, redact, plan
