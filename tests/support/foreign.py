@@ -33,7 +33,15 @@ RESPELLINGS = {
     r"CAST\(('[^']*') AS date(time2\(6\))?\)": r"\1",
     r"sys\.dm_exec_describe_first_result_set\(.*\)": "described",
     r"SET TRANSACTION READ ONLY": "SELECT 1",
+    r"sys\.security_": "security_",
 }
+# In SQL Server's, a table's id is its name with its schema.
+CATALOGS = """
+    CREATE TABLE security_policies (object_id, is_enabled);
+    CREATE TABLE security_predicates (object_id, target_object_id, predicate_type);
+    CREATE TABLE all_policies (object_owner, object_name, enable, sel);
+    CREATE TABLE all_dependencies (owner, name, type, referenced_owner, referenced_name);
+"""
 
 
 def read_moment(stored):
@@ -73,7 +81,8 @@ class Cursor:
             self.connection.execute("DROP TABLE IF EXISTS described")
             self.connection.execute(
                 "CREATE TEMP TABLE described (column_ordinal, name, system_type_name, collation_name, "
-                "source_database DEFAULT 'shop', is_hidden DEFAULT 0, error_number)"
+                "source_database DEFAULT 'shop', is_hidden DEFAULT 0, error_number, "
+                "source_schema DEFAULT 'dbo', source_table DEFAULT 's')"
             )
             insert = "INSERT INTO described (column_ordinal, name, system_type_name) VALUES (?, ?, ?)"
             self.connection.executemany(insert, self.describe(parameters["sql"].replace("N'", "'")))
@@ -140,6 +149,8 @@ class StandIn:
             "to_char": lambda text, form: text and f" {text}",
             "min_active_rowversion": lambda: server.active_version.to_bytes(8),
             "db_name": lambda: "shop",
+            "object_schema_name": lambda table: table.partition(".")[0],
+            "object_name": lambda table: table.partition(".")[2],
             "databasepropertyex": lambda *asked: server.updateability,
         }.items():
             connection.create_function(name, 2 if name == "like" else -1, function)
@@ -157,7 +168,7 @@ class StandIn:
         return ["s"]
 
     def get_view_names(self, connection, schema=None, **options):
-        return []
+        return ["shown"]
 
     def get_columns(self, connection, table_name, schema=None, **options):
         found = connection.exec_driver_sql(f"PRAGMA table_info({table_name})")

@@ -62,6 +62,14 @@ class Connector(ABC):
         self._reads.add(read)
         return read
 
+    def note_filtered(self, table: str) -> None:
+        if table not in self.filtered_tables:
+            self.filtered_tables.append(table)
+            self.monitor.log(
+                f"Row-level security filters {table}: connection {self.endpoint.name} reads only "
+                "the rows that a policy shows it."
+            )
+
     @abstractmethod
     def describe(self) -> str:
         """Prove that the system answers, and say in a line what it is."""

@@ -31,9 +31,16 @@ def find_filtered(store, **reading):
         return source.filtered_tables
 
 
-def test_a_read_names_the_tables_that_a_policy_filters(postgres, guest):
+@pytest.fixture(params=["postgresql", "sqlalchemy+postgresql+psycopg"])
+def reach(request, make_store):
+    """A function that gives a connection to a store's database, through each connector in turn."""
+    return lambda store: make_store(f"to_{store.name}", url=store.url.replace("postgresql", request.param, 1))
+
+
+def test_a_read_names_the_tables_that_a_policy_filters(postgres, guest, reach):
     postgres.run(SOURCES)
     guest.run("CREATE VIEW by_guest AS TABLE s")
+    postgres, guest = reach(postgres), reach(guest)
     expected = {
         "s": ["public.s"],
         "shown": [],
@@ -52,14 +59,28 @@ def test_a_read_names_the_tables_that_a_policy_filters(postgres, guest):
     assert find_filtered(postgres, table="by_guest") == ["public.s"]
 
 
-def test_the_log_says_when_a_policy_filters_a_read(steps, postgres, guest, sqlite):
+def test_the_log_says_when_a_policy_filters_a_read(steps, postgres, guest, sqlite, reach):
     postgres.run(SOURCES)
+    guest = reach(guest)
 
     for reading in ({"table": "s"}, {"query": "SELECT * FROM listed()"}):
         assert steps.copy(guest, sqlite, **reading).loaded == 2
         assert steps.log.count("Row-level security filters public.s") == 1
     assert steps.copy(guest, sqlite, table="by_admin").loaded == 100
     assert "Row-level" not in steps.log
+
+
+@pytest.mark.parametrize("reading", [{"table": "s"}, {"query": "SELECT * FROM listed()"}], ids=str)
+def test_a_new_policy_stops_a_replace_through_any_connector(steps, postgres, guest, sqlite, reach, reading):
+    postgres.run(f"{SOURCES}; ALTER TABLE s DISABLE ROW LEVEL SECURITY")
+    source = reach(guest)
+    steps.copy(source, sqlite, mode="replace", **reading)
+    postgres.run("ALTER TABLE s ENABLE ROW LEVEL SECURITY")
+
+    with pytest.raises(StepError, match="allow_filtered"):
+        steps.copy(source, sqlite, mode="replace", **reading)
+
+    assert sqlite.rows("SELECT count(*) FROM t") == [(100,)]
 
 
 @pytest.fixture

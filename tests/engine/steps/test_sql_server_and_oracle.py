@@ -22,7 +22,7 @@ READINGS = [
 def serve(make_store, monkeypatch):
     def serve(system, script):
         behind = make_store("behind")
-        behind.run(script)
+        behind.run(foreign.CATALOGS + script)
         server = foreign.Server(behind.endpoint.path)
         server.run = behind.run
         monkeypatch.setattr(foreign.StandIn, "server", server)
@@ -142,3 +142,36 @@ def test_a_date_is_text_only_where_a_date_would_be_misread():
     assert mssql.text == (
         "SELECT 'day ' + ('2024-03-10'), ('2024-03-10') + N'!' FROM s WHERE at > CAST('2024-03-10' AS date)"
     )
+
+
+POLICIES = {
+    "mssql": """
+        INSERT INTO security_policies VALUES (1, 1), (2, 0);
+        INSERT INTO security_predicates VALUES
+            (1, 'dbo.s', 0), (1, 'dbo.listed', 0), (1, 'dbo.unread', 0),
+            (2, 'dbo.free', 0), (1, 'dbo.free', 1)
+    """,
+    "oracle": """
+        INSERT INTO all_policies VALUES ('DBO', 'S', 'YES', 'YES'), ('DBO', 'LISTED', 'YES', 'YES'),
+            ('DBO', 'UNREAD', 'YES', 'YES'), ('DBO', 'FREE', 'NO', 'YES'), ('DBO', 'FREE', 'YES', 'NO');
+        INSERT INTO all_dependencies VALUES
+            ('DBO', 'SHOWN', 'VIEW', 'DBO', 'ALIAS'), ('DBO', 'ALIAS', 'SYNONYM', 'DBO', 'S')
+    """,
+}
+
+
+@pytest.mark.parametrize("system", POLICIES)
+def test_a_read_names_the_tables_that_have_a_filter_policy(steps, serve, system):
+    def find_filtered(**reading):
+        with connect(steps.endpoints["other"]) as source:
+            source.read(SourceSpec(connection="other", **reading), {})
+            return [name.lower() for name in source.filtered_tables]
+
+    tables = "".join(f"CREATE TABLE {name} (id INT);" for name in ("s", "listed", "free"))
+    server = serve(system, f"{tables} CREATE VIEW shown AS SELECT * FROM s")
+    assert find_filtered(table="s") == []
+    server.run(POLICIES[system])
+
+    assert find_filtered(table="s") == find_filtered(table="shown") == ["dbo.s"]
+    query = "SELECT id FROM shown WHERE id IN (SELECT id FROM listed UNION SELECT id FROM free)"
+    assert find_filtered(query=query) == ["dbo.listed", "dbo.s"]

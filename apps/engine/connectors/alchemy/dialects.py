@@ -1,7 +1,8 @@
 """What a system needs, beyond SQLAlchemy's dialect, so that a read of it is whole and exact."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
@@ -11,7 +12,10 @@ import sqlalchemy as sa
 
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors.alchemy import values
+from apps.engine.connectors.alchemy.policies import PolicyCheck, PostgreSQLPolicyCheck
 from apps.engine.connectors.alchemy.query import Query
+from apps.engine.connectors.database import TableName
+from apps.engine.connectors.mentions import list_names
 from apps.engine.connectors.mysql import timeouts
 from apps.engine.connectors.narrowing import Bound
 from apps.engine.connectors.postgresql.session import SETTINGS
@@ -49,15 +53,42 @@ def refuse_inexact(names: Sequence[str], cause: str) -> StepError:
     return StepError("inexact_column", f"{message} Convert them to text in the query, or read a view.")
 
 
+def list_named(sql: str) -> set[TableName]:
+    """What the SQL names as tables, in upper case. A name with its database is left out."""
+    names = set()
+    for name in list_names(sql, "standard"):
+        with suppress(StepError):
+            names.add(TableName.parse(name.upper()))
+    return names
+
+
+def keep_named(tables: Iterable[Sequence[str]], names: set[TableName]) -> list[TableName]:
+    """Those of the schemas and tables that are among the names. One with no schema may be in any."""
+    return [
+        TableName(schema, name)
+        for schema, name in sorted(set(map(tuple, tables)))
+        if names & {TableName(schema.upper(), name.upper()), TableName("", name.upper())}
+    ]
+
+
 class Dialect:
     lexer = "standard"  # by whose rules its SQL quotes and comments
     has_regexp = False
+    policy_check = PolicyCheck
 
     def begin(self, connection: sa.Connection) -> None:
         """Called first in each transaction."""
 
     def parse_query(self, sql: str, parameters: Mapping[str, Any]) -> Query:
         return Query.parse(sql, self.lexer, parameters)
+
+    def spell_query(self, query: Query) -> str:
+        """Its text, as `list_filtered` needs it."""
+        return query.text
+
+    def list_filtered(self, connection: sa.Connection, sql: str) -> list[TableName]:
+        """The tables that the SQL reads, and that the catalog shows a policy for."""
+        return []
 
     def convert_declared(self, declared: Any) -> Conversion | None:
         """For a table's column, by SQLAlchemy's type."""
@@ -133,6 +164,7 @@ class Standard(Dialect):
 
 class PostgreSQL(Standard):
     lexer = "postgresql"
+    policy_check = PostgreSQLPolicyCheck
     INTERVAL = 1186
     WANTED = ", ".join(map(str, {**SETTINGS, "transaction_timeout": "0"}.items()))
     # Each server has only some of them.
@@ -186,6 +218,22 @@ class Oracle(Standard):
 
     # The sign makes a year before 1 a rejected row.
     FORMAT = sa.literal_column("'SYYYY-MM-DD HH24:MI:SS.FF9'", sa.String)
+    LIST_SECURED = "SELECT object_owner, object_name FROM all_policies WHERE enable = 'YES' AND sel = 'YES'"
+    LIST_UNDERLYING = """
+        SELECT referenced_owner, referenced_name FROM all_dependencies
+        WHERE name = :name AND owner = coalesce(:holder, owner) AND type IN ('VIEW', 'SYNONYM')
+    """
+
+    def list_filtered(self, connection: sa.Connection, sql: str) -> list[TableName]:
+        if not (secured := connection.exec_driver_sql(self.LIST_SECURED).all()):
+            return []
+        names, waiting = set[TableName](), list_named(sql)
+        while waiting:
+            names.add(one := waiting.pop())
+            asked = {"name": one.name, "holder": one.schema or None}
+            found = connection.execute(sa.text(self.LIST_UNDERLYING), asked)
+            waiting |= {TableName((owner or "").upper(), name.upper()) for owner, name in found} - names
+        return keep_named(secured, names)
 
     def convert_declared(self, declared: Any) -> Conversion | None:
         if not isinstance(declared, sa.TIMESTAMP):

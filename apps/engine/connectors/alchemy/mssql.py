@@ -1,6 +1,7 @@
 """SQL Server: seconds with seven digits, of which the drivers give six, and row versions."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import date, datetime
 from typing import Any
 
@@ -8,8 +9,17 @@ import sqlalchemy as sa
 
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors.alchemy import values
-from apps.engine.connectors.alchemy.dialects import ROW_VERSION, Conversion, Dialect, declare, spell_as_python
+from apps.engine.connectors.alchemy.dialects import (
+    ROW_VERSION,
+    Conversion,
+    Dialect,
+    declare,
+    keep_named,
+    list_named,
+    spell_as_python,
+)
 from apps.engine.connectors.alchemy.query import Query
+from apps.engine.connectors.database import TableName
 
 FINE = {"datetime2": Kind.TIMESTAMP, "datetimeoffset": Kind.TIMESTAMPTZ, "time": Kind.TIME}
 TEXT = sa.String(40)
@@ -18,6 +28,16 @@ DESCRIBE = """
     SELECT name, system_type_name, collation_name, source_database
     FROM sys.dm_exec_describe_first_result_set(:sql, NULL, :browse)
     WHERE is_hidden = 0 AND error_number IS NULL ORDER BY column_ordinal
+"""
+# In browse mode, the server also describes the keys of the tables behind a view.
+LIST_UNDERLYING = """
+    SELECT DISTINCT source_schema, source_table FROM sys.dm_exec_describe_first_result_set(:sql, NULL, 1)
+    WHERE source_schema IS NOT NULL AND source_table IS NOT NULL
+"""
+LIST_SECURED = """
+    SELECT OBJECT_SCHEMA_NAME(target_object_id), OBJECT_NAME(target_object_id)
+    FROM sys.security_predicates f JOIN sys.security_policies p ON p.object_id = f.object_id
+    WHERE is_enabled = 1 AND predicate_type = 0 AND OBJECT_NAME(target_object_id) IS NOT NULL
 """
 # A replica cannot see the transactions that are open on its primary.
 FIND_ACTIVE = """
@@ -62,6 +82,19 @@ class SQLServer(Dialect):
     def parse_query(self, sql: str, parameters: Mapping[str, Any]) -> Query:
         dates = {name: value for name, value in parameters.items() if isinstance(value, date)}
         return super().parse_query(Query.parse(sql, self.lexer, dates).spell_with(_spell_literal), parameters)
+
+    def list_filtered(self, connection: sa.Connection, sql: str) -> list[TableName]:
+        secured: Sequence[Any] = []
+        with suppress(sa.exc.DBAPIError):  # Servers before 2016 have no policies, nor their catalog.
+            secured = connection.exec_driver_sql(LIST_SECURED).all()
+        if not secured:
+            return []
+        found = connection.execute(sa.text(LIST_UNDERLYING), {"sql": sql})
+        underlying = {TableName(schema.upper(), name.upper()) for schema, name in found}
+        return keep_named(secured, list_named(sql) | underlying)
+
+    def spell_query(self, query: Query) -> str:
+        return query.spell_with(_spell_literal)
 
     def convert_declared(self, declared: Any) -> Conversion | None:
         name = type(declared).__name__.lower()

@@ -21,6 +21,8 @@ from apps.engine.errors import StepError
 if TYPE_CHECKING:
     from apps.engine.connectors.alchemy.source import AlchemySource
 
+NO_ROW = sa.text("1 = 0")
+
 
 @dataclass(frozen=True)
 class Field:
@@ -48,6 +50,8 @@ class AlchemyReader(FetchingReader):
         self.fields = {field.name: field for field in fields}
         self.places = {field.name: place for place, field in enumerate(fields)}
         self.condition: Any = None
+        self.policies = self.dialect.policy_check(source)
+        self.policies.check_plan(self.spell_probe(), self.spell_text())
         with source.streaming(self.spell_sample()) as result:
             self.first_rows = result.fetchmany(SAMPLE_ROWS)
         columns = [
@@ -55,6 +59,14 @@ class AlchemyReader(FetchingReader):
             for name, field in self.fields.items()
         ]
         super().__init__(columns, key)
+
+    @abstractmethod
+    def spell_probe(self) -> Any:
+        """The read with no rows. None where it cannot be had."""
+
+    @abstractmethod
+    def spell_text(self) -> str:
+        """The whole read, as plain SQL."""
 
     @abstractmethod
     def spell_sample(self) -> Any: ...
@@ -93,6 +105,7 @@ class AlchemyReader(FetchingReader):
         with self.source.streaming(self.spell_read()) as result:
             for columns in gather(result.fetchmany, self.source.monitor):
                 yield pa.record_batch([self._spell(n, columns[self.places[n]]) for n in names], list(names))
+        self.policies.check_run()
 
     def fetch_some(self, name: str) -> pa.StringArray:
         return self._spell(name, self._first(name)).drop_null()
@@ -132,6 +145,13 @@ class TableReader(AlchemyReader):
             for name, held in types.items()
         ]
         super().__init__(source, fields, sa.select(table) if is_view else None, key)
+
+    def spell_probe(self) -> Any:
+        return sa.select(self.table).where(NO_ROW)
+
+    def spell_text(self) -> str:
+        with self.source.calling() as connection:
+            return str(sa.select(self.table).compile(connection))
 
     def spell_sample(self) -> Any:
         return self.spell_select().limit(SAMPLE_ROWS)
@@ -177,7 +197,7 @@ class QueryReader(AlchemyReader):
 
         if self.ending is not None:
             try:
-                return ask(self._nest(sa.select(sa.text("*")).where(sa.text("1 = 0"))))
+                return ask(self.spell_probe())
             except StepError as error:
                 if error.code != "source_failed":
                     raise
@@ -187,6 +207,12 @@ class QueryReader(AlchemyReader):
 
     def _nest(self, outer: Any) -> Any:
         return self.query.nest_in(outer, self.ending or "")
+
+    def spell_probe(self) -> Any:
+        return None if self.ending is None else self._nest(sa.select(sa.text("*")).where(NO_ROW))
+
+    def spell_text(self) -> str:
+        return self.dialect.spell_query(self.query)
 
     def spell_sample(self) -> Any:
         return self.spell_read()

@@ -30,6 +30,7 @@ from apps.engine.connectors.reader import CursorReader, Reader
 from apps.engine.connectors.statements import Statement
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.endpoints import Endpoint
+from apps.engine.errors import StepError
 from apps.engine.job import Table
 from apps.engine.monitor import Monitor
 from apps.engine.values.casts import Fit
@@ -61,7 +62,7 @@ class PostgreSQL(Session):
 
     def __init__(self, endpoint: Endpoint, monitor: Monitor) -> None:
         super().__init__(endpoint, monitor)
-        self.read_watch = ReadWatch(self)
+        self.read_watch = ReadWatch(self, self.query)
         self._targets: dict[TableName, Target] = {}
 
     @cached_property
@@ -113,7 +114,7 @@ class PostgreSQL(Session):
             self.begin_reading()
         if source.query is None:
             table = self.find_source_table(source)
-            self.read_watch.check_plan(table.name.sql)
+            self._check_policies(table.name.sql)
             return CopyReader(self, table.name.sql, table.columns, table.key)
         text = self.parse_query(source.query).text
         relation = f"({self.quote_parameters(text, scripts.suit_dates(self, text, parameters))})"
@@ -129,8 +130,24 @@ class PostgreSQL(Session):
         columns = [
             types.read_type(name, native) for (name, _), (native,) in zip(fields, natives, strict=True)
         ]
-        self.read_watch.check_plan(relation)
+        self._check_policies(relation)
         return CopyReader(self, relation, columns)
+
+    def _check_policies(self, relation: str) -> None:
+        probe = f"SELECT FROM {relation} AS source LIMIT 0"
+        self.execute(probe)
+        self.read_watch.check_plan(partial(self._needs_row_security, probe))
+
+    def _needs_row_security(self, probe: str) -> bool:
+        is_refused = False
+        try:
+            self.execute(f"SAVEPOINT towpath; SET LOCAL row_security = off; {probe}")
+        except StepError as error:
+            if error.code != "insufficient_privilege":
+                raise
+            is_refused = True
+        self.roll_back_savepoint()
+        return is_refused
 
     def locate(self, table: str) -> TableName:
         return catalog.locate(self, table)

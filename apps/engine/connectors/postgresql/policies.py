@@ -1,12 +1,10 @@
-"""Finds where row-level security hides rows from a read, or keeps them from a write."""
+"""Finds where row-level security hides rows from a read."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import Any
 
+from apps.engine.connectors.base import Connector
 from apps.engine.connectors.database import TableName
-from apps.engine.errors import StepError
-
-if TYPE_CHECKING:
-    from apps.engine.connectors.postgresql.database import PostgreSQL
 
 # A transaction holds a lock on each table that it has used, also through a view or a function.
 _USED = "SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'relation'"
@@ -19,7 +17,7 @@ _APPLIES = """EXISTS (
 LIST_FILTERED = f"""
     SELECT DISTINCT nspname, relname
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace, pg_roles r
-    WHERE c.oid = ANY(:tables::oid[]) AND NOT rolsuper AND NOT rolbypassrls
+    WHERE c.oid IN ({{tables}}) AND NOT rolsuper AND NOT rolbypassrls
       AND (rolname = current_user
            OR r.oid IN (SELECT relowner FROM pg_class WHERE relkind = 'v' AND oid = ANY(ARRAY({_USED}))))
       AND (relforcerowsecurity OR NOT pg_has_role(r.oid, relowner, 'USAGE'))
@@ -36,43 +34,28 @@ LIST_FILTERED = f"""
 class ReadWatch:
     """Reports the tables whose policies filter a read: in the log, and in `filtered_tables`."""
 
-    def __init__(self, database: "PostgreSQL") -> None:
-        self.database = database
+    def __init__(self, source: Connector, query: Callable[[str], Sequence[Any]]) -> None:
+        """`query` runs SQL in the read's transaction."""
+        self.source, self.query = source, query
         self.judged: set[int] = set()
 
-    def check_plan(self, relation: str) -> None:
-        probe = f"SELECT FROM {relation} AS source LIMIT 0"
-        self.database.execute(probe)
-        if (tables := self._list_secured()) and self._is_affected(probe):
+    def check_plan(self, is_affected: Callable[[], bool]) -> None:
+        """Call it once the server has planned the read, and before any of it has run.
+
+        `is_affected` plans it again with row security off, which the server refuses if a policy applies.
+        """
+        if (tables := self._list_secured()) and is_affected():
             self._report(tables)
         self.judged |= tables
 
     def check_run(self) -> None:
         """The tables that a function reads show only once it has run."""
-        if not self.database.filtered_tables and (tables := self._list_secured() - self.judged):
+        if not self.source.filtered_tables and (tables := self._list_secured() - self.judged):
             self._report(tables)
 
     def _list_secured(self) -> set[int]:
-        return {oid for (oid,) in self.database.query(LIST_SECURED)}
-
-    def _is_affected(self, probe: str) -> bool:
-        """With row security off, the server refuses a query to which it would have added a policy."""
-        is_affected = False
-        try:
-            self.database.execute(f"SAVEPOINT towpath; SET LOCAL row_security = off; {probe}")
-        except StepError as error:
-            if error.code != "insufficient_privilege":
-                raise
-            is_affected = True
-        self.database.roll_back_savepoint()
-        return is_affected
+        return {oid for (oid,) in self.query(LIST_SECURED)}
 
     def _report(self, tables: set[int]) -> None:
-        database = self.database
-        for row in database.query(LIST_FILTERED, tables=list(tables)):
-            if (name := str(TableName(*row))) not in database.filtered_tables:
-                database.filtered_tables.append(name)
-                database.monitor.log(
-                    f"Row-level security filters {name}: connection {database.endpoint.name} reads only "
-                    "the rows that a policy shows it."
-                )
+        for row in self.query(LIST_FILTERED.format(tables=", ".join(map(str, tables)))):
+            self.source.note_filtered(str(TableName(*row)))
