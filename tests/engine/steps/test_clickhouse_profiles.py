@@ -228,3 +228,38 @@ def test_an_insert_that_is_running_at_the_swap_is_kept(
     [kept] = list_tables(house) - {"t", "towpath_ledger"}
     assert kept in steps.job.monitor.warnings[0]
     assert house.rows(f"SELECT id FROM {kept} ORDER BY id") == [(1,), (7,)]
+
+
+def test_a_view_that_cannot_be_read_with_final_is_refused(steps, house, sqlite, log_in):
+    house.run("CREATE TABLE `my r` (id Int32, n Int32) ENGINE = ReplacingMergeTree ORDER BY id")
+    house.run("CREATE TABLE plain ENGINE = MergeTree ORDER BY id AS SELECT 1 AS id, [2] AS list")
+    house.run("SYSTEM STOP MERGES `my r`")
+    for version in 1, 2:
+        house.run(f"INSERT INTO `my r` VALUES (1, {version})")
+    stale = {
+        "shown": "SELECT * FROM `my r`",
+        "nested": "SELECT * FROM shown FINAL",
+        "summed": "SELECT id, (SELECT sum(n) FROM `my r`) AS n FROM plain",
+        "halfway": "SELECT a.id AS id, b.n AS n FROM `my r` AS a FINAL, `my r` AS b",
+        "matched": "SELECT * FROM merge(currentDatabase(), '^my r$')",
+    }
+    exact = {
+        "folded": "SELECT * FROM `my r` AS r FINAL",
+        "above": "WITH kept AS (SELECT * FROM folded) SELECT * FROM kept",
+        "listed": "SELECT id, n FROM plain AS p ARRAY JOIN p.list AS n",
+    }
+    for name, query in (stale | exact).items():
+        house.run(f"CREATE VIEW {name} AS {query}")
+
+    log_in(readonly=1)
+    for name in stale:
+        with pytest.raises(StepError, match=r"without FINAL.*final = 1"):
+            steps.copy(house, sqlite, table=name, to=name)
+    for name in exact:
+        steps.copy(house, sqlite, table=name, to=name)
+    log_in(final=1, readonly=1)
+    for name in stale:
+        steps.copy(house, sqlite, table=name, to=name)
+
+    for name in stale | exact:
+        assert sqlite.rows(f"SELECT * FROM {name}") == [(1, 2)], name

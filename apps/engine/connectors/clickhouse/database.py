@@ -15,6 +15,7 @@ from apps.engine.connectors.clickhouse.ledger import StageLedger
 from apps.engine.connectors.clickhouse.reading import ClickReader
 from apps.engine.connectors.clickhouse.session import Session
 from apps.engine.connectors.clickhouse.staging import Stage, spell
+from apps.engine.connectors.clickhouse.views import find_unfolded, takes_final
 from apps.engine.connectors.database import ALL_ROWS, Condition, Database, TableInfo, TableName
 from apps.engine.connectors.first_row import read_first_row
 from apps.engine.connectors.reader import CursorReader
@@ -76,20 +77,21 @@ class ClickHouse(Database):
         """A table that folds rows holds their old versions until the server gets round to merging them."""
         relation, final = table.name.sql, self.session.profile.can_set("final", "1")
         # The setting also reaches the tables behind a view, which the keyword does not.
-        if not final and self._takes_final(table.name):
+        if not final:
+            self._check_view(table.name)
+        if not final and takes_final(self.session, table.name):
             names = ", ".join(types.quote(column.name) for column in table.columns)
             relation = f"(SELECT {names} FROM {relation} FINAL)"
         return self._open_reader(relation, {}, table.columns, final=final)
 
-    def _takes_final(self, name: TableName) -> bool:
-        """Only the server knows what stands behind a materialized view or a Distributed table."""
-        try:
-            self.query(f"SELECT 1 FROM {name.sql} FINAL LIMIT 1")
-        except StepError as error:
-            if error.code != "illegal_final":
-                raise
-            return False
-        return True
+    def _check_view(self, name: TableName) -> None:
+        if behind := next(find_unfolded(self.session, name), None):
+            raise StepError(
+                "unsafe_profile",
+                f"The view {name} reads {behind} without FINAL, so it may show old versions of rows, and the "
+                f"ClickHouse user of connection {self.endpoint.name} may not change the setting final. Set "
+                "final = 1 or readonly = 2 in the user's profile. To copy the view as it is, use a `query`.",
+            )
 
     def _read_query(self, statement: Statement, parameters: Mapping[str, Any]) -> ClickReader:
         relation = f"({statement.text})"
