@@ -6,10 +6,12 @@ import threading
 from contextlib import suppress
 from dataclasses import replace
 
+import paramiko
 import pytest
 
 from apps.engine.connectors import connect
 from apps.engine.errors import StepError
+from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.parametrize("outbox", ["sftp"], indirect=True)
 
@@ -71,3 +73,24 @@ def test_a_stopped_step_does_not_sign_in_again(steps, outbox, cut):
         cut()
         with pytest.raises(StepError, match="no answer"):
             store.stat("a")
+
+
+def test_a_cut_as_a_read_begins_fails_no_thread(steps, outbox, cut, monkeypatch):
+    def stat_and_cut(file):
+        found = stat(file)
+        monkeypatch.setattr(paramiko.SFTPFile, "stat", stat)
+        cut()
+        wait_for(lambda: file.sftp.get_channel().closed)
+        return found
+
+    stat, failures, threads = paramiko.SFTPFile.stat, [], set(threading.enumerate())
+    monkeypatch.setattr(threading, "excepthook", failures.append)
+    (outbox / "a").write_bytes(content := os.urandom(1_000_000))
+    with connect(steps.endpoints["outbox"]) as store, store.open("a") as stream:
+        monkeypatch.setattr(paramiko.SFTPFile, "stat", stat_and_cut)
+        assert stream.read() == content
+    cut()
+
+    wait_for(lambda: set(threading.enumerate()) <= threads)
+    assert failures == []
+    assert any("signed in again" in message.text for message in store.monitor.messages)

@@ -166,11 +166,10 @@ class SFTP(RemoteStore):
                     file = client.open(path, "rb")
                 except FileNotFoundError:
                     raise refuse_changed(name) from None
-            # Also finds a cut connection here, and not in the thread that the library reads ahead with.
             if _to_info(file.stat()) != _to_info(opened):
                 raise refuse_changed(name)
             if length > REQUEST_BYTES:
-                return b"".join(file.readv([(offset, length)]))
+                _request_ahead(file, offset, offset + length)
             file.seek(offset)
             return bytes(file.read(length))
 
@@ -296,6 +295,16 @@ class SFTP(RemoteStore):
     def _unlink(self, path: str) -> None:
         with self._talking() as client, suppress(FileNotFoundError):
             client.remove(path)
+
+
+def _request_ahead(file: Any, start: int, end: int) -> None:
+    """As `readv` does, but not in a thread of its own, where a cut connection would print a traceback.
+
+    The requests for one piece take a few kB, so sending them never waits for their answers to be read.
+    """
+    file._prefetching, file._prefetch_done = True, False
+    requests = [(at, min(REQUEST_BYTES, end - at)) for at in range(start, end, REQUEST_BYTES)]
+    file._prefetch_thread(requests, None)
 
 
 def _to_info(found: Any) -> FileInfo | None:
