@@ -38,6 +38,8 @@ def place_dates(
         elif word.startswith(":") and isinstance(parameters.get(word[1:]), date):
             near = [words[place + step] for step in (-2, -1, 1, 2)]
             _check_sum(word, near[2], near[3], system, parameters)
+            if near[1] == "+":
+                _check_sum(word, "+", near[0], system, parameters)
             yield place, _is_literal(near, openers[-1], system, parameters)
 
 

@@ -76,11 +76,12 @@ def test_a_date_takes_the_type_that_its_place_needs(request, steps, make_store, 
 
 
 @pytest.mark.parametrize("name", ["maria", "sqlite"])
-def test_a_sum_that_would_give_a_number_is_refused(request, steps, name):
+@pytest.mark.parametrize("sum_", [":day + 1", "1 + :day"])
+def test_a_sum_that_would_give_a_number_is_refused(request, steps, name, sum_):
     store = request.getfixturevalue(name)
     steps.prepare(parameters=PARAMETERS)
     with pytest.raises(StepError, match="not a date") as caught:
-        steps.sql(store, "SELECT :day + 1 AS v")
+        steps.sql(store, f"SELECT {sum_} AS v")
 
     steps.prepare(parameters=PARAMETERS)
     steps.sql(store, f"SELECT {caught.value.message.rpartition('as in ')[2].rstrip('.')} AS v")
