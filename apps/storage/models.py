@@ -9,3 +9,12 @@ class Orphan(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+
+class Hold(models.Model):
+    """While one lasts, no stored file is deleted. It ends by itself if its process is killed."""
+
+    until = models.DateTimeField()
+
+    def __str__(self) -> str:
+        return f"Until {self.until}"

@@ -8,7 +8,7 @@ import logging
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 from errno import ETIMEDOUT
 from typing import Any
 
@@ -18,9 +18,10 @@ from django.db import Error, models, transaction
 from django.db.models.signals import post_delete
 from django.utils import timezone
 
-from apps.storage.models import Orphan
+from apps.storage.models import Hold, Orphan
 
 LONGEST_WRITE = timedelta(hours=6)
+LONGEST_HOLD = timedelta(hours=24)
 RETRY_DELAY = timedelta(minutes=30)
 
 logger = logging.getLogger(__name__)
@@ -62,6 +63,18 @@ def discard_on_delete(model: type[models.Model], field: str) -> None:
     post_delete.connect(discard_file, sender=model, weak=False)
 
 
+@contextmanager
+def holding_files() -> Iterator[datetime]:
+    """Leave deletions to a later `delete_orphans`, until the block ends or the time that it yields."""
+    now = timezone.now()
+    Hold.objects.filter(until__lte=now).delete()
+    hold = Hold.objects.create(until=now + LONGEST_HOLD)
+    try:
+        yield hold.until
+    finally:
+        hold.delete()
+
+
 def delete_orphans(*, seconds: float) -> None:
     """Delete what crashes and outages have left, for as long as that."""
     deadline = time.monotonic() + seconds
@@ -77,6 +90,8 @@ def _delete_unless_kept(orphan: Orphan) -> None:
 
 
 def _delete(orphans: Iterable[Orphan]) -> None:
+    if Hold.objects.filter(until__gt=timezone.now()).exists():
+        return
     for orphan in orphans:
         try:
             if orphan.name.endswith("/"):

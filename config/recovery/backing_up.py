@@ -14,28 +14,34 @@ from django.conf import settings
 from django.core.files.storage import default_storage
 from django.db import connection
 from django.db.migrations.recorder import MigrationRecorder
+from django.utils import timezone
 
 from apps.execution.agents import find_living
 from apps.execution.models import Pulse
 from apps.execution.restores.ids import read_last_id
 from apps.execution.transitions import read_clock
 from apps.permissions import audit
+from apps.storage.services import holding_files
+from apps.tenants.errors import Refused
 from config.recovery import archive, rows
 from config.recovery.archive import Manifest, Table
 
 # They speak of processes and browsers that a restored site has never met.
-LEFT_OUT = ("execution.Errand", "execution.Pulse", "sessions.Session")
+LEFT_OUT = ("execution.Errand", "execution.Pulse", "sessions.Session", "storage.Hold")
 
 
 def back_up(file: IO[bytes]) -> Manifest:
     audit.record_on_site(None, "site.backup", "The whole site")
     with ZipFile(file, "w", ZIP_DEFLATED, compresslevel=1) as backup:
-        with _snapshot():
-            manifest = _write_tables(backup)
-        # A file is stored before the row that names it, and a key before what it seals, so these come second.
-        if hasattr(keys := settings.TOWPATH_ENCRYPTION_KEYS, "path"):
-            manifest.keys = list(keys)
-        manifest.files = _write_files(backup)
+        with holding_files() as held_until:
+            with _snapshot():
+                manifest = _write_tables(backup)
+            # A file is stored before the row that names it, and a key before what it seals.
+            if hasattr(keys := settings.TOWPATH_ENCRYPTION_KEYS, "path"):
+                manifest.keys = list(keys)
+            manifest.files = _write_files(backup)
+        if held_until <= timezone.now():
+            raise Refused("The backup took over a day, so it may lack files that were deleted meanwhile.")
         for tenant_id, path in archive.list_site_databases().items():
             _write_database(backup, path, f"{archive.DATABASES}{tenant_id}")
         for name in archive.PRIVATE_FILES:
@@ -84,7 +90,7 @@ def _write_files(backup: ZipFile, folder: str = "") -> int:
         folders, names = default_storage.listdir(folder)
     for name in names:
         with (
-            suppress(FileNotFoundError),  # It has just been deleted.
+            suppress(FileNotFoundError),  # It had lost its record before the backup began.
             default_storage.open(folder + name) as stored,
             backup.open(archive.FILES + folder + name, "w", force_zip64=True) as file,
         ):
