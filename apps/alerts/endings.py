@@ -7,9 +7,9 @@ from django.db import transaction
 from django.db.models import Q
 
 from apps.alerts.history import whole_runs
-from apps.alerts.incidents import close, find_open, keep_open, open_incident
+from apps.alerts.incidents import close, find_open, find_redone, keep_open, open_incident
 from apps.alerts.judging import Judgement, explain_failure, explain_skip, judge
-from apps.alerts.models import WORK_KINDS, Incident, Kind, Unjudged, Watch
+from apps.alerts.models import FINDING_KINDS, WORK_KINDS, Incident, Kind, Unjudged, Watch
 from apps.alerts.usual import MIN_SILENCE
 from apps.execution.coverage import covers, note_reported_end, uses_date
 from apps.execution.outages import contained
@@ -82,23 +82,29 @@ def _recover(run: Run, kind: str, recovery: str, now: datetime) -> None:
         over = over.exclude(run__slot__gt=run.slot) if run.slot else over.exclude(run__gt=run.pk)
         if not run.slot and not uses_date(run.version):
             return
-    incident = over.first() if kind in WORK_KINDS and run.is_regular else None
-    if incident is None or (undone := _find_undone_work(incident, run)) is None:
+    incident = over.first() if kind in WORK_KINDS else None
+    if incident and kind in FINDING_KINDS:
+        is_changed, _ = find_redone(incident, run).delete()
+        if not is_changed and not run.is_regular:
+            return
+        if (left := incident.findings.order_by("pk").last()) is None:
+            close(over, recovery, now)
+        elif is_changed or not incident.is_overtaken:
+            keep_open(incident, left.run, left.reason)
+    elif incident is None or (undone := _find_undone_work(incident, run)) is None:
         close(over, recovery, now)
     elif not undone.is_active and (undone != incident.run or not incident.is_overtaken):
-        explain = {Kind.FAILED: explain_failure, Kind.SKIPPED: explain_skip}.get(Kind(kind))
-        keep_open(incident, undone, explain(undone) if explain else incident.reason)
+        keep_open(incident, undone, (explain_failure if kind == Kind.FAILED else explain_skip)(undone))
 
 
 def _find_undone_work(incident: Incident, run: Run) -> Run | None:
     """The run whose trouble lasts, although this later one does not have it."""
-    if incident.kind in (Kind.FAILED, Kind.SKIPPED):
-        unresolved = run.workflow.runs.unresolved(skipped=incident.kind == Kind.SKIPPED)
-        undone = unresolved.exclude(finished_at__gt=run.finished_at).first()  # Those have yet to be judged.
-        # A failure without a work key may be older than `is_unresolved`.
-        has_no_key = incident.run is not None and incident.run.work_key is None and not run.is_external
-        if undone or incident.kind == Kind.SKIPPED or not has_no_key:
-            return undone
+    unresolved = run.workflow.runs.unresolved(skipped=incident.kind == Kind.SKIPPED)
+    undone = unresolved.exclude(finished_at__gt=run.finished_at).first()  # Those have yet to be judged.
+    # A failure without a work key may be older than `is_unresolved`.
+    has_no_key = incident.run is not None and incident.run.work_key is None and not run.is_external
+    if undone or incident.kind == Kind.SKIPPED or not has_no_key:
+        return undone
     return incident.run if incident.run and not covers(run, incident.run) else None
 
 

@@ -3,9 +3,10 @@
 from datetime import datetime
 from typing import Any
 
-from django.db.models import QuerySet
+from django.db.models import Exists, OuterRef, QuerySet
 
-from apps.alerts.models import Incident
+from apps.alerts.models import FINDING_KINDS, Finding, Incident
+from apps.execution.coverage import find_same_work
 from apps.runs.models import Run
 from apps.workflows.models import Workflow
 
@@ -27,6 +28,18 @@ def open_incident(workflow: Workflow, kind: str, reason: str, now: datetime, run
         existing.filter(is_overtaken=True).update(
             is_overtaken=False, is_announced=False, has_news=True, opened_at=now
         )
+    if run and kind in FINDING_KINDS:
+        incident = existing.get()
+        find_redone(incident, run).delete()
+        Finding.objects.create(incident=incident, run=run, reason=reason)
+
+
+def find_redone(incident: Incident, run: Run) -> QuerySet[Finding]:
+    """The incident's findings whose work this run has done again."""
+    if run.is_regular:
+        return incident.findings.filter(Exists(find_same_work(run).filter(pk=OuterRef("run"))))
+    # Load again is for one step, and another step of the same run may have rejected rows too.
+    return incident.findings.filter(run__nodes=run.reloads, run__failed=run.received)
 
 
 def keep_open(incident: Incident, run: Run, reason: str) -> None:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 
 from apps.alerts.history import list_successes
-from apps.alerts.incidents import find_open
 from apps.alerts.models import VOLUME_KINDS, Kind
 from apps.alerts.usual import Load, judge_rows
 from apps.runs.models import Run, Scope
@@ -25,9 +24,7 @@ def judge(run: Run) -> Judgement:
     """It only reads, so no worker waits while it goes through the history."""
     found = Judgement(run)
     if run.scope == Scope.RELOAD:
-        # Another step of the same run may have rejected rows too.
-        fixed = find_open(Kind.REJECTED).filter(run__nodes=run.reloads, run__failed=run.received)
-        if run.status in SUCCEEDED and not run.failed and fixed.exists():
+        if run.status in SUCCEEDED and not run.failed:
             found.recover("loaded the rejected rows", Kind.REJECTED)
         return found
     if run.status == Status.SKIPPED:

@@ -30,8 +30,10 @@ class Kind(models.TextChoices):
 
 
 VOLUME_KINDS = (Kind.NO_ROWS, Kind.FEWER_ROWS, Kind.MORE_ROWS)
+# These are found in runs that went well.
+FINDING_KINDS = (Kind.REJECTED, Kind.CHECK_WARNING, *VOLUME_KINDS)
 # These are about one run's work, so a run that did other work is no recovery from them.
-WORK_KINDS = (Kind.FAILED, Kind.SKIPPED, Kind.REJECTED, Kind.CHECK_WARNING, *VOLUME_KINDS)
+WORK_KINDS = (Kind.FAILED, Kind.SKIPPED, *FINDING_KINDS)
 
 
 class Mute(models.Model):
@@ -107,6 +109,17 @@ class Incident(models.Model):
     @property
     def can_be_dismissed(self) -> bool:
         return self.closed_at is None and self.kind in WORK_KINDS
+
+
+class Finding(models.Model):
+    """A run that went well, but keeps an incident open until its work has been done without that trouble."""
+
+    incident = models.ForeignKey(Incident, models.CASCADE, related_name="findings")
+    run = models.ForeignKey(Run, models.CASCADE, related_name="+")
+    reason = models.TextField()
+
+    def __str__(self) -> str:
+        return self.reason
 
 
 class Medium(models.TextChoices):

@@ -14,7 +14,7 @@ from django.utils import timezone
 
 from apps.alerts.incidents import close
 from apps.alerts.messages import TEST_SUBJECT
-from apps.alerts.models import Channel, Delivery, Incident, Kind, Medium, Mute, Rule, Unjudged
+from apps.alerts.models import FINDING_KINDS, Channel, Delivery, Incident, Kind, Medium, Mute, Rule, Unjudged
 from apps.connections.encryption import encrypt
 from apps.engine.endpoints import Access
 from apps.engine.errors import StepError
@@ -193,9 +193,9 @@ def mute(*, member: Member, workflow: Workflow, hours: int, kind: str = "") -> N
 
 
 def find_failures(incident: Incident) -> QuerySet[Run]:
-    """The failed runs or skipped slots that keep an incident open."""
+    """The runs or skipped slots that keep an incident open."""
     if incident.kind not in (Kind.FAILED, Kind.SKIPPED):
-        return Run.objects.none()
+        return Run.objects.filter(pk__in=incident.findings.values("run"))
     failures = Run.objects.filter(workflow=incident.workflow_id).unresolved(
         skipped=incident.kind == Kind.SKIPPED
     )
@@ -220,6 +220,6 @@ def dismiss(*, member: Member, incident: Incident, shown_run: str | None = None)
         failures = find_failures(incident)
         if failures.exclude(pk__in=Run.objects.restrict(member, Action.RUN)).exists():
             raise Refused("It also stands for runs that your role may not restart. Ask an admin.")
-        count = failures.update(is_unresolved=False)
+        count = failures.count() if incident.kind in FINDING_KINDS else failures.update(is_unresolved=False)
         close(Incident.objects.filter(pk=incident.pk), f"{member} dismissed it.", now)
         audit.record(member, "alerts.dismiss", incident.workflow, kind=incident.kind, runs=count)

@@ -40,9 +40,16 @@ def find_covered_failures(run: Run) -> QuerySet[Run]:
     """The earlier runs whose work is still undone, and which this one repeats."""
     if not _peek_unresolved(run.workflow_id):
         return Run.objects.none()
-    alike = Q(work_key=run.work_key) | Q(work_key=None, parameters=run.parameters)
-    failures = Run.objects.filter(alike, workflow=run.workflow_id, is_unresolved=True, pk__lt=run.pk)
-    return failures.filter(for_date=run.for_date) if uses_date(run.version) else failures
+    return find_same_work(run).filter(is_unresolved=True, pk__lt=run.pk)
+
+
+def find_same_work(run: Run) -> QuerySet[Run]:
+    """The runs of its workflow that it `covers`."""
+    alike = Q(work_key=None, parameters=run.parameters)
+    if run.work_key is not None:
+        alike |= Q(work_key=run.work_key)
+    runs = Run.objects.filter(alike, workflow=run.workflow_id)
+    return runs.filter(for_date=run.for_date) if uses_date(run.version) else runs
 
 
 def resolve_failures(run: Run) -> None:

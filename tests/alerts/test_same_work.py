@@ -3,12 +3,16 @@
 from datetime import date, timedelta
 
 import pytest
+from django.core.management import call_command
 
+from apps.alerts import judging
 from apps.alerts.models import Delivery, Incident
-from apps.alerts.services import save_channel, save_rule
+from apps.alerts.services import find_failures, save_channel, save_rule
+from apps.alerts.usual import Verdict
 from apps.engine.definition.parsing import load_definition
 from apps.execution.foresight import foresee_restart
 from apps.execution.ranging import start_range
+from apps.execution.reloading import reload_rejects
 from apps.execution.restarting import restart_run
 from apps.execution.scheduling import fire_schedules
 from apps.runs.cards import workflow_cards
@@ -204,6 +208,64 @@ def test_another_days_clean_load_leaves_rejected_rows_open(daily, inbox, warehou
     (inbox / f"{MONDAY}.csv").write_text(PRICES)
     run_now(daily, for_date=MONDAY)
     assert look(daily) == ("success", [])
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "way"),
+    [(MONDAY, TUESDAY, "run"), (TUESDAY, MONDAY, "run"), (TUESDAY, MONDAY, "reload")],
+)
+def test_rejected_rows_stay_open_for_each_day(daily, inbox, warehouse, look, operator, first, last, way):
+    warehouse.query("CREATE TABLE prices (sku TEXT, name TEXT, price NUMERIC(10, 2))")
+    runs = {}
+    for day in MONDAY, TUESDAY, TUESDAY:
+        (inbox / f"{day}.csv").write_text(PRICES + "A-4,Pump,free\n")
+        runs[day] = run_now(daily, for_date=day)
+    assert look(daily)[1] == [runs[TUESDAY].pk]
+    warehouse.query("ALTER TABLE prices DROP COLUMN price")
+    warehouse.query("ALTER TABLE prices ADD COLUMN price TEXT")
+
+    if way == "run":
+        run_now(daily, for_date=first)
+    else:
+        reload_rejects(member=operator, node=runs[first].nodes.get(kind="copy"))
+        work_off()
+
+    assert look(daily)[1] == [runs[last].pk]
+    assert Incident.objects.get().reason == (
+        f"Run {runs[last].pk} succeeded, but rejected 1 of 4 rows. "
+        f"It was for {last}, and no later run has done the same work."
+    )
+    run_now(daily, for_date=last)
+    assert look(daily)[1] == []
+
+
+def test_a_volume_alert_stays_open_until_each_day_has_its_rows(daily, inbox, look, monkeypatch):
+    # Whatever the history, an empty load is unusual.
+    monkeypatch.setattr(judging, "judge_rows", lambda load, _: Verdict("" if load.rows else "no_rows"))
+    runs = []
+    for day in MONDAY, TUESDAY:
+        (inbox / f"{day}.csv").write_text(PRICES.partition("\n")[0])
+        runs.append(run_now(daily, for_date=day).pk)
+    assert look(daily)[1] == [runs[1]]
+    assert {run.pk for run in find_failures(Incident.objects.get())} == set(runs)
+
+    for day, left in (TUESDAY, [runs[0]]), (MONDAY, []):
+        (inbox / f"{day}.csv").write_text(PRICES)
+        run_now(daily, for_date=day)
+        assert look(daily)[1] == left
+
+
+def test_rejected_rows_from_before_an_upgrade_wait_for_their_day(daily, inbox, warehouse, look):
+    warehouse.query("CREATE TABLE prices (sku TEXT, name TEXT, price NUMERIC(10, 2))")
+    (inbox / f"{MONDAY}.csv").write_text(PRICES + "A-4,Pump,free\n")
+    monday = run_now(daily, for_date=MONDAY)
+    tick()
+    call_command("migrate", "alerts", "0002", verbosity=0)
+    call_command("migrate", "alerts", verbosity=0)
+
+    run_now(daily, for_date=TUESDAY)
+
+    assert look(daily) == ("success", [monday.pk])
 
 
 def test_a_job_in_another_namespace_is_other_work(operator):
