@@ -179,6 +179,8 @@ def test_a_broken_copy_ends_and_leaves_nothing_behind(request, steps, reads, wri
             # While it is held, the error's frames keep alive whatever the step has not closed itself.
             error = attempt(steps, source, reading, target, fault, stage, mode, transforms)
 
+            if fault.startswith("cut"):
+                assert not steps.job.monitor.counts._trips, "The copy ended before the cut."
             if fault == "stop":
                 assert isinstance(error, Stopped)
             elif not fault.startswith("cut"):
