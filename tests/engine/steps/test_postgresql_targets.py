@@ -95,3 +95,16 @@ def test_rows_kept_for_an_undo_are_no_more_open_than_their_table(steps, postgres
 
     assert list_open(postgres, guest.role) == ["towpath_ledge", "towpath_undo"]
     assert steps.job.monitor.warnings == []
+
+
+def test_a_view_whose_rows_cannot_be_locked_is_merged_through_its_rules(steps, postgres):
+    postgres.run(
+        "CREATE TABLE b (id int, v text); INSERT INTO b VALUES (1, 'old'); CREATE TABLE notes (id int);"
+        "CREATE VIEW t AS SELECT id, v FROM b LEFT JOIN notes USING (id);"
+        "CREATE RULE adds AS ON INSERT TO t DO INSTEAD INSERT INTO b VALUES (new.id, new.v);"
+        "CREATE RULE changes AS ON UPDATE TO t DO INSTEAD UPDATE b SET v = new.v WHERE id = old.id"
+    )
+
+    steps.load("id,v\n1,new\n2,new\n", postgres, mode="merge", key=["id"])
+
+    assert postgres.rows("SELECT * FROM b ORDER BY id") == [(1, "new"), (2, "new")]

@@ -167,17 +167,27 @@ class TargetScratch(Scratch):
         return added
 
     def update_target(self, names: Sequence[str], condition: str) -> int:
-        if self.table.may_hide:
-            # Locking a row takes the policy for UPDATE, which the UPDATE itself would apply without a word.
-            rows = f"SELECT {self.matched} WHERE {condition}"
-            [(is_forbidden,)] = self.database.query(
-                f"SELECT (SELECT count(*) FROM ({rows}) seen) > "
-                f"(SELECT count(*) FROM ({rows} FOR NO KEY UPDATE OF t) locked)"
-            )
-            if is_forbidden:
-                reason = "A row-level security policy does not let the connection's user update the row."
-                raise RowRefused("row_security", reason, reason=reason)
+        if self.table.may_hide and self._is_update_forbidden(condition):
+            reason = "A row-level security policy does not let the connection's user update the row."
+            raise RowRefused("row_security", reason, reason=reason)
         return super().update_target(names, condition)
+
+    def _is_update_forbidden(self, condition: str) -> bool:
+        """Locking a row takes the policy for UPDATE, which the UPDATE itself would apply without a word."""
+        rows = f"SELECT {self.matched} WHERE {condition}"
+        try:
+            with self.database.savepoint():
+                [(is_forbidden,)] = self.database.query(
+                    f"SELECT (SELECT count(*) FROM ({rows}) seen) > "
+                    f"(SELECT count(*) FROM ({rows} FOR NO KEY UPDATE OF t) locked)"
+                )
+        except StepError as error:
+            # A view with an outer join or a GROUP BY cannot lock its rows, yet a rule may update them.
+            if error.code != "feature_not_supported":
+                raise
+            self.database.roll_back_savepoint()
+            return False
+        return bool(is_forbidden)
 
     def delete_from_target(self) -> int:
         deleted = super().delete_from_target()
