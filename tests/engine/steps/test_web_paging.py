@@ -365,6 +365,17 @@ def test_a_flag_that_means_something_else_can_be_overruled(api, load, http, monk
     assert load(check_total=False, **http) == [0, 1, 2]
 
 
+@pytest.mark.parametrize("check_total", [True, False])
+def test_empty_pages_that_promise_more_are_passed(api, load, monkeypatch, check_total):
+    def answer(query):
+        number = int(query["page"])
+        return {"rows": [{"id": number}] * (number in (1, 6, 11)), "has_more": number < 11}
+
+    monkeypatch.setattr("apps.engine.connectors.web.paging.MAX_PROMISED_PAGES", 5)
+    api.answer = answer
+    assert load(page_parameter="page", check_total=check_total) == [1, 6, 11]
+
+
 def test_a_filter_that_the_answer_repeats_is_no_sign(api, load):
     api.answer = lambda query: {"rows": TWO, "filters": {"done": False, "incomplete": True}}
     assert load(query={"done": "false", "incomplete": "true"}) == [1, 2]

@@ -187,12 +187,8 @@ class Pager:
         more, empty = answer.find(Sign.MORE), self.count - self.tally.pages
         if spec.page_parameter and empty <= MAX_PROMISED_PAGES:
             pages = answer.find(Sign.PAGES)
-            is_promised = (more and spec.check_total) or (pages and pages.value > self.count)
-            if (
-                answer.records
-                or is_promised
-                or (answer.find(Sign.MORE, Sign.NEXT) and empty <= MAX_EMPTY_PAGES)
-            ):
+            is_promised = more or (pages and pages.value > self.count)
+            if answer.records or is_promised or (answer.find(Sign.NEXT) and empty <= MAX_EMPTY_PAGES):
                 return self.first.copy_set_param(spec.page_parameter, spec.first_page + self.count)
         if more and spec.check_total:
             cause = f"is empty, yet says in {more.name} that there are more pages"
