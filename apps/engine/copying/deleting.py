@@ -5,10 +5,12 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from apps.engine.columns import Batch
+from apps.engine.columns import Batch, Column, Kind
+from apps.engine.connectors.base import number_rows
 from apps.engine.connectors.database import Database, RowRefused, TableName
 from apps.engine.connectors.reader import Reader
 from apps.engine.copying.flow import spool
+from apps.engine.copying.key_owners import ROW
 from apps.engine.copying.ownership import Guard
 from apps.engine.copying.plan import Plan
 from apps.engine.copying.scope import match_scope
@@ -52,7 +54,8 @@ def delete_keys(guard: Guard, plan: Plan, keys: Iterator[Batch]) -> int:
     target, table, columns = guard.database, plan.table.name, plan.key_columns
     doomed = TableName(target.temporary_schema, "towpath_deletions")
     scratch = target.open_scratch(doomed, table, columns)
-    scratch.create(columns)
+    place, rows = Column(ROW, Kind.INTEGER), 0
+    scratch.create(columns, [place])
     try:
         for batch in keys:
             # A key with a NULL is in no row. Any other misfit may be a deletion that would be lost.
@@ -60,9 +63,14 @@ def delete_keys(guard: Guard, plan: Plan, keys: Iterator[Batch]) -> int:
                 place = f"{bad.file}, line {bad.line}" if bad.file else f"row {bad.line}"
                 message = f"A key to delete cannot be read at {place}: {bad.reason} Fix the deletions."
                 raise StepError("bad_deletions", message)
-            target.insert(doomed, columns, [_add_scope(batch.data, plan)])
+            places = number_rows(rows, len(batch.data)).cast(pa.string())
+            target.insert(
+                doomed, [*columns, place], [_add_scope(batch.data, plan).append_column(ROW, places)]
+            )
+            rows += len(places)
         if (theirs := guard.match_theirs(plan.names)) and scratch.meets(theirs):
             raise guard.refuse("delete")
+        guard.check_keys(scratch, rows, "1 = 1", "delete", inserts=False)
         deleted = scratch.delete_from_target()
     except RowRefused as refusal:
         message = f"The deletions cannot be made in {table}, so nothing was loaded. {refusal.reason}"

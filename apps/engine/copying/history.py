@@ -4,6 +4,7 @@ import time
 from copy import deepcopy
 from typing import Any
 
+from apps.engine.incremental.parts import StateParts
 from apps.engine.ledger import Entry, Ledger
 
 
@@ -13,7 +14,8 @@ class TargetHistory:
     def __init__(self, ledger: Ledger, target: object, former: str = "") -> None:
         """`former` is the table's name before its database was given another."""
         # No workflow's streams start like this.
-        self.stream = f"> {target}"
+        self.ledger, self.stream = ledger, f"> {target}"
+        self.parts: StateParts | None = None  # the bulk of the state, if a load has opened it
         self.latest = ledger.read_latest(self.stream)
         known = self.latest or (ledger.read_latest(f"> {former}") if former else None)
         self.state: dict[str, Any] = deepcopy((known and known.state) or {})
@@ -32,3 +34,5 @@ class TargetHistory:
         """Call it after the step's own stream has been extended, since a claim's first record is that."""
         if not self.latest or self.state != self.latest.state:
             entry.extend(self.stream, self.latest, self.state)
+        if self.parts:
+            self.parts.save(entry)

@@ -2,15 +2,18 @@
 
 Rows do not say whose they are. So the ledger lists the tenants that have loaded a table, each with the
 values of its `constants` and `scope`, and a value that only one of them uses marks that tenant's rows.
+Where no value does, the ledger records each tenant's keys.
 """
 
 import re
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 
 from apps.engine.connectors.database import ALL_ROWS, Condition, Database, TableInfo
+from apps.engine.connectors.scratch import Scratch
 from apps.engine.copying.history import TargetHistory
+from apps.engine.copying.key_owners import KeyOwners
 from apps.engine.copying.scope import find_column, match_any, match_scope, read_value
 from apps.engine.errors import StepError
 from apps.engine.job import Job
@@ -41,6 +44,7 @@ class Owners:
         """Note that none of the other tenants' rows is left."""
         if self.others:
             self.history.state["cleared_at"] = time.time()
+            self.history.state.pop("keys", None)
             for tenant in self.listed.keys() - {self.tenant}:
                 del self.listed[tenant]
 
@@ -52,8 +56,10 @@ class Owners:
                 marks[column] = [*used, value] if len(used) < MAX_VALUES else None
         return marks
 
-    def note_load(self, fixed: Mapping[str, str]) -> None:
+    def note_load(self, fixed: Mapping[str, str], *, has_recorded_keys: bool) -> None:
         self.listed[self.tenant] = self.extend_marks(fixed)
+        if not has_recorded_keys and (keys := self.history.state.get("keys")):
+            keys["complete"].pop(self.tenant, None)
 
 
 class Guard:
@@ -66,7 +72,7 @@ class Guard:
         owners: Owners,
         constants: Mapping[str, object],
         scope: Mapping[str, str],
-        key: Collection[str] = (),
+        key: Sequence[str] = (),
     ) -> None:
         """`scope` is as `read_scope` gives it. `key` is that of a merge."""
         self.database, self.table, self.owners, self.scope, self.key = database, table, owners, scope, key
@@ -111,9 +117,25 @@ class Guard:
                 theirs = theirs | marked if theirs else marked
         return theirs
 
+    def check_keys(self, scratch: Scratch, rows: int, changed: str, verb: str, *, inserts: bool) -> None:
+        """Before the target's rows that match a staged key, and the condition `changed`, are written."""
+        if rows and self._keys and not self._keys.admit(scratch, rows, changed, inserts=inserts):
+            raise self.refuse(verb)
+
+    def note_load(self) -> None:
+        self.owners.note_load(self.fixed, has_recorded_keys=self._keys is not None)
+
+    @cached_property
+    def _keys(self) -> KeyOwners | None:
+        """None unless this is a merge, and another tenant's rows may pass for its own."""
+        owners = self.owners
+        if not self.key or not self.is_shared or all(map(self._list_lasting, owners.others)):
+            return None
+        is_newcomer = owners.tenant not in owners.listed
+        return KeyOwners(owners.history, owners.tenant, self.key, is_newcomer=is_newcomer)
+
     def refuse(self, verb: str) -> StepError:
-        told = {column for marks in self.owners.others for column in self._list_sure(marks)}
-        telling = sorted(column for column in told if not DATE.match(self.fixed[column]))
+        telling = sorted({column for marks in self.owners.others for column in self._list_lasting(marks)})
         column = next(iter(telling), "customer")
         how = "in the place of the constant" if telling else "in every tenant's copy"
         message = (
@@ -133,8 +155,9 @@ class Guard:
         """
         ranks = {
             column: (
-                column in self.scope,
+                column in self.scope and not DATE.match(value),
                 self.owners.tenant in value.lower(),
+                column in self.scope,
                 column in self.key,
                 column in theirs,
                 not DATE.match(value),
@@ -150,6 +173,10 @@ class Guard:
 
     def _list_sure(self, theirs: Marks) -> list[str]:
         return [column for column in self._tell_apart(theirs) if self._is_sure(column, theirs)]
+
+    def _list_lasting(self, theirs: Marks) -> list[str]:
+        """Dates are left out, since the other tenant may load the same day later."""
+        return [column for column in self._list_sure(theirs) if not DATE.match(self.fixed[column])]
 
     def _is_sure(self, column: str, theirs: Marks) -> bool:
         """Whether none of their rows can pass for this tenant's."""

@@ -13,6 +13,7 @@ from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import number_rows
 from apps.engine.connectors.database import RowRefused, TableName, quote, quote_all
 from apps.engine.copying.flow import Shelf
+from apps.engine.copying.key_owners import ROW
 from apps.engine.copying.loading import Inserter
 from apps.engine.copying.ownership import Guard
 from apps.engine.copying.plan import Plan
@@ -21,8 +22,8 @@ from apps.engine.copying.singling import OneByOne, Sieve
 from apps.engine.errors import StepError
 from apps.engine.values.casts import cast
 
-# A row's place in the whole input, and its cursor where the target does not keep that.
-ROW, CURSOR = "towpath_row", "towpath_cursor"
+# A row's cursor, where the target does not keep that.
+CURSOR = "towpath_cursor"
 NUMBERS = (Kind.INTEGER, Kind.DECIMAL, Kind.FLOAT)
 MOMENTS = (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
 # Clocks go back on the first Sunday from these days on: in Oceania, Europe and North America.
@@ -106,8 +107,10 @@ class Stage(Inserter):
 
     def _check_owners(self) -> None:
         theirs = self.guard.match_theirs(self.plan.names) if self.inserts else None
-        if theirs and (changed := self._spell_changed()) and self.scratch.meets(theirs, changed):
+        changed = self._spell_changed()
+        if theirs and changed and self.scratch.meets(theirs, changed):
             raise self.guard.refuse("overwrite")
+        self.guard.check_keys(self.scratch, self.rows, changed or "1 = 0", "overwrite", inserts=self.inserts)
 
     def _check_key_is_unique(self) -> None:
         if self.plan.table.key and set(self.plan.table.key) <= set(self.plan.key):

@@ -84,7 +84,7 @@ class TableLoad:
                 "If it should be emptied, add `allow_empty: true` to the copy.",
             )
         if counts.loaded:
-            owners.note_load(guard.fixed)
+            guard.note_load()
         target.finish_load(plan.table, plan.names)
         return plan
 

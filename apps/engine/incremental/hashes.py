@@ -34,6 +34,10 @@ def pack(hashes: Sequence[pa.Array]) -> str:
     return b64encode(whole.buffers()[1][: 8 * len(whole)]).decode() if len(whole) else ""
 
 
+def unpack(packed: str) -> pa.Array:
+    return _wrap(b64decode(packed))
+
+
 def reaches(positions: pa.Array, floor: int | None) -> pa.BooleanArray:
     """A row with no position can never be left behind."""
     if floor is None:

@@ -71,7 +71,7 @@ class Recorder:
         return updated
 
     def foresee_deletions(self, keys: str) -> None:
-        doomed = f"({quote_all(self.load.key)}) IN (SELECT * FROM {keys})"
+        doomed = f"({quote_all(self.load.key)}) IN (SELECT {quote_all(self.load.key)} FROM {keys})"
         if child := find_cascade(self.database, self.table, doomed):
             self.load.obstacle = f"Its deletions also changed rows of {child}, through a foreign key."
 

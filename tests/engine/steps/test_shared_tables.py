@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+from apps.engine.copying import key_owners
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.reset import ResetSpec
 from apps.engine.definition.undo import UndoSpec
@@ -251,3 +252,82 @@ def test_a_day_that_both_have_loaded_allows_no_replace(load, postgres):
 
     with pytest.raises(StepError, match=r"another tenant.*scope: \{customer"):
         load("acme", postgres, {1: "a"}, mode="replace", options={"constants": {"day": "2024-03-02"}})
+
+
+@pytest.mark.parametrize(("tenant", "key"), [("acme", 2), ("acme", 5), ("globex", 1), ("globex", 3)])
+def test_unmarked_tenants_merge_their_own_keys_and_no_others(load, sqlite, monkeypatch, tenant, key):
+    monkeypatch.setattr(key_owners, "PART_KEYS", 2)
+    monkeypatch.setattr(key_owners, "PAGE_ROWS", 2)
+    load("acme", sqlite, {1: "a"}, mode="merge")
+    load("globex", sqlite, {2: "x"}, mode="merge")
+    for text in "bc":
+        load("acme", sqlite, {3: text}, mode="merge")
+        load("globex", sqlite, {2: text, 4: text, 5: text}, mode="merge")
+
+    with pytest.raises(StepError, match=r"overwrite rows that another tenant.*scope"):
+        load(tenant, sqlite, {key: "wrong"}, mode="merge")
+
+    assert load("acme", sqlite, {1: "c"}, mode="merge").updated == 1
+    assert sqlite.rows("SELECT v FROM t") == [("c",)] * 5
+
+
+@pytest.mark.parametrize("system", ["postgres", "maria", "duck"])
+def test_a_key_belongs_to_the_tenant_that_last_inserted_it(load, request, system):
+    target = request.getfixturevalue(system)
+    load("acme", target, {1: "a"}, mode="merge")
+    load("globex", target, {2: "x", 3: "x"}, mode="merge")
+    target.run("DELETE FROM t WHERE id = 2")
+    for text in "ab":
+        load("acme", target, {2: text}, mode="merge")
+
+    with pytest.raises(StepError, match="another tenant"):
+        load("globex", target, {2: "y"}, mode="merge")
+
+
+def test_unmarked_tenants_delete_only_their_own_keys(load, sqlite, postgres):
+    options = {"incremental": {"column": "at", "deletions": {"table": "gone", "column": "at"}}}
+    load("acme", postgres, {1: "a"}, mode="merge", options=options)
+    load("globex", postgres, {2: "x", 3: "x"}, mode="merge", options=options)
+    sqlite.run("INSERT INTO gone VALUES (2, 5)")
+
+    with pytest.raises(StepError, match="delete rows that another tenant"):
+        load("acme", postgres, {1: "a"}, mode="merge", options=options)
+    assert load("globex", postgres, {3: "x"}, mode="merge", options=options).deleted == 1
+
+
+def test_a_key_that_was_loaded_before_any_record_goes_to_the_first_tenant_that_sends_it(load, sqlite):
+    sqlite.run("CREATE TABLE t (id int PRIMARY KEY, v text, at int)")
+    sqlite.run("INSERT INTO t VALUES (1, 'a', 1), (2, 'x', 2)")
+    loaders = dict.fromkeys(("acme", "globex"), datetime.now(UTC))
+    job = {"find_loaders": lambda known: {name: at for name, at in loaders.items() if name not in known}}
+    load("acme", sqlite, {1: "a"}, mode="merge", job=job)
+
+    assert load("globex", sqlite, {2: "y"}, mode="merge", job=job).updated == 1
+    with pytest.raises(StepError, match="another tenant"):
+        load("globex", sqlite, {1: "y"}, mode="merge", job=job)
+
+
+def test_a_tenant_may_merge_into_the_rows_that_it_appended(load, sqlite):
+    load("acme", sqlite, {1: "a"}, mode="merge")
+    load("globex", sqlite, {2: "x"}, mode="merge")
+    load("globex", sqlite, {3: "x"})
+
+    assert load("globex", sqlite, {3: "y"}, mode="merge").updated == 1
+
+
+def test_a_scope_of_days_keeps_no_merge_out_of_another_tenants_day(load, sqlite):
+    for tenant, day in [("acme", "2024-03-01"), ("globex", "2024-03-02")]:
+        load(tenant, sqlite, {1: tenant}, mode="merge", scope={"day": day})
+
+    with pytest.raises(StepError, match="another tenant"):
+        load("acme", sqlite, {1: "a"}, mode="merge", scope={"day": "2024-03-02"})
+
+
+def test_a_day_that_the_ledger_does_not_list_may_still_hold_another_tenants_rows(load, sqlite):
+    load("acme", sqlite, {1: "a"}, options=marked("acme", day="2024-03-05"))
+    sqlite.run("INSERT INTO t (id, customer, day) VALUES (2, 'acme', '2024-03-01')")
+
+    with pytest.raises(StepError, match="another tenant"):
+        load(
+            "globex", sqlite, {3: "x"}, mode="replace", scope={"day": "2024-03-01"}, options=marked("globex")
+        )
