@@ -22,7 +22,7 @@ def add_turns(action: A, node: Node, variables: Mapping[str, Any]) -> A:
     if not isinstance(action, CopySpec):
         return action
     route = find_route(node.version or node.run.version, node.step)
-    if not route or not route.turns:
+    if not route or not (route.turns or route.altered_at):
         return action
     turns = [Turn(**turn) for turn in route.turns]
     if any(turn.is_moved for turn in turns) and not _has_watermark(node):
@@ -35,6 +35,7 @@ def add_turns(action: A, node: Node, variables: Mapping[str, Any]) -> A:
             tuple(replace(turn, **fill({"table": turn.table}, variables)) for turn in turns),
             node.workflow.stream_prefix,
             lambda name: load_endpoints(node.tenant_id, [name])[name],
+            route.altered_at,
         )
     )
 

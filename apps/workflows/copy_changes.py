@@ -23,6 +23,7 @@ class CopyChange:
     keys: list[str]  # what decides the rows and has changed, as a message names it
     cursor: str  # why the watermark would fit no longer, if so
     is_scope_changed: bool
+    has_new_inputs: bool = False  # a parameter, `with` value or loop item that it uses has another value
 
     @property
     def may_hide_values(self) -> bool:
@@ -41,12 +42,12 @@ def compare_copies(before: Definition, former_step: str, after: Definition, step
         keys.append("`deletions`")
     # An input that only one of them has belongs to a key that has changed.
     old_inputs, new_inputs = _list_inputs(before, former_step), _list_inputs(after, step)
-    names = (name for (name, key), value in new_inputs.items() if old_inputs.get((name, key), value) != value)
+    names = [name for (name, key), value in new_inputs.items() if old_inputs.get((name, key), value) != value]
     keys += dict.fromkeys(names)
     is_scope_changed = "`constants`" in keys and old.target.scope != new.target.scope
     if is_scope_changed:
         keys[keys.index("`constants`")] = "`scope`"
-    return CopyChange(keys, _explain_new_cursor(old, new), is_scope_changed)
+    return CopyChange(keys, _explain_new_cursor(old, new), is_scope_changed, bool(names))
 
 
 def _describe_rows(copy: CopySpec) -> dict[str, Any]:

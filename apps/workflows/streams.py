@@ -32,6 +32,7 @@ class Route:
     is_removed: bool = False
     # By name, where its connections led before they were deleted, or were changed while it was removed.
     locations: dict[str, str] = field(default_factory=dict)
+    altered_at: int = 0  # as in `Turns`
 
     def keep_watermark(self, connection: str | None, table: str | None, **more: bool) -> "Route":
         """Have the next write take over the watermark of a former target."""
@@ -131,7 +132,9 @@ def _follow(
     is_draft: bool,
 ) -> Route:
     """The route of a step that has had one, with the answer to whatever has changed."""
-    route = replace(_trace(definition, step), name=before.name, turns=before.turns)
+    route = replace(
+        _trace(definition, step), name=before.name, turns=before.turns, altered_at=before.altered_at
+    )
     copy, marks = definition.copies[step], find_marks(workflow, step)
     # A definition that is no longer valid can be compared only by its route.
     change, was_incremental = CopyChange([], "", is_scope_changed=False), True
@@ -164,13 +167,15 @@ def _follow(
     if question.answer != KEEP or not (copy.incremental and can_keep):
         marks.delete()
         return route.reset_watermark()
+    if change.alters_source_values or change.has_new_inputs or before.source[:2] != route.source[:2]:
+        route = replace(route, altered_at=max(time.time_ns() // 1000, route.altered_at + 1))
     return route if is_same_target else route.keep_watermark(before.target[0], before.target[1])
 
 
 def _explain_keep(copy: CopySpec) -> str:
-    """Rows that are read again, in the lookback or in a changed file, are known only by their values."""
+    """The rows of a changed file are known only by their values."""
     assert copy.incremental
-    if copy.target.mode == "append" and (copy.takes_range or copy.incremental.changed_files == "new_rows"):
+    if copy.target.mode == "append" and copy.incremental.changed_files == "new_rows":
         return "Keep appends once more any row that the step reads again and now finds other values in."
     return ""
 

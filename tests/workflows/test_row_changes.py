@@ -267,3 +267,28 @@ def test_the_api_asks_too(save, editor):
 
     assert (asked.status_code, "keep or reset" in asked.json()["detail"]) == (409, True)
     assert client.post("/api/v1/workflows/", body | {"watermarks": "reset"}, format="json").status_code == 200
+
+
+@loading
+def test_keep_repeats_no_row_that_a_new_query_alters(save, shop, warehouse):
+    queries = [
+        {"connection": "shop", "query": f"SELECT id, {v} AS item FROM orders"} for v in ("item", "'x'")
+    ]
+    run_now(save(write(to=APPEND, **{"from": queries[0]})))
+    shop.sell(4)
+    save(write(to=APPEND, **{"from": queries[1]}), "keep")
+
+    run_now(save(write(to=APPEND, max_error_percent=1, **{"from": queries[1]})))
+
+    assert warehouse.query("SELECT id FROM orders ORDER BY id") == [(1,), (2,), (3,), (4,)]
+
+
+@loading
+def test_keep_repeats_no_row_that_a_new_file_option_alters(save, inbox, warehouse):
+    (inbox / "a.csv").write_text("id,item\n1,none\n5000,none\n")
+    run_now(save(write(to=APPEND, **{"from": FILES})))
+    (inbox / "b.csv").write_text("id,item\n5001,none\n")
+
+    run_now(save(write(to=APPEND, **{"from": FILES | {"null_values": ["none"]}}), "keep"))
+
+    assert warehouse.query("SELECT id FROM orders ORDER BY id") == [(1,), (5000,), (5001,)]

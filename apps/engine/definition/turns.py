@@ -22,3 +22,5 @@ class Turns:
     turns: tuple[Turn, ...]  # oldest first
     prefix: str  # of the workflow's streams
     find_endpoint: Callable[[str], Endpoint]
+    # When the watermark was last kept through a change that may alter the source's values. Later is higher.
+    altered_at: int = 0

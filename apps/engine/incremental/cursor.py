@@ -12,7 +12,18 @@ from apps.engine.columns import Column, Kind, find_name, fold_name
 from apps.engine.connectors.reader import CursorReader, Reader
 from apps.engine.errors import StepError
 from apps.engine.incremental.file_rows import FileRows
-from apps.engine.incremental.hashes import Overlap, Seen, hash_rows, reaches
+from apps.engine.incremental.hashes import Overlap, Seen, hash_rows, pack, reaches, unpack
+from apps.engine.incremental.matching import (
+    SCHEMA,
+    checksum_ids,
+    find_id_columns,
+    is_surely_id,
+    pack_table,
+    refuse_unclear,
+    repeat_copies,
+    sort_gains,
+    unpack_table,
+)
 from apps.engine.incremental.parts import StateParts
 from apps.engine.incremental.scales import (
     SCALES,
@@ -31,6 +42,8 @@ from apps.engine.monitor import Monitor
 ZONE_SECONDS = 14 * 3600
 # And it repeats this much of the night when the clocks go back.
 REPEATED_SECONDS = 3600
+# Up to this many rows near the watermark, an append also remembers the position and the id of each.
+MAX_DESCRIBED_ROWS = 100_000
 RESET = "Reset the workflow, or set its watermark by hand."
 
 
@@ -47,6 +60,9 @@ class CursorState:
     hoped: int | None = None
     awaited: list[str] = field(default_factory=list)
     memory: dict[str, Any] | None = None  # of the rows below the floor, for the second look
+    described: str = ""  # an append's hashes again, with positions and ids
+    id_names: list[str] = field(default_factory=list)
+    altered_at: int = 0  # the last change to the source's values that the hashes allow for
 
 
 def find_column(reader: Reader, name: str) -> str:
@@ -88,7 +104,8 @@ class Cursor:
         self.new_unplaced = self.new_future = self.late_rows = 0
         self.hashed = list(reader.names)  # the columns by which a row near the watermark is known
         self.second: SecondLook | None = None
-        self.sees_writers = False
+        self.sees_writers = self.appends = False
+        self.altered_at = old.altered_at
 
     @property
     def floor(self) -> int | None:
@@ -102,12 +119,25 @@ class Cursor:
             self.reader.narrow(self.column, self.scale.kind, self.scale.spell(lowest))
 
     def resume(
-        self, name: str, parts: StateParts, *, key: Sequence[str], repeatable: bool, origin: str
+        self,
+        name: str,
+        parts: StateParts,
+        *,
+        key: Sequence[str],
+        repeatable: bool,
+        origin: str,
+        appends: bool = False,
     ) -> None:
-        """Read on from the old floor. `repeatable` says that loading a row again does no harm."""
+        """Read on from the old floor. `repeatable` says that loading a row again does no harm.
+
+        `appends` says that the chosen rows go into the target as they are, with no key to match them by.
+        """
+        self.appends, id_names = appends, find_id_columns(self.reader.names, self.column)
         if list(key) == [self.column] and not repeatable:
             # Such a cursor says that a row is there, and not that it has changed.
             self.hashed = [self.column]
+        elif appends:
+            self.overlap = Overlap(self.column, key or id_names)
         self.second = SecondLook(
             name,
             self.old.memory,
@@ -116,6 +146,7 @@ class Cursor:
             self.old.floor,
             columns=self.reader.names,
             key=key,
+            id_names=id_names,
             origin=origin,
             repeats=isinstance(self.reader, FileRows),
         )
@@ -154,7 +185,49 @@ class Cursor:
         lowest = self.second.lowest
         self.narrow(self.scale.bottom if lowest is None else lowest)
         late = self.second.look(self.reader.scan(), self.column)
+        if self.appends and self.second.unclear is not None:
+            raise refuse_unclear(
+                f"Among the rows whose {self.column} is {self._spell(self.second.unclear)}, some have "
+                "changed or gone since they were loaded, and their number is not the same.",
+                self.old.watermark,
+            )
         self.narrow(self.old.floor if late is None else late)
+
+    def predates(self, altered_at: int) -> bool:
+        """Whether an append's hashes are from before a change to the source's values."""
+        return self.appends and bool(self.seen) and altered_at > self.old.altered_at
+
+    def allow_for_change(self, altered_at: int) -> None:
+        """Recognise the rows near the watermark that the step's changed source gives with other values."""
+        old, self.altered_at = self.old, max(altered_at, self.old.altered_at)
+        if not self.predates(altered_at):
+            return
+        before, highest = unpack_table(old.described), self.top
+        if (ahead := find_highest(before["position"])) is not None:
+            highest = ahead if highest is None else max(highest, ahead)
+        present = SCHEMA.empty_table()
+        for rows in self.reader.scan():
+            positions = self.scale.place(rows[self.column])
+            is_above = positions.is_valid() if highest is None else reaches(positions, highest + 1)
+            near = pc.or_(pc.and_not(reaches(positions, old.floor), is_above), positions.is_null())
+            positions, rows = positions.filter(near), rows.filter(near)
+            hashes, ids = hash_rows(rows.select(old.names)), checksum_ids(rows.select(old.id_names))
+            present = pa.concat_tables([present, pa.table([positions, hashes, ids], schema=SCHEMA)])
+        if not old.described:
+            before = _describe_unplaced(pa.chunked_array([unpack(old.hashes), unpack(old.unplaced)]))
+            present = _describe_unplaced(present["hash"])
+        # A query may have changed the ids too.
+        trusts_ids = isinstance(self.reader, FileRows) or (
+            is_surely_id(old.id_names) and pc.any(pc.is_in(before["id"], present["id"])).as_py()
+        )
+        gains = sort_gains([before], [present], repeats=False, trusts_ids=trusts_ids)
+        if len(gains.unclear):
+            raise refuse_unclear(
+                "Since the step's source was changed, rows near the watermark have other values, and their "
+                "number is not the same.",
+                old.watermark,
+            )
+        self.seen = Seen(old.hashes, old.unplaced, pack(repeat_copies(gains.changed)["hash"].chunks))
 
     def start_clock(self) -> None:
         self.now = place_moment(self.reader.read_clock()) if self.scale is TIME else None
@@ -209,7 +282,8 @@ class Cursor:
         state = CursorState(self.column, self.scale.name, self._spell(position), position + 1)
         # Rows with no cursor are not after any value, so those that were loaded must stay known.
         if earlier and earlier["column"] == self.column and set(earlier["names"]) <= set(self.reader.names):
-            return replace(state, names=earlier["names"], unplaced=earlier["unplaced"])
+            altered_at = earlier.get("altered_at", 0)
+            return replace(state, names=earlier["names"], unplaced=earlier["unplaced"], altered_at=altered_at)
         return state
 
     def conclude(self, monitor: Monitor) -> CursorState:
@@ -227,17 +301,28 @@ class Cursor:
             monitor.log(
                 f"{_count(self.late_rows)} been committed late, with a {self.column} below the watermark."
             )
+        hashes, unplaced = self.overlap.finish(self.floor)
         return CursorState(
             self.column,
             None if self.top is None else self.scale.name,
             None if self.top is None else self._spell(self.top),
             self.floor,
             self.hashed,
-            *self.overlap.finish(self.floor),
+            hashes,
+            unplaced,
             self.hoped,
             self.awaited,
             self.second.conclude(self.floor, monitor) if self.second and not self.sees_writers else None,
+            self._describe_overlap(),
+            self.overlap.id_names,
+            self.altered_at,
         )
+
+    def _describe_overlap(self) -> str:
+        if not self.appends or not 0 < self.overlap.count <= MAX_DESCRIBED_ROWS:
+            return ""
+        parts = ([positions, hashes, checksum_ids(ids)] for positions, hashes, ids in self.overlap.hashed)
+        return pack_table(pa.concat_tables(pa.table(part, schema=SCHEMA) for part in parts))
 
     def _parse(self, typed: str, what: str, time_zone: str) -> int:
         """A date, or a time with no zone, is compared as it stands."""
@@ -245,6 +330,12 @@ class Cursor:
 
     def _spell(self, position: int) -> str:
         return self.scale.spell(position) + ("+00" if self.is_zoned else "")
+
+
+def _describe_unplaced(hashes: pa.ChunkedArray) -> pa.Table:
+    """Rows of which only the hashes are known can be compared only by their total number."""
+    columns = [hashes if one.name == "hash" else pa.nulls(len(hashes), one.type) for one in SCHEMA]
+    return pa.table(columns, schema=SCHEMA)
 
 
 def _may_be_local(column: Column, sample: pa.StringArray) -> bool:

@@ -22,11 +22,14 @@ def _wrap(data: bytes) -> pa.Array:
     return pa.Array.from_buffers(pa.uint64(), len(data) // 8, [None, pa.py_buffer(data)])
 
 
-def hash_rows(rows: pa.RecordBatch) -> pa.Array:
+def join_values(rows: pa.RecordBatch) -> pa.Array:
     # UTF-8 never holds these two bytes, so no values can run together or pass for NULL.
     parts = [column.cast(pa.binary()) for column in rows.columns]
-    joined = pc.binary_join_element_wise(*(part.fill_null(b"\xfe") for part in parts), b"\xff")
-    return _wrap(b"".join([blake2b(row, digest_size=8).digest() for row in joined.to_pylist()]))
+    return pc.binary_join_element_wise(*(part.fill_null(b"\xfe") for part in parts), b"\xff")
+
+
+def hash_rows(rows: pa.RecordBatch) -> pa.Array:
+    return _wrap(b"".join([blake2b(row, digest_size=8).digest() for row in join_values(rows).to_pylist()]))
 
 
 def pack(hashes: Sequence[pa.Array]) -> str:
@@ -72,10 +75,10 @@ class Seen:
 class Overlap:
     """Collects the hashes of the rows from a rising floor up."""
 
-    def __init__(self, column: str) -> None:
-        self.column = column
+    def __init__(self, column: str, id_names: Sequence[str] = ()) -> None:
+        self.column, self.id_names = column, list(id_names)
         self.waiting: deque[tuple[pa.Array, pa.RecordBatch]] = deque()
-        self.hashed: list[tuple[pa.Array, pa.Array]] = []
+        self.hashed: list[tuple[pa.Array, pa.Array, pa.RecordBatch]] = []  # positions, hashes and ids
         self.count = 0
         self.next_sweep = 100_000
 
@@ -85,7 +88,7 @@ class Overlap:
         if hashes is None:
             self.waiting.append((positions, rows))
         else:
-            self._keep(positions, hashes, floor)
+            self._keep(positions, rows, hashes, floor)
         while sum(rows.nbytes for _, rows in self.waiting) > WAITING_BYTES:
             self._hash_oldest(floor)
 
@@ -95,17 +98,18 @@ class Overlap:
             self._hash_oldest(floor)
         self._sweep(floor)
         return (
-            pack([hashes.filter(positions.is_valid()) for positions, hashes in self.hashed]),
-            pack([hashes.filter(positions.is_null()) for positions, hashes in self.hashed]),
+            pack([hashes.filter(positions.is_valid()) for positions, hashes, _ in self.hashed]),
+            pack([hashes.filter(positions.is_null()) for positions, hashes, _ in self.hashed]),
         )
 
     def _hash_oldest(self, floor: int | None) -> None:
         positions, rows = self.waiting.popleft()
         if (near := reaches(positions, floor)).true_count:
-            self._keep(positions.filter(near), hash_rows(rows.filter(near)), floor)
+            rows = rows.filter(near)
+            self._keep(positions.filter(near), rows, hash_rows(rows), floor)
 
-    def _keep(self, positions: pa.Array, hashes: pa.Array, floor: int | None) -> None:
-        self.hashed.append((positions, hashes))
+    def _keep(self, positions: pa.Array, rows: pa.RecordBatch, hashes: pa.Array, floor: int | None) -> None:
+        self.hashed.append((positions, hashes, rows.select(self.id_names)))
         self.count += len(hashes)
         if self.count > self.next_sweep:
             self._sweep(floor)
@@ -113,11 +117,11 @@ class Overlap:
 
     def _sweep(self, floor: int | None) -> None:
         self.hashed = [
-            (positions.filter(near), hashes.filter(near))
-            for positions, hashes in self.hashed
+            (positions.filter(near), hashes.filter(near), ids.filter(near))
+            for positions, hashes, ids in self.hashed
             if (near := reaches(positions, floor)).true_count
         ]
-        self.count = sum(len(hashes) for _, hashes in self.hashed)
+        self.count = sum(len(hashes) for _, hashes, _ in self.hashed)
         if self.count > MAX_HASHES:
             raise StepError(
                 "overlap_too_large",

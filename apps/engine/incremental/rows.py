@@ -47,7 +47,7 @@ class NewRows(Selection):
     ) -> None:
         """`looks_again` settles whether this run takes the second look."""
         assert spec.incremental and spec.incremental.column
-        self.looks_again = looks_again
+        self.looks_again, self.altered_at = looks_again, spec.turns.altered_at if spec.turns else 0
         self.source, self.spec, self.job, self.incremental = source, spec, job, spec.incremental
         self.reader = open_rows(source, spec.source, job)
         # A file such as `[]` names no columns, so the watermark stays where it is.
@@ -63,7 +63,8 @@ class NewRows(Selection):
             self.cursor = Cursor(self.reader, self.column, self.incremental.lookback, state.get("rows"))
         key = [self.cursor.column] if runs else self.reader.key or self._find_merge_key()
         repeatable, origin = spec.target.mode == "merge" and not runs, self._digest(runs or spec.source)
-        self.cursor.resume("rows", parts, key=key, repeatable=repeatable, origin=origin)
+        appends = spec.target.mode == "append" and not runs
+        self.cursor.resume("rows", parts, key=key, repeatable=repeatable, origin=origin, appends=appends)
         self.cursors = {"rows": self.cursor}
         if deletions := self.incremental.deletions:
             if state.get("rows") and not state.get("deletions"):
@@ -83,6 +84,9 @@ class NewRows(Selection):
     def has_work(self) -> bool:
         if self.is_blank:
             return False
+        if self.cursor.predates(self.altered_at):
+            # The sooner the hashes are renewed, the fewer new rows can be confused with changed ones.
+            return True
         looks = [cursor.second for cursor in self.cursors.values() if cursor.second]
         # Only a run can record that a costly look was taken, and so spare the next start from it.
         if self.looks_again or any(look.is_due and not look.is_cheap for look in looks):
@@ -117,6 +121,7 @@ class NewRows(Selection):
         return {**states, "watermark": states["rows"]["watermark"]}
 
     def _look_again(self) -> None:
+        self.cursor.allow_for_change(self.altered_at)
         for name, cursor in self.cursors.items():
             assert cursor.second
             # A late deletion must not wait, or it could remove a row that has come back and been loaded.
@@ -130,7 +135,7 @@ class NewRows(Selection):
         """Not of the path, which may name another file each day."""
         at = self.source.endpoint
         parts = [at.scheme, at.host, at.database, at.path, read.table, (read.query or "").split()]
-        return sha256(json.dumps(parts).encode()).hexdigest()[:16]
+        return sha256(json.dumps([*parts, self.altered_at]).encode()).hexdigest()[:16]
 
     def _find_merge_key(self) -> list[str]:
         """The source's columns that a merge's key is copied from, or nothing."""

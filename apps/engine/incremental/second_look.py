@@ -5,7 +5,6 @@ is read again from time to time, and whatever is not remembered has come late.
 """
 
 import time
-from base64 import b64decode, b64encode
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -16,8 +15,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.incremental.hashes import hash_rows, reaches
+from apps.engine.incremental.matching import (
+    SCHEMA,
+    checksum_ids,
+    find_gained,
+    is_surely_id,
+    pack_table,
+    repeat_copies,
+    sort_gains,
+    unpack_table,
+)
 from apps.engine.incremental.parts import StateParts
-from apps.engine.incremental.scales import POSITION, TIME, Scale, find_highest
+from apps.engine.incremental.scales import TIME, Scale, find_highest
 from apps.engine.monitor import Monitor
 
 # A day, and an hour for clocks that disagree.
@@ -31,10 +40,6 @@ PART_ROWS = 200_000
 MAX_ROWS = 5_000_000
 # A first load cannot tell which ids were given out in the last day.
 MAX_FIRST_IDS = 1_000_000
-# Rows are compared in this many shares, a power of two, since grouping takes several times their size.
-SHARES = 16
-
-SCHEMA = pa.schema([("position", POSITION), ("hash", pa.uint64())])
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,7 @@ class Memory:
     near: str = ""
     near_parts: list[dict[str, Any]] = field(default_factory=list)
     origin: str = ""  # a digest of what was read
+    id_names: list[str] = field(default_factory=list)  # without a key, what may outlast an edit
 
     def is_due(self) -> bool:
         """Once a look has followed the last rise by a day, nothing more can come."""
@@ -70,6 +76,7 @@ class SecondLook:
         *,
         columns: Sequence[str],
         key: Sequence[str],
+        id_names: Sequence[str],
         origin: str,
         repeats: bool,
     ) -> None:
@@ -83,12 +90,14 @@ class SecondLook:
         # From another source, or without one of the hashed columns, no row can be recognised.
         self.old = old = old if old and old.origin == origin and set(old.names) <= set(columns) else None
         self.names, self.is_key = (old.names, old.is_key) if old else (list(key or columns), bool(key))
+        self.id_names = old.id_names if old else [] if key else list(id_names)
         self.lowest = old.lowest if old else floor
         self.limit = MAX_FIRST_IDS if floor is None and scale is not TIME else MAX_ROWS
         self.began_at = time.time()
         self.has_looked = old is None
         self.late: Counter[tuple[int, int]] = Counter()
-        self.added = [_unpack(old.newest)] if old else []
+        self.unclear: int | None = None  # a position whose late rows cannot be told from edited ones
+        self.added = [unpack_table(old.newest)] if old else []
         self.held, self.is_cut = 0, False
 
     @property
@@ -111,18 +120,22 @@ class SecondLook:
             if (content := self.parts.read(part["slot"], part["token"])) is None:
                 self.lowest = _find_higher(self.lowest, part["top"] + 1)
             else:
-                remembered.append(_unpack(content))
+                remembered.append(unpack_table(content))
         present = []
         for rows in batches:
             positions = self.scale.place(rows[column])
             inside = self._is_inside(positions)
             present.append(self._describe(positions.filter(inside), rows.filter(inside)))
         remembered = [rows.filter(self._is_inside(rows["position"])) for rows in remembered]
-        late = _find_gained(remembered, present, repeats=self.repeats)
-        if not self.is_key:
-            # A row that was edited in place looks new. It leaves the number at its position as it was.
-            late = late.filter(pc.not_equal(_count_gain(late["position"], remembered, present), 0))
-        self.late.update({(int(row["position"]), row["hash"]): row["change_sum"] for row in late.to_pylist()})
+        late, unclear = self._find_gains(remembered, present)
+        for row in pa.concat_tables([late, unclear]).to_pylist():
+            self.late[int(row["position"]), row["hash"]] += row["change_sum"]
+        if self.repeats and len(unclear):
+            # Where no earlier row is left at a position, its file has gone and another has come.
+            earlier, read = pa.concat_tables(remembered), pa.concat_tables(present)
+            earlier = earlier.filter(pc.is_in(earlier["position"], unclear["position"]))
+            unclear = read.filter(pc.is_in(read["hash"], earlier["hash"]))
+        self.unclear = find_highest(unclear["position"])
         self.has_looked = True
         return min((position for position, _ in self.late), default=None)
 
@@ -131,7 +144,7 @@ class SecondLook:
         inside = self._is_inside(positions)
         described = self._describe(positions.filter(inside), rows.filter(inside))
         taken = []
-        for position, hashed in zip(*described.to_pydict().values(), strict=True):
+        for position, hashed, _ in zip(*described.to_pydict().values(), strict=True):
             taken.append(is_late := self.late[int(position), hashed] > 0)
             if is_late:
                 self.late[int(position), hashed] -= 1
@@ -175,22 +188,33 @@ class SecondLook:
         looked_at = self.began_at if self.has_looked or not old else old.looked_at
         lowest = None if lowest is None else min(lowest, floor)
         milestones.append([moved_at, floor])
-        below = Memory(lowest, self.names, self.is_key, looked_at, moved_at, milestones, parts, _pack(rows))
-        return asdict(replace(below, near=_pack(near), near_parts=near_parts, origin=self.origin))
+        below = Memory(
+            lowest, self.names, self.is_key, looked_at, moved_at, milestones, parts, pack_table(rows)
+        )
+        below = replace(below, origin=self.origin, id_names=self.id_names)
+        return asdict(replace(below, near=pack_table(near), near_parts=near_parts))
 
     def _list_vanished(self, read: pa.Table) -> pa.Table:
         """The rows from the old floor up that this run did not read. They are not late if they come back."""
         if not self.old:
             return SCHEMA.empty_table()
         contents = [self.parts.read(part["slot"], part["token"]) or "" for part in self.old.near_parts]
-        before = [_unpack(content) for content in (self.old.near, *contents)]
+        before = [unpack_table(content) for content in (self.old.near, *contents)]
         present = [read.filter(reaches(read["position"], self.floor))]
-        gone = _find_gained(present, before, repeats=self.repeats)
-        if not (self.is_key or self.repeats):
-            # Where the number of rows has not fallen, they were edited.
-            gone = gone.filter(pc.greater(_count_gain(gone["position"], present, before), 0))
-        places = [place for place, times in enumerate(gone["change_sum"].to_pylist()) for _ in range(times)]
-        return gone.select(SCHEMA.names).take(pa.array(places, pa.int64()))
+        if self.repeats:
+            return repeat_copies(find_gained(present, before, repeats=True))
+        return repeat_copies(pa.concat_tables(self._find_gains(present, before)))
+
+    def _find_gains(
+        self, before: Sequence[pa.Table], present: Sequence[pa.Table]
+    ) -> tuple[pa.Table, pa.Table]:
+        """The rows that are new, and those that may be. Without a key, an edited row has a new hash too."""
+        if self.is_key:
+            gained = find_gained(before, present, repeats=self.repeats)
+            return gained, gained[:0]
+        trusts_ids = self.repeats or is_surely_id(self.id_names)
+        gains = sort_gains(before, present, repeats=self.repeats, trusts_ids=trusts_ids)
+        return gains.new, gains.unclear
 
     def _find_lowest(self, floor: int | None) -> int | None:
         """Below this, no row can still come. It rises only on a run that has looked at what it leaves."""
@@ -218,7 +242,7 @@ class SecondLook:
         return [
             {
                 "slot": slot,
-                "token": self.parts.write(slot, _pack(piece)),
+                "token": self.parts.write(slot, pack_table(piece)),
                 "rows": len(piece),
                 "top": find_highest(piece["position"]),
             }
@@ -229,51 +253,9 @@ class SecondLook:
         return pc.and_not(reaches(positions, self.lowest), reaches(positions, self.floor))
 
     def _describe(self, positions: pa.Array, rows: pa.RecordBatch) -> pa.Table:
-        return pa.table([positions, hash_rows(rows.select(self.names))], schema=SCHEMA)
+        hashes, ids = hash_rows(rows.select(self.names)), checksum_ids(rows.select(self.id_names))
+        return pa.table([positions, hashes, ids], schema=SCHEMA)
 
 
 def _find_higher(*bounds: int | None) -> int | None:
     return max((bound for bound in bounds if bound is not None), default=None)
-
-
-def _stack(before: Sequence[pa.Table], present: Sequence[pa.Table]) -> pa.Table:
-    sides = [*((rows, -1) for rows in before), *((rows, 1) for rows in present)]
-    return pa.concat_tables(
-        rows.append_column("change", pa.repeat(pa.scalar(sign, pa.int8()), len(rows))) for rows, sign in sides
-    )
-
-
-def _find_gained(before: Sequence[pa.Table], present: Sequence[pa.Table], *, repeats: bool) -> pa.Table:
-    """Each position and hash that has more rows than it had, with their number as `change_sum`."""
-    both, gained = _stack(before, present), []
-    ways = SHARES if len(both) > PART_ROWS else 1
-    shares = pc.bit_wise_and(both["hash"], pa.scalar(ways - 1, pa.uint64())).cast(pa.int8())
-    for share in range(ways):
-        grouped = both.filter(pc.equal(shares, share)).group_by(["position", "hash"], use_threads=False)
-        changes = grouped.aggregate([("change", "sum"), ("change", "min")])
-        gained.append(changes.filter(pc.greater(changes["change_min" if repeats else "change_sum"], 0)))
-    return pa.concat_tables(gained)
-
-
-def _count_gain(
-    positions: pa.ChunkedArray, before: Sequence[pa.Table], present: Sequence[pa.Table]
-) -> pa.ChunkedArray:
-    """By how many the rows at each of these positions have grown."""
-    both = _stack(before, present)
-    both = both.filter(pc.is_in(both["position"], positions.combine_chunks()))
-    totals = both.group_by("position", use_threads=False).aggregate([("change", "sum")])
-    return totals["change_sum"].take(pc.index_in(positions, totals["position"].combine_chunks()))
-
-
-def _pack(rows: pa.Table) -> str:
-    if not len(rows):
-        return ""
-    sink = pa.BufferOutputStream()
-    options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
-    with pa.ipc.new_stream(sink, SCHEMA, options=options) as writer:
-        writer.write_table(rows.combine_chunks())
-    return b64encode(sink.getvalue()).decode()
-
-
-def _unpack(packed: str) -> pa.Table:
-    return pa.ipc.open_stream(b64decode(packed)).read_all() if packed else SCHEMA.empty_table()

@@ -35,8 +35,8 @@ class Stream:
         self.name = f"{step} > {self.table or 'files'}"
         self.latest = ledger.read_latest(self.name)
         self.state: dict[str, Any] = (self.latest and self.latest.state) or {}
-        if spec.turns and self.state.get("epoch", 0) < (epoch := spec.turns.turns[-1].epoch):
-            self.state = self._take_turns(ledger, spec.turns) | {"epoch": epoch}
+        if (turns := spec.turns) and turns.turns and self.state.get("epoch", 0) < turns.turns[-1].epoch:
+            self.state = self._take_turns(ledger, turns) | {"epoch": turns.turns[-1].epoch}
         # The target's columns that the source has filled, so that losing one is noticed.
         self.fed: dict[str, str] | None = self.state.get("fed")
         self.parts = StateParts(ledger, self.name)
@@ -91,7 +91,7 @@ class Stream:
             raise StepError(
                 "watermark_unreachable",
                 f"The kept watermark lies in {turn.connection}, which cannot be read ({error.code}). "
-                "Mend that connection, or Reset the workflow and then set the watermark by hand.",
+                "Fix that connection, or Reset the workflow and then set the watermark by hand.",
             ) from None
 
     @cached_property

@@ -1,0 +1,120 @@
+"""An append tells a new row from one that it has loaded with other values, or refuses."""
+
+import pytest
+
+from apps.engine.definition.turns import Turns
+from apps.engine.errors import StepError
+from apps.engine.incremental import cursor
+
+EARLY, LATE = "2024-03-10 01:00:00", "2024-03-10 20:00:00"
+EDIT = "UPDATE s SET v = 'paid' WHERE {0} = 1"
+ADD = f"INSERT INTO s VALUES (4, '{EARLY}', 'new')"
+DELETE = "DELETE FROM s WHERE {0} = 2"
+
+
+def fill(store, name):
+    store.run(f"CREATE TABLE s ({name} int, at timestamp, v text)")
+    store.run(f"INSERT INTO s VALUES (1, '{EARLY}', 'new'), (2, '{EARLY}', 'new'), (3, '{LATE}', 'new')")
+
+
+def list_numbers(target, name):
+    return [number for (number,) in target.rows(f"SELECT {name} FROM t ORDER BY 1")]
+
+
+def keep(feed):
+    feed.spec = feed.spec.with_turns(Turns((), "acme/", feed.steps.endpoints.get, altered_at=1))
+    return feed
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "loaded"),
+    [
+        ("id", [EDIT, ADD], [1, 2, 3, 4]),
+        ("id", [EDIT, DELETE], [1, 2, 3]),
+        ("id", [DELETE, ADD], [1, 2, 3, 4]),
+        ("id", [EDIT, DELETE, ADD], [1, 2, 3, 4]),
+        ("order_id", [EDIT, ADD], [1, 2, 3, 4]),
+        ("order_id", [EDIT, DELETE], [1, 2, 3]),
+        ("shop_id", ["UPDATE s SET shop_id = 9 WHERE shop_id = 1"], [1, 2, 3]),
+        ("n", [EDIT], [1, 2, 3]),
+        ("n", [ADD], [1, 2, 3, 4]),
+    ],
+)
+def test_an_edited_row_with_no_key_is_told_from_a_late_one(follow, sqlite, make_store, name, changes, loaded):
+    fill(shop := make_store("shop"), name)
+    feed = follow(shop, sqlite)
+    feed.run()
+
+    shop.run(";".join(changes).format(name))
+    feed.run()
+
+    assert not feed.has_work()
+    assert list_numbers(sqlite, name) == loaded
+
+
+@pytest.mark.parametrize("other", [ADD, DELETE])
+def test_with_no_id_an_edit_beside_another_change_is_refused(follow, sqlite, make_store, other):
+    fill(shop := make_store("shop"), "n")
+    feed = follow(shop, sqlite)
+    feed.run()
+    shop.run(f"{EDIT}; {other}".format("n"))
+
+    with pytest.raises(StepError, match=f"whose at is {EARLY}.*cannot tell.*it is {LATE}"):
+        feed.run()
+    feed.set_watermark(LATE)
+    shop.run("INSERT INTO s VALUES (5, '2024-03-10 21:00:00', 'new')")
+    feed.run()
+
+    assert list_numbers(sqlite, "n") == [1, 2, 3, 5]
+
+
+@pytest.mark.parametrize(("name", "late"), [("id", [4]), ("n", [4, 5])])
+def test_late_rows_load_from_a_file_that_takes_the_place_of_another(steps, follow, sqlite, name, late):
+    feed = follow("inbox", sqlite, reading={"path": "in.csv"})
+
+    for rows in ([(1, EARLY), (3, LATE)], [(number, EARLY) for number in late]):
+        (steps.inbox / "in.csv").write_text(f"{name},at\n" + "".join(f"{n},{at}\n" for n, at in rows))
+        feed.run()
+
+    assert list_numbers(sqlite, name) == [1, 3, *late]
+
+
+@pytest.mark.parametrize("system", ["sqlite", "postgresql"])
+@pytest.mark.parametrize(("name", "at"), [("id", LATE), ("n", "2024-03-10 19:59:00")])
+def test_a_kept_append_knows_its_rows_in_a_query_that_alters_them(
+    follow, sqlite, make_store, system, name, at
+):
+    fill(shop := make_store("shop", system), name)
+    shop.run("INSERT INTO s VALUES (4, NULL, 'new')")
+    follow(shop, sqlite).run()
+    shop.run(f"INSERT INTO s VALUES (5, '{at}', 'new'), (6, '2024-03-10 20:01:00', 'new')")
+    feed = keep(follow(shop, sqlite, reading={"query": f"SELECT {name}, at, upper(v) AS v FROM s"}))
+
+    assert [feed.run().loaded, feed.has_work()] == [2, False]
+    assert list_numbers(sqlite, name) == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_kept_append_knows_its_rows_in_a_query_that_alters_their_ids(follow, sqlite, make_store):
+    fill(shop := make_store("shop"), "id")
+    follow(shop, sqlite).run()
+    feed = keep(follow(shop, sqlite, reading={"query": "SELECT id + 100 AS id, at, v FROM s"}))
+
+    assert feed.run().loaded == 0
+
+
+@pytest.mark.parametrize("described", [0, 100])
+def test_a_kept_append_refuses_where_new_rows_hide_among_altered_ones(
+    follow, sqlite, make_store, monkeypatch, described
+):
+    monkeypatch.setattr(cursor, "MAX_DESCRIBED_ROWS", described)
+    fill(shop := make_store("shop"), "n")
+    follow(shop, sqlite).run()
+    shop.run(f"INSERT INTO s VALUES (4, '{LATE}', 'new'), (5, '2024-03-10 20:01:00', 'new')")
+    feed = keep(follow(shop, sqlite, reading={"query": "SELECT n, at, upper(v) AS v FROM s"}))
+
+    with pytest.raises(StepError, match="source was changed"):
+        feed.run()
+    shop.run("DELETE FROM s WHERE n = 4")
+    feed.run()
+
+    assert list_numbers(sqlite, "n") == [1, 2, 3, 5]
