@@ -16,6 +16,7 @@ from apps.engine.incremental.hashes import Overlap, Seen, hash_rows, pack, reach
 from apps.engine.incremental.matching import (
     SCHEMA,
     checksum_ids,
+    find_gained,
     find_id_columns,
     is_surely_id,
     pack_table,
@@ -302,6 +303,8 @@ class Cursor:
                 f"{_count(self.late_rows)} been committed late, with a {self.column} below the watermark."
             )
         hashes, unplaced = self.overlap.finish(self.floor)
+        if len(described := self._describe_overlap()) > self.overlap.count:
+            hashes = pack(described.filter(described["position"].is_valid())["hash"].chunks)
         return CursorState(
             self.column,
             None if self.top is None else self.scale.name,
@@ -313,16 +316,28 @@ class Cursor:
             self.hoped,
             self.awaited,
             self.second.conclude(self.floor, monitor) if self.second and not self.sees_writers else None,
-            self._describe_overlap(),
+            pack_table(described),
             self.overlap.id_names,
             self.altered_at,
         )
 
-    def _describe_overlap(self) -> str:
-        if not self.appends or not 0 < self.overlap.count <= MAX_DESCRIBED_ROWS:
-            return ""
+    def _describe_overlap(self) -> pa.Table:
+        """With the rows that this run did not find, so that they are not appended again if they come back."""
+        if not self.appends or self.overlap.count > MAX_DESCRIBED_ROWS:
+            return SCHEMA.empty_table()
         parts = ([positions, hashes, checksum_ids(ids)] for positions, hashes, ids in self.overlap.hashed)
-        return pack_table(pa.concat_tables(pa.table(part, schema=SCHEMA) for part in parts))
+        read = pa.concat_tables([SCHEMA.empty_table(), *(pa.table(part, schema=SCHEMA) for part in parts)])
+        if self.seen.is_all_taken or self.old.names != self.hashed or self.predates(self.altered_at):
+            return read
+        before = unpack_table(self.old.described)
+        before = before.filter(
+            pc.and_(before["position"].is_valid(), reaches(before["position"], self.floor))
+        )
+        if isinstance(self.reader, FileRows):
+            gone = find_gained([read], [before], repeats=False)
+        else:
+            gone = sort_gains([read], [before], repeats=False, trusts_ids=is_surely_id(self.old.id_names)).new
+        return pa.concat_tables([read, repeat_copies(gone)[:MAX_DESCRIBED_ROWS]])
 
     def _parse(self, typed: str, what: str, time_zone: str) -> int:
         """A date, or a time with no zone, is compared as it stands."""

@@ -61,6 +61,10 @@ class Seen:
     def __bool__(self) -> bool:
         return bool(self.hashes)
 
+    @property
+    def is_all_taken(self) -> bool:
+        return sum(self.taken) == len(self.hashes)
+
     def take(self, value: int) -> bool:
         first = bisect_left(self.hashes, value)
         if first == len(self.hashes):

@@ -118,3 +118,38 @@ def test_a_kept_append_refuses_where_new_rows_hide_among_altered_ones(
     feed.run()
 
     assert list_numbers(sqlite, "n") == [1, 2, 3, 5]
+
+
+def test_a_row_in_the_lookback_that_is_out_of_sight_for_a_run_is_not_appended_again(follow, store):
+    feed = follow(store, store)
+    feed.add((1, LATE))
+    feed.run()
+    store.run("DELETE FROM s")
+    feed.add((2, LATE))
+    feed.run()
+    feed.run()
+
+    feed.add((1, LATE))
+
+    assert feed.run().loaded == 0
+
+
+def test_a_file_that_is_sent_again_within_the_lookback_doubles_nothing(steps, follow, sqlite):
+    feed = follow("inbox", sqlite, reading={"path": "in.csv"})
+
+    for number in (1, 2, 1):
+        (steps.inbox / "in.csv").write_text(f"n,at\n{number},{LATE}\n")
+        feed.run()
+
+    assert list_numbers(sqlite, "n") == [1, 2]
+
+
+def test_a_row_that_is_changed_back_in_the_lookback_is_appended_again(follow, sqlite, make_store):
+    fill(shop := make_store("shop"), "id")
+    feed = follow(shop, sqlite)
+
+    for text in "aba":
+        shop.run(f"UPDATE s SET v = '{text}'")
+        feed.run()
+
+    assert sqlite.rows("SELECT v FROM t WHERE id = 3") == [("a",), ("b",), ("a",)]
