@@ -43,6 +43,9 @@ class Ledger(Protocol):
 
     def read_latest(self, stream: str) -> Record | None: ...
 
+    def read_each(self, streams: Sequence[str]) -> list[Record | None]:
+        """The latest record of each stream, in as few requests as the target allows."""
+
     def read_since(self, stream: str, claim: UUID) -> list[Record]:
         """That claim's record in the stream and all later ones, in order. States may be left out."""
 

@@ -77,6 +77,9 @@ class FileLedger:
             seq = verdict["streams"][stream]["seq"]
             return Record(stream, seq, self._need(f"{place}/{seq}.{claim}.state"), verdict["summary"])
 
+    def read_each(self, streams: Sequence[str]) -> list[Record | None]:
+        return [self.read_latest(stream) for stream in streams]
+
     def read_since(self, stream: str, claim: UUID) -> list[Record]:
         records = []
         with self._store.calling("its ledger"):

@@ -38,12 +38,22 @@ class LedgerTable:
         return None if self._enter(str(claim), "open") else self._read(claim)[0]
 
     def read_latest(self, stream: str) -> Record | None:
-        found = self._select("state", "ORDER BY seq DESC LIMIT 1", stream=stream)
-        return found[0] if found else None
+        return self.read_each([stream])[0]
+
+    def read_each(self, streams: Sequence[str]) -> list[Record | None]:
+        names = {f"stream{place}": stream for place, stream in enumerate(streams)}
+        sql = " UNION ALL ".join(
+            f"SELECT * FROM (SELECT stream, seq, state, counts FROM {self.table} "
+            f"WHERE stream = :{name} ORDER BY seq DESC LIMIT 1) AS {name}"
+            for name in names
+        )
+        found = {record.stream: record for record in self._query(sql, **names)}
+        return [found.get(stream) for stream in streams]
 
     def read_since(self, stream: str, claim: UUID) -> list[Record]:
         first = f"SELECT seq FROM {self.table} WHERE claim = :claim AND stream = :stream"
-        return self._select("NULL", f"AND seq >= ({first}) ORDER BY seq", stream=stream, claim=str(claim))
+        sql = f"SELECT stream, seq, NULL, counts FROM {self.table} WHERE stream = :stream"
+        return self._query(f"{sql} AND seq >= ({first}) ORDER BY seq", stream=stream, claim=str(claim))
 
     def list_streams(self, prefix: str) -> list[str]:
         if not self._exists():
@@ -104,10 +114,9 @@ class LedgerTable:
             seq=record.seq - keep,
         )
 
-    def _select(self, state: str, rest: str, **parameters: str) -> list[Record]:
+    def _query(self, sql: str, **parameters: str) -> list[Record]:
         if not self._exists():
             return []
-        sql = f"SELECT stream, seq, {state}, counts FROM {self.table} WHERE stream = :stream {rest}"
         return [
             Record(stream, seq, json.loads(held or "null"), json.loads(summary or "{}"))
             for stream, seq, held, summary in self.database.query(sql, **parameters)

@@ -54,8 +54,8 @@ def delete_keys(guard: Guard, plan: Plan, keys: Iterator[Batch]) -> int:
     target, table, columns = guard.database, plan.table.name, plan.key_columns
     doomed = TableName(target.temporary_schema, "towpath_deletions")
     scratch = target.open_scratch(doomed, table, columns)
-    place, rows = Column(ROW, Kind.INTEGER), 0
-    scratch.create(columns, [place])
+    number, rows = Column(ROW, Kind.INTEGER), 0
+    scratch.create(columns, [number])
     try:
         for batch in keys:
             # A key with a NULL is in no row. Any other misfit may be a deletion that would be lost.
@@ -65,7 +65,7 @@ def delete_keys(guard: Guard, plan: Plan, keys: Iterator[Batch]) -> int:
                 raise StepError("bad_deletions", message)
             places = number_rows(rows, len(batch.data)).cast(pa.string())
             target.insert(
-                doomed, [*columns, place], [_add_scope(batch.data, plan).append_column(ROW, places)]
+                doomed, [*columns, number], [_add_scope(batch.data, plan).append_column(ROW, places)]
             )
             rows += len(places)
         if (theirs := guard.match_theirs(plan.names)) and scratch.meets(theirs):

@@ -5,19 +5,22 @@ from copy import deepcopy
 from typing import Any
 
 from apps.engine.incremental.parts import StateParts
-from apps.engine.ledger import Entry, Ledger
+from apps.engine.ledger import Entry, Ledger, Record
+
+
+def name_history(target: object) -> str:
+    """Its stream in the ledger. No workflow's streams start like this."""
+    return f"> {target}"
 
 
 class TargetHistory:
     """It outlasts Reset, Undo and renamed steps. Only the holder of the target's lock changes it."""
 
-    def __init__(self, ledger: Ledger, target: object, former: str = "") -> None:
+    def __init__(self, ledger: Ledger, target: object, latest: Record | None, former: str = "") -> None:
         """`former` is the table's name before its database was given another."""
-        # No workflow's streams start like this.
-        self.ledger, self.stream = ledger, f"> {target}"
+        self.ledger, self.stream, self.latest = ledger, name_history(target), latest
         self.parts: StateParts | None = None  # the bulk of the state, if a load has opened it
-        self.latest = ledger.read_latest(self.stream)
-        known = self.latest or (ledger.read_latest(f"> {former}") if former else None)
+        known = latest or (ledger.read_latest(name_history(former)) if former else None)
         self.state: dict[str, Any] = deepcopy((known and known.state) or {})
 
     @property

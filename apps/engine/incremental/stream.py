@@ -9,7 +9,7 @@ from apps.engine.connectors import connect
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.database import Database, TableName
 from apps.engine.connectors.web.service import WebService
-from apps.engine.copying.history import TargetHistory
+from apps.engine.copying.history import TargetHistory, name_history
 from apps.engine.copying.scope import find_column, match_scope, read_scope
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.turns import Turn, Turns
@@ -33,13 +33,14 @@ class Stream:
         self.destination = str(self.table or spec.target.path)
         # A file's name may hold the day's date, and the watermark must outlast it.
         self.name = f"{step} > {self.table or 'files'}"
-        self.latest = ledger.read_latest(self.name)
+        self.latest, history = ledger.read_each([self.name, name_history(self.destination)])
         self.state: dict[str, Any] = (self.latest and self.latest.state) or {}
         if (turns := spec.turns) and turns.turns and self.state.get("epoch", 0) < turns.turns[-1].epoch:
             self.state = self._take_turns(ledger, turns) | {"epoch": turns.turns[-1].epoch}
         # The target's columns that the source has filled, so that losing one is noticed.
         self.fed: dict[str, str] | None = self.state.get("fed")
         self.parts = StateParts(ledger, self.name)
+        self.history = TargetHistory(ledger, self.destination, history, self.former)
 
     def _take_turns(self, ledger: Ledger, turns: Turns) -> dict[str, Any]:
         """The state that was kept from a former target, or none after a reset."""
@@ -93,10 +94,6 @@ class Stream:
                 f"The kept watermark lies in {turn.connection}, which cannot be read ({error.code}). "
                 "Fix that connection, or Reset the workflow and then set the watermark by hand.",
             ) from None
-
-    @cached_property
-    def history(self) -> TargetHistory:
-        return TargetHistory(self.ledger, self.destination, self.former)
 
     def is_ahead_of(self, date: str) -> bool:
         """Whether the watermark of a cursor was moved by a run for a later date."""

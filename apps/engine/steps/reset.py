@@ -8,7 +8,7 @@ from operator import or_
 from apps.engine import ledger
 from apps.engine.connectors import connect, connect_database, find_endpoint
 from apps.engine.connectors.database import Condition, Database, RowRefused, TableInfo
-from apps.engine.copying.history import TargetHistory
+from apps.engine.copying.history import TargetHistory, name_history
 from apps.engine.copying.ownership import Guard, Owners
 from apps.engine.copying.scope import match_any, match_scope, read_scope
 from apps.engine.definition.reset import ResetSpec
@@ -109,7 +109,10 @@ def _empty(database: Database, spec: ResetSpec, entry: ledger.Entry, job: Job) -
         try:
             for given in spec.scopes.get(name) or [{}]:
                 scope = read_scope(table, given)
-                owners = Owners(TargetHistory(entry.ledger, table.name), replace(job, stream=spec.prefix))
+                latest = entry.ledger.read_latest(name_history(table.name))
+                owners = Owners(
+                    TargetHistory(entry.ledger, table.name, latest), replace(job, stream=spec.prefix)
+                )
                 Guard(database, table, owners, {}, scope).check_emptying()
                 deleted += database.empty(table, match_scope(scope))
                 _forget_neighbours(entry, spec.prefix, table, given)

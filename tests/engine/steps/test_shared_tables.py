@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+from apps.engine.connectors.ledger_table import LedgerTable
 from apps.engine.copying import key_owners
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.reset import ResetSpec
@@ -331,3 +332,13 @@ def test_a_day_that_the_ledger_does_not_list_may_still_hold_another_tenants_rows
         load(
             "globex", sqlite, {3: "x"}, mode="replace", scope={"day": "2024-03-01"}, options=marked("globex")
         )
+
+
+def test_a_copy_reads_its_state_and_the_tables_history_in_one_statement(load, postgres, monkeypatch):
+    load("acme", postgres, {1: "a"}, mode="merge")
+    sent, query = [], LedgerTable._query
+    monkeypatch.setattr(LedgerTable, "_query", lambda *args, **named: sent.append(1) or query(*args, **named))
+
+    load("acme", postgres, {1: "b"}, mode="merge")
+
+    assert len(sent) == 1

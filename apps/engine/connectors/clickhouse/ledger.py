@@ -60,10 +60,13 @@ class StageLedger:
         return None
 
     def read_latest(self, stream: str) -> Record | None:
+        return self.read_each([stream])[0]
+
+    def read_each(self, streams: Sequence[str]) -> list[Record | None]:
         if self.database.claim:
-            self._settle_rivals({stream})
-        found = self._select("state", "ORDER BY seq DESC LIMIT 1", stream=stream)
-        return found[0] if found else None
+            self._settle_rivals(set(streams))
+        found = (self._select("state", "ORDER BY seq DESC LIMIT 1", stream=stream) for stream in streams)
+        return [records[0] if records else None for records in found]
 
     def read_since(self, stream: str, claim: UUID) -> list[Record]:
         first = f"SELECT minOrNull(seq) FROM {self.table} WHERE claim = :claim AND stream = :stream"
