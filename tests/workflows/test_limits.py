@@ -1,5 +1,7 @@
 """The cost of a refusal is measured as memory, which does not depend on how busy the machine is."""
 
+import cProfile
+import pstats
 import tracemalloc
 
 import pytest
@@ -56,6 +58,16 @@ def test_a_long_bad_definition_is_refused_in_little_memory(kind):
         assert tracemalloc.get_traced_memory()[1] < 8_000_000
     finally:
         tracemalloc.stop()
+
+
+def test_the_work_of_checking_references_grows_only_with_the_number_of_steps():
+    def count_calls(count):
+        steps = [f"{{id: s{n}, if: steps.first.rows, workflow: a}}" for n in range(count)]
+        with cProfile.Profile() as profile:
+            load_definition(write(f"[{{id: first, workflow: a}}, {', '.join(steps)}]"))
+        return pstats.Stats(profile).total_calls
+
+    assert count_calls(1000) < 11 * count_calls(100)
 
 
 def test_each_bad_step_is_named_at_every_level():

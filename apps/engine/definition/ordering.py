@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from graphlib import CycleError, TopologicalSorter
 from heapq import heappop, heappush
+from operator import or_
 
 from apps.engine.definition.base import Misplaced, suggest
 from apps.engine.definition.document import Location
@@ -23,12 +24,21 @@ class Flow:
     def needed(self) -> set[str]:
         return {step for steps in self.needs.values() for step in steps}
 
-    def find_upstream(self, step: str) -> set[str]:
-        found = {step}
-        for other in reversed(self.needs):
-            if other in found:
-                found.update(self.needs[other])
-        return found - {step}
+    @cached_property
+    def _bits(self) -> dict[str, int]:
+        return {step: 1 << index for index, step in enumerate(self.needs)}
+
+    @cached_property
+    def _upstream_bits(self) -> dict[str, int]:
+        """Each step with all that it waits for. Sets of ids would hold millions of entries."""
+        found: dict[str, int] = {}
+        for step, needed in self.needs.items():
+            found[step] = reduce(or_, (found[need] | self._bits[need] for need in needed), 0)
+        return found
+
+    def waits_for(self, step: str, other: str) -> bool:
+        """Whether it needs the other step, directly or not."""
+        return bool(self._upstream_bits[step] & self._bits.get(other, 0))
 
     def find_downstream(self, step: str) -> set[str]:
         found = {step}

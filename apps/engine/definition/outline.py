@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from apps.engine.definition.base import Misplaced, suggest
@@ -94,28 +94,28 @@ class Outline:
             if step.for_each and step.for_each.name in (*NAMESPACES, *parameters, *place.items):
                 message = f"The name `{step.for_each.name}` is taken. Give the loop's item another with `as`."
                 raise Misplaced(message, *place.location, "for_each")
-            find_earlier = cache(partial(self._find_earlier, place))
             for key, formula, items in dict.fromkeys(_list_formulas(step, place)):
                 try:
                     for variable, part in find_references(formula):
                         _check_variable(variable, part, items, place, parameters)
                         if variable == "steps":
-                            self._check_step_reference(part, find_earlier())
+                            self._check_step_reference(part, place)
                 except ValueError as error:
                     raise Misplaced(str(error), *place.location, key) from None
             _check_watermark(step, place, parameters)
 
-    def _find_earlier(self, place: Place) -> set[str]:
-        earlier = {step for flow, own in place.chain for step in flow.find_upstream(own)}
-        for handled in place.handles:
-            earlier.update([handled] if handled else self.flows[""].needs)
-        return earlier
+    def _has_ended(self, step: str, place: Place) -> bool:
+        return (
+            any(flow.waits_for(own, step) for flow, own in place.chain)
+            or step in place.handles
+            or (None in place.handles and step in self.flows[""].needs)
+        )
 
-    def _check_step_reference(self, part: str | None, earlier: set[str]) -> None:
-        if part not in self.steps:
-            mend = suggest(part or "", sorted(earlier))
-            raise ValueError(f"Name a step, as in steps.load or, with a hyphen, steps['load-all']. {mend}")
-        if part not in earlier:
+    def _check_step_reference(self, part: str | None, place: Place) -> None:
+        if part is None or part not in self.steps:
+            advice = suggest(part or "", sorted(step for step in self.steps if self._has_ended(step, place)))
+            raise ValueError(f"Name a step, as in steps.load or, with a hyphen, steps['load-all']. {advice}")
+        if not self._has_ended(part, place):
             raise ValueError(
                 f"The step `{part}` may not have ended by then. Put it, or its group, in `needs`."
             )
