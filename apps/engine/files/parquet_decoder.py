@@ -220,7 +220,9 @@ class Decoder:
             if not pa.types.is_dictionary(values.type):
                 return int(chunk.total_uncompressed_size)
             if len(values.dictionary):
-                return int(pc.max(pc.binary_length(values.dictionary)).as_py())
+                if (longest := int(pc.max(pc.binary_length(values.dictionary)).as_py())) > MAX_ROW_CHARACTERS:
+                    raise refuse_long_value(self._file.path)
+                return longest
         return 0
 
     def _split(self, rows: pa.RecordBatch, coarse: Mapping[str, pa.Array], size: int) -> Iterator[Slice]:

@@ -64,9 +64,7 @@ BOMBS = {
 }
 
 
-@pytest.mark.parametrize("name", BOMBS)
-def test_parquet_is_refused_before_it_is_decoded_whole(name):
-    files = BOMBS[name]()
+def measure_refusal(files):
     usual = pa.default_memory_pool()
     pa.set_memory_pool(pool := pa.proxy_memory_pool(usual))
     POOLS.append(pool)
@@ -75,8 +73,16 @@ def test_parquet_is_refused_before_it_is_decoded_whole(name):
             read_first_batch(files)
     finally:
         pa.set_memory_pool(usual)
+    return pool.max_memory()
 
-    assert pool.max_memory() < 80_000_000
+
+@pytest.mark.parametrize("name", BOMBS)
+def test_parquet_is_refused_before_it_is_decoded_whole(name):
+    assert measure_refusal(BOMBS[name]()) < 80_000_000
+
+
+def test_a_long_value_in_a_dictionary_is_refused_without_decoding_its_rows():
+    assert measure_refusal(write({"a": [LONG * 20, *"abcdefgh"]})) < 90_000_000
 
 
 def test_a_table_that_repeats_a_long_note_in_every_row_loads(monkeypatch):
