@@ -7,6 +7,7 @@ from fractions import Fraction
 
 import pytest
 
+from apps.engine.files.xlsx.serials import Shown, read_format
 from tests.engine.files.loading import load
 from tests.engine.files.workbooks import rewrite, save
 
@@ -90,7 +91,10 @@ def test_every_serial_number_is_exact_or_rejected(format, from_1904):
         (45000.5, "yyyy-mm-dd hh:mm:ss.000+0000", False, "2023-03-15 12:00:00"),
         (45000, "yyyy-mm-dd 00:00:00.000", False, "2023-03-15"),
         (0.5, "hh:00", False, "12:00:00"),
+        (0.5, r"hh\:00", False, "12:00:00"),
+        (45000, 'dd.mm.yyyy 00":"00', False, "2023-03-15"),
         (1230, "00:00", False, "1230"),
+        (1230, r"00\:00", False, "1230"),
         (45000, '0.0 "days"', False, "45000"),
         (45000, "0.00E+00", False, "45000"),
         (45000, "[$USD] #,##0;[Red]General", False, "45000"),
@@ -98,6 +102,10 @@ def test_every_serial_number_is_exact_or_rejected(format, from_1904):
 )
 def test_the_format_says_what_a_number_is(serial, format, from_1904, text):
     assert read([serial], format, from_1904=from_1904).rows == [[text]]
+
+
+def test_a_run_of_zeros_in_a_format_is_read_in_one_pass():
+    assert read_format("0" * 500_000) is Shown.NUMBER
 
 
 def test_a_day_that_never_was_rejects_only_its_row():

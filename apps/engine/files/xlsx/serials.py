@@ -32,11 +32,15 @@ BUILT_IN_FORMATS = {
 }
 _LITERALS = re.compile(r'"[^"]*"|[\\_*].|\[(?!h+]|m+]|s+])[^][]*]|general|standard|am/pm|a/p')
 # Fractions of a second, and fixed parts of a time, as in hh:00 and hh:mm+00:00.
-_CLOCK_ZEROS = re.compile(r"(?<=s)[.,]0+(\+0+)?|0*(:0+)+([.,]0+)?|(?<=[ms]\+)0+")
+_CLOCK_ZEROS = re.compile(r"(?<=s)[.,]0+(\+0+)?|(?<!0)0*+(:0+)+([.,]0+)?|(?<=[ms]\+)0+")
+
+
+def _keep_colon(literal: re.Match[str]) -> str:
+    return ":" if literal[0] in ("\\:", '":"') else ""
 
 
 def read_format(code: str) -> Shown:
-    sections = _LITERALS.sub("", code.lower()).split(";")
+    sections = _LITERALS.sub(_keep_colon, code.lower()).split(";")
     letters = next(filter(None, sections), "")
     if re.search(r"\[[hms]+]", letters):
         return Shown.DURATION
