@@ -84,11 +84,19 @@ def _score(dialect: Dialect, lines: Sequence[str]) -> tuple[int, bool, int] | No
     return count, True, width
 
 
+def _find_last_separator(lines: Sequence[str], options: FileOptions) -> str | None:
+    """The separator that ends every row of a single column, if there is one."""
+    for mark in SEPARATORS:
+        if {tuple(row.cells[1:]) for row in Dialect(mark, options.quoting).sample(lines, 1)} == {("",)}:
+            return mark
+    return None
+
+
 def _find_separator(lines: Sequence[str], options: FileOptions, path: str) -> str:
     header = "".join(lines[: options.header_rows])
     is_one_name = bool(header.strip()) and not set(header) & set(SEPARATORS) and not header.count('"') % 2
     if options.header_line and is_one_name:
-        return NO_SEPARATOR
+        return _find_last_separator(lines[options.header_rows :], options) or NO_SEPARATOR
     scores = {mark: score for mark in SEPARATORS if (score := _score(Dialect(mark, options.quoting), lines))}
     best = [mark for mark, score in scores.items() if score == max(scores.values())]
     if len(best) > 1 and "\t" not in best:

@@ -11,7 +11,7 @@ from apps.engine.definition.files import FileOptions
 from apps.engine.errors import StepError
 from apps.engine.files.cells import Row, is_label, is_missing, is_value
 from apps.engine.files.source import MAX_COLUMNS, refuse_wide
-from apps.engine.files.titles import check_titles
+from apps.engine.files.titles import check_titles, find_rival, is_plainly_header
 
 # How many rows are asked whether a column holds values rather than words.
 WITNESSES = 30
@@ -155,7 +155,21 @@ def _find_header(rows: Sequence[Row], options: FileOptions, path: str) -> int:
     if options.header_rows > 1 and first and not follows_gap(first) and rows[first - 1].filled > 1:
         # The upper row of a tall header is often sparse, like a title.
         return first - 1
-    return first
+    if options.header_rows > 1 or options.skip_rows is not None:
+        return first
+    return _pass_wide_titles(rows, first, path)
+
+
+def _pass_wide_titles(rows: Sequence[Row], first: int, path: str) -> int:
+    """A title can fill as much of its row as a header does, above all in a narrow table."""
+    below = rows[first + 1 :][:WITNESSES]
+    if not (rival := find_rival(rows[first], below)) or _is_second_header(below[0], below[1:]):
+        return first
+    index = rows.index(rival)
+    is_widest = all(row.filled < rival.filled for row in rows[first:index])
+    if is_widest and is_plainly_header(rival, below):
+        return index
+    raise refuse_to_choose(rows[first], rival, path)
 
 
 def _same_cells(one: Row, other: Row) -> bool:
