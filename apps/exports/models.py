@@ -29,7 +29,7 @@ class Export(models.Model):
     id = models.UUIDField(primary_key=True, default=uuid4)
     tenant = models.ForeignKey(Tenant, models.CASCADE, null=True, related_name="+")  # None in the console
     owner = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="+")
-    source = models.CharField(max_length=200)  # where its class can be imported from
+    source = models.CharField(max_length=200)  # the `name` of its list
     rights = models.JSONField()  # what its owner could see when asking
     format = models.CharField(max_length=4)
     filename = models.CharField(max_length=200)

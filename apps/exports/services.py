@@ -4,7 +4,6 @@ import time
 from array import array
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from pkgutil import resolve_name
 from typing import Any
 from uuid import UUID
 
@@ -18,7 +17,7 @@ from django.http import Http404, QueryDict
 from django.utils import timezone
 
 from apps.exports.models import Export, State
-from apps.exports.sources import BATCH_ROWS, Source
+from apps.exports.sources import BATCH_ROWS, Source, find_source
 from apps.permissions import audit
 from apps.permissions.members import find_member, make_trusted_member
 from apps.permissions.models import Channel, Member
@@ -72,7 +71,7 @@ def start_export(
     export = Export(
         tenant=tenant,
         owner=source.user,
-        source=f"{type(source).__module__}:{type(source).__name__}",
+        source=source.name,
         rights=source.list_rights(),
         format=format,
         columns=names,
@@ -169,7 +168,7 @@ def find_export(user: User, member: Member | None, pk: UUID) -> Export:
 def open_file(user: User, member: Member | None, export: Export) -> Any:
     if export.state != State.READY:
         raise Refused(export.error or "The file is not ready yet.")
-    require_same_rights(export, resolve_name(export.source)(user, member))
+    require_same_rights(export, find_source(export.source)(user, member))
     try:
         return default_storage.open(export.path)
     except FileNotFoundError:

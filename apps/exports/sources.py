@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, tzinfo
 from typing import Any
 
+from django.contrib import admin
 from django.contrib.auth.models import User
 from django.db.models import Func, QuerySet
 from django.http import QueryDict
@@ -14,6 +15,8 @@ from apps.permissions.models import Member
 from apps.ui.paging import among
 
 BATCH_ROWS = 2_000
+
+_sources: dict[str, type["Source"]] = {}
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,12 @@ class _WithoutZone(Func):
 class Source:
     """A list as one user sees it: as a member of a tenant or, without one, in the site console."""
 
-    name: str  # begins the file's name
+    name: str  # Unique among lists. Exports store it, and it begins the file's name.
     default_columns: Sequence[str]
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            _sources[cls.name] = cls
 
     def __init__(self, user: User, member: Member | None) -> None:
         self.user, self.member = user, member
@@ -82,3 +89,8 @@ class Source:
                     for row in batch:
                         row[at] = column.labels.get(row[at], row[at])
             yield batch
+
+
+def find_source(name: str) -> type[Source]:
+    admin.autodiscover()  # Each app's admin.py imports the lists that it offers.
+    return _sources[name]

@@ -2,7 +2,6 @@
 
 import logging
 from pathlib import Path
-from pkgutil import resolve_name
 from tempfile import TemporaryDirectory
 
 from django.core.files import File
@@ -12,7 +11,7 @@ from django.db.models.functions import Now
 
 from apps.exports.models import Export, State
 from apps.exports.services import KEPT, make_lease, read_batches, require_same_rights
-from apps.exports.sources import Source
+from apps.exports.sources import Source, find_source
 from apps.permissions.members import find_member
 from apps.storage.services import discard, keep, storing
 from apps.tenants.errors import Refused
@@ -82,7 +81,7 @@ def _open_source(export: Export) -> Source:
     member = find_member(owner, export.tenant) if export.tenant else None
     if not (member or (owner.is_superuser and owner.is_active)):
         raise Refused("The user who asked for the export may no longer see the list.")
-    source: Source = resolve_name(export.source)(owner, member)
+    source: Source = find_source(export.source)(owner, member)
     require_same_rights(export, source)
     export.rights = source.list_rights()  # Rights gained meanwhile can show in the file.
     Export.objects.filter(pk=export.pk).update(rights=export.rights)
