@@ -2,8 +2,8 @@
 
 from apps.connections.models import Connection
 from apps.engine.definition.alter import AlterSpec
-from apps.engine.definition.chores import dump_chore
 from apps.engine.definition.placeholders import PLACEHOLDER, dump
+from apps.engine.definition.system_steps import dump_chore
 from apps.execution import questions
 from apps.execution.errands import ask
 from apps.execution.starting import launch, reload_for

@@ -27,9 +27,9 @@ def look_for_files(node: Node, action: object, job: Job) -> None:
     if not options or not (options.waits or node.waits_for):
         return
     # Late, because the file readers are slow to load and only workers need them.
-    from apps.engine.steps import awaiting
+    from apps.engine.steps import file_wait
 
-    awaiting.look(action, job, node.waits_for)
+    file_wait.look(action, job, node.waits_for)
 
 
 def find_deadline(node: Node, awaited: FileAwaited) -> datetime | None:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from apps.engine.definition.ordering import Flow
+from apps.engine.definition.dependencies import Flow
 from apps.runs.status import ACTIVE, ENDED_BADLY, Status
 
 # When siblings end in different ways, their parent takes the first of these that occurs among them.

@@ -1,6 +1,6 @@
 """Loading a step's rejected rows again, once their cause has been mended."""
 
-from apps.engine.definition.chores import dump_chore
+from apps.engine.definition.system_steps import dump_chore
 from apps.execution.starting import check_parameters, launch, name_run, reload_for
 from apps.execution.transitions import transition
 from apps.execution.variables import find_parameters

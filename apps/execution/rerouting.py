@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from apps.connections.endpoints import load_endpoints
+from apps.engine.definition.change_choices import Turn, Turns
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.placeholders import fill
 from apps.engine.definition.reset import WatermarkSpec
-from apps.engine.definition.turns import Turn, Turns
 from apps.execution.variables import name_stream
 from apps.nodes.models import Node
 from apps.workflows.streams import find_route

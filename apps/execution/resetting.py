@@ -6,9 +6,9 @@ from itertools import chain
 from typing import Any
 
 from apps.connections.models import Connection
-from apps.engine.definition.chores import dump_chore
 from apps.engine.definition.placeholders import PLACEHOLDER
 from apps.engine.definition.reset import ResetSpec, WatermarkSpec
+from apps.engine.definition.system_steps import dump_chore
 from apps.engine.definition.workflow import Definition
 from apps.engine.endpoints import Endpoint
 from apps.engine.monitor import Monitor

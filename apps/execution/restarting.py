@@ -4,7 +4,7 @@ from datetime import datetime
 
 from django.db.models import Q, QuerySet
 
-from apps.engine.definition.ordering import name_handler
+from apps.engine.definition.dependencies import name_handler
 from apps.engine.errors import StepError
 from apps.execution import resuming
 from apps.execution.advancing import advance

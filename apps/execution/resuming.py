@@ -4,7 +4,7 @@ from django.db.models import Min, QuerySet
 from django.db.models.functions import Left
 from django.db.models.lookups import Exact
 
-from apps.engine.definition.ordering import name_handler
+from apps.engine.definition.dependencies import name_handler
 from apps.execution.creating import choose_agent
 from apps.nodes.counting import withdraw_counts
 from apps.nodes.models import CONTAINERS, Kind, Node

@@ -6,8 +6,8 @@ from typing import Any
 from django.db.models import Count, Max, Min, Q, QuerySet
 
 from apps.connections.models import Connection
-from apps.engine.definition.chores import dump_chore
 from apps.engine.definition.placeholders import dump
+from apps.engine.definition.system_steps import dump_chore
 from apps.engine.definition.undo import SYSTEMS, UndoSpec
 from apps.execution import questions
 from apps.execution.confirmations import fingerprint_undo

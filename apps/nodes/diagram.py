@@ -7,7 +7,7 @@ from math import ceil
 
 from django.db.models import Count, Min, QuerySet
 
-from apps.engine.definition.ordering import Flow, name_handler
+from apps.engine.definition.dependencies import Flow, name_handler
 from apps.engine.definition.workflow import Definition
 from apps.nodes.models import Kind, Node
 from apps.runs.status import ENDED_BADLY, Status

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from django.db.models import Case, Count, F, Q, QuerySet, When, Window
 from django.db.models.functions import RowNumber
 
-from apps.engine.definition.ordering import Flow
+from apps.engine.definition.dependencies import Flow
 from apps.nodes.models import CONTAINERS, Kind, Node
 from apps.runs.status import ACTIVE, ENDED_BADLY, TROUBLED, Status
 

@@ -6,7 +6,7 @@ from django.conf import settings
 from django.db import models
 from django.utils import timezone
 
-from apps.engine.definition.chores import load_chores
+from apps.engine.definition.system_steps import load_chores
 from apps.engine.definition.workflow import Definition
 from apps.engine.monitor import Counts
 from apps.permissions.models import WorkflowType

@@ -54,6 +54,6 @@ def _look(member: Member, connection: Connection, at: str, **arguments: Any) -> 
 
 
 def answer(endpoint: Endpoint, monitor: Monitor, at: str, **arguments: Any) -> Any:
-    from apps.engine import previewing
+    from apps.engine import preview as previewing
 
     return getattr(previewing, at)(endpoint, monitor, **arguments)

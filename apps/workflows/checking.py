@@ -8,10 +8,10 @@ from django.conf import settings
 
 from apps.connections.models import Connection
 from apps.engine.catalogue import get_kind
-from apps.engine.catalogue.abilities import find_faults
+from apps.engine.catalogue.capabilities import find_faults
 from apps.engine.definition.base import suggest
 from apps.engine.definition.document import MAX_PROBLEMS, DefinitionError, Document, Problem, read_document
-from apps.engine.definition.parsing import check_document
+from apps.engine.definition.parser import check_document
 from apps.engine.definition.schedule import REQUEST
 from apps.engine.definition.workflow import Definition
 from apps.engine.errors import StepError

@@ -9,7 +9,7 @@ from apps.engine.definition.columns import ShapeOptions
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.files import FileOptions
 from apps.engine.definition.formulas import find_references
-from apps.engine.definition.paging import WAYS
+from apps.engine.definition.pagination import WAYS
 from apps.engine.definition.placeholders import dump, find_formulas, list_bound_names
 from apps.engine.definition.workflow import Definition
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from django.db import transaction
 
 from apps.engine.definition.document import DefinitionError
-from apps.engine.definition.parsing import load_definition
+from apps.engine.definition.parser import load_definition
 from apps.engine.definition.variables import fill_variables
 from apps.permissions.models import Member
 from apps.tenants.errors import Refused

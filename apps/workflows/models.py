@@ -4,7 +4,7 @@ from django.core.validators import RegexValidator
 from django.db import models
 
 from apps.engine.definition.document import DefinitionError
-from apps.engine.definition.parsing import load_definition
+from apps.engine.definition.parser import load_definition
 from apps.engine.definition.schedule import ScheduleSpec
 from apps.engine.definition.workflow import Definition
 from apps.engine.job import Table

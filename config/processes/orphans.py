@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 
-from apps.engine.programs.warden import GRACE_SECONDS, PR_SET_CHILD_SUBREAPER, list_children
+from apps.engine.programs.reaper import GRACE_SECONDS, PR_SET_CHILD_SUBREAPER, list_children
 
 POLL_SECONDS = 0.02
 # A step's program gets its own grace period, and its scratch folder is deleted after that.

@@ -9,7 +9,7 @@ from apps.alerts import judging
 from apps.alerts.models import Delivery, Incident
 from apps.alerts.services import find_failures, save_channel, save_rule
 from apps.alerts.usual import Verdict
-from apps.engine.definition.parsing import load_definition
+from apps.engine.definition.parser import load_definition
 from apps.execution.foresight import foresee_restart
 from apps.execution.ranging import start_range
 from apps.execution.reloading import reload_rejects

@@ -11,10 +11,10 @@ from pydantic import ValidationError
 from apps.engine.columns import Column, Kind
 from apps.engine.definition.columns import ShapeOptions
 from apps.engine.errors import StepError
-from apps.engine.expressions.evaluating import Evaluator
-from apps.engine.expressions.parsing import parse
 from apps.engine.job import Job
-from apps.engine.values.faults import Faults
+from apps.engine.transform.expressions.evaluator import Evaluator
+from apps.engine.transform.expressions.parser import parse
+from apps.engine.values.row_errors import Faults
 
 REJECTED = object()
 ROW = {

@@ -11,7 +11,7 @@ from django.db import connection
 from apps.connections.endpoints import load_endpoints
 from apps.engine import ledger
 from apps.engine.connectors.mysql import session
-from apps.engine.connectors.postgresql import dialling
+from apps.engine.connectors.postgresql import connect as connect_module
 from apps.engine.errors import StepError
 from apps.execution import errands, questions
 from apps.execution.settling import settle_lost_claims
@@ -41,7 +41,7 @@ pytestmark = pytest.mark.django_db(transaction=True)
 
 @pytest.fixture(autouse=True)
 def impatience(monkeypatch):
-    monkeypatch.setattr(dialling, "CANCEL_SECONDS", 0.3)
+    monkeypatch.setattr(connect_module, "CANCEL_SECONDS", 0.3)
     monkeypatch.setattr(session, "CANCEL_SECONDS", 0.3)
 
 
@@ -159,7 +159,7 @@ def test_trying_a_silent_connection_gives_up(acme, proxy, monkeypatch):
 def test_a_server_that_falls_silent_after_the_login_fails_the_step(
     acme, warehouse, system, proxy, monkeypatch
 ):
-    monkeypatch.setattr(dialling, "ANSWER_SECONDS", 0.2)
+    monkeypatch.setattr(connect_module, "ANSWER_SECONDS", 0.2)
     proxy.stall_at(b"set_config")
 
     run = run_now(define(acme, system))

@@ -12,7 +12,7 @@ from django.core.files.uploadedfile import SimpleUploadedFile
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from apps.engine.definition.parsing import load_definition
+from apps.engine.definition.parser import load_definition
 from apps.engine.definition.variables import fill_variables
 from apps.interop.labkey.converting import MARK, convert_files
 from apps.interop.labkey.naming import read_schemas

@@ -2,7 +2,7 @@
 
 import pytest
 
-from apps.engine.definition.parsing import load_definition
+from apps.engine.definition.parser import load_definition
 from apps.interop.labkey.converting import convert_files
 from apps.interop.labkey.naming import read_schemas
 from tests.support.cast import apply

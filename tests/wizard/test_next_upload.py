@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from django.core.files.uploadedfile import SimpleUploadedFile
 
-from apps.engine.files import delimited
+from apps.engine.formats.read import delimited
 from apps.workflows.models import Workflow
 from tests.support.api import make_client
 from tests.support.cast import apply

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 from apps.engine.definition.document import DefinitionError, read_document
-from apps.engine.definition.parsing import load_definition
+from apps.engine.definition.parser import load_definition
 from apps.engine.definition.variables import fill_variables
 from apps.permissions.provisioning import create_tenant
 from apps.tenants.errors import Refused

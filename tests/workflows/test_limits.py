@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from apps.engine.definition.document import DefinitionError, read_document
-from apps.engine.definition.parsing import load_definition
+from apps.engine.definition.parser import load_definition
 from tests.support.api import make_client
 from tests.support.pages import client_for
 

@@ -3,7 +3,7 @@ import hashlib
 import pytest
 import yaml
 
-from apps.engine.definition.parsing import load_definition
+from apps.engine.definition.parser import load_definition
 from apps.execution.resetting import reset_workflow
 from apps.execution.restarting import restart_run
 from apps.permissions.members import command_line_member

@@ -12,16 +12,16 @@ import pyarrow as pa
 from apps.engine.columns import Column
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.reader import CursorReader, Reader
-from apps.engine.connectors.statements import Statement, split
+from apps.engine.connectors.sql.statements import Statement, split
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import StepError
 from apps.engine.job import Table
 from apps.engine.values.casts import Fit, Problem
 
 if TYPE_CHECKING:
-    from apps.engine.connectors.scratch import Scratch
+    from apps.engine.connectors.sql.temp_tables import Scratch
     from apps.engine.ledger import Ledger
-    from apps.engine.undoing.recording import Recorder
+    from apps.engine.undo.recorder import Recorder
 
 _PART = r'\s*("(?:[^"]|"")+"|[^".]*[^".\s])\s*'
 _TABLE_NAME = re.compile(rf"(?:{_PART}\.)?{_PART}")
@@ -172,12 +172,12 @@ class Database(Connector):
         """Raises CommitInDoubt unless the outcome is certain."""
 
     def open_ledger(self) -> "Ledger":
-        from apps.engine.connectors.ledger_table import LedgerTable  # it is built on this module
+        from apps.engine.connectors.sql.ledger import LedgerTable  # it is built on this module
 
         return LedgerTable(self)
 
     def open_scratch(self, name: TableName, target: TableName, key: Sequence[Column]) -> "Scratch":
-        from apps.engine.connectors.scratch import Scratch  # it is built on this module
+        from apps.engine.connectors.sql.temp_tables import Scratch  # it is built on this module
 
         return Scratch(self, name, target, key)
 

@@ -16,9 +16,15 @@ from typing import BinaryIO
 from uuid import uuid4
 
 from apps.engine import guard
-from apps.engine.connectors.descriptors import enter_folder, look_up, open_new, open_to_read, sync_folder
+from apps.engine.connectors.files.descriptors import (
+    enter_folder,
+    look_up,
+    open_new,
+    open_to_read,
+    sync_folder,
+)
+from apps.engine.connectors.files.wildcards import is_passed_over
 from apps.engine.connectors.store import FileInfo, FileStore
-from apps.engine.connectors.wildcards import is_passed_over
 from apps.engine.errors import StepError
 
 

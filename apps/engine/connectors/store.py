@@ -14,18 +14,18 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from uuid import UUID
 
 from apps.engine.connectors.base import Connector
-from apps.engine.connectors.delta import check_not_replaced
+from apps.engine.connectors.files.delta import check_not_replaced
+from apps.engine.connectors.files.wildcards import is_passed_over
 from apps.engine.connectors.reader import Reader
-from apps.engine.connectors.wildcards import is_passed_over
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import FileAwaited, StepError
-from apps.engine.files import SourceFile, open_files
-from apps.engine.files.arrival import list_arrived
-from apps.engine.files.empty_rows import recall_empty_rows
+from apps.engine.formats.read import SourceFile, open_files
+from apps.engine.formats.read.arrival import list_arrived
+from apps.engine.formats.read.empty_rows import recall_empty_rows
 from apps.engine.job import Table
 
 if TYPE_CHECKING:
-    from apps.engine.connectors.ledger_files import FileLedger
+    from apps.engine.connectors.files.ledger import FileLedger
 
 MAX_FILES = 100_000
 # Holds the ledger, and files that are not yet published.
@@ -121,7 +121,7 @@ class FileStore(Connector):
     @cached_property
     def _ledger(self) -> "FileLedger":
         # Imported here, because the ledger is built on this module.
-        from apps.engine.connectors.ledger_files import FileLedger
+        from apps.engine.connectors.files.ledger import FileLedger
 
         return FileLedger(self)
 

@@ -19,7 +19,7 @@ def _check_type(declared: str) -> str:
 
 def _check_expression(text: str) -> str:
     # Imported here, so that only a definition with an expression pays for DuckDB.
-    from apps.engine.expressions.parsing import parse
+    from apps.engine.transform.expressions.parser import parse
 
     parse(text)
     return text

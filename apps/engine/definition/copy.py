@@ -7,11 +7,11 @@ from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr, model_vali
 from apps.engine.columns import fold_name
 from apps.engine.definition.arrival import ArrivalOptions
 from apps.engine.definition.base import Name, Text
+from apps.engine.definition.change_choices import Turns
 from apps.engine.definition.columns import ShapeOptions, TableOptions
 from apps.engine.definition.files import FileOptions, FileTargetOptions
 from apps.engine.definition.incremental import IncrementalSpec
-from apps.engine.definition.paging import PagingSpec
-from apps.engine.definition.turns import Turns
+from apps.engine.definition.pagination import PagingSpec
 
 # One name may stand without the brackets of a list.
 Names = Annotated[

@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from apps.engine.definition.base import Misplaced, suggest
+from apps.engine.definition.dependencies import Flow, name_handler, order_steps
 from apps.engine.definition.document import Location
 from apps.engine.definition.formulas import find_references
-from apps.engine.definition.ordering import Flow, name_handler, order_steps
 from apps.engine.definition.parameters import Parameter
 from apps.engine.definition.placeholders import dump, find_formulas, list_bound_names
 from apps.engine.definition.step import Step

@@ -13,6 +13,7 @@ from apps.engine.connectors.reader import CursorReader, Reader
 from apps.engine.errors import StepError
 from apps.engine.incremental.file_rows import FileRows
 from apps.engine.incremental.hashes import Overlap, Seen, hash_rows, pack, reaches, unpack
+from apps.engine.incremental.late_commits import SecondLook
 from apps.engine.incremental.matching import (
     SCHEMA,
     checksum_ids,
@@ -35,7 +36,6 @@ from apps.engine.incremental.scales import (
     find_highest,
     place_moment,
 )
-from apps.engine.incremental.second_look import SecondLook
 from apps.engine.job import Window
 from apps.engine.monitor import Monitor
 

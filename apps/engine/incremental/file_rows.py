@@ -19,8 +19,8 @@ from apps.engine.connectors.reader import SAMPLE_ROWS, Reader, Sift, Writers
 from apps.engine.connectors.web.service import WebService
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import StepError
-from apps.engine.files.arrival import list_arrived
-from apps.engine.files.reader import FileReader
+from apps.engine.formats.read.arrival import list_arrived
+from apps.engine.formats.read.reader import FileReader
 from apps.engine.incremental.files import as_store
 from apps.engine.incremental.scales import BY_KIND
 from apps.engine.monitor import Monitor

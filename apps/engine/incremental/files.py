@@ -11,9 +11,9 @@ from apps.engine.connectors.reader import Reader
 from apps.engine.connectors.store import FileStore
 from apps.engine.definition.copy import CopySpec, SourceSpec
 from apps.engine.errors import StepError
-from apps.engine.files import SourceFile
-from apps.engine.files.arrival import list_arrived
-from apps.engine.files.partitions import read_partition
+from apps.engine.formats.read import SourceFile
+from apps.engine.formats.read.arrival import list_arrived
+from apps.engine.formats.read.partitions import read_partition
 from apps.engine.incremental.new_rows import UnseenRows
 from apps.engine.incremental.selection import Selection
 from apps.engine.job import Job

@@ -13,7 +13,7 @@ from apps.engine.columns import Batch, Column, Kind, fold_name
 from apps.engine.connectors.store import FileStore
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import StepError
-from apps.engine.files import SourceFile, open_files
+from apps.engine.formats.read import SourceFile, open_files
 from apps.engine.incremental.hashes import MAX_HASHES, Seen, hash_rows, pack
 from apps.engine.monitor import Monitor
 from apps.engine.values.casts import cast

@@ -7,10 +7,10 @@ from apps.engine.connectors.reader import Reader
 from apps.engine.connectors.web.service import WebService
 from apps.engine.definition.copy import CopySpec
 from apps.engine.incremental.cursor import CursorState
+from apps.engine.incremental.late_commits import Memory
 from apps.engine.incremental.parts import StateParts
 from apps.engine.incremental.rows import NewRows
 from apps.engine.incremental.scales import SCALES, TIME, ZONED
-from apps.engine.incremental.second_look import Memory
 from apps.engine.incremental.selection import Selection
 from apps.engine.job import Job
 from apps.engine.monitor import Monitor

@@ -12,7 +12,6 @@ import pyarrow.compute as pc
 from apps.engine.columns import Batch, Column, find_name, fold_name
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.reader import CursorReader, Reader
-from apps.engine.copying.flow import spool
 from apps.engine.definition.copy import CopySpec, SourceSpec
 from apps.engine.definition.incremental import FeedSpec
 from apps.engine.errors import StepError
@@ -22,7 +21,8 @@ from apps.engine.incremental.parts import StateParts
 from apps.engine.incremental.scales import POSITION, TIME
 from apps.engine.incremental.selection import Selection
 from apps.engine.job import Job
-from apps.engine.shaping.layout import list_copied
+from apps.engine.load.prefetch import spool
+from apps.engine.transform.layout import list_copied
 
 # Past this many deletions in a run, the whole overlap is merged again, and their keys need not be held.
 MAX_WATCHED_KEYS = 100_000

@@ -9,10 +9,8 @@ from apps.engine.connectors import connect
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.database import Database, TableName
 from apps.engine.connectors.web.service import WebService
-from apps.engine.copying.history import TargetHistory, name_history
-from apps.engine.copying.scope import find_column, match_scope, read_scope
+from apps.engine.definition.change_choices import Turn, Turns
 from apps.engine.definition.copy import CopySpec
-from apps.engine.definition.turns import Turn, Turns
 from apps.engine.errors import StepError
 from apps.engine.incremental.cursor import RESET
 from apps.engine.incremental.files import NewFiles
@@ -22,7 +20,9 @@ from apps.engine.incremental.rows import NewRows
 from apps.engine.incremental.selection import Selection
 from apps.engine.job import Job, Mark
 from apps.engine.ledger import Entry, Ledger
-from apps.engine.shaping.layout import list_copied
+from apps.engine.load.history import TargetHistory, name_history
+from apps.engine.load.scope import find_column, match_scope, read_scope
+from apps.engine.transform.layout import list_copied
 
 
 class Stream:

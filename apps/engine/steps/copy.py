@@ -11,28 +11,28 @@ from apps.engine.columns import find_name
 from apps.engine.connectors import connect, connect_database, find_endpoint
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.database import Database
-from apps.engine.connectors.mentions import find_read_tables
 from apps.engine.connectors.reader import Reader
+from apps.engine.connectors.sql.sql_lineage import find_read_tables
 from apps.engine.connectors.store import FileStore
-from apps.engine.copying.nothing import load_nothing
-from apps.engine.copying.ownership import Owners
-from apps.engine.copying.table import TableLoad
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.undo import SYSTEMS
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
-from apps.engine.files.arrival import list_arrived
-from apps.engine.filing import load_file
-from apps.engine.filing.loading import holds_rows
-from apps.engine.filing.partitions import exclude_unplaced
+from apps.engine.formats.read.arrival import list_arrived
+from apps.engine.formats.write import load_file
+from apps.engine.formats.write.partitions import exclude_unplaced
+from apps.engine.formats.write.target import holds_rows
 from apps.engine.incremental.cursor import Cursor
-from apps.engine.incremental.reloading import RejectedRows, check_history
+from apps.engine.incremental.reload_rejects import RejectedRows, check_history
 from apps.engine.incremental.rows import open_rows
 from apps.engine.incremental.stream import Stream
 from apps.engine.job import Job, Result, Table
+from apps.engine.load.empty_source import load_nothing
+from apps.engine.load.ownership import Owners
+from apps.engine.load.table import TableLoad
 from apps.engine.monitor import Activity, Monitor
-from apps.engine.undoing.journal import Journal
-from apps.engine.undoing.recording import Recorder
+from apps.engine.undo.journal import Journal
+from apps.engine.undo.recorder import Recorder
 
 
 def connect_target(

@@ -12,8 +12,8 @@ from apps.engine.connectors import connect_store, find_endpoint
 from apps.engine.connectors.store import OWN_FOLDER, FileInfo, FileStore
 from apps.engine.definition.file import FileSpec
 from apps.engine.errors import StepError
-from apps.engine.files import SourceFile
-from apps.engine.files.arrival import list_arrived
+from apps.engine.formats.read import SourceFile
+from apps.engine.formats.read.arrival import list_arrived
 from apps.engine.job import Job, Result, Table
 from apps.engine.monitor import Activity, FileEvent
 

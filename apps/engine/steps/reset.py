@@ -8,16 +8,16 @@ from operator import or_
 from apps.engine import ledger
 from apps.engine.connectors import connect, connect_database, find_endpoint
 from apps.engine.connectors.database import Condition, Database, RowRefused, TableInfo
-from apps.engine.copying.history import TargetHistory, name_history
-from apps.engine.copying.ownership import Guard, Owners
-from apps.engine.copying.scope import match_any, match_scope, read_scope
 from apps.engine.definition.reset import ResetSpec
 from apps.engine.definition.undo import SYSTEMS
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.job import Job, Mark, Result, Table
+from apps.engine.load.history import TargetHistory, name_history
+from apps.engine.load.ownership import Guard, Owners
+from apps.engine.load.scope import match_any, match_scope, read_scope
 from apps.engine.monitor import Activity, Monitor
-from apps.engine.undoing.journal import Journal
+from apps.engine.undo.journal import Journal
 
 Scopes = Sequence[Mapping[str, str]]
 

@@ -8,8 +8,8 @@ from typing import Any
 from apps.engine import ledger
 from apps.engine.connectors import connect_database, find_endpoint
 from apps.engine.connectors.database import Database
-from apps.engine.connectors.mentions import find_read_tables
-from apps.engine.connectors.statements import Statement, split
+from apps.engine.connectors.sql.sql_lineage import find_read_tables
+from apps.engine.connectors.sql.statements import Statement, split
 from apps.engine.definition.sql import SqlSpec
 from apps.engine.errors import StepError
 from apps.engine.job import Job, Result, Table

@@ -11,8 +11,8 @@ from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.job import Job, Mark, Result, Table
 from apps.engine.monitor import Activity, Counts, Monitor
-from apps.engine.undoing.journal import Journal, Load
-from apps.engine.undoing.restoring import restore
+from apps.engine.undo.journal import Journal, Load
+from apps.engine.undo.revert import restore
 
 CHANGES = ("deleted", "updated", "inserted")
 REFUSALS = ("not_kept", "later_load", "not_undoable", "rows_changed", "columns_changed", "not_exact")

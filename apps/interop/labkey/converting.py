@@ -13,7 +13,7 @@ import yaml
 from pydantic import ValidationError
 
 from apps.engine.definition.document import DefinitionError
-from apps.engine.definition.parsing import load_definition
+from apps.engine.definition.parser import load_definition
 from apps.engine.definition.schedule import ScheduleSpec
 from apps.interop.labkey.dependencies import Step, link_tables, order_queues
 from apps.interop.labkey.naming import Namer, Schemas, make_name

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from apps.engine import previewing
+from apps.engine import preview
 from apps.engine.catalogue import find_kind, list_kinds, load_kinds
 from apps.engine.connectors import check_connection, find_connector
 from apps.engine.connectors.base import Connector
@@ -53,7 +53,7 @@ def test_the_manuals_example_is_tested_previewed_and_copied(site):
     route = {"from": {"connection": "fleet", "table": "boats"}, "to": {"connection": "db", "table": "boats"}}
 
     assert check_connection(endpoints["fleet"]) == "A TOML file with 1 table(s)"
-    assert len(previewing.preview(endpoints["fleet"], Monitor(), {"table": "boats"})["rows"]) == 2
+    assert len(preview.preview(endpoints["fleet"], Monitor(), {"table": "boats"})["rows"]) == 2
     copy.run(CopySpec.model_validate(route), Job(endpoints))
 
     with closing(sqlite3.connect(site / "db")) as database:

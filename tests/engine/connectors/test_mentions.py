@@ -1,6 +1,6 @@
 import pytest
 
-from apps.engine.connectors.mentions import list_names
+from apps.engine.connectors.sql.sql_lineage import list_names
 
 
 @pytest.mark.parametrize(

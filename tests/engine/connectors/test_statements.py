@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from apps.engine.connectors.statements import bind, split
+from apps.engine.connectors.sql.statements import bind, split
 from apps.engine.errors import StepError
 
 STATEMENTS = {

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from apps.engine.definition.document import DefinitionError
 from apps.engine.definition.formulas import evaluate, parse
-from apps.engine.definition.parsing import load_definition
+from apps.engine.definition.parser import load_definition
 from apps.engine.definition.placeholders import fill
 from apps.engine.errors import StepError
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from apps.engine.definition.document import DefinitionError, read_document
-from apps.engine.definition.parsing import load_definition
+from apps.engine.definition.parser import load_definition
 
 GOOD = dedent("""\
     name: orders

@@ -2,7 +2,7 @@
 
 import pytest
 
-from apps.engine.definition.turns import Turns
+from apps.engine.definition.change_choices import Turns
 from apps.engine.errors import StepError
 from apps.engine.incremental import cursor
 

@@ -1,7 +1,7 @@
 import pytest
 
-from apps.engine.copying import loading
 from apps.engine.errors import StepError
+from apps.engine.load import insert
 from tests.support.waiting import wait_for
 
 ALL = "SELECT * FROM t ORDER BY 1, 2"
@@ -143,7 +143,7 @@ def test_awkward_names_stay_names(steps, source, target):
 
 
 def test_a_row_may_refer_to_a_much_later_one(steps, target, monkeypatch):
-    monkeypatch.setattr(loading, "ROUND_BYTES", 1)
+    monkeypatch.setattr(insert, "ROUND_BYTES", 1)
     target.run("CREATE TABLE t (id int PRIMARY KEY, boss int REFERENCES t)")
     (steps.inbox / "a.csv").write_text("id,boss\n1,2\n")
     (steps.inbox / "b.csv").write_text("id,boss\n2,\n")

@@ -1,7 +1,7 @@
 import pytest
 
-from apps.engine.copying import loading
 from apps.engine.errors import StepError
+from apps.engine.load import insert
 
 TABLE = "CREATE TABLE t (id int PRIMARY KEY, amount int CHECK (amount >= 0))"
 
@@ -23,7 +23,7 @@ def test_one_bad_row_fails_the_step_and_is_named_without_its_value(steps, target
 
 @pytest.mark.parametrize("mode", ["append", "merge", "replace"])
 def test_rows_that_only_the_database_can_judge_are_set_aside(steps, target, mode, monkeypatch):
-    monkeypatch.setattr(loading, "ROUND_BYTES", 100)
+    monkeypatch.setattr(insert, "ROUND_BYTES", 100)
     target.run(TABLE)
     for name, ids in (("a.csv", range(1, 41)), ("b.csv", range(41, 44)), ("c.csv", range(44, 51))):
         rows = "".join(f"{i},{-4321 if i in (7, 45) else i}\n" for i in ids)

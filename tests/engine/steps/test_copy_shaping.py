@@ -3,8 +3,8 @@ from datetime import date
 
 import pytest
 
-from apps.engine.copying import loading
 from apps.engine.errors import StepError
+from apps.engine.load import insert
 
 ORDERS = """
     CREATE TABLE o (id INTEGER PRIMARY KEY, name TEXT, price NUMERIC(8,2), qty INTEGER, secret TEXT);
@@ -149,7 +149,7 @@ def test_a_child_is_not_rejected_for_coming_before_its_parent(steps, target):
 
 @pytest.mark.parametrize("mode", ["append", "merge"])
 def test_singling_out_rows_ends_once_the_limit_is_passed(steps, target, mode, monkeypatch):
-    monkeypatch.setattr(loading, "ROUND_BYTES", 1)
+    monkeypatch.setattr(insert, "ROUND_BYTES", 1)
     target.run("CREATE TABLE t (id INTEGER PRIMARY KEY CHECK (id < 0))")
 
     with pytest.raises(StepError, match=r"At least 10[12] of 5,000"):

@@ -16,7 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_s
 
 from apps.engine import ledger
 from apps.engine.connectors import connect_database
-from apps.engine.connectors.postgresql import reading
+from apps.engine.connectors.postgresql import reader
 from apps.engine.errors import CommitInDoubt, StepError, Stopped
 from apps.engine.monitor import Monitor
 
@@ -123,7 +123,7 @@ def losing_the_answer(target, *, committed):
 
 @pytest.mark.parametrize("mode", ["append", "merge"])
 def test_the_target_always_ends_equal_to_the_source(follow, store, steps, mode, monkeypatch):
-    monkeypatch.setattr(reading, "MOMENT_SECONDS", 0)
+    monkeypatch.setattr(reader, "MOMENT_SECONDS", 0)
     on_postgresql, merges = store.system == "postgresql", mode == "merge"
     store.run("DROP TABLE s; CREATE TABLE s (id int, at int, v int); CREATE TABLE gone (id int, at int)")
     deletions = {"table": "gone", "column": "at", "lookback": 3} if merges else None

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from apps.engine.connectors.postgresql import relaying
+from apps.engine.connectors.postgresql import binary_copy
 from apps.engine.connectors.sqlite import database as sqlite_database
-from apps.engine.copying import singling
 from apps.engine.errors import StepError, Stopped
+from apps.engine.load import bisect
 from tests.support.waiting import wait_for
 
 few = settings(max_examples=12, suppress_health_check=list(HealthCheck))
@@ -34,9 +34,9 @@ MIXED_ROWS = st.tuples(
 @pytest.fixture
 def relays(monkeypatch):
     """The table of each copy that set out to pass bytes through, in chunks of a row or two."""
-    tables, relay = [], relaying.relay
-    monkeypatch.setattr(relaying, "CHUNK_BYTES", 100)
-    monkeypatch.setattr(relaying, "relay", lambda *given: tables.append(given[3].name) or relay(*given))
+    tables, relay = [], binary_copy.relay
+    monkeypatch.setattr(binary_copy, "CHUNK_BYTES", 100)
+    monkeypatch.setattr(binary_copy, "relay", lambda *given: tables.append(given[3].name) or relay(*given))
     return tables
 
 
@@ -142,7 +142,7 @@ def test_bulk_writes_take_and_refuse_what_single_inserts_do(
 ):
     if mode == "merge":
         rows = list({row[0]: row for row in rows}.values())
-    monkeypatch.setattr(singling, "FIRST_STRIDE", stride)
+    monkeypatch.setattr(bisect, "FIRST_STRIDE", stride)
     monkeypatch.setattr(sqlite_database, "STATEMENT_VALUES", 12)
     columns = "id int UNIQUE, shop int CHECK (shop >= 0) REFERENCES shops, name text"
     target.run(

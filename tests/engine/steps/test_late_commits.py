@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 import pytest
 
 from apps.engine.definition.undo import UndoSpec
-from apps.engine.incremental import second_look
+from apps.engine.incremental import late_commits
 from apps.engine.job import Keeping
 from apps.engine.steps import undo
 
@@ -27,15 +27,15 @@ def clock(monkeypatch):
         def time(self):
             return self.began + self.hours * HOUR
 
-    monkeypatch.setattr(second_look, "time", made := Clock())
+    monkeypatch.setattr(late_commits, "time", made := Clock())
     return made
 
 
 @pytest.fixture
 def many(monkeypatch):
     """A handful of rows counts as too many to read again on every run."""
-    monkeypatch.setattr(second_look, "FEW_ROWS", 2)
-    monkeypatch.setattr(second_look, "PART_ROWS", 3)
+    monkeypatch.setattr(late_commits, "FEW_ROWS", 2)
+    monkeypatch.setattr(late_commits, "PART_ROWS", 3)
 
 
 @pytest.fixture
@@ -172,7 +172,7 @@ def test_rows_below_a_watermark_that_was_set_by_hand_stay_out(follow, shop, sqli
 
 
 def test_past_the_limit_only_the_newest_rows_are_remembered(steps, follow, shop, sqlite, monkeypatch):
-    monkeypatch.setattr(second_look, "MAX_ROWS", 3)
+    monkeypatch.setattr(late_commits, "MAX_ROWS", 3)
     feed = follow(shop, sqlite)
     feed.add(*((number, stamp(number)) for number in range(2, 22, 2)))
     feed.run()
@@ -214,7 +214,7 @@ def test_any_commit_up_to_a_day_late_loads_once_within_a_day(
 def test_rows_that_are_out_of_sight_while_the_floor_passes_are_not_late(
     follow, make_store, sqlite, monkeypatch, clock, key, few
 ):
-    monkeypatch.setattr(second_look, "FEW_ROWS", few)
+    monkeypatch.setattr(late_commits, "FEW_ROWS", few)
     source = make_store("shop")
     source.run(f"CREATE TABLE s (id int, at timestamp{key})")
     feed, first = follow(source, sqlite), [(1, stamp(1)), (2, stamp(1)), (2 + bool(key), stamp(1))]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from apps.engine.definition.turns import Turn, Turns
+from apps.engine.definition.change_choices import Turn, Turns
 from apps.engine.errors import StepError
 
 

@@ -7,7 +7,7 @@ import pytest
 from apps.engine import ledger
 from apps.engine.columns import Column
 from apps.engine.connectors import check_connection, connect_database
-from apps.engine.connectors.statements import split
+from apps.engine.connectors.sql.statements import split
 from apps.engine.definition.copy import CopySpec
 from apps.engine.endpoints import Access
 from apps.engine.errors import StepError

@@ -5,7 +5,7 @@ import pytest
 
 from apps.engine import ledger
 from apps.engine.connectors import busy, connect_database
-from apps.engine.connectors.postgresql import dialling
+from apps.engine.connectors.postgresql import connect
 from apps.engine.errors import StepError, Stopped
 from tests.support.waiting import wait_for
 
@@ -122,8 +122,8 @@ def test_a_frozen_writer_is_ended_through_the_pooler(steps, pooled):
 
 
 def test_a_full_pool_is_named_as_the_cause(steps, narrow, monkeypatch):
-    monkeypatch.setattr(dialling, "ANSWER_SECONDS", 0.2)
-    monkeypatch.setattr(dialling, "MAX_PID", 0)  # One made-up id in a thousand looks real.
+    monkeypatch.setattr(connect, "ANSWER_SECONDS", 0.2)
+    monkeypatch.setattr(connect, "MAX_PID", 0)  # One made-up id in a thousand looks real.
     monkeypatch.setattr(busy, "WAIT_SECONDS", 0)
 
     with psycopg.connect(narrow.url) as other, pytest.raises(StepError, match="no free connection"):

@@ -3,7 +3,7 @@
 from uuid import uuid4
 
 from apps.engine.connectors import connect
-from apps.engine.connectors.postgresql import dialling
+from apps.engine.connectors.postgresql import connect as connect_module
 from apps.engine.definition.copy import SourceSpec
 from tests.faults.proxy import Proxy
 
@@ -27,7 +27,7 @@ def test_a_read_that_is_left_part_way_ends_its_statement(postgres, background):
 
 def test_leaving_a_read_does_not_wait_for_a_silent_server(postgres, make_store, background, monkeypatch):
     def fall_silent():
-        monkeypatch.setattr(dialling, "ANSWER_SECONDS", 0.2)
+        monkeypatch.setattr(connect_module, "ANSWER_SECONDS", 0.2)
         proxy.stall_at(b"\0")
 
     with Proxy(postgres.url) as proxy:

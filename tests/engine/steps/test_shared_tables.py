@@ -5,13 +5,13 @@ from datetime import UTC, datetime
 
 import pytest
 
-from apps.engine.connectors.ledger_table import LedgerTable
-from apps.engine.copying import key_owners
+from apps.engine.connectors.sql.ledger import LedgerTable
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.reset import ResetSpec
 from apps.engine.definition.undo import UndoSpec
 from apps.engine.errors import StepError
 from apps.engine.job import Keeping
+from apps.engine.load import key_owners
 from apps.engine.monitor import Monitor
 from apps.engine.steps import copy, reset, undo
 

@@ -8,7 +8,7 @@ from apps.engine.connectors import check_connection
 from apps.engine.endpoints import Access, parse_url
 from apps.engine.errors import StepError, Stopped
 from apps.engine.monitor import Monitor
-from apps.engine.previewing import list_sources, preview
+from apps.engine.preview import list_sources, preview
 from tests.support.waiting import wait_for
 
 DIALECTS = {"postgresql": "sqlalchemy+postgresql+psycopg", "mysql": "sqlalchemy+mysql+pymysql"}

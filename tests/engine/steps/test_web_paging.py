@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from apps.engine import previewing
+from apps.engine import preview
 from apps.engine.errors import StepError
 from apps.engine.job import Window
 from apps.engine.monitor import Monitor
@@ -358,7 +358,7 @@ def test_a_flag_that_means_something_else_can_be_overruled(api, load, http, monk
         at = int(query.get("at", 0)) + (int(query.get("page", 1)) - 1) * 2
         return {"rows": page(range(3), at), "to": None if at else "?at=2", "report": {"is_final": False}}
 
-    monkeypatch.setattr("apps.engine.connectors.web.paging.MAX_PROMISED_PAGES", 5)
+    monkeypatch.setattr("apps.engine.connectors.web.pagination.MAX_PROMISED_PAGES", 5)
     api.answer = answer
     with pytest.raises(StepError, match=r"is_final.*check_total: false"):
         load(max_pages=20, **http)
@@ -371,7 +371,7 @@ def test_empty_pages_that_promise_more_are_passed(api, load, monkeypatch, check_
         number = int(query["page"])
         return {"rows": [{"id": number}] * (number in (1, 6, 11)), "has_more": number < 11}
 
-    monkeypatch.setattr("apps.engine.connectors.web.paging.MAX_PROMISED_PAGES", 5)
+    monkeypatch.setattr("apps.engine.connectors.web.pagination.MAX_PROMISED_PAGES", 5)
     api.answer = answer
     assert load(page_parameter="page", check_total=check_total) == [1, 6, 11]
 
@@ -409,6 +409,6 @@ def test_a_cursor_costs_no_second_read(api, load):
 def test_a_preview_asks_how_pages_follow_and_then_reads_few(api):
     api.answer = lambda query: {"rows": page(range(999), int(query.get("at", 0)), 15), "total": 999}
     source = {"path": "orders", "records": "rows"}
-    assert "offset_parameter" in previewing.preview(api.endpoint, Monitor(), source)["problem"]["options"]
-    found = previewing.preview(api.endpoint, Monitor(), source | {"http": {"offset_parameter": "at"}})
+    assert "offset_parameter" in preview.preview(api.endpoint, Monitor(), source)["problem"]["options"]
+    found = preview.preview(api.endpoint, Monitor(), source | {"http": {"offset_parameter": "at"}})
     assert (found["problem"], len(found["rows"]), len(api.asked)) == (None, 20, 3)

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from apps.engine import previewing
+from apps.engine import preview
 from apps.engine.connectors.web import service as web
 from apps.engine.errors import StepError, Stopped
 from apps.engine.job import Window
@@ -165,8 +165,8 @@ def test_only_new_records_are_asked_for_and_loaded(api, follow, sqlite, zone):
 def test_a_preview_reads_only_the_first_pages(api):
     api.answer = lambda query: {"data": [{"id": f"{query.get('p')}-{n}"} for n in range(15)]}
     source = {"path": "orders", "http": {"page_parameter": "p"}}
-    assert previewing.preview(api.endpoint, Monitor(), source)["problem"]["options"] == ["records"]
-    found = previewing.preview(api.endpoint, Monitor(), source | {"records": "data"})
+    assert preview.preview(api.endpoint, Monitor(), source)["problem"]["options"] == ["records"]
+    found = preview.preview(api.endpoint, Monitor(), source | {"records": "data"})
     assert (len(found["rows"]), found["row_count"], len(api.asked)) == (20, None, 3)
 
 

@@ -15,10 +15,10 @@ from apps.engine.connectors.alchemy import values
 from apps.engine.connectors.alchemy.policies import PolicyCheck, PostgreSQLPolicyCheck
 from apps.engine.connectors.alchemy.query import Query
 from apps.engine.connectors.database import TableName
-from apps.engine.connectors.mentions import list_names
 from apps.engine.connectors.mysql import timeouts
-from apps.engine.connectors.narrowing import Bound
 from apps.engine.connectors.postgresql.session import SETTINGS
+from apps.engine.connectors.sql.pushdown import Bound
+from apps.engine.connectors.sql.sql_lineage import list_names
 from apps.engine.errors import StepError
 
 ROW_VERSION = "rowversion"

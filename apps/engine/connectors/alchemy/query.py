@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.ext.compiler import compiles
 
-from apps.engine.connectors.statements import bind, scan, split
+from apps.engine.connectors.sql.statements import bind, scan, split
 from apps.engine.errors import StepError
 
 # SQL Server needs no semicolon between statements.

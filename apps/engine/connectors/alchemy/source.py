@@ -11,7 +11,7 @@ from apps.engine import guard
 from apps.engine.columns import find_name
 from apps.engine.connectors.alchemy.dialects import Dialect, MySQL, Oracle, PostgreSQL
 from apps.engine.connectors.alchemy.mssql import SQLServer
-from apps.engine.connectors.alchemy.reading import QueryReader, TableReader
+from apps.engine.connectors.alchemy.reader import QueryReader, TableReader
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.busy import refuse_busy, retry_while_busy
 from apps.engine.connectors.database import TableName

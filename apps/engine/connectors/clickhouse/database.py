@@ -12,14 +12,14 @@ import pyarrow as pa
 from apps.engine.columns import Column
 from apps.engine.connectors.clickhouse import staging, types
 from apps.engine.connectors.clickhouse.ledger import StageLedger
-from apps.engine.connectors.clickhouse.reading import ClickReader
+from apps.engine.connectors.clickhouse.reader import ClickReader
 from apps.engine.connectors.clickhouse.session import Session
 from apps.engine.connectors.clickhouse.staging import Stage, spell
 from apps.engine.connectors.clickhouse.views import find_unfolded, takes_final
 from apps.engine.connectors.database import ALL_ROWS, Condition, Database, TableInfo, TableName
-from apps.engine.connectors.first_row import read_first_row
 from apps.engine.connectors.reader import CursorReader
-from apps.engine.connectors.statements import Statement
+from apps.engine.connectors.sql.first_row import read_first_row
+from apps.engine.connectors.sql.statements import Statement
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError

@@ -18,7 +18,7 @@ from apps.engine.connectors.base import BATCH_BYTES
 from apps.engine.connectors.busy import refuse_busy, retry_while_busy
 from apps.engine.connectors.clickhouse.connect import Pool, Unreachable, make_pool, open_client
 from apps.engine.connectors.clickhouse.profile import FOR_OWN, FOR_READS, FOR_SCRIPTS, LIST_SETTINGS, Profile
-from apps.engine.connectors.statements import bind
+from apps.engine.connectors.sql.statements import bind
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.monitor import Monitor

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Column, Kind
-from apps.engine.connectors import nested
-from apps.engine.connectors.nested import Nested
+from apps.engine.connectors.sql import nested
+from apps.engine.connectors.sql.nested import Nested
 from apps.engine.errors import StepError
 from apps.engine.values.arrays import positions
 from apps.engine.values.rules import Problem

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from apps.engine.connectors.clickhouse.session import Session
 from apps.engine.connectors.database import TableName
-from apps.engine.connectors.mentions import list_names
+from apps.engine.connectors.sql.sql_lineage import list_names
 from apps.engine.errors import StepError
 
 FIND_VIEW = (

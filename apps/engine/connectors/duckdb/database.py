@@ -16,14 +16,14 @@ import pyarrow as pa
 from apps.engine import guard
 from apps.engine.columns import Column
 from apps.engine.connectors.database import Database, TableInfo, TableName, quote_all
-from apps.engine.connectors.duckdb import catalog, retyping, sandbox, types
+from apps.engine.connectors.duckdb import alter_column, catalog, sandbox, types
 from apps.engine.connectors.duckdb.constraints import list_probes
 from apps.engine.connectors.duckdb.errors import translate
-from apps.engine.connectors.duckdb.reading import DuckReader
-from apps.engine.connectors.first_row import read_first_row
+from apps.engine.connectors.duckdb.reader import DuckReader
 from apps.engine.connectors.reader import CursorReader
-from apps.engine.connectors.scratch import Scratch
-from apps.engine.connectors.statements import Statement, bind
+from apps.engine.connectors.sql.first_row import read_first_row
+from apps.engine.connectors.sql.statements import Statement, bind
+from apps.engine.connectors.sql.temp_tables import Scratch
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import CommitInDoubt, StepError
 from apps.engine.job import Table
@@ -189,7 +189,7 @@ class DuckDB(Database):
         self.begin()
 
     def retype(self, table: TableInfo, old: Column, new: Column) -> None:
-        retyping.retype(self, table, old, new)
+        alter_column.retype(self, table, old, new)
 
     @property
     def in_transaction(self) -> bool:

@@ -19,16 +19,16 @@ from apps.engine.connectors.database import (
     quote,
     quote_all,
 )
-from apps.engine.connectors.mysql import catalog, literals, retyping, scripts, types
+from apps.engine.connectors.mysql import alter_column, catalog, literals, scripts, types
 from apps.engine.connectors.mysql.connect import STRICT
 from apps.engine.connectors.mysql.errors import translate
 from apps.engine.connectors.mysql.ledger import MySQLLedger, take_back
-from apps.engine.connectors.mysql.reading import RowReader
-from apps.engine.connectors.mysql.scratch import MySQLScratch
+from apps.engine.connectors.mysql.reader import RowReader
 from apps.engine.connectors.mysql.session import FAILURES, Session
+from apps.engine.connectors.mysql.temp_tables import MySQLScratch
 from apps.engine.connectors.reader import CursorReader, Reader
-from apps.engine.connectors.scratch import Scratch
-from apps.engine.connectors.statements import Statement
+from apps.engine.connectors.sql.statements import Statement
+from apps.engine.connectors.sql.temp_tables import Scratch
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import CommitInDoubt, StepError
@@ -114,7 +114,7 @@ class MySQL(Database):
         )
 
     def retype(self, table: TableInfo, old: Column, new: Column) -> None:
-        retyping.retype(self, table, old, new)
+        alter_column.retype(self, table, old, new)
 
     def open_ledger(self) -> MySQLLedger:
         return MySQLLedger(self)

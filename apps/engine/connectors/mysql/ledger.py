@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
 from apps.engine.connectors.database import RowRefused, TableName, quote
-from apps.engine.connectors.ledger_table import LedgerTable, tag
 from apps.engine.connectors.mysql.session import Session
+from apps.engine.connectors.sql.ledger import LedgerTable, tag
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError, Stopped
 from apps.engine.ledger import Outcome, Record

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from apps.engine.columns import Kind
-from apps.engine.connectors.mysql.reading import to_text
+from apps.engine.connectors.mysql.reader import to_text
 from apps.engine.connectors.mysql.session import Session
 from apps.engine.connectors.mysql.types import read_field
 from apps.engine.connectors.mysql.vectors import is_vector
-from apps.engine.connectors.statements import Statement
+from apps.engine.connectors.sql.statements import Statement
 from apps.engine.errors import StepError
 from apps.engine.outputs import to_value
 

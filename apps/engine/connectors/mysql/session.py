@@ -19,7 +19,7 @@ from apps.engine.connectors.database import RowRefused
 from apps.engine.connectors.mysql import timeouts
 from apps.engine.connectors.mysql.connect import STRICT_FOR_SCRIPTS, connect
 from apps.engine.connectors.mysql.errors import ROW_FAULTS, explain, translate
-from apps.engine.connectors.statements import bind
+from apps.engine.connectors.sql.statements import bind
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.monitor import Monitor

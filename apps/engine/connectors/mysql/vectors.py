@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Column, Kind
-from apps.engine.connectors import nested
+from apps.engine.connectors.sql import nested
 from apps.engine.values.rules import Problem
 from apps.engine.values.typed import from_arrow, to_arrow
 

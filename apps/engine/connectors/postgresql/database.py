@@ -19,15 +19,23 @@ from apps.engine.connectors.database import (
     quote,
     quote_all,
 )
-from apps.engine.connectors.ledger_table import tag
-from apps.engine.connectors.postgresql import catalog, fitting, grants, relaying, retyping, scripts, types
-from apps.engine.connectors.postgresql.lookout import RuleLookout
+from apps.engine.connectors.postgresql import (
+    alter_column,
+    binary_copy,
+    catalog,
+    grants,
+    scripts,
+    types,
+    value_checks,
+)
+from apps.engine.connectors.postgresql.constraint_precheck import RuleLookout
 from apps.engine.connectors.postgresql.policies import ReadWatch
-from apps.engine.connectors.postgresql.reading import CopyReader
+from apps.engine.connectors.postgresql.reader import CopyReader
 from apps.engine.connectors.postgresql.session import Session
 from apps.engine.connectors.postgresql.targets import Target, TargetScratch
 from apps.engine.connectors.reader import CursorReader, Reader
-from apps.engine.connectors.statements import Statement
+from apps.engine.connectors.sql.ledger import tag
+from apps.engine.connectors.sql.statements import Statement
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
@@ -107,7 +115,7 @@ class PostgreSQL(Session):
         catalog.check_length(name)
 
     def retype(self, table: TableInfo, old: Column, new: Column) -> None:
-        retyping.retype(self, table, old, new)
+        alter_column.retype(self, table, old, new)
 
     def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> CursorReader:
         if not self.in_transaction:
@@ -226,9 +234,9 @@ class PostgreSQL(Session):
         if (
             isinstance(reader, CopyReader)
             and not target.may_hide
-            and relaying.can_relay(reader, names, self, columns)
+            and binary_copy.can_relay(reader, names, self, columns)
         ):
-            add = partial(relaying.relay, reader, names, self, table, columns, count)
+            add = partial(binary_copy.relay, reader, names, self, table, columns, count)
             return target.count_added(add, lambda: self.monitor.counts.received)
         return None
 
@@ -243,7 +251,7 @@ class PostgreSQL(Session):
         return f"NOT record_image_eq(ROW({', '.join(old)}), ROW({', '.join(new)}))"
 
     def plan_fit(self, source: Column, column: Column) -> Fit | None:
-        return fitting.plan_fit(self, source, column)
+        return value_checks.plan_fit(self, source, column)
 
     def prepare_stage(self, stage: TableName, key: Sequence[str]) -> None:
         self.execute(f"ANALYZE {stage.sql} ({quote_all(key)})")

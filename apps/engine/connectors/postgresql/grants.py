@@ -5,7 +5,7 @@ or a second connection may rely on them.
 """
 
 from apps.engine.connectors.database import Database, TableName, quote
-from apps.engine.connectors.ledger_table import LedgerTable
+from apps.engine.connectors.sql.ledger import LedgerTable
 from apps.engine.errors import StepError
 
 _GRANTS = """

@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from apps.engine.columns import Kind, fold_name
 from apps.engine.connectors.database import Database
-from apps.engine.connectors.nested import DECODER, dump
 from apps.engine.connectors.postgresql import catalog, types
 from apps.engine.connectors.postgresql.literals import quote_value
+from apps.engine.connectors.sql.nested import DECODER, dump
 from apps.engine.values.casts import Cast, Fit, Problem
 from apps.engine.values.rules import Misfit
 

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 import psycopg
 
-from apps.engine.connectors.postgresql.dialling import Line
-from apps.engine.connectors.statements import Statement
+from apps.engine.connectors.postgresql.connect import Line
+from apps.engine.connectors.sql.statements import Statement
 
 
 class Pin:

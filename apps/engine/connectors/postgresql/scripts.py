@@ -13,7 +13,7 @@ from psycopg.types.string import TextLoader
 
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors.postgresql.types import KINDS
-from apps.engine.connectors.statements import Statement, find_dates
+from apps.engine.connectors.sql.statements import Statement, find_dates
 from apps.engine.endpoints import scrub
 from apps.engine.outputs import to_value
 from apps.engine.values.casts import cast

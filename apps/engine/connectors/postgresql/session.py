@@ -15,10 +15,10 @@ from psycopg.sql import Literal
 
 from apps.engine.connectors.busy import retry_while_busy
 from apps.engine.connectors.database import Database
-from apps.engine.connectors.postgresql.dialling import Line, dial
+from apps.engine.connectors.postgresql.connect import Line, dial
 from apps.engine.connectors.postgresql.errors import translate
 from apps.engine.connectors.postgresql.pooler import Pin
-from apps.engine.connectors.statements import Statement, bind
+from apps.engine.connectors.sql.statements import Statement, bind
 from apps.engine.errors import CommitInDoubt
 
 READER = "towpath reader"

@@ -7,9 +7,9 @@ import pyarrow as pa
 
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors.database import Condition, RowRefused, TableName, quote, quote_all
-from apps.engine.connectors.postgresql import writing
-from apps.engine.connectors.scratch import Scratch
-from apps.engine.connectors.statements import scan
+from apps.engine.connectors.postgresql import writer
+from apps.engine.connectors.sql.statements import scan
+from apps.engine.connectors.sql.temp_tables import Scratch
 from apps.engine.errors import StepError
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class Target:
         def add() -> int:
             if self.may_hide:  # COPY takes neither
                 return self._insert_arrays(columns, offer())
-            return writing.copy_in(self.database, self.name, columns, offer())
+            return writer.copy_in(self.database, self.name, columns, offer())
 
         return self.count_added(add, lambda: offered)
 

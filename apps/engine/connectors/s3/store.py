@@ -15,7 +15,7 @@ from uuid import uuid4
 from botocore.exceptions import BotoCoreError, ClientError, ParamValidationError
 from urllib3.exceptions import HTTPError
 
-from apps.engine.connectors.remote import Entry, RemoteStore
+from apps.engine.connectors.files.remote import Entry, RemoteStore
 from apps.engine.connectors.s3.attributes import (
     ENCRYPTION,
     SERVERS_OWN,
@@ -26,7 +26,7 @@ from apps.engine.connectors.s3.attributes import (
     read_attributes,
     read_encryption,
 )
-from apps.engine.connectors.s3.dialling import make_client
+from apps.engine.connectors.s3.connect import make_client
 from apps.engine.connectors.store import OWN_FOLDER, FileInfo, FileStore, refuse_changed
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError

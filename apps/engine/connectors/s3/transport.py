@@ -11,7 +11,7 @@ from botocore.awsrequest import AWSResponse
 from botocore.exceptions import HTTPClientError
 from urllib3.connection import HTTPConnection
 
-from apps.engine.connectors.remote import ANSWER_SECONDS, RemoteStore
+from apps.engine.connectors.files.remote import ANSWER_SECONDS, RemoteStore
 from apps.engine.errors import StepError
 from apps.engine.tls import make_tls_context
 

@@ -16,8 +16,8 @@ from uuid import uuid4
 import paramiko
 from paramiko.sftp import CMD_EXTENDED
 
-from apps.engine.connectors.remote import ANSWER_SECONDS, Entry, RemoteStore
-from apps.engine.connectors.sftp.dialling import sign_in
+from apps.engine.connectors.files.remote import ANSWER_SECONDS, Entry, RemoteStore
+from apps.engine.connectors.sftp.connect import sign_in
 from apps.engine.connectors.store import OWN_FOLDER, FileInfo, refuse_changed
 from apps.engine.errors import StepError
 

@@ -22,11 +22,11 @@ from apps.engine.columns import Column
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.database import Database, RowRefused, TableInfo, TableName, quote, quote_all
 from apps.engine.connectors.reader import CursorReader
-from apps.engine.connectors.sqlite import retyping, types
+from apps.engine.connectors.sql.statements import Statement, bind, find_dates
+from apps.engine.connectors.sqlite import alter_column, types
 from apps.engine.connectors.sqlite.errors import is_busy, translate
-from apps.engine.connectors.sqlite.reading import RowReader, spell_one
+from apps.engine.connectors.sqlite.reader import RowReader, spell_one
 from apps.engine.connectors.sqlite.sandbox import open_file
-from apps.engine.connectors.statements import Statement, bind, find_dates
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import CommitInDoubt, StepError
 from apps.engine.job import Table
@@ -160,7 +160,7 @@ class SQLite(Database):
         self._wants_foreign_keys = False
 
     def retype(self, table: TableInfo, old: Column, new: Column) -> None:
-        retyping.retype(self, table, old, new)
+        alter_column.retype(self, table, old, new)
 
     @property
     def in_transaction(self) -> bool:

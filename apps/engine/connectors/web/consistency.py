@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from apps.engine.connectors.web.paging import Pager
-from apps.engine.connectors.web.tally import fill_each_others_gaps
+from apps.engine.connectors.web.pagination import Pager
+from apps.engine.connectors.web.record_hashes import fill_each_others_gaps
 from apps.engine.errors import StepError
 
 MAX_READS = 4

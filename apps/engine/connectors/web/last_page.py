@@ -1,8 +1,8 @@
 """Judges whether a page is a service's last."""
 
-from apps.engine.connectors.web.answer import MISSING, Answer, Hint, Sign
-from apps.engine.connectors.web.tally import Tally
-from apps.engine.definition.paging import PagingSpec
+from apps.engine.connectors.web.record_hashes import Tally
+from apps.engine.connectors.web.response import MISSING, Answer, Hint, Sign
+from apps.engine.definition.pagination import PagingSpec
 
 OR_IGNORE = "If the way of paging is right and this sign misleads, set `check_total: false`"
 

@@ -11,13 +11,13 @@ from apps.engine.columns import fold_name
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.reader import Reader
 from apps.engine.connectors.web.consistency import count_needed, find_fault
-from apps.engine.connectors.web.paging import Pager
-from apps.engine.connectors.web.tally import mark_newest
+from apps.engine.connectors.web.pagination import Pager
+from apps.engine.connectors.web.record_hashes import mark_newest
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
-from apps.engine.files import SourceFile, open_files
-from apps.engine.files.records import Members, dump
+from apps.engine.formats.read import SourceFile, open_files
+from apps.engine.formats.read.records import Members, dump
 from apps.engine.monitor import Monitor
 from apps.engine.webclient import Call, WebClient
 

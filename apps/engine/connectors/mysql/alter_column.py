@@ -1,0 +1,62 @@
+"""Changes a column's type. That cannot be rolled back, so it is first tried on a copy of the column."""
+
+import re
+from collections import deque
+from typing import TYPE_CHECKING
+
+from apps.engine.columns import Column, Kind
+from apps.engine.connectors.database import TableInfo, quote
+from apps.engine.connectors.mysql.connect import STRICT
+from apps.engine.connectors.mysql.reader import RowReader
+from apps.engine.connectors.mysql.session import Session, backquote
+from apps.engine.connectors.mysql.types import ROW_ID_KEY, read_type
+from apps.engine.connectors.sql.alter_column import check_conversion, convert_column, refuse_retyping
+from apps.engine.errors import StepError
+
+if TYPE_CHECKING:
+    from apps.engine.connectors.mysql.database import MySQL
+
+# A type as SHOW CREATE TABLE spells it, with what belongs to it alone.
+_TYPE = re.compile(
+    r"\w+(?:\((?:'(?:[^'\\]|\\.)*'|[^')])*\))?(?: unsigned| zerofill)*"
+    r"(?P<letters>(?: CHARACTER SET \w+)?(?: COLLATE \w+)?)"
+)
+
+
+def retype(database: "MySQL", table: TableInfo, old: Column, new: Column) -> None:
+    session, name = database.session, quote(old.name)
+    held = session.from_standard(table.name.sql, {})
+    database.query("SET SESSION sql_mode = :mode", mode=STRICT)
+    # So that no row arrives between the proof and the change. After a failure, hanging up lets it go.
+    database.query(f"LOCK TABLES {table.name.sql} WRITE, {table.name.sql} AS source READ")
+    deque(convert_column(database, RowReader(database, held, [old]), new), maxlen=0)
+
+    spelled, attributes = _respell(session, held, old, new)
+    database.query(
+        f"CREATE TEMPORARY TABLE towpath_trial ({ROW_ID_KEY}) "
+        f"SELECT {name} AS a, {name} AS b FROM {table.name.sql}"
+    )
+    try:
+        database.query(f"ALTER TABLE towpath_trial MODIFY b {spelled}")
+    except StepError as error:
+        if error.transient:
+            raise
+        raise refuse_retyping(new, f"The server would not convert it ({error.code}).") from None
+    columns = [read_type("a", old.native_type), read_type("b", new.native_type)]
+    check_conversion(database, RowReader(database, "towpath_trial", columns), old, new)
+
+    session.send(f"ALTER TABLE {held} MODIFY {backquote(old.name)} {spelled}{attributes}".encode())
+    database.query("UNLOCK TABLES")
+
+
+def _respell(session: Session, table: str, old: Column, new: Column) -> tuple[str, str]:
+    """The new type, and the rest of the column's definition, which MODIFY would otherwise drop."""
+    creation = session.send(f"SHOW CREATE TABLE {table}".encode()).fetchone()[1]
+    line = creation.partition(f"\n  {backquote(old.name)} ")[2].partition("\n")[0].removesuffix(",")
+    if not (found := _TYPE.match(line)):
+        raise StepError("not_a_table", f"{table} is not an ordinary table, so its columns cannot be retyped.")
+    letters = ""
+    if new.kind is Kind.TEXT:
+        # The table's own character set may not hold every letter.
+        letters = found["letters"] if old.kind is Kind.TEXT else " CHARACTER SET utf8mb4"
+    return new.native_type + letters, line[found.end() :]

@@ -1,0 +1,111 @@
+"""What readers share whose driver gives rows one by one, and whose server may break its own types."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any
+from uuid import UUID
+
+import pyarrow as pa
+
+from apps.engine.columns import Batch, Column, Kind
+from apps.engine.connectors.base import BATCH_BYTES, BATCH_ROWS, number_rows
+from apps.engine.connectors.reader import Sift, Writers
+from apps.engine.monitor import Monitor
+from apps.engine.values.casts import cast
+from apps.engine.values.row_errors import Faults
+
+# Rows are fetched a few at a time, since nothing says how large the next ones are.
+FETCH_ROWS = 200
+# The kinds that sort as a cursor must, each with a value of its own.
+ORDERED = {
+    **dict.fromkeys((Kind.INTEGER, Kind.DECIMAL, Kind.FLOAT), "0"),
+    **dict.fromkeys((Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ), "2000-01-01 00:00:00"),
+}
+
+
+def gather(fetch: Callable[[int], Sequence[Any]], monitor: Monitor) -> Iterator[list[tuple[Any, ...]]]:
+    """Batches of a cursor's rows, each as a list of columns."""
+    rows: list[Any] = []
+    size, step = 0, 1
+    while fetched := fetch(step):
+        monitor.check()
+        rows += fetched
+        width = sum(len(value) if isinstance(value, str | bytes) else 8 for value in fetched[-1])
+        size += width * len(fetched)
+        step = max(1, min(FETCH_ROWS, step * 2, BATCH_BYTES // (width + 1)))
+        if size >= BATCH_BYTES or len(rows) >= BATCH_ROWS:
+            yield list(zip(*rows, strict=True))
+            rows, size = [], 0
+    if rows:
+        yield list(zip(*rows, strict=True))
+
+
+class FetchingReader(ABC):
+    sift: Sift | None = None
+    keeps_snapshot = False
+    # The kinds whose values must be proved. A row with one that is not what its column says is rejected.
+    doubted: frozenset[Kind]
+
+    def __init__(self, columns: Sequence[Column], key: Sequence[str] = ()) -> None:
+        self.columns = {column.name: column for column in columns}
+        self.names: Sequence[str] = [column.name for column in columns]
+        self.key = key
+        self.chosen: list[Column] = []
+
+    @abstractmethod
+    def fetch(self, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """These columns of the rows, as text."""
+
+    @abstractmethod
+    def fetch_some(self, name: str) -> pa.StringArray:
+        """Some of a column's values that are not NULL."""
+
+    @abstractmethod
+    def end_snapshot(self) -> None: ...
+
+    def choose(self, column: Column, target: Column | None) -> Column:
+        """The type in which a column's values will come."""
+        if column.kind in self.doubted and target and target.kind is Kind.TEXT:
+            # Text holds even what is no real date.
+            return Column(column.name, nullable=column.nullable, system=column.system)
+        return column
+
+    def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
+        self.chosen = [self.choose(self.columns[name], target) for name, target in wanted.items()]
+        return self.chosen
+
+    def scan(self) -> Iterator[pa.RecordBatch]:
+        return self.fetch(self.names)
+
+    def batches(self) -> Iterator[Batch]:
+        names = [column.name for column in self.chosen]
+        position = 1
+        for rows in self.scan() if self.sift else self.fetch(names):
+            data = rows.select(names).filter(self.sift(rows)) if self.sift else rows
+            if len(data):
+                yield self._prove(Batch(data, number_rows(position, len(data))))
+                position += len(data)
+        if not self.keeps_snapshot:
+            self.end_snapshot()
+
+    def sample(self, name: str, expected: Kind | None) -> tuple[Column, pa.StringArray]:
+        column = self.columns[name]
+        return column, pa.array([ORDERED[column.kind]]) if column.kind in ORDERED else self.fetch_some(name)
+
+    def watch_writers(self, name: str, claim: UUID) -> Writers | None:
+        return None
+
+    def read_clock(self) -> datetime:
+        return datetime.now(UTC)
+
+    def _prove(self, batch: Batch) -> Batch:
+        data, faults = batch.data, Faults()
+        for index, column in enumerate(self.chosen):
+            if column.kind in self.doubted:
+                values = data.column(index)
+                result = cast(values, Column(""), replace(column, nullable=True))
+                faults.note(column.name, result.problems, values)
+                data = data.set_column(index, column.name, result.values)
+        return replace(faults.remove(replace(batch, data=data, original=batch.data)), original=None)

@@ -1,0 +1,100 @@
+"""Reads a table or a query from a system that answers a SELECT in Arrow batches."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime
+from uuid import UUID
+
+import pyarrow as pa
+
+from apps.engine.columns import Batch, Column, Kind
+from apps.engine.connectors.base import number_rows
+from apps.engine.connectors.reader import SAMPLE_ROWS, Sift, Writers
+from apps.engine.connectors.sql.pushdown import Syntax, find_bound
+from apps.engine.values.row_errors import Faults
+from apps.engine.values.rules import Problem
+
+CLOCKS = (Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
+
+
+class SelectReader(ABC):
+    sift: Sift | None = None
+    keeps_snapshot = False
+    syntax: Syntax
+
+    def __init__(self, columns: Sequence[Column], key: Sequence[str] = ()) -> None:
+        self.columns = {column.name: column for column in columns}
+        self.names: Sequence[str] = [column.name for column in columns]
+        self.key = key
+        self.condition = "true"
+        self.chosen: list[Column] = []
+
+    @abstractmethod
+    def fetch(self, columns: Sequence[Column], ending: str) -> Iterator[pa.RecordBatch]:
+        """Some columns as the canonical text of their kinds. `ending` follows the word WHERE."""
+
+    @abstractmethod
+    def refer(self, name: str) -> str:
+        """SQL for a column in a condition."""
+
+    @abstractmethod
+    def spell_text(self, name: str) -> str:
+        """SQL for a column's value as text."""
+
+    @abstractmethod
+    def choose(self, column: Column) -> Column:
+        """The type in which a column is copied, where the server's own text would suit no other system."""
+
+    @abstractmethod
+    def find_odd(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
+        """The values that have no canonical text."""
+
+    @abstractmethod
+    def read_clock(self) -> datetime: ...
+
+    def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
+        self.chosen = [self.choose(self.columns[name]) for name in wanted]
+        return [column if wanted[column.name] else self._measure(column) for column in self.chosen]
+
+    def _measure(self, column: Column) -> Column:
+        if column.kind not in CLOCKS or (column.scale or 0) <= 6:
+            return column
+        finer = self.syntax.matches.format(value=self.spell_text(column.name), pattern="[.][0-9]{6}0*[1-9]")
+        found = sum(map(len, self.fetch([column], f"{self.condition} AND {finer} LIMIT 1")))
+        return replace(column, fits_microseconds=not found)
+
+    def batches(self) -> Iterator[Batch]:
+        position = 1
+        found = self._fetch_sifted(self.sift) if self.sift else self.fetch(self.chosen, self.condition)
+        for data in filter(len, found):
+            faults = Faults()
+            for column, values in zip(self.chosen, data.columns, strict=True):
+                faults.note(column.name, self.find_odd(values, column), values)
+            batch = faults.remove(Batch(data, number_rows(position, len(data))))
+            yield replace(batch, original=None)
+            position += len(data)
+
+    def _fetch_sifted(self, sift: Sift) -> Iterator[pa.RecordBatch]:
+        """Rows are recognised by hashes of what `scan` gives, so a column that is converted comes twice."""
+        scanned = [self.columns[name] for name in self.names]
+        columns = scanned + [column for column in self.chosen if column not in scanned]
+        places = [columns.index(column) for column in self.chosen]
+        for rows in self.fetch(columns, self.condition):
+            yield rows.select(places).filter(sift(rows.select(range(len(scanned)))))
+
+    def scan(self) -> Iterator[pa.RecordBatch]:
+        return self.fetch([self.columns[name] for name in self.names], self.condition)
+
+    def sample(self, name: str, expected: Kind | None) -> tuple[Column, pa.StringArray]:
+        column = self.choose(self.columns[name])
+        found = self.fetch([column], f"{self.refer(name)} IS NOT NULL LIMIT {SAMPLE_ROWS}")
+        return column, pa.chunked_array([rows.column(0) for rows in found], pa.string()).combine_chunks()
+
+    def narrow(self, name: str, kind: Kind, lowest: str) -> None:
+        column = self.choose(self.columns[name])
+        value = self.spell_text(name) if column.kind is Kind.TEXT else self.refer(name)
+        self.condition = self.syntax.spell_condition(value, find_bound(column, kind, lowest))
+
+    def watch_writers(self, name: str, claim: UUID) -> Writers | None:
+        return None

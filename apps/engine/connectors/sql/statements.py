@@ -1,0 +1,165 @@
+"""Finds the statements and parameters in SQL, leaving quoted text and comments alone."""
+
+import re
+from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import date
+from typing import Any
+
+from apps.engine.connectors.sql.date_parameters import place_dates
+from apps.engine.errors import StepError
+
+_COMMON = r"""
+    | (?P<quoted> '[^']*(?:'|\Z) | "[^"]*(?:"|\Z) )
+    | (?P<word> [\w\x80-\U0010ffff][\w$\x80-\U0010ffff]* )
+    | (?P<parameter> (?<![\w\])]):[^\W\d]\w* )
+    | (?P<mark> :: | \S )
+"""
+_TOKENS = {
+    "postgresql": r"""
+        (?P<comment> --[^\r\n]* ) | (?P<nesting> /\* )
+        | (?P<special> [eE]'(?:[^'\\]|\\.|'')*+(?:'|\\?\Z) | (?P<tag>\$(?:[^\W\d]\w*)?\$).*?(?:(?P=tag)|\Z) )
+    """,
+    # The server runs what is in a comment that starts with ! or M!.
+    "mysql": r"""
+        (?P<comment> (?:--(?=\s|\Z)|\#)[^\n]* | /\*(?!M?!).*?(?:\*/|\Z) )
+        | (?P<special> `[^`]*(?:`|\Z) | /\*.*?(?:\*/|\Z)
+            | '(?:[^'\\]|\\.)*+(?:'|\\?\Z) | "(?:[^"\\]|\\.)*+(?:"|\\?\Z) )
+    """,
+    "sqlite": r"""
+        (?P<comment> --[^\n]* | /\*.*?(?:\*/|\Z) ) | (?P<special> `[^`]*(?:`|\Z) | \[[^\]]*(?:\]|\Z) )
+    """,
+}
+_TOKENS["standard"] = _TOKENS["sqlite"]
+_TOKENS["duckdb"] = _TOKENS["postgresql"]
+_TOKENS["clickhouse"] = r"""
+    (?P<comment> (?:--|\#[ !]|//)[^\n]* ) | (?P<nesting> /\* )
+    | (?P<special> (?P<edge>['"`])(?:(?!(?P=edge))[^\\]|\\.)*+(?:(?P=edge)|\\?\Z) )
+"""
+_COMMENT_EDGE = re.compile(r"/\*|\*/")
+_VERBS_AFTER_WITH = {"SELECT", "INSERT", "UPDATE", "DELETE", "MERGE", "REPLACE", "VALUES", "TABLE"}
+
+
+@dataclass(frozen=True)
+class Statement:
+    text: str
+    line: int
+    words: tuple[str, ...]  # in upper case, without those inside brackets
+
+    @property
+    def verb(self) -> str:
+        # Only a query can be wholly inside brackets, or start with one.
+        if self.text.startswith("(") or not self.words:
+            return "SELECT"
+        if self.words[0] == "WITH":
+            return next((word for word in self.words if word in _VERBS_AFTER_WITH), "SELECT")
+        return self.words[0]
+
+    @property
+    def only_reads(self) -> bool:
+        return self.verb in ("SELECT", "VALUES", "TABLE") and "INTO" not in self.words
+
+    @property
+    def controls_transaction(self) -> bool:
+        if self.verb == "ROLLBACK":
+            return "TO" not in self.words
+        starts_or_ends = self.verb in ("BEGIN", "START", "COMMIT", "END", "ABORT")
+        return starts_or_ends or self.words[:2] == ("PREPARE", "TRANSACTION")
+
+
+def scan(sql: str, system: str) -> Iterator[re.Match[str]]:
+    pattern = re.compile(_TOKENS[system] + _COMMON, re.VERBOSE | re.DOTALL)
+    position = 0
+    while token := pattern.search(sql, position):
+        position = token.end()
+        if token.lastgroup == "nesting":
+            position = _skip_nested_comment(sql, token.start())
+        elif token.lastgroup != "comment":
+            yield token
+
+
+def _skip_nested_comment(sql: str, start: int) -> int:
+    depth = 0
+    for edge in _COMMENT_EDGE.finditer(sql, start):
+        depth += 1 if edge[0] == "/*" else -1
+        if not depth:
+            return edge.end()
+    raise StepError("bad_sql", "A comment in the SQL is never closed. End each /* with */.")
+
+
+def _has_body(words: list[str], system: str) -> bool:
+    """Whether the last word opens a list of statements, whose semicolons do not end this one."""
+    if words[0] != "CREATE":
+        return False
+    if system == "sqlite":
+        return words[-1] == "BEGIN" and "TRIGGER" in words[1:3]
+    if system == "mysql":
+        return words[-1] == "BEGIN" and not {"TRIGGER", "PROCEDURE", "FUNCTION", "EVENT"}.isdisjoint(words)
+    return words[-2:] == ["BEGIN", "ATOMIC"]
+
+
+def _nest_blocks(blocks: int, word: str, previous: str) -> int:
+    """How deep a MySQL routine's blocks are after a word. END IF and its like close no BEGIN."""
+    if previous == "END;" and word in ("IF", "LOOP", "WHILE", "REPEAT", "CASE", "FOR"):
+        return blocks + 1
+    return blocks + (word == "BEGIN") - (word == "END" and previous in (";", "BEGIN"))
+
+
+def split(sql: str, system: str) -> list[Statement]:
+    if "\0" in sql:
+        raise StepError("bad_sql", "The SQL holds a NUL character. Remove it.")
+    statements = []
+    words: list[str] = []
+    start: int | None = None
+    end = depth = counted = blocks = 0
+    line, in_body, previous = 1, False, ""
+    # The line break ends a last comment, and the semicolon a last statement.
+    for token in scan(sql + "\n;", system):
+        text = token[0].upper() if token.lastgroup == "word" else token[0]
+        if text == ";" and not depth and not in_body:
+            if start is not None:
+                line, counted = line + sql.count("\n", counted, start), start
+                statements.append(Statement(sql[start:end], line, tuple(words)))
+            words, start = [], None
+            continue
+        start, end = token.start() if start is None else start, token.end()
+        depth += (text == "(") - (text == ")")
+        if depth < 0:
+            break
+        if token.lastgroup == "word" and not depth:
+            words.append(text)
+            closes_body = text == "END" and previous in (";", "ATOMIC")
+            in_body = (in_body and not closes_body) or _has_body(words, system)
+            if system == "mysql" and (in_body or blocks or previous == "END;"):
+                blocks = _nest_blocks(blocks, text, previous)
+                in_body = blocks > 0
+                text = "END;" if closes_body else text
+        previous = text
+    if start is not None:
+        line += sql.count("\n", counted, start)
+        raise StepError(
+            "bad_sql", f"The statement on line {line} of the SQL has an unmatched quote, bracket or BEGIN."
+        )
+    return statements
+
+
+def find_dates(sql: str, system: str, parameters: Mapping[str, Any]) -> Iterator[tuple[re.Match[str], bool]]:
+    """Each parameter that is a date or a timestamp, and whether it should be a quoted literal."""
+    if any(isinstance(value, date) for value in parameters.values()):
+        tokens = list(scan(sql, system))
+        for place, is_literal in place_dates([token[0] for token in tokens], system, parameters):
+            yield tokens[place], is_literal
+
+
+def bind(sql: str, system: str, names: Container[str], spell: Callable[[str], str]) -> str:
+    """Put `spell(name)` in the place of each :name that is among `names`, which may map them to values."""
+    literals = {}
+    if isinstance(names, Mapping):
+        dates = find_dates(sql, system, names)
+        literals = {token.start(): f"('{names[token[0][1:]]}')" for token, is_text in dates if is_text}
+    pieces, position = [], 0
+    for token in scan(sql, system):
+        if token.lastgroup == "parameter" and token[0][1:] in names:
+            pieces += [sql[position : token.start()], literals.get(token.start()) or spell(token[0][1:])]
+            position = token.end()
+    return "".join(pieces) + sql[position:]

@@ -1,0 +1,210 @@
+"""Reads a table or a query. Any SQLite column may hold any value, so a declared type must first be proved."""
+
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from datetime import UTC, datetime
+from decimal import Decimal
+from itertools import compress
+from typing import TYPE_CHECKING, Any
+from uuid import UUID
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from apps.engine.columns import Batch, Column, Kind, Reject
+from apps.engine.connectors.base import number_rows
+from apps.engine.connectors.reader import SAMPLE_ROWS, Sift
+from apps.engine.connectors.sql.row_batches import gather
+from apps.engine.values.casts import cast
+from apps.engine.values.typed import from_arrow
+
+if TYPE_CHECKING:
+    from apps.engine.connectors.sqlite.database import SQLite
+
+TEXT = Column("", system="sqlite")
+# The kinds that SQLite stores as such. Their values need no parsing.
+STORED = {Kind.INTEGER: int, Kind.FLOAT: float, Kind.BINARY: bytes, Kind.TEXT: str}
+STRAY_BYTES = "The value is bytes, and the column that it is bound for is not."
+
+
+def _find_types(values: Sequence[Any]) -> set[type]:
+    return set(map(type, values)) - {type(None)}
+
+
+def spell_one(value: Any) -> str | None:
+    return "\\x" + value.hex() if isinstance(value, bytes) else None if value is None else str(value)
+
+
+def _spell(values: Sequence[Any]) -> pa.StringArray:
+    if len(_find_types(values)) == 1:
+        return from_arrow(pa.array(values))
+    return pa.array(list(map(spell_one, values)), pa.string())
+
+
+def _spell_alike(values: Sequence[Any]) -> pa.StringArray:
+    """Each value's text is the same whatever its neighbours are."""
+    if _find_types(values) in ({str}, {int}):
+        return pa.array(values).cast(pa.string())
+    return pa.array(list(map(spell_one, values)), pa.string())
+
+
+class _Evidence:
+    """Finds the type that holds all of a column's values."""
+
+    def __init__(self, declared: Column) -> None:
+        self.declared = declared
+        self.types: set[type] = set()
+        self.candidates = [] if declared.kind is Kind.OTHER else [declared]
+        if declared.kind in (Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ):
+            self.candidates = [replace(declared, scale=6), replace(declared, scale=9)]
+        if declared.kind in (Kind.OTHER, Kind.INTEGER, Kind.FLOAT, Kind.DECIMAL):
+            self.candidates.append(Column(declared.name, Kind.DECIMAL, declared.nullable, system="sqlite"))
+
+    def add(self, values: Sequence[Any]) -> None:
+        self.types |= _find_types(values)
+        while self.candidates and not self._holds(self.candidates[0], values):
+            del self.candidates[0]
+
+    def _holds(self, column: Column, values: Sequence[Any]) -> bool:
+        if column.kind in STORED:
+            allowed = {STORED[column.kind]}
+        else:
+            allowed = {int, float, str} if column.native_type else {int, float}
+        if not self.types <= allowed:
+            return False
+        if column.kind in STORED and not column.length:
+            return True
+        return not cast(_spell(values), TEXT, replace(column, nullable=True)).problems
+
+    def conclude(self) -> Column:
+        if self.candidates and (self.candidates[0].native_type or len(self.types) > 1):
+            return self.candidates[0]
+        kind = next((kind for kind, stored in STORED.items() if self.types == {stored}), Kind.TEXT)
+        return Column(self.declared.name, kind, self.declared.nullable, system="sqlite")
+
+
+class RowReader:
+    sift: Sift | None = None
+    keeps_snapshot = False
+
+    def __init__(
+        self,
+        database: "SQLite",
+        relation: str,
+        columns: Mapping[str, Column],
+        key: Sequence[str] = (),
+    ) -> None:
+        """`columns` are by their SQL names in `relation`, which must give the same rows each time."""
+        self.database = database
+        self.relation = relation
+        self.condition = "1"
+        self.names: Sequence[str] = [column.name for column in columns.values()]
+        self.key = key
+        self.declared = {column.name: (sql, column) for sql, column in columns.items()}
+        self.chosen: list[Column] = []
+        self.takes_bytes: list[bool] = []
+
+    def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
+        evidence = {name: _Evidence(self.declared[name][1]) for name in wanted}
+        for columns in self._fetch(list(wanted)):
+            for found, values in zip(evidence.values(), columns, strict=True):
+                found.add(values)
+        self.chosen = [found.conclude() for found in evidence.values()]
+        for index, (target, found) in enumerate(zip(wanted.values(), evidence.values(), strict=True)):
+            if target and target.kind in (Kind.TEXT, Kind.OTHER) and found.types == {str}:
+                # From text to text, a date or a number keeps its own spelling.
+                self.chosen[index] = replace(TEXT, name=found.declared.name)
+        self.takes_bytes = [
+            Kind.BINARY in (column.kind, target and target.kind)
+            for column, target in zip(self.chosen, wanted.values(), strict=True)
+        ]
+        return self.chosen
+
+    def batches(self) -> Iterator[Batch]:
+        names = [column.name for column in self.chosen]
+        position = 1
+        for columns in self._fetch_sifted(names):
+            arrays = [
+                _spell(values) if column.kind in STORED else cast(_spell(values), TEXT, column).values
+                for values, column in zip(columns, self.chosen, strict=True)
+            ]
+            data = pa.record_batch(arrays, names)
+            yield self._reject_stray_bytes(Batch(data, number_rows(position, len(data))), columns)
+            position += len(data)
+        if not self.keeps_snapshot:
+            self.database.execute("ROLLBACK")
+
+    def scan(self) -> Iterator[pa.RecordBatch]:
+        return map(self._spell_rows, self._fetch(self.names))
+
+    def sample(self, name: str, expected: Kind | None) -> tuple[Column, pa.StringArray]:
+        sql, column = self.declared[name]
+        found = self.database.query(
+            f"SELECT {sql} FROM {self.relation} WHERE {sql} <> '' LIMIT {SAMPLE_ROWS}"
+        )
+        return column, _spell_alike([value for (value,) in found])
+
+    def narrow(self, name: str, kind: Kind, lowest: str) -> None:
+        # Dates come in many spellings, which do not sort as text. The margins cover SQLite's rounding.
+        sql = self.declared[name][0]
+        if kind is Kind.TIMESTAMP:
+            bound = f"julianday('{datetime.fromisoformat(lowest)}') - 0.0001"
+            # SQLite takes 30 February for a day in March.
+            is_real = f"date(substr({sql}, 1, 10), '+0 days') = substr({sql}, 1, 10)"
+            below = f"{sql} GLOB '[0-9][0-9][0-9][0-9]-*' AND julianday({sql}) < {bound} AND {is_real}"
+        elif kind is Kind.DECIMAL:
+            number = float(Decimal(lowest))
+            below = f"typeof({sql}) IN ('integer', 'real') AND {sql} < {number - abs(number) / 1e12!r}"
+            digits = f"{sql} GLOB '[0-9]*' AND {sql} NOT GLOB '*[^0-9]*' AND length({sql}) < 16"
+            below += f" OR typeof({sql}) = 'text' AND {digits} AND CAST({sql} AS INTEGER) < {number!r}"
+        elif kind is Kind.BINARY and not len(lowest) % 2:
+            digits = lowest[2:]
+            below = f"typeof({sql}) = 'blob' AND length({sql}) = {len(digits) // 2} AND {sql} < x'{digits}'"
+        else:
+            return
+        self.condition = f"NOT coalesce({below}, 0)"
+
+    def watch_writers(self, name: str, claim: UUID) -> None:
+        """Other connections' transactions cannot be seen."""
+
+    def read_clock(self) -> datetime:
+        return datetime.now(UTC)
+
+    def _spell_rows(self, columns: Sequence[Sequence[Any]]) -> pa.RecordBatch:
+        return pa.record_batch(list(map(_spell_alike, columns)), list(self.names))
+
+    def _fetch_sifted(self, names: Sequence[str]) -> Iterator[list[tuple[Any, ...]]]:
+        if not self.sift:
+            yield from self._fetch(names)
+            return
+        for columns in self._fetch(self.names):
+            if any(wanted := self.sift(self._spell_rows(columns)).to_pylist()):
+                yield [tuple(compress(columns[self.names.index(name)], wanted)) for name in names]
+
+    def _fetch(self, names: Sequence[str]) -> Iterator[list[tuple[Any, ...]]]:
+        """Batches of rows, each as a list of columns."""
+        return self.database.track(self._gather(", ".join(self.declared[name][0] for name in names)))
+
+    def _gather(self, chosen: str) -> Generator[list[tuple[Any, ...]], None, None]:
+        sql = f"SELECT {chosen} FROM {self.relation} WHERE {self.condition}"
+        with self.database.calling() as connection, closing(connection.execute(sql)) as cursor:
+            yield from gather(cursor.fetchmany, self.database.monitor)
+
+    def _reject_stray_bytes(self, batch: Batch, columns: Sequence[Sequence[Any]]) -> Batch:
+        strays = {
+            index: column.name
+            for column, values, welcome in zip(self.chosen, columns, self.takes_bytes, strict=True)
+            if not welcome and column.kind is Kind.TEXT and bytes in _find_types(values)
+            for index, value in enumerate(values)
+            if isinstance(value, bytes)
+        }
+        if not strays:
+            return batch
+        rejects = []
+        for index, name in sorted(strays.items()):
+            [row] = batch.data.slice(index, 1).to_pylist()
+            line = batch.lines[index].as_py()
+            rejects.append(Reject("stray_bytes", STRAY_BYTES, name, row[name], line=line, row=row))
+        kept = pc.invert(pc.is_in(number_rows(0, len(batch.data)), pa.array(list(strays))))
+        return Batch(batch.data.filter(kept), batch.lines.filter(kept), rejects=tuple(rejects))

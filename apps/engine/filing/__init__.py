@@ -1,5 +1,0 @@
-"""Writes a copy's rows to a file."""
-
-from apps.engine.filing.loading import empty_file, load_file
-
-__all__ = ["empty_file", "load_file"]

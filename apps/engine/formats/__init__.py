@@ -1,0 +1,1 @@
+"""File formats: reading them as people save them, and writing them."""

@@ -1,0 +1,347 @@
+"""Reads some files as one table."""
+
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from dataclasses import replace
+from pkgutil import resolve_name
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from apps.engine.columns import Batch, Column, Kind
+from apps.engine.definition.files import FileOptions
+from apps.engine.errors import StepError
+from apps.engine.formats.read.body import reject_rows
+from apps.engine.formats.read.infer_types import Guess, guessed_column
+from apps.engine.formats.read.names import Names, refuse_missing
+from apps.engine.formats.read.partitions import read_partition
+from apps.engine.formats.read.signatures import find_mismatch
+from apps.engine.formats.read.source import CELL_PROBLEMS, CellBatch, Log, Origin, Sheet, SourceFile
+from apps.engine.formats.read.spool import Spool
+from apps.engine.formats.read.stored_types import drop_float_error, has_nanoseconds, narrow_time, split_exact
+from apps.engine.formats.read.value_formats.dates import DateSpeller, TimeSpeller
+from apps.engine.formats.read.value_formats.detect import Readings, Speller
+from apps.engine.formats.read.value_formats.numbers import BooleanSpeller, NumberSpeller
+from apps.engine.monitor import FileEvent, Monitor
+from apps.engine.values.arrays import keep, positions
+from apps.engine.values.casts import cast
+from apps.engine.values.numbers import holds_nan
+
+Format = Callable[[SourceFile, FileOptions, Log], AbstractContextManager[Sheet]]
+
+# Named and not imported, so that a library is loaded only when a file needs it.
+FORMATS = {
+    "csv": "apps.engine.formats.read.delimited:open_delimited",
+    "jsonl": "apps.engine.formats.read.jsonlines:open_json_lines",
+    "json": "apps.engine.formats.read.jsondocument:open_json",
+    "parquet": "apps.engine.formats.read.parquet:open_parquet",
+    "xlsx": "apps.engine.formats.read.workbook:open_workbook",
+}
+# Delimited text goes by many names, so any file but these is taken to be that.
+OTHER_FORMATS = {"xls", "xlsb", "ods", "xml", "zip", "bz2", "xz", "zst", "avro", "orc", "pdf"}
+# What a file in one format may cause when it is read as another.
+UNREADABLE = {"damaged_file", "undecodable_file", "invalid_json", "unclosed_quote", "unsupported_file"}
+DATE_KINDS = {Kind.DATE, Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ}
+
+
+@contextmanager
+def open_files(
+    files: Sequence[SourceFile],
+    options: FileOptions,
+    monitor: Monitor,
+    *,
+    connection: str,
+    verify: Callable[[], None] = lambda: None,
+    partitioned: bool = False,
+) -> Iterator["FileReader"]:
+    """`verify` is called after the last row, and may still fail the read.
+
+    With `partitioned`, a folder such as region=north gives a column.
+    """
+    with ExitStack() as stack:
+        yield FileReader(files, options, monitor, connection, stack, verify, partitioned=partitioned)
+
+
+class FileReader:
+    key: Sequence[str] = ()
+    # If cleared, a cell such as #DIV/0! is read as text, so that every row that any step can load is seen.
+    rejects_cells = True
+
+    def __init__(
+        self,
+        files: Sequence[SourceFile],
+        options: FileOptions,
+        monitor: Monitor,
+        connection: str,
+        stack: ExitStack,
+        verify: Callable[[], None],
+        *,
+        partitioned: bool,
+    ) -> None:
+        self._files = files
+        self._options = options
+        self._monitor = monitor
+        self._connection = connection
+        self._stack = stack
+        self._spool = Spool(stack)
+        self._verify = verify
+        self._partitioned = partitioned
+        self._columns: list[Column] = []
+        self._read_as: dict[str, Column] = {}
+        self._typed: set[str] = set()
+        # For each option that was not set, the values that the files or their columns have settled on.
+        self._decided: dict[str, set[str]] = defaultdict(set)
+        self._names = self._read_names(Names())
+        if alike := frozenset(self._names.alike):
+            self._files = [replace(file, case_sensitive=alike) for file in files]
+            self._names = self._read_names(Names(alike))
+        self.folder_names = self._names.in_folders
+        self.names: Sequence[str] = [*self._names.in_files, *self.folder_names]
+
+    def _read_names(self, names: Names) -> Names:
+        blank = []
+        for file in self._files:
+            with self._explaining(file), self._open(file) as sheet:
+                if not sheet.is_empty_list:
+                    blank.append(file.path)
+                names.add(sheet, file.path, list(self._read_partition(file)))
+        if blank and not names.in_files:
+            raise StepError("empty_file", f"{blank[0]} holds no records. Check that it was written in full.")
+        return names
+
+    @contextmanager
+    def _explaining(self, file: SourceFile) -> Iterator[None]:
+        try:
+            yield
+        except StepError as error:
+            if error.code not in UNREADABLE:
+                raise
+            raise find_mismatch(file, self._options.format or file.extension) or error from None
+
+    @property
+    def settled_options(self) -> dict[str, str]:
+        """What the rows read so far agree on, and a later file may leave open."""
+        return {option: min(values) for option, values in self._decided.items() if len(values) == 1}
+
+    def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
+        for name in wanted if self._files else ():
+            self._names.require(name, self._files[0].path)
+        stated = {name: found for name in wanted if (found := self._names.find_stated(name))}
+        self._typed = {name for name, column in stated.items() if column.kind is not Kind.TEXT}
+        unbound = [name for name, target in wanted.items() if not target]
+        fine = [name for name in unbound if name in stated and has_nanoseconds(stated[name])]
+        stated |= self._narrow_times({name: stated[name] for name in fine})
+        guessed = self._guess([name for name in unbound if name not in stated])
+        self._columns = [
+            replace(stated[name], name=name)
+            if name in stated
+            else guessed_column(name, guessed.get(name, Kind.TEXT))
+            for name in wanted
+        ]
+        self._read_as = {column.name: wanted[column.name] or column for column in self._columns}
+        return list(self._columns)
+
+    def batches(self) -> Iterator[Batch]:
+        # Leaving the reader closes the file, even if its batches were not all taken.
+        return self._stack.enter_context(closing(self._read_files()))
+
+    def _open(self, file: SourceFile, log: Log = lambda text: None) -> AbstractContextManager[Sheet]:
+        self._monitor.check()
+        if file.path in self._spool:
+            return self._spool.replay(file.path, log)
+        name = self._options.format or file.extension
+        if name in OTHER_FORMATS:
+            message = f"{file.path} is in a format that cannot be read. Save it as CSV, or set `format`."
+            raise StepError("unknown_format", message)
+        opener: Format = resolve_name(FORMATS.get(name, FORMATS["csv"]))
+        return opener(file, self._options, log)
+
+    def _read_partition(self, file: SourceFile) -> dict[str, str | None]:
+        return read_partition(file.path) if self._partitioned else {}
+
+    def _pick(self, sheet: Sheet, file: SourceFile, names: Sequence[str]) -> Iterator[Batch]:
+        """The sheet's batches with just these columns, under these spellings."""
+        identify = self._names.identify
+        own = {identify(name): name for name in sheet.names}
+        fixed: dict[str, str | None] = dict.fromkeys(map(identify, self.folder_names))
+        fixed |= {identify(name): value for name, value in self._read_partition(file).items()}
+        keys = list(map(identify, names))
+        for name, key in zip(names, keys, strict=True):
+            if key not in own and key not in fixed and not sheet.sparse:
+                raise refuse_missing(name, file.path)
+        nulls = pa.array(self._options.null_values or [], pa.string())
+        chosen = [own[key] for key in keys if key in own]
+        for batch in sheet.read_only(chosen) if sheet.read_only else sheet.batches:
+            self._monitor.check()
+            count = len(batch.lines)
+            columns = [
+                batch.data[own[key]]
+                if key in own
+                else pa.repeat(pa.scalar(fixed.get(key), pa.string()), count)
+                for key in keys
+            ]
+            if len(nulls):
+                columns = [keep(column, pc.invert(pc.is_in(column, nulls))) for column in columns]
+            data = pa.record_batch(columns, names) if names else batch.data.select([])
+            if isinstance(batch, CellBatch):
+                written = pa.repeat(pa.scalar(Origin.WRITTEN, pa.int8()), count)
+                origins = [batch.origins[own[key]] if key in own else written for key in keys]
+                marked = pa.record_batch(origins, names) if names else batch.origins.select([])
+                picked = replace(batch, data=data, origins=marked)
+                yield _reject_faulty(picked) if self.rejects_cells else picked
+            else:
+                yield replace(batch, data=data)
+
+    def _narrow_times(self, columns: Mapping[str, Column]) -> dict[str, Column]:
+        """Many programs store nanoseconds that they never use, and few databases have a type for them."""
+        left = {name: replace(column, fits_microseconds=True) for name, column in columns.items()}
+        for file in self._files:
+            if not left:
+                break
+            with self._open(file) as sheet:
+                unusual = replace(sheet, read_only=sheet.read_unusual_times)
+                for batch in self._pick(unusual, file, list(left)):
+                    narrowed = {name: narrow_time(column, batch.data[name]) for name, column in left.items()}
+                    if not (left := {name: column for name, column in narrowed.items() if column}):
+                        break
+        return left
+
+    def _make_spellers(self, sheet: Sheet, path: str, name: str) -> dict[Kind, Speller]:
+        place = self._options, path, name
+        numbers = NumberSpeller(*place, hints_decimal_comma=sheet.hints_decimal_comma)
+        return {
+            **dict.fromkeys((Kind.INTEGER, Kind.DECIMAL, Kind.FLOAT), numbers),
+            **dict.fromkeys((Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ), DateSpeller(*place)),
+            **dict.fromkeys((Kind.UUID, Kind.BINARY), Speller(*place)),
+            Kind.TIME: TimeSpeller(*place),
+            Kind.BOOLEAN: BooleanSpeller(*place),
+        }
+
+    def _guess(self, names: Sequence[str]) -> dict[str, Kind]:
+        guesses = {name: Guess() for name in names}
+        for name in names:
+            if self._names.is_quoted(name):
+                guesses[name].kinds &= DATE_KINDS
+        for file in self._files:
+            if not any(guess.kinds for guess in guesses.values()):
+                break
+            messages: list[str] = []
+            with self._open(file, messages.append) as opened:
+                sheet = self._spool.record(file.path, opened, messages) if opened.is_slow else opened
+                for name, guess in guesses.items():
+                    guess.start_file(self._make_spellers(sheet, file.path, name))
+                for batch in self._pick(sheet, file, names):
+                    for name, guess in guesses.items():
+                        written, exact = split_exact(batch, name)
+                        guess.add(written, batch.lines)
+                        guess.add_exact(exact)
+                    if not any(guess.is_open for guess in guesses.values()):
+                        break
+            for guess in guesses.values():
+                guess.end_file()
+        return {name: guess.kind for name, guess in guesses.items()}
+
+    def _read_files(self) -> Generator[Batch, None, None]:
+        for file in self._files:
+            rows = 0
+            with self._open(file, self._monitor.log) as sheet:
+                spellers = self._choose_spellers(sheet, file.path)
+                if sheet.close_separator:
+                    self._decided["separator"].add(sheet.close_separator)
+                for batch in self._pick(sheet, file, list(self._read_as)):
+                    rows += len(batch.lines) + len(batch.rejects) + batch.skipped
+                    yield self._respell(
+                        self._round(batch) if sheet.has_float_error else batch, spellers, file
+                    )
+            self._monitor.counts.files += 1
+            self._monitor.counts.bytes += file.size
+            self._monitor.file_events.append(FileEvent("read", self._connection, file.path, file.size, rows))
+        self._verify()
+
+    def _choose_spellers(self, sheet: Sheet, path: str) -> dict[str, Speller]:
+        spellers = {}
+        for name, target in self._read_as.items():
+            if name not in self._typed and (
+                speller := self._make_spellers(sheet, path, name).get(target.kind)
+            ):
+                if not holds_nan(target):
+                    speller.null_words = (*speller.null_words, "nan")
+                spellers[name] = speller
+        return spellers
+
+    def _round(self, batch: Batch) -> Batch:
+        """Only text and a full float can keep a spreadsheet's number as it is stored."""
+        data = batch.data
+        for index, (name, target) in enumerate(self._read_as.items()):
+            if target.kind in (Kind.INTEGER, Kind.DECIMAL, Kind.OTHER) or target.bits < 64:
+                written, exact = split_exact(batch, name)
+                data = data.set_column(index, name, pc.coalesce(drop_float_error(exact), written))
+        return replace(batch, data=data)
+
+    def _respell(self, batch: Batch, spellers: Mapping[str, Speller], file: SourceFile) -> Batch:
+        for name, speller in spellers.items():
+            reason = "The value is not a number with the `decimal_mark` that was set."
+            if not speller.chosen:
+                reason = "The value looks like an IP address. If it is a number, set `decimal_mark`."
+            batch = reject_rows(
+                batch, speller.find_misread(split_exact(batch, name)[0]), "invalid_number", reason, name
+            )
+        readings = {name: _read_cells(speller, batch, name) for name, speller in spellers.items()}
+        if doubtful := {name: speller for name, speller in spellers.items() if speller.needs_evidence}:
+            self._look_ahead(file, doubtful)
+        data = batch.data
+        for index, column in enumerate(self._columns):
+            values = data.column(index)
+            if column.name in self._typed:
+                if column.kind is Kind.BOOLEAN:
+                    values = pc.utf8_slice_codeunits(keep(values, pc.not_equal(values, "")), 0, 1)
+            elif column.name in spellers:
+                speller = spellers[column.name]
+                values = readings[column.name][speller.choose()]
+                if way := speller.find_decided():
+                    self._decided[speller.option].add(way)
+                if isinstance(batch, CellBatch):
+                    values = pc.coalesce(split_exact(batch, column.name)[1], values)
+            elif self._read_as[column.name].kind is not Kind.TEXT:
+                values = keep(values, pc.not_equal(values, ""))
+            if column.kind is not Kind.TEXT and column.name not in self._typed:
+                # A guessed kind is a promise that the values are canonical.
+                made = cast(values, Column(column.name), column)
+                if made.problems:
+                    message = f"{file.path} changed while it was being read. Run again when it is complete."
+                    raise StepError("file_changed", message, transient=True)
+                values = made.values
+            data = data.set_column(index, column.name, values)
+        return Batch(data, batch.lines, batch.file, batch.rejects, skipped=batch.skipped)
+
+    def _look_ahead(self, file: SourceFile, spellers: Mapping[str, Speller]) -> None:
+        """Read the file again, only as far as it takes to find what settles each column."""
+        with self._open(file) as sheet:
+            for batch in self._pick(sheet, file, list(spellers)):
+                for name, speller in spellers.items():
+                    if speller.needs_evidence:
+                        _read_cells(speller, batch, name)
+                if not any(speller.needs_evidence for speller in spellers.values()):
+                    return
+        for speller in spellers.values():
+            speller.seen_all = True
+
+
+def _read_cells(speller: Speller, batch: Batch, name: str) -> Readings:
+    written, typed = split_exact(batch, name)
+    speller.note_typed(typed)
+    return speller.read(written, batch.lines)
+
+
+def _reject_faulty(batch: Batch) -> Batch:
+    for name in batch.data.schema.names:
+        assert isinstance(batch, CellBatch)
+        for origin in pc.unique(batch.origins[name]).to_pylist():
+            assert isinstance(batch, CellBatch)
+            if problem := CELL_PROBLEMS.get(origin):
+                faulty = positions(
+                    pc.and_(pc.equal(batch.origins[name], origin), batch.data[name].is_valid())
+                )
+                batch = reject_rows(batch, faulty, problem.code, problem.reason, name)
+    return batch

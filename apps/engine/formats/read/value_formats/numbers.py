@@ -1,0 +1,113 @@
+"""Numbers with either decimal mark, grouped digits and accountants' minus signs; and truth values."""
+
+import re
+from collections.abc import Iterable
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from apps.engine.definition.files import FileOptions
+from apps.engine.formats.read.value_formats.detect import Readings, Speller
+from apps.engine.values.arrays import keep_matching, matches, patch, positions, read_bytes
+
+_SPACES = " \xa0\u202f\u2009'’"
+_WHOLE = r"-?\d+"
+# All but the likes of 1.234, whose point might group thousands.
+_CERTAIN = r"-?(?:\d+|\d+\.(?:\d\d?|\d{4,})|(?:0|\d{4,})\.\d{3})"
+_FRACTION = r"-?\d+\.\d+"
+
+_IP_ADDRESS = r"\s*(?:1?\d?\d|2[0-4]\d|25[0-5])(?:\.(?:1\d\d|2[0-4]\d|25[0-5])){3}\s*"
+
+_TRUTHS = {
+    "y": ("wahr", "vrai", "verdadero", "vero", "waar", "ja", "oui", "si", "sí"),
+    "n": ("falsch", "faux", "falso", "onwaar", "nein", "nee", "non"),
+}
+
+
+def shows_fractions(cells: Iterable[str], mark: str) -> bool:
+    """Whether some cell is a number in which the mark cannot be grouping thousands."""
+    pattern = re.compile(rf"-?[\d.,]*\d[{mark}](\d\d?|\d{{4,}})")
+    return any(cell.count(mark) == 1 and pattern.fullmatch(cell) for cell in cells)
+
+
+def _read_with(values: pa.StringArray, mark: str, other: str) -> pa.StringArray:
+    groups = [rf"[1-9]\d{{0,2}}(?:[{group}]\d{{3}})+" for group in (other, _SPACES)]
+    if mark == ".":
+        groups.append(r"[1-9]\d?(?:,\d\d)+,\d{3}")  # lakhs and crores
+    pattern = rf"[+-]?(?:(?:\d+|{'|'.join(groups)})(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?"
+    numbers = keep_matching(values, pattern)
+    if numbers.null_count == len(numbers):
+        return numbers
+    numbers = pc.replace_substring(numbers, other, "")
+    spaced = pc.match_substring_regex(numbers, f"[{_SPACES}]")
+    numbers = patch(numbers, spaced, lambda some: pc.replace_substring_regex(some, f"[{_SPACES}]", ""))
+    return numbers if mark == "." else pc.replace_substring(numbers, mark, ".")
+
+
+def _move_signs(values: pa.StringArray) -> pa.StringArray:
+    return pc.replace_substring_regex(values, r"^(?:\((.*)\)|(.*)-|[−–](.*))$", r"-\1\2\3")
+
+
+class NumberSpeller(Speller):
+    ways = (".", ",")
+    option = "decimal_mark"
+
+    def __init__(self, options: FileOptions, path: str, name: str, *, hints_decimal_comma: bool) -> None:
+        super().__init__(options, path, name, chosen=options.decimal_mark)
+        self._distrust_points = hints_decimal_comma
+        self._has_whole = self._has_padded = False
+
+    def read(self, values: pa.StringArray, lines: pa.Int64Array) -> Readings:
+        if not pc.ascii_is_decimal(values).false_count:
+            self._has_whole |= values.null_count < len(values)
+            return dict.fromkeys(self.ways, values)
+        if self.chosen == ",":
+            self.plain = _WHOLE
+        elif self.chosen or (self.doubtful_line is not None and "," not in self.possible):
+            self.plain = f"{_WHOLE}|{_FRACTION}"
+        else:
+            self.plain = _CERTAIN
+        if not self.chosen and "," in self.possible:
+            if b"." in bytes(read_bytes(values)):
+                pointed = values.filter(pc.match_substring(values, "."))
+                if matches(pointed, _CERTAIN).true_count:
+                    self.possible.discard(",")
+                self._has_padded |= bool(pc.ends_with(pointed, "0").true_count)
+            self._has_whole = self._has_whole or bool(matches(values, _WHOLE).true_count)
+        return super().read(values, lines)
+
+    def note_typed(self, values: pa.StringArray) -> None:
+        # Whatever stored those as numbers left this as text, so it did not take it for a plain fraction.
+        self._distrust_points |= values.null_count < len(values)
+
+    def respell(self, values: pa.StringArray, lines: pa.Int64Array) -> Readings:
+        values = patch(values, pc.match_substring_regex(values, r"^[(−–]|-$"), _move_signs)
+        self._distrust_points |= bool(matches(values, r"[+-]?[1-9]\d{0,2},\d{3}").true_count)
+        return {".": _read_with(values, ".", ","), ",": _read_with(values, ",", ".")}
+
+    def settle_doubt(self) -> str:
+        # 1.234 is how every program writes a fraction, so it takes some sign of another habit to doubt it.
+        # One such sign is 1.200 beside 950: whatever pads fractions with zeros would have padded both.
+        if self.possible and not self._distrust_points and not (self._has_whole and self._has_padded):
+            return "."
+        doubt = "has a mark that could start a fraction or group thousands"
+        raise self.refuse("ambiguous_number", doubt, '`decimal_mark` to "." or ","')
+
+    def find_misread(self, values: pa.StringArray) -> list[int]:
+        if not self.chosen and (pc.max(pc.binary_length(values)).as_py() or 0) >= len("1.100.100.100"):
+            return positions(matches(values, _IP_ADDRESS))
+        if self.chosen != ",":
+            return []
+        values = pc.utf8_trim_whitespace(values)
+        unread = _read_with(_move_signs(values), ",", ".").is_null()
+        return positions(pc.and_(pc.match_substring(values, "."), unread))
+
+
+class BooleanSpeller(Speller):
+    plain = r"(?i:true|false|yes|no|[tfyn01])"
+
+    def respell(self, values: pa.StringArray, lines: pa.Int64Array) -> Readings:
+        lower = pc.utf8_lower(values)
+        for truth, words in _TRUTHS.items():
+            values = pc.if_else(pc.is_in(lower, pa.array(words)), truth, values)
+        return {"": values}

@@ -1,0 +1,166 @@
+"""Excel workbooks. A sheet is laid out like a CSV file, but its numbers and dates need no interpreting."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from itertools import chain, islice, pairwise, takewhile
+
+import pyarrow as pa
+
+from apps.engine.columns import Reject, fold_name
+from apps.engine.definition.files import FileOptions
+from apps.engine.errors import StepError
+from apps.engine.formats.read.body import UNNAMED_VALUE, Body
+from apps.engine.formats.read.cells import Row, is_label, is_value
+from apps.engine.formats.read.header import WITNESSES, find_layout
+from apps.engine.formats.read.preamble import MAX_PREAMBLE_ROWS, find_late_header, may_have_preamble
+from apps.engine.formats.read.source import (
+    MAX_COLUMNS,
+    CellBatch,
+    Log,
+    Origin,
+    Sheet,
+    SourceFile,
+    open_seekable,
+    refuse_wide,
+)
+from apps.engine.formats.read.value_formats.numbers import shows_fractions
+from apps.engine.formats.read.xlsx.book import Book, Line, Tab
+
+SAMPLE_ROWS = 200
+BATCH_CELLS = 100_000
+BATCH_CHARACTERS = 2_000_000
+
+
+@contextmanager
+def open_workbook(file: SourceFile, options: FileOptions, log: Log) -> Iterator[Sheet]:
+    with open_seekable(file) as stream:
+        book = Book(stream, file)
+        tab = _choose_sheet(book, options.sheet, file.path)
+        log(f"{file.path}: reading the sheet {tab.name}.")
+        lines = book.read_lines(tab.part)
+        top = list(islice(lines, SAMPLE_ROWS + (options.header_line or 0)))
+        # Without the header's own names, a column can begin far down.
+        is_unbounded = options.header_line == 0 or options.column_names
+        columns = _find_columns(book.read_lines(tab.part) if is_unbounded else top)
+        if len(columns) > MAX_COLUMNS:
+            raise refuse_wide(f"Sheet {tab.name} of {file.path}")
+        rows = [_make_row(line, columns) for line in top if line[0] >= (options.header_line or 0)]
+        first_line = rows[0].line if rows else 0
+        preamble: list[Row] = []
+        if options.header_line is None and options.header_rows == 1:
+            options = _allow_for_merges(rows[:WITNESSES], book, tab, columns.start, options)
+        if options.header_line is None and may_have_preamble(rows):
+            longer = top + (more := list(islice(lines, MAX_PREAMBLE_ROWS)))
+            lines = chain(more, lines)
+            wider = _find_columns(longer)[: MAX_COLUMNS + 1]
+            if late := find_late_header(all_rows := [_make_row(line, wider) for line in longer], file.path):
+                options = options.model_copy(update={"header_line": late})
+                rows, columns = all_rows, wider
+                preamble = [row for row in rows if row.line < late]
+        rows = [row for row in rows if row.line >= (options.header_line or 0)][:SAMPLE_ROWS]
+        layout = find_layout(rows, options, file.path, preamble)
+        if layout.header and layout.header[0].line > first_line:
+            line = layout.header[0].line
+            log(f"{file.path}: the header is on line {line}. The lines above are left out.")
+        layout = replace(layout, names=[*layout.names, *[""] * (len(columns) - len(layout.names))])
+        below = (line for line in chain(top, lines) if line[0] >= layout.first_line)
+        batches = _make_batches(below, layout.names, columns.start, file.path)
+        yield Sheet(
+            [name for name in layout.names if name],
+            Body(layout, options, file.path, log).clean(batches),
+            shows_fractions((cell for row in rows for cell in row.cells), ","),
+            has_float_error=True,
+            is_slow=True,
+        )
+
+
+def _choose_sheet(book: Book, wanted: str | None, path: str) -> Tab:
+    if wanted:
+        if found := [tab for tab in book.tabs if fold_name(tab.name) == fold_name(wanted)]:
+            return min(found, key=lambda tab: tab.name != wanted)
+        message = f"{path} has no sheet named {wanted} that holds cells."
+        raise StepError("missing_sheet", f"{message} {_advise_sheet(book.tabs)}")
+    is_filled = cache(book.is_filled)
+    shown = [tab for tab in book.tabs if tab.is_visible]
+    if len(filled := [tab for tab in shown if is_filled(tab.part)]) > 1:
+        message = f"Several sheets of {path} could be meant."
+        raise StepError("ambiguous_sheet", f"{message} {_advise_sheet(filled)}")
+    if filled:
+        return filled[0]
+    if hidden := [tab for tab in book.tabs if is_filled(tab.part)]:
+        message = f"Only hidden sheets of {path} hold cells."
+        raise StepError("ambiguous_sheet", f"{message} {_advise_sheet(hidden)}")
+    raise StepError("empty_file", f"{path} is empty. Check that it was written in full.")
+
+
+def _advise_sheet(tabs: Sequence[Tab]) -> str:
+    return f"Set `sheet` to one of: {', '.join(tab.name for tab in tabs)}."
+
+
+def _find_columns(lines: Iterable[Line]) -> range:
+    """From the first column that holds anything to the last, whatever size the sheet states."""
+    used = {column for _, cells in lines for column in cells}
+    return range(min(used, default=0), max(used, default=-1) + 1)
+
+
+def _make_row(line: Line, columns: range) -> Row:
+    number, cells = line
+    return Row(number, number, [cells[column][0].strip() if column in cells else "" for column in columns])
+
+
+def _allow_for_merges(
+    rows: Sequence[Row], book: Book, tab: Tab, left: int, options: FileOptions
+) -> FileOptions:
+    """Headings that are merged across the names below them show that the header takes two rows."""
+    for upper, lower in pairwise(takewhile(lambda row: not any(map(is_value, row.cells)), rows)):
+        if upper.filled < 2:
+            continue
+        merges = islice(book.find_merges(tab.part, upper.line), MAX_COLUMNS)
+        spans = [span for span in merges if span.start >= left and len(span) > 1]
+        named = all(is_label(lower.cell(column - left)) for span in spans for column in span)
+        stacked = any(not lower.cell(index) for index, cell in enumerate(upper.cells) if cell)
+        if spans and named and stacked and lower.line == upper.line + 1:
+            return options.model_copy(update={"header_line": upper.line, "header_rows": 2})
+        if spans and named:
+            raise StepError(
+                "ambiguous_header",
+                f"Line {upper.line} of sheet {tab.name} could be a title or part of the header. Set "
+                f"`header_line: {lower.line}`, or `header_line: {upper.line}` and `header_rows: 2`.",
+            )
+        break
+    return options
+
+
+def _make_batches(lines: Iterable[Line], names: Sequence[str], left: int, path: str) -> Iterator[CellBatch]:
+    held: list[Line] = []
+    size = 0
+    for line in lines:
+        held.append(line)
+        size += sum([len(text) for text, _ in line[1].values()])
+        if size > BATCH_CHARACTERS or len(held) * max(len(names), 10) >= BATCH_CELLS:
+            yield _make_batch(held, names, left, path)
+            held, size = [], 0
+    if held:
+        yield _make_batch(held, names, left, path)
+
+
+def _make_batch(lines: Sequence[Line], names: Sequence[str], left: int, path: str) -> CellBatch:
+    columns = range(left, left + len(names))
+    known = set(columns)
+    inside: list[Line] = []
+    rejects: list[Reject] = []
+    for number, cells in lines:
+        if all(cells[at][0].isspace() for at in cells.keys() - known):
+            inside.append((number, cells))
+        else:
+            row = {name: cells[at][0] if at in cells else None for at, name in enumerate(names, left) if name}
+            rejects.append(Reject("ragged_row", UNNAMED_VALUE, "", None, path, number, row))
+    empty = None, Origin.WRITTEN
+    grid = [[cells.get(column, empty) for _, cells in inside] for column in columns]
+    texts = [pa.array([text for text, _ in column], pa.string()) for column in grid]
+    origins = [pa.array([origin for _, origin in column], pa.int8()) for column in grid]
+    numbers = pa.array([number for number, _ in inside], pa.int64())
+    data = pa.record_batch(texts, names)
+    return CellBatch(data, numbers, path, tuple(rejects), origins=pa.record_batch(origins, names))

@@ -1,0 +1,143 @@
+"""The zip archive of XML parts that a workbook is. A part is measured first, and then parsed as a stream."""
+
+import io
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
+from xml.etree.ElementTree import Element, ParseError, TreeBuilder, XMLParser
+from zipfile import BadZipFile, ZipFile, ZipInfo
+
+from defusedxml import DefusedXmlException
+from defusedxml.ElementTree import iterparse
+
+from apps.engine.errors import StepError
+from apps.engine.formats.read.source import SourceFile, check_unpacked_size
+
+PIECE_BYTES = 250_000
+SMALL_PIECE_BYTES = 4_000
+# Time and memory grow with the number of tags, and empty ones pack to almost nothing.
+MAX_TAGS = 1_000_000
+MAX_TAGS_PER_BYTE = 40
+# The same limits, for the parts that are kept in memory.
+MAX_KEPT_TAGS_PER_BYTE = 8
+MAX_KEPT_BYTES = 1_000_000_000
+# One row or text. A tag counts for more than its own bytes, since it becomes an object.
+MAX_ELEMENT_BYTES = 16_000_000
+TAG_BYTES = 80
+
+
+def refuse_damaged(path: str) -> StepError:
+    message = f"{path} is not an xlsx workbook that can be read. Check that it was copied whole."
+    return StepError("damaged_file", f"{message} Set `format` if it is something else.")
+
+
+def strip_namespace(tag: str) -> str:
+    return tag.rpartition("}")[2]
+
+
+class Archive:
+    def __init__(self, stream: BinaryIO, file: SourceFile) -> None:
+        self.file = file
+        with self._reading():
+            self._zip = ZipFile(stream)
+        check_unpacked_size(sum(part.file_size for part in self._zip.infolist()), file)
+        self._parts = {_fold(part.filename): part for part in self._zip.infolist()}
+        # For each part that has been measured, its number of tags and its packed size.
+        self._sizes: dict[str, tuple[int, int]] = file.surveys.setdefault("workbook parts", {})
+
+    def __contains__(self, name: str) -> bool:
+        return _fold(name) in self._parts
+
+    def read_pieces(self, name: str, size: Callable[[], int] = lambda: PIECE_BYTES) -> Iterator[bytes]:
+        with self._reading(), self._zip.open(self._parts[_fold(name)]) as part:
+            while piece := part.read(size()):
+                self.file.check()
+                yield piece
+
+    def read_elements(self, name: str, *, depth: int, kept: bool = True) -> Iterator[tuple[Element, Element]]:
+        """Each element that lies so far below the root, or higher up and is empty, with its parent."""
+        self.measure(name, kept=kept)
+        builder = TreeBuilder()
+        # A root of our own makes the tree reachable while it grows.
+        top = builder.start("top", {})
+        parser = XMLParser(target=builder)
+        held = 0
+
+        def choose_size() -> int:
+            # Small pieces spare the garbage collector, but a long tag is parsed anew with each.
+            return min(SMALL_PIECE_BYTES + held // 20, PIECE_BYTES)
+
+        with self._reading():
+            for piece in self.read_pieces(name, choose_size):
+                if (held := held + len(piece) + TAG_BYTES * piece.count(b"<")) > MAX_ELEMENT_BYTES:
+                    message = f"A row or a text in {self.file.path} is past the limit of"
+                    raise StepError("row_too_long", f"{message} {MAX_ELEMENT_BYTES:,} bytes of XML.")
+                parser.feed(piece)
+                for pair in _detach(top, depth, is_closed=False):
+                    held = 0
+                    yield pair
+            parser.close()
+        yield from _detach(top, depth, is_closed=True)
+
+    def measure(self, name: str, *, kept: bool) -> None:
+        """Refuse a part that is past a limit, declares entities or fails its checksum."""
+        if _fold(name) in self._sizes:
+            return
+        with self._reading():
+            part = self._parts[_fold(name)]
+            next(iterparse(io.BytesIO(next(self.read_pieces(name), b"")), ["start"], forbid_dtd=True))
+        if kept:
+            check_unpacked_size(part.file_size, self.file, ceiling=MAX_KEPT_BYTES)
+        tags, limit = 0, self._count_allowed_tags(part, kept=kept)
+        for piece in self.read_pieces(name):
+            if (tags := tags + piece.count(b"<")) > limit:
+                raise StepError(
+                    "file_too_large",
+                    f"{self.file.path} unpacks past the limit of {limit:,} XML tags for a file of its size. "
+                    "Open it in a spreadsheet program and save it again, or save the sheet as CSV.",
+                )
+        self._sizes[_fold(name)] = tags, part.compress_size
+
+    def _count_allowed_tags(self, part: ZipInfo, *, kept: bool) -> int:
+        packed = min(part.compress_size + sum(size for _, size in self._sizes.values()), self.file.size)
+        left = max(MAX_TAGS, MAX_TAGS_PER_BYTE * packed) - sum(tags for tags, _ in self._sizes.values())
+        return min(left, max(MAX_TAGS, MAX_KEPT_TAGS_PER_BYTE * self.file.size)) if kept else left
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, DefusedXmlException):
+            raise StepError(
+                "unsupported_file",
+                f"{self.file.path} uses a zip password, a compression method or an XML document type that is "
+                "not supported. Open it in a spreadsheet program, and save it again as .xlsx.",
+            ) from None
+        except ParseError:
+            raise StepError(
+                "damaged_file",
+                f"The XML inside {self.file.path} is not well formed, as when a text holds a control "
+                "character. Fix the program that wrote it, or repair it in a spreadsheet program.",
+            ) from None
+        except (BadZipFile, LookupError, ValueError, zlib.error, EOFError):
+            raise refuse_damaged(self.file.path) from None
+
+
+def _fold(name: str) -> str:
+    """Programs disagree on letter case, slashes and where a relative path starts."""
+    *folders, base = name.replace("\\", "/").lower().split("/")
+    # A chart sheet and a worksheet can both be sheet1.xml.
+    return f"{folders[-1]}/{base}" if folders and folders[-1].endswith("sheets") else base
+
+
+def _detach(parent: Element, depth: int, *, is_closed: bool) -> Iterator[tuple[Element, Element]]:
+    """Take the complete elements out of a growing tree. Only a last child can still be open."""
+    children = list(parent)
+    del parent[: None if is_closed else -1]
+    for child in children:
+        is_whole = is_closed or child is not children[-1]
+        if depth and len(child):
+            yield from _detach(child, depth - 1, is_closed=is_whole)
+        elif is_whole:
+            yield parent, child

@@ -1,0 +1,90 @@
+"""Writes JSON Lines. Numbers keep every digit, and JSON values stay nested."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import BinaryIO
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from apps.engine.columns import Batch, Column, Kind, fold_name
+from apps.engine.errors import StepError
+from apps.engine.formats.read.source import open_bytes
+from apps.engine.formats.read.text import TextFile
+from apps.engine.formats.write.writer import Writer, spell_booleans, write_lines
+from apps.engine.values.arrays import join, map_distinct, matches, patch
+
+_quote = json.JSONEncoder(ensure_ascii=False).encode
+_NUMBER = r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][+-]?\d+)?"
+
+
+def _spell_texts(values: pa.StringArray) -> pa.StringArray:
+    special = pc.match_substring_regex(values, r'["\\\x00-\x1f]')
+    return join('"', patch(values, special, lambda some: map_distinct(some, lambda s: _quote(s)[1:-1])), '"')
+
+
+def _spell(values: pa.StringArray, kind: Kind) -> pa.StringArray:
+    match kind:
+        case Kind.BOOLEAN:
+            return spell_booleans(values)
+        case Kind.INTEGER | Kind.DECIMAL | Kind.FLOAT:
+            # JSON has no NaN or infinity, so those become text.
+            return patch(values, pc.invert(matches(values, _NUMBER)), _spell_texts)
+        case Kind.JSON:
+            # In valid JSON a line break can only be spacing.
+            return pc.replace_substring_regex(values, r"[\r\n]", " ")
+        case _:
+            return _spell_texts(values)
+
+
+class JsonLinesWriter(Writer):
+    def want(self) -> list[Column | None]:
+        return [None] * len(self.names)
+
+    def list_json_arrays(self, columns: Sequence[Column]) -> list[str]:
+        arrays = [column.name for column in columns if column.element and column.kind is Kind.OTHER]
+        return [name for name in arrays if not self._holds_text(name)]
+
+    def _holds_text(self, name: str) -> bool:
+        """Whether the old file's first value under a key is a string."""
+        if not self.old:
+            return False
+        with open_bytes(self.old) as stream:
+            for line in iter(TextFile(stream, self.path, "utf-8-sig").read, ""):
+                self.check()
+                with suppress(ValueError, AttributeError, RecursionError):
+                    for key, value in json.loads(line).items():
+                        if value is not None and fold_name(key) == fold_name(name):
+                            return isinstance(value, str)
+        return False
+
+    def _read_keys(self) -> dict[str, str]:
+        """How the old file's first record spells its keys."""
+        if not self.old:
+            return {}
+        with open_bytes(self.old) as stream:
+            text = TextFile(stream, self.path, "utf-8-sig")
+            line = next((line for line in iter(text.read, "") if line.strip()), "{}")
+        try:
+            return {fold_name(key): key for key in json.loads(line).keys()}  # noqa: SIM118
+        except (ValueError, AttributeError, RecursionError):
+            message = f"{self.path} does not start with a line of JSON, so the rows cannot be appended."
+            raise StepError("invalid_json", f"{message} Write to a new file.") from None
+
+    def write(self, stream: BinaryIO, batches: Iterator[Batch], columns: Sequence[Column]) -> None:
+        spellings = self._read_keys()
+        keys = [_quote(spellings.get(fold_name(name), name)) for name in self.names]
+        with self.continuing(stream) as text:
+            for batch in batches:
+                parts: list[pa.StringArray | str] = []
+                for key, values, column in zip(keys, batch.data.columns, columns, strict=True):
+                    parts += [
+                        f"{', ' if parts else '{'}{key}: ",
+                        _spell(values, column.kind).fill_null("null"),
+                    ]
+                write_lines(text, join(*parts, "}"))
+
+    def write_empty(self, stream: BinaryIO) -> None:
+        with self.packing(stream):
+            pass

@@ -1,0 +1,168 @@
+"""Drafts a target file. The store's ledger publishes it when the step commits."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
+from functools import partial
+from pkgutil import resolve_name
+
+from apps.engine.columns import Batch, Column, Kind, fold_name
+from apps.engine.connectors import connect
+from apps.engine.connectors.reader import Reader
+from apps.engine.connectors.store import FileStore
+from apps.engine.definition.copy import CopySpec, TargetSpec
+from apps.engine.definition.files import FileOptions, find_format
+from apps.engine.errors import StepError
+from apps.engine.formats.read import SourceFile, open_files
+from apps.engine.formats.read.empty_rows import note_empty_rows, recall_empty_rows
+from apps.engine.formats.write.writer import Writer
+from apps.engine.job import Job
+from apps.engine.load.rejects import Rejects
+from apps.engine.monitor import FileEvent, Monitor
+from apps.engine.transform import Shaped, shape
+
+WRITERS = {
+    "csv": "apps.engine.formats.write.delimited:DelimitedWriter",
+    "tsv": "apps.engine.formats.write.delimited:DelimitedWriter",
+    "jsonl": "apps.engine.formats.write.jsonlines:JsonLinesWriter",
+    "parquet": "apps.engine.formats.write.parquet:ParquetWriter",
+}
+
+
+def load_file(reader: Reader, store: FileStore, spec: CopySpec, job: Job) -> None:
+    """Call it inside `ledger.writing`."""
+    path, counts = spec.target.path, job.monitor.counts
+    assert path is not None
+    ledger, name = store.open_ledger(), store.locate(path)
+    reader = shape(reader, spec, job)
+    if len(set(map(fold_name, reader.names))) < len(reader.names):
+        message = "Two of the source's columns have the same name, if letter case is ignored."
+        raise StepError("repeated_column", f"{message} `rename` or `exclude` one of them.")
+    rejects = Rejects(job, spec.max_error_percent, reader.redact)
+
+    def count(batches: Iterable[Batch]) -> Iterator[Batch]:
+        for batch in batches:
+            yield batch
+            counts.loaded += len(batch.lines)
+            counts.inserted += len(batch.lines)
+
+    with store.calling(path, writing=True):
+        old = _find_old(store, path)
+        appending = spec.target.mode == "append"
+        [kept] = recall_empty_rows(store, [old]) if old and appending else [None]
+        writer = _make_writer(store, spec.target, path, reader.names, kept)
+        columns = _select(reader, writer)
+        if not old and writer.keeps_types and _lack_types(reader, columns):
+            job.monitor.log(
+                f"{spec.source.label} gives no rows to learn types from, so {path} is not written."
+            )
+            ledger.withdraw(name)
+            return
+        with ledger.draft(name) as stream:
+            writer.write(stream, count(rejects.sift(writer.screen(reader.batches(), columns))), columns)
+            size = stream.tell()
+        rejects.conclude()
+        _check_not_fed_back(rejects.files, store.address(name), spec, job)
+        if old and not counts.loaded and not (spec.allow_empty and not appending):
+            if not appending and _has_rows(old, spec.target):
+                raise StepError(
+                    "empty_source",
+                    f"No rows came from the source, so {path} keeps the rows it has. "
+                    "If it should be emptied, add `allow_empty: true` to the copy.",
+                )
+            ledger.withdraw(name)
+            return
+        if writer.has_empty_rows:
+            job.monitor.log(f"{path} has rows with no value. Read it elsewhere with `empty_rows: load`.")
+        if (writer.has_empty_rows or writer.has_stray_rows) and not job.rehearsal:
+            note_empty_rows(store, size, writer.digest, are_data=not writer.has_stray_rows)
+    counts.files += 1
+    counts.bytes += size
+    ledger.announce(FileEvent("written", store.endpoint.name, path, size, counts.loaded))
+
+
+def _select(reader: Shaped, writer: Writer) -> list[Column]:
+    wanted = dict(zip(reader.names, writer.want(), strict=True))
+    columns = reader.select(wanted)
+    if arrays := writer.list_json_arrays(columns):
+        columns = reader.select(wanted | {name: Column(name, Kind.JSON) for name in arrays})
+    writer.guessed = set(filter(reader.is_guessed, reader.names))
+    return columns
+
+
+def _lack_types(reader: Shaped, columns: Sequence[Column]) -> bool:
+    unknown = any(column.kind is Kind.TEXT and reader.is_guessed(column.name) for column in columns)
+    return unknown and not reader.has_rows()
+
+
+def list_file_columns(store: FileStore, target: TargetSpec) -> list[str] | None:
+    """None where there is no such file yet, or none that can be read. Call it inside `ledger.writing`."""
+    assert target.path is not None
+    with store.calling(target.path):
+        if old := _find_old(store, target.path):
+            with suppress(StepError), _open_plainly(old, target) as reader:
+                return list(reader.names)
+    return None
+
+
+def empty_file(store: FileStore, target: TargetSpec) -> None:
+    """Take the rows out of a target file and keep its columns. Call it inside `ledger.writing`."""
+    assert target.path is not None
+    with store.calling(target.path, writing=True):
+        if old := _find_old(store, target.path):
+            with store.open_ledger().draft(store.locate(target.path)) as stream:
+                _make_writer(store, target, target.path, [], old).write_empty(stream)
+                event = FileEvent("written", store.endpoint.name, target.path, stream.tell(), 0)
+            store.open_ledger().announce(event)
+
+
+def holds_rows(store: FileStore, target: TargetSpec) -> bool:
+    assert target.path is not None
+    with store.calling(target.path):
+        old = _find_old(store, target.path)
+        return bool(old and _has_rows(old, target))
+
+
+def _check_not_fed_back(read: Collection[str], address: str, spec: CopySpec, job: Job) -> None:
+    """A file may be rewritten from itself alone. Otherwise each run would bring its rows again."""
+    if not spec.source.path or job.reload or (spec.target.mode == "replace" and len(read) == 1):
+        return
+    with connect(job.endpoints[spec.source.connection]) as source:
+        if isinstance(source, FileStore) and address in map(source.address, filter(None, read)):
+            message = f"{spec.target.path} is one of the files being read, so its rows would double."
+            raise StepError("target_is_source", f"{message} Write to another folder, or narrow the `path`.")
+
+
+def _find_old(store: FileStore, path: str) -> SourceFile | None:
+    name = store.locate(path)
+    found = store.open_ledger().look(name)
+    return (
+        SourceFile(path, found.size, partial(store.open, name), check=store.monitor.check)
+        if found and found.size
+        else None
+    )
+
+
+def _make_writer(
+    store: FileStore, target: TargetSpec, path: str, names: Sequence[str], old: SourceFile | None
+) -> Writer:
+    if not (known := WRITERS.get(target.format or find_format(path))):
+        message = f"The name {path} says no format. End it with .csv, .tsv, .jsonl or .parquet."
+        raise StepError("unknown_format", message)
+    writer: Writer = resolve_name(known)(path, target, names, old, store.monitor.check)
+    return writer
+
+
+def _open_plainly(file: SourceFile, target: TargetSpec) -> AbstractContextManager[Reader]:
+    options = FileOptions(
+        format=target.format, separator=target.separator, header_line=1, skip_rows=0, footer_rows=0
+    )
+    return open_files([file], options, Monitor(), connection="")
+
+
+def _has_rows(file: SourceFile, target: TargetSpec) -> bool:
+    try:
+        with _open_plainly(file, target) as reader:
+            reader.select({name: Column(name) for name in reader.names})
+            return any(len(batch.lines) or batch.rejects for batch in reader.batches())
+    except StepError as error:
+        return error.code != "empty_file"

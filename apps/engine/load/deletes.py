@@ -1,0 +1,87 @@
+"""Deletes a target's rows: all of a scope for a replace, or those whose keys a source lists."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import pyarrow as pa
+
+from apps.engine.columns import Batch, Column, Kind
+from apps.engine.connectors.base import number_rows
+from apps.engine.connectors.database import Database, RowRefused, TableName
+from apps.engine.connectors.reader import Reader
+from apps.engine.errors import StepError
+from apps.engine.load.cast_rows import screen
+from apps.engine.load.key_owners import ROW
+from apps.engine.load.ownership import Guard
+from apps.engine.load.plan import Plan
+from apps.engine.load.prefetch import spool
+from apps.engine.load.scope import match_scope
+
+
+def delete_all(guard: Guard) -> int:
+    """Not TRUNCATE, after which a query that began earlier would find the table empty."""
+    table = guard.table
+    if table.cascades_to:
+        raise StepError(
+            "replace_would_cascade",
+            f"Replacing {table.name} would also delete or change rows of {', '.join(table.cascades_to)}, "
+            "through a foreign key. Use `mode: merge`.",
+        )
+    guard.check_emptying()
+    try:
+        return guard.database.empty(table, match_scope(guard.scope))
+    except RowRefused as refusal:
+        message = f"The old rows of {table.name} cannot be deleted. {refusal.reason} Use `mode: merge`."
+        raise StepError(refusal.code, message) from None
+
+
+def read_keys(deletions: Reader, plan: Plan, target: Database) -> Iterator[Batch]:
+    """Read the keys to delete to their end, so that their source is free again. They lack the scope."""
+    targets = [column for column in plan.key_columns if column.name not in plan.scope]
+    if len(deletions.names) != len(targets):
+        key = ", ".join(column.name for column in targets) or "not known"
+        raise StepError(
+            "bad_deletions",
+            f"The deletions give {', '.join(deletions.names)}, and the key of {plan.table.name} is {key}. "
+            "Give one column for each of a merge's key, in its order.",
+        )
+    sources = deletions.select(dict(zip(deletions.names, targets, strict=True)))
+    keys = replace(plan, sources=sources, targets=targets)
+    return spool(screen(deletions.batches(), keys, target))
+
+
+def delete_keys(guard: Guard, plan: Plan, keys: Iterator[Batch]) -> int:
+    target, table, columns = guard.database, plan.table.name, plan.key_columns
+    doomed = TableName(target.temporary_schema, "towpath_deletions")
+    scratch = target.open_scratch(doomed, table, columns)
+    number, rows = Column(ROW, Kind.INTEGER), 0
+    scratch.create(columns, [number])
+    try:
+        for batch in keys:
+            # A key with a NULL is in no row. Any other misfit may be a deletion that would be lost.
+            if bad := next((reject for reject in batch.rejects if reject.code != "null_key"), None):
+                place = f"{bad.file}, line {bad.line}" if bad.file else f"row {bad.line}"
+                message = f"A key to delete cannot be read at {place}: {bad.reason} Fix the deletions."
+                raise StepError("bad_deletions", message)
+            places = number_rows(rows, len(batch.data)).cast(pa.string())
+            target.insert(
+                doomed, [*columns, number], [_add_scope(batch.data, plan).append_column(ROW, places)]
+            )
+            rows += len(places)
+        if (theirs := guard.match_theirs(plan.names)) and scratch.meets(theirs):
+            raise guard.refuse("delete")
+        guard.check_keys(scratch, rows, "1 = 1", "delete", inserts=False)
+        deleted = scratch.delete_from_target()
+    except RowRefused as refusal:
+        message = f"The deletions cannot be made in {table}, so nothing was loaded. {refusal.reason}"
+        raise StepError(refusal.code, message) from None
+    scratch.drop()
+    return deleted
+
+
+def _add_scope(keys: pa.RecordBatch, plan: Plan) -> pa.RecordBatch:
+    given = iter(keys.columns)
+    arrays = [
+        pa.repeat(plan.scope[name], len(keys)) if name in plan.scope else next(given) for name in plan.key
+    ]
+    return pa.record_batch(arrays, list(plan.key))

@@ -1,0 +1,41 @@
+"""Loads a source that has no rows and names no columns, such as a JSON file that holds `[]`."""
+
+from apps.engine.connectors.database import Database
+from apps.engine.connectors.reader import Reader
+from apps.engine.connectors.store import FileStore
+from apps.engine.definition.copy import CopySpec
+from apps.engine.errors import StepError
+from apps.engine.formats.write.target import empty_file, holds_rows
+from apps.engine.job import Job
+from apps.engine.load.deletes import delete_all
+from apps.engine.load.history import TargetHistory
+from apps.engine.load.ownership import Guard, Owners
+from apps.engine.load.scope import read_scope
+
+
+def load_nothing(
+    reader: Reader, target: Database | FileStore, spec: CopySpec, job: Job, history: TargetHistory
+) -> None:
+    """With no columns to go by, no table or file is created."""
+    reader.select({})
+    for _ in reader.batches():  # so that the files are counted, and checked for changes
+        pass
+    job.monitor.log(f"{spec.source.path} holds no rows.")
+    if spec.target.mode != "replace":
+        return
+    if isinstance(target, Database):
+        if table := target.inspect(target.locate(spec.target.table or "")):
+            scope = read_scope(table, spec.target.scope)
+            if recorder := target.recorder:
+                recorder.watch(table, [], replaces=True, scope=scope)
+            guard = Guard(target, table, Owners(history, job), spec.constants, scope)
+            job.monitor.counts.deleted = delete_all(guard)
+        had_rows = bool(job.monitor.counts.deleted)
+    elif had_rows := holds_rows(target, spec.target):
+        empty_file(target, spec.target)
+    if had_rows and not spec.allow_empty:
+        raise StepError(
+            "empty_source",
+            f"No rows came from {spec.source.path}, so {spec.target.table or spec.target.path} keeps the "
+            "rows it has. If it should be emptied, add `allow_empty: true` to the copy.",
+        )

@@ -1,0 +1,260 @@
+"""Matches a source's columns to a target table, which is created if it is missing."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from apps.engine.columns import Column, Kind, find_name, fold_name
+from apps.engine.connectors.database import Database, TableInfo, TableName, quote
+from apps.engine.definition.copy import CopySpec, TargetSpec
+from apps.engine.errors import StepError
+from apps.engine.load.history import TargetHistory
+from apps.engine.load.scope import read_scope
+from apps.engine.transform import Shaped, find_repeat
+from apps.engine.values.guessed import NUMBERS, can_change
+
+
+@dataclass(frozen=True)
+class Plan:
+    table: TableInfo
+    sources: Sequence[Column]
+    targets: Sequence[Column]  # one for each source column
+    key: Sequence[str]  # in the target's spelling; empty unless rows are merged
+    # For each target column that comes from the source, that source column. The next run is given this.
+    fed: Mapping[str, str]
+    stamps: Sequence[str]  # columns whose change alone does not update a row
+    keeps_source_key: bool  # if so, the source has only one row for a key: its current version
+    scope: Mapping[str, str]  # in the target's spelling
+    guessed: Collection[str]  # the target's columns whose type was guessed from values
+    new: Sequence[str]  # the target's columns that this step's earlier loads did not fill
+
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in self.targets]
+
+    @property
+    def key_columns(self) -> list[Column]:
+        return [self.targets[self.names.index(name)] for name in self.key]
+
+
+def make_plan(
+    reader: Shaped,
+    target: Database,
+    copy: CopySpec,
+    fed_before: Mapping[str, str] | None,
+    history: TargetHistory,
+) -> Plan | None:
+    """None where the table is missing, and the source has no rows from which to learn its types."""
+    spec, origin = copy.target, copy.source.label
+    assert spec.table is not None
+    name = target.locate(spec.table)
+    if table := target.inspect(name):
+        target.check_writable(name)
+        pairs = _match(reader.names, origin, table, target, add=spec.new_columns == "add")
+        filled = [column.name for column in pairs.values() if column]
+        _check_lost(reader, origin, table, filled, fed_before or {})
+        _check_unfilled(origin, table, filled, target, erases=spec.mode == "replace" and fed_before is None)
+        sources = reader.select(pairs)
+        added = [source for source in sources if pairs[source.name] is None]
+        if _lack_types(reader, added):
+            sources, added = [source for source in sources if source not in added], []
+        if added:
+            if spec.scope and target.peek(f"SELECT 1 FROM {name.sql} LIMIT 1"):
+                # With an added column, the rows that are there would be in no scope, and be loaded again.
+                read_scope(table, spec.scope)
+            table = _extend(target, name, added)
+        columns = {column.name: column for column in table.columns}
+        targets = [pairs[source.name] or columns[source.name] for source in sources]
+        new = [source.name for source in added if source.name not in copy.stamps]
+    else:
+        sources = added = reader.select(dict.fromkeys(reader.names))
+        if _lack_types(reader, added):
+            target.monitor.log(f"{origin} gives no rows to learn types from, so {name} is not created yet.")
+            return None
+        table = _create(target, name, sources, _choose_new_key(reader, origin, spec))
+        targets, new, fed_before = list(table.columns), [], None
+        history.restart()
+
+    scope = read_scope(table, spec.scope)
+    key = _choose_key(reader, origin, table, targets, spec) if spec.mode == "merge" else []
+    key = [*(name for name in scope if key and name not in key), *key]
+    names = {source.name: column.name for source, column in zip(sources, targets, strict=True)}
+    fed = {names[name]: source for name, source in reader.copied.items() if name in names}
+    if fed_before is not None:
+        new += [name for name in fed if name not in (*fed_before, *new, *key)]
+    for source, column in zip(sources, targets, strict=True):
+        # The ledger may not go back to the table's creation. The column then shows whether it may be a guess.
+        may_be_guess = not history.latest and column.name in (fed_before or ()) and _is_plain(target, column)
+        if (source in added or may_be_guess) and reader.is_guessed(source.name) and can_change(column):
+            history.guessed[column.name] = column.native_type
+    return Plan(
+        table,
+        sources,
+        [_fit(*pair, key) for pair in zip(sources, targets, strict=True)],
+        key,
+        fed=fed,
+        stamps=[names[name] for name in reader.spec.stamps if name in names],
+        keeps_source_key=bool(reader.key) and all(names.get(name) in key for name in reader.key),
+        scope=scope,
+        guessed={column.name for column in targets if history.guessed.get(column.name) == column.native_type},
+        new=new,
+    )
+
+
+def _lack_types(reader: Shaped, columns: Sequence[Column]) -> bool:
+    """With no value to go by, a column would be text for good."""
+    unknown = any(column.kind is Kind.TEXT and reader.is_guessed(column.name) for column in columns)
+    return unknown and not reader.has_rows()
+
+
+def _is_plain(target: Database, column: Column) -> bool:
+    """Whether a column has the type that a guess gives to numbers."""
+    if column.kind not in NUMBERS:
+        return False
+    sized = Column("", column.kind, bits=column.bits, precision=column.precision, scale=column.scale)
+    return target.spell_type(sized) == target.spell_type(Column("", column.kind))
+
+
+def _fit(source: Column, target: Column, key: Sequence[str]) -> Column:
+    if target.kind is Kind.OTHER and not target.native_type:
+        # A column with no type stores each value as what it is.
+        target = replace(target, kind=source.kind)
+    # A NULL key matches nothing, so its row would be added again by every run.
+    return replace(target, nullable=False) if target.name in key else target
+
+
+def _match(
+    names: Sequence[str], origin: str, table: TableInfo, target: Database, *, add: bool
+) -> dict[str, Column | None]:
+    """The table's column for each name that is loaded, or None where one is to be added."""
+    monitor = target.monitor
+    columns = {column.name: column for column in table.columns}
+    found = {name: find_name(name, list(columns)) for name in names}
+    pairs = {name: columns[match] for name, match in found.items() if match and match not in table.computed}
+    if repeated := find_repeat(column.name for column in pairs.values()):
+        message = f"More than one column of {origin} matches {repeated}. Give each a name of its own."
+        raise StepError("repeated_column", message)
+    if not pairs:
+        raise StepError(
+            "no_matching_columns",
+            f"No column of {origin} matches one of {table.name}, which has {', '.join(columns)}. "
+            "Check the table's name and the source's column names.",
+        )
+    if computed := [match for match in found.values() if match and match in table.computed]:
+        monitor.log(f"Not copied, since {table.name} computes it: {', '.join(computed)}.")
+    new = [name for name, match in found.items() if match is None]
+    if new and not add:
+        monitor.warn(
+            f"Not loaded, since {table.name} has no such column: {', '.join(new)}. "
+            "Load it with `new_columns: add` in `to`, or name it in `exclude`."
+        )
+    return {**pairs, **dict.fromkeys(new if add else ())}
+
+
+def _check_lost(
+    reader: Shaped, origin: str, table: TableInfo, filled: Sequence[str], fed_before: Mapping[str, str]
+) -> None:
+    lost = [
+        column
+        for column in table.columns
+        if column.name in fed_before
+        and column.name not in filled
+        and reader.has_lost(fed_before[column.name])
+    ]
+    if not lost:
+        return
+    names = ", ".join(fed_before[column.name] for column in lost)
+    remedy = f"To go on without it, add `exclude: [{names}]`"
+    if required := [
+        column.name for column in lost if not column.nullable and column.name not in table.defaulted
+    ]:
+        remedy = (
+            f"To go on without it, give it a value, as in `constants: {{{required[0]}: ...}}`. Or let "
+            f"{', '.join(required)} take NULL in {table.name}, and add `exclude: [{names}]`"
+        )
+    raise StepError(
+        "lost_column",
+        f"Earlier runs loaded {names} into {table.name}, and {origin} no longer has such a column, so "
+        f"nothing was loaded. If it has a new name, add `rename: {{new: old}}`. {remedy}.",
+    )
+
+
+def _check_unfilled(
+    origin: str, table: TableInfo, filled: Sequence[str], target: Database, *, erases: bool
+) -> None:
+    settled = {*filled, *table.defaulted, *table.computed}
+    unfilled = [column for column in table.columns if column.name not in settled]
+    if required := [column.name for column in unfilled if not column.nullable]:
+        raise StepError(
+            "missing_column",
+            f"{table.name} needs a value for {', '.join(required)}, and {origin} has no such column. "
+            "Check the source's column names, give it a value in `constants`, or let it take NULL.",
+        )
+    if unfilled:
+        in_use = " OR ".join(f"{quote(column.name)} IS NOT NULL" for column in unfilled)
+        erased = erases and target.peek(f"SELECT 1 FROM {table.name.sql} WHERE {in_use} LIMIT 1")
+        (target.monitor.warn if erased else target.monitor.log)(
+            f"Left empty in new rows of {table.name}, since {origin} gives no such column: "
+            f"{', '.join(column.name for column in unfilled)}."
+        )
+
+
+def _find_key(key: Sequence[str], among: Sequence[str], origin: str) -> list[str]:
+    found = {name: find_name(name, among) for name in key}
+    if missing := [name for name, match in found.items() if match is None]:
+        raise StepError(
+            "missing_key",
+            f"The key column {', '.join(missing)} is not among those copied from {origin}: "
+            f"{', '.join(among)}. Name the columns that identify a row with `key`.",
+        )
+    return [match for match in found.values() if match]
+
+
+def _refuse_keyless(table: object) -> StepError:
+    return StepError(
+        "missing_key",
+        f"A merge needs a key, and {table} has no primary key. Add one to `to`, as in `key: [id]`.",
+    )
+
+
+def _choose_new_key(reader: Shaped, origin: str, spec: TargetSpec) -> list[str]:
+    # Appending brings a row again when it changes, which the source's key would forbid.
+    key = spec.key or (() if spec.mode == "append" else reader.key)
+    if spec.mode == "merge" and not key:
+        raise _refuse_keyless(origin)
+    scope = [name for name in spec.scope if key and not find_name(name, key)]
+    return _find_key([*scope, *key], reader.names, origin)
+
+
+def _choose_key(
+    reader: Shaped, origin: str, table: TableInfo, targets: Sequence[Column], spec: TargetSpec
+) -> list[str]:
+    if not (key := spec.key or table.key or reader.key):
+        raise _refuse_keyless(table.name)
+    return _find_key(key, [column.name for column in targets], origin)
+
+
+def _create(target: Database, name: TableName, columns: Sequence[Column], key: Sequence[str]) -> TableInfo:
+    alike = find_repeat(fold_name(column.name) for column in columns)
+    if alike and target.system not in ("postgresql", "clickhouse"):
+        message = f"Two columns are named {alike} if letter case is ignored, as it is in {name}."
+        raise StepError("repeated_column", f"{message} Give one another name with `rename`, or `exclude` it.")
+    target.create_table(name, columns, key)
+    table = target.inspect(name)
+    assert table is not None
+    described = ", ".join(f"{column.name} {column.native_type}" for column in table.columns)
+    target.monitor.log(f"Creating {name} ({described}){' with the key ' + ', '.join(key) if key else ''}.")
+    return table
+
+
+def _extend(target: Database, name: TableName, columns: Sequence[Column]) -> TableInfo:
+    for column in columns:
+        spelled = target.spell_type(column)
+        target.add_column(name, column)
+        target.monitor.log(f"Adding the column {column.name} {spelled} to {name}.")
+    table = target.inspect(name)
+    assert table is not None
+    # A server may shorten a name without an error.
+    if cut := {column.name for column in columns} - {column.name for column in table.columns}:
+        message = f"The name {min(cut)} is too long for a column of {name}. Shorten it with `rename`."
+        raise StepError("name_too_long", message)
+    return table

@@ -1,0 +1,152 @@
+"""Counts a copy's bad rows, hands them on to be kept, and decides whether there are too many."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from apps.engine.columns import Batch, Reject, fold_name
+from apps.engine.connectors.database import RowRefused
+from apps.engine.errors import StepError
+from apps.engine.job import Job
+from apps.engine.load.plan import Plan
+from apps.engine.monitor import Activity
+from apps.engine.values import guessed
+
+# A copy that is sure to fail reads on until it has this many to show, so that they can be fixed together.
+ENOUGH_TO_SHOW = 1_000
+# Fewer where the database must be asked about each, which takes several statements a row.
+ENOUGH_REFUSALS = 100
+LOGGED_CAUSES = 10
+# The value may well be right, and the target's column too small for it.
+NO_ROOM = ("too_long", "overflow", "lost_digits", "lost_time")
+# Or of another kind than the values from which the column's type was guessed.
+OTHER_KIND = ("invalid_number", "invalid_boolean", "invalid_date", "invalid_time", "invalid_timestamp")
+
+
+def describe_refusal(refusal: RowRefused, batch: Batch, index: int) -> Reject:
+    [row] = batch.source_rows.slice(index, 1).to_pylist()
+    [shaped] = batch.data.slice(index, 1).to_pylist()
+    values = {fold_name(name): value for name, value in (shaped | row).items()}
+    value, line = values.get(fold_name(refusal.column)), batch.lines[index].as_py()
+    return Reject(refusal.code, refusal.reason, refusal.column, value, batch.file, line, row)
+
+
+class Rejects:
+    def __init__(
+        self,
+        job: Job,
+        max_percent: float,
+        redact: Callable[[Reject], Reject],
+        plan: Plan | None = None,
+    ) -> None:
+        self.monitor, self.redact, self.plan = job.monitor, redact, plan
+        self.keep = job.keep_rejects
+        # Rows that are loaded again were all bad once, so no share of them is too many.
+        self.max_percent = 100 if job.reload else max_percent
+        self.first: Reject | None = None
+        self.causes: Counter[tuple[str, str]] = Counter()
+        self.files: dict[str, int] = {}
+        self.all_received = False
+
+    @property
+    def too_many(self) -> bool:
+        """Whether the copy must fail, whatever the rows still to come are like."""
+        counts = self.monitor.counts
+        known = self.all_received or not self.max_percent
+        return known and counts.failed * 100 > self.max_percent * counts.received
+
+    @property
+    def may_be_too_many(self) -> bool:
+        """Whether only the rows still to come can save the copy."""
+        counts = self.monitor.counts
+        is_open = bool(self.max_percent) and not self.all_received
+        return is_open and counts.failed * 100 > self.max_percent * counts.received
+
+    def sift(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Count batches as they come, and pass on those that are still worth loading."""
+        for batch in batches:
+            self.monitor.check()
+            self.monitor.activity = Activity.LOADING
+            self.monitor.counts.received += len(batch.data) + len(batch.rejects) + batch.skipped
+            self.monitor.counts.skipped += batch.skipped
+            self.files.setdefault(batch.file, len(self.files))
+            # The batch with the first bad row still goes on: the database may refuse an earlier row in it.
+            hopeless = self.too_many
+            self.add(batch.rejects)
+            if len(batch.data) and not hopeless:
+                yield batch
+        self.all_received = True
+
+    def refuse(self, refusal: RowRefused, batch: Batch, index: int) -> None:
+        """Set aside a row that the database would not take."""
+        self.add([describe_refusal(refusal, batch, index)])
+        if self.too_many and self.monitor.counts.failed >= ENOUGH_REFUSALS:
+            self.conclude(early=True)
+
+    def add(self, rejects: Sequence[Reject]) -> None:
+        if not rejects:
+            return
+        self.keep([self.redact(reject) for reject in rejects])
+        self.monitor.counts.failed += len(rejects)
+        self.causes.update((reject.column, reject.reason) for reject in rejects)
+        self.first = min(
+            [self.first, *rejects] if self.first else rejects,
+            key=lambda reject: (self.files.get(reject.file, 0), reject.line or 0),
+        )
+        if self.too_many and self.monitor.counts.failed >= ENOUGH_TO_SHOW:
+            self.conclude(early=True)
+
+    def conclude(self, *, early: bool = False) -> None:
+        """Fail if there are too many bad rows, and warn if there are any."""
+        if self.first is None:
+            return
+        for (column, reason), rows in self.causes.most_common(LOGGED_CAUSES):
+            self.monitor.log(f"{rows:,} rejected{f' for column {column}' if column else ''}: {reason}")
+        counts = self.monitor.counts
+        share = f"{'At least ' if early else ''}{counts.failed:,} of {counts.received:,} rows"
+        share += " was rejected" if counts.failed == 1 else " were rejected"
+        first = (
+            f"{'It' if counts.failed == 1 else 'The first'} is at {_locate(self.first)}: {self.first.reason}"
+        )
+        if not self.too_many:
+            self.monitor.warn(f"{share}. {first}")
+            return
+        limit = f", more than the {self.max_percent:g}% allowed" if self.max_percent else ""
+        raise StepError(
+            "too_many_errors",
+            f"{share}{limit}, so nothing was loaded. {first} "
+            f"{_advise(self.first, self.plan)}, or {'raise' if self.max_percent else 'set'} "
+            "`max_error_percent` to load the rest.",
+        )
+
+
+def _advise(reject: Reject, plan: Plan | None) -> str:
+    if not plan:
+        return "Fix the source"
+    table, pairs = plan.table, zip(plan.sources, plan.targets, strict=True)
+    source, column = next((pair for pair in pairs if pair[0].name == reject.column), (None, None))
+    unkeyed = [name for name in plan.scope if table.key and name not in table.key]
+    if reject.code == "unique_violation" and unkeyed:
+        return f"Add {', '.join(unkeyed)} to the primary key of {table.name}, which all scopes share"
+    if reject.code == "not_null" and column:
+        return f"Fix the source, let {column.name} of {table.name} take NULL"
+    if not source or not column:
+        return "Fix the source"
+    if reject.code == guessed.CODE:
+        return (
+            f"To keep such values as they are, change {column.name} of {table.name} to text. Otherwise add "
+            f"`cast: {{{plan.fed.get(column.name, source.name)}: {column.kind}}}`"
+        )
+    narrow = f"{column.name} of {table.name} ({column.native_type})"
+    if reject.code in NO_ROOM and source.native_type:
+        return f"Widen {narrow} to hold the source's {source.native_type}"
+    is_guessed = column.name in plan.guessed
+    if reject.code in NO_ROOM or (is_guessed and reject.code == "out_of_range"):
+        return f"If the value is right, widen {narrow}. If not, fix the source"
+    if is_guessed and reject.code in OTHER_KIND:
+        return f"If the value is right, change {narrow} to text. If not, fix the source"
+    return "Fix the source"
+
+
+def _locate(reject: Reject) -> str:
+    place = f"{reject.file}, line {reject.line}" if reject.file else f"row {reject.line}"
+    return f"{place}, column {reject.column}" if reject.column else place

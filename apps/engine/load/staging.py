@@ -1,0 +1,250 @@
+"""Loads through a temporary table, from which rows are merged by key or inserted all at once."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from dataclasses import replace
+from datetime import UTC, date, datetime, timedelta
+from functools import lru_cache
+
+import pyarrow as pa
+
+from apps.engine.columns import Batch, Column, Kind
+from apps.engine.connectors.base import number_rows
+from apps.engine.connectors.database import RowRefused, TableName, quote, quote_all
+from apps.engine.errors import StepError
+from apps.engine.load.bisect import OneByOne, Sieve
+from apps.engine.load.insert import Inserter
+from apps.engine.load.key_owners import ROW
+from apps.engine.load.ownership import Guard
+from apps.engine.load.plan import Plan
+from apps.engine.load.prefetch import Shelf
+from apps.engine.load.rejects import Rejects
+from apps.engine.values.casts import cast
+
+# A row's cursor, where the target does not keep that.
+CURSOR = "towpath_cursor"
+NUMBERS = (Kind.INTEGER, Kind.DECIMAL, Kind.FLOAT)
+MOMENTS = (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
+# Clocks go back on the first Sunday from these days on: in Oceania, Europe and North America.
+AUTUMN_WEEKS = ((4, 1), (10, 25), (11, 1))
+
+
+class Stage(Inserter):
+    def __init__(
+        self,
+        guard: Guard,
+        plan: Plan,
+        rejects: Rejects,
+        cursor: Column | None,
+        *,
+        inserts: bool = True,
+        overwrites: bool = False,
+    ) -> None:
+        """`cursor` is the source's column whose newest value wins among rows that share a key."""
+        database = guard.database
+        self.guard, self.inserts, self.overwrites = guard, inserts, overwrites
+        self.cursor = cursor if plan.key else None
+        self.kept_cursor = next(
+            (kept for kept in plan.targets if self.cursor and plan.fed.get(kept.name) == self.cursor.name),
+            None,
+        )
+        self.extras = [Column(ROW, Kind.INTEGER)]
+        if self.cursor and not self.kept_cursor:
+            self.extras.append(replace(self.cursor, name=CURSOR, nullable=True))
+        name = TableName(database.temporary_schema, "towpath_stage")
+        super().__init__(database, name, [*plan.targets, *self.extras], rejects)
+        self.plan = plan
+        self.target = plan.table.name.sql
+        self.scratch = database.open_scratch(name, plan.table.name, plan.key_columns)
+        self.same_key = self.scratch.same_key
+        self.rows = 0
+        self.starts: list[int] = []  # each batch's first row
+
+    def load(self, batches: Iterable[Batch]) -> None:
+        database, counts = self.database, self.database.monitor.counts
+        self.scratch.create(self.plan.targets, self.extras)
+        # The target may refuse a row long after it was staged, and the reject needs the source's version.
+        with closing(Shelf()) as shelf:
+            self.insert(self._number(batches, shelf))
+            if self.rejects.too_many:
+                return
+            if self.rows and self.plan.key:
+                database.prepare_stage(self.table, self.plan.key)
+                self._drop_superseded()
+                self._check_owners()
+                self._check_key_is_unique()
+            if self.rows and not self._apply_whole():
+                self._apply_carefully(shelf)
+        counts.skipped = counts.received - counts.loaded - counts.failed
+        self.scratch.drop()
+
+    def _number(self, batches: Iterable[Batch], shelf: Shelf) -> Iterator[Batch]:
+        for batch in batches:
+            self.starts.append(self.rows)
+            shelf.put(Batch(batch.source_rows, batch.lines, batch.file))
+            data = batch.data.append_column(ROW, number_rows(self.rows, len(batch.data)).cast(pa.string()))
+            if self.cursor and not self.kept_cursor:
+                room = replace(self.cursor, system=self.database.system, nullable=True)
+                cursors = cast(batch.source_rows[self.cursor.name], self.cursor, room).values
+                data = data.append_column(CURSOR, cursors)
+            self.rows += len(data)
+            yield Batch(data, batch.lines, batch.file, original=batch.source_rows)
+
+    def _spell_cursor(self, alias: str) -> str:
+        if not self.cursor or not self.kept_cursor:
+            return f"{alias}.{CURSOR}"
+        value = f"{alias}.{quote(self.kept_cursor.name)}"
+        # As text, 9 would come after 10.
+        as_text = self.cursor.kind in NUMBERS and self.kept_cursor.kind is Kind.TEXT
+        return f"CAST({value} AS {self.scratch.number_type})" if as_text else value
+
+    def _drop_superseded(self) -> None:
+        """Of the rows that share a key, the one with the newest cursor wins, and then the last."""
+        cursor = self._spell_cursor("s")
+        newest = f"{cursor} IS NULL, {cursor} DESC, " if self.cursor else ""
+        self.scratch.keep_first(ROW, f"{newest}s.{ROW} DESC")
+
+    def _check_owners(self) -> None:
+        theirs = self.guard.match_theirs(self.plan.names) if self.inserts else None
+        changed = self._spell_changed()
+        if theirs and changed and self.scratch.meets(theirs, changed):
+            raise self.guard.refuse("overwrite")
+        self.guard.check_keys(self.scratch, self.rows, changed or "1 = 0", "overwrite", inserts=self.inserts)
+
+    def _check_key_is_unique(self) -> None:
+        if self.plan.table.key and set(self.plan.table.key) <= set(self.plan.key):
+            return
+        if self.database.query(
+            f"SELECT 1 FROM {self.table.sql} s JOIN {self.target} t ON {self.same_key} "
+            f"GROUP BY s.{ROW} HAVING count(*) > 1 LIMIT 1"
+        ):
+            raise StepError(
+                "key_not_unique",
+                f"Several rows of {self.plan.table.name} share a value of {', '.join(self.plan.key)}, so a "
+                "merge cannot tell which to update. Remove the repeats, or name another `key`.",
+            )
+
+    def _apply_whole(self) -> bool:
+        with suppress(RowRefused), self.database.savepoint():
+            self._apply("1 = 1")
+            return True
+        return False
+
+    def _apply_carefully(self, shelf: Shelf) -> None:
+        self.scratch.index(ROW)
+        fetch = lru_cache(1)(shelf.get)
+        waiting: dict[int, RowRefused] = {}
+
+        def reject(place: int, refusal: RowRefused) -> None:
+            number = bisect_right(self.starts, place) - 1
+            self.rejects.refuse(refusal, fetch(number), place - self.starts[number])
+
+        def refuse(place: int, refusal: RowRefused) -> None:
+            if not self.database.query(f"SELECT 1 FROM {self.table.sql} WHERE {ROW} = {place}"):
+                # With no row to blame, it is the statement that the database refuses.
+                raise StepError(refusal.code, refusal.message)
+            if self.plan.table.refers_to_itself and refusal.code == "foreign_key_violation":
+                waiting[place] = refusal
+            else:
+                reject(place, refusal)
+
+        def apply_range(start: int, stop: int) -> None:
+            self._apply(f"s.{ROW} >= {start} AND s.{ROW} < {stop}")
+
+        def apply_places(places: list[int], sieve: Sieve) -> None:
+            sieve.run(
+                len(places),
+                lambda start, stop: self._apply(f"s.{ROW} IN ({_spell_places(places[start:stop])})"),
+                lambda index, refusal: refuse(places[index], refusal),
+            )
+
+        suspects = self.database.open_lookout(self.plan.table.name, self.plan.targets).search_stage(
+            self.table, ROW
+        )
+        if suspects and not self.plan.table.refers_to_itself:
+            apply_places(suspects, OneByOne(self.database))
+            self.database.execute(f"DELETE FROM {self.table.sql} WHERE {ROW} IN ({_spell_places(suspects)})")
+            if self._apply_whole():
+                return
+        # Rows that refer to each other must stay together for as long as they can.
+        stride = self.rows if self.plan.table.refers_to_itself else None
+        Sieve(self.database, stride).run(self.rows, apply_range, refuse)
+        # A child may have come before its parent, so those rows are tried until no more of them go in.
+        # Turning the order round each time lets a long line of descent in at once.
+        while places := list(reversed(waiting)):
+            waiting.clear()
+            for start in range(0, len(places), 1000):
+                apply_places(places[start : start + 1000], Sieve(self.database))
+            if len(waiting) == len(places):
+                break
+        for place in sorted(waiting):
+            reject(place, waiting[place])
+
+    def _apply(self, chosen: str) -> None:
+        # Inserting first would make the update look at the new rows too, but an old row may refer to one.
+        if self.plan.table.refers_to_itself:
+            inserted, updated = self._insert_new(chosen), self._update_changed(chosen)
+        else:
+            updated, inserted = self._update_changed(chosen), self._insert_new(chosen)
+        counts = self.database.monitor.counts
+        counts.inserted += inserted
+        counts.updated += updated
+        counts.loaded += inserted + updated
+
+    def _spell_not_older(self) -> str:
+        if not self.kept_cursor or self.overwrites:
+            return "1 = 1"
+        old, new = self._spell_cursor("t"), self._spell_cursor("s")
+        condition = f"{old} IS NULL OR {new} IS NULL OR {new} >= {old}"
+        if self.kept_cursor.kind is Kind.TIMESTAMP and self.plan.keeps_source_key:
+            # After clocks go back, a row's later version may have the earlier local time.
+            old_hour, new_hour = (f"SUBSTR(CAST({value} AS CHAR(40)), 1, 13)" for value in (old, new))
+            condition += f" OR ({old_hour} = {new_hour} AND {new_hour} IN ({_spell_repeated_hours()}))"
+        if self.kept_cursor.kind in MOMENTS:
+            # A cursor that is ahead of every time zone is a mistake, and must not block its own correction.
+            condition += f" OR {old} >= '{(datetime.now(UTC) + timedelta(days=2)).date()}'"
+        return f"({condition})"
+
+    def _list_updated(self) -> list[str]:
+        return [
+            name for name in self.plan.names if name not in {*self.plan.key, *self.plan.table.insert_only}
+        ]
+
+    def _spell_changed(self) -> str | None:
+        if not (compared := [quote(name) for name in self._list_updated() if name not in self.plan.stamps]):
+            return None
+        return self.database.spell_difference(
+            [f"t.{name}" for name in compared], [f"s.{name}" for name in compared]
+        )
+
+    def _update_changed(self, chosen: str) -> int:
+        if not self.plan.key or not (changed := self._spell_changed()):
+            return 0
+        names = [quote(name) for name in self._list_updated()]
+        return self.scratch.update_target(names, f"{chosen} AND {self._spell_not_older()} AND {changed}")
+
+    def _insert_new(self, chosen: str) -> int:
+        if not self.inserts:
+            return 0
+        rows = f"{self.table.sql} AS s"
+        if self.plan.key:
+            rows += f" LEFT JOIN {self.target} AS t ON {self.same_key}"
+            chosen += f" AND t.{quote(self.plan.key[0])} IS NULL"
+        return self.scratch.insert_into_target(
+            f"INSERT {self.database.on_conflict} INTO {self.target} ({quote_all(self.plan.names)}) "
+            f"{self.database.insert_override} "
+            f"SELECT {', '.join(f's.{quote(name)}' for name in self.plan.names)} FROM {rows} WHERE {chosen}"
+        )
+
+
+def _spell_repeated_hours() -> str:
+    """The hours that a local time may have had twice, since 2015."""
+    years = range(2015, datetime.now(UTC).year + 1)
+    weeks = (date(year, month, day) for year in years for month, day in AUTUMN_WEEKS)
+    sundays = (start + timedelta(days=6 - start.weekday()) for start in weeks)
+    return ", ".join(f"'{sunday} {hour:02}'" for sunday in sundays for hour in range(4))
+
+
+def _spell_places(places: Iterable[int]) -> str:
+    return ", ".join(map(str, places))

@@ -1,0 +1,113 @@
+"""A bounded look at what a connection holds, through the readers that a copy uses. Answers fit in JSON."""
+
+import re
+import time
+from typing import Any
+
+from apps.engine.columns import Batch, Column, Kind
+from apps.engine.connectors import connect
+from apps.engine.connectors.database import Database
+from apps.engine.connectors.reader import Reader
+from apps.engine.definition.copy import SourceSpec
+from apps.engine.definition.files import FileOptions
+from apps.engine.definition.pagination import PagingSpec
+from apps.engine.endpoints import Endpoint, scrub
+from apps.engine.errors import StepError
+from apps.engine.formats.read.reader import FileReader
+from apps.engine.monitor import Monitor
+
+MAX_NAMES = 2_000
+MAX_ROWS = 20
+MAX_CELLS = 4_000
+MAX_CELL_CHARACTERS = 200
+MAX_REJECTS = 5
+# A doubt such as a row of totals can lie at a file's end, so the file is read on for this long.
+READ_ON_SECONDS = 6
+
+
+def list_sources(endpoint: Endpoint, monitor: Monitor, search: str) -> dict[str, Any]:
+    with connect(endpoint, monitor) as connector:
+        connector.forgo_writing()
+        names = [name for name in connector.list_sources() if search.casefold() in name.casefold()]
+    names.sort(key=str.casefold)
+    return {"kind": connector.source_key, "names": names[:MAX_NAMES], "count": len(names)}
+
+
+def find_existing(endpoint: Endpoint, monitor: Monitor, names: list[str]) -> list[str]:
+    """Those of some tables or files that are there."""
+    with connect(endpoint, monitor) as connector:
+        connector.forgo_writing()
+        there = set(connector.list_sources())
+        if there and isinstance(connector, Database):
+            return [name for name in names if connector.inspect(connector.locate(name))]
+        return [name for name in names if name in there]
+
+
+def preview(endpoint: Endpoint, monitor: Monitor, source: dict[str, Any]) -> dict[str, Any]:
+    """Where the source cannot be read, `problem` says why and which options could settle it."""
+    spec = SourceSpec(connection=endpoint.name, **source)
+    found: dict[str, Any] = {"columns": [], "rows": [], "keys": [], "refers_to": [], "rejects": []}
+    found |= {"row_count": None, "rejected": 0, "problem": None, "settled": {}}
+    try:
+        with connect(endpoint, monitor) as connector:
+            connector.forgo_writing()
+            if isinstance(connector, Database):
+                found |= _find_constraints(connector, spec)
+            found |= _read(
+                connector.read_sample(spec, MAX_ROWS), reads_on=bool(spec.path) and not endpoint.is_web
+            )
+    except StepError as error:
+        message = scrub(error.message, [endpoint])
+        named = dict.fromkeys(re.findall(r"`(\w+)", message)) if spec.path else {}
+        options = [name for name in named if name in FileOptions.model_fields | PagingSpec.model_fields]
+        found["problem"] = {"code": error.code, "message": message, "options": options}
+    return found
+
+
+def _find_constraints(database: Database, source: SourceSpec) -> dict[str, Any]:
+    table = database.find_source_table(source)
+    required = {column.name for column in table.columns if not column.nullable}
+    unique = [key for key in database.list_unique_keys(table.name) if required.issuperset(key)]
+    keys = [list(table.key)] if table.key else []
+    return {
+        "keys": keys + [key for key in unique if set(key) != set(table.key)],
+        "refers_to": sorted({name.spelling for name in database.list_referenced(table.name)}),
+    }
+
+
+def _read(reader: Reader, *, reads_on: bool) -> dict[str, Any]:
+    deadline = time.monotonic() + READ_ON_SECONDS
+    columns = reader.select(dict.fromkeys(reader.names))
+    wanted = min(MAX_ROWS, MAX_CELLS // max(len(columns), 1))
+    rows: list[list[str | None]] = []
+    rejects: list[dict[str, Any]] = []
+    count, rejected, is_whole = 0, 0, reads_on
+    for batch in reader.batches():
+        rows += _take(batch, wanted - len(rows))
+        count, rejected = count + len(batch.data), rejected + len(batch.rejects)
+        shown = batch.rejects[: MAX_REJECTS - len(rejects)]
+        rejects += [{"line": one.line, "reason": one.reason} for one in shown]
+        if time.monotonic() > deadline or (not reads_on and count > MAX_ROWS):
+            is_whole = False
+            break
+    return {
+        "columns": [{"name": one.name, "kind": one.kind.value, "type": _spell_type(one)} for one in columns],
+        "rows": rows,
+        "row_count": count if is_whole else None,
+        "rejected": rejected,
+        "rejects": rejects,
+        "settled": reader.settled_options if isinstance(reader, FileReader) else {},
+    }
+
+
+def _take(batch: Batch, count: int) -> list[list[str | None]]:
+    columns = (column.to_pylist() for column in batch.data.slice(0, count).columns)
+    return [[_shorten(value) for value in row] for row in zip(*columns, strict=True)]
+
+
+def _shorten(value: str | None) -> str | None:
+    return f"{value[:MAX_CELL_CHARACTERS]}…" if value and len(value) > MAX_CELL_CHARACTERS else value
+
+
+def _spell_type(column: Column) -> str:
+    return column.native_type if column.kind is Kind.OTHER and column.native_type else column.kind.value

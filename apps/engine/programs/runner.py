@@ -1,0 +1,108 @@
+"""Runs a task's or a command's process under its warden."""
+
+import os
+import select
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from apps.engine import ledger
+from apps.engine.connectors import connect, find_endpoint
+from apps.engine.connectors.database import Database
+from apps.engine.connectors.store import FileStore
+from apps.engine.definition.programs import ProgramSpec
+from apps.engine.endpoints import Endpoint, scrub
+from apps.engine.errors import StepError
+from apps.engine.job import Job, Table
+from apps.engine.monitor import Activity, Monitor
+from apps.engine.programs.catalog import Program
+from apps.engine.programs.environment import build_environment
+from apps.engine.programs.transcript import Transcript
+
+WARDEN = str(Path(__file__).with_name("reaper.py"))
+POLL_SECONDS = 0.05
+
+
+def find_tables(spec: ProgramSpec, job: Job) -> list[Table]:
+    if not spec.connection:
+        return []
+    with connect(find_endpoint(job.endpoints, spec.connection), job.monitor) as target:
+        if not isinstance(target, Database | FileStore):
+            return []
+        one_writer = isinstance(target, Database) and target.one_writer
+        names = spec.writes or ((ledger.NAME,) if one_writer else ())
+        return list({table.key: table for table in map(target.identify, names)}.values())
+
+
+def make_mask(program: Program, job: Job) -> Callable[[str], str]:
+    known = [secret for endpoint in job.endpoints.values() for secret in endpoint.secrets.values()]
+    known += [value for name, value in job.reporting.items() if name.endswith("_KEY")]
+    # Output is masked a line at a time, and a key may have many.
+    lines = [line for secret in (*known, *program.secrets.values()) for line in secret.splitlines()]
+    return partial(scrub, endpoints=[Endpoint("", "", secrets={line: line for line in lines})])
+
+
+def run_program(
+    command: Sequence[str], spec: ProgramSpec, program: Program, job: Job, *, files: Sequence[int] = ()
+) -> None:
+    """Return once the program has succeeded, and all that it started has ended."""
+    monitor = job.monitor
+    monitor.check()
+    monitor.activity = Activity.SCRIPT
+    endpoint = find_endpoint(job.endpoints, spec.connection) if spec.connection else None
+    scratch = tempfile.mkdtemp(prefix="towpath-")
+    try:
+        warden = subprocess.Popen(
+            [sys.executable, "-I", "-S", WARDEN, scratch, *command],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            cwd=program.folder or scratch,
+            env=_offer_reporting(build_environment(program, endpoint, scratch, job.run_id), job),
+            pass_fds=files,
+            # A signal to the worker's whole group must leave the warden alive to clear up.
+            start_new_session=True,
+        )
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        message = f"{spec.name} cannot be started: {cause}. Ask a site admin to check how it is installed."
+        raise StepError("program_failed", message) from None
+    else:
+        with warden:
+            _attend(warden, monitor, Transcript(monitor, make_mask(program, job)))
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    if warden.returncode:
+        monitor.check()
+        message = f"{spec.name} ended with exit code {warden.returncode}. Its output is in the log."
+        raise StepError("program_failed", message)
+
+
+def _offer_reporting(environment: dict[str, str], job: Job) -> dict[str, str]:
+    """A program that the site has pointed at another server must not send it this one's key."""
+    own = ("OPENLINEAGE_URL", "OPENLINEAGE_CONFIG", "OPENLINEAGE__TRANSPORT")
+    return (
+        environment if any(name.startswith(own) for name in environment) else {**job.reporting, **environment}
+    )
+
+
+def _attend(warden: "subprocess.Popen[bytes]", monitor: Monitor, transcript: Transcript) -> None:
+    assert warden.stdin
+    assert warden.stdout
+    output = select.poll()
+    output.register(warden.stdout, select.POLLIN)
+    while True:
+        if monitor.stopped.is_set():
+            warden.stdin.close()
+        ended = warden.poll() is not None
+        if output.poll(POLL_SECONDS * 1000):
+            if not (chunk := os.read(warden.stdout.fileno(), 65536)):
+                break
+            transcript.add(chunk)
+        elif ended:
+            break
+    transcript.close()

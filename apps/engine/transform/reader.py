@@ -1,0 +1,219 @@
+"""A source as its definition reshapes it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
+from datetime import UTC, datetime
+from itertools import chain
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from apps.engine.columns import Batch, Column, Kind, Reject, find_name, fold_name
+from apps.engine.connectors.reader import Reader
+from apps.engine.definition.columns import ShapeOptions
+from apps.engine.errors import StepError
+from apps.engine.job import Job
+from apps.engine.transform.expressions.evaluator import Evaluator
+from apps.engine.transform.expressions.parser import Node, list_uses, parse
+from apps.engine.transform.layout import list_copied, require, sort_casts
+from apps.engine.values.casts import cast
+from apps.engine.values.row_errors import Faults
+from apps.engine.values.typed import from_arrow
+
+# What a rejected row holds in the place of a value that the target would not have got as it came.
+WITHHELD = "(withheld)"
+
+
+class Shaped:
+    def __init__(self, reader: Reader, spec: ShapeOptions, job: Job, cursor: str | None) -> None:
+        self.reader = reader
+        self.spec = spec
+        self.job = job
+        self.cursor = cursor
+        self.copied = list_copied(reader.names, spec)
+        self.declared, self.declared_made = sort_casts(reader.names, spec)
+        self.fixed = _list_fixed(spec, job)
+        made = [*spec.constants, *spec.compute, *spec.stamps]
+        names = [*self.copied, *made]
+        if not spec.columns and not spec.rename:
+            # A column that is computed anew keeps its place.
+            places = {find_name(name, names): place for place, name in enumerate(reader.names)}
+            names.sort(key=lambda name: places.get(name, len(reader.names)))
+        self.names = names
+        new_names = {source: name for name, source in self.copied.items()}
+        self.key = [new_names[name] for name in reader.key] if set(reader.key) <= set(new_names) else []
+        self.loaded: set[str] = set()  # the source's columns whose values go to the target
+        self._begun: Iterator[Batch] | None = None
+        self.given: dict[str, Column] = {}  # the source's columns, as it gives them
+        self.typed: dict[str, Column] = {}  # the same, as expressions see them
+        self.selected: list[Column] = []
+        self.formulas: dict[str, Node] = {}
+        self.made: dict[str, Column] = {}  # constants, stamps and computed columns, before any cast
+
+    @property
+    def cursor_column(self) -> Column | None:
+        return self.given[self.cursor] if self.cursor else None
+
+    def is_guessed(self, name: str) -> bool:
+        """Whether a selected column has its type from its values, and not from a database or a `cast`."""
+        if name in self.formulas and name not in self.declared_made:
+            uses = list_uses(self.formulas[name])
+            sources = [require(used, self.reader.names, "compute") for used, kind in uses if not kind]
+        else:
+            sources = [self.copied[name]] if name in self.copied else []
+        return any(source not in self.declared and not self.given[source].native_type for source in sources)
+
+    def redact(self, reject: Reject) -> Reject:
+        """A rejected row without the values that the step leaves out or overwrites."""
+        withheld = [name for name in self.reader.names if name not in self.loaded]
+        if not (withheld or self.spec.columns or self.spec.exclude):
+            return reject
+        if not reject.row or (reject.value is not None and not reject.column):
+            # It could not be split into columns, so any part of it may be such a value.
+            return replace(reject, value=reject.value and WITHHELD, row={})
+        row = {name: reject.row.get(name) if name in self.loaded else WITHHELD for name in self.reader.names}
+        is_hidden = reject.column not in self.loaded and fold_name(reject.column) in map(fold_name, withheld)
+        return replace(reject, value=WITHHELD if is_hidden else reject.value, row=row)
+
+    def has_lost(self, source_name: str) -> bool:
+        """Whether the source lacks a column that the definition would load."""
+        meant = self.spec.columns or find_name(source_name, self.spec.exclude)
+        return not meant and find_name(source_name, self.reader.names) is None
+
+    def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
+        spec = self.spec
+        self.formulas = {name: parse(text) for name, text in spec.compute.items() if name in wanted}
+        self._select_source(wanted)
+        self.made = {name: column for name, (column, _) in self.fixed.items()}
+        if self.formulas or spec.where:
+            with closing(Evaluator(self.typed, self.job)) as evaluator:
+                self.made |= {name: evaluator.describe(name, node) for name, node in self.formulas.items()}
+                if spec.where and evaluator.describe("where", parse(spec.where)).kind is not Kind.BOOLEAN:
+                    raise StepError("bad_expression", "`where` must be a condition, such as `quantity > 0`.")
+        self.selected = [replace(self._describe(name), name=name) for name in wanted]
+        return list(self.selected)
+
+    def _describe(self, name: str) -> Column:
+        if (source := self.copied.get(name)) is not None:
+            return self.declared.get(source) or self.given[source]
+        return self.declared_made.get(name) or self.made[name]
+
+    def _select_source(self, wanted: Mapping[str, Column | None]) -> None:
+        names = self.reader.names
+        uses: dict[str, Column | None] = {self.cursor: None} if self.cursor else {}
+        for option, nodes in (
+            ("compute", list(self.formulas.values())),
+            ("where", [parse(self.spec.where)] if self.spec.where else []),
+        ):
+            for name, kind in (use for node in nodes for use in list_uses(node)):
+                found = require(name, names, option)
+                uses[found] = uses.get(found) or (Column(found, kind) if kind else None)
+        bound = {self.copied[name]: column for name, column in wanted.items() if name in self.copied}
+        self.loaded = set(bound)
+        # Rows must be counted even if they get only constants.
+        needed = (bound | uses | bound) or {name: Column(name) for name in names[:1]}
+        needed |= {name: column for name, column in self.declared.items() if name in needed}
+        self.given = {column.name: column for column in self.reader.select(needed)}
+        for name in uses:
+            column = self.given[name]
+            # A file gives text, spelled for the column that it is bound for.
+            untyped = column.kind is Kind.TEXT and not column.system
+            hint = needed[name] if untyped else None
+            seen = self.declared.get(name) or hint
+            self.typed[name] = Column(name, seen.kind) if seen else column
+
+    def list_unchanged(self) -> list[str] | None:
+        """The source's name for each selected column, if all its rows and values go on as they are."""
+        if (
+            self.spec.cast
+            or self.spec.where
+            or any(column.name not in self.copied for column in self.selected)
+        ):
+            return None
+        return [self.copied[column.name] for column in self.selected]
+
+    def has_rows(self) -> bool:
+        """Whether the source gives any row, good or bad. `batches` still gives them all."""
+        batches = self.batches()
+        first = next((one for one in batches if len(one.data) or one.rejects or one.skipped), None)
+        self._begun = chain([first] if first else [], batches)
+        return first is not None
+
+    def batches(self) -> Iterator[Batch]:
+        if self._begun is not None:
+            return self._begun
+        spec = self.spec
+        untouched = [self.copied.get(column.name) for column in self.selected] == list(self.given)
+        if untouched and not (spec.rename or spec.cast or spec.where):
+            return self.reader.batches()
+        return self._reshape()
+
+    def _reshape(self) -> Iterator[Batch]:
+        where = parse(self.spec.where) if self.spec.where else None
+        with closing(Evaluator(self.typed, self.job)) as evaluator:
+            for batch in self.reader.batches():
+                kept = self._filter(batch, where, evaluator) if where else batch
+                yield self._make_columns(kept, evaluator)
+
+    def _filter(self, batch: Batch, where: Node, evaluator: Evaluator) -> Batch:
+        faults = Faults()
+        verdicts = evaluator.evaluate(
+            "where", where, len(batch.data), lambda name: self._read(batch, name, faults), faults
+        )
+        judged = faults.remove(replace(batch, data=pa.record_batch([verdicts], ["met"]), original=batch.data))
+        kept = judged.filter(pc.equal(judged.data["met"], "t").fill_null(False))
+        skipped = batch.skipped + len(judged.data) - len(kept.data)
+        return replace(kept, data=kept.source_rows, original=None, skipped=skipped)
+
+    def _read(self, batch: Batch, name: str, faults: Faults) -> pa.StringArray:
+        """A source column in the type that is declared for it, or that expressions see."""
+        column = self.declared.get(name) or self.typed[name]
+        result = cast(batch.data[name], self.given[name], replace(column, nullable=True))
+        faults.note(name, result.problems, batch.data[name])
+        return result.values
+
+    def _make_columns(self, batch: Batch, evaluator: Evaluator) -> Batch:
+        arrays, faults = [], Faults()
+        for column in self.selected:
+            name = column.name
+            if (source := self.copied.get(name)) is not None:
+                arrays.append(
+                    self._read(batch, source, faults) if source in self.declared else batch.data[source]
+                )
+                continue
+            if name in self.fixed:
+                values = pa.repeat(pa.scalar(self.fixed[name][1], pa.string()), len(batch.data))
+            else:
+                values = evaluator.evaluate(
+                    name,
+                    self.formulas[name],
+                    len(batch.data),
+                    lambda used: self._read(batch, used, faults),
+                    faults,
+                )
+            if name in self.declared_made:
+                result = cast(values, self.made[name], column)
+                faults.note(name, result.problems, values)
+                values = result.values
+            arrays.append(values)
+        data = pa.record_batch(arrays, [column.name for column in self.selected])
+        return faults.remove(replace(batch, data=data, original=batch.source_rows))
+
+
+def _list_fixed(spec: ShapeOptions, job: Job) -> dict[str, tuple[Column, str | None]]:
+    """The columns that have one value in every row, each with its canonical text."""
+    fixed: dict[str, tuple[Column, str | None]] = {}
+    for name, value in spec.constants.items():
+        if isinstance(value, bool):
+            fixed[name] = Column(name, Kind.BOOLEAN), "t" if value else "f"
+        else:
+            fixed[name] = Column(name), value
+    for name, stamp in spec.stamps.items():
+        if stamp == "run_id":
+            fixed[name] = Column(name, Kind.INTEGER), str(job.run_id)
+        else:
+            # Whole seconds fit a column of any precision.
+            now = from_arrow(pa.array([datetime.now(UTC).replace(microsecond=0)]))
+            fixed[name] = Column(name, Kind.TIMESTAMPTZ), now[0].as_py()
+    return fixed

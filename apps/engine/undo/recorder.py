@@ -1,0 +1,91 @@
+"""Keeps the rows that a load adds and removes, in the load's own transaction. An update does both."""
+
+from collections.abc import Mapping
+
+from apps.engine.connectors.database import Database, TableInfo, quote, quote_all
+from apps.engine.incremental.stream import Stream
+from apps.engine.job import Job
+from apps.engine.ledger import Entry
+from apps.engine.undo.journal import Journal, Load
+from apps.engine.undo.references import find_cascade
+
+
+class Recorder:
+    """SQLite tells of its changes through temporary triggers.
+
+    On PostgreSQL a trigger would lock readers out, so there each statement returns the rows that it wrote.
+    """
+
+    def __init__(self, database: Database, stream: Stream, job: Job) -> None:
+        assert stream.table
+        self.database, self.job = database, job
+        self.journal = Journal(database)
+        prior = stream.latest.seq if stream.latest else 0
+        self.load = Load(job.claim.hex, stream.name, stream.table.spelling, prior, dict(stream.state) or None)
+        self.rows = self.journal.name_rows(self.load.claim)
+        self.needs_statements = database.system == "postgresql"
+
+    def watch(self, table: TableInfo, key: list[str], *, replaces: bool, scope: Mapping[str, str]) -> None:
+        database, load = self.database, self.load
+        self.table = table
+        if not self.needs_statements and not database.query(
+            "SELECT 1 FROM sqlite_master WHERE name = :name AND rootpage > 0", name=table.name.name
+        ):
+            load.obstacle = f"{table.name} is a view or a virtual table."
+            return
+        load.columns = [[column.name, column.native_type] for column in table.columns]
+        load.key, load.replaces, load.scope = key, replaces, dict(scope)
+        names = {f"c{index}": quote(column.name) for index, column in enumerate(table.columns)}
+        if self.needs_statements:
+            chosen = ", ".join(f"{name} AS {kept}" for kept, name in names.items())
+            database.execute(
+                f"CREATE TABLE {self.rows} AS SELECT 0 AS sign, {chosen} FROM {table.name.sql} LIMIT 0"
+            )
+            return
+        # Columns with no type convert nothing.
+        database.execute(f"CREATE TABLE {self.rows} (sign, {', '.join(names)})")
+        old, new = (
+            f"INSERT INTO {self.rows} VALUES ({sign}, {', '.join(f'{row}.{n}' for n in names.values())});"
+            for sign, row in ((-1, "OLD"), (1, "NEW"))
+        )
+        for event, body in (("INSERT", new), ("UPDATE", old + new), ("DELETE", old)):
+            on = f"AFTER {event} ON main.{table.name.sql}"
+            database.execute(f"CREATE TEMP TRIGGER towpath_{event} {on} BEGIN {body} END")
+
+    def spell_kept(self, sql: str, sign: int, returned: str = "*") -> str:
+        """A statement that also keeps the rows that it writes."""
+        if not self.needs_statements:
+            return sql
+        keeping = f"INSERT INTO {self.rows} SELECT {sign}, * FROM towpath_written"
+        return f"WITH towpath_written AS ({sql} RETURNING {returned}) {keeping}"
+
+    def update(self, sql: str, chosen: str) -> int:
+        """`chosen` is the FROM and WHERE of the rows `t` that the statement changes."""
+        if not self.needs_statements:
+            return self.database.execute(sql)
+        kept = self.database.execute(
+            f"INSERT INTO {self.rows} SELECT -1, t.* {chosen} FOR NO KEY UPDATE OF t"
+        )
+        if (updated := self.database.execute(self.spell_kept(sql, 1, "t.*"))) != kept:
+            self.load.obstacle = f"A trigger or another program interfered with updating {self.table.name}."
+        return updated
+
+    def foresee_deletions(self, keys: str) -> None:
+        doomed = f"({quote_all(self.load.key)}) IN (SELECT {quote_all(self.load.key)} FROM {keys})"
+        if child := find_cascade(self.database, self.table, doomed):
+            self.load.obstacle = f"Its deletions also changed rows of {child}, through a foreign key."
+
+    def conclude(self, entry: Entry) -> None:
+        load, keeping = self.load, self.job.keeping
+        assert keeping
+        entry.notes["kept_for"] = self.job.run_id
+        load.head = entry.records[0].seq if entry.records else load.prior
+        if load.obstacle:
+            self.job.monitor.log(f"This load cannot be undone. {load.obstacle}")
+        if load.columns and (load.obstacle or not self.database.query(f"SELECT 1 FROM {self.rows} LIMIT 1")):
+            for event in () if self.needs_statements else ("INSERT", "UPDATE", "DELETE"):
+                self.database.execute(f"DROP TRIGGER temp.towpath_{event}")
+            self.database.execute(f"DROP TABLE {self.rows}")
+            load.columns = []
+        self.journal.add(load, keeping.prefix, self.job.run_id)
+        self.journal.prune(keeping.prefix, keeping.runs)
