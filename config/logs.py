@@ -14,7 +14,7 @@ from urllib.parse import unquote
 from django.core.exceptions import ImproperlyConfigured
 
 if TYPE_CHECKING:
-    from apps.execution.heartbeat import Heartbeat
+    from apps.execution.worker.heartbeat import Heartbeat
 
 MASK = "***"
 SECRET_VARIABLES = (
@@ -97,7 +97,7 @@ class JsonFormatter(logging.Formatter):
 
 def _find_heartbeat() -> "Heartbeat | None":
     """A process works on one node at a time, so that node is what all its threads log about."""
-    module = sys.modules.get("apps.execution.heartbeat")
+    module = sys.modules.get("apps.execution.worker.heartbeat")
     kind = getattr(module, "Heartbeat", ())
     found: list[Any] = [thread for thread in threading.enumerate() if isinstance(thread, kind)]
     return found[-1] if found else None

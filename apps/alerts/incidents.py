@@ -6,7 +6,7 @@ from typing import Any
 from django.db.models import Exists, OuterRef, QuerySet
 
 from apps.alerts.models import FINDING_KINDS, Finding, Incident
-from apps.execution.coverage import find_same_work
+from apps.execution.orchestration.same_work import find_same_work
 from apps.runs.models import Run
 from apps.workflows.models import Workflow
 

@@ -3,11 +3,11 @@ import time
 
 from celery import shared_task
 
-from apps.execution import hints, shutdown
-from apps.execution.dispatch import claim_node
-from apps.execution.errands import run_errands
-from apps.execution.settling import settle_lost_claims
-from apps.execution.working import work_on
+from apps.execution.worker import queue, shutdown
+from apps.execution.worker.dispatch import claim_node
+from apps.execution.worker.execute import work_on
+from apps.execution.worker.recovery import settle_lost_claims
+from apps.execution.worker.rpc import run_errands
 from apps.exports.working import work_on_exports
 
 # Going straight on to the next node saves a trip through the broker. The limit lets Celery tend the process.
@@ -24,7 +24,7 @@ def look_for_work(agent: str) -> None:
         if (node := claim_node(agent, is_likely=node is not None)) is None:
             return
         work_on(node, may_exit=True)
-    hints.hint_work(agent)
+    queue.hint_work(agent)
 
 
 @shared_task

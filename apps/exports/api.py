@@ -9,7 +9,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from apps.execution.hints import hint_export
+from apps.execution.worker.queue import hint_export
 from apps.exports.models import Export, State
 from apps.exports.services import find_export, open_file, start_export
 from apps.exports.sources import Source

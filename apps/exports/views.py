@@ -8,7 +8,7 @@ from django.utils.http import content_disposition_header
 from django.views import View
 from django.views.decorators.http import require_safe
 
-from apps.execution.hints import hint_export
+from apps.execution.worker.queue import hint_export
 from apps.exports.models import Export, State
 from apps.exports.services import Stream, find_export, open_file, start_export
 from apps.exports.sources import Source

@@ -12,8 +12,8 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from apps.execution import listening
-from apps.execution.reporting import find_reporting_node
+from apps.execution.triggers import webhook
+from apps.execution.worker.openlineage import find_reporting_node
 from apps.interop.openlineage.intake import accept_event, require_sender
 from apps.nodes.models import Node
 from apps.permissions.api import get_member
@@ -54,16 +54,16 @@ class Intake(APIView):
             super().perform_authentication(request)
 
     def handle_exception(self, exc: Exception) -> Response:
-        if isinstance(exc, listening.TooLarge):
+        if isinstance(exc, webhook.TooLarge):
             return Response({"code": "too_large", "detail": str(exc)}, 413)
         return super().handle_exception(exc)
 
     def read(self, request: Request) -> tuple[Member | Node, Any]:
         sender = request.auth if isinstance(request.auth, Node) else get_member(request)
         require_sender(sender)
-        too_large = listening.TooLarge(f"A body may have {MAX_MEGABYTES} MB, unpacked. Send fewer events.")
+        too_large = webhook.TooLarge(f"A body may have {MAX_MEGABYTES} MB, unpacked. Send fewer events.")
         content = io.BytesIO()
-        for chunk in listening.unpack(open_body(request), MAX_MEGABYTES * listening.MEGABYTE, too_large):
+        for chunk in webhook.unpack(open_body(request), MAX_MEGABYTES * webhook.MEGABYTE, too_large):
             content.write(chunk)
         try:
             return sender, json.loads(content.getvalue())
@@ -94,7 +94,7 @@ class BatchIntake(Intake):
         if not isinstance(events, list):
             raise Invalid("A batch is a JSON array of events. Send a single one to /api/v1/lineage.")
         if len(events) > MAX_EVENTS:
-            raise listening.TooLarge(f"A batch may have {MAX_EVENTS:,} events. Send several batches.")
+            raise webhook.TooLarge(f"A batch may have {MAX_EVENTS:,} events. Send several batches.")
         failed = []
         for index, event in enumerate(events):
             try:

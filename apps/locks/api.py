@@ -5,7 +5,7 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from apps.execution.releasing import force_release
+from apps.execution.actions.force_release import force_release
 from apps.locks.filters import LockFilterSet
 from apps.locks.models import Lock
 from apps.locks.serializers import LockSerializer

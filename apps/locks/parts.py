@@ -4,7 +4,7 @@ from typing import Any
 from django.db.models import QuerySet
 from django.db.models.functions import Coalesce
 
-from apps.execution.releasing import explain_no_release
+from apps.execution.actions.force_release import explain_no_release
 from apps.locks.filters import LockFilterSet
 from apps.locks.models import Lock
 from apps.locks.tables import LockTable, SiteLockTable

@@ -7,10 +7,11 @@ from datetime import datetime, timedelta
 from django.db import transaction
 from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery
 
-from apps.execution import broker, hints
-from apps.execution.deleting import erase_runs
+from apps.execution import broker
+from apps.execution.actions.delete import erase_runs
 from apps.execution.models import RunChange
 from apps.execution.transitions import read_clock, transition
+from apps.execution.worker import queue
 from apps.locks.models import Lock
 from apps.nodes.models import LogLine, Node, RejectPart
 from apps.permissions import audit
@@ -53,8 +54,8 @@ def set_retention(*, member: Member, **periods: int | None) -> Tenant:
 
 def hint_at_retention() -> None:
     """A duty of the clock. Removing is left to a worker, which may reach the file storage."""
-    if _find_due().exists() and broker.count_messages(hints.EXPORT_QUEUE) == 0:
-        broker.send("apps.monitoring.tasks.apply_retention", hints.EXPORT_QUEUE, DEFAULT_AGENT, 1)
+    if _find_due().exists() and broker.count_messages(queue.EXPORT_QUEUE) == 0:
+        broker.send("apps.monitoring.tasks.apply_retention", queue.EXPORT_QUEUE, DEFAULT_AGENT, 1)
 
 
 def work_on_retention() -> None:

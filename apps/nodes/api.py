@@ -14,7 +14,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.utils.urls import replace_query_param
 
-from apps.execution.reloading import reload_rejects
+from apps.execution.actions.reload_rejects import reload_rejects
 from apps.nodes import downloads
 from apps.nodes.errors import count_failures, count_rejects
 from apps.nodes.filters import LogQuery, LogQuerySerializer

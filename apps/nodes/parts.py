@@ -9,7 +9,7 @@ from django.http import QueryDict
 from django.urls import reverse
 from django.utils.http import urlencode
 
-from apps.execution.reloading import explain_no_reload
+from apps.execution.actions.reload_rejects import explain_no_reload
 from apps.nodes import errors, hierarchy
 from apps.nodes.downloads import find_files
 from apps.nodes.flat import FlatMetrics, has_flat_metrics

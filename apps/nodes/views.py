@@ -2,7 +2,7 @@ from django.http import HttpResponse, HttpResponseBase
 from django.shortcuts import get_object_or_404, render
 from django.views.decorators.http import require_GET
 
-from apps.execution.restarting import explain_no_restart
+from apps.execution.actions.restart.service import explain_no_restart
 from apps.nodes import downloads
 from apps.nodes.models import Node
 from apps.nodes.nesting import find_cause

@@ -8,16 +8,16 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from apps.execution.altering import alter_table
-from apps.execution.confirmations import fingerprint_restart, fingerprint_undo
-from apps.execution.deleting import delete_run
-from apps.execution.foresight import foresee_restart
-from apps.execution.idempotency import is_repeat, start_once
-from apps.execution.ranging import check_range, start_range
-from apps.execution.restarting import explain_no_restart, restart_run
-from apps.execution.starting import start_run
-from apps.execution.stopping import stop_run
-from apps.execution.undoing import preview_undo, undo_run
+from apps.execution.actions.alter_table import alter_table
+from apps.execution.actions.confirmations import fingerprint_restart, fingerprint_undo
+from apps.execution.actions.delete import delete_run
+from apps.execution.actions.idempotency import is_repeat, start_once
+from apps.execution.actions.restart.preview import foresee_restart
+from apps.execution.actions.restart.service import explain_no_restart, restart_run
+from apps.execution.actions.set_range import check_range, start_range
+from apps.execution.actions.start import start_run
+from apps.execution.actions.stop import stop_run
+from apps.execution.actions.undo import preview_undo, undo_run
 from apps.locks.waits import describe_waits
 from apps.nodes.nesting import reveal_errors
 from apps.permissions.actions import Action

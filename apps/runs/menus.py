@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from django.utils.http import urlencode
 
-from apps.execution.deleting import explain_no_delete
-from apps.execution.restarting import explain_no_restart
-from apps.execution.stopping import explain_no_stop
-from apps.execution.undoing import explain_no_undo
+from apps.execution.actions.delete import explain_no_delete
+from apps.execution.actions.restart.service import explain_no_restart
+from apps.execution.actions.stop import explain_no_stop
+from apps.execution.actions.undo import explain_no_undo
 from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
 from apps.ui.sites import tenant_url

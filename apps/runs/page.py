@@ -13,7 +13,7 @@ from django.urls import reverse
 from django.views.decorators.http import require_GET
 from rest_framework.exceptions import ValidationError
 
-from apps.execution.restarting import explain_no_restart
+from apps.execution.actions.restart.service import explain_no_restart
 from apps.locks.waits import describe_waits
 from apps.nodes.filters import LogQuery
 from apps.nodes.models import Node

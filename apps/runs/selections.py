@@ -11,11 +11,11 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from apps.execution.confirmations import fingerprint_restart, fingerprint_run
-from apps.execution.deleting import delete_run, explain_no_delete
-from apps.execution.foresight import foresee_restart
-from apps.execution.restarting import explain_no_restart, restart_run
-from apps.execution.stopping import explain_no_stop, stop_run
+from apps.execution.actions.confirmations import fingerprint_restart, fingerprint_run
+from apps.execution.actions.delete import delete_run, explain_no_delete
+from apps.execution.actions.restart.preview import foresee_restart
+from apps.execution.actions.restart.service import explain_no_restart, restart_run
+from apps.execution.actions.stop import explain_no_stop, stop_run
 from apps.permissions.api import get_member
 from apps.permissions.models import Member
 from apps.runs.forms import RestartSeveralForm

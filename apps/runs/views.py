@@ -7,13 +7,13 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import reverse
 from django.views.decorators.http import require_GET, require_POST
 
-from apps.execution.confirmations import fingerprint_restart, fingerprint_run, fingerprint_undo
-from apps.execution.deleting import delete_run, explain_no_delete
-from apps.execution.foresight import foresee_restart
-from apps.execution.reloading import reload_rejects
-from apps.execution.restarting import explain_no_restart, restart_run
-from apps.execution.stopping import explain_no_stop, stop_run
-from apps.execution.undoing import preview_undo, undo_run
+from apps.execution.actions.confirmations import fingerprint_restart, fingerprint_run, fingerprint_undo
+from apps.execution.actions.delete import delete_run, explain_no_delete
+from apps.execution.actions.reload_rejects import reload_rejects
+from apps.execution.actions.restart.preview import foresee_restart
+from apps.execution.actions.restart.service import explain_no_restart, restart_run
+from apps.execution.actions.stop import explain_no_stop, stop_run
+from apps.execution.actions.undo import preview_undo, undo_run
 from apps.nodes.models import Node
 from apps.nodes.nesting import reveal_errors
 from apps.runs.forms import RestartForm

@@ -9,9 +9,9 @@ import yaml
 from django.db import transaction
 
 from apps.connections.models import Connection
+from apps.execution.worker import rpc_previews
 from apps.permissions.models import Member
 from apps.tenants.errors import Refused
-from apps.wizard import browsing
 from apps.workflows.models import Workflow
 from apps.workflows.services import Conflict, apply_workflow
 
@@ -53,7 +53,7 @@ class Draft:
     def look_at(self, name: str, *, member: Member, connection: Connection) -> dict[str, Any]:
         """Preview a source, and keep its outline if it can be read."""
         self.outlines.pop(name, None)
-        found = browsing.preview(member=member, connection=connection, source=self.describe_source(name))
+        found = rpc_previews.preview(member=member, connection=connection, source=self.describe_source(name))
         if not found["problem"]:
             self.outlines[name] = {key: found[key] for key in ("columns", "keys", "refers_to", "settled")}
         return found

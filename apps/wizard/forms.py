@@ -15,10 +15,11 @@ from apps.engine.catalogue import find_kind
 from apps.engine.definition.base import NAME_PATTERN
 from apps.engine.definition.schedule import ScheduleSpec
 from apps.engine.endpoints import Endpoint
-from apps.execution.errands import Unanswered
+from apps.execution.worker import rpc_previews
+from apps.execution.worker.rpc import Unanswered
 from apps.permissions.actions import Action
 from apps.permissions.models import Member, WorkflowType
-from apps.wizard import browsing, drafts, kinds, targets
+from apps.wizard import drafts, kinds, targets
 from apps.workflows.models import Workflow
 
 SITE_DATABASE = "+"  # No connection can have this name.
@@ -243,7 +244,7 @@ class LoadForm(forms.Form):
             settings["schedule"] = {**settings["schedule"], "enabled": True}
         named = {load["to"].get("table") or load["to"]["path"]: load for load in loads.values()}
         connection = self.targets[settings["connection"]]
-        existing = browsing.find_existing(member=self.member, connection=connection, names=list(named))
+        existing = rpc_previews.find_existing(member=self.member, connection=connection, names=list(named))
         writers = targets.find_writers(self.member, connection)
         modes = {name: load["to"]["mode"] for name, load in named.items()}
         taken = [

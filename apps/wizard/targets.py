@@ -9,7 +9,7 @@ from itertools import count
 from apps.connections.models import Connection
 from apps.engine.endpoints import Endpoint
 from apps.engine.monitor import Monitor
-from apps.execution.errands import ask
+from apps.execution.worker.rpc import ask
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.tenants.errors import Refused

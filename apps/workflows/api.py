@@ -12,9 +12,10 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from apps.execution import listening, resetting
+from apps.execution.actions import reset as resetting
+from apps.execution.actions.test_run import rehearse
 from apps.execution.agents import check_health
-from apps.execution.rehearsing import rehearse
+from apps.execution.triggers import webhook
 from apps.permissions.actions import Action
 from apps.permissions.api import get_member
 from apps.runs.latest import find_latest_runs
@@ -161,16 +162,16 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
         if repeated := [key for key, values in query.lists() if len(values) > 1]:
             raise Invalid(f"The query gives `{repeated[0]}` more than once. Give it one value.")
         try:
-            run = listening.accept_call(
+            run = webhook.accept_call(
                 member=get_member(request),
                 workflow=workflow,
                 parameters=query.dict(),
                 body=open_body(request),
                 key=request.headers.get("Idempotency-Key"),
             )
-        except listening.TooLarge as refusal:
+        except webhook.TooLarge as refusal:
             return Response({"code": "too_large", "detail": str(refusal)}, 413)
-        except listening.TooOften as refusal:
+        except webhook.TooOften as refusal:
             return Response({"code": "throttled", "detail": str(refusal)}, 429, headers={"Retry-After": "60"})
         return _accept(run)
 
@@ -266,7 +267,7 @@ class CheckDefinition(APIView):
         return Response(status=204)
 
 
-def open_body(request: Request) -> listening.Body:
+def open_body(request: Request) -> webhook.Body:
     stream: Any = request._request
     if "Transfer-Encoding" in request.headers:
         # Django reads no more than Content-Length, and so nothing of a chunked body.
@@ -274,7 +275,7 @@ def open_body(request: Request) -> listening.Body:
             raise Invalid("This web server cannot read a chunked body. Send a Content-Length.")
         stream = request.META["wsgi.input"]
     length = request.headers.get("Content-Length", "")
-    return listening.Body(
+    return webhook.Body(
         stream,
         int(length) if length.isdecimal() else None,
         request.content_type.partition(";")[0].strip().lower(),

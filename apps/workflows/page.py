@@ -15,7 +15,7 @@ from django.views.decorators.http import require_GET, require_POST
 from apps.connections.models import Connection
 from apps.engine.definition.document import Problem
 from apps.engine.definition.schema import make_schema
-from apps.execution.rehearsing import rehearse
+from apps.execution.actions.test_run import rehearse
 from apps.nodes.diagram import lay_out
 from apps.permissions.actions import Action
 from apps.runs.models import Run

@@ -9,10 +9,10 @@ from django.shortcuts import get_object_or_404, redirect
 from django.urls import reverse
 from django.views.decorators.http import require_POST
 
-from apps.execution import altering, resetting, undoing
-from apps.execution.cursors import CursorType, explain_mixed_types, find_cursor_types
-from apps.execution.ranging import explain_no_range, list_cursor_types, start_range, warn_of_repeats
-from apps.execution.starting import start_run
+from apps.execution.actions import alter_table, reset, undo
+from apps.execution.actions.cursor_types import CursorType, explain_mixed_types, find_cursor_types
+from apps.execution.actions.set_range import explain_no_range, list_cursor_types, start_range, warn_of_repeats
+from apps.execution.actions.start import start_run
 from apps.nodes.page import WorkflowDiagram, WorkflowSteps
 from apps.permissions.actions import Action
 from apps.tenants.errors import Refused
@@ -139,24 +139,24 @@ class AlterTable(WorkflowDialog):
     is_busy = False
 
     def make_form(self, data: Any) -> AlterForm:
-        return AlterForm(data, altering.list_tables(self.workflow))
+        return AlterForm(data, alter_table.list_tables(self.workflow))
 
     def get_context(self) -> dict[str, Any]:
         refusal = (
-            "" if altering.list_tables(self.workflow) else "This workflow names no table that it writes."
+            "" if alter_table.list_tables(self.workflow) else "This workflow names no table that it writes."
         )
         return {**super().get_context(), "refusal": refusal}
 
     def act(self, form: Any) -> HttpResponse:
         try:
-            run = altering.alter_table(
+            run = alter_table.alter_table(
                 member=self.request.member,
                 workflow=self.workflow,
                 change=form.make_change(),
                 when_free="when_free" in self.request.POST,
                 confirmation=self.confirmation,
             )
-        except altering.TableBusy:
+        except alter_table.TableBusy:
             self.is_busy = True
             raise
         return redirect("tenant:run", run.pk)
@@ -223,18 +223,16 @@ class Reset(WorkflowDialog):
 
     def get_context(self) -> dict[str, Any]:
         member, workflow = self.request.member, self.workflow
-        refusal = resetting.explain_no_reset(member, workflow, truncate=self.truncate)
+        refusal = reset.explain_no_reset(member, workflow, truncate=self.truncate)
         return {
             **super().get_context(),
             "refusal": refusal,
-            "repeats": resetting.list_repeats(workflow, truncate=self.truncate),
-            "doomed": self.truncate
-            and not refusal
-            and resetting.list_doomed(member=member, workflow=workflow),
+            "repeats": reset.list_repeats(workflow, truncate=self.truncate),
+            "doomed": self.truncate and not refusal and reset.list_doomed(member=member, workflow=workflow),
         }
 
     def act(self, form: Any) -> HttpResponse:
-        run = resetting.reset_workflow(
+        run = reset.reset_workflow(
             member=self.request.member,
             workflow=self.workflow,
             truncate=self.truncate,
@@ -259,7 +257,7 @@ class UndoNewest(WorkflowDialog):
         return {**super().get_context(), "refusal": "This workflow has no load left to undo."}
 
     def get(self, request: HttpRequest, **kwargs: Any) -> HttpResponse:
-        run = undoing.find_newest_load(self.request.member, self.workflow)
+        run = undo.find_newest_load(self.request.member, self.workflow)
         return redirect("tenant:undo", run.pk) if run else super().get(request, **kwargs)
 
 
@@ -287,7 +285,7 @@ class SetWatermark(CursorDialog):
         }
 
     def act(self, form: Any) -> HttpResponse:
-        run = resetting.set_watermark(
+        run = reset.set_watermark(
             member=self.request.member,
             workflow=self.workflow,
             step=self.kwargs["step"],

@@ -104,7 +104,7 @@ def change(
 @in_tenant
 def test(member: "Member", name: str) -> None:
     """Connect, and say what answered."""
-    from apps.execution.questions import try_connection
+    from apps.execution.worker.rpc_handlers import try_connection
 
     click.echo(try_connection(member=member, connection=find_connection(member, name)))
 

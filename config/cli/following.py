@@ -21,8 +21,8 @@ json_option = click.option(
 
 def follow(member: "Member", started: "Run", *, as_json: bool, since: datetime | None = None) -> NoReturn:
     """Carry a foreground run out, showing its progress, and exit as it ended."""
-    from apps.execution.foreground import run_in_foreground
-    from apps.execution.stopping import stop_run
+    from apps.execution.actions.stop import stop_run
+    from apps.execution.worker.foreground import run_in_foreground
     from apps.runs.status import ENDED_WELL, Status
     from apps.tenants.errors import Refused
     from config.cli.progress import Progress

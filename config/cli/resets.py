@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 @in_tenant
 def reset(member: "Member", name: str, truncate: bool, yes: bool, as_json: bool) -> None:
     """Forget a workflow's watermarks, so that its next run reads every row again."""
-    from apps.execution import resetting
+    from apps.execution.actions import reset as resetting
     from apps.workflows.confirmations import fingerprint_loads
 
     workflow = find_workflow(member, name)
@@ -59,8 +59,8 @@ def reset(member: "Member", name: str, truncate: bool, yes: bool, as_json: bool)
 @in_tenant
 def undo(member: "Member", run_id: int, yes: bool, as_json: bool) -> None:
     """Take back what a run loaded, and its watermarks. The workflow needs `undo`."""
-    from apps.execution.confirmations import fingerprint_undo
-    from apps.execution.undoing import preview_undo, undo_run
+    from apps.execution.actions.confirmations import fingerprint_undo
+    from apps.execution.actions.undo import preview_undo, undo_run
 
     run = find_run(member, run_id)
     shown = "" if yes else fingerprint_undo(run)
@@ -98,7 +98,7 @@ def list_watermarks(member: "Member", name: str) -> None:
 @in_tenant
 def set_(member: "Member", name: str, step: str, value: str, as_json: bool) -> None:
     """Have the step's next run load the rows after VALUE."""
-    from apps.execution.resetting import set_watermark
+    from apps.execution.actions.reset import set_watermark
 
     workflow = find_workflow(member, name)
     run = set_watermark(member=member, workflow=workflow, step=step, value=value, foreground=True)

@@ -50,8 +50,8 @@ def run(
 
     The exit code is 1 unless the run ends in success, warning or no_work.
     """
-    from apps.execution.ranging import check_range, start_range, warn_of_repeats
-    from apps.execution.starting import start_run
+    from apps.execution.actions.set_range import check_range, start_range, warn_of_repeats
+    from apps.execution.actions.start import start_run
     from apps.runs.models import Scope
     from apps.workflows.confirmations import fingerprint_workflow
 
@@ -132,7 +132,7 @@ def list_runs(member: "Member", name: str | None, status: str | None, limit: int
 @in_tenant
 def stop(member: "Member", run_id: int, wait: bool) -> None:
     """Stop a run, wherever it is running. Its running steps are rolled back."""
-    from apps.execution.stopping import stop_run
+    from apps.execution.actions.stop import stop_run
 
     stopped = stop_run(member=member, run=find_run(member, run_id))
     deadline = time.monotonic() + STOP_PATIENCE_SECONDS
@@ -155,9 +155,9 @@ def stop(member: "Member", run_id: int, wait: bool) -> None:
 @in_tenant
 def restart(member: "Member", run_id: int, path: str | None, newest: bool, yes: bool, as_json: bool) -> None:
     """Carry on with a run that has ended, here and now. The exit code is as for `run`."""
-    from apps.execution.confirmations import fingerprint_restart
-    from apps.execution.foresight import foresee_restart
-    from apps.execution.restarting import explain_no_restart, restart_run
+    from apps.execution.actions.confirmations import fingerprint_restart
+    from apps.execution.actions.restart.preview import foresee_restart
+    from apps.execution.actions.restart.service import explain_no_restart, restart_run
 
     ended = find_run(member, run_id)
     shown = "" if yes else fingerprint_restart(ended)

@@ -28,7 +28,8 @@ def work(ready: Ready, queue: str, concurrency: str) -> None:
     from celery import signals
     from celery.exceptions import SecurityWarning
 
-    from apps.execution import broker, shutdown
+    from apps.execution import broker
+    from apps.execution.worker import shutdown
     from config.celery import app
     from config.processes.pool import Pool
 

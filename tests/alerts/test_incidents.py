@@ -11,9 +11,9 @@ from apps.alerts.models import Incident, Unjudged, Watch
 from apps.alerts.sweeping import tidy
 from apps.alerts.usual import Load, judge_rows
 from apps.alerts.watching import watch_for_alerts
+from apps.execution.actions.reload_rejects import reload_rejects
+from apps.execution.actions.start import record_skipped_slot
 from apps.execution.models import RunChange
-from apps.execution.reloading import reload_rejects
-from apps.execution.starting import record_skipped_slot
 from apps.interop.openlineage.intake import mark_silent_runs
 from apps.runs.models import Run, Scope
 from apps.workflows.models import Schedule

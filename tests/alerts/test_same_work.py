@@ -10,11 +10,11 @@ from apps.alerts.models import Delivery, Incident
 from apps.alerts.services import find_failures, save_channel, save_rule
 from apps.alerts.usual import Verdict
 from apps.engine.definition.parser import load_definition
-from apps.execution.foresight import foresee_restart
-from apps.execution.ranging import start_range
-from apps.execution.reloading import reload_rejects
-from apps.execution.restarting import restart_run
-from apps.execution.scheduling import fire_schedules
+from apps.execution.actions.reload_rejects import reload_rejects
+from apps.execution.actions.restart.preview import foresee_restart
+from apps.execution.actions.restart.service import restart_run
+from apps.execution.actions.set_range import start_range
+from apps.execution.triggers.schedule import fire_schedules
 from apps.runs.cards import workflow_cards
 from apps.runs.latest import find_latest_runs
 from apps.workflows.models import Schedule

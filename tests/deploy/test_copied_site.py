@@ -12,7 +12,7 @@ from django.apps import apps
 from django.db import connection
 from django.utils import timezone
 
-from apps.execution import clock
+from apps.execution import scheduler
 from apps.execution.agents import Reporter
 from apps.execution.models import SiteState
 from apps.execution.restores import witnesses
@@ -113,11 +113,11 @@ def test_a_worker_does_not_append_again_however_often_the_copy_is_put_back(
 def test_a_clock_that_stayed_up_does_not_fire_a_slot_again(site, appending, warehouse):
     Schedule.objects.update(next_slot=timezone.now() - timedelta(days=1))
     site.take_copy()
-    clock.tick(), work_off()
+    scheduler.tick(), work_off()
 
     with closing(sqlite3.connect(site.copy / DATABASE)) as copy:
         copy.backup(connection.connection)
-    clock.tick(), work_off()
+    scheduler.tick(), work_off()
 
     assert list_loaded(warehouse) == [1, 2, 3]
     assert appending.runs.latest("pk").status == "skipped"
@@ -215,7 +215,7 @@ def test_a_site_that_lacks_nothing_goes_on(change, site, appending, warehouse):
     site.take_copy()
 
     site.put_back(change)
-    clock.tick(), work_off()
+    scheduler.tick(), work_off()
 
     assert reload(queued).status == "success"
     assert list_loaded(warehouse) == [1, 2, 3]

@@ -15,13 +15,13 @@ from django.utils import timezone
 
 from apps.connections.endpoints import load_endpoints, locate_site_database
 from apps.connections.services import add_site_database
+from apps.execution.actions.reset import reset_workflow
+from apps.execution.actions.restart.service import restart_run
+from apps.execution.actions.undo import undo_run
 from apps.execution.agents import Reporter
-from apps.execution.hints import FOREGROUND
-from apps.execution.resetting import reset_workflow
-from apps.execution.restarting import restart_run
 from apps.execution.restores.watermarks import refresh_watermarks
-from apps.execution.scheduling import fire_schedules
-from apps.execution.undoing import undo_run
+from apps.execution.triggers.schedule import fire_schedules
+from apps.execution.worker.queue import FOREGROUND
 from apps.locks.models import Lock
 from apps.permissions.members import command_line_member
 from apps.permissions.provisioning import create_tenant

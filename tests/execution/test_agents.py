@@ -10,8 +10,8 @@ from playwright.sync_api import expect
 
 from apps.execution import broker
 from apps.execution.agents import Reporter, is_clock_running
-from apps.execution.clock import resend_hints
 from apps.execution.models import Pulse
+from apps.execution.scheduler import resend_hints
 from apps.nodes.models import Node
 from apps.permissions.models import AuditEvent
 from apps.tenants.errors import Invalid, Refused

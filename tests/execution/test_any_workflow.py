@@ -13,15 +13,15 @@ from hypothesis import strategies as st
 from apps.engine.errors import Stopped
 from apps.engine.job import Table
 from apps.engine.monitor import Counts
-from apps.execution.advancing import finish_node
-from apps.execution.claims import reload_held
-from apps.execution.dispatch import claim_node
-from apps.execution.ending import Outcome
-from apps.execution.restarting import explain_no_restart, restart_run
-from apps.execution.settling import sweep_leases
-from apps.execution.stopping import stop_run
+from apps.execution.actions.restart.service import explain_no_restart, restart_run
+from apps.execution.actions.stop import stop_run
+from apps.execution.orchestration.advance import finish_node
+from apps.execution.orchestration.finish import Outcome
 from apps.execution.transitions import transition
-from apps.execution.working import MustWait, take_locks
+from apps.execution.worker.claims import reload_held
+from apps.execution.worker.dispatch import claim_node
+from apps.execution.worker.execute import MustWait, take_locks
+from apps.execution.worker.recovery import sweep_leases
 from apps.locks.models import Lock
 from apps.nodes.models import CONTAINERS, Node
 from apps.runs.models import Run

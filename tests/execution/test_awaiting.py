@@ -3,7 +3,7 @@ from datetime import UTC, date, datetime, timedelta
 import pytest
 from django.utils import timezone
 
-from apps.execution.stopping import stop_run
+from apps.execution.actions.stop import stop_run
 from apps.permissions.members import command_line_member
 from tests.support.cast import apply, connect, reload
 from tests.support.pages import client_for

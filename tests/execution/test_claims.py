@@ -5,9 +5,9 @@ import pytest
 from django.utils import timezone
 
 from apps.engine.job import Table
-from apps.execution import settling
-from apps.execution.dispatch import claim_node
-from apps.execution.working import MustWait, take_locks, work_on
+from apps.execution.worker import recovery
+from apps.execution.worker.dispatch import claim_node
+from apps.execution.worker.execute import MustWait, take_locks, work_on
 from apps.locks.models import Lock
 from apps.nodes.models import Node
 from tests.support.cast import apply, connect, reload
@@ -21,7 +21,7 @@ TRIVIAL = "name: trivial\nsteps: [{id: one, sql: {connection: db, run: SELECT 1}
 
 def expire_leases():
     Node.objects.filter(lease_until__isnull=False).update(lease_until=timezone.now() - timedelta(seconds=5))
-    settling.sweep_leases()
+    recovery.sweep_leases()
 
 
 @pytest.fixture
@@ -98,7 +98,7 @@ def test_losing_the_worker_again_and_again_ends_the_run(prices):
         expire_leases()
 
     assert (reload(run).status, reload(run).error_code) == ("error", "worker_lost")
-    assert run.nodes.count() == settling.MAX_LOSSES
+    assert run.nodes.count() == recovery.MAX_LOSSES
 
 
 def test_a_killed_workers_step_is_settled_and_runs_once(acme, postgres_url, start_worker, start_clock):

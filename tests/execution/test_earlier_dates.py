@@ -2,7 +2,7 @@
 
 import pytest
 
-from apps.execution.starting import start_run
+from apps.execution.actions.start import start_run
 from apps.permissions.members import command_line_member
 from tests.support.cast import apply, reload
 from tests.support.orders import list_loaded

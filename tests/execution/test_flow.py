@@ -2,9 +2,10 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from apps.execution import advancing, starting
-from apps.execution.dispatch import claim_node
-from apps.execution.working import work_on
+from apps.execution.actions import start as starting
+from apps.execution.orchestration import advance
+from apps.execution.worker.dispatch import claim_node
+from apps.execution.worker.execute import work_on
 from apps.runs.models import Run
 from apps.workflows.checking import InvalidDefinition
 from apps.workflows.services import apply_workflow
@@ -210,7 +211,7 @@ def test_planning_reads_no_more_in_a_long_loop(acme, notes):
 
 
 def test_a_loop_that_needs_no_worker_gives_way_now_and_then(acme, notes, monkeypatch):
-    monkeypatch.setattr(advancing, "NODES_PER_PASS", 10)
+    monkeypatch.setattr(advance, "NODES_PER_PASS", 10)
     body = f"[{{id: rare, if: item == 29, {note(':item')}}}]"
 
     run = start(apply(acme, f"name: idle\nsteps: [{{id: l, for_each: range(30), steps: {body}}}]"))

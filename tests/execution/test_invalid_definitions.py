@@ -7,14 +7,14 @@ from django.db import OperationalError
 from django.utils import timezone
 
 from apps.engine.job import Table
-from apps.execution.advancing import error_boundary
-from apps.execution.dispatch import claim_node
+from apps.execution.actions.stop import stop_run
 from apps.execution.models import RunChange
-from apps.execution.scheduling import fire_schedules
-from apps.execution.settling import sweep_leases
-from apps.execution.stopping import stop_run
+from apps.execution.orchestration.advance import error_boundary
 from apps.execution.transitions import transition
-from apps.execution.working import take_locks, work_on
+from apps.execution.triggers.schedule import fire_schedules
+from apps.execution.worker.dispatch import claim_node
+from apps.execution.worker.execute import take_locks, work_on
+from apps.execution.worker.recovery import sweep_leases
 from apps.locks.models import Lock
 from apps.monitoring.folding import fold_changes
 from apps.monitoring.models import Share

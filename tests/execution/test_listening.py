@@ -8,11 +8,11 @@ import pytest
 from django.core.files.base import ContentFile
 from django.core.files.storage import default_storage
 
-from apps.execution.dispatch import claim_node
-from apps.execution.foresight import foresee_restart
-from apps.execution.restarting import restart_run
-from apps.execution.stopping import stop_run
-from apps.execution.working import work_on
+from apps.execution.actions.restart.preview import foresee_restart
+from apps.execution.actions.restart.service import restart_run
+from apps.execution.actions.stop import stop_run
+from apps.execution.worker.dispatch import claim_node
+from apps.execution.worker.execute import work_on
 from apps.permissions.tokens import create_token
 from apps.runs.models import Run
 from apps.tenants.errors import Invalid

@@ -1,9 +1,9 @@
 import pytest
 
 from apps.engine.definition.alter import AlterSpec
-from apps.execution.altering import alter_table
-from apps.execution.dispatch import claim_node
-from apps.execution.settling import settle_lost_claims
+from apps.execution.actions.alter_table import alter_table
+from apps.execution.worker.dispatch import claim_node
+from apps.execution.worker.recovery import settle_lost_claims
 from apps.nodes.models import Node
 from apps.permissions.members import command_line_member
 from apps.runs.status import OUTCOME_UNKNOWN

@@ -2,9 +2,9 @@ import pytest
 
 from apps.alerts.endings import judge_ended_runs
 from apps.alerts.models import Incident
-from apps.execution.foresight import foresee_restart
-from apps.execution.restarting import restart_run
-from apps.execution.stopping import stop_run
+from apps.execution.actions.restart.preview import foresee_restart
+from apps.execution.actions.restart.service import restart_run
+from apps.execution.actions.stop import stop_run
 from apps.runs.models import Run
 from tests.support.api import make_client
 from tests.support.cast import apply, reload

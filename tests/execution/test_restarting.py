@@ -1,12 +1,12 @@
 import pytest
 from django.core.files.storage import default_storage
 
-from apps.execution.deleting import delete_run, explain_no_delete
-from apps.execution.dispatch import claim_node
-from apps.execution.foresight import foresee_restart
-from apps.execution.resetting import reset_workflow, set_watermark
-from apps.execution.restarting import restart_run
-from apps.execution.working import work_on
+from apps.execution.actions.delete import delete_run, explain_no_delete
+from apps.execution.actions.reset import reset_workflow, set_watermark
+from apps.execution.actions.restart.preview import foresee_restart
+from apps.execution.actions.restart.service import restart_run
+from apps.execution.worker.dispatch import claim_node
+from apps.execution.worker.execute import work_on
 from apps.nodes.models import LogLine, Node
 from apps.permissions.members import command_line_member
 from apps.runs.models import Run

@@ -1,9 +1,9 @@
 import pytest
 
 from apps.engine.errors import StepError
-from apps.execution.dispatch import claim_node
-from apps.execution.foreground import run_in_foreground
-from apps.execution.working import work_on
+from apps.execution.worker.dispatch import claim_node
+from apps.execution.worker.execute import work_on
+from apps.execution.worker.foreground import run_in_foreground
 from apps.locks.models import Lock
 from apps.nodes import logs
 from tests.support.cast import LOAD_PRICES, PRICES, apply, connect, reload

@@ -6,8 +6,8 @@ import signal
 import psycopg
 import pytest
 
-from apps.execution import hints
-from apps.execution.stopping import stop_run
+from apps.execution.actions.stop import stop_run
+from apps.execution.worker import queue
 from apps.locks.models import Lock
 from tests.support.cast import connect, reload
 from tests.support.running import start, wait_until_ended
@@ -51,7 +51,7 @@ def test_a_long_load_whose_message_comes_again_runs_once(depot, start_site):
     session = depot.wait_for_session()
     first_lease = run.nodes.get().lease_until
 
-    hints.hint_work("default", 5)
+    queue.hint_work("default", 5)
     wait_for(lambda: (run.nodes.get().lease_until - first_lease).seconds >= QUICK["TOWPATH_LEASE_SECONDS"])
 
     assert depot.list_sessions("advisory") == [session]
@@ -176,6 +176,6 @@ def test_a_worker_that_shuts_down_finishes_a_short_node_and_hands_back_a_long_on
     assert depot.list_sessions("advisory") == []
     depot.open_gate()
     start_worker("--concurrency", 1)
-    hints.hint_work("default")  # as the clock would
+    queue.hint_work("default")  # as the clock would
     assert wait_until_ended(long).status == "success"
     assert depot.list_writers() == ["long"]

@@ -7,8 +7,8 @@ import pytest
 from django.core.exceptions import PermissionDenied
 from django.utils import timezone
 
-from apps.execution import scheduling
-from apps.execution.stopping import stop_run
+from apps.execution.actions.stop import stop_run
+from apps.execution.triggers import schedule as scheduling
 from apps.permissions.members import command_line_member
 from apps.permissions.models import AuditEvent
 from apps.permissions.provisioning import change_tenant

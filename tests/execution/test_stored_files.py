@@ -13,11 +13,11 @@ from django.utils import timezone
 
 from apps.connections.models import Upload
 from apps.connections.uploads import save_upload
-from apps.execution import working
-from apps.execution.deleting import delete_run
-from apps.execution.dispatch import claim_node
-from apps.execution.heartbeat import Heartbeat, Reason
-from apps.execution.jobs import run_step
+from apps.execution.actions.delete import delete_run
+from apps.execution.worker import execute
+from apps.execution.worker.dispatch import claim_node
+from apps.execution.worker.heartbeat import Heartbeat, Reason
+from apps.execution.worker.jobs import run_step
 from apps.monitoring.retention import work_on_retention
 from apps.nodes.models import RejectPart
 from apps.storage.models import Orphan
@@ -67,10 +67,10 @@ def test_a_node_that_is_handed_back_leaves_no_file(picky, stored):
     run, node = start(picky), claim_node("default")
     heartbeat = Heartbeat(node)
     heartbeat.reason = Reason.SHUTDOWN
-    run_step(node, heartbeat, lambda tables: working.take_locks(node, tables))
+    run_step(node, heartbeat, lambda tables: execute.take_locks(node, tables))
     assert len(stored()) == 1
 
-    working._record(node, heartbeat, lambda node, now: working._conclude_stop(heartbeat, node, now))
+    execute._record(node, heartbeat, lambda node, now: execute._conclude_stop(heartbeat, node, now))
 
     assert (run.nodes.get().status, stored()) == ("queued", [])
 

@@ -1,11 +1,11 @@
 import pytest
 from django.core.exceptions import PermissionDenied
 
-from apps.execution import errands
-from apps.execution.ranging import start_range
-from apps.execution.reloading import reload_rejects
-from apps.execution.restarting import explain_no_restart
-from apps.execution.undoing import preview_undo, undo_run
+from apps.execution.actions.reload_rejects import reload_rejects
+from apps.execution.actions.restart.service import explain_no_restart
+from apps.execution.actions.set_range import start_range
+from apps.execution.actions.undo import preview_undo, undo_run
+from apps.execution.worker import rpc
 from apps.tenants.errors import Refused
 from tests.support.api import make_client
 from tests.support.cast import Warehouse, apply, connect, reload
@@ -19,7 +19,7 @@ UNDOABLE = LOAD_ORDERS.replace("    steps:", "    undo: 2\n    steps:")
 
 @pytest.fixture
 def orders(acme, shop, warehouse, monkeypatch):
-    monkeypatch.setattr(errands, "_send", errands._answer)  # This process is the worker.
+    monkeypatch.setattr(rpc, "_send", rpc._answer)  # This process is the worker.
     return apply(acme, UNDOABLE)
 
 

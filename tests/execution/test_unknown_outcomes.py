@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 import psycopg
 import pytest
 
-from apps.execution import settling
-from apps.execution.restarting import restart_run
+from apps.execution.actions.restart.service import restart_run
+from apps.execution.worker import recovery
 from apps.locks.models import Lock
 from tests.support.cast import apply, connect, reload
 from tests.support.orders import LOAD_ORDERS, list_loaded
@@ -19,7 +19,7 @@ def test_a_commit_that_was_never_reported_is_a_success(orders, warehouse):
     run, _ = lose_worker(orders, after_commit=True)
     assert Lock.objects.get().state == "releasing"
 
-    settling.settle_lost_claims("default")
+    recovery.settle_lost_claims("default")
 
     assert (reload(run).status, reload(run).loaded, run.nodes.count()) == ("success", 3, 1)
     assert str(orders.watermarks.get()) == "load: 3"

@@ -4,7 +4,7 @@ import psycopg
 import pytest
 from redis import Redis
 
-from apps.execution.hints import hint_work
+from apps.execution.worker.queue import hint_work
 from tests.support import stack
 from tests.support.cast import apply, connect, reload
 from tests.support.running import start, wait_until_ended

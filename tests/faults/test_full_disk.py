@@ -7,7 +7,7 @@ import kombu
 import psycopg
 import pytest
 
-from apps.execution.restarting import restart_run
+from apps.execution.actions.restart.service import restart_run
 from apps.locks.models import Lock
 from config.broker import Transport
 from tests.support.cast import Warehouse, apply, connect, reload

@@ -13,9 +13,9 @@ from apps.engine import ledger
 from apps.engine.connectors.mysql import session
 from apps.engine.connectors.postgresql import connect as connect_module
 from apps.engine.errors import StepError
-from apps.execution import errands, questions
-from apps.execution.settling import settle_lost_claims
-from apps.execution.stopping import stop_run
+from apps.execution.actions.stop import stop_run
+from apps.execution.worker import rpc, rpc_handlers
+from apps.execution.worker.recovery import settle_lost_claims
 from apps.locks.models import Lock
 from apps.permissions.members import command_line_member
 from tests.faults.proxy import Proxy
@@ -148,11 +148,11 @@ def test_a_silent_target_is_asked_once_before_the_others_are_settled(
 
 
 def test_trying_a_silent_connection_gives_up(acme, proxy, monkeypatch):
-    monkeypatch.setattr(errands, "ANSWER_SECONDS", 0.2)
+    monkeypatch.setattr(rpc, "ANSWER_SECONDS", 0.2)
     proxy.stall()
 
-    with pytest.raises(errands.Unanswered, match="shop did not answer within"):
-        questions.try_connection(member=command_line_member(acme), connection=acme.connections.get())
+    with pytest.raises(rpc.Unanswered, match="shop did not answer within"):
+        rpc_handlers.try_connection(member=command_line_member(acme), connection=acme.connections.get())
 
 
 @pytest.mark.parametrize("system", ["postgresql"])

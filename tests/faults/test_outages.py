@@ -9,8 +9,8 @@ import pytest
 from django.db import OperationalError, connection
 from django.utils import timezone
 
-from apps.execution import clock, outages, tasks
-from apps.execution.dispatch import claim_node
+from apps.execution import outages, scheduler, tasks
+from apps.execution.worker.dispatch import claim_node
 from apps.nodes.models import Node
 from config.celery import app
 from tests.support.api import make_client
@@ -45,7 +45,7 @@ def assert_one_plain_line(caplog):
 
 def test_the_clock_and_the_tasks_log_an_outage_once(caplog):
     with outage():
-        clock.tick()
+        scheduler.tick()
         app.tasks[tasks.look_for_work.name]("default")
 
     assert_one_plain_line(caplog)
@@ -74,7 +74,7 @@ def test_a_fault_in_one_query_is_no_outage():
 
 def test_after_an_outage_workers_get_time_to_renew_their_leases(prices, settings):
     settings.TOWPATH_LEASE_SECONDS = 4
-    run, sweeper = start(prices), clock.Sweeper()
+    run, sweeper = start(prices), scheduler.Sweeper()
     node = claim_node("default")
     Node.objects.update(lease_until=timezone.now() - timedelta(minutes=1))
     with outage(), pytest.raises(OperationalError):

@@ -15,12 +15,12 @@ from openlineage.client.transport.http import HttpConfig, HttpTransport
 from rest_framework.test import APIClient
 
 from apps.engine.programs.catalog import Command, Programs
-from apps.execution.advancing import finish_node
-from apps.execution.dispatch import claim_node
-from apps.execution.ending import Outcome
-from apps.execution.reporting import make_reporting_environment
-from apps.execution.restarting import restart_run
+from apps.execution.actions.restart.service import restart_run
+from apps.execution.orchestration.advance import finish_node
+from apps.execution.orchestration.finish import Outcome
 from apps.execution.transitions import transition
+from apps.execution.worker.dispatch import claim_node
+from apps.execution.worker.openlineage import make_reporting_environment
 from apps.interop.openlineage.intake import mark_silent_runs
 from apps.permissions.tokens import create_token
 from apps.runs.models import Run

@@ -9,7 +9,7 @@ from django.utils import timezone
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from apps.execution.deleting import delete_run
+from apps.execution.actions.delete import delete_run
 from apps.interop.models import Report
 from apps.interop.openlineage.intake import mark_silent_runs
 from apps.monitoring.folding import fold_changes

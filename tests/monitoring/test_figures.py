@@ -10,12 +10,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from apps.engine.monitor import Counts
-from apps.execution.advancing import finish_node
-from apps.execution.deleting import delete_run, erase_runs
-from apps.execution.dispatch import claim_node
-from apps.execution.ending import Outcome
-from apps.execution.restarting import restart_run
-from apps.execution.starting import start_run
+from apps.execution.actions.delete import delete_run, erase_runs
+from apps.execution.actions.restart.service import restart_run
+from apps.execution.actions.start import start_run
+from apps.execution.orchestration.advance import finish_node
+from apps.execution.orchestration.finish import Outcome
+from apps.execution.worker.dispatch import claim_node
 from apps.monitoring.figures import MemberDashboard
 from apps.monitoring.folding import fold_changes, rebuild
 from apps.monitoring.models import Rollup

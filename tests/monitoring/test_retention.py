@@ -5,9 +5,9 @@ from django.core.files.base import ContentFile
 from django.core.files.storage import default_storage
 from django.utils import timezone
 
-from apps.execution.clock import tick
+from apps.execution.actions.reload_rejects import reload_rejects
 from apps.execution.models import RunChange
-from apps.execution.reloading import reload_rejects
+from apps.execution.scheduler import tick
 from apps.locks.models import Lock
 from apps.monitoring import retention
 from apps.monitoring.folding import fold_changes, rebuild

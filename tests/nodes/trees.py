@@ -4,8 +4,8 @@ from datetime import timedelta
 
 from django.utils import timezone
 
-from apps.execution.creating import make_iteration, make_node
-from apps.execution.loops import store_items
+from apps.execution.orchestration.create_nodes import make_iteration, make_node
+from apps.execution.orchestration.loops import store_items
 from apps.nodes.models import Node
 from tests.support.cast import apply
 from tests.support.pages import add_run

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from apps.execution.dispatch import claim_node
-from apps.execution.restarting import restart_run
-from apps.execution.starting import start_run
-from apps.execution.working import work_on
+from apps.execution.actions.restart.service import restart_run
+from apps.execution.actions.start import start_run
+from apps.execution.worker.dispatch import claim_node
+from apps.execution.worker.execute import work_on
 from apps.permissions.actions import Action
 from apps.permissions.roles import save_role
 from tests.support.api import make_client

@@ -2,7 +2,7 @@ import pytest
 from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured, PermissionDenied
 
-from apps.execution.starting import start_run
+from apps.execution.actions.start import start_run
 from apps.permissions.members import find_member, remove_member, set_member
 from apps.permissions.models import AuditEvent, Grant
 from apps.permissions.restricting import RestrictedQuerySet

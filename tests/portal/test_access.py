@@ -53,7 +53,7 @@ WORKFLOW = """
 
 @pytest.fixture(autouse=True)
 def no_waiting_for_workers(monkeypatch):
-    monkeypatch.setattr("apps.execution.errands.PICK_UP_SECONDS", 0)
+    monkeypatch.setattr("apps.execution.worker.rpc.PICK_UP_SECONDS", 0)
 
 
 @pytest.fixture

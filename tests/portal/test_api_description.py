@@ -19,7 +19,7 @@ from requests import Request
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
-from apps.execution import errands, hints
+from apps.execution.worker import queue, rpc
 from apps.permissions.tokens import create_token
 from apps.portal.reference import describe_api
 from tests.portal.access_table import API
@@ -74,7 +74,7 @@ def offline(monkeypatch):
 
     monkeypatch.setattr(socket, "getaddrinfo", find_nothing)
     monkeypatch.setattr(socket.socket, "connect", lambda _, address: pytest.fail(f"Dialled {address}"))
-    monkeypatch.setattr(errands, "_send", lambda errand: json.dumps({"error": "No worker answers."}))
+    monkeypatch.setattr(rpc, "_send", lambda errand: json.dumps({"error": "No worker answers."}))
 
 
 @pytest.fixture
@@ -119,7 +119,7 @@ def test_each_sound_request_is_answered_as_described(ids, tenant_admin, offline)
 
 
 def test_a_real_runs_results_are_as_described(transactional_db, acme, inbox, warehouse, editor, monkeypatch):
-    monkeypatch.setattr(hints, "hint_errand", errands.run_errands)
+    monkeypatch.setattr(queue, "hint_errand", rpc.run_errands)
     schema, client = schemathesis.openapi.from_dict(describe_api()), make_client(editor)
     (inbox / "prices.csv").write_text(f"{PRICES}A-4,Pole,dear\n")
     lenient = "          cast: {price: 'decimal(8,2)'}\n          max_error_percent: 50\n"

@@ -2,7 +2,7 @@ import click
 import pytest
 from click.testing import CliRunner
 
-from apps.execution.restarting import restart_run
+from apps.execution.actions.restart.service import restart_run
 from apps.locks.models import Lock
 from apps.runs.models import Run
 from config.cli import runs as commands

@@ -8,7 +8,7 @@ from config.startup import set_up_django
 
 def main(start, end):
     set_up_django()
-    from apps.execution import scheduling
+    from apps.execution.triggers import schedule
     from apps.runs.models import Run
     from apps.runs.status import ACTIVE
     from config.processes import child
@@ -23,7 +23,7 @@ def main(start, end):
             sys.exit()
         return now
 
-    scheduling.read_clock = read_clock
+    schedule.read_clock = read_clock
     child.tick(lambda: None)
 
 

@@ -5,12 +5,12 @@ from datetime import timedelta
 
 from django.utils import timezone
 
-from apps.execution.dispatch import claim_node
-from apps.execution.heartbeat import Heartbeat
-from apps.execution.jobs import run_step
-from apps.execution.settling import sweep_leases
-from apps.execution.starting import start_run
-from apps.execution.working import take_locks, work_on
+from apps.execution.actions.start import start_run
+from apps.execution.worker.dispatch import claim_node
+from apps.execution.worker.execute import take_locks, work_on
+from apps.execution.worker.heartbeat import Heartbeat
+from apps.execution.worker.jobs import run_step
+from apps.execution.worker.recovery import sweep_leases
 from apps.nodes.models import Node
 from apps.permissions.members import command_line_member
 from tests.support.cast import reload

@@ -12,7 +12,7 @@ from apps.connections.services import add_connection, change_connection
 from apps.connections.uploads import save_upload
 from apps.engine import guard
 from apps.engine.errors import StepError
-from apps.execution import errands, hints
+from apps.execution.worker import queue, rpc
 from apps.tenants.errors import Invalid
 from tests.support.api import make_client
 from tests.support.cast import connect
@@ -108,7 +108,7 @@ def test_a_folder_around_the_site_does_not_open_another_tenants_database(acme, g
 
 
 def test_a_preview_shows_no_more_than_a_run_could_read(server, editor, outsider, monkeypatch):
-    monkeypatch.setattr(hints, "hint_errand", errands.run_errands)
+    monkeypatch.setattr(queue, "hint_errand", rpc.run_errands)
     (server.ours / "planted").symlink_to(server.theirs)
     (server.ours / "planted.csv").symlink_to(server.theirs / "keys.csv")
     (server.ours / "hard.csv").hardlink_to(server.private / "keys.csv")

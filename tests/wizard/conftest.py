@@ -1,9 +1,9 @@
 import pytest
 
-from apps.execution import errands, hints
+from apps.execution.worker import queue, rpc
 
 
 @pytest.fixture
 def answered(monkeypatch):
     """Errands are answered in this process, as soon as they are sent."""
-    monkeypatch.setattr(hints, "hint_errand", errands.run_errands)
+    monkeypatch.setattr(queue, "hint_errand", rpc.run_errands)

@@ -4,7 +4,7 @@ from playwright.sync_api import expect
 
 from apps.connections.endpoints import locate_site_database
 from apps.connections.models import Allowance
-from apps.execution.starting import start_run
+from apps.execution.actions.start import start_run
 from apps.runs.models import Run
 from apps.workflows.models import Workflow
 from tests.support import stack

@@ -1,6 +1,6 @@
 import pytest
 
-from apps.execution.rehearsing import rehearse
+from apps.execution.actions.test_run import rehearse
 from apps.permissions.actions import Action
 from apps.permissions.roles import save_role
 from apps.tenants.errors import Refused

@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from apps.connections.models import Allowance, Connection
-from apps.execution.resetting import reset_workflow
+from apps.execution.actions.reset import reset_workflow
 from apps.permissions.members import command_line_member, find_member
 from apps.permissions.models import AuditEvent
 from apps.tenants.errors import Refused

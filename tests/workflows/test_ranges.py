@@ -1,8 +1,8 @@
 import psycopg
 import pytest
 
-from apps.execution import errands
-from apps.execution.ranging import start_range
+from apps.execution.actions.set_range import start_range
+from apps.execution.worker import rpc
 from apps.runs.models import Run
 from apps.tenants.errors import Refused
 from apps.tenants.models import Tenant
@@ -123,7 +123,7 @@ def test_cursors_of_two_types_take_no_range(acme, shop, warehouse, editor, answe
 
 
 def test_without_a_worker_only_a_single_step_goes_unchecked(acme, orders, editor, monkeypatch):
-    monkeypatch.setattr(errands, "PICK_UP_SECONDS", 0.05)
+    monkeypatch.setattr(rpc, "PICK_UP_SECONDS", 0.05)
     assert start_range(member=editor, workflow=orders, start="1", end=None).is_active
 
     with pytest.raises(Refused, match="could not be checked"):

@@ -3,8 +3,8 @@ from textwrap import dedent
 import psycopg
 import pytest
 
-from apps.execution.resetting import reset_workflow, set_watermark
-from apps.execution.restarting import restart_run
+from apps.execution.actions.reset import reset_workflow, set_watermark
+from apps.execution.actions.restart.service import restart_run
 from apps.permissions.members import command_line_member
 from apps.tenants.errors import Refused
 from apps.workflows.questions import Unanswered

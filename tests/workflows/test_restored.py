@@ -1,6 +1,6 @@
 import pytest
 
-from apps.execution.resetting import reset_workflow
+from apps.execution.actions.reset import reset_workflow
 from apps.workflows.archiving import archive_workflow, restore_workflow
 from tests.support.cast import apply
 from tests.support.orders import LOAD_ORDERS

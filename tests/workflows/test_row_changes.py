@@ -4,8 +4,8 @@ import pytest
 import yaml
 
 from apps.engine.definition.parser import load_definition
-from apps.execution.resetting import reset_workflow
-from apps.execution.restarting import restart_run
+from apps.execution.actions.reset import reset_workflow
+from apps.execution.actions.restart.service import restart_run
 from apps.permissions.members import command_line_member
 from apps.tenants.errors import Refused
 from apps.workflows.copy_changes import compare_copies

@@ -1,6 +1,6 @@
 import pytest
 
-from apps.execution.resetting import explain_no_reset
+from apps.execution.actions.reset import explain_no_reset
 from apps.permissions.members import command_line_member
 from apps.workflows.questions import Unanswered
 from apps.workflows.services import apply_workflow

@@ -14,12 +14,13 @@ from django.apps import apps
 from django.db import OperationalError, ProgrammingError, connection, transaction
 from django.db.models import QuerySet
 
-from apps.execution import broker, hints
+from apps.execution import broker
 from apps.execution.models import SiteState
 from apps.execution.restores import witnesses
 from apps.execution.restores.location import has_moved, is_standby, read_location
 from apps.execution.restores.reconcile import ADVICE, reconcile
 from apps.execution.transitions import transition
+from apps.execution.worker import queue
 from apps.ui.prepared import prepared
 from apps.workflows.models import DEFAULT_AGENT
 
@@ -97,7 +98,7 @@ def recover() -> None:
     logger.warning("The portal's database %s. It has been reconciled. %s", finding, ADVICE)
     for note in notes:
         logger.warning(note)
-    broker.send("refresh_watermarks", hints.EXPORT_QUEUE, DEFAULT_AGENT, 1)
+    broker.send("refresh_watermarks", queue.EXPORT_QUEUE, DEFAULT_AGENT, 1)
 
 
 def _require_whole_database() -> None:

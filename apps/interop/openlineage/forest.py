@@ -9,7 +9,7 @@ from typing import Any
 from django.contrib.auth.models import User
 from django.db.models import QuerySet
 
-from apps.execution.deleting import erase_runs
+from apps.execution.actions.delete import erase_runs
 from apps.execution.models import RunChange
 from apps.interop.models import Report
 from apps.interop.openlineage.events import Facts, merge

@@ -7,9 +7,9 @@ from django.conf import settings
 from django.db import transaction
 
 from apps.connections.services import add_connection
-from apps.execution.foreground import run_in_foreground
-from apps.execution.starting import start_run
-from apps.execution.stopping import stop_run
+from apps.execution.actions.start import start_run
+from apps.execution.actions.stop import stop_run
+from apps.execution.worker.foreground import run_in_foreground
 from apps.permissions.members import command_line_member
 from apps.permissions.provisioning import create_tenant
 from apps.portal.demo.backdating import backdate

@@ -11,11 +11,12 @@ from rest_framework.views import APIView
 
 from apps.connections import services
 from apps.connections.models import Connection
-from apps.execution.questions import try_connection
+from apps.execution.worker import rpc_previews
+from apps.execution.worker.rpc_handlers import try_connection
 from apps.permissions.actions import Action
 from apps.permissions.api import get_member
 from apps.ui.api import InputSerializer, read
-from apps.wizard import browsing, serializers
+from apps.wizard import serializers
 from apps.wizard.serializers import ConnectionSerializer
 from apps.workflows.connections import add_connection, change_connection, delete_connection
 from apps.workflows.serializers import AnswerSerializer
@@ -91,7 +92,7 @@ class ConnectionViewSet(
     def tables(self, request: Request, name: str) -> Response:
         connection = self.get_object()
         query = read(serializers.NameSearchSerializer, request.query_params)
-        return Response(browsing.list_sources(member=get_member(request), connection=connection, **query))
+        return Response(rpc_previews.list_sources(member=get_member(request), connection=connection, **query))
 
     @extend_schema(
         summary="Show the first rows of a table or file, as a copy would read them",
@@ -103,7 +104,9 @@ class ConnectionViewSet(
         connection = self.get_object()
         body = read(serializers.AskPreviewSerializer, request.data)
         source = body.pop("options", {}) | body
-        return Response(browsing.preview(member=get_member(request), connection=connection, source=source))
+        return Response(
+            rpc_previews.preview(member=get_member(request), connection=connection, source=source)
+        )
 
     def _limit(self, connection: Connection, body: dict[str, Any], status: int) -> Response:
         if "roles" in body:
@@ -123,7 +126,7 @@ class TryAddress(APIView):
         member = get_member(request)
         member.require_any(Action.EDIT)
         body = read(serializers.TryAddressSerializer, request.data)
-        return Response({"answer": browsing.try_address(member=member, name="untitled", **body)})
+        return Response({"answer": rpc_previews.try_address(member=member, name="untitled", **body)})
 
 
 class AddSiteDatabase(APIView):

@@ -7,7 +7,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 
 from apps.connections import services
-from apps.execution.starting import start_run
+from apps.execution.actions.start import start_run
 from apps.permissions.actions import Action
 from apps.tenants.errors import Refused
 from apps.wizard import drafts, forms

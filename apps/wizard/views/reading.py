@@ -9,9 +9,10 @@ from django.urls import reverse
 
 from apps.connections import uploads
 from apps.connections.forms import read_parts
-from apps.execution.errands import Unanswered
+from apps.execution.worker import rpc_previews
+from apps.execution.worker.rpc import Unanswered
 from apps.tenants.errors import Invalid, Refused
-from apps.wizard import browsing, drafts, forms, kinds
+from apps.wizard import drafts, forms, kinds
 from apps.wizard.options import FileOptionsForm, WebOptionsForm
 from apps.wizard.views.stage import Stage, go
 from apps.workflows import connections, questions
@@ -63,7 +64,7 @@ class AddConnection(Stage):
         values["parts"] = read_parts(form.cleaned_data)
         if self.pressed != "anyway":
             try:
-                answer = browsing.try_address(member=self.member, **values)
+                answer = rpc_previews.try_address(member=self.member, **values)
             except Unanswered as failure:
                 return self.show(refusal=str(failure), is_unanswered=True)
             if self.pressed == "test":
@@ -90,7 +91,7 @@ class Choose(Stage):
         if self.draft.is_web:
             return {}  # A web service does not say what it offers.
         search = self.request.POST.get("search", "").replace("\0", "").strip()[:200]
-        found = browsing.list_sources(member=self.member, connection=self.source, search=search)
+        found = rpc_previews.list_sources(member=self.member, connection=self.source, search=search)
         hidden = [name for name in self.draft.chosen if name not in found["names"]]
         return {"search": search, "found": found, "names": hidden + found["names"]}
 

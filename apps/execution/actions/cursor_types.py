@@ -1,0 +1,145 @@
+"""Checking a typed range or watermark against the steps' cursors, before a run exists."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from apps.connections.models import Connection
+from apps.engine.definition.copy import CopySpec
+from apps.engine.definition.placeholders import dump, fill, fill_spec
+from apps.engine.endpoints import Endpoint
+from apps.engine.errors import StepError, Stopped
+from apps.engine.job import Job
+from apps.engine.monitor import Monitor
+from apps.execution.worker.rpc import ask
+from apps.permissions.actions import Action
+from apps.permissions.models import Member
+from apps.tenants.errors import Invalid, Refused
+from apps.workflows.models import Workflow
+
+MAX_VALUE_LENGTH = 200
+ANY_VALUE = "a date, time, number or row version, such as 2024-03-10, 2024-03-10 14:30, 1500 or 0x07D1"
+
+
+@dataclass(frozen=True)
+class CursorType:
+    label: str  # for messages
+    scale: str  # a key of `SCALES`
+    is_zoned: bool
+
+
+def find_cursor_types(member: Member, workflow: Workflow, steps: Sequence[str]) -> dict[str, CursorType]:
+    """By stream, as far as the watermarks show them."""
+    from apps.engine.incremental.scales import NUMBER, TIME, VERSION
+
+    found = {}
+    for stream, value in workflow.watermarks.values_list("stream", "value"):
+        if (step := stream.partition("[")[0]) in steps:
+            scale = VERSION if value.startswith("0x") else TIME if ":" in value else NUMBER
+            found[stream] = CursorType(_label(member, workflow, step), scale.name, value.endswith("+00"))
+    return found
+
+
+def ask_cursor_types(
+    member: Member, workflow: Workflow, steps: Sequence[str], parameters: Mapping[str, Any]
+) -> list[CursorType]:
+    """A step with no watermark has its source asked, which raises `Unanswered` if there is no worker.
+
+    One is left out if its source cannot be read yet, as when an earlier step makes it.
+    """
+    known, definition = find_cursor_types(member, workflow, steps), workflow.definition
+    found, marked = list(known.values()), {stream.partition("[")[0] for stream in known}
+    values = {name: one.default for name, one in definition.parameters.items()} | dict(parameters)
+    variables = {**values, "params": values}
+    questions: dict[str, dict[str, Any]] = defaultdict(dict)
+    for step in (step for step in steps if step not in marked):
+        with suppress(StepError):  # It needs a value that only a run has.
+            copy = fill_spec(definition.copies[step], variables)
+            bound = values | fill({"values": definition.steps_by_id[step].values}, variables)["values"]
+            questions[copy.source.connection][step] = {"copy": dump(copy), "parameters": bound}
+    for connection in Connection.objects.filter(tenant=workflow.tenant_id, name__in=questions):
+        answer = ask(member, connection, describe, agent=workflow.agent, steps=questions[connection.name])
+        found += [CursorType(_label(member, workflow, step), *answer[step]) for step in answer]
+    return found
+
+
+def describe(endpoint: Endpoint, monitor: Monitor, steps: dict[str, Any]) -> dict[str, tuple[str, bool]]:
+    from apps.engine.connectors import connect
+    from apps.engine.incremental.cursor import Cursor
+    from apps.engine.incremental.rows import open_rows
+
+    found = {}
+    for step, given in steps.items():
+        copy = CopySpec.model_validate(given["copy"])
+        assert copy.incremental and copy.incremental.column
+        job = Job({endpoint.name: endpoint}, monitor=monitor, parameters=given["parameters"])
+        with suppress(StepError, Stopped), connect(endpoint, monitor) as source:
+            monitor.check()
+            cursor = Cursor(open_rows(source, copy.source, job), copy.incremental.column, None, None)
+            found[step] = cursor.scale.name, cursor.is_zoned
+    return found
+
+
+def explain_mixed_types(cursors: Sequence[CursorType]) -> str:
+    if other := next((one for one in cursors if one.scale != cursors[0].scale), None):
+        return (
+            f"No range fits every step: {cursors[0].label} is a {cursors[0].scale}, and {other.label} is a "
+            f"{other.scale}. Set each step's watermark instead, or move one of them to a workflow of its own."
+        )
+    return ""
+
+
+def guess_cursor_type(values: Mapping[str, str]) -> CursorType:
+    """One that the values would fit. What fits none is refused, before any source is asked."""
+    from apps.engine.incremental.scales import NUMBER, TIME, VERSION
+
+    if all(len(typed) <= MAX_VALUE_LENGTH and typed.isprintable() for typed in values.values()):
+        for scale in NUMBER, TIME, VERSION:
+            if None not in (scale.place_one(scale.tidy(typed)) for typed in values.values()):
+                return CursorType("the cursor", scale.name, is_zoned=scale is TIME)
+    if len(values) > 1:
+        raise Invalid(f"The range's start and end must be of one type: {ANY_VALUE}.")
+    raise Invalid(f"{next(iter(values))} must be {ANY_VALUE}.")
+
+
+def check_values(values: Mapping[str, str], cursors: Sequence[CursorType], time_zone: str) -> None:
+    """`values` are by what messages call them. Each must fit every cursor, and be above the one before."""
+    if reason := explain_mixed_types(cursors):
+        raise Refused(reason)
+    for cursor in dict.fromkeys(cursors):
+        _check_against(cursor, values, time_zone if cursor.is_zoned else "")
+
+
+def _check_against(cursor: CursorType, values: Mapping[str, str], time_zone: str) -> None:
+    from apps.engine.incremental.scales import SCALES, ZONED
+
+    scale, positions = SCALES[cursor.scale], []
+    for what, typed in values.items():
+        try:
+            positions.append(scale.parse(typed, what, cursor.label, time_zone))
+        except StepError as error:
+            raise Invalid(error.message) from None
+        if time_zone and ":" in typed and not ZONED.search(typed):
+            clock_time = scale.spell(scale.parse(typed, what, cursor.label))
+            _check_happens_once(what, datetime.fromisoformat(clock_time).replace(tzinfo=ZoneInfo(time_zone)))
+    if positions != sorted(set(positions)):
+        raise Invalid("The range must end after it starts. The end itself is left out.")
+
+
+def _check_happens_once(what: str, moment: datetime) -> None:
+    first, second = (moment.replace(fold=fold).isoformat(" ") for fold in (0, 1))
+    if first != second:
+        raise Invalid(
+            f"{what} is a time that {moment.tzinfo} skips or repeats when the clocks change. "
+            f"Give its offset: {first} or {second}."
+        )
+
+
+def _label(member: Member, workflow: Workflow, step: str) -> str:
+    if member.may(Action.VIEW, workflow.type_id):
+        return f"the cursor of `{step}` in {workflow}"
+    return "the cursor of a nested workflow"

@@ -1,0 +1,59 @@
+"""Taking a lock from its holder by force."""
+
+from apps.connections.models import Connection
+from apps.execution.actions.confirmations import fingerprint_lock
+from apps.execution.orchestration.advance import error_boundary
+from apps.execution.transitions import transition
+from apps.execution.worker import rpc_handlers
+from apps.execution.worker.queue import FOREGROUND
+from apps.execution.worker.recovery import take_back
+from apps.execution.worker.rpc import ask
+from apps.locks.models import Lock
+from apps.nodes.models import Node
+from apps.permissions import audit
+from apps.permissions.actions import Action
+from apps.permissions.models import Member
+from apps.runs.status import Status
+from apps.tenants.errors import Refused
+from apps.workflows.confirmations import check_confirmation
+from apps.workflows.models import DEFAULT_AGENT
+
+
+def force_release(*, member: Member, lock: Lock, confirmation: str = "") -> None:
+    """The holder's claim is settled first, so it cannot commit once the table has passed to another."""
+    member.require(Action.STOP, lock)
+    member.require_admin()
+    with transition() as now:
+        fresh = Lock.objects.filter(pk=lock.pk).first()
+        if fresh is None:
+            raise Refused("This lock has already been released.")
+        if reason := explain_no_release(member, fresh):
+            raise Refused(reason)
+        check_confirmation(confirmation, fingerprint_lock(fresh))
+        audit.record(member, "lock.release", fresh, run=fresh.node.run_id)
+        if fresh.state == Lock.State.HELD:
+            node = fresh.node
+            node.status = Status.STOPPING  # so that it is not tried again
+            node.save(update_fields=["status"])
+            with error_boundary(node.run_id, now):
+                take_back(node, now, f"{member} released its lock on {fresh.label}.")
+            return
+    _settle_now(member, fresh.node)
+
+
+def explain_no_release(member: Member, lock: Lock) -> str:
+    if not member.is_admin:
+        return "Only an admin can force a release."
+    if lock.state == Lock.State.WAITING:
+        return "This run only waits for the table. Stop it to take it out of the queue."
+    return "This lock is already being released." if lock.state == Lock.State.RELEASING else ""
+
+
+def _settle_now(member: Member, node: Node) -> None:
+    connection = Connection.objects.filter(tenant=node.tenant_id, name=node.target_connection).first()
+    if connection is None:
+        raise Refused(
+            f"The connection {node.target_connection} is gone, so its ledger cannot be asked. Add it again."
+        )
+    agent = DEFAULT_AGENT if node.agent == FOREGROUND else node.agent
+    ask(member, connection, rpc_handlers.settle, agent=agent, node=node.pk)

@@ -1,0 +1,57 @@
+"""Loading a step's rejected rows again, once their cause has been mended."""
+
+from apps.engine.definition.system_steps import dump_chore
+from apps.execution.actions.start import check_parameters, launch, name_run, reload_for
+from apps.execution.orchestration.variables import find_parameters
+from apps.execution.transitions import transition
+from apps.nodes.models import Node
+from apps.permissions.actions import Action
+from apps.permissions.models import Member
+from apps.runs.models import Run, Scope
+from apps.runs.status import ACTIVE, ENDED_WELL
+from apps.tenants.errors import Refused
+
+
+def reload_rejects(*, member: Member, node: Node) -> Run:
+    """The rows go through the step as the newest version defines it. Those still bad are rejected anew."""
+    member.require(Action.RUN, node)
+    with transition() as now:
+        workflow = reload_for(member, Action.RUN, node.workflow)
+        if reason := explain_no_reload(member, node):
+            raise Refused(reason)
+        declared = workflow.definition.parameters
+        given = {name: value for name, value in find_parameters(node).items() if name in declared}
+        return launch(
+            member,
+            workflow,
+            now,
+            foreground=False,
+            scope=Scope.RELOAD,
+            chores=[dump_chore(node.step, "copy", workflow.definition.copies[node.step])],
+            parameters=check_parameters(workflow, given),
+            reloads=node.pk,
+        )
+
+
+def explain_no_reload(member: Member, node: Node) -> str:
+    """Why it would be refused now, or nothing. The target's ledger has the last word."""
+    workflow = node.workflow
+    if not member.may_all(Action.RUN, f"{workflow.type_id} {node.run.type_id} {node.nested_types}"):
+        return "Your role may not run this workflow."
+    copy = workflow.definition.copies.get(node.step)
+    if node.run.undone_in:
+        return "This run has been undone, so the next run reads these rows again."
+    if node.status not in ENDED_WELL or node.error_code or node.run.scope == Scope.TEST:
+        return "This step loaded nothing. Mend the cause and run the workflow again."
+    if not node.reject_parts.exclude(file="").exists():
+        if node.run.rejects_removed_at:
+            return "Retention has removed this run's rejected rows. Load them from the source with Set Range."
+        return "No rejected rows were kept for this step."
+    if copy is None:
+        return f"The workflow no longer has a copy step named {node.step}."
+    if copy.target.mode == "replace":
+        return "This step replaces its target. Mend the cause and run the workflow again."
+    reloads = workflow.runs.filter(reloads=node.pk, status__in=[*ACTIVE, *ENDED_WELL], undone_at=None)
+    if earlier := reloads.first():
+        return f"{name_run(member, earlier).capitalize()} has already taken these rows up."
+    return ""

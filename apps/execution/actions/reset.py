@@ -1,0 +1,174 @@
+"""Reset, Truncate and Reset, and setting a watermark. Each is a run, so a worker does it under the locks."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from apps.connections.models import Connection
+from apps.engine.definition.placeholders import PLACEHOLDER
+from apps.engine.definition.reset import ResetSpec, WatermarkSpec
+from apps.engine.definition.system_steps import dump_chore
+from apps.engine.definition.workflow import Definition
+from apps.engine.endpoints import Endpoint
+from apps.engine.monitor import Monitor
+from apps.execution.actions.cursor_types import ask_cursor_types, check_values, guess_cursor_type
+from apps.execution.actions.start import explain_busy, launch, reload_for
+from apps.execution.transitions import transition
+from apps.execution.worker.rpc import Unanswered, ask
+from apps.permissions import audit
+from apps.permissions.actions import Action
+from apps.permissions.models import Member
+from apps.runs.models import Run, Scope
+from apps.tenants.errors import Invalid, Refused
+from apps.workflows.confirmations import check_confirmation, fingerprint_loads
+from apps.workflows.models import Workflow
+from apps.workflows.streams import name_in_ledger, read_routes
+from apps.workflows.targets import Scopes, find_other_writer, list_scopes
+
+
+@dataclass(frozen=True)
+class Doomed:
+    """A table that Truncate and Reset would empty."""
+
+    connection: str
+    table: str
+    rows: int | None  # None where the table does not exist, or could not be counted
+    problem: str = ""
+    scopes: Scopes = ()  # With any, only their rows are counted and deleted.
+
+    @property
+    def share(self) -> str:
+        """Which rows go, if not all."""
+        scopes = (" and ".join(f"{name} is {value}" for name, value in one.items()) for one in self.scopes)
+        return f"only where {', or '.join(scopes)}" if self.scopes else ""
+
+
+def reset_workflow(
+    *,
+    member: Member,
+    workflow: Workflow,
+    truncate: bool = False,
+    foreground: bool = False,
+    confirmation: str = "",
+) -> Run:
+    """Forget the watermarks and, with `truncate`, empty the target tables. Each connection is one step."""
+    with transition() as now:
+        workflow = reload_for(member, Action.RESET, workflow)
+        if reason := explain_no_reset(member, workflow, truncate=truncate):
+            raise Refused(reason)
+        check_confirmation(confirmation, fingerprint_loads(workflow))
+        chores = []
+        turns = [turn for route in read_routes(workflow.version).values() for turn in route.turns]
+        epoch = max((turn["epoch"] for turn in turns if "connection" in turn), default=0)
+        for name, tables in list_targets(workflow.definition).items():
+            spec = ResetSpec(
+                connection=name,
+                prefix=workflow.stream_prefix,
+                truncate=tables if truncate else (),
+                scopes=list_scopes(workflow.definition, name) if truncate else {},
+                epoch=epoch,
+            )
+            chores.append(dump_chore(name, "reset", spec))
+        audit.record(member, "workflow.truncate" if truncate else "workflow.reset", workflow)
+        return launch(member, workflow, now, foreground=foreground, scope=Scope.RESET, chores=chores)
+
+
+def set_watermark(
+    *,
+    member: Member,
+    workflow: Workflow,
+    step: str,
+    value: str,
+    time_zone: str = "",
+    foreground: bool = False,
+    confirmation: str = "",
+) -> Run:
+    """The next run then loads the rows after `value`. `time_zone` is as in `Window`."""
+    value, workflow = value.strip(), reload_for(member, Action.RESET, workflow)
+    settable = workflow.definition.settable_copies
+    if step not in settable:
+        raise Invalid(f"Name a step that has a watermark to set: {', '.join(settable) or 'there is none'}.")
+    checked = fingerprint_loads(workflow)
+    check_confirmation(confirmation, checked)
+    cursors = [guess_cursor_type({"The watermark": value})]
+    with suppress(Unanswered):  # The run waits for a worker, and checks the value itself.
+        cursors = ask_cursor_types(member, workflow, [step], {}) or cursors
+    check_values({"The watermark": value}, cursors, time_zone)
+    given: dict[str, Any] = {
+        "copy": settable[step],
+        "stream": workflow.stream_prefix + name_in_ledger(workflow.version, step),
+        "value": value,
+    }
+    if time_zone and all(cursor.is_zoned for cursor in cursors):
+        given["time_zone"] = time_zone
+    with transition() as now:
+        workflow = reload_for(member, Action.RESET, workflow)
+        if reason := explain_busy(member, workflow):
+            raise Refused(reason)
+        check_confirmation(checked, fingerprint_loads(workflow))
+        told = {key: given[key] for key in ("value", "time_zone") if key in given}
+        audit.record(member, "workflow.watermark", workflow, step=step, **told)
+        chores = [dump_chore(step, "watermark", WatermarkSpec(**given))]
+        return launch(member, workflow, now, foreground=foreground, scope=Scope.RESET, chores=chores)
+
+
+def explain_no_reset(member: Member, workflow: Workflow, *, truncate: bool) -> str:
+    """Why it would be refused now, or nothing."""
+    targets = list_targets(workflow.definition)
+    if not targets:
+        return "This workflow copies nothing, so it has no state to reset."
+    if truncate and (unknown := next(filter(PLACEHOLDER.search, chain(*targets.values())), None)):
+        return (
+            f"Towpath cannot list the tables that {unknown} stands for. Use Reset, and empty them yourself."
+        )
+    if truncate and (shared := find_other_writer(workflow, targets)):
+        table, other = shared
+        shown = Workflow.objects.restrict(member).filter(pk=other.pk).exists()
+        who = f"The workflow {other}" if shown else "Another workflow"
+        return f"{who} also writes {table}, and would lose its rows. Use Reset, which keeps them."
+    return explain_busy(member, workflow)
+
+
+def list_targets(definition: Definition) -> dict[str, tuple[str, ...]]:
+    """The tables that copies write, by connection, last step first: a later one may refer to an earlier."""
+    targets: dict[str, dict[str, None]] = {}
+    for copy in reversed(definition.copies.values()):
+        tables = targets.setdefault(copy.target.connection, {})
+        if copy.target.table:
+            tables[copy.target.table] = None
+    return {name: tuple(tables) for name, tables in targets.items()}
+
+
+def list_doomed(*, member: Member, workflow: Workflow) -> list[Doomed]:
+    member.require(Action.RESET, workflow)
+    targets = {name: tables for name, tables in list_targets(workflow.definition).items() if tables}
+    connections = {one.name: one for one in Connection.objects.filter(tenant=workflow.tenant_id)}
+    doomed, agent = [], workflow.agent
+    for name, tables in targets.items():
+        counts, problem = {}, "" if name in connections else f"There is no connection named {name}."
+        scopes = list_scopes(workflow.definition, name)
+        try:
+            if not problem:
+                counts = ask(
+                    member, connections[name], count_rows, agent=agent, tables=list(tables), scopes=scopes
+                )
+        except Unanswered as error:
+            problem = str(error)
+        doomed += [Doomed(name, table, counts.get(table), problem, scopes.get(table, ())) for table in tables]
+    return doomed
+
+
+def count_rows(
+    endpoint: Endpoint, monitor: Monitor, tables: list[str], scopes: dict[str, Scopes]
+) -> dict[str, int | None]:
+    from apps.engine.steps import reset
+
+    return reset.count_rows(endpoint, tables, monitor, scopes)
+
+
+def list_repeats(workflow: Workflow, *, truncate: bool) -> list[str]:
+    """The targets that the next run would give the same rows again."""
+    targets = [copy.target for copy in workflow.definition.copies.values() if copy.incremental]
+    kept = [target for target in targets if target.mode == "append" and not (truncate and target.table)]
+    return list(dict.fromkeys(f"{target.connection}: {target.table or target.path}" for target in kept))

@@ -1,0 +1,1 @@
+"""Restarting a run that has ended."""

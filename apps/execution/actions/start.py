@@ -1,0 +1,191 @@
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from apps.engine.definition.base import suggest
+from apps.engine.definition.parameters import read_parameters
+from apps.engine.definition.workflow import Definition
+from apps.execution.orchestration.advance import advance
+from apps.execution.orchestration.no_work import can_be_idle
+from apps.execution.orchestration.same_work import make_work_key, uses_date
+from apps.execution.transitions import lease_from, transition
+from apps.nodes.logs import log
+from apps.nodes.models import Node
+from apps.permissions import audit
+from apps.permissions.actions import Action
+from apps.permissions.members import make_trusted_member
+from apps.permissions.models import Channel, Member
+from apps.runs.models import Run, Scope, Trigger
+from apps.runs.status import Status
+from apps.tenants.errors import Invalid, Refused
+from apps.workflows.agents import require_agent
+from apps.workflows.models import RUNS_ELSEWHERE, Workflow
+
+MAX_ACTIVE_RUNS = 1_000  # of one workflow
+MAX_GENERATIONS = 1_000
+LOADING_SCOPES = (Scope.WORKFLOW, Scope.SINGLE_NODE, Scope.RELOAD)
+
+
+def start_run(
+    *,
+    member: Member,
+    workflow: Workflow,
+    parameters: Mapping[str, object] | None = None,
+    foreground: bool = False,
+    scope: str = Scope.WORKFLOW,
+    first_step: str | None = None,
+    last_step: str | None = None,
+    body_digest: str = "",
+    **origin: Any,
+) -> Run:
+    """Queue a run of the newest version. With `foreground`, workers leave it to `run_in_foreground`.
+
+    `origin` may give the run's `for_date`, `trigger`, `slot`, `payload` and `external_id`.
+    """
+    with transition() as now:
+        workflow = reload_for(member, Action.RUN, workflow)
+        values = check_parameters(workflow, parameters)
+        fields = {name: value for name, value in origin.items() if value is not None}
+        if scope not in (Scope.WORKFLOW, Scope.SINGLE_NODE, Scope.TEST):
+            raise Invalid("The scope is one of workflow, single_node and test.")
+        if first_step or last_step or scope == Scope.SINGLE_NODE:
+            fields["only_steps"] = _choose_steps(workflow.definition, first_step or "", last_step)
+            scope = Scope.SINGLE_NODE if scope == Scope.WORKFLOW else scope
+        if scope == Scope.WORKFLOW:
+            Workflow.objects.filter(pk=workflow.pk).update(checked_at=now)
+            fields["work_key"] = make_work_key(workflow.definition, values, body_digest)
+            fields["is_probing"] = "payload" not in fields and can_be_idle(workflow.definition)
+        return launch(member, workflow, now, foreground=foreground, scope=scope, parameters=values, **fields)
+
+
+def start_from_step(parent: Run, workflow: Workflow, parameters: Mapping[str, object]) -> Run:
+    """The permission was checked when the step was saved."""
+    if parent.generation >= MAX_GENERATIONS:
+        raise Refused(f"{MAX_GENERATIONS:,} runs have queued one another in a row, so no more is queued.")
+    return start_run(
+        member=make_trusted_member(parent.tenant, Channel.SYSTEM),
+        workflow=workflow,
+        parameters=parameters,
+        trigger=Trigger.WORKFLOW,
+        for_date=parent.for_date,
+        caused_by=parent,
+        # A workflow that queues itself goes round once at a time, and so ends when it finds no work.
+        follows_id=parent.pk if parent.workflow_id == workflow.pk else None,
+        generation=parent.generation + 1,
+        starter_id=parent.starter_id,
+        started_by=parent.started_by,
+    )
+
+
+def record_skipped_slot(
+    workflow: Workflow, slot: datetime, now: datetime, reason: str, code: str = ""
+) -> Run:
+    """Call it inside a transition."""
+    return Run.objects.create(
+        tenant=workflow.tenant,
+        workflow=workflow,
+        version_id=workflow.version_id,
+        type_id=workflow.type_id,
+        trigger=Trigger.SCHEDULE,
+        status=Status.SKIPPED,
+        slot=slot,
+        for_date=slot.astimezone(workflow.tenant.zone).date(),
+        queued_at=now,
+        finished_at=now,
+        warning=reason,
+        error_code=code,
+        work_key="",
+        is_unresolved=uses_date(workflow.version),
+    )
+
+
+def find_active_run(workflow: Workflow, scopes: Sequence[str] = Scope.values) -> Run | None:
+    """A run of the workflow, or one in which it is nested just now."""
+    active = Run.objects.active().filter(scope__in=scopes)
+    if own := active.filter(workflow=workflow).first():
+        return own
+    nesting = Node.objects.filter(
+        run__in=active.filter(tenant=workflow.tenant_id),
+        status__in=(Status.RUNNING, Status.STOPPING),
+        callee__workflow=workflow,
+    )
+    return next((node.run for node in nesting.order_by()[:1]), None)
+
+
+def explain_busy(member: Member, workflow: Workflow) -> str:
+    if active := find_active_run(workflow):
+        return f"This workflow is still active, in {name_run(member, active)}. Wait for it, or stop it."
+    return ""
+
+
+def name_run(member: Member, run: Run) -> str:
+    """For a message to a member who may not be allowed to see it."""
+    return f"run {run.pk}" if Run.objects.restrict(member).contains(run) else "another run"
+
+
+def reload_for(member: Member, action: str, workflow: Workflow) -> Workflow:
+    """The workflow as it is now, if the member may take the action on it."""
+    member.require(action, workflow)
+    if workflow.is_external:
+        raise Refused(RUNS_ELSEWHERE)
+    return Workflow.objects.select_related("version").get(pk=workflow.pk)
+
+
+def check_parameters(workflow: Workflow, given: Mapping[str, object] | None) -> dict[str, Any]:
+    try:
+        return read_parameters(workflow.definition.parameters, given or {})
+    except ValueError as error:
+        raise Invalid(str(error)) from None
+
+
+def launch(member: Member, workflow: Workflow, now: datetime, *, foreground: bool, **fields: Any) -> Run:
+    """Create a run and queue its first steps. Call it inside a transition, having checked the permission."""
+    if workflow.archived_at:
+        raise Refused(f"{workflow} is archived. Restore it first.")
+    require_agent(workflow.tenant_id, workflow.agent)
+    active = list(workflow.runs.active().order_by().values_list("scope", "pk")[:MAX_ACTIVE_RUNS])
+    if len(active) >= MAX_ACTIVE_RUNS:
+        raise Refused(
+            f"The workflow already has {MAX_ACTIVE_RUNS:,} active runs. Wait for some, or stop them."
+        )
+    defaults = {
+        "follows_id": next((pk for scope, pk in active if scope in (Scope.RESET, Scope.UNDO)), None),
+        "trigger": member.channel,
+        "starter_id": member.user_id,
+        "started_by": str(member),
+        "for_date": now.astimezone(member.tenant.zone).date(),
+    }
+    run = Run.objects.create(
+        tenant=member.tenant,
+        workflow=workflow,
+        version=workflow.version,
+        type_id=workflow.type_id,
+        agent=workflow.agent,
+        queued_at=now,
+        attended_until=lease_from(now) if foreground else None,
+        **defaults | fields,
+    )
+    if member.channel != Channel.SYSTEM:  # Schedules would bury what people did, in a trail that only grows.
+        audit.record(member, "run.start", run, **({"what": run.purpose} if run.purpose else {}))
+    log(run.pk, None, f"{member} started {workflow} {workflow.version}. {run.purpose}".strip())
+    if run.follows:
+        log(run.pk, None, "It starts when the run ahead of it, such as a reset, has ended.")
+    advance(run, now)
+    return run
+
+
+def _choose_steps(definition: Definition, first: str, last: str | None) -> list[str]:
+    """One step or a range of siblings, with the steps that they stand in and those inside them."""
+    places = definition.outline.places
+    for step in (first, last or first):
+        if step not in places:
+            raise Invalid(f"The workflow has no step `{step}`. {suggest(step, list(places))}")
+    if places[first].handles:
+        raise Invalid(f"`{first}` handles an error, so it cannot run by itself.")
+    siblings = list(places[first].chain[-1][0].needs)
+    if (last or first) not in siblings[siblings.index(first) :]:
+        raise Invalid(f"A range ends at a step that comes after `{first}`, in the same list of steps.")
+    chosen = set(siblings[siblings.index(first) : siblings.index(last or first) + 1])
+    around = {step for _, step in places[first].chain}
+    inside = {step for step, place in places.items() if any(own in chosen for _, own in place.chain)}
+    return sorted(around | inside)

@@ -1,0 +1,32 @@
+"""Testing a definition before it is saved."""
+
+from collections.abc import Mapping
+
+from apps.execution.actions.start import check_parameters, launch, reload_for
+from apps.execution.transitions import transition
+from apps.permissions.actions import Action
+from apps.permissions.models import Member
+from apps.runs.models import Run, Scope
+from apps.workflows.models import Workflow
+from apps.workflows.services import keep_draft
+
+
+def rehearse(
+    *,
+    member: Member,
+    workflow: Workflow,
+    source: str,
+    watermarks: str = "",
+    parameters: Mapping[str, object] | None = None,
+) -> Run:
+    """Queue a test of `source` in the workflow's place. Nothing else ever runs that text."""
+    workflow = reload_for(member, Action.RUN, workflow)
+    # Not in the transition: saving takes the tenant's lock, and no run should wait for a text to be checked.
+    if workflow.version and source != workflow.version.source:
+        workflow.version = keep_draft(member=member, workflow=workflow, source=source, watermarks=watermarks)
+        workflow.type_id = workflow.definition.type
+    if not member.may(Action.RUN, workflow.type_id):
+        member.deny(f"run on {workflow.type_id} workflows")
+    values = check_parameters(workflow, parameters)
+    with transition() as now:
+        return launch(member, workflow, now, foreground=False, scope=Scope.TEST, parameters=values)

@@ -1,0 +1,163 @@
+"""Taking a run's loads back. That is a run too, so a worker does it under the locks."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from django.db.models import Count, Max, Min, Q, QuerySet
+
+from apps.connections.models import Connection
+from apps.engine.definition.placeholders import dump
+from apps.engine.definition.system_steps import dump_chore
+from apps.engine.definition.undo import SYSTEMS, UndoSpec
+from apps.execution.actions.confirmations import fingerprint_undo
+from apps.execution.actions.start import LOADING_SCOPES, explain_busy, launch, name_run, reload_for
+from apps.execution.models import TableLoad
+from apps.execution.transitions import transition
+from apps.execution.worker import rpc_handlers
+from apps.execution.worker.rpc import Unanswered, ask
+from apps.nodes.models import Kind, Node
+from apps.permissions import audit
+from apps.permissions.actions import Action
+from apps.permissions.models import Member
+from apps.runs.models import Run, Scope
+from apps.runs.status import OUTCOME_UNKNOWN, SUCCEEDED, Status
+from apps.tenants.errors import Refused
+from apps.workflows.confirmations import check_confirmation
+from apps.workflows.models import TableUse, Workflow
+
+HARMLESS_KINDS = (Kind.GROUP, Kind.LOOP, Kind.HANDLER, Kind.PROBE, "check")
+COMMITTED = Q(kind="copy", status__in=SUCCEEDED, error_code="")
+
+
+@dataclass
+class Preview:
+    refusal: str = ""
+    tables: list[dict[str, Any]] = field(default_factory=list)
+    staying: list[str] = field(default_factory=list)  # the steps whose work is not taken back
+    warnings: list[str] = field(default_factory=list)
+
+
+def undo_run(*, member: Member, run: Run, foreground: bool = False, confirmation: str = "") -> Run:
+    """The command line has shown the preview already, so only other callers get a refusal from it here."""
+    member.require(Action.RESET, run)
+    if not foreground and (refusal := preview_undo(member=member, run=run).refusal):
+        raise Refused(refusal)
+    with transition() as now:
+        run = Run.objects.get(pk=run.pk)
+        workflow = reload_for(member, Action.RESET, run.workflow)
+        if reason := explain_no_undo(member, run):
+            raise Refused(reason)
+        check_confirmation(confirmation, fingerprint_undo(run))
+        specs = _plan(run)[0]
+        # The first connection is its own check, since nothing has changed if it refuses.
+        chores = [
+            dump_chore(f"check_{number}", "undo", spec.model_copy(update={"only_check": True}))
+            for number, spec in enumerate(specs[1:], 1)
+        ]
+        for number, spec in enumerate(specs, 1):
+            last = spec.model_copy(update={"is_last": spec is specs[-1]})
+            chores.append(dump_chore(f"undo_{number}" if specs[1:] else "undo", "undo", last))
+        audit.record(member, "run.undo", run)
+        return launch(member, workflow, now, foreground=foreground, scope=Scope.UNDO, chores=chores)
+
+
+def preview_undo(*, member: Member, run: Run) -> Preview:
+    member.require(Action.RESET, run)
+    if refusal := explain_no_undo(member, run):
+        return Preview(refusal)
+    specs, staying = _plan(run)
+    preview, agent = Preview(staying=staying), run.workflow.agent
+    for spec in specs:
+        connection = Connection.objects.get(tenant=run.tenant_id, name=spec.connection)
+        try:
+            answer = ask(member, connection, rpc_handlers.preview_undo, agent=agent, spec=dump(spec))
+        except Unanswered as error:
+            preview.warnings.append(f"The rows in {spec.connection} could not be counted. {error}")
+            continue
+        if "refusal" in answer:
+            return Preview(answer["refusal"])
+        preview.tables += [{"connection": spec.connection, **table} for table in answer["tables"]]
+    return preview
+
+
+def explain_no_undo(member: Member, run: Run) -> str:
+    """Why it would be refused, as far as the portal knows without asking the targets."""
+    if not member.may(Action.RESET, run.type_id):
+        return f"Your role may not reset {run.type_id} workflows."
+    if run.undone_at:
+        return "This run has been undone already."
+    if run.scope not in LOADING_SCOPES or run.version is None:
+        return "Only a run that loads rows can be undone."
+    if not run.version.undo:
+        return "This run kept nothing to undo it with. Add `undo: 3` to the workflow, for its next runs."
+    if run.workflow.archived_at:
+        return "Its workflow is archived. Restore it first."
+    if reason := explain_busy(member, run.workflow):
+        return reason
+    if run.nodes.filter(kind="copy", is_current=True, error_code=OUTCOME_UNKNOWN).exists():
+        return "The outcome of one of its copies is unknown. Restart the run first, which finds it out."
+    if not _plan(run)[0]:
+        return "This run committed no copy into PostgreSQL or SQLite, so there is nothing to undo."
+    if later := _find_later_load(run):
+        return f"Rows have been loaded since, by {name_run(member, later)}. Undo that first."
+    return ""
+
+
+def find_newest_load(member: Member, workflow: Workflow) -> Run | None:
+    """The run whose turn it is."""
+    runs = Run.objects.restrict(member).filter(workflow=workflow, scope__in=LOADING_SCOPES, undone_at=None)
+    return next((run for run in runs.history()[:100] if _list_own(run).filter(COMMITTED).exists()), None)
+
+
+def _list_own(run: Run) -> QuerySet[Node]:
+    return run.nodes.exclude(context__has_key="parameters").order_by()
+
+
+def _plan(run: Run) -> tuple[list[UndoSpec], list[str]]:
+    """What to undo in each connection, last written first, and the steps whose work stays."""
+    connections = Connection.objects.filter(tenant=run.tenant_id, scheme__in=SYSTEMS)
+    able = set(connections.values_list("name", flat=True))
+    worked = _list_own(run).exclude(kind__in=HARMLESS_KINDS).exclude(status=Status.SKIPPED)
+    steps = list(
+        worked.filter(COMMITTED | ~Q(kind="copy") & Q(started_at__isnull=False))
+        .values("version", "step")
+        # An attempt that follows one of unknown outcome may only have found that it had committed.
+        .annotate(first=Min("pk"), last=Max("finished_at"), loads=Count("pk", filter=Q(doubted_claims=[])))
+        .order_by("-last")
+    )
+    nodes = run.nodes.select_related("version").in_bulk([step["first"] for step in steps])
+    loads: dict[str, int] = {}
+    staying = []
+    for step in steps:
+        node = nodes[step["first"]]
+        target = node.spec.copy_ and node.spec.copy_.target
+        if target and target.table and target.connection in able:
+            loads[target.connection] = loads.get(target.connection, 0) + step["loads"]
+        else:
+            staying.append(f"{node.step} ({f'copy to {target.connection}' if target else node.kind})")
+    specs = [
+        UndoSpec(connection=name, prefix=run.workflow.stream_prefix, run=run.pk, loads=count)
+        for name, count in loads.items()
+        if name not in run.undone_in
+    ]
+    return specs, list(dict.fromkeys(reversed(staying)))
+
+
+def _find_later_load(run: Run) -> Run | None:
+    """Of the same workflow, or of another that may have counted on this run's rows."""
+    own = _list_own(run).filter(COMMITTED)
+    span = own.aggregate(first=Min("finished_at"), last=Max("finished_at"))
+    others = Node.objects.filter(COMMITTED, run__undone_at=None, run__scope__in=LOADING_SCOPES)
+    others = others.exclude(run=run).order_by("-finished_at")
+    siblings = run.workflow.runs.filter(finished_at__gt=span["last"], version__undo__gt=0)
+    for sibling in siblings.filter(pk__in=others.filter(finished_at__gt=span["last"]).values("run"))[:100]:
+        if _plan(sibling)[0]:
+            return sibling
+    tables = TableLoad.objects.filter(node__in=own).values("identity").annotate(at=Min("node__finished_at"))
+    files = TableUse.objects.filter(name="").values("identity")  # Undo leaves those as they are.
+    for table in tables.exclude(identity__in=files).order_by():
+        loads = TableLoad.objects.filter(identity=table["identity"]).values("node")
+        later = others.filter(pk__in=loads, finished_at__gt=table["at"]).exclude(received=0, deleted=0)
+        if node := later.first():
+            return node.run
+    return None

@@ -1,0 +1,1 @@
+"""Deciding which steps run next, and recording how nodes and runs end."""

@@ -1,0 +1,28 @@
+"""Ending a run at once, where it cannot be planned to its end. Callers are inside a transition."""
+
+from datetime import datetime
+
+from apps.execution.orchestration.finish import Outcome, count_rolled_back, end_node, end_run
+from apps.nodes.models import CONTAINERS, Node
+from apps.runs.models import Run
+from apps.runs.status import ACTIVE, OUTCOME_UNKNOWN, Status
+
+
+def cut_short(run: Run, now: datetime, *, code: str, error: str) -> None:
+    # Children before their parents.
+    for pk in list(run.nodes.filter(status__in=ACTIVE).order_by("-pk").values_list("pk", flat=True)):
+        node = run.nodes.get(pk=pk)
+        end_node(node, _judge(node, code, error), now)
+    run.refresh_from_db()
+    if run.is_probing:
+        run.nodes.all().delete()
+        Run.objects.filter(pk=run.pk).update(is_probing=False)
+    end_run(run, Outcome(Status.ERROR, error_code=code, error=error), now)
+
+
+def _judge(node: Node, code: str, error: str) -> Outcome:
+    if node.kind in CONTAINERS or not node.has_begun:
+        return Outcome(Status.ERROR, node.counts, error_code=code, error=error)
+    # Its claim is known, so the next node on its tables settles it, and learns what it did.
+    counts = count_rolled_back(node.counts)
+    return Outcome(Status.ERROR, counts, error_code=OUTCOME_UNKNOWN, error=error, unsettled=True)

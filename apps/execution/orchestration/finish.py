@@ -1,0 +1,116 @@
+"""Ending a node, and what follows from that. Callers are inside a transition."""
+
+import logging
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+from apps.engine.definition.undo import UndoSpec
+from apps.engine.job import Result
+from apps.engine.monitor import Counts
+from apps.execution.actions.delete import erase_runs
+from apps.execution.models import RunChange
+from apps.execution.orchestration.lock_waiters import wake_waiters
+from apps.execution.orchestration.same_work import resolve_failures
+from apps.locks.services import release_locks
+from apps.nodes.counting import set_counts
+from apps.nodes.logs import log, make_storable
+from apps.nodes.models import CONTAINERS, Node
+from apps.runs.models import Run
+from apps.runs.status import ENDED_BADLY, SUCCEEDED, Status
+from apps.ui.prepared import store
+from apps.workflows.watermarks import copy_marks
+
+ABANDONED = "command_lost"
+NO_WORK_KEPT = timedelta(hours=1)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    counts: Counts = field(default_factory=Counts)
+    result: Result = field(default_factory=Result)
+    warning: str = ""
+    error_step: str = ""  # the node under it that the error comes from
+    error_code: str = ""
+    error: str = ""
+    trace: str = ""
+    unsettled: bool = False  # the target's ledger may yet say how it ended
+
+
+def succeed(counts: Counts, warnings: list[str], result: Result) -> Outcome:
+    return Outcome(Status.WARNING if warnings else Status.SUCCESS, counts, result, " ".join(warnings))
+
+
+def count_rolled_back(counts: Counts) -> Counts:
+    """What still holds after a rollback: the rows were read and judged, but none stayed."""
+    return Counts(received=counts.received, failed=counts.failed, files=counts.files, bytes=counts.bytes)
+
+
+def end_node(node: Node, outcome: Outcome, now: datetime) -> None:
+    """Record the outcome and free the locks."""
+    set_counts(node, outcome.counts)
+    if marks := outcome.result.marks:
+        copy_marks(node.workflow, marks, now)
+    if node.kind == "undo" and outcome.status == Status.SUCCESS:
+        _mark_undone(node, now)
+    store(
+        node,
+        outputs=outcome.result.outputs,
+        watermark_before=make_storable((marks[0].before or "") if len(marks) == 1 else ""),
+        watermark_after=make_storable((marks[0].after or "") if len(marks) == 1 else ""),
+        warning=make_storable(outcome.warning),
+        error_step=outcome.error_step,
+        error_code=outcome.error_code,
+        error=make_storable(outcome.error),
+        trace=make_storable(outcome.trace),
+        activity="",
+        waits_for="",
+        ready_at=None,
+        lease_until=None,
+        **node.mark_ended(outcome.status, now),
+    )
+    if node.kind in CONTAINERS and node.has_begun:
+        return
+    if outcome.error:
+        log(node.run_id, node, outcome.error, logging.ERROR)
+    elif outcome.status == Status.CANCELLED:
+        log(node.run_id, node, f"Stopped. {outcome.warning}".strip(), logging.WARNING)
+    wake_waiters(release_locks(node, unsettled=outcome.unsettled), now)
+
+
+def _mark_undone(node: Node, now: datetime) -> None:
+    spec = node.spec.action
+    assert isinstance(spec, UndoSpec)
+    if not spec.only_check and (run := Run.objects.filter(pk=spec.run).first()):
+        run.undone_in, run.undone_at = [*run.undone_in, spec.connection], now if spec.is_last else None
+        run.save(update_fields=["undone_in", "undone_at"])
+        log(run.pk, None, f"Run {node.run_id} undid this run's loads into {spec.connection}.")
+
+
+def end_run(run: Run, outcome: Outcome, now: datetime) -> None:
+    status = outcome.status
+    if status == Status.CANCELLED and run.error_code == ABANDONED:
+        status = Status.ERROR  # Towpath stopped it, and has said why
+    else:
+        run.error_step, run.error_code = outcome.error_step, outcome.error_code
+        run.error, run.trace = outcome.error, outcome.trace
+    if status == Status.NO_WORK:
+        old = run.workflow.runs.filter(status=Status.NO_WORK, finished_at__lt=now - NO_WORK_KEPT)
+        if ids := list(old.values_list("pk", flat=True)):
+            erase_runs(ids)
+    elif status != Status.CANCELLED:
+        run.started_at = run.started_at or now  # no step needed a worker
+    if run.is_regular and status in ENDED_BADLY:
+        run.is_unresolved = True
+    elif run.is_regular and status in SUCCEEDED:
+        run.is_unresolved = False
+        resolve_failures(run)
+    run.attended_until, run.warning = None, outcome.warning
+    texts = ["error_step", "error_code", "error", "trace", "warning"]
+    run.save(
+        update_fields=[*run.mark_ended(status, now), *texts, "started_at", "attended_until", "is_unresolved"]
+    )
+    if status != Status.NO_WORK:
+        RunChange.objects.create(run_id=run.pk)
+    level = logging.ERROR if status in ENDED_BADLY else logging.INFO
+    log(run.pk, None, f"The run ended: {status.label}.", level)

@@ -1,0 +1,91 @@
+"""What a run or a parent node shows of the nodes under it."""
+
+from django.db.models import QuerySet
+
+from apps.execution.orchestration.finish import Outcome
+from apps.nodes.models import Node
+from apps.nodes.nesting import NESTED_ERROR, NESTED_FAILED, NESTED_WARNING
+from apps.runs.models import Run
+from apps.runs.status import ENDED_BADLY, Status
+from apps.ui.prepared import prepared, store
+
+ERROR_FIELDS = ("error_step", "error_code", "error", "trace")
+
+
+def sum_up(children: QuerySet[Node], status: Status) -> Outcome:
+    """The first failure is the likeliest cause of any others, so it stands for them all."""
+    if status in ENDED_BADLY:
+        first = children.filter(status__in=ENDED_BADLY).order_by("finished_at", "id")[0]
+        if _is_veiled(first):
+            return _veil(status, _find_caller(first))
+        step = first.error_step or first.path
+        return Outcome(
+            status, error_step=step, error_code=first.error_code, error=first.error, trace=first.trace
+        )
+    if status == Status.WARNING:
+        first = children.filter(status=Status.WARNING).order_by("finished_at", "id")[0]
+        if _is_veiled(first):
+            return Outcome(status, warning=f"{_find_caller(first).path}: {NESTED_WARNING}")
+        is_own = first.error_code or not first.children.exists()
+        return Outcome(
+            status, warning=f"{first.error_step or first.path}: {first.warning}" if is_own else first.warning
+        )
+    return Outcome(status)
+
+
+def refresh_status(run: Run) -> None:
+    """Show on an active run what its nodes are doing."""
+    if run.status == Status.STOPPING or not run.is_active:
+        return
+    if _peek_failed(run.pk):
+        status = Status.RUNNING_ERROR
+    elif _peek_waiting(run.pk) and not _peek_working(run.pk):
+        status = Status.WAITING
+    else:
+        status = Status.RUNNING if run.started_at else Status.QUEUED
+    if status != run.status:
+        shown = _sum_up_so_far(_find_telling(run.pk)) if status == Status.RUNNING_ERROR else Outcome(status)
+        store(run, status=status, **{name: getattr(shown, name) for name in ERROR_FIELDS})
+
+
+def _find_telling(run_id: int) -> QuerySet[Node]:
+    """The nodes that bear on a run's status."""
+    return Node.objects.filter(run=run_id, is_current=True, is_excused=False).order_by()
+
+
+@prepared
+def _peek_failed(run_id: int) -> QuerySet[Node, int]:
+    return _find_telling(run_id).filter(status__in=ENDED_BADLY).values_list("pk", flat=True)[:1]
+
+
+@prepared
+def _peek_waiting(run_id: int) -> QuerySet[Node, int]:
+    return _find_telling(run_id).filter(status=Status.WAITING).values_list("pk", flat=True)[:1]
+
+
+@prepared
+def _peek_working(run_id: int) -> QuerySet[Node, int]:
+    working = _find_telling(run_id).filter(status=Status.RUNNING, lease_until__isnull=False)
+    return working.values_list("pk", flat=True)[:1]
+
+
+def _sum_up_so_far(nodes: QuerySet[Node]) -> Outcome:
+    """For a whole run, whose first failure may lie at any depth."""
+    first = nodes.filter(status__in=ENDED_BADLY).order_by("finished_at", "id")[0]
+    if not first.nested_types:
+        return sum_up(nodes, Status.FAILED)
+    return _veil(Status.FAILED, Node.objects.filter(pk__in=first.ancestors, nested_types="").latest("id"))
+
+
+def _is_veiled(node: Node) -> bool:
+    """Whether some of those who may see its parent may not see it."""
+    return bool(node.nested_types) and node.nested_types != _find_caller(node).nested_types
+
+
+def _find_caller(node: Node) -> Node:
+    assert node.parent is not None
+    return node.parent
+
+
+def _veil(status: Status, caller: Node) -> Outcome:
+    return Outcome(status, error_step=caller.path, error_code=NESTED_FAILED, error=NESTED_ERROR)

@@ -1,0 +1,121 @@
+"""The clock, which runs inside Celery beat. Two clocks are harmless."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+from celery.beat import Scheduler
+from django.conf import settings
+from django.db import close_old_connections, connection
+from django.utils.module_loading import import_string
+
+from apps.execution import broker, outages
+from apps.execution.agents import PULSE_SECONDS, Reporter, forget_lost_processes
+from apps.execution.models import Pulse
+from apps.execution.restores import witnesses
+from apps.execution.restores.detection import check_for_restore
+from apps.execution.transitions import read_clock
+from apps.execution.triggers.schedule import fire_schedules
+from apps.execution.worker import queue
+from apps.execution.worker.foreground import sweep_abandoned_runs
+from apps.execution.worker.recovery import sweep_leases
+from apps.execution.worker.rpc import sweep_errands
+from apps.exports.working import has_export_work
+from apps.nodes.models import Node
+
+# Nodes that a tenant's cap holds back stay ready, and each hint for them costs a worker a look.
+MAX_RESENT_HINTS = 8
+# While schedules are overdue, the clock pauses only long enough for other writers to have a turn.
+BREATH_SECONDS = 0.1
+
+logger = logging.getLogger(__name__)
+
+
+def resend_hints() -> None:
+    """Hint at ready nodes, unless hints are still waiting: then the workers are busy or down."""
+    ready = Node.objects.filter(ready_at__lte=read_clock()).exclude(agent=queue.FOREGROUND).order_by()
+    for agent in ready.values_list("agent", flat=True).distinct():
+        if broker.count_messages(f"work.{agent}") == 0:
+            queue.hint_work(agent, ready.filter(agent=agent)[:MAX_RESENT_HINTS].count())
+
+
+def hint_at_exports() -> None:
+    if has_export_work() and broker.count_messages(queue.EXPORT_QUEUE) == 0:
+        queue.hint_export()
+
+
+def watch_for_restore() -> bool:
+    """True once the database is safe to work on."""
+    # Redis may have restarted, or this machine may have no worker.
+    if state := check_for_restore():
+        witnesses.record_position(state.pk, state.position)
+    return True
+
+
+class Sweeper:
+    """No lease can be renewed while the database is down or full, so afterwards the living get time to."""
+
+    def __init__(self) -> None:
+        self.was_cut_off = False
+        self._resume_at = 0.0
+
+    def take_back_lost_work(self) -> None:
+        try:
+            connection.ensure_connection()
+            if self.was_cut_off:
+                self._resume_at = time.monotonic() + settings.TOWPATH_LEASE_SECONDS / 4
+                self.was_cut_off = False
+            if time.monotonic() >= self._resume_at:
+                sweep_abandoned_runs()
+                sweep_leases()
+        except outages.ERRORS as error:
+            self.was_cut_off = outages.is_outage(error)
+            raise
+
+
+SWEEPER = Sweeper()
+DUTIES = (SWEEPER.take_back_lost_work, resend_hints, sweep_errands, hint_at_exports)
+
+
+def tick() -> bool:
+    """Returns whether schedules are still due."""
+    if not _attempt(watch_for_restore):
+        SWEEPER.was_cut_off = True
+        return False
+    for duty in (*DUTIES, *map(import_string, settings.TOWPATH_CLOCK_DUTIES)):
+        _attempt(duty)
+    return bool(_attempt(fire_schedules))
+
+
+def _attempt(duty: Callable[[], object]) -> object:
+    try:
+        close_old_connections()
+        return duty()
+    except outages.ERRORS as error:
+        outages.note(error)
+    except Exception:
+        # Otherwise a fault in one duty would end the clock.
+        logger.exception("The clock could not %s", duty.__name__.replace("_", " "))
+    return None
+
+
+class Clock(Scheduler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._reporter = Reporter(Pulse.Kind.CLOCK)
+        self._report_at = 0.0
+
+    def setup_schedule(self) -> None:
+        """Celery's own entries only tidy a result backend, and there is none."""
+
+    def tick(self, *args: Any, **kwargs: Any) -> float:
+        if time.monotonic() >= self._report_at:
+            self._report_at = time.monotonic() + PULSE_SECONDS
+            _attempt(self._reporter.report)
+            _attempt(forget_lost_processes)
+        pause = float(settings.TOWPATH_TICK_SECONDS)
+        return min(pause, BREATH_SECONDS) if tick() else pause
+
+    def sign_off(self) -> None:
+        _attempt(self._reporter.sign_off)

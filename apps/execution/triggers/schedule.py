@@ -1,0 +1,113 @@
+"""Firing the schedules that are due."""
+
+import time
+from datetime import datetime, timedelta
+
+from django.db import transaction
+from django.db.models import F, QuerySet
+
+from apps.execution.actions.start import LOADING_SCOPES, find_active_run, record_skipped_slot, start_run
+from apps.execution.orchestration.same_work import uses_date
+from apps.execution.outages import contained
+from apps.execution.transitions import read_clock, transition
+from apps.permissions.members import make_trusted_member
+from apps.permissions.models import Channel
+from apps.runs.models import Trigger
+from apps.runs.status import STILL_ACTIVE
+from apps.tenants.errors import Refused
+from apps.workflows.models import Schedule, Workflow
+from apps.workflows.schedules import plan_next_slot
+
+# Workers wait while a transition lasts, and the clock's other duties while a stint does.
+BATCH_SIZE = 20
+STINT_SECONDS = 1.0
+MAX_MISSED_DAYS = 100
+MISSED = "No clock was running. To load this day, use Run with options and give its date."
+RETRY_DELAY = timedelta(hours=1)  # for a schedule whose next slot cannot be worked out
+INTERNAL_ERROR = "Towpath could not start it because of an internal error. The clock's log says more."
+
+
+def fire_schedules() -> bool:
+    """Returns whether its time ran out while more were due."""
+    deadline = time.monotonic() + STINT_SECONDS
+    now = read_clock()
+    _follow_time_zones(now)
+    due = Schedule.objects.filter(next_slot__lte=now).order_by("next_slot", "pk")
+    while due.exists():
+        with transition() as moment:
+            batch = _lock(due)[:BATCH_SIZE]
+            for schedule in batch:
+                _fire(schedule, now, moment)
+        if not batch:
+            break
+        if time.monotonic() > deadline:
+            return due.exists()
+    return False
+
+
+def _lock(schedules: QuerySet[Schedule]) -> QuerySet[Schedule]:
+    # One that is being saved is left for the next tick: waiting for it could deadlock.
+    locked = schedules.select_for_update(skip_locked=True, no_key=True, of=("self", "workflow"))
+    return locked.select_related("workflow__tenant")
+
+
+def _follow_time_zones(now: datetime) -> None:
+    moved = Schedule.objects.filter(next_slot__gt=now).exclude(time_zone=F("workflow__tenant__time_zone"))
+    if moved.exists():
+        with transaction.atomic():
+            for schedule in _lock(moved):
+                _move_on(schedule, now)
+
+
+def _fire(schedule: Schedule, now: datetime, moment: datetime) -> None:
+    assert schedule.next_slot is not None
+    workflow, slot = schedule.workflow, schedule.next_slot
+    reason, code = INTERNAL_ERROR, ""
+    with contained(f"fire the schedule of workflow {workflow.pk}"), transaction.atomic():
+        slot = schedule.spec.find_latest_slot(slot, now, workflow.tenant.zone)
+        _record_missed_days(schedule, slot, moment)
+        reason, code = _start(workflow, slot)
+    if reason:
+        with contained(f"record a skipped slot of workflow {workflow.pk}"), transaction.atomic():
+            record_skipped_slot(workflow, slot, moment, reason, code)
+    schedule.last_slot = slot
+    _move_on(schedule, now)
+
+
+def _record_missed_days(schedule: Schedule, slot: datetime, moment: datetime) -> None:
+    """The one run after an outage makes up for no earlier day of a workflow that reads its date."""
+    workflow, zone, missed = schedule.workflow, schedule.workflow.tenant.zone, schedule.next_slot
+    for _ in range(MAX_MISSED_DAYS):
+        if missed is None or missed.astimezone(zone).date() >= slot.astimezone(zone).date():
+            return
+        if not uses_date(workflow.version):
+            return
+        record_skipped_slot(workflow, missed, moment, MISSED)
+        day_end = datetime.combine(missed.astimezone(zone), datetime.max.time(), zone)
+        missed = schedule.spec.find_next_slot(day_end, zone)
+
+
+def _move_on(schedule: Schedule, now: datetime) -> None:
+    schedule.next_slot = now + RETRY_DELAY
+    with contained(f"find the next slot of workflow {schedule.workflow_id}"):
+        plan_next_slot(schedule, now)
+    schedule.save(update_fields=["last_slot", "next_slot", "time_zone"])
+
+
+def _start(workflow: Workflow, slot: datetime) -> tuple[str, str]:
+    """Why no run started, and any error code for that. Both are empty if one did."""
+    # A test or a schema change does not do the slot's work, and a run waits by itself for a reset or an undo.
+    if active := find_active_run(workflow, LOADING_SCOPES):
+        name = f"Run {active.pk}" if active.type_id == workflow.type_id else "A run of another type"
+        return f"{name} had not ended.", STILL_ACTIVE
+    try:
+        start_run(
+            member=make_trusted_member(workflow.tenant, Channel.SYSTEM),
+            workflow=workflow,
+            trigger=Trigger.SCHEDULE,
+            slot=slot,
+            for_date=slot.astimezone(workflow.tenant.zone).date(),
+        )
+    except Refused as refusal:
+        return str(refusal), ""
+    return "", ""

@@ -1,0 +1,233 @@
+"""What a worker does with a node that it has claimed."""
+
+import errno
+import logging
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from datetime import datetime
+from functools import partial
+
+from apps.engine.endpoints import scrub
+from apps.engine.errors import CommitInDoubt, FileAwaited, StepError, Stopped
+from apps.engine.job import Result, Table
+from apps.engine.monitor import Counts
+from apps.execution import outages
+from apps.execution.actions.start import start_from_step
+from apps.execution.models import TableLoad
+from apps.execution.orchestration import loops
+from apps.execution.orchestration.advance import advance, error_boundary, finish_node
+from apps.execution.orchestration.create_nodes import find_callee
+from apps.execution.orchestration.finish import Outcome, count_rolled_back
+from apps.execution.orchestration.lock_waiters import wake_waiters
+from apps.execution.orchestration.run_status import refresh_status
+from apps.execution.transitions import transition
+from apps.execution.worker import file_wait, jobs, queue
+from apps.execution.worker.claims import ClaimLost, check_held, find_held, reload_held
+from apps.execution.worker.heartbeat import Heartbeat, Reason
+from apps.execution.worker.recovery import hand_to_settling, take_back
+from apps.execution.worker.traces import format_trace
+from apps.locks.services import release_locks, request_locks
+from apps.nodes.counting import set_counts
+from apps.nodes.logs import log, make_storable
+from apps.nodes.models import Kind, Node
+from apps.runs.models import Run, Scope
+from apps.runs.status import Status
+from apps.tenants.errors import Refused
+from apps.ui.prepared import fetch, store
+from apps.workflows.models import TableUse
+from apps.workflows.watermarks import note_uses
+
+# What is left to do in the portal's database, once the step is over and the claim has been checked.
+Conclusion = Callable[[Node, datetime], None]
+UNCLAIMED = {"claim": None, "lease_until": None, "worker": "", "activity": ""}
+
+logger = logging.getLogger(__name__)
+
+
+class MustWait(Exception):
+    """Another node is ahead at one of the tables, so this one was handed back."""
+
+
+def work_on(node: Node, *, may_exit: bool = False) -> None:
+    """The caller looks for more work afterwards.
+
+    With `may_exit`, a step that will not stop takes this process with it.
+    """
+    if node.lease_until is None:
+        return
+    heartbeat = Heartbeat(node, may_exit=may_exit)
+    heartbeat.start()
+    with suppress(MustWait, ClaimLost):
+        try:
+            conclude = _attempt(node, heartbeat)
+        finally:
+            heartbeat.end()
+        # A connection may have died while the step ran. If a try does commit, the next finds no claim.
+        outages.persist(partial(_record, node, heartbeat, conclude))
+
+
+def _record(node: Node, heartbeat: Heartbeat, conclude: Conclusion) -> None:
+    try:
+        _try_to_record(node, heartbeat, conclude, is_guarded=False)
+    except Exception as error:
+        if isinstance(error, ClaimLost) or outages.is_temporary(error):
+            raise
+        # The boundary costs a savepoint, which only a run that cannot be planned needs.
+        _try_to_record(node, heartbeat, conclude, is_guarded=True)
+
+
+def _try_to_record(node: Node, heartbeat: Heartbeat, conclude: Conclusion, *, is_guarded: bool) -> None:
+    with queue.looking_again(node.agent), transition() as now:
+        node = reload_held(node)
+        heartbeat.save_events(node)
+        with error_boundary(node.run_id, now) if is_guarded else nullcontext():
+            if (read := heartbeat.monitor.tables_read) and node.version and node.run.scope != Scope.TEST:
+                note_uses(node.version, read, now, is_read=True)
+            conclude(node, now)
+
+
+def take_locks(node: Node, tables: list[Table]) -> None:
+    # Only the target can say which table a name means, so this comes after the claim, not with it.
+    if node.kind == "check":
+        return  # It only reads, so it needs no lock, and whether it has begun changes nothing.
+    version = node.version if node.run.scope != Scope.TEST else None
+    with transition() as now:
+        if check_held(node) == Status.STOPPING:
+            raise Stopped
+        granted, given_up = request_locks(node, tables, now)
+        wake_waiters(given_up, now)
+        if granted:
+            store(node, has_begun=True, waits_for="")
+            if version and tables:
+                note_uses(version, tables, now, is_copy=node.kind == "copy")
+                loads = [
+                    TableLoad(node=node, identity=TableUse.digest(one))
+                    for one in tables
+                    if one.name or node.kind == "copy"
+                ]
+                TableLoad.objects.bulk_create(loads, ignore_conflicts=True)
+            return
+        find_held(node).update(status=Status.WAITING, started_at=None, waits_for="", **UNCLAIMED)
+        log(node.run_id, node, f"Waiting for {', '.join(dict.fromkeys(table.label for table in tables))}.")
+        refresh_status(fetch(Run, node.run_id))
+    raise MustWait
+
+
+def _attempt(node: Node, heartbeat: Heartbeat) -> Conclusion:
+    try:
+        match node.kind:
+            case Kind.QUEUE:
+                return _queue_run
+            case Kind.LOOP:
+                return partial(_open_loop, jobs.list_items(node, heartbeat))
+            case Kind.PROBE:
+                return partial(_finish, jobs.probe_for_work(node, heartbeat))
+        return partial(_finish, jobs.run_step(node, heartbeat, partial(take_locks, node)))
+    except (MustWait, ClaimLost):
+        raise
+    except CommitInDoubt as doubt:
+        cause = make_storable(scrub(str(doubt), heartbeat.endpoints))
+        return partial(hand_to_settling, reason=f"The target did not answer the commit. {cause}".strip())
+    except outages.ERRORS as error:
+        outages.note(error)
+        return partial(take_back, reason="The portal's database was out of reach.")
+    except Stopped:
+        return partial(_conclude_stop, heartbeat)
+    except FileAwaited as awaited:
+        return partial(_await_file, awaited)
+    except StepError as error:
+        status, code, message, trace = Status.FAILED, error.code, error.message, format_trace(error)
+    except Refused as error:
+        status, code, message, trace = Status.ERROR, "invalid_definition", str(error), ""
+    except Exception as error:
+        trace = format_trace(error)
+        status, code, message = _explain_surprise(node, error, trace)
+    counts, message = count_rolled_back(heartbeat.monitor.counts), scrub(message, heartbeat.endpoints)
+    return partial(_finish, Outcome(status, counts, error_code=code, error=message, trace=trace))
+
+
+def _explain_surprise(node: Node, error: Exception, trace: str) -> tuple[Status, str, str]:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        message = f"The worker cannot write its temporary files: {error.strerror}. Make room, or set TMPDIR."
+        return Status.FAILED, "disk_full", message
+    logger.error("Node %s met a fault in Towpath:\n%s", node.pk, trace)
+    message = f"Towpath could not run this step because of an internal error ({type(error).__name__})."
+    return Status.ERROR, "internal_error", message
+
+
+def _finish(outcome: Outcome, node: Node, now: datetime) -> None:
+    finish_node(node, outcome, now)
+
+
+def _conclude_stop(heartbeat: Heartbeat, node: Node, now: datetime) -> None:
+    counts = count_rolled_back(heartbeat.monitor.counts)
+    action = node.spec.action if node.has_begun else None
+    leftover = "What it had done by then stays." if action and not action.transactional else ""
+    if node.status == Status.STOPPING or heartbeat.reason is None:
+        finish_node(node, Outcome(Status.CANCELLED, counts, warning=leftover), now)
+    elif heartbeat.reason is Reason.TIMEOUT:
+        error = f"{heartbeat.describe_timeout()} {leftover}".strip()
+        finish_node(node, Outcome(Status.FAILED, counts, error_code="timeout", error=error), now)
+    elif not node.has_begun or node.spec.is_repeatable:
+        _hand_back(node, now)
+    else:
+        error = f"Its worker was shut down before the step had finished. {leftover}"
+        finish_node(node, Outcome(Status.ERROR, counts, error_code="worker_shut_down", error=error), now)
+
+
+def _hand_back(node: Node, now: datetime) -> None:
+    set_counts(node, Counts())
+    node.reject_parts.all().delete()
+    find_held(node).update(status=Status.QUEUED, ready_at=now, started_at=None, has_begun=False, **UNCLAIMED)
+    wake_waiters(release_locks(node), now)
+    log(node.run_id, node, "Its worker is shutting down, so the step was handed back.", logging.WARNING)
+    queue.hint_work(node.agent)
+
+
+def _await_file(awaited: FileAwaited, node: Node, now: datetime) -> None:
+    deadline = file_wait.find_deadline(node, awaited)
+    until = file_wait.spell_deadline(node, deadline) if deadline else ""
+    if node.status == Status.STOPPING:
+        finish_node(node, Outcome(Status.CANCELLED), now)
+    elif deadline is None or deadline <= now:
+        error = f"{awaited.message} The wait ended at {until}." if until else awaited.message
+        trace = format_trace(awaited)
+        finish_node(node, Outcome(Status.FAILED, error_code=awaited.code, error=error, trace=trace), now)
+    else:
+        what = make_storable(awaited.what)
+        if what != node.waits_for:
+            log(node.run_id, node, f"Waiting for {what}, until {until}.")
+        find_held(node).update(
+            status=Status.WAITING,
+            waits_for=what,
+            ready_at=file_wait.plan_next_look(node, deadline, now),
+            started_at=None,
+            has_begun=False,
+            **UNCLAIMED,
+        )
+        wake_waiters(release_locks(node), now)
+        refresh_status(node.run)
+
+
+def _open_loop(items: list[object], node: Node, now: datetime) -> None:
+    loops.store_items(node, items)
+    find_held(node).update(iterations=len(items), has_begun=True, **UNCLAIMED)
+    advance(node.run, now, [node])
+
+
+def _queue_run(node: Node, now: datetime) -> None:
+    """The new run and this node's success are one transaction, so it is queued exactly once."""
+    if node.status == Status.STOPPING:
+        outcome = Outcome(Status.CANCELLED)
+    else:
+        try:
+            queued = start_from_step(node.run, *find_callee(node))
+            # Some of those who read this log may not know of a workflow of another type.
+            name = queued if queued.type_id == node.run.type_id else f"run {queued.pk}"
+            log(node.run_id, node, f"Queued {name}.")
+            outcome = Outcome(Status.SUCCESS, result=Result({"run": queued.pk}))
+        except StepError as error:
+            outcome = Outcome(Status.FAILED, error_code=error.code, error=error.message)
+        except Refused as error:
+            outcome = Outcome(Status.FAILED, error_code="bad_call", error=str(error))
+    finish_node(node, outcome, now)

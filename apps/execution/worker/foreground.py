@@ -1,0 +1,84 @@
+"""Carrying out one run in this process, with the same claims, locks and settling as a worker."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+
+from django.conf import settings
+from django.db import connection
+
+from apps.execution.actions.stop import halt
+from apps.execution.orchestration.finish import ABANDONED
+from apps.execution.transitions import lease_from, read_clock, transition
+from apps.execution.worker import queue
+from apps.execution.worker.dispatch import claim_node
+from apps.execution.worker.execute import work_on
+from apps.execution.worker.recovery import settle_lost_claims, sweep_leases
+from apps.runs.models import Run
+from apps.workflows.models import DEFAULT_AGENT
+
+POLL_SECONDS = 0.1
+
+
+def run_in_foreground(run: Run, *, on_progress: Callable[[Run], None] = lambda run: None) -> Run:
+    """Return once the run has ended. It must have been started with `foreground=True`.
+
+    Steps run on a second thread, so that this one stays free for `on_progress` and for signals.
+    """
+    abandoned = threading.Event()
+    renewed_at = time.monotonic()
+    with ThreadPoolExecutor(1) as pool:
+        work = pool.submit(_work_until_ended, run, abandoned)
+        try:
+            while not wait([work], POLL_SECONDS).done:
+                if time.monotonic() - renewed_at > settings.TOWPATH_LEASE_SECONDS / 4:
+                    attended = Run.objects.filter(pk=run.pk, attended_until__isnull=False)
+                    attended.update(attended_until=lease_from(read_clock()))
+                    renewed_at = time.monotonic()
+                on_progress(Run.objects.get(pk=run.pk))
+        except BaseException:
+            abandoned.set()
+            _abandon(run.pk)
+            raise
+        work.result()
+    run.refresh_from_db()
+    on_progress(run)
+    return run
+
+
+def sweep_abandoned_runs() -> None:
+    """End the foreground runs whose command has died. Nobody would expect a worker to take them up later."""
+    for pk in list(Run.objects.filter(attended_until__lt=read_clock()).values_list("pk", flat=True)):
+        _abandon(pk)
+
+
+def _abandon(run_id: int) -> None:
+    with transition() as now:
+        if run := Run.objects.filter(pk=run_id, attended_until__isnull=False).first():
+            run.attended_until, run.error_code = None, ABANDONED
+            run.error = "The `towpath run` command that was carrying out this run ended before it did."
+            run.save(update_fields=["attended_until", "error_code", "error"])
+            halt(run, now, run.error)
+
+
+def _work_until_ended(run: Run, abandoned: threading.Event) -> None:
+    try:
+        _recover()
+        while not abandoned.is_set():
+            if node := claim_node(queue.FOREGROUND, run=run):
+                work_on(node)
+            elif Run.objects.get(pk=run.pk).is_active:
+                _recover()
+                abandoned.wait(POLL_SECONDS)
+            else:
+                return
+    finally:
+        connection.close()
+
+
+def _recover() -> None:
+    # There may be no server, and then nobody else would free the locks of a command that was killed.
+    sweep_abandoned_runs()
+    sweep_leases()
+    settle_lost_claims(DEFAULT_AGENT)

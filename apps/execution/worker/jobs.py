@@ -1,0 +1,167 @@
+"""Handing a node's step to the engine."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from django.conf import settings
+
+from apps.connections.endpoints import find_access, load_endpoints
+from apps.engine.columns import Reject
+from apps.engine.definition.copy import CopySpec
+from apps.engine.definition.flow import MAX_ITERATIONS, to_seconds
+from apps.engine.definition.outline import selects_by_date
+from apps.engine.definition.placeholders import fill, fill_spec
+from apps.engine.endpoints import scrub
+from apps.engine.errors import StepError
+from apps.engine.job import Job, Keeping, Reload, Table, Window
+from apps.execution.orchestration import loops
+from apps.execution.orchestration.create_nodes import make_node
+from apps.execution.orchestration.finish import Outcome, succeed
+from apps.execution.orchestration.variables import gather_bound_values, gather_variables, name_stream
+from apps.execution.triggers.webhook import open_endpoints
+from apps.execution.worker.change_choices import add_turns
+from apps.execution.worker.file_wait import look_for_files
+from apps.execution.worker.heartbeat import PROBE_TIMEOUT, Heartbeat
+from apps.execution.worker.openlineage import make_reporting_environment
+from apps.execution.worker.recovery import settle_earlier_claims
+from apps.execution.worker.table_loaders import find_loaders
+from apps.nodes.models import Node, RejectPart
+from apps.nodes.rejects import RejectKeeper, read_rejects
+from apps.runs.models import Scope
+from apps.runs.status import Status
+
+
+def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]], None]) -> Outcome:
+    monitor, kind = heartbeat.monitor, _import_kind(node.kind)
+    heartbeat.allow(node.spec.timeout)
+    rejecter = _find_rejecter(node)
+    origin = _find_origin(node)
+    variables = gather_variables(origin)
+    action = node.spec.action
+    assert action is not None
+    if node.run.scope not in (Scope.RESET, Scope.SCHEMA, Scope.UNDO):
+        action = fill_spec(action, variables, in_url=node.kind == "http")
+    action = add_turns(action, origin, variables)
+    with open_endpoints(node.run, action) as endpoints:
+        heartbeat.endpoints = endpoints
+        looking = _make_job(node, heartbeat, stream=name_stream(origin), window=_find_window(node, action))
+        if not (rejecter or node.doubted_claims):
+            look_for_files(node, action, looking)
+        tables = kind.find_tables(action, looking)
+        take_locks(tables)
+        target = node.target_connection
+        if target and (earlier := settle_earlier_claims(node, endpoints[target])):
+            monitor.log("An earlier attempt had committed after all, so nothing was written again.")
+            return earlier
+        keeper = RejectKeeper(node, keep_rows=getattr(action, "diagnostics", True))
+        job = _make_job(
+            node,
+            heartbeat,
+            stream=name_stream(origin),
+            parameters=(node.run.parameters if rejecter else {}) | gather_bound_values(origin, variables),
+            find_loaders=partial(find_loaders, node, tables),
+            for_date=_find_date(node),
+            keep_rejects=keeper.add,
+            prepare_commit=keeper.save,
+            reload=rejecter and _make_reload(rejecter),
+            window=_find_window(node, action),
+            keeping=_find_keeping(node),
+            access=find_access(node.tenant_id),
+            programs=settings.TOWPATH_PROGRAMS.offer_to(node.run.tenant.slug),
+            reporting=make_reporting_environment(node),
+            rehearsal=node.run.scope == Scope.TEST,
+        )
+        try:
+            result = kind.run(action, job)
+        except StepError:
+            with suppress(StepError):  # the step's own error matters more
+                keeper.save()
+            raise
+    return succeed(monitor.counts, [scrub(text, endpoints) for text in monitor.warnings], result)
+
+
+def list_items(node: Node, heartbeat: Heartbeat) -> list[Any]:
+    """For a loop over a query's rows or over files."""
+    loop, variables, lister = loops.get_loop(node), gather_variables(node), _import_kind("items")
+    assert loop.connection is not None
+    heartbeat.allow(node.spec.timeout)
+    heartbeat.endpoints = load_endpoints(node.tenant_id, [loop.connection])
+    job = _make_job(node, heartbeat, parameters=gather_bound_values(node, variables, with_own=False))
+    endpoint = heartbeat.endpoints[loop.connection]
+    if loop.query:
+        items: list[Any] = lister.list_query(endpoint, loop.query, job, MAX_ITERATIONS)
+    else:
+        items = lister.list_files(endpoint, fill({"path": loop.path}, variables)["path"], job, MAX_ITERATIONS)
+    loops.check_items(node, items)
+    return items
+
+
+def probe_for_work(probe: Node, heartbeat: Heartbeat) -> Outcome:
+    """Ask each copy whether it has anything new. An error counts as work: the step will then report it."""
+    for step, copy in probe.run.definition.copies.items():
+        node = make_node(probe.run, None, step, "copy", probe.queued_at)
+        heartbeat.allow(min(node.spec.timeout, PROBE_TIMEOUT, key=to_seconds))
+        variables = gather_variables(node)
+        copy = add_turns(fill_spec(copy, variables), node, variables)
+        with open_endpoints(probe.run, copy) as heartbeat.endpoints:
+            bound = gather_bound_values(node, variables)
+            job = _make_job(
+                probe, heartbeat, stream=name_stream(node), parameters=bound, for_date=_find_date(node)
+            )
+            if copy.source.waits or _import_kind("copy").has_work(copy, job):
+                return Outcome(Status.SUCCESS)
+    return Outcome(Status.NO_WORK)
+
+
+def _import_kind(kind: str) -> Any:
+    # Late, because the drivers are slow to load and only workers need them.
+    return import_module(f"apps.engine.steps.{kind}")
+
+
+def _make_job(node: Node, heartbeat: Heartbeat, **extras: Any) -> Job:
+    assert node.claim is not None
+    return Job(heartbeat.endpoints, node.claim, heartbeat.monitor, run_id=node.run_id, **extras)
+
+
+def _find_date(node: Node) -> str:
+    return str(node.run.for_date) if node.kind == "copy" and selects_by_date(node.spec) else ""
+
+
+def _find_window(node: Node, action: object) -> Window | None:
+    is_ranged = node.run.window and isinstance(action, CopySpec) and action.takes_range
+    return Window(**node.run.window) if is_ranged else None
+
+
+def _find_keeping(node: Node) -> Keeping | None:
+    """A nested workflow's loads are not the run's to undo."""
+    runs = node.run.version.definition.undo if node.run.version and not node.is_nested else 0
+    return Keeping(node.workflow.stream_prefix, runs) if runs else None
+
+
+def _find_rejecter(node: Node) -> Node | None:
+    """The node whose rejected rows this one loads."""
+    if node.run.reloads is None:
+        return None
+    if rejecter := Node.objects.filter(pk=node.run.reloads).first():
+        return rejecter
+    raise StepError("rejects_gone", "The run that rejected these rows has been deleted.")
+
+
+def _find_origin(node: Node) -> Node:
+    """Rejected rows are loaded with the loop item and other values that they were first read with."""
+    while rejecter := _find_rejecter(node):
+        node = rejecter
+    return node
+
+
+def _make_reload(rejecter: Node) -> Reload:
+    assert rejecter.claim is not None
+    # Listed now, since the engine may read them on a thread that has no database connection.
+    return Reload(rejecter.claim, partial(_read_rows, list(rejecter.reject_parts.all())))
+
+
+def _read_rows(parts: list[RejectPart]) -> Iterator[Reject]:
+    return (reject for _, reject in read_rejects(parts))

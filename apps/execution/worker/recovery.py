@@ -1,0 +1,214 @@
+"""Finding out what a lost claim did. The target's ledger decides, and the portal keeps a copy."""
+
+import logging
+from contextlib import suppress
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING
+from uuid import UUID
+
+from django.conf import settings
+
+from apps.connections.endpoints import load_endpoints
+from apps.engine.endpoints import Endpoint, scrub
+from apps.engine.errors import StepError
+from apps.engine.job import Result
+from apps.execution.orchestration.advance import advance, error_boundary, finish_node
+from apps.execution.orchestration.finish import Outcome, count_rolled_back, end_node, succeed
+from apps.execution.orchestration.lock_waiters import wake_waiters
+from apps.execution.outages import contained
+from apps.execution.transitions import lease_from, read_clock, transition
+from apps.execution.worker import queue
+from apps.locks.services import find_unsettled, mark_releasing, release_locks
+from apps.nodes.logs import log
+from apps.nodes.models import Node, RejectPart
+from apps.runs.models import Run, Scope
+from apps.runs.status import OUTCOME_UNKNOWN, Status
+from apps.tenants.errors import Refused
+from apps.workflows.models import DEFAULT_AGENT
+
+if TYPE_CHECKING:
+    from apps.engine.ledger import Settlement
+
+MAX_LOSSES = 3  # a step that kills its worker must not go on doing so
+PATIENCE_IN_LEASES = 3  # how long settling may fail before the outcome is declared unknown
+
+logger = logging.getLogger(__name__)
+
+
+def sweep_leases() -> None:
+    """Take back the nodes whose leases have run out. It touches only the portal's database and the broker."""
+    unsettled, patience = set(), timedelta(seconds=PATIENCE_IN_LEASES * settings.TOWPATH_LEASE_SECONDS)
+    for pk in list(Node.objects.filter(lease_until__lt=read_clock()).order_by().values_list("pk", flat=True)):
+        with transition() as now:
+            node = Node.objects.select_related("run").filter(pk=pk, lease_until__lt=now).first()
+            if node is None:
+                continue
+            with error_boundary(node.run_id, now):
+                if node.lost_at is None:
+                    take_back(node, now, "Its worker was lost.")
+                elif now - node.lost_at > patience:
+                    _end_unknown(
+                        node, now, "No worker could ask the target whether it committed.", unsettled=True
+                    )
+                else:
+                    unsettled.add(node.agent)
+    for agent in unsettled:
+        queue.hint_settling(agent)
+
+
+def take_back(node: Node, now: datetime, reason: str, *, code: str = "worker_lost") -> None:
+    """Take a claimed node from its worker. Call it inside a transition."""
+    node.error, node.error_code = reason, code
+    if not node.has_begun:
+        _end_harmlessly(node, now)
+    elif node.target_connection:
+        hand_to_settling(node, now, reason, code=code)
+    elif node.spec.is_repeatable:
+        _end_harmlessly(node, now)
+    else:
+        _end_unknown(node, now, "Nothing records what this kind of step did.")
+
+
+def hand_to_settling(node: Node, now: datetime, reason: str, *, code: str = "worker_lost") -> None:
+    """From here on the node's worker cannot write to it. Call it inside a transition."""
+    Node.objects.filter(pk=node.pk).update(lost_at=now, lease_until=now, error=reason, error_code=code)
+    mark_releasing(node)
+    log(node.run_id, node, f"{reason} Asking the target what happened.", logging.WARNING)
+    queue.hint_settling(node.agent)
+
+
+def settle_lost_claims(agent: str) -> None:
+    agents = [agent, queue.FOREGROUND] if agent == DEFAULT_AGENT else [agent]
+    lost = Node.objects.filter(lease_until__isnull=False, lost_at__isnull=False)
+    # A target that hangs is asked once, and after the others, so that it holds up no other tenant.
+    silent: set[tuple[int, str | None]] = set()
+    for waiting in list(lost.filter(agent__in=agents).order_by("lease_until")):
+        pk, target = waiting.pk, _find_target(waiting)
+        if target is None or target in silent:
+            continue
+        with transition() as now:
+            if not lost.filter(pk=pk, lease_until__lte=now).update(lease_until=lease_from(now)):
+                continue
+            node = lost.get(pk=pk)
+        if (settlement := _ask_target(node)) is None:
+            silent.add(target)
+        with transition() as now:
+            if settlement is None:
+                lost.filter(pk=pk).update(lease_until=now + timedelta(seconds=settings.TOWPATH_TICK_SECONDS))
+            elif fresh := lost.select_related("run").filter(pk=pk).first():
+                with error_boundary(fresh.run_id, now):
+                    _conclude(fresh, settlement, now)
+
+
+def settle_earlier_claims(node: Node, target: Endpoint) -> Outcome | None:
+    """Before a node writes, make sure that no claim of unknown outcome can still commit to its tables.
+
+    If an earlier attempt at this very step turns out to have committed, give that outcome.
+    """
+    for earlier in find_unsettled(node):
+        # Another connection to the same table may keep its ledger in another schema.
+        is_its_own = _find_target(earlier) == (node.tenant_id, target.name)
+        settle_late(earlier, target, is_its_own=is_its_own)
+    for claim in node.doubted_claims:
+        if (settlement := _settle(target, UUID(claim))).outcome == "done":
+            RejectPart.objects.filter(run=node.run_id, node__claim=claim).update(node=node)
+            return succeed(settlement.counts, settlement.warnings, Result(settlement.result.outputs))
+    return None
+
+
+def settle_late(node: Node, target: Endpoint, *, is_its_own: bool = True) -> None:
+    """Replace "outcome unknown" by what really happened. Only its own ledger can say it wrote nothing."""
+    settlement = _settle(target, node.claim)
+    with transition() as now:
+        if not (keys := release_locks(node)):
+            return
+        wake_waiters(keys, now)
+        if settlement.outcome != "done" and not (settlement.outcome == "fenced" and is_its_own):
+            return
+        node = Node.objects.select_related("run").get(pk=node.pk)
+        log(node.run_id, node, "The target has now said what this step did.", logging.WARNING)
+        if settlement.outcome == "done":
+            told = "The step's worker was lost, but the step had committed. Restart goes on after it."
+            end_node(node, succeed(settlement.counts, settlement.warnings, settlement.result), now)
+            with error_boundary(node.run_id, now):
+                _go_on_after(node, now)
+        else:
+            told = "The step's worker was lost. It wrote nothing, so it is safe to run again."
+            end_node(node, Outcome(Status.ERROR, node.counts, error_code="worker_lost", error=told), now)
+        for above in (Run.objects.filter(pk=node.run_id), Node.objects.filter(pk__in=node.ancestors)):
+            above.filter(error_step=node.path, error_code=OUTCOME_UNKNOWN).update(
+                error_code="worker_lost", error=told
+            )
+
+
+def _find_target(node: Node) -> tuple[int, str | None] | None:
+    """The tenant and name of the connection that it writes to, unless its definition is no longer valid."""
+    with contained(f"find the target of node {node.pk}"), suppress(Refused):
+        return node.tenant_id, node.target_connection
+    return None
+
+
+def _go_on_after(node: Node, now: datetime) -> None:
+    """If another branch has kept its run going, the steps that it held up can run after all."""
+    run, scope = node.run, node.parent
+    if node.is_current and run.is_active and (scope is None or scope.is_active):
+        run.nodes.filter(parent=scope, is_current=True, is_blocked=True).delete()
+        advance(run, now, [scope])
+
+
+def _ask_target(node: Node) -> "Settlement | None":
+    name = node.target_connection
+    assert name is not None
+    endpoints: dict[str, Endpoint] = {}
+    with contained(f"settle node {node.pk}"):
+        try:
+            endpoints = load_endpoints(node.tenant_id, [name])
+            return _settle(endpoints[name], node.claim)
+        except StepError as error:
+            logger.warning("Node %s cannot be settled yet: %s", node.pk, scrub(error.message, endpoints))
+    return None
+
+
+def _settle(target: Endpoint, claim: UUID | None) -> "Settlement":
+    from apps.engine import ledger  # it loads the drivers, which the clock and the web server do without
+
+    assert claim is not None
+    return ledger.settle(target, claim)
+
+
+def _conclude(node: Node, settlement: "Settlement", now: datetime) -> None:
+    if settlement.outcome == "done":
+        log(node.run_id, node, "The step had committed.")
+        finish_node(node, succeed(settlement.counts, settlement.warnings, settlement.result), now)
+    # On some systems a schema change commits by itself.
+    elif settlement.outcome == "fenced" or (node.spec.is_repeatable and node.run.scope != Scope.SCHEMA):
+        _end_harmlessly(node, now)
+    else:
+        _end_unknown(node, now, "It runs outside a transaction, so some of its work may have stayed.")
+
+
+def _end_harmlessly(node: Node, now: datetime) -> None:
+    """For a step that wrote nothing, or that may be done twice."""
+    counts, losses = count_rolled_back(node.counts), node.losses + 1
+    if node.status == Status.STOPPING:
+        finish_node(node, Outcome(Status.CANCELLED, counts), now)
+    elif node.error_code == "timeout":
+        finish_node(node, Outcome(Status.FAILED, counts, error_code="timeout", error=node.error), now)
+    else:
+        again = losses < MAX_LOSSES and not (node.run.scope == Scope.SCHEMA and node.has_begun)
+        ending = (
+            "Trying again." if again else f"Towpath gave up after {losses} of these." if node.losses else ""
+        )
+        wrote = "may be repeated" if node.has_begun and node.spec.idempotent else "wrote nothing"
+        error = f"{node.error} The step {wrote}. {ending}".strip()
+        finish_node(
+            node, Outcome(Status.ERROR, counts, error_code="worker_lost", error=error), now, retry=again
+        )
+
+
+def _end_unknown(node: Node, now: datetime, why: str, *, unsettled: bool = False) -> None:
+    error = f"{node.error} {why} Its outcome is unknown, so look at the target before you run it again."
+    counts = count_rolled_back(node.counts)
+    finish_node(
+        node, Outcome(Status.ERROR, counts, error_code=OUTCOME_UNKNOWN, error=error, unsettled=unsettled), now
+    )

@@ -1,0 +1,59 @@
+"""Looking into a connection. A worker does it, and only there is the engine imported."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from apps.connections.models import Connection
+from apps.connections.services import Parts, draft_connection
+from apps.engine.definition.copy import SourceSpec
+from apps.engine.endpoints import Endpoint
+from apps.engine.monitor import Monitor
+from apps.execution.worker.rpc import ask
+from apps.execution.worker.rpc_handlers import describe
+from apps.permissions import audit
+from apps.permissions.actions import Action
+from apps.permissions.models import Member
+from apps.tenants.errors import Invalid
+from apps.tenants.validation import explain_first
+
+
+def try_address(*, member: Member, name: str, url: str, password: str = "", parts: Parts = None) -> str:
+    """Test a connection before it is added."""
+    connection = draft_connection(member=member, name=name, url=url, password=password, parts=parts)
+    audit.record(member, "connection.test", name, url=connection.display_url)
+    return str(ask(member, connection, describe))
+
+
+def list_sources(*, member: Member, connection: Connection, search: str = "") -> dict[str, Any]:
+    return dict(_look(member, connection, "list_sources", search=search))
+
+
+def find_existing(*, member: Member, connection: Connection, names: list[str]) -> list[str]:
+    return list(_look(member, connection, "find_existing", names=names))
+
+
+def preview(*, member: Member, connection: Connection, source: dict[str, Any]) -> dict[str, Any]:
+    """`source` holds the keys of a copy's `from`: a table, or a path with its options."""
+    if "query" in source or "connection" in source:
+        raise Invalid("A preview takes a `table`, or a `path` with its options.")
+    try:
+        SourceSpec(connection=connection.name, **source)
+    except ValidationError as error:
+        raise Invalid(explain_first(error)) from None
+    found = dict(_look(member, connection, "preview", source=source))
+    audit.record(member, "connection.preview", connection, source=source.get("table") or source["path"])
+    return found
+
+
+def _look(member: Member, connection: Connection, at: str, **arguments: Any) -> Any:
+    # Only someone who could save a workflow that reads it may see what a connection holds.
+    for action in (Action.EDIT, Action.VIEW_OBJECTS):
+        member.require(action, connection)
+    return ask(member, connection, answer, at=at, **arguments)
+
+
+def answer(endpoint: Endpoint, monitor: Monitor, at: str, **arguments: Any) -> Any:
+    from apps.engine import preview as previewing
+
+    return getattr(previewing, at)(endpoint, monitor, **arguments)
