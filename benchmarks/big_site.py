@@ -13,7 +13,7 @@ from typing import Any
 
 import httpx
 
-from config.startup import set_up_django
+from apps.ops.startup import set_up_django
 from tests.support.processes import Towpath
 from tests.support.servers import Postgres
 
@@ -45,9 +45,9 @@ def open_big_site(options: argparse.Namespace, runs: int = 1_000_000) -> Iterato
 
 
 def _fill(runs: int) -> None:
+    from apps.ops import database
     from apps.tenants.models import Tenant
     from benchmarks import history
-    from config import database
 
     database.migrate()
     if not Tenant.objects.exists():

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from apps.ops.startup import set_up_django
 from benchmarks.harness import print_table
-from config.startup import set_up_django
 from tests.support.servers import Postgres
 
 RUNS = 100_000
@@ -98,7 +98,7 @@ def measure_others() -> Iterator[list[str]]:
 
     from apps.interop.openlineage.intake import accept_event
     from apps.monitoring.prometheus import render_metrics
-    from apps.monitoring.retention import work_on_retention
+    from apps.ops.retention import work_on_retention
     from apps.permissions.members import command_line_member
     from apps.runs.models import Run
     from apps.tenants.models import Tenant
@@ -128,8 +128,8 @@ def main() -> None:
         home = stack.enter_context(TemporaryDirectory(prefix="towpath-bench-"))
         os.environ.update(TOWPATH_HOME=home, DATABASE_URL=url, REDIS_URL="")
         set_up_django()
+        from apps.ops import database
         from benchmarks import history
-        from config import database
 
         database.migrate()
         history.generate(RUNS)

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+from apps.ops.startup import set_up_django
 from benchmarks.harness import STACKS, Site, open_site, print_table
 from benchmarks.orchestration import STEPS, TowpathRunner
 from benchmarks.shapes import WARM_UP, poll, time_run
-from config.startup import set_up_django
 
 SCHEDULES = 1000
 TENANTS = 50

@@ -4,7 +4,7 @@ from typing import Any
 from django.apps import AppConfig
 from django.db.backends.signals import connection_created
 
-from config.scratch import claim_scratch_folder
+from apps.core.temp_folders import claim_scratch_folder
 
 
 class ProjectConfig(AppConfig):

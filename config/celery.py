@@ -21,7 +21,7 @@ class PatientTask(Task):  # type: ignore[type-arg]
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         from django.db import close_old_connections
 
-        from apps.execution import outages
+        from apps.core.db import outages
 
         try:
             close_old_connections()
@@ -68,7 +68,7 @@ if settings.TOWPATH_REDIS_URL:
 else:
     app.conf.update(
         broker_url="embedded",  # only a name for the logs
-        broker_transport="config.broker:Transport",
+        broker_transport="apps.core.embedded_broker:Transport",
         broker_transport_options={"folder": str(settings.TOWPATH_PRIVATE / "broker")},
     )
 

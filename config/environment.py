@@ -84,7 +84,7 @@ def read_file_storage(default: Path) -> tuple[Path, dict[str, Any]]:
         "bucket_name": bucket,
         "location": folder,
     }
-    return default, {"BACKEND": "config.buckets.BucketStorage", "OPTIONS": bucket_options}
+    return default, {"BACKEND": "apps.storage.s3.BucketStorage", "OPTIONS": bucket_options}
 
 
 def read_programs(path: Path, *, required: bool) -> Programs:

@@ -8,7 +8,7 @@ import django_stubs_ext
 import environ
 from django.conf import global_settings
 
-from apps.ui import api_conf, conf
+from config import api_settings, ui_settings
 from config.environment import SQLITE, parse_database_url, read_file_storage, read_programs, read_seconds
 from config.keys import read_encryption_keys, read_keys
 from config.logs import configure_logging
@@ -129,7 +129,7 @@ INSTALLED_APPS = [
     "apps.permissions",
     "apps.tenants",
     "apps.storage",
-    *conf.INSTALLED_APPS,
+    *ui_settings.INSTALLED_APPS,
     "django.contrib.auth",
     "django.contrib.contenttypes",
     "django.contrib.humanize",
@@ -153,15 +153,15 @@ TOWPATH_CLOCK_DUTIES = [
     "apps.interop.openlineage.intake.mark_silent_runs",
     "apps.alerts.watching.watch_for_alerts",
     "apps.monitoring.folding.fold_changes",
-    "apps.monitoring.retention.hint_at_retention",
+    "apps.ops.retention.hint_at_retention",
 ]
 
 MIDDLEWARE = [
-    "config.proxies.TrustedProxies",
+    "apps.portal.middleware.proxies.TrustedProxies",
     "django.middleware.security.SecurityMiddleware",
-    "apps.portal.api_errors.ApiErrorMiddleware",
-    "config.headers.SecurityHeaders",
-    "config.outages.OutageMiddleware",
+    "apps.portal.middleware.api_errors.ApiErrorMiddleware",
+    "apps.portal.middleware.security_headers.SecurityHeaders",
+    "apps.portal.middleware.outages.OutageMiddleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
@@ -171,14 +171,14 @@ MIDDLEWARE = [
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
     "allauth.account.middleware.AccountMiddleware",
     "axes.middleware.AxesMiddleware",
-    *conf.MIDDLEWARE,
+    *ui_settings.MIDDLEWARE,
 ]
 
 TEMPLATES = [
     {
         "BACKEND": "django.template.backends.django.DjangoTemplates",
         "APP_DIRS": True,
-        "OPTIONS": {"context_processors": conf.CONTEXT_PROCESSORS},
+        "OPTIONS": {"context_processors": ui_settings.CONTEXT_PROCESSORS},
     }
 ]
 
@@ -222,12 +222,12 @@ AUTH_PASSWORD_VALIDATORS = [
     {"NAME": "django.contrib.auth.password_validation.CommonPasswordValidator"},
 ]
 
-LOGIN_URL = conf.LOGIN_URL
-LOGIN_REDIRECT_URL = conf.LOGIN_REDIRECT_URL
-LOGOUT_REDIRECT_URL = conf.LOGOUT_REDIRECT_URL
-UNFOLD = conf.UNFOLD
-REST_FRAMEWORK = api_conf.REST_FRAMEWORK
-SPECTACULAR_SETTINGS = api_conf.SPECTACULAR_SETTINGS
+LOGIN_URL = ui_settings.LOGIN_URL
+LOGIN_REDIRECT_URL = ui_settings.LOGIN_REDIRECT_URL
+LOGOUT_REDIRECT_URL = ui_settings.LOGOUT_REDIRECT_URL
+UNFOLD = ui_settings.UNFOLD
+REST_FRAMEWORK = api_settings.REST_FRAMEWORK
+SPECTACULAR_SETTINGS = api_settings.SPECTACULAR_SETTINGS
 TOWPATH_METRICS_TOKEN = env.str("TOWPATH_METRICS_TOKEN", "").strip()
 DATA_UPLOAD_MAX_NUMBER_FILES = 500  # as many as one import from LabKey takes
 TOWPATH_API_CALLS_PER_MINUTE = max(env.int("TOWPATH_API_CALLS_PER_MINUTE", 12_000), 1)

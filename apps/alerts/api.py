@@ -11,8 +11,8 @@ from rest_framework.response import Response
 from apps.alerts import serializers, services
 from apps.alerts.filters import DeliveryFilterSet, IncidentFilterSet
 from apps.alerts.models import Channel, Incident, Mute
+from apps.core.errors import Invalid
 from apps.permissions.api import get_member
-from apps.tenants.errors import Invalid
 from apps.ui.api import read
 from apps.workflows.models import Workflow
 

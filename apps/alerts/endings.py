@@ -11,8 +11,8 @@ from apps.alerts.incidents import close, find_open, find_redone, keep_open, open
 from apps.alerts.judging import Judgement, explain_failure, explain_skip, judge
 from apps.alerts.models import FINDING_KINDS, WORK_KINDS, Incident, Kind, Unjudged, Watch
 from apps.alerts.usual import MIN_SILENCE
+from apps.core.db.outages import contained
 from apps.execution.orchestration.same_work import covers, note_reported_end, uses_date
-from apps.execution.outages import contained
 from apps.execution.transitions import transition
 from apps.runs.models import REGULAR, Run, Scope
 from apps.runs.status import Status

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from django.db.models import QuerySet
 
+from apps.core.db.prepared import prepared
 from apps.runs.models import Run
 from apps.runs.status import SUCCEEDED, Status
-from apps.ui.prepared import prepared
 
 RECENT_RUNS = 400
 WEEKS = 8

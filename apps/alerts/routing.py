@@ -8,8 +8,8 @@ from django.db.models import Q
 
 from apps.alerts.messages import write_subject
 from apps.alerts.models import Channel, Delivery, Incident, Rule
+from apps.core.mail import make_link
 from apps.execution.transitions import transition
-from apps.tenants.mail import make_link
 from apps.ui.sites import tenant_url
 
 BATCH_SIZE = 1000

@@ -14,12 +14,12 @@ from apps.alerts.messages import write_body, write_text
 from apps.alerts.models import Delivery, Medium
 from apps.connections.encryption import decrypt
 from apps.connections.endpoints import find_access
+from apps.core.mail import SendResult, send_mail
 from apps.engine.endpoints import Access, Endpoint
 from apps.engine.errors import StepError
 from apps.engine.monitor import Monitor
 from apps.execution.transitions import transition
 from apps.nodes.logs import make_storable
-from apps.tenants.mail import SendResult, send_mail
 
 BATCH_SIZE = 16
 CALL_SECONDS = 10

@@ -16,6 +16,8 @@ from apps.alerts.incidents import close
 from apps.alerts.messages import TEST_SUBJECT
 from apps.alerts.models import FINDING_KINDS, Channel, Delivery, Incident, Kind, Medium, Mute, Rule, Unjudged
 from apps.connections.encryption import encrypt
+from apps.core.errors import Invalid, Refused
+from apps.core.validation import validate_and_save
 from apps.engine.endpoints import Access
 from apps.engine.errors import StepError
 from apps.engine.monitor import Monitor
@@ -24,8 +26,6 @@ from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member, WorkflowType
 from apps.runs.models import Run
-from apps.tenants.errors import Invalid, Refused
-from apps.tenants.validation import validate_and_save
 from apps.workflows.models import Workflow
 
 MAX_CHANNELS = 50

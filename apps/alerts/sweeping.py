@@ -9,11 +9,11 @@ from apps.alerts.history import list_endings, list_successes, whole_runs
 from apps.alerts.incidents import close, find_open, open_incident
 from apps.alerts.models import Delivery, Incident, Kind, Mute, Watch
 from apps.alerts.usual import MIN_SILENCE, find_longest_gap
-from apps.execution.outages import contained
+from apps.core.db.outages import contained
+from apps.core.formats import format_duration
 from apps.execution.transitions import transition
 from apps.runs.models import Run, Trigger
 from apps.runs.status import ACTIVE
-from apps.ui.formats import format_duration
 from apps.workflows.models import Schedule
 
 GRACE = timedelta(minutes=15)

@@ -14,10 +14,10 @@ from apps.alerts.forms import ChannelForm, ChooseMuteForm, MuteForm, RuleForm
 from apps.alerts.models import Channel, Incident, Medium, Rule
 from apps.alerts.parts import Alerts, Channels, Deliveries, Mutes, Rules, get_actor
 from apps.alerts.tables import locate
+from apps.core.errors import Refused
+from apps.core.mail import NO_MAIL, can_mail
 from apps.permissions.actions import Action
 from apps.runs.models import Run
-from apps.tenants.errors import Refused
-from apps.tenants.mail import NO_MAIL, can_mail
 from apps.ui.dialogs import Dialog
 from apps.ui.panels import Panel
 from apps.ui.requests import TenantRequest, is_from_htmx

@@ -9,7 +9,7 @@ from apps.alerts.models import Round
 from apps.alerts.routing import route_news
 from apps.alerts.sending import find_due
 from apps.alerts.sweeping import sweep, tidy
-from apps.execution import broker
+from apps.core import broker
 from apps.execution.transitions import read_clock
 from apps.workflows.models import DEFAULT_AGENT
 

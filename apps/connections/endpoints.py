@@ -9,9 +9,9 @@ from django.db.models import QuerySet
 
 from apps.connections.encryption import decrypt
 from apps.connections.models import Allowance, Connection
+from apps.core.db.prepared import prepared
 from apps.engine.endpoints import Access, Endpoint
 from apps.engine.errors import StepError
-from apps.ui.prepared import prepared
 
 SITE_DATABASE_BYTES = 5_000_000_000
 

@@ -8,6 +8,8 @@ from apps.connections.encryption import decrypt, encrypt
 from apps.connections.endpoints import find_access, locate_site_database
 from apps.connections.models import UPLOADS, Allowance, Connection
 from apps.connections.texts import attach
+from apps.core.errors import Invalid, Refused
+from apps.core.validation import validate_and_save
 from apps.engine import guard
 from apps.engine.endpoints import Endpoint, parse_url
 from apps.engine.errors import StepError
@@ -15,8 +17,6 @@ from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.permissions.roles import find_role
-from apps.tenants.errors import Invalid, Refused
-from apps.tenants.validation import validate_and_save
 
 ADDRESS_FIELDS = ("scheme", "host", "port", "database", "username", "path", "options")
 # The texts that are given beside the URL, such as a certificate or a private key, by their names.

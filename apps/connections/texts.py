@@ -4,10 +4,10 @@ import ssl
 from collections.abc import Mapping
 from dataclasses import replace
 
+from apps.core.errors import Invalid
 from apps.engine.catalogue import Part, list_kinds
 from apps.engine.catalogue.builtin import CA_CERTIFICATE
 from apps.engine.endpoints import Endpoint
-from apps.tenants.errors import Invalid
 
 MAX_CHARACTERS = 500_000  # A cloud's bundle of authorities takes a third of this.
 

@@ -10,11 +10,11 @@ from django.db import transaction
 
 from apps.connections.models import UPLOADS, Connection, Upload
 from apps.connections.services import add_built_in
+from apps.core.errors import Invalid
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.storage.services import discard, keep, storing
-from apps.tenants.errors import Invalid
 from apps.tenants.models import Tenant
 
 MAX_MEGABYTES = 200

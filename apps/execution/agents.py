@@ -11,13 +11,13 @@ from django.contrib.auth.models import User
 from django.db import transaction
 from django.db.models import Count, Max, Q, QuerySet, Sum
 
+from apps.core.errors import Refused
 from apps.execution.models import Pulse
 from apps.execution.transitions import read_clock
 from apps.nodes.models import Node
 from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.runs.status import ACTIVE
-from apps.tenants.errors import Refused
 from apps.workflows.agents import save_agent
 from apps.workflows.models import DEFAULT_AGENT, Agent
 

@@ -10,7 +10,8 @@ from django.conf import settings
 from django.db import close_old_connections, connection
 from django.utils.module_loading import import_string
 
-from apps.execution import broker, outages
+from apps.core import broker
+from apps.core.db import outages
 from apps.execution.agents import PULSE_SECONDS, Reporter, forget_lost_processes
 from apps.execution.models import Pulse
 from apps.execution.restores import witnesses

@@ -16,12 +16,12 @@ from django.db.models.functions import Now
 from django.http import Http404, QueryDict
 from django.utils import timezone
 
+from apps.core.errors import Invalid, Refused
 from apps.exports.models import Export, State
 from apps.exports.sources import BATCH_ROWS, Source, find_source
 from apps.permissions import audit
 from apps.permissions.members import find_member, make_trusted_member
 from apps.permissions.models import Channel, Member
-from apps.tenants.errors import Invalid, Refused
 from apps.tenants.models import Tenant
 from apps.ui.paging import among, sort_fully
 from apps.ui.writers import CONTENT_TYPES, stream_text

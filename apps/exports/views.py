@@ -8,11 +8,11 @@ from django.utils.http import content_disposition_header
 from django.views import View
 from django.views.decorators.http import require_safe
 
+from apps.core.errors import Invalid, Refused
 from apps.execution.worker.queue import hint_export
 from apps.exports.models import Export, State
 from apps.exports.services import Stream, find_export, open_file, start_export
 from apps.exports.sources import Source
-from apps.tenants.errors import Invalid, Refused
 from apps.ui.panels import BUSY_REFRESH_SECONDS, Panel
 from apps.ui.views import Page, go_back
 from apps.ui.writers import CONTENT_TYPES

@@ -9,12 +9,12 @@ from django.db import transaction
 from django.db.models import Q
 from django.db.models.functions import Now
 
+from apps.core.errors import Refused
 from apps.exports.models import Export, State
 from apps.exports.services import KEPT, make_lease, read_batches, require_same_rights
 from apps.exports.sources import Source, find_source
 from apps.permissions.members import find_member
 from apps.storage.services import discard, keep, storing
-from apps.tenants.errors import Refused
 from apps.ui.writers import write_workbook
 
 MAX_ATTEMPTS = 3

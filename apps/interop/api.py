@@ -12,13 +12,13 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
+from apps.core.errors import Invalid
 from apps.execution.triggers import webhook
 from apps.execution.worker.openlineage import find_reporting_node
 from apps.interop.openlineage.intake import accept_event, require_sender
 from apps.nodes.models import Node
 from apps.permissions.api import get_member
 from apps.permissions.models import Member
-from apps.tenants.errors import Invalid
 from apps.workflows.api import open_body
 
 MAX_MEGABYTES = 16

@@ -6,10 +6,10 @@ from datetime import datetime
 
 from django.db.models import QuerySet
 
+from apps.core.db.prepared import prepared, store
 from apps.engine.job import Table
 from apps.locks.models import Lock
 from apps.nodes.models import Node
-from apps.ui.prepared import prepared, store
 
 
 def digest_key(key: str) -> str:

@@ -9,6 +9,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
+from apps.core.errors import Invalid
 from apps.locks.models import Lock
 from apps.locks.serializers import LockSerializer
 from apps.locks.waits import find_holders
@@ -18,7 +19,6 @@ from apps.monitoring.filters import TableFilterSet
 from apps.monitoring.folding import fold_changes
 from apps.monitoring.forms import DashboardForm
 from apps.monitoring.models import NO_SOURCE
-from apps.monitoring.retention import set_retention
 from apps.monitoring.serializers import (
     DashboardSerializer,
     LoadSerializer,
@@ -26,9 +26,9 @@ from apps.monitoring.serializers import (
     TableDetailSerializer,
     TableSerializer,
 )
+from apps.ops.retention import set_retention
 from apps.permissions.api import get_member
 from apps.runs.models import COUNT_FIELDS
-from apps.tenants.errors import Invalid
 from apps.ui.api import read
 from apps.ui.api_schema import describe_form
 from apps.workflows.models import TableUse

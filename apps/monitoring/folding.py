@@ -8,8 +8,8 @@ from typing import Any
 from django.db import connection, transaction
 from django.db.models import Count, Q, Sum
 
+from apps.core.db.outages import contained
 from apps.execution.models import RunChange
-from apps.execution.outages import contained
 from apps.monitoring.models import FIGURES, NO_SOURCE, ORIGIN, Feed, Rollup, Share, to_quarter
 from apps.nodes.models import Node
 from apps.runs.models import Run, Scope

@@ -6,7 +6,7 @@ from drf_spectacular.utils import PolymorphicProxySerializer, extend_schema_seri
 from rest_framework import serializers
 
 from apps.locks.serializers import LockSerializer
-from apps.monitoring.retention import MAX_KEPT_DAYS
+from apps.ops.retention import MAX_KEPT_DAYS
 from apps.runs.serializers import RowsSerializer
 from apps.runs.status import Status
 from apps.ui.api import InputSerializer

@@ -18,7 +18,7 @@ from apps.monitoring import parts
 from apps.monitoring.figures import Line, MemberDashboard
 from apps.monitoring.forms import DashboardForm, RetentionForm
 from apps.monitoring.prometheus import render_metrics
-from apps.monitoring.retention import PERIODS, set_retention
+from apps.ops.retention import PERIODS, set_retention
 from apps.runs.models import Run
 from apps.ui.dialogs import Dialog
 from apps.ui.panels import Panel

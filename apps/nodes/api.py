@@ -14,6 +14,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.utils.urls import replace_query_param
 
+from apps.core.errors import Invalid
 from apps.execution.actions.reload_rejects import reload_rejects
 from apps.nodes import downloads
 from apps.nodes.errors import count_failures, count_rejects
@@ -42,7 +43,6 @@ from apps.runs.serializers import (
     RunSerializer,
 )
 from apps.runs.status import Status
-from apps.tenants.errors import Invalid
 from apps.ui.api import InputSerializer, Pagination, read
 from apps.ui.api_schema import FILE
 

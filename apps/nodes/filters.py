@@ -7,11 +7,11 @@ from django.http import StreamingHttpResponse
 from django.utils.http import content_disposition_header
 from rest_framework import serializers
 
+from apps.core.errors import Invalid
 from apps.nodes.log_reading import LEVELS, find_lines, read_lines, stream_lines
 from apps.nodes.models import LogLine, Node
 from apps.permissions.models import Member
 from apps.runs.models import Run
-from apps.tenants.errors import Invalid
 from apps.ui.api import read
 from apps.ui.filters import MAX_NUMBER, MAX_TEXT_LENGTH
 

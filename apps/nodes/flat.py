@@ -9,13 +9,13 @@ from typing import Any
 
 from django.db.models import Count, Max, Min, Q, QuerySet, Sum
 
+from apps.core.errors import Refused
 from apps.engine.definition.metrics import MetricsSpec
 from apps.nodes.models import CONTAINERS, Kind, Node
 from apps.nodes.searching import match_nodes, read_number, split_words
 from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.runs.status import ACTIVE, ENDED_BADLY, Status
-from apps.tenants.errors import Refused
 from apps.workflows.models import Version
 
 COPY = "copy"

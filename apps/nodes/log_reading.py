@@ -8,11 +8,11 @@ from textwrap import indent
 from django.db.models import QuerySet
 from django.db.models.functions import Left
 
+from apps.core.formats import show_controls
 from apps.nodes.models import CONTAINERS, Level, LogLine, Node
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run
-from apps.ui.formats import show_controls
 
 LEVELS = {level.label.lower(): level.value for level in Level}
 LEVEL_NAMES = {value: name for name, value in LEVELS.items()}

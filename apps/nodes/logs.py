@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from django.db.models import QuerySet
 
+from apps.core.db.prepared import insert, prepared, store
+from apps.core.errors import Refused
 from apps.engine.monitor import Message
 from apps.nodes.models import LogLine, Node
 from apps.runs.models import Run
-from apps.tenants.errors import Refused
-from apps.ui.prepared import insert, prepared, store
 
 MAX_LINES = 200_000  # for one run
 MAX_LINE_LENGTH = 20_000

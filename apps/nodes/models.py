@@ -3,13 +3,13 @@ from dataclasses import replace
 
 from django.db import models
 
+from apps.core.db.indexes import TrigramIndex
 from apps.engine.definition.step import Step
 from apps.engine.definition.workflow import Definition
 from apps.permissions.restricting import Ownership, RestrictedQuerySet
 from apps.runs.models import Run, Scope, Tracked
 from apps.storage.services import discard_on_delete
 from apps.tenants.models import Tenant
-from apps.ui.indexes import TrigramIndex
 from apps.workflows.models import Version, Workflow
 
 THROUGH_RUN = Ownership(tenant="run__tenant", type="run__type", starter="run__starter", node="node__")

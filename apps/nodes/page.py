@@ -5,6 +5,7 @@ from typing import Any
 from django.db.models import Q
 from django.utils import timezone
 
+from apps.core.errors import Refused
 from apps.nodes.diagram import lay_out, sum_up_steps
 from apps.nodes.filters import LogQuery, find_node
 from apps.nodes.log_reading import LEVELS
@@ -16,7 +17,6 @@ from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.runs.parts import RunPanel
 from apps.runs.targets import read_definition
-from apps.tenants.errors import Refused
 from apps.ui.filters import MAX_TEXT_LENGTH
 from apps.ui.panels import IDLE_REFRESH_SECONDS, Panel
 from apps.ui.requests import TenantRequest

@@ -10,12 +10,12 @@ from django.utils import timezone
 from django.utils.html import format_html
 from django.utils.safestring import SafeString, mark_safe
 
+from apps.core.formats import format_duration
 from apps.nodes.hierarchy import Row
 from apps.nodes.models import Kind, Node
 from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.runs.templatetags.runs import status_badge
-from apps.ui.formats import format_duration
 from apps.ui.templatetags.ui import icon
 from apps.workflows.models import Workflow
 

@@ -4,9 +4,9 @@ from rest_framework.exceptions import AuthenticationFailed
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from apps.core.errors import Refused
 from apps.permissions.models import Member
 from apps.permissions.tokens import authenticate
-from apps.tenants.errors import Refused
 
 
 class BearerAuthentication(BaseAuthentication):

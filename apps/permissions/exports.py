@@ -5,10 +5,10 @@ from typing import Any
 from django.db.models import QuerySet
 from django.http import QueryDict
 
+from apps.core.errors import Invalid
 from apps.exports.sources import Column, Source
 from apps.permissions.filters import AuditFilterSet, SiteAuditFilterSet
 from apps.permissions.models import AuditEvent, Channel
-from apps.tenants.errors import Invalid
 
 COLUMNS = {
     "id": Column("ID", "id"),

@@ -10,14 +10,14 @@ from django.db.models import Q
 from django.urls import reverse
 from django.utils import timezone
 
+from apps.core.errors import Refused
+from apps.core.mail import make_link, send_mail
+from apps.core.validation import validate_and_save
 from apps.permissions import audit
 from apps.permissions.members import find_member
 from apps.permissions.models import AuditEvent, Invitation, Member
 from apps.permissions.roles import find_role
 from apps.permissions.tokens import digest
-from apps.tenants.errors import Refused
-from apps.tenants.mail import make_link, send_mail
-from apps.tenants.validation import validate_and_save
 
 LIFETIME = timedelta(days=7)
 MAX_A_DAY = 200

@@ -8,8 +8,8 @@ from django.contrib.auth.hashers import UNUSABLE_PASSWORD_PREFIX
 from django.contrib.auth.models import User
 from django.db.models import Q, QuerySet
 
+from apps.core.errors import Refused
 from apps.permissions.models import Member
-from apps.tenants.errors import Refused
 from apps.tenants.models import Requirement, Tenant
 
 

@@ -5,13 +5,13 @@ import secrets
 from django.contrib.auth.models import User
 from django.db import transaction
 
+from apps.core.errors import Invalid
+from apps.core.validation import validate_and_save
 from apps.permissions import audit
 from apps.permissions.members import make_trusted_member
 from apps.permissions.models import Channel, Member
 from apps.permissions.roles import install_roles
-from apps.tenants.errors import Invalid
 from apps.tenants.models import Tenant
-from apps.tenants.validation import validate_and_save
 
 
 @transaction.atomic

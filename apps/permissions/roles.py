@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping
 
 from django.db import transaction
 
+from apps.core.errors import Invalid, Refused
+from apps.core.validation import validate_and_save
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Grant, Member, Role, WorkflowType
-from apps.tenants.errors import Invalid, Refused
 from apps.tenants.models import Tenant
-from apps.tenants.validation import validate_and_save
 
 BUILT_IN_TYPES = {
     "lake": "Brings raw data in.",

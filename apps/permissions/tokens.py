@@ -8,13 +8,13 @@ from django.contrib.auth.models import User
 from django.db import transaction
 from django.utils import timezone
 
+from apps.core.errors import Invalid, Refused
+from apps.core.validation import validate_and_save
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.members import find_member
 from apps.permissions.models import Channel, Member, Token
-from apps.tenants.errors import Invalid, Refused
 from apps.tenants.models import Requirement
-from apps.tenants.validation import validate_and_save
 
 # Noting every use would turn each read into a write.
 USE_NOTED_EVERY = timedelta(minutes=1)

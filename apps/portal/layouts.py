@@ -7,12 +7,12 @@ from django.db import transaction
 from django.http import Http404
 from django.utils.text import slugify
 
+from apps.core.errors import Invalid, Refused
+from apps.core.validation import validate_and_save
 from apps.permissions import audit
 from apps.permissions.models import Member
 from apps.portal.models import HOME, Layout
-from apps.tenants.errors import Invalid, Refused
 from apps.tenants.models import Tenant
-from apps.tenants.validation import validate_and_save
 from apps.ui import webparts
 
 MAX_PAGES = 30

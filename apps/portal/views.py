@@ -10,11 +10,11 @@ from django.urls import reverse
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
+from apps.core.errors import Refused
 from apps.portal import layouts
 from apps.portal.forms import PageForm
 from apps.portal.models import HOME, Layout
 from apps.portal.switcher import list_places
-from apps.tenants.errors import Refused
 from apps.ui import webparts
 from apps.ui.dialogs import Dialog
 from apps.ui.panels import Panel

@@ -8,6 +8,7 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from apps.core.errors import Invalid
 from apps.execution.actions.alter_table import alter_table
 from apps.execution.actions.confirmations import fingerprint_restart, fingerprint_undo
 from apps.execution.actions.delete import delete_run
@@ -35,7 +36,6 @@ from apps.runs.serializers import (
     WaitSerializer,
 )
 from apps.runs.targets import list_targets
-from apps.tenants.errors import Invalid
 from apps.ui.api import InputSerializer, read
 from apps.ui.api_schema import IDEMPOTENCY_KEY, describe_filters
 from apps.workflows.forms import read_change

@@ -6,12 +6,12 @@ from django.db.models import Case, F, QuerySet, When
 from django.db.models.functions import Now
 from django.http import QueryDict
 
+from apps.core.errors import Invalid
 from apps.exports.sources import Column, Source
 from apps.permissions.actions import Action
 from apps.runs.filters import RunFilterSet, SiteRunFilterSet
 from apps.runs.models import ExecutionType, Run, Scope, Trigger
 from apps.runs.status import ACTIVE, Status
-from apps.tenants.errors import Invalid
 
 ELAPSED = Case(When(status__in=ACTIVE, then=Now() - F("started_at")), default=F("duration"))
 COLUMNS = {

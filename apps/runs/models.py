@@ -6,6 +6,9 @@ from django.conf import settings
 from django.db import models
 from django.utils import timezone
 
+from apps.core.db.indexes import TrigramIndex
+from apps.core.db.time_of_day import UtcTime
+from apps.core.errors import Refused
 from apps.engine.definition.system_steps import load_chores
 from apps.engine.definition.workflow import Definition
 from apps.engine.monitor import Counts
@@ -13,10 +16,7 @@ from apps.permissions.models import WorkflowType
 from apps.permissions.restricting import Ownership, RestrictedQuerySet
 from apps.runs.status import ACTIVE, Status
 from apps.storage.services import discard_on_delete
-from apps.tenants.errors import Refused
 from apps.tenants.models import Tenant
-from apps.ui.daytime import UtcTime
-from apps.ui.indexes import TrigramIndex
 from apps.workflows.models import RUNS_ELSEWHERE, Version, Workflow
 
 if TYPE_CHECKING:

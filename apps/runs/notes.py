@@ -1,10 +1,10 @@
 from django.db import transaction
 
+from apps.core.errors import Invalid
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import MAX_NOTE_LENGTH, Run
-from apps.tenants.errors import Invalid
 
 
 def may_set_note(member: Member, run: Run) -> bool:

@@ -13,6 +13,7 @@ from django.urls import reverse
 from django.views.decorators.http import require_GET
 from rest_framework.exceptions import ValidationError
 
+from apps.core.errors import Invalid
 from apps.execution.actions.restart.service import explain_no_restart
 from apps.locks.waits import describe_waits
 from apps.nodes.filters import LogQuery
@@ -29,7 +30,6 @@ from apps.runs.progress import attach_progress
 from apps.runs.status import ENDED_BADLY
 from apps.runs.targets import list_targets
 from apps.runs.views import get_run
-from apps.tenants.errors import Invalid
 from apps.ui.panels import IDLE_REFRESH_SECONDS, Panel
 from apps.ui.requests import TenantRequest, is_from_htmx
 from apps.ui.views import Page

@@ -6,12 +6,12 @@ import django_tables2 as tables
 from django.utils.html import format_html
 from django.utils.text import Truncator
 
+from apps.core.formats import format_prose, format_time
 from apps.runs.models import MAX_NOTE_LENGTH, ExecutionType, Run
 from apps.runs.notes import may_set_note
 from apps.runs.status import TROUBLED
 from apps.runs.templatetags.runs import status_badge
 from apps.ui.columns import CountColumn, DurationColumn, TextColumn, TimeColumn, styled
-from apps.ui.formats import format_prose, format_time
 from apps.ui.sites import tenant_url
 from apps.ui.templatetags.ui import icon
 

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+from apps.core.errors import Refused
 from apps.engine.definition.files import find_format
 from apps.engine.definition.workflow import Definition
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run
-from apps.tenants.errors import Refused
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import reverse
 from django.views.decorators.http import require_GET, require_POST
 
+from apps.core.errors import Refused
 from apps.execution.actions.confirmations import fingerprint_restart, fingerprint_run, fingerprint_undo
 from apps.execution.actions.delete import delete_run, explain_no_delete
 from apps.execution.actions.reload_rejects import reload_rejects
@@ -21,7 +22,6 @@ from apps.runs.menus import list_menu
 from apps.runs.models import Run
 from apps.runs.notes import set_note
 from apps.runs.parts import Runs
-from apps.tenants.errors import Refused
 from apps.ui.dialogs import Dialog
 from apps.ui.requests import TenantRequest
 from apps.ui.views import read_next_url

@@ -14,10 +14,10 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
 from apps.connections.encryption import decrypt, encrypt
+from apps.core.errors import Refused
 from apps.permissions import audit
 from apps.permissions.invitations import accept_invitation, find_invitation
 from apps.signin.identities import choose_uid, explain_distrust, read_address, read_claims, read_issuer
-from apps.tenants.errors import Refused
 
 INVITATION = "invitation"  # where the session keeps the key of one that is being accepted
 TOO_MANY = "Too many wrong attempts. Wait 15 minutes, and try again."

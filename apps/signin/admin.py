@@ -8,6 +8,7 @@ from django.urls import reverse
 from django.utils import timezone
 from django.utils.html import format_html
 
+from apps.core.formats import format_time
 from apps.exports.views import StartExport
 from apps.permissions.exports import AuditSource
 from apps.permissions.forms import TokenForm
@@ -17,7 +18,6 @@ from apps.permissions.tokens import create_token, revoke_token
 from apps.signin import page
 from apps.signin.requirements import recall_checks
 from apps.tenants.admin import ServiceAdmin
-from apps.ui.formats import format_time
 from apps.ui.requests import TenantRequest
 from apps.ui.sites import MenuEntry, console, tenant_site
 from apps.ui.views import Page

@@ -9,6 +9,7 @@ from rest_framework import mixins, serializers, viewsets
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from apps.core.errors import Invalid
 from apps.permissions.api import add_warnings, get_admin, get_member
 from apps.permissions.filters import AuditFilterSet
 from apps.permissions.invitations import invite, withdraw_invitation
@@ -16,7 +17,6 @@ from apps.permissions.last_admin import report_lost_admins
 from apps.permissions.members import remove_member, set_member
 from apps.permissions.models import AuditEvent, Invitation, Member, Token
 from apps.permissions.tokens import create_token, revoke_token
-from apps.tenants.errors import Invalid
 from apps.ui.api import InputSerializer, read
 
 

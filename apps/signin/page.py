@@ -8,12 +8,12 @@ from django.shortcuts import get_object_or_404, redirect
 from django.urls import reverse
 from django.views.decorators.http import require_POST
 
+from apps.core.mail import can_mail
 from apps.permissions.invitations import invite, withdraw_invitation
 from apps.permissions.models import Invitation
 from apps.signin.forms import InviteForm, RequirementForm
 from apps.signin.requirements import recall_checks, set_requirement
 from apps.tenants.admin import warn_of_lost_admins
-from apps.tenants.mail import can_mail
 from apps.ui.dialogs import Dialog
 from apps.ui.requests import TenantRequest
 from apps.ui.views import render_page

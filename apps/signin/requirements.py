@@ -8,9 +8,9 @@ from django.db.models import Q
 from django.http import HttpRequest
 from django.utils import timezone
 
+from apps.core.errors import Refused
 from apps.permissions import audit
 from apps.permissions.models import Channel, Member, Token
-from apps.tenants.errors import Refused
 from apps.tenants.models import Requirement, Tenant
 from apps.ui.requests import TenantRequest
 

@@ -21,13 +21,13 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.debug import sensitive_post_parameters
 from requests import RequestException
 
+from apps.core.errors import Refused
+from apps.core.mail import can_mail
 from apps.permissions import audit
 from apps.permissions.invitations import GONE, AlreadyMember, accept_invitation, came_by_mail, find_invitation
 from apps.signin.adapters import INVITATION, explain
 from apps.signin.forms import ChangePasswordForm, NewAccountForm
 from apps.signin.requirements import get_provider_name
-from apps.tenants.errors import Refused
-from apps.tenants.mail import can_mail
 from apps.tenants.models import Requirement
 from apps.ui.sites import tenant_url
 

@@ -15,12 +15,12 @@ from django.utils.html import format_html
 from django.views.decorators.debug import sensitive_post_parameters
 from unfold.admin import ModelAdmin
 
+from apps.core.errors import Refused
 from apps.permissions import audit
 from apps.permissions.last_admin import find_working_admins, report_lost_admins
 from apps.permissions.members import find_member
 from apps.permissions.models import Member
 from apps.permissions.provisioning import change_tenant, create_tenant
-from apps.tenants.errors import Refused
 from apps.tenants.forms import TenantForm
 from apps.tenants.models import Tenant
 from apps.ui.requests import SignedInRequest

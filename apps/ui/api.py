@@ -19,7 +19,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.utils.urls import replace_query_param
 
-from apps.tenants.errors import Invalid, Refused
+from apps.core.errors import Invalid, Refused
 from apps.ui.cursors import read_after
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import Any
 import django_tables2
 from django.utils.html import format_html
 
-from apps.ui.formats import format_count, format_duration, format_time
+from apps.core.formats import format_count, format_duration, format_time
 
 
 def styled(classes: str) -> Mapping[str, Mapping[str, str]]:

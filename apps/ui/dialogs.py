@@ -6,7 +6,7 @@ from django import forms
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.views import View
 
-from apps.tenants.errors import Refused
+from apps.core.errors import Refused
 from apps.ui.views import read_next_url, render_page
 
 

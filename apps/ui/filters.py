@@ -12,7 +12,7 @@ from django.db.models import Exists, Q, QuerySet
 from django.http import QueryDict
 from django.utils import timezone
 
-from apps.ui.daytime import match_time_of_day
+from apps.core.db.time_of_day import match_time_of_day
 from apps.ui.paging import sort_fully
 from apps.ui.ranges import RangeField
 

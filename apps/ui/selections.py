@@ -14,7 +14,7 @@ from drf_spectacular.utils import inline_serializer
 from rest_framework import serializers
 from rest_framework.response import Response
 
-from apps.tenants.errors import Invalid, Refused
+from apps.core.errors import Invalid, Refused
 from apps.ui.dialogs import Dialog
 
 MAX_SELECTED = 300  # Their ids must fit in an address.

@@ -9,9 +9,9 @@ import yaml
 from django.db import transaction
 
 from apps.connections.models import Connection
+from apps.core.errors import Refused
 from apps.execution.worker import rpc_previews
 from apps.permissions.models import Member
-from apps.tenants.errors import Refused
 from apps.workflows.models import Workflow
 from apps.workflows.services import Conflict, apply_workflow
 

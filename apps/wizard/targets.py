@@ -7,12 +7,12 @@ from contextlib import suppress
 from itertools import count
 
 from apps.connections.models import Connection
+from apps.core.errors import Refused
 from apps.engine.endpoints import Endpoint
 from apps.engine.monitor import Monitor
 from apps.execution.worker.rpc import ask
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
-from apps.tenants.errors import Refused
 from apps.workflows.models import Workflow
 from apps.workflows.targets import list_written
 

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from django.contrib.auth.models import User
 from django.db import transaction
 
+from apps.core.errors import Invalid, Refused
+from apps.core.validation import validate_and_save
 from apps.engine.definition.base import suggest
 from apps.permissions import audit
 from apps.permissions.members import make_trusted_member
 from apps.permissions.models import Channel
-from apps.tenants.errors import Invalid, Refused
 from apps.tenants.models import Tenant
-from apps.tenants.validation import validate_and_save
 from apps.workflows.models import DEFAULT_AGENT, Agent, AgentQuerySet
 
 

@@ -12,6 +12,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
+from apps.core.errors import Invalid
 from apps.execution.actions import reset as resetting
 from apps.execution.actions.test_run import rehearse
 from apps.execution.agents import check_health
@@ -21,7 +22,6 @@ from apps.permissions.api import get_member
 from apps.runs.latest import find_latest_runs
 from apps.runs.models import Run
 from apps.runs.serializers import RunSerializer
-from apps.tenants.errors import Invalid
 from apps.ui.api import read
 from apps.ui.api_schema import IDEMPOTENCY_KEY
 from apps.workflows.agents import find_agents

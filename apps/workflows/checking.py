@@ -7,6 +7,7 @@ from itertools import islice
 from django.conf import settings
 
 from apps.connections.models import Connection
+from apps.core.errors import Invalid
 from apps.engine.catalogue import get_kind
 from apps.engine.catalogue.capabilities import find_faults
 from apps.engine.definition.base import suggest
@@ -18,7 +19,6 @@ from apps.engine.errors import StepError
 from apps.engine.programs.catalog import check_program
 from apps.permissions.actions import Action
 from apps.permissions.models import Member, WorkflowType
-from apps.tenants.errors import Invalid
 from apps.workflows.models import Workflow
 from apps.workflows.triggers import check_triggers
 

@@ -8,7 +8,7 @@ import hashlib
 import json
 
 from apps.connections.models import Connection
-from apps.tenants.errors import Refused
+from apps.core.errors import Refused
 from apps.workflows.models import Workflow
 from apps.workflows.nesting import list_nested
 

@@ -11,11 +11,11 @@ from django.db.models import Q
 
 from apps.connections import services
 from apps.connections.models import Connection
+from apps.core.errors import Refused
 from apps.engine.definition.copy import CopySpec
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
-from apps.tenants.errors import Refused
 from apps.workflows.models import Version, Workflow
 from apps.workflows.questions import KEEP, Question, explain_reset
 from apps.workflows.services import take_turn

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from django.db import transaction
 
+from apps.core.errors import Refused
 from apps.engine.definition.document import DefinitionError
 from apps.engine.definition.parser import load_definition
 from apps.engine.definition.variables import fill_variables
 from apps.permissions.models import Member
-from apps.tenants.errors import Refused
 from apps.workflows.archiving import archive_workflow, restore_workflow
 from apps.workflows.checking import InvalidDefinition, check_definition
 from apps.workflows.differences import compare

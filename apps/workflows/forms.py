@@ -4,12 +4,12 @@ from typing import Any
 from django import forms
 from pydantic import ValidationError
 
+from apps.core.errors import Invalid
+from apps.core.validation import explain_first
 from apps.engine.definition.alter import AlterSpec
 from apps.engine.definition.parameters import TYPES, Parameter
 from apps.engine.definition.workflow import Definition
 from apps.runs.models import Scope
-from apps.tenants.errors import Invalid
-from apps.tenants.validation import explain_first
 from apps.workflows.questions import ANSWERS
 
 PREFIX = "parameter_"

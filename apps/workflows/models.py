@@ -3,6 +3,7 @@ import hashlib
 from django.core.validators import RegexValidator
 from django.db import models
 
+from apps.core.errors import Refused
 from apps.engine.definition.document import DefinitionError
 from apps.engine.definition.parser import load_definition
 from apps.engine.definition.schedule import ScheduleSpec
@@ -10,7 +11,6 @@ from apps.engine.definition.workflow import Definition
 from apps.engine.job import Table
 from apps.permissions.models import WorkflowType
 from apps.permissions.restricting import Ownership, RestrictedQuerySet
-from apps.tenants.errors import Refused
 from apps.tenants.models import Tenant
 
 DEFAULT_AGENT = "default"

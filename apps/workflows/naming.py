@@ -2,11 +2,11 @@
 
 from itertools import count
 
+from apps.core.errors import Refused
 from apps.engine.definition.workflow import Definition
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
-from apps.tenants.errors import Refused
 from apps.workflows.models import Workflow
 
 

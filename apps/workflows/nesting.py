@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from apps.tenants.errors import Refused
+from apps.core.errors import Refused
 from apps.workflows.models import Workflow
 
 

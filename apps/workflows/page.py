@@ -13,13 +13,13 @@ from django.views import View
 from django.views.decorators.http import require_GET, require_POST
 
 from apps.connections.models import Connection
+from apps.core.errors import Invalid, Refused
 from apps.engine.definition.document import Problem
 from apps.engine.definition.schema import make_schema
 from apps.execution.actions.test_run import rehearse
 from apps.nodes.diagram import lay_out
 from apps.permissions.actions import Action
 from apps.runs.models import Run
-from apps.tenants.errors import Invalid, Refused
 from apps.ui.requests import TenantRequest
 from apps.ui.views import Page, render_page
 from apps.workflows.checking import InvalidDefinition, check_definition

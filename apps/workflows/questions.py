@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from apps.core.errors import Refused
 from apps.engine.definition.copy import CopySpec
-from apps.tenants.errors import Refused
 from apps.workflows.confirmations import fingerprint
 
 KEEP, RESET = ANSWERS = ("keep", "reset")

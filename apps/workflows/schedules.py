@@ -5,11 +5,11 @@ from datetime import datetime
 from django.db import transaction
 from django.utils import timezone
 
+from apps.core.errors import Refused
 from apps.engine.definition.workflow import Definition
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
-from apps.tenants.errors import Refused
 from apps.workflows.models import Schedule, Workflow
 
 

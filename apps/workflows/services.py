@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 from django.db import transaction
 
+from apps.core.errors import Refused
 from apps.engine.definition.workflow import Definition
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
-from apps.tenants.errors import Refused
 from apps.tenants.models import Tenant
 from apps.workflows.checking import check_definition
 from apps.workflows.differences import compare

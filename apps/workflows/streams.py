@@ -12,9 +12,9 @@ from urllib.parse import urlencode
 from django.db.models import Max, Q, QuerySet
 
 from apps.connections.models import Connection
+from apps.core.errors import Refused
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.workflow import Definition
-from apps.tenants.errors import Refused
 from apps.workflows.copy_changes import CopyChange, compare_copies
 from apps.workflows.models import Version, Watermark, Workflow
 from apps.workflows.questions import KEEP, RESET, Question, explain_reset

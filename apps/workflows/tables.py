@@ -7,11 +7,11 @@ from django.urls import reverse
 from django.utils import timezone
 from django.utils.html import format_html
 
+from apps.core.formats import format_watermark
 from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.runs.templatetags.runs import status_badge
 from apps.ui.columns import TextColumn, TimeColumn, styled
-from apps.ui.formats import format_watermark
 from apps.ui.sites import tenant_url
 from apps.ui.templatetags.ui import icon
 from apps.workflows.models import RUNS_ELSEWHERE, Schedule, Watermark, Workflow

@@ -7,10 +7,10 @@ from itertools import chain
 from django.db.models import F
 
 from apps.connections.models import Connection
+from apps.core.errors import Refused
 from apps.engine.columns import fold_name
 from apps.engine.definition.placeholders import PLACEHOLDER
 from apps.engine.definition.workflow import Definition
-from apps.tenants.errors import Refused
 from apps.workflows.models import TableUse, Workflow
 
 Scopes = tuple[dict[str, str], ...]

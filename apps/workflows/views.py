@@ -9,15 +9,15 @@ from django.shortcuts import get_object_or_404, redirect
 from django.urls import reverse
 from django.views.decorators.http import require_POST
 
+from apps.core.errors import Refused
+from apps.core.formats import format_watermark
 from apps.execution.actions import alter_table, reset, undo
 from apps.execution.actions.cursor_types import CursorType, explain_mixed_types, find_cursor_types
 from apps.execution.actions.set_range import explain_no_range, list_cursor_types, start_range, warn_of_repeats
 from apps.execution.actions.start import start_run
 from apps.nodes.page import WorkflowDiagram, WorkflowSteps
 from apps.permissions.actions import Action
-from apps.tenants.errors import Refused
 from apps.ui.dialogs import Dialog
-from apps.ui.formats import format_watermark
 from apps.ui.panels import Panel
 from apps.ui.requests import TenantRequest
 from apps.ui.views import Page, go_back

@@ -4,7 +4,7 @@ import json
 import sys
 from typing import Any
 
-from config.startup import set_up_django
+from apps.ops.startup import set_up_django
 
 
 def fill_portal(plan: dict[str, Any]) -> dict[str, str]:
@@ -12,11 +12,11 @@ def fill_portal(plan: dict[str, Any]) -> dict[str, str]:
     from django.contrib.auth.models import User
 
     from apps.connections.services import add_connection
+    from apps.ops import database
     from apps.permissions.members import command_line_member, set_member
     from apps.permissions.provisioning import create_tenant
     from apps.permissions.tokens import create_token
     from apps.workflows.services import apply_workflow
-    from config import database
 
     database.migrate()
     tokens = {}

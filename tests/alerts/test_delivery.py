@@ -10,8 +10,8 @@ from apps.alerts import sending, tasks
 from apps.alerts.models import Channel, Delivery, Mute
 from apps.alerts.services import mute, save_channel, save_rule, send_test
 from apps.connections.models import Allowance
+from apps.core.errors import Refused
 from apps.permissions.models import AuditEvent
-from apps.tenants.errors import Refused
 from tests.alerts.conftest import end, tick
 from tests.support.api import make_client
 from tests.support.cast import apply, connect

@@ -9,13 +9,13 @@ from click.testing import CliRunner
 from apps.connections.endpoints import load_endpoints
 from apps.connections.models import Allowance, Connection
 from apps.connections.services import add_connection, change_connection
+from apps.core.errors import Invalid
 from apps.engine.connectors import check_connection
 from apps.engine.errors import StepError
+from apps.ops.cli import main
 from apps.permissions.members import command_line_member
 from apps.permissions.models import AuditEvent
-from apps.tenants.errors import Invalid
 from apps.workflows.checking import InvalidDefinition
-from config.cli import main
 from tests.support.api import make_client
 from tests.support.cast import apply, connect
 from tests.support.pages import client_for

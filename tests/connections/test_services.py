@@ -5,10 +5,10 @@ from django.core.exceptions import PermissionDenied
 from apps.connections.endpoints import load_endpoints
 from apps.connections.models import Connection
 from apps.connections.services import add_allowance, add_connection, change_connection
+from apps.core.errors import Invalid
 from apps.engine.errors import StepError
 from apps.permissions.members import command_line_member
 from apps.permissions.models import AuditEvent
-from apps.tenants.errors import Invalid
 from tests.support.cast import connect
 
 URL = "postgresql://etl:%24ecret-word@127.0.0.1:1/shop"

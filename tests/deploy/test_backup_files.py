@@ -9,10 +9,10 @@ from django.core.files.base import ContentFile
 from django.core.files.storage import default_storage
 from django.utils import timezone
 
+from apps.core.errors import Refused
+from apps.ops.backup import archive, create
 from apps.storage import services
 from apps.storage.models import Orphan
-from apps.tenants.errors import Refused
-from config.recovery import archive, backing_up
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -23,7 +23,7 @@ NAME = "uploads/1/prices"
 def back_up(monkeypatch):
     """A function that takes a backup, and calls another between its tables and its files."""
     default_storage.save(NAME, ContentFile(b"id\n1\n"))
-    write_files = backing_up._write_files
+    write_files = create._write_files
 
     def run(meanwhile):
         def interrupt(backup, folder=""):
@@ -31,8 +31,8 @@ def back_up(monkeypatch):
                 meanwhile()
             return write_files(backup, folder)
 
-        monkeypatch.setattr(backing_up, "_write_files", interrupt)
-        backing_up.back_up(file := io.BytesIO())
+        monkeypatch.setattr(create, "_write_files", interrupt)
+        create.back_up(file := io.BytesIO())
         return ZipFile(file)
 
     yield run

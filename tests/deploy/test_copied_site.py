@@ -12,6 +12,7 @@ from django.apps import apps
 from django.db import connection
 from django.utils import timezone
 
+from apps.core.errors import Refused
 from apps.execution import scheduler
 from apps.execution.agents import Reporter
 from apps.execution.models import SiteState
@@ -20,7 +21,6 @@ from apps.execution.restores.detection import check_for_restore
 from apps.execution.restores.reconcile import accept_move
 from apps.execution.tasks import refresh_watermarks
 from apps.permissions.models import AuditEvent
-from apps.tenants.errors import Refused
 from apps.workflows.models import Schedule
 from tests.support.cast import apply, reload
 from tests.support.orders import APPEND_ALL, list_loaded

@@ -10,7 +10,7 @@ import psycopg
 import pytest
 import redis
 
-from config.recovery.backing_up import back_up
+from apps.ops.backup.create import back_up
 from tests.support.cast import apply
 from tests.support.orders import APPEND_ALL, list_loaded
 from tests.support.processes import Towpath

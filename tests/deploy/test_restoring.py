@@ -15,6 +15,7 @@ from django.utils import timezone
 
 from apps.connections.endpoints import load_endpoints, locate_site_database
 from apps.connections.services import add_site_database
+from apps.core.errors import Refused
 from apps.execution.actions.reset import reset_workflow
 from apps.execution.actions.restart.service import restart_run
 from apps.execution.actions.undo import undo_run
@@ -23,16 +24,15 @@ from apps.execution.restores.watermarks import refresh_watermarks
 from apps.execution.triggers.schedule import fire_schedules
 from apps.execution.worker.queue import FOREGROUND
 from apps.locks.models import Lock
+from apps.ops.backup.archive import MANIFEST, Manifest
+from apps.ops.backup.create import back_up
+from apps.ops.backup.restore import restore
 from apps.permissions.members import command_line_member
 from apps.permissions.provisioning import create_tenant
 from apps.runs.models import Run
-from apps.tenants.errors import Refused
 from apps.tenants.models import Tenant
 from apps.workflows.models import Schedule
 from apps.workflows.services import apply_workflow
-from config.recovery.archive import MANIFEST, Manifest
-from config.recovery.backing_up import back_up
-from config.recovery.restoring import restore
 from tests.support.cast import Warehouse, apply, connect, reload
 from tests.support.orders import APPEND_ALL, LOAD_ORDERS, list_loaded
 from tests.support.running import lose_worker, run_now, start, work_off

@@ -8,13 +8,13 @@ import pytest
 from django.utils import timezone
 from playwright.sync_api import expect
 
-from apps.execution import broker
+from apps.core import broker
+from apps.core.errors import Invalid, Refused
 from apps.execution.agents import Reporter, is_clock_running
 from apps.execution.models import Pulse
 from apps.execution.scheduler import resend_hints
 from apps.nodes.models import Node
 from apps.permissions.models import AuditEvent
-from apps.tenants.errors import Invalid, Refused
 from apps.workflows.agents import save_agent
 from apps.workflows.models import Agent
 from config.celery import app

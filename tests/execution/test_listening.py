@@ -8,6 +8,7 @@ import pytest
 from django.core.files.base import ContentFile
 from django.core.files.storage import default_storage
 
+from apps.core.errors import Invalid
 from apps.execution.actions.restart.preview import foresee_restart
 from apps.execution.actions.restart.service import restart_run
 from apps.execution.actions.stop import stop_run
@@ -15,7 +16,6 @@ from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import work_on
 from apps.permissions.tokens import create_token
 from apps.runs.models import Run
-from apps.tenants.errors import Invalid
 from tests.support.api import make_client
 from tests.support.cast import apply, reload
 from tests.support.running import run_now, wait_until_ended, work_off

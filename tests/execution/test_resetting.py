@@ -1,11 +1,11 @@
 import pytest
 from django.core.exceptions import PermissionDenied
 
+from apps.core.errors import Refused
 from apps.execution.actions.reset import list_doomed, reset_workflow, set_watermark
 from apps.execution.actions.set_range import start_range, warn_of_repeats
 from apps.execution.worker import rpc
 from apps.permissions.members import find_member
-from apps.tenants.errors import Refused
 from tests.support.api import make_client
 from tests.support.cast import apply, connect, reload
 from tests.support.orders import LOAD_ORDERS, list_loaded

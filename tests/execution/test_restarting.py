@@ -1,6 +1,7 @@
 import pytest
 from django.core.files.storage import default_storage
 
+from apps.core.errors import Refused
 from apps.execution.actions.delete import delete_run, explain_no_delete
 from apps.execution.actions.reset import reset_workflow, set_watermark
 from apps.execution.actions.restart.preview import foresee_restart
@@ -10,7 +11,6 @@ from apps.execution.worker.execute import work_on
 from apps.nodes.models import LogLine, Node
 from apps.permissions.members import command_line_member
 from apps.runs.models import Run
-from apps.tenants.errors import Refused
 from apps.workflows.agents import save_agent
 from tests.support.cast import PRICES, apply, reload
 from tests.support.orders import list_loaded

@@ -7,13 +7,13 @@ import pytest
 from django.core.exceptions import PermissionDenied
 from django.utils import timezone
 
+from apps.core.errors import Invalid
 from apps.execution.actions.stop import stop_run
 from apps.execution.triggers import schedule as scheduling
 from apps.permissions.members import command_line_member
 from apps.permissions.models import AuditEvent
 from apps.permissions.provisioning import change_tenant
 from apps.runs.models import Run
-from apps.tenants.errors import Invalid
 from apps.workflows.models import Schedule, Version
 from apps.workflows.schedules import plan_next_slot, switch_schedule
 from tests.support import hasty_clock

@@ -13,16 +13,16 @@ from django.utils import timezone
 
 from apps.connections.models import Upload
 from apps.connections.uploads import save_upload
+from apps.core.errors import Invalid
 from apps.execution.actions.delete import delete_run
 from apps.execution.worker import execute
 from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.heartbeat import Heartbeat, Reason
 from apps.execution.worker.jobs import run_step
-from apps.monitoring.retention import work_on_retention
 from apps.nodes.models import RejectPart
+from apps.ops.retention import work_on_retention
 from apps.storage.models import Orphan
 from apps.storage.services import keep, storing
-from apps.tenants.errors import Invalid
 from tests.support import stack
 from tests.support.api import make_client
 from tests.support.cast import apply, reload

@@ -1,12 +1,12 @@
 import pytest
 from django.core.exceptions import PermissionDenied
 
+from apps.core.errors import Refused
 from apps.execution.actions.reload_rejects import reload_rejects
 from apps.execution.actions.restart.service import explain_no_restart
 from apps.execution.actions.set_range import start_range
 from apps.execution.actions.undo import preview_undo, undo_run
 from apps.execution.worker import rpc
-from apps.tenants.errors import Refused
 from tests.support.api import make_client
 from tests.support.cast import Warehouse, apply, connect, reload
 from tests.support.orders import LOAD_ORDERS, list_loaded

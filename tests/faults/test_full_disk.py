@@ -7,9 +7,9 @@ import kombu
 import psycopg
 import pytest
 
+from apps.core.embedded_broker import Transport
 from apps.execution.actions.restart.service import restart_run
 from apps.locks.models import Lock
-from config.broker import Transport
 from tests.support.cast import Warehouse, apply, connect, reload
 from tests.support.running import run_now, work_off
 

@@ -9,7 +9,8 @@ import pytest
 from django.db import OperationalError, connection
 from django.utils import timezone
 
-from apps.execution import outages, scheduler, tasks
+from apps.core.db import outages
+from apps.execution import scheduler, tasks
 from apps.execution.worker.dispatch import claim_node
 from apps.nodes.models import Node
 from config.celery import app

@@ -9,13 +9,13 @@ from django.utils import timezone
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from apps.core.errors import Invalid, Refused
 from apps.execution.actions.delete import delete_run
 from apps.interop.models import Report
 from apps.interop.openlineage.intake import mark_silent_runs
 from apps.monitoring.folding import fold_changes
 from apps.monitoring.models import Rollup
 from apps.runs.models import Run
-from apps.tenants.errors import Invalid, Refused
 from tests.support.cast import apply
 from tests.support.reports import make_event, picture, send
 

@@ -5,16 +5,16 @@ from django.core.files.base import ContentFile
 from django.core.files.storage import default_storage
 from django.utils import timezone
 
+from apps.core.errors import Refused
 from apps.execution.actions.reload_rejects import reload_rejects
 from apps.execution.models import RunChange
 from apps.execution.scheduler import tick
 from apps.locks.models import Lock
-from apps.monitoring import retention
 from apps.monitoring.folding import fold_changes, rebuild
 from apps.monitoring.models import Rollup
+from apps.ops import retention
 from apps.permissions.models import AuditEvent
 from apps.runs.models import Run
-from apps.tenants.errors import Refused
 from apps.tenants.models import Tenant
 from tests.support.api import make_client
 from tests.support.cast import LOAD_PRICES, apply, connect, reload

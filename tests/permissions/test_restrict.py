@@ -2,13 +2,13 @@ import pytest
 from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured, PermissionDenied
 
+from apps.core.errors import Refused
 from apps.execution.actions.start import start_run
 from apps.permissions.members import find_member, remove_member, set_member
 from apps.permissions.models import AuditEvent, Grant
 from apps.permissions.restricting import RestrictedQuerySet
 from apps.permissions.roles import add_workflow_type
 from apps.runs.models import Run
-from apps.tenants.errors import Refused
 from apps.workflows.models import Workflow
 from tests.support.cast import LOAD_PRICES, apply, reload
 from tests.support.running import start

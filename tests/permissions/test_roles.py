@@ -2,10 +2,10 @@ import pytest
 from playwright.sync_api import expect
 
 from apps.connections.models import Connection
+from apps.core.errors import Refused
 from apps.permissions.members import find_member
 from apps.permissions.models import AuditEvent, Role
 from apps.permissions.roles import delete_role, save_role
-from apps.tenants.errors import Refused
 from tests.support.api import make_client
 from tests.support.cast import LOAD_PRICES, join, reload
 from tests.support.pages import client_for, sign_in

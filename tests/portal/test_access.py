@@ -25,7 +25,7 @@ from apps.permissions.invitations import invite
 from apps.permissions.roles import save_role
 from apps.permissions.tokens import create_token
 from apps.portal.layouts import add_page
-from apps.portal.middleware import get_urlconf
+from apps.portal.middleware.tenant import get_urlconf
 from apps.runs.exports import RunSource
 from apps.ui import webparts
 from apps.workflows.agents import save_agent

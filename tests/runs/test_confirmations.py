@@ -4,8 +4,8 @@ from click.testing import CliRunner
 
 from apps.execution.actions.restart.service import restart_run
 from apps.locks.models import Lock
+from apps.ops.cli import runs as commands
 from apps.runs.models import Run
-from config.cli import runs as commands
 from tests.support.api import make_client
 from tests.support.cast import apply, reload
 from tests.support.orders import LOAD_ORDERS

@@ -4,11 +4,11 @@ from click.testing import CliRunner
 from django.test import Client
 from django.urls import reverse
 
+from apps.core.errors import Refused
+from apps.ops.cli import main
 from apps.permissions.members import find_member, remove_member, set_member
 from apps.permissions.models import Member
-from apps.tenants.errors import Refused
 from apps.tenants.models import Tenant
-from config.cli import main
 from tests.support.api import make_client
 from tests.support.cast import join, reload
 from tests.support.pages import client_for
@@ -90,7 +90,7 @@ def test_a_site_admin_is_warned_in_the_api(acme, tenant_admin, site_admin, provi
 
 
 def test_the_command_line_warns(tenant_admin, monkeypatch):
-    monkeypatch.setattr("config.cli.tenants.open_portal", lambda: None)
+    monkeypatch.setattr("apps.ops.cli.tenants.open_portal", lambda: None)
     result = CliRunner().invoke(main, ["user", "add", "tenant-admin", "--role", "viewer", "--tenant", "acme"])
     assert (result.exit_code, reload(tenant_admin).role.name) == (0, "viewer")
     assert WARNING in result.stderr

@@ -8,15 +8,15 @@ from django.test import Client
 from django.utils import timezone
 from rest_framework.test import APIClient
 
+from apps.core.errors import Refused
 from apps.exports.models import Export
 from apps.exports.services import start_export
+from apps.ops.cli import main
 from apps.permissions.exports import AuditSource
 from apps.permissions.invitations import invite
 from apps.permissions.members import remove_member, set_member
 from apps.permissions.models import Invitation, Token
 from apps.permissions.roles import save_role
-from apps.tenants.errors import Refused
-from config.cli import main
 from tests.support.api import make_client
 from tests.support.cast import join, reload
 from tests.support.mail import serve_mail
@@ -126,7 +126,7 @@ def test_a_download_stops_when_its_owner_is_removed(acme, tenant_admin, monkeypa
 
 
 def test_the_command_line_makes_a_token_that_expires_and_revokes_it(viewer, monkeypatch):
-    monkeypatch.setattr("config.cli.tenants.open_portal", lambda: None)
+    monkeypatch.setattr("apps.ops.cli.tenants.open_portal", lambda: None)
     text = CliRunner().invoke(main, ["token", "add", "viewer", "--tenant", "acme", "--days", "2"]).output
     assert (Token.objects.get().expires_at - timezone.now()).days == 1
 

@@ -9,14 +9,14 @@ from django.apps import apps
 
 from apps.connections.encryption import decrypt, encrypt
 from apps.connections.models import Connection
-from config.cli import main
+from apps.ops.cli import main
 from config.keys import KeyFile
 from tests.support.signing_in import enter, make_code, turn_on_totp
 
 
 @pytest.fixture
 def key_file(settings, tmp_path, monkeypatch):
-    monkeypatch.setattr("config.cli.keys.open_portal", lambda: None)
+    monkeypatch.setattr("apps.ops.cli.keys.open_portal", lambda: None)
     (path := tmp_path / "keys").write_bytes(Fernet.generate_key())
     settings.TOWPATH_ENCRYPTION_KEYS = KeyFile(path)
     return path

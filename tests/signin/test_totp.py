@@ -1,7 +1,7 @@
 from allauth.mfa.models import Authenticator
 from click.testing import CliRunner
 
-from config.cli import main
+from apps.ops.cli import main
 from tests.support.cast import reload
 from tests.support.pages import client_for
 from tests.support.signing_in import enter, make_code, turn_on_totp
@@ -50,7 +50,7 @@ def test_a_tenant_requires_a_code_of_the_session(acme, viewer, tenant_admin, sit
 
 
 def test_a_site_admin_lets_in_someone_who_lost_their_phone(viewer, monkeypatch):
-    monkeypatch.setattr("config.cli.users.open_portal", lambda: None)
+    monkeypatch.setattr("apps.ops.cli.users.open_portal", lambda: None)
     turn_on_totp(enter("viewer").client)
 
     CliRunner().invoke(main, ["user", "reset-two-step", "viewer"])

@@ -3,15 +3,15 @@
 import sys
 from datetime import datetime, timedelta
 
-from config.startup import set_up_django
+from apps.ops.startup import set_up_django
 
 
 def main(start, end):
     set_up_django()
     from apps.execution.triggers import schedule
+    from apps.ops.supervisor import child
     from apps.runs.models import Run
     from apps.runs.status import ACTIVE
-    from config.processes import child
 
     now = start
 

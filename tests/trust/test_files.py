@@ -10,10 +10,10 @@ from apps.connections.endpoints import load_endpoints, locate_site_database
 from apps.connections.models import Allowance, Connection
 from apps.connections.services import add_connection, change_connection
 from apps.connections.uploads import save_upload
+from apps.core.errors import Invalid
 from apps.engine import guard
 from apps.engine.errors import StepError
 from apps.execution.worker import queue, rpc
-from apps.tenants.errors import Invalid
 from tests.support.api import make_client
 from tests.support.cast import connect
 

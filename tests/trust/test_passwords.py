@@ -7,12 +7,12 @@ import pytest
 
 from apps.connections.endpoints import load_endpoints
 from apps.connections.services import add_allowance, add_connection, change_connection
+from apps.core.errors import Invalid
 from apps.engine import guard
 from apps.engine.errors import StepError
 from apps.engine.programs.catalog import load_programs
 from apps.permissions.members import command_line_member
 from apps.runs.models import Run
-from apps.tenants.errors import Invalid
 from tests.engine.steps.test_http import serve  # noqa: F401
 from tests.support.api import make_client
 from tests.support.cast import connect

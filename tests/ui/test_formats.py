@@ -2,7 +2,7 @@ from datetime import timedelta
 
 import pytest
 
-from apps.ui.formats import format_duration
+from apps.core.formats import format_duration
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import psycopg
 import pytest
 
+from apps.core.db.indexes import TrigramIndex
 from apps.runs.models import Run
-from apps.ui.indexes import TrigramIndex
 
 
 @pytest.mark.parametrize(("role", "indexes"), [("tester", 1), ("pg_monitor", 0)])

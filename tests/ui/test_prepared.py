@@ -7,8 +7,8 @@ from django.forms import model_to_dict
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from apps.core.db.prepared import fetch, insert, prepared, store
 from apps.nodes.models import Node
-from apps.ui.prepared import fetch, insert, prepared, store
 from tests.support.cast import apply, connect
 from tests.support.running import start
 

@@ -1,6 +1,6 @@
 import pytest
 
-from apps.tenants.errors import Refused
+from apps.core.errors import Refused
 from apps.wizard.drafts import create_workflow, suggest_load
 from apps.workflows.models import Workflow
 from tests.support.cast import PRICES, reload

@@ -1,9 +1,9 @@
 import pytest
 
+from apps.core.errors import Refused
 from apps.execution.actions.test_run import rehearse
 from apps.permissions.actions import Action
 from apps.permissions.roles import save_role
-from apps.tenants.errors import Refused
 from apps.workflows.models import Schedule
 from apps.workflows.services import apply_workflow
 from tests.support.api import make_client

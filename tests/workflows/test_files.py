@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
+from apps.core.errors import Refused
 from apps.engine.definition.document import DefinitionError, read_document
 from apps.engine.definition.parser import load_definition
 from apps.engine.definition.variables import fill_variables
+from apps.ops.cli import main
 from apps.permissions.provisioning import create_tenant
-from apps.tenants.errors import Refused
 from apps.workflows.models import Schedule, Version, Workflow
-from config.cli import main
 from tests.support.cast import apply, connect
 from tests.support.running import run_now, start
 

@@ -4,13 +4,13 @@ import pytest
 from click.testing import CliRunner
 
 from apps.connections.models import Allowance, Connection
+from apps.core.errors import Refused
 from apps.execution.actions.reset import reset_workflow
+from apps.ops.cli import connections as commands
 from apps.permissions.members import command_line_member, find_member
 from apps.permissions.models import AuditEvent
-from apps.tenants.errors import Refused
 from apps.workflows.connections import add_connection, change_connection, delete_connection
 from apps.workflows.questions import Unanswered
-from config.cli import connections as commands
 from tests.support.api import make_client
 from tests.support.cast import Warehouse, apply, connect
 from tests.support.orders import LOAD_ORDERS, Shop, list_loaded

@@ -1,7 +1,7 @@
 import pytest
 
+from apps.core.errors import Invalid
 from apps.engine.definition.parameters import Parameter
-from apps.tenants.errors import Invalid
 from tests.support.cast import apply
 from tests.support.running import run_now, start
 

@@ -1,10 +1,10 @@
 import psycopg
 import pytest
 
+from apps.core.errors import Refused
 from apps.execution.actions.set_range import start_range
 from apps.execution.worker import rpc
 from apps.runs.models import Run
-from apps.tenants.errors import Refused
 from apps.tenants.models import Tenant
 from tests.support.api import make_client
 from tests.support.cast import apply, connect

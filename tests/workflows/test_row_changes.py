@@ -3,11 +3,11 @@ import hashlib
 import pytest
 import yaml
 
+from apps.core.errors import Refused
 from apps.engine.definition.parser import load_definition
 from apps.execution.actions.reset import reset_workflow
 from apps.execution.actions.restart.service import restart_run
 from apps.permissions.members import command_line_member
-from apps.tenants.errors import Refused
 from apps.workflows.copy_changes import compare_copies
 from apps.workflows.models import Version
 from apps.workflows.questions import Unanswered

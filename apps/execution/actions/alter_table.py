@@ -1,6 +1,7 @@
 """Changing a column of a table that a workflow writes."""
 
 from apps.connections.models import Connection
+from apps.core.errors import Invalid, Refused
 from apps.engine.definition.alter import AlterSpec
 from apps.engine.definition.placeholders import PLACEHOLDER, dump
 from apps.engine.definition.system_steps import dump_chore
@@ -15,7 +16,6 @@ from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
-from apps.tenants.errors import Invalid, Refused
 from apps.workflows.confirmations import check_confirmation, fingerprint_workflow
 from apps.workflows.models import Workflow
 from apps.workflows.targets import list_written

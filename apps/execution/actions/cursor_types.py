@@ -9,6 +9,7 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from apps.connections.models import Connection
+from apps.core.errors import Invalid, Refused
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.placeholders import dump, fill, fill_spec
 from apps.engine.endpoints import Endpoint
@@ -18,7 +19,6 @@ from apps.engine.monitor import Monitor
 from apps.execution.worker.rpc import ask
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
-from apps.tenants.errors import Invalid, Refused
 from apps.workflows.models import Workflow
 
 MAX_VALUE_LENGTH = 200

@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from apps.core.errors import Refused
 from apps.execution.actions.confirmations import fingerprint_run
 from apps.execution.models import RunChange, TableLoad
 from apps.execution.transitions import transition
@@ -12,7 +13,6 @@ from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.storage.services import discard
-from apps.tenants.errors import Refused
 from apps.workflows.confirmations import check_confirmation
 
 

@@ -1,6 +1,7 @@
 """Taking a lock from its holder by force."""
 
 from apps.connections.models import Connection
+from apps.core.errors import Refused
 from apps.execution.actions.confirmations import fingerprint_lock
 from apps.execution.orchestration.advance import error_boundary
 from apps.execution.transitions import transition
@@ -14,7 +15,6 @@ from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.status import Status
-from apps.tenants.errors import Refused
 from apps.workflows.confirmations import check_confirmation
 from apps.workflows.models import DEFAULT_AGENT
 

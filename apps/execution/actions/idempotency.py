@@ -5,12 +5,12 @@ import json
 from collections.abc import Callable
 from datetime import timedelta
 
+from apps.core.errors import Invalid, Refused
 from apps.execution.models import StartKey
 from apps.execution.transitions import transition
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run
-from apps.tenants.errors import Invalid, Refused
 from apps.workflows.models import Workflow
 
 MAX_KEY_LENGTH = 200

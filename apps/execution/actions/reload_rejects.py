@@ -1,5 +1,6 @@
 """Loading a step's rejected rows again, once their cause has been mended."""
 
+from apps.core.errors import Refused
 from apps.engine.definition.system_steps import dump_chore
 from apps.execution.actions.start import check_parameters, launch, name_run, reload_for
 from apps.execution.orchestration.variables import find_parameters
@@ -9,7 +10,6 @@ from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
 from apps.runs.status import ACTIVE, ENDED_WELL
-from apps.tenants.errors import Refused
 
 
 def reload_rejects(*, member: Member, node: Node) -> Run:

@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any
 
 from apps.connections.models import Connection
+from apps.core.errors import Invalid, Refused
 from apps.engine.definition.placeholders import PLACEHOLDER
 from apps.engine.definition.reset import ResetSpec, WatermarkSpec
 from apps.engine.definition.system_steps import dump_chore
@@ -20,7 +21,6 @@ from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
-from apps.tenants.errors import Invalid, Refused
 from apps.workflows.confirmations import check_confirmation, fingerprint_loads
 from apps.workflows.models import Workflow
 from apps.workflows.streams import name_in_ledger, read_routes

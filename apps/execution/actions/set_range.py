@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from apps.core.errors import Invalid, Refused
 from apps.execution.actions.cursor_types import (
     CursorType,
     ask_cursor_types,
@@ -15,7 +16,6 @@ from apps.execution.worker.rpc import Unanswered
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run
-from apps.tenants.errors import Invalid, Refused
 from apps.workflows.confirmations import check_confirmation, fingerprint_workflow
 from apps.workflows.models import Workflow
 from apps.workflows.nesting import list_nested

@@ -2,6 +2,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
+from apps.core.errors import Invalid, Refused
 from apps.engine.definition.base import suggest
 from apps.engine.definition.parameters import read_parameters
 from apps.engine.definition.workflow import Definition
@@ -17,7 +18,6 @@ from apps.permissions.members import make_trusted_member
 from apps.permissions.models import Channel, Member
 from apps.runs.models import Run, Scope, Trigger
 from apps.runs.status import Status
-from apps.tenants.errors import Invalid, Refused
 from apps.workflows.agents import require_agent
 from apps.workflows.models import RUNS_ELSEWHERE, Workflow
 

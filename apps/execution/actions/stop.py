@@ -1,6 +1,7 @@
 import logging
 from datetime import datetime
 
+from apps.core.errors import Refused
 from apps.execution.orchestration.advance import advance, error_boundary
 from apps.execution.orchestration.finish import Outcome, end_node
 from apps.execution.transitions import transition
@@ -10,7 +11,6 @@ from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.runs.status import Status
-from apps.tenants.errors import Refused
 from apps.workflows.models import RUNS_ELSEWHERE
 
 

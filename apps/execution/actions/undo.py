@@ -6,6 +6,7 @@ from typing import Any
 from django.db.models import Count, Max, Min, Q, QuerySet
 
 from apps.connections.models import Connection
+from apps.core.errors import Refused
 from apps.engine.definition.placeholders import dump
 from apps.engine.definition.system_steps import dump_chore
 from apps.engine.definition.undo import SYSTEMS, UndoSpec
@@ -21,7 +22,6 @@ from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
 from apps.runs.status import OUTCOME_UNKNOWN, SUCCEEDED, Status
-from apps.tenants.errors import Refused
 from apps.workflows.confirmations import check_confirmation
 from apps.workflows.models import TableUse, Workflow
 

@@ -10,8 +10,10 @@ from datetime import datetime, timedelta
 from django.db import transaction
 from django.db.models import QuerySet
 
+from apps.core.db import outages
+from apps.core.db.prepared import fetch, prepared, store
+from apps.core.errors import Refused
 from apps.engine.definition.flow import to_seconds
-from apps.execution import outages
 from apps.execution.orchestration import loops
 from apps.execution.orchestration import retry as resuming
 from apps.execution.orchestration.abort import cut_short
@@ -25,8 +27,6 @@ from apps.nodes.logs import log
 from apps.nodes.models import Kind, Node
 from apps.runs.models import Run, Scope
 from apps.runs.status import ACTIVE, ENDED_BADLY, Status
-from apps.tenants.errors import Refused
-from apps.ui.prepared import fetch, prepared, store
 
 # A loop whose iterations end at once must not hold the transition for long. Past this many new nodes it
 # pauses, and a worker takes it further.

@@ -4,6 +4,8 @@ import logging
 from datetime import datetime
 from typing import Any
 
+from apps.core.db.prepared import insert
+from apps.core.errors import Refused
 from apps.engine.definition.formulas import evaluate
 from apps.engine.definition.parameters import read_parameters
 from apps.engine.definition.placeholders import fill
@@ -16,8 +18,6 @@ from apps.nodes.models import Kind, Node
 from apps.nodes.nesting import add_type, find_cause
 from apps.runs.models import Run, Scope
 from apps.runs.status import ENDED_BADLY, OUTCOME_UNKNOWN, Status
-from apps.tenants.errors import Refused
-from apps.ui.prepared import insert
 from apps.workflows.agents import explain_no_agent
 from apps.workflows.models import Version, Workflow
 

@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
+from apps.core.db.prepared import store
 from apps.engine.definition.undo import UndoSpec
 from apps.engine.job import Result
 from apps.engine.monitor import Counts
@@ -17,7 +18,6 @@ from apps.nodes.logs import log, make_storable
 from apps.nodes.models import CONTAINERS, Node
 from apps.runs.models import Run
 from apps.runs.status import ENDED_BADLY, SUCCEEDED, Status
-from apps.ui.prepared import store
 from apps.workflows.watermarks import copy_marks
 
 ABANDONED = "command_lost"

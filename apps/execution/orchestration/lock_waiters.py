@@ -1,11 +1,11 @@
 from collections.abc import Collection
 from datetime import datetime
 
+from apps.core.db.prepared import fetch, store
 from apps.execution.worker import queue
 from apps.locks.services import find_next_in_line
 from apps.nodes.models import Node
 from apps.runs.status import Status
-from apps.ui.prepared import fetch, store
 
 
 def wake_waiters(keys: Collection[str], now: datetime) -> None:

@@ -9,11 +9,11 @@ from typing import Any
 
 from django.db.models import Q, QuerySet
 
+from apps.core.db.prepared import prepared
+from apps.core.errors import Refused
 from apps.engine.definition.workflow import Definition
 from apps.runs.models import Run
 from apps.runs.status import ENDED_BADLY, SUCCEEDED, Status
-from apps.tenants.errors import Refused
-from apps.ui.prepared import prepared
 from apps.workflows.models import Version, Workflow
 
 

@@ -14,14 +14,14 @@ from django.apps import apps
 from django.db import OperationalError, ProgrammingError, connection, transaction
 from django.db.models import QuerySet
 
-from apps.execution import broker
+from apps.core import broker
+from apps.core.db.prepared import prepared
 from apps.execution.models import SiteState
 from apps.execution.restores import witnesses
 from apps.execution.restores.location import has_moved, is_standby, read_location
 from apps.execution.restores.reconcile import ADVICE, reconcile
 from apps.execution.transitions import transition
 from apps.execution.worker import queue
-from apps.ui.prepared import prepared
 from apps.workflows.models import DEFAULT_AGENT
 
 UNDEFINED_TABLE = "42P01"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from django.db import DatabaseError, connection, transaction
 
-from apps.execution import outages
+from apps.core.db import outages
 from apps.execution.models import SiteState
 
 POSTGRESQL = {

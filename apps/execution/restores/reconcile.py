@@ -11,19 +11,19 @@ from django.apps import apps
 from django.contrib.sessions.models import Session
 from django.db import transaction
 
+from apps.core.db.outages import contained
+from apps.core.errors import Refused
 from apps.execution.actions.restart.restored import RESTORED, add_unplanned_steps, can_run_twice
 from apps.execution.actions.start import record_skipped_slot
 from apps.execution.models import DoubtedRun, Errand, Pulse, SiteState
 from apps.execution.orchestration.abort import cut_short
 from apps.execution.orchestration.retry import UNFINISHED
-from apps.execution.outages import contained
 from apps.execution.restores import witnesses
 from apps.execution.restores.ids import read_last_id, set_last_id
 from apps.execution.restores.location import read_location
 from apps.execution.transitions import transition
 from apps.permissions import audit
 from apps.runs.models import Run, Trigger
-from apps.tenants.errors import Refused
 from apps.workflows.models import Schedule
 from apps.workflows.schedules import plan_next_slot
 

@@ -6,12 +6,12 @@ from contextlib import suppress
 from typing import Any
 
 from apps.connections.endpoints import load_endpoints
+from apps.core.errors import Refused
 from apps.engine.connectors import connect
 from apps.engine.errors import StepError
 from apps.engine.job import Mark
 from apps.engine.ledger import Ledger
 from apps.execution.transitions import transition
-from apps.tenants.errors import Refused
 from apps.workflows.models import Workflow
 from apps.workflows.streams import find_marks, name_in_ledger
 from apps.workflows.watermarks import copy_marks

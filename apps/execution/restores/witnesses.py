@@ -12,7 +12,7 @@ from uuid import UUID
 
 from django.conf import settings
 
-from apps.execution import broker
+from apps.core import broker
 from apps.execution.restores.location import identify_file
 
 # A sorted set. Its members name a site and one run of the Redis server, and their scores are positions.

@@ -6,15 +6,15 @@ from datetime import datetime, timedelta
 from django.db import transaction
 from django.db.models import F, QuerySet
 
+from apps.core.db.outages import contained
+from apps.core.errors import Refused
 from apps.execution.actions.start import LOADING_SCOPES, find_active_run, record_skipped_slot, start_run
 from apps.execution.orchestration.same_work import uses_date
-from apps.execution.outages import contained
 from apps.execution.transitions import read_clock, transition
 from apps.permissions.members import make_trusted_member
 from apps.permissions.models import Channel
 from apps.runs.models import Trigger
 from apps.runs.status import STILL_ACTIVE
-from apps.tenants.errors import Refused
 from apps.workflows.models import Schedule, Workflow
 from apps.workflows.schedules import plan_next_slot
 

@@ -18,6 +18,7 @@ from django.core.files import File
 from django.core.files.storage import default_storage
 
 from apps.connections.endpoints import find_access, load_endpoints
+from apps.core.errors import Invalid, Refused
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.schedule import REQUEST, ListenerSpec
 from apps.engine.definition.step import Action as StepAction
@@ -30,7 +31,6 @@ from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run, Trigger
 from apps.storage.services import keep, storing
-from apps.tenants.errors import Invalid, Refused
 from apps.workflows.bodies import FORMATS, explain_bad_source, list_body_formats
 from apps.workflows.models import Workflow
 

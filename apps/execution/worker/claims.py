@@ -4,9 +4,9 @@ from uuid import UUID
 
 from django.db.models import QuerySet
 
+from apps.core.db.prepared import fetch, prepared
 from apps.nodes.models import Node
 from apps.runs.models import Run
-from apps.ui.prepared import fetch, prepared
 
 
 class ClaimLost(Exception):

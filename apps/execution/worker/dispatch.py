@@ -8,6 +8,7 @@ from uuid import uuid4
 
 from django.db.models import Exists, F, OuterRef, QuerySet
 
+from apps.core.db.prepared import fetch, prepared, store
 from apps.execution.orchestration.advance import advance, error_boundary
 from apps.execution.orchestration.run_status import refresh_status
 from apps.execution.restores.detection import count_claim, recover
@@ -17,7 +18,6 @@ from apps.nodes.models import Node
 from apps.runs.models import Run
 from apps.runs.status import Status
 from apps.tenants.models import Tenant
-from apps.ui.prepared import fetch, prepared, store
 from apps.workflows.models import Version, Workflow
 
 

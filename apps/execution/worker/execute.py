@@ -7,11 +7,13 @@ from contextlib import nullcontext, suppress
 from datetime import datetime
 from functools import partial
 
+from apps.core.db import outages
+from apps.core.db.prepared import fetch, store
+from apps.core.errors import Refused
 from apps.engine.endpoints import scrub
 from apps.engine.errors import CommitInDoubt, FileAwaited, StepError, Stopped
 from apps.engine.job import Result, Table
 from apps.engine.monitor import Counts
-from apps.execution import outages
 from apps.execution.actions.start import start_from_step
 from apps.execution.models import TableLoad
 from apps.execution.orchestration import loops
@@ -32,8 +34,6 @@ from apps.nodes.logs import log, make_storable
 from apps.nodes.models import Kind, Node
 from apps.runs.models import Run, Scope
 from apps.runs.status import Status
-from apps.tenants.errors import Refused
-from apps.ui.prepared import fetch, store
 from apps.workflows.models import TableUse
 from apps.workflows.watermarks import note_uses
 

@@ -11,10 +11,10 @@ from enum import Enum, auto
 from django.conf import settings
 from django.db import Error, connection, transaction
 
+from apps.core.db import outages
 from apps.engine.definition.flow import to_seconds
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.monitor import FileEvent, Message, Monitor, drain
-from apps.execution import outages
 from apps.execution.orchestration.advance import error_boundary
 from apps.execution.transitions import lease_from, transition
 from apps.execution.worker import shutdown

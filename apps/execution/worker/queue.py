@@ -7,7 +7,7 @@ from functools import partial
 
 from django.db import transaction
 
-from apps.execution.broker import send
+from apps.core.broker import send
 from apps.workflows.models import DEFAULT_AGENT
 
 # The agent of nodes that `towpath run` carries out itself. No real agent can have this name.

@@ -9,13 +9,14 @@ from uuid import UUID
 from django.conf import settings
 
 from apps.connections.endpoints import load_endpoints
+from apps.core.db.outages import contained
+from apps.core.errors import Refused
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError
 from apps.engine.job import Result
 from apps.execution.orchestration.advance import advance, error_boundary, finish_node
 from apps.execution.orchestration.finish import Outcome, count_rolled_back, end_node, succeed
 from apps.execution.orchestration.lock_waiters import wake_waiters
-from apps.execution.outages import contained
 from apps.execution.transitions import lease_from, read_clock, transition
 from apps.execution.worker import queue
 from apps.locks.services import find_unsettled, mark_releasing, release_locks
@@ -23,7 +24,6 @@ from apps.nodes.logs import log
 from apps.nodes.models import Node, RejectPart
 from apps.runs.models import Run, Scope
 from apps.runs.status import OUTCOME_UNKNOWN, Status
-from apps.tenants.errors import Refused
 from apps.workflows.models import DEFAULT_AGENT
 
 if TYPE_CHECKING:

@@ -12,13 +12,13 @@ from django.utils import timezone
 from apps.connections.endpoints import find_access, unseal
 from apps.connections.models import Connection
 from apps.connections.services import ADDRESS_FIELDS
+from apps.core.errors import Refused
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError, Stopped
 from apps.engine.monitor import Monitor
 from apps.execution.models import Errand
 from apps.execution.worker import queue
 from apps.permissions.models import Channel, Member
-from apps.tenants.errors import Refused
 from apps.workflows.models import DEFAULT_AGENT
 
 PICK_UP_SECONDS = 5

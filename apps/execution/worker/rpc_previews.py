@@ -6,6 +6,8 @@ from pydantic import ValidationError
 
 from apps.connections.models import Connection
 from apps.connections.services import Parts, draft_connection
+from apps.core.errors import Invalid
+from apps.core.validation import explain_first
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.endpoints import Endpoint
 from apps.engine.monitor import Monitor
@@ -14,8 +16,6 @@ from apps.execution.worker.rpc_handlers import describe
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
-from apps.tenants.errors import Invalid
-from apps.tenants.validation import explain_first
 
 
 def try_address(*, member: Member, name: str, url: str, password: str = "", parts: Parts = None) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from apps.core.errors import Invalid
 from apps.engine.definition.document import DefinitionError
 from apps.engine.definition.parser import load_definition
 from apps.engine.definition.schedule import ScheduleSpec
@@ -19,7 +20,6 @@ from apps.interop.labkey.dependencies import Step, link_tables, order_queues
 from apps.interop.labkey.naming import Namer, Schemas, make_name
 from apps.interop.labkey.reading import Findings, Part, read_etl
 from apps.interop.labkey.steps import FILE_TOKENS, Transforms
-from apps.tenants.errors import Invalid
 
 # No site has a task of this name, so a definition that holds it cannot be saved.
 MARK = "needs-a-person"

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from apps.core.errors import Invalid
 from apps.engine.definition.base import NAME_PATTERN
 from apps.interop.labkey.reading import Findings, Part
-from apps.tenants.errors import Invalid
 
 MAX_STEM = 80  # leaves room for a number, within a name's 100 characters
 PLAIN = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element, ParseError
 from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import fromstring
 
-from apps.tenants.errors import Invalid
+from apps.core.errors import Invalid
 
 NAMESPACE = "{http://labkey.org/etl/xml}"
 MAX_BYTES = 1_000_000

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import IO
 
+from apps.core.errors import Invalid
 from apps.interop.labkey.converting import Conversion, convert_files
 from apps.interop.labkey.naming import read_schemas
 from apps.interop.labkey.reading import MAX_BYTES
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
-from apps.tenants.errors import Invalid
 
 MAX_TOTAL_BYTES = 2_000_000
 

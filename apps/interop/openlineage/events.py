@@ -6,8 +6,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
+from apps.core.errors import Invalid
 from apps.nodes.logs import make_storable
-from apps.tenants.errors import Invalid
 
 Facts = dict[str, Any]
 

@@ -9,6 +9,8 @@ from typing import Any
 from django.contrib.auth.models import User
 from django.db.models import QuerySet
 
+from apps.core.db.prepared import fetch, prepared, store
+from apps.core.errors import Invalid
 from apps.execution.actions.delete import erase_runs
 from apps.execution.models import RunChange
 from apps.interop.models import Report
@@ -18,9 +20,7 @@ from apps.interop.openlineage.showing import add_up, describe
 from apps.nodes.models import Kind, Node
 from apps.runs.models import Run, Trigger
 from apps.runs.status import ACTIVE
-from apps.tenants.errors import Invalid
 from apps.tenants.models import Tenant
-from apps.ui.prepared import fetch, prepared, store
 
 MAX_DEPTH = 30
 MAX_STEP_LENGTH = 300

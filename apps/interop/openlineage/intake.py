@@ -9,7 +9,7 @@ from django.core.exceptions import PermissionDenied
 from django.db import transaction
 from django.db.models import Q
 
-from apps.execution.outages import contained
+from apps.core.db.outages import contained
 from apps.execution.transitions import read_clock, transition
 from apps.execution.worker.claims import find_held
 from apps.interop.models import Report

@@ -2,7 +2,7 @@ import django.db.models.deletion
 import django.utils.timezone
 from django.db import migrations, models
 
-import apps.ui.indexes
+import apps.core.db.indexes
 
 
 class Migration(migrations.Migration):
@@ -310,7 +310,7 @@ class Migration(migrations.Migration):
         ),
         migrations.AddIndex(
             model_name="node",
-            index=apps.ui.indexes.TrigramIndex(
+            index=apps.core.db.indexes.TrigramIndex(
                 fields=["path", "label", "watermark_after", "warning", "error", "error_code"],
                 name="node_search",
             ),
@@ -345,7 +345,7 @@ class Migration(migrations.Migration):
         ),
         migrations.AddIndex(
             model_name="fileoperation",
-            index=apps.ui.indexes.TrigramIndex(
+            index=apps.core.db.indexes.TrigramIndex(
                 fields=["operation", "connection", "path", "destination"], name="file_operation_search"
             ),
         ),

@@ -7,11 +7,11 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import reverse
 from unfold.forms import AdminPasswordChangeForm, UserChangeForm, UserCreationForm
 
+from apps.core.formats import format_time
 from apps.permissions import audit
 from apps.permissions.provisioning import create_user
 from apps.tenants.admin import ServiceAdmin, warn_of_lost_admins
 from apps.tenants.models import Tenant
-from apps.ui.formats import format_time
 from apps.ui.sites import MenuEntry, console
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from django.conf import settings
 from django.contrib.auth.models import User
 
+from apps.core.errors import Refused
 from apps.permissions.members import command_line_member, set_member
 from apps.permissions.provisioning import create_user, generate_password
-from apps.tenants.errors import Refused
 from apps.tenants.models import Tenant
 
 SITE_ADMIN = "site admin"

@@ -5,8 +5,8 @@ import django.utils.timezone
 from django.conf import settings
 from django.db import migrations, models
 
-import apps.ui.daytime
-import apps.ui.indexes
+import apps.core.db.indexes
+import apps.core.db.time_of_day
 
 
 class Migration(migrations.Migration):
@@ -226,8 +226,8 @@ class Migration(migrations.Migration):
                     models.Index(fields=["loaded"], name="run_by_loaded"),
                     models.Index(fields=["trigger"], name="run_by_trigger"),
                     models.Index(fields=["agent"], name="run_by_agent"),
-                    models.Index(apps.ui.daytime.UtcTime("started_at"), name="run_by_time_of_day"),
-                    apps.ui.indexes.TrigramIndex(
+                    models.Index(apps.core.db.time_of_day.UtcTime("started_at"), name="run_by_time_of_day"),
+                    apps.core.db.indexes.TrigramIndex(
                         fields=["workflow_name", "started_by", "error", "note", "external_id", "parameters"],
                         name="run_search",
                     ),

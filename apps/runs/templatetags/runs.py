@@ -3,9 +3,9 @@ from typing import Any
 from django import template
 from django.utils.html import format_html
 
+from apps.core.formats import format_duration
 from apps.runs.cards import Bar
 from apps.runs.status import Status
-from apps.ui.formats import format_duration
 from apps.ui.templatetags.ui import icon
 
 register = template.Library()

@@ -1,7 +1,7 @@
 from django import template
 from django.utils.html import format_html
 
-from apps.ui import formats
+from apps.core import formats
 
 register = template.Library()
 

@@ -7,9 +7,9 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 
 from apps.connections import services
+from apps.core.errors import Refused
 from apps.execution.actions.start import start_run
 from apps.permissions.actions import Action
-from apps.tenants.errors import Refused
 from apps.wizard import drafts, forms
 from apps.wizard.views.stage import Stage, go
 

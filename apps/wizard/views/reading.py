@@ -9,9 +9,9 @@ from django.urls import reverse
 
 from apps.connections import uploads
 from apps.connections.forms import read_parts
+from apps.core.errors import Invalid, Refused
 from apps.execution.worker import rpc_previews
 from apps.execution.worker.rpc import Unanswered
-from apps.tenants.errors import Invalid, Refused
 from apps.wizard import drafts, forms, kinds
 from apps.wizard.options import FileOptionsForm, WebOptionsForm
 from apps.wizard.views.stage import Stage, go

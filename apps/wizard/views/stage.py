@@ -9,8 +9,8 @@ from django.urls import reverse
 from django.views import View
 
 from apps.connections.models import Connection
+from apps.core.errors import Refused
 from apps.permissions.actions import Action
-from apps.tenants.errors import Refused
 from apps.ui.requests import TenantRequest
 from apps.ui.views import render_page
 from apps.wizard import drafts

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from django.db.models import QuerySet
 
+from apps.core.errors import Refused
 from apps.engine.definition.placeholders import dump, find_formulas
 from apps.execution.actions.restart.restored import can_run_twice
 from apps.execution.actions.restart.service import list_redone
@@ -16,7 +17,6 @@ from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
 from apps.runs.status import OUTCOME_UNKNOWN, SUCCEEDED
-from apps.tenants.errors import Refused
 
 NODES_SHOWN = 15
 

@@ -3,13 +3,13 @@
 from contextlib import suppress
 from datetime import datetime
 
+from apps.core.errors import Refused
 from apps.engine.definition.step import Step
 from apps.execution.models import DoubtedRun, SiteState
 from apps.execution.orchestration.create_nodes import make_node
 from apps.nodes.models import Kind
 from apps.runs.models import Run
 from apps.runs.status import Status
-from apps.tenants.errors import Refused
 from apps.workflows.models import Version
 
 RESTORED = "restored"

@@ -4,6 +4,7 @@ from datetime import datetime
 
 from django.db.models import Q, QuerySet
 
+from apps.core.errors import Refused
 from apps.engine.definition.dependencies import name_handler
 from apps.engine.errors import StepError
 from apps.execution.actions.confirmations import fingerprint_restart
@@ -22,7 +23,6 @@ from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
 from apps.runs.status import OUTCOME_UNKNOWN, SUCCEEDED, Status
-from apps.tenants.errors import Refused
 from apps.workflows.agents import require_agent
 from apps.workflows.confirmations import check_confirmation
 from apps.workflows.models import RUNS_ELSEWHERE, Version

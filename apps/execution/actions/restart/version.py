@@ -5,6 +5,7 @@ from collections.abc import Container
 from django.db.models import TextField, Value
 from django.db.models.functions import Concat
 
+from apps.core.errors import Refused
 from apps.engine.definition.step import Step
 from apps.engine.errors import StepError
 from apps.execution.actions.start import check_parameters, reload_for
@@ -15,7 +16,6 @@ from apps.nodes.nesting import add_type
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run
-from apps.tenants.errors import Refused
 
 
 def move_to_newest(member: Member, run: Run) -> None:

@@ -1,0 +1,27 @@
+from collections.abc import Collection
+
+import pydantic
+from django.core.exceptions import ValidationError
+from django.db import models
+
+from apps.core.errors import Invalid
+
+
+def validate_and_save(instance: models.Model, *, exclude: Collection[str] = ()) -> None:
+    """Save a row, or say in one message what its model finds wrong with it."""
+    try:
+        instance.full_clean(exclude=exclude)
+    except ValidationError as error:
+        problems = [
+            text if field == "__all__" else f"{field.replace('_', ' ').capitalize()}: {text}"
+            for field, texts in error.message_dict.items()
+            for text in texts
+        ]
+        raise Invalid(" ".join(problems)) from None
+    instance.save()
+
+
+def explain_first(error: pydantic.ValidationError) -> str:
+    """The first thing that is wrong with a part of a definition, after the key that holds it."""
+    first = error.errors()[0]
+    return ": ".join([*map(str, first["loc"][:1]), first["msg"].removeprefix("Value error, ")])

@@ -1,8 +1,0 @@
-from celery import shared_task
-
-from apps.monitoring.retention import work_on_retention
-
-
-@shared_task
-def apply_retention(agent: str) -> None:
-    work_on_retention()

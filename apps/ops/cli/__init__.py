@@ -1,0 +1,63 @@
+"""The `towpath` command. A command parses its input, calls a service and presents the result.
+
+Commands import Django and the apps when they run: models need Django set up first, and help needs neither.
+"""
+
+import click
+
+from apps.ops.cli import (
+    apply,
+    backups,
+    connections,
+    database,
+    health,
+    keys,
+    labkey,
+    processes,
+    resets,
+    runs,
+    tenants,
+    triggers,
+    users,
+    workflows,
+)
+from apps.ops.cli.errors import PlainErrors
+
+
+@click.group(cls=PlainErrors, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(package_name="towpath", prog_name="towpath", message="%(prog)s %(version)s")
+def main() -> None:
+    """Run and watch ETL workflows. Data lives in $TOWPATH_HOME (~/.towpath unless set)."""
+
+
+for command in (
+    processes.up,
+    processes.web,
+    processes.worker,
+    processes.beat,
+    health.health,
+    tenants.tenant,
+    users.user,
+    users.token,
+    connections.connection,
+    apply.apply,
+    workflows.workflow,
+    apply.schema,
+    labkey.import_labkey,
+    triggers.schedule,
+    triggers.agent,
+    runs.run,
+    runs.list_runs,
+    runs.stop,
+    runs.restart,
+    resets.reset,
+    resets.undo,
+    resets.watermark,
+    keys.keys,
+    backups.backup,
+    backups.restore,
+    backups.reconcile,
+    database.migrate,
+    database.manage,
+):
+    main.add_command(command)

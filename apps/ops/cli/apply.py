@@ -1,0 +1,165 @@
+"""`towpath apply` and `towpath schema`."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from apps.ops.cli.database import open_portal
+from apps.ops.cli.lookups import find_member
+
+if TYPE_CHECKING:
+    from apps.engine.definition.variables import Variables
+    from apps.workflows.files import FileSet
+
+watermarks_option = click.option(
+    "--watermarks",
+    type=click.Choice(["keep", "reset"]),
+    help="What becomes of the watermark of each step whose rows, source or target this changes.",
+)
+
+
+@contextmanager
+def naming_the_option() -> Iterator[None]:
+    """Have the keep-or-reset question say how the command line answers it."""
+    from apps.workflows.questions import Unanswered
+
+    try:
+        yield
+    except Unanswered as error:
+        raise click.ClickException(
+            "\n".join([*error.changes, f"Add --watermarks {error.choices}."])
+        ) from None
+
+
+@click.command()
+@click.argument(
+    "paths",
+    metavar="FILE_OR_FOLDER...",
+    nargs=-1,
+    required=True,
+    type=click.Path(exists=True, path_type=Path),
+)
+@click.option(
+    "--tenant", "slugs", multiple=True, metavar="SLUG", help="A tenant to apply to. Repeat it for more."
+)
+@click.option("--all-tenants", is_flag=True, help="Apply to every tenant.")
+@click.option(
+    "--vars",
+    "variables_file",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A YAML file of each tenant's variables. By itself, it applies to the tenants that it lists.",
+)
+@click.option("--check", is_flag=True, help="Show the difference and save nothing. Exit 1 if there is one.")
+@click.option(
+    "--prune", is_flag=True, help="Archive the workflows that have gone from this folder or source."
+)
+@click.option(
+    "--source", default="", metavar="NAME", help="Names these files for --prune, wherever they lie."
+)
+@watermarks_option
+def apply(
+    paths: tuple[Path, ...],
+    slugs: tuple[str, ...],
+    all_tenants: bool,
+    variables_file: Path | None,
+    check: bool,
+    prune: bool,
+    source: str,
+    watermarks: str | None,
+) -> None:
+    """Save workflows from YAML files: all, or none if one is wrong."""
+    if slugs and all_tenants:
+        raise click.UsageError("Give either --tenant or --all-tenants.")
+    if prune and not all(path.is_dir() for path in paths):
+        raise click.UsageError("--prune needs folders, since single files do not say what has gone.")
+    open_portal()
+    from django.db import transaction
+
+    from apps.tenants.models import Tenant
+    from apps.workflows.files import apply_files
+
+    known = list(Tenant.objects.order_by("slug").values_list("slug", flat=True))
+    files, variables = _read_files(paths, variables_file, source), _read_variables(variables_file, known)
+    if not (slugs or all_tenants or variables.tenants):
+        raise click.UsageError("Give --tenant, --all-tenants, or --vars with a file that lists tenants.")
+    chosen = known if all_tenants else sorted(set(slugs or variables.tenants))
+    members = {slug: find_member(slug) for slug in chosen}
+    with transaction.atomic():
+        reports = {
+            slug: apply_files(
+                member=member,
+                files=files,
+                variables=variables.find(slug),
+                prune=prune,
+                watermarks=watermarks or "",
+            )
+            for slug, member in members.items()
+        }
+        problems = [f"{one} (tenant {slug})" for slug, report in reports.items() for one in report.problems]
+        if problems:
+            raise click.ClickException("\n".join(["Nothing was saved.", *problems]))
+        transaction.set_rollback(check)
+    changes = [(slug, change) for slug, report in reports.items() for change in report.changes]
+    for slug, change in changes:
+        name = f"{slug}/{change.workflow}" if len(slugs) != 1 else change.workflow
+        if not check:
+            click.echo(f"{name}: {change.kind} ({change.workflow.version})")
+        elif change.kind != "unchanged":
+            click.echo(f"{name}: would be {change.kind}\n{change.difference}".strip())
+    if check and any(change.kind != "unchanged" for _, change in changes):
+        raise click.exceptions.Exit(1)
+    if check:
+        click.echo("No difference.")
+
+
+def _read_files(paths: tuple[Path, ...], variables_file: Path | None, label: str) -> "FileSet":
+    from apps.workflows.files import FileSet
+
+    files: dict[Path, Path] = {}
+    for path in paths:
+        found = (
+            [path]
+            if not path.is_dir()
+            else [
+                file
+                for file in sorted(path.rglob("*"))
+                if file.suffix.lower() in (".yaml", ".yml")
+                and not any(part.startswith(".") for part in file.relative_to(path).parts)
+                and not (variables_file and file.samefile(variables_file))
+            ]
+        )
+        if not found:
+            raise click.ClickException(f"{path} holds no .yaml or .yml file. Nothing was saved.")
+        files |= {file.resolve(): file for file in found}
+    return FileSet(
+        {file: _read_text(file) for file in files.values()}, [one for one in paths if one.is_dir()], label
+    )
+
+
+def _read_variables(file: Path | None, slugs: list[str]) -> "Variables":
+    from apps.engine.definition.document import DefinitionError
+    from apps.engine.definition.variables import read_variables
+
+    try:
+        return read_variables(_read_text(file) if file else "", slugs)
+    except DefinitionError as error:
+        raise click.ClickException(f"{file}:{error.problems[0].line}: {error.problems[0].message}") from None
+
+
+def _read_text(file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise click.ClickException(f"{file}: This is not UTF-8 text. Save it as UTF-8.") from None
+
+
+@click.command()
+def schema() -> None:
+    """Print the JSON Schema of a definition, for your editor."""
+    from apps.engine.definition.schema import make_schema
+
+    click.echo(json.dumps(make_schema(), indent=2))

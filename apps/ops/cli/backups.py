@@ -1,0 +1,92 @@
+"""`towpath backup`, `restore` and `reconcile`."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import BinaryIO
+
+import click
+
+from apps.ops.cli.database import open_portal, require_current_tables
+from apps.ops.startup import set_up_django
+
+
+@click.command()
+@click.argument("file", type=click.Path(dir_okay=False, allow_dash=True, path_type=Path))
+def backup(file: Path) -> None:
+    """Write the whole site to FILE, or with - to standard output. The site may keep running."""
+    is_piped = str(file) == "-"
+    if is_piped and sys.stdout.isatty():
+        raise click.UsageError("A backup is not text. Name a file, or redirect the output.")
+    if not is_piped and file.exists():
+        raise click.ClickException(f"{file} exists already. Choose another name.")
+    open_portal()
+    from apps.ops.backup.create import back_up
+
+    if is_piped:
+        manifest = back_up(sys.stdout.buffer)
+    else:
+        # Only its owner can read it, and it gets its name once it is whole.
+        with tempfile.NamedTemporaryFile(dir=file.parent, prefix=f".{file.name}.") as draft:
+            manifest = back_up(draft)
+            draft.flush()
+            os.fsync(draft.fileno())
+            os.link(draft.name, file)
+    keys = (
+        "It holds the keys to the stored secrets, so keep it as safe as they are."
+        if manifest.keys
+        else "It does not hold TOWPATH_ENCRYPTION_KEYS, which restoring it needs. Keep them too."
+    )
+    click.echo(f"Backed up {manifest.describe()}. {keys}", err=True)
+
+
+@click.command()
+@click.argument("file", type=click.File("rb"))
+@click.option("--moving", is_flag=True, help="The old site was stopped before this backup, and stays so.")
+@click.option("--lose-secrets", is_flag=True, help="Go on even if no key opens some of the stored secrets.")
+def restore(file: BinaryIO, moving: bool, lose_secrets: bool) -> None:
+    """Fill an empty site from a backup of either set-up. With - it is read from standard input."""
+    set_up_django()
+    from apps.ops import database
+    from apps.ops.backup import restore as restoring
+
+    with ExitStack() as stack:
+        if not file.seekable():
+            piped, file = file, stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(piped, file)
+        stack.enter_context(database.migration_lock())
+        _tell(restoring.restore(file, moving=moving, lose_secrets=lose_secrets))
+    if not moving:
+        _ask_targets()
+
+
+@click.command()
+@click.option("--moving", is_flag=True, help="The old site was stopped before this copy, and stays so.")
+def reconcile(moving: bool) -> None:
+    """Make a database safe to start on, after another tool has copied it or put it back."""
+    require_current_tables()
+    from apps.execution.restores.reconcile import accept_move, reconcile
+
+    if moving:
+        accept_move()
+        click.echo("The site goes on from where it stopped. Never start the old one again.")
+    else:
+        _tell(reconcile())
+        _ask_targets()
+
+
+def _ask_targets() -> None:
+    from apps.execution.restores.reconcile import ADVICE
+    from apps.execution.restores.watermarks import refresh_watermarks
+
+    _tell(refresh_watermarks())
+    click.echo(ADVICE)
+
+
+def _tell(lines: Iterable[str]) -> None:
+    for line in lines:
+        click.echo(line)

@@ -1,0 +1,153 @@
+"""`towpath connection`."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from apps.ops.cli.apply import naming_the_option, watermarks_option
+from apps.ops.cli.lookups import find_connection
+from apps.ops.cli.passwords import password_option, read_password
+from apps.ops.cli.tables import print_table
+from apps.ops.cli.tenants import in_tenant
+
+if TYPE_CHECKING:
+    from apps.permissions.models import Member
+
+
+part_option = click.option(
+    "--part",
+    "parts",
+    multiple=True,
+    metavar="NAME=FILE",
+    help="A text that goes with the URL, such as ca_certificate=ca.pem or private_key=id_ed25519.",
+)
+
+
+@click.group()
+def connection() -> None:
+    """Add, change, test, list and remove connections."""
+
+
+@connection.command()
+@click.argument("name")
+@click.argument("url")
+@password_option
+@part_option
+@watermarks_option
+@in_tenant
+def add(
+    member: "Member",
+    name: str,
+    url: str,
+    password_stdin: bool,
+    parts: tuple[str, ...],
+    watermarks: str | None,
+) -> None:
+    """Add a database, a folder of files or a web service.
+
+    \b
+    postgresql://user:password@host:5432/database
+    sqlite:////absolute/path/file.db
+    file:///absolute/folder, or just the path of a folder
+    sftp://user@host/folder --part private_key=FILE --part host_key=FILE
+    """
+    from apps.workflows.connections import add_connection
+
+    password = read_password() if password_stdin else ""
+    with naming_the_option():
+        added = add_connection(
+            member=member,
+            name=name,
+            url=_read_url(url),
+            password=password,
+            parts=_read_parts(parts),
+            watermarks=watermarks or "",
+        )
+    click.echo(f"Added the connection {name}: {added.display_url}")
+
+
+@connection.command()
+@click.argument("name")
+@click.argument("url")
+@password_option
+@part_option
+@watermarks_option
+@in_tenant
+def change(
+    member: "Member",
+    name: str,
+    url: str,
+    password_stdin: bool,
+    parts: tuple[str, ...],
+    watermarks: str | None,
+) -> None:
+    """Give a connection another address or password."""
+    from apps.workflows.connections import change_connection
+
+    password = read_password() if password_stdin else ""
+    with naming_the_option():
+        changed = change_connection(
+            member=member,
+            connection=find_connection(member, name),
+            url=_read_url(url),
+            password=password,
+            parts=_read_parts(parts),
+            watermarks=watermarks or "",
+        )
+    click.echo(f"Changed the connection {name}: {changed.display_url}")
+
+
+@connection.command()
+@click.argument("name")
+@in_tenant
+def test(member: "Member", name: str) -> None:
+    """Connect, and say what answered."""
+    from apps.execution.worker.rpc_handlers import try_connection
+
+    click.echo(try_connection(member=member, connection=find_connection(member, name)))
+
+
+@connection.command()
+@click.argument("name")
+@in_tenant
+def remove(member: "Member", name: str) -> None:
+    """Remove a connection. Its data stays, and steps that name it fail."""
+    from apps.workflows.connections import delete_connection
+
+    delete_connection(member=member, connection=find_connection(member, name))
+    click.echo(f"Removed the connection {name}.")
+
+
+@connection.command("list")
+@in_tenant
+def list_connections(member: "Member") -> None:
+    """List a tenant's connections, without their passwords."""
+    from apps.connections.models import Connection
+
+    rows = [(one.name, one.display_url) for one in Connection.objects.restrict(member)]
+    print_table(("Name", "URL"), rows, empty="No connections yet. Try `towpath connection add`.")
+
+
+def _read_url(given: str) -> str:
+    with suppress(OSError):  # Its message would quote a mistyped URL, password and all.
+        if given and "://" not in given and Path(given).is_dir():
+            return Path(given).resolve().as_uri()
+    return given
+
+
+def _read_parts(given: tuple[str, ...]) -> dict[str, str]:
+    """With no file after it, a name stands for an empty text."""
+    texts = {}
+    for name, equals, file in (one.partition("=") for one in given):
+        if not equals:
+            raise click.BadParameter("Write NAME=FILE, such as ca_certificate=ca.pem.", param_hint="--part")
+        try:
+            texts[name] = Path(file).expanduser().read_text(encoding="utf-8-sig") if file else ""
+        except (OSError, UnicodeError) as error:
+            cause = getattr(error, "strerror", "It is not UTF-8 text")
+            raise click.ClickException(f"The file for {name} cannot be read: {cause}.") from None
+        if file and not texts[name].strip():
+            raise click.ClickException(f"The file for {name} is empty.")
+    return texts

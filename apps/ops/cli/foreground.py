@@ -1,0 +1,63 @@
+"""Carrying out a run that a command has started."""
+
+import json
+import os
+import signal
+import sys
+from contextlib import suppress
+from datetime import datetime
+from typing import TYPE_CHECKING, NoReturn
+
+import click
+
+if TYPE_CHECKING:
+    from apps.permissions.models import Member
+    from apps.runs.models import Run
+
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print the run as JSON. Progress goes to standard error."
+)
+
+
+def follow(member: "Member", started: "Run", *, as_json: bool, since: datetime | None = None) -> NoReturn:
+    """Carry a foreground run out, showing its progress, and exit as it ended."""
+    from apps.core.errors import Refused
+    from apps.execution.actions.stop import stop_run
+    from apps.execution.worker.foreground import run_in_foreground
+    from apps.ops.cli.progress import Progress
+    from apps.runs.status import ENDED_WELL, Status
+
+    interruption = Interruption()
+
+    with Progress(stderr=as_json, since=since) as progress:
+
+        def show(current: "Run") -> None:
+            if interruption.happened and current.is_active and current.status != Status.STOPPING:
+                progress.say("Stopping and rolling back. Press Ctrl-C again to leave at once.")
+                with suppress(Refused):  # It has just ended by itself.
+                    stop_run(member=member, run=current)
+            progress.show(current)
+
+        ended = run_in_foreground(started, on_progress=show)
+    progress.summarise(ended)
+
+    if as_json:
+        from apps.runs.serializers import RunSerializer
+
+        click.echo(json.dumps(RunSerializer(ended).data, indent=2))
+    sys.exit(0 if ended.status in ENDED_WELL else 1)
+
+
+class Interruption:
+    """Notes Ctrl-C or SIGTERM, where raising could break a transaction. A second one ends the process."""
+
+    def __init__(self) -> None:
+        self.happened = False
+        signal.signal(signal.SIGINT, self._note)
+        signal.signal(signal.SIGTERM, self._note)
+
+    def _note(self, number: int, frame: object) -> None:
+        if self.happened:
+            # An ordinary exit would wait for the step's thread. Its lease runs out as a dead worker's does.
+            os._exit(1)
+        self.happened = True

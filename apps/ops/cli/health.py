@@ -1,0 +1,46 @@
+"""`towpath health`, for a container's or a service manager's health check."""
+
+import socket
+from http.client import HTTPConnection, HTTPException
+
+import click
+
+from apps.ops.startup import set_up_django
+
+PATIENCE_SECONDS = 5
+
+
+@click.command()
+@click.argument("process", type=click.Choice(["web", "worker", "beat"]))
+@click.option("--port", default=8000, type=click.IntRange(1, 65535), help="The one that `web` listens on.")
+def health(process: str, port: int) -> None:
+    """Exit with 0 if this machine has such a process, and it reaches the database."""
+    if process == "web":
+        _ask_web(port)
+    else:
+        _find_pulse(process)
+    click.echo("Healthy.")
+
+
+def _ask_web(port: int) -> None:
+    site = HTTPConnection("127.0.0.1", port, timeout=PATIENCE_SECONDS)
+    try:
+        site.request("GET", "/healthz")
+        status = site.getresponse().status
+    except (OSError, HTTPException) as error:
+        raise click.ClickException(f"The web site does not answer on port {port}: {error}.") from None
+    if status != 200:
+        raise click.ClickException(f"/healthz answered with status {status}.")
+
+
+def _find_pulse(process: str) -> None:
+    set_up_django()
+    from apps.execution.agents import LOST_AFTER, find_living
+    from apps.execution.models import Pulse
+    from apps.ops import database
+
+    kind = Pulse.Kind.WORKER if process == "worker" else Pulse.Kind.CLOCK
+    if not database.has_table(Pulse) or not find_living(kind).filter(host=socket.gethostname()).exists():
+        raise click.ClickException(
+            f"No {kind} on this machine has reported for {LOST_AFTER.seconds} seconds."
+        )

@@ -1,0 +1,175 @@
+"""Commands that keep running: everything at once, or one kind of process."""
+
+import errno
+import os
+import re
+import socket
+from collections.abc import Sequence
+
+import click
+
+from apps.ops.cli.database import open_portal
+from apps.ops.cli.notices import announce
+from apps.ops.cli.tables import print_table
+from apps.ops.startup import set_up_django
+from apps.ops.supervisor import supervisor
+
+EVERY_ADDRESS = ("0.0.0.0", "::")
+
+host_option = click.option("--host", default="127.0.0.1", help="The address to listen on.")
+port_option = click.option(
+    "--port", default=8000, type=click.IntRange(0, 65535), help="0 takes any free one."
+)
+concurrency_option = click.option(
+    "--concurrency", default=4, type=click.IntRange(1, 256), help="How many nodes run at once."
+)
+
+
+@click.command()
+@click.option("--demo", is_flag=True, help="Add two tenants with sample data and workflows.")
+@host_option
+@port_option
+@concurrency_option
+def up(demo: bool, host: str, port: int, concurrency: int) -> None:
+    """Start the web site, a worker and the clock. Ctrl-C stops them all."""
+    listener = _listen(host, port)
+    set_up_django()
+    from apps.ops import database
+
+    database.migrate()
+    open_portal()
+    # Shown at once, because a generated password would be lost if a process then failed to start.
+    if demo:
+        _install_demo()
+    else:
+        _create_first_admin()
+    roles = [
+        *supervisor.web(listener, processes=2),
+        *supervisor.workers(agent="default", concurrency=concurrency),
+        *supervisor.clock(),
+    ]
+    _supervise(
+        roles, ready=f"Towpath is ready at {_format_url(host, listener)} (Ctrl-C stops it)", restart=True
+    )
+
+
+@click.command()
+@host_option
+@port_option
+@click.option(
+    "--processes", default=2, type=click.IntRange(1, 256), help="Each serves four requests at once."
+)
+def web(host: str, port: int, processes: int) -> None:
+    """Serve the pages and the API."""
+    listener = _listen(host, port)
+    open_portal()
+    _check_sharing()
+    roles = supervisor.web(listener, processes=processes)
+    _supervise(roles, ready=f"The web site is ready at {_format_url(host, listener)}")
+
+
+@click.command()
+@click.option("--agent", default="default", help="The group of workers to join.")
+@concurrency_option
+def worker(agent: str, concurrency: int) -> None:
+    """Run the steps of workflows."""
+    if not re.fullmatch(r"\w[\w-]{0,99}", agent, flags=re.ASCII):
+        raise click.BadParameter("use up to 100 letters, digits, - and _.", param_hint="--agent")
+    open_portal()
+    from apps.workflows.agents import find_agents, save_agent
+
+    if agent == "default":
+        _check_sharing()
+    if not find_agents().filter(name=agent).exists():
+        save_agent(name=agent)
+        announce(
+            f"Added the agent {agent}. Open it to a tenant with `towpath agent set {agent} --tenant SLUG`."
+        )
+    roles = supervisor.workers(agent=agent, concurrency=concurrency)
+    _supervise(roles, ready=f"The worker is ready (agent {agent}, concurrency {concurrency})")
+
+
+@click.command()
+def beat() -> None:
+    """Run the clock, which fires schedules, wakes workers and notices lost ones."""
+    open_portal()
+    _supervise(supervisor.clock(), ready="The clock is ready")
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Take the port before anything else starts, and let the site answer to the name it listens on."""
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            message = (
+                f"Port {port} is already in use. Stop the program that has it, or choose another with --port."
+            )
+        else:
+            message = f"Cannot listen on {host}, port {port}: {error.strerror}. Check --host and --port."
+        raise click.ClickException(message) from error
+    name = socket.gethostname() if host in EVERY_ADDRESS else _bracket(host)
+    os.environ["TOWPATH_ALLOWED_HOSTS"] = f"{os.environ.get('TOWPATH_ALLOWED_HOSTS', '')},{name}"
+    return listener
+
+
+def _check_sharing() -> None:
+    from apps.ops import database, site_checks
+
+    if not database.is_embedded():
+        site_checks.check_keys()
+        site_checks.check_file_storage()
+
+
+def _bracket(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+def _format_url(host: str, listener: socket.socket) -> str:
+    return f"http://{'localhost' if host in EVERY_ADDRESS else _bracket(host)}:{listener.getsockname()[1]}/"
+
+
+def _supervise(roles: Sequence[supervisor.Role], *, ready: str, restart: bool = False) -> None:
+    from django.conf import settings
+    from django.db import connections
+
+    from apps.ops.supervisor.heartbeat import WorkerPulse
+
+    connections.close_all()
+    grace = settings.TOWPATH_SHUTDOWN_SECONDS
+    with WorkerPulse() as pulse:
+        supervisor.supervise(
+            roles,
+            grace_seconds=grace,
+            restart=restart,
+            on_ready=lambda: announce(ready, bold=True),
+            on_poll=pulse.note_working,
+            on_stop=lambda: announce(f"\nStopping. Work in progress has {grace:g} seconds to finish."),
+        )
+
+
+def _install_demo() -> None:
+    from apps.portal import demo
+
+    click.echo("Preparing the demo...\n")
+    rows = [(login.username, login.password, login.role, login.tenant or "") for login in demo.install()]
+    print_table(("Username", "Password", "Role", "Tenant"), rows)
+    click.echo()
+
+
+def _create_first_admin() -> None:
+    from django.contrib.auth.models import User
+
+    from apps.permissions.provisioning import create_user, generate_password
+
+    if User.objects.filter(is_superuser=True).exists():
+        return
+    # An ordinary user who is called admin is never promoted.
+    name = "site-admin" if User.objects.filter(username="admin").exists() else "admin"
+    password = generate_password()
+    create_user(username=name, password=password, site_admin=True)
+    click.echo("Created a site admin. The password is shown only this once.\n")
+    print_table(("Username", "Password"), [(name, password)])
+    click.echo()

@@ -1,0 +1,111 @@
+"""A line for each step that ends and, on a terminal, a live line for each one that is active.
+
+A loop gets one line, however long it is. Inside it, only the first few nodes that go wrong get their own.
+"""
+
+from datetime import datetime
+from typing import Self
+
+from django.db.models import Q
+from rich.console import Console
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from apps.core.formats import format_count, format_duration
+from apps.nodes.models import Node
+from apps.runs.models import Run, Tracked
+from apps.runs.status import ACTIVE, ENDED_BADLY, Status
+
+MAX_LIVE_LINES = 12
+MAX_LOOP_PROBLEMS = 10
+COLOURS: dict[str, str] = {
+    Status.SUCCESS: "green",
+    Status.WARNING: "yellow",
+    Status.FAILED: "red",
+    Status.ERROR: "red",
+}
+
+
+class Progress:
+    def __init__(self, *, stderr: bool, since: datetime | None = None) -> None:
+        """Nodes that had ended by `since` are left out."""
+        self._since = since
+        self._loop_problems = 0
+        self._console = Console(stderr=stderr, highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._live = Live(console=self._console, transient=True, auto_refresh=False)
+        self._spinner = Spinner("dots")
+        self._shown: dict[int, str] = {}  # by node, the last status that got a line
+        self._ended: set[int] = set()
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._live.start()
+            # A second Ctrl-C leaves no time to bring a hidden cursor back.
+            self._console.show_cursor(True)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._live.stop()
+
+    def say(self, message: str) -> None:
+        self._console.print(message)
+
+    def show(self, run: Run) -> None:
+        nodes = run.nodes.defer("trace", "outputs")
+        if self._since:
+            nodes = nodes.exclude(finished_at__lte=self._since)
+        # Only what is inside a loop has a bracket in its path.
+        in_loop = Q(path__contains="[")
+        ended = nodes.exclude(status__in=ACTIVE).exclude(pk__in=self._ended).order_by("pk")
+        room = MAX_LOOP_PROBLEMS - self._loop_problems
+        problems = list(ended.filter(in_loop, status__in=ENDED_BADLY, children=None)[:room])
+        self._loop_problems += len(problems)
+        for node in sorted([*problems, *ended.exclude(in_loop)], key=_rank):
+            self._ended.add(node.pk)
+            self._print_node(node)
+        if problems and self._loop_problems == MAX_LOOP_PROBLEMS:
+            self.say("Any further failures inside loops are on the run's page.")
+
+        active = Table.grid(padding=(0, 1))
+        begun = nodes.filter(status__in=set(ACTIVE) - {Status.QUEUED})
+        if self._console.is_terminal:
+            for node in begun[:MAX_LIVE_LINES]:
+                active.add_row(self._spinner, _describe(node.path, node, node.activity))
+        else:
+            for node in begun.exclude(in_loop):
+                if self._shown.get(node.pk) != node.status:
+                    self._shown[node.pk] = node.status
+                    self.say(f"{node.path}: {node.get_status_display()}")
+        self._live.update(active, refresh=True)
+
+    def summarise(self, run: Run) -> None:
+        self._console.print(_describe(f"Run {run.pk} of {run.workflow}", run), style="bold")
+        if run.purpose:
+            self.say(run.purpose)
+
+    def _print_node(self, node: Node) -> None:
+        notes = [f"attempt {node.attempt}"] if node.attempt > 1 else []
+        if node.iterations is not None:
+            notes.append(f"{format_count(node.iterations)} iterations")
+        self._console.print(_describe(node.path, node, ", ".join(notes)))
+        for line in (node.error or node.warning or node.skip_reason).splitlines():
+            self.say(f"  {line}")
+
+
+def _rank(node: Node) -> tuple[datetime, int, int]:
+    """In order of ending. Of those that end together, children come before their parents."""
+    return node.finished_at or node.queued_at, -node.depth, node.pk
+
+
+def _describe(title: str, subject: Tracked, activity: str = "") -> Text:
+    details = [activity] if activity else []
+    if subject.received:
+        counts = {"received": subject.received, "loaded": subject.loaded}
+        counts |= {name: count for name in ("skipped", "failed") if (count := getattr(subject, name))}
+        details += [f"{format_count(count)} {name}" for name, count in counts.items()]
+    if subject.elapsed is not None:
+        details.append(format_duration(subject.elapsed))
+    status = (subject.get_status_display(), COLOURS.get(subject.status, ""))
+    return Text.assemble(f"{title}: ", status, f" ({', '.join(details)})" if details else "")

@@ -1,0 +1,142 @@
+"""`towpath user` and `towpath token`."""
+
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING
+
+import click
+
+from apps.ops.cli.database import open_portal
+from apps.ops.cli.passwords import password_option, read_password
+from apps.ops.cli.tables import print_table
+from apps.ops.cli.tenants import in_tenant
+
+if TYPE_CHECKING:
+    from apps.permissions.models import Member
+
+
+@click.group()
+def user() -> None:
+    """Add and list a tenant's members."""
+
+
+@user.command("add")
+@click.argument("name")
+@click.option("--role", required=True, help="viewer, operator, editor, admin, or one that the tenant made.")
+@password_option
+@in_tenant
+def add_user(member: "Member", name: str, role: str, password_stdin: bool) -> None:
+    """Give a user a role in a tenant.
+
+    A new user gets a generated password, unless one is given.
+    """
+    from django.contrib.auth.models import User
+    from django.db import transaction
+
+    from apps.permissions.last_admin import report_lost_admins
+    from apps.permissions.members import set_member
+    from apps.permissions.provisioning import create_user, generate_password
+
+    password = read_password() if password_stdin else generate_password()
+    existing = User.objects.filter(username=name).first()
+    # Changing it would lock out a namesake in another tenant, and ignoring it would mislead.
+    if existing and password_stdin and not existing.check_password(password):
+        raise click.ClickException(
+            f"{name} already exists, with another password. Leave out --password-stdin to give that user "
+            f"the role, or change the password with `towpath manage changepassword {name}`."
+        )
+    with report_lost_admins([member.tenant]) as warnings, transaction.atomic():
+        set_member(member=member, user=existing or create_user(username=name, password=password), role=role)
+    click.echo(f"{name} now has the role {role} in {member.tenant.slug}.")
+    for warning in warnings:
+        click.echo(f"Warning: {warning}", err=True)
+    # An invitation lets anyone choose a username, so a namesake may not be who was meant.
+    if existing and (others := existing.memberships.exclude(tenant=member.tenant)):
+        slugs = ", ".join(others.values_list("tenant__slug", flat=True))
+        click.echo(f"This is the existing account, which is also in: {slugs}.")
+    if not existing and not password_stdin:
+        click.echo(f"Password (shown only this once): {password}")
+
+
+@user.command("reset-two-step")
+@click.argument("name")
+def reset_two_step(name: str) -> None:
+    """Turn off two-step sign-in for someone who has lost their phone and their recovery codes."""
+    open_portal()
+    from allauth.mfa.models import Authenticator
+    from django.contrib.auth.models import User
+    from django.db import transaction
+
+    from apps.permissions import audit
+
+    with transaction.atomic():
+        if not Authenticator.objects.filter(user__username=name).delete()[0]:
+            raise click.ClickException(f"No user named {name} has two-step sign-in.")
+        audit.record_on_account(None, "totp.remove", User.objects.get(username=name))
+    click.echo(f"{name} now signs in without a code.")
+
+
+@user.command("list")
+@in_tenant
+def list_users(member: "Member") -> None:
+    """List a tenant's members."""
+    from apps.permissions.models import Member
+
+    rows = (
+        Member.objects.restrict(member).order_by("user__username").values_list("user__username", "role__name")
+    )
+    print_table(("Username", "Role"), rows, empty="No members yet. Try `towpath user add`.")
+
+
+@click.group()
+def token() -> None:
+    """Add, list and revoke API tokens."""
+
+
+@token.command("add")
+@click.argument("username", metavar="USER")
+@click.option("--name", default="API token", help="What it is for.")
+@click.option("--read-only", is_flag=True, help="It can look, but not start or change anything.")
+@click.option("--days", type=click.IntRange(1, 3650), help="It expires after this many days.")
+@in_tenant
+def add_token(member: "Member", username: str, name: str, read_only: bool, days: int | None) -> None:
+    """Print a new token for a user. It cannot be shown again."""
+    from django.contrib.auth.models import User
+
+    from apps.permissions.tokens import create_token
+
+    owner = User.objects.filter(username=username).first()
+    if owner is None:
+        raise click.ClickException(f"There is no user named {username}. Add them with `towpath user add`.")
+    end = datetime.now(UTC) + timedelta(days=days) if days else None
+    _, text = create_token(member=member, user=owner, name=name, read_only=read_only, expires_at=end)
+    click.echo(text)
+
+
+@token.command("revoke")
+@click.argument("prefix")
+@in_tenant
+def revoke(member: "Member", prefix: str) -> None:
+    """Revoke the token that starts with PREFIX, as `token list` shows it."""
+    from apps.permissions.models import Token
+    from apps.permissions.tokens import revoke_token
+
+    found = Token.objects.restrict(member).filter(prefix=prefix).first()
+    if found is None:
+        raise click.ClickException("No token starts like that. See `towpath token list`.")
+    revoke_token(member=member, token=found)
+    click.echo(f"Revoked: {found}.")
+
+
+@token.command("list")
+@in_tenant
+def list_tokens(member: "Member") -> None:
+    """List a tenant's tokens."""
+    from apps.permissions.models import Token
+
+    rows = [
+        (token.prefix, token.user, token.name, "read-only" if token.read_only else "full")
+        for token in Token.objects.restrict(member).select_related("user")
+    ]
+    print_table(
+        ("Starts with", "User", "Name", "Access"), rows, empty="No tokens yet. Try `towpath token add`."
+    )

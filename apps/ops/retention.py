@@ -1,0 +1,151 @@
+"""Removing old runs, logs and rejected rows. The dashboards' shares and the watermarks are not touched."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime, timedelta
+
+from django.db import transaction
+from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery
+
+from apps.core import broker
+from apps.core.errors import Invalid
+from apps.execution.actions.delete import erase_runs
+from apps.execution.models import RunChange
+from apps.execution.transitions import read_clock, transition
+from apps.execution.worker import queue
+from apps.locks.models import Lock
+from apps.nodes.models import LogLine, Node, RejectPart
+from apps.permissions import audit
+from apps.permissions.models import Member
+from apps.runs.models import Run, Scope
+from apps.runs.status import ACTIVE, SUCCEEDED
+from apps.storage.services import delete_orphans, discard
+from apps.tenants.models import RETENTION_INTERVAL, Tenant
+from apps.workflows.models import DEFAULT_AGENT, Workflow
+
+PERIODS = ("keep_runs_days", "keep_logs_days", "keep_rejects_days")
+MAX_KEPT_DAYS = 36_500
+BATCH_RUNS = 50
+BATCH_LOG_LINES = 10_000  # stands for a run's size, so that long loops go one at a time
+SCAN_RUNS = 5000
+STINT_SECONDS = 5.0
+# SQLite's waiting writers poll, and would never find a gap between two batches.
+BREATH_SECONDS = 0.05
+
+
+@transaction.atomic
+def set_retention(*, member: Member, **periods: int | None) -> Tenant:
+    """None keeps for ever. A period that is not given stays as it is."""
+    member.require_admin()
+    tenant = Tenant.objects.select_for_update(no_key=True).get(pk=member.tenant_id)
+    before = {name: getattr(tenant, name) for name in PERIODS}
+    after = {name: periods.get(name, days) for name, days in before.items()}
+    if not all(days is None or 1 <= days <= MAX_KEPT_DAYS for days in after.values()):
+        raise Invalid(f"Give a number of days from 1 to {MAX_KEPT_DAYS:,}, or none to keep for ever.")
+    if after != before:
+        # The wait leaves time to take back a mistyped number.
+        Tenant.objects.filter(pk=tenant.pk).update(
+            **after, retention_due_at=read_clock() + RETENTION_INTERVAL
+        )
+        audit.record(member, "retention.change", tenant, before=before, after=after)
+        tenant.refresh_from_db()
+    return tenant
+
+
+def hint_at_retention() -> None:
+    """A duty of the clock. Removing is left to a worker, which may reach the file storage."""
+    if _find_due().exists() and broker.count_messages(queue.EXPORT_QUEUE) == 0:
+        broker.send("apps.ops.tasks.apply_retention", queue.EXPORT_QUEUE, DEFAULT_AGENT, 1)
+
+
+def work_on_retention() -> None:
+    """One stint. A tenant that has more to remove goes to the back of the line."""
+    deadline = time.monotonic() + STINT_SECONDS
+    delete_orphans(seconds=STINT_SECONDS / 2)
+    while tenant := _find_due().first():
+        row = Tenant.objects.filter(pk=tenant.pk)
+        taken_until = read_clock() + RETENTION_INTERVAL
+        if not row.filter(retention_due_at=tenant.retention_due_at).update(retention_due_at=taken_until):
+            continue
+        for _ in _sweep(tenant):
+            if not row.filter(retention_due_at=taken_until).exists():
+                break  # Its periods have changed.
+            if time.monotonic() >= deadline:
+                row.filter(retention_due_at=taken_until).update(retention_due_at=read_clock())
+                return
+            time.sleep(BREATH_SECONDS)
+
+
+def _find_due() -> QuerySet[Tenant]:
+    return Tenant.objects.filter(retention_due_at__lte=read_clock()).order_by("retention_due_at")
+
+
+def _sweep(tenant: Tenant) -> Iterator[None]:
+    """It pauses after each batch."""
+    if days := tenant.keep_runs_days:
+        runs = _find_old(tenant, days).exclude(pk__in=_list_latest(tenant))
+        yield from _in_batches(runs, lambda ids, now: erase_runs(ids))
+    if days := tenant.keep_rejects_days:
+        kept = RejectPart.objects.exclude(file="").values("run")
+        yield from _in_batches(_find_old(tenant, days).filter(pk__in=kept), _remove_rejects)
+    if days := tenant.keep_logs_days:
+        # A restart writes new lines.
+        has_log = Q(log_removed_at=None) | Q(log_removed_at__lt=F("finished_at"))
+        yield from _in_batches(_find_old(tenant, days).filter(has_log), _remove_logs)
+
+
+def _find_old(tenant: Tenant, days: int) -> QuerySet[Run]:
+    reloading = Node.objects.filter(pk__in=Run.objects.active().filter(scope=Scope.RELOAD).values("reloads"))
+    return (
+        Run.objects.filter(tenant=tenant, finished_at__lt=read_clock() - timedelta(days=days))
+        .exclude(status__in=ACTIVE)
+        .exclude(pk__in=Lock.objects.values("node__run"))
+        .exclude(pk__in=RunChange.objects.values("run_id"))
+        .exclude(pk__in=reloading.values("run"))
+    )
+
+
+def _list_latest(tenant: Tenant) -> list[int]:
+    """Each workflow's last run, and the runs that Data Transforms shows."""
+    own = Run.objects.history().filter(workflow=OuterRef("pk")).order_by("-id")
+    shown = (
+        own,
+        own.regular(),
+        own.unresolved(),
+        own.regular().filter(status__in=SUCCEEDED),
+    )
+    workflows = Workflow.objects.filter(Exists(own), tenant=tenant)
+    return [
+        pk
+        for row in workflows.values_list(*(Subquery(runs.values("pk")[:1]) for runs in shown))
+        for pk in row
+        if pk
+    ]
+
+
+def _in_batches(runs: QuerySet[Run], remove: Callable[[Sequence[int], datetime], None]) -> Iterator[None]:
+    """The search is made outside transitions, so each batch is checked again: one may have been restarted."""
+    while found := list(runs.order_by().values_list("pk", "log_lines")[:SCAN_RUNS]):
+        while found:
+            batch: list[int] = []
+            lines = 0
+            while found and len(batch) < BATCH_RUNS and lines < BATCH_LOG_LINES:
+                pk, count = found.pop()
+                batch.append(pk)
+                lines += count
+            with transition() as now:
+                remove(list(runs.filter(pk__in=batch).values_list("pk", flat=True)), now)
+            yield
+
+
+def _remove_rejects(ids: Sequence[int], now: datetime) -> None:
+    """Their causes and counts stay: those hold no values."""
+    parts = RejectPart.objects.filter(run__in=ids).exclude(file="")
+    discard(parts.values_list("file", flat=True))
+    parts.update(file="")
+    Run.objects.filter(pk__in=ids).update(rejects_removed_at=now)
+
+
+def _remove_logs(ids: Sequence[int], now: datetime) -> None:
+    LogLine.objects.filter(run__in=ids).delete()
+    Run.objects.filter(pk__in=ids).update(log_removed_at=now)

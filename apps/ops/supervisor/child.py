@@ -1,0 +1,116 @@
+"""What a supervised process runs. Each role imports only what it needs, so that it starts quickly."""
+
+import gc
+import os
+import pkgutil
+import signal
+import socket
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from apps.ops.startup import set_up_django
+
+Ready = Callable[[], object]
+TASKS = {"work": "look_for_work", "settle": "settle_claims", "export": "write_exports"}
+
+
+def serve(ready: Ready, listener: str, processes: str) -> None:
+    from apps.ops.supervisor.web import WebServer
+
+    WebServer(listener=int(listener), processes=int(processes), on_ready=ready).run()
+
+
+def work(ready: Ready, queue: str, concurrency: str) -> None:
+    from celery import signals
+    from celery.exceptions import SecurityWarning
+
+    from apps.core import broker
+    from apps.execution.worker import shutdown
+    from apps.ops.supervisor.pool import Pool
+    from config.celery import app
+
+    def begin(**kwargs: object) -> None:
+        # Hints sent before this worker existed may have been lost.
+        kind, _, agent = queue.partition(".")
+        broker.send(TASKS[kind], queue, agent, int(concurrency) if kind == "work" else 1)
+        ready()
+
+    _preload(with_steps=not queue.startswith("export."))
+    # This warning about running as root recommends an option that `towpath` does not have.
+    warnings.simplefilter("ignore", SecurityWarning)
+    signals.worker_ready.connect(begin, weak=False)
+    signals.worker_shutting_down.connect(lambda **kwargs: shutdown.announce(), weak=False)
+    worker = app.Worker(
+        hostname=f"{queue}.{os.getpid()}@{socket.gethostname()}",
+        queues=[queue],
+        pool=Pool,
+        concurrency=int(concurrency),
+        quiet=True,
+        without_gossip=True,
+        without_mingle=True,
+        without_heartbeat=True,
+    )
+    worker.start()
+    sys.exit(worker.exitcode)
+
+
+def _preload(*, with_steps: bool) -> None:
+    """Import before the pool forks, so that its processes share the memory and start a node at once."""
+    from apps.engine import steps
+
+    import_module("apps.execution.tasks")
+    import_module("apps.alerts.tasks")
+    import_module("apps.ops.tasks")
+    for kind in pkgutil.iter_modules(steps.__path__, prefix=f"{steps.__name__}.") if with_steps else ():
+        import_module(kind.name)
+    # The collector would otherwise write to every shared page, and so copy it.
+    gc.freeze()
+
+
+def tick(ready: Ready) -> None:
+    from celery import signals
+
+    from config.celery import app
+
+    clocks = []
+
+    def begin(sender: Any, **kwargs: object) -> None:
+        clocks.append(sender.scheduler)
+        ready()
+
+    signals.beat_init.connect(begin, weak=False)
+    app.Beat(quiet=True).run()
+    # After Ctrl-C the supervisor sends a signal of its own.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for clock in clocks:
+        clock.sign_off()
+
+
+ROLES: dict[str, Callable[..., None]] = {"serve": serve, "work": work, "tick": tick}
+
+
+def _die_with_parent(lifeline: socket.socket) -> None:
+    try:
+        lifeline.recv(1)
+    finally:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def main(descriptor: str, role: str, *arguments: str) -> None:
+    # Ctrl-C reaches us as well as the supervisor, and should not print a traceback while we start.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    lifeline = socket.socket(fileno=int(descriptor))
+    lifeline.set_inheritable(False)
+    threading.Thread(target=_die_with_parent, args=(lifeline,), daemon=True).start()
+    # Celery's checks would import every page, which workers and clocks never show.
+    os.environ["CELERY_SKIP_CHECKS"] = "1"
+    set_up_django()
+    ROLES[role](lambda: lifeline.send(b"."), *arguments)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,58 @@
+"""Reports a worker's heartbeat from its supervisor.
+
+The worker's own main process forks, and a database connection does not survive that.
+"""
+
+import threading
+from typing import Self
+
+from django.db import Error, connections
+
+from apps.core.db import outages
+from apps.execution.agents import PULSE_SECONDS, Reporter
+from apps.execution.models import Pulse
+from apps.ops.supervisor.supervisor import Role
+
+SIGN_OFF_SECONDS = 2
+
+
+class WorkerPulse:
+    """It has a thread, so that a slow database never holds up the supervisor."""
+
+    def __init__(self) -> None:
+        self._worker: Role | None = None
+        self._thread: threading.Thread | None = None
+        self._ended = threading.Event()
+        self._was_orderly = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, fault: type[BaseException] | None, *details: object) -> None:
+        self._was_orderly = fault is None
+        self._ended.set()
+        if self._thread:
+            self._thread.join(SIGN_OFF_SECONDS)
+
+    def note_working(self, roles: list[Role]) -> None:
+        self._worker = next((role for role in roles if role.title == "worker"), None)
+        if self._worker and not self._thread:
+            self._thread = threading.Thread(target=self._beat, args=self._worker.arguments, daemon=True)
+            self._thread.start()
+
+    def _beat(self, queue: str, concurrency: str) -> None:
+        reporter = Reporter(Pulse.Kind.WORKER, agent=queue.partition(".")[2], concurrency=int(concurrency))
+        while True:
+            has_ended = self._ended.is_set()
+            try:
+                if has_ended and self._was_orderly:
+                    reporter.sign_off()
+                elif self._worker and not has_ended:
+                    reporter.report()
+            except Error as error:
+                outages.note(error)
+            finally:
+                connections.close_all()
+            if has_ended:
+                return
+            self._ended.wait(PULSE_SECONDS)

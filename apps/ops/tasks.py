@@ -1,0 +1,8 @@
+from celery import shared_task
+
+from apps.ops.retention import work_on_retention
+
+
+@shared_task
+def apply_retention(agent: str) -> None:
+    work_on_retention()
