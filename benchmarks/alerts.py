@@ -5,7 +5,7 @@ import random
 from collections import Counter
 from datetime import UTC, datetime, timedelta
 
-from apps.alerts.usual import Load, judge_rows
+from apps.alerts.baselines import Load, judge_rows
 
 WORKFLOWS = 200
 DAYS = 182

@@ -12,7 +12,7 @@ FOLDED_RUNS = 2_000
 def measure_folding() -> float:
     """Runs a second, on the newest runs."""
     from apps.execution.models import RunChange
-    from apps.monitoring.folding import fold_changes
+    from apps.monitoring.rollups import fold_changes
     from apps.runs.models import Run
 
     ids = Run.objects.values_list("pk", flat=True)[:FOLDED_RUNS]

@@ -74,10 +74,10 @@ def measure_clock() -> Iterator[list[str]]:
     from django.utils.module_loading import import_string
 
     from apps.alerts.models import Unjudged
-    from apps.alerts.sweeping import sweep
-    from apps.alerts.watching import watch_for_alerts
+    from apps.alerts.overdue import sweep
+    from apps.alerts.periodic import watch_for_alerts
     from apps.execution.models import RunChange
-    from apps.monitoring.folding import fold_changes
+    from apps.monitoring.rollups import fold_changes
 
     def drain(model: Any, duty: Callable[[], None]) -> None:
         while model.objects.exists():

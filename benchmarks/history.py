@@ -10,11 +10,11 @@ from typing import Any
 from django.db import connection, transaction
 from django.utils import timezone
 
-from apps.monitoring.folding import COUNTED_SCOPES, COUNTED_STATUSES
 from apps.monitoring.models import FIGURES, QUARTER_SECONDS, Feed, Rollup, Share
+from apps.monitoring.rollups import COUNTED_SCOPES, COUNTED_STATUSES
 from apps.nodes.models import FileOperation, Node
 from apps.permissions.members import command_line_member, set_member
-from apps.permissions.provisioning import create_tenant, create_user, generate_password
+from apps.permissions.provision import create_tenant, create_user, generate_password
 from apps.runs.models import Run
 from apps.workflows.models import Agent, Version, Workflow
 

@@ -27,7 +27,7 @@ SEARCHES = ("orders", "timed out", "stock failed", "finance", "70000", str(DAY),
 
 
 def measure_pages(server: Any, repeats: int, only: str) -> list[list[str]]:
-    from apps.runs.filters import SORT_KEYS
+    from apps.runs.web.filters import SORT_KEYS
     from benchmarks.history import ANALYST, BIG_TENANT, SITE_ADMIN
 
     sorts = [

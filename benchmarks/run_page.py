@@ -65,7 +65,7 @@ def add_big_run() -> tuple[Any, Any]:
 
 
 def measure(server: Any, repeats: int) -> list[list[str]]:
-    from apps.runs.page import VIEWS
+    from apps.runs.web.run_page import VIEWS
     from benchmarks.history import ANALYST, BIG_TENANT
 
     run, loop = add_big_run()

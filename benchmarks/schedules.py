@@ -49,7 +49,7 @@ def _join_site(env: dict[str, str]) -> None:
 def _add_schedules(folder: Path, count: int) -> None:
     from apps.connections.services import add_connection
     from apps.permissions.members import command_line_member
-    from apps.permissions.provisioning import create_tenant
+    from apps.permissions.provision import create_tenant
     from apps.workflows.services import apply_workflow
 
     # Half a day away, so that no slot but the benchmark's comes due.

@@ -1,16 +1,16 @@
 """The settings that the API needs."""
 
 REST_FRAMEWORK: dict[str, object] = {
-    "DEFAULT_AUTHENTICATION_CLASSES": ["apps.permissions.api.BearerAuthentication"],
+    "DEFAULT_AUTHENTICATION_CLASSES": ["apps.permissions.api.authentication.BearerAuthentication"],
     "DEFAULT_PERMISSION_CLASSES": ["rest_framework.permissions.IsAuthenticated"],
     "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
-    "DEFAULT_PARSER_CLASSES": ["apps.ui.api.JsonParser"],
-    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "apps.ui.api.AlwaysJson",
+    "DEFAULT_PARSER_CLASSES": ["apps.ui.api.base.JsonParser"],
+    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "apps.ui.api.base.AlwaysJson",
     "DEFAULT_FILTER_BACKENDS": ["django_filters.rest_framework.DjangoFilterBackend"],
-    "DEFAULT_PAGINATION_CLASS": "apps.ui.api.Pagination",
-    "DEFAULT_SCHEMA_CLASS": "apps.ui.api_schema.AutoSchema",
-    "DEFAULT_THROTTLE_CLASSES": ["apps.portal.throttling.TokenThrottle"],
-    "EXCEPTION_HANDLER": "apps.ui.api.present_error",
+    "DEFAULT_PAGINATION_CLASS": "apps.ui.api.base.Pagination",
+    "DEFAULT_SCHEMA_CLASS": "apps.ui.api.schema.AutoSchema",
+    "DEFAULT_THROTTLE_CLASSES": ["apps.portal.api.throttles.TokenThrottle"],
+    "EXCEPTION_HANDLER": "apps.ui.api.base.present_error",
     "TEST_REQUEST_DEFAULT_FORMAT": "json",
 }
 

@@ -115,7 +115,6 @@ INSTALLED_APPS = [
     "config",
     "apps.portal",
     "apps.signin",
-    "apps.wizard",
     "apps.monitoring",
     "apps.interop",
     "apps.execution",
@@ -151,8 +150,8 @@ TOWPATH_SILENT_HOURS = env.float("TOWPATH_SILENT_HOURS", 12)
 # What the clock does on each tick for the apps above it, which it may not import.
 TOWPATH_CLOCK_DUTIES = [
     "apps.interop.openlineage.intake.mark_silent_runs",
-    "apps.alerts.watching.watch_for_alerts",
-    "apps.monitoring.folding.fold_changes",
+    "apps.alerts.periodic.watch_for_alerts",
+    "apps.monitoring.rollups.fold_changes",
     "apps.ops.retention.hint_at_retention",
 ]
 
@@ -200,19 +199,19 @@ AXES_COOLOFF_TIME = 0.25
 AXES_LOCKOUT_PARAMETERS = [["username", "ip_address"]]
 AXES_RESET_ON_SUCCESS = True
 AXES_RESET_COOL_OFF_ON_FAILURE_DURING_LOCKOUT = False
-AXES_LOCKOUT_CALLABLE = "apps.signin.adapters.lock_out"
+AXES_LOCKOUT_CALLABLE = "apps.signin.web.adapters.lock_out"
 AXES_DISABLE_ACCESS_LOG = True
 AXES_ENABLE_ADMIN = False
 ACCOUNT_RATE_LIMITS = {"login_failed": "30/5m/ip,10/15m/key", "reset_password": "10/15m/ip,3/15m/key"}
-ACCOUNT_ADAPTER = "apps.signin.adapters.AccountAdapter"
+ACCOUNT_ADAPTER = "apps.signin.web.adapters.AccountAdapter"
 ACCOUNT_EMAIL_VERIFICATION = "none"
 ACCOUNT_SESSION_REMEMBER = True
 PASSWORD_RESET_TIMEOUT = 3600
-MFA_ADAPTER = "apps.signin.adapters.MFAAdapter"
+MFA_ADAPTER = "apps.signin.web.adapters.MFAAdapter"
 MFA_TOTP_ISSUER = "Towpath"
 MFA_TOTP_TOLERANCE = 1
 MFA_RECOVERY_CODES_SHOW_ONCE = True
-SOCIALACCOUNT_ADAPTER = "apps.signin.adapters.ProviderAdapter"
+SOCIALACCOUNT_ADAPTER = "apps.signin.web.adapters.ProviderAdapter"
 SOCIALACCOUNT_PROVIDERS = read_providers()
 # It brings an HTTP client, which would slow the start of every command on a site with no provider.
 INSTALLED_APPS += [f"allauth.socialaccount.providers.{name}" for name in SOCIALACCOUNT_PROVIDERS]

@@ -16,7 +16,7 @@ CONTEXT_PROCESSORS = [
     "django.template.context_processors.request",
     "django.contrib.auth.context_processors.auth",
     "django.contrib.messages.context_processors.messages",
-    "apps.portal.switcher.switcher",
+    "apps.portal.web.switcher.switcher",
 ]
 
 LOGIN_URL = "account_login"

@@ -1,5 +1,5 @@
-from apps.alerts import views
-from apps.alerts.parts import Alerts, AllAlerts
+from apps.alerts.web import views
+from apps.alerts.web.parts import Alerts, AllAlerts
 from apps.ui.sites import MenuEntry, console, tenant_site
 from apps.ui.views import Page
 

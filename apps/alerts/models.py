@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from apps.execution.models import RunChange
 from apps.permissions.models import Member, WorkflowType
-from apps.permissions.restricting import Ownership, RestrictedQuerySet
+from apps.permissions.restrict import Ownership, RestrictedQuerySet
 from apps.runs.models import Run
 from apps.runs.status import Status
 from apps.tenants.models import Tenant

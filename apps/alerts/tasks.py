@@ -1,13 +1,13 @@
 from celery import shared_task
 
-from apps.alerts import sending
+from apps.alerts import delivery
 
 
 @shared_task
 def send_alerts(agent: str) -> None:
-    sending.send_due()
+    delivery.send_due()
 
 
 @shared_task
 def send_heartbeat(agent: str) -> None:
-    sending.send_heartbeat()
+    delivery.send_heartbeat()

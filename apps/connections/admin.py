@@ -9,8 +9,8 @@ from django.urls import URLPattern, path
 from django.views.decorators.http import require_POST
 
 from apps.connections import services
-from apps.connections.forms import ConnectionForm, name_parts, read_parts
 from apps.connections.models import Allowance, Connection
+from apps.connections.web.forms import ConnectionForm, name_parts, read_parts
 from apps.core.errors import Refused
 from apps.execution.worker.rpc_handlers import try_connection
 from apps.permissions.models import Role
@@ -18,7 +18,7 @@ from apps.tenants.admin import ServiceAdmin, act_in
 from apps.ui.requests import TenantRequest
 from apps.ui.sites import MenuEntry, console, tenant_site
 from apps.workflows.connections import add_connection, change_connection, delete_connection
-from apps.workflows.questions import Unanswered
+from apps.workflows.keep_or_reset import Unanswered
 
 
 @admin.register(Connection, site=console)

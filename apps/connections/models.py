@@ -11,7 +11,7 @@ from apps.engine.definition.base import NAME_PATTERN
 from apps.engine.endpoints import Endpoint
 from apps.permissions.actions import READING, Action
 from apps.permissions.models import Member, Role
-from apps.permissions.restricting import Ownership, RestrictedQuerySet
+from apps.permissions.restrict import Ownership, RestrictedQuerySet
 from apps.storage.services import discard_on_delete
 from apps.tenants.models import Tenant
 

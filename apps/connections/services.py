@@ -4,10 +4,10 @@ from dataclasses import replace
 from django.conf import settings
 from django.db import transaction
 
+from apps.connections.credentials import attach
 from apps.connections.encryption import decrypt, encrypt
 from apps.connections.endpoints import find_access, locate_site_database
 from apps.connections.models import UPLOADS, Allowance, Connection
-from apps.connections.texts import attach
 from apps.core.errors import Invalid, Refused
 from apps.core.validation import validate_and_save
 from apps.engine import guard

@@ -4,9 +4,9 @@ from django.contrib import admin
 from django.http import HttpRequest
 from unfold.widgets import UnfoldAdminCheckboxSelectMultipleWidget
 
-from apps.execution import views
 from apps.execution.agents import remove_agent
-from apps.execution.parts import Agents
+from apps.execution.web import views
+from apps.execution.web.parts import Agents
 from apps.tenants.admin import ServiceAdmin
 from apps.ui.requests import SignedInRequest
 from apps.ui.sites import MenuEntry, console, tenant_site

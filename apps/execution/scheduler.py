@@ -22,7 +22,7 @@ from apps.execution.worker import queue
 from apps.execution.worker.foreground import sweep_abandoned_runs
 from apps.execution.worker.recovery import sweep_leases
 from apps.execution.worker.rpc import sweep_errands
-from apps.exports.working import has_export_work
+from apps.exports.worker import has_export_work
 from apps.nodes.models import Node
 
 # Nodes that a tenant's cap holds back stay ready, and each hint for them costs a worker a look.

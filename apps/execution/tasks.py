@@ -8,7 +8,7 @@ from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import work_on
 from apps.execution.worker.recovery import settle_lost_claims
 from apps.execution.worker.rpc import run_errands
-from apps.exports.working import work_on_exports
+from apps.exports.worker import work_on_exports
 
 # Going straight on to the next node saves a trip through the broker. The limit lets Celery tend the process.
 STINT_SECONDS = 1.0

@@ -1,5 +1,5 @@
-from apps.exports.views import ProgressPage, StartExport, download
-from apps.runs.exports import RunSource
+from apps.exports.web.views import ProgressPage, StartExport, download
+from apps.runs.web.exports import RunSource
 from apps.ui.sites import console, tenant_site
 
 for site in (tenant_site, console):

@@ -13,9 +13,9 @@ from apps.execution.worker.queue import hint_export
 from apps.exports.models import Export, State
 from apps.exports.services import find_export, open_file, start_export
 from apps.exports.sources import Source
-from apps.exports.views import read_list, send_file, send_text
-from apps.permissions.api import get_member
-from apps.ui.api_schema import FILE, describe_filters
+from apps.exports.web.views import read_list, send_file, send_text
+from apps.permissions.api.authentication import get_member
+from apps.ui.api.schema import FILE, describe_filters
 from apps.ui.writers import CONTENT_TYPES
 
 

@@ -23,7 +23,7 @@ from apps.permissions import audit
 from apps.permissions.members import find_member, make_trusted_member
 from apps.permissions.models import Channel, Member
 from apps.tenants.models import Tenant
-from apps.ui.paging import among, sort_fully
+from apps.ui.pagination import among, sort_fully
 from apps.ui.writers import CONTENT_TYPES, stream_text
 
 MAX_ROWS = 300_000

@@ -12,7 +12,7 @@ from django.http import QueryDict
 
 from apps.permissions.actions import READING
 from apps.permissions.models import Member
-from apps.ui.paging import among
+from apps.ui.pagination import among
 
 BATCH_ROWS = 2_000
 

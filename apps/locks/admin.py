@@ -1,5 +1,5 @@
-from apps.locks.parts import AllLocks, Locks
-from apps.locks.views import ForceRelease
+from apps.locks.web.parts import AllLocks, Locks
+from apps.locks.web.views import ForceRelease
 from apps.ui.sites import MenuEntry, console, tenant_site
 from apps.ui.views import Page
 

@@ -1,7 +1,7 @@
 from django.db import models
 
 from apps.nodes.models import Node
-from apps.permissions.restricting import Ownership, RestrictedQuerySet
+from apps.permissions.restrict import Ownership, RestrictedQuerySet
 
 
 class Lock(models.Model):

@@ -1,6 +1,6 @@
-from apps.monitoring import views
-from apps.monitoring.page import TablePage
-from apps.monitoring.parts import Monitoring, Tables
+from apps.monitoring.web import views
+from apps.monitoring.web.parts import Monitoring, Tables
+from apps.monitoring.web.table_page import TablePage
 from apps.ui.sites import MenuEntry, console, tenant_site
 from apps.ui.views import Page
 from apps.workflows import admin as workflow_pages  # noqa: F401 (it registers the converter `workflow`)

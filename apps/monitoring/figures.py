@@ -11,9 +11,9 @@ from typing import Any
 from django.db.models import Count, Max, OuterRef, QuerySet, Subquery
 
 from apps.connections.models import Connection
-from apps.monitoring.folding import SUMS
 from apps.monitoring.models import NO_SOURCE, Feed, Rollup, Share, to_quarter
 from apps.monitoring.periods import Period
+from apps.monitoring.rollups import SUMS
 from apps.monitoring.sources import KINDS, OTHER, SourceKind
 from apps.permissions.models import Member
 from apps.runs.models import Run

@@ -2,7 +2,7 @@ from datetime import datetime
 
 from django.db import models
 
-from apps.permissions.restricting import Ownership, RestrictedQuerySet
+from apps.permissions.restrict import Ownership, RestrictedQuerySet
 from apps.tenants.models import Tenant
 from apps.workflows.models import Workflow
 

@@ -1,5 +1,5 @@
-from apps.nodes import views
-from apps.nodes.parts import AllTasks, TenantTasks
+from apps.nodes.web import views
+from apps.nodes.web.parts import AllTasks, TenantTasks
 from apps.ui.sites import MenuEntry, console, tenant_site
 from apps.ui.views import Page
 

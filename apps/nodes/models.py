@@ -6,7 +6,7 @@ from django.db import models
 from apps.core.db.indexes import TrigramIndex
 from apps.engine.definition.step import Step
 from apps.engine.definition.workflow import Definition
-from apps.permissions.restricting import Ownership, RestrictedQuerySet
+from apps.permissions.restrict import Ownership, RestrictedQuerySet
 from apps.runs.models import Run, Scope, Tracked
 from apps.storage.services import discard_on_delete
 from apps.tenants.models import Tenant

@@ -15,7 +15,7 @@ from apps.engine.errors import StepError
 from apps.nodes.logs import make_storable
 from apps.nodes.models import Node, RejectPart
 from apps.permissions.models import Member
-from apps.permissions.restricting import RestrictedQuerySet
+from apps.permissions.restrict import RestrictedQuerySet
 from apps.runs.models import Run
 from apps.storage.services import keep, storing
 

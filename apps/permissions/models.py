@@ -9,7 +9,7 @@ from django.db import models
 from django.utils import timezone
 
 from apps.permissions.actions import READING, Action
-from apps.permissions.restricting import Ownership, RestrictedQuerySet
+from apps.permissions.restrict import Ownership, RestrictedQuerySet
 from apps.tenants.models import Tenant
 
 

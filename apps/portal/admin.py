@@ -1,5 +1,5 @@
-from apps.portal import views
-from apps.portal.layouts import list_pages
+from apps.portal.web import views
+from apps.portal.web.layouts import list_pages
 from apps.ui.requests import TenantRequest
 from apps.ui.sites import MenuEntry, tenant_site
 

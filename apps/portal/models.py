@@ -1,6 +1,6 @@
 from django.db import models
 
-from apps.permissions.restricting import Ownership, RestrictedQuerySet
+from apps.permissions.restrict import Ownership, RestrictedQuerySet
 from apps.tenants.models import Tenant
 
 HOME = "home"

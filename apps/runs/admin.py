@@ -1,9 +1,9 @@
 from functools import partial
 
-from apps.runs.page import RunPage, show_log
-from apps.runs.parts import AllJobHistories, Runs
-from apps.runs.selections import DeleteRuns, RestartRuns, StopRuns
-from apps.runs.views import Delete, Restart, Stop, Undo, reload, save_note, show_menu, show_trace
+from apps.runs.web.bulk_actions import DeleteRuns, RestartRuns, StopRuns
+from apps.runs.web.parts import AllJobHistories, Runs
+from apps.runs.web.run_page import RunPage, show_log
+from apps.runs.web.views import Delete, Restart, Stop, Undo, reload, save_note, show_menu, show_trace
 from apps.ui.sites import MenuEntry, console, tenant_site
 from apps.ui.views import Page
 

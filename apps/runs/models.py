@@ -13,7 +13,7 @@ from apps.engine.definition.system_steps import load_chores
 from apps.engine.definition.workflow import Definition
 from apps.engine.monitor import Counts
 from apps.permissions.models import WorkflowType
-from apps.permissions.restricting import Ownership, RestrictedQuerySet
+from apps.permissions.restrict import Ownership, RestrictedQuerySet
 from apps.runs.status import ACTIVE, Status
 from apps.storage.services import discard_on_delete
 from apps.tenants.models import Tenant

@@ -9,14 +9,14 @@ from django.utils import timezone
 from django.utils.html import format_html
 
 from apps.core.formats import format_time
-from apps.exports.views import StartExport
-from apps.permissions.exports import AuditSource
-from apps.permissions.forms import TokenForm
+from apps.exports.web.views import StartExport
 from apps.permissions.models import Token
-from apps.permissions.parts import AuditTrail, SiteAuditTrail
 from apps.permissions.tokens import create_token, revoke_token
-from apps.signin import page
-from apps.signin.requirements import recall_checks
+from apps.permissions.web.exports import AuditSource
+from apps.permissions.web.forms import TokenForm
+from apps.permissions.web.parts import AuditTrail, SiteAuditTrail
+from apps.signin.web import members
+from apps.signin.web.requirements import recall_checks
 from apps.tenants.admin import ServiceAdmin
 from apps.ui.requests import TenantRequest
 from apps.ui.sites import MenuEntry, console, tenant_site
@@ -101,9 +101,9 @@ class TokenAdmin(ServiceAdmin):
         return format_html('<a class="tp-link" href="{}">Revoke</a>', url)
 
 
-tenant_site.add_page("members/invite/", page.Invite.as_view(), name="invite")
-tenant_site.add_page("members/sign-in/", page.Require.as_view(), name="require")
-tenant_site.add_page("invitations/<int:pk>/withdraw/", page.withdraw, name="withdraw")
+tenant_site.add_page("members/invite/", members.Invite.as_view(), name="invite")
+tenant_site.add_page("members/sign-in/", members.Require.as_view(), name="require")
+tenant_site.add_page("invitations/<int:pk>/withdraw/", members.withdraw, name="withdraw")
 
 for site, grid in ((tenant_site, AuditTrail), (console, SiteAuditTrail)):
     site.add_page("audit/", Page.as_view(panel_class=grid), name="audit")

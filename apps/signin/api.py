@@ -10,14 +10,14 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from apps.core.errors import Invalid
-from apps.permissions.api import add_warnings, get_admin, get_member
-from apps.permissions.filters import AuditFilterSet
+from apps.permissions.api.authentication import add_warnings, get_admin, get_member
 from apps.permissions.invitations import invite, withdraw_invitation
 from apps.permissions.last_admin import report_lost_admins
 from apps.permissions.members import remove_member, set_member
 from apps.permissions.models import AuditEvent, Invitation, Member, Token
 from apps.permissions.tokens import create_token, revoke_token
-from apps.ui.api import InputSerializer, read
+from apps.permissions.web.filters import AuditFilterSet
+from apps.ui.api.base import InputSerializer, read
 
 
 class MemberSerializer(serializers.ModelSerializer[Member]):

@@ -20,9 +20,9 @@ from apps.permissions import audit
 from apps.permissions.last_admin import find_working_admins, report_lost_admins
 from apps.permissions.members import find_member
 from apps.permissions.models import Member
-from apps.permissions.provisioning import change_tenant, create_tenant
-from apps.tenants.forms import TenantForm
+from apps.permissions.provision import change_tenant, create_tenant
 from apps.tenants.models import Tenant
+from apps.tenants.web.forms import TenantForm
 from apps.ui.requests import SignedInRequest
 from apps.ui.sites import MenuEntry, console, tenant_url
 

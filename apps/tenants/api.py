@@ -10,12 +10,12 @@ from rest_framework.views import APIView
 
 from apps.connections.models import Allowance
 from apps.connections.services import add_allowance, remove_allowance
-from apps.permissions.api import add_warnings, get_member
+from apps.permissions.api.authentication import add_warnings, get_member
 from apps.permissions.last_admin import report_lost_admins
-from apps.permissions.provisioning import change_tenant
-from apps.signin.requirements import set_requirement
+from apps.permissions.provision import change_tenant
+from apps.signin.web.requirements import set_requirement
 from apps.tenants.models import Requirement, Tenant
-from apps.ui.api import InputSerializer, read
+from apps.ui.api.base import InputSerializer, read
 
 FOR_SITE_ADMINS = ("name", "time_zone", "max_running_nodes")
 

@@ -6,4 +6,4 @@ class UiConfig(AppConfig):
     name = "apps.ui"
 
     def ready(self) -> None:
-        autodiscover_modules("parts")
+        autodiscover_modules("web.parts")

@@ -7,7 +7,7 @@ from django.core import signing
 from django.core.exceptions import ValidationError
 from django.db.models import F, Q, QuerySet
 
-from apps.ui.paging import Key, fetch, find_first_ids, read_keys
+from apps.ui.pagination import Key, fetch, find_first_ids, read_keys
 
 MICROSECOND = timedelta(microseconds=1)
 

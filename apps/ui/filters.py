@@ -13,7 +13,7 @@ from django.http import QueryDict
 from django.utils import timezone
 
 from apps.core.db.time_of_day import match_time_of_day
-from apps.ui.paging import sort_fully
+from apps.ui.pagination import sort_fully
 from apps.ui.ranges import RangeField
 
 if TYPE_CHECKING:

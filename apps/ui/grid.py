@@ -11,11 +11,11 @@ from django.http import Http404
 from django.template.loader import render_to_string
 from django.utils.safestring import SafeString
 
-from apps.ui import paging
+from apps.ui import pagination
+from apps.ui.bulk_actions import SelectionAction
 from apps.ui.controls import Control, Heading, turn_sort
 from apps.ui.filters import FilterSet
 from apps.ui.panels import BUSY_REFRESH_SECONDS, IDLE_REFRESH_SECONDS, Panel
-from apps.ui.selections import SelectionAction
 
 PAGE_SIZES = (10, 25, 50, 100, 200)
 
@@ -54,8 +54,10 @@ class Grid(Panel):
     def list_selection_actions(self) -> Sequence[SelectionAction]:
         return ()
 
-    def get_page(self, rows: QuerySet[Any], size: int, number: str | None) -> "paging.RowPage | Page[Any]":
-        return paging.get_page(rows, size, number)
+    def get_page(
+        self, rows: QuerySet[Any], size: int, number: str | None
+    ) -> "pagination.RowPage | Page[Any]":
+        return pagination.get_page(rows, size, number)
 
     def read(self, name: str) -> str:
         return self.request.GET.get(self.prefix + name, "")

@@ -3,12 +3,14 @@ from functools import partial
 from django.urls import register_converter
 from django.urls.converters import StringConverter
 
-from apps.runs.page import show_latest
+from apps.interop.web.labkey import ImportLabKey
+from apps.runs.web.run_page import show_latest
 from apps.ui.sites import MenuEntry, console, tenant_site
 from apps.ui.views import Page
-from apps.workflows import page, views
-from apps.workflows.parts import AllSchedules, ArchivedWorkflows, DataTransforms, Schedules
-from apps.workflows.selections import SwitchOff, SwitchOn
+from apps.workflows.web import editor, views
+from apps.workflows.web.bulk_actions import SwitchOff, SwitchOn
+from apps.workflows.web.parts import AllSchedules, ArchivedWorkflows, DataTransforms, Schedules
+from apps.workflows.web.wizard import source_pages, target_pages, uploads
 
 
 class NameConverter(StringConverter):
@@ -35,11 +37,13 @@ tenant_site.add_page(
     partial(show_latest, scheduled=True),
     name="latest_scheduled_run",
 )
-tenant_site.add_page("editor/", page.Editor.as_view(), name="write_workflow")
-tenant_site.add_page("editor/tests/<int:pk>/", page.watch_test, name="watch_test")
-tenant_site.add_page("editor/check/", page.check_text, name="check_workflow")
-tenant_site.add_page("workflows/<workflow:name>/edit/", page.Editor.as_view(), name="edit_workflow")
-tenant_site.add_page("workflows/<workflow:name>/versions/", page.Versions.as_view(), name="workflow_versions")
+tenant_site.add_page("editor/", editor.Editor.as_view(), name="write_workflow")
+tenant_site.add_page("editor/tests/<int:pk>/", editor.watch_test, name="watch_test")
+tenant_site.add_page("editor/check/", editor.check_text, name="check_workflow")
+tenant_site.add_page("workflows/<workflow:name>/edit/", editor.Editor.as_view(), name="edit_workflow")
+tenant_site.add_page(
+    "workflows/<workflow:name>/versions/", editor.Versions.as_view(), name="workflow_versions"
+)
 tenant_site.add_page("workflows/<workflow:name>/archive/", views.Archive.as_view(), name="archive_workflow")
 tenant_site.add_page("workflows/<workflow:name>/restore/", views.Restore.as_view(), name="restore_workflow")
 tenant_site.add_page("archive/", Page.as_view(panel_class=ArchivedWorkflows), name="archived_workflows")
@@ -56,3 +60,46 @@ for route, name, view in (
 ):
     tenant_site.add_page(route, view.as_view(), name=name)
     console.add_page(route, view.as_view(list_page=(AllSchedules.title, "admin:schedules")), name=name)
+
+tenant_site.add_page("new/", source_pages.Source.as_view(), name="wizard_source")
+for stage in (
+    source_pages.AddConnection,
+    source_pages.Choose,
+    source_pages.Preview,
+    target_pages.Load,
+    target_pages.Review,
+):
+    tenant_site.add_page(f"new/{stage.name}/", stage.as_view(), name=f"wizard_{stage.name}")
+tenant_site.add_page("uploads/", uploads.Uploads.as_view(), name="uploads")
+tenant_site.add_page("uploads/<int:pk>/delete/", uploads.DeleteUpload.as_view(), name="delete_upload")
+
+tenant_site.add_menu_entry(
+    MenuEntry(
+        "New workflow",
+        "wizard_source",
+        "add_circle",
+        order=11,
+        shown=lambda request: request.member.may("edit"),
+    )
+)
+tenant_site.add_menu_entry(
+    MenuEntry(
+        "Uploads",
+        "uploads",
+        "upload_file",
+        order=101,
+        group="Manage",
+        shown=lambda request: request.member.may("view_objects"),
+    )
+)
+tenant_site.add_page("import-labkey/", ImportLabKey.as_view(), name="import_labkey")
+tenant_site.add_menu_entry(
+    MenuEntry(
+        ImportLabKey.title,
+        "import_labkey",
+        "input",
+        170,
+        "Manage",
+        lambda request: request.member.may("edit"),
+    )
+)

@@ -10,7 +10,7 @@ import json
 from apps.connections.models import Connection
 from apps.core.errors import Refused
 from apps.workflows.models import Workflow
-from apps.workflows.nesting import list_nested
+from apps.workflows.nested import list_nested
 
 
 def fingerprint(*facts: object) -> str:

@@ -16,8 +16,8 @@ from apps.engine.definition.copy import CopySpec
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
+from apps.workflows.keep_or_reset import KEEP, Question, explain_reset
 from apps.workflows.models import Version, Workflow
-from apps.workflows.questions import KEEP, Question, explain_reset
 from apps.workflows.services import take_turn
 from apps.workflows.streams import Route, find_marks, has_committed, is_running, read_routes
 

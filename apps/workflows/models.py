@@ -10,7 +10,7 @@ from apps.engine.definition.schedule import ScheduleSpec
 from apps.engine.definition.workflow import Definition
 from apps.engine.job import Table
 from apps.permissions.models import WorkflowType
-from apps.permissions.restricting import Ownership, RestrictedQuerySet
+from apps.permissions.restrict import Ownership, RestrictedQuerySet
 from apps.tenants.models import Tenant
 
 DEFAULT_AGENT = "default"

@@ -11,13 +11,13 @@ from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.tenants.models import Tenant
-from apps.workflows.checking import check_definition
-from apps.workflows.differences import compare
+from apps.workflows.diff import compare
+from apps.workflows.keep_or_reset import Question
 from apps.workflows.models import Version, Workflow
-from apps.workflows.naming import create_workflow, find_subject, refuse_if_called, rename_workflow
-from apps.workflows.questions import Question
+from apps.workflows.names import create_workflow, find_subject, refuse_if_called, rename_workflow
 from apps.workflows.schedules import sync_schedule
 from apps.workflows.streams import plan_routes
+from apps.workflows.validation import check_definition
 
 
 class Conflict(Refused):

@@ -16,8 +16,8 @@ from apps.core.errors import Refused
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.workflow import Definition
 from apps.workflows.copy_changes import CopyChange, compare_copies
+from apps.workflows.keep_or_reset import KEEP, RESET, Question, explain_reset
 from apps.workflows.models import Version, Watermark, Workflow
-from apps.workflows.questions import KEEP, RESET, Question, explain_reset
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from apps.engine.definition.schedule import REQUEST
 from apps.engine.definition.workflow import Definition
 from apps.permissions.models import Member
 from apps.workflows.agents import explain_no_agent
-from apps.workflows.bodies import explain_bad_source
+from apps.workflows.webhook_bodies import explain_bad_source
 
 
 def check_triggers(member: Member, definition: Definition, document: Document) -> Iterator[Problem]:

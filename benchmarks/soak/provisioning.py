@@ -14,7 +14,7 @@ def fill_portal(plan: dict[str, Any]) -> dict[str, str]:
     from apps.connections.services import add_connection
     from apps.ops import database
     from apps.permissions.members import command_line_member, set_member
-    from apps.permissions.provisioning import create_tenant
+    from apps.permissions.provision import create_tenant
     from apps.permissions.tokens import create_token
     from apps.workflows.services import apply_workflow
 

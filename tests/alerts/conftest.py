@@ -1,6 +1,6 @@
 import pytest
 
-from apps.alerts import watching
+from apps.alerts import periodic
 from apps.alerts.models import Round, Unjudged
 from apps.execution.models import RunChange
 from tests.support.pages import add_run
@@ -10,16 +10,16 @@ from tests.support.pages import add_run
 def hints(monkeypatch):
     """What the clock would send to the broker, where it would be left for another test's worker."""
     sent = []
-    monkeypatch.setattr(watching.broker, "count_messages", lambda queue: 0)
-    monkeypatch.setattr(watching.broker, "send", lambda task, queue, *rest: sent.append((task, queue)))
+    monkeypatch.setattr(periodic.broker, "count_messages", lambda queue: 0)
+    monkeypatch.setattr(periodic.broker, "send", lambda task, queue, *rest: sent.append((task, queue)))
     return sent
 
 
 def tick():
     Round.objects.filter(name="sweep").delete()
-    watching.watch_for_alerts()
+    periodic.watch_for_alerts()
     while Unjudged.objects.exists():
-        watching.watch_for_alerts()
+        periodic.watch_for_alerts()
 
 
 def end(workflow, status="success", **values):

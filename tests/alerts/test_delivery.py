@@ -6,7 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from django.utils import timezone
 
-from apps.alerts import sending, tasks
+from apps.alerts import delivery as sending
+from apps.alerts import tasks
 from apps.alerts.models import Channel, Delivery, Mute
 from apps.alerts.services import mute, save_channel, save_rule, send_test
 from apps.connections.models import Allowance

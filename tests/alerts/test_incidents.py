@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from apps.alerts import history
-from apps.alerts.endings import judge_ended_runs
+from apps.alerts.baselines import Load, judge_rows
+from apps.alerts.ended_runs import judge_ended_runs
 from apps.alerts.models import Incident, Unjudged, Watch
-from apps.alerts.sweeping import tidy
-from apps.alerts.usual import Load, judge_rows
-from apps.alerts.watching import watch_for_alerts
+from apps.alerts.overdue import tidy
+from apps.alerts.periodic import watch_for_alerts
 from apps.execution.actions.reload_rejects import reload_rejects
 from apps.execution.actions.start import record_skipped_slot
 from apps.execution.models import RunChange

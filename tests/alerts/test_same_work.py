@@ -5,18 +5,18 @@ from datetime import date, timedelta
 import pytest
 from django.core.management import call_command
 
-from apps.alerts import judging
+from apps.alerts import evaluate
+from apps.alerts.baselines import Verdict
 from apps.alerts.models import Delivery, Incident
 from apps.alerts.services import find_failures, save_channel, save_rule
-from apps.alerts.usual import Verdict
 from apps.engine.definition.parser import load_definition
 from apps.execution.actions.reload_rejects import reload_rejects
 from apps.execution.actions.restart.preview import foresee_restart
 from apps.execution.actions.restart.service import restart_run
 from apps.execution.actions.set_range import start_range
 from apps.execution.triggers.schedule import fire_schedules
-from apps.runs.cards import workflow_cards
 from apps.runs.latest import find_latest_runs
+from apps.runs.web.cards import workflow_cards
 from apps.workflows.models import Schedule
 from tests.alerts.conftest import tick
 from tests.support.api import make_client
@@ -241,7 +241,7 @@ def test_rejected_rows_stay_open_for_each_day(daily, inbox, warehouse, look, ope
 
 def test_a_volume_alert_stays_open_until_each_day_has_its_rows(daily, inbox, look, monkeypatch):
     # Whatever the history, an empty load is unusual.
-    monkeypatch.setattr(judging, "judge_rows", lambda load, _: Verdict("" if load.rows else "no_rows"))
+    monkeypatch.setattr(evaluate, "judge_rows", lambda load, _: Verdict("" if load.rows else "no_rows"))
     runs = []
     for day in MONDAY, TUESDAY:
         (inbox / f"{day}.csv").write_text(PRICES.partition("\n")[0])

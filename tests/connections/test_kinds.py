@@ -15,7 +15,7 @@ from apps.engine.errors import StepError
 from apps.ops.cli import main
 from apps.permissions.members import command_line_member
 from apps.permissions.models import AuditEvent
-from apps.workflows.checking import InvalidDefinition
+from apps.workflows.validation import InvalidDefinition
 from tests.support.api import make_client
 from tests.support.cast import apply, connect
 from tests.support.pages import client_for

@@ -28,7 +28,7 @@ SET_UP = """
 import sys
 from apps.connections.services import add_connection
 from apps.permissions.members import command_line_member
-from apps.permissions.provisioning import create_tenant, create_user
+from apps.permissions.provision import create_tenant, create_user
 member = command_line_member(create_tenant(slug="acme"))
 create_user(username="ada", password="correct horse battery", site_admin=True)
 add_connection(member=member, name="warehouse", url=sys.stdin.read())

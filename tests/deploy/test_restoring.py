@@ -28,7 +28,7 @@ from apps.ops.backup.archive import MANIFEST, Manifest
 from apps.ops.backup.create import back_up
 from apps.ops.backup.restore import restore
 from apps.permissions.members import command_line_member
-from apps.permissions.provisioning import create_tenant
+from apps.permissions.provision import create_tenant
 from apps.runs.models import Run
 from apps.tenants.models import Tenant
 from apps.workflows.models import Schedule

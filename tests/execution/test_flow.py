@@ -7,8 +7,8 @@ from apps.execution.orchestration import advance
 from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import work_on
 from apps.runs.models import Run
-from apps.workflows.checking import InvalidDefinition
 from apps.workflows.services import apply_workflow
+from apps.workflows.validation import InvalidDefinition
 from tests.support.cast import apply, reload
 from tests.support.orders import list_loaded
 from tests.support.running import list_statuses, run_now, start, work_off

@@ -16,8 +16,8 @@ from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import take_locks, work_on
 from apps.execution.worker.recovery import sweep_leases
 from apps.locks.models import Lock
-from apps.monitoring.folding import fold_changes
 from apps.monitoring.models import Share
+from apps.monitoring.rollups import fold_changes
 from apps.nodes.models import Node
 from apps.runs.status import ACTIVE
 from apps.workflows.models import Schedule, Version

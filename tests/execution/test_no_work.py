@@ -1,6 +1,6 @@
 import pytest
 
-from apps.alerts.endings import judge_ended_runs
+from apps.alerts.ended_runs import judge_ended_runs
 from apps.alerts.models import Incident
 from apps.execution.actions.restart.preview import foresee_restart
 from apps.execution.actions.restart.service import restart_run

@@ -12,7 +12,7 @@ from apps.execution.actions.stop import stop_run
 from apps.execution.triggers import schedule as scheduling
 from apps.permissions.members import command_line_member
 from apps.permissions.models import AuditEvent
-from apps.permissions.provisioning import change_tenant
+from apps.permissions.provision import change_tenant
 from apps.runs.models import Run
 from apps.workflows.models import Schedule, Version
 from apps.workflows.schedules import plan_next_slot, switch_schedule

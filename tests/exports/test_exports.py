@@ -14,7 +14,7 @@ from python_calamine import CalamineWorkbook
 
 from apps.exports import services, sources
 from apps.exports.models import Export
-from apps.exports.working import has_export_work, work_on_exports
+from apps.exports.worker import has_export_work, work_on_exports
 from apps.permissions.members import command_line_member, remove_member, set_member
 from apps.permissions.models import AuditEvent, Grant
 from apps.ui.writers import stream_text, write_workbook

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 
 from apps.engine.definition.parser import load_definition
 from apps.engine.definition.variables import fill_variables
-from apps.interop.labkey.converting import MARK, convert_files
-from apps.interop.labkey.naming import read_schemas
+from apps.interop.labkey.convert import MARK, convert_files
+from apps.interop.labkey.names import read_schemas
 from apps.ops.cli import main
-from apps.workflows.checking import InvalidDefinition
+from apps.workflows.validation import InvalidDefinition
 from tests.support.api import make_client
 from tests.support.cast import apply, connect
 from tests.support.pages import client_for

@@ -3,8 +3,8 @@
 import pytest
 
 from apps.engine.definition.parser import load_definition
-from apps.interop.labkey.converting import convert_files
-from apps.interop.labkey.naming import read_schemas
+from apps.interop.labkey.convert import convert_files
+from apps.interop.labkey.names import read_schemas
 from tests.support.cast import apply
 from tests.support.running import run_now, start, wait_until_ended
 

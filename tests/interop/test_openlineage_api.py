@@ -24,8 +24,8 @@ from apps.execution.worker.openlineage import make_reporting_environment
 from apps.interop.openlineage.intake import mark_silent_runs
 from apps.permissions.tokens import create_token
 from apps.runs.models import Run
-from apps.runs.page import VIEWS
 from apps.runs.status import Status
+from apps.runs.web.run_page import VIEWS
 from tests.portal.access_table import API, TENANT
 from tests.portal.test_access import list_keys
 from tests.portal.test_access import send as visit

@@ -13,8 +13,8 @@ from apps.core.errors import Invalid, Refused
 from apps.execution.actions.delete import delete_run
 from apps.interop.models import Report
 from apps.interop.openlineage.intake import mark_silent_runs
-from apps.monitoring.folding import fold_changes
 from apps.monitoring.models import Rollup
+from apps.monitoring.rollups import fold_changes
 from apps.runs.models import Run
 from tests.support.cast import apply
 from tests.support.reports import make_event, picture, send
@@ -144,6 +144,6 @@ def test_an_event_costs_no_more_queries_in_a_large_run(operator):
 
 
 def test_nesting_has_a_limit(operator, monkeypatch):
-    monkeypatch.setattr("apps.interop.openlineage.forest.MAX_DEPTH", 3)
+    monkeypatch.setattr("apps.interop.openlineage.run_tree.MAX_DEPTH", 3)
     with pytest.raises(Invalid, match="nest 3 deep"):
         send(operator, *(make_event(f"n{index + 1}", parent=f"n{index}") for index in range(4)))

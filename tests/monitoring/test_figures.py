@@ -17,9 +17,9 @@ from apps.execution.orchestration.advance import finish_node
 from apps.execution.orchestration.finish import Outcome
 from apps.execution.worker.dispatch import claim_node
 from apps.monitoring.figures import MemberDashboard
-from apps.monitoring.folding import fold_changes, rebuild
 from apps.monitoring.models import Rollup
 from apps.monitoring.periods import cover_days, cover_last_day
+from apps.monitoring.rollups import fold_changes, rebuild
 from apps.nodes.models import Node
 from apps.permissions.roles import save_role
 from apps.runs.models import Run

@@ -1,7 +1,7 @@
 from prometheus_client.parser import text_string_to_metric_families
 
 from apps.execution.agents import Reporter
-from apps.monitoring.folding import fold_changes
+from apps.monitoring.rollups import fold_changes
 from tests.support.api import make_client
 from tests.support.running import run_now, start
 

@@ -10,8 +10,8 @@ from apps.execution.actions.reload_rejects import reload_rejects
 from apps.execution.models import RunChange
 from apps.execution.scheduler import tick
 from apps.locks.models import Lock
-from apps.monitoring.folding import fold_changes, rebuild
 from apps.monitoring.models import Rollup
+from apps.monitoring.rollups import fold_changes, rebuild
 from apps.ops import retention
 from apps.permissions.models import AuditEvent
 from apps.runs.models import Run

@@ -8,8 +8,8 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
-from apps.nodes.flat import has_flat_metrics
-from apps.nodes.hierarchy import Folding, Hierarchy, find_way
+from apps.nodes.metrics.flat import has_flat_metrics
+from apps.nodes.metrics.hierarchy import Folding, Hierarchy, find_way
 from tests.nodes.trees import ERROR, add_nested_loop
 from tests.support.api import make_client
 from tests.support.cast import LOAD_PRICES, apply

@@ -15,7 +15,7 @@ from django.http import QueryDict
 from apps.exports.services import start_export
 from apps.permissions.members import make_trusted_member
 from apps.permissions.models import Channel
-from apps.runs.exports import RunSource
+from apps.runs.web.exports import RunSource
 from apps.tenants.models import Tenant
 from config import database
 from django.contrib.auth.models import User

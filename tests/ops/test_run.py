@@ -11,7 +11,7 @@ import pytest
 
 from apps.connections.services import add_connection
 from apps.permissions.members import command_line_member
-from apps.permissions.provisioning import create_tenant
+from apps.permissions.provision import create_tenant
 from apps.runs.models import Run
 from apps.workflows.services import apply_workflow
 from tests.ops.journey import PRICES, WORKFLOW, read_prices

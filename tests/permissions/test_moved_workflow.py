@@ -3,9 +3,9 @@
 import pytest
 from django.utils import timezone
 
-from apps.alerts.endings import judge_ended_runs
+from apps.alerts.ended_runs import judge_ended_runs
 from apps.alerts.models import Delivery
-from apps.alerts.routing import route_news
+from apps.alerts.routes import route_news
 from apps.alerts.services import save_channel, save_rule
 from apps.locks.models import Lock
 from apps.permissions.actions import Action

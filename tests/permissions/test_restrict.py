@@ -6,7 +6,7 @@ from apps.core.errors import Refused
 from apps.execution.actions.start import start_run
 from apps.permissions.members import find_member, remove_member, set_member
 from apps.permissions.models import AuditEvent, Grant
-from apps.permissions.restricting import RestrictedQuerySet
+from apps.permissions.restrict import RestrictedQuerySet
 from apps.permissions.roles import add_workflow_type
 from apps.runs.models import Run
 from apps.workflows.models import Workflow

@@ -24,9 +24,9 @@ from apps.permissions.actions import Action
 from apps.permissions.invitations import invite
 from apps.permissions.roles import save_role
 from apps.permissions.tokens import create_token
-from apps.portal.layouts import add_page
 from apps.portal.middleware.tenant import get_urlconf
-from apps.runs.exports import RunSource
+from apps.portal.web.layouts import add_page
+from apps.runs.web.exports import RunSource
 from apps.ui import webparts
 from apps.workflows.agents import save_agent
 from apps.workflows.models import TableUse

@@ -21,7 +21,7 @@ from schemathesis.specs.openapi import checks
 
 from apps.execution.worker import queue, rpc
 from apps.permissions.tokens import create_token
-from apps.portal.reference import describe_api
+from apps.portal.api.reference import describe_api
 from tests.portal.access_table import API
 from tests.portal.test_access import fill, ids, list_served, send  # noqa: F401
 from tests.support.api import make_client

@@ -9,9 +9,9 @@ from django.core.files.storage import default_storage
 from django.db import connection
 from rest_framework.test import APIClient
 
-from apps.portal import throttling
+from apps.portal.api import throttles
 from apps.portal.models import CallCount
-from apps.runs.api import RunViewSet
+from apps.runs.api.views import RunViewSet
 from apps.runs.models import Run
 from tests.support.api import make_client
 from tests.support.cast import LOAD_PRICES, PRICES, apply
@@ -55,13 +55,13 @@ def test_a_crash_gets_it_too_and_tells_only_the_log_why(viewer, monkeypatch, cap
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=6015, time=lambda: clock.now)
-    monkeypatch.setattr(throttling, "time", clock)
-    monkeypatch.setattr(throttling, "meter", throttling.Meter())
+    monkeypatch.setattr(throttles, "time", clock)
+    monkeypatch.setattr(throttles, "meter", throttles.Meter())
     return clock
 
 
 def test_a_limit_holds_across_processes_with_few_writes(db, clock, django_assert_num_queries):
-    meters = [throttling.Meter() for _ in range(4)]
+    meters = [throttles.Meter() for _ in range(4)]
     with django_assert_num_queries(0):
         assert not any(meters[0].count("other", 1000) for _ in range(9))
 

@@ -2,7 +2,7 @@ import pytest
 from playwright.sync_api import expect
 
 from apps.permissions.models import AuditEvent
-from apps.portal.layouts import add_page, find_page
+from apps.portal.web.layouts import add_page, find_page
 from apps.ui import webparts
 from tests.support.api import make_client
 from tests.support.pages import client_for, sign_in

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from apps.nodes.models import FileOperation
 from apps.permissions.models import AuditEvent
-from apps.runs.cards import workflow_cards
-from apps.runs.filters import SORT_KEYS, RunFilterSet, SiteRunFilterSet
 from apps.runs.models import Run
 from apps.runs.progress import attach_progress
-from apps.ui import paging
+from apps.runs.web.cards import workflow_cards
+from apps.runs.web.filters import SORT_KEYS, RunFilterSet, SiteRunFilterSet
+from apps.ui import pagination
 from apps.workflows.models import Agent
 from tests.support.api import make_client
 from tests.support.cast import connect
@@ -120,7 +120,7 @@ def test_days_and_times_are_those_on_the_tenants_clocks(orders, viewer, name):
 
 
 def test_pages_and_the_api_go_through_any_order_without_gaps_or_repeats(acme, orders, viewer, monkeypatch):
-    monkeypatch.setattr(paging, "COUNT_LIMIT", 4)  # so that these few rows are a long list
+    monkeypatch.setattr(pagination, "COUNT_LIMIT", 4)  # so that these few rows are a long list
     workflows, api, now = [orders, add_workflow(acme, "stock")], make_client(viewer), timezone.now()
     for n in range(13):
         add_run(
@@ -137,7 +137,7 @@ def test_pages_and_the_api_go_through_any_order_without_gaps_or_repeats(acme, or
         query = f"sort={','.join(keys)}"
         wanted = [run.pk for run in find(viewer, query)]
         rows = RunFilterSet(QueryDict(query), Run.objects.all()).qs
-        assert [run.pk for n in (1, 2, 3) for run in paging.get_page(rows, 5, n)] == wanted
+        assert [run.pk for n in (1, 2, 3) for run in pagination.get_page(rows, 5, n)] == wanted
         seen, url = [], f"/api/v1/runs/?limit=4&{query}"
         while url:
             page = api.get(url).json()
@@ -146,8 +146,8 @@ def test_pages_and_the_api_go_through_any_order_without_gaps_or_repeats(acme, or
 
     check()
     assert find(viewer, "sort=duration")[-1].duration is find(viewer, "sort=-duration")[-1].duration is None
-    assert str(paging.get_page(Run.objects.all(), 2).total) == "more than 4"
-    last = paging.get_page(Run.objects.all(), 5, 99)
+    assert str(pagination.get_page(Run.objects.all(), 2).total) == "more than 4"
+    last = pagination.get_page(Run.objects.all(), 5, 99)
     assert (last.number, str(last.total), last.has_next) == (3, "13", False)
 
 
@@ -246,11 +246,11 @@ def test_cards_of_failing_workflows_come_first(acme, orders, viewer):
 
 
 def test_a_long_list_is_sorted_by_tenant(orders, globex, tmp_path, monkeypatch):
-    monkeypatch.setattr(paging, "COUNT_LIMIT", 2)
+    monkeypatch.setattr(pagination, "COUNT_LIMIT", 2)
     connect(globex, "warehouse", f"sqlite:///{tmp_path}/theirs.db")
     workflows = [orders, add_workflow(globex, "orders")]
     ids = [add_run(workflows[n % 2]).pk for n in range(8)][::-1]
 
     for key, wanted in ("tenant", ids[1::2] + ids[::2]), ("-tenant", ids[::2] + ids[1::2]):
         rows = SiteRunFilterSet(QueryDict(f"sort={key}"), Run.objects.all()).qs
-        assert [run.pk for n in (1, 2, 3) for run in paging.get_page(rows, 3, n)] == wanted
+        assert [run.pk for n in (1, 2, 3) for run in pagination.get_page(rows, 3, n)] == wanted

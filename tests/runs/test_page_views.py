@@ -15,13 +15,13 @@ from playwright.sync_api import expect
 
 from apps.engine.definition.workflow import Definition
 from apps.engine.monitor import Message
-from apps.nodes.diagram import MAX_WIDTH, PADDING, lay_out
 from apps.nodes.logs import write_log
 from apps.nodes.models import Node
-from apps.nodes.step_history import find_step_history
-from apps.nodes.timeline import draw_timeline
+from apps.nodes.web.diagram import MAX_WIDTH, PADDING, lay_out
+from apps.nodes.web.step_history import find_step_history
+from apps.nodes.web.timeline import draw_timeline
 from apps.runs.models import Run
-from apps.runs.page import VIEWS
+from apps.runs.web.run_page import VIEWS
 from tests.support.api import make_client
 from tests.support.cast import apply
 from tests.support.pages import add_log, add_node, add_run, client_for, sign_in

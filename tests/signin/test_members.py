@@ -12,11 +12,11 @@ from apps.core.errors import Refused
 from apps.exports.models import Export
 from apps.exports.services import start_export
 from apps.ops.cli import main
-from apps.permissions.exports import AuditSource
 from apps.permissions.invitations import invite
 from apps.permissions.members import remove_member, set_member
 from apps.permissions.models import Invitation, Token
 from apps.permissions.roles import save_role
+from apps.permissions.web.exports import AuditSource
 from tests.support.api import make_client
 from tests.support.cast import join, reload
 from tests.support.mail import serve_mail

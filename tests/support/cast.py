@@ -10,7 +10,7 @@ from django.test import RequestFactory
 
 from apps.connections.services import add_connection
 from apps.permissions.members import command_line_member, find_member, set_member
-from apps.permissions.provisioning import create_tenant, create_user
+from apps.permissions.provision import create_tenant, create_user
 from apps.workflows.services import apply_workflow
 
 PASSWORD = "correct horse battery"

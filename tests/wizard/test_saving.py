@@ -1,8 +1,8 @@
 import pytest
 
 from apps.core.errors import Refused
-from apps.wizard.drafts import create_workflow, suggest_load
 from apps.workflows.models import Workflow
+from apps.workflows.web.wizard.drafts import create_workflow, suggest_load
 from tests.support.cast import PRICES, reload
 from tests.support.pages import client_for
 

@@ -4,8 +4,8 @@ import yaml
 from apps.connections.models import UPLOADS, Connection
 from apps.permissions.members import command_line_member, set_member
 from apps.permissions.roles import save_role
-from apps.wizard.targets import find_writers
 from apps.workflows.models import Workflow
+from apps.workflows.web.wizard.targets import find_writers
 from tests.support.api import make_client
 from tests.support.cast import LOAD_PRICES, PRICES, apply, connect
 from tests.support.pages import client_for

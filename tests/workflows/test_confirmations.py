@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from apps.connections.models import Connection
 from apps.ops.cli import resets
 from apps.runs.models import Run
-from apps.workflows.archiving import archive_workflow
+from apps.workflows.archive import archive_workflow
 from tests.support.api import make_client
 from tests.support.cast import apply
 from tests.support.orders import LOAD_ORDERS, list_loaded

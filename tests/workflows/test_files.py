@@ -13,7 +13,7 @@ from apps.engine.definition.document import DefinitionError, read_document
 from apps.engine.definition.parser import load_definition
 from apps.engine.definition.variables import fill_variables
 from apps.ops.cli import main
-from apps.permissions.provisioning import create_tenant
+from apps.permissions.provision import create_tenant
 from apps.workflows.models import Schedule, Version, Workflow
 from tests.support.cast import apply, connect
 from tests.support.running import run_now, start

@@ -10,7 +10,7 @@ from apps.ops.cli import connections as commands
 from apps.permissions.members import command_line_member, find_member
 from apps.permissions.models import AuditEvent
 from apps.workflows.connections import add_connection, change_connection, delete_connection
-from apps.workflows.questions import Unanswered
+from apps.workflows.keep_or_reset import Unanswered
 from tests.support.api import make_client
 from tests.support.cast import Warehouse, apply, connect
 from tests.support.orders import LOAD_ORDERS, Shop, list_loaded

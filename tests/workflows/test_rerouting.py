@@ -7,7 +7,7 @@ from apps.core.errors import Refused
 from apps.execution.actions.reset import reset_workflow, set_watermark
 from apps.execution.actions.restart.service import restart_run
 from apps.permissions.members import command_line_member
-from apps.workflows.questions import Unanswered
+from apps.workflows.keep_or_reset import Unanswered
 from apps.workflows.services import apply_workflow
 from tests.support.cast import Warehouse, connect, reload
 from tests.support.orders import LOAD_ORDERS, list_loaded

@@ -1,7 +1,7 @@
 import pytest
 
 from apps.execution.actions.reset import reset_workflow
-from apps.workflows.archiving import archive_workflow, restore_workflow
+from apps.workflows.archive import archive_workflow, restore_workflow
 from tests.support.cast import apply
 from tests.support.orders import LOAD_ORDERS
 from tests.support.running import run_now, work_off

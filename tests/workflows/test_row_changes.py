@@ -9,8 +9,8 @@ from apps.execution.actions.reset import reset_workflow
 from apps.execution.actions.restart.service import restart_run
 from apps.permissions.members import command_line_member
 from apps.workflows.copy_changes import compare_copies
+from apps.workflows.keep_or_reset import Unanswered
 from apps.workflows.models import Version
-from apps.workflows.questions import Unanswered
 from apps.workflows.services import apply_workflow
 from tests.support.api import make_client
 from tests.support.orders import list_loaded

@@ -2,7 +2,7 @@ import pytest
 
 from apps.execution.actions.reset import explain_no_reset
 from apps.permissions.members import command_line_member
-from apps.workflows.questions import Unanswered
+from apps.workflows.keep_or_reset import Unanswered
 from apps.workflows.services import apply_workflow
 from tests.support.cast import apply, connect
 from tests.support.pages import client_for

@@ -4,8 +4,8 @@ import pytest
 from django.core.exceptions import PermissionDenied
 
 from apps.connections.models import Connection
-from apps.workflows.checking import InvalidDefinition
 from apps.workflows.services import apply_workflow
+from apps.workflows.validation import InvalidDefinition
 from tests.support.cast import LOAD_PRICES, reload
 
 SOURCE = dedent(LOAD_PRICES).lstrip()

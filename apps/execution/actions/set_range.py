@@ -18,7 +18,7 @@ from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.workflows.confirmations import check_confirmation, fingerprint_workflow
 from apps.workflows.models import Workflow
-from apps.workflows.nesting import list_nested
+from apps.workflows.nested import list_nested
 
 
 def start_range(

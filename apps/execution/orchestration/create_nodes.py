@@ -15,7 +15,7 @@ from apps.execution.orchestration.variables import gather_variables
 from apps.execution.worker import queue
 from apps.nodes.logs import log, make_storable
 from apps.nodes.models import Kind, Node
-from apps.nodes.nesting import add_type, find_cause
+from apps.nodes.nested_workflows import add_type, find_cause
 from apps.runs.models import Run, Scope
 from apps.runs.status import ENDED_BADLY, OUTCOME_UNKNOWN, Status
 from apps.workflows.agents import explain_no_agent

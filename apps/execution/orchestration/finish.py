@@ -13,7 +13,7 @@ from apps.execution.models import RunChange
 from apps.execution.orchestration.lock_waiters import wake_waiters
 from apps.execution.orchestration.same_work import resolve_failures
 from apps.locks.services import release_locks
-from apps.nodes.counting import set_counts
+from apps.nodes.counts import set_counts
 from apps.nodes.logs import log, make_storable
 from apps.nodes.models import CONTAINERS, Node
 from apps.runs.models import Run

@@ -6,7 +6,7 @@ from django.db.models.lookups import Exact
 
 from apps.engine.definition.dependencies import name_handler
 from apps.execution.orchestration.create_nodes import choose_agent
-from apps.nodes.counting import withdraw_counts
+from apps.nodes.counts import withdraw_counts
 from apps.nodes.models import CONTAINERS, Kind, Node
 from apps.runs.models import Run
 from apps.runs.status import ENDED_BADLY, Status

@@ -5,7 +5,7 @@ from django.db.models import QuerySet
 from apps.core.db.prepared import prepared, store
 from apps.execution.orchestration.finish import Outcome
 from apps.nodes.models import Node
-from apps.nodes.nesting import NESTED_ERROR, NESTED_FAILED, NESTED_WARNING
+from apps.nodes.nested_workflows import NESTED_ERROR, NESTED_FAILED, NESTED_WARNING
 from apps.runs.models import Run
 from apps.runs.status import ENDED_BADLY, Status
 

@@ -31,8 +31,8 @@ from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run, Trigger
 from apps.storage.services import keep, storing
-from apps.workflows.bodies import FORMATS, explain_bad_source, list_body_formats
 from apps.workflows.models import Workflow
+from apps.workflows.webhook_bodies import FORMATS, explain_bad_source, list_body_formats
 
 MEGABYTE = 2**20
 

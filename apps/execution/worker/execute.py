@@ -29,7 +29,7 @@ from apps.execution.worker.heartbeat import Heartbeat, Reason
 from apps.execution.worker.recovery import hand_to_settling, take_back
 from apps.execution.worker.traces import format_trace
 from apps.locks.services import release_locks, request_locks
-from apps.nodes.counting import set_counts
+from apps.nodes.counts import set_counts
 from apps.nodes.logs import log, make_storable
 from apps.nodes.models import Kind, Node
 from apps.runs.models import Run, Scope

@@ -20,7 +20,7 @@ from apps.execution.transitions import lease_from, transition
 from apps.execution.worker import shutdown
 from apps.execution.worker.claims import ClaimLost, check_held, find_held, reload_held
 from apps.execution.worker.recovery import take_back
-from apps.nodes.counting import set_counts
+from apps.nodes.counts import set_counts
 from apps.nodes.logs import make_storable, write_log
 from apps.nodes.models import FileOperation, Node
 from apps.runs.status import Status

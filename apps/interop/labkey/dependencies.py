@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from apps.interop.labkey.increments import DEFAULT_COLUMN
-from apps.interop.labkey.reading import Findings
+from apps.interop.labkey.etl_xml import Findings
+from apps.interop.labkey.incremental import DEFAULT_COLUMN
 
 # LabKey fills these in each row that an ETL writes. It takes `modified` from the source, if that has one.
 STAMPED = {DEFAULT_COLUMN.lower(), "modified"}

@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from apps.interop.labkey import shaping
-from apps.interop.labkey.increments import Increments
-from apps.interop.labkey.naming import Place, Schemas, take_place
-from apps.interop.labkey.reading import Findings, Part
+from apps.interop.labkey import transform as shaping
+from apps.interop.labkey.etl_xml import Findings, Part
+from apps.interop.labkey.incremental import Increments
+from apps.interop.labkey.names import Place, Schemas, take_place
 
 COPIES = ("", "transformtask", "simplequerytransformstep", "remotequerytransformstep")
 MODES = {"": "append", "append": "append", "merge": "merge", "truncate": "replace"}

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import IO
 
 from apps.core.errors import Invalid
-from apps.interop.labkey.converting import Conversion, convert_files
-from apps.interop.labkey.naming import read_schemas
-from apps.interop.labkey.reading import MAX_BYTES
+from apps.interop.labkey.convert import Conversion, convert_files
+from apps.interop.labkey.etl_xml import MAX_BYTES
+from apps.interop.labkey.names import read_schemas
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 

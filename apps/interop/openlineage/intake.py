@@ -14,7 +14,7 @@ from apps.execution.transitions import read_clock, transition
 from apps.execution.worker.claims import find_held
 from apps.interop.models import Report
 from apps.interop.openlineage.events import read_event
-from apps.interop.openlineage.forest import Forest
+from apps.interop.openlineage.run_tree import Forest
 from apps.nodes.models import Node
 from apps.permissions.actions import Action
 from apps.permissions.models import Member

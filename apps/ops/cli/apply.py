@@ -13,7 +13,7 @@ from apps.ops.cli.lookups import find_member
 
 if TYPE_CHECKING:
     from apps.engine.definition.variables import Variables
-    from apps.workflows.files import FileSet
+    from apps.workflows.apply import FileSet
 
 watermarks_option = click.option(
     "--watermarks",
@@ -25,7 +25,7 @@ watermarks_option = click.option(
 @contextmanager
 def naming_the_option() -> Iterator[None]:
     """Have the keep-or-reset question say how the command line answers it."""
-    from apps.workflows.questions import Unanswered
+    from apps.workflows.keep_or_reset import Unanswered
 
     try:
         yield
@@ -80,7 +80,7 @@ def apply(
     from django.db import transaction
 
     from apps.tenants.models import Tenant
-    from apps.workflows.files import apply_files
+    from apps.workflows.apply import apply_files
 
     known = list(Tenant.objects.order_by("slug").values_list("slug", flat=True))
     files, variables = _read_files(paths, variables_file, source), _read_variables(variables_file, known)
@@ -117,7 +117,7 @@ def apply(
 
 
 def _read_files(paths: tuple[Path, ...], variables_file: Path | None, label: str) -> "FileSet":
-    from apps.workflows.files import FileSet
+    from apps.workflows.apply import FileSet
 
     files: dict[Path, Path] = {}
     for path in paths:

@@ -42,7 +42,7 @@ def follow(member: "Member", started: "Run", *, as_json: bool, since: datetime |
     progress.summarise(ended)
 
     if as_json:
-        from apps.runs.serializers import RunSerializer
+        from apps.runs.api.serializers import RunSerializer
 
         click.echo(json.dumps(RunSerializer(ended).data, indent=2))
     sys.exit(0 if ended.status in ENDED_WELL else 1)

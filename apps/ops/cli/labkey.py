@@ -23,9 +23,9 @@ import click
 @click.option("--overwrite", is_flag=True, help="Replace workflows in the folder that differ.")
 def import_labkey(paths: tuple[Path, ...], out: Path, mappings: tuple[str, ...], overwrite: bool) -> None:
     """Convert LabKey ETL XML to workflows, with a report for each file. Exit 1 if one is unreadable."""
-    from apps.interop.labkey.converting import STATUSES, convert_files
-    from apps.interop.labkey.naming import read_schemas
-    from apps.interop.labkey.reading import MAX_BYTES
+    from apps.interop.labkey.convert import STATUSES, convert_files
+    from apps.interop.labkey.etl_xml import MAX_BYTES
+    from apps.interop.labkey.names import read_schemas
 
     found = (file for path in paths for file in (path.rglob("*.[xX][mM][lL]") if path.is_dir() else [path]))
     files = []

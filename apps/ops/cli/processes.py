@@ -162,7 +162,7 @@ def _install_demo() -> None:
 def _create_first_admin() -> None:
     from django.contrib.auth.models import User
 
-    from apps.permissions.provisioning import create_user, generate_password
+    from apps.permissions.provision import create_user, generate_password
 
     if User.objects.filter(is_superuser=True).exists():
         return

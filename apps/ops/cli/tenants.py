@@ -38,7 +38,7 @@ def tenant() -> None:
 def add(slug: str, name: str, time_zone: str) -> None:
     """Add a tenant, with the built-in roles."""
     open_portal()
-    from apps.permissions.provisioning import create_tenant
+    from apps.permissions.provision import create_tenant
 
     create_tenant(slug=slug, name=name, time_zone=time_zone)
     click.echo(f"Added the tenant {slug}.")

@@ -34,7 +34,7 @@ def add_user(member: "Member", name: str, role: str, password_stdin: bool) -> No
 
     from apps.permissions.last_admin import report_lost_admins
     from apps.permissions.members import set_member
-    from apps.permissions.provisioning import create_user, generate_password
+    from apps.permissions.provision import create_user, generate_password
 
     password = read_password() if password_stdin else generate_password()
     existing = User.objects.filter(username=name).first()

@@ -46,7 +46,7 @@ def list_workflows(member: "Member") -> None:
 @in_tenant
 def archive(member: "Member", name: str) -> None:
     """Take a workflow out of use. It keeps its history and watermarks."""
-    from apps.workflows.archiving import archive_workflow
+    from apps.workflows.archive import archive_workflow
 
     archive_workflow(member=member, workflow=find_workflow(member, name))
     click.echo(f"Archived {name}.")
@@ -61,7 +61,7 @@ def archive(member: "Member", name: str) -> None:
 @in_tenant
 def restore(member: "Member", name: str, number: int | None, watermarks: str | None) -> None:
     """Bring back an archived workflow, or an earlier version."""
-    from apps.workflows.archiving import restore_workflow
+    from apps.workflows.archive import restore_workflow
     from apps.workflows.services import apply_workflow
 
     found = find_workflow(member, name)
@@ -81,7 +81,7 @@ def restore(member: "Member", name: str, number: int | None, watermarks: str | N
 @in_tenant
 def versions(member: "Member", name: str, limit: int) -> None:
     """Show what each version changed, newest first."""
-    from apps.workflows.differences import list_changes
+    from apps.workflows.diff import list_changes
 
     for new, difference in list_changes(list(find_workflow(member, name).saved_versions[:limit])):
         click.echo(f"{new}, {new.created_at:%Y-%m-%d %H:%M} UTC, {new.created_by}\n{difference}\n")

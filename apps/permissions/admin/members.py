@@ -8,9 +8,9 @@ from django.utils import timezone
 from django.utils.html import format_html
 
 from apps.core.formats import format_time
-from apps.permissions.forms import MemberForm
 from apps.permissions.members import find_member, remove_member, set_member
 from apps.permissions.models import Invitation, Member, Role
+from apps.permissions.web.forms import MemberForm
 from apps.tenants.admin import ServiceAdmin, act_in, warn_of_lost_admins
 from apps.ui.requests import TenantRequest
 from apps.ui.sites import MenuEntry, console, tenant_site

@@ -4,9 +4,9 @@ from django.contrib import admin
 from django.db.models import Count, QuerySet
 from django.http import HttpRequest
 
-from apps.permissions.forms import RoleForm
 from apps.permissions.models import Role, WorkflowType
 from apps.permissions.roles import add_workflow_type, delete_role, save_role
+from apps.permissions.web.forms import RoleForm
 from apps.tenants.admin import ServiceAdmin
 from apps.ui.requests import TenantRequest
 from apps.ui.sites import MenuEntry, console, tenant_site

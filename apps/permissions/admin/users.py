@@ -9,7 +9,7 @@ from unfold.forms import AdminPasswordChangeForm, UserChangeForm, UserCreationFo
 
 from apps.core.formats import format_time
 from apps.permissions import audit
-from apps.permissions.provisioning import create_user
+from apps.permissions.provision import create_user
 from apps.tenants.admin import ServiceAdmin, warn_of_lost_admins
 from apps.tenants.models import Tenant
 from apps.ui.sites import MenuEntry, console

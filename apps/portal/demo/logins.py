@@ -8,7 +8,7 @@ from django.contrib.auth.models import User
 
 from apps.core.errors import Refused
 from apps.permissions.members import command_line_member, set_member
-from apps.permissions.provisioning import create_user, generate_password
+from apps.permissions.provision import create_user, generate_password
 from apps.tenants.models import Tenant
 
 SITE_ADMIN = "site admin"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from django.conf import settings
 from django.http import HttpRequest, HttpResponse, JsonResponse
 
-from apps.portal import throttling
+from apps.portal.api import throttles
 
 WORDS = {
     400: ("invalid", "The request cannot be read. Check its host, and the size of its query."),
@@ -27,7 +27,7 @@ class ApiErrorMiddleware:
         if response.status_code == 401:
             # Only failures are refused, so a stranger behind the same address cannot lock a good token out.
             caller = f"from {request.META.get('REMOTE_ADDR', '')}"[:64]
-            if wait := throttling.meter.count(caller, settings.TOWPATH_API_FAILURES_PER_MINUTE):
+            if wait := throttles.meter.count(caller, settings.TOWPATH_API_FAILURES_PER_MINUTE):
                 detail = "Too many calls from this address had no valid token. Check yours."
                 error = {"code": "throttled", "detail": detail}
                 return JsonResponse(error, status=429, headers={"Retry-After": str(wait)})

@@ -4,8 +4,8 @@ from django import template
 from django.utils.html import format_html
 
 from apps.core.formats import format_duration
-from apps.runs.cards import Bar
 from apps.runs.status import Status
+from apps.runs.web.cards import Bar
 from apps.ui.templatetags.ui import icon
 
 register = template.Library()

@@ -12,7 +12,7 @@ from apps.execution.actions.start import check_parameters, reload_for
 from apps.execution.orchestration import retry
 from apps.execution.orchestration.create_nodes import find_callee
 from apps.nodes.models import CONTAINERS, Kind, Node
-from apps.nodes.nesting import add_type
+from apps.nodes.nested_workflows import add_type
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run

@@ -2,7 +2,7 @@ from typing import Any
 
 from django.core.management.base import BaseCommand
 
-from apps.monitoring.folding import fold_changes, rebuild
+from apps.monitoring.rollups import fold_changes, rebuild
 
 
 class Command(BaseCommand):

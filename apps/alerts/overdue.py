@@ -1,0 +1,131 @@
+"""The trouble that no run's end announces: late, missing, too long and no work."""
+
+import time
+from datetime import datetime, timedelta
+
+from django.db.models import Max, Q
+
+from apps.alerts.baselines import MIN_SILENCE, find_longest_gap
+from apps.alerts.history import list_endings, list_successes, whole_runs
+from apps.alerts.incidents import close, find_open, open_incident
+from apps.alerts.models import Delivery, Incident, Kind, Mute, Watch
+from apps.core.db.outages import contained
+from apps.core.formats import format_duration
+from apps.execution.transitions import transition
+from apps.runs.models import Run, Trigger
+from apps.runs.status import ACTIVE
+from apps.workflows.models import Schedule
+
+GRACE = timedelta(minutes=15)
+MIN_OVERRUN = timedelta(minutes=5)
+MIN_TIMED_RUNS = 5
+TIMED_RUNS = 30
+SILENCE_FACTOR = 1.5
+TURN_SECONDS = 0.5
+DELIVERIES_KEPT = timedelta(days=90)
+INCIDENTS_KEPT = timedelta(days=400)
+
+
+def sweep(now: datetime) -> None:
+    _find_late(now)
+    _find_overruns(now)
+    _find_silences(now)
+    with transition():
+        close(find_open(*Kind).filter(workflow__archived_at__isnull=False), "The workflow was archived.", now)
+        Run.objects.filter(is_unresolved=True, workflow__archived_at__isnull=False).update(
+            is_unresolved=False
+        )
+
+
+def tidy(now: datetime) -> None:
+    """It needs no transition, since nothing else changes what it deletes."""
+    Mute.objects.filter(until__lt=now).delete()
+    Delivery.objects.filter(due_at=None, created_at__lt=now - DELIVERIES_KEPT).delete()
+    Incident.objects.filter(closed_at__lt=now - INCIDENTS_KEPT, has_news=False).delete()
+
+
+def _find_late(now: datetime) -> None:
+    cutoff = now - GRACE
+    unfired = Schedule.objects.filter(next_slot__lt=cutoff)
+    unstarted = whole_runs().filter(status__in=ACTIVE, started_at=None, queued_at__lt=cutoff)
+    known = find_open(Kind.LATE).values("workflow")
+    with transition():
+        over = find_open(Kind.LATE).exclude(workflow__in=unfired.values("workflow"))
+        close(over.exclude(workflow__in=unstarted.values("workflow")), "No run is overdue any more.", now)
+        for schedule in unfired.exclude(workflow__in=known).select_related("workflow"):
+            delay = format_duration(now - (schedule.next_slot or now))
+            reason = f"Its slot passed {delay} ago and nothing started: the clock was down or behind."
+            open_incident(schedule.workflow, Kind.LATE, reason, now)
+        for run in unstarted.exclude(workflow__in=known).select_related("workflow"):
+            reason = f"Run {run.pk} has not started {format_duration(now - run.queued_at)} after it was due."
+            open_incident(run.workflow, Kind.LATE, reason, now, run)
+
+
+def _find_overruns(now: datetime) -> None:
+    with transition():
+        close(find_open(Kind.TOO_LONG).exclude(run__status__in=ACTIVE), "The run has ended.", now)
+    running = whole_runs().filter(status__in=ACTIVE, started_at__lt=now - MIN_OVERRUN)
+    running = running.exclude(workflow__in=find_open(Kind.TOO_LONG).values("workflow"))
+    deadline = time.monotonic() + TURN_SECONDS
+    # In no fixed order, so that each gets its turn when there are too many for one sweep.
+    for run in running.select_related("workflow", "tenant").order_by("?"):
+        with contained(f"time run {run.pk}"):
+            if reason := _explain_overrun(run, now):
+                with transition():
+                    open_incident(run.workflow, Kind.TOO_LONG, reason, now, run)
+        if time.monotonic() > deadline:
+            break
+
+
+def _explain_overrun(run: Run, now: datetime) -> str:
+    began = run.started_at or now
+    history = [one for one in list_successes(run) if one.duration is not None and not one.restarts]
+    if len(history) < MIN_TIMED_RUNS:
+        return ""
+    local = began.astimezone(run.tenant.zone)
+    alike = [one for one in history if (one.at.weekday(), one.at.hour) == (local.weekday(), local.hour)]
+    longest = max(one.duration or timedelta() for one in history[:TIMED_RUNS] + alike)
+    if run.restarts:
+        # The night that it lay failed is not running time.
+        began = run.nodes.filter(attempt__gt=1).aggregate(at=Max("queued_at"))["at"] or began
+    if now - began <= max(longest * 2, longest + MIN_OVERRUN):
+        return ""
+    return (
+        f"Run {run.pk} has been going for {format_duration(now - began)}, "
+        f"over twice as long as the longest of its recent runs ({format_duration(longest)})."
+    )
+
+
+def _find_silences(now: datetime) -> None:
+    deadline = time.monotonic() + TURN_SECONDS
+    # A schedule has its own alerts for runs that do not come, and a pause is meant.
+    scheduled = Q(workflow__schedule__isnull=False, is_idle=False) | Q(workflow__schedule__is_enabled=False)
+    due = Watch.objects.filter(look_at__lte=now)
+    with transition():
+        due.filter(scheduled).update(look_at=None)
+    due = due.exclude(scheduled).select_related("workflow").order_by("look_at")
+    while time.monotonic() < deadline and (watch := due.first()):
+        look_at, reason = _look_at_silence(watch, now)
+        with transition():
+            # A run that was judged meanwhile has ended the silence.
+            unchanged = Watch.objects.filter(pk=watch.pk, judged_until=watch.judged_until)
+            if unchanged.update(look_at=look_at) and reason:
+                open_incident(watch.workflow, Kind.NO_WORK if watch.is_idle else Kind.MISSING, reason, now)
+
+
+def _look_at_silence(watch: Watch, now: datetime) -> tuple[datetime | None, str]:
+    """When to look again, and what is wrong."""
+    runs = whole_runs().filter(workflow=watch.pk)
+    is_by_hand = runs.values_list("trigger", flat=True).first() == Trigger.BROWSER
+    if is_by_hand and not Schedule.objects.filter(workflow=watch.pk).exists():
+        return None, ""  # People keep no timetable.
+    if not watch.is_idle and runs.filter(status__in=ACTIVE).exists():
+        return now + MIN_SILENCE, ""
+    endings = list_endings(watch.pk)
+    if (gap := find_longest_gap(endings)) is None:
+        return None, ""
+    if (limit := endings[0] + max(gap * SILENCE_FACTOR, MIN_SILENCE)) > now:
+        return limit, ""
+    what = "It has found no work" if watch.is_idle else "No run has come"
+    silence = format_duration(now - endings[0])
+    return None, f"{what} for {silence}, where its longest recent gap was {format_duration(gap)}."

@@ -1,0 +1,160 @@
+from typing import Any
+
+from rest_framework import serializers
+
+from apps.connections.credentials import MAX_CHARACTERS, list_parts
+from apps.connections.models import Connection, Upload
+from apps.ui.api.base import InputSerializer
+from apps.workflows.web.wizard.drafts import MAX_SOURCES
+
+
+class ConnectionSerializer(serializers.ModelSerializer[Connection]):
+    url = serializers.CharField(source="display_url", help_text="Without its password.")
+    has_password = serializers.BooleanField(source="sealed_secrets")
+    parts = serializers.SerializerMethodField(help_text="The public ones, such as `ca_certificate`.")
+    roles = serializers.SerializerMethodField(help_text="Null where every role may use it.")
+
+    class Meta:
+        model = Connection
+        fields = ("name", "description", "url", "has_password", "parts", "roles", "updated_at")
+
+    def get_parts(self, connection: Connection) -> dict[str, str]:
+        options = connection.options
+        return {part.name: options[part.name] for part in list_parts() if part.name in options}
+
+    def get_roles(self, connection: Connection) -> list[str] | None:
+        return sorted(role.name for role in connection.roles.all()) if connection.is_limited else None
+
+
+class ChangeConnectionSerializer(InputSerializer):
+    url = serializers.CharField(max_length=2000, required=False)
+    password = serializers.CharField(max_length=2000, required=False, trim_whitespace=False, write_only=True)
+    parts = serializers.DictField(
+        child=serializers.CharField(max_length=MAX_CHARACTERS, allow_blank=True, trim_whitespace=False),
+        required=False,
+        write_only=True,
+        help_text="Texts such as `ca_certificate`, `host_key` or `private_key`. An empty one is taken away.",
+    )
+    description = serializers.CharField(max_length=200, required=False, allow_blank=True)
+    roles = serializers.ListField(
+        child=serializers.CharField(max_length=100),
+        max_length=200,
+        required=False,
+        allow_null=True,
+        help_text="For admins: limit it to these roles, or with null open it to all.",
+    )
+
+
+class TryAddressSerializer(ChangeConnectionSerializer):
+    url = serializers.CharField(max_length=2000)
+    description = roles = None  # type: ignore[assignment]
+
+
+class AddConnectionSerializer(ChangeConnectionSerializer):
+    name = serializers.CharField(max_length=100)
+    url = serializers.CharField(max_length=2000)
+
+
+class ConnectionTestSerializer(serializers.Serializer[Any]):
+    answer = serializers.CharField()
+
+
+class NameSearchSerializer(InputSerializer):
+    search = serializers.CharField(max_length=200, required=False, allow_blank=True)
+
+
+class SourceListSerializer(serializers.Serializer[Any]):
+    kind = serializers.CharField(allow_null=True, help_text="`table` or `path`: the key that takes a name.")
+    names = serializers.ListField(child=serializers.CharField())
+    count = serializers.IntegerField(help_text="Of all that match, listed or not.")
+
+
+class AskPreviewSerializer(InputSerializer):
+    table = serializers.CharField(max_length=1024, required=False)
+    path = serializers.CharField(max_length=1024, required=False)
+    options = serializers.DictField(required=False, help_text="A file's options, as beside `path` in YAML.")
+
+
+class DraftSourceSerializer(InputSerializer):
+    """What is left out is suggested, as on the wizard's pages."""
+
+    name = serializers.CharField(max_length=1024, help_text="The table, or the path.")
+    options = serializers.DictField(required=False, help_text="A file's options, as beside `path` in YAML.")
+    target = serializers.CharField(required=False, help_text="By default, a name that is free.")
+    mode = serializers.ChoiceField(["merge", "append", "replace"], required=False)
+    key = serializers.ListField(child=serializers.CharField(), required=False)
+    cursor = serializers.CharField(
+        required=False, allow_blank=True, help_text="A column, `*` for changed files, or empty for every row."
+    )
+
+
+class AskDraftSerializer(InputSerializer):
+    connection = serializers.CharField(max_length=100, help_text="The one to read.")
+    sources = serializers.ListField(child=DraftSourceSerializer(), allow_empty=False, max_length=MAX_SOURCES)
+    into = serializers.CharField(max_length=100, help_text="The connection to write.")
+    name = serializers.CharField(required=False)
+    type = serializers.CharField(required=False)
+    schedule = serializers.CharField(required=False, help_text="An interval such as 6h, or cron.")
+    max_error_percent = serializers.FloatField(required=False)
+    diagnostics = serializers.BooleanField(required=False)
+
+
+def list_targets(help_text: str) -> serializers.ListField:
+    return serializers.ListField(child=serializers.CharField(), help_text=help_text)
+
+
+class TakenTargetSerializer(serializers.Serializer[Any]):
+    target = serializers.CharField()
+    mode = serializers.CharField()
+    writers = list_targets("The other workflows that write it.")
+
+
+class DraftSerializer(serializers.Serializer[Any]):
+    definition = serializers.CharField(help_text="The YAML, to be sent to `workflows/`.")
+    new = list_targets("The targets that the first run creates.")
+    existing = list_targets("Those that are there already.")
+    taken = TakenTargetSerializer(many=True, help_text="Those that exist, or that another workflow writes.")
+    replaced = list_targets("Those whose present rows would be replaced.")
+    repeated = list_targets("Those to which every run would add all rows again.")
+
+
+class PreviewColumnSerializer(serializers.Serializer[Any]):
+    name = serializers.CharField()
+    kind = serializers.CharField()
+    type = serializers.CharField()
+
+
+class PreviewRejectSerializer(serializers.Serializer[Any]):
+    line = serializers.IntegerField(allow_null=True)
+    reason = serializers.CharField()
+
+
+class PreviewProblemSerializer(serializers.Serializer[Any]):
+    code = serializers.CharField()
+    message = serializers.CharField()
+    options = serializers.ListField(child=serializers.CharField(), help_text="Those that could settle it.")
+
+
+class PreviewSerializer(serializers.Serializer[Any]):
+    columns = PreviewColumnSerializer(many=True)
+    rows = serializers.ListField(child=serializers.ListField(child=serializers.CharField(allow_null=True)))
+    row_count = serializers.IntegerField(allow_null=True, help_text="Of a file that was read to its end.")
+    keys = serializers.ListField(child=serializers.ListField(child=serializers.CharField()))
+    refers_to = serializers.ListField(child=serializers.CharField())
+    rejected = serializers.IntegerField()
+    rejects = PreviewRejectSerializer(many=True)
+    settled = serializers.DictField(help_text="The options that the file's values decided.")
+    problem = PreviewProblemSerializer(allow_null=True)
+
+
+class UploadSerializer(serializers.ModelSerializer[Upload]):
+    connection = serializers.CharField(source="connection.name")
+
+    class Meta:
+        model = Upload
+        fields = ("name", "connection", "size", "uploaded_by", "uploaded_at")
+
+
+class AddUploadSerializer(InputSerializer):
+    file = serializers.FileField()
+    replace = serializers.BooleanField(default=False, help_text="Replace an upload of the same name.")

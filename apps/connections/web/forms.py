@@ -1,0 +1,100 @@
+from typing import Any
+
+from django import forms
+from unfold.widgets import (
+    UnfoldAdminCheckboxSelectMultipleWidget,
+    UnfoldAdminPasswordWidget,
+    UnfoldAdminTextareaWidget,
+    UnfoldAdminTextInputWidget,
+)
+
+from apps.connections.credentials import MAX_CHARACTERS, list_parts
+from apps.connections.models import Connection
+from apps.engine.catalogue import get_kind, list_kinds
+
+UNSEEN = "It is stored encrypted, and never shown again."
+
+
+def make_part_fields(area: forms.Widget, password: forms.Widget) -> dict[str, forms.Field]:
+    fields: dict[str, forms.Field] = {}
+    for part in list_parts():
+        users = [kind.title for kind in list_kinds() if part.name in {own.name for own in kind.parts}]
+        notes = (f"For {users[0]}." * (len(users) == 1), part.help, UNSEEN * part.secret)
+        field = fields[part.name] = forms.CharField(
+            label=part.title,
+            required=False,
+            strip=not part.is_password,
+            max_length=MAX_CHARACTERS,
+            widget=password if part.is_password else area,
+            help_text=" ".join(filter(None, notes)),
+        )
+        typing = {"autocomplete": "new-password"} if part.is_password else {"autocomplete": "off", "rows": 3}
+        field.widget.attrs |= {"spellcheck": "false", **typing}
+    return fields
+
+
+def read_parts(values: dict[str, Any]) -> dict[str, str]:
+    """A secret is never shown, so an empty field for one means that it stays."""
+    shown = (part for part in list_parts() if part.name in values)
+    return {part.name: values[part.name] for part in shown if values[part.name] or not part.secret}
+
+
+def name_parts(connection: Connection | None) -> tuple[str, ...]:
+    kind = get_kind(connection.scheme) if connection else None
+    return tuple(part.name for part in (kind.parts if kind else list_parts()))
+
+
+class ConnectionForm(forms.ModelForm[Connection]):
+    url = forms.CharField(
+        label="URL",
+        max_length=2000,
+        widget=UnfoldAdminTextInputWidget({"autocomplete": "off", "spellcheck": "false"}),
+        help_text=f"Such as {list_kinds()[0].example.replace(':password', '')}. It can start with "
+        f"{', '.join(f'{kind.scheme}://' for kind in list_kinds())}",
+    )
+    password = forms.CharField(
+        required=False,
+        strip=False,
+        max_length=2000,
+        widget=UnfoldAdminPasswordWidget({"autocomplete": "new-password"}, render_value=True),
+        help_text=UNSEEN,
+    )
+
+    # The admin gives it the choices, where the user may set it.
+    role_names = forms.MultipleChoiceField(
+        label="Roles",
+        required=False,
+        widget=UnfoldAdminCheckboxSelectMultipleWidget,
+        help_text="Other roles cannot see a limited connection, or save a workflow that uses it.",
+    )
+
+    class Meta:
+        labels = {"is_limited": "Limit it to some roles"}
+        help_texts = {"name": "What workflows call it."}
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # The declared fields serve every kind, and the admin shows only some of them.
+        shown = name_parts(self.instance if self.instance.pk else None)
+        for part in list_parts():
+            if part.name not in shown:
+                self.fields.pop(part.name, None)
+            elif not part.secret:
+                self.initial[part.name] = self.instance.options.get(part.name, "")
+        if self.instance.pk:
+            self.initial["url"] = self.instance.display_url
+            self.initial["role_names"] = [role.name for role in self.instance.roles.all()]
+        if self.instance.sealed_secrets:
+            stored = "Leave this empty to keep what is stored. If you change the address, enter it again."
+            self.fields["password"].help_text = stored
+
+    def clean_role_names(self) -> list[str]:
+        names: list[str] = self.cleaned_data["role_names"]
+        if names and not self.cleaned_data.get("is_limited"):
+            raise forms.ValidationError("Switch on “Limit it to some roles”, or tick no role.")
+        return names
+
+
+ConnectionForm.declared_fields.update(
+    make_part_fields(UnfoldAdminTextareaWidget(), UnfoldAdminPasswordWidget(render_value=True))
+)

@@ -1,0 +1,104 @@
+from collections.abc import Sequence
+from typing import Any
+
+from django.db.models import QuerySet
+from django.http import HttpRequest
+
+from apps.execution.agents import LOST_AFTER, check_health, is_clock_running
+from apps.execution.models import Pulse
+from apps.execution.transitions import read_clock
+from apps.execution.web.tables import AgentTable, PulseTable, SiteAgentTable, health_badge
+from apps.runs.models import RunQuerySet
+from apps.runs.status import Status
+from apps.runs.web.parts import AllJobHistories, TenantRuns
+from apps.ui import webparts
+from apps.ui.grid import Grid
+from apps.ui.requests import TenantRequest
+from apps.workflows.agents import find_agents
+from apps.workflows.models import Agent
+
+
+class AgentGrid(Grid):
+    id = "agents"
+    title = "Agents"
+    default_sort = "name"
+    shared_page_size = 25
+
+    def __init__(self, request: HttpRequest, *, whole_page: bool = False, only: str = "") -> None:
+        super().__init__(request, whole_page=whole_page)
+        self.agents = find_agents().filter(name=only) if only else find_agents()
+        if only:
+            self.title = "Agent"
+
+    def add_details(self, records: Sequence[Any]) -> None:
+        health = check_health(records, getattr(self.request, "member", None))
+        for agent in records:
+            agent.health = health[agent.name]
+
+    def is_busy(self, record: Any) -> bool:
+        return bool(record.health.running)
+
+
+class Agents(AgentGrid):
+    request: TenantRequest
+    table_class = AgentTable
+
+    def get_queryset(self) -> QuerySet[Agent]:
+        return self.agents.open_to(self.request.tenant.pk)
+
+
+class SiteAgents(AgentGrid):
+    table_class = SiteAgentTable
+
+    def get_queryset(self) -> QuerySet[Agent]:
+        return self.agents.prefetch_related("tenants")
+
+
+class Processes(Grid):
+    """It names hosts, so it is for the site console alone."""
+
+    id = "processes"
+    title = "Workers and clocks"
+    template_name = "execution/processes.html"
+    table_class = PulseTable
+    default_sort = "kind"
+    shared_page_size = 25
+    empty_title = "No worker or clock is running"
+    empty_hint = "Start them with towpath worker and towpath beat, or both with towpath up."
+
+    def get_queryset(self) -> QuerySet[Pulse]:
+        return Pulse.objects.all()
+
+    def add_details(self, records: Sequence[Any]) -> None:
+        since = read_clock() - LOST_AFTER
+        for pulse in records:
+            pulse.is_living = pulse.seen_at > since
+
+    def get_context(self) -> dict[str, Any]:
+        running = is_clock_running()
+        look = ("online", "The clock is running") if running else ("lost", "The clock is not running")
+        return {**super().get_context(), "is_clock_running": running, "clock": health_badge(*look)}
+
+
+class AgentRuns(TenantRuns):
+    is_exportable = False
+    empty_title = "Nothing has run on this agent"
+    empty_hint = "A workflow is pinned to it by the key agent in its definition."
+
+    def __init__(self, request: HttpRequest, agent: str) -> None:
+        super().__init__(request)
+        self.agent = agent
+
+    def get_runs(self) -> RunQuerySet:
+        return super().get_runs().filter(agent=self.agent).exclude(status=Status.SKIPPED)
+
+
+class SiteAgentRuns(AgentRuns, AllJobHistories):
+    table_class = AllJobHistories.table_class
+    filterset_class = AllJobHistories.filterset_class
+
+    def get_runs(self) -> RunQuerySet:
+        return AllJobHistories.get_runs(self).filter(agent=self.agent).exclude(status=Status.SKIPPED)
+
+
+webparts.register(webparts.WebPart(Agents.title, Agents))

@@ -1,0 +1,97 @@
+"""The shapes of the dashboard's figures and of tables, for the API's description."""
+
+from typing import Any
+
+from drf_spectacular.utils import PolymorphicProxySerializer, extend_schema_serializer
+from rest_framework import serializers
+
+from apps.locks.api.serializers import LockSerializer
+from apps.ops.retention import MAX_KEPT_DAYS
+from apps.runs.api.serializers import RowsSerializer
+from apps.runs.status import Status
+from apps.ui.api.base import InputSerializer
+
+
+class FiguresSerializer(serializers.Serializer[Any]):
+    received = serializers.IntegerField()
+    ingested = serializers.IntegerField()
+    skipped = serializers.IntegerField()
+    failed = serializers.IntegerField()
+    rate = serializers.FloatField(allow_null=True, help_text="Ingested divided by received.")
+
+
+class TotalSerializer(FiguresSerializer):
+    failed_workflows = serializers.IntegerField()
+
+
+class BarSerializer(FiguresSerializer):
+    start = serializers.DateTimeField()
+
+
+class SourceLineSerializer(TotalSerializer):
+    source = serializers.CharField(allow_null=True)  # type: ignore[assignment]
+    kind = serializers.CharField(allow_null=True)
+    category = serializers.CharField()
+    last_failed_run = serializers.IntegerField(allow_null=True)
+
+
+class WorkflowLineSerializer(FiguresSerializer):
+    workflow = serializers.CharField()
+    sources = serializers.ListField(child=serializers.CharField())
+    targets = serializers.ListField(child=serializers.CharField())
+    data_type = serializers.CharField()
+    last_active = serializers.DateTimeField(allow_null=True)
+    failed_runs = serializers.IntegerField()
+    last_failed_run = serializers.IntegerField(allow_null=True)
+
+
+@extend_schema_serializer(many=False)
+class DashboardSerializer(serializers.Serializer[Any]):
+    start = serializers.DateTimeField()
+    end = serializers.DateTimeField()
+    total = TotalSerializer()
+    chart = BarSerializer(many=True)
+    results = PolymorphicProxySerializer(
+        component_name="DashboardLine",
+        serializers=[SourceLineSerializer, WorkflowLineSerializer],
+        resource_type_field_name=None,
+        many=True,
+    )
+    next = serializers.URLField(allow_null=True)
+
+
+class TableSerializer(serializers.Serializer[Any]):
+    id = serializers.CharField()
+    name = serializers.CharField()
+    written_by = serializers.ListField(child=serializers.CharField())
+    read_by = serializers.ListField(child=serializers.CharField())
+    loaded_at = serializers.DateTimeField(allow_null=True)
+
+
+class TableDetailSerializer(TableSerializer):
+    locks = LockSerializer(many=True)
+
+
+class LoadSerializer(serializers.Serializer[Any]):
+    run = serializers.IntegerField()
+    node = serializers.IntegerField()
+    path = serializers.CharField()
+    status = serializers.ChoiceField(Status.choices)
+    finished_at = serializers.DateTimeField(allow_null=True)
+    rows = RowsSerializer()
+
+
+def _take_days() -> serializers.IntegerField:
+    return serializers.IntegerField(
+        min_value=1,
+        max_value=MAX_KEPT_DAYS,
+        allow_null=True,
+        required=False,
+        help_text="null keeps for ever.",
+    )
+
+
+class RetentionSerializer(InputSerializer):
+    keep_runs_days = _take_days()
+    keep_logs_days = _take_days()
+    keep_rejects_days = _take_days()

@@ -1,0 +1,145 @@
+from collections.abc import Sequence
+from typing import Any
+
+from django.db.models import QuerySet
+from drf_spectacular.utils import extend_schema
+from rest_framework import viewsets
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.views import APIView
+
+from apps.core.errors import Invalid
+from apps.locks.api.serializers import LockSerializer
+from apps.locks.models import Lock
+from apps.locks.waits import find_holders
+from apps.monitoring import lineage
+from apps.monitoring.api.serializers import (
+    DashboardSerializer,
+    LoadSerializer,
+    RetentionSerializer,
+    TableDetailSerializer,
+    TableSerializer,
+)
+from apps.monitoring.figures import Figures, Line, MemberDashboard
+from apps.monitoring.models import NO_SOURCE
+from apps.monitoring.rollups import fold_changes
+from apps.monitoring.web.filters import TableFilterSet
+from apps.monitoring.web.forms import DashboardForm
+from apps.ops.retention import set_retention
+from apps.permissions.api.authentication import get_member
+from apps.runs.models import COUNT_FIELDS
+from apps.ui.api.base import read
+from apps.ui.api.schema import describe_form
+from apps.workflows.models import TableUse
+
+
+def _present(figures: Figures, *more: str) -> dict[str, Any]:
+    names = (*more, "received", "ingested", "skipped", "failed", "rate")
+    return {name: getattr(figures, name) for name in names}
+
+
+def _present_line(line: Line) -> dict[str, Any]:
+    if line.workflow_id:
+        about = {"workflow": line.name, "sources": sorted(line.sources)}
+        figures = _present(line, "targets", "data_type", "last_active", "failed_runs")
+        return {**about, **figures, "last_failed_run": line.last_failure or None}
+    return {
+        "source": line.name if line.tenant else None,
+        "kind": None if line.name == NO_SOURCE else line.kind.title,
+        "category": line.kind.category,
+        **_present(line, "failed_workflows"),
+        "last_failed_run": line.last_failure or None,
+    }
+
+
+class MonitoringViewSet(viewsets.ViewSet):
+    @extend_schema(
+        summary="Get the dashboard's figures",
+        parameters=describe_form(DashboardForm),
+        responses=DashboardSerializer,
+    )
+    def list(self, request: Request) -> Response:
+        member = get_member(request)
+        form = DashboardForm(request.query_params, member.tenant.zone)
+        if unknown := [key for key in request.query_params if key not in form.fields]:
+            raise Invalid(f"{unknown[0]}: Unknown. The keys are: {', '.join(form.fields)}.")
+        if problems := form.list_problems():
+            raise Invalid(" ".join(problems))
+        fold_changes()
+        period, source = form.make_period(), form.cleaned_data["source"]
+        dashboard = MemberDashboard(member, period, source)
+        lines = form.list_lines(dashboard, form.cleaned_data["by"] or ("workflow" if source else "source"))
+        dashboard.add_details(lines)
+        return Response(
+            {
+                "start": period.edges[0].astimezone(period.zone),
+                "end": period.edges[-1].astimezone(period.zone),
+                "total": _present(dashboard.sum_up(), "failed_workflows"),
+                "chart": [_present(bar, "start") for bar in dashboard.list_bars()],
+                "results": [_present_line(line) for line in lines],
+                "next": None,
+            }
+        )
+
+
+class TableViewSet(viewsets.GenericViewSet[TableUse]):
+    filterset_class = TableFilterSet
+    lookup_field = "identity"
+    lookup_value_regex = "[0-9a-f]{64}"
+
+    def get_queryset(self) -> QuerySet[TableUse]:
+        return lineage.find_tables(get_member(self.request)).order_by("name")
+
+    def _present(self, tables: Sequence[TableUse]) -> Sequence[dict[str, Any]]:
+        found = lineage.trace(get_member(self.request), tables)
+        return [
+            {
+                "id": table.identity,
+                "name": table.name,
+                "written_by": [*found[table.identity].writers],
+                "read_by": [*found[table.identity].readers],
+                "loaded_at": (load := found[table.identity].last_load) and load.finished_at,
+            }
+            for table in tables
+        ]
+
+    @extend_schema(summary="List the tables that workflows use", responses=TableSerializer(many=True))
+    def list(self, request: Request) -> Response:
+        page = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
+        return self.get_paginated_response(self._present(page))
+
+    @extend_schema(summary="Get a table, with its locks", responses=TableDetailSerializer)
+    def retrieve(self, request: Request, identity: str) -> Response:
+        member, table = get_member(request), self.get_object()
+        locks = [*Lock.objects.restrict(member).filter(key=table.lock_key)]
+        shown = LockSerializer(locks, many=True, context={"waits": find_holders(member, locks)}).data
+        return Response({**self._present([table])[0], "locks": shown})
+
+    @extend_schema(summary="List a table's loads", responses=LoadSerializer(many=True))
+    @action(detail=True)
+    def loads(self, request: Request, identity: str) -> Response:
+        loads: Any = lineage.find_loads(get_member(request), self.get_object().identity).order_by("-pk")
+        page: Any = self.paginate_queryset(loads)
+        return self.get_paginated_response(
+            [
+                {
+                    "run": node.run_id,
+                    "node": node.pk,
+                    **{name: getattr(node, name) for name in ("path", "status", "finished_at")},
+                    "rows": {name: getattr(node, name) for name in COUNT_FIELDS},
+                }
+                for node in page
+            ]
+        )
+
+
+class RetentionView(APIView):
+    @extend_schema(summary="Get the retention", responses=RetentionSerializer)
+    def get(self, request: Request) -> Response:
+        return Response(RetentionSerializer(get_member(request).tenant).data)
+
+    @extend_schema(summary="Change the retention", request=RetentionSerializer, responses=RetentionSerializer)
+    def patch(self, request: Request) -> Response:
+        tenant = set_retention(member=get_member(request), **read(RetentionSerializer, request.data))
+        return Response(RetentionSerializer(tenant).data)

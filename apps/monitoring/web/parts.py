@@ -1,0 +1,198 @@
+import json
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import urlencode
+
+from django.core.paginator import Paginator
+from django.db.models import Min, QuerySet
+from django.http import HttpRequest
+from django.utils import timezone
+
+from apps.execution.agents import check_health, is_clock_running
+from apps.execution.web.tables import health_badge
+from apps.monitoring import lineage
+from apps.monitoring.figures import Bar, Dashboard, Line, MemberDashboard, SiteDashboard
+from apps.monitoring.models import Share
+from apps.monitoring.rollups import fold_changes
+from apps.monitoring.sources import CATEGORIES
+from apps.monitoring.web.filters import TableFilterSet
+from apps.monitoring.web.forms import PERIODS, DashboardForm
+from apps.monitoring.web.tables import TableTable
+from apps.nodes.models import Node
+from apps.runs.models import RunQuerySet
+from apps.runs.web.parts import TenantRuns
+from apps.ui import webparts
+from apps.ui.grid import Grid
+from apps.ui.panels import IDLE_REFRESH_SECONDS, Panel
+from apps.ui.requests import TenantRequest
+from apps.ui.sites import tenant_url
+from apps.workflows.agents import find_agents
+from apps.workflows.models import TableUse
+
+REFRESH_SECONDS = 15
+# The columns that sort, by the line's attribute.
+NUMBERS = {
+    "received": "Received",
+    "ingested": "Ingested",
+    "skipped": "Skipped",
+    "failed": "Failed",
+    "rate": "Ingested rate",
+}
+
+
+class Monitoring(Panel):
+    """The chart, and under it the table."""
+
+    request: TenantRequest
+    id = "monitoring"
+    title = "Monitoring"
+    template_name = "monitoring/dashboard.html"
+
+    def __init__(self, request: HttpRequest, *, whole_page: bool = False, source: str = "") -> None:
+        super().__init__(request, whole_page=whole_page)
+        self.source = source
+        zone = timezone.get_current_timezone()
+        self.form = DashboardForm(self.get_state(), zone, self.prefix.removesuffix("-") or None)
+
+    def make_dashboard(self) -> Dashboard:
+        return MemberDashboard(self.request.member, self.form.make_period(), self.source)
+
+    def read(self, name: str) -> str:
+        return self.request.GET.get(self.prefix + name, "")
+
+    def get_context(self) -> dict[str, Any]:
+        problems, asked = self.form.list_problems(), self.form.cleaned_data
+        by = "workflow" if self.source else asked.get("by") or "source"
+        context = {"asked": asked, "by": by, "periods": PERIODS, "categories": CATEGORIES}
+        if problems:
+            return {**context, "problems": problems}
+        fold_changes()  # The clock does this too, but it may be down, or a tick away.
+        dashboard = self.make_dashboard()
+        lines = self._sort(self.form.list_lines(dashboard, by))
+        page = Paginator(lines, 50 if self.whole_page else 10).get_page(self.read("page"))
+        dashboard.add_details(page)
+        is_hidden = self.read("chart") == "hidden"
+        return {
+            **context,
+            **({} if is_hidden else _describe_chart(dashboard.list_bars(), dashboard.period.is_hourly)),
+            "chart_url": self.url_with(chart=None if is_hidden else "hidden"),
+            "names_tenants": dashboard.names_tenants,
+            "total": dashboard.sum_up(),
+            "headings": [self._describe_heading(name, title) for name, title in NUMBERS.items()],
+            "rows": [(line, *self._link(line)) for line in page],
+            "page": page,
+            "previous_url": page.has_previous() and self.url_with(page=page.number - 1),
+            "next_url": page.has_next() and self.url_with(page=page.number + 1),
+            "is_filtered": any(asked[name] for name in ("q", "failures", "category")),
+            "clear_url": self.url_with(q=None, failures=None, category=None, page=None),
+            "refresh_seconds": REFRESH_SECONDS,
+        }
+
+    def _sort(self, lines: list[Line]) -> list[Line]:
+        key = self.read("sort")
+        if (name := key.removeprefix("-")) not in NUMBERS:
+            return lines
+        sign = 1 if key == name else -1
+        return sorted(lines, key=lambda one: (getattr(one, name) is None, sign * (getattr(one, name) or 0)))
+
+    def _describe_heading(self, name: str, title: str) -> tuple[str, str, str]:
+        """Clicks go from descending to ascending, and back to failures first."""
+        turns = {f"-{name}": ("descending", name), name: ("ascending", None)}
+        direction, following = turns.get(self.read("sort"), ("", f"-{name}"))
+        return title, direction, self.url_with(sort=following, page=None)
+
+    def _link(self, line: Line) -> tuple[str, str]:
+        """The addresses of the next level down, for the same period, and of the latest failed run."""
+        if line.tenant is None:
+            return "", ""
+        asked, slug = self.form.cleaned_data, line.tenant.slug
+        names = ("period", "start", "end") if asked["period"] == "custom" else ("period",)
+        query = {name: asked[name] for name in names}
+        if self.source:
+            query["source"] = self.source
+        page = tenant_url(slug, "monitored_workflow" if line.workflow_id else "source", line.name)
+        failure = tenant_url(slug, "run", line.last_failure) if line.last_failure else ""
+        return f"{page}?{urlencode(query)}", failure and failure + ("?view=errors" if line.failed else "")
+
+
+class SiteMonitoring(Monitoring):
+    def make_dashboard(self) -> Dashboard:
+        return SiteDashboard(self.form.make_period())
+
+
+def _describe_chart(bars: list[Bar], is_hourly: bool) -> dict[str, Any]:
+    # The zone's name tells apart the two readings of the hour in which clocks go back.
+    short, full = ("%H:%M", "%Y-%m-%d %H:%M %Z") if is_hourly else ("%b %d", "%a %Y-%m-%d")
+    titles = [bar.start.strftime(full) for bar in bars]
+    series = {name: [getattr(bar, name) for bar in bars] for name in NUMBERS}
+    chart = {"labels": [bar.start.strftime(short) for bar in bars], "titles": titles, **series}
+    return {"chart": json.dumps(chart), "bars": list(zip(titles, bars, strict=True))}
+
+
+class Health(Panel):
+    """For the site console."""
+
+    id = "health"
+    title = "Health"
+    template_name = "monitoring/health.html"
+
+    def get_context(self) -> dict[str, Any]:
+        agents = check_health(find_agents(), None)
+        workers, now = sum(one.workers for one in agents.values()), timezone.now()
+        clock = ("online", "Running") if is_clock_running() else ("lost", "Not running")
+        return {
+            "clock": health_badge(*clock),
+            "workers": health_badge("online", f"{workers} online")
+            if workers
+            else health_badge("lost", "None"),
+            "unserved": [
+                health_badge("lost", f"{name} has no worker")
+                for name, one in agents.items()
+                if workers and not one.workers and (one.queued or one.seen_at)
+            ],
+            "running": sum(one.running for one in agents.values()),
+            "places": sum(one.concurrency for one in agents.values()),
+            "queued": sum(one.queued for one in agents.values()),
+            "wait": (oldest := Node.objects.filter(ready_at__lte=now).aggregate(at=Min("ready_at"))["at"])
+            and now - oldest,
+            "refresh_seconds": IDLE_REFRESH_SECONDS,
+        }
+
+
+class CountedRuns(TenantRuns):
+    """The runs behind one line of the dashboard."""
+
+    is_exportable = False
+    empty_title = "No run ended in this period"
+    empty_hint = "Go back to Monitoring and choose a longer one."
+
+    def __init__(self, request: HttpRequest, shares: QuerySet[Share]) -> None:
+        super().__init__(request, whole_page=True)
+        self.shares = shares
+
+    def get_runs(self) -> RunQuerySet:
+        return super().get_runs().filter(pk__in=self.shares.values("run_id"))
+
+
+class Tables(Grid):
+    request: TenantRequest
+    id = "tables"
+    title = "Tables"
+    table_class = TableTable
+    filterset_class = TableFilterSet
+    default_sort = "name"
+    empty_title = "No table has been written or read yet"
+    empty_hint = "Run a workflow, and its tables appear here."
+    no_match_title = "No tables found"
+
+    def get_queryset(self) -> QuerySet[TableUse]:
+        return lineage.find_tables(self.request.member)
+
+    def add_details(self, records: Sequence[Any]) -> None:
+        found = lineage.trace(self.request.member, records)
+        for table in records:
+            table.lineage = found[table.identity]
+
+
+webparts.register(webparts.WebPart(Monitoring.title, Monitoring))
+webparts.register(webparts.WebPart(Tables.title, Tables))

@@ -1,0 +1,145 @@
+from typing import Any
+
+from drf_spectacular.utils import extend_schema_field
+from rest_framework import serializers
+
+from apps.nodes.metrics.flat import Metric
+from apps.nodes.metrics.running_tasks import name_worker
+from apps.nodes.models import FileOperation, LogLine, Node
+from apps.nodes.rejects import Cause
+from apps.runs.api.serializers import TrackedSerializer
+
+
+class LoopSerializer(serializers.Serializer[Any]):
+    iterations = serializers.IntegerField(allow_null=True)
+    started = serializers.IntegerField()
+    failures = serializers.IntegerField()
+    retries = serializers.IntegerField()
+
+
+class NodeSerializer(TrackedSerializer):
+    trace = serializers.SerializerMethodField(help_text="For those who may view objects.")
+    worker = serializers.SerializerMethodField(help_text="An alias, unless you are a site admin.")
+    loop = serializers.SerializerMethodField(help_text="A loop's counts.")
+
+    class Meta:
+        model = Node
+        fields = [
+            *("id", "parent", "step", "kind", "path", "depth", "iteration", "label", "attempt", "previous"),
+            *("is_current", "is_automatic", *TrackedSerializer.Meta.fields),
+            *("watermark_before", "watermark_after", "skip_reason", "activity", "worker", "trace"),
+            "waits_for",
+            *("name", "loop"),
+        ]
+
+    def get_worker(self, node: Node) -> str:
+        return name_worker(node.worker, show_host=self.context.get("show_host", False))
+
+    @extend_schema_field(LoopSerializer(allow_null=True))
+    def get_loop(self, node: Node) -> dict[str, int | None] | None:
+        if (tally := self.context.get("tallies", {}).get(node.pk)) is None:
+            return None
+        counts = {"iterations": node.iterations, "started": node.iterations_started}
+        return {**counts, "failures": tally.failures, "retries": tally.retries}
+
+    def get_trace(self, node: Node) -> str | None:
+        types = f"{node.run.type_id} {node.nested_types}"
+        return node.trace if self.context["member"].may_all("view_objects", types) else None
+
+
+class LogLineSerializer(serializers.ModelSerializer[LogLine]):
+    step = serializers.CharField(source="node.path", allow_null=True)
+    level = serializers.SerializerMethodField()
+
+    class Meta:
+        model = LogLine
+        fields = ["id", "at", "node", "step", "level", "message"]
+
+    def get_level(self, line: LogLine) -> str:
+        return line.get_level_display().lower()
+
+
+class CauseSerializer(serializers.Serializer[list[Cause]]):
+    step = serializers.CharField()
+    code = serializers.CharField()
+    column = serializers.CharField()
+    reason = serializers.CharField()
+    rows = serializers.IntegerField()
+
+
+class MetricSerializer(serializers.Serializer[Any]):
+    workflow = serializers.CharField()
+    step = serializers.CharField()
+    node = serializers.IntegerField()
+    executions = serializers.IntegerField()
+    started_at = serializers.DateTimeField(allow_null=True)
+    finished_at = serializers.DateTimeField(allow_null=True)
+    duration_seconds = serializers.SerializerMethodField()
+    extracted = serializers.IntegerField()
+    loaded = serializers.IntegerField()
+    status = serializers.CharField()
+    watermark = serializers.CharField()
+    warning = serializers.CharField()
+    error = serializers.CharField()
+
+    def get_duration_seconds(self, metric: Metric) -> float | None:
+        return None if metric.duration is None else metric.duration.total_seconds()
+
+
+class FileOperationSerializer(serializers.ModelSerializer[Any]):
+    step = serializers.CharField(source="node.path")
+
+    class Meta:
+        model = FileOperation
+        fields = [
+            "id",
+            "at",
+            "node",
+            "step",
+            "operation",
+            "connection",
+            "path",
+            "destination",
+            "bytes",
+            "rows",
+        ]
+
+
+class TaskSerializer(serializers.Serializer[Any]):
+    run = serializers.IntegerField(source="node.run_id")
+    workflow = serializers.CharField(source="node.run.workflow_name")
+    node = serializers.IntegerField(source="node.pk")
+    step = serializers.CharField(source="node.path")
+    activity = serializers.CharField(source="node.activity")
+    started_at = serializers.DateTimeField(allow_null=True)
+    extracted = serializers.IntegerField(source="node.received")
+    loaded = serializers.IntegerField(source="node.loaded")
+    rows_per_second = serializers.IntegerField(allow_null=True)
+    worker = serializers.CharField()
+
+
+class ErrorCountSerializer(serializers.Serializer[Any]):
+    code = serializers.CharField()
+    counts = serializers.CharField(help_text="What is counted: steps or rows.")
+    count = serializers.IntegerField()
+    node = serializers.IntegerField()
+    step = serializers.CharField()
+    column = serializers.CharField()
+    message = serializers.CharField()
+
+
+class ErrorCountsSerializer(serializers.Serializer[Any]):
+    results = ErrorCountSerializer(many=True)
+    next = serializers.URLField(allow_null=True)
+    is_partial = serializers.BooleanField(help_text="Not every rejected row was counted.")
+
+
+class RejectSerializer(serializers.Serializer[Any]):
+    step = serializers.CharField()
+    file = serializers.CharField()
+    line = serializers.IntegerField(allow_null=True)
+    column = serializers.CharField()
+    value = serializers.CharField(allow_null=True)
+    code = serializers.CharField()
+    reason = serializers.CharField()
+    row = serializers.DictField(child=serializers.CharField(allow_null=True))

@@ -1,0 +1,54 @@
+"""Running tasks: the nodes that a worker holds at this moment."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from django.db.models import QuerySet
+from django.utils.crypto import salted_hmac
+
+from apps.nodes.metrics.flat import UNSHOWN_FIELDS
+from apps.nodes.models import Kind, Node
+from apps.runs.status import Status
+
+ACTIVITIES = {
+    "extracting": "Extracting",
+    "loading": "Loading",
+    "sql": "SQL",
+    "file": "File operation",
+    "script": "Script",
+}
+
+
+@dataclass(frozen=True)
+class Task:
+    node: Node
+    activity: str
+    started_at: datetime | None
+    elapsed: timedelta | None
+    rows_per_second: int | None  # on average since it started
+    worker: str
+
+
+def find_running(nodes: QuerySet[Node]) -> QuerySet[Node]:
+    # Held nodes are few and have an index of their own, which the subquery makes the database use.
+    held = Node.objects.filter(lease_until__isnull=False).order_by().values("pk")
+    running = nodes.filter(pk__in=held).select_related("run", "tenant")
+    return running.defer(*UNSHOWN_FIELDS, "run__trace").order_by("id")
+
+
+def describe_task(node: Node, *, show_host: bool) -> Task:
+    elapsed, rows = node.elapsed, max(node.received, node.loaded)
+    rate = round(rows / elapsed.total_seconds()) if rows and elapsed and elapsed > timedelta() else None
+    if node.status == Status.STOPPING:
+        activity = "Stopping"
+    else:
+        otherwise = {Kind.LOOP: "Listing items", Kind.PROBE: "Checking for work"}.get(node.kind, "Starting")
+        activity = ACTIVITIES.get(node.activity, otherwise)
+    return Task(node, activity, node.started_at, elapsed, rate, name_worker(node.worker, show_host=show_host))
+
+
+def name_worker(worker: str, *, show_host: bool) -> str:
+    """A worker's name holds its host's. A tenant gets an alias, which still tells workers apart."""
+    if show_host or not worker:
+        return worker
+    return f"worker-{salted_hmac('worker alias', worker).hexdigest()[:6]}"

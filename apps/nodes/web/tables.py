@@ -1,0 +1,154 @@
+"""The hierarchy's rows. A template would take most of a second over the thousand that a search can show."""
+
+from collections.abc import Iterable
+from datetime import date, datetime
+from functools import cache
+
+from django.template.defaultfilters import pluralize
+from django.urls import reverse
+from django.utils import timezone
+from django.utils.html import format_html
+from django.utils.safestring import SafeString, mark_safe
+
+from apps.core.formats import format_duration
+from apps.nodes.metrics.hierarchy import Row
+from apps.nodes.models import Kind, Node
+from apps.permissions.models import Member
+from apps.runs.models import Run
+from apps.runs.templatetags.runs import status_badge
+from apps.ui.templatetags.ui import icon
+from apps.workflows.models import Workflow
+
+HEADINGS = (
+    *("Status", "Name", "Step", "Loop", "Attempt", "Started", "Finished", "Duration"),
+    *("Extracted", "Loaded", "Execution Path"),
+)
+ICONS = {
+    "copy": "move_down",
+    "sql": "database",
+    "file": "draft",
+    "check": "rule",
+    "http": "language",
+    Kind.EXTERNAL: "open_in_new",
+    Kind.GROUP: "folder",
+    Kind.LOOP: "repeat",
+    Kind.WORKFLOW: "account_tree",
+    Kind.QUEUE: "outbound",
+    Kind.HANDLER: "emergency_home",
+}
+NODE_ROW = (
+    '<tr id="hierarchy-{key}" class="{look}"><td>{status}</td>'
+    '<td><div class="tp-twig" style="--tp-depth: {depth}">{fold}{symbol}'
+    '<button type="button" data-node="{pk}" title="{hint}">{name}</button>{error}'
+    '<small title="{aside}">{aside}</small></div></td>'
+    "<td>{step}</td><td>{loop}</td><td>{attempt}</td><td>{started}</td><td>{finished}</td>"
+    '<td>{duration}</td><td>{received}</td><td>{loaded}</td><td title="{path}">{path}</td></tr>'
+)
+HEADING_ROW = (
+    '<tr id="hierarchy-{}"><td>{}</td><td colspan="10">'
+    '<div class="tp-twig" style="--tp-depth: {}">{}</div></td></tr>'
+)
+
+_badge, _icon = cache(status_badge), cache(icon)
+
+
+def find_day(run: Run) -> date:
+    return timezone.localdate(run.started_at or run.queued_at)
+
+
+def format_clock(moment: datetime | None, day: date) -> str:
+    """The time of day, which leaves room for the other columns, and how many days after `day` it is."""
+    if moment is None:
+        return ""
+    local = timezone.localtime(moment)
+    days = (local.date() - day).days
+    text = f"{local:%H:%M:%S}" + (f" {days:+}d" if days else "")
+    return format_html(
+        '<time datetime="{0}" title="{0}">{1}</time>', local.isoformat(timespec="seconds"), text
+    )
+
+
+def draw_rows(rows: Iterable[Row], run: Run, member: Member) -> SafeString:
+    shown = list(rows)
+    callees = {row.node.callee_id for row in shown if row.node and row.node.callee_id}
+    visible = Workflow.objects.restrict(member, "view").filter(versions__in=callees)
+    editors = {
+        pk: reverse(
+            "tenant:edit_workflow" if member.may("view_objects", type) else "tenant:workflow", args=[name]
+        )
+        for pk, name, type in visible.values_list("versions", "name", "type")
+    }
+    base, day = reverse("tenant:run", args=[run.pk]), find_day(run)
+    drawn = (
+        _draw_node(row, row.node, base, editors, day) if row.node else _draw_heading(row) for row in shown
+    )
+    return mark_safe("".join(drawn))
+
+
+def _draw_heading(row: Row) -> str:
+    failures = ""
+    if row.failures:
+        failures = format_html('<span class="tp-status tp-bad">{} failed</span>', f"{row.failures:,}")
+    return format_html(HEADING_ROW, row.key, failures, row.depth, _draw_fold(row, row.title, row.title))
+
+
+def _draw_fold(row: Row, name: str, text: str = "") -> str:
+    if not row.can_open:
+        return mark_safe('<span class="tp-fold"></span>')
+    return format_html(
+        '<button class="tp-fold" name="hierarchy-{}" value="{}" aria-expanded="{}" aria-label="{}">'
+        "{}{}</button>",
+        *("fold" if row.is_open else "unfold", row.key, str(row.is_open).lower(), name),
+        *(_icon("chevron_right"), text),
+    )
+
+
+def _draw_node(row: Row, node: Node, base: str, editors: dict[int, str], day: date) -> str:
+    symbol, error = _icon(ICONS.get(node.kind, "terminal")), ""
+    if node.callee_id in editors:
+        link = '<a href="{0}" target="_blank" title="{1}" aria-label="{1}">{2}</a>'
+        symbol = format_html(link, editors[node.callee_id], "Open the workflow in a new tab", symbol)
+    if node.error:
+        error = format_html(
+            '<button type="button" class="tp-exception" data-details="{}nodes/{}/exception/" '
+            'aria-label="Exception of {}" title="Show the exception">{}</button>',
+            *(base, node.pk, node.path, _icon("error")),
+        )
+    return format_html(
+        NODE_ROW,
+        key=row.key,
+        look="tp-earlier" if node.is_superseded else "",
+        status=_badge(node.status),
+        depth=row.depth,
+        fold=_draw_fold(row, f"Under {node.path}"),
+        symbol=symbol,
+        pk=node.pk,
+        hint=f"{node.name} ({node.kind})",
+        name=node.name,
+        error=error,
+        aside=_describe(row, node),
+        step=node.step.lstrip(":"),
+        loop=f"{node.iteration:,}" if node.iteration else "",
+        attempt=node.attempt,
+        started=format_clock(node.started_at, day),
+        finished=format_clock(node.finished_at, day),
+        duration="" if node.elapsed is None else format_duration(node.elapsed),
+        received=f"{node.received:,}" if node.is_counted else "—",
+        loaded=f"{node.loaded:,}" if node.is_counted else "—",
+        path=node.path,
+    )
+
+
+def _describe(row: Row, node: Node) -> str:
+    if row.tally and node.iterations is not None:
+        total, failures, retries = node.iterations, row.tally.failures, row.tally.retries
+        begun = f"{node.iterations_started:,} of " if node.iterations_started < total else ""
+        return (
+            f"{begun}{total:,} iteration{pluralize(total)}, {failures:,} failure{pluralize(failures)}, "
+            f"{retries:,} retr{pluralize(retries, 'y,ies')}"
+        )
+    if node.waits_for:
+        return f"Waiting for {node.waits_for}"
+    if node.previous_id:
+        return f"{'retry' if node.is_automatic else 'restart'} of attempt {node.attempt - 1}"
+    return node.skip_reason or ("" if node.error else node.warning)

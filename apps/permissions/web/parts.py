@@ -1,0 +1,59 @@
+"""The audit trail, as a list."""
+
+from typing import Any
+
+import django_tables2 as tables
+from django.db.models import QuerySet
+from django.utils.html import format_html
+
+from apps.permissions.models import AuditEvent
+from apps.permissions.web.filters import AuditFilterSet, SiteAuditFilterSet
+from apps.ui.columns import TextColumn, TimeColumn, styled
+from apps.ui.grid import Grid
+from apps.ui.requests import TenantRequest
+
+
+class AuditTable(tables.Table):  # type: ignore[misc]
+    at = TimeColumn("When")
+    actor = TextColumn("Who")
+    channel = tables.Column("Through", attrs=styled("tp-tight"))
+    action = tables.Column("Action", attrs=styled("tp-tight"))
+    subject = tables.Column("Subject", attrs=styled("tp-wrap"))
+    details = tables.Column("Details", orderable=False, attrs=styled("tp-wrap"))
+
+    def render_details(self, value: dict[str, Any]) -> str:
+        text = ", ".join(f"{name}: {one}" for name, one in value.items())
+        return format_html('<span title="{}">{}</span>', text[:2000], text[:60] + "…" * (len(text) > 60))
+
+
+class SiteAuditTable(AuditTable):
+    tenant = TextColumn("Tenant", accessor="tenant__slug")
+
+    class Meta:
+        sequence = ("at", "tenant", "...")
+
+
+class AuditGrid(Grid):
+    id = "audit"
+    title = "Audit trail"
+    template_name = "permissions/audit.html"
+    default_sort = "-at"
+    no_match_title = "No entries found"
+
+
+class AuditTrail(AuditGrid):
+    request: TenantRequest
+    table_class = AuditTable
+    filterset_class = AuditFilterSet
+
+    def get_queryset(self) -> QuerySet[AuditEvent]:
+        self.request.member.require_admin()
+        return AuditEvent.objects.restrict(self.request.member)
+
+
+class SiteAuditTrail(AuditGrid):
+    table_class = SiteAuditTable
+    filterset_class = SiteAuditFilterSet
+
+    def get_queryset(self) -> QuerySet[AuditEvent]:
+        return AuditEvent.objects.select_related("tenant")

@@ -1,0 +1,239 @@
+from dataclasses import asdict
+from typing import Any
+
+from django.db.models import QuerySet
+from drf_spectacular.utils import extend_schema
+from rest_framework import serializers, viewsets
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from apps.core.errors import Invalid
+from apps.execution.actions.alter_table import alter_table
+from apps.execution.actions.confirmations import fingerprint_restart, fingerprint_undo
+from apps.execution.actions.delete import delete_run
+from apps.execution.actions.idempotency import is_repeat, start_once
+from apps.execution.actions.restart.preview import foresee_restart
+from apps.execution.actions.restart.service import explain_no_restart, restart_run
+from apps.execution.actions.set_range import check_range, start_range
+from apps.execution.actions.start import start_run
+from apps.execution.actions.stop import stop_run
+from apps.execution.actions.undo import preview_undo, undo_run
+from apps.locks.waits import describe_waits
+from apps.nodes.nested_workflows import reveal_errors
+from apps.permissions.actions import Action
+from apps.permissions.api.authentication import get_member
+from apps.permissions.models import Member
+from apps.runs.api.serializers import (
+    RestartPreviewSerializer,
+    RunDetailSerializer,
+    RunSerializer,
+    UndoPreviewSerializer,
+    WaitSerializer,
+)
+from apps.runs.models import Run, Scope
+from apps.runs.notes import set_note
+from apps.runs.progress import attach_progress
+from apps.runs.targets import list_targets
+from apps.runs.web.filters import RunFilterSet
+from apps.ui.api.base import InputSerializer, read
+from apps.ui.api.schema import IDEMPOTENCY_KEY, describe_filters
+from apps.workflows.api.serializers import ConfirmationSerializer, StartSerializer
+from apps.workflows.models import Workflow
+from apps.workflows.web.forms import read_change
+
+
+class NoteSerializer(InputSerializer):
+    note = serializers.CharField(allow_blank=True)
+
+
+class RestartSerializer(ConfirmationSerializer):
+    node = serializers.IntegerField(
+        min_value=1, max_value=2**63 - 1, required=False, help_text="The id of the node to restart from."
+    )
+    newest = serializers.BooleanField(default=False, help_text="Use the workflow's newest definition.")
+
+
+class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
+    serializer_class = RunSerializer
+    lookup_value_regex = "[0-9]{1,18}"
+
+    def get_queryset(self) -> QuerySet[Run]:
+        runs = Run.objects.restrict(get_member(self.request), "view").select_related("workflow", "version")
+        return runs.defer("version__source", *([] if self.detail else ["trace"]))
+
+    def filter_queryset(self, queryset: Any) -> Any:
+        if self.detail:
+            return queryset
+        query, member = self.request.query_params, get_member(self.request)
+        filters = RunFilterSet(query, queryset.history(), member=member, every_scope=True)
+        return filters.require_rows(also_known=("cursor", "limit"))
+
+    def get_serializer_context(self) -> dict[str, Any]:
+        return {**super().get_serializer_context(), "member": get_member(self.request)}
+
+    @extend_schema(summary="List runs, newest first", parameters=describe_filters(RunFilterSet))
+    def list(self, request: Request, *args: Any, **kwargs: Any) -> Response:
+        runs = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
+        reveal_errors(get_member(request), runs)
+        return self.get_paginated_response(RunSerializer(runs, many=True).data)
+
+    @extend_schema(summary="Get a run", responses=RunDetailSerializer)
+    def retrieve(self, request: Request, *args: Any, **kwargs: Any) -> Response:
+        run = self.get_object()
+        reveal_errors(get_member(request), [run])
+        shown = dict(RunSerializer(run).data)
+        attach_progress([run])
+        shown["progress_percent"] = run.progress and run.progress.percent
+        targets = list_targets(get_member(request), run)
+        shown["targets"] = targets and [asdict(target) for target in targets]
+        shown["trace"] = run.trace if get_member(request).may(Action.VIEW_OBJECTS, run.type_id) else None
+        if run.is_active:
+            shown["waits"] = [WaitSerializer(wait).data for wait in describe_waits(get_member(request), run)]
+        return Response(shown)
+
+    @extend_schema(summary="Set a run's note", request=NoteSerializer)
+    def partial_update(self, request: Request, pk: str) -> Response:
+        run, member = self.get_object(), get_member(request)
+        member.require(Action.RUN, run)
+        return Response(RunSerializer(set_note(member, run, read(NoteSerializer, request.data)["note"])).data)
+
+    @extend_schema(
+        summary="Delete a run that has ended",
+    )
+    def destroy(self, request: Request, pk: str) -> Response:
+        delete_run(member=get_member(request), run=self.get_object())
+        return Response(status=204)
+
+    @extend_schema(
+        summary="Restart a run from its failures", request=RestartSerializer, responses={202: RunSerializer}
+    )
+    @action(detail=True, methods=["post"])
+    def restart(self, request: Request, pk: str) -> Response:
+        run, body = self.get_object(), read(RestartSerializer, request.data)
+        node = (
+            run.nodes.restrict(get_member(request)).filter(pk=body["node"]).first()
+            if "node" in body
+            else None
+        )
+        if "node" in body and node is None:
+            raise Invalid(f"This run has no node {body['node']}. Its nodes/ lists them.")
+        run = restart_run(
+            member=get_member(request),
+            run=run,
+            node=node,
+            newest=body["newest"],
+            confirmation=body.get("confirmation", ""),
+        )
+        return Response(RunSerializer(run).data, status=202)
+
+    @extend_schema(
+        summary="See whether a restart is possible, and what it risks", responses=RestartPreviewSerializer
+    )
+    @restart.mapping.get
+    def preview_restart(self, request: Request, pk: str) -> Response:
+        run, member = self.get_object(), get_member(request)
+        confirmation, refusal = fingerprint_restart(run), explain_no_restart(member, run)
+        warnings = [] if refusal else foresee_restart(run, member=member).warnings
+        return Response({"refusal": refusal, "warnings": warnings, "confirmation": confirmation})
+
+    @extend_schema(
+        summary="Undo a run's loads", request=ConfirmationSerializer, responses={202: RunSerializer}
+    )
+    @action(detail=True, methods=["post"])
+    def undo(self, request: Request, pk: str) -> Response:
+        run = self.get_object()
+        run = undo_run(member=get_member(request), run=run, **read(ConfirmationSerializer, request.data))
+        return Response(RunSerializer(run).data, status=202)
+
+    @extend_schema(summary="See what an undo would change", responses=UndoPreviewSerializer)
+    @undo.mapping.get
+    def preview_undo(self, request: Request, pk: str) -> Response:
+        run = self.get_object()
+        confirmation = fingerprint_undo(run)
+        preview = preview_undo(member=get_member(request), run=run)
+        return Response(UndoPreviewSerializer(asdict(preview) | {"confirmation": confirmation}).data)
+
+    @extend_schema(summary="Stop a run", request=None)
+    @action(detail=True, methods=["post"])
+    def stop(self, request: Request, pk: str) -> Response:
+        return Response(RunSerializer(stop_run(member=get_member(request), run=self.get_object())).data)
+
+
+class ScopedStartSerializer(StartSerializer):
+    scope = serializers.ChoiceField([Scope.WORKFLOW, Scope.SINGLE_NODE, Scope.TEST], required=False)
+    step = serializers.CharField(required=False, help_text="The one step to run, or the first of several.")
+    to_step = serializers.CharField(required=False, help_text="The last step to run.")
+    date = serializers.DateField(required=False, help_text="The day that the run is for.")
+    external_id = serializers.CharField(
+        required=False, max_length=200, help_text="Your own name for the run."
+    )
+
+
+class AlterSerializer(InputSerializer):
+    connection = serializers.CharField()
+    table = serializers.CharField()
+    operation = serializers.ChoiceField(["add", "rename", "retype", "drop"])
+    column = serializers.CharField()
+    new_name = serializers.CharField(required=False)
+    type = serializers.CharField(required=False)
+    when_free = serializers.BooleanField(default=False, help_text="Queue it if the table is busy.")
+
+
+class StartViewSet(viewsets.GenericViewSet[Workflow]):
+    lookup_field = "name"
+    lookup_value_regex = "[A-Za-z0-9_.-]+"
+
+    def get_queryset(self) -> QuerySet[Workflow]:
+        return Workflow.objects.restrict(get_member(self.request), "view").select_related("version")
+
+    @extend_schema(
+        summary="Start a run",
+        parameters=[IDEMPOTENCY_KEY],
+        request=ScopedStartSerializer,
+        responses={202: RunSerializer},
+    )
+    @action(detail=True, methods=["post"])
+    def run(self, request: Request, name: str) -> Response:
+        member, workflow = get_member(request), self.get_object()
+        body = read(ScopedStartSerializer, request.data)
+        key = request.headers.get("Idempotency-Key")
+        if "range" in body and not is_repeat(member, workflow, key):
+            if others := sorted(body.keys() - {"range", "parameters"}):
+                raise Invalid(f"`range` cannot be combined with `{others[0]}`.")
+            check_range(member=member, workflow=workflow, parameters=body["parameters"], **body["range"])
+        run = start_once(
+            member=member,
+            workflow=workflow,
+            key=key,
+            request=body,
+            start=lambda: _start(member, workflow, dict(body)),
+        )
+        return Response(RunSerializer(run).data, status=202)
+
+    @extend_schema(
+        summary="Change a column of a table", request=AlterSerializer, responses={202: RunSerializer}
+    )
+    @action(detail=True, methods=["post"])
+    def alter(self, request: Request, name: str) -> Response:
+        member, workflow = get_member(request), self.get_object()
+        body = read(AlterSerializer, request.data)
+        when_free = body.pop("when_free")
+        run = alter_table(member=member, workflow=workflow, change=read_change(body), when_free=when_free)
+        return Response(RunSerializer(run).data, status=202)
+
+
+def _start(member: Member, workflow: Workflow, body: dict[str, Any]) -> Run:
+    parameters = body.pop("parameters")
+    if (window := body.pop("range", None)) is None:
+        return start_run(
+            member=member,
+            workflow=workflow,
+            parameters=parameters,
+            scope=body.get("scope", Scope.WORKFLOW),
+            first_step=body.get("step"),
+            last_step=body.get("to_step"),
+            for_date=body.get("date"),
+            external_id=body.get("external_id"),
+        )
+    return start_range(member=member, workflow=workflow, parameters=parameters, is_checked=True, **window)

@@ -1,0 +1,186 @@
+"""What narrows and sorts a list of runs: the same on pages, in the API and in exports."""
+
+from datetime import timedelta
+from typing import Any
+
+from django import forms
+from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery
+from django.utils import timezone
+
+from apps.nodes.models import FILE_SEARCH_FIELDS, NODE_SEARCH_FIELDS, FileOperation, Node
+from apps.permissions.restrict import allow_nested
+from apps.runs.models import SEARCH_FIELDS, ExecutionType, Run, Scope, Trigger
+from apps.runs.status import ACTIVE, Status
+from apps.tenants.models import Tenant
+from apps.ui import filters
+from apps.ui.filters import match_range, match_text
+from apps.ui.pagination import Total, count_rows
+from apps.workflows.models import Agent, Version, Workflow
+
+Runs = QuerySet[Run]
+
+SORT_KEYS = {
+    "id": "id",
+    "workflow": "workflow_name",
+    "started": "started_at",
+    "status": "status",
+    "duration": "duration",
+    "execution_type": "execution_type",
+    "scope": "scope",
+    "for_date": "for_date",
+    "restarts": "restarts",
+    "version": "version__number",
+    "external_id": "external_id",
+    "finished": "finished_at",
+    "note": "note",
+    "started_by": "started_by",
+    "records": "loaded",
+}
+
+
+class RunSearch(filters.SearchFilter):
+    """Also finds the words that the table shows in place of stored values."""
+
+    def __init__(self, placeholder: str) -> None:
+        super().__init__(fields=SEARCH_FIELDS, id_field="pk", placeholder=placeholder)
+
+    def match_word(self, word: str) -> Q:
+        found = super().match_word(word)
+        for field, choices in (("status", Status), ("scope", Scope), ("execution_type", ExecutionType)):
+            if values := [value for value, label in choices.choices if word.lower() in label.lower()]:
+                found |= Q((f"{field}__in", values))
+        dates = self.parent.filters["started"]
+        try:
+            day = dates.make_end().clean(word)
+        except forms.ValidationError:
+            return found
+        started_that_day: Q = dates.match((day, day))
+        return found | started_that_day | Q(for_date=day)
+
+
+class SiteRunSearch(RunSearch):
+    def match_word(self, word: str) -> Q:
+        # As a join or a subquery, this alternative would keep the others from using their indexes.
+        tenants = Tenant.objects.filter(match_text(["name", "slug"], word)).values_list("pk", flat=True)
+        return super().match_word(word) | Q(tenant__in=list(tenants))
+
+
+class ElapsedFilter(filters.DurationFilter):
+    """An active run has no duration yet. It is judged by its time so far, which is what the table shows."""
+
+    def match(self, value: Any) -> Q:
+        now = timezone.now()
+        latest, earliest = (None if end is None else now - timedelta(seconds=end) for end in value)
+        return super().match(value) | Q(match_range("started_at", earliest, latest), status__in=ACTIVE)
+
+
+class RestartedFilter(filters.ValueListFilter):
+    def match(self, value: list[str]) -> Q:
+        return Q(*(Q(restarts__gt=0) if one == "yes" else Q(restarts=0) for one in value), _connector=Q.OR)
+
+
+def _find_workflows(runs: Runs) -> QuerySet[Any]:
+    newest = runs.filter(workflow=OuterRef("pk")).order_by("-id").values("workflow_name")[:1]
+    having = Workflow.objects.annotate(shown=Subquery(newest)).filter(shown__isnull=False)
+    return having.order_by("shown").values_list("shown", "shown").distinct()
+
+
+def _find_versions(runs: Runs) -> QuerySet[Any]:
+    having = Version.objects.filter(Exists(runs.filter(version=OuterRef("pk"))))
+    return having.order_by("number").values_list("number", "number").distinct()
+
+
+def _find_tenants(runs: Runs) -> QuerySet[Any]:
+    return Tenant.objects.filter(Exists(runs.filter(tenant=OuterRef("pk")))).values_list("slug", "name")
+
+
+class RunFilterSet(filters.FilterSet):
+    q = RunSearch("Search jobs")
+    id = filters.NumberFilter("pk", column="id", label="Job ID")
+    workflow = filters.ValueListFilter(
+        "workflow_name", column="workflow", label="Workflow Name", find=_find_workflows
+    )
+    started = filters.DateRangeFilter("started_at", column="started", label="Start Date")
+    status = filters.ValueListFilter(column="status", label="Status", choices=Status.choices)
+    duration = ElapsedFilter(column="duration", label="Duration")
+    execution_type = filters.ValueListFilter(
+        column="execution_type", label="Execution Type", choices=ExecutionType.choices
+    )
+    scope = filters.ValueListFilter(column="scope", label="Run Scope", choices=Scope.choices)
+    for_date = filters.DateRangeFilter(column="for_date", label="Current Date")
+    restarted = RestartedFilter(column="restarts", label="Restarted", choices=[("yes", "Yes"), ("no", "No")])
+    version = filters.ValueListFilter(
+        "version__number",
+        column="version",
+        label="Version",
+        each=forms.IntegerField(min_value=1, max_value=2**31 - 1),
+        find=_find_versions,
+    )
+    external_id = filters.TextFilter(column="external_id", label="External ID")
+    finished = filters.DateRangeFilter("finished_at", column="finished", label="End Date")
+    parameters = filters.TextFilter(column="parameters", label="Parameters")
+    error = filters.TextFilter(column="error", label="Error")
+    note = filters.TextFilter(column="note", label="Note")
+    started_by = filters.ValueListFilter(column="started_by", label="Started By")
+    records = filters.RangeFilter("loaded", column="records", label="Records")
+
+    time = filters.TimeOfDayFilter("started_at", label="Time of day")
+    trigger = filters.ValueListFilter(label="Trigger", choices=Trigger.choices)
+    mine = filters.SwitchFilter(label="Started by me", method="filter_mine")
+    agent = filters.TextFilter(label="Agent description", method="filter_agent")
+    metrics = filters.TextFilter(label="Text in metrics", method="filter_metrics")
+    file_metrics = filters.TextFilter(label="Text in file metrics", method="filter_file_metrics")
+    all_scopes = filters.SwitchFilter(label="Other scopes", method="filter_nothing")
+    sort = filters.SortFilter(SORT_KEYS, default="-id")
+
+    def __init__(self, *args: Any, every_scope: bool = False, user_id: int | None = None, **options: Any):
+        """Unless `every_scope`, only Workflow runs show until `all_scopes` or `scope` is given."""
+        super().__init__(*args, **options)
+        self.every_scope = every_scope
+        actor = self.member.user_id if self.member else self.request and self.request.user.pk
+        self.user_id = user_id or actor
+
+    def filter_queryset(self, queryset: Runs) -> Runs:
+        self._in_any_scope = runs = super().filter_queryset(queryset)
+        chosen = self.form.cleaned_data
+        if self.every_scope or chosen.get("all_scopes") or chosen.get("scope"):
+            return runs
+        return runs.filter(scope=Scope.WORKFLOW)
+
+    def count_other_scopes(self) -> Total:
+        """How many runs `all_scopes` adds to those that the other filters find."""
+        _ = self.qs
+        others = [scope for scope in Scope.values if scope != Scope.WORKFLOW]
+        # SQLite uses the index of these runs only if its condition is spelled out.
+        return count_rows(self._in_any_scope.filter(scope__in=others).exclude(scope=Scope.WORKFLOW))
+
+    def filter_nothing(self, runs: Runs, name: str, value: bool) -> Runs:
+        return runs
+
+    def filter_mine(self, runs: Runs, name: str, value: bool) -> Runs:
+        return runs.filter(starter__in=[self.user_id]) if value else runs
+
+    def filter_agent(self, runs: Runs, name: str, text: str) -> Runs:
+        agents = Agent.objects.open_to(self.member.tenant_id) if self.member else Agent.objects.all()
+        names = agents.filter(match_text(["name", "description"], text)).values_list("name", flat=True)
+        return runs.filter(agent__in=list(names))
+
+    def filter_metrics(self, runs: Runs, name: str, text: str) -> Runs:
+        return self._having(runs, Node.objects.filter(match_text(NODE_SEARCH_FIELDS, text)))
+
+    def filter_file_metrics(self, runs: Runs, name: str, text: str) -> Runs:
+        return self._having(runs, FileOperation.objects.filter(match_text(FILE_SEARCH_FIELDS, text)))
+
+    def _having(self, runs: Runs, parts: Any) -> Runs:
+        # A visible run can have steps that are hidden, in a nested workflow of another type.
+        if self.member and not self.member.role.is_admin:
+            # The rest of `restrict` holds for the runs already, and would join them a second time.
+            types = sorted(self.member.find_types("view"))
+            parts = parts.filter(allow_nested(parts.model.ownership.node, types))
+        return runs.filter(Exists(parts.filter(run=OuterRef("pk"))))
+
+
+class SiteRunFilterSet(RunFilterSet):
+    q = SiteRunSearch("Search jobs and tenants")
+    tenant = filters.ValueListFilter("tenant__slug", column="tenant", label="Tenant", find=_find_tenants)
+    sort = filters.SortFilter({**SORT_KEYS, "tenant": "tenant__name"}, default="-id")

@@ -1,0 +1,153 @@
+from collections.abc import Sequence
+from typing import Any
+
+from django.db.models import QuerySet
+from django.http import QueryDict
+from django.template.loader import render_to_string
+from django.urls import reverse
+from django.utils.safestring import SafeString
+
+from apps.exports.services import MAX_ROWS
+from apps.nodes.nested_workflows import reveal_errors
+from apps.runs.models import Run, RunQuerySet
+from apps.runs.progress import attach_progress
+from apps.runs.web.cards import workflow_cards
+from apps.runs.web.filters import RunFilterSet, SiteRunFilterSet
+from apps.runs.web.tables import BaseRunTable, JobTable, RunTable, SiteRunTable, run_url
+from apps.ui import webparts
+from apps.ui.bulk_actions import SelectionAction
+from apps.ui.grid import Grid
+from apps.ui.pagination import count_rows
+from apps.ui.panels import BUSY_REFRESH_SECONDS, Panel
+from apps.ui.requests import TenantRequest
+
+
+class RunGrid(Grid):
+    id = "jobs"
+    template_name = "runs/grid.html"
+    table_class: type[BaseRunTable] = RunTable
+    filterset_class = RunFilterSet
+    default_sort = "-id"
+    optional_columns: Sequence[str] = (
+        *("version", "external_id", "finished", "parameters"),
+        *("error", "note", "started_by", "records"),
+    )
+    fixed_columns = ("menu", "links")
+    toolbar_filters = ("q", "all_scopes")
+    is_dense = True
+    is_exportable = True  # only if `get_export_query` can say all that `get_runs` does
+    empty_title = "No jobs have run yet"
+    no_match_title = "No jobs found"
+
+    def get_runs(self) -> RunQuerySet:
+        raise NotImplementedError
+
+    def get_queryset(self) -> QuerySet[Run]:
+        runs = self.get_runs().history().select_related("tenant", "workflow", "version")
+        return runs.defer("trace", "version__source")
+
+    def is_busy(self, record: Run) -> bool:
+        return record.is_active
+
+    def add_details(self, records: Sequence[Run]) -> None:
+        attach_progress(records)
+        reveal_errors(getattr(self.request, "member", None), records)
+
+    def get_row_url(self, record: Run) -> str:
+        return run_url(record)
+
+    def list_selection_actions(self) -> Sequence[SelectionAction]:
+        return [
+            SelectionAction(label, icon, reverse(f"{self.request.current_app}:{page}"))
+            for label, icon, page in (
+                ("Restart", "replay", "restart_runs"),
+                ("Stop", "stop", "stop_runs"),
+                ("Delete", "delete", "delete_runs"),
+            )
+        ]
+
+    def get_context(self) -> dict[str, Any]:
+        return {**super().get_context(), "other_scopes": self.filterset.count_other_scopes()}
+
+    def get_export_query(self) -> QueryDict:
+        query, state = QueryDict(mutable=True), self.get_state()
+        for name in self.filterset.list_parameters():
+            query.setlist(name, state.getlist(self.prefix + name))
+        return query
+
+    def render_choices(self, name: str) -> SafeString:
+        if name != "export":
+            return super().render_choices(name)
+        context = {
+            "query": self.get_export_query().urlencode(),
+            "columns": [one.name for one in self.table.columns if one.name not in self.fixed_columns],
+            "total": count_rows(self.filterset.qs, MAX_ROWS),
+            "on_page": len(self.get_page(self.filterset.qs, self.size, self.read("page"))),
+        }
+        return render_to_string("runs/export.html", context)
+
+
+class TenantRuns(RunGrid):
+    request: TenantRequest
+    title = "Runs"
+    empty_hint = "Press Run Now beside a workflow, and its run appears here."
+
+    def get_runs(self) -> RunQuerySet:
+        return Run.objects.restrict(self.request.member, "view")
+
+
+class Runs(TenantRuns):
+    def get_context(self) -> dict[str, Any]:
+        chosen = [name for name, _ in self.controls["workflow"].chosen]
+        cards = [
+            (
+                card,
+                self.url_with(workflow=None if chosen == [card.name] else card.name, page=None),
+                card.name in chosen,
+            )
+            for card in workflow_cards(self.request.member)
+        ]
+        return {**super().get_context(), "cards": cards}
+
+
+class RunsPart(Runs):
+    id = "runs"  # It can share a page with Processed Data Transforms.
+
+
+class ProcessedJobs(TenantRuns):
+    title = "Processed Data Transforms"
+    table_class = JobTable
+    optional_columns = ()
+
+
+class AllJobHistories(RunGrid):
+    """Every tenant's runs. It is for the site console alone, so it is no web part."""
+
+    title = "All Job Histories"
+    table_class = SiteRunTable
+    filterset_class = SiteRunFilterSet
+    empty_hint = "Every tenant’s runs appear here. Add a tenant, give it a workflow and run it."
+
+    def get_runs(self) -> RunQuerySet:
+        return Run.objects.all()
+
+
+class RunPanel(Panel):
+    """A panel on a run's page. It updates until the run has ended.
+
+    The run is read before anything that the panel shows, so the update that finds it ended is complete.
+    """
+
+    request: TenantRequest
+
+    def __init__(self, request: TenantRequest, run: Run) -> None:
+        super().__init__(request)
+        self.run = run
+
+    def get_context(self) -> dict[str, Any]:
+        refresh_seconds = BUSY_REFRESH_SECONDS if self.run.is_active else None
+        return {**super().get_context(), "run": self.run, "refresh_seconds": refresh_seconds}
+
+
+webparts.register(webparts.WebPart("Data Transform Jobs", ProcessedJobs, home_position=20))
+webparts.register(webparts.WebPart(Runs.title, RunsPart))

@@ -1,0 +1,69 @@
+"""The dialogs with which a tenant's admins decide who gets in."""
+
+from typing import Any
+
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.shortcuts import get_object_or_404, redirect
+from django.urls import reverse
+from django.views.decorators.http import require_POST
+
+from apps.core.mail import can_mail
+from apps.permissions.invitations import invite, withdraw_invitation
+from apps.permissions.models import Invitation
+from apps.signin.web.forms import InviteForm, RequirementForm
+from apps.signin.web.requirements import recall_checks, set_requirement
+from apps.tenants.admin import warn_of_lost_admins
+from apps.ui.dialogs import Dialog
+from apps.ui.requests import TenantRequest
+from apps.ui.views import render_page
+
+MEMBERS = "tenant:permissions_member_changelist"
+
+
+class MembersDialog(Dialog):
+    request: TenantRequest
+
+    def dispatch(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponseBase:
+        self.request.member.require_admin()
+        return super().dispatch(request, *args, **kwargs)
+
+    def get_context(self) -> dict[str, Any]:
+        return {"trail": [("Members", reverse(MEMBERS))]}
+
+
+class Invite(MembersDialog):
+    title = "Invite someone"
+    verb = "Invite"
+
+    def make_form(self, data: Any) -> InviteForm:
+        return InviteForm(data, self.request.tenant)
+
+    def act(self, form: Any) -> HttpResponse:
+        sent = invite(member=self.request.member, **form.cleaned_data)
+        link = self.request.build_absolute_uri(sent.link)
+        context = {"title": self.title, "sent": sent, "link": link, "can_mail": can_mail()}
+        return render_page(self.request, "signin/invited.html", context | self.get_context())
+
+
+class Require(MembersDialog):
+    title = "Sign-in rule"
+    verb = "Save"
+
+    def make_form(self, data: Any) -> RequirementForm:
+        return RequirementForm(data, self.request.tenant)
+
+    def act(self, form: Any) -> HttpResponse:
+        with warn_of_lost_admins(self.request, [self.request.tenant]):
+            set_requirement(member=recall_checks(self.request), requirement=form.cleaned_data["requirement"])
+        messages.success(self.request, "The sign-in rule was saved.")
+        return redirect(MEMBERS)
+
+
+@require_POST
+def withdraw(request: Any, pk: int) -> HttpResponse:
+    request.member.require_admin()
+    invitation = get_object_or_404(Invitation.objects.restrict(request.member), pk=pk)
+    withdraw_invitation(member=request.member, invitation=invitation)
+    messages.success(request, f"The invitation to {invitation} was withdrawn.")
+    return redirect(MEMBERS)

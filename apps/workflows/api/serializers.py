@@ -1,0 +1,178 @@
+from typing import Any
+
+from drf_spectacular.utils import extend_schema_field
+from rest_framework import serializers
+
+from apps.permissions.actions import Action
+from apps.runs.api.serializers import RunSerializer
+from apps.ui.api.base import InputSerializer
+from apps.workflows.keep_or_reset import ANSWERS
+from apps.workflows.models import Schedule, Version, Watermark, Workflow
+
+
+class ScheduleSerializer(serializers.ModelSerializer[Schedule]):
+    workflow = serializers.CharField(source="workflow.name")
+    every = serializers.CharField(source="rule.every", default=None, allow_null=True)
+    cron = serializers.CharField(source="rule.cron", default=None, allow_null=True)
+    enabled = serializers.BooleanField(source="is_enabled")
+
+    class Meta:
+        model = Schedule
+        fields = ["workflow", "every", "cron", "words", "time_zone", "enabled", "next_slot", "last_slot"]
+
+
+class SwitchSerializer(InputSerializer):
+    enabled = serializers.BooleanField()
+
+
+class WorkflowSerializer(serializers.ModelSerializer[Workflow]):
+    version = serializers.IntegerField(source="version.number", allow_null=True)
+    schedule = ScheduleSerializer(allow_null=True)
+    last_run = serializers.SerializerMethodField()
+    managed = serializers.BooleanField(source="managed_from", help_text="Whether it was applied from files.")
+
+    class Meta:
+        model = Workflow
+        fields = [
+            "name",
+            "type",
+            "description",
+            "version",
+            "source_module",
+            "managed",
+            "archived_at",
+            "schedule",
+            "checked_at",
+            "last_run",
+        ]
+
+    @extend_schema_field(RunSerializer(allow_null=True))
+    def get_last_run(self, workflow: Workflow) -> dict[str, Any] | None:
+        run = self.context["latest"][workflow.pk].run
+        return run and RunSerializer(run).data
+
+
+class WorkflowDetailSerializer(WorkflowSerializer):
+    definition = serializers.SerializerMethodField(help_text="The YAML, for those who may view objects.")
+
+    class Meta(WorkflowSerializer.Meta):
+        fields = [*WorkflowSerializer.Meta.fields, "definition"]
+
+    def get_definition(self, workflow: Workflow) -> str | None:
+        shown = self.context["member"].may(Action.VIEW_OBJECTS, workflow.type_id)
+        return workflow.version.source if shown and workflow.version else None
+
+
+class WorkflowQuerySerializer(serializers.Serializer[Any]):
+    archived = serializers.BooleanField(default=False, help_text="List the archived ones instead.")
+
+
+class VersionSerializer(serializers.ModelSerializer[Version]):
+    definition = serializers.CharField(source="source")
+    difference = serializers.SerializerMethodField(help_text="From the version before, as a unified diff.")
+
+    class Meta:
+        model = Version
+        fields = ["number", "created_at", "created_by", "definition", "difference"]
+
+    def get_difference(self, version: Version) -> str:
+        return str(self.context["differences"][version])
+
+
+class CheckSerializer(InputSerializer):
+    definition = serializers.CharField(trim_whitespace=False, help_text="The workflow, as YAML.")
+
+
+class AnswerSerializer(InputSerializer):
+    watermarks = serializers.ChoiceField(
+        ANSWERS,
+        required=False,
+        help_text="Needed if this changes what a step with a watermark loads, or where.",
+    )
+
+
+class TestSerializer(CheckSerializer, AnswerSerializer):
+    parameters = serializers.DictField(default=dict)
+
+
+class SaveSerializer(AnswerSerializer):
+    base_version = serializers.IntegerField(
+        min_value=0,
+        required=False,
+        help_text="The version that you edited. Needed if someone else saved last.",
+    )
+
+
+class RevertSerializer(SaveSerializer):
+    version = serializers.IntegerField(min_value=1, max_value=2**31 - 1)
+
+
+class ApplySerializer(CheckSerializer, SaveSerializer):
+    source_module = serializers.CharField(max_length=300, default="", allow_blank=True)
+
+
+class RangeSerializer(InputSerializer):
+    start = serializers.CharField(
+        default=None, allow_null=True, help_text="The first value inside the range."
+    )
+    end = serializers.CharField(default=None, allow_null=True, help_text="The first value after it.")
+
+
+class StartSerializer(InputSerializer):
+    parameters = serializers.DictField(default=dict)
+    range = RangeSerializer(required=False)
+
+
+class ConfirmationSerializer(InputSerializer):
+    confirmation = serializers.CharField(
+        required=False, help_text="From the preview. With it, the call is refused if that is out of date."
+    )
+
+
+class ResetQuerySerializer(InputSerializer):
+    truncate = serializers.BooleanField(default=False)
+
+
+class ResetSerializer(ResetQuerySerializer, ConfirmationSerializer):
+    pass
+
+
+class WatermarkSerializer(serializers.ModelSerializer[Watermark]):
+    step = serializers.CharField(source="stream")
+
+    class Meta:
+        model = Watermark
+        fields = ["step", "target", "column", "value", "moved_at"]
+
+
+class SetWatermarkSerializer(InputSerializer):
+    step = serializers.CharField()
+    value = serializers.CharField()
+
+
+class DoomedTableSerializer(serializers.Serializer[Any]):
+    connection = serializers.CharField()
+    table = serializers.CharField()
+    rows = serializers.IntegerField(allow_null=True)
+    problem = serializers.CharField()
+    scopes = serializers.ListField(
+        child=serializers.DictField(child=serializers.CharField()), help_text="With any, only their rows go."
+    )
+
+
+class ResetPreviewSerializer(serializers.Serializer[Any]):
+    refusal = serializers.CharField(help_text="Why it would be refused. Empty if it would not.")
+    tables = DoomedTableSerializer(many=True, help_text="What would be emptied.")
+    repeats = serializers.ListField(child=serializers.CharField(), help_text="What would get its rows twice.")
+    confirmation = serializers.CharField(help_text="Send it with the reset, to bind that to this preview.")
+
+
+class AgentSerializer(serializers.Serializer[Any]):
+    name = serializers.CharField()
+    description = serializers.CharField()
+    status = serializers.ChoiceField(["online", "lost", "offline"])
+    workers = serializers.IntegerField()
+    concurrency = serializers.IntegerField()
+    seen_at = serializers.DateTimeField(allow_null=True)
+    queued = serializers.IntegerField()
+    running = serializers.IntegerField()

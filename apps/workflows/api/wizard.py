@@ -1,0 +1,75 @@
+"""The wizard in one call. The answers go through the forms of its pages, so the rules are the same."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from drf_spectacular.utils import extend_schema
+from rest_framework.exceptions import ValidationError
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.views import APIView
+
+from apps.connections.api.serializers import AskDraftSerializer, DraftSerializer
+from apps.connections.models import Connection
+from apps.permissions.actions import Action
+from apps.permissions.api.authentication import get_member
+from apps.permissions.models import Member
+from apps.ui.api.base import read
+from apps.workflows.web.wizard.drafts import Draft
+from apps.workflows.web.wizard.forms import LoadForm
+from apps.workflows.web.wizard.kinds import find_abilities
+
+KEYS_OF_FIELDS = {"connection": "into", "rule": "schedule"}
+
+
+class DraftDefinition(APIView):
+    @extend_schema(
+        summary="Write a definition, as the wizard does",
+        request=AskDraftSerializer,
+        responses=DraftSerializer,
+    )
+    def post(self, request: Request) -> Response:
+        """A worker looks at each source to suggest its mode, key and cursor. Nothing is saved."""
+        member = get_member(request)
+        member.require_any(Action.EDIT)
+        body = read(AskDraftSerializer, request.data)
+        sources = {one.pop("name"): one for one in body["sources"]}
+        if len(sources) < len(body.pop("sources")):
+            raise ValidationError({"sources": "Name each source once."})
+        draft = _look_at_sources(member, body.pop("connection"), sources)
+        if rule := body.pop("schedule", ""):
+            body |= {"schedule": "other", "rule": rule}
+        draft.typed = {"connection": body.pop("into"), **body}
+        for table in LoadForm(member, draft).tables:
+            given = {table.add_prefix(name): value for name, value in sources[table.source].items()}
+            if sources[table.source].get("mode") == "replace":
+                given.setdefault(table.add_prefix("cursor"), "")
+            data = {name: value for name, value in table.data.items() if name != table.add_prefix("target")}
+            draft.typed |= data | given
+        LoadForm(member, draft).suggest_targets()
+        form = LoadForm(member, draft)
+        if draft.typed["connection"] not in form.targets:
+            raise ValidationError({"into": "There is no such connection that you may write to."})
+        if not form.is_valid():
+            raise ValidationError(dict(_list_errors(form)))
+        return Response(form.review())
+
+
+def _look_at_sources(member: Member, name: str, sources: dict[str, dict[str, Any]]) -> Draft:
+    connection = Connection.objects.restrict(member, Action.EDIT).filter(name=name).first()
+    if connection is None or not (key := find_abilities(connection.scheme).source_key):
+        raise ValidationError({"connection": "There is no such connection that you may read."})
+    options = {source: answers.pop("options", {}) for source, answers in sources.items()}
+    draft = Draft(name, key, connection.address.is_web, list(sources), options)
+    for source in sources:
+        if problem := draft.look_at(source, member=member, connection=connection)["problem"]:
+            raise ValidationError({f"sources.{source}": problem["message"]})
+    return draft
+
+
+def _list_errors(form: LoadForm) -> Iterator[tuple[str, list[str]]]:
+    for field, errors in form.errors.items():
+        yield KEYS_OF_FIELDS.get(field, field), list(map(str, errors))
+    for table in form.tables:
+        for field, errors in table.errors.items():
+            yield f"sources.{table.source}.{field}", list(map(str, errors))

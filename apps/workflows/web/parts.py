@@ -1,0 +1,184 @@
+from collections.abc import Sequence
+from typing import Any
+
+from django.db.models import QuerySet, Subquery
+from django.http import HttpRequest, QueryDict
+from django.urls import reverse
+
+from apps.execution.agents import is_clock_running
+from apps.nodes.nested_workflows import reveal_errors
+from apps.runs.latest import find_last_run, find_latest_runs, find_telling_runs
+from apps.runs.models import RunQuerySet
+from apps.runs.status import SUCCEEDED
+from apps.runs.web.parts import TenantRuns
+from apps.ui import webparts
+from apps.ui.bulk_actions import SelectionAction
+from apps.ui.grid import Grid
+from apps.ui.requests import TenantRequest
+from apps.ui.sites import tenant_url
+from apps.workflows.models import Schedule, Watermark, Workflow
+from apps.workflows.web.filters import SiteScheduleFilterSet, WorkflowFilterSet
+from apps.workflows.web.tables import (
+    ArchiveTable,
+    ScheduleTable,
+    SiteScheduleTable,
+    WatermarkTable,
+    WorkflowTable,
+)
+
+
+def list_switches(request: HttpRequest) -> list[SelectionAction]:
+    return [
+        SelectionAction("Switch on", "toggle_on", reverse(f"{request.current_app}:switch_on")),
+        SelectionAction("Switch off", "toggle_off", reverse(f"{request.current_app}:switch_off")),
+    ]
+
+
+class DataTransforms(Grid):
+    request: TenantRequest
+    id = "transforms"
+    title = "Data Transforms"
+    template_name = "workflows/grid.html"
+    table_class = WorkflowTable
+    filterset_class = WorkflowFilterSet
+    default_sort = "name"
+    empty_title = "No workflows yet"
+    no_match_title = "No workflows found"
+    shows_archived = False
+
+    def get_queryset(self) -> QuerySet[Workflow]:
+        member = self.request.member
+        runs = find_telling_runs(member)
+        successes = runs.filter(status__in=SUCCEEDED)
+        workflows = (
+            Workflow.objects.restrict(member, "view")
+            .filter(archived_at__isnull=not self.shows_archived)
+            .select_related("version", "schedule")
+            .defer("version__source", "version__routes")
+        )
+        return workflows.annotate(
+            last_status=Subquery(find_last_run(member).values("status")[:1]),
+            last_success_at=Subquery(successes.values("finished_at")[:1]),
+        )
+
+    def add_details(self, records: Sequence[Any]) -> None:
+        latest = find_latest_runs(self.request.member, records)
+        for workflow in records:
+            workflow.latest = latest[workflow.pk]
+        reveal_errors(self.request.member, [one.run for one in latest.values() if one.run])
+
+    def get_context(self) -> dict[str, Any]:
+        enabled = Schedule.objects.restrict(self.request.member, "view").filter(next_slot__isnull=False)
+        return {
+            **super().get_context(),
+            "clock_is_missed": not is_clock_running() and enabled.exists(),
+            "may_write": self.request.member.may("edit"),
+        }
+
+    def get_row_url(self, record: Workflow) -> str:
+        return reverse("tenant:workflow", args=[record.name])
+
+    def is_busy(self, record: Any) -> bool:
+        return record.latest.run is not None and record.latest.run.is_active
+
+
+class ArchivedWorkflows(DataTransforms):
+    id = "archived"
+    title = "Archived workflows"
+    template_name = "ui/grid.html"
+    table_class = ArchiveTable
+    empty_title = "No workflow is archived"
+    empty_hint = "Archive one from its page to take it out of use and keep its history."
+    shows_archived = True
+
+
+class Schedules(DataTransforms):
+    id = "schedules"
+    title = "Schedules"
+    template_name = "workflows/schedules.html"
+    table_class = ScheduleTable
+    default_sort = "next"
+    empty_title = "No workflow has a schedule"
+    no_match_title = "No schedules found"
+
+    def get_queryset(self) -> QuerySet[Workflow]:
+        return super().get_queryset().filter(schedule__isnull=False)
+
+    def list_selection_actions(self) -> Sequence[SelectionAction]:
+        return list_switches(self.request)
+
+
+class AllSchedules(Grid):
+    """Every tenant's schedules, for the site console."""
+
+    id = "schedules"
+    title = "Schedules"
+    table_class = SiteScheduleTable
+    filterset_class = SiteScheduleFilterSet
+    default_sort = "next"
+    empty_title = Schedules.empty_title
+    no_match_title = Schedules.no_match_title
+
+    def get_queryset(self) -> QuerySet[Workflow]:
+        return Workflow.objects.filter(schedule__isnull=False, archived_at=None).select_related(
+            "tenant", "schedule"
+        )
+
+    def get_row_url(self, record: Workflow) -> str:
+        return tenant_url(record.tenant.slug, "workflow", record.name)
+
+    def list_selection_actions(self) -> Sequence[SelectionAction]:
+        return list_switches(self.request)
+
+
+class WorkflowRuns(TenantRuns):
+    empty_title = "This workflow has not run yet"
+    empty_hint = "Press Run Now to start it."
+
+    def __init__(self, request: TenantRequest, workflow: Workflow) -> None:
+        super().__init__(request)
+        self.workflow = workflow
+
+    def get_runs(self) -> RunQuerySet:
+        return super().get_runs().filter(workflow=self.workflow)
+
+    def get_export_query(self) -> QueryDict:
+        query = super().get_export_query()
+        query["workflow"] = self.workflow.name
+        return query
+
+
+class WorkflowWatermarks(Grid):
+    request: TenantRequest
+    id = "watermarks"
+    title = "Watermarks"
+    template_name = "workflows/watermarks.html"
+    table_class = WatermarkTable
+    default_sort = "stream"
+    empty_title = "No watermarks"
+    empty_hint = "The next run reads every row."
+
+    def __init__(self, request: TenantRequest, workflow: Workflow) -> None:
+        super().__init__(request)
+        self.workflow = workflow
+        copies = workflow.definition.settable_copies if request.member.may("reset", workflow.type_id) else {}
+        self.settable = list(copies)
+
+    def get_queryset(self) -> QuerySet[Watermark]:
+        return Watermark.objects.restrict(self.request.member, "view").filter(workflow=self.workflow)
+
+    def add_details(self, records: Sequence[Any]) -> None:
+        for mark in records:
+            is_settable = mark.stream in self.settable
+            mark.edit_url = (
+                reverse("tenant:watermark", args=[self.workflow, mark.stream]) if is_settable else ""
+            )
+
+    def get_context(self) -> dict[str, Any]:
+        known = set(self.get_queryset().filter(stream__in=self.settable).values_list("stream", flat=True))
+        unset = [step for step in self.settable if step not in known]
+        return {**super().get_context(), "workflow": self.workflow, "unset_steps": unset}
+
+
+webparts.register(webparts.WebPart(DataTransforms.title, DataTransforms, home_position=10))
+webparts.register(webparts.WebPart(Schedules.title, Schedules))

@@ -1,0 +1,281 @@
+import posixpath
+from contextlib import suppress
+from hashlib import sha256
+from typing import Any
+
+from django import forms
+from pydantic import ValidationError
+
+from apps.connections import services, uploads
+from apps.connections.credentials import list_parts
+from apps.connections.endpoints import is_site_database
+from apps.connections.models import Connection
+from apps.connections.web.forms import make_part_fields
+from apps.engine.catalogue import find_kind
+from apps.engine.definition.base import NAME_PATTERN
+from apps.engine.definition.schedule import ScheduleSpec
+from apps.engine.endpoints import Endpoint
+from apps.execution.worker import rpc_previews
+from apps.execution.worker.rpc import Unanswered
+from apps.permissions.actions import Action
+from apps.permissions.models import Member, WorkflowType
+from apps.workflows.models import Workflow
+from apps.workflows.web.wizard import drafts, kinds, targets
+
+SITE_DATABASE = "+"  # No connection can have this name.
+SCHEDULES = {
+    "": ("Only when I start it", {}),
+    "15m": ("Every 15 minutes", {"every": "15m"}),
+    "1h": ("Every hour", {"every": "1h"}),
+    "nightly": ("Every night at 02:00", {"cron": "0 2 * * *"}),
+    "other": ("Another interval, or cron", {}),
+}
+
+
+def make_name_field(help_text: str = "") -> forms.Field:
+    errors = {"invalid": "Use letters, digits, _, - and dots."}
+    return forms.RegexField(
+        NAME_PATTERN, max_length=100, strip=True, error_messages=errors, help_text=help_text
+    )
+
+
+class UploadForm(forms.Form):
+    file = forms.FileField(
+        help_text=f"CSV, Excel, JSON or Parquet, up to {uploads.MAX_MEGABYTES} MB.",
+    )
+    replace = forms.BooleanField(required=False, label="Replace an upload of the same name")
+
+
+class AddressForm(forms.Form):
+    name = make_name_field("What workflows call it, such as shop.")
+    scheme = forms.ChoiceField(label="Kind")
+    host = forms.CharField(required=False, max_length=255)
+    port = forms.IntegerField(
+        required=False, min_value=1, max_value=65535, help_text="Empty for the usual one."
+    )
+    database = forms.CharField(required=False, max_length=255)
+    username = forms.CharField(required=False, max_length=255, label="User")
+    password = forms.CharField(
+        required=False,
+        strip=False,
+        max_length=2000,
+        # A test must not empty the field. This is what was just typed, never what is stored.
+        widget=forms.PasswordInput({"autocomplete": "new-password"}, render_value=True),
+        help_text="It is stored encrypted, and never shown again.",
+    )
+    path = forms.CharField(
+        required=False, max_length=1024, help_text="In a folder that a site admin has allowed."
+    )
+    url = forms.CharField(
+        label="Or paste a URL",
+        required=False,
+        max_length=2000,
+        widget=forms.TextInput({"autocomplete": "off"}),
+        help_text="It takes the place of the address above, and can carry options.",
+    )
+
+    def __init__(self, member: Member, data: Any = None) -> None:
+        super().__init__(data)
+        self.fields["scheme"].choices = kinds.list_schemes(is_site_admin=member.is_trusted)  # type: ignore[attr-defined]
+        self.fields.update(make_part_fields(forms.Textarea(), forms.PasswordInput(render_value=True)))
+
+    def clean(self) -> None:
+        values = self.cleaned_data
+        if self.errors or values["url"]:
+            return
+        kind = find_kind(values["scheme"])
+        if kind.address == "web":
+            values["database"] = values["database"].lstrip("/")
+        # The field of another kind may still hold what was typed before it was hidden.
+        for part in list_parts():
+            if part.name not in {own.name for own in kind.parts}:
+                values[part.name] = ""
+        parts = ("path",) if kind.is_on_disk else ("host", "port", "database", "username")
+        if not values[parts[0]]:
+            self.add_error(parts[0], "Fill this in, or paste a URL.")
+        else:
+            values["url"] = Endpoint(
+                "", values["scheme"], **{part: values[part] for part in parts}
+            ).display_url
+
+
+class TableForm(forms.Form):
+    """How one table or file is loaded."""
+
+    target = forms.CharField(max_length=300)
+    mode = forms.ChoiceField(
+        choices=[("merge", "Merge by key"), ("append", "Append"), ("replace", "Replace")]
+    )
+    key = forms.MultipleChoiceField(required=False, widget=forms.CheckboxSelectMultiple)
+    cursor = forms.ChoiceField(required=False)
+
+    def __init__(self, draft: drafts.Draft, source: str) -> None:
+        self.source, outline = source, draft.outlines[source]
+        prefix = sha256(f"{draft.connection}/{source}".encode()).hexdigest()[:10]
+        target = draft.suggested.get(source) or drafts.suggest_target(draft, source)
+        suggested = {"target": target, **drafts.suggest_load(outline)}
+        typed = draft.typed if f"{prefix}-mode" in draft.typed else {}
+        self.is_untouched = typed.get(f"{prefix}-target") in (None, draft.suggested.get(source))
+        data = {f"{prefix}-{name}": value for name, value in suggested.items()}
+        super().__init__({f"{prefix}-target": target, **typed} if typed else data, prefix=prefix)
+        columns = outline["columns"]
+        cursors = [(one["name"], one["name"]) for one in columns if one["kind"] in drafts.CURSOR_KINDS]
+        is_file = draft.source_key == "path" and not draft.is_web
+        files = [(drafts.NEW_FILES, "Only when the file has changed")] * is_file
+        self.fields["key"].choices = [(one["name"], one["name"]) for one in columns]  # type: ignore[attr-defined]
+        self.fields["cursor"].choices = [("", "None: read every row"), *files, *cursors]  # type: ignore[attr-defined]
+        for name in ("target", "mode", "cursor"):
+            self.fields[name].widget.attrs["aria-label"] = f"{name.capitalize()} for {source}"
+
+    def clean(self) -> None:
+        values = self.cleaned_data
+        if values.get("mode") == "merge" and values.get("key") == []:
+            self.add_error("key", "A merge needs the columns that identify a row.")
+        if values.get("mode") == "replace" and values.get("cursor"):
+            self.add_error("cursor", "A replace reads every row. Choose no cursor, or another mode.")
+
+
+class LoadForm(forms.Form):
+    connection = forms.ChoiceField(
+        label="Load into", error_messages={"required": "Choose or add a connection."}
+    )
+    name = make_name_field()
+    type = forms.ChoiceField(help_text="Permissions attach to it.")
+    schedule = forms.ChoiceField(required=False, choices=[(key, one[0]) for key, one in SCHEDULES.items()])
+    rule = forms.CharField(label="Interval or cron", required=False, help_text="Such as 6h, or 30 2 * * 1-5.")
+    max_error_percent = forms.FloatField(
+        label="Error threshold (%)",
+        min_value=0,
+        max_value=100,
+        help_text="With 0, one bad row fails its table.",
+    )
+    diagnostics = forms.BooleanField(required=False, label="Diagnostics: keep the values of rejected rows")
+
+    def __init__(self, member: Member, draft: drafts.Draft) -> None:
+        usable = Connection.objects.restrict(member, Action.EDIT)
+        self.targets = {one.name: one for one in usable if kinds.find_abilities(one.scheme).target_key}
+        choices = [(name, name) for name in self.targets]
+        if services.may_keep_databases() and not any(map(is_site_database, usable)):
+            choices.append((SITE_DATABASE, "A new SQLite database, kept by this site"))
+        others = self.other_targets = [name for name, _ in choices if name != draft.connection]
+        names = WorkflowType.objects.values_list("name", flat=True)
+        types = sorted((n for n in names if member.may(Action.EDIT, n)), key=lambda n: (n != "lake", n))
+        self.taken = set(Workflow.objects.filter(tenant=member.tenant).values_list("name", flat=True))
+        subject = (
+            drafts.suggest_target(draft, draft.chosen[0]) if len(draft.chosen) == 1 else draft.connection
+        )
+        suggested = {
+            # Among several databases, a guess could write to one that is only meant to be read.
+            "connection": others[0] if len(others) == 1 else "",
+            "name": drafts.make_unique(drafts.make_name(subject), set(self.taken)),
+            "type": types[0],
+            "max_error_percent": 0,
+            "diagnostics": True,
+        }
+        super().__init__(suggested | draft.typed)
+        self.fields["name"].label = "Workflow name"
+        self.fields["connection"].choices = [("", "Choose a connection"), *choices]  # type: ignore[attr-defined]
+        self.fields["type"].choices = [(name, name) for name in types]  # type: ignore[attr-defined]
+        self.tables = [TableForm(draft, name) for name in draft.order()]
+        self.member, self.draft = member, draft
+
+    def suggest_targets(self) -> dict[str, str]:
+        """Put free names in the draft, for the targets that the user has left as they were suggested.
+
+        Returns the changes to names that the user has seen. A form that is made afterwards has the new ones.
+        """
+        draft, into = self.draft, self.targets.get(self["connection"].value())
+        ending = ".csv" if self._writes_files(self["connection"].value()) else ""
+        untouched = [one for one in self.tables if one.is_untouched]
+        given = [str(one["target"].value()) for one in self.tables if not one.is_untouched]
+        read = draft.chosen if into and into.name == draft.connection else []
+        avoid = {targets.fold_target(name + end) for name in (*given, *read) for end in ("", ending)}
+        avoid.update(targets.find_writers(self.member, into) if into else ())
+        wanted = [drafts.suggest_target(draft, one.source) for one in untouched]
+        free = targets.choose_free(wanted, avoid, ending)
+        if into and wanted:
+            with suppress(Unanswered):  # The review looks again, and asks about any name that is taken.
+                free = targets.find_free(self.member, into, wanted, avoid, ending)
+        changes = {}
+        for table, name in zip(untouched, free, strict=True):
+            draft.suggested[table.source] = name
+            if (seen := draft.typed.pop(table.add_prefix("target"), name)) != name:
+                changes[seen] = name
+        return changes
+
+    def is_valid(self) -> bool:
+        return all([super().is_valid(), *(table.is_valid() for table in self.tables)])
+
+    def clean_name(self) -> str:
+        if (name := str(self.cleaned_data["name"])) in self.taken:
+            raise forms.ValidationError("There is already a workflow of this name. Choose another.")
+        return name
+
+    def clean(self) -> None:
+        values = self.cleaned_data
+        choice, rule = values.get("schedule", ""), values.get("rule", "")
+        values["schedule"] = SCHEDULES[choice][1]
+        if choice == "other":
+            values["schedule"] = {"cron" if len(rule.split()) >= 5 or "*" in rule else "every": rule}
+            try:
+                ScheduleSpec.model_validate(values["schedule"])
+            except ValidationError as error:
+                self.add_error("rule", error.errors()[0]["msg"].removeprefix("Value error, "))
+        written: set[str] = set()
+        is_same = values.get("connection") == self.draft.connection
+        read = set(map(targets.fold_target, self.draft.chosen))
+        for table in filter(TableForm.is_valid, self.tables):
+            to = self._describe_target(table)
+            target = targets.fold_target(to.get("table") or to["path"])
+            if target in written or (is_same and target in read):
+                table.add_error("target", "This workflow already reads or writes that. Give another name.")
+            elif "path" in to and to["mode"] == "merge":
+                table.add_error("mode", "Rows cannot be merged into a file. Append or replace.")
+            elif (into := self.targets.get(to["connection"])) and (
+                to["mode"] not in (modes := kinds.find_abilities(into.scheme).modes)
+            ):
+                table.add_error("mode", f"{into} cannot {to['mode']}. Choose {' or '.join(modes)}.")
+            written.add(target)
+
+    def review(self) -> dict[str, Any]:
+        """The definition, and what its first run would do to the targets. The form must be valid."""
+        settings, loads = dict(self.cleaned_data), self._read_loads()
+        if settings["schedule"] and self.member.may(Action.RUN, settings["type"]):
+            settings["schedule"] = {**settings["schedule"], "enabled": True}
+        named = {load["to"].get("table") or load["to"]["path"]: load for load in loads.values()}
+        connection = self.targets[settings["connection"]]
+        existing = rpc_previews.find_existing(member=self.member, connection=connection, names=list(named))
+        writers = targets.find_writers(self.member, connection)
+        modes = {name: load["to"]["mode"] for name, load in named.items()}
+        taken = [
+            {"target": name, "mode": mode, "writers": writers.get(targets.fold_target(name), [])}
+            for name, mode in modes.items()
+            if name in existing or targets.fold_target(name) in writers
+        ]
+        appended = [name for name in named if modes[name] == "append"]
+        return {
+            "definition": drafts.write_definition(self.draft, settings, loads),
+            "new": [name for name in named if name not in existing],
+            "existing": existing,
+            "taken": taken,
+            "replaced": [name for name in existing if modes[name] == "replace"],
+            "repeated": [name for name in appended if not named[name]["cursor"]],
+        }
+
+    def _read_loads(self) -> dict[str, dict[str, Any]]:
+        return {
+            table.source: {"to": self._describe_target(table), "cursor": table.cleaned_data["cursor"]}
+            for table in self.tables
+        }
+
+    def _writes_files(self, connection: str) -> bool:
+        into = self.targets.get(connection)
+        return into is not None and kinds.find_abilities(into.scheme).target_key == "path"
+
+    def _describe_target(self, table: TableForm) -> dict[str, Any]:
+        values, name = table.cleaned_data, self.cleaned_data.get("connection", "")
+        target, key = values["target"], "table"
+        if self._writes_files(name):
+            target, key = posixpath.normpath(target if "." in target else f"{target}.csv"), "path"
+        to = {"connection": name, key: target, "mode": values["mode"]}
+        return to | ({"key": values["key"]} if values["mode"] == "merge" else {})

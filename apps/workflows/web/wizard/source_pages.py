@@ -1,0 +1,172 @@
+"""The pages that ask what is read."""
+
+import json
+from typing import Any
+
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.urls import reverse
+
+from apps.connections import uploads
+from apps.connections.web.forms import read_parts
+from apps.core.errors import Invalid, Refused
+from apps.execution.worker import rpc_previews
+from apps.execution.worker.rpc import Unanswered
+from apps.workflows import connections, keep_or_reset
+from apps.workflows.web.wizard import drafts, forms, kinds
+from apps.workflows.web.wizard.options import FileOptionsForm, WebOptionsForm
+from apps.workflows.web.wizard.stage import Stage, go
+
+
+class Source(Stage):
+    name = "source"
+
+    def get_context(self) -> dict[str, Any]:
+        readable = [one for one in self.usable if kinds.find_abilities(one.scheme).source_key]
+        return {"connections": readable, "form": forms.UploadForm()}
+
+    def post(self, request: HttpRequest) -> HttpResponse:
+        if self.pressed == "upload":
+            form = forms.UploadForm(request.POST, request.FILES)
+            if not form.is_valid():
+                return self.show(form=form)
+            upload = uploads.save_upload(member=self.member, **form.cleaned_data)
+            self.draft.read_from(upload.connection.name, "path")
+            self.draft.chosen, self.draft.outlines = [upload.name], {}
+            return go("preview")
+        connection = next((one for one in self.usable if one.name == request.POST.get("connection")), None)
+        if not connection or not (key := kinds.find_abilities(connection.scheme).source_key):
+            raise Invalid("Choose a connection, add one, or upload a file.")
+        self.draft.read_from(connection.name, key, is_web=connection.address.is_web)
+        return go("choose")
+
+
+class AddConnection(Stage):
+    name = "connection"
+
+    @property
+    def place(self) -> str:  # type: ignore[override]
+        return "load" if self.request.GET.get("for") == "load" else "source"
+
+    def get_context(self) -> dict[str, Any]:
+        form = forms.AddressForm(self.member, self.request.POST or None)
+        return {
+            "form": form,
+            "kinds": json.dumps(kinds.describe_fields()),
+            "examples": json.dumps(kinds.list_examples()),
+        }
+
+    def post(self, request: HttpRequest) -> HttpResponse:
+        form = forms.AddressForm(self.member, request.POST)
+        if not form.is_valid():
+            return self.show()
+        values = {name: form.cleaned_data[name] for name in ("name", "url", "password")}
+        values["parts"] = read_parts(form.cleaned_data)
+        if self.pressed != "anyway":
+            try:
+                answer = rpc_previews.try_address(member=self.member, **values)
+            except Unanswered as failure:
+                return self.show(refusal=str(failure), is_unanswered=True)
+            if self.pressed == "test":
+                return self.show(answer=answer)
+        try:
+            connection = connections.add_connection(member=self.member, **values)
+        except keep_or_reset.Unanswered:
+            raise Refused(
+                f"Workflows keep watermarks for a former connection {values['name']}. Choose another name, "
+                "or add it under Connections, which asks what becomes of them."
+            ) from None
+        if self.place == "load":
+            self.draft.typed["connection"] = connection.name
+            return go("load")
+        abilities = kinds.find_abilities(connection.scheme)
+        self.draft.read_from(connection.name, abilities.source_key or "table", is_web=abilities.is_web)
+        return go("choose")
+
+
+class Choose(Stage):
+    name = "choose"
+
+    def get_context(self) -> dict[str, Any]:
+        if self.draft.is_web:
+            return {}  # A web service does not say what it offers.
+        search = self.request.POST.get("search", "").replace("\0", "").strip()[:200]
+        found = rpc_previews.list_sources(member=self.member, connection=self.source, search=search)
+        hidden = [name for name in self.draft.chosen if name not in found["names"]]
+        return {"search": search, "found": found, "names": hidden + found["names"]}
+
+    def post(self, request: HttpRequest) -> HttpResponse:
+        if self.draft.is_web:
+            paths = (line.strip() for line in request.POST.get("paths", "").replace("\0", "").splitlines())
+            self.draft.chosen, self.draft.outlines = list(dict.fromkeys(filter(None, paths))), {}
+        elif "search" in request.POST:  # Otherwise the list could not be shown, and nothing was unticked.
+            names = (name for name in request.POST.getlist("chosen") if name and "\0" not in name)
+            self.draft.chosen, self.draft.outlines = list(dict.fromkeys(names)), {}
+        if self.pressed == "back":
+            return go("source")
+        if self.pressed == "search":
+            return self.show()
+        if not 0 < len(self.draft.chosen) <= drafts.MAX_SOURCES:
+            self.draft.chosen = self.draft.chosen[: drafts.MAX_SOURCES]
+            verb = "Name" if self.draft.is_web else "Tick"
+            raise Invalid(f"{verb} at least one, and at most {drafts.MAX_SOURCES}.")
+        return go("preview")
+
+
+class Preview(Stage):
+    name = "preview"
+
+    @property
+    def shown(self) -> str:
+        asked = self.request.GET.get("of", "")
+        return asked if asked in self.draft.chosen else self.draft.chosen[0]
+
+    @property
+    def options_form(self) -> type[FileOptionsForm | WebOptionsForm]:
+        return WebOptionsForm if self.draft.is_web else FileOptionsForm
+
+    def look(self, name: str) -> dict[str, Any]:
+        return self.draft.look_at(name, member=self.member, connection=self.source)
+
+    def get_context(self) -> dict[str, Any]:
+        context: dict[str, Any] = {"shown": self.shown}
+        try:
+            found = context["found"] = self.look(self.shown)
+            context["rows"] = [zip(row, found["columns"], strict=True) for row in found["rows"]]
+        except Refused as refusal:
+            found = {"problem": None}
+            context |= {"refusal": str(refusal), "is_unanswered": isinstance(refusal, Unanswered)}
+        if self.draft.source_key == "path":
+            options = self.draft.options.get(self.shown, {})
+            form = self.options_form.show(options)
+            asked = found["problem"]["options"] if found["problem"] else []
+            asked = [*asked, *options, *options.get("http", ())]
+            context["asked"] = [one for one in form if one.name in asked]
+            context["others"] = [one for one in form if one.name not in asked]
+        return context
+
+    def post(self, request: HttpRequest) -> HttpResponse:
+        draft = self.draft
+        if draft.source_key == "path":
+            form = self.options_form(request.POST)
+            if not form.is_valid():
+                raise Invalid(" ".join(f"{form[name].label}: {why[0]}" for name, why in form.errors.items()))
+            if (options := form.read_options()) != draft.options.get(self.shown, {}):
+                draft.options[self.shown] = options
+                draft.outlines.pop(self.shown, None)
+        if self.pressed == "back":
+            return go("choose")
+        if self.pressed == "skip":
+            draft.outlines[self.shown] = {"columns": [], "keys": [], "refers_to": []}
+        elif self.pressed != "next":
+            return self.turn_to(request.POST.get("show", self.shown))
+        for name in draft.chosen:
+            try:
+                if name not in draft.outlines and self.look(name)["problem"]:
+                    return self.turn_to(name)
+            except Refused:
+                return self.turn_to(name)
+        return go("load")
+
+    def turn_to(self, name: str) -> HttpResponse:
+        return redirect(reverse("tenant:wizard_preview", query={"of": name}))

@@ -1,0 +1,78 @@
+"""What the wizard's pages share. Every button posts, so that what was typed is kept either way."""
+
+from dataclasses import asdict
+from typing import Any
+
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.shortcuts import redirect
+from django.urls import reverse
+from django.views import View
+
+from apps.connections.models import Connection
+from apps.core.errors import Refused
+from apps.permissions.actions import Action
+from apps.ui.requests import TenantRequest
+from apps.ui.views import render_page
+from apps.workflows.web.wizard import drafts
+
+STAGES = {"source": "Source", "choose": "Choose", "preview": "Preview", "load": "Load", "review": "Review"}
+
+
+def go(stage: str, query: str = "") -> HttpResponse:
+    return redirect(reverse(f"tenant:wizard_{stage}") + query)
+
+
+class Stage(View):
+    request: TenantRequest
+    name: str
+    place = ""  # the stage that it counts as, if that is another
+
+    def dispatch(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponseBase:
+        self.member = self.request.member
+        for action in (Action.EDIT, Action.VIEW_OBJECTS):
+            self.member.require_any(action)
+        key = f"wizard:{self.member.tenant_id}"
+        self.draft = drafts.Draft(**request.session.get(key, {}))
+        self.usable = Connection.objects.restrict(self.member, Action.EDIT)
+        if missing := self._find_missing():
+            return go(missing)
+        try:
+            response = super().dispatch(request, *args, **kwargs)
+        except Refused as refusal:
+            response = self.show(refusal=str(refusal))
+        request.session[key] = asdict(self.draft)
+        return response
+
+    def _find_missing(self) -> str | None:
+        """An earlier stage that has yet to be answered."""
+        draft = self.draft
+        answered = {
+            "source": self.usable.filter(name=draft.connection).exists(),
+            "choose": bool(draft.chosen),
+            "preview": all(name in draft.outlines for name in draft.chosen),
+        }
+        earlier = list(STAGES)[: list(STAGES).index(self.name) if self.name in STAGES else 0]
+        return next((stage for stage in earlier if not answered.get(stage, True)), None)
+
+    @property
+    def source(self) -> Connection:
+        return self.usable.get(name=self.draft.connection)
+
+    @property
+    def pressed(self) -> str:
+        return self.request.POST.get("go", "")
+
+    def get(self, request: HttpRequest) -> HttpResponse:
+        return self.show()
+
+    def get_context(self) -> dict[str, Any]:
+        return {}
+
+    def show(self, **extra: Any) -> HttpResponse:
+        context = {"draft": self.draft, "stages": STAGES, "stage": self.place or self.name}
+        try:
+            context |= self.get_context()
+        except Refused as refusal:
+            context["refusal"] = str(refusal)
+        context["title"] = f"New workflow: {STAGES[self.place or self.name]}"
+        return render_page(self.request, f"wizard/{self.name}.html", context | extra)
