@@ -21,6 +21,7 @@ env = environ.Env()
 
 # Files
 
+BASE_DIR = Path(__file__).resolve().parents[1]
 TOWPATH_HOME = Path(env.str("TOWPATH_HOME", "") or "~/.towpath").expanduser().resolve()
 # All that tenants must never reach is in one folder, so that their data may sit beside it.
 TOWPATH_PRIVATE = TOWPATH_HOME / "private"
@@ -32,6 +33,7 @@ TOWPATH_PRIVATE_PATHS.append(MEDIA_ROOT)
 STORAGES = {**global_settings.STORAGES, "default": _storage}
 
 STATIC_URL = "/static/"
+STATICFILES_DIRS = [BASE_DIR / "static"]
 # Static files are served from where they are installed, so there is no collectstatic step.
 WHITENOISE_USE_FINDERS = True
 
@@ -135,6 +137,7 @@ INSTALLED_APPS = [
     "django.contrib.messages",
     "django.contrib.sessions",
     "django.contrib.staticfiles",
+    "django.forms",
     "allauth",
     "allauth.account",
     "allauth.mfa",
@@ -176,10 +179,13 @@ MIDDLEWARE = [
 TEMPLATES = [
     {
         "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "DIRS": [BASE_DIR / "templates"],
         "APP_DIRS": True,
         "OPTIONS": {"context_processors": ui_settings.CONTEXT_PROCESSORS},
     }
 ]
+# The default renderer would not look in DIRS for a widget's template.
+FORM_RENDERER = "django.forms.renderers.TemplatesSetting"
 
 # Signing in
 

@@ -1,6 +1,6 @@
 """The settings that the pages need. Nothing here imports Django, so that config/settings.py can read it."""
 
-# apps.ui comes first because it replaces some of Unfold's templates, as Unfold replaces the admin's.
+# Unfold comes before the admin, whose templates it replaces.
 INSTALLED_APPS = [
     "apps.ui",
     "unfold.apps.BasicAppConfig",

@@ -4,6 +4,8 @@ WORKDIR /source
 COPY pyproject.toml constraints.txt README.md ./
 COPY config config
 COPY apps apps
+COPY templates templates
+COPY static static
 RUN python -m venv /opt/towpath \
     && /opt/towpath/bin/pip install --no-cache-dir --constraint constraints.txt ".[clickhouse,s3,sftp]"
 

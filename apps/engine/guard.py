@@ -30,7 +30,7 @@ SCRATCH_PREFIX = "towpath-scratch-"
 # /proc shows each process's environment, keys included. Code written to the others would be run.
 SERVER_PATHS = (
     Path("/proc"),
-    *(Path(__file__).parents[2] / package for package in ("apps", "config")),
+    *(Path(__file__).parents[2] / package for package in ("apps", "config", "templates", "static")),
     *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib", "scripts")),
 )
 
