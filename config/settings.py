@@ -155,7 +155,7 @@ TOWPATH_CLOCK_DUTIES = [
     "apps.interop.openlineage.intake.mark_silent_runs",
     "apps.alerts.periodic.watch_for_alerts",
     "apps.monitoring.rollups.fold_changes",
-    "apps.ops.retention.hint_at_retention",
+    "apps.ops.retention.wake_for_retention",
 ]
 
 MIDDLEWARE = [

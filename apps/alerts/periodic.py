@@ -10,7 +10,7 @@ from apps.alerts.models import Round
 from apps.alerts.overdue import sweep, tidy
 from apps.alerts.routes import route_news
 from apps.core import broker
-from apps.execution.transitions import read_clock
+from apps.execution.transitions import database_now
 from apps.workflows.models import DEFAULT_AGENT
 
 SWEEP_EVERY = timedelta(seconds=30)
@@ -21,7 +21,7 @@ QUEUE = f"settle.{DEFAULT_AGENT}"
 
 
 def watch_for_alerts() -> None:
-    now = read_clock()
+    now = database_now()
     has_judged = judge_ended_runs()
     if has_swept := _take_round("sweep", SWEEP_EVERY, now):
         sweep(now)

@@ -21,7 +21,7 @@ from apps.core.validation import validate_and_save
 from apps.engine.endpoints import Access
 from apps.engine.errors import StepError
 from apps.engine.monitor import Monitor
-from apps.execution.transitions import read_clock, transition
+from apps.execution.transitions import database_now, transition
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member, WorkflowType
@@ -134,7 +134,7 @@ def delete_channel(*, actor: Actor, channel: Channel) -> None:
 def send_test(*, actor: Actor, channel: Channel) -> Delivery:
     """A worker tries it once, by the same path as an alert."""
     require_admin(actor, channel)
-    now = read_clock()
+    now = database_now()
     recent = list_deliveries(actor).filter(is_test=True, created_at__gt=now - timedelta(hours=1))
     if recent.count() >= MAX_TESTS_AN_HOUR:
         raise Refused(f"At most {MAX_TESTS_AN_HOUR} tests may be sent in an hour. Try again later.")

@@ -12,8 +12,8 @@ from django.db import transaction
 from django.db.models import Count, Max, Q, QuerySet, Sum
 
 from apps.core.errors import Refused
-from apps.execution.models import Pulse
-from apps.execution.transitions import read_clock
+from apps.execution.models import ProcessHeartbeat
+from apps.execution.transitions import database_now
 from apps.nodes.models import Node
 from apps.permissions.models import Member
 from apps.runs.models import Run
@@ -21,8 +21,8 @@ from apps.runs.status import ACTIVE
 from apps.workflows.agents import save_agent
 from apps.workflows.models import DEFAULT_AGENT, Agent
 
-PULSE_SECONDS = 5
-LOST_AFTER = timedelta(seconds=4 * PULSE_SECONDS)
+HEARTBEAT_SECONDS = 5
+LOST_AFTER = timedelta(seconds=4 * HEARTBEAT_SECONDS)
 FORGOTTEN_AFTER = timedelta(days=1)
 
 
@@ -31,29 +31,29 @@ class Reporter:
 
     def __init__(self, kind: str, *, agent: str = "", concurrency: int | None = None) -> None:
         host = socket.gethostname()
-        self._pulse = Pulse(
+        self._pulse = ProcessHeartbeat(
             id=uuid4(), kind=kind, agent=agent, host=host, pid=os.getpid(), concurrency=concurrency
         )
 
     def report(self) -> None:
-        now = self._pulse.seen_at = read_clock()
+        now = self._pulse.seen_at = database_now()
         self._pulse.started_at = self._pulse.started_at or now
         self._pulse.save()
 
     def sign_off(self) -> None:
-        Pulse.objects.filter(pk=self._pulse.pk).delete()
+        ProcessHeartbeat.objects.filter(pk=self._pulse.pk).delete()
 
 
-def find_living(kind: str) -> QuerySet[Pulse]:
-    return Pulse.objects.filter(kind=kind, seen_at__gt=read_clock() - LOST_AFTER)
+def find_living(kind: str) -> QuerySet[ProcessHeartbeat]:
+    return ProcessHeartbeat.objects.filter(kind=kind, seen_at__gt=database_now() - LOST_AFTER)
 
 
-def is_clock_running() -> bool:
-    return find_living(Pulse.Kind.CLOCK).exists()
+def is_scheduler_running() -> bool:
+    return find_living(ProcessHeartbeat.Kind.CLOCK).exists()
 
 
 def forget_lost_processes() -> None:
-    if (old := Pulse.objects.filter(seen_at__lt=read_clock() - FORGOTTEN_AFTER)).exists():
+    if (old := ProcessHeartbeat.objects.filter(seen_at__lt=database_now() - FORGOTTEN_AFTER)).exists():
         old.delete()
 
 
@@ -72,14 +72,14 @@ class Health:
 
 def check_health(agents: Iterable[Agent], member: Member | None) -> dict[str, Health]:
     """By name. It counts the nodes that the member may see or, for the site, all of them."""
-    now, names = read_clock(), [agent.name for agent in agents]
+    now, names = database_now(), [agent.name for agent in agents]
     nodes = (
         (Node.objects.restrict(member, "view") if member else Node.objects).filter(agent__in=names).order_by()
     )
     queued: dict[str, int] = dict(nodes.filter(ready_at__lte=now).values_list("agent").annotate(Count("pk")))
     leased = nodes.filter(lease_until__isnull=False)
     running: dict[str, int] = dict(leased.values_list("agent").annotate(Count("pk")))
-    pulses = Pulse.objects.filter(agent__in=names).values_list("agent")
+    pulses = ProcessHeartbeat.objects.filter(agent__in=names).values_list("agent")
     living = Q(seen_at__gt=now - LOST_AFTER)
     totals = pulses.annotate(
         count=Count("pk", filter=living),
@@ -97,9 +97,9 @@ def check_health(agents: Iterable[Agent], member: Member | None) -> dict[str, He
 def remove_agent(*, agent: Agent, by: User | None = None) -> None:
     if agent.name == DEFAULT_AGENT:
         raise Refused("The default agent cannot be removed.")
-    if find_living(Pulse.Kind.WORKER).filter(agent=agent.name).exists():
+    if find_living(ProcessHeartbeat.Kind.WORKER).filter(agent=agent.name).exists():
         raise Refused(f"The agent {agent} has workers. Stop them first.")
     if Run.objects.filter(agent=agent.name, status__in=ACTIVE).exists():
         raise Refused(f"The agent {agent} has unfinished runs. Stop them first.")
     save_agent(name=agent.name, tenants=[], by=by).delete()
-    Pulse.objects.filter(agent=agent.name).delete()
+    ProcessHeartbeat.objects.filter(agent=agent.name).delete()

@@ -6,7 +6,7 @@ from apps.connections.models import Connection
 from apps.nodes.models import Node
 
 
-class Errand(models.Model):
+class RpcRequest(models.Model):
     """A question that a page has put to a worker. The row lasts only until it is answered."""
 
     connection = models.ForeignKey(Connection, models.CASCADE, related_name="+", null=True)
@@ -18,11 +18,14 @@ class Errand(models.Model):
     is_taken = models.BooleanField(default=False)
     reply = models.TextField(blank=True)  # JSON, as text: a value from a source may hold what jsonb refuses
 
+    class Meta:
+        db_table = "execution_errand"
+
     def __str__(self) -> str:
         return self.question
 
 
-class Pulse(models.Model):
+class ProcessHeartbeat(models.Model):
     """The latest sign of life from one worker or clock. One that stops in good order removes its own."""
 
     class Kind(models.TextChoices):
@@ -37,6 +40,9 @@ class Pulse(models.Model):
     concurrency = models.PositiveIntegerField(null=True)
     started_at = models.DateTimeField()
     seen_at = models.DateTimeField()
+
+    class Meta:
+        db_table = "execution_pulse"
 
     def __str__(self) -> str:
         return f"{self.host}:{self.pid}"

@@ -12,38 +12,38 @@ from django.utils.module_loading import import_string
 
 from apps.core import broker
 from apps.core.db import outages
-from apps.execution.agents import PULSE_SECONDS, Reporter, forget_lost_processes
-from apps.execution.models import Pulse
+from apps.execution.agents import HEARTBEAT_SECONDS, Reporter, forget_lost_processes
+from apps.execution.models import ProcessHeartbeat
 from apps.execution.restores import witnesses
 from apps.execution.restores.detection import check_for_restore
-from apps.execution.transitions import read_clock
+from apps.execution.transitions import database_now
 from apps.execution.triggers.schedule import fire_schedules
 from apps.execution.worker import queue
 from apps.execution.worker.foreground import sweep_abandoned_runs
 from apps.execution.worker.recovery import sweep_leases
-from apps.execution.worker.rpc import sweep_errands
+from apps.execution.worker.rpc import delete_stale_requests
 from apps.exports.worker import has_export_work
 from apps.nodes.models import Node
 
 # Nodes that a tenant's cap holds back stay ready, and each hint for them costs a worker a look.
-MAX_RESENT_HINTS = 8
+MAX_RESENT_WAKEUPS = 8
 # While schedules are overdue, the clock pauses only long enough for other writers to have a turn.
 BREATH_SECONDS = 0.1
 
 logger = logging.getLogger(__name__)
 
 
-def resend_hints() -> None:
+def resend_wakeups() -> None:
     """Hint at ready nodes, unless hints are still waiting: then the workers are busy or down."""
-    ready = Node.objects.filter(ready_at__lte=read_clock()).exclude(agent=queue.FOREGROUND).order_by()
+    ready = Node.objects.filter(ready_at__lte=database_now()).exclude(agent=queue.FOREGROUND).order_by()
     for agent in ready.values_list("agent", flat=True).distinct():
         if broker.count_messages(f"work.{agent}") == 0:
-            queue.hint_work(agent, ready.filter(agent=agent)[:MAX_RESENT_HINTS].count())
+            queue.wake_workers(agent, ready.filter(agent=agent)[:MAX_RESENT_WAKEUPS].count())
 
 
-def hint_at_exports() -> None:
+def resend_export_wakeup() -> None:
     if has_export_work() and broker.count_messages(queue.EXPORT_QUEUE) == 0:
-        queue.hint_export()
+        queue.wake_for_exports()
 
 
 def watch_for_restore() -> bool:
@@ -76,7 +76,7 @@ class Sweeper:
 
 
 SWEEPER = Sweeper()
-DUTIES = (SWEEPER.take_back_lost_work, resend_hints, sweep_errands, hint_at_exports)
+DUTIES = (SWEEPER.take_back_lost_work, resend_wakeups, delete_stale_requests, resend_export_wakeup)
 
 
 def tick() -> bool:
@@ -104,7 +104,7 @@ def _attempt(duty: Callable[[], object]) -> object:
 class Clock(Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._reporter = Reporter(Pulse.Kind.CLOCK)
+        self._reporter = Reporter(ProcessHeartbeat.Kind.CLOCK)
         self._report_at = 0.0
 
     def setup_schedule(self) -> None:
@@ -112,7 +112,7 @@ class Clock(Scheduler):
 
     def tick(self, *args: Any, **kwargs: Any) -> float:
         if time.monotonic() >= self._report_at:
-            self._report_at = time.monotonic() + PULSE_SECONDS
+            self._report_at = time.monotonic() + HEARTBEAT_SECONDS
             _attempt(self._reporter.report)
             _attempt(forget_lost_processes)
         pause = float(settings.TOWPATH_TICK_SECONDS)

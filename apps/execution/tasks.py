@@ -6,8 +6,8 @@ from celery import shared_task
 from apps.execution.worker import queue, shutdown
 from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import work_on
-from apps.execution.worker.recovery import settle_lost_claims
-from apps.execution.worker.rpc import run_errands
+from apps.execution.worker.recovery import recover_lost_nodes
+from apps.execution.worker.rpc import answer_next_request
 from apps.exports.worker import work_on_exports
 
 # Going straight on to the next node saves a trip through the broker. The limit lets Celery tend the process.
@@ -24,12 +24,12 @@ def look_for_work(agent: str) -> None:
         if (node := claim_node(agent, is_likely=node is not None)) is None:
             return
         work_on(node, may_exit=True)
-    queue.hint_work(agent)
+    queue.wake_workers(agent)
 
 
 @shared_task
 def settle_claims(agent: str) -> None:
-    settle_lost_claims(agent)
+    recover_lost_nodes(agent)
 
 
 @shared_task
@@ -38,8 +38,8 @@ def write_exports(agent: str) -> None:
 
 
 @shared_task
-def answer_errand(agent: str) -> None:
-    run_errands(agent)
+def answer_request(agent: str) -> None:
+    answer_next_request(agent)
 
 
 @shared_task

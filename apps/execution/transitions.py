@@ -36,7 +36,7 @@ def transition() -> Iterator[datetime]:
             transaction.set_rollback(True)
 
 
-def read_clock() -> datetime:
+def database_now() -> datetime:
     """Leases are compared on one clock, since those of several machines drift apart."""
     return _ask_time("SELECT clock_timestamp()")
 

@@ -9,7 +9,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from apps.execution.worker.queue import hint_export
+from apps.execution.worker.queue import wake_for_exports
 from apps.exports.models import Export, State
 from apps.exports.services import find_export, open_file, start_export
 from apps.exports.sources import Source
@@ -54,7 +54,7 @@ class StartExport(APIView):
         export = start_export(source=source, format=extension, query=query, columns=columns, for_scripts=True)
         if export.state == State.STREAMING:
             return send_text(export, source)
-        hint_export()
+        wake_for_exports()
         shown = _describe(request, export)
         return Response(shown, status=202, headers={"Location": shown["url"]})
 

@@ -103,7 +103,7 @@ class Dashboard(ABC):
             bars[bisect_right(edges, quarter) - 1].add(*figures)
         return bars
 
-    def sum_up(self) -> Line:
+    def summarise(self) -> Line:
         total = Line("Total", failing={workflow for workflow, *_ in self._failures})
         for _, _, *figures in self._sums:
             total.add(*figures)

@@ -11,8 +11,8 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from apps.execution.agents import check_health, find_living
-from apps.execution.models import Pulse, RunChange
-from apps.execution.transitions import read_clock
+from apps.execution.models import ProcessHeartbeat, RunChange
+from apps.execution.transitions import database_now
 from apps.monitoring.models import FIGURES, Rollup, Share, to_quarter
 from apps.nodes.models import Node
 from apps.runs.models import Run
@@ -37,8 +37,8 @@ def render_metrics() -> bytes:
 
 class SiteCollector(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        now = read_clock()
-        clocks = find_living(Pulse.Kind.CLOCK).count()
+        now = database_now()
+        clocks = find_living(ProcessHeartbeat.Kind.CLOCK).count()
         yield _gauge("clocks", "Clocks that are answering.", [], {(): clocks})
         backlog = RunChange.objects.count()
         yield _gauge("rollup_backlog", "Changes to runs that the sums do not hold yet.", [], {(): backlog})

@@ -11,7 +11,7 @@ from apps.core import broker
 from apps.core.errors import Invalid
 from apps.execution.actions.delete import erase_runs
 from apps.execution.models import RunChange
-from apps.execution.transitions import read_clock, transition
+from apps.execution.transitions import database_now, transition
 from apps.execution.worker import queue
 from apps.locks.models import Lock
 from apps.nodes.models import LogLine, Node, RejectPart
@@ -45,14 +45,14 @@ def set_retention(*, member: Member, **periods: int | None) -> Tenant:
     if after != before:
         # The wait leaves time to take back a mistyped number.
         Tenant.objects.filter(pk=tenant.pk).update(
-            **after, retention_due_at=read_clock() + RETENTION_INTERVAL
+            **after, retention_due_at=database_now() + RETENTION_INTERVAL
         )
         audit.record(member, "retention.change", tenant, before=before, after=after)
         tenant.refresh_from_db()
     return tenant
 
 
-def hint_at_retention() -> None:
+def wake_for_retention() -> None:
     """A duty of the clock. Removing is left to a worker, which may reach the file storage."""
     if _find_due().exists() and broker.count_messages(queue.EXPORT_QUEUE) == 0:
         broker.send("apps.ops.tasks.apply_retention", queue.EXPORT_QUEUE, DEFAULT_AGENT, 1)
@@ -64,20 +64,20 @@ def work_on_retention() -> None:
     delete_orphans(seconds=STINT_SECONDS / 2)
     while tenant := _find_due().first():
         row = Tenant.objects.filter(pk=tenant.pk)
-        taken_until = read_clock() + RETENTION_INTERVAL
+        taken_until = database_now() + RETENTION_INTERVAL
         if not row.filter(retention_due_at=tenant.retention_due_at).update(retention_due_at=taken_until):
             continue
         for _ in _sweep(tenant):
             if not row.filter(retention_due_at=taken_until).exists():
                 break  # Its periods have changed.
             if time.monotonic() >= deadline:
-                row.filter(retention_due_at=taken_until).update(retention_due_at=read_clock())
+                row.filter(retention_due_at=taken_until).update(retention_due_at=database_now())
                 return
             time.sleep(BREATH_SECONDS)
 
 
 def _find_due() -> QuerySet[Tenant]:
-    return Tenant.objects.filter(retention_due_at__lte=read_clock()).order_by("retention_due_at")
+    return Tenant.objects.filter(retention_due_at__lte=database_now()).order_by("retention_due_at")
 
 
 def _sweep(tenant: Tenant) -> Iterator[None]:
@@ -97,7 +97,7 @@ def _sweep(tenant: Tenant) -> Iterator[None]:
 def _find_old(tenant: Tenant, days: int) -> QuerySet[Run]:
     reloading = Node.objects.filter(pk__in=Run.objects.active().filter(scope=Scope.RELOAD).values("reloads"))
     return (
-        Run.objects.filter(tenant=tenant, finished_at__lt=read_clock() - timedelta(days=days))
+        Run.objects.filter(tenant=tenant, finished_at__lt=database_now() - timedelta(days=days))
         .exclude(status__in=ACTIVE)
         .exclude(pk__in=Lock.objects.values("node__run"))
         .exclude(pk__in=RunChange.objects.values("run_id"))

@@ -9,7 +9,7 @@ from django.utils import timezone
 from apps.core.db.indexes import TrigramIndex
 from apps.core.db.time_of_day import UtcTime
 from apps.core.errors import Refused
-from apps.engine.definition.system_steps import load_chores
+from apps.engine.definition.system_steps import load_system_steps
 from apps.engine.definition.workflow import Definition
 from apps.engine.monitor import Counts
 from apps.permissions.models import WorkflowType
@@ -167,7 +167,8 @@ class Run(Tracked):
     generation = models.PositiveIntegerField(default=0)  # how many runs queued one another to start it
     only_steps = models.JSONField(null=True)  # the ids of the steps to run, with those around and inside them
     window = models.JSONField(null=True)  # the start and end of Set Range
-    chores = models.JSONField(null=True)  # steps that Towpath wrote, to run in place of the definition's
+    # Steps that Towpath wrote, to run in place of the definition's.
+    system_steps = models.JSONField(null=True, db_column="chores")
     reloads = models.BigIntegerField(null=True)  # the node whose rejected rows it loads
     follows = models.ForeignKey("self", models.SET_NULL, null=True, related_name="followers")
     undone_in = models.JSONField(default=list)  # the connections in which its loads have been taken back
@@ -240,7 +241,7 @@ class Run(Tracked):
     def definition(self) -> Definition:
         if self.version is None:
             raise Refused(RUNS_ELSEWHERE)
-        return load_chores(self.chores) if self.chores else self.version.definition
+        return load_system_steps(self.system_steps) if self.system_steps else self.version.definition
 
     @property
     def purpose(self) -> str:
@@ -254,7 +255,7 @@ class Run(Tracked):
         if self.found_no_work and self.status != Status.NO_WORK:
             return "There was nothing new to load, so only the checks ran."
         if self.scope == Scope.UNDO:
-            return f"Undoes run {self.chores[0]['undo']['run']}."
+            return f"Undoes run {self.system_steps[0]['undo']['run']}."
         if self.scope == Scope.RELOAD:
             return "Loads rejected rows again."
         if self.scope == Scope.TEST:
@@ -262,13 +263,15 @@ class Run(Tracked):
         if self.scope == Scope.SINGLE_NODE:
             return "Runs only the chosen steps."
         if self.scope == Scope.SCHEMA:
-            change = self.chores[0]["alter"]
+            change = self.system_steps[0]["alter"]
             return f"Schema change: {change['operation']} the column {change['column']} of {change['table']}."
         if self.scope != Scope.RESET:
             return ""
-        if mark := self.chores[0].get("watermark"):
-            return f"Sets the watermark of {self.chores[0]['id']} to {mark['value']}{_name_zone(mark)}."
-        return "Truncate and Reset." if any(one["reset"]["truncate"] for one in self.chores) else "Reset."
+        if mark := self.system_steps[0].get("watermark"):
+            return f"Sets the watermark of {self.system_steps[0]['id']} to {mark['value']}{_name_zone(mark)}."
+        return (
+            "Truncate and Reset." if any(one["reset"]["truncate"] for one in self.system_steps) else "Reset."
+        )
 
 
 def _name_zone(typed: dict[str, Any]) -> str:

@@ -149,7 +149,7 @@ def _find_copy(workflow: Workflow, step: str) -> CopySpec | None:
 
 def _refuse_during_confirmed_work(connection: Connection) -> None:
     """A queued Truncate and Reset would otherwise empty the tables at the new address."""
-    for run in connection.tenant.runs.active().filter(chores__isnull=False):
+    for run in connection.tenant.runs.active().filter(system_steps__isnull=False):
         if connection.name in run.definition.connections:
             raise Refused(
                 f"A reset, undo or table change is active in {connection}. Wait for it, or stop it."

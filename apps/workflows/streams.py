@@ -66,7 +66,7 @@ def find_marks(workflow: Workflow, step: str) -> QuerySet[Watermark]:
 
 def has_committed(workflow: Workflow, step: str, route: Route, *, with_rows: bool) -> bool:
     """Since its last reset. Rows whose cursor is NULL, for one, are loaded and leave no watermark to show."""
-    resets = workflow.runs.filter(scope="reset", status="success", chores__0__has_key="reset")
+    resets = workflow.runs.filter(scope="reset", status="success", system_steps__0__has_key="reset")
     moments = [resets.aggregate(last=Max("finished_at"))["last"] or workflow.created_at]
     moments += [
         datetime.fromtimestamp(turn["epoch"] / 1e6, UTC) for turn in route.turns if "connection" not in turn

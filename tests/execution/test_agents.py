@@ -10,9 +10,9 @@ from playwright.sync_api import expect
 
 from apps.core import broker
 from apps.core.errors import Invalid, Refused
-from apps.execution.agents import Reporter, is_clock_running
-from apps.execution.models import Pulse
-from apps.execution.scheduler import resend_hints
+from apps.execution.agents import Reporter, is_scheduler_running
+from apps.execution.models import ProcessHeartbeat
+from apps.execution.scheduler import resend_wakeups
 from apps.nodes.models import Node
 from apps.permissions.models import AuditEvent
 from apps.workflows.agents import save_agent
@@ -64,11 +64,11 @@ def test_a_new_worker_finds_its_agent_s_work_unprompted_and_reports(acme, portal
     worker = start_worker("--agent", "on-site", "--concurrency", 1)
 
     assert (wait_until_ended(pinned).status, reload(other).status) == ("success", "queued")
-    pulse = wait_for(Pulse.objects.first)
+    pulse = wait_for(ProcessHeartbeat.objects.first)
     assert (pulse.agent, pulse.concurrency, pulse.host) == ("on-site", 1, socket.gethostname())
     assert re.search(r"on-site +online +1 .* acme", portal_command.run("agent", "list").stdout)
     assert worker.stop() == 0
-    assert not Pulse.objects.exists()
+    assert not ProcessHeartbeat.objects.exists()
 
 
 def test_up_replaces_a_dead_pool_process_worker_or_clock(acme, portal_command):
@@ -83,7 +83,7 @@ def test_up_replaces_a_dead_pool_process_worker_or_clock(acme, portal_command):
     for pid in sorted(doomed, reverse=True):
         os.kill(pid, signal.SIGKILL)
     assert wait_until_ended(start(workflow)).status == "success"
-    wait_for(lambda: Pulse.objects.filter(kind="clock").count() == 2)
+    wait_for(lambda: ProcessHeartbeat.objects.filter(kind="clock").count() == 2)
     assert "The clock was killed by signal 9. It starts again" in site.output
     assert site.stop() == 0
 
@@ -101,12 +101,12 @@ def test_hints_are_repeated_only_when_none_is_waiting(transactional_db, acme):
     start(add(acme))
     purge("work.default")
     Node.objects.update(ready_at=timezone.now() + timedelta(hours=1))
-    resend_hints()
+    resend_wakeups()
     assert broker.count_messages("work.default") == 0
 
     Node.objects.update(ready_at=timezone.now())
     for _ in range(20):
-        resend_hints()
+        resend_wakeups()
 
     assert broker.count_messages("work.default") == 1
 
@@ -122,9 +122,9 @@ def test_a_broker_that_hangs_does_not_hold_up_the_clock(acme, start_clock):
 
         # Once from the command, which looks for a restore, and once from the clock that it starts.
         assert clock.output.count("The broker does not answer") == 2
-        assert is_clock_running()
+        assert is_scheduler_running()
         assert clock.stop() == 0
-    assert not is_clock_running()
+    assert not is_scheduler_running()
 
 
 def test_a_tenant_sees_only_its_own_agents_queue_and_runs(acme, globex, viewer, tmp_path):
@@ -133,7 +133,7 @@ def test_a_tenant_sees_only_its_own_agents_queue_and_runs(acme, globex, viewer, 
     start(add(globex, name="payroll"))
     start(add(acme))
     Reporter("worker", agent="default", concurrency=4).report()
-    Pulse.objects.update(host="secret-host")
+    ProcessHeartbeat.objects.update(host="secret-host")
     api, client = make_client(viewer), client_for(viewer)
 
     (agent,) = api.get("/api/v1/agents/").json()["results"]
@@ -143,7 +143,7 @@ def test_a_tenant_sees_only_its_own_agents_queue_and_runs(acme, globex, viewer, 
     assert "tidy" in text and not re.search("theirs|payroll|secret-host", text)
     assert client.get("/t/acme/agents/theirs/runs/").status_code == 404
     assert client.get("/admin/agents/").status_code == 403
-    Pulse.objects.update(seen_at=timezone.now() - timedelta(seconds=30))
+    ProcessHeartbeat.objects.update(seen_at=timezone.now() - timedelta(seconds=30))
     assert api.get("/api/v1/agents/").json()["results"][0]["status"] == "lost"
 
 

@@ -3,7 +3,7 @@ import pytest
 from apps.engine.definition.alter import AlterSpec
 from apps.execution.actions.alter_table import alter_table
 from apps.execution.worker.dispatch import claim_node
-from apps.execution.worker.recovery import settle_lost_claims
+from apps.execution.worker.recovery import recover_lost_nodes
 from apps.nodes.models import Node
 from apps.permissions.members import command_line_member
 from apps.runs.status import OUTCOME_UNKNOWN
@@ -25,6 +25,6 @@ def test_a_change_that_may_have_committed_by_itself_is_not_called_harmless(acme,
     warehouse.query(f"INSERT INTO towpath_ledger (claim, outcome) VALUES ('{node.claim}', 'open')")
 
     expire_leases()
-    settle_lost_claims("default")
+    recover_lost_nodes("default")
 
     assert reload(run).error_code == OUTCOME_UNKNOWN

@@ -2,7 +2,7 @@ import pytest
 from django.core.exceptions import PermissionDenied
 
 from apps.core.errors import Refused
-from apps.execution.actions.reset import list_doomed, reset_workflow, set_watermark
+from apps.execution.actions.reset import list_truncate_targets, reset_workflow, set_watermark
 from apps.execution.actions.set_range import start_range, warn_of_repeats
 from apps.execution.worker import rpc
 from apps.permissions.members import find_member
@@ -133,7 +133,7 @@ def test_a_watermark_set_by_hand_decides_what_loads_next(orders, warehouse, edit
 def test_without_a_worker_the_count_is_unknown(orders, editor, monkeypatch):
     monkeypatch.setattr(rpc, "PICK_UP_SECONDS", 0.1)
 
-    [table] = list_doomed(member=editor, workflow=orders)
+    [table] = list_truncate_targets(member=editor, workflow=orders)
 
     assert (table.rows, "No worker" in table.problem) == (None, True)
 

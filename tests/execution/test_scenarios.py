@@ -51,7 +51,7 @@ def test_a_long_load_whose_message_comes_again_runs_once(depot, start_site):
     session = depot.wait_for_session()
     first_lease = run.nodes.get().lease_until
 
-    queue.hint_work("default", 5)
+    queue.wake_workers("default", 5)
     wait_for(lambda: (run.nodes.get().lease_until - first_lease).seconds >= QUICK["TOWPATH_LEASE_SECONDS"])
 
     assert depot.list_sessions("advisory") == [session]
@@ -176,6 +176,6 @@ def test_a_worker_that_shuts_down_finishes_a_short_node_and_hands_back_a_long_on
     assert depot.list_sessions("advisory") == []
     depot.open_gate()
     start_worker("--concurrency", 1)
-    queue.hint_work("default")  # as the clock would
+    queue.wake_workers("default")  # as the clock would
     assert wait_until_ended(long).status == "success"
     assert depot.list_writers() == ["long"]

@@ -49,7 +49,7 @@ def move(tenant, zone):
 @pytest.fixture
 def fire_at(monkeypatch):
     def fire(moment):
-        monkeypatch.setattr(scheduling, "read_clock", lambda: moment)
+        monkeypatch.setattr(scheduling, "database_now", lambda: moment)
         return scheduling.fire_schedules()
 
     return fire

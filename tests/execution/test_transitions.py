@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from django.db import connection
 
-from apps.execution.transitions import read_clock, transition
+from apps.execution.transitions import database_now, transition
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -33,7 +33,7 @@ def test_a_waiter_leaves_the_queue_and_joins_it_again_until_its_turn_comes():
             turn = pool.submit(take_a_turn)
             first = wait_for(lambda: ask(WAITING_SINCE))
             wait_for(lambda: ask(WAITING_SINCE) not in (None, first))
-            held_until = read_clock()
+            held_until = database_now()
         granted_at, later_limit = turn.result()
 
     assert (granted_at > held_until, later_limit) == (True, "0")

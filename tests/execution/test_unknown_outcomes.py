@@ -19,7 +19,7 @@ def test_a_commit_that_was_never_reported_is_a_success(orders, warehouse):
     run, _ = lose_worker(orders, after_commit=True)
     assert Lock.objects.get().state == "releasing"
 
-    recovery.settle_lost_claims("default")
+    recovery.recover_lost_nodes("default")
 
     assert (reload(run).status, reload(run).loaded, run.nodes.count()) == ("success", 3, 1)
     assert str(orders.watermarks.get()) == "load: 3"

@@ -4,7 +4,7 @@ import psycopg
 import pytest
 from redis import Redis
 
-from apps.execution.worker.queue import hint_work
+from apps.execution.worker.queue import wake_workers
 from tests.support import stack
 from tests.support.cast import apply, connect, reload
 from tests.support.running import start, wait_until_ended
@@ -36,7 +36,7 @@ def test_a_worker_that_took_a_hint_while_redis_was_down_takes_more(acme, postgre
 
     def is_taken_up():
         # As the clock would, since a hint sent on the old connection is lost.
-        hint_work("default")
+        wake_workers("default")
         return reload(third).status == "success"
 
     third = start(gated)

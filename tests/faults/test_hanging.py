@@ -15,7 +15,7 @@ from apps.engine.connectors.postgresql import connect as connect_module
 from apps.engine.errors import StepError
 from apps.execution.actions.stop import stop_run
 from apps.execution.worker import rpc, rpc_handlers
-from apps.execution.worker.recovery import settle_lost_claims
+from apps.execution.worker.recovery import recover_lost_nodes
 from apps.locks.models import Lock
 from apps.permissions.members import command_line_member
 from tests.faults.proxy import Proxy
@@ -142,7 +142,7 @@ def test_a_silent_target_is_asked_once_before_the_others_are_settled(
     healthy, _ = lose_worker(prices, after_commit=True)
     proxy.stall()
 
-    settle_lost_claims("default")
+    recover_lost_nodes("default")
 
     assert (reload(healthy).status, caplog.text.count("cannot be settled yet")) == ("success", 1)
 
@@ -182,7 +182,7 @@ def test_a_writer_whose_target_falls_silent_is_settled_not_just_dropped(
             assert proxy.is_stalled.wait(30)
             stop_run(member=operator, run=run)
             wait_for(lambda: run.nodes.get().lost_at)
-            settle_lost_claims("default")
+            recover_lost_nodes("default")
             with psycopg.connect(proxy.url) as shop:
                 shop.execute("SET lock_timeout = '5s'; CREATE TABLE orders (id int)")
         finally:

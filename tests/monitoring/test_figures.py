@@ -101,9 +101,9 @@ def test_totals_equal_the_runs_that_each_viewer_may_see(acme, cast, tenant_admin
                 Run.objects.restrict(member).filter(status="failed").values_list("workflow", flat=True)
             )
             board = look(member)
-            for rows in ([board.sum_up()], board.list_bars(), *(board.list_lines(by=by) for by in BY)):
+            for rows in ([board.summarise()], board.list_bars(), *(board.list_lines(by=by) for by in BY)):
                 assert sum_figures(rows) == sum_figures(copies, "loaded")
-            assert board.sum_up().failing == failing
+            assert board.summarise().failing == failing
         transaction.set_rollback(True)
 
 
@@ -124,7 +124,7 @@ def test_a_rebuild_keeps_what_retention_removed_and_leaves_out_tests(prices, vie
     Rollup.objects.update(loaded=1)
     call_command("rebuild_rollups", stdout=StringIO())
 
-    assert look(viewer).sum_up().ingested == 35
+    assert look(viewer).summarise().ingested == 35
 
 
 @pytest.mark.parametrize(

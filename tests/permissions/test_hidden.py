@@ -123,7 +123,14 @@ def test_values_and_traces_of_a_nested_workflow_need_view_objects_on_its_type(ou
 def test_a_role_limited_to_its_own_runs_learns_nothing_of_others(prices, tenant_admin):
     member = join_as(tenant_admin, {"lake": Action.values}, own_runs_only=True)
     own = add_run(prices, "failed", starter=member.user)
-    add_run(prices, "error", scope="reset", chores=[{"reset": {"truncate": []}}], id=770_001, error="Mallory")
+    add_run(
+        prices,
+        "error",
+        scope="reset",
+        system_steps=[{"reset": {"truncate": []}}],
+        id=770_001,
+        error="Mallory",
+    )
     other = add_run(prices, "queued", id=770_002, started_by="Mallory")
     api = make_client(member)
 

@@ -119,7 +119,7 @@ def test_each_sound_request_is_answered_as_described(ids, tenant_admin, offline)
 
 
 def test_a_real_runs_results_are_as_described(transactional_db, acme, inbox, warehouse, editor, monkeypatch):
-    monkeypatch.setattr(queue, "hint_errand", rpc.run_errands)
+    monkeypatch.setattr(queue, "wake_for_request", rpc.answer_next_request)
     schema, client = schemathesis.openapi.from_dict(describe_api()), make_client(editor)
     (inbox / "prices.csv").write_text(f"{PRICES}A-4,Pole,dear\n")
     lenient = "          cast: {price: 'decimal(8,2)'}\n          max_error_percent: 50\n"

@@ -15,7 +15,7 @@ def main(start, end):
 
     now = start
 
-    def read_clock():
+    def database_now():
         nonlocal now
         if not Run.objects.filter(status__in=ACTIVE).exists():
             now += timedelta(minutes=10)
@@ -23,7 +23,7 @@ def main(start, end):
             sys.exit()
         return now
 
-    schedule.read_clock = read_clock
+    schedule.database_now = database_now
     child.tick(lambda: None)
 
 

@@ -108,7 +108,7 @@ def test_a_folder_around_the_site_does_not_open_another_tenants_database(acme, g
 
 
 def test_a_preview_shows_no_more_than_a_run_could_read(server, editor, outsider, monkeypatch):
-    monkeypatch.setattr(queue, "hint_errand", rpc.run_errands)
+    monkeypatch.setattr(queue, "wake_for_request", rpc.answer_next_request)
     (server.ours / "planted").symlink_to(server.theirs)
     (server.ours / "planted.csv").symlink_to(server.theirs / "keys.csv")
     (server.ours / "hard.csv").hardlink_to(server.private / "keys.csv")

@@ -6,4 +6,4 @@ from apps.execution.worker import queue, rpc
 @pytest.fixture
 def answered(monkeypatch):
     """Errands are answered in this process, as soon as they are sent."""
-    monkeypatch.setattr(queue, "hint_errand", rpc.run_errands)
+    monkeypatch.setattr(queue, "wake_for_request", rpc.answer_next_request)

@@ -14,7 +14,7 @@ from apps.engine.definition.undo import UndoSpec
 from apps.engine.definition.workflow import Definition
 
 
-class Chore(Step):
+class SystemStep(Step):
     KINDS: ClassVar[dict[str, str]] = Step.KINDS | {
         "reset": "reset",
         "watermark": "watermark",
@@ -28,21 +28,21 @@ class Chore(Step):
     undo: UndoSpec | None = None
 
 
-class Chores(Definition):
-    steps: list[Chore]  # type: ignore[assignment]
+class SystemDefinition(Definition):
+    steps: list[SystemStep]  # type: ignore[assignment]
 
     def check_references(self) -> None:
         """A chore's placeholders belong to the step that it was made from."""
 
 
-def dump_chore(step: str, kind: str, action: Spec) -> dict[str, Any]:
+def dump_system_step(step: str, kind: str, action: Spec) -> dict[str, Any]:
     return {"id": step, kind: dump(action)}
 
 
-def load_chores(chores: Sequence[dict[str, Any]]) -> Definition:
-    return _load(json.dumps({"name": "chores", "steps": chores}))
+def load_system_steps(system_steps: Sequence[dict[str, Any]]) -> Definition:
+    return _load(json.dumps({"name": "system_steps", "steps": system_steps}))
 
 
 @lru_cache(maxsize=32)
 def _load(text: str) -> Definition:
-    return Chores.model_validate(json.loads(text))
+    return SystemDefinition.model_validate(json.loads(text))

@@ -169,7 +169,7 @@ class Cursor:
         self.sees_writers = writers.is_complete
         highest = self.scale.place_one(writers.highest)
         if self.scale is TIME and writers.highest is not None:
-            now = place_moment(self.reader.read_clock())
+            now = place_moment(self.reader.database_now())
             highest = now if highest is None else min(highest, now)
         if not writers.still_open:
             self.ceiling, self.hoped, self.awaited = highest, None, []
@@ -231,7 +231,7 @@ class Cursor:
         self.seen = Seen(old.hashes, old.unplaced, pack(repeat_copies(gains.changed)["hash"].chunks))
 
     def start_clock(self) -> None:
-        self.now = place_moment(self.reader.read_clock()) if self.scale is TIME else None
+        self.now = place_moment(self.reader.database_now()) if self.scale is TIME else None
 
     def sift(self, rows: pa.RecordBatch) -> pa.BooleanArray:
         """Which rows are new."""

@@ -67,7 +67,7 @@ class FileRows:
     def watch_writers(self, name: str, claim: UUID) -> Writers | None:
         return None
 
-    def read_clock(self) -> datetime:
+    def database_now(self) -> datetime:
         return datetime.now(UTC)
 
     def scan(self) -> Iterator[pa.RecordBatch]:

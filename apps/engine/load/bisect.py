@@ -10,7 +10,7 @@ Attempt = Callable[[int, int], None]
 Refuse = Callable[[int, RowRefused], None]
 
 
-class Sieve:
+class Bisector:
     """Rows go in by their order, and none is set aside unless the database refuses it alone.
 
     A refused range is work lost, and a short range is a statement spent on few rows. So the length of the
@@ -44,7 +44,7 @@ class Sieve:
             start = stop
 
 
-class OneByOne(Sieve):
+class OneByOne(Bisector):
     """For rows that are all expected to be refused."""
 
     @property

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from apps.engine.columns import Batch, Column
 from apps.engine.connectors.base import number_rows
 from apps.engine.connectors.database import Database, RowRefused, TableName
-from apps.engine.load.bisect import OneByOne, Sieve
+from apps.engine.load.bisect import Bisector, OneByOne
 from apps.engine.load.prefetch import spool
 from apps.engine.load.rejects import Rejects
 from apps.engine.monitor import Activity
@@ -28,7 +28,7 @@ class Inserter:
         self.table = table
         self.columns = columns
         self.rejects = rejects
-        self.sieve = Sieve(database)
+        self.sieve = Bisector(database)
         self.lookout = database.open_lookout(table, columns)
         self._remaining: Iterator[Batch] = iter(())
 
@@ -42,7 +42,7 @@ class Inserter:
             if wary:
                 wary = self._insert_carefully(first)
             elif refused := self._insert_round(first, self._remaining):
-                self.sieve = Sieve(self.database)
+                self.sieve = Bisector(self.database)
                 for batch in refused:
                     wary = self._insert_carefully(batch)
 
@@ -83,7 +83,7 @@ class Inserter:
         self._offer(batch.filter(pc.invert(is_suspect)), self.sieve)
         return True
 
-    def _offer(self, batch: Batch, sieve: Sieve) -> None:
+    def _offer(self, batch: Batch, sieve: Bisector) -> None:
         def attempt(start: int, stop: int) -> None:
             self.count(stop - start, self.database.insert(self.table, self.columns, [batch.data[start:stop]]))
 

@@ -54,7 +54,7 @@ def read_ahead(
             thread.join(0.02)
 
 
-class Shelf:
+class PrefetchQueue:
     """Keeps batches in a nameless temporary file."""
 
     def __init__(self) -> None:
@@ -84,7 +84,7 @@ def spool(batches: Iterator[Batch]) -> Iterator[Batch]:
     """Read a source to its end now, onto a shelf, and give the batches from there."""
 
     def replay() -> Iterator[Batch | None]:
-        with closing(Shelf()) as shelf:
+        with closing(PrefetchQueue()) as shelf:
             for batch in batches:
                 shelf.put(batch)
             yield None

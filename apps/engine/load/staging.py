@@ -13,12 +13,12 @@ from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import number_rows
 from apps.engine.connectors.database import RowRefused, TableName, quote, quote_all
 from apps.engine.errors import StepError
-from apps.engine.load.bisect import OneByOne, Sieve
+from apps.engine.load.bisect import Bisector, OneByOne
 from apps.engine.load.insert import Inserter
 from apps.engine.load.key_owners import ROW
 from apps.engine.load.ownership import Guard
 from apps.engine.load.plan import Plan
-from apps.engine.load.prefetch import Shelf
+from apps.engine.load.prefetch import PrefetchQueue
 from apps.engine.load.rejects import Rejects
 from apps.engine.values.casts import cast
 
@@ -65,7 +65,7 @@ class Stage(Inserter):
         database, counts = self.database, self.database.monitor.counts
         self.scratch.create(self.plan.targets, self.extras)
         # The target may refuse a row long after it was staged, and the reject needs the source's version.
-        with closing(Shelf()) as shelf:
+        with closing(PrefetchQueue()) as shelf:
             self.insert(self._number(batches, shelf))
             if self.rejects.too_many:
                 return
@@ -79,7 +79,7 @@ class Stage(Inserter):
         counts.skipped = counts.received - counts.loaded - counts.failed
         self.scratch.drop()
 
-    def _number(self, batches: Iterable[Batch], shelf: Shelf) -> Iterator[Batch]:
+    def _number(self, batches: Iterable[Batch], shelf: PrefetchQueue) -> Iterator[Batch]:
         for batch in batches:
             self.starts.append(self.rows)
             shelf.put(Batch(batch.source_rows, batch.lines, batch.file))
@@ -131,7 +131,7 @@ class Stage(Inserter):
             return True
         return False
 
-    def _apply_carefully(self, shelf: Shelf) -> None:
+    def _apply_carefully(self, shelf: PrefetchQueue) -> None:
         self.scratch.index(ROW)
         fetch = lru_cache(1)(shelf.get)
         waiting: dict[int, RowRefused] = {}
@@ -152,7 +152,7 @@ class Stage(Inserter):
         def apply_range(start: int, stop: int) -> None:
             self._apply(f"s.{ROW} >= {start} AND s.{ROW} < {stop}")
 
-        def apply_places(places: list[int], sieve: Sieve) -> None:
+        def apply_places(places: list[int], sieve: Bisector) -> None:
             sieve.run(
                 len(places),
                 lambda start, stop: self._apply(f"s.{ROW} IN ({_spell_places(places[start:stop])})"),
@@ -169,13 +169,13 @@ class Stage(Inserter):
                 return
         # Rows that refer to each other must stay together for as long as they can.
         stride = self.rows if self.plan.table.refers_to_itself else None
-        Sieve(self.database, stride).run(self.rows, apply_range, refuse)
+        Bisector(self.database, stride).run(self.rows, apply_range, refuse)
         # A child may have come before its parent, so those rows are tried until no more of them go in.
         # Turning the order round each time lets a long line of descent in at once.
         while places := list(reversed(waiting)):
             waiting.clear()
             for start in range(0, len(places), 1000):
-                apply_places(places[start : start + 1000], Sieve(self.database))
+                apply_places(places[start : start + 1000], Bisector(self.database))
             if len(waiting) == len(places):
                 break
         for place in sorted(waiting):

@@ -23,7 +23,7 @@ from apps.engine.programs.catalog import Program
 from apps.engine.programs.environment import build_environment
 from apps.engine.programs.transcript import Transcript
 
-WARDEN = str(Path(__file__).with_name("reaper.py"))
+REAPER = str(Path(__file__).with_name("reaper.py"))
 POLL_SECONDS = 0.05
 
 
@@ -57,7 +57,7 @@ def run_program(
     scratch = tempfile.mkdtemp(prefix="towpath-")
     try:
         warden = subprocess.Popen(
-            [sys.executable, "-I", "-S", WARDEN, scratch, *command],
+            [sys.executable, "-I", "-S", REAPER, scratch, *command],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -4,7 +4,7 @@ from apps.connections.models import Connection
 from apps.core.errors import Invalid, Refused
 from apps.engine.definition.alter import AlterSpec
 from apps.engine.definition.placeholders import PLACEHOLDER, dump
-from apps.engine.definition.system_steps import dump_chore
+from apps.engine.definition.system_steps import dump_system_step
 from apps.execution.actions.start import launch, reload_for
 from apps.execution.transitions import transition
 from apps.execution.worker import rpc_handlers
@@ -46,8 +46,8 @@ def alter_table(
         if ahead := queue.first():
             raise TableBusy(f"{change.table} is busy: {describe_holder(member, ahead)}.")
         audit.record(member, "table.alter", f"{change.connection}: {change.table}", change=dump(change))
-        chores = [dump_chore("change", "alter", change)]
-        return launch(member, workflow, now, foreground=False, scope=Scope.SCHEMA, chores=chores)
+        system_steps = [dump_system_step("change", "alter", change)]
+        return launch(member, workflow, now, foreground=False, scope=Scope.SCHEMA, system_steps=system_steps)
 
 
 def list_tables(workflow: Workflow) -> list[tuple[str, str]]:

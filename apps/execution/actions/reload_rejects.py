@@ -1,7 +1,7 @@
 """Loading a step's rejected rows again, once their cause has been mended."""
 
 from apps.core.errors import Refused
-from apps.engine.definition.system_steps import dump_chore
+from apps.engine.definition.system_steps import dump_system_step
 from apps.execution.actions.start import check_parameters, launch, name_run, reload_for
 from apps.execution.orchestration.variables import find_parameters
 from apps.execution.transitions import transition
@@ -27,7 +27,7 @@ def reload_rejects(*, member: Member, node: Node) -> Run:
             now,
             foreground=False,
             scope=Scope.RELOAD,
-            chores=[dump_chore(node.step, "copy", workflow.definition.copies[node.step])],
+            system_steps=[dump_system_step(node.step, "copy", workflow.definition.copies[node.step])],
             parameters=check_parameters(workflow, given),
             reloads=node.pk,
         )

@@ -9,7 +9,7 @@ from apps.connections.models import Connection
 from apps.core.errors import Invalid, Refused
 from apps.engine.definition.placeholders import PLACEHOLDER
 from apps.engine.definition.reset import ResetSpec, WatermarkSpec
-from apps.engine.definition.system_steps import dump_chore
+from apps.engine.definition.system_steps import dump_system_step
 from apps.engine.definition.workflow import Definition
 from apps.engine.endpoints import Endpoint
 from apps.engine.monitor import Monitor
@@ -28,7 +28,7 @@ from apps.workflows.targets import Scopes, find_other_writer, list_scopes
 
 
 @dataclass(frozen=True)
-class Doomed:
+class TruncateTarget:
     """A table that Truncate and Reset would empty."""
 
     connection: str
@@ -58,7 +58,7 @@ def reset_workflow(
         if reason := explain_no_reset(member, workflow, truncate=truncate):
             raise Refused(reason)
         check_confirmation(confirmation, fingerprint_loads(workflow))
-        chores = []
+        system_steps = []
         turns = [turn for route in read_routes(workflow.version).values() for turn in route.turns]
         epoch = max((turn["epoch"] for turn in turns if "connection" in turn), default=0)
         for name, tables in list_targets(workflow.definition).items():
@@ -69,9 +69,11 @@ def reset_workflow(
                 scopes=list_scopes(workflow.definition, name) if truncate else {},
                 epoch=epoch,
             )
-            chores.append(dump_chore(name, "reset", spec))
+            system_steps.append(dump_system_step(name, "reset", spec))
         audit.record(member, "workflow.truncate" if truncate else "workflow.reset", workflow)
-        return launch(member, workflow, now, foreground=foreground, scope=Scope.RESET, chores=chores)
+        return launch(
+            member, workflow, now, foreground=foreground, scope=Scope.RESET, system_steps=system_steps
+        )
 
 
 def set_watermark(
@@ -109,8 +111,10 @@ def set_watermark(
         check_confirmation(checked, fingerprint_loads(workflow))
         told = {key: given[key] for key in ("value", "time_zone") if key in given}
         audit.record(member, "workflow.watermark", workflow, step=step, **told)
-        chores = [dump_chore(step, "watermark", WatermarkSpec(**given))]
-        return launch(member, workflow, now, foreground=foreground, scope=Scope.RESET, chores=chores)
+        system_steps = [dump_system_step(step, "watermark", WatermarkSpec(**given))]
+        return launch(
+            member, workflow, now, foreground=foreground, scope=Scope.RESET, system_steps=system_steps
+        )
 
 
 def explain_no_reset(member: Member, workflow: Workflow, *, truncate: bool) -> str:
@@ -140,7 +144,7 @@ def list_targets(definition: Definition) -> dict[str, tuple[str, ...]]:
     return {name: tuple(tables) for name, tables in targets.items()}
 
 
-def list_doomed(*, member: Member, workflow: Workflow) -> list[Doomed]:
+def list_truncate_targets(*, member: Member, workflow: Workflow) -> list[TruncateTarget]:
     member.require(Action.RESET, workflow)
     targets = {name: tables for name, tables in list_targets(workflow.definition).items() if tables}
     connections = {one.name: one for one in Connection.objects.filter(tenant=workflow.tenant_id)}
@@ -155,7 +159,9 @@ def list_doomed(*, member: Member, workflow: Workflow) -> list[Doomed]:
                 )
         except Unanswered as error:
             problem = str(error)
-        doomed += [Doomed(name, table, counts.get(table), problem, scopes.get(table, ())) for table in tables]
+        doomed += [
+            TruncateTarget(name, table, counts.get(table), problem, scopes.get(table, ())) for table in tables
+        ]
     return doomed
 
 

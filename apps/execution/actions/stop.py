@@ -23,7 +23,7 @@ def stop_run(*, member: Member, run: Run) -> Run:
             raise Refused(explain_no_stop(member, run))
         if run.status != Status.STOPPING:
             audit.record(member, "run.stop", run)
-            halt(run, now, f"{member} stopped the run.")
+            request_stop(run, now, f"{member} stopped the run.")
             run.refresh_from_db()
     return run
 
@@ -38,7 +38,7 @@ def explain_no_stop(member: Member, run: Run) -> str:
     return "This run is already stopping." if run.status == Status.STOPPING else ""
 
 
-def halt(run: Run, now: datetime, reason: str) -> None:
+def request_stop(run: Run, now: datetime, reason: str) -> None:
     """Call it inside a transition."""
     log(run.pk, None, reason, logging.WARNING)
     run.status = Status.STOPPING

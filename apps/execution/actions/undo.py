@@ -8,7 +8,7 @@ from django.db.models import Count, Max, Min, Q, QuerySet
 from apps.connections.models import Connection
 from apps.core.errors import Refused
 from apps.engine.definition.placeholders import dump
-from apps.engine.definition.system_steps import dump_chore
+from apps.engine.definition.system_steps import dump_system_step
 from apps.engine.definition.undo import SYSTEMS, UndoSpec
 from apps.execution.actions.confirmations import fingerprint_undo
 from apps.execution.actions.start import LOADING_SCOPES, explain_busy, launch, name_run, reload_for
@@ -50,15 +50,17 @@ def undo_run(*, member: Member, run: Run, foreground: bool = False, confirmation
         check_confirmation(confirmation, fingerprint_undo(run))
         specs = _plan(run)[0]
         # The first connection is its own check, since nothing has changed if it refuses.
-        chores = [
-            dump_chore(f"check_{number}", "undo", spec.model_copy(update={"only_check": True}))
+        system_steps = [
+            dump_system_step(f"check_{number}", "undo", spec.model_copy(update={"only_check": True}))
             for number, spec in enumerate(specs[1:], 1)
         ]
         for number, spec in enumerate(specs, 1):
             last = spec.model_copy(update={"is_last": spec is specs[-1]})
-            chores.append(dump_chore(f"undo_{number}" if specs[1:] else "undo", "undo", last))
+            system_steps.append(dump_system_step(f"undo_{number}" if specs[1:] else "undo", "undo", last))
         audit.record(member, "run.undo", run)
-        return launch(member, workflow, now, foreground=foreground, scope=Scope.UNDO, chores=chores)
+        return launch(
+            member, workflow, now, foreground=foreground, scope=Scope.UNDO, system_steps=system_steps
+        )
 
 
 def preview_undo(*, member: Member, run: Run) -> Preview:

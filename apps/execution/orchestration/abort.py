@@ -8,7 +8,7 @@ from apps.runs.models import Run
 from apps.runs.status import ACTIVE, OUTCOME_UNKNOWN, Status
 
 
-def cut_short(run: Run, now: datetime, *, code: str, error: str) -> None:
+def abort_run(run: Run, now: datetime, *, code: str, error: str) -> None:
     # Children before their parents.
     for pk in list(run.nodes.filter(status__in=ACTIVE).order_by("-pk").values_list("pk", flat=True)):
         node = run.nodes.get(pk=pk)

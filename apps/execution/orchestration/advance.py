@@ -16,12 +16,12 @@ from apps.core.errors import Refused
 from apps.engine.definition.flow import to_seconds
 from apps.execution.orchestration import loops
 from apps.execution.orchestration import retry as resuming
-from apps.execution.orchestration.abort import cut_short
+from apps.execution.orchestration.abort import abort_run
 from apps.execution.orchestration.create_nodes import begin, follow, make_attempt, make_iteration, make_node
 from apps.execution.orchestration.finish import Outcome, end_node, end_run
 from apps.execution.orchestration.no_work import repeats_a_success
 from apps.execution.orchestration.planner import SEVERITY, State, combine, plan_loop, plan_steps
-from apps.execution.orchestration.run_status import refresh_status, sum_up
+from apps.execution.orchestration.run_status import refresh_status, summarise
 from apps.execution.worker import queue
 from apps.nodes.logs import log
 from apps.nodes.models import Kind, Node
@@ -95,7 +95,7 @@ def _end_as_error(run_id: int, error: BaseException, now: datetime) -> Run:
         message = f"Towpath could not plan this run because of an internal error ({type(error).__name__})."
     run = Run.objects.get(pk=run_id)
     if run.is_active:
-        cut_short(run, now, code=code, error=message)
+        abort_run(run, now, code=code, error=message)
     return run
 
 
@@ -135,7 +135,7 @@ class Pass:
                 (self._plan_loop if scope.kind == Kind.LOOP else self._plan_steps)(scope, at)
         refresh_status(self.run)
         for agent, count in self._queued.items():
-            queue.hint_work(agent, count)
+            queue.wake_workers(agent, count)
 
     def finish(self, node: Node, outcome: Outcome, *, retry: bool = False) -> None:
         if outcome.status == Status.FAILED and self._may_retry(node):
@@ -234,7 +234,7 @@ class Pass:
             self._begin(node, at)
         if not plan.outcome:
             return
-        outcome = sum_up(self._find_children(scope), plan.outcome)
+        outcome = summarise(self._find_children(scope), plan.outcome)
         if scope:
             self.finish(scope, replace(outcome, counts=scope.counts))
         else:
@@ -260,7 +260,7 @@ class Pass:
             if unstarted:
                 found.append(Status.CANCELLED)
                 log(self.run.pk, loop, f"{unstarted:,} iterations did not start.", logging.WARNING)
-            self.finish(loop, replace(sum_up(children, combine(found)), counts=loop.counts))
+            self.finish(loop, replace(summarise(children, combine(found)), counts=loop.counts))
         elif starting and self._created >= NODES_PER_PASS:
             store(loop, ready_at=at)
             self._queued[loop.agent] += 1

@@ -30,7 +30,7 @@ def make_node(run: Run, parent: Node | None, step: str, kind: str, now: datetime
     """An unsaved node that has all that it inherits."""
     node = Node(run=run, tenant_id=run.tenant_id, step=step, kind=kind, path=step.lstrip(":"), queued_at=now)
     if parent is None:
-        node.version = None if run.chores else run.version
+        node.version = None if run.system_steps else run.version
     else:
         node.parent, node.ancestors = parent, [*parent.ancestors, parent.pk]
         node.path = f"{parent.path}/{node.path}"

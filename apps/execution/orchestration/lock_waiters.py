@@ -14,4 +14,4 @@ def wake_waiters(keys: Collection[str], now: datetime) -> None:
         if node.status == Status.WAITING:
             # It keeps its age, or its tables would stand idle while every younger node went first.
             store(node, status=Status.QUEUED, ready_at=min(node.queued_at, now))
-            queue.hint_work(node.agent)
+            queue.wake_workers(node.agent)

@@ -12,19 +12,19 @@ from apps.runs.status import ENDED_BADLY, Status
 ERROR_FIELDS = ("error_step", "error_code", "error", "trace")
 
 
-def sum_up(children: QuerySet[Node], status: Status) -> Outcome:
+def summarise(children: QuerySet[Node], status: Status) -> Outcome:
     """The first failure is the likeliest cause of any others, so it stands for them all."""
     if status in ENDED_BADLY:
         first = children.filter(status__in=ENDED_BADLY).order_by("finished_at", "id")[0]
-        if _is_veiled(first):
-            return _veil(status, _find_caller(first))
+        if _is_redacted(first):
+            return _redact(status, _find_caller(first))
         step = first.error_step or first.path
         return Outcome(
             status, error_step=step, error_code=first.error_code, error=first.error, trace=first.trace
         )
     if status == Status.WARNING:
         first = children.filter(status=Status.WARNING).order_by("finished_at", "id")[0]
-        if _is_veiled(first):
+        if _is_redacted(first):
             return Outcome(status, warning=f"{_find_caller(first).path}: {NESTED_WARNING}")
         is_own = first.error_code or not first.children.exists()
         return Outcome(
@@ -73,11 +73,11 @@ def _sum_up_so_far(nodes: QuerySet[Node]) -> Outcome:
     """For a whole run, whose first failure may lie at any depth."""
     first = nodes.filter(status__in=ENDED_BADLY).order_by("finished_at", "id")[0]
     if not first.nested_types:
-        return sum_up(nodes, Status.FAILED)
-    return _veil(Status.FAILED, Node.objects.filter(pk__in=first.ancestors, nested_types="").latest("id"))
+        return summarise(nodes, Status.FAILED)
+    return _redact(Status.FAILED, Node.objects.filter(pk__in=first.ancestors, nested_types="").latest("id"))
 
 
-def _is_veiled(node: Node) -> bool:
+def _is_redacted(node: Node) -> bool:
     """Whether some of those who may see its parent may not see it."""
     return bool(node.nested_types) and node.nested_types != _find_caller(node).nested_types
 
@@ -87,5 +87,5 @@ def _find_caller(node: Node) -> Node:
     return node.parent
 
 
-def _veil(status: Status, caller: Node) -> Outcome:
+def _redact(status: Status, caller: Node) -> Outcome:
     return Outcome(status, error_step=caller.path, error_code=NESTED_FAILED, error=NESTED_ERROR)

@@ -15,8 +15,8 @@ from apps.core.db.outages import contained
 from apps.core.errors import Refused
 from apps.execution.actions.restart.restored import RESTORED, add_unplanned_steps, can_run_twice
 from apps.execution.actions.start import record_skipped_slot
-from apps.execution.models import DoubtedRun, Errand, Pulse, SiteState
-from apps.execution.orchestration.abort import cut_short
+from apps.execution.models import DoubtedRun, ProcessHeartbeat, RpcRequest, SiteState
+from apps.execution.orchestration.abort import abort_run
 from apps.execution.orchestration.retry import UNFINISHED
 from apps.execution.restores import witnesses
 from apps.execution.restores.ids import read_last_id, set_last_id
@@ -54,7 +54,7 @@ def reconcile(taken_at: datetime | None = None) -> list[str]:
         for model in map(apps.get_model, KNOWN_OUTSIDE):
             gap = math.ceil((now - since).total_seconds() * IDS_PER_SECOND)
             set_last_id(model, read_last_id(model) + max(gap, 1))
-        for passing in (Errand, Pulse, Session):
+        for passing in (RpcRequest, ProcessHeartbeat, Session):
             passing.objects.all().delete()
         ended, skipped = _end_active_runs(now), _skip_past_slots(now)
         _doubt_unfinished_runs()
@@ -92,7 +92,7 @@ def _mark_current(now: datetime) -> None:
 def _end_active_runs(now: datetime) -> list[Run]:
     runs = list(Run.objects.active().exclude(trigger=Trigger.EXTERNAL).select_related("tenant", "workflow"))
     for run in runs:
-        cut_short(run, now, code=RESTORED, error=CUT_SHORT)
+        abort_run(run, now, code=RESTORED, error=CUT_SHORT)
         if not run.nodes.exists():
             add_unplanned_steps(run, now)
     return runs

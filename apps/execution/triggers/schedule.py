@@ -10,7 +10,7 @@ from apps.core.db.outages import contained
 from apps.core.errors import Refused
 from apps.execution.actions.start import LOADING_SCOPES, find_active_run, record_skipped_slot, start_run
 from apps.execution.orchestration.same_work import uses_date
-from apps.execution.transitions import read_clock, transition
+from apps.execution.transitions import database_now, transition
 from apps.permissions.members import make_trusted_member
 from apps.permissions.models import Channel
 from apps.runs.models import Trigger
@@ -30,7 +30,7 @@ INTERNAL_ERROR = "Towpath could not start it because of an internal error. The c
 def fire_schedules() -> bool:
     """Returns whether its time ran out while more were due."""
     deadline = time.monotonic() + STINT_SECONDS
-    now = read_clock()
+    now = database_now()
     _follow_time_zones(now)
     due = Schedule.objects.filter(next_slot__lte=now).order_by("next_slot", "pk")
     while due.exists():

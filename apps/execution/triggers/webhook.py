@@ -26,7 +26,7 @@ from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.execution.actions.idempotency import is_repeat, start_once
 from apps.execution.actions.start import MAX_ACTIVE_RUNS, check_parameters, reload_for, start_run
-from apps.execution.transitions import read_clock, transition
+from apps.execution.transitions import database_now, transition
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run, Trigger
@@ -67,7 +67,7 @@ def accept_call(
         raise Refused(f"{workflow} has no listener. Add `listener: true` to its definition.")
     check_parameters(workflow, parameters)
     if not is_repeat(member, workflow, key):
-        _check_rate(workflow, listener, read_clock())
+        _check_rate(workflow, listener, database_now())
     formats = list_body_formats(workflow.definition)
     if not formats and body.stream.read(3).strip() not in (b"", b"{}"):
         raise Invalid(

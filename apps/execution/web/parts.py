@@ -4,10 +4,10 @@ from typing import Any
 from django.db.models import QuerySet
 from django.http import HttpRequest
 
-from apps.execution.agents import LOST_AFTER, check_health, is_clock_running
-from apps.execution.models import Pulse
-from apps.execution.transitions import read_clock
-from apps.execution.web.tables import AgentTable, PulseTable, SiteAgentTable, health_badge
+from apps.execution.agents import LOST_AFTER, check_health, is_scheduler_running
+from apps.execution.models import ProcessHeartbeat
+from apps.execution.transitions import database_now
+from apps.execution.web.tables import AgentTable, ProcessTable, SiteAgentTable, health_badge
 from apps.runs.models import RunQuerySet
 from apps.runs.status import Status
 from apps.runs.web.parts import AllJobHistories, TenantRuns
@@ -60,24 +60,24 @@ class Processes(Grid):
     id = "processes"
     title = "Workers and clocks"
     template_name = "execution/processes.html"
-    table_class = PulseTable
+    table_class = ProcessTable
     default_sort = "kind"
     shared_page_size = 25
     empty_title = "No worker or clock is running"
     empty_hint = "Start them with towpath worker and towpath beat, or both with towpath up."
 
-    def get_queryset(self) -> QuerySet[Pulse]:
-        return Pulse.objects.all()
+    def get_queryset(self) -> QuerySet[ProcessHeartbeat]:
+        return ProcessHeartbeat.objects.all()
 
     def add_details(self, records: Sequence[Any]) -> None:
-        since = read_clock() - LOST_AFTER
+        since = database_now() - LOST_AFTER
         for pulse in records:
             pulse.is_living = pulse.seen_at > since
 
     def get_context(self) -> dict[str, Any]:
-        running = is_clock_running()
+        running = is_scheduler_running()
         look = ("online", "The clock is running") if running else ("lost", "The clock is not running")
-        return {**super().get_context(), "is_clock_running": running, "clock": health_badge(*look)}
+        return {**super().get_context(), "is_scheduler_running": running, "clock": health_badge(*look)}
 
 
 class AgentRuns(TenantRuns):

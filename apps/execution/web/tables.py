@@ -55,7 +55,7 @@ class SiteAgentTable(AgentTable):
         )
 
 
-class PulseTable(tables.Table):  # type: ignore[misc]
+class ProcessTable(tables.Table):  # type: ignore[misc]
     kind = tables.Column("Process", attrs=styled("tp-tight"))
     agent = TextColumn("Agent")
     host = TextColumn("Host")

@@ -13,7 +13,7 @@ from apps.execution.orchestration.advance import advance, error_boundary
 from apps.execution.orchestration.run_status import refresh_status
 from apps.execution.restores.detection import count_claim, recover
 from apps.execution.restores.witnesses import read_positions
-from apps.execution.transitions import lease_from, read_clock, transition
+from apps.execution.transitions import database_now, lease_from, transition
 from apps.nodes.models import Node
 from apps.runs.models import Run
 from apps.runs.status import Status
@@ -29,7 +29,7 @@ def claim_node(agent: str, *, run: Run | None = None, is_likely: bool = False) -
     """
     run_id = run.pk if run else None
     # Most hints find nothing, and should not queue for the transition to learn that.
-    if not is_likely and not _peek(agent, run_id, read_clock()):
+    if not is_likely and not _peek(agent, run_id, database_now()):
         return None
     while True:
         positions = read_positions()

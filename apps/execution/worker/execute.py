@@ -26,7 +26,7 @@ from apps.execution.transitions import transition
 from apps.execution.worker import file_wait, jobs, queue
 from apps.execution.worker.claims import ClaimLost, check_held, find_held, reload_held
 from apps.execution.worker.heartbeat import Heartbeat, Reason
-from apps.execution.worker.recovery import hand_to_settling, take_back
+from apps.execution.worker.recovery import hand_to_recovery, take_back
 from apps.execution.worker.traces import format_trace
 from apps.locks.services import release_locks, request_locks
 from apps.nodes.counts import set_counts
@@ -127,7 +127,7 @@ def _attempt(node: Node, heartbeat: Heartbeat) -> Conclusion:
         raise
     except CommitInDoubt as doubt:
         cause = make_storable(scrub(str(doubt), heartbeat.endpoints))
-        return partial(hand_to_settling, reason=f"The target did not answer the commit. {cause}".strip())
+        return partial(hand_to_recovery, reason=f"The target did not answer the commit. {cause}".strip())
     except outages.ERRORS as error:
         outages.note(error)
         return partial(take_back, reason="The portal's database was out of reach.")
@@ -181,7 +181,7 @@ def _hand_back(node: Node, now: datetime) -> None:
     find_held(node).update(status=Status.QUEUED, ready_at=now, started_at=None, has_begun=False, **UNCLAIMED)
     wake_waiters(release_locks(node), now)
     log(node.run_id, node, "Its worker is shutting down, so the step was handed back.", logging.WARNING)
-    queue.hint_work(node.agent)
+    queue.wake_workers(node.agent)
 
 
 def _await_file(awaited: FileAwaited, node: Node, now: datetime) -> None:

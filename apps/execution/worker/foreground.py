@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from django.conf import settings
 from django.db import connection
 
-from apps.execution.actions.stop import halt
+from apps.execution.actions.stop import request_stop
 from apps.execution.orchestration.finish import ABANDONED
-from apps.execution.transitions import lease_from, read_clock, transition
+from apps.execution.transitions import database_now, lease_from, transition
 from apps.execution.worker import queue
 from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import work_on
-from apps.execution.worker.recovery import settle_lost_claims, sweep_leases
+from apps.execution.worker.recovery import recover_lost_nodes, sweep_leases
 from apps.runs.models import Run
 from apps.workflows.models import DEFAULT_AGENT
 
@@ -34,7 +34,7 @@ def run_in_foreground(run: Run, *, on_progress: Callable[[Run], None] = lambda r
             while not wait([work], POLL_SECONDS).done:
                 if time.monotonic() - renewed_at > settings.TOWPATH_LEASE_SECONDS / 4:
                     attended = Run.objects.filter(pk=run.pk, attended_until__isnull=False)
-                    attended.update(attended_until=lease_from(read_clock()))
+                    attended.update(attended_until=lease_from(database_now()))
                     renewed_at = time.monotonic()
                 on_progress(Run.objects.get(pk=run.pk))
         except BaseException:
@@ -49,7 +49,7 @@ def run_in_foreground(run: Run, *, on_progress: Callable[[Run], None] = lambda r
 
 def sweep_abandoned_runs() -> None:
     """End the foreground runs whose command has died. Nobody would expect a worker to take them up later."""
-    for pk in list(Run.objects.filter(attended_until__lt=read_clock()).values_list("pk", flat=True)):
+    for pk in list(Run.objects.filter(attended_until__lt=database_now()).values_list("pk", flat=True)):
         _abandon(pk)
 
 
@@ -59,7 +59,7 @@ def _abandon(run_id: int) -> None:
             run.attended_until, run.error_code = None, ABANDONED
             run.error = "The `towpath run` command that was carrying out this run ended before it did."
             run.save(update_fields=["attended_until", "error_code", "error"])
-            halt(run, now, run.error)
+            request_stop(run, now, run.error)
 
 
 def _work_until_ended(run: Run, abandoned: threading.Event) -> None:
@@ -81,4 +81,4 @@ def _recover() -> None:
     # There may be no server, and then nobody else would free the locks of a command that was killed.
     sweep_abandoned_runs()
     sweep_leases()
-    settle_lost_claims(DEFAULT_AGENT)
+    recover_lost_nodes(DEFAULT_AGENT)

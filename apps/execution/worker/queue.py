@@ -13,7 +13,7 @@ from apps.workflows.models import DEFAULT_AGENT
 # The agent of nodes that `towpath run` carries out itself. No real agent can have this name.
 FOREGROUND = "(foreground)"
 # Each worker that finds a node goes on looking, so more hints than idle processes would add nothing.
-MAX_HINTS = 32
+MAX_WAKEUPS = 32
 EXPORT_QUEUE = f"export.{DEFAULT_AGENT}"
 
 
@@ -33,22 +33,22 @@ def looking_again(agent: str) -> Iterator[None]:
         _returning_agent.reset(token)
 
 
-def hint_work(agent: str, count: int = 1) -> None:
+def wake_workers(agent: str, count: int = 1) -> None:
     if agent == _returning_agent.get():
         _returning_agent.set(None)
         count -= 1
     if count and agent != FOREGROUND:
-        transaction.on_commit(partial(send, "look_for_work", f"work.{agent}", agent, min(count, MAX_HINTS)))
+        transaction.on_commit(partial(send, "look_for_work", f"work.{agent}", agent, min(count, MAX_WAKEUPS)))
 
 
-def hint_settling(agent: str) -> None:
+def wake_for_recovery(agent: str) -> None:
     agent = DEFAULT_AGENT if agent == FOREGROUND else agent
     transaction.on_commit(partial(send, "settle_claims", f"settle.{agent}", agent, 1))
 
 
-def hint_export() -> None:
+def wake_for_exports() -> None:
     transaction.on_commit(partial(send, "write_exports", EXPORT_QUEUE, DEFAULT_AGENT, 1))
 
 
-def hint_errand(agent: str) -> None:
-    send("answer_errand", f"settle.{agent}", agent, 1)
+def wake_for_request(agent: str) -> None:
+    send("answer_request", f"settle.{agent}", agent, 1)

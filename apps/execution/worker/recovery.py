@@ -17,7 +17,7 @@ from apps.engine.job import Result
 from apps.execution.orchestration.advance import advance, error_boundary, finish_node
 from apps.execution.orchestration.finish import Outcome, count_rolled_back, end_node, succeed
 from apps.execution.orchestration.lock_waiters import wake_waiters
-from apps.execution.transitions import lease_from, read_clock, transition
+from apps.execution.transitions import database_now, lease_from, transition
 from apps.execution.worker import queue
 from apps.locks.services import find_unsettled, mark_releasing, release_locks
 from apps.nodes.logs import log
@@ -38,7 +38,9 @@ logger = logging.getLogger(__name__)
 def sweep_leases() -> None:
     """Take back the nodes whose leases have run out. It touches only the portal's database and the broker."""
     unsettled, patience = set(), timedelta(seconds=PATIENCE_IN_LEASES * settings.TOWPATH_LEASE_SECONDS)
-    for pk in list(Node.objects.filter(lease_until__lt=read_clock()).order_by().values_list("pk", flat=True)):
+    for pk in list(
+        Node.objects.filter(lease_until__lt=database_now()).order_by().values_list("pk", flat=True)
+    ):
         with transition() as now:
             node = Node.objects.select_related("run").filter(pk=pk, lease_until__lt=now).first()
             if node is None:
@@ -53,7 +55,7 @@ def sweep_leases() -> None:
                 else:
                     unsettled.add(node.agent)
     for agent in unsettled:
-        queue.hint_settling(agent)
+        queue.wake_for_recovery(agent)
 
 
 def take_back(node: Node, now: datetime, reason: str, *, code: str = "worker_lost") -> None:
@@ -62,22 +64,22 @@ def take_back(node: Node, now: datetime, reason: str, *, code: str = "worker_los
     if not node.has_begun:
         _end_harmlessly(node, now)
     elif node.target_connection:
-        hand_to_settling(node, now, reason, code=code)
+        hand_to_recovery(node, now, reason, code=code)
     elif node.spec.is_repeatable:
         _end_harmlessly(node, now)
     else:
         _end_unknown(node, now, "Nothing records what this kind of step did.")
 
 
-def hand_to_settling(node: Node, now: datetime, reason: str, *, code: str = "worker_lost") -> None:
+def hand_to_recovery(node: Node, now: datetime, reason: str, *, code: str = "worker_lost") -> None:
     """From here on the node's worker cannot write to it. Call it inside a transition."""
     Node.objects.filter(pk=node.pk).update(lost_at=now, lease_until=now, error=reason, error_code=code)
     mark_releasing(node)
     log(node.run_id, node, f"{reason} Asking the target what happened.", logging.WARNING)
-    queue.hint_settling(node.agent)
+    queue.wake_for_recovery(node.agent)
 
 
-def settle_lost_claims(agent: str) -> None:
+def recover_lost_nodes(agent: str) -> None:
     agents = [agent, queue.FOREGROUND] if agent == DEFAULT_AGENT else [agent]
     lost = Node.objects.filter(lease_until__isnull=False, lost_at__isnull=False)
     # A target that hangs is asked once, and after the others, so that it holds up no other tenant.

@@ -16,7 +16,7 @@ from apps.core.errors import Refused
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError, Stopped
 from apps.engine.monitor import Monitor
-from apps.execution.models import Errand
+from apps.execution.models import RpcRequest
 from apps.execution.worker import queue
 from apps.permissions.models import Channel, Member
 from apps.workflows.models import DEFAULT_AGENT
@@ -44,7 +44,7 @@ def ask(
     The caller checks the permission, and is outside any transaction.
     """
     name = f"{question.__module__}:{question.__name__}"
-    errand = Errand(agent=agent, question=name, arguments=arguments)
+    errand = RpcRequest(agent=agent, question=name, arguments=arguments)
     if connection.pk:
         errand.connection = connection
     else:
@@ -55,25 +55,25 @@ def ask(
     return reply["answer"]
 
 
-def run_errands(agent: str) -> None:
+def answer_next_request(agent: str) -> None:
     """Answer the oldest question, so that settling, which shares these processes, gets its turn."""
-    waiting = Errand.objects.filter(agent=agent, is_taken=False).select_related("connection")
+    waiting = RpcRequest.objects.filter(agent=agent, is_taken=False).select_related("connection")
     for errand in waiting.order_by("pk")[:10]:
         if waiting.filter(pk=errand.pk).update(is_taken=True):
-            Errand.objects.filter(pk=errand.pk).update(reply=_answer(errand))
+            RpcRequest.objects.filter(pk=errand.pk).update(reply=_answer(errand))
             return
 
 
-def sweep_errands() -> None:
+def delete_stale_requests() -> None:
     """Delete those whose asker died while waiting."""
-    forgotten = Errand.objects.filter(asked_at__lt=timezone.now() - timedelta(minutes=5))
+    forgotten = RpcRequest.objects.filter(asked_at__lt=timezone.now() - timedelta(minutes=5))
     if forgotten.exists():
         forgotten.delete()
 
 
-def _send(errand: Errand) -> str:
+def _send(errand: RpcRequest) -> str:
     errand.save()
-    queue.hint_errand(errand.agent)
+    queue.wake_for_request(errand.agent)
     started = time.monotonic()
     try:
         while not errand.reply:
@@ -88,7 +88,7 @@ def _send(errand: Errand) -> str:
     return errand.reply
 
 
-def _answer(errand: Errand) -> str:
+def _answer(errand: RpcRequest) -> str:
     connection = errand.connection or Connection(**errand.unsaved)
     name, monitor = connection.name, Monitor()
     endpoints: dict[str, Endpoint] = {}

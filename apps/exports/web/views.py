@@ -9,7 +9,7 @@ from django.views import View
 from django.views.decorators.http import require_safe
 
 from apps.core.errors import Invalid, Refused
-from apps.execution.worker.queue import hint_export
+from apps.execution.worker.queue import wake_for_exports
 from apps.exports.models import Export, State
 from apps.exports.services import Stream, find_export, open_file, start_export
 from apps.exports.sources import Source
@@ -52,7 +52,7 @@ class StartExport(View):
             return go_back(request, otherwise=f"{request.current_app}:index")
         if export.state == State.STREAMING:
             return send_text(export, source)
-        hint_export()
+        wake_for_exports()
         return redirect(f"{request.current_app}:export_progress", export.pk)
 
 

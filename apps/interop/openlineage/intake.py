@@ -10,11 +10,11 @@ from django.db import transaction
 from django.db.models import Q
 
 from apps.core.db.outages import contained
-from apps.execution.transitions import read_clock, transition
+from apps.execution.transitions import database_now, transition
 from apps.execution.worker.claims import find_held
 from apps.interop.models import Report
 from apps.interop.openlineage.events import read_event
-from apps.interop.openlineage.run_tree import Forest
+from apps.interop.openlineage.run_tree import RunTree
 from apps.nodes.models import Node
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
@@ -33,9 +33,9 @@ def accept_event(sender: Member | Node, event: Any) -> None:
     require_sender(sender)
     found = read_event(event)
     if isinstance(sender, Member):
-        forest = Forest(sender.tenant, sender=None if sender.is_trusted else sender.user)
+        forest = RunTree(sender.tenant, sender=None if sender.is_trusted else sender.user)
     else:
-        forest = Forest(sender.tenant, host=sender)
+        forest = RunTree(sender.tenant, host=sender)
         # The step's node is there already, and Towpath alone says how it ends.
         if found := list(takewhile(lambda one: one[0] != str(sender.claim), found)):
             found[-1][1].pop("parent", None)
@@ -47,7 +47,7 @@ def accept_event(sender: Member | Node, event: Any) -> None:
 
 def mark_silent_runs() -> None:
     """A duty of the clock. A step's program can report nothing more once the step has ended."""
-    cutoff = read_clock() - timedelta(hours=settings.TOWPATH_SILENT_HOURS)
+    cutoff = database_now() - timedelta(hours=settings.TOWPATH_SILENT_HOURS)
     held = Node.objects.filter(lease_until__isnull=False).values("pk")
     silent = Report.objects.filter(heard_at__isnull=False).filter(
         Q(host=0, heard_at__lt=cutoff) | (Q(host__gt=0) & ~Q(host__in=held))
@@ -57,4 +57,4 @@ def mark_silent_runs() -> None:
             if silent.filter(pk=report.pk).update(heard_at=None):
                 with contained(f"end the silent job {report.pk}"), transaction.atomic():
                     host = Node.objects.get(pk=report.host) if report.host else None
-                    Forest(report.tenant, host).refresh(report.uid)
+                    RunTree(report.tenant, host).refresh(report.uid)

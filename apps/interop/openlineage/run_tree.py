@@ -26,7 +26,7 @@ MAX_DEPTH = 30
 MAX_STEP_LENGTH = 300
 
 
-class Forest:
+class RunTree:
     """The reports of a tenant, or those of one step's program, whose roots stand under the step's node."""
 
     def __init__(self, tenant: Tenant, host: Node | None = None, sender: User | None = None) -> None:

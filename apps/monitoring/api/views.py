@@ -75,7 +75,7 @@ class MonitoringViewSet(viewsets.ViewSet):
             {
                 "start": period.edges[0].astimezone(period.zone),
                 "end": period.edges[-1].astimezone(period.zone),
-                "total": _present(dashboard.sum_up(), "failed_workflows"),
+                "total": _present(dashboard.summarise(), "failed_workflows"),
                 "chart": [_present(bar, "start") for bar in dashboard.list_bars()],
                 "results": [_present_line(line) for line in lines],
                 "next": None,

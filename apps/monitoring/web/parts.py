@@ -8,7 +8,7 @@ from django.db.models import Min, QuerySet
 from django.http import HttpRequest
 from django.utils import timezone
 
-from apps.execution.agents import check_health, is_clock_running
+from apps.execution.agents import check_health, is_scheduler_running
 from apps.execution.web.tables import health_badge
 from apps.monitoring import lineage
 from apps.monitoring.figures import Bar, Dashboard, Line, MemberDashboard, SiteDashboard
@@ -77,7 +77,7 @@ class Monitoring(Panel):
             **({} if is_hidden else _describe_chart(dashboard.list_bars(), dashboard.period.is_hourly)),
             "chart_url": self.url_with(chart=None if is_hidden else "hidden"),
             "names_tenants": dashboard.names_tenants,
-            "total": dashboard.sum_up(),
+            "total": dashboard.summarise(),
             "headings": [self._describe_heading(name, title) for name, title in NUMBERS.items()],
             "rows": [(line, *self._link(line)) for line in page],
             "page": page,
@@ -139,7 +139,7 @@ class Health(Panel):
     def get_context(self) -> dict[str, Any]:
         agents = check_health(find_agents(), None)
         workers, now = sum(one.workers for one in agents.values()), timezone.now()
-        clock = ("online", "Running") if is_clock_running() else ("lost", "Not running")
+        clock = ("online", "Running") if is_scheduler_running() else ("lost", "Not running")
         return {
             "clock": health_badge(*clock),
             "workers": health_badge("online", f"{workers} online")

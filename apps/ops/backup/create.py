@@ -18,16 +18,16 @@ from django.utils import timezone
 
 from apps.core.errors import Refused
 from apps.execution.agents import find_living
-from apps.execution.models import Pulse
+from apps.execution.models import ProcessHeartbeat
 from apps.execution.restores.ids import read_last_id
-from apps.execution.transitions import read_clock
+from apps.execution.transitions import database_now
 from apps.ops.backup import archive, rows
 from apps.ops.backup.archive import Manifest, Table
 from apps.permissions import audit
 from apps.storage.services import holding_files
 
 # They speak of processes and browsers that a restored site has never met.
-LEFT_OUT = ("execution.Errand", "execution.Pulse", "sessions.Session", "storage.Hold")
+LEFT_OUT = ("execution.RpcRequest", "execution.ProcessHeartbeat", "sessions.Session", "storage.Hold")
 
 
 def back_up(file: IO[bytes]) -> Manifest:
@@ -67,8 +67,8 @@ def _snapshot() -> Iterator[None]:
 def _write_tables(backup: ZipFile) -> Manifest:
     manifest = Manifest(
         migrations=set(MigrationRecorder(connection).applied_migrations()),
-        taken_at=read_clock(),
-        was_running=any(find_living(kind).exists() for kind in Pulse.Kind),
+        taken_at=database_now(),
+        was_running=any(find_living(kind).exists() for kind in ProcessHeartbeat.Kind),
         home=settings.TOWPATH_HOME,
         keys=[],
     )

@@ -36,11 +36,14 @@ def _ask_web(port: int) -> None:
 def _find_pulse(process: str) -> None:
     set_up_django()
     from apps.execution.agents import LOST_AFTER, find_living
-    from apps.execution.models import Pulse
+    from apps.execution.models import ProcessHeartbeat
     from apps.ops import database
 
-    kind = Pulse.Kind.WORKER if process == "worker" else Pulse.Kind.CLOCK
-    if not database.has_table(Pulse) or not find_living(kind).filter(host=socket.gethostname()).exists():
+    kind = ProcessHeartbeat.Kind.WORKER if process == "worker" else ProcessHeartbeat.Kind.CLOCK
+    if (
+        not database.has_table(ProcessHeartbeat)
+        or not find_living(kind).filter(host=socket.gethostname()).exists()
+    ):
         raise click.ClickException(
             f"No {kind} on this machine has reported for {LOST_AFTER.seconds} seconds."
         )

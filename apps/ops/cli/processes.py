@@ -135,11 +135,11 @@ def _supervise(roles: Sequence[supervisor.Role], *, ready: str, restart: bool = 
     from django.conf import settings
     from django.db import connections
 
-    from apps.ops.supervisor.heartbeat import WorkerPulse
+    from apps.ops.supervisor.heartbeat import WorkerHeartbeat
 
     connections.close_all()
     grace = settings.TOWPATH_SHUTDOWN_SECONDS
-    with WorkerPulse() as pulse:
+    with WorkerHeartbeat() as pulse:
         supervisor.supervise(
             roles,
             grace_seconds=grace,

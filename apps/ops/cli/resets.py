@@ -33,7 +33,7 @@ def reset(member: "Member", name: str, truncate: bool, yes: bool, as_json: bool)
         f"The next run will append every row a second time to {target}."
         for target in resetting.list_repeats(workflow, truncate=truncate)
     ]
-    for one in resetting.list_doomed(member=member, workflow=workflow) if truncate else ():
+    for one in resetting.list_truncate_targets(member=member, workflow=workflow) if truncate else ():
         rows = (
             f"its rows, which could not be counted. {one.problem}"
             if one.problem

@@ -166,7 +166,7 @@ def restart(member: "Member", run_id: int, path: str | None, newest: bool, yes: 
         raise click.ClickException(f"Run {run_id} has no node {path}. Give the path that its log shows.")
     if refusal := explain_no_restart(member, ended, node):
         raise click.ClickException(refusal)
-    if not newest and not ended.chores and ended.version != (present := ended.workflow.version):
+    if not newest and not ended.system_steps and ended.version != (present := ended.workflow.version):
         click.echo(f"This restarts {ended.version}. Add --newest to use {present}, the newest.", err=True)
     if warnings := foresee_restart(ended, node, member=member).warnings:
         click.echo("\n".join(warnings), err=True)

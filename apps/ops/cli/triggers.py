@@ -119,7 +119,7 @@ def remove(name: str) -> None:
 def list_agents() -> None:
     """List the agents, with their health and queues."""
     open_portal()
-    from apps.execution.agents import check_health, is_clock_running
+    from apps.execution.agents import check_health, is_scheduler_running
     from apps.workflows.agents import find_agents
     from apps.workflows.models import DEFAULT_AGENT
 
@@ -134,5 +134,5 @@ def list_agents() -> None:
             (one, health.status, health.workers, health.running, health.queued, slugs, one.description)
         )
     print_table(("Name", "Health", "Workers", "Running", "Queued", "Tenants", "Description"), rows)
-    if not is_clock_running():
+    if not is_scheduler_running():
         click.echo("The clock is not running. Start it with `towpath beat`.", err=True)

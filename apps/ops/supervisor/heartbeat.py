@@ -9,14 +9,14 @@ from typing import Self
 from django.db import Error, connections
 
 from apps.core.db import outages
-from apps.execution.agents import PULSE_SECONDS, Reporter
-from apps.execution.models import Pulse
+from apps.execution.agents import HEARTBEAT_SECONDS, Reporter
+from apps.execution.models import ProcessHeartbeat
 from apps.ops.supervisor.supervisor import Role
 
 SIGN_OFF_SECONDS = 2
 
 
-class WorkerPulse:
+class WorkerHeartbeat:
     """It has a thread, so that a slow database never holds up the supervisor."""
 
     def __init__(self) -> None:
@@ -41,7 +41,9 @@ class WorkerPulse:
             self._thread.start()
 
     def _beat(self, queue: str, concurrency: str) -> None:
-        reporter = Reporter(Pulse.Kind.WORKER, agent=queue.partition(".")[2], concurrency=int(concurrency))
+        reporter = Reporter(
+            ProcessHeartbeat.Kind.WORKER, agent=queue.partition(".")[2], concurrency=int(concurrency)
+        )
         while True:
             has_ended = self._ended.is_set()
             try:
@@ -55,4 +57,4 @@ class WorkerPulse:
                 connections.close_all()
             if has_ended:
                 return
-            self._ended.wait(PULSE_SECONDS)
+            self._ended.wait(HEARTBEAT_SECONDS)

@@ -11,7 +11,7 @@ class RestartForm(forms.Form):
 
     def __init__(self, data: Any, run: Run, member: Member) -> None:
         super().__init__(data)
-        has_changed = run.version_id != run.workflow.version_id and not run.chores
+        has_changed = run.version_id != run.workflow.version_id and not run.system_steps
         if has_changed and member.may("run", run.workflow.type_id):
             choices = [("", f"Its own, {run.version}"), ("newest", f"The newest, {run.workflow.version}")]
             self.fields["definition"] = forms.ChoiceField(choices=choices, required=False)

@@ -196,7 +196,7 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
         member.require(Action.RESET, workflow)
         truncate = read(ResetQuerySerializer, request.query_params)["truncate"]
         confirmation = fingerprint_loads(workflow)
-        doomed = resetting.list_doomed(member=member, workflow=workflow) if truncate else []
+        doomed = resetting.list_truncate_targets(member=member, workflow=workflow) if truncate else []
         return Response(
             {
                 "refusal": resetting.explain_no_reset(member, workflow, truncate=truncate),

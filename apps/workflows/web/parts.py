@@ -5,7 +5,7 @@ from django.db.models import QuerySet, Subquery
 from django.http import HttpRequest, QueryDict
 from django.urls import reverse
 
-from apps.execution.agents import is_clock_running
+from apps.execution.agents import is_scheduler_running
 from apps.nodes.nested_workflows import reveal_errors
 from apps.runs.latest import find_last_run, find_latest_runs, find_telling_runs
 from apps.runs.models import RunQuerySet
@@ -71,7 +71,7 @@ class DataTransforms(Grid):
         enabled = Schedule.objects.restrict(self.request.member, "view").filter(next_slot__isnull=False)
         return {
             **super().get_context(),
-            "clock_is_missed": not is_clock_running() and enabled.exists(),
+            "clock_is_missed": not is_scheduler_running() and enabled.exists(),
             "may_write": self.request.member.may("edit"),
         }
 

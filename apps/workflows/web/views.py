@@ -228,7 +228,9 @@ class Reset(WorkflowDialog):
             **super().get_context(),
             "refusal": refusal,
             "repeats": reset.list_repeats(workflow, truncate=self.truncate),
-            "doomed": self.truncate and not refusal and reset.list_doomed(member=member, workflow=workflow),
+            "doomed": self.truncate
+            and not refusal
+            and reset.list_truncate_targets(member=member, workflow=workflow),
         }
 
     def act(self, form: Any) -> HttpResponse:

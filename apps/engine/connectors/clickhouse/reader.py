@@ -107,7 +107,7 @@ class ClickReader(SelectReader):
     def find_odd(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
         return dict.fromkeys(positions(pc.match_substring(values, NOT_TEXT).fill_null(False)), STRAY_BYTES)
 
-    def read_clock(self) -> datetime:
+    def database_now(self) -> datetime:
         [(micros,)] = self.session.query("SELECT toUnixTimestamp64Micro(now64(6))")
         return datetime.fromtimestamp(int(micros) / 1e6, UTC)
 

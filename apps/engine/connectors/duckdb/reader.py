@@ -62,5 +62,5 @@ class DuckReader(SelectReader):
     def find_odd(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
         return types.find_odd(values, column)
 
-    def read_clock(self) -> datetime:
+    def database_now(self) -> datetime:
         return datetime.now(UTC)

@@ -96,7 +96,7 @@ class RowReader(FetchingReader):
             # A zero date has no place in time, and is treated as a missing one is.
             self.condition = f"({self.condition} OR {value} = 0)"
 
-    def read_clock(self) -> datetime:
+    def database_now(self) -> datetime:
         [(now,)] = self.session.query("SELECT UTC_TIMESTAMP(6)")
         return datetime.fromisoformat(now).replace(tzinfo=UTC)
 

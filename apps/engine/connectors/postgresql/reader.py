@@ -180,7 +180,7 @@ class CopyReader:
         [(is_fed,)] = database.query(IS_FED_FROM_ELSEWHERE)
         return Writers(noted, still_open, is_complete=not is_fed)
 
-    def read_clock(self) -> datetime:
+    def database_now(self) -> datetime:
         # As JSON it is in ISO 8601 also outside a transaction, where the role's DateStyle holds.
         return datetime.fromisoformat(self.database.query("SELECT to_json(clock_timestamp())")[0][0])
 

@@ -97,7 +97,7 @@ class FetchingReader(ABC):
     def watch_writers(self, name: str, claim: UUID) -> Writers | None:
         return None
 
-    def read_clock(self) -> datetime:
+    def database_now(self) -> datetime:
         return datetime.now(UTC)
 
     def _prove(self, batch: Batch) -> Batch:

@@ -51,7 +51,7 @@ class SelectReader(ABC):
         """The values that have no canonical text."""
 
     @abstractmethod
-    def read_clock(self) -> datetime: ...
+    def database_now(self) -> datetime: ...
 
     def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
         self.chosen = [self.choose(self.columns[name]) for name in wanted]

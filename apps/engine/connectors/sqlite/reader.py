@@ -168,7 +168,7 @@ class RowReader:
     def watch_writers(self, name: str, claim: UUID) -> None:
         """Other connections' transactions cannot be seen."""
 
-    def read_clock(self) -> datetime:
+    def database_now(self) -> datetime:
         return datetime.now(UTC)
 
     def _spell_rows(self, columns: Sequence[Sequence[Any]]) -> pa.RecordBatch:

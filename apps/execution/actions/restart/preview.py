@@ -66,7 +66,7 @@ def foresee_restart(run: Run, node: Node | None = None, *, member: Member) -> Re
 
 def _find_later_success(run: Run) -> Run | None:
     """One that may have made up for this run, where doing the work twice would show."""
-    if run.payload or run.chores or run.status in SUCCEEDED or can_run_twice(run.version):
+    if run.payload or run.system_steps or run.status in SUCCEEDED or can_run_twice(run.version):
         return None
     later = run.workflow.runs.filter(
         pk__gt=run.pk, scope=Scope.WORKFLOW, status__in=SUCCEEDED, undone_at=None

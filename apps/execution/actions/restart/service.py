@@ -93,7 +93,7 @@ def explain_no_restart(member: Member, run: Run, node: Node | None = None) -> st
     undos = run.workflow.runs.filter(scope=Scope.UNDO, pk__gt=run.pk)
     if undos.active().exists():
         return "A run of this workflow is being undone. Wait for that."
-    if undos.filter(error_code=OUTCOME_UNKNOWN, chores__0__undo__run=run.pk).exists():
+    if undos.filter(error_code=OUTCOME_UNKNOWN, system_steps__0__undo__run=run.pk).exists():
         return "This run may have been undone. Use Run Now."
     if run.version_id is None or run.status in (Status.SKIPPED, Status.NO_WORK):
         return "This run had nothing to do. Use Run Now."
@@ -165,7 +165,7 @@ def _reopen_run(run: Run, attended_until: datetime | None) -> None:
     run.restarts, run.own_restarts, run.attended_until = run.restarts + 1, 0, attended_until
     run.found_no_work = False
     run.save(update_fields=RESTARTED_FIELDS)
-    # They started when it first ended, and would now halt halfway to wait for it again.
+    # They started when it first ended, and would now pause halfway to wait for it again.
     run.followers.update(follows=None)
     RunChange.objects.create(run_id=run.pk)
     DoubtedRun.objects.filter(run=run).delete()

@@ -20,7 +20,7 @@ from apps.runs.models import Run
 
 def move_to_newest(member: Member, run: Run) -> None:
     """Keep the nodes whose steps still stand where they stood, and retire the others."""
-    if run.chores:
+    if run.system_steps:
         raise Refused("This run has no definition of its own to replace. Start it again.")
     workflow = reload_for(member, Action.RUN, run.workflow)
     kept = {name: value for name, value in run.parameters.items() if name in workflow.definition.parameters}
