@@ -14,11 +14,13 @@ from apps.alerts.messages import write_body, write_text
 from apps.alerts.models import Delivery, Medium
 from apps.connections.encryption import decrypt
 from apps.connections.endpoints import find_access
+from apps.core.db.locks import (
+    lock_alerts,
+)
 from apps.core.mail import SendResult, send_mail
 from apps.engine.endpoints import Access, Endpoint
 from apps.engine.errors import StepError
 from apps.engine.monitor import Monitor
-from apps.execution.transitions import transition
 from apps.nodes.logs import make_storable
 
 BATCH_SIZE = 16
@@ -40,7 +42,7 @@ def find_due(now: datetime) -> QuerySet[Delivery]:
 
 
 def send_due() -> None:
-    with transition() as now:
+    with lock_alerts() as now:
         batch = list(find_due(now).select_related("channel").order_by("due_at")[:BATCH_SIZE])
         for one in batch:
             one.attempts, one.leased_until = one.attempts + 1, now + LEASE
@@ -48,7 +50,7 @@ def send_due() -> None:
     accesses = [_find_access(one.channel.tenant_id) for one in batch]
     with ThreadPoolExecutor(BATCH_SIZE) as threads:
         results = list(threads.map(_attempt, batch, accesses))
-    with transition() as now:
+    with lock_alerts() as now:
         for delivery, result in zip(batch, results, strict=True):
             sent_to, error = [*delivery.sent_to, *result.accepted], result.error
             if error and sent_to:

@@ -11,9 +11,11 @@ from apps.alerts.evaluate import Judgement, explain_failure, explain_skip, judge
 from apps.alerts.history import whole_runs
 from apps.alerts.incidents import close, find_open, find_redone, keep_open, open_incident
 from apps.alerts.models import FINDING_KINDS, WORK_KINDS, Incident, Kind, Unjudged, Watch
+from apps.core.db.locks import (
+    lock_alerts,
+)
 from apps.core.db.outages import contained
 from apps.execution.orchestration.same_work import covers, note_reported_end, uses_date
-from apps.execution.transitions import transition
 from apps.runs.models import REGULAR, Run, Scope
 from apps.runs.status import Status
 
@@ -28,7 +30,7 @@ def judge_ended_runs() -> bool:
     while time.monotonic() < deadline and (entries := dict(oldest[:BATCH_RUNS])):
         found = True
         judgements = _judge_all(set(entries.values()))
-        with transition() as now:
+        with lock_alerts() as now:
             # Meanwhile, another clock may have taken some, and a user may have deleted a run.
             left = oldest.filter(pk__in=entries, run_id__in=Run.objects.filter(pk__in=judgements))
             _record([judgements[run_id] for _, run_id in left], now)

@@ -1,4 +1,4 @@
-"""Opening and closing incidents. Callers are inside a transition."""
+"""Opening and closing incidents. The caller holds the alerts' lock."""
 
 from datetime import datetime
 from typing import Any

@@ -9,9 +9,11 @@ from apps.alerts.baselines import MIN_SILENCE, find_longest_gap
 from apps.alerts.history import list_endings, list_successes, whole_runs
 from apps.alerts.incidents import close, find_open, open_incident
 from apps.alerts.models import Delivery, Incident, Kind, Mute, Watch
+from apps.core.db.locks import (
+    lock_alerts,
+)
 from apps.core.db.outages import contained
 from apps.core.formats import format_duration
-from apps.execution.transitions import transition
 from apps.runs.models import Run, Trigger
 from apps.runs.status import ACTIVE
 from apps.workflows.models import Schedule
@@ -30,7 +32,7 @@ def sweep(now: datetime) -> None:
     _find_late(now)
     _find_overruns(now)
     _find_silences(now)
-    with transition():
+    with lock_alerts():
         close(find_open(*Kind).filter(workflow__archived_at__isnull=False), "The workflow was archived.", now)
         Run.objects.filter(is_unresolved=True, workflow__archived_at__isnull=False).update(
             is_unresolved=False
@@ -38,7 +40,7 @@ def sweep(now: datetime) -> None:
 
 
 def tidy(now: datetime) -> None:
-    """It needs no transition, since nothing else changes what it deletes."""
+    """It needs no lock, since nothing else changes what it deletes."""
     Mute.objects.filter(until__lt=now).delete()
     Delivery.objects.filter(due_at=None, created_at__lt=now - DELIVERIES_KEPT).delete()
     Incident.objects.filter(closed_at__lt=now - INCIDENTS_KEPT, has_news=False).delete()
@@ -49,7 +51,7 @@ def _find_late(now: datetime) -> None:
     unfired = Schedule.objects.filter(next_slot__lt=cutoff)
     unstarted = whole_runs().filter(status__in=ACTIVE, started_at=None, queued_at__lt=cutoff)
     known = find_open(Kind.LATE).values("workflow")
-    with transition():
+    with lock_alerts():
         over = find_open(Kind.LATE).exclude(workflow__in=unfired.values("workflow"))
         close(over.exclude(workflow__in=unstarted.values("workflow")), "No run is overdue any more.", now)
         for schedule in unfired.exclude(workflow__in=known).select_related("workflow"):
@@ -62,7 +64,7 @@ def _find_late(now: datetime) -> None:
 
 
 def _find_overruns(now: datetime) -> None:
-    with transition():
+    with lock_alerts():
         close(find_open(Kind.TOO_LONG).exclude(run__status__in=ACTIVE), "The run has ended.", now)
     running = whole_runs().filter(status__in=ACTIVE, started_at__lt=now - MIN_OVERRUN)
     running = running.exclude(workflow__in=find_open(Kind.TOO_LONG).values("workflow"))
@@ -71,7 +73,7 @@ def _find_overruns(now: datetime) -> None:
     for run in running.select_related("workflow", "tenant").order_by("?"):
         with contained(f"time run {run.pk}"):
             if reason := _explain_overrun(run, now):
-                with transition():
+                with lock_alerts():
                     open_incident(run.workflow, Kind.TOO_LONG, reason, now, run)
         if time.monotonic() > deadline:
             break
@@ -101,12 +103,12 @@ def _find_silences(now: datetime) -> None:
     # A schedule has its own alerts for runs that do not come, and a pause is meant.
     scheduled = Q(workflow__schedule__isnull=False, is_idle=False) | Q(workflow__schedule__is_enabled=False)
     due = Watch.objects.filter(look_at__lte=now)
-    with transition():
+    with lock_alerts():
         due.filter(scheduled).update(look_at=None)
     due = due.exclude(scheduled).select_related("workflow").order_by("look_at")
     while time.monotonic() < deadline and (watch := due.first()):
         look_at, reason = _look_at_silence(watch, now)
-        with transition():
+        with lock_alerts():
             # A run that was judged meanwhile has ended the silence.
             unchanged = Watch.objects.filter(pk=watch.pk, judged_until=watch.judged_until)
             if unchanged.update(look_at=look_at) and reason:

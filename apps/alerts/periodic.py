@@ -10,7 +10,9 @@ from apps.alerts.models import Round
 from apps.alerts.overdue import sweep, tidy
 from apps.alerts.routes import route_news
 from apps.core import broker
-from apps.execution.transitions import database_now
+from apps.core.db.locks import (
+    database_now,
+)
 from apps.workflows.models import DEFAULT_AGENT
 
 SWEEP_EVERY = timedelta(seconds=30)

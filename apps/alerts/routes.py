@@ -8,8 +8,10 @@ from django.db.models import Q
 
 from apps.alerts.messages import write_subject
 from apps.alerts.models import Channel, Delivery, Incident, Rule
+from apps.core.db.locks import (
+    lock_alerts,
+)
 from apps.core.mail import make_link
-from apps.execution.transitions import transition
 from apps.ui.sites import tenant_url
 
 BATCH_SIZE = 1000
@@ -23,7 +25,7 @@ def route_news(now: datetime) -> None:
     news = Incident.objects.with_state().filter(Q(is_muted=False) | Q(closed_at__isnull=False), has_news=True)
     if not news.exists():
         return
-    with transition():
+    with lock_alerts():
         incidents = list(news.order_by("pk")[:BATCH_SIZE])
         rules = defaultdict(list)
         for rule in Rule.objects.select_related("channel"):

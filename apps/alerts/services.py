@@ -16,12 +16,15 @@ from apps.alerts.incidents import close
 from apps.alerts.messages import TEST_SUBJECT
 from apps.alerts.models import FINDING_KINDS, Channel, Delivery, Incident, Kind, Medium, Mute, Rule, Unjudged
 from apps.connections.encryption import encrypt
+from apps.core.db.locks import (
+    database_now,
+    lock_alerts,
+)
 from apps.core.errors import Invalid, Refused
 from apps.core.validation import validate_and_save
 from apps.engine.endpoints import Access
 from apps.engine.errors import StepError
 from apps.engine.monitor import Monitor
-from apps.execution.transitions import database_now, transition
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member, WorkflowType
@@ -205,7 +208,7 @@ def find_failures(incident: Incident) -> QuerySet[Run]:
 def dismiss(*, member: Member, incident: Incident, shown_run: str | None = None) -> None:
     """Close an incident whose work nobody will redo. `shown_run` is the run that a confirmation named."""
     member.require(Action.RUN, incident)
-    with transition() as now:
+    with lock_alerts() as now:
         incident = Incident.objects.get(pk=incident.pk)
         if not incident.can_be_dismissed:
             raise Refused(

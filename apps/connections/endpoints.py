@@ -28,11 +28,13 @@ def find_access(tenant_id: int) -> Access:
     )
 
 
-def load_endpoints(tenant_id: int, names: Collection[str]) -> dict[str, Endpoint]:
+def load_endpoints(
+    tenant_id: int, names: Collection[str], access: Access | None = None
+) -> dict[str, Endpoint]:
     connections = {one.name: one for name in names for one in _read_connection(tenant_id, name)}
     if missing := sorted(set(names) - set(connections)):
         raise StepError("connection_missing", f"There is no connection named {missing[0]}. Add it.")
-    access = find_access(tenant_id)
+    access = access or find_access(tenant_id)
     return {name: unseal(connection, access) for name, connection in connections.items()}
 
 

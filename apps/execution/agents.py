@@ -11,9 +11,11 @@ from django.contrib.auth.models import User
 from django.db import transaction
 from django.db.models import Count, Max, Q, QuerySet, Sum
 
+from apps.core.db.locks import (
+    database_now,
+)
 from apps.core.errors import Refused
 from apps.execution.models import ProcessHeartbeat
-from apps.execution.transitions import database_now
 from apps.nodes.models import Node
 from apps.permissions.models import Member
 from apps.runs.models import Run

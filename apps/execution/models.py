@@ -58,6 +58,19 @@ class RunChange(models.Model):
         return f"Run {self.run_id}"
 
 
+class TenantDispatch(models.Model):
+    """When a worker last took one of a tenant's nodes. Tenants that are equally busy take turns by this."""
+
+    # With a constraint, a claim would wait for whoever has locked the tenant's row.
+    tenant = models.OneToOneField(
+        "tenants.Tenant", models.CASCADE, primary_key=True, related_name="dispatch", db_constraint=False
+    )
+    served_at = models.DateTimeField()
+
+    def __str__(self) -> str:
+        return f"Tenant {self.tenant_id}"
+
+
 class TableLoad(models.Model):
     """A node's turn at writing a real table."""
 

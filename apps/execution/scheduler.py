@@ -12,11 +12,15 @@ from django.utils.module_loading import import_string
 
 from apps.core import broker
 from apps.core.db import outages
+from apps.core.db.locks import (
+    database_now,
+)
 from apps.execution.agents import HEARTBEAT_SECONDS, Reporter, forget_lost_processes
 from apps.execution.models import ProcessHeartbeat
+from apps.execution.orchestration.advance import start_forgotten_followers
+from apps.execution.orchestration.lock_waiters import wake_forgotten_waiters
 from apps.execution.restores import witnesses
 from apps.execution.restores.detection import check_for_restore
-from apps.execution.transitions import database_now
 from apps.execution.triggers.schedule import fire_schedules
 from apps.execution.worker import queue
 from apps.execution.worker.foreground import sweep_abandoned_runs
@@ -76,7 +80,14 @@ class Sweeper:
 
 
 SWEEPER = Sweeper()
-DUTIES = (SWEEPER.take_back_lost_work, resend_wakeups, delete_stale_requests, resend_export_wakeup)
+DUTIES = (
+    SWEEPER.take_back_lost_work,
+    wake_forgotten_waiters,
+    start_forgotten_followers,
+    resend_wakeups,
+    delete_stale_requests,
+    resend_export_wakeup,
+)
 
 
 def tick() -> bool:

@@ -19,9 +19,8 @@ logger = logging.getLogger(__name__)
 @shared_task
 def look_for_work(agent: str) -> None:
     deadline = time.monotonic() + STINT_SECONDS
-    node = None
     while time.monotonic() < deadline and not shutdown.is_announced():
-        if (node := claim_node(agent, is_likely=node is not None)) is None:
+        if (node := claim_node(agent)) is None:
             return
         work_on(node, may_exit=True)
     queue.wake_workers(agent)

@@ -1,43 +1,45 @@
-"""Table locks: all of a node's at once, first come first served. Callers are inside a transition."""
+"""Table locks: all of a node's at once, first come first served."""
 
 import hashlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime
 
-from django.db.models import QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet
 
-from apps.core.db.prepared import prepared, store
+from apps.core.db.prepared import execute, insert, prepared, store
 from apps.engine.job import Table
 from apps.locks.models import Lock
-from apps.nodes.models import Node
+from apps.nodes.models import Node, NodeQuerySet
+from apps.runs.status import Status
 
 
 def digest_key(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()
 
 
-def request_locks(node: Node, tables: Iterable[Table], now: datetime) -> tuple[bool, set[str]]:
-    """Join the queue for each table, keeping any place held from before.
+def label_keys(tables: Iterable[Table]) -> dict[str, str]:
+    """Each table's label, by the key of its queue."""
+    return {digest_key(table.key): table.label for table in tables}
 
-    Gives whether the node now holds them all, and the keys of any places that it gave up.
+
+def request_locks(node: Node, labels: Mapping[str, str], now: datetime) -> tuple[bool, set[str]]:
+    """Join the queue for each key, keeping any place held from before. The caller has locked the keys.
+
+    Returns whether the node now holds them all, and the keys of any places that it gave up.
     """
-    labels = {digest_key(table.key): table.label for table in tables}
-    own = _read_own(node.pk)
-    given_up: set[str] = set()
+    found = _read_own_and_first(node.pk, *labels)
+    own = [lock for lock in found if lock.node_id == node.pk]
     # A connection may lead somewhere else than when the node began to wait.
-    if {lock.key for lock in own} != set(labels):
-        given_up, own = release_locks(node) if own else set(), []
-    firsts = [first for key in labels for first in _read_first(key)]
-    granted = all(first.node_id == node.pk for first in firsts)
+    if own and {lock.key for lock in own} != set(labels):
+        given_up = release_locks(node)
+        return request_locks(node, labels, now)[0], given_up
+    granted = len(own) == len(found)
     state, acquired_at = (Lock.State.HELD, now) if granted else (Lock.State.WAITING, None)
-    if not own:
-        Lock.objects.bulk_create(
-            Lock(node=node, key=key, label=label, state=state, requested_at=now, acquired_at=acquired_at)
-            for key, label in labels.items()
-        )
+    for key, label in () if own else labels.items():
+        insert(Lock(node=node, key=key, label=label, state=state, requested_at=now, acquired_at=acquired_at))
     for lock in own if granted else ():
         store(lock, state=state, acquired_at=acquired_at)
-    return granted, given_up
+    return granted, set()
 
 
 def mark_releasing(node: Node) -> None:
@@ -46,19 +48,21 @@ def mark_releasing(node: Node) -> None:
 
 def release_locks(node: Node, *, unsettled: bool = False) -> set[str]:
     """Free a node's locks and places, and return their keys. `unsettled` leaves the next holder a mark."""
-    keys = {lock.key for lock in _read_own(node.pk)}
-    if keys and unsettled:
-        Lock.objects.filter(node=node).update(state=Lock.State.UNSETTLED)
-    elif keys:
-        Lock.objects.filter(node=node).delete()
-    return keys
+    table = Lock._meta.db_table
+    change = f"UPDATE {table} SET state = '{Lock.State.UNSETTLED}'" if unsettled else f"DELETE FROM {table}"
+    return {key for (key,) in execute(f"{change} WHERE node_id = %s RETURNING key", node.pk)}
 
 
-def find_next_in_line(keys: Collection[str]) -> list[int]:
-    """The ids of the nodes that now stand first in one of these queues, and in all their others."""
-    firsts = [first for key in keys for first in _read_first(key)]
-    waiting = {first.node_id for first in firsts if first.state == Lock.State.WAITING}
-    return [pk for pk in sorted(waiting) if _stands_first(pk)]
+def has_waiters(keys: Collection[str]) -> bool:
+    return bool(_peek_waiting(*keys))
+
+
+def find_next_in_line(keys: Collection[str] | None = None) -> NodeQuerySet:
+    """The waiting nodes that now stand first in all their queues. `keys` narrows the queues to look at."""
+    firsts = Lock.objects.filter(~_has_one_ahead(), state=Lock.State.WAITING)
+    firsts = firsts if keys is None else firsts.filter(key__in=keys)
+    is_behind = Exists(Lock.objects.filter(_has_one_ahead(), node=OuterRef("pk")))
+    return Node.objects.filter(~is_behind, pk__in=firsts.values("node"), status=Status.WAITING, ready_at=None)
 
 
 def find_unsettled(node: Node) -> list[Node]:
@@ -66,18 +70,26 @@ def find_unsettled(node: Node) -> list[Node]:
     return _read_unsettled(node.pk)
 
 
-def _stands_first(node_id: int) -> bool:
-    return all(_read_first(lock.key) == [lock] for lock in _read_own(node_id))
+def _find_queued() -> QuerySet[Lock]:
+    return Lock.objects.exclude(state=Lock.State.UNSETTLED)
+
+
+def _has_one_ahead() -> Exists:
+    return Exists(_find_queued().filter(key=OuterRef("key"), pk__lt=OuterRef("pk")))
 
 
 @prepared
-def _read_own(node_id: int) -> QuerySet[Lock]:
-    return Lock.objects.filter(node=node_id)
+def _read_own_and_first(node_id: int, *keys: str) -> QuerySet[Lock]:
+    return _find_queued().filter(Q(node=node_id) | Q(~_has_one_ahead(), key__in=keys))
 
 
 @prepared
-def _read_first(key: str) -> QuerySet[Lock]:
-    return Lock.objects.filter(key=key).exclude(state=Lock.State.UNSETTLED)[:1]
+def _peek_waiting(*keys: str) -> QuerySet[Lock, int]:
+    return (
+        Lock.objects.filter(key__in=keys, state=Lock.State.WAITING)
+        .order_by()
+        .values_list("pk", flat=True)[:1]
+    )
 
 
 @prepared

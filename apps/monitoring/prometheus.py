@@ -10,9 +10,11 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from apps.core.db.locks import (
+    database_now,
+)
 from apps.execution.agents import check_health, find_living
 from apps.execution.models import ProcessHeartbeat, RunChange
-from apps.execution.transitions import database_now
 from apps.monitoring.models import FIGURES, Rollup, Share, to_quarter
 from apps.nodes.models import Node
 from apps.runs.models import Run

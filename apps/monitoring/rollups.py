@@ -1,13 +1,13 @@
 """Keeping the roll-ups equal to the runs. Figures are worked out afresh, so folding twice does no harm."""
 
 import time
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from typing import Any
 
-from django.db import connection, transaction
+from django.db import transaction
 from django.db.models import Count, Q, Sum
 
+from apps.core.db.locks import Lock, Space, lock
 from apps.core.db.outages import contained
 from apps.execution.models import RunChange
 from apps.monitoring.models import FIGURES, NO_SOURCE, ORIGIN, Feed, Rollup, Share, to_quarter
@@ -19,7 +19,6 @@ from apps.workflows.streams import read_routes
 
 BATCH_RUNS = 200
 TURN_SECONDS = 0.5
-ADVISORY_LOCK = 0x726F6C6C7570  # "rollup"
 COUNTED_SCOPES = (Scope.WORKFLOW, Scope.SINGLE_NODE, Scope.RELOAD)
 COUNTED_STATUSES = (*SUCCEEDED, *ENDED_BADLY, Status.CANCELLED)
 SUMS = {f"sum_{name}": Sum(name) for name in FIGURES}
@@ -29,7 +28,7 @@ def fold_changes() -> None:
     """Take in the runs that have changed. A long backlog takes several turns, so that the clock goes on."""
     deadline = time.monotonic() + TURN_SECONDS
     while time.monotonic() < deadline and RunChange.objects.exists():
-        with _folding():
+        with _lock_rollups():
             changes = list(RunChange.objects.order_by("pk")[:BATCH_RUNS])
             _fold_or_split(
                 {one.run_id for one in changes}, {one.run_id for one in changes if one.is_deletion}
@@ -44,27 +43,17 @@ def rebuild() -> int:
     while ids := list(
         Run.objects.filter(pk__gt=last).order_by("pk").values_list("pk", flat=True)[:BATCH_RUNS]
     ):
-        with _folding():
+        with _lock_rollups():
             _fold_or_split(ids)
         last, total = ids[-1], total + len(ids)
     for workflow in list(Workflow.objects.values_list("pk", flat=True)):
-        with _folding():
+        with _lock_rollups():
             _sum_shares(Q(workflow=workflow))
     return total
 
 
-@contextmanager
-def _folding() -> Iterator[None]:
-    """One process folds at a time. The lock is not that of transitions, so no worker waits for it."""
-    with transaction.atomic():
-        if connection.vendor == "postgresql":
-            with connection.cursor() as cursor:
-                cursor.execute(
-                    "SELECT set_config('idle_in_transaction_session_timeout', '30s', true), "
-                    "pg_advisory_xact_lock(%s)",
-                    [ADVISORY_LOCK],
-                )
-        yield
+def _lock_rollups() -> Lock:
+    return lock([Space.ROLLUPS.key()], idle=30)
 
 
 def _fold_or_split(ids: Collection[int], deleted: Collection[int] = ()) -> None:

@@ -3,9 +3,7 @@
 import logging
 from collections.abc import Sequence
 
-from django.db.models import QuerySet
-
-from apps.core.db.prepared import insert, prepared, store
+from apps.core.db.prepared import execute, insert, store
 from apps.core.errors import Refused
 from apps.engine.monitor import Message
 from apps.nodes.models import LogLine, Node
@@ -36,17 +34,22 @@ def _is_captured(node: Node) -> bool:
 
 
 def _store(run_id: int, node: Node | None, messages: Sequence[Message]) -> None:
-    """Call it inside a transition, which also keeps ids in the order in which lines become visible."""
+    """Call it under the run's lock, which also keeps ids in the order in which lines become visible."""
     if not messages:
         return
-    [stored] = _count_lines(run_id)
-    room = MAX_LINES - stored
-    if room < 0:
+    counted = execute(
+        f"UPDATE {Run._meta.db_table} SET log_lines = log_lines + %s WHERE id = %s AND log_lines <= %s "
+        "RETURNING log_lines",
+        len(messages),
+        run_id,
+        MAX_LINES,
+    )
+    if not counted:
         return
-    if len(messages) > room:
+    if (excess := counted[0][0] - MAX_LINES) > 0:
         notice = f"The log has reached its limit of {MAX_LINES:,} lines. Later lines are not kept."
-        messages = [*messages[:room], Message(logging.WARNING, notice)]
-    store(Run(pk=run_id), log_lines=stored + len(messages))
+        messages = [*messages[:-excess], Message(logging.WARNING, notice)]
+        store(Run(pk=run_id), log_lines=MAX_LINES + 1)
     lines = [
         LogLine(run_id=run_id, node=node, at=one.at, level=one.level, message=make_storable(one.text))
         for one in messages
@@ -55,11 +58,6 @@ def _store(run_id: int, node: Node | None, messages: Sequence[Message]) -> None:
         insert(lines[0])
     else:
         LogLine.objects.bulk_create(lines)
-
-
-@prepared
-def _count_lines(run_id: int) -> QuerySet[Run, int]:
-    return Run.objects.filter(pk=run_id).order_by().values_list("log_lines", flat=True)
 
 
 def log(run_id: int, node: Node | None, text: str, level: int = logging.INFO) -> None:

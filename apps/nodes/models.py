@@ -1,5 +1,6 @@
 import logging
 from dataclasses import replace
+from typing import Self
 
 from django.db import models
 
@@ -30,6 +31,12 @@ class Kind:
 
 
 CONTAINERS = (Kind.GROUP, Kind.LOOP, Kind.WORKFLOW, Kind.HANDLER)
+
+
+class NodeQuerySet(RestrictedQuerySet["Node"]):
+    def lock(self, *, skip_locked: bool = False) -> Self:
+        """Lock the rows. A claim, a lease and a wake-up change a node without its run's lock."""
+        return self.select_for_update(of=("self",), no_key=True, skip_locked=skip_locked)
 
 
 class Node(Tracked):
@@ -86,7 +93,7 @@ class Node(Tracked):
     lost_at = models.DateTimeField(null=True)  # from here on, only settling may end it
 
     ownership = replace(THROUGH_RUN, node="")
-    objects = RestrictedQuerySet["Node"].as_manager()
+    objects = NodeQuerySet.as_manager()
 
     class Meta:
         ordering = ["id"]
@@ -105,6 +112,9 @@ class Node(Tracked):
             ),
             models.Index(
                 fields=["lease_until"], name="node_leased", condition=models.Q(lease_until__isnull=False)
+            ),
+            models.Index(
+                fields=["tenant"], name="node_running", condition=models.Q(lease_until__isnull=False)
             ),
         ]
 

@@ -13,7 +13,8 @@ from django.db.migrations.executor import MigrationExecutor
 from django.db.migrations.recorder import MigrationRecorder
 from django.db.models import Model
 
-ADVISORY_LOCK = 0x6D696772617465  # "migrate"
+from apps.core.db.locks import Space
+
 LOCK_POLL_SECONDS = 0.2
 
 
@@ -76,7 +77,7 @@ def migration_lock() -> Iterator[None]:
 def _try_lock(cursor: CursorWrapper) -> bool:
     """Waiting in the server would take up one of a pooler's connections for each waiting command."""
     cursor.execute("BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = 0")
-    cursor.execute("SELECT pg_try_advisory_xact_lock(%s)", [ADVISORY_LOCK])
+    cursor.execute("SELECT pg_try_advisory_xact_lock(%s)", [Space.MIGRATIONS.key().number])
     return bool(cursor.fetchone()[0])
 
 

@@ -8,10 +8,13 @@ from django.db import transaction
 from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery
 
 from apps.core import broker
+from apps.core.db.locks import (
+    database_now,
+    lock_tenant,
+)
 from apps.core.errors import Invalid
 from apps.execution.actions.delete import erase_runs
 from apps.execution.models import RunChange
-from apps.execution.transitions import database_now, transition
 from apps.execution.worker import queue
 from apps.locks.models import Lock
 from apps.nodes.models import LogLine, Node, RejectPart
@@ -84,14 +87,14 @@ def _sweep(tenant: Tenant) -> Iterator[None]:
     """It pauses after each batch."""
     if days := tenant.keep_runs_days:
         runs = _find_old(tenant, days).exclude(pk__in=_list_latest(tenant))
-        yield from _in_batches(runs, lambda ids, now: erase_runs(ids))
+        yield from _in_batches(tenant, runs, lambda ids, now: erase_runs(ids))
     if days := tenant.keep_rejects_days:
         kept = RejectPart.objects.exclude(file="").values("run")
-        yield from _in_batches(_find_old(tenant, days).filter(pk__in=kept), _remove_rejects)
+        yield from _in_batches(tenant, _find_old(tenant, days).filter(pk__in=kept), _remove_rejects)
     if days := tenant.keep_logs_days:
         # A restart writes new lines.
         has_log = Q(log_removed_at=None) | Q(log_removed_at__lt=F("finished_at"))
-        yield from _in_batches(_find_old(tenant, days).filter(has_log), _remove_logs)
+        yield from _in_batches(tenant, _find_old(tenant, days).filter(has_log), _remove_logs)
 
 
 def _find_old(tenant: Tenant, days: int) -> QuerySet[Run]:
@@ -123,8 +126,10 @@ def _list_latest(tenant: Tenant) -> list[int]:
     ]
 
 
-def _in_batches(runs: QuerySet[Run], remove: Callable[[Sequence[int], datetime], None]) -> Iterator[None]:
-    """The search is made outside transitions, so each batch is checked again: one may have been restarted."""
+def _in_batches(
+    tenant: Tenant, runs: QuerySet[Run], remove: Callable[[Sequence[int], datetime], None]
+) -> Iterator[None]:
+    """The search is made without the lock, so each batch is checked again: one may have been restarted."""
     while found := list(runs.order_by().values_list("pk", "log_lines")[:SCAN_RUNS]):
         while found:
             batch: list[int] = []
@@ -133,7 +138,7 @@ def _in_batches(runs: QuerySet[Run], remove: Callable[[Sequence[int], datetime],
                 pk, count = found.pop()
                 batch.append(pk)
                 lines += count
-            with transition() as now:
+            with lock_tenant(tenant.pk) as now:
                 remove(list(runs.filter(pk__in=batch).values_list("pk", flat=True)), now)
             yield
 

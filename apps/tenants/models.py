@@ -55,8 +55,6 @@ class Tenant(models.Model):
     keep_rejects_days = models.PositiveIntegerField(null=True, blank=True, default=DEFAULT_RETENTION_DAYS)
     retention_due_at = models.DateTimeField(default=plan_retention, editable=False)
     created_at = models.DateTimeField(auto_now_add=True)
-    # When a worker last took one of its nodes. Tenants that are equally busy take turns by this.
-    served_at = models.DateTimeField(null=True, editable=False)
 
     class Meta:
         ordering = ["name"]

@@ -41,7 +41,8 @@ def note_uses(
                 is_read=is_read,
                 used_at=now,
             )
-            for identity, table in {TableUse.digest(table): table for table in tables}.items()
+            # Sorted, so that two runs lock the rows in the same order.
+            for identity, table in sorted({TableUse.digest(table): table for table in tables}.items())
         ],
         update_conflicts=True,
         unique_fields=["workflow", "identity", "is_copy", "is_read"],

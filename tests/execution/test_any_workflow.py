@@ -10,6 +10,7 @@ from django.utils import timezone
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
+from apps.core.db.locks import lock_run
 from apps.engine.errors import Stopped
 from apps.engine.job import Table
 from apps.engine.monitor import Counts
@@ -17,7 +18,7 @@ from apps.execution.actions.restart.service import explain_no_restart, restart_r
 from apps.execution.actions.stop import stop_run
 from apps.execution.orchestration.advance import finish_node
 from apps.execution.orchestration.finish import Outcome
-from apps.execution.transitions import transition
+from apps.execution.orchestration.lock_waiters import wake_forgotten_waiters
 from apps.execution.worker.claims import reload_held
 from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import MustWait, take_locks
@@ -69,9 +70,10 @@ class Workers:
         self.succeeded = set()
 
     def claim(self):
+        wake_forgotten_waiters()  # Nothing commits here, so it is left to the scheduler.
         node = claim_node("default")
-        if node is None or node.lease_until is None:
-            return node is not None
+        if node is None:
+            return False
         assert (node.run_id, node.path) not in self.succeeded or "on_error" in node.path
         check_needs(node)
         if self.random.random() < 0.08:
@@ -91,8 +93,9 @@ class Workers:
     def finish(self, luck):
         if not self.busy:
             return False
-        with transition() as now:
-            node = reload_held(self.busy.pop(self.random.randrange(len(self.busy))))
+        node = self.busy.pop(self.random.randrange(len(self.busy)))
+        with lock_run(node.tenant_id, node.run_id) as now:
+            node = reload_held(node)
             if self.random.random() < luck:
                 outcome = Outcome("success", Counts(received=1, loaded=1))
                 self.succeeded.add((node.run_id, node.path))

@@ -6,11 +6,11 @@ import pytest
 from django.db import OperationalError
 from django.utils import timezone
 
+from apps.core.db.locks import lock_run
 from apps.engine.job import Table
 from apps.execution.actions.stop import stop_run
 from apps.execution.models import RunChange
 from apps.execution.orchestration.advance import error_boundary
-from apps.execution.transitions import transition
 from apps.execution.triggers.schedule import fire_schedules
 from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import take_locks, work_on
@@ -106,7 +106,7 @@ def test_the_run_ahead_of_such_a_run_ends_well(orders, prices):
 def test_an_outage_while_planning_ends_no_run(prices):
     run = start(prices)
 
-    with pytest.raises(OperationalError), transition() as now, error_boundary(run.pk, now):
+    with pytest.raises(OperationalError), lock_run(run.tenant_id, run.pk) as now, error_boundary(run.pk, now):
         raise OperationalError("server closed the connection")
     work_off()
 

@@ -14,11 +14,11 @@ from openlineage.client.facet_v2 import error_message_run, parent_run
 from openlineage.client.transport.http import HttpConfig, HttpTransport
 from rest_framework.test import APIClient
 
+from apps.core.db.locks import lock_run
 from apps.engine.programs.catalog import Command, Programs
 from apps.execution.actions.restart.service import restart_run
 from apps.execution.orchestration.advance import finish_node
 from apps.execution.orchestration.finish import Outcome
-from apps.execution.transitions import transition
 from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.openlineage import make_reporting_environment
 from apps.interop.openlineage.intake import mark_silent_runs
@@ -104,7 +104,7 @@ def test_a_steps_key_is_good_only_for_reports_while_it_runs(transactional_db, ac
     assert client.get("/api/v1/runs/").status_code == 401
     assert (Run.objects.get().loaded, run.nodes.get(path="dbt/model").loaded) == (0, 5)
 
-    with transition() as now:
+    with lock_run(run.tenant_id, run.pk) as now:
         finish_node(node, Outcome(Status.FAILED, error_code="program_failed"), now)
     assert client.post(URL, make_event("late"), format="json").status_code == 401
     mark_silent_runs()

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from django.conf import settings
-from django.db import InterfaceError, InternalError, OperationalError, connection
+from django.db import InterfaceError, InternalError, OperationalError, connection, transaction
 
 # PostgreSQL gives the last for a session that it ended as idle, and once it has become a standby.
 ERRORS = (OperationalError, InterfaceError, InternalError)
@@ -28,6 +28,11 @@ _logged_at = -math.inf
 def is_outage(error: BaseException) -> bool:
     """Rather than a fault in one query, which the drivers report with the same classes."""
     return _has_code(error, OUTAGE_CODES)
+
+
+def is_contention(error: BaseException) -> bool:
+    """Whether the transaction was rolled back because others were in its way."""
+    return _has_code(error, CONTENTION_CODES) and not is_outage(error)
 
 
 def is_temporary(error: BaseException) -> bool:
@@ -69,14 +74,27 @@ def note(error: BaseException) -> None:
         connection.close()
 
 
-def persist(transaction: Callable[[], T]) -> T:
+def after_commit(work: Callable[[], object]) -> None:
+    """Follow a commit with work that the scheduler also repeats. Its failure is not the committer's."""
+
+    def attempt() -> None:
+        try:
+            with contained("follow up a commit"):
+                work()
+        except ERRORS as error:
+            note(error)
+
+    transaction.on_commit(attempt)
+
+
+def persist(attempt: Callable[[], T]) -> T:
     """Repeat a transaction for up to a lease. It must cope with an earlier try having committed."""
     deadline = time.monotonic() + settings.TOWPATH_LEASE_SECONDS
     while True:
         try:
-            return transaction()
+            return attempt()
         except ERRORS as error:
-            if not is_outage(error) or connection.in_atomic_block or time.monotonic() > deadline:
+            if not is_temporary(error) or connection.in_atomic_block or time.monotonic() > deadline:
                 raise
             note(error)
         time.sleep(RETRY_SECONDS)

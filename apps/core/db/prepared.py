@@ -12,6 +12,7 @@ from uuid import UUID
 from django.db import DatabaseError, connection
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Expression, Field, Model, QuerySet
+from django.db.models.query import get_related_populators  # type: ignore[attr-defined]
 
 P = ParamSpec("P")
 M = TypeVar("M", bound=Model)
@@ -37,7 +38,10 @@ class Query:
         self.columns = [column for column, _, _ in self.compiler.select]
         self.converters = self.compiler.get_converters(self.columns)
         self.model: type[Model] | None = queryset.model if queryset.query.default_cols else None
-        self.names = [column.target.attname for column in self.columns] if self.model else []
+        if self.model:
+            info: Any = self.compiler.klass_info
+            self.names = [self.columns[at].target.attname for at in info["select_fields"]]
+            self.related = get_related_populators(info, self.compiler.select, connection.alias)
 
     def run(self, arguments: Sequence[object]) -> list[Any]:
         values = [_adapt(arguments[one.position]) if type(one) is Blank else one for one in self.parameters]
@@ -45,15 +49,21 @@ class Query:
             cursor.execute(self.sql, values)
             rows = self.compiler.apply_converters(cursor.fetchall(), self.converters)
         if self.model:
-            return [self.model.from_db(connection.alias, self.names, row) for row in rows]
+            return [self._build(self.model, row) for row in rows]
         return [row[0] if len(self.columns) == 1 else tuple(row) for row in rows]
+
+    def _build(self, model: type[Model], row: Sequence[Any]) -> Model:
+        instance = model.from_db(connection.alias, self.names, row[: len(self.names)])
+        for related in self.related:
+            related.populate(row, instance)
+        return instance
 
 
 def prepared(build: Callable[P, QuerySet[Any, Row]]) -> Callable[P, list[Row]]:
     """Turn a function that builds a queryset into one that gives its rows.
 
     It may only compare fields with its arguments, which are positional: numbers, text, times, UUIDs or None.
-    The queryset gives whole models without `select_related`, or a `values_list` that is flat for one column.
+    The queryset gives whole models, or a `values_list` that is flat for one column.
     """
 
     @cache
@@ -67,6 +77,13 @@ def prepared(build: Callable[P, QuerySet[Any, Row]]) -> Callable[P, list[Row]]:
         return compile_for(tuple(one is None for one in arguments)).run(arguments)
 
     return run
+
+
+def execute(sql: str, *parameters: object) -> list[tuple[Any, ...]]:
+    """Run SQL that the ORM cannot write, such as an UPDATE that returns rows."""
+    with connection.cursor() as cursor:
+        cursor.execute(sql, [_adapt(one) for one in parameters])
+        return list(cursor.fetchall()) if cursor.description else []
 
 
 def fetch(model: type[M], pk: int) -> M:

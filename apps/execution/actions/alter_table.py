@@ -1,12 +1,15 @@
 """Changing a column of a table that a workflow writes."""
 
 from apps.connections.models import Connection
+from apps.core.db.locks import (
+    lock_tenant,
+    retry_on_deadlock,
+)
 from apps.core.errors import Invalid, Refused
 from apps.engine.definition.alter import AlterSpec
 from apps.engine.definition.placeholders import PLACEHOLDER, dump
 from apps.engine.definition.system_steps import dump_system_step
 from apps.execution.actions.start import launch, reload_for
-from apps.execution.transitions import transition
 from apps.execution.worker import rpc_handlers
 from apps.execution.worker.rpc import ask
 from apps.locks.models import Lock
@@ -25,6 +28,7 @@ class TableBusy(Refused):
     """The change could be queued with `when_free`."""
 
 
+@retry_on_deadlock
 def alter_table(
     *, member: Member, workflow: Workflow, change: AlterSpec, when_free: bool = False, confirmation: str = ""
 ) -> Run:
@@ -40,7 +44,7 @@ def alter_table(
         if when_free
         else ask(member, connection, rpc_handlers.find_locks, agent=agent, change=dump(change))
     )
-    with transition() as now:
+    with lock_tenant(member.tenant_id) as now:
         check_confirmation(confirmation, fingerprint_workflow(workflow))
         queue = Lock.objects.filter(key__in=map(digest_key, keys)).exclude(state=Lock.State.UNSETTLED)
         if ahead := queue.first():

@@ -1,10 +1,13 @@
 """Taking a lock from its holder by force."""
 
 from apps.connections.models import Connection
+from apps.core.db.locks import (
+    lock_tenant,
+    retry_on_deadlock,
+)
 from apps.core.errors import Refused
 from apps.execution.actions.confirmations import fingerprint_lock
 from apps.execution.orchestration.advance import error_boundary
-from apps.execution.transitions import transition
 from apps.execution.worker import rpc_handlers
 from apps.execution.worker.queue import FOREGROUND
 from apps.execution.worker.recovery import take_back
@@ -19,11 +22,12 @@ from apps.workflows.confirmations import check_confirmation
 from apps.workflows.models import DEFAULT_AGENT
 
 
+@retry_on_deadlock
 def force_release(*, member: Member, lock: Lock, confirmation: str = "") -> None:
     """The holder's claim is settled first, so it cannot commit once the table has passed to another."""
     member.require(Action.STOP, lock)
     member.require_admin()
-    with transition() as now:
+    with lock_tenant(member.tenant_id) as now:
         fresh = Lock.objects.filter(pk=lock.pk).first()
         if fresh is None:
             raise Refused("This lock has already been released.")
@@ -32,7 +36,7 @@ def force_release(*, member: Member, lock: Lock, confirmation: str = "") -> None
         check_confirmation(confirmation, fingerprint_lock(fresh))
         audit.record(member, "lock.release", fresh, run=fresh.node.run_id)
         if fresh.state == Lock.State.HELD:
-            node = fresh.node
+            node = Node.objects.lock().get(pk=fresh.node_id)
             node.status = Status.STOPPING  # so that it is not tried again
             node.save(update_fields=["status"])
             with error_boundary(node.run_id, now):

@@ -5,9 +5,12 @@ import json
 from collections.abc import Callable
 from datetime import timedelta
 
+from apps.core.db.locks import (
+    lock_tenant,
+    retry_on_deadlock,
+)
 from apps.core.errors import Invalid, Refused
 from apps.execution.models import StartKey
-from apps.execution.transitions import transition
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run
@@ -25,6 +28,7 @@ def is_repeat(member: Member, workflow: Workflow, key: str | None) -> bool:
     return StartKey.objects.filter(workflow=workflow, user=member.user, key=key).exists()
 
 
+@retry_on_deadlock
 def start_once(
     *, member: Member, workflow: Workflow, key: str | None, request: object, start: Callable[[], Run]
 ) -> Run:
@@ -34,8 +38,8 @@ def start_once(
     member.require(Action.RUN, workflow)
     digest = hashlib.sha256(json.dumps(request, sort_keys=True, default=str).encode()).hexdigest()
     owner = {"workflow": workflow, "user": member.user, "key": key}
-    with transition() as now:
-        StartKey.objects.filter(used_at__lt=now - KEPT_FOR).delete()
+    with lock_tenant(member.tenant_id) as now:
+        StartKey.objects.filter(workflow__tenant=member.tenant_id, used_at__lt=now - KEPT_FOR).delete()
         if not is_repeat(member, workflow, key):
             run = start()
             StartKey.objects.create(**owner, request_digest=digest, run_number=run.pk, used_at=now)

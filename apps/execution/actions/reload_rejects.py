@@ -1,10 +1,13 @@
 """Loading a step's rejected rows again, once their cause has been mended."""
 
+from apps.core.db.locks import (
+    lock_tenant,
+    retry_on_deadlock,
+)
 from apps.core.errors import Refused
 from apps.engine.definition.system_steps import dump_system_step
 from apps.execution.actions.start import check_parameters, launch, name_run, reload_for
 from apps.execution.orchestration.variables import find_parameters
-from apps.execution.transitions import transition
 from apps.nodes.models import Node
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
@@ -12,10 +15,11 @@ from apps.runs.models import Run, Scope
 from apps.runs.status import ACTIVE, ENDED_WELL
 
 
+@retry_on_deadlock
 def reload_rejects(*, member: Member, node: Node) -> Run:
     """The rows go through the step as the newest version defines it. Those still bad are rejected anew."""
     member.require(Action.RUN, node)
-    with transition() as now:
+    with lock_tenant(member.tenant_id) as now:
         workflow = reload_for(member, Action.RUN, node.workflow)
         if reason := explain_no_reload(member, node):
             raise Refused(reason)

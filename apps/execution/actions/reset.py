@@ -6,6 +6,10 @@ from itertools import chain
 from typing import Any
 
 from apps.connections.models import Connection
+from apps.core.db.locks import (
+    lock_tenant,
+    retry_on_deadlock,
+)
 from apps.core.errors import Invalid, Refused
 from apps.engine.definition.placeholders import PLACEHOLDER
 from apps.engine.definition.reset import ResetSpec, WatermarkSpec
@@ -15,7 +19,6 @@ from apps.engine.endpoints import Endpoint
 from apps.engine.monitor import Monitor
 from apps.execution.actions.cursor_types import ask_cursor_types, check_values, guess_cursor_type
 from apps.execution.actions.start import explain_busy, launch, reload_for
-from apps.execution.transitions import transition
 from apps.execution.worker.rpc import Unanswered, ask
 from apps.permissions import audit
 from apps.permissions.actions import Action
@@ -44,6 +47,7 @@ class TruncateTarget:
         return f"only where {', or '.join(scopes)}" if self.scopes else ""
 
 
+@retry_on_deadlock
 def reset_workflow(
     *,
     member: Member,
@@ -53,7 +57,7 @@ def reset_workflow(
     confirmation: str = "",
 ) -> Run:
     """Forget the watermarks and, with `truncate`, empty the target tables. Each connection is one step."""
-    with transition() as now:
+    with lock_tenant(member.tenant_id) as now:
         workflow = reload_for(member, Action.RESET, workflow)
         if reason := explain_no_reset(member, workflow, truncate=truncate):
             raise Refused(reason)
@@ -76,6 +80,7 @@ def reset_workflow(
         )
 
 
+@retry_on_deadlock
 def set_watermark(
     *,
     member: Member,
@@ -104,7 +109,7 @@ def set_watermark(
     }
     if time_zone and all(cursor.is_zoned for cursor in cursors):
         given["time_zone"] = time_zone
-    with transition() as now:
+    with lock_tenant(member.tenant_id) as now:
         workflow = reload_for(member, Action.RESET, workflow)
         if reason := explain_busy(member, workflow):
             raise Refused(reason)

@@ -2,6 +2,10 @@
 
 from collections.abc import Mapping
 
+from apps.core.db.locks import (
+    lock_tenant,
+    retry_on_deadlock,
+)
 from apps.core.errors import Invalid, Refused
 from apps.execution.actions.cursor_types import (
     CursorType,
@@ -11,7 +15,6 @@ from apps.execution.actions.cursor_types import (
     guess_cursor_type,
 )
 from apps.execution.actions.start import check_parameters, launch, reload_for
-from apps.execution.transitions import transition
 from apps.execution.worker.rpc import Unanswered
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
@@ -21,6 +24,7 @@ from apps.workflows.models import Workflow
 from apps.workflows.nested import list_nested
 
 
+@retry_on_deadlock
 def start_range(
     *,
     member: Member,
@@ -44,7 +48,7 @@ def start_range(
         check_range(
             member=member, workflow=workflow, start=start, end=end, parameters=parameters, time_zone=time_zone
         )
-    with transition() as now:
+    with lock_tenant(member.tenant_id) as now:
         workflow = _admit(member, workflow)
         check_confirmation(confirmation, fingerprint_workflow(workflow))
         values = check_parameters(workflow, parameters)

@@ -2,14 +2,19 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
+from apps.core.db.locks import (
+    lock_tenant,
+    retry_on_deadlock,
+)
 from apps.core.errors import Invalid, Refused
 from apps.engine.definition.base import suggest
 from apps.engine.definition.parameters import read_parameters
 from apps.engine.definition.workflow import Definition
+from apps.execution.actions.delete import erase_idle_runs
 from apps.execution.orchestration.advance import advance
 from apps.execution.orchestration.no_work import can_be_idle
 from apps.execution.orchestration.same_work import make_work_key, uses_date
-from apps.execution.transitions import lease_from, transition
+from apps.execution.worker.claims import lease_from
 from apps.nodes.logs import log
 from apps.nodes.models import Node
 from apps.permissions import audit
@@ -26,6 +31,7 @@ MAX_GENERATIONS = 1_000
 LOADING_SCOPES = (Scope.WORKFLOW, Scope.SINGLE_NODE, Scope.RELOAD)
 
 
+@retry_on_deadlock
 def start_run(
     *,
     member: Member,
@@ -42,7 +48,7 @@ def start_run(
 
     `origin` may give the run's `for_date`, `trigger`, `slot`, `payload` and `external_id`.
     """
-    with transition() as now:
+    with lock_tenant(member.tenant_id) as now:
         workflow = reload_for(member, Action.RUN, workflow)
         values = check_parameters(workflow, parameters)
         fields = {name: value for name, value in origin.items() if value is not None}
@@ -55,6 +61,8 @@ def start_run(
             Workflow.objects.filter(pk=workflow.pk).update(checked_at=now)
             fields["work_key"] = make_work_key(workflow.definition, values, body_digest)
             fields["is_probing"] = "payload" not in fields and can_be_idle(workflow.definition)
+            if fields["is_probing"]:
+                erase_idle_runs(workflow, now)
         return launch(member, workflow, now, foreground=foreground, scope=scope, parameters=values, **fields)
 
 
@@ -80,7 +88,7 @@ def start_from_step(parent: Run, workflow: Workflow, parameters: Mapping[str, ob
 def record_skipped_slot(
     workflow: Workflow, slot: datetime, now: datetime, reason: str, code: str = ""
 ) -> Run:
-    """Call it inside a transition."""
+    """Call it under the tenant's lock."""
     return Run.objects.create(
         tenant=workflow.tenant,
         workflow=workflow,
@@ -139,7 +147,7 @@ def check_parameters(workflow: Workflow, given: Mapping[str, object] | None) -> 
 
 
 def launch(member: Member, workflow: Workflow, now: datetime, *, foreground: bool, **fields: Any) -> Run:
-    """Create a run and queue its first steps. Call it inside a transition, having checked the permission."""
+    """Create a run and queue its first steps. The caller has the permission and the tenant's lock."""
     if workflow.archived_at:
         raise Refused(f"{workflow} is archived. Restore it first.")
     require_agent(workflow.tenant_id, workflow.agent)

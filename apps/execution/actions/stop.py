@@ -1,10 +1,14 @@
 import logging
 from datetime import datetime
 
+from apps.core.db.locks import (
+    lock_run,
+    retry_on_deadlock,
+)
 from apps.core.errors import Refused
+from apps.execution.orchestration.abort import lock_active_nodes
 from apps.execution.orchestration.advance import advance, error_boundary
 from apps.execution.orchestration.finish import Outcome, end_node
-from apps.execution.transitions import transition
 from apps.nodes.logs import log
 from apps.permissions import audit
 from apps.permissions.actions import Action
@@ -14,10 +18,11 @@ from apps.runs.status import Status
 from apps.workflows.models import RUNS_ELSEWHERE
 
 
+@retry_on_deadlock
 def stop_run(*, member: Member, run: Run) -> Run:
     """Start nothing more, and have the running steps rolled back. The run ends once they are."""
     member.require(Action.STOP, run)
-    with transition() as now:
+    with lock_run(run.tenant_id, run.pk) as now:
         run = Run.objects.get(pk=run.pk)
         if run.is_external or not run.is_active:
             raise Refused(explain_no_stop(member, run))
@@ -39,10 +44,11 @@ def explain_no_stop(member: Member, run: Run) -> str:
 
 
 def request_stop(run: Run, now: datetime, reason: str) -> None:
-    """Call it inside a transition."""
+    """Call it under the run's lock."""
     log(run.pk, None, reason, logging.WARNING)
     run.status = Status.STOPPING
     run.save(update_fields=["status"])
+    lock_active_nodes(run)
     run.nodes.filter(status=Status.RUNNING).update(status=Status.STOPPING)
     # Last in line first, so that ending one does not wake another of this run.
     for node in run.nodes.filter(status__in=[Status.QUEUED, Status.WAITING]).order_by("-id"):

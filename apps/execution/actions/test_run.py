@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 
+from apps.core.db.locks import (
+    lock_tenant,
+)
 from apps.execution.actions.start import check_parameters, launch, reload_for
-from apps.execution.transitions import transition
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
@@ -21,12 +23,12 @@ def rehearse(
 ) -> Run:
     """Queue a test of `source` in the workflow's place. Nothing else ever runs that text."""
     workflow = reload_for(member, Action.RUN, workflow)
-    # Not in the transition: saving takes the tenant's lock, and no run should wait for a text to be checked.
+    # Before the tenant is locked, since no run should wait for a text to be checked.
     if workflow.version and source != workflow.version.source:
         workflow.version = keep_draft(member=member, workflow=workflow, source=source, watermarks=watermarks)
         workflow.type_id = workflow.definition.type
     if not member.may(Action.RUN, workflow.type_id):
         member.deny(f"run on {workflow.type_id} workflows")
     values = check_parameters(workflow, parameters)
-    with transition() as now:
+    with lock_tenant(member.tenant_id) as now:
         return launch(member, workflow, now, foreground=False, scope=Scope.TEST, parameters=values)

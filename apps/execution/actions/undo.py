@@ -6,6 +6,10 @@ from typing import Any
 from django.db.models import Count, Max, Min, Q, QuerySet
 
 from apps.connections.models import Connection
+from apps.core.db.locks import (
+    lock_tenant,
+    retry_on_deadlock,
+)
 from apps.core.errors import Refused
 from apps.engine.definition.placeholders import dump
 from apps.engine.definition.system_steps import dump_system_step
@@ -13,7 +17,6 @@ from apps.engine.definition.undo import SYSTEMS, UndoSpec
 from apps.execution.actions.confirmations import fingerprint_undo
 from apps.execution.actions.start import LOADING_SCOPES, explain_busy, launch, name_run, reload_for
 from apps.execution.models import TableLoad
-from apps.execution.transitions import transition
 from apps.execution.worker import rpc_handlers
 from apps.execution.worker.rpc import Unanswered, ask
 from apps.nodes.models import Kind, Node
@@ -37,12 +40,13 @@ class Preview:
     warnings: list[str] = field(default_factory=list)
 
 
+@retry_on_deadlock
 def undo_run(*, member: Member, run: Run, foreground: bool = False, confirmation: str = "") -> Run:
     """The command line has shown the preview already, so only other callers get a refusal from it here."""
     member.require(Action.RESET, run)
     if not foreground and (refusal := preview_undo(member=member, run=run).refusal):
         raise Refused(refusal)
-    with transition() as now:
+    with lock_tenant(member.tenant_id) as now:
         run = Run.objects.get(pk=run.pk)
         workflow = reload_for(member, Action.RESET, run.workflow)
         if reason := explain_no_undo(member, run):

@@ -1,4 +1,4 @@
-"""Ending a run at once, where it cannot be planned to its end. Callers are inside a transition."""
+"""Ending a run at once, where it cannot be planned to its end. The caller holds the run's lock."""
 
 from datetime import datetime
 
@@ -8,9 +8,14 @@ from apps.runs.models import Run
 from apps.runs.status import ACTIVE, OUTCOME_UNKNOWN, Status
 
 
+def lock_active_nodes(run: Run) -> list[int]:
+    """Wait for claims that are under way, and keep new ones off the run's nodes. Returns their ids."""
+    return list(run.nodes.filter(status__in=ACTIVE).lock().order_by("pk").values_list("pk", flat=True))
+
+
 def abort_run(run: Run, now: datetime, *, code: str, error: str) -> None:
     # Children before their parents.
-    for pk in list(run.nodes.filter(status__in=ACTIVE).order_by("-pk").values_list("pk", flat=True)):
+    for pk in reversed(lock_active_nodes(run)):
         node = run.nodes.get(pk=pk)
         end_node(node, _judge(node, code, error), now)
     run.refresh_from_db()

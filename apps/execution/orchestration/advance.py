@@ -1,21 +1,23 @@
-"""Carrying out the planner's decisions. Callers are inside a transition."""
+"""Carrying out the planner's decisions. The caller holds the run's lock."""
 
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from datetime import datetime, timedelta
+from functools import partial
 
 from django.db import transaction
-from django.db.models import QuerySet
+from django.db.models import Exists, OuterRef, QuerySet
 
 from apps.core.db import outages
+from apps.core.db.locks import BRIEF_SECONDS, Busy, lock_tenant
 from apps.core.db.prepared import fetch, prepared, store
 from apps.core.errors import Refused
 from apps.engine.definition.flow import to_seconds
-from apps.execution.orchestration import loops
-from apps.execution.orchestration import retry as resuming
+from apps.execution.orchestration import loops, retry
 from apps.execution.orchestration.abort import abort_run
 from apps.execution.orchestration.create_nodes import begin, follow, make_attempt, make_iteration, make_node
 from apps.execution.orchestration.finish import Outcome, end_node, end_run
@@ -28,7 +30,7 @@ from apps.nodes.models import Kind, Node
 from apps.runs.models import Run, Scope
 from apps.runs.status import ACTIVE, ENDED_BADLY, Status
 
-# A loop whose iterations end at once must not hold the transition for long. Past this many new nodes it
+# A loop whose iterations end at once must not hold the run's lock for long. Past this many new nodes it
 # pauses, and a worker takes it further.
 NODES_PER_PASS = 250
 # It names no workflow, since some of those who read it may not know of a nested one.
@@ -37,6 +39,7 @@ NO_LONGER_VALID = (
 )
 
 logger = logging.getLogger(__name__)
+_is_starting_followers = ContextVar("is_starting_followers", default=False)
 
 
 class PlanningFailed(Exception):
@@ -51,11 +54,11 @@ def advance(run: Run, now: datetime, scopes: Iterable[Node | None] = (None,)) ->
     Pass(run, now).plan(scopes)
 
 
-def finish_node(node: Node, outcome: Outcome, now: datetime, *, retry: bool = False) -> None:
-    """End a node that a worker had, and go on. `retry` asks for another attempt whatever the step says."""
-    planning = Pass(node.run, now)
+def finish_node(node: Node, outcome: Outcome, now: datetime, *, again: bool = False) -> None:
+    """End a node that a worker had, and go on. `again` asks for another attempt whatever the step says."""
+    planning = Pass(node.run, now, after_success=outcome.status == Status.SUCCESS)
     try:
-        planning.finish(node, outcome, retry=retry)
+        planning.finish(node, outcome, again=again)
         planning.plan([])
     except Exception as error:
         # The run that a queue step made is rolled back, so its success must not be kept.
@@ -65,7 +68,7 @@ def finish_node(node: Node, outcome: Outcome, now: datetime, *, retry: bool = Fa
 
 
 @contextmanager
-def error_boundary(run_id: int, now: datetime, *, starts_followers: bool = True) -> Iterator[None]:
+def error_boundary(run_id: int, now: datetime) -> Iterator[None]:
     """If the block fails, roll it back and end this one run as Error.
 
     It is for whatever plans a run with no user there to be refused: otherwise the same run would fail every
@@ -77,9 +80,7 @@ def error_boundary(run_id: int, now: datetime, *, starts_followers: bool = True)
     except Exception as error:
         if outages.is_temporary(error):
             raise
-        run = _end_as_error(run_id, error, now)
-        if starts_followers:
-            _start_followers(run, now)
+        _pass_on(_end_as_error(run_id, error, now))
 
 
 def _end_as_error(run_id: int, error: BaseException, now: datetime) -> Run:
@@ -99,29 +100,58 @@ def _end_as_error(run_id: int, error: BaseException, now: datetime) -> Run:
     return run
 
 
-def _start_followers(run: Run, now: datetime) -> None:
-    """Without recursion, since a listener's queue may be long, and each run in it may end at once."""
-    ended = [run]
-    while ended:
-        run = ended.pop()
-        followers = run.followers.filter(status=Status.QUEUED)
-        if run.follows and run.follows.is_active:  # It was stopped while it waited its own turn.
-            followers.update(follows=run.follows)
-            continue
-        for follower in followers:
-            with error_boundary(follower.pk, now, starts_followers=False):
-                Pass(follower, now, starts_followers=False).plan([None])
-            follower.refresh_from_db()
-            if not follower.is_active:
-                ended.append(follower)
+def start_followers(tenant_id: int, now: datetime) -> None:
+    """Plan the runs that waited for another, which has ended. The caller holds the tenant's lock.
+
+    It loops, and does not recurse, since a listener's queue may be long and each run in it may end at once.
+    """
+    token, last = _is_starting_followers.set(True), 0
+    try:
+        while run := _find_due_followers().filter(tenant=tenant_id, pk__gt=last).order_by("pk").first():
+            last, ahead = run.pk, run.follows
+            # One that was stopped while it waited passes its place on.
+            while ahead and not ahead.is_active:
+                ahead = None if ahead.started_at else ahead.follows
+            if ahead:
+                store(run, follows=ahead)
+                continue
+            with error_boundary(run.pk, now):
+                advance(run, now)
+    finally:
+        _is_starting_followers.reset(token)
+
+
+def start_forgotten_followers() -> None:
+    """For the scheduler, in case a process died after a run had ended."""
+    for tenant_id in set(_find_due_followers().order_by().values_list("tenant", flat=True)):
+        _try_to_start_followers(tenant_id)
+
+
+def _find_due_followers() -> QuerySet[Run]:
+    is_planned = Exists(Node.objects.filter(run=OuterRef("pk")))
+    waiting = Run.objects.filter(~is_planned, status=Status.QUEUED, follows__isnull=False)
+    return waiting.exclude(follows__status__in=ACTIVE)
+
+
+def _pass_on(ended: Run) -> None:
+    """The lock of one run gives no right to plan another, so its followers start after the commit."""
+    if not _is_starting_followers.get() and _peek_follower(ended.pk):
+        outages.after_commit(partial(_try_to_start_followers, ended.tenant_id))
+
+
+def _try_to_start_followers(tenant_id: int) -> None:
+    with suppress(Busy), lock_tenant(tenant_id, wait=BRIEF_SECONDS) as now:
+        start_followers(tenant_id, now)
 
 
 class Pass:
-    def __init__(self, run: Run, now: datetime, *, starts_followers: bool = True) -> None:
-        self.run, self.now, self._starts_followers = run, now, starts_followers
+    def __init__(self, run: Run, now: datetime, *, after_success: bool = False) -> None:
+        self.run, self.now = run, now
         # The ids of the nodes to plan under, each with the time before which its new nodes must not start.
         self._pending: dict[int | None, datetime] = {}
         self._created = 0
+        # After a plain success that queues more work, a running run's status cannot have changed.
+        self._went_well = after_success
         self._queued: Counter[str] = Counter()
 
     def plan(self, scopes: Iterable[Node | None]) -> None:
@@ -133,19 +163,21 @@ class Pass:
                 self._plan_run(at)
             elif scope.is_active:
                 (self._plan_loop if scope.kind == Kind.LOOP else self._plan_steps)(scope, at)
-        refresh_status(self.run)
+        if not (self._went_well and self._queued and self.run.status == Status.RUNNING):
+            refresh_status(self.run)
         for agent, count in self._queued.items():
             queue.wake_workers(agent, count)
 
-    def finish(self, node: Node, outcome: Outcome, *, retry: bool = False) -> None:
+    def finish(self, node: Node, outcome: Outcome, *, again: bool = False) -> None:
+        self._went_well &= outcome.status == Status.SUCCESS
         if outcome.status == Status.FAILED and self._may_retry(node):
             self._retry(node, outcome)
             return
         if outcome.status == Status.FAILED and node.may_be_ignored:
             outcome = replace(outcome, status=Status.WARNING, warning=outcome.error)
-            resuming.find_below(self.run, node).filter(status__in=ENDED_BADLY).update(is_excused=True)
+            retry.find_below(self.run, node).filter(status__in=ENDED_BADLY).update(is_excused=True)
         end_node(node, outcome, self.now)
-        if retry:
+        if again:
             self._repeat(node, self.now, retries=node.retries, losses=node.losses + 1)
         if not self._leads_nowhere(node):
             self._pending.setdefault(node.parent_id, self.now)
@@ -182,6 +214,7 @@ class Pass:
         begin(node, self.now, at)
         self._created += 1
         if not node.is_active:
+            self._went_well = False
             self._pending.setdefault(node.parent_id, at)
         elif node.ready_at is None:
             self._add([node], at)
@@ -286,10 +319,10 @@ class Pass:
     def _may_retry(self, node: Node) -> bool:
         if self._is_stopping or node.kind in (Kind.HANDLER, Kind.PROBE) or node.retries >= node.spec.retries:
             return False
-        if not resuming.can_reopen(node):
+        if not retry.can_reopen(node):
             return True
         # A loop's retries are for each of its iterations.
-        return node.kind != Kind.LOOP and resuming.is_safe_to_resume(self.run, node)
+        return node.kind != Kind.LOOP and retry.is_safe_to_resume(self.run, node)
 
     def _retry(self, node: Node, outcome: Outcome) -> None:
         seconds = node.spec.find_retry_delay(node.retries)
@@ -313,11 +346,11 @@ class Pass:
         if is_counted:
             self.run.restarts += 1
             self.run.save(update_fields=["restarts"])
-        if resuming.can_reopen(node) and node.status in resuming.UNFINISHED:
+        if retry.can_reopen(node) and node.status in retry.UNFINISHED:
             self._created += 1
-            self._add(resuming.reopen(node, is_automatic=is_automatic, retries=retries), at)
+            self._add(retry.reopen(node, is_automatic=is_automatic, retries=retries), at)
             return
-        resuming.retire(node)
+        retry.retire(node)
         attempt = make_attempt(node, self.now)
         attempt.retries, attempt.losses, attempt.is_automatic = retries, losses, is_automatic
         self._begin(attempt, at)
@@ -330,14 +363,13 @@ class Pass:
             log(run.pk, None, notice, logging.WARNING)
             run.restarts, run.own_restarts = run.restarts + 1, run.own_restarts + 1
             run.save(update_fields=["restarts", "own_restarts"])
-            reopened = resuming.resume(run, None, is_automatic=True)
+            reopened = retry.resume(run, None, is_automatic=True)
             self._add([None, *reopened], self.now + timedelta(seconds=to_seconds(delay)))
             return
         if run.found_no_work and outcome.status == Status.SUCCESS and not run.restarts:
             outcome = Outcome(Status.NO_WORK)
         end_run(run, outcome, self.now)
-        if self._starts_followers:
-            _start_followers(run, self.now)
+        _pass_on(run)
 
     def _may_restart_itself(self) -> bool:
         run = self.run
@@ -347,13 +379,18 @@ class Pass:
             or run.own_restarts >= run.definition.restart_count
         ):
             return False
-        if not (is_safe := resuming.is_safe_to_resume(run, None)):
+        if not (is_safe := retry.is_safe_to_resume(run, None)):
             log(run.pk, None, "Not restarted, since that could do a step's work twice.", logging.WARNING)
         return is_safe
 
 
 def _find_children(run_id: int, parent_id: int | None) -> QuerySet[Node]:
     return Node.objects.filter(run=run_id, parent=parent_id, is_current=True)
+
+
+@prepared
+def _peek_follower(run_id: int) -> QuerySet[Run, int]:
+    return Run.objects.filter(follows=run_id, status=Status.QUEUED).values_list("pk", flat=True)[:1]
 
 
 @prepared

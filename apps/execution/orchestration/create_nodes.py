@@ -1,4 +1,4 @@
-"""Making a run's nodes. Callers are inside a transition."""
+"""Making a run's nodes. The caller holds the run's lock."""
 
 import logging
 from datetime import datetime

@@ -1,14 +1,12 @@
-"""Ending a node, and what follows from that. Callers are inside a transition."""
+"""Ending a node, and what follows from that. The caller holds the run's lock."""
 
 import logging
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import datetime
 
-from apps.core.db.prepared import store
 from apps.engine.definition.undo import UndoSpec
 from apps.engine.job import Result
 from apps.engine.monitor import Counts
-from apps.execution.actions.delete import erase_runs
 from apps.execution.models import RunChange
 from apps.execution.orchestration.lock_waiters import wake_waiters
 from apps.execution.orchestration.same_work import resolve_failures
@@ -21,7 +19,6 @@ from apps.runs.status import ENDED_BADLY, SUCCEEDED, Status
 from apps.workflows.watermarks import copy_marks
 
 ABANDONED = "command_lost"
-NO_WORK_KEPT = timedelta(hours=1)
 
 
 @dataclass(frozen=True)
@@ -48,13 +45,13 @@ def count_rolled_back(counts: Counts) -> Counts:
 
 def end_node(node: Node, outcome: Outcome, now: datetime) -> None:
     """Record the outcome and free the locks."""
-    set_counts(node, outcome.counts)
     if marks := outcome.result.marks:
         copy_marks(node.workflow, marks, now)
     if node.kind == "undo" and outcome.status == Status.SUCCESS:
         _mark_undone(node, now)
-    store(
+    set_counts(
         node,
+        outcome.counts,
         outputs=outcome.result.outputs,
         watermark_before=make_storable((marks[0].before or "") if len(marks) == 1 else ""),
         watermark_after=make_storable((marks[0].after or "") if len(marks) == 1 else ""),
@@ -75,7 +72,7 @@ def end_node(node: Node, outcome: Outcome, now: datetime) -> None:
         log(node.run_id, node, outcome.error, logging.ERROR)
     elif outcome.status == Status.CANCELLED:
         log(node.run_id, node, f"Stopped. {outcome.warning}".strip(), logging.WARNING)
-    wake_waiters(release_locks(node, unsettled=outcome.unsettled), now)
+    wake_waiters(release_locks(node, unsettled=outcome.unsettled))
 
 
 def _mark_undone(node: Node, now: datetime) -> None:
@@ -94,11 +91,7 @@ def end_run(run: Run, outcome: Outcome, now: datetime) -> None:
     else:
         run.error_step, run.error_code = outcome.error_step, outcome.error_code
         run.error, run.trace = outcome.error, outcome.trace
-    if status == Status.NO_WORK:
-        old = run.workflow.runs.filter(status=Status.NO_WORK, finished_at__lt=now - NO_WORK_KEPT)
-        if ids := list(old.values_list("pk", flat=True)):
-            erase_runs(ids)
-    elif status != Status.CANCELLED:
+    if status not in (Status.NO_WORK, Status.CANCELLED):
         run.started_at = run.started_at or now  # no step needed a worker
     if run.is_regular and status in ENDED_BADLY:
         run.is_unresolved = True
@@ -106,10 +99,8 @@ def end_run(run: Run, outcome: Outcome, now: datetime) -> None:
         run.is_unresolved = False
         resolve_failures(run)
     run.attended_until, run.warning = None, outcome.warning
-    texts = ["error_step", "error_code", "error", "trace", "warning"]
-    run.save(
-        update_fields=[*run.mark_ended(status, now), *texts, "started_at", "attended_until", "is_unresolved"]
-    )
+    changed = ("error_step", "error_code", "error", "trace", "warning", "started_at", "attended_until")
+    run.save(update_fields=[*run.mark_ended(status, now), *changed, "is_unresolved"])
     if status != Status.NO_WORK:
         RunChange.objects.create(run_id=run.pk)
     level = logging.ERROR if status in ENDED_BADLY else logging.INFO

@@ -1,4 +1,4 @@
-"""Preparing ended nodes to be tried again. Earlier attempts stay. Callers are inside a transition."""
+"""Preparing ended nodes to be tried again. Earlier attempts stay. The caller holds the run's lock."""
 
 from django.db.models import Min, QuerySet
 from django.db.models.functions import Left

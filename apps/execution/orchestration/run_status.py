@@ -1,6 +1,8 @@
 """What a run or a parent node shows of the nodes under it."""
 
-from django.db.models import QuerySet
+from typing import Any
+
+from django.db.models import Exists, QuerySet
 
 from apps.core.db.prepared import prepared, store
 from apps.execution.orchestration.finish import Outcome
@@ -37,12 +39,14 @@ def refresh_status(run: Run) -> None:
     """Show on an active run what its nodes are doing."""
     if run.status == Status.STOPPING or not run.is_active:
         return
-    if _peek_failed(run.pk):
+    [(has_failed, is_waiting, is_working, started_at)] = _read_signs(run.pk)
+    run.started_at = started_at
+    if has_failed:
         status = Status.RUNNING_ERROR
-    elif _peek_waiting(run.pk) and not _peek_working(run.pk):
+    elif is_waiting and not is_working:
         status = Status.WAITING
     else:
-        status = Status.RUNNING if run.started_at else Status.QUEUED
+        status = Status.RUNNING if started_at else Status.QUEUED
     if status != run.status:
         shown = _sum_up_so_far(_find_telling(run.pk)) if status == Status.RUNNING_ERROR else Outcome(status)
         store(run, status=status, **{name: getattr(shown, name) for name in ERROR_FIELDS})
@@ -54,19 +58,14 @@ def _find_telling(run_id: int) -> QuerySet[Node]:
 
 
 @prepared
-def _peek_failed(run_id: int) -> QuerySet[Node, int]:
-    return _find_telling(run_id).filter(status__in=ENDED_BADLY).values_list("pk", flat=True)[:1]
-
-
-@prepared
-def _peek_waiting(run_id: int) -> QuerySet[Node, int]:
-    return _find_telling(run_id).filter(status=Status.WAITING).values_list("pk", flat=True)[:1]
-
-
-@prepared
-def _peek_working(run_id: int) -> QuerySet[Node, int]:
-    working = _find_telling(run_id).filter(status=Status.RUNNING, lease_until__isnull=False)
-    return working.values_list("pk", flat=True)[:1]
+def _read_signs(run_id: int) -> QuerySet[Run, Any]:
+    nodes = _find_telling(run_id)
+    return Run.objects.filter(pk=run_id).values_list(
+        Exists(nodes.filter(status__in=ENDED_BADLY)),
+        Exists(nodes.filter(status=Status.WAITING)),
+        Exists(nodes.filter(status=Status.RUNNING, lease_until__isnull=False)),
+        "started_at",
+    )
 
 
 def _sum_up_so_far(nodes: QuerySet[Node]) -> Outcome:

@@ -53,7 +53,7 @@ def find_same_work(run: Run) -> QuerySet[Run]:
 
 
 def resolve_failures(run: Run) -> None:
-    """For a regular run that has succeeded. Call it inside a transition."""
+    """For a regular run that has succeeded. Call it under the run's lock."""
     failures = find_covered_failures(run)
     for path in list(failures.order_by().values_list("error_step", flat=True).distinct()):
         # Positions in a loop differ from run to run, so a loop counts as a whole.
@@ -63,7 +63,7 @@ def resolve_failures(run: Run) -> None:
 
 
 def note_reported_end(run: Run) -> None:
-    """For another tool's job, whose parameters tell its namespaces apart. Call it inside a transition."""
+    """For another tool's job, whose parameters tell its namespaces apart."""
     runs = Run.objects.filter(workflow=run.workflow_id)
     if run.status in ENDED_BADLY:
         runs.filter(pk=run.pk).update(is_unresolved=True)

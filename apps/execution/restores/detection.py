@@ -7,20 +7,21 @@ is missing, as after a planned switchover.
 
 import logging
 from datetime import datetime
-from functools import partial
 from uuid import UUID
 
 from django.apps import apps
-from django.db import OperationalError, ProgrammingError, connection, transaction
+from django.db import OperationalError, ProgrammingError, connection
 from django.db.models import QuerySet
 
 from apps.core import broker
-from apps.core.db.prepared import prepared
+from apps.core.db.locks import (
+    lock_site,
+)
+from apps.core.db.prepared import execute, prepared
 from apps.execution.models import SiteState
 from apps.execution.restores import witnesses
 from apps.execution.restores.location import has_moved, is_standby, read_location
 from apps.execution.restores.reconcile import ADVICE, reconcile
-from apps.execution.transitions import transition
 from apps.execution.worker import queue
 from apps.workflows.models import DEFAULT_AGENT
 
@@ -38,22 +39,20 @@ def check_for_restore() -> SiteState | None:
     return None
 
 
-def count_claim(now: datetime, positions: dict[str, int]) -> bool:
-    """Advance the site's position, unless the database may be an older copy and must first be recovered.
+def ensure_current() -> None:
+    """Before a claim, recover the database if it may be an older copy."""
+    if not _find_current(witnesses.read_positions()):
+        recover()
 
-    Call it inside a transition, with the witnesses' positions as they were before that.
+
+def count_claim(now: datetime) -> None:
+    """Advance the site's position, once a claim has committed and before its step begins.
+
+    All tenants share this row, so it is written outside any transaction.
     """
-    if not _find_current(positions):
-        return False
-    with connection.cursor() as cursor:
-        cursor.execute(
-            f"UPDATE {SiteState._meta.db_table} SET position = position + 1, advanced_at = %s "
-            "RETURNING id, position",
-            [connection.ops.adapt_datetimefield_value(now)],
-        )
-        site, position = cursor.fetchone()
-    transaction.on_commit(partial(witnesses.record_position, UUID(str(site)), position))
-    return True
+    sql = f"UPDATE {SiteState._meta.db_table} SET position = position + 1, advanced_at = %s"
+    for site, position in execute(f"{sql} RETURNING id, position", now):
+        witnesses.record_position(UUID(str(site)), position)
 
 
 @prepared
@@ -80,7 +79,7 @@ def recover() -> None:
     if not connection.in_atomic_block:
         connection.close()  # It may still lead to a SQLite file that has been replaced.
     positions = witnesses.read_positions()
-    with transition() as now:
+    with lock_site() as now:
         if _find_current(positions):
             return
         _require_whole_database()

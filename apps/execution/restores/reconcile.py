@@ -11,6 +11,9 @@ from django.apps import apps
 from django.contrib.sessions.models import Session
 from django.db import transaction
 
+from apps.core.db.locks import (
+    lock_site,
+)
 from apps.core.db.outages import contained
 from apps.core.errors import Refused
 from apps.execution.actions.restart.restored import RESTORED, add_unplanned_steps, can_run_twice
@@ -21,7 +24,6 @@ from apps.execution.orchestration.retry import UNFINISHED
 from apps.execution.restores import witnesses
 from apps.execution.restores.ids import read_last_id, set_last_id
 from apps.execution.restores.location import read_location
-from apps.execution.transitions import transition
 from apps.permissions import audit
 from apps.runs.models import Run, Trigger
 from apps.workflows.models import Schedule
@@ -44,7 +46,7 @@ CUT_SHORT = (
 
 def reconcile(taken_at: datetime | None = None) -> list[str]:
     """Returns what to tell the admin."""
-    with transition() as now:
+    with lock_site() as now:
         last_claim = SiteState.objects.values_list("advanced_at", flat=True).first()
         since = taken_at or last_claim or now
         if since > now:
@@ -70,7 +72,7 @@ def reconcile(taken_at: datetime | None = None) -> list[str]:
 def accept_move() -> None:
     """Take the admin's word that the site has done nothing since this copy of its database was made."""
     positions = witnesses.read_positions()
-    with transition() as now:
+    with lock_site() as now:
         if (state := SiteState.objects.first()) and state.location and state.is_behind(positions):
             raise Refused(
                 "The site has run steps since this copy was made. "

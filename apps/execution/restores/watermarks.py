@@ -6,12 +6,14 @@ from contextlib import suppress
 from typing import Any
 
 from apps.connections.endpoints import load_endpoints
+from apps.core.db.locks import (
+    lock_tenant,
+)
 from apps.core.errors import Refused
 from apps.engine.connectors import connect
 from apps.engine.errors import StepError
 from apps.engine.job import Mark
 from apps.engine.ledger import Ledger
-from apps.execution.transitions import transition
 from apps.workflows.models import Workflow
 from apps.workflows.streams import find_marks, name_in_ledger
 from apps.workflows.watermarks import copy_marks
@@ -42,7 +44,7 @@ def refresh_watermarks() -> Iterator[str]:
 def _refresh_step(ledger: Ledger, workflow: Workflow, step: str) -> None:
     copies = find_marks(workflow, step).values_list("pk", "value", "moved_at")
     before, marks = list(copies.all()), list(_read_marks(ledger, workflow, step))
-    with transition() as now:
+    with lock_tenant(workflow.tenant_id) as now:
         if list(copies.all()) != before:
             return  # A load has just reported newer ones.
         copy_marks(workflow, marks, now)

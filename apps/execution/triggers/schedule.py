@@ -1,16 +1,23 @@
 """Firing the schedules that are due."""
 
 import time
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime, timedelta
 
 from django.db import transaction
 from django.db.models import F, QuerySet
 
+from apps.core.db.locks import (
+    BRIEF_SECONDS,
+    Busy,
+    database_now,
+    lock_tenant,
+)
 from apps.core.db.outages import contained
 from apps.core.errors import Refused
 from apps.execution.actions.start import LOADING_SCOPES, find_active_run, record_skipped_slot, start_run
 from apps.execution.orchestration.same_work import uses_date
-from apps.execution.transitions import database_now, transition
 from apps.permissions.members import make_trusted_member
 from apps.permissions.models import Channel
 from apps.runs.models import Trigger
@@ -18,7 +25,7 @@ from apps.runs.status import STILL_ACTIVE
 from apps.workflows.models import Schedule, Workflow
 from apps.workflows.schedules import plan_next_slot
 
-# Workers wait while a transition lasts, and the clock's other duties while a stint does.
+# The tenant's workers wait while a batch is fired, and the scheduler's other tasks until time is up.
 BATCH_SIZE = 20
 STINT_SECONDS = 1.0
 MAX_MISSED_DAYS = 100
@@ -33,13 +40,14 @@ def fire_schedules() -> bool:
     now = database_now()
     _follow_time_zones(now)
     due = Schedule.objects.filter(next_slot__lte=now).order_by("next_slot", "pk")
-    while due.exists():
-        with transition() as moment:
-            batch = _lock(due)[:BATCH_SIZE]
+    while tenant_id := due.values_list("workflow__tenant", flat=True).first():
+        batch: Sequence[Schedule] = []
+        with suppress(Busy), lock_tenant(tenant_id, wait=BRIEF_SECONDS) as moment:
+            batch = list(_lock(due.filter(workflow__tenant=tenant_id))[:BATCH_SIZE])
             for schedule in batch:
                 _fire(schedule, now, moment)
-        if not batch:
-            break
+        if not batch:  # The tenant is busy, so its schedules wait for the next tick.
+            due = due.exclude(workflow__tenant=tenant_id)
         if time.monotonic() > deadline:
             return due.exists()
     return False

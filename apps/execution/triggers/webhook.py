@@ -17,16 +17,20 @@ from uuid import uuid4
 from django.core.files import File
 from django.core.files.storage import default_storage
 
-from apps.connections.endpoints import find_access, load_endpoints
+from apps.connections.endpoints import load_endpoints
+from apps.core.db.locks import (
+    database_now,
+    lock_tenant,
+    retry_on_deadlock,
+)
 from apps.core.errors import Invalid, Refused
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.schedule import REQUEST, ListenerSpec
 from apps.engine.definition.step import Action as StepAction
-from apps.engine.endpoints import Endpoint
+from apps.engine.endpoints import Access, Endpoint
 from apps.engine.errors import StepError
 from apps.execution.actions.idempotency import is_repeat, start_once
 from apps.execution.actions.start import MAX_ACTIVE_RUNS, check_parameters, reload_for, start_run
-from apps.execution.transitions import database_now, transition
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run, Trigger
@@ -76,8 +80,9 @@ def accept_call(
         )
     payload = digest = ""
 
+    @retry_on_deadlock
     def start() -> Run:
-        with transition() as now:
+        with lock_tenant(member.tenant_id) as now:
             _check_rate(workflow, listener, now)
             if payload:
                 keep(payload)
@@ -169,9 +174,9 @@ def _store_body(body: Body, listener: ListenerSpec, name: str) -> Iterator[str]:
 
 
 @contextmanager
-def open_endpoints(run: Run, action: StepAction) -> Iterator[dict[str, Endpoint]]:
+def open_endpoints(run: Run, action: StepAction, access: Access) -> Iterator[dict[str, Endpoint]]:
     """A step's connections. The body becomes a folder that holds it under the name that the step reads."""
-    endpoints = load_endpoints(run.tenant_id, set(action.connections) - {REQUEST})
+    endpoints = load_endpoints(run.tenant_id, set(action.connections) - {REQUEST}, access)
     if REQUEST not in action.connections:
         yield endpoints
         return
@@ -191,5 +196,5 @@ def open_endpoints(run: Run, action: StepAction) -> Iterator[dict[str, Endpoint]
         with default_storage.open(run.payload.name) as kept, path.open("wb") as copy:
             shutil.copyfileobj(kept, copy)
         os.utime(path, (0, 0))  # A file of this moment would be taken for an upload that may yet grow.
-        access = replace(find_access(run.tenant_id), folders=(Path(folder).resolve(),))
+        access = replace(access, folders=(Path(folder).resolve(),))
         yield {**endpoints, REQUEST: Endpoint(REQUEST, "file", path=folder, access=access)}

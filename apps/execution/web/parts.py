@@ -4,9 +4,11 @@ from typing import Any
 from django.db.models import QuerySet
 from django.http import HttpRequest
 
+from apps.core.db.locks import (
+    database_now,
+)
 from apps.execution.agents import LOST_AFTER, check_health, is_scheduler_running
 from apps.execution.models import ProcessHeartbeat
-from apps.execution.transitions import database_now
 from apps.execution.web.tables import AgentTable, ProcessTable, SiteAgentTable, health_badge
 from apps.runs.models import RunQuerySet
 from apps.runs.status import Status

@@ -1,16 +1,26 @@
 """A worker's hold on a node. Every write that a worker makes to a node goes through its claim."""
 
+from datetime import datetime, timedelta
 from uuid import UUID
 
+from django.conf import settings
+from django.db import connection
 from django.db.models import QuerySet
 
-from apps.core.db.prepared import fetch, prepared
-from apps.nodes.models import Node
+from apps.core.db.prepared import execute, prepared
+from apps.nodes.models import Node, NodeQuerySet
 from apps.runs.models import Run
+from apps.runs.status import Status
+
+HELD = "id = %s AND claim = %s AND lease_until IS NOT NULL AND lost_at IS NULL"
 
 
 class ClaimLost(Exception):
     """The node is no longer this worker's: it was presumed dead, and may since have woken up."""
+
+
+def lease_from(now: datetime) -> datetime:
+    return now + timedelta(seconds=settings.TOWPATH_LEASE_SECONDS)
 
 
 def find_held(node: Node) -> QuerySet[Node]:
@@ -19,9 +29,9 @@ def find_held(node: Node) -> QuerySet[Node]:
 
 
 def reload_held(node: Node) -> Node:
-    """The node and its run as they are now. Until the transition ends, they are this worker's to change."""
-    for fresh in _read_claimed(node.pk, node.claim):
-        fresh.run = fetch(Run, node.run_id)
+    """Read the node and its run again, under the run's lock. They are then this worker's to change."""
+    for fresh in _lock_claimed(node.pk, node.claim):
+        fresh.run.workflow, fresh.run.tenant = node.run.workflow, node.run.tenant
         # A version never changes, so those that were read are still good.
         if fresh.version_id == node.version_id:
             fresh.version = node.version
@@ -32,17 +42,53 @@ def reload_held(node: Node) -> Node:
 
 
 def check_held(node: Node) -> str:
-    """The node's status. It is cheaper than `reload_held`, and gives the same right to change the node."""
+    """Return the node's status, or raise ClaimLost."""
     for status in _read_status(node.pk, node.claim):
         return status
     raise ClaimLost(node.pk)
 
 
-def _find_claimed(pk: int, claim: UUID | None) -> QuerySet[Node]:
+def renew_lease(node: Node) -> str:
+    """Extend the lease and return the node's status. It takes no lock, so nothing else can make it late."""
+    seconds = settings.TOWPATH_LEASE_SECONDS
+    if connection.vendor == "sqlite":
+        until, value = "strftime('%%Y-%%m-%%d %%H:%%M:%%f', 'now', %s)", f"{seconds} seconds"
+    else:
+        until, value = "clock_timestamp() + %s::interval", f"{seconds} seconds"
+    sql = f"UPDATE {Node._meta.db_table} SET lease_until = {until} WHERE {HELD} RETURNING status"
+    for (status,) in execute(sql, value, node.pk, node.claim):
+        return str(status)
+    raise ClaimLost(node.pk)
+
+
+def mark_begun(node: Node) -> bool:
+    """Record that the step may write from now on. Returns False if it has been told to stop."""
+    sql = f"UPDATE {Node._meta.db_table} SET has_begun = true, waits_for = '' WHERE {HELD} AND status = %s"
+    if execute(f"{sql} RETURNING id", node.pk, node.claim, Status.RUNNING.value):
+        node.has_begun, node.waits_for = True, ""
+        return True
+    check_held(node)
+    return False
+
+
+def mark_run_started(node: Node) -> None:
+    """Show that the node's run is running. This is one statement, so it does without the run's lock."""
+    execute(
+        f"UPDATE {Run._meta.db_table} SET started_at = coalesce(started_at, %s), "
+        "status = CASE WHEN status IN ('queued', 'waiting') THEN 'running' ELSE status END "
+        "WHERE id = %s AND finished_at IS NULL AND (started_at IS NULL OR status IN ('queued', 'waiting'))",
+        node.started_at,
+        node.run_id,
+    )
+
+
+def _find_claimed(pk: int, claim: UUID | None) -> NodeQuerySet:
     return Node.objects.filter(pk=pk, claim=claim, lease_until__isnull=False, lost_at=None)
 
 
-_read_claimed = prepared(_find_claimed)
+@prepared
+def _lock_claimed(pk: int, claim: UUID | None) -> QuerySet[Node]:
+    return _find_claimed(pk, claim).select_related("run").lock()
 
 
 @prepared

@@ -2,114 +2,120 @@
 
 import os
 import socket
-from collections import Counter
+import time
 from datetime import datetime
+from typing import Any
 from uuid import uuid4
 
-from django.db.models import Exists, F, OuterRef, QuerySet
+from django.db import connection
+from django.db.models import Count, Exists, F, OuterRef, QuerySet, Subquery
+from django.db.models.functions import Coalesce, Now
 
-from apps.core.db.prepared import fetch, prepared, store
-from apps.execution.orchestration.advance import advance, error_boundary
-from apps.execution.orchestration.run_status import refresh_status
-from apps.execution.restores.detection import count_claim, recover
-from apps.execution.restores.witnesses import read_positions
-from apps.execution.transitions import database_now, lease_from, transition
-from apps.nodes.models import Node
+from apps.core.db.locks import Busy, database_now, lock_dispatch
+from apps.core.db.prepared import execute, prepared, store
+from apps.execution.models import TenantDispatch
+from apps.execution.restores.detection import count_claim, ensure_current
+from apps.execution.worker.claims import lease_from, mark_run_started
+from apps.nodes.models import Node, NodeQuerySet
 from apps.runs.models import Run
 from apps.runs.status import Status
 from apps.tenants.models import Tenant
-from apps.workflows.models import Version, Workflow
+
+# While the only tenants with work are locked, look again after each of these pauses. Then the scheduler will.
+PAUSES_SECONDS = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, *[0.05] * 20)
 
 
-def claim_node(agent: str, *, run: Run | None = None, is_likely: bool = False) -> Node | None:
+def claim_node(agent: str, *, run: Run | None = None, idle_tenants_only: bool = False) -> Node | None:
     """Take the oldest ready node of the tenant that has the fewest running, or of one run.
 
-    `is_likely` says that there probably is one, as after a node has ended.
-    A loop that had paused is planned further here and now, and comes back without a claim.
+    With `idle_tenants_only`, only a tenant that has nothing running on this agent is served.
+    A loop that had paused comes back without a claim, to be planned further.
     """
     run_id = run.pk if run else None
-    # Most hints find nothing, and should not queue for the transition to learn that.
-    if not is_likely and not _peek(agent, run_id, database_now()):
+    for pause in PAUSES_SECONDS:
+        was_busy = False
+        tenants = _list_waiting_tenants(agent, run_id, _read_local_time())
+        if tenants:
+            ensure_current()
+        for tenant_id in tenants:
+            try:
+                with lock_dispatch(tenant_id) as now:
+                    node = _claim_oldest(agent, run_id, now, tenant_id, idle_tenants_only)
+            except Busy:
+                was_busy = True
+                continue
+            if node:
+                count_claim(now)
+                if node.claim and (not node.run.started_at or node.run.status != Status.RUNNING):
+                    mark_run_started(node)
+                return node
+        if not was_busy:
+            break
+        time.sleep(pause)
+    return None
+
+
+def _claim_oldest(
+    agent: str, run_id: int | None, now: datetime, tenant_id: int, if_idle: bool
+) -> Node | None:
+    if if_idle and _find_running().filter(tenant=tenant_id, agent=agent).exists():
         return None
-    while True:
-        positions = read_positions()
-        with transition() as now:
-            tenant_id = _choose_tenant(agent, run_id, now)
-            if tenant_id is None:
-                return None
-            if count_claim(now, positions):
-                [node] = _read_oldest(agent, run_id, now, tenant_id)
-                node.run = fetch(Run, node.run_id)
-                node.run.tenant = fetch(Tenant, tenant_id)
-                _claim(node, now)
-                break
-        recover()
-    _read_definitions(node)
-    return node
+    for node in _lock_oldest(agent, run_id, now, tenant_id):
+        execute(
+            f"INSERT INTO {TenantDispatch._meta.db_table} (tenant_id, served_at) VALUES (%s, %s) "
+            "ON CONFLICT (tenant_id) DO UPDATE SET served_at = excluded.served_at",
+            tenant_id,
+            now,
+        )
+        if node.version_id == node.run.version_id:
+            node.version = node.run.version
+        if not node.is_paused:
+            store(
+                node,
+                status=Status.RUNNING,
+                started_at=now,
+                ready_at=None,
+                claim=uuid4(),
+                lease_until=lease_from(now),
+                worker=f"{socket.gethostname()}:{os.getpid()}",
+            )
+        return node
+    return None
 
 
-def _find_ready(agent: str, run_id: int | None, now: datetime) -> QuerySet[Node]:
+def _find_ready(agent: str, run_id: int | None, now: datetime | Now) -> NodeQuerySet:
     ready = Node.objects.filter(agent=agent, ready_at__lte=now).order_by()
     return ready if run_id is None else ready.filter(run=run_id)
 
 
-@prepared
-def _peek(agent: str, run_id: int | None, now: datetime) -> QuerySet[Node, int]:
-    return _find_ready(agent, run_id, now).values_list("pk", flat=True)[:1]
+def _find_running() -> QuerySet[Node]:
+    return Node.objects.filter(lease_until__isnull=False).order_by()
+
+
+def _count_running(tenant: Any) -> Coalesce:
+    counts = _find_running().filter(tenant=tenant).values("tenant").annotate(count=Count("pk"))
+    return Coalesce(Subquery(counts.values("count")), 0)
 
 
 @prepared
-def _read_oldest(agent: str, run_id: int | None, now: datetime, tenant_id: int) -> QuerySet[Node]:
-    return _find_ready(agent, run_id, now).filter(tenant=tenant_id).order_by("ready_at", "id")[:1]
-
-
-@prepared
-def _list_caps(agent: str, run_id: int | None, now: datetime) -> QuerySet[Tenant, tuple[int, int]]:
+def _list_waiting_tenants(agent: str, run_id: int | None, now: datetime | None) -> QuerySet[Tenant, int]:
+    """The ids of the tenants that have a ready node and room to run it, in the order to serve them."""
+    ready = _find_ready(agent, run_id, Now() if now is None else now).filter(tenant=OuterRef("pk"))
+    waiting = Tenant.objects.filter(Exists(ready)).alias(running=_count_running(OuterRef("pk")))
     # Among the equally busy the one served longest ago wins, so that even one process takes turns.
-    waiting = Tenant.objects.filter(Exists(_find_ready(agent, run_id, now).filter(tenant=OuterRef("pk"))))
-    return waiting.order_by(F("served_at").asc(nulls_first=True), "pk").values_list("pk", "max_running_nodes")
+    order = ("running", F("dispatch__served_at").asc(nulls_first=True), "pk")
+    return waiting.filter(running__lt=F("max_running_nodes")).order_by(*order).values_list("pk", flat=True)
 
 
 @prepared
-def _list_busy_tenants() -> QuerySet[Node, int]:
-    """Each once for every node that it has running."""
-    return Node.objects.filter(lease_until__isnull=False).order_by().values_list("tenant", flat=True)
+def _lock_oldest(agent: str, run_id: int | None, now: datetime, tenant_id: int) -> QuerySet[Node]:
+    """The running nodes are counted again, since only under the dispatch lock can their number not grow."""
+    has_room = Tenant.objects.filter(pk=tenant_id, max_running_nodes__gt=_count_running(tenant_id))
+    ready = _find_ready(agent, run_id, now).filter(Exists(has_room), tenant=tenant_id)
+    oldest = ready.select_related("run__tenant", "run__workflow", "run__version").order_by("ready_at", "id")
+    return oldest.lock(skip_locked=True)[:1]
 
 
-def _choose_tenant(agent: str, run_id: int | None, now: datetime) -> int | None:
-    running = Counter(_list_busy_tenants())
-    free = [pk for pk, cap in _list_caps(agent, run_id, now) if running[pk] < cap]
-    return min(free, key=running.__getitem__, default=None)
-
-
-def _claim(node: Node, now: datetime) -> None:
-    run = node.run
-    store(run.tenant, served_at=now)
-    if node.is_paused:
-        store(node, ready_at=None)
-        with error_boundary(run.pk, now):
-            advance(run, now, [node])
-        return
-    store(
-        node,
-        status=Status.RUNNING,
-        started_at=now,
-        ready_at=None,
-        claim=uuid4(),
-        lease_until=lease_from(now),
-        worker=f"{socket.gethostname()}:{os.getpid()}",
-    )
-    if run.started_at is None:
-        store(run, started_at=now)
-    if run.status in (Status.QUEUED, Status.WAITING):
-        refresh_status(run)
-
-
-def _read_definitions(node: Node) -> None:
-    """What every step goes on to use. Django would read each when first asked, at ten times the cost."""
-    run = node.run
-    run.workflow = fetch(Workflow, run.workflow_id)
-    if run.version_id:
-        run.version = fetch(Version, run.version_id)
-    if node.version_id == run.version_id:
-        node.version = run.version
+def _read_local_time() -> datetime | None:
+    """SQLite's own clock has only milliseconds. PostgreSQL's can be read in the query that needs it."""
+    return database_now() if connection.vendor == "sqlite" else None

@@ -8,6 +8,11 @@ from datetime import datetime
 from functools import partial
 
 from apps.core.db import outages
+from apps.core.db.locks import (
+    lock_run,
+    lock_tenant,
+    retry_on_deadlock,
+)
 from apps.core.db.prepared import fetch, store
 from apps.core.errors import Refused
 from apps.engine.endpoints import scrub
@@ -22,13 +27,12 @@ from apps.execution.orchestration.create_nodes import find_callee
 from apps.execution.orchestration.finish import Outcome, count_rolled_back
 from apps.execution.orchestration.lock_waiters import wake_waiters
 from apps.execution.orchestration.run_status import refresh_status
-from apps.execution.transitions import transition
 from apps.execution.worker import file_wait, jobs, queue
-from apps.execution.worker.claims import ClaimLost, check_held, find_held, reload_held
+from apps.execution.worker.claims import ClaimLost, find_held, mark_begun, reload_held
 from apps.execution.worker.heartbeat import Heartbeat, Reason
 from apps.execution.worker.recovery import hand_to_recovery, take_back
 from apps.execution.worker.traces import format_trace
-from apps.locks.services import release_locks, request_locks
+from apps.locks.services import label_keys, release_locks, request_locks
 from apps.nodes.counts import set_counts
 from apps.nodes.logs import log, make_storable
 from apps.nodes.models import Kind, Node
@@ -54,6 +58,7 @@ def work_on(node: Node, *, may_exit: bool = False) -> None:
     With `may_exit`, a step that will not stop takes this process with it.
     """
     if node.lease_until is None:
+        _resume_loop(node)
         return
     heartbeat = Heartbeat(node, may_exit=may_exit)
     heartbeat.start()
@@ -64,6 +69,16 @@ def work_on(node: Node, *, may_exit: bool = False) -> None:
             heartbeat.end()
         # A connection may have died while the step ran. If a try does commit, the next finds no claim.
         outages.persist(partial(_record, node, heartbeat, conclude))
+
+
+@retry_on_deadlock
+def _resume_loop(loop: Node) -> None:
+    with lock_run(loop.tenant_id, loop.run_id) as now:
+        paused = Node.objects.filter(pk=loop.pk, ready_at__isnull=False).select_related("run").first()
+        if paused:  # or another worker was quicker
+            store(paused, ready_at=None)
+            with error_boundary(paused.run_id, now):
+                advance(paused.run, now, [paused])
 
 
 def _record(node: Node, heartbeat: Heartbeat, conclude: Conclusion) -> None:
@@ -77,7 +92,9 @@ def _record(node: Node, heartbeat: Heartbeat, conclude: Conclusion) -> None:
 
 
 def _try_to_record(node: Node, heartbeat: Heartbeat, conclude: Conclusion, *, is_guarded: bool) -> None:
-    with queue.looking_again(node.agent), transition() as now:
+    # A queue step starts another run.
+    lock = lock_tenant(node.tenant_id) if node.kind == Kind.QUEUE else lock_run(node.tenant_id, node.run_id)
+    with queue.looking_again(node.agent), lock as now:
         node = reload_held(node)
         heartbeat.save_events(node)
         with error_boundary(node.run_id, now) if is_guarded else nullcontext():
@@ -90,27 +107,32 @@ def take_locks(node: Node, tables: list[Table]) -> None:
     # Only the target can say which table a name means, so this comes after the claim, not with it.
     if node.kind == "check":
         return  # It only reads, so it needs no lock, and whether it has begun changes nothing.
-    version = node.version if node.run.scope != Scope.TEST else None
-    with transition() as now:
-        if check_held(node) == Status.STOPPING:
+    if not (_join_queues(node, tables) if tables else mark_begun(node)):
+        raise MustWait if tables else Stopped
+
+
+@retry_on_deadlock
+def _join_queues(node: Node, tables: list[Table]) -> bool:
+    """Returns whether the node holds all its tables. If not, it has been handed back."""
+    version, labels = node.version if node.run.scope != Scope.TEST else None, label_keys(tables)
+    with lock_run(node.tenant_id, node.run_id, tables=labels) as now:
+        if not mark_begun(node):
             raise Stopped
-        granted, given_up = request_locks(node, tables, now)
-        wake_waiters(given_up, now)
-        if granted:
-            store(node, has_begun=True, waits_for="")
-            if version and tables:
-                note_uses(version, tables, now, is_copy=node.kind == "copy")
-                loads = [
-                    TableLoad(node=node, identity=TableUse.digest(one))
-                    for one in tables
-                    if one.name or node.kind == "copy"
-                ]
-                TableLoad.objects.bulk_create(loads, ignore_conflicts=True)
-            return
-        find_held(node).update(status=Status.WAITING, started_at=None, waits_for="", **UNCLAIMED)
-        log(node.run_id, node, f"Waiting for {', '.join(dict.fromkeys(table.label for table in tables))}.")
-        refresh_status(fetch(Run, node.run_id))
-    raise MustWait
+        granted, given_up = request_locks(node, labels, now)
+        wake_waiters(given_up if granted else {*given_up, *labels})
+        if not granted:
+            find_held(node).update(status=Status.WAITING, started_at=None, has_begun=False, **UNCLAIMED)
+            log(node.run_id, node, f"Waiting for {', '.join(dict.fromkeys(one.label for one in tables))}.")
+            refresh_status(fetch(Run, node.run_id))
+        elif version:
+            note_uses(version, tables, now, is_copy=node.kind == "copy")
+            loads = [
+                TableLoad(node=node, identity=TableUse.digest(one))
+                for one in tables
+                if one.name or node.kind == "copy"
+            ]
+            TableLoad.objects.bulk_create(loads, ignore_conflicts=True)
+    return granted
 
 
 def _attempt(node: Node, heartbeat: Heartbeat) -> Conclusion:
@@ -179,7 +201,7 @@ def _hand_back(node: Node, now: datetime) -> None:
     set_counts(node, Counts())
     node.reject_parts.all().delete()
     find_held(node).update(status=Status.QUEUED, ready_at=now, started_at=None, has_begun=False, **UNCLAIMED)
-    wake_waiters(release_locks(node), now)
+    wake_waiters(release_locks(node))
     log(node.run_id, node, "Its worker is shutting down, so the step was handed back.", logging.WARNING)
     queue.wake_workers(node.agent)
 
@@ -205,7 +227,7 @@ def _await_file(awaited: FileAwaited, node: Node, now: datetime) -> None:
             has_begun=False,
             **UNCLAIMED,
         )
-        wake_waiters(release_locks(node), now)
+        wake_waiters(release_locks(node))
         refresh_status(node.run)
 
 

@@ -4,14 +4,23 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 
 from django.conf import settings
 from django.db import connection
 
+from apps.core.db.locks import (
+    BRIEF_SECONDS,
+    Busy,
+    database_now,
+    lock_run,
+)
 from apps.execution.actions.stop import request_stop
+from apps.execution.orchestration.advance import start_forgotten_followers
 from apps.execution.orchestration.finish import ABANDONED
-from apps.execution.transitions import database_now, lease_from, transition
+from apps.execution.orchestration.lock_waiters import wake_forgotten_waiters
 from apps.execution.worker import queue
+from apps.execution.worker.claims import lease_from
 from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import work_on
 from apps.execution.worker.recovery import recover_lost_nodes, sweep_leases
@@ -39,7 +48,7 @@ def run_in_foreground(run: Run, *, on_progress: Callable[[Run], None] = lambda r
                 on_progress(Run.objects.get(pk=run.pk))
         except BaseException:
             abandoned.set()
-            _abandon(run.pk)
+            _abandon(run)
             raise
         work.result()
     run.refresh_from_db()
@@ -49,13 +58,14 @@ def run_in_foreground(run: Run, *, on_progress: Callable[[Run], None] = lambda r
 
 def sweep_abandoned_runs() -> None:
     """End the foreground runs whose command has died. Nobody would expect a worker to take them up later."""
-    for pk in list(Run.objects.filter(attended_until__lt=database_now()).values_list("pk", flat=True)):
-        _abandon(pk)
+    for run in list(Run.objects.filter(attended_until__lt=database_now())):
+        with suppress(Busy):
+            _abandon(run, wait=BRIEF_SECONDS)
 
 
-def _abandon(run_id: int) -> None:
-    with transition() as now:
-        if run := Run.objects.filter(pk=run_id, attended_until__isnull=False).first():
+def _abandon(abandoned: Run, *, wait: float | None = None) -> None:
+    with lock_run(abandoned.tenant_id, abandoned.pk, wait=wait) as now:
+        if run := Run.objects.filter(pk=abandoned.pk, attended_until__isnull=False).first():
             run.attended_until, run.error_code = None, ABANDONED
             run.error = "The `towpath run` command that was carrying out this run ended before it did."
             run.save(update_fields=["attended_until", "error_code", "error"])
@@ -81,4 +91,6 @@ def _recover() -> None:
     # There may be no server, and then nobody else would free the locks of a command that was killed.
     sweep_abandoned_runs()
     sweep_leases()
+    wake_forgotten_waiters()
+    start_forgotten_followers()
     recover_lost_nodes(DEFAULT_AGENT)

@@ -12,13 +12,22 @@ from django.conf import settings
 from django.db import Error, connection, transaction
 
 from apps.core.db import outages
+from apps.core.db.locks import (
+    Busy,
+    lock_run,
+)
 from apps.engine.definition.flow import to_seconds
 from apps.engine.endpoints import Endpoint, scrub
-from apps.engine.monitor import FileEvent, Message, Monitor, drain
+from apps.engine.monitor import Counts, FileEvent, Message, Monitor, drain
 from apps.execution.orchestration.advance import error_boundary
-from apps.execution.transitions import lease_from, transition
+from apps.execution.orchestration.run_status import refresh_status
 from apps.execution.worker import shutdown
-from apps.execution.worker.claims import ClaimLost, check_held, find_held, reload_held
+from apps.execution.worker.claims import (
+    ClaimLost,
+    check_held,
+    reload_held,
+    renew_lease,
+)
 from apps.execution.worker.recovery import take_back
 from apps.nodes.counts import set_counts
 from apps.nodes.logs import make_storable, write_log
@@ -27,6 +36,7 @@ from apps.runs.status import Status
 
 POLL_SECONDS = 0.2  # how soon Stop is noticed
 SAVE_SECONDS = 1.0
+EVENTS_PER_SAVE = 2_000
 PROBE_TIMEOUT = "1h"
 
 
@@ -47,7 +57,9 @@ class Heartbeat(threading.Thread):
         self._messages: list[Message] = []
         self._file_events: list[FileEvent] = []
         self._ended = threading.Event()
-        self._started_at = self._saved_at = time.monotonic()
+        self._started_at = self._renewed_at = time.monotonic()
+        self._is_save_due = False
+        self._saved: tuple[Counts, str] | None = None
 
     def end(self) -> None:
         self._ended.set()
@@ -72,6 +84,7 @@ class Heartbeat(threading.Thread):
                     if time.monotonic() - stopped_at > settings.TOWPATH_LEASE_SECONDS / 2:
                         self._give_up()
                         return
+                self._save_progress()
         finally:
             connection.close()
 
@@ -84,7 +97,7 @@ class Heartbeat(threading.Thread):
 
     def _give_up(self) -> None:
         """The step hangs in a call that cannot be cancelled. Settling makes sure that it never commits."""
-        with suppress(ClaimLost, Error), transition() as now:
+        with suppress(ClaimLost, Error), lock_run(self.node.tenant_id, self.node.run_id) as now:
             node = reload_held(self.node)
             self.save_events(node)
             with error_boundary(node.run_id, now):
@@ -95,14 +108,16 @@ class Heartbeat(threading.Thread):
         if self.may_exit:
             os._exit(1)  # which frees its files and connections; the pool starts another process
 
-    def save_events(self, node: Node) -> None:
-        """Store the log lines and file operations so far. Call it inside a transition."""
-        messages, file_events = self._messages, self._file_events
-        messages += drain(self.monitor.messages)
-        file_events += drain(self.monitor.file_events)
-        # They are kept until then, since the transition may have to be repeated.
-        transaction.on_commit(messages.clear)
-        transaction.on_commit(file_events.clear)
+    def save_events(self, node: Node, *, limit: int | None = None) -> None:
+        """Store the log lines and file operations so far, under the run's lock."""
+        self._messages += drain(self.monitor.messages)
+        self._file_events += drain(self.monitor.file_events)
+        messages, file_events = self._messages[:limit], self._file_events[:limit]
+
+        def forget() -> None:
+            del self._messages[: len(messages)], self._file_events[: len(file_events)]
+
+        transaction.on_commit(forget)  # not before, since the transaction may have to be repeated
         write_log(node.run_id, node, [replace(one, text=scrub(one.text, self.endpoints)) for one in messages])
         FileOperation.objects.bulk_create(
             FileOperation(run_id=node.run_id, node=node, **asdict(replace(one, path=make_storable(one.path))))
@@ -110,22 +125,39 @@ class Heartbeat(threading.Thread):
         )
 
     def _beat(self) -> bool:
-        """True if the step must stop."""
+        """Returns whether the step must stop."""
         try:
-            if time.monotonic() - self._saved_at >= min(SAVE_SECONDS, settings.TOWPATH_LEASE_SECONDS / 4):
-                self._save()
-            return check_held(self.node) != Status.RUNNING
+            if time.monotonic() - self._renewed_at < min(SAVE_SECONDS, settings.TOWPATH_LEASE_SECONDS / 4):
+                return check_held(self.node) != Status.RUNNING
+            status = renew_lease(self.node)
+            self._renewed_at, self._is_save_due = time.monotonic(), True
+            return status != Status.RUNNING
         except ClaimLost:
             return True
         except (Error, MemoryError) as error:
-            # The step may go on: should the lease run out meanwhile, settling decides what happened.
+            # The step may go on: should the lease run out meanwhile, recovery decides what happened.
             outages.note(error)
             return False
 
-    def _save(self) -> None:
-        with transition() as now:
-            node = reload_held(self.node)
-            find_held(node).update(lease_until=lease_from(now), activity=self.monitor.activity or "")
-            set_counts(node, replace(self.monitor.counts))
-            self.save_events(node)
-        self._saved_at = time.monotonic()
+    def _save_progress(self) -> None:
+        """It waits for no lock and writes little at a time, so that the lease and Stop are never late."""
+        if not self._is_save_due:
+            return
+        monitor = self.monitor
+        progress = (replace(monitor.counts), monitor.activity or "")
+        has_events = self._messages or self._file_events or monitor.messages or monitor.file_events
+        try:
+            if has_events or progress != self._saved:
+                with lock_run(self.node.tenant_id, self.node.run_id, wait=0):
+                    node = reload_held(self.node)
+                    set_counts(node, progress[0], activity=progress[1])
+                    self.save_events(node, limit=EVENTS_PER_SAVE)
+                    if (
+                        node.run.status == Status.WAITING
+                    ):  # as a planner that raced the claim may have left it
+                        refresh_status(node.run)
+            self._saved, self._is_save_due = progress, bool(self._messages or self._file_events)
+        except (Busy, ClaimLost):
+            pass
+        except (Error, MemoryError) as error:
+            outages.note(error)

@@ -45,7 +45,8 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
     if node.run.scope not in (Scope.RESET, Scope.SCHEMA, Scope.UNDO):
         action = fill_spec(action, variables, in_url=node.kind == "http")
     action = add_turns(action, origin, variables)
-    with open_endpoints(node.run, action) as endpoints:
+    access = find_access(node.tenant_id)
+    with open_endpoints(node.run, action, access) as endpoints:
         heartbeat.endpoints = endpoints
         looking = _make_job(node, heartbeat, stream=name_stream(origin), window=_find_window(node, action))
         if not (rejecter or node.doubted_claims):
@@ -53,7 +54,7 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
         tables = kind.find_tables(action, looking)
         take_locks(tables)
         target = node.target_connection
-        if target and (earlier := settle_earlier_claims(node, endpoints[target])):
+        if target and (earlier := settle_earlier_claims(node, endpoints[target], tables)):
             monitor.log("An earlier attempt had committed after all, so nothing was written again.")
             return earlier
         keeper = RejectKeeper(node, keep_rows=getattr(action, "diagnostics", True))
@@ -69,7 +70,7 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
             reload=rejecter and _make_reload(rejecter),
             window=_find_window(node, action),
             keeping=_find_keeping(node),
-            access=find_access(node.tenant_id),
+            access=access,
             programs=settings.TOWPATH_PROGRAMS.offer_to(node.run.tenant.slug),
             reporting=make_reporting_environment(node),
             rehearsal=node.run.scope == Scope.TEST,
@@ -106,7 +107,7 @@ def probe_for_work(probe: Node, heartbeat: Heartbeat) -> Outcome:
         heartbeat.allow(min(node.spec.timeout, PROBE_TIMEOUT, key=to_seconds))
         variables = gather_variables(node)
         copy = add_turns(fill_spec(copy, variables), node, variables)
-        with open_endpoints(probe.run, copy) as heartbeat.endpoints:
+        with open_endpoints(probe.run, copy, find_access(probe.tenant_id)) as heartbeat.endpoints:
             bound = gather_bound_values(node, variables)
             job = _make_job(
                 probe, heartbeat, stream=name_stream(node), parameters=bound, for_date=_find_date(node)

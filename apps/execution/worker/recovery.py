@@ -9,16 +9,23 @@ from uuid import UUID
 from django.conf import settings
 
 from apps.connections.endpoints import load_endpoints
+from apps.core.db.locks import (
+    BRIEF_SECONDS,
+    QUEUE_SECONDS,
+    Busy,
+    database_now,
+    lock_run,
+)
 from apps.core.db.outages import contained
 from apps.core.errors import Refused
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError
-from apps.engine.job import Result
+from apps.engine.job import Result, Table
 from apps.execution.orchestration.advance import advance, error_boundary, finish_node
 from apps.execution.orchestration.finish import Outcome, count_rolled_back, end_node, succeed
 from apps.execution.orchestration.lock_waiters import wake_waiters
-from apps.execution.transitions import database_now, lease_from, transition
 from apps.execution.worker import queue
+from apps.execution.worker.claims import lease_from
 from apps.locks.services import find_unsettled, mark_releasing, release_locks
 from apps.nodes.logs import log
 from apps.nodes.models import Node, RejectPart
@@ -38,11 +45,15 @@ logger = logging.getLogger(__name__)
 def sweep_leases() -> None:
     """Take back the nodes whose leases have run out. It touches only the portal's database and the broker."""
     unsettled, patience = set(), timedelta(seconds=PATIENCE_IN_LEASES * settings.TOWPATH_LEASE_SECONDS)
-    for pk in list(
-        Node.objects.filter(lease_until__lt=database_now()).order_by().values_list("pk", flat=True)
-    ):
-        with transition() as now:
-            node = Node.objects.select_related("run").filter(pk=pk, lease_until__lt=now).first()
+    expired = Node.objects.filter(lease_until__lt=database_now()).order_by()
+    busy_runs = set()
+    for pk, tenant_id, run_id in list(expired.values_list("pk", "tenant", "run")):
+        if run_id in busy_runs:
+            continue
+        busy_runs.add(run_id)
+        with suppress(Busy), lock_run(tenant_id, run_id, wait=BRIEF_SECONDS) as now:
+            busy_runs.remove(run_id)
+            node = expired.filter(pk=pk).select_related("run").lock().first()
             if node is None:
                 continue
             with error_boundary(node.run_id, now):
@@ -59,7 +70,7 @@ def sweep_leases() -> None:
 
 
 def take_back(node: Node, now: datetime, reason: str, *, code: str = "worker_lost") -> None:
-    """Take a claimed node from its worker. Call it inside a transition."""
+    """Take a claimed node from its worker. Call it under the run's lock."""
     node.error, node.error_code = reason, code
     if not node.has_begun:
         _end_harmlessly(node, now)
@@ -72,7 +83,7 @@ def take_back(node: Node, now: datetime, reason: str, *, code: str = "worker_los
 
 
 def hand_to_recovery(node: Node, now: datetime, reason: str, *, code: str = "worker_lost") -> None:
-    """From here on the node's worker cannot write to it. Call it inside a transition."""
+    """From here on the node's worker cannot write to it. Call it under the run's lock."""
     Node.objects.filter(pk=node.pk).update(lost_at=now, lease_until=now, error=reason, error_code=code)
     mark_releasing(node)
     log(node.run_id, node, f"{reason} Asking the target what happened.", logging.WARNING)
@@ -88,26 +99,26 @@ def recover_lost_nodes(agent: str) -> None:
         pk, target = waiting.pk, _find_target(waiting)
         if target is None or target in silent:
             continue
-        with transition() as now:
-            if not lost.filter(pk=pk, lease_until__lte=now).update(lease_until=lease_from(now)):
-                continue
-            node = lost.get(pk=pk)
-        if (settlement := _ask_target(node)) is None:
+        now, own = database_now(), lost.filter(pk=pk)
+        if not own.filter(lease_until__lte=now).update(lease_until=lease_from(now)):
+            continue
+        if (settlement := _ask_target(waiting)) is None:
             silent.add(target)
-        with transition() as now:
-            if settlement is None:
-                lost.filter(pk=pk).update(lease_until=now + timedelta(seconds=settings.TOWPATH_TICK_SECONDS))
-            elif fresh := lost.select_related("run").filter(pk=pk).first():
-                with error_boundary(fresh.run_id, now):
-                    _conclude(fresh, settlement, now)
+        else:
+            with suppress(Busy), lock_run(waiting.tenant_id, waiting.run_id, wait=QUEUE_SECONDS) as now:
+                if fresh := own.select_related("run").lock().first():
+                    with error_boundary(fresh.run_id, now):
+                        _conclude(fresh, settlement, now)
+                continue
+        own.update(lease_until=database_now() + timedelta(seconds=settings.TOWPATH_TICK_SECONDS))
 
 
-def settle_earlier_claims(node: Node, target: Endpoint) -> Outcome | None:
+def settle_earlier_claims(node: Node, target: Endpoint, tables: list[Table]) -> Outcome | None:
     """Before a node writes, make sure that no claim of unknown outcome can still commit to its tables.
 
     If an earlier attempt at this very step turns out to have committed, give that outcome.
     """
-    for earlier in find_unsettled(node):
+    for earlier in find_unsettled(node) if tables else ():
         # Another connection to the same table may keep its ledger in another schema.
         is_its_own = _find_target(earlier) == (node.tenant_id, target.name)
         settle_late(earlier, target, is_its_own=is_its_own)
@@ -121,10 +132,10 @@ def settle_earlier_claims(node: Node, target: Endpoint) -> Outcome | None:
 def settle_late(node: Node, target: Endpoint, *, is_its_own: bool = True) -> None:
     """Replace "outcome unknown" by what really happened. Only its own ledger can say it wrote nothing."""
     settlement = _settle(target, node.claim)
-    with transition() as now:
+    with lock_run(node.tenant_id, node.run_id) as now:
         if not (keys := release_locks(node)):
             return
-        wake_waiters(keys, now)
+        wake_waiters(keys)
         if settlement.outcome != "done" and not (settlement.outcome == "fenced" and is_its_own):
             return
         node = Node.objects.select_related("run").get(pk=node.pk)
@@ -204,7 +215,7 @@ def _end_harmlessly(node: Node, now: datetime) -> None:
         wrote = "may be repeated" if node.has_begun and node.spec.idempotent else "wrote nothing"
         error = f"{node.error} The step {wrote}. {ending}".strip()
         finish_node(
-            node, Outcome(Status.ERROR, counts, error_code="worker_lost", error=error), now, retry=again
+            node, Outcome(Status.ERROR, counts, error_code="worker_lost", error=error), now, again=again
         )
 
 

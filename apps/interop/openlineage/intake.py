@@ -1,5 +1,6 @@
 """Taking in events, and noticing when they stop."""
 
+from contextlib import suppress
 from datetime import timedelta
 from itertools import takewhile
 from typing import Any
@@ -9,8 +10,13 @@ from django.core.exceptions import PermissionDenied
 from django.db import transaction
 from django.db.models import Q
 
+from apps.core.db.locks import (
+    BRIEF_SECONDS,
+    Busy,
+    database_now,
+    lock_tenant,
+)
 from apps.core.db.outages import contained
-from apps.execution.transitions import database_now, transition
 from apps.execution.worker.claims import find_held
 from apps.interop.models import Report
 from apps.interop.openlineage.events import read_event
@@ -39,7 +45,7 @@ def accept_event(sender: Member | Node, event: Any) -> None:
         # The step's node is there already, and Towpath alone says how it ends.
         if found := list(takewhile(lambda one: one[0] != str(sender.claim), found)):
             found[-1][1].pop("parent", None)
-    with transition() as now:
+    with lock_tenant(sender.tenant_id) as now:
         if isinstance(sender, Node) and not find_held(sender).exists():
             raise PermissionDenied("The step that this key was made for has ended.")
         forest.take(found, now)
@@ -53,7 +59,7 @@ def mark_silent_runs() -> None:
         Q(host=0, heard_at__lt=cutoff) | (Q(host__gt=0) & ~Q(host__in=held))
     )
     for report in list(silent.select_related("tenant").order_by("heard_at")[:SILENCED_PER_TICK]):
-        with transition():
+        with suppress(Busy), lock_tenant(report.tenant_id, wait=BRIEF_SECONDS):
             if silent.filter(pk=report.pk).update(heard_at=None):
                 with contained(f"end the silent job {report.pk}"), transaction.atomic():
                     host = Node.objects.get(pk=report.host) if report.host else None

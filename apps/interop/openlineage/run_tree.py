@@ -1,4 +1,4 @@
-"""Keeping runs and nodes in the shape that the reports give them. Callers are inside a transition.
+"""Keeping runs and nodes in the shape that the reports give them. The caller holds the tenant's lock.
 
 An event costs a walk from its run up to the root. Only a run that gets another parent moves what is under it.
 """

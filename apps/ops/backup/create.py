@@ -16,11 +16,13 @@ from django.db import connection
 from django.db.migrations.recorder import MigrationRecorder
 from django.utils import timezone
 
+from apps.core.db.locks import (
+    database_now,
+)
 from apps.core.errors import Refused
 from apps.execution.agents import find_living
 from apps.execution.models import ProcessHeartbeat
 from apps.execution.restores.ids import read_last_id
-from apps.execution.transitions import database_now
 from apps.ops.backup import archive, rows
 from apps.ops.backup.archive import Manifest, Table
 from apps.permissions import audit

@@ -4,6 +4,10 @@ from datetime import datetime
 
 from django.db.models import Q, QuerySet
 
+from apps.core.db.locks import (
+    lock_tenant,
+    retry_on_deadlock,
+)
 from apps.core.errors import Refused
 from apps.engine.definition.dependencies import name_handler
 from apps.engine.errors import StepError
@@ -13,9 +17,9 @@ from apps.execution.actions.restart.version import move_to_newest
 from apps.execution.actions.start import name_run
 from apps.execution.models import DoubtedRun, RunChange
 from apps.execution.orchestration import retry
-from apps.execution.orchestration.advance import advance
+from apps.execution.orchestration.advance import advance, start_followers
 from apps.execution.orchestration.create_nodes import check_callee
-from apps.execution.transitions import lease_from, transition
+from apps.execution.worker.claims import lease_from
 from apps.nodes.logs import log
 from apps.nodes.models import CONTAINERS, Kind, Node
 from apps.permissions import audit
@@ -32,6 +36,7 @@ MAX_LISTED = 200
 RESTARTED_FIELDS = (*retry.OUTCOME_FIELDS, "restarts", "own_restarts", "attended_until", "found_no_work")
 
 
+@retry_on_deadlock
 def restart_run(
     *,
     member: Member,
@@ -43,7 +48,7 @@ def restart_run(
 ) -> Run:
     """Go on from the run's failures. With `node`, that node and all that needs it run again as well."""
     member.require(Action.RUN, run)
-    with transition() as now:
+    with lock_tenant(member.tenant_id) as now:
         run = Run.objects.get(pk=run.pk)
         chosen = run.nodes.restrict(member).filter(pk=node.pk).first() if node else None
         if node and not chosen:
@@ -63,6 +68,7 @@ def restart_run(
         require_agent(run.tenant_id, run.agent)
         _check_callees(run)
         origin = "its start" if run.found_no_work else chosen.path if chosen else "its failures"
+        start_followers(run.tenant_id, now)
         _reopen_run(run, lease_from(now) if foreground else None)
         audit.record(member, "run.restart", run, origin=origin, version=str(run.version))
         told = "a step of a nested workflow" if chosen and chosen.nested_types else origin

@@ -1,4 +1,4 @@
-"""Moving a run to its workflow's newest version, for a restart. Callers are inside a transition."""
+"""Moving a run to its workflow's newest version, for a restart. The caller holds the tenant's lock."""
 
 from collections.abc import Container
 

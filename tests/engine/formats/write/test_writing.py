@@ -17,7 +17,7 @@ from apps.engine.formats.write import empty_file
 from tests.engine.formats.read.loading import load
 
 NAMES = ["a.csv", "a.tsv.gz", "a.jsonl", "a.jsonl.gz", "a.parquet"]
-SPECTRUM = Path(__file__).parents[4] / "shared/data/csv-spectrum"
+SPECTRUM = Path(__file__).parents[5] / "shared/data/csv-spectrum"
 
 
 def read(path, into=None):

@@ -1,0 +1,286 @@
+"""What the locks in the portal's database promise, with a connection for each party."""
+
+import json
+from datetime import timedelta
+from functools import partial
+
+import pytest
+from django.db import connection, transaction
+from django.utils import timezone
+
+from apps.core.db.locks import lock_run, lock_tenant
+from apps.core.errors import Refused
+from apps.engine.job import Table
+from apps.execution import scheduler
+from apps.execution.actions.reset import reset_workflow
+from apps.execution.actions.stop import stop_run
+from apps.execution.orchestration.advance import finish_node
+from apps.execution.orchestration.finish import Outcome
+from apps.execution.restores.detection import check_for_restore
+from apps.execution.worker.claims import reload_held
+from apps.execution.worker.dispatch import claim_node
+from apps.execution.worker.execute import MustWait, take_locks, work_on
+from apps.execution.worker.heartbeat import Heartbeat
+from apps.execution.worker.recovery import sweep_leases
+from apps.locks.models import Lock
+from apps.nodes.models import Node
+from apps.permissions.members import command_line_member
+from apps.runs.models import Run
+from apps.tenants.models import Tenant
+from apps.workflows.models import Schedule, Version
+from tests.support.cast import apply, connect, reload
+from tests.support.races import ask, held, in_background, on_postgresql, race, wait_until_blocked
+from tests.support.running import list_statuses, start, work_off
+from tests.support.waiting import wait_for
+
+pytestmark = [on_postgresql, pytest.mark.django_db(transaction=True)]
+
+ROUNDS = 10
+
+
+@pytest.fixture(autouse=True)
+def databases(acme, globex, tmp_path):
+    check_for_restore()  # A new site records where its database is, which locks all of it once.
+    for tenant in (acme, globex):
+        connect(tenant, "db", f"sqlite:///{tmp_path}/{tenant.slug}.db")
+
+
+@pytest.fixture(autouse=True)
+def no_deadlock(databases):
+    count = "SELECT deadlocks FROM pg_stat_database WHERE datname = current_database()"
+    before = ask(count)
+    yield
+    assert ask(count) == before
+
+
+def define(tenant, name="flow", needs=None, **keys):
+    """A workflow of trivial steps, each with the steps that it needs."""
+    sql = {"connection": "db", "run": "SELECT 1"}
+    steps = [{"id": step, "sql": sql, "needs": before} for step, before in (needs or {"a": []}).items()]
+    return apply(tenant, json.dumps({"name": name, "steps": steps, **keys}))
+
+
+def claim(run=None):
+    return claim_node("default", run=run)
+
+
+def begin(workflow):
+    return claim(start(workflow))
+
+
+def succeed(node):
+    with lock_run(node.tenant_id, node.run_id) as now:
+        finish_node(reload_held(node), Outcome("success"), now)
+
+
+def request(node, *names):
+    try:
+        take_locks(node, [Table(name, name) for name in names])
+    except MustWait:
+        return False
+    return True
+
+
+def renew_and_finish(node):
+    """As a step does that takes long enough for its heartbeat to save a line."""
+    heartbeat = Heartbeat(node)
+    heartbeat.monitor.log("still here")
+    heartbeat.start()
+    wait_for(lambda: reload(node).lease_until > node.lease_until and node.log.exists())
+    heartbeat.end()
+    work_on(node)
+    return reload(node.run).status
+
+
+def test_a_locked_tenant_delays_nothing_of_another(acme, globex):
+    waiting, flow = start(define(acme)), define(globex)
+
+    def lock_its_row():
+        Tenant.objects.filter(pk=acme.pk).update(name="Acme Ltd")
+
+    def work():
+        start(flow)
+        return renew_and_finish(claim())
+
+    with held(partial(lock_tenant, acme.pk), lock_its_row):
+        assert in_background(work).result(30) == "success"
+        assert list_statuses(waiting) == {"a": "queued"}
+    assert claim().run == waiting
+
+
+def test_a_claim_does_not_wait_for_whoever_saves_the_tenants_workflows(acme):
+    run = start(define(acme))
+
+    with held(transaction.atomic, lambda: Tenant.objects.select_for_update().get(pk=acme.pk)):
+        assert in_background(claim).result(30).run == run
+
+
+def test_a_locked_run_delays_no_other_run_of_its_tenant(acme):
+    flow = define(acme)
+    locked, other = start(flow), start(flow)
+
+    def lock_its_rows():
+        Run.objects.filter(pk=locked.pk).update(note="busy")
+        locked.nodes.update(label="busy")
+
+    with held(partial(lock_run, acme.pk, locked.pk), lock_its_rows):
+        assert in_background(lambda: renew_and_finish(claim())).result(30) == "success"
+    assert (reload(other).status, reload(locked).status) == ("success", "queued")
+
+
+def test_a_step_keeps_its_lease_and_hears_of_stop_while_its_own_tenant_is_locked(acme):
+    node = begin(define(acme))
+    heartbeat = Heartbeat(node)
+    heartbeat.monitor.log("not saved yet")
+
+    with held(partial(lock_tenant, acme.pk)):
+        heartbeat.start()
+        wait_for(lambda: reload(node).lease_until > node.lease_until)
+        Node.objects.filter(pk=node.pk).update(status="stopping")
+        wait_for(heartbeat.monitor.stopped.is_set)
+        assert not node.log.exists()
+    wait_for(node.log.exists)
+    heartbeat.end()
+
+
+def test_a_locked_tenant_delays_no_other_tenants_schedule_or_recovery(acme, globex):
+    lost = [begin(define(tenant, "lost")) for tenant in (acme, globex)]
+    flows = [define(tenant, schedule={"every": "1h"}) for tenant in (acme, globex)]
+    past = timezone.now() - timedelta(seconds=1)
+    Schedule.objects.update(next_slot=past)
+    Node.objects.update(lease_until=past)
+
+    with held(partial(lock_tenant, acme.pk)):
+        in_background(scheduler.tick).result(30)
+        assert [flow.runs.count() for flow in flows] == [0, 1]
+        assert [reload(node).status for node in lost] == ["running", "error"]
+    scheduler.tick()
+
+    assert [flow.runs.count() for flow in flows] == [1, 1]
+    assert reload(lost[0]).status == "error"
+
+
+def test_racing_claimers_never_pass_the_cap(acme):
+    Tenant.objects.update(max_running_nodes=3)
+    start(define(acme, needs={f"s{at}": [] for at in range(3 * ROUNDS)}))
+
+    for _ in range(ROUNDS):
+        claimed = [node for node in race(*[claim] * 6) if node]
+        assert len({node.pk for node in claimed}) == len(claimed) == 3
+        for node in claimed:
+            succeed(node)
+
+
+def test_two_siblings_that_end_together_create_one_successor(acme):
+    flow = define(acme, needs={"a": [], "b": [], "c": ["a", "b"]})
+
+    for _ in range(ROUNDS):
+        run = start(flow)
+        race(partial(succeed, claim(run)), partial(succeed, claim(run)))
+        assert list(run.nodes.filter(step="c").values_list("status", flat=True)) == ["queued"]
+        succeed(claim(run))
+
+
+def test_table_requests_in_opposite_order_neither_deadlock_nor_both_win(acme, globex):
+    flows = define(acme), define(globex)
+    names = [f"t{at}" for at in range(8)]
+
+    for _ in range(ROUNDS):
+        nodes = [begin(flow) for flow in flows]
+        granted = race(partial(request, nodes[0], *names), partial(request, nodes[1], *names[::-1]))
+        assert sorted(granted) == [False, True]
+        succeed(nodes[granted.index(True)])
+        second = claim()
+        assert request(second, *names)
+        succeed(second)
+    assert not Lock.objects.exists()
+
+
+@pytest.mark.parametrize("last_to_commit", ["release", "request"])
+def test_a_release_that_races_a_request_wakes_the_waiter(acme, globex, last_to_commit):
+    holder, waiter = begin(define(acme)), begin(define(globex))
+    request(holder, "t")
+    first, last = partial(succeed, holder), partial(request, waiter, "t")
+    if last_to_commit == "release":
+        first, last = last, first
+
+    with held(transaction.atomic, last):
+        first()
+        assert reload(waiter).status != "queued"
+
+    assert reload(waiter).status == "queued"
+    assert request(claim(), "t")
+
+
+def test_the_scheduler_does_what_a_process_that_died_after_its_commit_left_undone(acme, globex):
+    holder, waiter = begin(flow := define(acme)), begin(define(globex))
+    follower = start(flow, follows_id=holder.run_id)
+    assert request(holder, "t") and not request(waiter, "t")
+    with transaction.atomic():
+        succeed(holder)
+        connection.run_on_commit.clear()
+    assert (reload(waiter).status, list_statuses(follower)) == ("waiting", {})
+
+    scheduler.tick()
+
+    assert (reload(waiter).status, list_statuses(follower)) == ("queued", {"a": "queued"})
+
+
+def test_stop_does_not_miss_a_claim_that_is_under_way(acme, operator):
+    run = start(define(acme))
+
+    # A claim that has written the node, and nothing else yet.
+    taken = {"status": "running", "ready_at": None, "lease_until": timezone.now() + timedelta(minutes=1)}
+    with held(transaction.atomic, lambda: run.nodes.update(**taken)):
+        stopping = in_background(lambda: stop_run(member=operator, run=run))
+        wait_until_blocked()
+    stopping.result(30)
+
+    assert (reload(run).status, list_statuses(run)) == ("stopping", {"a": "stopping"})
+
+
+def test_a_step_that_begins_as_its_lease_is_swept_is_not_taken_for_harmless(acme):
+    node = begin(define(acme))
+    Node.objects.update(lease_until=timezone.now() - timedelta(seconds=1))
+
+    with held(transaction.atomic, partial(take_locks, node, [])):
+        sweep = in_background(sweep_leases)
+        wait_until_blocked()
+    sweep.result(30)
+
+    assert reload(node).lost_at and node.run.nodes.count() == 1
+
+
+@pytest.mark.parametrize("first", ["reset", "call"])
+def test_of_a_reset_and_a_nested_call_that_race_one_is_admitted(acme, orders, first):
+    steps = [
+        {"id": "a", "sql": {"connection": "db", "run": "SELECT 1"}},
+        {"id": "call", "workflow": {"name": orders.name}},
+    ]
+    node = begin(apply(acme, json.dumps({"name": "caller", "steps": steps})))
+
+    def reset():
+        try:
+            return reset_workflow(member=command_line_member(acme), workflow=orders)
+        except Refused:
+            return None
+
+    moves = {"reset": reset, "call": partial(succeed, node)}
+    with held(transaction.atomic, moves.pop(first)):
+        second = in_background(*moves.values())
+        wait_until_blocked()
+    second.result(30)
+
+    admitted = {"reset": orders.runs.exists(), "call": node.run.nodes.get(step="call").is_active}
+    assert [name for name, is_admitted in admitted.items() if is_admitted] == [first]
+
+
+def test_a_run_that_cannot_be_planned_ends_alone(acme, globex):
+    chain = {"a": [], "b": ["a"]}
+    broken, *sound = (start(define(*one, needs=chain)) for one in [(acme, "broken"), (acme,), (globex,)])
+    Version.objects.filter(pk=broken.version_id).update(source="name: broken\nsteps: nonsense")
+
+    race(work_off, work_off, work_off)
+
+    assert (reload(broken).status, reload(broken).error_code) == ("error", "invalid_definition")
+    assert [reload(run).status for run in sound] == ["success", "success"]
