@@ -1,11 +1,9 @@
 """Starting a workflow from an HTTP call, and handing that call's body to its steps."""
 
-import gzip
 import hashlib
 import os
 import shutil
 import tempfile
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -24,6 +22,7 @@ from apps.core.db.locks import (
     retry_on_deadlock,
 )
 from apps.core.errors import Invalid, Refused
+from apps.engine.compression import GunzipReader
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.schedule import REQUEST, ListenerSpec
 from apps.engine.definition.step import Action as StepAction
@@ -134,20 +133,23 @@ def unpack(body: Body, limit: int, too_large: TooLarge) -> Iterator[bytes]:
     """The body in pieces. `limit` is in bytes, and holds both as sent and unpacked."""
     if body.encoding not in ("", "identity", "gzip", "x-gzip"):
         raise Invalid("Send the body plain, or with `Content-Encoding: gzip`.")
-    if (body.length or 0) > limit:
-        raise too_large
+
+    def check_size(size: int) -> None:
+        if size > limit:
+            raise too_large
+
+    check_size(body.length or 0)
     is_packed, size = body.encoding.endswith("gzip"), 0
-    stream = gzip.GzipFile(fileobj=body.stream, mode="rb") if is_packed else body.stream
+    stream = GunzipReader(body.stream, check_size) if is_packed else body.stream
     while True:
         try:
             chunk = stream.read(MEGABYTE)
-        except (OSError, EOFError, zlib.error):
-            fault = "is not complete gzip data" if is_packed else "did not arrive whole"
-            raise Invalid(f"The body {fault}. Send it again.") from None
+        except OSError:
+            cause = "is not complete gzip data" if is_packed else "did not arrive whole"
+            raise Invalid(f"The body {cause}. Send it again.") from None
         if not chunk:
             break
-        if (size := size + len(chunk)) > limit:
-            raise too_large
+        check_size(size := size + len(chunk))
         yield chunk
     if not is_packed and size < (body.length or 0):
         raise Invalid("The body did not arrive whole. Send it again.")

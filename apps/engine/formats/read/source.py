@@ -1,9 +1,7 @@
 """A file that a connector has found, its unpacked bytes, and what every format makes of them."""
 
-import gzip
 import hashlib
 import io
-import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -16,6 +14,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from apps.engine.columns import Batch, Column
+from apps.engine.compression import BadGzip, GunzipReader, NotGzip
 from apps.engine.definition.files import find_format, is_packed
 from apps.engine.errors import StepError
 from apps.engine.values.rules import Problem
@@ -159,36 +158,34 @@ def check_unpacked_size(
         raise StepError("file_too_large", message)
 
 
-class _Unpacked(io.RawIOBase):
-    def __init__(self, packed: BinaryIO, file: SourceFile) -> None:
-        self._stream = gzip.GzipFile(fileobj=packed, mode="rb")
-        self._packed = packed
+class _GzipFileReader(GunzipReader):
+    def __init__(self, compressed: BinaryIO, file: SourceFile) -> None:
+        super().__init__(compressed, self._check_ratio)
+        self._compressed = compressed
         self._file = file
-        self._watched = 0, 0  # how far the unpacked and the packed bytes had been read at the last look
-
-    def readable(self) -> bool:
-        return True
+        self._watched = 0, 0  # the decompressed and the compressed position at the last check
 
     def readinto(self, buffer: Any) -> int:
         try:
-            count = self._stream.readinto(buffer)
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            if isinstance(error, gzip.BadGzipFile) and not self._stream.tell():
-                message = f"{self._file.path} is not packed with gzip, although its name says so."
-                raise StepError("unknown_format", f"{message} Take .gz off the name, or pack it.") from None
+            return super().readinto(buffer)
+        except NotGzip:
+            message = f"{self._file.path} is not packed with gzip, although its name says so."
+            raise StepError("unknown_format", f"{message} Take .gz off the name, or pack it.") from None
+        except BadGzip:
             message = f"{self._file.path} is not a complete gzip file. Check that it was copied whole."
             raise StepError("damaged_file", message) from None
-        if self._stream.tell() > MAX_UNPACKED_BYTES:
-            # Judged by the part read so far, a large file is refused as soon as a small one.
-            check_unpacked_size(self._stream.tell(), replace(self._file, size=self._packed.tell()))
-        if self._stream.tell() - self._watched[0] >= WATCHED_BYTES:
-            if self._packed.tell() - self._watched[1] < WATCHED_BYTES / 100:
+
+    def _check_ratio(self, size: int) -> None:
+        if size > MAX_UNPACKED_BYTES:
+            # Use the ratio of the part read so far, so that a large file is refused as early as a small one.
+            check_unpacked_size(size, replace(self._file, size=self._compressed.tell()))
+        if size - self._watched[0] >= WATCHED_BYTES:
+            if self._compressed.tell() - self._watched[1] < WATCHED_BYTES / 100:
                 self._measure()
-            self._watched = self._stream.tell(), self._packed.tell()
-        return count
+            self._watched = size, self._compressed.tell()
 
     def _measure(self) -> None:
-        """Unpacking alone reaches the limit in a small part of the time that reading the rows would take."""
+        """Decompress the whole file once, which reaches the limit far sooner than parsing its rows would."""
         if "measured" not in self._file.surveys:
             self._file.surveys["measured"] = True
             with open_bytes(self._file) as stream:
@@ -199,7 +196,7 @@ class _Unpacked(io.RawIOBase):
 @contextmanager
 def open_bytes(file: SourceFile) -> Iterator[BinaryIO]:
     with file.open() as stream:
-        yield io.BufferedReader(_Unpacked(stream, file)) if file.packed else stream
+        yield io.BufferedReader(_GzipFileReader(stream, file)) if file.packed else stream
 
 
 @contextmanager
