@@ -4,10 +4,10 @@ import logging
 from collections.abc import Sequence
 
 from apps.core.db.prepared import execute, insert, store
-from apps.core.errors import Refused
 from apps.engine.monitor import Message
 from apps.nodes.models import LogLine, Node
 from apps.runs.models import Run
+from apps.workflows.validity import get_valid_definition
 
 MAX_LINES = 200_000  # for one run
 MAX_LINE_LENGTH = 20_000
@@ -27,10 +27,9 @@ def write_log(run_id: int, node: Node | None, messages: Sequence[Message]) -> No
 
 
 def _is_captured(node: Node) -> bool:
-    try:
-        return node.definition.capture_log and (not node.is_nested or node.run.definition.capture_log)
-    except Refused:  # The definition is no longer valid, and the log may be what explains it.
-        return True
+    definitions = map(get_valid_definition, (node, node.run) if node.is_nested else (node,))
+    # If a definition is no longer valid, the log may be what explains it.
+    return all(one is None or one.capture_log for one in definitions)
 
 
 def _store(run_id: int, node: Node | None, messages: Sequence[Message]) -> None:

@@ -3,18 +3,17 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
 from django.db.models import Q, QuerySet
 
 from apps.core.db.prepared import prepared
-from apps.core.errors import Refused
 from apps.engine.definition.workflow import Definition
 from apps.runs.models import Run
 from apps.runs.status import ENDED_BADLY, SUCCEEDED, Status
 from apps.workflows.models import Version, Workflow
+from apps.workflows.validity import get_valid_definition
 
 
 def make_work_key(definition: Definition, parameters: Mapping[str, Any], body_digest: str) -> str:
@@ -75,16 +74,15 @@ def uses_date(version: Version | None) -> bool:
     """Whether its runs for different dates do different work. Workflows that it calls get the date too."""
     versions, seen = [version], set[str]()
     while versions:
-        with suppress(Refused):  # A definition that is no longer valid has loaded nothing.
-            if version := versions.pop():
-                definition = version.definition
-                if definition.outline.uses_run_date:
-                    return True
-                called = {step.workflow.name for step in definition.steps_by_id.values() if step.workflow}
-                if unseen := called - seen:
-                    workflows = Workflow.objects.filter(tenant=version.workflow.tenant_id, name__in=unseen)
-                    versions += [one.version for one in workflows.select_related("version")]
-                    seen |= unseen
+        # A definition that is no longer valid has loaded nothing.
+        if (version := versions.pop()) and (definition := get_valid_definition(version)):
+            if definition.outline.uses_run_date:
+                return True
+            called = {step.workflow.name for step in definition.steps_by_id.values() if step.workflow}
+            if unseen := called - seen:
+                workflows = Workflow.objects.filter(tenant=version.workflow.tenant_id, name__in=unseen)
+                versions += [one.version for one in workflows.select_related("version")]
+                seen |= unseen
     return False
 
 

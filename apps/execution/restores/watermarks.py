@@ -2,20 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from apps.connections.endpoints import load_endpoints
 from apps.core.db.locks import (
     lock_tenant,
 )
-from apps.core.errors import Refused
 from apps.engine.connectors import connect
 from apps.engine.errors import StepError
 from apps.engine.job import Mark
 from apps.engine.ledger import Ledger
 from apps.workflows.models import Workflow
 from apps.workflows.streams import find_marks, name_in_ledger
+from apps.workflows.validity import get_valid_definition
 from apps.workflows.watermarks import copy_marks
 
 
@@ -23,8 +22,8 @@ def refresh_watermarks() -> Iterator[str]:
     """No load reads the copy, but people do, and so does the check on a step's rename. Yields what failed."""
     readers: defaultdict[tuple[int, str], list[tuple[Workflow, str]]] = defaultdict(list)
     for workflow in Workflow.objects.select_related("version", "tenant"):
-        with suppress(Refused):  # It cannot run.
-            for step, copy in workflow.definition.copies.items():
+        if definition := get_valid_definition(workflow):
+            for step, copy in definition.copies.items():
                 if copy.incremental:
                     readers[workflow.tenant_id, copy.target.connection].append((workflow, step))
     for (tenant_id, name), steps in readers.items():

@@ -9,7 +9,6 @@ from typing import Any
 
 from django.db.models import Count, Max, Min, Q, QuerySet, Sum
 
-from apps.core.errors import Refused
 from apps.engine.definition.metrics import MetricsSpec
 from apps.nodes.metrics.search import match_nodes, read_number, split_words
 from apps.nodes.models import CONTAINERS, Kind, Node
@@ -17,6 +16,7 @@ from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.runs.status import ACTIVE, ENDED_BADLY, Status
 from apps.workflows.models import Version
+from apps.workflows.validity import get_valid_definition
 
 COPY = "copy"
 # The first of these that any iteration has is the status of their sum.
@@ -155,10 +155,8 @@ def _name(version: Version, run: Run, member: Member) -> str:
 
 
 def _read_options(version: Version) -> MetricsSpec:
-    try:
-        return version.definition.metrics
-    except Refused:  # It is no longer valid, but its runs must stay readable.
-        return MetricsSpec()
+    definition = get_valid_definition(version)
+    return definition.metrics if definition else MetricsSpec()
 
 
 def _find_leaves(nodes: QuerySet[Node]) -> QuerySet[Node]:

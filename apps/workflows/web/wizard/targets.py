@@ -3,11 +3,9 @@
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from itertools import count
 
 from apps.connections.models import Connection
-from apps.core.errors import Refused
 from apps.engine.endpoints import Endpoint
 from apps.engine.monitor import Monitor
 from apps.execution.worker.rpc import ask
@@ -15,6 +13,7 @@ from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.workflows.models import Workflow
 from apps.workflows.targets import list_written
+from apps.workflows.validity import get_valid_definition
 
 MAX_STEM = 58  # leaves room for a number, within PostgreSQL's 63 bytes
 
@@ -45,8 +44,8 @@ def find_writers(member: Member, connection: Connection) -> dict[str, list[str]]
 
 def _list_targets(workflow: Workflow) -> Iterator[tuple[str, str]]:
     yield from list_written(workflow)
-    with suppress(Refused):  # It has no definition that could run.
-        targets = (copy.target for copy in workflow.definition.copies.values())
+    if definition := get_valid_definition(workflow):
+        targets = (copy.target for copy in definition.copies.values())
         yield from ((target.connection, target.path) for target in targets if target.path)
 
 
