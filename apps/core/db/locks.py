@@ -17,6 +17,7 @@ from django.db import OperationalError, connection, transaction
 from django.utils import timezone
 
 from apps.core.db import outages
+from apps.core.db.prepared import execute
 
 LOCK_NOT_AVAILABLE = "55P03"
 # A process that freezes while it holds a lock loses its session after this long.
@@ -146,13 +147,12 @@ def _acquire(keys: Sequence[Key], wait: float | None, idle: int) -> datetime | N
     sql = _write_sql(tuple(key.is_shared for key in keys), is_try=wait == 0)
     limits = [f"{idle}s", f"{round(1000 * (wait or QUEUE_SECONDS))}ms"]
     try:
-        with connection.cursor() as cursor:
-            row = cursor.execute(sql, [*limits, *(key.number for key in keys)]).fetchone()
+        rows = execute(sql, *limits, *(key.number for key in keys))
     except OperationalError as error:
         if getattr(error.__cause__, "sqlstate", None) != LOCK_NOT_AVAILABLE:
             raise
         return None
-    return row[0] if row else None
+    return rows[0][0] if rows else None
 
 
 @cache

@@ -1,18 +1,25 @@
-"""Queries that are compiled once, for the path that every node takes.
+"""Queries that are compiled and planned once, for the path that every node takes.
 
-Building and compiling a queryset costs about ten times what the database takes to answer a small one.
+For a small query, Django's building and compiling and PostgreSQL's planning cost far more than running it.
+Django has no public way to reuse a compiled query, so its compiler's internals are used here, and only here.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 from uuid import UUID
+from weakref import WeakKeyDictionary
 
-from django.db import DatabaseError, connection
-from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db import DEFAULT_DB_ALIAS, DatabaseError, connection, connections
+from django.db.backends.utils import CursorWrapper
 from django.db.models import Expression, Field, Model, QuerySet
 from django.db.models.query import get_related_populators  # type: ignore[attr-defined]
+
+# A plan that was made for an empty table must not outlive its growth by long.
+EXECUTIONS_PER_PLAN = 5_000
 
 P = ParamSpec("P")
 M = TypeVar("M", bound=Model)
@@ -31,10 +38,62 @@ class Blank(Expression):
         return "%s", [self]
 
 
+@dataclass
+class Session:
+    """The statements that one connection to PostgreSQL has prepared."""
+
+    names: set[str] = field(default_factory=set)
+    executions: int = 0
+
+
+_sessions: WeakKeyDictionary[object, Session] = WeakKeyDictionary()
+_numbers = itertools.count()
+
+
+class Statement:
+    """SQL whose parameters are constants and blanks."""
+
+    def __init__(self, sql: str, parameters: Sequence[object]) -> None:
+        self.sql, self.parameters = sql, parameters
+        self.has_rows = sql.startswith(("SELECT", "WITH")) or " RETURNING " in sql
+        self.positions = [one.position for one in parameters if isinstance(one, Blank)]
+        self.name = f"towpath_{next(_numbers)}"
+        blanks = ", ".join(["%s"] * len(self.positions))
+        self.call = f"EXECUTE {self.name}({blanks})" if blanks else f"EXECUTE {self.name}"
+
+    def run(self, arguments: Sequence[Any]) -> list[tuple[Any, ...]]:
+        with connection.cursor() as cursor:
+            # Behind a pooler, the next transaction may be on a connection that has not prepared it.
+            if cursor.db.vendor == "postgresql" and not cursor.db.settings_dict.get(
+                "DISABLE_SERVER_SIDE_CURSORS"
+            ):
+                self._prepare(cursor)
+                cursor.execute(self.call, [arguments[at] for at in self.positions])
+            else:
+                values = [
+                    arguments[one.position] if isinstance(one, Blank) else one for one in self.parameters
+                ]
+                cursor.execute(self.sql, values)
+            return list(cursor.fetchall()) if self.has_rows else []
+
+    def _prepare(self, cursor: CursorWrapper) -> None:
+        session = _sessions.setdefault(cursor.db.connection, Session())
+        session.executions += 1
+        if session.executions % EXECUTIONS_PER_PLAN == 0:
+            cursor.execute("DISCARD PLANS")
+        if self.name not in session.names:
+            # Constants go into the text, where the planner can match them with partial indexes.
+            numbers = iter(range(1, len(self.positions) + 1))
+            marks = tuple(f"${next(numbers)}" if isinstance(one, Blank) else "%s" for one in self.parameters)
+            constants: list[Any] = [one for one in self.parameters if not isinstance(one, Blank)]
+            cursor.execute(f"PREPARE {self.name} AS {self.sql.replace('%%', '%%%%') % marks}", constants)
+            session.names.add(self.name)
+
+
 class Query:
     def __init__(self, queryset: QuerySet[Any, Any]) -> None:
         self.compiler = queryset.query.get_compiler(connection=connection)
-        self.sql, self.parameters = self.compiler.as_sql()
+        self.statement = Statement(*self.compiler.as_sql())
         self.columns = [column for column, _, _ in self.compiler.select]
         self.converters = self.compiler.get_converters(self.columns)
         self.model: type[Model] | None = queryset.model if queryset.query.default_cols else None
@@ -44,10 +103,8 @@ class Query:
             self.related = get_related_populators(info, self.compiler.select, connection.alias)
 
     def run(self, arguments: Sequence[object]) -> list[Any]:
-        values = [_adapt(arguments[one.position]) if type(one) is Blank else one for one in self.parameters]
-        with connection.cursor() as cursor:
-            cursor.execute(self.sql, values)
-            rows = self.compiler.apply_converters(cursor.fetchall(), self.converters)
+        found = self.statement.run([_adapt(one) for one in arguments])
+        rows = self.compiler.apply_converters(found, self.converters)
         if self.model:
             return [self._build(self.model, row) for row in rows]
         return [row[0] if len(self.columns) == 1 else tuple(row) for row in rows]
@@ -60,7 +117,7 @@ class Query:
 
 
 def prepared(build: Callable[P, QuerySet[Any, Row]]) -> Callable[P, list[Row]]:
-    """Turn a function that builds a queryset into one that gives its rows.
+    """Turn a function that builds a queryset into one that returns its rows.
 
     It may only compare fields with its arguments, which are positional: numbers, text, times, UUIDs or None.
     The queryset gives whole models, or a `values_list` that is flat for one column.
@@ -81,9 +138,7 @@ def prepared(build: Callable[P, QuerySet[Any, Row]]) -> Callable[P, list[Row]]:
 
 def execute(sql: str, *parameters: object) -> list[tuple[Any, ...]]:
     """Run SQL that the ORM cannot write, such as an UPDATE that returns rows."""
-    with connection.cursor() as cursor:
-        cursor.execute(sql, [_adapt(one) for one in parameters])
-        return list(cursor.fetchall()) if cursor.description else []
+    return _parse(sql, len(parameters)).run([_adapt(one) for one in parameters])
 
 
 def fetch(model: type[M], pk: int) -> M:
@@ -97,47 +152,50 @@ def store(instance: Model, /, **changes: object) -> None:
     """Set some fields of a saved row to plain values, as `save(update_fields=...)` does."""
     for name, value in changes.items():
         setattr(instance, name, value)
-    sql, fields = _prepare_store(type(instance), tuple(changes))
-    with connection.cursor() as cursor:
-        cursor.execute(sql, [*_read_values(instance, fields, cursor.db), instance.pk])
-        if not cursor.rowcount:
-            raise DatabaseError(f"{type(instance).__name__} {instance.pk} is gone.")
+    statement, fields = _prepare_store(type(instance), tuple(changes))
+    if not statement.run([*_read_values(instance, fields), instance.pk]):
+        raise DatabaseError(f"{type(instance).__name__} {instance.pk} is gone.")
 
 
 def insert(instance: Model) -> None:
     """Save a new row of plain values and give it its id. It calls no `save` method and sends no signal."""
-    sql, fields = _prepare_insert(type(instance))
-    with connection.cursor() as cursor:
-        cursor.execute(sql, _read_values(instance, fields, cursor.db))
-        [(instance.pk,)] = cursor.fetchall()
+    statement, fields = _prepare_insert(type(instance))
+    [(instance.pk,)] = statement.run(_read_values(instance, fields))
     instance._state.adding, instance._state.db = False, connection.alias
 
 
-def _read_values(instance: Model, fields: Fields, database: BaseDatabaseWrapper) -> list[Any]:
+def _read_values(instance: Model, fields: Fields) -> list[Any]:
+    database = connections[DEFAULT_DB_ALIAS]  # The proxy would look it up again for each field.
     return [field.get_db_prep_save(getattr(instance, field.attname), database) for field in fields]
 
 
 @cache
-def _prepare_insert(model: type[Model]) -> tuple[str, Fields]:
+def _parse(sql: str, count: int) -> Statement:
+    return Statement(sql, [Blank(position) for position in range(count)])
+
+
+@cache
+def _prepare_insert(model: type[Model]) -> tuple[Statement, Fields]:
     quote, meta = connection.ops.quote_name, model._meta
-    fields = [field for field in meta.concrete_fields if not field.primary_key]
+    fields = [field for field in meta.concrete_fields if not field.primary_key and not field.generated]
     columns, blanks = ", ".join(quote(field.column) for field in fields), ", ".join("%s" for _ in fields)
     sql = f"INSERT INTO {quote(meta.db_table)} ({columns}) VALUES ({blanks})"
-    return f"{sql} RETURNING {quote(meta.pk.column)}", fields
+    return _parse(f"{sql} RETURNING {quote(meta.pk.column)}", len(fields)), fields
 
 
 @cache
 def _prepare_fetch(model: type[Model]) -> Query:
-    return Query(model._base_manager.filter(pk=Blank(0)).order_by())
+    return Query(QuerySet(model).filter(pk=Blank(0)).order_by())
 
 
 @cache
-def _prepare_store(model: type[Model], names: tuple[str, ...]) -> tuple[str, Fields]:
+def _prepare_store(model: type[Model], names: tuple[str, ...]) -> tuple[Statement, Fields]:
     quote, meta = connection.ops.quote_name, model._meta
     fields = [field for field in meta.concrete_fields if field.name in names]
     assert len(fields) == len(names), f"{model.__name__} lacks one of {names}"
     changes = ", ".join(f"{quote(field.column)} = %s" for field in fields)
-    return f"UPDATE {quote(meta.db_table)} SET {changes} WHERE {quote(meta.pk.column)} = %s", fields
+    sql = f"UPDATE {quote(meta.db_table)} SET {changes} WHERE {quote(meta.pk.column)} = %s RETURNING 1"
+    return _parse(sql, len(fields) + 1), fields
 
 
 def _adapt(value: object) -> Any:

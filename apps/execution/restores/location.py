@@ -9,6 +9,7 @@ from pathlib import Path
 from django.db import DatabaseError, connection, transaction
 
 from apps.core.db import outages
+from apps.core.db.prepared import execute
 from apps.execution.models import SiteState
 
 POSTGRESQL = {
@@ -27,9 +28,8 @@ def read_location() -> dict[str, str]:
     if connection.vendor == "sqlite":
         return {"file": identify_file(Path(connection.settings_dict["NAME"]))}
     parts = _list_readable_parts()
-    with connection.cursor() as cursor:
-        cursor.execute(f"SELECT {', '.join(POSTGRESQL[part] for part in parts)}")
-        return dict(zip(parts, map(str, cursor.fetchone()), strict=True))
+    [values] = execute(f"SELECT {', '.join(POSTGRESQL[part] for part in parts)}")
+    return dict(zip(parts, map(str, values), strict=True))
 
 
 def has_moved(former: dict[str, str]) -> bool:

@@ -4,8 +4,10 @@ Each is written after the database has committed. So a database that is behind o
 A witness may be missing or stale, and failing to write one never holds up a load.
 """
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 from uuid import UUID
@@ -70,10 +72,15 @@ def _name_member(redis: Any, site: UUID) -> str:
 
 
 def _write_member(redis: Any, site: UUID, position: int) -> None:
-    if redis.zadd(KEY, {_name_member(redis, site): position}, gt=True):
-        others = [member for member in redis.zrange(KEY, 0, -1) if not member.startswith(str(site).encode())]
-        if others:
-            redis.zrem(KEY, *others)
+    redis.zadd(KEY, {_find_member(redis, site, int(time.monotonic())): position}, gt=True)
+
+
+@lru_cache(maxsize=1)
+def _find_member(redis: Any, site: UUID, second: int) -> str:
+    """Name this site's member and remove other sites'. A name that is a second old only says less."""
+    if others := [one for one in redis.zrange(KEY, 0, -1) if not one.startswith(str(site).encode())]:
+        redis.zrem(KEY, *others)
+    return _name_member(redis, site)
 
 
 def _ask_redis(request: Callable[[Any], T]) -> T | None:
