@@ -62,7 +62,7 @@ def make_shapes(chain: int = 20, fan: int = 200) -> list[Shape]:
     links = {f"step_{n}": [f"step_{n - 1}"] for n in range(1, chain)}
     leaves = {f"step_{n}": ["step_0"] for n in range(1, fan + 1)}
     return [
-        Shape("single", "one step", first, target=10),
+        Shape("single", "one step", first, target=15),
         Shape("chain", f"a chain of {chain}", first | links, target=2),
         Shape("fan", f"a fan-out of {fan}", first | leaves, target=2),
     ]

@@ -39,6 +39,7 @@ class Evidence:
     large_copies: list[str] = field(default_factory=list)  # what went wrong when they were broken off
     sessions: Rows = field(default_factory=list)  # that steps have left on the tenants' server
     tracebacks: int = 0
+    deadlocks: int = 0  # that the portal's server logged
     lost_nodes: int = 0
 
 
@@ -57,6 +58,7 @@ def gather(site: Site, api_runs: list[int], last_runs: list[int]) -> Evidence:
         own_faults=ask("SELECT id, trace FROM nodes_node WHERE error_code = 'internal_error'"),
         deaths=[death for post in site.posts for death in post.deaths],
         tracebacks=sum(one.output.count("Traceback (") for post in site.posts for one in post.history),
+        deadlocks=site.portal.process.read_log().count("deadlock detected"),
         lost_nodes=ask("SELECT count(*) FROM nodes_node WHERE lost_at IS NOT NULL OR losses > 0")[0][0],
     )
     loaded = Counter({(slug, step): int(rows) for slug, step, rows in ask(ADD_UP_LOADED)})
@@ -107,6 +109,8 @@ def find_violations(evidence: Evidence) -> Iterator[str]:
     yield from (f"A session was left {state}, after {sql}" for state, sql in evidence.sessions)
     if evidence.tracebacks:
         yield f"The processes logged {evidence.tracebacks} tracebacks."
+    if evidence.deadlocks:
+        yield f"The portal's database logged {evidence.deadlocks} deadlocks."
     if not evidence.lost_nodes:
         yield "The faults hit nothing: no node lost its worker."
 

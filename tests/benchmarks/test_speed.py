@@ -31,9 +31,9 @@ def test_a_run_that_left_out_a_step_is_not_timed():
 
 def test_each_shape_is_judged_against_the_peer_that_was_quickest_at_it():
     ours = {"Towpath": [Timing([0.1, 0.2, 9]), Timing([2])]}
-    peers = {"A": [Timing([3]), Timing([8])], "B": [Timing([5]), Timing([3])]}
+    peers = {"A": [Timing([4]), Timing([8])], "B": [Timing([5]), Timing([3])]}
 
     assert judge(make_shapes()[:2], ours, peers) == [
-        ["one step", "Towpath", "0.2", "A", "3", "15.00", "10", "yes"],
+        ["one step", "Towpath", "0.2", "A", "4", "20.00", "15", "yes"],
         ["a chain of 20", "Towpath", "2", "B", "3", "1.50", "2", "no"],
     ]

@@ -35,6 +35,7 @@ FLAWS = {
     "it hangs": {"large_copies": ["A large copy that was failed ended as nothing: it hangs."]},
     "was left active": {"sessions": [("active", "COPY")]},
     "tracebacks": {"tracebacks": 2},
+    "deadlocks": {"deadlocks": 1},
     "hit nothing": {"lost_nodes": 0},
 }
 

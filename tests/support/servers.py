@@ -23,8 +23,8 @@ from tests.support.waiting import wait_for
 class Postgres:
     """A server whose address is known before it starts. Its one role is a superuser."""
 
-    def __init__(self):
-        self.port = free_port()
+    def __init__(self, max_connections=100):
+        self.port, self.max_connections = free_port(), max_connections
         self.password = secrets.token_hex(8)
         self._numbers = itertools.count(1)
 
@@ -53,6 +53,7 @@ class Postgres:
             create = "-D data -U tester --pwfile password -A scram-sha-256 -E UTF8 --no-locale --no-sync"
             subprocess.run([initdb, *create.split()], check=True, stdout=subprocess.DEVNULL, **options)
             serve = f"-D data -h 127.0.0.1 -p {self.port} -c unix_socket_directories= -c fsync=off"
+            serve += f" -c max_connections={self.max_connections}"
             self.process = ServerProcess([postgres, *serve.split()], self._answers, signal.SIGQUIT, **options)
             with self.process:
                 yield self
@@ -134,23 +135,27 @@ class ServerProcess:
         self._options = options
 
     def __enter__(self):
+        self._log = tempfile.NamedTemporaryFile("a")
         self.start()
 
     def __exit__(self, *exception):
         self.stop()
+        self._log.close()
 
     def start(self):
         name = self._command[0]
-        with tempfile.TemporaryFile("w+") as log:
-            self.popen = subprocess.Popen(self._command, stdout=log, stderr=log, **self._options)
-            try:
-                wait_for(lambda: self.popen.poll() is not None or self._is_ready(), timeout=120, what=name)
-            except BaseException:
-                self.stop()
-                raise
-            if self.popen.poll() is not None:
-                log.seek(0)
-                pytest.fail(f"{name} did not start:\n{log.read()}")
+        self.popen = subprocess.Popen(self._command, stdout=self._log, stderr=self._log, **self._options)
+        try:
+            wait_for(lambda: self.popen.poll() is not None or self._is_ready(), timeout=120, what=name)
+        except BaseException:
+            self.stop()
+            raise
+        if self.popen.poll() is not None:
+            pytest.fail(f"{name} did not start:\n{self.read_log()}")
+
+    def read_log(self):
+        """All that it has printed, across restarts."""
+        return Path(self._log.name).read_text(errors="replace")
 
     def stop(self, number=None):
         self.popen.send_signal(number or self._stop_signal)
