@@ -3,7 +3,7 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from apps.execution.actions import start as starting
-from apps.execution.orchestration import advance
+from apps.execution.orchestration import planning_pass
 from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import work_on
 from apps.runs.models import Run
@@ -211,7 +211,7 @@ def test_planning_reads_no_more_in_a_long_loop(acme, notes):
 
 
 def test_a_loop_that_needs_no_worker_gives_way_now_and_then(acme, notes, monkeypatch):
-    monkeypatch.setattr(advance, "NODES_PER_PASS", 10)
+    monkeypatch.setattr(planning_pass, "NODES_PER_PASS", 10)
     body = f"[{{id: rare, if: item == 29, {note(':item')}}}]"
 
     run = start(apply(acme, f"name: idle\nsteps: [{{id: l, for_each: range(30), steps: {body}}}]"))

@@ -1,4 +1,4 @@
-"""Living through a time in which the portal's database is down, restarting or full."""
+"""Classify and survive errors while the portal's database is down, restarting or full."""
 
 import logging
 import math
@@ -13,7 +13,7 @@ from django.db import InterfaceError, InternalError, OperationalError, connectio
 # PostgreSQL gives the last for a session that it ended as idle, and once it has become a standby.
 ERRORS = (OperationalError, InterfaceError, InternalError)
 OUTAGE_CODES = (
-    *("08", "53", "57P", "25P03", "25006"),  # a lost line, no room, a restart, and those two
+    *("08", "53", "57P", "25P03", "25006"),  # a lost connection, no room, a restart, and those two
     *("SQLITE_BUSY", "SQLITE_CANTOPEN", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY"),
 )
 CONTENTION_CODES = ("40", "55P03", "57014")  # a deadlock, and the timeouts for a lock and a statement
@@ -26,7 +26,7 @@ _logged_at = -math.inf
 
 
 def is_outage(error: BaseException) -> bool:
-    """Rather than a fault in one query, which the drivers report with the same classes."""
+    """Whether the database is unavailable. The drivers raise the same classes for one bad query."""
     return _has_code(error, OUTAGE_CODES)
 
 
@@ -62,7 +62,7 @@ def contained(task: str) -> Iterator[None]:
 
 
 def note(error: BaseException) -> None:
-    """Log it, unless this process has just logged an outage, and have the next query connect afresh."""
+    """Log a database error, though an outage only now and then, and have the next query reconnect."""
     global _logged_at
     if not is_outage(error):
         logger.error("The portal's database refused a query.", exc_info=error)

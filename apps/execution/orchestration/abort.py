@@ -1,4 +1,4 @@
-"""Ending a run at once, where it cannot be planned to its end. The caller holds the run's lock."""
+"""End a run at once, because it cannot be planned to its end. The caller holds the run's lock."""
 
 from datetime import datetime
 
@@ -17,7 +17,7 @@ def abort_run(run: Run, now: datetime, *, code: str, error: str) -> None:
     # Children before their parents.
     for pk in reversed(lock_active_nodes(run)):
         node = run.nodes.get(pk=pk)
-        end_node(node, _judge(node, code, error), now)
+        end_node(node, _choose_outcome(node, code, error), now)
     run.refresh_from_db()
     if run.is_probing:
         run.nodes.all().delete()
@@ -25,9 +25,9 @@ def abort_run(run: Run, now: datetime, *, code: str, error: str) -> None:
     end_run(run, Outcome(Status.ERROR, error_code=code, error=error), now)
 
 
-def _judge(node: Node, code: str, error: str) -> Outcome:
+def _choose_outcome(node: Node, code: str, error: str) -> Outcome:
     if node.kind in CONTAINERS or not node.has_begun:
         return Outcome(Status.ERROR, node.counts, error_code=code, error=error)
-    # Its claim is known, so the next node on its tables settles it, and learns what it did.
+    # The next node to lock its tables asks the target's ledger whether its claim committed.
     counts = count_rolled_back(node.counts)
     return Outcome(Status.ERROR, counts, error_code=OUTCOME_UNKNOWN, error=error, unsettled=True)

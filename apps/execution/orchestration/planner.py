@@ -1,4 +1,4 @@
-"""What to do next among sibling steps, or in a loop. It is pure: nothing here reads or writes anything."""
+"""Decide which sibling steps, or how many iterations of a loop, start next. These are pure functions."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -31,7 +31,7 @@ class Plan:
 
 
 def plan_steps(flow: Flow, states: Mapping[str, State], *, stopping: bool) -> Plan:
-    """`states` has the steps and handlers that have a node."""
+    """Decide what to start and what to skip. `states` has the steps and handlers that have a node."""
     plan, known = Plan(), dict(states)
 
     def start(name: str) -> None:
@@ -65,7 +65,7 @@ def plan_steps(flow: Flow, states: Mapping[str, State], *, stopping: bool) -> Pl
 
 
 def plan_loop(*, left: int, active: int, parallel: int, halted: bool) -> int | None:
-    """How many iterations to start, or None once the loop is over. Its length does not come into it."""
+    """Return how many iterations to start, or None once the loop is over."""
     starting = 0 if halted else max(0, min(left, parallel - active))
     return starting if starting or active else None
 

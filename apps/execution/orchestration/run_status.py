@@ -1,4 +1,4 @@
-"""What a run or a parent node shows of the nodes under it."""
+"""Work out the status and error of a run or a parent node from the nodes under it."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ ERROR_FIELDS = ("error_step", "error_code", "error", "trace")
 
 
 def summarise(children: QuerySet[Node], status: Status) -> Outcome:
-    """The first failure is the likeliest cause of any others, so it stands for them all."""
+    """Build a parent's outcome. It shows the first failure, which is the likeliest cause of any others."""
     if status in ENDED_BADLY:
         first = children.filter(status__in=ENDED_BADLY).order_by("finished_at", "id")[0]
         if _is_redacted(first):
@@ -36,7 +36,7 @@ def summarise(children: QuerySet[Node], status: Status) -> Outcome:
 
 
 def refresh_status(run: Run) -> None:
-    """Show on an active run what its nodes are doing."""
+    """Set an active run's status from what its nodes are doing."""
     if run.status == Status.STOPPING or not run.is_active:
         return
     [(has_failed, is_waiting, is_working, started_at)] = _read_signs(run.pk)
@@ -48,18 +48,22 @@ def refresh_status(run: Run) -> None:
     else:
         status = Status.RUNNING if started_at else Status.QUEUED
     if status != run.status:
-        shown = _sum_up_so_far(_find_telling(run.pk)) if status == Status.RUNNING_ERROR else Outcome(status)
+        shown = (
+            _summarise_active_run(_find_relevant(run.pk))
+            if status == Status.RUNNING_ERROR
+            else Outcome(status)
+        )
         store(run, status=status, **{name: getattr(shown, name) for name in ERROR_FIELDS})
 
 
-def _find_telling(run_id: int) -> QuerySet[Node]:
-    """The nodes that bear on a run's status."""
+def _find_relevant(run_id: int) -> QuerySet[Node]:
+    """Return the nodes that count towards a run's status."""
     return Node.objects.filter(run=run_id, is_current=True, is_excused=False).order_by()
 
 
 @prepared
 def _read_signs(run_id: int) -> QuerySet[Run, Any]:
-    nodes = _find_telling(run_id)
+    nodes = _find_relevant(run_id)
     return Run.objects.filter(pk=run_id).values_list(
         Exists(nodes.filter(status__in=ENDED_BADLY)),
         Exists(nodes.filter(status=Status.WAITING)),
@@ -68,8 +72,8 @@ def _read_signs(run_id: int) -> QuerySet[Run, Any]:
     )
 
 
-def _sum_up_so_far(nodes: QuerySet[Node]) -> Outcome:
-    """For a whole run, whose first failure may lie at any depth."""
+def _summarise_active_run(nodes: QuerySet[Node]) -> Outcome:
+    """Find the run's first failure, which may lie at any depth."""
     first = nodes.filter(status__in=ENDED_BADLY).order_by("finished_at", "id")[0]
     if not first.nested_types:
         return summarise(nodes, Status.FAILED)
@@ -77,7 +81,7 @@ def _sum_up_so_far(nodes: QuerySet[Node]) -> Outcome:
 
 
 def _is_redacted(node: Node) -> bool:
-    """Whether some of those who may see its parent may not see it."""
+    """Whether the node is hidden from some of the users who may see its parent."""
     return bool(node.nested_types) and node.nested_types != _find_caller(node).nested_types
 
 

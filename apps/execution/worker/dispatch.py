@@ -1,4 +1,4 @@
-"""Workers pull their work: the database decides who gets which node."""
+"""Claim a ready node for a worker, fairly among tenants and within each tenant's cap."""
 
 import os
 import socket

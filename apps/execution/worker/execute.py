@@ -1,4 +1,4 @@
-"""What a worker does with a node that it has claimed."""
+"""Execute a claimed node, and record its outcome."""
 
 import errno
 import logging
@@ -53,9 +53,9 @@ class MustWait(Exception):
 
 
 def work_on(node: Node, *, may_exit: bool = False) -> None:
-    """The caller looks for more work afterwards.
+    """Run a node to its end. With `may_exit`, a step that ignores Stop ends this whole process.
 
-    With `may_exit`, a step that will not stop takes this process with it.
+    The caller must look for more work afterwards, since no other worker is woken for the next node.
     """
     if node.lease_until is None:
         _resume_loop(node)
@@ -163,16 +163,16 @@ def _attempt(node: Node, heartbeat: Heartbeat) -> Conclusion:
         status, code, message, trace = Status.ERROR, "invalid_definition", str(error), ""
     except Exception as error:
         trace = format_trace(error)
-        status, code, message = _explain_surprise(node, error, trace)
+        status, code, message = _explain_unexpected(node, error, trace)
     counts, message = count_rolled_back(heartbeat.monitor.counts), scrub(message, heartbeat.endpoints)
     return partial(_finish, Outcome(status, counts, error_code=code, error=message, trace=trace))
 
 
-def _explain_surprise(node: Node, error: Exception, trace: str) -> tuple[Status, str, str]:
+def _explain_unexpected(node: Node, error: Exception, trace: str) -> tuple[Status, str, str]:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         message = f"The worker cannot write its temporary files: {error.strerror}. Make room, or set TMPDIR."
         return Status.FAILED, "disk_full", message
-    logger.error("Node %s met a fault in Towpath:\n%s", node.pk, trace)
+    logger.error("Node %s failed with an internal error:\n%s", node.pk, trace)
     message = f"Towpath could not run this step because of an internal error ({type(error).__name__})."
     return Status.ERROR, "internal_error", message
 

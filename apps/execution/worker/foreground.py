@@ -1,4 +1,4 @@
-"""Carrying out one run in this process, with the same claims, locks and settling as a worker."""
+"""Execute one run in this process, with the same claims, locks and recovery as a worker."""
 
 import threading
 import time

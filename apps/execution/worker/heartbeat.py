@@ -1,4 +1,4 @@
-"""The thread beside a running step: it renews the lease, saves progress, and passes Stop on."""
+"""The thread beside a running step, which renews its lease, saves its progress and cancels it on Stop."""
 
 import os
 import threading
@@ -66,7 +66,7 @@ class Heartbeat(threading.Thread):
         self.join()
 
     def allow(self, timeout: str) -> None:
-        """Stop whatever is done from now on, once that has taken so long."""
+        """Restart the timer, and stop the step once this timeout has passed."""
         self.timeout, self._started_at = timeout, time.monotonic()
 
     def describe_timeout(self) -> str:
@@ -96,7 +96,7 @@ class Heartbeat(threading.Thread):
         return self.reason
 
     def _give_up(self) -> None:
-        """The step hangs in a call that cannot be cancelled. Settling makes sure that it never commits."""
+        """Abandon a step that hangs in a call that cannot be cancelled. Recovery keeps it from committing."""
         with suppress(ClaimLost, Error), lock_run(self.node.tenant_id, self.node.run_id) as now:
             node = reload_held(self.node)
             self.save_events(node)
@@ -140,7 +140,7 @@ class Heartbeat(threading.Thread):
             return False
 
     def _save_progress(self) -> None:
-        """It waits for no lock and writes little at a time, so that the lease and Stop are never late."""
+        """Save counts and log lines. It waits for no lock and writes little, so Stop is never late."""
         if not self._is_save_due:
             return
         monitor = self.monitor

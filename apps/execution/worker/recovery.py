@@ -1,4 +1,7 @@
-"""Finding out what a lost claim did. The target's ledger decides, and the portal keeps a copy."""
+"""Recover the nodes of lost workers.
+
+To settle a claim is to ask the target's ledger whether it committed and, if not, to fence it for good.
+"""
 
 import logging
 from contextlib import suppress
@@ -37,13 +40,13 @@ if TYPE_CHECKING:
     from apps.engine.ledger import Settlement
 
 MAX_LOSSES = 3  # a step that kills its worker must not go on doing so
-PATIENCE_IN_LEASES = 3  # how long settling may fail before the outcome is declared unknown
+PATIENCE_IN_LEASES = 3  # how long recovery may fail before the outcome is declared unknown
 
 logger = logging.getLogger(__name__)
 
 
 def sweep_leases() -> None:
-    """Take back the nodes whose leases have run out. It touches only the portal's database and the broker."""
+    """Take back the nodes whose leases have run out. This connects to no tenant's system."""
     unsettled, patience = set(), timedelta(seconds=PATIENCE_IN_LEASES * settings.TOWPATH_LEASE_SECONDS)
     expired = Node.objects.filter(lease_until__lt=database_now()).order_by()
     busy_runs = set()
@@ -83,7 +86,7 @@ def take_back(node: Node, now: datetime, reason: str, *, code: str = "worker_los
 
 
 def hand_to_recovery(node: Node, now: datetime, reason: str, *, code: str = "worker_lost") -> None:
-    """From here on the node's worker cannot write to it. Call it under the run's lock."""
+    """Mark a node as lost, so that its worker can no longer write to it. Call it under the run's lock."""
     Node.objects.filter(pk=node.pk).update(lost_at=now, lease_until=now, error=reason, error_code=code)
     mark_releasing(node)
     log(node.run_id, node, f"{reason} Asking the target what happened.", logging.WARNING)
@@ -116,7 +119,7 @@ def recover_lost_nodes(agent: str) -> None:
 def settle_earlier_claims(node: Node, target: Endpoint, tables: list[Table]) -> Outcome | None:
     """Before a node writes, make sure that no claim of unknown outcome can still commit to its tables.
 
-    If an earlier attempt at this very step turns out to have committed, give that outcome.
+    If an earlier attempt at this very step turns out to have committed, return that outcome.
     """
     for earlier in find_unsettled(node) if tables else ():
         # Another connection to the same table may keep its ledger in another schema.
@@ -155,7 +158,7 @@ def settle_late(node: Node, target: Endpoint, *, is_its_own: bool = True) -> Non
 
 
 def _find_target(node: Node) -> tuple[int, str | None] | None:
-    """The tenant and name of the connection that it writes to, unless its definition is no longer valid."""
+    """Return the tenant and the connection that the node writes to, if its definition is still valid."""
     with contained(f"find the target of node {node.pk}"), suppress(Refused):
         return node.tenant_id, node.target_connection
     return None
@@ -183,7 +186,7 @@ def _ask_target(node: Node) -> "Settlement | None":
 
 
 def _settle(target: Endpoint, claim: UUID | None) -> "Settlement":
-    from apps.engine import ledger  # it loads the drivers, which the clock and the web server do without
+    from apps.engine import ledger  # it loads the drivers, which the scheduler and the web server do without
 
     assert claim is not None
     return ledger.settle(target, claim)
@@ -201,7 +204,7 @@ def _conclude(node: Node, settlement: "Settlement", now: datetime) -> None:
 
 
 def _end_harmlessly(node: Node, now: datetime) -> None:
-    """For a step that wrote nothing, or that may be done twice."""
+    """End a step that wrote nothing or may be repeated, and retry it where that is right."""
     counts, losses = count_rolled_back(node.counts), node.losses + 1
     if node.status == Status.STOPPING:
         finish_node(node, Outcome(Status.CANCELLED, counts), now)
