@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from apps.engine.catalogue import find_kind
 from apps.engine.connectors.base import Connector
-from apps.engine.connectors.database import Database
+from apps.engine.connectors.database import Database, SqlSource
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.monitor import Monitor
@@ -36,17 +36,13 @@ def connect(endpoint: Endpoint, monitor: Monitor | None = None) -> Connector:
 
 
 def connect_database(endpoint: Endpoint, monitor: Monitor | None = None) -> Database:
-    connector = connect(endpoint, monitor)
-    if not isinstance(connector, Database):
-        raise StepError(
-            "not_a_database", f"Connection {endpoint.name} has no tables. Name a database connection here."
-        )
-    return connector
+    return Database.require(connect(endpoint, monitor))
 
 
 def connect_queried(endpoint: Endpoint, monitor: Monitor | None = None) -> Connector:
-    """One whose `read` takes a query, and gives a CursorReader. It need not be writable."""
-    return (connect if "query" in endpoint.kind.sources else connect_database)(endpoint, monitor)
+    """Return a connector whose `read` takes a query and returns a CursorReader. It need not be writable."""
+    connector = connect(endpoint, monitor)
+    return connector if "query" in endpoint.kind.sources else SqlSource.require(connector)
 
 
 def connect_store(endpoint: Endpoint, monitor: Monitor | None = None) -> "FileStore":

@@ -62,12 +62,12 @@ class Connector(ABC):
         self._reads.add(read)
         return read
 
-    def note_filtered(self, table: str) -> None:
+    def note_filtered(self, table: str, cause: str = "a policy") -> None:
         if table not in self.filtered_tables:
             self.filtered_tables.append(table)
             self.monitor.log(
                 f"Row-level security filters {table}: connection {self.endpoint.name} reads only "
-                "the rows that a policy shows it."
+                f"the rows that {cause} shows it."
             )
 
     @abstractmethod

@@ -1,11 +1,18 @@
-"""What a connector provides so that steps can write to it. The rest of a load is the same SQL everywhere."""
+"""The base classes of SQL connectors, one for each capability. `Database` has them all.
+
+SqlSource      read tables and queries
+Transactional  write in transactions, and record each commit in the ledger
+ScriptRunner   run sql steps
+SchemaEditor   create and alter tables
+Database       load rows into tables
+"""
 
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import pyarrow as pa
 
@@ -51,6 +58,16 @@ def quote(name: str) -> str:
 
 def quote_all(names: Iterable[str]) -> str:
     return ", ".join(map(quote, names))
+
+
+def render_columns(columns: Sequence[Column], types: Mapping[str, str], key: Sequence[str]) -> str:
+    """Return the column definitions and primary key of a CREATE TABLE. `types` is by column name."""
+    parts = [
+        f"{quote(column.name)} {types[column.name]}"
+        + ("" if column.nullable and column.name not in key else " NOT NULL")
+        for column in columns
+    ]
+    return ", ".join([*parts, f"PRIMARY KEY ({quote_all(key)})"] if key else parts)
 
 
 @dataclass(frozen=True)
@@ -126,212 +143,69 @@ class Lookout:
         return []
 
 
-class Database(Connector):
+class SqlSource(Connector):
+    """A database whose tables and queries can be read."""
+
     source_key = "table"
-    system: str
-    # What an INSERT must say so that its own values go into columns that number themselves.
-    insert_override = ""
-    # What an INSERT or UPDATE must say so that a table's own rule cannot drop or replace rows unseen.
-    on_conflict = ""
-    temporary_schema: str
-    # True where writing any table locks them all.
-    one_writer = False
-    # Set while a load keeps what undoing it needs.
-    recorder: "Recorder | None" = None
+    system: str  # a short name, such as "postgresql", that starts the keys of its table locks
+    capability = "be queried"  # completes the error "Connection X cannot ..."
+    _server = ""
+
+    @classmethod
+    def require(cls, connector: Connector) -> Self:
+        """Return the connector if it has this class's capability, or else raise StepError."""
+        if isinstance(connector, cls):
+            return connector
+        problem = f"cannot {cls.capability}. Name another connection here"
+        if "table" not in connector.endpoint.kind.sources:
+            problem = "has no tables. Name a database connection here"
+        raise StepError("not_a_database", f"Connection {connector.endpoint.name} {problem}.")
 
     @abstractmethod
     def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> CursorReader:
-        """Readers that are open together share one snapshot."""
+        """Open a table or a query. Readers that are open together share one snapshot."""
 
     @abstractmethod
     def query(self, sql: str, **parameters: Any) -> list[Any]:
-        """Run one statement with :named parameters, and give its rows."""
-
-    @abstractmethod
-    def execute(self, sql: str, **parameters: Any) -> int:
-        """Run one statement with :named parameters, and give the number of rows that it changed."""
-
-    @abstractmethod
-    def run_script_statement(self, statement: Statement, parameters: Mapping[str, Any]) -> int:
-        """Like `execute`, for SQL that a tenant wrote. Rows that it returns are thrown away."""
-
-    @abstractmethod
-    def fetch_first_row(self, statement: Statement, parameters: Mapping[str, Any]) -> dict[str, Any]:
-        """Run a tenant's query or CALL to its end, and give its first row as outputs."""
-
-    @property
-    @abstractmethod
-    def in_transaction(self) -> bool: ...
-
-    @abstractmethod
-    def begin(self, *, impatient: bool = False) -> None:
-        """Start a transaction that will write. If `impatient`, waiting for a lock soon fails."""
-
-    @abstractmethod
-    def commit(self) -> None:
-        """Raises CommitInDoubt unless the outcome is certain."""
-
-    def open_ledger(self) -> "Ledger":
-        from apps.engine.connectors.sql.ledger import LedgerTable  # it is built on this module
-
-        return LedgerTable(self)
-
-    def open_scratch(self, name: TableName, target: TableName, key: Sequence[Column]) -> "Scratch":
-        from apps.engine.connectors.sql.temp_tables import Scratch  # it is built on this module
-
-        return Scratch(self, name, target, key)
-
-    def open_lookout(self, table: TableName, columns: Sequence[Column]) -> Lookout:
-        return Lookout()
-
-    def commits(self, statement: Statement) -> bool:
-        """Whether a tenant's statement would end the transaction that it is in."""
-        return statement.controls_transaction
-
-    def peek(self, sql: str, **parameters: Any) -> list[Any]:
-        """Like `query`, on a table to which a column may yet be added."""
-        return self.query(sql, **parameters)
-
-    def has_rows(self, name: TableName, condition: Condition = ALL_ROWS) -> bool:
-        return bool(self.query(f"SELECT 1 FROM {name.sql} WHERE {condition.sql} LIMIT 1", **condition.values))
-
-    def prepare_script(self) -> None:
-        """Called before the claim under which a tenant's SQL will run."""
-
-    def check_writable(self, name: TableName) -> None:
-        """Raise if what is written to this table could not be rolled back."""
-
-    def add_column(self, name: TableName, column: Column) -> None:
-        self.execute(f"ALTER TABLE {name.sql} ADD COLUMN {quote(column.name)} {self.spell_type(column)}")
-
-    def empty(self, table: TableInfo, scope: Condition = ALL_ROWS) -> int:
-        where = "" if scope is ALL_ROWS else f" WHERE {scope.sql}"
-        return self.change_rows(f"DELETE FROM {table.name.sql}{where}", -1, **scope.values)
-
-    def change_rows(self, sql: str, sign: int, **parameters: Any) -> int:
-        """Run a load's INSERT (1) or DELETE (-1) on its target."""
-        return self.execute(self.recorder.spell_kept(sql, sign) if self.recorder else sql, **parameters)
-
-    def tag_session(self, tag: str) -> None:
-        """Let `end_session` find this session, until the end of the transaction if there is one."""
-
-    def end_session(self, tag: str) -> None:
-        """End another session, where the system can."""
+        """Run one statement with :named parameters, and return its rows."""
 
     @abstractmethod
     def locate(self, table: str) -> TableName:
-        """The table that a user's spelling means, or where it would be created."""
+        """Resolve a table name as a user wrote it. For a missing table, return where it would be created."""
 
     @abstractmethod
+    def inspect(self, name: TableName) -> TableInfo | None:
+        """Return a table's columns and keys, or None if there is no such table."""
+
     def identify(self, table: str) -> Table:
-        """What must be locked to write a table."""
+        """Return the key that identifies a table in locks and lineage, whichever connection leads to it."""
+        name = self.locate(table)
+        self._server = self._server or self.identify_server()
+        key, label = f"{self.system}:{self._server}/{name.sql.lower()}", f"{self.endpoint.name}: {name}"
+        return Table(key, label, key, label)
 
-    @abstractmethod
-    def inspect(self, name: TableName) -> TableInfo | None: ...
+    def identify_server(self) -> str:
+        """Return the server's identity. A server has many addresses, so its own id is better than this."""
+        return (
+            f"{self.endpoint.host}:{self.endpoint.port or self.endpoint.kind.port}/{self.endpoint.database}"
+        )
 
     def has_table(self, name: TableName) -> bool:
         return self.inspect(name) is not None
 
-    @abstractmethod
-    def spell_type(self, column: Column) -> str:
-        """The type for a new column that holds every value of this one exactly."""
-
-    @abstractmethod
-    def insert(self, table: TableName, columns: Sequence[Column], batches: Iterable[pa.RecordBatch]) -> int:
-        """Add rows of canonical text in bulk, as they come, and give the number added."""
-
-    def relay(
-        self,
-        reader: Reader,
-        names: Sequence[str],
-        table: TableName,
-        columns: Sequence[Column],
-        count: Callable[[int], None],
-    ) -> int | None:
-        """Like `insert`, for a source's columns that need neither a cast nor a check on their way here.
-
-        `count` is told of rows as they pass. After None, which declines, or RowRefused, the reader can still
-        give all its batches.
-        """
-        return None
-
-    @abstractmethod
-    def spell_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
-        """A condition that holds where two lists of SQL values are not identical."""
-
-    def spell_text(self, column: Column) -> str:
-        """SQL for a column's value as text."""
-        return f"CAST({quote(column.name)} AS TEXT)"
-
-    def find_altered(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
-        """The values, already cast to a column, that the system would silently change. Any thread may ask."""
-        return {}
-
-    def plan_fit(self, source: Column, column: Column) -> Fit | None:
-        """Like `find_altered`, where the system must first be asked about the type, or values respelled."""
-        return None
-
-    def blocks_reader(self, source: Connector) -> bool:
-        """Whether writing here must wait until that source has been read to its end."""
-        return False
-
-    def prepare_stage(self, stage: TableName, key: Sequence[str]) -> None:
-        """Make a filled temporary table quick to join on a key."""
-
-    def finish_load(self, table: TableInfo, written: Sequence[str]) -> None:
-        """The last work before a copy commits."""
-
-    def shield_sequences(self, name: TableName) -> None:
-        """In a rehearsal, make a sequence, or those that a table draws on, roll back with the rest."""
-
-    def check_name(self, name: str) -> None:
-        """Raise if the system would not keep a new column's name as it is."""
-
-    def prepare_retyping(self) -> None:
-        """Called before the transaction in which `retype` is."""
-
-    @abstractmethod
-    def retype(self, table: TableInfo, old: Column, new: Column) -> None:
-        """Change a column's type, or raise if that would change any of its values."""
-
-    def create_table(self, name: TableName, columns: Sequence[Column], key: Sequence[str]) -> None:
-        parts = [
-            f"{quote(column.name)} {self.spell_type(column)}"
-            + ("" if column.nullable and column.name not in key else " NOT NULL")
-            for column in columns
-        ]
-        if key:
-            parts.append(f"PRIMARY KEY ({quote_all(key)})")
-        self.execute(f"CREATE TABLE {name.sql} ({', '.join(parts)})")
-
-    @contextmanager
-    def savepoint(self) -> Iterator[None]:
-        """Undo the block's work, and keep the transaction, if a row is refused."""
-        self.execute("SAVEPOINT towpath")
-        try:
-            yield
-        except RowRefused as refusal:
-            if not self.in_transaction:
-                # A trigger has rolled back the whole step, so there is nothing to go on with.
-                raise StepError(refusal.code, refusal.message) from None
-            self.roll_back_savepoint()
-            raise
-        self.execute("RELEASE SAVEPOINT towpath")
-
-    def roll_back_savepoint(self) -> None:
-        self.execute("ROLLBACK TO SAVEPOINT towpath")
-        self.execute("RELEASE SAVEPOINT towpath")
+    def has_rows(self, name: TableName, condition: Condition = ALL_ROWS) -> bool:
+        return bool(self.query(f"SELECT 1 FROM {name.sql} WHERE {condition.sql} LIMIT 1", **condition.values))
 
     def list_tables(self) -> list[TableName]:
-        """Views too."""
+        """Return the tables and views."""
         return [TableName(*row) for row in self.query(LIST_TABLES)]
 
     def list_unique_keys(self, name: TableName) -> list[list[str]]:
-        """The sets of columns that an index keeps unique in all rows."""
+        """Return the sets of columns that an index keeps unique in all rows."""
         return []
 
     def list_referenced(self, name: TableName) -> list[TableName]:
-        """The tables to which this one's foreign keys lead."""
+        """Return the tables that this table's foreign keys refer to."""
         return []
 
     def list_sources(self) -> list[str]:
@@ -355,8 +229,190 @@ class Database(Connector):
             f"There is no table {source.table} in connection {self.endpoint.name}. Check its name.",
         )
 
+    def split_statements(self, sql: str) -> list[Statement]:
+        return split(sql, self.system)
+
     def parse_query(self, query: str) -> Statement:
-        statements = split(query, self.system)
+        statements = self.split_statements(query)
         if len(statements) != 1 or statements[0].verb not in ("SELECT", "VALUES", "TABLE"):
             raise StepError("bad_query", "`query` must be one SELECT statement. Put other SQL in a sql step.")
         return statements[0]
+
+
+class Transactional(SqlSource):
+    """A database that is written in transactions, each of which also records its claim in the ledger."""
+
+    one_writer = False  # True where writing any table locks them all
+
+    @abstractmethod
+    def execute(self, sql: str, **parameters: Any) -> int:
+        """Run one statement with :named parameters, and return the number of rows that it changed."""
+
+    @property
+    @abstractmethod
+    def in_transaction(self) -> bool: ...
+
+    @abstractmethod
+    def begin(self, *, impatient: bool = False) -> None:
+        """Start a write transaction. If `impatient`, use a short lock timeout."""
+
+    @abstractmethod
+    def commit(self) -> None:
+        """Commit, and raise CommitInDoubt unless the outcome is certain."""
+
+    def open_ledger(self) -> "Ledger":
+        from apps.engine.connectors.sql.ledger import LedgerTable  # it imports this module
+
+        return LedgerTable(self)
+
+    def tag_session(self, tag: str) -> None:
+        """Let `end_session` find this session, until the end of the transaction if there is one."""
+
+    def end_session(self, tag: str) -> None:
+        """Terminate the session that has this tag, where the system can."""
+
+    def check_writable(self, name: TableName) -> None:
+        """Raise if writes to this table could not be rolled back."""
+
+    def shield_sequences(self, name: TableName) -> None:
+        """In a test run, make a sequence, or those that a table uses, roll back with the transaction."""
+
+    @contextmanager
+    def savepoint(self) -> Iterator[None]:
+        """Undo the block's work, and keep the transaction, if a row is refused."""
+        self.execute("SAVEPOINT towpath")
+        try:
+            yield
+        except RowRefused as refusal:
+            if not self.in_transaction:
+                # A trigger has rolled back the whole transaction, so the step cannot continue.
+                raise StepError(refusal.code, refusal.message) from None
+            self.roll_back_savepoint()
+            raise
+        self.execute("RELEASE SAVEPOINT towpath")
+
+    def roll_back_savepoint(self) -> None:
+        self.execute("ROLLBACK TO SAVEPOINT towpath")
+        self.execute("RELEASE SAVEPOINT towpath")
+
+
+class ScriptRunner(Transactional):
+    """A database that runs sql steps."""
+
+    capability = "run sql steps"
+
+    @abstractmethod
+    def run_script_statement(self, statement: Statement, parameters: Mapping[str, Any]) -> int:
+        """Run a tenant's statement, discard its rows, and return the number of rows that it changed."""
+
+    @abstractmethod
+    def fetch_first_row(self, statement: Statement, parameters: Mapping[str, Any]) -> dict[str, Any]:
+        """Run a tenant's query or CALL to its end, and return its first row as outputs."""
+
+    def commits(self, statement: Statement) -> bool:
+        """Return whether a tenant's statement would end the transaction that it is in."""
+        return statement.controls_transaction
+
+    def prepare_script(self) -> None:
+        """Prepare the session for a tenant's SQL. This is called before the claim is entered."""
+
+
+class SchemaEditor(Transactional):
+    """A database in which tables can be created and altered."""
+
+    capability = "alter tables"
+
+    @abstractmethod
+    def spell_type(self, column: Column) -> str:
+        """Return the type for a new column that holds every value of this column exactly."""
+
+    @abstractmethod
+    def retype(self, table: TableInfo, old: Column, new: Column) -> None:
+        """Change a column's type, or raise if that would change any of its values."""
+
+    def prepare_retyping(self) -> None:
+        """Prepare the session for `retype`. This is called before the transaction begins."""
+
+    def check_name(self, name: str) -> None:
+        """Raise if the system would not keep a new column's name as it is."""
+
+    def create_table(self, name: TableName, columns: Sequence[Column], key: Sequence[str]) -> None:
+        types = {column.name: self.spell_type(column) for column in columns}
+        self.execute(f"CREATE TABLE {name.sql} ({render_columns(columns, types, key)})")
+
+    def add_column(self, name: TableName, column: Column) -> None:
+        self.execute(f"ALTER TABLE {name.sql} ADD COLUMN {quote(column.name)} {self.spell_type(column)}")
+
+
+class Database(ScriptRunner, SchemaEditor):
+    """A database that copies can load into. Beyond these methods, a load is the same SQL everywhere."""
+
+    capability = "be written to"
+    temporary_schema: str
+    # What an INSERT must say so that its own values go into identity columns.
+    insert_override = ""
+    # What an INSERT or UPDATE must say so that a table's conflict rule cannot silently drop or replace rows.
+    on_conflict = ""
+    # Set while a load records what is needed to undo it.
+    recorder: "Recorder | None" = None
+
+    @abstractmethod
+    def insert(self, table: TableName, columns: Sequence[Column], batches: Iterable[pa.RecordBatch]) -> int:
+        """Bulk-insert rows of canonical text as they arrive, and return the number inserted."""
+
+    @abstractmethod
+    def spell_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
+        """Return a condition that holds where two lists of SQL values are not identical."""
+
+    def relay(
+        self,
+        reader: Reader,
+        names: Sequence[str],
+        table: TableName,
+        columns: Sequence[Column],
+        count: Callable[[int], None],
+    ) -> int | None:
+        """Insert a reader's rows unconverted, for columns that need neither a cast nor a check.
+
+        `count` is called as rows pass. Return None to decline. After None or RowRefused, the reader can
+        still yield all its batches.
+        """
+        return None
+
+    def empty(self, table: TableInfo, scope: Condition = ALL_ROWS) -> int:
+        where = "" if scope is ALL_ROWS else f" WHERE {scope.sql}"
+        return self.change_rows(f"DELETE FROM {table.name.sql}{where}", -1, **scope.values)
+
+    def change_rows(self, sql: str, sign: int, **parameters: Any) -> int:
+        """Run a load's INSERT (1) or DELETE (-1) on its target."""
+        return self.execute(self.recorder.spell_kept(sql, sign) if self.recorder else sql, **parameters)
+
+    def peek(self, sql: str, **parameters: Any) -> list[Any]:
+        """Run a query on a table to which this load may still add a column."""
+        return self.query(sql, **parameters)
+
+    def open_scratch(self, name: TableName, target: TableName, key: Sequence[Column]) -> "Scratch":
+        from apps.engine.connectors.sql.temp_tables import Scratch  # it imports this module
+
+        return Scratch(self, name, target, key)
+
+    def open_lookout(self, table: TableName, columns: Sequence[Column]) -> Lookout:
+        return Lookout()
+
+    def find_altered(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
+        """Find the values, already cast, that the system would silently change. Any thread may call this."""
+        return {}
+
+    def plan_fit(self, source: Column, column: Column) -> Fit | None:
+        """Return a check like `find_altered`, for types that need a catalog query or reformatted values."""
+        return None
+
+    def blocks_reader(self, source: Connector) -> bool:
+        """Return whether writing must wait until the source has been read to its end."""
+        return False
+
+    def prepare_stage(self, stage: TableName, key: Sequence[str]) -> None:
+        """Make a filled temporary table quick to join on a key."""
+
+    def finish_load(self, table: TableInfo, written: Sequence[str]) -> None:
+        """Do a load's last work, just before it commits."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Protocol
 from uuid import UUID
 
@@ -11,6 +11,11 @@ import pyarrow as pa
 from apps.engine.columns import Batch, Column, Kind
 
 SAMPLE_ROWS = 1_000
+# The kinds that sort as a cursor must, each with a sample value.
+ORDERED = {
+    **dict.fromkeys((Kind.INTEGER, Kind.DECIMAL, Kind.FLOAT), "0"),
+    **dict.fromkeys((Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ), "2000-01-01 00:00:00"),
+}
 # Given rows as `CursorReader.scan` spells them, it says which to pass on.
 Sift = Callable[[pa.RecordBatch], pa.BooleanArray]
 
@@ -24,7 +29,7 @@ class Reader(Protocol):
 
     @property
     def key(self) -> Sequence[str]:
-        """The source's primary key, or nothing."""
+        """The source's primary key, which may be empty."""
 
     def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
         """Choose the columns to read, and learn the types in which they will come.
@@ -48,9 +53,10 @@ class Writers:
 class CursorReader(Reader, Protocol):
     """A source that can be read from a watermark on."""
 
-    names: Sequence[str]
-    sift: Sift | None  # if set, `batches` gives only the rows that it chooses
-    keeps_snapshot: bool  # if set, the snapshot stays for another reader once `batches` has ended
+    names: Sequence[str] = ()
+    key: Sequence[str] = ()
+    sift: Sift | None = None  # if set, `batches` yields only the rows that this filter keeps
+    keeps_snapshot: bool = False  # if set, the snapshot stays open for another reader after `batches` ends
 
     def sample(self, name: str, expected: Kind | None) -> tuple[Column, pa.StringArray]:
         """A column, and some of its values that are not NULL."""
@@ -62,6 +68,8 @@ class CursorReader(Reader, Protocol):
         """All columns, in a spelling that depends on neither the other rows nor the target."""
 
     def watch_writers(self, name: str, claim: UUID) -> Writers | None:
-        """Wait a moment for open transactions, then take a new snapshot. None where they cannot be seen."""
+        """Wait briefly for open transactions, then take a new snapshot. Return None if they are hidden."""
+        return None
 
-    def database_now(self) -> datetime: ...
+    def database_now(self) -> datetime:
+        return datetime.now(UTC)

@@ -18,12 +18,10 @@ from apps.engine.connectors.clickhouse.staging import Stage, spell
 from apps.engine.connectors.clickhouse.views import find_unfolded, takes_final
 from apps.engine.connectors.database import ALL_ROWS, Condition, Database, TableInfo, TableName
 from apps.engine.connectors.reader import CursorReader
-from apps.engine.connectors.sql.first_row import read_first_row
 from apps.engine.connectors.sql.statements import Statement
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
-from apps.engine.job import Table
 from apps.engine.ledger import Ledger
 from apps.engine.monitor import Monitor
 from apps.engine.values.rules import Problem
@@ -115,13 +113,8 @@ class ClickHouse(Database):
     def _report_filters(self, reader: ClickReader, origin: str) -> None:
         """Such filters say what the user may see, so they stay in force."""
         names = ", ".join(map(types.quote, reader.names))
-        is_filtered = self._is_filtered(f"SELECT {names} FROM {reader.relation}", reader.parameters)
-        if is_filtered and origin not in self.filtered_tables:
-            self.filtered_tables.append(origin)
-            self.monitor.log(
-                f"Row-level security filters {origin}: connection {self.endpoint.name} "
-                "reads only the rows that a row policy, or its profile's additional_table_filters, shows it."
-            )
+        if self._is_filtered(f"SELECT {names} FROM {reader.relation}", reader.parameters):
+            self.note_filtered(origin, "a row policy, or its profile's additional_table_filters,")
 
     def _is_filtered(self, select: str, parameters: Mapping[str, Any]) -> bool:
         plan = self.query(f"EXPLAIN actions = 1 {select}", **parameters)
@@ -141,11 +134,8 @@ class ClickHouse(Database):
                 "bad_name", f"The name {name} has a backslash, an escape in ClickHouse. Rename it."
             )
 
-    def identify(self, table: str) -> Table:
-        name, endpoint = self.locate(table), self.endpoint
-        [(server,)] = self.query("SELECT toString(serverUUID())")
-        key, label = f"clickhouse:{server}/{name.sql.lower()}", f"{endpoint.name}: {name}"
-        return Table(key, label, key, label)
+    def identify_server(self) -> str:
+        return str(self.query("SELECT toString(serverUUID())")[0][0])
 
     def list_tables(self) -> list[TableName]:
         sql = "SELECT name FROM system.tables WHERE database = :schema AND NOT startsWith(name, 'towpath_')"
@@ -277,7 +267,7 @@ class ClickHouse(Database):
         return 0
 
     def fetch_first_row(self, statement: Statement, parameters: Mapping[str, Any]) -> dict[str, Any]:
-        return read_first_row(self._read_query(statement, parameters))
+        return self._read_query(statement, parameters).read_first_row()
 
     def begin(self, *, impatient: bool = False) -> None:
         self._refuse()

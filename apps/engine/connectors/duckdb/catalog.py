@@ -1,6 +1,6 @@
 """What DuckDB's catalogue says about a table."""
 
-from apps.engine.connectors.database import Database, TableInfo, TableName
+from apps.engine.connectors.database import SqlSource, TableInfo, TableName
 from apps.engine.connectors.duckdb.constraints import Constraint
 from apps.engine.connectors.duckdb.types import read_type
 
@@ -24,27 +24,23 @@ def shorten(schema: str, name: str) -> TableName:
     return TableName("" if schema.lower() == "main" else schema, name)
 
 
-def list_tables(database: Database) -> list[TableName]:
-    return [shorten(*row) for row in database.query(LIST_TABLES)]
-
-
-def locate(database: Database, asked: TableName) -> TableName:
+def locate(database: SqlSource, asked: TableName) -> TableName:
     found = database.query(FIND_TABLE, **_place(asked))
     return shorten(*found[0]) if found else shorten(asked.schema, asked.name)
 
 
-def list_constraints(database: Database, name: TableName) -> list[Constraint]:
+def list_constraints(database: SqlSource, name: TableName) -> list[Constraint]:
     return database.query(
         f"SELECT constraint_type, constraint_column_names, expression {CONSTRAINTS}", **_place(name)
     )
 
 
-def list_referenced(database: Database, name: TableName) -> list[TableName]:
+def list_referenced(database: SqlSource, name: TableName) -> list[TableName]:
     found = database.query(f"SELECT referenced_table {CONSTRAINTS}", **_place(name))
     return [TableName(name.schema, table) for (table,) in found if table]
 
 
-def inspect(database: Database, name: TableName) -> TableInfo | None:
+def inspect(database: SqlSource, name: TableName) -> TableInfo | None:
     if not (described := database.query(LIST_COLUMNS, **_place(name))):
         return None
     return TableInfo(

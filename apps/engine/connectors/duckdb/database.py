@@ -6,22 +6,19 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
-from pathlib import Path
 from typing import Any, TypeVar
-from uuid import UUID
 
 import duckdb
 import pyarrow as pa
 
-from apps.engine import guard
 from apps.engine.columns import Column
-from apps.engine.connectors.database import Database, TableInfo, TableName, quote_all
+from apps.engine.connectors.database import TableInfo, TableName, quote_all
 from apps.engine.connectors.duckdb import alter_column, catalog, sandbox, types
 from apps.engine.connectors.duckdb.constraints import list_probes
 from apps.engine.connectors.duckdb.errors import translate
 from apps.engine.connectors.duckdb.reader import DuckReader
 from apps.engine.connectors.reader import CursorReader
-from apps.engine.connectors.sql.first_row import read_first_row
+from apps.engine.connectors.sql.embedded import EmbeddedDatabase
 from apps.engine.connectors.sql.statements import Statement, bind
 from apps.engine.connectors.sql.temp_tables import Scratch
 from apps.engine.definition.copy import SourceSpec
@@ -40,20 +37,12 @@ CHANGES = frozenset(["INSERT", "UPDATE", "DELETE", "MERGE_INTO"])
 ALLOWED = CHANGES | {"SELECT", "CREATE", "DROP", "ALTER", "TRANSACTION", "ANALYZE", "VACUUM"}
 
 
-class DuckDB(Database):
+class DuckDB(EmbeddedDatabase):
     system = "duckdb"
-    temporary_schema = "temp"
-    one_writer = True
     _connection: duckdb.DuckDBPyConnection | None = None
     _opening: sandbox.Opening
-    _read_only = False
-    _throwaway = False
     _in_transaction = False
     _aborted = False
-
-    @cached_property
-    def path(self) -> Path:
-        return guard.resolve_path(self.endpoint)
 
     @cached_property
     def _held(self) -> ExitStack:
@@ -95,9 +84,6 @@ class DuckDB(Database):
             self.monitor.check()
             raise translate(error, self.endpoint) from None
 
-    def forgo_writing(self) -> None:
-        self._read_only = True
-
     def cancel(self) -> None:
         if self._connection is not None:
             with suppress(duckdb.Error):
@@ -111,11 +97,7 @@ class DuckDB(Database):
                 self._connection.close()
 
     def describe(self) -> str:
-        if not self.path.exists() and self.path.parent.is_dir():
-            return "No file is there yet. The first load will create it"
-        self._read_only = True
-        tables = len(catalog.list_tables(self))
-        return f"DuckDB {duckdb.__version__}, {tables:,} {'table' if tables == 1 else 'tables'}"
+        return self._describe_file(f"DuckDB {duckdb.__version__}", catalog.LIST_TABLES)
 
     def _bind(self, sql: str, parameters: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
         places: dict[str, str] = {}
@@ -182,11 +164,7 @@ class DuckDB(Database):
         return returned if kind in CHANGES else 0
 
     def fetch_first_row(self, statement: Statement, parameters: Mapping[str, Any]) -> dict[str, Any]:
-        return read_first_row(self._read_query(statement, parameters))
-
-    def begin_rehearsal(self, claim: UUID) -> None:
-        self._throwaway = not self.path.exists() and self.path.parent.is_dir()
-        self.begin()
+        return self._read_query(statement, parameters).read_first_row()
 
     def retype(self, table: TableInfo, old: Column, new: Column) -> None:
         alter_column.retype(self, table, old, new)
@@ -247,7 +225,9 @@ class DuckDB(Database):
 
     def list_tables(self) -> list[TableName]:
         self._read_only = True
-        return catalog.list_tables(self) if self.path.exists() else []
+        return (
+            [catalog.shorten(*row) for row in self.query(catalog.LIST_TABLES)] if self.path.exists() else []
+        )
 
     def list_unique_keys(self, name: TableName) -> list[list[str]]:
         found = catalog.list_constraints(self, name)
@@ -257,9 +237,9 @@ class DuckDB(Database):
         return catalog.list_referenced(self, name)
 
     def identify(self, table: str) -> Table:
-        key, asked = f"duckdb:{self.path}", TableName.parse(table)
-        identity = f"{key}/{catalog.shorten(asked.schema, asked.name)}".lower()
-        return Table(key, f"{self.endpoint.name}: the whole file", identity, f"{self.endpoint.name}: {table}")
+        asked = TableName.parse(table)
+        identity = f"duckdb:{self.path}/{catalog.shorten(asked.schema, asked.name)}".lower()
+        return self._identify_in_file(table, identity)
 
     def inspect(self, name: TableName) -> TableInfo | None:
         return catalog.inspect(self, name)

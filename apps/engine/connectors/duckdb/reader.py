@@ -1,7 +1,6 @@
 """Streams a table or a query out of DuckDB."""
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -61,6 +60,3 @@ class DuckReader(SelectReader):
 
     def find_odd(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
         return types.find_odd(values, column)
-
-    def database_now(self) -> datetime:
-        return datetime.now(UTC)

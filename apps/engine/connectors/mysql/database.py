@@ -18,6 +18,7 @@ from apps.engine.connectors.database import (
     TableName,
     quote,
     quote_all,
+    render_columns,
 )
 from apps.engine.connectors.mysql import alter_column, catalog, literals, scripts, types
 from apps.engine.connectors.mysql.connect import STRICT
@@ -32,7 +33,6 @@ from apps.engine.connectors.sql.temp_tables import Scratch
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import CommitInDoubt, StepError
-from apps.engine.job import Table
 from apps.engine.monitor import Monitor
 from apps.engine.values.rules import Problem
 
@@ -175,13 +175,9 @@ class MySQL(Database):
         found = self.query(catalog.LIST_REFERENCED, schema=name.schema, name=name.name)
         return [TableName(*row) for row in found]
 
-    def identify(self, table: str) -> Table:
-        name = self.locate(table)
-        # A server has many addresses, but one name for itself.
+    def identify_server(self) -> str:
         own = "concat(@@hostname, ':', @@port)" if self.session.is_mariadb else "@@server_uuid"
-        [(server,)] = self.query(f"SELECT {own}")
-        key, label = f"mysql:{server}/{name.sql.lower()}", f"{self.endpoint.name}: {name}"
-        return Table(key, label, key, label)
+        return str(self.query(f"SELECT {own}")[0][0])
 
     def check_writable(self, name: TableName) -> None:
         catalog.check_engine(self.session, name)
@@ -195,24 +191,15 @@ class MySQL(Database):
     def spell_type(self, column: Column) -> str:
         return types.spell_type(column, mariadb=self.session.is_mariadb)
 
-    def spell_text(self, column: Column) -> str:
-        return f"CAST({quote(column.name)} AS CHAR)"
-
     def create_table(self, name: TableName, columns: Sequence[Column], key: Sequence[str]) -> None:
-        spelled = types.spell_table(columns, key, mariadb=self.session.is_mariadb)
-        parts = [
-            f"{quote(column.name)} {spelled[column.name]}"
-            + ("" if column.nullable and column.name not in key else " NOT NULL")
-            for column in columns
-        ]
-        parts += [f"PRIMARY KEY ({quote_all(key)})"] if key else []
+        parts = render_columns(columns, types.spell_table(columns, key, mariadb=self.session.is_mariadb), key)
         try:
-            self._define(name, f"CREATE TABLE {name.sql} ({', '.join(parts)}) {self.table_options}")
+            self._define(name, f"CREATE TABLE {name.sql} ({parts}) {self.table_options}")
         except StepError as error:
             if key or error.code != "needs_primary_key":
                 raise
-            parts.append(f"{types.ROW_ID_KEY} INVISIBLE")
-            self._define(name, f"CREATE TABLE {name.sql} ({', '.join(parts)}) {self.table_options}")
+            parts += f", {types.ROW_ID_KEY} INVISIBLE"
+            self._define(name, f"CREATE TABLE {name.sql} ({parts}) {self.table_options}")
 
     def add_column(self, name: TableName, column: Column) -> None:
         spelled = self.spell_type(column)

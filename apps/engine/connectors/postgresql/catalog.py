@@ -1,6 +1,6 @@
 """What PostgreSQL's catalog says about a table."""
 
-from apps.engine.connectors.database import Database, TableInfo, TableName
+from apps.engine.connectors.database import SqlSource, TableInfo, TableName
 from apps.engine.connectors.postgresql.types import read_type
 from apps.engine.errors import StepError
 
@@ -92,13 +92,13 @@ def check_length(name: str) -> None:
         )
 
 
-def describe_type(database: Database, native: str) -> tuple[str | None, dict[str, str]]:
+def describe_type(database: SqlSource, native: str) -> tuple[str | None, dict[str, str]]:
     """Whether it is a composite, range, domain or extension, and the types inside it, by field if any."""
     rows = database.query(DESCRIBE_TYPE, type=native)
     return rows[0][0] if rows else None, {name: part for _, name, part in rows if part}
 
 
-def locate(database: Database, table: str) -> TableName:
+def locate(database: SqlSource, table: str) -> TableName:
     """The exact spelling wins. Failing that, letter case does not count."""
     asked = TableName.parse(table)
     schema = asked.schema
@@ -111,7 +111,7 @@ def locate(database: Database, table: str) -> TableName:
     return TableName(schema or database.query("SELECT current_schema()")[0][0] or "public", asked.name)
 
 
-def inspect(database: Database, name: TableName) -> TableInfo | None:
+def inspect(database: SqlSource, name: TableName) -> TableInfo | None:
     if not (found := database.query(FIND_OID, schema=name.schema, name=name.name)):
         return None
     oid = found[0][0]

@@ -39,7 +39,6 @@ from apps.engine.connectors.sql.statements import Statement
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
-from apps.engine.job import Table
 from apps.engine.monitor import Monitor
 from apps.engine.values.casts import Fit
 
@@ -175,18 +174,14 @@ class PostgreSQL(Session):
     def list_referenced(self, name: TableName) -> list[TableName]:
         return [TableName(*row) for row in self.query(catalog.LIST_REFERENCED, name=name.sql)]
 
-    def identify(self, table: str) -> Table:
-        name = self.locate(table)
+    def identify_server(self) -> str:
         [(database, may_ask)] = self.query(
             "SELECT current_database(), has_function_privilege('pg_control_system()', 'EXECUTE')"
         )
-        # A server has many addresses but one identifier.
         identifier = "system_identifier FROM pg_control_system()"
         address = "concat(inet_server_addr(), ':', current_setting('port'))"
         [(server,)] = self.query(f"SELECT {identifier if may_ask else address}")
-        key = f"postgresql:{server}/{database}/{name.sql.lower()}"
-        label = f"{self.endpoint.name}: {name}"
-        return Table(key, label, key, label)
+        return f"{server}/{database}"
 
     def spell_type(self, column: Column) -> str:
         if column.system == self.system:

@@ -4,7 +4,7 @@ A schema's default privileges would open each new table to them. Grants to other
 or a second connection may rely on them.
 """
 
-from apps.engine.connectors.database import Database, TableName, quote
+from apps.engine.connectors.database import TableName, Transactional, quote
 from apps.engine.connectors.sql.ledger import LedgerTable
 from apps.engine.errors import StepError
 
@@ -52,18 +52,18 @@ def spell_revocations(tables: str, grantees: str = _IS_OPEN) -> str:
     """
 
 
-def _revoke(database: Database, query: str, **parameters: str) -> None:
+def _revoke(database: Transactional, query: str, **parameters: str) -> None:
     if statements := [statement for (statement,) in database.query(query, **parameters)]:
         database.execute("; ".join(statements))
 
 
-def protect_undo_rows(database: Database, rows: str, source: TableName) -> None:
+def protect_undo_rows(database: Transactional, rows: str, source: TableName) -> None:
     """The rows that are kept for an undo are no more open than the table that they came from."""
     query = spell_revocations("c.oid = to_regclass(:rows)", f"({_IS_OPEN} OR {_IS_BARRED})")
     _revoke(database, query, rows=rows, source=source.sql)
 
 
-def report_open(database: Database, name: TableName) -> None:
+def report_open(database: Transactional, name: TableName) -> None:
     if roles := ", ".join(role for (role,) in database.query(LIST_OPEN_TO, name=name.sql)):
         database.monitor.warn(
             f"The schema's default privileges open the new table {name} to {roles}, so a web API such as "

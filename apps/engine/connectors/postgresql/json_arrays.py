@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from apps.engine.columns import Kind, fold_name
-from apps.engine.connectors.database import Database
+from apps.engine.connectors.database import SqlSource
 from apps.engine.connectors.postgresql import catalog, types
 from apps.engine.connectors.postgresql.literals import quote_value
 from apps.engine.connectors.sql.nested import DECODER, dump
@@ -23,7 +23,7 @@ _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 Speller = Callable[[Any], str]
 
 
-def plan_fit(database: Database, native: str) -> Fit:
+def plan_fit(database: SqlSource, native: str) -> Fit:
     return partial(_convert, _plan(database, native))
 
 
@@ -51,7 +51,7 @@ def _convert(spell: Speller, values: pa.StringArray) -> Cast:
     return Cast(pa.array(texts, pa.string()), problems)
 
 
-def _plan(database: Database, native: str) -> Speller:
+def _plan(database: SqlSource, native: str) -> Speller:
     column = types.read_type("", native)
     if element := column.element:
         separator = ";" if element.native_type == "box" else ","

@@ -20,7 +20,7 @@ from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import BATCH_BYTES, number_rows
 from apps.engine.connectors.postgresql.session import READER
 from apps.engine.connectors.postgresql.types import plan_conversion
-from apps.engine.connectors.reader import SAMPLE_ROWS, Sift, Writers
+from apps.engine.connectors.reader import ORDERED, SAMPLE_ROWS, CursorReader, Sift, Writers
 from apps.engine.connectors.sql.ledger import tag
 from apps.engine.monitor import Monitor
 
@@ -30,11 +30,6 @@ if TYPE_CHECKING:
 
 MOMENT_SECONDS = 0.3
 WAIT_SECONDS = 0.1
-# The kinds that sort as a cursor must, each with a value of its own.
-ORDERED = {
-    **dict.fromkeys((Kind.INTEGER, Kind.DECIMAL, Kind.FLOAT), "0"),
-    **dict.fromkeys((Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ), "2000-01-01 00:00:00"),
-}
 # A transaction has its now() before it writes, and so before any snapshot lists it. Its lock shows it to all.
 LIST_OPEN = """
     SELECT l.pid || ' ' || virtualxid FROM pg_locks l JOIN pg_stat_activity a USING (pid)
@@ -97,10 +92,7 @@ def _receive(link: PGconn, monitor: Monitor, size: int) -> Iterator[Chunk]:
             yield Chunk(data, messages, is_last=True)
 
 
-class CopyReader:
-    sift: Sift | None = None
-    keeps_snapshot = False
-
+class CopyReader(CursorReader):
     def __init__(
         self, database: "PostgreSQL", relation: str, columns: Sequence[Column], key: Sequence[str] = ()
     ) -> None:

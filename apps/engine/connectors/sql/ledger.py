@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 from uuid import UUID
 
-from apps.engine.connectors.database import Database, RowRefused
+from apps.engine.connectors.database import RowRefused, Transactional
 from apps.engine.errors import CommitInDoubt, StepError
 from apps.engine.ledger import NAME, Outcome, Record, refuse_overtaken
 
@@ -22,7 +22,7 @@ def tag(claim: UUID) -> str:
 class LedgerTable:
     length = "length"  # the function that counts characters
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Transactional) -> None:
         self.database = database
         self.name = database.locate(NAME)
         self.table = self.name.sql

@@ -1,28 +1,21 @@
 """What readers share whose driver gives rows one by one, and whose server may break its own types."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
 from typing import Any
-from uuid import UUID
 
 import pyarrow as pa
 
 from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import BATCH_BYTES, BATCH_ROWS, number_rows
-from apps.engine.connectors.reader import Sift, Writers
+from apps.engine.connectors.reader import ORDERED, CursorReader
 from apps.engine.monitor import Monitor
 from apps.engine.values.casts import cast
 from apps.engine.values.row_errors import Faults
 
 # Rows are fetched a few at a time, since nothing says how large the next ones are.
 FETCH_ROWS = 200
-# The kinds that sort as a cursor must, each with a value of its own.
-ORDERED = {
-    **dict.fromkeys((Kind.INTEGER, Kind.DECIMAL, Kind.FLOAT), "0"),
-    **dict.fromkeys((Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ), "2000-01-01 00:00:00"),
-}
 
 
 def gather(fetch: Callable[[int], Sequence[Any]], monitor: Monitor) -> Iterator[list[tuple[Any, ...]]]:
@@ -42,9 +35,7 @@ def gather(fetch: Callable[[int], Sequence[Any]], monitor: Monitor) -> Iterator[
         yield list(zip(*rows, strict=True))
 
 
-class FetchingReader(ABC):
-    sift: Sift | None = None
-    keeps_snapshot = False
+class FetchingReader(CursorReader):
     # The kinds whose values must be proved. A row with one that is not what its column says is rejected.
     doubted: frozenset[Kind]
 
@@ -93,12 +84,6 @@ class FetchingReader(ABC):
     def sample(self, name: str, expected: Kind | None) -> tuple[Column, pa.StringArray]:
         column = self.columns[name]
         return column, pa.array([ORDERED[column.kind]]) if column.kind in ORDERED else self.fetch_some(name)
-
-    def watch_writers(self, name: str, claim: UUID) -> Writers | None:
-        return None
-
-    def database_now(self) -> datetime:
-        return datetime.now(UTC)
 
     def _prove(self, batch: Batch) -> Batch:
         data, faults = batch.data, Faults()

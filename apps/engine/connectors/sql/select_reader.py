@@ -1,26 +1,24 @@
 """Reads a table or a query from a system that answers a SELECT in Arrow batches."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from datetime import datetime
-from uuid import UUID
+from typing import Any
 
 import pyarrow as pa
 
 from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import number_rows
-from apps.engine.connectors.reader import SAMPLE_ROWS, Sift, Writers
+from apps.engine.connectors.reader import SAMPLE_ROWS, CursorReader, Sift
 from apps.engine.connectors.sql.pushdown import Syntax, find_bound
+from apps.engine.outputs import to_value
 from apps.engine.values.row_errors import Faults
 from apps.engine.values.rules import Problem
 
 CLOCKS = (Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
 
 
-class SelectReader(ABC):
-    sift: Sift | None = None
-    keeps_snapshot = False
+class SelectReader(CursorReader):
     syntax: Syntax
 
     def __init__(self, columns: Sequence[Column], key: Sequence[str] = ()) -> None:
@@ -49,9 +47,6 @@ class SelectReader(ABC):
     @abstractmethod
     def find_odd(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
         """The values that have no canonical text."""
-
-    @abstractmethod
-    def database_now(self) -> datetime: ...
 
     def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
         self.chosen = [self.choose(self.columns[name]) for name in wanted]
@@ -86,6 +81,13 @@ class SelectReader(ABC):
     def scan(self) -> Iterator[pa.RecordBatch]:
         return self.fetch([self.columns[name] for name in self.names], self.condition)
 
+    def read_first_row(self) -> dict[str, Any]:
+        """Return the first row as a step's outputs. Read to the end, since the query may still fail."""
+        first: dict[str, Any] = {}
+        for rows in self.scan():
+            first = first or next(iter(rows.slice(0, 1).to_pylist()), {})
+        return {name: to_value(text, self.columns[name].kind) for name, text in first.items()}
+
     def sample(self, name: str, expected: Kind | None) -> tuple[Column, pa.StringArray]:
         column = self.choose(self.columns[name])
         found = self.fetch([column], f"{self.refer(name)} IS NOT NULL LIMIT {SAMPLE_ROWS}")
@@ -95,6 +97,3 @@ class SelectReader(ABC):
         column = self.choose(self.columns[name])
         value = self.spell_text(name) if column.kind is Kind.TEXT else self.refer(name)
         self.condition = self.syntax.spell_condition(value, find_bound(column, kind, lowest))
-
-    def watch_writers(self, name: str, claim: UUID) -> Writers | None:
-        return None

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from apps.engine.connectors.database import Database
+from apps.engine.connectors.database import SqlSource
 from apps.engine.connectors.sql.statements import scan
 from apps.engine.errors import StepError
 from apps.engine.job import Table
@@ -12,7 +12,7 @@ MAX_NAMES = 30  # Each costs a few queries.
 CLAUSES = {";", "SELECT", "WHERE", "GROUP", "ORDER", "WINDOW", "LIMIT", "SET", "RETURNING"}
 
 
-def find_read_tables(database: Database, sql: str) -> list[Table]:
+def find_read_tables(database: SqlSource, sql: str) -> list[Table]:
     """It raises nothing of its own: running the SQL will say what is wrong."""
     tables = []
     with suppress(StepError):

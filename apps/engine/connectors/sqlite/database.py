@@ -10,18 +10,16 @@ from dataclasses import replace
 from datetime import date
 from datetime import time as time_of_day
 from decimal import Decimal
-from functools import cached_property
-from pathlib import Path
 from typing import Any
 from uuid import UUID
 
 import pyarrow as pa
 
-from apps.engine import guard
 from apps.engine.columns import Column
 from apps.engine.connectors.base import Connector
-from apps.engine.connectors.database import Database, RowRefused, TableInfo, TableName, quote, quote_all
+from apps.engine.connectors.database import RowRefused, TableInfo, TableName, quote, quote_all
 from apps.engine.connectors.reader import CursorReader
+from apps.engine.connectors.sql.embedded import EmbeddedDatabase
 from apps.engine.connectors.sql.statements import Statement, bind, find_dates
 from apps.engine.connectors.sqlite import alter_column, types
 from apps.engine.connectors.sqlite.errors import is_busy, translate
@@ -42,22 +40,14 @@ LIST_REFERRERS = """
 """
 
 
-class SQLite(Database):
+class SQLite(EmbeddedDatabase):
     system = "sqlite"
-    temporary_schema = "temp"
     on_conflict = "OR ABORT"
-    one_writer = True
     _connection: sqlite3.Connection | None = None
-    _read_only = False
-    _throwaway = False
     _broken_references = 0
     _wants_foreign_keys = True
     _queries = 0
     _lock_wait_seconds = LOCK_WAIT_SECONDS
-
-    @cached_property
-    def path(self) -> Path:
-        return guard.resolve_path(self.endpoint)
 
     @contextmanager
     def calling(self) -> Iterator[sqlite3.Connection]:
@@ -75,9 +65,6 @@ class SQLite(Database):
             self.monitor.check()
             raise translate(error, self.endpoint) from None
 
-    def forgo_writing(self) -> None:
-        self._read_only = True
-
     def cancel(self) -> None:
         if self._connection is not None:
             self._connection.interrupt()
@@ -90,11 +77,8 @@ class SQLite(Database):
             self._connection.close()
 
     def describe(self) -> str:
-        if not self.path.exists() and self.path.parent.is_dir():
-            return "No file is there yet. The first load will create it"
-        self._read_only = True
-        [(tables,)] = self.query("SELECT count(*) FROM sqlite_master WHERE type = 'table'")
-        return f"SQLite {sqlite3.sqlite_version}, {tables:,} {'table' if tables == 1 else 'tables'}"
+        tables = "SELECT name FROM sqlite_master WHERE type = 'table'"
+        return self._describe_file(f"SQLite {sqlite3.sqlite_version}", tables)
 
     def _run(self, connection: sqlite3.Connection, sql: str, parameters: Mapping[str, Any]) -> sqlite3.Cursor:
         deque(find_dates(sql, self.system, parameters), maxlen=0)  # to refuse a number added to a date
@@ -134,8 +118,7 @@ class SQLite(Database):
         }
 
     def begin_rehearsal(self, claim: UUID) -> None:
-        self._throwaway = not self.path.exists() and self.path.parent.is_dir()
-        self.begin()
+        super().begin_rehearsal(claim)
         self._broken_references = self.count_broken_references()
 
     def check_deferred(self) -> None:
@@ -250,9 +233,7 @@ class SQLite(Database):
         return self.read(source, {})  # A column's type depends on all of its values.
 
     def identify(self, table: str) -> Table:
-        key = f"sqlite:{self.path}"
-        identity = f"{key}/{TableName.parse(table).name.lower()}"
-        return Table(key, f"{self.endpoint.name}: the whole file", identity, f"{self.endpoint.name}: {table}")
+        return self._identify_in_file(table, f"sqlite:{self.path}/{TableName.parse(table).name.lower()}")
 
     def _describe_columns(self, name: TableName) -> list[Any]:
         return self.query(
@@ -290,10 +271,6 @@ class SQLite(Database):
 
     def spell_type(self, column: Column) -> str:
         return types.spell_type(column)
-
-    def spell_text(self, column: Column) -> str:
-        name = quote(column.name)
-        return f"iif(typeof({name}) = 'blob', '\\x' || lower(hex({name})), CAST({name} AS TEXT))"
 
     def find_altered(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
         return types.find_altered(values, column)

@@ -3,18 +3,17 @@
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import datetime
 from decimal import Decimal
 from itertools import compress
 from typing import TYPE_CHECKING, Any
-from uuid import UUID
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Batch, Column, Kind, Reject
 from apps.engine.connectors.base import number_rows
-from apps.engine.connectors.reader import SAMPLE_ROWS, Sift
+from apps.engine.connectors.reader import SAMPLE_ROWS, CursorReader
 from apps.engine.connectors.sql.row_batches import gather
 from apps.engine.values.casts import cast
 from apps.engine.values.typed import from_arrow
@@ -84,10 +83,7 @@ class _Evidence:
         return Column(self.declared.name, kind, self.declared.nullable, system="sqlite")
 
 
-class RowReader:
-    sift: Sift | None = None
-    keeps_snapshot = False
-
+class RowReader(CursorReader):
     def __init__(
         self,
         database: "SQLite",
@@ -164,12 +160,6 @@ class RowReader:
         else:
             return
         self.condition = f"NOT coalesce({below}, 0)"
-
-    def watch_writers(self, name: str, claim: UUID) -> None:
-        """Other connections' transactions cannot be seen."""
-
-    def database_now(self) -> datetime:
-        return datetime.now(UTC)
 
     def _spell_rows(self, columns: Sequence[Sequence[Any]]) -> pa.RecordBatch:
         return pa.record_batch(list(map(_spell_alike, columns)), list(self.names))
