@@ -2,15 +2,18 @@
 
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
 from uuid import UUID, uuid4
 
 from apps.engine.columns import Reject
 from apps.engine.endpoints import Access, Endpoint
 from apps.engine.monitor import Monitor
 from apps.engine.programs.catalog import Programs
+
+C = TypeVar("C", bound=AbstractContextManager[Any])
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,12 @@ class Keeping:
 
     prefix: str  # what the names of the workflow's streams start with
     runs: int  # how many of the workflow's runs stay undoable
+
+
+class TargetSession(ExitStack):
+    """Keeps a step's target open from `find_tables` until `run` has ended, which saves connecting twice."""
+
+    connector: Any = None
 
 
 @dataclass(frozen=True)
@@ -64,8 +73,20 @@ class Job:
     programs: Programs = field(default_factory=Programs)
     # The variables with which a program's OpenLineage client reports to the portal.
     reporting: Mapping[str, str] = field(default_factory=dict)
-    # Do everything, then roll back. Only for a step whose spec `can_rehearse`.
+    # Do everything, then roll back. Only for a step whose spec is `transactional`.
     rehearsal: bool = False
+    target_session: TargetSession | None = None
+
+    def share_target(self, connector: C) -> AbstractContextManager[C]:
+        """Take a new connector to the target, and return the one to use in a `with` block.
+
+        With a `target_session`, every call returns the first connector, and only the session closes it.
+        """
+        if (session := self.target_session) is None:
+            return connector
+        if session.connector is None:
+            session.connector = session.enter_context(connector)
+        return nullcontext(session.connector)
 
 
 @dataclass(frozen=True)

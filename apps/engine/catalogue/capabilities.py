@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from apps.engine.catalogue.kind import Kind
 from apps.engine.definition.copy import CopySpec
+from apps.engine.definition.kinds import load_step_kinds
 from apps.engine.definition.step import Step
 
 # The keys that lead from a step to the line at fault, and what is wrong there.
@@ -26,16 +27,11 @@ def _list_wishes(step: Step, kinds: Mapping[str, Kind]) -> Iterator[Wish]:
     if step.copy_:
         yield from _check_source(step.copy_, kinds)
         yield from _check_target(step.copy_, kinds)
-    for name in sorted((step.action.connections if step.action else set()) & kinds.keys()):
-        kind, keys = kinds[name], (step.kind, "connection")
-        if step.sql and not kind.sql:
-            yield keys, name, "sql", "run a `sql` step", ""
-        elif step.check and "query" not in kind.sources:
-            yield keys, name, "query", "run a `check` step", "Name a database."
-        elif step.file and kind.category != "files":
-            yield keys, name, "file", "run a `file` step", "Name a connection that holds files."
-        elif step.http and kind.address != "web":
-            yield keys, name, "http", "run an `http` step", "Name an http or https connection."
+    if step.action and (need := load_step_kinds()[step.kind].requires):
+        wish = f"run `{step.kind}` steps"
+        for name in sorted(step.action.connections & kinds.keys()):
+            if not need.is_met(kinds[name]):
+                yield (step.kind, "connection"), name, need.ability, wish, need.advice
 
 
 def _check_source(copy: CopySpec, kinds: Mapping[str, Kind]) -> Iterator[Wish]:

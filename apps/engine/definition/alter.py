@@ -34,7 +34,3 @@ class AlterSpec(LedgerWrite):
         if "\0" in self.column + (self.new_name or ""):
             raise ValueError("A column's name cannot hold a NUL character.")
         return self
-
-    @property
-    def can_rehearse(self) -> bool:
-        return True

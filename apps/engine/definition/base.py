@@ -79,42 +79,41 @@ class Spec(BaseModel):
         return {key: value for key, value in data.items() if value is not None or key not in defaulted}
 
 
-class Irreversible(Spec):
-    """A step whose work no ledger records and nothing rolls back."""
+class StepSpec(Spec):
+    """The keys of one kind of step. By default, its work cannot be rolled back and no ledger records it."""
+
+    @property
+    def connections(self) -> set[str]:
+        """The names of the connections that the step uses."""
+        return {name} if (name := getattr(self, "connection", None)) else set()
 
     @property
     def target_connection(self) -> str | None:
+        """The connection whose ledger decides the outcome."""
         return None
 
     @property
     def transactional(self) -> bool:
-        return False
-
-    @property
-    def can_rehearse(self) -> bool:
-        return False
+        """Whether a failure leaves nothing behind, so that the step can be retried, or run in a test."""
+        return self.target_connection is not None
 
 
-class LedgerWrite(Spec):
-    """A step that writes to one connection, whose ledger then decides its outcome."""
-
-    connection: Name
-
-    @property
-    def connections(self) -> set[str]:
-        return {self.connection}
-
-    @property
-    def target_connection(self) -> str | None:
-        return self.connection
+class ReadOnly(StepSpec):
+    """A step that changes nothing, so it takes no locks and can always be repeated."""
 
     @property
     def transactional(self) -> bool:
         return True
 
+
+class LedgerWrite(StepSpec):
+    """A step that writes to one connection, whose ledger then decides its outcome."""
+
+    connection: Name
+
     @property
-    def can_rehearse(self) -> bool:
-        return False
+    def target_connection(self) -> str | None:
+        return self.connection
 
 
 class Misplaced(ValueError):

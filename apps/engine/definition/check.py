@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from apps.engine.definition.base import Name, Spec, Text
+from apps.engine.definition.base import Name, ReadOnly, Text
 
 
-class CheckSpec(Spec):
+class CheckSpec(ReadOnly):
     """Run a query that must return no rows."""
 
     connection: Name
@@ -16,19 +16,3 @@ class CheckSpec(Spec):
     """Whether rows fail the step, or only end it as Warning."""
     message: str = ""
     """What such rows mean, for whoever reads the failure."""
-
-    @property
-    def connections(self) -> set[str]:
-        return {self.connection}
-
-    @property
-    def target_connection(self) -> str | None:
-        return None
-
-    @property
-    def transactional(self) -> bool:
-        return True
-
-    @property
-    def can_rehearse(self) -> bool:
-        return True

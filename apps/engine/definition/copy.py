@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr, model_vali
 
 from apps.engine.columns import fold_name
 from apps.engine.definition.arrival import ArrivalOptions
-from apps.engine.definition.base import Name, Text
+from apps.engine.definition.base import Name, StepSpec, Text
 from apps.engine.definition.change_choices import Turns
 from apps.engine.definition.columns import ShapeOptions, TableOptions
 from apps.engine.definition.files import FileOptions, FileTargetOptions
@@ -88,7 +88,7 @@ class TargetSpec(TableOptions, FileTargetOptions):
         return self
 
 
-class CopySpec(ShapeOptions):
+class CopySpec(ShapeOptions, StepSpec):
     """Copy rows into a table, in one transaction."""
 
     model_config = ConfigDict(serialize_by_alias=True)
@@ -166,13 +166,4 @@ class CopySpec(ShapeOptions):
 
     @property
     def target_connection(self) -> str | None:
-        """The connection whose ledger decides the outcome."""
         return self.target.connection
-
-    @property
-    def transactional(self) -> bool:
-        return True
-
-    @property
-    def can_rehearse(self) -> bool:
-        return True

@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from apps.engine.definition.arrival import ArrivalOptions
-from apps.engine.definition.base import Irreversible, Name, Spec, Text
+from apps.engine.definition.base import Name, Spec, StepSpec, Text
 
 
 class Destination(Spec):
@@ -15,7 +15,7 @@ class Destination(Spec):
     """The new name, or a folder if it ends with a slash."""
 
 
-class FileSpec(ArrivalOptions, Irreversible):
+class FileSpec(ArrivalOptions, StepSpec):
     """Copy, move, rename or delete files as they are, without reading their rows."""
 
     operation: Literal["copy", "move", "rename", "delete"]

@@ -4,14 +4,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, JsonValue, StringConstraints, field_validator, model_validator
 
-from apps.engine.definition.base import Irreversible, Name, Text
+from apps.engine.definition.base import Name, StepSpec, Text
 
 HeaderName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9!#$%&'*+.^_`|~-]+$")]
 # These decide where a request goes and where it ends, so only the client writes them.
 OWN_HEADERS = frozenset({"host", "content-length", "transfer-encoding", "connection", "accept-encoding"})
 
 
-class HttpSpec(Irreversible):
+class HttpSpec(StepSpec):
     """Make one HTTP request."""
 
     model_config = ConfigDict(serialize_by_alias=True, populate_by_name=True)
@@ -61,7 +61,3 @@ class HttpSpec(Irreversible):
         if own := sorted(name for name in self.headers if name.lower() in OWN_HEADERS):
             raise ValueError(f"Towpath sets the header {own[0]} itself. Remove it.")
         return self
-
-    @property
-    def connections(self) -> set[str]:
-        return {self.connection} if self.connection else set()

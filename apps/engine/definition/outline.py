@@ -68,8 +68,8 @@ class Outline:
 
     @cached_property
     def checks(self) -> set[str]:
-        """The check steps and the groups around them, without those in error handlers."""
-        places = (self.places[name] for name, step in self.steps.items() if step.check)
+        """The checks and other read-only steps, and the groups around them, outside error handlers."""
+        places = (self.places[name] for name, step in self.steps.items() if step.is_read_only)
         return {name for place in places if not place.handles for _, name in place.chain}
 
     @cached_property

@@ -2,11 +2,11 @@
 
 from pydantic import Field, JsonValue
 
-from apps.engine.definition.base import Irreversible, Name
+from apps.engine.definition.base import Name, StepSpec
 from apps.engine.definition.copy import Names
 
 
-class ProgramSpec(Irreversible):
+class ProgramSpec(StepSpec):
     name: Name
     """The name under which the site installed it."""
     arguments: dict[str, JsonValue] = Field({}, max_length=100)
@@ -15,10 +15,6 @@ class ProgramSpec(Irreversible):
     """The connection whose credentials it is given."""
     writes: Names = ()
     """The tables or files in that connection that it changes. They are locked while it runs."""
-
-    @property
-    def connections(self) -> set[str]:
-        return {self.connection} if self.connection else set()
 
 
 class TaskSpec(ProgramSpec):

@@ -2,7 +2,7 @@
 
 from pydantic import ConfigDict, Field
 
-from apps.engine.definition.base import LedgerWrite, Spec, Text
+from apps.engine.definition.base import LedgerWrite, StepSpec, Text
 from apps.engine.definition.copy import CopySpec
 
 
@@ -19,7 +19,7 @@ class ResetSpec(LedgerWrite):
     """The last `Turn` whose kept watermark is forgotten too, though it may lie in another ledger."""
 
 
-class WatermarkSpec(Spec):
+class WatermarkSpec(StepSpec):
     """Set a copy's watermark by hand. The rows after the value load next."""
 
     model_config = ConfigDict(serialize_by_alias=True, populate_by_name=True)
@@ -38,11 +38,3 @@ class WatermarkSpec(Spec):
     @property
     def target_connection(self) -> str | None:
         return self.copy_.target_connection
-
-    @property
-    def transactional(self) -> bool:
-        return True
-
-    @property
-    def can_rehearse(self) -> bool:
-        return False

@@ -28,7 +28,3 @@ class SqlSpec(LedgerWrite):
     @property
     def transactional(self) -> bool:
         return self.transaction
-
-    @property
-    def can_rehearse(self) -> bool:
-        return self.transaction

@@ -1,30 +1,25 @@
 """One step of a workflow."""
 
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import Field, JsonValue, create_model, model_validator
 
-from apps.engine.definition.base import Misplaced, Name, Spec
-from apps.engine.definition.check import CheckSpec
+from apps.engine.definition.base import Misplaced, Name, ReadOnly, Spec, StepSpec
 from apps.engine.definition.copy import CopySpec
-from apps.engine.definition.file import FileSpec
 from apps.engine.definition.flow import CallSpec, Duration, Formula, LoopSpec, to_seconds
-from apps.engine.definition.http import HttpSpec
+from apps.engine.definition.kinds import load_step_kinds
 from apps.engine.definition.parameters import ParameterName
-from apps.engine.definition.programs import CommandSpec, TaskSpec
-from apps.engine.definition.sql import SqlSpec
 
-Action = CopySpec | SqlSpec | CheckSpec | FileSpec | HttpSpec | TaskSpec | CommandSpec
 MAX_RETRIES = 20
 MAX_RETRY_DELAY_SECONDS = 3600  # for doubling; a longer first delay is kept as it is
 
 
-class Step(Spec):
-    # Each kind's key in YAML, and the attribute that holds it.
-    KINDS: ClassVar[dict[str, str]] = {"copy": "copy_"} | {
-        kind: kind for kind in ("sql", "check", "file", "http", "task", "command", "workflow", "steps")
-    }
+class BaseStep(Spec):
+    """The keys that every step has. `Step` adds one key for each registered kind."""
+
+    # The keys of which a step has exactly one, each with the attribute that holds its value.
+    KINDS: ClassVar[dict[str, str]] = {"workflow": "workflow", "steps": "steps"}
 
     id: Name
     """Names the step in runs, logs and `needs`. It is unique in the whole workflow."""
@@ -51,13 +46,9 @@ class Step(Spec):
     on_error: list["Step"] = []
     """Steps to run if it fails."""
 
-    copy_: CopySpec | None = Field(None, alias="copy")
-    sql: SqlSpec | None = None
-    check: CheckSpec | None = None
-    file: FileSpec | None = None
-    http: HttpSpec | None = None
-    task: TaskSpec | None = None
-    command: CommandSpec | None = None
+    if TYPE_CHECKING:
+        copy_: CopySpec | None = None
+
     workflow: CallSpec | None = None
     steps: list["Step"] | None = Field(None, min_length=1)
     """A group of steps, such as a branch or a loop's body."""
@@ -98,9 +89,13 @@ class Step(Spec):
         return next(kind for kind, attribute in self.KINDS.items() if getattr(self, attribute) is not None)
 
     @property
-    def action(self) -> Action | None:
+    def action(self) -> StepSpec | None:
         """What the engine is to do. A group or a call of another workflow has none."""
         return None if self.workflow or self.steps else getattr(self, self.KINDS[self.kind])
+
+    @property
+    def is_read_only(self) -> bool:
+        return isinstance(self.action, ReadOnly)
 
     @property
     def is_repeatable(self) -> bool:
@@ -115,3 +110,23 @@ class Step(Spec):
     def find_retry_delay(self, retries_so_far: int) -> float:
         first = to_seconds(self.retry_delay)
         return max(first, min(first * 2.0**retries_so_far, MAX_RETRY_DELAY_SECONDS))
+
+
+def add_kinds(name: str, base: type[BaseStep], *, system: bool) -> type[BaseStep]:
+    """Return a subclass of `base` that has a key for each system kind, or for each of the other kinds."""
+    kinds = [kind for kind in load_step_kinds().values() if kind.system == system]
+    taken = {*vars(BaseStep), *base.model_fields, *(field.alias for field in base.model_fields.values())}
+    if clashes := [kind.name for kind in kinds if kind.name in taken]:
+        raise ValueError(f"The name of the step kind `{clashes[0]}` is taken. Choose another.")
+    fields: dict[str, Any] = {
+        kind.attribute: (kind.spec | None, Field(None, alias=kind.name)) for kind in kinds
+    }
+    model = create_model(name, __base__=base, **fields)
+    model.KINDS = {kind.name: kind.attribute for kind in kinds} | base.KINDS
+    return model
+
+
+if TYPE_CHECKING:
+    Step = BaseStep
+else:
+    Step = add_kinds("Step", BaseStep, system=False)

@@ -3,36 +3,21 @@
 import json
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, ClassVar
+from typing import Any
 
-from apps.engine.definition.alter import AlterSpec
 from apps.engine.definition.base import Spec
 from apps.engine.definition.placeholders import dump
-from apps.engine.definition.reset import ResetSpec, WatermarkSpec
-from apps.engine.definition.step import Step
-from apps.engine.definition.undo import UndoSpec
+from apps.engine.definition.step import Step, add_kinds
 from apps.engine.definition.workflow import Definition
 
-
-class SystemStep(Step):
-    KINDS: ClassVar[dict[str, str]] = Step.KINDS | {
-        "reset": "reset",
-        "watermark": "watermark",
-        "alter": "alter",
-        "undo": "undo",
-    }
-
-    reset: ResetSpec | None = None
-    watermark: WatermarkSpec | None = None
-    alter: AlterSpec | None = None
-    undo: UndoSpec | None = None
+SystemStep = add_kinds("SystemStep", Step, system=True)
 
 
 class SystemDefinition(Definition):
-    steps: list[SystemStep]  # type: ignore[assignment]
+    steps: list[SystemStep]  # type: ignore[valid-type]
 
     def check_references(self) -> None:
-        """A chore's placeholders belong to the step that it was made from."""
+        """Skip the check: a system step's placeholders belong to the step that it was made from."""
 
 
 def dump_system_step(step: str, kind: str, action: Spec) -> dict[str, Any]:

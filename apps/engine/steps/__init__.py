@@ -1,1 +1,1 @@
-"""One module for each kind of step, with `run` and `find_tables`."""
+"""The code that runs each built-in kind of step. `kinds` registers them."""

@@ -8,14 +8,10 @@ from apps.engine.connectors.reader import CursorReader
 from apps.engine.definition.check import CheckSpec
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import StepError
-from apps.engine.job import Job, Result, Table
+from apps.engine.job import Job, Result
 from apps.engine.monitor import Activity
 
 SAMPLE_ROWS = 100
-
-
-def find_tables(spec: CheckSpec, job: Job) -> list[Table]:
-    return []
 
 
 def run(spec: CheckSpec, job: Job) -> Result:

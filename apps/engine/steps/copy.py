@@ -47,7 +47,7 @@ def connect_target(
 
 
 def find_tables(spec: CopySpec, job: Job) -> list[Table]:
-    with connect_target(spec, job.endpoints, job.monitor) as target:
+    with job.share_target(connect_target(spec, job.endpoints, job.monitor)) as target:
         return [target.identify(spec.target.table or spec.target.path or "")]
 
 
@@ -75,7 +75,7 @@ def run(spec: CopySpec, job: Job) -> Result:
     spec = spec.with_scope_columns()
     try:
         with (
-            connect_target(spec, job.endpoints, monitor) as target,
+            job.share_target(connect_target(spec, job.endpoints, monitor)) as target,
             connect(find_endpoint(job.endpoints, spec.source.connection), monitor) as source,
             ledger.writing(_prepare_keeping(target, job), job) as entry,
         ):

@@ -10,17 +10,13 @@ import httpx
 from apps.engine.connectors import find_endpoint
 from apps.engine.definition.http import HttpSpec
 from apps.engine.errors import StepError
-from apps.engine.job import Job, Result, Table
+from apps.engine.job import Job, Result
 from apps.engine.monitor import Activity
 from apps.engine.outputs import MAX_OUTPUT_BYTES, bound, parse_json
 from apps.engine.webclient import Call, WebClient
 
 EXCERPT_CHARACTERS = 1000
 BUSY_STATUSES = (408, 429, 502, 503, 504)
-
-
-def find_tables(spec: HttpSpec, job: Job) -> list[Table]:
-    return []
 
 
 def run(spec: HttpSpec, job: Job) -> Result:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -20,8 +21,12 @@ from apps.engine.outputs import bound
 DRAWN_ON = re.compile(r"""\b(?:into\s+|(?:next|set)val\s*\(\s*')((?:"[^"]+"|[\w.])+)""", re.IGNORECASE)
 
 
+def _open_target(spec: SqlSpec, job: Job) -> AbstractContextManager[Database]:
+    return job.share_target(connect_database(find_endpoint(job.endpoints, spec.connection), job.monitor))
+
+
 def find_tables(spec: SqlSpec, job: Job) -> list[Table]:
-    with connect_database(find_endpoint(job.endpoints, spec.connection), job.monitor) as database:
+    with _open_target(spec, job) as database:
         # Even with no `writes`, the step writes the ledger, which some systems lock as they do any table.
         if not spec.writes and database.one_writer:
             return [replace(database.identify(ledger.NAME), name="")]
@@ -30,7 +35,7 @@ def find_tables(spec: SqlSpec, job: Job) -> list[Table]:
 
 def run(spec: SqlSpec, job: Job) -> Result:
     job.monitor.activity = Activity.SQL
-    with connect_database(find_endpoint(job.endpoints, spec.connection), job.monitor) as database:
+    with _open_target(spec, job) as database:
         statements = split(spec.run, database.system)
         _check(database, statements, spec)
         if not job.rehearsal:

@@ -181,7 +181,7 @@ def _explain_skip(node: Node) -> str:
     if run.found_no_work and node.step not in outline.checks and not outline.places[node.step].handles:
         return NOTHING_NEW
     if run.scope == Scope.TEST and (
-        step.kind == Kind.QUEUE or (step.action and not step.action.can_rehearse)
+        step.kind == Kind.QUEUE or (step.action and not step.action.transactional)
     ):
         return "It cannot be rolled back, so a test leaves it out."
     if step.condition and not evaluate(step.condition, gather_variables(node)):

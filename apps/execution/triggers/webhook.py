@@ -23,9 +23,9 @@ from apps.core.db.locks import (
 )
 from apps.core.errors import Invalid, Refused
 from apps.engine.compression import GunzipReader
+from apps.engine.definition.base import StepSpec
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.schedule import REQUEST, ListenerSpec
-from apps.engine.definition.step import Action as StepAction
 from apps.engine.endpoints import Access, Endpoint
 from apps.engine.errors import StepError
 from apps.execution.actions.idempotency import is_repeat, start_once
@@ -176,7 +176,7 @@ def _store_body(body: Body, listener: ListenerSpec, name: str) -> Iterator[str]:
 
 
 @contextmanager
-def open_endpoints(run: Run, action: StepAction, access: Access) -> Iterator[dict[str, Endpoint]]:
+def open_endpoints(run: Run, action: StepSpec, access: Access) -> Iterator[dict[str, Endpoint]]:
     """A step's connections. The body becomes a folder that holds it under the name that the step reads."""
     endpoints = load_endpoints(run.tenant_id, set(action.connections) - {REQUEST}, access)
     if REQUEST not in action.connections:

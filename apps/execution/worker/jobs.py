@@ -1,7 +1,8 @@
-"""Handing a node's step to the engine."""
+"""Runs a node's step in the engine. Step modules are imported late, since only workers need their drivers."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -12,11 +13,12 @@ from apps.connections.endpoints import find_access, load_endpoints
 from apps.engine.columns import Reject
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.flow import MAX_ITERATIONS, to_seconds
+from apps.engine.definition.kinds import load_step_kinds
 from apps.engine.definition.outline import selects_by_date
 from apps.engine.definition.placeholders import fill, fill_spec
 from apps.engine.endpoints import scrub
 from apps.engine.errors import StepError
-from apps.engine.job import Job, Keeping, Reload, Table, Window
+from apps.engine.job import Job, Keeping, Reload, Table, TargetSession, Window
 from apps.execution.orchestration import loops
 from apps.execution.orchestration.create_nodes import make_node
 from apps.execution.orchestration.finish import Outcome, succeed
@@ -35,40 +37,44 @@ from apps.runs.status import Status
 
 
 def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]], None]) -> Outcome:
-    monitor, kind = heartbeat.monitor, _import_kind(node.kind)
+    monitor, kind = heartbeat.monitor, load_step_kinds()[node.kind]
+    runner = import_module(kind.module)
     heartbeat.allow(node.spec.timeout)
     rejecter = _find_rejecter(node)
     origin = _find_origin(node)
     variables = gather_variables(origin)
     action = node.spec.action
     assert action is not None
-    if node.run.scope not in (Scope.RESET, Scope.SCHEMA, Scope.UNDO):
-        action = fill_spec(action, variables, in_url=node.kind == "http")
+    if not kind.system:
+        action = fill_spec(action, variables, in_url=kind.escapes_urls)
     action = add_turns(action, origin, variables)
     access = find_access(node.tenant_id)
-    with open_endpoints(node.run, action, access) as endpoints:
+    with open_endpoints(node.run, action, access) as endpoints, TargetSession() as session:
         heartbeat.endpoints = endpoints
-        looking = _make_job(node, heartbeat, stream=name_stream(origin), window=_find_window(node, action))
+        job = _make_job(
+            node,
+            heartbeat,
+            stream=name_stream(origin),
+            window=_find_window(node, action),
+            target_session=session,
+        )
         if not (rejecter or node.doubted_claims):
-            look_for_files(node, action, looking)
-        tables = kind.find_tables(action, looking)
+            look_for_files(node, action, job)
+        tables = runner.find_tables(action, job) if hasattr(runner, "find_tables") else []
         take_locks(tables)
         target = node.target_connection
         if target and (earlier := settle_earlier_claims(node, endpoints[target], tables)):
             monitor.log("An earlier attempt had committed after all, so nothing was written again.")
             return earlier
         keeper = RejectKeeper(node, keep_rows=getattr(action, "diagnostics", True))
-        job = _make_job(
-            node,
-            heartbeat,
-            stream=name_stream(origin),
+        job = replace(
+            job,
             parameters=(node.run.parameters if rejecter else {}) | gather_bound_values(origin, variables),
             find_loaders=partial(find_loaders, node, tables),
             for_date=_find_date(node),
             keep_rejects=keeper.add,
             prepare_commit=keeper.save,
-            reload=rejecter and _make_reload(rejecter),
-            window=_find_window(node, action),
+            reload=_make_reload(rejecter) if rejecter else None,
             keeping=_find_keeping(node),
             access=access,
             programs=settings.TOWPATH_PROGRAMS.offer_to(node.run.tenant.slug),
@@ -76,7 +82,8 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
             rehearsal=node.run.scope == Scope.TEST,
         )
         try:
-            result = kind.run(action, job)
+            with session:  # Closing it rolls back, which must not wait for the rejected rows to be saved.
+                result = runner.run(action, job)
         except StepError:
             with suppress(StepError):  # the step's own error matters more
                 keeper.save()
@@ -86,22 +93,26 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
 
 def list_items(node: Node, heartbeat: Heartbeat) -> list[Any]:
     """For a loop over a query's rows or over files."""
-    loop, variables, lister = loops.get_loop(node), gather_variables(node), _import_kind("items")
+    from apps.engine.steps.items import list_files, list_query
+
+    loop, variables = loops.get_loop(node), gather_variables(node)
     assert loop.connection is not None
     heartbeat.allow(node.spec.timeout)
     heartbeat.endpoints = load_endpoints(node.tenant_id, [loop.connection])
     job = _make_job(node, heartbeat, parameters=gather_bound_values(node, variables, with_own=False))
     endpoint = heartbeat.endpoints[loop.connection]
     if loop.query:
-        items: list[Any] = lister.list_query(endpoint, loop.query, job, MAX_ITERATIONS)
+        items: list[Any] = list_query(endpoint, loop.query, job, MAX_ITERATIONS)
     else:
-        items = lister.list_files(endpoint, fill({"path": loop.path}, variables)["path"], job, MAX_ITERATIONS)
+        items = list_files(endpoint, fill({"path": loop.path}, variables)["path"], job, MAX_ITERATIONS)
     loops.check_items(node, items)
     return items
 
 
 def probe_for_work(probe: Node, heartbeat: Heartbeat) -> Outcome:
     """Ask each copy whether it has anything new. An error counts as work: the step will then report it."""
+    from apps.engine.steps.copy import has_work
+
     for step, copy in probe.run.definition.copies.items():
         node = make_node(probe.run, None, step, "copy", probe.queued_at)
         heartbeat.allow(min(node.spec.timeout, PROBE_TIMEOUT, key=to_seconds))
@@ -112,14 +123,9 @@ def probe_for_work(probe: Node, heartbeat: Heartbeat) -> Outcome:
             job = _make_job(
                 probe, heartbeat, stream=name_stream(node), parameters=bound, for_date=_find_date(node)
             )
-            if copy.source.waits or _import_kind("copy").has_work(copy, job):
+            if copy.source.waits or has_work(copy, job):
                 return Outcome(Status.SUCCESS)
     return Outcome(Status.NO_WORK)
-
-
-def _import_kind(kind: str) -> Any:
-    # Late, because the drivers are slow to load and only workers need them.
-    return import_module(f"apps.engine.steps.{kind}")
 
 
 def _make_job(node: Node, heartbeat: Heartbeat, **extras: Any) -> Job:
@@ -128,7 +134,7 @@ def _make_job(node: Node, heartbeat: Heartbeat, **extras: Any) -> Job:
 
 
 def _find_date(node: Node) -> str:
-    return str(node.run.for_date) if node.kind == "copy" and selects_by_date(node.spec) else ""
+    return str(node.run.for_date) if selects_by_date(node.spec) else ""
 
 
 def _find_window(node: Node, action: object) -> Window | None:

@@ -11,6 +11,7 @@ from django.utils.html import format_html
 from django.utils.safestring import SafeString, mark_safe
 
 from apps.core.formats import format_duration
+from apps.engine.definition.kinds import load_step_kinds
 from apps.nodes.metrics.hierarchy import Row
 from apps.nodes.models import Kind, Node
 from apps.permissions.models import Member
@@ -24,11 +25,7 @@ HEADINGS = (
     *("Extracted", "Loaded", "Execution Path"),
 )
 ICONS = {
-    "copy": "move_down",
-    "sql": "database",
-    "file": "draft",
-    "check": "rule",
-    "http": "language",
+    **{name: kind.icon for name, kind in load_step_kinds().items()},
     Kind.EXTERNAL: "open_in_new",
     Kind.GROUP: "folder",
     Kind.LOOP: "repeat",
