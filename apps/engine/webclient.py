@@ -1,10 +1,8 @@
 """The one door for HTTP requests. It knows no proxies, .netrc or cookies, and asks the guard at every hop."""
 
 import asyncio
-import gzip
 import io
 import threading
-import zlib
 from base64 import b64encode
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +13,7 @@ from urllib.parse import unquote
 import httpx
 
 from apps.engine import guard
+from apps.engine.compression import BadGzip, GunzipReader
 from apps.engine.endpoints import Access, Endpoint, scrub
 from apps.engine.errors import StepError, Stopped
 from apps.engine.monitor import Monitor
@@ -198,21 +197,19 @@ async def _resolve(endpoint: Endpoint) -> list[str]:
 
 
 async def _read(response: httpx.Response, call: Call) -> bytes:
-    too_large = StepError(
-        "response_too_large", f"The answer of {call.url.host} is over {call.max_bytes:,} bytes. Ask for less."
-    )
+    def check_size(size: int) -> None:
+        if size > call.max_bytes:
+            message = f"The answer of {call.url.host} is over {call.max_bytes:,} bytes. Ask for less."
+            raise StepError("response_too_large", message)
+
     raw = bytearray()
     async for chunk in response.aiter_raw():
         raw += chunk
-        if len(raw) > call.max_bytes:
-            raise too_large
+        check_size(len(raw))
     if not raw or response.headers.get("Content-Encoding", "").lower() in ("", "identity"):
         return bytes(raw)
     try:
-        # httpx would unpack a whole chunk at once, however large it became.
-        content = gzip.GzipFile(fileobj=io.BytesIO(raw)).read(call.max_bytes + 1)
-    except (OSError, EOFError, zlib.error):
+        # httpx would decompress a whole chunk at once, however large it became.
+        return GunzipReader(io.BytesIO(raw), check_size).readall()
+    except BadGzip:
         raise StepError("http_failed", f"The answer of {call.url.host} is packed, but not as gzip.") from None
-    if len(content) > call.max_bytes:
-        raise too_large
-    return content
