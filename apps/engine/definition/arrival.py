@@ -7,7 +7,7 @@ from typing import Self
 from pydantic import field_validator, model_validator
 
 from apps.engine.definition.base import Spec, Text
-from apps.engine.definition.flow import Duration, to_seconds
+from apps.engine.definition.durations import Duration, to_seconds
 
 
 class ArrivalOptions(Spec):

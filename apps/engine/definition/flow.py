@@ -2,28 +2,16 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from apps.engine.definition import formulas
 from apps.engine.definition.base import Name, Spec, Text
-from apps.engine.definition.durations import DAY_SECONDS, parse_seconds
+from apps.engine.definition.durations import to_seconds as to_seconds
 from apps.engine.definition.parameters import ParameterName
 from apps.engine.definition.placeholders import PLACEHOLDER
 
 MAX_ITERATIONS = 200_000
 MAX_PARALLEL = 200
-
-
-def to_seconds(duration: str) -> float:
-    if (seconds := parse_seconds(duration)) is None:
-        raise ValueError("Write a length of time with its unit, such as 30s, 15m, 2h or 1d.")
-    return float(seconds)
-
-
-def _check_duration(duration: str) -> str:
-    if to_seconds(duration) > 30 * DAY_SECONDS:
-        raise ValueError("A length of time may be 30 days at most.")
-    return duration
 
 
 def _read_formula(given: Any) -> str:
@@ -34,7 +22,6 @@ def _read_formula(given: Any) -> str:
     return formula
 
 
-Duration = Annotated[str, AfterValidator(_check_duration)]
 Formula = Annotated[str, BeforeValidator(_read_formula)]
 
 

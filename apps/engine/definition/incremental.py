@@ -1,30 +1,12 @@
 """The keys that make a copy read only what is new."""
 
-import re
-from decimal import Decimal
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
-from pydantic import AfterValidator, model_validator
+from pydantic import model_validator
 
 from apps.engine.definition.base import Spec, Text
-from apps.engine.definition.durations import parse_seconds
-
-
-def parse_lookback(text: str) -> tuple[Decimal, bool]:
-    """The amount, and whether it is in seconds."""
-    if re.fullmatch(r"[0-9]{1,18}(\.[0-9]{1,9})?", text.strip()):
-        return Decimal(text), False
-    if (seconds := parse_seconds(text)) is None:
-        raise ValueError("Write a length of time such as 10m, 2h or 3d, or a number of ids such as 1000.")
-    return seconds, True
-
-
-def _check_lookback(text: str) -> str:
-    parse_lookback(text)
-    return text
-
-
-Lookback = Annotated[str, AfterValidator(_check_lookback)]
+from apps.engine.definition.durations import Lookback
+from apps.engine.definition.durations import parse_lookback as parse_lookback
 
 
 class FeedSpec(Spec):

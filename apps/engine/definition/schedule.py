@@ -7,24 +7,14 @@ from pydantic import Field, field_validator, model_validator
 
 from apps.engine.definition.base import Spec
 from apps.engine.definition.cron import parse_cron
-from apps.engine.definition.durations import DAY_SECONDS, parse_seconds
+from apps.engine.definition.durations import DAY_SECONDS, parse_interval
 
 # The connection by which a copy reads the body that a listener was sent.
 REQUEST = "request"
 
 UNITS = {"day": DAY_SECONDS, "hour": 3600, "minute": 60, "second": 1}
-MAX_INTERVAL_DAYS = 366
 # Intervals count from this Monday's midnight, so that they fall on round times and never drift.
 ORIGIN = date(2024, 1, 1)
-
-
-def parse_interval(text: str) -> int:
-    """In seconds."""
-    if (seconds := parse_seconds(text)) is None:
-        raise ValueError("Write a number and a unit, such as 30s, 15m, 1h30m or 1d. For months, use `cron`.")
-    if seconds % 1 or not 1 <= seconds <= MAX_INTERVAL_DAYS * DAY_SECONDS:
-        raise ValueError(f"An interval is from 1 second to {MAX_INTERVAL_DAYS} days, in whole seconds.")
-    return int(seconds)
 
 
 class ScheduleSpec(Spec):

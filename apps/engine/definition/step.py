@@ -7,7 +7,8 @@ from pydantic import Field, JsonValue, create_model, model_validator
 
 from apps.engine.definition.base import Misplaced, Name, ReadOnly, Spec, StepSpec
 from apps.engine.definition.copy import CopySpec
-from apps.engine.definition.flow import CallSpec, Duration, Formula, LoopSpec, to_seconds
+from apps.engine.definition.durations import Duration, to_seconds
+from apps.engine.definition.flow import CallSpec, Formula, LoopSpec
 from apps.engine.definition.kinds import load_step_kinds
 from apps.engine.definition.parameters import ParameterName
 

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from apps.engine.definition.base import Misplaced, Name, Spec
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.dependencies import Flow, name_handler
-from apps.engine.definition.flow import Duration
+from apps.engine.definition.durations import Duration
 from apps.engine.definition.metrics import MetricsSpec
 from apps.engine.definition.outline import NAMESPACES, Outline, Place
 from apps.engine.definition.parameters import Parameter, ParameterName

@@ -12,7 +12,8 @@ from django.conf import settings
 from apps.connections.endpoints import find_access, load_endpoints
 from apps.engine.columns import Reject
 from apps.engine.definition.copy import CopySpec
-from apps.engine.definition.flow import MAX_ITERATIONS, to_seconds
+from apps.engine.definition.durations import to_seconds
+from apps.engine.definition.flow import MAX_ITERATIONS
 from apps.engine.definition.kinds import load_step_kinds
 from apps.engine.definition.outline import selects_by_date
 from apps.engine.definition.placeholders import fill, fill_spec

@@ -1,8 +1,6 @@
 import pytest
 
-from apps.engine.definition.flow import to_seconds
-from apps.engine.definition.incremental import parse_lookback
-from apps.engine.definition.schedule import parse_interval
+from apps.engine.definition.durations import parse_interval, parse_lookback, to_seconds
 
 PARSERS = [to_seconds, parse_interval, lambda text: parse_lookback(text)[0]]
 
