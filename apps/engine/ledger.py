@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 from uuid import UUID
 
 from apps.engine.connectors import connect
-from apps.engine.connectors.database import Database
+from apps.engine.connectors.database import Transactional
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import CommitInDoubt, StepError, Stopped
 from apps.engine.job import Job, Mark, Result
@@ -133,7 +133,9 @@ def refuse_overtaken() -> StepError:
 
 def _limit_settling(target: "Connector") -> AbstractContextManager[None]:
     """A file store may have large files still to publish, and has a time limit on each call."""
-    return target.monitor.stopping_after(SETTLE_SECONDS) if isinstance(target, Database) else nullcontext()
+    return (
+        target.monitor.stopping_after(SETTLE_SECONDS) if isinstance(target, Transactional) else nullcontext()
+    )
 
 
 def settle(endpoint: Endpoint, claim: UUID) -> Settlement:

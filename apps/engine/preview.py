@@ -6,7 +6,7 @@ from typing import Any
 
 from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors import connect
-from apps.engine.connectors.database import Database
+from apps.engine.connectors.database import SqlSource
 from apps.engine.connectors.reader import Reader
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.definition.files import FileOptions
@@ -38,7 +38,7 @@ def find_existing(endpoint: Endpoint, monitor: Monitor, names: list[str]) -> lis
     with connect(endpoint, monitor) as connector:
         connector.forgo_writing()
         there = set(connector.list_sources())
-        if there and isinstance(connector, Database):
+        if there and isinstance(connector, SqlSource):
             return [name for name in names if connector.inspect(connector.locate(name))]
         return [name for name in names if name in there]
 
@@ -51,7 +51,7 @@ def preview(endpoint: Endpoint, monitor: Monitor, source: dict[str, Any]) -> dic
     try:
         with connect(endpoint, monitor) as connector:
             connector.forgo_writing()
-            if isinstance(connector, Database):
+            if isinstance(connector, SqlSource):
                 found |= _find_constraints(connector, spec)
             found |= _read(
                 connector.read_sample(spec, MAX_ROWS), reads_on=bool(spec.path) and not endpoint.is_web
@@ -64,7 +64,7 @@ def preview(endpoint: Endpoint, monitor: Monitor, source: dict[str, Any]) -> dic
     return found
 
 
-def _find_constraints(database: Database, source: SourceSpec) -> dict[str, Any]:
+def _find_constraints(database: SqlSource, source: SourceSpec) -> dict[str, Any]:
     table = database.find_source_table(source)
     required = {column.name for column in table.columns if not column.nullable}
     unique = [key for key in database.list_unique_keys(table.name) if required.issuperset(key)]

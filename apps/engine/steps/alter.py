@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from apps.engine import ledger
 from apps.engine.columns import Column, find_name, fold_name
-from apps.engine.connectors import connect_database, find_endpoint
-from apps.engine.connectors.database import Database, TableInfo, quote
+from apps.engine.connectors import connect, find_endpoint
+from apps.engine.connectors.database import SchemaEditor, TableInfo, quote
 from apps.engine.definition.alter import AlterSpec
 from apps.engine.errors import StepError
 from apps.engine.job import Job, Result, Table
@@ -13,14 +13,18 @@ from apps.engine.monitor import Activity
 from apps.engine.values.declared import read_declared
 
 
+def _connect(spec: AlterSpec, job: Job) -> SchemaEditor:
+    return SchemaEditor.require(connect(find_endpoint(job.endpoints, spec.connection), job.monitor))
+
+
 def find_tables(spec: AlterSpec, job: Job) -> list[Table]:
-    with connect_database(find_endpoint(job.endpoints, spec.connection), job.monitor) as database:
+    with _connect(spec, job) as database:
         return [database.identify(spec.table)]
 
 
 def run(spec: AlterSpec, job: Job) -> Result:
     job.monitor.activity = Activity.SQL
-    with connect_database(find_endpoint(job.endpoints, spec.connection), job.monitor) as database:
+    with _connect(spec, job) as database:
         if not (kind := database.endpoint.kind).alter:
             reason = kind.reasons.get("alter", "Use a sql step.")
             raise StepError("cannot_alter", f"Columns in {kind.title} cannot be changed from here. {reason}")
@@ -36,7 +40,7 @@ def run(spec: AlterSpec, job: Job) -> Result:
     return entry.result
 
 
-def _change(database: Database, table: TableInfo, spec: AlterSpec) -> str:
+def _change(database: SchemaEditor, table: TableInfo, spec: AlterSpec) -> str:
     alter = f"ALTER TABLE {table.name.sql}"
     if spec.operation == "add":
         added = read_declared(_check_new_name(database, table, spec.column), spec.type or "")
@@ -68,7 +72,9 @@ def _find_column(table: TableInfo, name: str) -> Column:
     return columns[found]
 
 
-def _check_new_name(database: Database, table: TableInfo, name: str, besides: Column | None = None) -> str:
+def _check_new_name(
+    database: SchemaEditor, table: TableInfo, name: str, besides: Column | None = None
+) -> str:
     if any(fold_name(column.name) == fold_name(name) for column in table.columns if column is not besides):
         raise StepError("repeated_column", f"{table.name} already has a column {name}. Choose another name.")
     database.check_name(name)

@@ -10,7 +10,7 @@ from apps.engine import ledger
 from apps.engine.columns import find_name
 from apps.engine.connectors import connect, connect_database, find_endpoint
 from apps.engine.connectors.base import Connector
-from apps.engine.connectors.database import Database
+from apps.engine.connectors.database import Database, SqlSource
 from apps.engine.connectors.reader import Reader
 from apps.engine.connectors.sql.sql_lineage import find_read_tables
 from apps.engine.connectors.store import FileStore
@@ -79,10 +79,10 @@ def run(spec: CopySpec, job: Job) -> Result:
             connect(find_endpoint(job.endpoints, spec.source.connection), monitor) as source,
             ledger.writing(_prepare_keeping(target, job), job) as entry,
         ):
-            if spec.source.table and isinstance(source, Database) and not job.reload:
+            if spec.source.table and isinstance(source, SqlSource) and not job.reload:
                 with suppress(StepError):  # Reading it will say what is wrong.
                     monitor.tables_read.append(source.identify(spec.source.table))
-            elif spec.source.query and isinstance(source, Database) and not job.reload:
+            elif spec.source.query and isinstance(source, SqlSource) and not job.reload:
                 monitor.tables_read += find_read_tables(source, spec.source.query)
             stream = Stream(target, entry.ledger, spec, job.stream)
             recorder = None

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from apps.engine.connectors import connect_queried, connect_store
-from apps.engine.connectors.database import Database
+from apps.engine.connectors.database import SqlSource
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
@@ -18,7 +18,7 @@ def list_query(endpoint: Endpoint, query: str, job: Job, limit: int) -> list[dic
     items: list[dict[str, Any]] = []
     size = 0
     with connect_queried(endpoint, job.monitor) as database:
-        if isinstance(database, Database):
+        if isinstance(database, SqlSource):
             # One row past the limit is enough to refuse, however many there are.
             query = f"SELECT * FROM ({database.parse_query(query).text}) AS items LIMIT {limit + 1}"
         reader = database.read(SourceSpec(connection=endpoint.name, query=query), job.parameters)

@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from apps.engine import ledger
-from apps.engine.connectors import connect_database, find_endpoint
-from apps.engine.connectors.database import Database
+from apps.engine.connectors import connect, find_endpoint
+from apps.engine.connectors.database import ScriptRunner
 from apps.engine.connectors.sql.sql_lineage import find_read_tables
-from apps.engine.connectors.sql.statements import Statement, split
+from apps.engine.connectors.sql.statements import Statement
 from apps.engine.definition.sql import SqlSpec
 from apps.engine.errors import StepError
 from apps.engine.job import Job, Result, Table
@@ -21,8 +21,9 @@ from apps.engine.outputs import bound
 DRAWN_ON = re.compile(r"""\b(?:into\s+|(?:next|set)val\s*\(\s*')((?:"[^"]+"|[\w.])+)""", re.IGNORECASE)
 
 
-def _open_target(spec: SqlSpec, job: Job) -> AbstractContextManager[Database]:
-    return job.share_target(connect_database(find_endpoint(job.endpoints, spec.connection), job.monitor))
+def _open_target(spec: SqlSpec, job: Job) -> AbstractContextManager[ScriptRunner]:
+    connector = connect(find_endpoint(job.endpoints, spec.connection), job.monitor)
+    return job.share_target(ScriptRunner.require(connector))
 
 
 def find_tables(spec: SqlSpec, job: Job) -> list[Table]:
@@ -36,7 +37,7 @@ def find_tables(spec: SqlSpec, job: Job) -> list[Table]:
 def run(spec: SqlSpec, job: Job) -> Result:
     job.monitor.activity = Activity.SQL
     with _open_target(spec, job) as database:
-        statements = split(spec.run, database.system)
+        statements = database.split_statements(spec.run)
         _check(database, statements, spec)
         if not job.rehearsal:
             job.monitor.tables_read += find_read_tables(database, spec.run)
@@ -60,7 +61,7 @@ def run(spec: SqlSpec, job: Job) -> Result:
     return entry.result
 
 
-def _check(database: Database, statements: Sequence[Statement], spec: SqlSpec) -> None:
+def _check(database: ScriptRunner, statements: Sequence[Statement], spec: SqlSpec) -> None:
     if not statements:
         raise StepError("bad_sql", "`run` holds only comments. Give it at least one SQL statement.")
     for table in spec.writes if spec.transaction else ():
@@ -75,7 +76,7 @@ def _check(database: Database, statements: Sequence[Statement], spec: SqlSpec) -
             )
 
 
-def _shield_sequences(database: Database, spec: SqlSpec) -> None:
+def _shield_sequences(database: ScriptRunner, spec: SqlSpec) -> None:
     for name in dict.fromkeys((*spec.writes, *DRAWN_ON.findall(spec.run))):
         try:
             located = database.locate(name)
@@ -85,7 +86,7 @@ def _shield_sequences(database: Database, spec: SqlSpec) -> None:
 
 
 def _run_one(
-    database: Database, statement: Statement, spec: SqlSpec, job: Job, outputs: dict[str, Any] | None
+    database: ScriptRunner, statement: Statement, spec: SqlSpec, job: Job, outputs: dict[str, Any] | None
 ) -> int:
     rows = 0
     try:
