@@ -8,7 +8,7 @@ from functools import cache
 from importlib import import_module
 
 from apps.engine import catalogue
-from apps.engine.definition.base import StepSpec
+from apps.engine.definition.base import ReadOnly, StepSpec
 
 PACKAGE = "apps.engine.steps.kinds"
 MAX_NAME_LENGTH = 15  # what `Node.kind` can store
@@ -55,3 +55,7 @@ def load_step_kinds() -> dict[str, StepKind]:
                 raise ValueError(f"The name of the step kind `{kind.name}` is taken. Choose another.")
             kinds[kind.name] = kind
     return kinds
+
+
+def list_read_only_kinds() -> list[str]:
+    return [name for name, kind in load_step_kinds().items() if issubclass(kind.spec, ReadOnly)]
