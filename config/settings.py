@@ -8,7 +8,6 @@ import django_stubs_ext
 import environ
 from django.conf import global_settings
 
-from config import api_settings, ui_settings
 from config.environment import SQLITE, parse_database_url, read_file_storage, read_programs, read_seconds
 from config.keys import read_encryption_keys, read_keys
 from config.logs import configure_logging
@@ -113,8 +112,10 @@ WSGI_APPLICATION = "config.wsgi.application"
 USE_TZ = True
 TIME_ZONE = "UTC"
 
+# Every process imports these. apps.ui, DRF, django-filter and django-tables2 work without being listed, so
+# they are left out, and only a process that serves pages loads them.
 INSTALLED_APPS = [
-    "config",
+    "apps.ops",
     "apps.portal",
     "apps.signin",
     "apps.monitoring",
@@ -125,12 +126,13 @@ INSTALLED_APPS = [
     "apps.nodes",
     "apps.runs",
     "apps.workflows",
-    "apps.alerts",  # after workflows, which registers a path converter that it uses
+    "apps.alerts",
     "apps.connections",
     "apps.permissions",
     "apps.tenants",
     "apps.storage",
-    *ui_settings.INSTALLED_APPS,
+    "unfold.apps.BasicAppConfig",  # before the admin, whose templates it replaces
+    "django.contrib.admin.apps.SimpleAdminConfig",  # apps.ui.sites imports each admin.py when URLs are needed
     "django.contrib.auth",
     "django.contrib.contenttypes",
     "django.contrib.humanize",
@@ -143,7 +145,6 @@ INSTALLED_APPS = [
     "allauth.mfa",
     "allauth.socialaccount",
     "axes",
-    "rest_framework",
     "drf_spectacular",
     "drf_spectacular_sidecar",
 ]
@@ -159,11 +160,11 @@ TOWPATH_CLOCK_DUTIES = [
 ]
 
 MIDDLEWARE = [
-    "apps.portal.middleware.proxies.TrustedProxies",
+    "apps.portal.web.middleware.proxies.TrustedProxies",
     "django.middleware.security.SecurityMiddleware",
-    "apps.portal.middleware.api_errors.ApiErrorMiddleware",
-    "apps.portal.middleware.security_headers.SecurityHeaders",
-    "apps.portal.middleware.outages.OutageMiddleware",
+    "apps.portal.web.middleware.api_errors.ApiErrorMiddleware",
+    "apps.portal.web.middleware.security_headers.SecurityHeaders",
+    "apps.portal.web.middleware.outages.OutageMiddleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
@@ -173,7 +174,7 @@ MIDDLEWARE = [
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
     "allauth.account.middleware.AccountMiddleware",
     "axes.middleware.AxesMiddleware",
-    *ui_settings.MIDDLEWARE,
+    "apps.portal.web.middleware.tenant.TenantMiddleware",
 ]
 
 TEMPLATES = [
@@ -181,11 +182,42 @@ TEMPLATES = [
         "BACKEND": "django.template.backends.django.DjangoTemplates",
         "DIRS": [BASE_DIR / "templates"],
         "APP_DIRS": True,
-        "OPTIONS": {"context_processors": ui_settings.CONTEXT_PROCESSORS},
+        "OPTIONS": {
+            "context_processors": [
+                "django.template.context_processors.request",
+                "django.contrib.auth.context_processors.auth",
+                "django.contrib.messages.context_processors.messages",
+                "apps.portal.web.switcher.switcher",
+            ],
+            "libraries": {"ui": "apps.ui.templatetags.ui"},
+        },
     }
 ]
 # The default renderer would not look in DIRS for a widget's template.
 FORM_RENDERER = "django.forms.renderers.TemplatesSetting"
+
+UNFOLD = {
+    "SITE_TITLE": "Towpath",
+    "SITE_HEADER": "Towpath",
+    "SHOW_HISTORY": False,
+    "SHOW_VIEW_ON_SITE": False,
+    "BORDER_RADIUS": "6px",
+    "COLORS": {
+        "primary": {
+            "50": "#eef4ff",
+            "100": "#dfe9fd",
+            "200": "#c3d6fb",
+            "300": "#9dbcf7",
+            "400": "#7aa2f2",
+            "500": "#5585e8",
+            "600": "#2f5fcf",
+            "700": "#274eab",
+            "800": "#234189",
+            "900": "#20386d",
+            "950": "#162343",
+        },
+    },
+}
 
 # Signing in
 
@@ -227,12 +259,36 @@ AUTH_PASSWORD_VALIDATORS = [
     {"NAME": "django.contrib.auth.password_validation.CommonPasswordValidator"},
 ]
 
-LOGIN_URL = ui_settings.LOGIN_URL
-LOGIN_REDIRECT_URL = ui_settings.LOGIN_REDIRECT_URL
-LOGOUT_REDIRECT_URL = ui_settings.LOGOUT_REDIRECT_URL
-UNFOLD = ui_settings.UNFOLD
-REST_FRAMEWORK = api_settings.REST_FRAMEWORK
-SPECTACULAR_SETTINGS = api_settings.SPECTACULAR_SETTINGS
+LOGIN_URL = LOGOUT_REDIRECT_URL = "account_login"
+LOGIN_REDIRECT_URL = "home"
+
+# The API
+
+REST_FRAMEWORK: dict[str, object] = {
+    "DEFAULT_AUTHENTICATION_CLASSES": ["apps.permissions.api.authentication.BearerAuthentication"],
+    "DEFAULT_PERMISSION_CLASSES": ["rest_framework.permissions.IsAuthenticated"],
+    "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
+    "DEFAULT_PARSER_CLASSES": ["apps.ui.api.base.JsonParser"],
+    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "apps.ui.api.base.AlwaysJson",
+    "DEFAULT_FILTER_BACKENDS": ["django_filters.rest_framework.DjangoFilterBackend"],
+    "DEFAULT_PAGINATION_CLASS": "apps.ui.api.base.Pagination",
+    "DEFAULT_SCHEMA_CLASS": "apps.ui.api.schema.AutoSchema",
+    "DEFAULT_THROTTLE_CLASSES": ["apps.portal.api.throttles.TokenThrottle"],
+    "EXCEPTION_HANDLER": "apps.ui.api.base.present_error",
+    "TEST_REQUEST_DEFAULT_FORMAT": "json",
+}
+
+SPECTACULAR_SETTINGS: dict[str, object] = {
+    "TITLE": "Towpath API",
+    "DESCRIPTION": "Send `Authorization: Bearer TOKEN`. A token acts as one user in one tenant.",
+    "VERSION": "1",
+    "SCHEMA_PATH_PREFIX": "/api/v1",
+    "COMPONENT_SPLIT_REQUEST": True,
+    # Choices stay beside their fields. As shared components, every `status` and `state` would need a name.
+    "POSTPROCESSING_HOOKS": [],
+    "ENUM_GENERATE_CHOICE_DESCRIPTION": False,
+}
+
 TOWPATH_METRICS_TOKEN = env.str("TOWPATH_METRICS_TOKEN", "").strip()
 DATA_UPLOAD_MAX_NUMBER_FILES = 500  # as many as one import from LabKey takes
 TOWPATH_API_CALLS_PER_MINUTE = max(env.int("TOWPATH_API_CALLS_PER_MINUTE", 12_000), 1)

@@ -1,11 +1,12 @@
 from array import array
-from datetime import tzinfo
+from datetime import timedelta, tzinfo
 from typing import Any
 from uuid import uuid4
 from zoneinfo import ZoneInfo
 
 from django.conf import settings
 from django.db import models
+from django.db.models.functions import Now
 from django.db.models.signals import post_delete
 from django.dispatch import receiver
 from django.utils import timezone
@@ -13,6 +14,13 @@ from django.utils import timezone
 from apps.permissions.restrict import Ownership, RestrictedQuerySet
 from apps.storage.services import discard
 from apps.tenants.models import Tenant
+
+KEPT = timedelta(hours=24)
+
+
+def make_lease() -> Any:
+    # Nothing renews it while a workbook is being zipped and stored, so it is longer than a node's.
+    return Now() + timedelta(seconds=3 * settings.TOWPATH_LEASE_SECONDS)
 
 
 class State(models.TextChoices):

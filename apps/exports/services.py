@@ -3,12 +3,13 @@
 import time
 from array import array
 from collections.abc import Iterator, Sequence
-from datetime import timedelta
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from uuid import UUID
 
-from django.conf import settings
 from django.contrib.auth.models import User
+from django.core.files import File
 from django.core.files.storage import default_storage
 from django.db import transaction
 from django.db.models import QuerySet
@@ -17,25 +18,20 @@ from django.http import Http404, QueryDict
 from django.utils import timezone
 
 from apps.core.errors import Invalid, Refused
-from apps.exports.models import Export, State
+from apps.exports.models import KEPT, Export, State, make_lease
 from apps.exports.sources import BATCH_ROWS, Source, find_source
 from apps.permissions import audit
 from apps.permissions.members import find_member, make_trusted_member
 from apps.permissions.models import Channel, Member
+from apps.storage.services import keep, storing
 from apps.tenants.models import Tenant
 from apps.ui.pagination import among, sort_fully
-from apps.ui.writers import CONTENT_TYPES, stream_text
+from apps.ui.writers import CONTENT_TYPES, stream_text, write_workbook
 
 MAX_ROWS = 300_000
 MAX_RUNNING_OF_A_USER = 3
 MAX_RUNNING_OF_A_TENANT = 6
-KEPT = timedelta(hours=24)
 REPORT_SECONDS = 0.5
-
-
-def make_lease() -> Any:
-    # Nothing renews it while a workbook is being zipped and stored, so it is longer than a node's.
-    return Now() + timedelta(seconds=3 * settings.TOWPATH_LEASE_SECONDS)
 
 
 def start_export(
@@ -123,7 +119,7 @@ def _require_room(user: User, tenant: Tenant | None) -> None:
         raise Refused("Too many exports are running. Try again when one of them has finished.")
 
 
-def read_batches(export: Export, source: Source) -> Iterator[list[Any]]:
+def _read_batches(export: Export, source: Source) -> Iterator[list[Any]]:
     """The export's rows. Reading them reports progress and renews the lease."""
     ours = Export.objects.filter(pk=export.pk, attempt=export.attempt, state=export.state)
     written, reported_at = 0, time.monotonic()
@@ -149,7 +145,7 @@ class Stream:
         export, plain = self.export, self.export.is_for_scripts
         header = self.source.make_header(export.columns, export.zone, for_scripts=plain)
         return stream_text(
-            export.format, header, read_batches(export, self.source), export.zone, mark=not plain
+            export.format, header, _read_batches(export, self.source), export.zone, mark=not plain
         )
 
     def close(self) -> None:
@@ -168,14 +164,38 @@ def find_export(user: User, member: Member | None, pk: UUID) -> Export:
 def open_file(user: User, member: Member | None, export: Export) -> Any:
     if export.state != State.READY:
         raise Refused(export.error or "The file is not ready yet.")
-    require_same_rights(export, find_source(export.source)(user, member))
+    _require_same_rights(export, find_source(export.source)(user, member))
     try:
         return default_storage.open(export.path)
     except FileNotFoundError:
         raise Refused("The file is no longer in Towpath's storage. Export the list again.") from None
 
 
-def require_same_rights(export: Export, source: Source) -> None:
+def _require_same_rights(export: Export, source: Source) -> None:
     rights = source.list_rights()
     if rights != ["all"] and not set(export.rights) <= set(rights):
         raise Refused("Your role has changed since you asked for this export. Export the list again.")
+
+
+def store_workbook(export: Export) -> None:
+    """Write the Excel file of a claimed export, and put it in the file storage."""
+    source = _open_source(export)
+    header = source.make_header(export.columns, export.zone, for_scripts=export.is_for_scripts)
+    with TemporaryDirectory(prefix="towpath-export-") as folder:
+        path = Path(folder, "export.xlsx")
+        write_workbook(path, header, _read_batches(export, source), export.zone)
+        with path.open("rb") as content, storing(export.path, File(content)), transaction.atomic():
+            if Export.objects.select_for_update().filter(pk=export.pk).values_list("pk"):
+                keep(export.path)
+
+
+def _open_source(export: Export) -> Source:
+    owner = export.owner
+    member = find_member(owner, export.tenant) if export.tenant else None
+    if not (member or (owner.is_superuser and owner.is_active)):
+        raise Refused("The user who asked for the export may no longer see the list.")
+    source: Source = find_source(export.source)(owner, member)
+    _require_same_rights(export, source)
+    export.rights = source.list_rights()  # Rights gained meanwhile can show in the file.
+    Export.objects.filter(pk=export.pk).update(rights=export.rights)
+    return source

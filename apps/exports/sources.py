@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from datetime import UTC, tzinfo
 from typing import Any
 
-from django.contrib import admin
 from django.contrib.auth.models import User
 from django.db.models import Func, QuerySet
 from django.http import QueryDict
+from django.utils.module_loading import autodiscover_modules
 
 from apps.permissions.actions import READING
 from apps.permissions.models import Member
@@ -92,5 +92,5 @@ class Source:
 
 
 def find_source(name: str) -> type[Source]:
-    admin.autodiscover()  # Each app's admin.py imports the lists that it offers.
+    autodiscover_modules("web.exports")
     return _sources[name]

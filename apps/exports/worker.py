@@ -1,21 +1,13 @@
 """Writing Excel files, on the export worker. As with nodes, the database says what there is to do."""
 
 import logging
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from django.core.files import File
-from django.db import transaction
 from django.db.models import Q
 from django.db.models.functions import Now
 
 from apps.core.errors import Refused
-from apps.exports.models import Export, State
-from apps.exports.services import KEPT, make_lease, read_batches, require_same_rights
-from apps.exports.sources import Source, find_source
-from apps.permissions.members import find_member
-from apps.storage.services import discard, keep, storing
-from apps.ui.writers import write_workbook
+from apps.exports.models import KEPT, Export, State, make_lease
+from apps.storage.services import discard
 
 MAX_ATTEMPTS = 3
 
@@ -49,9 +41,12 @@ def _claim() -> Export | None:
 
 
 def _finish(export: Export) -> None:
+    # Every worker and the scheduler import this module. Only writing an export needs apps.ui.
+    from apps.exports.services import store_workbook
+
     error = ""
     try:
-        _write(export)
+        store_workbook(export)
     except Refused as refusal:
         error = str(refusal)
     except Exception:
@@ -63,26 +58,3 @@ def _finish(export: Export) -> None:
         state=state, error=error, written=export.written, packed_ids=b"", held_until=Now() + KEPT
     ):
         discard([export.path])
-
-
-def _write(export: Export) -> None:
-    source = _open_source(export)
-    header = source.make_header(export.columns, export.zone, for_scripts=export.is_for_scripts)
-    with TemporaryDirectory(prefix="towpath-export-") as folder:
-        path = Path(folder, "export.xlsx")
-        write_workbook(path, header, read_batches(export, source), export.zone)
-        with path.open("rb") as content, storing(export.path, File(content)), transaction.atomic():
-            if Export.objects.select_for_update().filter(pk=export.pk).values_list("pk"):
-                keep(export.path)
-
-
-def _open_source(export: Export) -> Source:
-    owner = export.owner
-    member = find_member(owner, export.tenant) if export.tenant else None
-    if not (member or (owner.is_superuser and owner.is_active)):
-        raise Refused("The user who asked for the export may no longer see the list.")
-    source: Source = find_source(export.source)(owner, member)
-    require_same_rights(export, source)
-    export.rights = source.list_rights()  # Rights gained meanwhile can show in the file.
-    Export.objects.filter(pk=export.pk).update(rights=export.rights)
-    return source

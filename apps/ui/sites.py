@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from functools import cache, wraps
 from typing import Any
 
+from django.apps import apps
 from django.contrib.auth.views import redirect_to_login
 from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.urls import URLPattern, URLResolver, get_script_prefix, include, path, reverse
+from django.utils.module_loading import autodiscover_modules
 from django.views.decorators.cache import never_cache
 from unfold.sites import UnfoldAdminSite
 
@@ -68,13 +70,14 @@ class Site(UnfoldAdminSite):  # type: ignore[misc]
         return guarded if cacheable else never_cache(guarded)
 
     def get_urls(self) -> list[URLPattern | URLResolver]:
+        autodiscover_modules("admin")  # Not at start-up, so that workers and commands load no pages.
         # The stock list also holds a sign-in form, a search whose cache ignores the tenant, and
         # look-ups of any object by its id. None of them is wanted.
         urls: list[URLPattern | URLResolver] = [
             *self._pages,
             path("jsi18n/", self.admin_view(self.i18n_javascript, cacheable=True), name="jsi18n"),
         ]
-        for model_admin in self._registry.values():
+        for model_admin in map(self.get_model_admin, filter(self.is_registered, apps.get_models())):
             urls.append(path(f"{model_admin.route}/", include(model_admin.urls)))
         return urls
 
@@ -110,7 +113,7 @@ def _tenant_urlconf() -> Any:
 
 
 def tenant_url(slug: str, name: str = "index", *args: object) -> str:
-    """Return the address of a tenant's page from anywhere: the console, another tenant or a task."""
+    """Return the address of a tenant's page from the console or from any tenant's site."""
     prefix = get_script_prefix()
     page = reverse(f"tenant:{name}", args=args, urlconf=_tenant_urlconf())
     return f"{prefix}t/{slug}/{page.removeprefix(prefix)}"

@@ -24,8 +24,8 @@ from apps.permissions.actions import Action
 from apps.permissions.invitations import invite
 from apps.permissions.roles import save_role
 from apps.permissions.tokens import create_token
-from apps.portal.middleware.tenant import get_urlconf
 from apps.portal.web.layouts import add_page
+from apps.portal.web.middleware.tenant import get_urlconf
 from apps.runs.web.exports import RunSource
 from apps.ui import webparts
 from apps.workflows.agents import save_agent

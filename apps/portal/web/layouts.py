@@ -5,6 +5,7 @@ from itertools import count
 
 from django.db import transaction
 from django.http import Http404
+from django.utils.module_loading import autodiscover_modules
 from django.utils.text import slugify
 
 from apps.core.errors import Invalid, Refused
@@ -17,6 +18,8 @@ from apps.ui import webparts
 
 MAX_PAGES = 30
 CHANGES = ("add", "up", "down", "remove")
+
+autodiscover_modules("web.parts")  # fills webparts.registry
 
 
 def list_pages(member: Member) -> list[Layout]:

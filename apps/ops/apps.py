@@ -7,21 +7,21 @@ from django.db.backends.signals import connection_created
 from apps.core.temp_folders import claim_scratch_folder
 
 
-class ProjectConfig(AppConfig):
-    name = "config"
+class OpsConfig(AppConfig):
+    name = "apps.ops"
 
     def ready(self) -> None:
         # Not in config/__init__.py, as is usual, because `towpath --help` should not wait for Celery.
         import_module("config.celery")
-        # A pool process that is killed is replaced at once, and the new one clears up after it.
+        # A pool process that is killed is replaced at once, and the new one removes its temporary files.
         import_module("celery.signals").worker_process_init.connect(claim_scratch_folder)
         connection_created.connect(adapt_to_pooler)
 
 
 def adapt_to_pooler(connection: Any, **details: Any) -> None:
-    """A server-side cursor stays on one server connection, and a pooler may give the next fetch another.
+    """Turn off server-side cursors behind a pooler, which may send each fetch to another connection.
 
-    A pooler shows by the process id that it makes up at the login.
+    A pooler is detected by the made-up process id that it reports at login.
     """
     if connection.vendor == "postgresql":
         driver = connection.connection
