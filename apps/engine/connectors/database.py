@@ -19,6 +19,7 @@ import pyarrow as pa
 from apps.engine.columns import Column
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.reader import CursorReader, Reader
+from apps.engine.connectors.sql.dialect import SqlDialect
 from apps.engine.connectors.sql.statements import Statement, split
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import StepError
@@ -148,6 +149,7 @@ class SqlSource(Connector):
 
     source_key = "table"
     system: str  # a short name, such as "postgresql", that starts the keys of its table locks
+    dialect = SqlDialect()
     capability = "be queried"  # completes the error "Connection X cannot ..."
     _server = ""
 
@@ -230,7 +232,7 @@ class SqlSource(Connector):
         )
 
     def split_statements(self, sql: str) -> list[Statement]:
-        return split(sql, self.system)
+        return split(sql, self.dialect)
 
     def parse_query(self, query: str) -> Statement:
         statements = self.split_statements(query)

@@ -236,7 +236,11 @@ def test_a_view_that_cannot_be_read_with_final_is_refused(steps, house, sqlite, 
     house.run("SYSTEM STOP MERGES `my r`")
     for version in 1, 2:
         house.run(f"INSERT INTO `my r` VALUES (1, {version})")
+    house.run("CREATE VIEW one AS SELECT * FROM `my r` WHERE id = {id:Int32}")
     stale = {
+        "among": "SELECT id, 2 AS n FROM plain WHERE (id, 2) IN `my r`",
+        "called": "SELECT * FROM one(id = 1)",
+        "unparsed": "SELECT id, 2 AS n FROM plain WHERE in((id, 2), `my r`)",
         "shown": "SELECT * FROM `my r`",
         "nested": "SELECT * FROM shown FINAL",
         "summed": "SELECT id, (SELECT sum(n) FROM `my r`) AS n FROM plain",
@@ -246,6 +250,8 @@ def test_a_view_that_cannot_be_read_with_final_is_refused(steps, house, sqlite, 
     exact = {
         "folded": "SELECT * FROM `my r` AS r FINAL",
         "above": "WITH kept AS (SELECT * FROM folded) SELECT * FROM kept",
+        "quoting": "SELECT * FROM `my r` FINAL WHERE 'merge(' != ''",
+        "dotted": "SELECT id, n FROM (SELECT id, list AS `a.b` FROM plain) AS p ARRAY JOIN p.a.b AS n",
         "listed": "SELECT id, n FROM plain AS p ARRAY JOIN p.list AS n",
     }
     for name, query in (stale | exact).items():

@@ -7,6 +7,7 @@ import pytest
 from apps.engine import ledger
 from apps.engine.columns import Column
 from apps.engine.connectors import check_connection, connect_database
+from apps.engine.connectors.mysql.dialect import MYSQL
 from apps.engine.connectors.sql.statements import split
 from apps.engine.definition.copy import CopySpec
 from apps.engine.endpoints import Access
@@ -89,7 +90,7 @@ def test_sql_is_bound_counted_and_one_transaction(steps, maria):
 
 def test_a_procedure_that_commits_is_not_taken_for_rolled_back(steps, maria):
     body = "BEGIN IF true THEN BEGIN SELECT 1; END; END IF; COMMIT; END"
-    assert len(split(f"CREATE PROCEDURE p() {body}; SELECT 1", "mysql")) == 2
+    assert len(split(f"CREATE PROCEDURE p() {body}; SELECT 1", MYSQL)) == 2
     steps.sql(maria, f"CREATE PROCEDURE p() {body}", transaction=False)
 
     with pytest.raises(StepError, match="committed the step's transaction"):

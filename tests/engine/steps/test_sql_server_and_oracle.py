@@ -175,3 +175,8 @@ def test_a_read_names_the_tables_that_have_a_filter_policy(steps, serve, system)
     assert find_filtered(table="s") == find_filtered(table="shown") == ["dbo.s"]
     query = "SELECT id FROM shown WHERE id IN (SELECT id FROM listed UNION SELECT id FROM free)"
     assert find_filtered(query=query) == ["dbo.listed", "dbo.s"]
+    # sqlglot gives up on so many joins without ON.
+    assert find_filtered(query=query + f" AND EXISTS (SELECT 1 FROM free{' JOIN free' * 20})") == [
+        "dbo.listed",
+        "dbo.s",
+    ]

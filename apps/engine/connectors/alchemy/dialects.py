@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
@@ -16,9 +15,12 @@ from apps.engine.connectors.alchemy.policies import PolicyCheck, PostgreSQLPolic
 from apps.engine.connectors.alchemy.query import Query
 from apps.engine.connectors.database import TableName
 from apps.engine.connectors.mysql import timeouts
+from apps.engine.connectors.mysql.dialect import MYSQL, NO_LIMIT, keep_order
+from apps.engine.connectors.postgresql.dialect import POSTGRESQL
 from apps.engine.connectors.postgresql.session import SETTINGS
+from apps.engine.connectors.sql.dialect import SqlDialect
 from apps.engine.connectors.sql.pushdown import Bound
-from apps.engine.connectors.sql.sql_lineage import list_names
+from apps.engine.connectors.sql.sql_lineage import list_possible_tables
 from apps.engine.errors import StepError
 
 ROW_VERSION = "rowversion"
@@ -53,15 +55,6 @@ def refuse_inexact(names: Sequence[str], cause: str) -> StepError:
     return StepError("inexact_column", f"{message} Convert them to text in the query, or read a view.")
 
 
-def list_named(sql: str) -> set[TableName]:
-    """What the SQL names as tables, in upper case. A name with its database is left out."""
-    names = set()
-    for name in list_names(sql, "standard"):
-        with suppress(StepError):
-            names.add(TableName.parse(name.upper()))
-    return names
-
-
 def keep_named(tables: Iterable[Sequence[str]], names: set[TableName]) -> list[TableName]:
     """Those of the schemas and tables that are among the names. One with no schema may be in any."""
     return [
@@ -72,7 +65,7 @@ def keep_named(tables: Iterable[Sequence[str]], names: set[TableName]) -> list[T
 
 
 class Dialect:
-    lexer = "standard"  # by whose rules its SQL quotes and comments
+    lexer = SqlDialect()
     has_regexp = False
     policy_check = PolicyCheck
 
@@ -85,6 +78,11 @@ class Dialect:
     def spell_query(self, query: Query) -> str:
         """Its text, as `list_filtered` needs it."""
         return query.text
+
+    def list_named(self, connection: sa.Connection, sql: str) -> set[TableName]:
+        """Return the tables of this database that the SQL may read, in upper case."""
+        names = list_possible_tables(sql, self.lexer, connection.engine.url.database or "")
+        return {TableName(one.schema.upper(), one.name.upper()) for one in names}
 
     def list_filtered(self, connection: sa.Connection, sql: str) -> list[TableName]:
         """The tables that the SQL reads, and that the catalog shows a policy for."""
@@ -163,7 +161,7 @@ class Standard(Dialect):
 
 
 class PostgreSQL(Standard):
-    lexer = "postgresql"
+    lexer = POSTGRESQL
     policy_check = PostgreSQLPolicyCheck
     INTERVAL = 1186
     WANTED = ", ".join(map(str, {**SETTINGS, "transaction_timeout": "0"}.items()))
@@ -192,13 +190,13 @@ def _spell_single(value: float | None) -> str | None:
 
 
 class MySQL(Standard):
-    lexer = "mysql"
+    lexer = MYSQL
     FLOAT = 4
     # The server prints only six digits of a FLOAT.
     SINGLE = Conversion(declare(Kind.FLOAT), lambda value: value + sa.literal_column("0e0"), _spell_single)
 
     def begin(self, connection: sa.Connection) -> None:
-        connection.exec_driver_sql(f"SET SESSION sql_select_limit = {2**64 - 1}")
+        connection.exec_driver_sql(f"SET SESSION sql_select_limit = {NO_LIMIT}")
         found = connection.exec_driver_sql(timeouts.spell_listing()).scalars().all()
         connection.exec_driver_sql(timeouts.spell_lifting(found))
         super().begin(connection)
@@ -210,12 +208,13 @@ class MySQL(Standard):
         return self.SINGLE if field[1] == self.FLOAT else None
 
     def keep_order(self, query: Query) -> str:
-        return f" LIMIT {2**64 - 1}" if {"LIMIT", "FETCH", "OFFSET"}.isdisjoint(query.words) else ""
+        return keep_order(query.words)
 
 
 class Oracle(Standard):
     """The driver cuts a time to microseconds, and gives a zoned one as its local time with no zone."""
 
+    lexer = SqlDialect(sqlglot="oracle")
     # The sign makes a year before 1 a rejected row.
     FORMAT = sa.literal_column("'SYYYY-MM-DD HH24:MI:SS.FF9'", sa.String)
     LIST_SECURED = "SELECT object_owner, object_name FROM all_policies WHERE enable = 'YES' AND sel = 'YES'"
@@ -227,7 +226,7 @@ class Oracle(Standard):
     def list_filtered(self, connection: sa.Connection, sql: str) -> list[TableName]:
         if not (secured := connection.exec_driver_sql(self.LIST_SECURED).all()):
             return []
-        names, waiting = set[TableName](), list_named(sql)
+        names, waiting = set[TableName](), self.list_named(connection, sql)
         while waiting:
             names.add(one := waiting.pop())
             asked = {"name": one.name, "holder": one.schema or None}

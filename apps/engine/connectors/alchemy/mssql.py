@@ -15,11 +15,11 @@ from apps.engine.connectors.alchemy.dialects import (
     Dialect,
     declare,
     keep_named,
-    list_named,
     spell_as_python,
 )
 from apps.engine.connectors.alchemy.query import Query
 from apps.engine.connectors.database import TableName
+from apps.engine.connectors.sql.dialect import SqlDialect
 
 FINE = {"datetime2": Kind.TIMESTAMP, "datetimeoffset": Kind.TIMESTAMPTZ, "time": Kind.TIME}
 TEXT = sa.String(40)
@@ -79,6 +79,8 @@ def _spell_literal(value: Any) -> str:
 class SQLServer(Dialect):
     """Compared with a `datetime` column, a date in plain text is year-day-month in many logins' languages."""
 
+    lexer = SqlDialect(sqlglot="tsql")
+
     def parse_query(self, sql: str, parameters: Mapping[str, Any]) -> Query:
         dates = {name: value for name, value in parameters.items() if isinstance(value, date)}
         return super().parse_query(Query.parse(sql, self.lexer, dates).spell_with(_spell_literal), parameters)
@@ -91,7 +93,7 @@ class SQLServer(Dialect):
             return []
         found = connection.execute(sa.text(LIST_UNDERLYING), {"sql": sql})
         underlying = {TableName(schema.upper(), name.upper()) for schema, name in found}
-        return keep_named(secured, list_named(sql) | underlying)
+        return keep_named(secured, self.list_named(connection, sql) | underlying)
 
     def spell_query(self, query: Query) -> str:
         return query.spell_with(_spell_literal)

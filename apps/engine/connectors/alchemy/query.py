@@ -8,6 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.ext.compiler import compiles
 
+from apps.engine.connectors.sql.dialect import SqlDialect
 from apps.engine.connectors.sql.statements import bind, scan, split
 from apps.engine.errors import StepError
 
@@ -36,12 +37,12 @@ def _compile(joined: Joined, compiler: Any, **options: Any) -> str:
 @dataclass(frozen=True)
 class Query:
     text: str
-    lexer: str
+    lexer: SqlDialect
     words: Sequence[str]  # in upper case, without those inside brackets
     parameters: Mapping[str, Any]
 
     @classmethod
-    def parse(cls, sql: str, lexer: str, parameters: Mapping[str, Any]) -> "Query":
+    def parse(cls, sql: str, lexer: SqlDialect, parameters: Mapping[str, Any]) -> "Query":
         statements = split(sql, lexer)
         words = {token[0].upper() for token in scan(sql, lexer) if token.lastgroup == "word"}
         if len(statements) != 1 or not statements[0].only_reads or words & WRITING:

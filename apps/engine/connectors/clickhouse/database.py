@@ -13,9 +13,9 @@ from apps.engine.columns import Column
 from apps.engine.connectors.clickhouse import staging, types
 from apps.engine.connectors.clickhouse.ledger import StageLedger
 from apps.engine.connectors.clickhouse.reader import ClickReader
-from apps.engine.connectors.clickhouse.session import Session
+from apps.engine.connectors.clickhouse.session import CLICKHOUSE, Session
 from apps.engine.connectors.clickhouse.staging import Stage, spell
-from apps.engine.connectors.clickhouse.views import find_unfolded, takes_final
+from apps.engine.connectors.clickhouse.views import find_unmerged, takes_final
 from apps.engine.connectors.database import ALL_ROWS, Condition, Database, TableInfo, TableName
 from apps.engine.connectors.reader import CursorReader
 from apps.engine.connectors.sql.statements import Statement
@@ -36,6 +36,7 @@ FILTERED = re.compile(r"Row.level (security )?filter", re.IGNORECASE)
 
 class ClickHouse(Database):
     system = "clickhouse"
+    dialect = CLICKHOUSE
     temporary_schema = ""
 
     def __init__(self, endpoint: Endpoint, monitor: Monitor) -> None:
@@ -83,7 +84,7 @@ class ClickHouse(Database):
         return self._open_reader(relation, {}, table.columns, final=final)
 
     def _check_view(self, name: TableName) -> None:
-        if behind := next(find_unfolded(self.session, name), None):
+        if behind := next(find_unmerged(self.session, name), None):
             raise StepError(
                 "unsafe_profile",
                 f"The view {name} reads {behind} without FINAL, so it may show old versions of rows, and the "

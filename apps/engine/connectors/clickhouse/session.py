@@ -18,12 +18,21 @@ from apps.engine.connectors.base import BATCH_BYTES
 from apps.engine.connectors.busy import refuse_busy, retry_while_busy
 from apps.engine.connectors.clickhouse.connect import Pool, Unreachable, make_pool, open_client
 from apps.engine.connectors.clickhouse.profile import FOR_OWN, FOR_READS, FOR_SCRIPTS, LIST_SETTINGS, Profile
+from apps.engine.connectors.sql.dialect import SqlDialect
 from apps.engine.connectors.sql.statements import bind
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.monitor import Monitor
 
 T = TypeVar("T")
+CLICKHOUSE = SqlDialect(
+    tokens=r"""
+        (?P<comment> (?:--|\#[ !]|//)[^\n]* ) | (?P<nesting> /\* )
+        | (?P<special> (?P<edge>['"`])(?:(?!(?P=edge))[^\\]|\\.)*+(?:(?P=edge)|\\?\Z) )
+    """,
+    reads_iso_dates=True,
+    sqlglot="clickhouse",
+)
 FAILURES = (ClickHouseError, Unreachable, urllib3.exceptions.HTTPError, OSError, pa.ArrowInvalid)
 PARAMETER_TYPES = {bool: "Bool", int: "Int64", float: "Float64", date: "Date32"}
 # The server's words for these name only what the statement named. Others may quote a row.
@@ -189,4 +198,4 @@ def _bind(sql: str, parameters: Mapping[str, Any]) -> tuple[str, dict[str, Any] 
         used[place] = value
         return f"{{{place}:{kind}}}"
 
-    return bind(sql, "clickhouse", parameters, spell), used or None
+    return bind(sql, CLICKHOUSE, parameters, spell), used or None

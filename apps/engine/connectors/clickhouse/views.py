@@ -3,24 +3,27 @@
 import re
 from collections.abc import Iterator
 
-from apps.engine.connectors.clickhouse.session import Session
+from apps.engine.connectors.clickhouse.session import CLICKHOUSE, Session
+from apps.engine.connectors.clickhouse.staging import spell
 from apps.engine.connectors.database import TableName
-from apps.engine.connectors.sql.sql_lineage import list_names
+from apps.engine.connectors.sql.sql_lineage import list_possible_tables
 from apps.engine.errors import StepError
 
 FIND_VIEW = (
     "SELECT as_select FROM system.tables WHERE database = :schema AND name = :name AND engine = 'View'"
 )
-# The server keeps a view's query in one spelling, with each table's database.
-_NAME = r"(?:\w+|`[^`]*`)"
+# The server stores a view's query in one format, with each table's database.
+_NAME = r"(?:\w+|`(?:[^`\\]|\\.)*`)"
+_STRING = re.compile(rf"({_NAME})|'(?:[^'\\]|\\.)*'")
+_IN_TABLE = re.compile(rf"\bIN \(({_NAME}\.{_NAME})\)")
 _WITH_FINAL = re.compile(rf"{_NAME}\.{_NAME}(?: AS {_NAME})? FINAL\b")
-_OTHER_TABLES = re.compile(r"\b(?:merge|remote|remoteSecure|cluster|clusterAllReplicas)\(")
+_OTHER_TABLES = re.compile(r"\b(?:merge|remote|remoteSecure|cluster|clusterAllReplicas|loop)\(")
 
 
 def takes_final(session: Session, name: TableName) -> bool:
     """Only the server knows what stands behind a materialized view or a Distributed table."""
     try:
-        session.query(f"SELECT 1 FROM {name.sql} FINAL LIMIT 1")
+        session.query(f"SELECT 1 FROM {spell(name.schema, name.name)} FINAL LIMIT 1")
     except StepError as error:
         if error.code != "illegal_final":
             raise
@@ -28,26 +31,27 @@ def takes_final(session: Session, name: TableName) -> bool:
     return True
 
 
-def find_unfolded(session: Session, view: TableName) -> Iterator[str]:
-    """The tables behind a view that may hold old versions of rows. Nothing for any other table."""
-    for (sql,) in session.query(FIND_VIEW, schema=view.schema, name=view.name):
+def find_unmerged(session: Session, view: TableName, above: tuple[TableName, ...] = ()) -> Iterator[str]:
+    """Yield the tables behind a view that may hold old versions of rows. Yield nothing for a table."""
+    for (stored,) in () if view in above else session.query(FIND_VIEW, schema=view.schema, name=view.name):
+        sql = _IN_TABLE.sub(r"IN (SELECT * FROM \1)", _STRING.sub(lambda found: found[1] or "''", stored))
         if function := _OTHER_TABLES.search(sql):
             yield f"the tables of {function[0]})"
-        plain = list_names(_WITH_FINAL.sub("folded", sql), "clickhouse")
-        for text in list_names(sql, "clickhouse"):
-            if not (name := TableName.parse(text)).schema:
-                continue
-            if session.query(FIND_VIEW, schema=name.schema, name=name.name):
-                yield from find_unfolded(session, name)
-            elif text in plain and _may_fold(session, name):
+        without_final = list_possible_tables(_WITH_FINAL.sub("merged", sql), CLICKHOUSE)
+        for name in list_possible_tables(sql, CLICKHOUSE):
+            # A view with parameters is stored without its database.
+            inner = TableName(name.schema or view.schema, name.name)
+            if session.query(FIND_VIEW, schema=inner.schema, name=inner.name):
+                yield from find_unmerged(session, inner, (*above, view))
+            elif name.schema and name in without_final and _may_merge(session, name):
                 yield str(name)
 
 
-def _may_fold(session: Session, name: TableName) -> bool:
+def _may_merge(session: Session, name: TableName) -> bool:
     try:
         return takes_final(session, name)
     except StepError as error:
-        # ARRAY JOIN names a column where a table would stand. A view may read with its definer's rights.
+        # The name may be a column's. A view may read a forbidden table with its definer's rights.
         if error.code not in ("unknown_database", "unknown_table", "access_denied"):
             raise
         return error.code == "access_denied"

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from apps.engine.connectors.duckdb import alter_column, catalog, sandbox, types
 from apps.engine.connectors.duckdb.constraints import list_probes
 from apps.engine.connectors.duckdb.errors import translate
 from apps.engine.connectors.duckdb.reader import DuckReader
+from apps.engine.connectors.postgresql.dialect import POSTGRESQL
 from apps.engine.connectors.reader import CursorReader
 from apps.engine.connectors.sql.embedded import EmbeddedDatabase
 from apps.engine.connectors.sql.statements import Statement, bind
@@ -39,6 +41,7 @@ ALLOWED = CHANGES | {"SELECT", "CREATE", "DROP", "ALTER", "TRANSACTION", "ANALYZ
 
 class DuckDB(EmbeddedDatabase):
     system = "duckdb"
+    dialect = replace(POSTGRESQL, sqlglot="duckdb")
     _connection: duckdb.DuckDBPyConnection | None = None
     _opening: sandbox.Opening
     _in_transaction = False
@@ -102,7 +105,7 @@ class DuckDB(EmbeddedDatabase):
     def _bind(self, sql: str, parameters: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
         places: dict[str, str] = {}
         sql = bind(
-            sql, self.system, parameters, lambda name: "$" + places.setdefault(name, f"p{len(places)}")
+            sql, self.dialect, parameters, lambda name: "$" + places.setdefault(name, f"p{len(places)}")
         )
         return sql, {place: _adapt(parameters[name]) for name, place in places.items()}
 

@@ -22,6 +22,7 @@ from apps.engine.connectors.database import (
 )
 from apps.engine.connectors.mysql import alter_column, catalog, literals, scripts, types
 from apps.engine.connectors.mysql.connect import STRICT
+from apps.engine.connectors.mysql.dialect import MYSQL, keep_order
 from apps.engine.connectors.mysql.errors import translate
 from apps.engine.connectors.mysql.ledger import MySQLLedger, take_back
 from apps.engine.connectors.mysql.reader import RowReader
@@ -37,12 +38,12 @@ from apps.engine.monitor import Monitor
 from apps.engine.values.rules import Problem
 
 STATEMENT_BYTES = 1024 * 1024
-NO_LIMIT = 2**64 - 1
 TOO_LARGE = "The row is larger than the server's max_allowed_packet."
 
 
 class MySQL(Database):
     system = "mysql"
+    dialect = MYSQL
 
     def __init__(self, endpoint: Endpoint, monitor: Monitor) -> None:
         super().__init__(endpoint, monitor)
@@ -148,10 +149,7 @@ class MySQL(Database):
 
     def parse_query(self, query: str) -> Statement:
         statement = super().parse_query(query)
-        if "ORDER" in statement.words and {"LIMIT", "FETCH", "OFFSET"}.isdisjoint(statement.words):
-            # Without a limit, MariaDB ignores the order of a query inside another.
-            return replace(statement, text=f"{statement.text} LIMIT {NO_LIMIT}")
-        return statement
+        return replace(statement, text=statement.text + keep_order(statement.words))
 
     def read_sample(self, source: SourceSpec, rows: int) -> Reader:
         table = self.find_source_table(source)

@@ -18,6 +18,7 @@ from apps.engine.connectors.busy import retry_while_busy
 from apps.engine.connectors.database import RowRefused
 from apps.engine.connectors.mysql import timeouts
 from apps.engine.connectors.mysql.connect import STRICT_FOR_SCRIPTS, connect
+from apps.engine.connectors.mysql.dialect import MYSQL
 from apps.engine.connectors.mysql.errors import ROW_FAULTS, explain, translate
 from apps.engine.connectors.sql.statements import bind
 from apps.engine.endpoints import Endpoint
@@ -122,7 +123,7 @@ class Session:
         return _STANDARD.sub(respell, sql)
 
     def from_tenant(self, sql: str, parameters: Mapping[str, Any]) -> str:
-        return bind(sql, "mysql", parameters, lambda name: self.spell(parameters[name]))
+        return bind(sql, MYSQL, parameters, lambda name: self.spell(parameters[name]))
 
     def query(self, sql: str, **parameters: Any) -> list[Any]:
         return list(self.send(self.from_standard(sql, parameters).encode()).fetchall())

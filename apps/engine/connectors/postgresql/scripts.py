@@ -64,7 +64,7 @@ def fetch_first_row(
 
 def suit_dates(database: "PostgreSQL", sql: str, parameters: Mapping[str, Any]) -> Mapping[str, Any]:
     """Dates as text, if the server accepts the statement only so, as for a procedure that takes text."""
-    dated = {token[0][1:] for token, is_text in find_dates(sql, database.system, parameters) if not is_text}
+    dated = {token[0][1:] for token, is_text in find_dates(sql, database.dialect, parameters) if not is_text}
     if not dated or _is_accepted(database, sql, parameters):
         return parameters
     texts = {name: str(value) if name in dated else value for name, value in parameters.items()}

@@ -16,6 +16,7 @@ from psycopg.sql import Literal
 from apps.engine.connectors.busy import retry_while_busy
 from apps.engine.connectors.database import Database
 from apps.engine.connectors.postgresql.connect import Line, dial
+from apps.engine.connectors.postgresql.dialect import POSTGRESQL
 from apps.engine.connectors.postgresql.errors import translate
 from apps.engine.connectors.postgresql.pooler import Pin
 from apps.engine.connectors.sql.statements import Statement, bind
@@ -39,6 +40,7 @@ SETTINGS = {
 
 class Session(Database):
     system = "postgresql"
+    dialect = POSTGRESQL
     _connection: Line | None = None
     _pin: Pin | None = None
     _runs_script = False
@@ -102,7 +104,7 @@ class Session(Database):
             values.append(_adapt(parameters[name]))
             return f"${len(values)}"
 
-        return bind(sql, self.system, parameters, spell).encode(), values
+        return bind(sql, self.dialect, parameters, spell).encode(), values
 
     def quote_parameters(self, sql: str, parameters: Mapping[str, Any]) -> str:
         """For COPY, which takes no parameters."""
@@ -111,7 +113,7 @@ class Session(Database):
             def spell(name: str) -> str:
                 return f"({Literal(_adapt(parameters[name])).as_string(connection)})"
 
-            return bind(sql, self.system, parameters, spell)
+            return bind(sql, self.dialect, parameters, spell)
 
     def query(self, sql: str, **parameters: Any) -> list[Any]:
         with self.calling() as connection:

@@ -140,7 +140,7 @@ class TargetScratch(Scratch):
 
     def insert_into_target(self, sql: str) -> int:
         database, table = self.database, self.table
-        rows = sql[next(token.start() for token in scan(sql, database.system) if token[0] == "SELECT") :]
+        rows = sql[next(token.start() for token in scan(sql, database.dialect) if token[0] == "SELECT") :]
         offered = database.query(f"SELECT count(*) FROM ({rows}) offered")[0][0] if table.may_route else 0
         added = table.count_added(lambda: self._insert(sql), lambda: offered)
         if table.is_view and self.key and database.query(f"{rows} LIMIT 1"):

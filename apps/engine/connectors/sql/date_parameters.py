@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
 from typing import Any
 
+from apps.engine.connectors.sql.dialect import SqlDialect
 from apps.engine.errors import StepError
 
 JOINING = {"|", "LIKE", "ILIKE"}
@@ -19,12 +20,10 @@ TEXT_FUNCTIONS = {
     *("PARSEDATETIME", "PARSEDATETIMEBESTEFFORT"),
 }
 CHOOSING = {"COALESCE", "IFNULL", "NULLIF"}
-# These systems take the date for a number there, so that 31 January and a day make 20240132 or 2025.
-ADDING_DAYS = {"mysql": "{name} {sign} INTERVAL 1 DAY", "sqlite": "date({name}, '{sign}1 day')"}
 
 
 def place_dates(
-    tokens: Sequence[str], system: str, parameters: Mapping[str, Any]
+    tokens: Sequence[str], dialect: SqlDialect, parameters: Mapping[str, Any]
 ) -> Iterator[tuple[int, bool]]:
     """The place of each token that is a date or a timestamp, and whether it should be a literal."""
     # With room at both ends, for looking at a token's neighbours.
@@ -37,34 +36,34 @@ def place_dates(
             openers = openers[:-1] or [""]
         elif word.startswith(":") and isinstance(parameters.get(word[1:]), date):
             near = [words[place + step] for step in (-2, -1, 1, 2)]
-            _check_sum(word, near[2], near[3], system, parameters)
+            _check_sum(word, near[2], near[3], dialect, parameters)
             if near[1] == "+":
-                _check_sum(word, "+", near[0], system, parameters)
-            yield place, _is_literal(near, openers[-1], system, parameters)
+                _check_sum(word, "+", near[0], dialect, parameters)
+            yield place, _is_literal(near, openers[-1], dialect, parameters)
 
 
-def _check_sum(name: str, sign: str, amount: str, system: str, parameters: Mapping[str, Any]) -> None:
+def _check_sum(name: str, sign: str, amount: str, dialect: SqlDialect, parameters: Mapping[str, Any]) -> None:
     is_number = amount.lstrip("0").isdigit() or (
         amount[:1] == ":" and type(parameters.get(amount[1:])) is int
     )
-    if sign in ("+", "-") and is_number and system in ADDING_DAYS:
-        advice = ADDING_DAYS[system].format(name=name, sign=sign)
+    if sign in ("+", "-") and is_number and dialect.add_day:
+        advice = dialect.add_day.format(name=name, sign=sign)
         message = (
             f"In this database, {name} {sign} {amount} gives a number, not a date. Write it as in {advice}."
         )
         raise StepError("bad_sql", message)
 
 
-def _is_literal(near: Sequence[str], opener: str, system: str, parameters: Mapping[str, Any]) -> bool:
+def _is_literal(near: Sequence[str], opener: str, dialect: SqlDialect, parameters: Mapping[str, Any]) -> bool:
     earlier, before, after, later = near
     if {before, after} & {"+", "-"}:
         # SQL Server joins text with a plus.
         joined = [other for sign, other in ((before, earlier), (after, later)) if sign == "+"]
-        return system == "standard" and any(other == "N" or other.startswith("'") for other in joined)
+        return not dialect.reads_iso_dates and any(other == "N" or other.startswith("'") for other in joined)
     if {before, after} & JOINING or opener in TEXT_FUNCTIONS:
         return True
-    if system == "standard":
-        return False  # Oracle and SQL Server would read a literal by the login's language.
+    if not dialect.reads_iso_dates:
+        return False
     if opener in CHOOSING:
         # In coalesce(:since, :run_date), nothing else would give the result a type.
         return not (earlier.startswith(":") and not isinstance(parameters.get(earlier[1:]), str))

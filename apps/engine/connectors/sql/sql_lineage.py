@@ -1,50 +1,115 @@
-"""The tables that SQL reads, for a table's page. It is no parser: a guess counts only if the table exists."""
+"""Finds the tables that SQL reads, with sqlglot, which is imported only when there is SQL to parse."""
 
+import logging
+import re
 from contextlib import suppress
+from functools import cache
+from typing import Any
 
-from apps.engine.connectors.database import SqlSource
+from apps.engine.connectors.database import SqlSource, TableName
+from apps.engine.connectors.sql.dialect import SqlDialect
 from apps.engine.connectors.sql.statements import scan
 from apps.engine.errors import StepError
 from apps.engine.job import Table
 
 MAX_NAMES = 30  # Each costs a few queries.
-# After one of these, a comma no longer leads to a table.
-CLAUSES = {";", "SELECT", "WHERE", "GROUP", "ORDER", "WINDOW", "LIMIT", "SET", "RETURNING"}
+MAX_CHARACTERS = 50_000
+# sqlglot backtracks, so that 200 characters of nested calls can take hours. Ordinary SQL needs 2 or 3.
+MAX_MOVES_PER_TOKEN = 5
+_MAY_READ = re.compile(r"\b(?:FROM|JOIN|USING|TABLE)\b", re.IGNORECASE)
+
+
+@cache
+def load_parser(name: str = "") -> tuple[Any, Any]:
+    """Import sqlglot, and return one of its dialects and a parser class whose work is bounded."""
+    import sqlglot
+
+    # Its warnings quote the SQL.
+    logging.getLogger("sqlglot").addFilter(lambda record: False)
+    dialect = sqlglot.Dialect.get_or_raise(name)
+
+    class BoundedParser(dialect.parser_class):  # type: ignore[name-defined,misc]
+        moves_left = 0
+
+        def _advance(self, times: int = 1) -> None:
+            self.moves_left -= 1
+            if self.moves_left < 0:
+                raise TimeoutError
+            super()._advance(times)
+
+    return dialect, BoundedParser
 
 
 def find_read_tables(database: SqlSource, sql: str) -> list[Table]:
-    """It raises nothing of its own: running the SQL will say what is wrong."""
-    tables = []
+    """Return the existing tables that SQL reads. Bad SQL raises nothing here, since running it will."""
+    names, tables, room = [], [], MAX_CHARACTERS
     with suppress(StepError):
-        for name in list_names(sql, database.system)[:MAX_NAMES]:
-            with suppress(StepError):
-                if database.has_table(database.locate(name)):
-                    tables.append(database.identify(name))
+        for statement in database.split_statements(sql) if _MAY_READ.search(sql) else ():
+            if len(text := statement.text) > room or not _MAY_READ.search(text):
+                continue
+            room -= len(text)
+            found = parse_tables(text, database.dialect, database.endpoint.database)
+            if found is None:
+                # sqlglot does not know every statement that ends in a query, such as REPLACE INTO.
+                start = next((t.start() for t in scan(text, database.dialect) if t[0].upper() == "SELECT"), 0)
+                found = (
+                    parse_tables(text[start:], database.dialect, database.endpoint.database) if start else []
+                )
+            names += found or []
+    for name in list(dict.fromkeys(names))[:MAX_NAMES]:
+        with suppress(StepError):
+            if database.has_table(database.locate(name.spelling)):
+                tables.append(database.identify(name.spelling))
     return tables
 
 
-def list_names(sql: str, system: str) -> list[str]:
-    """What stands where a table would: after FROM, JOIN or USING, and after the commas between those."""
-    names: list[str] = []
-    in_list = [False]  # for each bracket that is open
-    previous, is_expected, is_in_name = "", False, False
-    for token in scan(sql, system):
-        text, word = token[0], token[0].upper()
-        is_part = word not in CLAUSES and (token.lastgroup == "word" or text[0] in '"`[')
-        part = f'"{text[1:-1]}"' if text[0] in "`[" else text
-        if is_in_name and (text == "." or (is_part and previous == ".")):
-            names[-1] += part
-        elif is_expected and word in ("ONLY", "("):
-            in_list += [True] * (word == "(")
+def list_possible_tables(sql: str, dialect: SqlDialect, database: str = "") -> list[TableName]:
+    """Return the tables that a query reads or, for a safety check that must miss none, every name in it."""
+    if (names := parse_tables(sql, dialect, database)) is not None:
+        return names
+    parts = ["", "", *(token[0][1:-1] if token[0][0] in '"`[' else token[0] for token in scan(sql, dialect))]
+    return [
+        TableName(schema.strip(".") if dot == "." else "", name)
+        for schema, dot, name in dict.fromkeys(zip(parts, parts[1:], parts[2:], strict=False))
+    ]
+
+
+def parse_tables(sql: str, dialect: SqlDialect, database: str = "") -> list[TableName] | None:
+    """Return the tables of this database that one statement reads, or None if it cannot be parsed."""
+    from sqlglot import exp
+
+    if len(sql) > MAX_CHARACTERS:
+        return None
+    rules, parser_class = load_parser(dialect.sqlglot)
+    try:
+        tokens, parser = rules.tokenize(sql), parser_class(dialect=rules)
+        parser.moves_left = MAX_MOVES_PER_TOKEN * len(tokens)
+        [tree] = parser.parse(tokens, sql)
+    except Exception:  # Unusual SQL also makes sqlglot raise RecursionError, ValueError and others.
+        return None
+    if tree is None or isinstance(tree, exp.Command):
+        return None
+    names = (
+        # A table function, or a view with parameters, has its name one level down.
+        TableName(table.db, table.name or table.this.name)
+        for table in tree.find_all(exp.Table, bfs=False)
+        if isinstance(table.parent, exp.From | exp.Join | exp.Subquery | exp.Final)
+        or table.arg_key == "using"
+        if table.this and table.catalog.lower() in ("", database.lower()) and not _is_cte(table)
+    )
+    return [name for name in dict.fromkeys(names) if name.name]
+
+
+def _is_cte(table: Any) -> bool:
+    """Return whether the name refers to a CTE. Unless it is recursive, a CTE sees only earlier ones."""
+    node = table
+    while not table.db and (parent := node.parent):
+        if parent.key == "with":
+            visible = parent.expressions[: None if parent.recursive else node.index]
         else:
-            is_in_name = is_expected and is_part
-            names += [part] * is_in_name
-            if word == "(":
-                in_list.append(False)
-            elif word == ")":
-                in_list = in_list[:-1] or [False]
-            opens = word in ("FROM", "JOIN", "USING") and previous not in ("DELETE", "DISTINCT")
-            in_list[-1] = opens or (in_list[-1] and word not in CLAUSES)
-            is_expected = opens or (word == "," and in_list[-1])
-        previous = word
-    return list(dict.fromkeys(names))
+            clause = parent.args.get("with_")
+            visible = clause.expressions if clause and clause is not node else []
+        if any(cte.alias.lower() == table.name.lower() for cte in visible):
+            return True
+        node = parent
+    return False

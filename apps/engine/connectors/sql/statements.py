@@ -7,6 +7,7 @@ from datetime import date
 from typing import Any
 
 from apps.engine.connectors.sql.date_parameters import place_dates
+from apps.engine.connectors.sql.dialect import SqlDialect
 from apps.engine.errors import StepError
 
 _COMMON = r"""
@@ -14,27 +15,6 @@ _COMMON = r"""
     | (?P<word> [\w\x80-\U0010ffff][\w$\x80-\U0010ffff]* )
     | (?P<parameter> (?<![\w\])]):[^\W\d]\w* )
     | (?P<mark> :: | \S )
-"""
-_TOKENS = {
-    "postgresql": r"""
-        (?P<comment> --[^\r\n]* ) | (?P<nesting> /\* )
-        | (?P<special> [eE]'(?:[^'\\]|\\.|'')*+(?:'|\\?\Z) | (?P<tag>\$(?:[^\W\d]\w*)?\$).*?(?:(?P=tag)|\Z) )
-    """,
-    # The server runs what is in a comment that starts with ! or M!.
-    "mysql": r"""
-        (?P<comment> (?:--(?=\s|\Z)|\#)[^\n]* | /\*(?!M?!).*?(?:\*/|\Z) )
-        | (?P<special> `[^`]*(?:`|\Z) | /\*.*?(?:\*/|\Z)
-            | '(?:[^'\\]|\\.)*+(?:'|\\?\Z) | "(?:[^"\\]|\\.)*+(?:"|\\?\Z) )
-    """,
-    "sqlite": r"""
-        (?P<comment> --[^\n]* | /\*.*?(?:\*/|\Z) ) | (?P<special> `[^`]*(?:`|\Z) | \[[^\]]*(?:\]|\Z) )
-    """,
-}
-_TOKENS["standard"] = _TOKENS["sqlite"]
-_TOKENS["duckdb"] = _TOKENS["postgresql"]
-_TOKENS["clickhouse"] = r"""
-    (?P<comment> (?:--|\#[ !]|//)[^\n]* ) | (?P<nesting> /\* )
-    | (?P<special> (?P<edge>['"`])(?:(?!(?P=edge))[^\\]|\\.)*+(?:(?P=edge)|\\?\Z) )
 """
 _COMMENT_EDGE = re.compile(r"/\*|\*/")
 _VERBS_AFTER_WITH = {"SELECT", "INSERT", "UPDATE", "DELETE", "MERGE", "REPLACE", "VALUES", "TABLE"}
@@ -67,8 +47,8 @@ class Statement:
         return starts_or_ends or self.words[:2] == ("PREPARE", "TRANSACTION")
 
 
-def scan(sql: str, system: str) -> Iterator[re.Match[str]]:
-    pattern = re.compile(_TOKENS[system] + _COMMON, re.VERBOSE | re.DOTALL)
+def scan(sql: str, dialect: SqlDialect) -> Iterator[re.Match[str]]:
+    pattern = re.compile(dialect.tokens + _COMMON, re.VERBOSE | re.DOTALL)
     position = 0
     while token := pattern.search(sql, position):
         position = token.end()
@@ -87,25 +67,14 @@ def _skip_nested_comment(sql: str, start: int) -> int:
     raise StepError("bad_sql", "A comment in the SQL is never closed. End each /* with */.")
 
 
-def _has_body(words: list[str], system: str) -> bool:
-    """Whether the last word opens a list of statements, whose semicolons do not end this one."""
-    if words[0] != "CREATE":
-        return False
-    if system == "sqlite":
-        return words[-1] == "BEGIN" and "TRIGGER" in words[1:3]
-    if system == "mysql":
-        return words[-1] == "BEGIN" and not {"TRIGGER", "PROCEDURE", "FUNCTION", "EVENT"}.isdisjoint(words)
-    return words[-2:] == ["BEGIN", "ATOMIC"]
-
-
 def _nest_blocks(blocks: int, word: str, previous: str) -> int:
-    """How deep a MySQL routine's blocks are after a word. END IF and its like close no BEGIN."""
+    """Return how deep a routine's blocks are after a word. END IF and the like close no BEGIN."""
     if previous == "END;" and word in ("IF", "LOOP", "WHILE", "REPEAT", "CASE", "FOR"):
         return blocks + 1
     return blocks + (word == "BEGIN") - (word == "END" and previous in (";", "BEGIN"))
 
 
-def split(sql: str, system: str) -> list[Statement]:
+def split(sql: str, dialect: SqlDialect) -> list[Statement]:
     if "\0" in sql:
         raise StepError("bad_sql", "The SQL holds a NUL character. Remove it.")
     statements = []
@@ -114,7 +83,7 @@ def split(sql: str, system: str) -> list[Statement]:
     end = depth = counted = blocks = 0
     line, in_body, previous = 1, False, ""
     # The line break ends a last comment, and the semicolon a last statement.
-    for token in scan(sql + "\n;", system):
+    for token in scan(sql + "\n;", dialect):
         text = token[0].upper() if token.lastgroup == "word" else token[0]
         if text == ";" and not depth and not in_body:
             if start is not None:
@@ -129,8 +98,8 @@ def split(sql: str, system: str) -> list[Statement]:
         if token.lastgroup == "word" and not depth:
             words.append(text)
             closes_body = text == "END" and previous in (";", "ATOMIC")
-            in_body = (in_body and not closes_body) or _has_body(words, system)
-            if system == "mysql" and (in_body or blocks or previous == "END;"):
+            in_body = (in_body and not closes_body) or (words[0] == "CREATE" and dialect.opens_body(words))
+            if dialect.nests_blocks and (in_body or blocks or previous == "END;"):
                 blocks = _nest_blocks(blocks, text, previous)
                 in_body = blocks > 0
                 text = "END;" if closes_body else text
@@ -143,22 +112,24 @@ def split(sql: str, system: str) -> list[Statement]:
     return statements
 
 
-def find_dates(sql: str, system: str, parameters: Mapping[str, Any]) -> Iterator[tuple[re.Match[str], bool]]:
+def find_dates(
+    sql: str, dialect: SqlDialect, parameters: Mapping[str, Any]
+) -> Iterator[tuple[re.Match[str], bool]]:
     """Each parameter that is a date or a timestamp, and whether it should be a quoted literal."""
     if any(isinstance(value, date) for value in parameters.values()):
-        tokens = list(scan(sql, system))
-        for place, is_literal in place_dates([token[0] for token in tokens], system, parameters):
+        tokens = list(scan(sql, dialect))
+        for place, is_literal in place_dates([token[0] for token in tokens], dialect, parameters):
             yield tokens[place], is_literal
 
 
-def bind(sql: str, system: str, names: Container[str], spell: Callable[[str], str]) -> str:
+def bind(sql: str, dialect: SqlDialect, names: Container[str], spell: Callable[[str], str]) -> str:
     """Put `spell(name)` in the place of each :name that is among `names`, which may map them to values."""
     literals = {}
     if isinstance(names, Mapping):
-        dates = find_dates(sql, system, names)
+        dates = find_dates(sql, dialect, names)
         literals = {token.start(): f"('{names[token[0][1:]]}')" for token, is_text in dates if is_text}
     pieces, position = [], 0
-    for token in scan(sql, system):
+    for token in scan(sql, dialect):
         if token.lastgroup == "parameter" and token[0][1:] in names:
             pieces += [sql[position : token.start()], literals.get(token.start()) or spell(token[0][1:])]
             position = token.end()

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors.database import TableInfo, TableName, quote, quote_all
 from apps.engine.connectors.sql.alter_column import convert_column
+from apps.engine.connectors.sql.dialect import SqlDialect
 from apps.engine.connectors.sql.statements import scan
 from apps.engine.connectors.sqlite.reader import RowReader
 from apps.engine.errors import StepError
@@ -64,7 +65,8 @@ def retype(database: "SQLite", table: TableInfo, old: Column, new: Column) -> No
     database.insert(TableName("temp", "towpath_new"), [new, place], convert_column(database, reader, new))
 
     database.execute(f"DROP TABLE {held}")
-    database.execute(_respell(creation, [column.name for column in table.columns].index(old.name), new))
+    position = [column.name for column in table.columns].index(old.name)
+    database.execute(_respell(creation, database.dialect, position, new))
     values = (f"n.{quote(column)}" if column == old.name else f"o.{places[column]}" for column in names)
     database.execute(
         f"INSERT OR ABORT INTO {held} ({quote_all(names)}) SELECT {', '.join(values)} "
@@ -84,12 +86,12 @@ def _is_rowid(table: TableInfo, new: Column) -> bool:
     return key.native_type.upper() == "INTEGER"
 
 
-def _respell(creation: str, position: int, new: Column) -> str:
+def _respell(creation: str, dialect: SqlDialect, position: int, new: Column) -> str:
     """A CREATE TABLE statement with another type for one column, and all else as it was."""
     depth = column = 0
     start = end = None
     previous = ""
-    for token in scan(creation, "sqlite"):
+    for token in scan(creation, dialect):
         text = token[0].upper()
         if depth == 1 and column == position and start is None:
             start = end = token.end()

@@ -19,6 +19,7 @@ from apps.engine.columns import Column
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.database import RowRefused, TableInfo, TableName, quote, quote_all
 from apps.engine.connectors.reader import CursorReader
+from apps.engine.connectors.sql.dialect import SqlDialect
 from apps.engine.connectors.sql.embedded import EmbeddedDatabase
 from apps.engine.connectors.sql.statements import Statement, bind, find_dates
 from apps.engine.connectors.sqlite import alter_column, types
@@ -42,6 +43,12 @@ LIST_REFERRERS = """
 
 class SQLite(EmbeddedDatabase):
     system = "sqlite"
+    dialect = SqlDialect(
+        opens_body=lambda words: words[-1] == "BEGIN" and "TRIGGER" in words[1:3],
+        reads_iso_dates=True,
+        add_day="date({name}, '{sign}1 day')",
+        sqlglot="sqlite",
+    )
     on_conflict = "OR ABORT"
     _connection: sqlite3.Connection | None = None
     _broken_references = 0
@@ -81,7 +88,7 @@ class SQLite(EmbeddedDatabase):
         return self._describe_file(f"SQLite {sqlite3.sqlite_version}", tables)
 
     def _run(self, connection: sqlite3.Connection, sql: str, parameters: Mapping[str, Any]) -> sqlite3.Cursor:
-        deque(find_dates(sql, self.system, parameters), maxlen=0)  # to refuse a number added to a date
+        deque(find_dates(sql, self.dialect, parameters), maxlen=0)  # to refuse a number added to a date
         bindings = {name: _adapt(value) for name, value in parameters.items()}
         deadline = time.monotonic() + self._lock_wait_seconds
         while True:
@@ -190,7 +197,7 @@ class SQLite(EmbeddedDatabase):
             TableName("temp", f"towpath_query{self._queries}"),
             f"temp.towpath_result{self._queries}",
         )
-        self.execute(f"CREATE VIEW {view.sql} AS {bind(query, self.system, parameters, lambda _: 'NULL')}")
+        self.execute(f"CREATE VIEW {view.sql} AS {bind(query, self.dialect, parameters, lambda _: 'NULL')}")
         columns = {f"c{index}": column for index, column in enumerate(self._list_columns(view))}
         self.execute(f"CREATE TABLE {result} ({', '.join(columns)})")
         with self.calling() as connection:

@@ -10,6 +10,7 @@ from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from apps.engine.columns import Kind
+from apps.engine.connectors.postgresql.dialect import POSTGRESQL
 from apps.engine.connectors.sql.statements import bind
 from apps.engine.errors import StepError
 
@@ -108,7 +109,7 @@ def parse(text: str) -> Node:
     if len(text) > MAX_CHARACTERS or "\0" in text:
         raise ValueError(f"An expression may have {MAX_CHARACTERS:,} characters, and no NUL.")
     try:
-        sql = bind(text, "postgresql", _AnyName(), lambda name: f"${name}")
+        sql = bind(text, POSTGRESQL, _AnyName(), lambda name: f"${name}")
     except StepError as error:
         raise ValueError(error.message) from None
     parser, bare = _open_parser(os.getpid())
