@@ -15,8 +15,8 @@ for _name in ("BROKER_URL", "BROKER_READ_URL", "BROKER_WRITE_URL", "RESULT_BACKE
     os.environ.pop(f"CELERY_{_name}", None)
 
 
-class PatientTask(Task):  # type: ignore[type-arg]
-    """Without the portal's database a task just ends. The clock hints again at whatever it left undone."""
+class OutageTolerantTask(Task):  # type: ignore[type-arg]
+    """A task that ends quietly while the portal's database is down. The scheduler resends its wake-up."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         from django.db import close_old_connections
@@ -31,7 +31,7 @@ class PatientTask(Task):  # type: ignore[type-arg]
 
 
 _path = sys.path.copy()
-app = Celery("towpath", task_cls=PatientTask)
+app = Celery("towpath", task_cls=OutageTolerantTask)
 # Celery puts the current folder first on the path, where a user's files would stand in for our libraries.
 sys.path[:] = _path
 app.set_default()
@@ -49,7 +49,7 @@ app.conf.update(
     broker_connection_max_retries=None,
     # It would cancel only tasks with a late acknowledgement. Left unset, it warns at each lost connection.
     worker_cancel_long_running_tasks_on_connection_loss=True,
-    # Celery would connect to the database afresh for every task, which takes longer than a small step.
+    # Celery would connect to the database again for every task, which takes longer than a small step.
     CELERY_DB_REUSE_MAX=sys.maxsize,
     beat_scheduler="apps.execution.scheduler:Clock",
 )
@@ -60,8 +60,8 @@ if settings.TOWPATH_REDIS_URL:
         broker_transport_options={
             "socket_connect_timeout": 2,
             "socket_timeout": 10,
-            # With it, a hint that is taken while Redis is down counts as held for ever, and a worker that
-            # holds its fill of those never asks for another. It only keeps hints from being lost.
+            # With it, a message that is taken while Redis is down stays unacknowledged for ever, and a worker
+            # whose prefetch limit those fill never asks for another. It only keeps wake-ups from being lost.
             "ack_emulation": False,
         },
     )
@@ -79,7 +79,7 @@ def keep_django_logging(**kwargs: Any) -> None:
 
 
 def is_worth_logging(record: logging.LogRecord) -> bool:
-    """A killed process gets a line elsewhere, and the hint that it cost is no loss."""
+    """Drop the error for a killed process's task. The kill is logged elsewhere, and wake-ups are resent."""
     return not record.getMessage().startswith("Task handler raised error: WorkerLostError")
 
 
