@@ -1,4 +1,4 @@
-"""Talking to the broker without ever waiting long for it."""
+"""Calls to the message broker, with a short timeout and a back-off after a failure."""
 
 import logging
 import os
@@ -11,20 +11,20 @@ from typing import Any, TypeVar
 from celery import current_app
 
 TIMEOUT_SECONDS = 1.0
-# After a failure a process leaves the broker alone for this many times as long as the failure took. So one
-# that hangs costs a tenth of the time, and one that refuses at once is soon tried again.
-REST_FACTOR = 9
-MIN_REST_SECONDS = 0.5
+# After a failure, a process backs off for this many times as long as the failure took. So a broker that hangs
+# costs a tenth of the time, and a broker that refuses at once is soon tried again.
+BACKOFF_FACTOR = 9
+MIN_BACKOFF_SECONDS = 0.5
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
 _local = threading.local()
-_resting_until = 0.0
+_retry_at = 0.0
 _is_failing = False
 
 
 def send(task: str, queue: str, agent: str, count: int) -> None:
-    """Send a hint, or drop it: the clock repeats what matters. Another app's task needs its whole name."""
+    """Send wake-ups, or drop them: the scheduler resends. A task outside `execution` needs its full name."""
     name = task if "." in task else f"apps.execution.tasks.{task}"
 
     def publish(producer: Any) -> None:
@@ -35,26 +35,26 @@ def send(task: str, queue: str, agent: str, count: int) -> None:
 
 
 def count_messages(queue: str) -> int | None:
-    """How many no worker has taken yet, or None if the broker does not say."""
+    """Return the number of messages that wait in a queue, or None if the broker does not answer."""
     return _call(lambda producer: int(producer.channel.queue_declare(queue).message_count))
 
 
 def call_redis(request: Callable[[Any], T]) -> T | None:
-    """Make a request with the broker's own Redis client. None if Redis does not answer."""
+    """Make a request with the broker's own Redis client. Return None if Redis does not answer."""
     return _call(lambda producer: request(producer.channel.client))
 
 
 def _call(request: Callable[[Any], T]) -> T | None:
-    global _resting_until, _is_failing
+    global _retry_at, _is_failing
     began = time.monotonic()
-    if began < _resting_until:
+    if began < _retry_at:
         return None
     try:
         answer = request(_connect())
     except Exception as error:
         _disconnect()
         now = time.monotonic()
-        _resting_until = now + max(MIN_REST_SECONDS, REST_FACTOR * min(now - began, TIMEOUT_SECONDS))
+        _retry_at = now + max(MIN_BACKOFF_SECONDS, BACKOFF_FACTOR * min(now - began, TIMEOUT_SECONDS))
         if not _is_failing:
             logger.warning("The broker does not answer, so work waits until it does: %s", error)
         _is_failing = True

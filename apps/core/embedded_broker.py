@@ -45,10 +45,10 @@ class Channel(virtual.Channel):
             file = files.popleft()
             try:
                 content = file.read_bytes()
-                file.unlink()  # Many may read it, but only one can remove it, and that one has it.
+                file.unlink()  # Of several readers, only the one that removes the file gets the message.
                 return loads(content)
             except (FileNotFoundError, ValueError):
-                # Another reader won, or a power cut emptied the file. The clock repeats what is lost.
+                # Another reader won, or a power cut emptied the file. The scheduler resends it.
                 continue
         raise Empty
 
@@ -77,8 +77,8 @@ class Transport(virtual.Transport):
     Channel = Channel
     driver_type = driver_name = "folder"
     polling_interval = POLL_SECONDS
-    # Without Celery's event loop, its pool processes share one lock, which an idle one holds. If that one is
-    # killed, its replacement never gets a task.
+    # Without Celery's event loop, its pool processes share one lock, which an idle process holds. If that
+    # process is killed, its replacement never gets a task.
     implements = virtual.Transport.implements.extend(asynchronous=True)
 
     def register_with_event_loop(self, connection: Any, loop: Any) -> None:

@@ -1,28 +1,26 @@
 import logging
-import time
 
 from celery import shared_task
 
-from apps.execution.worker import queue, shutdown
-from apps.execution.worker.dispatch import claim_node
-from apps.execution.worker.execute import work_on
+from apps.core.time_budget import time_budget
+from apps.execution.worker import queue, shutdown, slots
 from apps.execution.worker.recovery import recover_lost_nodes
 from apps.execution.worker.rpc import answer_next_request
 from apps.exports.worker import work_on_exports
 
-# Going straight on to the next node saves a trip through the broker. The limit lets Celery tend the process.
-STINT_SECONDS = 1.0
+# Going straight on to the next node saves a trip through the broker. The limit lets Celery manage the process.
+BUDGET_SECONDS = 1.0
 
 logger = logging.getLogger(__name__)
 
 
 @shared_task
 def look_for_work(agent: str) -> None:
-    deadline = time.monotonic() + STINT_SECONDS
-    while time.monotonic() < deadline and not shutdown.is_announced():
-        if (node := claim_node(agent)) is None:
+    for _ in time_budget(BUDGET_SECONDS):
+        if shutdown.is_announced():
+            break
+        if not slots.run_next_node(agent):
             return
-        work_on(node, may_exit=True)
     queue.wake_workers(agent)
 
 

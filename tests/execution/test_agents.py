@@ -84,7 +84,7 @@ def test_up_replaces_a_dead_pool_process_worker_or_clock(acme, portal_command):
         os.kill(pid, signal.SIGKILL)
     assert wait_until_ended(start(workflow)).status == "success"
     wait_for(lambda: ProcessHeartbeat.objects.filter(kind="clock").count() == 2)
-    assert "The clock was killed by signal 9. It starts again" in site.output
+    assert "The scheduler was killed by signal 9. It starts again" in site.output
     assert site.stop() == 0
 
 
@@ -94,7 +94,7 @@ def test_up_ends_if_a_child_never_becomes_ready(portal_command):
     os.kill(wait_for(lambda: list_children(site, " tick")).pop(), signal.SIGKILL)
 
     assert site.popen.wait(timeout=60) == 1
-    assert "The clock was killed by signal 9, so Towpath has stopped" in site.output
+    assert "The scheduler was killed by signal 9, so Towpath has stopped" in site.output
 
 
 def test_hints_are_repeated_only_when_none_is_waiting(transactional_db, acme):

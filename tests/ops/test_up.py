@@ -69,7 +69,7 @@ def test_a_dead_child_is_reported_and_the_others_stop(worker):
         os.kill(pid, signal.SIGKILL)
 
     assert worker.popen.wait(timeout=60) == 1
-    assert "The settling worker was killed by signal 9" in worker.output
+    assert "The recovery worker was killed by signal 9" in worker.output
     wait_for(lambda: not worker.members())
 
 

@@ -1,4 +1,4 @@
-"""Messages to workers. One only says "look", so it may be lost or repeated: the clock sends more."""
+"""Wake-ups for workers. A wake-up carries no work, so it may be lost or repeated: the scheduler resends."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,9 +10,9 @@ from django.db import transaction
 from apps.core.broker import send
 from apps.workflows.models import DEFAULT_AGENT
 
-# The agent of nodes that `towpath run` carries out itself. No real agent can have this name.
+# The agent of nodes that `towpath run` runs in its own process. No real agent can have this name.
 FOREGROUND = "(foreground)"
-# Each worker that finds a node goes on looking, so more hints than idle processes would add nothing.
+# Each worker that finds a node goes on looking, so more wake-ups than idle processes would add nothing.
 MAX_WAKEUPS = 32
 EXPORT_QUEUE = f"export.{DEFAULT_AGENT}"
 
@@ -22,7 +22,7 @@ _returning_agent: ContextVar[str | None] = ContextVar("returning_agent", default
 
 @contextmanager
 def looking_again(agent: str) -> Iterator[None]:
-    """For a worker that looks for more work after this block, and so can do without the first hint.
+    """Skip the first wake-up sent in this block, because the caller looks for more work afterwards.
 
     Otherwise each step of a chain would wake a second process, only to race this one for the next step.
     """

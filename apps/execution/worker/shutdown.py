@@ -1,4 +1,4 @@
-"""Telling a worker's pool that it is shutting down. Import this before the pool forks."""
+"""The shutdown deadline that a worker shares with its processes. Import this before they are forked."""
 
 import mmap
 import struct
@@ -6,7 +6,7 @@ import time
 
 from django.conf import settings
 
-# Shared with the forked processes: when the running nodes' time is up, or 0.
+# The monotonic time at which running nodes must stop, or 0 before a shutdown.
 _deadline = mmap.mmap(-1, 8)
 
 

@@ -23,6 +23,12 @@ port_option = click.option(
 concurrency_option = click.option(
     "--concurrency", default=4, type=click.IntRange(1, 256), help="How many nodes run at once."
 )
+spares_option = click.option(
+    "--spares",
+    default=4,
+    type=click.IntRange(0, 256),
+    help="How many more may run when that limit is reached, for tenants that have none running.",
+)
 
 
 @click.command()
@@ -30,8 +36,9 @@ concurrency_option = click.option(
 @host_option
 @port_option
 @concurrency_option
-def up(demo: bool, host: str, port: int, concurrency: int) -> None:
-    """Start the web site, a worker and the clock. Ctrl-C stops them all."""
+@spares_option
+def up(demo: bool, host: str, port: int, concurrency: int, spares: int) -> None:
+    """Start the web site, a worker and the scheduler. Ctrl-C stops them all."""
     listener = _listen(host, port)
     set_up_django()
     from apps.ops import database
@@ -45,8 +52,8 @@ def up(demo: bool, host: str, port: int, concurrency: int) -> None:
         _create_first_admin()
     roles = [
         *supervisor.web(listener, processes=2),
-        *supervisor.workers(agent="default", concurrency=concurrency),
-        *supervisor.clock(),
+        *supervisor.workers(agent="default", concurrency=concurrency, spares=spares),
+        *supervisor.scheduler(),
     ]
     _supervise(
         roles, ready=f"Towpath is ready at {_format_url(host, listener)} (Ctrl-C stops it)", restart=True
@@ -57,13 +64,13 @@ def up(demo: bool, host: str, port: int, concurrency: int) -> None:
 @host_option
 @port_option
 @click.option(
-    "--processes", default=2, type=click.IntRange(1, 256), help="Each serves four requests at once."
+    "--processes", default=2, type=click.IntRange(1, 256), help="How many server processes to run."
 )
 def web(host: str, port: int, processes: int) -> None:
     """Serve the pages and the API."""
     listener = _listen(host, port)
     open_portal()
-    _check_sharing()
+    _check_shared_keys_and_storage()
     roles = supervisor.web(listener, processes=processes)
     _supervise(roles, ready=f"The web site is ready at {_format_url(host, listener)}")
 
@@ -71,7 +78,8 @@ def web(host: str, port: int, processes: int) -> None:
 @click.command()
 @click.option("--agent", default="default", help="The group of workers to join.")
 @concurrency_option
-def worker(agent: str, concurrency: int) -> None:
+@spares_option
+def worker(agent: str, concurrency: int, spares: int) -> None:
     """Run the steps of workflows."""
     if not re.fullmatch(r"\w[\w-]{0,99}", agent, flags=re.ASCII):
         raise click.BadParameter("use up to 100 letters, digits, - and _.", param_hint="--agent")
@@ -79,25 +87,25 @@ def worker(agent: str, concurrency: int) -> None:
     from apps.workflows.agents import find_agents, save_agent
 
     if agent == "default":
-        _check_sharing()
+        _check_shared_keys_and_storage()
     if not find_agents().filter(name=agent).exists():
         save_agent(name=agent)
         announce(
             f"Added the agent {agent}. Open it to a tenant with `towpath agent set {agent} --tenant SLUG`."
         )
-    roles = supervisor.workers(agent=agent, concurrency=concurrency)
+    roles = supervisor.workers(agent=agent, concurrency=concurrency, spares=spares)
     _supervise(roles, ready=f"The worker is ready (agent {agent}, concurrency {concurrency})")
 
 
 @click.command()
 def beat() -> None:
-    """Run the clock, which fires schedules, wakes workers and notices lost ones."""
+    """Run the scheduler, which fires schedules, wakes workers and detects lost workers."""
     open_portal()
-    _supervise(supervisor.clock(), ready="The clock is ready")
+    _supervise(supervisor.scheduler(), ready="The scheduler is ready")
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """Take the port before anything else starts, and let the site answer to the name it listens on."""
+    """Take the port before anything else starts, and add its host name to the allowed hosts."""
     try:
         listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -115,7 +123,7 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _check_sharing() -> None:
+def _check_shared_keys_and_storage() -> None:
     from apps.ops import database, site_checks
 
     if not database.is_embedded():
@@ -139,13 +147,13 @@ def _supervise(roles: Sequence[supervisor.Role], *, ready: str, restart: bool = 
 
     connections.close_all()
     grace = settings.TOWPATH_SHUTDOWN_SECONDS
-    with WorkerHeartbeat() as pulse:
+    with WorkerHeartbeat() as heartbeat:
         supervisor.supervise(
             roles,
             grace_seconds=grace,
             restart=restart,
             on_ready=lambda: announce(ready, bold=True),
-            on_poll=pulse.note_working,
+            on_poll=heartbeat.update,
             on_stop=lambda: announce(f"\nStopping. Work in progress has {grace:g} seconds to finish."),
         )
 

@@ -24,26 +24,31 @@ def serve(ready: Ready, listener: str, processes: str) -> None:
     WebServer(listener=int(listener), processes=int(processes), on_ready=ready).run()
 
 
-def work(ready: Ready, queue: str, concurrency: str) -> None:
+def work(ready: Ready, queue: str, concurrency: str, spares: str = "0") -> None:
     from celery import signals
     from celery.exceptions import SecurityWarning
 
     from apps.core import broker
-    from apps.execution.worker import shutdown
+    from apps.execution.worker import shutdown, slots
     from apps.ops.supervisor.pool import Pool
+    from apps.ops.supervisor.spares import Spares
     from config.celery import app
 
-    def begin(**kwargs: object) -> None:
-        # Hints sent before this worker existed may have been lost.
-        kind, _, agent = queue.partition(".")
+    kind, _, agent = queue.partition(".")
+
+    def on_start(**kwargs: object) -> None:
+        # Wake-ups sent before this worker existed may have been lost.
         broker.send(TASKS[kind], queue, agent, int(concurrency) if kind == "work" else 1)
         ready()
 
+    slots.configure(concurrency=int(concurrency), spares=int(spares))
     _preload(with_steps=not queue.startswith("export."))
     # This warning about running as root recommends an option that `towpath` does not have.
     warnings.simplefilter("ignore", SecurityWarning)
-    signals.worker_ready.connect(begin, weak=False)
+    signals.worker_ready.connect(on_start, weak=False)
     signals.worker_shutting_down.connect(lambda **kwargs: shutdown.announce(), weak=False)
+    if int(spares):
+        Pool.start_spare = Spares(agent, limit=int(spares)).start_if_needed
     worker = app.Worker(
         hostname=f"{queue}.{os.getpid()}@{socket.gethostname()}",
         queues=[queue],
@@ -67,7 +72,7 @@ def _preload(*, with_steps: bool) -> None:
     import_module("apps.ops.tasks")
     for kind in pkgutil.iter_modules(steps.__path__, prefix=f"{steps.__name__}.") if with_steps else ():
         import_module(kind.name)
-    # The collector would otherwise write to every shared page, and so copy it.
+    # The garbage collector would otherwise write to every shared page, and so copy it.
     gc.freeze()
 
 
@@ -76,26 +81,26 @@ def tick(ready: Ready) -> None:
 
     from config.celery import app
 
-    clocks = []
+    schedulers = []
 
-    def begin(sender: Any, **kwargs: object) -> None:
-        clocks.append(sender.scheduler)
+    def on_start(sender: Any, **kwargs: object) -> None:
+        schedulers.append(sender.scheduler)
         ready()
 
-    signals.beat_init.connect(begin, weak=False)
+    signals.beat_init.connect(on_start, weak=False)
     app.Beat(quiet=True).run()
     # After Ctrl-C the supervisor sends a signal of its own.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    for clock in clocks:
-        clock.sign_off()
+    for scheduler in schedulers:
+        scheduler.sign_off()
 
 
 ROLES: dict[str, Callable[..., None]] = {"serve": serve, "work": work, "tick": tick}
 
 
-def _die_with_parent(lifeline: socket.socket) -> None:
+def _die_with_parent(supervisor: socket.socket) -> None:
     try:
-        lifeline.recv(1)
+        supervisor.recv(1)
     finally:
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -103,13 +108,13 @@ def _die_with_parent(lifeline: socket.socket) -> None:
 def main(descriptor: str, role: str, *arguments: str) -> None:
     # Ctrl-C reaches us as well as the supervisor, and should not print a traceback while we start.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    lifeline = socket.socket(fileno=int(descriptor))
-    lifeline.set_inheritable(False)
-    threading.Thread(target=_die_with_parent, args=(lifeline,), daemon=True).start()
-    # Celery's checks would import every page, which workers and clocks never show.
+    supervisor = socket.socket(fileno=int(descriptor))
+    supervisor.set_inheritable(False)
+    threading.Thread(target=_die_with_parent, args=(supervisor,), daemon=True).start()
+    # Celery's checks would import every page, which workers and schedulers never show.
     os.environ["CELERY_SKIP_CHECKS"] = "1"
     set_up_django()
-    ROLES[role](lambda: lifeline.send(b"."), *arguments)
+    ROLES[role](lambda: supervisor.send(b"."), *arguments)
 
 
 if __name__ == "__main__":

@@ -17,37 +17,37 @@ SIGN_OFF_SECONDS = 2
 
 
 class WorkerHeartbeat:
-    """It has a thread, so that a slow database never holds up the supervisor."""
+    """Reports from a thread, so that a slow database never blocks the supervisor."""
 
     def __init__(self) -> None:
         self._worker: Role | None = None
         self._thread: threading.Thread | None = None
         self._ended = threading.Event()
-        self._was_orderly = False
+        self._is_clean_exit = False
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, fault: type[BaseException] | None, *details: object) -> None:
-        self._was_orderly = fault is None
+    def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
+        self._is_clean_exit = error_type is None
         self._ended.set()
         if self._thread:
             self._thread.join(SIGN_OFF_SECONDS)
 
-    def note_working(self, roles: list[Role]) -> None:
+    def update(self, roles: list[Role]) -> None:
         self._worker = next((role for role in roles if role.title == "worker"), None)
         if self._worker and not self._thread:
-            self._thread = threading.Thread(target=self._beat, args=self._worker.arguments, daemon=True)
+            self._thread = threading.Thread(target=self._report, args=self._worker.arguments[:2], daemon=True)
             self._thread.start()
 
-    def _beat(self, queue: str, concurrency: str) -> None:
+    def _report(self, queue: str, concurrency: str) -> None:
         reporter = Reporter(
             ProcessHeartbeat.Kind.WORKER, agent=queue.partition(".")[2], concurrency=int(concurrency)
         )
         while True:
             has_ended = self._ended.is_set()
             try:
-                if has_ended and self._was_orderly:
+                if has_ended and self._is_clean_exit:
                     reporter.sign_off()
                 elif self._worker and not has_ended:
                     reporter.report()

@@ -25,7 +25,7 @@ class Orphans:
             ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
     def reap(self, *, except_for: Collection[int] = ()) -> None:
-        """Collect those that have ended, which would otherwise stay as zombies."""
+        """Collect the orphans that have ended, which would otherwise stay as zombies."""
         with suppress(ChildProcessError):
             while sys.platform == "linux":
                 ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
@@ -35,7 +35,7 @@ class Orphans:
                 self._inherited.discard(ended.si_pid)
 
     def end_all(self) -> None:
-        """Return once none is left. Call it after the supervised children have ended."""
+        """Terminate every orphan and wait for it. Call this after the supervised children have ended."""
         deadline = time.monotonic() + TERMINATE_SECONDS
         while left := set(list_children()) - self._inherited:
             for pid in left:

@@ -15,7 +15,7 @@ from apps.ops.supervisor.orphans import Orphans
 
 POLL_SECONDS = 0.1
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-# The wait before a restart doubles up to this, and starts afresh once a child has lasted as long.
+# The wait before a restart doubles up to this, and is reset once a child has run this long.
 MAX_BACKOFF_SECONDS = 30.0
 # After its grace period, a worker needs this long to roll back and hand back what is still running.
 HAND_BACK_SECONDS = 4.0
@@ -42,18 +42,19 @@ def web(listener: socket.socket, *, processes: int) -> list[Role]:
     return [Role("web server", "serve", (str(listener.fileno()), str(processes)), (listener.fileno(),))]
 
 
-def workers(*, agent: str, concurrency: int) -> list[Role]:
-    # Settling has a process of its own, so that Stop works while every other one is busy loading.
+def workers(*, agent: str, concurrency: int, spares: int) -> list[Role]:
+    arguments = (f"work.{agent}", str(concurrency), str(spares))
+    # Recovery has processes of its own, so that Stop works while all the others are busy loading.
     roles = [
-        Role("worker", "work", (f"work.{agent}", str(concurrency)), extra_grace_seconds=HAND_BACK_SECONDS),
-        Role("settling worker", "work", (f"settle.{agent}", "2")),
+        Role("worker", "work", arguments, extra_grace_seconds=HAND_BACK_SECONDS),
+        Role("recovery worker", "work", (f"settle.{agent}", "2")),
     ]
-    # Exports wait for no load, and hold up no settling. Other agents may lack the portal's storage.
+    # Exports wait for no load, and delay no recovery. Other agents may lack the portal's storage.
     return [*roles, Role("export worker", "work", ("export.default", "1"))] if agent == "default" else roles
 
 
-def clock() -> list[Role]:
-    return [Role("clock", "tick")]
+def scheduler() -> list[Role]:
+    return [Role("scheduler", "tick")]
 
 
 class Child:
@@ -62,21 +63,21 @@ class Child:
         self.started_at = time.monotonic()
         self._was_ready = False
         # The child writes here once it is ready, and learns from the end of the stream that we have died.
-        self._lifeline, theirs = socket.socketpair()
+        self._parent_socket, child_socket = socket.socketpair()
         # Without -P, a config/ folder in the current directory would be imported in place of ours.
         python = [sys.executable, "-P", "-m", "apps.ops.supervisor.child"]
-        with theirs:
+        with child_socket:
             self.process = subprocess.Popen(
-                [*python, str(theirs.fileno()), role.function, *role.arguments],
+                [*python, str(child_socket.fileno()), role.function, *role.arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,  # Logs go to stderr; this would only carry Celery's banners.
-                pass_fds=(theirs.fileno(), *role.sockets),
+                pass_fds=(child_socket.fileno(), *role.sockets),
             )
 
     def is_ready(self) -> bool:
-        """Whether it has said so, even if it has ended since."""
-        if not self._was_ready and select.select([self._lifeline], [], [], 0)[0]:
-            self._was_ready = bool(self._lifeline.recv(1))
+        """Return whether the child has reported that it is ready, even if it has ended since."""
+        if not self._was_ready and select.select([self._parent_socket], [], [], 0)[0]:
+            self._was_ready = bool(self._parent_socket.recv(1))
         return self._was_ready
 
     def is_alive(self) -> bool:
@@ -90,11 +91,11 @@ class Child:
     def kill(self) -> None:
         self.process.kill()
         self.process.wait()
-        self._lifeline.close()
+        self._parent_socket.close()
 
 
-class Post:
-    """Keeps one role filled."""
+class Service:
+    """Runs the child for one role, and restarts it if `restart` is set."""
 
     def __init__(self, role: Role, *, restart: bool) -> None:
         self.child = Child(role)
@@ -106,7 +107,7 @@ class Post:
     def is_working(self) -> bool:
         return self._restart_at is None and self.child.is_ready() and self.child.is_alive()
 
-    def tend(self) -> None:
+    def check(self) -> None:
         now = time.monotonic()
         if self._restart_at is not None:
             if now >= self._restart_at:
@@ -114,7 +115,7 @@ class Post:
             return
         if self.child.is_alive():
             return
-        # One that has never worked is most likely set up wrongly, which no restart would mend.
+        # A child that was never ready is most likely misconfigured, which no restart would fix.
         self._has_been_ready |= self.child.is_ready()
         if not (self._restart and self._has_been_ready):
             raise ChildEnded(f"{self.child.describe_end()}, so Towpath has stopped.")
@@ -144,20 +145,20 @@ def supervise(
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, frame: received.append(number))
 
-    posts: list[Post] = []
+    services: list[Service] = []
     orphans = Orphans()
     try:
-        posts.extend(Post(role, restart=restart) for role in roles)
+        services.extend(Service(role, restart=restart) for role in roles)
         announced = False
         while not received:
-            for post in posts:
-                # Ctrl-C ends the children too, which is no fault.
-                if post.child.is_alive() or not received:
-                    post.tend()
-            orphans.reap(except_for={post.child.process.pid for post in posts})
-            working = [post.child.role for post in posts if post.is_working()]
+            for service in services:
+                # Ctrl-C ends the children too, which is not an error.
+                if service.child.is_alive() or not received:
+                    service.check()
+            orphans.reap(except_for={service.child.process.pid for service in services})
+            working = [service.child.role for service in services if service.is_working()]
             on_poll(working)
-            if not announced and len(working) == len(posts):
+            if not announced and len(working) == len(services):
                 on_ready()
                 announced = True
             time.sleep(POLL_SECONDS)
@@ -165,7 +166,7 @@ def supervise(
             on_stop()
     finally:
         _stop(
-            [post.child for post in posts], grace_seconds=grace_seconds, is_urgent=lambda: len(received) > 1
+            [service.child for service in services], grace_seconds=grace_seconds, is_urgent=lambda: len(received) > 1
         )
         orphans.end_all()
 

@@ -16,7 +16,7 @@ class WebServer(BaseApplication):  # type: ignore[misc]
             "worker_class": "gthread",
             "threads": 4,
             "preload_app": True,
-            "forwarded_allow_ips": "",  # By default gunicorn believes any caller on loopback.
+            "forwarded_allow_ips": "",  # By default gunicorn trusts forwarded headers from loopback.
             "loglevel": "warning",
             "control_socket_disable": True,
             "when_ready": lambda server: on_ready(),
