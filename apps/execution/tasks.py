@@ -8,7 +8,7 @@ from apps.execution.worker.recovery import recover_lost_nodes
 from apps.execution.worker.rpc import answer_next_request
 from apps.exports.worker import work_on_exports
 
-# Going straight on to the next node saves a trip through the broker. The limit lets Celery manage the process.
+# Going straight on to the next node saves a trip through the broker. The limit returns control to Celery.
 BUDGET_SECONDS = 1.0
 
 logger = logging.getLogger(__name__)

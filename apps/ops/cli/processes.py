@@ -63,9 +63,7 @@ def up(demo: bool, host: str, port: int, concurrency: int, spares: int) -> None:
 @click.command()
 @host_option
 @port_option
-@click.option(
-    "--processes", default=2, type=click.IntRange(1, 256), help="How many server processes to run."
-)
+@click.option("--processes", default=2, type=click.IntRange(1, 256), help="How many server processes to run.")
 def web(host: str, port: int, processes: int) -> None:
     """Serve the pages and the API."""
     listener = _listen(host, port)

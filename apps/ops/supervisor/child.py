@@ -2,7 +2,6 @@
 
 import gc
 import os
-import pkgutil
 import signal
 import socket
 import sys
@@ -65,13 +64,13 @@ def work(ready: Ready, queue: str, concurrency: str, spares: str = "0") -> None:
 
 def _preload(*, with_steps: bool) -> None:
     """Import before the pool forks, so that its processes share the memory and start a node at once."""
-    from apps.engine import steps
+    from apps.engine.definition.kinds import load_step_kinds
 
     import_module("apps.execution.tasks")
     import_module("apps.alerts.tasks")
     import_module("apps.ops.tasks")
-    for kind in pkgutil.iter_modules(steps.__path__, prefix=f"{steps.__name__}.") if with_steps else ():
-        import_module(kind.name)
+    for kind in load_step_kinds().values() if with_steps else ():
+        import_module(kind.module)
     # The garbage collector would otherwise write to every shared page, and so copy it.
     gc.freeze()
 

@@ -166,7 +166,9 @@ def supervise(
             on_stop()
     finally:
         _stop(
-            [service.child for service in services], grace_seconds=grace_seconds, is_urgent=lambda: len(received) > 1
+            [service.child for service in services],
+            grace_seconds=grace_seconds,
+            is_urgent=lambda: len(received) > 1,
         )
         orphans.end_all()
 
