@@ -1,4 +1,4 @@
-"""Everything that touches tenants' data. Plain Python: it knows neither Django nor Celery."""
+"""Everything that touches tenants' data. It is plain Python, and imports neither Django nor Celery."""
 
 import os
 

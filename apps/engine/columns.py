@@ -1,6 +1,6 @@
 """How rows travel between a source and a target.
 
-Every value travels as Arrow text in its kind's canonical spelling, so nothing is rounded on the way and any
+Every value travels as Arrow text in its kind's canonical format, so nothing is rounded on the way and any
 source can meet any target. NULL is an Arrow null.
 """
 
@@ -14,12 +14,12 @@ import pyarrow.compute as pc
 
 from apps.engine.errors import StepError
 
-# Where at most one value in this many changes, copying the runs between them beats a look at each.
+# Where at most one value in this many changes, copying the runs between them is faster than filtering each.
 SPARSE = 200
 
 
 class Kind(StrEnum):
-    """A column's family of types. Each comment shows the canonical spelling."""
+    """A column's family of types. Each comment shows the canonical format."""
 
     TEXT = "text"
     INTEGER = "integer"  # -12
@@ -33,7 +33,7 @@ class Kind(StrEnum):
     BINARY = "binary"  # \x00ff
     JSON = "json"
     UUID = "uuid"  # lower case, with hyphens
-    OTHER = "other"  # whatever the source's server prints; only a server can judge it
+    OTHER = "other"  # whatever the source's server prints; only a server can validate it
 
 
 @dataclass(frozen=True)
@@ -99,12 +99,12 @@ def _filter_rows(rows: pa.RecordBatch, mask: pa.BooleanArray) -> pa.RecordBatch:
 
 
 def fold_name(name: str) -> str:
-    """The form in which column names are compared: letter case and surrounding spaces do not count."""
+    """Normalise a column name for comparison: letter case and surrounding spaces do not count."""
     return name.strip().casefold()
 
 
 def find_name(name: str, among: Sequence[str]) -> str | None:
-    """The exact spelling if it is there, and otherwise the only one that folds to the same."""
+    """Return the exact match, or else the only name that differs just in case or surrounding spaces."""
     if name in among:
         return name
     alike = [other for other in among if fold_name(other) == fold_name(name)]

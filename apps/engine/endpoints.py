@@ -1,4 +1,4 @@
-"""Where a connection leads, and what it may reach."""
+"""A connection's address and credentials, how its URL is parsed, and how its secrets are masked."""
 
 import html
 import json
@@ -39,7 +39,7 @@ class Endpoint:
     scheme: str
     host: str = ""  # a name, an address, or the folder of a unix socket
     port: int | None = None
-    database: str = ""  # or a folder on the host, or a web service's base path, spelled as in its URL
+    database: str = ""  # or a folder on the host, or a web service's base path, as written in its URL
     username: str = ""
     path: str = ""
     options: Mapping[str, str] = field(default_factory=dict)
@@ -75,10 +75,10 @@ class Endpoint:
 
 
 def parse_url(name: str, url: str) -> Endpoint:
-    """Take a URL apart. No message quotes it, since a mistyped password can end up in any part."""
+    """Parse a connection URL. No message quotes the URL, since a mistyped password can end up in any part."""
     url = url.strip()
-    spelled = url.partition("://")[0].lower()
-    kind = get_kind(spelled) or get_kind(spelled.partition("+")[0])
+    scheme = url.partition("://")[0].lower()
+    kind = get_kind(scheme) or get_kind(scheme.partition("+")[0])
     if "://" not in url or not kind or not kind.example:
         schemes = ", ".join(f"{one.scheme}://" for one in list_kinds())
         example = list_kinds()[0].example
@@ -142,11 +142,11 @@ def _parse_server(name: str, kind: Kind, parts: SplitResult) -> Endpoint:
 
 
 def scrub(text: str, endpoints: Mapping[str, Endpoint] | Iterable[Endpoint]) -> str:
-    """Mask the endpoints' secrets, as they are and as a URL, JSON, HTML, Base64 or a trace spells them."""
+    """Mask the endpoints' secrets, both plain and as encoded in a URL, JSON, HTML, Base64 or a traceback."""
     every = endpoints.values() if isinstance(endpoints, Mapping) else endpoints
     secrets = {secret for endpoint in every for secret in endpoint.secrets.values() if secret}
     for secret in sorted(secrets, key=len, reverse=True):
-        letters = "".join(_spell(letter) for letter in secret)
+        letters = "".join(_match_encodings(letter) for letter in secret)
         if len(secret) < SHORT_SECRET_LENGTH:
             letters = rf"(?<=:){letters}(?=@)|(?:(?<=password=)|(?<=password=['\"])){letters}(?!\w)"
         else:
@@ -155,11 +155,11 @@ def scrub(text: str, endpoints: Mapping[str, Endpoint] | Iterable[Endpoint]) -> 
     return text
 
 
-def _spell(letter: str) -> str:
+def _match_encodings(letter: str) -> str:
     plain = {letter, quote_plus(letter), repr(letter)[1:-1], html.escape(letter)}
     plain |= {json.dumps(letter)[1:-1], f"\\u{ord(letter):04x}", f"\\u{ord(letter):04X}", f"&#{ord(letter)};"}
     if letter in "'\"/":
         plain.add("\\" + letter)
     encoded = "".join(f"%{byte:02x}" for byte in letter.encode(errors="replace"))
-    spellings = [f"(?i:{encoded})", *map(re.escape, sorted(plain - {encoded.upper()}, key=len, reverse=True))]
-    return f"(?:{'|'.join(spellings)})"
+    patterns = [f"(?i:{encoded})", *map(re.escape, sorted(plain - {encoded.upper()}, key=len, reverse=True))]
+    return f"(?:{'|'.join(patterns)})"

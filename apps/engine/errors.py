@@ -11,7 +11,7 @@ class StepError(Exception):
         super().__init__(message)
         self.code = code
         self.message = message
-        # True where the same step could succeed later with nothing mended, such as a dropped connection.
+        # True where the same step could succeed later with nothing fixed, such as a dropped connection.
         self.transient = transient
 
 
@@ -29,4 +29,4 @@ class Stopped(Exception):
 
 
 class CommitInDoubt(Exception):
-    """The target may or may not have committed. Only settling the claim can tell."""
+    """The target may or may not have committed. Only settling the claim in its ledger can tell."""

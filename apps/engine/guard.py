@@ -1,4 +1,4 @@
-"""The one door to other systems: it decides which addresses may be dialled and which files opened."""
+"""Decides which addresses may be connected to and which files opened. All outbound access goes through it."""
 
 import ipaddress
 import os
@@ -36,9 +36,9 @@ SERVER_PATHS = (
 
 
 def resolve_server(endpoint: Endpoint) -> list[str]:
-    """The addresses that may be dialled for an endpoint, or none for a unix socket that may.
+    """Return an endpoint's IP addresses if they are allowed, or an empty list for an allowed unix socket.
 
-    Dial these and never the name, which could lead elsewhere when it is looked up again.
+    Connect to these and never to the name, which could lead elsewhere when it is looked up again.
     """
     if _is_socket(endpoint.host):
         if not endpoint.access.trusted:
@@ -61,7 +61,7 @@ def resolve_server(endpoint: Endpoint) -> list[str]:
 
 
 def resolve_path(endpoint: Endpoint) -> Path:
-    """The real path of an endpoint's file or folder, if it may be opened."""
+    """Return the real path of an endpoint's file or folder, or raise if it may not be opened."""
     path = _follow(Path(endpoint.path))
     access = endpoint.access
     if not access.trusted and not any(path.is_relative_to(_follow(folder)) for folder in access.folders):
@@ -71,7 +71,7 @@ def resolve_path(endpoint: Endpoint) -> Path:
 
 
 def resolve_inside(endpoint: Endpoint, relative: str) -> Path:
-    """The real path of a file in an endpoint's folder, if it may be opened."""
+    """Return the real path of a file in an endpoint's folder, or raise if it may not be opened."""
     folder = resolve_path(endpoint)
     if "\0" in relative or not (path := _follow(folder / relative)).is_relative_to(folder):
         raise StepError(
@@ -107,7 +107,7 @@ def _check_not_private(endpoint: Endpoint, path: Path) -> None:
 
 
 def _is_scratch(endpoint: Endpoint, path: Path) -> bool:
-    """A step may be given one folder in there, such as the one with a listener's body."""
+    """Return whether a path is in a scratch folder, other than one given to the step, such as a webhook's."""
 
     def is_in_scratch(some: Path) -> bool:
         return any(part.startswith(SCRATCH_PREFIX) for part in some.parts)
@@ -124,7 +124,7 @@ def _find_server_paths() -> list[Path]:
 
 
 def _is_hard_link(path: Path, private_paths: list[Path]) -> bool:
-    """Whether it is another name for a private file, or for one at the top of a private folder."""
+    """Return whether a path is a hard link to a private file, or to one at the top of a private folder."""
     try:
         found = path.stat()
     except OSError:
@@ -149,7 +149,7 @@ def _look_up(host: str) -> list[Address]:
 
 
 def _unwrap(address: Address) -> Address:
-    """The IPv4 address that an IPv6 address stands for, if it stands for one."""
+    """Return the IPv4 address that an IPv6 address embeds, or else the address itself."""
     if isinstance(address, ipaddress.IPv4Address):
         return address
     if address in NAT64:
@@ -176,7 +176,7 @@ def _look_up_if_known(host: str) -> list[Address]:
 
 
 def _name_machine(address: Address) -> str:
-    """One name for all of this machine's addresses, since a server may listen on every one."""
+    """Return one name for all of this machine's addresses, since a server may listen on every one."""
     address = _unwrap(address)
     if address.is_loopback or address.is_unspecified or address in _look_up_if_known(socket.gethostname()):
         return THIS_MACHINE

@@ -1,4 +1,4 @@
-"""What a step is given, and what it gives back."""
+"""The input and the result of one attempt at a step."""
 
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -35,7 +35,7 @@ class Reload:
 
 @dataclass(frozen=True)
 class Keeping:
-    """Asks a copy to keep what undoing it needs."""
+    """Tells a copy to store the rows that undoing it needs."""
 
     prefix: str  # what the names of the workflow's streams start with
     runs: int  # how many of the workflow's runs stay undoable
@@ -91,7 +91,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Mark:
-    """Where a write left a stream's watermark, in words for people. The ledger holds the full state."""
+    """A stream's watermark before and after a write, formatted for display. The ledger holds the full state."""
 
     stream: str  # as in `Job.stream`
     target: str  # the table or file
@@ -103,7 +103,7 @@ class Mark:
 
 @dataclass(frozen=True)
 class Result:
-    """What a step leaves behind, beside the counts and warnings on its monitor. All of it fits in JSON."""
+    """A step's outputs and watermarks, all JSON-serialisable. Its counts and warnings are on its monitor."""
 
     outputs: dict[str, Any] = field(default_factory=dict)
     marks: tuple[Mark, ...] = ()
@@ -111,7 +111,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Table:
-    """Something that a step writes, and so must lock."""
+    """A table or file that a step writes, and so must lock."""
 
     key: str  # the same for every connection and spelling that leads to the same table
     label: str  # how the step's author knows it, such as warehouse: public.orders

@@ -1,4 +1,4 @@
-"""Each target says which claims committed, and holds the watermarks. The portal only keeps a copy."""
+"""The ledger in each target records which claims committed, and the watermarks. The portal has a copy."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -36,18 +36,18 @@ class Record:
 
 
 class Ledger(Protocol):
-    """What a connector gives from `open_ledger`. Reading needs no claim, and creates nothing."""
+    """The interface that a connector returns from `open_ledger`. Reading needs no claim, and creates nothing."""
 
     def claim(self, claim: UUID, *, transactional: bool) -> Outcome | None:
-        """Begin a write by entering its claim as open. If it is there already, give its outcome."""
+        """Begin a write by entering its claim as open. If the claim exists already, return its outcome."""
 
     def read_latest(self, stream: str) -> Record | None: ...
 
     def read_each(self, streams: Sequence[str]) -> list[Record | None]:
-        """The latest record of each stream, in as few requests as the target allows."""
+        """Return the latest record of each stream, in as few requests as the target allows."""
 
     def read_since(self, stream: str, claim: UUID) -> list[Record]:
-        """That claim's record in the stream and all later ones, in order. States may be left out."""
+        """Return the claim's record in the stream and all later ones, in order. States may be left out."""
 
     def list_streams(self, prefix: str) -> list[str]: ...
 
@@ -58,7 +58,7 @@ class Ledger(Protocol):
         """
 
     def settle(self, claim: UUID) -> tuple[Outcome, dict[str, Any] | None]:
-        """Fence the claim unless it has committed. Give its outcome, and its summary if it is done."""
+        """Fence the claim unless it has committed. Return its outcome, and its summary if it is done."""
 
 
 @dataclass(frozen=True)
@@ -76,11 +76,11 @@ class Entry:
     ledger: Ledger
     result: Result = field(default_factory=Result)
     records: list[Record] = field(default_factory=list)
-    # What kind of write this is, for later writes to judge by.
+    # What kind of write this is, for later writes to check.
     notes: dict[str, Any] = field(default_factory=dict)
 
     def extend(self, stream: str, latest: Record | None, state: dict[str, Any] | None) -> int:
-        """Follow the record that was read, so that of two writers who read it only one can commit."""
+        """Add the record after `latest`, so that of two writers who read `latest` only one can commit."""
         seq = latest.seq + 1 if latest else 1
         self.records.append(Record(stream, seq, state))
         return seq
@@ -115,7 +115,7 @@ def writing(
 
 
 def _rehearse(target: "Connector", job: Job) -> Iterator[Entry]:
-    """Nothing can commit, so no claim is entered, and there is none to settle."""
+    """Run the block as a test. Nothing can commit, so no claim is entered, and there is none to settle."""
     target.begin_rehearsal(job.claim)
     entry = Entry(target.open_ledger())
     yield entry
@@ -132,14 +132,14 @@ def refuse_overtaken() -> StepError:
 
 
 def _limit_settling(target: "Connector") -> AbstractContextManager[None]:
-    """A file store may have large files still to publish, and has a time limit on each call."""
+    """Limit the time in a database. A file store may have large files to publish, and limits each call."""
     return (
         target.monitor.stopping_after(SETTLE_SECONDS) if isinstance(target, Transactional) else nullcontext()
     )
 
 
 def settle(endpoint: Endpoint, claim: UUID) -> Settlement:
-    """Make a claim's outcome final, and give it. Raises StepError while that cannot be done."""
+    """Make a claim's outcome final, and return it. Raises StepError while that cannot be done."""
     attempts_left = SETTLE_ATTEMPTS
     while True:
         attempts_left -= 1

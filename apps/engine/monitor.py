@@ -1,4 +1,4 @@
-"""The line between a running step and the thread that watches it."""
+"""Progress reports and cancellation, shared by a running step and the thread that watches it."""
 
 import logging
 import threading
@@ -24,7 +24,7 @@ class Closable(Protocol):
 
 
 T = TypeVar("T")
-Line = TypeVar("Line", bound=Closable)
+C = TypeVar("C", bound=Closable)
 
 
 class Activity(StrEnum):
@@ -69,7 +69,7 @@ class FileEvent:
 
 
 def drain(queue: deque[T]) -> list[T]:
-    """Take what a queue holds now, while another thread may go on adding to it."""
+    """Remove and return what a queue holds, while another thread may go on adding to it."""
     return [queue.popleft() for _ in range(len(queue))]
 
 
@@ -113,28 +113,28 @@ class Monitor:
             with self._guard:
                 self._cancellers.remove(cancel)
 
-    def dial(self, connect: Callable[[], Line]) -> Line:
-        """No driver can be interrupted while it connects, so a thread does that and Stop leaves it."""
-        dialled: Future[Line] = Future()
+    def dial(self, connect: Callable[[], C]) -> C:
+        """Connect in a thread that Stop can abandon, since no driver can be interrupted while it connects."""
+        opened: Future[C] = Future()
 
         def call() -> None:
             try:
-                dialled.set_result(connect())
+                opened.set_result(connect())
             except BaseException as error:
-                dialled.set_exception(error)
+                opened.set_exception(error)
 
-        threading.Thread(target=call, name="towpath-dialler", daemon=True).start()
+        threading.Thread(target=call, name="towpath-connect", daemon=True).start()
         try:
-            while not wait([dialled], POLL_SECONDS).done:
+            while not wait([opened], POLL_SECONDS).done:
                 self.check()
         except BaseException:
-            dialled.add_done_callback(lambda late: late.exception() or late.result().close())
+            opened.add_done_callback(lambda late: late.exception() or late.result().close())
             raise
-        return dialled.result()
+        return opened.result()
 
     @contextmanager
     def stopping_after(self, seconds: float) -> Iterator[None]:
-        """A time limit, for work that no heartbeat watches."""
+        """Stop the block after a time limit. This is for work that no heartbeat watches."""
         ended = threading.Event()
 
         def watch() -> None:

@@ -16,14 +16,14 @@ UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
 def to_value(text: str | None, kind: Kind) -> Any:
-    """Integers and booleans become JSON's own. The rest stays canonical text."""
+    """Convert an integer or a boolean to its JSON type. Any other value stays canonical text."""
     if text is None:
         return None
     return int(text) if kind is Kind.INTEGER else text == "t" if kind is Kind.BOOLEAN else text
 
 
 def parse_json(text: str | bytes, mask: Callable[[str], str]) -> Any:
-    """A number that a float would round stays text, and every text is masked. Raises ValueError."""
+    """Parse JSON and mask every string, or raise ValueError. A number that a float would round stays text."""
 
     def read_number(number: str) -> float | str:
         return float(number) if Decimal(repr(float(number))) == Decimal(number) else number
@@ -46,7 +46,7 @@ def parse_json(text: str | bytes, mask: Callable[[str], str]) -> Any:
 
 
 def bound(outputs: dict[str, Any], monitor: Monitor) -> dict[str, Any]:
-    """Leave out what cannot be kept whole. A later step that names it then fails, rather than get a part."""
+    """Drop the outputs that cannot be stored whole, so that a later step fails rather than read a part."""
     kept, room = {}, MAX_OUTPUT_BYTES
     left_out = []
     for name, value in outputs.items():

@@ -1,4 +1,4 @@
-"""A bounded look at what a connection holds, through the readers that a copy uses. Answers fit in JSON."""
+"""Previews what a connection holds, within limits, through the readers that a copy uses. Results are JSON."""
 
 import re
 import time
@@ -21,7 +21,7 @@ MAX_ROWS = 20
 MAX_CELLS = 4_000
 MAX_CELL_CHARACTERS = 200
 MAX_REJECTS = 5
-# A doubt such as a row of totals can lie at a file's end, so the file is read on for this long.
+# A problem such as a row of totals can lie at a file's end, so reading continues for this long.
 READ_ON_SECONDS = 6
 
 
@@ -34,7 +34,7 @@ def list_sources(endpoint: Endpoint, monitor: Monitor, search: str) -> dict[str,
 
 
 def find_existing(endpoint: Endpoint, monitor: Monitor, names: list[str]) -> list[str]:
-    """Those of some tables or files that are there."""
+    """Return those of the named tables or files that exist."""
     with connect(endpoint, monitor) as connector:
         connector.forgo_writing()
         there = set(connector.list_sources())
@@ -44,7 +44,7 @@ def find_existing(endpoint: Endpoint, monitor: Monitor, names: list[str]) -> lis
 
 
 def preview(endpoint: Endpoint, monitor: Monitor, source: dict[str, Any]) -> dict[str, Any]:
-    """Where the source cannot be read, `problem` says why and which options could settle it."""
+    """Return a source's columns and first rows, or a `problem` with the options that could fix it."""
     spec = SourceSpec(connection=endpoint.name, **source)
     found: dict[str, Any] = {"columns": [], "rows": [], "keys": [], "refers_to": [], "rejects": []}
     found |= {"row_count": None, "rejected": 0, "problem": None, "settled": {}}
@@ -91,7 +91,7 @@ def _read(reader: Reader, *, reads_on: bool) -> dict[str, Any]:
             is_whole = False
             break
     return {
-        "columns": [{"name": one.name, "kind": one.kind.value, "type": _spell_type(one)} for one in columns],
+        "columns": [{"name": one.name, "kind": one.kind.value, "type": _format_type(one)} for one in columns],
         "rows": rows,
         "row_count": count if is_whole else None,
         "rejected": rejected,
@@ -109,5 +109,5 @@ def _shorten(value: str | None) -> str | None:
     return f"{value[:MAX_CELL_CHARACTERS]}…" if value and len(value) > MAX_CELL_CHARACTERS else value
 
 
-def _spell_type(column: Column) -> str:
+def _format_type(column: Column) -> str:
     return column.native_type if column.kind is Kind.OTHER and column.native_type else column.kind.value

@@ -1,4 +1,4 @@
-"""The one door for HTTP requests. It knows no proxies, .netrc or cookies, and asks the guard at every hop."""
+"""Sends all HTTP requests. It uses no proxies, .netrc or cookies, and asks the guard at every hop."""
 
 import asyncio
 import io
@@ -36,20 +36,20 @@ class Call:
     headers: Mapping[str, str] = field(default_factory=dict)
     content: bytes = b""
     seconds: float = 60
-    max_bytes: int = MAX_BYTES  # of the answer, once it is unpacked
+    max_bytes: int = MAX_BYTES  # of the response, once decompressed
     follow_redirects: bool = True
 
 
 @dataclass(frozen=True)
 class WebClient:
-    """`connection`'s credentials and trust hold for its own scheme, host and port, and for no other."""
+    """Sends requests. The credentials and trust of `connection` apply only to its scheme, host and port."""
 
     access: Access
     monitor: Monitor
     connection: Endpoint | None = None
 
     def locate(self, address: str) -> httpx.URL:
-        """A whole URL or, with a connection, a path under its base URL."""
+        """Resolve a whole URL or, with a connection, a path under its base URL."""
         if self.connection:
             path = unquote(address.partition("?")[0]).replace("\\", "/").replace(";", "/")
             if ".." in path.split("/") or "://" in path:
@@ -71,7 +71,7 @@ class WebClient:
         return scrub(text, [self.connection, replace(self.connection, secrets=sent)])
 
     def send(self, call: Call) -> httpx.Response:
-        """The last answer, read whole. Raises StepError or Stopped."""
+        """Follow redirects and return the last response, read whole. Raises StepError or Stopped."""
         self.monitor.check()
         if len(call.content) > MAX_BYTES:
             raise StepError("request_too_large", f"A request may carry {MAX_BYTES // 2**20} MB at most.")
@@ -123,17 +123,22 @@ class WebClient:
 
     async def _exchange(self, call: Call) -> httpx.Response:
         url, host = call.url, call.url.raw_host.decode()
-        at_home = self.connection is not None and _origin(url) == _origin(self.locate(""))
-        access = self.access if at_home else replace(self.access, trusted=False)
+        is_own_origin = self.connection is not None and _origin(url) == _origin(self.locate(""))
+        access = self.access if is_own_origin else replace(self.access, trusted=False)
         headers = httpx.Headers(OWN_HEADERS, encoding="utf-8")
-        for name, value in (*call.headers.items(), *(self._make_credentials().items() if at_home else ())):
+        for name, value in (
+            *call.headers.items(),
+            *(self._make_credentials().items() if is_own_origin else ()),
+        ):
             if not value.isprintable():
                 raise StepError("bad_header", f"The header {name} holds a line break or a control character.")
             headers[name] = value.strip()
         request = httpx.Request(call.method, url, headers=headers, content=call.content)
         request.extensions = {"sni_hostname": host, "timeout": {"connect": CONNECT_SECONDS}}
         addresses = await _resolve(Endpoint("", url.scheme, host, url.port, access=access))
-        authority = self.connection.options.get("ca_certificate") if self.connection and at_home else None
+        authority = (
+            self.connection.options.get("ca_certificate") if self.connection and is_own_origin else None
+        )
         async with httpx.AsyncHTTPTransport(
             verify=_make_tls_context(authority), trust_env=False
         ) as transport:

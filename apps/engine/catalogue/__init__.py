@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 def list_kinds() -> list[Kind]:
-    """The kinds that a URL can name."""
+    """Return the kinds that a URL can name."""
     return [kind for scheme, kind in load_kinds().items() if scheme == kind.scheme and kind.example]
 
 

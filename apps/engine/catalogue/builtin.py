@@ -170,7 +170,7 @@ SQLALCHEMY = Kind(
     title="Another database",
     example="sqlalchemy+dialect+driver://user:password@host:1234/database",
     connector="apps.engine.connectors.alchemy.source:AlchemySource",
-    # A foreign driver dials by itself, where the guard cannot follow.
+    # A third-party driver connects by itself, where the guard cannot follow.
     site_admins_only=True,
     options={
         "driver": "[A-Za-z][A-Za-z0-9 +]*",

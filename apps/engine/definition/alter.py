@@ -19,7 +19,7 @@ class AlterSpec(LedgerWrite):
     new_name: str | None = None
     """For a rename."""
     type: str | None = None
-    """For an add or a retype, spelled as in a copy's `cast`, such as decimal(12,2)."""
+    """For an add or a retype, written as in a copy's `cast`, such as decimal(12,2)."""
 
     @model_validator(mode="after")
     def _has_what_it_needs(self) -> Self:

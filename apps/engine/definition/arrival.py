@@ -48,7 +48,7 @@ class ArrivalOptions(Spec):
         return bool(self.wait_for or self.wait_until)
 
     def find_deadline(self, day: date, step_began: datetime, zone: tzinfo) -> datetime | None:
-        """`wait_until` is a time on `day`, and may have passed when the step begins."""
+        """Return when the wait ends. `wait_until` is a time on `day`, and may pass before the step begins."""
         if self.wait_for:
             return step_began + timedelta(seconds=to_seconds(self.wait_for))
         if not self.wait_until:

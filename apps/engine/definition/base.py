@@ -18,7 +18,7 @@ Text = Annotated[str, StringConstraints(min_length=1)]
 
 @cache
 def _find_limits(spec: type[BaseModel]) -> dict[str, int | None]:
-    """Each key, with the most items that it may hold."""
+    """Return each key of a spec, with the most items that it may hold."""
     return {
         field.alias or name: next(
             (one.max_length for one in field.metadata if hasattr(one, "max_length")), None
@@ -55,7 +55,7 @@ class Spec(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _cut_excess(cls, data: Any) -> Any:
-        """Of what is sure to be refused, keep only enough for that. Pydantic would go through it all."""
+        """Truncate oversized input to just enough to be refused, since Pydantic would validate all of it."""
         if not isinstance(data, dict):
             return data
         limits = _find_limits(cls)
@@ -70,7 +70,7 @@ class Spec(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_empty_keys(cls, data: Any) -> Any:
-        """A key with nothing after it means its default."""
+        """Drop the keys that have no value, so that they take their defaults."""
         if not isinstance(data, dict) or None not in data.values():
             return data
         defaulted = {
@@ -116,8 +116,8 @@ class LedgerWrite(StepSpec):
         return self.connection
 
 
-class Misplaced(ValueError):
-    """A fault that only a whole list of steps shows. `location` leads from there to the line at fault."""
+class LocatedError(ValueError):
+    """A validation error whose `location` leads from the model that raised it to the offending line."""
 
     def __init__(self, message: str, *location: str | int) -> None:
         super().__init__(message)
@@ -125,7 +125,7 @@ class Misplaced(ValueError):
 
 
 def suggest(word: str, choices: list[str]) -> str:
-    """A sentence that offers the mend for a mistyped name."""
+    """Return a sentence that suggests the right spelling of a mistyped name, or lists the choices."""
     if close := get_close_matches(word.lower(), choices, n=1):
         return f"Did you mean `{close[0]}`?"
     return f"Choose from: {', '.join(choices[:30])}." if choices else ""

@@ -1,4 +1,4 @@
-"""The answers that people gave when a copy was changed. The next write carries them out."""
+"""The user's keep-or-reset choices after a copy's source or target changed. The next write applies them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from apps.engine.endpoints import Endpoint
 
 @dataclass(frozen=True)
 class Turn:
-    # A stream's state names the last turn that it has taken, so each is taken once. Later ones are higher.
+    # A stream's state holds the last epoch applied, so each choice is applied once. Later ones are higher.
     epoch: int
     # The target whose watermark is kept. Without a connection, the watermark is reset.
     connection: str | None = None

@@ -144,7 +144,7 @@ class CopySpec(ShapeOptions, StepSpec):
         return self
 
     def with_scope_columns(self) -> Self:
-        """The copy with its scope among its constants, which is how rows get those columns."""
+        """Return the copy with its scope among its constants, which is how rows get those columns."""
         return self.model_copy(update={"constants": self.constants | self.target.scope})
 
     def with_turns(self, turns: Turns) -> Self:

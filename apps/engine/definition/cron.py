@@ -1,4 +1,4 @@
-"""Cron expressions. Quartz's are cut to five fields: only with those does cronsim heed daylight saving."""
+"""Parses cron expressions. Quartz's become five fields, as only then does cronsim handle daylight saving."""
 
 import re
 from dataclasses import dataclass
@@ -48,7 +48,7 @@ class Cron:
 
 @lru_cache(maxsize=1024)
 def parse_cron(text: str) -> Cron:
-    """Raises ValueError with a message for the user."""
+    """Parse a Unix or Quartz cron expression, or raise ValueError with a message for the user."""
     fields = text.upper().split()
     if len(fields) not in (5, 6, 7):
         raise ValueError(

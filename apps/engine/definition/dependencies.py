@@ -1,4 +1,4 @@
-"""The order that sibling steps need."""
+"""Orders sibling steps by their `needs`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from graphlib import CycleError, TopologicalSorter
 from heapq import heappop, heappush
 from operator import or_
 
-from apps.engine.definition.base import Misplaced, suggest
+from apps.engine.definition.base import LocatedError, suggest
 from apps.engine.definition.document import Location
 from apps.engine.definition.step import Step
 
@@ -30,14 +30,14 @@ class Flow:
 
     @cached_property
     def _upstream_bits(self) -> dict[str, int]:
-        """Each step with all that it waits for. Sets of ids would hold millions of entries."""
+        """For each step, a bit mask of all its upstream steps. Sets of ids would hold millions of entries."""
         found: dict[str, int] = {}
         for step, needed in self.needs.items():
             found[step] = reduce(or_, (found[need] | self._bits[need] for need in needed), 0)
         return found
 
     def waits_for(self, step: str, other: str) -> bool:
-        """Whether it needs the other step, directly or not."""
+        """Return whether one step needs the other, directly or not."""
         return bool(self._upstream_bits[step] & self._bits.get(other, 0))
 
     def find_downstream(self, step: str) -> set[str]:
@@ -49,12 +49,12 @@ class Flow:
 
 
 def name_handler(step: str | None) -> str:
-    """No step can have this id."""
+    """Return the id of an error handler, which no step can have."""
     return f"{step}:on_error" if step else ":on_error"
 
 
 def order_steps(steps: Sequence[Step], place: Location) -> dict[str, tuple[str, ...]]:
-    """What each step needs, in an order where a step comes after all of those."""
+    """Return what each step needs, in topological order."""
     needs: dict[str, tuple[str, ...]] = {}
     ids = [step.id for step in steps]
     for index, step in enumerate(steps):
@@ -63,13 +63,13 @@ def order_steps(steps: Sequence[Step], place: Location) -> dict[str, tuple[str, 
         for need in needs[step.id]:
             if need not in needs:
                 message = f"`{step.id}` needs `{need}`, which is no step beside it. {suggest(need, ids)}"
-                raise Misplaced(message, *place, index, "needs")
+                raise LocatedError(message, *place, index, "needs")
     sorter = TopologicalSorter(needs)
     try:
         sorter.prepare()
     except CycleError as error:
         cycle = error.args[1]
-        raise Misplaced(
+        raise LocatedError(
             f"These steps wait for each other: {' -> '.join(cycle)}. Remove one of their needs. "
             "A step without `needs` follows the one above it; `needs: []` frees it.",
             *place,

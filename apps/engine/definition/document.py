@@ -1,4 +1,4 @@
-"""YAML text as plain data that remembers its lines."""
+"""Reads YAML text into plain data, and records the line of each key and item."""
 
 import re
 from collections.abc import Callable
@@ -57,7 +57,7 @@ class Document:
         self.lines[position][part] = line
 
     def find_line(self, location: Location) -> int:
-        """The line of a key or item or, where that is missing, of the nearest thing that holds it."""
+        """Return the line of a key or item or, where that is missing, of its nearest parent."""
         line, holder = self.first_line, self.data
         with suppress(LookupError, TypeError):
             for part in location:
@@ -65,7 +65,7 @@ class Document:
         return line
 
     def find_values(self, key: str) -> dict[str, int]:
-        """Each value that a key has, with the first line on which it has it."""
+        """Return each value that a key has anywhere in the document, with its first line."""
         found: dict[str, int] = {}
 
         def visit(holder: Any, outer_line: int) -> None:
@@ -96,9 +96,9 @@ def _describe_syntax_error(error: yaml.MarkedYAMLError, text: str) -> Problem:
     line = error.problem_mark.line if error.problem_mark else 0
     lines = text.splitlines()
     for number in (line, max(line - 1, 0)):
-        for mark, mend in STRAY_MARKS.items():
+        for mark, advice in STRAY_MARKS.items():
             if mark in "".join(lines[number : number + 1]):
-                return Problem(number + 1, mend)
+                return Problem(number + 1, advice)
     context = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
     return Problem(
         line + 1,
@@ -195,7 +195,7 @@ class _Builder:
         return own
 
     def _inherit(self, own: dict[str, Any], bases: list[dict[str, Any]]) -> None:
-        """Inherited keys come first. Of several bases, the first wins."""
+        """Apply a YAML merge key. Inherited keys come first, and of several bases the first wins."""
         self.merged += bases
         written = dict(own)
         own.clear()
@@ -244,7 +244,7 @@ class _Builder:
 
 
 def _read_plain(text: str) -> Any:
-    """An unquoted value. Unlike YAML 1.1, this leaves `no`, `01569`, `1.10` and `02:30` as typed."""
+    """Read an unquoted value. Unlike YAML 1.1, this leaves `no`, `01569`, `1.10` and `02:30` as typed."""
     if text in ("", "~", "null", "Null", "NULL"):
         return None
     if text.lower() in ("true", "false"):

@@ -19,7 +19,7 @@ def is_packed(path: str) -> bool:
 
 
 def find_format(path: str) -> str:
-    """The format that a file's name announces."""
+    """Return the format that a file's extension implies."""
     extension = path.lower().removesuffix(".gz").rpartition(".")[2]
     return _ALIASES.get(extension, extension)
 
@@ -82,7 +82,7 @@ class FileOptions(Spec):
     """The earliest year that two digits can mean. With 1950, 49 is 2049 and 50 is 1950."""
 
     null_values: tuple[str, ...] | None = None
-    """The spellings of NULL in every column. By default NA, NULL and the like count only outside text."""
+    """The texts that mean NULL in every column. By default NA, NULL and the like count only outside text."""
 
     @field_validator("encoding")
     @classmethod

@@ -15,7 +15,7 @@ MAX_PARALLEL = 200
 
 
 def _read_formula(given: Any) -> str:
-    """Braces around a whole condition are a habit from other tools, and change nothing."""
+    """Validate a formula. Braces around all of it are a habit from other tools, and are dropped."""
     text = str(given).lower() if isinstance(given, bool) else str(given)
     formula = whole[1] if (whole := PLACEHOLDER.fullmatch(text.strip())) else text
     formulas.parse(formula)
@@ -29,7 +29,7 @@ class LoopSpec(Spec):
     """Run the step once for each item of a list, row of a query, or file."""
 
     items: Annotated[list[JsonValue], Field(max_length=MAX_ITERATIONS)] | str | None = None
-    """A list, or a formula that gives one."""
+    """A list, or a formula that returns one."""
     connection: Name | None = None
     query: Text | None = None
     """One SELECT statement. Each item is a row."""

@@ -89,7 +89,7 @@ ALLOWED = (
 
 @lru_cache(maxsize=1024)
 def parse(formula: str) -> ast.expr:
-    """Raises ValueError with a message for the author."""
+    """Parse a formula, or raise ValueError with a message for its author."""
     if len(formula) > MAX_LENGTH:
         raise ValueError(f"A formula may have {MAX_LENGTH:,} characters at most.")
     try:
@@ -113,7 +113,7 @@ def _check(node: ast.AST, formula: str, depth: int) -> None:
 
 
 def find_references(formula: str) -> Iterator[tuple[str, str | None]]:
-    """Each variable that a formula reads, with the key that it takes from it if that is spelled out."""
+    """Yield each variable that a formula reads, with the key taken from it where that is a literal."""
     pending: list[ast.AST] = [parse(formula)]
     while pending:
         match node := pending.pop():
@@ -130,7 +130,7 @@ def find_references(formula: str) -> Iterator[tuple[str, str | None]]:
 
 
 def evaluate(formula: str, variables: Mapping[str, Any]) -> Any:
-    """The result fits in JSON. No message quotes a value, since one may come from a row."""
+    """Return a formula's value as JSON data. No message quotes a value, since one may come from a row."""
     try:
         return _make_plain(_evaluate(parse(formula), variables))
     except _Missing as missing:

@@ -1,11 +1,11 @@
-"""Where each step stands in a definition's tree, and what it may refer to from there."""
+"""Each step's position in a definition's tree, and what it may refer to from there."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from apps.engine.definition.base import Misplaced, suggest
+from apps.engine.definition.base import LocatedError, suggest
 from apps.engine.definition.dependencies import Flow, name_handler, order_steps
 from apps.engine.definition.document import Location
 from apps.engine.definition.formulas import find_references
@@ -36,11 +36,11 @@ class Outline:
 
     def add_flow(self, key: str, steps: Sequence[Step], place: Place) -> Flow:
         if place.level >= MAX_LEVELS:
-            raise Misplaced(f"Steps may nest {MAX_LEVELS} levels deep at most.", *place.location)
+            raise LocatedError(f"Steps may nest {MAX_LEVELS} levels deep at most.", *place.location)
         indexes: dict[str, int] = {}
         for index, step in enumerate(steps):
             if indexes.setdefault(step.id, index) != index:
-                raise _refuse_twin(step, (*place.location, index))
+                raise _refuse_duplicate_id(step, (*place.location, index))
         handlers: dict[str, str | None] = {name_handler(step.id): step.id for step in steps if step.on_error}
         flow = self.flows[key] = Flow(order_steps(steps, place.location), handlers)
         for name in flow.needs:
@@ -52,9 +52,9 @@ class Outline:
 
     def _add_step(self, step: Step, place: Place) -> None:
         if step.id in self.steps:
-            raise _refuse_twin(step, place.location)
+            raise _refuse_duplicate_id(step, place.location)
         if len(self.steps) >= MAX_STEPS:
-            raise Misplaced(f"A workflow may have {MAX_STEPS:,} steps at most.", *place.location)
+            raise LocatedError(f"A workflow may have {MAX_STEPS:,} steps at most.", *place.location)
         self.steps[step.id], self.places[step.id] = step, place
         inner = replace(place, level=place.level + 1)
         if step.steps:
@@ -84,7 +84,7 @@ class Outline:
         )
 
     def find_references(self, name: str) -> set[tuple[str, str | None]]:
-        """The variables that a step's formulas read, each with the key that is taken from it."""
+        """Return the variables that a step's formulas read, each with the key that is taken from it."""
         formulas = _list_formulas(self.steps[name], self.places[name])
         return {reference for _, formula, _ in formulas for reference in find_references(formula)}
 
@@ -93,7 +93,7 @@ class Outline:
             place = self.places[name]
             if step.for_each and step.for_each.name in (*NAMESPACES, *parameters, *place.items):
                 message = f"The name `{step.for_each.name}` is taken. Give the loop's item another with `as`."
-                raise Misplaced(message, *place.location, "for_each")
+                raise LocatedError(message, *place.location, "for_each")
             for key, formula, items in dict.fromkeys(_list_formulas(step, place)):
                 try:
                     for variable, part in find_references(formula):
@@ -101,7 +101,7 @@ class Outline:
                         if variable == "steps":
                             self._check_step_reference(part, place)
                 except ValueError as error:
-                    raise Misplaced(str(error), *place.location, key) from None
+                    raise LocatedError(str(error), *place.location, key) from None
             _check_watermark(step, place, parameters)
 
     def _has_ended(self, step: str, place: Place) -> bool:
@@ -131,12 +131,12 @@ def _check_variable(
         raise ValueError(f"There is no parameter `{part}`. {suggest(part, list(parameters))}")
 
 
-def _refuse_twin(step: Step, location: Location) -> Misplaced:
-    return Misplaced(f"Two steps have the id `{step.id}`. Rename one.", *location, "id")
+def _refuse_duplicate_id(step: Step, location: Location) -> LocatedError:
+    return LocatedError(f"Two steps have the id `{step.id}`. Rename one.", *location, "id")
 
 
 def _list_formulas(step: Step, place: Place) -> Iterator[tuple[str, str, tuple[str, ...]]]:
-    """Each formula with the key that it stands under, and the items that it can see."""
+    """Yield each formula of a step, with its key and the loop items that are in scope."""
     items = place.items
     if step.condition:
         yield "if", step.condition, items
@@ -151,12 +151,12 @@ def _list_formulas(step: Step, place: Place) -> Iterator[tuple[str, str, tuple[s
 
 
 def selects_by_date(step: Step) -> bool:
-    """Whether the run's date changes what an incremental copy reads."""
+    """Return whether the run's date changes what an incremental copy reads."""
     return not _find_selectors(step).isdisjoint({("run_date", None), ("run", "date")})
 
 
 def _find_selectors(step: Step) -> set[tuple[str, str | None]]:
-    """The variables that change what an incremental copy reads, as `find_references` gives them."""
+    """Return the variables that change what an incremental copy reads, in the form of `find_references`."""
     if not step.copy_ or not step.copy_.incremental:
         return set()
     copy = dump(step.copy_)
@@ -168,11 +168,11 @@ def _find_selectors(step: Step) -> set[tuple[str, str | None]]:
 
 
 def _check_watermark(step: Step, place: Place, parameters: Mapping[str, Parameter]) -> None:
-    """One watermark for two selections would lose rows, and two for one would double them: do not guess."""
+    """Require `own_watermark`. One watermark for two selections loses rows, and two for one double them."""
     used = {part or "" if name == "params" else name for name, part in _find_selectors(step)}
     for name in sorted(used & parameters.keys()):
         if parameters[name].own_watermark is None:
-            raise Misplaced(
+            raise LocatedError(
                 f"The parameter `{name}` changes what this incremental copy reads. Give the parameter "
                 "`own_watermark: true` if each value selects other rows, such as a customer's, or "
                 "`own_watermark: false` if all values share one watermark.",

@@ -85,7 +85,7 @@ class Parameter(Spec):
 
 
 def read_parameters(declared: Mapping[str, Parameter], given: Mapping[str, object]) -> dict[str, Value]:
-    """A value for every declared parameter. Raises ValueError with a message for the user."""
+    """Return a value for every declared parameter. Raises ValueError with a message for the user."""
     if unknown := sorted(given.keys() - declared.keys()):
         known = f"It has: {', '.join(declared)}." if declared else "It has none."
         raise ValueError(f"The workflow has no parameter `{unknown[0]}`. {known}")

@@ -1,4 +1,4 @@
-"""From YAML text to a checked definition, with errors that name the line and the fix."""
+"""Parses YAML text into a validated definition, with errors that name the line and the fix."""
 
 from collections.abc import Iterator
 from functools import lru_cache, reduce
@@ -9,7 +9,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from apps.engine.definition.base import Misplaced, suggest
+from apps.engine.definition.base import LocatedError, suggest
 from apps.engine.definition.document import (
     MAX_PROBLEMS,
     DefinitionError,
@@ -23,7 +23,7 @@ from apps.engine.definition.step import Step
 from apps.engine.definition.workflow import Definition
 
 STEP_LISTS = ("steps", "on_error")
-# Checking one takes most of a millisecond, so they are counted first.
+# Checking an expression takes most of a millisecond, so they are counted first.
 MAX_DISTINCT_EXPRESSIONS = 5_000
 
 
@@ -67,7 +67,7 @@ def _list_expressions(step: Any) -> list[str]:
 
 
 def _list_errors(error: ValidationError, data: Any, location: Location) -> Iterator[ErrorDetails]:
-    """Validating a list stops at its first bad item, so the steps after that are validated one by one."""
+    """Yield all errors. Pydantic stops at a list's first bad step, so later ones are validated singly."""
     bad_steps: dict[Location, int] = {}
     for details in error.errors():
         place = details["loc"]
@@ -89,7 +89,7 @@ def _describe(details: ErrorDetails, document: Document) -> Problem:
     cause = details.get("ctx", {}).get("error")
     key = next((part for part in reversed(location) if isinstance(part, str)), "")[:100]
     match details["type"]:
-        case _ if isinstance(cause, Misplaced):
+        case _ if isinstance(cause, LocatedError):
             location, message = (*location, *cause.location), str(cause)
         case "value_error":
             message = str(cause)
@@ -109,7 +109,7 @@ def _describe(details: ErrorDetails, document: Document) -> Problem:
 
 
 def _list_keys(location: Location) -> list[str]:
-    """The keys that the schema allows in the mapping at a location."""
+    """Return the keys that the schema allows in the mapping at a location."""
     model: type[BaseModel] = Definition
     for part in location:
         fields = {field.alias or name: field for name, field in model.model_fields.items()}

@@ -1,4 +1,4 @@
-"""Filling in `{{ formula }}` in a step's text."""
+"""Fills in the `{{ formula }}` placeholders in a step's text."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -52,7 +52,7 @@ def fill_spec(spec: S, variables: Mapping[str, Any], *, in_url: bool = False) ->
 
 
 def list_bound_names(data: Any) -> Iterator[str]:
-    """What looks like a `:name` in the SQL of a part of a step."""
+    """Yield whatever looks like a `:name` parameter in the SQL of a part of a step."""
     if isinstance(data, dict):
         for key, value in data.items():
             is_sql = key in SQL_KEYS and value
@@ -74,12 +74,12 @@ def _visit(data: Any, key: str, change: Callable[[str, str], Any]) -> Any:
 def _fill_text(text: str, key: str, variables: Mapping[str, Any], in_url: bool) -> Any:
     if whole := PLACEHOLDER.fullmatch(text):
         value = evaluate(whole[1], variables)
-        return value if key in ("", "values") else _spell(value, whole[1])
+        return value if key in ("", "values") else _format(value, whole[1])
     length = 0
 
     def replace(found: re.Match[str]) -> str:
         nonlocal length
-        value = _spell(evaluate(found[1], variables), found[1])
+        value = _format(evaluate(found[1], variables), found[1])
         if (length := length + len(value)) > MAX_FILLED_LENGTH:
             raise _refuse(found[1], f"makes a text of over {MAX_FILLED_LENGTH:,} characters")
         if key in TABLE_KEYS and re.search('[."]', value):
@@ -91,7 +91,7 @@ def _fill_text(text: str, key: str, variables: Mapping[str, Any], in_url: bool) 
     return PLACEHOLDER.sub(replace, text)
 
 
-def _spell(value: Any, formula: str) -> str:
+def _format(value: Any, formula: str) -> str:
     if value is None or isinstance(value, list | dict):
         raise _refuse(formula, "is null" if value is None else "is a list or a row. Name one part of it")
     return str(value).lower() if isinstance(value, bool) else str(value)

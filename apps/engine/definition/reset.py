@@ -1,4 +1,4 @@
-"""The writes that people ask for outside a workflow's own steps."""
+"""The definitions of the system steps that reset or set watermarks."""
 
 from pydantic import ConfigDict, Field
 

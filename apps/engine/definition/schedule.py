@@ -60,7 +60,7 @@ class ScheduleSpec(Spec):
         return f"Every {unit}" if count == 1 else f"Every {count} {unit}s"
 
     def find_next_slot(self, after: datetime, zone: tzinfo) -> datetime | None:
-        """The first slot that is later than `after`, in UTC. None once its years are over."""
+        """Return the first slot after `after`, in UTC, or None once the schedule's years are over."""
         after = after.astimezone(UTC)
         if self.every is None:
             return parse_cron(self.cron).find_next(after, zone)
@@ -75,7 +75,7 @@ class ScheduleSpec(Spec):
         return slot
 
     def find_latest_slot(self, due: datetime, now: datetime, zone: tzinfo) -> datetime:
-        """The last slot up to `now`, given one that is due. It bisects, since an outage may be long."""
+        """Return the last slot up to `now`, given one that is due. Bisect, as an outage may be long."""
         latest, limit = due, now
         middle = latest
         while limit > latest:
@@ -96,7 +96,7 @@ class ListenerSpec(Spec):
     """Lets an HTTP call start the workflow. `listener: true` takes the defaults."""
 
     max_megabytes: int = Field(256, ge=1, le=4096)
-    """The largest body, once unpacked."""
+    """The largest body, once decompressed."""
     max_calls_per_minute: int = Field(600, ge=1, le=6000)
     """Further calls are told to try again later."""
 

@@ -45,8 +45,8 @@ def _widen_field(key: str, field: Schema, *, is_required: bool) -> Schema:
     if key == "if":
         forms = [*forms, {"type": ["boolean", "array"]}]
     if key == "method":
-        spellings = ("".join(f"[{c}{c.lower()}]" for c in word) for word in forms[0]["enum"])
-        forms = [*forms, {"type": "string", "pattern": f"^({'|'.join(spellings)})$"}]
+        any_case = ("".join(f"[{c}{c.lower()}]" for c in word) for word in forms[0]["enum"])
+        forms = [*forms, {"type": "string", "pattern": f"^({'|'.join(any_case)})$"}]
     if not is_required and {"type": "null"} not in forms:
         forms = [*forms, {"type": "null"}]
     return about | _widen({"anyOf": forms})
@@ -68,6 +68,6 @@ def _widen(form: Schema) -> Schema:
         case "integer" | "number":
             return {"anyOf": [form, {"type": "string", "pattern": NUMBER_AS_TEXT}, HAS_VARIABLE]}
         case "boolean":
-            spelled = {"type": "string", "pattern": SWITCH_AS_TEXT}
-            return {"anyOf": [form, {"enum": [0, 1]}, spelled, HAS_VARIABLE]}
+            as_text = {"type": "string", "pattern": SWITCH_AS_TEXT}
+            return {"anyOf": [form, {"enum": [0, 1]}, as_text, HAS_VARIABLE]}
     return form

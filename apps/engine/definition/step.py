@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import Field, JsonValue, create_model, model_validator
 
-from apps.engine.definition.base import Misplaced, Name, ReadOnly, Spec, StepSpec
+from apps.engine.definition.base import LocatedError, Name, ReadOnly, Spec, StepSpec
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.durations import Duration, to_seconds
 from apps.engine.definition.flow import CallSpec, Formula, LoopSpec
@@ -69,20 +69,20 @@ class BaseStep(Spec):
         if self.action is None:
             for name, key in {"timeout": "timeout", "idempotent": "idempotent", "values": "with"}.items():
                 if name in self.model_fields_set:
-                    raise Misplaced(f"`{key}` is for steps that do work. Put it on the steps inside.", key)
+                    raise LocatedError(f"`{key}` is for steps that do work. Put it on the steps inside.", key)
         elif self.retries and not self.is_repeatable:
-            raise Misplaced(
+            raise LocatedError(
                 "This step cannot be rolled back, so a retry could do its work twice. "
                 "If that does no harm, add `idempotent: true`.",
                 "retries",
             )
         if not to_seconds(self.timeout):
-            raise Misplaced("`timeout` must be longer than nothing.", "timeout")
+            raise LocatedError("`timeout` must be longer than nothing.", "timeout")
         return self
 
     @cached_property
     def kind(self) -> str:
-        """The kind of the node that runs it or, in a loop, each of its iterations."""
+        """The kind of the node that runs the step or, in a loop, each of its iterations."""
         if self.workflow:
             return "workflow" if self.workflow.wait else "queue"
         if self.steps:
@@ -91,7 +91,7 @@ class BaseStep(Spec):
 
     @property
     def action(self) -> StepSpec | None:
-        """What the engine is to do. A group or a call of another workflow has none."""
+        """The spec that the engine runs. A group or a call of another workflow has none."""
         return None if self.workflow or self.steps else getattr(self, self.KINDS[self.kind])
 
     @property
@@ -100,7 +100,7 @@ class BaseStep(Spec):
 
     @property
     def is_repeatable(self) -> bool:
-        """Whether Towpath may try it again by itself."""
+        """Whether Towpath may run the step again without being asked."""
         return self.idempotent or self.action is None or self.action.transactional
 
     @property

@@ -1,4 +1,4 @@
-"""Taking a run's loads back."""
+"""The definition of an undo step."""
 
 from apps.engine.definition.base import LedgerWrite, Text
 
@@ -7,7 +7,7 @@ MAX_RUNS = 100
 
 
 class UndoSpec(LedgerWrite):
-    """Take back what one run copied into one connection, in one transaction."""
+    """Undo what one run copied into one connection, in one transaction."""
 
     prefix: Text
     """What the names of the workflow's streams start with."""

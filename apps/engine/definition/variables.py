@@ -1,4 +1,4 @@
-"""Filling in a tenant's `$(variables)`, so that one file can serve many tenants."""
+"""Fills in a tenant's `$(variables)`, so that one file can serve many tenants."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -21,30 +21,32 @@ from apps.engine.definition.document import (
 # Round brackets, because curly ones would end a `{key: value}`. A doubled $ is no variable.
 VARIABLE = re.compile(r"\$(\$?)\(([A-Za-z_]\w*)\)", re.ASCII)
 WORD = re.compile(r"(?!(?:null|Null|NULL)\Z)\w[\w./-]*")
-SHAPE = "A variables file has `defaults:` with names and values, and `tenants:` with the same for each slug."
+SHAPE = (
+    "A variables file has `deproblems:` with names and values, and `tenants:` with the same for each slug."
+)
 
 
 @dataclass(frozen=True)
 class Variables:
-    defaults: dict[str, str]
+    deproblems: dict[str, str]
     tenants: dict[str, dict[str, str]]
 
     def find(self, slug: str) -> dict[str, str]:
-        return {"tenant": slug} | self.defaults | self.tenants.get(slug, {})
+        return {"tenant": slug} | self.deproblems | self.tenants.get(slug, {})
 
 
 def read_variables(text: str, slugs: list[str]) -> Variables:
     document = read_document(text)
     top = _read_mapping(document, document.data, ())
-    for key in top.keys() - {"defaults", "tenants"}:
+    for key in top.keys() - {"deproblems", "tenants"}:
         raise DefinitionError(Problem(document.find_line((key,)), f"`{key}` cannot stand here. {SHAPE}"))
     tenants = {}
     for slug, values in _read_mapping(document, top.get("tenants"), ("tenants",)).items():
-        if slug not in slugs:  # A mistyped tenant would silently get the defaults.
+        if slug not in slugs:  # A mistyped tenant would silently get the deproblems.
             message = f"There is no tenant `{slug}`. {suggest(slug, slugs)}"
             raise DefinitionError(Problem(document.find_line(("tenants", slug)), message))
         tenants[slug] = _read_values(document, values, ("tenants", slug))
-    return Variables(_read_values(document, top.get("defaults"), ("defaults",)), tenants)
+    return Variables(_read_values(document, top.get("deproblems"), ("deproblems",)), tenants)
 
 
 def _read_mapping(document: Document, data: Any, location: Location) -> dict[str, Any]:
@@ -68,7 +70,7 @@ def _read_values(document: Document, data: Any, location: Location) -> dict[str,
 
 
 def fill_variables(text: str, values: Mapping[str, str]) -> str:
-    """The same YAML with other values. Its structure, its comments and every key's line stay as they are."""
+    """Return the YAML with its variables filled in. Its structure, comments and line numbers are kept."""
     parts, problems, done = [], list[Problem](), 0
     for token, is_key in _find_scalars(text):
         start, end = token.start_mark.index, token.end_mark.index
@@ -77,7 +79,7 @@ def fill_variables(text: str, values: Mapping[str, str]) -> str:
         if len(problems := problems + found) >= MAX_PROBLEMS:
             break
         if not found:
-            parts += [text[done:start], _respell(token, written, values)]
+            parts += [text[done:start], _rewrite_scalar(token, written, values)]
             done = end
     if problems:
         raise DefinitionError(*problems)
@@ -85,7 +87,7 @@ def fill_variables(text: str, values: Mapping[str, str]) -> str:
 
 
 def _find_scalars(text: str) -> Iterator[tuple[Any, bool]]:
-    read_document(text)  # for its limits, and its words for bad YAML
+    read_document(text)  # for its limits, and its messages for bad YAML
     return (
         (token, isinstance(before, yaml.KeyToken))
         for before, token in pairwise(yaml.scan(text, Loader=yaml.CSafeLoader))
@@ -94,26 +96,26 @@ def _find_scalars(text: str) -> Iterator[tuple[Any, bool]]:
 
 
 def _find_problems(token: Any, written: str, is_key: bool, values: Mapping[str, str]) -> list[Problem]:
-    faults = {
+    problems = {
         f"${{{name}}}": f"Write the variable as $({name}), with round brackets."
         for name in re.findall(r"\$\{(\w+)\}", token.value)
         if name in values
     }
     for escape, name in VARIABLE.findall(token.value):
         if not escape and is_key:
-            faults[f"$({name})"] = f"The variable `{name}` is in a key. Variables fill only values."
+            problems[f"$({name})"] = f"The variable `{name}` is in a key. Variables fill only values."
         elif not escape and name not in values:
-            faults[f"$({name})"] = (
+            problems[f"$({name})"] = (
                 f"The variable `{name}` has no value. Set it with --vars, or use another. "
                 + suggest(name, list(values))
             )
     first = token.start_mark.line + 1
     return [
-        Problem(first + written.count("\n", 0, max(written.find(at), 0)), why) for at, why in faults.items()
+        Problem(first + written.count("\n", 0, max(written.find(at), 0)), why) for at, why in problems.items()
     ]
 
 
-def _respell(token: Any, written: str, values: Mapping[str, str]) -> str:
+def _rewrite_scalar(token: Any, written: str, values: Mapping[str, str]) -> str:
     def fill(text: str) -> str:
         return VARIABLE.sub(lambda found: found[0][1:] if found[1] else values[found[2]], text)
 

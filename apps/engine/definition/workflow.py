@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from apps.engine.definition.base import Misplaced, Name, Spec
+from apps.engine.definition.base import LocatedError, Name, Spec
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.dependencies import Flow, name_handler
 from apps.engine.definition.durations import Duration
@@ -36,7 +36,7 @@ class Definition(Spec):
     """How often a failed run is restarted from its failures, without being asked."""
     restart_delay: Duration = "10s"
     undo: int = Field(0, ge=0, le=MAX_RUNS)
-    """How many of its last runs can be taken back. Their rows are kept in the target for that."""
+    """How many of its last runs can be undone. Their rows are kept in the target for that."""
     capture_log: bool = True
     """Whether to keep what its steps log. Their errors are kept either way."""
     metrics: MetricsSpec = MetricsSpec()
@@ -45,9 +45,9 @@ class Definition(Spec):
     """Steps to run once the others have ended, if any of them failed."""
 
     @model_validator(mode="after")
-    def _holds_together(self) -> Self:
+    def _check_names(self) -> Self:
         if taken := [name for name in NAMESPACES if name in self.parameters]:
-            raise Misplaced(f"The name `{taken[0]}` is taken. Rename the parameter.", "parameters", taken[0])
+            raise LocatedError(f"The name `{taken[0]}` is taken. Rename the parameter.", "parameters", taken[0])
         self.check_references()
         return self
 
@@ -67,12 +67,12 @@ class Definition(Spec):
 
     @property
     def flow(self) -> Flow:
-        """That of the top-level steps."""
+        """The flow of the top-level steps."""
         return self.outline.flows[""]
 
     @property
     def steps_by_id(self) -> dict[str, Step]:
-        """At every level, each after those that it needs."""
+        """The steps at every level, each after those that it needs."""
         return self.outline.steps
 
     @cached_property
@@ -85,7 +85,7 @@ class Definition(Spec):
 
     @cached_property
     def settable_copies(self) -> dict[str, CopySpec]:
-        """Those that have exactly one watermark, which can therefore be set by hand."""
+        """The copies that have exactly one watermark, which can therefore be set by hand."""
         if any(parameter.own_watermark for parameter in self.parameters.values()):
             return {}
         return {

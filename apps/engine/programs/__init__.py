@@ -1,1 +1,1 @@
-"""Tasks and commands: what the site installed, and running it in a child process."""
+"""Tasks and commands: what the site installed, and the scripts and environment of their processes."""

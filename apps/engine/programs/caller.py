@@ -1,4 +1,4 @@
-"""A script that calls a task's function. The request comes, and the answer goes, in one open file."""
+"""A script that calls a task's function. One open file carries the request in and the result out."""
 
 import inspect
 import json

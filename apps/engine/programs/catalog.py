@@ -1,4 +1,4 @@
-"""What the site installed, and which arguments tenants may give it."""
+"""The tasks and commands that the site installed, and the arguments that tenants may give them."""
 
 import re
 import tomllib
@@ -35,7 +35,7 @@ class Argument(Spec):
             raise ValueError("A flag needs an `option`.")
         return self
 
-    def find_fault(self, value: str, default_pattern: str) -> str:
+    def find_problem(self, value: str, default_pattern: str) -> str:
         if self.choices:
             return "" if value in self.choices else f"must be one of: {', '.join(self.choices)}"
         pattern = self.pattern.pattern if self.pattern else default_pattern
@@ -91,13 +91,13 @@ class Programs(Spec):
 
 
 def load_programs(path: Path) -> Programs:
-    """The tasks of installed packages, and what the site's file adds if it exists. Raises ValueError."""
+    """Load the tasks of installed packages, and the site's file if it exists. Raises ValueError."""
     try:
         site = Programs.model_validate(tomllib.loads(path.read_text("utf-8-sig")) if path.exists() else {})
     except ValidationError as error:
         # Pydantic's own message quotes the values, which may be the site's secrets.
-        fault = error.errors()[0]
-        raise ValueError(f"{path}: {'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
+        problem = error.errors()[0]
+        raise ValueError(f"{path}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
     except (OSError, ValueError) as error:
         raise ValueError(f"{path} cannot be read: {error}") from None
     packaged = {
@@ -120,30 +120,30 @@ def check_program(spec: ProgramSpec, programs: Programs, *, filled: bool = False
     for name, argument in allowed.items():
         value = spec.arguments.get(name)
         if value is None or value == []:
-            fault = "is required" if argument.required else ""
+            problem = "is required" if argument.required else ""
         else:
-            fault = _find_fault(argument, value, isinstance(spec, CommandSpec), filled)
-        if fault:
-            raise StepError("bad_argument", f"The argument `{name}` of {spec.name} {fault}.")
+            problem = _find_problem(argument, value, isinstance(spec, CommandSpec), filled)
+        if problem:
+            raise StepError("bad_argument", f"The argument `{name}` of {spec.name} {problem}.")
 
 
-def _find_fault(argument: Argument, value: JsonValue, for_command: bool, filled: bool) -> str:
+def _find_problem(argument: Argument, value: JsonValue, for_command: bool, filled: bool) -> str:
     if for_command and (isinstance(value, dict) or (isinstance(value, list) and not argument.many)):
         return "takes one value"
     for item in value if isinstance(value, list) else [value]:
-        text = spell_value(item)
+        text = format_value(item)
         if not filled and "{{" in text:
             continue
         if argument.type == "flag":
-            fault = "" if text.lower() in ("true", "false") else "must be true or false"
+            problem = "" if text.lower() in ("true", "false") else "must be true or false"
         elif for_command and text.startswith("-") and text not in argument.choices:
-            fault = "must not start with -, which would make it an option"
+            problem = "must not start with -, which would make it an option"
         else:
-            fault = argument.find_fault(text, PLAIN_WORD if for_command else "(?s).*")
-        if fault:
-            return fault
+            problem = argument.find_problem(text, PLAIN_WORD if for_command else "(?s).*")
+        if problem:
+            return problem
     return ""
 
 
-def spell_value(value: JsonValue) -> str:
+def format_value(value: JsonValue) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,4 +1,4 @@
-"""All that a program finds in its environment. Nothing comes from the worker's own."""
+"""Builds a program's environment variables. None is inherited from the worker."""
 
 import ssl
 import sys
@@ -46,7 +46,7 @@ def _describe(endpoint: Endpoint, scratch: str) -> dict[str, str]:
         parts["CA_FILE"] = str(file)
     variables = {f"TOWPATH_CONNECTION_{name}": value for name, value in parts.items()}
     if endpoint.scheme == "postgresql":
-        # With PGHOSTADDR, libpq dials the address that the guard passed, whatever the name leads to by then.
+        # With PGHOSTADDR, libpq connects to the address that the guard passed, even if DNS has changed.
         libpq = {f"PG{name}": parts[name] for name in ("HOST", "PORT", "DATABASE", "USER", "PASSWORD")}
         sslmode = endpoint.options.get("sslmode", "verify-full" if parts["CA_CERTIFICATE"] else "")
         libpq |= {"PGHOSTADDR": parts["ADDRESS"], "PGSSLMODE": sslmode}

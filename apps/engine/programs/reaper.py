@@ -52,16 +52,16 @@ def end_all(program: "subprocess.Popen[bytes]") -> None:
 def supervise(command: list[str]) -> int:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    told: list[int] = []
+    received: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda number, frame: told.append(number))
+        signal.signal(number, lambda number, frame: received.append(number))
     try:
         program = subprocess.Popen(command, stdin=subprocess.DEVNULL, close_fds=False, process_group=0)
     except OSError as error:
         sys.stderr.write(f"{command[0]} cannot be started: {error.strerror}.\n")
         return CANNOT_START
     try:
-        while program.poll() is None and not told and not select.select([sys.stdin], [], [], 0.02)[0]:
+        while program.poll() is None and not received and not select.select([sys.stdin], [], [], 0.02)[0]:
             pass
     finally:
         end_all(program)

@@ -1,4 +1,4 @@
-"""Runs a task's or a command's process under its warden."""
+"""Runs a task's or a command's process under the reaper, which ends whatever it leaves running."""
 
 import os
 import select
@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from apps.engine import ledger
+from apps.engine import ledger, programs
 from apps.engine.connectors import connect, find_endpoint
 from apps.engine.connectors.database import Database
 from apps.engine.connectors.store import FileStore
@@ -23,7 +23,7 @@ from apps.engine.programs.catalog import Program
 from apps.engine.programs.environment import build_environment
 from apps.engine.programs.transcript import Transcript
 
-REAPER = str(Path(__file__).with_name("reaper.py"))
+REAPER = str(Path(programs.__file__).with_name("reaper.py"))
 POLL_SECONDS = 0.05
 
 
@@ -56,15 +56,15 @@ def run_program(
     endpoint = find_endpoint(job.endpoints, spec.connection) if spec.connection else None
     scratch = tempfile.mkdtemp(prefix="towpath-")
     try:
-        warden = subprocess.Popen(
+        reaper = subprocess.Popen(
             [sys.executable, "-I", "-S", REAPER, scratch, *command],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             cwd=program.folder or scratch,
-            env=_offer_reporting(build_environment(program, endpoint, scratch, job.run_id), job),
+            env=_add_reporting(build_environment(program, endpoint, scratch, job.run_id), job),
             pass_fds=files,
-            # A signal to the worker's whole group must leave the warden alive to clear up.
+            # A signal to the worker's whole group must leave the reaper alive to clear up.
             start_new_session=True,
         )
     except (OSError, ValueError) as error:
@@ -72,35 +72,35 @@ def run_program(
         message = f"{spec.name} cannot be started: {cause}. Ask a site admin to check how it is installed."
         raise StepError("program_failed", message) from None
     else:
-        with warden:
-            _attend(warden, monitor, Transcript(monitor, make_mask(program, job)))
+        with reaper:
+            _log_output(reaper, monitor, Transcript(monitor, make_mask(program, job)))
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-    if warden.returncode:
+    if reaper.returncode:
         monitor.check()
-        message = f"{spec.name} ended with exit code {warden.returncode}. Its output is in the log."
+        message = f"{spec.name} ended with exit code {reaper.returncode}. Its output is in the log."
         raise StepError("program_failed", message)
 
 
-def _offer_reporting(environment: dict[str, str], job: Job) -> dict[str, str]:
-    """A program that the site has pointed at another server must not send it this one's key."""
+def _add_reporting(environment: dict[str, str], job: Job) -> dict[str, str]:
+    """Add the OpenLineage variables, unless the program reports to another server, which must get no key."""
     own = ("OPENLINEAGE_URL", "OPENLINEAGE_CONFIG", "OPENLINEAGE__TRANSPORT")
     return (
         environment if any(name.startswith(own) for name in environment) else {**job.reporting, **environment}
     )
 
 
-def _attend(warden: "subprocess.Popen[bytes]", monitor: Monitor, transcript: Transcript) -> None:
-    assert warden.stdin
-    assert warden.stdout
+def _log_output(reaper: "subprocess.Popen[bytes]", monitor: Monitor, transcript: Transcript) -> None:
+    assert reaper.stdin
+    assert reaper.stdout
     output = select.poll()
-    output.register(warden.stdout, select.POLLIN)
+    output.register(reaper.stdout, select.POLLIN)
     while True:
         if monitor.stopped.is_set():
-            warden.stdin.close()
-        ended = warden.poll() is not None
+            reaper.stdin.close()
+        ended = reaper.poll() is not None
         if output.poll(POLL_SECONDS * 1000):
-            if not (chunk := os.read(warden.stdout.fileno(), 65536)):
+            if not (chunk := os.read(reaper.stdout.fileno(), 65536)):
                 break
             transcript.add(chunk)
         elif ended:

@@ -1,4 +1,4 @@
-"""Puts a program's output into the log: its start as it comes, and its end at the end."""
+"""Logs a program's output: the first lines as they arrive, and the last lines once it has ended."""
 
 import re
 from collections import deque

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from apps.engine.definition.programs import CommandSpec
 from apps.engine.job import Job, Result
-from apps.engine.programs.catalog import Command, check_program, spell_value
+from apps.engine.programs.catalog import Command, check_program, format_value
 from apps.engine.programs.runner import find_tables, run_program
 
 __all__ = ["find_tables", "run"]
@@ -13,16 +13,18 @@ __all__ = ["find_tables", "run"]
 def run(spec: CommandSpec, job: Job) -> Result:
     check_program(spec, job.programs, filled=True)
     command = job.programs.commands[spec.name]
-    run_program([*command.run, *_spell_arguments(spec, command)], spec, command, job)
+    run_program([*command.run, *_format_arguments(spec, command)], spec, command, job)
     job.monitor.log(f"{spec.name} succeeded.")
     return Result()
 
 
-def _spell_arguments(spec: CommandSpec, command: Command) -> Iterator[str]:
-    """In the site's order, so that a tenant cannot change what a value's position means."""
+def _format_arguments(spec: CommandSpec, command: Command) -> Iterator[str]:
+    """Yield the arguments in the site's order, so that a tenant cannot change what a position means."""
     for name, argument in command.arguments.items():
         given, option = spec.arguments.get(name), argument.option
-        for value in map(spell_value, [] if given is None else given if isinstance(given, list) else [given]):
+        for value in map(
+            format_value, [] if given is None else given if isinstance(given, list) else [given]
+        ):
             if not option:
                 yield value
             elif argument.type == "flag":

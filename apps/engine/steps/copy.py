@@ -52,7 +52,7 @@ def find_tables(spec: CopySpec, job: Job) -> list[Table]:
 
 
 def has_work(spec: CopySpec, job: Job) -> bool:
-    """False only where a run would surely load nothing. A failure is left for the run to report."""
+    """Return False only where a run would surely load nothing. A failure is left for the run to report."""
     if not spec.incremental or job.window or job.reload:
         return True
     with (
@@ -77,7 +77,7 @@ def run(spec: CopySpec, job: Job) -> Result:
         with (
             job.share_target(connect_target(spec, job.endpoints, monitor)) as target,
             connect(find_endpoint(job.endpoints, spec.source.connection), monitor) as source,
-            ledger.writing(_prepare_keeping(target, job), job) as entry,
+            ledger.writing(_create_journal(target, job), job) as entry,
         ):
             if spec.source.table and isinstance(source, SqlSource) and not job.reload:
                 with suppress(StepError):  # Reading it will say what is wrong.
@@ -86,7 +86,7 @@ def run(spec: CopySpec, job: Job) -> Result:
                 monitor.tables_read += find_read_tables(source, spec.source.query)
             stream = Stream(target, entry.ledger, spec, job.stream)
             recorder = None
-            if database := _find_keeper(target, job):
+            if database := _find_journal_target(target, job):
                 recorder = database.recorder = Recorder(database, stream, job)
             _Copy(spec, job, source, target, stream, entry).run()
             if recorder:
@@ -104,14 +104,14 @@ def run(spec: CopySpec, job: Job) -> Result:
     return entry.result
 
 
-def _find_keeper(target: Database | FileStore, job: Job) -> Database | None:
-    """The target, if it is to keep what undoing the load needs."""
+def _find_journal_target(target: Database | FileStore, job: Job) -> Database | None:
+    """Return the target if it must record the load in its undo journal."""
     is_wanted = job.keeping and not job.rehearsal
     return target if is_wanted and isinstance(target, Database) and target.system in SYSTEMS else None
 
 
-def _prepare_keeping(target: Database | FileStore, job: Job) -> Database | FileStore:
-    if database := _find_keeper(target, job):
+def _create_journal(target: Database | FileStore, job: Job) -> Database | FileStore:
+    if database := _find_journal_target(target, job):
         Journal(database).create()
     return target
 
@@ -190,7 +190,7 @@ class _Copy:
         self.entry.notes["write"] = "range"
 
     def _load_earlier_date(self) -> None:
-        """The watermark says nothing about which of that date's rows have been loaded."""
+        """Merge all rows of an earlier date, since the watermark cannot tell which of them were loaded."""
         date, reached = self.job.for_date, self.stream.state["for_date"]
         if self.spec.target.mode != "merge":
             raise StepError(
@@ -240,7 +240,7 @@ class _Copy:
                 stream.fed = dict(plan.fed)
 
     def _reread(self, stack: ExitStack, names: Sequence[str]) -> Reader | None:
-        """In a session of its own, since the first still has the new rows to give."""
+        """Read the whole source in a second session, since the first still has the new rows to return."""
         spec = self.spec.source
         source = stack.enter_context(connect(self.source.endpoint, self.job.monitor))
         if not isinstance(source, FileStore):

@@ -1,4 +1,4 @@
-"""Runs a file step. All names are judged before the first file is touched, and each file appears whole."""
+"""Runs a file step. All names are validated before the first file is touched, and each file appears whole."""
 
 import posixpath
 import re
@@ -51,7 +51,7 @@ def run(spec: FileSpec, job: Job) -> Result:
         else:
             files = list_arrived(source, spec.path, spec, missing_ok=spec.missing_ok, singly=True)
         routes = _route(spec, source, target, files)
-        mover.judge(routes)
+        mover.check_routes(routes)
         listed = {file.path: FileInfo(file.size, file.modified, file.version) for file in files}
         try:
             for name, destination in routes.items():
@@ -66,7 +66,7 @@ def run(spec: FileSpec, job: Job) -> Result:
 
 
 def _find_base(pattern: str) -> PurePosixPath:
-    """The folder above a pattern's first wildcard."""
+    """Return the folder above a pattern's first wildcard."""
     return PurePosixPath(
         *takewhile(lambda part: not re.search(r"[*?[]", part), PurePosixPath(pattern).parts[:-1])
     )
@@ -98,7 +98,7 @@ class _Mover:
     def __init__(self, spec: FileSpec, job: Job, source: FileStore, target: FileStore) -> None:
         self.spec, self.job, self.source, self.target = spec, job, source, target
 
-    def judge(self, routes: Mapping[str, str]) -> None:
+    def check_routes(self, routes: Mapping[str, str]) -> None:
         if len(set(routes.values())) < len(routes) and self.spec.to:
             message = f"{self.spec.path} matches {len(routes):,} files, which cannot share one name."
             raise StepError("many_files", f"{message} End `to` with a slash to make it a folder.")
@@ -190,7 +190,7 @@ class _Mover:
         return True
 
     def _check_same(self, name: str, destination: str) -> None:
-        """An identical file is no obstacle, so that a step which was cut short can be run again."""
+        """Raise unless the existing file is identical, which lets an interrupted step run again."""
         old, new = self.target.stat(destination), self.source.stat(name)
         if old and new and old.size == new.size:
             with self.source.open(name) as ours, self.target.open(destination) as theirs:

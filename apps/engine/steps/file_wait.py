@@ -1,4 +1,4 @@
-"""Looks whether the files of a copy or a file step have arrived, and changes nothing."""
+"""Checks whether the files of a copy or a file step have arrived, and changes nothing."""
 
 from apps.engine.connectors import connect_store, find_endpoint
 from apps.engine.definition.copy import CopySpec
@@ -9,8 +9,8 @@ from apps.engine.job import Job
 from apps.engine.steps.copy import has_work
 
 
-def look(spec: object, job: Job, awaited: str) -> None:
-    """Raise FileAwaited unless they have. `awaited` is what the last look found lacking."""
+def check_arrived(spec: object, job: Job, awaited: str) -> None:
+    """Raise FileAwaited unless the files have arrived. `awaited` is what the last check found missing."""
     assert isinstance(spec, CopySpec | FileSpec)
     source = spec.source if isinstance(spec, CopySpec) else spec
     path = source.path or ""

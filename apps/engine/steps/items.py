@@ -1,4 +1,4 @@
-"""Lists what a loop goes over."""
+"""Lists a loop's items: the rows of a query, or the files that match a wildcard."""
 
 import json
 from typing import Any
@@ -28,7 +28,7 @@ def list_query(endpoint: Endpoint, query: str, job: Job, limit: int) -> list[dic
         for batch in reader.batches():
             rows = batch.data.to_pylist()
             if batch.rejects or any("\0" in text for row in rows for text in row.values() if text):
-                raise StepError("bad_item", "The loop's query gives bytes among its text. Leave them out.")
+                raise StepError("bad_item", "The loop's query returns bytes among its text. Leave them out.")
             added = [{name: to_value(text, kinds[name]) for name, text in row.items()} for row in rows]
             items += added
             size += len(json.dumps(added, ensure_ascii=False).encode())

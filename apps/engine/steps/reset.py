@@ -33,7 +33,7 @@ def find_tables(spec: ResetSpec, job: Job) -> list[Table]:
 def count_rows(
     endpoint: Endpoint, tables: Sequence[str], monitor: Monitor, scopes: Mapping[str, Scopes] | None = None
 ) -> dict[str, int | None]:
-    """The rows that emptying would delete. None for a table that is not there."""
+    """Count the rows that emptying each table would delete. A missing table counts as None."""
     counts: dict[str, int | None] = dict.fromkeys(tables)
     with connect_database(endpoint, monitor) as database:
         for name in tables:
@@ -51,10 +51,10 @@ def _match_scopes(table: TableInfo, scopes: Scopes) -> Condition:
 
 def run(spec: ResetSpec, job: Job) -> Result:
     job.monitor.activity = Activity.SQL
-    dial = connect_database if spec.truncate else connect
+    open_target = connect_database if spec.truncate else connect
     try:
         with (
-            dial(find_endpoint(job.endpoints, spec.connection), job.monitor) as target,
+            open_target(find_endpoint(job.endpoints, spec.connection), job.monitor) as target,
             ledger.writing(target, job) as entry,
         ):
             entry.notes["write"] = "reset"
@@ -82,8 +82,10 @@ def _forget(entry: ledger.Entry, stream: str, monitor: Monitor) -> None:
         monitor.log(f"Forgetting the watermark of {stream}.")
 
 
-def _forget_neighbours(entry: ledger.Entry, prefix: str, table: TableInfo, scope: Mapping[str, str]) -> None:
-    """An archived workflow may have lost its rows here, and must load them again if it is restored."""
+def _forget_other_streams(
+    entry: ledger.Entry, prefix: str, table: TableInfo, scope: Mapping[str, str]
+) -> None:
+    """Reset the tenant's other watermarks for this table, so an archived workflow reloads if restored."""
     done = {record.stream for record in entry.records}
     for stream in entry.ledger.list_streams(prefix.partition("/")[0] + "/"):
         if stream.endswith(f" > {table.name}") and stream not in done:
@@ -115,7 +117,7 @@ def _empty(database: Database, spec: ResetSpec, entry: ledger.Entry, job: Job) -
                 )
                 Guard(database, table, owners, {}, scope).check_emptying()
                 deleted += database.empty(table, match_scope(scope))
-                _forget_neighbours(entry, spec.prefix, table, given)
+                _forget_other_streams(entry, spec.prefix, table, given)
         except RowRefused as refusal:
             message = f"{table.name} cannot be emptied, so nothing was reset. {refusal.reason}"
             raise StepError(refusal.code, message) from None

@@ -18,7 +18,7 @@ from apps.engine.monitor import Activity, Counts
 from apps.engine.outputs import bound
 
 # The tables that SQL inserts into, and the sequences that it names.
-DRAWN_ON = re.compile(r"""\b(?:into\s+|(?:next|set)val\s*\(\s*')((?:"[^"]+"|[\w.])+)""", re.IGNORECASE)
+SEQUENCE_USERS = re.compile(r"""\b(?:into\s+|(?:next|set)val\s*\(\s*')((?:"[^"]+"|[\w.])+)""", re.IGNORECASE)
 
 
 def _open_target(spec: SqlSpec, job: Job) -> AbstractContextManager[ScriptRunner]:
@@ -77,7 +77,7 @@ def _check(database: ScriptRunner, statements: Sequence[Statement], spec: SqlSpe
 
 
 def _shield_sequences(database: ScriptRunner, spec: SqlSpec) -> None:
-    for name in dict.fromkeys((*spec.writes, *DRAWN_ON.findall(spec.run))):
+    for name in dict.fromkeys((*spec.writes, *SEQUENCE_USERS.findall(spec.run))):
         try:
             located = database.locate(name)
         except StepError:

@@ -37,7 +37,7 @@ def run(spec: TaskSpec, job: Job) -> Result:
     if "refused" in answer:
         raise StepError("bad_argument", f"The arguments do not fit {spec.name}: {answer['refused']}.")
     if "raised" in answer:
-        # The exception's own words may quote a row.
+        # The exception's message may quote a row.
         raise StepError(
             "program_failed", f"{spec.name} raised {answer['raised']}. The log has the traceback."
         )

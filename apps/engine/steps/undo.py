@@ -1,4 +1,4 @@
-"""Takes back a run's loads into one connection, with their watermarks."""
+"""Undoes a run's loads into one connection, with their watermarks."""
 
 from dataclasses import replace
 from typing import Any
@@ -25,7 +25,7 @@ def find_tables(spec: UndoSpec, job: Job) -> list[Table]:
 
 
 def preview(spec: UndoSpec, endpoint: Endpoint, monitor: Monitor) -> dict[str, Any]:
-    """A load can be judged only once the later ones are taken back, so this does it all and rolls back."""
+    """Run the whole undo and roll back, since a load can be checked only once later ones are undone."""
     try:
         return run(spec, Job({spec.connection: endpoint}, monitor=monitor, rehearsal=True)).outputs
     except StepError as error:
@@ -44,7 +44,7 @@ def run(spec: UndoSpec, job: Job) -> Result:
             ledger.writing(target, job) as entry,
         ):
             entry.notes |= {"write": "undo", "undid": spec.run}
-            tables = _take_back(target, spec, entry)
+            tables = _undo_loads(target, spec, entry)
             entry.result = replace(entry.result, outputs={"tables": tables})
             for change in () if job.rehearsal else CHANGES:
                 setattr(counts, change, sum(table[change] for table in tables))
@@ -55,12 +55,12 @@ def run(spec: UndoSpec, job: Job) -> Result:
             raise StepError("not_undoable", message) from None
         raise
     for table in () if job.rehearsal else tables:
-        told = "{table}: {deleted:,} removed, {updated:,} changed back, {inserted:,} brought back."
-        job.monitor.log(told.format(**table))
+        summary = "{table}: {deleted:,} removed, {updated:,} changed back, {inserted:,} brought back."
+        job.monitor.log(summary.format(**table))
     return entry.result
 
 
-def _take_back(target: Database, spec: UndoSpec, entry: ledger.Entry) -> list[dict[str, Any]]:
+def _undo_loads(target: Database, spec: UndoSpec, entry: ledger.Entry) -> list[dict[str, Any]]:
     journal = Journal(target)
     loads = journal.list_loads(spec.prefix, spec.run)
     if len(loads) < max(spec.loads, 1):

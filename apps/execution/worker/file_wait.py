@@ -29,7 +29,7 @@ def look_for_files(node: Node, action: object, job: Job) -> None:
     # Late, because the file readers are slow to load and only workers need them.
     from apps.engine.steps import file_wait
 
-    file_wait.look(action, job, node.waits_for)
+    file_wait.check_arrived(action, job, node.waits_for)
 
 
 def find_deadline(node: Node, awaited: FileAwaited) -> datetime | None:

@@ -93,7 +93,7 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
 
 
 def list_items(node: Node, heartbeat: Heartbeat) -> list[Any]:
-    """For a loop over a query's rows or over files."""
+    """Return the items of a loop over a query's rows or over files."""
     from apps.engine.steps.items import list_files, list_query
 
     loop, variables = loops.get_loop(node), gather_variables(node)
@@ -144,13 +144,13 @@ def _find_window(node: Node, action: object) -> Window | None:
 
 
 def _find_keeping(node: Node) -> Keeping | None:
-    """A nested workflow's loads are not the run's to undo."""
+    """Return the workflow's undo setting. A run does not undo a nested workflow's loads."""
     runs = node.run.version.definition.undo if node.run.version and not node.is_nested else 0
     return Keeping(node.workflow.stream_prefix, runs) if runs else None
 
 
 def _find_rejecter(node: Node) -> Node | None:
-    """The node whose rejected rows this one loads."""
+    """Return the node whose rejected rows this one loads."""
     if node.run.reloads is None:
         return None
     if rejecter := Node.objects.filter(pk=node.run.reloads).first():
@@ -159,7 +159,7 @@ def _find_rejecter(node: Node) -> Node | None:
 
 
 def _find_origin(node: Node) -> Node:
-    """Rejected rows are loaded with the loop item and other values that they were first read with."""
+    """Return the node that first read the rejected rows. A reload uses its loop item and other values."""
     while rejecter := _find_rejecter(node):
         node = rejecter
     return node
