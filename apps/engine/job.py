@@ -91,7 +91,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Mark:
-    """A stream's watermark before and after a write, formatted for display. The ledger holds the full state."""
+    """A stream's watermark before and after a write, for display. The ledger holds the full state."""
 
     stream: str  # as in `Job.stream`
     target: str  # the table or file

@@ -36,7 +36,7 @@ class Record:
 
 
 class Ledger(Protocol):
-    """The interface that a connector returns from `open_ledger`. Reading needs no claim, and creates nothing."""
+    """What a connector returns from `open_ledger`. Reading needs no claim, and creates nothing."""
 
     def claim(self, claim: UUID, *, transactional: bool) -> Outcome | None:
         """Begin a write by entering its claim as open. If the claim exists already, return its outcome."""

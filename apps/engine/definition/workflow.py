@@ -47,7 +47,9 @@ class Definition(Spec):
     @model_validator(mode="after")
     def _check_names(self) -> Self:
         if taken := [name for name in NAMESPACES if name in self.parameters]:
-            raise LocatedError(f"The name `{taken[0]}` is taken. Rename the parameter.", "parameters", taken[0])
+            raise LocatedError(
+                f"The name `{taken[0]}` is taken. Rename the parameter.", "parameters", taken[0]
+            )
         self.check_references()
         return self
 

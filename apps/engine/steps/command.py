@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from apps.engine.definition.programs import CommandSpec
 from apps.engine.job import Job, Result
 from apps.engine.programs.catalog import Command, check_program, format_value
-from apps.engine.programs.runner import find_tables, run_program
+from apps.engine.steps.program import find_tables, run_program
 
 __all__ = ["find_tables", "run"]
 

@@ -11,7 +11,7 @@ from apps.engine.errors import StepError
 from apps.engine.job import Job, Result
 from apps.engine.outputs import MAX_OUTPUT_BYTES, bound, parse_json
 from apps.engine.programs.catalog import check_program
-from apps.engine.programs.runner import find_tables, make_mask, run_program
+from apps.engine.steps.program import find_tables, make_mask, run_program
 
 __all__ = ["find_tables", "run"]
 
