@@ -49,7 +49,7 @@ def end_a_run_of_each_workflow() -> None:
     """One in fifty fails."""
     from django.utils import timezone
 
-    from apps.execution.models import RunChange
+    from apps.execution.outbox import publish_end
     from apps.nodes.models import Node
     from apps.runs.models import Run
     from apps.workflows.models import Version, Workflow
@@ -64,33 +64,32 @@ def end_a_run_of_each_workflow() -> None:
             **facts, workflow=one, version_id=one.version_id, type_id=one.type_id, trigger="schedule"
         )
         Node.objects.create(**facts, run=run, version_id=one.version_id, step="load", kind="copy")
-        RunChange.objects.create(run_id=run.pk)
+        publish_end(run.pk, run.status)
 
 
-def measure_clock() -> Iterator[list[str]]:
-    from django.conf import settings
+def measure_scheduler() -> Iterator[list[str]]:
     from django.db import transaction
     from django.utils import timezone
-    from django.utils.module_loading import import_string
 
-    from apps.alerts.models import Unjudged
-    from apps.alerts.overdue import sweep
+    from apps.alerts.overdue import check_overdue
     from apps.alerts.periodic import watch_for_alerts
-    from apps.execution.models import RunChange
+    from apps.core import periodic
+    from apps.execution.models import Consumer
+    from apps.execution.outbox import find_pending
     from apps.monitoring.rollups import fold_changes
 
-    def drain(model: Any, duty: Callable[[], None]) -> None:
-        while model.objects.exists():
-            duty()
+    def drain(consumer: Consumer, task: Callable[[], None]) -> None:
+        while find_pending(consumer).exists():
+            task()
 
-    duties = [import_string(name) for name in settings.TOWPATH_CLOCK_DUTIES]
+    tasks = periodic.load_tasks()
     watch_for_alerts()
-    yield measure("an idle tick", lambda: [duty() for duty in duties], REPEATS)
+    yield measure("an idle tick", lambda: [task() for task in tasks], REPEATS)
     with transaction.atomic():
         end_a_run_of_each_workflow()
-    yield measure("judging 1,000 runs for alerts", lambda: drain(Unjudged, watch_for_alerts))
-    yield measure("folding them into the roll-ups", lambda: drain(RunChange, fold_changes))
-    yield measure("looking for late, long and missing runs", lambda: sweep(timezone.now()), REPEATS)
+    yield measure("evaluating 1,000 runs for alerts", lambda: drain(Consumer.ALERTS, watch_for_alerts))
+    yield measure("adding them to the roll-ups", lambda: drain(Consumer.ROLLUPS, fold_changes))
+    yield measure("looking for late, long and missing runs", lambda: check_overdue(timezone.now()), REPEATS)
 
 
 def measure_others() -> Iterator[list[str]]:
@@ -134,7 +133,7 @@ def main() -> None:
         database.migrate()
         history.generate(RUNS)
         history.add_rollups()
-        rows = [*measure_clock(), *measure_others()]
+        rows = [*measure_scheduler(), *measure_others()]
     print_table(["work", "queries", "processor, ms", "of that in transactions", "elapsed, ms"], rows)
 
 

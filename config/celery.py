@@ -51,7 +51,7 @@ app.conf.update(
     worker_cancel_long_running_tasks_on_connection_loss=True,
     # Celery would connect to the database again for every task, which takes longer than a small step.
     CELERY_DB_REUSE_MAX=sys.maxsize,
-    beat_scheduler="apps.execution.scheduler:Clock",
+    beat_scheduler="apps.execution.scheduler:Scheduler",
 )
 
 if settings.TOWPATH_REDIS_URL:

@@ -151,14 +151,6 @@ INSTALLED_APPS = [
 
 TOWPATH_SILENT_HOURS = env.float("TOWPATH_SILENT_HOURS", 12)
 
-# What the clock does on each tick for the apps above it, which it may not import.
-TOWPATH_CLOCK_DUTIES = [
-    "apps.interop.openlineage.intake.mark_silent_runs",
-    "apps.alerts.periodic.watch_for_alerts",
-    "apps.monitoring.rollups.fold_changes",
-    "apps.ops.retention.wake_for_retention",
-]
-
 MIDDLEWARE = [
     "apps.portal.web.middleware.proxies.TrustedProxies",
     "django.middleware.security.SecurityMiddleware",

@@ -1,4 +1,4 @@
-"""What is usual for a workflow. Pure functions of its history, which is given newest first."""
+"""Baselines for a workflow's row counts and intervals: pure functions of its history, newest first."""
 
 import math
 from collections import defaultdict
@@ -35,46 +35,46 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Likeness:
+class PeerGroup:
     key: Callable[[datetime], object]
-    words: str
+    label: str
     min_runs: int
     min_span: timedelta = timedelta(days=6)
 
 
-def _sort_of_day(moment: datetime) -> int:
-    """Monday to Friday are alike. Saturday and Sunday each stand alone."""
+def _classify_day(moment: datetime) -> int:
+    """Return one class for Monday to Friday, and one each for Saturday and Sunday."""
     return max(moment.weekday(), 4)
 
 
-# The closest that has enough runs is used.
-LIKENESSES = (
-    Likeness(lambda at: (at.weekday(), at.hour), "at this hour on this day of the week", 4),
-    Likeness(lambda at: (_sort_of_day(at), at.hour), "at this hour on such days", 7),
-    Likeness(_sort_of_day, "on such days", MIN_RUNS, timedelta(days=20)),
+# A load is compared with the first of these groups that has enough runs.
+PEER_GROUPS = (
+    PeerGroup(lambda at: (at.weekday(), at.hour), "at this hour on this day of the week", 4),
+    PeerGroup(lambda at: (_classify_day(at), at.hour), "at this hour on such days", 7),
+    PeerGroup(_classify_day, "on such days", MIN_RUNS, timedelta(days=20)),
 )
 
 
 def judge_rows(load: Load, history: Sequence[Load]) -> Verdict | None:
-    """None while there is too little to compare it with."""
-    for likeness in LIKENESSES:
-        key = likeness.key(load.at)
-        peers = [one.rows for one in history if likeness.key(one.at) == key][:MAX_PEERS]
-        if len(peers) >= likeness.min_runs and load.at - history[-1].at >= likeness.min_span:
+    """Compare a load's row count with those of similar runs. Return None if there are too few of them."""
+    for peer_group in PEER_GROUPS:
+        key = peer_group.key(load.at)
+        peers = [one.rows for one in history if peer_group.key(one.at) == key][:MAX_PEERS]
+        if len(peers) >= peer_group.min_runs and load.at - history[-1].at >= peer_group.min_span:
             break
     else:
         return None
-    scatter = _measure_scatter(history, likeness)
+    scatter = _measure_scatter(history, peer_group)
     kind = _compare(load.rows, peers, scatter)
     if not kind:
         return Verdict("")
-    if likeness is not LIKENESSES[0]:
+    if peer_group is not PEER_GROUPS[0]:
         # Mondays, say, may always differ, which the few runs on that day are enough to show.
         same_day = [one for one in history if one.at.weekday() == load.at.weekday()]
         closest = [one for one in same_day if one.at.hour == load.at.hour] or same_day
         if not closest or _compare(load.rows, [one.rows for one in closest], scatter) != kind:
             return None
-    usual = f"its last {len(peers)} runs {likeness.words} loaded about {median(peers):,.0f}"
+    usual = f"its last {len(peers)} runs {peer_group.label} loaded about {median(peers):,.0f}"
     return Verdict(kind, f"It loaded {load.rows:,} row{'s' * (load.rows != 1)}, where {usual}.")
 
 
@@ -91,18 +91,18 @@ def _compare(rows: int, peers: Sequence[int], scatter: float) -> str:
     return "more_rows" if rows > usual * max(math.exp(DEVIATIONS_ABOVE * scatter), MIN_FACTOR_ABOVE) else ""
 
 
-def _measure_scatter(history: Sequence[Load], likeness: Likeness) -> float:
-    """The standard deviation of the logarithm, from one like run to the next. Odd runs hardly move it."""
+def _measure_scatter(history: Sequence[Load], peer_group: PeerGroup) -> float:
+    """Estimate the standard deviation of log(rows) between similar runs, in a way that resists outliers."""
     groups = defaultdict(list)
     for one in history:
         if one.rows:
-            groups[likeness.key(one.at)].append(math.log(one.rows))
+            groups[peer_group.key(one.at)].append(math.log(one.rows))
     gaps = [abs(a - b) for group in groups.values() for a, b in pairwise(group)]
     return median(gaps) / MEDIAN_GAP if gaps else 0.0
 
 
 def find_longest_gap(times: Sequence[datetime]) -> timedelta | None:
-    """None while there is too little history."""
+    """Return the longest interval between the times, or None if there is too little history."""
     if len(times) < MIN_RUNS or times[0] - times[-1] < MIN_SPAN:
         return None
     return max(later - earlier for later, earlier in pairwise(times))

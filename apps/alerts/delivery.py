@@ -1,4 +1,4 @@
-"""What a worker does: it sends the deliveries that are due, and the heartbeat."""
+"""Send the due deliveries and the heartbeat. This runs on a worker."""
 
 import json
 import logging
@@ -10,13 +10,11 @@ from datetime import datetime, timedelta
 from django.conf import settings
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
-from apps.alerts.messages import write_body, write_text
+from apps.alerts.messages import render_body, render_text
 from apps.alerts.models import Delivery, Medium
 from apps.connections.encryption import decrypt
 from apps.connections.endpoints import find_access
-from apps.core.db.locks import (
-    lock_alerts,
-)
+from apps.core.db.locks import lock_alerts
 from apps.core.mail import SendResult, send_mail
 from apps.engine.endpoints import Access, Endpoint
 from apps.engine.errors import StepError
@@ -33,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 
 def find_due(now: datetime) -> QuerySet[Delivery]:
-    """One batch is out at a time, so slow channels never hold more than one of the processes that settle."""
+    """Return the deliveries to send: none while a batch is out, so slow channels hold only one process."""
     pending = Delivery.objects.filter(due_at__isnull=False)
     # A recovery must not overtake the alert that it ends, but one full mailbox holds up nobody else's mail.
     ahead = pending.filter(channel=OuterRef("channel"), is_test=False, sent_to=[], pk__lt=OuterRef("pk"))
@@ -71,7 +69,7 @@ def send_due() -> None:
 
 def send_heartbeat() -> None:
     if error := _call("GET", settings.TOWPATH_HEARTBEAT_URL, b"", _find_access(None)):
-        logger.error("The heartbeat was not taken. Check TOWPATH_HEARTBEAT_URL: %s", error)
+        logger.error("The heartbeat was not accepted. Check TOWPATH_HEARTBEAT_URL: %s", error)
 
 
 def _find_access(tenant_id: int | None) -> Access:
@@ -86,12 +84,12 @@ def _attempt(delivery: Delivery, access: Access) -> SendResult:
         if channel.medium == Medium.EMAIL:
             return _mail(delivery)
         url = decrypt(channel.sealed_url, owner=channel.name)["url"]
-        return SendResult(error=_call("POST", url, json.dumps(write_body(delivery)).encode(), access))
+        return SendResult(error=_call("POST", url, json.dumps(render_body(delivery)).encode(), access))
     except StepError as error:
         return SendResult(error=error.message)
     except Exception as error:
         # The exception's own text may hold the URL.
-        logger.error("Delivery %s met a %s", delivery.pk, type(error).__name__)
+        logger.error("Delivery %s raised %s", delivery.pk, type(error).__name__)
         return SendResult(
             error=f"Towpath could not send it because of an internal error ({type(error).__name__})."
         )
@@ -99,11 +97,11 @@ def _attempt(delivery: Delivery, access: Access) -> SendResult:
 
 def _mail(delivery: Delivery) -> SendResult:
     left = [address for address in delivery.channel.recipients if address not in delivery.sent_to]
-    return send_mail(left, f"[Towpath] {delivery.subject}", write_text(delivery)) if left else SendResult()
+    return send_mail(left, f"[Towpath] {delivery.subject}", render_text(delivery)) if left else SendResult()
 
 
 def _call(method: str, address: str, body: bytes, access: Access) -> str:
-    # The clock imports this module, and has no use for an HTTP client.
+    # The scheduler imports this module, and has no use for an HTTP client.
     from apps.engine.webclient import Call, WebClient
 
     client, host = WebClient(access, Monitor()), ""
@@ -116,11 +114,11 @@ def _call(method: str, address: str, body: bytes, access: Access) -> str:
         call = Call(method, url, headers, body, CALL_SECONDS, MAX_ANSWER_BYTES, follow_redirects=False)
         answer = client.send(call)
     except StepError as error:
-        return _hide_host(error.message, host) if host else error.message
+        return _redact_host(error.message, host) if host else error.message
     return "" if answer.is_success else f"The server answered {answer.status_code}. Check the URL."
 
 
-def _hide_host(message: str, host: str) -> str:
-    """Some services put the key in the host's name."""
+def _redact_host(message: str, host: str) -> str:
+    """Redact the host name, in which some services put their key."""
     hidden = re.sub(rf"(The host )?{re.escape(host)}", "the channel's server", message)
     return hidden[0].upper() + hidden[1:]

@@ -1,74 +1,85 @@
-"""Taking in the runs that have ended, a batch at a time. One that changes nothing adds no query to that."""
+"""Open and close incidents for the runs that have ended. A healthy run adds no query to its batch."""
 
-import time
 from datetime import datetime
 
 from django.db import transaction
-from django.db.models import Q
+from django.db.models import BigIntegerField, OuterRef, Q, Subquery
+from django.db.models.functions import Coalesce
 
 from apps.alerts.baselines import MIN_SILENCE
-from apps.alerts.evaluate import Judgement, explain_failure, explain_skip, judge
-from apps.alerts.history import whole_runs
+from apps.alerts.evaluate import Evaluation, evaluate_run, explain_failure, explain_skip
 from apps.alerts.incidents import close, find_open, find_redone, keep_open, open_incident
-from apps.alerts.models import FINDING_KINDS, WORK_KINDS, Incident, Kind, Unjudged, Watch
-from apps.core.db.locks import (
-    lock_alerts,
-)
+from apps.alerts.models import FINDING_KINDS, WORK_KINDS, Incident, Kind, Watch
+from apps.core.db.locks import ANY_WORK, BRIEF_SECONDS, Busy, Lock, Space, lock
 from apps.core.db.outages import contained
+from apps.core.time_budget import time_budget
+from apps.execution.models import Consumer
 from apps.execution.orchestration.same_work import covers, note_reported_end, uses_date
+from apps.execution.outbox import find_pending
 from apps.runs.models import REGULAR, Run, Scope
 from apps.runs.status import Status
 
 BATCH_RUNS = 25
-TURN_SECONDS = 0.3
+BUDGET_SECONDS = 0.3
 
 
 def judge_ended_runs() -> bool:
-    """Returns whether there were any. A long backlog takes several turns, so that the clock goes on."""
-    deadline, found = time.monotonic() + TURN_SECONDS, False
-    oldest = Unjudged.objects.order_by("pk").values_list("pk", "run_id")
-    while time.monotonic() < deadline and (entries := dict(oldest[:BATCH_RUNS])):
-        found = True
-        judgements = _judge_all(set(entries.values()))
-        with lock_alerts() as now:
-            # Meanwhile, another clock may have taken some, and a user may have deleted a run.
-            left = oldest.filter(pk__in=entries, run_id__in=Run.objects.filter(pk__in=judgements))
-            _record([judgements[run_id] for _, run_id in left], now)
-            Unjudged.objects.filter(pk__in=entries).delete()
+    """Process the alerts' outbox entries, in batches of one tenant's. Return whether there were any."""
+    owner = Run.objects.filter(pk=OuterRef("run_id")).order_by().values("tenant")
+    # The entries of deleted runs count as those of tenant 0.
+    pending = find_pending(Consumer.ALERTS).annotate(tenant=Coalesce(Subquery(owner, BigIntegerField()), 0))
+    found = False
+    for _ in time_budget(BUDGET_SECONDS):
+        if (oldest := pending.first()) is None:
+            break
+        found, tenant_id = True, oldest.tenant
+        entries = dict(pending.filter(tenant=tenant_id).values_list("pk", "run_id")[:BATCH_RUNS])
+        try:
+            _process_batch(tenant_id, entries)
+        except Busy:
+            pending = pending.exclude(tenant=tenant_id)  # They wait for the next tick.
     return found
 
 
-def _judge_all(ids: set[int]) -> dict[int, Judgement]:
-    judgements = {}
-    runs = Run.objects.filter(REGULAR | Q(scope=Scope.RELOAD), pk__in=ids)
+def _lock_alerts_of(tenant_id: int) -> Lock:
+    """Take the alerts' lock, and keep the tenant's runs from being restarted, deleted or reported on."""
+    return lock([ANY_WORK, Space.TENANT.key(tenant_id, shared=True), Space.ALERTS.key()], wait=BRIEF_SECONDS)
+
+
+def _process_batch(tenant_id: int, entries: dict[int, int]) -> None:
+    runs = Run.objects.filter(REGULAR | Q(scope=Scope.RELOAD), pk__in=entries.values())
+    evaluations = {}
     for run in runs.select_related("workflow", "tenant"):
         if not run.is_active:
-            with contained(f"judge run {run.pk} for alerts"):
-                judgements[run.pk] = judge(run)
-    return judgements
+            with contained(f"evaluate run {run.pk} for alerts"):
+                evaluations[run.pk, run.workflow_id] = evaluate_run(run)
+    with _lock_alerts_of(tenant_id) as now:
+        # Meanwhile, another scheduler may have taken entries, and a run may have been deleted or moved.
+        left = find_pending(Consumer.ALERTS).filter(pk__in=entries)
+        current = {key[0]: evaluations.get(key) for key in runs.values_list("pk", "workflow")}
+        _record({entry.pk: one for entry in left if (one := current.get(entry.run_id))}, now)
+        left.delete()
 
 
-def _record(judgements: list[Judgement], now: datetime) -> None:
-    workflows = {one.run.workflow_id for one in judgements}
+def _record(by_entry: dict[int, Evaluation], now: datetime) -> None:
+    workflows = {one.run.workflow_id for one in by_entry.values()}
     watches = Watch.objects.in_bulk(workflows)
-    troubled = set(find_open(*Kind).filter(workflow__in=workflows).values_list("workflow", "kind"))
-    for judgement in judgements:
-        run = judgement.run
-        if (
-            run.scope == Scope.WORKFLOW
-            and run.status != Status.SKIPPED
-            and not _move_watch(watches, run, now)
-        ):
+    open_kinds = set(find_open(*Kind).filter(workflow__in=workflows).values_list("workflow", "kind"))
+    for entry_id, evaluation in by_entry.items():
+        run = evaluation.run
+        is_watched = run.scope == Scope.WORKFLOW and run.status != Status.SKIPPED
+        # Another tool's late report is out of date. Towpath's own runs can merely commit out of order.
+        if is_watched and not _advance_watch(watches, run, now) and run.is_external:
             continue
         if run.is_external:
             note_reported_end(run)
-        for kind, recovery in judgement.recoveries.items():
-            if (run.workflow_id, kind) in troubled:
+        for kind, recovery in evaluation.recoveries.items():
+            if (run.workflow_id, kind) in open_kinds:
                 with contained(f"close an incident after run {run.pk}"), transaction.atomic():
-                    _recover(run, kind, recovery, now)
-        for kind, reason in judgement.troubles.items():
+                    _recover(entry_id, run, kind, recovery, now)
+        for kind, reason in evaluation.problems.items():
             open_incident(run.workflow, kind, reason, now, run)
-            troubled.add((run.workflow_id, kind))
+            open_kinds.add((run.workflow_id, kind))
     Watch.objects.bulk_create(
         watches.values(),
         update_conflicts=True,
@@ -77,32 +88,34 @@ def _record(judgements: list[Judgement], now: datetime) -> None:
     )
 
 
-def _recover(run: Run, kind: str, recovery: str, now: datetime) -> None:
-    over = find_open(kind).filter(workflow=run.workflow_id)
+def _recover(entry_id: int, run: Run, kind: str, recovery: str, now: datetime) -> None:
+    """Close the workflow's open incident of this kind, unless another run's work is still undone."""
+    incidents = find_open(kind).filter(workflow=run.workflow_id)
     if kind == Kind.SKIPPED:
-        # The run that a slot was skipped for is no recovery, and one by hand only for a day that was missed.
-        over = over.exclude(run__slot__gt=run.slot) if run.slot else over.exclude(run__gt=run.pk)
+        # The run that caused a skip is no recovery from it. A manual run recovers only a missed date.
+        incidents = incidents.exclude(Q(run__slot__gt=run.slot) if run.slot else Q(run__gt=run.pk))
         if not run.slot and not uses_date(run.version):
             return
-    incident = over.first() if kind in WORK_KINDS else None
+    incident = incidents.first() if kind in WORK_KINDS else None
     if incident and kind in FINDING_KINDS:
         is_changed, _ = find_redone(incident, run).delete()
         if not is_changed and not run.is_regular:
             return
         if (left := incident.findings.order_by("pk").last()) is None:
-            close(over, recovery, now)
+            close(incidents, recovery, now)
         elif is_changed or not incident.is_overtaken:
             keep_open(incident, left.run, left.reason)
-    elif incident is None or (undone := _find_undone_work(incident, run)) is None:
-        close(over, recovery, now)
+    elif incident is None or (undone := _find_undone_work(entry_id, incident, run)) is None:
+        close(incidents, recovery, now)
     elif not undone.is_active and (undone != incident.run or not incident.is_overtaken):
         keep_open(incident, undone, (explain_failure if kind == Kind.FAILED else explain_skip)(undone))
 
 
-def _find_undone_work(incident: Incident, run: Run) -> Run | None:
-    """The run whose trouble lasts, although this later one does not have it."""
+def _find_undone_work(entry_id: int, incident: Incident, run: Run) -> Run | None:
+    """Return a failed or skipped run that keeps the incident open although `run` went well."""
     unresolved = run.workflow.runs.unresolved(skipped=incident.kind == Kind.SKIPPED)
-    undone = unresolved.exclude(finished_at__gt=run.finished_at).first()  # Those have yet to be judged.
+    not_yet_processed = find_pending(Consumer.ALERTS).filter(pk__gt=entry_id).values("run_id")
+    undone = unresolved.exclude(finished_at__gt=run.finished_at, pk__in=not_yet_processed).first()
     # A failure without a work key may be older than `is_unresolved`.
     has_no_key = incident.run is not None and incident.run.work_key is None and not run.is_external
     if undone or incident.kind == Kind.SKIPPED or not has_no_key:
@@ -110,12 +123,12 @@ def _find_undone_work(incident: Incident, run: Run) -> Run | None:
     return incident.run if incident.run and not covers(run, incident.run) else None
 
 
-def _move_watch(watches: dict[int, Watch], run: Run, now: datetime) -> bool:
-    """False if another tool reported the run late, and a later one has already said how things stand."""
-    ended = min(run.finished_at or now, now)  # That tool's clock may be ahead.
+def _advance_watch(watches: dict[int, Watch], run: Run, now: datetime) -> bool:
+    """Record the run as its workflow's latest, or return False if a later one has been processed."""
+    ended = min(run.finished_at or now, now)  # Another tool's clock may be ahead.
     watch = watches.setdefault(run.workflow_id, Watch(workflow_id=run.workflow_id, judged_until=ended))
     # A run's own end moves back when its FAIL arrives after its COMPLETE.
-    if ended < watch.judged_until and whole_runs().filter(workflow=watch.pk, finished_at__gt=ended).exists():
+    if ended < watch.judged_until and run.workflow.runs.regular().filter(finished_at__gt=ended).exists():
         return False
     watch.judged_until, watch.is_idle = ended, run.found_no_work or run.status == Status.NO_WORK
     if not watch.is_idle or not watch.look_at:

@@ -1,4 +1,4 @@
-"""What a run that has ended says of its workflow. No reason holds its error, which may quote a row."""
+"""Find the problems and recoveries in an ended run. Reasons omit the error's text, which may quote a row."""
 
 from dataclasses import dataclass, field
 
@@ -10,64 +10,64 @@ from apps.runs.status import ENDED_BADLY, ENDED_WELL, SUCCEEDED, Status
 
 
 @dataclass
-class Judgement:
+class Evaluation:
     run: Run
-    # Each is a sentence, by kind of incident.
-    troubles: dict[str, str] = field(default_factory=dict)
+    # Both map a kind of incident to a sentence for the alert.
+    problems: dict[str, str] = field(default_factory=dict)
     recoveries: dict[str, str] = field(default_factory=dict)
 
-    def recover(self, words: str, *kinds: str) -> None:
-        self.recoveries |= dict.fromkeys(kinds, f"Run {self.run.pk} {words}.")
+    def recover(self, text: str, *kinds: str) -> None:
+        self.recoveries |= dict.fromkeys(kinds, f"Run {self.run.pk} {text}.")
 
 
-def judge(run: Run) -> Judgement:
-    """It only reads, so no worker waits while it goes through the history."""
-    found = Judgement(run)
+def evaluate_run(run: Run) -> Evaluation:
+    """Compare a run with its workflow's history. This only reads, so call it outside any lock."""
+    result = Evaluation(run)
     if run.scope == Scope.RELOAD:
         if run.status in SUCCEEDED and not run.failed:
-            found.recover("loaded the rejected rows", Kind.REJECTED)
-        return found
+            result.recover("loaded the rejected rows", Kind.REJECTED)
+        return result
     if run.status == Status.SKIPPED:
         if run.slot:
-            found.troubles[Kind.SKIPPED] = explain_skip(run)
-        return found
-    found.recover("came", Kind.MISSING)
-    found.recover("took its slot" if run.slot else "did its work", Kind.SKIPPED)
+            result.problems[Kind.SKIPPED] = explain_skip(run)
+        return result
+    result.recover("came", Kind.MISSING)
+    result.recover("took its slot" if run.slot else "did its work", Kind.SKIPPED)
     if run.status in ENDED_BADLY:
-        found.troubles[Kind.FAILED] = explain_failure(run)
+        result.problems[Kind.FAILED] = explain_failure(run)
     if run.status in SUCCEEDED and run.failed:
         rows = f"{run.failed:,} of {run.received:,} rows"
-        found.troubles[Kind.REJECTED] = f"Run {run.pk} succeeded, but rejected {rows}."
+        result.problems[Kind.REJECTED] = f"Run {run.pk} succeeded, but rejected {rows}."
     if run.status in ENDED_WELL:
-        found.recover("found no work" if run.status == Status.NO_WORK else "succeeded", Kind.FAILED)
-        _judge_checks(run, found)
+        result.recover("found no work" if run.status == Status.NO_WORK else "succeeded", Kind.FAILED)
+        _evaluate_checks(run, result)
     if run.status in SUCCEEDED and not run.found_no_work:
-        found.recover("found work", Kind.NO_WORK)
-        # Another tool may give no counts, which is not to say that it loaded nothing.
+        result.recover("found work", Kind.NO_WORK)
+        # Another tool may report no counts, which does not mean that it loaded nothing.
         if run.is_counted:
-            _judge_counts(run, found)
-    return found
+            _evaluate_counts(run, result)
+    return result
 
 
-def _judge_checks(run: Run, found: Judgement) -> None:
+def _evaluate_checks(run: Run, result: Evaluation) -> None:
     warned = run.nodes.filter(kind="check", is_current=True, status=Status.WARNING)
     if run.status == Status.WARNING and (path := warned.values_list("path", flat=True).first()):
-        found.troubles[Kind.CHECK_WARNING] = f"A check of run {run.pk} warned{_name_step(path)}."
+        result.problems[Kind.CHECK_WARNING] = f"A check of run {run.pk} warned{_name_step(path)}."
     else:
-        found.recover("passed its checks", Kind.CHECK_WARNING)
+        result.recover("passed its checks", Kind.CHECK_WARNING)
 
 
-def _judge_counts(run: Run, found: Judgement) -> None:
+def _evaluate_counts(run: Run, result: Evaluation) -> None:
     if (run.received or run.loaded) and not run.failed:
-        found.recover("rejected no rows", Kind.REJECTED)
+        result.recover("rejected no rows", Kind.REJECTED)
     history = [Load(one.at, one.loaded) for one in list_successes(run) if one.is_counted]
     began = (run.started_at or run.queued_at).astimezone(run.tenant.zone)
     verdict = judge_rows(Load(began, run.loaded), history)
     if verdict and verdict.kind:
-        found.troubles[verdict.kind] = verdict.reason
+        result.problems[verdict.kind] = verdict.reason
     if run.loaded:  # A weekend's usual empty load is no recovery.
-        over = [kind for kind in VOLUME_KINDS if kind != verdict.kind] if verdict else [Kind.NO_ROWS]
-        found.recover(f"loaded {run.loaded:,} row{'s' * (run.loaded != 1)}", *over)
+        recovered = [kind for kind in VOLUME_KINDS if kind != verdict.kind] if verdict else [Kind.NO_ROWS]
+        result.recover(f"loaded {run.loaded:,} row{'s' * (run.loaded != 1)}", *recovered)
 
 
 def explain_skip(run: Run) -> str:

@@ -1,4 +1,4 @@
-"""The runs that alerts look at: regular ones, and so no range, test, reset, undo or run of chosen steps."""
+"""The run history for alerts. It leaves out ranges, tests, resets, undos and runs of chosen steps."""
 
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
@@ -11,9 +11,9 @@ from apps.runs.status import SUCCEEDED, Status
 
 RECENT_RUNS = 400
 WEEKS = 8
-RHYTHM_SPAN = timedelta(days=35)
-RHYTHM_RUNS = 60_000  # one a minute fits
-FEWEST_RHYTHM_RUNS = 12
+CADENCE_SPAN = timedelta(days=35)
+MAX_CADENCE_RUNS = 60_000  # one a minute fits
+MIN_CADENCE_RUNS = 12
 
 
 class Success(NamedTuple):
@@ -25,12 +25,8 @@ class Success(NamedTuple):
     is_counted: bool
 
 
-def whole_runs() -> QuerySet[Run]:
-    return Run.objects.regular()
-
-
 def list_successes(run: Run) -> list[Success]:
-    """Those before it, newest first: the latest, and those at its hour in earlier weeks."""
+    """Return earlier successes, newest first: the latest ones, and those at this hour in earlier weeks."""
     began, zone = run.started_at or run.queued_at, run.tenant.zone
     found = _read_latest(run.workflow_id, began)
     if len(found) == RECENT_RUNS:
@@ -43,7 +39,7 @@ def list_successes(run: Run) -> list[Success]:
 
 
 def _find_successes(workflow_id: int, before: datetime) -> QuerySet[Run, Any]:
-    runs = whole_runs().filter(workflow=workflow_id, status__in=SUCCEEDED, found_no_work=False)
+    runs = Run.objects.regular().filter(workflow=workflow_id, status__in=SUCCEEDED, found_no_work=False)
     return runs.filter(started_at__lt=before).values_list("started_at", *Success._fields[1:])
 
 
@@ -58,13 +54,13 @@ def _read_between(workflow_id: int, start: datetime, end: datetime) -> QuerySet[
     return hour.order_by("-started_at")[: RECENT_RUNS // WEEKS]
 
 
-def list_endings(workflow_id: int) -> list[datetime]:
-    """When the runs that had work ended, newest first."""
-    runs = whole_runs().filter(workflow=workflow_id, finished_at__isnull=False, found_no_work=False)
+def list_end_times(workflow_id: int) -> list[datetime]:
+    """Return the end times of the recent runs that had work, newest first."""
+    runs = Run.objects.regular().filter(workflow=workflow_id, finished_at__isnull=False, found_no_work=False)
     ends: Any = runs.exclude(status__in=(Status.NO_WORK, Status.SKIPPED)).values_list(
         "finished_at", flat=True
     )
-    found = list(ends.order_by("-finished_at")[:FEWEST_RHYTHM_RUNS])
-    if found and (since := found[0] - RHYTHM_SPAN) < found[-1]:
-        return list(ends.filter(finished_at__gte=since).order_by("-finished_at")[:RHYTHM_RUNS])
+    found = list(ends.order_by("-finished_at")[:MIN_CADENCE_RUNS])
+    if found and (since := found[0] - CADENCE_SPAN) < found[-1]:
+        return list(ends.filter(finished_at__gte=since).order_by("-finished_at")[:MAX_CADENCE_RUNS])
     return found

@@ -1,4 +1,4 @@
-"""Opening and closing incidents. The caller holds the alerts' lock."""
+"""Open and close incidents. The caller holds the alerts' lock."""
 
 from datetime import datetime
 from typing import Any
@@ -8,6 +8,7 @@ from django.db.models import Exists, OuterRef, QuerySet
 from apps.alerts.models import FINDING_KINDS, Finding, Incident
 from apps.execution.orchestration.same_work import find_same_work
 from apps.runs.models import Run
+from apps.runs.status import SUCCEEDED
 from apps.workflows.models import Workflow
 
 
@@ -16,7 +17,7 @@ def find_open(*kinds: str) -> QuerySet[Incident]:
 
 
 def open_incident(workflow: Workflow, kind: str, reason: str, now: datetime, run: Run | None = None) -> None:
-    """One that is open already takes on the new cause. It is sent again only if runs went well in between."""
+    """Open an incident, or update the open one's cause. That is sent again only if runs succeeded since."""
     if workflow.archived_at:
         return
     cause, existing = _describe_cause(workflow, run, reason), find_open(kind).filter(workflow=workflow)
@@ -35,15 +36,25 @@ def open_incident(workflow: Workflow, kind: str, reason: str, now: datetime, run
 
 
 def find_redone(incident: Incident, run: Run) -> QuerySet[Finding]:
-    """The incident's findings whose work this run has done again."""
+    """Return the incident's findings whose work this run has redone."""
     if run.is_regular:
         return incident.findings.filter(Exists(find_same_work(run).filter(pk=OuterRef("run"))))
-    # Load again is for one step, and another step of the same run may have rejected rows too.
-    return incident.findings.filter(run__nodes=run.reloads, run__failed=run.received)
+    # Load again covers one step, and can reject rows itself, so a finding may take several reloads.
+    while run.reloads and (earlier := Run.objects.filter(nodes=run.reloads).first()):
+        run = earlier
+    return incident.findings.filter(run=run, run__failed__lte=_count_reloaded(run))
+
+
+def _count_reloaded(run: Run) -> int:
+    """Return how many of a run's rejected rows have been loaded since."""
+    reloads = run.workflow.runs.filter(
+        reloads__in=run.nodes.values("pk"), status__in=SUCCEEDED, undone_at=None
+    )
+    return sum(one.received - one.failed + _count_reloaded(one) for one in reloads)
 
 
 def keep_open(incident: Incident, run: Run, reason: str) -> None:
-    """Say why the incident stays open although a later run went well."""
+    """Record why the incident stays open although a later run succeeded."""
     reason += f" It was for {run.for_date}, and no later run has done the same work."
     cause = _describe_cause(run.workflow, run, reason)
     Incident.objects.filter(pk=incident.pk).update(is_overtaken=True, **cause)

@@ -1,4 +1,4 @@
-"""A delivery in each medium's format. Names that users chose stay plain text in all of them."""
+"""Render a delivery in each medium's format. Names that users chose stay plain text in all of them."""
 
 import html
 from typing import Any
@@ -12,9 +12,9 @@ TEST_SUBJECT = "A test from Towpath"
 Event = dict[str, Any]
 
 
-def write_subject(events: list[Event]) -> str:
+def render_subject(events: list[Event]) -> str:
     if len(events) == 1:
-        return _write_heading(events[0])
+        return _render_heading(events[0])
     opened = sum(one["event"] == "opened" for one in events)
     counts = {"opened": opened, "recovered": len(events) - opened}
     tenants = {one["tenant"] for one in events}
@@ -22,20 +22,20 @@ def write_subject(events: list[Event]) -> str:
     return f"Alerts in {place}: {', '.join(f'{count:,} {word}' for word, count in counts.items() if count)}"
 
 
-def _write_heading(event: Event) -> str:
+def _render_heading(event: Event) -> str:
     label = str(Kind(event["kind"]).label)
     state = label if event["event"] == "opened" else f"Recovered ({label.lower()})"
     return " ".join(f"{state}: {event['workflow']} in {event['tenant']}".split())
 
 
 def list_paragraphs(delivery: Delivery) -> list[tuple[str, str]]:
-    """Each one's text, and its link if the site knows its own address."""
+    """Return each paragraph's text, and its link if the site knows its own address."""
     if delivery.is_test:
         return [("Alerts can reach this channel.", "")]
     events = delivery.events
     found = [
         (
-            f"{_write_heading(one)}. {one['reason']}" if len(events) > 1 else one["reason"],
+            f"{_render_heading(one)}. {one['reason']}" if len(events) > 1 else one["reason"],
             one["url"] if one["url"].startswith("http") else "",
         )
         for one in events[:MAX_LISTED]
@@ -44,16 +44,16 @@ def list_paragraphs(delivery: Delivery) -> list[tuple[str, str]]:
     return [*found, (f"The Alerts page lists the other {rest:,}.", "")] if rest else found
 
 
-def write_text(delivery: Delivery) -> str:
+def render_text(delivery: Delivery) -> str:
     return "\n\n".join(f"{text}\n{link}".strip() for text, link in list_paragraphs(delivery))
 
 
-def write_body(delivery: Delivery) -> dict[str, Any]:
+def render_body(delivery: Delivery) -> dict[str, Any]:
     if delivery.channel.medium == Medium.SLACK:
-        text = html.escape(f"{delivery.subject}\n{write_text(delivery)}", quote=False)
+        text = html.escape(f"{delivery.subject}\n{render_text(delivery)}", quote=False)
         return {"text": text, "mrkdwn": False, "unfurl_links": False}
     if delivery.channel.medium == Medium.TEAMS:
-        return _write_card(delivery)
+        return _render_card(delivery)
     return {
         "id": delivery.pk,
         "test": delivery.is_test,
@@ -63,7 +63,7 @@ def write_body(delivery: Delivery) -> dict[str, Any]:
     }
 
 
-def _write_card(delivery: Delivery) -> dict[str, Any]:
+def _render_card(delivery: Delivery) -> dict[str, Any]:
     # A TextBlock would be read as Markdown. A TextRun is not.
     lines: list[list[dict[str, Any]]] = [[{"type": "TextRun", "text": delivery.subject, "weight": "Bolder"}]]
     for text, link in list_paragraphs(delivery):

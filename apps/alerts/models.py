@@ -6,7 +6,7 @@ from django.db.models.signals import post_save
 from django.dispatch import receiver
 from django.utils import timezone
 
-from apps.execution.models import RunChange
+from apps.execution.outbox import publish_end
 from apps.permissions.models import Member, WorkflowType
 from apps.permissions.restrict import Ownership, RestrictedQuerySet
 from apps.runs.models import Run
@@ -30,14 +30,14 @@ class Kind(models.TextChoices):
 
 
 VOLUME_KINDS = (Kind.NO_ROWS, Kind.FEWER_ROWS, Kind.MORE_ROWS)
-# These are found in runs that went well.
+# The kinds that are found in successful runs.
 FINDING_KINDS = (Kind.REJECTED, Kind.CHECK_WARNING, *VOLUME_KINDS)
-# These are about one run's work, so a run that did other work is no recovery from them.
+# The kinds that concern one run's work, so a run that did other work does not close them.
 WORK_KINDS = (Kind.FAILED, Kind.SKIPPED, *FINDING_KINDS)
 
 
 class Mute(models.Model):
-    """While it lasts, a workflow's incidents are shown but not sent."""
+    """A period in which a workflow's incidents are shown but not sent."""
 
     workflow = models.ForeignKey(Workflow, models.CASCADE, related_name="+", db_index=False)
     kind = models.CharField(max_length=20, blank=True)  # empty for every kind
@@ -57,7 +57,7 @@ class Mute(models.Model):
 
 class IncidentQuerySet(RestrictedQuerySet["Incident"]):
     def restrict(self, member: Member, action: str = "view") -> Self:
-        """An incident follows its workflow to another type, since it tells of the workflow as it is now."""
+        """Also require access to the workflow's present type, since an incident describes its state."""
         rows = super().restrict(member, action)
         return (
             rows
@@ -75,7 +75,7 @@ class IncidentQuerySet(RestrictedQuerySet["Incident"]):
 
 
 class Incident(models.Model):
-    """One kind of trouble with one workflow, from its first sign until recovery."""
+    """One kind of problem with one workflow, from its detection until recovery."""
 
     tenant = models.ForeignKey(Tenant, models.CASCADE, related_name="+")
     workflow = models.ForeignKey(Workflow, models.CASCADE, related_name="+")
@@ -89,7 +89,7 @@ class Incident(models.Model):
     recovery = models.TextField(blank=True)
     is_overtaken = models.BooleanField(default=False)  # later runs went well, but did other work
     is_announced = models.BooleanField(default=False)  # its opening has been routed
-    has_news = models.BooleanField(default=True)  # its opening or its recovery has yet to be
+    has_news = models.BooleanField(default=True)  # its opening or its recovery awaits routing
 
     ownership = Ownership(tenant="tenant", type="type", starter="starter")
     objects = IncidentQuerySet.as_manager()
@@ -112,7 +112,7 @@ class Incident(models.Model):
 
 
 class Finding(models.Model):
-    """A run that went well, but keeps an incident open until its work has been done without that trouble."""
+    """A problem in a successful run. It keeps its incident open until the work is redone without it."""
 
     incident = models.ForeignKey(Incident, models.CASCADE, related_name="findings")
     run = models.ForeignKey(Run, models.CASCADE, related_name="+")
@@ -130,7 +130,7 @@ class Medium(models.TextChoices):
 
 
 class Channel(models.Model):
-    """Where messages go. One with no tenant is the site's, and hears of every tenant."""
+    """A destination for alerts. A channel with no tenant belongs to the site, and covers every tenant."""
 
     tenant = models.ForeignKey(Tenant, models.CASCADE, null=True, blank=True, related_name="+")
     name = models.CharField(max_length=100)
@@ -149,7 +149,7 @@ class Channel(models.Model):
 
 
 class Rule(models.Model):
-    """Which incidents a channel hears of. An empty list means all."""
+    """A filter for the incidents that are sent to a channel. An empty list means all."""
 
     channel = models.ForeignKey(Channel, models.CASCADE, related_name="rules")
     kinds = models.JSONField(default=list, blank=True)
@@ -183,7 +183,7 @@ class Delivery(models.Model):
     channel = models.ForeignKey(Channel, models.CASCADE, related_name="deliveries")
     subject = models.TextField(blank=True)
     events = models.JSONField(default=list)
-    sent_to = models.JSONField(default=list)  # the recipients for whom the mail server has taken it
+    sent_to = models.JSONField(default=list)  # the recipients that the mail server has accepted
     is_test = models.BooleanField(default=False)
     state = models.CharField(max_length=10, choices=State, default=State.PENDING)
     attempts = models.PositiveIntegerField(default=0)
@@ -203,7 +203,7 @@ class Delivery(models.Model):
 
 
 class Watch(models.Model):
-    """How far a workflow's runs have been judged, and when to ask whether it has fallen silent."""
+    """The end of a workflow's latest evaluated run, and when to check next for missing runs."""
 
     workflow = models.OneToOneField(Workflow, models.CASCADE, primary_key=True, related_name="+")
     judged_until = models.DateTimeField()
@@ -215,7 +215,7 @@ class Watch(models.Model):
 
 
 class Round(models.Model):
-    """When a periodic task is next due. Of two clocks, the one that moves this on does the task."""
+    """When an alert task is next due. The scheduler that advances `due_at` runs the task."""
 
     name = models.CharField(max_length=20, primary_key=True)
     due_at = models.DateTimeField()
@@ -224,23 +224,7 @@ class Round(models.Model):
         return self.name
 
 
-class Unjudged(models.Model):
-    """A run that has ended. The row is written in the same transaction, and lasts until the clock looks."""
-
-    run_id = models.BigIntegerField()
-
-    def __str__(self) -> str:
-        return f"Run {self.run_id}"
-
-
-@receiver(post_save, sender=RunChange)
-def note_change(instance: RunChange, **kwargs: Any) -> None:
-    if not instance.is_deletion:
-        Unjudged.objects.create(run_id=instance.run_id)
-
-
 @receiver(post_save, sender=Run)
-def note_idle_start(instance: Run, created: bool, update_fields: Any, **kwargs: Any) -> None:
-    """These two endings count on no dashboard, so they make no RunChange."""
-    if (created or "status" in (update_fields or ())) and instance.status in (Status.SKIPPED, Status.NO_WORK):
-        Unjudged.objects.create(run_id=instance.pk)
+def publish_skipped_slot(instance: Run, created: bool, **kwargs: Any) -> None:
+    if created and instance.status == Status.SKIPPED:
+        publish_end(instance.pk, instance.status)

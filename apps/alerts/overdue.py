@@ -1,19 +1,17 @@
-"""The trouble that no run's end announces: late, missing, too long and no work."""
+"""Check for the problems that no run's end reveals: late, missing, too long and no work."""
 
-import time
 from datetime import datetime, timedelta
 
 from django.db.models import Max, Q
 
 from apps.alerts.baselines import MIN_SILENCE, find_longest_gap
-from apps.alerts.history import list_endings, list_successes, whole_runs
+from apps.alerts.history import list_end_times, list_successes
 from apps.alerts.incidents import close, find_open, open_incident
 from apps.alerts.models import Delivery, Incident, Kind, Mute, Watch
-from apps.core.db.locks import (
-    lock_alerts,
-)
+from apps.core.db.locks import lock_alerts
 from apps.core.db.outages import contained
 from apps.core.formats import format_duration
+from apps.core.time_budget import time_budget
 from apps.runs.models import Run, Trigger
 from apps.runs.status import ACTIVE
 from apps.workflows.models import Schedule
@@ -23,15 +21,15 @@ MIN_OVERRUN = timedelta(minutes=5)
 MIN_TIMED_RUNS = 5
 TIMED_RUNS = 30
 SILENCE_FACTOR = 1.5
-TURN_SECONDS = 0.5
+BUDGET_SECONDS = 0.5
 DELIVERIES_KEPT = timedelta(days=90)
 INCIDENTS_KEPT = timedelta(days=400)
 
 
-def sweep(now: datetime) -> None:
-    _find_late(now)
-    _find_overruns(now)
-    _find_silences(now)
+def check_overdue(now: datetime) -> None:
+    _check_late(now)
+    _check_overruns(now)
+    _check_silences(now)
     with lock_alerts():
         close(find_open(*Kind).filter(workflow__archived_at__isnull=False), "The workflow was archived.", now)
         Run.objects.filter(is_unresolved=True, workflow__archived_at__isnull=False).update(
@@ -39,44 +37,42 @@ def sweep(now: datetime) -> None:
         )
 
 
-def tidy(now: datetime) -> None:
-    """It needs no lock, since nothing else changes what it deletes."""
+def delete_expired(now: datetime) -> None:
+    """Delete expired mutes, deliveries and incidents. Nothing else changes them, so this needs no lock."""
     Mute.objects.filter(until__lt=now).delete()
     Delivery.objects.filter(due_at=None, created_at__lt=now - DELIVERIES_KEPT).delete()
     Incident.objects.filter(closed_at__lt=now - INCIDENTS_KEPT, has_news=False).delete()
 
 
-def _find_late(now: datetime) -> None:
+def _check_late(now: datetime) -> None:
     cutoff = now - GRACE
     unfired = Schedule.objects.filter(next_slot__lt=cutoff)
-    unstarted = whole_runs().filter(status__in=ACTIVE, started_at=None, queued_at__lt=cutoff)
+    unstarted = Run.objects.regular().filter(status__in=ACTIVE, started_at=None, queued_at__lt=cutoff)
     known = find_open(Kind.LATE).values("workflow")
     with lock_alerts():
         over = find_open(Kind.LATE).exclude(workflow__in=unfired.values("workflow"))
         close(over.exclude(workflow__in=unstarted.values("workflow")), "No run is overdue any more.", now)
         for schedule in unfired.exclude(workflow__in=known).select_related("workflow"):
             delay = format_duration(now - (schedule.next_slot or now))
-            reason = f"Its slot passed {delay} ago and nothing started: the clock was down or behind."
+            reason = f"Its slot passed {delay} ago and nothing started: the scheduler was down or behind."
             open_incident(schedule.workflow, Kind.LATE, reason, now)
         for run in unstarted.exclude(workflow__in=known).select_related("workflow"):
             reason = f"Run {run.pk} has not started {format_duration(now - run.queued_at)} after it was due."
             open_incident(run.workflow, Kind.LATE, reason, now, run)
 
 
-def _find_overruns(now: datetime) -> None:
+def _check_overruns(now: datetime) -> None:
     with lock_alerts():
         close(find_open(Kind.TOO_LONG).exclude(run__status__in=ACTIVE), "The run has ended.", now)
-    running = whole_runs().filter(status__in=ACTIVE, started_at__lt=now - MIN_OVERRUN)
+    running = Run.objects.regular().filter(status__in=ACTIVE, started_at__lt=now - MIN_OVERRUN)
     running = running.exclude(workflow__in=find_open(Kind.TOO_LONG).values("workflow"))
-    deadline = time.monotonic() + TURN_SECONDS
-    # In no fixed order, so that each gets its turn when there are too many for one sweep.
-    for run in running.select_related("workflow", "tenant").order_by("?"):
+    # In random order, so that every run is reached when there are too many for one time budget.
+    shuffled = list(running.select_related("workflow", "tenant").order_by("?"))
+    for run, _ in zip(shuffled, time_budget(BUDGET_SECONDS), strict=False):
         with contained(f"time run {run.pk}"):
             if reason := _explain_overrun(run, now):
                 with lock_alerts():
                     open_incident(run.workflow, Kind.TOO_LONG, reason, now, run)
-        if time.monotonic() > deadline:
-            break
 
 
 def _explain_overrun(run: Run, now: datetime) -> str:
@@ -88,7 +84,7 @@ def _explain_overrun(run: Run, now: datetime) -> str:
     alike = [one for one in history if (one.at.weekday(), one.at.hour) == (local.weekday(), local.hour)]
     longest = max(one.duration or timedelta() for one in history[:TIMED_RUNS] + alike)
     if run.restarts:
-        # The night that it lay failed is not running time.
+        # The time between a failure and its restart is not running time.
         began = run.nodes.filter(attempt__gt=1).aggregate(at=Max("queued_at"))["at"] or began
     if now - began <= max(longest * 2, longest + MIN_OVERRUN):
         return ""
@@ -98,36 +94,37 @@ def _explain_overrun(run: Run, now: datetime) -> str:
     )
 
 
-def _find_silences(now: datetime) -> None:
-    deadline = time.monotonic() + TURN_SECONDS
-    # A schedule has its own alerts for runs that do not come, and a pause is meant.
+def _check_silences(now: datetime) -> None:
+    # A schedule has its own alerts for runs that do not start, and a pause is deliberate.
     scheduled = Q(workflow__schedule__isnull=False, is_idle=False) | Q(workflow__schedule__is_enabled=False)
     due = Watch.objects.filter(look_at__lte=now)
     with lock_alerts():
         due.filter(scheduled).update(look_at=None)
     due = due.exclude(scheduled).select_related("workflow").order_by("look_at")
-    while time.monotonic() < deadline and (watch := due.first()):
-        look_at, reason = _look_at_silence(watch, now)
+    for _ in time_budget(BUDGET_SECONDS):
+        if (watch := due.first()) is None:
+            return
+        look_at, reason = _check_silence(watch, now)
         with lock_alerts():
-            # A run that was judged meanwhile has ended the silence.
+            # A run that was evaluated meanwhile has ended the silence.
             unchanged = Watch.objects.filter(pk=watch.pk, judged_until=watch.judged_until)
             if unchanged.update(look_at=look_at) and reason:
                 open_incident(watch.workflow, Kind.NO_WORK if watch.is_idle else Kind.MISSING, reason, now)
 
 
-def _look_at_silence(watch: Watch, now: datetime) -> tuple[datetime | None, str]:
-    """When to look again, and what is wrong."""
-    runs = whole_runs().filter(workflow=watch.pk)
-    is_by_hand = runs.values_list("trigger", flat=True).first() == Trigger.BROWSER
-    if is_by_hand and not Schedule.objects.filter(workflow=watch.pk).exists():
-        return None, ""  # People keep no timetable.
+def _check_silence(watch: Watch, now: datetime) -> tuple[datetime | None, str]:
+    """Return when to check the workflow again, and the reason for an alert, if any."""
+    runs = Run.objects.regular().filter(workflow=watch.pk)
+    is_manual = runs.values_list("trigger", flat=True).first() == Trigger.BROWSER
+    if is_manual and not Schedule.objects.filter(workflow=watch.pk).exists():
+        return None, ""  # Manual runs have no regular interval.
     if not watch.is_idle and runs.filter(status__in=ACTIVE).exists():
         return now + MIN_SILENCE, ""
-    endings = list_endings(watch.pk)
-    if (gap := find_longest_gap(endings)) is None:
+    end_times = list_end_times(watch.pk)
+    if (gap := find_longest_gap(end_times)) is None:
         return None, ""
-    if (limit := endings[0] + max(gap * SILENCE_FACTOR, MIN_SILENCE)) > now:
+    if (limit := end_times[0] + max(gap * SILENCE_FACTOR, MIN_SILENCE)) > now:
         return limit, ""
     what = "It has found no work" if watch.is_idle else "No run has come"
-    silence = format_duration(now - endings[0])
+    silence = format_duration(now - end_times[0])
     return None, f"{what} for {silence}, where its longest recent gap was {format_duration(gap)}."

@@ -1,4 +1,4 @@
-"""Turning incidents' openings and recoveries into deliveries."""
+"""Turn incidents' openings and recoveries into deliveries."""
 
 from collections import defaultdict
 from datetime import datetime, timedelta
@@ -6,27 +6,26 @@ from typing import Any
 
 from django.db.models import Q
 
-from apps.alerts.messages import write_subject
+from apps.alerts.messages import render_subject
 from apps.alerts.models import Channel, Delivery, Incident, Rule
-from apps.core.db.locks import (
-    lock_alerts,
-)
+from apps.core.db.locks import lock_alerts
 from apps.core.mail import make_link
-from apps.ui.sites import tenant_url
 
 BATCH_SIZE = 1000
-# A site's channel waits for a lull, so that one outage makes one message.
-LULL = timedelta(minutes=2)
-LONGEST_WAIT = timedelta(minutes=10)
+# A site's channel waits for a quiet period, so that one outage makes one message.
+QUIET_PERIOD = timedelta(minutes=2)
+MAX_WAIT = timedelta(minutes=10)
 
 
 def route_news(now: datetime) -> None:
-    # One that is still open when its mute ends is announced then.
-    news = Incident.objects.with_state().filter(Q(is_muted=False) | Q(closed_at__isnull=False), has_news=True)
-    if not news.exists():
+    # An incident that is still open when its mute ends is announced then.
+    unrouted = Incident.objects.with_state().filter(
+        Q(is_muted=False) | Q(closed_at__isnull=False), has_news=True
+    )
+    if not unrouted.exists():
         return
     with lock_alerts():
-        incidents = list(news.order_by("pk")[:BATCH_SIZE])
+        incidents = list(unrouted.order_by("pk")[:BATCH_SIZE])
         rules = defaultdict(list)
         for rule in Rule.objects.select_related("channel"):
             rules[rule.channel.tenant_id].append(rule)
@@ -46,7 +45,8 @@ def _list_events(incident: Any) -> list[dict[str, Any]]:
     if incident.is_muted:
         return []
     slug = incident.tenant.slug
-    page = tenant_url(slug, "run", incident.run_id) if incident.run_id else tenant_url(slug, "alerts")
+    # Written out, because reversing a URL would load every page into the scheduler.
+    page = f"/t/{slug}/runs/{incident.run_id}/" if incident.run_id else f"/t/{slug}/alerts/"
     about = {
         "incident": incident.pk,
         "tenant": slug,
@@ -63,10 +63,10 @@ def _list_events(incident: Any) -> list[dict[str, Any]]:
 
 
 def _queue(channel: Channel, events: list[dict[str, Any]], now: datetime) -> None:
-    """They join a message that no worker has tried yet, so a channel that is down builds no backlog."""
+    """Add the events to an untried delivery if there is one, so a channel that is down builds no backlog."""
     waiting = channel.deliveries.filter(attempts=0, is_test=False, due_at__isnull=False).first()
     delivery = waiting or Delivery(channel=channel, created_at=now)
     delivery.events += events
-    delivery.subject = write_subject(delivery.events)
-    delivery.due_at = now if channel.tenant_id else min(now + LULL, delivery.created_at + LONGEST_WAIT)
+    delivery.subject = render_subject(delivery.events)
+    delivery.due_at = now if channel.tenant_id else min(now + QUIET_PERIOD, delivery.created_at + MAX_WAIT)
     delivery.save()

@@ -14,17 +14,16 @@ from django.utils import timezone
 
 from apps.alerts.incidents import close
 from apps.alerts.messages import TEST_SUBJECT
-from apps.alerts.models import FINDING_KINDS, Channel, Delivery, Incident, Kind, Medium, Mute, Rule, Unjudged
+from apps.alerts.models import FINDING_KINDS, Channel, Delivery, Incident, Kind, Medium, Mute, Rule
 from apps.connections.encryption import encrypt
-from apps.core.db.locks import (
-    database_now,
-    lock_alerts,
-)
+from apps.core.db.locks import database_now, lock_alerts, lock_tenant
 from apps.core.errors import Invalid, Refused
 from apps.core.validation import validate_and_save
 from apps.engine.endpoints import Access
 from apps.engine.errors import StepError
 from apps.engine.monitor import Monitor
+from apps.execution.models import Consumer
+from apps.execution.outbox import find_pending
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member, WorkflowType
@@ -81,7 +80,7 @@ def save_channel(
     url: str = "",
     channel: Channel | None = None,
 ) -> Channel:
-    """With no `url`, a channel keeps the one that it has."""
+    """Create or change a channel. With no `url`, the channel keeps its present one."""
     require_admin(actor, channel)
     channel = channel or Channel(tenant_id=actor.tenant_id if isinstance(actor, Member) else None)
     others = list_channels(actor).exclude(pk=channel.pk)
@@ -135,7 +134,7 @@ def delete_channel(*, actor: Actor, channel: Channel) -> None:
 
 @transaction.atomic
 def send_test(*, actor: Actor, channel: Channel) -> Delivery:
-    """A worker tries it once, by the same path as an alert."""
+    """Queue a test message, which a worker tries once, in the same way as an alert."""
     require_admin(actor, channel)
     now = database_now()
     recent = list_deliveries(actor).filter(is_test=True, created_at__gt=now - timedelta(hours=1))
@@ -179,7 +178,7 @@ def delete_rule(*, actor: Actor, rule: Rule) -> None:
 
 @transaction.atomic
 def mute(*, member: Member, workflow: Workflow, hours: int, kind: str = "") -> None:
-    """Zero hours ends a mute. With no kind, it takes the place of all the workflow's mutes."""
+    """Mute a workflow's alerts, or unmute them with zero hours. With no kind, replace all of its mutes."""
     member.require(Action.RUN, workflow)
     if not 0 <= hours <= MAX_MUTE_HOURS or kind not in ("", *Kind.values):
         raise Invalid(
@@ -196,19 +195,20 @@ def mute(*, member: Member, workflow: Workflow, hours: int, kind: str = "") -> N
 
 
 def find_failures(incident: Incident) -> QuerySet[Run]:
-    """The runs or skipped slots that keep an incident open."""
+    """Return the runs or skipped slots that keep an incident open."""
     if incident.kind not in (Kind.FAILED, Kind.SKIPPED):
         return Run.objects.filter(pk__in=incident.findings.values("run"))
     failures = Run.objects.filter(workflow=incident.workflow_id).unresolved(
         skipped=incident.kind == Kind.SKIPPED
     )
-    return failures.exclude(pk__in=Unjudged.objects.values("run_id"))
+    return failures.exclude(pk__in=find_pending(Consumer.ALERTS).values("run_id"))
 
 
 def dismiss(*, member: Member, incident: Incident, shown_run: str | None = None) -> None:
     """Close an incident whose work nobody will redo. `shown_run` is the run that a confirmation named."""
     member.require(Action.RUN, incident)
-    with lock_alerts() as now:
+    # The tenant's lock keeps a restarted run from failing again while its old failure is dismissed.
+    with lock_tenant(member.tenant_id), lock_alerts() as now:
         incident = Incident.objects.get(pk=incident.pk)
         if not incident.can_be_dismissed:
             raise Refused(

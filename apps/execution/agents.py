@@ -1,4 +1,4 @@
-"""The health of agents and of the clock, as their processes report it."""
+"""The health of agents and of the scheduler, as their processes report it."""
 
 import os
 import socket
@@ -11,9 +11,7 @@ from django.contrib.auth.models import User
 from django.db import transaction
 from django.db.models import Count, Max, Q, QuerySet, Sum
 
-from apps.core.db.locks import (
-    database_now,
-)
+from apps.core.db.locks import database_now
 from apps.core.errors import Refused
 from apps.execution.models import ProcessHeartbeat
 from apps.nodes.models import Node
@@ -25,7 +23,7 @@ from apps.workflows.models import DEFAULT_AGENT, Agent
 
 HEARTBEAT_SECONDS = 5
 LOST_AFTER = timedelta(seconds=4 * HEARTBEAT_SECONDS)
-FORGOTTEN_AFTER = timedelta(days=1)
+DELETED_AFTER = timedelta(days=1)
 
 
 class Reporter:
@@ -33,17 +31,17 @@ class Reporter:
 
     def __init__(self, kind: str, *, agent: str = "", concurrency: int | None = None) -> None:
         host = socket.gethostname()
-        self._pulse = ProcessHeartbeat(
+        self._heartbeat = ProcessHeartbeat(
             id=uuid4(), kind=kind, agent=agent, host=host, pid=os.getpid(), concurrency=concurrency
         )
 
     def report(self) -> None:
-        now = self._pulse.seen_at = database_now()
-        self._pulse.started_at = self._pulse.started_at or now
-        self._pulse.save()
+        now = self._heartbeat.seen_at = database_now()
+        self._heartbeat.started_at = self._heartbeat.started_at or now
+        self._heartbeat.save()
 
     def sign_off(self) -> None:
-        ProcessHeartbeat.objects.filter(pk=self._pulse.pk).delete()
+        ProcessHeartbeat.objects.filter(pk=self._heartbeat.pk).delete()
 
 
 def find_living(kind: str) -> QuerySet[ProcessHeartbeat]:
@@ -51,11 +49,11 @@ def find_living(kind: str) -> QuerySet[ProcessHeartbeat]:
 
 
 def is_scheduler_running() -> bool:
-    return find_living(ProcessHeartbeat.Kind.CLOCK).exists()
+    return find_living(ProcessHeartbeat.Kind.SCHEDULER).exists()
 
 
-def forget_lost_processes() -> None:
-    if (old := ProcessHeartbeat.objects.filter(seen_at__lt=database_now() - FORGOTTEN_AFTER)).exists():
+def delete_old_heartbeats() -> None:
+    if (old := ProcessHeartbeat.objects.filter(seen_at__lt=database_now() - DELETED_AFTER)).exists():
         old.delete()
 
 
@@ -73,7 +71,7 @@ class Health:
 
 
 def check_health(agents: Iterable[Agent], member: Member | None) -> dict[str, Health]:
-    """By name. It counts the nodes that the member may see or, for the site, all of them."""
+    """Return each agent's health by name, counting the nodes that the member may see (all, with none)."""
     now, names = database_now(), [agent.name for agent in agents]
     nodes = (
         (Node.objects.restrict(member, "view") if member else Node.objects).filter(agent__in=names).order_by()
@@ -81,9 +79,9 @@ def check_health(agents: Iterable[Agent], member: Member | None) -> dict[str, He
     queued: dict[str, int] = dict(nodes.filter(ready_at__lte=now).values_list("agent").annotate(Count("pk")))
     leased = nodes.filter(lease_until__isnull=False)
     running: dict[str, int] = dict(leased.values_list("agent").annotate(Count("pk")))
-    pulses = ProcessHeartbeat.objects.filter(agent__in=names).values_list("agent")
+    heartbeats = ProcessHeartbeat.objects.filter(agent__in=names).values_list("agent")
     living = Q(seen_at__gt=now - LOST_AFTER)
-    totals = pulses.annotate(
+    totals = heartbeats.annotate(
         count=Count("pk", filter=living),
         slots=Sum("concurrency", filter=living, default=0),
         seen=Max("seen_at"),

@@ -7,7 +7,7 @@ from apps.nodes.models import Node
 
 
 class RpcRequest(models.Model):
-    """A question that a page has put to a worker. The row lasts only until it is answered."""
+    """A request from a web process to a worker. The row is deleted once the reply has been read."""
 
     connection = models.ForeignKey(Connection, models.CASCADE, related_name="+", null=True)
     unsaved = models.JSONField(default=dict)  # or the fields of a connection that is tried before it is added
@@ -26,11 +26,11 @@ class RpcRequest(models.Model):
 
 
 class ProcessHeartbeat(models.Model):
-    """The latest sign of life from one worker or clock. One that stops in good order removes its own."""
+    """The latest heartbeat of a worker or scheduler. A process that shuts down cleanly deletes its row."""
 
     class Kind(models.TextChoices):
         WORKER = "worker"
-        CLOCK = "clock"
+        SCHEDULER = "clock"
 
     id = models.UUIDField(primary_key=True)
     kind = models.CharField(max_length=10, choices=Kind)
@@ -48,11 +48,22 @@ class ProcessHeartbeat(models.Model):
         return f"{self.host}:{self.pid}"
 
 
-class RunChange(models.Model):
-    """A run has ended, restarted or been deleted by a user. The row lasts until the dashboards take it in."""
+class Consumer(models.TextChoices):
+    """The readers of the outbox."""
 
+    ROLLUPS = "rollups"
+    ALERTS = "alerts"
+
+
+class RunChange(models.Model):
+    """An entry in the outbox: a change to a run that one consumer has yet to process."""
+
+    consumer = models.CharField(max_length=20, default=Consumer.ROLLUPS)
     run_id = models.BigIntegerField()
     is_deletion = models.BooleanField(default=False)
+
+    class Meta:
+        indexes = [models.Index(fields=["consumer", "id"], name="run_change_pending")]
 
     def __str__(self) -> str:
         return f"Run {self.run_id}"
@@ -72,7 +83,7 @@ class TenantDispatch(models.Model):
 
 
 class TableLoad(models.Model):
-    """A node's turn at writing a real table."""
+    """A record that a node was granted a target table to write."""
 
     node = models.ForeignKey(Node, models.CASCADE, related_name="table_loads", db_index=False)
     identity = models.CharField(max_length=64)  # as in TableUse
@@ -86,7 +97,7 @@ class TableLoad(models.Model):
 
 
 class StartKey(models.Model):
-    """A caller's name for one request to start a run. It outlives the run, which may be deleted."""
+    """A caller's idempotency key for starting a run. It outlives the run, which may be deleted."""
 
     workflow = models.ForeignKey("workflows.Workflow", models.CASCADE, related_name="+", db_index=False)
     user = models.ForeignKey("auth.User", models.CASCADE, related_name="+")
@@ -112,7 +123,7 @@ class DoubtedRun(models.Model):
 
 
 class SiteState(models.Model):
-    """One row, by which Towpath tells this database from an older copy of it."""
+    """The single row that distinguishes this database from an older copy of it."""
 
     id = models.UUIDField(primary_key=True, default=uuid4)
     location = models.JSONField()  # what identifies the file, or the cluster and the database
@@ -125,6 +136,6 @@ class SiteState(models.Model):
 
     def is_behind(self, positions: dict[str, int]) -> bool:
         if not self.location:
-            # It has just been upgraded, so a witness can only be from a time that it does not know.
+            # The site has just been upgraded, so any witness was written after this copy was made.
             return bool(positions)
         return self.position < positions.get(str(self.pk), 0)

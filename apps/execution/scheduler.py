@@ -1,21 +1,18 @@
-"""The clock, which runs inside Celery beat. Two clocks are harmless."""
+"""The scheduler, which runs inside Celery beat. It is safe to run several."""
 
 import logging
 import time
 from collections.abc import Callable
 from typing import Any
 
-from celery.beat import Scheduler
+from celery import beat
 from django.conf import settings
 from django.db import close_old_connections, connection
-from django.utils.module_loading import import_string
 
-from apps.core import broker
+from apps.core import broker, periodic
 from apps.core.db import outages
-from apps.core.db.locks import (
-    database_now,
-)
-from apps.execution.agents import HEARTBEAT_SECONDS, Reporter, forget_lost_processes
+from apps.core.db.locks import database_now
+from apps.execution.agents import HEARTBEAT_SECONDS, Reporter, delete_old_heartbeats
 from apps.execution.models import ProcessHeartbeat
 from apps.execution.orchestration.advance import start_forgotten_followers
 from apps.execution.orchestration.lock_waiters import wake_forgotten_waiters
@@ -29,29 +26,31 @@ from apps.execution.worker.rpc import delete_stale_requests
 from apps.exports.worker import has_export_work
 from apps.nodes.models import Node
 
-# Nodes that a tenant's cap holds back stay ready, and each hint for them costs a worker a look.
+# Nodes that a tenant's cap holds back stay ready, and each wake-up for them costs a worker a query.
 MAX_RESENT_WAKEUPS = 8
-# While schedules are overdue, the clock pauses only long enough for other writers to have a turn.
-BREATH_SECONDS = 0.1
+# While schedules are overdue, the scheduler pauses only long enough to let other writers in.
+MIN_PAUSE_SECONDS = 0.1
 
 logger = logging.getLogger(__name__)
 
 
+@periodic.register
 def resend_wakeups() -> None:
-    """Hint at ready nodes, unless hints are still waiting: then the workers are busy or down."""
+    """Wake workers for ready nodes, unless wake-ups are still queued: then they are busy or down."""
     ready = Node.objects.filter(ready_at__lte=database_now()).exclude(agent=queue.FOREGROUND).order_by()
     for agent in ready.values_list("agent", flat=True).distinct():
         if broker.count_messages(f"work.{agent}") == 0:
             queue.wake_workers(agent, ready.filter(agent=agent)[:MAX_RESENT_WAKEUPS].count())
 
 
+@periodic.register
 def resend_export_wakeup() -> None:
     if has_export_work() and broker.count_messages(queue.EXPORT_QUEUE) == 0:
         queue.wake_for_exports()
 
 
 def watch_for_restore() -> bool:
-    """True once the database is safe to work on."""
+    """Check for a restored database, and return True once the database is safe to work on."""
     # Redis may have restarted, or this machine may have no worker.
     if state := check_for_restore():
         witnesses.record_position(state.pk, state.position)
@@ -59,7 +58,7 @@ def watch_for_restore() -> bool:
 
 
 class Sweeper:
-    """No lease can be renewed while the database is down or full, so afterwards the living get time to."""
+    """Takes back lost work. After a database outage, it first gives live workers time to renew leases."""
 
     def __init__(self) -> None:
         self.was_cut_off = False
@@ -80,54 +79,50 @@ class Sweeper:
 
 
 SWEEPER = Sweeper()
-DUTIES = (
-    SWEEPER.take_back_lost_work,
-    wake_forgotten_waiters,
-    start_forgotten_followers,
-    resend_wakeups,
-    delete_stale_requests,
-    resend_export_wakeup,
-)
+periodic.register(SWEEPER.take_back_lost_work)
+periodic.register(wake_forgotten_waiters)
+periodic.register(start_forgotten_followers)
+periodic.register(delete_stale_requests)
 
 
 def tick() -> bool:
-    """Returns whether schedules are still due."""
+    """Run every periodic task and fire the due schedules. Return whether more are still due."""
     if not _attempt(watch_for_restore):
         SWEEPER.was_cut_off = True
         return False
-    for duty in (*DUTIES, *map(import_string, settings.TOWPATH_CLOCK_DUTIES)):
-        _attempt(duty)
+    for task in periodic.load_tasks():
+        _attempt(task)
     return bool(_attempt(fire_schedules))
 
 
-def _attempt(duty: Callable[[], object]) -> object:
+def _attempt(task: Callable[[], object]) -> object:
     try:
         close_old_connections()
-        return duty()
+        return task()
     except outages.ERRORS as error:
         outages.note(error)
     except Exception:
-        # Otherwise a fault in one duty would end the clock.
-        logger.exception("The clock could not %s", duty.__name__.replace("_", " "))
+        # Otherwise an error in one task would end the scheduler.
+        logger.exception("The scheduler could not %s", task.__name__.replace("_", " "))
     return None
 
 
-class Clock(Scheduler):
+class Scheduler(beat.Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._reporter = Reporter(ProcessHeartbeat.Kind.CLOCK)
+        self._reporter = Reporter(ProcessHeartbeat.Kind.SCHEDULER)
         self._report_at = 0.0
 
     def setup_schedule(self) -> None:
-        """Celery's own entries only tidy a result backend, and there is none."""
+        """Add none of Celery's own entries, which only clean up a result backend."""
 
     def tick(self, *args: Any, **kwargs: Any) -> float:
         if time.monotonic() >= self._report_at:
             self._report_at = time.monotonic() + HEARTBEAT_SECONDS
             _attempt(self._reporter.report)
-            _attempt(forget_lost_processes)
+            _attempt(delete_old_heartbeats)
         pause = float(settings.TOWPATH_TICK_SECONDS)
-        return min(pause, BREATH_SECONDS) if tick() else pause
+        return min(pause, MIN_PAUSE_SECONDS) if tick() else pause
 
     def sign_off(self) -> None:
         _attempt(self._reporter.sign_off)

@@ -1,4 +1,4 @@
-"""What the dashboards show, read from the roll-ups."""
+"""The dashboards' figures, read from the roll-ups."""
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
@@ -47,7 +47,7 @@ class Bar(Figures):
 
 @dataclass
 class Line(Figures):
-    """A source or a workflow. Without a tenant, it is a kind of source that is not in use."""
+    """A dashboard row for a source or a workflow. With no tenant, it is an unused kind of source."""
 
     name: str
     tenant: Tenant | None = None
@@ -142,7 +142,7 @@ class Dashboard(ABC):
         )
 
     def add_details(self, lines: Iterable[Line]) -> None:
-        """What is looked up only for the lines in view."""
+        """Add the details that are worth looking up only for the rows on the page."""
         lines = list(lines)
         runs = self.read(Run)
         kept = set(runs.filter(pk__in=[line.last_failure for line in lines]).values_list("pk", flat=True))
@@ -181,14 +181,14 @@ class Dashboard(ABC):
         return list(failures.values_list("workflow", "source").annotate(Max("run_id")))
 
     def _find_former_names(self, tenants: Iterable[int]) -> dict[int, str]:
-        """By id, what to call workflows that have moved to a hidden type. Their earlier runs count."""
+        """Return names, by id, for workflows that moved to a hidden type. Their earlier runs still count."""
         hidden = Workflow.objects.filter(tenant__in=tenants).exclude(pk__in=self.read(Workflow).values("pk"))
         runs = self.read(Run).filter(workflow=OuterRef("pk")).order_by("-id")
         names = hidden.values_list("pk", Subquery(runs.values("workflow_name")[:1]))
         return {pk: name or "A former workflow" for pk, name in names}
 
     def _group(self, by: str, category: str) -> list[Line]:
-        # These come first, so that a workflow that is added meanwhile cannot be without its name.
+        # Read the figures before the names, so that a workflow added meanwhile has its name.
         sums, failures = self._sums, self._failures
         feeds = list(self.read(Feed).values_list("workflow", "source").distinct())
         tenants = self.find_tenants()

@@ -1,4 +1,4 @@
-"""Who writes and reads each real table, and when it was last loaded, as far as a member may see."""
+"""Each table's writers, readers and last load, limited to what a member may see."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ class Lineage:
 
 
 def find_tables(member: Member) -> QuerySet[TableUse]:
-    """One use of each table, which stands for it."""
+    """Return one TableUse for each table that the member may see."""
     uses = TableUse.objects.restrict(member).exclude(name="")
     return uses.filter(pk__in=uses.values("identity").annotate(first=Min("pk")).values("first"))
 
@@ -30,14 +30,14 @@ def find_loads(member: Member, identity: str) -> QuerySet[Node]:
 
 
 def trace(member: Member, tables: Sequence[TableUse]) -> dict[str, Lineage]:
-    """By identity."""
+    """Return the lineage of each table, by its identity."""
     found = {table.identity: Lineage() for table in tables}
     uses = TableUse.objects.restrict(member).filter(identity__in=found).select_related("workflow")
     for use in uses.order_by("workflow__name", "used_at"):
         lineage = found[use.identity]
         (lineage.readers if use.is_read else lineage.writers)[use.workflow.name] = use
     for identity, lineage in found.items():
-        # A table's loads take turns, in all but rare cases by age, so the newest few hold the last to end.
+        # A table's loads run one by one, nearly always oldest first, so the last to end is among the newest.
         loads = find_loads(member, identity).filter(status__in=SUCCEEDED, error_code="")
         newest = loads.exclude(finished_at=None).order_by("-pk").values("pk")[:100]
         lineage.last_load = Node.objects.filter(pk__in=newest).order_by("-finished_at").first()

@@ -18,7 +18,7 @@ def to_quarter(moment: datetime) -> int:
 
 
 class Origin(models.Model):
-    """A workflow and a source, with all that decides who may see their figures."""
+    """A workflow and a source, with every field that decides who may see their figures."""
 
     tenant = models.ForeignKey(Tenant, models.CASCADE, related_name="+", db_index=False)
     workflow = models.ForeignKey(Workflow, models.CASCADE, related_name="+", db_index=False)
@@ -37,7 +37,7 @@ class Origin(models.Model):
 
 
 class Feed(Origin):
-    """A source that a workflow has read at some time. It keeps a source listed after it falls silent."""
+    """A source that a workflow has read at some time. It keeps a source listed after its last run."""
 
     objects = RestrictedQuerySet["Feed"].as_manager()
 
@@ -61,10 +61,10 @@ class Counted(Origin):
 
 
 class Share(Counted):
-    """What one run took from one source. It outlives the run, unless a user deletes that."""
+    """One run's row counts from one source. They outlive the run, unless a user deletes the run."""
 
     run_id = models.BigIntegerField(db_index=True)
-    is_failure = models.BooleanField(default=False)  # the run failed, and this is where
+    is_failure = models.BooleanField(default=False)  # the run failed on this source
 
     objects = RestrictedQuerySet["Share"].as_manager()
 

@@ -23,7 +23,7 @@ class Period:
 
 
 def cover_last_day(now: datetime, zone: tzinfo) -> Period:
-    """The present hour and the 24 before it, so that last night's load is always in view."""
+    """Return this hour and the 24 before it, so that last night's load is always in view."""
     hour = now.astimezone(zone).replace(minute=0, second=0, microsecond=0).astimezone(UTC)
     return Period([hour + HOUR * step for step in range(-24, 2)], True, zone)
 

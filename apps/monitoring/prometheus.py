@@ -10,11 +10,10 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from apps.core.db.locks import (
-    database_now,
-)
+from apps.core.db.locks import database_now
 from apps.execution.agents import check_health, find_living
-from apps.execution.models import ProcessHeartbeat, RunChange
+from apps.execution.models import Consumer, ProcessHeartbeat
+from apps.execution.outbox import find_pending
 from apps.monitoring.models import FIGURES, Rollup, Share, to_quarter
 from apps.nodes.models import Node
 from apps.runs.models import Run
@@ -40,9 +39,9 @@ def render_metrics() -> bytes:
 class SiteCollector(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         now = database_now()
-        clocks = find_living(ProcessHeartbeat.Kind.CLOCK).count()
-        yield _gauge("clocks", "Clocks that are answering.", [], {(): clocks})
-        backlog = RunChange.objects.count()
+        schedulers = find_living(ProcessHeartbeat.Kind.SCHEDULER).count()
+        yield _gauge("clocks", "Schedulers that are answering.", [], {(): schedulers})
+        backlog = find_pending(Consumer.ROLLUPS).count()
         yield _gauge("rollup_backlog", "Changes to runs that the sums do not hold yet.", [], {(): backlog})
         yield from _measure_agents(now)
         yield from _measure_tenants(now)
@@ -50,9 +49,9 @@ class SiteCollector(Collector):
 
 def _measure_agents(now: datetime) -> Iterator[GaugeMetricFamily]:
     health = check_health([Agent(name=DEFAULT_AGENT), *Agent.objects.exclude(name=DEFAULT_AGENT)], None)
-    for name, (attribute, meaning) in AGENT_GAUGES.items():
+    for name, (attribute, description) in AGENT_GAUGES.items():
         values = {(agent,): getattr(one, attribute) for agent, one in health.items()}
-        yield _gauge(name, meaning, ["agent"], values)
+        yield _gauge(name, description, ["agent"], values)
     ready = Node.objects.filter(ready_at__lte=now).order_by().values_list("agent")
     oldest: dict[str, datetime] = dict(ready.annotate(Min("ready_at")))
     waits = {(agent,): (now - oldest.get(agent, now)).total_seconds() for agent in health}
@@ -62,24 +61,27 @@ def _measure_agents(now: datetime) -> Iterator[GaugeMetricFamily]:
 def _measure_tenants(now: datetime) -> Iterator[GaugeMetricFamily]:
     slugs = dict(Tenant.objects.values_list("pk", "slug"))
 
-    def spread(rows: Iterable[Any], kinds: Iterable[str]) -> dict[tuple[str, ...], float]:
-        """With zeros, since a rule cannot tell a missing series from a failed scrape."""
+    def fill_zeros(rows: Iterable[Any], kinds: Iterable[str]) -> dict[tuple[str, ...], float]:
+        """Fill in zeros, since an alerting rule cannot tell a missing series from a failed scrape."""
         found = {(tenant, kind): count for tenant, kind, count in rows}
         return {(slugs[pk], str(kind)): found.get((pk, kind), 0) for pk, kind in product(slugs, kinds)}
 
     runs, labels = Run.objects.order_by().values_list("tenant", "status"), ["tenant", "status"]
     active = runs.filter(status__in=ACTIVE).annotate(Count("pk"))
-    yield _gauge("runs_active", "Runs that have not ended.", labels, spread(active, ACTIVE))
+    yield _gauge("runs_active", "Runs that have not ended.", labels, fill_zeros(active, ACTIVE))
     # With only one end to the range, SQLite would rather walk an index of all runs.
     hour = (now - timedelta(hours=1), now + timedelta(days=1))
     ended = runs.filter(finished_at__range=hour).annotate(Count("pk"))
-    yield _gauge("runs_ended_1h", "Runs that ended in the last hour.", labels, spread(ended, ENDED))
+    yield _gauge("runs_ended_1h", "Runs that ended in the last hour.", labels, fill_zeros(ended, ENDED))
 
     day = (to_quarter(now - timedelta(days=1)), to_quarter(now))
     sums = Rollup.objects.filter(quarter__range=day).values_list("tenant").annotate(*map(Sum, FIGURES))
     rows = ((tenant, *pair) for tenant, *totals in sums for pair in zip(FIGURES, totals, strict=True))
     yield _gauge(
-        "rows_24h", "Rows of runs that ended in the last day.", ["tenant", "outcome"], spread(rows, FIGURES)
+        "rows_24h",
+        "Rows of runs that ended in the last day.",
+        ["tenant", "outcome"],
+        fill_zeros(rows, FIGURES),
     )
     failures = Share.objects.filter(is_failure=True, quarter__range=day).values_list("tenant")
     failed: dict[int, int] = dict(failures.annotate(Count("workflow", distinct=True)))
@@ -87,8 +89,8 @@ def _measure_tenants(now: datetime) -> Iterator[GaugeMetricFamily]:
     yield _gauge("workflows_failed_24h", "Workflows with a failed run in the last day.", ["tenant"], values)
 
 
-def _gauge(name: str, meaning: str, labels: list[str], values: Mapping[Any, float]) -> GaugeMetricFamily:
-    family = GaugeMetricFamily(f"towpath_{name}", meaning, labels=labels)
+def _gauge(name: str, description: str, labels: list[str], values: Mapping[Any, float]) -> GaugeMetricFamily:
+    family = GaugeMetricFamily(f"towpath_{name}", description, labels=labels)
     for key, value in sorted(values.items()):
         family.add_metric(key, value)
     return family

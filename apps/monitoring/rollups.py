@@ -1,7 +1,8 @@
-"""Keeping the roll-ups equal to the runs. Figures are worked out afresh, so folding twice does no harm."""
+"""Keep the roll-ups equal to the runs. A run's figures are recomputed, so counting it twice is harmless."""
 
-import time
 from collections.abc import Collection
+from functools import reduce
+from operator import or_
 from typing import Any
 
 from django.db import transaction
@@ -9,7 +10,9 @@ from django.db.models import Count, Q, Sum
 
 from apps.core.db.locks import Lock, Space, lock
 from apps.core.db.outages import contained
-from apps.execution.models import RunChange
+from apps.core.time_budget import time_budget
+from apps.execution.models import Consumer
+from apps.execution.outbox import find_pending
 from apps.monitoring.models import FIGURES, NO_SOURCE, ORIGIN, Feed, Rollup, Share, to_quarter
 from apps.nodes.models import Node
 from apps.runs.models import Run, Scope
@@ -18,23 +21,25 @@ from apps.workflows.models import Version, Workflow
 from apps.workflows.streams import read_routes
 
 BATCH_RUNS = 200
-TURN_SECONDS = 0.5
+BUDGET_SECONDS = 0.5
 COUNTED_SCOPES = (Scope.WORKFLOW, Scope.SINGLE_NODE, Scope.RELOAD)
 COUNTED_STATUSES = (*SUCCEEDED, *ENDED_BADLY, Status.CANCELLED)
 SUMS = {f"sum_{name}": Sum(name) for name in FIGURES}
 
 
 def fold_changes() -> None:
-    """Take in the runs that have changed. A long backlog takes several turns, so that the clock goes on."""
-    deadline = time.monotonic() + TURN_SECONDS
-    while time.monotonic() < deadline and RunChange.objects.exists():
+    """Process the roll-ups' outbox entries, for as long as the time budget allows."""
+    pending = find_pending(Consumer.ROLLUPS)
+    for _ in time_budget(BUDGET_SECONDS):
+        if not pending.exists():
+            return
         with _lock_rollups():
-            changes = list(RunChange.objects.order_by("pk")[:BATCH_RUNS])
-            _fold_or_split(
+            changes = list(pending[:BATCH_RUNS])
+            _recount_or_split(
                 {one.run_id for one in changes}, {one.run_id for one in changes if one.is_deletion}
             )
-            # A run that changes again meanwhile gets a row of its own, which stays for the next batch.
-            RunChange.objects.filter(pk__in=[one.pk for one in changes]).delete()
+            # A run that changes again meanwhile gets a new entry, which stays for the next batch.
+            pending.filter(pk__in=[one.pk for one in changes]).delete()
 
 
 def rebuild() -> int:
@@ -44,7 +49,7 @@ def rebuild() -> int:
         Run.objects.filter(pk__gt=last).order_by("pk").values_list("pk", flat=True)[:BATCH_RUNS]
     ):
         with _lock_rollups():
-            _fold_or_split(ids)
+            _recount_or_split(ids)
         last, total = ids[-1], total + len(ids)
     for workflow in list(Workflow.objects.values_list("pk", flat=True)):
         with _lock_rollups():
@@ -56,16 +61,16 @@ def _lock_rollups() -> Lock:
     return lock([Space.ROLLUPS.key()], idle=30)
 
 
-def _fold_or_split(ids: Collection[int], deleted: Collection[int] = ()) -> None:
-    """If a batch fails, its runs are taken one at a time, and only those at fault are left out."""
+def _recount_or_split(ids: Collection[int], deleted: Collection[int] = ()) -> None:
+    """Recount a batch of runs. If that fails, retry them one at a time, and leave out those that fail."""
     with contained(f"count {len(ids)} runs, from run {min(ids, default=0)} on"), transaction.atomic():
-        _fold(ids, deleted)
+        _recount(ids, deleted)
         return
     for pk in ids if len(ids) > 1 else ():
-        _fold_or_split([pk], [pk] if pk in deleted else [])
+        _recount_or_split([pk], [pk] if pk in deleted else [])
 
 
-def _fold(ids: Collection[int], deleted: Collection[int] = ()) -> None:
+def _recount(ids: Collection[int], deleted: Collection[int] = ()) -> None:
     fields = ("tenant", "workflow", "type", "starter", "status", "scope", "finished_at", "trigger", *FIGURES)
     runs = list(Run.objects.filter(pk__in=ids).only(*fields))
     old = Share.objects.filter(run_id__in=[*deleted, *(run.pk for run in runs)])
@@ -79,7 +84,7 @@ def _fold(ids: Collection[int], deleted: Collection[int] = ()) -> None:
     feeds = [Feed(**dict(zip(ORIGIN, origin, strict=True))) for origin in origins]
     Feed.objects.bulk_create(feeds, ignore_conflicts=True)
     if cells:
-        _sum_shares(Q(*(Q(workflow=one, quarter=quarter) for one, quarter in cells), _connector=Q.OR))
+        _sum_shares(reduce(or_, (Q(workflow=one, quarter=quarter) for one, quarter in cells)))
 
 
 def _sum_shares(cells: Q) -> None:
@@ -130,7 +135,7 @@ def _make_shares(runs: list[Run]) -> list[Share]:
 
 
 def _sum_copies(run_ids: Collection[int]) -> list[tuple[Any, str]]:
-    """The latest attempts at each copy step, with its source. Other steps move rows that are in already."""
+    """Sum each copy step's latest attempts, with its source. Other steps move rows already ingested."""
     copies = list(
         Node.objects.filter(run__in=list(run_ids), kind="copy", is_current=True)
         .order_by()

@@ -1,4 +1,4 @@
-"""Removing old runs, logs and rejected rows. The dashboards' shares and the watermarks are not touched."""
+"""Remove old runs, logs and rejected rows. The dashboards' shares and the watermarks are not touched."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -8,11 +8,9 @@ from django.db import transaction
 from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery
 
 from apps.core import broker
-from apps.core.db.locks import (
-    database_now,
-    lock_tenant,
-)
+from apps.core.db.locks import database_now, lock_tenant
 from apps.core.errors import Invalid
+from apps.core.time_budget import time_budget
 from apps.execution.actions.delete import erase_runs
 from apps.execution.models import RunChange
 from apps.execution.worker import queue
@@ -31,14 +29,14 @@ MAX_KEPT_DAYS = 36_500
 BATCH_RUNS = 50
 BATCH_LOG_LINES = 10_000  # stands for a run's size, so that long loops go one at a time
 SCAN_RUNS = 5000
-STINT_SECONDS = 5.0
+BUDGET_SECONDS = 5.0
 # SQLite's waiting writers poll, and would never find a gap between two batches.
-BREATH_SECONDS = 0.05
+PAUSE_SECONDS = 0.05
 
 
 @transaction.atomic
 def set_retention(*, member: Member, **periods: int | None) -> Tenant:
-    """None keeps for ever. A period that is not given stays as it is."""
+    """Set the tenant's retention periods. None keeps for ever, and an omitted period is unchanged."""
     member.require_admin()
     tenant = Tenant.objects.select_for_update(no_key=True).get(pk=member.tenant_id)
     before = {name: getattr(tenant, name) for name in PERIODS}
@@ -56,35 +54,37 @@ def set_retention(*, member: Member, **periods: int | None) -> Tenant:
 
 
 def wake_for_retention() -> None:
-    """A duty of the clock. Removing is left to a worker, which may reach the file storage."""
+    """Wake a worker if retention is due. The scheduler may have no access to the file storage."""
     if _find_due().exists() and broker.count_messages(queue.EXPORT_QUEUE) == 0:
         broker.send("apps.ops.tasks.apply_retention", queue.EXPORT_QUEUE, DEFAULT_AGENT, 1)
 
 
 def work_on_retention() -> None:
-    """One stint. A tenant that has more to remove goes to the back of the line."""
-    deadline = time.monotonic() + STINT_SECONDS
-    delete_orphans(seconds=STINT_SECONDS / 2)
+    """Purge the due tenants within a time budget. One with more to remove goes to the back of the queue."""
+    budget = time_budget(BUDGET_SECONDS)
+    delete_orphans(seconds=BUDGET_SECONDS / 2)
     while tenant := _find_due().first():
         row = Tenant.objects.filter(pk=tenant.pk)
         taken_until = database_now() + RETENTION_INTERVAL
         if not row.filter(retention_due_at=tenant.retention_due_at).update(retention_due_at=taken_until):
             continue
-        for _ in _sweep(tenant):
-            if not row.filter(retention_due_at=taken_until).exists():
-                break  # Its periods have changed.
-            if time.monotonic() >= deadline:
-                row.filter(retention_due_at=taken_until).update(retention_due_at=database_now())
-                return
-            time.sleep(BREATH_SECONDS)
+        claimed = row.filter(retention_due_at=taken_until)  # Changing a period ends the claim.
+        batches = _purge(tenant)
+        for _ in budget:
+            if not next(batches, False) or not claimed.exists():
+                break
+            time.sleep(PAUSE_SECONDS)
+        else:
+            claimed.update(retention_due_at=database_now())
+            return
 
 
 def _find_due() -> QuerySet[Tenant]:
     return Tenant.objects.filter(retention_due_at__lte=database_now()).order_by("retention_due_at")
 
 
-def _sweep(tenant: Tenant) -> Iterator[None]:
-    """It pauses after each batch."""
+def _purge(tenant: Tenant) -> Iterator[bool]:
+    """Remove what the tenant's periods no longer keep, and yield after each batch."""
     if days := tenant.keep_runs_days:
         runs = _find_old(tenant, days).exclude(pk__in=_list_latest(tenant))
         yield from _in_batches(tenant, runs, lambda ids, now: erase_runs(ids))
@@ -109,7 +109,7 @@ def _find_old(tenant: Tenant, days: int) -> QuerySet[Run]:
 
 
 def _list_latest(tenant: Tenant) -> list[int]:
-    """Each workflow's last run, and the runs that Data Transforms shows."""
+    """Return the ids of each workflow's last run, and of the runs that Data Transforms shows."""
     own = Run.objects.history().filter(workflow=OuterRef("pk")).order_by("-id")
     shown = (
         own,
@@ -128,8 +128,8 @@ def _list_latest(tenant: Tenant) -> list[int]:
 
 def _in_batches(
     tenant: Tenant, runs: QuerySet[Run], remove: Callable[[Sequence[int], datetime], None]
-) -> Iterator[None]:
-    """The search is made without the lock, so each batch is checked again: one may have been restarted."""
+) -> Iterator[bool]:
+    """Search without the lock, then check each batch again under it: a run may have been restarted."""
     while found := list(runs.order_by().values_list("pk", "log_lines")[:SCAN_RUNS]):
         while found:
             batch: list[int] = []
@@ -140,11 +140,11 @@ def _in_batches(
                 lines += count
             with lock_tenant(tenant.pk) as now:
                 remove(list(runs.filter(pk__in=batch).values_list("pk", flat=True)), now)
-            yield
+            yield True
 
 
 def _remove_rejects(ids: Sequence[int], now: datetime) -> None:
-    """Their causes and counts stay: those hold no values."""
+    """Delete the files of rejected rows. Their causes and counts hold no values, and are kept."""
     parts = RejectPart.objects.filter(run__in=ids).exclude(file="")
     discard(parts.values_list("file", flat=True))
     parts.update(file="")

@@ -2,7 +2,7 @@ from django.db import models
 
 
 class Orphan(models.Model):
-    """A stored file that no record names, yet or any more. The row lasts until it is kept or deleted."""
+    """A stored file that no record refers to. The row lasts until the file is kept or deleted."""
 
     name = models.CharField(max_length=200, db_index=True)  # a folder's ends with a slash
     delete_at = models.DateTimeField()
@@ -12,7 +12,7 @@ class Orphan(models.Model):
 
 
 class Hold(models.Model):
-    """While one lasts, no stored file is deleted. It ends by itself if its process is killed."""
+    """A period in which no stored file is deleted. It expires if the process that took it is killed."""
 
     until = models.DateTimeField()
 

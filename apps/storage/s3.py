@@ -15,8 +15,8 @@ SPOOL_BYTES = 8 * 2**20  # A download moves to the disk past this. By default it
 
 
 @contextmanager
-def _failing_like_a_disk() -> Iterator[None]:
-    """Callers know only OSError, whichever storage the site has."""
+def _raise_os_errors() -> Iterator[None]:
+    """Turn boto's errors into OSError, which callers expect of every storage."""
     try:
         yield
     except (Boto3Error, BotoCoreError, ClientError) as error:
@@ -35,7 +35,7 @@ class BucketStorage(S3Storage):  # type: ignore[misc]
             **options,
         )
 
-    @_failing_like_a_disk()
+    @_raise_os_errors()
     def _open(self, name: str, mode: str = "rb") -> Any:
         # Downloaded now, and not at the first read, so that any failure comes from here.
         return super()._open(name, mode).open()
@@ -44,8 +44,8 @@ class BucketStorage(S3Storage):  # type: ignore[misc]
         # The stock ones mark a .gz file as encoded, and some servers then unpack it on the way out.
         return {"ContentType": self.default_content_type}
 
-    _save = _failing_like_a_disk()(S3Storage._save)
-    delete = _failing_like_a_disk()(S3Storage.delete)
-    exists = _failing_like_a_disk()(S3Storage.exists)
-    listdir = _failing_like_a_disk()(S3Storage.listdir)
-    size = _failing_like_a_disk()(S3Storage.size)
+    _save = _raise_os_errors()(S3Storage._save)
+    delete = _raise_os_errors()(S3Storage.delete)
+    exists = _raise_os_errors()(S3Storage.exists)
+    listdir = _raise_os_errors()(S3Storage.listdir)
+    size = _raise_os_errors()(S3Storage.size)

@@ -1,11 +1,10 @@
-"""The site's own files, none of which outlives its record.
+"""Store and delete the site's own files, so that no file outlives its record.
 
 The storage takes no part in transactions. So whenever a file has no record it has an Orphan row, and
 whatever a crash or an outage leaves behind is deleted later.
 """
 
 import logging
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
@@ -18,6 +17,7 @@ from django.db import Error, models, transaction
 from django.db.models.signals import post_delete
 from django.utils import timezone
 
+from apps.core.time_budget import time_budget
 from apps.storage.models import Hold, Orphan
 
 LONGEST_WRITE = timedelta(hours=6)
@@ -40,7 +40,7 @@ def storing(name: str, content: "File[Any]") -> Iterator[None]:
 
 
 def keep(name: str) -> None:
-    """Call it in the transaction that saves the file's record."""
+    """Keep a file that `storing` wrote. Call it in the transaction that saves the file's record."""
     # A row that is due sooner may have been taken by a sweep.
     deleted, _ = Orphan.objects.filter(name=name, delete_at__gt=timezone.now() + RETRY_DELAY).delete()
     if not deleted:
@@ -48,14 +48,14 @@ def keep(name: str) -> None:
 
 
 def discard(names: Iterable[str]) -> None:
-    """Call it in the transaction that removes the files' records. They are deleted once that commits."""
+    """Delete files once the current transaction, which must remove their records, has committed."""
     later = timezone.now() + RETRY_DELAY
     if orphans := Orphan.objects.bulk_create(Orphan(name=name, delete_at=later) for name in names if name):
         transaction.on_commit(lambda: _delete(orphans), robust=True)
 
 
 def discard_on_delete(model: type[models.Model], field: str) -> None:
-    """As a signal, this also covers the rows that go with their node, run or tenant."""
+    """Discard a row's file when the row is deleted. A signal also covers cascading deletes."""
 
     def discard_file(instance: models.Model, **kwargs: Any) -> None:
         discard([str(getattr(instance, field))])
@@ -65,7 +65,7 @@ def discard_on_delete(model: type[models.Model], field: str) -> None:
 
 @contextmanager
 def holding_files() -> Iterator[datetime]:
-    """Leave deletions to a later `delete_orphans`, until the block ends or the time that it yields."""
+    """Postpone every file deletion until the block ends, or at most until the time that is yielded."""
     now = timezone.now()
     Hold.objects.filter(until__lte=now).delete()
     hold = Hold.objects.create(until=now + LONGEST_HOLD)
@@ -76,10 +76,11 @@ def holding_files() -> Iterator[datetime]:
 
 
 def delete_orphans(*, seconds: float) -> None:
-    """Delete what crashes and outages have left, for as long as that."""
-    deadline = time.monotonic() + seconds
+    """Delete the files that crashes and outages have left behind, within a time budget."""
     due = Orphan.objects.filter(delete_at__lte=timezone.now()).order_by("delete_at")
-    while time.monotonic() < deadline and (orphan := due.first()):
+    for _ in time_budget(seconds):
+        if (orphan := due.first()) is None:
+            return
         _delete_unless_kept(orphan)
 
 

@@ -1,14 +1,15 @@
 import pytest
 
 from apps.alerts import periodic
-from apps.alerts.models import Round, Unjudged
-from apps.execution.models import RunChange
+from apps.alerts.models import Round
+from apps.execution.models import Consumer
+from apps.execution.outbox import find_pending, publish_end
 from tests.support.pages import add_run
 
 
 @pytest.fixture(autouse=True)
-def hints(monkeypatch):
-    """What the clock would send to the broker, where it would be left for another test's worker."""
+def wakeups(monkeypatch):
+    """What the scheduler would send to the broker, where it would be left for another test's worker."""
     sent = []
     monkeypatch.setattr(periodic.broker, "count_messages", lambda queue: 0)
     monkeypatch.setattr(periodic.broker, "send", lambda task, queue, *rest: sent.append((task, queue)))
@@ -18,12 +19,12 @@ def hints(monkeypatch):
 def tick():
     Round.objects.filter(name="sweep").delete()
     periodic.watch_for_alerts()
-    while Unjudged.objects.exists():
+    while find_pending(Consumer.ALERTS).exists():
         periodic.watch_for_alerts()
 
 
 def end(workflow, status="success", **values):
     run = add_run(workflow, status, **values)
-    RunChange.objects.create(run_id=run.pk)
+    publish_end(run.pk, run.status)
     tick()
     return run

@@ -66,7 +66,7 @@ def list_events(hook):
     return [[one["event"] for one in body["events"]] for body in hook.bodies]
 
 
-def test_an_incident_is_sent_once_and_again_on_recovery_with_no_row_value(prices, subscribe, hook, hints):
+def test_an_incident_is_sent_once_and_again_on_recovery_with_no_row_value(prices, subscribe, hook, wakeups):
     subscribe().rules.create(kinds=["failed"])  # Both rules match.
     for status in "failed", "failed", "success", "success":
         end(prices, status, error="'Ana Smith' is not a number", error_code="bad_row")
@@ -75,7 +75,7 @@ def test_an_incident_is_sent_once_and_again_on_recovery_with_no_row_value(prices
         deliver()
     assert list_events(hook) == [["opened"], ["recovered"]]
     assert "Ana Smith" not in str(hook.bodies)
-    assert set(hints) == {(tasks.send_alerts.name, "settle.default")}
+    assert set(wakeups) == {(tasks.send_alerts.name, "settle.default")}
 
 
 @pytest.mark.parametrize("rule", [{"kinds": ["late"]}, {"types": ["warehouse"]}])
@@ -230,9 +230,9 @@ def test_a_new_url_survives_an_error_in_the_form(subscribe, tenant_admin):
     assert re.search(rf'<input[^>]* name="url"[^>]* value="{typed}"', page.text)
 
 
-def test_two_clocks_ask_for_one_heartbeat(db, settings, hook, hints):
+def test_two_schedulers_ask_for_one_heartbeat(db, settings, hook, wakeups):
     settings.TOWPATH_HEARTBEAT_URL = hook.url
     tick(), tick()
-    assert hints == [(tasks.send_heartbeat.name, "settle.default")]
+    assert wakeups == [(tasks.send_heartbeat.name, "settle.default")]
     sending.send_heartbeat()
     assert hook.bodies == [None]

@@ -8,12 +8,13 @@ from hypothesis import strategies as st
 from apps.alerts import history
 from apps.alerts.baselines import Load, judge_rows
 from apps.alerts.ended_runs import judge_ended_runs
-from apps.alerts.models import Incident, Unjudged, Watch
-from apps.alerts.overdue import tidy
+from apps.alerts.models import Incident, Watch
+from apps.alerts.overdue import delete_expired
 from apps.alerts.periodic import watch_for_alerts
 from apps.execution.actions.reload_rejects import reload_rejects
 from apps.execution.actions.start import record_skipped_slot
-from apps.execution.models import RunChange
+from apps.execution.models import Consumer
+from apps.execution.outbox import find_pending, publish_end
 from apps.interop.openlineage.intake import mark_silent_runs
 from apps.runs.models import Run, Scope
 from apps.workflows.models import Schedule
@@ -98,10 +99,10 @@ def test_a_job_that_goes_silent_elsewhere_alerts(operator, settings):
     assert "ended in error (silent)" in Incident.objects.get().reason
 
 
-def test_runs_judged_together_open_and_close_in_their_order(prices):
+def test_runs_evaluated_together_open_and_close_in_their_order(prices):
     runs = [add_run(prices, status) for status in ("failed", "success", "failed", "failed", "success")]
     for run in runs:
-        RunChange.objects.create(run_id=run.pk)
+        publish_end(run.pk, run.status)
     runs.pop().delete()
     tick()
     assert list(Incident.objects.with_state().values_list("run", "state")) == [
@@ -112,10 +113,10 @@ def test_runs_judged_together_open_and_close_in_their_order(prices):
 
 def test_a_sound_run_costs_one_query_for_its_history(prices, django_assert_max_num_queries):
     for _ in range(20):
-        RunChange.objects.create(run_id=add_run(prices, loaded=5).pk)
+        publish_end(add_run(prices, loaded=5).pk, "success")
     with django_assert_max_num_queries(20 + 12):
         judge_ended_runs()
-    assert not Unjudged.objects.exists()
+    assert not find_pending(Consumer.ALERTS).exists()
 
 
 def test_a_frequent_workflow_is_compared_with_its_hour_in_earlier_weeks(prices, monkeypatch):
@@ -132,9 +133,9 @@ def test_a_frequent_workflow_is_compared_with_its_hour_in_earlier_weeks(prices, 
 def test_only_long_recovered_incidents_are_tidied_away(prices):
     for status in "failed", "success", "failed":
         end(prices, status)
-    tidy(ago(days=-399))
+    delete_expired(ago(days=-399))
     assert Incident.objects.count() == 2
-    tidy(ago(days=-401))
+    delete_expired(ago(days=-401))
     assert Incident.objects.get().closed_at is None
 
 
@@ -234,7 +235,7 @@ def test_skipped_slots_alert_until_a_later_slot_runs(hourly):
 def test_a_silence_longer_than_its_weekends_is_a_missing_run(prices, silent_days, expected):
     last = add_history(prices, [silent_days + day for day in range(21) if day % 7 < 5])
     Run.objects.update(trigger="api")
-    RunChange.objects.create(run_id=last.pk)
+    publish_end(last.pk, last.status)
     tick()
     assert list_open() == expected
     end(prices)
@@ -249,8 +250,7 @@ def test_a_real_start_with_no_work_is_noticed(transactional_db, orders):
 
 def test_finding_no_work_for_unusually_long_alerts(hourly):
     add_history(hourly, range(3, 15))
-    add_run(hourly, "no_work", finished_at=ago(hours=2))
-    tick()
+    end(hourly, "no_work", finished_at=ago(hours=2))
     assert list_open() == ["no_work"]
     end(hourly)
     assert list_open() == []

@@ -239,6 +239,30 @@ def test_rejected_rows_stay_open_for_each_day(daily, inbox, warehouse, look, ope
     assert look(daily)[1] == []
 
 
+@pytest.mark.parametrize("steps", [1, 2])
+def test_rejected_rows_recover_over_several_reloads(acme, inbox, warehouse, look, operator, steps):
+    source = LOAD % ("twice", "prices.csv")
+    step = source.partition("steps:\n")[2]
+    workflow = apply(acme, source + step.replace("id: load", "id: again") * (steps - 1))
+    warehouse.query("CREATE TABLE prices (sku TEXT, price INTEGER)")
+    (inbox / "prices.csv").write_text("sku,price\na,1\nb,2\nc,3\nd,1.5\ne,free\n")
+    run = run_now(workflow)
+
+    def load_again(node, price_type):
+        warehouse.query("ALTER TABLE prices DROP COLUMN price")
+        warehouse.query(f"ALTER TABLE prices ADD COLUMN price {price_type}")
+        again = reload_rejects(member=operator, node=node)
+        work_off()
+        return again.nodes.get(kind="copy")
+
+    still_rejecting = [load_again(node, "NUMERIC(20, 2)") for node in run.nodes.filter(kind="copy")]
+    assert [(node.received, node.failed) for node in still_rejecting] == [(2, 1)] * steps
+    for node in still_rejecting:
+        assert look(workflow)[1] == [run.pk]
+        load_again(node, "TEXT")
+    assert look(workflow)[1] == []
+
+
 def test_a_volume_alert_stays_open_until_each_day_has_its_rows(daily, inbox, look, monkeypatch):
     # Whatever the history, an empty load is unusual.
     monkeypatch.setattr(evaluate, "judge_rows", lambda load, _: Verdict("" if load.rows else "no_rows"))

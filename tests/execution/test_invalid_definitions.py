@@ -9,8 +9,9 @@ from django.utils import timezone
 from apps.core.db.locks import lock_run
 from apps.engine.job import Table
 from apps.execution.actions.stop import stop_run
-from apps.execution.models import RunChange
+from apps.execution.models import Consumer
 from apps.execution.orchestration.advance import error_boundary
+from apps.execution.outbox import find_pending
 from apps.execution.triggers.schedule import fire_schedules
 from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import take_locks, work_on
@@ -138,7 +139,7 @@ def test_a_run_that_cannot_be_counted_holds_up_no_dashboard(orders, prices):
     fold_changes()
 
     assert list(Share.objects.values_list("run_id", flat=True)) == [sound.pk]
-    assert not RunChange.objects.exists()
+    assert not find_pending(Consumer.ROLLUPS).exists()
 
 
 def test_a_long_queue_of_such_runs_ends_to_the_last(orders):

@@ -146,9 +146,9 @@ def test_a_refused_start_is_recorded_and_blocks_no_other(acme, fire_at):
     assert find_schedule(broken).next_slot == find_schedule(sound).next_slot
 
 
-def test_a_crowd_of_schedules_leaves_time_for_other_duties(acme, fire_at, monkeypatch):
+def test_a_crowd_of_schedules_leaves_time_for_other_tasks(acme, fire_at, monkeypatch):
     monkeypatch.setattr(scheduling, "BATCH_SIZE", 2)
-    monkeypatch.setattr(scheduling, "STINT_SECONDS", 0)
+    monkeypatch.setattr(scheduling, "BUDGET_SECONDS", 0)
     slot = max(find_schedule(add(acme, "every: 1d, enabled: true", f"w{n}")).next_slot for n in range(5))
 
     assert [(fire_at(slot), Run.objects.count()) for _ in range(3)] == [(True, 2), (True, 4), (False, 5)]

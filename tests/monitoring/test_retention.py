@@ -5,9 +5,10 @@ from django.core.files.base import ContentFile
 from django.core.files.storage import default_storage
 from django.utils import timezone
 
+from apps.alerts.ended_runs import judge_ended_runs
 from apps.core.errors import Refused
 from apps.execution.actions.reload_rejects import reload_rejects
-from apps.execution.models import RunChange
+from apps.execution.outbox import publish_end
 from apps.execution.scheduler import tick
 from apps.locks.models import Lock
 from apps.monitoring.models import Rollup
@@ -35,12 +36,12 @@ def sweep(**periods):
 
 def test_only_old_runs_that_nothing_needs_are_removed(acme, globex, warehouse, tmp_path):
     workflow = add_workflow(acme, "tidy")
-    old, locked, unfolded, active = (add_run(workflow, finished_at=ago(401)) for _ in range(4))
+    old, locked, pending, active = (add_run(workflow, finished_at=ago(401)) for _ in range(4))
     add_run(workflow, finished_at=ago(366))
     add_run(workflow, finished_at=ago(401))  # the last success
     add_run(workflow, "failed", finished_at=ago(401))  # the last run
     Lock.objects.create(node=add_node(locked, "a"), key="k", state="unsettled", requested_at=ago(401))
-    RunChange.objects.create(run_id=unfolded.pk)
+    publish_end(pending.pk, "no_work")
     Run.objects.filter(pk=active.pk).update(status="running")
     Tenant.objects.filter(pk=globex.pk).update(keep_runs_days=None)
     connect(globex, "warehouse", f"sqlite:///{tmp_path}/other.db")
@@ -57,7 +58,7 @@ def test_the_charts_and_the_watermark_outlive_the_runs(transactional_db, orders,
     shop.sell(4)
     run_now(orders)
     Run.objects.update(finished_at=ago(500))
-    fold_changes()
+    fold_changes(), judge_ended_runs()
     sweep()
     assert not Run.objects.filter(pk=first.pk).exists()
     rebuild()
@@ -73,7 +74,7 @@ def test_a_run_says_that_its_log_and_rejects_have_gone(transactional_db, acme, i
     run = run_now(apply(acme, LOAD_PRICES.replace("replace}", "append}\n          max_error_percent: 60")))
     stored = run.reject_parts.get().file.name
     Run.objects.update(finished_at=ago(10))
-    fold_changes()
+    fold_changes(), judge_ended_runs()
     sweep(keep_logs_days=9, keep_rejects_days=11)
     assert default_storage.exists(stored)
     assert not run.log.exists()
@@ -87,8 +88,8 @@ def test_a_run_says_that_its_log_and_rejects_have_gone(transactional_db, acme, i
         reload_rejects(member=editor, node=reload(run.nodes.get(kind="copy")))
 
 
-def test_a_backlog_goes_in_batches_over_several_stints(acme, warehouse, monkeypatch):
-    monkeypatch.setattr(retention, "STINT_SECONDS", 0)
+def test_a_backlog_goes_in_batches_over_several_time_budgets(acme, warehouse, monkeypatch):
+    monkeypatch.setattr(retention, "BUDGET_SECONDS", 0)
     monkeypatch.setattr(retention, "BATCH_RUNS", 2)
     workflow = add_workflow(acme, "tidy")
     for _ in range(5):
@@ -99,7 +100,7 @@ def test_a_backlog_goes_in_batches_over_several_stints(acme, warehouse, monkeypa
     assert Run.objects.count() == 1
 
 
-def test_the_clock_has_a_worker_do_it(transactional_db, acme, warehouse, worker):
+def test_the_scheduler_has_a_worker_do_it(transactional_db, acme, warehouse, worker):
     workflow = add_workflow(acme, "tidy")
     for _ in range(2):
         add_run(workflow, finished_at=ago(500))

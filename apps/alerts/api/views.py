@@ -25,7 +25,7 @@ class Listing(mixins.ListModelMixin, viewsets.GenericViewSet[Any]):
 class AdminListing(Listing):
     def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
         super().initial(request, *args, **kwargs)
-        # An admin's read-only token may look. The services refuse it a change.
+        # An admin's read-only token may read these. The services refuse its changes.
         if not (member := get_member(request)).role.is_admin:
             member.deny("admin")
 

@@ -14,7 +14,7 @@ class ChannelForm(forms.Form):
     url = forms.CharField(
         label="URL",
         required=False,
-        # Only what was just typed comes back, with a form's errors. Empty would keep the old one.
+        # A form with errors shows the URL just typed, never the saved one. Empty would keep the saved one.
         widget=forms.PasswordInput({"autocomplete": "new-password"}, render_value=True),
         help_text="For Slack, Teams or a webhook. Once saved, it is never shown. Leave it empty to keep it.",
     )

@@ -25,22 +25,22 @@ def get_actor(request: Any) -> services.Actor:
 
 class AlertGrid(Grid):
     template_name = "alerts/grid.html"
-    button: tuple[str, str] | None = None  # its words, and the name of its page
+    button: tuple[str, str] | None = None  # its label, and the name of its page
 
     def get_context(self) -> dict[str, Any]:
-        button = self.button and (self.button[0], tables.locate(self.request, self.button[1]))
+        button = self.button and (self.button[0], tables.page_url(self.request, self.button[1]))
         return {**super().get_context(), "button": button}
 
 
 def _find_undelivered(request: Any) -> dict[str, Any]:
-    """What alerts/undelivered.html needs. It is empty for anyone but an admin."""
+    """Return the context of alerts/undelivered.html, which is empty for anyone but an admin."""
     latest = Delivery.objects.filter(channel=OuterRef("pk"), attempts__gt=0).values("error")[:1]
     channels = services.list_channels(get_actor(request)).annotate(error=Subquery(latest))
-    return {"failing": channels.filter(error__gt=""), "channels_url": tables.locate(request, "channels")}
+    return {"failing": channels.filter(error__gt=""), "channels_url": tables.page_url(request, "channels")}
 
 
 class OpenAlerts(Panel):
-    """For the top of the home page, where it takes no room while all is well."""
+    """The open alerts at the top of the home page. It takes no room while there are none."""
 
     request: TenantRequest
     id = "open-alerts"
@@ -54,7 +54,7 @@ class OpenAlerts(Panel):
         return {
             **_find_undelivered(self.request),
             "rows": [
-                (one, tables.show_open(one, one.get_kind_display()), tables.locate_cause(one))
+                (one, tables.render_open_badge(one, one.get_kind_display()), tables.cause_url(one))
                 for one in shown
             ],
             "more": len(shown) == MAX_OPEN and incidents.count() - MAX_OPEN,
@@ -71,14 +71,14 @@ class IncidentGrid(AlertGrid):
     no_match_title = "No alerts found"
 
     def add_details(self, records: Sequence[Any]) -> None:
-        """No channel hears a run's error, but whoever sees its incident here may see the run too."""
+        """Add each run's error. It is sent to no channel, but whoever sees the incident may see the run."""
         failures = [one for one in records if one.kind == Kind.FAILED and not one.closed_at]
         errors = dict(Run.objects.filter(pk__in=[one.run_id for one in failures]).values_list("pk", "error"))
         for one in failures:
             one.error = errors.get(one.run_id)
 
     def get_row_url(self, record: Incident) -> str:
-        return tables.locate_cause(record)
+        return tables.cause_url(record)
 
     def get_context(self) -> dict[str, Any]:
         return {**super().get_context(), **_find_undelivered(self.request)}

@@ -11,28 +11,28 @@ from apps.ui.sites import tenant_url
 from apps.ui.templatetags.ui import icon
 
 
-def locate(request: Any, name: str, *args: object) -> str:
-    """A page that both sites have, on the site that the request came to."""
+def page_url(request: Any, name: str, *args: object) -> str:
+    """Return the URL of a page on the request's own site: the tenant's or the console."""
     return reverse(f"{request.admin_site.name}:{name}", args=args)
 
 
-def locate_cause(record: Any) -> str:
+def cause_url(record: Any) -> str:
     slug = record.tenant.slug
     if record.run_id:
         return tenant_url(slug, "run", record.run_id)
     return tenant_url(slug, "workflow", record.workflow.name)
 
 
-def _show(tone: str, symbol: str, word: str) -> str:
-    return format_html('<span class="tp-status tp-{}">{}{}</span>', tone, icon(symbol), word)
+def _render_badge(tone: str, symbol: str, label: str) -> str:
+    return format_html('<span class="tp-status tp-{}">{}{}</span>', tone, icon(symbol), label)
 
 
-def show_open(incident: Incident, word: str) -> str:
-    return _show("bad" if incident.kind == Kind.FAILED else "warning", "notifications_active", word)
+def render_open_badge(incident: Incident, label: str) -> str:
+    return _render_badge("bad" if incident.kind == Kind.FAILED else "warning", "notifications_active", label)
 
 
-def _button(url: str, word: str) -> str:
-    return format_html('<a class="tp-button" href="{}">{}</a>', url, word)
+def _button(url: str, label: str) -> str:
+    return format_html('<a class="tp-button" href="{}">{}</a>', url, label)
 
 
 class ActionTable(tables.Table):  # type: ignore[misc]
@@ -47,24 +47,24 @@ class ActionTable(tables.Table):  # type: ignore[misc]
 class IncidentTable(ActionTable):
     state = tables.Column("State", attrs=styled("tp-status-cell"))
     kind = tables.Column("Alert")
-    workflow = TextColumn("Workflow", accessor="workflow__name", linkify=locate_cause)
+    workflow = TextColumn("Workflow", accessor="workflow__name", linkify=cause_url)
     opened_at = TimeColumn("Opened")
     closed_at = TimeColumn("Recovered")
 
     def render_state(self, record: Any) -> str:
         if record.closed_at:
-            return _show("good", "check_circle", "Recovered")
+            return _render_badge("good", "check_circle", "Recovered")
         if record.is_muted:
-            return _show("muted", "notifications_off", "Open, muted")
-        return show_open(record, "Open")
+            return _render_badge("muted", "notifications_off", "Open, muted")
+        return render_open_badge(record, "Open")
 
     def render_actions(self, record: Any) -> str:
         member = getattr(self.request, "member", None)
         if record.closed_at or (member and not member.may("run", record.workflow.type_id)):
             return ""
         url = tenant_url(record.tenant.slug, "mute", record.workflow.name)
-        query, word = ("hours=0", "Unmute") if record.is_muted else (f"kind={record.kind}", "Mute")
-        mute = _button(f"{url}?{query}", word)
+        query, label = ("hours=0", "Unmute") if record.is_muted else (f"kind={record.kind}", "Mute")
+        mute = _button(f"{url}?{query}", label)
         if not record.can_be_dismissed:
             return mute
         return format_html(
@@ -89,7 +89,7 @@ class MuteTable(ActionTable):
     def render_actions(self, record: Mute) -> str:
         if not self.request.member.may("run", record.workflow.type_id):
             return ""
-        url = locate(self.request, "mute", record.workflow.name)
+        url = page_url(self.request, "mute", record.workflow.name)
         return _button(f"{url}?hours=0&kind={record.kind}", "Unmute")
 
 
@@ -106,10 +106,10 @@ class ChannelTable(ActionTable):
         return format_html(
             '<form method="post" action="{}"><input type="hidden" name="csrfmiddlewaretoken" value="{}">'
             '<button class="tp-button">Send test</button> {} {}</form>',
-            locate(self.request, "test_channel", record.pk),
+            page_url(self.request, "test_channel", record.pk),
             get_token(self.request),
-            _button(locate(self.request, "change_channel", record.pk), "Change"),
-            _button(locate(self.request, "delete_channel", record.pk), "Delete"),
+            _button(page_url(self.request, "change_channel", record.pk), "Change"),
+            _button(page_url(self.request, "delete_channel", record.pk), "Delete"),
         )
 
 
@@ -125,7 +125,7 @@ class RuleTable(ActionTable):
         return ", ".join(value) or "Every type"
 
     def render_actions(self, record: Rule) -> str:
-        change, delete = (locate(self.request, f"{verb}_rule", record.pk) for verb in ("change", "delete"))
+        change, delete = (page_url(self.request, f"{verb}_rule", record.pk) for verb in ("change", "delete"))
         return format_html("{} {}", _button(change, "Change"), _button(delete, "Delete"))
 
 
@@ -139,9 +139,11 @@ class DeliveryTable(tables.Table):  # type: ignore[misc]
 
     def render_state(self, record: Delivery) -> str:
         if record.state == Delivery.State.SENT:
-            return _show("good", "check_circle", "Sent")
+            return _render_badge("good", "check_circle", "Sent")
         if record.state == Delivery.State.FAILED:
-            return _show("bad", "cancel", "Failed")
+            return _render_badge("bad", "cancel", "Failed")
         return (
-            _show("warning", "replay", "Retrying") if record.error else _show("muted", "schedule", "Queued")
+            _render_badge("warning", "replay", "Retrying")
+            if record.error
+            else _render_badge("muted", "schedule", "Queued")
         )

@@ -1,4 +1,4 @@
-"""The pages of channels and rules serve a tenant's site and the console alike."""
+"""The alerts' pages. Those of channels and rules serve both a tenant's site and the console."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,7 +13,7 @@ from apps.alerts import services
 from apps.alerts.models import Channel, Incident, Medium, Rule
 from apps.alerts.web.forms import ChannelForm, ChooseMuteForm, MuteForm, RuleForm
 from apps.alerts.web.parts import Alerts, Channels, Deliveries, Mutes, Rules, get_actor
-from apps.alerts.web.tables import locate
+from apps.alerts.web.tables import page_url
 from apps.core.errors import Refused
 from apps.core.mail import NO_MAIL, can_mail
 from apps.permissions.actions import Action
@@ -27,7 +27,7 @@ from apps.workflows.models import Workflow
 RUNS_LISTED = 20
 
 
-def admit(request: HttpRequest) -> services.Actor:
+def get_admin_actor(request: HttpRequest) -> services.Actor:
     services.require_admin(actor := get_actor(request))
     return actor
 
@@ -44,7 +44,7 @@ class ChannelsPage(Page):
     title = "Alert channels"
 
     def get_panels(self) -> Sequence[Panel]:
-        admit(self.request)
+        get_admin_actor(self.request)
         return [panel(self.request) for panel in (Channels, Rules, Deliveries)]
 
 
@@ -53,7 +53,7 @@ class SetupDialog(Dialog):
 
     @cached_property
     def actor(self) -> services.Actor:
-        return admit(self.request)
+        return get_admin_actor(self.request)
 
     def find_channel(self) -> Channel:
         return get_object_or_404(services.list_channels(self.actor), pk=self.kwargs["pk"])
@@ -62,12 +62,12 @@ class SetupDialog(Dialog):
         return get_object_or_404(services.list_rules(self.actor), pk=self.kwargs["pk"])
 
     def get_context(self) -> dict[str, Any]:
-        admit(self.request)
-        return {"trail": [(ChannelsPage.title, locate(self.request, "channels"))]}
+        get_admin_actor(self.request)
+        return {"trail": [(ChannelsPage.title, page_url(self.request, "channels"))]}
 
     def finish(self, notice: str) -> HttpResponse:
         messages.success(self.request, notice)
-        return redirect(locate(self.request, "channels"))
+        return redirect(page_url(self.request, "channels"))
 
 
 class SaveChannel(SetupDialog):
@@ -104,13 +104,13 @@ class DeleteChannel(SetupDialog):
 
 class SendTest(View):
     def post(self, request: HttpRequest, pk: int) -> HttpResponse:
-        channel = get_object_or_404(services.list_channels(actor := admit(request)), pk=pk)
+        channel = get_object_or_404(services.list_channels(actor := get_admin_actor(request)), pk=pk)
         try:
             services.send_test(actor=actor, channel=channel)
             messages.info(request, f"A test is on its way to {channel}. Deliveries shows how it went.")
         except Refused as refusal:
             messages.error(request, str(refusal))
-        return redirect(locate(request, "channels"))
+        return redirect(page_url(request, "channels"))
 
 
 class SaveRule(SetupDialog):
@@ -151,7 +151,7 @@ class MuteDialog(Dialog):
     verb = "Save"
 
     def get_context(self) -> dict[str, Any]:
-        return {"trail": [(Alerts.title, locate(self.request, "alerts"))]}
+        return {"trail": [(Alerts.title, page_url(self.request, "alerts"))]}
 
     def mute(self, *, workflow: Workflow, kind: str, hours: int) -> HttpResponse:
         services.mute(member=self.request.member, workflow=workflow, kind=kind, hours=hours)
@@ -160,7 +160,7 @@ class MuteDialog(Dialog):
 
 
 class ChooseMute(MuteDialog):
-    """For planned work, before there is an incident to mute."""
+    """Mutes a chosen workflow ahead of planned work, before it has an incident."""
 
     def make_form(self, data: Any) -> ChooseMuteForm:
         if not (member := self.request.member).may(Action.RUN):
@@ -210,7 +210,7 @@ class Dismiss(Dialog):
     def get_context(self) -> dict[str, Any]:
         failures = services.find_failures(self.incident) & Run.objects.restrict(self.request.member)
         return {
-            "trail": [(Alerts.title, locate(self.request, "alerts"))],
+            "trail": [(Alerts.title, page_url(self.request, "alerts"))],
             "title": f"Dismiss this alert of {self.incident.workflow}?",
             "incident": self.incident,
             "failures": failures[:RUNS_LISTED],

@@ -7,9 +7,9 @@ from datetime import datetime
 from apps.engine.definition.undo import UndoSpec
 from apps.engine.job import Result
 from apps.engine.monitor import Counts
-from apps.execution.models import RunChange
 from apps.execution.orchestration.lock_waiters import wake_waiters
 from apps.execution.orchestration.same_work import resolve_failures
+from apps.execution.outbox import publish_end
 from apps.locks.services import release_locks
 from apps.nodes.counts import set_counts
 from apps.nodes.logs import log, make_storable
@@ -101,7 +101,6 @@ def end_run(run: Run, outcome: Outcome, now: datetime) -> None:
     run.attended_until, run.warning = None, outcome.warning
     changed = ("error_step", "error_code", "error", "trace", "warning", "started_at", "attended_until")
     run.save(update_fields=[*run.mark_ended(status, now), *changed, "is_unresolved"])
-    if status != Status.NO_WORK:
-        RunChange.objects.create(run_id=run.pk)
+    publish_end(run.pk, status)
     level = logging.ERROR if status in ENDED_BADLY else logging.INFO
     log(run.pk, None, f"The run ended: {status.label}.", level)

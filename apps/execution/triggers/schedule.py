@@ -1,6 +1,5 @@
-"""Firing the schedules that are due."""
+"""Fire the schedules that are due."""
 
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
@@ -8,14 +7,10 @@ from datetime import datetime, timedelta
 from django.db import transaction
 from django.db.models import F, QuerySet
 
-from apps.core.db.locks import (
-    BRIEF_SECONDS,
-    Busy,
-    database_now,
-    lock_tenant,
-)
+from apps.core.db.locks import BRIEF_SECONDS, Busy, database_now, lock_tenant
 from apps.core.db.outages import contained
 from apps.core.errors import Refused
+from apps.core.time_budget import time_budget
 from apps.execution.actions.start import LOADING_SCOPES, find_active_run, record_skipped_slot, start_run
 from apps.execution.orchestration.same_work import uses_date
 from apps.permissions.members import make_trusted_member
@@ -27,20 +22,21 @@ from apps.workflows.schedules import plan_next_slot
 
 # The tenant's workers wait while a batch is fired, and the scheduler's other tasks until time is up.
 BATCH_SIZE = 20
-STINT_SECONDS = 1.0
+BUDGET_SECONDS = 1.0
 MAX_MISSED_DAYS = 100
-MISSED = "No clock was running. To load this day, use Run with options and give its date."
+MISSED = "No scheduler was running. To load this day, use Run with options and give its date."
 RETRY_DELAY = timedelta(hours=1)  # for a schedule whose next slot cannot be worked out
-INTERNAL_ERROR = "Towpath could not start it because of an internal error. The clock's log says more."
+INTERNAL_ERROR = "Towpath could not start it because of an internal error. The scheduler's log says more."
 
 
 def fire_schedules() -> bool:
-    """Returns whether its time ran out while more were due."""
-    deadline = time.monotonic() + STINT_SECONDS
+    """Start the runs that are due, and return whether the time budget ran out with more still due."""
     now = database_now()
     _follow_time_zones(now)
     due = Schedule.objects.filter(next_slot__lte=now).order_by("next_slot", "pk")
-    while tenant_id := due.values_list("workflow__tenant", flat=True).first():
+    for _ in time_budget(BUDGET_SECONDS):
+        if (tenant_id := due.values_list("workflow__tenant", flat=True).first()) is None:
+            return False
         batch: Sequence[Schedule] = []
         with suppress(Busy), lock_tenant(tenant_id, wait=BRIEF_SECONDS) as moment:
             batch = list(_lock(due.filter(workflow__tenant=tenant_id))[:BATCH_SIZE])
@@ -48,13 +44,11 @@ def fire_schedules() -> bool:
                 _fire(schedule, now, moment)
         if not batch:  # The tenant is busy, so its schedules wait for the next tick.
             due = due.exclude(workflow__tenant=tenant_id)
-        if time.monotonic() > deadline:
-            return due.exists()
-    return False
+    return due.exists()
 
 
 def _lock(schedules: QuerySet[Schedule]) -> QuerySet[Schedule]:
-    # One that is being saved is left for the next tick: waiting for it could deadlock.
+    # A schedule that is being saved is left for the next tick: waiting for it could deadlock.
     locked = schedules.select_for_update(skip_locked=True, no_key=True, of=("self", "workflow"))
     return locked.select_related("workflow__tenant")
 
@@ -64,7 +58,7 @@ def _follow_time_zones(now: datetime) -> None:
     if moved.exists():
         with transaction.atomic():
             for schedule in _lock(moved):
-                _move_on(schedule, now)
+                _advance(schedule, now)
 
 
 def _fire(schedule: Schedule, now: datetime, moment: datetime) -> None:
@@ -79,11 +73,11 @@ def _fire(schedule: Schedule, now: datetime, moment: datetime) -> None:
         with contained(f"record a skipped slot of workflow {workflow.pk}"), transaction.atomic():
             record_skipped_slot(workflow, slot, moment, reason, code)
     schedule.last_slot = slot
-    _move_on(schedule, now)
+    _advance(schedule, now)
 
 
 def _record_missed_days(schedule: Schedule, slot: datetime, moment: datetime) -> None:
-    """The one run after an outage makes up for no earlier day of a workflow that reads its date."""
+    """Record a skipped run for each earlier day that an outage missed, if the workflow reads its date."""
     workflow, zone, missed = schedule.workflow, schedule.workflow.tenant.zone, schedule.next_slot
     for _ in range(MAX_MISSED_DAYS):
         if missed is None or missed.astimezone(zone).date() >= slot.astimezone(zone).date():
@@ -95,7 +89,7 @@ def _record_missed_days(schedule: Schedule, slot: datetime, moment: datetime) ->
         missed = schedule.spec.find_next_slot(day_end, zone)
 
 
-def _move_on(schedule: Schedule, now: datetime) -> None:
+def _advance(schedule: Schedule, now: datetime) -> None:
     schedule.next_slot = now + RETRY_DELAY
     with contained(f"find the next slot of workflow {schedule.workflow_id}"):
         plan_next_slot(schedule, now)
@@ -103,7 +97,7 @@ def _move_on(schedule: Schedule, now: datetime) -> None:
 
 
 def _start(workflow: Workflow, slot: datetime) -> tuple[str, str]:
-    """Why no run started, and any error code for that. Both are empty if one did."""
+    """Start the slot's run. Return the reason and error code of a refusal, or two empty strings."""
     # A test or a schema change does not do the slot's work, and a run waits by itself for a reset or an undo.
     if active := find_active_run(workflow, LOADING_SCOPES):
         name = f"Run {active.pk}" if active.type_id == workflow.type_id else "A run of another type"

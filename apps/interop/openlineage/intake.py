@@ -10,12 +10,7 @@ from django.core.exceptions import PermissionDenied
 from django.db import transaction
 from django.db.models import Q
 
-from apps.core.db.locks import (
-    BRIEF_SECONDS,
-    Busy,
-    database_now,
-    lock_tenant,
-)
+from apps.core.db.locks import BRIEF_SECONDS, Busy, database_now, lock_tenant
 from apps.core.db.outages import contained
 from apps.execution.worker.claims import find_held
 from apps.interop.models import Report
@@ -52,7 +47,7 @@ def accept_event(sender: Member | Node, event: Any) -> None:
 
 
 def mark_silent_runs() -> None:
-    """A duty of the clock. A step's program can report nothing more once the step has ended."""
+    """End the reported jobs that have gone silent, and those of a step that has ended."""
     cutoff = database_now() - timedelta(hours=settings.TOWPATH_SILENT_HOURS)
     held = Node.objects.filter(lease_until__isnull=False).values("pk")
     silent = Report.objects.filter(heard_at__isnull=False).filter(

@@ -12,7 +12,7 @@ from django.db.models import QuerySet
 from apps.core.db.prepared import fetch, prepared, store
 from apps.core.errors import Invalid
 from apps.execution.actions.delete import erase_runs
-from apps.execution.models import RunChange
+from apps.execution.outbox import publish_end, publish_recount
 from apps.interop.models import Report
 from apps.interop.openlineage.events import Facts, merge
 from apps.interop.openlineage.jobs import drop_if_unused, find_workflow
@@ -120,7 +120,7 @@ class RunTree:
         if old_node and not report.node:
             old_node.delete()
         elif old_run and not old_node:
-            RunChange.objects.create(run_id=old_run.pk, is_deletion=True)
+            publish_recount(old_run.pk, is_deletion=True)
             erase_runs([old_run.pk])
             drop_if_unused(old_run.workflow_id)
         if former:
@@ -185,8 +185,10 @@ class RunTree:
         Run.objects.filter(pk=run.pk).update(**fields)
         if "workflow_id" in fields:
             drop_if_unused(run.workflow_id)
-        if not run.is_active or fields["status"] not in ACTIVE:
-            RunChange.objects.create(run_id=run.pk)
+        if fields["status"] not in ACTIVE:
+            publish_end(run.pk, fields["status"])
+        elif not run.is_active:
+            publish_recount(run.pk)
 
 
 @prepared

@@ -81,7 +81,7 @@ class LoadSerializer(serializers.Serializer[Any]):
     rows = RowsSerializer()
 
 
-def _take_days() -> serializers.IntegerField:
+def _make_days_field() -> serializers.IntegerField:
     return serializers.IntegerField(
         min_value=1,
         max_value=MAX_KEPT_DAYS,
@@ -92,6 +92,6 @@ def _take_days() -> serializers.IntegerField:
 
 
 class RetentionSerializer(InputSerializer):
-    keep_runs_days = _take_days()
-    keep_logs_days = _take_days()
-    keep_rejects_days = _take_days()
+    keep_runs_days = _make_days_field()
+    keep_logs_days = _make_days_field()
+    keep_rejects_days = _make_days_field()

@@ -34,21 +34,21 @@ from apps.ui.api.schema import describe_form
 from apps.workflows.models import TableUse
 
 
-def _present(figures: Figures, *more: str) -> dict[str, Any]:
+def _serialize(figures: Figures, *more: str) -> dict[str, Any]:
     names = (*more, "received", "ingested", "skipped", "failed", "rate")
     return {name: getattr(figures, name) for name in names}
 
 
-def _present_line(line: Line) -> dict[str, Any]:
+def _serialize_line(line: Line) -> dict[str, Any]:
     if line.workflow_id:
         about = {"workflow": line.name, "sources": sorted(line.sources)}
-        figures = _present(line, "targets", "data_type", "last_active", "failed_runs")
+        figures = _serialize(line, "targets", "data_type", "last_active", "failed_runs")
         return {**about, **figures, "last_failed_run": line.last_failure or None}
     return {
         "source": line.name if line.tenant else None,
         "kind": None if line.name == NO_SOURCE else line.kind.title,
         "category": line.kind.category,
-        **_present(line, "failed_workflows"),
+        **_serialize(line, "failed_workflows"),
         "last_failed_run": line.last_failure or None,
     }
 
@@ -75,9 +75,9 @@ class MonitoringViewSet(viewsets.ViewSet):
             {
                 "start": period.edges[0].astimezone(period.zone),
                 "end": period.edges[-1].astimezone(period.zone),
-                "total": _present(dashboard.summarise(), "failed_workflows"),
-                "chart": [_present(bar, "start") for bar in dashboard.list_bars()],
-                "results": [_present_line(line) for line in lines],
+                "total": _serialize(dashboard.summarise(), "failed_workflows"),
+                "chart": [_serialize(bar, "start") for bar in dashboard.list_bars()],
+                "results": [_serialize_line(line) for line in lines],
                 "next": None,
             }
         )
@@ -91,7 +91,7 @@ class TableViewSet(viewsets.GenericViewSet[TableUse]):
     def get_queryset(self) -> QuerySet[TableUse]:
         return lineage.find_tables(get_member(self.request)).order_by("name")
 
-    def _present(self, tables: Sequence[TableUse]) -> Sequence[dict[str, Any]]:
+    def _serialize(self, tables: Sequence[TableUse]) -> Sequence[dict[str, Any]]:
         found = lineage.trace(get_member(self.request), tables)
         return [
             {
@@ -107,14 +107,14 @@ class TableViewSet(viewsets.GenericViewSet[TableUse]):
     @extend_schema(summary="List the tables that workflows use", responses=TableSerializer(many=True))
     def list(self, request: Request) -> Response:
         page = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response(self._present(page))
+        return self.get_paginated_response(self._serialize(page))
 
     @extend_schema(summary="Get a table, with its locks", responses=TableDetailSerializer)
     def retrieve(self, request: Request, identity: str) -> Response:
         member, table = get_member(request), self.get_object()
         locks = [*Lock.objects.restrict(member).filter(key=table.lock_key)]
         shown = LockSerializer(locks, many=True, context={"waits": find_holders(member, locks)}).data
-        return Response({**self._present([table])[0], "locks": shown})
+        return Response({**self._serialize([table])[0], "locks": shown})
 
     @extend_schema(summary="List a table's loads", responses=LoadSerializer(many=True))
     @action(detail=True)

@@ -17,7 +17,7 @@ DATE_LIMITS = [MinValueValidator(date(2000, 1, 1)), MaxValueValidator(date(2999,
 
 
 class DashboardForm(forms.Form):
-    """What a page's address or an API call asks to see."""
+    """The dashboard's filters, from a page's query string or an API call."""
 
     period = forms.ChoiceField(choices=list(PERIODS.items()), required=False)
     start = forms.DateField(required=False, validators=DATE_LIMITS)
@@ -71,13 +71,15 @@ class DashboardForm(forms.Form):
         )
 
 
-def _ask_days(label: str, help_text: str) -> forms.IntegerField:
+def _make_days_field(label: str, help_text: str) -> forms.IntegerField:
     return forms.IntegerField(
         label=label, help_text=help_text, required=False, min_value=1, max_value=MAX_KEPT_DAYS
     )
 
 
 class RetentionForm(forms.Form):
-    keep_runs_days = _ask_days("Days to keep runs", "A run takes its log and rejected rows with it.")
-    keep_logs_days = _ask_days("Days to keep logs", "The run’s error and counts stay.")
-    keep_rejects_days = _ask_days("Days to keep rejected rows", "After that, they cannot be loaded again.")
+    keep_runs_days = _make_days_field("Days to keep runs", "A run takes its log and rejected rows with it.")
+    keep_logs_days = _make_days_field("Days to keep logs", "The run’s error and counts stay.")
+    keep_rejects_days = _make_days_field(
+        "Days to keep rejected rows", "After that, they cannot be loaded again."
+    )

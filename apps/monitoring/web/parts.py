@@ -41,7 +41,7 @@ NUMBERS = {
 
 
 class Monitoring(Panel):
-    """The chart, and under it the table."""
+    """The dashboard's chart, with its table below."""
 
     request: TenantRequest
     id = "monitoring"
@@ -66,7 +66,7 @@ class Monitoring(Panel):
         context = {"asked": asked, "by": by, "periods": PERIODS, "categories": CATEGORIES}
         if problems:
             return {**context, "problems": problems}
-        fold_changes()  # The clock does this too, but it may be down, or a tick away.
+        fold_changes()  # The scheduler does this too, but it may be down, or a tick away.
         dashboard = self.make_dashboard()
         lines = self._sort(self.form.list_lines(dashboard, by))
         page = Paginator(lines, 50 if self.whole_page else 10).get_page(self.read("page"))
@@ -96,13 +96,13 @@ class Monitoring(Panel):
         return sorted(lines, key=lambda one: (getattr(one, name) is None, sign * (getattr(one, name) or 0)))
 
     def _describe_heading(self, name: str, title: str) -> tuple[str, str, str]:
-        """Clicks go from descending to ascending, and back to failures first."""
+        """Describe a sortable heading. Clicks cycle through descending, ascending and failures first."""
         turns = {f"-{name}": ("descending", name), name: ("ascending", None)}
         direction, following = turns.get(self.read("sort"), ("", f"-{name}"))
         return title, direction, self.url_with(sort=following, page=None)
 
     def _link(self, line: Line) -> tuple[str, str]:
-        """The addresses of the next level down, for the same period, and of the latest failed run."""
+        """Return the URLs of the row's drill-down for the same period, and of its latest failed run."""
         if line.tenant is None:
             return "", ""
         asked, slug = self.form.cleaned_data, line.tenant.slug
@@ -130,7 +130,7 @@ def _describe_chart(bars: list[Bar], is_hourly: bool) -> dict[str, Any]:
 
 
 class Health(Panel):
-    """For the site console."""
+    """The state of the workers, the scheduler and the queue, for the site console."""
 
     id = "health"
     title = "Health"
@@ -139,9 +139,9 @@ class Health(Panel):
     def get_context(self) -> dict[str, Any]:
         agents = check_health(find_agents(), None)
         workers, now = sum(one.workers for one in agents.values()), timezone.now()
-        clock = ("online", "Running") if is_scheduler_running() else ("lost", "Not running")
+        scheduler = ("online", "Running") if is_scheduler_running() else ("lost", "Not running")
         return {
-            "clock": health_badge(*clock),
+            "scheduler": health_badge(*scheduler),
             "workers": health_badge("online", f"{workers} online")
             if workers
             else health_badge("lost", "None"),

@@ -100,7 +100,7 @@ class RetentionPage(Dialog):
 @never_cache
 @require_GET
 def serve_metrics(request: HttpRequest) -> HttpResponse:
-    """They cover every tenant, so only the site's token opens them."""
+    """Serve the Prometheus metrics. They cover every tenant, so they need the site's token."""
     if not settings.TOWPATH_METRICS_TOKEN:
         return HttpResponse("Metrics are off. Set TOWPATH_METRICS_TOKEN.\n", "text/plain", 404)
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")

@@ -1,4 +1,4 @@
-"""Writing a backup while the site runs."""
+"""Write a backup while the site runs."""
 
 import shutil
 import sqlite3
@@ -16,9 +16,7 @@ from django.db import connection
 from django.db.migrations.recorder import MigrationRecorder
 from django.utils import timezone
 
-from apps.core.db.locks import (
-    database_now,
-)
+from apps.core.db.locks import database_now
 from apps.core.errors import Refused
 from apps.execution.agents import find_living
 from apps.execution.models import ProcessHeartbeat
@@ -28,7 +26,7 @@ from apps.ops.backup.archive import Manifest, Table
 from apps.permissions import audit
 from apps.storage.services import holding_files
 
-# They speak of processes and browsers that a restored site has never met.
+# These rows belong to processes and browser sessions that do not exist on a restored site.
 LEFT_OUT = ("execution.RpcRequest", "execution.ProcessHeartbeat", "sessions.Session", "storage.Hold")
 
 
@@ -38,7 +36,7 @@ def back_up(file: IO[bytes]) -> Manifest:
         with holding_files() as held_until:
             with _snapshot():
                 manifest = _write_tables(backup)
-            # A file is stored before the row that names it, and a key before what it seals.
+            # A file is stored before the row that names it, and a key before what it encrypts.
             if hasattr(keys := settings.TOWPATH_ENCRYPTION_KEYS, "path"):
                 manifest.keys = list(keys)
             manifest.files = _write_files(backup)
@@ -56,7 +54,7 @@ def back_up(file: IO[bytes]) -> Manifest:
 
 @contextmanager
 def _snapshot() -> Iterator[None]:
-    """Not `atomic`, which on SQLite would keep every writer waiting."""
+    """Read from one snapshot. On SQLite, `atomic` would keep every writer waiting."""
     is_sqlite = connection.vendor == "sqlite"
     with connection.cursor() as cursor:
         cursor.execute("BEGIN DEFERRED" if is_sqlite else "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
@@ -102,7 +100,7 @@ def _write_files(backup: ZipFile, folder: str = "") -> int:
 
 
 def _write_database(backup: ZipFile, path: Path, name: str) -> None:
-    """SQLite makes the copy, since the file itself may be in the middle of a load."""
+    """Copy a tenant's database with SQLite's backup API, since a load may be writing to the file."""
     with NamedTemporaryFile() as copy:
         with closing(sqlite3.connect(path)) as source, closing(sqlite3.connect(copy.name)) as target:
             source.backup(target)

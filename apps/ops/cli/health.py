@@ -39,11 +39,11 @@ def _find_pulse(process: str) -> None:
     from apps.execution.models import ProcessHeartbeat
     from apps.ops import database
 
-    kind = ProcessHeartbeat.Kind.WORKER if process == "worker" else ProcessHeartbeat.Kind.CLOCK
+    kind = ProcessHeartbeat.Kind.WORKER if process == "worker" else ProcessHeartbeat.Kind.SCHEDULER
     if (
         not database.has_table(ProcessHeartbeat)
         or not find_living(kind).filter(host=socket.gethostname()).exists()
     ):
         raise click.ClickException(
-            f"No {kind} on this machine has reported for {LOST_AFTER.seconds} seconds."
+            f"No {kind.label.lower()} on this machine has reported for {LOST_AFTER.seconds} seconds."
         )

@@ -1,0 +1,4 @@
+from apps.core import periodic
+from apps.interop.openlineage.intake import mark_silent_runs
+
+periodic.register(mark_silent_runs)

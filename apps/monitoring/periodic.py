@@ -1,0 +1,4 @@
+from apps.core import periodic
+from apps.monitoring.rollups import fold_changes
+
+periodic.register(fold_changes)
