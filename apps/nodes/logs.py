@@ -27,7 +27,7 @@ def write_log(run_id: int, node: Node | None, messages: Sequence[Message]) -> No
 
 
 def _is_captured(node: Node) -> bool:
-    definitions = map(get_valid_definition, (node, node.run) if node.is_nested else (node,))
+    definitions = [get_valid_definition(node), get_valid_definition(node.run) if node.is_nested else None]
     # If a definition is no longer valid, the log may be what explains it.
     return all(one is None or one.capture_log for one in definitions)
 
