@@ -1,4 +1,4 @@
-"""Run many workflows while workers, clocks, Redis and PostgreSQL fail, and check what is left."""
+"""Run many workflows while workers, schedulers, Redis and PostgreSQL fail, and check what is left."""
 
 import argparse
 import signal

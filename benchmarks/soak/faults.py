@@ -49,7 +49,7 @@ class Chaos:
             "pool process frozen past its lease": partial(self._freeze, long, whole=False),
             "worker frozen within its lease": partial(self._freeze, brief, whole=True),
             "worker frozen past its lease": partial(self._freeze, long, whole=True),
-            "clock killed": self._kill_clock,
+            "scheduler killed": self._kill_scheduler,
             "Redis flushed": self._flush_redis,
             "Redis restarted": partial(self._restart, site.redis, signal.SIGKILL),
             "portal's PostgreSQL restarted, fast": partial(self._restart, site.portal, signal.SIGINT),
@@ -144,8 +144,8 @@ class Chaos:
                 send(signal.SIGCONT)
         return was_working
 
-    def _kill_clock(self, random: Random) -> bool:
-        post = random.choice(self.site.clocks)
+    def _kill_scheduler(self, random: Random) -> bool:
+        post = random.choice(self.site.schedulers)
         with post.busy:
             post.kill()
             was_working = bool(self._list_working())

@@ -31,7 +31,7 @@ class Size:
     runs: int = 2000
     workers: int = 3
     concurrency: int = 4
-    clocks: int = 2
+    clocks: int = 2  # schedulers
     lease_seconds: float = 20  # Towpath's default
     schedule_seconds: int = 40  # the shortest interval; the longest is twice that
     runs_per_fault: int = 35  # on average
@@ -116,12 +116,12 @@ class Site:
         self._create_tables()
         self.tokens = self._provision(towpath)
         self.web = Post(towpath, "web", "web", "--port", 0, "--processes", 1)
-        self.clocks = [Post(towpath, f"clock-{n}", "beat") for n in range(size.clocks)]
+        self.schedulers = [Post(towpath, f"scheduler-{n}", "beat") for n in range(size.clocks)]
         self.workers = [
             Post(towpath, f"worker-{n}", "worker", "--concurrency", size.concurrency)
             for n in range(size.workers)
         ]
-        self.posts = [self.web, *self.clocks, *self.workers]
+        self.posts = [self.web, *self.schedulers, *self.workers]
         for post in self.posts:
             post.wait_until_ready()
 

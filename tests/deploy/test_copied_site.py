@@ -110,7 +110,7 @@ def test_a_worker_does_not_append_again_however_often_the_copy_is_put_back(
     assert count_reconciles() == 1
 
 
-def test_a_clock_that_stayed_up_does_not_fire_a_slot_again(site, appending, warehouse):
+def test_a_scheduler_that_stayed_up_does_not_fire_a_slot_again(site, appending, warehouse):
     Schedule.objects.update(next_slot=timezone.now() - timedelta(days=1))
     site.take_copy()
     scheduler.tick(), work_off()

@@ -1,4 +1,4 @@
-"""PostgreSQL's own tools put the portal's database back, under a worker and a clock that stay up."""
+"""PostgreSQL's own tools put the portal's database back, under a worker and a scheduler that stay up."""
 
 import shutil
 import signal
@@ -108,7 +108,7 @@ def test_only_a_database_that_may_lack_work_is_reconciled(
     def losing_witnesses():
         """As on new machines."""
         cluster.server.process.stop()
-        for process in (worker, clock):
+        for process in (worker, scheduler):
             process.signal(signal.SIGSTOP)
         cluster.server.process.start()
         yield
@@ -116,7 +116,7 @@ def test_only_a_database_that_may_lack_work_is_reconciled(
             witness.unlink()
         with redis.from_url(redis_url) as client:
             client.delete("towpath:position")
-        for process in (worker, clock):
+        for process in (worker, scheduler):
             process.signal(signal.SIGCONT)
 
     with Towpath(cwd=tmp_path, TOWPATH_HOME=home, **env) as towpath:
@@ -126,9 +126,9 @@ def test_only_a_database_that_may_lack_work_is_reconciled(
         # A crash loses nothing.
         cluster.server.process.stop()
         cluster.server.process.start()
-        worker, clock = towpath.start("worker", "--concurrency", 1), towpath.start("beat")
+        worker, scheduler = towpath.start("worker", "--concurrency", 1), towpath.start("beat")
         assert wait_until_ended() == "success"
-        worker.wait_until_ready(), clock.wait_until_ready()
+        worker.wait_until_ready(), scheduler.wait_until_ready()
 
         # Nothing is touched until pg_restore has finished.
         cluster.empty()

@@ -71,7 +71,7 @@ def test_a_new_worker_finds_its_agent_s_work_unprompted_and_reports(acme, portal
     assert not ProcessHeartbeat.objects.exists()
 
 
-def test_up_replaces_a_dead_pool_process_worker_or_clock(acme, portal_command):
+def test_up_replaces_a_dead_pool_process_worker_or_scheduler(acme, portal_command):
     workflow = add(acme)
     site = portal_command.up("--concurrency", 1)
     run = wait_until_ended(start(workflow))
@@ -111,19 +111,19 @@ def test_hints_are_repeated_only_when_none_is_waiting(transactional_db, acme):
     assert broker.count_messages("work.default") == 1
 
 
-def test_a_broker_that_hangs_does_not_hold_up_the_clock(acme, start_clock):
+def test_a_broker_that_hangs_does_not_hold_up_the_scheduler(acme, start_clock):
     workflow = add(acme, "schedule: {every: 1s, enabled: true}")
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        clock = start_clock(
+        scheduler = start_clock(
             REDIS_URL=f"redis://127.0.0.1:{silent.getsockname()[1]}/0", TOWPATH_TICK_SECONDS=0.1
         )
 
         wait_for(lambda: workflow.runs.count() >= 3, timeout=15)
 
-        # Once from the command, which looks for a restore, and once from the clock that it starts.
-        assert clock.output.count("The broker does not answer") == 2
+        # Once from the command, which looks for a restore, and once from the scheduler that it starts.
+        assert scheduler.output.count("The broker does not answer") == 2
         assert is_scheduler_running()
-        assert clock.stop() == 0
+        assert scheduler.stop() == 0
     assert not is_scheduler_running()
 
 
@@ -158,7 +158,9 @@ def test_the_console_manages_agents(acme, site_admin):
 
     text = client.get("/admin/agents/").text
 
-    assert all(words in text for words in ("In the depot", socket.gethostname(), "The clock is not running"))
+    assert all(
+        words in text for words in ("In the depot", socket.gethostname(), "The scheduler is not running")
+    )
     assert "tidy" in client.get("/admin/agents/on-site/runs/").text
     assert "In the depot" in client.get(f"{url}/change/").text
     assert "has unfinished runs" in client.post(f"{url}/delete/", {"post": "yes"}, follow=True).text

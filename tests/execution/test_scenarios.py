@@ -18,12 +18,12 @@ QUICK = {"TOWPATH_LEASE_SECONDS": 3, "TOWPATH_TICK_SECONDS": 0.1}
 
 @pytest.fixture
 def start_site(portal_command):
-    """Starts a clock and a worker with short leases, side by side, and returns the worker."""
+    """Starts a scheduler and a worker with short leases, side by side, and returns the worker."""
 
     def start_site(**env):
-        clock = portal_command.start("beat", **QUICK)
+        scheduler = portal_command.start("beat", **QUICK)
         worker = portal_command.start("worker", "--concurrency", 2, **QUICK | env)
-        clock.wait_until_ready()
+        scheduler.wait_until_ready()
         return worker.wait_until_ready()
 
     return start_site
@@ -176,6 +176,6 @@ def test_a_worker_that_shuts_down_finishes_a_short_node_and_hands_back_a_long_on
     assert depot.list_sessions("advisory") == []
     depot.open_gate()
     start_worker("--concurrency", 1)
-    queue.wake_workers("default")  # as the clock would
+    queue.wake_workers("default")  # as the scheduler would
     assert wait_until_ended(long).status == "success"
     assert depot.list_writers() == ["long"]

@@ -35,7 +35,7 @@ def find_schedule(workflow):
 
 
 def rewind(workflow, moment):
-    """As if the schedule had been switched on then, and no clock had run since."""
+    """As if the schedule had been switched on then, and no scheduler had run since."""
     schedule = find_schedule(workflow)
     plan_next_slot(schedule, moment)
     schedule.save()
@@ -79,14 +79,16 @@ def test_chicago_runs_once_on_both_days_when_clocks_change(acme, worker, portal_
         Schedule.objects.all().delete()
 
 
-def test_a_night_s_outage_is_caught_up_once_and_two_clocks_fire_each_slot_once(acme, worker, portal_command):
+def test_a_night_s_outage_is_caught_up_once_and_two_schedulers_fire_each_slot_once(
+    acme, worker, portal_command
+):
     often = add(acme, "every: 1s", "often")
     nightly = add(acme, "every: 10m, enabled: true")
     began = timezone.now()
     rewind(nightly, began - timedelta(hours=9))
 
-    for clock in [portal_command.start("beat", TOWPATH_TICK_SECONDS=0.01) for _ in range(2)]:
-        clock.wait_until_ready()
+    for scheduler in [portal_command.start("beat", TOWPATH_TICK_SECONDS=0.01) for _ in range(2)]:
+        scheduler.wait_until_ready()
     switch_schedule(member=command_line_member(acme), workflow=often, enabled=True)
     wait_for(lambda: often.runs.filter(status="success").count() >= 3)
 

@@ -17,7 +17,7 @@ def test_the_one_row_on_show_becomes_an_excel_file(
     page.get_by_role("button", name="Export").click()
     page.get_by_role("button", name="Export 1 row").click()
     expect(page.locator("#export")).to_contain_text("Waiting for the export worker")
-    # The worker finds the export taken by another, which then dies. Only the clock can tell it so.
+    # The worker finds the export taken by another, which then dies. Only the scheduler can tell it so.
     Export.objects.update(state="writing", attempt=1)
     start_worker("--concurrency", 1)
     start_clock()

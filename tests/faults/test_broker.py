@@ -35,7 +35,7 @@ def test_a_worker_that_took_a_hint_while_redis_was_down_takes_more(acme, postgre
             stack.redis.process.start()
 
     def is_taken_up():
-        # As the clock would, since a hint sent on the old connection is lost.
+        # As the scheduler would, since a wake-up sent on the old connection is lost.
         wake_workers("default")
         return reload(third).status == "success"
 

@@ -44,7 +44,7 @@ def assert_one_plain_line(caplog):
     assert ("database cannot be used" in record.getMessage(), record.exc_info) == (True, None)
 
 
-def test_the_clock_and_the_tasks_log_an_outage_once(caplog):
+def test_the_scheduler_and_the_tasks_log_an_outage_once(caplog):
     with outage():
         scheduler.tick()
         app.tasks[tasks.look_for_work.name]("default")

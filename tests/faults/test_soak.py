@@ -31,7 +31,7 @@ FLAWS = {
     "started 6": {"api_runs": (5, 6)},
     "ended as failed": {"last_runs": [(9, "failed", "No.")]},
     "a fault in Towpath": {"own_faults": [(4, "KeyError")]},
-    "died unasked": {"deaths": ["clock-0"]},
+    "died unasked": {"deaths": ["scheduler-0"]},
     "it hangs": {"large_copies": ["A large copy that was failed ended as nothing: it hangs."]},
     "was left active": {"sessions": [("active", "COPY")]},
     "tracebacks": {"tracebacks": 2},

@@ -75,12 +75,12 @@ def test_a_dead_child_is_reported_and_the_others_stop(worker):
 
 @embedded_only
 def test_a_child_that_will_not_stop_is_killed_after_the_grace_period(start_clock):
-    clock = start_clock(TOWPATH_SHUTDOWN_SECONDS=0.2)
-    (child,) = clock.members().keys() - {clock.popen.pid}
+    scheduler = start_clock(TOWPATH_SHUTDOWN_SECONDS=0.2)
+    (child,) = scheduler.members().keys() - {scheduler.popen.pid}
     os.kill(child, signal.SIGSTOP)
 
-    assert clock.stop() == 0
-    assert clock.members() == {}
+    assert scheduler.stop() == 0
+    assert scheduler.members() == {}
 
 
 @embedded_only

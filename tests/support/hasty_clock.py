@@ -1,4 +1,4 @@
-"""The real clock process, except that schedules see the hours from START to END pass in seconds."""
+"""The real scheduler process, except that schedules see the hours from START to END pass in seconds."""
 
 import sys
 from datetime import datetime, timedelta

@@ -60,12 +60,12 @@ class Processes(Grid):
     """It names hosts, so it is for the site console alone."""
 
     id = "processes"
-    title = "Workers and clocks"
+    title = "Workers and schedulers"
     template_name = "execution/processes.html"
     table_class = ProcessTable
     default_sort = "kind"
     shared_page_size = 25
-    empty_title = "No worker or clock is running"
+    empty_title = "No worker or scheduler is running"
     empty_hint = "Start them with towpath worker and towpath beat, or both with towpath up."
 
     def get_queryset(self) -> QuerySet[ProcessHeartbeat]:
@@ -78,8 +78,8 @@ class Processes(Grid):
 
     def get_context(self) -> dict[str, Any]:
         running = is_scheduler_running()
-        look = ("online", "The clock is running") if running else ("lost", "The clock is not running")
-        return {**super().get_context(), "is_scheduler_running": running, "clock": health_badge(*look)}
+        look = ("online", "The scheduler is running") if running else ("lost", "The scheduler is not running")
+        return {**super().get_context(), "is_scheduler_running": running, "scheduler": health_badge(*look)}
 
 
 class AgentRuns(TenantRuns):

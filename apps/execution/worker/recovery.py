@@ -20,7 +20,6 @@ from apps.core.db.locks import (
     lock_run,
 )
 from apps.core.db.outages import contained
-from apps.core.errors import Refused
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError
 from apps.engine.job import Result, Table
@@ -35,6 +34,7 @@ from apps.nodes.models import Node, RejectPart
 from apps.runs.models import Run, Scope
 from apps.runs.status import OUTCOME_UNKNOWN, Status
 from apps.workflows.models import DEFAULT_AGENT
+from apps.workflows.validity import get_valid_definition
 
 if TYPE_CHECKING:
     from apps.engine.ledger import Settlement
@@ -159,8 +159,8 @@ def settle_late(node: Node, target: Endpoint, *, is_its_own: bool = True) -> Non
 
 def _find_target(node: Node) -> tuple[int, str | None] | None:
     """Return the tenant and the connection that the node writes to, if its definition is still valid."""
-    with contained(f"find the target of node {node.pk}"), suppress(Refused):
-        return node.tenant_id, node.target_connection
+    with contained(f"find the target of node {node.pk}"):
+        return (node.tenant_id, node.target_connection) if get_valid_definition(node) else None
     return None
 
 

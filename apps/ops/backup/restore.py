@@ -40,7 +40,7 @@ def restore(file: IO[bytes], *, moving: bool = False, lose_secrets: bool = False
             manifest = _read_manifest(backup)
             if moving and manifest.was_running:
                 raise Refused(
-                    "A worker or clock was running during this backup, so more may have run since. "
+                    "A worker or scheduler was running during this backup, so more may have run since. "
                     "Stop the old site and back it up again, or leave out --moving."
                 )
             # SQLite changes tables inside a transaction only if its checks were off before that began.

@@ -135,4 +135,4 @@ def list_agents() -> None:
         )
     print_table(("Name", "Health", "Workers", "Running", "Queued", "Tenants", "Description"), rows)
     if not is_scheduler_running():
-        click.echo("The clock is not running. Start it with `towpath beat`.", err=True)
+        click.echo("The scheduler is not running. Start it with `towpath beat`.", err=True)

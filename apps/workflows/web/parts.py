@@ -71,7 +71,7 @@ class DataTransforms(Grid):
         enabled = Schedule.objects.restrict(self.request.member, "view").filter(next_slot__isnull=False)
         return {
             **super().get_context(),
-            "clock_is_missed": not is_scheduler_running() and enabled.exists(),
+            "is_scheduler_missing": not is_scheduler_running() and enabled.exists(),
             "may_write": self.request.member.may("edit"),
         }
 
