@@ -139,10 +139,16 @@ class Member(models.Model):
         """The same for each of a node's nested types."""
         return all(self.may(action, name) for name in types.split())
 
+    def explain_denial(self, action: str, workflow_type: str) -> str:
+        """Return the reason to show on a control that the role may not use, or "" if it may."""
+        verb = "delete runs of" if action == Action.DELETE else action
+        denial = f"Your role may not {verb} {workflow_type} workflows."
+        return "" if self.may(action, workflow_type) else denial
+
     def require(self, action: str, subject: models.Model) -> None:
         """Refuse unless `restrict` would give this row for this action."""
-        rows: Any = type(subject)._default_manager
-        if not rows.restrict(self, action).filter(pk=subject.pk).exists():
+        model: Any = type(subject)
+        if not model.objects.restrict(self, action).filter(pk=subject.pk).exists():
             self.deny(f"{Action(action).label.lower()} on this {subject._meta.verbose_name}")
 
     def require_admin(self) -> None:

@@ -22,7 +22,7 @@ class Latest:
 
 
 def find_telling_runs(member: Member) -> RunQuerySet:
-    """A subquery of the runs that say how a workflow is doing, newest first.
+    """Return a subquery of the runs that determine a workflow's health, newest first.
 
     A test or a range that went well, or a slot that was skipped for it, must not hide a load that failed.
     """
@@ -31,7 +31,7 @@ def find_telling_runs(member: Member) -> RunQuerySet:
 
 
 def find_last_run(member: Member, *, only: Q | None = None) -> RunQuerySet:
-    """A subquery whose first run gives Last Status. A failure stays there until its work has been done."""
+    """Return a subquery whose first run is Last Status. A failure stays first until its work is done."""
     own = Run.objects.restrict(member).filter(only or Q(), workflow=OuterRef(OuterRef("pk")))
     failure = Subquery(own.unresolved().order_by("-id").values("pk")[:1])
     active = Subquery(own.active().order_by().values("workflow").annotate(last=Max("pk")).values("last"))
@@ -41,7 +41,7 @@ def find_last_run(member: Member, *, only: Q | None = None) -> RunQuerySet:
 
 
 def find_latest_runs(member: Member, workflows: Iterable[Workflow]) -> dict[int, Latest]:
-    """By workflow id, in two queries however many workflows there are."""
+    """Return each workflow's last run and last success by workflow id, in two queries."""
     visible = Run.objects.restrict(member, "view")
     own = find_telling_runs(member).values("pk")
     ids = list(
@@ -57,7 +57,7 @@ def find_latest_runs(member: Member, workflows: Iterable[Workflow]) -> dict[int,
 
 
 class _Ids(Subquery):
-    """A subquery's ids, as one text with commas."""
+    """Aggregates a subquery's ids into one comma-separated string."""
 
     template = "array_to_string(ARRAY(%(subquery)s), ',')"
     output_field = TextField()
@@ -68,7 +68,7 @@ class _Ids(Subquery):
 
 
 def find_recent_ids(runs: QuerySet[Run], workflow_ids: Iterable[int], count: int) -> list[int]:
-    """The newest few of each workflow, in one query that reads no further into their histories."""
+    """Return the ids of each workflow's `count` newest runs, in one query that reads no older runs."""
     newest = runs.filter(workflow=OuterRef("pk")).order_by("-id").values("id")[:count]
     lists = Workflow.objects.filter(pk__in=workflow_ids).order_by().values_list(_Ids(newest), flat=True)
     return [int(pk) for ids in lists if ids for pk in ids.split(",")]

@@ -33,7 +33,7 @@ MAX_NOTE_LENGTH = 500
 
 
 class Tracked(models.Model):
-    """What runs and nodes both record. A run's counts, like a parent node's, sum the latest attempts."""
+    """The fields that runs and nodes share. A run's counts, like a parent node's, sum the latest attempts."""
 
     status = models.CharField(max_length=15, choices=Status, default=Status.QUEUED)
     queued_at = models.DateTimeField(default=timezone.now)
@@ -67,7 +67,7 @@ class Tracked(models.Model):
 
     @property
     def elapsed(self) -> timedelta | None:
-        """The duration or, while it is active, the time so far."""
+        """Return the duration or, while the run or node is active, the time so far."""
         if self.is_active and self.started_at:
             return timezone.now() - self.started_at
         duration: timedelta | None = self.duration
@@ -78,7 +78,7 @@ class Tracked(models.Model):
         return Counts(**{name: getattr(self, name) for name in COUNT_FIELDS})
 
     def mark_ended(self, status: str, now: datetime) -> dict[str, Any]:
-        """Set the fields that say it is over, and return them for saving."""
+        """Set the final status, end time and duration, and return them for saving."""
         self.status, self.finished_at = status, now
         self.duration = now - self.started_at if self.started_at else None
         return {"status": status, "finished_at": now, "duration": self.duration}
@@ -109,7 +109,7 @@ class Scope(models.TextChoices):
     RELOAD = "reload", "Rejected rows"
 
 
-# The runs that say how a workflow is doing: no Set Range, test, reset, undo or run of chosen steps or rows.
+# The runs that determine a workflow's health: no Set Range, test, reset, undo or run of chosen steps or rows.
 REGULAR = models.Q(scope=Scope.WORKFLOW, window__isnull=True)
 
 
@@ -118,14 +118,14 @@ class RunQuerySet(RestrictedQuerySet["Run"]):
         return self.filter(status__in=ACTIVE)
 
     def history(self) -> Self:
-        """Without the starts that found no work. Those are kept for a while, only for whoever asked."""
+        """Exclude No Work runs. Those are kept briefly, only so that their starter can see the outcome."""
         return self.exclude(status=Status.NO_WORK)
 
     def regular(self) -> Self:
         return self.filter(REGULAR)
 
     def unresolved(self, *, skipped: bool = False) -> Self:
-        """The failures, or else the skipped slots, whose work is still undone."""
+        """Return the failed runs, or with `skipped` the skipped slots, whose work no later run has done."""
         runs = self.filter(is_unresolved=True)
         return runs.filter(status=Status.SKIPPED) if skipped else runs.exclude(status=Status.SKIPPED)
 
@@ -171,9 +171,9 @@ class Run(Tracked):
     system_steps = models.JSONField(null=True, db_column="chores")
     reloads = models.BigIntegerField(null=True)  # the node whose rejected rows it loads
     follows = models.ForeignKey("self", models.SET_NULL, null=True, related_name="followers")
-    undone_in = models.JSONField(default=list)  # the connections in which its loads have been taken back
-    undone_at = models.DateTimeField(null=True)  # once that is all of them
-    is_probing = models.BooleanField(default=False)  # it has yet to learn whether there is work
+    undone_in = models.JSONField(default=list)  # the connections in which its loads have been reverted
+    undone_at = models.DateTimeField(null=True)  # set once they are reverted in every connection
+    is_probing = models.BooleanField(default=False)  # it is still checking whether there is work
     found_no_work = models.BooleanField(default=False)  # so only its checks run
     # A digest of its listener's body and the parameters that are not defaults. It is empty with neither.
     work_key = models.CharField(max_length=64, null=True)  # noqa: DJ001 (none where that is not known)
@@ -184,7 +184,7 @@ class Run(Tracked):
     log_lines = models.PositiveIntegerField(default=0)
     log_removed_at = models.DateTimeField(null=True)  # by retention
     rejects_removed_at = models.DateTimeField(null=True)
-    # Set while `towpath run` carries it out in the foreground, which keeps moving it forward.
+    # A lease that `towpath run` keeps renewing while it executes the run in the foreground.
     attended_until = models.DateTimeField(null=True)
 
     progress: "Progress | None" = None  # not stored: see `attach_progress`
@@ -225,7 +225,7 @@ class Run(Tracked):
         return f"{self.workflow_name or self.workflow} #{self.pk}"
 
     def save(self, *args: Any, **options: Any) -> None:
-        if self._state.adding:
+        if self.pk is None:
             self.workflow_name = self.workflow.name
         super().save(*args, **options)
 
@@ -245,7 +245,7 @@ class Run(Tracked):
 
     @property
     def purpose(self) -> str:
-        """A sentence on what sets it apart from a plain run of its workflow, if anything does."""
+        """Return a sentence on how this run differs from a plain run, or "" if it does not."""
         if self.is_external:
             return "Another tool runs this job, and reports it through OpenLineage."
         if self.window:

@@ -8,13 +8,13 @@ from apps.runs.models import MAX_NOTE_LENGTH, Run
 
 
 def may_set_note(member: Member, run: Run) -> bool:
-    """For a run that the member can see."""
+    """Return whether the member may edit the note of a run that they can see."""
     return member.may(Action.RUN, run.type_id)
 
 
 @transaction.atomic
 def set_note(member: Member, run: Run, text: str) -> Run:
-    """Whoever may start such a run may write its note. Empty text removes it."""
+    """Save a run's note, which needs the permission to run. Empty text removes the note."""
     member.require(Action.RUN, run)
     text = text.replace("\r\n", "\n").strip()
     if len(text) > MAX_NOTE_LENGTH:

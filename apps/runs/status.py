@@ -2,7 +2,7 @@ from django.db import models
 
 
 class Status(models.TextChoices):
-    """Where a run or a node stands."""
+    """The state of a run or a node."""
 
     QUEUED = "queued"
     WAITING = "waiting"  # for a lock or a file

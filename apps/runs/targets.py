@@ -1,13 +1,12 @@
-"""What a run's definition says that it writes."""
+"""The tables and files that a run's definition writes."""
 
 from dataclasses import dataclass
 
-from apps.core.errors import Refused
 from apps.engine.definition.files import find_format
-from apps.engine.definition.workflow import Definition
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run
+from apps.workflows.validity import get_valid_definition
 
 
 @dataclass(frozen=True)
@@ -21,19 +20,11 @@ class Target:
     diagnostics: bool
 
 
-def read_definition(run: Run) -> Definition | None:
-    """None if it has none, or one that is no longer valid. The run must still be readable."""
-    try:
-        return run.definition if run.version_id else None
-    except Refused:
-        return None
-
-
 def list_targets(member: Member, run: Run) -> list[Target] | None:
-    """None for a member who may not read the definition."""
+    """Return the target of each copy step, or None if the member may not read the definition."""
     if not member.may(Action.VIEW_OBJECTS, run.type_id):
         return None
-    definition, targets = read_definition(run), []
+    definition, targets = get_valid_definition(run), []
     for step, copy in definition.copies.items() if definition else ():
         to = copy.target
         kind = (to.format or find_format(to.path)) if to.path else "table"

@@ -125,7 +125,7 @@ def test_rejected_rows_can_be_loaded_once_more_after_their_reload_is_undone(part
 
     assert load_again(editor, partial_load).loaded == 1
     assert list_loaded(warehouse) == [1, 2, 3]
-    with pytest.raises(Refused, match="already taken"):
+    with pytest.raises(Refused, match="already reloaded"):
         load_again(editor, partial_load)
 
 

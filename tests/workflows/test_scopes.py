@@ -34,7 +34,7 @@ def test_truncate_counts_and_empties_only_the_scope(acme, globex, shop, warehous
     client.post(url, read_hidden(shown))
     work_off()
 
-    assert ("Only where customer is a." in shown.text, shown.context["doomed"][0].rows) == (True, 3)
+    assert ("Only where customer is a." in shown.text, shown.context["targets"][0].rows) == (True, 3)
     assert count_by_customer(warehouse) == {"b": 3, "c": 3}
 
 

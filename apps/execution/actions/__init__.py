@@ -1,1 +1,1 @@
-"""What a person can do to a run or a workflow. Each checks the permission and writes the audit entry."""
+"""The services that act on runs and workflows. Each checks the permission and writes the audit entry."""

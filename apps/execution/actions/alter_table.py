@@ -1,10 +1,7 @@
-"""Changing a column of a table that a workflow writes."""
+"""Change a column of a table that a workflow writes."""
 
 from apps.connections.models import Connection
-from apps.core.db.locks import (
-    lock_tenant,
-    retry_on_deadlock,
-)
+from apps.core.db.locks import lock_tenant, retry_on_deadlock
 from apps.core.errors import Invalid, Refused
 from apps.engine.definition.alter import AlterSpec
 from apps.engine.definition.placeholders import PLACEHOLDER, dump
@@ -25,7 +22,7 @@ from apps.workflows.targets import list_written
 
 
 class TableBusy(Refused):
-    """The change could be queued with `when_free`."""
+    """Another run has locked the table. Pass `when_free` to queue the change behind that run."""
 
 
 @retry_on_deadlock
@@ -55,5 +52,5 @@ def alter_table(
 
 
 def list_tables(workflow: Workflow) -> list[tuple[str, str]]:
-    """Each connection and table that the workflow writes by a fixed name."""
+    """Return the (connection, table) pairs that the workflow writes, except names with placeholders."""
     return list(dict.fromkeys(pair for pair in list_written(workflow) if not PLACEHOLDER.search(pair[1])))

@@ -1,4 +1,4 @@
-"""What confirmations about runs and locks are bound to. See `apps.workflows.confirmations`."""
+"""Fingerprints that bind a confirmation to the state of a run or lock. See `apps.workflows.confirmations`."""
 
 from apps.locks.models import Lock
 from apps.runs.models import Run, Scope
@@ -15,7 +15,7 @@ def fingerprint_undo(run: Run) -> str:
 
 
 def fingerprint_restart(run: Run) -> str:
-    """A later success counts, since the confirmation warns that the work would then be done twice."""
+    """Include whether a later run succeeded, since the dialog then warns that work may be done twice."""
     later = run.workflow.runs.filter(
         pk__gt=run.pk, scope=Scope.WORKFLOW, status__in=SUCCEEDED, undone_at=None, parameters=run.parameters
     )

@@ -1,4 +1,4 @@
-"""Checking a typed range or watermark against the steps' cursors, before a run exists."""
+"""Validate a range or watermark that a user typed against the steps' cursor types, before a run exists."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -33,7 +33,7 @@ class CursorType:
 
 
 def find_cursor_types(member: Member, workflow: Workflow, steps: Sequence[str]) -> dict[str, CursorType]:
-    """By stream, as far as the watermarks show them."""
+    """Return each stream's cursor type, inferred from its watermark. Streams without one are left out."""
     from apps.engine.incremental.scales import NUMBER, TIME, VERSION
 
     found = {}
@@ -47,27 +47,29 @@ def find_cursor_types(member: Member, workflow: Workflow, steps: Sequence[str]) 
 def ask_cursor_types(
     member: Member, workflow: Workflow, steps: Sequence[str], parameters: Mapping[str, Any]
 ) -> list[CursorType]:
-    """A step with no watermark has its source asked, which raises `Unanswered` if there is no worker.
+    """Return the steps' cursor types, querying the source of each step that has no watermark.
 
-    One is left out if its source cannot be read yet, as when an earlier step makes it.
+    That raises `Unanswered` if there is no worker. A step is left out if its source cannot be read yet, as
+    when an earlier step creates it.
     """
     known, definition = find_cursor_types(member, workflow, steps), workflow.definition
     found, marked = list(known.values()), {stream.partition("[")[0] for stream in known}
     values = {name: one.default for name, one in definition.parameters.items()} | dict(parameters)
     variables = {**values, "params": values}
-    questions: dict[str, dict[str, Any]] = defaultdict(dict)
+    requests: dict[str, dict[str, Any]] = defaultdict(dict)
     for step in (step for step in steps if step not in marked):
         with suppress(StepError):  # It needs a value that only a run has.
             copy = fill_spec(definition.copies[step], variables)
             bound = values | fill({"values": definition.steps_by_id[step].values}, variables)["values"]
-            questions[copy.source.connection][step] = {"copy": dump(copy), "parameters": bound}
-    for connection in Connection.objects.filter(tenant=workflow.tenant_id, name__in=questions):
-        answer = ask(member, connection, describe, agent=workflow.agent, steps=questions[connection.name])
+            requests[copy.source.connection][step] = {"copy": dump(copy), "parameters": bound}
+    for connection in Connection.objects.filter(tenant=workflow.tenant_id, name__in=requests):
+        answer = ask(member, connection, describe, agent=workflow.agent, steps=requests[connection.name])
         found += [CursorType(_label(member, workflow, step), *answer[step]) for step in answer]
     return found
 
 
 def describe(endpoint: Endpoint, monitor: Monitor, steps: dict[str, Any]) -> dict[str, tuple[str, bool]]:
+    """Return the scale of each step's cursor, and whether it has a time zone. This runs on a worker."""
     from apps.engine.connectors import connect
     from apps.engine.incremental.cursor import Cursor
     from apps.engine.incremental.rows import open_rows
@@ -94,7 +96,7 @@ def explain_mixed_types(cursors: Sequence[CursorType]) -> str:
 
 
 def guess_cursor_type(values: Mapping[str, str]) -> CursorType:
-    """One that the values would fit. What fits none is refused, before any source is asked."""
+    """Return a cursor type that the values fit. Refuse them if they fit none, without querying a source."""
     from apps.engine.incremental.scales import NUMBER, TIME, VERSION
 
     if all(len(typed) <= MAX_VALUE_LENGTH and typed.isprintable() for typed in values.values()):
@@ -107,7 +109,7 @@ def guess_cursor_type(values: Mapping[str, str]) -> CursorType:
 
 
 def check_values(values: Mapping[str, str], cursors: Sequence[CursorType], time_zone: str) -> None:
-    """`values` are by what messages call them. Each must fit every cursor, and be above the one before."""
+    """Check that each value fits every cursor and is above the one before. Messages quote the keys."""
     if reason := explain_mixed_types(cursors):
         raise Refused(reason)
     for cursor in dict.fromkeys(cursors):
@@ -124,8 +126,8 @@ def _check_against(cursor: CursorType, values: Mapping[str, str], time_zone: str
         except StepError as error:
             raise Invalid(error.message) from None
         if time_zone and ":" in typed and not ZONED.search(typed):
-            clock_time = scale.spell(scale.parse(typed, what, cursor.label))
-            _check_happens_once(what, datetime.fromisoformat(clock_time).replace(tzinfo=ZoneInfo(time_zone)))
+            local_time = scale.spell(scale.parse(typed, what, cursor.label))
+            _check_happens_once(what, datetime.fromisoformat(local_time).replace(tzinfo=ZoneInfo(time_zone)))
     if positions != sorted(set(positions)):
         raise Invalid("The range must end after it starts. The end itself is left out.")
 

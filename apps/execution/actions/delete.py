@@ -1,13 +1,13 @@
+"""Delete: remove runs from the history."""
+
 from collections.abc import Sequence
 from datetime import datetime, timedelta
-from typing import Any
 
-from apps.core.db.locks import (
-    lock_tenant,
-    retry_on_deadlock,
-)
-from apps.core.errors import Refused
+from django.db import connection
+
+from apps.core.db.locks import lock_tenant
 from apps.execution.actions.confirmations import fingerprint_run
+from apps.execution.actions.registry import RunAction
 from apps.execution.models import RunChange, TableLoad
 from apps.execution.orchestration.advance import start_followers
 from apps.locks.models import Lock
@@ -19,30 +19,12 @@ from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.runs.status import Status
 from apps.storage.services import discard
-from apps.workflows.confirmations import check_confirmation
 from apps.workflows.models import Workflow
 
 NO_WORK_KEPT = timedelta(hours=1)
 
 
-@retry_on_deadlock
-def delete_run(*, member: Member, run: Run, confirmation: str = "") -> None:
-    """Delete its history: nodes, log and rejected rows. The rows that it loaded stay, as do watermarks."""
-    member.require(Action.DELETE, run)
-    with lock_tenant(member.tenant_id) as now:
-        run = Run.objects.get(pk=run.pk)
-        if reason := explain_no_delete(member, run):
-            raise Refused(reason)
-        check_confirmation(confirmation, fingerprint_run(run))
-        audit.record(member, "run.delete", run)
-        RunChange.objects.create(run_id=run.pk, is_deletion=True)
-        start_followers(run.tenant_id, now)
-        erase_runs([run.pk])
-
-
 def explain_no_delete(member: Member, run: Run) -> str:
-    if not member.may(Action.DELETE, run.type_id):
-        return f"Your role may not delete runs of {run.type_id} workflows."
     states = [Lock.State.RELEASING, Lock.State.UNSETTLED]
     if releasing := Lock.objects.filter(node__run=run, state__in=states).count():
         locks = "1 of its locks is" if releasing == 1 else f"{releasing} of its locks are"
@@ -52,25 +34,53 @@ def explain_no_delete(member: Member, run: Run) -> str:
     return "This run is still active. Stop it first." if run.is_active else ""
 
 
+DELETE = RunAction(
+    name="delete",
+    label="Delete",
+    done="Deleted",
+    icon="delete",
+    order=40,
+    permission=Action.DELETE,
+    explain_state=explain_no_delete,
+    explanation="Its steps, log and rejected rows are deleted for good. "
+    "The rows that it loaded stay, and so do the watermarks.",
+    bulk_explanation="Their steps, logs and rejected rows are deleted for good. "
+    "Loaded rows and watermarks stay.",
+    is_destructive=True,
+    fingerprint=fingerprint_run,
+)
+
+
+@DELETE.register
+def delete_run(*, member: Member, run: Run, confirmation: str = "") -> None:
+    """Delete a run with its nodes, log and rejected rows. Loaded rows and watermarks stay."""
+    with lock_tenant(member.tenant_id) as now:
+        run = Run.objects.get(pk=run.pk)
+        DELETE.check(member, run, confirmation)
+        audit.record(member, "run.delete", run)
+        RunChange.objects.create(run_id=run.pk, is_deletion=True)
+        start_followers(run.tenant_id, now)
+        erase_runs([run.pk])
+
+
 def erase_idle_runs(workflow: Workflow, now: datetime) -> None:
-    """Delete the workflow's old starts that found no work. The caller holds the tenant's lock."""
+    """Delete the workflow's old No Work runs. The caller holds the tenant's lock."""
     old = workflow.runs.filter(status=Status.NO_WORK, finished_at__lt=now - NO_WORK_KEPT)
     if ids := list(old.values_list("pk", flat=True)):
         erase_runs(ids)
 
 
 def erase_runs(ids: Sequence[int]) -> None:
-    """Delete ended runs that hold no tables, under the tenant's lock. The dashboards keep their figures."""
-    # Alerts may be about to refer to one of them.
+    """Delete ended runs that hold no table locks. Rollups stay. The caller holds the tenant's lock."""
+    # Lock the rows, since an alert may be about to refer to one of these runs.
     list(Run.objects.filter(pk__in=ids).select_for_update().values_list("pk"))
     parts = RejectPart.objects.filter(run__in=ids).exclude(file="").order_by()
     discard(parts.values_list("file", flat=True))
     discard(name_folder(tenant, run) for tenant, run in parts.values_list("run__tenant", "run").distinct())
-    contents: list[Any] = [
-        *(model.objects.filter(node__run__in=ids) for model in (LoopChunk, TableLoad)),
-        *(model.objects.filter(run__in=ids) for model in (LogLine, FileOperation, RejectPart, Node)),
-    ]
-    for rows in contents:
-        # Django's own delete would load each of a long loop's nodes to look for its children.
-        rows._raw_delete(rows.db)
+    for model in (LoopChunk, TableLoad):
+        model.objects.filter(node__run__in=ids).delete()
+    # QuerySet.delete() would load every node of a long loop to look for its children.
+    with connection.cursor() as cursor:
+        for table in (one._meta.db_table for one in (LogLine, FileOperation, RejectPart, Node)):
+            cursor.executemany(f"DELETE FROM {table} WHERE run_id = %s", [(pk,) for pk in ids])
     Run.objects.filter(pk__in=ids).delete()

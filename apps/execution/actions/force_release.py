@@ -1,10 +1,7 @@
-"""Taking a lock from its holder by force."""
+"""Force release: take a table lock away from the step that holds it."""
 
 from apps.connections.models import Connection
-from apps.core.db.locks import (
-    lock_tenant,
-    retry_on_deadlock,
-)
+from apps.core.db.locks import lock_tenant, retry_on_deadlock
 from apps.core.errors import Refused
 from apps.execution.actions.confirmations import fingerprint_lock
 from apps.execution.orchestration.advance import error_boundary
@@ -24,14 +21,14 @@ from apps.workflows.models import DEFAULT_AGENT
 
 @retry_on_deadlock
 def force_release(*, member: Member, lock: Lock, confirmation: str = "") -> None:
-    """The holder's claim is settled first, so it cannot commit once the table has passed to another."""
+    """Release a lock. The holder's claim is revoked first, so it cannot commit after the table passes on."""
     member.require(Action.STOP, lock)
     member.require_admin()
     with lock_tenant(member.tenant_id) as now:
         fresh = Lock.objects.filter(pk=lock.pk).first()
         if fresh is None:
             raise Refused("This lock has already been released.")
-        if reason := explain_no_release(member, fresh):
+        if reason := _explain_state(fresh):
             raise Refused(reason)
         check_confirmation(confirmation, fingerprint_lock(fresh))
         audit.record(member, "lock.release", fresh, run=fresh.node.run_id)
@@ -42,22 +39,25 @@ def force_release(*, member: Member, lock: Lock, confirmation: str = "") -> None
             with error_boundary(node.run_id, now):
                 take_back(node, now, f"{member} released its lock on {fresh.label}.")
             return
-    _settle_now(member, fresh.node)
+    _recover_now(member, fresh.node)
 
 
 def explain_no_release(member: Member, lock: Lock) -> str:
-    if not member.is_admin:
-        return "Only an admin can force a release."
+    """Return the reason to show on the disabled button, or "" if the member can force the release."""
+    return _explain_state(lock) if member.is_admin else "Only an admin can force a release."
+
+
+def _explain_state(lock: Lock) -> str:
     if lock.state == Lock.State.WAITING:
         return "This run only waits for the table. Stop it to take it out of the queue."
     return "This lock is already being released." if lock.state == Lock.State.RELEASING else ""
 
 
-def _settle_now(member: Member, node: Node) -> None:
+def _recover_now(member: Member, node: Node) -> None:
     connection = Connection.objects.filter(tenant=node.tenant_id, name=node.target_connection).first()
     if connection is None:
         raise Refused(
-            f"The connection {node.target_connection} is gone, so its ledger cannot be asked. Add it again."
+            f"The connection {node.target_connection} is gone, so its ledger cannot be read. Add it again."
         )
     agent = DEFAULT_AGENT if node.agent == FOREGROUND else node.agent
     ask(member, connection, rpc_handlers.settle, agent=agent, node=node.pk)

@@ -1,14 +1,11 @@
-"""Starting one run for a request, however often the request arrives."""
+"""Idempotency keys: a request starts one run, however often it arrives."""
 
 import hashlib
 import json
 from collections.abc import Callable
 from datetime import timedelta
 
-from apps.core.db.locks import (
-    lock_tenant,
-    retry_on_deadlock,
-)
+from apps.core.db.locks import lock_tenant, retry_on_deadlock
 from apps.core.errors import Invalid, Refused
 from apps.execution.models import StartKey
 from apps.permissions.actions import Action
@@ -21,6 +18,7 @@ KEPT_FOR = timedelta(days=7)
 
 
 def is_repeat(member: Member, workflow: Workflow, key: str | None) -> bool:
+    """Return whether this user has sent this key to this workflow before. Refuse a malformed key."""
     if key is None:
         return False
     if not (0 < len(key) <= MAX_KEY_LENGTH and key.isprintable()):
@@ -49,4 +47,6 @@ def start_once(
         raise Refused("This Idempotency-Key came with another request before. Give each request its own.")
     if found := Run.objects.restrict(member, "view").filter(pk=first.run_number).first():
         return found
-    raise Refused(f"This request already started run {first.run_number}, which is no longer there to see.")
+    raise Refused(
+        f"This request already started run {first.run_number}, which was deleted or which you may not see."
+    )

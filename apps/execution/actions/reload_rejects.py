@@ -1,9 +1,6 @@
-"""Loading a step's rejected rows again, once their cause has been mended."""
+"""Load a step's rejected rows again, once their cause has been fixed."""
 
-from apps.core.db.locks import (
-    lock_tenant,
-    retry_on_deadlock,
-)
+from apps.core.db.locks import lock_tenant, retry_on_deadlock
 from apps.core.errors import Refused
 from apps.engine.definition.system_steps import dump_system_step
 from apps.execution.actions.start import check_parameters, launch, name_run, reload_for
@@ -17,11 +14,11 @@ from apps.runs.status import ACTIVE, ENDED_WELL
 
 @retry_on_deadlock
 def reload_rejects(*, member: Member, node: Node) -> Run:
-    """The rows go through the step as the newest version defines it. Those still bad are rejected anew."""
+    """Queue a run that puts the rows through the step's newest version. Bad rows are rejected again."""
     member.require(Action.RUN, node)
     with lock_tenant(member.tenant_id) as now:
         workflow = reload_for(member, Action.RUN, node.workflow)
-        if reason := explain_no_reload(member, node):
+        if reason := _explain_state(member, node):
             raise Refused(reason)
         declared = workflow.definition.parameters
         given = {name: value for name, value in find_parameters(node).items() if name in declared}
@@ -38,15 +35,19 @@ def reload_rejects(*, member: Member, node: Node) -> Run:
 
 
 def explain_no_reload(member: Member, node: Node) -> str:
-    """Why it would be refused now, or nothing. The target's ledger has the last word."""
-    workflow = node.workflow
-    if not member.may_all(Action.RUN, f"{workflow.type_id} {node.run.type_id} {node.nested_types}"):
+    """Return the reason to show on the disabled button, or "". The target's ledger can still refuse."""
+    if not member.may_all(Action.RUN, f"{node.workflow.type_id} {node.run.type_id} {node.nested_types}"):
         return "Your role may not run this workflow."
+    return _explain_state(member, node)
+
+
+def _explain_state(member: Member, node: Node) -> str:
+    workflow = node.workflow
     copy = workflow.definition.copies.get(node.step)
     if node.run.undone_in:
         return "This run has been undone, so the next run reads these rows again."
     if node.status not in ENDED_WELL or node.error_code or node.run.scope == Scope.TEST:
-        return "This step loaded nothing. Mend the cause and run the workflow again."
+        return "This step loaded nothing. Fix the cause and run the workflow again."
     if not node.reject_parts.exclude(file="").exists():
         if node.run.rejects_removed_at:
             return "Retention has removed this run's rejected rows. Load them from the source with Set Range."
@@ -54,8 +55,8 @@ def explain_no_reload(member: Member, node: Node) -> str:
     if copy is None:
         return f"The workflow no longer has a copy step named {node.step}."
     if copy.target.mode == "replace":
-        return "This step replaces its target. Mend the cause and run the workflow again."
+        return "This step replaces its target. Fix the cause and run the workflow again."
     reloads = workflow.runs.filter(reloads=node.pk, status__in=[*ACTIVE, *ENDED_WELL], undone_at=None)
     if earlier := reloads.first():
-        return f"{name_run(member, earlier).capitalize()} has already taken these rows up."
+        return f"{name_run(member, earlier).capitalize()} has already reloaded these rows."
     return ""

@@ -1,4 +1,4 @@
-"""Reset, Truncate and Reset, and setting a watermark. Each is a run, so a worker does it under the locks."""
+"""Reset, Truncate and Reset, and Set watermark. Each is a run, so that a worker does it under table locks."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -6,10 +6,7 @@ from itertools import chain
 from typing import Any
 
 from apps.connections.models import Connection
-from apps.core.db.locks import (
-    lock_tenant,
-    retry_on_deadlock,
-)
+from apps.core.db.locks import lock_tenant, retry_on_deadlock
 from apps.core.errors import Invalid, Refused
 from apps.engine.definition.placeholders import PLACEHOLDER
 from apps.engine.definition.reset import ResetSpec, WatermarkSpec
@@ -38,11 +35,11 @@ class TruncateTarget:
     table: str
     rows: int | None  # None where the table does not exist, or could not be counted
     problem: str = ""
-    scopes: Scopes = ()  # With any, only their rows are counted and deleted.
+    scopes: Scopes = ()  # If there are any, only the rows in them are counted and deleted.
 
     @property
     def share(self) -> str:
-        """Which rows go, if not all."""
+        """Describe which rows are deleted, or return "" if all are."""
         scopes = (" and ".join(f"{name} is {value}" for name, value in one.items()) for one in self.scopes)
         return f"only where {', or '.join(scopes)}" if self.scopes else ""
 
@@ -91,7 +88,7 @@ def set_watermark(
     foreground: bool = False,
     confirmation: str = "",
 ) -> Run:
-    """The next run then loads the rows after `value`. `time_zone` is as in `Window`."""
+    """Set a step's watermark, so that it next loads the rows after `value`. See `Window` for `time_zone`."""
     value, workflow = value.strip(), reload_for(member, Action.RESET, workflow)
     settable = workflow.definition.settable_copies
     if step not in settable:
@@ -114,8 +111,8 @@ def set_watermark(
         if reason := explain_busy(member, workflow):
             raise Refused(reason)
         check_confirmation(checked, fingerprint_loads(workflow))
-        told = {key: given[key] for key in ("value", "time_zone") if key in given}
-        audit.record(member, "workflow.watermark", workflow, step=step, **told)
+        details = {key: given[key] for key in ("value", "time_zone") if key in given}
+        audit.record(member, "workflow.watermark", workflow, step=step, **details)
         system_steps = [dump_system_step(step, "watermark", WatermarkSpec(**given))]
         return launch(
             member, workflow, now, foreground=foreground, scope=Scope.RESET, system_steps=system_steps
@@ -123,7 +120,7 @@ def set_watermark(
 
 
 def explain_no_reset(member: Member, workflow: Workflow, *, truncate: bool) -> str:
-    """Why it would be refused now, or nothing."""
+    """Return why the workflow's state forbids a reset, or "" if it allows one."""
     targets = list_targets(workflow.definition)
     if not targets:
         return "This workflow copies nothing, so it has no state to reset."
@@ -140,7 +137,7 @@ def explain_no_reset(member: Member, workflow: Workflow, *, truncate: bool) -> s
 
 
 def list_targets(definition: Definition) -> dict[str, tuple[str, ...]]:
-    """The tables that copies write, by connection, last step first: a later one may refer to an earlier."""
+    """Return the target tables by connection, last step first, since a table may refer to an earlier one."""
     targets: dict[str, dict[str, None]] = {}
     for copy in reversed(definition.copies.values()):
         tables = targets.setdefault(copy.target.connection, {})
@@ -150,10 +147,11 @@ def list_targets(definition: Definition) -> dict[str, tuple[str, ...]]:
 
 
 def list_truncate_targets(*, member: Member, workflow: Workflow) -> list[TruncateTarget]:
+    """Return the tables that Truncate and Reset would empty, with their rows counted by a worker."""
     member.require(Action.RESET, workflow)
     targets = {name: tables for name, tables in list_targets(workflow.definition).items() if tables}
     connections = {one.name: one for one in Connection.objects.filter(tenant=workflow.tenant_id)}
-    doomed, agent = [], workflow.agent
+    found, agent = [], workflow.agent
     for name, tables in targets.items():
         counts, problem = {}, "" if name in connections else f"There is no connection named {name}."
         scopes = list_scopes(workflow.definition, name)
@@ -164,10 +162,10 @@ def list_truncate_targets(*, member: Member, workflow: Workflow) -> list[Truncat
                 )
         except Unanswered as error:
             problem = str(error)
-        doomed += [
+        found += [
             TruncateTarget(name, table, counts.get(table), problem, scopes.get(table, ())) for table in tables
         ]
-    return doomed
+    return found
 
 
 def count_rows(
@@ -179,7 +177,7 @@ def count_rows(
 
 
 def list_repeats(workflow: Workflow, *, truncate: bool) -> list[str]:
-    """The targets that the next run would give the same rows again."""
+    """Return the targets to which the run after a reset would append the same rows again."""
     targets = [copy.target for copy in workflow.definition.copies.values() if copy.incremental]
     kept = [target for target in targets if target.mode == "append" and not (truncate and target.table)]
     return list(dict.fromkeys(f"{target.connection}: {target.table or target.path}" for target in kept))

@@ -1,11 +1,9 @@
-"""Set Range: running a workflow, and those nested in it, over a window of cursor values."""
+"""Set Range: run a workflow, and those nested in it, over a window of cursor values."""
 
 from collections.abc import Mapping
+from typing import NotRequired, TypedDict, Unpack
 
-from apps.core.db.locks import (
-    lock_tenant,
-    retry_on_deadlock,
-)
+from apps.core.db.locks import lock_tenant, retry_on_deadlock
 from apps.core.errors import Invalid, Refused
 from apps.execution.actions.cursor_types import (
     CursorType,
@@ -24,53 +22,48 @@ from apps.workflows.models import Workflow
 from apps.workflows.nested import list_nested
 
 
+class Bounds(TypedDict):
+    """A range as it was typed: from `start` up to but not including `end`."""
+
+    start: str | None
+    end: str | None
+    time_zone: NotRequired[str]  # as in `Window`
+
+
 @retry_on_deadlock
 def start_range(
     *,
     member: Member,
     workflow: Workflow,
-    start: str | None,
-    end: str | None,
     parameters: Mapping[str, object] | None = None,
-    time_zone: str = "",
     foreground: bool = False,
     confirmation: str = "",
     is_checked: bool = False,
+    **bounds: Unpack[Bounds],
 ) -> Run:
-    """Queue a run over a window of cursor values, from `start` up to but not including `end`.
+    """Queue a run over a window of cursor values.
 
-    `time_zone` is as in `Window`. A caller that is inside a transaction calls `check_range` before that
-    begins, and passes `is_checked`.
+    A caller inside a transaction calls `check_range` before the transaction begins, and passes `is_checked`.
     """
-    window = {"start": (start or "").strip() or None, "end": (end or "").strip() or None}
-    window |= {"time_zone": time_zone} if time_zone else {}
     if not is_checked:
-        check_range(
-            member=member, workflow=workflow, start=start, end=end, parameters=parameters, time_zone=time_zone
-        )
+        check_range(member, workflow, parameters, **bounds)
     with lock_tenant(member.tenant_id) as now:
-        workflow = _admit(member, workflow)
+        workflow = _reload_for_range(member, workflow)
         check_confirmation(confirmation, fingerprint_workflow(workflow))
         values = check_parameters(workflow, parameters)
-        return launch(member, workflow, now, foreground=foreground, parameters=values, window=window)
+        return launch(member, workflow, now, foreground=foreground, parameters=values, window=_read(bounds))
 
 
 def check_range(
-    *,
-    member: Member,
-    workflow: Workflow,
-    start: str | None,
-    end: str | None,
-    parameters: Mapping[str, object] | None = None,
-    time_zone: str = "",
+    member: Member, workflow: Workflow, parameters: Mapping[str, object] | None, **bounds: Unpack[Bounds]
 ) -> None:
-    """Refuse a range that some step could not load. It may ask the sources, so no transaction may be open."""
-    workflow = _admit(member, workflow)
-    ends = {"The range's start": (start or "").strip(), "The range's end": (end or "").strip()}
-    if not (given := {what: typed for what, typed in ends.items() if typed}):
+    """Refuse a range that some step could not load. It may query the sources, so open no transaction."""
+    workflow, window = _reload_for_range(member, workflow), _read(bounds)
+    given = {f"The range's {end}": typed for end in ("start", "end") if (typed := window[end])}
+    if not given:
         raise Invalid("Give the range a start, an end, or both.")
     guess, values = guess_cursor_type(given), check_parameters(workflow, parameters)
-    steps = {one: _list_steps(one) for one in (workflow, *list_nested(workflow))}
+    steps = _list_range_steps(workflow)
     cursors = []
     try:
         for one in steps:
@@ -79,20 +72,17 @@ def check_range(
         # A single step that cannot take the range fails before it has loaded anything.
         if sum(map(len, steps.values())) > 1:
             raise Refused(f"The range could not be checked against each step's cursor. {error}") from None
-    check_values(given, cursors or [guess], time_zone)
+    check_values(given, cursors or [guess], bounds.get("time_zone", ""))
 
 
 def list_cursor_types(member: Member, workflow: Workflow) -> list[CursorType]:
-    """Those that a range would have to fit, as far as the watermarks show them."""
-    return [
-        cursor
-        for one in (workflow, *list_nested(workflow))
-        for cursor in find_cursor_types(member, one, _list_steps(one)).values()
-    ]
+    """Return the cursor types that a range must fit, as far as the watermarks show them."""
+    found = (find_cursor_types(member, one, steps) for one, steps in _list_range_steps(workflow).items())
+    return [cursor for cursors in found for cursor in cursors.values()]
 
 
 def explain_no_range(workflow: Workflow) -> str:
-    """Why Set Range cannot be used, or nothing if it can."""
+    """Return why the workflow cannot run over a range, or "" if it can."""
     copies = workflow.definition.copies
     if not any(copy.takes_range for copy in copies.values()):
         return "No step of this workflow reads by a date, number or row version, so it has no range to set."
@@ -102,7 +92,7 @@ def explain_no_range(workflow: Workflow) -> str:
 
 
 def warn_of_repeats(member: Member, workflow: Workflow) -> str:
-    """Which targets a range would give the same rows twice, or nothing."""
+    """Return a warning that names the targets to which a range would append rows twice, or "" if none."""
     targets = [
         f"{copy.target.connection}: {copy.target.table or copy.target.path}"
         if member.may(Action.VIEW, one.type_id)
@@ -120,7 +110,8 @@ def warn_of_repeats(member: Member, workflow: Workflow) -> str:
     )
 
 
-def _admit(member: Member, workflow: Workflow) -> Workflow:
+def _reload_for_range(member: Member, workflow: Workflow) -> Workflow:
+    """Return the workflow as it is now, if the member may run it over a range."""
     workflow = reload_for(member, Action.RESET, workflow)
     member.require(Action.RUN, workflow)
     if reason := explain_no_range(workflow):
@@ -131,5 +122,15 @@ def _admit(member: Member, workflow: Workflow) -> Workflow:
     return workflow
 
 
-def _list_steps(workflow: Workflow) -> list[str]:
-    return [step for step, copy in workflow.definition.copies.items() if copy.takes_range]
+def _read(bounds: Bounds) -> dict[str, str | None]:
+    """Return the range as `Run.window` stores it."""
+    start, end = ((typed or "").strip() or None for typed in (bounds["start"], bounds["end"]))
+    return {"start": start, "end": end} | ({"time_zone": zone} if (zone := bounds.get("time_zone")) else {})
+
+
+def _list_range_steps(workflow: Workflow) -> dict[Workflow, list[str]]:
+    """Return the steps that take a range, for the workflow and for each workflow nested in it."""
+    return {
+        one: [step for step, copy in one.definition.copies.items() if copy.takes_range]
+        for one in (workflow, *list_nested(workflow))
+    }

@@ -1,11 +1,10 @@
+"""Start a run. The other actions that queue a run share `launch` and the checks here."""
+
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from apps.core.db.locks import (
-    lock_tenant,
-    retry_on_deadlock,
-)
+from apps.core.db.locks import lock_tenant, retry_on_deadlock
 from apps.core.errors import Invalid, Refused
 from apps.engine.definition.base import suggest
 from apps.engine.definition.parameters import read_parameters
@@ -67,7 +66,7 @@ def start_run(
 
 
 def start_from_step(parent: Run, workflow: Workflow, parameters: Mapping[str, object]) -> Run:
-    """The permission was checked when the step was saved."""
+    """Queue the run that a step of `parent` asks for. The permission was checked when the step was saved."""
     if parent.generation >= MAX_GENERATIONS:
         raise Refused(f"{MAX_GENERATIONS:,} runs have queued one another in a row, so no more is queued.")
     return start_run(
@@ -77,7 +76,7 @@ def start_from_step(parent: Run, workflow: Workflow, parameters: Mapping[str, ob
         trigger=Trigger.WORKFLOW,
         for_date=parent.for_date,
         caused_by=parent,
-        # A workflow that queues itself goes round once at a time, and so ends when it finds no work.
+        # A workflow that queues itself runs one at a time, and so stops when it finds no work.
         follows_id=parent.pk if parent.workflow_id == workflow.pk else None,
         generation=parent.generation + 1,
         starter_id=parent.starter_id,
@@ -88,7 +87,7 @@ def start_from_step(parent: Run, workflow: Workflow, parameters: Mapping[str, ob
 def record_skipped_slot(
     workflow: Workflow, slot: datetime, now: datetime, reason: str, code: str = ""
 ) -> Run:
-    """Call it under the tenant's lock."""
+    """Record a schedule slot as a Skipped run. The caller holds the tenant's lock."""
     return Run.objects.create(
         tenant=workflow.tenant,
         workflow=workflow,
@@ -108,7 +107,7 @@ def record_skipped_slot(
 
 
 def find_active_run(workflow: Workflow, scopes: Sequence[str] = Scope.values) -> Run | None:
-    """A run of the workflow, or one in which it is nested just now."""
+    """Return an active run of the workflow, or a run that is executing it as a nested workflow."""
     active = Run.objects.active().filter(scope__in=scopes)
     if own := active.filter(workflow=workflow).first():
         return own
@@ -127,12 +126,12 @@ def explain_busy(member: Member, workflow: Workflow) -> str:
 
 
 def name_run(member: Member, run: Run) -> str:
-    """For a message to a member who may not be allowed to see it."""
+    """Return "run 12" for a message, or "another run" if the member may not see the run."""
     return f"run {run.pk}" if Run.objects.restrict(member).contains(run) else "another run"
 
 
 def reload_for(member: Member, action: str, workflow: Workflow) -> Workflow:
-    """The workflow as it is now, if the member may take the action on it."""
+    """Check the member's permission, and return the workflow freshly read from the database."""
     member.require(action, workflow)
     if workflow.is_external:
         raise Refused(RUNS_ELSEWHERE)
@@ -173,7 +172,7 @@ def launch(member: Member, workflow: Workflow, now: datetime, *, foreground: boo
         attended_until=lease_from(now) if foreground else None,
         **defaults | fields,
     )
-    if member.channel != Channel.SYSTEM:  # Schedules would bury what people did, in a trail that only grows.
+    if member.channel != Channel.SYSTEM:  # Scheduled starts would flood the audit trail, which only grows.
         audit.record(member, "run.start", run, **({"what": run.purpose} if run.purpose else {}))
     log(run.pk, None, f"{member} started {workflow} {workflow.version}. {run.purpose}".strip())
     if run.follows:
@@ -183,7 +182,7 @@ def launch(member: Member, workflow: Workflow, now: datetime, *, foreground: boo
 
 
 def _choose_steps(definition: Definition, first: str, last: str | None) -> list[str]:
-    """One step or a range of siblings, with the steps that they stand in and those inside them."""
+    """Return the ids of one step or a range of siblings, with their ancestors and descendants."""
     places = definition.outline.places
     for step in (first, last or first):
         if step not in places:

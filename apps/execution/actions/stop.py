@@ -1,11 +1,10 @@
+"""Stop: cancel an active run."""
+
 import logging
 from datetime import datetime
 
-from apps.core.db.locks import (
-    lock_run,
-    retry_on_deadlock,
-)
-from apps.core.errors import Refused
+from apps.core.db.locks import lock_run
+from apps.execution.actions.registry import RunAction
 from apps.execution.orchestration.abort import lock_active_nodes
 from apps.execution.orchestration.advance import advance, error_boundary
 from apps.execution.orchestration.finish import Outcome, end_node
@@ -18,24 +17,7 @@ from apps.runs.status import Status
 from apps.workflows.models import RUNS_ELSEWHERE
 
 
-@retry_on_deadlock
-def stop_run(*, member: Member, run: Run) -> Run:
-    """Start nothing more, and have the running steps rolled back. The run ends once they are."""
-    member.require(Action.STOP, run)
-    with lock_run(run.tenant_id, run.pk) as now:
-        run = Run.objects.get(pk=run.pk)
-        if run.is_external or not run.is_active:
-            raise Refused(explain_no_stop(member, run))
-        if run.status != Status.STOPPING:
-            audit.record(member, "run.stop", run)
-            request_stop(run, now, f"{member} stopped the run.")
-            run.refresh_from_db()
-    return run
-
-
 def explain_no_stop(member: Member, run: Run) -> str:
-    if not member.may(Action.STOP, run.type_id):
-        return f"Your role may not stop {run.type_id} workflows."
     if run.is_external:
         return RUNS_ELSEWHERE
     if not run.is_active:
@@ -43,14 +25,42 @@ def explain_no_stop(member: Member, run: Run) -> str:
     return "This run is already stopping." if run.status == Status.STOPPING else ""
 
 
+STOP = RunAction(
+    name="stop",
+    label="Stop",
+    done="Stopped",
+    icon="stop",
+    order=20,
+    permission=Action.STOP,
+    explain_state=explain_no_stop,
+    explanation="Running statements are cancelled and rolled back, and nothing more starts. "
+    "Steps that have finished stay, and Restart can carry on from there.",
+    bulk_explanation="Running statements are cancelled and rolled back. Steps that have finished stay.",
+    is_destructive=True,
+)
+
+
+@STOP.register
+def stop_run(*, member: Member, run: Run, confirmation: str = "") -> Run:
+    """Cancel the run's queued steps and roll back its running ones. The run ends when they have."""
+    with lock_run(run.tenant_id, run.pk) as now:
+        run = Run.objects.get(pk=run.pk)
+        if run.status != Status.STOPPING:  # A second Stop is not an error.
+            STOP.check(member, run, confirmation)
+            audit.record(member, "run.stop", run)
+            request_stop(run, now, f"{member} stopped the run.")
+            run.refresh_from_db()
+    return run
+
+
 def request_stop(run: Run, now: datetime, reason: str) -> None:
-    """Call it under the run's lock."""
+    """Mark the run and its active nodes as stopping. The caller holds the run's lock."""
     log(run.pk, None, reason, logging.WARNING)
     run.status = Status.STOPPING
     run.save(update_fields=["status"])
     lock_active_nodes(run)
     run.nodes.filter(status=Status.RUNNING).update(status=Status.STOPPING)
-    # Last in line first, so that ending one does not wake another of this run.
+    # Newest first, so that cancelling one node does not wake another node of this run.
     for node in run.nodes.filter(status__in=[Status.QUEUED, Status.WAITING]).order_by("-id"):
         end_node(node, Outcome(Status.CANCELLED), now)
     with error_boundary(run.pk, now):

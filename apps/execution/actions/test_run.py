@@ -1,10 +1,8 @@
-"""Testing a definition before it is saved."""
+"""Test a definition before it is saved."""
 
 from collections.abc import Mapping
 
-from apps.core.db.locks import (
-    lock_tenant,
-)
+from apps.core.db.locks import lock_tenant
 from apps.execution.actions.start import check_parameters, launch, reload_for
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
@@ -21,9 +19,9 @@ def rehearse(
     watermarks: str = "",
     parameters: Mapping[str, object] | None = None,
 ) -> Run:
-    """Queue a test of `source` in the workflow's place. Nothing else ever runs that text."""
+    """Queue a test run of the definition in `source`. No other run ever uses that draft."""
     workflow = reload_for(member, Action.RUN, workflow)
-    # Before the tenant is locked, since no run should wait for a text to be checked.
+    # Before the tenant is locked, since no run should wait for a definition to be validated.
     if workflow.version and source != workflow.version.source:
         workflow.version = keep_draft(member=member, workflow=workflow, source=source, watermarks=watermarks)
         workflow.type_id = workflow.definition.type

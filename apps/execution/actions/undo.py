@@ -1,4 +1,4 @@
-"""Taking a run's loads back. That is a run too, so a worker does it under the locks."""
+"""Undo: revert a run's loads. An undo is itself a run, so that a worker does it under table locks."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,15 +6,14 @@ from typing import Any
 from django.db.models import Count, Max, Min, Q, QuerySet
 
 from apps.connections.models import Connection
-from apps.core.db.locks import (
-    lock_tenant,
-    retry_on_deadlock,
-)
+from apps.core.db.locks import lock_tenant
 from apps.core.errors import Refused
+from apps.engine.definition.kinds import list_read_only_kinds
 from apps.engine.definition.placeholders import dump
 from apps.engine.definition.system_steps import dump_system_step
 from apps.engine.definition.undo import SYSTEMS, UndoSpec
 from apps.execution.actions.confirmations import fingerprint_undo
+from apps.execution.actions.registry import RunAction
 from apps.execution.actions.start import LOADING_SCOPES, explain_busy, launch, name_run, reload_for
 from apps.execution.models import TableLoad
 from apps.execution.worker import rpc_handlers
@@ -25,10 +24,9 @@ from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
 from apps.runs.status import OUTCOME_UNKNOWN, SUCCEEDED, Status
-from apps.workflows.confirmations import check_confirmation
 from apps.workflows.models import TableUse, Workflow
 
-HARMLESS_KINDS = (Kind.GROUP, Kind.LOOP, Kind.HANDLER, Kind.PROBE, "check")
+HARMLESS_KINDS = (Kind.GROUP, Kind.LOOP, Kind.HANDLER, Kind.PROBE, *list_read_only_kinds())
 COMMITTED = Q(kind="copy", status__in=SUCCEEDED, error_code="")
 
 
@@ -36,60 +34,12 @@ COMMITTED = Q(kind="copy", status__in=SUCCEEDED, error_code="")
 class Preview:
     refusal: str = ""
     tables: list[dict[str, Any]] = field(default_factory=list)
-    staying: list[str] = field(default_factory=list)  # the steps whose work is not taken back
+    staying: list[str] = field(default_factory=list)  # the steps whose work is not reverted
     warnings: list[str] = field(default_factory=list)
 
 
-@retry_on_deadlock
-def undo_run(*, member: Member, run: Run, foreground: bool = False, confirmation: str = "") -> Run:
-    """The command line has shown the preview already, so only other callers get a refusal from it here."""
-    member.require(Action.RESET, run)
-    if not foreground and (refusal := preview_undo(member=member, run=run).refusal):
-        raise Refused(refusal)
-    with lock_tenant(member.tenant_id) as now:
-        run = Run.objects.get(pk=run.pk)
-        workflow = reload_for(member, Action.RESET, run.workflow)
-        if reason := explain_no_undo(member, run):
-            raise Refused(reason)
-        check_confirmation(confirmation, fingerprint_undo(run))
-        specs = _plan(run)[0]
-        # The first connection is its own check, since nothing has changed if it refuses.
-        system_steps = [
-            dump_system_step(f"check_{number}", "undo", spec.model_copy(update={"only_check": True}))
-            for number, spec in enumerate(specs[1:], 1)
-        ]
-        for number, spec in enumerate(specs, 1):
-            last = spec.model_copy(update={"is_last": spec is specs[-1]})
-            system_steps.append(dump_system_step(f"undo_{number}" if specs[1:] else "undo", "undo", last))
-        audit.record(member, "run.undo", run)
-        return launch(
-            member, workflow, now, foreground=foreground, scope=Scope.UNDO, system_steps=system_steps
-        )
-
-
-def preview_undo(*, member: Member, run: Run) -> Preview:
-    member.require(Action.RESET, run)
-    if refusal := explain_no_undo(member, run):
-        return Preview(refusal)
-    specs, staying = _plan(run)
-    preview, agent = Preview(staying=staying), run.workflow.agent
-    for spec in specs:
-        connection = Connection.objects.get(tenant=run.tenant_id, name=spec.connection)
-        try:
-            answer = ask(member, connection, rpc_handlers.preview_undo, agent=agent, spec=dump(spec))
-        except Unanswered as error:
-            preview.warnings.append(f"The rows in {spec.connection} could not be counted. {error}")
-            continue
-        if "refusal" in answer:
-            return Preview(answer["refusal"])
-        preview.tables += [{"connection": spec.connection, **table} for table in answer["tables"]]
-    return preview
-
-
 def explain_no_undo(member: Member, run: Run) -> str:
-    """Why it would be refused, as far as the portal knows without asking the targets."""
-    if not member.may(Action.RESET, run.type_id):
-        return f"Your role may not reset {run.type_id} workflows."
+    """Return why the run cannot be undone, as far as the portal knows without querying the targets."""
     if run.undone_at:
         return "This run has been undone already."
     if run.scope not in LOADING_SCOPES or run.version is None:
@@ -109,8 +59,73 @@ def explain_no_undo(member: Member, run: Run) -> str:
     return ""
 
 
+UNDO = RunAction(
+    name="undo",
+    label="Undo",
+    done="Undone",
+    icon="undo",
+    order=30,
+    permission=Action.RESET,
+    explain_state=explain_no_undo,
+    explanation="These tables and their watermarks go back to how they were before this run. "
+    "The next run reads the same rows again, so fix the source first.",
+    is_destructive=True,
+    applies_to=lambda run: bool(run.version and run.version.undo) and run.scope != Scope.UNDO,
+    fingerprint=fingerprint_undo,
+)
+
+
+@UNDO.register
+def undo_run(*, member: Member, run: Run, foreground: bool = False, confirmation: str = "") -> Run:
+    """Queue a run that reverts this run's loads."""
+    # The command line, which runs in the foreground, has checked the preview already.
+    if not foreground and (refusal := _preview(member, run).refusal):
+        raise Refused(refusal)
+    with lock_tenant(member.tenant_id) as now:
+        run = Run.objects.get(pk=run.pk)
+        workflow = reload_for(member, UNDO.permission, run.workflow)
+        UNDO.check(member, run, confirmation)
+        specs = _plan(run)[0]
+        # The first connection needs no separate check, since nothing has changed yet if its undo fails.
+        system_steps = [
+            dump_system_step(f"check_{number}", "undo", spec.model_copy(update={"only_check": True}))
+            for number, spec in enumerate(specs[1:], 1)
+        ]
+        for number, spec in enumerate(specs, 1):
+            last = spec.model_copy(update={"is_last": spec is specs[-1]})
+            system_steps.append(dump_system_step(f"undo_{number}" if specs[1:] else "undo", "undo", last))
+        audit.record(member, "run.undo", run)
+        return launch(
+            member, workflow, now, foreground=foreground, scope=Scope.UNDO, system_steps=system_steps
+        )
+
+
+def preview_undo(*, member: Member, run: Run) -> Preview:
+    """Return what an undo would change in each target table, or why it would be refused."""
+    member.require(UNDO.permission, run)
+    return _preview(member, run)
+
+
+def _preview(member: Member, run: Run) -> Preview:
+    if refusal := explain_no_undo(member, run):
+        return Preview(refusal)
+    specs, staying = _plan(run)
+    preview, agent = Preview(staying=staying), run.workflow.agent
+    for spec in specs:
+        connection = Connection.objects.get(tenant=run.tenant_id, name=spec.connection)
+        try:
+            answer = ask(member, connection, rpc_handlers.preview_undo, agent=agent, spec=dump(spec))
+        except Unanswered as error:
+            preview.warnings.append(f"The rows in {spec.connection} could not be counted. {error}")
+            continue
+        if "refusal" in answer:
+            return Preview(answer["refusal"])
+        preview.tables += [{"connection": spec.connection, **table} for table in answer["tables"]]
+    return preview
+
+
 def find_newest_load(member: Member, workflow: Workflow) -> Run | None:
-    """The run whose turn it is."""
+    """Return the workflow's newest run that committed a copy and has not been undone."""
     runs = Run.objects.restrict(member).filter(workflow=workflow, scope__in=LOADING_SCOPES, undone_at=None)
     return next((run for run in runs.history()[:100] if _list_own(run).filter(COMMITTED).exists()), None)
 
@@ -120,9 +135,9 @@ def _list_own(run: Run) -> QuerySet[Node]:
 
 
 def _plan(run: Run) -> tuple[list[UndoSpec], list[str]]:
-    """What to undo in each connection, last written first, and the steps whose work stays."""
+    """Return what to undo in each connection, last written first, and the steps whose work stays."""
     connections = Connection.objects.filter(tenant=run.tenant_id, scheme__in=SYSTEMS)
-    able = set(connections.values_list("name", flat=True))
+    supported = set(connections.values_list("name", flat=True))
     worked = _list_own(run).exclude(kind__in=HARMLESS_KINDS).exclude(status=Status.SKIPPED)
     steps = list(
         worked.filter(COMMITTED | ~Q(kind="copy") & Q(started_at__isnull=False))
@@ -137,7 +152,7 @@ def _plan(run: Run) -> tuple[list[UndoSpec], list[str]]:
     for step in steps:
         node = nodes[step["first"]]
         target = node.spec.copy_ and node.spec.copy_.target
-        if target and target.table and target.connection in able:
+        if target and target.table and target.connection in supported:
             loads[target.connection] = loads.get(target.connection, 0) + step["loads"]
         else:
             staying.append(f"{node.step} ({f'copy to {target.connection}' if target else node.kind})")
@@ -150,7 +165,7 @@ def _plan(run: Run) -> tuple[list[UndoSpec], list[str]]:
 
 
 def _find_later_load(run: Run) -> Run | None:
-    """Of the same workflow, or of another that may have counted on this run's rows."""
+    """Return a later load by the same workflow, or by another that may depend on this run's rows."""
     own = _list_own(run).filter(COMMITTED)
     span = own.aggregate(first=Min("finished_at"), last=Max("finished_at"))
     others = Node.objects.filter(COMMITTED, run__undone_at=None, run__scope__in=LOADING_SCOPES)

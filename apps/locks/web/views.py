@@ -22,7 +22,7 @@ class ForceRelease(Dialog):
 
     @cached_property
     def lock(self) -> Lock | None:
-        """None is usual: a lock can go at any moment."""
+        """Return the lock, or None if it has been released, which can happen at any moment."""
         self.request.member.require_admin()
         locks = Lock.objects.restrict(self.request.member, "view").select_related("node__run__workflow")
         return locks.filter(pk=self.kwargs["pk"]).first()

@@ -15,12 +15,12 @@ from apps.nodes.web.timeline import draw_timeline
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run
-from apps.runs.targets import read_definition
 from apps.runs.web.parts import RunPanel
 from apps.ui.filters import MAX_TEXT_LENGTH
 from apps.ui.panels import IDLE_REFRESH_SECONDS, Panel
 from apps.ui.requests import TenantRequest
 from apps.workflows.models import Workflow
+from apps.workflows.validity import get_valid_definition
 
 
 class NodePanel(RunPanel):
@@ -36,7 +36,7 @@ class RunTimeline(NodePanel):
     template_name = "nodes/timeline.html"
 
     def get_context(self) -> dict[str, Any]:
-        definition = read_definition(self.run)
+        definition = get_valid_definition(self.run)
         nodes = Node.objects.restrict(self.request.member).filter(run=self.run)
         flows = definition.outline.flows if definition else {}
         now = self.run.finished_at or timezone.now()
@@ -52,7 +52,7 @@ class RunDiagram(RunPanel):
     def explain_unavailable(cls, run: Run, member: Member) -> str:
         if not member.may(Action.VIEW_OBJECTS, run.type_id):
             return "The diagram needs the permission “view objects”."
-        return "" if read_definition(run) else "This run has no valid definition to draw."
+        return "" if get_valid_definition(run) else "This run has no valid definition to draw."
 
     def get_context(self) -> dict[str, Any]:
         member, run = self.request.member, self.run
@@ -76,7 +76,7 @@ class RunLog(NodePanel):
         level = given["log-level"] if given.get("log-level") in LEVELS else ""
         text = given.get("log-q", "").replace("\0", "")[:MAX_TEXT_LENGTH]
         asked = {"level": level, "q": text, **({"node": node.pk} if node else {})}
-        definition = read_definition(self.run)
+        definition = get_valid_definition(self.run)
         return {
             **LogQuery(self.request.member, self.run, asked).read_page(),
             "level": level,

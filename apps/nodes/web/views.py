@@ -2,7 +2,7 @@ from django.http import HttpResponse, HttpResponseBase
 from django.shortcuts import get_object_or_404, render
 from django.views.decorators.http import require_GET
 
-from apps.execution.actions.restart.service import explain_no_restart
+from apps.execution.actions.restart.service import RESTART
 from apps.nodes.models import Node
 from apps.nodes.nested_workflows import find_cause
 from apps.nodes.web import downloads
@@ -21,7 +21,7 @@ def show_exception(request: TenantRequest, pk: int, node_id: int) -> HttpRespons
         "node": node,
         "cause": cause,
         "trace": cause.trace if may_see_trace else "",
-        "refusal": explain_no_restart(member, run, node),
+        "refusal": RESTART.explain_refusal(member, run, node=node),
     }
     return render(request, "nodes/exception.html", context)
 

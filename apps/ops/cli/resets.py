@@ -22,18 +22,23 @@ if TYPE_CHECKING:
 @in_tenant
 def reset(member: "Member", name: str, truncate: bool, yes: bool, as_json: bool) -> None:
     """Forget a workflow's watermarks, so that its next run reads every row again."""
-    from apps.execution.actions import reset as resetting
+    from apps.execution.actions.reset import (
+        explain_no_reset,
+        list_repeats,
+        list_truncate_targets,
+        reset_workflow,
+    )
     from apps.workflows.confirmations import fingerprint_loads
 
     workflow = find_workflow(member, name)
     shown = "" if yes else fingerprint_loads(workflow)
-    if refusal := resetting.explain_no_reset(member, workflow, truncate=truncate):
+    if refusal := explain_no_reset(member, workflow, truncate=truncate):
         raise click.ClickException(refusal)
     effects = [
         f"The next run will append every row a second time to {target}."
-        for target in resetting.list_repeats(workflow, truncate=truncate)
+        for target in list_repeats(workflow, truncate=truncate)
     ]
-    for one in resetting.list_truncate_targets(member=member, workflow=workflow) if truncate else ():
+    for one in list_truncate_targets(member=member, workflow=workflow) if truncate else ():
         rows = (
             f"its rows, which could not be counted. {one.problem}"
             if one.problem
@@ -46,7 +51,7 @@ def reset(member: "Member", name: str, truncate: bool, yes: bool, as_json: bool)
         click.echo(effect, err=True)
     if effects and not yes:
         click.confirm("Go on?", abort=True, err=True)
-    run = resetting.reset_workflow(
+    run = reset_workflow(
         member=member, workflow=workflow, truncate=truncate, foreground=True, confirmation=shown
     )
     follow(member, run, as_json=as_json)
@@ -59,11 +64,10 @@ def reset(member: "Member", name: str, truncate: bool, yes: bool, as_json: bool)
 @in_tenant
 def undo(member: "Member", run_id: int, yes: bool, as_json: bool) -> None:
     """Take back what a run loaded, and its watermarks. The workflow needs `undo`."""
-    from apps.execution.actions.confirmations import fingerprint_undo
-    from apps.execution.actions.undo import preview_undo, undo_run
+    from apps.execution.actions.undo import UNDO, preview_undo, undo_run
 
     run = find_run(member, run_id)
-    shown = "" if yes else fingerprint_undo(run)
+    shown = "" if yes else UNDO.fingerprint(run)
     preview = preview_undo(member=member, run=run)
     if preview.refusal:
         raise click.ClickException(preview.refusal)

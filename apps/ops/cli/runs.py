@@ -74,7 +74,7 @@ def run(
         raise click.UsageError("--from and --before cannot be combined with --test, --step or --date.")
     else:
         shown = "" if yes else fingerprint_workflow(workflow)
-        check_range(member=member, workflow=workflow, start=start, end=end, parameters=parameters)
+        check_range(member, workflow, parameters, start=start, end=end)
         if warning := warn_of_repeats(member, workflow):
             click.echo(warning, err=True)
             if not yes:
@@ -155,16 +155,15 @@ def stop(member: "Member", run_id: int, wait: bool) -> None:
 @in_tenant
 def restart(member: "Member", run_id: int, path: str | None, newest: bool, yes: bool, as_json: bool) -> None:
     """Carry on with a run that has ended, here and now. The exit code is as for `run`."""
-    from apps.execution.actions.confirmations import fingerprint_restart
     from apps.execution.actions.restart.preview import foresee_restart
-    from apps.execution.actions.restart.service import explain_no_restart, restart_run
+    from apps.execution.actions.restart.service import RESTART, restart_run
 
     ended = find_run(member, run_id)
-    shown = "" if yes else fingerprint_restart(ended)
+    shown = "" if yes else RESTART.fingerprint(ended)
     node = ended.nodes.filter(path=path, is_current=True).last() if path else None
     if path and node is None:
         raise click.ClickException(f"Run {run_id} has no node {path}. Give the path that its log shows.")
-    if refusal := explain_no_restart(member, ended, node):
+    if refusal := RESTART.explain_refusal(member, ended, node=node):
         raise click.ClickException(refusal)
     if not newest and not ended.system_steps and ended.version != (present := ended.workflow.version):
         click.echo(f"This restarts {ended.version}. Add --newest to use {present}, the newest.", err=True)

@@ -16,8 +16,8 @@ from apps.permissions.api.roles import RoleViewSet, WorkflowTypeViewSet
 from apps.permissions.web.exports import AuditSource
 from apps.permissions.web.filters import AuditFilterSet
 from apps.portal.api.layouts import PageViewSet, WebPartViewSet
+from apps.runs.api.actions import RunActionViewSet
 from apps.runs.api.views import RunViewSet, StartViewSet
-from apps.runs.web.bulk_actions import RunSelectionViewSet
 from apps.runs.web.exports import RunSource
 from apps.runs.web.filters import RunFilterSet
 from apps.signin.api import AuditViewSet, InvitationViewSet, MemberViewSet, TokenViewSet
@@ -41,7 +41,7 @@ router.register("alert-deliveries", alerts.DeliveryViewSet, basename="api-delive
 router.register("locks", LockViewSet, basename="api-lock")
 router.register("schedules", ScheduleViewSet, basename="api-schedule")
 router.register("schedules", ScheduleSelectionViewSet, basename="api-schedules")
-router.register("runs", RunSelectionViewSet, basename="api-runs")
+router.register("runs", RunActionViewSet, basename="api-runs")
 router.register("agents", AgentViewSet, basename="api-agent")
 router.register("monitoring", MonitoringViewSet, basename="api-monitoring")
 router.register("tables", TableViewSet, basename="api-table")

@@ -10,15 +10,13 @@ from rest_framework.response import Response
 
 from apps.core.errors import Invalid
 from apps.execution.actions.alter_table import alter_table
-from apps.execution.actions.confirmations import fingerprint_restart, fingerprint_undo
 from apps.execution.actions.delete import delete_run
 from apps.execution.actions.idempotency import is_repeat, start_once
 from apps.execution.actions.restart.preview import foresee_restart
-from apps.execution.actions.restart.service import explain_no_restart, restart_run
+from apps.execution.actions.restart.service import RESTART, restart_run
 from apps.execution.actions.set_range import check_range, start_range
 from apps.execution.actions.start import start_run
-from apps.execution.actions.stop import stop_run
-from apps.execution.actions.undo import preview_undo, undo_run
+from apps.execution.actions.undo import UNDO, preview_undo, undo_run
 from apps.locks.waits import describe_waits
 from apps.nodes.nested_workflows import reveal_errors
 from apps.permissions.actions import Action
@@ -98,9 +96,7 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
         member.require(Action.RUN, run)
         return Response(RunSerializer(set_note(member, run, read(NoteSerializer, request.data)["note"])).data)
 
-    @extend_schema(
-        summary="Delete a run that has ended",
-    )
+    @extend_schema(summary="Delete a run that has ended")
     def destroy(self, request: Request, pk: str) -> Response:
         delete_run(member=get_member(request), run=self.get_object())
         return Response(status=204)
@@ -133,7 +129,7 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
     @restart.mapping.get
     def preview_restart(self, request: Request, pk: str) -> Response:
         run, member = self.get_object(), get_member(request)
-        confirmation, refusal = fingerprint_restart(run), explain_no_restart(member, run)
+        confirmation, refusal = RESTART.fingerprint(run), RESTART.explain_refusal(member, run)
         warnings = [] if refusal else foresee_restart(run, member=member).warnings
         return Response({"refusal": refusal, "warnings": warnings, "confirmation": confirmation})
 
@@ -150,14 +146,9 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
     @undo.mapping.get
     def preview_undo(self, request: Request, pk: str) -> Response:
         run = self.get_object()
-        confirmation = fingerprint_undo(run)
+        confirmation = UNDO.fingerprint(run)
         preview = preview_undo(member=get_member(request), run=run)
         return Response(UndoPreviewSerializer(asdict(preview) | {"confirmation": confirmation}).data)
-
-    @extend_schema(summary="Stop a run", request=None)
-    @action(detail=True, methods=["post"])
-    def stop(self, request: Request, pk: str) -> Response:
-        return Response(RunSerializer(stop_run(member=get_member(request), run=self.get_object())).data)
 
 
 class ScopedStartSerializer(StartSerializer):
@@ -201,7 +192,7 @@ class StartViewSet(viewsets.GenericViewSet[Workflow]):
         if "range" in body and not is_repeat(member, workflow, key):
             if others := sorted(body.keys() - {"range", "parameters"}):
                 raise Invalid(f"`range` cannot be combined with `{others[0]}`.")
-            check_range(member=member, workflow=workflow, parameters=body["parameters"], **body["range"])
+            check_range(member, workflow, body["parameters"], **body["range"])
         run = start_once(
             member=member,
             workflow=workflow,

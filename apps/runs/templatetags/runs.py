@@ -63,10 +63,10 @@ def status_icon(value: str) -> str:
 
 @register.filter
 def step_cell(node: Any, runs_url: str) -> str:
-    hint = status_label(node.status) + (f", {format_duration(node.duration)}" if node.duration else "")
+    tooltip = status_label(node.status) + (f", {format_duration(node.duration)}" if node.duration else "")
     return format_html(
         '<a class="tp-{}" href="{}{}/?node={}" title="{}">{}{}</a>',
-        *(status_tone(node.status), runs_url, node.run_id, node.id, hint, status_icon(node.status)),
+        *(status_tone(node.status), runs_url, node.run_id, node.id, tooltip, status_icon(node.status)),
         node.attempt if node.attempt > 1 else "",
     )
 
@@ -74,7 +74,7 @@ def step_cell(node: Any, runs_url: str) -> str:
 @register.filter
 def run_bar(bar: Bar) -> str:
     status = Status(bar.status)
-    hint = f"#{bar.id}: {status.label}" + (f", {format_duration(bar.elapsed)}" if bar.elapsed else "")
+    tooltip = f"#{bar.id}: {status.label}" + (f", {format_duration(bar.elapsed)}" if bar.elapsed else "")
     return format_html(
-        '<i class="tp-{}" style="height: {}%" title="{}"></i>', LOOKS[status][0], bar.percent, hint
+        '<i class="tp-{}" style="height: {}%" title="{}"></i>', LOOKS[status][0], bar.percent, tooltip
     )

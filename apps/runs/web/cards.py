@@ -1,4 +1,4 @@
-"""What the cards above the runs table show."""
+"""The workflow cards above the runs table."""
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -28,11 +28,11 @@ class Bar:
 class Card:
     name: str
     bars: list[Bar]  # oldest first
-    last: Run | None  # the one that gives its Last Status
+    last: Run | None  # the run shown as its Last Status
 
 
 def workflow_cards(member: Member) -> list[Card]:
-    """One for each workflow that the member may see, in three queries. Only a few fit, so failures lead."""
+    """Return a card for each visible workflow, in three queries. Only a few fit, so failures come first."""
     workflows = Workflow.objects.restrict(member, "view").filter(archived_at=None)
     last_run = Subquery(find_last_run(member, only=REGULAR).values("pk")[:1])
     rows = list(workflows.values_list("pk", "name", last_run))

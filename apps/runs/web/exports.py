@@ -63,5 +63,5 @@ class RunSource(Source):
     def _get_trace(self) -> Any:
         if self.member is None or self.member.role.is_admin:
             return "trace"
-        # It can quote SQL.
+        # A stack trace can quote SQL.
         return Case(When(type__in=self.member.find_types(Action.VIEW_OBJECTS), then=F("trace")), default=None)

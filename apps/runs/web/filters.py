@@ -1,6 +1,8 @@
-"""What narrows and sorts a list of runs: the same on pages, in the API and in exports."""
+"""The filters and sort keys of a list of runs, shared by pages, the API and exports."""
 
 from datetime import timedelta
+from functools import reduce
+from operator import or_
 from typing import Any
 
 from django import forms
@@ -76,7 +78,7 @@ class ElapsedFilter(filters.DurationFilter):
 
 class RestartedFilter(filters.ValueListFilter):
     def match(self, value: list[str]) -> Q:
-        return Q(*(Q(restarts__gt=0) if one == "yes" else Q(restarts=0) for one in value), _connector=Q.OR)
+        return reduce(or_, (Q(restarts__gt=0) if one == "yes" else Q(restarts=0) for one in value), Q())
 
 
 def _find_workflows(runs: Runs) -> QuerySet[Any]:
@@ -148,10 +150,10 @@ class RunFilterSet(filters.FilterSet):
         return runs.filter(scope=Scope.WORKFLOW)
 
     def count_other_scopes(self) -> Total:
-        """How many runs `all_scopes` adds to those that the other filters find."""
+        """Count the runs that `all_scopes` adds to those that the other filters find."""
         _ = self.qs
         others = [scope for scope in Scope.values if scope != Scope.WORKFLOW]
-        # SQLite uses the index of these runs only if its condition is spelled out.
+        # SQLite uses the index of these runs only if the query repeats its condition.
         return count_rows(self._in_any_scope.filter(scope__in=others).exclude(scope=Scope.WORKFLOW))
 
     def filter_nothing(self, runs: Runs, name: str, value: bool) -> Runs:

@@ -7,7 +7,7 @@ from apps.runs.models import Run
 
 
 class RestartForm(forms.Form):
-    """It asks which definition to use only where the workflow has changed since the run's own."""
+    """Asks which version to use, but only if the workflow has changed since the run started."""
 
     def __init__(self, data: Any, run: Run, member: Member) -> None:
         super().__init__(data)

@@ -7,6 +7,7 @@ from django.template.loader import render_to_string
 from django.urls import reverse
 from django.utils.safestring import SafeString
 
+from apps.execution.actions.registry import list_run_actions
 from apps.exports.services import MAX_ROWS
 from apps.nodes.nested_workflows import reveal_errors
 from apps.runs.models import Run, RunQuerySet
@@ -35,7 +36,7 @@ class RunGrid(Grid):
     fixed_columns = ("menu", "links")
     toolbar_filters = ("q", "all_scopes")
     is_dense = True
-    is_exportable = True  # only if `get_export_query` can say all that `get_runs` does
+    is_exportable = True  # only if `get_export_query` can express every filter of `get_runs`
     empty_title = "No jobs have run yet"
     no_match_title = "No jobs found"
 
@@ -58,12 +59,9 @@ class RunGrid(Grid):
 
     def list_selection_actions(self) -> Sequence[SelectionAction]:
         return [
-            SelectionAction(label, icon, reverse(f"{self.request.current_app}:{page}"))
-            for label, icon, page in (
-                ("Restart", "replay", "restart_runs"),
-                ("Stop", "stop", "stop_runs"),
-                ("Delete", "delete", "delete_runs"),
-            )
+            SelectionAction(one.label, one.icon, reverse(f"{self.request.current_app}:{one.name}_runs"))
+            for one in list_run_actions()
+            if one.bulk_explanation
         ]
 
     def get_context(self) -> dict[str, Any]:
@@ -121,7 +119,7 @@ class ProcessedJobs(TenantRuns):
 
 
 class AllJobHistories(RunGrid):
-    """Every tenant's runs. It is for the site console alone, so it is no web part."""
+    """Every tenant's runs. Only the site console shows it, so it is not a web part."""
 
     title = "All Job Histories"
     table_class = SiteRunTable

@@ -14,7 +14,7 @@ from django.views.decorators.http import require_GET
 from rest_framework.exceptions import ValidationError
 
 from apps.core.errors import Invalid
-from apps.execution.actions.restart.service import explain_no_restart
+from apps.execution.actions.restart.service import RESTART
 from apps.locks.waits import describe_waits
 from apps.nodes.models import Node
 from apps.nodes.nested_workflows import reveal_errors
@@ -27,7 +27,7 @@ from apps.runs.progress import attach_progress
 from apps.runs.status import ENDED_BADLY
 from apps.runs.targets import list_targets
 from apps.runs.web.filters import RunFilterSet
-from apps.runs.web.menus import list_actions
+from apps.runs.web.menus import link_actions
 from apps.runs.web.parts import RunPanel, Runs, TenantRuns
 from apps.runs.web.views import get_run
 from apps.ui.panels import IDLE_REFRESH_SECONDS, Panel
@@ -52,22 +52,22 @@ class RunSummary(NodePanel):
         member, run = self.request.member, self.run
         attach_progress([run])
         reveal_errors(member, [run])
-        retry, *others = list_actions(member, run)
-        restart = retry
+        links = link_actions(member, run)
+        restart = retry = links.pop(RESTART.name)
         if node := self.find_chosen():
             url = reverse("tenant:restart_from", args=[run.pk, node.pk])
-            restart = replace(retry, url=url, refusal=explain_no_restart(member, run, node))
+            restart = replace(retry, url=url, refusal=RESTART.explain_refusal(member, run, node=node))
         failures = Node.objects.restrict(member).filter(run=run, status__in=ENDED_BADLY, is_current=True)
         targets = list_targets(member, run)
         return {
             **super().get_context(),
-            "trace": run.trace if member.may("view_objects", run.type_id) else "",  # It can quote SQL.
+            "trace": run.trace if member.may("view_objects", run.type_id) else "",  # A trace can quote SQL.
             "node": node,
             "workflow": run.workflow if member.may("view", run.workflow.type_id) else None,
             "parameters": list(run.parameters.items()),
             "retry": retry,
             "restart": restart,
-            "actions": others,
+            "actions": links.values(),
             "failure": run.error_step and failures.filter(path=run.error_step).only("pk").first(),
             "has_rejects": find_parts(run).restrict(member).exists(),
             "targets": targets and targets[:TARGETS_SHOWN],
@@ -103,7 +103,7 @@ class RunHistory(RunPanel, TenantRuns):
         }
 
     def _slice_pie(self) -> list[dict[str, Any]]:
-        """The pie heeds every filter but its own, so that another slice can still be chosen."""
+        """Return the pie chart's slices. They ignore the status filter, so that another can be chosen."""
         state = self.get_state()
         chosen = state.pop(f"{self.prefix}status", [])
         runs = RunFilterSet(state, self.get_queryset(), request=self.request, prefix=self.id).qs
@@ -130,7 +130,7 @@ class RunPage(Page):
 
     @cached_property
     def refusals(self) -> dict[str, str]:
-        """Why a view has nothing to show. While the run goes on, any of the metrics may yet have."""
+        """Return why each tab is empty. An active run's metrics tabs stay enabled, since they may fill."""
         asked = ["diagram"] if self.run.is_active else ["diagram", *RUN_VIEWS]
         return {name: VIEWS[name].explain_unavailable(self.run, self.request.member) for name in asked}
 
@@ -193,7 +193,7 @@ def show_log(request: TenantRequest, pk: int, as_file: bool = False) -> HttpResp
 
 @require_GET
 def show_latest(request: TenantRequest, name: str, scheduled: bool = False) -> HttpResponse:
-    """An address to keep in a runbook: it always leads to the newest run."""
+    """Redirect to the workflow's newest run. The address is stable, so a runbook can link to it."""
     workflow = get_object_or_404(Workflow.objects.restrict(request.member), name=name)
     runs = Run.objects.restrict(request.member).history().filter(workflow=workflow, scope=Scope.WORKFLOW)
     if run := (runs.filter(trigger=Trigger.SCHEDULE) if scheduled else runs).first():

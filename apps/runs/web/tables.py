@@ -58,14 +58,16 @@ class BaseRunTable(tables.Table):  # type: ignore[misc]
         badge = status_badge(record.status, run_url(record), trace_url)
         if (progress := record.progress) is None:
             return badge
-        hint = (
-            "No history to judge by" if progress.percent is None else f"{progress.percent}% of the usual time"
+        tooltip = (
+            "No earlier runs to compare with"
+            if progress.percent is None
+            else f"{progress.percent}% of the usual time"
         )
         return format_html(
             '{}<progress max="100" value="{}" aria-label="Progress" title="{}"></progress>',
             badge,
             progress.bar_percent,
-            hint,
+            tooltip,
         )
 
 

@@ -8,13 +8,11 @@ from django.urls import reverse
 from django.views.decorators.http import require_GET, require_POST
 
 from apps.core.errors import Refused
-from apps.execution.actions.confirmations import fingerprint_restart, fingerprint_run, fingerprint_undo
-from apps.execution.actions.delete import delete_run, explain_no_delete
+from apps.execution.actions.registry import RunAction
 from apps.execution.actions.reload_rejects import reload_rejects
 from apps.execution.actions.restart.preview import foresee_restart
-from apps.execution.actions.restart.service import explain_no_restart, restart_run
-from apps.execution.actions.stop import explain_no_stop, stop_run
-from apps.execution.actions.undo import preview_undo, undo_run
+from apps.execution.actions.restart.service import RESTART
+from apps.execution.actions.undo import UNDO, preview_undo
 from apps.nodes.models import Node
 from apps.nodes.nested_workflows import reveal_errors
 from apps.runs.models import Run
@@ -24,6 +22,7 @@ from apps.runs.web.menus import list_menu
 from apps.runs.web.parts import Runs
 from apps.ui.dialogs import Dialog
 from apps.ui.requests import TenantRequest
+from apps.ui.sites import View
 from apps.ui.views import read_next_url
 
 
@@ -32,40 +31,50 @@ def get_run(request: TenantRequest, pk: int) -> Run:
     return get_object_or_404(runs, pk=pk)
 
 
-class RunDialog(Dialog):
+class ActionDialog(Dialog):
+    """Confirms a run action, and then calls its service."""
+
     request: TenantRequest
+    template_name = "runs/confirm.html"
+    action: RunAction
 
     @cached_property
     def run(self) -> Run:
         return get_run(self.request, self.kwargs["pk"])
+
+    def fingerprint(self) -> str:
+        return self.action.fingerprint(self.run)
 
     def get_context(self) -> dict[str, Any]:
         trail = [
             (Runs.title, reverse("tenant:runs")),
             (str(self.run), reverse("tenant:run", args=[self.run.pk])),
         ]
-        return {"run": self.run, "trail": trail}
+        return {"run": self.run, "trail": trail, **self.preview()}
 
-    def leave(self) -> HttpResponse:
-        return redirect(self.next_url or reverse("tenant:run", args=[self.run.pk]))
+    def preview(self) -> dict[str, Any]:
+        """Return the `refusal`, and whatever else the template shows of what would happen."""
+        return {"refusal": self.action.explain_refusal(self.request.member, self.run)}
 
-
-class Stop(RunDialog):
-    template_name = "runs/stop.html"
-    title = verb = "Stop"
-    is_destructive = True
-
-    def get_context(self) -> dict[str, Any]:
-        return {**super().get_context(), "refusal": explain_no_stop(self.request.member, self.run)}
+    def read_options(self, form: Any) -> dict[str, Any]:
+        return {}
 
     def act(self, form: Any) -> HttpResponse:
-        stop_run(member=self.request.member, run=self.run)
-        return self.leave()
+        result = self.action.service(
+            member=self.request.member,
+            run=self.run,
+            confirmation=self.confirmation,
+            **self.read_options(form),
+        )
+        if result is None:
+            messages.success(self.request, f"{self.run} was {self.action.done.lower()}.")
+            return redirect(self.next_url or "tenant:runs")
+        page = reverse("tenant:run", args=[result.pk])
+        return redirect((self.next_url or page) if result == self.run else page)
 
 
-class Restart(RunDialog):
+class RestartDialog(ActionDialog):
     template_name = "runs/restart.html"
-    title = verb = "Restart"
 
     @cached_property
     def node(self) -> Node | None:
@@ -73,62 +82,35 @@ class Restart(RunDialog):
             return None
         return get_object_or_404(self.run.nodes.restrict(self.request.member), pk=self.kwargs["node_id"])
 
-    def fingerprint(self) -> str:
-        return fingerprint_restart(self.run)
-
     def make_form(self, data: Any) -> RestartForm:
         return RestartForm(data, self.run, self.request.member)
 
-    def get_context(self) -> dict[str, Any]:
-        refusal = explain_no_restart(self.request.member, self.run, self.node)
-        redo = None if refusal else foresee_restart(self.run, self.node, member=self.request.member)
-        return {**super().get_context(), "refusal": refusal, "node": self.node, "redo": redo}
+    def preview(self) -> dict[str, Any]:
+        refusal = RESTART.explain_refusal(self.request.member, self.run, node=self.node)
+        preview = None if refusal else foresee_restart(self.run, self.node, member=self.request.member)
+        return {"refusal": refusal, "node": self.node, "preview": preview}
 
-    def act(self, form: Any) -> HttpResponse:
-        newest = bool(form.cleaned_data.get("definition"))
-        restart_run(
-            member=self.request.member,
-            run=self.run,
-            node=self.node,
-            newest=newest,
-            confirmation=self.confirmation,
-        )
-        return self.leave()
+    def read_options(self, form: Any) -> dict[str, Any]:
+        return {"node": self.node, "newest": bool(form.cleaned_data.get("definition"))}
 
 
-class Undo(RunDialog):
+class UndoDialog(ActionDialog):
     template_name = "runs/undo.html"
-    title = verb = "Undo"
-    is_destructive = True
 
-    def fingerprint(self) -> str:
-        return fingerprint_undo(self.run)
-
-    def get_context(self) -> dict[str, Any]:
+    def preview(self) -> dict[str, Any]:
         preview = preview_undo(member=self.request.member, run=self.run)
-        return {**super().get_context(), "refusal": preview.refusal, "preview": preview}
-
-    def act(self, form: Any) -> HttpResponse:
-        undo = undo_run(member=self.request.member, run=self.run, confirmation=self.confirmation)
-        return redirect("tenant:run", undo.pk)
+        return {"refusal": preview.refusal, "preview": preview}
 
 
-class Delete(RunDialog):
-    template_name = "runs/delete.html"
-    title = verb = "Delete"
-    is_destructive = True
+def make_dialog(action: RunAction) -> View:
+    base = {RESTART.name: RestartDialog, UNDO.name: UndoDialog}.get(action.name, ActionDialog)
+    return bind_dialog(base, action).as_view()
 
-    def fingerprint(self) -> str:
-        return fingerprint_run(self.run)
 
-    def get_context(self) -> dict[str, Any]:
-        return {**super().get_context(), "refusal": explain_no_delete(self.request.member, self.run)}
-
-    def act(self, form: Any) -> HttpResponse:
-        name = str(self.run)
-        delete_run(member=self.request.member, run=self.run, confirmation=self.confirmation)
-        messages.success(self.request, f"{name} was deleted.")
-        return redirect(self.next_url or "tenant:runs")
+def bind_dialog(base: type[Dialog], action: RunAction, **more: Any) -> type[Dialog]:
+    """Return a subclass of the dialog that has the action and its labels."""
+    labels = {"title": action.label, "verb": action.label, "is_destructive": action.is_destructive}
+    return type(base.__name__, (base,), {"action": action, **labels, **more})
 
 
 @require_POST
@@ -151,7 +133,7 @@ def show_menu(request: TenantRequest, pk: int) -> HttpResponse:
 def show_trace(request: TenantRequest, pk: int) -> HttpResponse:
     run = get_run(request, pk)
     reveal_errors(request.member, [run])
-    trace = run.trace if request.member.may("view_objects", run.type_id) else ""  # It can quote SQL.
+    trace = run.trace if request.member.may("view_objects", run.type_id) else ""  # A trace can quote SQL.
     return render(request, "runs/trace.html", {"run": run, "trace": trace})
 
 

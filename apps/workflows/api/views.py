@@ -13,7 +13,13 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from apps.core.errors import Invalid
-from apps.execution.actions import reset as resetting
+from apps.execution.actions.reset import (
+    explain_no_reset,
+    list_repeats,
+    list_truncate_targets,
+    reset_workflow,
+    set_watermark,
+)
 from apps.execution.actions.test_run import rehearse
 from apps.execution.agents import check_health
 from apps.execution.triggers import webhook
@@ -184,7 +190,7 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
     def reset(self, request: Request, name: str) -> Response:
         workflow = self.get_object()
         body = read(ResetSerializer, request.data)
-        return _accept(resetting.reset_workflow(member=get_member(request), workflow=workflow, **body))
+        return _accept(reset_workflow(member=get_member(request), workflow=workflow, **body))
 
     @extend_schema(
         summary="Preview a reset", parameters=[ResetQuerySerializer], responses=ResetPreviewSerializer
@@ -196,12 +202,12 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
         member.require(Action.RESET, workflow)
         truncate = read(ResetQuerySerializer, request.query_params)["truncate"]
         confirmation = fingerprint_loads(workflow)
-        doomed = resetting.list_truncate_targets(member=member, workflow=workflow) if truncate else []
+        targets = list_truncate_targets(member=member, workflow=workflow) if truncate else []
         return Response(
             {
-                "refusal": resetting.explain_no_reset(member, workflow, truncate=truncate),
-                "tables": [asdict(one) for one in doomed],
-                "repeats": resetting.list_repeats(workflow, truncate=truncate),
+                "refusal": explain_no_reset(member, workflow, truncate=truncate),
+                "tables": [asdict(one) for one in targets],
+                "repeats": list_repeats(workflow, truncate=truncate),
                 "confirmation": confirmation,
             }
         )
@@ -218,7 +224,7 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
     def set_watermark(self, request: Request, name: str) -> Response:
         workflow = self.get_object()
         body = read(SetWatermarkSerializer, request.data)
-        return _accept(resetting.set_watermark(member=get_member(request), workflow=workflow, **body))
+        return _accept(set_watermark(member=get_member(request), workflow=workflow, **body))
 
     def _show(self, workflow: Workflow, status: int = 200) -> Response:
         return Response(WorkflowDetailSerializer(workflow, context=self._gather([workflow])).data, status)
@@ -268,7 +274,7 @@ class CheckDefinition(APIView):
 
 
 def open_body(request: Request) -> webhook.Body:
-    stream: Any = request._request
+    stream: Any = request
     if "Transfer-Encoding" in request.headers:
         # Django reads no more than Content-Length, and so nothing of a chunked body.
         if not request.META.get("wsgi.input_terminated"):

@@ -1,4 +1,4 @@
-"""Switching several schedules at once, in pages and in the API."""
+"""Switch several schedules at once, in pages and in the API."""
 
 from django.db.models import QuerySet
 from drf_spectacular.utils import extend_schema
@@ -30,8 +30,8 @@ class SwitchOn(OwnedSelection):
         return super().get_queryset().select_related("schedule")
 
     def explain_refusal(self, record: Workflow) -> str:
-        if not self.find_actor(record).may(Action.RUN, record.type_id):
-            return f"Your role may not run {record.type_id} workflows."
+        if denial := self.find_actor(record).explain_denial(Action.RUN, record.type_id):
+            return denial
         if not hasattr(record, "schedule"):
             return "It has no schedule."
         if record.schedule.is_enabled == self.enabled:

@@ -57,7 +57,7 @@ class WorkflowTable(tables.Table):  # type: ignore[misc]
         return format_html('<span title="{0}">{0}</span><small>{1}</small>', value.words, then)
 
     def render_enabled(self, record: Workflow) -> str:
-        context = {"workflow": record, "may_run": self.request.member.may("run", record.type_id)}
+        context = {"workflow": record, "refusal": self.request.member.explain_denial("run", record.type_id)}
         return render_to_string("workflows/switch.html", context, self.request)
 
     def render_status(self, value: Run) -> str:
@@ -109,30 +109,26 @@ class SiteScheduleTable(tables.Table):  # type: ignore[misc]
 
 
 def format_next_slot(slot: datetime) -> str:
-    """Short enough for a narrow column. Hovering gives the whole time."""
+    """Format a time for a narrow column. Its tooltip shows the full time."""
     local, today = timezone.localtime(slot), timezone.localdate()
     days = (local.date() - today).days
-    clock = f"{local:%H:%M:%S}".removesuffix(":00")
-    text = clock if days == 0 else f"{local:%a} {clock}" if 0 < days < 7 else f"{local:%Y-%m-%d}"
+    hour = f"{local:%H:%M:%S}".removesuffix(":00")
+    text = hour if days == 0 else f"{local:%a} {hour}" if 0 < days < 7 else f"{local:%Y-%m-%d}"
     return format_html('<time datetime="{0}" title="{0}">{1}</time>', local.isoformat(), text)
 
 
 def list_buttons(member: Member, workflow: Workflow) -> dict[str, Any]:
-    """The context of workflows/buttons.html. A button without an address does not apply to the workflow."""
+    """Return the context of workflows/buttons.html. A button without an address does not apply."""
     version = workflow.version
     if version is None:
         return {"workflow": workflow, "run_refusal": RUNS_ELSEWHERE, "lesser_buttons": []}
-    refusal = (
-        ""
-        if member.may("reset", workflow.type_id)
-        else f"Your role may not reset {workflow.type_id} workflows."
-    )
+    refusal = member.explain_denial("reset", workflow.type_id)
     range_url = version.takes_range and reverse("tenant:range", args=[workflow.name])
     undo_url = version.undo and reverse("tenant:undo_newest", args=[workflow.name])
     reset_url = version.has_copies and reverse("tenant:reset", args=[workflow.name])
     return {
         "workflow": workflow,
-        "may_run": member.may("run", workflow.type_id),
+        "run_refusal": member.explain_denial("run", workflow.type_id),
         "lesser_buttons": [
             ("Set Range", "date_range", range_url, refusal),
             ("Undo", "undo", undo_url, refusal),

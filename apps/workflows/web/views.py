@@ -1,5 +1,4 @@
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -23,8 +22,9 @@ from apps.ui.requests import TenantRequest
 from apps.ui.views import Page, go_back
 from apps.workflows.archive import archive_workflow, restore_workflow
 from apps.workflows.confirmations import check_confirmation, fingerprint_loads, fingerprint_workflow
-from apps.workflows.models import Workflow
+from apps.workflows.models import RUNS_ELSEWHERE, Workflow
 from apps.workflows.schedules import switch_schedule
+from apps.workflows.validity import get_valid_definition
 from apps.workflows.web.forms import AlterForm, OptionsForm, ParametersForm, RangeForm, WatermarkForm
 from apps.workflows.web.parts import DataTransforms, WorkflowRuns, WorkflowWatermarks
 from apps.workflows.web.tables import list_buttons
@@ -54,9 +54,9 @@ class WorkflowPage(Page):
             WorkflowSteps(self.request, self.workflow),
             WorkflowRuns(self.request, self.workflow),
         ]
-        with suppress(Refused):  # a definition that is no longer valid must still be readable
-            if any(copy.incremental for copy in self.workflow.definition.copies.values()):
-                panels.append(WorkflowWatermarks(self.request, self.workflow))
+        definition = get_valid_definition(self.workflow)
+        if definition and any(copy.incremental for copy in definition.copies.values()):
+            panels.append(WorkflowWatermarks(self.request, self.workflow))
         if self.workflow.version and self.request.member.may(Action.VIEW_OBJECTS, self.workflow.type_id):
             panels.append(WorkflowDiagram(self.request, self.workflow))
         return panels
@@ -69,9 +69,7 @@ class WorkflowPage(Page):
             ("Change a table", "table_edit", "tenant:alter", AlterTable.action),
             ("Run with options", "tune", "tenant:run_options", RunWithOptions.action),
         ):
-            allowed = member.may(action, workflow.type_id)
-            refusal = "" if allowed else f"Your role may not {action} {workflow.type_id} workflows."
-            refusal = buttons.get("run_refusal", refusal)
+            refusal = member.explain_denial(action, workflow.type_id) if workflow.version else RUNS_ELSEWHERE
             buttons["lesser_buttons"].append((label, icon, reverse(page, args=[workflow.name]), refusal))
         return {
             "title": workflow.name,
@@ -163,7 +161,7 @@ class AlterTable(WorkflowDialog):
 
 
 class CursorDialog(WorkflowDialog):
-    """It takes values of a cursor, and reads times in the zone that the page names."""
+    """A dialog that takes cursor values, and reads times in the time zone that the page names."""
 
     action = Action.RESET
 
@@ -228,7 +226,7 @@ class Reset(WorkflowDialog):
             **super().get_context(),
             "refusal": refusal,
             "repeats": reset.list_repeats(workflow, truncate=self.truncate),
-            "doomed": self.truncate
+            "targets": self.truncate
             and not refusal
             and reset.list_truncate_targets(member=member, workflow=workflow),
         }
@@ -249,7 +247,7 @@ class TruncateAndReset(Reset):
 
 
 class UndoNewest(WorkflowDialog):
-    """Leads to a run's own confirmation, so that what is confirmed cannot become another run."""
+    """Redirects to the Undo dialog of the newest load, so that the confirmation is bound to that run."""
 
     title = verb = "Undo"
     action = Action.RESET
@@ -260,7 +258,7 @@ class UndoNewest(WorkflowDialog):
 
     def get(self, request: HttpRequest, **kwargs: Any) -> HttpResponse:
         run = undo.find_newest_load(self.request.member, self.workflow)
-        return redirect("tenant:undo", run.pk) if run else super().get(request, **kwargs)
+        return redirect("tenant:undo_run", run.pk) if run else super().get(request, **kwargs)
 
 
 class SetWatermark(CursorDialog):

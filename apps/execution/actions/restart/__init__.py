@@ -1,1 +1,1 @@
-"""Restarting a run that has ended."""
+"""Restart: resume a run that has ended."""

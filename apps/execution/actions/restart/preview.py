@@ -1,11 +1,9 @@
-"""What a restart would do, for whoever must confirm it."""
+"""Preview a restart: the nodes that would run again, and the work that might be done twice."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 
 from django.db.models import QuerySet
 
-from apps.core.errors import Refused
 from apps.engine.definition.placeholders import dump, find_formulas
 from apps.execution.actions.restart.restored import can_run_twice
 from apps.execution.actions.restart.service import list_redone
@@ -17,18 +15,19 @@ from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
 from apps.runs.status import OUTCOME_UNKNOWN, SUCCEEDED
+from apps.workflows.validity import get_valid_definition
 
 NODES_SHOWN = 15
 
 
 @dataclass(frozen=True)
-class Redo:
+class RestartPreview:
     nodes: list[Node]
     has_more: bool
     warnings: list[str]
 
 
-def foresee_restart(run: Run, node: Node | None = None, *, member: Member) -> Redo:
+def foresee_restart(run: Run, node: Node | None = None, *, member: Member) -> RestartPreview:
     redone = list_redone(run, node)
     unknown = run.nodes.filter(is_current=True, error_code=OUTCOME_UNKNOWN).exclude(kind__in=CONTAINERS)
 
@@ -61,11 +60,11 @@ def foresee_restart(run: Run, node: Node | None = None, *, member: Member) -> Re
                 "A restart may overwrite what it loaded with this run's older rows."
             )
     shown = list(filter(is_shown, redone))[:NODES_SHOWN]
-    return Redo(shown, len(redone) > len(shown), list(dict.fromkeys(warnings)))
+    return RestartPreview(shown, len(redone) > len(shown), list(dict.fromkeys(warnings)))
 
 
 def _find_later_success(run: Run) -> Run | None:
-    """One that may have made up for this run, where doing the work twice would show."""
+    """Return a later run that may have done this run's work, if repeating that work would do harm."""
     if run.payload or run.system_steps or run.status in SUCCEEDED or can_run_twice(run.version):
         return None
     later = run.workflow.runs.filter(
@@ -76,7 +75,7 @@ def _find_later_success(run: Run) -> Run | None:
 
 
 def _find_newer_load(run: Run) -> Run | None:
-    """One that loaded a later body, or a later day's data, into a target that this run overwrites."""
+    """Return a run that loaded a later webhook body or day into a target that this run overwrites."""
     later = run.workflow.runs.regular().filter(status__in=SUCCEEDED, undone_at=None)
     if run.payload and _list_shared_modes(run) - {"append"}:
         return later.filter(pk__gt=run.pk).first()
@@ -86,15 +85,15 @@ def _find_newer_load(run: Run) -> Run | None:
 
 
 def _list_shared_modes(run: Run) -> set[str]:
-    """The modes of the copies that write the same target in every run."""
-    with suppress(Refused):  # The restart itself will say that the definition is no longer valid.
-        targets = (copy.target for copy in run.definition.copies.values())
+    """Return the modes of the copies that write the same target in every run."""
+    if definition := get_valid_definition(run):  # Otherwise the restart itself is refused.
+        targets = (copy.target for copy in definition.copies.values())
         return {target.mode for target in targets if not find_formulas(dump(target))}
     return set()
 
 
 def _describe_repeat(node: Node) -> str:
-    """What harm it can do to run a node that succeeded once more."""
+    """Return a warning about running a successful node again, or "" if that is harmless."""
     step = node.spec
     if copy := step.copy_:
         # A watermark keeps rows from being read again, except over a range.
@@ -102,6 +101,6 @@ def _describe_repeat(node: Node) -> str:
             return ""
         target = f"{copy.target.connection}: {copy.target.table or copy.target.path}"
         return f"{node.step} will append its rows a second time to {target}."
-    if step.idempotent or step.kind == "check":
+    if step.idempotent or step.is_read_only:
         return ""
     return f"{node.step} has already succeeded, and will do its work a second time."

@@ -1,18 +1,16 @@
-"""Resuming a run that has ended."""
+"""The Restart action: when it is allowed, and how it reopens a run."""
 
 from datetime import datetime
 
 from django.db.models import Q, QuerySet
 
-from apps.core.db.locks import (
-    lock_tenant,
-    retry_on_deadlock,
-)
+from apps.core.db.locks import lock_tenant
 from apps.core.errors import Refused
 from apps.engine.definition.dependencies import name_handler
 from apps.engine.errors import StepError
 from apps.execution.actions.confirmations import fingerprint_restart
-from apps.execution.actions.restart.restored import explain_doubt
+from apps.execution.actions.registry import RunAction
+from apps.execution.actions.restart.restored import explain_restore_risk
 from apps.execution.actions.restart.version import move_to_newest
 from apps.execution.actions.start import name_run
 from apps.execution.models import DoubtedRun, RunChange
@@ -28,7 +26,6 @@ from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
 from apps.runs.status import OUTCOME_UNKNOWN, SUCCEEDED, Status
 from apps.workflows.agents import require_agent
-from apps.workflows.confirmations import check_confirmation
 from apps.workflows.models import RUNS_ELSEWHERE, Version
 from apps.workflows.streams import explain_moved
 
@@ -36,50 +33,7 @@ MAX_LISTED = 200
 RESTARTED_FIELDS = (*retry.OUTCOME_FIELDS, "restarts", "own_restarts", "attended_until", "found_no_work")
 
 
-@retry_on_deadlock
-def restart_run(
-    *,
-    member: Member,
-    run: Run,
-    node: Node | None = None,
-    newest: bool = False,
-    foreground: bool = False,
-    confirmation: str = "",
-) -> Run:
-    """Go on from the run's failures. With `node`, that node and all that needs it run again as well."""
-    member.require(Action.RUN, run)
-    with lock_tenant(member.tenant_id) as now:
-        run = Run.objects.get(pk=run.pk)
-        chosen = run.nodes.restrict(member).filter(pk=node.pk).first() if node else None
-        if node and not chosen:
-            raise Refused("That node is not part of this run.")
-        if reason := explain_no_restart(member, run, chosen):
-            raise Refused(reason)
-        check_confirmation(confirmation, fingerprint_restart(run))
-        _check_routes(run, newest=newest)
-        if run.found_no_work:
-            # The steps after a check may rely on those that were left out before it.
-            for step in _find_top_steps(run):
-                retry.retire(step)
-        elif chosen:
-            _undo_success(run, chosen)
-        if newest:
-            move_to_newest(member, run)
-        require_agent(run.tenant_id, run.agent)
-        _check_callees(run)
-        origin = "its start" if run.found_no_work else chosen.path if chosen else "its failures"
-        start_followers(run.tenant_id, now)
-        _reopen_run(run, lease_from(now) if foreground else None)
-        audit.record(member, "run.restart", run, origin=origin, version=str(run.version))
-        told = "a step of a nested workflow" if chosen and chosen.nested_types else origin
-        log(run.pk, None, f"{member} restarted the run from {told}, with {run.version}.")
-        advance(run, now, [None, *retry.resume(run, None, is_automatic=False)])
-    return run
-
-
 def explain_no_restart(member: Member, run: Run, node: Node | None = None) -> str:
-    if not member.may(Action.RUN, run.type_id):
-        return f"Your role may not run {run.type_id} workflows."
     if node and not member.may_all(Action.RUN, node.nested_types):
         return "Your role may not run the nested workflow that this step is part of."
     if run.is_external or (node and node.kind == Kind.EXTERNAL):
@@ -109,16 +63,69 @@ def explain_no_restart(member: Member, run: Run, node: Node | None = None) -> st
         return "Nothing failed in this run. Choose a step to run again from there."
     if node and not node.is_current:
         return "A later attempt has taken this one's place. Choose that."
-    if node and node.is_blocked and not explain_doubt(run):
+    if node and node.is_blocked and not explain_restore_risk(run):
         return "This step never ran. Restart from the failures, and it follows."
     # The rows that its finished steps wrote may be gone, and their watermarks with them.
     if reset := _find_later_reset(run):
         return f"The workflow has been reset since, by {name_run(member, reset)}. Use Run Now."
-    return "" if node else explain_doubt(run)
+    return "" if node else explain_restore_risk(run)
+
+
+RESTART = RunAction(
+    name="restart",
+    label="Restart",
+    done="Restarted",
+    icon="replay",
+    order=10,
+    permission=Action.RUN,
+    explain_state=explain_no_restart,
+    explanation="What did not succeed runs again, followed by the steps that it held up. "
+    "Finished steps stay as they are.",
+    bulk_explanation="What did not succeed runs again. Finished steps stay.",
+    fingerprint=fingerprint_restart,
+)
+
+
+@RESTART.register
+def restart_run(
+    *,
+    member: Member,
+    run: Run,
+    node: Node | None = None,
+    newest: bool = False,
+    foreground: bool = False,
+    confirmation: str = "",
+) -> Run:
+    """Resume the run from its failures. With `node`, that node and its dependents run again as well."""
+    with lock_tenant(member.tenant_id) as now:
+        run = Run.objects.get(pk=run.pk)
+        chosen = run.nodes.restrict(member).filter(pk=node.pk).first() if node else None
+        if node and not chosen:
+            raise Refused("That node is not part of this run.")
+        RESTART.check(member, run, confirmation, node=chosen)
+        _check_routes(run, newest=newest)
+        if run.found_no_work:
+            # The steps after a check may rely on those that were left out before it.
+            for step in _find_top_steps(run):
+                retry.retire(step)
+        elif chosen:
+            _mark_for_rerun(run, chosen)
+        if newest:
+            move_to_newest(member, run)
+        require_agent(run.tenant_id, run.agent)
+        _check_callees(run)
+        origin = "its start" if run.found_no_work else chosen.path if chosen else "its failures"
+        start_followers(run.tenant_id, now)
+        _reopen_run(run, lease_from(now) if foreground else None)
+        audit.record(member, "run.restart", run, origin=origin, version=str(run.version))
+        shown = "a step of a nested workflow" if chosen and chosen.nested_types else origin
+        log(run.pk, None, f"{member} restarted the run from {shown}, with {run.version}.")
+        advance(run, now, [None, *retry.resume(run, None, is_automatic=False)])
+    return run
 
 
 def list_redone(run: Run, node: Node | None = None) -> list[Node]:
-    """The nodes that a restart would run again: the failures and, with `node`, it and what needs it."""
+    """Return the nodes that a restart would run again: the failures, and `node` with its dependents."""
     if run.found_no_work:
         return list(_find_top_steps(run).exclude(kind=Kind.HANDLER)[:MAX_LISTED])
     current = run.nodes.filter(is_current=True)
@@ -139,7 +146,7 @@ def _find_top_steps(run: Run) -> QuerySet[Node]:
 
 
 def _find_later_reset(run: Run) -> Run | None:
-    """One that has changed something, or may yet. It is a step for each connection, so it can end halfway."""
+    """Return a later reset that took effect or still may. With a step per connection, it can end halfway."""
     took_effect = ~Q(status__in=[Status.CANCELLED, Status.FAILED]) | Q(
         nodes__status__in=[*SUCCEEDED, Status.ERROR]
     )
@@ -154,7 +161,7 @@ def _check_routes(run: Run, *, newest: bool) -> None:
 
 
 def _check_callees(run: Run) -> None:
-    """A nested workflow that goes on in place misses the checks that are made when it starts."""
+    """Repeat the start checks for each nested workflow that resumes, since resuming skips them."""
     calls = run.nodes.filter(is_current=True, kind=Kind.WORKFLOW, status__in=retry.UNFINISHED)
     for node in retry.pick_one_of_each_step(calls.exclude(callee=None)):
         assert node.callee is not None
@@ -171,14 +178,14 @@ def _reopen_run(run: Run, attended_until: datetime | None) -> None:
     run.restarts, run.own_restarts, run.attended_until = run.restarts + 1, 0, attended_until
     run.found_no_work = False
     run.save(update_fields=RESTARTED_FIELDS)
-    # They started when it first ended, and would now pause halfway to wait for it again.
+    # Its followers started when the run first ended, and would pause halfway to wait for it again.
     run.followers.update(follows=None)
     RunChange.objects.create(run_id=run.pk)
     DoubtedRun.objects.filter(run=run).delete()
 
 
-def _undo_success(run: Run, chosen: Node) -> None:
-    """Make a node, what depends on it and the nodes above it look unfinished, so that resuming finds them."""
+def _mark_for_rerun(run: Run, chosen: Node) -> None:
+    """Mark a node, its dependents and its ancestors as unfinished, so that `retry.resume` finds them."""
     above = run.nodes.filter(pk__in=chosen.ancestors)
     for node in [*above, chosen]:
         for dependent in _find_dependents(run, node):

@@ -1,4 +1,4 @@
-"""Moving a run to its workflow's newest version, for a restart. The caller holds the tenant's lock."""
+"""Move a run to its workflow's newest version, for a restart. The caller holds the tenant's lock."""
 
 from collections.abc import Container
 
@@ -19,13 +19,13 @@ from apps.runs.models import Run
 
 
 def move_to_newest(member: Member, run: Run) -> None:
-    """Keep the nodes whose steps still stand where they stood, and retire the others."""
+    """Switch the run's version. Keep the nodes whose steps are in the same place, and retire the others."""
     if run.system_steps:
         raise Refused("This run has no definition of its own to replace. Start it again.")
     workflow = reload_for(member, Action.RUN, run.workflow)
     kept = {name: value for name, value in run.parameters.items() if name in workflow.definition.parameters}
     if workflow.type_id != run.type_id:
-        # What was nested in it keeps the type that the run now leaves.
+        # Nodes of nested workflows keep the run's previous type.
         nested = run.nodes.filter(context__has_key="parameters")
         nested.update(nested_types=Concat("nested_types", Value(f"{run.type_id} "), output_field=TextField()))
     run.version, run.type_id, run.parameters = (
@@ -37,14 +37,14 @@ def move_to_newest(member: Member, run: Run) -> None:
     run.save(update_fields=["version", "type", "parameters", "agent", "workflow_name"])
     current = run.nodes.filter(is_current=True)
     # Finished nodes keep the version that they ran with. Parents move on, since they may get more children.
-    going_on = current.filter(kind__in=CONTAINERS, has_begun=True, status__in=retry.UNFINISHED).in_bulk()
-    for scope in [None, *(going_on[pk] for pk in sorted(going_on))]:
+    unfinished = current.filter(kind__in=CONTAINERS, has_begun=True, status__in=retry.UNFINISHED).in_bulk()
+    for scope in [None, *(unfinished[pk] for pk in sorted(unfinished))]:
         if scope and not current.filter(pk=scope.pk).exists():
             continue
         if scope:
             _update_scope(scope)
         if scope is None or scope.kind != Kind.LOOP:
-            _retire_misfits(run, scope, going_on)
+            _retire_removed_steps(run, scope, unfinished)
 
 
 def _update_scope(scope: Node) -> None:
@@ -66,18 +66,18 @@ def _update_scope(scope: Node) -> None:
     scope.save(update_fields=["version", "callee", "context", "nested_types"])
 
 
-def _retire_misfits(run: Run, scope: Node | None, going_on: Container[int]) -> None:
+def _retire_removed_steps(run: Run, scope: Node | None, unfinished: Container[int]) -> None:
     definition = scope.inner_definition if scope else run.definition
     flow = definition.outline.flows[scope.step if scope and not scope.callee else ""]
     for node in run.nodes.filter(parent=scope, is_current=True, is_blocked=False):
         if node.step not in flow.needs and node.step not in flow.handlers:
             retry.retire(node)
-        elif node.kind != Kind.HANDLER and node.pk in going_on:
+        elif node.kind != Kind.HANDLER and node.pk in unfinished:
             _check_same_shape(node, definition.steps_by_id[node.step])
 
 
 def _check_same_shape(node: Node, new: Step) -> None:
-    """Starting such a node afresh would repeat the part of it that succeeded."""
+    """Refuse if a partly run step has changed kind, since starting it afresh would repeat finished work."""
     shapes = [
         (step.kind, step.for_each and step.for_each.name, step.workflow and step.workflow.name)
         for step in (node.spec, new)
