@@ -45,7 +45,7 @@ def parse_json(text: str | bytes, mask: Callable[[str], str]) -> Any:
         raise ValueError("The JSON is nested too deeply, or holds a number out of range.") from None
 
 
-def bound(outputs: dict[str, Any], monitor: Monitor) -> dict[str, Any]:
+def limit_outputs(outputs: dict[str, Any], monitor: Monitor) -> dict[str, Any]:
     """Drop the outputs that cannot be stored whole, so that a later step fails rather than read a part."""
     kept, room = {}, MAX_OUTPUT_BYTES
     left_out = []

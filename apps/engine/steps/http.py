@@ -12,7 +12,7 @@ from apps.engine.definition.http import HttpSpec
 from apps.engine.errors import StepError
 from apps.engine.job import Job, Result
 from apps.engine.monitor import Activity
-from apps.engine.outputs import MAX_OUTPUT_BYTES, bound, parse_json
+from apps.engine.outputs import MAX_OUTPUT_BYTES, limit_outputs, parse_json
 from apps.engine.webclient import Call, WebClient
 
 EXCERPT_CHARACTERS = 1000
@@ -41,7 +41,7 @@ def run(spec: HttpSpec, job: Job) -> Result:
         outputs["json"] = parse_json(response.text.removeprefix("\ufeff"), client.mask)
     if not isinstance(outputs.get("json"), dict | list):
         outputs["text"] = client.mask(response.text)
-    return Result(bound(outputs, monitor))
+    return Result(limit_outputs(outputs, monitor))
 
 
 def _make_client(spec: HttpSpec, job: Job) -> WebClient:

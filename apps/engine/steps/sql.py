@@ -15,7 +15,7 @@ from apps.engine.definition.sql import SqlSpec
 from apps.engine.errors import StepError
 from apps.engine.job import Job, Result, Table
 from apps.engine.monitor import Activity, Counts
-from apps.engine.outputs import bound
+from apps.engine.outputs import limit_outputs
 
 # The tables that SQL inserts into, and the sequences that it names.
 SEQUENCE_USERS = re.compile(r"""\b(?:into\s+|(?:next|set)val\s*\(\s*')((?:"[^"]+"|[\w.])+)""", re.IGNORECASE)
@@ -53,7 +53,7 @@ def run(spec: SqlSpec, job: Job) -> Result:
                 )
                 if database.in_transaction and not spec.transaction:
                     raise StepError("open_transaction", "The SQL ends inside a transaction. Add COMMIT.")
-                entry.result = Result(bound({"rows": rows} | outputs, job.monitor))
+                entry.result = Result(limit_outputs({"rows": rows} | outputs, job.monitor))
         except BaseException:
             if spec.transaction:
                 job.monitor.counts = Counts()

@@ -9,7 +9,7 @@ from apps.engine import programs
 from apps.engine.definition.programs import TaskSpec
 from apps.engine.errors import StepError
 from apps.engine.job import Job, Result
-from apps.engine.outputs import MAX_OUTPUT_BYTES, bound, parse_json
+from apps.engine.outputs import MAX_OUTPUT_BYTES, limit_outputs, parse_json
 from apps.engine.programs.catalog import check_program
 from apps.engine.steps.program import find_tables, make_mask, run_program
 
@@ -43,4 +43,4 @@ def run(spec: TaskSpec, job: Job) -> Result:
         )
     value = answer.get("value")
     outputs = value if isinstance(value, dict) else {} if value is None else {"result": value}
-    return Result(bound(outputs, job.monitor))
+    return Result(limit_outputs(outputs, job.monitor))
