@@ -15,7 +15,7 @@ def _find_old() -> Iterator[tuple[Any, Any, str]]:
     first = Fernet(settings.TOWPATH_ENCRYPTION_KEYS[0])
     for label, lookup in settings.TOWPATH_SEALED_FIELDS:
         model = apps.get_model(label)
-        for pk, sealed in list(model._base_manager.values_list("pk", lookup)):
+        for pk, sealed in list(model.objects.values_list("pk", lookup)):
             try:
                 if sealed:
                     first.decrypt(sealed)
@@ -38,7 +38,7 @@ def reseal(*, former_keys: Sequence[str] = ()) -> int:
 @transaction.atomic
 def _reseal(cipher: MultiFernet, model: Any, pk: Any, lookup: str) -> bool:
     # Read again under a lock, or a secret that was changed a moment ago would be put back.
-    row, (field, _, key) = model._base_manager.filter(pk=pk), lookup.partition("__")
+    row, (field, _, key) = model.objects.filter(pk=pk), lookup.partition("__")
     value = row.select_for_update().values_list(field, flat=True).first()
     if not (sealed := value.get(key) if value and key else value):
         return False

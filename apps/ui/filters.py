@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
+from functools import reduce
+from operator import or_
 from typing import TYPE_CHECKING, Any
 
 import django_filters
@@ -56,7 +58,7 @@ class TextFilter(Filter):
 
 
 def match_text(fields: Sequence[str], text: str) -> Q:
-    return Q(*((f"{field}__icontains", text) for field in fields), _connector=Q.OR)
+    return reduce(or_, (Q((f"{field}__icontains", text)) for field in fields), Q())
 
 
 def _limit_words(text: str) -> None:
@@ -133,7 +135,7 @@ class ValueListFilter(Filter):
         rows = rows.order_by()
         if self.labels:
             tests = [Exists(rows.filter(self.match([value]))) for value in self.labels]
-            occurs = next(iter(rows.model._base_manager.order_by().values_list(*tests)[:1]), ())
+            occurs = next(iter(rows.model.objects.order_by().values_list(*tests)[:1]), ())
             pairs = [
                 (value, self.get_label(value)) for value, yes in zip(self.labels, occurs, strict=False) if yes
             ]
@@ -249,7 +251,7 @@ class TimeOfDayFilter(RangeFilter):
 
     def match(self, value: Sequence[Any]) -> Q:
         name, now = self.field_name, timezone.now()
-        moments = self.model._base_manager.filter(Q((f"{name}__isnull", False))).values_list(name, flat=True)
+        moments = self.model.objects.filter(Q((f"{name}__isnull", False))).values_list(name, flat=True)
         first, last = (moments.order_by(order).first() or now for order in (name, f"-{name}"))
         start, end = (one or time() for one in value)
         return match_time_of_day(name, start, end, self.parent.zone, (first, last))

@@ -177,9 +177,9 @@ def _take_from_first_parents(rows: QuerySet[Any], key: Key, rest: Sequence[Key],
     Empty if they do not, or if the key is the row's own.
     """
     relation, _, name = key.name.partition("__")
-    if not name or key.name in rows.query.annotations:
+    if not name:
         return []
-    parents = rows.model._meta.get_field(relation).related_model._base_manager
+    parents = rows.model._meta.get_field(relation).related_model.objects
     first = parents.order_by(Key(name, key.descending).order).values(name)[:1]
     tied = list(parents.filter(Q((name, Subquery(first)))).values_list("pk", flat=True)[: COUNT_LIMIT + 1])
     if len(tied) > COUNT_LIMIT:

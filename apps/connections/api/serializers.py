@@ -5,7 +5,6 @@ from rest_framework import serializers
 from apps.connections.credentials import MAX_CHARACTERS, list_parts
 from apps.connections.models import Connection, Upload
 from apps.ui.api.base import InputSerializer
-from apps.workflows.web.wizard.drafts import MAX_SOURCES
 
 
 class ConnectionSerializer(serializers.ModelSerializer[Connection]):
@@ -73,49 +72,6 @@ class AskPreviewSerializer(InputSerializer):
     table = serializers.CharField(max_length=1024, required=False)
     path = serializers.CharField(max_length=1024, required=False)
     options = serializers.DictField(required=False, help_text="A file's options, as beside `path` in YAML.")
-
-
-class DraftSourceSerializer(InputSerializer):
-    """What is left out is suggested, as on the wizard's pages."""
-
-    name = serializers.CharField(max_length=1024, help_text="The table, or the path.")
-    options = serializers.DictField(required=False, help_text="A file's options, as beside `path` in YAML.")
-    target = serializers.CharField(required=False, help_text="By default, a name that is free.")
-    mode = serializers.ChoiceField(["merge", "append", "replace"], required=False)
-    key = serializers.ListField(child=serializers.CharField(), required=False)
-    cursor = serializers.CharField(
-        required=False, allow_blank=True, help_text="A column, `*` for changed files, or empty for every row."
-    )
-
-
-class AskDraftSerializer(InputSerializer):
-    connection = serializers.CharField(max_length=100, help_text="The one to read.")
-    sources = serializers.ListField(child=DraftSourceSerializer(), allow_empty=False, max_length=MAX_SOURCES)
-    into = serializers.CharField(max_length=100, help_text="The connection to write.")
-    name = serializers.CharField(required=False)
-    type = serializers.CharField(required=False)
-    schedule = serializers.CharField(required=False, help_text="An interval such as 6h, or cron.")
-    max_error_percent = serializers.FloatField(required=False)
-    diagnostics = serializers.BooleanField(required=False)
-
-
-def list_targets(help_text: str) -> serializers.ListField:
-    return serializers.ListField(child=serializers.CharField(), help_text=help_text)
-
-
-class TakenTargetSerializer(serializers.Serializer[Any]):
-    target = serializers.CharField()
-    mode = serializers.CharField()
-    writers = list_targets("The other workflows that write it.")
-
-
-class DraftSerializer(serializers.Serializer[Any]):
-    definition = serializers.CharField(help_text="The YAML, to be sent to `workflows/`.")
-    new = list_targets("The targets that the first run creates.")
-    existing = list_targets("Those that are there already.")
-    taken = TakenTargetSerializer(many=True, help_text="Those that exist, or that another workflow writes.")
-    replaced = list_targets("Those whose present rows would be replaced.")
-    repeated = list_targets("Those to which every run would add all rows again.")
 
 
 class PreviewColumnSerializer(serializers.Serializer[Any]):

@@ -1,6 +1,8 @@
 """What the search boxes of a run's metrics find. Every word must match somewhere."""
 
 from collections.abc import Iterable
+from functools import reduce
+from operator import or_
 
 from django.db.models import Q
 
@@ -59,4 +61,4 @@ def _match(word: str, texts: Iterable[str], numbers: Iterable[str]) -> Q:
     tests: list[tuple[str, object]] = [(f"{field}__icontains", word) for field in texts]
     if (number := read_number(word)) is not None:
         tests += [(field, number) for field in numbers]
-    return Q(*tests, _connector=Q.OR)
+    return reduce(or_, map(Q, tests))

@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import IO, Any
 
 from django.db import connection, connections
-from django.db.models import JSONField, Model
+from django.db.models import JSONField, Model, QuerySet
 from django.utils.duration import duration_string
 
 PAGE_ROWS = 500
@@ -21,7 +21,7 @@ def list_fields(model: type[Model]) -> list[str]:
 
 
 def write_rows(model: type[Model], file: IO[bytes]) -> int:
-    rest = rows = model._base_manager.order_by("pk").values_list("pk", *list_fields(model))
+    rest = rows = QuerySet[Any](model).order_by("pk").values_list("pk", *list_fields(model))
     count = 0
     while page := list(rest[:PAGE_ROWS]):
         file.write("".join(json.dumps(row[1:], default=_spell) + "\n" for row in page).encode())

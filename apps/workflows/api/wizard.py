@@ -4,22 +4,65 @@ from collections.abc import Iterator
 from typing import Any
 
 from drf_spectacular.utils import extend_schema
+from rest_framework import serializers
 from rest_framework.exceptions import ValidationError
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from apps.connections.api.serializers import AskDraftSerializer, DraftSerializer
 from apps.connections.models import Connection
 from apps.permissions.actions import Action
 from apps.permissions.api.authentication import get_member
 from apps.permissions.models import Member
-from apps.ui.api.base import read
-from apps.workflows.web.wizard.drafts import Draft
+from apps.ui.api.base import InputSerializer, read
+from apps.workflows.web.wizard.drafts import MAX_SOURCES, Draft
 from apps.workflows.web.wizard.forms import LoadForm
 from apps.workflows.web.wizard.kinds import find_abilities
 
 KEYS_OF_FIELDS = {"connection": "into", "rule": "schedule"}
+
+
+class DraftSourceSerializer(InputSerializer):
+    """What is left out is suggested, as on the wizard's pages."""
+
+    name = serializers.CharField(max_length=1024, help_text="The table, or the path.")
+    options = serializers.DictField(required=False, help_text="A file's options, as beside `path` in YAML.")
+    target = serializers.CharField(required=False, help_text="By default, a name that is free.")
+    mode = serializers.ChoiceField(["merge", "append", "replace"], required=False)
+    key = serializers.ListField(child=serializers.CharField(), required=False)
+    cursor = serializers.CharField(
+        required=False, allow_blank=True, help_text="A column, `*` for changed files, or empty for every row."
+    )
+
+
+class AskDraftSerializer(InputSerializer):
+    connection = serializers.CharField(max_length=100, help_text="The one to read.")
+    sources = serializers.ListField(child=DraftSourceSerializer(), allow_empty=False, max_length=MAX_SOURCES)
+    into = serializers.CharField(max_length=100, help_text="The connection to write.")
+    name = serializers.CharField(required=False)
+    type = serializers.CharField(required=False)
+    schedule = serializers.CharField(required=False, help_text="An interval such as 6h, or cron.")
+    max_error_percent = serializers.FloatField(required=False)
+    diagnostics = serializers.BooleanField(required=False)
+
+
+def list_targets(help_text: str) -> serializers.ListField:
+    return serializers.ListField(child=serializers.CharField(), help_text=help_text)
+
+
+class TakenTargetSerializer(serializers.Serializer[Any]):
+    target = serializers.CharField()
+    mode = serializers.CharField()
+    writers = list_targets("The other workflows that write it.")
+
+
+class DraftSerializer(serializers.Serializer[Any]):
+    definition = serializers.CharField(help_text="The YAML, to be sent to `workflows/`.")
+    new = list_targets("The targets that the first run creates.")
+    existing = list_targets("Those that are there already.")
+    taken = TakenTargetSerializer(many=True, help_text="Those that exist, or that another workflow writes.")
+    replaced = list_targets("Those whose present rows would be replaced.")
+    repeated = list_targets("Those to which every run would add all rows again.")
 
 
 class DraftDefinition(APIView):
