@@ -1,4 +1,4 @@
-"""Reading settings from the environment. A wrong value is refused at the start, by name."""
+"""Reads settings from the environment. A wrong value stops start-up with an error that names it."""
 
 import math
 import os
@@ -16,7 +16,7 @@ from apps.engine.programs.catalog import Programs, load_programs
 
 SQLITE = "django.db.backends.sqlite3"
 # Without these, every process would wait for many minutes on a database whose host has vanished.
-PATIENCE = {
+CONNECTION_TIMEOUTS = {
     "connect_timeout": 10,
     "keepalives_idle": 10,
     "keepalives_interval": 5,
@@ -36,7 +36,7 @@ def read_seconds(variable: str, default: float) -> float:
 
 
 def parse_database_url(url: str) -> dict[str, Any]:
-    """No message quotes the URL, which may hold a password."""
+    """Return Django's database settings. No error quotes the URL, which may hold a password."""
     try:
         with warnings.catch_warnings(action="ignore"):
             database = dict(environ.Env.db_url_config(url))
@@ -48,12 +48,12 @@ def parse_database_url(url: str) -> dict[str, Any]:
             "in the password percent-encoded. Leave it unset to use the embedded database."
         )
     if database["ENGINE"] != SQLITE:
-        database["OPTIONS"] = PATIENCE | database.get("OPTIONS", {})
+        database["OPTIONS"] = CONNECTION_TIMEOUTS | database.get("OPTIONS", {})
     return database
 
 
 def read_file_storage(default: Path) -> tuple[Path, dict[str, Any]]:
-    """The folder for stored files, and Django's storage. A bucket is spelled as in a connection."""
+    """Return the folder for stored files and the storage settings. S3 URLs are the same as in connections."""
     on_disk = {"BACKEND": "django.core.files.storage.FileSystemStorage"}
     if not (url := os.environ.get("TOWPATH_FILES_URL", "").strip()):
         return default, on_disk

@@ -15,7 +15,7 @@ from django.core.exceptions import ImproperlyConfigured
 
 
 class KeyFile(Sequence[str]):
-    """Read at each use, so that running processes know a new key as soon as it is added."""
+    """The keys in a file. It is read at each use, so that running processes see a new key at once."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

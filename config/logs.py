@@ -22,7 +22,7 @@ SECRET_VARIABLES = (
     *("TOWPATH_HEARTBEAT_URL", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
 )
 URL_VARIABLES = ("DATABASE_URL", "REDIS_URL", "EMAIL_URL", "TOWPATH_FILES_URL")
-# Masking a shorter one wherever it stands would garble the log, and so give it away.
+# Masking a shorter one everywhere would garble the log, and so reveal it.
 MIN_SECRET_LENGTH = 8
 URL_PASSWORD = re.compile(r"(://[^\s:/@]*:)([^\s/]+)(?=@)")
 # API tokens, and the links that invite someone or reset a password.
@@ -34,7 +34,7 @@ def is_json() -> bool:
 
 
 def configure_logging() -> dict[str, Any]:
-    """Gives Django's LOGGING. Its default sends errors only to email once DEBUG is off."""
+    """Return the LOGGING setting. Django's default sends errors only to email once DEBUG is off."""
     if not is_json() and os.environ.get("TOWPATH_LOG_FORMAT", "").strip().lower() not in ("", "plain"):
         raise ImproperlyConfigured("TOWPATH_LOG_FORMAT must be plain or json.")
     level = os.environ.get("TOWPATH_LOG_LEVEL", "").strip().upper() or "WARNING"
@@ -53,14 +53,14 @@ def configure_logging() -> dict[str, Any]:
             "django.security.DisallowedHost": {"filters": [_explain_unknown_host]},
             "gunicorn.error": {"filters": [_divert_to_root]},
             "multiprocessing": {"filters": [_divert_to_root]},
-            # It names each address in full, and that of an alert channel is a secret.
+            # It logs each URL in full, and an alert channel's URL is a secret.
             "httpx": {"level": "WARNING"},
         },
     }
 
 
 def write_json(message: str, level: int = logging.INFO) -> None:
-    """For what a command says whatever the log's level is, and even if the settings are wrong."""
+    """Write a command's message as a JSON line, at any log level and even if the settings are wrong."""
     record = logging.LogRecord("towpath", level, "", 0, message, None, None)
     sys.stderr.write(JsonFormatter().format(record) + "\n")
 
@@ -70,7 +70,7 @@ class PlainFormatter(logging.Formatter):
         super().__init__("%(asctime)s %(levelname)s %(name)s: %(message)s")
 
     def format(self, record: logging.LogRecord) -> str:
-        return _scrub(super().format(record))
+        return _redact(super().format(record))
 
 
 class JsonFormatter(logging.Formatter):
@@ -79,31 +79,31 @@ class JsonFormatter(logging.Formatter):
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname,
             "logger": record.name,
-            "message": _scrub(record.getMessage()),
+            "message": _redact(record.getMessage()),
             "pid": record.process,
         }
         if heartbeat := _find_heartbeat():
             node = heartbeat.node
             line |= {"tenant_id": node.tenant_id, "run": node.run_id, "node": node.pk, "step": node.path}
         if path := getattr(request := getattr(record, "request", None), "path", ""):
-            line["path"] = _scrub(path)
+            line["path"] = _redact(path)
             member = getattr(request, "member", None) or getattr(request, "auth", None)
             if tenant_id := getattr(member, "tenant_id", None):
                 line["tenant_id"] = tenant_id
         if record.exc_info:
-            line["exception"] = _scrub(self.formatException(record.exc_info))
+            line["exception"] = _redact(self.formatException(record.exc_info))
         return json.dumps(line)
 
 
 def _find_heartbeat() -> "Heartbeat | None":
-    """A process works on one node at a time, so that node is what all its threads log about."""
+    """Return the running node's heartbeat. A process runs one node at a time, so all its logs concern it."""
     module = sys.modules.get("apps.execution.worker.heartbeat")
     kind = getattr(module, "Heartbeat", ())
     found: list[Any] = [thread for thread in threading.enumerate() if isinstance(thread, kind)]
     return found[-1] if found else None
 
 
-def _scrub(text: str) -> str:
+def _redact(text: str) -> str:
     if heartbeat := _find_heartbeat():
         from apps.engine.endpoints import scrub
 
@@ -123,19 +123,19 @@ def _list_site_secrets() -> Iterator[str]:
 
 
 def _capture_stray_output() -> None:
-    """Python would print warnings and uncaught errors over many lines."""
+    """Log warnings and uncaught errors, which Python would print over many lines."""
 
     def report(kind: Any, error: Any, trace: Any) -> None:
         logging.getLogger("towpath").critical("An error was not caught.", exc_info=(kind, error, trace))
 
     logging.captureWarnings(True)
     sys.excepthook = report
-    threading.excepthook = lambda fault: report(fault.exc_type, fault.exc_value, fault.exc_traceback)
-    sys.unraisablehook = lambda fault: report(fault.exc_type, fault.exc_value, fault.exc_traceback)
+    threading.excepthook = lambda caught: report(caught.exc_type, caught.exc_value, caught.exc_traceback)
+    sys.unraisablehook = lambda caught: report(caught.exc_type, caught.exc_value, caught.exc_traceback)
 
 
 def _divert_to_root(record: logging.LogRecord) -> bool:
-    """gunicorn and Celery's pool cut their loggers off from the root when they start."""
+    """Pass a record to the root logger, since gunicorn and Celery's pool turn propagation off."""
     logging.getLogger().handle(record)
     return False
 

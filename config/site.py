@@ -1,4 +1,4 @@
-"""What the environment says about the site's address, its proxies, its mail and its sign-in provider."""
+"""Reads the site's URL, proxies, mail server and sign-in provider from the environment."""
 
 import os
 import re
@@ -39,7 +39,7 @@ def read_proxies(site_url: str) -> list[IPv4Network | IPv6Network]:
 
 
 def read_mail(site_url: str) -> dict[str, Any]:
-    """Django's mail settings, or none."""
+    """Return Django's mail settings, which are empty without EMAIL_URL."""
     if not (url := os.environ.get("EMAIL_URL", "")):
         return {}
     if not site_url:
@@ -63,7 +63,7 @@ def read_mail(site_url: str) -> dict[str, Any]:
 
 
 def read_providers() -> dict[str, Any]:
-    """The OpenID Connect provider, as allauth wants it."""
+    """Return allauth's settings for the OpenID Connect provider."""
     names = [f"TOWPATH_OIDC_{name}" for name in ("ISSUER", "CLIENT_ID", "CLIENT_SECRET")]
     issuer, client, secret = values = [os.environ.get(name, "") for name in names]
     if not any(values):
@@ -71,7 +71,7 @@ def read_providers() -> dict[str, Any]:
     if not all(values):
         raise ImproperlyConfigured(f"OpenID Connect needs all of {', '.join(names)}.")
     parts = urlsplit(issuer)
-    # What the provider says is believed because of TLS.
+    # Only TLS authenticates the provider's responses.
     if parts.scheme != "https" and parts.hostname not in ("localhost", "127.0.0.1", "::1"):
         raise ImproperlyConfigured("TOWPATH_OIDC_ISSUER must be an https address.")
     app = {
@@ -91,7 +91,7 @@ def read_providers() -> dict[str, Any]:
 
 
 def _read_trusted_domains() -> list[str]:
-    """Those whose addresses count as verified where the provider does not say. `*` stands for all."""
+    """Return the domains whose emails count as verified if the provider does not say. `*` means all."""
     words = os.environ.get("TOWPATH_OIDC_TRUST_EMAIL", "").lower().replace(",", " ").split()
     if words in (["true"], ["1"]):
         return ["*"]

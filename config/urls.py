@@ -1,4 +1,4 @@
-"""Every address outside a tenant's site. The tenant middleware adds /t/<slug>/ for that tenant's members."""
+"""Every URL outside a tenant's site. The tenant middleware adds /t/<slug>/ for that tenant's members."""
 
 from django.urls import URLPattern, URLResolver, include, path
 

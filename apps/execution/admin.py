@@ -47,7 +47,7 @@ tenant_site.add_page("agents/", Page.as_view(panel_class=Agents), name="agents")
 tenant_site.add_page("agents/<slug:name>/runs/", views.AgentPage.as_view(), name="agent")
 tenant_site.add_menu_entry(MenuEntry("Agents", "agents", "dns", order=35))
 
-# This takes the address of the admin's own list, which cannot update itself.
+# This takes the URL of the admin's own list, which cannot update itself.
 console.add_page("agents/", views.SiteAgentsPage.as_view(), name="agents")
 console.add_page("agents/<slug:name>/runs/", views.SiteAgentPage.as_view(), name="agent")
 console.add_menu_entry(MenuEntry("Agents", "agents", "dns", order=35))

@@ -25,7 +25,7 @@ class ExportSerializer(serializers.Serializer[Any]):
     total = serializers.IntegerField()
     written = serializers.IntegerField()
     error = serializers.CharField()
-    url = serializers.URLField(help_text="Ask here until it is ready.")
+    url = serializers.URLField(help_text="Poll this URL until the export is ready.")
     file = serializers.URLField(allow_null=True)
 
 
@@ -60,11 +60,11 @@ class StartExport(APIView):
 
 
 def serve_export(name: str, source_class: type[Source], filterset: Any) -> Any:
-    """The endpoint that exports one list."""
+    """Return the view that exports one list."""
     describe = extend_schema(
         summary=f"Export the {name} list",
         operation_id=f"{name}_export",
-        description="Text comes at once. A workbook is written by a worker.",
+        description="CSV, TSV and JSON are streamed at once. A workbook is written by a worker.",
         parameters=[
             OpenApiParameter("extension", str, "path", enum=list(CONTENT_TYPES)),
             OpenApiParameter("columns", description="Names with commas between."),
@@ -82,7 +82,7 @@ def serve_export(name: str, source_class: type[Source], filterset: Any) -> Any:
 
 
 class ExportDetail(APIView):
-    @extend_schema(summary="See how far an export is", responses=ExportSerializer)
+    @extend_schema(summary="Get an export's progress", responses=ExportSerializer)
     def get(self, request: Request, pk: UUID) -> Response:
         member = get_member(request)
         return Response(_describe(request, find_export(member.user, member, pk)))

@@ -26,13 +26,13 @@ def make_lease() -> Any:
 class State(models.TextChoices):
     QUEUED = "queued"
     WRITING = "writing"
-    STREAMING = "streaming"  # A text format on its way to the user. The row only counts it as running.
+    STREAMING = "streaming"  # A text file is being sent. The row exists only for the export limit.
     READY = "ready"
     FAILED = "failed"
 
 
 class Export(models.Model):
-    """Some rows of a list, on their way into a file."""
+    """A request to write some rows of a list to a file."""
 
     id = models.UUIDField(primary_key=True, default=uuid4)
     tenant = models.ForeignKey(Tenant, models.CASCADE, null=True, related_name="+")  # None in the console
@@ -42,7 +42,7 @@ class Export(models.Model):
     format = models.CharField(max_length=4)
     filename = models.CharField(max_length=200)
     columns = models.JSONField()
-    is_for_scripts = models.BooleanField(default=False)  # names and stored values, not the page's words
+    is_for_scripts = models.BooleanField(default=False)  # names and stored values, not the page's labels
     packed_ids = models.BinaryField()  # the rows and their order, as they were when asked for
     total = models.PositiveIntegerField()
     written = models.PositiveIntegerField(default=0)
@@ -76,11 +76,11 @@ class Export(models.Model):
         return self.get_path(self.attempt)
 
     def get_path(self, attempt: int) -> str:
-        """Each attempt has its own file, since a worker presumed dead may yet write."""
+        """Return an attempt's own path, since a worker presumed dead may still write its file."""
         return f"exports/{self.pk}-{attempt}.{self.format}"
 
 
 @receiver(post_delete, sender=Export)
 def _delete_files(instance: Export, **kwargs: Any) -> None:
-    # As a signal, this also covers the exports that go with their tenant or owner.
+    # As a signal, this also covers the exports that are deleted with their tenant or owner.
     discard(instance.get_path(attempt) for attempt in range(1, instance.attempt + 1))

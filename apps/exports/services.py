@@ -1,4 +1,4 @@
-"""Asking for an export, and getting its file."""
+"""Starts exports, writes their files and opens them for download."""
 
 import time
 from array import array
@@ -43,9 +43,9 @@ def start_export(
     page_ids: Sequence[int] | None = None,
     for_scripts: bool = False,
 ) -> Export:
-    """Settle which rows go out: those on a page, or all that the query finds.
+    """Record which rows to export: those on a page, or all that the query finds.
 
-    The caller then hints at the export worker if the export is queued, and otherwise sends a `Stream`.
+    The caller then wakes the export worker if the export is queued, and otherwise sends a `Stream`.
     """
     if format not in CONTENT_TYPES:
         raise Invalid(f"The format is one of {', '.join(CONTENT_TYPES)}.")
@@ -53,13 +53,13 @@ def start_export(
     if unknown := [name for name in names if name not in known]:
         raise Invalid(f"There is no column {unknown[0][:60]!r}. The columns are {', '.join(known)}.")
     tenant = source.member.tenant if source.member else None
-    _require_room(source.user, tenant)
+    _check_export_limit(source.user, tenant)
     if page_ids is None:
         ids = _list_ids(source.find_rows(query, for_scripts=for_scripts))
     else:
         visible = set(source.get_rows().filter(among(page_ids)).values_list("pk", flat=True))
         ids = array("q", (pk for pk in dict.fromkeys(page_ids) if pk in visible))
-    # To a script, a file with no rows is an answer.
+    # For a script, a file with no rows is a valid result.
     if not ids and not for_scripts:
         raise Refused("There is nothing to export: no rows match.")
 
@@ -81,13 +81,13 @@ def start_export(
     export.filename = f"{source.name}-{tenant.slug if tenant else 'all-tenants'}-{stamp}.{format}"
     actors = [source.member] if source.member else _act_in_each_tenant(source, ids)
     with transaction.atomic():
-        # Requests that come together take turns here, so that they cannot all pass the limit.
-        turn: Any = Tenant.objects.filter(pk=tenant.pk) if tenant else User.objects.filter(pk=source.user.pk)
-        list(turn.select_for_update(no_key=True).values_list("pk"))
-        _require_room(source.user, tenant)
+        # The row lock serialises concurrent requests, so that they cannot all pass the limit.
+        row: Any = Tenant.objects.filter(pk=tenant.pk) if tenant else User.objects.filter(pk=source.user.pk)
+        list(row.select_for_update(no_key=True).values_list("pk"))
+        _check_export_limit(source.user, tenant)
         export.save(force_insert=True)
         for member in actors:
-            # What a site admin searched for, and found in other tenants, is not this tenant's to read.
+            # A tenant must not see a site admin's query, or how many rows other tenants had.
             details = {"rows": len(ids), "query": query.urlencode()[:2000]} if tenant else {}
             audit.record(member, "export", export, columns=names, **details)
     return export
@@ -112,7 +112,7 @@ def _list_ids(rows: QuerySet[Any]) -> "array[int]":
     return ids
 
 
-def _require_room(user: User, tenant: Tenant | None) -> None:
+def _check_export_limit(user: User, tenant: Tenant | None) -> None:
     running = Export.objects.filter(tenant=tenant, held_until__gt=Now())
     owners = list(running.exclude(state__in=(State.READY, State.FAILED)).values_list("owner", flat=True))
     if owners.count(user.pk) >= MAX_RUNNING_OF_A_USER or len(owners) >= MAX_RUNNING_OF_A_TENANT:
@@ -120,7 +120,7 @@ def _require_room(user: User, tenant: Tenant | None) -> None:
 
 
 def _read_batches(export: Export, source: Source) -> Iterator[list[Any]]:
-    """The export's rows. Reading them reports progress and renews the lease."""
+    """Yield the export's rows in batches, reporting progress and renewing the lease."""
     ours = Export.objects.filter(pk=export.pk, attempt=export.attempt, state=export.state)
     written, reported_at = 0, time.monotonic()
     for batch in source.read(export.ids, export.columns, for_scripts=export.is_for_scripts):
@@ -136,7 +136,7 @@ def _read_batches(export: Export, source: Source) -> Iterator[list[Any]]:
 
 
 class Stream:
-    """A text export's bytes. Closing it, as a response does however it ends, makes room for another."""
+    """A text export's bytes. The response always closes it, which frees its place in the export limit."""
 
     def __init__(self, export: Export, source: Source) -> None:
         self.export, self.source = export, source
@@ -153,7 +153,7 @@ class Stream:
 
 
 def find_export(user: User, member: Member | None, pk: UUID) -> Export:
-    """Only for its owner: not even an admin gets someone else's."""
+    """Return the user's own export. Not even an admin gets someone else's."""
     own = Export.objects.filter(owner=user, tenant=member.tenant if member else None, pk=pk)
     own = own.exclude(state=State.STREAMING).exclude(state=State.READY, held_until__lte=Now())
     if (export := own.defer("packed_ids").first()) is None:

@@ -1,4 +1,4 @@
-"""What a list declares so that it can be exported."""
+"""The base class for a list that can be exported."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,12 +23,12 @@ _sources: dict[str, type["Source"]] = {}
 class Column:
     title: str
     value: Any  # a field's name or an expression
-    labels: Mapping[Any, str] | None = None  # the page's words for stored values
+    labels: Mapping[Any, str] | None = None  # the page's labels for stored values
     is_time: bool = False
 
 
 class _WithoutZone(Func):
-    """A moment in UTC. On PostgreSQL, Django parses those with a zone in Python, ten times as slowly."""
+    """Reads a timestamp as naive UTC. From PostgreSQL, one with a zone is parsed ten times as slowly."""
 
     template = "%(expressions)s"
 
@@ -50,18 +50,18 @@ class Source:
         self.user, self.member = user, member
 
     def get_rows(self) -> QuerySet[Any]:
-        """All that the user may see."""
+        """Return all rows that the user may see."""
         raise NotImplementedError
 
     def find_rows(self, query: QueryDict, *, for_scripts: bool) -> QuerySet[Any]:
-        """Filtered and sorted as the list would be. A bad value raises Invalid."""
+        """Return the rows, filtered and sorted as in the list. A bad value raises Invalid."""
         raise NotImplementedError
 
     def get_columns(self) -> Mapping[str, Column]:
         raise NotImplementedError
 
     def list_rights(self) -> list[str]:
-        """A file is handed over only while its owner has all of these still."""
+        """Return the user's permissions. A file can be downloaded only while its owner keeps them all."""
         if self.member is None or self.member.role.is_admin:
             return ["all"]
         granted = [f"{action} {name}" for action in READING for name in self.member.find_types(action)]
@@ -73,7 +73,7 @@ class Source:
         return list(names) if for_scripts else titles
 
     def read(self, ids: Sequence[int], names: Sequence[str], *, for_scripts: bool) -> Iterator[list[Any]]:
-        """Batches of rows in the order of `ids`. No query stays open between two, so the caller may write."""
+        """Yield batches in the order of `ids`. No query stays open between them, so the caller may write."""
         columns = [self.get_columns()[name] for name in names]
         values = (_WithoutZone(column.value) if column.is_time else column.value for column in columns)
         rows = self.get_rows().order_by().values_list(*values, "pk")

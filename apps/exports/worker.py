@@ -1,4 +1,4 @@
-"""Writing Excel files, on the export worker. As with nodes, the database says what there is to do."""
+"""Claims and writes Excel exports on the export worker. As with nodes, the queue is in the database."""
 
 import logging
 

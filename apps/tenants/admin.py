@@ -1,4 +1,4 @@
-"""The base of every admin form, and the tenants in the site console."""
+"""The base class of every admin form, and the Tenant admin in the site console."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""Acting on the rows chosen in a grid. Each is dealt with alone, so one refusal holds up no other."""
+"""Bulk actions on a grid's selected rows. Each row is handled alone, so one refusal blocks no other."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,7 +17,7 @@ from rest_framework.response import Response
 from apps.core.errors import Invalid, Refused
 from apps.ui.dialogs import Dialog
 
-MAX_SELECTED = 300  # Their ids must fit in an address.
+MAX_SELECTED = 300  # Their ids must fit in a URL.
 MISSING = "It does not exist, or you may not see it."
 
 
@@ -59,7 +59,7 @@ def present_outcomes(outcomes: Sequence[Outcome], key: str) -> Response:
 
 
 def describe_outcomes(name: str, **key: Any) -> Any:
-    """The shape of what `present_outcomes` gives."""
+    """Return the OpenAPI schema of the response from `present_outcomes`."""
     fields = {**key, "done": serializers.BooleanField(), "refusal": serializers.CharField()}
     return inline_serializer(
         f"{name}Outcomes", {"results": inline_serializer(f"{name}Outcome", fields, many=True)}
@@ -80,7 +80,7 @@ class SelectionDialog(Dialog):
 
     template_name = "ui/selection.html"
     noun: str
-    done: str  # the verb in the past
+    done: str  # the verb in the past tense
     explanation: str
     list_page: tuple[str, str]  # its title and the name of its URL
 
@@ -97,7 +97,7 @@ class SelectionDialog(Dialog):
         return ""
 
     def find_confirmation(self, record: Any) -> str:
-        """The row's fingerprint on the page that was confirmed, for the service to check."""
+        """Return the row's fingerprint from the confirmed page, for the service to check."""
         pairs = (pair.partition(":") for pair in self.confirmation.split(","))
         return next((seen for pk, _, seen in pairs if pk == str(record.pk)), "")
 

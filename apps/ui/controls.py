@@ -1,4 +1,4 @@
-"""What a grid draws for its filters and its headings."""
+"""The filter controls and column headings that a grid renders."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ ENDS = {
 
 @dataclass(frozen=True)
 class Control:
-    """One filter with the values that the address gives it, whether or not they are valid."""
+    """One filter with the values from the URL, whether or not they are valid."""
 
     name: str
     filter: Any
@@ -54,7 +54,7 @@ class Control:
 
     @property
     def summary(self) -> str:
-        """What it is set to, in words. Empty if it is not set."""
+        """Describe the filter's value, or return an empty string if it is not set."""
         kind = self.filter.kind
         if kind == "values":
             return ", ".join(label for _, label in self.chosen)
@@ -72,14 +72,14 @@ class Heading:
     label: str
     classes: str
     control: Control | None
-    direction: str = ""  # as aria-sort spells it
+    direction: str = ""  # a value of aria-sort
     rank: int | None = None  # only where several columns sort
     sort_url: str = ""
     added_sort_url: str = ""
 
 
-def turn_sort(keys: Sequence[str], name: str, *, descending_first: bool) -> tuple[str, list[str]]:
-    """Return the sort after a click on a column, and after a click with Shift, whose third takes it out."""
+def toggle_sort(keys: Sequence[str], name: str, *, descending_first: bool) -> tuple[str, list[str]]:
+    """Return the sort after a click on a column, and after a Shift-click. A third Shift-click removes it."""
     first, second = (f"-{name}", name) if descending_first else (name, f"-{name}")
     if first in keys:
         return second, [second if key == first else key for key in keys]

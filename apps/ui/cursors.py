@@ -1,4 +1,4 @@
-"""Going through a list in any order, each page starting after the sort values of the last row seen."""
+"""Keyset pagination in any sort order: each page starts after the sort values of the last row seen."""
 
 from datetime import date, datetime, timedelta
 from typing import Any
@@ -13,9 +13,9 @@ MICROSECOND = timedelta(microseconds=1)
 
 
 def read_after(rows: QuerySet[Any], cursor: str | None, size: int) -> tuple[list[Any], str | None]:
-    """A page of rows, and the cursor of the next if there is one."""
+    """Return a page of rows, and the next page's cursor if there is one."""
     keys = read_keys(rows)
-    # The signature vouches for the values, and ties them to this list in this order.
+    # The signature protects the values from changes, and ties them to this list and sort order.
     salt = f"{rows.model._meta.label} {keys}"
     if cursor:
         try:
@@ -40,7 +40,7 @@ def read_after(rows: QuerySet[Any], cursor: str | None, size: int) -> tuple[list
 def _match_later(keys: list[Key], values: list[Any]) -> Q:
     later, tied = Q(), Q()
     for key, value in zip(keys, values, strict=True):
-        if value is not None:  # Nothing comes after the empty values.
+        if value is not None:  # Nulls sort last.
             later |= tied & key.after(value)
         tied &= key.at(value)
     return later

@@ -11,7 +11,7 @@ from apps.ui.views import read_next_url, render_page
 
 
 class Dialog(View):
-    """Its template extends ui/dialog.html. If the service refuses, the form shows why."""
+    """A dialog's template extends ui/dialog.html. If the service refuses, the form shows why."""
 
     template_name = "ui/dialog.html"
     form_class: type[forms.Form] = forms.Form
@@ -25,18 +25,18 @@ class Dialog(View):
 
     @property
     def confirmation(self) -> str:
-        """The fingerprint of the page that was confirmed, for the service to check."""
+        """Return the fingerprint of the confirmed page, for the service to check."""
         return self.request.POST.get("confirmation", "")
 
     def fingerprint(self) -> str:
-        """Of the facts that the page shows, if they can change before it is confirmed."""
+        """Return a fingerprint of the facts on the page that can change before the user confirms."""
         return ""
 
     def make_form(self, data: Any) -> forms.Form:
         return self.form_class(data)
 
     def get_context(self) -> dict[str, Any]:
-        """Must hold `trail`, whose last page is where Cancel leads. A `refusal` takes the form's place."""
+        """Return the context. Cancel leads to the last page of `trail`; a `refusal` replaces the form."""
         raise NotImplementedError
 
     def act(self, form: forms.Form) -> HttpResponse:
@@ -61,7 +61,7 @@ class Dialog(View):
         return self._render(form)
 
     def _render(self, form: forms.Form) -> HttpResponse:
-        # Taken first, so that a change while the page is being made cannot pass as seen.
+        # Taken first, so that a change made during rendering does not count as confirmed.
         context: dict[str, Any] = {"confirmation": self.fingerprint()}
         context |= {"dialog": self, "title": self.title, "form": form, **self.get_context()}
         return render_page(self.request, self.template_name, context)

@@ -1,4 +1,4 @@
-"""The kinds of filter. Each says how it is drawn (`kind`) and on which `column`, if on any."""
+"""Filters for lists. Each says how it is rendered (`kind`) and on which `column`, if any."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
@@ -103,7 +103,7 @@ class ValuesField(forms.Field):
 
 
 class ValueListFilter(Filter):
-    """Any of several values. With `choices` only those are valid; otherwise whatever `each` accepts."""
+    """Matches any of several values. The valid ones are `choices`, or else whatever `each` accepts."""
 
     kind = "values"
     field_class = ValuesField
@@ -117,7 +117,7 @@ class ValueListFilter(Filter):
         find: Callable[[Rows], Rows] | None = None,
         **options: Any,
     ) -> None:
-        """`find` is a quicker way from the list's rows to their (value, label) pairs."""
+        """`find` returns the (value, label) pairs of the list's rows faster than the default query."""
         self.labels, self.find = dict(choices), find
         if choices:
             wrong = f"%(value).60s is not one of: {', '.join(self.labels)}."
@@ -131,7 +131,7 @@ class ValueListFilter(Filter):
         return str(self.labels.get(str(value), value))
 
     def list_choices(self, rows: Rows, chosen: Sequence[str] = ()) -> list[tuple[str, str]]:
-        """The (value, label) pairs that occur in the rows, with the chosen ones on top."""
+        """Return the (value, label) pairs that occur in the rows, with the chosen ones first."""
         rows = rows.order_by()
         if self.labels:
             tests = [Exists(rows.filter(self.match([value]))) for value in self.labels]
@@ -190,7 +190,7 @@ class RangeFilter(Filter):
         return match_range(self.field_name, *value)
 
     def find_highest(self, rows: Rows) -> Any:
-        """Where a slider ends, or None without rows."""
+        """Return the highest value, where the slider ends, or None if there are no rows."""
         filled = rows.filter(Q((f"{self.field_name}__isnull", False)))
         return filled.order_by(f"-{self.field_name}").values_list(self.field_name, flat=True).first()
 
@@ -216,7 +216,7 @@ class DurationFilter(RangeFilter):
 
 
 class DateRangeFilter(RangeFilter):
-    """Whole days, both ends included. Where the field holds moments, they are days of the list's zone."""
+    """Whole days, both ends included. For a timestamp, they are days in the list's time zone."""
 
     kind = "dates"
 
@@ -272,7 +272,7 @@ class SortField(forms.CharField):
 
 
 class SortFilter(Filter):
-    """Names from `keys`, which maps each to its field, with commas between and `-` for descending."""
+    """Sorts by comma-separated names, with `-` for descending. `keys` maps each name to its field."""
 
     kind = "sort"
     field_class = SortField
@@ -287,7 +287,7 @@ class SortFilter(Filter):
 
 
 class FilterSet(django_filters.FilterSet):  # type: ignore[misc]
-    """Works alike for a page, the API and a task. Without a request, it is told the member and the zone."""
+    """A list's filters for pages, the API and exports. Without a request, pass `member` and `zone`."""
 
     def __init__(
         self,
@@ -307,7 +307,7 @@ class FilterSet(django_filters.FilterSet):  # type: ignore[misc]
         return queryset.none() if self.errors else super().filter_queryset(queryset)
 
     def list_parameters(self) -> list[str]:
-        """The names that it reads from a query string, without any prefix."""
+        """Return the names of the query parameters, without any prefix."""
         return [
             name + suffix
             for name, one in self.filters.items()
@@ -315,7 +315,7 @@ class FilterSet(django_filters.FilterSet):  # type: ignore[misc]
         ]
 
     def require_rows(self, also_known: Iterable[str] = ()) -> Rows:
-        """For callers with no form to show. A mistyped name is refused too, or it would filter nothing."""
+        """Return the rows or raise ValidationError, also for a mistyped name, which would filter nothing."""
         known = self.list_parameters()
         if unknown := sorted(set(self.data) - {*known, *also_known}):
             raise ValidationError({unknown[0][:60]: f"Unknown. The filters are: {', '.join(known)}."})

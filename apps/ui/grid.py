@@ -1,4 +1,4 @@
-"""The one grid behind every list. A list declares a table, a filter set and a restricted queryset."""
+"""The grid that renders every list. A list declares a table, a filter set and a restricted queryset."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,7 +13,7 @@ from django.utils.safestring import SafeString
 
 from apps.ui import pagination
 from apps.ui.bulk_actions import SelectionAction
-from apps.ui.controls import Control, Heading, turn_sort
+from apps.ui.controls import Control, Heading, toggle_sort
 from apps.ui.filters import FilterSet
 from apps.ui.panels import BUSY_REFRESH_SECONDS, IDLE_REFRESH_SECONDS, Panel
 
@@ -25,9 +25,9 @@ class Grid(Panel):
     table_class: type[django_tables2.Table]
     filterset_class: type[FilterSet] | None = None
     default_sort = ""
-    # Without a last word on ties, a row could turn up on two pages or on none.
+    # Without a unique last sort key, a row could appear on two pages or on none.
     tie_breaker = "-pk"
-    optional_columns: Sequence[str] = ()  # hidden at first; having any brings the column chooser
+    optional_columns: Sequence[str] = ()  # hidden by default; any of these enables the column chooser
     fixed_columns: Sequence[str] = ()  # buttons and links, which are neither hidden nor exported
     toolbar_filters: Sequence[str] = ("q",)  # they have a place of their own, so no menu or chip
     is_dense = False
@@ -100,7 +100,7 @@ class Grid(Panel):
         return super().render()
 
     def render_choices(self, name: str) -> SafeString:
-        """Draw what a menu offers. It is asked for as the menu opens, since finding it can take long."""
+        """Render a filter menu's choices. They load when the menu opens, since finding them can be slow."""
         control = self.controls.get(name)
         if control is None or control.filter.kind != "values":
             raise Http404
@@ -152,9 +152,9 @@ class Grid(Panel):
             return Heading(name, column.header, classes, control)
         keys = chosen or [self.default_sort]
         descending_first = column.column.initial_sort_descending
-        # The default order is no choice of the user's, so Shift does not add to it.
-        alone = turn_sort(keys, name, descending_first=descending_first)[0]
-        added = turn_sort(chosen, name, descending_first=descending_first)[1]
+        # The user did not choose the default order, so Shift-click does not add to it.
+        alone = toggle_sort(keys, name, descending_first=descending_first)[0]
+        added = toggle_sort(chosen, name, descending_first=descending_first)[1]
         rank = next((at for at, key in enumerate(keys, 1) if key.removeprefix("-") == name), None)
         return Heading(
             name,

@@ -1,4 +1,4 @@
-"""A page of a long list, found without counting or sorting all of its rows."""
+"""Finds a page of a long list without counting or sorting all of its rows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from django.db.models import F, OrderBy, Q, QuerySet, Subquery
 from django.db.models.expressions import RawSQL
 
 COUNT_LIMIT = 1_000
-# Rows before a page have to be stepped over, so pages end here. Filters, the API and exports go further.
+# The database scans the rows before a page, so paging ends here. Filters, the API and exports go further.
 MAX_PAGED_ROWS = 100_000
 
 
@@ -53,7 +53,7 @@ class RowPage:
 
 @dataclass(frozen=True)
 class Key:
-    """One key of a sort. Databases disagree on where empty values go; readers want them last."""
+    """One sort key. Nulls go last, as users expect; databases disagree on the default."""
 
     name: str
     descending: bool
@@ -75,7 +75,7 @@ class Key:
 
 
 def read_keys(rows: QuerySet[Any]) -> list[Key]:
-    """The queryset's order, down to the id: else a row could turn up on two pages or on none."""
+    """Return the queryset's sort keys, ending with the id so that each row is on exactly one page."""
     keys = []
     order: Any
     for order in rows.query.order_by or rows.model._meta.ordering:
@@ -93,7 +93,7 @@ def sort_fully(rows: QuerySet[Any]) -> QuerySet[Any]:
 
 
 def among(ids: Sequence[Any]) -> Q:
-    """Like `pk__in`, which takes longer to prepare thousands of values than the database to find them."""
+    """Match the ids. For thousands of ids, Django takes longer to build `pk__in` than the query takes."""
     if not all(isinstance(pk, int) for pk in ids):
         return Q(pk__in=ids)
     listed = ",".join(f"{pk:d}" for pk in ids)
@@ -106,7 +106,7 @@ def count_rows(rows: QuerySet[Any], limit: int = COUNT_LIMIT) -> Total:
 
 
 def get_page(rows: QuerySet[Any], size: int, number: str | int | None = 1) -> RowPage:
-    """A number that is none gives the first page, and one past the end the last."""
+    """Return a page of rows: the first if `number` is invalid, and the last if it is too high."""
     text = str(number)
     asked = max(int(text), 1) if text.isdecimal() and len(text) < 20 else 1
     asked = min(asked, MAX_PAGED_ROWS // size)
@@ -122,7 +122,7 @@ def fetch(rows: QuerySet[Any], ids: Sequence[int]) -> list[Any]:
 
 
 def find_first_ids(rows: QuerySet[Any], count: int) -> tuple[list[int], Total]:
-    """The ids of the list's first rows, in its order, and how many rows it has."""
+    """Return the ids of the list's first rows, in order, and the list's total."""
     keys = read_keys(rows)
     # Unsorted, the database is free to use the index that suits the filters. A narrow filter runs only once.
     some = list(rows.order_by().values_list("pk", flat=True)[: COUNT_LIMIT + 1])
@@ -135,10 +135,10 @@ def find_first_ids(rows: QuerySet[Any], count: int) -> tuple[list[int], Total]:
 
 
 def _narrow(rows: QuerySet[Any], ids: Sequence[int]) -> QuerySet[Any]:
-    """Rows that have passed the filters already. Left in, those could draw the database to a worse index."""
+    """Select rows that already passed the filters. The filters are dropped, so a worse index is not used."""
     if rows.query.group_by is not None or rows.query.distinct or rows.query.is_empty():
         return rows.filter(among(ids))
-    bare = rows.all()
+    bare = rows.all()  # Django has no public way to drop a filter.
     bare.query.clear_where()
     # A filter across a relation to many leaves its join behind, which would repeat rows.
     return (bare if _joins_only_parents(bare) else rows).filter(among(ids))
@@ -156,7 +156,7 @@ def _sort_ids(rows: QuerySet[Any], keys: Sequence[Key], count: int) -> list[int]
 def _take(rows: QuerySet[Any], keys: Sequence[Key], count: int) -> list[int]:
     """Sort one key at a time, so that a plain index on each serves both directions and any mix of keys.
 
-    The value at the far edge of the page splits the rows into a few before it, and those tied with it.
+    The last value on the page splits the rows into the few before it and those tied with it.
     """
     key, *rest = keys
     if not rest or count <= 0:
@@ -172,9 +172,9 @@ def _take(rows: QuerySet[Any], keys: Sequence[Key], count: int) -> list[int]:
 
 
 def _take_from_first_parents(rows: QuerySet[Any], key: Key, rest: Sequence[Key], count: int) -> list[int]:
-    """No index sorts by a parent's field, but the rows of the parents that come first often fill the page.
+    """Sort by a parent's field, which no index serves, by reading only the rows of the first parents.
 
-    Empty if they do not, or if the key is the row's own.
+    Return no ids if those rows do not fill the page, or if the key is not a parent's field.
     """
     relation, _, name = key.name.partition("__")
     if not name:

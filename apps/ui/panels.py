@@ -1,4 +1,4 @@
-"""A panel is a part of a page that can be drawn again on its own, which is how pages update themselves."""
+"""A panel is a part of a page that can be rendered again on its own, which is how pages update themselves."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ IDLE_REFRESH_SECONDS = 5
 
 
 class Panel:
-    """Its template extends ui/panel.html, and it updates while its context holds `refresh_seconds`."""
+    """A panel's template extends ui/panel.html. It updates while its context holds `refresh_seconds`."""
 
     id: str
     title = ""
@@ -27,7 +27,7 @@ class Panel:
         return {}
 
     def get_state(self) -> QueryDict:
-        """Return the parameters in the page's address that belong to this panel."""
+        """Return the parameters in the page's URL that belong to this panel."""
         state = QueryDict(mutable=True)
         for key, values in self.request.GET.lists():
             if key.startswith(self.prefix) and any(values):
@@ -35,7 +35,7 @@ class Panel:
         return state
 
     def url_with(self, **changes: object) -> str:
-        """Return the page's address with some of this panel's parameters changed. None removes one."""
+        """Return the page's URL with some of this panel's parameters changed. None removes one."""
         state = self.get_state()
         for name, value in changes.items():
             state.setlist(self.prefix + name, [] if value is None else [str(value)])

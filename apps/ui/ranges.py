@@ -14,7 +14,7 @@ class RangeWidget(SuffixedMultiWidget):  # type: ignore[misc]
 
 
 class RangeField(forms.MultiValueField):
-    """Gives a pair, either end of which may be None, or None if both are empty."""
+    """Cleans to a (from, to) pair in which one end may be None, or to None if both are empty."""
 
     def __init__(self, *, end: forms.Field, wraps: bool = False, **options: Any) -> None:
         super().__init__((end, end), widget=RangeWidget([end.widget, end.widget]), **options)

@@ -1,4 +1,4 @@
-"""What a page can rely on in the request that it is given."""
+"""Request types, which name the attributes that a view can rely on."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -26,7 +26,7 @@ class MenuEntry:
     icon: str  # The name of a Material Symbol.
     order: int
     group: str = ""
-    # This only tidies the menu: the page checks the permission itself.
+    # This only hides the entry: the page checks the permission itself.
     shown: Callable[[Any], bool] = lambda request: True
     args: tuple[str, ...] = ()
 
@@ -41,7 +41,7 @@ def ask_to_sign_in(request: HttpRequest) -> HttpResponse:
 class Site(UnfoldAdminSite):  # type: ignore[misc]
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self.disable_action("delete_selected")  # It would go round the services.
+        self.disable_action("delete_selected")  # It would bypass the services.
         self._pages: list[URLPattern] = []
         self._menu: list[MenuEntry] = []
         self.menu_sources: list[Callable[[Any], Iterable[MenuEntry]]] = []  # entries that vary by request
@@ -113,7 +113,7 @@ def _tenant_urlconf() -> Any:
 
 
 def tenant_url(slug: str, name: str = "index", *args: object) -> str:
-    """Return the address of a tenant's page from the console or from any tenant's site."""
+    """Return the URL of a tenant's page from the console or from any tenant's site."""
     prefix = get_script_prefix()
     page = reverse(f"tenant:{name}", args=args, urlconf=_tenant_urlconf())
     return f"{prefix}t/{slug}/{page.removeprefix(prefix)}"

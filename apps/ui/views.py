@@ -17,7 +17,7 @@ from apps.ui.requests import is_from_htmx
 
 
 def render_page(request: HttpRequest, template_name: str, context: dict[str, Any]) -> HttpResponse:
-    """Render a template inside the frame of the site that the request came to."""
+    """Render a template with the menu and header of the requested site."""
     frame = request.admin_site.each_context(request)  # type: ignore[attr-defined]
     return render(request, template_name, {**frame, **context})
 
@@ -30,7 +30,7 @@ def go_back(request: HttpRequest, *, otherwise: str) -> HttpResponse:
 
 
 def read_next_url(request: HttpRequest) -> str:
-    """Return the list that an action was chosen in, if the address names one on this site."""
+    """Return the `next` parameter, the list that an action was chosen in, if it is a path on this site."""
     url = request.GET.get("next", "")
     is_ours = url.startswith("/") and url.isprintable() and url_has_allowed_host_and_scheme(url, None)
     return url if is_ours else ""
@@ -52,19 +52,19 @@ class Page(View):
     def get(self, request: HttpRequest, **kwargs: Any) -> HttpResponse:
         panels = {panel.id: panel for panel in self.get_panels()}
         if not is_from_htmx(request):
-            drawn = {name: panel.render() for name, panel in panels.items()}
-            return render_page(request, self.template_name, {"panels": drawn, **self.get_context()})
+            rendered = {name: panel.render() for name, panel in panels.items()}
+            return render_page(request, self.template_name, {"panels": rendered, **self.get_context()})
 
         panel = panels.get(request.headers.get("HX-Target", ""))
         if panel is None:
             raise Http404
         response = HttpResponse(panel.render())
         if request.headers.get("HX-Trigger") != panel.id:  # The user did something; it was not the timer.
-            response["HX-Replace-Url"] = self._get_address(panel)
+            response["HX-Replace-Url"] = self._build_browser_url(panel)
         return response
 
-    def _get_address(self, panel: Panel) -> str:
-        """Return the browser's address with this panel's new state and the other panels' old state."""
+    def _build_browser_url(self, panel: Panel) -> str:
+        """Return the browser's URL with this panel's new state and the other panels' old state."""
         query = panel.get_state()
         for key, values in QueryDict(urlsplit(self.request.headers.get("HX-Current-URL", "")).query).lists():
             if not key.startswith(panel.prefix):

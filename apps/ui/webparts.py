@@ -1,4 +1,4 @@
-"""The panels that can be placed on a tenant's pages. Apps register theirs in their parts.py."""
+"""The panels that can be placed on a tenant's pages. Apps register theirs in web/parts.py."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Writing any list as a file. Rows come in batches, and only one batch is held at a time."""
+"""Writes rows as CSV, TSV, JSON or Excel. Only one batch of rows is in memory at a time."""
 
 import csv
 import io
@@ -23,15 +23,15 @@ CONTENT_TYPES = {
 def stream_text(
     format: str, header: Sequence[str], batches: Batches, zone: tzinfo, *, mark: bool = False
 ) -> Iterator[bytes]:
-    """As csv, tsv or json. Excel needs the byte order `mark` to read the first two as UTF-8."""
+    """Yield the rows as csv, tsv or json. Excel needs the byte order `mark` to read csv and tsv as UTF-8."""
     if format == "json":
         yield from _stream_json(header, batches, zone)
         return
-    speller, delimiter = cells.make_text_speller(zone), "\t" if format == "tsv" else ","
+    formatter, delimiter = cells.make_text_formatter(zone), "\t" if format == "tsv" else ","
 
     def write(rows: Iterable[Sequence[Any]]) -> str:
         text = io.StringIO()
-        csv.writer(text, delimiter=delimiter).writerows(speller.spell_rows(rows))
+        csv.writer(text, delimiter=delimiter).writerows(formatter.format_rows(rows))
         return text.getvalue()
 
     yield write([header]).encode("utf-8-sig" if mark else "utf-8")
@@ -40,20 +40,23 @@ def stream_text(
 
 
 def _stream_json(header: Sequence[str], batches: Batches, zone: tzinfo) -> Iterator[bytes]:
-    speller, separator = cells.make_json_speller(zone), ""
+    formatter, separator = cells.make_json_formatter(zone), ""
     yield b"["
     for rows in batches:
-        if records := [dict(zip(header, row, strict=True)) for row in speller.spell_rows(rows)]:
+        if records := [dict(zip(header, row, strict=True)) for row in formatter.format_rows(rows)]:
             yield (separator + json.dumps(records, ensure_ascii=False)[1:-1]).encode()
             separator = ",\n"
     yield b"]\n"
 
 
 def write_workbook(path: Path, header: Sequence[str], batches: Batches, zone: tzinfo) -> None:
-    """Scratch files go beside `path`. Its cells hold no zone, so the header should name it."""
+    """Write an Excel file to `path`, with temporary files in the same folder.
+
+    Excel's cells have no time zone, so the header should name it.
+    """
     import xlsxwriter  # Only the export worker needs it.
 
-    speller = cells.make_excel_speller(zone)
+    formatter = cells.make_excel_formatter(zone)
     options = {"constant_memory": True, "tmpdir": path.parent, "use_zip64": True}
     with xlsxwriter.Workbook(path, options) as book:
         sheet = book.add_worksheet()
@@ -78,10 +81,10 @@ def write_workbook(path: Path, header: Sequence[str], batches: Batches, zone: tz
         sheet.set_row(0, None, book.add_format({"bold": True}))
         for column, title in enumerate(header):
             sheet.set_column(column, column, max(20, len(title) + 4))
-            write_text(0, column, speller.spell(title))
+            write_text(0, column, formatter.format_value(title))
         number = 0
         for rows in batches:
-            for row in speller.spell_rows(rows):
+            for row in formatter.format_rows(rows):
                 number += 1
                 for column, value in enumerate(row):
                     if value is not None:

@@ -57,7 +57,7 @@ class StartExport(View):
 
 
 def _read_page_ids(data: QueryDict) -> list[int] | None:
-    """The page says which rows it shows, since newer ones may have pushed them down by now."""
+    """Return the ids that the page posted, since newer rows may have changed the page by now."""
     if (rows := data.get("rows") or "all") == "all":
         return None
     ids = read_list(data, "ids")

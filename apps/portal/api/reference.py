@@ -1,4 +1,4 @@
-"""The API's description and the page that shows it. They hold nothing of any tenant, so anyone may look."""
+"""The OpenAPI description and its page. They hold no tenant's data, so they are public."""
 
 from functools import cache
 from typing import Any

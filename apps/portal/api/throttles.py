@@ -20,9 +20,9 @@ REPORTS_PER_LIMIT = 100
 
 
 class Meter:
-    """One process's counts. It reports them in blocks, or else every read would be a write.
+    """Counts one process's calls and saves them in batches, so that not every read causes a write.
 
-    So each process may let a hundredth of the limit too many through.
+    Each process may therefore exceed the limit by 1%.
     """
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class Meter:
         self._spent: set[str] = set()
 
     def count(self, caller: str, limit: int) -> int:
-        """Count a call. Gives the seconds to wait if it is one too many, and otherwise 0."""
+        """Count a call. Return the seconds to wait if it is over the limit, and otherwise 0."""
         minute, second = divmod(int(time.time()), 60)
         with self._lock:
             if minute != self._minute:
@@ -65,7 +65,7 @@ meter = Meter()
 class TokenThrottle(BaseThrottle):
     def allow_request(self, request: Request, view: Any) -> bool:
         limit = settings.TOWPATH_API_CALLS_PER_MINUTE
-        # Only the token itself counts, since the header around it can be spelled in many ways.
+        # Only the token itself counts, since the header around it can be written in many ways.
         token = request.headers.get("Authorization", "").partition(" ")[2].strip()
         if wait := meter.count(hashlib.sha256(token.encode()).hexdigest(), limit):
             raise Throttled(wait, f"A token may make {limit:,} calls a minute.")

@@ -1,4 +1,4 @@
-"""The demo's runs are real, but take only seconds. Moved into the past, they fill a chart."""
+"""Moves the demo's runs into the past so that they fill a chart. Really running them takes seconds."""
 
 from datetime import timedelta
 from typing import Any

@@ -69,7 +69,7 @@ def _open_shop(tenant: Tenant, *, orders: int) -> Shop:
 
 
 def _run_nightly(tenant: Tenant, shop: Shop) -> None:
-    """The bank's file comes only after the first attempt to read it, which makes for a real retry."""
+    """Deliver the bank's file only after the first attempt to read it, to cause a real retry."""
 
     def send_late(run: Run) -> None:
         if not (shop.inbox / "rates.csv").exists() and run.nodes.filter(status=Status.FAILED).exists():

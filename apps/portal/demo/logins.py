@@ -45,7 +45,7 @@ def create_logins() -> None:
 
 
 def read_logins() -> list[Login]:
-    """Nothing, where the demo has not been installed."""
+    """Return the saved logins, or nothing if the demo is not installed."""
     path = settings.TOWPATH_PRIVATE / "demo_logins.json"
     if not path.exists() or not User.objects.filter(username__in=CAST).exists():
         return []

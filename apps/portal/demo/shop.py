@@ -81,14 +81,14 @@ class Shop:
             database.executemany("INSERT INTO orders VALUES (NULL, ?, ?, ?, 'open', ?, ?)", rows)
 
     def count_stock(self, *, typo: bool = False) -> None:
-        """The stockroom's sheet, saved as a spreadsheet in Europe saves it."""
+        """Write the stock file as a spreadsheet with a European locale saves it."""
         rows = [[sku, self.random.choice(REGIONS), str(self.random.randrange(200))] for sku in SKUS]
         if typo:
             rows[16][2] = "12 boxes"
         self.drop_file("stock.csv", [["Stock count"], [], ["SKU", "Depot", "On hand"], *rows], separator=";")
 
     def send_deliveries(self, day: int) -> None:
-        """A carrier's daily file. After the first, each has a row that the carrier's system mangled."""
+        """Write a carrier's daily file. Each file after the first has one malformed row."""
         rows = [
             [
                 f"D{day}-{n:03}",

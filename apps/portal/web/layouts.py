@@ -23,7 +23,7 @@ autodiscover_modules("web.parts")  # fills webparts.registry
 
 
 def list_pages(member: Member) -> list[Layout]:
-    """The home page, and then the others as they were added."""
+    """Return the home page, then the others in the order that they were added."""
     pages = {page.slug: page for page in Layout.objects.filter(tenant=member.tenant_id)}
     parts = [part.panel_class.id for part in webparts.list_home_parts()]
     home = pages.pop(HOME, None) or Layout(tenant=member.tenant, slug=HOME, title="Home", parts=parts)
@@ -39,7 +39,7 @@ def find_page(member: Member, slug: str) -> Layout:
 
 @transaction.atomic
 def add_page(*, member: Member, title: str, parts: Sequence[str] = ()) -> Layout:
-    _take_turn(member)
+    _lock_pages(member)
     taken = {page.slug for page in list_pages(member)}
     if len(taken) >= MAX_PAGES:
         raise Refused(f"A tenant can have {MAX_PAGES} pages. Delete one first.")
@@ -52,8 +52,8 @@ def add_page(*, member: Member, title: str, parts: Sequence[str] = ()) -> Layout
 def change_page(
     *, member: Member, slug: str, title: str | None = None, parts: Sequence[str] | None = None
 ) -> Layout:
-    """What is None stays as it is."""
-    _take_turn(member)
+    """Change a page's title or web parts. An argument that is None is left unchanged."""
+    _lock_pages(member)
     page = find_page(member, slug)
     if page.is_home and title not in (None, page.title):
         raise Refused("The home page keeps its name.")
@@ -64,7 +64,7 @@ def change_page(
 @transaction.atomic
 def arrange_part(*, member: Member, slug: str, part: str, change: str) -> Layout:
     """Make one of CHANGES to the page as it is now, so that two admins do not undo each other's work."""
-    _take_turn(member)
+    _lock_pages(member)
     page = find_page(member, slug)
     parts = list(page.parts)
     if change not in CHANGES:
@@ -83,7 +83,7 @@ def arrange_part(*, member: Member, slug: str, part: str, change: str) -> Layout
 
 @transaction.atomic
 def delete_page(*, member: Member, slug: str) -> None:
-    _take_turn(member)
+    _lock_pages(member)
     page = find_page(member, slug)
     if page.is_home:
         raise Refused("The home page cannot be deleted. Remove its web parts instead.")
@@ -91,7 +91,7 @@ def delete_page(*, member: Member, slug: str) -> None:
     page.delete()
 
 
-def _take_turn(member: Member) -> None:
+def _lock_pages(member: Member) -> None:
     member.require_admin()
     Tenant.objects.select_for_update(no_key=True).get(pk=member.tenant_id)
 

@@ -28,5 +28,5 @@ def list_places(request: SignedInRequest) -> list[Place]:
 
 
 def switcher(request: SignedInRequest) -> dict[str, Any]:
-    # A template calls this only if it draws the sidebar, so a panel's update costs no query for it.
+    # A template calls this only if it renders the sidebar, so a panel's update costs no query for it.
     return {"switcher": partial(list_places, request)}

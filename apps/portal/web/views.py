@@ -35,8 +35,8 @@ def page_url(slug: str) -> str:
     return reverse("tenant:index") if slug == HOME else reverse("tenant:page", args=[slug])
 
 
-def name_mode(request: TenantRequest) -> str:
-    """The session's key for Page Admin Mode, which each tenant has for itself."""
+def get_mode_key(request: TenantRequest) -> str:
+    """Return the session key for Page Admin Mode, which is separate for each tenant."""
     return f"page_admin:{request.tenant.pk}"
 
 
@@ -57,7 +57,7 @@ class LayoutPage(Page):
         return {
             "title": self.layout.title,
             "layout": self.layout,
-            "is_arranging": request.member.is_admin and name_mode(request) in request.session,
+            "is_arranging": request.member.is_admin and get_mode_key(request) in request.session,
             "placed": [(name, webparts.registry.get(name)) for name in placed],
             "offered": sorted((p.title, name) for name, p in webparts.registry.items() if name not in placed),
             # The button that was pressed gets the focus back, so that it can be pressed again.
@@ -69,9 +69,9 @@ class LayoutPage(Page):
 def switch_mode(request: TenantRequest) -> HttpResponse:
     request.member.require_admin()
     if request.POST.get("mode") == "enter":
-        request.session[name_mode(request)] = True
+        request.session[get_mode_key(request)] = True
     else:
-        request.session.pop(name_mode(request), None)
+        request.session.pop(get_mode_key(request), None)
     request.session["page_admin_focus"] = "mode"
     return go_back(request, otherwise="tenant:index")
 

@@ -1,4 +1,4 @@
-"""What every API endpoint shares: the shape of lists and of errors."""
+"""Pagination, parsing and error responses that every API endpoint shares."""
 
 import io
 import math
@@ -31,7 +31,7 @@ UNSTORABLE = re.compile(r"[\x00\ud800-\udfff]")
 
 
 class Pagination(CursorPagination):
-    """A page goes on from the last row of the one before, so rows that arrive meanwhile never shift it."""
+    """Starts each page after the previous page's last row, so new rows never shift it."""
 
     page_size = 100
     page_size_query_param = "limit"
@@ -53,14 +53,14 @@ class Pagination(CursorPagination):
 
 
 class AlwaysJson(DefaultContentNegotiation):
-    """Whatever the client accepts: the path says what a download is. It also leaves `?format=` free."""
+    """Ignores the Accept header and `?format=`. A download's path names its format."""
 
     def select_renderer(self, request: Request, renderers: Any, format_suffix: str | None = None) -> Any:
         return renderers[0], renderers[0].media_type
 
 
 class JsonParser(JSONParser):
-    """Refuses what JSON can spell but no database can hold, so that no endpoint has to."""
+    """Refuses values that are valid JSON but cannot be stored, so that no endpoint has to check."""
 
     def parse(self, stream: Any, media_type: str | None = None, parser_context: Any = None) -> Any:
         limit = settings.DATA_UPLOAD_MAX_MEMORY_SIZE
@@ -99,7 +99,7 @@ class InputSerializer(serializers.Serializer[Any]):
 
 
 def read(serializer: type[serializers.Serializer[Any]], data: Any) -> dict[str, Any]:
-    # A serializer checks, and complains of, every item of a list before it looks at the list's length.
+    # A serializer validates every item of a list, and reports each error, before it checks the list's length.
     if len(list(islice(_list_values(data), MAX_INPUT_VALUES + 1))) > MAX_INPUT_VALUES:
         raise Invalid(f"A request may hold {MAX_INPUT_VALUES:,} values at most.")
     checked = serializer(data=data)
@@ -115,7 +115,7 @@ def _list_values(data: Any) -> Iterator[Any]:
 
 
 def present_error(error: Exception, context: dict[str, Any]) -> Response | None:
-    """Every error is `{"code", "detail"}`, with `problems` where several things are wrong."""
+    """Render an error as `{"code", "detail"}`, with `problems` where several things are wrong."""
     match error:
         case Invalid():
             problems = [{"line": one.line, "message": one.message} for one in getattr(error, "problems", ())]
@@ -146,8 +146,8 @@ def present_error(error: Exception, context: dict[str, Any]) -> Response | None:
 
 @csrf_exempt
 def refuse_unknown_path(request: HttpRequest) -> JsonResponse:
-    mend = "" if request.path.endswith("/") else " Most paths end with a slash."
-    return JsonResponse({"code": "not_found", "detail": f"The API has no such path.{mend}"}, status=404)
+    advice = "" if request.path.endswith("/") else " Most paths end with a slash."
+    return JsonResponse({"code": "not_found", "detail": f"The API has no such path.{advice}"}, status=404)
 
 
 def _respond(status: int, code: str, detail: str, problems: list[Any] | None = None) -> Response:

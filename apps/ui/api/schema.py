@@ -1,4 +1,4 @@
-"""How an endpoint becomes a part of the OpenAPI description."""
+"""Generates each endpoint's part of the OpenAPI description."""
 
 from typing import Any
 
@@ -16,20 +16,20 @@ IDEMPOTENCY_KEY = OpenApiParameter(
     "Idempotency-Key",
     {"type": "string", "minLength": 1, "maxLength": 200},
     "header",
-    description="Your name for this request. Sent again within 7 days, it gives the same run.",
+    description="Your name for this request. Sent again within 7 days, it returns the same run.",
 )
 ERRORS = {
     "400": "The request is wrong, and repeating it would not help.",
     "401": "The token is missing, unknown or expired.",
     "403": "Your role or token may not do this.",
     "404": "There is no such thing in this tenant, or you may not see it.",
-    "409": "The request is sound, but not in the present state.",
+    "409": "The request is valid, but conflicts with the current state.",
     "413": "The body is too large.",
     "415": "The body is of a type that this call does not read.",
     "429": "Too many calls. Wait for `Retry-After` seconds.",
     "default": "Any other error.",
 }
-ABOUT_BODIES = ("413", "415")
+BODY_ERRORS = ("413", "415")
 # A subclass comes before its base.
 FORM_TYPES: dict[type[forms.Field], dict[str, str]] = {
     forms.FloatField: {"type": "number"},
@@ -106,7 +106,7 @@ class AutoSchema(openapi.AutoSchema):
         return describe_filters(filterset) if filterset and getattr(self.view, "action", "") == "list" else []
 
     def _get_filter_parameters(self) -> list[Any]:
-        return []  # The stock reading of a filter set needs rows, and those need a member.
+        return []  # The default needs a queryset, which needs a member.
 
     def _get_paginator(self) -> Pagination:
         return Pagination()  # A list that always fits on one page has the same shape.
@@ -128,7 +128,7 @@ class AutoSchema(openapi.AutoSchema):
         if isinstance(serializer, InputSerializer):
             schema["additionalProperties"] = False
         elif direction == "response" and isinstance(serializer, serializers.ModelSerializer):
-            # That a column may be blank does not mean that an answer may lack it.
+            # A column that may be blank is still in every response.
             model: Any = serializer.Meta.model
             columns = {field.name for field in model._meta.fields}
             schema["required"] = sorted({*schema.get("required", ()), *columns & set(schema["properties"])})
@@ -138,13 +138,13 @@ class AutoSchema(openapi.AutoSchema):
         responses = super()._get_response_bodies(direction)
         content = {"application/json": {"schema": self.resolve_serializer(ErrorSerializer, direction).ref}}
         for status, description in ERRORS.items():
-            if status not in ABOUT_BODIES or self.method in ("POST", "PUT", "PATCH"):
+            if status not in BODY_ERRORS or self.method in ("POST", "PUT", "PATCH"):
                 responses.setdefault(status, {"description": description, "content": content})
         responses["429"]["headers"] = {"Retry-After": {"schema": {"type": "integer"}, "required": True}}
         return responses
 
     def get_summary(self) -> str | None:
-        """The reference lists calls by their summaries, so a docstring's first sentence stands in for one."""
+        """Return the docstring's first sentence, since the reference lists calls by their summaries."""
         return super().get_description().partition(". ")[0].removesuffix(".") or None
 
     def get_operation_id(self) -> str:

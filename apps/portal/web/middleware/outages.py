@@ -1,4 +1,4 @@
-"""While the portal's database is out of reach, the site says so, and asks callers to come back."""
+"""Responds with 503 and Retry-After while the portal's database is unreachable."""
 
 import logging
 import sys
@@ -10,14 +10,14 @@ from django.http import HttpRequest, HttpResponse
 from apps.core.db import outages
 
 MARK = "towpath.outage"
-WORDS = "Towpath cannot use its database just now. Try again shortly, and tell a site admin if this lasts."
+MESSAGE = "Towpath cannot use its database just now. Try again shortly, and tell a site admin if this lasts."
 RETRY_AFTER_SECONDS = 5
 
 
 class OutageMiddleware:
     def __init__(self, get_response: Callable[[HttpRequest], HttpResponse]) -> None:
         self.get_response = get_response
-        # Unlike `process_exception`, the signal also tells of errors in other middleware.
+        # Unlike `process_exception`, the signal also reports errors in other middleware.
         got_request_exception.connect(_mark_outage)
         logging.getLogger("django.request").addFilter(_is_no_outage)
 
@@ -26,7 +26,7 @@ class OutageMiddleware:
         if MARK not in request.META:
             return response
         headers = {"Retry-After": str(RETRY_AFTER_SECONDS)}
-        return HttpResponse(WORDS, status=503, content_type="text/plain", headers=headers)
+        return HttpResponse(MESSAGE, status=503, content_type="text/plain", headers=headers)
 
 
 def _mark_outage(request: HttpRequest | None, **kwargs: object) -> None:

@@ -1,4 +1,4 @@
-"""Believes forwarded headers only from the proxies that the site names."""
+"""Accepts X-Forwarded headers only from the site's trusted proxies."""
 
 from collections.abc import Callable
 from ipaddress import IPv4Address, IPv6Address, ip_address
@@ -7,7 +7,7 @@ from django.conf import settings
 from django.http import HttpRequest, HttpResponse
 
 
-def _read(text: str) -> IPv4Address | IPv6Address | None:
+def _parse_address(text: str) -> IPv4Address | IPv6Address | None:
     try:
         address = ip_address(text.strip())
     except ValueError:
@@ -16,7 +16,7 @@ def _read(text: str) -> IPv4Address | IPv6Address | None:
 
 
 def _is_proxy(text: str) -> bool:
-    address = _read(text)
+    address = _parse_address(text)
     return address is not None and any(address in one for one in settings.TOWPATH_TRUSTED_PROXIES)
 
 
@@ -29,7 +29,7 @@ class TrustedProxies:
         hops = meta.pop("HTTP_X_FORWARDED_FOR", "").split(",")
         if not _is_proxy(meta.get("REMOTE_ADDR", "")):
             meta.pop("HTTP_X_FORWARDED_PROTO", None)
-        # Each proxy adds its caller at the end. What stands before the first stranger is the stranger's word.
-        while hops and _is_proxy(meta.get("REMOTE_ADDR", "")) and (caller := _read(hops.pop())):
+        # Each proxy appends its caller. Entries to the left of the last untrusted address may be forged.
+        while hops and _is_proxy(meta.get("REMOTE_ADDR", "")) and (caller := _parse_address(hops.pop())):
             meta["REMOTE_ADDR"] = str(caller)
         return self.get_response(request)
