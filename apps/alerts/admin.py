@@ -2,7 +2,6 @@ from apps.alerts.web import views
 from apps.alerts.web.parts import Alerts, AllAlerts
 from apps.ui.sites import MenuEntry, console, tenant_site
 from apps.ui.views import Page
-from apps.workflows import admin as workflow_pages  # noqa: F401 (it registers the converter `workflow`)
 
 tenant_site.add_page("alerts/", views.AlertsPage.as_view(), name="alerts")
 tenant_site.add_page("alerts/mute/", views.ChooseMute.as_view(), name="choose_mute")

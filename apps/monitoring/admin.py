@@ -3,7 +3,6 @@ from apps.monitoring.web.parts import Monitoring, Tables
 from apps.monitoring.web.table_page import TablePage
 from apps.ui.sites import MenuEntry, console, tenant_site
 from apps.ui.views import Page
-from apps.workflows import admin as workflow_pages  # noqa: F401 (it registers the converter `workflow`)
 
 tenant_site.add_page("monitoring/", Page.as_view(panel_class=Monitoring), name="monitoring")
 tenant_site.add_page("monitoring/sources/<workflow:source>/", views.SourcePage.as_view(), name="source")

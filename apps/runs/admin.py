@@ -1,13 +1,71 @@
 from functools import partial
 
+from django.contrib import admin
+from django.db.models import QuerySet
+from django.http import HttpRequest
+from django.urls import reverse
+
+from apps.core.formats import format_count, format_duration, format_time
 from apps.execution.actions.registry import list_run_actions
 from apps.execution.actions.restart.service import RESTART
+from apps.runs.models import COUNT_FIELDS, SEARCH_FIELDS, Run
+from apps.runs.status import Status
+from apps.runs.templatetags.runs import status_badge
 from apps.runs.web.bulk_actions import make_bulk_dialog
 from apps.runs.web.parts import AllJobHistories, Runs
 from apps.runs.web.run_page import RunPage, show_log
+from apps.runs.web.tables import run_url
 from apps.runs.web.views import make_dialog, reload, save_note, show_menu, show_trace
+from apps.ui.model_admins import ReadOnlyAdmin, display_field, format_links
 from apps.ui.sites import MenuEntry, console, tenant_site
 from apps.ui.views import Page
+
+
+class TrackedAdmin(ReadOnlyAdmin):
+    """The fields that runs and nodes share."""
+
+    ordering = ("-id",)
+    outcome_fieldsets = (
+        ("Outcome", {"fields": ("state", "queued", "started", "ended", "elapsed", "warning", "error")}),
+        ("Counts", {"fields": (COUNT_FIELDS[:3], COUNT_FIELDS[3:6], COUNT_FIELDS[6:])}),
+    )
+
+    state = display_field("status", "Status", status_badge)
+    queued = display_field("queued_at", "Queued", format_time)
+    started = display_field("started_at", "Started", format_time)
+    ended = display_field("finished_at", "Ended", format_time)
+    elapsed = display_field("duration", "Duration", format_duration)
+    records = display_field("loaded", "Records", format_count)
+
+
+@admin.register(Run, site=console)
+class RunAdmin(TrackedAdmin):
+    route = "records/runs"
+    list_display = ("id", "workflow_name", "tenant", "state", "started", "elapsed", "records", "links")
+    list_display_links = ("id", "workflow_name")
+    list_select_related = ("tenant",)
+    list_filter = ("status", "trigger", "tenant")
+    link_filters = ("workflow",)
+    sortable_by = ("id", "workflow_name", "started", "elapsed", "records")
+    search_fields = SEARCH_FIELDS
+    search_help_text = "Id, workflow, error, note or user"
+    fieldsets = (
+        (
+            None,
+            {"fields": ("links", "tenant", "workflow", "version", "scope", "trigger", "started_by", "note")},
+        ),
+        *TrackedAdmin.outcome_fieldsets,
+    )
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Run]:
+        return super().get_queryset(request).exclude(status=Status.NO_WORK)
+
+    def links(self, run: Run) -> str:
+        nodes = f"{reverse('admin:nodes_node_changelist')}?run__id__exact={run.pk}"
+        return format_links({"Run page": run_url(run), "Nodes": nodes})
+
+
+console.add_menu_entry(MenuEntry("Runs", "runs_run_changelist", "play_circle", order=210, group="Records"))
 
 tenant_site.add_page("runs/", Page.as_view(panel_class=Runs), name="runs")
 tenant_site.add_page("runs/<int:pk>/", RunPage.as_view(), name="run")

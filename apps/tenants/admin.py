@@ -9,11 +9,9 @@ from django.contrib import admin, messages
 from django.db.models import Count, Exists, OuterRef, QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import redirect
-from django.urls import URLPattern
 from django.utils.decorators import method_decorator
 from django.utils.html import format_html
 from django.views.decorators.debug import sensitive_post_parameters
-from unfold.admin import ModelAdmin
 
 from apps.core.errors import Refused
 from apps.permissions import audit
@@ -23,6 +21,7 @@ from apps.permissions.models import Member
 from apps.permissions.provision import change_tenant, create_tenant
 from apps.tenants.models import Tenant
 from apps.tenants.web.forms import TenantForm
+from apps.ui.model_admins import BaseAdmin
 from apps.ui.requests import SignedInRequest
 from apps.ui.sites import MenuEntry, console, tenant_url
 
@@ -43,20 +42,13 @@ def warn_of_lost_admins(request: HttpRequest, tenants: Iterable[Tenant]) -> Iter
         messages.warning(request, warning)
 
 
-class ServiceAdmin(ModelAdmin):  # type: ignore[misc]
+class ServiceAdmin(BaseAdmin):
     """An admin whose `save_model` and `delete_model` call a service. A refusal is shown on the form."""
 
-    route: str  # its address within the site
     audited_as = ""  # for rows of the whole site, which no tenant's service records
-    empty_hint = ""
     delete_verb = "Delete"
     delete_warning = "This cannot be undone."
     delete_confirmation_template = "tenants/confirm_delete.html"
-    list_per_page = 50
-
-    def get_urls(self) -> list[URLPattern]:
-        # Changes are in the audit trail, so the admin's own history stays empty.
-        return [url for url in super().get_urls() if not (url.name or "").endswith("_history")]
 
     def log_addition(self, request: SignedInRequest, obj: Any, message: Any) -> None:
         self.record(request, "add", obj)
@@ -72,18 +64,6 @@ class ServiceAdmin(ModelAdmin):  # type: ignore[misc]
     def record(self, request: SignedInRequest, verb: str, obj: Any, **details: Any) -> None:
         if self.audited_as:
             audit.record_on_site(request.user, f"{self.audited_as}.{verb}", obj, **details)
-
-    def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
-        return False  # By default an address can filter a list by any column, a hidden one too.
-
-    def _get_obj_does_not_exist_redirect(self, *args: Any) -> NoReturn:
-        raise Http404
-
-    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
-        title = str(self.opts.verbose_name_plural)
-        return super().changelist_view(
-            request, {"title": title[0].upper() + title[1:], **(extra_context or {})}
-        )
 
     @method_decorator(sensitive_post_parameters())
     def changeform_view(

@@ -9,7 +9,8 @@ from django.apps import apps
 from django.contrib.auth.views import redirect_to_login
 from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
-from django.urls import URLPattern, URLResolver, get_script_prefix, include, path, reverse
+from django.urls import URLPattern, URLResolver, get_script_prefix, include, path, register_converter, reverse
+from django.urls.converters import StringConverter
 from django.utils.module_loading import autodiscover_modules
 from django.views.decorators.cache import never_cache
 from unfold.sites import UnfoldAdminSite
@@ -29,6 +30,13 @@ class MenuEntry:
     # This only hides the entry: the page checks the permission itself.
     shown: Callable[[Any], bool] = lambda request: True
     args: tuple[str, ...] = ()
+
+
+class NameConverter(StringConverter):
+    regex = r"[^/\x00]+"  # PostgreSQL raises an error for a NUL character.
+
+
+register_converter(NameConverter, "workflow")
 
 
 def ask_to_sign_in(request: HttpRequest) -> HttpResponse:

@@ -1,23 +1,44 @@
 from functools import partial
 
-from django.urls import register_converter
-from django.urls.converters import StringConverter
+from django.contrib import admin
+from django.urls import reverse
 
+from apps.core.formats import format_time
 from apps.interop.web.labkey import ImportLabKey
 from apps.runs.web.run_page import show_latest
-from apps.ui.sites import MenuEntry, console, tenant_site
+from apps.ui.model_admins import ReadOnlyAdmin, display_field, format_links
+from apps.ui.sites import MenuEntry, console, tenant_site, tenant_url
 from apps.ui.views import Page
+from apps.workflows.models import Workflow
 from apps.workflows.web import editor, views
 from apps.workflows.web.bulk_actions import SwitchOff, SwitchOn
 from apps.workflows.web.parts import AllSchedules, ArchivedWorkflows, DataTransforms, Schedules
 from apps.workflows.web.wizard import source_pages, target_pages, uploads
 
 
-class NameConverter(StringConverter):
-    regex = r"[^/\x00]+"  # PostgreSQL answers a NUL with an error, not with "no such row".
+@admin.register(Workflow, site=console)
+class WorkflowAdmin(ReadOnlyAdmin):
+    route = "records/workflows"
+    list_display = ("name", "tenant", "type", "created", "archived", "links")
+    list_select_related = ("tenant", "type")
+    list_filter = ("type", "tenant")
+    sortable_by = ("name",)
+    search_fields = ("name", "description")
+    search_help_text = "Name or description"
+    fields = ("links", "tenant", "type", "description", "version", "created", "archived")
+
+    created = display_field("created_at", "Created", format_time)
+    archived = display_field("archived_at", "Archived", format_time)
+
+    def links(self, workflow: Workflow) -> str:
+        page = tenant_url(workflow.tenant.slug, "workflow", workflow.name)
+        runs = f"{reverse('admin:runs_run_changelist')}?workflow__id__exact={workflow.pk}"
+        return format_links({"Workflow page": page, "Runs": runs})
 
 
-register_converter(NameConverter, "workflow")
+console.add_menu_entry(
+    MenuEntry("Workflows", "workflows_workflow_changelist", "account_tree", order=200, group="Records")
+)
 
 tenant_site.add_page("workflows/", Page.as_view(panel_class=DataTransforms), name="workflows")
 tenant_site.add_page("workflows/<workflow:name>/", views.WorkflowPage.as_view(), name="workflow")

@@ -371,6 +371,20 @@ CONSOLE = [
     *forms("connections", "{connection}"),
     *forms("allowed", "{allowance}", change=403),
     *forms("agents", "{agent}", change=302),
+    *(
+        row
+        for model, key in {
+            "workflows": "workflow_id",
+            "runs": "run",
+            "nodes": "node",
+            "locks": "lock",
+        }.items()
+        for row in (
+            ("GET", f"records/{model}/", 200),
+            ("GET", f"records/{model}/{{{key}}}/change/", 200),
+            ("POST", f"records/{model}/{{{key}}}/change/", 403),
+        )
+    ),
 ]
 
 # The statuses are for an anonymous user, and for anyone who is signed in.

@@ -94,6 +94,7 @@ def ids(acme, inbox, warehouse, operator, tenant_admin):
         found |= {f"{prefix}channel": channel.pk, f"{prefix}rule": channel.rules.create().pk}
     role = save_role(member=tenant_admin, name="standby", grants={})
     return found | {
+        "workflow_id": workflows[0],
         "workflow_ids": ",".join(map(str, workflows)),
         "connection": Connection.objects.get(name="inbox").pk,
         "connection_name": "inbox",

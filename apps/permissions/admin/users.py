@@ -57,7 +57,7 @@ class UserAdmin(ServiceAdmin, BaseUserAdmin[User]):  # type: ignore[misc]
 
     def user_change_password(self, request: HttpRequest, id: str, form_url: str = "") -> HttpResponse:
         # The form can also take a password away.
-        tenants = Tenant.objects.filter(members__user=self.get_object(request, id), members__isnull=False)
+        tenants = Tenant.objects.filter(members__user=self.get_object(request, id))
         with warn_of_lost_admins(request, tenants):
             return super().user_change_password(request, id, form_url)
 

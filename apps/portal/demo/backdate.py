@@ -6,7 +6,7 @@ from typing import Any
 from django.db import transaction
 from django.db.models import F
 
-from apps.execution.models import RunChange
+from apps.execution.outbox import publish_recount
 from apps.runs.models import Run
 
 
@@ -22,4 +22,4 @@ def backdate(run: Run, age: timedelta) -> None:
     for rows, names in moved:
         rows.update(**{name: F(name) - age for name in names})
     Run.objects.filter(pk=run.pk).update(for_date=(run.queued_at - age).astimezone(run.tenant.zone).date())
-    RunChange.objects.create(run_id=run.pk)
+    publish_recount(run.pk)
