@@ -111,10 +111,10 @@ def test_hints_are_repeated_only_when_none_is_waiting(transactional_db, acme):
     assert broker.count_messages("work.default") == 1
 
 
-def test_a_broker_that_hangs_does_not_hold_up_the_scheduler(acme, start_clock):
+def test_a_broker_that_hangs_does_not_hold_up_the_scheduler(acme, start_scheduler):
     workflow = add(acme, "schedule: {every: 1s, enabled: true}")
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        scheduler = start_clock(
+        scheduler = start_scheduler(
             REDIS_URL=f"redis://127.0.0.1:{silent.getsockname()[1]}/0", TOWPATH_TICK_SECONDS=0.1
         )
 
@@ -167,10 +167,10 @@ def test_the_console_manages_agents(acme, site_admin):
 
 
 def test_an_operator_switches_a_schedule_on_and_follows_its_runs(
-    acme, operator, live_server, worker, start_clock, page
+    acme, operator, live_server, worker, start_scheduler, page
 ):
     add(acme, "schedule: {every: 2s}")
-    start_clock()
+    start_scheduler()
     page.set_viewport_size({"width": 1280, "height": 800})
     sign_in(page, f"{live_server.url}/t/acme/workflows/", operator)
     switch = page.get_by_role("switch", name="Enabled: tidy")

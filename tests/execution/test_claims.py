@@ -101,7 +101,7 @@ def test_losing_the_worker_again_and_again_ends_the_run(prices):
     assert run.nodes.count() == recovery.MAX_LOSSES
 
 
-def test_a_killed_workers_step_is_settled_and_runs_once(acme, postgres_url, start_worker, start_clock):
+def test_a_killed_workers_step_is_settled_and_runs_once(acme, postgres_url, start_worker, start_scheduler):
     connect(acme, "pg", postgres_url)
     # A sequence is not rolled back, so only the first attempt sleeps.
     workflow = apply(
@@ -128,7 +128,7 @@ def test_a_killed_workers_step_is_settled_and_runs_once(acme, postgres_url, star
 
         doomed.kill()
         start_worker(**quick)
-        start_clock(**quick)
+        start_scheduler(**quick)
 
         assert wait_until_ended(run).status == "success"
         assert target.execute("SELECT * FROM t").fetchall() == [(1,)]

@@ -16,7 +16,7 @@ from apps.permissions.provision import change_tenant
 from apps.runs.models import Run
 from apps.workflows.models import Schedule, Version
 from apps.workflows.schedules import plan_next_slot, switch_schedule
-from tests.support import hasty_clock
+from tests.support import fast_scheduler
 from tests.support.api import make_client
 from tests.support.cast import apply, reload
 from tests.support.running import start, wait_until_ended
@@ -71,7 +71,7 @@ def test_chicago_runs_once_on_both_days_when_clocks_change(acme, worker, portal_
 
         day = [since.isoformat(), (since + timedelta(hours=23)).isoformat()]
         env = portal_command.env | {"TOWPATH_TICK_SECONDS": "0.001"}
-        subprocess.run([sys.executable, "-P", hasty_clock.__file__, *day], env=env, check=True, timeout=90)
+        subprocess.run([sys.executable, "-P", fast_scheduler.__file__, *day], env=env, check=True, timeout=90)
 
         assert list(workflow.runs.values_list("status", "slot", "for_date")) == [
             ("success", slot, since.date())

@@ -8,7 +8,7 @@ from tests.support.pages import add_run, add_workflow, sign_in
 
 @pytest.mark.usefixtures("warehouse")
 def test_the_one_row_on_show_becomes_an_excel_file(
-    page, live_server, start_worker, start_clock, acme, viewer
+    page, live_server, start_worker, start_scheduler, acme, viewer
 ):
     orders = add_workflow(acme, "orders")
     failed, _ = add_run(orders, "failed"), add_run(orders)
@@ -20,7 +20,7 @@ def test_the_one_row_on_show_becomes_an_excel_file(
     # The worker finds the export taken by another, which then dies. Only the scheduler can tell it so.
     Export.objects.update(state="writing", attempt=1)
     start_worker("--concurrency", 1)
-    start_clock()
+    start_scheduler()
     Export.objects.update(held_until="2020-01-01T00:00Z")
     with page.expect_download() as download:
         page.get_by_role("link", name="Download").click()

@@ -74,8 +74,8 @@ def test_a_dead_child_is_reported_and_the_others_stop(worker):
 
 
 @embedded_only
-def test_a_child_that_will_not_stop_is_killed_after_the_grace_period(start_clock):
-    scheduler = start_clock(TOWPATH_SHUTDOWN_SECONDS=0.2)
+def test_a_child_that_will_not_stop_is_killed_after_the_grace_period(start_scheduler):
+    scheduler = start_scheduler(TOWPATH_SHUTDOWN_SECONDS=0.2)
     (child,) = scheduler.members().keys() - {scheduler.popen.pid}
     os.kill(child, signal.SIGSTOP)
 

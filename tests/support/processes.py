@@ -133,7 +133,7 @@ def start_worker(portal_command):
 
 
 @pytest.fixture
-def start_clock(portal_command):
+def start_scheduler(portal_command):
     return lambda **env: portal_command.start("beat", **env).wait_until_ready()
 
 
