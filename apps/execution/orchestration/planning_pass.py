@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 from django.db.models import QuerySet
 
 from apps.core.db.prepared import fetch, prepared, store
-from apps.engine.definition.flow import to_seconds
+from apps.engine.definition.durations import to_seconds
 from apps.execution.orchestration import loops, retry
 from apps.execution.orchestration.create_nodes import begin, follow, make_attempt, make_iteration, make_node
 from apps.execution.orchestration.finish import Outcome, end_node, end_run

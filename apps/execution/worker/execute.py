@@ -105,7 +105,7 @@ def _try_to_record(node: Node, heartbeat: Heartbeat, conclude: Conclusion, *, is
 
 def take_locks(node: Node, tables: list[Table]) -> None:
     # Only the target can say which table a name means, so this comes after the claim, not with it.
-    if node.kind == "check":
+    if node.spec.is_read_only:
         return  # It only reads, so it needs no lock, and whether it has begun changes nothing.
     if not (_join_queues(node, tables) if tables else mark_begun(node)):
         raise MustWait if tables else Stopped

@@ -16,7 +16,7 @@ from apps.core.db.locks import (
     Busy,
     lock_run,
 )
-from apps.engine.definition.flow import to_seconds
+from apps.engine.definition.durations import to_seconds
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.monitor import Counts, FileEvent, Message, Monitor, drain
 from apps.execution.orchestration.advance import error_boundary
