@@ -2,15 +2,11 @@ from typing import Any, Self
 
 from django.conf import settings
 from django.db import models
-from django.db.models.signals import post_save
-from django.dispatch import receiver
 from django.utils import timezone
 
-from apps.execution.outbox import publish_end
 from apps.permissions.models import Member, WorkflowType
 from apps.permissions.restrict import Ownership, RestrictedQuerySet
 from apps.runs.models import Run
-from apps.runs.status import Status
 from apps.tenants.models import Tenant
 from apps.workflows.models import Workflow
 
@@ -222,9 +218,3 @@ class Round(models.Model):
 
     def __str__(self) -> str:
         return self.name
-
-
-@receiver(post_save, sender=Run)
-def publish_skipped_slot(instance: Run, created: bool, **kwargs: Any) -> None:
-    if created and instance.status == Status.SKIPPED:
-        publish_end(instance.pk, instance.status)

@@ -7,11 +7,6 @@ from apps.permissions.models import Member
 from apps.runs.models import MAX_NOTE_LENGTH, Run
 
 
-def may_set_note(member: Member, run: Run) -> bool:
-    """Return whether the member may edit the note of a run that they can see."""
-    return member.may(Action.RUN, run.type_id)
-
-
 @transaction.atomic
 def set_note(member: Member, run: Run, text: str) -> Run:
     """Save a run's note, which needs the permission to run. Empty text removes the note."""

@@ -6,10 +6,10 @@ from datetime import datetime, timedelta
 from django.db import connection
 
 from apps.core.db.locks import lock_tenant
-from apps.execution.actions.confirmations import fingerprint_run
-from apps.execution.actions.registry import RunAction
-from apps.execution.models import RunChange, TableLoad
+from apps.execution.actions.registry import RunAction, fingerprint_run
+from apps.execution.models import TableLoad
 from apps.execution.orchestration.advance import start_followers
+from apps.execution.outbox import publish_recount
 from apps.locks.models import Lock
 from apps.nodes.models import FileOperation, LogLine, LoopChunk, Node, RejectPart
 from apps.nodes.rejects import name_folder
@@ -58,7 +58,7 @@ def delete_run(*, member: Member, run: Run, confirmation: str = "") -> None:
         run = Run.objects.get(pk=run.pk)
         DELETE.check(member, run, confirmation)
         audit.record(member, "run.delete", run)
-        RunChange.objects.create(run_id=run.pk, is_deletion=True)
+        publish_recount(run.pk, is_deletion=True)
         start_followers(run.tenant_id, now)
         erase_runs([run.pk])
 

@@ -3,7 +3,6 @@
 from apps.connections.models import Connection
 from apps.core.db.locks import lock_tenant, retry_on_deadlock
 from apps.core.errors import Refused
-from apps.execution.actions.confirmations import fingerprint_lock
 from apps.execution.orchestration.advance import error_boundary
 from apps.execution.worker import rpc_handlers
 from apps.execution.worker.queue import FOREGROUND
@@ -15,7 +14,7 @@ from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.status import Status
-from apps.workflows.confirmations import check_confirmation
+from apps.workflows.confirmations import check_confirmation, fingerprint
 from apps.workflows.models import DEFAULT_AGENT
 
 
@@ -40,6 +39,10 @@ def force_release(*, member: Member, lock: Lock, confirmation: str = "") -> None
                 take_back(node, now, f"{member} released its lock on {fresh.label}.")
             return
     _recover_now(member, fresh.node)
+
+
+def fingerprint_lock(lock: Lock) -> str:
+    return fingerprint(lock.pk, lock.state, lock.node_id, lock.node.claim)
 
 
 def explain_no_release(member: Member, lock: Lock) -> str:

@@ -13,7 +13,7 @@ from apps.execution import actions
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run
-from apps.workflows.confirmations import check_confirmation
+from apps.workflows.confirmations import check_confirmation, fingerprint
 
 Service = TypeVar("Service", bound=Callable[..., Run | None])
 
@@ -64,6 +64,10 @@ class RunAction:
         if reason := self.explain_state(member, run, **details):
             raise Refused(reason)
         check_confirmation(confirmation, self.fingerprint(run))
+
+
+def fingerprint_run(run: Run) -> str:
+    return fingerprint(run.pk, run.status, run.restarts, run.version_id, run.undone_in)
 
 
 @cache

@@ -13,6 +13,7 @@ from apps.execution.actions.delete import erase_idle_runs
 from apps.execution.orchestration.advance import advance
 from apps.execution.orchestration.no_work import can_be_idle
 from apps.execution.orchestration.same_work import make_work_key, uses_date
+from apps.execution.outbox import publish_end
 from apps.execution.worker.claims import lease_from
 from apps.nodes.logs import log
 from apps.nodes.models import Node
@@ -88,7 +89,7 @@ def record_skipped_slot(
     workflow: Workflow, slot: datetime, now: datetime, reason: str, code: str = ""
 ) -> Run:
     """Record a schedule slot as a Skipped run. The caller holds the tenant's lock."""
-    return Run.objects.create(
+    run = Run.objects.create(
         tenant=workflow.tenant,
         workflow=workflow,
         version_id=workflow.version_id,
@@ -104,6 +105,8 @@ def record_skipped_slot(
         work_key="",
         is_unresolved=uses_date(workflow.version),
     )
+    publish_end(run.pk, run.status)
+    return run
 
 
 def find_active_run(workflow: Workflow, scopes: Sequence[str] = Scope.values) -> Run | None:

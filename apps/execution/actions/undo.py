@@ -12,8 +12,7 @@ from apps.engine.definition.kinds import list_read_only_kinds
 from apps.engine.definition.placeholders import dump
 from apps.engine.definition.system_steps import dump_system_step
 from apps.engine.definition.undo import SYSTEMS, UndoSpec
-from apps.execution.actions.confirmations import fingerprint_undo
-from apps.execution.actions.registry import RunAction
+from apps.execution.actions.registry import RunAction, fingerprint_run
 from apps.execution.actions.start import LOADING_SCOPES, explain_busy, launch, name_run, reload_for
 from apps.execution.models import TableLoad
 from apps.execution.worker import rpc_handlers
@@ -24,6 +23,7 @@ from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
 from apps.runs.status import OUTCOME_UNKNOWN, SUCCEEDED, Status
+from apps.workflows.confirmations import fingerprint, fingerprint_workflow
 from apps.workflows.models import TableUse, Workflow
 
 HARMLESS_KINDS = (Kind.GROUP, Kind.LOOP, Kind.HANDLER, Kind.PROBE, *list_read_only_kinds())
@@ -71,7 +71,7 @@ UNDO = RunAction(
     "The next run reads the same rows again, so fix the source first.",
     is_destructive=True,
     applies_to=lambda run: bool(run.version and run.version.undo) and run.scope != Scope.UNDO,
-    fingerprint=fingerprint_undo,
+    fingerprint=lambda run: fingerprint(fingerprint_run(run), fingerprint_workflow(run.workflow)),
 )
 
 

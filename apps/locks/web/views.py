@@ -6,8 +6,7 @@ from django.http import HttpResponse
 from django.shortcuts import redirect
 from django.urls import reverse
 
-from apps.execution.actions.confirmations import fingerprint_lock
-from apps.execution.actions.force_release import explain_no_release, force_release
+from apps.execution.actions.force_release import explain_no_release, fingerprint_lock, force_release
 from apps.locks.models import Lock
 from apps.locks.web.parts import Locks
 from apps.ui.dialogs import Dialog

@@ -139,7 +139,7 @@ def stop(member: "Member", run_id: int, wait: bool) -> None:
     while wait and stopped.is_active:
         if time.monotonic() > deadline:
             raise click.ClickException(
-                f"Run {run_id} is still stopping. Check that a worker and the clock run."
+                f"Run {run_id} is still stopping. Check that a worker and the scheduler are running."
             )
         time.sleep(0.1)
         stopped.refresh_from_db()

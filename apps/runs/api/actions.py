@@ -44,8 +44,7 @@ class RunActionViewSet(viewsets.GenericViewSet[Run]):
 
 def _add_endpoint(action: RunAction) -> None:
     def endpoint(self: RunActionViewSet, request: Request, pk: str) -> Response:
-        run = action.service(member=get_member(request), run=self.get_object())
-        return Response(RunSerializer(run).data) if run else Response(status=204)
+        return Response(RunSerializer(action.service(member=get_member(request), run=self.get_object())).data)
 
     _route(action.name, endpoint, detail=True, summary=f"{action.label} a run", request=None)
 

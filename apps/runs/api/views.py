@@ -78,16 +78,16 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
 
     @extend_schema(summary="Get a run", responses=RunDetailSerializer)
     def retrieve(self, request: Request, *args: Any, **kwargs: Any) -> Response:
-        run = self.get_object()
-        reveal_errors(get_member(request), [run])
+        run, member = self.get_object(), get_member(request)
+        reveal_errors(member, [run])
         shown = dict(RunSerializer(run).data)
         attach_progress([run])
         shown["progress_percent"] = run.progress and run.progress.percent
-        targets = list_targets(get_member(request), run)
+        targets = list_targets(member, run)
         shown["targets"] = targets and [asdict(target) for target in targets]
-        shown["trace"] = run.trace if get_member(request).may(Action.VIEW_OBJECTS, run.type_id) else None
+        shown["trace"] = run.trace if member.may(Action.VIEW_OBJECTS, run.type_id) else None
         if run.is_active:
-            shown["waits"] = [WaitSerializer(wait).data for wait in describe_waits(get_member(request), run)]
+            shown["waits"] = [WaitSerializer(wait).data for wait in describe_waits(member, run)]
         return Response(shown)
 
     @extend_schema(summary="Set a run's note", request=NoteSerializer)
@@ -106,21 +106,12 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
     )
     @action(detail=True, methods=["post"])
     def restart(self, request: Request, pk: str) -> Response:
-        run, body = self.get_object(), read(RestartSerializer, request.data)
-        node = (
-            run.nodes.restrict(get_member(request)).filter(pk=body["node"]).first()
-            if "node" in body
-            else None
-        )
-        if "node" in body and node is None:
-            raise Invalid(f"This run has no node {body['node']}. Its nodes/ lists them.")
-        run = restart_run(
-            member=get_member(request),
-            run=run,
-            node=node,
-            newest=body["newest"],
-            confirmation=body.get("confirmation", ""),
-        )
+        run, member, body = self.get_object(), get_member(request), read(RestartSerializer, request.data)
+        if node_id := body.pop("node", None):
+            body["node"] = run.nodes.restrict(member).filter(pk=node_id).first()
+            if body["node"] is None:
+                raise Invalid(f"This run has no node {node_id}. Its nodes/ lists them.")
+        run = restart_run(member=member, run=run, **body)
         return Response(RunSerializer(run).data, status=202)
 
     @extend_schema(

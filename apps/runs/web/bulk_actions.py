@@ -13,9 +13,7 @@ from apps.runs.models import Run
 from apps.runs.web.forms import RestartSeveralForm
 from apps.runs.web.views import bind_dialog
 from apps.tenants.admin import act_in
-from apps.ui.bulk_actions import (
-    SelectionDialog,
-)
+from apps.ui.bulk_actions import SelectionDialog
 from apps.ui.dialogs import Dialog
 from apps.ui.requests import TenantRequest
 

@@ -8,7 +8,6 @@ from django.utils.text import Truncator
 
 from apps.core.formats import format_prose, format_time
 from apps.runs.models import MAX_NOTE_LENGTH, ExecutionType, Run
-from apps.runs.notes import may_set_note
 from apps.runs.status import TROUBLED
 from apps.runs.templatetags.runs import status_badge
 from apps.ui.columns import CountColumn, DurationColumn, TextColumn, TimeColumn, styled
@@ -128,7 +127,7 @@ class RunTable(BaseRunTable):
         )
 
     def may_set_note(self, record: Run) -> bool:
-        return may_set_note(self.request.member, record)
+        return bool(self.request.member.may("run", record.type_id))
 
     def render_menu(self, record: Run) -> str:
         return format_html(

@@ -56,16 +56,9 @@ class ActionDialog(Dialog):
         """Return the `refusal`, and whatever else the template shows of what would happen."""
         return {"refusal": self.action.explain_refusal(self.request.member, self.run)}
 
-    def read_options(self, form: Any) -> dict[str, Any]:
-        return {}
-
-    def act(self, form: Any) -> HttpResponse:
-        result = self.action.service(
-            member=self.request.member,
-            run=self.run,
-            confirmation=self.confirmation,
-            **self.read_options(form),
-        )
+    def act(self, form: Any, **options: Any) -> HttpResponse:
+        member = self.request.member
+        result = self.action.service(member=member, run=self.run, confirmation=self.confirmation, **options)
         if result is None:
             messages.success(self.request, f"{self.run} was {self.action.done.lower()}.")
             return redirect(self.next_url or "tenant:runs")
@@ -90,8 +83,8 @@ class RestartDialog(ActionDialog):
         preview = None if refusal else foresee_restart(self.run, self.node, member=self.request.member)
         return {"refusal": refusal, "node": self.node, "preview": preview}
 
-    def read_options(self, form: Any) -> dict[str, Any]:
-        return {"node": self.node, "newest": bool(form.cleaned_data.get("definition"))}
+    def act(self, form: Any, **options: Any) -> HttpResponse:
+        return super().act(form, node=self.node, newest=bool(form.cleaned_data.get("definition")))
 
 
 class UndoDialog(ActionDialog):

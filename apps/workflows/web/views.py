@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,7 @@ from apps.execution.actions.set_range import explain_no_range, list_cursor_types
 from apps.execution.actions.start import start_run
 from apps.nodes.web.panels import WorkflowDiagram, WorkflowSteps
 from apps.permissions.actions import Action
+from apps.runs.models import Run
 from apps.ui.dialogs import Dialog
 from apps.ui.panels import Panel
 from apps.ui.requests import TenantRequest
@@ -96,6 +97,11 @@ class WorkflowDialog(Dialog):
     def get_context(self) -> dict[str, Any]:
         return {"workflow": self.workflow, "trail": make_trail(self.workflow)}
 
+    def queue_run(self, service: Callable[..., Run], **options: Any) -> HttpResponse:
+        """Call a service that queues a run of the workflow, and redirect to that run."""
+        run = service(member=self.request.member, workflow=self.workflow, **options)
+        return redirect("tenant:run", run.pk)
+
 
 class RunNow(WorkflowDialog):
     """A workflow without parameters posts straight here from its button."""
@@ -108,8 +114,7 @@ class RunNow(WorkflowDialog):
 
     def act(self, form: Any) -> HttpResponse:
         check_confirmation(self.confirmation, self.fingerprint())
-        run = start_run(member=self.request.member, workflow=self.workflow, parameters=form.parameters)
-        return redirect("tenant:run", run.pk)
+        return self.queue_run(start_run, parameters=form.parameters)
 
 
 class RunWithOptions(WorkflowDialog):
@@ -123,10 +128,7 @@ class RunWithOptions(WorkflowDialog):
 
     def act(self, form: Any) -> HttpResponse:
         check_confirmation(self.confirmation, self.fingerprint())
-        run = start_run(
-            member=self.request.member, workflow=self.workflow, parameters=form.parameters, **form.options
-        )
-        return redirect("tenant:run", run.pk)
+        return self.queue_run(start_run, parameters=form.parameters, **form.options)
 
 
 class AlterTable(WorkflowDialog):
@@ -147,9 +149,8 @@ class AlterTable(WorkflowDialog):
 
     def act(self, form: Any) -> HttpResponse:
         try:
-            run = alter_table.alter_table(
-                member=self.request.member,
-                workflow=self.workflow,
+            return self.queue_run(
+                alter_table.alter_table,
                 change=form.make_change(),
                 when_free="when_free" in self.request.POST,
                 confirmation=self.confirmation,
@@ -157,7 +158,6 @@ class AlterTable(WorkflowDialog):
         except alter_table.TableBusy:
             self.is_busy = True
             raise
-        return redirect("tenant:run", run.pk)
 
 
 class CursorDialog(WorkflowDialog):
@@ -197,16 +197,14 @@ class SetRange(CursorDialog):
         }
 
     def act(self, form: Any) -> HttpResponse:
-        run = start_range(
-            member=self.request.member,
-            workflow=self.workflow,
+        return self.queue_run(
+            start_range,
             start=form.cleaned_data["start"],
             end=form.cleaned_data["end"],
             parameters=form.parameters,
             time_zone=self.time_zone,
             confirmation=self.confirmation,
         )
-        return redirect("tenant:run", run.pk)
 
 
 class Reset(WorkflowDialog):
@@ -232,13 +230,7 @@ class Reset(WorkflowDialog):
         }
 
     def act(self, form: Any) -> HttpResponse:
-        run = reset.reset_workflow(
-            member=self.request.member,
-            workflow=self.workflow,
-            truncate=self.truncate,
-            confirmation=self.confirmation,
-        )
-        return redirect("tenant:run", run.pk)
+        return self.queue_run(reset.reset_workflow, truncate=self.truncate, confirmation=self.confirmation)
 
 
 class TruncateAndReset(Reset):
@@ -285,35 +277,30 @@ class SetWatermark(CursorDialog):
         }
 
     def act(self, form: Any) -> HttpResponse:
-        run = reset.set_watermark(
-            member=self.request.member,
-            workflow=self.workflow,
+        return self.queue_run(
+            reset.set_watermark,
             step=self.kwargs["step"],
             value=form.cleaned_data["value"],
             time_zone=self.time_zone,
             confirmation=self.confirmation,
         )
-        return redirect("tenant:run", run.pk)
 
 
 class Archive(WorkflowDialog):
     template_name = "workflows/archive.html"
     title = verb = "Archive"
     action = Action.EDIT
+    service: Callable[..., None] = staticmethod(archive_workflow)
 
     def act(self, form: Any) -> HttpResponse:
         check_confirmation(self.confirmation, self.fingerprint())
-        archive_workflow(member=self.request.member, workflow=self.workflow)
+        self.service(member=self.request.member, workflow=self.workflow)
         return redirect("tenant:workflow", self.workflow.name)
 
 
 class Restore(Archive):
     title = verb = "Restore"
-
-    def act(self, form: Any) -> HttpResponse:
-        check_confirmation(self.confirmation, self.fingerprint())
-        restore_workflow(member=self.request.member, workflow=self.workflow)
-        return redirect("tenant:workflow", self.workflow.name)
+    service = staticmethod(restore_workflow)
 
 
 @require_POST

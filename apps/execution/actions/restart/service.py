@@ -8,15 +8,15 @@ from apps.core.db.locks import lock_tenant
 from apps.core.errors import Refused
 from apps.engine.definition.dependencies import name_handler
 from apps.engine.errors import StepError
-from apps.execution.actions.confirmations import fingerprint_restart
-from apps.execution.actions.registry import RunAction
+from apps.execution.actions.registry import RunAction, fingerprint_run
 from apps.execution.actions.restart.restored import explain_restore_risk
 from apps.execution.actions.restart.version import move_to_newest
 from apps.execution.actions.start import name_run
-from apps.execution.models import DoubtedRun, RunChange
+from apps.execution.models import DoubtedRun
 from apps.execution.orchestration import retry
 from apps.execution.orchestration.advance import advance, start_followers
 from apps.execution.orchestration.create_nodes import check_callee
+from apps.execution.outbox import publish_recount
 from apps.execution.worker.claims import lease_from
 from apps.nodes.logs import log
 from apps.nodes.models import CONTAINERS, Kind, Node
@@ -26,6 +26,7 @@ from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
 from apps.runs.status import OUTCOME_UNKNOWN, SUCCEEDED, Status
 from apps.workflows.agents import require_agent
+from apps.workflows.confirmations import fingerprint, fingerprint_workflow
 from apps.workflows.models import RUNS_ELSEWHERE, Version
 from apps.workflows.streams import explain_moved
 
@@ -69,6 +70,14 @@ def explain_no_restart(member: Member, run: Run, node: Node | None = None) -> st
     if reset := _find_later_reset(run):
         return f"The workflow has been reset since, by {name_run(member, reset)}. Use Run Now."
     return "" if node else explain_restore_risk(run)
+
+
+def fingerprint_restart(run: Run) -> str:
+    """Include whether a later run succeeded, since the dialog then warns that work may be done twice."""
+    later = run.workflow.runs.filter(
+        pk__gt=run.pk, scope=Scope.WORKFLOW, status__in=SUCCEEDED, undone_at=None, parameters=run.parameters
+    )
+    return fingerprint(fingerprint_run(run), fingerprint_workflow(run.workflow), later.exists())
 
 
 RESTART = RunAction(
@@ -180,7 +189,7 @@ def _reopen_run(run: Run, attended_until: datetime | None) -> None:
     run.save(update_fields=RESTARTED_FIELDS)
     # Its followers started when the run first ended, and would pause halfway to wait for it again.
     run.followers.update(follows=None)
-    RunChange.objects.create(run_id=run.pk)
+    publish_recount(run.pk)
     DoubtedRun.objects.filter(run=run).delete()
 
 
