@@ -83,10 +83,10 @@ def _try_lock(cursor: CursorWrapper) -> bool:
 
 def _revoke_default_grants() -> None:
     """On Supabase, a new table is open to the roles of its web API."""
-    from apps.engine.connectors.postgresql.grants import spell_revocations  # The engine is slow to load.
+    from apps.engine.connectors.postgresql.grants import render_revocations  # The engine is slow to load.
 
     tables = [*connection.introspection.django_table_names(), MigrationRecorder.Migration._meta.db_table]
     with connection.cursor() as cursor:
-        cursor.execute(spell_revocations("relname = ANY(%s) AND pg_table_is_visible(c.oid)"), [tables])
+        cursor.execute(render_revocations("relname = ANY(%s) AND pg_table_is_visible(c.oid)"), [tables])
         for (statement,) in cursor.fetchall():
             cursor.execute(statement)

@@ -1,4 +1,4 @@
-"""One connector for each kind of system. `base` and `database` say what a connector provides."""
+"""One connector for each kind of system. `base` and `database` hold their base classes."""
 
 from collections.abc import Mapping
 from pkgutil import resolve_name
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def find_endpoint(endpoints: Mapping[str, Endpoint], name: str) -> Endpoint:
     if name not in endpoints:
         raise StepError(
-            "unknown_connection", f"There is no connection named {name}. Add it, or mend the name."
+            "unknown_connection", f"There is no connection named {name}. Add it, or fix the name."
         )
     return endpoints[name]
 
@@ -31,7 +31,7 @@ def find_connector(scheme: str) -> type[Connector]:
 
 
 def connect(endpoint: Endpoint, monitor: Monitor | None = None) -> Connector:
-    """A connector to use in a `with` block. It dials when it is first needed."""
+    """Return a connector to use in a `with` block. It connects when it is first needed."""
     return find_connector(endpoint.scheme)(endpoint, monitor or Monitor())
 
 
@@ -55,6 +55,6 @@ def connect_store(endpoint: Endpoint, monitor: Monitor | None = None) -> "FileSt
 
 
 def check_connection(endpoint: Endpoint, monitor: Monitor | None = None) -> str:
-    """Dial an endpoint and say what answered, or raise StepError."""
+    """Connect to an endpoint and return a description of what answered, or raise StepError."""
     with connect(endpoint, monitor) as connector:
         return connector.describe()

@@ -1,4 +1,4 @@
-"""What every connector provides."""
+"""The base class of every connector."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping
@@ -48,7 +48,7 @@ class Connector(ABC):
     def __exit__(self, *exception: object) -> None:
         try:
             for read in list(self._reads):
-                # Whatever broke off the read is the error to report.
+                # Whatever interrupted the read is the error to report.
                 with suppress(StepError, Stopped):
                     read.close()
         finally:
@@ -72,7 +72,7 @@ class Connector(ABC):
 
     @abstractmethod
     def describe(self) -> str:
-        """Prove that the system answers, and say in a line what it is."""
+        """Check that the system answers, and return a one-line description of it."""
 
     @abstractmethod
     def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> Reader:
@@ -83,28 +83,28 @@ class Connector(ABC):
         return cls.open_ledger is not Connector.open_ledger
 
     def list_sources(self) -> list[str]:
-        """The tables or files that can be read, each spelled as a definition would."""
+        """Return the tables or files that can be read, each named as in a definition."""
         return []
 
     def read_sample(self, source: SourceSpec, rows: int) -> Reader:
-        """Like `read`, for one who wants only the first rows. It may give more."""
+        """Open a source for a caller that wants only the first rows. The reader may yield more."""
         return self.read(source, {})
 
     def open_ledger(self) -> "Ledger":
-        """A connector that can be written to has a ledger."""
+        """Return the target's ledger. Only a connector that can be written to has one."""
         raise StepError("read_only", f"Connection {self.endpoint.name} can only be read. Write to another.")
 
     def begin_rehearsal(self, claim: UUID) -> None:  # noqa: B027
-        """Called first, in place of a claim, by a write that will never commit and must leave no trace."""
+        """Begin a test run's write, which enters no claim, never commits and must leave no trace."""
 
     def check_deferred(self) -> None:  # noqa: B027
-        """Raise what only a commit would otherwise find."""
+        """Raise the errors that otherwise only a commit would find."""
 
     def forgo_writing(self) -> None:  # noqa: B027
-        """Called first by one who only looks, where dialling would otherwise create something."""
+        """Make the session read-only before its first use, where connecting would otherwise create a file."""
 
     def cancel(self) -> None:  # noqa: B027
-        """From another thread, end the call that is under way."""
+        """Cancel the call that is under way. This is called from another thread."""
 
     def close(self) -> None:  # noqa: B027
-        """Roll back whatever is not committed, and hang up. It never raises."""
+        """Roll back whatever is not committed, and disconnect. This never raises."""

@@ -16,7 +16,7 @@ FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 0.25, 4
 
 
 def refuse_busy(endpoint: Endpoint, cause: str) -> StepError:
-    """`cause` is the server's own message, with no secret in it."""
+    """Return the error for a full server. `cause` is the server's own message, with no secret in it."""
     message = (
         f"The server of connection {endpoint.name} has too many connections: {cause.rstrip('.')}. "
         "Raise its connection limit or the user's, or run fewer steps at once. "

@@ -43,7 +43,7 @@ LIST_TABLES = """
 class RowRefused(StepError):
     """The database refused a statement because of a value or a row in it."""
 
-    # Which of the rows offered is likely to blame, counted from 0. A wrong guess costs only time.
+    # Which of the rows sent is the likely cause, counted from 0. A wrong guess costs only time.
     place: int | None = None
 
     def __init__(self, code: str, message: str, *, reason: str, column: str = "") -> None:
@@ -53,7 +53,7 @@ class RowRefused(StepError):
 
 
 def quote(name: str) -> str:
-    """The one way for a name to enter SQL."""
+    """Quote an identifier. Every name enters SQL through this."""
     return '"' + name.replace('"', '""') + '"'
 
 
@@ -92,7 +92,7 @@ class TableName:
 
     @property
     def spelling(self) -> str:
-        """What `parse` reads back as this name."""
+        """The name as a user would write it, which `parse` reads back."""
         parts = (part for part in (self.schema, self.name) if part)
         return ".".join(quote(part) if re.search(r'[".]|^\s|\s$', part) else part for part in parts)
 
@@ -126,21 +126,21 @@ class Condition:
         return Condition(f"({self.sql}) OR ({other.sql})", {**self.values, **other.values})
 
     def __invert__(self) -> "Condition":
-        """All other rows, those for which this is NULL too."""
+        """Return the condition for all other rows, including those for which this one is NULL."""
         return Condition(f"CASE WHEN {self.sql} THEN 0 ELSE 1 END = 1", self.values)
 
 
 ALL_ROWS = Condition()
 
 
-class Lookout:
-    """Points to rows that a table is likely to refuse, so that the others can go in together."""
+class Precheck:
+    """Predicts which rows a table will refuse, so that the others can be inserted together."""
 
     def search_batch(self, rows: pa.RecordBatch) -> list[int]:
         return []
 
     def search_stage(self, stage: TableName, row: str) -> list[int]:
-        """Their values in the column that numbers a temporary table's rows."""
+        """Return the values of column `row` for the rows of a temporary table that may be refused."""
         return []
 
 
@@ -255,8 +255,8 @@ class Transactional(SqlSource):
     def in_transaction(self) -> bool: ...
 
     @abstractmethod
-    def begin(self, *, impatient: bool = False) -> None:
-        """Start a write transaction. If `impatient`, use a short lock timeout."""
+    def begin(self, *, short_wait: bool = False) -> None:
+        """Start a write transaction. If `short_wait`, use a short lock timeout."""
 
     @abstractmethod
     def commit(self) -> None:
@@ -398,8 +398,8 @@ class Database(ScriptRunner, SchemaEditor):
 
         return Scratch(self, name, target, key)
 
-    def open_lookout(self, table: TableName, columns: Sequence[Column]) -> Lookout:
-        return Lookout()
+    def open_lookout(self, table: TableName, columns: Sequence[Column]) -> Precheck:
+        return Precheck()
 
     def find_altered(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
         """Find the values, already cast, that the system would silently change. Any thread may call this."""

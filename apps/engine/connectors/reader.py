@@ -1,4 +1,4 @@
-"""The reading half of the connector interface."""
+"""The interfaces of the readers that connectors return."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ ORDERED = {
     **dict.fromkeys((Kind.INTEGER, Kind.DECIMAL, Kind.FLOAT), "0"),
     **dict.fromkeys((Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ), "2000-01-01 00:00:00"),
 }
-# Given rows as `CursorReader.scan` spells them, it says which to pass on.
+# Given rows as `CursorReader.scan` formats them, it returns which to keep.
 Sift = Callable[[pa.RecordBatch], pa.BooleanArray]
 
 
@@ -32,14 +32,14 @@ class Reader(Protocol):
         """The source's primary key, which may be empty."""
 
     def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
-        """Choose the columns to read, and learn the types in which they will come.
+        """Choose the columns to read, and return the types in which they will come.
 
-        Each name comes with the target column that it is bound for, or None where there is none yet. A file
+        Each name comes with its target column, or None where there is none yet. A file
         needs that: `1,234` is left alone on its way to a text column, but must be understood for a number.
         """
 
     def batches(self) -> Iterator[Batch]:
-        """The selected columns, in the order chosen."""
+        """Yield the selected columns, in the order chosen."""
 
 
 @dataclass(frozen=True)
@@ -59,13 +59,13 @@ class CursorReader(Reader, Protocol):
     keeps_snapshot: bool = False  # if set, the snapshot stays open for another reader after `batches` ends
 
     def sample(self, name: str, expected: Kind | None) -> tuple[Column, pa.StringArray]:
-        """A column, and some of its values that are not NULL."""
+        """Return a column, and some of its values that are not NULL."""
 
     def narrow(self, name: str, kind: Kind, lowest: str) -> None:
-        """Leave out rows that are surely below a value. Leaving out none is slower, but as right."""
+        """Skip rows that are certainly below a value. Skipping none is slower, but still correct."""
 
     def scan(self) -> Iterator[pa.RecordBatch]:
-        """All columns, in a spelling that depends on neither the other rows nor the target."""
+        """Yield all columns, as text whose format depends on neither the other rows nor the target."""
 
     def watch_writers(self, name: str, claim: UUID) -> Writers | None:
         """Wait briefly for open transactions, then take a new snapshot. Return None if they are hidden."""

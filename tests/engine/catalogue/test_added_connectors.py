@@ -70,7 +70,7 @@ def test_the_manuals_example_is_tested_previewed_and_copied(site):
 
 
 class PunchReader(FetchingReader):
-    doubted = frozenset()
+    checked_kinds = frozenset()
 
     def __init__(self, cursor):
         super().__init__([Column(field[0]) for field in cursor.description])
@@ -122,7 +122,7 @@ class Punch(PunchSource, ScriptRunner):
     def execute(self, sql, **parameters):
         return max(self.connection.execute(sql, parameters).rowcount, 0)
 
-    def begin(self, *, impatient=False):
+    def begin(self, *, short_wait=False):
         self.execute("BEGIN")
 
     def commit(self):

@@ -138,7 +138,9 @@ def test_a_date_is_text_only_where_a_date_would_be_misread():
     oracle = Oracle().parse_query("SELECT TO_DATE(:day, 'YYYY-MM-DD') FROM s WHERE at > :day", given)
     mssql = SQLServer().parse_query("SELECT 'day ' + :day, :day + N'!' FROM s WHERE at > :day", given)
 
-    assert str(oracle.spell_whole()) == "SELECT TO_DATE(('2024-03-10'), 'YYYY-MM-DD') FROM s WHERE at > :day "
+    assert (
+        str(oracle.render_whole()) == "SELECT TO_DATE(('2024-03-10'), 'YYYY-MM-DD') FROM s WHERE at > :day "
+    )
     assert mssql.text == (
         "SELECT 'day ' + ('2024-03-10'), ('2024-03-10') + N'!' FROM s WHERE at > CAST('2024-03-10' AS date)"
     )

@@ -1,4 +1,4 @@
-"""What a system needs, beyond SQLAlchemy's dialect, so that a read of it is whole and exact."""
+"""What each system needs, beyond SQLAlchemy's dialect, for a complete and exact read."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -33,8 +33,8 @@ class Conversion:
 
     column: Column | None  # None where only the values can tell
     select: Callable[[Any], Any]
-    spell: Callable[[Any], str | None] = values.spell
-    # Of what `select` gives, a condition for the values that have more than microseconds.
+    formatter: Callable[[Any], str | None] = values.format_value
+    # Of what `select` returns, a condition for the values that have more than microseconds.
     is_fine: Callable[[Any], Any] | None = None
 
 
@@ -42,8 +42,8 @@ def declare(kind: Kind, **details: Any) -> Column:
     return Column("", kind, system=values.SYSTEM, **details)
 
 
-def spell_as_python(text: str | None) -> str | None:
-    """A time as `str` would spell it, with any digits beyond the sixth. Rows' hashes depend on that."""
+def format_as_python(text: str | None) -> str | None:
+    """Format a time as `str` would, keeping any digits beyond the sixth. Row hashes depend on this."""
     if text is None:
         return None
     text = re.sub(r"(\.\d{6}\d*?)0*(?!\d)", r"\1", text.strip())
@@ -56,7 +56,7 @@ def refuse_inexact(names: Sequence[str], cause: str) -> StepError:
 
 
 def keep_named(tables: Iterable[Sequence[str]], names: set[TableName]) -> list[TableName]:
-    """Those of the schemas and tables that are among the names. One with no schema may be in any."""
+    """Return the (schema, table) pairs that are among the names. A name with no schema matches any."""
     return [
         TableName(schema, name)
         for schema, name in sorted(set(map(tuple, tables)))
@@ -70,13 +70,13 @@ class Dialect:
     policy_check = PolicyCheck
 
     def begin(self, connection: sa.Connection) -> None:
-        """Called first in each transaction."""
+        """Set up a transaction that has just begun."""
 
     def parse_query(self, sql: str, parameters: Mapping[str, Any]) -> Query:
         return Query.parse(sql, self.lexer, parameters)
 
-    def spell_query(self, query: Query) -> str:
-        """Its text, as `list_filtered` needs it."""
+    def render_query(self, query: Query) -> str:
+        """Return the query's text, as `list_filtered` needs it."""
         return query.text
 
     def list_named(self, connection: sa.Connection, sql: str) -> set[TableName]:
@@ -85,41 +85,41 @@ class Dialect:
         return {TableName(one.schema.upper(), one.name.upper()) for one in names}
 
     def list_filtered(self, connection: sa.Connection, sql: str) -> list[TableName]:
-        """The tables that the SQL reads, and that the catalog shows a policy for."""
+        """Return the tables that the SQL reads and that have a policy in the catalog."""
         return []
 
     def convert_declared(self, declared: Any) -> Conversion | None:
-        """For a table's column, by SQLAlchemy's type."""
+        """Return the conversion for a table's column, given its SQLAlchemy type."""
         return None
 
     def convert_described(self, field: Sequence[Any]) -> Conversion | None:
-        """For a query's column, by the driver's description."""
+        """Return the conversion for a query's column, given the driver's description."""
         return None
 
     def convert_query(
         self, connection: sa.Connection, query: Query, fields: Sequence[Sequence[Any]]
     ) -> list[Conversion | None]:
-        """One for each field, or none at all where the types cannot be learned."""
+        """Return a conversion for each field, or an empty list where the types are unknown."""
         return [*map(self.convert_described, fields)]
 
     def keep_order(self, query: Query) -> str | None:
-        """What to add to a query with ORDER BY to keep its order inside another. None if nothing can."""
+        """Return what to append to keep a query's order as a subquery, or None if nothing can."""
         return None
 
     def convert_whole(self, connection: sa.Connection, query: Query, names: Sequence[str]) -> Any:
-        """A statement that converts these columns of a query which cannot stand inside another."""
+        """Return a statement that converts these columns of a query which cannot be a subquery."""
         raise refuse_inexact(names, "the query cannot stand inside another that converts them")
 
-    def spell_condition(self, value: Any, column: Column, bound: Bound | None) -> Any:
-        """The rows to read, or None for all."""
+    def render_condition(self, value: Any, column: Column, bound: Bound | None) -> Any:
+        """Return the condition for the rows to read, or None for all."""
         match bound:
             case datetime() if bound.year > 1900:
                 # The margin covers the session's time zone, whatever it is.
-                kept = value >= self.spell_moment(bound.replace(microsecond=0) - timedelta(days=1))
+                kept = value >= self.render_moment(bound.replace(microsecond=0) - timedelta(days=1))
             case int():
                 kept = value >= sa.literal_column(str(bound))
             case bytes():
-                kept = self.spell_versions(value, column, bound)
+                kept = self.render_versions(value, column, bound)
             case list() if self.has_regexp:
                 text = sa.cast(value, sa.String(40))
                 below = (
@@ -131,14 +131,14 @@ class Dialect:
                 kept = None
         return None if kept is None else sa.or_(kept, value.is_(None))
 
-    def spell_moment(self, moment: datetime) -> Any:
+    def render_moment(self, moment: datetime) -> Any:
         return sa.literal(moment)
 
-    def spell_versions(self, value: Any, column: Column, lowest: bytes) -> Any:
+    def render_versions(self, value: Any, column: Column, lowest: bytes) -> Any:
         return None
 
     def find_settled_version(self, connection: sa.Connection, origin: Any, name: str) -> bytes | None:
-        """The highest row version at or below which no transaction can still commit a row.
+        """Return the highest row version at or below which no transaction can still commit a row.
 
         `origin` is the Query or the SELECT of a view that has the column, or None for a table.
         """
@@ -156,7 +156,7 @@ class Standard(Dialect):
     def keep_order(self, query: Query) -> str:
         return ""
 
-    def spell_versions(self, value: Any, column: Column, lowest: bytes) -> Any:
+    def render_versions(self, value: Any, column: Column, lowest: bytes) -> Any:
         return sa.or_(value >= sa.literal(lowest, sa.types.NullType()), sa.func.length(value) != len(lowest))
 
 
@@ -185,7 +185,7 @@ class PostgreSQL(Standard):
         return self.convert_declared(sa.Text()) if field[1] == self.INTERVAL else None
 
 
-def _spell_single(value: float | None) -> str | None:
+def _format_single(value: float | None) -> str | None:
     return None if value is None else str(float(pa.scalar(value, pa.float32()).cast(pa.string()).as_py()))
 
 
@@ -193,12 +193,12 @@ class MySQL(Standard):
     lexer = MYSQL
     FLOAT = 4
     # The server prints only six digits of a FLOAT.
-    SINGLE = Conversion(declare(Kind.FLOAT), lambda value: value + sa.literal_column("0e0"), _spell_single)
+    SINGLE = Conversion(declare(Kind.FLOAT), lambda value: value + sa.literal_column("0e0"), _format_single)
 
     def begin(self, connection: sa.Connection) -> None:
         connection.exec_driver_sql(f"SET SESSION sql_select_limit = {NO_LIMIT}")
-        found = connection.exec_driver_sql(timeouts.spell_listing()).scalars().all()
-        connection.exec_driver_sql(timeouts.spell_lifting(found))
+        found = connection.exec_driver_sql(timeouts.render_show()).scalars().all()
+        connection.exec_driver_sql(timeouts.render_lift(found))
         super().begin(connection)
 
     def convert_declared(self, declared: Any) -> Conversion | None:
@@ -212,7 +212,7 @@ class MySQL(Standard):
 
 
 class Oracle(Standard):
-    """The driver cuts a time to microseconds, and gives a zoned one as its local time with no zone."""
+    """Oracle, whose driver cuts times to microseconds, and returns a zoned time as local with no zone."""
 
     lexer = SqlDialect(sqlglot="oracle")
     # The sign makes a year before 1 a rejected row.
@@ -252,6 +252,6 @@ class Oracle(Standard):
         return Conversion(
             declare(Kind.TIMESTAMPTZ if is_zoned else Kind.TIMESTAMP, scale=9),
             lambda value: sa.func.to_char(sa.func.sys_extract_utc(value) if is_zoned else value, self.FORMAT),
-            lambda text: text and f"{spell_as_python(text)}{'+00:00' * is_zoned}",
+            lambda text: text and f"{format_as_python(text)}{'+00:00' * is_zoned}",
             lambda text: text.not_like("%000"),
         )

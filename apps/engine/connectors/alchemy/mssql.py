@@ -1,4 +1,4 @@
-"""SQL Server: seconds with seven digits, of which the drivers give six, and row versions."""
+"""SQL Server: seconds with seven digits, of which the drivers return six, and row versions."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -14,8 +14,8 @@ from apps.engine.connectors.alchemy.dialects import (
     Conversion,
     Dialect,
     declare,
+    format_as_python,
     keep_named,
-    spell_as_python,
 )
 from apps.engine.connectors.alchemy.query import Query
 from apps.engine.connectors.database import TableName
@@ -46,11 +46,11 @@ FIND_ACTIVE = """
 """
 
 
-def _read_as_text(kind: Kind, spell: Callable[[Any], str | None]) -> Conversion:
+def _read_as_text(kind: Kind, formatter: Callable[[Any], str | None]) -> Conversion:
     return Conversion(
         declare(kind, scale=7),
         lambda value: sa.cast(value, TEXT),
-        spell,
+        formatter,
         lambda text: text.like("%.______[1-9]%"),
     )
 
@@ -58,11 +58,11 @@ def _read_as_text(kind: Kind, spell: Callable[[Any], str | None]) -> Conversion:
 def _convert(type_name: str | None) -> Conversion | None:
     family, _, digits = (type_name or "").partition("(")
     if family in FINE and digits == "7)":
-        return _read_as_text(FINE[family], spell_as_python)
+        return _read_as_text(FINE[family], format_as_python)
     return VERSIONS if family == "timestamp" else None
 
 
-def _spell_literal(value: Any) -> str:
+def _render_literal(value: Any) -> str:
     match value:
         case None:
             return "NULL"
@@ -72,18 +72,20 @@ def _spell_literal(value: Any) -> str:
             held = "datetimeoffset" if getattr(value, "tzinfo", None) else "datetime2(6)"
             return f"CAST('{value}' AS {held if isinstance(value, datetime) else 'date'})"
         case str() | list() | dict():
-            return "N'" + str(values.spell(value)).replace("'", "''") + "'"
-    return f"({values.spell(value)})"
+            return "N'" + str(values.format_value(value)).replace("'", "''") + "'"
+    return f"({values.format_value(value)})"
 
 
 class SQLServer(Dialect):
-    """Compared with a `datetime` column, a date in plain text is year-day-month in many logins' languages."""
+    """Casts dates, since many logins' languages read a text date as year-day-month beside a `datetime`."""
 
     lexer = SqlDialect(sqlglot="tsql")
 
     def parse_query(self, sql: str, parameters: Mapping[str, Any]) -> Query:
         dates = {name: value for name, value in parameters.items() if isinstance(value, date)}
-        return super().parse_query(Query.parse(sql, self.lexer, dates).spell_with(_spell_literal), parameters)
+        return super().parse_query(
+            Query.parse(sql, self.lexer, dates).render_with(_render_literal), parameters
+        )
 
     def list_filtered(self, connection: sa.Connection, sql: str) -> list[TableName]:
         secured: Sequence[Any] = []
@@ -95,26 +97,26 @@ class SQLServer(Dialect):
         underlying = {TableName(schema.upper(), name.upper()) for schema, name in found}
         return keep_named(secured, self.list_named(connection, sql) | underlying)
 
-    def spell_query(self, query: Query) -> str:
-        return query.spell_with(_spell_literal)
+    def render_query(self, query: Query) -> str:
+        return query.render_with(_render_literal)
 
     def convert_declared(self, declared: Any) -> Conversion | None:
         name = type(declared).__name__.lower()
         if name in FINE:
-            return _read_as_text(FINE[name], values.spell)
+            return _read_as_text(FINE[name], values.format_value)
         return VERSIONS if name in ("timestamp", "rowversion") else None
 
     def convert_query(
         self, connection: sa.Connection, query: Query, fields: Sequence[Sequence[Any]]
     ) -> list[Conversion | None]:
         try:
-            described = self._describe(connection, query.spell_with(_spell_literal))
+            described = self._describe(connection, query.render_with(_render_literal))
         except sa.exc.DBAPIError:
             return []  # not every server that speaks this dialect has the function
         return [_convert(one.system_type_name) for one in described]
 
     def convert_whole(self, connection: sa.Connection, query: Query, names: Sequence[str]) -> Any:
-        sql, columns = query.spell_with(_spell_literal), []
+        sql, columns = query.render_with(_render_literal), []
         for one in self._describe(connection, sql):
             held = "varchar(40)" if one.name in names else one.system_type_name
             collation = f" COLLATE {one.collation_name}" if one.collation_name else ""
@@ -123,10 +125,10 @@ class SQLServer(Dialect):
             sql=sql
         )
 
-    def spell_moment(self, moment: datetime) -> Any:
-        return sa.literal_column(_spell_literal(moment))
+    def render_moment(self, moment: datetime) -> Any:
+        return sa.literal_column(_render_literal(moment))
 
-    def spell_versions(self, value: Any, column: Column, lowest: bytes) -> Any:
+    def render_versions(self, value: Any, column: Column, lowest: bytes) -> Any:
         kept = value >= sa.literal_column(f"0x{lowest.hex()}")
         is_fixed = column.native_type == ROW_VERSION and len(lowest) == 8
         return kept if is_fixed else sa.or_(kept, sa.func.datalength(value) != len(lowest))
@@ -138,7 +140,7 @@ class SQLServer(Dialect):
         if origin is not None:
             # Each database counts its own versions.
             is_query = isinstance(origin, Query)
-            sql = origin.spell_with(_spell_literal) if is_query else str(origin.compile(connection))
+            sql = origin.render_with(_render_literal) if is_query else str(origin.compile(connection))
             described = self._describe(connection, sql, browse=1)
             if (name, database) not in [(one.name, one.source_database) for one in described]:
                 return None

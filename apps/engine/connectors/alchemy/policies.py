@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 
-from apps.engine.connectors.postgresql.policies import ReadWatch
+from apps.engine.connectors.postgresql.policies import PolicyWatch
 
 if TYPE_CHECKING:
     from apps.engine.connectors.alchemy.source import AlchemySource
@@ -16,7 +16,7 @@ class PolicyCheck:
         self.source = source
 
     def check_plan(self, probe: Any, sql: str) -> None:
-        """Call it before the read. `sql` is its text, and `probe` the same with no rows, if there is one."""
+        """Report policies before the read. `sql` is its text, and `probe`, if any, the same with no rows."""
         dialect = self.source.dialect
         with self.source.calling() as connection:
             tables = dialect.list_filtered(connection, sql)
@@ -24,13 +24,13 @@ class PolicyCheck:
             self.source.note_filtered(str(table))
 
     def check_run(self) -> None:
-        """Call it after the last row, in the read's transaction."""
+        """Report policies that show only after the last row. Call this in the read's transaction."""
 
 
 class PostgreSQLPolicyCheck(PolicyCheck):
     def __init__(self, source: "AlchemySource") -> None:
         super().__init__(source)
-        self.watch = ReadWatch(source, self._query)
+        self.watch = PolicyWatch(source, self._query)
 
     def check_plan(self, probe: Any, sql: str) -> None:
         if probe is not None:

@@ -1,4 +1,4 @@
-"""A tenant's query, as it was written or inside another."""
+"""A tenant's query, sent as it was written or as a subquery."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -49,15 +49,15 @@ class Query:
             raise StepError("bad_query", "`query` must be one SELECT statement, which changes nothing.")
         return cls(statements[0].text, lexer, statements[0].words, parameters)
 
-    def spell_whole(self) -> Any:
+    def render_whole(self) -> Any:
         return self._bind(self.text)
 
-    def spell_with(self, spell: Callable[[Any], str]) -> str:
-        """The text, with its parameters' values written into it."""
-        return bind(self.text, self.lexer, self.parameters, lambda name: spell(self.parameters[name]))
+    def render_with(self, render: Callable[[Any], str]) -> str:
+        """Return the text, with its parameters' values written into it."""
+        return bind(self.text, self.lexer, self.parameters, lambda name: render(self.parameters[name]))
 
     def nest_in(self, outer: Any, ending: str = "") -> Any:
-        """Make it the table of a SELECT. Its WITH clause stays in front, where SQL Server needs it."""
+        """Make the query the table of a SELECT. Its WITH clause stays in front, as SQL Server needs."""
         start = self._find_select() if self.words[:1] == ("WITH",) else 0
         inner = self._bind(f"({self.text[start:]}{ending}) towpath_source")
         return Joined(self._bind(self.text[:start]), outer.select_from(inner))

@@ -40,7 +40,7 @@ def _leave_as_is(column: Column | None = None) -> Conversion:
 
 
 class AlchemyReader(FetchingReader):
-    doubted = frozenset(Kind) - {Kind.TEXT, Kind.OTHER, Kind.BINARY}
+    checked_kinds = frozenset(Kind) - {Kind.TEXT, Kind.OTHER, Kind.BINARY}
 
     def __init__(
         self, source: "AlchemySource", fields: Sequence[Field], origin: Any, key: Sequence[str] = ()
@@ -51,8 +51,8 @@ class AlchemyReader(FetchingReader):
         self.places = {field.name: place for place, field in enumerate(fields)}
         self.condition: Any = None
         self.policies = self.dialect.policy_check(source)
-        self.policies.check_plan(self.spell_probe(), self.spell_text())
-        with source.streaming(self.spell_sample()) as result:
+        self.policies.check_plan(self.render_probe(), self.render_text())
+        with source.streaming(self.render_sample()) as result:
             self.first_rows = result.fetchmany(SAMPLE_ROWS)
         columns = [
             replace(field.conversion.column or values.infer(self._first(name)), name=name)
@@ -61,32 +61,32 @@ class AlchemyReader(FetchingReader):
         super().__init__(columns, key)
 
     @abstractmethod
-    def spell_probe(self) -> Any:
-        """The read with no rows. None where it cannot be had."""
+    def render_probe(self) -> Any:
+        """Return a statement for the read with no rows, or None where there is none."""
 
     @abstractmethod
-    def spell_text(self) -> str:
-        """The whole read, as plain SQL."""
+    def render_text(self) -> str:
+        """Return the whole read as plain SQL."""
 
     @abstractmethod
-    def spell_sample(self) -> Any: ...
+    def render_sample(self) -> Any: ...
 
     @abstractmethod
-    def spell_read(self) -> Any: ...
+    def render_read(self) -> Any: ...
 
     @abstractmethod
     def has_row(self, condition: Any) -> bool:
-        """True also where the server cannot be asked."""
+        """Return whether any row meets a condition, or True where the server cannot be asked."""
 
-    def spell_select(self) -> Any:
+    def render_select(self) -> Any:
         select = sa.select(*(field.selected for field in self.fields.values()))
         return select if self.condition is None else select.where(self.condition)
 
     def _first(self, name: str) -> list[Any]:
         return [row[self.places[name]] for row in self.first_rows]
 
-    def _spell(self, name: str, given: Sequence[Any]) -> pa.StringArray:
-        return pa.array(map(self.fields[name].conversion.spell, given), pa.string())
+    def _format(self, name: str, given: Sequence[Any]) -> pa.StringArray:
+        return pa.array(map(self.fields[name].conversion.formatter, given), pa.string())
 
     def choose(self, column: Column, target: Column | None) -> Column:
         field = self.fields[column.name]
@@ -102,18 +102,18 @@ class AlchemyReader(FetchingReader):
         return self.source.track(self._fetch(names))
 
     def _fetch(self, names: Sequence[str]) -> Generator[pa.RecordBatch, None, None]:
-        with self.source.streaming(self.spell_read()) as result:
+        with self.source.streaming(self.render_read()) as result:
             for columns in gather(result.fetchmany, self.source.monitor):
-                yield pa.record_batch([self._spell(n, columns[self.places[n]]) for n in names], list(names))
+                yield pa.record_batch([self._format(n, columns[self.places[n]]) for n in names], list(names))
         self.policies.check_run()
 
     def fetch_some(self, name: str) -> pa.StringArray:
-        return self._spell(name, self._first(name)).drop_null()
+        return self._format(name, self._first(name)).drop_null()
 
     def narrow(self, name: str, kind: Kind, lowest: str) -> None:
         column = self.columns[name]
         bound = find_bound(column, kind, lowest)
-        self.condition = self.dialect.spell_condition(self.fields[name].value, column, bound)
+        self.condition = self.dialect.render_condition(self.fields[name].value, column, bound)
 
     def watch_writers(self, name: str, claim: UUID) -> Writers | None:
         if self.columns[name].native_type != ROW_VERSION:
@@ -122,7 +122,7 @@ class AlchemyReader(FetchingReader):
             settled = self.dialect.find_settled_version(connection, self.origin, name)
         # Under snapshot isolation, the rows must come from a snapshot that is newer than the answer.
         self.source.roll_back()
-        return None if settled is None else Writers(values.spell(settled), frozenset())
+        return None if settled is None else Writers(values.format_value(settled), frozenset())
 
     def end_snapshot(self) -> None:
         self.source.roll_back()
@@ -146,18 +146,18 @@ class TableReader(AlchemyReader):
         ]
         super().__init__(source, fields, sa.select(table) if is_view else None, key)
 
-    def spell_probe(self) -> Any:
+    def render_probe(self) -> Any:
         return sa.select(self.table).where(NO_ROW)
 
-    def spell_text(self) -> str:
+    def render_text(self) -> str:
         with self.source.calling() as connection:
             return str(sa.select(self.table).compile(connection))
 
-    def spell_sample(self) -> Any:
-        return self.spell_select().limit(SAMPLE_ROWS)
+    def render_sample(self) -> Any:
+        return self.render_select().limit(SAMPLE_ROWS)
 
-    def spell_read(self) -> Any:
-        return self.spell_select().limit(self.limit)
+    def render_read(self) -> Any:
+        return self.render_select().limit(self.limit)
 
     def has_row(self, condition: Any) -> bool:
         select: Any = sa.select(sa.literal_column("1")).select_from(self.table).where(condition)
@@ -169,7 +169,7 @@ class QueryReader(AlchemyReader):
     """A query is sent as it was written, unless its rows must be narrowed or its values converted."""
 
     def __init__(self, source: "AlchemySource", query: Query) -> None:
-        self.query, self.whole = query, query.spell_whole()
+        self.query, self.whole = query, query.render_whole()
         # What to add to it inside another query. None if it cannot stand there.
         self.ending = source.dialect.keep_order(query) if "ORDER" in query.words else ""
         names, described = self._describe(source)
@@ -197,7 +197,7 @@ class QueryReader(AlchemyReader):
 
         if self.ending is not None:
             try:
-                return ask(self.spell_probe())
+                return ask(self.render_probe())
             except StepError as error:
                 if error.code != "source_failed":
                     raise
@@ -208,18 +208,18 @@ class QueryReader(AlchemyReader):
     def _nest(self, outer: Any) -> Any:
         return self.query.nest_in(outer, self.ending or "")
 
-    def spell_probe(self) -> Any:
+    def render_probe(self) -> Any:
         return None if self.ending is None else self._nest(sa.select(sa.text("*")).where(NO_ROW))
 
-    def spell_text(self) -> str:
-        return self.dialect.spell_query(self.query)
+    def render_text(self) -> str:
+        return self.dialect.render_query(self.query)
 
-    def spell_sample(self) -> Any:
-        return self.spell_read()
+    def render_sample(self) -> Any:
+        return self.render_read()
 
-    def spell_read(self) -> Any:
+    def render_read(self) -> Any:
         is_changed = self.is_converted or self.condition is not None
-        return self._nest(self.spell_select()) if is_changed and self.ending is not None else self.whole
+        return self._nest(self.render_select()) if is_changed and self.ending is not None else self.whole
 
     def has_row(self, condition: Any) -> bool:
         if self.ending is None:

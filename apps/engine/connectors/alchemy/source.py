@@ -23,7 +23,7 @@ from apps.engine.errors import StepError, Stopped
 DRIVERS = {"mssql": "mssql+pymssql", "oracle": "oracle+oracledb"}
 # These take the database's name for a file's.
 ON_DISK = ("sqlite", "duckdb", "access")
-# Some drivers join the parts into one string, in which other letters could add a host or a file.
+# Some drivers join the parts into one string, in which other characters could add a host or a file.
 PLAIN = re.compile(r"[\w$][\w .$@\\-]*")
 HOST = re.compile(r"[\w.:-]+")
 DIALECTS = {
@@ -34,7 +34,7 @@ DIALECTS = {
     "mssql": SQLServer(),
 }
 OWN_SCHEMAS = ("information_schema", "performance_schema", "pg_catalog", "mysql", "sys")
-# No standard names this error, and a foreign driver has only its server's words for it.
+# No standard names this error, and a foreign driver has only its server's message for it.
 BUSY = re.compile(
     r"too many (clients|connections)|remaining connection slots|max_user_connections"
     r"|ORA-(00018|00020|02391|12516|12519|12520)|maximum number of .* user connections|session limit for",

@@ -1,4 +1,4 @@
-"""Columns for a dialect's types and a driver's values, and those values as text."""
+"""Maps a dialect's types and a driver's values to columns, and formats those values as text."""
 
 import json
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ GIVEN: Sequence[tuple[Any, Kind]] = (
 
 
 def read_declared(declared: Any) -> Column | None:
-    """A column with no name. None where only the values can tell."""
+    """Return an unnamed column for a declared type, or None where only the values can tell."""
     kind = next((kind for family, kind in DECLARED if isinstance(declared, family)), None)
     column = Column("", kind or Kind.TEXT, system=SYSTEM)
     if kind is Kind.INTEGER and getattr(declared, "unsigned", False):
@@ -68,7 +68,7 @@ def infer(values: Sequence[Any]) -> Column:
     return Column("", kind, system=SYSTEM)
 
 
-def spell(value: Any) -> str | None:
+def format_value(value: Any) -> str | None:
     match value:
         case None | str():
             return value
@@ -83,5 +83,5 @@ def spell(value: Any) -> str | None:
             fraction = f".{abs(value).microseconds:06}".rstrip("0").rstrip(".")
             return f"{'-' * (value.days < 0)}{minutes // 60:02}:{minutes % 60:02}:{seconds:02}{fraction}"
         case list() | dict():
-            return json.dumps(value, ensure_ascii=False, default=spell)
+            return json.dumps(value, ensure_ascii=False, default=format_value)
     return str(value)

@@ -14,7 +14,7 @@ from apps.engine.connectors.clickhouse import staging, types
 from apps.engine.connectors.clickhouse.ledger import StageLedger
 from apps.engine.connectors.clickhouse.reader import ClickReader
 from apps.engine.connectors.clickhouse.session import CLICKHOUSE, Session
-from apps.engine.connectors.clickhouse.staging import Stage, spell
+from apps.engine.connectors.clickhouse.staging import Stage, quote_table
 from apps.engine.connectors.clickhouse.views import find_unmerged, takes_final
 from apps.engine.connectors.database import ALL_ROWS, Condition, Database, TableInfo, TableName
 from apps.engine.connectors.reader import CursorReader
@@ -58,7 +58,7 @@ class ClickHouse(Database):
         self.session.monitor = Monitor()
         with suppress(StepError):
             for stage in self.stages.values():
-                self.query(f"DROP TABLE IF EXISTS {spell(stage.schema, stage.name)}")
+                self.query(f"DROP TABLE IF EXISTS {quote_table(stage.schema, stage.name)}")
         self.session.close()
 
     def query(self, sql: str, **parameters: Any) -> list[Any]:
@@ -73,7 +73,7 @@ class ClickHouse(Database):
         return reader
 
     def _read_table(self, table: TableInfo) -> ClickReader:
-        """A table that folds rows holds their old versions until the server gets round to merging them."""
+        """Read a table with FINAL, since some engines keep old versions of rows until a merge."""
         relation, final = table.name.sql, self.session.profile.can_set("final", "1")
         # The setting also reaches the tables behind a view, which the keyword does not.
         if not final:
@@ -102,7 +102,7 @@ class ClickHouse(Database):
     def _open_reader(
         self, relation: str, parameters: Mapping[str, Any], columns: Sequence[Column], *, final: bool = False
     ) -> ClickReader:
-        """An aggregate function's state means nothing outside the server, so its result is read."""
+        """Open a reader. An aggregate function's state means nothing elsewhere, so its result is read."""
         if states := {one.name for one in columns if one.native_type.startswith("AggregateFunction(")}:
             values = ((one.name in states, types.quote(one.name)) for one in columns)
             listed = (f"finalizeAggregation(held.{n}) AS {n}" if is_state else n for is_state, n in values)
@@ -112,7 +112,7 @@ class ClickHouse(Database):
         return ClickReader(self, relation, parameters, columns, final=final)
 
     def _report_filters(self, reader: ClickReader, origin: str) -> None:
-        """Such filters say what the user may see, so they stay in force."""
+        """Report row policies and table filters. They say what the user may see, so they stay in force."""
         names = ", ".join(map(types.quote, reader.names))
         if self._is_filtered(f"SELECT {names} FROM {reader.relation}", reader.parameters):
             self.note_filtered(origin, "a row policy, or its profile's additional_table_filters,")
@@ -164,7 +164,7 @@ class ClickHouse(Database):
         held = staging.name_stage(self.claim, len(self.stages))
         # Noted first, so that closing drops the table even if its creation is never answered.
         self.stages[name] = stage = Stage(name.schema, name.name, held, before=before, appends=appends)
-        self.query(f"CREATE TABLE {spell(name.schema, held)} {definition}")
+        self.query(f"CREATE TABLE {quote_table(name.schema, held)} {definition}")
         if not (identity := staging.find_identity(self.session, name.schema, held)):
             raise StepError("claim_fenced", "This attempt was given up, so it wrote nothing.")
         self.stages[name] = replace(stage, identity=identity)
@@ -174,13 +174,13 @@ class ClickHouse(Database):
             before = staging.take_fingerprint(self.session, name.schema, name.name, rows=False)
             self.check_writable(name)
             self._stage(name, f"AS {name.sql}", before, appends=True)
-        return spell(name.schema, self.stages[name].name)
+        return quote_table(name.schema, self.stages[name].name)
 
     def check_writable(self, name: TableName) -> None:
         staging.check_table(self.session, name)
 
     def stage_token(self) -> None:
-        """A write that changes no table still needs one to publish, or it could not be fenced."""
+        """Stage a dummy table, since a write that publishes no table could not be fenced."""
         assert self.claim
         name = TableName(self.endpoint.database, f"towpath_token_{self.claim.hex}")
         self._stage(name, "(nothing UInt8) ENGINE = Memory")
@@ -199,7 +199,7 @@ class ClickHouse(Database):
             self.stages[name] = replace(stage, new_columns=(*stage.new_columns, declaration))
 
     def empty(self, table: TableInfo, scope: Condition = ALL_ROWS) -> int:
-        """The stage, still empty, gets the rows that stay, and is to take the table's place."""
+        """Copy the rows that stay into the empty stage, which will then replace the table."""
         name = table.name
         stage = self._find_stage(name)
         if not self.stages[name].before:
@@ -218,7 +218,7 @@ class ClickHouse(Database):
         return int(self.query(f"SELECT count() FROM {name.sql} WHERE {scope.sql}", **scope.values)[0][0])
 
     def spell_type(self, column: Column) -> str:
-        return types.spell_type(column)
+        return types.render_type(column)
 
     def find_altered(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
         return types.find_altered(values, column)
@@ -234,7 +234,7 @@ class ClickHouse(Database):
 
     @contextmanager
     def savepoint(self) -> Iterator[None]:
-        """A failed insert may leave rows in the stage, so it fails the step and never raises RowRefused."""
+        """Do nothing. A failed insert may leave rows in the stage, so it fails the step, not a row."""
         yield
 
     @property
@@ -258,7 +258,7 @@ class ClickHouse(Database):
         return not statement.only_reads
 
     def run_script_statement(self, statement: Statement, parameters: Mapping[str, Any]) -> int:
-        """The server does not say how many rows a statement changed."""
+        """Run a statement and return 0, since the server does not say how many rows it changed."""
         if statement.only_reads:
             self.fetch_first_row(statement, parameters)
         elif self.is_direct:
@@ -270,7 +270,7 @@ class ClickHouse(Database):
     def fetch_first_row(self, statement: Statement, parameters: Mapping[str, Any]) -> dict[str, Any]:
         return self._read_query(statement, parameters).read_first_row()
 
-    def begin(self, *, impatient: bool = False) -> None:
+    def begin(self, *, short_wait: bool = False) -> None:
         self._refuse()
 
     def begin_rehearsal(self, claim: UUID) -> None:

@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from apps.engine.connectors.clickhouse import staging
 from apps.engine.connectors.clickhouse.session import Session
-from apps.engine.connectors.clickhouse.staging import Stage, spell
+from apps.engine.connectors.clickhouse.staging import Stage, quote_table
 from apps.engine.errors import CommitInDoubt, StepError
 from apps.engine.ledger import NAME, Outcome, Record, refuse_overtaken
 from apps.engine.monitor import Monitor
@@ -32,8 +32,8 @@ DEFINITION = """
      pruned UInt8 DEFAULT 0, entered_at DateTime DEFAULT now())
     ENGINE = ReplacingMergeTree(pruned) ORDER BY (stream, seq, claim, phase)
 """
-# One who settles late may miss the evidence that an earlier one saw, so the first of these counts.
-VERDICTS: tuple[Outcome, ...] = ("done", "open", "fenced")
+# A late settlement may miss the evidence that an earlier one saw, so the first of these counts.
+OUTCOMES: tuple[Outcome, ...] = ("done", "open", "fenced")
 # How long a replace waits for other programs' statements on the table that it has swapped out.
 LAST_USE_SECONDS = 30
 
@@ -43,7 +43,7 @@ class StageLedger:
         self.database = database
         self.session: Session = database.session
         self.schema = database.endpoint.database
-        self.table = spell(self.schema, NAME)
+        self.table = quote_table(self.schema, NAME)
         self.done = f"claim IN (SELECT claim FROM {self.table} WHERE stream = '' AND phase = 'done')"
         self.found = False
 
@@ -51,7 +51,7 @@ class StageLedger:
         self.session.profile.check_writable()
         self._create_if_missing()
         if phases := self._read(str(claim)):
-            return next((verdict for verdict in VERDICTS if verdict in phases), "open")
+            return next((outcome for outcome in OUTCOMES if outcome in phases), "open")
         self._enter(str(claim), "claimed" if transactional else "direct")
         self.database.claim, self.database.is_direct = claim, not transactional
         # Settling may have looked just before that entry, and promised that nothing would be written.
@@ -64,7 +64,7 @@ class StageLedger:
 
     def read_each(self, streams: Sequence[str]) -> list[Record | None]:
         if self.database.claim:
-            self._settle_rivals(set(streams))
+            self._settle_competing(set(streams))
         found = (self._select("state", "ORDER BY seq DESC LIMIT 1", stream=stream) for stream in streams)
         return [records[0] if records else None for records in found]
 
@@ -84,13 +84,13 @@ class StageLedger:
         if not database.stages:
             database.stage_token()
         stages = list(database.stages.values())
-        touched = [*(spell(one.schema, one.target) for one in stages), *(one.stream for one in records)]
+        touched = [*(quote_table(one.schema, one.target) for one in stages), *(one.stream for one in records)]
         plan = {"summary": summary, "stages": [asdict(stage) for stage in stages], "touched": touched}
         rows = [(own, "ready", r.stream, r.seq, json.dumps(r.state), json.dumps(summary)) for r in records]
         self._add([*rows, (own, "ready", "", 0, "", json.dumps(plan))])
-        self._check_unopposed(own, records, stages, touched)
+        self._check_no_conflict(own, records, stages, touched)
         database.monitor.check()
-        # From here on the stages are evidence, and Stop must not cut the verdict short.
+        # From here on the stages are evidence, and Stop must not interrupt the commit.
         database.stages, self.session.monitor = {}, Monitor()
         try:
             for stage in stages:
@@ -112,20 +112,20 @@ class StageLedger:
                 self._prune(record.stream, record.seq - keep)
 
     def _publish(self, stage: Stage) -> None:
-        held, target = spell(stage.schema, stage.name), spell(stage.schema, stage.target)
+        held, target = quote_table(stage.schema, stage.name), quote_table(stage.schema, stage.target)
         if stage.appends:
             # No swap: an insert that another program had under way would end up in the old table.
-            self.session.query(f"RENAME TABLE {held} TO {spell(stage.schema, stage.due)}")
+            self.session.query(f"RENAME TABLE {held} TO {quote_table(stage.schema, stage.due)}")
             staging.hand_over(self.session, stage)
         elif stage.before:
             self.session.query(f"EXCHANGE TABLES {held} AND {target}")
         else:
             self.session.query(f"RENAME TABLE {held} TO {target}")
 
-    def _check_unopposed(
+    def _check_no_conflict(
         self, own: str, records: Sequence[Record], stages: Sequence[Stage], touched: Sequence[str]
     ) -> None:
-        self._settle_rivals(set(touched))
+        self._settle_competing(set(touched))
         if self._read(own).keys() & {"closed", "fenced"}:
             raise StepError("claim_fenced", "This attempt was given up, so it wrote nothing.")
         for record in records:
@@ -142,20 +142,20 @@ class StageLedger:
         plan = json.loads(self._read(own).get("ready", "{}"))
         stages = [Stage(**stage) for stage in plan.get("stages", ())]
         landed = [stage for stage in stages if self._has_landed(stage)]
-        if not (phases := self._read(own)).keys() & set(VERDICTS):
+        if not (phases := self._read(own)).keys() & set(OUTCOMES):
             for stage in landed:
                 if stage.appends:
                     staging.hand_over(session, stage)
             is_whole = landed and landed == stages
             self._enter(own, "done" if is_whole else "open" if landed or "direct" in phases else "fenced")
         phases = self._read(own)
-        outcome = next(verdict for verdict in VERDICTS if verdict in phases)
+        outcome = next(outcome for outcome in OUTCOMES if outcome in phases)
         replaced = {f"{stage.name}_aside": stage for stage in (stages if outcome == "done" else landed)}
         for schema, name in self._list_tables(staging.name_stage(claim)):
             if name in replaced:
                 self._discard(replaced[name], name)
             else:
-                session.query(f"DROP TABLE IF EXISTS {spell(schema, name)}")
+                session.query(f"DROP TABLE IF EXISTS {quote_table(schema, name)}")
         for stage in landed:
             if not stage.before:
                 self._discard(stage, stage.name)
@@ -171,7 +171,7 @@ class StageLedger:
             if not name.endswith(("_aside", "_due")):
                 try:
                     self.session.query(
-                        f"RENAME TABLE {spell(schema, name)} TO {spell(schema, name + '_aside')}"
+                        f"RENAME TABLE {quote_table(schema, name)} TO {quote_table(schema, name + '_aside')}"
                     )
                 except StepError as error:
                     if error.code != "unknown_table":
@@ -186,7 +186,7 @@ class StageLedger:
 
         False where another program is still using that table.
         """
-        session, monitor, old = self.session, self.database.monitor, spell(stage.schema, name)
+        session, monitor, old = self.session, self.database.monitor, quote_table(stage.schema, name)
         if stage.replaces and not staging.await_last_use(
             session, stage.schema, name, seconds=seconds, stopped=monitor.stopped
         ):
@@ -194,12 +194,12 @@ class StageLedger:
             monitor.log(f"Another program still uses the old {stage.target}. The next load of it clears up.")
             return False
         if stage.target.startswith("towpath_token_"):
-            session.query(f"DROP TABLE IF EXISTS {spell(stage.schema, stage.target)}")
+            session.query(f"DROP TABLE IF EXISTS {quote_table(stage.schema, stage.target)}")
         elif stage.appends or staging.take_fingerprint(session, stage.schema, name) in (stage.before, ""):
             session.query(f"DROP TABLE IF EXISTS {old}")
         else:
             kept = stage.name.replace("stage", "kept")
-            session.query(f"RENAME TABLE {old} TO {spell(stage.schema, kept)}")
+            session.query(f"RENAME TABLE {old} TO {quote_table(stage.schema, kept)}")
             monitor.warn(
                 f"Something else wrote to {stage.target} just as it was replaced. That version of the table "
                 f"is kept as {kept}. Copy from it any rows that should stay."
@@ -223,10 +223,10 @@ class StageLedger:
                 if left and all(self._discard(stage, name) for stage, name in left):
                     self._enter(claim, "cleared")
 
-    def _settle_rivals(self, touched: set[str]) -> None:
+    def _settle_competing(self, touched: set[str]) -> None:
         for claim, plan in self.session.query(
             f"SELECT claim, max(details) FROM {self.table} WHERE stream = '' AND claim != :own "
-            f"AND claim NOT IN (SELECT claim FROM {self.table} WHERE stream = '' AND phase IN {VERDICTS}) "
+            f"AND claim NOT IN (SELECT claim FROM {self.table} WHERE stream = '' AND phase IN {OUTCOMES}) "
             "AND phase = 'ready' GROUP BY claim",
             own=str(self.database.claim),
         ):

@@ -28,7 +28,7 @@ def _off(names: str) -> dict[str, str]:
 
 # Without these the profile itself could not be read whole.
 HANDSHAKE = _off("limit offset max_result_rows max_result_bytes") | {"additional_result_filter": ""}
-# What every statement needs. Each value is spelled as system.settings spells it.
+# What every statement needs. Each value is written as system.settings shows it.
 EXACT = {
     **_off("limit offset page discard_query_data run_query_in_background use_query_cache"),
     **_off("skip_unavailable_shards parallel_replicas_count external_storage_max_read_rows"),
@@ -54,12 +54,12 @@ OWN = _off(
     "input_format_arrow_case_insensitive_column_matching"
 )
 # The rest are sent where the profile lets them be, and done without elsewhere.
-UNHURRIED = _off(
+NO_LIMITS = _off(
     "max_execution_time max_execution_time_leaf max_estimated_execution_time min_execution_speed "
     "min_execution_speed_bytes max_result_rows max_result_bytes"
 )
 FOR_READS = {
-    **UNHURRIED,
+    **NO_LIMITS,
     **_off("output_format_arrow_string_as_string output_format_arrow_low_cardinality_as_dictionary"),
     **_off("do_not_merge_across_partitions_select_final use_skip_indexes_if_final"),
 }
@@ -94,7 +94,7 @@ class Profile:
 
     @classmethod
     def read(cls, connection: str, settings: Sequence[Sequence[str]]) -> "Profile":
-        """From the answer to LIST_SETTINGS."""
+        """Build a profile from the result of LIST_SETTINGS."""
         locked = frozenset(name for name, _, is_locked in settings if is_locked != "0")
         return cls(connection, {name: value for name, value, _ in settings}, locked)
 
@@ -106,7 +106,7 @@ class Profile:
         return TABLE_FILTERS in self.locked and self.values[TABLE_FILTERS] != "{}"
 
     def override(self, wanted: Mapping[str, str]) -> dict[str, str]:
-        """Those of the settings that this server has, that differ, and that the user may change."""
+        """Return the wanted settings that this server has, that differ, and that the user may change."""
         return {
             name: value
             for name, value in wanted.items()
@@ -125,7 +125,7 @@ class Profile:
                 raise self._refuse(name, value)
 
     def make_exact(self) -> dict[str, str]:
-        """The overrides for every statement. Raises where one is needed and not allowed."""
+        """Return the overrides for every statement. Raise where one is needed and not allowed."""
         self._require(EXACT)
         # Where this one is locked, it says what the user may see, as a row policy does.
         wanted = {**EXACT, TABLE_FILTERS: "{}"}

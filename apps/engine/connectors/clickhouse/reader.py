@@ -20,29 +20,29 @@ from apps.engine.values.typed import from_arrow
 if TYPE_CHECKING:
     from apps.engine.connectors.clickhouse.database import ClickHouse
 
-# Stands before the hex of a String that is not text, so that its row can be rejected after it is sifted.
+# Stands before the hex of a String that is not text, so that its row can be rejected after it is filtered.
 NOT_TEXT = "\uffffbytes "
 STRAY_BYTES = Problem("stray_bytes", "The value is not UTF-8 text. Read it with hex() in a `query`.")
 
 
-def _spell_moment(moment: datetime) -> str:
+def _render_moment(moment: datetime) -> str:
     # Two days early, since a date is compared as midnight in a zone of the server's choosing.
     day = min(max(moment, datetime(1900, 1, 3)), datetime(2299, 1, 1)) - timedelta(days=2)
     return f"toDateTime64('{day.date()}', 0, 'UTC')"
 
 
-def _spell(value: str, shape: Nested | Column, depth: int = 0) -> str:
-    """SQL for a value in the form that `_tidy` takes. A map becomes a list of pairs."""
+def _render(value: str, shape: Nested | Column, depth: int = 0) -> str:
+    """Return SQL for a value in the form that `_format_scalars` takes. A map becomes a list of pairs."""
     if isinstance(shape, Nested):
         if shape.form in ("struct", "tuple"):
             fields = (
-                _spell(f"tupleElement({value}, {place})", part, depth)
+                _render(f"tupleElement({value}, {place})", part, depth)
                 for place, part in enumerate(shape.parts, 1)
             )
             return f"tuple({', '.join(fields)})"
         names = [f"towpath_item_{depth}_{place}" for place in range(len(shape.parts))]
         inner = ", ".join(
-            _spell(name, part, depth + 1) for name, part in zip(names, shape.parts, strict=True)
+            _render(name, part, depth + 1) for name, part in zip(names, shape.parts, strict=True)
         )
         if shape.form == "list":
             return f"arrayMap({names[0]} -> {inner}, {value})"
@@ -51,7 +51,7 @@ def _spell(value: str, shape: Nested | Column, depth: int = 0) -> str:
         case Kind.FLOAT:
             return f"toFloat{shape.bits}({value})"
         case Kind.BOOLEAN:
-            return f"toString(toUInt8({value}))"  # the profile may spell true and false its own way
+            return f"toString(toUInt8({value}))"  # the profile may format true and false its own way
         case Kind.TIMESTAMP | Kind.TIMESTAMPTZ:
             return f"toString({value}, 'UTC')"
         case Kind.DECIMAL if shape.scale:
@@ -67,7 +67,7 @@ def _find_shape(column: Column) -> Nested | Column:
 
 
 class ClickReader(SelectReader):
-    syntax = Syntax(_spell_moment, matches="match({value}, '{pattern}')")
+    syntax = Syntax(_render_moment, matches="match({value}, '{pattern}')")
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class ClickReader(SelectReader):
 
     def _fetch(self, columns: Sequence[Column], ending: str) -> Generator[pa.RecordBatch, None, None]:
         names, shapes = [column.name for column in columns], [*map(_find_shape, columns)]
-        chosen = (_spell(self.refer(name), shape) for name, shape in zip(names, shapes, strict=True))
+        chosen = (_render(self.refer(name), shape) for name, shape in zip(names, shapes, strict=True))
         listed = ", ".join(f"{value} AS towpath_{place}" for place, value in enumerate(chosen))
         sql = f"SELECT {listed} FROM {self.relation} AS source WHERE {ending}"
         for block in self.session.stream(sql, self.parameters, final=self.final):
@@ -98,13 +98,13 @@ class ClickReader(SelectReader):
     def refer(self, name: str) -> str:
         return f"source.{quote(name)}"
 
-    def spell_text(self, name: str) -> str:
+    def render_text(self, name: str) -> str:
         return f"toString({self.refer(name)})"
 
     def choose(self, column: Column) -> Column:
         return as_read(column)
 
-    def find_odd(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
+    def find_invalid(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
         return dict.fromkeys(positions(pc.match_substring(values, NOT_TEXT).fill_null(False)), STRAY_BYTES)
 
     def database_now(self) -> datetime:
@@ -113,10 +113,14 @@ class ClickReader(SelectReader):
 
 
 def _to_text(values: pa.Array, shape: Nested | Column) -> pa.StringArray:
-    return to_json(values, shape, _tidy) if isinstance(shape, Nested) else _tidy(values, shape)
+    return (
+        to_json(values, shape, _format_scalars)
+        if isinstance(shape, Nested)
+        else _format_scalars(values, shape)
+    )
 
 
-def _tidy(values: pa.Array, column: Column) -> pa.StringArray:
+def _format_scalars(values: pa.Array, column: Column) -> pa.StringArray:
     if column.kind is Kind.FLOAT or pa.types.is_decimal(values.type):
         return from_arrow(values)
     try:

@@ -35,12 +35,12 @@ CLICKHOUSE = SqlDialect(
 )
 FAILURES = (ClickHouseError, Unreachable, urllib3.exceptions.HTTPError, OSError, pa.ArrowInvalid)
 PARAMETER_TYPES = {bool: "Bool", int: "Int64", float: "Float64", date: "Date32"}
-# The server's words for these name only what the statement named. Others may quote a row.
+# The server's messages for these name only what the statement named. Others may quote a row.
 QUOTABLE = re.compile(
     r"UNKNOWN_\w+|SYNTAX_ERROR|ACCESS_DENIED|READONLY|NOT_AN_AGGREGATE|ILLEGAL_TYPE\w+"
     r"|TOO_MANY_(ROWS|BYTES)\w*|TIMEOUT_EXCEEDED|SETTING_CONSTRAINT_VIOLATION"
 )
-PASSING = re.compile(r"TOO_MANY_(?!ROWS|BYTES)\w+|TIMEOUT_EXCEEDED|MEMORY_LIMIT_EXCEEDED")
+TRANSIENT = re.compile(r"TOO_MANY_(?!ROWS|BYTES)\w+|TIMEOUT_EXCEEDED|MEMORY_LIMIT_EXCEEDED")
 BUSY = ("TOO_MANY_SIMULTANEOUS_QUERIES", "USER_SESSION_LIMIT_EXCEEDED")
 
 
@@ -54,7 +54,7 @@ class Session:
 
     @property
     def profile(self) -> Profile:
-        """Asking for it is what connects."""
+        """The user's settings. Reading this first is what connects."""
         self._profile = self._profile or retry_while_busy(self.monitor, self._connect)
         return self._profile
 
@@ -83,7 +83,7 @@ class Session:
             raise self._translate(error) from None
 
     def _send(self, settings: Mapping[str, str], call: Callable[[dict[str, Any]], T], *, again: bool) -> T:
-        """`again` says that the statement may be repeated if the server has no room for it."""
+        """Send a statement. With `again`, it is repeated while the server is too busy for it."""
         # The server sends nothing until a statement has ended, so a failure cannot pass for fewer rows.
         sent = {**self.profile.override(settings), "wait_end_of_query": 1}
 
@@ -113,10 +113,12 @@ class Session:
             return refuse_busy(self.endpoint, code)
         said = re.search(r"DB::Exception: (.{1,400})", text) if QUOTABLE.fullmatch(code) else None
         detail = said[1] if said else f"{code}. The server's query log has the details."
-        return StepError(code.lower(), f"ClickHouse answered: {detail}", transient=bool(PASSING.match(code)))
+        return StepError(
+            code.lower(), f"ClickHouse answered: {detail}", transient=bool(TRANSIENT.match(code))
+        )
 
     def query(self, sql: str, **parameters: Any) -> list[Any]:
-        """Run a statement, and give its rows if it has any."""
+        """Run a statement, and return its rows if it has any."""
         fmt = "JSONCompactEachRow" if sql.lstrip().startswith(("SELECT", "DESCRIBE", "EXPLAIN")) else None
         bound = _bind(sql, parameters)
         # A tenant's query must be described under the settings that it is read with.
@@ -134,14 +136,14 @@ class Session:
     def stream(
         self, sql: str, parameters: Mapping[str, Any], *, final: bool = False
     ) -> Iterator[pa.RecordBatch]:
-        """With `final`, each table that folds rows is read as though it had been merged."""
+        """Yield a query's rows. With `final`, each table is read as though its parts had been merged."""
         bound, settings = _bind(sql, parameters), dict(FOR_READS)
         if final:
             settings["final"] = "1"
         if self.profile.values["readonly"] == "0":
             settings["readonly"] = "2"
 
-        # The answer is taken at once, since the server hangs up on a reader that pauses for half a minute.
+        # The answer is taken at once, since the server disconnects a reader that pauses for half a minute.
         with SpooledTemporaryFile(8 * BATCH_BYTES) as file:
 
             def download(sent: dict[str, Any]) -> None:
@@ -158,7 +160,7 @@ class Session:
                     yield rows
 
     def insert(self, table: str, rows: pa.Table) -> None:
-        """`table` is SQL, with its list of columns."""
+        """Insert rows. `table` is SQL, with its list of columns."""
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, rows.schema) as writer:
             writer.write_table(rows)
@@ -183,7 +185,7 @@ class Session:
 def _bind(sql: str, parameters: Mapping[str, Any]) -> tuple[str, dict[str, Any] | None]:
     used: dict[str, Any] = {}
 
-    def spell(name: str) -> str:
+    def render(name: str) -> str:
         value, place = parameters[name], f"p{len(used)}"
         if value is None:
             return "NULL"
@@ -198,4 +200,4 @@ def _bind(sql: str, parameters: Mapping[str, Any]) -> tuple[str, dict[str, Any] 
         used[place] = value
         return f"{{{place}:{kind}}}"
 
-    return bind(sql, CLICKHOUSE, parameters, spell), used or None
+    return bind(sql, CLICKHOUSE, parameters, render), used or None

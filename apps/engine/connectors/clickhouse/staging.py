@@ -34,7 +34,7 @@ class Stage:
 
     @property
     def due(self) -> str:
-        """Taking this name is what commits an append."""
+        """The name whose adoption commits an append."""
         return f"{self.name}_due"
 
     @property
@@ -42,7 +42,7 @@ class Stage:
         return bool(self.before) and not self.appends
 
     def check_target(self, session: Session) -> None:
-        """Other programs may add rows during an append. A swap would drop those."""
+        """Raise if the target changed. Others may add rows during an append, but a swap would drop them."""
         if take_fingerprint(session, self.schema, self.target, rows=not self.appends) != self.before:
             change = "altered" if self.appends else "wrote to"
             message = (
@@ -56,12 +56,12 @@ def name_stage(claim: UUID | str, number: int | str = "") -> str:
 
 
 def find_claim(name: str) -> str:
-    """The claim in a stage's name, or nothing for another name."""
+    """Return the claim in a stage's name, or "" for any other name."""
     found = re.match(f"{PREFIX}([0-9a-f]{{32}})_", name)
     return str(UUID(found[1])) if found else ""
 
 
-def spell(schema: str, name: str) -> str:
+def quote_table(schema: str, name: str) -> str:
     return f"{quote(schema)}.{quote(name)}"
 
 
@@ -71,7 +71,7 @@ def find_identity(session: Session, schema: str, name: str) -> str:
 
 
 def take_fingerprint(session: Session, schema: str, name: str, *, rows: bool = True) -> str:
-    """Changes with the table's definition, and with `rows` at any insert or mutation, but not at a merge."""
+    """Hash a table's definition and, with `rows`, its inserts and mutations. A merge changes nothing."""
     if not rows:
         sql = f"SELECT concat(toString(uuid), hex(SHA256(create_table_query))) {TABLE}"
         return "".join(text for (text,) in session.query(sql, schema=schema, name=name))
@@ -114,11 +114,11 @@ def check_table(session: Session, table: TableName) -> None:
 
 
 def await_last_use(session: Session, schema: str, name: str, *, seconds: float, stopped: Event) -> bool:
-    """Wait for the statements that found a table under its earlier name. False leaves it detached.
+    """Wait for statements that opened a table under its earlier name. Return False if it stays detached.
 
     A user cannot list others' statements, but the server attaches no table that one of them still holds.
     """
-    table, deadline = spell(schema, name), time.monotonic() + seconds
+    table, deadline = quote_table(schema, name), time.monotonic() + seconds
     session.query(f"DETACH TABLE IF EXISTS {table}")
     while True:
         try:
@@ -148,8 +148,8 @@ def copy_other_rows(session: Session, table: TableName, stage: str, scope: Condi
 
 
 def hand_over(session: Session, stage: Stage) -> None:
-    """Move a committed append into its target. Anyone may, and again, since a partition moves only once."""
-    due, target = spell(stage.schema, stage.due), spell(stage.schema, stage.target)
+    """Move a committed append into its target. Anyone may repeat this, since a partition moves only once."""
+    due, target = quote_table(stage.schema, stage.due), quote_table(stage.schema, stage.target)
     try:
         for declaration in stage.new_columns:
             session.query(f"ALTER TABLE {target} ADD COLUMN IF NOT EXISTS {declaration}")

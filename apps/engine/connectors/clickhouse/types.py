@@ -1,4 +1,4 @@
-"""Between ClickHouse's types and columns. The server wraps or clamps what does not fit, so all is checked."""
+"""Maps between ClickHouse's types and columns, and checks values, which the server would wrap or clamp."""
 
 import re
 from dataclasses import replace
@@ -20,7 +20,7 @@ NO_ZONE = "no time zone"
 MAX_PRECISION = 76
 UNSIZED_DECIMAL = "Decimal(38, 9)"
 KINDS = {"String": Kind.TEXT, "Bool": Kind.BOOLEAN, "UUID": Kind.UUID, "Date": Kind.DATE, "Date32": Kind.DATE}
-SPELLINGS = {kind: name for name, kind in KINDS.items()}
+TYPE_NAMES = {kind: name for name, kind in KINDS.items()}
 # The first day that each type holds, and the first that it does not hold in full.
 DAYS = {
     "Date": ("1970-01-01", "2149-06-07"),
@@ -66,12 +66,12 @@ def read_type(name: str, declared: str, comment: str = "") -> Column:
     elif family in ("FixedString", "Enum8", "Enum16"):
         kind = Kind.TEXT
     elif family == "Array":
-        details = {"element": read_type("", _take_apart(native)[1][0])}
+        details = {"element": read_type("", _parse_type(native)[1][0])}
     return Column(name, kind, nullable, system="clickhouse", native_type=native, **details)
 
 
-def _take_apart(native: str) -> tuple[str, list[str]]:
-    """A type's family and its arguments."""
+def _parse_type(native: str) -> tuple[str, list[str]]:
+    """Return a type's family and its arguments."""
     family, _, rest = native.partition("(")
     arguments, depth, start = [], 0, 0
     for token in _TOKEN.finditer(rest):
@@ -87,8 +87,8 @@ def _read_part(native: str) -> Nested | Column:
 
 
 def read_shape(native: str) -> Nested | None:
-    """None unless the type is an array, a map or a tuple."""
-    family, arguments = _take_apart(native)
+    """Return the shape of an array, map or tuple type, or None for any other."""
+    family, arguments = _parse_type(native)
     if family in ("Array", "Map"):
         return Nested("list" if family == "Array" else "map", [*map(_read_part, arguments)], nullable=False)
     if family not in ("Tuple", "Nested") or not arguments:
@@ -102,7 +102,7 @@ def read_shape(native: str) -> Nested | None:
 
 
 def as_read(column: Column) -> Column:
-    family, arguments = _take_apart(column.native_type)
+    family, arguments = _parse_type(column.native_type)
     if family == "SimpleAggregateFunction":
         return as_read(read_type(column.name, arguments[1]))
     is_nested = not column.nullable and read_shape(column.native_type)
@@ -110,7 +110,7 @@ def as_read(column: Column) -> Column:
 
 
 def _keeps_shape(column: Column) -> bool:
-    """Whether a new column gets the source's own nested type."""
+    """Return whether a new column gets the source's own nested type."""
     shape = (
         read_shape(column.native_type) if (column.system, column.kind) == ("clickhouse", Kind.JSON) else None
     )
@@ -118,7 +118,7 @@ def _keeps_shape(column: Column) -> bool:
     return bool(can_load) and not column.native_type.startswith("Nested")
 
 
-def spell_type(column: Column) -> str:
+def render_type(column: Column) -> str:
     if _keeps_shape(column):
         return column.native_type
     scale = column.scale or 0
@@ -134,15 +134,15 @@ def spell_type(column: Column) -> str:
         case Kind.TIMESTAMP | Kind.TIMESTAMPTZ:
             return f"DateTime64({9 if scale > 6 else 6}, 'UTC')"
         case _:
-            return SPELLINGS.get(column.kind, "String")
+            return TYPE_NAMES.get(column.kind, "String")
 
 
 def declare(column: Column, *, nullable: bool) -> str:
-    spelled = (
-        f"Nullable({spell_type(column)})" if nullable and not _keeps_shape(column) else spell_type(column)
+    rendered = (
+        f"Nullable({render_type(column)})" if nullable and not _keeps_shape(column) else render_type(column)
     )
     comment = f" COMMENT '{NO_ZONE}'" if column.kind is Kind.TIMESTAMP else ""
-    return f"{quote(column.name)} {spelled}{comment}"
+    return f"{quote(column.name)} {rendered}{comment}"
 
 
 def find_altered(values: pa.StringArray, column: Column) -> dict[int, Problem]:
@@ -177,7 +177,7 @@ def find_altered(values: pa.StringArray, column: Column) -> dict[int, Problem]:
 
 
 def to_wire(values: pa.StringArray, column: Column) -> pa.Array:
-    """Typed wherever the server's reading of text is inexact, or depends on its time zone."""
+    """Convert values to Arrow types wherever the server's parsing is inexact or depends on its time zone."""
     if shape := read_shape(column.native_type):
         return nested.from_json(values, shape, to_wire)
     if column.kind is Kind.DECIMAL and _INTEGER.fullmatch(column.native_type):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from apps.engine.connectors.clickhouse.session import CLICKHOUSE, Session
-from apps.engine.connectors.clickhouse.staging import spell
+from apps.engine.connectors.clickhouse.staging import quote_table
 from apps.engine.connectors.database import TableName
 from apps.engine.connectors.sql.sql_lineage import list_possible_tables
 from apps.engine.errors import StepError
@@ -21,9 +21,9 @@ _OTHER_TABLES = re.compile(r"\b(?:merge|remote|remoteSecure|cluster|clusterAllRe
 
 
 def takes_final(session: Session, name: TableName) -> bool:
-    """Only the server knows what stands behind a materialized view or a Distributed table."""
+    """Ask the server whether a table takes FINAL, since it may be a materialized view or Distributed."""
     try:
-        session.query(f"SELECT 1 FROM {spell(name.schema, name.name)} FINAL LIMIT 1")
+        session.query(f"SELECT 1 FROM {quote_table(name.schema, name.name)} FINAL LIMIT 1")
     except StepError as error:
         if error.code != "illegal_final":
             raise

@@ -1,4 +1,4 @@
-"""What DuckDB's catalogue says about a table."""
+"""Reads a table's definition from DuckDB's catalog."""
 
 from apps.engine.connectors.database import SqlSource, TableInfo, TableName
 from apps.engine.connectors.duckdb.constraints import Constraint

@@ -1,4 +1,4 @@
-"""Asks whether rows would break a constraint. Trying them would end the transaction, with no way back."""
+"""Checks whether rows would break a constraint, since a failed insert would abort the transaction."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,7 +12,7 @@ Constraint = tuple[str, list[str], str | None]
 def list_probes(
     table: TableName, constraints: Sequence[Constraint], columns: Sequence[Column], batch: str
 ) -> Iterator[tuple[str, RowRefused]]:
-    """Queries on `batch`, whose columns are c0, c1 and so on, each with what a row in its answer means."""
+    """Yield queries on `batch`, with columns c0, c1 and so on, each with the error that a row means."""
     typed = (f"CAST(c{n} AS {one.native_type}) AS {quote(one.name)}" for n, one in enumerate(columns))
     offered = f"(SELECT {', '.join(typed)} FROM {batch}) AS offered"
     for kind, names, expression in constraints:

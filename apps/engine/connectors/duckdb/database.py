@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 FETCH_ROWS = 2048  # DuckDB's own unit of work
 LOCK_WAIT_SECONDS = 10.0
-IMPATIENT_LOCK_WAIT_SECONDS = 0.5
+SHORT_LOCK_WAIT_SECONDS = 0.5
 CHANGES = frozenset(["INSERT", "UPDATE", "DELETE", "MERGE_INTO"])
 # The other kinds of statement set options, or name files, databases or extensions.
 ALLOWED = CHANGES | {"SELECT", "CREATE", "DROP", "ALTER", "TRANSACTION", "ANALYZE", "VACUUM"}
@@ -43,7 +43,7 @@ class DuckDB(EmbeddedDatabase):
     system = "duckdb"
     dialect = replace(POSTGRESQL, sqlglot="duckdb")
     _connection: duckdb.DuckDBPyConnection | None = None
-    _opening: sandbox.Opening
+    _file: sandbox.OpenFile
     _in_transaction = False
     _aborted = False
 
@@ -68,15 +68,15 @@ class DuckDB(EmbeddedDatabase):
 
     def _open(self) -> duckdb.DuckDBPyConnection:
         path = None if self._throwaway else self.path
-        self._opening = self._wait_for(
+        self._file = self._wait_for(
             lambda: sandbox.acquire(path, read_only=self._read_only), LOCK_WAIT_SECONDS
         )
-        self._held.callback(sandbox.release, self._opening)
-        return self._opening.root.cursor()
+        self._held.callback(sandbox.release, self._file)
+        return self._file.root.cursor()
 
     @contextmanager
     def calling(self) -> Iterator[duckdb.DuckDBPyConnection]:
-        """Every use of the driver happens in here, where Stop can end it."""
+        """Yield the driver's connection. Every use of it happens in this block, where Stop can cancel it."""
         try:
             with self.monitor.cancelling(self.cancel):
                 if self._connection is None:
@@ -124,9 +124,9 @@ class DuckDB(EmbeddedDatabase):
         return reader
 
     def open_scratch(self, name: TableName, target: TableName, key: Sequence[Column]) -> Scratch:
-        scratch = Scratch(self, name, target, key)
-        scratch.number_type = types.UNSIZED_DECIMAL  # NUMERIC has only 15 digits before its point here
-        return scratch
+        table = Scratch(self, name, target, key)
+        table.number_type = types.UNSIZED_DECIMAL  # NUMERIC has only 15 digits before its point here
+        return table
 
     def query(self, sql: str, **parameters: Any) -> list[Any]:
         with self.calling() as connection:
@@ -139,7 +139,7 @@ class DuckDB(EmbeddedDatabase):
         return int(rows[0][0]) if rows else 0
 
     def _check(self, statement: Statement, parameters: Mapping[str, Any]) -> str:
-        """The kind of a tenant's statement, as DuckDB itself reads it."""
+        """Return the kind of a tenant's statement, as DuckDB parses it. Raise if it is not allowed."""
         with self.calling() as connection:
             parsed = connection.extract_statements(self._bind(statement.text, parameters)[0])
         if not ALLOWED.issuperset(kinds := [one.type.name for one in parsed]):
@@ -176,15 +176,15 @@ class DuckDB(EmbeddedDatabase):
     def in_transaction(self) -> bool:
         return self._in_transaction
 
-    def begin(self, *, impatient: bool = False) -> None:
-        def take_turn() -> None:
-            if not self._opening.writer.acquire(blocking=False):
+    def begin(self, *, short_wait: bool = False) -> None:
+        def lock_writer() -> None:
+            if not self._file.writer.acquire(blocking=False):
                 raise sandbox.Busy
 
         with self.calling() as connection:
             # DuckDB would let two sessions of one process write, and fail one of them at its commit.
-            self._wait_for(take_turn, IMPATIENT_LOCK_WAIT_SECONDS if impatient else LOCK_WAIT_SECONDS)
-            self._held.callback(self._opening.writer.release)
+            self._wait_for(lock_writer, SHORT_LOCK_WAIT_SECONDS if short_wait else LOCK_WAIT_SECONDS)
+            self._held.callback(self._file.writer.release)
             connection.begin()
         self._in_transaction = True
 
@@ -201,7 +201,7 @@ class DuckDB(EmbeddedDatabase):
 
     @contextmanager
     def savepoint(self) -> Iterator[None]:
-        """DuckDB has none, so RowRefused is raised only before anything is written."""
+        """Do nothing. DuckDB has no savepoints, so RowRefused is raised only before anything is written."""
         yield
 
     def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> CursorReader:
@@ -248,7 +248,7 @@ class DuckDB(EmbeddedDatabase):
         return catalog.inspect(self, name)
 
     def spell_type(self, column: Column) -> str:
-        return types.spell_type(column)
+        return types.render_type(column)
 
     def find_altered(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
         try:

@@ -26,7 +26,7 @@ def translate(error: Exception, endpoint: Endpoint) -> StepError:
             return StepError(
                 code,
                 f"In connection {endpoint.name}, a row breaks {rule}. DuckDB cannot set such a row aside and "
-                "go on, so `max_error_percent` does not cover it. Mend the row, or filter it out."
+                "go on, so `max_error_percent` does not cover it. Fix the row, or filter it out."
                 + (
                     " A table that others refer to needs `mode: merge`." if "still referenced" in text else ""
                 ),

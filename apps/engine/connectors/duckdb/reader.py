@@ -36,7 +36,7 @@ class DuckReader(SelectReader):
 
     def _fetch(self, columns: Sequence[Column], ending: str) -> Generator[pa.RecordBatch, None, None]:
         names = [column.name for column in columns]
-        chosen = ", ".join(f"{types.spell_reading(one)} AS c{place}" for place, one in enumerate(columns))
+        chosen = ", ".join(f"{types.render_read(one)} AS c{place}" for place, one in enumerate(columns))
         sql = f"SELECT {chosen} FROM {self.relation} AS source WHERE {ending}"
         held: list[pa.RecordBatch] = []
         with self.database.calling() as connection:
@@ -52,11 +52,11 @@ class DuckReader(SelectReader):
     def refer(self, name: str) -> str:
         return f"source.{quote(name)}"
 
-    def spell_text(self, name: str) -> str:
+    def render_text(self, name: str) -> str:
         return f"CAST({self.refer(name)} AS VARCHAR)"
 
     def choose(self, column: Column) -> Column:
         return types.as_read(column)
 
-    def find_odd(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
-        return types.find_odd(values, column)
+    def find_invalid(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
+        return types.find_invalid(values, column)

@@ -1,7 +1,7 @@
 """Opens a DuckDB file so that SQL in it reaches nothing else.
 
-DuckDB lets one process write a file, or several read it. So the sessions of a process share one opening, and
-the last of them lets the file go.
+DuckDB lets one process write a file, or several read it. So the sessions of a process share one open file,
+and the last of them closes it.
 """
 
 import threading
@@ -29,7 +29,7 @@ class Busy(Exception):
 
 
 @dataclass
-class Opening:
+class OpenFile:
     path: Path | None
     root: duckdb.DuckDBPyConnection
     read_only: bool
@@ -37,38 +37,38 @@ class Opening:
     writer: threading.Lock = field(default_factory=threading.Lock)
 
 
-_openings: dict[Path | None, Opening] = {}
+_open_files: dict[Path | None, OpenFile] = {}
 _guard = threading.Lock()
 
 
 def connect(path: Path | None = None, *, read_only: bool = False) -> duckdb.DuckDBPyConnection:
-    """Without a path, a database in memory."""
+    """Open the file or, without a path, a database in memory."""
     root = duckdb.connect(str(path or ":memory:"), read_only=read_only, config=SETTINGS)
     root.execute("SET GLOBAL TimeZone = 'UTC'; SET GLOBAL Calendar = 'gregorian'")
     root.execute("SET GLOBAL lock_configuration = true")
     return root
 
 
-def acquire(path: Path | None, *, read_only: bool) -> Opening:
+def acquire(path: Path | None, *, read_only: bool) -> OpenFile:
     with _guard:
-        if (opening := _openings.get(path)) is None:
+        if (file := _open_files.get(path)) is None:
             try:
-                opening = Opening(path, connect(path, read_only=read_only), read_only)
+                file = OpenFile(path, connect(path, read_only=read_only), read_only)
             except duckdb.IOException as error:
                 if "Could not set lock" in str(error):
                     raise Busy from None
                 raise
             if path:
-                _openings[path] = opening
-        if opening.read_only and not read_only:
+                _open_files[path] = file
+        if file.read_only and not read_only:
             raise Busy
-        opening.sessions += 1
-        return opening
+        file.sessions += 1
+        return file
 
 
-def release(opening: Opening) -> None:
+def release(file: OpenFile) -> None:
     with _guard:
-        opening.sessions -= 1
-        if not opening.sessions:
-            _openings.pop(opening.path, None)
-            opening.root.close()
+        file.sessions -= 1
+        if not file.sessions:
+            _open_files.pop(file.path, None)
+            file.root.close()

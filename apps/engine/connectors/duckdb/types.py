@@ -1,4 +1,4 @@
-"""Between DuckDB's types and columns."""
+"""Maps between DuckDB's types and columns."""
 
 import re
 from dataclasses import replace
@@ -49,7 +49,7 @@ TYPES: dict[str, tuple[Kind, dict[str, Any]]] = {
     "JSON": (Kind.JSON, {}),
     "UUID": (Kind.UUID, {}),
 }
-SPELLINGS = {kind: name for name, (kind, _) in TYPES.items()} | {Kind.TIMESTAMP: "TIMESTAMP"}
+TYPE_NAMES = {kind: name for name, (kind, _) in TYPES.items()} | {Kind.TIMESTAMP: "TIMESTAMP"}
 # These hold less than their columns' kinds and sizes say.
 NARROW = frozenset(
     ["TINYINT", "UTINYINT", "USMALLINT", "UINTEGER", "UBIGINT", "HUGEINT", "UHUGEINT", "TIMESTAMP_NS"]
@@ -68,7 +68,7 @@ def read_type(name: str, native: str, *, nullable: bool = True) -> Column:
 
 @lru_cache(maxsize=256)
 def read_shape(native: str) -> Nested | None:
-    """None unless the type is a list, a map or a struct."""
+    """Return the shape of a list, map or struct type, or None for any other."""
     if not native.endswith("]") and not native.startswith(("STRUCT(", "TUPLE(", "MAP(")):
         return None
     with sandbox.connect() as connection:
@@ -95,7 +95,7 @@ def as_read(column: Column) -> Column:
     return replace(column, kind=Kind.JSON) if read_shape(column.native_type) else column
 
 
-def spell_type(column: Column) -> str:
+def render_type(column: Column) -> str:
     if column.system == "duckdb" and as_read(read_type("", column.native_type)).kind is as_read(column).kind:
         return column.native_type or "VARCHAR"
     scale = column.scale or 0
@@ -114,19 +114,19 @@ def spell_type(column: Column) -> str:
         case Kind.TIME | Kind.TIMESTAMPTZ if scale > 6 and not column.fits_microseconds:
             return "VARCHAR"
         case _:
-            return SPELLINGS.get(column.kind, "VARCHAR")
+            return TYPE_NAMES.get(column.kind, "VARCHAR")
 
 
 def _find_shape(column: Column) -> Nested | Column:
     return (column.kind is Kind.JSON and read_shape(column.native_type)) or column
 
 
-def spell_reading(column: Column) -> str:
-    """SQL that gives a value which `to_text` spells canonically."""
-    return _spell(f"source.{quote(column.name)}", _find_shape(column))
+def render_read(column: Column) -> str:
+    """Return SQL for a value that `to_text` can format canonically."""
+    return _render(f"source.{quote(column.name)}", _find_shape(column))
 
 
-def _spell(value: str, shape: Nested | Column, depth: int = 0) -> str:
+def _render(value: str, shape: Nested | Column, depth: int = 0) -> str:
     if isinstance(shape, Column):
         typed = shape.kind in (Kind.FLOAT, Kind.BOOLEAN, Kind.BINARY)
         if typed or (shape.kind is Kind.DECIMAL and shape.native_type not in NARROW):
@@ -136,9 +136,9 @@ def _spell(value: str, shape: Nested | Column, depth: int = 0) -> str:
         item = f"towpath_item_{depth}"
         part = shape.parts[0] if shape.form == "list" else Nested("struct", shape.parts)
         items = value if shape.form == "list" else f"map_entries({value})"
-        return f"list_transform({items}, lambda {item}: {_spell(item, part, depth + 1)})"
+        return f"list_transform({items}, lambda {item}: {_render(item, part, depth + 1)})"
     fields = (
-        f"f{place} := {_spell(f'struct_extract_at({value}, {place})', part, depth)}"
+        f"f{place} := {_render(f'struct_extract_at({value}, {place})', part, depth)}"
         for place, part in enumerate(shape.parts, 1)
     )
     return f"CASE WHEN {value} IS NOT NULL THEN struct_pack({', '.join(fields)}) END"
@@ -157,33 +157,35 @@ def to_wire(values: pa.StringArray, column: Column) -> pa.Array:
 
 
 def fit_nested(values: pa.StringArray, column: Column, shape: Nested) -> Cast:
-    """A value may be JSON, or DuckDB's own text, which becomes JSON here."""
+    """Check nested values. Each may be JSON, or DuckDB's own text, which is converted to JSON."""
     if problems := nested.find_misfits(values, shape, find_altered):
-        doubted = pc.is_in(number_rows(0, len(values)), pa.array(list(problems), pa.int64()))
-        own = patch(keep(values, doubted), doubted, partial(_read_own_text, column=column))
+        failed = pc.is_in(number_rows(0, len(values)), pa.array(list(problems), pa.int64()))
+        own = patch(keep(values, failed), failed, partial(_read_own_text, column=column))
         problems = {row: problem for row, problem in problems.items() if not own[row].is_valid}
         problems |= nested.find_misfits(own, shape, find_altered)
-        values = pc.if_else(doubted, own, values)
+        values = pc.if_else(failed, own, values)
     return Cast(values, problems)
 
 
 def _read_own_text(values: pa.StringArray, column: Column) -> pa.StringArray:
-    """Null where DuckDB would print the value another way."""
+    """Convert DuckDB's own text to JSON, or to null where DuckDB would print the value another way."""
     column = as_read(replace(column, name="typed"))
-    return to_text(_ask(values, column, f"CASE WHEN {_IS_KEPT} THEN {spell_reading(column)} END"), column)
+    return to_text(_evaluate(values, column, f"CASE WHEN {_IS_KEPT} THEN {render_read(column)} END"), column)
 
 
 def find_altered(values: pa.StringArray, column: Column) -> dict[int, Problem]:
-    """DuckDB's casts round without a word, so a doubtful value must read back as it was written."""
+    """Find values that do not read back as they were written, since DuckDB's casts round silently."""
     is_doubtful = column.kind is Kind.OTHER or column.native_type in NARROW
     if not is_doubtful or read_shape(column.native_type):
         return {}
     reason = f"The type {column.native_type} cannot hold the value as it is written."
-    return dict.fromkeys(positions(_ask(values, column, f"NOT ({_IS_KEPT})")), Problem("altered", reason))
+    return dict.fromkeys(
+        positions(_evaluate(values, column, f"NOT ({_IS_KEPT})")), Problem("altered", reason)
+    )
 
 
-def _ask(values: pa.StringArray, column: Column, sql: str) -> pa.Array:
-    """The value of SQL for each text, `given`, and what DuckDB casts it to, `typed`."""
+def _evaluate(values: pa.StringArray, column: Column, sql: str) -> pa.Array:
+    """Evaluate SQL for each text, `given`, and what DuckDB casts it to, `typed`."""
     with sandbox.connect() as connection:
         connection.register("offered", pa.table({"given": values}))
         cast = f"SELECT given, TRY_CAST(given AS {column.native_type}) AS typed FROM offered"
@@ -195,7 +197,7 @@ def _ask(values: pa.StringArray, column: Column, sql: str) -> pa.Array:
         )
 
 
-def find_odd(values: pa.StringArray, column: Column) -> dict[int, Problem]:
+def find_invalid(values: pa.StringArray, column: Column) -> dict[int, Problem]:
     if column.kind not in (Kind.DATE, Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ):
         return {}
     odd = pc.match_substring_regex(values, r"infinity|BC|^\d{5}|^24:").fill_null(False)

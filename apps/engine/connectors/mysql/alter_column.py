@@ -16,10 +16,10 @@ from apps.engine.errors import StepError
 if TYPE_CHECKING:
     from apps.engine.connectors.mysql.database import MySQL
 
-# A type as SHOW CREATE TABLE spells it, with what belongs to it alone.
+# A type as SHOW CREATE TABLE writes it, with what belongs to it alone.
 _TYPE = re.compile(
     r"\w+(?:\((?:'(?:[^'\\]|\\.)*'|[^')])*\))?(?: unsigned| zerofill)*"
-    r"(?P<letters>(?: CHARACTER SET \w+)?(?: COLLATE \w+)?)"
+    r"(?P<charset>(?: CHARACTER SET \w+)?(?: COLLATE \w+)?)"
 )
 
 
@@ -27,17 +27,17 @@ def retype(database: "MySQL", table: TableInfo, old: Column, new: Column) -> Non
     session, name = database.session, quote(old.name)
     held = session.from_standard(table.name.sql, {})
     database.query("SET SESSION sql_mode = :mode", mode=STRICT)
-    # So that no row arrives between the proof and the change. After a failure, hanging up lets it go.
+    # So that no row arrives between the check and the change. After a failure, disconnecting unlocks it.
     database.query(f"LOCK TABLES {table.name.sql} WRITE, {table.name.sql} AS source READ")
     deque(convert_column(database, RowReader(database, held, [old]), new), maxlen=0)
 
-    spelled, attributes = _respell(session, held, old, new)
+    new_type, attributes = _redefine(session, held, old, new)
     database.query(
         f"CREATE TEMPORARY TABLE towpath_trial ({ROW_ID_KEY}) "
         f"SELECT {name} AS a, {name} AS b FROM {table.name.sql}"
     )
     try:
-        database.query(f"ALTER TABLE towpath_trial MODIFY b {spelled}")
+        database.query(f"ALTER TABLE towpath_trial MODIFY b {new_type}")
     except StepError as error:
         if error.transient:
             raise
@@ -45,18 +45,18 @@ def retype(database: "MySQL", table: TableInfo, old: Column, new: Column) -> Non
     columns = [read_type("a", old.native_type), read_type("b", new.native_type)]
     check_conversion(database, RowReader(database, "towpath_trial", columns), old, new)
 
-    session.send(f"ALTER TABLE {held} MODIFY {backquote(old.name)} {spelled}{attributes}".encode())
+    session.send(f"ALTER TABLE {held} MODIFY {backquote(old.name)} {new_type}{attributes}".encode())
     database.query("UNLOCK TABLES")
 
 
-def _respell(session: Session, table: str, old: Column, new: Column) -> tuple[str, str]:
-    """The new type, and the rest of the column's definition, which MODIFY would otherwise drop."""
+def _redefine(session: Session, table: str, old: Column, new: Column) -> tuple[str, str]:
+    """Return the new type, and the rest of the column's definition, which MODIFY would otherwise drop."""
     creation = session.send(f"SHOW CREATE TABLE {table}".encode()).fetchone()[1]
     line = creation.partition(f"\n  {backquote(old.name)} ")[2].partition("\n")[0].removesuffix(",")
     if not (found := _TYPE.match(line)):
         raise StepError("not_a_table", f"{table} is not an ordinary table, so its columns cannot be retyped.")
-    letters = ""
+    charset = ""
     if new.kind is Kind.TEXT:
-        # The table's own character set may not hold every letter.
-        letters = found["letters"] if old.kind is Kind.TEXT else " CHARACTER SET utf8mb4"
-    return new.native_type + letters, line[found.end() :]
+        # The table's own character set may not hold every character.
+        charset = found["charset"] if old.kind is Kind.TEXT else " CHARACTER SET utf8mb4"
+    return new.native_type + charset, line[found.end() :]

@@ -1,4 +1,4 @@
-"""What information_schema says about a table."""
+"""Reads a table's definition from information_schema."""
 
 from apps.engine.connectors.database import Condition, TableInfo, TableName, quote_all
 from apps.engine.connectors.mysql.session import Session
@@ -51,7 +51,7 @@ FIND_ENGINE = f"""
 
 
 def locate(session: Session, table: str) -> TableName:
-    """The exact spelling wins. Failing that, letter case does not count."""
+    """Resolve a table name. An exact match wins, and otherwise letter case is ignored."""
     asked = TableName.parse(table if '"' in table else table.replace("`", '"'))
     asked = TableName(asked.schema or session.endpoint.database, asked.name)
     found = [TableName(*row) for row in session.query(FIND_TABLE, schema=asked.schema, name=asked.name)]
@@ -87,7 +87,7 @@ def inspect(session: Session, name: TableName, *, is_target: bool) -> TableInfo 
 
 
 def _text(value: str | bytes) -> str:
-    """Some versions of MySQL give a column's type as bytes."""
+    """Decode a column's type, which some versions of MySQL return as bytes."""
     return value.decode() if isinstance(value, bytes) else value
 
 
@@ -99,7 +99,7 @@ def list_unique(session: Session, name: TableName) -> dict[str, list[str]]:
 
 
 def is_referred_to(session: Session, name: TableName, rows: Condition) -> bool:
-    """Whether any other row of the same table refers to one of these."""
+    """Return whether any other row of the same table refers to one of these."""
     keys: dict[str, dict[str, str]] = {}
     for key, child, parent in session.query(LIST_OWN_REFERENCES, schema=name.schema, name=name.name):
         keys.setdefault(key, {})[child] = parent

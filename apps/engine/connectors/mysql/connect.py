@@ -16,7 +16,7 @@ from apps.engine.tls import make_tls_context
 # A copy's own dates are checked beforehand, and an old table may have a zero date as a column's default.
 STRICT = "STRICT_ALL_TABLES,ERROR_FOR_DIVISION_BY_ZERO,NO_ENGINE_SUBSTITUTION,NO_AUTO_VALUE_ON_ZERO"
 STRICT_FOR_SCRIPTS = f"{STRICT},NO_ZERO_DATE,NO_ZERO_IN_DATE"
-# Values must be spelled and judged the same whatever the server's defaults are. Any user may set these.
+# Values must be formatted and checked the same whatever the server's defaults are. Any user may set these.
 SETTINGS = f"""
     SET SESSION sql_mode = '{STRICT}', time_zone = '+00:00', lc_messages = 'en_US', sql_notes = 1,
         sql_safe_updates = 0, sql_select_limit = 18446744073709551615, sql_auto_is_null = 0,
@@ -54,25 +54,25 @@ def _open_socket(endpoint: Endpoint, seconds: int) -> socket.socket:
         return local
     while True:
         try:
-            line = socket.create_connection((addresses.pop(0), endpoint.port or 3306), seconds)
+            raw = socket.create_connection((addresses.pop(0), endpoint.port or 3306), seconds)
             break
         except OSError:
             if not addresses:
                 raise
-    line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    raw.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3)):
         if hasattr(socket, name):
-            line.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-    return line
+            raw.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return raw
 
 
 def connect(endpoint: Endpoint, *, seconds: int | None = None) -> Any:
-    """With `seconds`, no call on the connection waits longer than that."""
+    """Open a connection. With `seconds`, no call on it waits longer than that."""
     if not endpoint.username:
         # The driver would use the name of the account that Towpath runs as.
         raise StepError("bad_url", f"Connection {endpoint.name} names no user. Add one to its URL.")
-    patience = seconds or int(endpoint.options.get("connect_timeout", 10))
+    timeout = seconds or int(endpoint.options.get("connect_timeout", 10))
     mode = endpoint.options.get(
         "sslmode", "verify-full" if endpoint.options.get("ca_certificate") else "prefer"
     )
@@ -89,7 +89,7 @@ def connect(endpoint: Endpoint, *, seconds: int | None = None) -> Any:
         # With it, a server could ask for any of the worker's files.
         local_infile=False,
         max_allowed_packet=LARGEST_PACKET,
-        read_timeout=patience,
+        read_timeout=timeout,
         program_name="towpath",
         defer_connect=True,
         **_choose_tls(endpoint, mode),
@@ -101,7 +101,7 @@ def connect(endpoint: Endpoint, *, seconds: int | None = None) -> Any:
     elif mode != "disable" and getattr(connection, "_ssl_required", None) is not True:
         message = f"The installed PyMySQL cannot be relied on to encrypt connection {endpoint.name}."
         raise StepError("unsupported_driver", f"{message} Install Towpath again, with its own dependencies.")
-    connection.connect(_open_socket(endpoint, patience))
+    connection.connect(_open_socket(endpoint, timeout))
     # The driver has no timeout for the greeting alone.
     connection._read_timeout = seconds
     return connection

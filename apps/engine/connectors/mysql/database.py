@@ -24,10 +24,10 @@ from apps.engine.connectors.mysql import alter_column, catalog, literals, script
 from apps.engine.connectors.mysql.connect import STRICT
 from apps.engine.connectors.mysql.dialect import MYSQL, keep_order
 from apps.engine.connectors.mysql.errors import translate
-from apps.engine.connectors.mysql.ledger import MySQLLedger, take_back
+from apps.engine.connectors.mysql.ledger import MySQLLedger, drop_unused
 from apps.engine.connectors.mysql.reader import RowReader
 from apps.engine.connectors.mysql.session import FAILURES, Session
-from apps.engine.connectors.mysql.temp_tables import MySQLScratch
+from apps.engine.connectors.mysql.temp_tables import MySQLTempTable
 from apps.engine.connectors.reader import CursorReader, Reader
 from apps.engine.connectors.sql.statements import Statement
 from apps.engine.connectors.sql.temp_tables import Scratch
@@ -50,7 +50,7 @@ class MySQL(Database):
         self.temporary_schema = endpoint.database
         self.session = Session(endpoint, monitor)
         # For what must stay out of the transaction. It connects only when it is needed.
-        self.aside = Session(endpoint, monitor)
+        self.side_session = Session(endpoint, monitor)
         self.tag = ""
         self.changed_schemas: set[str] = set()
         self.mariadb = False
@@ -60,9 +60,9 @@ class MySQL(Database):
 
     def close(self) -> None:
         self.session.close()
-        self.aside.close()
+        self.side_session.close()
         if self.changed_schemas and self.tag:
-            take_back(self.endpoint, self.tag, self.changed_schemas)
+            drop_unused(self.endpoint, self.tag, self.changed_schemas)
 
     def describe(self) -> str:
         [(version, database, user)] = self.query("SELECT version(), database(), current_user()")
@@ -73,7 +73,7 @@ class MySQL(Database):
         return self.session.query(sql, **parameters)
 
     def peek(self, sql: str, **parameters: Any) -> list[Any]:
-        return self.aside.query(sql, **parameters)
+        return self.side_session.query(sql, **parameters)
 
     def execute(self, sql: str, **parameters: Any) -> int:
         return self.session.change(self.session.from_standard(sql, parameters).encode())
@@ -91,10 +91,10 @@ class MySQL(Database):
     def in_transaction(self) -> bool:
         return self.session.in_transaction
 
-    def begin(self, *, impatient: bool = False) -> None:
+    def begin(self, *, short_wait: bool = False) -> None:
         self.mariadb, self.session.atomic = self.session.is_mariadb, True
         self.query("SET SESSION sql_mode = :mode", mode=STRICT)
-        if impatient:
+        if short_wait:
             self.query("SET SESSION innodb_lock_wait_timeout = 1, lock_wait_timeout = 1")
         # It takes no gap locks in the ledger, and sees a table that was made after it began.
         self.query("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
@@ -121,7 +121,7 @@ class MySQL(Database):
         return MySQLLedger(self)
 
     def open_scratch(self, name: TableName, target: TableName, key: Sequence[Column]) -> Scratch:
-        return MySQLScratch(self, name, target, key)
+        return MySQLTempTable(self, name, target, key)
 
     def tag_session(self, tag: str) -> None:
         self.tag = tag
@@ -187,10 +187,12 @@ class MySQL(Database):
         return f"ENGINE = InnoDB ROW_FORMAT = DYNAMIC CHARACTER SET utf8mb4 COLLATE {collation}"
 
     def spell_type(self, column: Column) -> str:
-        return types.spell_type(column, mariadb=self.session.is_mariadb)
+        return types.render_type(column, mariadb=self.session.is_mariadb)
 
     def create_table(self, name: TableName, columns: Sequence[Column], key: Sequence[str]) -> None:
-        parts = render_columns(columns, types.spell_table(columns, key, mariadb=self.session.is_mariadb), key)
+        parts = render_columns(
+            columns, types.render_types(columns, key, mariadb=self.session.is_mariadb), key
+        )
         try:
             self._define(name, f"CREATE TABLE {name.sql} ({parts}) {self.table_options}")
         except StepError as error:
@@ -200,11 +202,11 @@ class MySQL(Database):
             self._define(name, f"CREATE TABLE {name.sql} ({parts}) {self.table_options}")
 
     def add_column(self, name: TableName, column: Column) -> None:
-        spelled = self.spell_type(column)
-        if spelled.startswith(("varchar", "longtext")):
-            # The table's own character set may not hold every letter.
-            spelled += " CHARACTER SET utf8mb4"
-        sql = f"ALTER TABLE {name.sql} ADD COLUMN {quote(column.name)} {spelled}"
+        rendered = self.spell_type(column)
+        if rendered.startswith(("varchar", "longtext")):
+            # The table's own character set may not hold every character.
+            rendered += " CHARACTER SET utf8mb4"
+        sql = f"ALTER TABLE {name.sql} ADD COLUMN {quote(column.name)} {rendered}"
         if self.session.atomic:
             self._define(name, sql)
         else:
@@ -213,11 +215,11 @@ class MySQL(Database):
     def _define(self, name: TableName, sql: str) -> None:
         self.changed_schemas.add(name.schema)
         # While it waits for the table, everyone else waits behind it.
-        self.aside.query("SET SESSION lock_wait_timeout = 10")
-        self.aside.query(f"{sql} COMMENT :tag", tag=self.tag)
+        self.side_session.query("SET SESSION lock_wait_timeout = 10")
+        self.side_session.query(f"{sql} COMMENT :tag", tag=self.tag)
 
     def empty(self, table: TableInfo, scope: Condition = ALL_ROWS) -> int:
-        """InnoDB checks each row as it goes, and so refuses a parent whose child is about to go too."""
+        """Delete rows. InnoDB checks row by row, and so refuses a parent whose child is about to go too."""
         try:
             return super().empty(table, scope)
         except RowRefused as refusal:
@@ -240,10 +242,10 @@ class MySQL(Database):
         room = self.session.max_packet - len(head) - 8
         added = 0
         for batch in batches:
-            spelled = map(literals.spell_literals, batch.columns, columns)
+            rendered = map(literals.render_literals, batch.columns, columns)
             rows: list[bytes] = []
             size = 0
-            for row in pc.binary_join_element_wise(*spelled, ",").cast(pa.binary()).to_pylist():
+            for row in pc.binary_join_element_wise(*rendered, ",").cast(pa.binary()).to_pylist():
                 if len(row) > room:
                     raise RowRefused("row_too_large", f"{TOO_LARGE} Raise that setting.", reason=TOO_LARGE)
                 if rows and size + len(row) > min(room, STATEMENT_BYTES):

@@ -13,8 +13,8 @@ _ORPHAN = ("foreign_key_violation", "The row refers to a row that is not there, 
 _PARENT = ("foreign_key_violation", "Other rows refer to it through a foreign key.")
 _REPEAT = ("unique_violation", "Another row has the same unique key, as the column's collation compares it.")
 _MISSING = ("not_null_violation", "The value is missing, and the column does not allow NULL.")
-# The server's own words for these quote values.
-ROW_FAULTS = {
+# The server's own messages for these quote values.
+ROW_ERRORS = {
     **dict.fromkeys((1265, 1292, 1300, 1366, 1367, 1411, 1416, 1525, 3140, 3157, 3643, 3854), _MISFIT),
     **dict.fromkeys((1369, 3819, 4025), _CHECK),
     **dict.fromkeys((1216, 1452), _ORPHAN),
@@ -78,8 +78,8 @@ def explain(number: int, text: str, endpoint: Endpoint) -> StepError:
         lasting = number in REFUSED or "CERTIFICATE" in text
         message = f"Connection {endpoint.name} failed: {text}. {advice}"
         return StepError("connection_failed", message, transient=not lasting)
-    if number in ROW_FAULTS:
-        code, reason = ROW_FAULTS[number]
+    if number in ROW_ERRORS:
+        code, reason = ROW_ERRORS[number]
         named = re.search(r"[`']([^`']+)[`'] (?:at row \d+|cannot be null)$|FOREIGN KEY \(`([^`]+)`", text)
         column = (named[1] or named[2]) if named else ""
         said = f"{text}." if number == SIGNAL else reason + (f" The column is {column}." if column else "")

@@ -1,7 +1,7 @@
 """The ledger, and the tables and columns that a claim made ahead of its commit.
 
 DDL would commit the load, so another session runs it. What it makes carries the claim in its comment, and is
-taken away again, while still empty, by the step that fails or by whoever settles its claim.
+dropped again, while still empty, by the step that fails or by whoever settles its claim.
 """
 
 from contextlib import closing, suppress
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 MAX_STREAM = 760
 # Under a time limit, a session does not wait for a free connection.
-TAKE_BACK_SECONDS = 300
+CLEANUP_SECONDS = 300
 LIST_MADE = """
     SELECT table_name, NULL FROM information_schema.tables
     WHERE table_schema = :schema AND table_comment = :tag
@@ -34,13 +34,13 @@ LIST_SCHEMAS = """
 """
 
 
-def take_back(endpoint: Endpoint, mark: str, schemas: set[str] | None = None) -> None:
-    """An empty table that stays does no harm to any row, so this never fails."""
+def drop_unused(endpoint: Endpoint, mark: str, schemas: set[str] | None = None) -> None:
+    """Drop the empty tables and columns that a claim created. This never fails, since they are harmless."""
     # With a monitor of its own, since it must also run after Stop.
     monitor = Monitor()
     with (
         suppress(StepError, Stopped),
-        monitor.stopping_after(TAKE_BACK_SECONDS),
+        monitor.stopping_after(CLEANUP_SECONDS),
         closing(Session(endpoint, monitor)) as session,
     ):
         session.query("SET SESSION lock_wait_timeout = 3")
@@ -65,7 +65,7 @@ class MySQLLedger(LedgerTable):
     database: "MySQL"
     length = "char_length"
 
-    def spell_definition(self) -> str:
+    def render_definition(self) -> str:
         definition = (
             f"CREATE TABLE {self.table} (claim VARCHAR(64) PRIMARY KEY, outcome VARCHAR(8) NOT NULL, "
             f"stream VARCHAR({MAX_STREAM}), seq BIGINT, state LONGTEXT, counts LONGTEXT, "
@@ -80,7 +80,7 @@ class MySQLLedger(LedgerTable):
     def settle(self, claim: UUID) -> tuple[Outcome, dict[str, Any] | None]:
         outcome, summary = super().settle(claim)
         if outcome == "fenced":
-            take_back(self.database.endpoint, tag(claim))
+            drop_unused(self.database.endpoint, tag(claim))
         return outcome, summary
 
     def _store(self, row: str, record: Record, keep: int) -> None:

@@ -1,4 +1,4 @@
-"""Spells values for an INSERT, and finds those that the server would change without a word."""
+"""Renders values for an INSERT, and finds those that the server would silently change."""
 
 import json
 import re
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors.mysql import vectors
-from apps.engine.connectors.mysql.types import FLAG_TYPE, take_apart
+from apps.engine.connectors.mysql.types import FLAG_TYPE, parse_type
 from apps.engine.values.arrays import join, matches, positions
 from apps.engine.values.casts import cast
 from apps.engine.values.rules import Problem
@@ -19,11 +19,11 @@ ESCAPES = {"\\": "\\\\", "'": "''", "\0": "\\0"}
 _MEMBER = re.compile(r"'((?:[^']|'')*)'")
 
 
-def spell_literals(values: pa.StringArray, column: Column) -> pa.StringArray:
+def render_literals(values: pa.StringArray, column: Column) -> pa.StringArray:
     if column.native_type == FLAG_TYPE:
         values = _read_flags(values)
     elif vectors.is_vector(column):
-        values = vectors.spell_literals(values)
+        values = vectors.render_literals(values)
     elif column.kind is Kind.BOOLEAN:
         values = pc.if_else(pc.equal(values, "t"), "1", "0")
     elif column.kind is Kind.BINARY:
@@ -48,13 +48,13 @@ def _read_flags(values: pa.StringArray) -> pa.StringArray:
 
 
 def find_altered(values: pa.StringArray, column: Column, *, mariadb: bool) -> dict[int, Problem]:
-    base, size, scale = take_apart(column.native_type)
+    base, size, scale = parse_type(column.native_type)
 
     def unless(fits: pa.BooleanArray, code: str, reason: str) -> dict[int, Problem]:
         bad = pc.and_not_kleene(values.is_valid(), fits).fill_null(False)
         return dict.fromkeys(positions(bad), Problem(code, reason))
 
-    def judge(fits: Callable[[str], bool]) -> pa.BooleanArray:
+    def check_each(fits: Callable[[str], bool]) -> pa.BooleanArray:
         good = [text for text in values.drop_null().unique().to_pylist() if fits(text)]
         return pc.is_in(values, pa.array(good, pa.string()))
 
@@ -67,7 +67,7 @@ def find_altered(values: pa.StringArray, column: Column, *, mariadb: bool) -> di
             problems = unless(finite, "not_finite", "MySQL cannot hold NaN or infinity.")
             if scale is None:
                 return problems
-            kept = judge(
+            kept = check_each(
                 lambda text: (
                     -int(Decimal(text).normalize().as_tuple().exponent) <= scale
                     if Decimal(text).is_finite()
@@ -101,13 +101,13 @@ def find_altered(values: pa.StringArray, column: Column, *, mariadb: bool) -> di
                 return text == ",".join(member for member in members if member in text.split(","))
 
             reason = f"The value is not spelled exactly as the column's {base.upper()} lists it."
-            return unless(judge(is_listed), "not_listed", reason)
+            return unless(check_each(is_listed), "not_listed", reason)
         case "vector":
             return vectors.find_misfits(values, size or 0)
         case "json" if not mariadb:
             repeats = "A JSON object repeats a key, and the column would keep only one."
-            return unless(judge(_has_distinct_keys), "repeated_json_key", repeats) | unless(
-                judge(_survives_as_doubles), "lost_digits", "MySQL would round a number in the JSON."
+            return unless(check_each(_has_distinct_keys), "repeated_json_key", repeats) | unless(
+                check_each(_survives_as_doubles), "lost_digits", "MySQL would round a number in the JSON."
             )
     return {}
 

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors.mysql import vectors
 from apps.engine.connectors.mysql.session import backquote
-from apps.engine.connectors.mysql.types import FLAG_TYPE, take_apart
+from apps.engine.connectors.mysql.types import FLAG_TYPE, parse_type
 from apps.engine.connectors.reader import SAMPLE_ROWS
 from apps.engine.connectors.sql.pushdown import Syntax, find_bound
 from apps.engine.connectors.sql.row_batches import FetchingReader, gather
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 SYNTAX = Syntax("'{}'".format)
 
 
-def spell_value(column: Column) -> str:
+def render_value(column: Column) -> str:
     name = f"source.{backquote(column.name)}"
     if vectors.is_vector(column):
         return f"CAST({name} AS BINARY)"
@@ -60,7 +60,7 @@ def as_read(column: Column) -> Column:
 
 class RowReader(FetchingReader):
     # A date may be 0000-00-00, or have no day.
-    doubted = frozenset((Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ))
+    checked_kinds = frozenset((Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ))
 
     def __init__(
         self, database: "MySQL", relation: str, columns: Sequence[Column], key: Sequence[str] = ()
@@ -71,9 +71,9 @@ class RowReader(FetchingReader):
         self.condition = "TRUE"
 
     def choose(self, column: Column, target: Column | None) -> Column:
-        if take_apart(column.native_type)[0] == "time" and target is None:
+        if parse_type(column.native_type)[0] == "time" and target is None:
             # A TIME is a time of day only if no value is negative or beyond a day.
-            name = spell_value(column)
+            name = render_value(column)
             beyond = f"SELECT 1 FROM {self.source} WHERE TIME_TO_SEC({name}) >= 86400 OR {name} < 0 LIMIT 1"
             if not self.session.send(beyond.encode()).rowcount:
                 return replace(column, kind=Kind.TIME)
@@ -91,7 +91,7 @@ class RowReader(FetchingReader):
 
     def narrow(self, name: str, kind: Kind, lowest: str) -> None:
         value, bound = f"source.{backquote(name)}", find_bound(self.columns[name], kind, lowest)
-        self.condition = SYNTAX.spell_condition(value, bound)
+        self.condition = SYNTAX.render_condition(value, bound)
         if isinstance(bound, datetime):
             # A zero date has no place in time, and is treated as a missing one is.
             self.condition = f"({self.condition} OR {value} = 0)"
@@ -102,7 +102,7 @@ class RowReader(FetchingReader):
 
     def _fetch(self, names: Sequence[str], condition: str) -> Generator[pa.RecordBatch, None, None]:
         columns = [self.columns[name] for name in names]
-        sql = f"SELECT {', '.join(map(spell_value, columns))} FROM {self.source} WHERE {condition}"
+        sql = f"SELECT {', '.join(map(render_value, columns))} FROM {self.source} WHERE {condition}"
         with self.session.streaming(sql) as cursor:
             for values in gather(cursor.fetchmany, self.session.monitor):
                 yield pa.record_batch([*map(to_text, values, columns)], list(names))

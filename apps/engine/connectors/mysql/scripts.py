@@ -19,7 +19,7 @@ SAVEPOINTS = ("SAVEPOINT", "RELEASE", "ROLLBACK")
 
 
 def commits(statement: Statement) -> bool:
-    """Whether it may commit, which nearly all statements do but those on rows."""
+    """Return whether a statement may commit, as nearly all do except those on rows."""
     words = statement.words
     if statement.text.startswith("/*"):
         return True
@@ -31,7 +31,7 @@ def commits(statement: Statement) -> bool:
 
 
 def run(session: Session, statement: Statement, parameters: Mapping[str, Any]) -> tuple[int, dict[str, Any]]:
-    """The number of rows changed, and the first row returned."""
+    """Run a statement, and return the number of rows changed and the first row returned."""
     session.prepare_for_script()
     try:
         return _run(session, statement, parameters)

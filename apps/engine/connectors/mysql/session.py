@@ -1,4 +1,4 @@
-"""One line to the server, on which Stop can end any call."""
+"""One connection to the server, on which Stop can cancel any call."""
 
 import json
 import re
@@ -19,7 +19,7 @@ from apps.engine.connectors.database import RowRefused
 from apps.engine.connectors.mysql import timeouts
 from apps.engine.connectors.mysql.connect import STRICT_FOR_SCRIPTS, connect
 from apps.engine.connectors.mysql.dialect import MYSQL
-from apps.engine.connectors.mysql.errors import ROW_FAULTS, explain, translate
+from apps.engine.connectors.mysql.errors import ROW_ERRORS, explain, translate
 from apps.engine.connectors.sql.statements import bind
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
@@ -61,9 +61,9 @@ class Session:
         with self._translating():
             self.connection = self.monitor.dial(partial(connect, self.endpoint))
             with self.connection.cursor() as cursor:
-                cursor.execute(timeouts.spell_listing("max_allowed_packet", "max_error_count"))
+                cursor.execute(timeouts.render_show("max_allowed_packet", "max_error_count"))
                 found = dict(cursor.fetchall())
-                cursor.execute(timeouts.spell_lifting(found))
+                cursor.execute(timeouts.render_lift(found))
                 self.max_packet, self.max_warnings = (
                     int(found["max_allowed_packet"]),
                     int(found["max_error_count"]),
@@ -78,7 +78,7 @@ class Session:
             self.monitor.check()
 
     def prepare_for_script(self) -> None:
-        """A tenant's own statements keep the user's time limit. What one of them sets holds for the next."""
+        """Restore the user's time limit, once, so that what one of a tenant's statements sets stays set."""
         with self.calling():
             if settings := self._script_settings:
                 self._script_settings = ""
@@ -96,15 +96,17 @@ class Session:
 
     @property
     def in_transaction(self) -> bool:
-        line = self.connection
-        return bool(line and line.open and line.server_status & SERVER_STATUS.SERVER_STATUS_IN_TRANS)
+        connection = self.connection
+        return bool(
+            connection and connection.open and connection.server_status & SERVER_STATUS.SERVER_STATUS_IN_TRANS
+        )
 
     @property
     def is_mariadb(self) -> bool:
         with self.calling() as connection:
             return "MariaDB" in connection.server_version
 
-    def spell(self, value: Any) -> str:
+    def render_literal(self, value: Any) -> str:
         with self.calling() as connection:
             if type(value) is date or (isinstance(value, datetime) and not value.tzinfo):
                 return f"{'DATE' if type(value) is date else 'TIMESTAMP'} '{value}'"
@@ -113,24 +115,24 @@ class Session:
             return str(connection.escape(json.dumps(value) if isinstance(value, dict | list) else plain))
 
     def from_standard(self, sql: str, parameters: Mapping[str, Any]) -> str:
-        """Towpath's SQL has names in double quotes. ANSI_QUOTES would change what tenants' SQL means."""
+        """Backquote Towpath's double-quoted names. ANSI_QUOTES would change what tenants' SQL means."""
 
-        def respell(found: re.Match[str]) -> str:
+        def convert(found: re.Match[str]) -> str:
             if found[1] is not None:
                 return backquote(found[1].replace('""', '"'))
-            return self.spell(parameters[found[2]]) if found[2] else found[0]
+            return self.render_literal(parameters[found[2]]) if found[2] else found[0]
 
-        return _STANDARD.sub(respell, sql)
+        return _STANDARD.sub(convert, sql)
 
     def from_tenant(self, sql: str, parameters: Mapping[str, Any]) -> str:
-        return bind(sql, MYSQL, parameters, lambda name: self.spell(parameters[name]))
+        return bind(sql, MYSQL, parameters, lambda name: self.render_literal(parameters[name]))
 
     def query(self, sql: str, **parameters: Any) -> list[Any]:
         return list(self.send(self.from_standard(sql, parameters).encode()).fetchall())
 
     def send(self, sql: bytes) -> Any:
         with self.calling() as connection:
-            # The server would hang up, perhaps without a word.
+            # The server would disconnect, perhaps with no error.
             if len(sql) + 2 > self.max_packet:
                 raise explain(1153, f"A statement of {len(sql):,} bytes is too large", self.endpoint)
             cursor = connection.cursor()
@@ -138,7 +140,7 @@ class Session:
             return cursor
 
     def change(self, sql: bytes) -> int:
-        """Even in strict mode the server rounds and trims some values, with only a note."""
+        """Run a write, and raise if it rounded or trimmed a value, which even strict mode only notes."""
         try:
             cursor = self.send(sql)
         except RowRefused as refusal:
@@ -147,7 +149,7 @@ class Session:
             raise
         if cursor.warning_count:
             for number, text in self._list_warnings():
-                if number in ROW_FAULTS:
+                if number in ROW_ERRORS:
                     raise explain(number, text, self.endpoint)
         return int(cursor.rowcount)
 
@@ -162,7 +164,7 @@ class Session:
 
     @contextmanager
     def streaming(self, sql: str) -> Iterator[Any]:
-        """A cursor that holds no more rows than are asked for. Leaving the block early hangs up."""
+        """Yield an unbuffered cursor. Leaving the block early closes the connection."""
         with self.calling() as connection:
             cursor = connection.cursor(SSCursor)
             try:
@@ -177,12 +179,12 @@ class Session:
         self.monitor.check()
 
     def roll_back(self) -> bool:
-        """False if a table that cannot roll back was changed."""
+        """Roll back, and return False if a table that cannot roll back was changed."""
         warned = self.send(b"ROLLBACK").warning_count
         return not warned or all(number != NOT_ROLLED_BACK for number, _ in self._list_warnings())
 
     def refuse_cut_values(self) -> None:
-        """After a query: the server gives NULL, or a part, for a value that it finds too long."""
+        """Raise if the last query returned NULL, or a part, for a value that the server found too long."""
         for number, text in self._list_warnings():
             if number in (CUT_TO_PACKET, CUT_BY_GROUP_CONCAT):
                 raise explain(CUT_TO_PACKET, text, self.endpoint)
@@ -192,31 +194,31 @@ class Session:
             return
         self._cancelled_at = self._cancelled_at or time.monotonic()
         if self._only_reads() and time.monotonic() - self._cancelled_at > CANCEL_SECONDS:
-            # The query was killed, but no word of that has come down this line.
-            self._hang_up()
+            # The query was killed, but this connection has not heard of it.
+            self._abort()
             return
         try:
             with connect(self.endpoint, seconds=CANCEL_SECONDS) as other, other.cursor() as cursor:
                 cursor.execute(f"KILL QUERY {int(connection.thread_id())}")
         except (*FAILURES, StepError):
             # The server has no room for another session, or is gone. It rolls back when this one ends.
-            self._hang_up()
+            self._abort()
 
     def close(self) -> None:
         if not (connection := self.connection):
             return
         if self._is_streaming():
-            # Before anything else, the driver would read the rest of the rows, even from a lost line.
+            # Before anything else, the driver would read the rest of the rows, even from a lost connection.
             self.cancel()
             connection._result.unbuffered_active = False
         elif connection.open and not self._only_reads():
-            # Hanging up would roll back too, but only after the caller had been told so.
+            # Disconnecting would roll back too, but only after the caller had been told so.
             with suppress(*FAILURES):
                 connection.rollback()
         with suppress(*FAILURES):
             connection.close()
 
-    def _hang_up(self) -> None:
+    def _abort(self) -> None:
         with suppress(OSError, AttributeError, TypeError):
             socket.socket.shutdown(self.connection._sock, socket.SHUT_RDWR)
 

@@ -1,20 +1,23 @@
-"""DDL commits unless it says TEMPORARY, and MySQL opens a temporary table only once in a statement."""
+"""Temporary tables in MySQL.
+
+DDL commits unless it says TEMPORARY, and a statement can open a temporary table only once.
+"""
 
 from collections.abc import Sequence
 
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors.database import TableName, quote, quote_all
-from apps.engine.connectors.mysql.types import ROW_ID_KEY, take_apart
+from apps.engine.connectors.mysql.types import ROW_ID_KEY, parse_type
 from apps.engine.connectors.sql.temp_tables import Scratch
 
 
-class MySQLScratch(Scratch):
+class MySQLTempTable(Scratch):
     number_type = "DECIMAL(65, 30)"
 
     def create(self, columns: Sequence[Column], extras: Sequence[Column] = ()) -> None:
         parts = [f"{extra.name} {self.database.spell_type(extra)}" for extra in extras]
         parts += [f"PRIMARY KEY ({extras[0].name})" if extras else ROW_ID_KEY]
-        if indexed := [self._spell_indexed(column) for column in self.key if column.kind is not Kind.JSON]:
+        if indexed := [self._render_indexed(column) for column in self.key if column.kind is not Kind.JSON]:
             parts.append(f"KEY ({', '.join(indexed)})")
         chosen = [quote_all(column.name for column in columns), *(f"NULL AS {c.name}" for c in extras)]
         self.database.execute(
@@ -22,9 +25,9 @@ class MySQLScratch(Scratch):
             f"ENGINE = InnoDB SELECT {', '.join(chosen)} FROM {self.target.sql} LIMIT 0"
         )
 
-    def _spell_indexed(self, column: Column) -> str:
+    def _render_indexed(self, column: Column) -> str:
         room = 700 // len(self.key)
-        is_string = take_apart(column.native_type)[0].endswith(("char", "text", "binary", "blob"))
+        is_string = parse_type(column.native_type)[0].endswith(("char", "text", "binary", "blob"))
         if not is_string or (column.length and column.length <= room):
             return quote(column.name)
         return f"{quote(column.name)}({min(room, 63 if column.native_type.startswith('tiny') else room)})"
@@ -33,7 +36,7 @@ class MySQLScratch(Scratch):
         self.database.execute(f"DROP TEMPORARY TABLE {self.name.sql}")
 
     def index(self, row: str) -> None:
-        """It is the primary key already."""
+        """Do nothing, since the row number is already the primary key."""
 
     @property
     def same_key(self) -> str:

@@ -11,10 +11,10 @@ LIFTED = {
 }
 
 
-def spell_listing(*others: str) -> str:
-    """SQL that gives the name and value of each timeout that the server has, and of some other settings."""
+def render_show(*others: str) -> str:
+    """Return a query for the name and value of each timeout that the server has, and of other settings."""
     return f"SHOW SESSION VARIABLES WHERE Variable_name IN {(*LIFTED, *others)}"
 
 
-def spell_lifting(found: Container[str]) -> str:
+def render_lift(found: Container[str]) -> str:
     return "SET SESSION " + ", ".join(f"{name} = {LIFTED[name]}" for name in LIFTED if name in found)

@@ -1,4 +1,4 @@
-"""Between MySQL's types and columns."""
+"""Maps between MySQL's types and columns."""
 
 import re
 from collections.abc import Sequence
@@ -57,15 +57,15 @@ _TYPE = re.compile(r"(\w*)(?:\((\d+)(?:,(\d+))?\))?")
 _PORTABLE = re.compile(r"((tiny|small|medium|big)?int|bit|year|time)(\(\d+\))?( unsigned)?")
 
 
-def take_apart(native_type: str) -> tuple[str, int | None, int | None]:
+def parse_type(native_type: str) -> tuple[str, int | None, int | None]:
     found = _TYPE.match(native_type)
     assert found
     return found[1], int(found[2]) if found[2] else None, int(found[3]) if found[3] else None
 
 
 def read_type(name: str, native_type: str, *, nullable: bool = True) -> Column:
-    """The column for a type as information_schema spells it."""
-    base, size, scale = take_apart(native_type)
+    """Return the column for a type as information_schema writes it."""
+    base, size, scale = parse_type(native_type)
     column = Column(name, KINDS.get(base, Kind.OTHER), nullable, system="mysql", native_type=native_type)
     unsigned = "unsigned" in native_type
     if native_type == FLAG_TYPE:
@@ -86,7 +86,7 @@ def read_type(name: str, native_type: str, *, nullable: bool = True) -> Column:
 
 
 def read_field(field: Any) -> Column:
-    """The column for a field of a query's result."""
+    """Return the column for a field of a query's result."""
     unsigned = field.flags & FLAG.UNSIGNED
     if field.type_code in (FIELD_TYPE.DECIMAL, FIELD_TYPE.NEWDECIMAL):
         digits = field.length - bool(field.scale) - (not unsigned)
@@ -99,7 +99,7 @@ def read_field(field: Any) -> Column:
     return read_type(field.name, native)
 
 
-def spell_type(column: Column, *, mariadb: bool) -> str:
+def render_type(column: Column, *, mariadb: bool) -> str:
     if column.system == "mysql" and _PORTABLE.fullmatch(column.native_type):
         return column.native_type
     is_coarse = (column.scale or 0) <= 6 or column.fits_microseconds
@@ -134,17 +134,17 @@ def spell_type(column: Column, *, mariadb: bool) -> str:
     return "longtext"
 
 
-def spell_table(columns: Sequence[Column], key: Sequence[str], *, mariadb: bool) -> dict[str, str]:
-    """Each column's type, such that the key can be indexed and a row fits."""
-    spelled = {column.name: spell_type(column, mariadb=mariadb) for column in columns}
-    lengths = {name: take_apart(text)[1] or 0 for name, text in spelled.items() if "varchar" in text}
+def render_types(columns: Sequence[Column], key: Sequence[str], *, mariadb: bool) -> dict[str, str]:
+    """Return each column's type, such that the key can be indexed and a row fits."""
+    rendered = {column.name: render_type(column, mariadb=mariadb) for column in columns}
+    lengths = {name: parse_type(text)[1] or 0 for name, text in rendered.items() if "varchar" in text}
     short = sum(length for length in lengths.values() if length < SHORT_CHARACTERS)
     if sum(lengths.values()) > ROW_CHARACTERS or short > PAGE_CHARACTERS:
-        spelled |= {name: "longtext" for name in lengths if name not in key}
-    wide = [name for name in key if name in lengths or spelled[name] in ("longtext", "longblob", "json")]
+        rendered |= {name: "longtext" for name in lengths if name not in key}
+    wide = [name for name in key if name in lengths or rendered[name] in ("longtext", "longblob", "json")]
     for name in wide:
         room = (KEY_BYTES - 144 * (len(key) - len(wide))) // len(wide)
-        is_binary = spelled[name] == "longblob"
+        is_binary = rendered[name] == "longblob"
         length = min(lengths.get(name, room), room // 4)
-        spelled[name] = f"varbinary({room})" if is_binary else f"varchar({length})"
-    return spelled
+        rendered[name] = f"varbinary({room})" if is_binary else f"varchar({length})"
+    return rendered

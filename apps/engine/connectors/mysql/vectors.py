@@ -24,7 +24,7 @@ def to_json(values: Sequence[bytes | None]) -> pa.StringArray:
     return nested.to_json(pa.array(floats, pa.list_(pa.float32())), SHAPE, lambda items, _: from_arrow(items))
 
 
-def spell_literals(values: pa.StringArray) -> pa.StringArray:
+def render_literals(values: pa.StringArray) -> pa.StringArray:
     literals = [
         None if floats is None else f"x'{pack(f'<{len(floats)}f', *floats).hex()}'"
         for floats in nested.from_json(values, SHAPE, to_arrow).to_pylist()

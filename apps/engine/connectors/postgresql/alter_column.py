@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
 def retype(database: "PostgreSQL", table: TableInfo, old: Column, new: Column) -> None:
     name = quote(old.name)
-    # The lock comes first, so that no row arrives between the proof and the change.
-    # With row security off, a policy that would hide rows from the proof is an error.
+    # The lock comes first, so that no row arrives between the check and the change.
+    # With row security off, a policy that would hide rows from the check is an error.
     database.execute(
         # While the lock waits, so does every query behind it, and a role's lock timeout is meant for that.
         f"SET LOCAL lock_timeout TO DEFAULT; LOCK TABLE {table.name.sql}; "

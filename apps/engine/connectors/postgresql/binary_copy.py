@@ -18,7 +18,7 @@ HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
 TRAILER = b"\xff\xff"
 # Less than a socket holds, so that both servers stay busy although one thread serves them in turn.
 CHUNK_BYTES = 128 * 1024
-# A refusal is heard only at the end of a statement, so the first is short, and each is twice the last.
+# A refusal arrives only at the end of a statement, so the first is short, and each is twice the last.
 FIRST_ROUND_CHUNKS, MAX_ROUND_CHUNKS = 2, 256
 # Their bytes mean the same in every database. Those of money depend on the locale, and those of composites,
 # of the reg* types and of arrays of a database's own types hold OIDs.
@@ -60,7 +60,7 @@ def relay(
         with closing(_read_rows(reader, names, count)) as chunks:
             added = _write_rows(target, statement, chunks)
     except RowRefused:
-        # Breaking off the read has failed the source's transaction. This mends it, and keeps its snapshot.
+        # Cancelling the read has aborted the source's transaction. This restores it, and keeps its snapshot.
         source.execute("ROLLBACK TO SAVEPOINT towpath_relay")
         raise
     reader.finish()
@@ -70,7 +70,7 @@ def relay(
 def _read_rows(
     reader: CopyReader, names: Sequence[str], count: Callable[[int], None]
 ) -> Generator[memoryview, None, None]:
-    statement = f"COPY ({reader.spell_select(names)}) TO STDOUT (FORMAT binary)"
+    statement = f"COPY ({reader.render_select(names)}) TO STDOUT (FORMAT binary)"
     with closing(copy_out(reader.database, statement, CHUNK_BYTES)) as chunks:
         for number, (data, messages, is_last) in enumerate(chunks):
             count(messages - is_last)

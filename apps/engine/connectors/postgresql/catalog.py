@@ -1,4 +1,4 @@
-"""What PostgreSQL's catalog says about a table."""
+"""Reads a table's definition from PostgreSQL's catalog."""
 
 from apps.engine.connectors.database import SqlSource, TableInfo, TableName
 from apps.engine.connectors.postgresql.types import read_type
@@ -93,13 +93,13 @@ def check_length(name: str) -> None:
 
 
 def describe_type(database: SqlSource, native: str) -> tuple[str | None, dict[str, str]]:
-    """Whether it is a composite, range, domain or extension, and the types inside it, by field if any."""
+    """Return a type's family (composite, range, domain or extension), and its inner types by field."""
     rows = database.query(DESCRIBE_TYPE, type=native)
     return rows[0][0] if rows else None, {name: part for _, name, part in rows if part}
 
 
 def locate(database: SqlSource, table: str) -> TableName:
-    """The exact spelling wins. Failing that, letter case does not count."""
+    """Resolve a table name. An exact match wins, and otherwise letter case is ignored."""
     asked = TableName.parse(table)
     schema = asked.schema
     check_length(schema)

@@ -31,23 +31,23 @@ CLAIM_TAG = re.compile(r"towpath [0-9a-f-]{36}")
 
 
 class NoAnswer(psycopg.OperationalError):
-    """The connection was hung up, since the server had gone silent."""
+    """The connection was aborted, since the server had stopped answering."""
 
 
-class Line(psycopg.Connection[Any]):
-    """A connection that hangs up on a server that has gone silent, where the driver would wait for ever."""
+class PostgreSQLConnection(psycopg.Connection[Any]):
+    """A connection that aborts when the server stops answering, where the driver would wait for ever."""
 
     is_pooled = False
     _cancelled_at: float | None = None
-    _has_hung_up = False
+    _is_aborted = False
 
     def cancel_safe(self, *, timeout: float = 30.0) -> None:
         self._cancelled_at = self._cancelled_at or time.monotonic()
         try:
             super().cancel_safe(timeout=min(timeout, CANCEL_SECONDS))
         finally:
-            if time.monotonic() - self._cancelled_at >= CANCEL_SECONDS and self._may_hang_up():
-                self.hang_up()
+            if time.monotonic() - self._cancelled_at >= CANCEL_SECONDS and self._may_abort():
+                self.abort()
 
     def end_transaction(self, sql: str) -> None:
         # In mid-command, whoever left it may still hold the driver's lock.
@@ -57,30 +57,30 @@ class Line(psycopg.Connection[Any]):
 
     @contextmanager
     def expecting_answer(self) -> Iterator[None]:
-        timer = threading.Timer(ANSWER_SECONDS, self.hang_up)
+        timer = threading.Timer(ANSWER_SECONDS, self.abort)
         timer.daemon = True
         timer.start()
         try:
             yield
         except psycopg.OperationalError:
-            if not self._has_hung_up:
+            if not self._is_aborted:
                 raise
             raise NoAnswer(f"the server said nothing for {ANSWER_SECONDS} seconds") from None
         finally:
             timer.cancel()
 
-    def _may_hang_up(self) -> bool:
-        # A writer's statement could go on and keep its locks, so that session is left for settling to end.
+    def _may_abort(self) -> bool:
+        # A writer's statement could go on and keep its locks, so that session is left for recovery to end.
         return not CLAIM_TAG.fullmatch(self.info.parameter_status("application_name") or "")
 
-    def hang_up(self) -> None:
-        self._has_hung_up = True
-        with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(self.fileno())) as line:
-            line.shutdown(socket.SHUT_RDWR)
+    def abort(self) -> None:
+        self._is_aborted = True
+        with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(self.fileno())) as raw:
+            raw.shutdown(socket.SHUT_RDWR)
 
 
 def build_parameters(endpoint: Endpoint) -> dict[str, str]:
-    """Every libpq parameter, since it fills the gaps from the server's environment and files."""
+    """Return every libpq parameter, since libpq fills gaps from the worker's environment and files."""
     addresses = guard.resolve_server(endpoint)
     if not endpoint.username and not endpoint.access.trusted:
         raise StepError("bad_url", f"Connection {endpoint.name} names no user. Add one to its URL.")
@@ -125,11 +125,11 @@ def build_parameters(endpoint: Endpoint) -> dict[str, str]:
     return blanks | {keyword: value for keyword, value in ours.items() if keyword in known} | options
 
 
-def dial(endpoint: Endpoint, monitor: Monitor | None = None) -> Line:
-    return (monitor or Monitor()).dial(partial(_dial, endpoint))
+def open_connection(endpoint: Endpoint, monitor: Monitor | None = None) -> PostgreSQLConnection:
+    return (monitor or Monitor()).dial(partial(_open, endpoint))
 
 
-def _dial(endpoint: Endpoint) -> Line:
+def _open(endpoint: Endpoint) -> PostgreSQLConnection:
     parameters = build_parameters(endpoint)
     if not (authority := endpoint.options.get("ca_certificate")):
         return _connect(parameters)
@@ -145,22 +145,22 @@ def _dial(endpoint: Endpoint) -> Line:
     return connection
 
 
-def _connect(parameters: dict[str, str]) -> Line:
+def _connect(parameters: dict[str, str]) -> PostgreSQLConnection:
     conninfo = psycopg.conninfo.make_conninfo("", **parameters)
     # A raw cursor leaves % alone.
-    connection = Line.connect(
+    connection = PostgreSQLConnection.connect(
         conninfo, autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor
     )
     try:
-        _greet(connection)
+        _detect_pooler(connection)
     except psycopg.Error:
         connection.close()
         raise
     return connection
 
 
-def _greet(connection: Line) -> None:
-    """At the login a pooler makes up a process id, since it must pass on cancel requests itself."""
+def _detect_pooler(connection: PostgreSQLConnection) -> None:
+    """Detect a pooler, which makes up a process id at login, since it must pass on cancel requests."""
     announced = connection.info.backend_pid
     # A source sits idle while its target works.
     lift = (
@@ -168,8 +168,8 @@ def _greet(connection: Line) -> None:
     )
     try:
         with connection.expecting_answer():
-            greeting = f"SELECT {lift} WHERE pg_backend_pid() = {announced}"
-            connection.is_pooled = not connection.execute(greeting.encode()).fetchall()
+            probe = f"SELECT {lift} WHERE pg_backend_pid() = {announced}"
+            connection.is_pooled = not connection.execute(probe.encode()).fetchall()
     except NoAnswer:
         if 0 < announced <= MAX_PID:
             raise

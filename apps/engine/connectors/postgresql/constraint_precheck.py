@@ -1,6 +1,6 @@
-"""Foresees which rows a table's checks and foreign keys will refuse, with one query for many rows.
+"""Predicts which rows a table's checks and foreign keys will refuse, with one query for many rows.
 
-It only points. Each such row is still offered to the table, whose answer is the one that counts.
+This is only a prediction. Each such row is still sent to the table, which has the last say.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors.base import number_rows
-from apps.engine.connectors.database import Database, Lookout, RowRefused, TableName, quote
+from apps.engine.connectors.database import Database, Precheck, RowRefused, TableName, quote
 from apps.engine.errors import StepError
 
 LIST_RULES = """
@@ -26,13 +26,13 @@ PROBE = TableName("pg_temp", "towpath_probe")
 PLACE = Column("towpath_place", Kind.INTEGER)
 
 
-class RuleLookout(Lookout):
+class CatalogPrecheck(Precheck):
     def __init__(self, database: Database, table: TableName, columns: Sequence[Column]) -> None:
         self.database, self.table, self.columns = database, table, columns
 
     @cached_property
     def _breaches(self) -> dict[str, list[str]]:
-        """Each condition under which a row `s` breaks a rule, with the columns that it reads."""
+        """Map each condition under which a row `s` breaks a constraint to the columns that it reads."""
         breaches = {}
         for check, parent, names, keys in self.database.query(LIST_RULES, name=self.table.sql):
             if not names or not set(names) <= {column.name for column in self.columns}:
@@ -71,7 +71,7 @@ class RuleLookout(Lookout):
         return [place for (place,) in self.database.query(f"{' UNION '.join(selects)} ORDER BY 1")]
 
     def _try(self, search: Callable[[], list[int]]) -> list[int]:
-        """Leave no trace, and do without the answer if the role may not ask or a check itself fails."""
+        """Run a search and roll it back. Find nothing if the role may not run it or a check itself fails."""
         if not self._breaches:
             return []
         self.database.execute("SAVEPOINT towpath")

@@ -12,7 +12,7 @@ from apps.engine.columns import Column
 from apps.engine.connectors.database import (
     ALL_ROWS,
     Condition,
-    Lookout,
+    Precheck,
     RowRefused,
     TableInfo,
     TableName,
@@ -28,11 +28,11 @@ from apps.engine.connectors.postgresql import (
     types,
     value_checks,
 )
-from apps.engine.connectors.postgresql.constraint_precheck import RuleLookout
-from apps.engine.connectors.postgresql.policies import ReadWatch
+from apps.engine.connectors.postgresql.constraint_precheck import CatalogPrecheck
+from apps.engine.connectors.postgresql.policies import PolicyWatch
 from apps.engine.connectors.postgresql.reader import CopyReader
 from apps.engine.connectors.postgresql.session import Session
-from apps.engine.connectors.postgresql.targets import Target, TargetScratch
+from apps.engine.connectors.postgresql.targets import Target, TargetTempTable
 from apps.engine.connectors.reader import CursorReader, Reader
 from apps.engine.connectors.sql.ledger import tag
 from apps.engine.connectors.sql.statements import Statement
@@ -64,22 +64,22 @@ LIST_DRAWN_ON = """
 class PostgreSQL(Session):
     insert_override = "OVERRIDING SYSTEM VALUE"
     temporary_schema = "pg_temp"
-    _rehearsing = False
+    _is_test_run = False
     notices = 0
 
     def __init__(self, endpoint: Endpoint, monitor: Monitor) -> None:
         super().__init__(endpoint, monitor)
-        self.read_watch = ReadWatch(self, self.query)
+        self.policy_watch = PolicyWatch(self, self.query)
         self._targets: dict[TableName, Target] = {}
 
     @cached_property
-    def aside(self) -> "PostgreSQL":
-        """A second session, for questions that come up while this one is busy with a COPY."""
+    def side_session(self) -> "PostgreSQL":
+        """A second session, for queries that are needed while this one is busy with a COPY."""
         return PostgreSQL(self.endpoint, self.monitor)
 
     def close(self) -> None:
-        if "aside" in vars(self):
-            self.aside.close()
+        if "side_session" in vars(self):
+            self.side_session.close()
         super().close()
 
     def describe(self) -> str:
@@ -98,7 +98,7 @@ class PostgreSQL(Session):
         return grants.PrivateLedger(self)
 
     def begin_rehearsal(self, claim: UUID) -> None:
-        self._rehearsing = True
+        self._is_test_run = True
         self.begin()
         self.tag_session(tag(claim))
 
@@ -124,7 +124,7 @@ class PostgreSQL(Session):
             self._check_policies(table.name.sql)
             return CopyReader(self, table.name.sql, table.columns, table.key)
         text = self.parse_query(source.query).text
-        relation = f"({self.quote_parameters(text, scripts.suit_dates(self, text, parameters))})"
+        relation = f"({self.quote_parameters(text, scripts.adapt_dates(self, text, parameters))})"
         with self.calling() as connection:
             cursor = connection.execute(f"SELECT * FROM {relation} AS source LIMIT 0".encode(), binary=True)
             fields = [(field.name, field.type_code) for field in cursor.description or ()]
@@ -143,7 +143,7 @@ class PostgreSQL(Session):
     def _check_policies(self, relation: str) -> None:
         probe = f"SELECT FROM {relation} AS source LIMIT 0"
         self.execute(probe)
-        self.read_watch.check_plan(partial(self._needs_row_security, probe))
+        self.policy_watch.check_plan(partial(self._needs_row_security, probe))
 
     def _needs_row_security(self, probe: str) -> bool:
         is_refused = False
@@ -189,7 +189,7 @@ class PostgreSQL(Session):
             [(known,)] = self.query("SELECT to_regtype(:type) IS NOT NULL", type=column.native_type)
             if known:
                 return column.native_type
-        return types.spell_type(column)
+        return types.render_type(column)
 
     def create_table(self, name: TableName, columns: Sequence[Column], key: Sequence[str]) -> None:
         for column in columns:
@@ -206,8 +206,8 @@ class PostgreSQL(Session):
             self._targets[name] = Target(self, name)
         return self._targets[name]
 
-    def open_scratch(self, name: TableName, target: TableName, key: Sequence[Column]) -> TargetScratch:
-        return TargetScratch(self._find_target(target), name, key)
+    def open_scratch(self, name: TableName, target: TableName, key: Sequence[Column]) -> TargetTempTable:
+        return TargetTempTable(self._find_target(target), name, key)
 
     def empty(self, table: TableInfo, scope: Condition = ALL_ROWS) -> int:
         deleted = super().empty(table, scope)
@@ -235,8 +235,8 @@ class PostgreSQL(Session):
             return target.count_added(add, lambda: self.monitor.counts.received)
         return None
 
-    def open_lookout(self, table: TableName, columns: Sequence[Column]) -> Lookout:
-        return RuleLookout(self, table, columns)
+    def open_lookout(self, table: TableName, columns: Sequence[Column]) -> Precheck:
+        return CatalogPrecheck(self, table, columns)
 
     def roll_back_savepoint(self) -> None:
         self.execute("ROLLBACK TO SAVEPOINT towpath; RELEASE SAVEPOINT towpath")
@@ -265,7 +265,7 @@ class PostgreSQL(Session):
 
     def _advance_sequences(self, table: TableInfo, written: Sequence[str]) -> None:
         """Move sequences past the ids that were loaded, or the application's next insert would collide."""
-        names = [name for name in written if name in table.defaulted and not self._rehearsing]
+        names = [name for name in written if name in table.defaulted and not self._is_test_run]
         for name, sequence in self.query(LIST_SEQUENCES, names=names, table=table.name.sql) if names else ():
             self.query(
                 f"SELECT setval(:sequence::regclass, top::bigint) FROM {sequence}, "

@@ -12,7 +12,7 @@ from apps.engine.errors import StepError
 # By SQLSTATE or its class: lost connections, deadlocks, exhausted resources, lock timeouts and restarts.
 TRANSIENT = ("08", "40", "53", "55P03", "57P", "25P03")
 # Bad data, broken constraints, oversized rows, a view's check and a trigger's own exception.
-ROW_FAULTS = ("22", "23", "54000", "44", "P0001")
+ROW_ERRORS = ("22", "23", "54000", "44", "P0001")
 # What some types, such as tsvector and those of extensions, raise for a value that they cannot read.
 UNREADABLE = ("42601", "XX000")
 NEEDS_NO_TRANSACTION = "Add `transaction: false` to the step."
@@ -70,7 +70,7 @@ def translate(error: psycopg.Error, endpoint: Endpoint) -> StepError:
             f"PostgreSQL ({endpoint.name}) said: {text}. Give the connection's user a policy that allows it."
         )
         return RowRefused("row_security", message, reason=reason)
-    if state.startswith(ROW_FAULTS) or is_unreadable:
+    if state.startswith(ROW_ERRORS) or is_unreadable:
         column = error.diag.column_name or (copying and copying[1]) or ""
         if not column and (key := re.match(r"Key \((.*?)\)=", error.diag.message_detail or "")):
             column = key[1].replace('"', "")

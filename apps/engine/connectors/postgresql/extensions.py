@@ -14,7 +14,7 @@ from apps.engine.values.casts import Cast, Problem, cast
 if TYPE_CHECKING:
     from apps.engine.connectors.postgresql.database import PostgreSQL
 
-LIST_RESPELLED = """
+LIST_REFORMATTED = """
     SELECT place - 1, kept FROM unnest(:values::text[]) WITH ORDINALITY given(value, place),
         LATERAL (SELECT value::{type}::text OFFSET 0) printed(kept)
     WHERE replace(kept, ' ', '') <> replace(value, ' ', '')
@@ -27,19 +27,19 @@ FLOATS = (Column("", Kind.FLOAT, bits=32), Column("", Kind.FLOAT))
 def fit(database: "PostgreSQL", native: str, values: pa.StringArray) -> Cast:
     texts = values.to_pylist()
     problem = Problem("lost_digits", f"The value has a number with more digits than {native} keeps.")
-    respelled = _list_respelled(database, native, texts, 0)
-    return Cast(values, {row: problem for row, kept in respelled if _is_rounded(texts[row], kept)})
+    reformatted = _list_reformatted(database, native, texts, 0)
+    return Cast(values, {row: problem for row, kept in reformatted if _is_rounded(texts[row], kept)})
 
 
-def _list_respelled(
+def _list_reformatted(
     database: "PostgreSQL", native: str, texts: list[str | None], first: int
 ) -> Iterator[tuple[int, str]]:
-    """A value that the server cannot read is left for the load to reject."""
+    """Yield the values that the server prints differently. The load will reject an unreadable one."""
     if not any(texts):
         return
     database.begin_reading()
     try:
-        found = database.query(LIST_RESPELLED.format(type=native), values=texts)
+        found = database.query(LIST_REFORMATTED.format(type=native), values=texts)
     except StepError as error:
         if error.transient:
             raise
@@ -48,12 +48,12 @@ def _list_respelled(
     if found is not None:
         yield from ((first + place, kept) for place, kept in found)
     elif half := len(texts) // 2:
-        yield from _list_respelled(database, native, texts[:half], first)
-        yield from _list_respelled(database, native, texts[half:], first + half)
+        yield from _list_reformatted(database, native, texts[:half], first)
+        yield from _list_reformatted(database, native, texts[half:], first + half)
 
 
 def _is_rounded(given: str, kept: str) -> bool:
-    """A type may put its numbers in another order. One that prints other numbers cannot be judged."""
+    """Return whether a number was rounded. A type may reorder numbers. If it prints others, assume not."""
     before, after = (sorted(map(Decimal, _NUMBERS.findall(text))) for text in (given, kept))
     if len(before) != len(after):
         return False

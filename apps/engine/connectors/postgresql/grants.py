@@ -44,8 +44,8 @@ _IS_BARRED = """EXISTS (
 )"""
 
 
-def spell_revocations(tables: str, grantees: str = _IS_OPEN) -> str:
-    """A query for the REVOKE statements that the tables need. `tables` is a condition on pg_class."""
+def render_revocations(tables: str, grantees: str = _IS_OPEN) -> str:
+    """Return a query for the REVOKE statements that tables need. `tables` is a condition on pg_class."""
     return f"""
         SELECT 'REVOKE ALL ON ' || c.oid::regclass || ' FROM ' || {_GRANTEE} || ' CASCADE' FROM {_GRANTS}
         WHERE {tables} AND pg_has_role(relowner, 'USAGE') AND {grantees} ORDER BY 1
@@ -58,8 +58,8 @@ def _revoke(database: Transactional, query: str, **parameters: str) -> None:
 
 
 def protect_undo_rows(database: Transactional, rows: str, source: TableName) -> None:
-    """The rows that are kept for an undo are no more open than the table that they came from."""
-    query = spell_revocations("c.oid = to_regclass(:rows)", f"({_IS_OPEN} OR {_IS_BARRED})")
+    """Make the rows that are kept for an undo no more readable than the table that they came from."""
+    query = render_revocations("c.oid = to_regclass(:rows)", f"({_IS_OPEN} OR {_IS_BARRED})")
     _revoke(database, query, rows=rows, source=source.sql)
 
 
@@ -76,12 +76,12 @@ class PrivateLedger(LedgerTable):
     def prepare(self) -> None:
         super().prepare()
         schema = quote(self.name.schema)
-        # Every step comes by here, and planning the full query takes longer than this one.
+        # Every step runs this, and planning the full query takes longer than this one.
         granted = f"SELECT 1 FROM pg_class WHERE {OWN_TABLES} AND cardinality(relacl) > 1 LIMIT 1"
         if not self.database.query(granted, schema=schema):
             return
         try:
-            _revoke(self.database, spell_revocations(OWN_TABLES), schema=schema)
+            _revoke(self.database, render_revocations(OWN_TABLES), schema=schema)
         except StepError as error:
             # Another step has just revoked the same, or dropped the table.
             if error.code not in ("internal_error_", "undefined_table"):

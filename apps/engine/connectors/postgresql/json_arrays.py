@@ -1,4 +1,4 @@
-"""Respells JSON arrays, which is how lists travel, as the text of PostgreSQL's arrays."""
+"""Converts JSON arrays, which is how lists travel, to the text of PostgreSQL's arrays."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -19,15 +19,15 @@ from apps.engine.values.rules import Misfit
 _JSON_ARRAY = re.compile(r"\s*+\[(?![-+\d\s:\[\]]*+=)")
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
-# Gives the text of a JSON value that is not null, for one type.
-Speller = Callable[[Any], str]
+# Formats a JSON value that is not null, for one type.
+Formatter = Callable[[Any], str]
 
 
 def plan_fit(database: SqlSource, native: str) -> Fit:
     return partial(_convert, _plan(database, native))
 
 
-def _convert(spell: Speller, values: pa.StringArray) -> Cast:
+def _convert(formatter: Formatter, values: pa.StringArray) -> Cast:
     texts: list[str | None] = values.to_pylist()
     problems = {}
     for row, text in enumerate(texts):
@@ -35,7 +35,7 @@ def _convert(spell: Speller, values: pa.StringArray) -> Cast:
             continue
         texts[row] = None
         try:
-            spelled = spell(DECODER.decode(text))
+            formatted = formatter(DECODER.decode(text))
         except Misfit as misfit:
             problems[row] = misfit.problem
         except (ValueError, RecursionError):
@@ -43,59 +43,59 @@ def _convert(spell: Speller, values: pa.StringArray) -> Cast:
                 "invalid_json", "The value starts as a JSON array, but is not valid JSON."
             )
         else:
-            if "\\u" in text and _UNSTORABLE.search(spelled):
+            if "\\u" in text and _UNSTORABLE.search(formatted):
                 reason = "The list holds a NUL or half a character, which PostgreSQL cannot store."
                 problems[row] = Problem("nul_character", reason)
             else:
-                texts[row] = spelled
+                texts[row] = formatted
     return Cast(pa.array(texts, pa.string()), problems)
 
 
-def _plan(database: SqlSource, native: str) -> Speller:
+def _plan(database: SqlSource, native: str) -> Formatter:
     column = types.read_type("", native)
     if element := column.element:
         separator = ";" if element.native_type == "box" else ","
-        return partial(_spell_array, _plan(database, element.native_type), separator)
+        return partial(_format_array, _plan(database, element.native_type), separator)
     if column.kind is not Kind.OTHER:
-        return {Kind.JSON: dump, Kind.INTEGER: _spell_integer}.get(column.kind, _spell_plain)
+        return {Kind.JSON: dump, Kind.INTEGER: _format_integer}.get(column.kind, _format_plain)
     family, parts = catalog.describe_type(database, native)
     if family == "composite":
-        return partial(_spell_composite, {name: _plan(database, part) for name, part in parts.items()})
-    return _plan(database, parts[""]) if family == "domain" else _spell_plain
+        return partial(_format_composite, {name: _plan(database, part) for name, part in parts.items()})
+    return _plan(database, parts[""]) if family == "domain" else _format_plain
 
 
-def _spell_plain(value: Any) -> str:
+def _format_plain(value: Any) -> str:
     return value if isinstance(value, str) else dump(value)
 
 
-def _spell_integer(value: Any) -> str:
-    text = _spell_plain(value)
+def _format_integer(value: Any) -> str:
+    text = _format_plain(value)
     return re.sub(r"(?<=\d)\.0*$", "", text) if "." in text else text
 
 
-def _spell_array(spell: Speller, separator: str, value: Any) -> str:
+def _format_array(formatter: Formatter, separator: str, value: Any) -> str:
     if not isinstance(value, list):
-        return _spell_plain(value)
+        return _format_plain(value)
     # Where the elements may be lists themselves, an inner list is no further dimension.
-    holds_lists = spell is dump or getattr(spell, "func", None) is _spell_array
+    holds_lists = formatter is dump or getattr(formatter, "func", None) is _format_array
     if not holds_lists and any(isinstance(item, list) for item in value):
         if len(set(map(_measure, value))) > 1 or not value[0]:
             reason = "The list holds lists that are empty or differ in length, which an array cannot."
             raise Misfit("uneven_list", reason)
-        items = (_spell_array(spell, separator, item) for item in value)
+        items = (_format_array(formatter, separator, item) for item in value)
     else:
-        items = ("NULL" if item is None else quote_value(spell(item)) for item in value)
+        items = ("NULL" if item is None else quote_value(formatter(item)) for item in value)
     return "{" + separator.join(items) + "}"
 
 
 def _measure(value: Any) -> tuple[int, ...]:
-    """The length of each dimension, judged by its first item."""
+    """Return the length of each dimension, going by its first item."""
     return (len(value), *_measure(next(iter(value), None))) if isinstance(value, list) else ()
 
 
-def _spell_composite(fields: Mapping[str, Speller], value: Any) -> str:
+def _format_composite(fields: Mapping[str, Formatter], value: Any) -> str:
     if not isinstance(value, tuple):
-        return _spell_plain(value)
+        return _format_plain(value)
     folded = {fold_name(name): name for name in fields}
     given = {key if key in fields else folded.get(fold_name(key)): item for key, item in value}
     if None in given or len(given) < len(value):

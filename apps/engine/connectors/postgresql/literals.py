@@ -1,4 +1,4 @@
-"""Reaches the values inside the text of arrays, ranges and composites.
+"""Checks and converts the values inside the text of arrays, ranges and composites.
 
 Only those values are touched, so text that is badly formed stays so, and the server refuses it.
 """
@@ -44,7 +44,7 @@ FIGURE = Syntax(f"()({NUMBER})", quote=str)
 
 
 def fit_inside(syntax: Syntax, fits: Sequence[Fit | None], values: pa.StringArray) -> Cast:
-    """`fits` has one for each field of a composite, or else one for all the values inside."""
+    """Apply `fits` to the inner values: one for each field of a composite, or else one for all."""
     texts: list[str | None] = values.to_pylist()
     split = re.compile(syntax.pattern, re.DOTALL).split
     rows = [split(text or "") for text in texts]

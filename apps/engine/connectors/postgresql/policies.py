@@ -31,26 +31,26 @@ LIST_FILTERED = f"""
 """
 
 
-class ReadWatch:
+class PolicyWatch:
     """Reports the tables whose policies filter a read: in the log, and in `filtered_tables`."""
 
     def __init__(self, source: Connector, query: Callable[[str], Sequence[Any]]) -> None:
         """`query` runs SQL in the read's transaction."""
         self.source, self.query = source, query
-        self.judged: set[int] = set()
+        self.checked: set[int] = set()
 
     def check_plan(self, is_affected: Callable[[], bool]) -> None:
-        """Call it once the server has planned the read, and before any of it has run.
+        """Report policies once the server has planned the read, and before any of it has run.
 
         `is_affected` plans it again with row security off, which the server refuses if a policy applies.
         """
         if (tables := self._list_secured()) and is_affected():
             self._report(tables)
-        self.judged |= tables
+        self.checked |= tables
 
     def check_run(self) -> None:
-        """The tables that a function reads show only once it has run."""
-        if not self.source.filtered_tables and (tables := self._list_secured() - self.judged):
+        """Report policies on the tables that a function reads, which show only once it has run."""
+        if not self.source.filtered_tables and (tables := self._list_secured() - self.checked):
             self._report(tables)
 
     def _list_secured(self) -> set[int]:

@@ -9,19 +9,19 @@ from contextlib import contextmanager
 
 import psycopg
 
-from apps.engine.connectors.postgresql.connect import Line
+from apps.engine.connectors.postgresql.connect import PostgreSQLConnection
 from apps.engine.connectors.sql.statements import Statement
 
 
-class Pin:
-    def __init__(self, connection: Line, settings: str) -> None:
+class PinnedConnection:
+    def __init__(self, connection: PostgreSQLConnection, settings: str) -> None:
         self.connection = connection
         self.in_transaction = False  # one that the tenant's SQL began
         connection.execute(f"BEGIN; {settings}; COMMIT; BEGIN".encode())
 
     @contextmanager
     def autocommit(self, statement: Statement | None = None) -> Iterator[None]:
-        """The block executes one statement or none. Its result can be read afterwards."""
+        """Commit the block's one statement, if it has any. Its result can be read afterwards."""
         connection, failure = self.connection, None
         try:
             with connection.pipeline():
@@ -38,7 +38,7 @@ class Pin:
                 except psycopg.Error as error:
                     # The pooler then closes the server connection, with whatever the SQL has set on it.
                     failure = error
-                    connection.hang_up()
+                    connection.abort()
         except psycopg.OperationalError:
             if not failure:
                 raise

@@ -51,7 +51,7 @@ class Chunk(NamedTuple):
 
 
 def copy_out(database: "PostgreSQL", statement: str, size: int) -> Generator[Chunk, None, None]:
-    """Whole messages, about that many bytes at a time. Closing it early cancels the statement."""
+    """Yield whole messages, about `size` bytes at a time. Closing the generator cancels the statement."""
     return database.track(_copy_out(database, statement, size))
 
 
@@ -60,13 +60,13 @@ def _copy_out(database: "PostgreSQL", statement: str, size: int) -> Generator[Ch
         try:
             yield from _receive(connection.pgconn, database.monitor, size)
         except BaseException:
-            # On its way out, the driver cancels and then waits for the server's last word.
+            # On its way out, the driver cancels and then waits for the server's last message.
             limit.enter_context(connection.expecting_answer())
             raise
 
 
 def _receive(link: PGconn, monitor: Monitor, size: int) -> Iterator[Chunk]:
-    """It asks libpq directly, since the driver's own loop takes longer over a row than either server does."""
+    """Read from libpq directly, since the driver's own loop takes longer over a row than either server."""
     with PollSelector() as waiter:
         waiter.register(link.socket, EVENT_READ)
         take = link.get_copy_data
@@ -116,7 +116,7 @@ class CopyReader(CursorReader):
 
     def batches(self) -> Iterator[Batch]:
         names, values = list(self.chosen), list(self.chosen.values())
-        batches = self._read_sifted(names, values, self.sift) if self.sift else self._read(names, values)
+        batches = self._read_filtered(names, values, self.sift) if self.sift else self._read(names, values)
         position = 1
         for data in filter(len, batches):
             yield Batch(data, number_rows(position, len(data)))
@@ -124,7 +124,7 @@ class CopyReader(CursorReader):
         self.finish()
 
     def finish(self) -> None:
-        self.database.read_watch.check_run()
+        self.database.policy_watch.check_run()
         if not self.keeps_snapshot:
             self.database.execute("ROLLBACK")
 
@@ -134,7 +134,7 @@ class CopyReader(CursorReader):
     def sample(self, name: str, expected: Kind | None) -> tuple[Column, pa.StringArray]:
         column = self.columns[self.places[name]]
         if column.kind in ORDERED:
-            # The type says it all, and a query need not be run to learn it.
+            # The type is enough, and a query need not be run to learn it.
             return column, pa.array([ORDERED[column.kind]])
         alias = f"c{self.places[name]}"
         sql = f"SELECT {alias}::text FROM {self.source} WHERE {alias} IS NOT NULL LIMIT {SAMPLE_ROWS}"
@@ -159,7 +159,7 @@ class CopyReader(CursorReader):
         elif self.columns[place].kind in ORDERED:
             highest = f"max({value})::text"
         else:
-            # Numbers sort by their length first. Times in odd spellings only hold the floor lower.
+            # Numbers sort by their length first. Times in unusual formats only hold the floor lower.
             highest = f'(max(ARRAY[lpad(length({value}::text)::text, 9), {value}::text] COLLATE "C"))[2]'
         [(noted,)] = database.query(f"SELECT {highest} FROM {self.source} WHERE {self.condition}")
         database.execute("ROLLBACK")
@@ -180,17 +180,17 @@ class CopyReader(CursorReader):
         found = self.database.query(LIST_OPEN, reader=READER, own=tag(claim))
         return frozenset(name for (name,) in found)
 
-    def spell_select(self, names: Sequence[str]) -> str:
-        return self._spell_values(list(map(self._refer, names)))
+    def render_select(self, names: Sequence[str]) -> str:
+        return self._render_values(list(map(self._refer, names)))
 
     def _refer(self, name: str) -> str:
         return f"c{self.places[name]}"
 
-    def _spell_values(self, values: Sequence[str]) -> str:
+    def _render_values(self, values: Sequence[str]) -> str:
         return f"SELECT {', '.join(values)} FROM {self.source} WHERE {self.condition}"
 
-    def _read_sifted(self, names: list[str], values: list[str], sift: Sift) -> Iterator[pa.RecordBatch]:
-        """The sift must see the rows as `scan` spells them, so converted values are read beside those."""
+    def _read_filtered(self, names: list[str], values: list[str], sift: Sift) -> Iterator[pa.RecordBatch]:
+        """Read and filter rows. The filter needs them as `scan` formats them, and converted ones too."""
         plain = list(map(self._refer, self.names))
         read = plain + [value for value in values if value not in plain]
         places = [read.index(value) for value in values]
@@ -202,7 +202,7 @@ class CopyReader(CursorReader):
         if not self.database.in_transaction:
             self.database.begin_reading()
         # Quoting every value keeps a leading U+FEFF from being taken for a byte-order mark.
-        statement = f"COPY ({self._spell_values(values)}) TO STDOUT (FORMAT csv, FORCE_QUOTE *)"
+        statement = f"COPY ({self._render_values(values)}) TO STDOUT (FORMAT csv, FORCE_QUOTE *)"
         with closing(copy_out(self.database, statement, BATCH_BYTES)) as chunks:
             for chunk in chunks:
                 yield from self._parse(chunk.data, list(names)).to_batches()

@@ -1,4 +1,4 @@
-"""Runs a tenant's statements, and keeps what they say: a count, notices, and a first row."""
+"""Runs a tenant's statements, and keeps their row counts, notices and first row."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -29,7 +29,7 @@ CHANGING_COMMANDS = ("INSERT", "UPDATE", "DELETE", "MERGE", "SELECT", "COPY")
 
 def run(database: "PostgreSQL", statement: Statement, parameters: Mapping[str, Any]) -> int:
     text = statement.text
-    sql, values = database.number_parameters(text, suit_dates(database, text, parameters))
+    sql, values = database.number_parameters(text, adapt_dates(database, text, parameters))
     with database.calling() as connection, logging_notices(database, connection):
         cursor = connection.cursor()
         if statement.only_reads or ("RETURNING" in statement.words and statement.verb in CHANGING_COMMANDS):
@@ -47,7 +47,7 @@ def fetch_first_row(
     database: "PostgreSQL", statement: Statement, parameters: Mapping[str, Any]
 ) -> dict[str, Any]:
     text = statement.text
-    sql, values = database.number_parameters(text, suit_dates(database, text, parameters))
+    sql, values = database.number_parameters(text, adapt_dates(database, text, parameters))
     with database.calling() as connection, logging_notices(database, connection):
         cursor = open_text_cursor(connection)
         if statement.only_reads:
@@ -62,8 +62,8 @@ def fetch_first_row(
         return name_row(cursor, cursor.fetchall()[0]) if cursor.description else {}
 
 
-def suit_dates(database: "PostgreSQL", sql: str, parameters: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Dates as text, if the server accepts the statement only so, as for a procedure that takes text."""
+def adapt_dates(database: "PostgreSQL", sql: str, parameters: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Pass dates as text if the server accepts the statement only so, as when a procedure takes text."""
     dated = {token[0][1:] for token, is_text in find_dates(sql, database.dialect, parameters) if not is_text}
     if not dated or _is_accepted(database, sql, parameters):
         return parameters
@@ -72,7 +72,7 @@ def suit_dates(database: "PostgreSQL", sql: str, parameters: Mapping[str, Any]) 
 
 
 def _is_accepted(database: "PostgreSQL", sql: str, parameters: Mapping[str, Any]) -> bool:
-    """The server looks up the statement's names and types, and runs nothing."""
+    """Return whether the server can resolve the statement's names and types. Nothing is run."""
     quoted = database.quote_parameters(sql, parameters).encode()
     with database.calling() as connection:
         is_idle = connection.info.transaction_status == TransactionStatus.IDLE
@@ -102,7 +102,7 @@ def logging_notices(database: "PostgreSQL", connection: psycopg.Connection[Any])
 
 
 def open_text_cursor(connection: psycopg.Connection[Any]) -> psycopg.Cursor[Any]:
-    """Its rows are the server's own text, which unlike Python's types holds every value."""
+    """Return a cursor whose rows are the server's own text, which unlike Python's types holds every value."""
     cursor = connection.cursor()
     for known in psycopg.postgres.types:
         for oid in (known.oid, known.array_oid):
@@ -117,7 +117,7 @@ def name_row(cursor: psycopg.Cursor[Any], row: tuple[str | None, ...]) -> dict[s
         kind = KINDS.get(known.regtype, Kind.OTHER) if known and known.oid == field.type_code else Kind.OTHER
         value = text
         if text and kind is Kind.TIMESTAMPTZ:
-            # The session spells it in its own zone.
+            # The session formats it in its own zone.
             value = cast(pa.array([text]), Column(""), Column("", kind)).values[0].as_py() or text
         named[field.name] = to_value(value, kind)
     return named

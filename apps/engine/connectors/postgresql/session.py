@@ -15,16 +15,16 @@ from psycopg.sql import Literal
 
 from apps.engine.connectors.busy import retry_while_busy
 from apps.engine.connectors.database import Database
-from apps.engine.connectors.postgresql.connect import Line, dial
+from apps.engine.connectors.postgresql.connect import PostgreSQLConnection, open_connection
 from apps.engine.connectors.postgresql.dialect import POSTGRESQL
 from apps.engine.connectors.postgresql.errors import translate
-from apps.engine.connectors.postgresql.pooler import Pin
+from apps.engine.connectors.postgresql.pooler import PinnedConnection
 from apps.engine.connectors.sql.statements import Statement, bind
 from apps.engine.errors import CommitInDoubt
 
 READER = "towpath reader"
 SETTINGS = {
-    # Values must be spelled the same whatever the server's and the role's defaults are.
+    # Values must be formatted the same whatever the server's and the role's defaults are.
     "DateStyle": "ISO",
     "IntervalStyle": "postgres",
     "extra_float_digits": "3",
@@ -41,13 +41,13 @@ SETTINGS = {
 class Session(Database):
     system = "postgresql"
     dialect = POSTGRESQL
-    _connection: Line | None = None
-    _pin: Pin | None = None
+    _connection: PostgreSQLConnection | None = None
+    _pin: PinnedConnection | None = None
     _runs_script = False
 
     @contextmanager
-    def calling(self) -> Iterator[Line]:
-        """Every use of the driver happens in here, where Stop can end it."""
+    def calling(self) -> Iterator[PostgreSQLConnection]:
+        """Yield the driver's connection. Every use of it happens in this block, where Stop can cancel it."""
         try:
             with self.monitor.cancelling(self.cancel):
                 if self._connection is None:
@@ -59,9 +59,9 @@ class Session(Database):
             # The driver's error may quote a row or a password, so it stays out of tracebacks.
             raise translate(error, self.endpoint) from None
 
-    def _connect(self) -> Line:
+    def _connect(self) -> PostgreSQLConnection:
         try:
-            return dial(self.endpoint, self.monitor)
+            return open_connection(self.endpoint, self.monitor)
         except psycopg.Error as error:
             raise translate(error, self.endpoint) from None
 
@@ -73,25 +73,25 @@ class Session(Database):
     def close(self) -> None:
         if (connection := self._connection) is None:
             return
-        # Hanging up would roll back too, but only after the caller had been told so.
+        # Disconnecting would roll back too, but only after the caller had been told so.
         with suppress(psycopg.Error):
-            connection.end_transaction(f"ROLLBACK{self._spell_keeping(connection)}")
+            connection.end_transaction(f"ROLLBACK{self._render_rebegin(connection)}")
         connection.close()
 
-    def _spell_keeping(self, connection: Line) -> str:
-        """A pooler closes a server connection whose client leaves it inside a transaction."""
+    def _render_rebegin(self, connection: PostgreSQLConnection) -> str:
+        """Return SQL that reopens a transaction, so that a pooler discards the server connection on close."""
         return "; BEGIN" if self._runs_script and connection.is_pooled else ""
 
     def autocommit(
         self, statement: Statement | None = None, *, in_pipeline: bool = False
     ) -> AbstractContextManager[object]:
-        """Around each statement, so that a pinned connection commits as any other does."""
+        """Wrap a statement so that a pinned connection commits it as any other connection does."""
         if self._pin:
             return self._pin.autocommit(statement)
         return self._connection.pipeline() if in_pipeline and self._connection else nullcontext()
 
     def end_stream(self) -> None:
-        """A streamed statement cannot run inside `autocommit`, so it is committed afterwards."""
+        """Commit a streamed statement, which cannot run inside `autocommit`."""
         with self.autocommit():
             pass
 
@@ -100,20 +100,20 @@ class Session(Database):
             return sql.encode(), []
         values = []
 
-        def spell(name: str) -> str:
+        def render(name: str) -> str:
             values.append(_adapt(parameters[name]))
             return f"${len(values)}"
 
-        return bind(sql, self.dialect, parameters, spell).encode(), values
+        return bind(sql, self.dialect, parameters, render).encode(), values
 
     def quote_parameters(self, sql: str, parameters: Mapping[str, Any]) -> str:
-        """For COPY, which takes no parameters."""
+        """Write the parameters into the SQL as literals, for COPY, which takes no parameters."""
         with self.calling() as connection:
 
-            def spell(name: str) -> str:
+            def render(name: str) -> str:
                 return f"({Literal(_adapt(parameters[name])).as_string(connection)})"
 
-            return bind(sql, self.dialect, parameters, spell)
+            return bind(sql, self.dialect, parameters, render)
 
     def query(self, sql: str, **parameters: Any) -> list[Any]:
         with self.calling() as connection:
@@ -123,7 +123,9 @@ class Session(Database):
         with self.calling() as connection:
             return max(self._send(connection, sql, parameters).rowcount, 0)
 
-    def _send(self, connection: Line, sql: str, parameters: Mapping[str, Any]) -> psycopg.Cursor[Any]:
+    def _send(
+        self, connection: PostgreSQLConnection, sql: str, parameters: Mapping[str, Any]
+    ) -> psycopg.Cursor[Any]:
         cursor = connection.cursor()
         with self.autocommit():
             cursor.execute(*self.number_parameters(sql, parameters))
@@ -138,12 +140,12 @@ class Session(Database):
     def prepare_script(self) -> None:
         self._runs_script = True
 
-    def begin(self, *, impatient: bool = False) -> None:
+    def begin(self, *, short_wait: bool = False) -> None:
         if self._runs_script:
             # A role's isolation level and lock timeout are meant for such SQL, which may alter a busy table.
             self._begin("")
         else:
-            self._begin("ISOLATION LEVEL READ COMMITTED", lock_timeout="500ms" if impatient else "0")
+            self._begin("ISOLATION LEVEL READ COMMITTED", lock_timeout="500ms" if short_wait else "0")
 
     def begin_reading(self) -> None:
         self._begin(
@@ -157,19 +159,19 @@ class Session(Database):
 
     def _begin(self, mode: str, **settings: str) -> None:
         with self.calling() as connection:
-            connection.execute(f"BEGIN {mode}; {_spell_settings(connection, 'LOCAL', settings)}".encode())
+            connection.execute(f"BEGIN {mode}; {_render_settings(connection, 'LOCAL', settings)}".encode())
 
     def check_deferred(self) -> None:
         self.execute("SET CONSTRAINTS ALL IMMEDIATE")
 
     def commit(self) -> None:
-        # Deferred constraints speak now, so that their verdict is not mistaken for a lost answer.
+        # Check deferred constraints first, so that their error is not mistaken for a lost reply.
         self.check_deferred()
         with self.calling() as connection:
             if connection.is_pooled:
                 connection.execute("DISCARD TEMP")
             try:
-                connection.execute(f"COMMIT{self._spell_keeping(connection)}".encode())
+                connection.execute(f"COMMIT{self._render_rebegin(connection)}".encode())
             except psycopg.Error as error:
                 raise CommitInDoubt(translate(error, self.endpoint).message) from None
 
@@ -179,9 +181,9 @@ class Session(Database):
             return
         # With no transaction to hold them, the settings too must be the session's.
         with self.calling() as connection:
-            settings = _spell_settings(connection, "SESSION", {"application_name": tag})
+            settings = _render_settings(connection, "SESSION", {"application_name": tag})
             if connection.is_pooled:
-                self._pin, self._runs_script = Pin(connection, settings), True
+                self._pin, self._runs_script = PinnedConnection(connection, settings), True
             else:
                 connection.execute(settings.encode())
 
@@ -193,7 +195,7 @@ class Session(Database):
         )
 
 
-def _spell_settings(connection: Line, scope: str, more: Mapping[str, str]) -> str:
+def _render_settings(connection: PostgreSQLConnection, scope: str, more: Mapping[str, str]) -> str:
     settings = {**SETTINGS, **more}
     if connection.info.server_version >= 170_000:
         settings["transaction_timeout"] = "0"

@@ -39,8 +39,8 @@ LIST_TYPES = """
 class Target:
     def __init__(self, database: "PostgreSQL", name: TableName) -> None:
         self.database, self.name = database, name
-        is_scratch = name.schema == database.temporary_schema
-        found = [] if is_scratch else database.query(DESCRIBE, name=name.sql)
+        is_temporary = name.schema == database.temporary_schema
+        found = [] if is_temporary else database.query(DESCRIBE, name=name.sql)
         self.is_secured, self.is_view, self.may_route = map(bool, found[0] if found else (False,) * 3)
         # A view may hide rows by its own condition, or by the policies of its table.
         self.may_hide = self.is_secured or self.is_view
@@ -85,7 +85,7 @@ class Target:
             raise RowRefused(error.code, reason, reason=reason) from None
 
     def count_added(self, add: Callable[[], int], count_offered: Callable[[], int]) -> int:
-        """The server leaves out of its count a row that a trigger or a rule has put in a child table."""
+        """Count the rows added. The server's count omits those that a trigger or a rule put in a child."""
         if not self.may_route:
             return add()
         before, added = self._count_inserted(), add()
@@ -99,7 +99,7 @@ class Target:
         return count
 
     def check_emptied(self, scope: Condition) -> None:
-        """A policy that forbids deleting a row raises no error."""
+        """Raise if rows are left, since a policy that forbids deleting a row raises no error."""
         if not self.may_hide:
             return
         if self._count_visible(scope):
@@ -132,7 +132,7 @@ class Target:
         return StepError("row_security", f"{message} {advice}")
 
 
-class TargetScratch(Scratch):
+class TargetTempTable(Scratch):
     def __init__(self, target: Target, name: TableName, key: Sequence[Column]) -> None:
         super().__init__(target.database, name, target.name, key)
         self.table = target
@@ -149,7 +149,7 @@ class TargetScratch(Scratch):
         return added
 
     def _insert(self, sql: str) -> int:
-        """The server refuses to return a row that the user may not see."""
+        """Insert under row-level security, where the server refuses to return a row that is hidden."""
         database, recorder = self.database, self.database.recorder
         if self.table.is_secured and self.key and not recorder:
             # The next merge would double such a row.
@@ -173,7 +173,7 @@ class TargetScratch(Scratch):
         return super().update_target(names, condition)
 
     def _is_update_forbidden(self, condition: str) -> bool:
-        """Locking a row takes the policy for UPDATE, which the UPDATE itself would apply without a word."""
+        """Test the UPDATE policy by locking the rows, since the UPDATE itself would skip them silently."""
         rows = f"SELECT {self.matched} WHERE {condition}"
         try:
             with self.database.savepoint():

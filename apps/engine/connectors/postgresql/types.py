@@ -1,4 +1,4 @@
-"""Between PostgreSQL's types and columns."""
+"""Maps between PostgreSQL's types and columns."""
 
 import re
 from dataclasses import replace
@@ -28,7 +28,7 @@ KINDS = {
     "uuid": Kind.UUID,
 }
 BITS = {"smallint": 16, "integer": 32, "real": 32}
-SPELLINGS = {kind: name for name, kind in KINDS.items()} | {Kind.TEXT: "text", Kind.OTHER: "text"}
+TYPE_NAMES = {kind: name for name, kind in KINDS.items()} | {Kind.TEXT: "text", Kind.OTHER: "text"}
 MAX_PRECISION = 1000
 MAX_LENGTH = 10_485_760
 
@@ -40,7 +40,7 @@ def strip_sizes(native_type: str) -> str:
 
 
 def read_type(name: str, native_type: str, *, nullable: bool = True) -> Column:
-    """The column for a type as `format_type` spells it."""
+    """Return the column for a type as `format_type` writes it."""
     bare = strip_sizes(native_type)
     kind = KINDS.get(bare, Kind.OTHER)
     details: dict[str, Any] = {"bits": BITS.get(bare, 64)}
@@ -57,9 +57,9 @@ def read_type(name: str, native_type: str, *, nullable: bool = True) -> Column:
 
 
 def plan_conversion(column: Column, wanted: Column | None) -> tuple[str, Column] | None:
-    """Where a type's own text would not suit the column that it is bound for, the server converts it.
+    """Plan a conversion on the server, where a type's own text would not suit the target column.
 
-    This gives SQL with {} for the value, and the column that comes of it.
+    Return SQL with {} for the value, and the resulting column.
     """
     if wanted is None:
         return None
@@ -75,7 +75,7 @@ def plan_conversion(column: Column, wanted: Column | None) -> tuple[str, Column]
     return None if given is column else (sql, given)
 
 
-def spell_type(column: Column) -> str:
+def render_type(column: Column) -> str:
     match column.kind:
         case Kind.INTEGER if column.bits <= 32:
             return "smallint" if column.bits <= 16 else "integer"
@@ -91,4 +91,4 @@ def spell_type(column: Column) -> str:
             # PostgreSQL's own types stop at microseconds.
             return "text"
         case _:
-            return SPELLINGS[column.kind]
+            return TYPE_NAMES[column.kind]

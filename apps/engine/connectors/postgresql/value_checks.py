@@ -1,4 +1,4 @@
-"""Checks values of the types that have no kind, which the server would round or cut without a word."""
+"""Checks values of the types that have no kind, which the server would silently round or cut."""
 
 import re
 from dataclasses import replace
@@ -44,11 +44,11 @@ def plan_fit(database: "PostgreSQL", source: Column, target: Column) -> Fit | No
         return None
     fit = _plan(database, target.native_type)
     if target.element and not (source.element and source.kind is Kind.OTHER):
-        return partial(_fit_in_turn, json_arrays.plan_fit(database, target.native_type), fit)
+        return partial(_fit_both, json_arrays.plan_fit(database, target.native_type), fit)
     return fit
 
 
-def _fit_in_turn(first: Fit, second: Fit | None, values: pa.StringArray) -> Cast:
+def _fit_both(first: Fit, second: Fit | None, values: pa.StringArray) -> Cast:
     result = first(values)
     final = second(result.values) if second else result
     return Cast(final.values, final.problems | result.problems)
@@ -73,7 +73,7 @@ def _plan(database: "PostgreSQL", native: str) -> Fit | None:
         return partial(_fit_span, native)
     family, parts = catalog.describe_type(database, native)
     if family == "extension":
-        return partial(extensions.fit, database.aside, native)
+        return partial(extensions.fit, database.side_session, native)
     fits = [_plan(database, part) for part in parts.values()]
     if family in ("composite", "range"):
         return _nest(literals.COMPOSITE if family == "composite" else literals.RANGE, fits)
@@ -104,7 +104,7 @@ def _fit_name(room: int, values: pa.StringArray) -> Cast:
 
 
 def _fit_money(mark: str, scale: int, values: pa.StringArray) -> Cast:
-    """The server drops grouping marks wherever they are, so 1,50 could become 150."""
+    """Check amounts. The server drops grouping marks wherever they are, so 1,50 could become 150."""
     digits = rf"(?:\d+|\d{{1,3}}(?:[^\d{mark}]\d{{2,3}})*[^\d{mark}]\d{{3}})(?:[{mark}]\d+)?"
     amounts = pc.extract_regex(values, rf"^[^\d.,]*(?P<amount>{digits})[^\d.,]*$").flatten()[0]
     amounts = pc.replace_substring(pc.replace_substring_regex(amounts, rf"[^\d{mark}]", ""), mark, ".")
@@ -112,33 +112,33 @@ def _fit_money(mark: str, scale: int, values: pa.StringArray) -> Cast:
     amounts = keep(amounts, pc.invert(matches(values, rf"\s*{NUMBER}\s*")))
     room = Column("", Kind.DECIMAL, precision=19, scale=scale)
     result = cast(pc.coalesce(amounts, values), ANY_TEXT, room)
-    spelled = pc.if_else(amounts.is_valid(), values, pc.replace_substring(result.values, ".", mark))
-    return replace(result, values=spelled)
+    formatted = pc.if_else(amounts.is_valid(), values, pc.replace_substring(result.values, ".", mark))
+    return replace(result, values=formatted)
 
 
 def _fit_span(native: str, values: pa.StringArray) -> Cast:
     problem = Problem("lost_digits", f"The value is finer than the type {native} keeps.")
     if (last := native.split()[-1]) in INTERVAL_FIELDS:
-        return _refuse(values, pc.invert(matches(values, _spell_whole_interval(last))), problem)
+        return _refuse(values, pc.invert(matches(values, _build_interval_pattern(last))), problem)
     digits = int(size[0]) if (size := re.search(r"\d+", native)) else 6
     finer = [
         rf"\.\d{{{digits}}}\d*[1-9]",
         r"[\d.]e[-+]?\d",
-        _spell_finer(digits - 3) + r"\s*(?:ms|millis)",
-        _spell_finer(digits - 6) + r"\s*(?:us|micros)",
+        _build_finer_pattern(digits - 3) + r"\s*(?:ms|millis)",
+        _build_finer_pattern(digits - 6) + r"\s*(?:us|micros)",
         r"\.\d*[1-9]\d*\s*(?:y|dec|cent|mille)",  # rounded to whole months
     ]
     return _refuse(values, pc.match_substring_regex(values, "|".join(finer), ignore_case=True), problem)
 
 
-def _spell_finer(digits: int) -> str:
-    """A pattern for the end of a number that needs more than so many digits after the point."""
+def _build_finer_pattern(digits: int) -> str:
+    """Return a pattern for the end of a number that needs more than so many digits after the point."""
     fraction = rf"\.\d{{{max(digits, 0)}}}\d*[1-9]\d*"
     return fraction if digits >= 0 else rf"(?:{fraction}|[1-9]\d{{0,{-digits - 1}}}(?:\.0*)?)"
 
 
-def _spell_whole_interval(last: str) -> str:
-    """A pattern for the intervals that have nothing below a field."""
+def _build_interval_pattern(last: str) -> str:
+    """Return a pattern for the intervals that have nothing below a field."""
     kept = list(INTERVAL_FIELDS)[: list(INTERVAL_FIELDS).index(last) + 1]
     year, month, day, hour, minute = (r"[-+]?\d+" if field in kept else "0+" for field in INTERVAL_FIELDS)
     units = "|".join(INTERVAL_FIELDS[field] for field in kept)

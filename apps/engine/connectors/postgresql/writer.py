@@ -36,9 +36,9 @@ def copy_in(
                 with cursor.copy(f"COPY {table.sql} ({quote_all(names)}) FROM STDIN".encode()) as copy:
                     for batch in batches:
                         first = batch if first is None else first
-                        copy.write(spell_rows(batch))
+                        copy.write(format_rows(batch))
             except psycopg.Error as error:
-                place = _suspect(error, names, first)
+                place = _find_bad_row(error, names, first)
                 raise
             return cursor.rowcount
     except RowRefused as refusal:
@@ -46,7 +46,7 @@ def copy_in(
         raise
 
 
-def spell_rows(batch: pa.RecordBatch) -> memoryview:
+def format_rows(batch: pa.RecordBatch) -> memoryview:
     fields = [_escape(values) for values in batch.columns]
     text = pa.BufferOutputStream()
     try:
@@ -66,7 +66,7 @@ def _escape(values: pa.StringArray) -> pa.StringArray:
     return values.fill_null(r"\N") if values.null_count else values
 
 
-def _suspect(error: psycopg.Error, names: Sequence[str], first: pa.RecordBatch | None) -> int | None:
+def _find_bad_row(error: psycopg.Error, names: Sequence[str], first: pa.RecordBatch | None) -> int | None:
     if found := _LINE.search(error.diag.context or ""):
         return int(found[1]) - 1
     # Foreign keys are checked after the last line, so their error gives only a value.

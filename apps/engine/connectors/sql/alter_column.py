@@ -1,4 +1,4 @@
-"""Proves that a column's values survive a new type, by the rules that a copy casts by."""
+"""Checks that a column's values survive a new type, by the rules that a copy casts by."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,7 @@ from apps.engine.values.typed import from_arrow, to_arrow
 
 
 def convert_column(database: Database, reader: CursorReader, new: Column) -> Iterator[pa.RecordBatch]:
-    """The reader's rows with its first column cast. Raises at the first value that would change."""
+    """Yield the reader's rows with the first column cast. Raise at the first value that would change."""
     reader.keeps_snapshot = True
     old, *_ = reader.select(dict.fromkeys(reader.names) | {reader.names[0]: new})
     for batch in reader.batches():
@@ -33,16 +33,16 @@ def convert_column(database: Database, reader: CursorReader, new: Column) -> Ite
 
 
 def check_conversion(database: Database, reader: CursorReader, old: Column, new: Column) -> None:
-    """The reader gives each value, and what the system's own cast makes of it. Raise unless they agree."""
-    # Text can spell one value in several ways, so it is the other type that says what is the same.
-    judge = old if new.kind is Kind.TEXT else new
+    """Raise unless each value equals the system's own cast of it. The reader yields both."""
+    # Text can write one value in several ways, so values are compared in the other type.
+    common = old if new.kind is Kind.TEXT else new
     reader.keeps_snapshot = True
     columns = reader.select(dict(zip(reader.names, (old, new), strict=True)))
     for batch in reader.batches():
         results = [
-            cast(values, column, judge) for values, column in zip(batch.data.columns, columns, strict=True)
+            cast(values, column, common) for values, column in zip(batch.data.columns, columns, strict=True)
         ]
-        ours, theirs = (from_arrow(to_arrow(result.values, judge)) for result in results)
+        ours, theirs = (from_arrow(to_arrow(result.values, common)) for result in results)
         if batch.rejects or any(result.problems for result in results) or not ours.equals(theirs):
             raise refuse_retyping(new, f"{database.endpoint.kind.title} would make another value of it.")
 
@@ -51,5 +51,5 @@ def refuse_retyping(new: Column, reason: str) -> StepError:
     return StepError(
         "would_lose_values",
         f"A value of {new.name} does not fit {new.native_type}, so nothing was changed. "
-        f"{reason} Mend such values first, or choose a wider type.",
+        f"{reason} Fix such values first, or choose a wider type.",
     )

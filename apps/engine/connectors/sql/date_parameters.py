@@ -25,7 +25,7 @@ CHOOSING = {"COALESCE", "IFNULL", "NULLIF"}
 def place_dates(
     tokens: Sequence[str], dialect: SqlDialect, parameters: Mapping[str, Any]
 ) -> Iterator[tuple[int, bool]]:
-    """The place of each token that is a date or a timestamp, and whether it should be a literal."""
+    """Yield the index of each date or timestamp parameter, and whether it should be a literal."""
     # With room at both ends, for looking at a token's neighbours.
     words = [*(token if token.startswith(":") else token.upper() for token in tokens), "", ""]
     openers = [""]  # the word before each bracket that is open

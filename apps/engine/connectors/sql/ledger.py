@@ -83,7 +83,7 @@ class LedgerTable:
     def settle(self, claim: UUID) -> tuple[Outcome, dict[str, Any] | None]:
         self.database.end_session(tag(claim))
         self.prepare()
-        self.database.begin(impatient=True)
+        self.database.begin(short_wait=True)
         self._enter(str(claim), "fenced")
         found = self._read(claim)
         try:
@@ -92,7 +92,7 @@ class LedgerTable:
             raise StepError("connection_failed", str(doubt), transient=True) from None
         return found
 
-    def spell_definition(self) -> str:
+    def render_definition(self) -> str:
         return f"CREATE TABLE {self.table} ({COLUMNS})"
 
     def _store(self, row: str, record: Record, keep: int) -> None:
@@ -141,10 +141,10 @@ class LedgerTable:
         return self.found
 
     def prepare(self) -> None:
-        """Before any write, outside its transaction."""
+        """Create the ledger table if it is missing. Call this before any write, outside its transaction."""
         if self._exists():
             return
-        definition = self.spell_definition()
+        definition = self.render_definition()
         try:
             self.database.execute(definition)
         except StepError as error:

@@ -1,4 +1,4 @@
-"""Lists, maps and structs travel as JSON. This converts them, with each element exact or its row rejected."""
+"""Converts lists, maps and structs to and from JSON, with each element exact or its row rejected."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -35,23 +35,23 @@ class Nested:
 
 
 def to_json(values: pa.Array, shape: Nested | Column, to_text: Convert) -> pa.StringArray:
-    """A map must come as a list of pairs. `to_text` gives an element's canonical text."""
+    """Format nested values as JSON. A map must be a list of pairs, and `to_text` formats an element."""
     if isinstance(shape, Column):
-        return _spell_leaves(to_text(values, shape), shape.kind)
+        return _format_leaves(to_text(values, shape), shape.kind)
 
-    def spell(items: pa.Array, part: Nested | Column) -> pa.StringArray:
+    def convert(items: pa.Array, part: Nested | Column) -> pa.StringArray:
         return to_json(items, part, to_text).fill_null("null")
 
     if shape.form in ("struct", "tuple"):
-        inner = list(map(spell, values.flatten(), shape.parts))
+        inner = list(map(convert, values.flatten(), shape.parts))
         if shape.form == "struct":
             inner = [join(f"{_quote(name)}: ", texts) for name, texts in zip(shape.names, inner, strict=True)]
         body = keep(pc.binary_join_element_wise(*inner, ", "), values.is_valid())
     else:
         if shape.form == "list":
-            items = spell(values.flatten(), shape.parts[0])
+            items = convert(values.flatten(), shape.parts[0])
         else:
-            keys, held = map(spell, values.flatten().flatten(), shape.parts)
+            keys, held = map(convert, values.flatten().flatten(), shape.parts)
             items = join(patch(keys, pc.invert(pc.starts_with(keys, '"')), _quote_all), ": ", held)
         offsets = pa.array(accumulate(values.value_lengths().fill_null(0).to_pylist(), initial=0), pa.int32())
         body = keep(pc.binary_join(pa.ListArray.from_arrays(offsets, items), ", "), values.is_valid())
@@ -66,7 +66,7 @@ def _quote_all(texts: pa.StringArray) -> pa.StringArray:
     return map_distinct(texts, _quote)
 
 
-def _spell_leaves(texts: pa.StringArray, kind: Kind) -> pa.StringArray:
+def _format_leaves(texts: pa.StringArray, kind: Kind) -> pa.StringArray:
     if kind is Kind.BOOLEAN:
         return pc.if_else(pc.equal(texts, "t"), "true", "false")
     if kind in (Kind.INTEGER, Kind.DECIMAL, Kind.FLOAT):
@@ -105,12 +105,12 @@ def dump(item: Any) -> str:
 
 
 def from_json(values: pa.StringArray, shape: Nested, to_wire: Convert) -> pa.Array:
-    """For values that `find_misfits` has passed. `to_wire` is given the elements' canonical text."""
+    """Build nested values from JSON that `find_misfits` passed. `to_wire` converts the elements' text."""
     return _Builder(to_wire, lambda texts, column: {}).build_all(values, shape)
 
 
 def find_misfits(values: pa.StringArray, shape: Nested, check: Check) -> dict[int, Problem]:
-    """`check` finds the elements, already cast, that the system would change."""
+    """Find the values that do not fit a shape. `check` finds cast elements that the system would change."""
     builder = _Builder(None, check)
     builder.build_all(values, shape)
     return {row: problem for row, problem in builder.problems.items() if values[row].is_valid}
@@ -120,7 +120,7 @@ class _Builder:
     """Builds one level at a time, so that all elements of a type are cast together."""
 
     def __init__(self, to_wire: Convert | None, check: Check) -> None:
-        """Without `to_wire`, it only looks for problems."""
+        """Without `to_wire`, the builder only looks for problems."""
         self.to_wire, self.check = to_wire, check
         self.problems: dict[int, Problem] = {}
 
@@ -128,7 +128,7 @@ class _Builder:
         return self._build([*map(_parse, values.to_pylist())], range(len(values)), shape)
 
     def _build(self, items: list[Any], rows: Sequence[int | None], shape: Nested | Column) -> pa.Array:
-        """`rows` has each item's row, or None for an item that only fills the place under a NULL."""
+        """Build one level. `rows` has each item's row, or None for a placeholder under a NULL."""
         if isinstance(shape, Column):
             return self._build_leaves(items, rows, shape)
         opened = [self._open(item, row, shape) for item, row in zip(items, rows, strict=True)]
@@ -156,7 +156,7 @@ class _Builder:
         return pa.nulls(len(items))
 
     def _open(self, item: Any, row: int | None, shape: Nested) -> Sequence[Any] | None:
-        """An item's elements, its fields in the shape's order, or its pairs."""
+        """Return an item's elements, its fields in the shape's order, or its pairs."""
         if item is None:
             if not shape.nullable:
                 self._refuse(row, f"The value holds a null where the column needs a {shape.form}.")

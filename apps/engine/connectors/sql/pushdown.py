@@ -1,4 +1,4 @@
-"""Says which rows a server may leave out of an incremental read: those surely below a cursor's value.
+"""Finds which rows a server may leave out of an incremental read: those certainly below the cursor.
 
 A value that cannot be read as a cursor is below nothing, so its row must still come.
 """
@@ -30,7 +30,7 @@ Bound = datetime | int | bytes | Sequence[Texts]
 
 
 def find_bound(column: Column, kind: Kind, lowest: str) -> Bound | None:
-    """`kind` is what the cursor's values are read as. None where no row can safely be left out."""
+    """Return the bound for a cursor that is read as `kind`, or None where no row can safely be skipped."""
     match column.kind, kind:
         case Kind.DATE | Kind.TIMESTAMP | Kind.TIMESTAMPTZ, Kind.TIMESTAMP:
             return datetime.fromisoformat(lowest)
@@ -53,15 +53,15 @@ def find_bound(column: Column, kind: Kind, lowest: str) -> Bound | None:
 
 @dataclass(frozen=True)
 class Syntax:
-    """How one system spells the parts of a condition."""
+    """How one system writes the parts of a condition."""
 
     moment: Callable[[datetime], str]  # it may be somewhat earlier
     matches: str = "{value} REGEXP '{pattern}'"
     binary: str = "unhex('{digits}')"
     length: str = "octet_length({value})"
 
-    def spell_condition(self, value: str, bound: Bound | None) -> str:
-        """SQL for the rows to read. `value` is SQL for the cursor."""
+    def render_condition(self, value: str, bound: Bound | None) -> str:
+        """Return the condition for the rows to read. `value` is SQL for the cursor."""
         match bound:
             case None:
                 return "true"

@@ -1,4 +1,4 @@
-"""What readers share whose driver gives rows one by one, and whose server may break its own types."""
+"""The base of readers whose driver returns rows one by one, and whose server may break its own types."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ FETCH_ROWS = 200
 
 
 def gather(fetch: Callable[[int], Sequence[Any]], monitor: Monitor) -> Iterator[list[tuple[Any, ...]]]:
-    """Batches of a cursor's rows, each as a list of columns."""
+    """Yield batches of a cursor's rows, each as a list of columns."""
     rows: list[Any] = []
     size, step = 0, 1
     while fetched := fetch(step):
@@ -36,8 +36,8 @@ def gather(fetch: Callable[[int], Sequence[Any]], monitor: Monitor) -> Iterator[
 
 
 class FetchingReader(CursorReader):
-    # The kinds whose values must be proved. A row with one that is not what its column says is rejected.
-    doubted: frozenset[Kind]
+    # The kinds whose values must be checked. A row with one that is not what its column says is rejected.
+    checked_kinds: frozenset[Kind]
 
     def __init__(self, columns: Sequence[Column], key: Sequence[str] = ()) -> None:
         self.columns = {column.name: column for column in columns}
@@ -47,18 +47,18 @@ class FetchingReader(CursorReader):
 
     @abstractmethod
     def fetch(self, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        """These columns of the rows, as text."""
+        """Yield these columns of the rows, as text."""
 
     @abstractmethod
     def fetch_some(self, name: str) -> pa.StringArray:
-        """Some of a column's values that are not NULL."""
+        """Return some of a column's values that are not NULL."""
 
     @abstractmethod
     def end_snapshot(self) -> None: ...
 
     def choose(self, column: Column, target: Column | None) -> Column:
-        """The type in which a column's values will come."""
-        if column.kind in self.doubted and target and target.kind is Kind.TEXT:
+        """Return the type in which a column's values will come."""
+        if column.kind in self.checked_kinds and target and target.kind is Kind.TEXT:
             # Text holds even what is no real date.
             return Column(column.name, nullable=column.nullable, system=column.system)
         return column
@@ -76,7 +76,7 @@ class FetchingReader(CursorReader):
         for rows in self.scan() if self.sift else self.fetch(names):
             data = rows.select(names).filter(self.sift(rows)) if self.sift else rows
             if len(data):
-                yield self._prove(Batch(data, number_rows(position, len(data))))
+                yield self._check_values(Batch(data, number_rows(position, len(data))))
                 position += len(data)
         if not self.keeps_snapshot:
             self.end_snapshot()
@@ -85,10 +85,10 @@ class FetchingReader(CursorReader):
         column = self.columns[name]
         return column, pa.array([ORDERED[column.kind]]) if column.kind in ORDERED else self.fetch_some(name)
 
-    def _prove(self, batch: Batch) -> Batch:
+    def _check_values(self, batch: Batch) -> Batch:
         data, faults = batch.data, Faults()
         for index, column in enumerate(self.chosen):
-            if column.kind in self.doubted:
+            if column.kind in self.checked_kinds:
                 values = data.column(index)
                 result = cast(values, Column(""), replace(column, nullable=True))
                 faults.note(column.name, result.problems, values)

@@ -15,7 +15,7 @@ from apps.engine.outputs import to_value
 from apps.engine.values.row_errors import Faults
 from apps.engine.values.rules import Problem
 
-CLOCKS = (Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
+TIME_KINDS = (Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
 
 
 class SelectReader(CursorReader):
@@ -30,48 +30,48 @@ class SelectReader(CursorReader):
 
     @abstractmethod
     def fetch(self, columns: Sequence[Column], ending: str) -> Iterator[pa.RecordBatch]:
-        """Some columns as the canonical text of their kinds. `ending` follows the word WHERE."""
+        """Yield some columns as the canonical text of their kinds. `ending` follows the word WHERE."""
 
     @abstractmethod
     def refer(self, name: str) -> str:
-        """SQL for a column in a condition."""
+        """Return SQL for a column in a condition."""
 
     @abstractmethod
-    def spell_text(self, name: str) -> str:
-        """SQL for a column's value as text."""
+    def render_text(self, name: str) -> str:
+        """Return SQL for a column's value as text."""
 
     @abstractmethod
     def choose(self, column: Column) -> Column:
-        """The type in which a column is copied, where the server's own text would suit no other system."""
+        """Return the type to copy a column as, where the server's own text would suit no other system."""
 
     @abstractmethod
-    def find_odd(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
-        """The values that have no canonical text."""
+    def find_invalid(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
+        """Find the values that have no canonical text."""
 
     def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
         self.chosen = [self.choose(self.columns[name]) for name in wanted]
         return [column if wanted[column.name] else self._measure(column) for column in self.chosen]
 
     def _measure(self, column: Column) -> Column:
-        if column.kind not in CLOCKS or (column.scale or 0) <= 6:
+        if column.kind not in TIME_KINDS or (column.scale or 0) <= 6:
             return column
-        finer = self.syntax.matches.format(value=self.spell_text(column.name), pattern="[.][0-9]{6}0*[1-9]")
+        finer = self.syntax.matches.format(value=self.render_text(column.name), pattern="[.][0-9]{6}0*[1-9]")
         found = sum(map(len, self.fetch([column], f"{self.condition} AND {finer} LIMIT 1")))
         return replace(column, fits_microseconds=not found)
 
     def batches(self) -> Iterator[Batch]:
         position = 1
-        found = self._fetch_sifted(self.sift) if self.sift else self.fetch(self.chosen, self.condition)
+        found = self._fetch_filtered(self.sift) if self.sift else self.fetch(self.chosen, self.condition)
         for data in filter(len, found):
             faults = Faults()
             for column, values in zip(self.chosen, data.columns, strict=True):
-                faults.note(column.name, self.find_odd(values, column), values)
+                faults.note(column.name, self.find_invalid(values, column), values)
             batch = faults.remove(Batch(data, number_rows(position, len(data))))
             yield replace(batch, original=None)
             position += len(data)
 
-    def _fetch_sifted(self, sift: Sift) -> Iterator[pa.RecordBatch]:
-        """Rows are recognised by hashes of what `scan` gives, so a column that is converted comes twice."""
+    def _fetch_filtered(self, sift: Sift) -> Iterator[pa.RecordBatch]:
+        """Fetch filtered rows. The filter hashes what `scan` yields, so a converted column is read twice."""
         scanned = [self.columns[name] for name in self.names]
         columns = scanned + [column for column in self.chosen if column not in scanned]
         places = [columns.index(column) for column in self.chosen]
@@ -95,5 +95,5 @@ class SelectReader(CursorReader):
 
     def narrow(self, name: str, kind: Kind, lowest: str) -> None:
         column = self.choose(self.columns[name])
-        value = self.spell_text(name) if column.kind is Kind.TEXT else self.refer(name)
-        self.condition = self.syntax.spell_condition(value, find_bound(column, kind, lowest))
+        value = self.render_text(name) if column.kind is Kind.TEXT else self.refer(name)
+        self.condition = self.syntax.render_condition(value, find_bound(column, kind, lowest))

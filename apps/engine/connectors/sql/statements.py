@@ -115,15 +115,15 @@ def split(sql: str, dialect: SqlDialect) -> list[Statement]:
 def find_dates(
     sql: str, dialect: SqlDialect, parameters: Mapping[str, Any]
 ) -> Iterator[tuple[re.Match[str], bool]]:
-    """Each parameter that is a date or a timestamp, and whether it should be a quoted literal."""
+    """Yield each date or timestamp parameter, and whether it should be a quoted literal."""
     if any(isinstance(value, date) for value in parameters.values()):
         tokens = list(scan(sql, dialect))
         for place, is_literal in place_dates([token[0] for token in tokens], dialect, parameters):
             yield tokens[place], is_literal
 
 
-def bind(sql: str, dialect: SqlDialect, names: Container[str], spell: Callable[[str], str]) -> str:
-    """Put `spell(name)` in the place of each :name that is among `names`, which may map them to values."""
+def bind(sql: str, dialect: SqlDialect, names: Container[str], render: Callable[[str], str]) -> str:
+    """Replace each :name that is in `names` with `render(name)`. `names` may map the names to values."""
     literals = {}
     if isinstance(names, Mapping):
         dates = find_dates(sql, dialect, names)
@@ -131,6 +131,6 @@ def bind(sql: str, dialect: SqlDialect, names: Container[str], spell: Callable[[
     pieces, position = [], 0
     for token in scan(sql, dialect):
         if token.lastgroup == "parameter" and token[0][1:] in names:
-            pieces += [sql[position : token.start()], literals.get(token.start()) or spell(token[0][1:])]
+            pieces += [sql[position : token.start()], literals.get(token.start()) or render(token[0][1:])]
             position = token.end()
     return "".join(pieces) + sql[position:]

@@ -1,4 +1,4 @@
-"""The statements on a load's temporary tables that systems spell differently."""
+"""The statements on a load's temporary tables that differ between systems."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Scratch:
-    """In conditions, `s` is the temporary table and `t` is the target."""
+    """A load's temporary table. In conditions, `s` is this table and `t` is the target."""
 
     number_type = "NUMERIC"
 
@@ -21,7 +21,7 @@ class Scratch:
         self.database, self.name, self.target, self.key = database, name, target, key
 
     def create(self, columns: Sequence[Column], extras: Sequence[Column] = ()) -> None:
-        """With some of the target's columns, and more. The first of those numbers the rows."""
+        """Create the table with some target columns, and extras. The first extra numbers the rows."""
         chosen = [quote(column.name) for column in columns]
         chosen += [f"CAST(NULL AS {self.database.spell_type(extra)}) AS {extra.name}" for extra in extras]
         self.database.execute(
@@ -54,7 +54,7 @@ class Scratch:
         )
 
     def meets(self, rows: Condition, condition: str = "1 = 1") -> bool:
-        """Whether one of those rows of the target has a key that is here."""
+        """Return whether any of these rows of the target has a key that is in the temporary table."""
         return bool(
             self.database.query(
                 f"SELECT 1 FROM {self.name.sql} AS s JOIN (SELECT * FROM {self.target.sql} WHERE {rows.sql}) "
@@ -68,7 +68,7 @@ class Scratch:
         return self.database.change_rows(sql, 1)
 
     def update_target(self, names: Sequence[str], condition: str) -> int:
-        """`names` are quoted."""
+        """Update these columns of the target's matching rows. `names` are quoted."""
         sql = (
             f"UPDATE {self.database.on_conflict} {self.target.sql} AS t "
             f"SET {', '.join(f'{name} = s.{name}' for name in names)} FROM {self.name.sql} AS s "

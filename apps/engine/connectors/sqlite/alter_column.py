@@ -66,7 +66,7 @@ def retype(database: "SQLite", table: TableInfo, old: Column, new: Column) -> No
 
     database.execute(f"DROP TABLE {held}")
     position = [column.name for column in table.columns].index(old.name)
-    database.execute(_respell(creation, database.dialect, position, new))
+    database.execute(_redefine(creation, database.dialect, position, new))
     values = (f"n.{quote(column)}" if column == old.name else f"o.{places[column]}" for column in names)
     database.execute(
         f"INSERT OR ABORT INTO {held} ({quote_all(names)}) SELECT {', '.join(values)} "
@@ -81,13 +81,13 @@ def retype(database: "SQLite", table: TableInfo, old: Column, new: Column) -> No
 
 
 def _is_rowid(table: TableInfo, new: Column) -> bool:
-    """Whether the table's lone key column will stand for the rowid."""
+    """Return whether the table's only key column will stand for the rowid."""
     key = new if new.name in table.key else next(one for one in table.columns if one.name in table.key)
     return key.native_type.upper() == "INTEGER"
 
 
-def _respell(creation: str, dialect: SqlDialect, position: int, new: Column) -> str:
-    """A CREATE TABLE statement with another type for one column, and all else as it was."""
+def _redefine(creation: str, dialect: SqlDialect, position: int, new: Column) -> str:
+    """Return a CREATE TABLE statement with another type for one column, and all else as it was."""
     depth = column = 0
     start = end = None
     previous = ""

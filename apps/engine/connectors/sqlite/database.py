@@ -24,7 +24,7 @@ from apps.engine.connectors.sql.embedded import EmbeddedDatabase
 from apps.engine.connectors.sql.statements import Statement, bind, find_dates
 from apps.engine.connectors.sqlite import alter_column, types
 from apps.engine.connectors.sqlite.errors import is_busy, translate
-from apps.engine.connectors.sqlite.reader import RowReader, spell_one
+from apps.engine.connectors.sqlite.reader import RowReader, format_value
 from apps.engine.connectors.sqlite.sandbox import open_file
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import CommitInDoubt, StepError
@@ -32,7 +32,7 @@ from apps.engine.job import Table
 from apps.engine.values.rules import Problem
 
 LOCK_WAIT_SECONDS = 60.0
-IMPATIENT_LOCK_WAIT_SECONDS = 0.5
+SHORT_LOCK_WAIT_SECONDS = 0.5
 STATEMENT_VALUES = 999  # the lowest limit that a build of SQLite has
 LIST_REFERRERS = """
     SELECT DISTINCT m.name, f.on_delete NOT IN ('NO ACTION', 'RESTRICT')
@@ -58,7 +58,7 @@ class SQLite(EmbeddedDatabase):
 
     @contextmanager
     def calling(self) -> Iterator[sqlite3.Connection]:
-        """Every use of the driver happens in here, where Stop can end it."""
+        """Yield the driver's connection. Every use of it happens in this block, where Stop can cancel it."""
         try:
             with self.monitor.cancelling(self.cancel):
                 if self._connection is None:
@@ -120,7 +120,7 @@ class SQLite(EmbeddedDatabase):
             first = cursor.fetchone() or ()
             deque(cursor, maxlen=0)
         return {
-            field[0]: value if isinstance(value, int) else spell_one(value)
+            field[0]: value if isinstance(value, int) else format_value(value)
             for field, value in zip(cursor.description or (), first, strict=False)
         }
 
@@ -156,8 +156,8 @@ class SQLite(EmbeddedDatabase):
     def in_transaction(self) -> bool:
         return bool(self._connection and self._connection.in_transaction)
 
-    def begin(self, *, impatient: bool = False) -> None:
-        self._lock_wait_seconds = IMPATIENT_LOCK_WAIT_SECONDS if impatient else LOCK_WAIT_SECONDS
+    def begin(self, *, short_wait: bool = False) -> None:
+        self._lock_wait_seconds = SHORT_LOCK_WAIT_SECONDS if short_wait else LOCK_WAIT_SECONDS
         if not self._wants_foreign_keys:
             # Or dropping a table to make it anew would delete the rows that refer to it.
             self.execute("PRAGMA foreign_keys = OFF")
@@ -191,7 +191,7 @@ class SQLite(EmbeddedDatabase):
         return RowReader(self, table.name.sql, columns, table.key)
 
     def _read_query(self, query: str, parameters: Mapping[str, Any]) -> CursorReader:
-        # The result is read twice, once to prove its types, so it is kept in a table that converts nothing.
+        # The result is read twice, once to check its types, so it is kept in a table that converts nothing.
         self._queries += 1
         view, result = (
             TableName("temp", f"towpath_query{self._queries}"),
@@ -277,7 +277,7 @@ class SQLite(EmbeddedDatabase):
         )
 
     def spell_type(self, column: Column) -> str:
-        return types.spell_type(column)
+        return types.render_type(column)
 
     def find_altered(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
         return types.find_altered(values, column)

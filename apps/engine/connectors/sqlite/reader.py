@@ -1,4 +1,4 @@
-"""Reads a table or a query. Any SQLite column may hold any value, so a declared type must first be proved."""
+"""Reads a table or a query. Any SQLite column may hold any value, so a declared type is checked first."""
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -31,24 +31,24 @@ def _find_types(values: Sequence[Any]) -> set[type]:
     return set(map(type, values)) - {type(None)}
 
 
-def spell_one(value: Any) -> str | None:
+def format_value(value: Any) -> str | None:
     return "\\x" + value.hex() if isinstance(value, bytes) else None if value is None else str(value)
 
 
-def _spell(values: Sequence[Any]) -> pa.StringArray:
+def _format(values: Sequence[Any]) -> pa.StringArray:
     if len(_find_types(values)) == 1:
         return from_arrow(pa.array(values))
-    return pa.array(list(map(spell_one, values)), pa.string())
+    return pa.array(list(map(format_value, values)), pa.string())
 
 
-def _spell_alike(values: Sequence[Any]) -> pa.StringArray:
-    """Each value's text is the same whatever its neighbours are."""
+def _format_each(values: Sequence[Any]) -> pa.StringArray:
+    """Format values so that the text of each is the same whatever its neighbours are."""
     if _find_types(values) in ({str}, {int}):
         return pa.array(values).cast(pa.string())
-    return pa.array(list(map(spell_one, values)), pa.string())
+    return pa.array(list(map(format_value, values)), pa.string())
 
 
-class _Evidence:
+class _TypeFinder:
     """Finds the type that holds all of a column's values."""
 
     def __init__(self, declared: Column) -> None:
@@ -74,7 +74,7 @@ class _Evidence:
             return False
         if column.kind in STORED and not column.length:
             return True
-        return not cast(_spell(values), TEXT, replace(column, nullable=True)).problems
+        return not cast(_format(values), TEXT, replace(column, nullable=True)).problems
 
     def conclude(self) -> Column:
         if self.candidates and (self.candidates[0].native_type or len(self.types) > 1):
@@ -91,7 +91,7 @@ class RowReader(CursorReader):
         columns: Mapping[str, Column],
         key: Sequence[str] = (),
     ) -> None:
-        """`columns` are by their SQL names in `relation`, which must give the same rows each time."""
+        """`columns` are keyed by their SQL names in `relation`, which must return the same rows each time."""
         self.database = database
         self.relation = relation
         self.condition = "1"
@@ -102,14 +102,14 @@ class RowReader(CursorReader):
         self.takes_bytes: list[bool] = []
 
     def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
-        evidence = {name: _Evidence(self.declared[name][1]) for name in wanted}
+        finders = {name: _TypeFinder(self.declared[name][1]) for name in wanted}
         for columns in self._fetch(list(wanted)):
-            for found, values in zip(evidence.values(), columns, strict=True):
+            for found, values in zip(finders.values(), columns, strict=True):
                 found.add(values)
-        self.chosen = [found.conclude() for found in evidence.values()]
-        for index, (target, found) in enumerate(zip(wanted.values(), evidence.values(), strict=True)):
+        self.chosen = [found.conclude() for found in finders.values()]
+        for index, (target, found) in enumerate(zip(wanted.values(), finders.values(), strict=True)):
             if target and target.kind in (Kind.TEXT, Kind.OTHER) and found.types == {str}:
-                # From text to text, a date or a number keeps its own spelling.
+                # From text to text, a date or a number keeps its own format.
                 self.chosen[index] = replace(TEXT, name=found.declared.name)
         self.takes_bytes = [
             Kind.BINARY in (column.kind, target and target.kind)
@@ -120,9 +120,9 @@ class RowReader(CursorReader):
     def batches(self) -> Iterator[Batch]:
         names = [column.name for column in self.chosen]
         position = 1
-        for columns in self._fetch_sifted(names):
+        for columns in self._fetch_filtered(names):
             arrays = [
-                _spell(values) if column.kind in STORED else cast(_spell(values), TEXT, column).values
+                _format(values) if column.kind in STORED else cast(_format(values), TEXT, column).values
                 for values, column in zip(columns, self.chosen, strict=True)
             ]
             data = pa.record_batch(arrays, names)
@@ -132,17 +132,17 @@ class RowReader(CursorReader):
             self.database.execute("ROLLBACK")
 
     def scan(self) -> Iterator[pa.RecordBatch]:
-        return map(self._spell_rows, self._fetch(self.names))
+        return map(self._format_rows, self._fetch(self.names))
 
     def sample(self, name: str, expected: Kind | None) -> tuple[Column, pa.StringArray]:
         sql, column = self.declared[name]
         found = self.database.query(
             f"SELECT {sql} FROM {self.relation} WHERE {sql} <> '' LIMIT {SAMPLE_ROWS}"
         )
-        return column, _spell_alike([value for (value,) in found])
+        return column, _format_each([value for (value,) in found])
 
     def narrow(self, name: str, kind: Kind, lowest: str) -> None:
-        # Dates come in many spellings, which do not sort as text. The margins cover SQLite's rounding.
+        # Dates come in many formats, which do not sort as text. The margins cover SQLite's rounding.
         sql = self.declared[name][0]
         if kind is Kind.TIMESTAMP:
             bound = f"julianday('{datetime.fromisoformat(lowest)}') - 0.0001"
@@ -161,19 +161,19 @@ class RowReader(CursorReader):
             return
         self.condition = f"NOT coalesce({below}, 0)"
 
-    def _spell_rows(self, columns: Sequence[Sequence[Any]]) -> pa.RecordBatch:
-        return pa.record_batch(list(map(_spell_alike, columns)), list(self.names))
+    def _format_rows(self, columns: Sequence[Sequence[Any]]) -> pa.RecordBatch:
+        return pa.record_batch(list(map(_format_each, columns)), list(self.names))
 
-    def _fetch_sifted(self, names: Sequence[str]) -> Iterator[list[tuple[Any, ...]]]:
+    def _fetch_filtered(self, names: Sequence[str]) -> Iterator[list[tuple[Any, ...]]]:
         if not self.sift:
             yield from self._fetch(names)
             return
         for columns in self._fetch(self.names):
-            if any(wanted := self.sift(self._spell_rows(columns)).to_pylist()):
+            if any(wanted := self.sift(self._format_rows(columns)).to_pylist()):
                 yield [tuple(compress(columns[self.names.index(name)], wanted)) for name in names]
 
     def _fetch(self, names: Sequence[str]) -> Iterator[list[tuple[Any, ...]]]:
-        """Batches of rows, each as a list of columns."""
+        """Yield batches of rows, each as a list of columns."""
         return self.database.track(self._gather(", ".join(self.declared[name][0] for name in names)))
 
     def _gather(self, chosen: str) -> Generator[list[tuple[Any, ...]], None, None]:

@@ -38,7 +38,7 @@ REFUSED_FUNCTIONS = frozenset({"load_extension", "fts3_tokenizer"})
 
 
 def open_file(path: Path | None, *, read_only: bool, max_bytes: int | None = None) -> sqlite3.Connection:
-    """Without a path, a temporary database that goes when it is closed."""
+    """Open the file or, without a path, a temporary database that is deleted on close."""
     # No busy timeout: SQLite's own waiting cannot be interrupted, so the caller waits instead.
     connection = sqlite3.connect(
         f"{path.as_uri()}?mode={'ro' if read_only else 'rwc'}" if path else "",

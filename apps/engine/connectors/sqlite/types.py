@@ -1,4 +1,4 @@
-"""Between SQLite's declared types and columns.
+"""Maps between SQLite's declared types and columns.
 
 SQLite enforces no type. It does convert values by a column's affinity, which it reads from the type's name.
 """
@@ -18,7 +18,7 @@ from apps.engine.values.typed import to_python
 
 # Any number with this many digits survives being stored as a float.
 FLOAT_DIGITS = 15
-SPELLINGS = {
+TYPE_NAMES = {
     Kind.INTEGER: "INTEGER",
     Kind.FLOAT: "REAL",
     Kind.BOOLEAN: "BOOLEAN",
@@ -34,7 +34,7 @@ SPELLINGS = {
     # TEXT in the name stops SQLite from turning a JSON number into a float.
     Kind.JSON: "JSON_TEXT",
 }
-KINDS = {name: kind for kind, name in SPELLINGS.items()} | {
+KINDS = {name: kind for kind, name in TYPE_NAMES.items()} | {
     "BOOL": Kind.BOOLEAN,
     "DATETIME": Kind.TIMESTAMP,
     "TIMESTAMP WITH TIME ZONE": Kind.TIMESTAMPTZ,
@@ -68,13 +68,13 @@ def read_type(name: str, declared: str, *, nullable: bool = True) -> Column:
     return Column(name, kind, nullable, system="sqlite", native_type=declared, **details)
 
 
-def spell_type(column: Column) -> str:
+def render_type(column: Column) -> str:
     if column.kind is Kind.DECIMAL and column.precision and 0 <= (column.scale or 0) <= column.precision:
-        name = "NUMERIC" if column.precision <= FLOAT_DIGITS else SPELLINGS[Kind.DECIMAL]
+        name = "NUMERIC" if column.precision <= FLOAT_DIGITS else TYPE_NAMES[Kind.DECIMAL]
         return f"{name}({column.precision},{column.scale or 0})"
     if column.kind is Kind.TEXT and column.length:
         return f"VARCHAR({column.length})"
-    return SPELLINGS.get(column.kind, "TEXT")
+    return TYPE_NAMES.get(column.kind, "TEXT")
 
 
 def _converts_text(column: Column) -> bool:
