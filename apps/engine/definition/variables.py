@@ -21,32 +21,30 @@ from apps.engine.definition.document import (
 # Round brackets, because curly ones would end a `{key: value}`. A doubled $ is no variable.
 VARIABLE = re.compile(r"\$(\$?)\(([A-Za-z_]\w*)\)", re.ASCII)
 WORD = re.compile(r"(?!(?:null|Null|NULL)\Z)\w[\w./-]*")
-SHAPE = (
-    "A variables file has `deproblems:` with names and values, and `tenants:` with the same for each slug."
-)
+SHAPE = "A variables file has `defaults:` with names and values, and `tenants:` with the same for each slug."
 
 
 @dataclass(frozen=True)
 class Variables:
-    deproblems: dict[str, str]
+    defaults: dict[str, str]
     tenants: dict[str, dict[str, str]]
 
     def find(self, slug: str) -> dict[str, str]:
-        return {"tenant": slug} | self.deproblems | self.tenants.get(slug, {})
+        return {"tenant": slug} | self.defaults | self.tenants.get(slug, {})
 
 
 def read_variables(text: str, slugs: list[str]) -> Variables:
     document = read_document(text)
     top = _read_mapping(document, document.data, ())
-    for key in top.keys() - {"deproblems", "tenants"}:
+    for key in top.keys() - {"defaults", "tenants"}:
         raise DefinitionError(Problem(document.find_line((key,)), f"`{key}` cannot stand here. {SHAPE}"))
     tenants = {}
     for slug, values in _read_mapping(document, top.get("tenants"), ("tenants",)).items():
-        if slug not in slugs:  # A mistyped tenant would silently get the deproblems.
+        if slug not in slugs:  # A mistyped tenant would silently get the defaults.
             message = f"There is no tenant `{slug}`. {suggest(slug, slugs)}"
             raise DefinitionError(Problem(document.find_line(("tenants", slug)), message))
         tenants[slug] = _read_values(document, values, ("tenants", slug))
-    return Variables(_read_values(document, top.get("deproblems"), ("deproblems",)), tenants)
+    return Variables(_read_values(document, top.get("defaults"), ("defaults",)), tenants)
 
 
 def _read_mapping(document: Document, data: Any, location: Location) -> dict[str, Any]:
