@@ -185,7 +185,7 @@ class Cursor:
             return
         lowest = self.second.lowest
         self.narrow(self.scale.bottom if lowest is None else lowest)
-        late = self.second.look(self.reader.scan(), self.column)
+        late = self.second.look(self.reader.scan(), self.column, appends=self.appends)
         if self.appends and self.second.unclear is not None:
             raise refuse_unclear(
                 f"Among the rows whose {self.column} is {self._spell(self.second.unclear)}, some have "
@@ -219,7 +219,8 @@ class Cursor:
             present = _describe_unplaced(present["hash"])
         # A query may have changed the ids too.
         trusts_ids = isinstance(self.reader, FileRows) or (
-            is_surely_id(old.id_names) and pc.any(pc.is_in(before["id"], present["id"])).as_py()
+            is_surely_id(old.id_names, self.reader.key)
+            and pc.any(pc.is_in(before["id"], present["id"])).as_py()
         )
         gains = sort_gains([before], [present], repeats=False, trusts_ids=trusts_ids)
         if len(gains.unclear):
@@ -336,7 +337,8 @@ class Cursor:
         if isinstance(self.reader, FileRows):
             gone = find_gained([read], [before], repeats=False)
         else:
-            gone = sort_gains([read], [before], repeats=False, trusts_ids=is_surely_id(self.old.id_names)).new
+            trusts_ids = is_surely_id(self.old.id_names, self.reader.key)
+            gone = sort_gains([read], [before], repeats=False, trusts_ids=trusts_ids).new
         return pa.concat_tables([read, repeat_copies(gone)[:MAX_DESCRIBED_ROWS]])
 
     def _parse(self, typed: str, what: str, time_zone: str) -> int:

@@ -112,7 +112,7 @@ class SecondLook:
     def has_rows_to_read(self) -> bool:
         return bool(self.old) and self.floor is not None and (self.lowest is None or self.lowest < self.floor)
 
-    def look(self, batches: Iterable[pa.RecordBatch], column: str) -> int | None:
+    def look(self, batches: Iterable[pa.RecordBatch], column: str, *, appends: bool) -> int | None:
         """Compare the source's rows with the remembered ones, and give the lowest position of a late one."""
         assert self.old
         remembered = list(self.added)
@@ -127,7 +127,8 @@ class SecondLook:
             inside = self._is_inside(positions)
             present.append(self._describe(positions.filter(inside), rows.filter(inside)))
         remembered = [rows.filter(self._is_inside(rows["position"])) for rows in remembered]
-        late, unclear = self._find_gains(remembered, present)
+        # Edits beside deletions are no sign of a late row, and must not stop an append.
+        late, unclear = self._find_gains(remembered, present, allows_deletes=appends and not self.repeats)
         for row in pa.concat_tables([late, unclear]).to_pylist():
             self.late[int(row["position"]), row["hash"]] += row["change_sum"]
         if self.repeats and len(unclear):
@@ -206,14 +207,16 @@ class SecondLook:
         return repeat_copies(pa.concat_tables(self._find_gains(present, before)))
 
     def _find_gains(
-        self, before: Sequence[pa.Table], present: Sequence[pa.Table]
+        self, before: Sequence[pa.Table], present: Sequence[pa.Table], *, allows_deletes: bool = False
     ) -> tuple[pa.Table, pa.Table]:
         """The rows that are new, and those that may be. Without a key, an edited row has a new hash too."""
         if self.is_key:
             gained = find_gained(before, present, repeats=self.repeats)
             return gained, gained[:0]
         trusts_ids = self.repeats or is_surely_id(self.id_names)
-        gains = sort_gains(before, present, repeats=self.repeats, trusts_ids=trusts_ids)
+        gains = sort_gains(
+            before, present, repeats=self.repeats, trusts_ids=trusts_ids, allows_deletes=allows_deletes
+        )
         return gains.new, gains.unclear
 
     def _find_lowest(self, floor: int | None) -> int | None:

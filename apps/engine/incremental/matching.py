@@ -37,9 +37,9 @@ def find_id_columns(names: Sequence[str], cursor: str) -> list[str]:
     return [name for name in found[:1] if name != cursor]
 
 
-def is_surely_id(names: Sequence[str]) -> bool:
-    """A column such as `customer_id` may be edited like any other."""
-    return [name.lower() for name in names] == ["id"]
+def is_surely_id(names: Sequence[str], key: Sequence[str] = ()) -> bool:
+    """Whether the columns are the source's key or `id`. One such as `customer_id` may be edited."""
+    return [name.lower() for name in names] == ["id"] or bool(key and list(key) == list(names))
 
 
 def checksum_ids(ids: pa.RecordBatch) -> pa.Array:
@@ -64,11 +64,17 @@ def find_gained(before: Sequence[pa.Table], present: Sequence[pa.Table], *, repe
 
 
 def sort_gains(
-    before: Sequence[pa.Table], present: Sequence[pa.Table], *, repeats: bool, trusts_ids: bool
+    before: Sequence[pa.Table],
+    present: Sequence[pa.Table],
+    *,
+    repeats: bool,
+    trusts_ids: bool,
+    allows_deletes: bool = False,
 ) -> Gains:
     """Pair gained rows with lost ones at their position: by id, and then by their number.
 
     With `trusts_ids`, a row whose id no lost row had is new, whatever else was lost.
+    With `allows_deletes`, gained rows also count as changed where more rows were lost.
     """
     gained = find_gained(before, present, repeats=repeats)
     positions = pc.unique(gained["position"])
@@ -90,7 +96,8 @@ def sort_gains(
 
     def judge(position: Decimal | None, one: int | None) -> str:
         gain, loss = (came[position][one], went[position][one]) if went[position][one] else unpaired[position]
-        return "new" if not loss else "changed" if gain == loss else "unclear"
+        is_changed = gain <= loss if allows_deletes else gain == loss
+        return "new" if not loss else "changed" if is_changed else "unclear"
 
     verdicts = pa.array(
         map(judge, contested["position"].to_pylist(), contested["id"].to_pylist()), pa.string()

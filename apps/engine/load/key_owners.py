@@ -67,12 +67,16 @@ class KeyOwners:
         return found
 
     def _read_staged(self, scratch: Scratch, rows: int, changed: str) -> pa.Table:
-        """Keys are read back from the database, which spells equal ones alike whatever their source."""
+        """Return each staged row's key hash, and what the row would do to the target.
+
+        A key is read back from the database, and from the target's row if it has one, since the target may
+        take `A` for `a`, or 1.0 for 1.
+        """
         names, salt = [quote(name) for name in self.key], [fold_name(name) for name in self.key]
         sql = (
             f"SELECT CASE WHEN t.{names[0]} IS NULL THEN {NEW} WHEN {changed} THEN {CHANGED} ELSE {SAME} "
-            f"END, {', '.join(f's.{name}' for name in names)} FROM {scratch.name.sql} AS s "
-            f"LEFT JOIN {scratch.target.sql} AS t ON {scratch.same_key}"
+            f"END, {', '.join(f'COALESCE(t.{name}, s.{name})' for name in names)} "
+            f"FROM {scratch.name.sql} AS s LEFT JOIN {scratch.target.sql} AS t ON {scratch.same_key}"
         )
         pages = []
         for start in range(0, rows, PAGE_ROWS):

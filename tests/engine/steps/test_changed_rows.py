@@ -38,6 +38,7 @@ def keep(feed):
         ("shop_id", ["UPDATE s SET shop_id = 9 WHERE shop_id = 1"], [1, 2, 3]),
         ("n", [EDIT], [1, 2, 3]),
         ("n", [ADD], [1, 2, 3, 4]),
+        ("n", [EDIT, DELETE], [1, 2, 3]),
     ],
 )
 def test_an_edited_row_with_no_key_is_told_from_a_late_one(follow, sqlite, make_store, name, changes, loaded):
@@ -52,12 +53,11 @@ def test_an_edited_row_with_no_key_is_told_from_a_late_one(follow, sqlite, make_
     assert list_numbers(sqlite, name) == loaded
 
 
-@pytest.mark.parametrize("other", [ADD, DELETE])
-def test_with_no_id_an_edit_beside_another_change_is_refused(follow, sqlite, make_store, other):
+def test_with_no_id_an_edit_beside_a_late_row_is_refused(follow, sqlite, make_store):
     fill(shop := make_store("shop"), "n")
     feed = follow(shop, sqlite)
     feed.run()
-    shop.run(f"{EDIT}; {other}".format("n"))
+    shop.run(f"{EDIT}; {ADD}".format("n"))
 
     with pytest.raises(StepError, match=f"whose at is {EARLY}.*cannot tell.*it is {LATE}"):
         feed.run()
@@ -153,3 +153,31 @@ def test_a_row_that_is_changed_back_in_the_lookback_is_appended_again(follow, sq
         feed.run()
 
     assert sqlite.rows("SELECT v FROM t WHERE id = 3") == [("a",), ("b",), ("a",)]
+
+
+def fill_keyed(store, table, *numbers):
+    store.run(f"CREATE TABLE {table} (order_no int PRIMARY KEY, at timestamp)")
+    for number in numbers:
+        store.run(f"INSERT INTO {table} VALUES ({number}, '{LATE}')")
+
+
+@pytest.mark.parametrize("new", [[3], [3, 4]])
+def test_a_kept_append_knows_new_rows_by_a_primary_key_of_any_name(follow, sqlite, make_store, new):
+    fill_keyed(shop := make_store("shop"), "s", 1, 2)
+    follow(shop, sqlite).run()
+    fill_keyed(shop, "moved", 1, *new)
+
+    keep(follow(shop, sqlite, reading={"table": "moved"})).run()
+
+    assert list_numbers(sqlite, "order_no") == [1, 2, *new]
+
+
+def test_a_row_that_comes_back_is_known_by_a_primary_key_of_any_name(follow, sqlite, make_store):
+    fill_keyed(shop := make_store("shop"), "s")
+    feed = follow(shop, sqlite)
+
+    for number in (1, 2, 1):
+        shop.run(f"DELETE FROM s; INSERT INTO s VALUES ({number}, '{LATE}')")
+        feed.run()
+
+    assert list_numbers(sqlite, "order_no") == [1, 2]

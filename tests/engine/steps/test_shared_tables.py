@@ -342,3 +342,14 @@ def test_a_copy_reads_its_state_and_the_tables_history_in_one_statement(load, po
     load("acme", postgres, {1: "b"}, mode="merge")
 
     assert len(sent) == 1
+
+
+def test_a_key_keeps_its_tenant_in_any_letter_case_that_the_target_ignores(load, sqlite):
+    sqlite.run("CREATE TABLE t (id int, v text COLLATE NOCASE PRIMARY KEY, at int)")
+    load("acme", sqlite, {1: "a"}, mode="merge")
+    load("globex", sqlite, {2: "x"}, mode="merge")
+
+    with pytest.raises(StepError, match="another tenant"):
+        load("acme", sqlite, {3: "X"}, mode="merge")
+
+    assert load("globex", sqlite, {4: "X"}, mode="merge").updated == 1
