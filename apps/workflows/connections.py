@@ -1,7 +1,6 @@
 """Adding, changing and deleting a connection, with what that means for the watermarks of its workflows."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import asdict, replace
 from itertools import count
 from typing import Any
@@ -20,6 +19,7 @@ from apps.workflows.keep_or_reset import KEEP, Question, explain_reset
 from apps.workflows.models import Version, Workflow
 from apps.workflows.services import take_turn
 from apps.workflows.streams import Route, find_marks, has_committed, is_running, read_routes
+from apps.workflows.validity import get_valid_definition
 
 
 @transaction.atomic
@@ -142,9 +142,8 @@ def _explain_answers(copy: CopySpec, *, is_target: bool) -> str:
 
 
 def _find_copy(workflow: Workflow, step: str) -> CopySpec | None:
-    with suppress(Refused):  # It may be valid again one day, and its watermark is still there.
-        return workflow.definition.copies[step]
-    return None
+    definition = get_valid_definition(workflow)  # An invalid one may become valid, and keeps its watermark.
+    return definition.copies[step] if definition else None
 
 
 def _refuse_during_confirmed_work(connection: Connection) -> None:

@@ -12,6 +12,7 @@ from apps.engine.job import Table
 from apps.permissions.models import WorkflowType
 from apps.permissions.restrict import Ownership, RestrictedQuerySet
 from apps.tenants.models import Tenant
+from apps.workflows.validity import get_valid_definition
 
 DEFAULT_AGENT = "default"
 EXTERNAL_TYPE = "external"
@@ -70,10 +71,8 @@ class Workflow(models.Model):
 
     def list_connections(self) -> set[str]:
         """Their names. A workflow that cannot run here has none."""
-        try:
-            return self.definition.connections
-        except Refused:
-            return set()
+        definition = get_valid_definition(self)
+        return definition.connections if definition else set()
 
 
 class Version(models.Model):

@@ -8,6 +8,7 @@ from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.workflows.models import Workflow
+from apps.workflows.validity import get_valid_definition
 
 
 def find_subject(member: Member, definition: Definition) -> Workflow | None:
@@ -49,10 +50,8 @@ def refuse_if_called(member: Member, name: str) -> None:
         tenant=member.tenant_id, archived_at=None, version__source__contains=name
     )
     for other in others.select_related("version"):
-        try:
-            steps = other.definition.steps_by_id.values()
-        except Refused:
-            continue  # it cannot run
+        definition = get_valid_definition(other)
+        steps = definition.steps_by_id.values() if definition else ()
         if any(step.workflow and step.workflow.name == name for step in steps):
             who = f"The workflow {other}" if member.may(Action.VIEW, other.type_id) else "Another workflow"
             raise Refused(f"{who} calls {name}. Take that call out first, or apply both as files together.")

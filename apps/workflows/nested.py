@@ -1,9 +1,7 @@
 """Which workflows a workflow nests."""
 
-from contextlib import suppress
-
-from apps.core.errors import Refused
 from apps.workflows.models import Workflow
+from apps.workflows.validity import get_valid_definition
 
 
 def list_nested(workflow: Workflow) -> list[Workflow]:
@@ -14,8 +12,8 @@ def list_nested(workflow: Workflow) -> list[Workflow]:
     while callees:
         names: set[str] = set()
         for callee in callees:
-            with suppress(Refused):
-                calls = (step.workflow for step in callee.definition.steps_by_id.values())
+            if definition := get_valid_definition(callee):
+                calls = (step.workflow for step in definition.steps_by_id.values())
                 names |= {call.name for call in calls if call and call.wait}
                 found[callee.name] = callee
         callees = list(known.filter(name__in=names - found.keys()))

@@ -2,7 +2,6 @@
 
 import re
 import time
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from itertools import chain
@@ -18,6 +17,7 @@ from apps.engine.definition.workflow import Definition
 from apps.workflows.copy_changes import CopyChange, compare_copies
 from apps.workflows.keep_or_reset import KEEP, RESET, Question, explain_reset
 from apps.workflows.models import Version, Watermark, Workflow
+from apps.workflows.validity import get_valid_definition
 
 
 @dataclass(frozen=True)
@@ -201,9 +201,8 @@ def _find_last_definition(workflow: Workflow, route: Route) -> tuple[Definition,
     for version in chain([workflow.version], workflow.saved_versions.iterator()):
         for step, one in version.routes.items():
             if one["name"] == route.name and not one["is_removed"]:
-                with suppress(Refused):
-                    return version.definition, step
-                return None
+                definition = get_valid_definition(version)
+                return (definition, step) if definition else None
     return None
 
 
@@ -225,10 +224,9 @@ def explain_moved(version: Version, *, newest: bool) -> str:
         if newest or not (copy := version.definition.copies.get(step)) or not copy.incremental:
             continue
         is_changed = later.turns != route.turns or later.source != route.source
-        with suppress(Refused):
-            if later_step in latest.definition.copies and not is_changed:
-                change = compare_copies(version.definition, step, latest.definition, later_step)
-                is_changed = bool(change.keys or change.cursor)
+        if not is_changed and (current := get_valid_definition(latest)) and later_step in current.copies:
+            change = compare_copies(version.definition, step, current, later_step)
+            is_changed = bool(change.keys or change.cursor)
         if is_changed:
             return "What an incremental step loads, or where, has changed since. Use the newest version."
     if newest:

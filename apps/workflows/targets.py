@@ -7,11 +7,11 @@ from itertools import chain
 from django.db.models import F
 
 from apps.connections.models import Connection
-from apps.core.errors import Refused
 from apps.engine.columns import fold_name
 from apps.engine.definition.placeholders import PLACEHOLDER
 from apps.engine.definition.workflow import Definition
 from apps.workflows.models import TableUse, Workflow
+from apps.workflows.validity import get_valid_definition
 
 Scopes = tuple[dict[str, str], ...]
 
@@ -92,9 +92,7 @@ def _may_overlap(scopes: Scopes, other: Workflow, table: str) -> bool:
 
 
 def list_written(workflow: Workflow) -> Iterator[tuple[str, str]]:
-    try:
-        definition = workflow.definition
-    except Refused:
+    if (definition := get_valid_definition(workflow)) is None:
         return  # it cannot run, and what it wrote before is on record
     for step in definition.steps_by_id.values():
         if step.copy_ and step.copy_.target.table:
