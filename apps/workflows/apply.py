@@ -1,23 +1,23 @@
-"""Making a tenant's workflows match a set of files."""
+"""Makes tenants' workflows match a set of files."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-
-from django.db import transaction
+from typing import NamedTuple
 
 from apps.core.errors import Refused
 from apps.engine.definition.document import DefinitionError
-from apps.engine.definition.parser import load_definition
-from apps.engine.definition.variables import fill_variables
+from apps.engine.definition.variables import Variables, fill_variables
+from apps.engine.definition.workflow import Definition
 from apps.permissions.models import Member
-from apps.workflows.archive import archive_workflow, restore_workflow
+from apps.workflows.archive import set_archived
 from apps.workflows.diff import compare
-from apps.workflows.keep_or_reset import RESET, Unanswered
+from apps.workflows.keep_or_reset import RESET, Question, Unanswered
 from apps.workflows.models import Workflow
-from apps.workflows.names import find_subject, refuse_if_called
-from apps.workflows.services import apply_workflow, take_turn
+from apps.workflows.names import find_workflow, load_workflows, refuse_if_called
+from apps.workflows.nested import list_calls
+from apps.workflows.services import Save, validate_then_lock
 from apps.workflows.streams import find_marks, read_routes
 from apps.workflows.validation import InvalidDefinition, check_definition
 
@@ -26,7 +26,7 @@ from apps.workflows.validation import InvalidDefinition, check_definition
 class FileSet:
     texts: Mapping[Path, str]
     folders: Sequence[Path] = ()
-    label: str = ""  # names the set, where its place on disk varies
+    label: str = ""  # identifies the set, where its path on disk varies
 
     def name_origin(self, file: Path) -> str:
         return f"source:{self.label}" if self.label else str(file.absolute().parent.resolve() / file.name)
@@ -37,20 +37,117 @@ class FileSet:
         return any(Path(origin).is_relative_to(folder.resolve()) for folder in self.folders)
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(NamedTuple):
+    name: str
     workflow: Workflow
     kind: str
     difference: str = ""
 
 
-@dataclass
-class Report:
-    changes: list[Change] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)  # if there are any, nothing was saved
+def apply_files(
+    *,
+    members: Sequence[Member],
+    files: FileSet,
+    variables: Variables,
+    prune: bool = False,
+    watermarks: str = "",
+    dry_run: bool = False,
+) -> list[Change]:
+    """Save the files for each member's tenant: all of them, or none if any has a problem."""
+
+    def validate() -> list[_TenantApply]:
+        tenants = [_TenantApply(member, files, watermarks) for member in members]
+        for tenant in tenants:
+            tenant.check_files(variables.find(tenant.member.tenant.slug), dry_run=dry_run)
+            if not tenant.problems:
+                tenant.check_together(prune=prune)
+        _refuse_if_problems(tenants)
+        return tenants
+
+    if dry_run:
+        tenants = validate()
+    else:
+        with validate_then_lock(members, validate) as tenants:
+            for tenant in tenants:
+                tenant.write()
+            _refuse_if_problems(tenants)
+    return [change for tenant in tenants for change in tenant.changes]
+
+
+class _TenantApply:
+    """Validates the files for one tenant, and then writes them."""
+
+    def __init__(self, member: Member, files: FileSet, watermarks: str) -> None:
+        self.member, self.files, self.watermarks = member, files, watermarks
+        self.unmatched = load_workflows(member)  # those that no file has defined so far
+        self.saves: dict[Path, Save] = {}  # in the order of writing
+        self.origins = {file: files.name_origin(file) for file in files.texts}
+        # The tenant's members see this, so the rest of the server's path is left out.
+        self.modules = {file: str(Path(file.resolve().parent.name, file.name)) for file in files.texts}
+        self.pruned: list[Workflow] = []
+        self.changes: list[Change] = []
+        self.problems: list[str] = []
+
+    def check_files(self, variables: Mapping[str, str], *, dry_run: bool) -> None:
+        valid: dict[str, tuple[Path, str, Definition]] = {}
+        for file, text in self.files.texts.items():
+            with self._collect_problems(file):
+                source = fill_variables(text, variables)
+                definition = check_definition(member=self.member, source=source, with_calls=False)
+                if (name := definition.name) in valid:
+                    raise Refused(f"{valid[name][0]} also defines the workflow {name}. Rename one of them.")
+                valid[name] = file, source, definition
+        # Renames go first, since another file may take the old name.
+        for file, source, definition in sorted(valid.values(), key=lambda one: not one[2].renamed_from):
+            with self._collect_problems(file):
+                if found := find_workflow(self.unmatched, definition):
+                    del self.unmatched[found.name]
+                save = self.saves[file] = Save(self.member, source, definition, found)
+                if dry_run and found and save.planner:
+                    save.planner.preview(Question(self.watermarks))
+        self.changes = [self._describe(file) for file in self.files.texts if file in self.saves]
+
+    def check_together(self, *, prune: bool) -> None:
+        """Check renames, removals and calls against the workflows as they will be once all is written."""
+        pending: dict[str, Definition | None] = {s.definition.name: s.definition for s in self.saves.values()}
+        others = [one for one in self.unmatched.values() if one.managed_from]
+        gone = [one for one in others if self.files.owns(one.managed_from)]
+        origins = set() if self.files.label else set(self.origins.values())
+        replaced = [*gone, *(one for one in others if one.managed_from in origins)]
+        self.pruned = [one for one in gone if prune and not one.archived_at]
+        self.changes += [Change(one.name, one, "archived") for one in self.pruned]
+        before = [*self.pruned, *(save.workflow for save in self.saves.values())]
+        given_up = [one.name for one in before if one.name not in pending]
+        pending |= dict.fromkeys(given_up)
+        for file, save in self.saves.items():
+            with self._collect_problems(file):
+                if save.change == "created" and self.watermarks != RESET:
+                    _refuse_undeclared_rename(save, replaced)
+                if list_calls(save.definition):
+                    check_definition(member=self.member, source=save.source, pending=pending)
+        for name in given_up:
+            with self._collect_problems(name):
+                refuse_if_called(self.member, name, pending)
+
+    def write(self) -> None:
+        for file, save in self.saves.items():
+            with self._collect_problems(file):
+                set_archived(self.member, save.workflow, archived=False)
+                save.write(Question(self.watermarks), self.modules[file], self.origins[file])
+        for workflow in self.pruned:
+            set_archived(self.member, workflow, archived=True)
+
+    def _describe(self, file: Path) -> Change:
+        save = self.saves[file]
+        workflow, old = save.workflow, save.workflow.version
+        label = f"{workflow} {old}" if old else "nothing"
+        difference = compare(old.source if old else "", save.source, label, str(file))
+        return Change(
+            save.definition.name, workflow, "restored" if workflow.archived_at else save.change, difference
+        )
 
     @contextmanager
-    def noting(self, place: object) -> Iterator[None]:
+    def _collect_problems(self, place: object) -> Iterator[None]:
         try:
             yield
         except (InvalidDefinition, DefinitionError) as error:
@@ -61,81 +158,18 @@ class Report:
             self.problems.append(f"{place}: {error}")
 
 
-@transaction.atomic
-def apply_files(
-    *, member: Member, files: FileSet, variables: Mapping[str, str], prune: bool = False, watermarks: str = ""
-) -> Report:
-    take_turn(member)
-    report, sources = Report(), dict[Path, str]()
-    named: dict[str, Path] = {}
-    for file, text in files.texts.items():
-        with report.noting(file):
-            source = fill_variables(text, variables)
-            name = load_definition(source).name
-            if named.setdefault(name, file) != file:
-                check_definition(member=member, source=source, with_calls=False)
-                raise Refused(f"{named[name]} also defines the workflow {name}. Rename one of them.")
-            sources[file] = source
-    workflows = Workflow.objects.filter(tenant=member.tenant_id).select_related("version")
-    names_before = set(workflows.filter(archived_at=None).values_list("name", flat=True))
-    saved: dict[Path, Change] = {}
-    # Renames go first, since another file may take the old name.
-    for file in sorted(sources, key=lambda file: not load_definition(sources[file]).renamed_from):
-        with report.noting(file), transaction.atomic():
-            saved[file] = _apply_file(member, files, file, sources[file], watermarks)
-    report.changes = [saved[file] for file in sources if file in saved]
-    if not report.problems:
-        others = list(workflows.exclude(name__in=named).exclude(managed_from=""))
-        gone = [one for one in others if files.owns(one.managed_from)]
-        origins = set(map(files.name_origin, saved)) if not files.label else set()
-        replaced = [*gone, *(one for one in others if one.managed_from in origins)]
-        for file, change in saved.items():
-            if change.kind == "created" and watermarks != RESET:
-                with report.noting(file):
-                    _refuse_unsaid_rename(change.workflow, replaced)
-        for workflow in gone:
-            if prune and not workflow.archived_at:
-                archive_workflow(member=member, workflow=workflow, with_calls=False)
-                report.changes.append(Change(workflow, "archived"))
-        # Now that all are saved, one may call another whatever their order.
-        for file in saved:
-            if any(step.workflow for step in load_definition(sources[file]).steps_by_id.values()):
-                with report.noting(file):
-                    check_definition(member=member, source=sources[file])
-        for name in names_before - set(workflows.filter(archived_at=None).values_list("name", flat=True)):
-            with report.noting(name):
-                refuse_if_called(member, name)
-    transaction.set_rollback(bool(report.problems))
-    return report
+def _refuse_if_problems(tenants: Sequence[_TenantApply]) -> None:
+    if problems := [f"{text} (tenant {one.member.tenant.slug})" for one in tenants for text in one.problems]:
+        raise Refused("\n".join(["Nothing was saved.", *problems]))
 
 
-def _apply_file(member: Member, files: FileSet, file: Path, source: str, watermarks: str) -> Change:
-    before = find_subject(member, load_definition(source))
-    was_archived = bool(before and before.archived_at)
-    if before and was_archived:
-        restore_workflow(member=member, workflow=before, with_check=False)
-    applied = apply_workflow(
-        member=member,
-        source=source,
-        # The tenant's members see this, so the rest of the server's path is left out.
-        source_module=str(Path(file.resolve().parent.name, file.name)),
-        managed_from=files.name_origin(file),
-        watermarks=watermarks,
-        with_calls=False,
-    )
-    old = before.version if before else None
-    difference = compare(
-        old.source if old else "", source, f"{before} {old}" if old else "nothing", str(file)
-    )
-    return Change(applied.workflow, "restored" if was_archived else applied.change, difference)
-
-
-def _refuse_unsaid_rename(new: Workflow, gone: Sequence[Workflow]) -> None:
-    ours = [(route.source, route.target) for route in read_routes(new.version).values()]
+def _refuse_undeclared_rename(new: Save, gone: Sequence[Workflow]) -> None:
+    assert new.planner
+    ours = [(route.source, route.target) for route in new.planner.fresh.values()]
     for old in gone:
         for step, route in read_routes(old.version).items():
             if (route.source, route.target) in ours and find_marks(old, step).exists():
                 raise Refused(
-                    f"{new} would load again what {old} has loaded. Add `renamed_from: {old}` to keep the "
-                    "watermark, or --watermarks reset to start afresh."
+                    f"{new.workflow} would load again what {old} has loaded. Add `renamed_from: {old}` to "
+                    "keep the watermark, or --watermarks reset to start afresh."
                 )

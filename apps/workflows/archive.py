@@ -1,6 +1,5 @@
-"""An archived workflow never starts. It keeps its name, versions, runs and watermarks."""
+"""Archives and restores workflows. An archived one never starts, but keeps its name, runs and watermarks."""
 
-from django.db import transaction
 from django.utils import timezone
 
 from apps.permissions import audit
@@ -9,29 +8,34 @@ from apps.permissions.models import Member
 from apps.workflows.models import Schedule, Workflow
 from apps.workflows.names import refuse_if_called
 from apps.workflows.schedules import plan_next_slot
-from apps.workflows.services import take_turn
+from apps.workflows.services import validate_then_lock
 from apps.workflows.validation import check_definition
 
 
-@transaction.atomic
-def archive_workflow(*, member: Member, workflow: Workflow, with_calls: bool = True) -> None:
-    _switch(member, workflow, archived=True)
-    if with_calls:
-        refuse_if_called(member, workflow.name)
+def archive_workflow(*, member: Member, workflow: Workflow) -> None:
+    def validate() -> None:
+        member.require(Action.EDIT, workflow)
+        workflow.refresh_from_db()
+        refuse_if_called(member, workflow.name, {workflow.name: None})
+
+    with validate_then_lock([member], validate):
+        set_archived(member, workflow, archived=True)
 
 
-@transaction.atomic
-def restore_workflow(*, member: Member, workflow: Workflow, with_check: bool = True) -> None:
-    """Its schedule goes on from now: the slots that it missed are not made up."""
-    _switch(member, workflow, archived=False)
-    if with_check and workflow.version:
-        check_definition(member=member, source=workflow.version.source)
+def restore_workflow(*, member: Member, workflow: Workflow) -> None:
+    """Restore an archived workflow. Its schedule resumes from now, and skips the slots that it missed."""
+
+    def validate() -> None:
+        member.require(Action.EDIT, workflow)
+        workflow.refresh_from_db()
+        if workflow.version:
+            check_definition(member=member, source=workflow.version.source)
+
+    with validate_then_lock([member], validate):
+        set_archived(member, workflow, archived=False)
 
 
-def _switch(member: Member, workflow: Workflow, *, archived: bool) -> None:
-    member.require(Action.EDIT, workflow)
-    take_turn(member)
-    workflow.refresh_from_db()
+def set_archived(member: Member, workflow: Workflow, *, archived: bool) -> None:
     if bool(workflow.archived_at) == archived:
         return
     workflow.archived_at = timezone.now() if archived else None

@@ -17,7 +17,7 @@ from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.workflows.keep_or_reset import KEEP, Question, explain_reset
 from apps.workflows.models import Version, Workflow
-from apps.workflows.services import take_turn
+from apps.workflows.services import lock_definitions
 from apps.workflows.streams import Route, find_marks, has_committed, is_running, read_routes
 from apps.workflows.validity import get_valid_definition
 
@@ -28,7 +28,7 @@ def add_connection(
 ) -> Connection:
     """In the place of a deleted connection of that name, this is a change of address."""
     added = services.add_connection(member=member, **values)
-    take_turn(member)
+    lock_definitions(member)
     _follow_move(member, added, None, Question(watermarks, confirmation))
     return added
 
@@ -39,7 +39,7 @@ def change_connection(
 ) -> Connection:
     """`watermarks` is keep or reset, for when it comes to lead to another database, folder or service."""
     member.require(Action.EDIT, connection)
-    take_turn(member)
+    lock_definitions(member)
     before = Connection.objects.get(pk=connection.pk)
     changed = services.change_connection(member=member, connection=connection, **values)
     if changed.location != before.location:
@@ -50,7 +50,7 @@ def change_connection(
 
 @transaction.atomic
 def delete_connection(*, member: Member, connection: Connection) -> None:
-    take_turn(member)
+    lock_definitions(member)
     services.delete_connection(member=member, connection=connection)
     for workflow, routes in _list_routes(connection):
         _store(workflow, {step: _note_location(route, connection) for step, route in routes.items()})

@@ -1,7 +1,8 @@
-"""Saving definitions."""
+"""Saves definitions. Each is validated first, so that the transaction that writes it stays short."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, TypeVar
 
 from django.db import transaction
 
@@ -14,10 +15,15 @@ from apps.tenants.models import Tenant
 from apps.workflows.diff import compare
 from apps.workflows.keep_or_reset import Question
 from apps.workflows.models import Version, Workflow
-from apps.workflows.names import create_workflow, find_subject, refuse_if_called, rename_workflow
+from apps.workflows.names import choose_stream_prefix, find_workflow, load_workflows, refuse_if_called
 from apps.workflows.schedules import sync_schedule
-from apps.workflows.streams import plan_routes
-from apps.workflows.validation import check_definition
+from apps.workflows.streams import RoutePlanner
+from apps.workflows.validation import check_definition, read_dependencies
+from apps.workflows.validity import get_valid_definition
+
+MAX_UNLOCKED_VALIDATIONS = 3
+
+T = TypeVar("T")
 
 
 class Conflict(Refused):
@@ -26,114 +32,151 @@ class Conflict(Refused):
     def __init__(self, newest: Version, difference: str) -> None:
         super().__init__(
             f"{newest.created_by} saved version {newest.number} of {newest.workflow}, so yours is not saved. "
-            f"Take in their changes, and send `base_version` {newest.number}.\n{difference}".strip()
+            f"Merge their changes, and send `base_version` {newest.number}.\n{difference}".strip()
         )
         self.newest, self.difference = newest, difference
 
 
-@dataclass(frozen=True)
-class Applied:
-    workflow: Workflow
-    change: Literal["created", "updated", "unchanged"]
-
-
-def take_turn(member: Member) -> None:
-    """Changes to one tenant's workflows take turns, so that two cannot make the same version or name."""
+def lock_definitions(member: Member) -> None:
+    """Serialize changes to a tenant's workflows, so that two cannot create the same version or name."""
     Tenant.objects.select_for_update(no_key=True).get(pk=member.tenant_id)
 
 
-@transaction.atomic
+@contextmanager
+def validate_then_lock(members: Sequence[Member], validate: Callable[[], T]) -> Iterator[T]:
+    """Call `validate` with no lock held, and yield its result in a transaction that locks the tenants.
+
+    Validation is repeated if what it depends on has changed meanwhile. After too many such races it runs
+    under the lock, so that a busy tenant can still save.
+    """
+    for attempts_left in reversed(range(MAX_UNLOCKED_VALIDATIONS)):
+        before = list(map(read_dependencies, members))
+        result = validate()
+        with transaction.atomic():
+            for member in members:
+                lock_definitions(member)
+            is_current = before == list(map(read_dependencies, members))
+            if is_current or not attempts_left:
+                yield result if is_current else validate()
+                return
+
+
+class Save:
+    """A valid definition and the workflow that it is for. Only `write` changes the database."""
+
+    def __init__(self, member: Member, source: str, definition: Definition, found: Workflow | None) -> None:
+        if found:
+            member.require(Action.EDIT, found)
+            if found.is_external:
+                raise Refused(f"{found} is a job that another tool reports here. Choose another name.")
+        self.member, self.source, self.definition = member, source, definition
+        self.workflow = found or Workflow(tenant=member.tenant, name=definition.name)
+        newest = self.workflow.version
+        self.change = "created" if not newest else "unchanged" if newest.source == source else "updated"
+        self.planner = RoutePlanner(self.workflow, definition) if self.change != "unchanged" else None
+        previous = self.planner and get_valid_definition(newest)
+        self.keeps_schedule = previous.schedule == definition.schedule if previous else False
+
+    def write(self, question: Question, source_module: str = "", managed_from: str = "") -> None:
+        workflow = self.workflow
+        origin = (source_module[-300:] or workflow.source_module, managed_from or workflow.managed_from)
+        if self.planner:
+            self._add_newest_version(self.planner.plan(question), question.answer)
+        elif origin == (workflow.source_module, workflow.managed_from):
+            return  # On PostgreSQL, an update would make the workflow's starts wait.
+        workflow.source_module, workflow.managed_from = origin
+        fields = ["name", "former_names", "version", "type", "description", "source_module", "managed_from"]
+        workflow.save(update_fields=fields)
+
+    def _add_newest_version(self, routes: dict[str, Any], watermarks: str) -> None:
+        member, workflow, definition = self.member, self.workflow, self.definition
+        former_name, former_type = workflow.name, workflow.type_id
+        if former_name != definition.name:
+            audit.record(member, "workflow.rename", workflow, to=definition.name)
+            workflow.name, workflow.former_names = definition.name, [*workflow.former_names, former_name]
+        workflow.type_id, workflow.description = definition.type, definition.description
+        if self.change == "created":
+            workflow.former_names = [definition.renamed_from] if definition.renamed_from else []
+            workflow.stream_prefix = choose_stream_prefix(member, definition)
+            workflow.save()
+        elif (former_name, former_type) != (workflow.name, workflow.type_id):
+            # Runs of another type keep their name, since some who see them may not see the workflow.
+            workflow.runs.filter(type=workflow.type_id).update(workflow_name=workflow.name)
+        number = workflow.newest_number + 1
+        workflow.version = self.add_version(number, routes)
+        answer = {"watermarks": watermarks} if watermarks else {}
+        audit.record(member, "workflow.save", workflow, version=number, **answer)
+        if not self.keeps_schedule:
+            sync_schedule(member, workflow, definition)
+
+    def add_version(self, number: int | None, routes: dict[str, Any]) -> Version:
+        copies = self.definition.copies
+        return Version.objects.create(
+            workflow=self.workflow,
+            number=number,
+            source=self.source,
+            routes=routes,
+            created_by=str(self.member),
+            has_parameters=bool(self.definition.parameters),
+            undo=self.definition.undo,
+            has_copies=bool(copies),
+            takes_range=any(copy.takes_range for copy in copies.values()),
+        )
+
+
 def apply_workflow(
     *,
     member: Member,
     source: str,
     source_module: str = "",
-    with_calls: bool = True,
     workflow: Workflow | None = None,
     base_version: int | Literal["own"] | None = None,
     watermarks: str = "",
     confirmation: str = "",
-    managed_from: str = "",
-) -> Applied:
+) -> Save:
     """Save YAML as the newest version of the workflow that it names, or of `workflow`, which it may rename.
 
     `base_version` is the one that was edited: 0 for a new workflow, "own" for any that this member saved.
     `watermarks` is keep or reset, for steps that change. `confirmation` binds it to the question shown.
-    Where workflows call one another, save each without `with_calls` and then check each, in one transaction.
     """
-    definition = _admit(member, source, with_calls=with_calls)
-    found = Workflow.objects.get(pk=workflow.pk) if workflow else find_subject(member, definition)
-    created, workflow = found is None, found or create_workflow(member, definition)
-    member.require(Action.EDIT, workflow)
-    if not created and workflow.is_external:
-        raise Refused(f"{workflow} is a job that another tool reports here. Choose another name.")
-    if workflow.archived_at:
-        raise Refused(f"{workflow} is archived. Restore it first, or choose another name.")
-    _check_base(member, workflow, source, base_version)
-    former, former_type = workflow.name, workflow.type_id
-    if former != definition.name:
-        rename_workflow(member, workflow, definition.name)
-    newest = workflow.version
-    if newest is None or newest.source != source:
-        number = workflow.newest_number + 1
-        routes = plan_routes(workflow, definition, Question(watermarks, confirmation))
-        workflow.version = _add_version(member, workflow, source, definition, number=number, routes=routes)
-        audit.record(
-            member,
-            "workflow.save",
-            workflow,
-            version=number,
-            **({"watermarks": watermarks} if watermarks else {}),
-        )
-    workflow.type_id, workflow.description = definition.type, definition.description
-    workflow.source_module = source_module[-300:] or workflow.source_module
-    workflow.managed_from = managed_from or workflow.managed_from
-    workflow.save(update_fields=["version", "type", "description", "source_module", "managed_from"])
-    if (former, former_type) != (workflow.name, workflow.type_id):
-        # Runs of another type keep the name that they had, since some who see them may not see the workflow.
-        workflow.runs.filter(type=workflow.type_id).update(workflow_name=workflow.name)
-    if with_calls and former != workflow.name:
-        refuse_if_called(member, former)
-    sync_schedule(member, workflow, definition)
-    return Applied(
-        workflow, "created" if created else "unchanged" if workflow.version == newest else "updated"
-    )
+
+    def validate() -> Save:
+        definition = _check_for_edit(member, source)
+        known = load_workflows(member, name__in=[definition.name, definition.renamed_from])
+        found = Workflow.objects.get(pk=workflow.pk) if workflow else find_workflow(known, definition)
+        save = Save(member, source, definition, found)
+        if save.workflow.archived_at:
+            raise Refused(f"{found} is archived. Restore it first, or choose another name.")
+        _check_base(member, save.workflow, source, base_version)
+        if (former := save.workflow.name) != (name := definition.name):
+            if name in known:
+                message = f"There is a workflow {name} already, perhaps an archived one. Choose another name."
+                raise Refused(message)
+            refuse_if_called(member, former, {former: None, name: definition})
+        return save
+
+    with validate_then_lock([member], validate) as save:
+        save.write(Question(watermarks, confirmation), source_module)
+    return save
 
 
-@transaction.atomic
 def keep_draft(*, member: Member, workflow: Workflow, source: str, watermarks: str = "") -> Version:
-    """A version for a test to pin. The workflow, its schedule and its watermarks stay as they are."""
-    definition = _admit(member, source)
-    member.require(Action.EDIT, workflow)
-    # Planning moves and forgets watermarks, as a save must.
-    with transaction.atomic():
-        routes = plan_routes(workflow, definition, Question(watermarks), is_draft=True)
-        transaction.set_rollback(True)
-    return _add_version(member, workflow, source, definition, number=None, routes=routes)
+    """Save a version for a test run to pin. The workflow, its schedule and its watermarks do not change."""
+
+    def validate() -> Save:
+        return Save(member, source, _check_for_edit(member, source), workflow)
+
+    with validate_then_lock([member], validate) as save:
+        planner = save.planner or RoutePlanner(workflow, save.definition)
+        return save.add_version(None, planner.preview(Question(watermarks), is_draft=True))
 
 
-def _admit(member: Member, source: str, *, with_calls: bool = True) -> Definition:
+def _check_for_edit(member: Member, source: str) -> Definition:
     member.require_any(Action.EDIT)
-    take_turn(member)
-    definition = check_definition(member=member, source=source, with_calls=with_calls)
+    definition = check_definition(member=member, source=source)
     if not member.may(Action.EDIT, definition.type):
         member.deny(f"edit on {definition.type} workflows")
     return definition
-
-
-def _add_version(
-    member: Member, workflow: Workflow, source: str, definition: Definition, **fields: Any
-) -> Version:
-    return Version.objects.create(
-        workflow=workflow,
-        source=source,
-        created_by=str(member),
-        has_parameters=bool(definition.parameters),
-        undo=definition.undo,
-        has_copies=bool(definition.copies),
-        takes_range=any(copy.takes_range for copy in definition.copies.values()),
-        **fields,
-    )
 
 
 def _check_base(member: Member, workflow: Workflow, source: str, base: int | str | None) -> None:

@@ -2,12 +2,14 @@
 
 import re
 import time
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from itertools import chain
+from functools import cache
 from typing import Any
 from urllib.parse import urlencode
 
+from django.db import transaction
 from django.db.models import Max, Q, QuerySet
 
 from apps.connections.models import Connection
@@ -90,86 +92,108 @@ def is_running(workflow: Workflow) -> bool:
     return active.filter(workflow=workflow).exists() or active.filter(nesting).exists()
 
 
-def plan_routes(
-    workflow: Workflow, definition: Definition, question: Question, *, is_draft: bool = False
-) -> dict[str, Any]:
-    """The next version's routes. Call it in the transaction that saves that, which a refusal must undo."""
-    old = read_routes(workflow.version)
-    fresh = {step: _trace(definition, step) for step in definition.copies}
-    for step in fresh:
-        former = definition.steps_by_id[step].renamed_from or ""
-        if former in old and (step not in old or (old[step].is_removed and not old[former].is_removed)):
-            _rename(workflow, old, former, step)
-    for step, route in fresh.items():
-        if step not in old and (gone := _find_gone_twin(workflow, old, fresh, route)):
+class RoutePlanner:
+    """Works out the routes of a workflow's next version. Create it outside the write transaction."""
+
+    def __init__(self, workflow: Workflow, definition: Definition) -> None:
+        self.workflow, self.definition = workflow, definition
+        self.fresh = {step: _trace(definition, step) for step in definition.copies}
+        # Parsing and comparing are slow, so they are done now.
+        self._parse, self._compare = cache(get_valid_definition), cache(self._compare_with_last)
+        for step, route in read_routes(workflow.version).items():
+            if step in self.fresh:
+                self._compare(route.name, step)
+
+    def preview(self, question: Question, *, is_draft: bool = False) -> dict[str, Any]:
+        """Return what `plan` would, or raise, and leave the watermarks as they are."""
+        with transaction.atomic():
+            routes = self.plan(question, is_draft=is_draft)
+            transaction.set_rollback(True)
+        return routes
+
+    def plan(self, question: Question, *, is_draft: bool = False) -> dict[str, Any]:
+        """Return the routes, and rename or delete watermarks to match. A refusal must roll this back."""
+        workflow, definition, fresh = self.workflow, self.definition, self.fresh
+        if workflow.version:
+            workflow.version.refresh_from_db(fields=["routes"])  # A changed connection rewrites them.
+        old = read_routes(workflow.version)
+        for step in fresh:
+            former = definition.steps_by_id[step].renamed_from or ""
+            if former in old and (step not in old or (old[step].is_removed and not old[former].is_removed)):
+                _rename(workflow, old, former, step)
+        for step, route in fresh.items():
+            if step not in old and (gone := _find_probable_rename(workflow, old, fresh, route)):
+                question.add(
+                    f"The step `{step}` writes to {_spell(route.target)} in the place of `{gone}`.",
+                    explain_reset(definition.copies[step]),
+                )
+                if question.answer != RESET:
+                    _rename(workflow, old, gone, step)
+        routes = {step: replace(route, is_removed=True) for step, route in old.items()}
+        for step, route in fresh.items():
+            if before := old.get(step):
+                routes[step] = self._update(step, before, question, is_draft=is_draft)
+                continue
+            taken = {one.name for one in routes.values()}
+            # With the former name, a portal that is rebuilt from the files finds the stream again.
+            name = definition.steps_by_id[step].renamed_from or step
+            name = step if name in taken or name in fresh else name
+            routes[step] = replace(route, name=f"{name}~{len(routes)}" if name in taken else name)
+        question.require_answer()
+        return {step: dict(vars(route)) for step, route in routes.items()}
+
+    def _update(self, step: str, before: Route, question: Question, *, is_draft: bool) -> Route:
+        """Return an existing step's route, with the keep-or-reset answer applied if the step has changed."""
+        workflow, copy = self.workflow, self.definition.copies[step]
+        route = replace(self.fresh[step], name=before.name, turns=before.turns, altered_at=before.altered_at)
+        change, was_incremental = self._compare(before.name, step)
+        if not (words := _describe_change(before, route, change, _list_moved(workflow, before))):
+            return route
+        if (copy.incremental or was_incremental) and not is_draft and is_running(workflow):
+            raise Refused(f"The step `{step}` {words} while {workflow} is running. Wait for it, or stop it.")
+        is_same_target = before.target == route.target and not change.is_scope_changed
+        # Reading every row again harms only an append, and only in a target that it has loaded.
+        may_repeat = copy.target.mode == "append" and is_same_target
+        can_keep = not change.cursor and before.split == route.split
+        watermarks = find_marks(workflow, step)
+        if not (has_watermark := watermarks.exists()):
+            if not (was_incremental or (copy.incremental and may_repeat)):
+                return route
+            if not has_committed(workflow, step, before, with_rows=not change.cursor):
+                return route
+        # A test run changes nothing, so it need not ask where there is no choice.
+        if (copy.incremental or (was_incremental and may_repeat)) and (can_keep or not is_draft):
             question.add(
-                f"The step `{step}` writes to {_spell(route.target)} in the place of `{gone}`.",
-                explain_reset(definition.copies[step]),
+                f"The step `{step}` has {'a watermark' if has_watermark else 'run before'}, and {words}.",
+                "" if can_keep else "It cannot keep its place, and must read every row again.",
+                explain_reset(copy, can_keep=can_keep) if is_same_target else "",
+                _explain_keep(copy) if can_keep and change.alters_source_values else "",
+                _explain_former_values(workflow, step) if change.may_hide_values else "",
+                can_keep=can_keep,
             )
-            if question.answer != RESET:
-                _rename(workflow, old, gone, step)
-    routes = {step: replace(route, is_removed=True) for step, route in old.items()}
-    for step, route in fresh.items():
-        if before := old.get(step):
-            routes[step] = _follow(workflow, definition, step, before, question, is_draft=is_draft)
-            continue
-        taken = {one.name for one in routes.values()}
-        # With the former name, a portal that is rebuilt from the files finds the stream again.
-        name = definition.steps_by_id[step].renamed_from or step
-        name = step if name in taken or name in fresh else name
-        routes[step] = replace(route, name=f"{name}~{len(routes)}" if name in taken else name)
-    question.require_answer()
-    return {step: asdict(route) for step, route in routes.items()}
+        if question.answer != KEEP or not (copy.incremental and can_keep):
+            watermarks.delete()
+            return route.reset_watermark()
+        if change.alters_source_values or change.has_new_inputs or before.source[:2] != route.source[:2]:
+            route = replace(route, altered_at=max(time.time_ns() // 1000, route.altered_at + 1))
+        return route if is_same_target else route.keep_watermark(before.target[0], before.target[1])
 
-
-def _follow(
-    workflow: Workflow,
-    definition: Definition,
-    step: str,
-    before: Route,
-    question: Question,
-    *,
-    is_draft: bool,
-) -> Route:
-    """The route of a step that has had one, with the answer to whatever has changed."""
-    route = replace(
-        _trace(definition, step), name=before.name, turns=before.turns, altered_at=before.altered_at
-    )
-    copy, marks = definition.copies[step], find_marks(workflow, step)
-    # A definition that is no longer valid can be compared only by its route.
-    change, was_incremental = CopyChange([], "", is_scope_changed=False), True
-    if earlier := _find_last_definition(workflow, before):
-        change = compare_copies(*earlier, definition, step)
-        was_incremental = bool(earlier[0].copies[earlier[1]].incremental)
-    if not (words := _describe_change(before, route, change, _list_moved(workflow, before))):
-        return route
-    if (copy.incremental or was_incremental) and not is_draft and is_running(workflow):
-        raise Refused(f"The step `{step}` {words} while {workflow} is running. Wait for it, or stop it.")
-    is_same_target = before.target == route.target and not change.is_scope_changed
-    # Reading every row harms only an append, and only where it has loaded.
-    may_repeat = copy.target.mode == "append" and is_same_target
-    can_keep = not change.cursor and before.split == route.split
-    if not (has_marks := marks.exists()):
-        if not (was_incremental or (copy.incremental and may_repeat)):
-            return route
-        if not has_committed(workflow, step, before, with_rows=not change.cursor):
-            return route
-    # A test changes nothing, so it need not ask where there is no choice.
-    if (copy.incremental or (was_incremental and may_repeat)) and (can_keep or not is_draft):
-        question.add(
-            f"The step `{step}` has {'a watermark' if has_marks else 'run before'}, and {words}.",
-            "" if can_keep else "It cannot keep its place, and must read every row again.",
-            explain_reset(copy, can_keep=can_keep) if is_same_target else "",
-            _explain_keep(copy) if can_keep and change.alters_source_values else "",
-            _explain_former_values(workflow, step) if change.may_hide_values else "",
-            can_keep=can_keep,
+    def _compare_with_last(self, stream: str, step: str) -> tuple[CopyChange, bool]:
+        """Compare a step with the last one that had this stream, and say whether that was incremental."""
+        version, former = next(
+            (
+                (version, former)
+                for version in _list_versions(self.workflow)
+                for former, one in version.routes.items()
+                if one["name"] == stream and not one["is_removed"]
+            ),
+            (None, ""),
         )
-    if question.answer != KEEP or not (copy.incremental and can_keep):
-        marks.delete()
-        return route.reset_watermark()
-    if change.alters_source_values or change.has_new_inputs or before.source[:2] != route.source[:2]:
-        route = replace(route, altered_at=max(time.time_ns() // 1000, route.altered_at + 1))
-    return route if is_same_target else route.keep_watermark(before.target[0], before.target[1])
+        if not (earlier := self._parse(version)):
+            # A definition that is no longer valid can be compared only by its route.
+            return CopyChange([], "", is_scope_changed=False), True
+        change = compare_copies(earlier, former, self.definition, step)
+        return change, bool(earlier.copies[former].incremental)
 
 
 def _explain_keep(copy: CopySpec) -> str:
@@ -195,18 +219,16 @@ def _explain_former_values(workflow: Workflow, step: str) -> str:
     return found and f"With either answer, former values also stay in {found}."
 
 
-def _find_last_definition(workflow: Workflow, route: Route) -> tuple[Definition, str] | None:
-    """The newest that had the route's step, and the step's id there."""
-    assert workflow.version
-    for version in chain([workflow.version], workflow.saved_versions.iterator()):
-        for step, one in version.routes.items():
-            if one["name"] == route.name and not one["is_removed"]:
-                definition = get_valid_definition(version)
-                return (definition, step) if definition else None
-    return None
+def _list_versions(workflow: Workflow) -> Iterator[Version]:
+    """Yield the saved versions, newest first. The newest takes no query."""
+    if workflow.version:
+        yield workflow.version
+        yield from workflow.saved_versions.iterator()
 
 
 def _list_moved(workflow: Workflow, route: Route) -> list[str]:
+    if not route.locations:
+        return []
     connections = Connection.objects.filter(tenant=workflow.tenant_id, name__in=route.locations)
     return [one.name for one in connections if one.location != route.locations[one.name]]
 
@@ -273,7 +295,9 @@ def _spell(place: list[str | None]) -> str:
     return f"{place[0]}: {', '.join(part[:80] for part in place[1:] if part)}"
 
 
-def _find_gone_twin(workflow: Workflow, old: dict[str, Route], fresh: dict[str, Route], route: Route) -> str:
+def _find_probable_rename(
+    workflow: Workflow, old: dict[str, Route], fresh: dict[str, Route], route: Route
+) -> str:
     """A step that was probably renamed without saying so. One with the same source comes first."""
     gone = [step for step, one in old.items() if step not in fresh and one.target == route.target]
     gone = [step for step in gone if not old[step].is_removed or old[step].source == route.source]

@@ -9,6 +9,7 @@ from django.db.models import F
 from apps.connections.models import Connection
 from apps.engine.columns import fold_name
 from apps.engine.definition.placeholders import PLACEHOLDER
+from apps.engine.definition.sql import SqlSpec
 from apps.engine.definition.workflow import Definition
 from apps.workflows.models import TableUse, Workflow
 from apps.workflows.validity import get_valid_definition
@@ -97,8 +98,8 @@ def list_written(workflow: Workflow) -> Iterator[tuple[str, str]]:
     for step in definition.steps_by_id.values():
         if step.copy_ and step.copy_.target.table:
             yield step.copy_.target.connection, step.copy_.target.table
-        if step.sql:
-            yield from ((step.sql.connection, table) for table in step.sql.writes)
+        if isinstance(sql := step.action, SqlSpec):
+            yield from ((sql.connection, table) for table in sql.writes)
 
 
 def _omit_varying(values: Mapping[str, object]) -> dict[str, str]:

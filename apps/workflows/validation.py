@@ -1,7 +1,7 @@
 """What must hold of a definition in this tenant, and for this member, before it is saved or tested."""
 
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 
 from django.conf import settings
@@ -13,13 +13,16 @@ from apps.engine.catalogue.capabilities import find_faults
 from apps.engine.definition.base import suggest
 from apps.engine.definition.document import MAX_PROBLEMS, DefinitionError, Document, Problem, read_document
 from apps.engine.definition.parser import check_document
+from apps.engine.definition.programs import ProgramSpec
 from apps.engine.definition.schedule import REQUEST
 from apps.engine.definition.workflow import Definition
 from apps.engine.errors import StepError
 from apps.engine.programs.catalog import check_program
 from apps.permissions.actions import Action
 from apps.permissions.models import Member, WorkflowType
-from apps.workflows.models import Workflow
+from apps.workflows.models import Agent, Workflow
+from apps.workflows.names import Pending
+from apps.workflows.nested import list_calls
 from apps.workflows.triggers import check_triggers
 
 
@@ -29,24 +32,33 @@ class InvalidDefinition(Invalid):
         self.problems = problems
 
 
-def check_definition(*, member: Member, source: str, with_calls: bool = True) -> Definition:
-    """Read a definition, and see that what it names exists for this member."""
+def check_definition(
+    *, member: Member, source: str, with_calls: bool = True, pending: Pending | None = None
+) -> Definition:
+    """Parse a definition, and check that everything it names exists for this member."""
     try:
         document = read_document(source)
         definition = check_document(document)
     except DefinitionError as error:
         raise InvalidDefinition(*error.problems) from None
-    checks = (
-        _check_type,
-        _check_connections,
-        _check_programs,
-        check_triggers,
-        *((_check_calls,) * with_calls),
-    )
+    checks = [_check_type, _check_connections, _check_programs, check_triggers]
+    if with_calls:
+        checks.append(partial(_check_calls, {**(pending or {}), definition.name: definition}))
     found = (problem for check in checks for problem in check(member, definition, document))
     if problems := list(islice(found, MAX_PROBLEMS)):
         raise InvalidDefinition(*problems)
     return definition
+
+
+def read_dependencies(member: Member) -> list[set[tuple[object, ...]]]:
+    """Return the rows that validating a save depends on, so that a change to them can be noticed."""
+    workflows = Workflow.objects.filter(tenant=member.tenant_id)
+    return [
+        set(workflows.values_list("pk", "version", "archived_at", "source_module", "managed_from")),
+        set(Connection.objects.restrict(member, Action.EDIT).values_list("name", "scheme")),
+        set(WorkflowType.objects.values_list("name")),
+        set(Agent.objects.open_to(member.tenant_id).values_list("name")),
+    ]
 
 
 def _check_type(member: Member, definition: Definition, document: Document) -> Iterator[Problem]:
@@ -73,7 +85,7 @@ def _check_connections(member: Member, definition: Definition, document: Documen
 def _check_programs(member: Member, definition: Definition, document: Document) -> Iterator[Problem]:
     for name, step in definition.steps_by_id.items():
         try:
-            if program := step.task or step.command:
+            if isinstance(program := step.action, ProgramSpec):
                 check_program(program, settings.TOWPATH_PROGRAMS.offer_to(member.tenant.slug))
         except StepError as error:
             yield Problem(
@@ -81,20 +93,20 @@ def _check_programs(member: Member, definition: Definition, document: Document) 
             )
 
 
-def _check_calls(member: Member, definition: Definition, document: Document) -> Iterator[Problem]:
-    calls = {name: step.workflow for name, step in definition.steps_by_id.items() if step.workflow}
-    if not calls:
+def _check_calls(
+    pending: Pending, member: Member, definition: Definition, document: Document
+) -> Iterator[Problem]:
+    if not (calls := list_calls(definition)):
         return
     workflows = Workflow.objects.filter(tenant=member.tenant_id, archived_at=None, version__isnull=False)
     workflows = workflows.select_related("version")
-    usable = set(workflows.restrict(member, Action.RUN).values_list("name", flat=True))
-    if member.may(Action.RUN, definition.type):
-        usable.add(definition.name)
+    usable = set(workflows.restrict(member, Action.RUN).values_list("name", flat=True)) - pending.keys()
+    usable |= {name for name, one in pending.items() if one and member.may(Action.RUN, one.type)}
 
     @cache
     def read(name: str) -> Definition | None:
-        if name == definition.name:
-            return definition
+        if name in pending:
+            return pending[name]
         found = workflows.filter(name=name).first()
         return found.definition if found else None
 
@@ -117,10 +129,9 @@ def _check_calls(member: Member, definition: Definition, document: Document) -> 
 
 
 def _nests(outer: str, inner: str, read: Callable[[str], Definition | None]) -> bool:
-    pending, seen = [outer], {outer}
-    while pending and inner not in seen:
-        steps = found.steps_by_id.values() if (found := read(pending.pop())) else ()
-        nested = {step.workflow.name for step in steps if step.workflow and step.workflow.wait} - seen
+    unvisited, seen = [outer], {outer}
+    while unvisited and inner not in seen:
+        nested = {call.name for call in list_calls(read(unvisited.pop())).values() if call.wait} - seen
         seen |= nested
-        pending += nested
+        unvisited += nested
     return inner in seen

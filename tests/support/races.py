@@ -47,7 +47,8 @@ def held(lock, then=lambda: None):
 
     def hold():
         with lock():
-            ask("SET LOCAL idle_in_transaction_session_timeout = 0")
+            if PRODUCTION:
+                ask("SET LOCAL idle_in_transaction_session_timeout = 0")
             then()
             is_held.set()
             is_over.wait(120)

@@ -77,8 +77,6 @@ def apply(
     if prune and not all(path.is_dir() for path in paths):
         raise click.UsageError("--prune needs folders, since single files do not say what has gone.")
     open_portal()
-    from django.db import transaction
-
     from apps.tenants.models import Tenant
     from apps.workflows.apply import apply_files
 
@@ -87,30 +85,21 @@ def apply(
     if not (slugs or all_tenants or variables.tenants):
         raise click.UsageError("Give --tenant, --all-tenants, or --vars with a file that lists tenants.")
     chosen = known if all_tenants else sorted(set(slugs or variables.tenants))
-    members = {slug: find_member(slug) for slug in chosen}
-    with transaction.atomic():
-        reports = {
-            slug: apply_files(
-                member=member,
-                files=files,
-                variables=variables.find(slug),
-                prune=prune,
-                watermarks=watermarks or "",
-            )
-            for slug, member in members.items()
-        }
-        problems = [f"{one} (tenant {slug})" for slug, report in reports.items() for one in report.problems]
-        if problems:
-            raise click.ClickException("\n".join(["Nothing was saved.", *problems]))
-        transaction.set_rollback(check)
-    changes = [(slug, change) for slug, report in reports.items() for change in report.changes]
-    for slug, change in changes:
-        name = f"{slug}/{change.workflow}" if len(slugs) != 1 else change.workflow
+    changes = apply_files(
+        members=[find_member(slug) for slug in chosen],
+        files=files,
+        variables=variables,
+        prune=prune,
+        watermarks=watermarks or "",
+        dry_run=check,
+    )
+    for change in changes:
+        name = f"{change.workflow.tenant.slug}/{change.name}" if len(slugs) != 1 else change.name
         if not check:
             click.echo(f"{name}: {change.kind} ({change.workflow.version})")
         elif change.kind != "unchanged":
             click.echo(f"{name}: would be {change.kind}\n{change.difference}".strip())
-    if check and any(change.kind != "unchanged" for _, change in changes):
+    if check and any(change.kind != "unchanged" for change in changes):
         raise click.exceptions.Exit(1)
     if check:
         click.echo("No difference.")

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
-from django.db import transaction
 
 from apps.connections.models import Connection
 from apps.core.errors import Refused
@@ -133,7 +132,6 @@ def write_definition(draft: Draft, settings: dict[str, Any], loads: dict[str, di
     )
 
 
-@transaction.atomic
 def create_workflow(*, member: Member, source: str) -> Workflow:
     with suppress(Conflict):
         applied = apply_workflow(member=member, source=source, base_version=0)
