@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from apps.interop.labkey import transform as shaping
 from apps.interop.labkey.etl_xml import Findings, Part
 from apps.interop.labkey.incremental import Increments
 from apps.interop.labkey.names import Place, Schemas, take_place
+from apps.interop.labkey.transform import take_columns, take_constants, take_renames, take_where
 
 COPIES = ("", "transformtask", "simplequerytransformstep", "remotequerytransformstep")
 MODES = {"": "append", "append": "append", "merge": "merge", "truncate": "replace"}
@@ -28,7 +28,7 @@ class Transforms:
     ) -> None:
         self.schemas, self.find_workflow = schemas, find_workflow
         self.increments = Increments(etl, schemas, findings)
-        self.constants = shaping.take_constants(etl, findings)
+        self.constants = take_constants(etl, findings)
 
     def convert(self, transform: Part, findings: Findings) -> dict[str, Any]:
         """Nothing, if no part of it can be converted. The findings then say why."""
@@ -57,13 +57,13 @@ class Transforms:
         )
         if Place(target["connection"], target.get("table", "")) == origin:
             findings.problems.append("Its source and target are one table. Map their schemas apart.")
-        constants = (self.constants | shaping.take_constants(destination, findings)).values()
+        constants = (self.constants | take_constants(destination, findings)).values()
         copy: dict[str, Any] = {
             "from": {"connection": origin.connection, "table": origin.table},
             "to": target,
-            "columns": shaping.take_columns(source, findings),
-            "where": shaping.take_where(source, findings),
-            **shaping.take_renames(destination, findings),
+            "columns": take_columns(source, findings),
+            "where": take_where(source, findings),
+            **take_renames(destination, findings),
             "constants": {name: value for name, value, _ in constants},
             "cast": {name: kind for name, _, kind in constants if kind != "text"},
             "incremental": self.increments.convert(source, origin, target, findings),

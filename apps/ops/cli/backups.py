@@ -52,14 +52,14 @@ def restore(file: BinaryIO, moving: bool, lose_secrets: bool) -> None:
     """Fill an empty site from a backup of either set-up. With - it is read from standard input."""
     set_up_django()
     from apps.ops import database
-    from apps.ops.backup import restore as restoring
+    from apps.ops.backup.restore import restore
 
     with ExitStack() as stack:
         if not file.seekable():
             piped, file = file, stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(piped, file)
         stack.enter_context(database.migration_lock())
-        _tell(restoring.restore(file, moving=moving, lose_secrets=lose_secrets))
+        _tell(restore(file, moving=moving, lose_secrets=lose_secrets))
     if not moving:
         _ask_targets()
 

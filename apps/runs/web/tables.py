@@ -23,15 +23,6 @@ def run_url(record: Run) -> str:
     return tenant_url(record.tenant.slug, "run", record.pk)
 
 
-def link_trace(run: Run, content: str) -> str:
-    return format_html(
-        '<a href="{}" data-details="{}" aria-haspopup="dialog" title="Show the stack trace">{}</a>',
-        run_url(run),
-        tenant_url(run.tenant.slug, "run_trace", run.pk),
-        content,
-    )
-
-
 class BaseRunTable(tables.Table):  # type: ignore[misc]
     id = tables.Column("Job ID", attrs=styled("tp-number"), initial_sort_descending=True)
     workflow = TextColumn("Workflow Name", accessor="workflow_name", linkify=run_url, attrs=styled("tp-name"))
@@ -111,7 +102,12 @@ class RunTable(BaseRunTable):
         return format_html('<span title="{0}">{0}</span>', Truncator(text).chars(MAX_CELL_LENGTH))
 
     def render_error(self, record: Run, value: str) -> str:
-        return link_trace(record, format_prose(Truncator(value).chars(MAX_CELL_LENGTH)))
+        return format_html(
+            '<a href="{}" data-details="{}" aria-haspopup="dialog" title="Show the stack trace">{}</a>',
+            run_url(record),
+            tenant_url(record.tenant.slug, "run_trace", record.pk),
+            format_prose(Truncator(value).chars(MAX_CELL_LENGTH)),
+        )
 
     def render_note(self, record: Run) -> str:
         if not self.may_set_note(record):
