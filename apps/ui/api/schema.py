@@ -69,7 +69,7 @@ def describe_form(form: type[forms.Form]) -> list[OpenApiParameter]:
 def describe_filters(filterset: Any) -> list[OpenApiParameter]:
     found = []
     for name, one in filterset.base_filters.items():
-        kind, label = getattr(one, "kind", ""), str(one.extra.get("placeholder") or one._label or "")
+        kind, label = getattr(one, "kind", ""), str(one.extra.get("placeholder") or one.label or "")
         if hasattr(one, "make_end"):
             for end in "from", "to":
                 about = f"{label}, {end}. {type(one).__doc__}"
