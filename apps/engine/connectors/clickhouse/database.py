@@ -109,7 +109,10 @@ class ClickHouse(Database):
             relation = f"(SELECT {', '.join(listed)} FROM {relation} AS held)"
             pairs = zip(columns, self._describe(relation, parameters), strict=True)
             columns = [result if column.name in states else column for column, result in pairs]
-        return ClickReader(self, relation, parameters, columns, final=final)
+        # A sorting key is not unique, so it is not offered as a key.
+        reader = ClickReader(self, relation, parameters, columns)
+        reader.final = final
+        return reader
 
     def _report_filters(self, reader: ClickReader, origin: str) -> None:
         """Report row policies and table filters. They say what the user may see, so they stay in force."""

@@ -1,8 +1,8 @@
 """Streams a table or a query out of ClickHouse."""
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -67,31 +67,16 @@ def _find_shape(column: Column) -> Nested | Column:
 
 
 class ClickReader(SelectReader):
+    database: "ClickHouse"
     syntax = Syntax(_render_moment, matches="match({value}, '{pattern}')")
-
-    def __init__(
-        self,
-        database: "ClickHouse",
-        relation: str,
-        parameters: Mapping[str, Any],
-        columns: Sequence[Column],
-        *,
-        final: bool = False,
-    ) -> None:
-        # A sorting key is not unique, so it is not offered as a key.
-        super().__init__(columns)
-        self.database, self.session = database, database.session
-        self.relation, self.parameters, self.final = relation, parameters, final
-
-    def fetch(self, columns: Sequence[Column], ending: str) -> Iterator[pa.RecordBatch]:
-        return self.database.track(self._fetch(columns, ending))
+    final = False
 
     def _fetch(self, columns: Sequence[Column], ending: str) -> Generator[pa.RecordBatch, None, None]:
         names, shapes = [column.name for column in columns], [*map(_find_shape, columns)]
         chosen = (_render(self.refer(name), shape) for name, shape in zip(names, shapes, strict=True))
         listed = ", ".join(f"{value} AS towpath_{place}" for place, value in enumerate(chosen))
         sql = f"SELECT {listed} FROM {self.relation} AS source WHERE {ending}"
-        for block in self.session.stream(sql, self.parameters, final=self.final):
+        for block in self.database.session.stream(sql, self.parameters, final=self.final):
             for start in range(0, len(block), BATCH_ROWS):
                 yield pa.record_batch([*map(_to_text, block.slice(start, BATCH_ROWS).columns, shapes)], names)
 
@@ -108,7 +93,7 @@ class ClickReader(SelectReader):
         return dict.fromkeys(positions(pc.match_substring(values, NOT_TEXT).fill_null(False)), STRAY_BYTES)
 
     def database_now(self) -> datetime:
-        [(micros,)] = self.session.query("SELECT toUnixTimestamp64Micro(now64(6))")
+        [(micros,)] = self.database.session.query("SELECT toUnixTimestamp64Micro(now64(6))")
         return datetime.fromtimestamp(int(micros) / 1e6, UTC)
 
 

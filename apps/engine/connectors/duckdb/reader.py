@@ -1,7 +1,7 @@
 """Streams a table or a query out of DuckDB."""
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Generator, Sequence
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
@@ -18,21 +18,8 @@ if TYPE_CHECKING:
 
 
 class DuckReader(SelectReader):
+    database: "DuckDB"
     syntax = Syntax("TIMESTAMP '{}'".format, matches="regexp_matches({value}, '{pattern}')")
-
-    def __init__(
-        self,
-        database: "DuckDB",
-        relation: str,
-        parameters: Mapping[str, Any],
-        columns: Sequence[Column],
-        key: Sequence[str] = (),
-    ) -> None:
-        super().__init__(columns, key)
-        self.database, self.relation, self.parameters = database, relation, parameters
-
-    def fetch(self, columns: Sequence[Column], ending: str) -> Iterator[pa.RecordBatch]:
-        return self.database.track(self._fetch(columns, ending))
 
     def _fetch(self, columns: Sequence[Column], ending: str) -> Generator[pa.RecordBatch, None, None]:
         names = [column.name for column in columns]

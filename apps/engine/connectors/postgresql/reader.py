@@ -4,8 +4,6 @@ import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from datetime import datetime
-from decimal import Decimal
-from math import floor
 from selectors import EVENT_READ, PollSelector
 from typing import TYPE_CHECKING, NamedTuple
 from uuid import UUID
@@ -22,6 +20,7 @@ from apps.engine.connectors.postgresql.session import READER
 from apps.engine.connectors.postgresql.types import plan_conversion
 from apps.engine.connectors.reader import ORDERED, SAMPLE_ROWS, CursorReader, Sift, Writers
 from apps.engine.connectors.sql.ledger import tag
+from apps.engine.connectors.sql.pushdown import Syntax, find_bound
 from apps.engine.monitor import Monitor
 
 if TYPE_CHECKING:
@@ -141,15 +140,9 @@ class CopyReader(CursorReader):
         return column, pa.array([text for (text,) in self.database.query(sql)], pa.string())
 
     def narrow(self, name: str, kind: Kind, lowest: str) -> None:
-        alias = f"c{self.places[name]}"
-        match self.columns[self.places[name]].kind, kind:
-            case Kind.DATE | Kind.TIMESTAMP | Kind.TIMESTAMPTZ, Kind.TIMESTAMP:
-                bound = f"timestamp '{datetime.fromisoformat(lowest)}'"
-            case Kind.INTEGER | Kind.DECIMAL, Kind.DECIMAL:
-                bound = str(floor(Decimal(lowest)))
-            case _:
-                return
-        self.condition = f"({alias} >= {bound} OR {alias} IS NULL)"
+        bound = find_bound(self.columns[self.places[name]], kind, lowest)
+        if isinstance(bound, datetime | int) and self.columns[self.places[name]].kind is not Kind.FLOAT:
+            self.condition = Syntax("timestamp '{}'".format).render_condition(self._refer(name), bound)
 
     def watch_writers(self, name: str, claim: UUID) -> Writers:
         database, place = self.database, self.places[name]

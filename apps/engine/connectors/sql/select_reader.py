@@ -1,14 +1,14 @@
 """Reads a table or a query from a system that answers a SELECT in Arrow batches."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
 from apps.engine.columns import Batch, Column, Kind
-from apps.engine.connectors.base import number_rows
+from apps.engine.connectors.base import Connector, number_rows
 from apps.engine.connectors.reader import SAMPLE_ROWS, CursorReader, Sift
 from apps.engine.connectors.sql.pushdown import Syntax, find_bound
 from apps.engine.outputs import to_value
@@ -21,15 +21,26 @@ TIME_KINDS = (Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
 class SelectReader(CursorReader):
     syntax: Syntax
 
-    def __init__(self, columns: Sequence[Column], key: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        database: Connector,
+        relation: str,
+        parameters: Mapping[str, Any],
+        columns: Sequence[Column],
+        key: Sequence[str] = (),
+    ) -> None:
+        self.database, self.relation, self.parameters = database, relation, parameters
         self.columns = {column.name: column for column in columns}
         self.names: Sequence[str] = [column.name for column in columns]
         self.key = key
         self.condition = "true"
         self.chosen: list[Column] = []
 
-    @abstractmethod
     def fetch(self, columns: Sequence[Column], ending: str) -> Iterator[pa.RecordBatch]:
+        return self.database.track(self._fetch(columns, ending))
+
+    @abstractmethod
+    def _fetch(self, columns: Sequence[Column], ending: str) -> Generator[pa.RecordBatch, None, None]:
         """Yield some columns as the canonical text of their kinds. `ending` follows the word WHERE."""
 
     @abstractmethod

@@ -48,14 +48,12 @@ def find_read_tables(database: SqlSource, sql: str) -> list[Table]:
             if len(text := statement.text) > room or not _MAY_READ.search(text):
                 continue
             room -= len(text)
-            found = parse_tables(text, database.dialect, database.endpoint.database)
-            if found is None:
-                # sqlglot does not know every statement that ends in a query, such as REPLACE INTO.
-                start = next((t.start() for t in scan(text, database.dialect) if t[0].upper() == "SELECT"), 0)
-                found = (
-                    parse_tables(text[start:], database.dialect, database.endpoint.database) if start else []
-                )
-            names += found or []
+            # sqlglot does not know every statement that ends in a query, such as REPLACE INTO.
+            query = next((t.start() for t in scan(text, database.dialect) if t[0].upper() == "SELECT"), 0)
+            for start in sorted({0, query}):
+                if found := parse_tables(text[start:], database.dialect, database.endpoint.database):
+                    names += found
+                    break
     for name in list(dict.fromkeys(names))[:MAX_NAMES]:
         with suppress(StepError):
             if database.has_table(database.locate(name.spelling)):
