@@ -167,6 +167,7 @@ MIDDLEWARE = [
     "allauth.account.middleware.AccountMiddleware",
     "axes.middleware.AxesMiddleware",
     "apps.portal.web.middleware.tenant.TenantMiddleware",
+    "apps.portal.web.middleware.rpc.RpcMiddleware",
 ]
 
 TEMPLATES = [

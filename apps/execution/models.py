@@ -9,6 +9,7 @@ from apps.nodes.models import Node
 class RpcRequest(models.Model):
     """A request from a web process to a worker. The row is deleted once the reply has been read."""
 
+    tenant_id = models.BigIntegerField(default=0)
     connection = models.ForeignKey(Connection, models.CASCADE, related_name="+", null=True)
     unsaved = models.JSONField(default=dict)  # or the fields of a connection that is tried before it is added
     agent = models.CharField(max_length=100)
@@ -17,6 +18,9 @@ class RpcRequest(models.Model):
     asked_at = models.DateTimeField(auto_now_add=True)
     is_taken = models.BooleanField(default=False)
     reply = models.TextField(blank=True)  # JSON, as text: a value from a source may hold what jsonb refuses
+    # A page that is sent again finds its earlier requests by these two.
+    page_token = models.CharField(max_length=32, blank=True)
+    digest = models.CharField(max_length=64, blank=True)
 
     class Meta:
         db_table = "execution_errand"

@@ -1,7 +1,10 @@
 import logging
+import threading
 
 from celery import shared_task
+from django.db import connection
 
+from apps.core.db import outages
 from apps.core.time_budget import time_budget
 from apps.execution.worker import queue, shutdown, slots
 from apps.execution.worker.recovery import recover_lost_nodes
@@ -36,7 +39,18 @@ def write_exports(agent: str) -> None:
 
 @shared_task
 def answer_request(agent: str) -> None:
-    answer_next_request(agent)
+    """Answer in a thread, so that a source that hangs delays neither other requests nor recovery."""
+
+    def answer() -> None:
+        try:
+            with outages.contained("answer a request"):
+                answer_next_request(agent)
+        except outages.ERRORS as error:
+            outages.note(error)
+        finally:
+            connection.close()
+
+    threading.Thread(target=answer, name="rpc", daemon=True).start()
 
 
 @shared_task

@@ -37,3 +37,8 @@ document.addEventListener("input", ({ target }) => {
 document.addEventListener("DOMContentLoaded", () => {
   for (const input of document.querySelectorAll("input[type=file]")) input.hasChangeListener = true;
 });
+
+// The waiting page adds a token to the address, which is of no use once the page has loaded.
+if (/[?&]waiting=\w+$/.test(location.search)) {
+  history.replaceState(history.state, "", location.href.replace(/[?&]waiting=\w+/, ""));
+}

@@ -1,8 +1,15 @@
-"""Asking a tenant's system a quick question. Only workers can reach those systems, so pages ask them to."""
+"""Short calls to a tenant's system, such as a preview. Only workers can reach it, so they make the call.
 
+An API call waits for the reply. A page waits only briefly, and then raises `Pending`. The browser polls and
+sends its request again, and this time `ask` finds the stored reply.
+"""
+
+import hashlib
 import json
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
 from datetime import timedelta
 from pkgutil import resolve_name
 from typing import Any
@@ -18,84 +25,144 @@ from apps.engine.errors import StepError, Stopped
 from apps.engine.monitor import Monitor
 from apps.execution.models import RpcRequest
 from apps.execution.worker import queue
+from apps.execution.worker.rpc_threads import reserve_thread
 from apps.permissions.models import Channel, Member
 from apps.workflows.models import DEFAULT_AGENT
 
 PICK_UP_SECONDS = 5
 ANSWER_SECONDS = 15
 POLL_SECONDS = 0.03
+MAX_OPEN_REQUESTS = 12  # for each tenant, since every request occupies a thread of a worker
 UNSAVED_FIELDS = ("tenant_id", "name", "sealed_secrets", "is_trusted", *ADDRESS_FIELDS)
 
 
 class Unanswered(Refused):
-    pass
+    """The tenant's system gave an error, or no reply came in time."""
+
+
+class Pending(Exception):
+    """The reply that a page needs has not come yet. The argument is the connection's name."""
+
+
+class TooManyWaiting(Exception):
+    """An API call may not wait for a reply, because too many threads already do."""
+
+
+@dataclass
+class Page:
+    """A browser's request. Its repeats have the same token, by which they find the earlier replies."""
+
+    token: str
+    wait_until: float  # in monotonic time
+    has_requests: bool = False
+
+
+current_page: ContextVar[Page | None] = ContextVar("current_page", default=None)
 
 
 def ask(
     member: Member,
     connection: Connection,
-    question: Callable[..., Any],
+    handler: Callable[..., Any],
     *,
     agent: str = DEFAULT_AGENT,
+    on_send: Callable[[], object] = lambda: None,
     **arguments: Any,
 ) -> Any:
-    """Have `question(endpoint, monitor, **arguments)` called. Arguments and answer must fit in JSON.
+    """Have a worker call `handler(endpoint, monitor, **arguments)`. Arguments and result must fit in JSON.
 
-    The caller checks the permission, and is outside any transaction.
+    The caller checks the permission, and is outside any transaction. A page may be run several times up to
+    this call, so anything that must happen only once before it belongs in `on_send`.
     """
-    name = f"{question.__module__}:{question.__name__}"
-    errand = RpcRequest(agent=agent, question=name, arguments=arguments)
+    name = f"{handler.__module__}:{handler.__name__}"
+    request = RpcRequest(tenant_id=connection.tenant_id, agent=agent, question=name, arguments=arguments)
     if connection.pk:
-        errand.connection = connection
+        request.connection = connection
     else:
-        errand.unsaved = {field: getattr(connection, field) for field in UNSAVED_FIELDS}
-    reply = json.loads(_answer(errand) if member.channel == Channel.COMMAND else _send(errand))
+        request.unsaved = {field: getattr(connection, field) for field in UNSAVED_FIELDS}
+    if page := current_page.get():
+        request.page_token, request.digest, page.has_requests = page.token, _digest(request), True
+        request = RpcRequest.objects.filter(page_token=page.token, digest=request.digest).first() or request
+    if not request.pk:
+        on_send()
+    reply = json.loads(_answer(request) if member.channel == Channel.COMMAND else _send(request))
     if "error" in reply:
         raise Unanswered(reply["error"])
     return reply["answer"]
 
 
+def check_reply(request: RpcRequest) -> bool:
+    """Return whether the request has a reply. An overdue request is given an error as its reply."""
+    request.refresh_from_db(fields=["is_taken", "reply"])
+    allowed = timedelta(seconds=PICK_UP_SECONDS + request.is_taken * ANSWER_SECONDS)
+    if not request.reply and timezone.now() - request.asked_at >= allowed:
+        error = f"No worker of the agent {request.agent} answered. Check that one is running."
+        request.is_taken, request.reply = True, json.dumps({"error": error})
+        RpcRequest.objects.filter(pk=request.pk, reply="").update(is_taken=True, reply=request.reply)
+    return bool(request.reply)
+
+
 def answer_next_request(agent: str) -> None:
-    """Answer the oldest question, so that settling, which shares these processes, gets its turn."""
+    """Take the agent's oldest request, call its handler and store the reply."""
     waiting = RpcRequest.objects.filter(agent=agent, is_taken=False).select_related("connection")
-    for errand in waiting.order_by("pk")[:10]:
-        if waiting.filter(pk=errand.pk).update(is_taken=True):
-            RpcRequest.objects.filter(pk=errand.pk).update(reply=_answer(errand))
+    while request := waiting.order_by("pk").first():
+        if waiting.filter(pk=request.pk).update(is_taken=True):
+            RpcRequest.objects.filter(pk=request.pk).update(reply=_answer(request))
             return
 
 
 def delete_stale_requests() -> None:
-    """Delete those whose asker died while waiting."""
-    forgotten = RpcRequest.objects.filter(asked_at__lt=timezone.now() - timedelta(minutes=5))
-    if forgotten.exists():
-        forgotten.delete()
+    """Delete the requests whose caller has died or has left the page."""
+    stale = RpcRequest.objects.filter(asked_at__lt=timezone.now() - timedelta(minutes=5))
+    if stale.exists():
+        stale.delete()
 
 
-def _send(errand: RpcRequest) -> str:
-    errand.save()
-    queue.wake_for_request(errand.agent)
-    started = time.monotonic()
-    try:
-        while not errand.reply:
-            if time.monotonic() - started > PICK_UP_SECONDS + errand.is_taken * ANSWER_SECONDS:
-                raise Unanswered(
-                    f"No worker of the agent {errand.agent} answered. Check that one is running."
-                )
-            time.sleep(POLL_SECONDS)
-            errand.refresh_from_db(fields=["is_taken", "reply"])
-    finally:
-        errand.delete()
-    return errand.reply
+def _digest(request: RpcRequest) -> str:
+    # Secrets are left out, since they are encrypted differently each time.
+    unsaved = {**request.unsaved, "sealed_secrets": None}
+    call = [request.connection_id, unsaved, request.question, request.arguments]
+    return hashlib.sha256(json.dumps(call).encode()).hexdigest()
 
 
-def _answer(errand: RpcRequest) -> str:
-    connection = errand.connection or Connection(**errand.unsaved)
+def _send(request: RpcRequest) -> str:
+    page = current_page.get()
+    with reserve_thread(request.tenant_id) as may_wait:
+        if not (page or may_wait):
+            raise TooManyWaiting
+        if not request.pk:
+            _enqueue(request)
+        try:
+            while not check_reply(request):
+                if page and (not may_wait or time.monotonic() > page.wait_until):
+                    raise Pending(request.connection.name if request.connection else request.unsaved["name"])
+                time.sleep(POLL_SECONDS)
+        finally:
+            if not page:
+                request.delete()
+    return request.reply
+
+
+def _enqueue(request: RpcRequest) -> None:
+    since = timezone.now() - timedelta(seconds=PICK_UP_SECONDS + ANSWER_SECONDS)
+    unanswered = RpcRequest.objects.filter(tenant_id=request.tenant_id, reply="", asked_at__gt=since)
+    if unanswered.count() >= MAX_OPEN_REQUESTS:
+        raise Unanswered(
+            f"This tenant already has {MAX_OPEN_REQUESTS} previews or checks waiting for its connections. "
+            f"Try again in {PICK_UP_SECONDS + ANSWER_SECONDS} seconds."
+        )
+    request.save()
+    queue.wake_for_request(request.agent)
+
+
+def _answer(request: RpcRequest) -> str:
+    connection = request.connection or Connection(**request.unsaved)
     name, monitor = connection.name, Monitor()
     endpoints: dict[str, Endpoint] = {}
     try:
         endpoints = {name: unseal(connection, find_access(connection.tenant_id))}
         with monitor.stopping_after(ANSWER_SECONDS):
-            answer = resolve_name(errand.question)(endpoints[name], monitor, **errand.arguments)
+            answer = resolve_name(request.question)(endpoints[name], monitor, **request.arguments)
         return json.dumps({"answer": answer})
     except Stopped:
         return json.dumps({"error": f"Connection {name} did not answer within {ANSWER_SECONDS} seconds."})

@@ -1,4 +1,4 @@
-"""What errands can ask. Each imports the engine when it is called, since the web server only names it."""
+"""Handlers for `rpc.ask`. Each imports the engine only when called, since the web server just names it."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ from apps.permissions.models import Member
 
 
 def try_connection(*, member: Member, connection: Connection) -> str:
-    """Have it dialled. Returns a description of what answered."""
+    """Have a worker connect, and return a description of the server that answered."""
     member.require(Action.EDIT, connection)
     return str(ask(member, connection, describe))
 

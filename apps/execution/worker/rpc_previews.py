@@ -1,5 +1,6 @@
-"""Looking into a connection. A worker does it, and only there is the engine imported."""
+"""Previews of a connection's tables and files. A worker makes them, and only it imports the engine."""
 
+from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
@@ -21,39 +22,39 @@ from apps.permissions.models import Member
 def try_address(*, member: Member, name: str, url: str, password: str = "", parts: Parts = None) -> str:
     """Test a connection before it is added."""
     connection = draft_connection(member=member, name=name, url=url, password=password, parts=parts)
-    audit.record(member, "connection.test", name, url=connection.display_url)
-    return str(ask(member, connection, describe))
+    record = partial(audit.record, member, "connection.test", name, url=connection.display_url)
+    return str(ask(member, connection, describe, on_send=record))
 
 
 def list_sources(*, member: Member, connection: Connection, search: str = "") -> dict[str, Any]:
-    return dict(_look(member, connection, "list_sources", search=search))
+    return dict(_ask_preview(member, connection, "list_sources", search=search))
 
 
 def find_existing(*, member: Member, connection: Connection, names: list[str]) -> list[str]:
-    return list(_look(member, connection, "find_existing", names=names))
+    return list(_ask_preview(member, connection, "find_existing", names=names))
 
 
 def preview(*, member: Member, connection: Connection, source: dict[str, Any]) -> dict[str, Any]:
-    """`source` holds the keys of a copy's `from`: a table, or a path with its options."""
+    """Return a source's first rows. `source` is a copy's `from`: a table, or a path with its options."""
     if "query" in source or "connection" in source:
         raise Invalid("A preview takes a `table`, or a `path` with its options.")
     try:
         SourceSpec(connection=connection.name, **source)
     except ValidationError as error:
         raise Invalid(explain_first(error)) from None
-    found = dict(_look(member, connection, "preview", source=source))
+    found = dict(_ask_preview(member, connection, "preview", source=source))
     audit.record(member, "connection.preview", connection, source=source.get("table") or source["path"])
     return found
 
 
-def _look(member: Member, connection: Connection, at: str, **arguments: Any) -> Any:
+def _ask_preview(member: Member, connection: Connection, function: str, **arguments: Any) -> Any:
     # Only someone who could save a workflow that reads it may see what a connection holds.
     for action in (Action.EDIT, Action.VIEW_OBJECTS):
         member.require(action, connection)
-    return ask(member, connection, answer, at=at, **arguments)
+    return ask(member, connection, run_preview, function=function, **arguments)
 
 
-def answer(endpoint: Endpoint, monitor: Monitor, at: str, **arguments: Any) -> Any:
-    from apps.engine import preview as previewing
+def run_preview(endpoint: Endpoint, monitor: Monitor, function: str, **arguments: Any) -> Any:
+    from apps.engine import preview as previews
 
-    return getattr(previewing, at)(endpoint, monitor, **arguments)
+    return getattr(previews, function)(endpoint, monitor, **arguments)

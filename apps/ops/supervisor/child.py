@@ -69,8 +69,10 @@ def _preload(*, with_steps: bool) -> None:
     import_module("apps.execution.tasks")
     import_module("apps.alerts.tasks")
     import_module("apps.ops.tasks")
-    for kind in load_step_kinds().values() if with_steps else ():
-        import_module(kind.module)
+    if with_steps:
+        for kind in load_step_kinds().values():
+            import_module(kind.module)
+        import_module("apps.engine.connectors.sql.sql_lineage").load_parser()
     # The garbage collector would otherwise write to every shared page, and so copy it.
     gc.freeze()
 

@@ -9,7 +9,7 @@ import signal
 import time
 from dataclasses import dataclass
 
-from celery.platforms import set_pdeathsig
+from celery.platforms import set_pdeathsig  # type: ignore[attr-defined]
 from django.db import close_old_connections
 
 from apps.core.db import outages

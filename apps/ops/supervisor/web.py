@@ -7,6 +7,8 @@ from django.conf import settings
 from django.core.handlers.wsgi import WSGIHandler
 from gunicorn.app.base import BaseApplication
 
+from apps.execution.worker.rpc_threads import MAX_WAITING_THREADS
+
 
 class WebServer(BaseApplication):  # type: ignore[misc]
     def __init__(self, *, listener: int, processes: int, on_ready: Callable[[], object]) -> None:
@@ -14,7 +16,7 @@ class WebServer(BaseApplication):  # type: ignore[misc]
             "bind": f"fd://{listener}",
             "workers": processes,
             "worker_class": "gthread",
-            "threads": 4,
+            "threads": 4 + MAX_WAITING_THREADS,
             "preload_app": True,
             "forwarded_allow_ips": "",  # By default gunicorn trusts forwarded headers from loopback.
             "loglevel": "warning",

@@ -37,11 +37,11 @@ class Stage(View):
         if missing := self._find_missing():
             return go(missing)
         try:
-            response = super().dispatch(request, *args, **kwargs)
+            return super().dispatch(request, *args, **kwargs)
         except Refused as refusal:
-            response = self.show(refusal=str(refusal))
-        request.session[key] = asdict(self.draft)
-        return response
+            return self.show(refusal=str(refusal))
+        finally:  # Also when the page has to wait for a worker, so that what was typed is kept.
+            request.session[key] = asdict(self.draft)
 
     def _find_missing(self) -> str | None:
         """An earlier stage that has yet to be answered."""

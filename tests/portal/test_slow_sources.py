@@ -1,0 +1,139 @@
+"""Pages and API calls whose source is slow or hangs."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack
+from itertools import islice
+
+import httpx
+import pytest
+from django.urls import reverse
+from playwright.sync_api import expect
+
+from apps.connections.models import Allowance
+from apps.execution.models import RpcRequest
+from apps.execution.worker import queue, rpc
+from apps.execution.worker.rpc_threads import reserve_thread
+from apps.permissions.models import AuditEvent
+from apps.permissions.tokens import create_token
+from apps.portal.web.middleware import rpc as middleware
+from tests.support.cast import connect
+from tests.support.pages import client_for, sign_in
+from tests.support.running import lose_worker, wait_until_ended
+from tests.support.waiting import wait_for
+
+
+@pytest.fixture
+def silent_server(acme):
+    """acme's connection `slow` leads to a socket that never answers."""
+    with socket.create_server(("127.0.0.1", 0), backlog=64) as server:
+        connect(acme, "slow", f"postgresql://me:secret@127.0.0.1:{server.getsockname()[1]}/shop")
+        yield server
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """Pages do not wait at all, and requests wait until the test answers them."""
+    monkeypatch.setattr(middleware, "PAGE_WAIT_SECONDS", 0)
+    monkeypatch.setattr(rpc, "PICK_UP_SECONDS", 600)
+    monkeypatch.setattr(queue, "wake_for_request", lambda agent: None)
+
+
+def press_test(client, connection):
+    return client.post(f"/t/acme/connections/{connection.pk}/test/")
+
+
+def poll(client, waiting):
+    return client.get(waiting.context["url"], headers={"Towpath-Poll": "1"}).json()["state"]
+
+
+def test_hanging_calls_leave_room_for_other_tenants_and_for_recovery(
+    portal_command, silent_server, editor, outsider, prices, tmp_path
+):
+    web, worker = portal_command.start("web", "--port", 0, "--processes", 1), portal_command.start("worker")
+    connect(outsider.tenant, "files", f"file://{tmp_path}")
+    ours, theirs = (create_token(member=member)[1] for member in (editor, outsider))
+    url = web.wait_until_ready().url
+    worker.wait_until_ready()
+
+    def call(name, token):
+        headers = {"Authorization": f"Bearer {token}"}
+        return httpx.post(f"{url}/api/v1/connections/{name}/test/", headers=headers, timeout=60)
+
+    with ThreadPoolExecutor(16) as threads:
+        calls = [threads.submit(call, "slow", ours) for _ in range(16)]
+        refused = [one.result() for one in islice(as_completed(calls), 12)]
+        assert {(one.status_code, one.json()["code"]) for one in refused} == {(429, "throttled")}
+        wait_for(lambda: RpcRequest.objects.filter(is_taken=True).count() == 4)
+
+        assert call("files", theirs).status_code == 200
+        assert wait_until_ended(lose_worker(prices, after_commit=True)[0]).status == "success"
+        assert sum(not one.done() for one in calls) == 4
+
+        silent_server.close()
+    assert [one.result().status_code for one in calls].count(409) == 4
+
+
+def test_the_waiting_page_continues_with_what_was_typed(page, live_server, patient, editor, postgres_url):
+    Allowance.objects.create(tenant=editor.tenant, kind="network", value="127.0.0.1/32")
+    address = f"{live_server.url}/t/acme/new/connection/?for=load"
+    sign_in(page, address, editor)
+    page.locator("[name=name]").fill("shop")
+    page.locator("[name=url]").fill(postgres_url)
+    page.get_by_role("button", name="Test connection").click()
+    expect(page.get_by_role("heading", name="Waiting for shop", level=2)).to_be_visible()
+
+    rpc.answer_next_request("default")
+
+    expect(page.get_by_role("alert")).to_contain_text("The connection works: PostgreSQL")
+    expect(page.locator("[name=url]")).to_have_value(postgres_url)
+    expect(page).to_have_url(address)
+    assert AuditEvent.objects.filter(action="connection.test").count() == 1
+    assert not RpcRequest.objects.exists()
+
+    page.get_by_role("button", name="Add and continue").click()
+    expect(page.get_by_role("heading", name="Waiting for shop", level=2)).to_be_visible()
+    RpcRequest.objects.all().delete()
+    expect(page.get_by_role("button", name="Try again")).to_be_visible()
+    page.get_by_role("button", name="Try again").click()
+    wait_for(RpcRequest.objects.exists)
+    rpc.answer_next_request("default")
+    page.wait_for_url("**/new/")
+    assert editor.tenant.connections.get().name == "shop"
+
+
+def test_a_page_stops_waiting_when_no_worker_answers(patient, editor, inbox, monkeypatch):
+    client = client_for(editor)
+    waiting = press_test(client, editor.tenant.connections.get())
+    assert (waiting.status_code, poll(client, waiting)) == (202, "waiting")
+
+    monkeypatch.setattr(rpc, "PICK_UP_SECONDS", 0)
+
+    assert poll(client, waiting) == "ready"
+    assert "No worker of the agent default" in client.post(waiting.context["url"], follow=True).text
+    assert poll(client, waiting) == "expired"
+
+
+def test_the_console_waits_too(patient, site_admin, acme, inbox):
+    client = client_for(site_admin)
+    waiting = client.post(reverse("admin:connections_connection_test", args=[acme.connections.get().pk]))
+
+    rpc.answer_next_request("default")
+
+    assert "The connection works" in client.post(waiting.context["url"], follow=True).text
+
+
+def test_a_tenant_s_open_requests_are_limited(patient, editor, inbox):
+    client, connection = client_for(editor), editor.tenant.connections.get()
+
+    *waiting, refused = (press_test(client, connection) for _ in range(rpc.MAX_OPEN_REQUESTS + 1))
+
+    assert {one.status_code for one in waiting} == {202}
+    assert "already has 12 previews or checks" in client.get(refused.url).text
+
+
+def test_each_tenant_leaves_waiting_threads_for_the_next():
+    with ExitStack() as stack:
+        granted = [sum(stack.enter_context(reserve_thread(tenant)) for _ in range(9)) for tenant in range(5)]
+
+    assert granted == [4, 2, 1, 1, 0]
