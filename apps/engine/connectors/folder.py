@@ -23,7 +23,7 @@ from apps.engine.connectors.files.descriptors import (
     open_to_read,
     sync_folder,
 )
-from apps.engine.connectors.files.wildcards import is_passed_over
+from apps.engine.connectors.files.wildcards import is_ignored
 from apps.engine.connectors.store import FileInfo, FileStore
 from apps.engine.errors import StepError
 
@@ -54,26 +54,26 @@ class Folder(FileStore):
             )
         return root
 
-    def _find(self, name: str) -> Path:
-        # Asked at every use, since a file may have become a link since the last.
+    def _resolve_path(self, name: str) -> Path:
+        # Resolved on every use, since the file may have been replaced by a link.
         self._find_root()
         return guard.resolve_inside(self.endpoint, name)
 
     @contextmanager
-    def _reach(self, name: str, *, create: bool = False) -> Iterator[tuple[int, str]]:
-        """The open folder that holds a file, and the file's name there."""
-        path = self._find(name)
+    def _open_parent(self, name: str, *, create: bool = False) -> Iterator[tuple[int, str]]:
+        """Yield the descriptor of a file's folder, and the file's name in that folder."""
+        path = self._resolve_path(name)
         with enter_folder(path.parent, create=create) as folder:
             yield folder, path.name
 
     def resolve(self, name: str) -> str:
-        return str(self._find(name).relative_to(self._find_root()))
+        return str(self._resolve_path(name).relative_to(self._find_root()))
 
     def address(self, name: str) -> str:
-        return f"file://{self._find(name)}"
+        return f"file://{self._resolve_path(name)}"
 
     def stat(self, name: str) -> FileInfo | None:
-        with suppress(FileNotFoundError, NotADirectoryError), self._reach(name) as place:
+        with suppress(FileNotFoundError, NotADirectoryError), self._open_parent(name) as place:
             if (found := look_up(*place)) and S_ISREG(found.st_mode):
                 return FileInfo(found.st_size, datetime.fromtimestamp(found.st_mtime, UTC))
         return None
@@ -88,14 +88,14 @@ class Folder(FileStore):
 
     def find_last_change(self, name: str) -> datetime | None:
         with suppress(OSError):
-            # Towpath dates the files that it has put down itself, such as a listener's body, to 1970.
+            # Towpath sets the date of files that it stages itself, such as a listener's body, to 1970.
             if (found := (self._root / name).stat()).st_mtime:
                 return datetime.fromtimestamp(found.st_ctime, UTC)
         return None
 
     def is_being_written(self, name: str) -> bool | None:
-        # Linux refuses a lease on such a file. It answers only the file's owner, and root.
-        if sys.platform != "linux" or _is_on_network(self._find(name)):
+        # Linux refuses a read lease on a file that is open for writing. Only its owner and root may ask.
+        if sys.platform != "linux" or _is_on_network(self._resolve_path(name)):
             return None
         try:
             with self.open(name) as stream:
@@ -111,31 +111,31 @@ class Folder(FileStore):
 
         @cache
         def may_list(folder: Path) -> bool:
-            # Even a refusal would tell what the files behind a link are called.
+            # Even an error message would reveal the names of the files behind a link.
             try:
                 guard.resolve_inside(self.endpoint, str(folder.relative_to(root)))
             except StepError:
                 return False
             return True
 
-        # pathlib passes over a folder that it may not list, and so would leave its files out unnoticed.
+        # pathlib silently skips a folder that it may not list, which would leave files out unnoticed.
         parts = PurePosixPath(pattern).parts
         for depth in (depth for depth, part in enumerate(parts) if has_magic(part)):
             for folder in root.glob("/".join(parts[:depth])) if depth else [root]:
                 if folder.is_dir() and not os.access(folder, os.R_OK | os.X_OK, effective_ids=True):
                     name = "/".join(folder.relative_to(root).parts)
-                    if may_list(folder) and not is_passed_over(name, parts):
+                    if may_list(folder) and not is_ignored(name, parts):
                         raise OSError(errno.EACCES, f"The worker may not list the folder /{name}")
         found = (path for path in root.glob(pattern) if may_list(path.parent) and path.is_file())
         return (str(path.relative_to(root)) for path in found)
 
     def open(self, name: str) -> BinaryIO:
-        with self._reach(name) as place:
+        with self._open_parent(name) as place:
             return open_to_read(*place)
 
     @contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
-        with self._reach(name, create=True) as (folder, new):
+        with self._open_parent(name, create=True) as (folder, new):
             with open_new(folder, new) as stream:
                 yield stream
                 stream.flush()
@@ -143,7 +143,7 @@ class Folder(FileStore):
             sync_folder(folder)
 
     def put_if_absent(self, name: str, content: bytes) -> bool:
-        with self._reach(name, create=True) as (folder, new):
+        with self._open_parent(name, create=True) as (folder, new):
             draft = f"{new}.{uuid4().hex}.draft"
             try:
                 with open_new(folder, draft) as stream:
@@ -161,7 +161,7 @@ class Folder(FileStore):
         return True
 
     def prepare_destination(self, name: str) -> None:
-        with self._reach(name, create=True) as (folder, new):
+        with self._open_parent(name, create=True) as (folder, new):
             if (found := look_up(folder, new)) and not S_ISREG(found.st_mode):
                 raise OSError(errno.EISDIR, "It is not an ordinary file")
             if not os.access(".", os.W_OK | os.X_OK, dir_fd=folder):
@@ -170,7 +170,10 @@ class Folder(FileStore):
                 raise OSError(errno.EXDEV, "It is on another disk, and needs a connection of its own")
 
     def move(self, name: str, destination: str) -> None:
-        with self._reach(name) as (here, old), self._reach(destination, create=True) as (there, new):
+        with (
+            self._open_parent(name) as (here, old),
+            self._open_parent(destination, create=True) as (there, new),
+        ):
             if (replaced := look_up(there, new)) and S_ISREG(replaced.st_mode):
                 # A file that was private must not become public by being replaced.
                 with open_to_read(here, old) as stream:
@@ -179,13 +182,16 @@ class Folder(FileStore):
             sync_folder(there)
 
     def move_if_absent(self, name: str, destination: str) -> bool:
-        with self._reach(name) as (here, old), self._reach(destination, create=True) as (there, new):
+        with (
+            self._open_parent(name) as (here, old),
+            self._open_parent(destination, create=True) as (there, new),
+        ):
             try:
                 os.link(old, new, src_dir_fd=here, dst_dir_fd=there, follow_symlinks=False)
             except FileExistsError:
                 return False
             except PermissionError:
-                # Linux refuses a link to another user's file, such as an upload. The step's lock must do.
+                # Linux refuses a link to another user's file, such as an upload. Rely on the step's lock.
                 if look_up(there, new):
                     return False
                 os.rename(old, new, src_dir_fd=here, dst_dir_fd=there)
@@ -200,9 +206,9 @@ class Folder(FileStore):
         return True
 
     def remove(self, name: str) -> None:
-        with suppress(FileNotFoundError), self._reach(name) as (folder, old):
+        with suppress(FileNotFoundError), self._open_parent(name) as (folder, old):
             os.unlink(old, dir_fd=folder)
 
     def remove_folder(self, name: str) -> None:
-        with suppress(OSError), self._reach(name) as (folder, old):
+        with suppress(OSError), self._open_parent(name) as (folder, old):
             os.rmdir(old, dir_fd=folder)

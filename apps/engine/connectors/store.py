@@ -1,4 +1,4 @@
-"""What every kind of file store shares. A store itself provides only a few primitives.
+"""The base class of file stores. A subclass implements only a few primitives.
 
 Names are relative to the connection's folder. Primitives raise OSError, or StepError for a name they refuse.
 """
@@ -15,13 +15,14 @@ from uuid import UUID
 
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.files.delta import check_not_replaced
-from apps.engine.connectors.files.wildcards import is_passed_over
+from apps.engine.connectors.files.wildcards import is_ignored
 from apps.engine.connectors.reader import Reader
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import FileAwaited, StepError
 from apps.engine.formats.read import SourceFile, open_files
 from apps.engine.formats.read.arrival import list_arrived
-from apps.engine.formats.read.empty_rows import recall_empty_rows
+from apps.engine.formats.read.empty_rows import attach_empty_row_notes
+from apps.engine.formats.read.source import refuse_changed
 from apps.engine.job import Table
 
 if TYPE_CHECKING:
@@ -45,28 +46,28 @@ class FileStore(Connector):
 
     @property
     def has_own_clock(self) -> bool:
-        """Whether another machine dates the files, so that an old date may be a wrong one."""
+        """Whether file dates come from another machine's clock, which may be wrong."""
         return False
 
     @abstractmethod
     def resolve(self, name: str) -> str:
-        """The one name that all spellings of a file, and all links to it, share."""
+        """Return a file's canonical name, which is the same for every path and link that leads to it."""
 
     @abstractmethod
     def address(self, name: str) -> str:
-        """A file's URL without credentials, the same through every connection that leads to it."""
+        """Return a file's URL without credentials, which is the same through every connection."""
 
     @abstractmethod
     def stat(self, name: str) -> FileInfo | None:
-        """None where there is no ordinary file."""
+        """Return a file's size and date, or None if there is no regular file of that name."""
 
     @abstractmethod
     def glob(self, pattern: str) -> Iterator[str]:
-        """The files that match."""
+        """Yield the names of the files that match a wildcard."""
 
     @abstractmethod
     def open(self, name: str) -> BinaryIO:
-        """For reading and seeking."""
+        """Open a file for reading and seeking."""
 
     @abstractmethod
     def create(self, name: str) -> AbstractContextManager[BinaryIO]:
@@ -74,44 +75,44 @@ class FileStore(Connector):
 
     @abstractmethod
     def put_if_absent(self, name: str, content: bytes) -> bool:
-        """Make a small file appear whole. Of all who try one name, exactly one succeeds."""
+        """Create a small file atomically. Of all callers that try one name, exactly one gets True."""
 
     @abstractmethod
     def move(self, name: str, destination: str) -> None:
-        """Replace the destination in one step. Raises FileNotFoundError if the file has moved already."""
+        """Replace the destination atomically. Raises FileNotFoundError if the file has moved already."""
 
     @abstractmethod
     def move_if_absent(self, name: str, destination: str) -> bool:
-        """Like `move`, but where the destination exists, change nothing and say False."""
+        """Move a file. If the destination exists, change nothing and return False."""
 
     @abstractmethod
     def remove(self, name: str) -> None:
         """Delete a file, if it is there."""
 
     def create_copy(self, name: str, source: "FileStore", original: str) -> AbstractContextManager[BinaryIO]:
-        """Like `create`, for the draft of a copy. It keeps what the original has besides its bytes."""
+        """Like `create`, for the draft of a copy. The draft keeps the original's metadata."""
         return self.create(name)
 
     def create_replacement(self, name: str, replaced: str) -> AbstractContextManager[BinaryIO]:
-        """Like `create`, for a draft that will take the place of a file, if that exists."""
+        """Like `create`, for a draft that will replace the file `replaced`, if that exists."""
         return self.create(name)
 
     def prepare_destination(self, name: str) -> None:
         """Raise now if a later `move` to this name could not work."""
 
     def remove_folder(self, name: str) -> None:
-        """Delete a folder, if it is empty and the store has such things."""
+        """Delete a folder, if it is empty and the store has folders."""
 
     def is_being_written(self, name: str) -> bool | None:
-        """Whether a program has the file open for writing. None where that cannot be told."""
+        """Whether a program has the file open for writing, or None if the store cannot tell."""
         return None
 
     def find_last_change(self, name: str) -> datetime | None:
-        """When a listed file last changed, where the store keeps a date that a sender cannot set."""
+        """Return when a listed file last changed, if the store keeps a date that a sender cannot set."""
         return None
 
     def stat_listed(self, name: str) -> FileInfo | None:
-        """Like `stat`, for a name that `glob` has just given."""
+        """Like `stat`, for a name that `glob` has just returned."""
         return self.stat(name)
 
     @cached_property
@@ -129,11 +130,11 @@ class FileStore(Connector):
         return self._ledger
 
     def begin_rehearsal(self, claim: UUID) -> None:
-        self._ledger.rehearsing = True
+        self._ledger.is_test_run = True
 
     def close(self) -> None:
         with self._closing:
-            # First, while there is still a line to the store.
+            # Close the ledger first, while the connection is still open.
             if "_ledger" in vars(self):
                 self._ledger.close()
 
@@ -147,7 +148,10 @@ class FileStore(Connector):
             raise StepError(code, f"Connection {self.endpoint.name} cannot {verb} {what}: {cause}.") from None
 
     def locate(self, path: str) -> str:
-        """The real name of a file that a user named."""
+        """Return the canonical name of a path that a user gave.
+
+        A path inside the ledger's folder is refused.
+        """
         name = self.resolve(path)
         if OWN_FOLDER in PurePosixPath(name.lower()).parts:
             message = f"{path} is in {OWN_FOLDER}, where Towpath keeps its ledger. Name another folder."
@@ -155,7 +159,7 @@ class FileStore(Connector):
         return name
 
     def identify(self, path: str) -> Table:
-        """What must be locked to write a file."""
+        """Return what a step must lock to write a file."""
         address = self.address(self.locate(path))
         return Table(address, f"{self.endpoint.name}: {path}", address)
 
@@ -183,20 +187,20 @@ class FileStore(Connector):
                 raise refuse_changed(changed.path)
 
         check_not_replaced(self, (file.path for file in files if file.path != source.path))
-        known, name = recall_empty_rows(self, files), self.endpoint.name
+        known, name = attach_empty_row_notes(self, files), self.endpoint.name
         return self._closing.enter_context(
             open_files(known, source, self.monitor, connection=name, verify=verify, partitioned=True)
         )
 
     def find_changed(self, pattern: str, files: Sequence[SourceFile]) -> SourceFile | None:
-        """The first of the files that is no longer as it was listed."""
+        """Return the first of the files that has changed since it was listed."""
         stamps = {file.path: file.stamp for file in self.list_files(pattern, missing_ok=True)}
         return next((file for file in files if stamps.get(file.path) != file.stamp), None)
 
     def list_files(self, pattern: str, *, missing_ok: bool = False) -> list[SourceFile]:
-        """The files that a name or a wildcard stands for, in the order of their names."""
+        """Return the files that match a name or a wildcard, sorted by name."""
         with self.calling(pattern):
-            # A name that is really there wins, so that "report [final].csv" is no wildcard.
+            # An existing name wins, so that "report [final].csv" is not read as a wildcard.
             exact = self.stat(self.locate(pattern))
             names = [pattern] if exact else self._match(pattern)
             # A file and a link to it must not both be loaded.
@@ -236,7 +240,7 @@ class FileStore(Connector):
         names = []
         for name in self.glob(pattern):
             self.monitor.check()
-            if OWN_FOLDER not in name.split("/") and not is_passed_over(name, parts):
+            if OWN_FOLDER not in name.split("/") and not is_ignored(name, parts):
                 names.append(name)
             if len(names) > MAX_FILES:
                 raise StepError("too_many_files", f"{pattern} matches over {MAX_FILES:,} files. Narrow it.")
@@ -247,8 +251,3 @@ class FileStore(Connector):
             if self.stat(real := self.locate(name)) != listed:
                 raise refuse_changed(name)
             return self.open(real)
-
-
-def refuse_changed(name: str) -> StepError:
-    message = f"{name} changed while it was being read. Run again when it is complete."
-    return StepError("file_changed", message, transient=True)

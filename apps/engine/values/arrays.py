@@ -1,4 +1,4 @@
-"""Steps that most work on a column of text is made of."""
+"""Helpers for Arrow string arrays."""
 
 from collections.abc import Callable
 
@@ -11,12 +11,12 @@ NO_TEXT = pa.scalar(None, pa.string())
 
 
 def matches(values: pa.StringArray, pattern: str) -> pa.BooleanArray:
-    """Which values match the pattern from end to end. A null stays null."""
+    """Return which values match the whole pattern. A null stays null."""
     return pc.match_substring_regex(values, f"^(?:{pattern})$")
 
 
 def keep(values: pa.StringArray, mask: pa.BooleanArray) -> pa.StringArray:
-    """Null wherever the mask is not true."""
+    """Replace values with null wherever the mask is not true."""
     return values if mask.true_count == len(mask) else pc.if_else(mask, values, NO_TEXT)
 
 
@@ -41,7 +41,7 @@ def patch(
 
 
 def splice(values: pa.StringArray, mask: pa.BooleanArray, new: pa.StringArray) -> pa.StringArray:
-    """Put the new values, in order, where the mask is true. It has no nulls."""
+    """Put the new values, in order, where the mask is true. The mask must have no nulls."""
     if not 0 < len(new) * SPARSE <= len(values):
         return pc.replace_with_mask(values, mask, new)
     pieces, start = [], 0
@@ -52,14 +52,14 @@ def splice(values: pa.StringArray, mask: pa.BooleanArray, new: pa.StringArray) -
 
 
 def map_distinct(values: pa.StringArray, change: Callable[[str], str | None]) -> pa.StringArray:
-    """Call Python once for each different value."""
+    """Apply a Python function once for each distinct value."""
     encoded = values.dictionary_encode()
     changed = pa.array([change(text) for text in encoded.dictionary.to_pylist()], pa.string())
     return changed.take(encoded.indices)
 
 
 def read_bytes(values: pa.StringArray) -> memoryview:
-    """All the values end to end, without a copy. One look at these is far quicker than one at each value."""
+    """Return all the values' bytes without copying. One search of them is far faster than one per value."""
     _, offsets, data = values.buffers()
     if not len(values) or data is None:
         return memoryview(b"")

@@ -1,4 +1,4 @@
-"""Casts a column of values to a target column: each arrives exact, or has a problem.
+"""Casts a column of values to a target column. Each value is kept exactly, or reported as a problem.
 
 A source of kind TEXT or OTHER may hold anything. Any other is trusted to be canonical.
 """
@@ -26,7 +26,7 @@ class Cast:
     problems: dict[int, Problem]  # by row index
 
 
-# A last check of values that are cast already. It may respell them.
+# A final check of values that are already cast. It may reformat them.
 Fit = Callable[[pa.StringArray], Cast]
 
 
@@ -37,31 +37,31 @@ def cast(values: pa.StringArray, source: Column, target: Column) -> Cast:
     if values.null_count == len(values) or _always_fits(source, target):
         return Cast(values, problems)
     if source.kind is Kind.BOOLEAN:
-        spellings = ("1", "0") if target.kind in numbers.RULES else ("true", "false")
-        values = pc.if_else(pc.equal(values, "t"), *spellings)
+        words = ("1", "0") if target.kind in numbers.RULES else ("true", "false")
+        values = pc.if_else(pc.equal(values, "t"), *words)
 
     rule = RULES[target.kind]
-    misfits: dict[str, Problem] = {}
+    errors: dict[str, Problem] = {}
 
     def convert(text: str) -> str | None:
         try:
             return rule.convert(text, source, target)
-        except Misfit as misfit:
-            misfits[text] = misfit.problem
+        except Misfit as error:
+            errors[text] = error.problem
             return None
 
-    def settle(rest: pa.StringArray) -> pa.StringArray:
-        tidied = rule.tidy(rest, target) if rule.tidy else pa.nulls(len(rest), pa.string())
-        if not tidied.null_count:
-            return tidied
-        left = tidied.is_null()
-        return pc.replace_with_mask(tidied, left, map_distinct(rest.filter(left), convert))
+    def convert_rest(rest: pa.StringArray) -> pa.StringArray:
+        normalized = rule.normalize(rest, target) if rule.normalize else pa.nulls(len(rest), pa.string())
+        if not normalized.null_count:
+            return normalized
+        left = normalized.is_null()
+        return pc.replace_with_mask(normalized, left, map_distinct(rest.filter(left), convert))
 
-    result = patch(values, pc.and_not_kleene(values.is_valid(), rule.accept(values, target)), settle)
-    if misfits:
+    result = patch(values, pc.and_not_kleene(values.is_valid(), rule.accept(values, target)), convert_rest)
+    if errors:
         failed = pc.and_(values.is_valid(), result.is_null())
         for index, text in zip(positions(failed), values.filter(failed).to_pylist(), strict=True):
-            problems[index] = misfits[text]
+            problems[index] = errors[text]
     return Cast(result, problems)
 
 
@@ -72,7 +72,7 @@ def _within(size: int | None, room: int | None) -> bool:
 def _always_fits(source: Column, target: Column) -> bool:
     if source.kind is not target.kind:
         return False
-    # Only PostgreSQL gives, and only PostgreSQL takes, infinite and BC dates and decimals that are NaN.
+    # Only PostgreSQL has infinite dates, BC dates and decimals that are NaN.
     ordinary = source.system != POSTGRESQL or target.system == POSTGRESQL
     match target.kind:
         case Kind.TEXT | Kind.OTHER:
@@ -84,7 +84,7 @@ def _always_fits(source: Column, target: Column) -> bool:
         case Kind.FLOAT:
             return source.bits <= target.bits and (target.system != "sqlite" or source.system == "sqlite")
         case Kind.DECIMAL:
-            rooms = zip(numbers.decimal_room(source), numbers.decimal_room(target), strict=True)
+            rooms = zip(numbers.decimal_digits(source), numbers.decimal_digits(target), strict=True)
             return ordinary and all(size <= room for size, room in rooms)
         case Kind.DATE:
             return ordinary

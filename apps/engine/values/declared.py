@@ -1,4 +1,4 @@
-"""The types that a definition can name."""
+"""Parses the type names that a workflow definition can use."""
 
 import re
 

@@ -25,7 +25,7 @@ def can_change(column: Column) -> bool:
 
 
 def find_changed(values: pa.StringArray, cast_values: pa.StringArray, column: Column) -> dict[int, Problem]:
-    """Compare values with what a cast to the column made of them."""
+    """Return a problem for each value whose meaning a cast to the column's inferred type has changed."""
     if cast_values is values or not can_change(column):
         return {}
     pattern, is_bad, change = _CHANGES[column.kind]

@@ -18,7 +18,7 @@ def _as_plain_list(values: pa.Array) -> pa.Array:
 
 
 def list_children(values: pa.Array) -> list[pa.Array]:
-    """A struct's fields, or all the elements of some lists or maps as one array. Other types have none."""
+    """Return a struct's fields, or all list or map elements as one array. Other types have no children."""
     if isinstance(values, pa.ExtensionArray):
         return list_children(values.storage)
     if pa.types.is_struct(values.type):
@@ -28,7 +28,7 @@ def list_children(values: pa.Array) -> list[pa.Array]:
 
 
 def map_leaves(change: Callable[..., pa.Array], *arrays: pa.Array) -> pa.Array:
-    """The first array with its innermost values changed. `change` gets those of each array of that shape."""
+    """Return the first array with new leaves. `change` gets the matching leaf arrays of all the arrays."""
     values = arrays[0]
     old = list_children(values)
     if not old:
@@ -49,6 +49,6 @@ def map_leaves(change: Callable[..., pa.Array], *arrays: pa.Array) -> pa.Array:
 
 
 def pad_fraction(times: pa.StringArray) -> pa.StringArray:
-    """Inside JSON, a fraction of a second has six digits, or nine."""
+    """Pad fractions of a second to six or nine digits, as they are written inside JSON."""
     padded = pc.replace_substring_regex(times, r"(\.\d+)", r"\100000000")
     return pc.replace_substring_regex(padded, r"(\.\d{6})000\d*|(\.\d{9})\d*", r"\1\2")

@@ -54,7 +54,7 @@ def _accept_integers(values: pa.StringArray, target: Column) -> pa.BooleanArray:
     return matches(values, rf"0|-?[1-9]\d{{0,{digits - 1}}}")
 
 
-def _tidy_integers(values: pa.StringArray, target: Column) -> pa.StringArray:
+def _normalize_integers(values: pa.StringArray, target: Column) -> pa.StringArray:
     whole = pc.replace_substring_regex(values, r"^(-?)0*(\d+)(?:\.0*)?$", r"\1\2")
     numbers = keep_matching(whole, r"0|-?[1-9]\d{0,18}")
     wide = numbers.cast(pa.decimal128(20, 0))
@@ -75,23 +75,23 @@ def _to_integer(text: str, source: Column, target: Column) -> str:
     return str(int(number))
 
 
-def decimal_room(column: Column) -> tuple[int, int]:
-    """How many digits a decimal column holds before and after the point."""
+def decimal_digits(column: Column) -> tuple[int, int]:
+    """Return how many digits a decimal column holds before and after the point."""
     if column.precision is None:
         return MAX_WHOLE_DIGITS, MAX_SCALE if column.scale is None else column.scale
     return column.precision - (column.scale or 0), column.scale or 0
 
 
 def _accept_decimals(values: pa.StringArray, target: Column) -> pa.BooleanArray:
-    whole, scale = (min(digits, 40) for digits in decimal_room(target))
+    whole, scale = (min(digits, 40) for digits in decimal_digits(target))
     if whole < 0 or scale < 0:
         return matches(values, "0")
     before = rf"(?:0|[1-9]\d{{0,{whole - 1}}})" if whole else "0"
     return matches(values, "-?" + before + (rf"(?:\.\d{{1,{scale}}})?" if scale else ""))
 
 
-def _tidy_decimals(values: pa.StringArray, target: Column) -> pa.StringArray:
-    scale = decimal_room(target)[1]
+def _normalize_decimals(values: pa.StringArray, target: Column) -> pa.StringArray:
+    scale = decimal_digits(target)[1]
     if 0 <= scale <= 40:
         kept = rf"\d+\.\d{{{scale}}}" if scale else r"\d+"
         values = pc.replace_substring_regex(values, rf"^(-?{kept}){'' if scale else '[.]'}0+$", r"\1")
@@ -104,7 +104,7 @@ def _to_decimal(text: str, source: Column, target: Column) -> str:
         if target.system == POSTGRESQL and (number.is_nan() or target.precision is None):
             return str(number)
         raise Misfit("not_finite", "The column cannot hold NaN or infinity.")
-    whole, scale = decimal_room(target)
+    whole, scale = decimal_digits(target)
     if abs(number.adjusted()) > MAX_EXPONENT + len(text):
         raise _overflow("a decimal")
     if number and number.adjusted() >= whole:
@@ -135,13 +135,13 @@ def _accept_floats(values: pa.StringArray, target: Column) -> pa.BooleanArray:
     return pc.and_(plain, _is_short(values, target))
 
 
-def _tidy_floats(values: pa.StringArray, target: Column) -> pa.StringArray:
+def _normalize_floats(values: pa.StringArray, target: Column) -> pa.StringArray:
     numbers = keep_matching(values, r"-?\d+(?:\.\d+)?(?:e[+-]\d{1,3})?")
-    spelled = spell_floats(numbers.cast(_float_type(target)))
+    formatted = spell_floats(numbers.cast(_float_type(target)))
     safe = pc.and_not(_is_short(numbers, target), pc.match_substring(numbers, "e"))
     # A large whole number may be the shortest text of a float without being its value.
-    same = pc.and_not(pc.equal(spelled, numbers), matches(numbers, r"-?\d+"))
-    return keep(spelled, pc.or_(safe, same))
+    same = pc.and_not(pc.equal(formatted, numbers), matches(numbers, r"-?\d+"))
+    return keep(formatted, pc.or_(safe, same))
 
 
 def _to_float(text: str, source: Column, target: Column) -> str:
@@ -162,7 +162,7 @@ def _to_float(text: str, source: Column, target: Column) -> str:
     raise Misfit("lost_digits", f"The number has more digits than a {target.bits}-bit float keeps.")
 
 
-def _tidy_booleans(values: pa.StringArray, target: Column) -> pa.StringArray:
+def _normalize_booleans(values: pa.StringArray, target: Column) -> pa.StringArray:
     found = pc.index_in(pc.ascii_lower(pc.utf8_trim_whitespace(values)), pa.array(TRUE_WORDS + FALSE_WORDS))
     return pa.array(["t"] * len(TRUE_WORDS) + ["f"] * len(FALSE_WORDS)).take(found)
 
@@ -174,8 +174,10 @@ def _to_boolean(text: str, source: Column, target: Column) -> str:
 
 
 RULES = {
-    Kind.INTEGER: Rule(_accept_integers, _to_integer, _tidy_integers),
-    Kind.DECIMAL: Rule(_accept_decimals, _to_decimal, _tidy_decimals),
-    Kind.FLOAT: Rule(_accept_floats, _to_float, _tidy_floats),
-    Kind.BOOLEAN: Rule(lambda values, _: pc.is_in(values, pa.array(["t", "f"])), _to_boolean, _tidy_booleans),
+    Kind.INTEGER: Rule(_accept_integers, _to_integer, _normalize_integers),
+    Kind.DECIMAL: Rule(_accept_decimals, _to_decimal, _normalize_decimals),
+    Kind.FLOAT: Rule(_accept_floats, _to_float, _normalize_floats),
+    Kind.BOOLEAN: Rule(
+        lambda values, _: pc.is_in(values, pa.array(["t", "f"])), _to_boolean, _normalize_booleans
+    ),
 }

@@ -1,4 +1,4 @@
-"""Collects what is wrong with a batch's rows, and takes those rows out."""
+"""Collects the errors in a batch's rows, and rejects those rows."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -23,15 +23,15 @@ class Faults:
                 self.found[index] = column, None if values is None else values[index].as_py(), problem
 
     def remove(self, batch: Batch) -> Batch:
-        """The batch with its bad rows among its rejects."""
+        """Return the batch with its bad rows moved to its rejects."""
         if not self.found:
             return batch
         places = pc.cumulative_sum(pa.repeat(1, len(batch.lines)), start=-1)
         bad = pc.is_in(places, pa.array(list(self.found), pa.int64()))
         rows, lines = batch.source_rows.filter(bad).to_pylist(), batch.lines.filter(bad).to_pylist()
-        faults = (self.found[index] for index in sorted(self.found))
+        errors = (self.found[index] for index in sorted(self.found))
         rejects = [
             Reject(problem.code, problem.reason, column, value, batch.file, line, row)
-            for (column, value, problem), row, line in zip(faults, rows, lines, strict=True)
+            for (column, value, problem), row, line in zip(errors, rows, lines, strict=True)
         ]
         return replace(batch.filter(pc.invert(bad)), rejects=(*batch.rejects, *rejects))

@@ -1,4 +1,4 @@
-"""What each kind of target column provides so that values can be cast to it."""
+"""The casting rule that each kind of target column provides."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,11 +26,14 @@ class Misfit(Exception):
 
 @dataclass(frozen=True)
 class Rule:
-    """Three ways to settle a value, from the cheapest. Each sees only what those before it left."""
+    """Three stages of a cast. Values go through `accept`, then `normalize`, then `convert`, cheapest first.
 
-    # Which values are canonical and fit as they stand.
+    Each stage sees only the values that the earlier ones left.
+    """
+
+    # Returns which values are already canonical and fit.
     accept: Callable[[pa.StringArray, Column], pa.BooleanArray]
-    # The last word on one value, given its source and target. It raises Misfit.
+    # Casts one value in Python, given its source and target columns, or raises.
     convert: Callable[[str, Column, Column], str]
-    # The canonical text of other common spellings, and null for the rest.
-    tidy: Callable[[pa.StringArray, Column], pa.StringArray] | None = None
+    # Returns the canonical text of other common formats, and null for the rest.
+    normalize: Callable[[pa.StringArray, Column], pa.StringArray] | None = None

@@ -54,8 +54,8 @@ def _to_binary(text: str, source: Column, target: Column) -> str:
 
 def _to_uuid(text: str, source: Column, target: Column) -> str:
     found = _LOOSE_UUID.fullmatch(text.strip().lower())
-    if found and re.fullmatch(UUID, spelled := "-".join(found.groups())):
-        return spelled
+    if found and re.fullmatch(UUID, formatted := "-".join(found.groups())):
+        return formatted
     raise Misfit("invalid_uuid", "The value is not a UUID.")
 
 

@@ -1,4 +1,4 @@
-"""Between canonical text and typed values. The text must already have been cast to the column."""
+"""Converts between canonical text and typed values. The text must already have been cast to the column."""
 
 import json
 from decimal import Decimal
@@ -11,14 +11,14 @@ from apps.engine.columns import Column, Kind
 from apps.engine.values.arrays import join, map_distinct, patch
 from apps.engine.values.nested import is_list, map_leaves, pad_fraction
 from apps.engine.values.numbers import spell_floats
-from apps.engine.values.times import spell_times
+from apps.engine.values.times import format_times
 
 UNIT_DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
 MAX_ARROW_PRECISION = 76
 
 
 def arrow_type(column: Column) -> pa.DataType:
-    """The Arrow type that holds a column exactly. That is text where no other would."""
+    """Return the Arrow type that holds a column exactly, which is string if no other type does."""
     unit = "ns" if (column.scale or 0) > 6 else "us"
     match column.kind:
         case Kind.INTEGER:
@@ -45,7 +45,7 @@ def arrow_type(column: Column) -> pa.DataType:
 
 
 def to_arrow(values: pa.StringArray, column: Column) -> pa.Array:
-    """Raises ArrowInvalid, and never rounds, where Arrow's type cannot hold a value."""
+    """Convert text to a typed array. Raises ArrowInvalid, and never rounds, if a value does not fit."""
     wanted = arrow_type(column)
     match column.kind:
         case Kind.BOOLEAN:
@@ -59,7 +59,7 @@ def to_arrow(values: pa.StringArray, column: Column) -> pa.Array:
 
 
 def to_python(values: pa.StringArray, column: Column) -> list[Any]:
-    """Values for a driver to bind: int, float, bool or bytes, and canonical text for every other kind."""
+    """Return values for a driver to bind: int, float, bool or bytes, and canonical text for other kinds."""
     match column.kind:
         case Kind.BINARY:
             return [None if text is None else bytes.fromhex(text[2:]) for text in values.to_pylist()]
@@ -73,12 +73,12 @@ def to_python(values: pa.StringArray, column: Column) -> list[Any]:
 
 
 def _is_opaque(type: pa.DataType) -> bool:
-    """An extension type that means no more here than the type in which it is stored."""
+    """Whether this is an extension type that is treated like its storage type."""
     return isinstance(type, pa.BaseExtensionType) and type not in (pa.uuid(), pa.json_())
 
 
 def column_for(field: pa.Field) -> Column:
-    """The column whose canonical text `from_arrow` gives for this field."""
+    """Return the column that describes what `from_arrow` returns for this field."""
     held = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
     if _is_opaque(held):
         return column_for(field.with_type(held.storage_type))
@@ -124,14 +124,14 @@ def from_arrow(array: pa.Array) -> pa.StringArray:
             return spell_floats(array.cast(pa.float32()) if array.type == pa.float16() else array)
         case Kind.DECIMAL:
             texts = array.cast(pa.string())
-            return patch(texts, pc.match_substring(texts, "E"), _spell_out)
+            return patch(texts, pc.match_substring(texts, "E"), _expand_exponents)
         case Kind.TIME | Kind.TIMESTAMP:
-            return spell_times(array)
+            return format_times(array)
         case Kind.TIMESTAMPTZ:
-            return join(spell_times(array), "+00")
+            return join(format_times(array), "+00")
         case Kind.BINARY | Kind.UUID:
             return pa.array(
-                [None if item is None else _spell(item) for item in array.to_pylist()], pa.string()
+                [None if item is None else _format(item) for item in array.to_pylist()], pa.string()
             )
         case Kind.JSON if pa.types.is_nested(array.type):
             items = map_leaves(_prepare_leaves, array).to_pylist()
@@ -143,28 +143,28 @@ def from_arrow(array: pa.Array) -> pa.StringArray:
 
 
 def _prepare_leaves(values: pa.Array) -> pa.Array:
-    """Spell the values that Python's own types would cut, widen or refuse."""
+    """Format the values that Python's own types would truncate, widen or refuse."""
     if values.type == pa.float32():
         return values.cast(pa.string()).cast(pa.float64())
     if pa.types.is_timestamp(values.type) and values.type.tz:
-        return join(pad_fraction(spell_times(values)), "+00:00")
+        return join(pad_fraction(format_times(values)), "+00:00")
     if pa.types.is_timestamp(values.type) or pa.types.is_time(values.type):
-        return pad_fraction(spell_times(values))
+        return pad_fraction(format_times(values))
     if pa.types.is_date(values.type) or values.type == pa.duration("ns"):
         return from_arrow(values)
     return values
 
 
-def _spell_out(exponents: pa.StringArray) -> pa.StringArray:
+def _expand_exponents(exponents: pa.StringArray) -> pa.StringArray:
     return map_distinct(exponents, lambda text: format(Decimal(text), "f"))
 
 
-def _spell(item: object) -> str:
+def _format(item: object) -> str:
     return "\\x" + item.hex() if isinstance(item, bytes) else str(item)
 
 
 def _dump(item: object) -> str:
-    """JSON with exact decimals, which the standard library's encoder cannot write."""
+    """Return JSON with exact decimals, which the standard library's encoder cannot write."""
     if isinstance(item, dict):
         return "{" + ", ".join(f"{_dump(key)}: {_dump(value)}" for key, value in item.items()) + "}"
     if isinstance(item, list | tuple):
@@ -173,4 +173,4 @@ def _dump(item: object) -> str:
         return format(item, "f")
     if isinstance(item, float) and not Decimal(item).is_finite():
         return f'"{Decimal(item)}"'
-    return json.dumps(item, ensure_ascii=False, default=_spell)
+    return json.dumps(item, ensure_ascii=False, default=_format)

@@ -183,7 +183,7 @@ TARGETS = [
 
 @quick
 @given(st.lists(NUMBERS | MOMENTS, min_size=1, max_size=20))
-def test_the_quick_checks_agree_with_the_careful_one(values):
+def test_the_vectorized_stages_agree_with_the_python_one(values):
     def careful(value, target):
         try:
             return RULES[target.kind].convert(value, TEXT, target)

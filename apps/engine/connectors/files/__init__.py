@@ -1,1 +1,1 @@
-"""What the connectors of file stores share."""
+"""Code shared by the file store connectors."""

@@ -13,7 +13,7 @@ from apps.engine.errors import StepError
 if TYPE_CHECKING:
     from apps.engine.connectors.store import FileStore
 
-# Each is a file to fetch.
+# The most commits to read, since each one is a separate file to fetch.
 NEWEST_COMMITS = 500
 
 
@@ -31,7 +31,7 @@ def check_not_replaced(store: "FileStore", paths: Iterable[str]) -> None:
 
 
 def _find_root(path: str) -> str:
-    """The folder above any that hold a column's value."""
+    """Return the table's folder, which is above any `column=value` partition folders."""
     folder = posixpath.dirname(path).strip("/")
     while "=" in posixpath.basename(folder):
         folder = posixpath.dirname(folder)

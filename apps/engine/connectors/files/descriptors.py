@@ -1,4 +1,4 @@
-"""Opens a real path without following links, so that one swapped in after the guard's check is no use."""
+"""Opens a real path without following links, so a link swapped in after the guard's check is refused."""
 
 import errno
 import os
@@ -14,7 +14,7 @@ FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
 
 @contextmanager
 def enter_folder(path: Path, *, create: bool = False) -> Iterator[int]:
-    """A descriptor to give as `dir_fd`. A link on the way raises OSError."""
+    """Yield a folder's descriptor, for use as `dir_fd`. A link anywhere in the path raises OSError."""
     held = os.open(path.anchor, FOLDER)
     try:
         for part in path.parts[1:]:
@@ -58,7 +58,7 @@ def open_new(folder: int, name: str) -> BinaryIO:
 
 
 def sync_folder(folder: int) -> None:
-    """Without this, a new name may not survive a power cut."""
+    """Flush a folder to disk, so that a new file name in it survives a power cut."""
     descriptor = os.open(".", os.O_RDONLY, dir_fd=folder)
     try:
         os.fsync(descriptor)

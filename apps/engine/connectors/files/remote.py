@@ -1,4 +1,4 @@
-"""What the file stores on other machines share: connecting, wildcards, and reading a piece at a time."""
+"""The base of remote file stores: sockets, wildcard matching and ranged reads."""
 
 import io
 import posixpath
@@ -13,19 +13,20 @@ from typing import Any, BinaryIO
 from weakref import WeakSet
 
 from apps.engine import guard
-from apps.engine.connectors.files.wildcards import is_passed_over, matches
-from apps.engine.connectors.store import OWN_FOLDER, FileInfo, FileStore, refuse_changed
+from apps.engine.connectors.files.wildcards import is_ignored, matches
+from apps.engine.connectors.store import OWN_FOLDER, FileInfo, FileStore
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
+from apps.engine.formats.read.source import refuse_changed
 from apps.engine.monitor import Monitor
 
 CONNECT_SECONDS = 10
-ANSWER_SECONDS = 60
-# Most passes want only a file's header, so pieces start small and grow.
-FIRST_PIECE_BYTES, LARGEST_PIECE_BYTES = 256 * 1024, 8 * 1024 * 1024
+RESPONSE_SECONDS = 60
+# Most passes read only a file's header, so chunks start small and grow.
+FIRST_CHUNK_BYTES, LARGEST_CHUNK_BYTES = 256 * 1024, 8 * 1024 * 1024
 MAX_ENTRIES = 1_000_000
 
-# A name, and what is known of it if it is a file and not a folder.
+# A name with its FileInfo, which is None for a folder.
 Entry = tuple[str, FileInfo | None]
 
 
@@ -40,7 +41,7 @@ class RemoteStore(FileStore):
     def walk(
         self, folder: str, start: str, enter: Callable[[str], bool], depth: int | None
     ) -> Iterator[Entry]:
-        """At least the files under a folder that begin with `start` and lie in folders to `enter`."""
+        """Yield at least the files that begin with `start`, in the subfolders that `enter` accepts."""
 
     def glob(self, pattern: str) -> Iterator[str]:
         self._listed = {}
@@ -53,13 +54,13 @@ class RemoteStore(FileStore):
 
         def enter(folder: str) -> bool:
             names = folder.split("/")
-            if not is_own and (OWN_FOLDER in names or is_passed_over(folder, parts)):
+            if not is_own and (OWN_FOLDER in names or is_ignored(folder, parts)):
                 return False
             return any(matches(names, parts[:end]) for end in range(len(parts)))
 
         depth = None if "**" in parts else len(parts) - len(fixed)
         for count, (name, info) in enumerate(self.walk("/".join(fixed), start, enter, depth)):
-            if not is_own:  # Publishing goes on after a Stop.
+            if not is_own:  # Publishing must continue after a Stop.
                 self.monitor.check()
             if count > MAX_ENTRIES:
                 message = f"{pattern} has over {MAX_ENTRIES:,} names to look through. Narrow it."
@@ -71,11 +72,11 @@ class RemoteStore(FileStore):
     def stat_listed(self, name: str) -> FileInfo | None:
         return self._listed.get(name)
 
-    def tidy(self, name: str) -> str:
-        tidied = posixpath.normpath(name)
-        if "\0" in name or tidied.startswith("/") or tidied.split("/")[0] == "..":
+    def normalize_name(self, name: str) -> str:
+        normalized = posixpath.normpath(name)
+        if "\0" in name or normalized.startswith("/") or normalized.split("/")[0] == "..":
             raise self.refuse_outside(name)
-        return tidied
+        return normalized
 
     def refuse_outside(self, name: str) -> StepError:
         return StepError(
@@ -97,26 +98,26 @@ class RemoteStore(FileStore):
             return addresses
         raise StepError("bad_url", f"Connection {self.endpoint.name} needs a host, not a socket.")
 
-    def dial(self, addresses: Sequence[str]) -> socket.socket:
+    def open_socket(self, addresses: Sequence[str]) -> socket.socket:
         for address in addresses[:-1]:
             with suppress(OSError):
-                return self.dial([address])
-        line = socket.create_connection((addresses[-1], self.port), CONNECT_SECONDS)
-        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.watch(line)
-        return line
+                return self.open_socket([address])
+        sock = socket.create_connection((addresses[-1], self.port), CONNECT_SECONDS)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.track_socket(sock)
+        return sock
 
-    def watch(self, line: socket.socket) -> None:
-        self._sockets.add(line)
+    def track_socket(self, sock: socket.socket) -> None:
+        self._sockets.add(sock)
 
     def cancel(self) -> None:
-        for line in list(self._sockets):
+        for sock in list(self._sockets):
             with suppress(OSError):
-                socket.socket.shutdown(line, socket.SHUT_RDWR)
+                socket.socket.shutdown(sock, socket.SHUT_RDWR)
 
     @contextmanager
     def stoppable(self) -> Iterator[None]:
-        """Never around a commit, whose outcome a Stop must not hide."""
+        """Let a Stop close the sockets. Never use this around a commit, whose outcome must stay known."""
         try:
             with self.monitor.cancelling(self.cancel):
                 yield
@@ -124,30 +125,30 @@ class RemoteStore(FileStore):
             self.monitor.check()
             raise
 
-    def open_pieces(
+    def open_chunks(
         self,
         name: str,
         size: int,
         fetch: Callable[[int, int], bytes],
         close: Callable[[], None] = lambda: None,
     ) -> BinaryIO:
-        """`fetch` takes an offset and a length."""
+        """Return a seekable stream that reads by calling `fetch(offset, length)`."""
 
         def fetch_whole(offset: int, length: int) -> bytes:
             with self.stoppable(), self.calling(name):
-                piece = fetch(offset, length)
-                if len(piece) != length:
+                chunk = fetch(offset, length)
+                if len(chunk) != length:
                     raise refuse_changed(name)
-                return piece
+                return chunk
 
-        return io.BufferedReader(_Pieces(size, fetch_whole, close))
+        return io.BufferedReader(_ChunkReader(size, fetch_whole, close))
 
 
-class _Pieces(io.RawIOBase):
+class _ChunkReader(io.RawIOBase):
     def __init__(self, size: int, fetch: Callable[[int, int], bytes], close: Callable[[], None]) -> None:
         self._size, self._fetch, self._close = size, fetch, close
         self._position = self._start = 0
-        self._piece = b""
+        self._chunk = b""
 
     def readable(self) -> bool:
         return True
@@ -164,12 +165,12 @@ class _Pieces(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if self._position >= self._size:
             return 0
-        if not 0 <= (at := self._position - self._start) < len(self._piece):
-            grown = 2 * len(self._piece) if at == len(self._piece) else 0
-            length = min(max(grown, len(buffer), FIRST_PIECE_BYTES), LARGEST_PIECE_BYTES)
-            self._piece = self._fetch(self._position, min(length, self._size - self._position))
+        if not 0 <= (at := self._position - self._start) < len(self._chunk):
+            grown = 2 * len(self._chunk) if at == len(self._chunk) else 0
+            length = min(max(grown, len(buffer), FIRST_CHUNK_BYTES), LARGEST_CHUNK_BYTES)
+            self._chunk = self._fetch(self._position, min(length, self._size - self._position))
             self._start, at = self._position, 0
-        taken = memoryview(self._piece)[at : at + len(buffer)]
+        taken = memoryview(self._chunk)[at : at + len(buffer)]
         buffer[: len(taken)] = taken
         self._position += len(taken)
         return len(taken)

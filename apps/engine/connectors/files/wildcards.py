@@ -1,11 +1,11 @@
-"""Which names a wildcard stands for, in every file store."""
+"""Wildcard matching, shared by all file stores."""
 
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-# What other programs keep beside the data: work under way, logs, markers, copies and thumbnails. Other names
-# that start with _ are users' own, and passing over those would lose rows.
+# Files that other programs keep beside the data: work in progress, logs, markers, copies and thumbnails.
+# Other names that start with _ belong to users, and skipping those would lose rows.
 NOT_DATA = re.compile(
     r"""
     \..* | ~\$.*
@@ -21,17 +21,17 @@ NOT_DATA = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE | re.DOTALL,
 )
-# What programs add to a name until they have finished, and Hadoop's stand-in for a folder on S3.
+# Suffixes of files that are still being written, and Hadoop's folder placeholder on S3.
 ENDINGS = (".part", ".filepart", ".partial", ".crdownload", ".tmp", ".inprogress", "._copying_", "_$folder$")
 
 
-def is_passed_over(path: str, parts: Sequence[str]) -> bool:
-    """Whether a file, or a folder above it, holds no data, and the wildcard's parts do not ask for it."""
+def is_ignored(path: str, parts: Sequence[str]) -> bool:
+    """Whether a file, or a folder above it, is not data and is not explicitly named by the wildcard."""
     return any(_is_hidden(name, parts) for name in path.split("/"))
 
 
 def _is_hidden(name: str, parts: Sequence[str]) -> bool:
-    # _tmp=1 is a folder that holds a column's value.
+    # _tmp=1 is a partition folder.
     by_start = NOT_DATA.fullmatch(name) and not (name.startswith("_") and "=" in name)
     if not by_start and not name.lower().endswith(ENDINGS):
         return False
@@ -42,7 +42,7 @@ def _is_hidden(name: str, parts: Sequence[str]) -> bool:
 
 
 def matches(names: Sequence[str], parts: Sequence[str]) -> bool:
-    """Whether a path fits a wildcard, in which ** stands for any number of folders."""
+    """Whether a path matches a wildcard, in which ** stands for any number of folders."""
     reached = {0}
     for part in parts:
         if part == "**":

@@ -1,6 +1,6 @@
-"""What an object has besides its bytes, and keeps when it is moved, copied or replaced.
+"""The headers, metadata and tags that an object keeps when it is moved, copied or replaced.
 
-Each set is in the form of PutObject's arguments.
+Attributes are held as PutObject arguments.
 """
 
 from base64 import b64encode
@@ -13,11 +13,11 @@ HEADERS = ("ContentType", "ContentEncoding", "ContentDisposition", "ContentLangu
 OTHERS = ("Expires", "WebsiteRedirectLocation", "Metadata", "StorageClass")
 ENCRYPTION = ("ServerSideEncryption", "SSEKMSKeyId", "BucketKeyEnabled")
 # Another server may have no tags, and other storage classes.
-SERVERS_OWN = ("Tagging", "StorageClass", "WebsiteRedirectLocation")
+SERVER_SPECIFIC = ("Tagging", "StorageClass", "WebsiteRedirectLocation")
 ARCHIVE_CLASSES = ("GLACIER", "DEEP_ARCHIVE")
-# Where rclone, s3cmd and others note a file's checksum and date, which they later check it against.
+# Metadata in which rclone, s3cmd and others store a file's checksum and date, to verify it later.
 DIGESTS = ("md5chksum", "mtime", "s3cmd-attrs", "md5", "sha256")
-# A draft in an archive class could not be read, and would be charged for months. It carries its class here.
+# A draft in an archive class would be unreadable and billed for months, so this key holds its class.
 DRAFT_CLASS = "towpath-storage-class"
 
 
@@ -35,18 +35,18 @@ def read_attributes(head: Mapping[str, Any]) -> Attributes:
 
 
 def _to_ascii(value: str) -> str:
-    """botocore sends no other metadata. This is how Amazon spells it, by RFC 2047."""
+    """Encode metadata by RFC 2047, as Amazon does, since botocore sends only ASCII."""
     return value if value.isascii() else f"=?UTF-8?B?{b64encode(value.encode('latin-1')).decode()}?="
 
 
 def read_encryption(head: Mapping[str, Any]) -> Attributes:
-    """Nothing without a KMS key, so that the bucket's default applies."""
+    """Return an object's KMS settings. Without a KMS key there are none, so the bucket's default applies."""
     has_key = head.get("ServerSideEncryption", "").startswith("aws:kms")
     return {name: head[name] for name in ENCRYPTION if has_key and head.get(name)}
 
 
-def for_new_bytes(attributes: Attributes) -> Attributes:
-    """Without what held only for the old bytes. A file that has aged into an archive must become readable."""
+def for_new_content(attributes: Attributes) -> Attributes:
+    """Drop the attributes that describe the old content, and an archive class, which would be unreadable."""
     archived = ("StorageClass",) if attributes.get("StorageClass") in ARCHIVE_CLASSES else ()
     metadata = leave_out(attributes.get("Metadata", {}), *DIGESTS)
     return leave_out(attributes, "ContentEncoding", *archived) | {"Metadata": metadata}

@@ -1,4 +1,4 @@
-"""Makes an S3 client that knows only what its connection says."""
+"""Creates an S3 client from the connection's settings alone."""
 
 import re
 from contextlib import ExitStack
@@ -22,7 +22,7 @@ SETTINGS |= dict.fromkeys(("config_file", "credentials_file"), (None, None, "", 
 
 @cache
 def _make_loader() -> Loader:
-    """Shared, because reading the service's description takes longer than most steps' requests."""
+    """Return a shared loader, since loading the service model takes longer than most steps' requests."""
     return Loader([Loader.BUILTIN_DATA_PATH], include_default_search_paths=False)
 
 

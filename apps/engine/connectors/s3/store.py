@@ -1,4 +1,4 @@
-"""S3 has no rename and no lock. Conditional writes stand in for both."""
+"""The S3 file store. S3 has no rename and no lock, so conditional writes replace both."""
 
 import errno
 import time
@@ -18,25 +18,26 @@ from urllib3.exceptions import HTTPError
 from apps.engine.connectors.files.remote import Entry, RemoteStore
 from apps.engine.connectors.s3.attributes import (
     ENCRYPTION,
-    SERVERS_OWN,
+    SERVER_SPECIFIC,
     Attributes,
     for_draft,
-    for_new_bytes,
+    for_new_content,
     leave_out,
     read_attributes,
     read_encryption,
 )
 from apps.engine.connectors.s3.connect import make_client
-from apps.engine.connectors.store import OWN_FOLDER, FileInfo, FileStore, refuse_changed
+from apps.engine.connectors.store import OWN_FOLDER, FileInfo, FileStore
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
+from apps.engine.formats.read.source import refuse_changed
 from apps.engine.monitor import Monitor
 
 PART_BYTES = 16 * 1024 * 1024
 MAX_PARTS = 10_000
 ATTEMPTS = 4
 IF_ABSENT = {"IfNoneMatch": "*"}
-# What servers without tags answer when they are asked for them.
+# The statuses with which servers that lack tagging respond to a request for tags.
 UNSUPPORTED = (400, 404, 405, 501)
 
 
@@ -53,7 +54,7 @@ class S3(RemoteStore):
             self.port = 80
         self._bucket, _, folder = endpoint.database.strip("/").partition("/")
         self._prefix = f"{folder}/" if folder else ""
-        self._keeps_conditions = False
+        self._honours_conditions = False
         self._is_amazon = endpoint.host.lower().endswith(".amazonaws.com")
         self._literal: set[str] = set()
 
@@ -65,14 +66,14 @@ class S3(RemoteStore):
         if name is not None:
             arguments["Key"] = self._prefix + self.resolve(name)
         if "Body" in arguments:
-            # A bucket with Object Lock demands a checksum, and this is the one that every server knows.
+            # A bucket with Object Lock requires a checksum, and every server supports MD5.
             arguments["ContentMD5"] = b64encode(
                 md5(arguments["Body"], usedforsecurity=False).digest()
             ).decode()
         who = f"Connection {self.endpoint.name}"
         try:
-            answer = getattr(self._client, operation)(Bucket=self._bucket, **arguments)
-            return answer["Body"].read() if operation == "get_object" else answer
+            response = getattr(self._client, operation)(Bucket=self._bucket, **arguments)
+            return response["Body"].read() if operation == "get_object" else response
         except ClientError as error:
             raise self._translate(error, operation, arguments) from None
         except (ParamValidationError, ValueError):
@@ -120,7 +121,7 @@ class S3(RemoteStore):
         return f"The S3 bucket {self._bucket}"
 
     def resolve(self, name: str) -> str:
-        """To S3, a//b and a/b are two objects. A name like the first means it only if it exists."""
+        """Normalize a name. In S3, a//b and a/b are different keys, so a//b is kept if that object exists."""
         if name in self._literal:
             return name
         *folders, last = name.split("/")
@@ -129,7 +130,7 @@ class S3(RemoteStore):
                 if name in self._listed or self._call("head_object", Key=self._prefix + name):
                     self._literal.add(name)
                     return name
-        return self.tidy(name)
+        return self.normalize_name(name)
 
     def glob(self, pattern: str) -> Iterator[str]:
         yield from super().glob(pattern)
@@ -137,7 +138,7 @@ class S3(RemoteStore):
             yield from self.find_matches(pattern, pattern.split("/"))
 
     def address(self, name: str) -> str:
-        # Amazon's buckets answer under many hosts, and no two have one name.
+        # An Amazon bucket is reachable under many hosts, and its name is globally unique.
         server = "" if self._is_amazon else f"{self.endpoint.host.lower()}:{self.port}/"
         return f"s3://{server}{self._bucket}/{self._prefix}{self.resolve(name)}".removesuffix("/.")
 
@@ -153,19 +154,19 @@ class S3(RemoteStore):
     def walk(
         self, folder: str, start: str, enter: Callable[[str], bool], depth: int | None
     ) -> Iterator[Entry]:
-        asked = {"Prefix": self._prefix + (f"{folder}/" if folder else "") + start}
+        request = {"Prefix": self._prefix + (f"{folder}/" if folder else "") + start}
         if depth == 1:
-            asked["Delimiter"] = "/"
+            request["Delimiter"] = "/"
         while True:
             with nullcontext() if folder.startswith(OWN_FOLDER) else self.stoppable():
-                page = self._call("list_objects_v2", **asked)
+                page = self._call("list_objects_v2", **request)
             for found in page.get("Contents", ()):
                 name = found["Key"].removeprefix(self._prefix)
-                # A key that ends with a slash only stands for a folder.
+                # A key that ends with a slash is a folder placeholder.
                 yield name, None if not name or name.endswith("/") else _to_info(found, found["Size"])
             if not page.get("IsTruncated"):
                 return
-            asked["ContinuationToken"] = page["NextContinuationToken"]
+            request["ContinuationToken"] = page["NextContinuationToken"]
 
     def open(self, name: str) -> BinaryIO:
         head = self._call("head_object", name)
@@ -176,7 +177,7 @@ class S3(RemoteStore):
             except FileNotFoundError:
                 raise refuse_changed(name) from None
 
-        return self.open_pieces(name, head["ContentLength"], fetch)
+        return self.open_chunks(name, head["ContentLength"], fetch)
 
     def _fetch(self, name: str, head: Any, **span: str) -> bytes:
         try:
@@ -192,7 +193,7 @@ class S3(RemoteStore):
         try:
             tags = self._call("get_object_tagging", name).get("TagSet", ())
         except PermissionError:
-            # S3 tells only those who may read tags whether there are any.
+            # S3 reports the tag count only to callers who may read tags.
             if head.get("TagCount"):
                 raise PermissionError(errno.EACCES, "Keeping its tags needs s3:GetObjectTagging") from None
             if not name.startswith(OWN_FOLDER):
@@ -214,7 +215,7 @@ class S3(RemoteStore):
         with source.calling(original):
             attributes = source._read_attributes(original, source._call("head_object", original))
         if (source.endpoint.host.lower(), source.port) != (self.endpoint.host.lower(), self.port):
-            foreign = () if source._is_amazon and self._is_amazon else SERVERS_OWN
+            foreign = () if source._is_amazon and self._is_amazon else SERVER_SPECIFIC
             attributes = leave_out(attributes, *ENCRYPTION, *foreign)
         elif source._bucket != self._bucket and source.endpoint.username != self.endpoint.username:
             # The owner of another account's bucket could not read what is under our key.
@@ -223,7 +224,7 @@ class S3(RemoteStore):
 
     def create_replacement(self, name: str, replaced: str) -> AbstractContextManager[BinaryIO]:
         attributes = self._read_attributes(replaced, head) if (head := self._head(replaced)) else {}
-        return self._create(name, for_draft(for_new_bytes(attributes)))
+        return self._create(name, for_draft(for_new_content(attributes)))
 
     @contextmanager
     def _create(self, name: str, attributes: Attributes) -> Iterator[BinaryIO]:
@@ -266,7 +267,7 @@ class S3(RemoteStore):
 
     def put_if_absent(self, name: str, content: bytes) -> bool:
         self._check_conditions()
-        # If an answer is lost, the repeated request finds the first one's object. This tells whose it is.
+        # If a response is lost, the retry finds the first request's object. This token shows that it is ours.
         ours = {"writer": uuid4().hex}
         for attempt in range(ATTEMPTS):
             with suppress(ConditionFailed):
@@ -278,13 +279,13 @@ class S3(RemoteStore):
         raise OSError(errno.EBUSY, "Other programs keep changing it")
 
     def _check_conditions(self) -> None:
-        for _ in range(0 if self._keeps_conditions else 2):
+        for _ in range(0 if self._honours_conditions else 2):
             try:
                 self._call("put_object", f"{OWN_FOLDER}/probe", Body=b"", **IF_ABSENT)
             except ConditionFailed:
-                self._keeps_conditions = True
+                self._honours_conditions = True
                 break
-        if not self._keeps_conditions:
+        if not self._honours_conditions:
             raise self._refuse_unconditional()
 
     def _refuse_unconditional(self) -> StepError:
@@ -296,7 +297,7 @@ class S3(RemoteStore):
 
     def move(self, name: str, destination: str) -> None:
         for _ in range(ATTEMPTS):
-            # Asked first, so that a mover who then freezes cannot replace what was published meanwhile.
+            # Read first, so that a process that pauses here cannot overwrite what is published meanwhile.
             old = self._head(destination)
             if self._move(name, destination, old):
                 return
@@ -306,11 +307,14 @@ class S3(RemoteStore):
         return self._move(name, destination, None)
 
     def _move(self, name: str, destination: str, old: Any) -> bool:
-        """False if the destination is no longer `old`, which is its head or None."""
+        """Move an object if the destination still matches `old`, its HEAD response or None.
+
+        Else return False.
+        """
         self._check_conditions()
         head = self._call("head_object", name)
         condition = {"IfMatch": old["ETag"]} if old else IF_ABSENT
-        # What was under a KMS key must not lose it by being replaced.
+        # A replaced object must keep its KMS key.
         attributes = self._read_attributes(name, head)
         attributes |= read_encryption(head) or read_encryption(old or {})
         origin, size = (
@@ -321,7 +325,7 @@ class S3(RemoteStore):
         def send(offset: int, length: int, **part: Any) -> Any:
             part |= {"CopySourceRange": f"bytes={offset}-{offset + length - 1}", "CopySource": origin}
             copied = self._call("upload_part_copy", destination, **part)
-            # Not every server takes a condition on a part's source, so it is checked after the last part.
+            # Not every server accepts a condition on a part's source, so check after the last part.
             if offset + length == size and not _is_same(self._call("head_object", name), head):
                 raise refuse_changed(name)
             return copied["CopyPartResult"]
@@ -335,7 +339,7 @@ class S3(RemoteStore):
                 self._call("put_object", destination, Body=content, **attributes, **condition)
         except ConditionFailed:
             return False
-        # What was sent to the old name meanwhile is another file, and stays.
+        # An object that was uploaded under the old name meanwhile is a new file, and stays.
         if (now := self._head(name)) and now["ETag"] == head["ETag"]:
             self.remove(name)
         return True
@@ -350,5 +354,5 @@ def _is_same(head: Any, other: Any) -> bool:
 
 
 def _to_info(found: Any, size: int) -> FileInfo:
-    # A listing may give fractions of a second, which a header cannot.
+    # A listing may include fractions of a second, but a header cannot.
     return FileInfo(size, found["LastModified"].replace(microsecond=0), found["ETag"].strip('"'))

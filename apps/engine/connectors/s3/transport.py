@@ -11,18 +11,18 @@ from botocore.awsrequest import AWSResponse
 from botocore.exceptions import HTTPClientError
 from urllib3.connection import HTTPConnection
 
-from apps.engine.connectors.files.remote import ANSWER_SECONDS, RemoteStore
+from apps.engine.connectors.files.remote import RESPONSE_SECONDS, RemoteStore
 from apps.engine.errors import StepError
 from apps.engine.tls import make_tls_context
 
-# Objects are read in smaller pieces than this.
-MAX_ANSWER_BYTES = 64 * 1024 * 1024
-# Reading the system's authorities takes longer than most steps' requests.
+# Objects are read in smaller chunks than this.
+MAX_RESPONSE_BYTES = 64 * 1024 * 1024
+# Loading the system's CA certificates takes longer than most steps' requests.
 _make_tls_context = lru_cache(maxsize=32)(make_tls_context)
 
 
 class Transport:
-    """A handler for botocore's `before-send` event, which takes the place of its own HTTP client."""
+    """A handler for botocore's `before-send` event, which replaces botocore's own HTTP client."""
 
     def __init__(self, store: RemoteStore, *, secure: bool) -> None:
         endpoint, addresses = store.endpoint, store.find_addresses()
@@ -33,25 +33,25 @@ class Transport:
             default_port = 443 if secure else 80  # type: ignore[misc]
 
             def connect(self) -> None:
-                self.sock = store.dial(addresses)
+                self.sock = store.open_socket(addresses)
                 if tls:
                     self.sock = tls.wrap_socket(
                         self.sock, server_hostname=endpoint.host, do_handshake_on_connect=False
                     )
-                    store.watch(self.sock)
-                    _shake_hands(self.sock, endpoint.name)
-                self.sock.settimeout(ANSWER_SECONDS)
+                    store.track_socket(self.sock)
+                    _handshake(self.sock, endpoint.name)
+                self.sock.settimeout(RESPONSE_SECONDS)
 
         class Pool(urllib3.HTTPConnectionPool):
             ConnectionCls = Connection
 
-        self._pool = Pool(endpoint.host, store.port, timeout=ANSWER_SECONDS, retries=False)
+        self._pool = Pool(endpoint.host, store.port, timeout=RESPONSE_SECONDS, retries=False)
 
     def send(self, request: Any, **event: Any) -> AWSResponse:
         url = urlsplit(request.url)
         headers = {name: value for name, value in request.headers.items() if name.lower() != "expect"}
         try:
-            answer = self._pool.urlopen(
+            response = self._pool.urlopen(
                 request.method,
                 f"{url.path}?{url.query}" if url.query else url.path,
                 body=request.body,
@@ -60,25 +60,25 @@ class Transport:
                 preload_content=False,
                 decode_content=False,
             )
-            content = answer.read(MAX_ANSWER_BYTES)
-            if answer.read(1):
-                answer.close()
+            content = response.read(MAX_RESPONSE_BYTES)
+            if response.read(1):
+                response.close()
                 raise StepError("server_error", "The server sent far more than it was asked for. Check it.")
-            answer.release_conn()
+            response.release_conn()
         except urllib3.exceptions.HTTPError as error:
-            raise HTTPClientError(error=error) from None  # botocore tries again after this one.
+            raise HTTPClientError(error=error) from None  # botocore retries this error.
         body = urllib3.HTTPResponse(io.BytesIO(content), preload_content=False)
-        return AWSResponse(request.url, answer.status, answer.headers, body)
+        return AWSResponse(request.url, response.status, response.headers, body)
 
     def close(self) -> None:
         self._pool.close()
 
 
-def _shake_hands(line: ssl.SSLSocket, connection: str) -> None:
+def _handshake(sock: ssl.SSLSocket, connection: str) -> None:
     try:
-        line.do_handshake()
+        sock.do_handshake()
     except ssl.SSLEOFError:
-        raise  # The connection was cut, which says nothing about the certificate.
+        raise  # The connection dropped, which says nothing about the certificate.
     except ssl.SSLError:
         raise StepError(
             "tls_failed",

@@ -1,4 +1,4 @@
-"""Signs in to an SSH server, once it has shown the pinned key. No agent or ~/.ssh is consulted."""
+"""Verifies an SSH server's pinned host key, then authenticates. No agent or ~/.ssh is used."""
 
 import io
 import logging
@@ -11,11 +11,11 @@ from apps.engine.connectors.files.remote import CONNECT_SECONDS
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 
-# Its thread would log a trace for each failure that is also raised.
+# paramiko's thread would log a traceback for each failure that it also raises.
 logging.getLogger("paramiko").setLevel(logging.CRITICAL)
 
 
-def sign_in(endpoint: Endpoint, transport: paramiko.Transport) -> None:
+def authenticate(endpoint: Endpoint, transport: paramiko.Transport) -> None:
     pinned = endpoint.options.get("host_key", "")
     _prefer_pinned(transport, pinned)
     transport.start_client(timeout=2 * CONNECT_SECONDS)
@@ -34,7 +34,7 @@ def sign_in(endpoint: Endpoint, transport: paramiko.Transport) -> None:
 
 
 def _prefer_pinned(transport: paramiko.Transport, pinned: str) -> None:
-    """A server has keys of several types, and shows the first type that it is asked for."""
+    """Ask for the pinned key's type first, since a server offers only the first type that it supports."""
     options, words = transport.get_security_options(), pinned.split()
     options.key_types = sorted(
         options.key_types, key=lambda kind: re.sub(r"^rsa-sha2-\d+$", "ssh-rsa", kind) not in words

@@ -1,4 +1,4 @@
-"""The protocol's own rename never replaces a file, and OpenSSH's extension does so in one step."""
+"""The SFTP file store. SFTP's rename never replaces a file; OpenSSH's posix-rename does so atomically."""
 
 import errno
 import io
@@ -16,10 +16,11 @@ from uuid import uuid4
 import paramiko
 from paramiko.sftp import CMD_EXTENDED
 
-from apps.engine.connectors.files.remote import ANSWER_SECONDS, Entry, RemoteStore
-from apps.engine.connectors.sftp.connect import sign_in
-from apps.engine.connectors.store import OWN_FOLDER, FileInfo, refuse_changed
+from apps.engine.connectors.files.remote import RESPONSE_SECONDS, Entry, RemoteStore
+from apps.engine.connectors.sftp.connect import authenticate
+from apps.engine.connectors.store import OWN_FOLDER, FileInfo
 from apps.engine.errors import StepError
+from apps.engine.formats.read.source import refuse_changed
 
 LOST = (paramiko.SSHException, paramiko.SFTPError, EOFError, TimeoutError, ConnectionError)
 REQUEST_BYTES = 32_768
@@ -38,39 +39,39 @@ class SFTP(RemoteStore):
 
     def _connect(self) -> Any:
         try:
-            transport = paramiko.Transport(self.dial(self.find_addresses()))
+            transport = paramiko.Transport(self.open_socket(self.find_addresses()))
             self._closing.callback(transport.close)
             with self.stoppable():
-                sign_in(self.endpoint, transport)
+                authenticate(self.endpoint, transport)
                 client: Any = paramiko.SFTPClient.from_transport(transport)
             transport.set_keepalive(KEEPALIVE_SECONDS)
-            client.get_channel().settimeout(ANSWER_SECONDS)
+            client.get_channel().settimeout(RESPONSE_SECONDS)
         except (*LOST, OSError) as error:
             self.monitor.check()
             raise self.refuse_lost(error) from None
         return client
 
-    def _ask(self, request: Callable[[Any], T]) -> T:
-        """Make a request that changes nothing, and repeat it on a new connection if the old one was cut.
+    def _request(self, request: Callable[[Any], T]) -> T:
+        """Make a read-only request, and retry it on a new connection if the old one was dropped.
 
-        Servers and firewalls cut a connection that is idle while a step works on its other end. Every change
-        begins with such a request, and is itself never repeated.
+        Servers and firewalls drop a connection that is idle while the step works on its other side. Every
+        write begins with a read-only request, and is itself never retried.
         """
         was_connected = self._client is not None
         try:
-            with self._talking() as client:
+            with self._using_client() as client:
                 return request(client)
         except StepError as error:
             if error.code != "connection_failed" or not was_connected or self.monitor.stopped.is_set():
                 raise
         self._client.get_channel().get_transport().close()
         self._client = self._connect()
-        self.monitor.log(f"Connection {self.endpoint.name} was cut, and has signed in again.")
-        with self._talking() as client:
+        self.monitor.log(f"Connection {self.endpoint.name} was dropped, and has reconnected.")
+        with self._using_client() as client:
             return request(client)
 
     @contextmanager
-    def _talking(self) -> Iterator[Any]:
+    def _using_client(self) -> Iterator[Any]:
         client = self._client = self._client or self._connect()
         try:
             yield client
@@ -88,20 +89,23 @@ class SFTP(RemoteStore):
         folder = self.endpoint.database
         is_home = folder.partition("/")[0] in ("", "~")
         with suppress(OSError):
-            asked = "." + folder.removeprefix("~") if is_home else f"/{folder}"
-            root: str = self._ask(lambda client: client.normalize(asked))
-            if S_ISDIR(self._ask(lambda client: client.stat(root)).st_mode):
+            request = "." + folder.removeprefix("~") if is_home else f"/{folder}"
+            root: str = self._request(lambda client: client.normalize(request))
+            if S_ISDIR(self._request(lambda client: client.stat(root)).st_mode):
                 return root
         message = f"Connection {self.endpoint.name} does not lead to a folder. Create it, or fix the URL."
         raise StepError("missing_folder", message)
 
-    def _find(self, name: str) -> str:
-        """The real path. It is asked at every use, since a file may have become a link since the last."""
-        path, missing = posixpath.normpath(posixpath.join(self._root, self.tidy(name))), []
+    def _resolve_path(self, name: str) -> str:
+        """Return the real path.
+
+        It is resolved on every use, since the file may have been replaced by a link.
+        """
+        path, missing = posixpath.normpath(posixpath.join(self._root, self.normalize_name(name))), []
         with self.calling(name):
             while path != self._root:
                 with suppress(FileNotFoundError):
-                    path = self._ask(methodcaller("normalize", path))
+                    path = self._request(methodcaller("normalize", path))
                     break
                 path, last = posixpath.split(path)
                 missing.append(last)
@@ -109,54 +113,54 @@ class SFTP(RemoteStore):
             raise self.refuse_outside(name)
         return posixpath.join(path, *reversed(missing))
 
-    def _look(self, path: str) -> Any:
+    def _lstat(self, path: str) -> Any:
         with suppress(FileNotFoundError):
-            # A link that is left here is one that the server would not resolve, and may lead anywhere.
-            return self._ask(methodcaller("lstat", path))
+            # A link that remains here is one that the server would not resolve, so it may lead anywhere.
+            return self._request(methodcaller("lstat", path))
         return None
 
     def describe(self) -> str:
         with self.calling("its folder"):
-            entries = len(self._ask(methodcaller("listdir", self._root)))
+            entries = len(self._request(methodcaller("listdir", self._root)))
         return f"An SFTP folder with {entries:,} {'entry' if entries == 1 else 'entries'}"
 
     def resolve(self, name: str) -> str:
-        return posixpath.relpath(self._find(name), self._root)
+        return posixpath.relpath(self._resolve_path(name), self._root)
 
     def address(self, name: str) -> str:
         # Without the user, so that two accounts on one server share their locks.
-        return f"sftp://{self.endpoint.host.lower()}:{self.port}{self._find(name)}"
+        return f"sftp://{self.endpoint.host.lower()}:{self.port}{self._resolve_path(name)}"
 
     def stat(self, name: str) -> FileInfo | None:
-        return _to_info(self._look(self._find(name)))
+        return _to_info(self._lstat(self._resolve_path(name)))
 
     def walk(
         self, folder: str, start: str, enter: Callable[[str], bool], depth: int | None
     ) -> Iterator[Entry]:
         folders = [folder]
         while folders:
-            path, entries = self._find(folder := folders.pop()), []
+            path, entries = self._resolve_path(folder := folders.pop()), []
             with suppress(FileNotFoundError):
-                entries = self._ask(methodcaller("listdir_attr", path))
+                entries = self._request(methodcaller("listdir_attr", path))
             for entry in entries:
                 name = posixpath.join(folder, entry.filename)
                 if S_ISDIR(entry.st_mode or 0) and enter(name):
                     folders.append(name)
                 if S_ISLNK(entry.st_mode or 0):
-                    # A link that leaves the folder is listed too, so that it is refused and not passed over.
+                    # List a link that leaves the folder too, so that it is refused and not silently skipped.
                     yield name, _to_info(self._follow(name))
                 else:
                     yield name, _to_info(entry)
 
     def _follow(self, name: str) -> Any:
         with suppress(OSError):
-            return self._ask(methodcaller("stat", posixpath.join(self._root, name)))
+            return self._request(methodcaller("stat", posixpath.join(self._root, name)))
         return None
 
     def open(self, name: str) -> BinaryIO:
-        path = self._find(name)
-        file = self._ask(methodcaller("open", path, "rb"))
-        with self._talking():
+        path = self._resolve_path(name)
+        file = self._request(methodcaller("open", path, "rb"))
+        with self._using_client():
             opened = file.stat()
 
         def read(client: Any, offset: int, length: int) -> bytes:
@@ -169,47 +173,47 @@ class SFTP(RemoteStore):
             if _to_info(file.stat()) != _to_info(opened):
                 raise refuse_changed(name)
             if length > REQUEST_BYTES:
-                _request_ahead(file, offset, offset + length)
+                _prefetch(file, offset, offset + length)
             file.seek(offset)
             return bytes(file.read(length))
 
         def fetch(offset: int, length: int) -> bytes:
-            return self._ask(lambda client: read(client, offset, length))
+            return self._request(lambda client: read(client, offset, length))
 
         def close() -> None:
-            with self._talking():
+            with self._using_client():
                 file.close()
 
-        return self.open_pieces(name, opened.st_size, fetch, close)
+        return self.open_chunks(name, opened.st_size, fetch, close)
 
     def _make_folder(self, path: str) -> None:
-        if not self._look(path):
+        if not self._lstat(path):
             self._make_folder(posixpath.dirname(path))
             try:
-                with self._talking() as client:
+                with self._using_client() as client:
                     client.mkdir(path)
             except OSError:
-                if not self._look(path):
+                if not self._lstat(path):
                     raise
 
     @contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
-        # The writers want more of a file than the library's offers.
+        # The format writers need more file methods than paramiko's file object has.
         with TemporaryFile() as scratch:
             yield scratch
             scratch.seek(0)
-            # A Stop leaves the line up, so that what was sent can be removed.
-            self._send(self._find(name), scratch, self.monitor.check)
+            # A Stop leaves the connection open, so that the partial upload can be removed.
+            self._send(self._resolve_path(name), scratch, self.monitor.check)
 
     def _send(self, path: str, content: BinaryIO, check: Callable[[], None] = lambda: None) -> None:
         self._make_folder(posixpath.dirname(path))
-        with self._talking() as client, client.open(path, "wxb") as file:
+        with self._using_client() as client, client.open(path, "wxb") as file:
             file.set_pipelined()
-            while piece := content.read(REQUEST_BYTES):
+            while chunk := content.read(REQUEST_BYTES):
                 check()
-                file.write(piece)
+                file.write(chunk)
             file.flush()
-            # The library drops the errors of writes that it did not wait for.
+            # paramiko drops the errors of pipelined writes unless their responses are read.
             while file._reqs:
                 client._read_response(file._reqs.popleft())
             with suppress(OSError):  # Only OpenSSH offers it.
@@ -219,18 +223,18 @@ class SFTP(RemoteStore):
 
     def put_if_absent(self, name: str, content: bytes) -> bool:
         self._check_renames()
-        draft = f"{self._find(name)}.{uuid4().hex}.draft"
+        draft = f"{self._resolve_path(name)}.{uuid4().hex}.draft"
         self._send(draft, io.BytesIO(content))
-        if not (won := self._rename(draft, self._find(name))):
+        if not (won := self._rename(draft, self._resolve_path(name))):
             self._unlink(draft)
         return won
 
     def _rename(self, old: str, new: str) -> bool:
         try:
-            with self._talking() as client:
+            with self._using_client() as client:
                 client.rename(old, new)
         except OSError:
-            if self._look(new) and self._look(old):
+            if self._lstat(new) and self._lstat(old):
                 return False
             raise
         return True
@@ -238,11 +242,11 @@ class SFTP(RemoteStore):
     def _check_renames(self) -> None:
         if self._renames_safely:
             return
-        first, second = (self._find(f"{OWN_FOLDER}/probe.{uuid4().hex}") for _ in range(2))
+        first, second = (self._resolve_path(f"{OWN_FOLDER}/probe.{uuid4().hex}") for _ in range(2))
         for path in (first, second):
             self._send(path, io.BytesIO())
         if not self._rename(first, second):
-            with suppress(OSError), self._talking() as client:
+            with suppress(OSError), self._using_client() as client:
                 client.posix_rename(first, second)
                 self._renames_safely = True
         for path in (first, second):
@@ -255,16 +259,16 @@ class SFTP(RemoteStore):
             )
 
     def prepare_destination(self, name: str) -> None:
-        if (found := self._look(path := self._find(name))) and not _to_info(found):
+        if (found := self._lstat(path := self._resolve_path(name))) and not _to_info(found):
             raise OSError(errno.EISDIR, "It is not an ordinary file")
         self._make_folder(posixpath.dirname(path))
 
     def move(self, name: str, destination: str) -> None:
-        old, new = self._find(name), self._find(destination)
+        old, new = self._resolve_path(name), self._resolve_path(destination)
         self._make_folder(posixpath.dirname(new))
-        if not (found := self._look(new)) and self.move_if_absent(name, destination):
+        if not (found := self._lstat(new)) and self.move_if_absent(name, destination):
             return
-        with self._talking() as client:
+        with self._using_client() as client:
             if found:
                 # A file that was private must not become public by being replaced.
                 with suppress(PermissionError):
@@ -272,35 +276,35 @@ class SFTP(RemoteStore):
             client.posix_rename(old, new)
 
     def move_if_absent(self, name: str, destination: str) -> bool:
-        old, new = self._find(name), self._find(destination)
+        old, new = self._resolve_path(name), self._resolve_path(destination)
         self._make_folder(posixpath.dirname(new))
-        if self._look(new):
+        if self._lstat(new):
             return False
         try:
             return self._rename(old, new)
         except PermissionError:
             # OpenSSH renames by making a link, which Linux refuses for another user's file.
-            with self._talking() as client:
+            with self._using_client() as client:
                 client.posix_rename(old, new)
             return True
 
     def remove(self, name: str) -> None:
-        self._unlink(self._find(name))
+        self._unlink(self._resolve_path(name))
 
     def remove_folder(self, name: str) -> None:
-        path = self._find(name)
-        with suppress(OSError), self._talking() as client:
+        path = self._resolve_path(name)
+        with suppress(OSError), self._using_client() as client:
             client.rmdir(path)
 
     def _unlink(self, path: str) -> None:
-        with self._talking() as client, suppress(FileNotFoundError):
+        with self._using_client() as client, suppress(FileNotFoundError):
             client.remove(path)
 
 
-def _request_ahead(file: Any, start: int, end: int) -> None:
-    """As `readv` does, but not in a thread of its own, where a cut connection would print a traceback.
+def _prefetch(file: Any, start: int, end: int) -> None:
+    """Prefetch a range as `readv` does, but without its thread, which prints a traceback on a disconnect.
 
-    The requests for one piece take a few kB, so sending them never waits for their answers to be read.
+    The requests for one chunk take a few kB, so sending them never blocks on unread responses.
     """
     file._prefetching, file._prefetch_done = True, False
     requests = [(at, min(REQUEST_BYTES, end - at)) for at in range(start, end, REQUEST_BYTES)]

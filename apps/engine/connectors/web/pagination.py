@@ -1,4 +1,4 @@
-"""Follows a web service from page to page. Messages quote no URL or answer, since either may hold a key."""
+"""Follows a web service's pages. Messages quote no URL or response, since either may hold a secret."""
 
 import json
 import math
@@ -11,26 +11,26 @@ from urllib.parse import quote
 
 import httpx
 
-from apps.engine.connectors.web.last_page import OR_IGNORE, find_doubt, says_last
-from apps.engine.connectors.web.record_hashes import Tally
-from apps.engine.connectors.web.response import MISSING, Answer, Sign, split_words, walk
+from apps.engine.connectors.web.last_page import OR_IGNORE, explain_more_pages, says_last
+from apps.engine.connectors.web.record_hashes import ReadStats
+from apps.engine.connectors.web.response import MISSING, Page, Signal, split_words, walk
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.definition.pagination import PagingSpec
 from apps.engine.errors import StepError
-from apps.engine.formats.read.records import Members, dump
+from apps.engine.formats.read.records import JsonObject, dump
 from apps.engine.webclient import MAX_REDIRECTS, Call, WebClient
 
 MAX_WAITS = 8  # for one page
 MAX_WAIT_SECONDS = 900  # for one page, in all
-# Some services name a next page however far past the end they are asked.
+# Some services link to a next page however far past the end the request is.
 MAX_EMPTY_PAGES = 3
-# So many empty pages in a row show that what seems to promise more means something else.
+# After this many empty pages in a row, a field that announces more pages must mean something else.
 MAX_PROMISED_PAGES = 100
-# What services answer when they are asked for the page after the last.
+# The statuses that services return for the page after the last.
 PAST_THE_END = (400, 404, 416, 422)
-# A lone page with fewer records is taken to have had room for more.
+# A single page with fewer records is assumed not to be full.
 SMALLEST_FULL_PAGE = 10
-# A parameter with one of these words names a record to go on from, and not a position that records can leave.
+# A parameter with one of these words is a keyset cursor, which stays valid when records shift.
 KEYSET_WORDS = frozenset({"since", "after", "before", "id", "time"})
 HOW_TO_PAGE = (
     "Under `http`, say how to reach them with `next`, `cursor` and `cursor_parameter`, `page_parameter` or "
@@ -44,8 +44,8 @@ class Pager:
     def __init__(self, client: WebClient, source: SourceSpec, since: str | None) -> None:
         self.client, self.records_key, self.spec = client, source.records, source.http or PagingSpec()
         self.name, self.count = source.path or "", 0
-        self.tally = Tally(self.spec.key)
-        # Whether pages are asked for by position, so that a change at the source moves records between them.
+        self.stats = ReadStats(self.spec.key)
+        # Whether pages are requested by position, so that a change at the source shifts records between them.
         self.is_positional = False
         self._spans_pages = False
         if "?" in self.name:
@@ -61,38 +61,40 @@ class Pager:
             self._first_offset = int(str(start))
         self.first = client.locate(quote(self.name, safe="/:@,=+$()'%")).copy_merge_params(query)
 
-    def read(self) -> Iterator[tuple[list[Members], list[str]]]:
-        """Each page's records, and each of them as a line of JSON."""
+    def read(self) -> Iterator[tuple[list[JsonObject], list[str]]]:
+        """Yield each page's records, both parsed and as lines of JSON."""
         url: httpx.URL | None = self.first
-        asked: set[int] = set()
+        requested: set[int] = set()
         previous: list[str] = []
         may_end = False
         while url is not None:
-            if (mark := hash(str(url))) in asked:
+            if (mark := hash(str(url))) in requested:
                 raise self._fail("paging_loop", "leads back to an earlier page, so the pages would never end")
             if self.count == self.spec.max_pages:
                 message = f"{self.name} has over {self.count:,} pages. Raise `max_pages`, or ask for less."
                 raise StepError("too_many_pages", message)
-            asked.add(mark)
+            requested.add(mark)
             self.count += 1
             url, response = self._get(url, may_end=may_end)
-            answer, lines = self._parse(url, response, may_end=may_end)
+            page, lines = self._parse(url, response, may_end=may_end)
             if lines and lines == previous:
                 if may_end:
                     return
                 # Equal records can fill two pages, but a parameter that is ignored fills them all.
                 if not self.spec.allow_repeats:
-                    cause = "repeats the page before it. Check the name of the parameter that turns the page"
+                    cause = (
+                        "repeats the page before it. Check the name of the parameter that selects the page"
+                    )
                     raise self._fail("paging_loop", cause)
             previous = lines
-            self.tally.add(self.count, answer, lines)
-            if url := self._find_next(answer):
-                self._note_position(answer, url)
-                may_end = self.spec.counts_pages and says_last(answer, self.tally, self.count)
-            yield answer.records, lines
+            self.stats.add(self.count, page, lines)
+            if url := self._find_next(page):
+                self._note_position(page, url)
+                may_end = self.spec.counts_pages and says_last(page, self.stats, self.count)
+            yield page.records, lines
 
     def _get(self, url: httpx.URL, *, may_end: bool) -> tuple[httpx.URL, httpx.Response]:
-        """The answer, with the URL that gave it."""
+        """Request a page, following redirects and rate limits. Return the final URL and its response."""
         waits, waited, redirects = 0, 0.0, 0
         while True:
             call = Call("GET", url, {"Accept": "application/json"}, follow_redirects=False)
@@ -107,16 +109,16 @@ class Pager:
             if response.has_redirect_location and redirects < MAX_REDIRECTS:
                 url, redirects = self._follow(url, response.headers["Location"]), redirects + 1
                 continue
-            answer = f"was answered with {status} {httpx.codes.get_reason_phrase(status)}".strip()
+            result = f"was answered with {status} {httpx.codes.get_reason_phrase(status)}".strip()
             if status not in (429, 503):
-                raise self._fail("http_status", f"{answer}. {self._advise(status)}", transient=status >= 500)
+                raise self._fail("http_status", f"{result}. {self._advise(status)}", transient=status >= 500)
             seconds = _read_retry_after(response.headers.get("Retry-After", ""), 2.0**waits)
             waits, waited = waits + 1, waited + seconds
             if waits > MAX_WAITS or waited > MAX_WAIT_SECONDS:
                 limit = f"{MAX_WAITS} times and {MAX_WAIT_SECONDS // 60} minutes"
-                cause = f"{answer} for longer than Towpath waits ({limit}). Run again later"
+                cause = f"{result} for longer than Towpath waits ({limit}). Run again later"
                 raise self._fail("rate_limited", cause, transient=True)
-            self.client.monitor.log(f"Page {self.count:,} {answer}. Asking again in {seconds:g} s.")
+            self.client.monitor.log(f"Page {self.count:,} {result}. Retrying in {seconds:g} s.")
             self.client.monitor.stopped.wait(seconds)
 
     def _advise(self, status: int) -> str:
@@ -126,106 +128,106 @@ class Pager:
             return "If that is how this service ends its pages, follow its `next` key or Link header"
         return "Run again later" if status >= 500 else "Check the `path` and `query`"
 
-    def _parse(self, url: httpx.URL, response: httpx.Response, *, may_end: bool) -> tuple[Answer, list[str]]:
+    def _parse(self, url: httpx.URL, response: httpx.Response, *, may_end: bool) -> tuple[Page, list[str]]:
         try:
             body = json.loads(
-                response.content, parse_float=Decimal, parse_constant=Decimal, object_pairs_hook=Members
+                response.content, parse_float=Decimal, parse_constant=Decimal, object_pairs_hook=JsonObject
             )
-            answer = Answer(url, response, body, self.records_key)
-            self._check_records(answer, may_end=may_end)
-            return answer, [*map(dump, answer.records)]
+            page = Page(url, response, body, self.records_key)
+            self._check_records(page, may_end=may_end)
+            return page, [*map(dump, page.records)]
         except (ValueError, ArithmeticError):
             raise self._fail("invalid_json", "is not valid JSON. Check the `path`") from None
         except RecursionError:
             raise self._fail("invalid_json", "is nested too deeply") from None
 
-    def _check_records(self, answer: Answer, *, may_end: bool) -> None:
-        if not answer.records and not may_end and (name := answer.find_error()):
+    def _check_records(self, page: Page, *, may_end: bool) -> None:
+        if not page.records and not may_end and (name := page.find_error()):
             cause = f"has no records, and reports a failure in {name}. Check the `path` and `query`"
             raise self._fail("service_error", cause, transient=True)
-        if answer.found is not None and type(answer.found) is not list:
-            lists = [key for key, value in walk(answer.body) if type(value) is list]
+        if page.found is not None and type(page.found) is not list:
+            lists = [key for key, value in walk(page.body) if type(value) is list]
             choice = f", such as {self.client.mask(' or '.join(lists[:5]))[:200]}" if lists else ""
             place = f"under {self.records_key}" if self.records_key else "at its top"
             raise self._fail("no_records", f"has no array {place}. Set `records` to the array's key{choice}")
-        if not all(isinstance(record, Members) for record in answer.records):
+        if not all(isinstance(record, JsonObject) for record in page.records):
             raise self._fail("not_a_record", "lists something other than JSON objects. Check `records`")
-        if not self.spec.one_page and (hint := answer.find(Sign.PARTIAL)):
-            cause = f"says in {hint.name} that it is incomplete. Run again, or narrow the `query`"
+        if not self.spec.one_page and (field := page.find(Signal.PARTIAL)):
+            cause = f"says in {field.name} that it is incomplete. Run again, or narrow the `query`"
             raise self._fail("partial_answer", cause, transient=True)
 
-    def _find_next(self, answer: Answer) -> httpx.URL | None:
+    def _find_next(self, page: Page) -> httpx.URL | None:
         spec = self.spec
         if spec.one_page:
             return None
         if spec.counts_pages:
-            return self._count_on(answer)
+            return self._find_next_by_number(page)
         if key := spec.next or spec.cursor:
-            value = answer.get(key)
+            value = page.get(key)
             if value is None or value is False or value == "":
-                self._check_is_last(answer, has_ended=True)
+                self._check_is_last(page, has_ended=True)
                 return None
             if type(value) in (str, int) and spec.next:
-                return self._follow(answer.url, str(value))
+                return self._follow(page.url, str(value))
             if type(value) in (str, int):
                 url = self.first.copy_set_param(spec.cursor_parameter, value)
-                # Some services end by giving back the cursor that they were asked with.
-                is_spent = not answer.records and not answer.find(Sign.MORE)
-                return None if url == answer.url and (is_spent or answer.find(Sign.NO_MORE)) else url
+                # Some services signal the end by returning the cursor that was sent.
+                is_exhausted = not page.records and not page.find(Signal.MORE)
+                return None if url == page.url and (is_exhausted or page.find(Signal.NO_MORE)) else url
             if value is not MISSING:
                 raise self._fail("bad_paging", f"has neither a text nor a whole number under {key}")
-        elif link := answer.next_link:
-            return self._follow(answer.url, link)
-        self._check_is_last(answer, has_ended=self.count > 1)
+        elif link := page.next_link:
+            return self._follow(page.url, link)
+        self._check_is_last(page, has_ended=self.count > 1)
         return None
 
-    def _count_on(self, answer: Answer) -> httpx.URL | None:
+    def _find_next_by_number(self, page: Page) -> httpx.URL | None:
         spec = self.spec
-        if spec.offset_parameter and answer.records:
-            offset = self._first_offset + self.tally.received
+        if spec.offset_parameter and page.records:
+            offset = self._first_offset + self.stats.received
             return self.first.copy_set_param(spec.offset_parameter, offset)
-        more, empty = answer.find(Sign.MORE), self.count - self.tally.pages
+        more, empty = page.find(Signal.MORE), self.count - self.stats.pages
         if spec.page_parameter and empty <= MAX_PROMISED_PAGES:
-            pages = answer.find(Sign.PAGES)
+            pages = page.find(Signal.PAGES)
             is_promised = more or (pages and pages.value > self.count)
-            if answer.records or is_promised or (answer.find(Sign.NEXT) and empty <= MAX_EMPTY_PAGES):
+            if page.records or is_promised or (page.find(Signal.NEXT) and empty <= MAX_EMPTY_PAGES):
                 return self.first.copy_set_param(spec.page_parameter, spec.first_page + self.count)
         if more and spec.check_total:
             cause = f"is empty, yet says in {more.name} that there are more pages"
             raise self._fail("more_pages", f"{cause}. Follow them with `next` or `cursor`. {OR_IGNORE}")
         return None
 
-    def _note_position(self, answer: Answer, following: httpx.URL) -> None:
-        changed = set(following.params.multi_items()) - set(answer.url.params.multi_items())
+    def _note_position(self, page: Page, following: httpx.URL) -> None:
+        changed = set(following.params.multi_items()) - set(page.url.params.multi_items())
         self.is_positional |= (
             self.spec.counts_pages
             or any(value.isdigit() and not split_words(name) & KEYSET_WORDS for name, value in changed)
-            or (following.path != answer.url.path and following.path.rstrip("/").rpartition("/")[2].isdigit())
+            or (following.path != page.url.path and following.path.rstrip("/").rpartition("/")[2].isdigit())
         )
         # A deletion can pull all of the second page onto the first, so one full page counts as several.
-        is_full = len(answer.records) >= SMALLEST_FULL_PAGE or answer.find_full()
+        is_full = len(page.records) >= SMALLEST_FULL_PAGE or page.find_full()
         self._spans_pages |= bool(is_full or not self.spec.counts_pages)
 
     @property
     def may_have_shifted(self) -> bool:
         """Whether a change at the source during this read could have hidden a record, or repeated one."""
-        tally = self.tally
-        if self.is_positional and (self._spans_pages or tally.pages > 1):
+        stats = self.stats
+        if self.is_positional and (self._spans_pages or stats.pages > 1):
             return True
-        if tally.pages < 2:
+        if stats.pages < 2:
             return False
-        is_repeated = not self.spec.key and not self.spec.allow_repeats and tally.find_repeated_ids()
-        return bool(is_repeated or (self.spec.check_total and tally.total_changed()))
+        is_repeated = not self.spec.key and not self.spec.allow_repeats and stats.find_repeated_ids()
+        return bool(is_repeated or (self.spec.check_total and stats.total_changed()))
 
-    def _check_is_last(self, answer: Answer, *, has_ended: bool) -> None:
-        """Ending here quietly would pass a part of the records off as all of them."""
-        if not (doubt := find_doubt(answer, self.tally, self.spec, has_ended=has_ended)):
+    def _check_is_last(self, page: Page, *, has_ended: bool) -> None:
+        """Raise if there may be more pages, since stopping here would silently load only some records."""
+        if not (reason := explain_more_pages(page, self.stats, self.spec, has_ended=has_ended)):
             return
         key, advice = self.spec.next or self.spec.cursor, HOW_TO_PAGE
         if key or has_ended:
             advice = f"Yet it has no {key or 'Link header'} that leads on. {HOW_TO_PAGE}"
             advice += f". {OR_IGNORE}" if self.spec.check_total else ""
-        raise self._fail("more_pages", f"{doubt}. {advice}")
+        raise self._fail("more_pages", f"{reason}. {advice}")
 
     def _follow(self, url: httpx.URL, link: str) -> httpx.URL:
         try:
@@ -242,12 +244,12 @@ class Pager:
 
 
 def _read_retry_after(text: str, default: float) -> float:
-    """It holds seconds or a date."""
+    """Return the seconds to wait for a Retry-After header, which holds seconds or a date."""
     with suppress(ValueError):
         return seconds if (seconds := float(text)) >= 0 else default
     with suppress(ValueError, OverflowError):
         moment = parsedate_to_datetime(text)
         wait = moment.replace(tzinfo=moment.tzinfo or UTC) - datetime.now(UTC)
-        # The two clocks may differ, so a date that has passed is no reason to ask again at once.
+        # The two clocks may differ, so a date in the past is no reason to retry at once.
         return max(math.ceil(wait.total_seconds()), default)
     return default

@@ -1,4 +1,4 @@
-"""What one read of all pages gave, as 8-byte hashes, to tell whether every record came exactly once."""
+"""Keeps 8-byte hashes of the records of one read, to check that every record came exactly once."""
 
 from array import array
 from collections import defaultdict
@@ -8,19 +8,19 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from apps.engine.connectors.web.response import MISSING, Answer, Sign, look_up, split_words
+from apps.engine.connectors.web.response import MISSING, Page, Signal, look_up, split_words
 from apps.engine.errors import StepError
-from apps.engine.formats.read.records import Members, dump
+from apps.engine.formats.read.records import JsonObject, dump
 
-# Keys that name a record, in lower case.
+# Keys that identify a record, in lower case.
 IDS = ("id", "_id", ":id", "uuid", "guid", "gid", "sid", "sys_id", "objectid", "pk")
-# Records with such a word in a key are not equal by chance.
+# If a key has one of these words, two equal records are a repeat and not a coincidence.
 ID_WORDS = frozenset({"id", "uuid", "guid", "objectid", "key", "sku", "code", "number", "no", "email", "url"})
 
 
 @dataclass(frozen=True)
-class Stated:
-    """A number of records or of pages that a service gave, and that the pages do not add up to."""
+class WrongTotal:
+    """A record or page count that the service states, and that differs from what was read."""
 
     name: str
     value: int
@@ -28,40 +28,40 @@ class Stated:
     unit: str
 
 
-class Tally:
+class ReadStats:
     def __init__(self, key: Sequence[str]) -> None:
         self.key = key
         self.pages = 0  # up to the last one that held records
         self._id: str | None = None
-        self._has_id_word = self._has_twins = self._overlaps = self._is_lower_bound = False
+        self._has_id_word = self._has_equal_records = self._overlaps = self._is_lower_bound = False
         self._contents, self._ids = array("q"), array("q")
         self._last_page: list[int] = []
-        self._stated: defaultdict[tuple[Sign, str], set[int]] = defaultdict(set)
+        self._stated: defaultdict[tuple[Signal, str], set[int]] = defaultdict(set)
         self._page_sizes: set[int] = set()
 
-    def add(self, number: int, answer: Answer, lines: Sequence[str]) -> None:
+    def add(self, number: int, page: Page, lines: Sequence[str]) -> None:
         # Past the end, many services state a total of 0.
         if lines or number == 1:
-            for hint in answer.hints:
-                if hint.sign in (Sign.TOTAL, Sign.COUNT, Sign.PAGES):
-                    self._stated[hint.sign, hint.name].add(hint.value)
-                    self._is_lower_bound |= answer.get(hint.name.removesuffix("value") + "relation") == "gte"
+            for field in page.fields:
+                if field.signal in (Signal.TOTAL, Signal.COUNT, Signal.PAGES):
+                    self._stated[field.signal, field.name].add(field.value)
+                    self._is_lower_bound |= page.get(field.name.removesuffix("value") + "relation") == "gte"
         if not lines:
             return
         if not self.pages:
-            names = {name.lower(): name for name, _ in answer.records[0]}
+            names = {name.lower(): name for name, _ in page.records[0]}
             self._id = next((names[name] for name in IDS if name in names), None)
             self._has_id_word = any(split_words(name) & ID_WORDS for name in names.values())
         contents = [*map(hash, lines)]
         self.pages = number
         self._page_sizes.add(len(lines))
-        self._has_twins |= len(set(contents)) < len(contents)
+        self._has_equal_records |= len(set(contents)) < len(contents)
         self._overlaps |= _overlap(self._last_page, contents)
         self._last_page = contents
         self._contents.extend(contents)
-        self._ids.extend(map(self._identify, answer.records, contents))
+        self._ids.extend(map(self._identify, page.records, contents))
 
-    def _identify(self, record: Members, content: int) -> int:
+    def _identify(self, record: JsonObject, content: int) -> int:
         if not self.key:
             value = next((value for name, value in record if name == self._id), None)
             return content if value is None else hash(dump(value))
@@ -91,50 +91,51 @@ class Tally:
 
     def has_repeats(self) -> bool:
         """Whether a record came twice, as opposed to two records that look the same."""
-        if self._has_id_word and not self._has_twins:
+        if self._has_id_word and not self._has_equal_records:
             return len(pc.unique(_to_arrow(self._contents))) < len(self._contents)
-        return self._overlaps and not self.matches_total(Sign.TOTAL, Sign.COUNT)
+        return self._overlaps and not self.matches_total(Signal.TOTAL, Signal.COUNT)
 
-    def matches_total(self, *signs: Sign) -> bool:
-        wanted = {Sign.PAGES: {max(self.pages, 1)}}
+    def matches_total(self, *signals: Signal) -> bool:
+        wanted = {Signal.PAGES: {max(self.pages, 1)}}
         count = {self.count}
         return any(
-            sign in signs and values == wanted.get(sign, count) for (sign, _), values in self._stated.items()
+            signal in signals and values == wanted.get(signal, count)
+            for (signal, _), values in self._stated.items()
         )
 
     def total_changed(self) -> bool:
         return any(len(values) > 1 and not values <= self._page_sizes for values in self._stated.values())
 
-    def find_wrong_total(self) -> Stated | None:
+    def find_wrong_total(self) -> WrongTotal | None:
         count = self.count
-        for (sign, name), values in self._stated.items():
+        for (signal, name), values in self._stated.items():
             lowest, highest = min(values), max(values)
-            if sign is Sign.PAGES:
-                if lowest > max(self.pages, 1) and not (count > lowest and self.matches_total(Sign.TOTAL)):
-                    return Stated(name, lowest, self.pages, "page")
+            if signal is Signal.PAGES:
+                if lowest > max(self.pages, 1) and not (count > lowest and self.matches_total(Signal.TOTAL)):
+                    return WrongTotal(name, lowest, self.pages, "page")
                 continue
-            # Some services give the size of the page, or the number of pages, under such a name.
-            is_whole = sign is Sign.TOTAL and not self._is_lower_bound and not values <= self._page_sizes
+            # Some services use such a name for the page size, or for the number of pages.
+            is_whole = signal is Signal.TOTAL and not self._is_lower_bound and not values <= self._page_sizes
             if lowest > count or (
                 is_whole and self.pages > 1 and 0 < highest < count and highest != self.pages
             ):
-                return Stated(name, lowest, count, "record")
+                return WrongTotal(name, lowest, count, "record")
         return None
 
-    def confirms(self, earlier: "Tally") -> bool:
-        """Whether this read has every record of an earlier one, as often. It may have new ones too."""
+    def confirms(self, earlier: "ReadStats") -> bool:
+        """Whether this read has every record of an earlier read, equally often. New records are allowed."""
         ours, theirs = self.ids, earlier.ids
         if self.key:
             ours, theirs = pc.unique(ours), pc.unique(theirs)
         return bool(_keep_shared(ours, theirs).sort().equals(theirs.sort()))
 
-    def equals(self, other: "Tally") -> bool:
+    def equals(self, other: "ReadStats") -> bool:
         return self._ids == other._ids
 
 
-def mark_newest(tallies: Sequence[Tally]) -> list[bool]:
-    """For each record of these reads, whether no later one has its key."""
-    ids = pa.concat_arrays([tally.ids for tally in tallies])
+def mark_newest(reads: Sequence[ReadStats]) -> list[bool]:
+    """Return a flag for each record of these reads: whether it is the last one with its key."""
+    ids = pa.concat_arrays([stats.ids for stats in reads])
     places = pa.array(range(len(ids)), pa.int64())
     groups = pa.table({"id": ids, "at": places}).group_by("id", use_threads=False)
     newest = groups.aggregate([("at", "max")])["at_max"]
@@ -142,17 +143,17 @@ def mark_newest(tallies: Sequence[Tally]) -> list[bool]:
     return marks
 
 
-def fill_each_others_gaps(tallies: Sequence[Tally]) -> bool:
-    """Whether reads that each may lack a record have them all together.
+def are_complete_together(reads: Sequence[ReadStats]) -> bool:
+    """Whether several reads, each of which may lack a record, together hold every record.
 
-    Those that were there from first to last must keep their order, and none may be missed by every read
-    between. It is then far less likely still that the first and the last missed one as well.
+    The records in both the first and the last read must keep their order, and each must be in some read
+    between. It is then very unlikely that a record was missed by all of the reads.
     """
-    first, *between, last = (pc.unique(tally.ids) for tally in tallies)
+    first, *between, last = (pc.unique(stats.ids) for stats in reads)
     lasting = _keep_shared(first, last)
-    is_steady = lasting.equals(_keep_shared(last, first))
+    is_stable = lasting.equals(_keep_shared(last, first))
     is_seen = len(_keep_shared(lasting, pa.concat_arrays(between))) == len(lasting)
-    return bool(is_steady and is_seen and 2 * len(lasting) > len(first))
+    return bool(is_stable and is_seen and 2 * len(lasting) > len(first))
 
 
 def _keep_shared(ids: pa.Array, others: pa.Array) -> pa.Array:
@@ -164,7 +165,7 @@ def _to_arrow(hashes: "array[int]") -> pa.Array:
 
 
 def _overlap(before: list[int], after: list[int]) -> bool:
-    """Whether a page begins with the records that the page before it ended with."""
+    """Whether a page begins with the records that ended the previous page."""
     if after[0] not in before:
         return False
     tail = before[before.index(after[0]) :][: len(after)]

@@ -1,7 +1,7 @@
-"""One answer of a web service: its records, and what its other keys and headers say about further pages.
+"""One page of a web service: its records, and what its other keys and headers say about further pages.
 
-No two services use the same names, so a name is judged by its words: `hasMore`, `has_more` and the header
-`X-Has-More` are all the same sign.
+No two services use the same names, so a name is classified by its words: `hasMore`, `has_more` and the
+header `X-Has-More` are all the same signal.
 """
 
 import re
@@ -13,12 +13,12 @@ from typing import Any
 
 import httpx
 
-from apps.engine.formats.read.records import Members
+from apps.engine.formats.read.records import JsonObject
 
 MISSING = object()
 MAX_DEPTH = 5
 MAX_NAME_LENGTH = 80
-# Socrata cuts an answer here unless it is asked for more, and only its headers tell that it is Socrata.
+# Socrata stops at this many records by default, and only a header identifies a Socrata server.
 SOCRATA_HEADER, SOCRATA_LIMIT = "X-SODA2-Fields", 1000
 
 
@@ -35,13 +35,13 @@ POSITION = _words("page offset skip start")
 COUNT = _words("total count num nb number found matched matches hits")
 SIZE = _words("limit per size len max top take first rows length count")
 NOUNS = _words("records record results result items item rows row entries elements objects features docs")
-# Words that leave a name's meaning as it is.
+# Words that do not change a name's meaning.
 PLAIN = NOUNS.union(
     _words("has is of at to in out x odata pagination paging current data value stream transfer available"),
     _words("url uri link href token key id index str after batch set pages remaining filtered all"),
 )
 KNOWN = PLAIN.union(MORE, LAST, DONE, PARTIAL, CURSOR, POSITION, COUNT, SIZE)
-# Names with these words are about something else than the records that follow, and so is all under them.
+# A name with one of these words is not about paging, and neither is anything nested under it.
 UNRELATED = _words(
     "prev previous before sync delta shards clusters aggregations facets facet rate ratelimit quota usage "
     "credits retry"
@@ -50,16 +50,16 @@ NO_ERROR = re.compile(
     rf"0|ok|false|none|null|success|no (more |matching )?(errors?|data|{'|'.join(NOUNS)})( found)?\.?", re.I
 )
 UNITS = _words("ms seconds bytes cents")
-_GLUED = re.compile("|".join(sorted(KNOWN, key=len, reverse=True)))
+_KNOWN_WORD = re.compile("|".join(sorted(KNOWN, key=len, reverse=True)))
 
 
-class Sign(Enum):
+class Signal(Enum):
     MORE = auto()  # has_more: true
     NO_MORE = auto()  # has_more: false
     PARTIAL = auto()  # timed_out: true
     NEXT = auto()  # next: "/orders?page=2"
     NO_NEXT = auto()  # next: null
-    CURSOR = auto()  # cursor: "abc", which some services give on the last page too
+    CURSOR = auto()  # cursor: "abc", which some services send on the last page too
     POSITION = auto()  # page: 1
     SIZE = auto()  # limit: 100
     TOTAL = auto()  # total: 250
@@ -68,30 +68,30 @@ class Sign(Enum):
 
 
 @dataclass(frozen=True)
-class Hint:
-    sign: Sign
+class PagingField:
+    signal: Signal
     name: str
     value: Any
 
 
-class Answer:
+class Page:
     def __init__(self, url: httpx.URL, response: httpx.Response, body: Any, records_key: str | None) -> None:
         self.url, self.response, self.body = url, response, body
         self.found = look_up(body, records_key) if records_key and body is not None else body
-        self.records: list[Members] = self.found if type(self.found) is list else []
-        # So that total_orders counts the records of /orders.
+        self.records: list[JsonObject] = self.found if type(self.found) is list else []
+        # Recognize total_orders as the record count of /orders.
         nouns = split_words(records_key or "") | split_words(url.path.rstrip("/").rpartition("/")[2])
         self._nouns = (nouns | {noun.removesuffix("s") for noun in nouns}) - KNOWN
-        self.hints = [*self._read_body(), *self._read_headers()]
+        self.fields = [*self._read_body(), *self._read_headers()]
         # Beside a limit, `size` is the number of records.
-        if sum(hint.sign is Sign.SIZE for hint in self.hints) > 1:
-            self.hints = [hint for hint in self.hints if hint.name.rpartition(".")[2] != "size"]
+        if sum(field.signal is Signal.SIZE for field in self.fields) > 1:
+            self.fields = [field for field in self.fields if field.name.rpartition(".")[2] != "size"]
 
-    def find(self, *signs: Sign) -> Hint | None:
-        return next((hint for sign in signs for hint in self.hints if hint.sign is sign), None)
+    def find(self, *signals: Signal) -> PagingField | None:
+        return next((field for signal in signals for field in self.fields if field.signal is signal), None)
 
     def get(self, name: str) -> Any:
-        """The value under a key, or else that of the header with this name."""
+        """Return the value under a key in the body, or else the header of that name."""
         value = look_up(self.body, name)
         if (value is MISSING or self.body is None) and name.isascii() and name in self.response.headers:
             return None if (text := self.response.headers[name]) == "null" else text
@@ -100,13 +100,16 @@ class Answer:
     @property
     def next_link(self) -> str | None:
         for link in self.response.links.values():
-            # Sentry always gives a link, and says beside it whether it leads to anything.
+            # Sentry always sends a next link, and says in `results` whether that page has records.
             if "next" in link.get("rel", "").lower().split() and link.get("results") != "false":
                 return link["url"]
         return None
 
     def find_error(self) -> str | None:
-        """The key that reports a failure. Some services fill it on success too, or to say "No records"."""
+        """Return the key that reports a failure.
+
+        Some services also fill it on success, or with "No records".
+        """
         for name, value in walk(self.body):
             key = name.partition(".")[0]
             if key in ("error", "errors") and value and not NO_ERROR.fullmatch(str(value)):
@@ -114,8 +117,8 @@ class Answer:
         return None
 
     def find_full(self) -> str | None:
-        """What set the page's size, if the page holds just that many records."""
-        sizes = {hint.name: hint.value for hint in self.hints if hint.sign is Sign.SIZE}
+        """Return the name of the page size field or parameter, if the page has just that many records."""
+        sizes = {field.name: field.value for field in self.fields if field.signal is Signal.SIZE}
         for name, text in self.url.params.multi_items():
             if (words := split_words(name)) & SIZE and words <= KNOWN:
                 sizes[name] = _to_number(text)
@@ -123,11 +126,11 @@ class Answer:
             sizes["$limit"] = SOCRATA_LIMIT
         return next((name for name, size in sizes.items() if size and size == len(self.records)), None)
 
-    def _read_body(self) -> Iterator[Hint]:
+    def _read_body(self) -> Iterator[PagingField]:
         for name, value in walk(self.body):
             if value is self.found and type(value) is list:
                 continue
-            # Some services repeat what they were asked, as in filters: {done: false}.
+            # Some services echo the request's parameters, as in filters: {done: false}.
             if type(value) is bool and name.rpartition(".")[2] in self.url.params:
                 continue
             *outer, words = (split_words(part) for part in name.split("."))
@@ -136,35 +139,35 @@ class Answer:
             # As in next: {href: ...} and total: {value: ...}.
             if outer and words <= KNOWN and outer[-1] in ({"next"}, {"next", "page"}, {"total"}, {"pages"}):
                 words |= outer[-1] if words <= PLAIN | COUNT or "next" in outer[-1] else set()
-            if hint := self._judge(name, words, value):
-                yield hint
+            if field := self._classify(name, words, value):
+                yield field
             elif value and any(part & CURSOR for part in outer) and not words & UNRELATED:
-                yield Hint(Sign.CURSOR, name[:MAX_NAME_LENGTH], value)
+                yield PagingField(Signal.CURSOR, name[:MAX_NAME_LENGTH], value)
 
-    def _read_headers(self) -> Iterator[Hint]:
+    def _read_headers(self) -> Iterator[PagingField]:
         for name, text in self.response.headers.items():
             words = split_words(name)
             if name.startswith("x-") and words & {"total", "next", "more", "pages"} and not words & UNRELATED:
                 words -= split_words(name.split("-")[1]) - KNOWN  # The vendor, as in X-WP-Total.
-            if (words <= KNOWN or words & CURSOR) and (hint := self._judge(name, words, text)):
-                yield hint
+            if (words <= KNOWN or words & CURSOR) and (field := self._classify(name, words, text)):
+                yield field
         if found := re.fullmatch(
             r"(?!bytes).*/(\d{1,18}|\*)", self.response.headers.get("Content-Range", "")
         ):
             total = _to_number(found[1])
-            yield Hint(Sign.POSITION if total is None else Sign.TOTAL, "Content-Range", total)
+            yield PagingField(Signal.POSITION if total is None else Signal.TOTAL, "Content-Range", total)
         if self.response.status_code == 206:
-            yield Hint(Sign.POSITION, "the status 206", None)
+            yield PagingField(Signal.POSITION, "the status 206", None)
         if self.next_link:
-            yield Hint(Sign.NEXT, "Link", None)
+            yield PagingField(Signal.NEXT, "Link", None)
         elif any(link.get("results") == "false" for link in self.response.links.values()):
-            yield Hint(Sign.NO_NEXT, "Link", None)
+            yield PagingField(Signal.NO_NEXT, "Link", None)
         elif last := self.response.links.get("last"):
-            # GitLab gives both links on an only page.
+            # GitLab sends both links when there is only one page.
             is_only = last["url"] == self.response.links.get("first", {}).get("url")
-            yield Hint(Sign.NO_NEXT if is_only else Sign.POSITION, "Link", None)
+            yield PagingField(Signal.NO_NEXT if is_only else Signal.POSITION, "Link", None)
 
-    def _judge(self, name: str, words: frozenset[str], value: Any) -> Hint | None:
+    def _classify(self, name: str, words: frozenset[str], value: Any) -> PagingField | None:
         words -= self._nouns
         if not words or words & UNRELATED:
             return None
@@ -173,56 +176,56 @@ class Answer:
         if (number := _to_number(value)) is not None:
             value = bool(number) if words & {"has", "is"} else number
         if type(value) is bool:
-            sign = _judge_flag(words, value)
+            signal = _classify_flag(words, value)
         else:
-            sign = _judge_known(words, value) if words <= KNOWN else _judge_unknown(words, value)
-        return Hint(sign, name[:MAX_NAME_LENGTH], value) if sign else None
+            signal = _classify_known(words, value) if words <= KNOWN else _classify_unknown(words, value)
+        return PagingField(signal, name[:MAX_NAME_LENGTH], value) if signal else None
 
 
-def _judge_flag(words: frozenset[str], value: bool) -> Sign | None:
+def _classify_flag(words: frozenset[str], value: bool) -> Signal | None:
     if not words <= KNOWN:
-        return Sign.MORE if value and words & {"more", "truncated"} else None
+        return Signal.MORE if value and words & {"more", "truncated"} else None
     if words & PARTIAL:
-        return Sign.PARTIAL if value else None
+        return Signal.PARTIAL if value else None
     if words & MORE:
-        return Sign.MORE if value else Sign.NO_MORE
+        return Signal.MORE if value else Signal.NO_MORE
     if words & LAST:
-        return Sign.NO_MORE if value else Sign.MORE
-    return Sign.MORE if words & DONE and not value else None
+        return Signal.NO_MORE if value else Signal.MORE
+    return Signal.MORE if words & DONE and not value else None
 
 
-def _judge_known(words: frozenset[str], value: Any) -> Sign | None:
+def _classify_known(words: frozenset[str], value: Any) -> Signal | None:
     is_number, is_set = type(value) is int, bool(value) and value != -1
     if words & {"next", "more"}:
-        return Sign.NEXT if is_set else Sign.NO_NEXT
+        return Signal.NEXT if is_set else Signal.NO_NEXT
     if is_number and not words & CURSOR:
         if "remaining" in words:
-            return Sign.MORE if value > 0 else None
+            return Signal.MORE if value > 0 else None
         if (
             "per" in words
             or words & {"limit", "max"}
             or words - PLAIN in ({"size"}, {"page", "size"}, {"page", "len"})
         ):
-            return Sign.SIZE
+            return Signal.SIZE
         if "pages" in words or words - PLAIN in ({"page", "count"}, {"page", "total"}, {"page", "last"}):
-            return Sign.PAGES
+            return Signal.PAGES
         if words & POSITION:
-            return Sign.POSITION
+            return Signal.POSITION
         if words & {"total", "found", "matched", "hits"}:
-            return Sign.TOTAL
+            return Signal.TOTAL
         if words & COUNT - {"number"} or ("number" in words and words & NOUNS):
-            return Sign.COUNT
+            return Signal.COUNT
     is_cursor = words & (CURSOR | {"token", "after", "offset"}) or ("last" in words and words & {"id", "key"})
-    return Sign.CURSOR if is_cursor and is_set else None
+    return Signal.CURSOR if is_cursor and is_set else None
 
 
-def _judge_unknown(words: frozenset[str], value: Any) -> Sign | None:
+def _classify_unknown(words: frozenset[str], value: Any) -> Signal | None:
     if words & (CURSOR | {"next"}) or words >= {"page", "token"}:
-        # A date is more likely to be next_update than a place to go on from.
+        # A date is more likely to be something like next_update than a cursor.
         is_date = type(value) is str and re.match(r"\d{4}-\d\d-\d\d", value) and not words & CURSOR
-        return Sign.CURSOR if value and not is_date else None
+        return Signal.CURSOR if value and not is_date else None
     is_plural = all(word.endswith("s") and word not in UNITS for word in words - KNOWN)
-    return Sign.COUNT if type(value) is int and "total" in words and is_plural else None
+    return Signal.COUNT if type(value) is int and "total" in words and is_plural else None
 
 
 def _to_number(value: Any) -> int | None:
@@ -233,27 +236,27 @@ def _to_number(value: Any) -> int | None:
 
 @lru_cache(maxsize=4096)
 def split_words(name: str) -> frozenset[str]:
-    """The words of totalPages, total_pages or totalpages."""
+    """Split a name such as totalPages, total_pages or totalpages into its words."""
     words: set[str] = set()
     for word in map(str.lower, re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name[:MAX_NAME_LENGTH])):
-        parts = _GLUED.findall(word)
+        parts = _KNOWN_WORD.findall(word)
         words.update(parts if "".join(parts) == word else [word])
     return frozenset(words)
 
 
 def _list_members(value: Any) -> list[tuple[str, Any]]:
-    """An object's members. An array of links, each with a `rel`, counts as an object of their URLs."""
-    if isinstance(value, Members):
+    """Return an object's members. An array of links, each with a `rel`, counts as an object of URLs."""
+    if isinstance(value, JsonObject):
         return value
-    if not (isinstance(value, list) and value and isinstance(value[0], Members)):
+    if not (isinstance(value, list) and value and isinstance(value[0], JsonObject)):
         return []
-    links = (dict(item) for item in value if isinstance(item, Members))
+    links = (dict(item) for item in value if isinstance(item, JsonObject))
     pairs = ((link.get("rel") or link.get("relation"), link.get("href") or link.get("url")) for link in links)
     return [(rel, url) for rel, url in pairs if type(rel) is str]
 
 
 def look_up(value: Any, key: str) -> Any:
-    """A dot leads into an object, unless a key has that very name, as @odata.nextLink does.
+    """Return the value at a dotted path. A key that itself has a dot, such as @odata.nextLink, wins.
 
     In an array, -1 is the last item.
     """
@@ -270,11 +273,11 @@ def look_up(value: Any, key: str) -> Any:
 
 
 def walk(body: Any, prefix: str = "", depth: int = MAX_DEPTH) -> Iterator[tuple[str, Any]]:
-    """What an answer holds outside its arrays of records, by dotted key."""
-    if not depth or not (prefix or isinstance(body, Members)):
+    """Yield the dotted keys and the values of a response, without descending into arrays of records."""
+    if not depth or not (prefix or isinstance(body, JsonObject)):
         return
     for key, item in _list_members(body):
-        is_nested = isinstance(item, Members) or ("link" in key.lower() and _list_members(item))
+        is_nested = isinstance(item, JsonObject) or ("link" in key.lower() and _list_members(item))
         if is_nested and item:
             yield from walk(item, f"{prefix}{key}.", depth - 1)
         else:

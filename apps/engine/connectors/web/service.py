@@ -10,14 +10,14 @@ from typing import IO, Any
 from apps.engine.columns import fold_name
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.reader import Reader
-from apps.engine.connectors.web.consistency import count_needed, find_fault
+from apps.engine.connectors.web.consistency import count_complete_reads, find_inconsistency
 from apps.engine.connectors.web.pagination import Pager
 from apps.engine.connectors.web.record_hashes import mark_newest
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.formats.read import SourceFile, open_files
-from apps.engine.formats.read.records import Members, dump
+from apps.engine.formats.read.records import JsonObject, dump
 from apps.engine.monitor import Monitor
 from apps.engine.webclient import Call, WebClient
 
@@ -44,32 +44,32 @@ class WebService(Connector):
         return self.read_fetched(self.fetch(source), source, self.monitor)
 
     def read_sample(self, source: SourceSpec, rows: int) -> Reader:
-        return self.read_fetched(self.fetch(source, enough=rows), source, self.monitor)
+        return self.read_fetched(self.fetch(source, sample_rows=rows), source, self.monitor)
 
     def read_fetched(self, files: Sequence[SourceFile], source: SourceSpec, monitor: Monitor) -> Reader:
         options = source.model_copy(update={"format": "jsonl", "records": None, "encoding": "utf-8"})
         return self._closing.enter_context(open_files(files, options, monitor, connection=self.endpoint.name))
 
     def fetch(
-        self, source: SourceSpec, *, since: str | None = None, known: Sequence[str] = (), enough: int = 0
+        self, source: SourceSpec, *, since: str | None = None, known: Sequence[str] = (), sample_rows: int = 0
     ) -> list[SourceFile]:
-        """One file with every record, or none where there are none. Asking again fetches nothing.
+        """Return one file that holds every record, or no file if there are no records. The result is cached.
 
-        `known` names the keys that earlier runs saw. One that no record has now is NULL, and not lost.
+        `known` lists the keys that earlier runs saw. If no record has one of them, it is read as NULL.
         """
         if source.path is None:
             message = f"Connection {self.endpoint.name} is a web service. Give the `path` to ask for."
             raise StepError("bad_source", message)
         if (key := source.model_dump_json()) not in self._fetched:
             try:
-                self._fetched[key] = self._fetch_whole(source, since, known, enough)
+                self._fetched[key] = self._fetch_whole(source, since, known, sample_rows)
             except OSError as error:
                 message = f"The pages could not be kept in the worker's temporary folder: {error.strerror}."
                 raise StepError("unwritable_file", message) from None
         return self._fetched[key]
 
     def _fetch_whole(
-        self, source: SourceSpec, since: str | None, known: Sequence[str], enough: int
+        self, source: SourceSpec, since: str | None, known: Sequence[str], sample_rows: int
     ) -> list[SourceFile]:
         reads: list[Pager] = []
         files: list[IO[bytes]] = []
@@ -77,29 +77,29 @@ class WebService(Connector):
         while True:
             reads.append(pager := Pager(self.client, source, since))
             files.append(file := self._make_file())
-            reached_end = _spool(pager, file, known, enough)
-            if enough:
-                if reached_end and (fault := find_fault(pager)):
-                    raise fault
+            reached_end = _spool(pager, file, known, sample_rows)
+            if sample_rows:
+                if reached_end and (error := find_inconsistency(pager)):
+                    raise error
                 break
-            if needed := count_needed(reads):
+            if needed := count_complete_reads(reads):
                 break
             self.monitor.log(f"Reading {pager.name} again, to see that no record moved between its pages.")
             if not pager.spec.key:
                 file.close()
-        count = pager.tally.count
+        count = pager.stats.count
         if needed > 1:
             self.monitor.log(f"Records keep leaving {pager.name}, so those of all {needed} reads are loaded.")
-        elif repeats := pager.tally.received - count:
+        elif repeats := pager.stats.received - count:
             self.monitor.log(f"Left out {repeats:,} record(s) whose key came again.")
-        if needed > 1 or pager.tally.received > count:
-            wanted = mark_newest([read.tally for read in reads[-needed:]])
+        if needed > 1 or pager.stats.received > count:
+            wanted = mark_newest([read.stats for read in reads[-needed:]])
             file, count = self._keep_lines(files[-needed:], wanted), sum(wanted)
-        for spent in set(files) - {file}:
-            spent.close()
+        for unused in set(files) - {file}:
+            unused.close()
         self.monitor.log(f"Fetched {count:,} record(s) of {pager.name} in {pager.count:,} page(s).")
         file.flush()
-        # The reader would unpack a file whose name ends with .gz.
+        # The reader would decompress a file whose name ends with .gz.
         name = f"{pager.name}/" if pager.name.lower().endswith(".gz") else pager.name
         spooled = SourceFile(name, file.tell(), lambda: Path(file.name).open("rb"), check=self.monitor.check)  # noqa: SIM115
         return [spooled] if count else []
@@ -118,21 +118,21 @@ class WebService(Connector):
         self._closing.close()
 
 
-def _spool(pager: Pager, file: IO[bytes], known: Sequence[str], enough: int) -> bool:
-    """Fill the file with a line for each record. False where it stopped early, with `enough` of them."""
+def _spool(pager: Pager, file: IO[bytes], known: Sequence[str], sample_rows: int) -> bool:
+    """Write each record to the file as a line. Return False if it stopped early, past `sample_rows`."""
     for records, lines in pager.read():
         if records and known:
-            # On a page's last record, since the very last one is never left out as a repeat.
+            # Pad a page's last record, since the very last record is never dropped as a repeat.
             there = {fold_name(key) for key, _ in records[-1]}
-            padded = Members(
+            padded = JsonObject(
                 [*records[-1], *((name, None) for name in known if fold_name(name) not in there)]
             )
             lines = [*lines[:-1], dump(padded)]
-        # Half a surrogate pair is escaped again, so that the reader rejects its record alone.
+        # A lone surrogate is escaped again, so that the reader rejects only its record.
         file.writelines(f"{line}\n".encode(errors="backslashreplace") for line in lines)
         if file.tell() > MAX_TOTAL_BYTES:
-            message = f"{pager.name} gives over {MAX_TOTAL_BYTES:,} bytes. Ask for less with `query`."
+            message = f"{pager.name} returns over {MAX_TOTAL_BYTES:,} bytes. Ask for less with `query`."
             raise StepError("response_too_large", message)
-        if enough and pager.tally.received > enough:
+        if sample_rows and pager.stats.received > sample_rows:
             return False
     return True

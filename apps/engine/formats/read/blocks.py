@@ -1,6 +1,6 @@
 """Splits a block of delimited text with Arrow, if it is certain to agree with the strict reader.
 
-Arrow is many times quicker, but lets bad quoting pass and does not count lines.
+Arrow is many times faster, but accepts bad quoting and does not count lines.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from apps.engine.formats.read.dialect import Dialect
 from apps.engine.formats.read.text import count_breaks
 from apps.engine.values.arrays import matches
 
-# A block with more is quicker to read strictly.
+# A block with more ragged rows is faster to parse with the strict reader.
 MAX_RAGGED_ROWS = 2_000
 
 
@@ -33,9 +33,9 @@ def _count_inner_breaks(rows: pa.RecordBatch) -> pa.Int64Array:
 def split_block(
     block: str, lines: range, names: Sequence[str], dialect: Dialect
 ) -> tuple[pa.RecordBatch, pa.Int64Array, list[tuple[int, str]]] | None:
-    """The rows, the line that each starts on, and the line and text of each ragged row.
+    """Return the rows, the line on which each starts, and the line and text of each ragged row.
 
-    None leaves the block to the strict reader.
+    Return None if the strict reader must parse the block.
     """
     # Arrow would drop a leading byte-order mark, and give every blank line a cell in every column.
     if block.startswith("\ufeff") or len(lines) * len(names) > 2 * len(block):
@@ -92,7 +92,7 @@ def split_block(
 
 
 def _find_empty_lines(data: bytes, lines: range) -> pa.Int64Array:
-    """Arrow makes the same row of an empty line as of bare separators."""
+    """Return the numbers of the empty lines, which Arrow parses like rows of bare separators."""
     empty = data.startswith((b"\n", b"\r")) or any(pair in data for pair in (b"\n\n", b"\n\r", b"\r\r"))
     texts = data.splitlines() if empty else []
     return pa.array([line for line, text in enumerate(texts, lines.start) if not text], pa.int64())

@@ -1,4 +1,4 @@
-"""Keeps what is not data out of a grid's rows: blank rows, repeated headers, totals and footers."""
+"""Removes the rows of a CSV file or sheet that are not data: blanks, repeated headers, totals and footers."""
 
 import re
 from collections import deque
@@ -48,7 +48,7 @@ def _cells(batch: Batch, index: int) -> list[str]:
 
 
 def find_first_cells(batch: Batch) -> pa.StringArray:
-    """Each row's first cell that holds anything, or null for a blank row."""
+    """Return each row's first non-blank cell, or null for a blank row."""
     first = None
     for column in batch.data.columns:
         trimmed = pc.utf8_trim(column, " \t\r\n\xa0\ufeff\x1a")
@@ -60,12 +60,12 @@ def find_first_cells(batch: Batch) -> pa.StringArray:
 
 
 def _fold(cells: Iterable[str]) -> list[str]:
-    # Where files were joined end to end, each header may bring its byte-order mark.
+    # In concatenated files, each header may start with its own byte-order mark.
     return [fold_name(cell.lstrip("\ufeff").strip('"')) for cell in cells if cell]
 
 
 class Body:
-    """The data of one file."""
+    """Filters the rows below the header of one file."""
 
     def __init__(self, layout: Layout, options: FileOptions, path: str, log: Callable[[str], None]) -> None:
         self._layout = layout
@@ -82,7 +82,7 @@ class Body:
         self._blank_starts = 0
 
     def clean(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        # Enough is held back to hold the footer, and the row above it.
+        # Hold back enough batches to cover the footer and the row above it.
         held: deque[Batch] = deque()
         for batch in map(self._drop_blanks_and_headers, batches):
             if len(batch.lines) or batch.rejects:

@@ -1,4 +1,4 @@
-"""What a single cell or row looks like, before any column has a type."""
+"""Classifies a single cell or row, before any column has a type."""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from apps.engine.formats.read.value_formats.dates import split_day
 from apps.engine.formats.read.value_formats.detect import NULL_WORDS
 
 _FIGURES = re.compile(r"[-+−(]?[$€£¥]? ?[.,]?\d[\d\s.,'’:/T+-]*(?:[eE][+-]?\d+|Z|[AP]M)? ?[)%$€£¥]?", re.I)
-_STAND_INS = re.compile(r"-?inf(?:inity)?|#[A-Z/0]+[!?]", re.IGNORECASE)  # such as #DIV/0!
+_PLACEHOLDERS = re.compile(r"-?inf(?:inity)?|#[A-Z/0]+[!?]", re.IGNORECASE)  # such as #DIV/0!
 _LONGEST_VALUE = 100
 
 
@@ -28,14 +28,14 @@ class Row:
 
 
 def is_value(cell: str) -> bool:
-    """Whether it looks like a number, a date, a time or a truth value, in any spelling."""
+    """Whether a cell looks like a number, a date, a time or a boolean, in any format."""
     if len(cell) > _LONGEST_VALUE:
         return False
     return bool(_FIGURES.fullmatch(cell) or cell.lower() in ("true", "false") or split_day(cell))
 
 
 def is_missing(cell: str) -> bool:
-    return not cell or cell.lower() in (*NULL_WORDS, "nan", "-") or bool(_STAND_INS.fullmatch(cell))
+    return not cell or cell.lower() in (*NULL_WORDS, "nan", "-") or bool(_PLACEHOLDERS.fullmatch(cell))
 
 
 def is_label(cell: str) -> bool:

@@ -15,28 +15,36 @@ from apps.engine.formats.read.blocks import split_block
 from apps.engine.formats.read.body import Body
 from apps.engine.formats.read.cells import Row
 from apps.engine.formats.read.dialect import SEPARATOR_LINE, SEPARATORS, Dialect, find_dialect
-from apps.engine.formats.read.header import find_layout, refuse_to_choose
+from apps.engine.formats.read.header import find_layout, refuse_ambiguous_header
 from apps.engine.formats.read.preamble import (
     MAX_PREAMBLE_ROWS,
     check_not_all_comments,
     find_late_header,
     may_have_preamble,
 )
-from apps.engine.formats.read.source import MAX_ROW_CHARACTERS, Sheet, SourceFile, open_bytes, refuse_wide
+from apps.engine.formats.read.source import (
+    MAX_ROW_CHARACTERS,
+    ParsedFile,
+    SourceFile,
+    open_bytes,
+    refuse_wide,
+)
 from apps.engine.formats.read.text import TextFile, refuse_long_row
 from apps.engine.formats.read.titles import is_comment
 from apps.engine.formats.read.value_formats.numbers import shows_fractions
 
 BLOCK_CHARACTERS = 2_000_000
 SAMPLE_LINES = 200
-# The strict reader makes Python objects, which take far more room than Arrow's text.
+# The strict reader creates Python objects, which take far more memory than Arrow's strings.
 STRICT_BATCH_CELLS = 100_000
 
 Record = tuple[int, list[str], str]  # its first line, its fields and its text
 
 
 @contextmanager
-def open_delimited(file: SourceFile, options: FileOptions, log: Callable[[str], None]) -> Iterator[Sheet]:
+def open_delimited(
+    file: SourceFile, options: FileOptions, log: Callable[[str], None]
+) -> Iterator[ParsedFile]:
     with open_bytes(file) as stream:
         text = TextFile(stream, file.path, options.encoding)
         top = _read_lines(text, SAMPLE_LINES + (options.header_line or 0) + (options.skip_rows or 0))
@@ -51,7 +59,7 @@ def open_delimited(file: SourceFile, options: FileOptions, log: Callable[[str], 
         preamble: list[Row] = []
         if options.header_line is None and may_have_preamble(rows):
             top += _read_lines(text, MAX_PREAMBLE_ROWS)
-            # Where one separator divides every line alike, any other is part of a value.
+            # If one separator splits every line into equally many fields, the others are part of values.
             widths = {len(row.cells) for row in dialect.sample(top[start - 1 :], start)}
             is_sure = options.separator or separator or (len(widths) == 1 and widths != {1})
             if late := _find_late_header(
@@ -71,8 +79,8 @@ def open_delimited(file: SourceFile, options: FileOptions, log: Callable[[str], 
             and len(layout.header[-1].cells) == 1
             and (wide := [row for row in rows if len(row.cells) > 1])
         ):
-            # The separator divides only later lines, which are values or else the real table.
-            raise refuse_to_choose(layout.header[0], wide[0], file.path)
+            # The separator appears only in later lines, which are either values or the real table.
+            raise refuse_ambiguous_header(layout.header[0], wide[0], file.path)
         for row in rows:
             if row.line < layout.first_line:
                 parser.check_quotes(row, top)
@@ -84,16 +92,16 @@ def open_delimited(file: SourceFile, options: FileOptions, log: Callable[[str], 
             options = options.model_copy(update={"empty_rows": "load"})
         body = Body(layout, options, file.path, log)
         is_close = not options.separator and set("".join(names)) & set(SEPARATORS) - {dialect.separator}
-        yield Sheet(
+        yield ParsedFile(
             names,
             body.clean(batches),
-            _hints_decimal_comma(rows, dialect),
+            _suggests_decimal_comma(rows, dialect),
             close_separator=dialect.separator if is_close and dialect.separator in SEPARATORS else "",
         )
 
 
 def _read_lines(text: TextFile, wanted: int) -> list[str]:
-    """The next lines, from which the layout is worked out. Blank ones and leading comments do not count."""
+    """Read the lines from which the layout is detected. Blank lines and leading comments do not count."""
     lines: list[str] = []
     size, is_past_comments = 0, False
     while wanted and size < BLOCK_CHARACTERS and (line := text.read()):
@@ -107,7 +115,7 @@ def _read_lines(text: TextFile, wanted: int) -> list[str]:
 def _find_late_header(
     top: Sequence[str], start: int, separator: str | None, options: FileOptions, path: str
 ) -> int | None:
-    # A comment follows no rules, so a quote in it opens no field.
+    # A comment follows no CSV rules, so a quote in it opens no field.
     comments = sum(1 for _ in takewhile(is_comment, top[start - 1 :]))
     lines = [line.replace('"', "") if at < comments else line for at, line in enumerate(top[start - 1 :])]
     for mark in separator or SEPARATORS:
@@ -119,7 +127,7 @@ def _find_late_header(
     return None
 
 
-def _hints_decimal_comma(rows: Sequence[Row], dialect: Dialect) -> bool:
+def _suggests_decimal_comma(rows: Sequence[Row], dialect: Dialect) -> bool:
     cells = [cell for row in rows for cell in row.cells]
     return shows_fractions(cells, ",") or (dialect.separator == ";" and not shows_fractions(cells, "."))
 
@@ -139,7 +147,7 @@ class _Parser:
         while block:
             block = self._close_quotes(block)
             lines = range(line, self._text.line + (not block.endswith(("\n", "\r"))))
-            # With one column, an empty line is a row. With more, it is nothing.
+            # With one column, an empty line is a row. With more columns, it is ignored.
             filled = len(names) == 1 or not block.isspace() or self._dialect.separator in block
             if filled and (split := split_block(block, lines, names, self._dialect)):
                 rows, starts, ragged = split
@@ -154,7 +162,7 @@ class _Parser:
             block = self._text.read(BLOCK_CHARACTERS)
 
     def _close_quotes(self, block: str) -> str:
-        """Try not to end inside a quoted field, which would send the block to the strict reader."""
+        """Extend a block that ends inside a quoted field, which would otherwise need the strict reader."""
         parts = [block]
         quotes = block.count('"') if self._dialect.quoting and '"' in block else 0
         size = 0
@@ -165,7 +173,7 @@ class _Parser:
         return "".join(parts)
 
     def _read_records(self, block: str, line: int, *, read_on: bool = True) -> Iterator[Record]:
-        """Read a block strictly, and go on into the file only as far as its last row does."""
+        """Parse a block strictly, and read further into the file only to finish the block's last row."""
         taken: list[str] = []
         size = 0
 
@@ -214,7 +222,10 @@ class _Parser:
         return Batch(data, pa.array(lines, pa.int64()), self._text.path, tuple(rejects))
 
     def _mark_nulls(self, fields: Sequence[str], text: str) -> list[str | None]:
-        """The standard reader does not say which fields were quoted, so walk the text beside them."""
+        """Turn unquoted empty fields into NULL.
+
+        The csv module hides quoting, so it is looked up in `text`.
+        """
         marked: list[str | None] = []
         at = 0
         for field in fields:

@@ -1,4 +1,4 @@
-"""Works out how a delimited file separates its fields."""
+"""Detects how a delimited file separates its fields."""
 
 import csv
 import re
@@ -14,7 +14,7 @@ from apps.engine.formats.read.source import MAX_COLUMNS, MAX_ROW_CHARACTERS
 
 MANY_FIELDS = 50_000
 SEPARATORS = ",;\t|"
-# Stands in for the separator of a file with one column, whose commas belong to its values.
+# A placeholder separator for a file with one column, whose commas belong to its values.
 NO_SEPARATOR = "\x1f"
 # Excel's way of naming the separator, on the first line.
 SEPARATOR_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\s]*', re.IGNORECASE)
@@ -38,7 +38,7 @@ class Dialect:
         )
 
     def cut_wide(self, line: str) -> str:
-        """The first line of a row, cut just past the limit if splitting it whole would take much memory."""
+        """Truncate a row's first line just past the column limit, if splitting it would take much memory."""
         if len(line) < MANY_FIELDS or line.count(self.separator) < MANY_FIELDS:
             return line
         mark = re.escape(self.separator)
@@ -47,7 +47,7 @@ class Dialect:
         return found[0] + "\n" if found else line
 
     def sample(self, lines: Sequence[str], first_line: int) -> Iterator[Row]:
-        """The rows that are not blank, read leniently since a title follows no rules."""
+        """Yield the non-blank rows. They are parsed leniently, since a title follows no CSV rules."""
         line = first_line
         cut = (self.cut_wide(text) if at == line else text for at, text in enumerate(lines, first_line))
         reader = self.split(cut, strict=False)
@@ -59,11 +59,11 @@ class Dialect:
                     yield Row(line, first_line + reader.line_num - 1, cells)
                 line = first_line + reader.line_num
         except csv.Error:
-            return  # The strict reader will meet the same fault, and name its line.
+            return  # The strict reader will hit the same error, and report its line.
 
 
 def _score(dialect: Dialect, lines: Sequence[str]) -> tuple[int, bool, int] | None:
-    """How many rows the separator cuts to one width, whether it suits their quotes, and that width."""
+    """Score a separator: how many rows it splits to one width, whether the quotes fit, and that width."""
     rows = list(dialect.sample(lines, 1))
     widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
     if not widths:
@@ -85,7 +85,7 @@ def _score(dialect: Dialect, lines: Sequence[str]) -> tuple[int, bool, int] | No
 
 
 def _find_last_separator(lines: Sequence[str], options: FileOptions) -> str | None:
-    """The separator that ends every row of a single column, if there is one."""
+    """Return the separator that ends every row of a single column, if there is one."""
     for mark in SEPARATORS:
         if {tuple(row.cells[1:]) for row in Dialect(mark, options.quoting).sample(lines, 1)} == {("",)}:
             return mark

@@ -1,7 +1,7 @@
 """Remembers the CSV files whose empty rows are data.
 
-A row of only NULLs is written like the empty rows that spreadsheets leave, and nothing in the file can tell
-the two apart. So a store keeps a note of each file with empty rows that Towpath wrote there.
+A row of only NULLs looks like the empty rows that spreadsheets leave, and nothing in the file tells the
+two apart. So the store keeps a note for each file with empty rows that Towpath wrote there.
 """
 
 import re
@@ -26,18 +26,18 @@ def note_empty_rows(store: "FileStore", size: int, digest: str, *, are_data: boo
     store.put_if_absent(f"{_NOTES}/{size}-{digest}.{'load' if are_data else 'skip'}", b"")
 
 
-def recall_empty_rows(store: "FileStore", files: Sequence[SourceFile]) -> list[SourceFile]:
-    """A file is known by its content, so it may have been renamed."""
+def attach_empty_row_notes(store: "FileStore", files: Sequence[SourceFile]) -> list[SourceFile]:
+    """Attach the store's notes to the files. Notes are matched by content, so they survive a rename."""
     notes: set[str] = set()
-    # A connection that only reads may be kept out of that folder.
+    # A read-only connection may have no access to the notes' folder.
     with suppress(OSError, StepError):
         notes = set(map(basename, store.glob(f"{_NOTES}/*")))
     sizes = {note.partition("-")[0] for note in notes}
 
     def are_data(file: SourceFile, header: str) -> bool:
         if str(file.size) in sizes:
-            if (digest := file.surveys.get("digest")) is None:
-                digest = file.surveys["digest"] = file.digest()
+            if (digest := file.scans.get("digest")) is None:
+                digest = file.scans["digest"] = file.digest()
             if found := notes & {f"{file.size}-{digest}.load", f"{file.size}-{digest}.skip"}:
                 return min(found).endswith("load")
         # Version 0.1.0 kept no notes. It quoted one name in the header of such a file.

@@ -11,10 +11,10 @@ from apps.engine.definition.files import FileOptions
 from apps.engine.errors import StepError
 from apps.engine.formats.read.cells import Row, is_label, is_missing, is_value
 from apps.engine.formats.read.source import MAX_COLUMNS, refuse_wide
-from apps.engine.formats.read.titles import check_titles, find_rival, is_plainly_header
+from apps.engine.formats.read.titles import check_titles, find_other_header, is_clearly_header
 
-# How many rows are asked whether a column holds values rather than words.
-WITNESSES = 30
+# How many rows are sampled to decide whether a column holds values or words.
+HEADER_SAMPLE_ROWS = 30
 # What a row of units or of types holds.
 _UNIT = re.compile(
     r"(?:in )?(?:.*[][()/%°$€£¥²³µ].*|[kmcd]?[gml]|[kMG]?Wh?|m?s|min|h|pcs|lbs?|oz|ft|(?-i:[A-Z]{3})|units?|"
@@ -25,28 +25,28 @@ _UNIT = re.compile(
 
 @dataclass(frozen=True)
 class Layout:
-    # One for each field of a row. A field with neither a name nor values, as after a last separator, has "".
+    # One for each field of a row. It is "" for a field with no name and no values, as after a last separator.
     names: Sequence[str]
     header: Sequence[Row]
     first_line: int  # of the data
 
 
 def find_layout(rows: Sequence[Row], options: FileOptions, path: str, preamble: Sequence[Row]) -> Layout:
-    """Lay out a file from its first rows that are not blank, starting at `header_line` if that is set.
+    """Detect a file's layout from its first non-blank rows, starting at `header_line` if that is set.
 
-    `preamble` has the rows above a `header_line` that was worked out, and not set by the user.
+    `preamble` has the rows above a `header_line` that was detected, and not set by the user.
     """
     if not rows:
         where = f" from line {options.header_line} on" if options.header_line else ""
         raise StepError("empty_file", f"{path} is empty{where}. Check that it was written in full.")
-    if max(len(row.cells) for row in rows[:WITNESSES]) > MAX_COLUMNS:
+    if max(len(row.cells) for row in rows[:HEADER_SAMPLE_ROWS]) > MAX_COLUMNS:
         raise refuse_wide(path)
     start = _find_header(rows, options, path) if options.header_line is None else 0
     end = start + (0 if options.header_line == 0 else options.header_rows)
     header, below = rows[start:end], rows[end:]
     if header and (titles := [*preamble, *rows[:start]]):
         data = below[options.skip_rows or 0 :]
-        check_titles(titles, header[-1], data, path, is_proven=heads(header[-1], data))
+        check_titles(titles, header[-1], data, path, is_proven=is_header_of(header[-1], data))
     if header and options.skip_rows is None and below and _is_second_header(below[0], below[1:]):
         raise StepError(
             "ambiguous_header",
@@ -65,8 +65,8 @@ def _usual_width(rows: Sequence[Row]) -> int:
 
 
 def _value_columns(rows: Sequence[Row]) -> list[int]:
-    """The columns that hold numbers or dates, but for the odd bad value."""
-    rows = rows[:WITNESSES]
+    """Return the indexes of the columns that hold numbers or dates, allowing for a few bad values."""
+    rows = rows[:HEADER_SAMPLE_ROWS]
     found = []
     for index in range(_usual_width(rows) if rows else 0):
         cells = [cell for row in rows if not is_missing(cell := row.cell(index))]
@@ -75,7 +75,7 @@ def _value_columns(rows: Sequence[Row]) -> list[int]:
     return found
 
 
-def heads(row: Row, below: Sequence[Row]) -> bool:
+def is_header_of(row: Row, below: Sequence[Row]) -> bool:
     """Whether the row has words, and no values, above the columns that hold values."""
     cells = [row.cell(index) for index in _value_columns(below)]
     return any(map(is_label, cells)) and not any(map(is_value, cells))
@@ -84,15 +84,15 @@ def heads(row: Row, below: Sequence[Row]) -> bool:
 def _is_second_header(row: Row, below: Sequence[Row]) -> bool:
     units = all(re.fullmatch(r"\(\D*\)|\[\D*\]|[-=]*", cell) for cell in row.cells) and len(row.cells) > 1
     whole = not below or len(row.cells) == _usual_width(below)
-    return whole and (units or (heads(row, below) and not _is_bad_row(row, below)))
+    return whole and (units or (is_header_of(row, below) and not _is_bad_row(row, below)))
 
 
 def _is_bad_row(row: Row, below: Sequence[Row]) -> bool:
-    """Whether a row is filled like the data, but for a single word that is no unit."""
+    """Whether a row looks like data with one bad value, and not like a row of units."""
     columns = _value_columns(below)
     words = [row.cell(index) for index in columns if is_label(row.cell(index))]
     others = [index for index in range(len(row.cells)) if index not in columns]
-    filled = [index for index in others if all(other.cell(index) for other in below[:WITNESSES])]
+    filled = [index for index in others if all(other.cell(index) for other in below[:HEADER_SAMPLE_ROWS])]
     if len(columns) > 1 or not filled or _UNIT.fullmatch(words[0]):
         return False
     return all(not is_missing(cell := row.cell(index)) and not _UNIT.fullmatch(cell) for index in filled)
@@ -117,7 +117,7 @@ def _find_header(rows: Sequence[Row], options: FileOptions, path: str) -> int:
         if row.filled == 1:
             return len(used) > 2
         remark = re.match(r"#.|.*:$", row.cells[0]) and not all(cell.endswith(":") for cell in row.cells)
-        return bool(remark and below and (len(row.cells) != width or not heads(row, below[:1])))
+        return bool(remark and below and (len(row.cells) != width or not is_header_of(row, below[:1])))
 
     def is_full(row: Row) -> bool:
         fits = not any(row.cells[width:]) and len(row.cells) > max(used, default=0)
@@ -127,25 +127,25 @@ def _find_header(rows: Sequence[Row], options: FileOptions, path: str) -> int:
         return index > 0 and rows[index].line > rows[index - 1].last_line + 1
 
     def is_proven(index: int) -> bool:
-        return is_full(rows[index]) and heads(rows[index], rows[index + 1 :])
+        return is_full(rows[index]) and is_header_of(rows[index], rows[index + 1 :])
 
-    top = range(min(len(rows), WITNESSES))
+    top = range(min(len(rows), HEADER_SAMPLE_ROWS))
     first = next((index for index in top if not is_title(rows[index], rows[index + 1 :])), 0)
-    # A row that only might be a title is passed over if a better header stands below it.
-    doubtful = next((index for index in top[:first] if rows[index].filled > 1), first)
+    # A row that might be a title is skipped if there is a better header below it.
+    maybe_title = next((index for index in top[:first] if rows[index].filled > 1), first)
     if not is_full(rows[first]):
         full = next((index for index in top[first:] if is_full(rows[index])), None)
         if full is not None and not _is_data(rows[full], rows[full + 1 :]):
             if is_proven(full) or (follows_gap(full) and len(rows[first].cells) < width):
                 first = full
             elif len(rows[first].cells) < width:
-                raise refuse_to_choose(rows[first], rows[full], path)
-    if doubtful < first and is_full(rows[doubtful]) and not is_proven(first) and not follows_gap(first):
-        raise refuse_to_choose(rows[doubtful], rows[first], path)
+                raise refuse_ambiguous_header(rows[first], rows[full], path)
+    if maybe_title < first and is_full(rows[maybe_title]) and not is_proven(first) and not follows_gap(first):
+        raise refuse_ambiguous_header(rows[maybe_title], rows[first], path)
     for index in top[first + 2 :]:
         # Export details can be as wide as the table. They end with a blank line, above the real header.
         if follows_gap(index) and is_proven(index) and not _same_cells(rows[index], rows[first]):
-            raise refuse_to_choose(rows[first], rows[index], path)
+            raise refuse_ambiguous_header(rows[first], rows[index], path)
     if _is_data(rows[first], rows[first + 1 :]) and options.header_rows == 1:
         raise StepError(
             "ambiguous_header",
@@ -153,36 +153,36 @@ def _find_header(rows: Sequence[Row], options: FileOptions, path: str) -> int:
             "header's line, or to 0 if there is none, and name the columns with `column_names`.",
         )
     if options.header_rows > 1 and first and not follows_gap(first) and rows[first - 1].filled > 1:
-        # The upper row of a tall header is often sparse, like a title.
+        # The upper row of a multi-row header is often sparse, like a title.
         return first - 1
     if options.header_rows > 1 or options.skip_rows is not None:
         return first
-    return _pass_wide_titles(rows, first, path)
+    return _skip_wide_titles(rows, first, path)
 
 
-def _pass_wide_titles(rows: Sequence[Row], first: int, path: str) -> int:
-    """A title can fill as much of its row as a header does, above all in a narrow table."""
-    below = rows[first + 1 :][:WITNESSES]
-    if not (rival := find_rival(rows[first], below)) or _is_second_header(below[0], below[1:]):
+def _skip_wide_titles(rows: Sequence[Row], first: int, path: str) -> int:
+    """Return the header's index, skipping a title that fills as many cells, as it can in a narrow table."""
+    below = rows[first + 1 :][:HEADER_SAMPLE_ROWS]
+    if not (other_header := find_other_header(rows[first], below)) or _is_second_header(below[0], below[1:]):
         return first
-    index = rows.index(rival)
-    is_widest = all(row.filled < rival.filled for row in rows[first:index])
-    if is_widest and is_plainly_header(rival, below):
+    index = rows.index(other_header)
+    is_widest = all(row.filled < other_header.filled for row in rows[first:index])
+    if is_widest and is_clearly_header(other_header, below):
         return index
-    raise refuse_to_choose(rows[first], rival, path)
+    raise refuse_ambiguous_header(rows[first], other_header, path)
 
 
 def _same_cells(one: Row, other: Row) -> bool:
     return list(map(fold_name, one.cells)) == list(map(fold_name, other.cells))
 
 
-def refuse_to_choose(one: Row, other: Row, path: str) -> StepError:
+def refuse_ambiguous_header(one: Row, other: Row, path: str) -> StepError:
     message = f"The header of {path} could be line {one.line} or line {other.line}. Set `header_line`."
     return StepError("ambiguous_header", message)
 
 
 def _join_header(header: Sequence[Row]) -> list[str]:
-    """A heading in an upper row also covers the blank cells to its right, as a merged cell does."""
+    """Join header rows into names. An upper heading also covers the blanks to its right, as if merged."""
     names = []
     spans = [""] * len(header[:-1])
     for index in range(max((len(row.cells) for row in header), default=0)):

@@ -1,12 +1,12 @@
-"""Guesses the type of a column for a new table. A type stands only if every value fits it exactly."""
+"""Infers the type of a column for a new table. A type is chosen only if every value fits it exactly."""
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Column, Kind
-from apps.engine.formats.read.value_formats.dates import DateSpeller
-from apps.engine.formats.read.value_formats.detect import Speller
-from apps.engine.formats.read.value_formats.numbers import NumberSpeller
+from apps.engine.formats.read.value_formats.dates import DateParser
+from apps.engine.formats.read.value_formats.detect import ValueParser
+from apps.engine.formats.read.value_formats.numbers import NumberParser
 from apps.engine.values.arrays import matches
 from apps.engine.values.casts import cast
 from apps.engine.values.numbers import SAFE_FLOAT_DIGITS
@@ -16,31 +16,31 @@ _WHOLE = r"0|-?[1-9]\d*"
 _DECIMAL = rf"{_WHOLE}|[+-]?(?:0|[1-9]\d*)?\.\d+"
 _FLOAT = rf"{_DECIMAL}|-?\d(?:\.\d+[eE][+-]?|[eE][+-])\d+|(?i:nan|-?inf(?:inity)?)"
 _DAY = r"\d{4}-\d\d-\d\d"
-_MOMENT = rf"{_DAY}[T ][\d:.,]+"
+_TIMESTAMP = rf"{_DAY}[T ][\d:.,]+"
 
-# From the most to the least particular.
+# From the most to the least specific.
 PATTERNS = {
     Kind.INTEGER: _WHOLE,
     Kind.DECIMAL: _DECIMAL,
     Kind.FLOAT: _FLOAT,
     Kind.BOOLEAN: r"(?i:true|false|yes|no|[tfyn])",
     Kind.DATE: _DAY,
-    Kind.TIMESTAMP: f"{_DAY}|{_MOMENT}",
-    Kind.TIMESTAMPTZ: rf"{_MOMENT} ?(?:Z|UTC|GMT|[+-][\d:]+)",
+    Kind.TIMESTAMP: f"{_DAY}|{_TIMESTAMP}",
+    Kind.TIMESTAMPTZ: rf"{_TIMESTAMP} ?(?:Z|UTC|GMT|[+-][\d:]+)",
     Kind.TIME: r"\d\d:\d\d:\d\d(?:\.\d+)?",
 }
 _WIDENS = {Kind.DECIMAL: Kind.INTEGER, Kind.FLOAT: Kind.DECIMAL, Kind.TIMESTAMP: Kind.DATE}
-# These could be respelled, but only a target's type would justify it.
+# These could be parsed as a number or a date, but only a typed target column justifies that.
 _NOT_A_NUMBER = r"\s*\d{1,3}(?:\.[12]\d\d){3}\s*"  # an IP address
 _NOT_A_DATE = r"\s*\d+\s*"
-# A column of NO could be Norway, and one of F could be women. It takes one of these sets to mean more.
-_SIGNS: dict[Kind, list[tuple[str, ...]]] = {
+# A column of NO could be Norway, and one of F could be women. A kind needs one of these sets of values.
+_EVIDENCE: dict[Kind, list[tuple[str, ...]]] = {
     Kind.BOOLEAN: [("(?i:true|false)",), ("(?i:yes)",), ("[Tt]", "[Ff]"), ("[Yy]", "[Nn]")],
     Kind.FLOAT: [(r".*\d.*",)],
 }
-# Few wrong guesses survive this many values, so the rest are seldom tried.
-_TASTE = 50
-_TRUTHS = pa.array(["true", "false", "True", "False", "TRUE", "FALSE"])
+# Most wrong guesses fail within this many values, so they are seldom tried on the rest.
+_FIRST_SAMPLE = 50
+_BOOLEAN_WORDS = pa.array(["true", "false", "True", "False", "TRUE", "FALSE"])
 
 
 def guessed_column(name: str, kind: Kind) -> Column:
@@ -71,37 +71,37 @@ def _are_iso(values: pa.StringArray, length: int, moment: pa.DataType) -> bool:
     return True
 
 
-class Guess:
-    """What one column may still be, over all the files seen so far."""
+class TypeGuess:
+    """The types that one column can still have, over all the files read so far."""
 
     def __init__(self) -> None:
         self.kinds = set(PATTERNS)
-        self._signs: set[str] = set()
+        self._evidence: set[str] = set()
         self._has_values = False
-        self._in_file: dict[Speller, dict[str, set[Kind]]] = {}
+        self._in_file: dict[ValueParser, dict[str, set[Kind]]] = {}
 
-    def start_file(self, spellers: dict[Kind, Speller]) -> None:
-        """Each way of spelling keeps its own list of kinds, until the file's end shows which way is right."""
+    def start_file(self, parsers: dict[Kind, ValueParser]) -> None:
+        """Track the possible kinds separately for each format, until the file shows which format is right."""
         self._in_file = {
-            speller: {way: {kind for kind in self.kinds if spellers[kind] is speller} for way in speller.ways}
-            for speller in spellers.values()
+            parser: {fmt: {kind for kind in self.kinds if parsers[kind] is parser} for fmt in parser.formats}
+            for parser in parsers.values()
         }
 
     @property
     def is_open(self) -> bool:
-        return any(kinds for ways in self._in_file.values() for kinds in ways.values())
+        return any(kinds for formats in self._in_file.values() for kinds in formats.values())
 
     def add(self, values: pa.StringArray, lines: pa.Int64Array) -> None:
         if values.null_count == len(values) or (self._has_values and self._confirm(values)):
             return
-        for part in (slice(_TASTE), slice(_TASTE, None)):
-            for speller, ways in self._in_file.items():
-                if any(ways.values()):
-                    self._narrow(speller, ways, values[part], lines[part])
+        for part in (slice(_FIRST_SAMPLE), slice(_FIRST_SAMPLE, None)):
+            for parser, formats in self._in_file.items():
+                if any(formats.values()):
+                    self._narrow(parser, formats, values[part], lines[part])
 
     def _confirm(self, values: pa.StringArray) -> bool:
-        """Whether one quick look shows that the values change nothing, as is so for most batches."""
-        left = {kind for ways in self._in_file.values() for kinds in ways.values() for kind in kinds}
+        """Whether a fast check shows that the values rule out no kind, as is true for most batches."""
+        left = {kind for formats in self._in_file.values() for kinds in formats.values() for kind in kinds}
         if not left:
             return True
         if left <= {Kind.INTEGER, Kind.DECIMAL, Kind.FLOAT}:
@@ -109,69 +109,69 @@ class Guess:
                 return not matches(values, r"0|-?[1-9]\d{0,14}").false_count
             # Once the mark is known to be a point, short plain numbers suit both kinds that are left.
             pointed = all(
-                speller.possible == {"."} for speller, ways in self._in_file.items() if any(ways.values())
+                parser.possible == {"."} for parser, formats in self._in_file.items() if any(formats.values())
             )
             return pointed and not matches(values, r"-?(?:0|[1-9]\d{0,8})(?:\.\d{1,6})?").false_count
         if left in ({Kind.DATE, Kind.TIMESTAMP}, {Kind.TIMESTAMP}):
             return _are_iso(values, *((10, pa.date32()) if Kind.DATE in left else (19, pa.timestamp("s"))))
-        if left == {Kind.BOOLEAN} and _SIGNS[Kind.BOOLEAN][0][0] in self._signs:
-            return not pc.is_in(values.drop_null(), _TRUTHS).false_count
+        if left == {Kind.BOOLEAN} and _EVIDENCE[Kind.BOOLEAN][0][0] in self._evidence:
+            return not pc.is_in(values.drop_null(), _BOOLEAN_WORDS).false_count
         return False
 
     def add_exact(self, values: pa.StringArray) -> None:
-        """Values whose spelling is beyond doubt."""
+        """Add values whose type the file states, so that their format is not ambiguous."""
         if values.null_count == len(values):
             return
-        lists = [kinds for ways in self._in_file.values() for kinds in ways.values()]
+        lists = [kinds for formats in self._in_file.values() for kinds in formats.values()]
         fits = _find_fits(values, set().union(*lists))
         for kinds in lists:
             kinds &= fits
         for kind in fits:
-            self._note_signs(values, kind)
+            self._note_evidence(values, kind)
         self._has_values = True
 
     def _narrow(
-        self, speller: Speller, ways: dict[str, set[Kind]], values: pa.StringArray, lines: pa.Int64Array
+        self, parser: ValueParser, formats: dict[str, set[Kind]], values: pa.StringArray, lines: pa.Int64Array
     ) -> None:
-        unlike = {NumberSpeller: _NOT_A_NUMBER, DateSpeller: _NOT_A_DATE}.get(type(speller))
-        if (unlike and matches(values, unlike).true_count) or speller.find_misread(values):
-            ways.clear()
+        unlike = {NumberParser: _NOT_A_NUMBER, DateParser: _NOT_A_DATE}.get(type(parser))
+        if (unlike and matches(values, unlike).true_count) or parser.find_misread(values):
+            formats.clear()
             return
-        readings = speller.read(values, lines)
-        wanted = set().union(*ways.values())
-        # Most often every way gives the very same array.
+        parses = parser.read(values, lines)
+        wanted = set().union(*formats.values())
+        # Usually every format returns the same array, which is then checked only once.
         fits: dict[int, set[Kind]] = {}
-        for way, kinds in ways.items():
-            if way not in readings or way not in speller.possible:
+        for fmt, kinds in formats.items():
+            if fmt not in parses or fmt not in parser.possible:
                 kinds.clear()
                 continue
-            texts = readings[way]
+            texts = parses[fmt]
             if id(texts) not in fits:
                 fits[id(texts)] = _find_fits(texts, wanted)
             kinds &= fits[id(texts)]
             for kind in kinds:
-                self._note_signs(texts, kind)
+                self._note_evidence(texts, kind)
             if kinds and not self._has_values:
                 # Brackets alone, as in (1) and (2), are as likely to be labels as losses.
                 self._has_values = bool(
                     pc.and_not(texts.is_valid(), pc.match_substring(values, "(")).true_count
                 )
 
-    def _note_signs(self, values: pa.StringArray, kind: Kind) -> None:
-        unseen = {sign for signs in _SIGNS.get(kind, []) for sign in signs} - self._signs
-        self._signs |= {sign for sign in unseen if pc.any(matches(values, sign)).as_py()}
+    def _note_evidence(self, values: pa.StringArray, kind: Kind) -> None:
+        unseen = {pattern for patterns in _EVIDENCE.get(kind, []) for pattern in patterns} - self._evidence
+        self._evidence |= {pattern for pattern in unseen if pc.any(matches(values, pattern)).as_py()}
 
     def end_file(self) -> None:
-        # Where several ways are left, the kind must suit them all. Reading then settles or refuses it.
+        # If several formats are left, the kind must suit them all. The read then picks one, or fails.
         self.kinds = set()
-        for ways in self._in_file.values():
-            if left := [kinds for kinds in ways.values() if kinds]:
+        for formats in self._in_file.values():
+            if left := [kinds for kinds in formats.values() if kinds]:
                 self.kinds |= set.intersection(*left)
 
     @property
     def kind(self) -> Kind:
         for kind in PATTERNS:
-            signed = any(self._signs.issuperset(signs) for signs in _SIGNS.get(kind, [()]))
-            if self._has_values and kind in self.kinds and signed:
+            has_evidence = any(self._evidence.issuperset(patterns) for patterns in _EVIDENCE.get(kind, [()]))
+            if self._has_values and kind in self.kinds and has_evidence:
                 return kind
         return Kind.TEXT

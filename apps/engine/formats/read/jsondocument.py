@@ -13,14 +13,14 @@ import ijson
 from apps.engine.columns import fold_name
 from apps.engine.definition.files import FileOptions
 from apps.engine.errors import StepError
-from apps.engine.formats.read.records import MAX_NESTING, Members, Record, check_record, make_sheet
-from apps.engine.formats.read.source import MAX_ROW_CHARACTERS, Log, Sheet, SourceFile, open_bytes
+from apps.engine.formats.read.records import MAX_NESTING, JsonObject, Record, check_record, parse_records
+from apps.engine.formats.read.source import MAX_ROW_CHARACTERS, Log, ParsedFile, SourceFile, open_bytes
 from apps.engine.formats.read.text import refuse_encoding, refuse_long_row
 
-PIECE_CHARACTERS = 65_536
+CHUNK_CHARACTERS = 65_536
 # Keys, values and brackets. Each takes far more time and memory than its few characters.
 MAX_RECORD_TOKENS = 1_500_000
-# As `records`, it says that each value at the top of the file is a record.
+# As the value of `records`, this means that each top-level value is a record.
 TOP = "."
 _STARTS, _ENDS = ("start_map", "start_array"), ("end_map", "end_array")
 # The parser would turn half of a surrogate pair into a question mark.
@@ -28,18 +28,18 @@ _ESCAPE = re.compile(r"\\ud[89ab]..\\ud[c-f]..|\\(ud[89a-f]..)|\\.", re.IGNORECA
 
 
 @contextmanager
-def open_json(file: SourceFile, options: FileOptions, log: Log) -> Iterator[Sheet]:
+def open_json(file: SourceFile, options: FileOptions, log: Log) -> Iterator[ParsedFile]:
     with ExitStack() as stack:
         variant = "json", options.encoding, options.records
-        if (variant, "key") not in file.surveys:
-            file.surveys[variant, "key"] = options.records or _find_records(_Document(file, options))
-        key = file.surveys[variant, "key"]
+        if (variant, "key") not in file.scans:
+            file.scans[variant, "key"] = options.records or _find_records(_Document(file, options))
+        key = file.scans[variant, "key"]
 
         def read() -> Iterator[Record]:
             return stack.enter_context(closing(_read(_Document(file, options), key)))
 
-        sheet = make_sheet(file, variant, read)
-        yield replace(sheet, is_empty_list=not sheet.names and next(read(), None) is None)
+        parsed = parse_records(file, variant, read)
+        yield replace(parsed, is_empty_list=not parsed.names and next(read(), None) is None)
 
 
 class _Document:
@@ -53,25 +53,25 @@ class _Document:
         self.start = 0
         self.in_record = False
 
-    def _read_pieces(self) -> Iterator[bytes]:
-        """No piece spans two lines, so that every record's line is known."""
+    def _read_chunks(self) -> Iterator[bytes]:
+        """Yield the file in chunks that never span two lines, so that every record's line is known."""
         with open_bytes(self._file) as stream:
             text = io.TextIOWrapper(stream, encoding=self._encoding, errors="surrogateescape")
             try:
-                while piece := text.readline(PIECE_CHARACTERS):
-                    while "\\" in piece[-11:] and piece[-1] != "\n" and len(piece) < 2 * PIECE_CHARACTERS:
+                while chunk := text.readline(CHUNK_CHARACTERS):
+                    while "\\" in chunk[-11:] and chunk[-1] != "\n" and len(chunk) < 2 * CHUNK_CHARACTERS:
                         if not (more := text.readline(12)):
                             break
-                        piece += more
+                        chunk += more
                     self._file.check()
-                    self.position += len(piece)
-                    if self.position - self.start > MAX_ROW_CHARACTERS + 4 * PIECE_CHARACTERS:
+                    self.position += len(chunk)
+                    if self.position - self.start > MAX_ROW_CHARACTERS + 4 * CHUNK_CHARACTERS:
                         raise refuse_long_row(self.path, self.line)
-                    whole = len(piece) < 2 * PIECE_CHARACTERS
-                    if whole and "\\u" in piece and any(_ESCAPE.findall(piece)):
+                    whole = len(chunk) < 2 * CHUNK_CHARACTERS
+                    if whole and "\\u" in chunk and any(_ESCAPE.findall(chunk)):
                         raise self._refuse_syntax()
-                    yield piece.encode()
-                    self.line += piece[-1] == "\n"
+                    yield chunk.encode()
+                    self.line += chunk[-1] == "\n"
             except UnicodeError:
                 raise refuse_encoding(self.path, self._encoding, f"line {self.line}") from None
 
@@ -83,13 +83,13 @@ class _Document:
         )
 
     def read_events(self) -> Generator[tuple[str, Any, int], None, None]:
-        """Each event with its value, and the number of arrays and objects around it."""
+        """Yield each parser event with its value and its nesting depth."""
         events = ijson.sendable_list()
         parser = ijson.basic_parse_coro(events, multiple_values=True)
         depth = tokens = start = 0
         try:
-            for piece in chain(self._read_pieces(), [b" "]):
-                parser.send(piece)
+            for chunk in chain(self._read_chunks(), [b" "]):
+                parser.send(chunk)
                 for event, value in events:
                     depth -= event in _ENDS
                     if not self.in_record:
@@ -117,7 +117,7 @@ class _Document:
 
 
 def _find_records(document: _Document) -> str:
-    """The key of the records, or "" if they are in an array at the top."""
+    """Return the key of the records, or "" if they are in a top-level array."""
     keys: list[str] = []
     arrays: list[str] = []
     others = False
@@ -176,7 +176,7 @@ def _read(document: _Document, key: str) -> Generator[Record, None, None]:
 def _build(event: str, value: Any, events: Iterator[tuple[str, Any, int]]) -> Any:
     if event not in _STARTS:
         return value
-    built: list[Any] = Members() if event == "start_map" else []
+    built: list[Any] = JsonObject() if event == "start_map" else []
     for event, value, _ in events:
         if event in _ENDS:
             break

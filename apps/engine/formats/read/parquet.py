@@ -1,4 +1,4 @@
-"""Parquet files, whose columns bring their own types."""
+"""Parquet files, whose columns have stored types."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,23 +17,23 @@ from apps.engine.formats.read.source import (
     CellBatch,
     Log,
     Origin,
-    Sheet,
+    ParsedFile,
     SourceFile,
     open_seekable,
 )
 from apps.engine.values.arrays import join, matches
 from apps.engine.values.nested import map_leaves, pad_fraction
-from apps.engine.values.times import spell_times
+from apps.engine.values.times import format_times
 from apps.engine.values.typed import column_for, from_arrow
 
 DATED = (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
-# From 1678 to 2261, in seconds since 1970. Nanoseconds can count these years.
+# From 1678 to 2261, in seconds since 1970: the years that a nanosecond timestamp can hold.
 NEAR_SECONDS = range(-9_214_560_000, 9_214_646_400)
 PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
 @contextmanager
-def open_parquet(file: SourceFile, options: FileOptions, log: Log) -> Iterator[Sheet]:
+def open_parquet(file: SourceFile, options: FileOptions, log: Log) -> Iterator[ParsedFile]:
     with open_seekable(file) as stream:
         decoder = Decoder(stream, file)
         columns = {
@@ -48,7 +48,7 @@ def open_parquet(file: SourceFile, options: FileOptions, log: Log) -> Iterator[S
             chosen = [columns[name] for name in names or list(columns)[:1]]
             return _make_batches(decoder, chosen, file.path, unusual_only=unusual_only)
 
-        yield Sheet(
+        yield ParsedFile(
             list(columns),
             read(list(columns)),
             columns=columns,
@@ -70,7 +70,7 @@ def _make_batches(
         texts, origins = [], []
         for column in columns:
             try:
-                values = _spell(rows[column.name], coarse.get(column.name), column)
+                values = _format(rows[column.name], coarse.get(column.name), column)
             except (pa.ArrowException, ValueError, OverflowError):
                 raise StepError(
                     "unsupported_type",
@@ -101,31 +101,37 @@ def _are_whole_microseconds(times: pa.Array) -> bool:
     )
 
 
-def _spell(values: pa.Array, coarse: pa.Array | None, column: Column) -> pa.StringArray:
+def _format(values: pa.Array, coarse: pa.Array | None, column: Column) -> pa.StringArray:
     if coarse is not None and column.kind is Kind.JSON:
-        values = map_leaves(_spell_nested_int96, values, coarse)
+        values = map_leaves(_format_nested_int96, values, coarse)
     elif coarse is not None:
-        return _spell_int96(values, coarse)
+        return _format_int96(values, coarse)
     return values.cast(pa.string()) if column.kind is Kind.BOOLEAN else from_arrow(values)
 
 
-def _spell_int96(nanos: pa.TimestampArray, micros: pa.TimestampArray) -> pa.StringArray:
-    """Nanoseconds wrap around outside 1677 to 2262, and so does this sum. Their difference is still right."""
+def _format_int96(nanos: pa.TimestampArray, micros: pa.TimestampArray) -> pa.StringArray:
+    """Format INT96 timestamps. Nanoseconds overflow outside 1677 to 2262, but so does `micros * 1000`.
+
+    Their difference is therefore still right.
+    """
     rest = pc.subtract(nanos.cast(pa.int64()), pc.multiply(micros.cast(pa.int64()), 1000))
     if not pc.max(rest).as_py():
-        return spell_times(micros)
+        return format_times(micros)
     texts = join(micros.cast(pa.string()), pc.ascii_lpad(rest.cast(pa.string()), 3, "0"))
     return pc.ascii_rtrim(pc.ascii_rtrim(texts, "0"), ".")
 
 
-def _spell_nested_int96(nanos: pa.Array, micros: pa.Array) -> pa.Array:
-    return nanos if nanos.type == micros.type else pad_fraction(_spell_int96(nanos, micros))
+def _format_nested_int96(nanos: pa.Array, micros: pa.Array) -> pa.Array:
+    return nanos if nanos.type == micros.type else pad_fraction(_format_int96(nanos, micros))
 
 
 def _mark_origins(
     values: pa.StringArray, column: Column, *, is_near: bool
 ) -> tuple[pa.StringArray, pa.Int8Array]:
-    """A stated type is trusted from here on, so a value that goes against it must be caught now."""
+    """Mark the values that violate their stated type.
+
+    Later code trusts that type, so this is the last check.
+    """
 
     def code(origin: Origin) -> pa.Int8Scalar:
         return pa.scalar(origin, pa.int8())

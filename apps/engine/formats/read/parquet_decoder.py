@@ -1,7 +1,7 @@
 """Decodes a Parquet file in slices of a bounded size.
 
 A few bytes can stand for gigabytes: a dictionary or a shared prefix repeats a long text, and a run repeats a
-list's element. So sizes are judged from the footer where they can be, and counted as the rows are decoded.
+list's element. So sizes are estimated from the footer where possible, and counted as the rows are decoded.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,33 +17,33 @@ from apps.engine.errors import StepError
 from apps.engine.formats.read.records import MAX_NESTING
 from apps.engine.formats.read.source import (
     MAX_COLUMNS,
+    MAX_DECOMPRESSED_BYTES,
     MAX_ROW_CHARACTERS,
-    MAX_UNPACKED_BYTES,
     SourceFile,
-    check_unpacked_size,
+    check_decompressed_size,
     refuse_wide,
 )
 from apps.engine.values.nested import list_children
 
 BATCH_CELLS = 200_000
 BATCH_BYTES = 4_000_000
-# What one step of decoding may make, if every value is as long as it could be.
+# The most that one decoded batch may take, if every value has the greatest possible length.
 WORST_BYTES = 16_000_000
 MIN_DELTA_ROWS = 8
 MAX_JOINED = 250
 LONG_LIST = 100
 PROBE_ROWS = 100
-# Real tables repeat their texts far more often than gzip would notice.
+# Real tables repeat their strings far more than the ratio for gzip allows.
 MAX_DECODED_RATIO = 2_000
-# What an element of a list counts for. A row may so hold a million.
+# The size that a list element counts as, which allows a million elements in a row.
 ELEMENT_BYTES = 8
-# Each row's start takes a few bytes to store, so only enormous rows have more elements than this to a byte.
+# Each row's start takes a few bytes to store, so only enormous rows have more elements per byte than this.
 MAX_ELEMENTS_PER_BYTE = 1_000
 
 _TEXT_TYPES = (pa.string(), pa.binary(), pa.large_string(), pa.large_binary())
 
 Decoded = tuple[pa.RecordBatch, pa.RecordBatch | None]
-# Some rows, and again those of their columns that hold INT96 timestamps, with these in microseconds.
+# A batch of rows, and a second copy of its INT96 timestamp columns in microseconds.
 Slice = tuple[pa.RecordBatch, Mapping[str, pa.Array]]
 
 
@@ -105,7 +105,7 @@ class Decoder:
         leaves = self._find_leaves(names)
         groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
         chunks = [group.column(leaf) for group in groups for leaf in leaves]
-        check_unpacked_size(sum(chunk.total_uncompressed_size for chunk in chunks), self._file)
+        check_decompressed_size(sum(chunk.total_uncompressed_size for chunk in chunks), self._file)
         self._check_decoded(sum(chunk.num_values for chunk in chunks))
         left, total, is_measured = self._metadata.num_rows, 0, False
         for rows, coarse, size in self._decode(names):
@@ -121,7 +121,7 @@ class Decoder:
         return self._file.count_allowed_bytes(MAX_DECODED_RATIO)
 
     def _check_decoded(self, size: int) -> None:
-        check_unpacked_size(size, self._file, ratio=MAX_DECODED_RATIO)
+        check_decompressed_size(size, self._file, ratio=MAX_DECODED_RATIO)
 
     def _find_leaves(self, names: Sequence[str]) -> list[int]:
         wanted = set(names)
@@ -141,7 +141,7 @@ class Decoder:
         ).reader
 
     def _decode(self, names: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, Mapping[str, pa.Array], int]]:
-        """Batches with their sizes. Repeated texts are still in their dictionaries, where that is cheap."""
+        """Yield batches with their sizes. Repeated strings stay dictionary-encoded where that is cheap."""
         leaves = self._find_leaves(names)
         int96 = self._find_leaves([name for name in self.list_int96() if name in names])
         total = 0
@@ -164,7 +164,7 @@ class Decoder:
                     yield rows, {name: coarse[name] for name in coarse.schema.names} if coarse else {}, size
 
     def _plan(self, group: int, leaves: Sequence[int]) -> tuple[int, list[int]]:
-        """How many rows of a row group to decode at a time, and which leaves to keep as dictionaries."""
+        """Return how many of a group's rows to decode at a time, and the leaves to keep as dictionaries."""
         stored = self._metadata.row_group(group)
         count = BATCH_CELLS // max(len(leaves), 10)
         dictionaries = []
@@ -195,14 +195,17 @@ class Decoder:
         return max(count, 1), dictionaries
 
     def _check_delta_lists(self, chunk: pq.ColumnChunkMetaData, row_length: int) -> None:
-        """A row is decoded whole. Writers leave out a chunk's minimum and maximum where these are long."""
+        """Refuse delta-encoded lists that could be too large, since a row is always decoded whole.
+
+        Writers omit a chunk's minimum and maximum if these values are long.
+        """
         may_be_long = not (chunk.statistics and chunk.statistics.has_min_max)
         worst = row_length * chunk.total_uncompressed_size
-        if may_be_long and row_length >= LONG_LIST and worst > MAX_UNPACKED_BYTES:
+        if may_be_long and row_length >= LONG_LIST and worst > MAX_DECOMPRESSED_BYTES:
             raise StepError(
                 "unsupported_file",
-                f"The lists in {chunk.path_in_schema} of {self._file.path} could unpack past the limit of "
-                f"{MAX_UNPACKED_BYTES:,} bytes for a row. Write them without the DELTA_BYTE_ARRAY encoding.",
+                f"The lists in {chunk.path_in_schema} of {self._file.path} could expand past the limit of "
+                f"{MAX_DECOMPRESSED_BYTES:,} bytes a row. Write them without the DELTA_BYTE_ARRAY encoding.",
             )
 
     def _can_be_dictionary(self, leaf: int, chunk: pq.ColumnChunkMetaData) -> bool:
@@ -210,7 +213,7 @@ class Decoder:
         return is_plain and "DELTA_LENGTH_BYTE_ARRAY" not in chunk.encodings
 
     def _find_longest(self, group: int, leaf: int, chunk: pq.ColumnChunkMetaData) -> int:
-        """The length of the dictionary's longest text."""
+        """Return the length of the longest string in a column chunk's dictionary."""
         for batch in self._open([leaf], extensions=False).iter_batches(
             PROBE_ROWS, [group], [leaf], use_threads=False
         ):
@@ -237,7 +240,7 @@ class Decoder:
 
 
 def _measure(values: pa.Array) -> int:
-    """About how long the values are as text, without unpacking any. A short value counts as one byte."""
+    """Estimate the values' total length as text, without decoding any. A short value counts as one byte."""
     if isinstance(values, pa.ExtensionArray):
         return _measure(values.storage)
     if pa.types.is_struct(values.type):

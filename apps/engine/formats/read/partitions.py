@@ -8,6 +8,6 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def read_partition(path: str) -> dict[str, str | None]:
-    """The value that the folders above a file give to each column."""
+    """Return the partition values that the folders in a file's path name, by column."""
     pairs = filter(None, map(_FOLDER.fullmatch, path.split("/")[:-1]))
     return {unquote(pair[1]): None if pair[2] == _NULL else unquote(pair[2]) for pair in pairs}

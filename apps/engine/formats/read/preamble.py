@@ -1,11 +1,11 @@
-"""Finds a header that stands below more titles or comments than the usual search takes in."""
+"""Finds a header below more title or comment lines than the normal search covers."""
 
 from collections.abc import Sequence
 from statistics import median
 
 from apps.engine.errors import StepError
 from apps.engine.formats.read.cells import Row, is_value
-from apps.engine.formats.read.header import WITNESSES, heads, refuse_to_choose
+from apps.engine.formats.read.header import HEADER_SAMPLE_ROWS, is_header_of, refuse_ambiguous_header
 from apps.engine.formats.read.titles import is_comment
 
 MIN_PREAMBLE_ROWS = 5
@@ -18,18 +18,18 @@ def may_have_preamble(rows: Sequence[Row]) -> bool:
 
 
 def find_late_header(rows: Sequence[Row], path: str) -> int | None:
-    """The line of the first row of words that starts a table unlike all the rows above it."""
+    """Return the line of the first row of words that starts a table unlike all the rows above it."""
     remarks = [row for row in rows[:MIN_PREAMBLE_ROWS] if not is_comment(row.cells[0])]
-    # For each number of fields, the most that a row above has filled.
+    # For each field count, the most filled cells in any row above.
     fullest = {len(row.cells): row.filled for row in sorted(remarks, key=lambda row: row.filled)}
     for index, row in enumerate(rows[MIN_PREAMBLE_ROWS:], MIN_PREAMBLE_ROWS):
-        below = rows[index + 1 : index + 1 + WITNESSES]
+        below = rows[index + 1 : index + 1 + HEADER_SAMPLE_ROWS]
         if row.filled > fullest.get(len(row.cells), 1) and _starts_table(row, below, remarks):
-            is_proven = heads(row, below)
+            is_proven = is_header_of(row, below)
             if not remarks or (is_proven and all(remark.filled == 1 for remark in remarks)):
                 return row.line
-            if index >= WITNESSES and (is_proven or len(below) >= MIN_PREAMBLE_ROWS):
-                raise refuse_to_choose(rows[0], row, path)
+            if index >= HEADER_SAMPLE_ROWS and (is_proven or len(below) >= MIN_PREAMBLE_ROWS):
+                raise refuse_ambiguous_header(rows[0], row, path)
             return None
         if not is_comment(row.cells[0]):
             remarks.append(row)
@@ -38,7 +38,7 @@ def find_late_header(rows: Sequence[Row], path: str) -> int | None:
 
 
 def _starts_table(row: Row, below: Sequence[Row], remarks: Sequence[Row]) -> bool:
-    if any(map(is_value, row.cells)) or (is_comment(row.cells[0]) and not heads(row, below[:1])):
+    if any(map(is_value, row.cells)) or (is_comment(row.cells[0]) and not is_header_of(row, below[:1])):
         return False
     if not below:
         return not remarks
@@ -50,6 +50,6 @@ def _starts_table(row: Row, below: Sequence[Row], remarks: Sequence[Row]) -> boo
 
 
 def check_not_all_comments(lines: Sequence[str], path: str) -> None:
-    if len(lines) >= WITNESSES and all(is_comment(line) or line.isspace() for line in lines):
+    if len(lines) >= HEADER_SAMPLE_ROWS and all(is_comment(line) or line.isspace() for line in lines):
         message = f"The first {len(lines):,} lines of {path} look like comments, with no header below."
         raise StepError("ambiguous_header", f"{message} Set `header_line`.")

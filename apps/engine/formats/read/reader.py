@@ -1,4 +1,4 @@
-"""Reads some files as one table."""
+"""Reads several files as one table."""
 
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -13,24 +13,32 @@ from apps.engine.columns import Batch, Column, Kind
 from apps.engine.definition.files import FileOptions
 from apps.engine.errors import StepError
 from apps.engine.formats.read.body import reject_rows
-from apps.engine.formats.read.infer_types import Guess, guessed_column
-from apps.engine.formats.read.names import Names, refuse_missing
+from apps.engine.formats.read.infer_types import TypeGuess, guessed_column
+from apps.engine.formats.read.names import ColumnNames, refuse_missing
 from apps.engine.formats.read.partitions import read_partition
 from apps.engine.formats.read.signatures import find_mismatch
-from apps.engine.formats.read.source import CELL_PROBLEMS, CellBatch, Log, Origin, Sheet, SourceFile
+from apps.engine.formats.read.source import (
+    CELL_PROBLEMS,
+    CellBatch,
+    Log,
+    Origin,
+    ParsedFile,
+    SourceFile,
+    refuse_changed,
+)
 from apps.engine.formats.read.spool import Spool
 from apps.engine.formats.read.stored_types import drop_float_error, has_nanoseconds, narrow_time, split_exact
-from apps.engine.formats.read.value_formats.dates import DateSpeller, TimeSpeller
-from apps.engine.formats.read.value_formats.detect import Readings, Speller
-from apps.engine.formats.read.value_formats.numbers import BooleanSpeller, NumberSpeller
+from apps.engine.formats.read.value_formats.dates import DateParser, TimeParser
+from apps.engine.formats.read.value_formats.detect import Parses, ValueParser
+from apps.engine.formats.read.value_formats.numbers import BooleanParser, NumberParser
 from apps.engine.monitor import FileEvent, Monitor
 from apps.engine.values.arrays import keep, positions
 from apps.engine.values.casts import cast
 from apps.engine.values.numbers import holds_nan
 
-Format = Callable[[SourceFile, FileOptions, Log], AbstractContextManager[Sheet]]
+Format = Callable[[SourceFile, FileOptions, Log], AbstractContextManager[ParsedFile]]
 
-# Named and not imported, so that a library is loaded only when a file needs it.
+# Imported lazily, so that a library is loaded only when a file needs it.
 FORMATS = {
     "csv": "apps.engine.formats.read.delimited:open_delimited",
     "jsonl": "apps.engine.formats.read.jsonlines:open_json_lines",
@@ -38,9 +46,9 @@ FORMATS = {
     "parquet": "apps.engine.formats.read.parquet:open_parquet",
     "xlsx": "apps.engine.formats.read.workbook:open_workbook",
 }
-# Delimited text goes by many names, so any file but these is taken to be that.
+# Delimited text has many extensions, so any extension but these is read as delimited text.
 OTHER_FORMATS = {"xls", "xlsb", "ods", "xml", "zip", "bz2", "xz", "zst", "avro", "orc", "pdf"}
-# What a file in one format may cause when it is read as another.
+# The errors that can mean that a file was read as the wrong format.
 UNREADABLE = {"damaged_file", "undecodable_file", "invalid_json", "unclosed_quote", "unsupported_file"}
 DATE_KINDS = {Kind.DATE, Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ}
 
@@ -55,9 +63,9 @@ def open_files(
     verify: Callable[[], None] = lambda: None,
     partitioned: bool = False,
 ) -> Iterator["FileReader"]:
-    """`verify` is called after the last row, and may still fail the read.
+    """Open files as one table. `verify` is called after the last row, and may still fail the read.
 
-    With `partitioned`, a folder such as region=north gives a column.
+    With `partitioned`, a folder such as region=north adds a column.
     """
     with ExitStack() as stack:
         yield FileReader(files, options, monitor, connection, stack, verify, partitioned=partitioned)
@@ -65,7 +73,7 @@ def open_files(
 
 class FileReader:
     key: Sequence[str] = ()
-    # If cleared, a cell such as #DIV/0! is read as text, so that every row that any step can load is seen.
+    # If False, a cell such as #DIV/0! is read as text, so that every row that any step can load is seen.
     rejects_cells = True
 
     def __init__(
@@ -90,22 +98,22 @@ class FileReader:
         self._columns: list[Column] = []
         self._read_as: dict[str, Column] = {}
         self._typed: set[str] = set()
-        # For each option that was not set, the values that the files or their columns have settled on.
-        self._decided: dict[str, set[str]] = defaultdict(set)
-        self._names = self._read_names(Names())
+        # For each option that was not set, the values that were detected in the files or their columns.
+        self._detected: dict[str, set[str]] = defaultdict(set)
+        self._names = self._read_names(ColumnNames())
         if alike := frozenset(self._names.alike):
             self._files = [replace(file, case_sensitive=alike) for file in files]
-            self._names = self._read_names(Names(alike))
+            self._names = self._read_names(ColumnNames(alike))
         self.folder_names = self._names.in_folders
         self.names: Sequence[str] = [*self._names.in_files, *self.folder_names]
 
-    def _read_names(self, names: Names) -> Names:
+    def _read_names(self, names: ColumnNames) -> ColumnNames:
         blank = []
         for file in self._files:
-            with self._explaining(file), self._open(file) as sheet:
-                if not sheet.is_empty_list:
+            with self._explaining(file), self._open(file) as parsed:
+                if not parsed.is_empty_list:
                     blank.append(file.path)
-                names.add(sheet, file.path, list(self._read_partition(file)))
+                names.add(parsed, file.path, list(self._read_partition(file)))
         if blank and not names.in_files:
             raise StepError("empty_file", f"{blank[0]} holds no records. Check that it was written in full.")
         return names
@@ -121,8 +129,8 @@ class FileReader:
 
     @property
     def settled_options(self) -> dict[str, str]:
-        """What the rows read so far agree on, and a later file may leave open."""
-        return {option: min(values) for option, values in self._decided.items() if len(values) == 1}
+        """The detected options on which all rows so far agree. A later file may be ambiguous without them."""
+        return {option: min(values) for option, values in self._detected.items() if len(values) == 1}
 
     def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
         for name in wanted if self._files else ():
@@ -146,7 +154,7 @@ class FileReader:
         # Leaving the reader closes the file, even if its batches were not all taken.
         return self._stack.enter_context(closing(self._read_files()))
 
-    def _open(self, file: SourceFile, log: Log = lambda text: None) -> AbstractContextManager[Sheet]:
+    def _open(self, file: SourceFile, log: Log = lambda text: None) -> AbstractContextManager[ParsedFile]:
         self._monitor.check()
         if file.path in self._spool:
             return self._spool.replay(file.path, log)
@@ -160,19 +168,19 @@ class FileReader:
     def _read_partition(self, file: SourceFile) -> dict[str, str | None]:
         return read_partition(file.path) if self._partitioned else {}
 
-    def _pick(self, sheet: Sheet, file: SourceFile, names: Sequence[str]) -> Iterator[Batch]:
-        """The sheet's batches with just these columns, under these spellings."""
+    def _pick(self, parsed: ParsedFile, file: SourceFile, names: Sequence[str]) -> Iterator[Batch]:
+        """Yield the file's batches with only these columns, under exactly these names."""
         identify = self._names.identify
-        own = {identify(name): name for name in sheet.names}
+        own = {identify(name): name for name in parsed.names}
         fixed: dict[str, str | None] = dict.fromkeys(map(identify, self.folder_names))
         fixed |= {identify(name): value for name, value in self._read_partition(file).items()}
         keys = list(map(identify, names))
         for name, key in zip(names, keys, strict=True):
-            if key not in own and key not in fixed and not sheet.sparse:
+            if key not in own and key not in fixed and not parsed.sparse:
                 raise refuse_missing(name, file.path)
         nulls = pa.array(self._options.null_values or [], pa.string())
         chosen = [own[key] for key in keys if key in own]
-        for batch in sheet.read_only(chosen) if sheet.read_only else sheet.batches:
+        for batch in parsed.read_only(chosen) if parsed.read_only else parsed.batches:
             self._monitor.check()
             count = len(batch.lines)
             columns = [
@@ -189,37 +197,40 @@ class FileReader:
                 origins = [batch.origins[own[key]] if key in own else written for key in keys]
                 marked = pa.record_batch(origins, names) if names else batch.origins.select([])
                 picked = replace(batch, data=data, origins=marked)
-                yield _reject_faulty(picked) if self.rejects_cells else picked
+                yield _reject_bad_cells(picked) if self.rejects_cells else picked
             else:
                 yield replace(batch, data=data)
 
     def _narrow_times(self, columns: Mapping[str, Column]) -> dict[str, Column]:
-        """Many programs store nanoseconds that they never use, and few databases have a type for them."""
+        """Find the nanosecond columns that hold only whole microseconds.
+
+        Many programs store nanoseconds that they never use, and few databases have a type for them.
+        """
         left = {name: replace(column, fits_microseconds=True) for name, column in columns.items()}
         for file in self._files:
             if not left:
                 break
-            with self._open(file) as sheet:
-                unusual = replace(sheet, read_only=sheet.read_unusual_times)
+            with self._open(file) as parsed:
+                unusual = replace(parsed, read_only=parsed.read_unusual_times)
                 for batch in self._pick(unusual, file, list(left)):
                     narrowed = {name: narrow_time(column, batch.data[name]) for name, column in left.items()}
                     if not (left := {name: column for name, column in narrowed.items() if column}):
                         break
         return left
 
-    def _make_spellers(self, sheet: Sheet, path: str, name: str) -> dict[Kind, Speller]:
+    def _make_parsers(self, parsed: ParsedFile, path: str, name: str) -> dict[Kind, ValueParser]:
         place = self._options, path, name
-        numbers = NumberSpeller(*place, hints_decimal_comma=sheet.hints_decimal_comma)
+        numbers = NumberParser(*place, suggests_decimal_comma=parsed.suggests_decimal_comma)
         return {
             **dict.fromkeys((Kind.INTEGER, Kind.DECIMAL, Kind.FLOAT), numbers),
-            **dict.fromkeys((Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ), DateSpeller(*place)),
-            **dict.fromkeys((Kind.UUID, Kind.BINARY), Speller(*place)),
-            Kind.TIME: TimeSpeller(*place),
-            Kind.BOOLEAN: BooleanSpeller(*place),
+            **dict.fromkeys((Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ), DateParser(*place)),
+            **dict.fromkeys((Kind.UUID, Kind.BINARY), ValueParser(*place)),
+            Kind.TIME: TimeParser(*place),
+            Kind.BOOLEAN: BooleanParser(*place),
         }
 
     def _guess(self, names: Sequence[str]) -> dict[str, Kind]:
-        guesses = {name: Guess() for name in names}
+        guesses = {name: TypeGuess() for name in names}
         for name in names:
             if self._names.is_quoted(name):
                 guesses[name].kinds &= DATE_KINDS
@@ -228,10 +239,10 @@ class FileReader:
                 break
             messages: list[str] = []
             with self._open(file, messages.append) as opened:
-                sheet = self._spool.record(file.path, opened, messages) if opened.is_slow else opened
+                parsed = self._spool.record(file.path, opened, messages) if opened.is_slow else opened
                 for name, guess in guesses.items():
-                    guess.start_file(self._make_spellers(sheet, file.path, name))
-                for batch in self._pick(sheet, file, names):
+                    guess.start_file(self._make_parsers(parsed, file.path, name))
+                for batch in self._pick(parsed, file, names):
                     for name, guess in guesses.items():
                         written, exact = split_exact(batch, name)
                         guess.add(written, batch.lines)
@@ -245,33 +256,33 @@ class FileReader:
     def _read_files(self) -> Generator[Batch, None, None]:
         for file in self._files:
             rows = 0
-            with self._open(file, self._monitor.log) as sheet:
-                spellers = self._choose_spellers(sheet, file.path)
-                if sheet.close_separator:
-                    self._decided["separator"].add(sheet.close_separator)
-                for batch in self._pick(sheet, file, list(self._read_as)):
+            with self._open(file, self._monitor.log) as parsed:
+                parsers = self._choose_parsers(parsed, file.path)
+                if parsed.close_separator:
+                    self._detected["separator"].add(parsed.close_separator)
+                for batch in self._pick(parsed, file, list(self._read_as)):
                     rows += len(batch.lines) + len(batch.rejects) + batch.skipped
-                    yield self._respell(
-                        self._round(batch) if sheet.has_float_error else batch, spellers, file
+                    yield self._normalize(
+                        self._round(batch) if parsed.has_float_error else batch, parsers, file
                     )
             self._monitor.counts.files += 1
             self._monitor.counts.bytes += file.size
             self._monitor.file_events.append(FileEvent("read", self._connection, file.path, file.size, rows))
         self._verify()
 
-    def _choose_spellers(self, sheet: Sheet, path: str) -> dict[str, Speller]:
-        spellers = {}
+    def _choose_parsers(self, parsed: ParsedFile, path: str) -> dict[str, ValueParser]:
+        parsers = {}
         for name, target in self._read_as.items():
             if name not in self._typed and (
-                speller := self._make_spellers(sheet, path, name).get(target.kind)
+                parser := self._make_parsers(parsed, path, name).get(target.kind)
             ):
                 if not holds_nan(target):
-                    speller.null_words = (*speller.null_words, "nan")
-                spellers[name] = speller
-        return spellers
+                    parser.null_words = (*parser.null_words, "nan")
+                parsers[name] = parser
+        return parsers
 
     def _round(self, batch: Batch) -> Batch:
-        """Only text and a full float can keep a spreadsheet's number as it is stored."""
+        """Round a spreadsheet's numbers as it displays them, unless the target is text or a 64-bit float."""
         data = batch.data
         for index, (name, target) in enumerate(self._read_as.items()):
             if target.kind in (Kind.INTEGER, Kind.DECIMAL, Kind.OTHER) or target.bits < 64:
@@ -279,69 +290,66 @@ class FileReader:
                 data = data.set_column(index, name, pc.coalesce(drop_float_error(exact), written))
         return replace(batch, data=data)
 
-    def _respell(self, batch: Batch, spellers: Mapping[str, Speller], file: SourceFile) -> Batch:
-        for name, speller in spellers.items():
+    def _normalize(self, batch: Batch, parsers: Mapping[str, ValueParser], file: SourceFile) -> Batch:
+        for name, parser in parsers.items():
             reason = "The value is not a number with the `decimal_mark` that was set."
-            if not speller.chosen:
+            if not parser.chosen:
                 reason = "The value looks like an IP address. If it is a number, set `decimal_mark`."
             batch = reject_rows(
-                batch, speller.find_misread(split_exact(batch, name)[0]), "invalid_number", reason, name
+                batch, parser.find_misread(split_exact(batch, name)[0]), "invalid_number", reason, name
             )
-        readings = {name: _read_cells(speller, batch, name) for name, speller in spellers.items()}
-        if doubtful := {name: speller for name, speller in spellers.items() if speller.needs_evidence}:
-            self._look_ahead(file, doubtful)
+        parses = {name: _read_cells(parser, batch, name) for name, parser in parsers.items()}
+        if ambiguous := {name: parser for name, parser in parsers.items() if parser.needs_evidence}:
+            self._look_ahead(file, ambiguous)
         data = batch.data
         for index, column in enumerate(self._columns):
             values = data.column(index)
             if column.name in self._typed:
                 if column.kind is Kind.BOOLEAN:
                     values = pc.utf8_slice_codeunits(keep(values, pc.not_equal(values, "")), 0, 1)
-            elif column.name in spellers:
-                speller = spellers[column.name]
-                values = readings[column.name][speller.choose()]
-                if way := speller.find_decided():
-                    self._decided[speller.option].add(way)
+            elif column.name in parsers:
+                parser = parsers[column.name]
+                values = parses[column.name][parser.choose()]
+                if fmt := parser.find_detected():
+                    self._detected[parser.option].add(fmt)
                 if isinstance(batch, CellBatch):
                     values = pc.coalesce(split_exact(batch, column.name)[1], values)
             elif self._read_as[column.name].kind is not Kind.TEXT:
                 values = keep(values, pc.not_equal(values, ""))
             if column.kind is not Kind.TEXT and column.name not in self._typed:
-                # A guessed kind is a promise that the values are canonical.
+                # Later code trusts the values of an inferred kind to be canonical.
                 made = cast(values, Column(column.name), column)
                 if made.problems:
-                    message = f"{file.path} changed while it was being read. Run again when it is complete."
-                    raise StepError("file_changed", message, transient=True)
+                    raise refuse_changed(file.path)
                 values = made.values
             data = data.set_column(index, column.name, values)
         return Batch(data, batch.lines, batch.file, batch.rejects, skipped=batch.skipped)
 
-    def _look_ahead(self, file: SourceFile, spellers: Mapping[str, Speller]) -> None:
-        """Read the file again, only as far as it takes to find what settles each column."""
-        with self._open(file) as sheet:
-            for batch in self._pick(sheet, file, list(spellers)):
-                for name, speller in spellers.items():
-                    if speller.needs_evidence:
-                        _read_cells(speller, batch, name)
-                if not any(speller.needs_evidence for speller in spellers.values()):
+    def _look_ahead(self, file: SourceFile, parsers: Mapping[str, ValueParser]) -> None:
+        """Read the file again, only as far as is needed to resolve each column's ambiguous format."""
+        with self._open(file) as parsed:
+            for batch in self._pick(parsed, file, list(parsers)):
+                for name, parser in parsers.items():
+                    if parser.needs_evidence:
+                        _read_cells(parser, batch, name)
+                if not any(parser.needs_evidence for parser in parsers.values()):
                     return
-        for speller in spellers.values():
-            speller.seen_all = True
+        for parser in parsers.values():
+            parser.seen_all = True
 
 
-def _read_cells(speller: Speller, batch: Batch, name: str) -> Readings:
+def _read_cells(parser: ValueParser, batch: Batch, name: str) -> Parses:
     written, typed = split_exact(batch, name)
-    speller.note_typed(typed)
-    return speller.read(written, batch.lines)
+    parser.note_typed(typed)
+    return parser.read(written, batch.lines)
 
 
-def _reject_faulty(batch: Batch) -> Batch:
+def _reject_bad_cells(batch: Batch) -> Batch:
     for name in batch.data.schema.names:
         assert isinstance(batch, CellBatch)
         for origin in pc.unique(batch.origins[name]).to_pylist():
             assert isinstance(batch, CellBatch)
             if problem := CELL_PROBLEMS.get(origin):
-                faulty = positions(
-                    pc.and_(pc.equal(batch.origins[name], origin), batch.data[name].is_valid())
-                )
-                batch = reject_rows(batch, faulty, problem.code, problem.reason, name)
+                bad = positions(pc.and_(pc.equal(batch.origins[name], origin), batch.data[name].is_valid()))
+                batch = reject_rows(batch, bad, problem.code, problem.reason, name)
     return batch

@@ -1,15 +1,15 @@
-"""A file that a connector has found, its unpacked bytes, and what every format makes of them."""
+"""A source file, its decompressed bytes, and the rows that every format's reader returns."""
 
 import hashlib
 import io
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from enum import IntEnum, auto
 from shutil import copyfileobj
 from tempfile import TemporaryFile
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import pyarrow as pa
 
@@ -20,19 +20,22 @@ from apps.engine.errors import StepError
 from apps.engine.values.rules import Problem
 
 Log = Callable[[str], None]
+T = TypeVar("T")
 
+BATCH_CELLS = 100_000
+BATCH_CHARACTERS = 2_000_000
 MAX_COLUMNS = 2_000
 MAX_ROW_CHARACTERS = 8_000_000
-# A packed file may grow to whichever is larger.
-MAX_UNPACKED_BYTES = 100_000_000
-MAX_UNPACKED_RATIO = 250
+# A compressed file may expand to the larger of these two limits.
+MAX_DECOMPRESSED_BYTES = 100_000_000
+MAX_COMPRESSION_RATIO = 250
 
-# A gzip file is measured before it is read on, if this much of it unpacks from a hundredth of the size.
+# If this many bytes decompress from a hundredth of the size, the whole gzip file is measured first.
 WATCHED_BYTES = 1_000_000
 
 
 class Origin(IntEnum):
-    """What a cell's text stands for."""
+    """Whether a cell is plain text, a typed value or an error."""
 
     WRITTEN = auto()  # text as someone wrote it
     EXACT = auto()  # a value whose type the file states
@@ -70,23 +73,23 @@ class SourceFile:
     size: int
     open: Callable[[], BinaryIO]  # called once for each pass over the file
     modified: datetime = field(default_factory=lambda: datetime.now(UTC))
-    # Raises if the step must stop. Work that yields no batches for a long time calls it.
+    # Raises if the step must stop. Call it during long work that yields no batches.
     check: Callable[[], None] = field(default=lambda: None, compare=False, repr=False)
-    # What a format found out by reading the whole file, kept for its later passes.
-    surveys: dict[object, Any] = field(default_factory=dict, compare=False, repr=False)
-    version: str = ""  # where the store tells contents apart better than size and date do
-    # Given the text of its header, it says whether the file's empty rows are known to be data.
+    # The results of scanning the whole file, kept for later passes.
+    scans: dict[object, Any] = field(default_factory=dict, compare=False, repr=False)
+    version: str = ""  # such as an ETag, which identifies the content better than size and date do
+    # Takes the text of the header, and returns whether the file's empty rows are known to be data.
     has_empty_data: Callable[[str], bool] = field(default=lambda header: False, compare=False, repr=False)
-    # Folded names whose spellings are columns of their own, since another file has two of them.
+    # Folded names in which letter case counts, since another file has them in two cases.
     case_sensitive: frozenset[str] = frozenset()
 
     @property
     def stamp(self) -> str:
-        """It changes when the file does."""
+        """A text that changes whenever the file changes."""
         return f"{self.size} {self.modified} {self.version}".strip()
 
     @property
-    def packed(self) -> bool:
+    def compressed(self) -> bool:
         return is_packed(self.path)
 
     @property
@@ -94,15 +97,15 @@ class SourceFile:
         return find_format(self.path)
 
     def count_allowed_bytes(self, ratio: int) -> int:
-        return max(MAX_UNPACKED_BYTES, ratio * self.size)
+        return max(MAX_DECOMPRESSED_BYTES, ratio * self.size)
 
     def digest(self) -> str:
-        """The SHA-256 of the file as it is stored."""
+        """Return the SHA-256 of the file as it is stored."""
         digest = hashlib.sha256()
         with self.open() as stream:
-            while piece := stream.read(1 << 20):
+            while chunk := stream.read(1 << 20):
                 self.check()
-                digest.update(piece)
+                digest.update(chunk)
         return digest.hexdigest()
 
 
@@ -118,28 +121,28 @@ class CellBatch(Batch):
 
 
 @dataclass(frozen=True)
-class Sheet:
+class ParsedFile:
     """One pass over a file: its column names, then its rows as the text that was written."""
 
     names: Sequence[str]
     batches: Iterator[Batch]
     # Whether the file as a whole suggests that 1.234 might be over a thousand.
-    hints_decimal_comma: bool = False
+    suggests_decimal_comma: bool = False
     # The columns whose types the file states.
     columns: Mapping[str, Column] = field(default_factory=dict)
     # The columns that the file marks as text, in a format that has numbers but no dates.
     quoted: Collection[str] = ()
     # Whether a column that the file never mentions is NULL, and not missing.
     sparse: bool = False
-    # Whether the file says in so many words that there are no rows, and so was not just cut short.
+    # Whether the file explicitly holds an empty list, and so was not just truncated.
     is_empty_list: bool = False
-    # Whether its numbers are a spreadsheet's floats, whose digits past the fifteenth nobody sees or means.
+    # Whether its numbers are a spreadsheet's floats, whose digits past the fifteenth are rounding noise.
     has_float_error: bool = False
-    # The separator that was worked out, if a name holds another that could win in a later file.
+    # The detected separator, if a column name holds another one that could be detected in a later file.
     close_separator: str = ""
-    # In place of `batches`, where reading fewer columns is less work. It may give more than it is asked for.
+    # Replaces `batches` where reading fewer columns is cheaper. It may return extra columns.
     read_only: Callable[[Sequence[str]], Iterator[Batch]] | None = None
-    # The same for columns of times, without the batches that hold only whole microseconds from 1678 to 2261.
+    # The same for time columns. It skips batches that hold only whole microseconds from 1678 to 2261.
     read_unusual_times: Callable[[Sequence[str]], Iterator[Batch]] | None = None
     # Whether parsing it again would cost far more than keeping its rows on disk.
     is_slow: bool = False
@@ -149,12 +152,31 @@ def refuse_wide(path: str) -> StepError:
     return StepError("too_many_columns", f"{path} has more than the limit of {MAX_COLUMNS:,} columns.")
 
 
-def check_unpacked_size(
-    size: int, file: SourceFile, *, ratio: int = MAX_UNPACKED_RATIO, ceiling: int | None = None
+def refuse_changed(path: str) -> StepError:
+    message = f"{path} changed while it was being read. Run again when it is complete."
+    return StepError("file_changed", message, transient=True)
+
+
+def group_rows(rows: Iterable[T], width: int, measure: Callable[[T], int]) -> Iterator[list[T]]:
+    """Yield rows in lists of about one batch each. `measure` returns a row's length in characters."""
+    held: list[T] = []
+    size = 0
+    for row in rows:
+        held.append(row)
+        size += measure(row)
+        if size > BATCH_CHARACTERS or len(held) * max(width, 10) >= BATCH_CELLS:
+            yield held
+            held, size = [], 0
+    if held:
+        yield held
+
+
+def check_decompressed_size(
+    size: int, file: SourceFile, *, ratio: int = MAX_COMPRESSION_RATIO, ceiling: int | None = None
 ) -> None:
     limit = file.count_allowed_bytes(ratio)
     if size > (limit := min(limit, ceiling or limit)):
-        message = f"{file.path} unpacks past the limit of {limit:,} bytes. Supply it as plain CSV or JSON."
+        message = f"{file.path} expands past the limit of {limit:,} bytes. Supply it as plain CSV or JSON."
         raise StepError("file_too_large", message)
 
 
@@ -169,16 +191,16 @@ class _GzipFileReader(GunzipReader):
         try:
             return super().readinto(buffer)
         except NotGzip:
-            message = f"{self._file.path} is not packed with gzip, although its name says so."
-            raise StepError("unknown_format", f"{message} Take .gz off the name, or pack it.") from None
+            message = f"{self._file.path} is not compressed with gzip, although its name says so."
+            raise StepError("unknown_format", f"{message} Take .gz off the name, or compress it.") from None
         except BadGzip:
             message = f"{self._file.path} is not a complete gzip file. Check that it was copied whole."
             raise StepError("damaged_file", message) from None
 
     def _check_ratio(self, size: int) -> None:
-        if size > MAX_UNPACKED_BYTES:
+        if size > MAX_DECOMPRESSED_BYTES:
             # Use the ratio of the part read so far, so that a large file is refused as early as a small one.
-            check_unpacked_size(size, replace(self._file, size=self._compressed.tell()))
+            check_decompressed_size(size, replace(self._file, size=self._compressed.tell()))
         if size - self._watched[0] >= WATCHED_BYTES:
             if self._compressed.tell() - self._watched[1] < WATCHED_BYTES / 100:
                 self._measure()
@@ -186,8 +208,8 @@ class _GzipFileReader(GunzipReader):
 
     def _measure(self) -> None:
         """Decompress the whole file once, which reaches the limit far sooner than parsing its rows would."""
-        if "measured" not in self._file.surveys:
-            self._file.surveys["measured"] = True
+        if "measured" not in self._file.scans:
+            self._file.scans["measured"] = True
             with open_bytes(self._file) as stream:
                 while stream.read(WATCHED_BYTES):
                     self._file.check()
@@ -196,16 +218,16 @@ class _GzipFileReader(GunzipReader):
 @contextmanager
 def open_bytes(file: SourceFile) -> Iterator[BinaryIO]:
     with file.open() as stream:
-        yield io.BufferedReader(_GzipFileReader(stream, file)) if file.packed else stream
+        yield io.BufferedReader(_GzipFileReader(stream, file)) if file.compressed else stream
 
 
 @contextmanager
 def open_seekable(file: SourceFile) -> Iterator[BinaryIO]:
     with open_bytes(file) as stream:
-        if not file.packed:
+        if not file.compressed:
             yield stream
             return
-        with TemporaryFile() as unpacked:
-            copyfileobj(stream, unpacked)
-            unpacked.seek(0)
-            yield unpacked
+        with TemporaryFile() as decompressed:
+            copyfileobj(stream, decompressed)
+            decompressed.seek(0)
+            yield decompressed

@@ -9,14 +9,14 @@ from tempfile import TemporaryFile
 from typing import BinaryIO
 
 from apps.engine.columns import Batch
-from apps.engine.formats.read.source import Log, Sheet
+from apps.engine.formats.read.source import Log, ParsedFile
 
 
 class Spool:
     def __init__(self, stack: ExitStack) -> None:
         self._stack = stack
         # For each file that was read to its end: its sheet, where its batches start, and what it logged.
-        self._saved: dict[str, tuple[Sheet, list[int], list[str]]] = {}
+        self._saved: dict[str, tuple[ParsedFile, list[int], list[str]]] = {}
 
     def __contains__(self, path: str) -> bool:
         return path in self._saved
@@ -25,25 +25,25 @@ class Spool:
     def _stream(self) -> BinaryIO:
         return self._stack.enter_context(TemporaryFile())
 
-    def record(self, path: str, sheet: Sheet, messages: list[str]) -> Sheet:
-        """The same sheet, whose batches are saved as they are taken."""
+    def record(self, path: str, parsed: ParsedFile, messages: list[str]) -> ParsedFile:
+        """Return the same parsed file, but save its batches as they are read."""
 
         def save() -> Iterator[Batch]:
             starts = []
-            for batch in sheet.batches:
+            for batch in parsed.batches:
                 starts.append(self._stream.seek(0, 2))
                 pickle.dump(batch, self._stream)
                 yield batch
-            self._saved[path] = sheet, starts, messages
+            self._saved[path] = parsed, starts, messages
 
-        return replace(sheet, batches=save())
+        return replace(parsed, batches=save())
 
     @contextmanager
-    def replay(self, path: str, log: Log) -> Iterator[Sheet]:
-        sheet, starts, messages = self._saved[path]
+    def replay(self, path: str, log: Log) -> Iterator[ParsedFile]:
+        parsed, starts, messages = self._saved[path]
         for message in messages:
             log(message)
-        yield replace(sheet, batches=map(self._load, starts))
+        yield replace(parsed, batches=map(self._load, starts))
 
     def _load(self, start: int) -> Batch:
         self._stream.seek(start)

@@ -14,8 +14,8 @@ from apps.engine.values.arrays import keep, map_distinct, matches, patch
 _SPREADSHEET_DIGITS = Context(prec=15, rounding=ROUND_HALF_UP)
 
 
-def agree(stated: Set[Column | None]) -> Column | None:
-    """The column that holds the values of every file, or None if their values must decide."""
+def merge_stated_types(stated: Set[Column | None]) -> Column | None:
+    """Return a column type that holds every file's values, or None if it must be inferred from them."""
     columns = [column for column in stated if column]
     if len(columns) < len(stated) or len({column.kind for column in columns}) != 1:
         return None
@@ -34,7 +34,7 @@ def has_nanoseconds(column: Column) -> bool:
 
 
 def narrow_time(column: Column, values: pa.StringArray) -> Column | None:
-    """A column that holds whole microseconds, after more of its values. None if one of them is finer."""
+    """Return a microsecond column adjusted to hold these values too, or None if one of them is finer."""
     if pc.match_substring_regex(values, r"\.\d{7}").true_count:
         return None
     if column.kind is Kind.TIME or values.null_count == len(values):
@@ -45,7 +45,7 @@ def narrow_time(column: Column, values: pa.StringArray) -> Column | None:
 
 
 def split_exact(batch: Batch, name: str) -> tuple[pa.StringArray, pa.StringArray]:
-    """A column twice: with only its text as written, and with only its typed cells."""
+    """Split a column into two arrays: its plain text cells and its typed cells."""
     values = batch.data[name]
     if not isinstance(batch, CellBatch):
         return values, pa.nulls(len(values), pa.string())
@@ -54,7 +54,10 @@ def split_exact(batch: Batch, name: str) -> tuple[pa.StringArray, pa.StringArray
 
 
 def drop_float_error(cells: pa.StringArray) -> pa.StringArray:
-    """Fractions as a spreadsheet shows them, so 0.30000000000000004 is 0.3. A whole number may be an id."""
+    """Round fractions as a spreadsheet does, so 0.30000000000000004 is 0.3.
+
+    Whole numbers are left alone, since they may be ids.
+    """
 
     def show(text: str) -> str:
         return format(_SPREADSHEET_DIGITS.create_decimal(text).normalize(), "f")

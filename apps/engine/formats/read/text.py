@@ -37,7 +37,7 @@ class TextFile:
         self.line = 1  # the number of the next line
 
     def read(self, characters: int = 0) -> str:
-        """That many characters, and on to the end of a line. Nothing is left when it returns nothing."""
+        """Read that many characters, then to the end of the line. Return "" at the end of the file."""
         try:
             text = self._text.read(characters)
             rest = self._text.readline(MAX_ROW_CHARACTERS + 1)

@@ -1,4 +1,4 @@
-"""Tells titles from a table by their words and shape, where numbers and dates do not settle it."""
+"""Tells titles from a table by their words and shape, where numbers and dates give no evidence."""
 
 import re
 from collections.abc import Sequence
@@ -7,9 +7,9 @@ from itertools import pairwise
 from apps.engine.errors import StepError
 from apps.engine.formats.read.cells import Row, is_label, is_value
 
-# How many rows below a supposed header may be the real one.
-MAX_RIVALS = 5
-# Fewer rows can have numbers below a word by chance.
+# How many rows below the presumed header may be the real one.
+MAX_HEADER_CANDIDATES = 5
+# With fewer rows, numbers can stand below a word by chance.
 MIN_PROVING_ROWS = 5
 # The patterns below would take hours on a long text.
 MAX_NAME_CHARACTERS = 60
@@ -17,15 +17,15 @@ MAX_TITLE_CHARACTERS = 300
 
 _COMMENT = re.compile(r'"?(?:#|//|%|!|--|\*|; )')
 _DATE = r"\b(?:\d{4}-\d\d-\d\d|\d\d?[./]\d\d?[./]\d{4})\b"
-# What titles and export details have, and values seldom do.
-_SIGNS = (
+# Patterns that are common in titles and export details, and rare in values.
+_TITLE_PATTERNS = (
     re.compile(r"^(?:[#%!*;]+|//|--)(?:\s|$)|^[-=#*]{3}"),
     re.compile(r"\w ?:(?:\s|$)"),
     re.compile(r"[^\W\d] .*\b(?:19|20)\d\d\b"),
     re.compile(_DATE),
     re.compile(r"\b(?:report|export(?:ed)?|generated|printed|confidential)\b|\w list\b", re.IGNORECASE),
 )
-# What a title may have, and a header seldom does: in any cell, and as a line of its own.
+# Patterns that titles have and headers seldom do: the first in any cell, the second as a whole line.
 _DETAIL = re.compile(rf"{_DATE}|^page \d|\w (?:ltd|inc|llc|plc|gmbh)\b", re.IGNORECASE)
 _REMARK = re.compile(rf"^\W+ |: \w|{_DATE}")
 # These also end many values, such as Main Street and Sales Department.
@@ -44,20 +44,20 @@ def is_comment(text: str) -> bool:
     return bool(_COMMENT.match(text))
 
 
-def find_rival(header: Row, below: Sequence[Row]) -> Row | None:
-    """A row that could be the real header, if the supposed one could be a title."""
+def find_other_header(header: Row, below: Sequence[Row]) -> Row | None:
+    """Return a row that could be the real header, if the presumed header could be a title."""
     gaps = [row for above, row in pairwise([header, *below]) if row.line > above.last_line + 1]
     is_plain = _has_usual_names(header) or all(re.fullmatch(r"[a-z\d_.]*", cell) for cell in header.cells)
-    has_sign = not _drop_titles([header], below)
+    looks_like_title = not _drop_titles([header], below)
     has_detail = header.filled <= 3 and any(map(_DETAIL.search, header.cells))
-    is_worded = has_detail or (has_sign and header.filled == 1)
-    for at, row in enumerate(below[:MAX_RIVALS]):
+    is_worded = has_detail or (looks_like_title and header.filled == 1)
+    for at, row in enumerate(below[:MAX_HEADER_CANDIDATES]):
         rest = below[at + 1 :]
         # A first column often has no name, where it holds the labels of the rows.
         is_narrow = any(cell and not header.cell(index) for index, cell in enumerate(row.cells) if index)
-        is_set_apart = gaps == [row] and (has_sign or (header.filled <= 2 and not at))
+        is_set_apart = gaps == [row] and (looks_like_title or (header.filled <= 2 and not at))
         is_title = is_narrow or is_set_apart or is_worded or (not at and _names_values(row, rest))
-        is_better = is_plainly_header(row, below) and _rate_names(header) <= 0.5
+        is_better = is_clearly_header(row, below) and _rate_names(header) <= 0.5
         if is_better or (is_title and rest and not is_plain):
             width = max((other.filled for other in rest), default=header.filled)
             if sum(map(is_label, row.cells)) >= width and not _resembles_data(row, rest):
@@ -65,8 +65,8 @@ def find_rival(header: Row, below: Sequence[Row]) -> Row | None:
     return None
 
 
-def is_plainly_header(row: Row, table: Sequence[Row]) -> bool:
-    """Whether most of its cells are usual names, in a table that is not itself a list of such names."""
+def is_clearly_header(row: Row, table: Sequence[Row]) -> bool:
+    """Whether most of a row's cells are common column names, in a table that is not a list of such names."""
     return _rate_names(row) > 0.5 and all(
         _rate_names(other) <= 0.5 for other in table if other.cells != row.cells
     )
@@ -79,11 +79,11 @@ def check_titles(
 
     `is_proven` says that the header has words above columns of numbers or dates.
     """
-    doubtful = _drop_titles(above, [header, *below])
+    non_titles = _drop_titles(above, [header, *below])
     if _could_be_one_column(above[0], header, below, is_proven=is_proven):
         top = above[0]
-    elif doubtful and _could_be_table(doubtful, above, header, below, is_proven=is_proven):
-        top = doubtful[0]
+    elif non_titles and _could_be_table(non_titles, above, header, below, is_proven=is_proven):
+        top = non_titles[0]
     else:
         return
     shape = "one column, whose values hold a separator" if len(top.cells) == 1 else "a table"
@@ -104,20 +104,20 @@ def _has_usual_names(row: Row) -> bool:
 
 
 def _rate_names(row: Row) -> float:
-    """The share of its cells that are usual names, and unlikely to be values."""
+    """Return the share of a row's cells that are common column names, and unlikely to be values."""
     names = [cell for cell in row.cells if _is_usual_name(cell) and not _NAMED_THING.fullmatch(cell)]
     return len(names) / max(row.filled, 1)
 
 
 def _names_values(row: Row, below: Sequence[Row]) -> bool:
-    """Whether a capitalized word of it stands above nothing but numbers or dates."""
+    """Whether the row has a capitalized word above a column of only numbers or dates."""
     indexes = [index for index, cell in enumerate(row.cells) if cell.istitle() and is_label(cell)]
     columns = ([other.cell(index) for other in below] for index in indexes)
     return any(any(column) and all(map(is_value, filter(None, column))) for column in columns)
 
 
 def _resembles_data(row: Row, below: Sequence[Row]) -> bool:
-    """Whether a word of it comes again below, or a pattern such as that of A-17 or ann@example.com."""
+    """Whether a word of the row recurs below, or a pattern such as that of A-17 or ann@example.com does."""
 
     def find_patterns(row: Row) -> set[str]:
         words = filter(is_label, row.cells)
@@ -128,7 +128,7 @@ def _resembles_data(row: Row, below: Sequence[Row]) -> bool:
 
 
 def _could_be_one_column(top: Row, header: Row, below: Sequence[Row], *, is_proven: bool) -> bool:
-    """Whether the first line, even if it reads like a title, could name a column that has all the others."""
+    """Whether the first line, even if it reads like a title, could be the header of a single column."""
     if len(top.cells) > 1 or _REMARK.search(top.cells[0]) or _has_usual_names(header):
         return False
     if _rate_names(top) or any("@" in cell for cell in header.cells):
@@ -145,25 +145,32 @@ def _join(row: Row) -> str:
 
 
 def _count_words(row: Row) -> int:
-    """In its longest cell."""
+    """Return the most words that any cell of the row has."""
     return max(len(cell.split()) for cell in row.cells)
 
 
 def _drop_titles(above: Sequence[Row], table: Sequence[Row]) -> list[Row]:
-    """A sign marks a title only if it is rare in the table."""
+    """Return the rows that do not look like titles.
+
+    A title pattern counts only if it is rare in the table.
+    """
     texts = list(map(_join, table))
     if 2 * sum(map(is_comment, texts)) < len(texts):
         start = next((at for at, row in enumerate(above) if not is_comment(_join(row))), len(above))
         above = above[start:]
-    signs = [sign for sign in _SIGNS if 2 * sum(bool(sign.search(text)) for text in texts) < len(texts)]
-    return [row for row in above if not any(sign.search(_join(row)) for sign in signs)]
+    patterns = [
+        pattern
+        for pattern in _TITLE_PATTERNS
+        if 2 * sum(bool(pattern.search(text)) for text in texts) < len(texts)
+    ]
+    return [row for row in above if not any(pattern.search(_join(row)) for pattern in patterns)]
 
 
 def _could_be_table(
-    doubtful: Sequence[Row], above: Sequence[Row], header: Row, below: Sequence[Row], *, is_proven: bool
+    non_titles: Sequence[Row], above: Sequence[Row], header: Row, below: Sequence[Row], *, is_proven: bool
 ) -> bool:
-    # With no header above it, the first line is no data.
-    rows = [row for row in doubtful if row is not above[0]]
+    # The first line cannot be data, since it has no header above it.
+    rows = [row for row in non_titles if row is not above[0]]
     values = sum(is_value(row.cells[0]) for row in rows)
     if values > 1:
         return True

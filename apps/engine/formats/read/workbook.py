@@ -1,4 +1,4 @@
-"""Excel workbooks. A sheet is laid out like a CSV file, but its numbers and dates need no interpreting."""
+"""Excel workbooks. A sheet is laid out like a CSV file, but its numbers and dates are typed."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,44 +13,43 @@ from apps.engine.definition.files import FileOptions
 from apps.engine.errors import StepError
 from apps.engine.formats.read.body import UNNAMED_VALUE, Body
 from apps.engine.formats.read.cells import Row, is_label, is_value
-from apps.engine.formats.read.header import WITNESSES, find_layout
+from apps.engine.formats.read.header import HEADER_SAMPLE_ROWS, find_layout
 from apps.engine.formats.read.preamble import MAX_PREAMBLE_ROWS, find_late_header, may_have_preamble
 from apps.engine.formats.read.source import (
     MAX_COLUMNS,
     CellBatch,
     Log,
     Origin,
-    Sheet,
+    ParsedFile,
     SourceFile,
+    group_rows,
     open_seekable,
     refuse_wide,
 )
 from apps.engine.formats.read.value_formats.numbers import shows_fractions
-from apps.engine.formats.read.xlsx.book import Book, Line, Tab
+from apps.engine.formats.read.xlsx.book import Book, SheetRow, Worksheet
 
 SAMPLE_ROWS = 200
-BATCH_CELLS = 100_000
-BATCH_CHARACTERS = 2_000_000
 
 
 @contextmanager
-def open_workbook(file: SourceFile, options: FileOptions, log: Log) -> Iterator[Sheet]:
+def open_workbook(file: SourceFile, options: FileOptions, log: Log) -> Iterator[ParsedFile]:
     with open_seekable(file) as stream:
         book = Book(stream, file)
-        tab = _choose_sheet(book, options.sheet, file.path)
-        log(f"{file.path}: reading the sheet {tab.name}.")
-        lines = book.read_lines(tab.part)
+        worksheet = _choose_sheet(book, options.sheet, file.path)
+        log(f"{file.path}: reading the sheet {worksheet.name}.")
+        lines = book.read_lines(worksheet.part)
         top = list(islice(lines, SAMPLE_ROWS + (options.header_line or 0)))
         # Without the header's own names, a column can begin far down.
         is_unbounded = options.header_line == 0 or options.column_names
-        columns = _find_columns(book.read_lines(tab.part) if is_unbounded else top)
+        columns = _find_columns(book.read_lines(worksheet.part) if is_unbounded else top)
         if len(columns) > MAX_COLUMNS:
-            raise refuse_wide(f"Sheet {tab.name} of {file.path}")
+            raise refuse_wide(f"Sheet {worksheet.name} of {file.path}")
         rows = [_make_row(line, columns) for line in top if line[0] >= (options.header_line or 0)]
         first_line = rows[0].line if rows else 0
         preamble: list[Row] = []
         if options.header_line is None and options.header_rows == 1:
-            options = _allow_for_merges(rows[:WITNESSES], book, tab, columns.start, options)
+            options = _allow_for_merges(rows[:HEADER_SAMPLE_ROWS], book, worksheet, columns.start, options)
         if options.header_line is None and may_have_preamble(rows):
             longer = top + (more := list(islice(lines, MAX_PREAMBLE_ROWS)))
             lines = chain(more, lines)
@@ -66,8 +65,9 @@ def open_workbook(file: SourceFile, options: FileOptions, log: Log) -> Iterator[
             log(f"{file.path}: the header is on line {line}. The lines above are left out.")
         layout = replace(layout, names=[*layout.names, *[""] * (len(columns) - len(layout.names))])
         below = (line for line in chain(top, lines) if line[0] >= layout.first_line)
-        batches = _make_batches(below, layout.names, columns.start, file.path)
-        yield Sheet(
+        groups = group_rows(below, len(layout.names), _count_characters)
+        batches = (_make_batch(group, layout.names, columns.start, file.path) for group in groups)
+        yield ParsedFile(
             [name for name in layout.names if name],
             Body(layout, options, file.path, log).clean(batches),
             shows_fractions((cell for row in rows for cell in row.cells), ","),
@@ -76,48 +76,50 @@ def open_workbook(file: SourceFile, options: FileOptions, log: Log) -> Iterator[
         )
 
 
-def _choose_sheet(book: Book, wanted: str | None, path: str) -> Tab:
+def _choose_sheet(book: Book, wanted: str | None, path: str) -> Worksheet:
     if wanted:
-        if found := [tab for tab in book.tabs if fold_name(tab.name) == fold_name(wanted)]:
-            return min(found, key=lambda tab: tab.name != wanted)
+        if found := [
+            worksheet for worksheet in book.worksheets if fold_name(worksheet.name) == fold_name(wanted)
+        ]:
+            return min(found, key=lambda worksheet: worksheet.name != wanted)
         message = f"{path} has no sheet named {wanted} that holds cells."
-        raise StepError("missing_sheet", f"{message} {_advise_sheet(book.tabs)}")
+        raise StepError("missing_sheet", f"{message} {_advise_sheet(book.worksheets)}")
     is_filled = cache(book.is_filled)
-    shown = [tab for tab in book.tabs if tab.is_visible]
-    if len(filled := [tab for tab in shown if is_filled(tab.part)]) > 1:
+    shown = [worksheet for worksheet in book.worksheets if worksheet.is_visible]
+    if len(filled := [worksheet for worksheet in shown if is_filled(worksheet.part)]) > 1:
         message = f"Several sheets of {path} could be meant."
         raise StepError("ambiguous_sheet", f"{message} {_advise_sheet(filled)}")
     if filled:
         return filled[0]
-    if hidden := [tab for tab in book.tabs if is_filled(tab.part)]:
+    if hidden := [worksheet for worksheet in book.worksheets if is_filled(worksheet.part)]:
         message = f"Only hidden sheets of {path} hold cells."
         raise StepError("ambiguous_sheet", f"{message} {_advise_sheet(hidden)}")
     raise StepError("empty_file", f"{path} is empty. Check that it was written in full.")
 
 
-def _advise_sheet(tabs: Sequence[Tab]) -> str:
-    return f"Set `sheet` to one of: {', '.join(tab.name for tab in tabs)}."
+def _advise_sheet(worksheets: Sequence[Worksheet]) -> str:
+    return f"Set `sheet` to one of: {', '.join(worksheet.name for worksheet in worksheets)}."
 
 
-def _find_columns(lines: Iterable[Line]) -> range:
-    """From the first column that holds anything to the last, whatever size the sheet states."""
+def _find_columns(lines: Iterable[SheetRow]) -> range:
+    """Return the range from the first used column to the last, whatever size the sheet states."""
     used = {column for _, cells in lines for column in cells}
     return range(min(used, default=0), max(used, default=-1) + 1)
 
 
-def _make_row(line: Line, columns: range) -> Row:
+def _make_row(line: SheetRow, columns: range) -> Row:
     number, cells = line
     return Row(number, number, [cells[column][0].strip() if column in cells else "" for column in columns])
 
 
 def _allow_for_merges(
-    rows: Sequence[Row], book: Book, tab: Tab, left: int, options: FileOptions
+    rows: Sequence[Row], book: Book, worksheet: Worksheet, left: int, options: FileOptions
 ) -> FileOptions:
-    """Headings that are merged across the names below them show that the header takes two rows."""
+    """Return options for a two-row header if headings are merged across the names below them."""
     for upper, lower in pairwise(takewhile(lambda row: not any(map(is_value, row.cells)), rows)):
         if upper.filled < 2:
             continue
-        merges = islice(book.find_merges(tab.part, upper.line), MAX_COLUMNS)
+        merges = islice(book.find_merges(worksheet.part, upper.line), MAX_COLUMNS)
         spans = [span for span in merges if span.start >= left and len(span) > 1]
         named = all(is_label(lower.cell(column - left)) for span in spans for column in span)
         stacked = any(not lower.cell(index) for index, cell in enumerate(upper.cells) if cell)
@@ -126,30 +128,21 @@ def _allow_for_merges(
         if spans and named:
             raise StepError(
                 "ambiguous_header",
-                f"Line {upper.line} of sheet {tab.name} could be a title or part of the header. Set "
+                f"Line {upper.line} of sheet {worksheet.name} could be a title or part of the header. Set "
                 f"`header_line: {lower.line}`, or `header_line: {upper.line}` and `header_rows: 2`.",
             )
         break
     return options
 
 
-def _make_batches(lines: Iterable[Line], names: Sequence[str], left: int, path: str) -> Iterator[CellBatch]:
-    held: list[Line] = []
-    size = 0
-    for line in lines:
-        held.append(line)
-        size += sum([len(text) for text, _ in line[1].values()])
-        if size > BATCH_CHARACTERS or len(held) * max(len(names), 10) >= BATCH_CELLS:
-            yield _make_batch(held, names, left, path)
-            held, size = [], 0
-    if held:
-        yield _make_batch(held, names, left, path)
+def _count_characters(line: SheetRow) -> int:
+    return sum([len(text) for text, _ in line[1].values()])
 
 
-def _make_batch(lines: Sequence[Line], names: Sequence[str], left: int, path: str) -> CellBatch:
+def _make_batch(lines: Sequence[SheetRow], names: Sequence[str], left: int, path: str) -> CellBatch:
     columns = range(left, left + len(names))
     known = set(columns)
-    inside: list[Line] = []
+    inside: list[SheetRow] = []
     rejects: list[Reject] = []
     for number, cells in lines:
         if all(cells[at][0].isspace() for at in cells.keys() - known):

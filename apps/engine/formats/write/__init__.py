@@ -1,5 +1,5 @@
 """Writes a copy's rows to a file."""
 
-from apps.engine.formats.write.target import empty_file, load_file
+from apps.engine.formats.write.target import load_file
 
-__all__ = ["empty_file", "load_file"]
+__all__ = ["load_file"]

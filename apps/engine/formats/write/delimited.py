@@ -17,12 +17,12 @@ from apps.engine.formats.read.delimited import open_delimited
 from apps.engine.formats.read.dialect import SEPARATORS, Dialect
 from apps.engine.formats.read.source import open_bytes
 from apps.engine.formats.read.text import TextFile
-from apps.engine.formats.write.writer import Writer, spell_booleans, write_lines
+from apps.engine.formats.write.writer import Writer, format_booleans, write_lines
 from apps.engine.values.arrays import join, patch
 
 
 def _quote_fields(values: pa.StringArray, separator: str) -> pa.StringArray:
-    # Other separators are quoted too, so that a reader who must work out the separator cannot err.
+    # Other separators are quoted too, so that separator detection cannot go wrong when the file is read.
     marks = rf'["\r\n,;\t|\x{{{ord(separator):x}}}]'
     needed = pc.match_substring_regex(values, rf"{marks}|^$|^[ \x{{feff}}]| $|^\\\.$")
     return patch(values, needed, lambda some: join('"', pc.replace_substring(some, '"', '""'), '"'))
@@ -64,7 +64,7 @@ class DelimitedWriter(Writer):
             usual + SEPARATORS, key=lambda mark: len(wanted & set(map(fold_name, self._split_top(mark))))
         )
 
-    def want(self) -> list[Column | None]:
+    def list_target_columns(self) -> list[Column | None]:
         return [Column(name) for name in self.names]
 
     def write(self, stream: BinaryIO, batches: Iterator[Batch], columns: Sequence[Column]) -> None:
@@ -73,7 +73,7 @@ class DelimitedWriter(Writer):
         places = self.match(names)
         self._check_old()
         hashed = _Hashed(stream)
-        with self.continuing(cast(BinaryIO, hashed), newline.encode()) as text:
+        with self.appending_to_old(cast(BinaryIO, hashed), newline.encode()) as text:
             if not self.old:
                 header = _quote_fields(pa.array(names, pa.string()), self._separator).to_pylist()
                 text.write(f"{self._separator.join(header)}{newline}".encode())
@@ -92,7 +92,7 @@ class DelimitedWriter(Writer):
             self.has_empty_rows |= bool(find_first_cells(batch).null_count)
             fields = [
                 _quote_fields(
-                    spell_booleans(values) if column.kind is Kind.BOOLEAN else values, self._separator
+                    format_booleans(values) if column.kind is Kind.BOOLEAN else values, self._separator
                 )
                 for values, column in zip(batch.data.columns, columns, strict=True)
             ]
@@ -101,11 +101,11 @@ class DelimitedWriter(Writer):
             write_lines(text, lines, newline)
 
     def write_empty(self, stream: BinaryIO) -> None:
-        with self.packing(stream) as text:
+        with self.compressing(stream) as text:
             text.write(self._top.encode())
 
     def _check_old(self) -> None:
-        """Look for the old file's empty rows, and make sure that it is well formed.
+        """Check that the old file is well formed, and note its empty rows.
 
         New rows would be lost inside a quote that is never closed, or garbled in another encoding.
         """
@@ -113,8 +113,8 @@ class DelimitedWriter(Writer):
             return
         options = FileOptions(separator=self._separator, header_line=1, skip_rows=0, footer_rows=0)
         try:
-            with open_delimited(self.old, options, lambda text: None) as sheet:
-                for batch in sheet.batches:
+            with open_delimited(self.old, options, lambda text: None) as parsed:
+                for batch in parsed.batches:
                     self.check()
                     self.has_stray_rows |= bool(batch.skipped)
                     self.has_empty_rows |= bool(find_first_cells(batch).null_count)

@@ -12,34 +12,34 @@ from apps.engine.columns import Batch, Column, Kind, fold_name
 from apps.engine.errors import StepError
 from apps.engine.formats.read.source import open_bytes
 from apps.engine.formats.read.text import TextFile
-from apps.engine.formats.write.writer import Writer, spell_booleans, write_lines
+from apps.engine.formats.write.writer import Writer, format_booleans, write_lines
 from apps.engine.values.arrays import join, map_distinct, matches, patch
 
 _quote = json.JSONEncoder(ensure_ascii=False).encode
 _NUMBER = r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][+-]?\d+)?"
 
 
-def _spell_texts(values: pa.StringArray) -> pa.StringArray:
+def _format_texts(values: pa.StringArray) -> pa.StringArray:
     special = pc.match_substring_regex(values, r'["\\\x00-\x1f]')
     return join('"', patch(values, special, lambda some: map_distinct(some, lambda s: _quote(s)[1:-1])), '"')
 
 
-def _spell(values: pa.StringArray, kind: Kind) -> pa.StringArray:
+def _format(values: pa.StringArray, kind: Kind) -> pa.StringArray:
     match kind:
         case Kind.BOOLEAN:
-            return spell_booleans(values)
+            return format_booleans(values)
         case Kind.INTEGER | Kind.DECIMAL | Kind.FLOAT:
             # JSON has no NaN or infinity, so those become text.
-            return patch(values, pc.invert(matches(values, _NUMBER)), _spell_texts)
+            return patch(values, pc.invert(matches(values, _NUMBER)), _format_texts)
         case Kind.JSON:
             # In valid JSON a line break can only be spacing.
             return pc.replace_substring_regex(values, r"[\r\n]", " ")
         case _:
-            return _spell_texts(values)
+            return _format_texts(values)
 
 
 class JsonLinesWriter(Writer):
-    def want(self) -> list[Column | None]:
+    def list_target_columns(self) -> list[Column | None]:
         return [None] * len(self.names)
 
     def list_json_arrays(self, columns: Sequence[Column]) -> list[str]:
@@ -60,7 +60,7 @@ class JsonLinesWriter(Writer):
         return False
 
     def _read_keys(self) -> dict[str, str]:
-        """How the old file's first record spells its keys."""
+        """Return the keys of the old file's first record, by their folded names."""
         if not self.old:
             return {}
         with open_bytes(self.old) as stream:
@@ -73,18 +73,18 @@ class JsonLinesWriter(Writer):
             raise StepError("invalid_json", f"{message} Write to a new file.") from None
 
     def write(self, stream: BinaryIO, batches: Iterator[Batch], columns: Sequence[Column]) -> None:
-        spellings = self._read_keys()
-        keys = [_quote(spellings.get(fold_name(name), name)) for name in self.names]
-        with self.continuing(stream) as text:
+        variants = self._read_keys()
+        keys = [_quote(variants.get(fold_name(name), name)) for name in self.names]
+        with self.appending_to_old(stream) as text:
             for batch in batches:
                 parts: list[pa.StringArray | str] = []
                 for key, values, column in zip(keys, batch.data.columns, columns, strict=True):
                     parts += [
                         f"{', ' if parts else '{'}{key}: ",
-                        _spell(values, column.kind).fill_null("null"),
+                        _format(values, column.kind).fill_null("null"),
                     ]
                 write_lines(text, join(*parts, "}"))
 
     def write_empty(self, stream: BinaryIO) -> None:
-        with self.packing(stream):
+        with self.compressing(stream):
             pass

@@ -1,4 +1,4 @@
-"""Makes the lists, maps and structs of a Parquet column from JSON."""
+"""Builds the lists, maps and structs of a Parquet column from JSON."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,13 +11,15 @@ from apps.engine.values.nested import is_list
 from apps.engine.values.rules import Problem
 from apps.engine.values.typed import column_for
 
-# An array, or else what is wrong with some of its values, by their places.
-Made = tuple[pa.Array, dict[int, Problem]]
+# An array, or else the problems of its values by row index.
+Converted = tuple[pa.Array, dict[int, Problem]]
 
 
 def make_nested(
-    texts: pa.StringArray, field: pa.Field, make_leaves: Callable[[pa.StringArray, Column, pa.Field], Made]
-) -> Made:
+    texts: pa.StringArray,
+    field: pa.Field,
+    make_leaves: Callable[[pa.StringArray, Column, pa.Field], Converted],
+) -> Converted:
     leaves: dict[str, pa.Field] = {}
 
     def describe(part: pa.Field) -> Nested | Column:
@@ -32,7 +34,7 @@ def make_nested(
         leaves[name := str(len(leaves))] = part
         return replace(column_for(part), name=name)
 
-    def make(values: pa.StringArray, column: Column) -> Made:
+    def make(values: pa.StringArray, column: Column) -> Converted:
         # Under a NULL struct, even a required field has no value.
         return make_leaves(values, column, leaves[column.name].with_nullable(True))
 

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from apps.engine.columns import Batch, Column, Kind, fold_name
 from apps.engine.errors import StepError
 from apps.engine.formats.read.parquet_decoder import Decoder
-from apps.engine.formats.write.nested import Made, make_nested
+from apps.engine.formats.write.nested import Converted, make_nested
 from apps.engine.formats.write.writer import Writer
 from apps.engine.load.prefetch import spool
 from apps.engine.values.arrays import matches
@@ -26,7 +26,7 @@ from apps.engine.values.row_errors import Faults
 from apps.engine.values.typed import MAX_ARROW_PRECISION, arrow_type, column_for, to_arrow
 
 ROW_GROUP_BYTES = 32_000_000
-# Room for the fractions of later appends, in a decimal column whose source states no scale.
+# Spare digits for later appends, in a decimal column whose source states no scale.
 SPARE_SCALE = 9
 OUT_OF_RANGE = Problem("out_of_range", "The value does not fit the type of the file's column.")
 
@@ -41,7 +41,7 @@ class ParquetWriter(Writer):
         with self.old.open() as stream:
             return Decoder(stream, self.old).schema
 
-    def want(self) -> list[Column | None]:
+    def list_target_columns(self) -> list[Column | None]:
         if not self.old:
             return [None] * len(self.names)
         for field, place in zip(self._old_schema, self.match(self._old_schema.names), strict=True):
@@ -55,7 +55,7 @@ class ParquetWriter(Writer):
         arrays = [column.name for column in columns if column.element and column.kind is Kind.OTHER]
         return [] if self.old else arrays
 
-    def screen(self, batches: Iterator[Batch], columns: Sequence[Column]) -> Iterator[Batch]:
+    def reject_unfit(self, batches: Iterator[Batch], columns: Sequence[Column]) -> Iterator[Batch]:
         if self.old:
             self._schema = self._old_schema
         else:
@@ -74,9 +74,9 @@ class ParquetWriter(Writer):
             guessed = bool(self.old) and self.names[place] in self.guessed
             array, problems = _make_array(batch.data.column(place), columns[place], field, guessed=guessed)
             if problems:
-                faults = Faults()
-                faults.note(self.names[place], problems, batch.data.column(place))
-                return self._convert(faults.remove(batch), columns, places)
+                errors = Faults()
+                errors.note(self.names[place], problems, batch.data.column(place))
+                return self._convert(errors.remove(batch), columns, places)
             arrays.append(array)
         return replace(batch, data=pa.record_batch(arrays, schema=self._schema), original=batch.source_rows)
 
@@ -116,7 +116,7 @@ class ParquetWriter(Writer):
 
 
 def _choose_type(column: Column) -> pa.DataType:
-    """A list is written as one where its elements have a type of their own, and otherwise as JSON."""
+    """Return a column's Arrow type. A list of typed elements becomes a list, and any other becomes JSON."""
     if column.kind is not Kind.JSON:
         return arrow_type(column)
     element = column.element
@@ -127,7 +127,7 @@ def _choose_type(column: Column) -> pa.DataType:
 
 
 def _check_lists(columns: Sequence[Column], batches: Iterator[Batch]) -> tuple[list[Column], Iterator[Batch]]:
-    """A database's array may have more dimensions than its type says. Such a column stays JSON."""
+    """Keep an array column as JSON if a value has more dimensions than its database type says."""
     checked = list(columns)
 
     def find_unsure() -> list[int]:
@@ -142,7 +142,9 @@ def _check_lists(columns: Sequence[Column], batches: Iterator[Batch]) -> tuple[l
     return checked, spool(map(check, batches)) if find_unsure() else batches
 
 
-def _make_array(values: pa.StringArray, source: Column, field: pa.Field, *, guessed: bool = False) -> Made:
+def _make_array(
+    values: pa.StringArray, source: Column, field: pa.Field, *, guessed: bool = False
+) -> Converted:
     if pa.types.is_nested(field.type):
         return make_nested(values, field, _make_array)
     target = column_for(field)
@@ -159,14 +161,14 @@ def _make_array(values: pa.StringArray, source: Column, field: pa.Field, *, gues
 
     if made.problems or (array := convert(made.values)) is not None:
         return (None if made.problems else array), made.problems
-    misfits = [index for index in range(len(values)) if convert(made.values.slice(index, 1)) is None]
-    return None, dict.fromkeys(misfits or range(len(values)), OUT_OF_RANGE)
+    unfit = [index for index in range(len(values)) if convert(made.values.slice(index, 1)) is None]
+    return None, dict.fromkeys(unfit or range(len(values)), OUT_OF_RANGE)
 
 
 def _size_decimals(
     columns: Sequence[Column], batches: Iterator[Batch]
 ) -> tuple[list[Column], Iterator[Batch]]:
-    """Parquet needs each decimal's digits in advance. If the source does not say, they are measured."""
+    """Measure the decimal columns whose source states no precision, since Parquet needs it in advance."""
     digits = {
         i: (1, 0) for i, column in enumerate(columns) if column.kind is Kind.DECIMAL and not column.precision
     }

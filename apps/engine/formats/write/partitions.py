@@ -1,4 +1,4 @@
-"""Keeps a column that only folder names hold from getting in the way of a target that has no place for it."""
+"""Excludes partition columns, which come from folder names, that an existing target does not have."""
 
 from apps.engine.columns import find_name
 from apps.engine.connectors.database import Database
@@ -10,9 +10,9 @@ from apps.engine.formats.write.target import list_file_columns
 
 
 def exclude_unplaced(reader: Reader, target: Database | FileStore, spec: CopySpec) -> CopySpec:
-    """The copy without those of these columns that an existing target lacks and the step does not name.
+    """Return the copy without the partition columns that the target lacks and the step does not name.
 
-    A folder that `path` spells out is the same for every row, so it tells none apart and is not missed.
+    A folder that `path` names literally has the same value for every row, so dropping it loses nothing.
     """
     named = [*spec.columns, *spec.rename, *spec.cast, *spec.exclude, *(spec.target.key or ())]
     names = [name for name in getattr(reader, "folder_names", ()) if not find_name(name, named)]
@@ -20,13 +20,13 @@ def exclude_unplaced(reader: Reader, target: Database | FileStore, spec: CopySpe
         return spec
     if (existing := _list_columns(target, spec)) is None:
         return spec
-    spelled = read_partition(spec.source.path or "")
+    in_path = read_partition(spec.source.path or "")
     left_out = []
     for name in names:
         if find_name(name, existing):
             continue
         why = f"Not loaded, since {spec.target.table or spec.target.path} has no such column: {name}"
-        if name in spelled and not set(spelled[name] or "") & set("*?["):
+        if name in in_path and not set(in_path[name] or "") & set("*?["):
             target.monitor.log(f"{why}, which a folder in `path` names.")
             left_out.append(name)
         elif isinstance(target, FileStore) and spec.target.mode == "append":

@@ -1,4 +1,4 @@
-"""Drafts a target file. The store's ledger publishes it when the step commits."""
+"""Writes a target file as a draft. The store's ledger publishes it when the step commits."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -13,7 +13,7 @@ from apps.engine.definition.copy import CopySpec, TargetSpec
 from apps.engine.definition.files import FileOptions, find_format
 from apps.engine.errors import StepError
 from apps.engine.formats.read import SourceFile, open_files
-from apps.engine.formats.read.empty_rows import note_empty_rows, recall_empty_rows
+from apps.engine.formats.read.empty_rows import attach_empty_row_notes, note_empty_rows
 from apps.engine.formats.write.writer import Writer
 from apps.engine.job import Job
 from apps.engine.load.rejects import Rejects
@@ -29,7 +29,7 @@ WRITERS = {
 
 
 def load_file(reader: Reader, store: FileStore, spec: CopySpec, job: Job) -> None:
-    """Call it inside `ledger.writing`."""
+    """Write a copy's rows to its target file. Call this inside `ledger.writing`."""
     path, counts = spec.target.path, job.monitor.counts
     assert path is not None
     ledger, name = store.open_ledger(), store.locate(path)
@@ -48,20 +48,18 @@ def load_file(reader: Reader, store: FileStore, spec: CopySpec, job: Job) -> Non
     with store.calling(path, writing=True):
         old = _find_old(store, path)
         appending = spec.target.mode == "append"
-        [kept] = recall_empty_rows(store, [old]) if old and appending else [None]
+        [kept] = attach_empty_row_notes(store, [old]) if old and appending else [None]
         writer = _make_writer(store, spec.target, path, reader.names, kept)
         columns = _select(reader, writer)
         if not old and writer.keeps_types and _lack_types(reader, columns):
-            job.monitor.log(
-                f"{spec.source.label} gives no rows to learn types from, so {path} is not written."
-            )
-            ledger.withdraw(name)
+            job.monitor.log(f"{spec.source.label} has no rows to infer types from, so {path} is not written.")
+            ledger.cancel_change(name)
             return
         with ledger.draft(name) as stream:
-            writer.write(stream, count(rejects.sift(writer.screen(reader.batches(), columns))), columns)
+            writer.write(stream, count(rejects.sift(writer.reject_unfit(reader.batches(), columns))), columns)
             size = stream.tell()
         rejects.conclude()
-        _check_not_fed_back(rejects.files, store.address(name), spec, job)
+        _check_target_is_not_source(rejects.files, store.address(name), spec, job)
         if old and not counts.loaded and not (spec.allow_empty and not appending):
             if not appending and _has_rows(old, spec.target):
                 raise StepError(
@@ -69,7 +67,7 @@ def load_file(reader: Reader, store: FileStore, spec: CopySpec, job: Job) -> Non
                     f"No rows came from the source, so {path} keeps the rows it has. "
                     "If it should be emptied, add `allow_empty: true` to the copy.",
                 )
-            ledger.withdraw(name)
+            ledger.cancel_change(name)
             return
         if writer.has_empty_rows:
             job.monitor.log(f"{path} has rows with no value. Read it elsewhere with `empty_rows: load`.")
@@ -77,11 +75,11 @@ def load_file(reader: Reader, store: FileStore, spec: CopySpec, job: Job) -> Non
             note_empty_rows(store, size, writer.digest, are_data=not writer.has_stray_rows)
     counts.files += 1
     counts.bytes += size
-    ledger.announce(FileEvent("written", store.endpoint.name, path, size, counts.loaded))
+    ledger.report_on_commit(FileEvent("written", store.endpoint.name, path, size, counts.loaded))
 
 
 def _select(reader: Shaped, writer: Writer) -> list[Column]:
-    wanted = dict(zip(reader.names, writer.want(), strict=True))
+    wanted = dict(zip(reader.names, writer.list_target_columns(), strict=True))
     columns = reader.select(wanted)
     if arrays := writer.list_json_arrays(columns):
         columns = reader.select(wanted | {name: Column(name, Kind.JSON) for name in arrays})
@@ -95,24 +93,27 @@ def _lack_types(reader: Shaped, columns: Sequence[Column]) -> bool:
 
 
 def list_file_columns(store: FileStore, target: TargetSpec) -> list[str] | None:
-    """None where there is no such file yet, or none that can be read. Call it inside `ledger.writing`."""
+    """Return a target file's columns, or None if it is missing or unreadable.
+
+    Call inside `ledger.writing`.
+    """
     assert target.path is not None
     with store.calling(target.path):
         if old := _find_old(store, target.path):
-            with suppress(StepError), _open_plainly(old, target) as reader:
+            with suppress(StepError), _open_without_detection(old, target) as reader:
                 return list(reader.names)
     return None
 
 
 def empty_file(store: FileStore, target: TargetSpec) -> None:
-    """Take the rows out of a target file and keep its columns. Call it inside `ledger.writing`."""
+    """Remove a target file's rows and keep its columns. Call this inside `ledger.writing`."""
     assert target.path is not None
     with store.calling(target.path, writing=True):
         if old := _find_old(store, target.path):
             with store.open_ledger().draft(store.locate(target.path)) as stream:
                 _make_writer(store, target, target.path, [], old).write_empty(stream)
                 event = FileEvent("written", store.endpoint.name, target.path, stream.tell(), 0)
-            store.open_ledger().announce(event)
+            store.open_ledger().report_on_commit(event)
 
 
 def holds_rows(store: FileStore, target: TargetSpec) -> bool:
@@ -122,8 +123,11 @@ def holds_rows(store: FileStore, target: TargetSpec) -> bool:
         return bool(old and _has_rows(old, target))
 
 
-def _check_not_fed_back(read: Collection[str], address: str, spec: CopySpec, job: Job) -> None:
-    """A file may be rewritten from itself alone. Otherwise each run would bring its rows again."""
+def _check_target_is_not_source(read: Collection[str], address: str, spec: CopySpec, job: Job) -> None:
+    """Refuse a target that is also a source, as each run would add its rows again.
+
+    A file may be replaced from itself alone.
+    """
     if not spec.source.path or job.reload or (spec.target.mode == "replace" and len(read) == 1):
         return
     with connect(job.endpoints[spec.source.connection]) as source:
@@ -134,7 +138,7 @@ def _check_not_fed_back(read: Collection[str], address: str, spec: CopySpec, job
 
 def _find_old(store: FileStore, path: str) -> SourceFile | None:
     name = store.locate(path)
-    found = store.open_ledger().look(name)
+    found = store.open_ledger().begin_change(name)
     return (
         SourceFile(path, found.size, partial(store.open, name), check=store.monitor.check)
         if found and found.size
@@ -152,7 +156,7 @@ def _make_writer(
     return writer
 
 
-def _open_plainly(file: SourceFile, target: TargetSpec) -> AbstractContextManager[Reader]:
+def _open_without_detection(file: SourceFile, target: TargetSpec) -> AbstractContextManager[Reader]:
     options = FileOptions(
         format=target.format, separator=target.separator, header_line=1, skip_rows=0, footer_rows=0
     )
@@ -161,7 +165,7 @@ def _open_plainly(file: SourceFile, target: TargetSpec) -> AbstractContextManage
 
 def _has_rows(file: SourceFile, target: TargetSpec) -> bool:
     try:
-        with _open_plainly(file, target) as reader:
+        with _open_without_detection(file, target) as reader:
             reader.select({name: Column(name) for name in reader.names})
             return any(len(batch.lines) or batch.rejects for batch in reader.batches())
     except StepError as error:

@@ -1,4 +1,4 @@
-"""What every format of a target file provides."""
+"""The base class of the file format writers."""
 
 import gzip
 from abc import ABC, abstractmethod
@@ -40,14 +40,14 @@ class Writer(ABC):
         self.check = check  # raises if the step must stop
 
     @abstractmethod
-    def want(self) -> list[Column | None]:
-        """For each name, the column that it is bound for, or None if the source decides."""
+    def list_target_columns(self) -> list[Column | None]:
+        """Return the target column for each name, or None where the source decides the type."""
 
     def list_json_arrays(self, columns: Sequence[Column]) -> list[str]:
-        """The columns that hold a database's arrays, and should be read again as JSON."""
+        """Return the names of the database array columns that should be read as JSON."""
         return []
 
-    def screen(self, batches: Iterator[Batch], columns: Sequence[Column]) -> Iterator[Batch]:
+    def reject_unfit(self, batches: Iterator[Batch], columns: Sequence[Column]) -> Iterator[Batch]:
         """Reject the rows that the file cannot hold exactly."""
         return batches
 
@@ -56,10 +56,10 @@ class Writer(ABC):
 
     @abstractmethod
     def write_empty(self, stream: BinaryIO) -> None:
-        """The old file's columns, without its rows."""
+        """Write the old file's columns, without its rows."""
 
     def match(self, existing: Sequence[str]) -> list[int | None]:
-        """For each of the old file's columns, the place of the source's column of that name."""
+        """Return, for each of the old file's columns, the index of the source column of that name."""
         places = {fold_name(name): index for index, name in enumerate(self.names)}
         known = set(map(fold_name, existing))
         if unknown := [name for name in self.names if fold_name(name) not in known]:
@@ -71,24 +71,24 @@ class Writer(ABC):
         return [places.get(fold_name(name)) for name in existing]
 
     @contextmanager
-    def packing(self, stream: BinaryIO) -> Iterator[BinaryIO]:
+    def compressing(self, stream: BinaryIO) -> Iterator[BinaryIO]:
         if not is_packed(self.path):
             yield stream
             return
-        with gzip.GzipFile("", "wb", 6, stream, mtime=0) as packed:
-            yield cast(BinaryIO, packed)
+        with gzip.GzipFile("", "wb", 6, stream, mtime=0) as compressed:
+            yield cast(BinaryIO, compressed)
 
     @contextmanager
-    def continuing(self, stream: BinaryIO, newline: bytes = b"\n") -> Iterator[BinaryIO]:
-        """Copy the old file's text, and go on from the start of a line."""
+    def appending_to_old(self, stream: BinaryIO, newline: bytes = b"\n") -> Iterator[BinaryIO]:
+        """Copy the old file's text, and yield a stream that is at the start of a new line."""
         last = b"\n"
-        with self.packing(stream) as text:
+        with self.compressing(stream) as text:
             if self.old:
                 with open_bytes(self.old) as old:
-                    while piece := old.read(1 << 20):
+                    while chunk := old.read(1 << 20):
                         self.check()
-                        text.write(piece)
-                        last = piece[-1:]
+                        text.write(chunk)
+                        last = chunk[-1:]
             if last not in b"\r\n":
                 text.write(newline)
             yield text
@@ -101,5 +101,5 @@ def write_lines(stream: BinaryIO, lines: pa.StringArray, newline: str = "\n") ->
         stream.write(newline.encode())
 
 
-def spell_booleans(values: pa.StringArray) -> pa.StringArray:
+def format_booleans(values: pa.StringArray) -> pa.StringArray:
     return pc.if_else(pc.equal(values, "t"), "true", "false")

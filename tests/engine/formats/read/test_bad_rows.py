@@ -38,7 +38,7 @@ def test_one_bad_value_in_the_first_row_is_not_a_row_of_units():
         ("true", "maybe"),
     ],
 )
-def test_a_late_misfit_keeps_a_column_text(small_blocks, usual, late):
+def test_a_late_value_of_another_type_keeps_a_column_text(small_blocks, usual, late):
     loaded = load("a,b\n" + f"1,{usual}\n" * 3000 + f"1,{late}\n")
     assert (loaded.kinds[1], loaded.rows[-1][1]) == ("text", late)
 

@@ -114,14 +114,14 @@ def test_a_200_kb_field_loads(field):
 
 
 def test_limits_are_refused_by_name(monkeypatch):
-    monkeypatch.setattr(source, "MAX_UNPACKED_BYTES", 1_000_000)
+    monkeypatch.setattr(source, "MAX_DECOMPRESSED_BYTES", 1_000_000)
 
     assert "8,000,000 characters" in refusal("a,b\n1," + "x" * 8_000_001)
     assert "2,000 columns" in refusal(",".join(f"c{index}" for index in range(2001)))
-    assert "unpacks past the limit" in refusal({"a.csv.gz": gzip.compress(b"a,b\n" + b"x,y\n" * 2_000_000)})
+    assert "expands past the limit" in refusal({"a.csv.gz": gzip.compress(b"a,b\n" + b"x,y\n" * 2_000_000)})
 
 
-def test_a_packed_file_loads_only_if_it_is_whole():
+def test_a_gzip_file_loads_only_if_it_is_complete():
     packed = gzip.compress(b"a,b\n1,x\n")
 
     assert load({"A.CSV.GZ": packed}).rows == [["1", "x"]]

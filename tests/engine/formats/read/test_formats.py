@@ -1,4 +1,4 @@
-"""A sound file that cannot be read is never called damaged."""
+"""A valid file that cannot be read is never called damaged."""
 
 import bz2
 import gzip
@@ -33,8 +33,8 @@ def make_zip(name):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.csv.gz", CSV, "not packed with gzip"),
-        ("a.csv", gzip.compress(CSV), "packed with gzip"),
+        ("a.csv.gz", CSV, "not compressed with gzip"),
+        ("a.csv", gzip.compress(CSV), "compressed with gzip"),
         ("a.json.gz", gzip.compress(gzip.compress(b"[]")), "one .gz"),
         ("a.csv", bz2.compress(CSV), "packed in another way"),
         ("a.jsonl", lzma.compress(CSV), "packed in another way"),
@@ -64,5 +64,5 @@ def test_a_misnamed_file_loads_with_the_format_that_is_advised(name, format, con
     assert load({name: content}, format=format).rows == [["1", "x"]]
 
 
-def test_a_cut_workbook_is_damaged():
+def test_a_truncated_workbook_is_damaged():
     assert "copied whole" in refusal({"a.xlsx": WORKBOOK[:-200]})

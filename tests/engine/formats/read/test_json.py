@@ -35,13 +35,13 @@ def test_keys_may_come_late_or_in_another_case(save):
 
 
 @both
-def test_keys_that_records_spell_in_two_ways_are_two_columns(save):
+def test_keys_that_records_have_in_two_cases_are_two_columns(save):
     loaded = load({"0.jsonl": '{"T": 1}\n{"t": "x"}'} | save('{"t": "sale", "T": 2}'))
     assert (loaded.names, loaded.rows) == (["T", "t"], [["1", None], [None, "x"], ["2", "sale"]])
 
 
 @both
-def test_one_record_with_both_spellings_makes_two_columns(save):
+def test_one_record_with_a_key_in_two_cases_makes_two_columns(save):
     loaded = load(save(*['{"t": "sale"}'] * 5, '{"t": "refund", "T": 2}', '{"T": 3}'))
     assert (loaded.names, loaded.rejects) == (["t", "T"], [])
     assert loaded.rows == [["sale", None]] * 5 + [["refund", "2"], [None, "3"]]
@@ -55,13 +55,13 @@ def test_text_stays_text_and_nested_values_stay_json(save):
 
 
 @both
-def test_a_number_is_not_reread_by_the_habits_of_the_text_beside_it(save):
+def test_a_number_is_not_parsed_in_the_format_of_the_text_beside_it(save):
     loaded = load(save('{"x": 1.234}', '{"x": "2,5"}', '{"x": "1.000"}'), "decimal")
     assert loaded.rows == [["1.234"], ["2.5"], ["1000"]]
 
 
 @both
-def test_text_with_a_point_is_doubted_beside_numbers_or_decimal_commas(save):
+def test_text_with_a_point_is_ambiguous_beside_numbers_or_decimal_commas(save):
     assert "decimal_mark" in refusal(save('{"x": "1.200"}', '{"x": 950}'), "decimal")
     assert "decimal_mark" in refusal(save('{"x": "1.234", "y": "0,75"}'), "decimal")
     assert load(save('{"x": "1.234"}'), "decimal").rows == [["1.234"]]

@@ -86,7 +86,7 @@ def test_a_long_value_in_a_dictionary_is_refused_without_decoding_its_rows():
 
 
 def test_a_table_that_repeats_a_long_note_in_every_row_loads(monkeypatch):
-    monkeypatch.setattr(source, "MAX_UNPACKED_BYTES", 1_000_000)
+    monkeypatch.setattr(source, "MAX_DECOMPRESSED_BYTES", 1_000_000)
     monkeypatch.setattr(parquet_decoder, "BATCH_BYTES", 100_000)
 
     loaded = load(write({"id": range(2000), "note": repeat(2000, "x" * 2000)}))
@@ -97,11 +97,11 @@ def test_a_table_that_repeats_a_long_note_in_every_row_loads(monkeypatch):
 @pytest.mark.parametrize(("name", "line"), [("a.csv.gz", b"a,1\n"), ("a.jsonl.gz", b'{"a": 1}\n')])
 def test_gzip_is_refused_long_before_its_rows_reach_the_limit(name, line, monkeypatch):
     read = []
-    monkeypatch.setattr(source, "MAX_UNPACKED_BYTES", 20_000_000)
+    monkeypatch.setattr(source, "MAX_DECOMPRESSED_BYTES", 20_000_000)
     monkeypatch.setattr(text, "count_breaks", lambda some: read.append(len(some)) or some.count("\n"))
     member = gzip.compress(line.replace(b"a", b"a" * 40) * 20_000)
 
-    assert "unpacks past the limit" in refusal({name: member * 25}, header_line=0)
+    assert "expands past the limit" in refusal({name: member * 25}, header_line=0)
     assert 0 < sum(read) < 3_000_000
 
 
@@ -156,7 +156,7 @@ def test_a_json_record_of_countless_brackets_is_refused(monkeypatch):
     assert len(load({"a.json": f"[{','.join([record % ('{},' * 1000)] * 100)}]"}).rows) == 100
 
 
-def test_gzip_that_packs_well_in_places_loads():
+def test_gzip_that_compresses_well_in_places_loads():
     noise = random.Random(1).randbytes(20_000).hex()
     content = f"a,b\n1,{noise}\n" + f"2,{'x' * 1000}\n" * 3000
 

@@ -41,13 +41,13 @@ def test_files_whose_types_differ_lose_nothing():
     assert (loaded.kinds, loaded.rows) == (["decimal"], [["1"], ["2.5"]])
 
 
-def test_a_cut_file_is_refused():
+def test_a_truncated_file_is_refused():
     assert "copied whole" in refusal({"a.parquet": save(a=[1])[:-5]})
 
 
-def test_a_file_that_unpacks_too_far_is_refused(monkeypatch):
-    monkeypatch.setattr(source, "MAX_UNPACKED_BYTES", 1000)
-    assert "unpacks past" in refusal({"a.parquet": save(a=["x" * 2_000_000])})
+def test_a_file_that_expands_too_far_is_refused(monkeypatch):
+    monkeypatch.setattr(source, "MAX_DECOMPRESSED_BYTES", 1000)
+    assert "expands past" in refusal({"a.parquet": save(a=["x" * 2_000_000])})
 
 
 @settings(max_examples=30, derandomize=True, deadline=None)
@@ -102,11 +102,11 @@ def test_int96_keeps_the_nanoseconds_of_a_far_date():
 
 @pytest.mark.parametrize("int96", [False, True])
 @pytest.mark.parametrize(("last", "fits", "spelled"), [(-1000, True, 0), (-1001, False, 1)])
-def test_choosing_a_type_spells_only_times_that_may_not_fit(monkeypatch, int96, last, fits, spelled):
+def test_choosing_a_type_formats_only_times_that_may_not_fit(monkeypatch, int96, last, fits, spelled):
     times = pa.array([10**18, None, 1000, last], pa.timestamp("ns"))
     [file] = write({"a": times}, row_group_size=1, use_deprecated_int96_timestamps=int96).items()
-    spell, calls = parquet._spell, []
-    monkeypatch.setattr(parquet, "_spell", lambda *given: calls.append(given) or spell(*given))
+    format_values, calls = parquet._format, []
+    monkeypatch.setattr(parquet, "_format", lambda *given: calls.append(given) or format_values(*given))
 
     with open_files([source_file(*file)], FileOptions(), Monitor(), connection="inbox") as reader:
         [column] = reader.select({"a": None})

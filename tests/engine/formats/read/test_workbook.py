@@ -6,7 +6,7 @@ import xlsxwriter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from apps.engine.formats.read import workbook
+from apps.engine.formats.read import source, workbook
 from tests.engine.formats.read.loading import load, refusal
 from tests.engine.formats.read.workbooks import rewrite, save
 
@@ -26,7 +26,7 @@ def test_a_table_may_stand_anywhere_under_a_title():
 
 
 def test_a_sheet_is_parsed_once_for_a_new_table(monkeypatch):
-    monkeypatch.setattr(workbook, "BATCH_CELLS", 100)
+    monkeypatch.setattr(source, "BATCH_CELLS", 100)
     rows = [["Report"], ["name", "n"], *([f"n{n}", n] for n in range(35)), ["name", "n"], ["Cy", "#DIV/0!"]]
     rows[3][1], rows[30][1] = "1,234", "0,5"
     files = save(rows, finish=lambda _, sheet: sheet.write_formula("B39", "=1/0", None, "#DIV/0!"))
@@ -52,7 +52,7 @@ def test_totals_are_not_loaded_as_data():
 
 
 @pytest.mark.parametrize("rows", [[["a", 950], ["b", "1.234"]], [["0,75", "1.234"], ["19,99", "2.345"]]])
-def test_text_with_a_point_is_doubted_beside_numbers_or_decimal_commas(rows):
+def test_text_with_a_point_is_ambiguous_beside_numbers_or_decimal_commas(rows):
     files = save([["x", "n"], *rows])
 
     assert "decimal_mark" in refusal(files)
@@ -155,7 +155,7 @@ def test_a_header_is_found_below_many_titles():
 
 
 def test_one_long_text_in_many_cells_counts_for_each():
-    assert "unpacks past" in refusal(save([["x" * 32_000] * 100] * 100))
+    assert "expands past" in refusal(save([["x" * 32_000] * 100] * 100))
 
 
 def test_cells_need_not_state_their_places():

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import pytest
 
-from apps.engine.formats.read.xlsx.serials import Shown, read_format
+from apps.engine.formats.read.xlsx.serials import FormatKind, read_format
 from tests.engine.formats.read.loading import load
 from tests.engine.formats.read.workbooks import rewrite, save
 
@@ -105,10 +105,10 @@ def test_the_format_says_what_a_number_is(serial, format, from_1904, text):
 
 
 def test_a_run_of_zeros_in_a_format_is_read_in_one_pass():
-    assert read_format("0" * 500_000) is Shown.NUMBER
+    assert read_format("0" * 500_000) is FormatKind.NUMBER
 
 
-def test_a_day_that_never_was_rejects_only_its_row():
+def test_a_day_that_does_not_exist_rejects_only_its_row():
     loaded = read([45000, -1673, 0, 60], "yyyy-mm-dd", into=None)
 
     assert (loaded.kinds, loaded.rows) == (["date"], [["2023-03-15"]])

@@ -37,7 +37,9 @@ def backdate(path, seconds):
 
 @pytest.mark.parametrize("outbox", ["sftp"], indirect=True)
 @pytest.mark.parametrize(("ending", "too_soon", "enough"), [("\n", 20, 40), ("", 200, 400)])
-def test_a_stall_that_cannot_be_seen_is_sat_out(look, outbox, ending, too_soon, enough):
+def test_a_stalled_upload_is_waited_for_where_open_files_cannot_be_seen(
+    look, outbox, ending, too_soon, enough
+):
     (outbox / "a.csv").write_text("id" + "\n1234" * 1000 + ending)
     backdate(outbox / "a.csv", too_soon)
     with pytest.raises(FileAwaited, match="still being written"):
@@ -90,7 +92,7 @@ def test_an_old_file_or_an_object_costs_no_pause(look, outbox):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells")
-def test_a_stalled_upload_is_known_by_its_open_file(look, outbox):
+def test_a_stalled_upload_is_detected_by_its_open_file(look, outbox):
     with (outbox / "a.csv").open("a"):
         backdate(outbox / "a.csv", 30)
         with pytest.raises(FileAwaited):
@@ -98,7 +100,7 @@ def test_a_stalled_upload_is_known_by_its_open_file(look, outbox):
     assert look() == 1
 
 
-def test_yesterdays_marker_does_not_vouch_for_todays_file(look, outbox):
+def test_yesterdays_marker_does_not_count_for_todays_file(look, outbox):
     (outbox / "_SUCCESS").touch()
     assert (look(marker="_SUCCESS"), look.pauses) == (1, [])
     backdate(outbox / "_SUCCESS", 86_400)
@@ -146,7 +148,7 @@ def test_a_server_that_gives_its_local_time_west_of_utc_has_fresh_files_too(look
 
 
 @pytest.mark.parametrize("outbox", ["sftp"], indirect=True)
-def test_a_slow_clock_is_found_out_by_a_file_that_grows(look, outbox):
+def test_a_slow_clock_is_detected_from_a_file_that_grows(look, outbox):
     def send(text, age):
         (outbox / "a.csv").write_text(text)
         backdate(outbox / "a.csv", age)
@@ -198,7 +200,7 @@ def test_an_upload_that_broke_off_is_not_taken_hours_later(look, outbox):
     ],
     ids=["csv", "parquet", "xlsx", "json", "gzip"],
 )
-def test_a_long_stall_is_known_by_the_files_end(look, outbox, name, cut, whole):
+def test_a_long_stall_is_detected_by_the_files_end(look, outbox, name, cut, whole):
     def look_after_a_minute(content):
         (outbox / name).write_bytes(content)
         backdate(outbox / name, 60)
@@ -210,7 +212,7 @@ def test_a_long_stall_is_known_by_the_files_end(look, outbox, name, cut, whole):
 
 
 @pytest.mark.parametrize("outbox", ["sftp"], indirect=True)
-def test_a_file_that_the_worker_saw_long_ago_is_not_doubted_again(look, outbox, monkeypatch):
+def test_a_file_that_the_worker_saw_long_ago_is_not_waited_for_again(look, outbox, monkeypatch):
     (outbox / "a.csv").write_text("id\n1")
     backdate(outbox / "a.csv", 3605)
     with pytest.raises(FileAwaited):

@@ -124,7 +124,7 @@ def test_what_another_program_adds_meanwhile_is_not_lost(export, steps, outbox):
 
 
 @pytest.mark.parametrize("outbox", ["folder", "sftp"], indirect=True)
-def test_old_entries_go_but_fences_and_watermarks_stay(run, export, steps, sqlite, outbox):
+def test_cleanup_deletes_old_entries_but_keeps_fences_and_watermarks(run, export, steps, sqlite, outbox):
     def export_daily(day):
         export("id\n1\n", f"{day}.csv", job=replace(steps.prepare(), stream="acme/daily"))
 

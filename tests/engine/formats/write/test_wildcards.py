@@ -1,4 +1,4 @@
-"""What a wildcard passes over, in every store and every kind of step."""
+"""The files that a wildcard ignores, in every store and every kind of step."""
 
 import os
 import tempfile
@@ -40,7 +40,7 @@ def put(outbox, names):
 
 
 @everywhere
-def test_what_other_programs_keep_beside_the_data_is_passed_over(steps, outbox, sqlite):
+def test_files_that_other_programs_keep_beside_the_data_are_ignored(steps, outbox, sqlite):
     def list_names(pattern):
         return items.list_files(steps.endpoints["outbox"], pattern, steps.prepare(), 100)
 

@@ -13,7 +13,7 @@ from apps.engine import ledger
 from apps.engine.connectors import connect
 from apps.engine.definition.copy import TargetSpec
 from apps.engine.errors import StepError
-from apps.engine.formats.write import empty_file
+from apps.engine.formats.write.target import empty_file
 from tests.engine.formats.read.loading import load
 
 NAMES = ["a.csv", "a.tsv.gz", "a.jsonl", "a.jsonl.gz", "a.parquet"]
@@ -41,7 +41,7 @@ def test_appending_matches_columns_by_name(export, outbox, name):
     assert rows == [(9007199254740993, Decimal("0.01233"), "x"), (2, Decimal("2.1234567"), None)]
 
 
-def test_appending_follows_the_habits_of_the_file(export, outbox):
+def test_appending_follows_the_format_of_the_file(export, outbox):
     (outbox / "a.csv").write_bytes(b"\xef\xbb\xbfB;a\r\n1;2")
     export("a,b\n3,4\n", "a.csv")
     assert (outbox / "a.csv").read_bytes() == b"\xef\xbb\xbfB;a\r\n1;2\r\n4;3\r\n"

@@ -1,1 +1,1 @@
-"""Turns numbers, dates and truth values as people write them into text that a cast understands."""
+"""Parses numbers, dates and booleans as people write them into text that a cast accepts."""

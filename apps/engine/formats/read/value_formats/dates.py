@@ -1,4 +1,4 @@
-"""Dates in any order or with English month names, and times on either clock."""
+"""Dates in any field order or with English month names, and 12-hour or 24-hour times."""
 
 import re
 from datetime import date
@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from apps.engine.definition.files import FileOptions
 from apps.engine.errors import StepError
-from apps.engine.formats.read.value_formats.detect import NULL_WORDS, Readings, Speller
+from apps.engine.formats.read.value_formats.detect import NULL_WORDS, Parses, ValueParser
 from apps.engine.values.arrays import join, keep_matching, map_distinct, matches, patch
 
 _MONTH_NAMES = "january february march april may june july august september october november december"
@@ -21,12 +21,12 @@ _PART = r"(\d{1,4}|[a-z]{3,9})(?:st|nd|rd|th)?"
 _GAP = r"(?:[/.,-] ?| +|\., |[年月])"
 _DAY = re.compile(rf"{_WEEKDAY}{_PART}{_GAP}{_PART}{_GAP}{_PART}[.日]?|(\d{{4}})(\d\d)(\d\d)", re.ASCII)
 _TWELVE_HOURS = re.compile(r"(\d\d?)(:\d\d(?::\d\d(?:[.,]\d+)?)?)[ \u202f]?([ap])\.?m\.?(.*)", re.IGNORECASE)
-_ISO_CLOCK = r"\d\d:\d\d[\d:.]*(?:Z|[+-][\d:]+)?"
-_DAY_AND_CLOCK = r"^(?P<day>[^:]{5,40}?)(?:(?:T|,? +(?:at )?)(?P<clock>\d\d?:\d\d.*))?$"
+_ISO_TIME = r"\d\d:\d\d[\d:.]*(?:Z|[+-][\d:]+)?"
+_DAY_AND_TIME = r"^(?P<day>[^:]{5,40}?)(?:(?:T|,? +(?:at )?)(?P<clock>\d\d?:\d\d.*))?$"
 
 
 def split_day(text: str) -> tuple[str, str, str] | None:
-    """The three parts of something shaped like a date, in the order written."""
+    """Return the three parts of a text that is shaped like a date, in the order written."""
     if not (found := _DAY.fullmatch(text.lower())):
         return None
     first, second, third = filter(None, found.groups())
@@ -56,48 +56,48 @@ def _read_day(text: str, *, order: str, first_year: int | None) -> str | None:
     return None
 
 
-def _read_clock(text: str) -> str:
+def _parse_time(text: str) -> str:
     if (found := _TWELVE_HOURS.fullmatch(text)) and 1 <= int(found[1]) <= 12:
         return f"{int(found[1]) % 12 + 12 * (found[3] in 'pP'):02}{found[2]}{found[4]}"
     return "0" + text if text[1:2] == ":" else text
 
 
-def _read_clocks(clocks: pa.StringArray) -> pa.StringArray:
-    odd = pc.invert(matches(clocks, f"{_ISO_CLOCK}|"))
-    return patch(clocks, odd, lambda some: map_distinct(some, _read_clock))
+def _parse_times(times: pa.StringArray) -> pa.StringArray:
+    odd = pc.invert(matches(times, f"{_ISO_TIME}|"))
+    return patch(times, odd, lambda some: map_distinct(some, _parse_time))
 
 
-class TimeSpeller(Speller):
-    plain = _ISO_CLOCK
+class TimeParser(ValueParser):
+    plain = _ISO_TIME
 
-    def respell(self, values: pa.StringArray, lines: pa.Int64Array) -> Readings:
-        return {"": _read_clocks(values)}
+    def normalize(self, values: pa.StringArray, lines: pa.Int64Array) -> Parses:
+        return {"": _parse_times(values)}
 
 
-class DateSpeller(Speller):
-    ways = ("dmy", "mdy", "ymd")
+class DateParser(ValueParser):
+    formats = ("dmy", "mdy", "ymd")
     option = "date_order"
     null_words = (*NULL_WORDS, "nat")
-    plain = rf"\d{{4}}-\d\d-\d\d(?:[T ]{_ISO_CLOCK})?"
+    plain = rf"\d{{4}}-\d\d-\d\d(?:[T ]{_ISO_TIME})?"
 
     def __init__(self, options: FileOptions, path: str, name: str) -> None:
         super().__init__(options, path, name, chosen=options.date_order)
         self._short_year_line: int | None = None
 
-    def respell(self, values: pa.StringArray, lines: pa.Int64Array) -> Readings:
-        parts = pc.extract_regex(values, _DAY_AND_CLOCK)
-        days, clocks = parts.flatten()
-        clocks = _read_clocks(clocks)
-        readings = {}
-        for order in self.ways:
+    def normalize(self, values: pa.StringArray, lines: pa.Int64Array) -> Parses:
+        parts = pc.extract_regex(values, _DAY_AND_TIME)
+        days, times = parts.flatten()
+        times = _parse_times(times)
+        parses = {}
+        for order in self.formats:
             read = map_distinct(days, partial(_read_day, order=order, first_year=self.options.first_year))
-            readings[order] = pc.ascii_rtrim(join(read, " ", clocks), " ")
+            parses[order] = pc.ascii_rtrim(join(read, " ", times), " ")
         if self.options.first_year is None and self._short_year_line is None:
             self._look_for_short_years(keep_matching(days, r"(?:\D|\d\d?\D)*\d\d"), lines)
-        return readings
+        return parses
 
     def _look_for_short_years(self, days: pa.StringArray, lines: pa.Int64Array) -> None:
-        for order in self.ways:
+        for order in self.formats:
             read = map_distinct(days, partial(_read_day, order=order, first_year=2000))
             if found := lines.filter(read.is_valid())[:1].to_pylist():
                 self._short_year_line = min(found[0], self._short_year_line or found[0])
@@ -111,6 +111,6 @@ class DateSpeller(Speller):
             )
         return super().choose()
 
-    def settle_doubt(self) -> str:
-        doubt = "is a date whose day and month could be read in more than one order"
-        raise self.refuse("ambiguous_date", doubt, "`date_order` to dmy, mdy or ymd")
+    def resolve_ambiguity(self) -> str:
+        ambiguity = "is a date whose day and month could be read in more than one order"
+        raise self.refuse("ambiguous_date", ambiguity, "`date_order` to dmy, mdy or ymd")

@@ -1,4 +1,4 @@
-"""Weighs a column's evidence where a spelling can be read in more than one way."""
+"""Detects a column's format where its values can be parsed in more than one way."""
 
 from collections.abc import Mapping, Sequence
 from itertools import combinations
@@ -12,92 +12,95 @@ from apps.engine.values.arrays import keep, matches, splice
 
 NULL_WORDS = ("na", "n/a", "#n/a", "<na>", "null", "(null)", "none", "\\n")
 
-# What each way of reading makes of some values, with null where it makes nothing.
-Readings = Mapping[str, pa.StringArray]
+# For each format, the parsed values, with null where that format cannot parse a value.
+Parses = Mapping[str, pa.StringArray]
 
 
-class Speller:
-    """Reads one column of one file. By itself, as for UUIDs and bytes, it only trims and finds NULLs.
+class ValueParser:
+    """Parses one column of one file. This base class, used for UUIDs and bytes, only trims and finds NULLs.
 
-    The values that are read in a single way are evidence for that way. The result never depends on where
-    batches end: a doubtful value is read only if the whole column leaves exactly one way open.
+    A value that only one format can parse is evidence for that format. The result never depends on where
+    batches end: an ambiguous value is parsed only if the whole column leaves exactly one format possible.
     """
 
-    ways: Sequence[str] = ("",)
-    option = ""  # the one that chooses among the ways
+    formats: Sequence[str] = ("",)
+    option = ""  # the option that chooses among the formats
     null_words: Sequence[str] = NULL_WORDS
-    # Values that need no work and mean the same to every reading.
+    # Matches values that are already canonical, and mean the same in every format.
     plain = r"[0-9a-f\\][0-9a-fx-]*"
 
     def __init__(self, options: FileOptions, path: str, name: str, *, chosen: str | None = None) -> None:
         self.options = options
         self.where = f"column `{name}` of {path}"
         self.chosen = chosen
-        self.possible = set(self.ways)
-        self.doubtful_line: int | None = None
+        self.possible = set(self.formats)
+        self.ambiguous_line: int | None = None
         self.seen_all = False
 
     @property
     def needs_evidence(self) -> bool:
-        return self.doubtful_line is not None and len(self.possible) > 1 and not self.seen_all
+        return self.ambiguous_line is not None and len(self.possible) > 1 and not self.seen_all
 
-    def read(self, values: pa.StringArray, lines: pa.Int64Array) -> Readings:
-        """Note what the values show. Those that no way can read are kept, for the cast to judge."""
+    def read(self, values: pa.StringArray, lines: pa.Int64Array) -> Parses:
+        """Parse values in each format, and note the evidence.
+
+        Unparsable ones are kept for the cast to reject.
+        """
         odd = pc.invert(matches(values, self.plain))
         if not odd.true_count:
-            return dict.fromkeys(self.ways, values)
+            return dict.fromkeys(self.formats, values)
         odd = odd.fill_null(False)
         rest = pc.utf8_trim_whitespace(values.filter(odd))
         missing = ["", *self.null_words] if self.options.null_values is None else [""]
         rest = keep(rest, pc.invert(pc.is_in(pc.ascii_lower(rest), pa.array(missing))))
-        readings = self.respell(rest, lines.filter(odd))
+        parses = self.normalize(rest, lines.filter(odd))
         if self.chosen:
-            ways, fallback = [self.chosen], rest
+            formats, fallback = [self.chosen], rest
         else:
-            self._weigh(readings, lines.filter(odd))
-            ways, fallback = list(self.ways), pc.coalesce(*readings.values(), rest)
-        return {way: splice(values, odd, pc.coalesce(readings[way], fallback)) for way in ways}
+            self._eliminate_formats(parses, lines.filter(odd))
+            formats, fallback = list(self.formats), pc.coalesce(*parses.values(), rest)
+        return {fmt: splice(values, odd, pc.coalesce(parses[fmt], fallback)) for fmt in formats}
 
     def note_typed(self, values: pa.StringArray) -> None:
         """Learn from the column's other cells, whose types the file states."""
 
-    def respell(self, values: pa.StringArray, lines: pa.Int64Array) -> Readings:
+    def normalize(self, values: pa.StringArray, lines: pa.Int64Array) -> Parses:
         return {"": values}
 
-    def _weigh(self, readings: Readings, lines: pa.Int64Array) -> None:
-        readable = pc.coalesce(*readings.values())
-        self.possible -= {way for way, texts in readings.items() if texts.null_count > readable.null_count}
-        if self.doubtful_line is None:
-            differing = (lines.filter(pc.not_equal(*pair)) for pair in combinations(readings.values(), 2))
-            self.doubtful_line = min((found[0].as_py() for found in differing if len(found)), default=None)
+    def _eliminate_formats(self, parses: Parses, lines: pa.Int64Array) -> None:
+        readable = pc.coalesce(*parses.values())
+        self.possible -= {fmt for fmt, texts in parses.items() if texts.null_count > readable.null_count}
+        if self.ambiguous_line is None:
+            differing = (lines.filter(pc.not_equal(*pair)) for pair in combinations(parses.values(), 2))
+            self.ambiguous_line = min((found[0].as_py() for found in differing if len(found)), default=None)
 
     def choose(self) -> str:
-        """The way to read the column. Call it once `needs_evidence` is false."""
+        """Return the column's format. Call this once `needs_evidence` is false."""
         if self.chosen:
             return self.chosen
-        if self.doubtful_line is None:
-            return self.ways[0]
-        return next(iter(self.possible)) if len(self.possible) == 1 else self.settle_doubt()
+        if self.ambiguous_line is None:
+            return self.formats[0]
+        return next(iter(self.possible)) if len(self.possible) == 1 else self.resolve_ambiguity()
 
-    def find_decided(self) -> str | None:
-        """The way that the values themselves have settled, if they have."""
+    def find_detected(self) -> str | None:
+        """Return the format that the values themselves have determined, if there is one."""
         if self.chosen or not self.option:
             return None
-        if self.doubtful_line is not None:
+        if self.ambiguous_line is not None:
             return self.choose()
         return next(iter(self.possible)) if len(self.possible) == 1 else None
 
-    def settle_doubt(self) -> str:
+    def resolve_ambiguity(self) -> str:
         raise NotImplementedError
 
     def find_misread(self, values: pa.StringArray) -> list[int]:
-        """The rows that go against the options, and that a cast would take for something else."""
+        """Return the rows that contradict the options, and that a cast would silently misread."""
         return []
 
-    def refuse(self, code: str, doubt: str, remedy: str) -> StepError:
+    def refuse(self, code: str, ambiguity: str, remedy: str) -> StepError:
         others = "do not settle it" if self.possible else "disagree"
         return StepError(
             code,
-            f"The value on line {self.doubtful_line} in {self.where} {doubt}, "
+            f"The value on line {self.ambiguous_line} in {self.where} {ambiguity}, "
             f"and the column's other values {others}. Set {remedy}.",
         )

@@ -1,4 +1,4 @@
-"""Numbers with either decimal mark, grouped digits and accountants' minus signs; and truth values."""
+"""Numbers with either decimal mark, grouped digits and accounting minus signs; and booleans."""
 
 import re
 from collections.abc import Iterable
@@ -7,18 +7,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.definition.files import FileOptions
-from apps.engine.formats.read.value_formats.detect import Readings, Speller
+from apps.engine.formats.read.value_formats.detect import Parses, ValueParser
 from apps.engine.values.arrays import keep_matching, matches, patch, positions, read_bytes
 
 _SPACES = " \xa0\u202f\u2009'’"
 _WHOLE = r"-?\d+"
-# All but the likes of 1.234, whose point might group thousands.
+# Any number except one like 1.234, whose point might group thousands.
 _CERTAIN = r"-?(?:\d+|\d+\.(?:\d\d?|\d{4,})|(?:0|\d{4,})\.\d{3})"
 _FRACTION = r"-?\d+\.\d+"
 
 _IP_ADDRESS = r"\s*(?:1?\d?\d|2[0-4]\d|25[0-5])(?:\.(?:1\d\d|2[0-4]\d|25[0-5])){3}\s*"
 
-_TRUTHS = {
+_BOOLEAN_WORDS = {
     "y": ("wahr", "vrai", "verdadero", "vero", "waar", "ja", "oui", "si", "sí"),
     "n": ("falsch", "faux", "falso", "onwaar", "nein", "nee", "non"),
 }
@@ -48,22 +48,22 @@ def _move_signs(values: pa.StringArray) -> pa.StringArray:
     return pc.replace_substring_regex(values, r"^(?:\((.*)\)|(.*)-|[−–](.*))$", r"-\1\2\3")
 
 
-class NumberSpeller(Speller):
-    ways = (".", ",")
+class NumberParser(ValueParser):
+    formats = (".", ",")
     option = "decimal_mark"
 
-    def __init__(self, options: FileOptions, path: str, name: str, *, hints_decimal_comma: bool) -> None:
+    def __init__(self, options: FileOptions, path: str, name: str, *, suggests_decimal_comma: bool) -> None:
         super().__init__(options, path, name, chosen=options.decimal_mark)
-        self._distrust_points = hints_decimal_comma
+        self._distrust_points = suggests_decimal_comma
         self._has_whole = self._has_padded = False
 
-    def read(self, values: pa.StringArray, lines: pa.Int64Array) -> Readings:
+    def read(self, values: pa.StringArray, lines: pa.Int64Array) -> Parses:
         if not pc.ascii_is_decimal(values).false_count:
             self._has_whole |= values.null_count < len(values)
-            return dict.fromkeys(self.ways, values)
+            return dict.fromkeys(self.formats, values)
         if self.chosen == ",":
             self.plain = _WHOLE
-        elif self.chosen or (self.doubtful_line is not None and "," not in self.possible):
+        elif self.chosen or (self.ambiguous_line is not None and "," not in self.possible):
             self.plain = f"{_WHOLE}|{_FRACTION}"
         else:
             self.plain = _CERTAIN
@@ -77,21 +77,21 @@ class NumberSpeller(Speller):
         return super().read(values, lines)
 
     def note_typed(self, values: pa.StringArray) -> None:
-        # Whatever stored those as numbers left this as text, so it did not take it for a plain fraction.
+        # The program that stored these as numbers left the others as text, so those were no plain fractions.
         self._distrust_points |= values.null_count < len(values)
 
-    def respell(self, values: pa.StringArray, lines: pa.Int64Array) -> Readings:
+    def normalize(self, values: pa.StringArray, lines: pa.Int64Array) -> Parses:
         values = patch(values, pc.match_substring_regex(values, r"^[(−–]|-$"), _move_signs)
         self._distrust_points |= bool(matches(values, r"[+-]?[1-9]\d{0,2},\d{3}").true_count)
         return {".": _read_with(values, ".", ","), ",": _read_with(values, ",", ".")}
 
-    def settle_doubt(self) -> str:
-        # 1.234 is how every program writes a fraction, so it takes some sign of another habit to doubt it.
-        # One such sign is 1.200 beside 950: whatever pads fractions with zeros would have padded both.
+    def resolve_ambiguity(self) -> str:
+        # Every program writes a fraction as 1.234, so that is assumed unless there is evidence against it.
+        # 1.200 beside 950 is such evidence: a program that pads fractions with zeros would have padded both.
         if self.possible and not self._distrust_points and not (self._has_whole and self._has_padded):
             return "."
-        doubt = "has a mark that could start a fraction or group thousands"
-        raise self.refuse("ambiguous_number", doubt, '`decimal_mark` to "." or ","')
+        ambiguity = "has a mark that could start a fraction or group thousands"
+        raise self.refuse("ambiguous_number", ambiguity, '`decimal_mark` to "." or ","')
 
     def find_misread(self, values: pa.StringArray) -> list[int]:
         if not self.chosen and (pc.max(pc.binary_length(values)).as_py() or 0) >= len("1.100.100.100"):
@@ -103,11 +103,11 @@ class NumberSpeller(Speller):
         return positions(pc.and_(pc.match_substring(values, "."), unread))
 
 
-class BooleanSpeller(Speller):
+class BooleanParser(ValueParser):
     plain = r"(?i:true|false|yes|no|[tfyn01])"
 
-    def respell(self, values: pa.StringArray, lines: pa.Int64Array) -> Readings:
+    def normalize(self, values: pa.StringArray, lines: pa.Int64Array) -> Parses:
         lower = pc.utf8_lower(values)
-        for truth, words in _TRUTHS.items():
-            values = pc.if_else(pc.is_in(lower, pa.array(words)), truth, values)
+        for boolean, words in _BOOLEAN_WORDS.items():
+            values = pc.if_else(pc.is_in(lower, pa.array(words)), boolean, values)
         return {"": values}

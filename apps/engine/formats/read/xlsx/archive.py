@@ -1,4 +1,4 @@
-"""The zip archive of XML parts that a workbook is. A part is measured first, and then parsed as a stream."""
+"""Reads the XML parts in a workbook's zip archive. Each is measured first, then parsed as a stream."""
 
 import io
 import zlib
@@ -12,17 +12,17 @@ from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import iterparse
 
 from apps.engine.errors import StepError
-from apps.engine.formats.read.source import SourceFile, check_unpacked_size
+from apps.engine.formats.read.source import SourceFile, check_decompressed_size
 
-PIECE_BYTES = 250_000
-SMALL_PIECE_BYTES = 4_000
-# Time and memory grow with the number of tags, and empty ones pack to almost nothing.
+CHUNK_BYTES = 250_000
+SMALL_CHUNK_BYTES = 4_000
+# Time and memory grow with the number of tags, and empty tags compress to almost nothing.
 MAX_TAGS = 1_000_000
 MAX_TAGS_PER_BYTE = 40
 # The same limits, for the parts that are kept in memory.
 MAX_KEPT_TAGS_PER_BYTE = 8
 MAX_KEPT_BYTES = 1_000_000_000
-# One row or text. A tag counts for more than its own bytes, since it becomes an object.
+# The limit for one row or string. A tag counts as more than its own bytes, since it becomes an object.
 MAX_ELEMENT_BYTES = 16_000_000
 TAG_BYTES = 80
 
@@ -41,22 +41,22 @@ class Archive:
         self.file = file
         with self._reading():
             self._zip = ZipFile(stream)
-        check_unpacked_size(sum(part.file_size for part in self._zip.infolist()), file)
+        check_decompressed_size(sum(part.file_size for part in self._zip.infolist()), file)
         self._parts = {_fold(part.filename): part for part in self._zip.infolist()}
-        # For each part that has been measured, its number of tags and its packed size.
-        self._sizes: dict[str, tuple[int, int]] = file.surveys.setdefault("workbook parts", {})
+        # For each part that has been measured, its number of tags and its compressed size.
+        self._sizes: dict[str, tuple[int, int]] = file.scans.setdefault("workbook parts", {})
 
     def __contains__(self, name: str) -> bool:
         return _fold(name) in self._parts
 
-    def read_pieces(self, name: str, size: Callable[[], int] = lambda: PIECE_BYTES) -> Iterator[bytes]:
+    def read_chunks(self, name: str, size: Callable[[], int] = lambda: CHUNK_BYTES) -> Iterator[bytes]:
         with self._reading(), self._zip.open(self._parts[_fold(name)]) as part:
-            while piece := part.read(size()):
+            while chunk := part.read(size()):
                 self.file.check()
-                yield piece
+                yield chunk
 
     def read_elements(self, name: str, *, depth: int, kept: bool = True) -> Iterator[tuple[Element, Element]]:
-        """Each element that lies so far below the root, or higher up and is empty, with its parent."""
+        """Yield (parent, element) for each element at `depth` below the root, and each empty one above."""
         self.measure(name, kept=kept)
         builder = TreeBuilder()
         # A root of our own makes the tree reachable while it grows.
@@ -65,15 +65,15 @@ class Archive:
         held = 0
 
         def choose_size() -> int:
-            # Small pieces spare the garbage collector, but a long tag is parsed anew with each.
-            return min(SMALL_PIECE_BYTES + held // 20, PIECE_BYTES)
+            # Small chunks spare the garbage collector, but a long tag is parsed again with each chunk.
+            return min(SMALL_CHUNK_BYTES + held // 20, CHUNK_BYTES)
 
         with self._reading():
-            for piece in self.read_pieces(name, choose_size):
-                if (held := held + len(piece) + TAG_BYTES * piece.count(b"<")) > MAX_ELEMENT_BYTES:
+            for chunk in self.read_chunks(name, choose_size):
+                if (held := held + len(chunk) + TAG_BYTES * chunk.count(b"<")) > MAX_ELEMENT_BYTES:
                     message = f"A row or a text in {self.file.path} is past the limit of"
                     raise StepError("row_too_long", f"{message} {MAX_ELEMENT_BYTES:,} bytes of XML.")
-                parser.feed(piece)
+                parser.feed(chunk)
                 for pair in _detach(top, depth, is_closed=False):
                     held = 0
                     yield pair
@@ -86,22 +86,22 @@ class Archive:
             return
         with self._reading():
             part = self._parts[_fold(name)]
-            next(iterparse(io.BytesIO(next(self.read_pieces(name), b"")), ["start"], forbid_dtd=True))
+            next(iterparse(io.BytesIO(next(self.read_chunks(name), b"")), ["start"], forbid_dtd=True))
         if kept:
-            check_unpacked_size(part.file_size, self.file, ceiling=MAX_KEPT_BYTES)
+            check_decompressed_size(part.file_size, self.file, ceiling=MAX_KEPT_BYTES)
         tags, limit = 0, self._count_allowed_tags(part, kept=kept)
-        for piece in self.read_pieces(name):
-            if (tags := tags + piece.count(b"<")) > limit:
+        for chunk in self.read_chunks(name):
+            if (tags := tags + chunk.count(b"<")) > limit:
                 raise StepError(
                     "file_too_large",
-                    f"{self.file.path} unpacks past the limit of {limit:,} XML tags for a file of its size. "
+                    f"{self.file.path} expands past the limit of {limit:,} XML tags for a file of its size. "
                     "Open it in a spreadsheet program and save it again, or save the sheet as CSV.",
                 )
         self._sizes[_fold(name)] = tags, part.compress_size
 
     def _count_allowed_tags(self, part: ZipInfo, *, kept: bool) -> int:
-        packed = min(part.compress_size + sum(size for _, size in self._sizes.values()), self.file.size)
-        left = max(MAX_TAGS, MAX_TAGS_PER_BYTE * packed) - sum(tags for tags, _ in self._sizes.values())
+        compressed = min(part.compress_size + sum(size for _, size in self._sizes.values()), self.file.size)
+        left = max(MAX_TAGS, MAX_TAGS_PER_BYTE * compressed) - sum(tags for tags, _ in self._sizes.values())
         return min(left, max(MAX_TAGS, MAX_KEPT_TAGS_PER_BYTE * self.file.size)) if kept else left
 
     @contextmanager
@@ -125,7 +125,7 @@ class Archive:
 
 
 def _fold(name: str) -> str:
-    """Programs disagree on letter case, slashes and where a relative path starts."""
+    """Normalize a part's name. Programs disagree on letter case, slashes and where a relative path starts."""
     *folders, base = name.replace("\\", "/").lower().split("/")
     # A chart sheet and a worksheet can both be sheet1.xml.
     return f"{folders[-1]}/{base}" if folders and folders[-1].endswith("sheets") else base

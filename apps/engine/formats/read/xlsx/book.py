@@ -14,38 +14,38 @@ from xml.etree.ElementTree import Element
 from apps.engine.errors import StepError
 from apps.engine.formats.read.records import dump
 from apps.engine.formats.read.source import (
+    MAX_DECOMPRESSED_BYTES,
     MAX_ROW_CHARACTERS,
-    MAX_UNPACKED_BYTES,
     Origin,
     SourceFile,
-    check_unpacked_size,
+    check_decompressed_size,
 )
 from apps.engine.formats.read.text import refuse_long_row
 from apps.engine.formats.read.xlsx.archive import Archive, refuse_damaged, strip_namespace
 from apps.engine.formats.read.xlsx.serials import (
     BUILT_IN_FORMATS,
-    Shown,
+    FormatKind,
+    format_iso,
+    format_serial,
     read_format,
-    spell_iso,
-    spell_serial,
 )
 
 Cell = tuple[str, Origin]
-Line = tuple[int, dict[int, Cell]]  # a row's number, and its cells by their columns, from 0
+SheetRow = tuple[int, dict[int, Cell]]  # a row's number, and its cells by their columns, from 0
 
 MAX_SHEETS = 10_000
 MAX_FORMAT_CHARACTERS = 1_000
-# How a character that XML cannot hold is written, in UTF-16. Half of a pair is left as it is.
+# How Excel escapes a character that XML cannot hold, in UTF-16. A lone surrogate is left as it is.
 _ESCAPE = re.compile(r"_x((?i:d[89ab][0-9a-f]{2}__xd[c-f][0-9a-f]{2}|(?!d[89a-f])[0-9a-f]{4}))_")
 _SPACE = "{http://www.w3.org/XML/1998/namespace}space"
 _TRUE = ("1", "true")
 # Looking up a member of an enum is slow enough to show, once for each cell.
 _WRITTEN, _EXACT = Origin.WRITTEN, Origin.EXACT
-_spell_serial = lru_cache(maxsize=10_000)(spell_serial)
+_format_serial = lru_cache(maxsize=10_000)(format_serial)
 
 
 @dataclass(frozen=True)
-class Tab:
+class Worksheet:
     name: str
     part: str
     is_visible: bool
@@ -58,7 +58,7 @@ class Book:
         self._texts: list[str] = []
         self._from_1904 = self._awaits_calculation = False
         self._has_results = cache(self._find_results)
-        self.tabs: list[Tab] = []  # the sheets that have cells, as a chart's has not
+        self.worksheets: list[Worksheet] = []  # without chart sheets, which have no cells
         if "workbook.xml" not in self._archive:
             message = f"{file.path} is a zip archive but no xlsx workbook. It may be .xlsb or .ods."
             raise StepError("unsupported_file", f"{message} Save it as .xlsx or CSV.")
@@ -67,8 +67,8 @@ class Book:
     def _read_index(self) -> None:
         links = {}
         elements = self._archive.read_elements("workbook.xml.rels", depth=1)
-        worksheets = (element for _, element in elements if element.get("Type", "").endswith("/worksheet"))
-        for count, element in enumerate(worksheets, 1):
+        sheet_links = (element for _, element in elements if element.get("Type", "").endswith("/worksheet"))
+        for count, element in enumerate(sheet_links, 1):
             self._check_sheet_count(count)
             links[element.get("Id")] = element.get("Target", "")
         count = 0
@@ -81,7 +81,7 @@ class Book:
             link = next((value for key, value in element.items() if key.endswith("}id")), "")
             if part := links.pop(link, ""):
                 is_visible = element.get("state", "visible") == "visible"
-                self.tabs.append(Tab(_unescape(element.get("name", "")), part, is_visible))
+                self.worksheets.append(Worksheet(_unescape(element.get("name", "")), part, is_visible))
 
     def _check_sheet_count(self, count: int) -> None:
         if count > MAX_SHEETS:
@@ -92,16 +92,19 @@ class Book:
         return any(len(cell) for row in self._read_rows(part) for cell in row)
 
     def find_merges(self, part: str, line: int) -> Iterator[range]:
-        """The columns of each cell that is merged along one row. They are listed after all the rows."""
+        """Yield the column range of each merged cell in one row.
+
+        The sheet lists merges after all its rows.
+        """
         merge = re.compile(rb"""mergeCell\s+ref=["']([A-Z]{1,3})%d:([A-Z]{1,3})%d["']""" % (line, line))
         tail = b""
-        for piece in self._archive.read_pieces(part):
-            for first, last in merge.findall(tail + piece):
+        for chunk in self._archive.read_chunks(part):
+            for first, last in merge.findall(tail + chunk):
                 yield range(_number_column(first.decode()), _number_column(last.decode()) + 1)
-            tail = piece[-100:]
+            tail = chunk[-100:]
 
-    def read_lines(self, part: str) -> Iterator[Line]:
-        """The rows that are not blank."""
+    def read_lines(self, part: str) -> Iterator[SheetRow]:
+        """Yield the non-blank rows."""
         if "sharedStrings.xml" in self._archive:
             self._archive.measure("sharedStrings.xml", kept=True)
         number = total = 0
@@ -114,13 +117,13 @@ class Book:
                 raise refuse_damaged(self._file.path) from None
             if not cells:
                 continue
-            # A shared text is stored once, and unpacked for each cell that has it.
+            # A shared string is stored once, but takes memory for each cell that uses it.
             texts = [text for text, _ in cells.values()]
             size = sum(map(len, texts))
             if size > MAX_ROW_CHARACTERS:
                 raise refuse_long_row(self._file.path, number)
-            if (total := total + size) > MAX_UNPACKED_BYTES:
-                check_unpacked_size(total, self._file)
+            if (total := total + size) > MAX_DECOMPRESSED_BYTES:
+                check_decompressed_size(total, self._file)
             if not all(map(str.isspace, texts)):
                 yield number, cells
 
@@ -162,7 +165,7 @@ class Book:
                 cells[column] = made
         return cells
 
-    def _read_number(self, value: str, shown: Shown | None) -> Cell:
+    def _read_number(self, value: str, shown: FormatKind | None) -> Cell:
         try:
             number = float(value)
         except ValueError:
@@ -170,7 +173,7 @@ class Book:
         if not math.isfinite(number) or "_" in value:
             return value, _WRITTEN
         if shown:
-            return _spell_serial(number, shown, from_1904=self._from_1904)
+            return _format_serial(number, shown, from_1904=self._from_1904)
         if not number.is_integer():
             text = repr(number)
             return dump(Decimal(text)) if "e" in text else text, _EXACT
@@ -179,7 +182,7 @@ class Book:
         return dump(int(number) if abs(number) < 2**53 else Decimal(repr(number))), _EXACT
 
     def _find_results(self, part: str) -> bool:
-        """Some libraries save 0 for every formula, and ask the spreadsheet program to calculate them."""
+        """Whether formulas have real results. Some libraries save 0 for each, and ask for a recalculation."""
         return not self._awaits_calculation or any(
             cell.find("{*}f") is not None and cell.findtext("{*}v") != "0"
             for row in self._read_rows(part)
@@ -187,7 +190,7 @@ class Book:
         )
 
     @cached_property
-    def _styles(self) -> dict[int, Shown]:
+    def _styles(self) -> dict[int, FormatKind]:
         """The styles that show a date or a time."""
         if "styles.xml" not in self._archive:
             return {}
@@ -199,8 +202,8 @@ class Book:
                 formats[element.get("numFmtId", "")] = read_format(code)
             elif parent.tag.endswith("cellXfs"):
                 used.append(element.get("numFmtId", "0"))
-        shown = (formats.get(number, Shown.NUMBER) for number in used)
-        return {index: one for index, one in enumerate(shown) if one is not Shown.NUMBER}
+        shown = (formats.get(number, FormatKind.NUMBER) for number in used)
+        return {index: one for index, one in enumerate(shown) if one is not FormatKind.NUMBER}
 
     @cached_property
     def _unread_texts(self) -> Iterator[str]:
@@ -208,7 +211,7 @@ class Book:
         return (_read_text(item) for _, item in items if item.tag.endswith("si"))
 
     def _get_text(self, index: int) -> str:
-        """Texts are mostly listed in the order of their use, so the top of a sheet needs only the first."""
+        """Return a shared string. They are mostly listed in order of use, so they are read only as needed."""
         if index >= len(self._texts):
             self._texts.extend(islice(self._unread_texts, index + 100 - len(self._texts)))
         return self._texts[index]
@@ -222,7 +225,7 @@ def _read_other(value: str, kind: str) -> Cell:
             # Lookups that find nothing are routine, and count as missing values do in a CSV file.
             return value, _WRITTEN if value == "#N/A" else Origin.FORMULA_ERROR
         case "d":
-            return spell_iso(value.strip())
+            return format_iso(value.strip())
         case _:
             return _unescape(value), _WRITTEN
 
@@ -236,7 +239,7 @@ def _refuse_uncalculated(where: str, path: str) -> StepError:
 
 
 def _read_text(item: Element) -> str:
-    """Plain or in runs, without the phonetic guide that Japanese text can have."""
+    """Return the text of a plain or rich string, without the phonetic guide that Japanese text can have."""
     tag = item.tag[:-2] + "t"
     if len(item) == 1 and item[0].tag == tag and (text := item[0].text or "") == text.strip():
         return _unescape(text)

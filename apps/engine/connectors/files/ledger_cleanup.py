@@ -1,4 +1,4 @@
-"""Removes from a file ledger what nobody will ask for again, so that it does not grow with every run."""
+"""Deletes obsolete entries from a file ledger, so that the ledger does not grow with every run."""
 
 import json
 from collections.abc import Iterator
@@ -9,36 +9,36 @@ from typing import Any
 
 from apps.engine.connectors.store import OWN_FOLDER, FileStore
 
-# Settling asks about a claim within minutes. Only loading rejected rows again looks much further back.
-HISTORY = timedelta(days=90)
-PAUSE = timedelta(days=1)
-# So that no step is held up for long. The next write carries on.
+# Recovery looks a claim up within minutes. Only reloading rejected rows looks much further back.
+RETENTION = timedelta(days=90)
+INTERVAL = timedelta(days=1)
+# Keeps the cleanup from delaying a step for long. The next write continues it.
 MAX_REMOVALS = 500
 STAMP = f"{OWN_FOLDER}/swept"
 
 
-def sweep(store: FileStore, verdict: str) -> None:
-    """`verdict` has just been written, so its date tells the time by the store's own clock."""
-    written, last = store.stat(verdict), store.stat(STAMP)
-    if not written or (last and written.modified - last.modified < PAUSE):
+def clean_up(store: FileStore, decision: str) -> None:
+    """Delete old entries. The `decision` file was just written, so its date is the store's current time."""
+    written, last = store.stat(decision), store.stat(STAMP)
+    if not written or (last and written.modified - last.modified < INTERVAL):
         return
 
     def list_old(pattern: str) -> list[str]:
         found = {name: store.stat_listed(name) for name in list(store.glob(f"{OWN_FOLDER}/{pattern}"))}
-        return [name for name, info in found.items() if info and written.modified - info.modified > HISTORY]
+        return [name for name, info in found.items() if info and written.modified - info.modified > RETENTION]
 
-    def find_spent() -> Iterator[str]:
+    def find_obsolete() -> Iterator[str]:
         yield from sorted(list_old("files/*/*.turn"), key=lambda name: (dirname(name), len(name), name))
-        # A failed write's marker says no more than its absence would.
+        # A failed write's marker carries no information, so it can go.
         yield from (name for name in list_old("open/*.json") if _is_idle(store, name))
-        if verdicts := list_old("claims/*.json"):
+        if decisions := list_old("claims/*.json"):
             needed = _list_needed(store)
-            # A fence stays for good, since its writer may only be frozen.
-            candidates = (name for name in verdicts if basename(name) not in needed)
+            # A fence is kept forever, since the fenced writer may only be paused.
+            candidates = (name for name in decisions if basename(name) not in needed)
             yield from (name for name in candidates if _read(store, name).get("outcome") == "done")
 
     removed = 0
-    for name in islice(find_spent(), MAX_REMOVALS):
+    for name in islice(find_obsolete(), MAX_REMOVALS):
         store.remove(name)
         removed += 1
         if name.endswith(".turn"):
@@ -49,18 +49,18 @@ def sweep(store: FileStore, verdict: str) -> None:
 
 
 def _is_idle(store: FileStore, marker: str) -> bool:
-    has_verdict = store.stat(f"{OWN_FOLDER}/claims/{basename(marker)}")
-    return not has_verdict and bool(_read(store, marker).get("transactional"))
+    has_decision = store.stat(f"{OWN_FOLDER}/claims/{basename(marker)}")
+    return not has_decision and bool(_read(store, marker).get("transactional"))
 
 
 def _list_needed(store: FileStore) -> set[str]:
-    """The verdicts that hold a watermark, were last to write a file, or are not yet carried out."""
+    """Return the decision files that hold a watermark, last wrote a file, or are not yet published."""
     turns = [_read(store, name) for name in list(store.glob(f"{OWN_FOLDER}/*/*/*.turn"))]
     claims = {f"{turn.get(key)}.json" for turn in turns for key in ("claim", "follows")}
     return claims | set(map(basename, store.glob(f"{OWN_FOLDER}/open/*.json")))
 
 
 def _read(store: FileStore, name: str) -> Any:
-    """A file that has just gone raises, which puts the sweep off until the next write."""
+    """Read a JSON file. If it was just deleted, the error postpones the cleanup until the next write."""
     with store.open(name) as stream:
         return json.load(stream)

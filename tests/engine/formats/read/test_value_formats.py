@@ -33,7 +33,7 @@ def read(values, into=None, **options):
         (["1:05:00 pm", "09:00:00"], "time", ["13:05:00", "09:00:00"]),
     ],
 )
-def test_spellings_are_understood_with_or_without_a_target(written, kind, expected):
+def test_value_formats_are_parsed_with_or_without_a_target(written, kind, expected):
     loaded, values = read(written)
 
     assert (loaded.kinds, values) == ([kind], expected)
@@ -93,7 +93,7 @@ def test_values_bound_for_text_are_untouched():
         (["01/01/2024", "03/04/2024"], "date", {"date_order": "mdy"}, "2024-03-04"),
     ],
 )
-def test_two_readings_name_the_line_and_the_option(written, kind, option, expected, guessing):
+def test_an_ambiguous_value_names_the_line_and_the_option(written, kind, option, expected, guessing):
     into = None if guessing else kind
     message = refusal(column_of(written), into)
 
@@ -102,7 +102,7 @@ def test_two_readings_name_the_line_and_the_option(written, kind, option, expect
     assert read(written, into, **option)[1][1] == expected
 
 
-def test_a_point_is_doubted_where_the_file_suggests_decimal_commas():
+def test_a_point_is_ambiguous_where_the_file_suggests_decimal_commas():
     assert "decimal_mark" in refusal("a;b\n1.234;5\n")
     assert load("a;b\n1.234;5.5\n").rows == [["1.234", "5.5"]]
 
@@ -111,11 +111,11 @@ def test_a_point_is_doubted_where_the_file_suggests_decimal_commas():
     ("early", "late", "kind", "expected"),
     [("1.234", "1.234,5", "decimal", "1234"), ("03/04/2024", "04/25/2024", "date", "2024-03-04")],
 )
-def test_the_last_row_can_settle_the_first(early, late, kind, expected, small_blocks):
+def test_the_last_row_can_decide_the_format_of_the_first(early, late, kind, expected, small_blocks):
     assert set(read([early] * 3000 + [late], kind)[1][:-1]) == {expected}
 
 
-def test_late_evidence_against_an_early_reading_stops_the_load(small_blocks):
+def test_late_evidence_against_an_early_format_stops_the_load(small_blocks):
     assert "disagree" in refusal(column_of(["25/04/2024"] + ["03/04/2024"] * 3000 + ["04/25/2024"]), "date")
 
 
@@ -132,7 +132,7 @@ def test_a_value_that_goes_against_an_option_is_rejected():
     assert read(["04/25/2024"], "date", date_order="dmy")[0].rejects == [(2, "invalid_date")]
 
 
-def test_null_spellings_can_be_chosen():
+def test_null_values_can_be_chosen():
     assert read(["-", "NA"], "text", null_values=["-"])[1] == [None, "NA"]
     assert read(["-999", "NA"], "integer", null_values=[-999])[0].rejects == [(3, "invalid_number")]
 
@@ -156,5 +156,5 @@ def test_an_ip_address_is_a_number_only_with_the_option():
         ("a;b, c;d\nx;y;z\n", {"separator": ";"}),
     ],
 )
-def test_a_reader_tells_which_options_its_values_settled(content, settled):
+def test_a_reader_reports_the_options_that_it_detected(content, settled):
     assert load(content).settled == settled
