@@ -306,6 +306,8 @@ def _prefetch(file: Any, start: int, end: int) -> None:
 
     The requests for one chunk take a few kB, so sending them never blocks on unread responses.
     """
+    # After a short read, paramiko fetches the rest of a range again and never frees what it had prefetched.
+    file._prefetch_data.clear()
     file._prefetching, file._prefetch_done = True, False
     requests = [(at, min(REQUEST_BYTES, end - at)) for at in range(start, end, REQUEST_BYTES)]
     file._prefetch_thread(requests, None)

@@ -96,7 +96,8 @@ def _find_separator(lines: Sequence[str], options: FileOptions, path: str) -> st
     header = "".join(lines[: options.header_rows])
     is_one_name = bool(header.strip()) and not set(header) & set(SEPARATORS) and not header.count('"') % 2
     if options.header_line and is_one_name:
-        return _find_last_separator(lines[options.header_rows :], options) or NO_SEPARATOR
+        data = lines[options.header_rows + (options.skip_rows or 0) :]
+        return _find_last_separator(data, options) or NO_SEPARATOR
     scores = {mark: score for mark in SEPARATORS if (score := _score(Dialect(mark, options.quoting), lines))}
     best = [mark for mark, score in scores.items() if score == max(scores.values())]
     if len(best) > 1 and "\t" not in best:

@@ -204,7 +204,7 @@ def _name_fields(header: Sequence[Row], body: Sequence[Row], options: FileOption
     width = _usual_width(body) if body else len(names)
     # The header or the rows may end with a separator that the other lacks.
     spare = all(not any(row.cells[len(names) :]) for row in body if len(row.cells) == width)
-    if named <= width < len(names) or (width > len(names) and spare and len(body) > 1):
+    if named <= width < len(names) or (width > len(names) and spare and (len(body) > 1 or len(names) == 1)):
         names = [*names, *[""] * width][:width]
     rows = [row for row in body if len(row.cells) == len(names)]
     names = [

@@ -148,6 +148,8 @@ def test_a_title_is_left_out_above_a_single_row(title):
 @pytest.mark.parametrize("mark", ",;")
 def test_a_separator_after_every_value_of_one_column_is_no_part_of_them(mark):
     assert load(f'id\n1{mark}\n"2"{mark}\n', header_line=1).rows == [["1"], ["2"]]
+    assert load(f"id\n1{mark}\n", header_line=1).rows == [["1"]]
+    assert load(f"id\nunit\n1{mark}\n2{mark}\n", header_line=1, skip_rows=1).rows == [["1"], ["2"]]
 
 
 def save_each_way(rows):

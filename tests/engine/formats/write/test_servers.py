@@ -4,6 +4,7 @@ import os
 import socket
 import ssl
 import threading
+import tracemalloc
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -11,7 +12,9 @@ import paramiko
 import pytest
 
 from apps.engine.connectors import check_connection, connect
+from apps.engine.connectors.files import remote
 from apps.engine.connectors.s3 import store as s3
+from apps.engine.connectors.sftp import store as sftp
 from apps.engine.endpoints import Access
 from apps.engine.errors import StepError
 from tests.support.web import make_certificate
@@ -32,8 +35,26 @@ def test_a_private_address_needs_a_site_admin(endpoint):
         check_connection(replace(endpoint, access=Access()))
 
 
+@on_sftp
+def test_short_reads_do_not_keep_the_file_in_memory(endpoint, outbox, monkeypatch):
+    # OpenSSH returns at most 256 kB a request, and other servers less than the usual request.
+    monkeypatch.setattr(sftp, "REQUEST_BYTES", 300_000)
+    monkeypatch.setattr(remote, "LARGEST_CHUNK_BYTES", 900_000)
+    (outbox / "a").write_bytes(content := os.urandom(12_000_000))
+    with connect(endpoint) as store, store.open("a") as stream:
+        tracemalloc.start()
+        try:
+            is_same = stream.read() == content
+            held = tracemalloc.get_traced_memory()[0]
+        finally:
+            tracemalloc.stop()
+
+    assert is_same
+    assert held < 3_000_000
+
+
 @on_both
-def test_a_large_file_is_sent_moved_and_read_in_pieces(endpoint, outbox, monkeypatch):
+def test_a_large_file_is_sent_moved_and_read_in_chunks(endpoint, outbox, monkeypatch):
     monkeypatch.setattr(s3, "PART_BYTES", 5 * 2**20)
     content = os.urandom(5 * 2**20 + 70_000)
     (outbox / "big").write_text("old")
