@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from apps.engine.columns import Column, Kind
 from apps.engine.values import numbers, texts, times
 from apps.engine.values.arrays import map_distinct, patch, positions
-from apps.engine.values.rules import POSTGRESQL, Misfit, Problem
+from apps.engine.values.rules import POSTGRESQL, CastError, Problem
 
 __all__ = ["Cast", "Fit", "Problem", "cast"]
 
@@ -46,7 +46,7 @@ def cast(values: pa.StringArray, source: Column, target: Column) -> Cast:
     def convert(text: str) -> str | None:
         try:
             return rule.convert(text, source, target)
-        except Misfit as error:
+        except CastError as error:
             errors[text] = error.problem
             return None
 

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from apps.engine.columns import Column, Kind
 from apps.engine.values.arrays import keep, keep_matching, matches, patch
-from apps.engine.values.rules import POSTGRESQL, Misfit, Rule
+from apps.engine.values.rules import POSTGRESQL, CastError, Rule
 
 NUMBER = r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 NOT_FINITE = r"(?i:nan|[+-]?inf(?:inity)?)"
@@ -29,14 +29,14 @@ NAN_IN_SQLITE = "SQLite would store NaN as NULL. For a file, `null_values: [NaN,
 _NUMBER = re.compile(f"{NUMBER}|{NOT_FINITE}")
 
 
-def _overflow(what: str) -> Misfit:
-    return Misfit("overflow", f"The number is out of range for {what}.")
+def _overflow(what: str) -> CastError:
+    return CastError("overflow", f"The number is out of range for {what}.")
 
 
 def _parse(text: str) -> Decimal:
     text = text.strip()
     if not _NUMBER.fullmatch(text):
-        raise Misfit("invalid_number", "The value is not a number.")
+        raise CastError("invalid_number", "The value is not a number.")
     try:
         return Decimal(text)
     except InvalidOperation:
@@ -67,11 +67,11 @@ def _to_integer(text: str, source: Column, target: Column) -> str:
         # Above 2**53, a float's shortest text ends in zeros that its value does not have.
         number = Decimal(float(number))
     if number.is_nan():
-        raise Misfit("not_finite", "An integer column cannot hold NaN.")
+        raise CastError("not_finite", "An integer column cannot hold NaN.")
     if not -(2 ** (target.bits - 1)) <= number < 2 ** (target.bits - 1):
         raise _overflow(f"a {target.bits}-bit integer")
     if number != int(number):
-        raise Misfit("lost_digits", "The number has a fraction, and the column holds whole numbers.")
+        raise CastError("lost_digits", "The number has a fraction, and the column holds whole numbers.")
     return str(int(number))
 
 
@@ -103,7 +103,7 @@ def _to_decimal(text: str, source: Column, target: Column) -> str:
     if not number.is_finite():
         if target.system == POSTGRESQL and (number.is_nan() or target.precision is None):
             return str(number)
-        raise Misfit("not_finite", "The column cannot hold NaN or infinity.")
+        raise CastError("not_finite", "The column cannot hold NaN or infinity.")
     whole, scale = decimal_digits(target)
     if abs(number.adjusted()) > MAX_EXPONENT + len(text):
         raise _overflow("a decimal")
@@ -111,12 +111,14 @@ def _to_decimal(text: str, source: Column, target: Column) -> str:
         raise _overflow(f"a column with {max(whole, 0)} digits before the point")
     before, _, after = format(number, "f").partition(".")
     if (before.lstrip("-") + after)[max(len(before.lstrip("-")) + scale, 0) :].strip("0"):
-        raise Misfit("lost_digits", f"The number has more than the column's {scale} digits after the point.")
+        raise CastError(
+            "lost_digits", f"The number has more than the column's {scale} digits after the point."
+        )
     after = after[: max(scale, 0)]
     return f"{before}.{after}" if after else before
 
 
-def spell_floats(floats: pa.Array) -> pa.StringArray:
+def format_floats(floats: pa.Array) -> pa.StringArray:
     texts = floats.cast(pa.string())
     texts = patch(texts, pc.is_inf(floats), lambda odd: pc.replace_substring(odd, "inf", "Infinity"))
     return patch(texts, pc.is_nan(floats), lambda odd: pa.repeat("NaN", len(odd)))
@@ -137,7 +139,7 @@ def _accept_floats(values: pa.StringArray, target: Column) -> pa.BooleanArray:
 
 def _normalize_floats(values: pa.StringArray, target: Column) -> pa.StringArray:
     numbers = keep_matching(values, r"-?\d+(?:\.\d+)?(?:e[+-]\d{1,3})?")
-    formatted = spell_floats(numbers.cast(_float_type(target)))
+    formatted = format_floats(numbers.cast(_float_type(target)))
     safe = pc.and_not(_is_short(numbers, target), pc.match_substring(numbers, "e"))
     # A large whole number may be the shortest text of a float without being its value.
     same = pc.and_not(pc.equal(formatted, numbers), matches(numbers, r"-?\d+"))
@@ -147,19 +149,19 @@ def _normalize_floats(values: pa.StringArray, target: Column) -> pa.StringArray:
 def _to_float(text: str, source: Column, target: Column) -> str:
     number = _parse(text)
     if number.is_nan() and target.system == "sqlite":
-        raise Misfit("not_finite", NAN_IN_SQLITE)
+        raise CastError("not_finite", NAN_IN_SQLITE)
     if not number.is_finite():
         return str(number)
     held = pa.array([str(number)]).cast(_float_type(target))
     nearest: float = held[0].as_py()
     if math.isinf(nearest):
         raise _overflow(f"a {target.bits}-bit float")
-    shortest: str = spell_floats(held)[0].as_py()
+    shortest: str = format_floats(held)[0].as_py()
     # Programs print a float to 17 digits or more. Nothing is lost if printing it so gives the same digits.
     reprinted = f"{nearest:.{len(number.as_tuple().digits) - 1}e}"
     if number == Decimal(reprinted) or (source.kind is not Kind.INTEGER and number == Decimal(shortest)):
         return shortest
-    raise Misfit("lost_digits", f"The number has more digits than a {target.bits}-bit float keeps.")
+    raise CastError("lost_digits", f"The number has more digits than a {target.bits}-bit float keeps.")
 
 
 def _normalize_booleans(values: pa.StringArray, target: Column) -> pa.StringArray:
@@ -170,7 +172,7 @@ def _normalize_booleans(values: pa.StringArray, target: Column) -> pa.StringArra
 def _to_boolean(text: str, source: Column, target: Column) -> str:
     if found := re.fullmatch(r"([01])\.0+", text.strip()):
         return "t" if found[1] == "1" else "f"
-    raise Misfit("invalid_boolean", "The value is not true or false, yes or no, or 1 or 0.")
+    raise CastError("invalid_boolean", "The value is not true or false, yes or no, or 1 or 0.")
 
 
 RULES = {

@@ -16,7 +16,7 @@ class Problem:
     reason: str  # never quotes the value
 
 
-class Misfit(Exception):
+class CastError(Exception):
     """One value cannot be held exactly."""
 
     def __init__(self, code: str, reason: str) -> None:
@@ -33,7 +33,7 @@ class Rule:
 
     # Returns which values are already canonical and fit.
     accept: Callable[[pa.StringArray, Column], pa.BooleanArray]
-    # Casts one value in Python, given its source and target columns, or raises.
+    # Casts one value in Python, given its source and target columns, or raises CastError.
     convert: Callable[[str, Column, Column], str]
     # Returns the canonical text of other common formats, and null for the rest.
     normalize: Callable[[pa.StringArray, Column], pa.StringArray] | None = None

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from apps.engine.columns import Column, Kind
 from apps.engine.values.arrays import keep_matching, matches, read_bytes
-from apps.engine.values.rules import POSTGRESQL, Misfit, Rule
+from apps.engine.values.rules import POSTGRESQL, CastError, Rule
 
 UUID = r"[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}"
 
@@ -30,9 +30,9 @@ def _accept_texts(values: pa.StringArray, target: Column) -> pa.BooleanArray:
 
 def _to_text(text: str, source: Column, target: Column) -> str:
     if target.length is not None and len(text) > target.length:
-        raise Misfit("too_long", f"The text is longer than the column's {target.length} characters.")
+        raise CastError("too_long", f"The text is longer than the column's {target.length} characters.")
     if target.system == POSTGRESQL and "\0" in text:
-        raise Misfit("nul_character", "The text contains a NUL character, which PostgreSQL cannot store.")
+        raise CastError("nul_character", "The text contains a NUL character, which PostgreSQL cannot store.")
     return text
 
 
@@ -46,9 +46,9 @@ def _accept_binaries(values: pa.StringArray, target: Column) -> pa.BooleanArray:
 def _to_binary(text: str, source: Column, target: Column) -> str:
     text = "\\x" + text.replace("-", "") if source.kind is Kind.UUID else text.strip().lower()
     if len(text) % 2 or not _HEX.fullmatch(text):
-        raise Misfit("invalid_binary", "The value is not bytes, written as \\x and pairs of hex digits.")
+        raise CastError("invalid_binary", "The value is not bytes, written as \\x and pairs of hex digits.")
     if target.length is not None and len(text) > 2 + 2 * target.length:
-        raise Misfit("too_long", f"The value is longer than the column's {target.length} bytes.")
+        raise CastError("too_long", f"The value is longer than the column's {target.length} bytes.")
     return text
 
 
@@ -56,7 +56,7 @@ def _to_uuid(text: str, source: Column, target: Column) -> str:
     found = _LOOSE_UUID.fullmatch(text.strip().lower())
     if found and re.fullmatch(UUID, formatted := "-".join(found.groups())):
         return formatted
-    raise Misfit("invalid_uuid", "The value is not a UUID.")
+    raise CastError("invalid_uuid", "The value is not a UUID.")
 
 
 def _refuse_constant(name: str) -> NoReturn:
@@ -65,7 +65,9 @@ def _refuse_constant(name: str) -> NoReturn:
 
 def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
     if len(dict(pairs)) < len(pairs):
-        raise Misfit("repeated_json_key", "A JSON object repeats a key, and the column would keep only one.")
+        raise CastError(
+            "repeated_json_key", "A JSON object repeats a key, and the column would keep only one."
+        )
 
 
 # Numbers are left as text, since only the syntax matters here.
@@ -85,11 +87,11 @@ def _to_json(text: str, source: Column, target: Column) -> str:
     try:
         (_JSONB if is_jsonb(target) else _JSON).decode(text)
     except ValueError:
-        raise Misfit("invalid_json", "The value is not valid JSON.") from None
+        raise CastError("invalid_json", "The value is not valid JSON.") from None
     except RecursionError:
-        raise Misfit("invalid_json", "The JSON is nested too deeply.") from None
+        raise CastError("invalid_json", "The JSON is nested too deeply.") from None
     if is_jsonb(target) and "\\u" in text and any(_ESCAPE.findall(text)):
-        raise Misfit("invalid_json", "The JSON holds a NUL or half a character, which jsonb cannot store.")
+        raise CastError("invalid_json", "The JSON holds a NUL or half a character, which jsonb cannot store.")
     return text
 
 

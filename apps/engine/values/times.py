@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from apps.engine.columns import Column, Kind
 from apps.engine.values.arrays import join, keep, keep_matching, matches, patch
-from apps.engine.values.rules import POSTGRESQL, Misfit, Rule
+from apps.engine.values.rules import POSTGRESQL, CastError, Rule
 
 # Every match is a real day. Leap days and far years are rare enough to be left to Python.
 SURE_DATE = (
@@ -79,7 +79,7 @@ def _fraction(digits: str | None, target: Column) -> str:
     digits = (digits or "").rstrip("0")
     if len(digits) > second_digits(target):
         reason = f"The seconds have more than the column's {second_digits(target)} digits after the point."
-        raise Misfit("lost_digits", reason)
+        raise CastError("lost_digits", reason)
     return f".{digits}" if digits else ""
 
 
@@ -95,7 +95,7 @@ def _to_time(text: str, source: Column, target: Column) -> str:
             return _parse_time(found).isoformat() + _fraction(found["fraction"], target)
     except ValueError:
         pass
-    raise Misfit("invalid_time", "The value is not a time of day such as 14:30:00.")
+    raise CastError("invalid_time", "The value is not a time of day such as 14:30:00.")
 
 
 def _parse_timestamp(text: str, target: Column) -> tuple[datetime, str]:
@@ -108,8 +108,8 @@ def _parse_timestamp(text: str, target: Column) -> tuple[datetime, str]:
     except (ValueError, OverflowError):
         pass
     if target.kind is Kind.DATE:
-        raise Misfit("invalid_date", "The value is not a real date such as 2024-03-10.")
-    raise Misfit("invalid_timestamp", "The value is not a real date and time such as 2024-03-10 14:30:00.")
+        raise CastError("invalid_date", "The value is not a real date such as 2024-03-10.")
+    raise CastError("invalid_timestamp", "The value is not a real date and time such as 2024-03-10 14:30:00.")
 
 
 def _to_timestamp(text: str, source: Column, target: Column) -> str:
@@ -117,13 +117,13 @@ def _to_timestamp(text: str, source: Column, target: Column) -> str:
     if _FAR.fullmatch(text):
         if target.system == POSTGRESQL and text.endswith("infinity"):
             return text
-        raise Misfit("overflow", "The date is not within the years 1 to 9999.")
+        raise CastError("overflow", "The date is not within the years 1 to 9999.")
     timestamp, fraction = _parse_timestamp(text, target)
     if target.kind is not Kind.DATE:
         zone = "+00" if target.kind is Kind.TIMESTAMPTZ else ""
         return timestamp.isoformat(" ") + _fraction(fraction, target) + zone
     if timestamp.time() != time() or fraction.strip("0"):
-        raise Misfit("lost_time", "The value has a time of day, and the column holds only dates.")
+        raise CastError("lost_time", "The value has a time of day, and the column holds only dates.")
     return timestamp.date().isoformat()
 
 

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from apps.engine.columns import Column, Kind
 from apps.engine.values.arrays import join, map_distinct, patch
 from apps.engine.values.nested import is_list, map_leaves, pad_fraction
-from apps.engine.values.numbers import spell_floats
+from apps.engine.values.numbers import format_floats
 from apps.engine.values.times import format_times
 
 UNIT_DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
@@ -121,7 +121,7 @@ def from_arrow(array: pa.Array) -> pa.StringArray:
         case Kind.BOOLEAN:
             return pc.if_else(array, "t", "f")
         case Kind.FLOAT:
-            return spell_floats(array.cast(pa.float32()) if array.type == pa.float16() else array)
+            return format_floats(array.cast(pa.float32()) if array.type == pa.float16() else array)
         case Kind.DECIMAL:
             texts = array.cast(pa.string())
             return patch(texts, pc.match_substring(texts, "E"), _expand_exponents)

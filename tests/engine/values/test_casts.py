@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from apps.engine.columns import Column, Kind
 from apps.engine.values.casts import RULES, cast
-from apps.engine.values.rules import Misfit
+from apps.engine.values.rules import CastError
 
 quick = settings(max_examples=60, deadline=None, derandomize=True)
 
@@ -187,7 +187,7 @@ def test_the_vectorized_stages_agree_with_the_python_one(values):
     def careful(value, target):
         try:
             return RULES[target.kind].convert(value, TEXT, target)
-        except Misfit:
+        except CastError:
             return None
 
     for target in TARGETS:

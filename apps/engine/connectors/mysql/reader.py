@@ -16,7 +16,7 @@ from apps.engine.connectors.reader import SAMPLE_ROWS
 from apps.engine.connectors.sql.pushdown import Syntax, find_bound
 from apps.engine.connectors.sql.row_batches import FetchingReader, gather
 from apps.engine.values.arrays import join
-from apps.engine.values.numbers import spell_floats
+from apps.engine.values.numbers import format_floats
 
 if TYPE_CHECKING:
     from apps.engine.connectors.mysql.database import MySQL
@@ -46,7 +46,7 @@ def to_text(values: Sequence[Any], column: Column) -> pa.StringArray:
     texts = pa.array(values, pa.string())
     if column.kind is Kind.FLOAT:
         floats = texts.cast(pa.float64())
-        return spell_floats(floats.cast(pa.float32()) if column.bits == 32 else floats)
+        return format_floats(floats.cast(pa.float32()) if column.bits == 32 else floats)
     if column.kind is Kind.BOOLEAN:
         return pc.if_else(pc.equal(texts, "0"), "f", "t")
     if column.scale and column.kind is not Kind.DECIMAL:

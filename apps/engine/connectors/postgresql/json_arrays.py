@@ -13,7 +13,7 @@ from apps.engine.connectors.postgresql import catalog, types
 from apps.engine.connectors.postgresql.literals import quote_value
 from apps.engine.connectors.sql.nested import DECODER, dump
 from apps.engine.values.casts import Cast, Fit, Problem
-from apps.engine.values.rules import Misfit
+from apps.engine.values.rules import CastError
 
 # The server's own text starts with a bracket only to give bounds, as in [0:1]={a,b}.
 _JSON_ARRAY = re.compile(r"\s*+\[(?![-+\d\s:\[\]]*+=)")
@@ -36,7 +36,7 @@ def _convert(formatter: Formatter, values: pa.StringArray) -> Cast:
         texts[row] = None
         try:
             formatted = formatter(DECODER.decode(text))
-        except Misfit as misfit:
+        except CastError as misfit:
             problems[row] = misfit.problem
         except (ValueError, RecursionError):
             problems[row] = Problem(
@@ -81,7 +81,7 @@ def _format_array(formatter: Formatter, separator: str, value: Any) -> str:
     if not holds_lists and any(isinstance(item, list) for item in value):
         if len(set(map(_measure, value))) > 1 or not value[0]:
             reason = "The list holds lists that are empty or differ in length, which an array cannot."
-            raise Misfit("uneven_list", reason)
+            raise CastError("uneven_list", reason)
         items = (_format_array(formatter, separator, item) for item in value)
     else:
         items = ("NULL" if item is None else quote_value(formatter(item)) for item in value)
@@ -99,6 +99,6 @@ def _format_composite(fields: Mapping[str, Formatter], value: Any) -> str:
     folded = {fold_name(name): name for name in fields}
     given = {key if key in fields else folded.get(fold_name(key)): item for key, item in value}
     if None in given or len(given) < len(value):
-        raise Misfit("unknown_field", "An object in the list has a key that the type has no field for.")
+        raise CastError("unknown_field", "An object in the list has a key that the type has no field for.")
     texts = ("" if given.get(name) is None else quote_value(fields[name](given[name])) for name in fields)
     return f"({','.join(texts)})"

@@ -118,7 +118,7 @@ class Pager:
                 limit = f"{MAX_WAITS} times and {MAX_WAIT_SECONDS // 60} minutes"
                 cause = f"{result} for longer than Towpath waits ({limit}). Run again later"
                 raise self._fail("rate_limited", cause, transient=True)
-            self.client.monitor.log(f"Page {self.count:,} {result}. Retrying in {seconds:g} s.")
+            self.client.monitor.log(f"Page {self.count:,} {result}. Trying again in {seconds:g} s.")
             self.client.monitor.stopped.wait(seconds)
 
     def _advise(self, status: int) -> str:

@@ -11,7 +11,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from apps.engine.definition.arrival import ArrivalOptions
-from apps.engine.definition.flow import to_seconds
+from apps.engine.definition.durations import to_seconds
 from apps.engine.errors import FileAwaited
 from apps.engine.formats.read.source import SourceFile
 
