@@ -9,8 +9,8 @@ from django.conf import settings
 from apps.connections.models import Connection
 from apps.core.errors import Invalid
 from apps.engine.catalogue import get_kind
-from apps.engine.catalogue.capabilities import find_faults
 from apps.engine.definition.base import suggest
+from apps.engine.definition.capabilities import find_faults
 from apps.engine.definition.document import MAX_PROBLEMS, DefinitionError, Document, Problem, read_document
 from apps.engine.definition.parser import check_document
 from apps.engine.definition.programs import ProgramSpec

@@ -6,7 +6,6 @@ from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from apps.engine.definition import formulas
 from apps.engine.definition.base import Name, Spec, Text
-from apps.engine.definition.durations import to_seconds as to_seconds
 from apps.engine.definition.parameters import ParameterName
 from apps.engine.definition.placeholders import PLACEHOLDER
 
