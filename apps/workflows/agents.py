@@ -1,4 +1,4 @@
-"""Which agents there are, and which tenants may use them. Site admins and the command line decide."""
+"""Manages agents and the tenants that may use them. Only site admins and the command line change them."""
 
 from collections.abc import Iterable
 
@@ -16,13 +16,13 @@ from apps.workflows.models import DEFAULT_AGENT, Agent, AgentQuerySet
 
 
 def find_agents() -> AgentQuerySet:
-    """Every agent, with the default one even before any worker has joined it."""
+    """Return every agent, including the default one even before any worker has joined it."""
     Agent.objects.get_or_create(name=DEFAULT_AGENT, defaults={"description": "Runs whatever names no agent."})
     return Agent.objects.all()
 
 
 def explain_no_agent(tenant_id: int, name: str | None) -> str:
-    """Why the tenant may not use the agent, or nothing. An agent that it lacks reads like an unknown one."""
+    """Return why the tenant may not use the agent, or "". One that it was not granted looks unknown."""
     if not name or name == DEFAULT_AGENT:
         return ""
     others = Agent.objects.open_to(tenant_id).exclude(name=DEFAULT_AGENT)
@@ -45,7 +45,7 @@ def save_agent(
     tenants: Iterable[Tenant] | None = None,
     by: User | None = None,
 ) -> Agent:
-    """Add or change an agent. What is None stays as it is."""
+    """Add or change an agent. An argument that is None leaves its field unchanged."""
     agent = find_agents().select_for_update().filter(name=name).first() or Agent(name=name)
     if description is not None:
         agent.description = description

@@ -165,10 +165,10 @@ def _refuse_if_problems(tenants: Sequence[_TenantApply]) -> None:
 
 def _refuse_undeclared_rename(new: Save, gone: Sequence[Workflow]) -> None:
     assert new.planner
-    ours = [(route.source, route.target) for route in new.planner.fresh.values()]
+    ours = [(binding.source, binding.target) for binding in new.planner.fresh.values()]
     for old in gone:
-        for step, route in read_routes(old.version).items():
-            if (route.source, route.target) in ours and find_marks(old, step).exists():
+        for step, binding in read_routes(old.version).items():
+            if (binding.source, binding.target) in ours and find_marks(old, step).exists():
                 raise Refused(
                     f"{new.workflow} would load again what {old} has loaded. Add `renamed_from: {old}` to "
                     "keep the watermark, or --watermarks reset to start afresh."

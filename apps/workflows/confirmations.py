@@ -1,7 +1,7 @@
-"""Binding a confirmation to what it showed.
+"""Binds a confirmation to the facts that were shown with it.
 
-Whoever asks for one sends a fingerprint of the facts behind it, and gets it back with the answer. The service
-then compares it with that of the very objects that it is about to act on.
+A page that asks for confirmation sends a fingerprint of those facts, and gets it back with the answer. The
+service compares it with the fingerprint of the objects that it is about to act on.
 """
 
 import hashlib
@@ -17,9 +17,9 @@ def fingerprint(*facts: object) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
-def check_confirmation(confirmation: str, present: str) -> None:
-    """A caller that was shown nothing, such as a script, has no `confirmation` and is bound to nothing."""
-    if confirmation and confirmation != present:
+def check_confirmation(confirmation: str, current: str) -> None:
+    """Refuse if the facts have changed. A caller that was shown none, such as a script, is not checked."""
+    if confirmation and confirmation != current:
         raise Refused(
             "Nothing was done, because this has changed since it was shown to you. Check it again, and "
             "confirm once more."
@@ -27,7 +27,7 @@ def check_confirmation(confirmation: str, present: str) -> None:
 
 
 def fingerprint_workflow(workflow: Workflow) -> str:
-    """Its version and those of the workflows that it nests, and where their connections lead."""
+    """Fingerprint the versions of a workflow and those it nests, and their connections' addresses."""
     workflows = [workflow, *list_nested(workflow)]
     names = {name for one in workflows for name in one.list_connections()}
     connections = Connection.objects.filter(tenant=workflow.tenant_id, name__in=names)
@@ -37,7 +37,7 @@ def fingerprint_workflow(workflow: Workflow) -> str:
 
 
 def fingerprint_loads(workflow: Workflow) -> str:
-    """The workflow, and how far it has loaded."""
+    """Fingerprint a workflow and its watermarks."""
     return fingerprint(
         fingerprint_workflow(workflow), list(workflow.watermarks.values_list("stream", "value"))
     )

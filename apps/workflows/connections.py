@@ -1,4 +1,4 @@
-"""Adding, changing and deleting a connection, with what that means for the watermarks of its workflows."""
+"""Adds, changes and deletes connections, and keeps or resets the watermarks that depend on them."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -18,7 +18,7 @@ from apps.permissions.models import Member
 from apps.workflows.keep_or_reset import KEEP, Question, explain_reset
 from apps.workflows.models import Version, Workflow
 from apps.workflows.services import lock_definitions
-from apps.workflows.streams import Route, find_marks, has_committed, is_running, read_routes
+from apps.workflows.streams import StreamBinding, find_marks, has_committed, is_running, read_routes
 from apps.workflows.validity import get_valid_definition
 
 
@@ -26,10 +26,10 @@ from apps.workflows.validity import get_valid_definition
 def add_connection(
     *, member: Member, watermarks: str = "", confirmation: str = "", **values: Any
 ) -> Connection:
-    """In the place of a deleted connection of that name, this is a change of address."""
+    """Add a connection. If a deleted one had its name, this counts as a change of address."""
     added = services.add_connection(member=member, **values)
     lock_definitions(member)
-    _follow_move(member, added, None, Question(watermarks, confirmation))
+    _apply_address_change(member, added, None, Question(watermarks, confirmation))
     return added
 
 
@@ -37,14 +37,14 @@ def add_connection(
 def change_connection(
     *, member: Member, connection: Connection, watermarks: str = "", confirmation: str = "", **values: Any
 ) -> Connection:
-    """`watermarks` is keep or reset, for when it comes to lead to another database, folder or service."""
+    """Change a connection. `watermarks` is keep or reset, for a new database, folder or service."""
     member.require(Action.EDIT, connection)
     lock_definitions(member)
     before = Connection.objects.get(pk=connection.pk)
     changed = services.change_connection(member=member, connection=connection, **values)
     if changed.location != before.location:
         _refuse_during_confirmed_work(changed)
-        _follow_move(member, changed, before, Question(watermarks, confirmation))
+        _apply_address_change(member, changed, before, Question(watermarks, confirmation))
     return changed
 
 
@@ -52,39 +52,41 @@ def change_connection(
 def delete_connection(*, member: Member, connection: Connection) -> None:
     lock_definitions(member)
     services.delete_connection(member=member, connection=connection)
-    for workflow, routes in _list_routes(connection):
-        _store(workflow, {step: _note_location(route, connection) for step, route in routes.items()})
+    for workflow, routes in _list_bindings(connection):
+        _store(workflow, {step: _note_location(binding, connection) for step, binding in routes.items()})
 
 
-def _follow_move(member: Member, moved: Connection, before: Connection | None, question: Question) -> None:
+def _apply_address_change(
+    member: Member, moved: Connection, before: Connection | None, question: Question
+) -> None:
     former = _name_former(moved)
     # A deleted connection may have been limited to other roles.
     origin = before.location if before else f"where the deleted connection {moved} led"
     is_target = False
-    for workflow, routes in _list_routes(moved):
-        for step, route in routes.items():
-            if route.is_removed:  # It is asked if it comes back.
-                routes[step] = _note_location(route, before) if before else route
+    for workflow, routes in _list_bindings(moved):
+        for step, binding in routes.items():
+            if binding.is_removed:  # The question is asked if the step comes back.
+                routes[step] = _note_location(binding, before) if before else binding
                 continue
-            locations = dict(route.locations)
+            locations = dict(binding.locations)
             noted = locations.pop(moved.name, moved.location)
-            routes[step] = route = replace(route, locations=locations)
-            if (before is None and noted == moved.location) or not _ask(
-                member, workflow, step, route, moved, origin, question
+            routes[step] = binding = replace(binding, locations=locations)
+            if (before is None and noted == moved.location) or not _add_to_question(
+                member, workflow, step, binding, moved, origin, question
             ):
                 continue
-            is_target |= route.target[0] == moved.name
+            is_target |= binding.target[0] == moved.name
             if question.answer != KEEP:
-                routes[step] = route.reset_watermark()
+                routes[step] = binding.reset_watermark()
                 find_marks(workflow, step).delete()
-            elif route.target[0] == moved.name:
+            elif binding.target[0] == moved.name:
                 # What earlier answers kept under this name stays at the former address too.
                 turns = [
                     turn | {"connection": former} if turn.get("connection") == moved.name else turn
-                    for turn in route.turns
+                    for turn in binding.turns
                 ]
-                routes[step] = replace(route, turns=turns).keep_watermark(
-                    former, route.target[1], is_moved=True
+                routes[step] = replace(binding, turns=turns).keep_watermark(
+                    former, binding.target[1], is_moved=True
                 )
         _store(workflow, routes)
     if is_target:
@@ -97,35 +99,35 @@ def _follow_move(member: Member, moved: Connection, before: Connection | None, q
     if question.changes:
         audit.record(member, "connection.move", moved, watermarks=question.answer)
     if before and is_target and question.answer == KEEP:
-        _keep_former(member, before, former)
+        _save_former_connection(member, before, former)
 
 
-def _ask(
+def _add_to_question(
     member: Member,
     workflow: Workflow,
     step: str,
-    route: Route,
+    binding: StreamBinding,
     moved: Connection,
     origin: str,
     question: Question,
 ) -> bool:
-    """Add the step to the question, if it has a place to keep."""
-    copy, has_marks = _find_copy(workflow, step), find_marks(workflow, step).exists()
-    if not (copy.incremental if copy else has_marks):
+    """Add the step to the question if it has a watermark to keep, and return whether it has."""
+    copy, has_watermark = _find_copy(workflow, step), find_marks(workflow, step).exists()
+    if not (copy.incremental if copy else has_watermark):
         return False
     who = f"The workflow {workflow}" if member.may(Action.VIEW, workflow.type_id) else "A workflow"
     if is_running(workflow):
         raise Refused(
             f"{who} is running, and keeps a watermark that depends on {moved}. Wait for it, or stop it."
         )
-    if not has_marks and not has_committed(workflow, step, route, with_rows=True):
+    if not has_watermark and not has_committed(workflow, step, binding, with_rows=True):
         return False
     if not (member.may(Action.VIEW, workflow.type_id) and member.may(Action.EDIT, workflow.type_id)):
         raise Refused(
             f"{who} keeps a watermark that depends on where {moved} leads, and your role may not edit it. "
             "Ask an admin to change the address."
         )
-    is_target = route.target[0] == moved.name
+    is_target = binding.target[0] == moved.name
     question.add(
         f"The step `{step}` of {workflow} has a watermark, and would {'write to' if is_target else 'read'} "
         f"{moved.location} instead of {origin}.",
@@ -147,7 +149,7 @@ def _find_copy(workflow: Workflow, step: str) -> CopySpec | None:
 
 
 def _refuse_during_confirmed_work(connection: Connection) -> None:
-    """A queued Truncate and Reset would otherwise empty the tables at the new address."""
+    """Refuse during a reset or undo. A queued Truncate and Reset would empty tables at the new address."""
     for run in connection.tenant.runs.active().filter(system_steps__isnull=False):
         if connection.name in run.definition.connections:
             raise Refused(
@@ -155,27 +157,27 @@ def _refuse_during_confirmed_work(connection: Connection) -> None:
             )
 
 
-def _list_routes(connection: Connection) -> Iterator[tuple[Workflow, dict[str, Route]]]:
-    """The workflows that copy from or to it, archived ones too, each with those routes."""
+def _list_bindings(connection: Connection) -> Iterator[tuple[Workflow, dict[str, StreamBinding]]]:
+    """Yield the workflows that copy from or to the connection, archived ones too, with those bindings."""
     for workflow in Workflow.objects.filter(tenant=connection.tenant_id).select_related("version"):
         routes = read_routes(workflow.version).items()
         if using := {step: one for step, one in routes if connection.name in (one.source[0], one.target[0])}:
             yield workflow, using
 
 
-def _note_location(route: Route, connection: Connection) -> Route:
-    return replace(route, locations={connection.name: connection.location} | route.locations)
+def _note_location(binding: StreamBinding, connection: Connection) -> StreamBinding:
+    return replace(binding, locations={connection.name: connection.location} | binding.locations)
 
 
-def _store(workflow: Workflow, routes: dict[str, Route]) -> None:
-    """In the newest version, whose text stays as it is, so that its failed runs can still be restarted."""
+def _store(workflow: Workflow, routes: dict[str, StreamBinding]) -> None:
+    """Store bindings in the newest version, whose text is unchanged, so its failed runs can restart."""
     assert workflow.version
-    workflow.version.routes |= {step: asdict(route) for step, route in routes.items()}
+    workflow.version.routes |= {step: asdict(binding) for step, binding in routes.items()}
     workflow.version.save(update_fields=["routes"])
 
 
 def _name_former(connection: Connection) -> str:
-    """Not even a deleted connection's name will do while a version has it, which would then lead here."""
+    """Choose a name for the former address. One that any version mentions would redirect that version."""
     versions = Version.objects.filter(workflow__tenant=connection.tenant_id)
     taken = set(Connection.objects.filter(tenant=connection.tenant_id).values_list("name", flat=True))
     names = (f"{connection.name[:80]}-former{f'-{number}' * (number > 1)}" for number in count(1))
@@ -187,8 +189,8 @@ def _name_former(connection: Connection) -> str:
     )
 
 
-def _keep_former(member: Member, before: Connection, name: str) -> None:
-    """A watermark lies in its target, so a run must be able to fetch it from the former one."""
+def _save_former_connection(member: Member, before: Connection, name: str) -> None:
+    """Save the former address as a connection, so that a run can read the watermarks stored there."""
     before.description = (
         f"Holds the watermarks kept for {before}. Delete it once their workflows have loaded rows."
     )

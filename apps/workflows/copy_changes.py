@@ -1,4 +1,4 @@
-"""How a copy differs between two definitions, in ways that matter to the rows that it has loaded."""
+"""Compares a copy in two definitions, for differences that matter to the rows that it has loaded."""
 
 import re
 from dataclasses import dataclass
@@ -13,15 +13,15 @@ from apps.engine.definition.pagination import WAYS
 from apps.engine.definition.placeholders import dump, find_formulas, list_bound_names
 from apps.engine.definition.workflow import Definition
 
-# What is quoted, a comment that its line ends, or else a run of white space.
+# Matches quoted text, a line comment, or else a run of white space.
 SQL_SPACE = re.compile(r"""('[^']*'|"[^"]*"|--[^\n]*\n)|\s+""")
 PAGING_KEYS = {*WAYS, "cursor_parameter", "first_page", "key"}
 
 
 @dataclass(frozen=True)
 class CopyChange:
-    keys: list[str]  # what decides the rows and has changed, as a message names it
-    cursor: str  # why the watermark would fit no longer, if so
+    keys: list[str]  # the changed settings that affect the rows, as a message names them
+    cursor: str  # why the watermark would no longer apply, if so
     is_scope_changed: bool
     has_new_inputs: bool = False  # a parameter, `with` value or loop item that it uses has another value
 
@@ -51,7 +51,7 @@ def compare_copies(before: Definition, former_step: str, after: Definition, step
 
 
 def _describe_rows(copy: CopySpec) -> dict[str, Any]:
-    """By key. Spellings that load the same rows are made alike."""
+    """Return the settings that affect the rows, normalized so that equivalent forms are equal."""
     source, incremental = copy.source, copy.incremental
     # A column of the scope is a constant, and a part of every key.
     constants = {fold_name(name): value for name, value in copy.with_scope_columns().constants.items()}
@@ -59,28 +59,28 @@ def _describe_rows(copy: CopySpec) -> dict[str, Any]:
     return {
         **{key: getattr(source, key) for key in FileOptions.model_fields},
         **{key: getattr(copy, key) for key in ShapeOptions.model_fields if key != "diagnostics"},
-        "query": _tidy(source.query),
+        "query": _normalize_sql(source.query),
         "http": source.http.model_dump(include=PAGING_KEYS, exclude_defaults=True) if source.http else {},
         "exclude": set(map(fold_name, copy.exclude)),
         "columns": copy.columns if copy.target.path else set(copy.columns),
         "cast": {name: declared.lower().replace(" ", "") for name, declared in copy.cast.items()},
         "constants": constants,
-        "compute": {name: _tidy(text) for name, text in copy.compute.items()},
-        "where": _tidy(copy.where),
+        "compute": {name: _normalize_sql(text) for name, text in copy.compute.items()},
+        "where": _normalize_sql(copy.where),
         "mode": copy.target.mode,
         "key": set(map(fold_name, copy.target.key)) - constants.keys(),
-        "runs": incremental and runs and (_tidy(runs.query), fold_name(incremental.column or "")),
+        "runs": incremental and runs and (_normalize_sql(runs.query), fold_name(incremental.column or "")),
     }
 
 
 def _describe_deletions(copy: CopySpec) -> tuple[object, ...]:
     if not copy.incremental or not (feed := copy.incremental.deletions):
         return ()
-    return feed.table, _tidy(feed.query), (feed.key,) if isinstance(feed.key, str) else feed.key
+    return feed.table, _normalize_sql(feed.query), (feed.key,) if isinstance(feed.key, str) else feed.key
 
 
 def _list_inputs(definition: Definition, step: str) -> dict[tuple[str, str], Any]:
-    """The values from elsewhere in the definition that the copy uses, by what a message calls them."""
+    """Return the values that the copy takes from elsewhere in the definition, by their names in messages."""
     copy, given = dump(definition.copies[step]), definition.steps_by_id[step].values
     used = set(list_bound_names(copy))
     # SQL names a part of a row with an underscore, as in :item_id.
@@ -120,5 +120,5 @@ def _name_cursor(copy: CopySpec) -> str:
     return "new files" if incremental.files else f"new rows by `{incremental.column}`"
 
 
-def _tidy(sql: str | None) -> str | None:
+def _normalize_sql(sql: str | None) -> str | None:
     return sql and SQL_SPACE.sub(lambda found: found[1] or " ", sql).strip()

@@ -1,4 +1,4 @@
-"""How two texts of a definition differ."""
+"""Produces diffs between texts of a definition."""
 
 from collections.abc import Sequence
 from difflib import unified_diff
@@ -11,7 +11,7 @@ def compare(old: str, new: str, old_label: str, new_label: str) -> str:
 
 
 def list_changes(versions: Sequence[Version]) -> list[tuple[Version, str]]:
-    """Each with how it differs from the one before. They follow one another, newest first."""
+    """Pair each version with its diff from the one before. `versions` are consecutive, newest first."""
     if not versions:
         return []
     before = versions[-1].workflow.saved_versions.filter(number__lt=versions[-1].number).first()

@@ -1,4 +1,4 @@
-"""The keep-or-reset question, which a change to a step or to its connection raises."""
+"""Asks whether to keep or reset watermarks when a step or its connection changes."""
 
 from dataclasses import dataclass, field
 
@@ -22,7 +22,7 @@ class Unanswered(Refused):
 
 @dataclass
 class Question:
-    """Gathers the changes that one answer is for."""
+    """Collects the changes that one keep-or-reset answer applies to."""
 
     answer: str
     confirmation: str = ""  # of the `Unanswered` that was shown, if one was
@@ -43,7 +43,7 @@ class Question:
 
 
 def explain_reset(copy: CopySpec, *, can_keep: bool = True) -> str:
-    """What a reset does to the rows that the copy has loaded into its target."""
+    """Explain what a reset does to the rows that the copy has loaded into its target."""
     target = copy.target
     if target.mode == "merge":
         return (

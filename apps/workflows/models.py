@@ -25,8 +25,8 @@ class Workflow(models.Model):
     type = models.ForeignKey(WorkflowType, models.PROTECT, related_name="+")
     description = models.TextField(blank=True)
     source_module = models.CharField(max_length=300, blank=True)
-    # How its streams begin in the targets' ledgers. It is made of names, so that it is the same again after
-    # the portal's database has been restored or rebuilt, and it never changes.
+    # The prefix of its streams in the targets' ledgers. It is made of names, so that it is the same after the
+    # portal's database has been restored or rebuilt, and it never changes.
     stream_prefix = models.CharField(max_length=200, editable=False)
     former_names = models.JSONField(default=list, editable=False)
     # The file or named source that `towpath apply` took it from. Tenants never see this path.
@@ -70,7 +70,7 @@ class Workflow(models.Model):
         return self.definition.agent or DEFAULT_AGENT
 
     def list_connections(self) -> set[str]:
-        """Their names. A workflow that cannot run here has none."""
+        """Return the names of the workflow's connections. One that cannot run here has none."""
         definition = get_valid_definition(self)
         return definition.connections if definition else set()
 
@@ -81,7 +81,7 @@ class Version(models.Model):
     workflow = models.ForeignKey(Workflow, models.CASCADE, related_name="versions")
     number = models.PositiveIntegerField(null=True)  # none for a draft, which only its test runs
     source = models.TextField()
-    routes = models.JSONField(default=dict)  # by step, the fields of a `streams.Route`
+    routes = models.JSONField(default=dict)  # by step, the fields of a `streams.StreamBinding`
     # What lists need to know, so that they parse no YAML.
     has_parameters = models.BooleanField(default=False)
     undo = models.PositiveSmallIntegerField(default=0)
@@ -111,7 +111,7 @@ class Version(models.Model):
 
 
 class Schedule(models.Model):
-    """The newest definition's schedule, with its switch and how far the clock has got."""
+    """The newest definition's schedule, with its switch and the next slot that the scheduler will fire."""
 
     workflow = models.OneToOneField(Workflow, models.CASCADE, related_name="schedule")
     rule = models.JSONField()  # the definition's keys
@@ -139,7 +139,7 @@ class AgentQuerySet(models.QuerySet["Agent"]):
 
 
 class Agent(models.Model):
-    """A named group of workers. It belongs to the site, which lends it to tenants."""
+    """A named group of workers. It belongs to the site, which grants it to tenants."""
 
     name = models.CharField(
         max_length=100,

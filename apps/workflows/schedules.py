@@ -1,4 +1,4 @@
-"""Keeping a workflow's schedule in step with its definition, and switching it on and off."""
+"""Keeps a workflow's schedule in sync with its definition, and switches it on and off."""
 
 from datetime import datetime
 
@@ -14,7 +14,7 @@ from apps.workflows.models import Schedule, Workflow
 
 
 def sync_schedule(member: Member, workflow: Workflow, definition: Definition) -> None:
-    """Call it in the transaction that saves the definition."""
+    """Make the schedule match the definition. Call this in the transaction that saves the definition."""
     schedules = Schedule.objects.filter(workflow=workflow)
     if (spec := definition.schedule) is None:
         schedules.delete()
@@ -39,7 +39,7 @@ def sync_schedule(member: Member, workflow: Workflow, definition: Definition) ->
 
 @transaction.atomic
 def switch_schedule(*, member: Member, workflow: Workflow, enabled: bool) -> Schedule:
-    """Slots that pass while a schedule is off are never made up."""
+    """Switch a schedule on or off. Slots that pass while it is off are skipped."""
     member.require(Action.RUN, workflow)
     schedule = Schedule.objects.select_for_update().filter(workflow=workflow).first()
     if schedule is None:

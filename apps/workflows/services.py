@@ -17,7 +17,7 @@ from apps.workflows.keep_or_reset import Question
 from apps.workflows.models import Version, Workflow
 from apps.workflows.names import choose_stream_prefix, find_workflow, load_workflows, refuse_if_called
 from apps.workflows.schedules import sync_schedule
-from apps.workflows.streams import RoutePlanner
+from apps.workflows.streams import BindingPlanner
 from apps.workflows.validation import check_definition, read_dependencies
 from apps.workflows.validity import get_valid_definition
 
@@ -73,7 +73,7 @@ class Save:
         self.workflow = found or Workflow(tenant=member.tenant, name=definition.name)
         newest = self.workflow.version
         self.change = "created" if not newest else "unchanged" if newest.source == source else "updated"
-        self.planner = RoutePlanner(self.workflow, definition) if self.change != "unchanged" else None
+        self.planner = BindingPlanner(self.workflow, definition) if self.change != "unchanged" else None
         previous = self.planner and get_valid_definition(newest)
         self.keeps_schedule = previous.schedule == definition.schedule if previous else False
 
@@ -167,7 +167,7 @@ def keep_draft(*, member: Member, workflow: Workflow, source: str, watermarks: s
         return Save(member, source, _check_for_edit(member, source), workflow)
 
     with validate_then_lock([member], validate) as save:
-        planner = save.planner or RoutePlanner(workflow, save.definition)
+        planner = save.planner or BindingPlanner(workflow, save.definition)
         return save.add_version(None, planner.preview(Question(watermarks), is_draft=True))
 
 

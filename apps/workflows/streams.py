@@ -1,4 +1,4 @@
-"""Which stream each copy follows from version to version, through renames and other changes."""
+"""Tracks which ledger stream each copy uses from version to version, through renames and other changes."""
 
 import re
 import time
@@ -21,20 +21,23 @@ from apps.workflows.keep_or_reset import KEEP, RESET, Question, explain_reset
 from apps.workflows.models import Version, Watermark, Workflow
 from apps.workflows.validity import get_valid_definition
 
+STEP_RENAMED = "A step has been renamed since, and would run again. Restart with the run's own version."
+
 
 @dataclass(frozen=True)
-class Route:
-    """What a version records about a copy. That of a removed step is handed on, in case it comes back."""
+class StreamBinding:
+    """A copy's stream, source and target in one version. A removed step's is kept in case it returns."""
 
     name: str  # in the ledger
     source: list[str | None]  # the connection first
     target: list[str | None]  # the connection, table and path
-    split: list[str]  # what gives it several watermarks
-    turns: list[dict[str, Any]] = field(default_factory=list)  # the fields of each `Turn`
+    split: list[str]  # the loops and parameters that give it several watermarks
+    turns: list[dict[str, Any]] = field(default_factory=list)  # the keep-or-reset choices, oldest first
     is_removed: bool = False
-    # By name, where its connections led before they were deleted, or were changed while it was removed.
+    # By name, its connections' addresses before they were deleted, or were changed while the step was
+    # removed.
     locations: dict[str, str] = field(default_factory=dict)
-    altered_at: int = 0  # as in `Turns`
+    altered_at: int = 0  # when a change that may alter the source's values was last kept
 
     def keep_watermark(self, connection: str | None, table: str | None, **more: bool) -> "Route":
         """Have the next write take over the watermark of a former target."""
@@ -48,17 +51,17 @@ class Route:
         return max([time.time_ns() // 1000, *(turn["epoch"] + 1 for turn in self.turns)])
 
 
-def read_routes(version: Version | None) -> dict[str, Route]:
-    return {step: Route(**route) for step, route in (version.routes if version else {}).items()}
+def read_routes(version: Version | None) -> dict[str, StreamBinding]:
+    return {step: StreamBinding(**binding) for step, binding in (version.routes if version else {}).items()}
 
 
-def find_route(version: Version | None, step: str) -> Route | None:
-    route = version and version.routes.get(step)
-    return Route(**route) if route else None
+def find_route(version: Version | None, step: str) -> StreamBinding | None:
+    binding = version and version.routes.get(step)
+    return StreamBinding(**binding) if binding else None
 
 
 def name_in_ledger(version: Version | None, step: str) -> str:
-    return route.name if (route := find_route(version, step)) else step
+    return binding.name if (binding := find_route(version, step)) else step
 
 
 def find_marks(workflow: Workflow, step: str) -> QuerySet[Watermark]:
@@ -66,12 +69,15 @@ def find_marks(workflow: Workflow, step: str) -> QuerySet[Watermark]:
     return workflow.watermarks.filter(stream__regex=rf"^{re.escape(step)}(\[|$)")
 
 
-def has_committed(workflow: Workflow, step: str, route: Route, *, with_rows: bool) -> bool:
-    """Since its last reset. Rows whose cursor is NULL, for one, are loaded and leave no watermark to show."""
+def has_committed(workflow: Workflow, step: str, binding: StreamBinding, *, with_rows: bool) -> bool:
+    """Return whether the step has committed since its last reset.
+
+    Watermarks do not show this: rows whose cursor is NULL, for one, are loaded and leave none.
+    """
     resets = workflow.runs.filter(scope="reset", status="success", system_steps__0__has_key="reset")
     moments = [resets.aggregate(last=Max("finished_at"))["last"] or workflow.created_at]
     moments += [
-        datetime.fromtimestamp(turn["epoch"] / 1e6, UTC) for turn in route.turns if "connection" not in turn
+        datetime.fromtimestamp(turn["epoch"] / 1e6, UTC) for turn in binding.turns if "connection" not in turn
     ]
     commits = Q(
         nodes__step=step,
@@ -86,23 +92,23 @@ def has_committed(workflow: Workflow, step: str, route: Route, *, with_rows: boo
 
 
 def is_running(workflow: Workflow) -> bool:
-    """By itself, or nested in another."""
+    """Return whether the workflow is running, by itself or nested in another."""
     active = workflow.tenant.runs.active().exclude(scope="test")
     nesting = Q(nodes__callee__workflow=workflow, nodes__status__in=("running", "stopping"))
     return active.filter(workflow=workflow).exists() or active.filter(nesting).exists()
 
 
-class RoutePlanner:
-    """Works out the routes of a workflow's next version. Create it outside the write transaction."""
+class BindingPlanner:
+    """Works out the stream bindings of a workflow's next version. Create it outside the transaction."""
 
     def __init__(self, workflow: Workflow, definition: Definition) -> None:
         self.workflow, self.definition = workflow, definition
-        self.fresh = {step: _trace(definition, step) for step in definition.copies}
+        self.fresh = {step: _make_binding(definition, step) for step in definition.copies}
         # Parsing and comparing are slow, so they are done now.
         self._parse, self._compare = cache(get_valid_definition), cache(self._compare_with_last)
-        for step, route in read_routes(workflow.version).items():
+        for step, binding in read_routes(workflow.version).items():
             if step in self.fresh:
-                self._compare(route.name, step)
+                self._compare(binding.name, step)
 
     def preview(self, question: Question, *, is_draft: bool = False) -> dict[str, Any]:
         """Return what `plan` would, or raise, and leave the watermarks as they are."""
@@ -112,7 +118,7 @@ class RoutePlanner:
         return routes
 
     def plan(self, question: Question, *, is_draft: bool = False) -> dict[str, Any]:
-        """Return the routes, and rename or delete watermarks to match. A refusal must roll this back."""
+        """Return the bindings, and rename or delete watermarks to match. A refusal must roll this back."""
         workflow, definition, fresh = self.workflow, self.definition, self.fresh
         if workflow.version:
             workflow.version.refresh_from_db(fields=["routes"])  # A changed connection rewrites them.
@@ -121,16 +127,16 @@ class RoutePlanner:
             former = definition.steps_by_id[step].renamed_from or ""
             if former in old and (step not in old or (old[step].is_removed and not old[former].is_removed)):
                 _rename(workflow, old, former, step)
-        for step, route in fresh.items():
-            if step not in old and (gone := _find_probable_rename(workflow, old, fresh, route)):
+        for step, binding in fresh.items():
+            if step not in old and (gone := _find_probable_rename(workflow, old, fresh, binding)):
                 question.add(
-                    f"The step `{step}` writes to {_spell(route.target)} in the place of `{gone}`.",
+                    f"The step `{step}` writes to {_format_location(binding.target)} in the place of `{gone}`.",
                     explain_reset(definition.copies[step]),
                 )
                 if question.answer != RESET:
                     _rename(workflow, old, gone, step)
-        routes = {step: replace(route, is_removed=True) for step, route in old.items()}
-        for step, route in fresh.items():
+        routes = {step: replace(binding, is_removed=True) for step, binding in old.items()}
+        for step, binding in fresh.items():
             if before := old.get(step):
                 routes[step] = self._update(step, before, question, is_draft=is_draft)
                 continue
@@ -138,33 +144,39 @@ class RoutePlanner:
             # With the former name, a portal that is rebuilt from the files finds the stream again.
             name = definition.steps_by_id[step].renamed_from or step
             name = step if name in taken or name in fresh else name
-            routes[step] = replace(route, name=f"{name}~{len(routes)}" if name in taken else name)
+            routes[step] = replace(binding, name=f"{name}~{len(routes)}" if name in taken else name)
         question.require_answer()
-        return {step: dict(vars(route)) for step, route in routes.items()}
+        return {step: dict(vars(binding)) for step, binding in routes.items()}
 
-    def _update(self, step: str, before: Route, question: Question, *, is_draft: bool) -> Route:
-        """Return an existing step's route, with the keep-or-reset answer applied if the step has changed."""
+    def _update(
+        self, step: str, before: StreamBinding, question: Question, *, is_draft: bool
+    ) -> StreamBinding:
+        """Return an existing step's binding, with the keep-or-reset answer applied if the step changed."""
         workflow, copy = self.workflow, self.definition.copies[step]
-        route = replace(self.fresh[step], name=before.name, turns=before.turns, altered_at=before.altered_at)
+        binding = replace(
+            self.fresh[step], name=before.name, turns=before.turns, altered_at=before.altered_at
+        )
         change, was_incremental = self._compare(before.name, step)
-        if not (words := _describe_change(before, route, change, _list_moved(workflow, before))):
-            return route
+        if not (description := _describe_change(before, binding, change, _list_moved(workflow, before))):
+            return binding
         if (copy.incremental or was_incremental) and not is_draft and is_running(workflow):
-            raise Refused(f"The step `{step}` {words} while {workflow} is running. Wait for it, or stop it.")
-        is_same_target = before.target == route.target and not change.is_scope_changed
+            raise Refused(
+                f"The step `{step}` {description} while {workflow} is running. Wait for it, or stop it."
+            )
+        is_same_target = before.target == binding.target and not change.is_scope_changed
         # Reading every row again harms only an append, and only in a target that it has loaded.
         may_repeat = copy.target.mode == "append" and is_same_target
-        can_keep = not change.cursor and before.split == route.split
+        can_keep = not change.cursor and before.split == binding.split
         watermarks = find_marks(workflow, step)
         if not (has_watermark := watermarks.exists()):
             if not (was_incremental or (copy.incremental and may_repeat)):
-                return route
+                return binding
             if not has_committed(workflow, step, before, with_rows=not change.cursor):
-                return route
+                return binding
         # A test run changes nothing, so it need not ask where there is no choice.
         if (copy.incremental or (was_incremental and may_repeat)) and (can_keep or not is_draft):
             question.add(
-                f"The step `{step}` has {'a watermark' if has_watermark else 'run before'}, and {words}.",
+                f"The step `{step}` has {'a watermark' if has_watermark else 'run before'}, and {description}.",
                 "" if can_keep else "It cannot keep its place, and must read every row again.",
                 explain_reset(copy, can_keep=can_keep) if is_same_target else "",
                 _explain_keep(copy) if can_keep and change.alters_source_values else "",
@@ -173,10 +185,10 @@ class RoutePlanner:
             )
         if question.answer != KEEP or not (copy.incremental and can_keep):
             watermarks.delete()
-            return route.reset_watermark()
-        if change.alters_source_values or change.has_new_inputs or before.source[:2] != route.source[:2]:
-            route = replace(route, altered_at=max(time.time_ns() // 1000, route.altered_at + 1))
-        return route if is_same_target else route.keep_watermark(before.target[0], before.target[1])
+            return binding.reset_watermark()
+        if change.alters_source_values or change.has_new_inputs or before.source[:2] != binding.source[:2]:
+            binding = replace(binding, altered_at=max(time.time_ns() // 1000, binding.altered_at + 1))
+        return binding if is_same_target else binding.keep_watermark(before.target[0], before.target[1])
 
     def _compare_with_last(self, stream: str, step: str) -> tuple[CopyChange, bool]:
         """Compare a step with the last one that had this stream, and say whether that was incremental."""
@@ -190,14 +202,14 @@ class RoutePlanner:
             (None, ""),
         )
         if not (earlier := self._parse(version)):
-            # A definition that is no longer valid can be compared only by its route.
+            # A definition that is no longer valid can be compared only by its binding.
             return CopyChange([], "", is_scope_changed=False), True
         change = compare_copies(earlier, former, self.definition, step)
         return change, bool(earlier.copies[former].incremental)
 
 
 def _explain_keep(copy: CopySpec) -> str:
-    """The rows of a changed file are known only by their values."""
+    """Warn that keep may repeat rows where a changed file's rows are identified only by their values."""
     assert copy.incremental
     if copy.target.mode == "append" and copy.incremental.changed_files == "new_rows":
         return "Keep appends once more any row that the step reads again and now finds other values in."
@@ -205,7 +217,7 @@ def _explain_keep(copy: CopySpec) -> str:
 
 
 def _explain_former_values(workflow: Workflow, step: str) -> str:
-    """Where else, besides the target, values stay that the step may now leave out or overwrite."""
+    """Say where, besides the target, values remain that the step may now leave out or overwrite."""
     has_rejects = workflow.tenant.runs.filter(
         reject_parts__file__gt="",
         reject_parts__node__step=step,
@@ -226,26 +238,26 @@ def _list_versions(workflow: Workflow) -> Iterator[Version]:
         yield from workflow.saved_versions.iterator()
 
 
-def _list_moved(workflow: Workflow, route: Route) -> list[str]:
-    if not route.locations:
+def _list_moved(workflow: Workflow, binding: StreamBinding) -> list[str]:
+    if not binding.locations:
         return []
-    connections = Connection.objects.filter(tenant=workflow.tenant_id, name__in=route.locations)
-    return [one.name for one in connections if one.location != route.locations[one.name]]
+    connections = Connection.objects.filter(tenant=workflow.tenant_id, name__in=binding.locations)
+    return [one.name for one in connections if one.location != binding.locations[one.name]]
 
 
 def explain_moved(version: Version, *, newest: bool) -> str:
-    """Why a run of this version cannot go on without loading rows twice, or as they are no longer wanted."""
+    """Return why restarting a run of this version would load duplicate or outdated rows, or ""."""
     latest = version.workflow.version
     if latest is None or latest == version:
         return ""
-    now = {route.name: (step, route) for step, route in read_routes(latest).items()}
-    for step, route in read_routes(version).items():
-        later_step, later = now.get(route.name, (step, route))
-        if newest and later_step != step and not route.is_removed:
-            return "A step has been renamed since, and would run again. Restart with the run's own version."
+    now = {binding.name: (step, binding) for step, binding in read_routes(latest).items()}
+    for step, binding in read_routes(version).items():
+        later_step, later = now.get(binding.name, (step, binding))
+        if newest and later_step != step and not binding.is_removed:
+            return STEP_RENAMED
         if newest or not (copy := version.definition.copies.get(step)) or not copy.incremental:
             continue
-        is_changed = later.turns != route.turns or later.source != route.source
+        is_changed = later.turns != binding.turns or later.source != binding.source
         if not is_changed and (current := get_valid_definition(latest)) and later_step in current.copies:
             change = compare_copies(version.definition, step, current, later_step)
             is_changed = bool(change.keys or change.cursor)
@@ -257,11 +269,11 @@ def explain_moved(version: Version, *, newest: bool) -> str:
             one.renamed_from in steps and one.id not in steps
             for one in latest.definition.steps_by_id.values()
         ):
-            return "A step has been renamed since, and would run again. Restart with the run's own version."
+            return STEP_RENAMED
     return ""
 
 
-def _trace(definition: Definition, step: str) -> Route:
+def _make_binding(definition: Definition, step: str) -> StreamBinding:
     copy = definition.copies[step]
     source, runs = copy.source, copy.incremental and copy.incremental.runs
     asked = f"?{urlencode(sorted(source.http.query.items()), doseq=True)}" if source.http else ""
@@ -270,7 +282,7 @@ def _trace(definition: Definition, step: str) -> Route:
     around = (definition.steps_by_id.get(one) for _, one in definition.outline.places[step].chain)
     loops = [f"loop {one.for_each.key or ''}" for one in around if one and one.for_each]
     own = sorted(name for name, parameter in definition.parameters.items() if parameter.own_watermark)
-    return Route(
+    return StreamBinding(
         step,
         [text and " ".join(text.split()) for text in (*reads, (runs.table or runs.query) if runs else None)],
         [copy.target.connection, copy.target.table, copy.target.path],
@@ -278,34 +290,38 @@ def _trace(definition: Definition, step: str) -> Route:
     )
 
 
-def _describe_change(before: Route, after: Route, change: CopyChange, moved: list[str]) -> str:
+def _describe_change(
+    before: StreamBinding, after: StreamBinding, change: CopyChange, moved: list[str]
+) -> str:
     changes = {
-        f"reads {_spell(after.source)} instead of {_spell(before.source)}": before.source != after.source,
-        f"writes to {_spell(after.target)} instead of {_spell(before.target)}": before.target != after.target,
+        f"reads {_format_location(after.source)} instead of {_format_location(before.source)}": before.source
+        != after.source,
+        f"writes to {_format_location(after.target)} instead of {_format_location(before.target)}": before.target
+        != after.target,
         f"finds {' and '.join(moved)} at another address": moved,
         change.cursor: change.cursor,
         "keeps its watermarks by other loops or parameters": before.split != after.split,
         f"differs in {', '.join(change.keys)}": change.keys,
     }
-    found = [words for words, is_so in changes.items() if is_so]
+    found = [description for description, is_so in changes.items() if is_so]
     return f"now {' and '.join(found)}" if found else ""
 
 
-def _spell(place: list[str | None]) -> str:
+def _format_location(place: list[str | None]) -> str:
     return f"{place[0]}: {', '.join(part[:80] for part in place[1:] if part)}"
 
 
 def _find_probable_rename(
-    workflow: Workflow, old: dict[str, Route], fresh: dict[str, Route], route: Route
+    workflow: Workflow, old: dict[str, StreamBinding], fresh: dict[str, StreamBinding], binding: StreamBinding
 ) -> str:
-    """A step that was probably renamed without saying so. One with the same source comes first."""
-    gone = [step for step, one in old.items() if step not in fresh and one.target == route.target]
-    gone = [step for step in gone if not old[step].is_removed or old[step].source == route.source]
-    gone.sort(key=lambda step: old[step].source != route.source)
+    """Return the removed step that a new one probably renames. One with the same source comes first."""
+    gone = [step for step, one in old.items() if step not in fresh and one.target == binding.target]
+    gone = [step for step in gone if not old[step].is_removed or old[step].source == binding.source]
+    gone.sort(key=lambda step: old[step].source != binding.source)
     return next((step for step in gone if find_marks(workflow, step).exists()), "")
 
 
-def _rename(workflow: Workflow, routes: dict[str, Route], former: str, step: str) -> None:
+def _rename(workflow: Workflow, routes: dict[str, StreamBinding], former: str, step: str) -> None:
     if step in routes:  # A removed step had this id. Its name in the ledger stays taken.
         routes[f"{step}~{len(routes)}"] = routes[step]
         find_marks(workflow, step).delete()

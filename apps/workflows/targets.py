@@ -1,4 +1,4 @@
-"""Which workflows write a table, and which of its rows."""
+"""Finds which workflows write a table, and which of its rows."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ Scopes = tuple[dict[str, str], ...]
 
 
 def list_scopes(definition: Definition, connection: str) -> dict[str, Scopes]:
-    """For each table that is loaded only in part, the scopes of its copies.
+    """Return, for each table that is loaded only in part, the scopes of its copies.
 
     A column whose value varies, such as the day, is left out: the workflow has loaded all of its values.
     """
@@ -36,7 +36,7 @@ def list_scopes(definition: Definition, connection: str) -> dict[str, Scopes]:
 def find_other_writer(
     workflow: Workflow, targets: Mapping[str, Sequence[str]]
 ) -> tuple[str, Workflow] | None:
-    """One of a workflow's target tables, given by connection, with a live workflow that shares its rows."""
+    """Return one of the target tables, given by connection, with a live workflow that shares its rows."""
     scopes = {name: list_scopes(workflow.definition, name) for name in targets}
     for table, other in chain(_list_by_definition(workflow, targets), _list_by_past_writes(workflow)):
         ours = [
@@ -56,18 +56,20 @@ def find_other_writer(
 def _list_by_definition(
     workflow: Workflow, targets: Mapping[str, Sequence[str]]
 ) -> Iterator[tuple[str, Workflow]]:
-    """This finds even a workflow that has not run yet, but can only compare spellings."""
+    """Find other writers by table name, which includes workflows that have not run yet."""
     places = {one.name: one.location for one in Connection.objects.filter(tenant=workflow.tenant_id)}
-    ours = {(places.get(name), _spell(table)): table for name, tables in targets.items() for table in tables}
+    ours = {
+        (places.get(name), _normalize(table)): table for name, tables in targets.items() for table in tables
+    }
     others = Workflow.objects.filter(tenant=workflow.tenant_id, archived_at=None).exclude(pk=workflow.pk)
     for other in others.select_related("version"):
         for name, table in list_written(other):
-            if shared := ours.get((places.get(name), _spell(table))):
+            if shared := ours.get((places.get(name), _normalize(table))):
                 yield shared, other
 
 
 def _list_by_past_writes(workflow: Workflow) -> Iterator[tuple[str, Workflow]]:
-    """This knows the real tables, whichever tenant, connection or spelling led to them."""
+    """Find other writers by the real tables that they wrote, whatever the tenant, connection or name."""
     tables = workflow.table_uses.filter(is_copy=True, version=workflow.version_id).exclude(name="")
     ours = dict(tables.values_list("identity", "name"))
     uses = TableUse.objects.filter(
@@ -78,17 +80,17 @@ def _list_by_past_writes(workflow: Workflow) -> Iterator[tuple[str, Workflow]]:
 
 
 def _may_overlap(scopes: Scopes, other: Workflow, table: str) -> bool:
-    """False only if each of the other's writes gives a column of each scope another value."""
+    """Return False only if each write of the other workflow sets a column of each scope to another value."""
     writes = [one for _, one in list_written(other) if _strip_schema(one) == _strip_schema(table)]
-    marks = [
+    constants = [
         {fold_name(name): value for name, value in _omit_varying(copy.with_scope_columns().constants).items()}
         for copy in (other.definition.copies.values() if writes else ())
         if copy.target.table in writes
     ]
-    return not 0 < len(marks) == len(writes) or any(
+    return not 0 < len(constants) == len(writes) or any(
         all(theirs.get(fold_name(name), value) == value for name, value in scope.items())
         for scope in scopes
-        for theirs in marks
+        for theirs in constants
     )
 
 
@@ -106,10 +108,10 @@ def _omit_varying(values: Mapping[str, object]) -> dict[str, str]:
     return {name: one for name, one in values.items() if isinstance(one, str) and not PLACEHOLDER.search(one)}
 
 
-def _spell(table: str) -> str:
+def _normalize(table: str) -> str:
     return table.casefold().replace('"', "").removeprefix("public.").removeprefix("main.")
 
 
 def _strip_schema(table: str) -> str:
-    """Of a name, or of a label such as `warehouse: public.orders`."""
-    return _spell(table).rpartition(": ")[2].rpartition(".")[2]
+    """Return the bare table name from a name, or from a label such as `warehouse: public.orders`."""
+    return _normalize(table).rpartition(": ")[2].rpartition(".")[2]

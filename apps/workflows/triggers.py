@@ -1,4 +1,4 @@
-"""What is checked about a definition's schedule, listener and agent when it is saved."""
+"""Validates a definition's schedule, listener and agent."""
 
 from collections.abc import Iterator
 

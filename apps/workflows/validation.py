@@ -1,4 +1,4 @@
-"""What must hold of a definition in this tenant, and for this member, before it is saved or tested."""
+"""Validates a definition for a tenant and a member, before it is saved or tested."""
 
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -73,8 +73,8 @@ def _check_connections(member: Member, definition: Definition, document: Documen
     missing = sorted(definition.connections.difference(usable, [REQUEST]))
     lines = document.find_values("connection") if missing else {}
     for name in missing:
-        mend = suggest(name, list(usable)) or "Add it first."
-        message = f"There is no connection `{name}` that you may use. {mend}"
+        advice = suggest(name, list(usable)) or "Add it first."
+        message = f"There is no connection `{name}` that you may use. {advice}"
         yield Problem(lines.get(name, 1), message)
     kinds = {name: kind for name, scheme in usable.items() if (kind := get_kind(scheme))}
     for name, step in definition.steps_by_id.items():
@@ -113,8 +113,8 @@ def _check_calls(
     for name, call in calls.items():
         line = document.find_line((*definition.outline.places[name].location, "workflow"))
         if call.name not in usable or (callee := read(call.name)) is None:
-            mend = suggest(call.name, sorted(usable - {definition.name}))
-            yield Problem(line, f"There is no workflow `{call.name}` that you may run. {mend}".strip())
+            advice = suggest(call.name, sorted(usable - {definition.name}))
+            yield Problem(line, f"There is no workflow `{call.name}` that you may run. {advice}".strip())
         elif unknown := sorted(call.parameters.keys() - callee.parameters.keys()):
             yield Problem(line, f"`{call.name}` has no parameter `{unknown[0]}`.")
         elif needed := [

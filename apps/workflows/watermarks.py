@@ -1,4 +1,4 @@
-"""The portal's copy of what the targets' ledgers hold. It is for people to read: no load depends on it."""
+"""Keeps the portal's copy of the ledgers' watermarks. It is only for display: no load depends on it."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -12,7 +12,7 @@ def copy_marks(workflow: Workflow, marks: Iterable[Mark], now: datetime) -> None
     for mark in marks:
         if steps is None:
             routes = Workflow.objects.values_list("version__routes", flat=True).get(pk=workflow.pk) or {}
-            steps = {route["name"]: step for step, route in routes.items()}
+            steps = {binding["name"]: step for step, binding in routes.items()}
         name, bracket, items = mark.stream.removeprefix(workflow.stream_prefix).partition("[")
         stream = steps.get(name, name) + bracket + items
         if not stream:  # a reset of the watermarks that were kept from former targets
@@ -27,7 +27,7 @@ def copy_marks(workflow: Workflow, marks: Iterable[Mark], now: datetime) -> None
 def note_uses(
     version: Version, tables: Iterable[Table], now: datetime, *, is_copy: bool = False, is_read: bool = False
 ) -> None:
-    """Remember which real tables a version of a workflow writes or reads."""
+    """Record which real tables a version of a workflow writes or reads."""
     TableUse.objects.bulk_create(
         [
             TableUse(

@@ -1,4 +1,4 @@
-"""How a definition reads the body of a call to its listener."""
+"""Checks how a definition reads the body of a call to its listener."""
 
 import re
 
@@ -20,7 +20,7 @@ FORMATS = {
 
 
 def list_body_formats(definition: Definition) -> set[str]:
-    """Empty if no step reads the body."""
+    """Return the formats in which steps read the body, if any do."""
     sources = [copy.source for copy in definition.copies.values()]
     return {one.format or find_format(one.path or "") for one in sources if one.connection == REQUEST}
 

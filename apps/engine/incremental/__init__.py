@@ -1,1 +1,1 @@
-"""Chooses the rows that a copy has not loaded yet, and works out the state that it leaves."""
+"""Selects the rows that a copy has not loaded yet, and computes the state for its next run."""

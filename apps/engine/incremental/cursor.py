@@ -1,4 +1,8 @@
-"""Follows one cursor column through one read."""
+"""Tracks one cursor column through one read.
+
+A position is a cursor value as a whole number. The floor is the position at which the next read starts: the
+watermark less the lookback, or lower while older transactions are open.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,21 +16,20 @@ from apps.engine.columns import Column, Kind, find_name, fold_name
 from apps.engine.connectors.reader import CursorReader, Reader
 from apps.engine.errors import StepError
 from apps.engine.incremental.file_rows import FileRows
-from apps.engine.incremental.hashes import Overlap, Seen, hash_rows, pack, reaches, unpack
-from apps.engine.incremental.late_commits import SecondLook
+from apps.engine.incremental.hashes import Overlap, Seen, hash_rows, reaches
+from apps.engine.incremental.late_commits import LateCommitScan
 from apps.engine.incremental.matching import (
     SCHEMA,
     checksum_ids,
+    classify_gains,
     find_gained,
     find_id_columns,
-    is_surely_id,
+    is_stable_id,
     pack_table,
     refuse_unclear,
     repeat_copies,
-    sort_gains,
     unpack_table,
 )
-from apps.engine.incremental.parts import StateParts
 from apps.engine.incremental.scales import (
     SCALES,
     TIME,
@@ -34,14 +37,15 @@ from apps.engine.incremental.scales import (
     as_scalar,
     choose_scale,
     find_highest,
-    place_moment,
+    time_to_position,
 )
 from apps.engine.job import Window
+from apps.engine.load.state_parts import StateParts, pack_hashes, unpack_hashes
 from apps.engine.monitor import Monitor
 
 # A time with no zone may be local time, which is at most this far ahead of UTC.
 ZONE_SECONDS = 14 * 3600
-# And it repeats this much of the night when the clocks go back.
+# Local time also repeats this much of the night when the clocks go back.
 REPEATED_SECONDS = 3600
 # Up to this many rows near the watermark, an append also remembers the position and the id of each.
 MAX_DESCRIBED_ROWS = 100_000
@@ -53,14 +57,14 @@ class CursorState:
     column: str
     scale: str | None = None
     watermark: str | None = None
-    floor: int | None = None  # every row below this position has been dealt with
+    floor: int | None = None  # every row below this position has been processed
     names: list[str] = field(default_factory=list)  # the columns that were hashed
     hashes: str = ""
     unplaced: str = ""  # the hashes of rows whose cursor is missing or unreadable
     # A position that the floor may rise toward once these transactions have ended.
     hoped: int | None = None
     awaited: list[str] = field(default_factory=list)
-    memory: dict[str, Any] | None = None  # of the rows below the floor, for the second look
+    memory: dict[str, Any] | None = None  # the state of the late-commit scan, for the rows below the floor
     described: str = ""  # an append's hashes again, with positions and ids
     id_names: list[str] = field(default_factory=list)
     altered_at: int = 0  # the last change to the source's values that the hashes allow for
@@ -95,7 +99,7 @@ class Cursor:
         self.is_zoned = self.scale is TIME and not _may_be_local(self.declared, sample)
         if self.scale is TIME and not whole_days and not self.is_zoned:
             self.lookback += REPEATED_SECONDS * TIME.unit
-        self.top = self.scale.place_one(old.watermark)
+        self.top = self.scale.to_position(old.watermark)
         self.ceiling: int | None = None  # no late commit can land below it, less the lookback
         self.pinned = False
         self.hoped, self.awaited = old.hoped, old.awaited
@@ -104,7 +108,7 @@ class Cursor:
         self.now: int | None = None
         self.new_unplaced = self.new_future = self.late_rows = 0
         self.hashed = list(reader.names)  # the columns by which a row near the watermark is known
-        self.second: SecondLook | None = None
+        self.late_scan: LateCommitScan | None = None
         self.sees_writers = self.appends = False
         self.altered_at = old.altered_at
 
@@ -117,7 +121,7 @@ class Cursor:
 
     def narrow(self, lowest: int | None) -> None:
         if lowest is not None:
-            self.reader.narrow(self.column, self.scale.kind, self.scale.spell(lowest))
+            self.reader.narrow(self.column, self.scale.kind, self.scale.render(lowest))
 
     def resume(
         self,
@@ -129,7 +133,7 @@ class Cursor:
         origin: str,
         appends: bool = False,
     ) -> None:
-        """Read on from the old floor. `repeatable` says that loading a row again does no harm.
+        """Resume reading from the old floor. `repeatable` says that loading a row again does no harm.
 
         `appends` says that the chosen rows go into the target as they are, with no key to match them by.
         """
@@ -139,7 +143,7 @@ class Cursor:
             self.hashed = [self.column]
         elif appends:
             self.overlap = Overlap(self.column, key or id_names)
-        self.second = SecondLook(
+        self.late_scan = LateCommitScan(
             name,
             self.old.memory,
             parts,
@@ -162,14 +166,14 @@ class Cursor:
             self.seen = Seen()
         self.narrow(self.old.floor)
 
-    def await_writers(self, claim: UUID) -> None:
-        """Let the floor rise only past what no open transaction can still add to. Call it before any read."""
+    def hold_back_for_writers(self, claim: UUID) -> None:
+        """Hold the floor below any row that an open transaction may still add. Call this before reading."""
         if (writers := self.reader.watch_writers(self.column, claim)) is None:
             return
         self.sees_writers = writers.is_complete
-        highest = self.scale.place_one(writers.highest)
+        highest = self.scale.to_position(writers.highest)
         if self.scale is TIME and writers.highest is not None:
-            now = place_moment(self.reader.database_now())
+            now = time_to_position(self.reader.database_now())
             highest = now if highest is None else min(highest, now)
         if not writers.still_open:
             self.ceiling, self.hoped, self.awaited = highest, None, []
@@ -177,29 +181,29 @@ class Cursor:
             self.ceiling, self.hoped, self.awaited = self.hoped, highest, sorted(writers.still_open)
         self.pinned = self.ceiling is None
 
-    def look_again(self) -> None:
-        """Find the rows that have come in below the old floor, so that `sift` chooses them too."""
-        assert self.second
-        if not self.second.has_rows_to_read:
-            self.second.has_looked = True
+    def scan_for_late_rows(self) -> None:
+        """Find the rows that were committed below the old floor, so that `sift` selects them too."""
+        assert self.late_scan
+        if not self.late_scan.has_rows_to_read:
+            self.late_scan.has_scanned = True
             return
-        lowest = self.second.lowest
+        lowest = self.late_scan.lowest
         self.narrow(self.scale.bottom if lowest is None else lowest)
-        late = self.second.look(self.reader.scan(), self.column, appends=self.appends)
-        if self.appends and self.second.unclear is not None:
+        late = self.late_scan.look(self.reader.scan(), self.column, appends=self.appends)
+        if self.appends and self.late_scan.unclear is not None:
             raise refuse_unclear(
-                f"Among the rows whose {self.column} is {self._spell(self.second.unclear)}, some have "
+                f"Among the rows whose {self.column} is {self._render(self.late_scan.unclear)}, some have "
                 "changed or gone since they were loaded, and their number is not the same.",
                 self.old.watermark,
             )
         self.narrow(self.old.floor if late is None else late)
 
     def predates(self, altered_at: int) -> bool:
-        """Whether an append's hashes are from before a change to the source's values."""
+        """Return whether an append's hashes were taken before a change to the source's values."""
         return self.appends and bool(self.seen) and altered_at > self.old.altered_at
 
-    def allow_for_change(self, altered_at: int) -> None:
-        """Recognise the rows near the watermark that the step's changed source gives with other values."""
+    def recognize_altered_rows(self, altered_at: int) -> None:
+        """Mark as seen the rows near the watermark whose values differ only since the source was changed."""
         old, self.altered_at = self.old, max(altered_at, self.old.altered_at)
         if not self.predates(altered_at):
             return
@@ -208,40 +212,42 @@ class Cursor:
             highest = ahead if highest is None else max(highest, ahead)
         present = SCHEMA.empty_table()
         for rows in self.reader.scan():
-            positions = self.scale.place(rows[self.column])
+            positions = self.scale.to_positions(rows[self.column])
             is_above = positions.is_valid() if highest is None else reaches(positions, highest + 1)
             near = pc.or_(pc.and_not(reaches(positions, old.floor), is_above), positions.is_null())
             positions, rows = positions.filter(near), rows.filter(near)
             hashes, ids = hash_rows(rows.select(old.names)), checksum_ids(rows.select(old.id_names))
             present = pa.concat_tables([present, pa.table([positions, hashes, ids], schema=SCHEMA)])
         if not old.described:
-            before = _describe_unplaced(pa.chunked_array([unpack(old.hashes), unpack(old.unplaced)]))
+            before = _describe_unplaced(
+                pa.chunked_array([unpack_hashes(old.hashes), unpack_hashes(old.unplaced)])
+            )
             present = _describe_unplaced(present["hash"])
         # A query may have changed the ids too.
         trusts_ids = isinstance(self.reader, FileRows) or (
-            is_surely_id(old.id_names, self.reader.key)
+            is_stable_id(old.id_names, self.reader.key)
             and pc.any(pc.is_in(before["id"], present["id"])).as_py()
         )
-        gains = sort_gains([before], [present], repeats=False, trusts_ids=trusts_ids)
+        gains = classify_gains([before], [present], repeats=False, trusts_ids=trusts_ids)
         if len(gains.unclear):
             raise refuse_unclear(
                 "Since the step's source was changed, rows near the watermark have other values, and their "
                 "number is not the same.",
                 old.watermark,
             )
-        self.seen = Seen(old.hashes, old.unplaced, pack(repeat_copies(gains.changed)["hash"].chunks))
+        self.seen = Seen(old.hashes, old.unplaced, pack_hashes(repeat_copies(gains.changed)["hash"].chunks))
 
-    def start_clock(self) -> None:
-        self.now = place_moment(self.reader.database_now()) if self.scale is TIME else None
+    def read_source_time(self) -> None:
+        self.now = time_to_position(self.reader.database_now()) if self.scale is TIME else None
 
     def sift(self, rows: pa.RecordBatch) -> pa.BooleanArray:
-        """Which rows are new."""
-        positions = self.scale.place(rows[self.column])
+        """Return which rows are new, and update the watermark and the remembered hashes."""
+        positions = self.scale.to_positions(rows[self.column])
         near = reaches(positions, self.old.floor)
         chosen = near
         if near.false_count:
-            if self.second and self.second.late:
-                chosen = self.second.take_late(positions, rows)
+            if self.late_scan and self.late_scan.late:
+                chosen = self.late_scan.select_late(positions, rows)
                 self.late_rows += chosen.true_count
             positions, rows = positions.filter(near), rows.filter(near)
         hashes, new = None, pa.repeat(True, len(rows))
@@ -258,12 +264,12 @@ class Cursor:
             self.top = highest if self.top is None else max(self.top, highest)
         known = hashes if self.old.names == self.hashed else None
         self.overlap.add(positions, rows.select(self.hashed), known, self.floor)
-        if self.second and not self.sees_writers:
-            self.second.remember(positions, rows, self.floor)
+        if self.late_scan and not self.sees_writers:
+            self.late_scan.remember(positions, rows, self.floor)
         return pc.replace_with_mask(chosen, near, new)
 
     def confine(self, window: Window) -> None:
-        """Read a range and nothing else."""
+        """Restrict the reader to the rows within a range of cursor values."""
         start, end = (
             self._parse(typed, f"The range's {edge}", window.time_zone) if typed and typed.strip() else None
             for edge, typed in (("start", window.start), ("end", window.end))
@@ -272,7 +278,7 @@ class Cursor:
             raise StepError("bad_range", "The range must end after it starts. The end itself is left out.")
 
         def sift(rows: pa.RecordBatch) -> pa.BooleanArray:
-            positions = self.scale.place(rows[self.column])
+            positions = self.scale.to_positions(rows[self.column])
             inside = pc.and_(positions.is_valid(), reaches(positions, start))
             return inside if end is None else pc.and_not(inside, reaches(positions, end))
 
@@ -281,7 +287,7 @@ class Cursor:
 
     def set_by_hand(self, typed: str, earlier: dict[str, Any] | None, time_zone: str) -> CursorState:
         position = self._parse(typed, "The watermark", time_zone)
-        state = CursorState(self.column, self.scale.name, self._spell(position), position + 1)
+        state = CursorState(self.column, self.scale.name, self._render(position), position + 1)
         # Rows with no cursor are not after any value, so those that were loaded must stay known.
         if earlier and earlier["column"] == self.column and set(earlier["names"]) <= set(self.reader.names):
             altered_at = earlier.get("altered_at", 0)
@@ -291,39 +297,44 @@ class Cursor:
     def conclude(self, monitor: Monitor) -> CursorState:
         if self.new_unplaced:
             monitor.warn(
-                f"{_count(self.new_unplaced)} a missing or unreadable {self.column}. Such rows are loaded, "
+                f"{_format_count(self.new_unplaced)} a missing or unreadable {self.column}. Such rows are loaded, "
                 "and every run must read them again to see if they have changed."
             )
         if self.new_future:
             monitor.warn(
-                f"{_count(self.new_future)} a {self.column} in the future. Such rows are loaded, and do not "
+                f"{_format_count(self.new_future)} a {self.column} in the future. Such rows are loaded, and do not "
                 "move the watermark."
             )
         if self.late_rows:
             monitor.log(
-                f"{_count(self.late_rows)} been committed late, with a {self.column} below the watermark."
+                f"{_format_count(self.late_rows)} been committed late, with a {self.column} below the watermark."
             )
         hashes, unplaced = self.overlap.finish(self.floor)
         if len(described := self._describe_overlap()) > self.overlap.count:
-            hashes = pack(described.filter(described["position"].is_valid())["hash"].chunks)
+            hashes = pack_hashes(described.filter(described["position"].is_valid())["hash"].chunks)
         return CursorState(
             self.column,
             None if self.top is None else self.scale.name,
-            None if self.top is None else self._spell(self.top),
+            None if self.top is None else self._render(self.top),
             self.floor,
             self.hashed,
             hashes,
             unplaced,
             self.hoped,
             self.awaited,
-            self.second.conclude(self.floor, monitor) if self.second and not self.sees_writers else None,
+            self.late_scan.conclude(self.floor, monitor)
+            if self.late_scan and not self.sees_writers
+            else None,
             pack_table(described),
             self.overlap.id_names,
             self.altered_at,
         )
 
     def _describe_overlap(self) -> pa.Table:
-        """With the rows that this run did not find, so that they are not appended again if they come back."""
+        """Return an append's rows near the watermark, each as its position, hash and id.
+
+        Rows that this run did not find are included, so that they are not appended again if they come back.
+        """
         if not self.appends or self.overlap.count > MAX_DESCRIBED_ROWS:
             return SCHEMA.empty_table()
         parts = ([positions, hashes, checksum_ids(ids)] for positions, hashes, ids in self.overlap.hashed)
@@ -337,20 +348,20 @@ class Cursor:
         if isinstance(self.reader, FileRows):
             gone = find_gained([read], [before], repeats=False)
         else:
-            trusts_ids = is_surely_id(self.old.id_names, self.reader.key)
-            gone = sort_gains([read], [before], repeats=False, trusts_ids=trusts_ids).new
+            trusts_ids = is_stable_id(self.old.id_names, self.reader.key)
+            gone = classify_gains([read], [before], repeats=False, trusts_ids=trusts_ids).new
         return pa.concat_tables([read, repeat_copies(gone)[:MAX_DESCRIBED_ROWS]])
 
     def _parse(self, typed: str, what: str, time_zone: str) -> int:
-        """A date, or a time with no zone, is compared as it stands."""
+        """Return a typed value's position. The time zone applies only if the cursor's values have one."""
         return self.scale.parse(typed, what, self.column, time_zone if self.is_zoned else "")
 
-    def _spell(self, position: int) -> str:
-        return self.scale.spell(position) + ("+00" if self.is_zoned else "")
+    def _render(self, position: int) -> str:
+        return self.scale.render(position) + ("+00" if self.is_zoned else "")
 
 
 def _describe_unplaced(hashes: pa.ChunkedArray) -> pa.Table:
-    """Rows of which only the hashes are known can be compared only by their total number."""
+    """Describe rows by their hashes alone. Such rows can be compared only by their total number."""
     columns = [hashes if one.name == "hash" else pa.nulls(len(hashes), one.type) for one in SCHEMA]
     return pa.table(columns, schema=SCHEMA)
 
@@ -361,5 +372,5 @@ def _may_be_local(column: Column, sample: pa.StringArray) -> bool:
     return not len(sample) or not all(ZONED.search(value.strip()) for value in sample.to_pylist())
 
 
-def _count(rows: int) -> str:
+def _format_count(rows: int) -> str:
     return "1 row has" if rows == 1 else f"{rows:,} rows have"

@@ -1,7 +1,7 @@
-"""Follows a cursor column through files.
+"""Tracks a cursor column through files.
 
-How a file's values are spelled depends on the columns that they are bound for. So the files are read twice,
-side by side: once as they were written, to choose rows, and once for the target.
+How a file's values are parsed depends on their target columns. So the files are read twice in parallel: once
+as they were written, to select rows, and once for the target.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,7 +23,7 @@ from apps.engine.formats.read.arrival import list_arrived
 from apps.engine.formats.read.reader import FileReader
 from apps.engine.incremental.files import as_store
 from apps.engine.incremental.scales import BY_KIND
-from apps.engine.monitor import Monitor
+from apps.engine.incremental.selection import make_quiet_monitor
 
 
 class FileRows:
@@ -56,13 +56,13 @@ class FileRows:
                     raise StepError(
                         "bad_cursor",
                         f"Not every value of {name} is a time, or a number, so it cannot say which rows are "
-                        "new. Mend the file, name another column, or use `files: true`.",
+                        "new. Fix the file, name another column, or use `files: true`.",
                     )
                 return self.cursor, values.filter(pc.not_equal(values, ""))[:SAMPLE_ROWS]
         return self.cursor, pa.array([], pa.string())
 
     def narrow(self, name: str, kind: Kind, lowest: str) -> None:
-        """A file is always read whole."""
+        """Do nothing, since a file is always read whole."""
 
     def watch_writers(self, name: str, claim: UUID) -> Writers | None:
         return None
@@ -80,22 +80,22 @@ class FileRows:
         order: dict[str, int] = {}
         reached = (-1, 0)
         unwanted: list[tuple[str, pa.Array]] = []
-        with closing(self._judge()) as verdicts:  # type: ignore[type-var]
+        with closing(self._classify()) as outcomes:  # type: ignore[type-var]
             for batch in self.reader.batches():
                 lines = [pc.max(batch.lines).as_py() or 0, *(reject.line or 0 for reject in batch.rejects)]
                 last = (order.setdefault(batch.file, len(order)), max(lines))
-                while reached < last and (verdict := next(verdicts, None)):
-                    file, line, old = verdict
+                while reached < last and (outcome := next(outcomes, None)):
+                    file, line, old = outcome
                     reached = (order.setdefault(file, len(order)), line)
                     unwanted.append((file, old))
                 here = [old for file, old in unwanted if file == batch.file]
-                yield _leave_out(batch, pa.chunked_array(here, pa.int64()).combine_chunks())
+                yield _drop_lines(batch, pa.chunked_array(here, pa.int64()).combine_chunks())
                 unwanted = [
                     (f, old) for f, old in unwanted if len(old) and (order[f], old[-1].as_py()) > last
                 ]
 
-    def _judge(self) -> Iterator[tuple[str, int, pa.Array]]:
-        """For each batch: its file, its last line, and the lines that are not wanted."""
+    def _classify(self) -> Iterator[tuple[str, int, pa.Array]]:
+        """Yield each batch's file, its last line, and the lines to skip."""
         assert self.sift
         for batch in self._read_as_written():
             if len(pc.unique(batch.lines)) < len(batch.lines):
@@ -115,9 +115,7 @@ class FileRows:
 
     @contextmanager
     def _read_quietly(self) -> Iterator[Reader]:
-        """A second look must not be counted or logged again."""
-        monitor = Monitor()
-        monitor.stopped = self.source.monitor.stopped
+        monitor = make_quiet_monitor(self.source.monitor)
         with connect(self.source.endpoint, monitor) as again:
             if isinstance(again, WebService):
                 yield again.read_fetched(self.files, self.spec, monitor)
@@ -125,7 +123,7 @@ class FileRows:
                 yield as_store(again, self.spec).read_files(self.files, self.spec)
 
 
-def _leave_out(batch: Batch, lines: pa.Array) -> Batch:
+def _drop_lines(batch: Batch, lines: pa.Array) -> Batch:
     kept = pc.invert(pc.is_in(batch.lines, lines))
     gone = set(lines.to_pylist()) if batch.rejects else set()
     rejects = tuple(reject for reject in batch.rejects if reject.line not in gone)

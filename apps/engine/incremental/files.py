@@ -1,4 +1,4 @@
-"""Finds the files that are new or have changed. A file is known by its content, whatever its name."""
+"""Finds the files that are new or have changed. A file is identified by its content, not its name."""
 
 import hashlib
 from collections import defaultdict
@@ -40,7 +40,7 @@ class NewFiles(Selection):
         self.files = list_arrived(
             self.store, spec.source.path or "", spec.source, missing_ok=True, singly=True
         )
-        # By path, the stamp and digest of the last look. A digest outlives its file, which may be sent again.
+        # By path, the stamp and digest last seen. A digest outlives its file, which may be sent again.
         self.known: dict[str, list[str]] = dict(state.get("paths", {}))
         self.digests: set[str] = set(state.get("digests", ()))
         rows = state.get("rows", {})
@@ -50,14 +50,14 @@ class NewFiles(Selection):
         self.watermark: str | None = state.get("watermark")
 
     def has_work(self) -> bool:
-        return any(verdict != "same" for _, verdict in self._judge())
+        return any(outcome != "same" for _, outcome in self._classify())
 
     def open(self) -> Reader | None:
         loaded = dict(self.known)
-        for file, verdict in self._judge():
-            if verdict == "changed":
-                self._check_was_whole(file, *loaded[file.path])
-            if verdict == "changed" and self.on_change == "fail":
+        for file, outcome in self._classify():
+            if outcome == "changed":
+                self._check_was_complete(file, *loaded[file.path])
+            if outcome == "changed" and self.on_change == "fail":
                 raise StepError(
                     "loaded_file_changed",
                     f"{file.path} has changed since it was loaded, and loading it again could repeat its "
@@ -65,18 +65,18 @@ class NewFiles(Selection):
                     "`changed_files: skip`, or use `mode: merge`. If it keeps its old rows, add "
                     "`changed_files: new_rows` and use Truncate and Reset.",
                 )
-            if verdict == "changed" and self.on_change == "new_rows" and file.path not in self.rows["hashes"]:
+            if outcome == "changed" and self.on_change == "new_rows" and file.path not in self.rows["hashes"]:
                 raise StepError(
                     "loaded_file_changed",
                     f"{file.path} has changed since it was loaded without `changed_files: new_rows`, so "
                     "which of its rows are new is not known. Use Truncate and Reset.",
                 )
-            if verdict == "new" or (verdict == "changed" and self.on_change in ("load", "new_rows")):
+            if outcome == "new" or (outcome == "changed" and self.on_change in ("load", "new_rows")):
                 self.chosen.append(file)
                 continue
             why = (
                 "it has changed since it was loaded"
-                if verdict == "changed"
+                if outcome == "changed"
                 else "its content was loaded before"
             )
             self.monitor.log(f"Skipped {file.path}: {why}.")
@@ -89,14 +89,14 @@ class NewFiles(Selection):
             return UnseenRows(self.store, self.chosen, self.spec.source, self.rows)
         return self.store.read_files(self.chosen, self.spec.source) if self.chosen else None
 
-    def _check_was_whole(self, file: SourceFile, stamp: str, digest: str) -> None:
-        """A file that still starts with all that was loaded may have been taken while its upload stalled."""
+    def _check_was_complete(self, file: SourceFile, stamp: str, digest: str) -> None:
+        """Refuse or warn if a file has only grown, since it may have been loaded while its upload stalled."""
         size = int(stamp.split()[0])
-        if file.size <= size or (seam := _find_seam(file, size, digest)) is None:
+        if file.size <= size or (boundary := _read_boundary(file, size, digest)) is None:
             return
         grown = f"{file.path} has grown from {size:,} to {file.size:,} bytes since it was loaded"
-        is_cut = seam[:1] not in b"\r\n"
-        if self.on_change == "new_rows" and (not is_cut or seam[1:] in b"\r\n"):
+        is_cut = boundary[:1] not in b"\r\n"
+        if self.on_change == "new_rows" and (not is_cut or boundary[1:] in b"\r\n"):
             return  # Its last row was whole, with or without a line break.
         if self.on_change in ("fail", "new_rows") or (
             is_cut and self.on_change == "load" and not self.merges
@@ -121,8 +121,8 @@ class NewFiles(Selection):
         state = {"paths": self.known, "digests": sorted(self.digests), "watermark": self.watermark}
         return {**state, "rows": self.rows} if self.on_change == "new_rows" else state
 
-    def _judge(self) -> Iterator[tuple[SourceFile, str]]:
-        """Each file that was touched since the last look, and whether it is new, changed or the same."""
+    def _classify(self) -> Iterator[tuple[SourceFile, str]]:
+        """Yield each file touched since the last run, and whether it is new, changed or the same."""
         before = {path: digest for path, (_, digest) in self.known.items()}
         touched = [file for file in self.files if self.known.get(file.path, [""])[0] != file.stamp]
         for file in touched:
@@ -134,7 +134,7 @@ class NewFiles(Selection):
             partitions[digest].append(self._read_partition(path))
         for file in touched:
             digest, earlier = self.known[file.path][1], before.get(file.path)
-            # What a name held may have moved on to another, as when files are rotated.
+            # A path's former content may have moved to another path, as when files are rotated.
             changed = earlier is not None and earlier not in arrived
             partition = self._read_partition(file.path)
             is_elsewhere = partitions[digest] and partition not in partitions[digest]
@@ -147,7 +147,7 @@ class NewFiles(Selection):
             partitions[digest].append(partition)
 
     def _read_partition(self, path: str) -> dict[str, str | None]:
-        """The loaded values that folder names give. With other ones, the same content is other rows."""
+        """Return the loaded values from folder names. Equal content in another partition is new rows."""
         return {
             name: value
             for name, value in read_partition(path).items()
@@ -156,8 +156,8 @@ class NewFiles(Selection):
         }
 
 
-def _find_seam(file: SourceFile, size: int, digest: str) -> bytes | None:
-    """The last of a file's first `size` bytes and the one after it, if those have that digest."""
+def _read_boundary(file: SourceFile, size: int, digest: str) -> bytes | None:
+    """Return the bytes on each side of offset `size`, if the content before it has that digest."""
     found, piece = hashlib.sha256(), b""
     with file.open() as stream:
         while size and (piece := stream.read(min(size, 1 << 20))):

@@ -1,7 +1,7 @@
-"""Remembers the rows near the watermark by 8-byte hashes, so that reading them again doubles none."""
+"""Remembers the rows near the watermark by 8-byte hashes, so that reading them again adds no duplicates."""
 
 from array import array
-from base64 import b64decode, b64encode
+from base64 import b64decode
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Sequence
@@ -12,37 +12,27 @@ import pyarrow.compute as pc
 
 from apps.engine.errors import StepError
 from apps.engine.incremental.scales import as_scalar
+from apps.engine.load.state_parts import pack_hashes, wrap_hashes
 
 # Rows wait unhashed up to this size, since the floor soon passes most of them.
 WAITING_BYTES = 16 * 1024 * 1024
 MAX_HASHES = 20_000_000
 
 
-def _wrap(data: bytes) -> pa.Array:
-    return pa.Array.from_buffers(pa.uint64(), len(data) // 8, [None, pa.py_buffer(data)])
-
-
 def join_values(rows: pa.RecordBatch) -> pa.Array:
-    # UTF-8 never holds these two bytes, so no values can run together or pass for NULL.
+    # UTF-8 never holds these two bytes, so no values can run together or be mistaken for NULL.
     parts = [column.cast(pa.binary()) for column in rows.columns]
     return pc.binary_join_element_wise(*(part.fill_null(b"\xfe") for part in parts), b"\xff")
 
 
 def hash_rows(rows: pa.RecordBatch) -> pa.Array:
-    return _wrap(b"".join([blake2b(row, digest_size=8).digest() for row in join_values(rows).to_pylist()]))
-
-
-def pack(hashes: Sequence[pa.Array]) -> str:
-    whole = pa.concat_arrays([_wrap(b""), *hashes])
-    return b64encode(whole.buffers()[1][: 8 * len(whole)]).decode() if len(whole) else ""
-
-
-def unpack(packed: str) -> pa.Array:
-    return _wrap(b64decode(packed))
+    return wrap_hashes(
+        b"".join([blake2b(row, digest_size=8).digest() for row in join_values(rows).to_pylist()])
+    )
 
 
 def reaches(positions: pa.Array, floor: int | None) -> pa.BooleanArray:
-    """A row with no position can never be left behind."""
+    """Return which positions are at or above the floor. A missing position always is."""
     if floor is None:
         return pa.repeat(True, len(positions))
     return pc.greater_equal(positions, as_scalar(floor)).fill_null(True)
@@ -52,7 +42,7 @@ class Seen:
     """The last run's hashes. Each stands for one row, so that identical rows are counted."""
 
     def __init__(self, *packed: str) -> None:
-        ordered = _wrap(b"".join(map(b64decode, packed))).sort()
+        ordered = wrap_hashes(b"".join(map(b64decode, packed))).sort()
         self.hashes = array(
             "Q", ordered.buffers()[1].to_pybytes()[: 8 * len(ordered)] if len(ordered) else b""
         )
@@ -77,14 +67,14 @@ class Seen:
 
 
 class Overlap:
-    """Collects the hashes of the rows from a rising floor up."""
+    """Collects the hashes of the rows at or above the floor, which rises during the read."""
 
     def __init__(self, column: str, id_names: Sequence[str] = ()) -> None:
         self.column, self.id_names = column, list(id_names)
         self.waiting: deque[tuple[pa.Array, pa.RecordBatch]] = deque()
         self.hashed: list[tuple[pa.Array, pa.Array, pa.RecordBatch]] = []  # positions, hashes and ids
         self.count = 0
-        self.next_sweep = 100_000
+        self.next_prune = 100_000
 
     def add(
         self, positions: pa.Array, rows: pa.RecordBatch, hashes: pa.Array | None, floor: int | None
@@ -97,13 +87,13 @@ class Overlap:
             self._hash_oldest(floor)
 
     def finish(self, floor: int | None) -> tuple[str, str]:
-        """The packed hashes of the rows with a position, and of those without."""
+        """Return the packed hashes of the rows with a position, and of those without."""
         while self.waiting:
             self._hash_oldest(floor)
-        self._sweep(floor)
+        self._prune(floor)
         return (
-            pack([hashes.filter(positions.is_valid()) for positions, hashes, _ in self.hashed]),
-            pack([hashes.filter(positions.is_null()) for positions, hashes, _ in self.hashed]),
+            pack_hashes([hashes.filter(positions.is_valid()) for positions, hashes, _ in self.hashed]),
+            pack_hashes([hashes.filter(positions.is_null()) for positions, hashes, _ in self.hashed]),
         )
 
     def _hash_oldest(self, floor: int | None) -> None:
@@ -115,11 +105,11 @@ class Overlap:
     def _keep(self, positions: pa.Array, rows: pa.RecordBatch, hashes: pa.Array, floor: int | None) -> None:
         self.hashed.append((positions, hashes, rows.select(self.id_names)))
         self.count += len(hashes)
-        if self.count > self.next_sweep:
-            self._sweep(floor)
-            self.next_sweep = 2 * self.count + 100_000
+        if self.count > self.next_prune:
+            self._prune(floor)
+            self.next_prune = 2 * self.count + 100_000
 
-    def _sweep(self, floor: int | None) -> None:
+    def _prune(self, floor: int | None) -> None:
         self.hashed = [
             (positions.filter(near), hashes.filter(near), ids.filter(near))
             for positions, hashes, ids in self.hashed

@@ -1,7 +1,7 @@
 """Finds the rows that were committed after the floor had passed them, where open transactions cannot be seen.
 
-Each row that the floor passes is remembered for a day, by its position and a hash. That stretch of the cursor
-is read again from time to time, and whatever is not remembered has come late.
+Each row that the floor passes is remembered for a day, by its position and a hash. That range of the cursor
+is scanned again from time to time, and any row that is not remembered was committed late.
 """
 
 import time
@@ -18,33 +18,33 @@ from apps.engine.incremental.hashes import hash_rows, reaches
 from apps.engine.incremental.matching import (
     SCHEMA,
     checksum_ids,
+    classify_gains,
     find_gained,
-    is_surely_id,
+    is_stable_id,
     pack_table,
     repeat_copies,
-    sort_gains,
     unpack_table,
 )
-from apps.engine.incremental.parts import StateParts
 from apps.engine.incremental.scales import TIME, Scale, find_highest
+from apps.engine.load.state_parts import StateParts
 from apps.engine.monitor import Monitor
 
 # A day, and an hour for clocks that disagree.
 LATE_SECONDS = 25 * 3600
-LOOK_SECONDS = 12 * 3600
+SCAN_SECONDS = 12 * 3600
 MILESTONE_SECONDS = 3600
-# So few rows are read again by every run, and lie in the stream's own state.
+# Up to this many rows are scanned by every run, and stored in the stream's own state.
 FEW_ROWS = 20_000
 # A record of this many rows fits in the smallest packet that a MySQL server takes by default.
 PART_ROWS = 200_000
 MAX_ROWS = 5_000_000
-# A first load cannot tell which ids were given out in the last day.
+# A first load cannot tell which ids were assigned in the last day.
 MAX_FIRST_IDS = 1_000_000
 
 
 @dataclass(frozen=True)
-class Memory:
-    """The rows from `lowest` up to the cursor's floor."""
+class ScanState:
+    """What the scan remembers of the rows from `lowest` up to the cursor's floor."""
 
     lowest: int | None
     names: list[str]  # the columns that are hashed
@@ -54,18 +54,19 @@ class Memory:
     milestones: list[list[Any]] = field(default_factory=list)  # a time, and the floor then; oldest first
     parts: list[dict[str, Any]] = field(default_factory=list)  # slot, token, rows and top
     newest: str = ""  # the rows that are in no part yet
-    # The rows from the floor up, which may be out of sight while it passes them. Many go in parts.
+    # The rows from the floor up, which may be absent from the source while the floor passes them. Large sets
+    # are stored in parts.
     near: str = ""
     near_parts: list[dict[str, Any]] = field(default_factory=list)
     origin: str = ""  # a digest of what was read
-    id_names: list[str] = field(default_factory=list)  # without a key, what may outlast an edit
+    id_names: list[str] = field(default_factory=list)  # without a key, the columns that an edit may keep
 
     def is_due(self) -> bool:
-        """Once a look has followed the last rise by a day, nothing more can come."""
-        return time.time() > self.looked_at + LOOK_SECONDS and self.looked_at < self.moved_at + LATE_SECONDS
+        """Return whether to scan. After a scan a day later than the floor's last rise, no more is needed."""
+        return time.time() > self.looked_at + SCAN_SECONDS and self.looked_at < self.moved_at + LATE_SECONDS
 
 
-class SecondLook:
+class LateCommitScan:
     def __init__(
         self,
         name: str,
@@ -80,13 +81,13 @@ class SecondLook:
         origin: str,
         repeats: bool,
     ) -> None:
-        """`name` tells a stream's cursors apart. `floor` is where this run starts to read.
+        """`name` distinguishes a stream's cursors. `floor` is where this run starts to read.
 
-        `repeats` says that the source may give a row more than once, as files that overlap do.
+        `repeats` says that the source may return a row more than once, as overlapping files do.
         """
         self.name, self.parts, self.scale, self.floor = name, parts, scale, floor
         self.origin, self.repeats = origin, repeats
-        old = Memory(**state) if state else None
+        old = ScanState(**state) if state else None
         # From another source, or without one of the hashed columns, no row can be recognised.
         self.old = old = old if old and old.origin == origin and set(old.names) <= set(columns) else None
         self.names, self.is_key = (old.names, old.is_key) if old else (list(key or columns), bool(key))
@@ -94,7 +95,7 @@ class SecondLook:
         self.lowest = old.lowest if old else floor
         self.limit = MAX_FIRST_IDS if floor is None and scale is not TIME else MAX_ROWS
         self.began_at = time.time()
-        self.has_looked = old is None
+        self.has_scanned = old is None
         self.late: Counter[tuple[int, int]] = Counter()
         self.unclear: int | None = None  # a position whose late rows cannot be told from edited ones
         self.added = [unpack_table(old.newest)] if old else []
@@ -112,8 +113,8 @@ class SecondLook:
     def has_rows_to_read(self) -> bool:
         return bool(self.old) and self.floor is not None and (self.lowest is None or self.lowest < self.floor)
 
-    def look(self, batches: Iterable[pa.RecordBatch], column: str, *, appends: bool) -> int | None:
-        """Compare the source's rows with the remembered ones, and give the lowest position of a late one."""
+    def scan(self, batches: Iterable[pa.RecordBatch], column: str, *, appends: bool) -> int | None:
+        """Compare the source's rows with the remembered ones, and return the lowest late position."""
         assert self.old
         remembered = list(self.added)
         for part in self.old.parts:
@@ -123,7 +124,7 @@ class SecondLook:
                 remembered.append(unpack_table(content))
         present = []
         for rows in batches:
-            positions = self.scale.place(rows[column])
+            positions = self.scale.to_positions(rows[column])
             inside = self._is_inside(positions)
             present.append(self._describe(positions.filter(inside), rows.filter(inside)))
         remembered = [rows.filter(self._is_inside(rows["position"])) for rows in remembered]
@@ -137,11 +138,11 @@ class SecondLook:
             earlier = earlier.filter(pc.is_in(earlier["position"], unclear["position"]))
             unclear = read.filter(pc.is_in(read["hash"], earlier["hash"]))
         self.unclear = find_highest(unclear["position"])
-        self.has_looked = True
+        self.has_scanned = True
         return min((position for position, _ in self.late), default=None)
 
-    def take_late(self, positions: pa.Array, rows: pa.RecordBatch) -> pa.BooleanArray:
-        """Which of some rows below the floor were found to be late. Each is given once."""
+    def select_late(self, positions: pa.Array, rows: pa.RecordBatch) -> pa.BooleanArray:
+        """Return which of these rows the scan found to be late. Each is selected once."""
         inside = self._is_inside(positions)
         described = self._describe(positions.filter(inside), rows.filter(inside))
         taken = []
@@ -154,7 +155,7 @@ class SecondLook:
         return pc.replace_with_mask(inside, inside, chosen)
 
     def remember(self, positions: pa.Array, rows: pa.RecordBatch, floor: int | None) -> None:
-        """Note rows from the old floor up. `floor` is how far the new one has risen so far."""
+        """Remember rows from the old floor up. `floor` is how far the new floor has risen so far."""
         kept = pc.and_kleene(positions.is_valid(), reaches(positions, self._find_lowest(floor)))
         if kept.true_count:
             self.added.append(self._describe(positions.filter(kept), rows.filter(kept)))
@@ -186,17 +187,17 @@ class SecondLook:
         moved_at = old.moved_at if old and floor == self.floor else now
         if len(milestones) > 1 and milestones[-1][0] - milestones[-2][0] < MILESTONE_SECONDS:
             milestones.pop()
-        looked_at = self.began_at if self.has_looked or not old else old.looked_at
+        looked_at = self.began_at if self.has_scanned or not old else old.looked_at
         lowest = None if lowest is None else min(lowest, floor)
         milestones.append([moved_at, floor])
-        below = Memory(
+        below = ScanState(
             lowest, self.names, self.is_key, looked_at, moved_at, milestones, parts, pack_table(rows)
         )
         below = replace(below, origin=self.origin, id_names=self.id_names)
         return asdict(replace(below, near=pack_table(near), near_parts=near_parts))
 
     def _list_vanished(self, read: pa.Table) -> pa.Table:
-        """The rows from the old floor up that this run did not read. They are not late if they come back."""
+        """Return remembered rows above the old floor that were not read. If they return, they are not late."""
         if not self.old:
             return SCHEMA.empty_table()
         contents = [self.parts.read(part["slot"], part["token"]) or "" for part in self.old.near_parts]
@@ -209,20 +210,20 @@ class SecondLook:
     def _find_gains(
         self, before: Sequence[pa.Table], present: Sequence[pa.Table], *, allows_deletes: bool = False
     ) -> tuple[pa.Table, pa.Table]:
-        """The rows that are new, and those that may be. Without a key, an edited row has a new hash too."""
+        """Return the new rows, and those that may be new. Without a key, an edited row has a new hash too."""
         if self.is_key:
             gained = find_gained(before, present, repeats=self.repeats)
             return gained, gained[:0]
-        trusts_ids = self.repeats or is_surely_id(self.id_names)
-        gains = sort_gains(
+        trusts_ids = self.repeats or is_stable_id(self.id_names)
+        gains = classify_gains(
             before, present, repeats=self.repeats, trusts_ids=trusts_ids, allows_deletes=allows_deletes
         )
         return gains.new, gains.unclear
 
     def _find_lowest(self, floor: int | None) -> int | None:
-        """Below this, no row can still come. It rises only on a run that has looked at what it leaves."""
+        """Return the position below which no row can still arrive. Only a run that has scanned raises it."""
         bounds = [self.lowest]
-        if self.has_looked:
+        if self.has_scanned:
             passed = self.old.milestones if self.old else []
             bounds += [reached for at, reached in passed if at <= self.began_at - LATE_SECONDS]
             if self.scale is TIME and floor is not None:
@@ -230,7 +231,7 @@ class SecondLook:
         return _find_higher(*bounds)
 
     def _trim(self, floor: int | None) -> None:
-        """Join what was added, and drop all but its newest rows."""
+        """Concatenate the added rows, and keep only the newest of them."""
         rows = pa.concat_tables([SCHEMA.empty_table(), *self.added])
         rows = rows.filter(reaches(rows["position"], self._find_lowest(floor))).sort_by("position")
         if len(rows) > self.limit:

@@ -1,4 +1,4 @@
-"""Compares remembered rows with the source's, and tells new rows from those whose values have changed."""
+"""Compares remembered rows with the source's, and separates new rows from edited ones."""
 
 import re
 from base64 import b64decode, b64encode
@@ -18,27 +18,28 @@ from apps.engine.incremental.scales import POSITION
 # `id` is a checksum of the columns that outlast a change to the row, where any are known.
 SCHEMA = pa.schema([("position", POSITION), ("hash", pa.uint64()), ("id", pa.uint32())])
 ID_ENDING = re.compile(r"[_ ][iI][dD]$|[a-z]I[dD]$")
-# Many rows are compared in this many shares, a power of two, since grouping takes several times their size.
-SHARES = 16
-MAX_UNSHARED_ROWS = 200_000
+# Large sets are compared in this many partitions, a power of two, since grouping takes several times their
+# size.
+PARTITIONS = 16
+MAX_UNPARTITIONED_ROWS = 200_000
 
 
 class Gains(NamedTuple):
     """The rows that were not there before, each with its number of copies as `change_sum`."""
 
     new: pa.Table
-    changed: pa.Table  # each takes the place of a row that has gone
+    changed: pa.Table  # each replaces a row that has gone
     unclear: pa.Table  # some are new and some changed, or rows were also deleted
 
 
 def find_id_columns(names: Sequence[str], cursor: str) -> list[str]:
-    """For a source that shows no key: the column `id`, or else a first column such as `order_id`."""
+    """Guess the id of a source with no key: the column `id`, or else a first column such as `order_id`."""
     found = [name for name in names if name.lower() == "id"] or list(filter(ID_ENDING.search, names[:1]))
     return [name for name in found[:1] if name != cursor]
 
 
-def is_surely_id(names: Sequence[str], key: Sequence[str] = ()) -> bool:
-    """Whether the columns are the source's key or `id`. One such as `customer_id` may be edited."""
+def is_stable_id(names: Sequence[str], key: Sequence[str] = ()) -> bool:
+    """Return whether the columns are the source's key or `id`. One such as `customer_id` may be edited."""
     return [name.lower() for name in names] == ["id"] or bool(key and list(key) == list(names))
 
 
@@ -49,21 +50,21 @@ def checksum_ids(ids: pa.RecordBatch) -> pa.Array:
 
 
 def find_gained(before: Sequence[pa.Table], present: Sequence[pa.Table], *, repeats: bool) -> pa.Table:
-    """Each row that has more copies than it had. With `repeats`, only those that had none."""
+    """Return each row that has more copies than before. With `repeats`, only those that had none."""
     sides = [(SCHEMA.empty_table(), 0), *((rows, -1) for rows in before), *((rows, 1) for rows in present)]
     both = pa.concat_tables(
         rows.append_column("change", pa.repeat(pa.scalar(sign, pa.int8()), len(rows))) for rows, sign in sides
     )
-    ways, gained = SHARES if len(both) > MAX_UNSHARED_ROWS else 1, []
-    shares = pc.bit_wise_and(both["hash"], pa.scalar(ways - 1, pa.uint64())).cast(pa.int8())
-    for share in range(ways):
-        grouped = both.filter(pc.equal(shares, share)).group_by(SCHEMA.names, use_threads=False)
+    partition_count, gained = PARTITIONS if len(both) > MAX_UNPARTITIONED_ROWS else 1, []
+    partitions = pc.bit_wise_and(both["hash"], pa.scalar(partition_count - 1, pa.uint64())).cast(pa.int8())
+    for partition in range(partition_count):
+        grouped = both.filter(pc.equal(partitions, partition)).group_by(SCHEMA.names, use_threads=False)
         changes = grouped.aggregate([("change", "sum"), ("change", "min")])
         gained.append(changes.filter(pc.greater(changes["change_min" if repeats else "change_sum"], 0)))
     return pa.concat_tables(gained)
 
 
-def sort_gains(
+def classify_gains(
     before: Sequence[pa.Table],
     present: Sequence[pa.Table],
     *,
@@ -84,25 +85,27 @@ def sort_gains(
     lost = find_gained(present, before, repeats=repeats)
     is_contested = pc.is_in(gained["position"], pc.unique(lost["position"]))
     new, contested = gained.filter(pc.invert(is_contested)), gained.filter(is_contested)
-    came, went = _count_by_id(contested, repeats=repeats), _count_by_id(lost, repeats=repeats)
+    added, removed = _count_by_id(contested, repeats=repeats), _count_by_id(lost, repeats=repeats)
     # By position, how many rows came and went with an id that the other side lacks.
     unpaired = {
         position: tuple(
             0 if trusts_ids else sum(count for one, count in side.items() if one not in other)
-            for side, other in ((ids, went[position]), (went[position], ids))
+            for side, other in ((ids, removed[position]), (removed[position], ids))
         )
-        for position, ids in came.items()
+        for position, ids in added.items()
     }
 
-    def judge(position: Decimal | None, one: int | None) -> str:
-        gain, loss = (came[position][one], went[position][one]) if went[position][one] else unpaired[position]
+    def classify(position: Decimal | None, one: int | None) -> str:
+        gain, loss = (
+            (added[position][one], removed[position][one]) if removed[position][one] else unpaired[position]
+        )
         is_changed = gain <= loss if allows_deletes else gain == loss
         return "new" if not loss else "changed" if is_changed else "unclear"
 
-    verdicts = pa.array(
-        map(judge, contested["position"].to_pylist(), contested["id"].to_pylist()), pa.string()
+    outcomes = pa.array(
+        map(classify, contested["position"].to_pylist(), contested["id"].to_pylist()), pa.string()
     )
-    found = Gains(*(contested.filter(pc.equal(verdicts, name)) for name in Gains._fields))
+    found = Gains(*(contested.filter(pc.equal(outcomes, name)) for name in Gains._fields))
     return found._replace(new=pa.concat_tables([new, found.new]))
 
 

@@ -1,4 +1,4 @@
-"""Reads changed files without the rows that a file of the same name brought before."""
+"""Reads changed files, skipping the rows that were loaded from a file of the same name before."""
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -14,30 +14,31 @@ from apps.engine.connectors.store import FileStore
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import StepError
 from apps.engine.formats.read import SourceFile, open_files
-from apps.engine.incremental.hashes import MAX_HASHES, Seen, hash_rows, pack
-from apps.engine.monitor import Monitor
+from apps.engine.incremental.hashes import MAX_HASHES, Seen, hash_rows
+from apps.engine.incremental.selection import make_quiet_monitor
+from apps.engine.load.state_parts import pack_hashes
 from apps.engine.values.casts import cast
 
 
 class UnseenRows:
-    """Each file is read twice, side by side: for the target, and to hash its rows.
+    """Reads each file twice in parallel: once for the target, and once to hash its rows.
 
-    The hashes are of values in the types of the first load. So neither another spelling of a number or a
-    date, nor a change to the target's columns, makes an old row look new.
+    Values are hashed in the types of the first load. So neither another format of a number or a date, nor a
+    change to the target's columns, makes an old row look new.
     """
 
     key: Sequence[str] = ()
 
     def __init__(
-        self, store: FileStore, files: Sequence[SourceFile], spec: SourceSpec, memory: dict[str, Any]
+        self, store: FileStore, files: Sequence[SourceFile], spec: SourceSpec, state: dict[str, Any]
     ) -> None:
-        """`memory` is part of the step's state, and is brought up to date as the rows are read."""
+        """`state` is part of the step's state, and is updated as the rows are read."""
         self.store, self.spec = store, spec
         self.files = {file.path: file for file in files}
         self.reader = store.read_files(files, spec)
         self.names = self.reader.names
-        self.kinds: dict[str, str] = memory["kinds"]  # by folded name
-        self.hashes: dict[str, list[str]] = memory["hashes"]  # by path, packed, one for each load
+        self.kinds: dict[str, str] = state["kinds"]  # by folded name
+        self.hashes: dict[str, list[str]] = state["hashes"]  # by path, packed, one for each load
         self.earlier = dict(self.hashes)  # so that a second pass in this run chooses the same rows
 
     def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
@@ -50,28 +51,28 @@ class UnseenRows:
     def batches(self) -> Iterator[Batch]:
         for path, batches in groupby(self.reader.batches(), lambda batch: batch.file):
             count = 0
-            with closing(self._judge(self.files[path])) as verdicts:
-                ahead = next(verdicts, None)
+            with closing(self._classify(self.files[path])) as outcomes:
+                ahead = next(outcomes, None)
                 for batch in batches:
                     are_new = []
                     # Either reading may have rejected a row that the other has.
                     for line in batch.lines.to_pylist():
                         while ahead and ahead[0] < line:
-                            ahead = next(verdicts, None)
+                            ahead = next(outcomes, None)
                         if ahead and ahead[0] == line:
                             are_new.append(ahead[1])
-                            ahead = next(verdicts, None)
+                            ahead = next(outcomes, None)
                         else:
                             are_new.append(True)
                     count += (old := are_new.count(False))
                     yield replace(batch.filter(pa.array(are_new, pa.bool_())), skipped=batch.skipped + old)
-                for _ in verdicts:  # Its hashes are kept only once it has ended.
+                for _ in outcomes:  # The file's hashes are stored only at its end.
                     pass
             if count:
                 self.store.monitor.log(f"Skipped the rows of {path} that were loaded before: {count:,}.")
 
-    def _judge(self, file: SourceFile) -> Generator[tuple[int, bool], None, None]:
-        """Each row's line, and whether the row is new. Of identical rows, those past the old count are."""
+    def _classify(self, file: SourceFile) -> Generator[tuple[int, bool], None, None]:
+        """Yield each row's line and whether it is new. Identical rows are new beyond their earlier count."""
         seen, fresh = Seen(*self.earlier.get(file.path, ())), []
         room = MAX_HASHES - len(seen.hashes)
         for lines, hashes in self._hash(file):
@@ -84,11 +85,12 @@ class UnseenRows:
                     "new_rows`. Use `mode: merge`, or follow a `column`.",
                 )
             yield from zip(lines.to_pylist(), are_new, strict=True)
-        self.hashes[file.path] = [one for one in (*self.earlier.get(file.path, ()), pack(fresh)) if one]
+        self.hashes[file.path] = [
+            one for one in (*self.earlier.get(file.path, ()), pack_hashes(fresh)) if one
+        ]
 
     def _hash(self, file: SourceFile) -> Iterator[tuple[pa.Int64Array, pa.Array]]:
-        quiet = Monitor()  # A second look must not be counted or logged again.
-        quiet.stopped = self.store.monitor.stopped
+        quiet = make_quiet_monitor(self.store.monitor)
         with open_files([file], self.spec, quiet, connection=self.store.endpoint.name) as reader:
             known = {name: self.kinds.get(fold_name(name)) for name in reader.names}
             wanted = {name: Column(name, Kind(kind)) for name, kind in known.items() if kind}
@@ -103,7 +105,7 @@ class UnseenRows:
 
 
 def _normalize(values: pa.StringArray, source: Column, target: Column) -> pa.StringArray:
-    """One spelling for each value. One that is not of the target's kind stays as it is."""
+    """Return each value's canonical text. A value that is not of the target's type stays as it is."""
     values = pc.coalesce(cast(values, source, target).values, values)
     if target.kind in (Kind.INTEGER, Kind.DECIMAL):
         return pc.replace_substring_regex(values, r"\.0*$|(\.\d*[1-9])0+$", r"\1")

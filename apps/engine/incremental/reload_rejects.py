@@ -1,4 +1,4 @@
-"""Loads the rows that an earlier attempt rejected, where that can neither double nor set back a row."""
+"""Reloads the rows that an earlier attempt rejected, where that cannot duplicate or revert a row."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,10 +12,10 @@ from apps.engine.definition.copy import CopySpec
 from apps.engine.errors import StepError
 from apps.engine.job import Reload
 from apps.engine.ledger import Record
-from apps.engine.transform import WITHHELD
+from apps.engine.transform.reader import WITHHELD
 
-# What a reader rejects is no row of data, or still has its file's own spellings.
-UNREAD = {"ragged_row", "repeated_header", "totals_row", "cell_error", "repeated_key", "stray_bytes"}
+# Rows that a reader rejects with these codes are not data, or are still in their file's own formats.
+UNPARSED = {"ragged_row", "repeated_header", "totals_row", "cell_error", "repeated_key", "stray_bytes"}
 
 
 def refuse(why: str) -> StepError:
@@ -51,7 +51,7 @@ def check_history(history: Sequence[Record], spec: CopySpec, reload: Reload) -> 
 
 
 class RejectedRows:
-    """A reader of rejected rows. Every column is text. A row that was never read into them stays rejected.
+    """Reads rejected rows, with every column as text. A row that was never parsed stays rejected.
 
     If the step needs a value that was withheld, the rows are looked up in the source by their other values.
     """
@@ -66,7 +66,7 @@ class RejectedRows:
         self.withheld: set[str] = set()
         count = 0
         for count, reject in enumerate(reload.read(), 1):  # noqa: B007
-            if not self.names and _was_read(reject):
+            if not self.names and _was_parsed(reject):
                 self.names = list(reject.row)
                 self.withheld = {name for name, value in reject.row.items() if value == WITHHELD}
         if not count or count != expected:
@@ -135,18 +135,18 @@ class RejectedRows:
         rows: list[Reject] = []
         unread: list[Reject] = []
         for reject in rejects:
-            (rows if _was_read(reject) and reject.row.keys() == names else unread).append(reject)
+            (rows if _was_parsed(reject) and reject.row.keys() == names else unread).append(reject)
         arrays = [pa.array([reject.row[name] for reject in rows], pa.string()) for name in self.chosen]
         lines = pa.array([reject.line or 0 for reject in rows], pa.int64())
         return Batch(pa.record_batch(arrays, self.chosen), lines, rejects[0].file, tuple(unread))
 
 
 def _identify(batch: Batch, names: Sequence[str]) -> Iterator[tuple[object, ...]]:
-    """A row of a file keeps its line. One of a table has no place of its own."""
+    """Return what identifies each row: its values and, for a file, its path and line."""
     lines = batch.lines.to_pylist() if batch.file else [0] * len(batch.lines)
     columns = [batch.data[name].to_pylist() for name in names]
     return ((batch.file, *row) for row in zip(lines, *columns, strict=True))
 
 
-def _was_read(reject: Reject) -> bool:
-    return bool(reject.row) and reject.code not in UNREAD and "`decimal_mark`" not in reject.reason
+def _was_parsed(reject: Reject) -> bool:
+    return bool(reject.row) and reject.code not in UNPARSED and "`decimal_mark`" not in reject.reason

@@ -17,11 +17,11 @@ from apps.engine.definition.incremental import FeedSpec
 from apps.engine.errors import StepError
 from apps.engine.incremental.cursor import Cursor, find_column
 from apps.engine.incremental.file_rows import FileRows
-from apps.engine.incremental.parts import StateParts
 from apps.engine.incremental.scales import POSITION, TIME
 from apps.engine.incremental.selection import Selection
 from apps.engine.job import Job
 from apps.engine.load.prefetch import spool
+from apps.engine.load.state_parts import StateParts
 from apps.engine.transform.layout import list_copied
 
 # Past this many deletions in a run, the whole overlap is merged again, and their keys need not be held.
@@ -43,11 +43,11 @@ class NewRows(Selection):
         state: dict[str, Any],
         parts: StateParts,
         *,
-        looks_again: bool | None = None,
+        scans_late: bool | None = None,
     ) -> None:
-        """`looks_again` settles whether this run takes the second look."""
+        """`scans_late` overrides whether this run scans for late commits."""
         assert spec.incremental and spec.incremental.column
-        self.looks_again, self.altered_at = looks_again, spec.turns.altered_at if spec.turns else 0
+        self.scans_late, self.altered_at = scans_late, spec.turns.altered_at if spec.turns else 0
         self.source, self.spec, self.job, self.incremental = source, spec, job, spec.incremental
         self.reader = open_rows(source, spec.source, job)
         # A file such as `[]` names no columns, so the watermark stays where it is.
@@ -56,7 +56,7 @@ class NewRows(Selection):
             return
         self.column = find_column(self.reader, spec.incremental.column)
         if runs := self.incremental.runs:
-            self.cursor = self._follow(runs, state.get("rows"))
+            self.cursor = self._open_cursor(runs, state.get("rows"))
             # A run whose status or notes change is still the same run.
             self.cursor.reader.names = [self.cursor.column]
         else:
@@ -73,7 +73,7 @@ class NewRows(Selection):
                     "`deletions` has no watermark yet, and its old entries could remove rows that came back "
                     "later. Reset the workflow, so that all rows are merged again.",
                 )
-            self.cursors["deletions"] = self._follow(deletions, state.get("deletions"))
+            self.cursors["deletions"] = self._open_cursor(deletions, state.get("deletions"))
             origin = self._digest(deletions)
             self.cursors["deletions"].resume("deletions", parts, key=(), repeatable=False, origin=origin)
 
@@ -87,11 +87,11 @@ class NewRows(Selection):
         if self.cursor.predates(self.altered_at):
             # The sooner the hashes are renewed, the fewer new rows can be confused with changed ones.
             return True
-        looks = [cursor.second for cursor in self.cursors.values() if cursor.second]
-        # Only a run can record that a costly look was taken, and so spare the next start from it.
-        if self.looks_again or any(look.is_due and not look.is_cheap for look in looks):
+        scans = [cursor.late_scan for cursor in self.cursors.values() if cursor.late_scan]
+        # Only a run can record that a costly scan was done, and so save the next start from it.
+        if self.scans_late or any(look.is_due and not look.is_cheap for look in scans):
             return True
-        self._look_again()
+        self._scan_for_late_rows()
         return any(
             cursor.sift(rows).true_count for cursor in self.cursors.values() for rows in cursor.reader.scan()
         )
@@ -101,10 +101,10 @@ class NewRows(Selection):
             return None
         # Waiting takes a fresh snapshot, so all of it comes before the first row is read.
         for cursor in self.cursors.values():
-            cursor.await_writers(self.job.claim)
+            cursor.hold_back_for_writers(self.job.claim)
         for cursor in self.cursors.values():
-            cursor.start_clock()
-        self._look_again()
+            cursor.read_source_time()
+        self._scan_for_late_rows()
         sift = self._sift_by_run() if self.incremental.runs else self.cursor.sift
         self.reader.sift = sift
         if "deletions" in self.cursors:
@@ -120,25 +120,28 @@ class NewRows(Selection):
         states = {name: asdict(cursor.conclude(self.job.monitor)) for name, cursor in self.cursors.items()}
         return {**states, "watermark": states["rows"]["watermark"]}
 
-    def _look_again(self) -> None:
-        self.cursor.allow_for_change(self.altered_at)
+    def _scan_for_late_rows(self) -> None:
+        self.cursor.recognize_altered_rows(self.altered_at)
         for name, cursor in self.cursors.items():
-            assert cursor.second
+            assert cursor.late_scan
             # A late deletion must not wait, or it could remove a row that has come back and been loaded.
             is_due = (
-                name == "deletions" or cursor.second.is_cheap or cursor.second.is_due or cursor.sees_writers
+                name == "deletions"
+                or cursor.late_scan.is_cheap
+                or cursor.late_scan.is_due
+                or cursor.sees_writers
             )
-            if is_due if self.looks_again is None else self.looks_again:
-                cursor.look_again()
+            if is_due if self.scans_late is None else self.scans_late:
+                cursor.scan_for_late_rows()
 
     def _digest(self, read: SourceSpec | FeedSpec) -> str:
-        """Not of the path, which may name another file each day."""
+        """Return a digest of what is read. The file's path is left out, since it may change each day."""
         at = self.source.endpoint
         parts = [at.scheme, at.host, at.database, at.path, read.table, (read.query or "").split()]
         return sha256(json.dumps([*parts, self.altered_at]).encode()).hexdigest()[:16]
 
     def _find_merge_key(self) -> list[str]:
-        """The source's columns that a merge's key is copied from, or nothing."""
+        """Return the source's columns from which a merge's key is copied, or an empty list."""
         copied = list_copied(self.reader.names, self.spec) if self.spec.target.mode == "merge" else {}
         names = [find_name(name, list(copied)) for name in self._list_own_key()]
         return [copied[name] for name in names if name] if all(names) else []
@@ -147,7 +150,7 @@ class NewRows(Selection):
         target = self.spec.target
         return [name for name in target.key if not find_name(name, list(target.scope))]
 
-    def _follow(self, feed: FeedSpec, state: dict[str, Any] | None) -> Cursor:
+    def _open_cursor(self, feed: FeedSpec, state: dict[str, Any] | None) -> Cursor:
         origin = SourceSpec(connection=self.spec.source.connection, table=feed.table, query=feed.query)
         reader = open_rows(self.source, origin, self.job)
         reader.keeps_snapshot = True
@@ -155,13 +158,13 @@ class NewRows(Selection):
 
     def _sift_by_run(self) -> Callable[[pa.RecordBatch], pa.BooleanArray]:
         runs, scale = self.cursor, self.cursor.scale
-        found = [scale.place(rows[runs.column].filter(runs.sift(rows))) for rows in runs.reader.scan()]
+        found = [scale.to_positions(rows[runs.column].filter(runs.sift(rows))) for rows in runs.reader.scan()]
         ids = pa.chunked_array(found, POSITION).combine_chunks().drop_null()
         self.job.monitor.log(f"New runs: {len(ids):,}.")
         lowest = int(pc.min(ids).as_py()) if len(ids) else runs.top
         if lowest is not None:
-            self.reader.narrow(self.column, scale.kind, scale.spell(lowest))
-        return lambda rows: pc.is_in(scale.place(rows[self.column]), ids)
+            self.reader.narrow(self.column, scale.kind, scale.render(lowest))
+        return lambda rows: pc.is_in(scale.to_positions(rows[self.column]), ids)
 
     def _name_deleted_key(self) -> list[str]:
         assert self.incremental.deletions
@@ -175,7 +178,7 @@ class NewRows(Selection):
 
 
 class DeletedKeys:
-    """A reader of the keys that are newly deleted. They are read in full before any other row."""
+    """Reads the newly deleted keys. They are read in full before any other row."""
 
     key: Sequence[str] = ()
 
@@ -198,7 +201,7 @@ class DeletedKeys:
             yield Batch(batch.data.select(self.chosen), batch.lines, rejects=batch.rejects)
 
     def find_among(self, rows: pa.RecordBatch) -> pa.BooleanArray:
-        """The rows that may have a deleted key. Merging too many again does no harm."""
+        """Return which rows may have a deleted key. Merging too many again does no harm."""
         same = [name for name in rows.schema.names if fold_name(name) == fold_name(self.names[0])]
         if not self.count or not same or self.count > MAX_WATCHED_KEYS:
             return pa.repeat(bool(self.count), len(rows))
@@ -223,8 +226,8 @@ def set_by_hand(
 ) -> dict[str, Any]:
     fresh = NewRows(source, spec, job, {}, parts)
     if fresh.is_blank:
-        message = f"{spec.source.path} gives no rows, so there is no telling what its cursor holds."
-        raise StepError("no_cursor", f"{message} Set the watermark once it gives some.")
+        message = f"{spec.source.path} has no rows, so the type of its cursor is unknown."
+        raise StepError("no_cursor", f"{message} Set the watermark once it has some.")
     rows = fresh.cursor.set_by_hand(typed, state.get("rows"), time_zone)
     changed = {"rows": asdict(rows), "watermark": rows.watermark}
     if deletions := fresh.cursors.get("deletions"):

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Column, Kind
-from apps.engine.definition.incremental import parse_lookback
+from apps.engine.definition.durations import parse_lookback
 from apps.engine.errors import StepError
 from apps.engine.values.arrays import keep, keep_matching, map_distinct, matches
 from apps.engine.values.casts import cast
@@ -40,28 +40,28 @@ class Scale(ABC):
     bottom = 0  # below every position that a source is likely to hold
 
     @abstractmethod
-    def place(self, values: pa.StringArray) -> pa.Array:
-        """Null for a value that is missing or cannot be read."""
+    def to_positions(self, values: pa.StringArray) -> pa.Array:
+        """Convert values to positions. A missing or unreadable value becomes null."""
 
     @abstractmethod
-    def spell(self, position: int) -> str: ...
+    def render(self, position: int) -> str: ...
 
-    def tidy(self, typed: str) -> str:
+    def normalize(self, typed: str) -> str:
         return typed
 
-    def place_one(self, text: str | None) -> int | None:
-        return find_highest(self.place(pa.array([text], pa.string())))
+    def to_position(self, text: str | None) -> int | None:
+        return find_highest(self.to_positions(pa.array([text], pa.string())))
 
     def parse(self, typed: str, what: str, column: str, time_zone: str = "") -> int:
-        """`time_zone` is that of a time that is typed without an offset. By default it is UTC."""
-        if (position := self.place_one(self.tidy(typed.strip()))) is None:
+        """Return a typed value's position. A time with no offset is in `time_zone`, or else in UTC."""
+        if (position := self.to_position(self.normalize(typed.strip()))) is None:
             message = f"{what}, {typed}, is not a {self.name}, as {column} is. Write it like {self.example}."
             raise StepError("bad_cursor_value", message)
         if self is TIME and time_zone and not ZONED.search(typed.strip()):
-            return place_moment((EPOCH + position * MICROSECOND).replace(tzinfo=ZoneInfo(time_zone)))
+            return time_to_position((EPOCH + position * MICROSECOND).replace(tzinfo=ZoneInfo(time_zone)))
         return position
 
-    def measure(self, lookback: str, column: str) -> int:
+    def convert_lookback(self, lookback: str, column: str) -> int:
         amount, is_time = parse_lookback(lookback)
         if amount and is_time != (self is TIME):
             example = "a unit, as in 10m" if self is TIME else "a plain number, as in 1000"
@@ -72,8 +72,8 @@ class Scale(ABC):
 class _Time(Scale):
     name, example, kind, unit = "time", "2024-03-10 or 2024-03-10 14:30", Kind.TIMESTAMP, 10**6
 
-    def place(self, values: pa.StringArray) -> pa.Array:
-        # Zoned times as databases give them need no respelling, which would take most of the time.
+    def to_positions(self, values: pa.StringArray) -> pa.Array:
+        # Zoned times in the databases' own format need no cast, which would take most of the time.
         if matches(values, rf"{SURE_DATE} {SURE_TIME}(?:\.\d{{1,6}})?\+00").false_count:
             texts = cast(values, Column(""), Column("", Kind.TIMESTAMP)).values
             moments = pc.utf8_slice_codeunits(texts, 0, 26).cast(pa.timestamp("us"))
@@ -81,11 +81,11 @@ class _Time(Scale):
             moments = values.cast(pa.timestamp("us", "UTC"))
         return moments.cast(pa.int64()).cast(POSITION)
 
-    def spell(self, position: int) -> str:
-        earliest = place_moment(datetime.min.replace(tzinfo=UTC))
+    def render(self, position: int) -> str:
+        earliest = time_to_position(datetime.min.replace(tzinfo=UTC))
         return (EPOCH + max(position, earliest) * MICROSECOND).replace(tzinfo=None).isoformat(" ")
 
-    def tidy(self, typed: str) -> str:
+    def normalize(self, typed: str) -> str:
         return re.sub(r"^(\d{4})[-/.](\d\d?)[-/.](\d\d?)", lambda d: f"{d[1]}-{d[2]:0>2}-{d[3]:0>2}", typed)
 
 
@@ -93,15 +93,15 @@ class _Number(Scale):
     name, example, kind, unit = "number", "1500, with no separators", Kind.DECIMAL, 10**9
     bottom = -(2**63) * unit
 
-    def place(self, values: pa.StringArray) -> pa.Array:
+    def to_positions(self, values: pa.StringArray) -> pa.Array:
         plain = keep_matching(values, r"-?\d{1,28}(?:\.\d{1,9})?")
         positions = plain.cast(pa.decimal128(38, 9)).view(POSITION)
         if plain.null_count == values.null_count:
             return positions
-        rest = map_distinct(keep(values, plain.is_null()), self._place_slowly)
+        rest = map_distinct(keep(values, plain.is_null()), self._convert_slowly)
         return pc.coalesce(positions, rest.cast(POSITION))
 
-    def _place_slowly(self, text: str) -> str | None:
+    def _convert_slowly(self, text: str) -> str | None:
         try:
             number = Decimal(text)
         except ArithmeticError:
@@ -109,21 +109,21 @@ class _Number(Scale):
         fits = number.is_finite() and number.adjusted() < 28
         return str(int(EXACT.to_integral_value(EXACT.scaleb(number, 9)))) if fits else None
 
-    def spell(self, position: int) -> str:
+    def render(self, position: int) -> str:
         return format(EXACT.normalize(EXACT.scaleb(Decimal(position), -9)), "f")
 
 
 class _Version(Scale):
     name, example, kind = "row version", "0x00000000000007D1", Kind.BINARY
 
-    def place(self, values: pa.StringArray) -> pa.Array:
-        spelled = keep_matching(values, r"[\\0][xX][0-9a-fA-F]{1,30}")
-        return map_distinct(spelled, lambda text: str(int(text[2:], 16))).cast(POSITION)
+    def to_positions(self, values: pa.StringArray) -> pa.Array:
+        rendered = keep_matching(values, r"[\\0][xX][0-9a-fA-F]{1,30}")
+        return map_distinct(rendered, lambda text: str(int(text[2:], 16))).cast(POSITION)
 
-    def spell(self, position: int) -> str:
+    def render(self, position: int) -> str:
         return f"0x{max(position, 0):016X}"
 
-    def tidy(self, typed: str) -> str:
+    def normalize(self, typed: str) -> str:
         # Sixteen bare digits could be either decimal or hex.
         return hex(int(typed)) if re.fullmatch(r"0|[1-9]\d{0,14}", typed) else typed
 
@@ -137,15 +137,15 @@ BY_KIND: dict[Kind, Scale] = {
 }
 
 
-def place_moment(moment: datetime) -> int:
+def time_to_position(moment: datetime) -> int:
     return (moment - EPOCH) // MICROSECOND
 
 
 def choose_scale(column: Column, sample: pa.StringArray, earlier: Scale | None) -> Scale:
-    """The values decide, since some systems hold anything in any column."""
+    """Choose a scale from sample values, since some systems store any type in any column."""
     if not len(sample):
         return earlier or BY_KIND.get(column.kind, TIME)
-    unread = {scale: scale.place(sample).null_count for scale in SCALES.values()}
+    unread = {scale: scale.to_positions(sample).null_count for scale in SCALES.values()}
     for scale in (earlier, min(unread, key=unread.__getitem__)):
         if scale and unread[scale] < len(sample):
             return scale

@@ -1,14 +1,15 @@
-"""What each way of finding new rows provides."""
+"""Defines the interface of every strategy for finding new rows."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 from apps.engine.connectors.reader import Reader
+from apps.engine.monitor import Monitor
 
 
 class Selection(ABC):
-    """Either ask `has_work`, or `open` it, read it to its end and `conclude`."""
+    """Finds new rows. Either call `has_work`, or call `open`, read to the end and call `conclude`."""
 
     # The keys to delete before rows are written. Known once the selection is open.
     deletions: Reader | None = None
@@ -23,8 +24,15 @@ class Selection(ABC):
 
     @abstractmethod
     def open(self) -> Reader | None:
-        """The new rows, or None where there is nothing at all to read."""
+        """Return a reader of the new rows, or None if there is nothing at all to read."""
 
     @abstractmethod
     def conclude(self) -> dict[str, Any]:
-        """The state for the next run, with the `watermark` in words."""
+        """Return the state for the next run, with the `watermark` as text."""
+
+
+def make_quiet_monitor(monitor: Monitor) -> Monitor:
+    """Return a monitor for reading a source twice. It stops with the step, but counts and logs nothing."""
+    quiet = Monitor()
+    quiet.stopped = monitor.stopped
+    return quiet

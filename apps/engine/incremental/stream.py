@@ -1,4 +1,4 @@
-"""One copy's stream in its target's ledger."""
+"""Reads and extends one copy's stream in its target's ledger."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -15,20 +15,20 @@ from apps.engine.errors import StepError
 from apps.engine.incremental.cursor import RESET
 from apps.engine.incremental.files import NewFiles
 from apps.engine.incremental.pages import NewRecords
-from apps.engine.incremental.parts import StateParts
 from apps.engine.incremental.rows import NewRows
 from apps.engine.incremental.selection import Selection
 from apps.engine.job import Job, Mark
 from apps.engine.ledger import Entry, Ledger
 from apps.engine.load.history import TargetHistory, name_history
 from apps.engine.load.scope import find_column, match_scope, read_scope
+from apps.engine.load.state_parts import StateParts
 from apps.engine.transform.layout import list_copied
 
 
 class Stream:
     def __init__(self, target: Connector, ledger: Ledger, spec: CopySpec, step: str) -> None:
         self.spec, self.step, self.target, self.ledger = spec, step, target, ledger
-        self.former = ""  # the table's name before its database or schema was given another
+        self.former = ""  # the table's name before its database or schema was renamed
         self.table = target.locate(spec.target.table or "") if isinstance(target, Database) else None
         self.destination = str(self.table or spec.target.path)
         # A file's name may hold the day's date, and the watermark must outlast it.
@@ -36,20 +36,20 @@ class Stream:
         self.latest, history = ledger.read_each([self.name, name_history(self.destination)])
         self.state: dict[str, Any] = (self.latest and self.latest.state) or {}
         if (turns := spec.turns) and turns.turns and self.state.get("epoch", 0) < turns.turns[-1].epoch:
-            self.state = self._take_turns(ledger, turns) | {"epoch": turns.turns[-1].epoch}
+            self.state = self._apply_choices(ledger, turns) | {"epoch": turns.turns[-1].epoch}
         # The target's columns that the source has filled, so that losing one is noticed.
         self.fed: dict[str, str] | None = self.state.get("fed")
         self.parts = StateParts(ledger, self.name)
         self.history = TargetHistory(ledger, self.destination, history, self.former)
 
-    def _take_turns(self, ledger: Ledger, turns: Turns) -> dict[str, Any]:
-        """The state that was kept from a former target, or none after a reset."""
+    def _apply_choices(self, ledger: Ledger, turns: Turns) -> dict[str, Any]:
+        """Apply the keep-or-reset choices: return the state kept from a former target, or none if reset."""
         reset = ledger.read_latest(turns.prefix)
         reached = ((reset and reset.state) or {}).get("epoch", 0)
         for turn, earlier in reversed(list(zip(turns.turns, (None, *turns.turns), strict=False))):
             if turn.connection is None or turn.epoch <= reached:
                 break
-            # Only a portal that was restored from a backup can have forgotten a turn, and ask for it again.
+            # Only a portal that was restored from a backup can have forgotten a choice, and ask for it again.
             if (earlier.epoch if earlier else 0) < self.state.get("epoch", 0) < turn.epoch:
                 return self.state
             # The connection was given another address, and the ledger has moved there with the rows.
@@ -64,7 +64,7 @@ class Stream:
         return {}
 
     def _find_moved(self, epoch: int) -> dict[str, Any]:
-        """The newest state in this ledger that has reached the epoch, whatever the database was called."""
+        """Return this ledger's newest state that has reached the epoch, whatever the database was called."""
         names, start = [self.name], f"{self.step} > "
         if self.table and self.table.schema and not TableName.parse(self.spec.target.table or "").schema:
             names += [one for one in self.ledger.list_streams(start) if one.endswith(f".{self.table.name}")]
@@ -96,7 +96,7 @@ class Stream:
             ) from None
 
     def is_ahead_of(self, date: str) -> bool:
-        """Whether the watermark of a cursor was moved by a run for a later date."""
+        """Return whether a run for a later date has moved the cursor's watermark."""
         has_cursor = self.way in ("a column", "runs") and self.state.get("watermark")
         return bool(date and has_cursor and date < self.state.get("for_date", ""))
 
@@ -120,7 +120,7 @@ class Stream:
             return
         if not self.has_table:
             what = "is gone"
-        elif self._is_made_anew():
+        elif self._was_recreated():
             what = "was dropped, and another step has created it again"
         else:
             return
@@ -130,13 +130,13 @@ class Stream:
             "Reset the workflow to load them all again.",
         )
 
-    def _is_made_anew(self) -> bool:
+    def _was_recreated(self) -> bool:
         if self.spec.incremental and self.spec.incremental.drained:
             return False
         return self.history.state.get("created_at") not in (None, self.state.get("created_at"))
 
     def _check_not_emptied(self) -> None:
-        # Asked even on a first load, since afterwards some systems cannot say.
+        # This is queried even on a first load, since some systems cannot answer afterwards.
         if (
             self._had_rows is False
             and self.state.get("has_rows")
@@ -154,7 +154,7 @@ class Stream:
         return self._find_rows(before_load=True)
 
     def _find_rows(self, *, before_load: bool) -> bool | None:
-        """Whether the scope holds any row. None where that does not matter, or cannot be seen."""
+        """Return whether the scope holds any row, or None if that does not matter or cannot be seen."""
         target, incremental = self.target, self.spec.incremental
         if not self.table or not isinstance(target, Database) or not incremental or incremental.drained:
             return None
@@ -180,7 +180,7 @@ class Stream:
             return None
 
     def check_columns(self, offered: Sequence[str]) -> None:
-        """Refuse to load past what may be a renamed column of the target, which would be left empty."""
+        """Refuse to load if a target column may have been renamed, since it would be left empty."""
         assert self.table
         assert isinstance(self.target, Database)
         if not self.fed or not (table := self.target.inspect(self.table)):
@@ -206,7 +206,7 @@ class Stream:
                 )
 
     def has_column_to_fill(self, offered: Sequence[str]) -> bool:
-        """Whether a merge would load a column that the rows of its earlier loads lack."""
+        """Return whether a merge would load a column that the rows of its earlier loads lack."""
         if not (offered and self.fed and self.spec.target.mode == "merge"):
             return False
         new = [

@@ -1,1 +1,1 @@
-"""The parts of a copy that are the same for every source and target."""
+"""Loads rows into a table, in the same way for every source and target."""

@@ -1,4 +1,4 @@
-"""Singles out the rows that only the database can judge, by offering it ranges of rows."""
+"""Finds the rows that the database refuses, by bisecting ranges of rows."""
 
 from collections.abc import Callable
 
@@ -11,10 +11,10 @@ Refuse = Callable[[int, RowRefused], None]
 
 
 class Bisector:
-    """Rows go in by their order, and none is set aside unless the database refuses it alone.
+    """Writes rows in order, and rejects one only if the database refuses it on its own.
 
-    A refused range is work lost, and a short range is a statement spent on few rows. So the length of the
-    ranges follows the distance between the bad rows.
+    A refused range wastes work, and a short range spends a statement on few rows. So the length of the ranges
+    follows the distance between bad rows.
     """
 
     def __init__(self, database: Database, stride: int | None = None) -> None:
@@ -37,23 +37,23 @@ class Bisector:
                 self._clean += stop - start
             except RowRefused as refusal:
                 if stop - start > 1:
-                    stops += _cut(start, stop, refusal.place)
+                    stops += _split(start, stop, refusal.place)
                     continue
                 refuse(start, refusal)
                 self._gap, self._clean = (3 * self._gap + self._clean) / 4, 0
             start = stop
 
 
-class OneByOne(Bisector):
-    """For rows that are all expected to be refused."""
+class RowByRow(Bisector):
+    """Writes one row at a time, for rows that are all expected to be refused."""
 
     @property
     def stride(self) -> int:
         return 1
 
 
-def _cut(start: int, stop: int, place: int | None) -> list[int]:
-    """Cut on both sides of the row that the database points to, or else in the middle."""
+def _split(start: int, stop: int, place: int | None) -> list[int]:
+    """Split on both sides of the row that the database's error names, or else in the middle."""
     if place is None or not 0 <= place < stop - start:
         return [stop, (start + stop) // 2]
     return [start + place + 1, start + place] if place else [start + 1]

@@ -1,4 +1,4 @@
-"""Casts batches to their target's columns, and takes out the rows that would not arrive exact."""
+"""Casts batches to the target's column types, and rejects rows whose values would not be stored exactly."""
 
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import replace
@@ -18,13 +18,13 @@ from apps.engine.values.row_errors import Faults
 NULL_KEY = Problem("null_key", "The value is missing, and the column is part of the key.")
 
 
-def screen(batches: Iterable[Batch], plan: Plan, target: Database) -> Generator[Batch, None, None]:
-    """It asks the target what it must at once, so that another thread may take the batches."""
+def cast_batches(batches: Iterable[Batch], plan: Plan, target: Database) -> Generator[Batch, None, None]:
+    """Cast batches lazily. The target is queried up front, so another thread may consume the result."""
     fits = [target.plan_fit(*pair) for pair in zip(plan.sources, plan.targets, strict=True)]
-    return (_screen_batch(batch, plan, target, fits) for batch in batches)
+    return (_cast_batch(batch, plan, target, fits) for batch in batches)
 
 
-def _screen_batch(batch: Batch, plan: Plan, target: Database, fits: Sequence[Fit | None]) -> Batch:
+def _cast_batch(batch: Batch, plan: Plan, target: Database, fits: Sequence[Fit | None]) -> Batch:
     target.monitor.check()
     arrays, faults = [], Faults()
     for values, source, column, fit in zip(batch.data.columns, plan.sources, plan.targets, fits, strict=True):

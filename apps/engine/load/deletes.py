@@ -10,7 +10,7 @@ from apps.engine.connectors.base import number_rows
 from apps.engine.connectors.database import Database, RowRefused, TableName
 from apps.engine.connectors.reader import Reader
 from apps.engine.errors import StepError
-from apps.engine.load.cast_rows import screen
+from apps.engine.load.cast_rows import cast_batches
 from apps.engine.load.key_owners import ROW
 from apps.engine.load.ownership import Guard
 from apps.engine.load.plan import Plan
@@ -19,7 +19,7 @@ from apps.engine.load.scope import match_scope
 
 
 def delete_all(guard: Guard) -> int:
-    """Not TRUNCATE, after which a query that began earlier would find the table empty."""
+    """Delete the scope's rows. After TRUNCATE, a query that began earlier would find the table empty."""
     table = guard.table
     if table.cascades_to:
         raise StepError(
@@ -35,8 +35,16 @@ def delete_all(guard: Guard) -> int:
         raise StepError(refusal.code, message) from None
 
 
+def refuse_empty_source(source: object, target: object) -> StepError:
+    return StepError(
+        "empty_source",
+        f"No rows came from {source}, so {target} keeps the rows it has. "
+        "If it should be emptied, add `allow_empty: true` to the copy.",
+    )
+
+
 def read_keys(deletions: Reader, plan: Plan, target: Database) -> Iterator[Batch]:
-    """Read the keys to delete to their end, so that their source is free again. They lack the scope."""
+    """Read all the keys to delete, which frees their connection. They lack the scope's columns."""
     targets = [column for column in plan.key_columns if column.name not in plan.scope]
     if len(deletions.names) != len(targets):
         key = ", ".join(column.name for column in targets) or "not known"
@@ -47,35 +55,35 @@ def read_keys(deletions: Reader, plan: Plan, target: Database) -> Iterator[Batch
         )
     sources = deletions.select(dict(zip(deletions.names, targets, strict=True)))
     keys = replace(plan, sources=sources, targets=targets)
-    return spool(screen(deletions.batches(), keys, target))
+    return spool(cast_batches(deletions.batches(), keys, target))
 
 
 def delete_keys(guard: Guard, plan: Plan, keys: Iterator[Batch]) -> int:
     target, table, columns = guard.database, plan.table.name, plan.key_columns
-    doomed = TableName(target.temporary_schema, "towpath_deletions")
-    scratch = target.open_scratch(doomed, table, columns)
+    to_delete = TableName(target.temporary_schema, "towpath_deletions")
+    temp_table = target.open_scratch(to_delete, table, columns)
     number, rows = Column(ROW, Kind.INTEGER), 0
-    scratch.create(columns, [number])
+    temp_table.create(columns, [number])
     try:
         for batch in keys:
-            # A key with a NULL is in no row. Any other misfit may be a deletion that would be lost.
+            # A key with a NULL matches no row. Any other bad key may be a deletion that would be lost.
             if bad := next((reject for reject in batch.rejects if reject.code != "null_key"), None):
                 place = f"{bad.file}, line {bad.line}" if bad.file else f"row {bad.line}"
                 message = f"A key to delete cannot be read at {place}: {bad.reason} Fix the deletions."
                 raise StepError("bad_deletions", message)
             places = number_rows(rows, len(batch.data)).cast(pa.string())
             target.insert(
-                doomed, [*columns, number], [_add_scope(batch.data, plan).append_column(ROW, places)]
+                to_delete, [*columns, number], [_add_scope(batch.data, plan).append_column(ROW, places)]
             )
             rows += len(places)
-        if (theirs := guard.match_theirs(plan.names)) and scratch.meets(theirs):
+        if (theirs := guard.match_other_tenants(plan.names)) and temp_table.meets(theirs):
             raise guard.refuse("delete")
-        guard.check_keys(scratch, rows, "1 = 1", "delete", inserts=False)
-        deleted = scratch.delete_from_target()
+        guard.check_keys(temp_table, rows, "1 = 1", "delete", inserts=False)
+        deleted = temp_table.delete_from_target()
     except RowRefused as refusal:
         message = f"The deletions cannot be made in {table}, so nothing was loaded. {refusal.reason}"
         raise StepError(refusal.code, message) from None
-    scratch.drop()
+    temp_table.drop()
     return deleted
 
 

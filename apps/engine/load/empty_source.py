@@ -4,10 +4,9 @@ from apps.engine.connectors.database import Database
 from apps.engine.connectors.reader import Reader
 from apps.engine.connectors.store import FileStore
 from apps.engine.definition.copy import CopySpec
-from apps.engine.errors import StepError
 from apps.engine.formats.write.target import empty_file, holds_rows
 from apps.engine.job import Job
-from apps.engine.load.deletes import delete_all
+from apps.engine.load.deletes import delete_all, refuse_empty_source
 from apps.engine.load.history import TargetHistory
 from apps.engine.load.ownership import Guard, Owners
 from apps.engine.load.scope import read_scope
@@ -16,7 +15,7 @@ from apps.engine.load.scope import read_scope
 def load_nothing(
     reader: Reader, target: Database | FileStore, spec: CopySpec, job: Job, history: TargetHistory
 ) -> None:
-    """With no columns to go by, no table or file is created."""
+    """Handle a source with no columns. A replace empties its target, and no table or file is created."""
     reader.select({})
     for _ in reader.batches():  # so that the files are counted, and checked for changes
         pass
@@ -34,8 +33,4 @@ def load_nothing(
     elif had_rows := holds_rows(target, spec.target):
         empty_file(target, spec.target)
     if had_rows and not spec.allow_empty:
-        raise StepError(
-            "empty_source",
-            f"No rows came from {spec.source.path}, so {spec.target.table or spec.target.path} keeps the "
-            "rows it has. If it should be emptied, add `allow_empty: true` to the copy.",
-        )
+        raise refuse_empty_source(spec.source.path, spec.target.table or spec.target.path)

@@ -1,4 +1,4 @@
-"""Inserts batches in bulk, and singles out the rows that only the database can judge."""
+"""Inserts batches in bulk, and isolates the rows that the database refuses."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -8,16 +8,16 @@ import pyarrow.compute as pc
 from apps.engine.columns import Batch, Column
 from apps.engine.connectors.base import number_rows
 from apps.engine.connectors.database import Database, RowRefused, TableName
-from apps.engine.load.bisect import Bisector, OneByOne
+from apps.engine.load.bisect import Bisector, RowByRow
 from apps.engine.load.prefetch import spool
 from apps.engine.load.rejects import Rejects
 from apps.engine.monitor import Activity
-from apps.engine.transform import Shaped
+from apps.engine.transform.reader import Shaped
 
 # Batches share a savepoint, and stay in memory, up to this size. One for each batch would idle the server.
 ROUND_BYTES = 16 * 1024 * 1024
-# Once the database has refused a row, whole rounds are risked again when ranges have grown to this length.
-CALM_ROWS = 20_000
+# After a refused row, whole rounds are tried again once the bisector's ranges have grown to this length.
+BULK_AGAIN_ROWS = 20_000
 
 
 class Inserter:
@@ -28,36 +28,36 @@ class Inserter:
         self.table = table
         self.columns = columns
         self.rejects = rejects
-        self.sieve = Bisector(database)
-        self.lookout = database.open_lookout(table, columns)
+        self.bisector = Bisector(database)
+        self.precheck = database.open_lookout(table, columns)
         self._remaining: Iterator[Batch] = iter(())
 
-    def count(self, offered: int, added: int) -> None:
-        """Called as rows go in, and with negative numbers when they are rolled back."""
+    def count(self, sent: int, added: int) -> None:
+        """Count rows as they are inserted. Negative numbers report a rollback."""
 
     def insert(self, batches: Iterable[Batch]) -> None:
         self._remaining = iter(batches)
-        wary = False
+        expects_refusals = False
         while (first := next(self._remaining, None)) is not None:
-            if wary:
-                wary = self._insert_carefully(first)
+            if expects_refusals:
+                expects_refusals = self._insert_with_bisection(first)
             elif refused := self._insert_round(first, self._remaining):
-                self.sieve = Bisector(self.database)
+                self.bisector = Bisector(self.database)
                 for batch in refused:
-                    wary = self._insert_carefully(batch)
+                    expects_refusals = self._insert_with_bisection(batch)
 
     def _insert_round(self, first: Batch, remaining: Iterator[Batch]) -> list[Batch]:
-        """Insert some batches together. If a row is refused, insert none, and give them back."""
+        """Insert several batches under one savepoint. If a row is refused, insert none and return them."""
         held = [first]
-        offered = 0
+        sent = 0
 
         def feed() -> Iterator[Batch]:
-            nonlocal offered
+            nonlocal sent
             batch: Batch | None = first
             size = 0
             while batch is not None:
                 yield batch
-                offered += len(batch.data)
+                sent += len(batch.data)
                 self.count(len(batch.data), len(batch.data))
                 size += max(batch.data.nbytes, batch.source_rows.nbytes)
                 if batch := next(remaining, None) if size < ROUND_BYTES else None:
@@ -66,47 +66,47 @@ class Inserter:
         try:
             with self.database.savepoint():
                 added = self.database.insert(self.table, self.columns, (batch.data for batch in feed()))
-            self.count(0, added - offered)
+            self.count(0, added - sent)
             return []
         except RowRefused:
-            self.count(-offered, -offered)
+            self.count(-sent, -sent)
             return held
 
-    def _insert_carefully(self, batch: Batch) -> bool:
-        """Say whether the next batch, too, is likely to hold a row that will be refused."""
-        if not (suspects := self.lookout.search_batch(batch.data)):
-            self._offer(batch, self.sieve)
-            return self.sieve.stride < CALM_ROWS
+    def _insert_with_bisection(self, batch: Batch) -> bool:
+        """Insert a batch, rejecting refused rows. Return whether the next batch is likely to have some."""
+        if not (suspects := self.precheck.search_batch(batch.data)):
+            self._insert_ranges(batch, self.bisector)
+            return self.bisector.stride < BULK_AGAIN_ROWS
         is_suspect = pc.is_in(number_rows(0, len(batch.data)), pa.array(suspects, pa.int64()))
         # These go first, or one could be blamed for sharing a key with a later row.
-        self._offer(batch.filter(is_suspect), OneByOne(self.database))
-        self._offer(batch.filter(pc.invert(is_suspect)), self.sieve)
+        self._insert_ranges(batch.filter(is_suspect), RowByRow(self.database))
+        self._insert_ranges(batch.filter(pc.invert(is_suspect)), self.bisector)
         return True
 
-    def _offer(self, batch: Batch, sieve: Bisector) -> None:
+    def _insert_ranges(self, batch: Batch, bisector: Bisector) -> None:
         def attempt(start: int, stop: int) -> None:
             self.count(stop - start, self.database.insert(self.table, self.columns, [batch.data[start:stop]]))
 
         def refuse(index: int, refusal: RowRefused) -> None:
             self.rejects.refuse(refusal, batch, index)
             if self.rejects.may_be_too_many:
-                # The share of bad rows can be judged only against all rows, and reading is far cheaper
-                # than singling out refused rows.
+                # The percentage of bad rows needs the total, and reading is far cheaper than isolating
+                # refused rows.
                 self._remaining = spool(self._remaining)
 
-        sieve.run(len(batch.data), attempt, refuse)
+        bisector.run(len(batch.data), attempt, refuse)
 
 
 class Appender(Inserter):
-    def count(self, offered: int, added: int) -> None:
+    def count(self, sent: int, added: int) -> None:
         counts = self.database.monitor.counts
         counts.inserted += added
         counts.loaded += added
         # A trigger may drop a row without an error.
-        counts.skipped += offered - added
+        counts.skipped += sent - added
 
     def relay(self, shaped: Shaped) -> bool:
-        """Pass all the rows through unread, or none. A refused row must be read, to be set aside."""
+        """Stream all rows to the target undecoded, or none: a refused row must be decoded to be rejected."""
         if (names := shaped.list_unchanged()) is None:
             return False
         monitor, passed = self.database.monitor, 0

@@ -1,8 +1,8 @@
 """Keeps a load from deleting or overwriting the rows that other tenants have loaded into the same table.
 
-Rows do not say whose they are. So the ledger lists the tenants that have loaded a table, each with the
-values of its `constants` and `scope`, and a value that only one of them uses marks that tenant's rows.
-Where no value does, the ledger records each tenant's keys.
+Rows carry no tenant. So the ledger lists the tenants that have loaded a table, each with its marks: the
+values of its `constants` and `scope`. A value that only one tenant uses identifies that tenant's rows. Where
+there is no such value, the ledger records each tenant's keys.
 """
 
 import re
@@ -18,7 +18,7 @@ from apps.engine.load.history import TargetHistory
 from apps.engine.load.key_owners import KeyOwners
 from apps.engine.load.scope import find_column, match_any, match_scope, read_value
 
-# A column in which one tenant has used more values, such as the day's date, marks nobody's rows.
+# A column in which one tenant has used more values, such as a date, identifies no tenant's rows.
 MAX_VALUES = 100
 DATE = re.compile(r"\d{4}-\d\d-\d\d")
 # By column, the values that a tenant has used, or None for too many.
@@ -49,7 +49,7 @@ class Owners:
                 del self.listed[tenant]
 
     def extend_marks(self, fixed: Mapping[str, str]) -> Marks:
-        """This tenant's marks, once it has loaded rows with these values."""
+        """Return this tenant's marks as they will be once it has loaded rows with these values."""
         marks = dict(self.listed.get(self.tenant, {}))
         for column, value in fixed.items():
             if (used := marks.get(column, [])) is not None and value not in used:
@@ -63,7 +63,7 @@ class Owners:
 
 
 class Guard:
-    """Judges one load into one table. Where no other tenant has loaded it, it sends no statement."""
+    """Checks one load into one table. If no other tenant has loaded the table, it sends no statement."""
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class Guard:
         scope: Mapping[str, str],
         key: Sequence[str] = (),
     ) -> None:
-        """`scope` is as `read_scope` gives it. `key` is that of a merge."""
+        """`scope` comes from `read_scope`. `key` is the merge key, if any."""
         self.database, self.table, self.owners, self.scope, self.key = database, table, owners, scope, key
         self.fixed = {
             column.name: held
@@ -87,39 +87,39 @@ class Guard:
 
     @cached_property
     def is_shared(self) -> bool:
-        """An append never asks, so its user need not be allowed to read the table."""
+        """Whether other tenants have rows here. An append never asks, so it needs no right to read."""
         if self.owners.others and not self.database.has_rows(self.table.name):
             self.owners.clear()
         return bool(self.owners.others)
 
     def check_emptying(self) -> None:
-        """Before all rows of the scope are deleted."""
+        """Refuse to delete all rows of the scope if some may be another tenant's."""
         if not self.is_shared:
             return
-        theirs = self._match_unmarked() if all(map(self._list_sure, self.owners.others)) else ALL_ROWS
+        theirs = self._match_unmarked() if all(map(self._list_exclusive, self.owners.others)) else ALL_ROWS
         if theirs and self.database.has_rows(self.table.name, match_scope(self.scope) & theirs):
             raise self.refuse("delete")
         if not self.scope:
             self.owners.clear()
 
-    def match_theirs(self, written: Collection[str]) -> Condition | None:
-        """The rows that a merge of these columns must leave alone, if there are any."""
+    def match_other_tenants(self, written: Collection[str]) -> Condition | None:
+        """Return a condition for the rows that a merge of these columns must not change, if any."""
         if not self.is_shared:
             return None
-        alike = [marks for marks in self.owners.others if not self._tell_apart(marks)]
-        if alike and self.owners.tenant not in self.owners.listed:
+        indistinct = [marks for marks in self.owners.others if not self._list_distinguishing(marks)]
+        if indistinct and self.owners.tenant not in self.owners.listed:
             return ALL_ROWS
         theirs = self._match_unmarked()
         unwritten = {column.name for column in self.table.columns} - set(written)
         for column in sorted(unwritten):
-            if used := sorted({value for marks in alike for value in marks.get(column) or ()}):
+            if used := sorted({value for marks in indistinct for value in marks.get(column) or ()}):
                 marked = match_any({column: used}, f"theirs{len(theirs.values) if theirs else 0}_")
                 theirs = theirs | marked if theirs else marked
         return theirs
 
-    def check_keys(self, scratch: Scratch, rows: int, changed: str, verb: str, *, inserts: bool) -> None:
-        """Before the target's rows that match a staged key, and the condition `changed`, are written."""
-        if rows and self._keys and not self._keys.admit(scratch, rows, changed, inserts=inserts):
+    def check_keys(self, temp_table: Scratch, rows: int, changed: str, verb: str, *, inserts: bool) -> None:
+        """Refuse if another tenant owns a row that matches a staged key and the condition `changed`."""
+        if rows and self._keys and not self._keys.claim_keys(temp_table, rows, changed, inserts=inserts):
             raise self.refuse(verb)
 
     def note_load(self) -> None:
@@ -127,17 +127,19 @@ class Guard:
 
     @cached_property
     def _keys(self) -> KeyOwners | None:
-        """None unless this is a merge, and another tenant's rows may pass for its own."""
+        """The record of keys, if this is a merge and no column separates this tenant's rows from others'."""
         owners = self.owners
-        if not self.key or not self.is_shared or all(map(self._list_lasting, owners.others)):
+        if not self.key or not self.is_shared or all(map(self._list_tenant_columns, owners.others)):
             return None
-        is_newcomer = owners.tenant not in owners.listed
-        return KeyOwners(owners.history, owners.tenant, self.key, is_newcomer=is_newcomer)
+        is_new_tenant = owners.tenant not in owners.listed
+        return KeyOwners(owners.history, owners.tenant, self.key, is_new_tenant=is_new_tenant)
 
     def refuse(self, verb: str) -> StepError:
-        telling = sorted({column for marks in self.owners.others for column in self._list_lasting(marks)})
-        column = next(iter(telling), "customer")
-        how = "in the place of the constant" if telling else "in every tenant's copy"
+        distinguishing = sorted(
+            {column for marks in self.owners.others for column in self._list_tenant_columns(marks)}
+        )
+        column = next(iter(distinguishing), "customer")
+        how = "in the place of the constant" if distinguishing else "in every tenant's copy"
         message = (
             f"This would {verb} rows that another tenant has loaded into {self.table.name}, so nothing was "
             f"changed. To share the table, add `scope: {{{column}: $(tenant)}}` to `to`, {how}."
@@ -148,10 +150,10 @@ class Guard:
             message += f" Add {column} to its primary key too, or drop the table and Reset its workflows."
         return StepError("shared_table", message)
 
-    def _tell_apart(self, theirs: Marks) -> list[str]:
-        """The best of the columns in which this load's value is none of theirs, as far as is known.
+    def _list_distinguishing(self, theirs: Marks) -> list[str]:
+        """Return the best-ranked columns in which this load's value is not one of the other tenant's.
 
-        The others are left out since this tenant's own earlier rows may have any value in them.
+        Lower-ranked columns are left out, since this tenant's own earlier rows may have any value in them.
         """
         ranks = {
             column: (
@@ -166,20 +168,20 @@ class Guard:
             if (used := theirs.get(column, [])) is not None
             and value not in used
             and (column in self.scope or self.ours[column] is not None)
-            # Their source may give them the same dates.
+            # The other tenant's source may hold the same dates.
             and (used or not DATE.match(value))
         }
         return [column for column, rank in ranks.items() if rank == max(ranks.values())]
 
-    def _list_sure(self, theirs: Marks) -> list[str]:
-        return [column for column in self._tell_apart(theirs) if self._is_sure(column, theirs)]
+    def _list_exclusive(self, theirs: Marks) -> list[str]:
+        return [column for column in self._list_distinguishing(theirs) if self._is_exclusive(column, theirs)]
 
-    def _list_lasting(self, theirs: Marks) -> list[str]:
-        """Dates are left out, since the other tenant may load the same day later."""
-        return [column for column in self._list_sure(theirs) if not DATE.match(self.fixed[column])]
+    def _list_tenant_columns(self, theirs: Marks) -> list[str]:
+        """Return the exclusive columns except dates, since the other tenant may load the same day later."""
+        return [column for column in self._list_exclusive(theirs) if not DATE.match(self.fixed[column])]
 
-    def _is_sure(self, column: str, theirs: Marks) -> bool:
-        """Whether none of their rows can pass for this tenant's."""
+    def _is_exclusive(self, column: str, theirs: Marks) -> bool:
+        """Return whether no row of the other tenant can have this tenant's value in the column."""
         if column in self.scope:
             return True
         if used := theirs.get(column):
@@ -187,9 +189,14 @@ class Guard:
         return self.owners.tenant in self.fixed[column].lower()
 
     def _match_unmarked(self) -> Condition | None:
-        """The rows that lack this tenant's marks, unless the scope alone keeps the others' rows out."""
-        told = [self._tell_apart(marks) for marks in self.owners.others]
-        columns = {column for telling in told if self.scope.keys().isdisjoint(telling) for column in telling}
+        """Return a condition for rows without this tenant's marks, unless the scope already excludes them."""
+        by_tenant = [self._list_distinguishing(marks) for marks in self.owners.others]
+        columns = {
+            column
+            for distinguishing in by_tenant
+            if self.scope.keys().isdisjoint(distinguishing)
+            for column in distinguishing
+        }
         return (
             ~match_any({name: self.ours[name] or [] for name in sorted(columns)}, "ours") if columns else None
         )

@@ -9,7 +9,8 @@ from apps.engine.definition.copy import CopySpec, TargetSpec
 from apps.engine.errors import StepError
 from apps.engine.load.history import TargetHistory
 from apps.engine.load.scope import read_scope
-from apps.engine.transform import Shaped, find_repeat
+from apps.engine.transform.layout import find_duplicate
+from apps.engine.transform.reader import Shaped
 from apps.engine.values.guessed import NUMBERS, can_change
 
 
@@ -18,12 +19,12 @@ class Plan:
     table: TableInfo
     sources: Sequence[Column]
     targets: Sequence[Column]  # one for each source column
-    key: Sequence[str]  # in the target's spelling; empty unless rows are merged
-    # For each target column that comes from the source, that source column. The next run is given this.
+    key: Sequence[str]  # as the target names them; empty unless rows are merged
+    # For each target column that comes from the source, that source column. It is stored for the next run.
     fed: Mapping[str, str]
     stamps: Sequence[str]  # columns whose change alone does not update a row
     keeps_source_key: bool  # if so, the source has only one row for a key: its current version
-    scope: Mapping[str, str]  # in the target's spelling
+    scope: Mapping[str, str]  # as the target writes its names and values
     guessed: Collection[str]  # the target's columns whose type was guessed from values
     new: Sequence[str]  # the target's columns that this step's earlier loads did not fill
 
@@ -43,7 +44,7 @@ def make_plan(
     fed_before: Mapping[str, str] | None,
     history: TargetHistory,
 ) -> Plan | None:
-    """None where the table is missing, and the source has no rows from which to learn its types."""
+    """Plan the load. Return None if the table is missing and the source has no rows to infer types from."""
     spec, origin = copy.target, copy.source.label
     assert spec.table is not None
     name = target.locate(spec.table)
@@ -55,11 +56,11 @@ def make_plan(
         _check_unfilled(origin, table, filled, target, erases=spec.mode == "replace" and fed_before is None)
         sources = reader.select(pairs)
         added = [source for source in sources if pairs[source.name] is None]
-        if _lack_types(reader, added):
+        if reader.lacks_types(added):
             sources, added = [source for source in sources if source not in added], []
         if added:
             if spec.scope and target.peek(f"SELECT 1 FROM {name.sql} LIMIT 1"):
-                # With an added column, the rows that are there would be in no scope, and be loaded again.
+                # If the scope's column were added, existing rows would be in no scope, and be loaded again.
                 read_scope(table, spec.scope)
             table = _extend(target, name, added)
         columns = {column.name: column for column in table.columns}
@@ -67,7 +68,7 @@ def make_plan(
         new = [source.name for source in added if source.name not in copy.stamps]
     else:
         sources = added = reader.select(dict.fromkeys(reader.names))
-        if _lack_types(reader, added):
+        if reader.lacks_types(added):
             target.monitor.log(f"{origin} gives no rows to learn types from, so {name} is not created yet.")
             return None
         table = _create(target, name, sources, _choose_new_key(reader, origin, spec))
@@ -83,13 +84,15 @@ def make_plan(
         new += [name for name in fed if name not in (*fed_before, *new, *key)]
     for source, column in zip(sources, targets, strict=True):
         # The ledger may not go back to the table's creation. The column then shows whether it may be a guess.
-        may_be_guess = not history.latest and column.name in (fed_before or ()) and _is_plain(target, column)
+        may_be_guess = (
+            not history.latest and column.name in (fed_before or ()) and _has_guessed_type(target, column)
+        )
         if (source in added or may_be_guess) and reader.is_guessed(source.name) and can_change(column):
             history.guessed[column.name] = column.native_type
     return Plan(
         table,
         sources,
-        [_fit(*pair, key) for pair in zip(sources, targets, strict=True)],
+        [_adjust_column(*pair, key) for pair in zip(sources, targets, strict=True)],
         key,
         fed=fed,
         stamps=[names[name] for name in reader.spec.stamps if name in names],
@@ -100,21 +103,15 @@ def make_plan(
     )
 
 
-def _lack_types(reader: Shaped, columns: Sequence[Column]) -> bool:
-    """With no value to go by, a column would be text for good."""
-    unknown = any(column.kind is Kind.TEXT and reader.is_guessed(column.name) for column in columns)
-    return unknown and not reader.has_rows()
-
-
-def _is_plain(target: Database, column: Column) -> bool:
-    """Whether a column has the type that a guess gives to numbers."""
+def _has_guessed_type(target: Database, column: Column) -> bool:
+    """Return whether a column has the type that is guessed for numbers."""
     if column.kind not in NUMBERS:
         return False
     sized = Column("", column.kind, bits=column.bits, precision=column.precision, scale=column.scale)
     return target.spell_type(sized) == target.spell_type(Column("", column.kind))
 
 
-def _fit(source: Column, target: Column, key: Sequence[str]) -> Column:
+def _adjust_column(source: Column, target: Column, key: Sequence[str]) -> Column:
     if target.kind is Kind.OTHER and not target.native_type:
         # A column with no type stores each value as what it is.
         target = replace(target, kind=source.kind)
@@ -125,12 +122,12 @@ def _fit(source: Column, target: Column, key: Sequence[str]) -> Column:
 def _match(
     names: Sequence[str], origin: str, table: TableInfo, target: Database, *, add: bool
 ) -> dict[str, Column | None]:
-    """The table's column for each name that is loaded, or None where one is to be added."""
+    """Return the table's column for each name that is loaded, or None where one is to be added."""
     monitor = target.monitor
     columns = {column.name: column for column in table.columns}
     found = {name: find_name(name, list(columns)) for name in names}
     pairs = {name: columns[match] for name, match in found.items() if match and match not in table.computed}
-    if repeated := find_repeat(column.name for column in pairs.values()):
+    if repeated := find_duplicate(column.name for column in pairs.values()):
         message = f"More than one column of {origin} matches {repeated}. Give each a name of its own."
         raise StepError("repeated_column", message)
     if not pairs:
@@ -163,26 +160,26 @@ def _check_lost(
     if not lost:
         return
     names = ", ".join(fed_before[column.name] for column in lost)
-    remedy = f"To go on without it, add `exclude: [{names}]`"
+    advice = f"To go on without it, add `exclude: [{names}]`"
     if required := [
         column.name for column in lost if not column.nullable and column.name not in table.defaulted
     ]:
-        remedy = (
+        advice = (
             f"To go on without it, give it a value, as in `constants: {{{required[0]}: ...}}`. Or let "
             f"{', '.join(required)} take NULL in {table.name}, and add `exclude: [{names}]`"
         )
     raise StepError(
         "lost_column",
         f"Earlier runs loaded {names} into {table.name}, and {origin} no longer has such a column, so "
-        f"nothing was loaded. If it has a new name, add `rename: {{new: old}}`. {remedy}.",
+        f"nothing was loaded. If it has a new name, add `rename: {{new: old}}`. {advice}.",
     )
 
 
 def _check_unfilled(
     origin: str, table: TableInfo, filled: Sequence[str], target: Database, *, erases: bool
 ) -> None:
-    settled = {*filled, *table.defaulted, *table.computed}
-    unfilled = [column for column in table.columns if column.name not in settled]
+    provided = {*filled, *table.defaulted, *table.computed}
+    unfilled = [column for column in table.columns if column.name not in provided]
     if required := [column.name for column in unfilled if not column.nullable]:
         raise StepError(
             "missing_column",
@@ -234,9 +231,9 @@ def _choose_key(
 
 
 def _create(target: Database, name: TableName, columns: Sequence[Column], key: Sequence[str]) -> TableInfo:
-    alike = find_repeat(fold_name(column.name) for column in columns)
-    if alike and target.system not in ("postgresql", "clickhouse"):
-        message = f"Two columns are named {alike} if letter case is ignored, as it is in {name}."
+    duplicate = find_duplicate(fold_name(column.name) for column in columns)
+    if duplicate and target.system not in ("postgresql", "clickhouse"):
+        message = f"Two columns are named {duplicate} if letter case is ignored, as it is in {name}."
         raise StepError("repeated_column", f"{message} Give one another name with `rename`, or `exclude` it.")
     target.create_table(name, columns, key)
     table = target.inspect(name)
@@ -248,9 +245,9 @@ def _create(target: Database, name: TableName, columns: Sequence[Column], key: S
 
 def _extend(target: Database, name: TableName, columns: Sequence[Column]) -> TableInfo:
     for column in columns:
-        spelled = target.spell_type(column)
+        rendered = target.spell_type(column)
         target.add_column(name, column)
-        target.monitor.log(f"Adding the column {column.name} {spelled} to {name}.")
+        target.monitor.log(f"Adding the column {column.name} {rendered} to {name}.")
     table = target.inspect(name)
     assert table is not None
     # A server may shorten a name without an error.

@@ -1,4 +1,4 @@
-"""How batches get from the source to the target: side by side, or one after the other."""
+"""Passes batches from source to target: concurrently, or through a temporary file."""
 
 import threading
 from collections.abc import Callable, Generator, Iterator
@@ -18,7 +18,7 @@ BATCHES_AHEAD = 2
 def read_ahead(
     batches: Generator[Batch, None, None], cancel: Callable[[], None]
 ) -> Generator[Batch, None, None]:
-    """Produce batches in another thread while the target works. Closing this ends that thread."""
+    """Produce batches in another thread while the target works. Closing the generator ends the thread."""
     ready: Queue[Batch | BaseException | None] = Queue(BATCHES_AHEAD)
     abandoned = threading.Event()
 
@@ -40,7 +40,7 @@ def read_ahead(
             yield item
         finished = True
         if isinstance(item, RowRefused):
-            # Raised as it is, the source's error would pass for the target's verdict on a row.
+            # Raised unchanged, the source's error would look like the target refusing a row.
             raise StepError(item.code, item.message)
         if item is not None:
             raise item
@@ -55,7 +55,7 @@ def read_ahead(
 
 
 class PrefetchQueue:
-    """Keeps batches in a nameless temporary file."""
+    """Keeps batches in an anonymous temporary file."""
 
     def __init__(self) -> None:
         self.file = TemporaryFile()  # noqa: SIM115
@@ -81,16 +81,16 @@ class PrefetchQueue:
 
 
 def spool(batches: Iterator[Batch]) -> Iterator[Batch]:
-    """Read a source to its end now, onto a shelf, and give the batches from there."""
+    """Read a source to its end now, into a temporary file, and return the batches from there."""
 
     def replay() -> Iterator[Batch | None]:
-        with closing(PrefetchQueue()) as shelf:
+        with closing(PrefetchQueue()) as spooled:
             for batch in batches:
-                shelf.put(batch)
+                spooled.put(batch)
             yield None
-            yield from map(shelf.get, range(len(shelf.offsets)))
+            yield from map(spooled.get, range(len(spooled.offsets)))
 
-    # Once started, the generator closes its shelf even if no batch is ever taken.
-    shelved = replay()
-    next(shelved)
-    return filter(None, shelved)
+    # Once started, the generator closes its file even if no batch is ever read.
+    replayed = replay()
+    next(replayed)
+    return filter(None, replayed)

@@ -1,4 +1,4 @@
-"""Counts a copy's bad rows, hands them on to be kept, and decides whether there are too many."""
+"""Counts a copy's rejected rows, passes them on to be stored, and decides whether there are too many."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,14 +12,14 @@ from apps.engine.monitor import Activity
 from apps.engine.values import guessed
 
 # A copy that is sure to fail reads on until it has this many to show, so that they can be fixed together.
-ENOUGH_TO_SHOW = 1_000
-# Fewer where the database must be asked about each, which takes several statements a row.
-ENOUGH_REFUSALS = 100
+MAX_REJECTS_ON_FAILURE = 1_000
+# The limit is lower where the database must refuse each row, which takes several statements a row.
+MAX_REFUSALS_ON_FAILURE = 100
 LOGGED_CAUSES = 10
-# The value may well be right, and the target's column too small for it.
-NO_ROOM = ("too_long", "overflow", "lost_digits", "lost_time")
-# Or of another kind than the values from which the column's type was guessed.
-OTHER_KIND = ("invalid_number", "invalid_boolean", "invalid_date", "invalid_time", "invalid_timestamp")
+# With these codes the value may well be right, and the target's column too small for it.
+COLUMN_TOO_SMALL = ("too_long", "overflow", "lost_digits", "lost_time")
+# With these it may be of another type than the values from which the column's type was guessed.
+WRONG_TYPE = ("invalid_number", "invalid_boolean", "invalid_date", "invalid_time", "invalid_timestamp")
 
 
 def describe_refusal(refusal: RowRefused, batch: Batch, index: int) -> Reject:
@@ -40,7 +40,7 @@ class Rejects:
     ) -> None:
         self.monitor, self.redact, self.plan = job.monitor, redact, plan
         self.keep = job.keep_rejects
-        # Rows that are loaded again were all bad once, so no share of them is too many.
+        # Reloaded rows were all rejected once, so no percentage of them is too high.
         self.max_percent = 100 if job.reload else max_percent
         self.first: Reject | None = None
         self.causes: Counter[tuple[str, str]] = Counter()
@@ -49,20 +49,20 @@ class Rejects:
 
     @property
     def too_many(self) -> bool:
-        """Whether the copy must fail, whatever the rows still to come are like."""
-        counts = self.monitor.counts
-        known = self.all_received or not self.max_percent
-        return known and counts.failed * 100 > self.max_percent * counts.received
+        """Whether the copy must fail, whatever the remaining rows hold."""
+        return self._is_over_limit and (self.all_received or not self.max_percent)
 
     @property
     def may_be_too_many(self) -> bool:
-        """Whether only the rows still to come can save the copy."""
-        counts = self.monitor.counts
-        is_open = bool(self.max_percent) and not self.all_received
-        return is_open and counts.failed * 100 > self.max_percent * counts.received
+        """Whether the copy fails unless the remaining rows lower the percentage of rejects."""
+        return self._is_over_limit and not self.too_many
+
+    @property
+    def _is_over_limit(self) -> bool:
+        return self.monitor.counts.failed * 100 > self.max_percent * self.monitor.counts.received
 
     def sift(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """Count batches as they come, and pass on those that are still worth loading."""
+        """Count batches as they arrive, and yield them unless the copy is already sure to fail."""
         for batch in batches:
             self.monitor.check()
             self.monitor.activity = Activity.LOADING
@@ -70,16 +70,16 @@ class Rejects:
             self.monitor.counts.skipped += batch.skipped
             self.files.setdefault(batch.file, len(self.files))
             # The batch with the first bad row still goes on: the database may refuse an earlier row in it.
-            hopeless = self.too_many
+            will_fail = self.too_many
             self.add(batch.rejects)
-            if len(batch.data) and not hopeless:
+            if len(batch.data) and not will_fail:
                 yield batch
         self.all_received = True
 
     def refuse(self, refusal: RowRefused, batch: Batch, index: int) -> None:
-        """Set aside a row that the database would not take."""
+        """Reject a row that the database refused."""
         self.add([describe_refusal(refusal, batch, index)])
-        if self.too_many and self.monitor.counts.failed >= ENOUGH_REFUSALS:
+        if self.too_many and self.monitor.counts.failed >= MAX_REFUSALS_ON_FAILURE:
             self.conclude(early=True)
 
     def add(self, rejects: Sequence[Reject]) -> None:
@@ -92,7 +92,7 @@ class Rejects:
             [self.first, *rejects] if self.first else rejects,
             key=lambda reject: (self.files.get(reject.file, 0), reject.line or 0),
         )
-        if self.too_many and self.monitor.counts.failed >= ENOUGH_TO_SHOW:
+        if self.too_many and self.monitor.counts.failed >= MAX_REJECTS_ON_FAILURE:
             self.conclude(early=True)
 
     def conclude(self, *, early: bool = False) -> None:
@@ -137,12 +137,12 @@ def _advise(reject: Reject, plan: Plan | None) -> str:
             f"`cast: {{{plan.fed.get(column.name, source.name)}: {column.kind}}}`"
         )
     narrow = f"{column.name} of {table.name} ({column.native_type})"
-    if reject.code in NO_ROOM and source.native_type:
+    if reject.code in COLUMN_TOO_SMALL and source.native_type:
         return f"Widen {narrow} to hold the source's {source.native_type}"
     is_guessed = column.name in plan.guessed
-    if reject.code in NO_ROOM or (is_guessed and reject.code == "out_of_range"):
+    if reject.code in COLUMN_TOO_SMALL or (is_guessed and reject.code == "out_of_range"):
         return f"If the value is right, widen {narrow}. If not, fix the source"
-    if is_guessed and reject.code in OTHER_KIND:
+    if is_guessed and reject.code in WRONG_TYPE:
         return f"If the value is right, change {narrow} to text. If not, fix the source"
     return "Fix the source"
 

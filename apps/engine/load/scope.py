@@ -1,4 +1,4 @@
-"""Chooses a table's rows by the fixed values that a copy gives them."""
+"""Selects a table's rows by the fixed values that a copy writes to them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -20,7 +20,7 @@ def find_column(table: TableInfo, name: str) -> Column | None:
 
 
 def read_value(column: Column, value: str) -> str | None:
-    """The value as the column holds it, or None if rows cannot be chosen by it."""
+    """Return the value as the column stores it, or None if rows cannot be selected by it."""
     if column.kind not in COMPARABLE and column.kind is not Kind.OTHER:
         return None
     held: str | None = cast(pa.array([value]), Column(""), replace(column, nullable=True)).values[0].as_py()
@@ -28,7 +28,7 @@ def read_value(column: Column, value: str) -> str | None:
 
 
 def read_scope(table: TableInfo, scope: Mapping[str, str]) -> dict[str, str]:
-    """A definition's `scope`, with names and values as the table spells them."""
+    """Return a definition's `scope`, with names and values as the table stores them."""
     found = {}
     for name, value in scope.items():
         if not (column := find_column(table, name)) or column.name in table.computed:
@@ -48,7 +48,7 @@ def read_scope(table: TableInfo, scope: Mapping[str, str]) -> dict[str, str]:
 
 
 def match_any(values: Mapping[str, Sequence[str]], prefix: str) -> Condition:
-    """The rows that have one of its listed values in each column. `prefix` starts the parameters' names."""
+    """Match rows that have a listed value in every column. `prefix` starts the parameters' names."""
     parts: list[str] = []
     bound: dict[str, str] = {}
     for column, listed in values.items():

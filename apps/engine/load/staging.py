@@ -13,7 +13,7 @@ from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import number_rows
 from apps.engine.connectors.database import RowRefused, TableName, quote, quote_all
 from apps.engine.errors import StepError
-from apps.engine.load.bisect import Bisector, OneByOne
+from apps.engine.load.bisect import Bisector, RowByRow
 from apps.engine.load.insert import Inserter
 from apps.engine.load.key_owners import ROW
 from apps.engine.load.ownership import Guard
@@ -21,11 +21,11 @@ from apps.engine.load.plan import Plan
 from apps.engine.load.prefetch import PrefetchQueue
 from apps.engine.load.rejects import Rejects
 from apps.engine.values.casts import cast
+from apps.engine.values.guessed import NUMBERS
 
-# A row's cursor, where the target does not keep that.
+# The column that holds a staged row's cursor, where the target does not store it.
 CURSOR = "towpath_cursor"
-NUMBERS = (Kind.INTEGER, Kind.DECIMAL, Kind.FLOAT)
-MOMENTS = (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
+TIME_KINDS = (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
 # Clocks go back on the first Sunday from these days on: in Oceania, Europe and North America.
 AUTUMN_WEEKS = ((4, 1), (10, 25), (11, 1))
 
@@ -56,17 +56,17 @@ class Stage(Inserter):
         super().__init__(database, name, [*plan.targets, *self.extras], rejects)
         self.plan = plan
         self.target = plan.table.name.sql
-        self.scratch = database.open_scratch(name, plan.table.name, plan.key_columns)
-        self.same_key = self.scratch.same_key
+        self.temp_table = database.open_scratch(name, plan.table.name, plan.key_columns)
+        self.same_key = self.temp_table.same_key
         self.rows = 0
         self.starts: list[int] = []  # each batch's first row
 
     def load(self, batches: Iterable[Batch]) -> None:
         database, counts = self.database, self.database.monitor.counts
-        self.scratch.create(self.plan.targets, self.extras)
+        self.temp_table.create(self.plan.targets, self.extras)
         # The target may refuse a row long after it was staged, and the reject needs the source's version.
-        with closing(PrefetchQueue()) as shelf:
-            self.insert(self._number(batches, shelf))
+        with closing(PrefetchQueue()) as spooled:
+            self.insert(self._number(batches, spooled))
             if self.rejects.too_many:
                 return
             if self.rows and self.plan.key:
@@ -74,43 +74,45 @@ class Stage(Inserter):
                 self._drop_superseded()
                 self._check_owners()
                 self._check_key_is_unique()
-            if self.rows and not self._apply_whole():
-                self._apply_carefully(shelf)
+            if self.rows and not self._apply_all():
+                self._apply_with_bisection(spooled)
         counts.skipped = counts.received - counts.loaded - counts.failed
-        self.scratch.drop()
+        self.temp_table.drop()
 
-    def _number(self, batches: Iterable[Batch], shelf: PrefetchQueue) -> Iterator[Batch]:
+    def _number(self, batches: Iterable[Batch], spooled: PrefetchQueue) -> Iterator[Batch]:
         for batch in batches:
             self.starts.append(self.rows)
-            shelf.put(Batch(batch.source_rows, batch.lines, batch.file))
+            spooled.put(Batch(batch.source_rows, batch.lines, batch.file))
             data = batch.data.append_column(ROW, number_rows(self.rows, len(batch.data)).cast(pa.string()))
             if self.cursor and not self.kept_cursor:
-                room = replace(self.cursor, system=self.database.system, nullable=True)
-                cursors = cast(batch.source_rows[self.cursor.name], self.cursor, room).values
+                cursor_type = replace(self.cursor, system=self.database.system, nullable=True)
+                cursors = cast(batch.source_rows[self.cursor.name], self.cursor, cursor_type).values
                 data = data.append_column(CURSOR, cursors)
             self.rows += len(data)
             yield Batch(data, batch.lines, batch.file, original=batch.source_rows)
 
-    def _spell_cursor(self, alias: str) -> str:
+    def _render_cursor(self, alias: str) -> str:
         if not self.cursor or not self.kept_cursor:
             return f"{alias}.{CURSOR}"
         value = f"{alias}.{quote(self.kept_cursor.name)}"
         # As text, 9 would come after 10.
         as_text = self.cursor.kind in NUMBERS and self.kept_cursor.kind is Kind.TEXT
-        return f"CAST({value} AS {self.scratch.number_type})" if as_text else value
+        return f"CAST({value} AS {self.temp_table.number_type})" if as_text else value
 
     def _drop_superseded(self) -> None:
-        """Of the rows that share a key, the one with the newest cursor wins, and then the last."""
-        cursor = self._spell_cursor("s")
+        """Keep one row for each key: the one with the newest cursor, and among equals the last."""
+        cursor = self._render_cursor("s")
         newest = f"{cursor} IS NULL, {cursor} DESC, " if self.cursor else ""
-        self.scratch.keep_first(ROW, f"{newest}s.{ROW} DESC")
+        self.temp_table.keep_first(ROW, f"{newest}s.{ROW} DESC")
 
     def _check_owners(self) -> None:
-        theirs = self.guard.match_theirs(self.plan.names) if self.inserts else None
-        changed = self._spell_changed()
-        if theirs and changed and self.scratch.meets(theirs, changed):
+        theirs = self.guard.match_other_tenants(self.plan.names) if self.inserts else None
+        changed = self._render_changed()
+        if theirs and changed and self.temp_table.meets(theirs, changed):
             raise self.guard.refuse("overwrite")
-        self.guard.check_keys(self.scratch, self.rows, changed or "1 = 0", "overwrite", inserts=self.inserts)
+        self.guard.check_keys(
+            self.temp_table, self.rows, changed or "1 = 0", "overwrite", inserts=self.inserts
+        )
 
     def _check_key_is_unique(self) -> None:
         if self.plan.table.key and set(self.plan.table.key) <= set(self.plan.key):
@@ -125,15 +127,15 @@ class Stage(Inserter):
                 "merge cannot tell which to update. Remove the repeats, or name another `key`.",
             )
 
-    def _apply_whole(self) -> bool:
+    def _apply_all(self) -> bool:
         with suppress(RowRefused), self.database.savepoint():
             self._apply("1 = 1")
             return True
         return False
 
-    def _apply_carefully(self, shelf: PrefetchQueue) -> None:
-        self.scratch.index(ROW)
-        fetch = lru_cache(1)(shelf.get)
+    def _apply_with_bisection(self, spooled: PrefetchQueue) -> None:
+        self.temp_table.index(ROW)
+        fetch = lru_cache(1)(spooled.get)
         waiting: dict[int, RowRefused] = {}
 
         def reject(place: int, refusal: RowRefused) -> None:
@@ -152,10 +154,10 @@ class Stage(Inserter):
         def apply_range(start: int, stop: int) -> None:
             self._apply(f"s.{ROW} >= {start} AND s.{ROW} < {stop}")
 
-        def apply_places(places: list[int], sieve: Bisector) -> None:
-            sieve.run(
+        def apply_places(places: list[int], bisector: Bisector) -> None:
+            bisector.run(
                 len(places),
-                lambda start, stop: self._apply(f"s.{ROW} IN ({_spell_places(places[start:stop])})"),
+                lambda start, stop: self._apply(f"s.{ROW} IN ({_render_numbers(places[start:stop])})"),
                 lambda index, refusal: refuse(places[index], refusal),
             )
 
@@ -163,15 +165,17 @@ class Stage(Inserter):
             self.table, ROW
         )
         if suspects and not self.plan.table.refers_to_itself:
-            apply_places(suspects, OneByOne(self.database))
-            self.database.execute(f"DELETE FROM {self.table.sql} WHERE {ROW} IN ({_spell_places(suspects)})")
-            if self._apply_whole():
+            apply_places(suspects, RowByRow(self.database))
+            self.database.execute(
+                f"DELETE FROM {self.table.sql} WHERE {ROW} IN ({_render_numbers(suspects)})"
+            )
+            if self._apply_all():
                 return
         # Rows that refer to each other must stay together for as long as they can.
         stride = self.rows if self.plan.table.refers_to_itself else None
         Bisector(self.database, stride).run(self.rows, apply_range, refuse)
-        # A child may have come before its parent, so those rows are tried until no more of them go in.
-        # Turning the order round each time lets a long line of descent in at once.
+        # A child may have come before its parent, so those rows are retried until no more of them load.
+        # Reversing the order each time loads a long chain of references in one pass.
         while places := list(reversed(waiting)):
             waiting.clear()
             for start in range(0, len(places), 1000):
@@ -192,16 +196,16 @@ class Stage(Inserter):
         counts.updated += updated
         counts.loaded += inserted + updated
 
-    def _spell_not_older(self) -> str:
+    def _render_not_older(self) -> str:
         if not self.kept_cursor or self.overwrites:
             return "1 = 1"
-        old, new = self._spell_cursor("t"), self._spell_cursor("s")
+        old, new = self._render_cursor("t"), self._render_cursor("s")
         condition = f"{old} IS NULL OR {new} IS NULL OR {new} >= {old}"
         if self.kept_cursor.kind is Kind.TIMESTAMP and self.plan.keeps_source_key:
             # After clocks go back, a row's later version may have the earlier local time.
             old_hour, new_hour = (f"SUBSTR(CAST({value} AS CHAR(40)), 1, 13)" for value in (old, new))
-            condition += f" OR ({old_hour} = {new_hour} AND {new_hour} IN ({_spell_repeated_hours()}))"
-        if self.kept_cursor.kind in MOMENTS:
+            condition += f" OR ({old_hour} = {new_hour} AND {new_hour} IN ({_render_repeated_hours()}))"
+        if self.kept_cursor.kind in TIME_KINDS:
             # A cursor that is ahead of every time zone is a mistake, and must not block its own correction.
             condition += f" OR {old} >= '{(datetime.now(UTC) + timedelta(days=2)).date()}'"
         return f"({condition})"
@@ -211,7 +215,7 @@ class Stage(Inserter):
             name for name in self.plan.names if name not in {*self.plan.key, *self.plan.table.insert_only}
         ]
 
-    def _spell_changed(self) -> str | None:
+    def _render_changed(self) -> str | None:
         if not (compared := [quote(name) for name in self._list_updated() if name not in self.plan.stamps]):
             return None
         return self.database.spell_difference(
@@ -219,10 +223,10 @@ class Stage(Inserter):
         )
 
     def _update_changed(self, chosen: str) -> int:
-        if not self.plan.key or not (changed := self._spell_changed()):
+        if not self.plan.key or not (changed := self._render_changed()):
             return 0
         names = [quote(name) for name in self._list_updated()]
-        return self.scratch.update_target(names, f"{chosen} AND {self._spell_not_older()} AND {changed}")
+        return self.temp_table.update_target(names, f"{chosen} AND {self._render_not_older()} AND {changed}")
 
     def _insert_new(self, chosen: str) -> int:
         if not self.inserts:
@@ -231,20 +235,20 @@ class Stage(Inserter):
         if self.plan.key:
             rows += f" LEFT JOIN {self.target} AS t ON {self.same_key}"
             chosen += f" AND t.{quote(self.plan.key[0])} IS NULL"
-        return self.scratch.insert_into_target(
+        return self.temp_table.insert_into_target(
             f"INSERT {self.database.on_conflict} INTO {self.target} ({quote_all(self.plan.names)}) "
             f"{self.database.insert_override} "
             f"SELECT {', '.join(f's.{quote(name)}' for name in self.plan.names)} FROM {rows} WHERE {chosen}"
         )
 
 
-def _spell_repeated_hours() -> str:
-    """The hours that a local time may have had twice, since 2015."""
+def _render_repeated_hours() -> str:
+    """Return a SQL list of the local hours since 2015 that may have occurred twice as clocks went back."""
     years = range(2015, datetime.now(UTC).year + 1)
     weeks = (date(year, month, day) for year in years for month, day in AUTUMN_WEEKS)
     sundays = (start + timedelta(days=6 - start.weekday()) for start in weeks)
     return ", ".join(f"'{sunday} {hour:02}'" for sunday in sundays for hour in range(4))
 
 
-def _spell_places(places: Iterable[int]) -> str:
+def _render_numbers(places: Iterable[int]) -> str:
     return ", ".join(map(str, places))

@@ -9,10 +9,9 @@ from apps.engine.connectors.base import Connector
 from apps.engine.connectors.database import Database
 from apps.engine.connectors.reader import Reader
 from apps.engine.definition.copy import CopySpec
-from apps.engine.errors import StepError
 from apps.engine.job import Job
-from apps.engine.load.cast_rows import screen
-from apps.engine.load.deletes import delete_all, delete_keys, read_keys
+from apps.engine.load.cast_rows import cast_batches
+from apps.engine.load.deletes import delete_all, delete_keys, read_keys, refuse_empty_source
 from apps.engine.load.history import TargetHistory
 from apps.engine.load.insert import Appender
 from apps.engine.load.ownership import Guard, Owners
@@ -20,7 +19,7 @@ from apps.engine.load.plan import Plan, make_plan
 from apps.engine.load.prefetch import read_ahead, spool
 from apps.engine.load.rejects import Rejects
 from apps.engine.load.staging import Stage
-from apps.engine.transform import Shaped, shape
+from apps.engine.transform.reader import Shaped
 
 # Opens all the rows of the source that have these columns, whatever the watermark. None if there are none.
 Reread = Callable[[Sequence[str]], Reader | None]
@@ -39,25 +38,25 @@ class TableLoad:
     def run(
         self, reader: Reader, deletions: Reader | None = None, reread: Reread | None = None
     ) -> Plan | None:
-        """Shape the reader's rows and write them. Without a plan, no table was there and none was made.
+        """Transform and write the reader's rows. Return None if the table is missing and was not created.
 
         `deletions` gives keys to delete first, so that a key which was deleted and made again survives.
         With `reread`, a merge also fills a column that is new to it in the rows that it loaded earlier.
         """
         target, spec, counts = self.target, self.spec, self.job.monitor.counts
-        mode, shaped = spec.target.mode, self._shape(reader)
-        if not (plan := make_plan(shaped, target, spec, self.fed, self.history)):
+        mode, transformed = spec.target.mode, self._transform(reader)
+        if not (plan := make_plan(transformed, target, spec, self.fed, self.history)):
             return None
         owners = Owners(self.history, self.job)
         guard = Guard(target, plan.table, owners, spec.constants, plan.scope, plan.key)
-        rejects = Rejects(self.job, spec.max_error_percent, shaped.redact, plan)
+        rejects = Rejects(self.job, spec.max_error_percent, transformed.redact, plan)
         if recorder := target.recorder:
             recorder.watch(plan.table, list(plan.key), replaces=mode == "replace", scope=plan.scope)
 
         keys = None if deletions is None else read_keys(deletions, plan, target)
         # Read now, since writing may lock a source in the same file.
         refill = self._read_new_columns(plan, reread) if reread and plan.new else None
-        batches = spool(shaped.batches()) if target.blocks_reader(self.source) else shaped.batches()
+        batches = spool(transformed.batches()) if target.blocks_reader(self.source) else transformed.batches()
         if mode == "replace":
             counts.deleted = delete_all(guard)
         elif keys is not None:
@@ -65,34 +64,30 @@ class TableLoad:
         # A row may refer to a later one, so such a table must be given all of them in one statement.
         staged = mode == "merge" or plan.table.refers_to_itself or (recorder and recorder.needs_statements)
         appender = Appender(target, plan.table.name, plan.targets, rejects)
-        if staged or not appender.relay(shaped):
-            with closing(read_ahead(screen(batches, plan, target), self.source.cancel)) as ready:
+        if staged or not appender.relay(transformed):
+            with closing(read_ahead(cast_batches(batches, plan, target), self.source.cancel)) as ready:
                 if staged:
-                    stage = Stage(guard, plan, rejects, shaped.cursor_column, overwrites=self.overwrites)
+                    stage = Stage(guard, plan, rejects, transformed.cursor_column, overwrites=self.overwrites)
                     stage.load(rejects.sift(ready))
                 else:
                     appender.insert(rejects.sift(ready))
         if refill and not rejects.too_many:
             part, values = refill
-            Stage(guard, part, rejects, shaped.cursor_column, inserts=False).load(rejects.sift(values))
+            Stage(guard, part, rejects, transformed.cursor_column, inserts=False).load(rejects.sift(values))
         rejects.conclude()
 
         if mode == "replace" and counts.deleted and not counts.loaded and not spec.allow_empty:
-            raise StepError(
-                "empty_source",
-                f"No rows came from {spec.source.label}, so {plan.table.name} keeps the rows it has. "
-                "If it should be emptied, add `allow_empty: true` to the copy.",
-            )
+            raise refuse_empty_source(spec.source.label, plan.table.name)
         if counts.loaded:
             guard.note_load()
         target.finish_load(plan.table, plan.names)
         return plan
 
-    def _shape(self, reader: Reader) -> Shaped:
-        """Among rows that share a key, the one with the newest cursor wins a merge."""
+    def _transform(self, reader: Reader) -> Shaped:
+        """Wrap the reader in the copy's transforms. A merge also needs the cursor, to keep the newest row."""
         spec = self.spec
         column = spec.incremental.column if spec.incremental and spec.target.mode == "merge" else None
-        return shape(reader, spec, self.job, cursor=find_name(column, reader.names) if column else None)
+        return Shaped(reader, spec, self.job, cursor=find_name(column, reader.names) if column else None)
 
     def _read_new_columns(self, plan: Plan, reread: Reread) -> tuple[Plan, Iterator[Batch]] | None:
         monitor, new = self.job.monitor, ", ".join(plan.new)
@@ -102,15 +97,15 @@ class TableLoad:
         if not (reader := reread([plan.fed[name] for name in plan.new if name in plan.fed])):
             return None
         monitor.log(f"Reading all rows again, to fill {new} in those that were loaded earlier.")
-        shaped, pairs = self._shape(reader), list(zip(plan.sources, plan.targets, strict=True))
+        transformed, pairs = self._transform(reader), list(zip(plan.sources, plan.targets, strict=True))
         wanted = {source.name: column for source, column in pairs if column.name in (*plan.key, *plan.new)}
-        part = replace(plan, sources=shaped.select(wanted), targets=list(wanted.values()))
+        part = replace(plan, sources=transformed.select(wanted), targets=list(wanted.values()))
         names = {source.name for source, column in pairs if column.name in plan.new}
-        names |= {shaped.copied[name] for name in names if name in shaped.copied}
+        names |= {transformed.copied[name] for name in names if name in transformed.copied}
 
         def skip_known_rejects(batch: Batch) -> Batch:
-            """A row that is bad in another column was rejected when it was new."""
+            """Skip rows that are bad in another column, since they were rejected when they were new."""
             rejects = tuple(reject for reject in batch.rejects if reject.column in names)
             return replace(batch, rejects=rejects, skipped=batch.skipped + len(batch.rejects) - len(rejects))
 
-        return part, spool(map(skip_known_rejects, screen(shaped.batches(), part, self.target)))
+        return part, spool(map(skip_known_rejects, cast_batches(transformed.batches(), part, self.target)))

@@ -3,10 +3,10 @@
 from apps.engine.connectors.reader import Reader
 from apps.engine.definition.columns import ShapeOptions
 from apps.engine.job import Job
-from apps.engine.transform.layout import find_repeat
+from apps.engine.transform.layout import find_duplicate
 from apps.engine.transform.reader import WITHHELD, Shaped
 
-__all__ = ["WITHHELD", "Shaped", "find_repeat", "shape"]
+__all__ = ["WITHHELD", "Shaped", "find_duplicate", "shape"]
 
 
 def shape(reader: Reader, spec: ShapeOptions, job: Job, *, cursor: str | None = None) -> Shaped:

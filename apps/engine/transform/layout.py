@@ -1,4 +1,4 @@
-"""Works out from names alone which columns a shaped source has."""
+"""Works out, from names alone, which columns a transformed source has."""
 
 from collections.abc import Iterable, Sequence
 
@@ -8,7 +8,7 @@ from apps.engine.errors import StepError
 from apps.engine.values.declared import read_declared
 
 
-def find_repeat(names: Iterable[str]) -> str | None:
+def find_duplicate(names: Iterable[str]) -> str | None:
     seen = set()
     for name in names:
         if name in seen:
@@ -17,7 +17,7 @@ def find_repeat(names: Iterable[str]) -> str | None:
     return None
 
 
-def require(name: str, among: Sequence[str], option: str) -> str:
+def require_column(name: str, among: Sequence[str], option: str) -> str:
     if (found := find_name(name, among)) is None:
         raise StepError(
             "missing_column",
@@ -28,15 +28,15 @@ def require(name: str, among: Sequence[str], option: str) -> str:
 
 
 def list_copied(names: Sequence[str], spec: ShapeOptions) -> dict[str, str]:
-    """The source's column for each name that is loaded from one."""
-    renamed = {require(old, names, "rename"): new for old, new in spec.rename.items()}
-    chosen = [require(name, names, "columns") for name in spec.columns] or names
+    """Return the source's column for each loaded name that is copied from one."""
+    renamed = {require_column(old, names, "rename"): new for old, new in spec.rename.items()}
+    chosen = [require_column(name, names, "columns") for name in spec.columns] or names
     # An excluded column may be gone, which is how a definition accepts its loss.
     excluded = {find_name(name, names) for name in spec.exclude}
     made = {fold_name(name) for name in (*spec.constants, *spec.compute, *spec.stamps)}
     pairs = [(renamed.get(name, name), name) for name in chosen if name not in excluded]
     pairs = [pair for pair in pairs if fold_name(pair[0]) not in made]
-    if repeated := find_repeat(names) or find_repeat(name for name, _ in pairs):
+    if repeated := find_duplicate(names) or find_duplicate(name for name, _ in pairs):
         message = f"More than one column of the source is named {repeated}. Give each a name of its own."
         raise StepError("repeated_column", message)
     if not pairs and not made:
@@ -44,8 +44,8 @@ def list_copied(names: Sequence[str], spec: ShapeOptions) -> dict[str, str]:
     return dict(pairs)
 
 
-def sort_casts(names: Sequence[str], spec: ShapeOptions) -> tuple[dict[str, Column], dict[str, Column]]:
-    """The declared types of the source's columns, and of the columns that the definition makes."""
+def split_casts(names: Sequence[str], spec: ShapeOptions) -> tuple[dict[str, Column], dict[str, Column]]:
+    """Return the declared types of the source's columns, and of the columns that the definition adds."""
     old_names = {fold_name(new): old for old, new in spec.rename.items()}
     given, made = {}, {}
     for name, declared in spec.cast.items():
@@ -53,6 +53,6 @@ def sort_casts(names: Sequence[str], spec: ShapeOptions) -> tuple[dict[str, Colu
         if not found and (found := find_name(name, [*spec.constants, *spec.compute, *spec.stamps])):
             made[found] = read_declared(found, declared)
         else:
-            found = found or require(old_names.get(fold_name(name), name), names, "cast")
+            found = found or require_column(old_names.get(fold_name(name), name), names, "cast")
             given[found] = read_declared(found, declared)
     return given, made

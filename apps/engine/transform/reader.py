@@ -1,6 +1,6 @@
-"""A source as its definition reshapes it."""
+"""Wraps a source's reader with the definition's transforms."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -16,23 +16,24 @@ from apps.engine.errors import StepError
 from apps.engine.job import Job
 from apps.engine.transform.expressions.evaluator import Evaluator
 from apps.engine.transform.expressions.parser import Node, list_uses, parse
-from apps.engine.transform.layout import list_copied, require, sort_casts
+from apps.engine.transform.layout import list_copied, require_column, split_casts
 from apps.engine.values.casts import cast
 from apps.engine.values.row_errors import Faults
 from apps.engine.values.typed import from_arrow
 
-# What a rejected row holds in the place of a value that the target would not have got as it came.
+# Replaces, in a rejected row, a value that the target would not have received unchanged.
 WITHHELD = "(withheld)"
 
 
 class Shaped:
-    def __init__(self, reader: Reader, spec: ShapeOptions, job: Job, cursor: str | None) -> None:
+    def __init__(self, reader: Reader, spec: ShapeOptions, job: Job, cursor: str | None = None) -> None:
+        """`cursor` is a source column whose type must be known even if it is not loaded."""
         self.reader = reader
         self.spec = spec
         self.job = job
         self.cursor = cursor
         self.copied = list_copied(reader.names, spec)
-        self.declared, self.declared_made = sort_casts(reader.names, spec)
+        self.declared, self.declared_made = split_casts(reader.names, spec)
         self.fixed = _list_fixed(spec, job)
         made = [*spec.constants, *spec.compute, *spec.stamps]
         names = [*self.copied, *made]
@@ -45,7 +46,7 @@ class Shaped:
         self.key = [new_names[name] for name in reader.key] if set(reader.key) <= set(new_names) else []
         self.loaded: set[str] = set()  # the source's columns whose values go to the target
         self._begun: Iterator[Batch] | None = None
-        self.given: dict[str, Column] = {}  # the source's columns, as it gives them
+        self.given: dict[str, Column] = {}  # the source's columns, as its reader returns them
         self.typed: dict[str, Column] = {}  # the same, as expressions see them
         self.selected: list[Column] = []
         self.formulas: dict[str, Node] = {}
@@ -56,16 +57,16 @@ class Shaped:
         return self.given[self.cursor] if self.cursor else None
 
     def is_guessed(self, name: str) -> bool:
-        """Whether a selected column has its type from its values, and not from a database or a `cast`."""
+        """Return whether a selected column's type is guessed from values, not set by a database or `cast`."""
         if name in self.formulas and name not in self.declared_made:
             uses = list_uses(self.formulas[name])
-            sources = [require(used, self.reader.names, "compute") for used, kind in uses if not kind]
+            sources = [require_column(used, self.reader.names, "compute") for used, kind in uses if not kind]
         else:
             sources = [self.copied[name]] if name in self.copied else []
         return any(source not in self.declared and not self.given[source].native_type for source in sources)
 
     def redact(self, reject: Reject) -> Reject:
-        """A rejected row without the values that the step leaves out or overwrites."""
+        """Return a rejected row without the values that the step leaves out or overwrites."""
         withheld = [name for name in self.reader.names if name not in self.loaded]
         if not (withheld or self.spec.columns or self.spec.exclude):
             return reject
@@ -77,9 +78,9 @@ class Shaped:
         return replace(reject, value=WITHHELD if is_hidden else reject.value, row=row)
 
     def has_lost(self, source_name: str) -> bool:
-        """Whether the source lacks a column that the definition would load."""
-        meant = self.spec.columns or find_name(source_name, self.spec.exclude)
-        return not meant and find_name(source_name, self.reader.names) is None
+        """Return whether the source lacks a column that the definition would load."""
+        is_intended = self.spec.columns or find_name(source_name, self.spec.exclude)
+        return not is_intended and find_name(source_name, self.reader.names) is None
 
     def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
         spec = self.spec
@@ -107,7 +108,7 @@ class Shaped:
             ("where", [parse(self.spec.where)] if self.spec.where else []),
         ):
             for name, kind in (use for node in nodes for use in list_uses(node)):
-                found = require(name, names, option)
+                found = require_column(name, names, option)
                 uses[found] = uses.get(found) or (Column(found, kind) if kind else None)
         bound = {self.copied[name]: column for name, column in wanted.items() if name in self.copied}
         self.loaded = set(bound)
@@ -117,14 +118,14 @@ class Shaped:
         self.given = {column.name: column for column in self.reader.select(needed)}
         for name in uses:
             column = self.given[name]
-            # A file gives text, spelled for the column that it is bound for.
+            # A file returns text, formatted for the column that it is loaded into.
             untyped = column.kind is Kind.TEXT and not column.system
-            hint = needed[name] if untyped else None
-            seen = self.declared.get(name) or hint
+            expected = needed[name] if untyped else None
+            seen = self.declared.get(name) or expected
             self.typed[name] = Column(name, seen.kind) if seen else column
 
     def list_unchanged(self) -> list[str] | None:
-        """The source's name for each selected column, if all its rows and values go on as they are."""
+        """Return the source's name for each selected column, or None if any row or value is transformed."""
         if (
             self.spec.cast
             or self.spec.where
@@ -133,8 +134,13 @@ class Shaped:
             return None
         return [self.copied[column.name] for column in self.selected]
 
+    def lacks_types(self, columns: Sequence[Column]) -> bool:
+        """Return whether a new column would be text for good, since there is no row to guess its type from."""
+        unknown = any(column.kind is Kind.TEXT and self.is_guessed(column.name) for column in columns)
+        return unknown and not self.has_rows()
+
     def has_rows(self) -> bool:
-        """Whether the source gives any row, good or bad. `batches` still gives them all."""
+        """Return whether the source has any row, good or bad. `batches` still returns them all."""
         batches = self.batches()
         first = next((one for one in batches if len(one.data) or one.rejects or one.skipped), None)
         self._begun = chain([first] if first else [], batches)
@@ -147,9 +153,9 @@ class Shaped:
         untouched = [self.copied.get(column.name) for column in self.selected] == list(self.given)
         if untouched and not (spec.rename or spec.cast or spec.where):
             return self.reader.batches()
-        return self._reshape()
+        return self._transform()
 
-    def _reshape(self) -> Iterator[Batch]:
+    def _transform(self) -> Iterator[Batch]:
         where = parse(self.spec.where) if self.spec.where else None
         with closing(Evaluator(self.typed, self.job)) as evaluator:
             for batch in self.reader.batches():
@@ -158,16 +164,18 @@ class Shaped:
 
     def _filter(self, batch: Batch, where: Node, evaluator: Evaluator) -> Batch:
         faults = Faults()
-        verdicts = evaluator.evaluate(
+        outcomes = evaluator.evaluate(
             "where", where, len(batch.data), lambda name: self._read(batch, name, faults), faults
         )
-        judged = faults.remove(replace(batch, data=pa.record_batch([verdicts], ["met"]), original=batch.data))
-        kept = judged.filter(pc.equal(judged.data["met"], "t").fill_null(False))
-        skipped = batch.skipped + len(judged.data) - len(kept.data)
+        evaluated = faults.remove(
+            replace(batch, data=pa.record_batch([outcomes], ["met"]), original=batch.data)
+        )
+        kept = evaluated.filter(pc.equal(evaluated.data["met"], "t").fill_null(False))
+        skipped = batch.skipped + len(evaluated.data) - len(kept.data)
         return replace(kept, data=kept.source_rows, original=None, skipped=skipped)
 
     def _read(self, batch: Batch, name: str, faults: Faults) -> pa.StringArray:
-        """A source column in the type that is declared for it, or that expressions see."""
+        """Return a source column in the type that is declared for it, or that expressions see."""
         column = self.declared.get(name) or self.typed[name]
         result = cast(batch.data[name], self.given[name], replace(column, nullable=True))
         faults.note(name, result.problems, batch.data[name])
@@ -202,7 +210,7 @@ class Shaped:
 
 
 def _list_fixed(spec: ShapeOptions, job: Job) -> dict[str, tuple[Column, str | None]]:
-    """The columns that have one value in every row, each with its canonical text."""
+    """Return the columns that have one value in every row, each with its canonical text."""
     fixed: dict[str, tuple[Column, str | None]] = {}
     for name, value in spec.constants.items():
         if isinstance(value, bool):

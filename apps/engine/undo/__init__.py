@@ -1,1 +1,1 @@
-"""Keeping what a load changed, in its target, and taking the load back."""
+"""Records what a load changed, in its target, and reverts the load."""

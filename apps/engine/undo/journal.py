@@ -1,4 +1,4 @@
-"""The target's list of the loads that can be taken back. Each load's rows lie in a table of their own."""
+"""Lists, in the target, the loads that can be undone. Each load's rows are in a table of their own."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -26,7 +26,7 @@ class Load:
     key: list[str] = field(default_factory=list)  # of a merge
     replaces: bool = False
     scope: dict[str, str] = field(default_factory=dict)
-    obstacle: str = ""  # why it cannot be taken back
+    obstacle: str = ""  # why the load cannot be undone
 
 
 class Journal:
@@ -40,7 +40,7 @@ class Journal:
         return self.database.has_table(self.name)
 
     def create(self) -> None:
-        """Outside a transaction, so that steps which run together do not wait for each other."""
+        """Create the journal. Call this outside a transaction, so that concurrent steps do not block."""
         if self.exists:
             return
         try:
@@ -57,7 +57,7 @@ class Journal:
             ) from None
 
     def name_rows(self, claim: str) -> str:
-        """The table whose `sign` is 1 for a row that came and -1 for one that went. Then come c0, c1..."""
+        """Name a load's table. Its columns are `sign`, 1 for an added row and -1 for a removed one, c0..."""
         return TableName(self.name.schema, f"{NAME}_{claim}").sql
 
     def add(self, load: Load, prefix: str, run: int) -> None:
@@ -73,7 +73,7 @@ class Journal:
         )
 
     def list_loads(self, prefix: str, run: int) -> list[Load]:
-        """Last first."""
+        """Return a run's loads, newest first."""
         sql = f"SELECT head, details FROM {self.table} WHERE prefix = :prefix AND run = :run ORDER BY -place"
         found = self.database.query(sql, prefix=prefix, run=run) if self.exists else []
         return [Load(**json.loads(details) | {"head": head}) for head, details in found]

@@ -1,4 +1,4 @@
-"""Keeps the rows that a load adds and removes, in the load's own transaction. An update does both."""
+"""Records the rows that a load adds and removes, in the load's own transaction. An update does both."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ from apps.engine.undo.references import find_cascade
 
 
 class Recorder:
-    """SQLite tells of its changes through temporary triggers.
+    """Records one load's changes. On SQLite, temporary triggers do it.
 
     On PostgreSQL a trigger would lock readers out, so there each statement returns the rows that it wrote.
     """
@@ -53,14 +53,14 @@ class Recorder:
             database.execute(f"CREATE TEMP TRIGGER towpath_{event} {on} BEGIN {body} END")
 
     def spell_kept(self, sql: str, sign: int, returned: str = "*") -> str:
-        """A statement that also keeps the rows that it writes."""
+        """Wrap a statement so that it also records the rows that it writes."""
         if not self.needs_statements:
             return sql
         keeping = f"INSERT INTO {self.rows} SELECT {sign}, * FROM towpath_written"
         return f"WITH towpath_written AS ({sql} RETURNING {returned}) {keeping}"
 
     def update(self, sql: str, chosen: str) -> int:
-        """`chosen` is the FROM and WHERE of the rows `t` that the statement changes."""
+        """Run and record an UPDATE. `chosen` is the FROM and WHERE of the rows `t` that it changes."""
         if not self.needs_statements:
             return self.database.execute(sql)
         kept = self.database.execute(
@@ -71,8 +71,8 @@ class Recorder:
         return updated
 
     def foresee_deletions(self, keys: str) -> None:
-        doomed = f"({quote_all(self.load.key)}) IN (SELECT {quote_all(self.load.key)} FROM {keys})"
-        if child := find_cascade(self.database, self.table, doomed):
+        to_delete = f"({quote_all(self.load.key)}) IN (SELECT {quote_all(self.load.key)} FROM {keys})"
+        if child := find_cascade(self.database, self.table, to_delete):
             self.load.obstacle = f"Its deletions also changed rows of {child}, through a foreign key."
 
     def conclude(self, entry: Entry) -> None:

@@ -1,4 +1,4 @@
-"""Finds the rows that a deletion would reach through a foreign key, and so could not give back."""
+"""Finds the rows that a deletion would change through a foreign key, which an undo cannot restore."""
 
 from collections import defaultdict
 
@@ -26,8 +26,8 @@ COUNT_CHANGED = """
 """
 
 
-def find_cascade(database: Database, table: TableInfo, doomed: str) -> TableName | None:
-    """A table that would change if the rows for which the condition `doomed` holds were deleted."""
+def find_cascade(database: Database, table: TableInfo, to_delete: str) -> TableName | None:
+    """Return a table that would change if the rows matching the condition `to_delete` were deleted."""
     name = table.name.name if database.system == "sqlite" else table.name.sql
     keys = defaultdict(list)
     for schema, child, number, own, other in database.query(LIST_CASCADES[database.system], name=name):
@@ -35,22 +35,22 @@ def find_cascade(database: Database, table: TableInfo, doomed: str) -> TableName
     for (child, _), pairs in keys.items():
         own = quote_all(own for own, _ in pairs)
         other = quote_all([other for _, other in pairs if other] or table.key)
-        spared = f"AND NOT ({doomed})" if child == table.name else ""
-        parents = f"SELECT {other} FROM {table.name.sql} WHERE {doomed}"
-        if database.query(f"SELECT 1 FROM {child.sql} WHERE ({own}) IN ({parents}) {spared} LIMIT 1"):
+        exclusion = f"AND NOT ({to_delete})" if child == table.name else ""
+        parents = f"SELECT {other} FROM {table.name.sql} WHERE {to_delete}"
+        if database.query(f"SELECT 1 FROM {child.sql} WHERE ({own}) IN ({parents}) {exclusion} LIMIT 1"):
             return child
-        if database.system == "postgresql" and _reaches_hidden(database, table.name, doomed, child):
+        if database.system == "postgresql" and _reaches_hidden(database, table.name, to_delete, child):
             return child
     return None
 
 
-def _reaches_hidden(database: Database, name: TableName, doomed: str, child: TableName) -> bool:
-    """A foreign key also reaches the rows that row-level security hides, so only a trial shows them."""
+def _reaches_hidden(database: Database, name: TableName, to_delete: str, child: TableName) -> bool:
+    """Try the deletion and roll it back, since a cascade also reaches rows that row-level security hides."""
     if not database.query("SELECT row_security_active(to_regclass(:name))", name=child.sql)[0][0]:
         return False
     [(before,)] = database.query(COUNT_CHANGED, name=child.sql)
     database.execute("SAVEPOINT towpath")
-    deleted = database.execute(f"DELETE FROM {name.sql} WHERE {doomed}")
+    deleted = database.execute(f"DELETE FROM {name.sql} WHERE {to_delete}")
     [(after,)] = database.query(COUNT_CHANGED, name=child.sql)
     database.roll_back_savepoint()
     return bool(after - before > (deleted if child == name else 0))

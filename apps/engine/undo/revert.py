@@ -1,4 +1,4 @@
-"""Gives one table the rows that it had before one load, or raises."""
+"""Restores a table to the rows that it had before one load, or raises."""
 
 from collections.abc import Iterable
 
@@ -25,7 +25,7 @@ def restore(database: Database, load: Load, rows: str) -> Counts:
 
 
 class _Restorer:
-    """In statements, `t` is the table and `s` holds the kept rows."""
+    """Reverts one load. In its statements, `t` is the table and `s` holds the recorded rows."""
 
     def __init__(self, database: Database, load: Load, table: TableInfo, rows: str) -> None:
         self.database, self.load, self.table, self.rows = database, load, table, rows
@@ -71,23 +71,23 @@ class _Restorer:
     def _count(self, rows: str, **parameters: str) -> int:
         return int(self.database.query(f"SELECT count(*) FROM {rows}", **parameters)[0][0])
 
-    def _spell_image(self, values: Iterable[str]) -> str:
-        """Text that is the same only for identical rows, whatever their types and collations."""
+    def _render_image(self, values: Iterable[str]) -> str:
+        """Return SQL for text that is equal only for identical rows, whatever their types and collations."""
         if not self.is_sqlite:
             return f'ROW({", ".join(values)})::text COLLATE "C"'
         return " || ".join(f"iif(typeof({v}) = 'text', 't' || hex({v}), ',' || quote({v}))" for v in values)
 
-    def _spell_same(self, names: Iterable[str]) -> str:
+    def _render_same(self, names: Iterable[str]) -> str:
         return " AND ".join(f"t.{quote(name)} = s.{self.kept[name]}" for name in names)
 
     def _pair(self) -> None:
-        """A key with one old and one new row is updated in place, since other rows may refer to it."""
+        """Pair each key's old and new row, to update it in place, since other rows may refer to it."""
         paired = "0"
         if self.load.key:
             fixed = [name for name in self.kept if name in {*self.load.key, *self.table.insert_only}]
             same = f"OVER (PARTITION BY {', '.join(self.kept[name] for name in fixed)})"
             paired = f"CASE WHEN count(*) {same} = 2 AND sum(sign) {same} = 0 THEN 1 ELSE 0 END"
-        image = self._spell_image(self.kept.values())
+        image = self._render_image(self.kept.values())
         self.database.execute(
             f"CREATE TABLE {self.work} AS SELECT *, {paired} AS paired, {image} AS image FROM {self.rows}"
         )
@@ -95,9 +95,9 @@ class _Restorer:
             self.database.execute(f"ANALYZE {self.work}")
 
     def _find(self, sign: int) -> int:
-        """Note a row of the table for each kept row of that sign. Give the number that have none."""
+        """Find a table row for each recorded row of that sign, and return how many have none."""
         wanted = f"{self.work} WHERE sign = {sign}"
-        image = self._spell_image(f"t.{quote(name)}" for name in self.kept)
+        image = self._render_image(f"t.{quote(name)}" for name in self.kept)
         address = ", ".join(f"t.{part} AS a{index}" for index, part in enumerate(self.address))
         near = ""
         if key := self.key or self.load.key:
@@ -117,15 +117,15 @@ class _Restorer:
     def _delete(self) -> int:
         table = self.table
         listed = ", ".join(f"a{index}" for index in range(len(self.address)))
-        doomed = f"({', '.join(self.address)}) IN (SELECT {listed} FROM {self.found} WHERE paired = 0)"
-        settled = {*self.kept, *table.defaulted, *table.computed}
-        for name in (column.name for column in table.columns if column.name not in settled):
-            if self._count(f"{self.target} WHERE {quote(name)} IS NOT NULL AND {doomed}"):
+        to_delete = f"({', '.join(self.address)}) IN (SELECT {listed} FROM {self.found} WHERE paired = 0)"
+        provided = {*self.kept, *table.defaulted, *table.computed}
+        for name in (column.name for column in table.columns if column.name not in provided):
+            if self._count(f"{self.target} WHERE {quote(name)} IS NOT NULL AND {to_delete}"):
                 raise self._refuse(f"The new column {name} of {table.name} was filled")
-        if child := find_cascade(self.database, table, doomed):
+        if child := find_cascade(self.database, table, to_delete):
             raise self._refuse(f"Rows of {child} came to refer to the run's rows in {table.name}")
-        self.database.execute(f"DELETE FROM {self.target} WHERE {doomed}")
-        if self._count(f"{self.target} WHERE {doomed}"):
+        self.database.execute(f"DELETE FROM {self.target} WHERE {to_delete}")
+        if self._count(f"{self.target} WHERE {to_delete}"):
             message = f"A trigger or a policy keeps rows of {table.name} from being deleted. Switch it off."
             raise StepError("not_exact", message)
         return self._count(f"{self.found} WHERE paired = 0")
@@ -139,13 +139,13 @@ class _Restorer:
         values = ", ".join(f"{quote(name)} = s.{self.kept[name]}" for name in names)
         return self.database.execute(
             f"UPDATE {self.database.on_conflict} {self.target} AS t SET {values} FROM {self.work} AS s "
-            f"WHERE s.sign = -1 AND s.paired = 1 AND {self._spell_same(self.load.key)}"
+            f"WHERE s.sign = -1 AND s.paired = 1 AND {self._render_same(self.load.key)}"
         )
 
     def _insert(self) -> int:
         lost = "s.sign = -1 AND s.paired = 0"
         if (key := self.load.key) and self._count(
-            f"{self.work} s JOIN {self.target} t ON {self._spell_same(key)} WHERE {lost}"
+            f"{self.work} s JOIN {self.target} t ON {self._render_same(key)} WHERE {lost}"
         ):
             raise self._refuse(f"Keys that the run deleted from {self.table.name} were used again")
         return self.database.execute(

@@ -24,7 +24,7 @@ watermarks_option = click.option(
 
 @contextmanager
 def naming_the_option() -> Iterator[None]:
-    """Have the keep-or-reset question say how the command line answers it."""
+    """Turn an unanswered keep-or-reset question into an error that names `--watermarks`."""
     from apps.workflows.keep_or_reset import Unanswered
 
     try:

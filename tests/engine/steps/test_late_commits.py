@@ -1,4 +1,4 @@
-"""Where open transactions cannot be seen, a second look finds the rows that were committed late."""
+"""Where open transactions cannot be seen, a late-commit scan finds the rows that were committed late."""
 
 import random
 import time
@@ -66,7 +66,7 @@ def test_a_transaction_that_stays_open_in_mysql_is_loaded_once(follow, maria, sq
 
 
 @pytest.mark.parametrize("system", ["duck", "alchemy", "file"])
-def test_every_kind_of_source_gets_a_second_look(request, steps, follow, make_store, sqlite, system):
+def test_every_kind_of_source_gets_a_late_commit_scan(request, steps, follow, make_store, sqlite, system):
     if system == "file":
         feed = follow("inbox", sqlite, reading={"path": "*.csv"})
 
@@ -145,7 +145,7 @@ def test_a_busy_table_is_read_again_twice_a_day_until_nothing_more_can_come(
     assert started == [(13, 1), (26, 0)]
 
 
-def test_a_second_look_stays_right_after_an_undo(steps, follow, shop, sqlite, clock, many):
+def test_a_late_commit_scan_stays_right_after_an_undo(steps, follow, shop, sqlite, clock, many):
     feed = follow(shop, sqlite)
     for run in range(3):
         clock.hours = 30 * run
