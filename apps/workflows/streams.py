@@ -39,12 +39,12 @@ class StreamBinding:
     locations: dict[str, str] = field(default_factory=dict)
     altered_at: int = 0  # when a change that may alter the source's values was last kept
 
-    def keep_watermark(self, connection: str | None, table: str | None, **more: bool) -> "Route":
+    def keep_watermark(self, connection: str | None, table: str | None, **more: bool) -> "StreamBinding":
         """Have the next write take over the watermark of a former target."""
         turn = {"epoch": self._make_epoch(), "connection": connection, "table": table, **more}
         return replace(self, turns=[*self.turns, turn])
 
-    def reset_watermark(self) -> "Route":
+    def reset_watermark(self) -> "StreamBinding":
         return replace(self, turns=[{"epoch": self._make_epoch()}])
 
     def _make_epoch(self) -> int:
@@ -130,7 +130,7 @@ class BindingPlanner:
         for step, binding in fresh.items():
             if step not in old and (gone := _find_probable_rename(workflow, old, fresh, binding)):
                 question.add(
-                    f"The step `{step}` writes to {_format_location(binding.target)} in the place of `{gone}`.",
+                    f"The step `{step}` writes to {_format(binding.target)} in the place of `{gone}`.",
                     explain_reset(definition.copies[step]),
                 )
                 if question.answer != RESET:
@@ -157,11 +157,11 @@ class BindingPlanner:
             self.fresh[step], name=before.name, turns=before.turns, altered_at=before.altered_at
         )
         change, was_incremental = self._compare(before.name, step)
-        if not (description := _describe_change(before, binding, change, _list_moved(workflow, before))):
+        if not (summary := _describe_change(before, binding, change, _list_moved(workflow, before))):
             return binding
         if (copy.incremental or was_incremental) and not is_draft and is_running(workflow):
             raise Refused(
-                f"The step `{step}` {description} while {workflow} is running. Wait for it, or stop it."
+                f"The step `{step}` {summary} while {workflow} is running. Wait for it, or stop it."
             )
         is_same_target = before.target == binding.target and not change.is_scope_changed
         # Reading every row again harms only an append, and only in a target that it has loaded.
@@ -176,7 +176,7 @@ class BindingPlanner:
         # A test run changes nothing, so it need not ask where there is no choice.
         if (copy.incremental or (was_incremental and may_repeat)) and (can_keep or not is_draft):
             question.add(
-                f"The step `{step}` has {'a watermark' if has_watermark else 'run before'}, and {description}.",
+                f"The step `{step}` has {'a watermark' if has_watermark else 'run before'}, and {summary}.",
                 "" if can_keep else "It cannot keep its place, and must read every row again.",
                 explain_reset(copy, can_keep=can_keep) if is_same_target else "",
                 _explain_keep(copy) if can_keep and change.alters_source_values else "",
@@ -294,20 +294,19 @@ def _describe_change(
     before: StreamBinding, after: StreamBinding, change: CopyChange, moved: list[str]
 ) -> str:
     changes = {
-        f"reads {_format_location(after.source)} instead of {_format_location(before.source)}": before.source
-        != after.source,
-        f"writes to {_format_location(after.target)} instead of {_format_location(before.target)}": before.target
+        f"reads {_format(after.source)} instead of {_format(before.source)}": before.source != after.source,
+        f"writes to {_format(after.target)} instead of {_format(before.target)}": before.target
         != after.target,
         f"finds {' and '.join(moved)} at another address": moved,
         change.cursor: change.cursor,
         "keeps its watermarks by other loops or parameters": before.split != after.split,
         f"differs in {', '.join(change.keys)}": change.keys,
     }
-    found = [description for description, is_so in changes.items() if is_so]
+    found = [summary for summary, is_so in changes.items() if is_so]
     return f"now {' and '.join(found)}" if found else ""
 
 
-def _format_location(place: list[str | None]) -> str:
+def _format(place: list[str | None]) -> str:
     return f"{place[0]}: {', '.join(part[:80] for part in place[1:] if part)}"
 
 

@@ -95,7 +95,7 @@ class Cursor:
             raise StepError("cursor_changed", message)
         whole_days = self.declared.kind is Kind.DATE or pc.max(pc.utf8_length(sample)).as_py() == 10
         default = "1000" if self.scale is not TIME else "1d" if whole_days else "10m"
-        self.lookback = self.scale.measure(lookback or default, self.column)
+        self.lookback = self.scale.convert_lookback(lookback or default, self.column)
         self.is_zoned = self.scale is TIME and not _may_be_local(self.declared, sample)
         if self.scale is TIME and not whole_days and not self.is_zoned:
             self.lookback += REPEATED_SECONDS * TIME.unit
@@ -189,7 +189,7 @@ class Cursor:
             return
         lowest = self.late_scan.lowest
         self.narrow(self.scale.bottom if lowest is None else lowest)
-        late = self.late_scan.look(self.reader.scan(), self.column, appends=self.appends)
+        late = self.late_scan.scan(self.reader.scan(), self.column, appends=self.appends)
         if self.appends and self.late_scan.unclear is not None:
             raise refuse_unclear(
                 f"Among the rows whose {self.column} is {self._render(self.late_scan.unclear)}, some have "
@@ -297,17 +297,17 @@ class Cursor:
     def conclude(self, monitor: Monitor) -> CursorState:
         if self.new_unplaced:
             monitor.warn(
-                f"{_format_count(self.new_unplaced)} a missing or unreadable {self.column}. Such rows are loaded, "
-                "and every run must read them again to see if they have changed."
+                f"{_rows_have(self.new_unplaced)} a missing or unreadable {self.column}. Such rows are "
+                "loaded, and every run must read them again to see if they have changed."
             )
         if self.new_future:
             monitor.warn(
-                f"{_format_count(self.new_future)} a {self.column} in the future. Such rows are loaded, and do not "
-                "move the watermark."
+                f"{_rows_have(self.new_future)} a {self.column} in the future. Such rows are loaded, and do "
+                "not move the watermark."
             )
         if self.late_rows:
             monitor.log(
-                f"{_format_count(self.late_rows)} been committed late, with a {self.column} below the watermark."
+                f"{_rows_have(self.late_rows)} been committed late, with a {self.column} below the watermark."
             )
         hashes, unplaced = self.overlap.finish(self.floor)
         if len(described := self._describe_overlap()) > self.overlap.count:
@@ -372,5 +372,5 @@ def _may_be_local(column: Column, sample: pa.StringArray) -> bool:
     return not len(sample) or not all(ZONED.search(value.strip()) for value in sample.to_pylist())
 
 
-def _format_count(rows: int) -> str:
+def _rows_have(rows: int) -> str:
     return "1 row has" if rows == 1 else f"{rows:,} rows have"

@@ -91,7 +91,7 @@ class Stream:
         except StepError as error:
             raise StepError(
                 "watermark_unreachable",
-                f"The kept watermark lies in {turn.connection}, which cannot be read ({error.code}). "
+                f"The kept watermark is stored in {turn.connection}, which cannot be read ({error.code}). "
                 "Fix that connection, or Reset the workflow and then set the watermark by hand.",
             ) from None
 

@@ -50,7 +50,7 @@ def read_keys(deletions: Reader, plan: Plan, target: Database) -> Iterator[Batch
         key = ", ".join(column.name for column in targets) or "not known"
         raise StepError(
             "bad_deletions",
-            f"The deletions give {', '.join(deletions.names)}, and the key of {plan.table.name} is {key}. "
+            f"The deletions have {', '.join(deletions.names)}, and the key of {plan.table.name} is {key}. "
             "Give one column for each of a merge's key, in its order.",
         )
     sources = deletions.select(dict(zip(deletions.names, targets, strict=True)))

@@ -69,7 +69,7 @@ def make_plan(
     else:
         sources = added = reader.select(dict.fromkeys(reader.names))
         if reader.lacks_types(added):
-            target.monitor.log(f"{origin} gives no rows to learn types from, so {name} is not created yet.")
+            target.monitor.log(f"{origin} has no rows to infer types from, so {name} is not created yet.")
             return None
         table = _create(target, name, sources, _choose_new_key(reader, origin, spec))
         targets, new, fed_before = list(table.columns), [], None
@@ -190,7 +190,7 @@ def _check_unfilled(
         in_use = " OR ".join(f"{quote(column.name)} IS NOT NULL" for column in unfilled)
         erased = erases and target.peek(f"SELECT 1 FROM {table.name.sql} WHERE {in_use} LIMIT 1")
         (target.monitor.warn if erased else target.monitor.log)(
-            f"Left empty in new rows of {table.name}, since {origin} gives no such column: "
+            f"Left empty in new rows of {table.name}, since {origin} has no such column: "
             f"{', '.join(column.name for column in unfilled)}."
         )
 

@@ -40,8 +40,8 @@ class TableLoad:
     ) -> Plan | None:
         """Transform and write the reader's rows. Return None if the table is missing and was not created.
 
-        `deletions` gives keys to delete first, so that a key which was deleted and made again survives.
-        With `reread`, a merge also fills a column that is new to it in the rows that it loaded earlier.
+        `deletions` lists keys to delete first, so that a key which was deleted and inserted again survives.
+        With `reread`, a merge also fills a new column in the rows that it loaded earlier.
         """
         target, spec, counts = self.target, self.spec, self.job.monitor.counts
         mode, transformed = spec.target.mode, self._transform(reader)

@@ -135,7 +135,7 @@ class Shaped:
         return [self.copied[column.name] for column in self.selected]
 
     def lacks_types(self, columns: Sequence[Column]) -> bool:
-        """Return whether a new column would be text for good, since there is no row to guess its type from."""
+        """Return whether a new column would be text for good, having no row to guess its type from."""
         unknown = any(column.kind is Kind.TEXT and self.is_guessed(column.name) for column in columns)
         return unknown and not self.has_rows()
 

@@ -101,7 +101,7 @@ def guess_cursor_type(values: Mapping[str, str]) -> CursorType:
 
     if all(len(typed) <= MAX_VALUE_LENGTH and typed.isprintable() for typed in values.values()):
         for scale in NUMBER, TIME, VERSION:
-            if None not in (scale.place_one(scale.tidy(typed)) for typed in values.values()):
+            if None not in (scale.to_position(scale.normalize(typed)) for typed in values.values()):
                 return CursorType("the cursor", scale.name, is_zoned=scale is TIME)
     if len(values) > 1:
         raise Invalid(f"The range's start and end must be of one type: {ANY_VALUE}.")
@@ -126,7 +126,7 @@ def _check_against(cursor: CursorType, values: Mapping[str, str], time_zone: str
         except StepError as error:
             raise Invalid(error.message) from None
         if time_zone and ":" in typed and not ZONED.search(typed):
-            local_time = scale.spell(scale.parse(typed, what, cursor.label))
+            local_time = scale.render(scale.parse(typed, what, cursor.label))
             _check_happens_once(what, datetime.fromisoformat(local_time).replace(tzinfo=ZoneInfo(time_zone)))
     if positions != sorted(set(positions)):
         raise Invalid("The range must end after it starts. The end itself is left out.")

@@ -54,11 +54,11 @@ def test_only_rows_that_are_surely_old_stay_behind(request, steps, make_store, s
                 continue  # it has no type for bytes
             with connect(endpoint) as source:
                 reader = source.read(SourceSpec(connection=endpoint.name, **reading), {})
-                reader.narrow(name, scale.kind, scale.spell(scale.bottom))
+                reader.narrow(name, scale.kind, scale.render(scale.bottom))
                 everything = pa.Table.from_batches(reader.scan())[name].combine_chunks()
                 reader.narrow(name, scale.kind, LOWEST[scale])
                 given = pa.Table.from_batches(reader.scan())[name].to_pylist()
-            lowest, places = scale.place_one(LOWEST[scale]), scale.place(everything).to_pylist()
+            lowest, places = scale.to_position(LOWEST[scale]), scale.to_positions(everything).to_pylist()
             pairs = zip(everything.to_pylist(), places, strict=True)
             needed = {value for value, place in pairs if place is None or place >= lowest}
             assert len(everything) == 160, (reading, name)

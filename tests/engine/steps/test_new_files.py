@@ -89,5 +89,5 @@ def test_a_file_that_was_loaded_half_sent_is_named_when_the_rest_comes(follow, s
 
 def test_a_source_with_no_rows_has_no_watermark_to_set(follow, steps, sqlite):
     (steps.inbox / "a.json").write_text("[]")
-    with pytest.raises(StepError, match="gives no rows"):
+    with pytest.raises(StepError, match="has no rows"):
         follow("inbox", sqlite, reading={"path": "a.json"}).set_watermark("2024-01-01")

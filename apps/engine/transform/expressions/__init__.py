@@ -1,1 +1,1 @@
-"""SQL expressions over a row, which DuckDB evaluates. It is imported only when one is met."""
+"""Evaluates SQL expressions over rows with DuckDB, which is imported only when one is used."""

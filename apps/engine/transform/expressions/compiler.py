@@ -1,4 +1,4 @@
-"""Writes the SQL for an expression, spelling out each conversion that DuckDB would make loosely."""
+"""Compiles an expression to SQL, with an explicit cast wherever DuckDB's own would be inexact."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -12,13 +12,13 @@ from apps.engine.transform.expressions.exact import (
     DOUBLE,
     INTEGERS,
     MAX_DIGITS,
-    MOMENTS,
     TEXT,
+    TIME_TYPES,
     ZONED,
     Value,
     convert,
     divide,
-    provided,
+    fail_unless,
     widen,
 )
 from apps.engine.transform.expressions.parser import Node
@@ -36,7 +36,7 @@ CHOOSING = ("case", "coalesce", "nullif", "greatest", "least")
 
 
 class Compiler:
-    """Raises ValueError, or DuckDB's error, for an expression that does not suit its columns."""
+    """Compiles expressions. One that does not suit its columns raises ValueError or DuckDB's error."""
 
     def __init__(self, connection: "DuckDBPyConnection", parameters: Mapping[str, Any]) -> None:
         self.connection = connection
@@ -44,7 +44,7 @@ class Compiler:
         self.variables: dict[tuple[str, str], str] = {}
 
     def compile(self, node: Node, column: Callable[[str], Value]) -> Value:
-        """`column` gives a column of the view `batch`."""
+        """Compile an expression. `column` returns a column of the view `batch`, by name."""
         value = self._compile(node, column)
         if value.constant is None and value.size > MAX_SIZE:
             raise ValueError(f"It could make text over {MAX_SIZE // COLUMN_SIZE} times as long as a column")
@@ -63,7 +63,7 @@ class Compiler:
                     raise ValueError(f"The workflow has no parameter `{node.detail}`")
                 return self._bind(self.parameters[node.detail])
             case Node("round", (Node("/", operands), *digits)):
-                left, right = self._meet([self.compile(child, column) for child in operands], widened=False)
+                left, right = self._unify([self.compile(child, column) for child in operands], widened=False)
                 scale = self.compile(digits[0], column).constant if len(digits) == 1 else 0
                 if left.is_exact and right.is_exact and type(scale) is int and 0 <= scale < MAX_DIGITS:
                     return divide(left, right, scale, rounded=True)
@@ -105,19 +105,21 @@ class Compiler:
             return self._bind(Decimal(value.constant))
         raise ValueError("It uses text as a number. Give the column a type with `cast`")
 
-    def _spell_dates(self, values: Sequence[Value]) -> list[Value]:
-        """A date parameter is text where it meets text, which need not be a date in every row."""
+    def _dates_to_text(self, values: Sequence[Value]) -> list[Value]:
+        """Turn date parameters into text, for use with text that need not be a date in every row."""
         return [self._bind(str(one.constant)) if isinstance(one.constant, date) else one for one in values]
 
-    def _meet(self, values: Sequence[Value], *, widened: bool = True) -> list[Value]:
-        """Bring values to one type. Unless `widened`, decimals keep their own scales."""
+    def _unify(self, values: Sequence[Value], *, widened: bool = True) -> list[Value]:
+        """Convert values to a common type. Unless `widened`, decimals keep their own scales."""
         if any(value.type == TEXT and value.constant is None for value in values):
-            values = self._spell_dates(values)
+            values = self._dates_to_text(values)
         types = {value.type for value in values}
-        if moment := next((name for name in (*reversed(MOMENTS), "TIME", "BOOLEAN") if name in types), None):
-            if moment == "DATE" and any(value.type == TEXT and value.size > 10 for value in values):
-                moment = "TIMESTAMP"
-            return [convert(value, moment) if value.type == TEXT else value for value in values]
+        if common_type := next(
+            (name for name in (*reversed(TIME_TYPES), "TIME", "BOOLEAN") if name in types), None
+        ):
+            if common_type == "DATE" and any(value.type == TEXT and value.size > 10 for value in values):
+                common_type = "TIMESTAMP"
+            return [convert(value, common_type) if value.type == TEXT else value for value in values]
         if DOUBLE not in types and not any(value.is_exact for value in values):
             return list(values)
         values = [self._to_number(value) for value in values]
@@ -133,14 +135,14 @@ class Compiler:
     def _prepare(self, action: str, values: list[Value]) -> list[Value]:
         if action == "case":
             results = [*range(1, len(values), 2), len(values) - 1]
-            met = dict(zip(results, self._meet([values[place] for place in results]), strict=True))
-            return [met.get(place, value) for place, value in enumerate(values)]
-        if action in ("+", "-") and any(value.type in (*MOMENTS, "TIME", "INTERVAL") for value in values):
+            unified = dict(zip(results, self._unify([values[place] for place in results]), strict=True))
+            return [unified.get(place, value) for place, value in enumerate(values)]
+        if action in ("+", "-") and any(value.type in (*TIME_TYPES, "TIME", "INTERVAL") for value in values):
             return [
                 Value(f"CAST({v.sql} AS INTEGER)", "INTEGER") if v.type in INTEGERS else v for v in values
             ]
         if action in ("+", "-", "*", "/", "//", "%"):
-            values = self._meet(
+            values = self._unify(
                 [self._to_number(value) for value in values], widened=action not in ("*", "/")
             )
             return [
@@ -150,9 +152,9 @@ class Compiler:
         if action in ("floor", "ceil", "ceiling"):
             return [widen(value, 0) if value.type in INTEGERS else value for value in values]
         if action in parser.UNIFYING:
-            return self._meet(values)
+            return self._unify(values)
         if action in parser.JOINING or action in parser.TEXT_FUNCTIONS:
-            values = self._spell_dates(values)
+            values = self._dates_to_text(values)
         if action in parser.JOINING:
             return [convert(value, TEXT) for value in values]
         if action in parser.TEXT_FUNCTIONS:
@@ -169,31 +171,31 @@ class Compiler:
             return self._like(action, *values)
         if action in ("lpad", "rpad") and len(values) == 3:
             # Padding would also cut a longer text short.
-            fits = provided(f"length({values[0].sql}) <= {values[1].sql}", values[0].sql)
+            fits = fail_unless(f"length({values[0].sql}) <= {values[1].sql}", values[0].sql)
             values[0] = replace(values[0], sql=fits)
-        sql = _spell(action, [value.sql for value in values])
+        sql = _render(action, [value.sql for value in values])
         if action in ("/", "//", "%"):
-            sql = provided(f"{values[1].sql} <> 0", sql)
+            sql = fail_unless(f"{values[1].sql} <> 0", sql)
         name = str(self.connection.sql(f"SELECT {sql} FROM batch").types[0])
         if name == DOUBLE:
             if not any(value.type == DOUBLE for value in values):
                 raise ValueError(f"`{action}` would round these numbers through a float")
             finite = " AND ".join(f"isfinite({value.sql})" for value in values if value.type == DOUBLE)
-            sql = provided(f"isfinite({sql}) OR NOT ({finite})", sql)
-        return Value(sql, name, _measure(action, values) if name == TEXT else 40)
+            sql = fail_unless(f"isfinite({sql}) OR NOT ({finite})", sql)
+        return Value(sql, name, _estimate_size(action, values) if name == TEXT else 40)
 
     def _like(self, action: str, text: Value, pattern: Value) -> Value:
-        """As a regular expression, which takes linear time however many % there are."""
+        """Compile LIKE as a regular expression, which takes linear time however many % there are."""
         if not isinstance(pattern.constant, str):
             raise ValueError("The pattern of LIKE must be a text in quotes or a parameter")
         parts = ({"%": ".*", "_": "."}.get(mark, f"\\x{{{ord(mark):x}}}") for mark in pattern.constant)
-        regular = self._bind(("(?si)" if action.endswith("*") else "(?s)") + "".join(parts))
+        regex = self._bind(("(?si)" if action.endswith("*") else "(?s)") + "".join(parts))
         return Value(
-            f"({'NOT ' * action.startswith('!')}regexp_full_match({text.sql}, {regular.sql}))", "BOOLEAN"
+            f"({'NOT ' * action.startswith('!')}regexp_full_match({text.sql}, {regex.sql}))", "BOOLEAN"
         )
 
 
-def _spell(action: str, parts: Sequence[str]) -> str:
+def _render(action: str, parts: Sequence[str]) -> str:
     first, *rest = parts
     if action == "case":
         checks = (f"WHEN {when} THEN {then}" for when, then in zip(parts[:-1:2], parts[1::2], strict=True))
@@ -209,7 +211,7 @@ def _spell(action: str, parts: Sequence[str]) -> str:
     return f"coalesce({', '.join(parts)})" if action == "coalesce" else f'"{action}"({", ".join(parts)})'
 
 
-def _measure(action: str, values: Sequence[Value]) -> int:
+def _estimate_size(action: str, values: Sequence[Value]) -> int:
     sizes = [value.size for value in values]
     if action in parser.JOINING:
         return sum(sizes) + (sizes[0] * len(sizes) if action == "concat_ws" else 0)

@@ -1,4 +1,4 @@
-"""Evaluates expressions over batches. A row for which one fails is singled out."""
+"""Evaluates expressions over batches. A row for which one fails is rejected."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -63,7 +63,7 @@ class Evaluator:
             self.connection.close()
 
     def describe(self, name: str, node: Node) -> Column:
-        """The column that an expression gives. Raises StepError if it does not suit the source's columns."""
+        """Return an expression's result column. Raise StepError if it does not suit the source's columns."""
         if node.action == "column":
             return self._find(node.detail)
         value = self._prepare(name, node, 0, lambda _: pa.array([], pa.string()), Faults())
@@ -72,20 +72,20 @@ class Evaluator:
     def evaluate(
         self, name: str, node: Node, rows: int, read: Callable[[str], pa.StringArray], faults: Faults
     ) -> pa.StringArray:
-        """The expression's canonical text for each row. `read` gives a column's."""
+        """Return the expression's canonical text for each row. `read` returns a column's text."""
         import duckdb
 
         if node.action == "column":
             return read(self._find(node.detail).name)
         value = self._prepare(name, node, rows, read, faults)
-        # TRY gives NULL for a row that fails, so a mark tells that from a result of NULL.
+        # TRY returns NULL for a row that fails, so a prefix distinguishes that from a result of NULL.
         marked = f"TRY(coalesce('=' || {convert(value, TEXT).sql}, ''))"
         try:
-            with self._limited():
+            with self._time_limit():
                 table = pa.table(self.connection.sql(f"SELECT {marked} FROM batch"))
         except duckdb.Error:
             self.job.monitor.check()
-            # DuckDB's own words may quote a value.
+            # DuckDB's own message may quote a value.
             message = (
                 f"The expression for `{name}` needs too much time or memory, or cannot be run. Simplify it."
             )
@@ -100,7 +100,7 @@ class Evaluator:
         return result.values
 
     @contextmanager
-    def _limited(self) -> Iterator[None]:
+    def _time_limit(self) -> Iterator[None]:
         timer = threading.Timer(BATCH_SECONDS, self.connection.interrupt)
         timer.start()
         try:
@@ -122,13 +122,15 @@ class Evaluator:
         inputs: list[Column] = []
         for column in dict.fromkeys(self._find(used) for used, _ in list_uses(node)):
             texts = read(column.name)
-            held = _hold(column, texts)
+            held = _choose_input_type(column, texts)
             result = cast(texts, Column(column.name) if held.precision else column, held)
             faults.note(column.name, result.problems, texts)
             alias = f"c{len(inputs)}"
             arrays[alias] = to_arrow(result.values, held)
-            spelled = f"DECIMAL({MAX_DIGITS},{held.scale})" if held.precision else TYPES.get(held.kind, TEXT)
-            values[column.name] = Value(alias, spelled, COLUMN_SIZE)
+            type_name = (
+                f"DECIMAL({MAX_DIGITS},{held.scale})" if held.precision else TYPES.get(held.kind, TEXT)
+            )
+            values[column.name] = Value(alias, type_name, COLUMN_SIZE)
             inputs.append(held)
         self.connection.register("batch", pa.table(arrays))
         key = name, node, tuple(inputs)
@@ -136,15 +138,15 @@ class Evaluator:
             try:
                 self.compiled[key] = self.compiler.compile(node, lambda used: values[self._find(used).name])
             except (ValueError, duckdb.Error) as error:
-                # Compiling looks at no row, so these words hold none of its values.
+                # Compiling reads no row, so this message holds no value.
                 cause = str(error).partition("\n")[0].removeprefix("Binder Error: ").rstrip(".")
                 message = f"The expression for `{name}` cannot be used. {cause}."
                 raise StepError("bad_expression", message) from None
         return self.compiled[key]
 
 
-def _hold(column: Column, texts: pa.StringArray) -> Column:
-    """The column that DuckDB holds a source's values in."""
+def _choose_input_type(column: Column, texts: pa.StringArray) -> Column:
+    """Return the type in which DuckDB holds a source column's values."""
     if column.kind is Kind.DECIMAL:
         fractions = pc.replace_substring_regex(texts, r"^[^.]*\.?|0+$", "")
         scale = min(pc.max(pc.binary_length(fractions)).as_py() or 0, MAX_SCALE)

@@ -1,10 +1,10 @@
-"""SQL that gives the exact answer or fails, where DuckDB's own would round."""
+"""Builds SQL that returns the exact answer or fails, where DuckDB's own would round."""
 
 from dataclasses import dataclass
 
 DOUBLE, TEXT, ZONED = "DOUBLE", "VARCHAR", "TIMESTAMP WITH TIME ZONE"
 INTEGERS = ("TINYINT", "SMALLINT", "INTEGER", "BIGINT", "HUGEINT")
-MOMENTS = ("DATE", "TIMESTAMP", ZONED)
+TIME_TYPES = ("DATE", "TIMESTAMP", ZONED)
 MAX_DIGITS = 38
 
 
@@ -28,7 +28,7 @@ class Value:
         return int(self.type[:-1].partition(",")[2]) if self.is_decimal else 0
 
 
-def provided(condition: str, sql: str) -> str:
+def fail_unless(condition: str, sql: str) -> str:
     """Fail the row where the condition is false. DuckDB's error() cannot be caught for one row."""
     return (
         f"(CASE WHEN CAST(CASE WHEN NOT ({condition}) THEN 'no' ELSE '1' END AS INTEGER) = 1 THEN {sql} END)"
@@ -54,12 +54,14 @@ def convert(value: Value, wanted: str) -> Value:
     if (result.is_exact or wanted == DOUBLE) and value.type != "BOOLEAN":
         if value.is_exact and result.is_exact and value.scale <= result.scale:
             return result
-        # By way of text, a float's shortest spelling is kept, and a decimal finds its nearest float.
+        # Casting through text keeps a float's shortest form, and gives a decimal its nearest float.
         sql = f"CAST(CAST({value.sql} AS VARCHAR) AS {wanted})"
-        return Value(provided(f"{_significant_digits(value.sql)} = {_significant_digits(sql)}", sql), wanted)
+        return Value(
+            fail_unless(f"{_significant_digits(value.sql)} = {_significant_digits(sql)}", sql), wanted
+        )
     if value.type == TEXT and wanted in ("TIME", "TIMESTAMP", ZONED):
         sql = f"CAST(CAST({value.sql} AS TIMESTAMPTZ) AS {wanted})" if wanted == "TIMESTAMP" else result.sql
-        return Value(provided(rf"NOT regexp_matches({value.sql}, '\.\d{{6}}0*[1-9]')", sql), wanted)
+        return Value(fail_unless(rf"NOT regexp_matches({value.sql}, '\.\d{{6}}0*[1-9]')", sql), wanted)
     return result
 
 
@@ -73,8 +75,8 @@ def divide(left: Value, right: Value, scale: int, *, rounded: bool) -> Value:
     top, bottom = unscale(left, shift), unscale(right, -shift)
     if rounded:
         size = f"((2 * abs({top}) + abs({bottom})) // (2 * abs({bottom})))"
-        whole = provided(f"{right.sql} <> 0", f"sign({left.sql}) * sign({right.sql}) * {size}")
+        whole = fail_unless(f"{right.sql} <> 0", f"sign({left.sql}) * sign({right.sql}) * {size}")
     else:
-        whole = provided(f"{right.sql} <> 0 AND {top} % {bottom} = 0", f"{top} // {bottom}")
+        whole = fail_unless(f"{right.sql} <> 0 AND {top} % {bottom} = 0", f"{top} // {bottom}")
     unit = f"CAST('1e-{scale}' AS DECIMAL({MAX_DIGITS},{scale}))"
     return Value(f"(CAST({whole} AS DECIMAL({MAX_DIGITS},0)) * {unit})", f"DECIMAL({MAX_DIGITS},{scale})")

@@ -1,4 +1,4 @@
-"""Reads an expression into a tree that holds only what is allowed. No text of a user's is ever run."""
+"""Parses an expression into a tree of allowed operations. A user's text is never executed."""
 
 import json
 import os
@@ -97,7 +97,7 @@ def open_duckdb() -> "DuckDBPyConnection":
 
 @cache
 def _open_parser(process_id: int) -> tuple["DuckDBPyConnection", dict[str, Any]]:
-    """With the tree of a bare SELECT. Opening takes far longer than parsing, so each process does it once."""
+    """Return a connection and the tree of a bare SELECT. Opening is slow, so each process does it once."""
     connection = open_duckdb()
     with connection.cursor() as cursor:
         return connection, _serialize(cursor, "SELECT 1")
@@ -105,7 +105,7 @@ def _open_parser(process_id: int) -> tuple["DuckDBPyConnection", dict[str, Any]]
 
 @lru_cache(1024)
 def parse(text: str) -> Node:
-    """Raises ValueError with what to mend."""
+    """Parse an expression, or raise ValueError with what to fix."""
     if len(text) > MAX_CHARACTERS or "\0" in text:
         raise ValueError(f"An expression may have {MAX_CHARACTERS:,} characters, and no NUL.")
     try:
@@ -217,7 +217,7 @@ def _read_type(written: dict[str, Any]) -> str:
 
 
 def list_uses(node: Node, kind: Kind | None = None) -> Iterator[tuple[str, Kind | None]]:
-    """Each column that an expression reads, with the kind that its use calls for, if that is plain."""
+    """Yield each column that an expression reads, with the kind that its use implies, if any."""
     if node.action == "column":
         yield node.detail, kind
     constants = [child.detail for child in node.children if child.action == "constant"]
