@@ -15,7 +15,7 @@ from apps.workflows.archive import set_archived
 from apps.workflows.diff import compare
 from apps.workflows.keep_or_reset import RESET, Question, Unanswered
 from apps.workflows.models import Workflow
-from apps.workflows.names import find_workflow, load_workflows, refuse_if_called
+from apps.workflows.names import build_workflow, find_workflow, load_workflows, refuse_if_called
 from apps.workflows.nested import list_calls
 from apps.workflows.services import Save, validate_then_lock
 from apps.workflows.streams import find_marks, read_routes
@@ -97,12 +97,14 @@ class _TenantApply:
                 if (name := definition.name) in valid:
                     raise Refused(f"{valid[name][0]} also defines the workflow {name}. Rename one of them.")
                 valid[name] = file, source, definition
+        prefixes = {one.stream_prefix for one in self.unmatched.values()}
         # Renames go first, since another file may take the old name.
         for file, source, definition in sorted(valid.values(), key=lambda one: not one[2].renamed_from):
             with self._collect_problems(file):
                 if found := find_workflow(self.unmatched, definition):
                     del self.unmatched[found.name]
-                save = self.saves[file] = Save(self.member, source, definition, found)
+                workflow = found or build_workflow(self.member, definition, prefixes)
+                save = self.saves[file] = Save(self.member, source, definition, workflow)
                 if dry_run and found and save.planner:
                     save.planner.preview(Question(self.watermarks))
         self.changes = [self._describe(file) for file in self.files.texts if file in self.saves]

@@ -29,12 +29,18 @@ def find_workflow(known: Mapping[str, Workflow], definition: Definition) -> Work
     return named or former
 
 
-def choose_stream_prefix(member: Member, definition: Definition) -> str:
-    workflows = Workflow.objects.filter(tenant=member.tenant_id)
+def build_workflow(member: Member, definition: Definition, taken_prefixes: set[str]) -> Workflow:
+    """Return an unsaved workflow with a free stream prefix, which is added to `taken_prefixes`."""
     # With the former name, a portal that is rebuilt from the files finds the streams again.
     name = definition.renamed_from or definition.name
     prefixes = (f"{member.tenant.slug}/{name}{f'~{number}' * (number > 1)}/" for number in count(1))
-    return next(one for one in prefixes if not workflows.filter(stream_prefix=one).exists())
+    taken_prefixes.add(prefix := next(one for one in prefixes if one not in taken_prefixes))
+    return Workflow(
+        tenant=member.tenant,
+        name=definition.name,
+        former_names=[definition.renamed_from] if definition.renamed_from else [],
+        stream_prefix=prefix,
+    )
 
 
 def refuse_if_called(member: Member, name: str, pending: Pending) -> None:

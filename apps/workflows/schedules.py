@@ -13,13 +13,14 @@ from apps.permissions.models import Member
 from apps.workflows.models import Schedule, Workflow
 
 
-def sync_schedule(member: Member, workflow: Workflow, definition: Definition) -> None:
+def sync_schedule(member: Member, workflow: Workflow, definition: Definition, *, is_new: bool) -> None:
     """Make the schedule match the definition. Call this in the transaction that saves the definition."""
     schedules = Schedule.objects.filter(workflow=workflow)
     if (spec := definition.schedule) is None:
         schedules.delete()
         return
-    schedule = schedules.select_for_update().first() or Schedule(workflow=workflow, rule={})
+    stored = None if is_new else schedules.select_for_update().first()
+    schedule = stored or Schedule(workflow=workflow, rule={})
     old, was_enabled = schedule.rule, schedule.is_enabled
     schedule.rule, schedule.words = spec.model_dump(exclude_none=True), spec.describe()
     # Applying the same files again must not undo a pause that someone made by hand.

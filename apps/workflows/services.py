@@ -15,7 +15,7 @@ from apps.tenants.models import Tenant
 from apps.workflows.diff import compare
 from apps.workflows.keep_or_reset import Question
 from apps.workflows.models import Version, Workflow
-from apps.workflows.names import choose_stream_prefix, find_workflow, load_workflows, refuse_if_called
+from apps.workflows.names import build_workflow, find_workflow, load_workflows, refuse_if_called
 from apps.workflows.schedules import sync_schedule
 from apps.workflows.streams import BindingPlanner
 from apps.workflows.validation import check_definition, read_dependencies
@@ -64,18 +64,20 @@ def validate_then_lock(members: Sequence[Member], validate: Callable[[], T]) -> 
 class Save:
     """A valid definition and the workflow that it is for. Only `write` changes the database."""
 
-    def __init__(self, member: Member, source: str, definition: Definition, found: Workflow | None) -> None:
-        if found:
-            member.require(Action.EDIT, found)
-            if found.is_external:
-                raise Refused(f"{found} is a job that another tool reports here. Choose another name.")
-        self.member, self.source, self.definition = member, source, definition
-        self.workflow = found or Workflow(tenant=member.tenant, name=definition.name)
-        newest = self.workflow.version
+    def __init__(self, member: Member, source: str, definition: Definition, workflow: Workflow) -> None:
+        if workflow.pk:
+            member.require(Action.EDIT, workflow)
+            if workflow.is_external:
+                raise Refused(f"{workflow} is a job that another tool reports here. Choose another name.")
+        self.member, self.source, self.definition, self.workflow = member, source, definition, workflow
+        newest = workflow.version
         self.change = "created" if not newest else "unchanged" if newest.source == source else "updated"
-        self.planner = BindingPlanner(self.workflow, definition) if self.change != "unchanged" else None
+        self.planner = BindingPlanner(workflow, definition) if self.change != "unchanged" else None
         previous = self.planner and get_valid_definition(newest)
-        self.keeps_schedule = previous.schedule == definition.schedule if previous else False
+        if newest:
+            self.keeps_schedule = bool(previous and previous.schedule == definition.schedule)
+        else:
+            self.keeps_schedule = definition.schedule is None
 
     def write(self, question: Question, source_module: str = "", managed_from: str = "") -> None:
         workflow = self.workflow
@@ -96,8 +98,6 @@ class Save:
             workflow.name, workflow.former_names = definition.name, [*workflow.former_names, former_name]
         workflow.type_id, workflow.description = definition.type, definition.description
         if self.change == "created":
-            workflow.former_names = [definition.renamed_from] if definition.renamed_from else []
-            workflow.stream_prefix = choose_stream_prefix(member, definition)
             workflow.save()
         elif (former_name, former_type) != (workflow.name, workflow.type_id):
             # Runs of another type keep their name, since some who see them may not see the workflow.
@@ -107,7 +107,7 @@ class Save:
         answer = {"watermarks": watermarks} if watermarks else {}
         audit.record(member, "workflow.save", workflow, version=number, **answer)
         if not self.keeps_schedule:
-            sync_schedule(member, workflow, definition)
+            sync_schedule(member, workflow, definition, is_new=self.change == "created")
 
     def add_version(self, number: int | None, routes: dict[str, Any]) -> Version:
         copies = self.definition.copies
@@ -144,7 +144,8 @@ def apply_workflow(
         definition = _check_for_edit(member, source)
         known = load_workflows(member, name__in=[definition.name, definition.renamed_from])
         found = Workflow.objects.get(pk=workflow.pk) if workflow else find_workflow(known, definition)
-        save = Save(member, source, definition, found)
+        prefixes = member.tenant.workflows.values_list("stream_prefix", flat=True)
+        save = Save(member, source, definition, found or build_workflow(member, definition, set(prefixes)))
         if save.workflow.archived_at:
             raise Refused(f"{found} is archived. Restore it first, or choose another name.")
         _check_base(member, save.workflow, source, base_version)

@@ -197,7 +197,7 @@ class LateCommitScan:
         return asdict(replace(below, near=pack_table(near), near_parts=near_parts))
 
     def _list_vanished(self, read: pa.Table) -> pa.Table:
-        """Return remembered rows above the old floor that were not read, so as to know them if they return."""
+        """Return remembered rows above the old floor that were not read, in case they come back."""
         if not self.old:
             return SCHEMA.empty_table()
         contents = [self.parts.read(part["slot"], part["token"]) or "" for part in self.old.near_parts]
