@@ -130,7 +130,7 @@ class BindingPlanner:
         for step, binding in fresh.items():
             if step not in old and (gone := _find_probable_rename(workflow, old, fresh, binding)):
                 question.add(
-                    f"The step `{step}` writes to {_format(binding.target)} in the place of `{gone}`.",
+                    f"The step `{step}` writes to {_format_place(binding.target)} in the place of `{gone}`.",
                     explain_reset(definition.copies[step]),
                 )
                 if question.answer != RESET:
@@ -293,10 +293,11 @@ def _make_binding(definition: Definition, step: str) -> StreamBinding:
 def _describe_change(
     before: StreamBinding, after: StreamBinding, change: CopyChange, moved: list[str]
 ) -> str:
+    old_source, new_source = _format_place(before.source), _format_place(after.source)
+    old_target, new_target = _format_place(before.target), _format_place(after.target)
     changes = {
-        f"reads {_format(after.source)} instead of {_format(before.source)}": before.source != after.source,
-        f"writes to {_format(after.target)} instead of {_format(before.target)}": before.target
-        != after.target,
+        f"reads {new_source} instead of {old_source}": before.source != after.source,
+        f"writes to {new_target} instead of {old_target}": before.target != after.target,
         f"finds {' and '.join(moved)} at another address": moved,
         change.cursor: change.cursor,
         "keeps its watermarks by other loops or parameters": before.split != after.split,
@@ -306,7 +307,7 @@ def _describe_change(
     return f"now {' and '.join(found)}" if found else ""
 
 
-def _format(place: list[str | None]) -> str:
+def _format_place(place: list[str | None]) -> str:
     return f"{place[0]}: {', '.join(part[:80] for part in place[1:] if part)}"
 
 
