@@ -60,7 +60,7 @@ class Folder(FileStore):
         return guard.resolve_inside(self.endpoint, name)
 
     @contextmanager
-    def _open_parent(self, name: str, *, create: bool = False) -> Iterator[tuple[int, str]]:
+    def _parent(self, name: str, *, create: bool = False) -> Iterator[tuple[int, str]]:
         """Yield the descriptor of a file's folder, and the file's name in that folder."""
         path = self._resolve_path(name)
         with enter_folder(path.parent, create=create) as folder:
@@ -73,7 +73,7 @@ class Folder(FileStore):
         return f"file://{self._resolve_path(name)}"
 
     def stat(self, name: str) -> FileInfo | None:
-        with suppress(FileNotFoundError, NotADirectoryError), self._open_parent(name) as place:
+        with suppress(FileNotFoundError, NotADirectoryError), self._parent(name) as place:
             if (found := look_up(*place)) and S_ISREG(found.st_mode):
                 return FileInfo(found.st_size, datetime.fromtimestamp(found.st_mtime, UTC))
         return None
@@ -130,12 +130,12 @@ class Folder(FileStore):
         return (str(path.relative_to(root)) for path in found)
 
     def open(self, name: str) -> BinaryIO:
-        with self._open_parent(name) as place:
+        with self._parent(name) as place:
             return open_to_read(*place)
 
     @contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
-        with self._open_parent(name, create=True) as (folder, new):
+        with self._parent(name, create=True) as (folder, new):
             with open_new(folder, new) as stream:
                 yield stream
                 stream.flush()
@@ -143,7 +143,7 @@ class Folder(FileStore):
             sync_folder(folder)
 
     def put_if_absent(self, name: str, content: bytes) -> bool:
-        with self._open_parent(name, create=True) as (folder, new):
+        with self._parent(name, create=True) as (folder, new):
             draft = f"{new}.{uuid4().hex}.draft"
             try:
                 with open_new(folder, draft) as stream:
@@ -161,7 +161,7 @@ class Folder(FileStore):
         return True
 
     def prepare_destination(self, name: str) -> None:
-        with self._open_parent(name, create=True) as (folder, new):
+        with self._parent(name, create=True) as (folder, new):
             if (found := look_up(folder, new)) and not S_ISREG(found.st_mode):
                 raise OSError(errno.EISDIR, "It is not an ordinary file")
             if not os.access(".", os.W_OK | os.X_OK, dir_fd=folder):
@@ -170,10 +170,7 @@ class Folder(FileStore):
                 raise OSError(errno.EXDEV, "It is on another disk, and needs a connection of its own")
 
     def move(self, name: str, destination: str) -> None:
-        with (
-            self._open_parent(name) as (here, old),
-            self._open_parent(destination, create=True) as (there, new),
-        ):
+        with self._parent(name) as (here, old), self._parent(destination, create=True) as (there, new):
             if (replaced := look_up(there, new)) and S_ISREG(replaced.st_mode):
                 # A file that was private must not become public by being replaced.
                 with open_to_read(here, old) as stream:
@@ -182,10 +179,7 @@ class Folder(FileStore):
             sync_folder(there)
 
     def move_if_absent(self, name: str, destination: str) -> bool:
-        with (
-            self._open_parent(name) as (here, old),
-            self._open_parent(destination, create=True) as (there, new),
-        ):
+        with self._parent(name) as (here, old), self._parent(destination, create=True) as (there, new):
             try:
                 os.link(old, new, src_dir_fd=here, dst_dir_fd=there, follow_symlinks=False)
             except FileExistsError:
@@ -206,9 +200,9 @@ class Folder(FileStore):
         return True
 
     def remove(self, name: str) -> None:
-        with suppress(FileNotFoundError), self._open_parent(name) as (folder, old):
+        with suppress(FileNotFoundError), self._parent(name) as (folder, old):
             os.unlink(old, dir_fd=folder)
 
     def remove_folder(self, name: str) -> None:
-        with suppress(OSError), self._open_parent(name) as (folder, old):
+        with suppress(OSError), self._parent(name) as (folder, old):
             os.rmdir(old, dir_fd=folder)

@@ -148,10 +148,7 @@ class FileStore(Connector):
             raise StepError(code, f"Connection {self.endpoint.name} cannot {verb} {what}: {cause}.") from None
 
     def locate(self, path: str) -> str:
-        """Return the canonical name of a path that a user gave.
-
-        A path inside the ledger's folder is refused.
-        """
+        """Return the canonical name of a user's path, and refuse one in the ledger's folder."""
         name = self.resolve(path)
         if OWN_FOLDER in PurePosixPath(name.lower()).parts:
             message = f"{path} is in {OWN_FOLDER}, where Towpath keeps its ledger. Name another folder."

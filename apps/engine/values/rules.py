@@ -26,10 +26,7 @@ class CastError(Exception):
 
 @dataclass(frozen=True)
 class Rule:
-    """Three stages of a cast. Values go through `accept`, then `normalize`, then `convert`, cheapest first.
-
-    Each stage sees only the values that the earlier ones left.
-    """
+    """The stages of a cast, cheapest first: accept, normalize, convert. Each gets only the values left."""
 
     # Returns which values are already canonical and fit.
     accept: Callable[[pa.StringArray, Column], pa.BooleanArray]

@@ -29,11 +29,11 @@ def _hashed_folder(group: str, name: str) -> str:
     return f"{OWN_FOLDER}/{group}/{sha256(name.encode()).hexdigest()[:32]}"
 
 
-def _decision_path(claim: str) -> str:
+def _decision_file(claim: str) -> str:
     return f"{OWN_FOLDER}/claims/{claim}.json"
 
 
-def _marker_path(claim: str) -> str:
+def _marker_file(claim: str) -> str:
     return f"{OWN_FOLDER}/open/{claim}.json"
 
 
@@ -59,9 +59,9 @@ class FileLedger:
 
     def claim(self, claim: UUID, *, transactional: bool) -> Outcome | None:
         with self._store.calling(f"its ledger in {OWN_FOLDER}", writing=True):
-            first = self._put(_marker_path(str(claim)), {"transactional": transactional})
-            if decision := self._get(_decision_path(str(claim))):
-                self._store.remove(_marker_path(str(claim)))
+            first = self._put(_marker_file(str(claim)), {"transactional": transactional})
+            if decision := self._get(_decision_file(str(claim))):
+                self._store.remove(_marker_file(str(claim)))
                 outcome: Outcome = decision["outcome"]
                 return outcome
         if not first:
@@ -74,7 +74,7 @@ class FileLedger:
         with self._store.calling("its ledger"):
             if not (claim := self._find_head(folder)[1]):
                 return None
-            decision = self._require(_decision_path(claim))
+            decision = self._require(_decision_file(claim))
             seq = decision["streams"][stream]["seq"]
             return Record(stream, seq, self._require(f"{folder}/{seq}.{claim}.state"), decision["summary"])
 
@@ -86,7 +86,7 @@ class FileLedger:
         with self._store.calling("its ledger"):
             current = self._find_head(_hashed_folder("streams", stream))[1]
             # The oldest decisions may have been cleaned up.
-            while current and (decision := self._get(_decision_path(current))):
+            while current and (decision := self._get(_decision_file(current))):
                 records.append(Record(stream, decision["streams"][stream]["seq"], None, decision["summary"]))
                 if current == str(claim):
                     return records[::-1]
@@ -143,7 +143,7 @@ class FileLedger:
         decision = {"outcome": "done", "summary": summary, "moves": moves, "streams": streams}
         self._may_have_committed = True
         try:
-            if won := self._put(_decision_path(self._claim), decision):
+            if won := self._put(_decision_file(self._claim), decision):
                 self._finish(self._claim, decision)
         except (OSError, StepError):
             raise CommitInDoubt(f"Connection {self._store.endpoint.name} failed while publishing.") from None
@@ -156,7 +156,7 @@ class FileLedger:
                 for name in list(self._store.glob(f"{_hashed_folder('streams', record.stream)}/*.state")):
                     if _number(name) <= record.seq - keep:
                         self._store.remove(name)
-            clean_up(self._store, _decision_path(self._claim))
+            clean_up(self._store, _decision_file(self._claim))
 
     def settle(self, claim: UUID) -> tuple[Outcome, dict[str, Any] | None]:
         with self._store.calling(f"its ledger in {OWN_FOLDER}", writing=True):
@@ -170,17 +170,17 @@ class FileLedger:
                 self._finish(self._claim, {})
 
     def _resolve(self, claim: str) -> Any:
-        if not (decision := self._get(_decision_path(claim))):
-            partial = (marker := self._get(_marker_path(claim))) and not marker["transactional"]
-            self._put(_decision_path(claim), {"outcome": "open" if partial else "fenced"})
-            decision = self._require(_decision_path(claim))
+        if not (decision := self._get(_decision_file(claim))):
+            partial = (marker := self._get(_marker_file(claim))) and not marker["transactional"]
+            self._put(_decision_file(claim), {"outcome": "open" if partial else "fenced"})
+            decision = self._require(_decision_file(claim))
         self._finish(claim, decision)
         return decision
 
     def _finish(self, claim: str, decision: dict[str, Any]) -> None:
         for draft, name in decision.get("moves", {}).items():
             if not draft.startswith(f"{OWN_FOLDER}/drafts/{claim}."):
-                raise self._refuse_damaged(_decision_path(claim))
+                raise self._refuse_damaged(_decision_file(claim))
             try:
                 self._store.move(draft, self._store.locate(name))
             except FileNotFoundError:
@@ -189,7 +189,7 @@ class FileLedger:
         for draft in list(self._store.glob(f"{OWN_FOLDER}/drafts/{claim}.*")):
             self._store.remove(draft)
         if decision:
-            self._store.remove(_marker_path(claim))
+            self._store.remove(_marker_file(claim))
 
     def _find_head(self, folder: str) -> tuple[int, str | None]:
         """Return the last turn's number and the last committed claim. A writer first resolves that turn."""
@@ -200,7 +200,7 @@ class FileLedger:
                 continue  # A later turn has just replaced it.
             claim = turn["claim"]
             decision = (
-                self._resolve(claim) if self._claim not in ("", claim) else self._get(_decision_path(claim))
+                self._resolve(claim) if self._claim not in ("", claim) else self._get(_decision_file(claim))
             )
             return number, claim if decision and decision["outcome"] == "done" else turn["follows"]
         raise refuse_overtaken()
@@ -235,7 +235,7 @@ class FileLedger:
         self._check_not_fenced()
         follows = self._find_head(folder)[1]
         if record.seq != 1 + (
-            self._require(_decision_path(follows))["streams"][record.stream]["seq"] if follows else 0
+            self._require(_decision_file(follows))["streams"][record.stream]["seq"] if follows else 0
         ):
             raise refuse_overtaken()
         self._take_turn(folder, record.stream, follows)
@@ -244,7 +244,7 @@ class FileLedger:
 
     def _check_not_fenced(self) -> None:
         """Stop a fenced writer before it can fence the writer that replaced it."""
-        if self._store.stat(_decision_path(self._claim)):
+        if self._store.stat(_decision_file(self._claim)):
             raise _refuse_fenced()
 
     def _put(self, name: str, content: object) -> bool:

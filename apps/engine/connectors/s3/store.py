@@ -307,10 +307,7 @@ class S3(RemoteStore):
         return self._move(name, destination, None)
 
     def _move(self, name: str, destination: str, old: Any) -> bool:
-        """Move an object if the destination still matches `old`, its HEAD response or None.
-
-        Else return False.
-        """
+        """Move an object, or return False if the destination's HEAD is no longer `old` (None if absent)."""
         self._check_conditions()
         head = self._call("head_object", name)
         condition = {"IfMatch": old["ETag"]} if old else IF_ABSENT

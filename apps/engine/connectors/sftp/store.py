@@ -97,10 +97,7 @@ class SFTP(RemoteStore):
         raise StepError("missing_folder", message)
 
     def _resolve_path(self, name: str) -> str:
-        """Return the real path.
-
-        It is resolved on every use, since the file may have been replaced by a link.
-        """
+        """Return the real path, resolved on every use since a link may have replaced the file."""
         path, missing = posixpath.normpath(posixpath.join(self._root, self.normalize_name(name))), []
         with self.calling(name):
             while path != self._root:

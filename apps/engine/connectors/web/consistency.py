@@ -11,10 +11,7 @@ STABLE_ORDER = "Under `http`, sort the records by id or oldest first with `query
 
 
 def count_complete_reads(reads: Sequence[Pager]) -> int:
-    """Return how many of the last reads together hold every record, or 0 if another read is needed.
-
-    Raises if another read would not help.
-    """
+    """Return how many of the last reads hold every record, or 0 to read again. Raise if that cannot help."""
     read, number = reads[-1], len(reads)
     earlier = reads[-2] if number > 1 else None
     error = find_inconsistency(read, earlier)

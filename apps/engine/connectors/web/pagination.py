@@ -82,9 +82,7 @@ class Pager:
                     return
                 # Equal records can fill two pages, but a parameter that is ignored fills them all.
                 if not self.spec.allow_repeats:
-                    cause = (
-                        "repeats the page before it. Check the name of the parameter that selects the page"
-                    )
+                    cause = "repeats the page before it. Check the name of the page parameter"
                     raise self._fail("paging_loop", cause)
             previous = lines
             self.stats.add(self.count, page, lines)

@@ -106,10 +106,7 @@ class Page:
         return None
 
     def find_error(self) -> str | None:
-        """Return the key that reports a failure.
-
-        Some services also fill it on success, or with "No records".
-        """
+        """Return the key that reports a failure. Some services fill it on success, or with "No records"."""
         for name, value in walk(self.body):
             key = name.partition(".")[0]
             if key in ("error", "errors") and value and not NO_ERROR.fullmatch(str(value)):

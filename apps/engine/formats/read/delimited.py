@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice, takewhile
 
@@ -24,6 +24,7 @@ from apps.engine.formats.read.preamble import (
 )
 from apps.engine.formats.read.source import (
     MAX_ROW_CHARACTERS,
+    Log,
     ParsedFile,
     SourceFile,
     open_bytes,
@@ -42,9 +43,7 @@ Record = tuple[int, list[str], str]  # its first line, its fields and its text
 
 
 @contextmanager
-def open_delimited(
-    file: SourceFile, options: FileOptions, log: Callable[[str], None]
-) -> Iterator[ParsedFile]:
+def open_delimited(file: SourceFile, options: FileOptions, log: Log) -> Iterator[ParsedFile]:
     with open_bytes(file) as stream:
         text = TextFile(stream, file.path, options.encoding)
         top = _read_lines(text, SAMPLE_LINES + (options.header_line or 0) + (options.skip_rows or 0))
@@ -222,10 +221,7 @@ class _Parser:
         return Batch(data, pa.array(lines, pa.int64()), self._text.path, tuple(rejects))
 
     def _mark_nulls(self, fields: Sequence[str], text: str) -> list[str | None]:
-        """Turn unquoted empty fields into NULL.
-
-        The csv module hides quoting, so it is looked up in `text`.
-        """
+        """Turn unquoted empty fields into NULL. The csv module hides quoting, so `text` is searched."""
         marked: list[str | None] = []
         at = 0
         for field in fields:

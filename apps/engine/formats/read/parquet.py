@@ -110,10 +110,7 @@ def _format(values: pa.Array, coarse: pa.Array | None, column: Column) -> pa.Str
 
 
 def _format_int96(nanos: pa.TimestampArray, micros: pa.TimestampArray) -> pa.StringArray:
-    """Format INT96 timestamps. Nanoseconds overflow outside 1677 to 2262, but so does `micros * 1000`.
-
-    Their difference is therefore still right.
-    """
+    """Format INT96 timestamps. Outside 1677 to 2262 both terms overflow, but their difference is right."""
     rest = pc.subtract(nanos.cast(pa.int64()), pc.multiply(micros.cast(pa.int64()), 1000))
     if not pc.max(rest).as_py():
         return format_times(micros)
@@ -128,16 +125,13 @@ def _format_nested_int96(nanos: pa.Array, micros: pa.Array) -> pa.Array:
 def _mark_origins(
     values: pa.StringArray, column: Column, *, is_near: bool
 ) -> tuple[pa.StringArray, pa.Int8Array]:
-    """Mark the values that violate their stated type.
-
-    Later code trusts that type, so this is the last check.
-    """
+    """Mark the values that violate their stated type, since later code trusts that type."""
 
     def code(origin: Origin) -> pa.Int8Scalar:
         return pa.scalar(origin, pa.int8())
 
     usual = code(Origin.WRITTEN if column.kind is Kind.TEXT else Origin.EXACT)
-    if column.kind in DATED and not is_near and not _are_near(values):
+    if column.kind in DATED and not is_near and matches(values, r"[1-9]\d{3}-.*").false_count:
         far = pc.or_(pc.invert(matches(values, r"\d{4}-.*")), pc.starts_with(values, "0000"))
         return values, pc.if_else(far.fill_null(False), code(Origin.FAR_DATE), usual)
     try:
@@ -148,7 +142,3 @@ def _mark_origins(
         bad = pc.not_equal(shown.view(pa.binary()), raw).fill_null(False)
         return shown, pc.if_else(bad, code(Origin.NOT_UTF8), usual)
     return values, pa.repeat(usual, len(values))
-
-
-def _are_near(moments: pa.StringArray) -> bool:
-    return not matches(moments, r"[1-9]\d{3}-.*").false_count

@@ -97,28 +97,22 @@ class Decoder:
             self.schema: pa.Schema = reader.schema_arrow
             self._field_names: list[str] = [path[0] for path in reader.column_paths]
 
-    def list_int96(self) -> list[str]:
-        pairs = zip(self._field_names, self._leaves, strict=True)
-        return list(dict.fromkeys(name for name, leaf in pairs if leaf.physical_type == "INT96"))
-
     def read(self, names: Sequence[str]) -> Iterator[Slice]:
         leaves = self._find_leaves(names)
         groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
         chunks = [group.column(leaf) for group in groups for leaf in leaves]
         check_decompressed_size(sum(chunk.total_uncompressed_size for chunk in chunks), self._file)
         self._check_decoded(sum(chunk.num_values for chunk in chunks))
+        allowed = self._file.count_allowed_bytes(MAX_DECODED_RATIO)
         left, total, is_measured = self._metadata.num_rows, 0, False
         for rows, coarse, size in self._decode(names):
             left, total = left - len(rows), total + size
-            if not is_measured and total + left * size / len(rows) > self._count_allowed_bytes():
+            if not is_measured and total + left * size / len(rows) > allowed:
                 # Decoding alone reaches the limit in a small part of the time that loading would take.
                 for _ in self._decode(names):
                     pass
                 is_measured = True
             yield from self._split(rows, coarse, size)
-
-    def _count_allowed_bytes(self) -> int:
-        return self._file.count_allowed_bytes(MAX_DECODED_RATIO)
 
     def _check_decoded(self, size: int) -> None:
         check_decompressed_size(size, self._file, ratio=MAX_DECODED_RATIO)
@@ -143,7 +137,9 @@ class Decoder:
     def _decode(self, names: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, Mapping[str, pa.Array], int]]:
         """Yield batches with their sizes. Repeated strings stay dictionary-encoded where that is cheap."""
         leaves = self._find_leaves(names)
-        int96 = self._find_leaves([name for name in self.list_int96() if name in names])
+        int96 = self._find_leaves(
+            [self._field_names[at] for at in leaves if self._leaves[at].physical_type == "INT96"]
+        )
         total = 0
         with _reading(self._file.path):
             for group in range(self._metadata.num_row_groups):

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pkgutil import resolve_name
 
 import pyarrow as pa
@@ -68,33 +68,24 @@ def open_files(
     With `partitioned`, a folder such as region=north adds a column.
     """
     with ExitStack() as stack:
-        yield FileReader(files, options, monitor, connection, stack, verify, partitioned=partitioned)
+        yield FileReader(files, options, monitor, connection, stack, verify, partitioned)
 
 
+@dataclass(eq=False, repr=False)
 class FileReader:
+    _files: Sequence[SourceFile]
+    _options: FileOptions
+    _monitor: Monitor
+    _connection: str
+    _stack: ExitStack
+    _verify: Callable[[], None]
+    _partitioned: bool
     key: Sequence[str] = ()
     # If False, a cell such as #DIV/0! is read as text, so that every row that any step can load is seen.
     rejects_cells = True
 
-    def __init__(
-        self,
-        files: Sequence[SourceFile],
-        options: FileOptions,
-        monitor: Monitor,
-        connection: str,
-        stack: ExitStack,
-        verify: Callable[[], None],
-        *,
-        partitioned: bool,
-    ) -> None:
-        self._files = files
-        self._options = options
-        self._monitor = monitor
-        self._connection = connection
-        self._stack = stack
-        self._spool = Spool(stack)
-        self._verify = verify
-        self._partitioned = partitioned
+    def __post_init__(self) -> None:
+        self._spool = Spool(self._stack)
         self._columns: list[Column] = []
         self._read_as: dict[str, Column] = {}
         self._typed: set[str] = set()
@@ -102,7 +93,7 @@ class FileReader:
         self._detected: dict[str, set[str]] = defaultdict(set)
         self._names = self._read_names(ColumnNames())
         if alike := frozenset(self._names.alike):
-            self._files = [replace(file, case_sensitive=alike) for file in files]
+            self._files = [replace(file, case_sensitive=alike) for file in self._files]
             self._names = self._read_names(ColumnNames(alike))
         self.folder_names = self._names.in_folders
         self.names: Sequence[str] = [*self._names.in_files, *self.folder_names]
@@ -202,10 +193,7 @@ class FileReader:
                 yield replace(batch, data=data)
 
     def _narrow_times(self, columns: Mapping[str, Column]) -> dict[str, Column]:
-        """Find the nanosecond columns that hold only whole microseconds.
-
-        Many programs store nanoseconds that they never use, and few databases have a type for them.
-        """
+        """Find nanosecond columns that hold only microseconds, as many do. Few databases keep nanoseconds."""
         left = {name: replace(column, fits_microseconds=True) for name, column in columns.items()}
         for file in self._files:
             if not left:

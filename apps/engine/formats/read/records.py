@@ -67,10 +67,7 @@ class _KeyScan:
 
 
 def parse_records(file: SourceFile, variant: object, read: Callable[[], Iterator[Record]]) -> ParsedFile:
-    """Scan the records for their keys, and return them as a table.
-
-    `variant` identifies the options that the records depend on, and is the scan's cache key.
-    """
+    """Return the records as a table. `variant` identifies the options that the records depend on."""
     if variant not in file.scans:
         file.scans[variant] = _scan_keys(read(), file.path)
     scan: _KeyScan = file.scans[variant]

@@ -180,45 +180,38 @@ def check_decompressed_size(
         raise StepError("file_too_large", message)
 
 
-class _GzipFileReader(GunzipReader):
-    def __init__(self, compressed: BinaryIO, file: SourceFile) -> None:
-        super().__init__(compressed, self._check_ratio)
-        self._compressed = compressed
-        self._file = file
-        self._watched = 0, 0  # the decompressed and the compressed position at the last check
+def _gunzip(compressed: BinaryIO, file: SourceFile) -> BinaryIO:
+    watched = 0, 0  # the decompressed and the compressed position at the last check
 
-    def readinto(self, buffer: Any) -> int:
-        try:
-            return super().readinto(buffer)
-        except NotGzip:
-            message = f"{self._file.path} is not compressed with gzip, although its name says so."
-            raise StepError("unknown_format", f"{message} Take .gz off the name, or compress it.") from None
-        except BadGzip:
-            message = f"{self._file.path} is not a complete gzip file. Check that it was copied whole."
-            raise StepError("damaged_file", message) from None
-
-    def _check_ratio(self, size: int) -> None:
+    def check_ratio(size: int) -> None:
+        nonlocal watched
         if size > MAX_DECOMPRESSED_BYTES:
             # Use the ratio of the part read so far, so that a large file is refused as early as a small one.
-            check_decompressed_size(size, replace(self._file, size=self._compressed.tell()))
-        if size - self._watched[0] >= WATCHED_BYTES:
-            if self._compressed.tell() - self._watched[1] < WATCHED_BYTES / 100:
-                self._measure()
-            self._watched = size, self._compressed.tell()
-
-    def _measure(self) -> None:
-        """Decompress the whole file once, which reaches the limit far sooner than parsing its rows would."""
-        if "measured" not in self._file.scans:
-            self._file.scans["measured"] = True
-            with open_bytes(self._file) as stream:
+            check_decompressed_size(size, replace(file, size=compressed.tell()))
+        if size - watched[0] < WATCHED_BYTES:
+            return
+        if compressed.tell() - watched[1] < WATCHED_BYTES / 100 and "measured" not in file.scans:
+            # Decompressing the whole file reaches the limit far sooner than parsing its rows would.
+            file.scans["measured"] = True
+            with open_bytes(file) as stream:
                 while stream.read(WATCHED_BYTES):
-                    self._file.check()
+                    file.check()
+        watched = size, compressed.tell()
+
+    return io.BufferedReader(GunzipReader(compressed, check_ratio))
 
 
 @contextmanager
 def open_bytes(file: SourceFile) -> Iterator[BinaryIO]:
-    with file.open() as stream:
-        yield io.BufferedReader(_GzipFileReader(stream, file)) if file.compressed else stream
+    try:
+        with file.open() as stream:
+            yield _gunzip(stream, file) if file.compressed else stream
+    except NotGzip:
+        message = f"{file.path} is not compressed with gzip, although its name says so."
+        raise StepError("unknown_format", f"{message} Take .gz off the name, or compress it.") from None
+    except BadGzip:
+        message = f"{file.path} is not a complete gzip file. Check that it was copied whole."
+        raise StepError("damaged_file", message) from None
 
 
 @contextmanager

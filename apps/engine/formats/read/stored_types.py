@@ -54,10 +54,7 @@ def split_exact(batch: Batch, name: str) -> tuple[pa.StringArray, pa.StringArray
 
 
 def drop_float_error(cells: pa.StringArray) -> pa.StringArray:
-    """Round fractions as a spreadsheet does, so 0.30000000000000004 is 0.3.
-
-    Whole numbers are left alone, since they may be ids.
-    """
+    """Round 0.30000000000000004 to 0.3, as a spreadsheet does. A whole number may be an id, and is kept."""
 
     def show(text: str) -> str:
         return format(_SPREADSHEET_DIGITS.create_decimal(text).normalize(), "f")

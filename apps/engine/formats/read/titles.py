@@ -150,20 +150,13 @@ def _count_words(row: Row) -> int:
 
 
 def _drop_titles(above: Sequence[Row], table: Sequence[Row]) -> list[Row]:
-    """Return the rows that do not look like titles.
-
-    A title pattern counts only if it is rare in the table.
-    """
+    """Return the rows that do not look like titles. A pattern counts only if it is rare in the table."""
     texts = list(map(_join, table))
     if 2 * sum(map(is_comment, texts)) < len(texts):
         start = next((at for at, row in enumerate(above) if not is_comment(_join(row))), len(above))
         above = above[start:]
-    patterns = [
-        pattern
-        for pattern in _TITLE_PATTERNS
-        if 2 * sum(bool(pattern.search(text)) for text in texts) < len(texts)
-    ]
-    return [row for row in above if not any(pattern.search(_join(row)) for pattern in patterns)]
+    rare = [one for one in _TITLE_PATTERNS if 2 * sum(bool(one.search(text)) for text in texts) < len(texts)]
+    return [row for row in above if not any(pattern.search(_join(row)) for pattern in rare)]
 
 
 def _could_be_table(

@@ -36,20 +36,20 @@ SAMPLE_ROWS = 200
 def open_workbook(file: SourceFile, options: FileOptions, log: Log) -> Iterator[ParsedFile]:
     with open_seekable(file) as stream:
         book = Book(stream, file)
-        worksheet = _choose_sheet(book, options.sheet, file.path)
-        log(f"{file.path}: reading the sheet {worksheet.name}.")
-        lines = book.read_lines(worksheet.part)
+        sheet = _choose_sheet(book, options.sheet, file.path)
+        log(f"{file.path}: reading the sheet {sheet.name}.")
+        lines = book.read_lines(sheet.part)
         top = list(islice(lines, SAMPLE_ROWS + (options.header_line or 0)))
         # Without the header's own names, a column can begin far down.
         is_unbounded = options.header_line == 0 or options.column_names
-        columns = _find_columns(book.read_lines(worksheet.part) if is_unbounded else top)
+        columns = _find_columns(book.read_lines(sheet.part) if is_unbounded else top)
         if len(columns) > MAX_COLUMNS:
-            raise refuse_wide(f"Sheet {worksheet.name} of {file.path}")
+            raise refuse_wide(f"Sheet {sheet.name} of {file.path}")
         rows = [_make_row(line, columns) for line in top if line[0] >= (options.header_line or 0)]
         first_line = rows[0].line if rows else 0
         preamble: list[Row] = []
         if options.header_line is None and options.header_rows == 1:
-            options = _allow_for_merges(rows[:HEADER_SAMPLE_ROWS], book, worksheet, columns.start, options)
+            options = _allow_for_merges(rows[:HEADER_SAMPLE_ROWS], book, sheet, columns.start, options)
         if options.header_line is None and may_have_preamble(rows):
             longer = top + (more := list(islice(lines, MAX_PREAMBLE_ROWS)))
             lines = chain(more, lines)
@@ -78,27 +78,25 @@ def open_workbook(file: SourceFile, options: FileOptions, log: Log) -> Iterator[
 
 def _choose_sheet(book: Book, wanted: str | None, path: str) -> Worksheet:
     if wanted:
-        if found := [
-            worksheet for worksheet in book.worksheets if fold_name(worksheet.name) == fold_name(wanted)
-        ]:
-            return min(found, key=lambda worksheet: worksheet.name != wanted)
+        if found := [sheet for sheet in book.worksheets if fold_name(sheet.name) == fold_name(wanted)]:
+            return min(found, key=lambda sheet: sheet.name != wanted)
         message = f"{path} has no sheet named {wanted} that holds cells."
         raise StepError("missing_sheet", f"{message} {_advise_sheet(book.worksheets)}")
     is_filled = cache(book.is_filled)
-    shown = [worksheet for worksheet in book.worksheets if worksheet.is_visible]
-    if len(filled := [worksheet for worksheet in shown if is_filled(worksheet.part)]) > 1:
+    shown = [sheet for sheet in book.worksheets if sheet.is_visible]
+    if len(filled := [sheet for sheet in shown if is_filled(sheet.part)]) > 1:
         message = f"Several sheets of {path} could be meant."
         raise StepError("ambiguous_sheet", f"{message} {_advise_sheet(filled)}")
     if filled:
         return filled[0]
-    if hidden := [worksheet for worksheet in book.worksheets if is_filled(worksheet.part)]:
+    if hidden := [sheet for sheet in book.worksheets if is_filled(sheet.part)]:
         message = f"Only hidden sheets of {path} hold cells."
         raise StepError("ambiguous_sheet", f"{message} {_advise_sheet(hidden)}")
     raise StepError("empty_file", f"{path} is empty. Check that it was written in full.")
 
 
 def _advise_sheet(worksheets: Sequence[Worksheet]) -> str:
-    return f"Set `sheet` to one of: {', '.join(worksheet.name for worksheet in worksheets)}."
+    return f"Set `sheet` to one of: {', '.join(sheet.name for sheet in worksheets)}."
 
 
 def _find_columns(lines: Iterable[SheetRow]) -> range:
@@ -113,13 +111,13 @@ def _make_row(line: SheetRow, columns: range) -> Row:
 
 
 def _allow_for_merges(
-    rows: Sequence[Row], book: Book, worksheet: Worksheet, left: int, options: FileOptions
+    rows: Sequence[Row], book: Book, sheet: Worksheet, left: int, options: FileOptions
 ) -> FileOptions:
     """Return options for a two-row header if headings are merged across the names below them."""
     for upper, lower in pairwise(takewhile(lambda row: not any(map(is_value, row.cells)), rows)):
         if upper.filled < 2:
             continue
-        merges = islice(book.find_merges(worksheet.part, upper.line), MAX_COLUMNS)
+        merges = islice(book.find_merges(sheet.part, upper.line), MAX_COLUMNS)
         spans = [span for span in merges if span.start >= left and len(span) > 1]
         named = all(is_label(lower.cell(column - left)) for span in spans for column in span)
         stacked = any(not lower.cell(index) for index, cell in enumerate(upper.cells) if cell)
@@ -128,7 +126,7 @@ def _allow_for_merges(
         if spans and named:
             raise StepError(
                 "ambiguous_header",
-                f"Line {upper.line} of sheet {worksheet.name} could be a title or part of the header. Set "
+                f"Line {upper.line} of sheet {sheet.name} could be a title or part of the header. Set "
                 f"`header_line: {lower.line}`, or `header_line: {upper.line}` and `header_rows: 2`.",
             )
         break

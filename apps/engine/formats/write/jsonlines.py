@@ -46,26 +46,24 @@ class JsonLinesWriter(Writer):
         arrays = [column.name for column in columns if column.element and column.kind is Kind.OTHER]
         return [name for name in arrays if not self._holds_text(name)]
 
+    def _read_old_lines(self) -> Iterator[str]:
+        if self.old:
+            with open_bytes(self.old) as stream:
+                yield from filter(str.strip, iter(TextFile(stream, self.path, "utf-8-sig").read, ""))
+
     def _holds_text(self, name: str) -> bool:
         """Whether the old file's first value under a key is a string."""
-        if not self.old:
-            return False
-        with open_bytes(self.old) as stream:
-            for line in iter(TextFile(stream, self.path, "utf-8-sig").read, ""):
-                self.check()
-                with suppress(ValueError, AttributeError, RecursionError):
-                    for key, value in json.loads(line).items():
-                        if value is not None and fold_name(key) == fold_name(name):
-                            return isinstance(value, str)
+        for line in self._read_old_lines():
+            self.check()
+            with suppress(ValueError, AttributeError, RecursionError):
+                for key, value in json.loads(line).items():
+                    if value is not None and fold_name(key) == fold_name(name):
+                        return isinstance(value, str)
         return False
 
     def _read_keys(self) -> dict[str, str]:
         """Return the keys of the old file's first record, by their folded names."""
-        if not self.old:
-            return {}
-        with open_bytes(self.old) as stream:
-            text = TextFile(stream, self.path, "utf-8-sig")
-            line = next((line for line in iter(text.read, "") if line.strip()), "{}")
+        line = next(self._read_old_lines(), "{}")
         try:
             return {fold_name(key): key for key in json.loads(line).keys()}  # noqa: SIM118
         except (ValueError, AttributeError, RecursionError):

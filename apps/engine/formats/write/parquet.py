@@ -13,15 +13,15 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from apps.engine.columns import Batch, Column, Kind, fold_name
+from apps.engine.connectors.sql.nested import Nested, find_misfits, from_json
 from apps.engine.errors import StepError
 from apps.engine.formats.read.parquet_decoder import Decoder
-from apps.engine.formats.write.nested import Converted, make_nested
 from apps.engine.formats.write.writer import Writer
 from apps.engine.load.prefetch import spool
 from apps.engine.values.arrays import matches
 from apps.engine.values.casts import Problem, cast
 from apps.engine.values.guessed import find_changed
-from apps.engine.values.nested import map_leaves
+from apps.engine.values.nested import is_list, map_leaves
 from apps.engine.values.row_errors import Faults
 from apps.engine.values.typed import MAX_ARROW_PRECISION, arrow_type, column_for, to_arrow
 
@@ -29,6 +29,9 @@ ROW_GROUP_BYTES = 32_000_000
 # Spare digits for later appends, in a decimal column whose source states no scale.
 SPARE_SCALE = 9
 OUT_OF_RANGE = Problem("out_of_range", "The value does not fit the type of the file's column.")
+
+# An array, or else the problems of its values by row index.
+Converted = tuple[pa.Array, dict[int, Problem]]
 
 
 class ParquetWriter(Writer):
@@ -146,7 +149,7 @@ def _make_array(
     values: pa.StringArray, source: Column, field: pa.Field, *, guessed: bool = False
 ) -> Converted:
     if pa.types.is_nested(field.type):
-        return make_nested(values, field, _make_array)
+        return _make_nested(values, field)
     target = column_for(field)
     made = cast(values, source, target)
     if guessed and (changed := find_changed(values, made.values, target)):
@@ -163,6 +166,38 @@ def _make_array(
         return (None if made.problems else array), made.problems
     unfit = [index for index in range(len(values)) if convert(made.values.slice(index, 1)) is None]
     return None, dict.fromkeys(unfit or range(len(values)), OUT_OF_RANGE)
+
+
+def _make_nested(texts: pa.StringArray, field: pa.Field) -> Converted:
+    """Build the lists, maps and structs of a column from JSON."""
+    leaves: dict[str, pa.Field] = {}
+
+    def describe(part: pa.Field) -> Nested | Column:
+        held, nullable = part.type, part.nullable
+        if pa.types.is_struct(held):
+            return Nested("struct", list(map(describe, held)), [one.name for one in held], nullable=nullable)
+        if pa.types.is_map(held):
+            return Nested("map", [describe(held.key_field), describe(held.item_field)], nullable=nullable)
+        if is_list(held):
+            size = getattr(held, "list_size", None)
+            return Nested("list", [describe(held.value_field)], size=size, nullable=nullable)
+        leaves[name := str(len(leaves))] = part
+        return replace(column_for(part), name=name)
+
+    def make(values: pa.StringArray, column: Column) -> Converted:
+        # Under a NULL struct, even a required field has no value.
+        return _make_array(values, column, leaves[column.name].with_nullable(True))
+
+    shape = describe(field)
+    assert isinstance(shape, Nested)
+    if problems := find_misfits(texts, shape, lambda values, column: make(values, column)[1]):
+        return None, problems
+    built = from_json(texts, shape, lambda values, column: make(values, column)[0])
+    try:
+        return built.cast(field.type), {}
+    except pa.ArrowInvalid:
+        # Only this slower way fills in the required fields of a NULL struct.
+        return pa.array(built.to_pylist(), field.type), {}
 
 
 def _size_decimals(

@@ -93,10 +93,7 @@ def _lack_types(reader: Shaped, columns: Sequence[Column]) -> bool:
 
 
 def list_file_columns(store: FileStore, target: TargetSpec) -> list[str] | None:
-    """Return a target file's columns, or None if it is missing or unreadable.
-
-    Call inside `ledger.writing`.
-    """
+    """Return a target file's columns, or None if it is missing or unreadable. Needs `ledger.writing`."""
     assert target.path is not None
     with store.calling(target.path):
         if old := _find_old(store, target.path):
@@ -124,10 +121,7 @@ def holds_rows(store: FileStore, target: TargetSpec) -> bool:
 
 
 def _check_target_is_not_source(read: Collection[str], address: str, spec: CopySpec, job: Job) -> None:
-    """Refuse a target that is also a source, as each run would add its rows again.
-
-    A file may be replaced from itself alone.
-    """
+    """Refuse a target that is also a source, as its rows would double, unless it replaces only itself."""
     if not spec.source.path or job.reload or (spec.target.mode == "replace" and len(read) == 1):
         return
     with connect(job.endpoints[spec.source.connection]) as source:

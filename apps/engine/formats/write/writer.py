@@ -4,6 +4,7 @@ import gzip
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import BinaryIO, cast
 
 import pyarrow as pa
@@ -15,29 +16,21 @@ from apps.engine.errors import StepError
 from apps.engine.formats.read.source import SourceFile, open_bytes
 
 
+@dataclass
 class Writer(ABC):
     """Writes one file from start to end: the rows of `old`, if there is one to append to, then the new."""
 
+    path: str
+    options: FileTargetOptions
+    names: Sequence[str]
+    old: SourceFile | None
+    check: Callable[[], None]  # raises if the step must stop
     keeps_types = False
     guessed: Collection[str] = ()  # the names whose source states no type
     # Set by `write` in a format where a row of NULLs looks like a stray empty row.
     has_empty_rows = False
     has_stray_rows = False
     digest = ""
-
-    def __init__(
-        self,
-        path: str,
-        options: FileTargetOptions,
-        names: Sequence[str],
-        old: SourceFile | None,
-        check: Callable[[], None],
-    ):
-        self.path = path
-        self.options = options
-        self.names = names
-        self.old = old
-        self.check = check  # raises if the step must stop
 
     @abstractmethod
     def list_target_columns(self) -> list[Column | None]:

@@ -42,10 +42,7 @@ class ValueParser:
         return self.ambiguous_line is not None and len(self.possible) > 1 and not self.seen_all
 
     def read(self, values: pa.StringArray, lines: pa.Int64Array) -> Parses:
-        """Parse values in each format, and note the evidence.
-
-        Unparsable ones are kept for the cast to reject.
-        """
+        """Parse values in each format, noting the evidence. Unparsable ones stay, for the cast to reject."""
         odd = pc.invert(matches(values, self.plain))
         if not odd.true_count:
             return dict.fromkeys(self.formats, values)

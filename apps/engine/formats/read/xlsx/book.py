@@ -92,10 +92,7 @@ class Book:
         return any(len(cell) for row in self._read_rows(part) for cell in row)
 
     def find_merges(self, part: str, line: int) -> Iterator[range]:
-        """Yield the column range of each merged cell in one row.
-
-        The sheet lists merges after all its rows.
-        """
+        """Yield the columns of each merged cell in one row. A sheet lists its merges after all its rows."""
         merge = re.compile(rb"""mergeCell\s+ref=["']([A-Z]{1,3})%d:([A-Z]{1,3})%d["']""" % (line, line))
         tail = b""
         for chunk in self._archive.read_chunks(part):
