@@ -6,7 +6,6 @@ from pydantic import model_validator
 
 from apps.engine.definition.base import Spec, Text
 from apps.engine.definition.durations import Lookback
-from apps.engine.definition.durations import parse_lookback as parse_lookback
 
 
 class FeedSpec(Spec):
