@@ -10,11 +10,11 @@ class Lock(models.Model):
     class State(models.TextChoices):
         WAITING = "waiting"
         HELD = "held"
-        RELEASING = "releasing"  # its worker was lost, and the claim is being settled
-        UNSETTLED = "unsettled"  # free, but the next holder must settle this node's claim first
+        RELEASING = "releasing"  # its worker was lost, and recovery is checking its outcome
+        UNSETTLED = "unsettled"  # free, but the next holder must first find out this node's outcome
 
     node = models.ForeignKey(Node, models.CASCADE, related_name="locks")
-    key = models.CharField(max_length=64, db_index=True)  # a digest that names the real table
+    key = models.CharField(max_length=64, db_index=True)  # a digest of the physical table's identity
     label = models.TextField()
     state = models.CharField(max_length=10, choices=State)
     requested_at = models.DateTimeField()

@@ -1,4 +1,4 @@
-"""Table locks: all of a node's at once, first come first served."""
+"""Table locks. A node gets all of its locks at once, first come, first served."""
 
 import hashlib
 from collections.abc import Collection, Iterable, Mapping
@@ -18,18 +18,18 @@ def digest_key(key: str) -> str:
 
 
 def label_keys(tables: Iterable[Table]) -> dict[str, str]:
-    """Each table's label, by the key of its queue."""
+    """Return each table's label by its lock key."""
     return {digest_key(table.key): table.label for table in tables}
 
 
 def request_locks(node: Node, labels: Mapping[str, str], now: datetime) -> tuple[bool, set[str]]:
     """Join the queue for each key, keeping any place held from before. The caller has locked the keys.
 
-    Returns whether the node now holds them all, and the keys of any places that it gave up.
+    Return whether the node holds all the locks, and the keys of any queues that it left.
     """
     found = _read_own_and_first(node.pk, *labels)
     own = [lock for lock in found if lock.node_id == node.pk]
-    # A connection may lead somewhere else than when the node began to wait.
+    # A connection may point at another database than when the node began to wait.
     if own and {lock.key for lock in own} != set(labels):
         given_up = release_locks(node)
         return request_locks(node, labels, now)[0], given_up
@@ -47,7 +47,7 @@ def mark_releasing(node: Node) -> None:
 
 
 def release_locks(node: Node, *, unsettled: bool = False) -> set[str]:
-    """Free a node's locks and places, and return their keys. `unsettled` leaves the next holder a mark."""
+    """Free a node's locks and queue places, and return their keys. `unsettled` keeps them as markers."""
     table = Lock._meta.db_table
     change = f"UPDATE {table} SET state = '{Lock.State.UNSETTLED}'" if unsettled else f"DELETE FROM {table}"
     return {key for (key,) in execute(f"{change} WHERE node_id = %s RETURNING key", node.pk)}
@@ -58,7 +58,7 @@ def has_waiters(keys: Collection[str]) -> bool:
 
 
 def find_next_in_line(keys: Collection[str] | None = None) -> NodeQuerySet:
-    """The waiting nodes that now stand first in all their queues. `keys` narrows the queues to look at."""
+    """Return the waiting nodes that are first in all their queues. `keys` limits the queues to check."""
     firsts = Lock.objects.filter(~_has_one_ahead(), state=Lock.State.WAITING)
     firsts = firsts if keys is None else firsts.filter(key__in=keys)
     is_behind = Exists(Lock.objects.filter(_has_one_ahead(), node=OuterRef("pk")))
@@ -66,7 +66,7 @@ def find_next_in_line(keys: Collection[str] | None = None) -> NodeQuerySet:
 
 
 def find_unsettled(node: Node) -> list[Node]:
-    """Earlier nodes on this node's tables whose outcome is still unknown."""
+    """Return the earlier nodes on this node's tables whose outcome is still unknown."""
     return _read_unsettled(node.pk)
 
 

@@ -1,4 +1,4 @@
-"""Who waits for whom, as one member may see it."""
+"""Describe which run a waiting lock is queued behind, as far as a member may see."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,8 +13,8 @@ from apps.runs.models import Run
 
 @dataclass(frozen=True)
 class Wait:
-    table: str  # as the waiter knows it
-    holder: Run | None  # None where the member may not see it
+    table: str  # the waiting node's label for it
+    holder: Run | None  # None if the member may not see the run
     since: datetime
     is_releasing: bool
 
@@ -25,7 +25,7 @@ def describe_waits(member: Member, run: Run) -> list[Wait]:
 
 
 def find_holders(member: Member, locks: Iterable[Lock]) -> dict[int, Wait]:
-    """By the id of each lock that waits, what stands first in its queue. It takes two queries."""
+    """Return the head of each waiting lock's queue, by lock id, in two queries."""
     waiting = [lock for lock in locks if lock.state == Lock.State.WAITING]
     queues = Lock.objects.filter(key__in={lock.key for lock in waiting}).exclude(state=Lock.State.UNSETTLED)
     firsts = {

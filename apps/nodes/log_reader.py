@@ -1,4 +1,4 @@
-"""Reading a run's log, as one member may see it."""
+"""Read the lines of a run's log that a member may see."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -35,8 +35,8 @@ class Line:
         return self.at.time().isoformat("milliseconds")
 
     @property
-    def opening(self) -> str:
-        """What stands for a long message until it is unfolded. Empty if it is shown whole."""
+    def preview(self) -> str:
+        """Return the start of a long message, to show while it is collapsed, or "" if it is shown whole."""
         if self.level == "error" and len(self.message) <= 4 * CLIPPED_LENGTH:
             return ""
         first = self.message.partition("\n")[0][:CLIPPED_LENGTH]
@@ -46,7 +46,7 @@ class Line:
 def find_lines(
     member: Member, run: Run, *, node: Node | None = None, level: str = "", text: str = ""
 ) -> QuerySet[LogLine]:
-    """Those of the node and all under it, at the level or above, that contain the text."""
+    """Return the lines of the node and its descendants, at the level or above, that contain the text."""
     lines = LogLine.objects.restrict(member).filter(run=run)
     if node and node.kind in CONTAINERS:
         # `startswith` would ignore case on SQLite.
@@ -60,7 +60,7 @@ def find_lines(
 
 
 def read_lines(member: Member, lines: QuerySet[LogLine], count: int, zone: tzinfo) -> list[Line]:
-    """The first few. A step's exception comes with its trace, for those who may view objects."""
+    """Return the first `count` lines. An exception has its trace if the member may view objects."""
     rows = list(lines.values_list("pk", "at", "level", "node", "message")[:count])
     paths = dict(Node.objects.filter(pk__in={row[3] for row in rows}).values_list("pk", "path"))
     failed = {node for _, _, level, node, _ in rows if level >= Level.ERROR}
@@ -77,13 +77,13 @@ def read_lines(member: Member, lines: QuerySet[LogLine], count: int, zone: tzinf
 
 
 def stream_lines(member: Member, lines: QuerySet[LogLine], zone: tzinfo) -> Iterator[str]:
-    """As text. Further lines of a message are indented, so that none can pass for an entry of its own."""
+    """Yield the log as text. Continuation lines are indented, so that none can pass for a new entry."""
     after = 0
     while batch := read_lines(member, lines.filter(pk__gt=after).order_by("pk"), DOWNLOAD_BATCH, zone):
         after = batch[-1].id
-        yield "".join(map(_spell, batch))
+        yield "".join(map(_format_line, batch))
 
 
-def _spell(line: Line) -> str:
+def _format_line(line: Line) -> str:
     text = indent(f"{line.message}\n{line.trace}".rstrip(), "    ").lstrip()
     return f"{line.at.isoformat(timespec='milliseconds')} {line.level.upper():7} {line.path or '-'} {text}\n"

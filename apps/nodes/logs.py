@@ -1,4 +1,4 @@
-"""Writing to a run's log."""
+"""Write to a run's log."""
 
 import logging
 from collections.abc import Sequence
@@ -14,13 +14,13 @@ MAX_LINE_LENGTH = 20_000
 
 
 def make_storable(text: str, limit: int = MAX_LINE_LENGTH) -> str:
-    """Text that any database accepts: PostgreSQL refuses NUL, and no driver can encode half a character."""
+    """Clip and escape text for the database: PostgreSQL refuses NUL, and drivers refuse lone surrogates."""
     clipped = text if len(text) <= limit else f"{text[:limit]}… ({len(text) - limit:,} more characters)"
     return clipped.replace("\0", "\\0").encode(errors="backslashreplace").decode()
 
 
 def write_log(run_id: int, node: Node | None, messages: Sequence[Message]) -> None:
-    """Keep what a step has logged, or only its errors if its workflow says so."""
+    """Store a step's log messages, or only its errors if its workflow turns `capture_log` off."""
     if messages and node and not _is_captured(node):
         messages = [one for one in messages if one.level >= logging.ERROR]
     _store(run_id, node, messages)
@@ -33,7 +33,7 @@ def _is_captured(node: Node) -> bool:
 
 
 def _store(run_id: int, node: Node | None, messages: Sequence[Message]) -> None:
-    """Call it under the run's lock, which also keeps ids in the order in which lines become visible."""
+    """Insert log lines. The caller holds the run's lock, so ids follow the order in which lines commit."""
     if not messages:
         return
     counted = execute(
@@ -60,5 +60,5 @@ def _store(run_id: int, node: Node | None, messages: Sequence[Message]) -> None:
 
 
 def log(run_id: int, node: Node | None, text: str, level: int = logging.INFO) -> None:
-    """A line of Towpath's own, on who started, retried or stopped what. It is always kept."""
+    """Log one of Towpath's own lines, such as who started or stopped the run. `capture_log` is ignored."""
     _store(run_id, node, [Message(level, text)])

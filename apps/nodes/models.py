@@ -19,7 +19,7 @@ FILE_SEARCH_FIELDS = ("operation", "connection", "path", "destination")
 
 
 class Kind:
-    """The kinds of node that Towpath itself carries out. Any other node has its step's kind, such as copy."""
+    """The kinds of node that the orchestrator runs. Any other node has its step's kind, such as copy."""
 
     GROUP = "group"
     LOOP = "loop"
@@ -27,7 +27,7 @@ class Kind:
     HANDLER = "handler"
     QUEUE = "queue"  # queues a run of another workflow
     PROBE = "probe"  # looks for work before a run's steps start
-    EXTERNAL = "external"  # no step at all: a job that another tool reported
+    EXTERNAL = "external"  # not a step: a job that another tool reported
 
 
 CONTAINERS = (Kind.GROUP, Kind.LOOP, Kind.WORKFLOW, Kind.HANDLER)
@@ -46,7 +46,7 @@ class Node(Tracked):
     tenant = models.ForeignKey(Tenant, models.CASCADE, related_name="+", db_index=False)
     parent = models.ForeignKey("self", models.CASCADE, null=True, related_name="children", db_index=False)
     ancestors = models.JSONField(default=list)  # ids, outermost first
-    version = models.ForeignKey(Version, models.CASCADE, null=True, related_name="+")  # None for a chore
+    version = models.ForeignKey(Version, models.CASCADE, null=True, related_name="+")  # None: a system step
     step = models.CharField(max_length=300)
     kind = models.CharField(max_length=15)
     path = models.TextField()  # the execution path, the same for every attempt
@@ -61,24 +61,22 @@ class Node(Tracked):
 
     # A nested workflow, a loop, and a loop's iteration.
     callee = models.ForeignKey(Version, models.CASCADE, null=True, related_name="+")
-    # The types, other than the run's, of the nested workflows that it is part of. A space follows each.
+    # The types, other than the run's, of the nested workflows that contain the node. A space follows each.
     nested_types = models.TextField(blank=True)
     iterations = models.PositiveIntegerField(null=True)  # once its items are listed
     iterations_started = models.PositiveIntegerField(default=0)
     iteration = models.PositiveIntegerField(null=True)  # from 1
     label = models.TextField(blank=True)  # the key of its item
-    awaits_redo = models.BooleanField(default=False)  # a restart wants it again, once its loop has room
+    awaits_redo = models.BooleanField(default=False)  # a restart reruns it when its loop has a free slot
 
-    has_reports = models.BooleanField(default=False)  # jobs that another tool reported stand under it
+    has_reports = models.BooleanField(default=False)  # it has external jobs as children
 
-    # A leaf gets a new node for each attempt. A parent goes on in place, and keeps what succeeded under it.
+    # A leaf gets a new node for each attempt. A parent resumes in place, and keeps its successful children.
     attempt = models.PositiveIntegerField(default=1)
     previous = models.ForeignKey("self", models.SET_NULL, null=True, related_name="+")
-    is_current = models.BooleanField(default=True)  # false once a later attempt has taken its place
+    is_current = models.BooleanField(default=True)  # false once a later attempt supersedes it
     is_automatic = models.BooleanField(default=False)  # a retry that no person asked for
-    is_excused = models.BooleanField(
-        default=False
-    )  # a failure that a parent ignored, or that awaits its redo
+    is_excused = models.BooleanField(default=False)  # a failure that a parent ignored, or that awaits a rerun
     retries = models.PositiveSmallIntegerField(default=0)  # how many of the step's retries are used up
     losses = models.PositiveSmallIntegerField(default=0)  # workers lost by the attempts before it
     doubted_claims = models.JSONField(default=list)  # of earlier attempts whose outcome was unknown
@@ -90,7 +88,7 @@ class Node(Tracked):
     lease_until = models.DateTimeField(null=True)
     worker = models.CharField(max_length=200, blank=True)
     has_begun = models.BooleanField(default=False)  # a leaf may have written; a parent may have children
-    lost_at = models.DateTimeField(null=True)  # from here on, only settling may end it
+    lost_at = models.DateTimeField(null=True)  # once set, only recovery may end the node
 
     ownership = replace(THROUGH_RUN, node="")
     objects = NodeQuerySet.as_manager()
@@ -123,7 +121,7 @@ class Node(Tracked):
 
     @property
     def workflow(self) -> Workflow:
-        """The one that its step belongs to: the run's, or a nested one."""
+        """Return the workflow that the node's step belongs to: the run's, or a nested one."""
         return self.version.workflow if self.version and self.is_nested else self.run.workflow
 
     @property
@@ -132,24 +130,24 @@ class Node(Tracked):
 
     @property
     def inner_definition(self) -> Definition:
-        """The one that its children's steps belong to."""
+        """Return the definition that the steps of the node's children belong to."""
         return self.callee.definition if self.callee else self.definition
 
     @property
     def spec(self) -> Step:
-        """The step that it executes. A handler and a probe have none."""
+        """Return the step that the node executes. A handler and a probe have none."""
         return self.definition.steps_by_id[self.step]
 
     @property
     def name(self) -> str:
-        """What people call it among its siblings."""
+        """The node's display name, without its parents' path."""
         if self.kind == Kind.HANDLER:
             return "on error"
         return f"{self.step} [{self.label or self.iteration}]" if self.iteration else self.step
 
     @property
     def is_superseded(self) -> bool:
-        """What a step's program reports is never current, though nothing has taken its place."""
+        """Return whether a later attempt replaced the node. Jobs that a step reports are never current."""
         return not self.is_current and self.kind != Kind.EXTERNAL
 
     @property
@@ -162,7 +160,7 @@ class Node(Tracked):
 
     @property
     def is_paused(self) -> bool:
-        """Whether it is a loop that waits for a worker to plan it further."""
+        """Return whether the node is a loop that waits for a worker to plan its next iterations."""
         return self.iterations is not None and self.ready_at is not None
 
     @property
@@ -171,13 +169,13 @@ class Node(Tracked):
 
     @property
     def target_connection(self) -> str | None:
-        """The connection whose ledger says how it ended. A test writes to none."""
+        """Return the connection whose ledger records the node's outcome. A test run writes to none."""
         action = self.spec.action
         return action.target_connection if action and self.run.scope != Scope.TEST else None
 
 
 class LoopChunk(models.Model):
-    """Some of a loop's items. Starting an iteration reads one of these, however long the loop is."""
+    """A batch of a loop's items. Starting an iteration reads one batch, however long the loop is."""
 
     node = models.ForeignKey(Node, models.CASCADE, related_name="chunks", db_index=False)
     start = models.PositiveIntegerField()
@@ -238,7 +236,7 @@ class FileOperation(models.Model):
 
 
 class RejectPart(models.Model):
-    """Some of a node's rejected rows. Without diagnostics it has their causes but no file."""
+    """A batch of a node's rejected rows. With diagnostics off it has their causes but no file."""
 
     run = models.ForeignKey(Run, models.CASCADE, related_name="reject_parts")
     node = models.ForeignKey(Node, models.CASCADE, related_name="reject_parts")

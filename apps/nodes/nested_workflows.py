@@ -1,6 +1,6 @@
-"""A nested workflow of another type is hidden from some of those who see the run.
+"""A nested workflow of another type is hidden from some members who can see the run.
 
-Its errors are therefore never copied upward, where lists, searches and exports would give them away.
+Its errors are therefore never copied to its ancestors, where lists, searches and exports would leak them.
 """
 
 from collections.abc import Iterable
@@ -19,19 +19,19 @@ NESTED_WARNING = "A nested workflow of another type has a warning."
 
 
 def add_type(node: Node, name: str) -> None:
-    """Note that the node is part of a nested workflow of this type."""
+    """Record that the node is part of a nested workflow of this type."""
     if name != node.run.type_id and name not in node.nested_types.split():
         node.nested_types += f"{name} "
 
 
 def find_causes(nodes: QuerySet[Node]) -> QuerySet[Node]:
-    """The failures inside nested workflows of other types, earliest first."""
+    """Return the failed nodes inside nested workflows of other types, earliest first."""
     failed = nodes.filter(is_current=True, is_excused=False, status__in=ENDED_BADLY)
     return failed.exclude(nested_types="").exclude(error_code=NESTED_FAILED).order_by("finished_at", "id")
 
 
 def find_cause(node: Node) -> Node:
-    """The node that has the real error of a failed one: itself, unless its error is the neutral one."""
+    """Return the node that has a failed node's real error: itself, unless its error is redacted."""
     if node.error_code != NESTED_FAILED:
         return node
     below = find_causes(node.run.nodes.filter(path__startswith=f"{node.error_step or node.path}/"))
@@ -39,15 +39,15 @@ def find_cause(node: Node) -> Node:
 
 
 def reveal_errors(member: Member | None, runs: Iterable[Run]) -> None:
-    """Give runs their real errors, in memory, where the member may see them. None is the site console."""
-    veiled = {run.pk: run for run in runs if run.error_code == NESTED_FAILED}
-    if not veiled:
+    """Replace runs' redacted errors, in memory, where the member may see them. None is the site console."""
+    redacted = {run.pk: run for run in runs if run.error_code == NESTED_FAILED}
+    if not redacted:
         return
     nodes = Node.objects.restrict(member) if member else Node.objects.all()
-    for cause in find_causes(nodes.filter(run__in=veiled)):
-        found = veiled[cause.run_id]
-        if found.error_code == NESTED_FAILED and cause.path.startswith(f"{found.error_step}/"):
-            found.error_step = cause.error_step or cause.path
-            found.error_code, found.error = cause.error_code, cause.error
+    for cause in find_causes(nodes.filter(run__in=redacted)):
+        run = redacted[cause.run_id]
+        if run.error_code == NESTED_FAILED and cause.path.startswith(f"{run.error_step}/"):
+            run.error_step = cause.error_step or cause.path
+            run.error_code, run.error = cause.error_code, cause.error
             if member is None or member.may_all(Action.VIEW_OBJECTS, cause.nested_types):
-                found.trace = cause.trace
+                run.trace = cause.trace

@@ -1,4 +1,4 @@
-"""Rejected rows. They are kept in the file storage, in parts; the database holds only counts of them."""
+"""Rejected rows. They are stored as files, in parts, and the database holds only their counts."""
 
 import gzip
 import json
@@ -77,12 +77,12 @@ def name_folder(tenant_id: int, run_id: int) -> str:
 
 
 def find_parts(run: Run) -> RestrictedQuerySet[RejectPart]:
-    """Those of the latest attempts."""
+    """Return the reject parts of each step's latest attempt."""
     return RejectPart.objects.filter(run=run, node__is_current=True).select_related("node")
 
 
 def summarise_rejects(run: Run, *, member: Member) -> list[Cause]:
-    """The commonest cause first. No value of a row is in it."""
+    """Count rejected rows by cause, commonest first. The result holds no row values."""
     totals: Counter[tuple[str, str, str, str]] = Counter()
     parts = find_parts(run).restrict(member)
     for path, causes in parts.values_list("node__path", "causes"):
@@ -98,7 +98,7 @@ def read_rejects(parts: Iterable[RejectPart], *, skip: int = 0) -> Iterator[tupl
         if skip >= part.rows:
             skip -= part.rows
             continue
-        with part.file.open() as packed:
-            lines = gzip.decompress(packed.read()).splitlines()
+        with part.file.open() as file:
+            lines = gzip.decompress(file.read()).splitlines()
         yield from ((part.node, Reject(**json.loads(line))) for line in lines[skip:])
         skip = 0

@@ -1,4 +1,4 @@
-"""The triggers with which the database refuses to change or remove an entry of the audit trail."""
+"""Database triggers that refuse to change or remove an entry of the audit trail."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ REMOVE = {
 
 
 def install(using: str, **signal: Any) -> None:
-    """Runs after each migration, since SQLite loses a table's triggers when the table is altered."""
+    """Create the triggers. It runs after each migration, since SQLite drops them when it alters a table."""
     _execute(using, INSTALL)
 
 

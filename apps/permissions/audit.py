@@ -6,7 +6,7 @@ from apps.permissions.models import AuditEvent, Channel, Member
 
 
 def record(member: Member, action: str, subject: object, **details: Any) -> None:
-    """Add to the audit trail. Call it inside the transaction that makes the change."""
+    """Add an entry to the audit trail. Call this inside the transaction that makes the change."""
     AuditEvent.objects.create(
         tenant_id=member.tenant_id,
         actor=str(member),
@@ -18,12 +18,12 @@ def record(member: Member, action: str, subject: object, **details: Any) -> None
 
 
 def record_on_site(by: User | None, action: str, subject: object, **details: Any) -> None:
-    """For what concerns no one tenant. Without a user, it was the command line."""
+    """Record a change that belongs to no tenant. `by` is None for the command line."""
     _record_in([None], by, action, subject, details)
 
 
 def record_on_account(by: User | None, action: str, user: User, **details: Any) -> None:
-    """Each of the user's tenants learns what happens to the account."""
+    """Record a change to an account in the audit trail of each of the user's tenants."""
     tenants: list[int | None] = list(user.memberships.values_list("tenant", flat=True))
     _record_in(tenants or [None], by, action, user, details)
 

@@ -1,4 +1,4 @@
-"""Invitations. Each has two keys: its sender sees one, and only its addressee's mailbox gets the other."""
+"""Invitations. Each has two keys: one is shown to the sender, and the other is only mailed to the invitee."""
 
 import secrets
 from dataclasses import dataclass
@@ -20,18 +20,18 @@ from apps.permissions.roles import find_role
 from apps.permissions.tokens import digest
 
 LIFETIME = timedelta(days=7)
-MAX_A_DAY = 200
+MAX_PER_DAY = 200
 GONE = "This invitation has expired, was withdrawn or has been used. Ask its sender for a new one."
 
 
 class AlreadyMember(Refused):
-    """The invitation would add nothing to the user's role, so it is left for whoever else it is meant for."""
+    """The user's role already covers the invitation's, so the invitation stays unused for someone else."""
 
 
 @dataclass(frozen=True)
 class Sent:
     invitation: Invitation
-    link: str  # only a path, where the site does not know its address
+    link: str  # only a path, if the site does not know its own URL
     mail_error: str
 
     @property
@@ -40,12 +40,12 @@ class Sent:
 
 
 def invite(*, member: Member, email: str, role: str) -> Sent:
-    """It replaces an earlier invitation to the address, and does not tell whether that has an account."""
+    """Send an invitation that replaces any to the same address. Never reveal whether it has an account."""
     member.require_admin()
     tenant, now = member.tenant, timezone.now()
     today = AuditEvent.objects.filter(tenant=tenant, action="invitation.add", at__gt=now - timedelta(days=1))
-    if today.count() >= MAX_A_DAY:
-        raise Refused(f"A tenant may send {MAX_A_DAY} invitations in 24 hours. Try again later.")
+    if today.count() >= MAX_PER_DAY:
+        raise Refused(f"A tenant may send {MAX_PER_DAY} invitations in 24 hours. Try again later.")
     shown, mailed = secrets.token_urlsafe(32), secrets.token_urlsafe(32)
     invitation = Invitation(
         tenant=tenant,
@@ -80,7 +80,7 @@ def withdraw_invitation(*, member: Member, invitation: Invitation) -> None:
 
 
 def find_invitation(key: str) -> Invitation | None:
-    """It holds only while its sender is an admin."""
+    """Return the unexpired invitation with this key, provided that its sender is still an admin."""
     either = Q(shown_digest=digest(key)) | Q(mailed_digest=digest(key))
     invitation = Invitation.objects.filter(either, expires_at__gt=timezone.now()).first()
     sender = find_member(invitation.sender, invitation.tenant) if invitation else None
@@ -93,7 +93,7 @@ def came_by_mail(invitation: Invitation, key: str) -> bool:
 
 @transaction.atomic
 def accept_invitation(*, invitation: Invitation, user: User) -> None:
-    """It changes nothing about the account. A member gets its role, unless theirs allows all that it does."""
+    """Give the user the invitation's role, unless their own covers it. The account is not changed."""
     if not Invitation.objects.filter(pk=invitation.pk).delete()[0]:
         raise Refused(GONE)
     members = invitation.tenant.members

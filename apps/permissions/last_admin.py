@@ -1,4 +1,4 @@
-"""A tenant keeps an admin who can sign in. A site admin may overrule that, and is then warned."""
+"""Every tenant must keep an admin who can sign in. A site admin may override that, and is then warned."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from apps.tenants.models import Requirement, Tenant
 
 
 def find_working_admins() -> QuerySet[Member]:
-    """The admins, in all tenants, who can sign in and meet their tenant's rule."""
+    """Return the admins, in all tenants, who can sign in and meet their tenant's sign-in rule."""
     has_password = ~Q(user__password__startswith=UNUSABLE_PASSWORD_PREFIX)
     takes_password = ~Q(tenant__required_sign_in=Requirement.OIDC) | Q(user__is_superuser=True)
     can_sign_in = has_password & takes_password
@@ -23,7 +23,7 @@ def find_working_admins() -> QuerySet[Member]:
     return Member.objects.filter(can_sign_in, role__is_admin=True, user__is_active=True)
 
 
-def keep_an_admin(member: Member, *, without: User) -> None:
+def require_another_admin(member: Member, *, without: User) -> None:
     """Refuse to take the admin role from a user, unless another admin can sign in."""
     if member.is_trusted:
         return
@@ -39,7 +39,7 @@ def keep_an_admin(member: Member, *, without: User) -> None:
 
 @contextmanager
 def report_lost_admins(tenants: Iterable[Tenant]) -> Iterator[list[str]]:
-    """After the block, the list has a warning for each tenant that lost its last working admin in it."""
+    """Yield a list that, after the block, has a warning for each tenant that lost its last working admin."""
     admins = find_working_admins().filter(tenant__in=list(tenants))
     before = set(admins.values_list("tenant__slug", flat=True))
     warnings: list[str] = []

@@ -1,18 +1,18 @@
-"""Who acts in a tenant, and changes to who may."""
+"""Find, add, change and remove a tenant's members."""
 
 from django.contrib.auth.models import AnonymousUser, User
 from django.db import transaction
 from django.db.models import Q, QuerySet
 
 from apps.permissions import audit
-from apps.permissions.last_admin import keep_an_admin
+from apps.permissions.last_admin import require_another_admin
 from apps.permissions.models import Channel, Member, Role, Token
 from apps.permissions.roles import find_role
 from apps.tenants.models import Tenant
 
 
 def find_member(user: User | AnonymousUser, tenant: Tenant) -> Member | None:
-    """The user as an actor in the tenant, or None for an outsider. A site admin is admin everywhere."""
+    """Return the user's membership of the tenant, or None. A site admin is an admin of every tenant."""
     if not isinstance(user, User) or not user.is_active:
         return None
     if user.is_superuser:
@@ -45,11 +45,11 @@ def set_member(*, member: Member, user: User, role: str) -> Member:
     member.require_admin()
     chosen = find_role(member.tenant, role)
     if not chosen.is_admin:
-        keep_an_admin(member, without=user)
+        require_another_admin(member, without=user)
     changed, created = Member.objects.update_or_create(
         tenant=member.tenant, user=user, defaults={"role": chosen}
     )
-    # Otherwise an invitation that they still hold would give them its role in the place of this one.
+    # Otherwise an invitation that they still hold would replace this role with its own.
     member.tenant.invitations.filter(email=user.email.lower()).delete()
     audit.record(member, "member.add" if created else "member.change", user, role=role)
     return changed
@@ -58,9 +58,9 @@ def set_member(*, member: Member, user: User, role: str) -> Member:
 @transaction.atomic
 def remove_member(*, member: Member, user: User) -> None:
     member.require_admin()
-    keep_an_admin(member, without=user)
+    require_another_admin(member, without=user)
     Member.objects.filter(tenant=member.tenant, user=user).delete()
-    # Otherwise the old tokens would wake up if the user were ever added again.
+    # Otherwise the old tokens would work again if the user were added back.
     Token.objects.filter(tenant=member.tenant, user=user).delete()
     member.tenant.invitations.filter(Q(sender=user) | Q(email=user.email.lower())).delete()
     audit.record(member, "member.remove", user)

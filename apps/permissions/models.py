@@ -50,13 +50,13 @@ class Role(models.Model):
 
     @property
     def matrix(self) -> dict[str, list[str]]:
-        """The granted actions by workflow type."""
+        """Return the granted actions by workflow type."""
         granted = {(grant.type_id, grant.action) for grant in self.grants.all()}
         types = sorted({name for name, _ in granted})
         return {name: [action for action in Action.values if (name, action) in granted] for name in types}
 
     def covers(self, other: "Role") -> bool:
-        """Whether this role allows everything that the other does."""
+        """Return whether this role allows everything that the other does."""
         if self.is_admin or other.is_admin:
             return self.is_admin
         ours, theirs = (set(role.grants.values_list("type", "action")) for role in (self, other))
@@ -85,7 +85,7 @@ class Channel(models.TextChoices):
 
 
 class Member(models.Model):
-    """A user's place in a tenant, and the actor that every service is given.
+    """A user's membership of a tenant, and the actor that is passed to every service.
 
     Site admins and the command line act through unsaved members; see `members.py`.
     """
@@ -95,11 +95,11 @@ class Member(models.Model):
     role = models.ForeignKey(Role, models.RESTRICT, related_name="members")
     created_at = models.DateTimeField(auto_now_add=True)
 
-    # These describe the present request, and are not stored.
+    # These describe the current request, and are not stored.
     channel: str = Channel.BROWSER
     is_trusted = False  # a site admin or the command line
     read_only = False  # signed in with a read-only token
-    expires_at: datetime | None = None  # when that token ends
+    expires_at: datetime | None = None  # when that token expires
     checks: Sequence[str] = ()  # the sign-in requirements that the session or token meets
 
     ownership = Ownership(tenant="tenant", user="user")
@@ -120,14 +120,14 @@ class Member(models.Model):
         return frozenset(self.role.grants.values_list("action", "type_id"))
 
     def find_types(self, action: str) -> set[str]:
-        """The workflow types on which the role grants an action. No grant counts without View."""
+        """Return the workflow types on which the role grants an action. No grant counts without View."""
         return {name for act, name in self._grants if act == action and (Action.VIEW, name) in self._grants}
 
     def may_attempt(self, action: str) -> bool:
         return Action(action) in READING or not self.read_only
 
     def may(self, action: str, workflow_type: WorkflowType | str | None = None) -> bool:
-        """Whether the member may take an action on a type or, if none is given, on at least one."""
+        """Return whether the member may take an action on a type or, if none is given, on at least one."""
         if not self.may_attempt(action):
             return False
         if self.role.is_admin:
@@ -136,7 +136,7 @@ class Member(models.Model):
         return bool(types) if workflow_type is None else str(workflow_type) in types
 
     def may_all(self, action: str, types: str) -> bool:
-        """The same for each of a node's nested types."""
+        """Return whether the member may take an action on all these space-separated workflow types."""
         return all(self.may(action, name) for name in types.split())
 
     def explain_denial(self, action: str, workflow_type: str) -> str:
@@ -146,7 +146,7 @@ class Member(models.Model):
         return "" if self.may(action, workflow_type) else denial
 
     def require(self, action: str, subject: models.Model) -> None:
-        """Refuse unless `restrict` would give this row for this action."""
+        """Raise PermissionDenied unless `restrict` returns this row for this action."""
         model: Any = type(subject)
         if not model.objects.restrict(self, action).filter(pk=subject.pk).exists():
             self.deny(f"{Action(action).label.lower()} on this {subject._meta.verbose_name}")
@@ -179,7 +179,7 @@ class Token(models.Model):
     prefix = models.CharField(max_length=12, editable=False)
     digest = models.CharField(max_length=64, unique=True, editable=False)
     read_only = models.BooleanField(default=False)
-    # The sign-in requirements that were met where it was made. It opens no door that its maker could not.
+    # The sign-in requirements that its creator had met, so that it grants no more access than they had.
     checks = models.JSONField(default=list, blank=True, editable=False)
     created_at = models.DateTimeField(auto_now_add=True)
     expires_at = models.DateTimeField(null=True, blank=True)
@@ -196,7 +196,7 @@ class Token(models.Model):
 
     @property
     def is_exempt(self) -> bool:
-        """From sign-in rules. It comes from the command line, so no member's password could have made it."""
+        """Return whether sign-in rules are waived: no member's password can create a command-line token."""
         return Channel.COMMAND in self.checks
 
     def meets(self, requirement: str) -> bool:
@@ -220,9 +220,9 @@ class Invitation(models.Model):
 
 
 class AuditEvent(models.Model):
-    """Who did what. Names are copied, so that an entry outlives what it speaks of."""
+    """Who did what. Names are copied, so that an entry outlives its actor and its subject."""
 
-    # None for what concerns the whole site.
+    # None for a change to the whole site.
     tenant = models.ForeignKey(Tenant, models.PROTECT, null=True, related_name="audit_events")
     at = models.DateTimeField(default=timezone.now)
     actor = models.CharField(max_length=150)

@@ -1,4 +1,4 @@
-"""Tenants and new users. Only site admins and the command line come here."""
+"""Create tenants and users. Only site admins and the command line call these services."""
 
 import secrets
 

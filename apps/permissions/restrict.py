@@ -1,4 +1,4 @@
-"""The one door through which a member reads tenants' rows."""
+"""`restrict`, which limits every query on tenants' rows to what a member may see or do."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self, TypeVar
@@ -14,18 +14,18 @@ M = TypeVar("M", bound=models.Model)
 
 @dataclass(frozen=True)
 class Ownership:
-    """A model's lookup paths to what permissions attach to."""
+    """The lookup paths from a model to the tenant, type and users that decide who may see its rows."""
 
     tenant: str
     type: str | None = None  # without a workflow type, a row is for tenant admins alone
     starter: str | None = None  # the user who started the run, for roles limited to their own runs
     user: str | None = None  # the user to whom an untyped row belongs, and who may see it too
-    node: str | None = None  # the start of a lookup on its node, whose nested types count as well
+    node: str | None = None  # the lookup prefix of the row's node, whose nested types count as well
 
 
 class RestrictedQuerySet(models.QuerySet[M]):
     def restrict(self, member: "Member", action: str = "view") -> Self:
-        """Only the rows of the member's tenant on which the member may take the action."""
+        """Return only the rows of the member's tenant on which the member may take the action."""
         ownership = getattr(self.model, "ownership", None)
         if not isinstance(ownership, Ownership):
             raise ImproperlyConfigured(f"{self.model.__name__} does not declare its ownership.")

@@ -62,7 +62,7 @@ def save_role(
     grants: Mapping[str, Iterable[str]],
     own_runs_only: bool = False,
 ) -> Role:
-    """Add a role, or replace all that `role` has. `grants` gives actions by workflow type."""
+    """Add a role, or replace all the settings of `role`. `grants` lists actions by workflow type."""
     member.require_admin()
     saved = _lock_role(member, role) if role else Role(tenant=member.tenant)
     before = {"before": _describe(saved)} if role else {}

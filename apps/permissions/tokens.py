@@ -1,4 +1,4 @@
-"""Bearer tokens. Only a digest is stored, so a token is seen once."""
+"""Bearer tokens. Only a digest is stored, so a token is shown only once."""
 
 import hashlib
 import secrets
@@ -16,8 +16,8 @@ from apps.permissions.members import find_member
 from apps.permissions.models import Channel, Member, Token
 from apps.tenants.models import Requirement
 
-# Noting every use would turn each read into a write.
-USE_NOTED_EVERY = timedelta(minutes=1)
+# Recording every use would turn each read into a write.
+USED_AT_INTERVAL = timedelta(minutes=1)
 
 
 @transaction.atomic
@@ -29,7 +29,7 @@ def create_token(
     read_only: bool = False,
     expires_at: datetime | None = None,
 ) -> tuple[Token, str]:
-    """Make a token for the acting member or, from the command line, for `user`. Returns its text too."""
+    """Create a token for the member or, from the command line, for `user`. Return it with its text."""
     owner = user or member.user
     if member.read_only or (owner.pk != member.user_id and not member.is_trusted):
         member.deny("making tokens for others")
@@ -65,7 +65,7 @@ def revoke_token(*, member: Member, token: Token) -> None:
 
 
 def authenticate(text: str) -> Member | None:
-    """The member that a token stands for now, or None if it is unknown, expired or its owner has left."""
+    """Return the token's member, or None if the token is unknown or expired, or its owner has left."""
     now = timezone.now()
     token = Token.objects.select_related("user", "tenant").filter(digest=digest(text)).first()
     if token is None or (token.expires_at and token.expires_at <= now):
@@ -81,7 +81,7 @@ def authenticate(text: str) -> Member | None:
         )
     member.channel, member.read_only = Channel.API, token.read_only
     member.expires_at, member.checks = token.expires_at, token.checks
-    if token.used_at is None or now - token.used_at > USE_NOTED_EVERY:
+    if token.used_at is None or now - token.used_at > USED_AT_INTERVAL:
         Token.objects.filter(pk=token.pk).update(used_at=now)
     return member
 

@@ -6,7 +6,6 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.urls import reverse
 from django.utils import timezone
-from django.utils.html import format_html
 
 from apps.core.formats import format_time
 from apps.exports.web.views import StartExport
@@ -16,8 +15,9 @@ from apps.permissions.web.exports import AuditSource
 from apps.permissions.web.forms import TokenForm
 from apps.permissions.web.parts import AuditTrail, SiteAuditTrail
 from apps.signin.web import members
-from apps.signin.web.requirements import recall_checks
+from apps.signin.web.requirements import attach_checks
 from apps.tenants.admin import ServiceAdmin
+from apps.ui.model_admins import format_links
 from apps.ui.requests import TenantRequest
 from apps.ui.sites import MenuEntry, console, tenant_site
 from apps.ui.views import Page
@@ -51,7 +51,7 @@ class TokenAdmin(ServiceAdmin):
     def save_model(self, request: TenantRequest, obj: Any, form: Any, change: bool) -> None:
         lifetime = form.cleaned_data["lifetime"]
         token, obj.text = create_token(
-            member=recall_checks(request),
+            member=attach_checks(request),
             name=obj.name,
             read_only=obj.read_only,
             expires_at=timezone.now() + lifetime if lifetime else None,
@@ -59,7 +59,7 @@ class TokenAdmin(ServiceAdmin):
         obj.pk = token.pk
 
     def response_add(self, request: HttpRequest, obj: Token, post_url_continue: Any = None) -> HttpResponse:
-        # No redirect: the token would have to wait for it in the session or in a cookie.
+        # No redirect: the token's text would have to be stored in the session or in a cookie.
         context = {
             **self.admin_site.each_context(request),
             "title": obj.name,
@@ -97,8 +97,7 @@ class TokenAdmin(ServiceAdmin):
 
     @admin.display(description="")
     def revoke(self, token: Token) -> str:
-        url = reverse("tenant:permissions_token_delete", args=[token.pk])
-        return format_html('<a class="tp-link" href="{}">Revoke</a>', url)
+        return format_links({"Revoke": reverse("tenant:permissions_token_delete", args=[token.pk])})
 
 
 tenant_site.add_page("members/invite/", members.Invite.as_view(), name="invite")

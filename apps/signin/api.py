@@ -96,19 +96,18 @@ class TenantList(mixins.ListModelMixin, viewsets.GenericViewSet[Any]):
         return rows.restrict(get_member(self.request)).order_by("-id")  # type: ignore[no-any-return]
 
 
-@extend_schema_view(
-    list=extend_schema(summary="List members"),
-    create=extend_schema(summary="Add an existing user, as a site admin"),
-    update=extend_schema(summary="Change a member's role"),
-    destroy=extend_schema(summary="Remove a member"),
-)
+@extend_schema_view(list=extend_schema(summary="List members"))
 class MemberViewSet(TenantList):
     """The tenant's members. People join by invitation."""
 
     queryset = Member.objects.select_related("user", "role")
     serializer_class = MemberSerializer
 
-    @extend_schema(request=AddMemberSerializer, responses={201: MemberSerializer})
+    @extend_schema(
+        summary="Add an existing user, as a site admin",
+        request=AddMemberSerializer,
+        responses={201: MemberSerializer},
+    )
     def create(self, request: Request) -> Response:
         member = get_member(request)
         member.require_site_admin()
@@ -117,12 +116,12 @@ class MemberViewSet(TenantList):
             raise Invalid(f"There is no user {body['username']}. Invite them instead.")
         return self._set_role(user, body["role"], status=201)
 
-    @extend_schema(request=ChooseRoleSerializer, responses=MemberSerializer)
+    @extend_schema(summary="Change a member's role", request=ChooseRoleSerializer, responses=MemberSerializer)
     def update(self, request: Request, pk: str) -> Response:
         user, body = self.get_object().user, read(ChooseRoleSerializer, request.data)
         return self._set_role(user, body["role"], status=200)
 
-    @extend_schema(responses={204: None})
+    @extend_schema(summary="Remove a member", responses={204: None})
     def destroy(self, request: Request, pk: str) -> Response:
         member = get_member(request)
         with report_lost_admins([member.tenant]) as warnings:
@@ -136,34 +135,28 @@ class MemberViewSet(TenantList):
         return add_warnings(Response(MemberSerializer(changed).data, status), warnings)
 
 
-@extend_schema_view(
-    list=extend_schema(summary="List invitations"),
-    create=extend_schema(summary="Invite someone"),
-    destroy=extend_schema(summary="Withdraw an invitation"),
-)
+@extend_schema_view(list=extend_schema(summary="List invitations"))
 class InvitationViewSet(TenantList):
     """Invitations that nobody has accepted."""
 
     queryset = Invitation.objects.select_related("role")
     serializer_class = InvitationSerializer
 
-    @extend_schema(request=InviteSerializer, responses={201: SentInvitationSerializer})
+    @extend_schema(
+        summary="Invite someone", request=InviteSerializer, responses={201: SentInvitationSerializer}
+    )
     def create(self, request: Request) -> Response:
         sent = invite(member=get_member(request), **read(InviteSerializer, request.data))
         link = request.build_absolute_uri(sent.link)
         return Response({**SentInvitationSerializer(sent).data, "link": link}, status=201)
 
-    @extend_schema(responses={204: None})
+    @extend_schema(summary="Withdraw an invitation", responses={204: None})
     def destroy(self, request: Request, pk: str) -> Response:
         withdraw_invitation(member=get_member(request), invitation=self.get_object())
         return Response(status=204)
 
 
-@extend_schema_view(
-    list=extend_schema(summary="List tokens"),
-    create=extend_schema(summary="Make a token"),
-    destroy=extend_schema(summary="Revoke a token"),
-)
+@extend_schema_view(list=extend_schema(summary="List tokens"))
 class TokenViewSet(TenantList):
     """Your tokens or, for an admin, everyone's."""
 
@@ -171,12 +164,12 @@ class TokenViewSet(TenantList):
     serializer_class = TokenSerializer
     is_for_admins = False
 
-    @extend_schema(request=AddTokenSerializer, responses={201: NewTokenSerializer})
+    @extend_schema(summary="Make a token", request=AddTokenSerializer, responses={201: NewTokenSerializer})
     def create(self, request: Request) -> Response:
         token, text = create_token(member=get_member(request), **read(AddTokenSerializer, request.data))
         return Response(NewTokenSerializer({"token": token, "text": text}).data, status=201)
 
-    @extend_schema(responses={204: None})
+    @extend_schema(summary="Revoke a token", responses={204: None})
     def destroy(self, request: Request, pk: str) -> Response:
         revoke_token(member=get_member(request), token=self.get_object())
         return Response(status=204)

@@ -1,4 +1,4 @@
-"""What the OpenID Connect provider says about a person, and how much of that is believed."""
+"""Read the OpenID Connect provider's claims about a user, and decide which of them to trust."""
 
 from hashlib import sha256
 from typing import Any
@@ -7,15 +7,15 @@ from allauth.socialaccount.models import SocialAccount
 from django.conf import settings
 
 Claims = dict[str, Any]
-# The second is Entra ID's way to say that the owner of the address's domain is verified.
-VERIFYING = ("email_verified", "xms_edov")
+# xms_edov is Entra ID's way to say that the owner of the address's domain is verified.
+VERIFIED_CLAIMS = ("email_verified", "xms_edov")
 
 
 def read_claims(account: SocialAccount) -> Claims:
-    """Some providers put a claim only in the ID token, and others only in their answer about the user."""
+    """Merge the ID token's claims with the userinfo's, since some providers put a claim in only one."""
     token, user = account.extra_data.get("id_token", {}), account.extra_data.get("userinfo", {})
     if "email" in token and "email" in user and read_address(token) != read_address(user):
-        token = {name: value for name, value in token.items() if name not in VERIFYING}
+        token = {name: value for name, value in token.items() if name not in VERIFIED_CLAIMS}
     return {**token, **user}
 
 
@@ -24,7 +24,7 @@ def read_issuer(account: SocialAccount) -> str:
 
 
 def choose_uid(account: SocialAccount) -> str:
-    """The key under which an identity is stored. Another issuer may give its subject to someone else."""
+    """Return the key to store an identity under. Another issuer may give its subject to someone else."""
     issuer = read_issuer(account)
     holder = SocialAccount.objects.filter(provider=account.provider, uid=account.uid).first()
     qualified = sha256(f"{issuer} {account.uid}".encode()).hexdigest()
@@ -37,11 +37,11 @@ def read_address(claims: Claims) -> str:
     return address if address.isascii() else ""
 
 
-def explain_distrust(claims: Claims) -> str:
-    """Why the address does not prove who this is. Empty if it does."""
+def explain_unverified(claims: Claims) -> str:
+    """Return why the email address does not prove who the user is, or "" if it does."""
     if not (address := read_address(claims)):
         return "Your provider sent no email address that can be used. Ask its admin to add one."
-    stated = [claims[name] for name in VERIFYING if claims.get(name) is not None]
+    stated = [claims[name] for name in VERIFIED_CLAIMS if claims.get(name) is not None]
     if stated:
         is_verified = all(str(value).lower() in ("true", "1") for value in stated)
         return "" if is_verified else "Your provider says that your email address is not verified."
@@ -61,6 +61,6 @@ def explain_distrust(claims: Claims) -> str:
 
 
 def _is_entra_guest(claims: Claims) -> bool:
-    """Entra ID names a directory in `tid`, and in `idp` the other one that a guest comes from."""
+    """Return whether the user is an Entra ID guest. `tid` names the directory, and `idp` a guest's own."""
     is_foreign = claims.get("idp", claims.get("iss")) != claims.get("iss")
     return "tid" in claims and (is_foreign or str(claims.get("acct")) == "1")

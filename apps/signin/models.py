@@ -2,7 +2,7 @@ from django.db import models
 
 
 class CacheEntry(models.Model):
-    """The table of Django's database cache, where all processes count attempts and note used codes."""
+    """The table of Django's database cache, where all processes count attempts and record used codes."""
 
     cache_key = models.CharField(max_length=255, primary_key=True)
     value = models.TextField()

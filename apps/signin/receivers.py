@@ -1,4 +1,4 @@
-"""What follows from signing in, changing a second factor and leaving a tenant."""
+"""Signal receivers for signing in, changing a second factor and leaving a tenant."""
 
 from typing import Any
 
@@ -53,8 +53,8 @@ def _record_factor(signal: Any, user: User, authenticator: Any, **rest: Any) -> 
 
 
 @receiver(post_delete, sender=Authenticator)
-def _weaken_tokens(instance: Authenticator, **signal: Any) -> None:
-    """Otherwise a member could turn two-step sign-in on just long enough to make a token."""
+def _clear_totp_checks(instance: Authenticator, **signal: Any) -> None:
+    """Clear tokens' TOTP check, or a member could turn two-step sign-in on just long enough to make one."""
     if instance.type == Authenticator.Type.TOTP:
         for token in Token.objects.filter(user=instance.user_id):
             token.checks = [check for check in token.checks if check != Requirement.TOTP]
@@ -62,5 +62,5 @@ def _weaken_tokens(instance: Authenticator, **signal: Any) -> None:
 
 
 @receiver(post_delete, sender=Member)
-def _drop_exports(instance: Member, **signal: Any) -> None:
+def _delete_exports(instance: Member, **signal: Any) -> None:
     Export.objects.filter(tenant=instance.tenant_id, owner=instance.user_id).defer("packed_ids").delete()

@@ -12,6 +12,7 @@ from django.shortcuts import redirect
 from django.utils.decorators import method_decorator
 from django.utils.html import format_html
 from django.views.decorators.debug import sensitive_post_parameters
+from unfold.widgets import UnfoldAdminSelectWidget
 
 from apps.core.errors import Refused
 from apps.permissions import audit
@@ -19,9 +20,8 @@ from apps.permissions.last_admin import find_working_admins, report_lost_admins
 from apps.permissions.members import find_member
 from apps.permissions.models import Member
 from apps.permissions.provision import change_tenant, create_tenant
-from apps.tenants.models import Tenant
-from apps.tenants.web.forms import TenantForm
-from apps.ui.model_admins import BaseAdmin
+from apps.tenants.models import Tenant, list_time_zones
+from apps.ui.model_admins import BaseAdmin, display_field
 from apps.ui.requests import SignedInRequest
 from apps.ui.sites import MenuEntry, console, tenant_url
 
@@ -115,6 +115,15 @@ class ServiceAdmin(BaseAdmin):
             return redirect(request.path)
 
 
+class TenantForm(forms.ModelForm[Tenant]):
+    time_zone = forms.ChoiceField(
+        choices=lambda: [(name, name) for name in list_time_zones()],
+        initial="UTC",
+        widget=UnfoldAdminSelectWidget,
+        help_text="The tenant's pages show times in this zone.",
+    )
+
+
 @admin.register(Tenant, site=console)
 class TenantAdmin(ServiceAdmin):
     route = "tenants"
@@ -124,6 +133,9 @@ class TenantAdmin(ServiceAdmin):
     search_fields = ("name", "slug")
     ordering = ("name",)
     empty_hint = "A tenant is a customer or a team, with its own members, connections and workflows."
+
+    member_count = display_field("member_count", "Members", str)
+    has_admin = display_field("has_admin", "An admin can sign in", lambda can: "Yes" if can else "No")
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Tenant]:
         has_admin = Exists(find_working_admins().filter(tenant=OuterRef("pk")))
@@ -153,14 +165,6 @@ class TenantAdmin(ServiceAdmin):
     @admin.display(ordering="slug")
     def site(self, tenant: Tenant) -> str:
         return format_html('<a class="tp-link" href="{0}">{0}</a>', tenant_url(tenant.slug))
-
-    @admin.display(description="Members", ordering="member_count")
-    def member_count(self, tenant: Any) -> int:
-        return int(tenant.member_count)
-
-    @admin.display(description="An admin can sign in", ordering="has_admin")
-    def has_admin(self, tenant: Any) -> str:
-        return "Yes" if tenant.has_admin else "No"
 
 
 console.add_menu_entry(MenuEntry("Tenants", "tenants_tenant_changelist", "domain", order=100, group="Manage"))

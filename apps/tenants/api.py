@@ -55,7 +55,7 @@ class TenantView(APIView):
         summary="Change the tenant's settings", request=ChangeTenantSerializer, responses=TenantSerializer
     )
     def patch(self, request: Request) -> Response:
-        """Its admins set `required_sign_in`. The others are for a site admin."""
+        """Tenant admins may set `required_sign_in`. The other fields need a site admin."""
         member = get_member(request)
         member.require_admin()
         body = read(ChangeTenantSerializer, request.data)
@@ -69,13 +69,9 @@ class TenantView(APIView):
         return add_warnings(self.get(request), warnings)
 
 
-@extend_schema_view(
-    list=extend_schema(summary="List the allowed addresses and folders"),
-    create=extend_schema(summary="Allow an address range or a folder"),
-    destroy=extend_schema(summary="Withdraw an allowance"),
-)
+@extend_schema_view(list=extend_schema(summary="List the allowed addresses and folders"))
 class AllowanceViewSet(mixins.ListModelMixin, viewsets.GenericViewSet[Allowance]):
-    """What the tenant's connections may reach besides public addresses. It takes a site admin's token."""
+    """What the tenant's connections may reach besides public addresses. It needs a site admin's token."""
 
     queryset = Allowance.objects.none()
     serializer_class = AllowanceSerializer
@@ -86,12 +82,16 @@ class AllowanceViewSet(mixins.ListModelMixin, viewsets.GenericViewSet[Allowance]
             member.deny("site admin")
         return Allowance.objects.restrict(member).order_by("id")
 
-    @extend_schema(request=AddAllowanceSerializer, responses={201: AllowanceSerializer})
+    @extend_schema(
+        summary="Allow an address range or a folder",
+        request=AddAllowanceSerializer,
+        responses={201: AllowanceSerializer},
+    )
     def create(self, request: Request) -> Response:
         allowance = add_allowance(member=get_member(request), **read(AddAllowanceSerializer, request.data))
         return Response(AllowanceSerializer(allowance).data, 201)
 
-    @extend_schema(responses={204: None})
+    @extend_schema(summary="Withdraw an allowance", responses={204: None})
     def destroy(self, request: Request, pk: str) -> Response:
         remove_allowance(member=get_member(request), allowance=self.get_object())
         return Response(status=204)

@@ -17,7 +17,7 @@ def plan_retention() -> datetime:
 
 @cache
 def list_time_zones() -> list[str]:
-    return sorted(available_timezones())  # which opens some hundred files each time
+    return sorted(available_timezones())  # cached, since each call opens hundreds of files
 
 
 def validate_time_zone(name: str) -> None:

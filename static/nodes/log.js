@@ -12,7 +12,7 @@ const isAtEnd = () => box.scrollHeight - box.scrollTop - box.clientHeight < 8;
 const goToEnd = () => (box.scrollTop = box.scrollHeight);
 let cursor = list.dataset.cursor;
 let node = list.dataset.path ? new URLSearchParams(location.search).get("node") : null;
-let generation = 0; // Answers that were asked for under other filters are dropped.
+let generation = 0; // Responses to requests made under earlier filters are dropped.
 let timer;
 
 function makeQuery(more = {}) {
@@ -20,7 +20,7 @@ function makeQuery(more = {}) {
   return new URLSearchParams(Object.entries(wanted).filter(([, value]) => value));
 }
 
-// Calls `show` with the lines. If they cannot be had, it says so and calls `retry` later.
+// Calls `show` with the lines. If the request fails, shows a notice and calls `retry` later.
 async function ask(more, show, retry) {
   const asked = generation;
   const page = document.createElement("template");
@@ -101,7 +101,7 @@ document.addEventListener("towpath:chosen", () => {
   reload();
 });
 
-// Folding leaves the window to the view above. It lasts from one view to the next, each of which is a new page.
+// Collapsing the log gives its space to the view above. The setting is stored, since each view is a new page.
 const FOLDED_KEY = "towpath:log-folded";
 const showFold = () => (find("fold").ariaExpanded = !sessionStorage.getItem(FOLDED_KEY));
 find("fold").addEventListener("click", () => {

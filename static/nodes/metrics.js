@@ -1,11 +1,11 @@
-// Resizing a table's columns, and bringing the chosen node into view.
+// Resizes a table's columns, and scrolls the chosen node into view.
 const MIN_WIDTH = 40;
 const KEY_STEPS = { ArrowLeft: -16, ArrowRight: 16 };
-const widths = new Map(); // They live outside the panels, where no update touches them.
+const widths = new Map(); // Kept outside the panels, so that a refresh does not reset them.
 const sheet = new CSSStyleSheet();
 document.adoptedStyleSheets.push(sheet);
 
-// Every column is pinned, or the others would give way and the edge would not follow the pointer.
+// Every column is pinned, or the others would shrink and the edge would not follow the pointer.
 const startResizing = (grip) => {
   const heading = grip.closest("th");
   const { id } = heading.closest("table");

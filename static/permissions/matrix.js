@@ -8,7 +8,7 @@ document.addEventListener("DOMContentLoaded", () => {
   const stopAt = (chosen) => controls.forEach((control) => (control.tabIndex = control === chosen ? 0 : -1));
   const moves = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
 
-  // Nothing counts without View, which is each row's first box.
+  // Every other permission needs View, which is each row's first box.
   const set = (box, checked) => {
     const [view, ...others] = grid[locate(box)[0]].slice(1);
     box.checked = checked;

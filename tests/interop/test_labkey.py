@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from apps.engine.definition.parser import load_definition
 from apps.engine.definition.variables import fill_variables
-from apps.interop.labkey.convert import MARK, convert_files
+from apps.interop.labkey.convert import MARKER_TASK, convert_files
 from apps.interop.labkey.names import read_schemas
 from apps.ops.cli import main
 from apps.workflows.validation import InvalidDefinition
@@ -58,7 +58,7 @@ def test_every_public_file_is_valid_and_marked_where_it_needs_a_person(shared_da
     assert len({one.name.lower() for one in results}) == 146
     for one in results:
         steps = load_definition(one.yaml).steps
-        assert any(step.task and step.task.name == MARK for step in steps) == bool(one.problems)
+        assert any(step.task and step.task.name == MARKER_TASK for step in steps) == bool(one.problems)
 
 
 def test_a_merge_with_deletions_runs(transactional_db, acme, shop, warehouse):
@@ -87,7 +87,7 @@ def test_a_merge_with_deletions_runs(transactional_db, acme, shop, warehouse):
 
 
 def test_a_workflow_that_needs_java_cannot_be_saved(acme, shop, warehouse):
-    with pytest.raises(InvalidDefinition, match=MARK):
+    with pytest.raises(InvalidDefinition, match=MARKER_TASK):
         apply(acme, convert(write_etl(target=JAVA)).yaml)
 
 
@@ -116,7 +116,7 @@ def test_what_is_not_converted_is_marked(data, named):
     result = convert(data)
     assert result.status == "needs_person"
     assert named in result.report
-    assert load_definition(result.yaml).steps[0].task.name == MARK
+    assert load_definition(result.yaml).steps[0].task.name == MARKER_TASK
 
 
 @settings(max_examples=30)
@@ -202,7 +202,7 @@ def test_an_unreadable_file_says_why(data, cause):
     assert cause in result.report
 
 
-def test_the_command_overwrites_neither_a_namesake_nor_a_mended_file(tmp_path):
+def test_the_command_overwrites_neither_a_namesake_nor_an_edited_file(tmp_path):
     for name in ("a/x.xml", "b/X.xml", "c/x-2.xml"):
         (tmp_path / name).parent.mkdir()
         (tmp_path / name).write_bytes(write_etl())
@@ -211,9 +211,9 @@ def test_the_command_overwrites_neither_a_namesake_nor_a_mended_file(tmp_path):
     assert CliRunner().invoke(main, command).exit_code == 0
     assert {load_definition(one.read_text()).name for one in out.glob("*.yaml")} == {"x", "X-3", "x-2"}
     assert "bulkLoad" in (out / "x.report.txt").read_text()
-    (out / "x.yaml").write_text("mended")
+    (out / "x.yaml").write_text("edited")
     assert "--overwrite" in CliRunner().invoke(main, command).output
-    assert (out / "x.yaml").read_text() == "mended"
+    assert (out / "x.yaml").read_text() == "edited"
 
 
 def test_uploads_convert_on_the_page_and_in_the_api(editor):

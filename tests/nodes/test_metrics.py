@@ -9,7 +9,7 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from apps.nodes.metrics.flat import has_flat_metrics
-from apps.nodes.metrics.hierarchy import Folding, Hierarchy, find_way
+from apps.nodes.metrics.hierarchy import Folding, Hierarchy, find_keys_to_open
 from tests.nodes.trees import ERROR, add_nested_loop
 from tests.support.api import make_client
 from tests.support.cast import LOAD_PRICES, apply
@@ -64,7 +64,7 @@ def test_a_long_loop_stays_in_ranges_and_its_search_has_a_limit(prices, viewer):
     assert list_rows(run, "shop") == ["region", "region [north]", *folded]
     for search in "failed", "217", "LOCKED", "shop[217]":
         assert list_rows(run, search) == ["region", "region [north]", "shop", "shop [s217]"]
-    way = find_way(run.nodes.all(), loop.children.get(iteration=650).pk)
+    way = find_keys_to_open(run.nodes.all(), loop.children.get(iteration=650).pk)
     assert list_rows(run, opened=way)[-51:] == [ranges[-1], *(f"shop [s{n}]" for n in range(601, 651))]
     assert Hierarchy(run.nodes.all(), Folding(), "3").has_more_matches  # each extracted three rows
     assert len(list_rows(run, "3")) == 3 + 500

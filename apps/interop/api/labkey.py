@@ -9,6 +9,7 @@ from rest_framework.views import APIView
 
 from apps.interop.labkey import uploads
 from apps.interop.labkey.convert import STATUSES
+from apps.permissions.actions import Action
 from apps.permissions.api.authentication import get_member
 from apps.ui.api.base import InputSerializer, read
 
@@ -45,8 +46,8 @@ class ConvertLabKey(APIView):
     )
     def post(self, request: Request) -> Response:
         member = get_member(request)
-        # Both are refused before the body is read.
-        uploads.require_editor(member)
+        # Both checks come before the body is read.
+        member.require_any(Action.EDIT)
         uploads.check_size(int(request.META.get("CONTENT_LENGTH") or 0))
         results = uploads.convert_uploads(member=member, **read(LabKeyFilesSerializer, request.data))
         return Response(ConversionsSerializer({"results": results}).data)

@@ -1,6 +1,5 @@
-"""Where OpenLineage clients send their events."""
+"""The endpoints that receive OpenLineage events."""
 
-import io
 import json
 from typing import Any
 
@@ -26,7 +25,7 @@ MAX_EVENTS = 1_000
 
 
 class StepUser(AnonymousUser):
-    """A step's program, which is nobody, yet has shown who it is."""
+    """The request's user when a step's program authenticates with its key. It has no account."""
 
     @property
     def is_authenticated(self) -> Any:
@@ -47,7 +46,7 @@ class PartialBatchSerializer(serializers.Serializer[Any]):
 
 class Intake(APIView):
     def perform_authentication(self, request: Request) -> None:
-        """Only here is a step's key good."""
+        """Accept a step's key as well as a token. No other endpoint accepts a step's key."""
         if node := find_reporting_node(request.headers.get("Authorization", "").partition(" ")[2].strip()):
             request.user, request.auth = StepUser(), node
         else:
@@ -61,14 +60,14 @@ class Intake(APIView):
     def read(self, request: Request) -> tuple[Member | Node, Any]:
         sender = request.auth if isinstance(request.auth, Node) else get_member(request)
         require_sender(sender)
-        too_large = webhook.TooLarge(f"A body may have {MAX_MEGABYTES} MB, unpacked. Send fewer events.")
-        content = io.BytesIO()
-        for chunk in webhook.unpack(open_body(request), MAX_MEGABYTES * webhook.MEGABYTE, too_large):
-            content.write(chunk)
+        too_large = webhook.TooLarge(f"A body may have {MAX_MEGABYTES} MB, decompressed. Send fewer events.")
+        content = b"".join(webhook.unpack(open_body(request), MAX_MEGABYTES * webhook.MEGABYTE, too_large))
         try:
-            return sender, json.loads(content.getvalue())
+            return sender, json.loads(content)
         except (ValueError, RecursionError):
-            raise Invalid("The body is not JSON. If it is packed, send `Content-Encoding: gzip`.") from None
+            raise Invalid(
+                "The body is not JSON. If it is compressed, send `Content-Encoding: gzip`."
+            ) from None
 
 
 class EventIntake(Intake):
@@ -89,7 +88,7 @@ class BatchIntake(Intake):
         responses={204: None, 200: PartialBatchSerializer},
     )
     def post(self, request: Request) -> Response:
-        """A bad event is named in the answer, and the others are kept."""
+        """The response names each invalid event, and the other events are stored."""
         sender, events = self.read(request)
         if not isinstance(events, list):
             raise Invalid("A batch is a JSON array of events. Send a single one to /api/v1/lineage.")
@@ -99,8 +98,8 @@ class BatchIntake(Intake):
         for index, event in enumerate(events):
             try:
                 accept_event(sender, event)
-            except Invalid as fault:
-                failed.append({"index": index, "reason": str(fault), "retriable": False})
+            except Invalid as error:
+                failed.append({"index": index, "reason": str(error), "retriable": False})
         if not failed:
             return Response(status=204)
         summary = {"received": len(events), "successful": len(events) - len(failed), "failed": len(failed)}

@@ -1,1 +1,1 @@
-"""Converting LabKey's ETL definitions to workflows. Only `api` and `page` need Django."""
+"""Convert LabKey's ETL definitions to workflows. Only `uploads` needs Django."""

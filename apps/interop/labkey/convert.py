@@ -1,4 +1,4 @@
-"""From LabKey's XML files to YAML files, each with a report."""
+"""Convert LabKey's XML files to YAML files, each with a report."""
 
 import json
 import re
@@ -17,12 +17,12 @@ from apps.engine.definition.document import DefinitionError
 from apps.engine.definition.parser import load_definition
 from apps.engine.definition.schedule import ScheduleSpec
 from apps.interop.labkey.dependencies import Step, link_tables, order_queues
-from apps.interop.labkey.etl_xml import Findings, Part, read_etl
-from apps.interop.labkey.names import Namer, Schemas, make_name
+from apps.interop.labkey.etl_xml import Findings, XmlElement, read_etl
+from apps.interop.labkey.names import Schemas, UniqueNames, make_name
 from apps.interop.labkey.steps import FILE_TOKENS, Transforms
 
 # No site has a task of this name, so a definition that holds it cannot be saved.
-MARK = "needs-a-person"
+MARKER_TASK = "needs-a-person"
 MAX_FILES = 500
 STATUSES = {"ready": "Ready", "needs_person": "Needs a person", "unreadable": "Unreadable"}
 SCHEMA_LOCATION = "{http://www.w3.org/2001/XMLSchema-instance}schemaLocation"
@@ -40,30 +40,30 @@ class Conversion(Findings):
         return "unreadable" if not self.yaml else "needs_person" if self.problems else "ready"
 
     @property
-    def verdict(self) -> str:
+    def status_label(self) -> str:
         return STATUSES[self.status]
 
     @property
     def report(self) -> str:
-        lines = [f"{self.file}: {self.verdict}"]
-        lists = {"To mend": self.problems, "Connections": self.connections, "Notes": self.notes}
+        lines = [f"{self.file}: {self.status_label}"]
+        lists = {"To fix": self.problems, "Connections": self.connections, "Notes": self.notes}
         for title, items in lists.items():
             lines += ["", f"{title}:", *(f"- {item}" for item in items)] if items else []
-        return "".join(f"{_flatten(line)}\n" for line in lines)
+        return "".join(f"{_make_printable(line)}\n" for line in lines)
 
     @property
     def outputs(self) -> dict[str, str]:
-        """The text of each file to write, by its name."""
+        """Return the text of each file to write, by file name."""
         written = {f"{self.name}.yaml": self.yaml, f"{self.name}.report.txt": self.report}
         return {name: text for name, text in written.items() if text}
 
 
 def convert_files(files: Sequence[tuple[str, bytes]], schemas: Schemas) -> list[Conversion]:
-    """Each file is a path and its content. One that is unreadable does not hold up the others."""
+    """Convert (path, content) pairs. An unreadable file does not stop the others."""
     if len(files) > MAX_FILES:
         raise Invalid(f"Import up to {MAX_FILES} files at a time.")
-    namer = Namer(_stem(path) for path, _ in files)
-    results = [Conversion(file=path, name=namer.give(_stem(path))) for path, _ in files]
+    names = UniqueNames(_stem(path) for path, _ in files)
+    results = [Conversion(file=path, name=names.allocate(_stem(path))) for path, _ in files]
     etls: dict[str, _Etl] = {}
     for result, (_, data) in zip(results, files, strict=True):
         if result.name != _stem(result.file):
@@ -85,24 +85,24 @@ def convert_files(files: Sequence[tuple[str, bytes]], schemas: Schemas) -> list[
 
 @dataclass
 class _Etl:
-    head: dict[str, Any]  # the definition's keys, but for its steps
+    head: dict[str, Any]  # the definition's keys other than `steps`
     steps: list[Step]
     findings: Findings  # about the whole file
-    ids: Namer
+    ids: UniqueNames
 
 
-def _convert(etl: Part, result: Conversion, schemas: Schemas, batch: list[Conversion]) -> _Etl:
-    whole, ids, steps = Findings(), Namer(), []
+def _convert(etl: XmlElement, result: Conversion, schemas: Schemas, batch: list[Conversion]) -> _Etl:
+    whole, ids, steps = Findings(), UniqueNames(), []
     whole.ignore(etl, {SCHEMA_LOCATION: "it only helps XML editors"})
     description = ": ".join(dict.fromkeys(filter(None, map(etl.take_child_text, ("name", "description")))))
     schedule = _take_schedule(etl, whole)
     transforms = Transforms(etl, schemas, whole, partial(_find_workflow, result, batch))
     for transform in etl.take_list("transforms", "transform"):
-        findings, name = Findings(), ids.give(transform.take("id") or "step")
+        findings, name = Findings(), ids.allocate(transform.take("id") or "step")
         about = transform.take_child_text("description")
         work = transforms.convert(transform, findings)
         findings.add_rest(transform)
-        if _would_be_filled_in(work):
+        if _has_placeholder(work):
             findings.problems.append("A name or constant holds {{ or $(, which Towpath fills in. Change it.")
         steps.append(Step(name, about, work, findings))
     whole.add_rest(etl)
@@ -116,9 +116,10 @@ def _write(etl: _Etl, result: Conversion) -> None:
     for step in etl.steps:
         name, about, findings = step.id, _describe(step.description), step.findings
         if not step.work:
-            steps.append(_mark(name, findings.problems) | about)
+            steps.append(_make_marker(name, findings.problems) | about)
         else:
-            steps += [_mark(ids.give(f"mend_{name}"), findings.problems)] if findings.problems else []
+            if findings.problems:
+                steps.append(_make_marker(ids.allocate(f"mend_{name}"), findings.problems))
             steps.append({"id": name, **about, **step.work})
         result.problems += (f"Step {name}: {text}" for text in findings.problems)
         result.notes += (f"Step {name}: {text}" for text in findings.notes)
@@ -129,17 +130,17 @@ def _write(etl: _Etl, result: Conversion) -> None:
     except DefinitionError as error:
         whole.problems += (f"The result is not valid: {one.message}" for one in error.problems)
     if whole.problems:
-        steps.insert(0, _mark(ids.give("mend_workflow"), whole.problems))
+        steps.insert(0, _make_marker(ids.allocate("mend_workflow"), whole.problems))
     result.problems[:0], result.notes[:0] = whole.problems, whole.notes
-    comment = f"Converted from LabKey's {_flatten(PurePosixPath(result.file).name)}."
+    comment = f"Converted from LabKey's {_make_printable(PurePosixPath(result.file).name)}."
     if result.problems:
-        comment += f" It cannot be saved until each `{MARK}` step is dealt with and removed."
+        comment += f" It cannot be saved until each `{MARKER_TASK}` step is dealt with and removed."
     result.yaml = "".join(f"# {line}\n" for line in textwrap.wrap(comment, 100)) + _dump(
         head | {"steps": steps}
     )
 
 
-def _take_schedule(etl: Part, findings: Findings) -> dict[str, Any]:
+def _take_schedule(etl: XmlElement, findings: Findings) -> dict[str, Any]:
     is_dependent = etl.take("standalone").lower() in ("false", "0")
     if is_dependent:
         findings.notes.append("Only another ETL could start it. Here, so can whoever may run its type.")
@@ -185,8 +186,8 @@ def _find_workflow(caller: Conversion, batch: list[Conversion], reference: str, 
     return found[0].name if found else make_name(stem)
 
 
-def _would_be_filled_in(work: dict[str, Any]) -> bool:
-    """A `where` takes no placeholders, and its values have been made safe from variables."""
+def _has_placeholder(work: dict[str, Any]) -> bool:
+    """Return whether a copy has text that reads as a placeholder or variable. `where` has no placeholders."""
     copy = dict(work.get("copy", {}))
     where, text = copy.pop("where", ""), json.dumps(copy)
     for placeholder in reversed(FILE_TOKENS.values()):
@@ -194,20 +195,20 @@ def _would_be_filled_in(work: dict[str, Any]) -> bool:
     return "{{" in text or "$(" in text + where
 
 
-def _mark(name: str, problems: list[str]) -> dict[str, Any]:
-    return {"id": name, "task": {"name": MARK, "arguments": {"to_mend": [*map(_defuse, problems)]}}}
+def _make_marker(name: str, problems: list[str]) -> dict[str, Any]:
+    return {"id": name, "task": {"name": MARKER_TASK, "arguments": {"to_mend": [*map(_escape, problems)]}}}
 
 
 def _describe(text: str) -> dict[str, str]:
-    return {"description": _defuse(text)} if text else {}
+    return {"description": _escape(text)} if text else {}
 
 
-def _defuse(prose: str) -> str:
-    """Keep words for people from being read as a placeholder or a variable."""
+def _escape(prose: str) -> str:
+    """Break up `{{`, `${` and `$(` in prose, so that it is not read as a placeholder or a variable."""
     return re.sub(r"(?<=\{)(?=\{)|(?<=\$)(?=[({])", " ", " ".join(prose.split()))
 
 
-def _flatten(text: str) -> str:
+def _make_printable(text: str) -> str:
     return "".join(one if one.isprintable() else " " for one in text)
 
 
@@ -224,7 +225,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 def _represent_text(dumper: _Dumper, text: str) -> yaml.ScalarNode:
-    """Only double quotes keep every kind of line break as it is."""
+    """Double-quote text with unprintable characters, since no other style keeps every kind of line break."""
     return dumper.represent_scalar("tag:yaml.org,2002:str", text, None if text.isprintable() else '"')
 
 

@@ -32,7 +32,7 @@ Workflows = Mapping[str, list[Step]]  # by name
 def order_queues(workflows: Workflows) -> None:
     """LabKey runs queued jobs one at a time, after the job that queued them. Nesting keeps that order."""
     callees = {name: [step.callee for step in steps if step.callee] for name, steps in workflows.items()}
-    endless = _find_endless(callees)
+    cyclic = _find_cyclic(callees)
     for name, steps in workflows.items():
         queue: dict[str, Step] = {}
         for step in steps:
@@ -41,7 +41,7 @@ def order_queues(workflows: Workflows) -> None:
                 first.findings.problems += step.findings.problems
         steps[:] = [*(step for step in steps if not step.callee), *queue.values()]
         for callee, step in queue.items():
-            step.work["workflow"]["wait"] = callee not in endless
+            step.work["workflow"]["wait"] = callee not in cyclic
             if callee == name and not _can_be_idle(steps):
                 step.findings.problems.append(
                     "It queues itself, and would always find work. Give this step an `if` that ends the loop."
@@ -51,19 +51,19 @@ def order_queues(workflows: Workflows) -> None:
                     f"{callee} queues {', '.join(callees[callee])}, which LabKey ran after all the jobs that "
                     "this file queues. Here that comes first. Put the steps in the order that the data needs."
                 )
-            elif callee not in endless:
+            elif callee not in cyclic:
                 step.findings.notes.append(f"{callee} runs inside this run. If it fails, later steps do not.")
 
 
-def _find_endless(callees: Mapping[str, list[str]]) -> set[str]:
-    """The workflows that lead to a circle of queued jobs, and so cannot be nested."""
-    sorter, endless = TopologicalSorter(callees), set(callees)
-    with suppress(CycleError):  # The sorter still gives every workflow that no circle holds up.
+def _find_cyclic(callees: Mapping[str, list[str]]) -> set[str]:
+    """Return the workflows that lead to a cycle of queued jobs, and so cannot be nested."""
+    sorter, cyclic = TopologicalSorter(callees), set(callees)
+    with suppress(CycleError):  # The sorter still returns every workflow that no cycle blocks.
         sorter.prepare()
     while ready := sorter.get_ready():
-        endless.difference_update(ready)
+        cyclic.difference_update(ready)
         sorter.done(*ready)
-    return endless
+    return cyclic
 
 
 def _can_be_idle(steps: list[Step]) -> bool:
@@ -76,16 +76,16 @@ def link_tables(workflows: Workflows) -> None:
     """Adjust the copies into and out of a table that other steps fill or empty."""
     steps = [step for steps in workflows.values() for step in steps]
     sql = [step.work["sql"] for step in steps if "sql" in step.work]
-    emptied = {_fold(one["connection"], table) for one in sql for table in one.get("writes", ())}
+    emptied = {_table_key(one["connection"], table) for one in sql for table in one.get("writes", ())}
     writers = defaultdict(list)
     for _, copy in _list_copies(steps):
-        writers[_fold(copy["to"]["connection"], copy["to"].get("table", ""))].append(copy)
+        writers[_table_key(copy["to"]["connection"], copy["to"].get("table", ""))].append(copy)
     for step, copy in _list_copies(steps):
         if not (incremental := copy.get("incremental")):
             continue
-        if _fold(copy["to"]["connection"], copy["to"]["table"]) in emptied:
+        if _table_key(copy["to"]["connection"], copy["to"]["table"]) in emptied:
             incremental["drained"] = True
-        feeding = writers[source := _fold(copy["from"]["connection"], copy["from"]["table"])]
+        feeding = writers[source := _table_key(copy["from"]["connection"], copy["from"]["table"])]
         for writer in feeding:
             _stamp(writer, incremental["column"])
         if "deletions" in incremental and source not in emptied and any(map(_only_adds, feeding)):
@@ -100,7 +100,7 @@ def _list_copies(steps: list[Step]) -> Iterator[tuple[Step, dict[str, Any]]]:
     return ((step, step.work["copy"]) for step in steps if "copy" in step.work)
 
 
-def _fold(connection: str, table: str) -> tuple[str, str]:
+def _table_key(connection: str, table: str) -> tuple[str, str]:
     return connection.lower(), table.lower()
 
 
@@ -109,7 +109,7 @@ def _only_adds(copy: dict[str, Any]) -> bool:
 
 
 def _stamp(copy: dict[str, Any], cursor: str) -> None:
-    """Fill a column that LabKey filled by itself, since another step finds changed rows by it."""
+    """Stamp a column that LabKey filled automatically, since another step uses it as its cursor."""
     made = [*copy.get("rename", {}).values(), *copy.get("compute", ()), *copy.get("constants", ())]
     given = {name.lower() for name in (*made, *copy.get("stamps", ()))}
     if cursor.lower() == "modified":

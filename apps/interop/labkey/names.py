@@ -1,13 +1,13 @@
-"""What LabKey's files, schemas and queries are called in Towpath."""
+"""Map the names of LabKey's files, schemas and queries to names in Towpath."""
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from apps.core.errors import Invalid
 from apps.engine.definition.base import NAME_PATTERN
-from apps.interop.labkey.etl_xml import Findings, Part
+from apps.interop.labkey.etl_xml import Findings, XmlElement
 
 MAX_STEM = 80  # leaves room for a number, within a name's 100 characters
 PLAIN = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -18,15 +18,15 @@ def make_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]+", "_", text).lstrip(".-")[:MAX_STEM] or "unnamed"
 
 
-class Namer:
-    """Gives out names that differ even where letter case does not count, as in some folders."""
+class UniqueNames:
+    """Allocates names that differ in more than letter case, which some file systems ignore."""
 
     def __init__(self, wanted: Iterable[str] = ()) -> None:
         self._wanted = {make_name(one).lower() for one in wanted}
         self._given: set[str] = set()
         self._numbers: Counter[str] = Counter()
 
-    def give(self, text: str) -> str:
+    def allocate(self, text: str) -> str:
         name = stem = make_name(text)
         while name.lower() in self._given or (name != stem and name.lower() in self._wanted):
             self._numbers[stem.lower()] += 1
@@ -50,26 +50,26 @@ def read_schemas(lines: Iterable[str]) -> Schemas:
 
 
 @dataclass(frozen=True)
-class Place:
+class TableRef:
     connection: str
     table: str
 
     @property
     def is_plain(self) -> bool:
-        """Whether it can stand in any database's SQL without quotes."""
+        """Return whether the table's name needs no quotes in any database's SQL."""
         return all(map(PLAIN.fullmatch, self.table.split(".")))
 
 
-def take_place(
-    part: Part, schemas: Schemas, findings: Findings, keys: tuple[str, str] = ("schemaName", "queryName")
-) -> Place:
+def take_table(
+    part: XmlElement, schemas: Schemas, findings: Findings, keys: Sequence[str] = ("schemaName", "queryName")
+) -> TableRef:
     schema, name = map(part.take, keys)
     if not schema or not name:
-        findings.problems.append(f"{part.tag} lacks {keys[0]} or {keys[1]}. Fill in what is `unnamed`.")
+        findings.problems.append(f"{part.tag} lacks {' or '.join(keys)}. Fill in what is `unnamed`.")
     if re.search('[."]', name):
         findings.problems.append(f"The name `{name}` holds a dot or a quote. Check which table it means.")
     if remote := part.take("remoteSource"):
         schema = f"{remote}.{schema}"
         findings.notes.append(f"`{schema}` was on another LabKey server. Connect to that server's database.")
     connection, inner = schemas.get(schema.lower(), (make_name(schema), ""))
-    return Place(connection, ".".join(filter(None, [inner, name or "unnamed"])))
+    return TableRef(connection, ".".join(filter(None, [inner, name or "unnamed"])))

@@ -1,12 +1,12 @@
-"""One of LabKey's transforms, as the work of one step."""
+"""Convert one of LabKey's transforms to one step."""
 
 import re
 from collections.abc import Callable
 from typing import Any
 
-from apps.interop.labkey.etl_xml import Findings, Part
-from apps.interop.labkey.incremental import Increments
-from apps.interop.labkey.names import Place, Schemas, take_place
+from apps.interop.labkey.etl_xml import Findings, XmlElement
+from apps.interop.labkey.incremental import IncrementalFilter
+from apps.interop.labkey.names import Schemas, TableRef, take_table
 from apps.interop.labkey.transform import take_columns, take_constants, take_renames, take_where
 
 COPIES = ("", "transformtask", "simplequerytransformstep", "remotequerytransformstep")
@@ -18,20 +18,21 @@ TUNING = {
 }
 FILE_TOKENS = {"${TransformRunId}": "{{ run.id }}", "${Timestamp}": "{{ run.date }}_{{ run.id }}"}
 FILES_CONNECTION = "files"
+WorkflowFinder = Callable[[str, Findings], str]
 
 
 class Transforms:
-    """`find_workflow` gives the workflow that a transformId such as {Module}/file stands for."""
+    """Converts one ETL's transforms. `find_workflow` resolves a transformId such as {Module}/file."""
 
     def __init__(
-        self, etl: Part, schemas: Schemas, findings: Findings, find_workflow: Callable[[str, Findings], str]
+        self, etl: XmlElement, schemas: Schemas, findings: Findings, find_workflow: WorkflowFinder
     ) -> None:
         self.schemas, self.find_workflow = schemas, find_workflow
-        self.increments = Increments(etl, schemas, findings)
+        self.incremental = IncrementalFilter(etl, schemas, findings)
         self.constants = take_constants(etl, findings)
 
-    def convert(self, transform: Part, findings: Findings) -> dict[str, Any]:
-        """Nothing, if no part of it can be converted. The findings then say why."""
+    def convert(self, transform: XmlElement, findings: Findings) -> dict[str, Any]:
+        """Return the step's kind and settings, or {} if nothing can be converted. `findings` says why."""
         kind = transform.take("type")
         short = kind.rpartition(".")[2].lower()
         if short in COPIES and (destination := transform.take_child("destination")):
@@ -48,14 +49,14 @@ class Transforms:
         )
         return {}
 
-    def _copy(self, source: Part, destination: Part, findings: Findings) -> dict[str, Any]:
+    def _copy(self, source: XmlElement, destination: XmlElement, findings: Findings) -> dict[str, Any]:
         findings.ignore(source, {"useTransaction": "a source is read in one snapshot"})
-        origin = take_place(source, self.schemas, findings)
+        origin = take_table(source, self.schemas, findings)
         is_file = destination.take("type").lower() == "file"
         target = (
-            self._take_file(destination, findings) if is_file else self._take_table(destination, findings)
+            self._take_file(destination, findings) if is_file else self._take_target(destination, findings)
         )
-        if Place(target["connection"], target.get("table", "")) == origin:
+        if TableRef(target["connection"], target.get("table", "")) == origin:
             findings.problems.append("Its source and target are one table. Map their schemas apart.")
         constants = (self.constants | take_constants(destination, findings)).values()
         copy: dict[str, Any] = {
@@ -66,17 +67,17 @@ class Transforms:
             **take_renames(destination, findings),
             "constants": {name: value for name, value, _ in constants},
             "cast": {name: kind for name, _, kind in constants if kind != "text"},
-            "incremental": self.increments.convert(source, origin, target, findings),
+            "incremental": self.incremental.convert(source, origin, target, findings),
             "allow_empty": target["mode"] == "replace",  # LabKey empties the target whatever the source has.
         }
         return {"copy": {key: value for key, value in copy.items() if value}}
 
-    def _take_table(self, destination: Part, findings: Findings) -> dict[str, Any]:
-        place, option = take_place(destination, self.schemas, findings), destination.take("targetOption")
+    def _take_target(self, destination: XmlElement, findings: Findings) -> dict[str, Any]:
+        ref, option = take_table(destination, self.schemas, findings), destination.take("targetOption")
         if option.lower() not in MODES:
             findings.problems.append(f"The targetOption `{option}` is unknown. Choose the `mode`.")
         mode = MODES.get(option.lower(), "append")
-        target: dict[str, Any] = {"connection": place.connection, "table": place.table, "mode": mode}
+        target: dict[str, Any] = {"connection": ref.connection, "table": ref.table, "mode": mode}
         key = [column.take("name") for column in destination.take_list("alternateKeys", "column")]
         if key and mode == "merge":
             target["key"] = key
@@ -84,7 +85,7 @@ class Transforms:
             findings.notes.append(f"The alternate keys ({', '.join(key)}) are ignored: this is no merge.")
         return target
 
-    def _take_file(self, destination: Part, findings: Findings) -> dict[str, Any]:
+    def _take_file(self, destination: XmlElement, findings: Findings) -> dict[str, Any]:
         folder, stem = destination.take("dir"), destination.take("fileBaseName") or "unnamed"
         path = "/".join(
             filter(None, [folder, f"{stem}.{destination.take('fileExtension').lstrip('.') or 'tsv'}"])
@@ -102,28 +103,28 @@ class Transforms:
         )
         return {"connection": FILES_CONNECTION, "path": path, "mode": "replace", **layout}
 
-    def _empty(self, destination: Part, findings: Findings) -> dict[str, Any]:
-        place = take_place(destination, self.schemas, findings)
-        if destination.take("targetOption").lower() != "truncate" or not place.is_plain:
-            findings.problems.append(f"It has no source, and its work on `{place.table}` needs a `sql` step.")
+    def _empty(self, destination: XmlElement, findings: Findings) -> dict[str, Any]:
+        ref = take_table(destination, self.schemas, findings)
+        if destination.take("targetOption").lower() != "truncate" or not ref.is_plain:
+            findings.problems.append(f"It has no source, and its work on `{ref.table}` needs a `sql` step.")
             return {}
-        sql = {"connection": place.connection, "run": f"DELETE FROM {place.table}", "writes": [place.table]}
+        sql = {"connection": ref.connection, "run": f"DELETE FROM {ref.table}", "writes": [ref.table]}
         return {"sql": sql}
 
-    def _call(self, procedure: Part, findings: Findings) -> dict[str, Any]:
-        place = take_place(procedure, self.schemas, findings, ("schemaName", "procedureName"))
+    def _call(self, procedure: XmlElement, findings: Findings) -> dict[str, Any]:
+        ref = take_table(procedure, self.schemas, findings, ("schemaName", "procedureName"))
         findings.ignore(procedure, {"useTransaction": "set `transaction: false` if the procedure commits"})
-        if not place.is_plain:
-            findings.problems.append(f"The procedure `{place.table}` needs quotes. Call it in a `sql` step.")
+        if not ref.is_plain:
+            findings.problems.append(f"The procedure `{ref.table}` needs quotes. Call it in a `sql` step.")
             return {}
-        if self.increments.column:
+        if self.incremental.column:
             findings.problems.append("LabKey offered the procedure the filter's range. Pass what it needs.")
         findings.notes.append(
             "The procedure is called with CALL and no arguments. List its tables in `writes`."
         )
-        return {"sql": {"connection": place.connection, "run": f"CALL {place.table}()"}}
+        return {"sql": {"connection": ref.connection, "run": f"CALL {ref.table}()"}}
 
-    def _queue(self, task: Part, findings: Findings) -> dict[str, Any]:
+    def _queue(self, task: XmlElement, findings: Findings) -> dict[str, Any]:
         code = task.take("ref")
         settings = [(one.take("name"), one.take("value")) for one in task.take_list("settings", "setting")]
         shown = ", ".join(f"{name}={value}" for name, value in settings) or "none"

@@ -1,9 +1,9 @@
-"""Which rows and columns a copy takes. Values and names only ever become quoted text."""
+"""Convert a copy's filters, columns and constants. Values and names only ever become quoted text."""
 
 import re
 from typing import Any
 
-from apps.interop.labkey.etl_xml import Findings, Part
+from apps.interop.labkey.etl_xml import Findings, XmlElement
 
 COMPARISONS = {"eq": "=", "neq": "<>", "gt": ">", "gte": ">=", "lt": "<", "lte": "<="}
 BLANKS = {"isblank": "IS NULL", "isnonblank": "IS NOT NULL"}
@@ -21,20 +21,20 @@ def quote_name(name: str) -> str:
 
 
 def quote_value(value: str) -> str:
-    """It is cut after a $ or a colon that could otherwise be taken for a variable or a parameter."""
+    """Quote a value, split after any $ or colon that could be read as a variable or a parameter."""
     pieces = re.split(r"(?<=\$)(?=[({])|(?<=(?<![:\w]):)(?=\w)", value)
     quoted = " || ".join("'" + piece.replace("'", "''") + "'" for piece in pieces)
     return f"({quoted})" if len(pieces) > 1 else quoted
 
 
-def take_where(source: Part, findings: Findings) -> str:
+def take_where(source: XmlElement, findings: Findings) -> str:
     conditions = [_take_condition(one, findings) for one in source.take_list("sourceFilters", "sourceFilter")]
     if conditions:
         findings.notes.append("`where` tells upper from lower case, whatever the database's collation.")
     return " AND ".join(filter(None, conditions))
 
 
-def _take_condition(part: Part, findings: Findings) -> str:
+def _take_condition(part: XmlElement, findings: Findings) -> str:
     name, operator, value = part.take("column"), part.take("operator").lower(), part.take_exactly("value")
     column, shown = quote_name(name), f"`{name} {operator} {value or ''}`"
     if "/" in name:
@@ -52,7 +52,7 @@ def _take_condition(part: Part, findings: Findings) -> str:
     return ""
 
 
-def take_columns(source: Part, findings: Findings) -> list[str]:
+def take_columns(source: XmlElement, findings: Findings) -> list[str]:
     columns = [one.take_text() for one in source.take_list("sourceColumns", "column")]
     findings.problems += (
         f"The column `{name}` follows a lookup. Read from a `query` that joins it."
@@ -62,7 +62,7 @@ def take_columns(source: Part, findings: Findings) -> list[str]:
     return columns
 
 
-def take_renames(destination: Part, findings: Findings) -> dict[str, Any]:
+def take_renames(destination: XmlElement, findings: Findings) -> dict[str, Any]:
     rename: dict[str, str] = {}
     compute: dict[str, str] = {}
     seen = set()
@@ -84,8 +84,8 @@ def take_renames(destination: Part, findings: Findings) -> dict[str, Any]:
     return {"rename": rename, "compute": compute}
 
 
-def take_constants(owner: Part, findings: Findings) -> dict[str, tuple[str, str | None, str]]:
-    """Each one's name, value and type, by its name in lower case."""
+def take_constants(owner: XmlElement, findings: Findings) -> dict[str, tuple[str, str | None, str]]:
+    """Return each constant's name, value and type, by its name in lower case."""
     constants = {}
     for column in owner.take_list("constants", "column"):
         name, kind = column.take("name"), column.take("type")

@@ -1,4 +1,4 @@
-"""Converting files that a member has uploaded. Nothing is stored."""
+"""Convert the files that a member has uploaded. Nothing is stored."""
 
 from collections.abc import Sequence
 from typing import IO
@@ -13,18 +13,13 @@ from apps.permissions.models import Member
 MAX_TOTAL_BYTES = 2_000_000
 
 
-def require_editor(member: Member) -> None:
-    if not member.may(Action.EDIT):
-        member.deny("edit")
-
-
 def check_size(size: int) -> None:
     if size > MAX_TOTAL_BYTES:
         raise Invalid(f"Upload up to {MAX_TOTAL_BYTES:,} bytes at a time, or use `towpath import-labkey`.")
 
 
 def convert_uploads(*, member: Member, files: Sequence[IO[bytes]], schemas: str = "") -> list[Conversion]:
-    require_editor(member)
+    member.require_any(Action.EDIT)
     contents, size = [], 0
     for file in files:
         contents.append((file.name, data := file.read(MAX_BYTES + 1)))

@@ -1,4 +1,4 @@
-"""Reading an event into facts. Real events break the strict schema, so only what is used is checked."""
+"""Parse an event into facts. Real events break the strict schema, so only the fields used are checked."""
 
 import json
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from apps.nodes.logs import make_storable
 
 Facts = dict[str, Any]
 
-ENDS = ("COMPLETE", "ABORT", "FAIL")  # each beats those before it
+ENDS = ("COMPLETE", "ABORT", "FAIL")  # each overrides those before it
 TYPES = ("START", "RUNNING", "OTHER", *ENDS)
 # Whether a test with this status found a problem. One that was skipped says nothing either way.
 TEST_STATUSES = {"pass": False, "fail": True, "warn": True, "error": True, "skip": None, "skipped": None}
@@ -22,7 +22,7 @@ MAX_ROWS = 10**13
 
 
 def merge(one: Facts, other: Facts) -> Facts:
-    """Each key keeps its greatest value, or its least, so order and repeats make no difference."""
+    """Merge facts. Each key keeps its greatest or least value, so order and repeats do not matter."""
     merged = one | other
     for key in one.keys() & other.keys():
         merged[key] = (min if key in EARLIEST_WINS else max)(one[key], other[key])
@@ -32,7 +32,7 @@ def merge(one: Facts, other: Facts) -> Facts:
 
 
 def read_event(event: Any) -> list[tuple[str, Facts]]:
-    """Facts by run id: of its own run, then of those that it names above it. None if it has no run."""
+    """Return (run id, facts) for the event's run and then for its ancestors, or [] if it has no run."""
     if not isinstance(event, dict):
         raise Invalid("An event is a JSON object. Send an array of them to /api/v1/lineage/batch.")
     if event.get("run") is None and (_text(event, "job", "name") or _text(event, "dataset", "name")):
@@ -44,7 +44,7 @@ def read_event(event: Any) -> list[tuple[str, Facts]]:
     if (kind := str(event.get("eventType") or "OTHER").upper()) not in TYPES:
         raise Invalid(f"`eventType` is one of {', '.join(TYPES)}.")
 
-    facets, times = _dig(event, "run", "facets"), {"first": at, "last": at}
+    facets, times = _get(event, "run", "facets"), {"first": at, "last": at}
     own: Facts = {"job": _read_job(event, is_own=True), **times}
     checks = list(_read_checks(event))
     if kind == "FAIL" and _only_skipped_tests(event, [failed for _, failed in checks]):
@@ -55,41 +55,41 @@ def read_event(event: Any) -> list[tuple[str, Facts]]:
         own["end"] = [ENDS.index(kind), at]
     if message := _text(facets, "errorMessage", "message"):
         own["error"] = [at, message, _text(facets, "errorMessage", "stackTrace")]
-    if nominal := _read_time(_dig(facets, "nominalTime", "nominalStartTime")):
+    if nominal := _read_time(_get(facets, "nominalTime", "nominalStartTime")):
         own["nominal"] = [at, nominal]
     for key, value in (*_read_counts(event), *(check for check in checks if check[1] is not None)):
         fact = [at, kind in ENDS, value]
         own[key] = max(own.get(key, fact), fact)
 
     found = [(uid, own)]
-    parent = _dig(facets, "parent") or _dig(facets, "parentRun")
-    for named in (parent, _dig(parent, "root")):
+    parent = _get(facets, "parent") or _get(facets, "parentRun")
+    for named in (parent, _get(parent, "root")):
         if not (above := _read_id(named)) or above in dict(found):
             break
-        # What a run says of its own parent beats what its children say of their root.
+        # A run's own `parent` facet overrides the `root` that its children name.
         found[-1][1]["parent"] = [len(found) == 1, above]
         found.append((above, {"job": _read_job(named, is_own=False), **times}))
     return found
 
 
 def _list_datasets(event: Any) -> Iterator[tuple[str, list[str], list[Any]]]:
-    """Each dataset's side, its namespace and name, and its two sets of facets."""
+    """Yield each dataset's side, its namespace and name, and its two sets of facets."""
     for side in ("input", "output"):
         for dataset in _list(event, f"{side}s"):
             name = [_text(dataset, "namespace"), _text(dataset, "name")]
-            yield side, name, [_dig(dataset, f"{side}Facets"), _dig(dataset, "facets")]
+            yield side, name, [_get(dataset, f"{side}Facets"), _get(dataset, "facets")]
 
 
 def _read_counts(event: Any) -> Iterator[tuple[str, int]]:
     for side, name, both in _list_datasets(event):
         for facets in both:
-            rows = _dig(facets, f"{side}Statistics", "rowCount")
+            rows = _get(facets, f"{side}Statistics", "rowCount")
             if type(rows) in (int, float) and 0 <= rows <= MAX_ROWS:
                 yield f"{side} {json.dumps(name)}", int(rows)
 
 
 def _read_checks(event: Any) -> Iterator[tuple[str, bool | None]]:
-    """Whether each assertion or test found a problem. None if it was skipped."""
+    """Yield each assertion's or test's key and whether it failed, or None if it was skipped."""
     for _, name, both in _list_datasets(event):
         lists = [_list(facets, "dataQualityAssertions", "assertions") for facets in both]
         # dbt repeats its assertions in the other set of facets, with only their older fields.
@@ -99,9 +99,7 @@ def _read_checks(event: Any) -> Iterator[tuple[str, bool | None]]:
                 key = f"check {json.dumps([*name, *_identify(check)[:2]])}"
                 if status := _read_status(check):
                     yield key, TEST_STATUSES[status]
-                elif (
-                    isinstance(success := _dig(check, "success"), bool) and _identify(check) not in elsewhere
-                ):
+                elif type(success := _get(check, "success")) is bool and _identify(check) not in elsewhere:
                     yield key, not success
     for test in _list(event, "run", "facets", "test", "tests"):
         if status := _read_status(test):
@@ -117,7 +115,7 @@ def _read_status(check: Any) -> str:
 
 
 def _only_skipped_tests(event: Any, failures: list[bool | None]) -> bool:
-    """dbt ends a job of tests with FAIL unless all passed, even where the others were only skipped."""
+    """Return whether a test job failed only by skipping tests: dbt sends FAIL unless all of them passed."""
     is_test = _text(event, "job", "facets", "jobType", "jobType").upper() == "TEST"
     has_error = _text(event, "run", "facets", "errorMessage", "message")
     return is_test and not has_error and None in failures and not any(failures)
@@ -134,22 +132,22 @@ def _read_id(holder: Any) -> str:
 
 
 def _read_time(value: Any) -> str | None:
-    """As text that sorts by time. Without a zone it is UTC."""
+    """Parse a time into ISO text that sorts by time. A time without a zone is UTC."""
     with suppress(TypeError, ValueError):
         if 1970 <= (time := datetime.fromisoformat(value)).year < 3000:
             return time.replace(tzinfo=time.tzinfo or UTC).astimezone(UTC).isoformat(timespec="microseconds")
     return None
 
 
-def _dig(value: Any, *keys: str) -> Any:
+def _get(value: Any, *keys: str) -> Any:
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value
 
 
 def _text(value: Any, *keys: str) -> str:
-    return make_storable(found.strip()) if isinstance(found := _dig(value, *keys), str) else ""
+    return make_storable(found.strip()) if isinstance(found := _get(value, *keys), str) else ""
 
 
 def _list(value: Any, *keys: str) -> list[Any]:
-    return found if isinstance(found := _dig(value, *keys), list) else []
+    return found if isinstance(found := _get(value, *keys), list) else []

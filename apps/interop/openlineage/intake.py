@@ -1,4 +1,4 @@
-"""Taking in events, and noticing when they stop."""
+"""Process OpenLineage events, and end the jobs whose events have stopped."""
 
 from contextlib import suppress
 from datetime import timedelta
@@ -30,20 +30,20 @@ def require_sender(sender: Member | Node) -> None:
 
 
 def accept_event(sender: Member | Node, event: Any) -> None:
-    """The sender is a member, or the node of a step whose program reports its own jobs."""
+    """Process an event from a member, or from the node of a step whose program reports its own jobs."""
     require_sender(sender)
     found = read_event(event)
     if isinstance(sender, Member):
-        forest = RunTree(sender.tenant, sender=None if sender.is_trusted else sender.user)
+        tree = RunTree(sender.tenant, sender=None if sender.is_trusted else sender.user)
     else:
-        forest = RunTree(sender.tenant, host=sender)
-        # The step's node is there already, and Towpath alone says how it ends.
+        tree = RunTree(sender.tenant, host=sender)
+        # The step's node exists already, and only Towpath sets its outcome.
         if found := list(takewhile(lambda one: one[0] != str(sender.claim), found)):
             found[-1][1].pop("parent", None)
     with lock_tenant(sender.tenant_id) as now:
         if isinstance(sender, Node) and not find_held(sender).exists():
             raise PermissionDenied("The step that this key was made for has ended.")
-        forest.take(found, now)
+        tree.apply_event(found, now)
 
 
 def mark_silent_runs() -> None:

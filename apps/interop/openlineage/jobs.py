@@ -1,4 +1,4 @@
-"""The workflow that stands for another tool's job."""
+"""The workflows that represent other tools' jobs."""
 
 import hashlib
 import re
@@ -14,7 +14,7 @@ NEW_FOR = timedelta(days=1)
 
 
 def find_workflow(tenant_id: int, job: str) -> Workflow:
-    """It never is one that has a definition, whose history a report must not be able to add to."""
+    """Get or create the job's workflow. Skip any with a definition, whose history events must not add to."""
     name, attempt = job, 0
     while True:
         if len(name) <= MAX_NAME_LENGTH and re.fullmatch(NAME_PATTERN, name):
@@ -34,8 +34,8 @@ def find_workflow(tenant_id: int, job: str) -> Workflow:
         name = f"{stem}-{hashlib.sha256(f'{attempt} {job}'.encode()).hexdigest()[:8]}"
 
 
-def drop_if_unused(workflow_id: int) -> None:
-    """For a workflow that was made for a run which has turned out to belong elsewhere."""
+def delete_if_unused(workflow_id: int) -> None:
+    """Delete a new, empty workflow that was created for a run which turned out to belong elsewhere."""
     Workflow.objects.filter(
         pk=workflow_id, version=None, runs=None, created_at__gt=timezone.now() - NEW_FOR
     ).delete()

@@ -1,6 +1,6 @@
-"""Keeping runs and nodes in the shape that the reports give them. The caller holds the tenant's lock.
+"""Keep runs and nodes in the tree that their reports describe. The caller holds the tenant's lock.
 
-An event costs a walk from its run up to the root. Only a run that gets another parent moves what is under it.
+An event costs a walk from its run up to the root. Descendants move only when a run's parent changes.
 """
 
 from datetime import datetime
@@ -15,8 +15,8 @@ from apps.execution.actions.delete import erase_runs
 from apps.execution.outbox import publish_end, publish_recount
 from apps.interop.models import Report
 from apps.interop.openlineage.events import Facts, merge
-from apps.interop.openlineage.jobs import drop_if_unused, find_workflow
-from apps.interop.openlineage.summary import add_up, describe
+from apps.interop.openlineage.jobs import delete_if_unused, find_workflow
+from apps.interop.openlineage.summary import compute_fields, sum_counts
 from apps.nodes.models import Kind, Node
 from apps.runs.models import Run, Trigger
 from apps.runs.status import ACTIVE
@@ -27,71 +27,71 @@ MAX_STEP_LENGTH = 300
 
 
 class RunTree:
-    """The reports of a tenant, or those of one step's program, whose roots stand under the step's node."""
+    """A tenant's reports, or those of one step's program, whose roots are children of the step's node."""
 
     def __init__(self, tenant: Tenant, host: Node | None = None, sender: User | None = None) -> None:
         self.tenant, self.host, self.sender = tenant, host, sender
         self._owner = {"tenant": tenant, "host": host.pk if host else 0}
         self._reports = Report.objects.filter(**self._owner)
 
-    def take(self, found: list[tuple[str, Facts]], now: datetime) -> None:
-        """Take in one event's facts."""
-        unsettled = []
+    def apply_event(self, found: list[tuple[str, Facts]], now: datetime) -> None:
+        """Merge one event's facts into the reports, and update their runs and nodes."""
+        misplaced = []
         for uid, facts in found:
             [report] = self._read(uid) or [Report(uid=uid, totals=[0, 0, 0], below=[0, 0, 0], **self._owner)]
             earlier, report.facts = report.facts, merge(report.facts, facts)
             if earlier and earlier.get("parent") != report.facts.get("parent") and report.above:
-                # That may open a cycle, whose root then has a parent after all.
-                unsettled += [one.uid for one in self._climb(report.above)]
+                # The change may break a cycle, whose root then has a parent after all.
+                misplaced += [one.uid for one in self._list_ancestry(report.above)]
             report.save()
         uids = [uid for uid, _ in found]
-        for uid in (*uids, *unsettled):
-            self._settle(uid)
+        for uid in (*uids, *misplaced):
+            self._place(uid)
         refreshed: set[str] = set()
         for uid in uids:
             if uid not in refreshed:
                 refreshed.update(self.refresh(uid, now))
 
     def refresh(self, uid: str, heard_at: datetime | None = None) -> list[str]:
-        """Show what is known of a report, and of each above it. Returns their ids."""
-        change, way = [0, 0, 0], self._climb(uid)
-        for report in way:
+        """Update the run or node of a report and of each of its ancestors. Return their ids."""
+        change, path = [0, 0, 0], self._list_ancestry(uid)
+        for report in path:
             report.below = _add(report.below, change)
-            totals = add_up(report)
+            totals = sum_counts(report)
             change = _add(totals, report.totals, -1)
             heard = None if "end" in report.facts else heard_at or report.heard_at
             store(report, below=report.below, totals=totals, heard_at=heard)
-            fields = describe(report, Node.objects.filter(run=report.run_id, parent=report.node_id))
+            fields = compute_fields(report, Node.objects.filter(run=report.run_id, parent=report.node_id))
             if report.node_id:
                 Node.objects.filter(pk=report.node_id).update(**fields)
             else:
-                self._show_run(report, fields)
-        return [report.uid for report in way]
+                self._update_run(report, fields)
+        return [report.uid for report in path]
 
     def _read(self, uid: str) -> list[Report]:
-        """The report, if there is one."""
+        """Return a list of the report with this id, which is empty if there is none."""
         return _read_report(self.tenant.pk, self.host.pk if self.host else 0, uid)
 
-    def _climb(self, uid: str) -> list[Report]:
-        """The report and those that it stands under at present."""
-        way = self._read(uid)
-        while way[-1].above:
-            way += self._read(way[-1].above)
-        return way
+    def _list_ancestry(self, uid: str) -> list[Report]:
+        """Return the report and its current ancestors, nearest first."""
+        path = self._read(uid)
+        while path[-1].above:
+            path += self._read(path[-1].above)
+        return path
 
-    def _trace(self, uid: str) -> list[str]:
-        """The ids from the root down to this one, as the facts have it. A cycle's least id is its root."""
-        way = [uid]
-        while parent := self._read(way[-1])[0].facts.get("parent"):
-            if parent[1] in way:
-                return way[way.index(min(way[way.index(parent[1]) :])) :: -1]
-            way.append(parent[1])
-            _check_depth(len(way))
-        return way[::-1]
+    def _find_path(self, uid: str) -> list[str]:
+        """Return the ids from the root down to this one, by the facts. A cycle's least id is its root."""
+        path = [uid]
+        while parent := self._read(path[-1])[0].facts.get("parent"):
+            if parent[1] in path:
+                return path[path.index(min(path[path.index(parent[1]) :])) :: -1]
+            path.append(parent[1])
+            _check_depth(len(path))
+        return path[::-1]
 
-    def _settle(self, uid: str) -> None:
+    def _place(self, uid: str) -> None:
         above = None
-        for one in self._trace(uid):
+        for one in self._find_path(uid):
             [report] = self._read(one)
             is_renamed = report.node_id and fetch(Node, report.node_id).step != _name_step(report)
             if report.run_id is None or report.above != (above.uid if above else "") or is_renamed:
@@ -99,9 +99,9 @@ class RunTree:
             above = report
 
     def _move(self, report: Report, above: Report | None) -> None:
-        former, old_run, old_node = report.above, report.run, report.node
+        old_parent, old_run, old_node = report.above, report.run, report.node
         report.above = above.uid if above else ""
-        for uid, sign in ((former, -1), (report.above, 1)):
+        for uid, sign in ((old_parent, -1), (report.above, 1)):
             for one in self._reports.filter(uid=uid):
                 self._reports.filter(uid=uid).update(below=_add(one.below, report.totals, sign))
         if (holder := above or self.host) is None:
@@ -110,29 +110,29 @@ class RunTree:
             parent = above.node if above else self.host
             report.run_id = holder.run_id
             report.node = old_node or self._make_node()
-            _hang(report.node, report, parent)
+            _attach(report.node, report, parent)
             report.node.save()
             if parent:
                 Node.objects.filter(pk=parent.pk).update(has_reports=True)
         report.save(update_fields=["above", "run", "node"])
         if old_run:
-            self._carry_descendants(report)
+            self._move_descendants(report)
         if old_node and not report.node:
             old_node.delete()
         elif old_run and not old_node:
             publish_recount(old_run.pk, is_deletion=True)
             erase_runs([old_run.pk])
-            drop_if_unused(old_run.workflow_id)
-        if former:
-            [left] = self._read(former)
+            delete_if_unused(old_run.workflow_id)
+        if old_parent:
+            [left] = self._read(old_parent)
             Node.objects.filter(pk=left.node_id or 0).update(
-                has_reports=self._reports.filter(above=former).exists()
+                has_reports=self._reports.filter(above=old_parent).exists()
             )
-            self.refresh(former)
+            self.refresh(old_parent)
         if old_run:
             self.refresh(report.uid)
 
-    def _carry_descendants(self, top: Report) -> None:
+    def _move_descendants(self, top: Report) -> None:
         pending = [top]
         while pending:
             above = pending.pop()
@@ -143,13 +143,13 @@ class RunTree:
                 Node.objects.filter(pk=above.node.pk).update(has_reports=True)
             for child in children.select_related("node"):
                 assert child.node is not None
-                _hang(child.node, child, above.node)
+                _attach(child.node, child, above.node)
                 child.node.save(update_fields=["run", "parent", "ancestors", "step", "path", "error_step"])
                 if child.node.has_reports:
                     pending.append(child)
 
     def _make_node(self) -> Node:
-        # The planner, restarts and the run's sums go by current nodes, so they pass over a program's reports.
+        # The planner, restarts and the run's sums use only current nodes, so they skip a program's reports.
         return Node(
             tenant=self.tenant,
             kind=Kind.EXTERNAL,
@@ -170,7 +170,7 @@ class RunTree:
             started_by=str(self.sender or ""),
         )
 
-    def _show_run(self, report: Report, fields: dict[str, Any]) -> None:
+    def _update_run(self, report: Report, fields: dict[str, Any]) -> None:
         run, (_, job, namespace) = report.run, report.facts["job"]
         assert run is not None
         nominal = report.facts.get("nominal")
@@ -184,7 +184,7 @@ class RunTree:
             return
         Run.objects.filter(pk=run.pk).update(**fields)
         if "workflow_id" in fields:
-            drop_if_unused(run.workflow_id)
+            delete_if_unused(run.workflow_id)
         if fields["status"] not in ACTIVE:
             publish_end(run.pk, fields["status"])
         elif not run.is_active:
@@ -196,7 +196,7 @@ def _read_report(tenant_id: int, host: int, uid: str) -> QuerySet[Report]:
     return Report.objects.filter(tenant=tenant_id, host=host, uid=uid)
 
 
-def _hang(node: Node, report: Report, parent: Node | None) -> None:
+def _attach(node: Node, report: Report, parent: Node | None) -> None:
     assert report.run_id is not None
     node.run_id, node.parent, node.step = report.run_id, parent, _name_step(report)
     node.ancestors = [*parent.ancestors, parent.pk] if parent else []

@@ -1,4 +1,4 @@
-"""What a report's run or node shows: status, times, counts and errors."""
+"""Compute the status, times, counts and errors of a report's run or node."""
 
 import json
 from datetime import datetime, timedelta
@@ -19,8 +19,8 @@ STATUSES = dict(zip(ENDS, (Status.SUCCESS, Status.CANCELLED, Status.FAILED), str
 SILENCE = "This job went silent without reporting its end, so its outcome is unknown. Look in its own tool."
 
 
-def add_up(report: Report) -> list[int]:
-    """A job's own count stands for its children's, which would be the same rows again."""
+def sum_counts(report: Report) -> list[int]:
+    """Return the report's totals. A job's own count replaces its children's, which are the same rows."""
     totals, is_counted = list(report.below), bool(report.below[2])
     for place, side in enumerate(("input ", "output ")):
         if counts := [fact[-1] for key, fact in report.facts.items() if key.startswith(side)]:
@@ -28,8 +28,8 @@ def add_up(report: Report) -> list[int]:
     return [*totals[:2], int(is_counted)]
 
 
-def describe(report: Report, children: QuerySet[Node]) -> dict[str, Any]:
-    """The fields that runs and nodes share."""
+def compute_fields(report: Report, children: QuerySet[Node]) -> dict[str, Any]:
+    """Return the report's values for the fields that runs and nodes share."""
     facts = report.facts
     failure = _find_first(children, *FAILURES)
     status = _find_status(report, children, failure)
@@ -62,14 +62,14 @@ def _find_status(report: Report, children: QuerySet[Node], failure: Node | None)
         return Status.RUNNING_ERROR if failure else Status.RUNNING
     if report.facts["job"][0] or children.filter(status__in=(*ACTIVE, Status.ERROR)).exists():
         return Status.ERROR
-    # Only its children ever named it, and they have all ended.
+    # The job is known only from its children's events, and they have all ended.
     if not failure and children.filter(status=Status.CANCELLED).exists():
         return Status.CANCELLED
     return Status.FAILED if failure else Status.SUCCESS
 
 
 def _explain_failure(facts: Facts, failure: Node | None) -> dict[str, str]:
-    """A child's error is nearer the cause than its parent's, which tends to say only that one failed."""
+    """Return the error fields. Prefer a child's error, since a parent's tends to say only that one failed."""
     _, error, trace = facts.get("error", ("", "", ""))
     if failure and (failure.error_code == FAILED or not error):
         return {

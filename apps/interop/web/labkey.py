@@ -8,6 +8,7 @@ from django.urls import reverse
 
 from apps.interop.labkey import uploads
 from apps.interop.labkey.convert import Conversion
+from apps.permissions.actions import Action
 from apps.ui.dialogs import Dialog
 from apps.ui.requests import TenantRequest
 
@@ -38,7 +39,7 @@ class ImportLabKey(Dialog):
     results: list[Conversion] | None = None
 
     def dispatch(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponseBase:
-        uploads.require_editor(self.request.member)
+        self.request.member.require_any(Action.EDIT)
         return super().dispatch(request, *args, **kwargs)
 
     def make_form(self, data: Any) -> ImportForm:
@@ -52,10 +53,10 @@ class ImportLabKey(Dialog):
         self.results = uploads.convert_uploads(member=self.request.member, files=files, schemas=schemas)
         if "download" not in self.request.POST:
             return self._render(form)
-        packed = BytesIO()
-        with ZipFile(packed, "w", ZIP_DEFLATED) as archive:
+        buffer = BytesIO()
+        with ZipFile(buffer, "w", ZIP_DEFLATED) as archive:
             for result in self.results:
                 for name, text in result.outputs.items():
                     archive.writestr(name, text)
         headers = {"Content-Disposition": 'attachment; filename="workflows.zip"'}
-        return HttpResponse(packed.getvalue(), content_type="application/zip", headers=headers)
+        return HttpResponse(buffer.getvalue(), content_type="application/zip", headers=headers)

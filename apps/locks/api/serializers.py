@@ -12,7 +12,7 @@ class LockSerializer(serializers.ModelSerializer[Lock]):
     run = serializers.IntegerField(source="node.run_id")
     workflow = serializers.CharField(source="node.run.workflow_name")
     step = serializers.CharField(source="node.path")
-    wait = serializers.SerializerMethodField(help_text="Whom it waits for.")
+    wait = serializers.SerializerMethodField(help_text="The holder that it waits for.")
 
     class Meta:
         model = Lock

@@ -9,7 +9,7 @@ from apps.ui.columns import TextColumn, TimeColumn, styled
 from apps.ui.sites import tenant_url
 from apps.ui.templatetags.ui import icon
 
-LOOKS = {
+STATE_STYLES = {
     Lock.State.HELD: ("busy", "lock"),
     Lock.State.WAITING: ("muted", "lock_clock"),
     Lock.State.RELEASING: ("warning", "lock_open"),
@@ -28,7 +28,7 @@ class LockTable(tables.Table):  # type: ignore[misc]
     actions = tables.Column("Actions", empty_values=(), orderable=False, attrs=styled("tp-action"))
 
     def render_state(self, record: Lock) -> str:
-        tone, symbol = LOOKS[Lock.State(record.state)]
+        tone, symbol = STATE_STYLES[Lock.State(record.state)]
         return format_html(
             '<span class="tp-status tp-{}">{}{}</span>', tone, icon(symbol), record.get_state_display()
         )

@@ -68,6 +68,11 @@ class NodeQuery(CursorQuery):
     status = serializers.ListField(child=serializers.ChoiceField(Status.values), required=False)
 
 
+def _respond_with_page(request: Request, rows: Any, offset: int, limit: int) -> Response:
+    later = replace_query_param(request.build_absolute_uri(), "offset", offset + limit)
+    return Response({"results": rows[:limit], "next": later if len(rows) > limit else None})
+
+
 class RunPartsViewSet(viewsets.GenericViewSet[Run]):
     lookup_value_regex = "[0-9]{1,18}"
 
@@ -103,9 +108,7 @@ class MetricsViewSet(RunPartsViewSet):
         run, query = self.get_object(), read(MetricQuery, request.query_params)
         start, size = query["offset"], min(query["limit"], Pagination.max_page_size)
         found = FlatMetrics(run, get_member(request), query["search"]).read(start, start + size + 1)
-        later = replace_query_param(request.build_absolute_uri(), "offset", start + size)
-        results = MetricSerializer(found[:size], many=True).data
-        return Response({"results": results, "next": later if len(found) > size else None})
+        return _respond_with_page(request, MetricSerializer(found, many=True).data, start, size)
 
     @extend_schema(
         summary="Download a run's metrics", parameters=[SearchQuery], responses={(200, "text/csv"): FILE}
@@ -152,7 +155,7 @@ class MetricsViewSet(RunPartsViewSet):
 class LogViewSet(RunPartsViewSet):
     @extend_schema(
         summary="Read a run's log",
-        description="`after` gives only later lines, for following a live run.",
+        description="`after` returns only later lines, for following a live run.",
         parameters=[LogQuerySerializer],
         responses=LogLineSerializer(many=True),
     )
@@ -208,10 +211,9 @@ class RejectViewSet(RunPartsViewSet):
         query = read(RejectQuerySerializer, request.query_params)
         offset, limit = query["offset"], query["limit"]
         parts = find_parts(run).restrict(get_member(request), Action.VIEW_OBJECTS)
-        found = list(islice(read_rejects(parts, skip=offset), limit + 1))
-        later = replace_query_param(request.build_absolute_uri(), "offset", offset + limit)
-        results = [{"step": node.path, **asdict(reject)} for node, reject in found[:limit]]
-        return Response({"results": results, "next": later if len(found) > limit else None})
+        found = islice(read_rejects(parts, skip=offset), limit + 1)
+        rows = [{"step": node.path, **asdict(reject)} for node, reject in found]
+        return _respond_with_page(request, rows, offset, limit)
 
     @extend_schema(summary="Count a run's rejected rows by cause", responses=CauseSerializer(many=True))
     @action(detail=True, url_path="rejects/summary", pagination_class=None)

@@ -1,4 +1,4 @@
-"""What went wrong in a run, by code."""
+"""Count a run's failed steps and rejected rows by error code."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class ErrorCount:
 
 
 def count_failures(run: Run, member: Member) -> list[ErrorCount]:
-    """Ignored failures count too. A parent that only passes on its child's error does not."""
+    """Count failed steps, ignored ones included. A parent that only repeats its child's error is left out."""
     nodes = Node.objects.restrict(member).filter(run=run)
     failed = nodes.filter(status__in=(*ENDED_BADLY, Status.WARNING), is_current=True, error_step="")
     codes = failed.exclude(error_code="").values_list("error_code").annotate(count=Count("pk"), at=Min("pk"))
@@ -42,7 +42,7 @@ def count_failures(run: Run, member: Member) -> list[ErrorCount]:
 
 
 def count_rejects(run: Run, member: Member) -> tuple[list[ErrorCount], bool]:
-    """A loop's iterations are summed. Also says whether there were more parts than it reads."""
+    """Count rejected rows over all iterations. Also return whether MAX_PARTS cut the count short."""
     parts = find_parts(run).restrict(member).values_list("node", "node__step", "causes")
     found = list(parts[: MAX_PARTS + 1])
     totals: Counter[tuple[str, str, str, str]] = Counter()

@@ -24,7 +24,7 @@ PRECEDENCE = (
     *(Status.STOPPING, Status.RUNNING, Status.WAITING, Status.QUEUED, Status.ERROR, Status.FAILED),
     *(Status.CANCELLED, Status.WARNING, Status.SUCCESS, Status.NO_WORK, Status.SKIPPED),
 )
-UNSHOWN_FIELDS = ("trace", "outputs", "context", "doubted_claims")
+DEFERRED_FIELDS = ("trace", "outputs", "context", "doubted_claims")
 
 
 @dataclass
@@ -61,7 +61,7 @@ def has_flat_metrics(run: Run, member: Member) -> bool:
 
 
 class FlatMetrics:
-    """Summed lines come first, being few. Split ones are read from the database as they are asked for."""
+    """A run's metric lines. The few summed lines come first; per-iteration lines are read on demand."""
 
     def __init__(self, run: Run, member: Member, search: str = "") -> None:
         nodes = _find_leaves(Node.objects.restrict(member).filter(run=run))
@@ -70,7 +70,7 @@ class FlatMetrics:
         versions = Version.objects.select_related("workflow").in_bulk(ids)
         self._names = {
             None: run.workflow_name,
-            **{pk: _name(one, run, member) for pk, one in versions.items()},
+            **{pk: _name_workflow(one, run, member) for pk, one in versions.items()},
         }
         options = {pk: _read_options(version) for pk, version in versions.items()}
 
@@ -78,15 +78,15 @@ class FlatMetrics:
         split: defaultdict[int | None, list[str]] = defaultdict(list)
         for (version, step), totals in steps.items():
             chosen = [options[pk] for pk in (run.version_id, version) if pk in options]
-            moves = any(one["copies"] or one["received"] or one["loaded"] for one in totals)
-            if not (moves or any(one.all_steps for one in chosen)):
+            moves_rows = any(one["copies"] or one["received"] or one["loaded"] for one in totals)
+            if not (moves_rows or any(one.all_steps for one in chosen)):
                 continue
             if any(one.split_iterations for one in chosen):
                 split[version].append(step)
             else:
                 summed.append(totals)
 
-        samples = nodes.defer(*UNSHOWN_FIELDS).in_bulk([one["last"] for one in chain(*summed)])
+        samples = nodes.defer(*DEFERRED_FIELDS).in_bulk([one["last"] for one in chain(*summed)])
         words = split_words(search)
         lines = (self._sum(totals, samples) for totals in summed)
         self._summed = [line for line in lines if line and all(map(line.matches, words))]
@@ -96,7 +96,7 @@ class FlatMetrics:
             rest = (word for word in words if word.casefold() not in self._names[version].casefold())
             found |= Q(match_nodes(" ".join(rest)), version=version, step__in=names)
         order = ("version_id", "pk") if len(split) > 1 else ("pk",)
-        self._split = nodes.filter(found).defer(*UNSHOWN_FIELDS).order_by(*order)
+        self._split = nodes.filter(found).defer(*DEFERRED_FIELDS).order_by(*order)
 
     def read(self, start: int, stop: int) -> list[Metric]:
         before = len(self._summed)
@@ -126,7 +126,7 @@ class FlatMetrics:
     def _sum(self, totals: list[dict[str, Any]], samples: dict[int, Node]) -> Metric | None:
         nodes = [samples[one["last"]] for one in totals if one["last"] in samples]
         if not nodes:
-            return None  # A restart has just taken them away.
+            return None  # A restart has just superseded these nodes.
         line = self._describe(min(nodes, key=lambda node: (not node.error, not node.warning, -node.pk)))
         line.executions = sum(one["count"] for one in totals)
         if line.executions == 1:
@@ -147,8 +147,8 @@ class FlatMetrics:
         return line
 
 
-def _name(version: Version, run: Run, member: Member) -> str:
-    """The workflow may have moved to a hidden type since the run, and been renamed there."""
+def _name_workflow(version: Version, run: Run, member: Member) -> str:
+    """Return the workflow's name, unless it has moved to a hidden type, where it may have been renamed."""
     if member.may("view", version.workflow.type_id):
         return version.workflow.name
     return run.workflow_name if version.workflow_id == run.workflow_id else "A nested workflow"
@@ -160,13 +160,13 @@ def _read_options(version: Version) -> MetricsSpec:
 
 
 def _find_leaves(nodes: QuerySet[Node]) -> QuerySet[Node]:
-    # A reported job's counts stand for those of the jobs under it.
+    # An external job's counts include those of its child jobs.
     left_out = Q(kind__in=(*CONTAINERS, Kind.PROBE)) | Q(kind=Kind.EXTERNAL, parent__isnull=False)
     return nodes.filter(is_current=True).exclude(left_out)
 
 
 def _total_steps(nodes: QuerySet[Node]) -> dict[tuple[int | None, str], list[dict[str, Any]]]:
-    """Each step's totals by status. Workflows, and their steps, are in the order in which they began."""
+    """Return each step's totals by status, with workflows and their steps in order of starting."""
     totals = nodes.values("version", "step", "status").annotate(
         count=Count("pk"),
         copies=Count("pk", filter=Q(kind=COPY)),

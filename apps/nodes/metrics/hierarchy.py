@@ -1,4 +1,4 @@
-"""The tree of a run as it ran. Only open branches are read, a whole level of them at a time."""
+"""The tree of a run's nodes. Only open branches are read, one level at a time."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -6,21 +6,21 @@ from dataclasses import dataclass, field
 
 from django.db.models import Q, QuerySet
 
-from apps.nodes.metrics.flat import COPY, UNSHOWN_FIELDS
+from apps.nodes.metrics.flat import COPY, DEFERRED_FIELDS
 from apps.nodes.metrics.iterations import RANGE_SIZE, Tally, tally_loops
 from apps.nodes.metrics.search import match_nodes, match_through_parent, split_words
 from apps.nodes.models import CONTAINERS, Kind, Node
 from apps.runs.status import ENDED_BADLY
 
 MAX_MATCHES = 500
-MAX_UNASKED_ROWS = 400  # past these, only what the user opens by hand is unfolded
+MAX_AUTO_OPENED_ROWS = 400  # past these, only what the user opens by hand is unfolded
 MAX_ROWS = 3000
 USUAL_CHILDREN = 4
 
 
 @dataclass(frozen=True)
 class Folding:
-    """The keys of the rows that the user opened and shut, and what goes for the others."""
+    """The keys of the rows that the user opened and closed, and the setting for all other rows."""
 
     opened: frozenset[str] = frozenset()
     shut: frozenset[str] = frozenset()
@@ -29,7 +29,7 @@ class Folding:
 
 @dataclass(frozen=True)
 class Span:
-    """Some of a node's children."""
+    """A subset of a node's children: all, one range of iterations, or only the failed ones."""
 
     parent: int | None
     index: int | None = None  # of a range of iterations
@@ -42,7 +42,7 @@ class Span:
             found &= Q(iteration__range=(self.index * RANGE_SIZE + 1, (self.index + 1) * RANGE_SIZE))
         return found & Q(status__in=ENDED_BADLY, is_current=True) if self.only_failed else found
 
-    def holds(self, child: Node) -> bool:
+    def covers(self, child: Node) -> bool:
         if self.index is not None and ((child.iteration or 0) - 1) // RANGE_SIZE != self.index:
             return False
         return not self.only_failed or _has_failed(child)
@@ -57,7 +57,7 @@ class Row:
     node: Node | None = None
     title: str = ""
     failures: int = 0
-    scope: str = ""  # A failed iteration stands in two places, which fold apart. This tells their keys apart.
+    scope: str = ""  # A failed iteration is listed twice. This gives its two rows different keys.
     tally: Tally | None = None
     span: Span | None = None  # what to read when it is open
     can_open: bool = False
@@ -65,14 +65,14 @@ class Row:
     children: list["Row"] = field(default_factory=list)
 
 
-def find_way(nodes: QuerySet[Node], pk: int) -> set[str]:
-    """The keys of the rows that must be open for this node to show."""
+def find_keys_to_open(nodes: QuerySet[Node], pk: int) -> set[str]:
+    """Return the keys of the rows that must be open for this node to show."""
     node = nodes.filter(pk=pk).only("ancestors").first()
     if node is None:
         return set()
     keys = {str(ancestor) for ancestor in node.ancestors}
-    way = nodes.filter(pk__in=[*node.ancestors, pk]).values_list("parent", "iteration", "kind")
-    for parent, iteration, kind in way:
+    lineage = nodes.filter(pk__in=[*node.ancestors, pk]).values_list("parent", "iteration", "kind")
+    for parent, iteration, kind in lineage:
         if iteration:
             keys.add(f"{parent}r{(iteration - 1) // RANGE_SIZE}")
         elif kind == COPY:
@@ -82,8 +82,8 @@ def find_way(nodes: QuerySet[Node], pk: int) -> set[str]:
 
 class Hierarchy:
     def __init__(self, nodes: QuerySet[Node], folding: Folding, search: str = "") -> None:
-        """`nodes` are those of one run that the member may see."""
-        self._nodes = nodes.defer(*UNSHOWN_FIELDS).order_by()
+        """Build the tree from `nodes`, which are the nodes of one run that the member may see."""
+        self._nodes = nodes.defer(*DEFERRED_FIELDS).order_by()
         self._folding = folding
         self._read = self._expected = 0
         self._matches: defaultdict[int | None, list[Node]] = defaultdict(list)
@@ -116,7 +116,7 @@ class Hierarchy:
         self._expected = len(ids)
 
     def _unfold(self, level: Sequence[Row]) -> list[Row]:
-        """Give the open ones of these rows their children, and return the rows to look at next."""
+        """Attach children to the open rows of one level, and return the next level."""
         tallies = tally_loops(row.node for row in level if row.node)
         reading: list[Row] = []
         following: list[Row] = []
@@ -126,7 +126,7 @@ class Hierarchy:
                 continue
             row.tally = tallies.get(row.node.pk)
             if matches := self._matches.get(row.node.pk):
-                # Its own key, so that what was shut before the search hides no match.
+                # A separate key, so that a row closed before the search hides no match.
                 row.key, row.can_open = f"{row.key}m", True
                 row.is_open = row.key not in self._folding.shut
                 if row.is_open:
@@ -137,55 +137,55 @@ class Hierarchy:
         return following + self._read_children([row for row in reading if row.is_open and row.span])
 
     def _open_node(self, row: Row, node: Node) -> list[Row]:
-        """Returns the rows, itself or headings under it, whose children may need reading."""
+        """Open a node's row. Return it and the headings under it, whose children may need reading."""
         is_plain = node.kind != Kind.LOOP and not node.iteration
-        # A loop leads to its failures through their own branch, so they stay folded among the rest.
+        # Failed iterations open under the Failures heading, and stay closed among the other iterations.
         leads_to_failure = _has_failed(node) and (not node.iteration or bool(row.scope))
         size = min(node.iterations_started, RANGE_SIZE) or USUAL_CHILDREN
-        self._decide(row, size, default=(is_plain and node.is_current) or leads_to_failure)
+        self._set_open(row, size, default=(is_plain and node.is_current) or leads_to_failure)
         if not row.is_open:
             return []
-        headings = [self._head_failures(row, node, row.tally)] if row.tally and row.tally.failures else []
+        headings = [self._make_failures_row(row, node, row.tally)] if row.tally and row.tally.failures else []
         row.children = list(headings)
         if row.tally and node.iterations_started > RANGE_SIZE:
             indexes = range((node.iterations_started - 1) // RANGE_SIZE + 1)
-            row.children += [self._head_range(row, node, row.tally, index) for index in indexes]
+            row.children += [self._make_range_row(row, node, row.tally, index) for index in indexes]
         else:
             row.span = Span(node.pk)
         return [row, *row.children, *(part for one in headings if one.is_open for part in one.children)]
 
-    def _head_failures(self, above: Row, loop: Node, tally: Tally) -> Row:
-        key = f"{above.key}f"
-        row = Row(key, above.depth + 1, title=f"Failures ({tally.failures:,})", scope=key, can_open=True)
+    def _make_failures_row(self, parent: Row, loop: Node, tally: Tally) -> Row:
+        key = f"{parent.key}f"
+        row = Row(key, parent.depth + 1, title=f"Failures ({tally.failures:,})", scope=key, can_open=True)
         row.failures = tally.failures
-        self._decide(row, min(tally.failures, RANGE_SIZE), default=True)
+        self._set_open(row, min(tally.failures, RANGE_SIZE), default=True)
         if tally.failures > RANGE_SIZE:
             row.children = [
-                self._head_range(row, loop, tally, index) for index in sorted(tally.failures_by_range)
+                self._make_range_row(row, loop, tally, index) for index in sorted(tally.failures_by_range)
             ]
         else:
             row.span = Span(loop.pk, only_failed=True)
         return row
 
-    def _head_range(self, above: Row, loop: Node, tally: Tally, index: int) -> Row:
-        key, last = f"{above.key}r{index}", min((index + 1) * RANGE_SIZE, loop.iterations_started)
+    def _make_range_row(self, parent: Row, loop: Node, tally: Tally, index: int) -> Row:
+        key, last = f"{parent.key}r{index}", min((index + 1) * RANGE_SIZE, loop.iterations_started)
         return Row(
             key,
-            above.depth + 1,
+            parent.depth + 1,
             title=f"Iterations {index * RANGE_SIZE + 1:,}–{last:,}",
             failures=tally.failures_by_range[index],
-            scope=above.scope,
-            span=Span(loop.pk, index, only_failed=above.node is None),
+            scope=parent.scope,
+            span=Span(loop.pk, index, only_failed=parent.node is None),
             can_open=True,
             is_open=key in self._folding.opened,
         )
 
-    def _decide(self, row: Row, size: int, *, default: bool) -> None:
+    def _set_open(self, row: Row, size: int, *, default: bool) -> None:
         folding = self._folding
         if row.key in folding.opened or row.key in folding.shut:
             row.is_open = row.key in folding.opened
         elif folding.others == "open" or (default and not folding.others):
-            row.is_open = not size or self._expected < MAX_UNASKED_ROWS
+            row.is_open = not size or self._expected < MAX_AUTO_OPENED_ROWS
             self.is_partly_folded |= not row.is_open and bool(folding.others)
         self._expected += size if row.is_open else 0
 
@@ -207,35 +207,37 @@ class Hierarchy:
         following = []
         for row in rows:
             assert row.span is not None
-            children = [self._make_row(one, row) for one in by_parent[row.span.parent] if row.span.holds(one)]
-            row.children += self._gather_copies(row, children)
+            children = [
+                self._make_row(one, row) for one in by_parent[row.span.parent] if row.span.covers(one)
+            ]
+            row.children += self._group_copies(row, children)
             following += children
         return following
 
-    def _gather_copies(self, above: Row, rows: list[Row]) -> list[Row]:
+    def _group_copies(self, parent: Row, rows: list[Row]) -> list[Row]:
         copies = {row.key: row.node for row in rows if row.node and _is_copy(row.node)}
         if not copies:
             return rows
-        key = f"{above.key or 0}t"
+        key = f"{parent.key or 0}t"
         title = f"Transformations ({len({node.step for node in copies.values()}):,})"
-        heading = Row(key, above.depth + 1, title=title, can_open=True)
+        heading = Row(key, parent.depth + 1, title=title, can_open=True)
         heading.failures = sum(map(_has_failed, copies.values()))
-        self._decide(heading, 0, default=False)
-        gathered = []
+        self._set_open(heading, 0, default=False)
+        grouped = []
         for row in rows:
             if row.key not in copies:
-                gathered.append(row)
+                grouped.append(row)
                 continue
             if not heading.children:
-                gathered.append(heading)
+                grouped.append(heading)
             row.depth += 1
             heading.children.append(row)
-        return gathered
+        return grouped
 
-    def _make_row(self, node: Node, above: Row) -> Row:
+    def _make_row(self, node: Node, parent: Row) -> Row:
         can_open = node.has_reports or (node.kind in CONTAINERS and node.has_begun and node.iterations != 0)
-        key = f"{node.pk}x" if above.scope else str(node.pk)
-        return Row(key, above.depth + 1, node, scope=above.scope, can_open=can_open)
+        key = f"{node.pk}x" if parent.scope else str(node.pk)
+        return Row(key, parent.depth + 1, node, scope=parent.scope, can_open=can_open)
 
 
 def _has_failed(node: Node) -> bool:
@@ -247,7 +249,7 @@ def _is_copy(node: Node) -> bool:
 
 
 def _sort(nodes: list[Node]) -> list[Node]:
-    """Iterations by number and steps as they began, each followed by its later attempts."""
+    """Sort iterations by number and steps by start, each followed by its later attempts."""
     nodes.sort(key=lambda node: node.pk)
     firsts: dict[str, int] = {}
     for node in nodes:

@@ -23,7 +23,7 @@ class Tally:
 
 
 def tally_loops(nodes: Iterable[Node]) -> dict[int, Tally]:
-    """For the loops among these nodes, which are of one run. Two queries at most."""
+    """Count failures and retries for the loops among one run's nodes, in at most two queries."""
     loops = {node.pk: node for node in nodes if node.kind == Kind.LOOP}
     tallies = {pk: Tally() for pk in loops}
     if not loops:

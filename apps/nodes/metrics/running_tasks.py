@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from django.db.models import QuerySet
 from django.utils.crypto import salted_hmac
 
-from apps.nodes.metrics.flat import UNSHOWN_FIELDS
+from apps.nodes.metrics.flat import DEFERRED_FIELDS
 from apps.nodes.models import Kind, Node
 from apps.runs.status import Status
 
@@ -30,10 +30,10 @@ class Task:
 
 
 def find_running(nodes: QuerySet[Node]) -> QuerySet[Node]:
-    # Held nodes are few and have an index of their own, which the subquery makes the database use.
+    # Leased nodes are few and have their own index. The subquery makes the database use it.
     held = Node.objects.filter(lease_until__isnull=False).order_by().values("pk")
     running = nodes.filter(pk__in=held).select_related("run", "tenant")
-    return running.defer(*UNSHOWN_FIELDS, "run__trace").order_by("id")
+    return running.defer(*DEFERRED_FIELDS, "run__trace").order_by("id")
 
 
 def describe_task(node: Node, *, show_host: bool) -> Task:
@@ -48,7 +48,7 @@ def describe_task(node: Node, *, show_host: bool) -> Task:
 
 
 def name_worker(worker: str, *, show_host: bool) -> str:
-    """A worker's name holds its host's. A tenant gets an alias, which still tells workers apart."""
+    """Return the worker's name, or without `show_host` a stable alias, since the name includes the host."""
     if show_host or not worker:
         return worker
     return f"worker-{salted_hmac('worker alias', worker).hexdigest()[:6]}"

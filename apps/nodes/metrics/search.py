@@ -1,4 +1,4 @@
-"""What the search boxes of a run's metrics find. Every word must match somewhere."""
+"""Search filters for a run's nodes and file operations. Every word must match some field."""
 
 from collections.abc import Iterable
 from functools import reduce
@@ -19,7 +19,7 @@ def split_words(search: str) -> list[str]:
 
 
 def read_number(word: str) -> int | None:
-    """Counts are shown with commas, so they may be typed with them."""
+    """Parse a whole number, or return None. Commas are allowed, since counts are shown with them."""
     digits = word.replace(",", "")
     return int(digits) if digits.isdecimal() and len(digits) <= 18 else None
 
@@ -34,7 +34,7 @@ def match_files(search: str) -> Q:
 
 
 def match_through_parent(search: str) -> Q:
-    """The nodes that match for the same reason as all their siblings, so that the parent stands for them."""
+    """Match the nodes that are found only because their parent is, so that the parent is listed instead."""
     inherited = Q(parent__isnull=False)
     for word in split_words(search):
         reason = Q(parent__path__icontains=word)

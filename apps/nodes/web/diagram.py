@@ -1,4 +1,4 @@
-"""A definition laid out as boxes and arrows, and what a run made of each box."""
+"""Lay out a definition as boxes and arrows, with each step's status in a run."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -16,9 +16,9 @@ WIDTH, HEIGHT = 160, 44  # of a step's box
 GAP_X, GAP_Y, PADDING = 32, 12, 16
 BAND_GAP = 32
 MAX_WIDTH = 940  # Longer chains wrap like lines of text.
-LETTERS = 20
+MAX_NAME_LENGTH = 20
 MAX_STACKED = 6  # More steps than these, with the same neighbours, are packed into one frame.
-# The first of these that any of a step's nodes has stands for them all.
+# A step shows the first of these statuses that any of its nodes has.
 URGENCY = (
     *(Status.FAILED, Status.ERROR, Status.RUNNING_ERROR, Status.STOPPING, Status.RUNNING, Status.WAITING),
     *(Status.QUEUED, Status.CANCELLED, Status.WARNING, Status.SUCCESS, Status.NO_WORK, Status.SKIPPED),
@@ -29,10 +29,10 @@ Needs = Mapping[str, Sequence[str]]
 
 @dataclass(frozen=True)
 class Lane:
-    """The room around a box: the top and floor of its band, and the right edge of its column."""
+    """The space around a box: the top and bottom of its band, and the right edge of its column."""
 
     top: int
-    floor: int
+    bottom: int
     edge: int
 
 
@@ -54,7 +54,7 @@ class Arrow:
 
 @dataclass
 class Box:
-    """A step, or a frame around a list of steps. Its place is relative to the frame that holds it."""
+    """A step, or a frame around a list of steps. Its position is relative to the enclosing frame."""
 
     step: str
     name: str
@@ -66,17 +66,17 @@ class Box:
     height: int = HEIGHT
     boxes: list["Box"] = field(default_factory=list)
     arrows: list[Arrow] = field(default_factory=list)
-    is_bundle: bool = False  # no step, only a frame around parallel ones
+    is_bundle: bool = False  # a frame around parallel steps, which is not itself a step
 
     @property
     def short_name(self) -> str:
-        room = LETTERS * self.width // WIDTH
+        room = MAX_NAME_LENGTH * self.width // WIDTH
         # Long names tend to differ at their ends.
         return self.name if len(self.name) <= room else f"{self.name[: room - 9]}…{self.name[-8:]}"
 
 
-def sum_up_steps(nodes: QuerySet[Node]) -> dict[str, StepState]:
-    """By step, over all iterations. One query."""
+def summarise_steps(nodes: QuerySet[Node]) -> dict[str, StepState]:
+    """Return each step's state over all its iterations, in one query."""
     groups = nodes.filter(is_current=True).order_by().values_list("step", "kind", "status")
     by_step = defaultdict(list)
     for step, *group in groups.annotate(first=Min("pk"), count=Count("*")):
@@ -92,7 +92,7 @@ def sum_up_steps(nodes: QuerySet[Node]) -> dict[str, StepState]:
 
 
 def lay_out(definition: Definition, states: Mapping[str, StepState] | None = None) -> Box:
-    """The frame around the whole workflow."""
+    """Return the frame around the whole workflow, with every box positioned."""
     return _fill(Box("", definition.name), definition, states or {}, top=PADDING, room=MAX_WIDTH)
 
 
@@ -102,7 +102,7 @@ def _fill(frame: Box, definition: Definition, states: Mapping[str, StepState], t
     boxes = {step: _make_box(step, definition, states) for step in needs}
     for step in boxes.keys() & definition.outline.flows.keys():
         _fill(boxes[step], definition, states, top=HEIGHT + 4, room=room - 2 * PADDING)
-    # A bundle takes the place of its first step, and stands for them all at the ends of arrows.
+    # A bundle replaces its first step, and takes over the arrows of all its steps.
     for steps in _find_bundles(needs, boxes):
         bundle = _pack([boxes.pop(step) for step in steps], room)
         boxes[bundle.step], others = bundle, set(steps[1:])
@@ -127,7 +127,7 @@ def _fill(frame: Box, definition: Definition, states: Mapping[str, StepState], t
 
 
 def _list_needs(flow: Flow) -> Needs:
-    """A handler follows its step. That of the whole list follows the steps that nothing else does."""
+    """Return each box's predecessors. A handler follows its step, and a list's handler its last steps."""
     needed = {need for needs in flow.needs.values() for need in needs}
     ends = tuple(step for step in flow.needs if step not in needed)
     return flow.needs | {handler: (step,) if step else ends for handler, step in flow.handlers.items()}
@@ -166,22 +166,22 @@ def _place(frame: Box, columns: Sequence[list[Box]], needs: Needs, top: int, roo
     x, y, bottom = PADDING, top, top
     placed: dict[str, Box] = {}
     corners: dict[str, tuple[int, int]] = {}
-    floors: dict[int, int] = {}
+    bottoms: dict[int, int] = {}
     for column in columns:
         width = max(box.width for box in column)
         if x > PADDING and x + width > room + PADDING:
             x, y = PADDING, bottom + BAND_GAP
-        # Beside what they need, so that fewer arrows cross.
+        # Put boxes beside their predecessors, so that fewer arrows cross.
         column.sort(key=lambda box: min((placed[need].y for need in needs[box.step]), default=0))
         below = y
         for box in column:
             box.x, box.y, placed[box.step], corners[box.step] = x, below, box, (y, x + width)
             below += box.height + GAP_Y
-        bottom = floors[y] = max(bottom, below - GAP_Y)
+        bottom = bottoms[y] = max(bottom, below - GAP_Y)
         frame.width = max(frame.width, x + width + PADDING)
         x += width + GAP_X
     frame.boxes, frame.height = [placed[step] for step in needs], bottom + PADDING
-    return {step: Lane(band, floors[band], edge) for step, (band, edge) in corners.items()}
+    return {step: Lane(band, bottoms[band], edge) for step, (band, edge) in corners.items()}
 
 
 def _route(start: Box, end: Box, lane: Lane, *, is_beside: bool) -> str:
@@ -190,7 +190,7 @@ def _route(start: Box, end: Box, lane: Lane, *, is_beside: bool) -> str:
         bend = lane.edge + GAP_X // 2
         middle = f"H{lane.edge}C{bend} {leaving} {bend - 4} {arriving} {end.x - 6} {arriving}"
     else:  # Under the band, where it cannot seem to come from a box that it passes.
-        middle = f"H{lane.edge + 8}V{lane.floor + 10}H{end.x - 12}V{arriving}"
+        middle = f"H{lane.edge + 8}V{lane.bottom + 10}H{end.x - 12}V{arriving}"
     return f"M{start.x + start.width} {leaving}{middle}H{end.x}"
 
 

@@ -1,4 +1,4 @@
-"""A run's metrics and rejected rows as files, for pages and the API alike."""
+"""Download a run's metrics and rejected rows as files, from a page or the API."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -68,13 +68,13 @@ def download_rejects(run: Run, member: Member) -> FileResponse:
         "rejected-rows.csv": _write_csv(run, REJECT_HEADER, rows),
         "input-files.csv": _write_files(run, find_files(run, member).filter(operation="read")),
     }
-    packed = TemporaryFile()  # noqa: SIM115 (the response closes it)
-    with ZipFile(packed, "w", ZIP_DEFLATED, compresslevel=1) as archive:
+    file = TemporaryFile()  # noqa: SIM115 (the response closes it)
+    with ZipFile(file, "w", ZIP_DEFLATED, compresslevel=1) as archive:
         for name, chunks in contents.items():
             with archive.open(name, "w", force_zip64=True) as entry:
                 entry.writelines(chunks)
-    packed.seek(0)
-    return FileResponse(packed, as_attachment=True, filename=f"errors-{run.pk}.zip")
+    file.seek(0)
+    return FileResponse(file, as_attachment=True, filename=f"errors-{run.pk}.zip")
 
 
 def _write_files(run: Run, files: QuerySet[FileOperation]) -> Iterator[bytes]:

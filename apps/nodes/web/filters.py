@@ -1,4 +1,4 @@
-"""A request for some of a run's log, which pages and the API read alike."""
+"""Queries on a run's log, shared by the pages and the API."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from rest_framework import serializers
 
 from apps.core.errors import Invalid
 from apps.nodes.log_reader import LEVELS, find_lines, read_lines, stream_lines
+from apps.nodes.metrics.search import read_number
 from apps.nodes.models import LogLine, Node
 from apps.permissions.models import Member
 from apps.runs.models import Run
@@ -19,10 +20,9 @@ LOG_PAGE_SIZE = 300
 
 
 def find_node(member: Member, run: Run, number: object) -> Node | None:
-    text = str(number)
-    if not (text.isascii() and text.isdigit() and len(text) < 19):
+    if not (pk := read_number(str(number))):
         return None
-    return Node.objects.restrict(member).filter(run=run, pk=text).defer("trace", "outputs").first()
+    return Node.objects.restrict(member).filter(run=run, pk=pk).defer("trace", "outputs").first()
 
 
 class LogQuerySerializer(serializers.Serializer[None]):
@@ -34,34 +34,33 @@ class LogQuerySerializer(serializers.Serializer[None]):
 
 
 class LogQuery:
-    """Some of a run's log, as a page or the API asks for it."""
+    """The lines of a run's log that a query string selects."""
 
     def __init__(self, member: Member, run: Run, query: Any) -> None:
-        self.member, self.run, self.asked = member, run, read(LogQuerySerializer, query)
-        asked = self.asked
-        self.node = find_node(member, run, asked.get("node"))
-        if "node" in asked and self.node is None:
-            raise Invalid(f"This run has no node {asked['node']}.")
-        self.lines = find_lines(member, run, node=self.node, level=asked["level"], text=asked["q"])
+        options = read(LogQuerySerializer, query)
+        self.member, self.run, self.is_tail = member, run, "after" in options
+        self.node = find_node(member, run, options.get("node"))
+        if "node" in options and self.node is None:
+            raise Invalid(f"This run has no node {options['node']}.")
+        self.lines = find_lines(member, run, node=self.node, level=options["level"], text=options["q"])
         for name, lookup in ("after", "pk__gt"), ("before", "pk__lt"):
-            if name in asked:
-                self.lines = self.lines.filter(Q((lookup, asked[name])))
+            if name in options:
+                self.lines = self.lines.filter(Q((lookup, options[name])))
 
     def read_page(self) -> dict[str, Any]:
-        """The first lines after a given one, or else the last. `cursor` is where the tail goes on from."""
+        """Return the lines that follow `after`, or else the last lines. Tailing continues from `cursor`."""
         newest = (
             LogLine.objects.filter(run=self.run).order_by("-pk").values_list("pk", flat=True).first() or 0
         )
-        is_tail = "after" in self.asked
-        ordered = self.lines.filter(pk__lte=newest).order_by("pk" if is_tail else "-pk")
+        ordered = self.lines.filter(pk__lte=newest).order_by("pk" if self.is_tail else "-pk")
         found = read_lines(self.member, ordered, LOG_PAGE_SIZE + 1, self.member.tenant.zone)
         has_more, lines = len(found) > LOG_PAGE_SIZE, found[:LOG_PAGE_SIZE]
         return {
             "run": self.run,
             "node": self.node,
-            "lines": lines if is_tail else lines[::-1],
+            "lines": lines if self.is_tail else lines[::-1],
             "has_more": has_more,
-            "cursor": lines[-1].id if is_tail and has_more else newest,
+            "cursor": lines[-1].id if self.is_tail and has_more else newest,
         }
 
     def download(self) -> StreamingHttpResponse:

@@ -8,7 +8,7 @@ from django.utils import timezone
 from apps.core.errors import Refused
 from apps.nodes.log_reader import LEVELS
 from apps.nodes.models import Node
-from apps.nodes.web.diagram import lay_out, sum_up_steps
+from apps.nodes.web.diagram import lay_out, summarise_steps
 from apps.nodes.web.filters import LogQuery, find_node
 from apps.nodes.web.step_history import STEPS_SHOWN, find_step_history
 from apps.nodes.web.timeline import draw_timeline
@@ -24,7 +24,7 @@ from apps.workflows.validity import get_valid_definition
 
 
 class NodePanel(RunPanel):
-    """One that heeds the node chosen in the page's address."""
+    """A run panel that follows the node selected in the page's URL."""
 
     def find_chosen(self) -> Node | None:
         return find_node(self.request.member, self.run, self.request.GET.get("node"))
@@ -61,11 +61,11 @@ class RunDiagram(RunPanel):
         # A restart may have moved the run to a newer version. Nested workflows have steps of their own.
         versions = list(run.workflow.versions.values_list("pk", flat=True))
         nodes = Node.objects.restrict(member).filter(Q(version__in=versions) | Q(version=None), run=run)
-        return {**super().get_context(), "frame": lay_out(run.definition, sum_up_steps(nodes))}
+        return {**super().get_context(), "frame": lay_out(run.definition, summarise_steps(nodes))}
 
 
 class RunLog(NodePanel):
-    """Drawn once. Its script then asks only for the lines that it lacks."""
+    """The log. It is rendered once, and its script then fetches only the missing lines."""
 
     id = "log"
     title = "Log"
@@ -75,10 +75,10 @@ class RunLog(NodePanel):
         given, node = self.request.GET, self.find_chosen()
         level = given["log-level"] if given.get("log-level") in LEVELS else ""
         text = given.get("log-q", "").replace("\0", "")[:MAX_TEXT_LENGTH]
-        asked = {"level": level, "q": text, **({"node": node.pk} if node else {})}
+        options = {"level": level, "q": text, **({"node": node.pk} if node else {})}
         definition = get_valid_definition(self.run)
         return {
-            **LogQuery(self.request.member, self.run, asked).read_page(),
+            **LogQuery(self.request.member, self.run, options).read_page(),
             "level": level,
             "text": text,
             "is_uncaptured": definition and not definition.capture_log,

@@ -29,7 +29,7 @@ from apps.ui.requests import TenantRequest
 
 PAGE_SIZE = 100
 MAX_PAGE = 1_000_000
-MAX_FOLDS = 150  # They are kept in the address, whose length is limited.
+MAX_FOLDS = 150  # Opened and closed rows are listed in the URL, whose length is limited.
 REJECTS_SHOWN = 20
 TASKS_SHOWN = 200
 
@@ -123,23 +123,23 @@ class Tree(RunView):
         return self._state.copy()
 
     def _apply_request(self) -> QueryDict:
-        """The state in the address, after the button that was pressed or on the way to the chosen node."""
+        """Return the URL's state after applying the pressed button, or opening the way to the chosen node."""
 
         def read(name: str) -> str:
             return self.request.GET.get(self.prefix + name, "")
 
         others = read("all") or read("others")
         opened, shut = ([] if read("all") else read(name).split() for name in ("open", "shut"))
-        opening, shutting = read("unfold").split(), read("fold").split()
-        is_steered = opening or shutting or read("all")
-        if not is_steered and (chosen := read_number(self.request.GET.get("node", ""))):
-            opening = sorted(hierarchy.find_way(self.nodes, chosen) - set(shut))
-        moved = {*opening, *shutting}
+        opening, closing = read("unfold").split(), read("fold").split()
+        has_pressed = opening or closing or read("all")
+        if not has_pressed and (chosen := read_number(self.request.GET.get("node", ""))):
+            opening = sorted(hierarchy.find_keys_to_open(self.nodes, chosen) - set(shut))
+        moved = {*opening, *closing}
         values = {
             "q": self.search,
             "others": others if others in ("open", "shut") else "",
             "open": " ".join([*(key for key in opened if key not in moved), *opening][-MAX_FOLDS:]),
-            "shut": " ".join([*(key for key in shut if key not in moved), *shutting][-MAX_FOLDS:]),
+            "shut": " ".join([*(key for key in shut if key not in moved), *closing][-MAX_FOLDS:]),
         }
         state = QueryDict(mutable=True)
         state.update({self.prefix + name: value for name, value in values.items() if value})
@@ -203,7 +203,7 @@ class RunTasks(RunView):
 
 
 class AllTasks(Panel):
-    """Every tenant's, for the site console."""
+    """Every tenant's running tasks, for the site console."""
 
     id = "running_tasks"
     title = "Running tasks"

@@ -1,4 +1,4 @@
-"""A workflow's steps against its recent runs, in which a slow drift or a flaky step stands out."""
+"""A grid of a workflow's steps by recent run, which shows up a slowing or flaky step."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +23,7 @@ class StepHistory:
 
 
 def find_step_history(member: Member, workflow: Workflow) -> StepHistory:
-    """Groups are opened. A loop or a nested workflow is one row."""
+    """Return the grid. Each step of a group has a row, while a loop or a nested workflow is one row."""
     visible = Run.objects.restrict(member).history().filter(workflow=workflow, scope=Scope.WORKFLOW)
     runs = list(visible.defer("trace", "error")[:RUNS_SHOWN])[::-1]
     nodes = Node.objects.restrict(member).filter(run__in=[run.pk for run in runs], is_current=True)
@@ -45,8 +45,8 @@ def find_step_history(member: Member, workflow: Workflow) -> StepHistory:
         return [places["/".join(parts[: end + 1])] for end in range(len(parts))]
 
     paths = sorted(cells, key=find_place)
-    sound = {path for path in paths if not any(node.status in TROUBLED for node in cells[path].values())}
-    shown = set(sorted(paths, key=lambda path: path in sound)[:STEPS_SHOWN])
+    healthy = {path for path in paths if not any(node.status in TROUBLED for node in cells[path].values())}
+    shown = set(sorted(paths, key=lambda path: path in healthy)[:STEPS_SHOWN])
     seconds = [run.elapsed.total_seconds() if run.elapsed else 0 for run in runs]
     longest = max(seconds, default=0) or 1
     return StepHistory(

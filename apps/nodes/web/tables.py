@@ -1,4 +1,4 @@
-"""The hierarchy's rows. A template would take most of a second over the thousand that a search can show."""
+"""Render the hierarchy's rows. A template would take most of a second for a search's thousand rows."""
 
 from collections.abc import Iterable
 from datetime import date, datetime
@@ -54,7 +54,7 @@ def find_day(run: Run) -> date:
 
 
 def format_clock(moment: datetime | None, day: date) -> str:
-    """The time of day, which leaves room for the other columns, and how many days after `day` it is."""
+    """Render only the time of day, to save space, with the number of days since `day` if there are any."""
     if moment is None:
         return ""
     local = timezone.localtime(moment)

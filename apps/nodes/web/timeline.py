@@ -1,4 +1,4 @@
-"""A run's nodes as bars in time. However many it has, only a few hundred are read."""
+"""A run's nodes as bars on a time axis. Only a few hundred are read, however many the run has."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ from apps.nodes.models import CONTAINERS, Kind, Node
 from apps.runs.status import ACTIVE, ENDED_BADLY, TROUBLED, Status
 
 MAX_ROWS = 300
-SPARE_ROWS = 10  # for each deeper level once those are used up, so that a failure is followed to its source
+SPARE_ROWS = 10  # per deeper level after MAX_ROWS, so that a failure can be followed to its source
 ITERATIONS_SHOWN = 5
 TICKS = 5
 LONG_PAUSE = timedelta(minutes=1)
@@ -47,7 +47,7 @@ class Timeline:
 
 
 class Scale:
-    """Time across the width. A long pause, as before a restart, is left out so that bars stay readable."""
+    """Maps times to positions. A long pause, as before a restart, is left out so that bars stay readable."""
 
     def __init__(self, spans: Sequence[tuple[datetime, datetime]], start: datetime, end: datetime) -> None:
         self.start = start
@@ -57,14 +57,14 @@ class Scale:
             if begun - reached > max(LONG_PAUSE, (end - start) / 10):
                 self.pauses.append((reached, begun - reached))
             reached = max(reached, ended)
-        self.length = max(self._count_to(end), timedelta(milliseconds=TICKS))
+        self.length = max(self._offset(end), timedelta(milliseconds=TICKS))
 
-    def _count_to(self, moment: datetime) -> timedelta:
+    def _offset(self, moment: datetime) -> timedelta:
         left_out = (min(moment - since, length) for since, length in self.pauses if moment > since)
         return moment - self.start - sum(left_out, timedelta())
 
     def place(self, moment: datetime) -> float:
-        return 100 * (self._count_to(moment) / self.length)
+        return 100 * (self._offset(moment) / self.length)
 
     def span(self, start: datetime, end: datetime, least: float = 0) -> tuple[str, str]:
         left = min(self.place(start), 100 - least)
@@ -74,8 +74,9 @@ class Scale:
 def draw_timeline(
     nodes: QuerySet[Node], flows: Mapping[str, Flow], now: datetime, chosen: Node | None = None
 ) -> Timeline:
-    """`nodes` are those of one run that the reader may see. `flows` tell of the steps still to come."""
-    children, failures, is_cut = _pick(nodes.only(*FIELDS), [*chosen.ancestors, chosen.pk] if chosen else [])
+    """Lay out the nodes of one run that the member may see. `flows` supply the steps not yet reached."""
+    wanted = [*chosen.ancestors, chosen.pk] if chosen else []
+    children, failures, is_cut = _select_nodes(nodes.only(*FIELDS), wanted)
     rows = list(_list_rows(children, failures, {} if is_cut else flows, None, 0))
     timed = [(row, row.node) for row in rows if row.node and row.node.status != Status.SKIPPED]
     if not timed:
@@ -96,10 +97,10 @@ def _is_long_loop(node: Node) -> bool:
     return node.kind == Kind.LOOP and (node.iterations or 0) > ITERATIONS_SHOWN
 
 
-def _pick(
+def _select_nodes(
     nodes: QuerySet[Node], wanted: Sequence[int]
 ) -> tuple[dict[int | None, list[Node]], dict[int, int], bool]:
-    """Level by level: the children of each node, the failures of each long loop, and if rows ran out."""
+    """Return each node's children, each long loop's failure count, and whether rows were left out."""
     urgency = Case(
         When(pk__in=wanted, then=0),
         When(status__in=TROUBLED, is_current=True, then=1),
@@ -157,7 +158,7 @@ def _list_rows(
 def _name(node: Node) -> str:
     if node.kind == Kind.HANDLER:
         return f"{node.step.partition(':')[0]} on error".strip()
-    return f"{node.step} [{node.label or node.iteration}]" if node.iteration else node.step.lstrip(":")
+    return node.name.lstrip(":")
 
 
 def _describe(node: Node, failed: int) -> str:

@@ -16,7 +16,7 @@ def show_exception(request: TenantRequest, pk: int, node_id: int) -> HttpRespons
     nodes = run.nodes.restrict(member)
     node = get_object_or_404(nodes, pk=node_id)
     cause = nodes.filter(pk=find_cause(node).pk).first() or node
-    may_see_trace = member.may_all("view_objects", f"{run.type_id} {cause.nested_types}")  # It can quote SQL.
+    may_see_trace = member.may_all("view_objects", f"{run.type_id} {cause.nested_types}")  # Traces quote SQL.
     context: dict[str, Node | str] = {
         "node": node,
         "cause": cause,

@@ -5,13 +5,13 @@ from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import reverse
 from django.utils import timezone
-from django.utils.html import format_html
 
 from apps.core.formats import format_time
 from apps.permissions.members import find_member, remove_member, set_member
 from apps.permissions.models import Invitation, Member, Role
 from apps.permissions.web.forms import MemberForm
 from apps.tenants.admin import ServiceAdmin, act_in, warn_of_lost_admins
+from apps.ui.model_admins import display_field, format_links
 from apps.ui.requests import TenantRequest
 from apps.ui.sites import MenuEntry, console, tenant_site
 
@@ -55,10 +55,13 @@ class TenantMemberAdmin(ServiceAdmin):
     delete_verb = "Remove"
     delete_warning = "They lose this tenant's pages, and their tokens, exports and invitations, at once."
 
+    email = display_field("user.email", "Email", str)
+    added = display_field("created_at", "Added", format_time)
+
     def changelist_view(self, request: Any, extra_context: Any = None) -> Any:
-        waiting = Invitation.objects.restrict(request.member).filter(expires_at__gt=timezone.now())
+        pending = Invitation.objects.restrict(request.member).filter(expires_at__gt=timezone.now())
         return super().changelist_view(
-            request, {"invitations": waiting.select_related("role").order_by("id")}
+            request, {"invitations": pending.select_related("role").order_by("id")}
         )
 
     def delete_model(self, request: TenantRequest, obj: Member) -> None:
@@ -67,15 +70,12 @@ class TenantMemberAdmin(ServiceAdmin):
 
     def response_delete(self, request: HttpRequest, obj_display: str, obj_id: Any) -> HttpResponse:
         self.message_user(request, f"{obj_display} was removed.")
-        is_still_in = find_member(request.user, request.tenant)  # type: ignore[attr-defined]
-        return HttpResponseRedirect(
-            reverse("tenant:permissions_member_changelist" if is_still_in else "home")
-        )
+        is_member = find_member(request.user, request.tenant)  # type: ignore[attr-defined]
+        return HttpResponseRedirect(reverse("tenant:permissions_member_changelist" if is_member else "home"))
 
     @admin.display(description="")
     def remove(self, member: Member) -> str:
-        url = reverse("tenant:permissions_member_delete", args=[member.pk])
-        return format_html('<a class="tp-link" href="{}">Remove</a>', url)
+        return format_links({"Remove": reverse("tenant:permissions_member_delete", args=[member.pk])})
 
     def get_queryset(self, request: TenantRequest) -> QuerySet[Member]:
         return Member.objects.restrict(request.member, "view").order_by("user__username")
@@ -98,14 +98,6 @@ class TenantMemberAdmin(ServiceAdmin):
 
     def username(self, member: Member) -> str:
         return str(member)
-
-    @admin.display(ordering="user__email")
-    def email(self, member: Member) -> str:
-        return member.user.email
-
-    @admin.display(ordering="created_at")
-    def added(self, member: Member) -> str:
-        return format_time(member.created_at)
 
 
 console.add_menu_entry(

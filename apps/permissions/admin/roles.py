@@ -8,6 +8,7 @@ from apps.permissions.models import Role, WorkflowType
 from apps.permissions.roles import add_workflow_type, delete_role, save_role
 from apps.permissions.web.forms import RoleForm
 from apps.tenants.admin import ServiceAdmin
+from apps.ui.model_admins import display_field
 from apps.ui.requests import TenantRequest
 from apps.ui.sites import MenuEntry, console, tenant_site
 
@@ -18,6 +19,8 @@ class RoleAdmin(ServiceAdmin):
     form = RoleForm
     list_display = ("name", "rights", "runs", "member_count")
     delete_warning = "Connections that are limited to it stay limited."
+
+    member_count = display_field("member_count", "Members", str)
 
     def get_queryset(self, request: TenantRequest) -> QuerySet[Role]:
         roles = Role.objects.restrict(request.member, "view").prefetch_related("grants")
@@ -52,17 +55,13 @@ class RoleAdmin(ServiceAdmin):
     def rights(self, role: Role) -> str:
         if role.is_admin:
             return "Do everything, and manage the tenant. This role cannot be changed."
-        alike: dict[str, list[str]] = {}
+        grouped: dict[str, list[str]] = {}
         for name, actions in role.matrix.items():
-            alike.setdefault(", ".join(actions).replace("_", " ").capitalize(), []).append(name)
-        return " ".join(f"{actions}: {', '.join(types)}." for actions, types in alike.items()) or "Nothing."
+            grouped.setdefault(", ".join(actions).replace("_", " ").capitalize(), []).append(name)
+        return " ".join(f"{actions}: {', '.join(types)}." for actions, types in grouped.items()) or "Nothing."
 
     def runs(self, role: Role) -> str:
         return "Own" if role.own_runs_only else "All"
-
-    @admin.display(description="Members", ordering="member_count")
-    def member_count(self, role: Any) -> int:
-        return int(role.member_count)
 
 
 @admin.register(WorkflowType, site=console)
@@ -72,7 +71,7 @@ class WorkflowTypeAdmin(ServiceAdmin):
     fields = list_display = ("name", "description")
 
     def get_readonly_fields(self, request: HttpRequest, obj: WorkflowType | None = None) -> tuple[str, ...]:
-        return ("name",) if obj else ()  # Definitions name it.
+        return ("name",) if obj else ()  # Definitions refer to the name.
 
     def has_delete_permission(self, request: HttpRequest, obj: WorkflowType | None = None) -> bool:
         return False  # Runs keep their type for good.

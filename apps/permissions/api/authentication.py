@@ -34,14 +34,14 @@ def get_member(request: Request) -> Member:
 
 
 def add_warnings(response: Response, warnings: list[str]) -> Response:
-    """They go in a header, since an answer to DELETE has no body."""
+    """Put the warnings in a header, since a response to DELETE has no body."""
     if warnings:
         response["Towpath-Warning"] = " ".join(warnings)
     return response
 
 
 def get_admin(request: Request) -> Member:
-    """An admin's read-only token may look. The services refuse it a change."""
+    """Return the member if their role is admin. A read-only token passes: services refuse its changes."""
     if not (member := get_member(request)).role.is_admin:
         member.deny("admin")
     return member

@@ -1,4 +1,4 @@
-"""Roles and workflow types in the API. They are not in api.py, which DRF imports while it sets itself up."""
+"""Roles and workflow types in the API. They are apart from `authentication`, which DRF imports early."""
 
 from typing import Any
 

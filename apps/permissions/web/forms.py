@@ -96,5 +96,5 @@ class TokenForm(forms.ModelForm[Token]):
     class Meta:
         help_texts = {
             "name": "What will use it, such as “nightly report”.",
-            "read_only": "It can look, but cannot start or change anything.",
+            "read_only": "It can read, but cannot start or change anything.",
         }

@@ -1,4 +1,4 @@
-"""Where Towpath departs from allauth: nobody signs up, and an email address counts only if it is proven."""
+"""Towpath's changes to allauth: nobody signs up, and an email address counts only if it is verified."""
 
 import re
 from typing import Any, NoReturn
@@ -17,18 +17,18 @@ from apps.connections.encryption import decrypt, encrypt
 from apps.core.errors import Refused
 from apps.permissions import audit
 from apps.permissions.invitations import accept_invitation, find_invitation
-from apps.signin.identities import choose_uid, explain_distrust, read_address, read_claims, read_issuer
+from apps.signin.identities import choose_uid, explain_unverified, read_address, read_claims, read_issuer
 
-INVITATION = "invitation"  # where the session keeps the key of one that is being accepted
+INVITATION = "invitation"  # the session entry for the key of the invitation being accepted
 TOO_MANY = "Too many wrong attempts. Wait 15 minutes, and try again."
 
 
-def explain(request: HttpRequest, title: str, text: str, status: int = 403) -> HttpResponse:
+def render_notice(request: HttpRequest, title: str, text: str, status: int = 403) -> HttpResponse:
     return render(request, "signin/notice.html", {"title": title, "text": text}, status=status)
 
 
 def lock_out(request: HttpRequest, *args: Any) -> HttpResponse:
-    return explain(request, "Please wait", TOO_MANY, 429)
+    return render_notice(request, "Please wait", TOO_MANY, 429)
 
 
 class AccountAdapter(DefaultAccountAdapter):  # type: ignore[misc]
@@ -42,7 +42,7 @@ class AccountAdapter(DefaultAccountAdapter):  # type: ignore[misc]
         return False
 
     def is_reauthentication_required(self, **options: Any) -> bool:
-        # Someone who has only their provider has no password or code to be asked for.
+        # A user who only signs in through the provider has no password or code to be asked for.
         can_be_asked = bool(self.get_reauthentication_methods(self.request.user))
         return can_be_asked and bool(super().is_reauthentication_required(**options))
 
@@ -81,8 +81,8 @@ class ProviderAdapter(DefaultSocialAccountAdapter):  # type: ignore[misc]
 
     def _find_user(self, sociallogin: Any, key: str) -> User:
         claims, issuer = read_claims(sociallogin.account), read_issuer(sociallogin.account)
-        distrust = explain_distrust(claims)
-        email = "" if distrust else read_address(claims)
+        unverified = explain_unverified(claims)
+        email = "" if unverified else read_address(claims)
         owners = list(User.objects.filter(email__iexact=email)) if email else []
         if len(owners) > 1 or issuer in map(read_issuer, SocialAccount.objects.filter(user__in=owners)):
             raise Refused("Your email address belongs to another identity here. Ask a site admin.")
@@ -90,12 +90,12 @@ class ProviderAdapter(DefaultSocialAccountAdapter):  # type: ignore[misc]
             return owners[0]
         if not key or (invitation := find_invitation(key)) is None:
             raise Refused(
-                distrust
+                unverified
                 or "No account here has your email address. Ask a tenant's admin for an invitation, or a "
                 "site admin to add the address to your account."
             )
-        wish = (sociallogin.user.username or email).partition("@")[0]
-        name = stem = re.sub(r"[^A-Za-z0-9._-]", "", wish)[:100] or "user"
+        preferred = (sociallogin.user.username or email).partition("@")[0]
+        name = stem = re.sub(r"[^A-Za-z0-9._-]", "", preferred)[:100] or "user"
         number = 1
         while User.objects.filter(username__iexact=name).exists():
             number += 1
@@ -106,4 +106,4 @@ class ProviderAdapter(DefaultSocialAccountAdapter):  # type: ignore[misc]
         return user
 
     def _refuse(self, request: HttpRequest, text: str) -> NoReturn:
-        raise ImmediateHttpResponse(explain(request, "You cannot sign in", text))
+        raise ImmediateHttpResponse(render_notice(request, "You cannot sign in", text))

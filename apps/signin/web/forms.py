@@ -13,7 +13,7 @@ MAX_NAMED = 20
 
 class ChangePasswordForm(auth_forms.PasswordChangeForm):
     def clean_old_password(self) -> str:
-        # A guess here counts as one at the sign-in page does.
+        # A wrong password here counts toward the same limit as on the sign-in page.
         if not get_adapter().reauthenticate(self.user, password := self.cleaned_data["old_password"]):
             raise forms.ValidationError("That is not your present password.")
         return str(password)
@@ -39,7 +39,7 @@ class NewAccountForm(auth_forms.UserCreationForm[User]):
             del self.fields["email"]
 
     def clean_email(self) -> str:
-        # It is typed, not shown: a sender could pass on a link that was mailed to themselves, and
+        # The address is typed, not shown: a sender could pass on a link mailed to themselves, and
         # later reset the password.
         if self.cleaned_data["email"].lower() != self.mailed_to:
             raise forms.ValidationError("The invitation went to another address. Ask for one to yours.")
@@ -68,10 +68,10 @@ class RequirementForm(forms.Form):
 
     def __init__(self, data: Any, tenant: Tenant) -> None:
         super().__init__(data, initial={"requirement": tenant.required_sign_in})
-        asked = (data or {}).get("requirement", "")
-        is_new = asked in Requirement.values and asked != tenant.required_sign_in
-        # Scripts that run at night would fail unwatched, so their tokens are named first.
-        if is_new and (stopped := list_stopped_tokens(tenant, asked)):
+        chosen = (data or {}).get("requirement", "")
+        is_new = chosen in Requirement.values and chosen != tenant.required_sign_in
+        # Scripts that run at night would fail unnoticed, so the form first names their tokens.
+        if is_new and (stopped := list_stopped_tokens(tenant, chosen)):
             names = ", ".join(f"{token} ({token.user})" for token in stopped[:MAX_NAMED])
             more = f" and {len(stopped) - MAX_NAMED} more" if stopped[MAX_NAMED:] else ""
             warning = (

@@ -1,4 +1,4 @@
-"""The dialogs with which a tenant's admins decide who gets in."""
+"""The dialogs in which a tenant's admins invite members and set the sign-in rule."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from apps.core.mail import can_mail
 from apps.permissions.invitations import invite, withdraw_invitation
 from apps.permissions.models import Invitation
 from apps.signin.web.forms import InviteForm, RequirementForm
-from apps.signin.web.requirements import recall_checks, set_requirement
+from apps.signin.web.requirements import attach_checks, set_requirement
 from apps.tenants.admin import warn_of_lost_admins
 from apps.ui.dialogs import Dialog
 from apps.ui.requests import TenantRequest
@@ -55,7 +55,7 @@ class Require(MembersDialog):
 
     def act(self, form: Any) -> HttpResponse:
         with warn_of_lost_admins(self.request, [self.request.tenant]):
-            set_requirement(member=recall_checks(self.request), requirement=form.cleaned_data["requirement"])
+            set_requirement(member=attach_checks(self.request), requirement=form.cleaned_data["requirement"])
         messages.success(self.request, "The sign-in rule was saved.")
         return redirect(MEMBERS)
 

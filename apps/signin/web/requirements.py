@@ -1,4 +1,4 @@
-"""What a tenant may require of the way in which its members signed in."""
+"""A tenant's sign-in rule: how its members must have signed in."""
 
 from allauth.account.internal.flows.login import get_authentication_records
 from allauth.mfa.models import Authenticator
@@ -16,7 +16,7 @@ from apps.ui.requests import TenantRequest
 
 
 def get_provider_name() -> str:
-    """Empty if the site has no OpenID Connect provider."""
+    """Return the name of the site's OpenID Connect provider, or "" if it has none."""
     providers = settings.SOCIALACCOUNT_PROVIDERS.get("openid_connect")
     return str(providers["APPS"][0]["name"]) if providers else ""
 
@@ -26,7 +26,7 @@ def has_totp(request: HttpRequest) -> bool:
 
 
 def meets(request: HttpRequest, requirement: str) -> bool:
-    """Whether this session has passed the check. It is not enough that the account could."""
+    """Return whether this session has passed the check. It is not enough that the account could."""
     if not requirement:
         return True
     passed = {record["method"] for record in get_authentication_records(request, request.user)}
@@ -35,8 +35,8 @@ def meets(request: HttpRequest, requirement: str) -> bool:
     return "socialaccount" in passed
 
 
-def recall_checks(request: TenantRequest) -> Member:
-    """The request's member, with the requirements that their session meets."""
+def attach_checks(request: TenantRequest) -> Member:
+    """Return the request's member, with `checks` set to the requirements that the session meets."""
     request.member.checks = [one for one in Requirement.values if one and meets(request, one)]
     return request.member
 

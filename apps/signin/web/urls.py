@@ -1,4 +1,4 @@
-"""allauth's addresses are listed one by one, which leaves out signing up and changing one's email address."""
+"""allauth's URLs are listed one by one, to leave out signing up and changing one's email address."""
 
 from allauth.account import views as account
 from allauth.mfa.base import views as mfa

@@ -1,4 +1,4 @@
-"""The pages outside both sites through which people sign in, join and look after their account."""
+"""The pages outside both admin sites: sign-in, invitations and account settings."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ from apps.core.errors import Refused
 from apps.core.mail import can_mail
 from apps.permissions import audit
 from apps.permissions.invitations import GONE, AlreadyMember, accept_invitation, came_by_mail, find_invitation
-from apps.signin.web.adapters import INVITATION, explain
+from apps.signin.web.adapters import INVITATION, render_notice
 from apps.signin.web.forms import ChangePasswordForm, NewAccountForm
 from apps.signin.web.requirements import get_provider_name
 from apps.tenants.models import Requirement
@@ -44,7 +44,7 @@ def visit_provider(request: HttpRequest, provider_id: str, view: Any = provider_
         return view(request, provider_id)
     except RequestException:
         text = "The sign-in provider does not answer. Try again later, or tell a site admin."
-        return explain(request, "You cannot sign in", text, 502)
+        return render_notice(request, "You cannot sign in", text, 502)
 
 
 def return_from_provider(request: HttpRequest, provider_id: str) -> Any:
@@ -68,25 +68,26 @@ class AskForReset(auth_views.PasswordResetView):
     def dispatch(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponseBase:
         if not can_mail():
             text = "This site cannot send mail. Ask a site admin to set a new password for you."
-            return explain(request, "Reset your password", text, 200)
+            return render_notice(request, "Reset your password", text, 200)
         return super().dispatch(request, *args, **kwargs)
 
     def form_valid(self, form: Any) -> HttpResponse:
-        if not ratelimit.consume(
-            self.request, action="reset_password", key=form.cleaned_data["email"].lower()
-        ):
-            return explain(self.request, "Please wait", "Too many links were asked for. Try later.", 429)
+        email = form.cleaned_data["email"].lower()
+        if not ratelimit.consume(self.request, action="reset_password", key=email):
+            return render_notice(
+                self.request, "Please wait", "Too many links were requested. Try later.", 429
+            )
         form.save(
             domain_override=settings.TOWPATH_URL,
             subject_template_name="signin/reset_subject.txt",
             email_template_name="signin/reset_mail.txt",
         )
         text = "If an account has that address, a link is on its way. It works once, within an hour."
-        return explain(self.request, "Check your mail", text, 200)
+        return render_notice(self.request, "Check your mail", text, 200)
 
 
 class Reset(auth_views.PasswordResetConfirmView):
-    """It signs nobody in, so a mailbox does not stand in for the second factor."""
+    """Sets a new password. It signs nobody in, so access to a mailbox cannot replace the second factor."""
 
     template_name = "signin/new_password.html"
     success_url = reverse_lazy("account_login")
@@ -108,7 +109,7 @@ class ActivateTOTP(ActivateTOTPView):  # type: ignore[misc]
 class Join(View):
     def get(self, request: Any, key: str) -> Any:
         if (invitation := find_invitation(key)) is None:
-            return explain(request, "This link no longer works", GONE, 404)
+            return render_notice(request, "This link no longer works", GONE, 404)
         is_post, tenant = request.method == "POST", invitation.tenant
         mailed_to = invitation.email if came_by_mail(invitation, key) else ""
         form = NewAccountForm(request.POST if is_post else None, mailed_to=mailed_to)
@@ -126,7 +127,7 @@ class Join(View):
             messages.info(request, str(refusal))
             return redirect(tenant_url(tenant.slug))
         except Refused as refusal:
-            return explain(request, "This link no longer works", str(refusal), 404)
+            return render_notice(request, "This link no longer works", str(refusal), 404)
         if provider := get_provider_name():
             request.session[INVITATION] = key
         context = {"invitation": invitation, "form": takes_password and form, "provider": provider}

@@ -6,7 +6,7 @@ from apps.permissions import append_only
 
 
 class Command(flush.Command):
-    """Emptying the whole database takes the audit trail with it."""
+    """Django's flush, with the append-only triggers removed so that it can empty the audit trail too."""
 
     def handle(self, **options: Any) -> None:
         append_only.remove(options["database"])
