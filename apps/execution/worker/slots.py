@@ -26,14 +26,12 @@ def configure(*, concurrency: int, spares: int) -> None:
     _open_lock_file()
 
 
-def are_full(*, spares: int = 0, own_slot: int | None = None) -> bool:
-    """Return whether other processes hold as many slots as the concurrency plus `spares`."""
-    taken = 0
-    for slot in _slots:
-        if slot != own_slot:
-            taken += not _try_lock(slot, fcntl.LOCK_SH)
-            _unlock(slot)
-    return taken >= _concurrency + spares
+def are_full(*, spares: int = 0) -> bool:
+    """Return whether as many nodes run as the concurrency plus `spares`, and no process is claiming."""
+    try:
+        return _try_lock(CLAIM_LOCK, fcntl.LOCK_EX) and _count_taken() >= _concurrency + spares
+    finally:
+        _unlock(CLAIM_LOCK)
 
 
 def run_next_node(agent: str) -> bool:
@@ -60,8 +58,19 @@ def _claim(agent: str) -> Node | None:
 def _take_slot(claim_lock_mode: int) -> bool:
     """Take the claim lock and a slot, and return whether the slots were full without that one."""
     fcntl.lockf(_open_lock_file(), claim_lock_mode, 1, CLAIM_LOCK)
-    # Every process has a slot to itself, but `are_full` in another process may lock it for a moment.
-    return are_full(own_slot=next(slot for slot in cycle(_slots) if _try_lock(slot, fcntl.LOCK_EX)))
+    # Every process has a slot to itself, but another process may lock it for a moment to count.
+    own_slot = next(slot for slot in cycle(_slots) if _try_lock(slot, fcntl.LOCK_EX))
+    return _count_taken(own_slot) >= _concurrency
+
+
+def _count_taken(own_slot: int | None = None) -> int:
+    """Count the slots that other processes hold."""
+    taken = 0
+    for slot in _slots:
+        if slot != own_slot:
+            taken += not _try_lock(slot, fcntl.LOCK_SH)
+            _unlock(slot)
+    return taken
 
 
 def _try_lock(byte: int, mode: int) -> bool:
