@@ -3,11 +3,13 @@
 import socket
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
+from datetime import timedelta
 from itertools import islice
 
 import httpx
 import pytest
 from django.urls import reverse
+from django.utils import timezone
 from playwright.sync_api import expect
 
 from apps.connections.models import Allowance
@@ -32,7 +34,7 @@ def silent_server(acme):
 
 
 @pytest.fixture
-def patient(monkeypatch):
+def manual_replies(monkeypatch):
     """Pages do not wait at all, and requests wait until the test answers them."""
     monkeypatch.setattr(middleware, "PAGE_WAIT_SECONDS", 0)
     monkeypatch.setattr(rpc, "PICK_UP_SECONDS", 600)
@@ -50,6 +52,8 @@ def poll(client, waiting):
 def test_hanging_calls_leave_room_for_other_tenants_and_for_recovery(
     portal_command, silent_server, editor, outsider, prices, tmp_path
 ):
+    lost, _ = lose_worker(prices, after_commit=True)
+    lost.nodes.update(lease_until=timezone.now() + timedelta(hours=1))  # Recovery leaves it alone until then.
     web, worker = portal_command.start("web", "--port", 0, "--processes", 1), portal_command.start("worker")
     connect(outsider.tenant, "files", f"file://{tmp_path}")
     ours, theirs = (create_token(member=member)[1] for member in (editor, outsider))
@@ -67,14 +71,18 @@ def test_hanging_calls_leave_room_for_other_tenants_and_for_recovery(
         wait_for(lambda: RpcRequest.objects.filter(is_taken=True).count() == 4)
 
         assert call("files", theirs).status_code == 200
-        assert wait_until_ended(lose_worker(prices, after_commit=True)[0]).status == "success"
+        lost.nodes.update(lease_until=timezone.now())
+        queue.wake_for_recovery("default")
+        assert wait_until_ended(lost).status == "success"
         assert sum(not one.done() for one in calls) == 4
 
         silent_server.close()
     assert [one.result().status_code for one in calls].count(409) == 4
 
 
-def test_the_waiting_page_continues_with_what_was_typed(page, live_server, patient, editor, postgres_url):
+def test_the_waiting_page_continues_with_what_was_typed(
+    page, live_server, manual_replies, editor, postgres_url
+):
     Allowance.objects.create(tenant=editor.tenant, kind="network", value="127.0.0.1/32")
     address = f"{live_server.url}/t/acme/new/connection/?for=load"
     sign_in(page, address, editor)
@@ -102,7 +110,7 @@ def test_the_waiting_page_continues_with_what_was_typed(page, live_server, patie
     assert editor.tenant.connections.get().name == "shop"
 
 
-def test_a_page_stops_waiting_when_no_worker_answers(patient, editor, inbox, monkeypatch):
+def test_a_page_stops_waiting_when_no_worker_answers(manual_replies, editor, inbox, monkeypatch):
     client = client_for(editor)
     waiting = press_test(client, editor.tenant.connections.get())
     assert (waiting.status_code, poll(client, waiting)) == (202, "waiting")
@@ -114,7 +122,7 @@ def test_a_page_stops_waiting_when_no_worker_answers(patient, editor, inbox, mon
     assert poll(client, waiting) == "expired"
 
 
-def test_the_console_waits_too(patient, site_admin, acme, inbox):
+def test_the_console_waits_too(manual_replies, site_admin, acme, inbox):
     client = client_for(site_admin)
     waiting = client.post(reverse("admin:connections_connection_test", args=[acme.connections.get().pk]))
 
@@ -123,7 +131,7 @@ def test_the_console_waits_too(patient, site_admin, acme, inbox):
     assert "The connection works" in client.post(waiting.context["url"], follow=True).text
 
 
-def test_a_tenant_s_open_requests_are_limited(patient, editor, inbox):
+def test_a_tenant_s_open_requests_are_limited(manual_replies, editor, inbox):
     client, connection = client_for(editor), editor.tenant.connections.get()
 
     *waiting, refused = (press_test(client, connection) for _ in range(rpc.MAX_OPEN_REQUESTS + 1))

@@ -1,6 +1,7 @@
 """Previews of a connection's tables and files. A worker makes them, and only it imports the engine."""
 
 from functools import partial
+from pkgutil import resolve_name
 from typing import Any
 
 from pydantic import ValidationError
@@ -55,6 +56,4 @@ def _ask_preview(member: Member, connection: Connection, function: str, **argume
 
 
 def run_preview(endpoint: Endpoint, monitor: Monitor, function: str, **arguments: Any) -> Any:
-    from apps.engine import preview as previews
-
-    return getattr(previews, function)(endpoint, monitor, **arguments)
+    return resolve_name(f"apps.engine.preview:{function}")(endpoint, monitor, **arguments)
