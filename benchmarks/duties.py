@@ -101,7 +101,7 @@ def measure_others() -> Iterator[list[str]]:
     from apps.permissions.members import command_line_member
     from apps.runs.models import Run
     from apps.tenants.models import Tenant
-    from tests.support.reports import make_event
+    from tests.support.openlineage import make_event
 
     def retain(days: int) -> None:
         Tenant.objects.update(keep_runs_days=days, retention_due_at=timezone.now())

@@ -10,8 +10,8 @@ from tempfile import gettempdir
 from typing import Any
 
 from benchmarks.harness import print_table
+from benchmarks.soak.runner import soak
 from benchmarks.soak.site import Size
-from benchmarks.soak.soaking import soak
 
 
 def spell_tally(tally: Counter[Any]) -> str:

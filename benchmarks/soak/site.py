@@ -165,7 +165,7 @@ class Site:
 
 def provision(towpath: Towpath, plan: dict[str, Any]) -> dict[str, str]:
     """Add tenants, each with its `connections` and `workflows`, and give their tokens."""
-    command = [sys.executable, "-m", "benchmarks.soak.provisioning"]
+    command = [sys.executable, "-m", "benchmarks.soak.provision"]
     printed = subprocess.check_output(command, input=json.dumps(plan).encode(), env=towpath.env, cwd=ROOT)
     return json.loads(printed)
 

@@ -22,8 +22,8 @@ from benchmarks.alerts import simulate
 from tests.alerts.conftest import end, tick
 from tests.support.api import make_client
 from tests.support.cast import LOAD_PRICES, PRICES, apply
+from tests.support.openlineage import make_event, send
 from tests.support.pages import add_run, client_for
-from tests.support.reports import make_event, send
 from tests.support.running import run_now, work_off
 
 

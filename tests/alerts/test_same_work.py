@@ -21,9 +21,9 @@ from apps.workflows.models import Schedule
 from tests.alerts.conftest import tick
 from tests.support.api import make_client
 from tests.support.cast import PRICES, apply, reload
+from tests.support.openlineage import make_event, send
 from tests.support.orders import LOAD_ORDERS
 from tests.support.pages import add_run, client_for
-from tests.support.reports import make_event, send
 from tests.support.running import run_now, work_off
 
 pytestmark = pytest.mark.django_db(transaction=True)

@@ -4,7 +4,7 @@ from uuid import uuid4
 
 from apps.connections.services import add_connection
 from apps.permissions.members import command_line_member
-from tests.engine.steps.conftest import chdb  # noqa: F401
+from tests.engine.conftest import chdb  # noqa: F401
 from tests.support.api import make_client
 from tests.support.cast import PRICES, apply
 from tests.support.running import wait_until_ended

@@ -17,7 +17,7 @@ import psycopg
 import pytest
 from cryptography.fernet import Fernet
 
-from tests.deploy.composing import DOCKERFILE, Project, Unset, make_env, read_services
+from tests.deploy.compose_runner import DOCKERFILE, Project, Unset, make_env, read_services
 from tests.support.stack import embedded_only
 from tests.support.waiting import wait_for
 

@@ -18,7 +18,7 @@ from apps.connections.services import add_site_database
 from apps.connections.uploads import save_upload
 from apps.exports.models import Export
 from apps.runs.models import Run
-from tests.deploy.composing import CHECKOUT
+from tests.deploy.compose_runner import CHECKOUT
 from tests.support.cast import apply, connect
 from tests.support.orders import APPEND_ALL, LOAD_ORDERS, list_loaded
 from tests.support.processes import PROGRAM, Towpath

@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 from markdown_it import MarkdownIt
 
-from tests.deploy.composing import CHECKOUT
+from tests.deploy.compose_runner import CHECKOUT
 
 INDEX = CHECKOUT / "docs/README.md"
 PAGES = sorted(INDEX.parent.rglob("*.md"))

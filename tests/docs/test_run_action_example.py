@@ -6,7 +6,7 @@ import httpx
 
 from apps.permissions.tokens import create_token
 from apps.runs.models import Run
-from tests.deploy.composing import CHECKOUT
+from tests.deploy.compose_runner import CHECKOUT
 from tests.support.pages import add_run, client_for
 
 EXAMPLE = re.compile(r"```python\n# apps/execution/actions/(\w+\.py)\n(.*?)```", re.DOTALL)

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.deploy.composing import CHECKOUT
+from tests.deploy.compose_runner import CHECKOUT
 from tests.support.running import read_log
 
 # Kinds are registered as a process starts, so the portal's side runs in a process of its own too.

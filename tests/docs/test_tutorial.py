@@ -4,7 +4,7 @@ import os
 import re
 import subprocess
 
-from tests.deploy.composing import CHECKOUT
+from tests.deploy.compose_runner import CHECKOUT
 from tests.support.processes import PROGRAM
 from tests.support.stack import embedded_only
 

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.soak.checks import Evidence, find_violations
+from benchmarks.soak.runner import soak
 from benchmarks.soak.site import Size
-from benchmarks.soak.soaking import soak
 from tests.support import stack
 
 SHORT = Size(

@@ -31,8 +31,8 @@ from tests.portal.test_access import list_keys
 from tests.portal.test_access import send as visit
 from tests.support.api import make_client
 from tests.support.cast import apply, reload
+from tests.support.openlineage import make_event, send
 from tests.support.pages import client_for
-from tests.support.reports import make_event, send
 from tests.support.running import read_log, run_now, start, work_off
 
 URL = "/api/v1/lineage"

@@ -1,7 +1,7 @@
 import pytest
 
 from apps.runs.models import Run
-from tests.support.reports import make_event, send
+from tests.support.openlineage import make_event, send
 
 
 def make_tested(kind, *assertions, job_type="MODEL", error=None):

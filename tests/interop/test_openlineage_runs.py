@@ -17,7 +17,7 @@ from apps.monitoring.models import Rollup
 from apps.monitoring.rollups import fold_changes
 from apps.runs.models import Run
 from tests.support.cast import apply
-from tests.support.reports import make_event, picture, send
+from tests.support.openlineage import make_event, picture, send
 
 UNDONE_EACH_TIME = [HealthCheck.function_scoped_fixture, HealthCheck.too_slow]
 IDS = st.sampled_from("abcd")

@@ -4,7 +4,7 @@ from django.db import IntegrityError, connection, transaction
 from apps.permissions.models import AuditEvent
 from tests.support.api import make_client
 from tests.support.pages import client_for
-from tests.support.signing_in import NEW_PASSWORD, enter, turn_on_totp
+from tests.support.sign_in import NEW_PASSWORD, enter, turn_on_totp
 
 
 def test_the_database_refuses_to_change_the_trail(acme):

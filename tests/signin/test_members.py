@@ -21,7 +21,7 @@ from tests.support.api import make_client
 from tests.support.cast import join, reload
 from tests.support.mail import serve_mail
 from tests.support.pages import client_for
-from tests.support.signing_in import NEW_PASSWORD, find_path, give_email
+from tests.support.sign_in import NEW_PASSWORD, find_path, give_email
 
 
 def accept(path, **form):

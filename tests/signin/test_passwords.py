@@ -7,7 +7,7 @@ from django.test import Client
 from apps.signin.models import CacheEntry
 from tests.support.cast import PASSWORD
 from tests.support.pages import client_for
-from tests.support.signing_in import NEW_PASSWORD, enter, find_path, give_email
+from tests.support.sign_in import NEW_PASSWORD, enter, find_path, give_email
 
 NEW = {"new_password1": NEW_PASSWORD, "new_password2": NEW_PASSWORD}
 

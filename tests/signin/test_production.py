@@ -11,7 +11,7 @@ from apps.connections.encryption import decrypt, encrypt
 from apps.connections.models import Connection
 from apps.ops.cli import main
 from config.keys import KeyFile
-from tests.support.signing_in import enter, make_code, turn_on_totp
+from tests.support.sign_in import enter, make_code, turn_on_totp
 
 
 @pytest.fixture

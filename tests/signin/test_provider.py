@@ -6,7 +6,7 @@ from django.contrib.auth.models import User
 from django.test import Client
 
 from apps.permissions.invitations import invite
-from tests.support.signing_in import enter, give_email, make_code, turn_on_totp
+from tests.support.sign_in import enter, give_email, make_code, turn_on_totp
 
 VI = {"sub": "1", "email": "Vi@example.com", "email_verified": True}
 

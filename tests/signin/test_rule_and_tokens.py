@@ -7,7 +7,7 @@ from apps.permissions.tokens import create_token
 from apps.signin.web.requirements import set_requirement
 from tests.support.api import make_client
 from tests.support.cast import reload
-from tests.support.signing_in import enter, turn_on_totp
+from tests.support.sign_in import enter, turn_on_totp
 
 RULE = "/t/acme/members/sign-in/"
 

@@ -4,7 +4,7 @@ from click.testing import CliRunner
 from apps.ops.cli import main
 from tests.support.cast import reload
 from tests.support.pages import client_for
-from tests.support.signing_in import enter, make_code, turn_on_totp
+from tests.support.sign_in import enter, make_code, turn_on_totp
 
 
 def gets_in(code):

@@ -6,7 +6,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.test import Client
 
 from config.site import read_providers
-from tests.support.signing_in import give_email
+from tests.support.sign_in import give_email
 
 ENTRA = {"sub": "1", "tid": "our directory", "email": "Vi@example.com"}
 

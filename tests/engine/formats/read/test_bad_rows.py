@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.engine.formats.read.loading import load, refusal
+from tests.engine.formats.read.loader import load, refusal
 
 GOOD = {"1,x\n": 1, '1,"x\r\ny"\r\n': 2}
 RAGGED = {"1\n": 1, '1,"x\n\ny",z\n': 3}

@@ -12,7 +12,7 @@ from apps.engine.definition.files import FileOptions
 from apps.engine.errors import StepError, Stopped
 from apps.engine.formats.read import delimited, open_files, source
 from apps.engine.monitor import Monitor
-from tests.engine.formats.read.loading import load, refusal, source_file
+from tests.engine.formats.read.loader import load, refusal, source_file
 
 quick = settings(max_examples=150, deadline=None, derandomize=True)
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.engine.formats.read.loading import load, refusal
+from tests.engine.formats.read.loader import load, refusal
 from tests.engine.formats.read.workbooks import save
 
 CSV = b"a,b\n1,x\n"

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.engine.formats.read.loading import load, refusal
+from tests.engine.formats.read.loader import load, refusal
 
 
 def as_lines(*records):

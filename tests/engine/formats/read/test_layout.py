@@ -1,6 +1,6 @@
 import pytest
 
-from tests.engine.formats.read.loading import load, refusal
+from tests.engine.formats.read.loader import load, refusal
 
 CLEAN = "id,name,amount\n1,Ann,1.5\n2,Bob,20.25\n3,Cy,3.5\n"
 ROWS = [["1", "Ann", "1.5"], ["2", "Bob", "20.25"], ["3", "Cy", "3.5"]]

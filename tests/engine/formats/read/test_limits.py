@@ -14,7 +14,7 @@ from apps.engine.definition.files import FileOptions
 from apps.engine.errors import StepError
 from apps.engine.formats.read import open_files, parquet_decoder, source, text
 from apps.engine.monitor import Monitor
-from tests.engine.formats.read.loading import load, refusal, source_file
+from tests.engine.formats.read.loader import load, refusal, source_file
 from tests.engine.formats.read.workbooks import rewrite, save
 
 LONG = "x" * 1_000_000

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from apps.engine.definition.files import FileOptions
 from apps.engine.formats.read import open_files, parquet, source
 from apps.engine.monitor import Monitor
-from tests.engine.formats.read.loading import load, refusal, source_file
+from tests.engine.formats.read.loader import load, refusal, source_file
 
 
 def save(**columns):

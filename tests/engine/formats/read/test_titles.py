@@ -5,7 +5,7 @@ import pytest
 from apps.engine.definition.files import FileOptions
 from apps.engine.errors import StepError
 from apps.engine.formats.read.delimited import open_delimited
-from tests.engine.formats.read.loading import load, refusal, source_file
+from tests.engine.formats.read.loader import load, refusal, source_file
 from tests.engine.formats.read.workbooks import save
 
 WORDS = ["red", "blue", "green", "pink", "teal", "gold", "grey", "lime", "navy", "plum", "rust", "sand"]

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.engine.formats.read.loading import load, refusal
+from tests.engine.formats.read.loader import load, refusal
 
 
 def column_of(values):

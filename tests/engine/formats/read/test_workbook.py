@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from apps.engine.formats.read import source, workbook
-from tests.engine.formats.read.loading import load, refusal
+from tests.engine.formats.read.loader import load, refusal
 from tests.engine.formats.read.workbooks import rewrite, save
 
 ROWS = [["name", "n"], ["Ann", 1], ["Bo", 2]]

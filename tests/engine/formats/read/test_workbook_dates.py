@@ -8,7 +8,7 @@ from fractions import Fraction
 import pytest
 
 from apps.engine.formats.read.xlsx.serials import FormatKind, read_format
-from tests.engine.formats.read.loading import load
+from tests.engine.formats.read.loader import load
 from tests.engine.formats.read.workbooks import rewrite, save
 
 DATES = [14, 15, 17, 27, 31, 57, "yyyy", "mmm", "[$-F800]dddd\\, mmmm dd", 'yyyy"年"m"月"', "[Red]d/m/yy;@"]

@@ -2,11 +2,11 @@ import pytest
 
 from apps.engine.definition.copy import CopySpec
 from apps.engine.steps import copy
-from tests.engine.steps.conftest import make_store, sqlite, steps, trust  # noqa: F401
+from tests.engine.conftest import trust
 
 
 @pytest.fixture
-def outbox(request, steps, tmp_path):  # noqa: F811
+def outbox(request, steps, tmp_path):
     if (system := getattr(request, "param", "folder")) != "folder":
         folder, steps.endpoints["outbox"] = request.getfixturevalue(f"{system}_server").make_folder("outbox")
         return folder
@@ -16,7 +16,7 @@ def outbox(request, steps, tmp_path):  # noqa: F811
 
 
 @pytest.fixture
-def export(steps, outbox):  # noqa: F811
+def export(steps, outbox):
     """Copy a source, or the text of a file in the inbox, to a file in the outbox."""
 
     def run(source, path, mode="append", *, name="in.csv", job=None, **options):

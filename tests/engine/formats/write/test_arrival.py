@@ -11,7 +11,7 @@ from apps.engine.definition.arrival import ArrivalOptions
 from apps.engine.errors import FileAwaited, StepError
 from apps.engine.formats.read import arrival
 from apps.engine.formats.read.arrival import list_arrived
-from tests.engine.steps.conftest import Feed
+from tests.engine.conftest import Feed
 
 
 @pytest.fixture

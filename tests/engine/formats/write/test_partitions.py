@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.engine.steps.conftest import Feed
+from tests.engine.conftest import Feed
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from apps.engine.definition.file import FileSpec
 from apps.engine.definition.reset import ResetSpec
 from apps.engine.errors import StepError, Stopped
 from apps.engine.steps import file, items, reset
-from tests.engine.steps.conftest import Feed
+from tests.engine.conftest import Feed
 
 pytestmark = pytest.mark.parametrize("outbox", ["folder", "s3", "sftp"], indirect=True)
 

@@ -10,7 +10,7 @@ from apps.engine.connectors import connect
 from apps.engine.definition.file import FileSpec
 from apps.engine.errors import FileAwaited, StepError
 from apps.engine.steps import file, file_wait, items
-from tests.engine.steps.conftest import trust
+from tests.engine.conftest import trust
 
 everywhere = pytest.mark.parametrize("outbox", ["folder", "s3", "sftp"], indirect=True)
 

@@ -25,7 +25,7 @@ from tests.support.clickhouse import run_clickhouse
 
 SYSTEMS = ["sqlite", "postgresql", "mysql", "pgbouncer"]
 # The part of the suite that also runs through a pooler, as a role with odd defaults.
-FOR_PGBOUNCER = ("test_copy_modes.py", "test_round_trips.py", "test_sql.py", "test_stopping_and_settling.py")
+FOR_PGBOUNCER = ("test_copy_modes.py", "test_round_trips.py", "test_sql.py", "test_stop_and_recovery.py")
 ODD_DEFAULTS = {
     "extra_float_digits": "0",
     "DateStyle": "SQL, DMY",
@@ -36,9 +36,9 @@ ODD_DEFAULTS = {
     "array_nulls": "off",
     "default_transaction_isolation": "serializable",
 }
-# Tests and files that ask what MySQL does not do, or in SQL that it lacks. test_mysql*.py has its own.
+# Tests and files that ask what MySQL does not do, or in SQL that it lacks. connectors/mysql has its own.
 NOT_FOR_MYSQL = (
-    "test_rehearsal.py",
+    "test_test_run.py",
     "test_a_deferred_constraint_fails_the_step_for_certain",
     "test_common_types_come_back_exact",
     "test_a_last_select_gives_outputs_and_a_copy_its_counts",

@@ -7,7 +7,7 @@ from apps.execution.worker.recovery import recover_lost_nodes
 from apps.nodes.models import Node
 from apps.permissions.members import command_line_member
 from apps.runs.status import OUTCOME_UNKNOWN
-from tests.execution.test_claims import expire_leases
+from tests.execution.worker.test_claims import expire_leases
 from tests.support.cast import reload
 from tests.support.running import start, work_off
 

@@ -5,7 +5,7 @@ import pytest
 from apps.engine.definition.check import CheckSpec
 from apps.engine.errors import StepError
 from apps.engine.steps import check, items
-from tests.engine.steps.test_sqlalchemy import DIALECTS
+from tests.engine.connectors.alchemy.test_sqlalchemy import DIALECTS
 
 
 @pytest.fixture(params=["duck", "house", *DIALECTS])

@@ -10,7 +10,7 @@ from apps.engine.connectors import check_connection, connect
 from apps.engine.connectors.clickhouse import ledger as stage_ledger
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import StepError
-from tests.engine.steps.test_clickhouse import interrupt, list_tables
+from tests.engine.connectors.clickhouse.test_clickhouse import interrupt, list_tables
 from tests.support.waiting import wait_for
 
 ROWS = 300

@@ -14,7 +14,7 @@ from apps.engine.connectors import connect
 from apps.engine.definition.copy import TargetSpec
 from apps.engine.errors import StepError
 from apps.engine.formats.write.target import empty_file
-from tests.engine.formats.read.loading import load
+from tests.engine.formats.read.loader import load
 
 NAMES = ["a.csv", "a.tsv.gz", "a.jsonl", "a.jsonl.gz", "a.parquet"]
 SPECTRUM = Path(__file__).parents[5] / "shared/data/csv-spectrum"

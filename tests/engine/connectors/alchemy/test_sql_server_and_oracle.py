@@ -9,7 +9,7 @@ from apps.engine.connectors.alchemy.dialects import Oracle
 from apps.engine.connectors.alchemy.mssql import SQLServer
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import StepError
-from tests.support import foreign
+from tests.support import mssql_oracle
 
 READINGS = [
     {"table": "s"},
@@ -22,10 +22,10 @@ READINGS = [
 def serve(make_store, monkeypatch):
     def serve(system, script):
         behind = make_store("behind")
-        behind.run(foreign.CATALOGS + script)
-        server = foreign.Server(behind.endpoint.path)
+        behind.run(mssql_oracle.CATALOGS + script)
+        server = mssql_oracle.Server(behind.endpoint.path)
         server.run = behind.run
-        monkeypatch.setattr(foreign.StandIn, "server", server)
+        monkeypatch.setattr(mssql_oracle.StandIn, "server", server)
         make_store("other", url=f"sqlalchemy+{system}+standin://etl@127.0.0.1:1/shop")
         return server
 
@@ -92,7 +92,7 @@ def test_a_querys_times_keep_the_text_that_rows_are_recognised_by(steps, serve):
     with connect(steps.endpoints["other"]) as source:
         [rows] = source.read(SourceSpec(connection="other", query="SELECT at FROM s"), {}).scan()
 
-    assert rows["at"].to_pylist() == [str(foreign.read_moment(text.encode())) for text in times]
+    assert rows["at"].to_pylist() == [str(mssql_oracle.read_moment(text.encode())) for text in times]
 
 
 @pytest.mark.parametrize("reading", [{"table": "s"}, {"query": "SELECT * FROM s"}], ids=["table", "query"])

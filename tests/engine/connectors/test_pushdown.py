@@ -9,7 +9,7 @@ import pytest
 from apps.engine.connectors import connect
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.incremental.scales import NUMBER, TIME, VERSION
-from tests.engine.steps.test_sqlalchemy import DIALECTS
+from tests.engine.connectors.alchemy.test_sqlalchemy import DIALECTS
 
 COLUMNS = {"moment": TIME, "stamp": TIME, "n": NUMBER, "f": NUMBER, "digits": NUMBER, "version": VERSION}
 LOWEST = {TIME: "2024-03-10 00:30:00", NUMBER: "1000.1", VERSION: "0x00000000000003E8"}

@@ -17,7 +17,7 @@ from apps.engine.definition.copy import CopySpec
 from apps.engine.errors import CommitInDoubt, StepError, Stopped
 from apps.engine.monitor import Counts
 from apps.engine.steps import copy
-from tests.engine.steps.conftest import trust
+from tests.engine.conftest import trust
 from tests.faults.proxy import Proxy
 from tests.support.waiting import wait_for
 from tests.support.web import serve_pages
