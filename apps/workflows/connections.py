@@ -82,8 +82,8 @@ def _apply_address_change(
             elif binding.target[0] == moved.name:
                 # What earlier answers kept under this name stays at the former address too.
                 turns = [
-                    turn | {"connection": former} if turn.get("connection") == moved.name else turn
-                    for turn in binding.turns
+                    choice | {"connection": former} if choice.get("connection") == moved.name else choice
+                    for choice in binding.turns
                 ]
                 routes[step] = replace(binding, turns=turns).keep_watermark(
                     former, binding.target[1], is_moved=True

@@ -41,14 +41,14 @@ class StreamBinding:
 
     def keep_watermark(self, connection: str | None, table: str | None, **more: bool) -> "StreamBinding":
         """Have the next write take over the watermark of a former target."""
-        turn = {"epoch": self._make_epoch(), "connection": connection, "table": table, **more}
-        return replace(self, turns=[*self.turns, turn])
+        choice = {"epoch": self._make_epoch(), "connection": connection, "table": table, **more}
+        return replace(self, turns=[*self.turns, choice])
 
     def reset_watermark(self) -> "StreamBinding":
         return replace(self, turns=[{"epoch": self._make_epoch()}])
 
     def _make_epoch(self) -> int:
-        return max([time.time_ns() // 1000, *(turn["epoch"] + 1 for turn in self.turns)])
+        return max([time.time_ns() // 1000, *(choice["epoch"] + 1 for choice in self.turns)])
 
 
 def read_routes(version: Version | None) -> dict[str, StreamBinding]:
@@ -77,7 +77,9 @@ def has_committed(workflow: Workflow, step: str, binding: StreamBinding, *, with
     resets = workflow.runs.filter(scope="reset", status="success", system_steps__0__has_key="reset")
     moments = [resets.aggregate(last=Max("finished_at"))["last"] or workflow.created_at]
     moments += [
-        datetime.fromtimestamp(turn["epoch"] / 1e6, UTC) for turn in binding.turns if "connection" not in turn
+        datetime.fromtimestamp(choice["epoch"] / 1e6, UTC)
+        for choice in binding.turns
+        if "connection" not in choice
     ]
     commits = Q(
         nodes__step=step,

@@ -7,7 +7,7 @@ from apps.engine.endpoints import Endpoint
 
 
 @dataclass(frozen=True)
-class Turn:
+class WatermarkChoice:
     # A stream's state holds the last epoch applied, so each choice is applied once. Later ones are higher.
     epoch: int
     # The target whose watermark is kept. Without a connection, the watermark is reset.
@@ -18,8 +18,8 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Turns:
-    turns: tuple[Turn, ...]  # oldest first
+class WatermarkChoices:
+    made: tuple[WatermarkChoice, ...]  # oldest first
     prefix: str  # of the workflow's streams
     find_endpoint: Callable[[str], Endpoint]
     # When the watermark was last kept through a change that may alter the source's values. Later is higher.

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr, model_vali
 from apps.engine.columns import fold_name
 from apps.engine.definition.arrival import ArrivalOptions
 from apps.engine.definition.base import Name, StepSpec, Text
-from apps.engine.definition.change_choices import Turns
+from apps.engine.definition.change_choices import WatermarkChoices
 from apps.engine.definition.columns import ShapeOptions, TableOptions
 from apps.engine.definition.files import FileOptions, FileTargetOptions
 from apps.engine.definition.incremental import IncrementalSpec
@@ -105,7 +105,8 @@ class CopySpec(ShapeOptions, StepSpec):
     """Let a replace empty its table when the source has no rows."""
     allow_filtered: bool = False
     """Let a replace or deletions go on when row-level security has begun to hide rows of the source."""
-    _turns: Turns | None = PrivateAttr(None)  # no key of a definition: the portal adds it to a run's copy
+    # Not a key of a definition: the portal adds it to a run's copy.
+    _choices: WatermarkChoices | None = PrivateAttr(None)
 
     @model_validator(mode="before")
     @classmethod
@@ -147,14 +148,14 @@ class CopySpec(ShapeOptions, StepSpec):
         """Return the copy with its scope among its constants, which is how rows get those columns."""
         return self.model_copy(update={"constants": self.constants | self.target.scope})
 
-    def with_turns(self, turns: Turns) -> Self:
+    def with_choices(self, choices: WatermarkChoices) -> Self:
         copy = self.model_copy()
-        copy._turns = turns
+        copy._choices = choices
         return copy
 
     @property
-    def turns(self) -> Turns | None:
-        return self._turns
+    def choices(self) -> WatermarkChoices | None:
+        return self._choices
 
     @property
     def takes_range(self) -> bool:

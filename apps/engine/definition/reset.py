@@ -16,7 +16,7 @@ class ResetSpec(LedgerWrite):
     scopes: dict[str, tuple[dict[str, str], ...]] = {}
     """For a table that copies load with a `scope`, the scopes to empty. Its other rows stay."""
     epoch: int = 0
-    """The last `Turn` whose kept watermark is forgotten too, though it may lie in another ledger."""
+    """The epoch of the last keep choice that the reset cancels. Its watermark may be in another ledger."""
 
 
 class WatermarkSpec(StepSpec):

@@ -47,7 +47,7 @@ class NewRows(Selection):
     ) -> None:
         """`scans_late` overrides whether this run scans for late commits."""
         assert spec.incremental and spec.incremental.column
-        self.scans_late, self.altered_at = scans_late, spec.turns.altered_at if spec.turns else 0
+        self.scans_late, self.altered_at = scans_late, spec.choices.altered_at if spec.choices else 0
         self.source, self.spec, self.job, self.incremental = source, spec, job, spec.incremental
         self.reader = open_rows(source, spec.source, job)
         # A file such as `[]` names no columns, so the watermark stays where it is.

@@ -9,7 +9,7 @@ from apps.engine.connectors import connect
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.database import Database, TableName
 from apps.engine.connectors.web.service import WebService
-from apps.engine.definition.change_choices import Turn, Turns
+from apps.engine.definition.change_choices import WatermarkChoice, WatermarkChoices
 from apps.engine.definition.copy import CopySpec
 from apps.engine.errors import StepError
 from apps.engine.incremental.cursor import RESET
@@ -35,27 +35,27 @@ class Stream:
         self.name = f"{step} > {self.table or 'files'}"
         self.latest, history = ledger.read_each([self.name, name_history(self.destination)])
         self.state: dict[str, Any] = (self.latest and self.latest.state) or {}
-        if (turns := spec.turns) and turns.turns and self.state.get("epoch", 0) < turns.turns[-1].epoch:
-            self.state = self._apply_choices(ledger, turns) | {"epoch": turns.turns[-1].epoch}
+        if (choices := spec.choices) and choices.made and self.state.get("epoch", 0) < choices.made[-1].epoch:
+            self.state = self._apply_choices(ledger, choices) | {"epoch": choices.made[-1].epoch}
         # The target's columns that the source has filled, so that losing one is noticed.
         self.fed: dict[str, str] | None = self.state.get("fed")
         self.parts = StateParts(ledger, self.name)
         self.history = TargetHistory(ledger, self.destination, history, self.former)
 
-    def _apply_choices(self, ledger: Ledger, turns: Turns) -> dict[str, Any]:
+    def _apply_choices(self, ledger: Ledger, choices: WatermarkChoices) -> dict[str, Any]:
         """Apply the keep-or-reset choices: return the state kept from a former target, or none if reset."""
-        reset = ledger.read_latest(turns.prefix)
+        reset = ledger.read_latest(choices.prefix)
         reached = ((reset and reset.state) or {}).get("epoch", 0)
-        for turn, earlier in reversed(list(zip(turns.turns, (None, *turns.turns), strict=False))):
-            if turn.connection is None or turn.epoch <= reached:
+        for choice, earlier in reversed(list(zip(choices.made, (None, *choices.made), strict=False))):
+            if choice.connection is None or choice.epoch <= reached:
                 break
             # Only a portal that was restored from a backup can have forgotten a choice, and ask for it again.
-            if (earlier.epoch if earlier else 0) < self.state.get("epoch", 0) < turn.epoch:
+            if (earlier.epoch if earlier else 0) < self.state.get("epoch", 0) < choice.epoch:
                 return self.state
             # The connection was given another address, and the ledger has moved there with the rows.
-            if turn.is_moved and (moved := self._find_moved(earlier.epoch if earlier else 0)):
+            if choice.is_moved and (moved := self._find_moved(earlier.epoch if earlier else 0)):
                 return moved
-            state = self._read_former(ledger, turn, turns)
+            state = self._read_former(ledger, choice, choices)
             # Otherwise the target changed again before anything was written to this one.
             if earlier is None or state.get("epoch", 0) >= earlier.epoch:
                 return {
@@ -75,23 +75,25 @@ class Stream:
         self.former = newest.stream.removeprefix(start)
         return newest.state
 
-    def _read_former(self, ledger: Ledger, turn: Turn, turns: Turns) -> dict[str, Any]:
+    def _read_former(
+        self, ledger: Ledger, choice: WatermarkChoice, choices: WatermarkChoices
+    ) -> dict[str, Any]:
         def read(target: Connector, ledger: Ledger) -> dict[str, Any]:
-            table = target.locate(turn.table or "") if isinstance(target, Database) else None
+            table = target.locate(choice.table or "") if isinstance(target, Database) else None
             latest = ledger.read_latest(f"{self.step} > {table or 'files'}")
             return (latest and latest.state) or {}
 
-        assert turn.connection
-        if turn.connection == self.spec.target.connection:
+        assert choice.connection
+        if choice.connection == self.spec.target.connection:
             return read(self.target, ledger)
         try:
-            with connect(turns.find_endpoint(turn.connection)) as former:
+            with connect(choices.find_endpoint(choice.connection)) as former:
                 former.forgo_writing()
                 return read(former, former.open_ledger())
         except StepError as error:
             raise StepError(
                 "watermark_unreachable",
-                f"The kept watermark is stored in {turn.connection}, which cannot be read ({error.code}). "
+                f"The kept watermark is stored in {choice.connection}, which cannot be read ({error.code}). "
                 "Fix that connection, or Reset the workflow and then set the watermark by hand.",
             ) from None
 

@@ -1,11 +1,11 @@
-"""Handing a copy the answers that were given when it was changed."""
+"""Passes the user's keep-or-reset choices to a copy whose source or target has changed."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from apps.connections.endpoints import load_endpoints
-from apps.engine.definition.change_choices import Turn, Turns
+from apps.engine.definition.change_choices import WatermarkChoice, WatermarkChoices
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.placeholders import fill
 from apps.engine.definition.reset import WatermarkSpec
@@ -21,21 +21,22 @@ def add_turns(action: A, node: Node, variables: Mapping[str, Any]) -> A:
         return action.model_copy(update={"copy_": add_turns(action.copy_, node, variables)})
     if not isinstance(action, CopySpec):
         return action
-    route = find_route(node.version or node.run.version, node.step)
-    if not route or not (route.turns or route.altered_at):
+    binding = find_route(node.version or node.run.version, node.step)
+    if not binding or not (binding.turns or binding.altered_at):
         return action
-    turns = [Turn(**turn) for turn in route.turns]
-    if any(turn.is_moved for turn in turns) and not _has_watermark(node):
+    choices = [WatermarkChoice(**choice) for choice in binding.turns]
+    if any(choice.is_moved for choice in choices) and not _has_watermark(node):
         # A new item of a loop has nothing at the former address, which may be gone for good.
-        turns = [
-            replace(turn, connection=action.target.connection) if turn.is_moved else turn for turn in turns
+        choices = [
+            replace(choice, connection=action.target.connection) if choice.is_moved else choice
+            for choice in choices
         ]
-    return action.with_turns(
-        Turns(
-            tuple(replace(turn, **fill({"table": turn.table}, variables)) for turn in turns),
+    return action.with_choices(
+        WatermarkChoices(
+            tuple(replace(choice, **fill({"table": choice.table}, variables)) for choice in choices),
             node.workflow.stream_prefix,
             lambda name: load_endpoints(node.tenant_id, [name])[name],
-            route.altered_at,
+            binding.altered_at,
         )
     )
 

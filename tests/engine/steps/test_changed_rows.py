@@ -2,7 +2,7 @@
 
 import pytest
 
-from apps.engine.definition.change_choices import Turns
+from apps.engine.definition.change_choices import WatermarkChoices
 from apps.engine.errors import StepError
 from apps.engine.incremental import cursor
 
@@ -22,7 +22,7 @@ def list_numbers(target, name):
 
 
 def keep(feed):
-    feed.spec = feed.spec.with_turns(Turns((), "acme/", feed.steps.endpoints.get, altered_at=1))
+    feed.spec = feed.spec.with_choices(WatermarkChoices((), "acme/", feed.steps.endpoints.get, altered_at=1))
     return feed
 
 

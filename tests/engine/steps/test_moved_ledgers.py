@@ -2,7 +2,7 @@
 
 import pytest
 
-from apps.engine.definition.change_choices import Turn, Turns
+from apps.engine.definition.change_choices import WatermarkChoice, WatermarkChoices
 from apps.engine.errors import StepError
 
 
@@ -18,8 +18,8 @@ def test_a_kept_watermark_is_that_of_the_restored_database(steps, follow, sqlite
     feed.run()
 
     moved = follow(sqlite, restored)
-    turns = (Turn(1, "maria", "t", is_moved=True),)
-    moved.spec = moved.spec.with_turns(Turns(turns, "acme/", steps.endpoints.get))
+    choices = (WatermarkChoice(1, "maria", "t", is_moved=True),)
+    moved.spec = moved.spec.with_choices(WatermarkChoices(choices, "acme/", steps.endpoints.get))
 
     assert [moved.run().loaded, moved.run().loaded] == [1, 0]
     assert moved.ids == [1, 2]
@@ -32,8 +32,8 @@ def test_a_renamed_schema_keeps_its_watermark_and_guessed_types(steps, follow, p
     postgres.run("ALTER SCHEMA public RENAME TO sales")
     postgres.run(f"ALTER DATABASE {postgres.endpoint.database} SET search_path = sales")
 
-    feed.spec = feed.spec.with_turns(
-        Turns((Turn(1, "pg", "t", is_moved=True),), "acme/", steps.endpoints.get)
+    feed.spec = feed.spec.with_choices(
+        WatermarkChoices((WatermarkChoice(1, "pg", "t", is_moved=True),), "acme/", steps.endpoints.get)
     )
 
     assert feed.run().received == 0

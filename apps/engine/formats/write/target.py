@@ -18,7 +18,7 @@ from apps.engine.formats.write.writer import Writer
 from apps.engine.job import Job
 from apps.engine.load.rejects import Rejects
 from apps.engine.monitor import FileEvent, Monitor
-from apps.engine.transform import Shaped, shape
+from apps.engine.transform.reader import Shaped
 
 WRITERS = {
     "csv": "apps.engine.formats.write.delimited:DelimitedWriter",
@@ -33,7 +33,7 @@ def load_file(reader: Reader, store: FileStore, spec: CopySpec, job: Job) -> Non
     path, counts = spec.target.path, job.monitor.counts
     assert path is not None
     ledger, name = store.open_ledger(), store.locate(path)
-    reader = shape(reader, spec, job)
+    reader = Shaped(reader, spec, job)
     if len(set(map(fold_name, reader.names))) < len(reader.names):
         message = "Two of the source's columns have the same name, if letter case is ignored."
         raise StepError("repeated_column", f"{message} `rename` or `exclude` one of them.")
@@ -51,7 +51,7 @@ def load_file(reader: Reader, store: FileStore, spec: CopySpec, job: Job) -> Non
         [kept] = attach_empty_row_notes(store, [old]) if old and appending else [None]
         writer = _make_writer(store, spec.target, path, reader.names, kept)
         columns = _select(reader, writer)
-        if not old and writer.keeps_types and _lack_types(reader, columns):
+        if not old and writer.keeps_types and reader.lacks_types(columns):
             job.monitor.log(f"{spec.source.label} has no rows to infer types from, so {path} is not written.")
             ledger.cancel_change(name)
             return
@@ -85,11 +85,6 @@ def _select(reader: Shaped, writer: Writer) -> list[Column]:
         columns = reader.select(wanted | {name: Column(name, Kind.JSON) for name in arrays})
     writer.guessed = set(filter(reader.is_guessed, reader.names))
     return columns
-
-
-def _lack_types(reader: Shaped, columns: Sequence[Column]) -> bool:
-    unknown = any(column.kind is Kind.TEXT and reader.is_guessed(column.name) for column in columns)
-    return unknown and not reader.has_rows()
 
 
 def list_file_columns(store: FileStore, target: TargetSpec) -> list[str] | None:
