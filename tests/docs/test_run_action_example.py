@@ -15,7 +15,7 @@ EXTEND_PACKAGE = "from apps.execution import actions\nactions.__path__.append({!
 
 
 def test_the_example_gets_its_menu_entry_dialogs_and_endpoints(
-    portal_command, tmp_path, prices, operator, viewer
+    portal_command, tmp_path, prices, operator, viewer, site_admin
 ):
     name, source = EXAMPLE.search((CHECKOUT / "docs/extending.md").read_text()).groups()
     (added := tmp_path / "actions").mkdir()
@@ -26,9 +26,9 @@ def test_the_example_gets_its_menu_entry_dialogs_and_endpoints(
     succeeded = add_run(prices).pk
     url = server.wait_until_ready().url
 
-    def show(member, path):
+    def show(member, path, site="t/acme"):
         cookies = {"sessionid": client_for(member).cookies["sessionid"].value}
-        return httpx.get(f"{url}/t/acme/runs/{path}", cookies=cookies, timeout=60)
+        return httpx.get(f"{url}/{site}/runs/{path}", cookies=cookies, timeout=60)
 
     def confirm(path):
         dialog = show(operator, path)
@@ -44,6 +44,7 @@ def test_the_example_gets_its_menu_entry_dialogs_and_endpoints(
     assert "Acknowledge <small>Your role may not run lake" in show(viewer, f"{on_page}/menu/").text
     assert "Only a run that failed" in show(operator, f"{succeeded}/acknowledge/").text
     assert "/t/acme/runs/acknowledge/" in show(operator, "").text
+    assert "Acknowledge 1 run" in show(site_admin, f"acknowledge/?ids={in_list}", site="admin").text
     assert confirm(f"{on_page}/acknowledge/").headers["Location"] == f"/t/acme/runs/{on_page}/"
     assert confirm(f"acknowledge/?ids={in_list},{succeeded}").status_code == 302
 
