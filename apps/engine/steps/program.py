@@ -12,7 +12,7 @@ from pathlib import Path
 
 from apps.engine import ledger, programs
 from apps.engine.connectors import connect, find_endpoint
-from apps.engine.connectors.database import Database
+from apps.engine.connectors.database import Transactional
 from apps.engine.connectors.store import FileStore
 from apps.engine.definition.programs import ProgramSpec
 from apps.engine.endpoints import Endpoint, scrub
@@ -31,9 +31,9 @@ def find_tables(spec: ProgramSpec, job: Job) -> list[Table]:
     if not spec.connection:
         return []
     with connect(find_endpoint(job.endpoints, spec.connection), job.monitor) as target:
-        if not isinstance(target, Database | FileStore):
+        if not isinstance(target, Transactional | FileStore):
             return []
-        one_writer = isinstance(target, Database) and target.one_writer
+        one_writer = isinstance(target, Transactional) and target.one_writer
         names = spec.writes or ((ledger.NAME,) if one_writer else ())
         return list({table.key: table for table in map(target.identify, names)}.values())
 

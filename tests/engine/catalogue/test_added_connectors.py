@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
+from apps.engine.definition.programs import ProgramSpec
 
 from apps.engine import guard, preview
 from apps.engine.catalogue import find_kind, list_kinds, load_kinds
@@ -24,7 +25,7 @@ from apps.engine.endpoints import Access, parse_url
 from apps.engine.errors import StepError
 from apps.engine.job import Job
 from apps.engine.monitor import Monitor
-from apps.engine.steps import copy, sql
+from apps.engine.steps import copy, program, sql
 
 DOCS = Path(__file__).parents[3] / "docs"
 
@@ -159,6 +160,8 @@ def test_a_new_system_runs_sql_steps_and_queries_by_its_own_lexing_rules(site):
     with closing(sqlite3.connect(site / "db")) as database:
         assert database.execute("SELECT * FROM t").fetchall() == [("7",)]
     assert [table.name for table in job.monitor.tables_read] == ["reader: t"]
+    writer = ProgramSpec.model_construct(connection="cards", writes=("t",))
+    assert [table.name for table in program.find_tables(writer, Job(endpoints))] == ["cards: t"]
     with pytest.raises(StepError, match="Connection reader cannot run sql steps"):
         sql.run(SqlSpec(connection="reader", run=script), Job(endpoints))
     with pytest.raises(StepError, match="Connection cards cannot be written to"):

@@ -6,7 +6,9 @@ from dataclasses import replace
 import pytest
 
 from apps.engine.connectors import connect_database
+from apps.engine.connectors.alchemy.dialects import Oracle
 from apps.engine.connectors.alchemy.mssql import SQLServer
+from apps.engine.connectors.duckdb.database import DuckDB
 from apps.engine.connectors.mysql.dialect import MYSQL
 from apps.engine.connectors.postgresql.dialect import POSTGRESQL
 from apps.engine.connectors.sql.sql_lineage import (
@@ -40,6 +42,8 @@ def find(tmp_path):
         (POSTGRESQL, "SELECT extract(year FROM born) INTO t FROM u", "u"),
         (POSTGRESQL, "WITH t AS (TABLE t), a AS (TABLE u), u AS (TABLE a) INSERT INTO v TABLE a", "t u"),
         (POSTGRESQL, "WITH RECURSIVE r AS (TABLE t UNION SELECT * FROM r) SELECT * FROM r", "t"),
+        (POSTGRESQL, "SELECT a[1:n]::text FROM t WHERE d BETWEEN :from AND :to LIMIT :limit", "t"),
+        (DuckDB.dialect, "SELECT :day, a FROM t", "t"),
         (MYSQL, "SELECT * FROM `my db`.`t` # from x", "my db.t"),
         (SQLite.dialect, "UPDATE t SET a = 1, b = 2 FROM [my table] RETURNING a, b", "my table"),
         (SQLServer.lexer, "SELECT TOP 1 * FROM Shop.dbo.t WITH (NOLOCK), shop..u, other.dbo.v", "dbo.t u"),
@@ -76,6 +80,13 @@ def test_a_safety_check_gets_every_name_of_a_query_that_cannot_be_parsed():
     names = list_possible_tables("SELECT ! ! FROM shop.dbo.[a b], shop..u", SQLServer.lexer)
 
     assert {"dbo.a b", "u"} <= set(map(str, names))
+
+
+@pytest.mark.parametrize(
+    "source", ["ONLY (hr.pay) p", "hr.pay MATCH_RECOGNIZE (PATTERN (x) DEFINE x AS 1 = 1)"]
+)
+def test_a_safety_check_sees_a_table_in_oracles_own_syntax(source):
+    assert "hr.pay" in map(str, list_possible_tables(f"SELECT * FROM {source}", Oracle.lexer))
 
 
 def test_a_step_that_names_no_table_does_not_import_the_parser(tmp_path):

@@ -8,7 +8,7 @@ from typing import Any
 
 from apps.engine.connectors.database import SqlSource, TableName
 from apps.engine.connectors.sql.dialect import SqlDialect
-from apps.engine.connectors.sql.statements import scan
+from apps.engine.connectors.sql.statements import bind, scan
 from apps.engine.errors import StepError
 from apps.engine.job import Table
 
@@ -79,6 +79,8 @@ def parse_tables(sql: str, dialect: SqlDialect, database: str = "") -> list[Tabl
     if len(sql) > MAX_CHARACTERS:
         return None
     rules, parser_class = load_parser(dialect.sqlglot)
+    # sqlglot reads :from as a keyword, and DuckDB's `SELECT :a, b` as an alias.
+    sql = bind(sql, dialect, set(re.findall(r":(\w+)", sql)), lambda name: " 0 ")
     try:
         tokens, parser = rules.tokenize(sql), parser_class(dialect=rules)
         parser.moves_left = MAX_MOVES_PER_TOKEN * len(tokens)
@@ -91,11 +93,13 @@ def parse_tables(sql: str, dialect: SqlDialect, database: str = "") -> list[Tabl
         # A table function, or a view with parameters, has its name one level down.
         TableName(table.db, table.name or table.this.name)
         for table in tree.find_all(exp.Table, bfs=False)
-        if isinstance(table.parent, exp.From | exp.Join | exp.Subquery | exp.Final)
+        if isinstance(table.parent, exp.From | exp.Join | exp.Subquery | exp.Final | exp.MatchRecognize)
         or table.arg_key == "using"
         if table.this and table.catalog.lower() in ("", database.lower()) and not _is_cte(table)
     )
-    return [name for name in dict.fromkeys(names) if name.name]
+    found = [name for name in dict.fromkeys(names) if name.name]
+    # sqlglot takes Oracle's `ONLY (table)` for a call of a function.
+    return None if any(name.name.upper() == "ONLY" for name in found) else found
 
 
 def _is_cte(table: Any) -> bool:
