@@ -10,7 +10,7 @@ from django.views.decorators.http import require_POST
 
 from apps.connections import services
 from apps.connections.models import Allowance, Connection
-from apps.connections.web.forms import ConnectionForm, name_parts, read_parts
+from apps.connections.web.forms import ConnectionForm, list_part_names, read_parts
 from apps.core.errors import Refused
 from apps.execution.worker.rpc_handlers import try_connection
 from apps.permissions.models import Role
@@ -49,7 +49,7 @@ class ConnectionAdmin(ServiceAdmin):
         return redirect(f"{self.admin_site.name}:connections_connection_change", pk)
 
     def get_fields(self, request: Any, obj: Connection | None = None) -> tuple[str, ...]:
-        return ("tenant", "name", "url", "password", *name_parts(obj), "description")
+        return ("tenant", "name", "url", "password", *list_part_names(obj), "description")
 
     def get_readonly_fields(self, request: HttpRequest, obj: Connection | None = None) -> tuple[str, ...]:
         return ("tenant", "name") if obj else ()  # Workflows refer to it by name.
@@ -78,7 +78,7 @@ class ConnectionAdmin(ServiceAdmin):
 
 @admin.register(Connection, site=tenant_site)
 class TenantConnectionAdmin(ConnectionAdmin):
-    list_display = ("name", "address", "description", "users")
+    list_display = ("name", "address", "description", "access")
     search_fields = ("name", "host", "description")
 
     def get_queryset(self, request: TenantRequest) -> QuerySet[Connection]:
@@ -88,7 +88,7 @@ class TenantConnectionAdmin(ConnectionAdmin):
         if obj and not self.has_change_permission(request, obj):
             return ("name", "address", "description")
         limits = ("is_limited", "role_names") if request.member.is_admin else ()
-        return ("name", "url", "password", *name_parts(obj), "description", *limits)
+        return ("name", "url", "password", *list_part_names(obj), "description", *limits)
 
     def get_form(self, request: TenantRequest, obj: Any = None, change: bool = False, **kwargs: Any) -> Any:  # type: ignore[override]
         roles = Role.objects.restrict(request.member, "view").filter(is_admin=False)
@@ -99,7 +99,7 @@ class TenantConnectionAdmin(ConnectionAdmin):
         return form_class
 
     @admin.display(description="For")
-    def users(self, connection: Connection) -> str:
+    def access(self, connection: Connection) -> str:
         return "Chosen roles" if connection.is_limited else "Every role"
 
     def has_view_permission(self, request: TenantRequest, obj: Connection | None = None) -> bool:

@@ -9,18 +9,18 @@ from apps.engine.catalogue import Part, list_kinds
 from apps.engine.catalogue.builtin import CA_CERTIFICATE
 from apps.engine.endpoints import Endpoint
 
-MAX_CHARACTERS = 500_000  # A cloud's bundle of authorities takes a third of this.
+MAX_CHARACTERS = 500_000  # A cloud provider's CA bundle takes a third of this.
 
 
 def list_parts() -> list[Part]:
-    """Those of every kind. A name that any kind keeps secret is secret in a form that serves them all."""
+    """Return the parts of all kinds. One form serves them all, so a part is secret if any kind says so."""
     every = [part for kind in list_kinds() for part in kind.parts]
     secret = {part.name for part in every if part.secret}
     return list({part.name: replace(part, secret=part.name in secret) for part in every}.values())
 
 
 def attach(endpoint: Endpoint, texts: Mapping[str, str]) -> Endpoint:
-    """Add parts by name. An empty text adds nothing."""
+    """Return the endpoint with these parts validated and added. Empty texts are skipped."""
     parts = {part.name: part for part in endpoint.kind.parts}
     options, secrets = dict(endpoint.options), dict(endpoint.secrets)
     for name, given in texts.items():

@@ -1,4 +1,4 @@
-"""The one door for stored secrets."""
+"""Encrypt and decrypt stored secrets. Every secret of a connection passes through here."""
 
 import json
 from collections.abc import Mapping
@@ -17,11 +17,11 @@ def encrypt(secrets: Mapping[str, str]) -> str:
     return _cipher().encrypt(json.dumps(dict(secrets)).encode()).decode() if secrets else ""
 
 
-def decrypt(sealed: str, *, owner: str) -> dict[str, str]:
-    if not sealed:
+def decrypt(encrypted: str, *, owner: str) -> dict[str, str]:
+    if not encrypted:
         return {}
     try:
-        return dict(json.loads(_cipher().decrypt(sealed)))
+        return dict(json.loads(_cipher().decrypt(encrypted)))
     except InvalidToken:
         raise StepError(
             "secret_unreadable",

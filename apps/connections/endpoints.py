@@ -1,4 +1,4 @@
-"""Stored connections as the engine takes them."""
+"""Convert stored connections to the engine's endpoints."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -17,7 +17,7 @@ SITE_DATABASE_BYTES = 5_000_000_000
 
 
 def find_access(tenant_id: int) -> Access:
-    """What the tenant's own connections may reach. Read afresh each time, so a withdrawal acts at once."""
+    """Return what a tenant's connections may reach. It is not cached, so a removal applies at once."""
     allowed = _read_allowances(tenant_id)
     return Access(
         networks=tuple(value for kind, value in allowed if kind == Allowance.Kind.NETWORK),
@@ -52,7 +52,7 @@ def is_site_database(connection: Connection) -> bool:
 
 
 def locate_site_database(tenant_id: int) -> Path:
-    """Where the site keeps a SQLite file for a tenant that has no database."""
+    """Return the path of the SQLite file that the site keeps for a tenant that has no database."""
     return Path(settings.TOWPATH_HOME, "tenants", str(tenant_id), "warehouse.db")
 
 

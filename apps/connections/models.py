@@ -20,7 +20,7 @@ UPLOADS = "uploads"  # the scheme of the connection through which a tenant's upl
 
 class ConnectionQuerySet(RestrictedQuerySet["Connection"]):
     def restrict(self, member: Member, action: str = Action.VIEW) -> Self:
-        """A connection has no workflow type: it is for those who may read or edit definitions of any."""
+        """A connection has no workflow type, so the permission on any one type is enough."""
         if member.role.is_admin:
             return super().restrict(member, action)
         if not member.may(Action.VIEW_OBJECTS if action in READING else Action.EDIT):
@@ -46,7 +46,7 @@ class Connection(models.Model):
     path = models.CharField(max_length=1024, blank=True)
     options = models.JSONField(default=dict, blank=True)
     sealed_secrets = models.TextField(blank=True, editable=False)
-    # A site admin or the command line gave this very address, so it need not be public or allowed.
+    # A site admin or the command line gave this exact address, so it need not be public or allowed.
     is_trusted = models.BooleanField(default=False, editable=False)
     is_limited = models.BooleanField(default=False, help_text="Only admins and the chosen roles may use it.")
     roles = models.ManyToManyField(Role, blank=True, related_name="+")
@@ -70,7 +70,7 @@ class Connection(models.Model):
 
     @property
     def address(self) -> Endpoint:
-        """Where it leads, without secrets or the right to dial. `endpoints.py` adds those."""
+        """The endpoint without secrets or permission to connect. `endpoints.py` adds those."""
         return Endpoint(
             name=self.name,
             scheme=self.scheme,
@@ -84,7 +84,7 @@ class Connection(models.Model):
 
     @property
     def location(self) -> str:
-        """The database, folder or service that it leads to, whatever the credentials and options."""
+        """The URL of the database, folder or service, without credentials and options."""
         kind = get_kind(self.scheme)
         port = None if kind and self.port == kind.port else self.port
         # These give each user a folder or schema of their own.

@@ -27,7 +27,7 @@ Parts = Mapping[str, str] | None
 def add_connection(
     *, member: Member, name: str, url: str, password: str = "", parts: Parts = None, description: str = ""
 ) -> Connection:
-    """`password` is for those who would rather not put it in the URL."""
+    """Add a connection. The password can be given in `password` or in the URL."""
     connection = draft_connection(member=member, name=name, url=url, password=password, parts=parts)
     connection.description = description
     validate_and_save(connection)
@@ -38,21 +38,21 @@ def add_connection(
 def draft_connection(
     *, member: Member, name: str, url: str, password: str = "", parts: Parts = None
 ) -> Connection:
-    """A connection that has passed the guard, and is not saved."""
+    """Return an unsaved connection whose address the guard allows."""
     member.require_any(Action.EDIT)
     connection = Connection(tenant=member.tenant, name=name)
-    _point(connection, member, attach(_parse(name, url, password), parts or {}))
+    _set_address(connection, member, attach(_parse(name, url, password), parts or {}))
     return connection
 
 
 def may_keep_databases() -> bool:
-    """Only with an embedded portal are the web server and all workers sure to share a disk."""
+    """Return whether the portal is on SQLite. Only then are all processes sure to share a disk."""
     return "sqlite" in str(settings.DATABASES["default"]["ENGINE"])
 
 
 @transaction.atomic
 def add_site_database(*, member: Member) -> Connection:
-    """A connection to the one SQLite file that the site keeps for this tenant."""
+    """Return the connection to the SQLite file that the site keeps for this tenant, adding it if needed."""
     member.require_any(Action.EDIT)
     if not may_keep_databases():
         raise Refused(
@@ -89,9 +89,9 @@ def change_connection(
     parts: Parts = None,
     description: str | None = None,
 ) -> Connection:
-    """A secret that is not given stays, but only while the address stays as it is.
+    """Change a connection. An omitted secret is kept only if the address is unchanged.
 
-    A certificate or host key is part of the address. A part that is given empty is taken away.
+    A certificate or host key is part of the address. A part that is given empty is removed.
     """
     member.require(Action.EDIT, connection)
     connection = Connection.objects.select_for_update().get(pk=connection.pk)
@@ -107,7 +107,7 @@ def change_connection(
         if connection.sealed_secrets and not endpoint.secrets:
             secrets = " or ".join(["password", *(part.title.lower() for part in secret_parts)])
             raise Invalid(f"The address has changed, so enter the {secrets} again.")
-        _point(connection, member, endpoint)
+        _set_address(connection, member, endpoint)
     elif endpoint.secrets or any(part.name in parts for part in secret_parts):
         stored = {name: text for name, text in _read_secrets(connection).items() if name not in parts}
         connection.sealed_secrets = encrypt({**stored, **endpoint.secrets})
@@ -120,7 +120,7 @@ def change_connection(
 
 @transaction.atomic
 def limit_connection(*, member: Member, connection: Connection, roles: Collection[str] | None) -> None:
-    """Keep it for admins and the named roles. None opens it to every role."""
+    """Limit a connection to admins and the named roles. None opens it to every role."""
     member.require_admin()
     member.require(Action.EDIT, connection)
     connection = Connection.objects.select_for_update().get(pk=connection.pk)
@@ -162,7 +162,7 @@ def _read_secrets(connection: Connection) -> Mapping[str, str]:
     try:
         return decrypt(connection.sealed_secrets, owner=connection.name)
     except StepError:
-        return {}  # Their key is lost, and entering them again is the cure.
+        return {}  # Their key is lost, and the fix is to enter them again.
 
 
 def _parse(name: str, url: str, password: str) -> Endpoint:
@@ -173,7 +173,7 @@ def _parse(name: str, url: str, password: str) -> Endpoint:
     return replace(endpoint, secrets={**endpoint.secrets, "password": password}) if password else endpoint
 
 
-def _point(connection: Connection, member: Member, endpoint: Endpoint) -> None:
+def _set_address(connection: Connection, member: Member, endpoint: Endpoint) -> None:
     if endpoint.kind.site_admins_only and not member.is_trusted:
         raise Invalid(
             f"Only a site admin can add a connection to {endpoint.kind.title}, or change its address."
@@ -184,7 +184,7 @@ def _point(connection: Connection, member: Member, endpoint: Endpoint) -> None:
         endpoint.kind.check_installed()
         resolve(replace(endpoint, access=access))
     except StepError as error:
-        # A host that cannot be found now may exist later. The guard is asked again at every dial.
+        # A host that cannot be found now may exist later. The guard checks it again on every connect.
         if not error.transient:
             raise Invalid(error.message) from None
     for field in ADDRESS_FIELDS:

@@ -1,4 +1,4 @@
-"""Storing and deleting the files that members upload."""
+"""Store and delete the files that members upload."""
 
 import re
 import unicodedata
@@ -24,7 +24,7 @@ MAX_NAME_LENGTH = 200
 
 
 def make_safe_name(name: str) -> str:
-    """Drop folders, and replace what a path, a wildcard or a placeholder would give a meaning to."""
+    """Drop folders, and replace characters that are special in a path, a wildcard or a placeholder."""
     last = re.split(r"[/\\]", unicodedata.normalize("NFC", name))[-1]
     kept = (one if unicodedata.category(one)[0] in "LMN" or one in " ._-()+,&" else "_" for one in last)
     safe = "".join(kept).strip(" .")
@@ -35,15 +35,15 @@ def make_safe_name(name: str) -> str:
 
 def check_size(size: int) -> None:
     if size > MAX_MEGABYTES * 1_000_000:
-        raise Invalid(f"The file is over the limit of {MAX_MEGABYTES} MB. Pack it with gzip, or split it.")
+        raise Invalid(f"The file is over the limit of {MAX_MEGABYTES} MB. Gzip it, or split it.")
 
 
 def save_upload(*, member: Member, file: "File[Any]", replace: bool = False) -> Upload:
-    """Store a file. One of the same name gives way only with `replace`."""
+    """Store a file. An upload of the same name is replaced only with `replace`."""
     member.require_any(Action.EDIT)
     name = make_safe_name(file.name or "")
     check_size(file.size)
-    # Stored under a new key and outside the transaction, so the old file serves until this one is whole.
+    # Stored under a new key and outside the transaction, so the old file is used until this is complete.
     key = f"uploads/{member.tenant_id}/{uuid4().hex}"
     with storing(key, file):
         return _record(member, name, key, file.size, replace)

@@ -1,1 +1,1 @@
-"""Running a site: the `towpath` command, its processes, backups, key rotation and retention."""
+"""Site operations: the `towpath` command, its processes, backups, key rotation and retention."""

@@ -1,4 +1,4 @@
-"""Keeping the portal's tables up to date."""
+"""Migrate the portal's database."""
 
 import fcntl
 import time
@@ -32,7 +32,7 @@ def count_pending_migrations() -> int:
 
 
 def migrate() -> int:
-    """Apply the pending migrations and return their number. Commands that start together take turns."""
+    """Apply the pending migrations and return their number. Concurrent callers wait for a lock."""
     with migration_lock():
         if pending := count_pending_migrations():
             apply_migrations()
@@ -40,7 +40,7 @@ def migrate() -> int:
 
 
 def apply_migrations() -> None:
-    """SQLite forgets a table's last id when a migration rebuilds it, and would give deleted ids out again."""
+    """Migrate, and keep each table's last id: SQLite forgets it on a rebuild, and would reuse ids."""
     last_ids = []
     if is_embedded() and MigrationRecorder(connection).has_table():
         with connection.cursor() as cursor:
@@ -53,14 +53,14 @@ def apply_migrations() -> None:
 
 @contextmanager
 def migration_lock() -> Iterator[None]:
-    """For whatever creates or changes the portal's tables. At its end they lose any grant to a web API."""
+    """Hold the lock for changing the portal's schema. Afterwards, revoke any grants to a web API."""
     if is_embedded():
         with (settings.TOWPATH_PRIVATE / "migrate.lock").open("w") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             yield
         return
-    # The commands may be on several machines. A session's lock would stay behind in a pooler, so a
-    # transaction holds it, on a connection of its own.
+    # The commands may be on several machines. A session-level lock would leak in a pooler, so a
+    # transaction holds the lock, on a separate connection.
     with closing(connection.copy()) as holder, holder.cursor() as cursor:
         while not _try_lock(cursor):
             cursor.execute("ROLLBACK")
@@ -75,14 +75,14 @@ def migration_lock() -> Iterator[None]:
 
 
 def _try_lock(cursor: CursorWrapper) -> bool:
-    """Waiting in the server would take up one of a pooler's connections for each waiting command."""
+    """Try for the lock without blocking, since each blocked command would hold a pooler's connection."""
     cursor.execute("BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = 0")
     cursor.execute("SELECT pg_try_advisory_xact_lock(%s)", [Space.MIGRATIONS.key().number])
     return bool(cursor.fetchone()[0])
 
 
 def _revoke_default_grants() -> None:
-    """On Supabase, a new table is open to the roles of its web API."""
+    """Revoke the access to new tables that Supabase grants to the roles of its web API."""
     from apps.engine.connectors.postgresql.grants import render_revocations  # The engine is slow to load.
 
     tables = [*connection.introspection.django_table_names(), MigrationRecorder.Migration._meta.db_table]

@@ -1,4 +1,4 @@
-"""Moves stored secrets to the first encryption key. TOWPATH_SEALED_FIELDS says where they are."""
+"""Re-encrypt the fields in TOWPATH_SEALED_FIELDS with the first encryption key."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,39 +11,40 @@ from django.db import transaction
 from apps.permissions import audit
 
 
-def _find_old() -> Iterator[tuple[Any, Any, str]]:
+def _find_stale() -> Iterator[tuple[Any, Any, str]]:
     first = Fernet(settings.TOWPATH_ENCRYPTION_KEYS[0])
     for label, lookup in settings.TOWPATH_SEALED_FIELDS:
         model = apps.get_model(label)
-        for pk, sealed in list(model.objects.values_list("pk", lookup)):
+        for pk, encrypted in list(model.objects.values_list("pk", lookup)):
             try:
-                if sealed:
-                    first.decrypt(sealed)
+                if encrypted:
+                    first.decrypt(encrypted)
             except InvalidToken:
                 yield model, pk, lookup
 
 
-def list_stragglers() -> list[str]:
-    return [f"{model._meta.verbose_name} {pk}" for model, pk, _ in _find_old()]
+def list_stale_secrets() -> list[str]:
+    """Return the records whose secrets the first key cannot decrypt."""
+    return [f"{model._meta.verbose_name} {pk}" for model, pk, _ in _find_stale()]
 
 
-def reseal(*, former_keys: Sequence[str] = ()) -> int:
-    """Returns how many secrets were moved. One that no key opens is left as it is."""
+def reencrypt_secrets(*, former_keys: Sequence[str] = ()) -> int:
+    """Re-encrypt the stale secrets and return their number. Skip those that no key decrypts."""
     cipher = MultiFernet([Fernet(key) for key in (*settings.TOWPATH_ENCRYPTION_KEYS, *former_keys)])
-    moved = sum(_reseal(cipher, *place) for place in _find_old())
-    audit.record_on_site(None, "keys.rotate", "Encryption keys", secrets=moved)
-    return moved
+    count = sum(_reencrypt(cipher, *place) for place in _find_stale())
+    audit.record_on_site(None, "keys.rotate", "Encryption keys", secrets=count)
+    return count
 
 
 @transaction.atomic
-def _reseal(cipher: MultiFernet, model: Any, pk: Any, lookup: str) -> bool:
+def _reencrypt(cipher: MultiFernet, model: Any, pk: Any, lookup: str) -> bool:
     # Read again under a lock, or a secret that was changed a moment ago would be put back.
     row, (field, _, key) = model.objects.filter(pk=pk), lookup.partition("__")
     value = row.select_for_update().values_list(field, flat=True).first()
-    if not (sealed := value.get(key) if value and key else value):
+    if not (encrypted := value.get(key) if value and key else value):
         return False
     try:
-        fresh = cipher.rotate(sealed).decode()
+        fresh = cipher.rotate(encrypted).decode()
     except InvalidToken:
         return False
     return bool(row.update(**{field: {**value, key: fresh} if key else fresh}))

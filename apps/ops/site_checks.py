@@ -1,4 +1,4 @@
-"""Checking that a process has the same file storage and keys as the rest of its site."""
+"""Check that a process has the same file storage and keys as the rest of its site."""
 
 import os
 from uuid import uuid4
@@ -16,7 +16,7 @@ KEY = "file-storage"
 
 
 def check_keys() -> None:
-    """A shared storage is the sign of several machines, each of which would generate keys of its own."""
+    """Refuse generated keys with a shared storage: it implies several machines, each with its own keys."""
     is_generated = isinstance(settings.TOWPATH_ENCRYPTION_KEYS, KeyFile) or not os.environ.get("SECRET_KEY")
     if is_generated and os.environ.get("TOWPATH_FILES_URL"):
         raise ImproperlyConfigured(
@@ -26,7 +26,7 @@ def check_keys() -> None:
 
 
 def check_file_storage() -> None:
-    """The first process leaves a mark in the storage, and its name in the database. Later ones look for it.
+    """Look for the marker file that the site's first process stored, and named in the database.
 
     Otherwise a site would seem to work until one machine needed a file that another had stored.
     """

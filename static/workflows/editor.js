@@ -1,4 +1,4 @@
-// Colours the YAML under its textarea, and has the server check it as it is typed.
+// Highlights the YAML under its textarea, and has the server check it as it is typed.
 (() => {
   const form = document.getElementById("editor");
   const area = form.elements.source;
@@ -19,7 +19,7 @@
   const SENT = "towpath-editor-sent";
   const saved = "unsaved" in form.dataset ? null : area.value;
   const isUnsaved = () => area.value !== saved;
-  let drawn = [], timer, asking, isLeaving = false;
+  let drawn = [], timer, pendingCheck, isLeaving = false;
 
   function make(tag, className, text) {
     return Object.assign(document.createElement(tag), { className, textContent: text });
@@ -76,8 +76,8 @@
     }
     if (drawing) diagram.innerHTML = drawing;
     diagram.classList.toggle("tp-outdated", !drawing);
-    const verdict = problems.length ? `${problems.length} problem${problems.length > 1 ? "s" : ""}` : "Valid";
-    state.textContent = verdict + (isUnsaved() ? ", not saved" : "");
+    const summary = problems.length ? `${problems.length} problem${problems.length > 1 ? "s" : ""}` : "Valid";
+    state.textContent = summary + (isUnsaved() ? ", not saved" : "");
     state.className = problems.length ? "tp-bad" : "tp-good";
   }
 
@@ -87,7 +87,7 @@
     if (token) form.elements.csrfmiddlewaretoken.value = token[1];
   }
 
-  // A Save that meets the sign-in page, or no server, never arrives. This tab keeps the text until it is back.
+  // A Save is lost if the session has expired or the server is down, so the tab keeps the text for recovery.
   function keepSent() {
     const base = form.querySelector("input[name=base_version]").value;
     sessionStorage.setItem(SENT, JSON.stringify({ subject: form.dataset.subject, base, text: area.value }));
@@ -105,11 +105,11 @@
   }
 
   async function check() {
-    asking = new AbortController();
+    pendingCheck = new AbortController();
     renewToken();
     try {
       const body = new URLSearchParams(new FormData(form));
-      show(await (await fetch(form.dataset.check, { method: "POST", body, signal: asking.signal })).json());
+      show(await (await fetch(form.dataset.check, { method: "POST", body, signal: pendingCheck.signal })).json());
     } catch (error) {
       if (error.name === "AbortError") return;
       state.textContent = "Could not check. You may be offline or signed out.";
@@ -123,7 +123,7 @@
   check();
   area.addEventListener("input", () => {
     draw();
-    asking.abort();
+    pendingCheck.abort();
     clearTimeout(timer);
     timer = setTimeout(check, 350);
   });

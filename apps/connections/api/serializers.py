@@ -5,12 +5,13 @@ from rest_framework import serializers
 from apps.connections.credentials import MAX_CHARACTERS, list_parts
 from apps.connections.models import Connection, Upload
 from apps.ui.api.base import InputSerializer
+from apps.workflows.api.serializers import AnswerSerializer
 
 
 class ConnectionSerializer(serializers.ModelSerializer[Connection]):
     url = serializers.CharField(source="display_url", help_text="Without its password.")
     has_password = serializers.BooleanField(source="sealed_secrets")
-    parts = serializers.SerializerMethodField(help_text="The public ones, such as `ca_certificate`.")
+    parts = serializers.SerializerMethodField(help_text="The public parts, such as `ca_certificate`.")
     roles = serializers.SerializerMethodField(help_text="Null where every role may use it.")
 
     class Meta:
@@ -25,14 +26,14 @@ class ConnectionSerializer(serializers.ModelSerializer[Connection]):
         return sorted(role.name for role in connection.roles.all()) if connection.is_limited else None
 
 
-class ChangeConnectionSerializer(InputSerializer):
+class ChangeConnectionSerializer(AnswerSerializer):
     url = serializers.CharField(max_length=2000, required=False)
     password = serializers.CharField(max_length=2000, required=False, trim_whitespace=False, write_only=True)
     parts = serializers.DictField(
         child=serializers.CharField(max_length=MAX_CHARACTERS, allow_blank=True, trim_whitespace=False),
         required=False,
         write_only=True,
-        help_text="Texts such as `ca_certificate`, `host_key` or `private_key`. An empty one is taken away.",
+        help_text="Texts such as `ca_certificate`, `host_key` or `private_key`. An empty one is removed.",
     )
     description = serializers.CharField(max_length=200, required=False, allow_blank=True)
     roles = serializers.ListField(
@@ -46,7 +47,7 @@ class ChangeConnectionSerializer(InputSerializer):
 
 class TryAddressSerializer(ChangeConnectionSerializer):
     url = serializers.CharField(max_length=2000)
-    description = roles = None  # type: ignore[assignment]
+    description = roles = watermarks = None  # type: ignore[assignment]
 
 
 class AddConnectionSerializer(ChangeConnectionSerializer):
@@ -65,7 +66,7 @@ class NameSearchSerializer(InputSerializer):
 class SourceListSerializer(serializers.Serializer[Any]):
     kind = serializers.CharField(allow_null=True, help_text="`table` or `path`: the key that takes a name.")
     names = serializers.ListField(child=serializers.CharField())
-    count = serializers.IntegerField(help_text="Of all that match, listed or not.")
+    count = serializers.IntegerField(help_text="The number of matches, listed or not.")
 
 
 class AskPreviewSerializer(InputSerializer):
@@ -88,18 +89,18 @@ class PreviewRejectSerializer(serializers.Serializer[Any]):
 class PreviewProblemSerializer(serializers.Serializer[Any]):
     code = serializers.CharField()
     message = serializers.CharField()
-    options = serializers.ListField(child=serializers.CharField(), help_text="Those that could settle it.")
+    options = serializers.ListField(child=serializers.CharField(), help_text="Options that could fix it.")
 
 
 class PreviewSerializer(serializers.Serializer[Any]):
     columns = PreviewColumnSerializer(many=True)
     rows = serializers.ListField(child=serializers.ListField(child=serializers.CharField(allow_null=True)))
-    row_count = serializers.IntegerField(allow_null=True, help_text="Of a file that was read to its end.")
+    row_count = serializers.IntegerField(allow_null=True, help_text="Set if a file was read to its end.")
     keys = serializers.ListField(child=serializers.ListField(child=serializers.CharField()))
     refers_to = serializers.ListField(child=serializers.CharField())
     rejected = serializers.IntegerField()
     rejects = PreviewRejectSerializer(many=True)
-    settled = serializers.DictField(help_text="The options that the file's values decided.")
+    settled = serializers.DictField(help_text="The options that were inferred from the file's values.")
     problem = PreviewProblemSerializer(allow_null=True)
 
 

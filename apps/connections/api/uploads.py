@@ -6,8 +6,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from apps.connections import uploads
-from apps.connections.api import serializers
-from apps.connections.api.serializers import UploadSerializer
+from apps.connections.api.serializers import AddUploadSerializer, UploadSerializer
 from apps.connections.models import Upload
 from apps.permissions.actions import Action
 from apps.permissions.api.authentication import get_member
@@ -27,15 +26,13 @@ class UploadViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, viewsets.G
     def get_queryset(self) -> QuerySet[Upload]:
         return Upload.objects.restrict(get_member(self.request)).select_related("connection").order_by("name")
 
-    @extend_schema(
-        summary="Upload a file", request=serializers.AddUploadSerializer, responses={201: UploadSerializer}
-    )
+    @extend_schema(summary="Upload a file", request=AddUploadSerializer, responses={201: UploadSerializer})
     def create(self, request: Request) -> Response:
         member = get_member(request)
-        # Both are refused before the body is read. The allowance is for the form around the file.
+        # Check the permission and size before the body is read. 10 kB is allowed for the multipart framing.
         member.require_any(Action.EDIT)
         uploads.check_size(int(request.META.get("CONTENT_LENGTH") or 0) - 10_000)
-        upload = uploads.save_upload(member=member, **read(serializers.AddUploadSerializer, request.data))
+        upload = uploads.save_upload(member=member, **read(AddUploadSerializer, request.data))
         return Response(UploadSerializer(upload).data, 201)
 
     @extend_schema(summary="Delete an upload", responses={204: None})

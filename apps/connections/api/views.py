@@ -11,23 +11,18 @@ from rest_framework.views import APIView
 
 from apps.connections import services
 from apps.connections.api import serializers
-from apps.connections.api.serializers import ConnectionSerializer
+from apps.connections.api.serializers import (
+    AddConnectionSerializer,
+    ChangeConnectionSerializer,
+    ConnectionSerializer,
+)
 from apps.connections.models import Connection
 from apps.execution.worker import rpc_previews
 from apps.execution.worker.rpc_handlers import try_connection
 from apps.permissions.actions import Action
 from apps.permissions.api.authentication import get_member
 from apps.ui.api.base import InputSerializer, read
-from apps.workflows.api.serializers import AnswerSerializer
 from apps.workflows.connections import add_connection, change_connection, delete_connection
-
-
-class AddConnectionSerializer(serializers.AddConnectionSerializer, AnswerSerializer):
-    pass
-
-
-class ChangeConnectionSerializer(serializers.ChangeConnectionSerializer, AnswerSerializer):
-    pass
 
 
 @extend_schema_view(
@@ -47,20 +42,16 @@ class ConnectionViewSet(
         )
 
     @extend_schema(
-        summary="Add a connection",
-        request=AddConnectionSerializer,
-        responses={201: ConnectionSerializer},
+        summary="Add a connection", request=AddConnectionSerializer, responses={201: ConnectionSerializer}
     )
     def create(self, request: Request) -> Response:
         body = read(AddConnectionSerializer, request.data)
         values = {key: value for key, value in body.items() if key != "roles"}
         with transaction.atomic():
-            return self._limit(add_connection(member=get_member(request), **values), body, 201)
+            return self._save_roles(add_connection(member=get_member(request), **values), body, 201)
 
     @extend_schema(
-        summary="Change a connection",
-        request=ChangeConnectionSerializer,
-        responses=ConnectionSerializer,
+        summary="Change a connection", request=ChangeConnectionSerializer, responses=ConnectionSerializer
     )
     def partial_update(self, request: Request, name: str) -> Response:
         """A new URL needs the password again, and `watermarks` if steps have one there."""
@@ -70,11 +61,11 @@ class ConnectionViewSet(
         values.setdefault("url", connection.display_url)
         with transaction.atomic():
             changed = change_connection(member=get_member(request), connection=connection, **values)
-            return self._limit(changed, body, 200)
+            return self._save_roles(changed, body, 200)
 
     @extend_schema(summary="Delete a connection", responses={204: None})
     def destroy(self, request: Request, name: str) -> Response:
-        """Its data stays."""
+        """The data behind the connection is not deleted."""
         delete_connection(member=get_member(request), connection=self.get_object())
         return Response(status=204)
 
@@ -108,7 +99,7 @@ class ConnectionViewSet(
             rpc_previews.preview(member=get_member(request), connection=connection, source=source)
         )
 
-    def _limit(self, connection: Connection, body: dict[str, Any], status: int) -> Response:
+    def _save_roles(self, connection: Connection, body: dict[str, Any], status: int) -> Response:
         if "roles" in body:
             member = get_member(self.request)
             services.limit_connection(member=member, connection=connection, roles=body["roles"])

@@ -12,14 +12,14 @@ from apps.connections.credentials import MAX_CHARACTERS, list_parts
 from apps.connections.models import Connection
 from apps.engine.catalogue import get_kind, list_kinds
 
-UNSEEN = "It is stored encrypted, and never shown again."
+SECRET_HELP = "It is stored encrypted, and never shown again."
 
 
 def make_part_fields(area: forms.Widget, password: forms.Widget) -> dict[str, forms.Field]:
     fields: dict[str, forms.Field] = {}
     for part in list_parts():
-        users = [kind.title for kind in list_kinds() if part.name in {own.name for own in kind.parts}]
-        notes = (f"For {users[0]}." * (len(users) == 1), part.help, UNSEEN * part.secret)
+        titles = [kind.title for kind in list_kinds() if part.name in {own.name for own in kind.parts}]
+        notes = (f"For {titles[0]}." * (len(titles) == 1), part.help, SECRET_HELP * part.secret)
         field = fields[part.name] = forms.CharField(
             label=part.title,
             required=False,
@@ -28,18 +28,18 @@ def make_part_fields(area: forms.Widget, password: forms.Widget) -> dict[str, fo
             widget=password if part.is_password else area,
             help_text=" ".join(filter(None, notes)),
         )
-        typing = {"autocomplete": "new-password"} if part.is_password else {"autocomplete": "off", "rows": 3}
-        field.widget.attrs |= {"spellcheck": "false", **typing}
+        attrs = {"autocomplete": "new-password"} if part.is_password else {"autocomplete": "off", "rows": 3}
+        field.widget.attrs |= {"spellcheck": "false", **attrs}
     return fields
 
 
 def read_parts(values: dict[str, Any]) -> dict[str, str]:
-    """A secret is never shown, so an empty field for one means that it stays."""
+    """Return the parts that a form submitted. A secret is never shown, so an empty one is left as stored."""
     shown = (part for part in list_parts() if part.name in values)
     return {part.name: values[part.name] for part in shown if values[part.name] or not part.secret}
 
 
-def name_parts(connection: Connection | None) -> tuple[str, ...]:
+def list_part_names(connection: Connection | None) -> tuple[str, ...]:
     kind = get_kind(connection.scheme) if connection else None
     return tuple(part.name for part in (kind.parts if kind else list_parts()))
 
@@ -57,10 +57,10 @@ class ConnectionForm(forms.ModelForm[Connection]):
         strip=False,
         max_length=2000,
         widget=UnfoldAdminPasswordWidget({"autocomplete": "new-password"}, render_value=True),
-        help_text=UNSEEN,
+        help_text=SECRET_HELP,
     )
 
-    # The admin gives it the choices, where the user may set it.
+    # TenantConnectionAdmin sets the choices.
     role_names = forms.MultipleChoiceField(
         label="Roles",
         required=False,
@@ -75,7 +75,7 @@ class ConnectionForm(forms.ModelForm[Connection]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # The declared fields serve every kind, and the admin shows only some of them.
-        shown = name_parts(self.instance if self.instance.pk else None)
+        shown = list_part_names(self.instance if self.instance.pk else None)
         for part in list_parts():
             if part.name not in shown:
                 self.fields.pop(part.name, None)

@@ -1,1 +1,1 @@
-"""Backing a site up, and restoring it."""
+"""Backup and restore of a whole site."""

@@ -1,4 +1,4 @@
-"""What a backup is: a zip file that a site on either database can read."""
+"""The backup format: a zip file that can be restored on SQLite or PostgreSQL."""
 
 from datetime import datetime
 from pathlib import Path
@@ -9,7 +9,7 @@ from pydantic import BaseModel
 MANIFEST = "manifest.json"
 TABLES = "tables/"  # a file for each, with a JSON array for each row
 FILES = "files/"  # the file storage
-DATABASES = "databases/"  # those that the site keeps for tenants, by the tenant's id
+DATABASES = "databases/"  # the SQLite files that the site keeps for tenants, by tenant id
 PRIVATE = "private/"
 PRIVATE_FILES = ("programs.toml", "demo_logins.json")
 
@@ -17,7 +17,7 @@ PRIVATE_FILES = ("programs.toml", "demo_logins.json")
 class Table(BaseModel):
     fields: list[str]
     rows: int
-    last_id: int  # the highest that was ever given out, which a deleted row may have had
+    last_id: int  # the highest id ever assigned, which may be a deleted row's
 
 
 class Manifest(BaseModel):
@@ -25,7 +25,7 @@ class Manifest(BaseModel):
     was_running: bool
     home: Path
     migrations: set[tuple[str, str]]
-    keys: list[str]  # only generated ones: the environment's are kept wherever the site keeps its secrets
+    keys: list[str]  # generated keys only: keys from the environment stay in the site's secret store
     tables: dict[str, Table] = {}
     files: int = 0
 

@@ -1,4 +1,4 @@
-"""Filling an empty site from a backup. The database takes all of it or none."""
+"""Restore a backup into an empty site, in one transaction."""
 
 import os
 import shutil
@@ -25,16 +25,16 @@ from apps.execution.restores.reconcile import accept_move, reconcile
 from apps.ops.backup import archive, rows
 from apps.ops.backup.archive import Manifest
 from apps.ops.database import apply_migrations
-from apps.ops.key_rotation import list_stragglers, reseal
+from apps.ops.key_rotation import list_stale_secrets, reencrypt_secrets
 from apps.permissions import append_only, audit
 from apps.tenants.models import Tenant
 
-# Nothing that a person has made can be there without a row in one of these.
-SIGNS_OF_USE = ("auth_user", "tenants_tenant", "alerts_channel")
+# A site that holds anything made by a user has a row in one of these tables.
+ROOT_TABLES = ("auth_user", "tenants_tenant", "alerts_channel")
 
 
 def restore(file: IO[bytes], *, moving: bool = False, lose_secrets: bool = False) -> list[str]:
-    """Returns what to tell the admin. `moving` says that nothing has run since the backup."""
+    """Restore a backup and return notes for the admin. `moving` means that nothing has run since."""
     try:
         with ZipFile(file) as backup:
             manifest = _read_manifest(backup)
@@ -47,7 +47,7 @@ def restore(file: IO[bytes], *, moving: bool = False, lose_secrets: bool = False
             with connection.constraint_checks_disabled(), transaction.atomic():
                 _check_empty()
                 _load_tables(backup, manifest)
-                notes = [f"Restored {manifest.describe()}.", *_open_secrets(manifest, lose_secrets)]
+                notes = [f"Restored {manifest.describe()}.", *_reencrypt_secrets(manifest, lose_secrets)]
                 audit.record_on_site(None, "site.restore", f"The backup of {manifest.taken_at:%c} UTC")
                 if moving:
                     accept_move()
@@ -72,7 +72,7 @@ def _read_manifest(backup: ZipFile) -> Manifest:
 def _check_empty() -> None:
     present = connection.introspection.table_names()
     with connection.cursor() as cursor:
-        for table in (*SIGNS_OF_USE, "execution_pulse"):
+        for table in (*ROOT_TABLES, "execution_pulse"):
             if table in present and cursor.execute(f"SELECT 1 FROM {table} LIMIT 1").fetchone():
                 raise Refused(
                     "This site is not empty: it has users or tenants, or has been started. Nothing was "
@@ -81,7 +81,7 @@ def _check_empty() -> None:
 
 
 def _load_tables(backup: ZipFile, manifest: Manifest) -> None:
-    """Into the tables as they were when the backup was made, which are then brought up to date."""
+    """Load the rows into the schema that the backup had, then apply the newer migrations."""
     append_only.remove(connection.alias)
     if set(MigrationExecutor(connection).loader.applied_migrations) - manifest.migrations:
         _drop_tables()
@@ -115,41 +115,41 @@ def _drop_tables() -> None:
             editor.execute(editor.sql_delete_table % {"table": editor.quote_name(table)})
 
 
-def _open_secrets(manifest: Manifest, lose_secrets: bool) -> list[str]:
-    """Seal them with this site's own key, so that the old site's need not be carried over."""
-    if list_stragglers():
-        reseal(former_keys=manifest.keys)
-    if not (lost := list_stragglers()):
+def _reencrypt_secrets(manifest: Manifest, lose_secrets: bool) -> list[str]:
+    """Re-encrypt the secrets with this site's key, so that it does not need the old site's."""
+    if list_stale_secrets():
+        reencrypt_secrets(former_keys=manifest.keys)
+    if not (lost := list_stale_secrets()):
         return []
-    told = f"No key opens {len(lost):,} of the stored secrets ({', '.join(lost[:20])})."
+    problem = f"No key opens {len(lost):,} of the stored secrets ({', '.join(lost[:20])})."
     if not lose_secrets:
         raise Refused(
-            f"{told} Nothing was restored. Add the keys that the site had then to TOWPATH_ENCRYPTION_KEYS. "
+            f"{problem} Nothing was restored. Add the old site's keys to TOWPATH_ENCRYPTION_KEYS. "
             "If they are gone for good, add --lose-secrets."
         )
-    return [f"{told} Enter them again."]
+    return [f"{problem} Enter them again."]
 
 
-def _list_members(backup: ZipFile, folder: str) -> Iterator[str]:
+def _list_entries(backup: ZipFile, folder: str) -> Iterator[str]:
     return (name.removeprefix(folder) for name in backup.namelist() if name.startswith(folder))
 
 
 def _load_files(backup: ZipFile) -> None:
-    for name in _list_members(backup, archive.FILES):
-        # A stored file never changes, so one that has outlived the database is as good, if it is whole.
+    for name in _list_entries(backup, archive.FILES):
+        # Stored files never change, so an existing file of the right size need not be restored.
         if default_storage.exists(name):
             if default_storage.size(name) == backup.getinfo(archive.FILES + name).file_size:
                 continue
             default_storage.delete(name)
         with backup.open(archive.FILES + name) as content:
             default_storage.save(name, File(content))
-    for name in set(_list_members(backup, archive.PRIVATE)).intersection(archive.PRIVATE_FILES):
+    for name in set(_list_entries(backup, archive.PRIVATE)).intersection(archive.PRIVATE_FILES):
         _put_if_absent(backup, archive.PRIVATE + name, settings.TOWPATH_PRIVATE / name)
 
 
 def _load_databases(backup: ZipFile, manifest: Manifest) -> Iterator[str]:
-    """They are targets, so one that is still there is newer than the backup's copy, and stays."""
-    for tenant_id in map(int, _list_members(backup, archive.DATABASES)):
+    """Restore the tenants' SQLite files. An existing file is newer than the backup's, so it is kept."""
+    for tenant_id in map(int, _list_entries(backup, archive.DATABASES)):
         _put_if_absent(backup, f"{archive.DATABASES}{tenant_id}", locate_site_database(tenant_id))
     tenants = dict(Tenant.objects.values_list("pk", "slug"))
     for tenant_id in tenants:
@@ -167,8 +167,8 @@ def _put_if_absent(backup: ZipFile, name: str, path: Path) -> None:
     if path.exists():
         return
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with backup.open(name) as content, NamedTemporaryFile(dir=path.parent) as draft:
-        shutil.copyfileobj(content, draft)
-        draft.flush()
-        os.fsync(draft.fileno())
-        os.link(draft.name, path)
+    with backup.open(name) as content, NamedTemporaryFile(dir=path.parent) as temporary:
+        shutil.copyfileobj(content, temporary)
+        temporary.flush()
+        os.fsync(temporary.fileno())
+        os.link(temporary.name, path)

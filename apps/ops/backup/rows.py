@@ -1,4 +1,4 @@
-"""Tables to lines of JSON and back, exactly, and a page at a time.
+"""Dump tables as JSON lines and load them back exactly, a page at a time.
 
 Django's dumpdata cuts times to milliseconds, and loaddata saves rows one by one.
 """
@@ -24,13 +24,13 @@ def write_rows(model: type[Model], file: IO[bytes]) -> int:
     rest = rows = QuerySet[Any](model).order_by("pk").values_list("pk", *list_fields(model))
     count = 0
     while page := list(rest[:PAGE_ROWS]):
-        file.write("".join(json.dumps(row[1:], default=_spell) + "\n" for row in page).encode())
+        file.write("".join(json.dumps(row[1:], default=_format_value) + "\n" for row in page).encode())
         rest, count = rows.filter(pk__gt=page[-1][0]), count + len(page)
     return count
 
 
 def load_rows(model: type[Model], names: list[str], lines: Iterable[bytes]) -> None:
-    """No model is saved, so no signal fires and no time of change is set anew."""
+    """Insert rows without saving models, so that no signal fires and `auto_now` fields keep their values."""
     fields: list[Any] = [model._meta.get_field(name) for name in names]
     quote = connection.ops.quote_name
     table = f"{quote(model._meta.db_table)} ({', '.join(quote(field.column) for field in fields)})"
@@ -44,8 +44,8 @@ def load_rows(model: type[Model], names: list[str], lines: Iterable[bytes]) -> N
                 copy.write_row(row)
 
 
-def _spell(value: object) -> str:
-    """As the field's `to_python` reads it."""
+def _format_value(value: object) -> str:
+    """Format a value as its field's `to_python` parses it."""
     if isinstance(value, bytes | memoryview):
         return base64.b64encode(value).decode()
     return duration_string(value) if isinstance(value, timedelta) else str(value)

@@ -30,12 +30,12 @@ def backup(file: Path) -> None:
     if is_piped:
         manifest = back_up(sys.stdout.buffer)
     else:
-        # Only its owner can read it, and it gets its name once it is whole.
-        with tempfile.NamedTemporaryFile(dir=file.parent, prefix=f".{file.name}.") as draft:
-            manifest = back_up(draft)
-            draft.flush()
-            os.fsync(draft.fileno())
-            os.link(draft.name, file)
+        # The file is readable only by its owner, and gets its name once it is complete.
+        with tempfile.NamedTemporaryFile(dir=file.parent, prefix=f".{file.name}.") as temporary:
+            manifest = back_up(temporary)
+            temporary.flush()
+            os.fsync(temporary.fileno())
+            os.link(temporary.name, file)
     keys = (
         "It holds the keys to the stored secrets, so keep it as safe as they are."
         if manifest.keys
@@ -46,10 +46,10 @@ def backup(file: Path) -> None:
 
 @click.command()
 @click.argument("file", type=click.File("rb"))
-@click.option("--moving", is_flag=True, help="The old site was stopped before this backup, and stays so.")
-@click.option("--lose-secrets", is_flag=True, help="Go on even if no key opens some of the stored secrets.")
+@click.option("--moving", is_flag=True, help="The old site was stopped before the backup, for good.")
+@click.option("--lose-secrets", is_flag=True, help="Continue even if some secrets cannot be decrypted.")
 def restore(file: BinaryIO, moving: bool, lose_secrets: bool) -> None:
-    """Fill an empty site from a backup of either set-up. With - it is read from standard input."""
+    """Restore a backup into an empty site, on SQLite or PostgreSQL. With - it reads standard input."""
     set_up_django()
     from apps.ops import database
     from apps.ops.backup.restore import restore
@@ -59,34 +59,34 @@ def restore(file: BinaryIO, moving: bool, lose_secrets: bool) -> None:
             piped, file = file, stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(piped, file)
         stack.enter_context(database.migration_lock())
-        _tell(restore(file, moving=moving, lose_secrets=lose_secrets))
+        _print_lines(restore(file, moving=moving, lose_secrets=lose_secrets))
     if not moving:
-        _ask_targets()
+        _refresh_watermarks()
 
 
 @click.command()
-@click.option("--moving", is_flag=True, help="The old site was stopped before this copy, and stays so.")
+@click.option("--moving", is_flag=True, help="The old site was stopped before the copy, for good.")
 def reconcile(moving: bool) -> None:
-    """Make a database safe to start on, after another tool has copied it or put it back."""
+    """Make the portal's database safe to start on, after another tool has copied or restored it."""
     require_current_tables()
     from apps.execution.restores.reconcile import accept_move, reconcile
 
     if moving:
         accept_move()
-        click.echo("The site goes on from where it stopped. Never start the old one again.")
+        click.echo("The site continues from where it stopped. Never start the old one again.")
     else:
-        _tell(reconcile())
-        _ask_targets()
+        _print_lines(reconcile())
+        _refresh_watermarks()
 
 
-def _ask_targets() -> None:
+def _refresh_watermarks() -> None:
     from apps.execution.restores.reconcile import ADVICE
     from apps.execution.restores.watermarks import refresh_watermarks
 
-    _tell(refresh_watermarks())
+    _print_lines(refresh_watermarks())
     click.echo(ADVICE)
 
 
-def _tell(lines: Iterable[str]) -> None:
+def _print_lines(lines: Iterable[str]) -> None:
     for line in lines:
         click.echo(line)

@@ -1,28 +1,45 @@
 """`towpath connection`."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from apps.ops.cli.apply import naming_the_option, watermarks_option
 from apps.ops.cli.lookups import find_connection
-from apps.ops.cli.passwords import password_option, read_password
 from apps.ops.cli.tables import print_table
 from apps.ops.cli.tenants import in_tenant
+from apps.ops.cli.users import password_option, read_password
 
 if TYPE_CHECKING:
     from apps.permissions.models import Member
 
 
-part_option = click.option(
-    "--part",
-    "parts",
-    multiple=True,
-    metavar="NAME=FILE",
-    help="A text that goes with the URL, such as ca_certificate=ca.pem or private_key=id_ed25519.",
-)
+def address_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the arguments of `add` and `change`, and pass them on as the services take them."""
+
+    @click.argument("name")
+    @click.argument("url")
+    @password_option
+    @click.option(
+        "--part",
+        "parts",
+        multiple=True,
+        metavar="NAME=FILE",
+        help="A certificate or key, such as ca_certificate=ca.pem or private_key=id_ed25519.",
+    )
+    @watermarks_option
+    @in_tenant
+    @wraps(command)
+    def parse(url: str, password_stdin: bool, parts: tuple[str, ...], watermarks: str, **rest: Any) -> None:
+        rest |= {"password": read_password() if password_stdin else "", "watermarks": watermarks or ""}
+        with naming_the_option():
+            command(url=_read_url(url), parts=_read_parts(parts), **rest)
+
+    return parse
 
 
 @click.group()
@@ -31,20 +48,8 @@ def connection() -> None:
 
 
 @connection.command()
-@click.argument("name")
-@click.argument("url")
-@password_option
-@part_option
-@watermarks_option
-@in_tenant
-def add(
-    member: "Member",
-    name: str,
-    url: str,
-    password_stdin: bool,
-    parts: tuple[str, ...],
-    watermarks: str | None,
-) -> None:
+@address_options
+def add(member: "Member", name: str, **address: Any) -> None:
     """Add a database, a folder of files or a web service.
 
     \b
@@ -55,47 +60,17 @@ def add(
     """
     from apps.workflows.connections import add_connection
 
-    password = read_password() if password_stdin else ""
-    with naming_the_option():
-        added = add_connection(
-            member=member,
-            name=name,
-            url=_read_url(url),
-            password=password,
-            parts=_read_parts(parts),
-            watermarks=watermarks or "",
-        )
+    added = add_connection(member=member, name=name, **address)
     click.echo(f"Added the connection {name}: {added.display_url}")
 
 
 @connection.command()
-@click.argument("name")
-@click.argument("url")
-@password_option
-@part_option
-@watermarks_option
-@in_tenant
-def change(
-    member: "Member",
-    name: str,
-    url: str,
-    password_stdin: bool,
-    parts: tuple[str, ...],
-    watermarks: str | None,
-) -> None:
-    """Give a connection another address or password."""
+@address_options
+def change(member: "Member", name: str, **address: Any) -> None:
+    """Change a connection's address or password."""
     from apps.workflows.connections import change_connection
 
-    password = read_password() if password_stdin else ""
-    with naming_the_option():
-        changed = change_connection(
-            member=member,
-            connection=find_connection(member, name),
-            url=_read_url(url),
-            password=password,
-            parts=_read_parts(parts),
-            watermarks=watermarks or "",
-        )
+    changed = change_connection(member=member, connection=find_connection(member, name), **address)
     click.echo(f"Changed the connection {name}: {changed.display_url}")
 
 
@@ -103,7 +78,7 @@ def change(
 @click.argument("name")
 @in_tenant
 def test(member: "Member", name: str) -> None:
-    """Connect, and say what answered."""
+    """Test a connection, and print what answered."""
     from apps.execution.worker.rpc_handlers import try_connection
 
     click.echo(try_connection(member=member, connection=find_connection(member, name)))
@@ -138,7 +113,7 @@ def _read_url(given: str) -> str:
 
 
 def _read_parts(given: tuple[str, ...]) -> dict[str, str]:
-    """With no file after it, a name stands for an empty text."""
+    """Read the file of each NAME=FILE. An empty FILE gives an empty text."""
     texts = {}
     for name, equals, file in (one.partition("=") for one in given):
         if not equals:

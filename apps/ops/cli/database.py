@@ -1,4 +1,4 @@
-"""Opening the portal's database for a command, and the commands that look after it."""
+"""`towpath migrate` and `towpath manage`, and the database set-up that other commands share."""
 
 import click
 
@@ -15,7 +15,7 @@ def open_portal() -> None:
 
 
 def require_current_tables() -> None:
-    """Only an embedded database is migrated unasked."""
+    """Migrate an embedded database. Refuse any other that has pending migrations."""
     set_up_django()
     from apps.ops import database
 

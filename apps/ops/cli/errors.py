@@ -1,4 +1,4 @@
-"""Turns what a user can mend into a message and exit code 1. A bug keeps its traceback."""
+"""Report errors that a user can fix as a message and exit code 1. A bug keeps its traceback."""
 
 import logging
 from typing import Any

@@ -1,4 +1,4 @@
-"""Carrying out a run that a command has started."""
+"""Execute a run inside the command's own process."""
 
 import json
 import os
@@ -20,7 +20,7 @@ json_option = click.option(
 
 
 def follow(member: "Member", started: "Run", *, as_json: bool, since: datetime | None = None) -> NoReturn:
-    """Carry a foreground run out, showing its progress, and exit as it ended."""
+    """Execute a foreground run, show its progress, and exit with a code for its status."""
     from apps.core.errors import Refused
     from apps.execution.actions.stop import stop_run
     from apps.execution.worker.foreground import run_in_foreground
@@ -39,7 +39,7 @@ def follow(member: "Member", started: "Run", *, as_json: bool, since: datetime |
             progress.show(current)
 
         ended = run_in_foreground(started, on_progress=show)
-    progress.summarise(ended)
+    progress.print_summary(ended)
 
     if as_json:
         from apps.runs.api.serializers import RunSerializer
@@ -49,15 +49,15 @@ def follow(member: "Member", started: "Run", *, as_json: bool, since: datetime |
 
 
 class Interruption:
-    """Notes Ctrl-C or SIGTERM, where raising could break a transaction. A second one ends the process."""
+    """Records Ctrl-C or SIGTERM, since raising could break a transaction. A second signal exits."""
 
     def __init__(self) -> None:
         self.happened = False
-        signal.signal(signal.SIGINT, self._note)
-        signal.signal(signal.SIGTERM, self._note)
+        signal.signal(signal.SIGINT, self._record)
+        signal.signal(signal.SIGTERM, self._record)
 
-    def _note(self, number: int, frame: object) -> None:
+    def _record(self, number: int, frame: object) -> None:
         if self.happened:
-            # An ordinary exit would wait for the step's thread. Its lease runs out as a dead worker's does.
+            # An ordinary exit would wait for the step's thread. Its lease expires like a dead worker's.
             os._exit(1)
         self.happened = True

@@ -7,23 +7,23 @@ import click
 
 from apps.ops.startup import set_up_django
 
-PATIENCE_SECONDS = 5
+TIMEOUT_SECONDS = 5
 
 
 @click.command()
 @click.argument("process", type=click.Choice(["web", "worker", "beat"]))
-@click.option("--port", default=8000, type=click.IntRange(1, 65535), help="The one that `web` listens on.")
+@click.option("--port", default=8000, type=click.IntRange(1, 65535), help="The port that `web` listens on.")
 def health(process: str, port: int) -> None:
-    """Exit with 0 if this machine has such a process, and it reaches the database."""
+    """Exit with 0 if this machine runs the named process, and that process reaches the database."""
     if process == "web":
-        _ask_web(port)
+        _check_web(port)
     else:
-        _find_pulse(process)
+        _check_heartbeat(process)
     click.echo("Healthy.")
 
 
-def _ask_web(port: int) -> None:
-    site = HTTPConnection("127.0.0.1", port, timeout=PATIENCE_SECONDS)
+def _check_web(port: int) -> None:
+    site = HTTPConnection("127.0.0.1", port, timeout=TIMEOUT_SECONDS)
     try:
         site.request("GET", "/healthz")
         status = site.getresponse().status
@@ -33,7 +33,7 @@ def _ask_web(port: int) -> None:
         raise click.ClickException(f"/healthz answered with status {status}.")
 
 
-def _find_pulse(process: str) -> None:
+def _check_heartbeat(process: str) -> None:
     set_up_django()
     from apps.execution.agents import LOST_AFTER, find_living
     from apps.execution.models import ProcessHeartbeat

@@ -19,24 +19,24 @@ def rotate() -> None:
     open_portal()
     from django.conf import settings
 
-    from apps.ops.key_rotation import reseal
+    from apps.ops.key_rotation import reencrypt_secrets
     from config.keys import KeyFile
 
-    known = settings.TOWPATH_ENCRYPTION_KEYS
-    if isinstance(known, KeyFile):
-        known.add_key()
-    elif len(known) == 1:
+    site_keys = settings.TOWPATH_ENCRYPTION_KEYS
+    if isinstance(site_keys, KeyFile):
+        site_keys.add_key()
+    elif len(site_keys) == 1:
         raise click.ClickException(
             "TOWPATH_ENCRYPTION_KEYS holds one key. Add a new one at its end and restart each process. Then "
             "move it to the front, restart them again, and repeat this command."
         )
-    click.echo(f"Secrets encrypted again: {reseal()}.")
+    click.echo(f"Secrets encrypted again: {reencrypt_secrets()}.")
     _report()
 
 
 @keys.command()
 def check() -> None:
-    """Say whether any stored secret needs an old key."""
+    """Report whether any stored secret needs an old key."""
     open_portal()
     _report()
 
@@ -44,16 +44,16 @@ def check() -> None:
 def _report() -> None:
     from django.conf import settings
 
-    from apps.ops.key_rotation import list_stragglers
+    from apps.ops.key_rotation import list_stale_secrets
 
-    known = settings.TOWPATH_ENCRYPTION_KEYS
-    if left := list_stragglers():
+    site_keys = settings.TOWPATH_ENCRYPTION_KEYS
+    if stale := list_stale_secrets():
         raise click.ClickException(
-            f"Keep the old keys. The first key does not open {len(left)} of the secrets: "
-            f"{', '.join(left[:20])}. If `towpath keys rotate` leaves them, their key is missing: "
+            f"Keep the old keys. The first key does not open {len(stale)} of the secrets: "
+            f"{', '.join(stale[:20])}. If `towpath keys rotate` leaves them, their key is missing: "
             "restore it, or enter them again."
         )
     click.echo("The first key opens every stored secret.")
-    if len(known) > 1:
-        place = getattr(known, "path", "TOWPATH_ENCRYPTION_KEYS")
-        click.echo(f"The keys after the first can go from {place}. Older backups still need them.")
+    if len(site_keys) > 1:
+        place = getattr(site_keys, "path", "TOWPATH_ENCRYPTION_KEYS")
+        click.echo(f"The keys after the first can be removed from {place}. Older backups still need them.")

@@ -15,7 +15,7 @@ import click
     type=click.Path(exists=True, path_type=Path),
 )
 @click.option(
-    "--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="Where to write."
+    "--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="The output folder."
 )
 @click.option(
     "--map", "mappings", multiple=True, metavar="SCHEMA=CONNECTION", help="A schema's connection. Repeat it."
@@ -40,7 +40,7 @@ def import_labkey(paths: tuple[Path, ...], out: Path, mappings: tuple[str, ...],
     for path, data in outputs.items():
         if not overwrite and path.suffix == ".yaml" and path.exists() and path.read_bytes() != data:
             raise click.ClickException(
-                f"{path} is there already and differs, so nothing was written. "
+                f"{path} already exists and differs, so nothing was written. "
                 "Choose another --out, or add --overwrite."
             )
     out.mkdir(parents=True, exist_ok=True)

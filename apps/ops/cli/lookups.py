@@ -1,4 +1,4 @@
-"""Looking up what a command names, with a message that says what to try if it is not there."""
+"""Look up the records that a command names. If one is missing, say what to try."""
 
 from typing import TYPE_CHECKING
 
@@ -47,5 +47,5 @@ def find_workflow(member: "Member", name: str) -> "Workflow":
     workflows = Workflow.objects.restrict(member)
     if found := workflows.filter(name=name).first():
         return found
-    mend = suggest(name, list(workflows.values_list("name", flat=True))) or "Save it with `towpath apply`."
-    raise click.ClickException(f"There is no workflow named {name} in {member.tenant.slug}. {mend}")
+    advice = suggest(name, list(workflows.values_list("name", flat=True))) or "Save it with `towpath apply`."
+    raise click.ClickException(f"There is no workflow named {name} in {member.tenant.slug}. {advice}")

@@ -1,6 +1,6 @@
-"""A line for each step that ends and, on a terminal, a live line for each one that is active.
+"""Print a line for each step that ends and, on a terminal, a live line for each active step.
 
-A loop gets one line, however long it is. Inside it, only the first few nodes that go wrong get their own.
+A loop gets one line, however long it is. Inside it, only the first few failed nodes get their own.
 """
 
 from datetime import datetime
@@ -62,7 +62,7 @@ class Progress:
         room = MAX_LOOP_PROBLEMS - self._loop_problems
         problems = list(ended.filter(in_loop, status__in=ENDED_BADLY, children=None)[:room])
         self._loop_problems += len(problems)
-        for node in sorted([*problems, *ended.exclude(in_loop)], key=_rank):
+        for node in sorted([*problems, *ended.exclude(in_loop)], key=_order_by_end):
             self._ended.add(node.pk)
             self._print_node(node)
         if problems and self._loop_problems == MAX_LOOP_PROBLEMS:
@@ -80,7 +80,7 @@ class Progress:
                     self.say(f"{node.path}: {node.get_status_display()}")
         self._live.update(active, refresh=True)
 
-    def summarise(self, run: Run) -> None:
+    def print_summary(self, run: Run) -> None:
         self._console.print(_describe(f"Run {run.pk} of {run.workflow}", run), style="bold")
         if run.purpose:
             self.say(run.purpose)
@@ -94,8 +94,8 @@ class Progress:
             self.say(f"  {line}")
 
 
-def _rank(node: Node) -> tuple[datetime, int, int]:
-    """In order of ending. Of those that end together, children come before their parents."""
+def _order_by_end(node: Node) -> tuple[datetime, int, int]:
+    """Return a sort key by end time. Among nodes that end together, children come before parents."""
     return node.finished_at or node.queued_at, -node.depth, node.pk
 
 

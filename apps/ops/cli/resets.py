@@ -50,7 +50,7 @@ def reset(member: "Member", name: str, truncate: bool, yes: bool, as_json: bool)
     for effect in effects:
         click.echo(effect, err=True)
     if effects and not yes:
-        click.confirm("Go on?", abort=True, err=True)
+        click.confirm("Continue?", abort=True, err=True)
     run = reset_workflow(
         member=member, workflow=workflow, truncate=truncate, foreground=True, confirmation=shown
     )
@@ -63,7 +63,7 @@ def reset(member: "Member", name: str, truncate: bool, yes: bool, as_json: bool)
 @json_option
 @in_tenant
 def undo(member: "Member", run_id: int, yes: bool, as_json: bool) -> None:
-    """Take back what a run loaded, and its watermarks. The workflow needs `undo`."""
+    """Revert the rows that a run loaded, and its watermarks. The workflow needs `undo`."""
     from apps.execution.actions.undo import UNDO, preview_undo, undo_run
 
     run = find_run(member, run_id)
@@ -71,9 +71,9 @@ def undo(member: "Member", run_id: int, yes: bool, as_json: bool) -> None:
     preview = preview_undo(member=member, run=run)
     if preview.refusal:
         raise click.ClickException(preview.refusal)
-    told = "{connection}: {table}: remove {deleted:,}, change back {updated:,}, bring back {inserted:,}."
-    lines = [told.format(**table) for table in preview.tables]
-    lines += [f"What {step} did cannot be taken back, and stays." for step in preview.staying]
+    template = "{connection}: {table}: remove {deleted:,}, change back {updated:,}, bring back {inserted:,}."
+    lines = [template.format(**table) for table in preview.tables]
+    lines += [f"What {step} did cannot be undone, and stays." for step in preview.staying]
     click.echo("\n".join(lines + preview.warnings), err=True)
     if not yes:
         click.confirm("Undo?", abort=True, err=True)
@@ -82,7 +82,7 @@ def undo(member: "Member", run_id: int, yes: bool, as_json: bool) -> None:
 
 @click.group()
 def watermark() -> None:
-    """See and set how far a workflow's steps have read."""
+    """List and set watermarks, which record how far each incremental step has read."""
 
 
 @watermark.command("list")
@@ -101,7 +101,7 @@ def list_watermarks(member: "Member", name: str) -> None:
 @json_option
 @in_tenant
 def set_(member: "Member", name: str, step: str, value: str, as_json: bool) -> None:
-    """Have the step's next run load the rows after VALUE."""
+    """Set a step's watermark, so that its next run loads the rows after VALUE."""
     from apps.execution.actions.reset import set_watermark
 
     workflow = find_workflow(member, name)

@@ -14,7 +14,7 @@ from apps.ops.cli.tenants import in_tenant
 if TYPE_CHECKING:
     from apps.permissions.models import Member
 
-STOP_PATIENCE_SECONDS = 120
+STOP_TIMEOUT_SECONDS = 120
 
 run_argument = click.argument("run_id", metavar="RUN", type=click.IntRange(1, 2**63 - 1))
 
@@ -27,9 +27,7 @@ run_argument = click.argument("run_id", metavar="RUN", type=click.IntRange(1, 2*
 @click.option("--yes", is_flag=True, help="Do not ask before a range repeats rows.")
 @click.option("--test", is_flag=True, help="Run and report, then roll each step back.")
 @click.option("--step", default="", metavar="STEP", help="Run only this step.")
-@click.option(
-    "--to-step", default="", metavar="STEP", help="With --step, go on up to and including this one."
-)
+@click.option("--to-step", default="", metavar="STEP", help="With --step, run up to and including this step.")
 @click.option("--date", "day", type=click.DateTime(["%Y-%m-%d"]), help="The day that the run is for.")
 @json_option
 @in_tenant
@@ -46,7 +44,7 @@ def run(
     day: datetime | None,
     as_json: bool,
 ) -> None:
-    """Run a workflow here and now, with no server. Ctrl-C stops it.
+    """Run a workflow in the foreground, with no server. Ctrl-C stops it.
 
     The exit code is 1 unless the run ends in success, warning or no_work.
     """
@@ -78,7 +76,7 @@ def run(
         if warning := warn_of_repeats(member, workflow):
             click.echo(warning, err=True)
             if not yes:
-                click.confirm("Go on?", abort=True, err=True)
+                click.confirm("Continue?", abort=True, err=True)
         started = start_range(
             member=member,
             workflow=workflow,
@@ -93,8 +91,8 @@ def run(
 
 
 @click.command("runs")
-@click.option("--workflow", "name", metavar="NAME", help="Only this workflow's.")
-@click.option("--status", help="Only those with this status, such as failed or running.")
+@click.option("--workflow", "name", metavar="NAME", help="Only runs of this workflow.")
+@click.option("--status", help="Only runs with this status, such as failed or running.")
 @click.option("--limit", default=20, type=click.IntRange(1, 1000), help="How many to show.")
 @in_tenant
 def list_runs(member: "Member", name: str | None, status: str | None, limit: int) -> None:
@@ -135,7 +133,7 @@ def stop(member: "Member", run_id: int, wait: bool) -> None:
     from apps.execution.actions.stop import stop_run
 
     stopped = stop_run(member=member, run=find_run(member, run_id))
-    deadline = time.monotonic() + STOP_PATIENCE_SECONDS
+    deadline = time.monotonic() + STOP_TIMEOUT_SECONDS
     while wait and stopped.is_active:
         if time.monotonic() > deadline:
             raise click.ClickException(
@@ -154,7 +152,7 @@ def stop(member: "Member", run_id: int, wait: bool) -> None:
 @json_option
 @in_tenant
 def restart(member: "Member", run_id: int, path: str | None, newest: bool, yes: bool, as_json: bool) -> None:
-    """Carry on with a run that has ended, here and now. The exit code is as for `run`."""
+    """Restart a run that has ended, in the foreground. The exit code is as for `run`."""
     from apps.execution.actions.restart.preview import foresee_restart
     from apps.execution.actions.restart.service import RESTART, restart_run
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -10,12 +10,9 @@ from apps.ops.cli.database import open_portal
 from apps.ops.cli.lookups import find_member
 from apps.ops.cli.tables import print_table
 
-if TYPE_CHECKING:
-    pass
-
 
 def in_tenant(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the --tenant option, and pass it the `member` that acts for the command line there."""
+    """Add the --tenant option to a command, and pass it the command line's `member` in that tenant."""
 
     @click.option("--tenant", "slug", required=True, metavar="SLUG", help="The tenant to act in.")
     @wraps(command)

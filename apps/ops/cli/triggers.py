@@ -45,7 +45,7 @@ def enable(member: "Member", names: tuple[str, ...]) -> None:
 @workflows_argument
 @in_tenant
 def disable(member: "Member", names: tuple[str, ...]) -> None:
-    """Switch schedules off. Runs that have started go on."""
+    """Switch schedules off. Runs that have started continue."""
     _switch(member, names, enabled=False)
 
 
@@ -81,9 +81,9 @@ def agent() -> None:
 
 @agent.command("set")
 @click.argument("name")
-@click.option("--description", help="What its tenants are told about it.")
+@click.option("--description", help="The description that tenants see.")
 @click.option("--tenant", "granted", multiple=True, metavar="SLUG", help="Let this tenant use it too.")
-@click.option("--withdraw", "withdrawn", multiple=True, metavar="SLUG", help="Take it from this tenant.")
+@click.option("--withdraw", "withdrawn", multiple=True, metavar="SLUG", help="Revoke this tenant's access.")
 def set_agent(
     name: str, description: str | None, granted: tuple[str, ...], withdrawn: tuple[str, ...]
 ) -> None:

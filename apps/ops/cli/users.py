@@ -1,17 +1,30 @@
 """`towpath user` and `towpath token`."""
 
+import getpass
+import sys
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING
 
 import click
 
 from apps.ops.cli.database import open_portal
-from apps.ops.cli.passwords import password_option, read_password
 from apps.ops.cli.tables import print_table
 from apps.ops.cli.tenants import in_tenant
 
 if TYPE_CHECKING:
     from apps.permissions.models import Member
+
+# A password is never an argument, because other users of a machine can read a command's arguments.
+password_option = click.option(
+    "--password-stdin", is_flag=True, help="Read the password from standard input."
+)
+
+
+def read_password() -> str:
+    password = getpass.getpass() if sys.stdin.isatty() else sys.stdin.readline().rstrip("\r\n")
+    if not password:
+        raise click.ClickException("--password-stdin was given, but standard input holds no password.")
+    return password
 
 
 @click.group()
@@ -38,7 +51,7 @@ def add_user(member: "Member", name: str, role: str, password_stdin: bool) -> No
 
     password = read_password() if password_stdin else generate_password()
     existing = User.objects.filter(username=name).first()
-    # Changing it would lock out a namesake in another tenant, and ignoring it would mislead.
+    # Changing it would lock out a user of that name in another tenant, and ignoring it would mislead.
     if existing and password_stdin and not existing.check_password(password):
         raise click.ClickException(
             f"{name} already exists, with another password. Leave out --password-stdin to give that user "
@@ -49,7 +62,7 @@ def add_user(member: "Member", name: str, role: str, password_stdin: bool) -> No
     click.echo(f"{name} now has the role {role} in {member.tenant.slug}.")
     for warning in warnings:
         click.echo(f"Warning: {warning}", err=True)
-    # An invitation lets anyone choose a username, so a namesake may not be who was meant.
+    # An invitation lets anyone choose a username, so the existing account may be someone else's.
     if existing and (others := existing.memberships.exclude(tenant=member.tenant)):
         slugs = ", ".join(others.values_list("tenant__slug", flat=True))
         click.echo(f"This is the existing account, which is also in: {slugs}.")
@@ -94,9 +107,9 @@ def token() -> None:
 
 @token.command("add")
 @click.argument("username", metavar="USER")
-@click.option("--name", default="API token", help="What it is for.")
-@click.option("--read-only", is_flag=True, help="It can look, but not start or change anything.")
-@click.option("--days", type=click.IntRange(1, 3650), help="It expires after this many days.")
+@click.option("--name", default="API token", help="What the token is for.")
+@click.option("--read-only", is_flag=True, help="The token cannot start or change anything.")
+@click.option("--days", type=click.IntRange(1, 3650), help="The token expires after this many days.")
 @in_tenant
 def add_token(member: "Member", username: str, name: str, read_only: bool, days: int | None) -> None:
     """Print a new token for a user. It cannot be shown again."""

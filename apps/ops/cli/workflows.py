@@ -60,7 +60,7 @@ def archive(member: "Member", name: str) -> None:
 @watermarks_option
 @in_tenant
 def restore(member: "Member", name: str, number: int | None, watermarks: str | None) -> None:
-    """Bring back an archived workflow, or an earlier version."""
+    """Restore an archived workflow, or an earlier version."""
     from apps.workflows.archive import restore_workflow
     from apps.workflows.services import apply_workflow
 

@@ -125,7 +125,7 @@ class StartSerializer(InputSerializer):
 
 class ConfirmationSerializer(InputSerializer):
     confirmation = serializers.CharField(
-        required=False, help_text="From the preview. With it, the call is refused if that is out of date."
+        required=False, help_text="From the preview. The call is refused if the preview is out of date."
     )
 
 
@@ -156,7 +156,8 @@ class DoomedTableSerializer(serializers.Serializer[Any]):
     rows = serializers.IntegerField(allow_null=True)
     problem = serializers.CharField()
     scopes = serializers.ListField(
-        child=serializers.DictField(child=serializers.CharField()), help_text="With any, only their rows go."
+        child=serializers.DictField(child=serializers.CharField()),
+        help_text="If any, only their rows are deleted.",
     )
 
 
@@ -164,7 +165,7 @@ class ResetPreviewSerializer(serializers.Serializer[Any]):
     refusal = serializers.CharField(help_text="Why it would be refused. Empty if it would not.")
     tables = DoomedTableSerializer(many=True, help_text="What would be emptied.")
     repeats = serializers.ListField(child=serializers.CharField(), help_text="What would get its rows twice.")
-    confirmation = serializers.CharField(help_text="Send it with the reset, to bind that to this preview.")
+    confirmation = serializers.CharField(help_text="Send it with the reset, which is refused if stale.")
 
 
 class AgentSerializer(serializers.Serializer[Any]):

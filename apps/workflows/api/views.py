@@ -76,12 +76,12 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
         archived = read(WorkflowQuerySerializer, request.query_params.dict())["archived"]
         page = self.paginate_queryset(self.get_queryset().filter(archived_at__isnull=not archived)) or []
         return self.get_paginated_response(
-            WorkflowSerializer(page, many=True, context=self._gather(page)).data
+            WorkflowSerializer(page, many=True, context=self._make_context(page)).data
         )
 
     @extend_schema(summary="Get a workflow", responses=WorkflowDetailSerializer)
     def retrieve(self, request: Request, name: str) -> Response:
-        return self._show(self.get_object())
+        return self._respond(self.get_object())
 
     @extend_schema(
         summary="Save a definition as its workflow's newest version",
@@ -97,7 +97,7 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
             base_version=body.get("base_version", "own"),
             watermarks=body.get("watermarks", ""),
         )
-        return self._show(applied.workflow, status=201 if applied.change == "created" else 200)
+        return self._respond(applied.workflow, status=201 if applied.change == "created" else 200)
 
     @extend_schema(summary="List a workflow's versions, newest first", responses=VersionSerializer(many=True))
     @action(detail=True)
@@ -120,7 +120,7 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
         member.require(Action.EDIT, workflow)
         body: dict[str, Any] = {"base_version": "own"} | read(RevertSerializer, request.data)
         source = get_object_or_404(workflow.versions, number=body.pop("version")).source
-        return self._show(apply_workflow(member=member, source=source, workflow=workflow, **body).workflow)
+        return self._respond(apply_workflow(member=member, source=source, workflow=workflow, **body).workflow)
 
     @extend_schema(
         summary="Test a definition without saving it", request=TestSerializer, responses={202: RunSerializer}
@@ -137,13 +137,13 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
     @action(detail=True, methods=["post"])
     def archive(self, request: Request, name: str) -> Response:
         archive_workflow(member=get_member(request), workflow=self.get_object())
-        return self._show(self.get_object())
+        return self._respond(self.get_object())
 
     @extend_schema(summary="Restore an archived workflow", request=None, responses=WorkflowDetailSerializer)
     @action(detail=True, methods=["post"])
     def restore(self, request: Request, name: str) -> Response:
         restore_workflow(member=get_member(request), workflow=self.get_object())
-        return self._show(self.get_object())
+        return self._respond(self.get_object())
 
     @extend_schema(
         summary="Switch a schedule on or off", request=SwitchSerializer, responses=ScheduleSerializer
@@ -182,7 +182,7 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
         return _accept(run)
 
     @extend_schema(
-        summary="Forget the watermarks, and perhaps empty the targets",
+        summary="Reset the watermarks, and optionally truncate the targets",
         request=ResetSerializer,
         responses={202: RunSerializer},
     )
@@ -197,7 +197,7 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
     )
     @reset.mapping.get
     def preview_reset(self, request: Request, name: str) -> Response:
-        """What a reset would do, and why it would be refused."""
+        """Returns what a reset would do, and why it would be refused."""
         member, workflow = get_member(request), self.get_object()
         member.require(Action.RESET, workflow)
         truncate = read(ResetQuerySerializer, request.query_params)["truncate"]
@@ -215,8 +215,8 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
     @extend_schema(summary="List a workflow's watermarks", responses=WatermarkSerializer(many=True))
     @action(detail=True)
     def watermarks(self, request: Request, name: str) -> Response:
-        marks: QuerySet[Any] = self.get_object().watermarks.all()
-        page = self.paginate_queryset(marks)
+        watermarks: QuerySet[Any] = self.get_object().watermarks.all()
+        page = self.paginate_queryset(watermarks)
         return self.get_paginated_response(WatermarkSerializer(page, many=True).data)
 
     @extend_schema(summary="Set a watermark", request=SetWatermarkSerializer, responses={202: RunSerializer})
@@ -226,10 +226,12 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
         body = read(SetWatermarkSerializer, request.data)
         return _accept(set_watermark(member=get_member(request), workflow=workflow, **body))
 
-    def _show(self, workflow: Workflow, status: int = 200) -> Response:
-        return Response(WorkflowDetailSerializer(workflow, context=self._gather([workflow])).data, status)
+    def _respond(self, workflow: Workflow, status: int = 200) -> Response:
+        return Response(
+            WorkflowDetailSerializer(workflow, context=self._make_context([workflow])).data, status
+        )
 
-    def _gather(self, workflows: Sequence[Workflow]) -> dict[str, Any]:
+    def _make_context(self, workflows: Sequence[Workflow]) -> dict[str, Any]:
         member = get_member(self.request)
         return {"member": member, "latest": find_latest_runs(member, workflows)}
 

@@ -15,9 +15,8 @@ from apps.permissions.actions import Action
 from apps.permissions.api.authentication import get_member
 from apps.permissions.models import Member
 from apps.ui.api.base import InputSerializer, read
-from apps.workflows.web.wizard.drafts import MAX_SOURCES, Draft
+from apps.workflows.web.wizard.drafts import MAX_SOURCES, Draft, find_source_key
 from apps.workflows.web.wizard.forms import LoadForm
-from apps.workflows.web.wizard.kinds import find_abilities
 
 KEYS_OF_FIELDS = {"connection": "into", "rule": "schedule"}
 
@@ -36,7 +35,7 @@ class DraftSourceSerializer(InputSerializer):
 
 
 class AskDraftSerializer(InputSerializer):
-    connection = serializers.CharField(max_length=100, help_text="The one to read.")
+    connection = serializers.CharField(max_length=100, help_text="The connection to read.")
     sources = serializers.ListField(child=DraftSourceSerializer(), allow_empty=False, max_length=MAX_SOURCES)
     into = serializers.CharField(max_length=100, help_text="The connection to write.")
     name = serializers.CharField(required=False)
@@ -46,23 +45,23 @@ class AskDraftSerializer(InputSerializer):
     diagnostics = serializers.BooleanField(required=False)
 
 
-def list_targets(help_text: str) -> serializers.ListField:
+def make_names_field(help_text: str) -> serializers.ListField:
     return serializers.ListField(child=serializers.CharField(), help_text=help_text)
 
 
 class TakenTargetSerializer(serializers.Serializer[Any]):
     target = serializers.CharField()
     mode = serializers.CharField()
-    writers = list_targets("The other workflows that write it.")
+    writers = make_names_field("The other workflows that write it.")
 
 
 class DraftSerializer(serializers.Serializer[Any]):
     definition = serializers.CharField(help_text="The YAML, to be sent to `workflows/`.")
-    new = list_targets("The targets that the first run creates.")
-    existing = list_targets("Those that are there already.")
-    taken = TakenTargetSerializer(many=True, help_text="Those that exist, or that another workflow writes.")
-    replaced = list_targets("Those whose present rows would be replaced.")
-    repeated = list_targets("Those to which every run would add all rows again.")
+    new = make_names_field("The targets that the first run creates.")
+    existing = make_names_field("The targets that already exist.")
+    taken = TakenTargetSerializer(many=True, help_text="Targets that exist, or that another workflow writes.")
+    replaced = make_names_field("The targets whose rows would be replaced.")
+    repeated = make_names_field("The targets to which every run would add all rows again.")
 
 
 class DraftDefinition(APIView):
@@ -72,14 +71,14 @@ class DraftDefinition(APIView):
         responses=DraftSerializer,
     )
     def post(self, request: Request) -> Response:
-        """A worker looks at each source to suggest its mode, key and cursor. Nothing is saved."""
+        """A worker previews each source to suggest its mode, key and cursor. Nothing is saved."""
         member = get_member(request)
         member.require_any(Action.EDIT)
         body = read(AskDraftSerializer, request.data)
         sources = {one.pop("name"): one for one in body["sources"]}
         if len(sources) < len(body.pop("sources")):
             raise ValidationError({"sources": "Name each source once."})
-        draft = _look_at_sources(member, body.pop("connection"), sources)
+        draft = _preview_sources(member, body.pop("connection"), sources)
         if rule := body.pop("schedule", ""):
             body |= {"schedule": "other", "rule": rule}
         draft.typed = {"connection": body.pop("into"), **body}
@@ -98,14 +97,14 @@ class DraftDefinition(APIView):
         return Response(form.review())
 
 
-def _look_at_sources(member: Member, name: str, sources: dict[str, dict[str, Any]]) -> Draft:
+def _preview_sources(member: Member, name: str, sources: dict[str, dict[str, Any]]) -> Draft:
     connection = Connection.objects.restrict(member, Action.EDIT).filter(name=name).first()
-    if connection is None or not (key := find_abilities(connection.scheme).source_key):
+    if connection is None or not (key := find_source_key(connection)):
         raise ValidationError({"connection": "There is no such connection that you may read."})
     options = {source: answers.pop("options", {}) for source, answers in sources.items()}
     draft = Draft(name, key, connection.address.is_web, list(sources), options)
     for source in sources:
-        if problem := draft.look_at(source, member=member, connection=connection)["problem"]:
+        if problem := draft.preview(source, member=member, connection=connection)["problem"]:
             raise ValidationError({f"sources.{source}": problem["message"]})
     return draft
 

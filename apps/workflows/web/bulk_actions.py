@@ -23,7 +23,7 @@ class SwitchOn(OwnedSelection):
     list_page = ("Schedules", "tenant:schedules")
     title = verb = "Switch on"
     done = "Switched on"
-    explanation = "Each fires at its next time. Times that passed while it was off are not made up."
+    explanation = "Each fires at its next time. Times that passed while it was off are skipped."
     enabled = True
 
     def get_queryset(self) -> QuerySet[Workflow]:
@@ -50,7 +50,7 @@ class SwitchOn(OwnedSelection):
 class SwitchOff(SwitchOn):
     title = verb = "Switch off"
     done = "Switched off"
-    explanation = "Runs that have started carry on, and Run Now still works."
+    explanation = "Runs that have started continue, and Run Now still works."
     enabled = False
 
 

@@ -41,7 +41,7 @@ steps:
 
 
 class Editor(View):
-    """Those who may only read the definition get the same page, with nothing to press."""
+    """The YAML editor. A member who may only read the definition gets the same page, read-only."""
 
     request: TenantRequest
 
@@ -56,7 +56,7 @@ class Editor(View):
         return workflow
 
     def _find_workflow(self, name: str) -> Workflow:
-        """It may have been renamed while the editor was open, and another may have taken the name."""
+        """Find the workflow even if it was renamed while the editor was open, and its name reused."""
         visible = Workflow.objects.restrict(self.request.member, "view").select_related("version")
         if (opened := self.request.POST.get("workflow", "")[:18]).isdecimal():
             return get_object_or_404(visible, pk=int(opened))
@@ -84,7 +84,7 @@ class Editor(View):
 
     def post(self, request: TenantRequest, **kwargs: Any) -> HttpResponse:
         try:
-            return self._take_text()
+            return self._process_form()
         except (PermissionDenied, Http404) as error:
             # A colleague may have moved the workflow out of reach, and the text is nowhere else.
             is_denied = isinstance(error, PermissionDenied)
@@ -94,14 +94,14 @@ class Editor(View):
             response.status_code = 403 if is_denied else 404
             return response
 
-    def _take_text(self) -> HttpResponse:
+    def _process_form(self) -> HttpResponse:
         request = self.request
         workflow, form = self.workflow, EditorForm(request.POST)
         if workflow:
             request.member.require(Action.EDIT, workflow)
         is_valid, values = form.is_valid(), form.cleaned_data
         source, base = values.get("source", request.POST.get("source", "")), values.get("base_version", 0)
-        trouble: dict[str, Any]
+        context: dict[str, Any]
         try:
             if not is_valid:
                 raise Invalid(" ".join(str(error) for errors in form.errors.values() for error in errors))
@@ -109,19 +109,19 @@ class Editor(View):
                 return self._test(workflow, source, base, values["watermarks"])
             return self._save(source, base, values["watermarks"])
         except InvalidDefinition:
-            trouble = {"refusal": "Nothing was saved or run. Mend the problems listed under the text."}
+            context = {"refusal": "Nothing was saved or run. Fix the problems listed under the text."}
         except Conflict as conflict:
             if workflow:
-                trouble = {"conflict": conflict, "difference": _colour(conflict.difference)}
+                context = {"conflict": conflict, "difference": _highlight_diff(conflict.difference)}
             else:
-                trouble = {
+                context = {
                     "refusal": f"There is a workflow {conflict.newest.workflow} already. Choose another name."
                 }
         except Unanswered as question:
-            trouble = {"question": question}
+            context = {"question": question}
         except Refused as refusal:
-            trouble = {"refusal": str(refusal)}
-        return self._render(source, base, **trouble)
+            context = {"refusal": str(refusal)}
+        return self._render(source, base, **context)
 
     def _save(self, source: str, base: int, watermarks: str) -> HttpResponse:
         member = self.request.member
@@ -137,7 +137,7 @@ class Editor(View):
         return redirect("tenant:edit_workflow", saved.name)
 
     def _test(self, workflow: Workflow, source: str, base: int, watermarks: str) -> HttpResponse:
-        """The editor stays open, since the text is nowhere else to be edited."""
+        """Start a test run and stay in the editor, which holds the only copy of the text."""
         member, posted = self.request.member, self.request.POST
         declared = check_definition(member=member, source=source).parameters
         is_given = all(PREFIX + name in posted for name in declared)
@@ -198,7 +198,7 @@ def watch_test(request: TenantRequest, pk: int) -> HttpResponse:
 
 @require_GET
 def show_schema(request: HttpRequest) -> JsonResponse:
-    """It needs no sign-in: it is the same on every site, and text editors fetch it."""
+    """Serve the JSON Schema without sign-in: it is the same on every site, and text editors fetch it."""
     return JsonResponse(make_schema())
 
 
@@ -215,11 +215,11 @@ class Versions(Page):
             "trail": make_trail(workflow),
             "workflow": workflow,
             "page": page,
-            "versions": [(one, _colour(difference)) for one, difference in list_changes(list(page))],
+            "versions": [(one, _highlight_diff(difference)) for one, difference in list_changes(list(page))],
             "may_edit": member.may(Action.EDIT, workflow.type_id) and not workflow.archived_at,
         }
 
 
-def _colour(difference: str) -> list[tuple[str, str]]:
+def _highlight_diff(difference: str) -> list[tuple[str, str]]:
     tones = {"+": "tp-good", "-": "tp-bad", "@": "tp-muted"}
     return [(tones.get(line[:1], ""), line) for line in difference.splitlines()[2:]]

@@ -26,7 +26,7 @@ class ParametersForm(forms.Form):
 
     @property
     def parameters(self) -> dict[str, str | None]:
-        """An empty field means no value, except where text is wanted."""
+        """The entered values. An empty field means None, except for a text parameter with a default."""
         typed = {name: self.cleaned_data[PREFIX + name] for name in self.declared}
         keeps_empty = {
             name for name, one in self.declared.items() if one.type == "text" and one.default is not None
@@ -73,7 +73,7 @@ class OptionsForm(ParametersForm):
 
     @property
     def options(self) -> dict[str, Any]:
-        """As `start_run` takes them."""
+        """The keyword arguments for `start_run`."""
         options = {name: self.cleaned_data[name] for name in ("first_step", "last_step", "for_date")}
         return {**options, "scope": Scope.TEST if self.cleaned_data["test"] else Scope.WORKFLOW}
 

@@ -168,10 +168,10 @@ class WorkflowWatermarks(Grid):
         return Watermark.objects.restrict(self.request.member, "view").filter(workflow=self.workflow)
 
     def add_details(self, records: Sequence[Any]) -> None:
-        for mark in records:
-            is_settable = mark.stream in self.settable
-            mark.edit_url = (
-                reverse("tenant:watermark", args=[self.workflow, mark.stream]) if is_settable else ""
+        for watermark in records:
+            is_settable = watermark.stream in self.settable
+            watermark.edit_url = (
+                reverse("tenant:watermark", args=[self.workflow, watermark.stream]) if is_settable else ""
             )
 
     def get_context(self) -> dict[str, Any]:

@@ -104,7 +104,7 @@ class WorkflowDialog(Dialog):
 
 
 class RunNow(WorkflowDialog):
-    """A workflow without parameters posts straight here from its button."""
+    """Asks for a run's parameters. For a workflow without any, the button posts here directly."""
 
     title = verb = "Run Now"
     action = Action.RUN

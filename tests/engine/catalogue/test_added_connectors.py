@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
-from apps.engine.definition.programs import ProgramSpec
 
 from apps.engine import guard, preview
 from apps.engine.catalogue import find_kind, list_kinds, load_kinds
@@ -20,6 +19,7 @@ from apps.engine.connectors.database import ScriptRunner, SqlSource, TableInfo, 
 from apps.engine.connectors.sql.dialect import SqlDialect
 from apps.engine.connectors.sql.row_batches import FetchingReader
 from apps.engine.definition.copy import CopySpec
+from apps.engine.definition.programs import ProgramSpec
 from apps.engine.definition.sql import SqlSpec
 from apps.engine.endpoints import Access, parse_url
 from apps.engine.errors import StepError

@@ -1,4 +1,4 @@
-"""The answers so far, what is suggested for them, and the definition that they make."""
+"""The wizard's answers so far, its suggestions, and the definition that it generates."""
 
 import re
 from contextlib import suppress
@@ -9,6 +9,7 @@ import yaml
 
 from apps.connections.models import Connection
 from apps.core.errors import Refused
+from apps.engine.catalogue import get_kind
 from apps.execution.worker import rpc_previews
 from apps.permissions.models import Member
 from apps.workflows.models import Workflow
@@ -17,39 +18,40 @@ from apps.workflows.services import Conflict, apply_workflow
 MAX_SOURCES = 50
 CURSOR_KINDS = ("timestamptz", "timestamp", "date", "integer", "decimal")
 NEW_FILES = "*"  # in the place of a cursor column
-# A time of creation is not among these: following it would miss every update.
+# Creation times do not match, since such a cursor would miss every update.
 CHANGE_TIME = re.compile(r"(last|date|time)*(updated?|modified|changed|edited)(at|on|date|time|ts|utc)*")
 IDENTIFIER = re.compile(r"(?i)(.*[ _])?(id|key|sku|code)")
 
 
 @dataclass
 class Draft:
-    """It lives in the session, so it holds plain values, and no rows or secrets."""
+    """The wizard's state. It is stored in the session, so it holds plain values, and no rows or secrets."""
 
     connection: str = ""
     source_key: str = "table"
     is_web: bool = False
     chosen: list[str] = field(default_factory=list)
-    # These three are by the name of a table or file.
+    # These three are keyed by the name of a table or file.
     options: dict[str, dict[str, Any]] = field(default_factory=dict)
     outlines: dict[str, dict[str, Any]] = field(default_factory=dict)
     suggested: dict[str, str] = field(default_factory=dict)  # the free targets that were last offered
     typed: dict[str, Any] = field(default_factory=dict)  # on the Load page, valid or not
 
-    def read_from(self, connection: str, source_key: str, *, is_web: bool = False) -> None:
-        if connection != self.connection:
+    def read_from(self, connection: Connection) -> None:
+        if connection.name != self.connection:
             self.chosen, self.options, self.outlines = [], {}, {}
-        self.connection, self.source_key, self.is_web = connection, source_key, is_web
+        self.connection, self.is_web = connection.name, connection.address.is_web
+        self.source_key = find_source_key(connection) or "table"
 
     def describe_source(self, name: str) -> dict[str, Any]:
         return {self.source_key: name, **self.options.get(name, {})}
 
     def describe_load_source(self, name: str) -> dict[str, Any]:
-        """With the options that the previewed file's values settled, since the next one's may not."""
+        """Return a step's `from`, with the inferred options pinned: the next file may be ambiguous."""
         settled = self.outlines[name].get("settled", {})
         return {"connection": self.connection, self.source_key: name, **settled, **self.options.get(name, {})}
 
-    def look_at(self, name: str, *, member: Member, connection: Connection) -> dict[str, Any]:
+    def preview(self, name: str, *, member: Member, connection: Connection) -> dict[str, Any]:
         """Preview a source, and keep its outline if it can be read."""
         self.outlines.pop(name, None)
         found = rpc_previews.preview(member=member, connection=connection, source=self.describe_source(name))
@@ -58,7 +60,7 @@ class Draft:
         return found
 
     def order(self) -> list[str]:
-        """Each table after those that it refers to. A circle of references is cut at its first table."""
+        """Return the chosen tables, each after those that it refers to. A cycle is cut at its first table."""
         ordered: list[str] = []
         seen: set[str] = set()
 
@@ -74,12 +76,18 @@ class Draft:
         return ordered
 
 
+def find_source_key(connection: Connection) -> str | None:
+    """Return `table` or `path`, whichever the connection reads, or None if the wizard cannot read it."""
+    kind = get_kind(connection.scheme)
+    return next((key for key in ("table", "path") if kind and key in kind.sources), None)
+
+
 def make_name(text: str) -> str:
     return re.sub(r"[^a-z0-9]+", "_", text.lower()).strip("_")[:55] or "data"
 
 
 def make_unique(name: str, taken: set[str]) -> str:
-    """A name that is not among those taken, to which it is added."""
+    """Return a name that is not in `taken`, and add it to `taken`."""
     names = (name, *(f"{name}_{number}" for number in range(2, len(taken) + 2)))
     taken.add(free := next(one for one in names if one not in taken))
     return free
@@ -93,7 +101,7 @@ def suggest_target(draft: Draft, name: str) -> str:
 
 
 def suggest_load(outline: dict[str, Any]) -> dict[str, Any]:
-    """Without a key that the source enforces, only a replace is sure to neither lose nor double a row."""
+    """Suggest a mode, key and cursor. With no enforced key, only a replace cannot lose or duplicate rows."""
     columns = outline["columns"]
     if not outline["keys"]:
         likely = [one["name"] for one in columns[:1] if IDENTIFIER.fullmatch(one["name"])]
@@ -108,7 +116,7 @@ def suggest_load(outline: dict[str, Any]) -> dict[str, Any]:
 
 
 def write_definition(draft: Draft, settings: dict[str, Any], loads: dict[str, dict[str, Any]]) -> str:
-    """`loads` holds each source's `to` and `cursor`, in the order in which they load."""
+    """Return the workflow's YAML. `loads` holds each source's `to` and `cursor`, in load order."""
     ids: dict[str, str] = {}
     steps: list[dict[str, Any]] = []
     for name, load in loads.items():

@@ -10,8 +10,8 @@ from apps.connections import services, uploads
 from apps.connections.credentials import list_parts
 from apps.connections.endpoints import is_site_database
 from apps.connections.models import Connection
-from apps.connections.web.forms import make_part_fields
-from apps.engine.catalogue import find_kind
+from apps.connections.web.forms import SECRET_HELP, make_part_fields
+from apps.engine.catalogue import Kind, find_kind, get_kind, list_kinds
 from apps.engine.definition.base import NAME_PATTERN
 from apps.engine.definition.schedule import ScheduleSpec
 from apps.engine.endpoints import Endpoint
@@ -20,7 +20,7 @@ from apps.execution.worker.rpc import Unanswered
 from apps.permissions.actions import Action
 from apps.permissions.models import Member, WorkflowType
 from apps.workflows.models import Workflow
-from apps.workflows.web.wizard import drafts, kinds, targets
+from apps.workflows.web.wizard import drafts, targets
 
 SITE_DATABASE = "+"  # No connection can have this name.
 SCHEDULES = {
@@ -40,10 +40,18 @@ def make_name_field(help_text: str = "") -> forms.Field:
 
 
 class UploadForm(forms.Form):
-    file = forms.FileField(
-        help_text=f"CSV, Excel, JSON or Parquet, up to {uploads.MAX_MEGABYTES} MB.",
-    )
+    file = forms.FileField(help_text=f"CSV, Excel, JSON or Parquet, up to {uploads.MAX_MEGABYTES} MB.")
     replace = forms.BooleanField(required=False, label="Replace an upload of the same name")
+
+
+def list_address_labels(kind: Kind) -> dict[str, str]:
+    """Return the fields of AddressForm that a kind of connection uses, with their labels."""
+    parts = {part.name: part.title for part in kind.parts}
+    if kind.is_on_disk:
+        return {"path": "Path", **parts}
+    place = {"web": "Base path", "remote_folder": "Folder"}.get(kind.address, "Database")
+    usual = {"host": "Host", "port": "Port", "database": place, "username": "User", "password": "Password"}
+    return {**usual, **kind.labels, **parts}
 
 
 class AddressForm(forms.Form):
@@ -61,7 +69,7 @@ class AddressForm(forms.Form):
         max_length=2000,
         # A test must not empty the field. This is what was just typed, never what is stored.
         widget=forms.PasswordInput({"autocomplete": "new-password"}, render_value=True),
-        help_text="It is stored encrypted, and never shown again.",
+        help_text=SECRET_HELP,
     )
     path = forms.CharField(
         required=False, max_length=1024, help_text="In a folder that a site admin has allowed."
@@ -76,7 +84,8 @@ class AddressForm(forms.Form):
 
     def __init__(self, member: Member, data: Any = None) -> None:
         super().__init__(data)
-        self.fields["scheme"].choices = kinds.list_schemes(is_site_admin=member.is_trusted)  # type: ignore[attr-defined]
+        kinds = (kind for kind in list_kinds() if member.is_trusted or not kind.site_admins_only)
+        self.fields["scheme"].choices = [(kind.scheme, kind.title) for kind in kinds]  # type: ignore[attr-defined]
         self.fields.update(make_part_fields(forms.Textarea(), forms.PasswordInput(render_value=True)))
 
     def clean(self) -> None:
@@ -153,7 +162,7 @@ class LoadForm(forms.Form):
 
     def __init__(self, member: Member, draft: drafts.Draft) -> None:
         usable = Connection.objects.restrict(member, Action.EDIT)
-        self.targets = {one.name: one for one in usable if kinds.find_abilities(one.scheme).target_key}
+        self.targets = {one.name: one for one in usable if (kind := get_kind(one.scheme)) and kind.target}
         choices = [(name, name) for name in self.targets]
         if services.may_keep_databases() and not any(map(is_site_database, usable)):
             choices.append((SITE_DATABASE, "A new SQLite database, kept by this site"))
@@ -180,9 +189,9 @@ class LoadForm(forms.Form):
         self.member, self.draft = member, draft
 
     def suggest_targets(self) -> dict[str, str]:
-        """Put free names in the draft, for the targets that the user has left as they were suggested.
+        """Put unused names in the draft, for the targets that the user has not edited.
 
-        Returns the changes to names that the user has seen. A form that is made afterwards has the new ones.
+        Return the changes to names that the user has seen. Only a form made afterwards has the new names.
         """
         draft, into = self.draft, self.targets.get(self["connection"].value())
         ending = ".csv" if self._writes_files(self["connection"].value()) else ""
@@ -194,7 +203,7 @@ class LoadForm(forms.Form):
         wanted = [drafts.suggest_target(draft, one.source) for one in untouched]
         free = targets.choose_free(wanted, avoid, ending)
         if into and wanted:
-            with suppress(Unanswered):  # The review looks again, and asks about any name that is taken.
+            with suppress(Unanswered):  # The Review page checks again, and asks about any name that is taken.
                 free = targets.find_free(self.member, into, wanted, avoid, ending)
         changes = {}
         for table, name in zip(untouched, free, strict=True):
@@ -222,6 +231,7 @@ class LoadForm(forms.Form):
             except ValidationError as error:
                 self.add_error("rule", error.errors()[0]["msg"].removeprefix("Value error, "))
         written: set[str] = set()
+        into = self.targets.get(values.get("connection", ""))
         is_same = values.get("connection") == self.draft.connection
         read = set(map(targets.fold_target, self.draft.chosen))
         for table in filter(TableForm.is_valid, self.tables):
@@ -231,14 +241,12 @@ class LoadForm(forms.Form):
                 table.add_error("target", "This workflow already reads or writes that. Give another name.")
             elif "path" in to and to["mode"] == "merge":
                 table.add_error("mode", "Rows cannot be merged into a file. Append or replace.")
-            elif (into := self.targets.get(to["connection"])) and (
-                to["mode"] not in (modes := kinds.find_abilities(into.scheme).modes)
-            ):
+            elif into and to["mode"] not in (modes := into.address.kind.modes):
                 table.add_error("mode", f"{into} cannot {to['mode']}. Choose {' or '.join(modes)}.")
             written.add(target)
 
     def review(self) -> dict[str, Any]:
-        """The definition, and what its first run would do to the targets. The form must be valid."""
+        """Return the definition, and what its first run would do to the targets. The form must be valid."""
         settings, loads = dict(self.cleaned_data), self._read_loads()
         if settings["schedule"] and self.member.may(Action.RUN, settings["type"]):
             settings["schedule"] = {**settings["schedule"], "enabled": True}
@@ -270,7 +278,7 @@ class LoadForm(forms.Form):
 
     def _writes_files(self, connection: str) -> bool:
         into = self.targets.get(connection)
-        return into is not None and kinds.find_abilities(into.scheme).target_key == "path"
+        return into is not None and into.address.kind.target == "path"
 
     def _describe_target(self, table: TableForm) -> dict[str, Any]:
         values, name = table.cleaned_data, self.cleaned_data.get("connection", "")

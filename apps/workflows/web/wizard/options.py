@@ -1,42 +1,46 @@
-"""The forms that say how a file or a web service is read."""
+"""The forms for the options with which a file or a web service is read."""
 
 from typing import Any
 from urllib.parse import parse_qs, urlencode
 
 from django import forms
 
-WORKED_OUT = ("", "Work it out")
+AUTOMATIC = ("", "Automatic")
 
 
-def choose(label: str, choices: dict[str, str]) -> forms.Field:
-    return forms.ChoiceField(label=label, required=False, choices=[WORKED_OUT, *choices.items()])
+def make_choice(label: str, choices: dict[str, str]) -> forms.Field:
+    return forms.ChoiceField(label=label, required=False, choices=[AUTOMATIC, *choices.items()])
 
 
-def count(label: str, help_text: str = "") -> forms.Field:
+def make_count(label: str, help_text: str = "") -> forms.Field:
     return forms.IntegerField(label=label, required=False, min_value=0, help_text=help_text)
 
 
 class FileOptionsForm(forms.Form):
-    """Its fields have the names of the options. An empty one is left to be worked out."""
+    """A file's options, one field for each. An empty field is inferred from the file."""
 
-    format = choose("Format", {name: name for name in ("csv", "tsv", "jsonl", "json", "parquet", "xlsx")})
+    format = make_choice(
+        "Format", {name: name for name in ("csv", "tsv", "jsonl", "json", "parquet", "xlsx")}
+    )
     encoding = forms.CharField(required=False, max_length=40, help_text="Such as cp1252 or utf-16.")
-    separator = choose("Separator", {",": "Comma", ";": "Semicolon", "tab": "Tab", "|": "Bar", " ": "Space"})
+    separator = make_choice(
+        "Separator", {",": "Comma", ";": "Semicolon", "tab": "Tab", "|": "Bar", " ": "Space"}
+    )
     quoting = forms.TypedChoiceField(
         label="Double quotes",
         required=False,
         choices=[("", "Enclose fields"), ("False", "Are ordinary text")],
         coerce=lambda text: False,
     )
-    decimal_mark = choose("Decimal mark", {".": "Point: 1,234.5", ",": "Comma: 1.234,5"})
-    date_order = choose(
+    decimal_mark = make_choice("Decimal mark", {".": "Point: 1,234.5", ",": "Comma: 1.234,5"})
+    date_order = make_choice(
         "Date order", {"dmy": "Day, month, year", "mdy": "Month, day, year", "ymd": "Year first"}
     )
-    first_year = count("First year", "The earliest that two digits can mean.")
-    header_line = count("Header line", "0 if there is none.")
-    header_rows = count("Header rows")
-    skip_rows = count("Skip rows", "Below the header.")
-    footer_rows = count("Footer rows", "To leave out at the end.")
+    first_year = make_count("First year", "The earliest year that two digits can mean.")
+    header_line = make_count("Header line", "0 if there is none.")
+    header_rows = make_count("Header rows")
+    skip_rows = make_count("Skip rows", "Below the header.")
+    footer_rows = make_count("Footer rows", "To leave out at the end.")
     sheet = forms.CharField(required=False, max_length=200)
     records = forms.CharField(required=False, max_length=200, help_text="The key of a JSON file's array.")
     column_names = forms.CharField(required=False, help_text="With commas between them.")
@@ -45,7 +49,7 @@ class FileOptionsForm(forms.Form):
     LISTS = ("column_names", "null_values")
 
     @classmethod
-    def show(cls, options: dict[str, Any]) -> "FileOptionsForm":
+    def from_options(cls, options: dict[str, Any]) -> "FileOptionsForm":
         return cls(initial=options | {name: ", ".join(options.get(name, ())) for name in cls.LISTS})
 
     def read_options(self) -> dict[str, Any]:
@@ -62,7 +66,7 @@ class WebOptionsForm(forms.Form):
     cursor = forms.CharField(label="Key of the next cursor", required=False, max_length=200)
     cursor_parameter = forms.CharField(required=False, max_length=200, help_text="By default, cursor.")
     page_parameter = forms.CharField(required=False, max_length=200, help_text="For numbered pages.")
-    first_page = count("First page", "By default, 1.")
+    first_page = make_count("First page", "By default, 1.")
     offset_parameter = forms.CharField(required=False, max_length=200, help_text="For pages by offset.")
     one_page = forms.BooleanField(required=False, label="Read the first page only")
     key = forms.CharField(label="Key of a record's id", required=False, max_length=200)
@@ -75,7 +79,7 @@ class WebOptionsForm(forms.Form):
     )
 
     @classmethod
-    def show(cls, options: dict[str, Any]) -> "WebOptionsForm":
+    def from_options(cls, options: dict[str, Any]) -> "WebOptionsForm":
         paging = options.get("http", {})
         return cls(initial=options | paging | {"query": urlencode(paging.get("query", {}), doseq=True)})
 

@@ -1,4 +1,4 @@
-"""The pages that ask what is read."""
+"""The wizard's pages for choosing and previewing the source."""
 
 import json
 from typing import Any
@@ -10,19 +10,20 @@ from django.urls import reverse
 from apps.connections import uploads
 from apps.connections.web.forms import read_parts
 from apps.core.errors import Invalid, Refused
+from apps.engine.catalogue import list_kinds
 from apps.execution.worker import rpc_previews
 from apps.execution.worker.rpc import Unanswered
 from apps.workflows import connections, keep_or_reset
-from apps.workflows.web.wizard import drafts, forms, kinds
+from apps.workflows.web.wizard import drafts, forms
 from apps.workflows.web.wizard.options import FileOptionsForm, WebOptionsForm
-from apps.workflows.web.wizard.stage import Stage, go
+from apps.workflows.web.wizard.stage import Stage, go_to_stage
 
 
 class Source(Stage):
     name = "source"
 
     def get_context(self) -> dict[str, Any]:
-        readable = [one for one in self.usable if kinds.find_abilities(one.scheme).source_key]
+        readable = [one for one in self.usable if drafts.find_source_key(one)]
         return {"connections": readable, "form": forms.UploadForm()}
 
     def post(self, request: HttpRequest) -> HttpResponse:
@@ -31,14 +32,14 @@ class Source(Stage):
             if not form.is_valid():
                 return self.show(form=form)
             upload = uploads.save_upload(member=self.member, **form.cleaned_data)
-            self.draft.read_from(upload.connection.name, "path")
+            self.draft.read_from(upload.connection)
             self.draft.chosen, self.draft.outlines = [upload.name], {}
-            return go("preview")
+            return go_to_stage("preview")
         connection = next((one for one in self.usable if one.name == request.POST.get("connection")), None)
-        if not connection or not (key := kinds.find_abilities(connection.scheme).source_key):
+        if not connection or not drafts.find_source_key(connection):
             raise Invalid("Choose a connection, add one, or upload a file.")
-        self.draft.read_from(connection.name, key, is_web=connection.address.is_web)
-        return go("choose")
+        self.draft.read_from(connection)
+        return go_to_stage("choose")
 
 
 class AddConnection(Stage):
@@ -49,11 +50,10 @@ class AddConnection(Stage):
         return "load" if self.request.GET.get("for") == "load" else "source"
 
     def get_context(self) -> dict[str, Any]:
-        form = forms.AddressForm(self.member, self.request.POST or None)
         return {
-            "form": form,
-            "kinds": json.dumps(kinds.describe_fields()),
-            "examples": json.dumps(kinds.list_examples()),
+            "form": forms.AddressForm(self.member, self.request.POST or None),
+            "kinds": json.dumps({kind.scheme: forms.list_address_labels(kind) for kind in list_kinds()}),
+            "examples": json.dumps({kind.scheme: kind.example for kind in list_kinds()}),
         }
 
     def post(self, request: HttpRequest) -> HttpResponse:
@@ -78,10 +78,9 @@ class AddConnection(Stage):
             ) from None
         if self.place == "load":
             self.draft.typed["connection"] = connection.name
-            return go("load")
-        abilities = kinds.find_abilities(connection.scheme)
-        self.draft.read_from(connection.name, abilities.source_key or "table", is_web=abilities.is_web)
-        return go("choose")
+            return go_to_stage("load")
+        self.draft.read_from(connection)
+        return go_to_stage("choose")
 
 
 class Choose(Stage):
@@ -103,14 +102,14 @@ class Choose(Stage):
             names = (name for name in request.POST.getlist("chosen") if name and "\0" not in name)
             self.draft.chosen, self.draft.outlines = list(dict.fromkeys(names)), {}
         if self.pressed == "back":
-            return go("source")
+            return go_to_stage("source")
         if self.pressed == "search":
             return self.show()
         if not 0 < len(self.draft.chosen) <= drafts.MAX_SOURCES:
             self.draft.chosen = self.draft.chosen[: drafts.MAX_SOURCES]
             verb = "Name" if self.draft.is_web else "Tick"
             raise Invalid(f"{verb} at least one, and at most {drafts.MAX_SOURCES}.")
-        return go("preview")
+        return go_to_stage("preview")
 
 
 class Preview(Stage):
@@ -125,20 +124,20 @@ class Preview(Stage):
     def options_form(self) -> type[FileOptionsForm | WebOptionsForm]:
         return WebOptionsForm if self.draft.is_web else FileOptionsForm
 
-    def look(self, name: str) -> dict[str, Any]:
-        return self.draft.look_at(name, member=self.member, connection=self.source)
+    def preview(self, name: str) -> dict[str, Any]:
+        return self.draft.preview(name, member=self.member, connection=self.source)
 
     def get_context(self) -> dict[str, Any]:
         context: dict[str, Any] = {"shown": self.shown}
         try:
-            found = context["found"] = self.look(self.shown)
+            found = context["found"] = self.preview(self.shown)
             context["rows"] = [zip(row, found["columns"], strict=True) for row in found["rows"]]
         except Refused as refusal:
             found = {"problem": None}
             context |= {"refusal": str(refusal), "is_unanswered": isinstance(refusal, Unanswered)}
         if self.draft.source_key == "path":
             options = self.draft.options.get(self.shown, {})
-            form = self.options_form.show(options)
+            form = self.options_form.from_options(options)
             asked = found["problem"]["options"] if found["problem"] else []
             asked = [*asked, *options, *options.get("http", ())]
             context["asked"] = [one for one in form if one.name in asked]
@@ -155,18 +154,18 @@ class Preview(Stage):
                 draft.options[self.shown] = options
                 draft.outlines.pop(self.shown, None)
         if self.pressed == "back":
-            return go("choose")
+            return go_to_stage("choose")
         if self.pressed == "skip":
             draft.outlines[self.shown] = {"columns": [], "keys": [], "refers_to": []}
         elif self.pressed != "next":
-            return self.turn_to(request.POST.get("show", self.shown))
+            return self.redirect_to_preview(request.POST.get("show", self.shown))
         for name in draft.chosen:
             try:
-                if name not in draft.outlines and self.look(name)["problem"]:
-                    return self.turn_to(name)
+                if name not in draft.outlines and self.preview(name)["problem"]:
+                    return self.redirect_to_preview(name)
             except Refused:
-                return self.turn_to(name)
-        return go("load")
+                return self.redirect_to_preview(name)
+        return go_to_stage("load")
 
-    def turn_to(self, name: str) -> HttpResponse:
+    def redirect_to_preview(self, name: str) -> HttpResponse:
         return redirect(reverse("tenant:wizard_preview", query={"of": name}))

@@ -1,4 +1,4 @@
-"""What the wizard's pages share. Every button posts, so that what was typed is kept either way."""
+"""The base class of the wizard's pages. Every button posts, so that Back also keeps what was typed."""
 
 from dataclasses import asdict
 from typing import Any
@@ -18,14 +18,14 @@ from apps.workflows.web.wizard import drafts
 STAGES = {"source": "Source", "choose": "Choose", "preview": "Preview", "load": "Load", "review": "Review"}
 
 
-def go(stage: str, query: str = "") -> HttpResponse:
+def go_to_stage(stage: str, query: str = "") -> HttpResponse:
     return redirect(reverse(f"tenant:wizard_{stage}") + query)
 
 
 class Stage(View):
     request: TenantRequest
     name: str
-    place = ""  # the stage that it counts as, if that is another
+    place = ""  # the stage to highlight in the progress bar, if not `name`
 
     def dispatch(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponseBase:
         self.member = self.request.member
@@ -35,7 +35,7 @@ class Stage(View):
         self.draft = drafts.Draft(**request.session.get(key, {}))
         self.usable = Connection.objects.restrict(self.member, Action.EDIT)
         if missing := self._find_missing():
-            return go(missing)
+            return go_to_stage(missing)
         try:
             return super().dispatch(request, *args, **kwargs)
         except Refused as refusal:
@@ -44,7 +44,7 @@ class Stage(View):
             request.session[key] = asdict(self.draft)
 
     def _find_missing(self) -> str | None:
-        """An earlier stage that has yet to be answered."""
+        """Return the first earlier stage that has not been answered, if any."""
         draft = self.draft
         answered = {
             "source": self.usable.filter(name=draft.connection).exists(),

@@ -1,4 +1,4 @@
-"""The pages that ask where it goes, and save the workflow."""
+"""The wizard's pages for choosing the targets and saving the workflow."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from apps.core.errors import Refused
 from apps.execution.actions.start import start_run
 from apps.permissions.actions import Action
 from apps.workflows.web.wizard import drafts, forms
-from apps.workflows.web.wizard.stage import Stage, go
+from apps.workflows.web.wizard.stage import Stage, go_to_stage
 
 
 class Load(Stage):
@@ -34,9 +34,9 @@ class Load(Stage):
         self.draft.typed["diagnostics"] = "diagnostics" in posted
         self.draft.typed.pop("csrfmiddlewaretoken", None)
         if self.pressed == "back":
-            return go("preview")
+            return go_to_stage("preview")
         if self.pressed == "connection":
-            return go("connection", "?for=load")
+            return go_to_stage("connection", "?for=load")
         if renamed := forms.LoadForm(self.member, self.draft).suggest_targets():
             return self.show(renamed=renamed.items())
         form = forms.LoadForm(self.member, self.draft)
@@ -44,14 +44,14 @@ class Load(Stage):
             return self.show()
         if form.cleaned_data["connection"] == forms.SITE_DATABASE:
             self.draft.typed["connection"] = services.add_site_database(member=self.member).name
-        return go("review")
+        return go_to_stage("review")
 
 
 class Review(Stage):
     name = "review"
 
     def get(self, request: HttpRequest) -> HttpResponse:
-        return self.show() if self._read_form() else go("load", "?check")
+        return self.show() if self._read_form() else go_to_stage("load", "?check")
 
     def _read_form(self) -> forms.LoadForm | None:
         form = forms.LoadForm(self.member, self.draft)
@@ -73,9 +73,9 @@ class Review(Stage):
 
     def post(self, request: HttpRequest) -> HttpResponse:
         if self.pressed == "back":
-            return go("load")
+            return go_to_stage("load")
         if not self._read_form():
-            return go("load", "?check")
+            return go_to_stage("load", "?check")
         context = self.get_context()
         if request.POST.get("source", "").replace("\r\n", "\n") != context["definition"]:
             raise Refused("The answers were changed in another tab. Check the definition, and save again.")

@@ -1,4 +1,4 @@
-"""Which target names are taken, and which free ones to suggest."""
+"""Find which target names are in use, and suggest unused ones."""
 
 import posixpath
 from collections import defaultdict
@@ -19,19 +19,19 @@ MAX_STEM = 58  # leaves room for a number, within PostgreSQL's 63 bytes
 
 
 def fold_target(name: str) -> str:
-    """The form in which targets are compared. Where two spellings may mean one target, they count as one."""
+    """Normalise a target's name for comparison. Names that may mean one target come out equal."""
     return posixpath.normpath(name.casefold().replace('"', "")).removeprefix("public.").removeprefix("main.")
 
 
 def list_candidates(name: str) -> Iterator[str]:
-    """The name, and then the same with a number, which goes before a closing quote."""
+    """Yield the name, then the name with _2, _3 and so on. The number goes before a closing quote."""
     yield name
     stem, quote = (name[:-1], '"') if name.endswith('"') else (name[:MAX_STEM], "")
     yield from (f"{stem}_{number}{quote}" for number in count(2))
 
 
 def find_writers(member: Member, connection: Connection) -> dict[str, list[str]]:
-    """By folded name, the workflows that write a table or file of the connection, even if they never ran."""
+    """Return the workflows that write each target of a connection, by folded name, even if never run."""
     connections = Connection.objects.filter(tenant=member.tenant_id)
     alike = {one.name for one in connections if one.location == connection.location}
     visible = set(Workflow.objects.restrict(member, Action.VIEW_OBJECTS).values_list("pk", flat=True))
@@ -52,7 +52,7 @@ def _list_targets(workflow: Workflow) -> Iterator[tuple[str, str]]:
 def find_free(
     member: Member, connection: Connection, wanted: list[str], avoid: set[str], ending: str
 ) -> list[str]:
-    """Have a worker choose a name for each that is wanted. `ending` is what a file's name will be given."""
+    """Have a worker choose an unused name for each in `wanted`. `ending` is the file extension, if any."""
     member.require(Action.EDIT, connection)
     return list(ask(member, connection, _find_free, wanted=wanted, avoid=sorted(avoid), ending=ending))
 
@@ -81,8 +81,8 @@ def _find_free(
             return choose_free(wanted, {*avoid, *map(fold_target, there)}, ending)
 
         def has_rows(name: str) -> bool:
-            """An empty table was most likely made for this very load, so it is still suggested."""
+            """Count an empty table as unused, since it was most likely created for this load."""
             table = target.locate(name)
-            return bool(target.inspect(table) and target.query(f"SELECT 1 FROM {table.sql} LIMIT 1"))
+            return target.has_table(table) and target.has_rows(table)
 
         return choose_free(wanted, set(avoid), ending, has_rows)
