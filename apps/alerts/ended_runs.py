@@ -28,16 +28,15 @@ def judge_ended_runs() -> bool:
     owner = Run.objects.filter(pk=OuterRef("run_id")).order_by().values("tenant")
     # The entries of deleted runs count as those of tenant 0.
     pending = find_pending(Consumer.ALERTS).annotate(tenant=Coalesce(Subquery(owner, BigIntegerField()), 0))
-    found = False
-    for _ in time_budget(BUDGET_SECONDS):
-        if (oldest := pending.first()) is None:
-            break
+    found, budget = False, time_budget(BUDGET_SECONDS)
+    while next(budget, False) and (oldest := pending.first()):
         found, tenant_id = True, oldest.tenant
         entries = dict(pending.filter(tenant=tenant_id).values_list("pk", "run_id")[:BATCH_RUNS])
         try:
             _process_batch(tenant_id, entries)
         except Busy:
             pending = pending.exclude(tenant=tenant_id)  # They wait for the next tick.
+            budget = time_budget(BUDGET_SECONDS)  # A locked tenant must not use up the others' time.
     return found
 
 

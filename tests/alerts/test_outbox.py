@@ -111,13 +111,13 @@ def test_two_schedulers_process_each_entry_once(prices):
 
 @commits
 @on_postgresql
-def test_a_run_that_is_being_deleted_holds_up_no_other_tenant(prices, globex, tmp_path):
+def test_a_run_that_is_being_deleted_holds_up_no_other_tenant(prices, globex, tmp_path, monkeypatch):
+    monkeypatch.setattr("apps.alerts.ended_runs.BUDGET_SECONDS", 0)
     connect(globex, "warehouse", f"sqlite:///{tmp_path}/other.db")
     deleted, other = publish(prices, "failed"), publish(add_workflow(globex, "other"), "failed")
 
     with held(lambda: lock_tenant(deleted.tenant_id), lambda: erase_runs([deleted.pk])):
-        while find_pending(Consumer.ALERTS).count() > 1:
-            in_background(judge_ended_runs).result(30)
+        in_background(judge_ended_runs).result(30)
         assert list_open() == [other.pk]
     judge_ended_runs()
 
