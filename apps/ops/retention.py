@@ -1,4 +1,4 @@
-"""Remove old runs, logs and rejected rows. The dashboards' shares and the watermarks are not touched."""
+"""Remove old runs, logs and rejected rows. The dashboards' rollups and the watermarks are kept."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from django.db import transaction
 from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery
 
+from apps.alerts.models import Finding
 from apps.core import broker
 from apps.core.db.locks import database_now, lock_tenant
 from apps.core.errors import Invalid
@@ -44,7 +45,7 @@ def set_retention(*, member: Member, **periods: int | None) -> Tenant:
     if not all(days is None or 1 <= days <= MAX_KEPT_DAYS for days in after.values()):
         raise Invalid(f"Give a number of days from 1 to {MAX_KEPT_DAYS:,}, or none to keep for ever.")
     if after != before:
-        # The wait leaves time to take back a mistyped number.
+        # The wait leaves time to correct a mistyped number.
         Tenant.objects.filter(pk=tenant.pk).update(
             **after, retention_due_at=database_now() + RETENTION_INTERVAL
         )
@@ -87,6 +88,8 @@ def _purge(tenant: Tenant) -> Iterator[bool]:
     """Remove what the tenant's periods no longer keep, and yield after each batch."""
     if days := tenant.keep_runs_days:
         runs = _find_old(tenant, days).exclude(pk__in=_list_latest(tenant))
+        # Without its finding, an open alert would report a recovery although nobody redid the work.
+        runs = runs.exclude(pk__in=Finding.objects.filter(incident__closed_at=None).values("run"))
         yield from _in_batches(tenant, runs, lambda ids, now: erase_runs(ids))
     if days := tenant.keep_rejects_days:
         kept = RejectPart.objects.exclude(file="").values("run")

@@ -6,6 +6,8 @@ from django.core.files.storage import default_storage
 from django.utils import timezone
 
 from apps.alerts.ended_runs import judge_ended_runs
+from apps.alerts.models import Incident
+from apps.alerts.services import dismiss
 from apps.core.errors import Refused
 from apps.execution.actions.reload_rejects import reload_rejects
 from apps.execution.outbox import publish_end
@@ -51,6 +53,28 @@ def test_only_old_runs_that_nothing_needs_are_removed(acme, globex, warehouse, t
     before = set(Run.objects.all())
     sweep()
     assert before - set(Run.objects.all()) == {old}
+
+
+def test_a_run_is_kept_while_its_finding_holds_an_alert_open(acme, warehouse, operator):
+    workflow = add_workflow(acme, "daily")
+
+    def load(work_key, failed):
+        run = add_run(workflow, finished_at=ago(500), work_key=work_key, received=9, failed=failed)
+        publish_end(run.pk, run.status)
+        fold_changes(), judge_ended_runs()
+        return run
+
+    rejected, clean, _ = load("monday", 1), load("tuesday", 0), load("wednesday", 0)
+    sweep()
+    last = load("thursday", 0)
+
+    incident = Incident.objects.get()
+    assert (incident.closed_at, incident.run) == (None, rejected)
+    assert not Run.objects.contains(clean)
+
+    dismiss(member=operator, incident=incident)
+    sweep()
+    assert list(Run.objects.all()) == [last]
 
 
 def test_the_charts_and_the_watermark_outlive_the_runs(transactional_db, orders, shop, warehouse):
