@@ -100,6 +100,8 @@ class Save:
         if self.change == "created":
             workflow.save()
         elif (former_name, former_type) != (workflow.name, workflow.type_id):
+            # A start locks the workflow's row before any run's, so the other order could deadlock.
+            Workflow.objects.select_for_update(no_key=True).get(pk=workflow.pk)
             # Runs of another type keep their name, since some who see them may not see the workflow.
             workflow.runs.filter(type=workflow.type_id).update(workflow_name=workflow.name)
         number = workflow.newest_number + 1

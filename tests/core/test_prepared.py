@@ -2,7 +2,7 @@ from datetime import UTC, datetime, timedelta, timezone
 from uuid import uuid4
 
 import pytest
-from django.db import DatabaseError
+from django.db import DatabaseError, connection, transaction
 from django.forms import model_to_dict
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -71,3 +71,15 @@ def test_a_missing_row_is_reported_as_the_orm_does(node):
         fetch(Node, node.pk + 1)
     with pytest.raises(DatabaseError):
         store(Node(pk=node.pk + 1), worker="")
+
+
+@pytest.mark.django_db(transaction=True)
+def test_a_statement_works_after_a_failed_transaction_and_after_a_reconnect(node):
+    read_paths = prepared(lambda pk: Node.objects.filter(pk=pk).values_list("path", flat=True))
+    with pytest.raises(DatabaseError), transaction.atomic():
+        read_paths(node.pk)
+        store(node, path=None)
+
+    assert read_paths(node.pk) == ["a"]
+    connection.close()
+    assert read_paths(node.pk) == ["a"]

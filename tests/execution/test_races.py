@@ -12,8 +12,10 @@ from apps.core.db.locks import lock_run, lock_tenant
 from apps.core.errors import Refused
 from apps.engine.job import Table
 from apps.execution import scheduler
+from apps.execution.actions.delete import erase_idle_runs
 from apps.execution.actions.reset import reset_workflow
-from apps.execution.actions.stop import stop_run
+from apps.execution.actions.stop import request_stop, stop_run
+from apps.execution.orchestration import planning_pass
 from apps.execution.orchestration.advance import finish_node
 from apps.execution.orchestration.finish import Outcome
 from apps.execution.restores.detection import check_for_restore
@@ -27,7 +29,7 @@ from apps.nodes.models import Node
 from apps.permissions.members import command_line_member
 from apps.runs.models import Run
 from apps.tenants.models import Tenant
-from apps.workflows.models import Schedule, Version
+from apps.workflows.models import Schedule, Version, Workflow
 from tests.support.cast import apply, connect, reload
 from tests.support.races import ask, held, in_background, on_postgresql, race, wait_until_blocked
 from tests.support.running import list_statuses, start, work_off
@@ -284,3 +286,85 @@ def test_a_run_that_cannot_be_planned_ends_alone(acme, globex):
 
     assert (reload(broken).status, reload(broken).error_code) == ("error", "invalid_definition")
     assert [reload(run).status for run in sound] == ["success", "success"]
+
+
+def test_a_locked_run_row_delays_no_claim_and_the_run_still_shows_its_start(acme):
+    """Renaming a workflow holds the rows of its runs, without their locks, until `apply` has ended."""
+    run = start(define(acme))
+
+    with held(transaction.atomic, lambda: Run.objects.update(workflow_name="renamed")):
+        node = in_background(claim).result(30)
+    work_on(node)
+
+    assert (reload(run).status, reload(run).started_at) == ("success", node.started_at)
+
+
+def test_a_locked_run_row_delays_no_other_tenants_recovery(acme, globex):
+    lost = [begin(define(tenant)) for tenant in (acme, globex)]
+    Node.objects.update(lease_until=timezone.now() - timedelta(seconds=1))
+
+    with held(transaction.atomic, lambda: Run.objects.filter(tenant=acme).update(workflow_name="renamed")):
+        sweep_leases()
+
+    assert [reload(node).status for node in lost] == ["running", "error"]
+
+
+def test_only_one_worker_takes_a_paused_loop_at_a_time(acme, monkeypatch):
+    """Otherwise every free worker would queue for the run's lock, whatever the tenant's cap."""
+    monkeypatch.setattr(planning_pass, "NODES_PER_PASS", 2)
+    step = {"id": "a", "if": "1 > 2", "sql": {"connection": "db", "run": "SELECT 1"}}
+    group = {"id": "all", "for_each": {"items": [1, 2, 3]}, "steps": [step]}
+    run = start(apply(acme, json.dumps({"name": "flow", "steps": [group]})))
+
+    loop = claim()
+    assert loop.is_paused and claim() is None
+    assert reload(loop).is_paused
+
+    work_on(loop)
+    work_off()
+    assert reload(run).status == "success"
+
+
+def test_a_follower_outlives_the_old_no_work_run_that_it_waited_for(acme):
+    ahead = start(flow := define(acme))
+    follower = start(flow, follows_id=ahead.pk)
+    ahead.nodes.all().delete()
+    Run.objects.filter(pk=ahead.pk).update(status="no_work", finished_at=timezone.now() - timedelta(days=1))
+
+    with lock_tenant(acme.pk) as now:
+        erase_idle_runs(flow, now)
+    scheduler.tick()
+
+    assert list_statuses(follower) == {"a": "queued"}
+
+
+def test_a_stopped_restart_stays_resolved_by_a_later_success(acme):
+    run = start(define(acme))
+    Run.objects.update(is_unresolved=True)
+
+    with lock_run(acme.pk, run.pk) as now:
+        run = reload(run)
+        in_background(lambda: Run.objects.update(is_unresolved=False)).result(30)
+        request_stop(run, now, "Stopped.")
+
+    assert (reload(run).status, reload(run).is_unresolved) == ("cancelled", False)
+
+
+def test_a_rename_does_not_deadlock_with_a_start_that_deletes_old_runs(acme):
+    old = start(flow := define(acme))
+    old.nodes.all().delete()
+    Run.objects.update(status="no_work", finished_at=timezone.now() - timedelta(days=1))
+
+    with lock_tenant(acme.pk) as now:
+        Workflow.objects.update(checked_at=now)
+        rename = in_background(lambda: define(acme, "renamed", renamed_from="flow"))
+        wait_until_blocked()
+        erase_idle_runs(flow, now)
+
+    assert rename.result(30).pk == flow.pk
+
+
+def test_a_step_can_lock_a_thousand_tables(acme):
+    node = begin(define(acme))
+
+    assert request(node, *(f"t{at}" for at in range(1000)))

@@ -24,8 +24,8 @@ LOCK_NOT_AVAILABLE = "55P03"
 IDLE_SECONDS = 10
 # One that freezes while it waits leaves the queue, or a frozen worker's processes would hold it in turn.
 QUEUE_SECONDS = 2.0
-# How long a statement may wait for a row once the locks are held.
-ROW_WAIT = "10s"
+# How long a statement may wait for a row once the locks are held, unless the caller limits its wait.
+ROW_SECONDS = 10
 # How long a process that serves every tenant, such as the scheduler, waits for one of them.
 BRIEF_SECONDS = 0.1
 MAX_ATTEMPTS = 5
@@ -95,21 +95,29 @@ def lock_alerts() -> Lock:
 
 @contextmanager
 def lock(keys: Sequence[Key], *, wait: float | None = None, idle: int = IDLE_SECONDS) -> Iterator[datetime]:
-    """A transaction that holds these keys. It raises Busy if they are not granted in `wait` seconds."""
+    """Open a transaction that holds these keys, and yield the database's time.
+
+    With `wait`, roll back and raise Busy if a key, or a row that the block writes, stays locked that long.
+    """
     held = _held.get()
     for key in keys:
         if not key.is_shared and key not in held and key._replace(is_shared=True) in held:
             raise RuntimeError("A shared lock cannot become exclusive: two that tried would deadlock.")
     while True:
-        with transaction.atomic():
-            if now := _acquire(keys, wait, idle):
-                token = _held.set(held.union(keys))
-                try:
-                    yield now
-                finally:
-                    _held.reset(token)
-                return
-            transaction.set_rollback(True)
+        now = None
+        try:
+            with transaction.atomic():
+                if now := _acquire(keys, wait, idle):
+                    token = _held.set(held.union(keys))
+                    try:
+                        yield now
+                    finally:
+                        _held.reset(token)
+                    return
+                transaction.set_rollback(True)
+        except OperationalError as error:
+            if getattr(error.__cause__, "sqlstate", None) != LOCK_NOT_AVAILABLE or (now and wait is None):
+                raise
         if wait is not None:
             raise Busy
 
@@ -141,17 +149,13 @@ def database_now() -> datetime:
 
 
 def _acquire(keys: Sequence[Key], wait: float | None, idle: int) -> datetime | None:
-    """The time at which the last key was granted, or None if one was not."""
+    """Return the time at which the last key was granted, or None if `wait` is 0 and one is taken."""
     if connection.vendor == "sqlite":
         return timezone.now()
     sql = _write_sql(tuple(key.is_shared for key in keys), is_try=wait == 0)
-    limits = [f"{idle}s", f"{round(1000 * (wait or QUEUE_SECONDS))}ms"]
-    try:
-        rows = execute(sql, *limits, *(key.number for key in keys))
-    except OperationalError as error:
-        if getattr(error.__cause__, "sqlstate", None) != LOCK_NOT_AVAILABLE:
-            raise
-        return None
+    waits = (QUEUE_SECONDS, ROW_SECONDS) if wait is None else (wait or BRIEF_SECONDS,) * 2
+    for_keys, for_rows = (f"{round(1000 * seconds)}ms" for seconds in waits)
+    rows = execute(sql, f"{idle}s", for_keys, *(key.number for key in keys), for_rows)
     return rows[0][0] if rows else None
 
 
@@ -167,6 +171,6 @@ def _write_sql(are_shared: tuple[bool, ...], *, is_try: bool) -> str:
         granted = call if is_try else f"{call} IS NOT NULL"
         parts.append(f"s{at + 1} AS MATERIALIZED (SELECT {granted} AS granted FROM s{at} WHERE granted)")
     return (
-        f"WITH {', '.join(parts)} SELECT clock_timestamp(), set_config('lock_timeout', '{ROW_WAIT}', true) "
+        f"WITH {', '.join(parts)} SELECT clock_timestamp(), set_config('lock_timeout', %s, true) "
         f"FROM s{len(are_shared)} WHERE granted"
     )

@@ -66,7 +66,8 @@ def delete_run(*, member: Member, run: Run, confirmation: str = "") -> None:
 def erase_idle_runs(workflow: Workflow, now: datetime) -> None:
     """Delete the workflow's old No Work runs. The caller holds the tenant's lock."""
     old = workflow.runs.filter(status=Status.NO_WORK, finished_at__lt=now - NO_WORK_KEPT)
-    if ids := list(old.values_list("pk", flat=True)):
+    # The scheduler finds a run that has yet to start through the run that it follows.
+    if ids := list(old.exclude(followers__status=Status.QUEUED).values_list("pk", flat=True)):
         erase_runs(ids)
 
 

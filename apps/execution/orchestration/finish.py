@@ -93,14 +93,15 @@ def end_run(run: Run, outcome: Outcome, now: datetime) -> None:
         run.error, run.trace = outcome.error, outcome.trace
     if status not in (Status.NO_WORK, Status.CANCELLED):
         run.started_at = run.started_at or now  # no step needed a worker
-    if run.is_regular and status in ENDED_BADLY:
-        run.is_unresolved = True
-    elif run.is_regular and status in SUCCEEDED:
-        run.is_unresolved = False
-        resolve_failures(run)
     run.attended_until, run.warning = None, outcome.warning
-    changed = ("error_step", "error_code", "error", "trace", "warning", "started_at", "attended_until")
-    run.save(update_fields=[*run.mark_ended(status, now), *changed, "is_unresolved"])
+    changed = ["error_step", "error_code", "error", "trace", "warning", "started_at", "attended_until"]
+    # Otherwise the flag is left alone, since a later run may clear it without this run's lock.
+    if run.is_regular and status in (*ENDED_BADLY, *SUCCEEDED):
+        run.is_unresolved = status in ENDED_BADLY
+        changed.append("is_unresolved")
+        if status in SUCCEEDED:
+            resolve_failures(run)
+    run.save(update_fields=[*run.mark_ended(status, now), *changed])
     publish_end(run.pk, status)
     level = logging.ERROR if status in ENDED_BADLY else logging.INFO
     log(run.pk, None, f"The run ended: {status.label}.", level)

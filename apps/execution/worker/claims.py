@@ -80,6 +80,11 @@ def mark_run_started(node: Node) -> None:
         node.started_at,
         node.run_id,
     )
+    node.run.started_at, node.run.status = node.run.started_at or node.started_at, Status.RUNNING
+
+
+def needs_start_mark(run: Run) -> bool:
+    return not run.started_at or run.status in (Status.QUEUED, Status.WAITING)
 
 
 def _find_claimed(pk: int, claim: UUID | None) -> NodeQuerySet:

@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 from uuid import uuid4
@@ -11,11 +12,11 @@ from django.db import connection
 from django.db.models import Count, Exists, F, OuterRef, QuerySet, Subquery
 from django.db.models.functions import Coalesce, Now
 
-from apps.core.db.locks import Busy, database_now, lock_dispatch
+from apps.core.db.locks import Busy, database_now, lock, lock_dispatch
 from apps.core.db.prepared import execute, prepared, store
 from apps.execution.models import TenantDispatch
 from apps.execution.restores.detection import count_claim, ensure_current
-from apps.execution.worker.claims import lease_from, mark_run_started
+from apps.execution.worker.claims import lease_from, mark_run_started, needs_start_mark
 from apps.nodes.models import Node, NodeQuerySet
 from apps.runs.models import Run
 from apps.runs.status import Status
@@ -46,8 +47,10 @@ def claim_node(agent: str, *, run: Run | None = None, idle_tenants_only: bool = 
                 continue
             if node:
                 count_claim(now)
-                if node.claim and (not node.run.started_at or node.run.status != Status.RUNNING):
-                    mark_run_started(node)
+                if node.claim and needs_start_mark(node.run):
+                    # Other claims may wait for this one. If the run's row is locked, `work_on` marks it.
+                    with suppress(Busy), lock([], wait=0):
+                        mark_run_started(node)
                 return node
         if not was_busy:
             break
@@ -69,7 +72,10 @@ def _claim_oldest(
         )
         if node.version_id == node.run.version_id:
             node.version = node.run.version
-        if not node.is_paused:
+        if node.is_paused:
+            # This keeps other workers from queueing for the run's lock too, unless this one dies.
+            store(node, ready_at=lease_from(now))
+        else:
             store(
                 node,
                 status=Status.RUNNING,

@@ -28,7 +28,14 @@ from apps.execution.orchestration.finish import Outcome, count_rolled_back
 from apps.execution.orchestration.lock_waiters import wake_waiters
 from apps.execution.orchestration.run_status import refresh_status
 from apps.execution.worker import file_wait, jobs, queue
-from apps.execution.worker.claims import ClaimLost, find_held, mark_begun, reload_held
+from apps.execution.worker.claims import (
+    ClaimLost,
+    find_held,
+    mark_begun,
+    mark_run_started,
+    needs_start_mark,
+    reload_held,
+)
 from apps.execution.worker.heartbeat import Heartbeat, Reason
 from apps.execution.worker.recovery import hand_to_recovery, take_back
 from apps.execution.worker.traces import format_trace
@@ -75,7 +82,7 @@ def work_on(node: Node, *, may_exit: bool = False) -> None:
 def _resume_loop(loop: Node) -> None:
     with lock_run(loop.tenant_id, loop.run_id) as now:
         paused = Node.objects.filter(pk=loop.pk, ready_at__isnull=False).select_related("run").first()
-        if paused:  # or another worker was quicker
+        if paused:  # or another pass has planned it meanwhile
             store(paused, ready_at=None)
             with error_boundary(paused.run_id, now):
                 advance(paused.run, now, [paused])
@@ -137,6 +144,8 @@ def _join_queues(node: Node, tables: list[Table]) -> bool:
 
 def _attempt(node: Node, heartbeat: Heartbeat) -> Conclusion:
     try:
+        if needs_start_mark(node.run):
+            mark_run_started(node)
         match node.kind:
             case Kind.QUEUE:
                 return _queue_run
