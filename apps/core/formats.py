@@ -1,4 +1,4 @@
-"""How times, durations and counts are written on every page."""
+"""Format times, durations and counts for pages."""
 
 import re
 from datetime import datetime, timedelta
@@ -18,7 +18,7 @@ def format_time(moment: datetime) -> str:
 
 
 def format_watermark(value: str) -> str:
-    """One that has a zone is shown in the page's, with its offset, so that it can be typed back exactly."""
+    """Show a zoned watermark in the page's time zone, with its offset, so that it can be typed back."""
     if not value.endswith("+00"):
         return value
     try:
@@ -45,7 +45,7 @@ def format_count(count: int) -> str:
 
 
 def show_controls(text: object) -> str:
-    """Terminal codes and other control characters become signs that can be seen, and that do nothing."""
+    """Replace terminal codes and other control characters with visible, harmless symbols."""
     return _CONTROLS.sub(_picture_control, str(text).replace("\r\n", "\n"))
 
 

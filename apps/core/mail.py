@@ -1,4 +1,4 @@
-"""Mail from the site. Links in it begin with TOWPATH_URL, never with what a request says."""
+"""Mail from the site. Links in it begin with TOWPATH_URL, never with a request's host."""
 
 import logging
 from dataclasses import dataclass, field

@@ -16,13 +16,13 @@ from apps.engine.guard import SCRATCH_PREFIX
 
 
 def claim_scratch_folder(**signal: object) -> None:
-    """Send this process's temporary files to a new folder, and clear away those of dead processes."""
+    """Send this process's temporary files to a new folder, and delete the folders of dead processes."""
     root = _find_root()
     for folder in root.glob(f"{SCRATCH_PREFIX}*"):
         if (lock := _lock(folder)) is not None:
             shutil.rmtree(folder, ignore_errors=True)
             os.close(lock)
-    # Another process that is clearing up may take a new folder before it is locked.
+    # Another process that is cleaning up may take a new folder before it is locked.
     while _lock(folder := Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=root))) is None:
         pass
     tempfile.tempdir = str(folder)
@@ -40,7 +40,7 @@ def _find_root() -> Path:
 
 
 def _lock(folder: Path) -> int | None:
-    """The descriptor that holds the lock, or None if the folder is in use, gone or another user's."""
+    """Lock a folder and return the descriptor, or None if the folder is in use, gone or another user's."""
     try:
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     except (FileNotFoundError, NotADirectoryError, PermissionError):

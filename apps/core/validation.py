@@ -8,7 +8,7 @@ from apps.core.errors import Invalid
 
 
 def validate_and_save(instance: models.Model, *, exclude: Collection[str] = ()) -> None:
-    """Save a row, or say in one message what its model finds wrong with it."""
+    """Validate and save a row, or raise Invalid with all its problems in one message."""
     try:
         instance.full_clean(exclude=exclude)
     except ValidationError as error:
@@ -22,6 +22,6 @@ def validate_and_save(instance: models.Model, *, exclude: Collection[str] = ()) 
 
 
 def explain_first(error: pydantic.ValidationError) -> str:
-    """The first thing that is wrong with a part of a definition, after the key that holds it."""
+    """Format the first validation error of a part of a definition, prefixed with its key."""
     first = error.errors()[0]
     return ": ".join([*map(str, first["loc"][:1]), first["msg"].removeprefix("Value error, ")])

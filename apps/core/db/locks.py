@@ -1,4 +1,4 @@
-"""Locks in the portal's own database. Each lasts for one short transaction, and gives the database's time.
+"""Locks in the portal's own database. Each lasts for one short transaction, and yields the database's time.
 
 Take them in this order: the site, a tenant, its dispatch or one of its runs, and tables by their keys.
 They are PostgreSQL's advisory locks. SQLite admits one writer at a time, and needs none.
@@ -65,17 +65,17 @@ _held: ContextVar[frozenset[Key]] = ContextVar("held", default=frozenset())
 
 
 def lock_site() -> Lock:
-    """Keep every tenant's runs still, as reconciling a restored database must."""
+    """Block changes to every tenant's runs, as is needed to reconcile a restored database."""
     return lock([Space.SITE.key()])
 
 
 def lock_tenant(tenant_id: int, *, wait: float | None = None) -> Lock:
-    """For changes that concern several of a tenant's runs, such as a start, a restart or a reset."""
+    """Lock a tenant for a change that concerns several of its runs, such as a start, restart or reset."""
     return lock([ANY_WORK, Space.TENANT.key(tenant_id)], wait=wait)
 
 
 def lock_run(tenant_id: int, run_id: int, *, tables: Iterable[str] = (), wait: float | None = None) -> Lock:
-    """For planning, finishing or stopping one run, while the tenant's other runs go on.
+    """Lock one run to plan, finish or stop it, while the tenant's other runs go on.
 
     `tables` are the hexadecimal keys of the table queues that one of its nodes is about to join.
     """
@@ -85,7 +85,7 @@ def lock_run(tenant_id: int, run_id: int, *, tables: Iterable[str] = (), wait: f
 
 
 def lock_dispatch(tenant_id: int) -> Lock:
-    """For counting a tenant's running nodes and claiming one more. It never waits."""
+    """Lock a tenant's claims, to count its running nodes and claim one more. It never waits."""
     return lock([ANY_WORK, Space.TENANT.key(tenant_id, shared=True), Space.DISPATCH.key(tenant_id)], wait=0)
 
 
@@ -140,7 +140,7 @@ def retry_on_deadlock(service: Callable[P, T]) -> Callable[P, T]:
 
 
 def database_now() -> datetime:
-    """Leases are compared on the database's clock, since those of several machines drift apart."""
+    """Return the database's time. Leases are compared on it, since machines' clocks drift apart."""
     if connection.vendor == "sqlite":
         return timezone.now()
     with connection.cursor() as cursor:
@@ -161,7 +161,7 @@ def _acquire(keys: Sequence[Key], wait: float | None, idle: int) -> datetime | N
 
 @cache
 def _write_sql(are_shared: tuple[bool, ...], *, is_try: bool) -> str:
-    """One statement. Each part reads from the one before it, which fixes the order of the locks."""
+    """Build one statement that takes the keys. Each part reads the one before it, which fixes the order."""
     parts = [
         "s0 AS MATERIALIZED (SELECT set_config('idle_in_transaction_session_timeout', %s, true), "
         "set_config('lock_timeout', %s, true), true AS granted)"

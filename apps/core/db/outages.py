@@ -75,7 +75,7 @@ def note(error: BaseException) -> None:
 
 
 def after_commit(work: Callable[[], object]) -> None:
-    """Follow a commit with work that the scheduler also repeats. Its failure is not the committer's."""
+    """Call `work` after the commit. An error is only logged, since the scheduler repeats the work."""
 
     def attempt() -> None:
         try:

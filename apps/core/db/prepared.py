@@ -28,7 +28,7 @@ Fields = list["Field[Any, Any]"]
 
 
 class Blank(Expression):
-    """Stands in the SQL's parameters for an argument that comes later."""
+    """A placeholder among the SQL's parameters for an argument that is passed at each call."""
 
     def __init__(self, position: int) -> None:
         super().__init__(output_field=Field())
@@ -70,7 +70,7 @@ class Statement:
                 self._prepare(cursor)
                 cursor.execute(self.call, [arguments[at] for at in self.positions])
             else:
-                values = [
+                values: list[Any] = [
                     arguments[one.position] if isinstance(one, Blank) else one for one in self.parameters
                 ]
                 cursor.execute(self.sql, values)
@@ -120,7 +120,7 @@ def prepared(build: Callable[P, QuerySet[Any, Row]]) -> Callable[P, list[Row]]:
     """Turn a function that builds a queryset into one that returns its rows.
 
     It may only compare fields with its arguments, which are positional: numbers, text, times, UUIDs or None.
-    The queryset gives whole models, or a `values_list` that is flat for one column.
+    The queryset returns whole models, or a `values_list` that is flat for one column.
     """
 
     @cache
@@ -142,7 +142,7 @@ def execute(sql: str, *parameters: object) -> list[tuple[Any, ...]]:
 
 
 def fetch(model: type[M], pk: int) -> M:
-    """The same as `model.objects.get(pk=pk)`."""
+    """Return the same as `model.objects.get(pk=pk)`."""
     for found in _prepare_fetch(model).run([pk]):
         return found  # type: ignore[no-any-return]
     raise model.DoesNotExist(pk)  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""Finding moments by their time of day in a zone, with an index that knows only UTC."""
+"""Filter timestamps by their time of day in a zone, using an index on the UTC time."""
 
 from collections import defaultdict
 from datetime import UTC, datetime, time, timedelta, tzinfo
@@ -19,7 +19,7 @@ class UtcTime(Func):
 
 
 def match_time_of_day(field: str, start: time, end: time, zone: tzinfo, span: tuple[datetime, datetime]) -> Q:
-    """From `start` up to but not including `end`, over midnight if need be, for moments within `span`."""
+    """Match times from `start` up to but not including `end`, across midnight if need be, within `span`."""
     found = Q()
     for offset, periods in _list_periods(field, zone, *span).items():
         low, high = ((datetime.combine(span[0].date(), one) - offset).time() for one in (start, end))
@@ -29,7 +29,7 @@ def match_time_of_day(field: str, start: time, end: time, zone: tzinfo, span: tu
 
 
 def _list_periods(field: str, zone: tzinfo, first: datetime, last: datetime) -> dict[timedelta, Q]:
-    """When each of the zone's offsets held. No zone has changed its clocks twice in one day."""
+    """Return the periods of each UTC offset of the zone. No zone has changed its offset twice in a day."""
 
     def offset_at(moment: datetime) -> timedelta:
         return moment.astimezone(zone).utcoffset() or timedelta()

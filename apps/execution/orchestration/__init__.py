@@ -1,1 +1,1 @@
-"""Deciding which steps run next, and recording how nodes and runs end."""
+"""Decide which steps run next, and record how nodes and runs end."""

@@ -103,7 +103,7 @@ def start_followers(tenant_id: int, now: datetime) -> None:
 
 
 def start_forgotten_followers() -> None:
-    """For the scheduler, in case a process died after a run had ended."""
+    """Start the followers that were missed, as when a process died just after a run had ended."""
     for tenant_id in set(_find_due_followers().order_by().values_list("tenant", flat=True)):
         _try_to_start_followers(tenant_id)
 
@@ -115,7 +115,7 @@ def _find_due_followers() -> QuerySet[Run]:
 
 
 def _release_followers(run: Run) -> None:
-    """The lock of one run gives no right to plan another, so its followers start after the commit."""
+    """Start an ended run's followers after the commit, since its lock does not cover other runs."""
     if not run.is_active and _peek_follower(run.pk):
         outages.after_commit(partial(_try_to_start_followers, run.tenant_id))
 

@@ -1,4 +1,4 @@
-"""Making a run's nodes. The caller holds the run's lock."""
+"""Create a run's nodes. The caller holds the run's lock."""
 
 import logging
 from datetime import datetime
@@ -27,7 +27,7 @@ NOTHING_NEW = "There was nothing new to load."
 
 
 def make_node(run: Run, parent: Node | None, step: str, kind: str, now: datetime) -> Node:
-    """An unsaved node that has all that it inherits."""
+    """Return an unsaved node with the fields that it inherits from its run and parent."""
     node = Node(run=run, tenant_id=run.tenant_id, step=step, kind=kind, path=step.lstrip(":"), queued_at=now)
     if parent is None:
         node.version = None if run.system_steps else run.version
@@ -62,7 +62,7 @@ def make_iteration(loop: Node, index: int, item: Any, now: datetime) -> Node:
 
 
 def make_attempt(previous: Node, now: datetime) -> Node:
-    """The same step or iteration once more."""
+    """Return an unsaved node for another attempt at the same step or iteration."""
     parent = previous.parent
     node = make_node(previous.run, parent, previous.step, previous.kind, now)
     node.path, node.iteration, node.label = previous.path, previous.iteration, previous.label
@@ -115,7 +115,7 @@ def begin(node: Node, now: datetime, ready_at: datetime) -> None:
 
 
 def find_callee(node: Node) -> tuple[Workflow, dict[str, Any]]:
-    """The workflow that a node calls, and its parameters."""
+    """Return the workflow that a node calls, and the parameters of the call."""
     call = node.spec.workflow
     assert call is not None
     workflow = (
@@ -129,8 +129,8 @@ def find_callee(node: Node) -> tuple[Workflow, dict[str, Any]]:
     try:
         return workflow, read_parameters(workflow.definition.parameters, given)
     except (ValueError, Refused) as error:
-        is_told = isinstance(error, ValueError) or workflow.type_id == node.run.type_id
-        reason = error if is_told else "Its definition is no longer valid."
+        may_show = isinstance(error, ValueError) or workflow.type_id == node.run.type_id
+        reason = error if may_show else "Its definition is no longer valid."
         raise StepError("bad_call", f"{_name_callee(node, workflow)} cannot be started. {reason}") from None
 
 
@@ -145,7 +145,7 @@ def check_callee(node: Node, callee: Version) -> None:
 
 
 def _name_callee(node: Node, workflow: Workflow) -> str:
-    """Some of those who read the node may not know of a workflow of another type."""
+    """Name the called workflow, unless it is of another type, which some readers may not see."""
     return workflow.name if workflow.type_id == node.run.type_id else "The workflow that it calls"
 
 

@@ -1,4 +1,4 @@
-"""Ending a node, and what follows from that. The caller holds the run's lock."""
+"""Record the end of a node or a run. The caller holds the run's lock."""
 
 import logging
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ class Outcome:
     counts: Counts = field(default_factory=Counts)
     result: Result = field(default_factory=Result)
     warning: str = ""
-    error_step: str = ""  # the node under it that the error comes from
+    error_step: str = ""  # the path of the descendant that the error comes from
     error_code: str = ""
     error: str = ""
     trace: str = ""
@@ -39,12 +39,12 @@ def succeed(counts: Counts, warnings: list[str], result: Result) -> Outcome:
 
 
 def count_rolled_back(counts: Counts) -> Counts:
-    """What still holds after a rollback: the rows were read and judged, but none stayed."""
+    """Return the counts that remain after a rollback: rows were read and rejected, but none was loaded."""
     return Counts(received=counts.received, failed=counts.failed, files=counts.files, bytes=counts.bytes)
 
 
 def end_node(node: Node, outcome: Outcome, now: datetime) -> None:
-    """Record the outcome and free the locks."""
+    """Record a node's outcome and release its table locks."""
     if marks := outcome.result.marks:
         copy_marks(node.workflow, marks, now)
     if node.kind == "undo" and outcome.status == Status.SUCCESS:

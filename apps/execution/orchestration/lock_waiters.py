@@ -1,4 +1,4 @@
-"""Queue the nodes whose turn at a table has come.
+"""Queue the waiting nodes that have reached the front of their tables' queues.
 
 A release and a request do not see each other until they commit. So both look for waiters afterwards, and
 whichever commits second finds the other. The scheduler looks too, in case a process died in between.
@@ -16,7 +16,7 @@ from apps.runs.status import Status
 
 
 def wake_waiters(keys: Collection[str]) -> None:
-    """Once the present transaction has committed, wake whoever is next at these tables."""
+    """After the current transaction commits, queue the nodes that are next for these tables."""
     if keys:
         after_commit(partial(_wake_at, keys))
 

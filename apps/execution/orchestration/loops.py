@@ -1,4 +1,4 @@
-"""A loop's items. They are listed once, so a restart goes over the same ones."""
+"""List and store a loop's items. They are listed once, so a restart goes over the same ones."""
 
 import json
 from collections import Counter
@@ -52,7 +52,7 @@ def check_items(node: Node, items: Sequence[Any]) -> None:
 
 
 def find_key(loop: LoopSpec, item: Any) -> str:
-    """What identifies an item from one run to the next, even if the rest of its row changes."""
+    """Return the key that identifies an item across runs, even if the rest of its row changes."""
     if isinstance(item, dict) and item:
         column = find_name(loop.key, list(item)) if loop.key else next(iter(item))
         if column is None:

@@ -1,4 +1,4 @@
-"""Whether only new rows could give a run anything to do. If so, a worker looks for some first."""
+"""Decide whether a run has work only if there are new rows. If so, a worker checks for them first."""
 
 from apps.engine.definition.workflow import Definition
 from apps.execution.actions.restart.restored import should_catch_up
@@ -19,7 +19,7 @@ def can_be_idle(definition: Definition) -> bool:
 
 
 def _can_check_alone(definition: Definition) -> bool:
-    """Whether its checks need no output of a step that would be left out. An idle copy's are all zero."""
+    """Whether the checks need no output of a skipped step. An idle copy's outputs are all zero."""
     outline = definition.outline
     needed = {
         step for name in outline.checks for kind, step in outline.find_references(name) if kind == "steps"
@@ -47,6 +47,6 @@ def repeats_a_success(run: Run) -> bool:
 
 
 def _could_redo_a_failure(run: Run, last: Run) -> bool:
-    """Not one that outlasted the same work in the last run: its step would only be skipped again."""
+    """Whether the run could resolve a failure. If the last run did not, its step would be skipped again."""
     failures = find_covered_failures(run)
     return failures.exists() and (failures.filter(pk__gt=last.pk).exists() or not covers(run, last))

@@ -1,4 +1,4 @@
-"""Preparing ended nodes to be tried again. Earlier attempts stay. The caller holds the run's lock."""
+"""Prepare ended nodes to be tried again. Earlier attempts stay. The caller holds the run's lock."""
 
 from django.db.models import Min, QuerySet
 from django.db.models.functions import Left
@@ -34,7 +34,7 @@ REOPENED_FIELDS = (
 
 
 def find_below(run: Run, scope: Node | None) -> QuerySet[Node]:
-    """The latest attempts under a node, at any depth."""
+    """Return the latest attempts under a node, at any depth."""
     nodes = Node.objects.filter(run=run, is_current=True)
     if scope is None:
         return nodes
@@ -44,7 +44,7 @@ def find_below(run: Run, scope: Node | None) -> QuerySet[Node]:
 
 
 def retire(node: Node) -> None:
-    """Make way for another attempt, which the planner will ask for."""
+    """Mark a node as superseded, so that the planner creates another attempt."""
     withdraw_counts(node)
     if node.kind in CONTAINERS:
         find_below(node.run, node).update(is_current=False, awaits_redo=False)
@@ -53,7 +53,7 @@ def retire(node: Node) -> None:
 
 
 def reopen(node: Node, *, is_automatic: bool, retries: int = 0) -> list[Node]:
-    """Let an ended parent node go on from its failures. Returns the nodes that now need planning."""
+    """Resume an ended parent node from its failures. Returns the nodes that now need planning."""
     node.status, node.finished_at, node.duration = Status.RUNNING, None, None
     node.error_step = node.error_code = node.error = node.trace = node.warning = ""
     node.awaits_redo = node.is_excused = False
@@ -65,10 +65,10 @@ def reopen(node: Node, *, is_automatic: bool, retries: int = 0) -> list[Node]:
 
 
 def resume(run: Run, scope: Node | None, *, is_automatic: bool) -> list[Node]:
-    """Clear away what did not succeed directly under a node. Returns the nodes that now need planning."""
+    """Retire or reopen a node's unsuccessful children. Returns the nodes that now need planning."""
     children = run.nodes.filter(parent=scope, is_current=True)
     if scope and scope.kind == Kind.LOOP:
-        # The loop takes these up as it has room, so that it keeps to its limit on parallelism.
+        # The loop reruns these as it has room, so that it keeps to its limit on parallelism.
         if children.filter(status__in=UNFINISHED).update(awaits_redo=True):
             find_below(run, scope).filter(status__in=ENDED_BADLY).update(is_excused=True)
         return []
@@ -93,7 +93,7 @@ def can_reopen(node: Node) -> bool:
 
 
 def is_safe_to_resume(run: Run, scope: Node | None) -> bool:
-    """Whether that repeats nothing that must run at most once, so that nobody need be asked."""
+    """Whether resuming repeats no step that must run at most once, and so needs no confirmation."""
     failures = (
         find_below(run, scope).filter(status__in=UNFINISHED, has_begun=True).exclude(kind__in=CONTAINERS)
     )
@@ -103,6 +103,6 @@ def is_safe_to_resume(run: Run, scope: Node | None) -> bool:
 
 
 def pick_one_of_each_step(nodes: QuerySet[Node]) -> QuerySet[Node]:
-    """A loop may have very many nodes, which all follow a few steps."""
+    """Return one node for each step, since a loop may have very many nodes of a few steps."""
     firsts = nodes.order_by().values("version", "step").annotate(first=Min("pk")).values("first")
     return Node.objects.filter(pk__in=firsts).select_related("version", "run")

@@ -1,4 +1,4 @@
-"""Whether a run that went well has done the work of one that did not."""
+"""Decide whether a successful run has done the work of a failed one, and so resolves it."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ from apps.workflows.validity import get_valid_definition
 
 
 def make_work_key(definition: Definition, parameters: Mapping[str, Any], body_digest: str) -> str:
-    """Defaults are left out, so that adding a parameter or correcting its default changes no key."""
+    """Hash a run's inputs. Defaults are left out, so adding a parameter or fixing a default keeps keys."""
     given = {
         name: parameters[name]
         for name, declared in definition.parameters.items()
@@ -36,14 +36,14 @@ def covers(run: Run, other: Run) -> bool:
 
 
 def find_covered_failures(run: Run) -> QuerySet[Run]:
-    """The earlier runs whose work is still undone, and which this one repeats."""
+    """Return the earlier unresolved runs whose work this run repeats."""
     if not _peek_unresolved(run.workflow_id):
         return Run.objects.none()
     return find_same_work(run).filter(is_unresolved=True, pk__lt=run.pk)
 
 
 def find_same_work(run: Run) -> QuerySet[Run]:
-    """The runs of its workflow that it `covers`."""
+    """Return the runs of the same workflow that this run `covers`."""
     alike = Q(work_key=None, parameters=run.parameters)
     if run.work_key is not None:
         alike |= Q(work_key=run.work_key)
@@ -52,7 +52,7 @@ def find_same_work(run: Run) -> QuerySet[Run]:
 
 
 def resolve_failures(run: Run) -> None:
-    """For a regular run that has succeeded. Call it under the run's lock."""
+    """Mark as resolved the failures that a successful regular run has redone. Hold the run's lock."""
     failures = find_covered_failures(run)
     for path in list(failures.order_by().values_list("error_step", flat=True).distinct()):
         # Positions in a loop differ from run to run, so a loop counts as a whole.
@@ -62,7 +62,7 @@ def resolve_failures(run: Run) -> None:
 
 
 def note_reported_end(run: Run) -> None:
-    """For another tool's job, whose parameters tell its namespaces apart."""
+    """Update the unresolved flags when an external job ends. Its parameters identify its namespace."""
     runs = Run.objects.filter(workflow=run.workflow_id)
     if run.status in ENDED_BADLY:
         runs.filter(pk=run.pk).update(is_unresolved=True)
@@ -71,7 +71,7 @@ def note_reported_end(run: Run) -> None:
 
 
 def uses_date(version: Version | None) -> bool:
-    """Whether its runs for different dates do different work. Workflows that it calls get the date too."""
+    """Whether a version, or a workflow that it calls, does different work for different run dates."""
     versions, seen = [version], set[str]()
     while versions:
         # A definition that is no longer valid has loaded nothing.

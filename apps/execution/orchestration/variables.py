@@ -14,7 +14,7 @@ from apps.workflows.streams import name_in_ledger
 
 
 class EarlierSteps(Mapping[str, Any]):
-    """Reads a step's node only when a formula asks for it."""
+    """The results of earlier steps. A step's node is read only when a formula asks for it."""
 
     def __init__(self, node: Node) -> None:
         self.node = node
@@ -37,7 +37,7 @@ class EarlierSteps(Mapping[str, Any]):
 
 
 def find_parameters(node: Node) -> dict[str, Any]:
-    """Those of the workflow that the node's step belongs to, which may be a nested one."""
+    """Return the parameters of the workflow that the node's step belongs to, which may be nested."""
     parameters: dict[str, Any] = node.context.get("parameters", node.run.parameters)
     return parameters
 
@@ -66,7 +66,7 @@ def gather_variables(node: Node) -> dict[str, Any]:
 
 
 def gather_bound_values(node: Node, variables: Mapping[str, Any], *, with_own: bool = True) -> dict[str, Any]:
-    """For SQL. A part of a row is named with an underscore, as in `:item_id` and `:run_date`."""
+    """Return the values to bind in SQL. A row's field is joined with an underscore, as in `:item_id`."""
     given = {**variables["params"], **node.context.get("items", {})}
     if with_own:
         given |= fill({"values": node.spec.values}, variables)["values"]
@@ -87,7 +87,7 @@ def _adapt(value: Any) -> Any:
 
 
 def name_stream(node: Node) -> str:
-    """Each loop item has watermarks of its own, as has each value of a parameter that asks for that."""
+    """Return the node's stream name. Each loop item and `own_watermark` value gets its own stream."""
     values = find_parameters(node)
     declared = node.definition.parameters
     own = [

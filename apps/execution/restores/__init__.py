@@ -1,1 +1,1 @@
-"""Noticing that the portal's database is an older copy, and making it safe to start on."""
+"""Detect that the portal's database is an older copy, and make it safe to start on."""

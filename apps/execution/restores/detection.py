@@ -1,4 +1,4 @@
-"""Telling whether another tool has put back an older copy of the portal's database.
+"""Detect whether another tool has restored an older copy of the portal's database.
 
 Each claim advances the site's position, in the database and then in the witnesses. The database is an older
 copy if it is behind a witness. It may be one if its location has changed, unless a witness shows that nothing
@@ -61,7 +61,7 @@ def _read_state() -> QuerySet[SiteState]:
 
 
 def _find_current(positions: dict[str, int]) -> SiteState | None:
-    """The positions must have been read first, or they could include a claim that came after the state."""
+    """Return the site's state if it is current. Read `positions` first, or they could hold a later claim."""
     try:
         states = _read_state()
     except ProgrammingError as error:
@@ -101,7 +101,7 @@ def recover() -> None:
 
 
 def _require_whole_database() -> None:
-    """pg_restore fills one table after another, and adds the foreign keys last."""
+    """Raise while pg_restore is running. It fills one table after another, and adds foreign keys last."""
     if connection.vendor == "sqlite":
         return
     with connection.cursor() as cursor:

@@ -1,4 +1,4 @@
-"""The last id that a table has given out."""
+"""Read and set a table's id sequence."""
 
 from django.db import connection
 from django.db.models import AutoField, Model

@@ -1,4 +1,4 @@
-"""Where the portal's database is stored. A copy of it is somewhere else, whatever its name."""
+"""Identify where the portal's database is stored. A copy has another location, whatever its name."""
 
 import ctypes
 import os
@@ -33,7 +33,7 @@ def read_location() -> dict[str, str]:
 
 
 def has_moved(former: dict[str, str]) -> bool:
-    """A part that can be read only since, or no longer, proves nothing."""
+    """Whether the location has changed. A part that only one of the two readings has is ignored."""
     return any(former.get(part, value) != value for part, value in read_location().items())
 
 
@@ -45,7 +45,7 @@ def is_standby() -> bool:
 
 
 def identify_file(path: Path) -> str:
-    """When the file was created, which `mv`, `chown` and a restart keep, and no copy can.
+    """Return the file's creation time, which survives `mv`, `chown` and a restart, but no copying.
 
     The inode's number is only second best, since a file that replaces another often gets its number.
     """
@@ -58,7 +58,7 @@ def identify_file(path: Path) -> str:
 
 @cache
 def _list_readable_parts() -> list[str]:
-    """A plain role may read them all, but a hosted service may have taken a function away."""
+    """List the parts that this role may read. A hosted service may have revoked a function."""
     readable = []
     for part, expression in POSTGRESQL.items():
         try:

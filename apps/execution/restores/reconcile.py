@@ -1,4 +1,4 @@
-"""Making an older copy of the portal's database safe to start on.
+"""Make an older copy of the portal's database safe to start on.
 
 The site went on after the copy was made, and the targets hold what it did. So nothing that the copy shows
 as still to do may be done unasked, and no id that was given out meanwhile may be given out again.
@@ -29,23 +29,23 @@ from apps.runs.models import Run, Trigger
 from apps.workflows.models import Schedule
 from apps.workflows.schedules import plan_next_slot
 
-# Their ids live on elsewhere: in undo journals, stamped rows, folders' names, links and other systems.
-KNOWN_OUTSIDE = (
+# Their ids are kept elsewhere too: in undo journals, stamped rows, folders' names, links and other systems.
+EXTERNALLY_REFERENCED = (
     *("runs.Run", "nodes.Node", "tenants.Tenant"),
     *("alerts.Incident", "alerts.Delivery", "permissions.AuditEvent"),
 )
-# More than a site gives out, on average. Going by time lets one backup be restored again and again.
+# More than a site uses, on average. A gap based on time lets one backup be restored repeatedly.
 IDS_PER_SECOND = 100
 PAGE_ROWS = 500
 ADVICE = "Repeat the changes made after the backup: to workflows, schedules, uploads, members and tokens."
-CUT_SHORT = (
+ABORTED = (
     "Towpath was restored from a backup in which this was still active. "
     "It may have gone on after that, so look at the targets before you run it again."
 )
 
 
 def reconcile(taken_at: datetime | None = None) -> list[str]:
-    """Returns what to tell the admin."""
+    """End active runs, skip due slots and advance the id sequences. Returns notes for the admin."""
     with lock_site() as now:
         last_claim = SiteState.objects.values_list("advanced_at", flat=True).first()
         since = taken_at or last_claim or now
@@ -53,11 +53,11 @@ def reconcile(taken_at: datetime | None = None) -> list[str]:
             raise Refused(
                 f"The backup is from {since:%c} UTC, which has yet to come. Set this machine's clock."
             )
-        for model in map(apps.get_model, KNOWN_OUTSIDE):
+        for model in map(apps.get_model, EXTERNALLY_REFERENCED):
             gap = math.ceil((now - since).total_seconds() * IDS_PER_SECOND)
             set_last_id(model, read_last_id(model) + max(gap, 1))
-        for passing in (RpcRequest, ProcessHeartbeat, Session):
-            passing.objects.all().delete()
+        for transient in (RpcRequest, ProcessHeartbeat, Session):
+            transient.objects.all().delete()
         ended, skipped = _end_active_runs(now), _skip_past_slots(now)
         _doubt_unfinished_runs()
         _mark_current(now)
@@ -70,7 +70,7 @@ def reconcile(taken_at: datetime | None = None) -> list[str]:
 
 
 def accept_move() -> None:
-    """Take the admin's word that the site has done nothing since this copy of its database was made."""
+    """Accept this copy as current, since the admin says that the site has done nothing after it."""
     positions = witnesses.read_positions()
     with lock_site() as now:
         if (state := SiteState.objects.first()) and state.location and state.is_behind(positions):
@@ -83,7 +83,7 @@ def accept_move() -> None:
 
 
 def _mark_current(now: datetime) -> None:
-    """Going by time, the position passes every witness, those on other machines too."""
+    """Move the position past every witness. Basing it on the time covers other machines' witnesses too."""
     state = SiteState.objects.first() or SiteState()
     seen = witnesses.read_positions().get(str(state.pk), 0)
     state.position = 1 + max(state.position, seen, int(now.timestamp() * 1_000_000))
@@ -94,14 +94,14 @@ def _mark_current(now: datetime) -> None:
 def _end_active_runs(now: datetime) -> list[Run]:
     runs = list(Run.objects.active().exclude(trigger=Trigger.EXTERNAL).select_related("tenant", "workflow"))
     for run in runs:
-        abort_run(run, now, code=RESTORED, error=CUT_SHORT)
+        abort_run(run, now, code=RESTORED, error=ABORTED)
         if not run.nodes.exists():
             add_unplanned_steps(run, now)
     return runs
 
 
 def _doubt_unfinished_runs() -> None:
-    """Any of them may have been restarted since, and have finished."""
+    """Flag the runs that did not succeed, since any may have been restarted after the backup."""
     unfinished = Run.objects.filter(status__in=UNFINISHED).order_by("pk").values_list("pk", flat=True)
     last = 0
     while page := list(unfinished.filter(pk__gt=last)[:PAGE_ROWS]):

@@ -1,4 +1,4 @@
-"""Bringing the portal's copy of the watermarks up to what the targets' ledgers hold."""
+"""Refresh the portal's copy of the watermarks from the targets' ledgers."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -19,7 +19,10 @@ from apps.workflows.watermarks import copy_marks
 
 
 def refresh_watermarks() -> Iterator[str]:
-    """No load reads the copy, but people do, and so does the check on a step's rename. Yields what failed."""
+    """Refresh every watermark, and yield a message for each target that could not be read.
+
+    No load reads the copy, but people do, and so does the check on a step's rename.
+    """
     readers: defaultdict[tuple[int, str], list[tuple[Workflow, str]]] = defaultdict(list)
     for workflow in Workflow.objects.select_related("version", "tenant"):
         if definition := get_valid_definition(workflow):

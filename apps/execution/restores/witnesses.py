@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 def read_positions() -> dict[str, int]:
-    """The highest position that any witness has, by the site's id."""
+    """Return the highest position that any witness has, by site id."""
     found = [(site, position) for site, position, _ in _list_files()]
     members = _ask_redis(lambda redis: redis.zrange(KEY, 0, -1, withscores=True)) or ()
     found += [(member.decode().partition(".")[0], int(score)) for member, score in members]
@@ -57,7 +57,7 @@ def _list_files() -> list[tuple[str, int, Path]]:
 
 
 def _write_file(site: str, position: int) -> None:
-    """The position is in the name, so that it outlasts a backup that is copied over the folder."""
+    """Write the position in a file's name, so that it survives a backup being copied over the folder."""
     path = _locate_folder() / f"{site}.{position}"
     path.parent.mkdir(exist_ok=True)
     with path.open("x") as file:
@@ -77,7 +77,7 @@ def _write_member(redis: Any, site: UUID, position: int) -> None:
 
 @lru_cache(maxsize=1)
 def _find_member(redis: Any, site: UUID, second: int) -> str:
-    """Name this site's member and remove other sites'. A name that is a second old only says less."""
+    """Name this site's member and remove other sites'. A stale name can only make `is_latest` false."""
     if others := [one for one in redis.zrange(KEY, 0, -1) if not one.startswith(str(site).encode())]:
         redis.zrem(KEY, *others)
     return _name_member(redis, site)

@@ -1,1 +1,1 @@
-"""What starts a run without a person."""
+"""Schedules and webhooks, which start runs without a person."""

@@ -1,4 +1,4 @@
-"""Starting a workflow from an HTTP call, and handing that call's body to its steps."""
+"""Start a workflow from an HTTP call, and pass the call's body to its steps."""
 
 import hashlib
 import os
@@ -106,7 +106,7 @@ def accept_call(
 
 
 def _find_call_ahead(workflow: Workflow) -> int | None:
-    """Bodies that overwrite rows load in the order of their calls, or an older one could land last."""
+    """Return the run to wait for. Bodies that overwrite rows load in order, so that the newest wins."""
     copies = workflow.definition.copies.values()
     if not list_body_formats(workflow.definition) or all(copy.target.mode == "append" for copy in copies):
         return None
@@ -130,7 +130,7 @@ def _check_type(body: Body, formats: set[str]) -> None:
 
 
 def unpack(body: Body, limit: int, too_large: TooLarge) -> Iterator[bytes]:
-    """The body in pieces. `limit` is in bytes, and holds both as sent and unpacked."""
+    """Yield the body in chunks. `limit` is in bytes, and applies before and after decompression."""
     if body.encoding not in ("", "identity", "gzip", "x-gzip"):
         raise Invalid("Send the body plain, or with `Content-Encoding: gzip`.")
 
@@ -139,25 +139,25 @@ def unpack(body: Body, limit: int, too_large: TooLarge) -> Iterator[bytes]:
             raise too_large
 
     check_size(body.length or 0)
-    is_packed, size = body.encoding.endswith("gzip"), 0
-    stream = GunzipReader(body.stream, check_size) if is_packed else body.stream
+    is_gzipped, size = body.encoding.endswith("gzip"), 0
+    stream = GunzipReader(body.stream, check_size) if is_gzipped else body.stream
     while True:
         try:
             chunk = stream.read(MEGABYTE)
         except OSError:
-            cause = "is not complete gzip data" if is_packed else "did not arrive whole"
+            cause = "is not complete gzip data" if is_gzipped else "did not arrive whole"
             raise Invalid(f"The body {cause}. Send it again.") from None
         if not chunk:
             break
         check_size(size := size + len(chunk))
         yield chunk
-    if not is_packed and size < (body.length or 0):
+    if not is_gzipped and size < (body.length or 0):
         raise Invalid("The body did not arrive whole. Send it again.")
 
 
 @contextmanager
 def _store_body(body: Body, listener: ListenerSpec, name: str) -> Iterator[str]:
-    """Gives a digest of the unpacked body, which stays stored only if a run keeps it."""
+    """Store the decompressed body and yield its digest. The body is deleted unless a run keeps it."""
     digest = hashlib.sha256()
     limit = listener.max_megabytes * MEGABYTE
     too_large = TooLarge(
@@ -177,7 +177,7 @@ def _store_body(body: Body, listener: ListenerSpec, name: str) -> Iterator[str]:
 
 @contextmanager
 def open_endpoints(run: Run, action: StepSpec, access: Access) -> Iterator[dict[str, Endpoint]]:
-    """A step's connections. The body becomes a folder that holds it under the name that the step reads."""
+    """Yield a step's endpoints. The call's body is put in a folder, under the name that the step reads."""
     endpoints = load_endpoints(run.tenant_id, set(action.connections) - {REQUEST}, access)
     if REQUEST not in action.connections:
         yield endpoints

@@ -24,7 +24,7 @@ def lease_from(now: datetime) -> datetime:
 
 
 def find_held(node: Node) -> QuerySet[Node]:
-    """The node's row, if the claim that `node` carries still holds it."""
+    """Return the node's row, if the claim that `node` carries still holds it."""
     return _find_claimed(node.pk, node.claim)
 
 

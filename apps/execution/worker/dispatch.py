@@ -105,7 +105,7 @@ def _count_running(tenant: Any) -> Coalesce:
 
 @prepared
 def _list_waiting_tenants(agent: str, run_id: int | None, now: datetime | None) -> QuerySet[Tenant, int]:
-    """The ids of the tenants that have a ready node and room to run it, in the order to serve them."""
+    """Return the ids of the tenants that have a ready node and room to run it, in the order to serve them."""
     ready = _find_ready(agent, run_id, Now() if now is None else now).filter(tenant=OuterRef("pk"))
     waiting = Tenant.objects.filter(Exists(ready)).alias(running=_count_running(OuterRef("pk")))
     # Among the equally busy the one served longest ago wins, so that even one process takes turns.
@@ -115,7 +115,7 @@ def _list_waiting_tenants(agent: str, run_id: int | None, now: datetime | None) 
 
 @prepared
 def _lock_oldest(agent: str, run_id: int | None, now: datetime, tenant_id: int) -> QuerySet[Node]:
-    """The running nodes are counted again, since only under the dispatch lock can their number not grow."""
+    """Lock the oldest ready node. The cap is checked again, since only the dispatch lock makes it safe."""
     has_room = Tenant.objects.filter(pk=tenant_id, max_running_nodes__gt=_count_running(tenant_id))
     ready = _find_ready(agent, run_id, now).filter(Exists(has_room), tenant=tenant_id)
     oldest = ready.select_related("run__tenant", "run__workflow", "run__version").order_by("ready_at", "id")
@@ -123,5 +123,5 @@ def _lock_oldest(agent: str, run_id: int | None, now: datetime, tenant_id: int) 
 
 
 def _read_local_time() -> datetime | None:
-    """SQLite's own clock has only milliseconds. PostgreSQL's can be read in the query that needs it."""
+    """Return the time on SQLite, whose clock has only milliseconds. PostgreSQL reads its own in the query."""
     return database_now() if connection.vendor == "sqlite" else None

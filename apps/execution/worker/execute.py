@@ -217,7 +217,7 @@ def _hand_back(node: Node, now: datetime) -> None:
 
 def _await_file(awaited: FileAwaited, node: Node, now: datetime) -> None:
     deadline = file_wait.find_deadline(node, awaited)
-    until = file_wait.spell_deadline(node, deadline) if deadline else ""
+    until = file_wait.format_deadline(node, deadline) if deadline else ""
     if node.status == Status.STOPPING:
         finish_node(node, Outcome(Status.CANCELLED), now)
     elif deadline is None or deadline <= now:
@@ -231,7 +231,7 @@ def _await_file(awaited: FileAwaited, node: Node, now: datetime) -> None:
         find_held(node).update(
             status=Status.WAITING,
             waits_for=what,
-            ready_at=file_wait.plan_next_look(node, deadline, now),
+            ready_at=file_wait.plan_next_poll(node, deadline, now),
             started_at=None,
             has_begun=False,
             **UNCLAIMED,

@@ -1,4 +1,4 @@
-"""Waiting for a file. Between two looks the node holds neither a worker nor a lock."""
+"""Wait for a file. Between two polls the node holds neither a worker nor a lock."""
 
 from datetime import datetime, timedelta
 
@@ -11,7 +11,7 @@ from apps.runs.models import Run, Scope
 from apps.workflows.models import Schedule
 
 # For a file that is being written, where the step names no deadline.
-UPLOAD_PATIENCE = timedelta(hours=1)
+UPLOAD_TIMEOUT = timedelta(hours=1)
 OVERNIGHT = timedelta(hours=12)
 SHORTEST_PAUSE, LONGEST_PAUSE = timedelta(seconds=2), timedelta(minutes=1)
 
@@ -26,21 +26,21 @@ def look_for_files(node: Node, action: object, job: Job) -> None:
     options = find_options(action)
     if not options or not (options.waits or node.waits_for):
         return
-    # Late, because the file readers are slow to load and only workers need them.
+    # Imported late, because the file readers are slow to load and only workers need them.
     from apps.engine.steps import file_wait
 
     file_wait.check_arrived(action, job, node.waits_for)
 
 
 def find_deadline(node: Node, awaited: FileAwaited) -> datetime | None:
-    """None where the step does not wait at all."""
+    """Return when the wait ends, or None if the step does not wait."""
     if node.run.scope == Scope.TEST:
         return None
     options = find_options(node.spec.action)
     deadline = _find_stated_deadline(node, options) if options else None
-    # A step that begins after its deadline looks once, like one that has none.
+    # A step that begins after its deadline polls once, like one that has none.
     if awaited.is_under_way and (deadline is None or deadline < node.queued_at):
-        return node.queued_at + UPLOAD_PATIENCE
+        return node.queued_at + UPLOAD_TIMEOUT
     return deadline
 
 
@@ -64,10 +64,10 @@ def _waits_overnight(run: Run, morning: datetime) -> bool:
     return following is None or following >= morning
 
 
-def plan_next_look(node: Node, deadline: datetime, now: datetime) -> datetime:
-    """The longer the wait has been, the less often it looks."""
+def plan_next_poll(node: Node, deadline: datetime, now: datetime) -> datetime:
+    """Return when to poll next. The interval grows with the time waited."""
     return min(deadline, now + min(max((now - node.queued_at) / 10, SHORTEST_PAUSE), LONGEST_PAUSE))
 
 
-def spell_deadline(node: Node, deadline: datetime) -> str:
+def format_deadline(node: Node, deadline: datetime) -> str:
     return f"{deadline.astimezone(node.run.tenant.zone):%Y-%m-%d %H:%M %Z}"

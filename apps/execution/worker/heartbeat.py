@@ -152,9 +152,8 @@ class Heartbeat(threading.Thread):
                     node = reload_held(self.node)
                     set_counts(node, progress[0], activity=progress[1])
                     self.save_events(node, limit=EVENTS_PER_SAVE)
-                    if (
-                        node.run.status == Status.WAITING
-                    ):  # as a planner that raced the claim may have left it
+                    # A planner that raced the claim may have left the run as Waiting.
+                    if node.run.status == Status.WAITING:
                         refresh_status(node.run)
             self._saved, self._is_save_due = progress, bool(self._messages or self._file_events)
         except (Busy, ClaimLost):

@@ -1,4 +1,4 @@
-"""What a step's program needs to report its own jobs through OpenLineage."""
+"""The settings and key with which a step's program reports its own jobs through OpenLineage."""
 
 from django.conf import settings
 from django.core import signing
@@ -22,7 +22,7 @@ def make_reporting_environment(node: Node) -> dict[str, str]:
 
 
 def find_reporting_node(key: str) -> Node | None:
-    """The node that a key was made for, as long as that attempt runs."""
+    """Return the node that a key was made for, if that attempt is still running."""
     if not key.startswith(PREFIX):
         return None
     try:

@@ -40,14 +40,14 @@ if TYPE_CHECKING:
     from apps.engine.ledger import Settlement
 
 MAX_LOSSES = 3  # a step that kills its worker must not go on doing so
-PATIENCE_IN_LEASES = 3  # how long recovery may fail before the outcome is declared unknown
+TIMEOUT_IN_LEASES = 3  # how long recovery may fail before the outcome is declared unknown
 
 logger = logging.getLogger(__name__)
 
 
 def sweep_leases() -> None:
     """Take back the nodes whose leases have run out. This connects to no tenant's system."""
-    unsettled, patience = set(), timedelta(seconds=PATIENCE_IN_LEASES * settings.TOWPATH_LEASE_SECONDS)
+    unsettled, timeout = set(), timedelta(seconds=TIMEOUT_IN_LEASES * settings.TOWPATH_LEASE_SECONDS)
     expired = Node.objects.filter(lease_until__lt=database_now()).order_by()
     busy_runs = set()
     for pk, tenant_id, run_id in list(expired.values_list("pk", "tenant", "run")):
@@ -62,7 +62,7 @@ def sweep_leases() -> None:
             with error_boundary(node.run_id, now):
                 if node.lost_at is None:
                     take_back(node, now, "Its worker was lost.")
-                elif now - node.lost_at > patience:
+                elif now - node.lost_at > timeout:
                     _end_unknown(
                         node, now, "No worker could ask the target whether it committed.", unsettled=True
                     )
@@ -144,16 +144,16 @@ def settle_late(node: Node, target: Endpoint, *, is_its_own: bool = True) -> Non
         node = Node.objects.select_related("run").get(pk=node.pk)
         log(node.run_id, node, "The target has now said what this step did.", logging.WARNING)
         if settlement.outcome == "done":
-            told = "The step's worker was lost, but the step had committed. Restart goes on after it."
+            message = "The step's worker was lost, but the step had committed. Restart goes on after it."
             end_node(node, succeed(settlement.counts, settlement.warnings, settlement.result), now)
             with error_boundary(node.run_id, now):
                 _go_on_after(node, now)
         else:
-            told = "The step's worker was lost. It wrote nothing, so it is safe to run again."
-            end_node(node, Outcome(Status.ERROR, node.counts, error_code="worker_lost", error=told), now)
+            message = "The step's worker was lost. It wrote nothing, so it is safe to run again."
+            end_node(node, Outcome(Status.ERROR, node.counts, error_code="worker_lost", error=message), now)
         for above in (Run.objects.filter(pk=node.run_id), Node.objects.filter(pk__in=node.ancestors)):
             above.filter(error_step=node.path, error_code=OUTCOME_UNKNOWN).update(
-                error_code="worker_lost", error=told
+                error_code="worker_lost", error=message
             )
 
 

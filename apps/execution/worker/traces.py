@@ -6,7 +6,7 @@ from types import FrameType
 
 
 def format_trace(error: BaseException) -> str:
-    """The stack of each exception in the chain. Their texts are left out: a driver's may quote a row."""
+    """Format the stack of each chained exception. Messages are left out, since one may quote a row."""
     parts = []
     cause: BaseException | None = error
     while cause is not None:
@@ -18,6 +18,6 @@ def format_trace(error: BaseException) -> str:
 
 
 def _format_frame(frame: FrameType, line: int) -> str:
-    """By module, since a file's path would tell of the server's folders and accounts."""
+    """Format a frame by module name, since a file path would reveal the server's folders and accounts."""
     source = linecache.getline(frame.f_code.co_filename, line).strip()
     return f"  {frame.f_globals.get('__name__')}, line {line}, in {frame.f_code.co_name}\n    {source}\n"
