@@ -15,16 +15,23 @@ if TYPE_CHECKING:
     from apps.engine.definition.variables import Variables
     from apps.workflows.apply import FileSet
 
+paths_argument = click.argument(
+    "paths",
+    metavar="FILE_OR_FOLDER...",
+    nargs=-1,
+    required=True,
+    type=click.Path(exists=True, path_type=Path),
+)
 watermarks_option = click.option(
     "--watermarks",
     type=click.Choice(["keep", "reset"]),
-    help="What becomes of the watermark of each step whose rows, source or target this changes.",
+    help="Keep or reset the watermark of each step whose rows, source or target this changes.",
 )
 
 
 @contextmanager
-def naming_the_option() -> Iterator[None]:
-    """Turn an unanswered keep-or-reset question into an error that names `--watermarks`."""
+def explain_watermarks_option() -> Iterator[None]:
+    """Report an unanswered keep-or-reset question as an error that names --watermarks."""
     from apps.workflows.keep_or_reset import Unanswered
 
     try:
@@ -36,13 +43,7 @@ def naming_the_option() -> Iterator[None]:
 
 
 @click.command()
-@click.argument(
-    "paths",
-    metavar="FILE_OR_FOLDER...",
-    nargs=-1,
-    required=True,
-    type=click.Path(exists=True, path_type=Path),
-)
+@paths_argument
 @click.option(
     "--tenant", "slugs", multiple=True, metavar="SLUG", help="A tenant to apply to. Repeat it for more."
 )
@@ -55,11 +56,9 @@ def naming_the_option() -> Iterator[None]:
 )
 @click.option("--check", is_flag=True, help="Show the difference and save nothing. Exit 1 if there is one.")
 @click.option(
-    "--prune", is_flag=True, help="Archive the workflows that have gone from this folder or source."
+    "--prune", is_flag=True, help="Archive the workflows that were removed from this folder or source."
 )
-@click.option(
-    "--source", default="", metavar="NAME", help="Names these files for --prune, wherever they lie."
-)
+@click.option("--source", default="", metavar="NAME", help="A name for this set of files, for --prune.")
 @watermarks_option
 def apply(
     paths: tuple[Path, ...],
@@ -75,7 +74,7 @@ def apply(
     if slugs and all_tenants:
         raise click.UsageError("Give either --tenant or --all-tenants.")
     if prune and not all(path.is_dir() for path in paths):
-        raise click.UsageError("--prune needs folders, since single files do not say what has gone.")
+        raise click.UsageError("--prune needs folders, since single files do not show what was removed.")
     open_portal()
     from apps.tenants.models import Tenant
     from apps.workflows.apply import apply_files

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from apps.ops.cli.apply import naming_the_option, watermarks_option
+from apps.ops.cli.apply import explain_watermarks_option, watermarks_option
 from apps.ops.cli.lookups import find_connection
-from apps.ops.cli.tables import print_table
+from apps.ops.cli.output import print_table
 from apps.ops.cli.tenants import in_tenant
 from apps.ops.cli.users import password_option, read_password
 
@@ -36,7 +36,7 @@ def address_options(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def parse(url: str, password_stdin: bool, parts: tuple[str, ...], watermarks: str, **rest: Any) -> None:
         rest |= {"password": read_password() if password_stdin else "", "watermarks": watermarks or ""}
-        with naming_the_option():
+        with explain_watermarks_option():
             command(url=_read_url(url), parts=_read_parts(parts), **rest)
 
     return parse

@@ -2,7 +2,7 @@
 
 import click
 
-from apps.ops.cli.notices import announce
+from apps.ops.cli.output import announce
 from apps.ops.startup import set_up_django
 
 

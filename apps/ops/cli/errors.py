@@ -6,7 +6,7 @@ from typing import Any
 import click
 from django.core.exceptions import ImproperlyConfigured, PermissionDenied, ValidationError
 
-from apps.ops.cli.notices import SERVICES
+from apps.ops.cli.output import SERVICES
 from config import logs
 
 

@@ -5,15 +5,11 @@ from pathlib import Path
 
 import click
 
+from apps.ops.cli.apply import paths_argument
+
 
 @click.command("import-labkey")
-@click.argument(
-    "paths",
-    metavar="FILE_OR_FOLDER...",
-    nargs=-1,
-    required=True,
-    type=click.Path(exists=True, path_type=Path),
-)
+@paths_argument
 @click.option(
     "--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="The output folder."
 )

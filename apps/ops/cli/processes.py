@@ -9,17 +9,14 @@ from collections.abc import Sequence
 import click
 
 from apps.ops.cli.database import open_portal
-from apps.ops.cli.notices import announce
-from apps.ops.cli.tables import print_table
+from apps.ops.cli.output import announce, print_table
 from apps.ops.startup import set_up_django
 from apps.ops.supervisor import supervisor
 
 EVERY_ADDRESS = ("0.0.0.0", "::")
 
 host_option = click.option("--host", default="127.0.0.1", help="The address to listen on.")
-port_option = click.option(
-    "--port", default=8000, type=click.IntRange(0, 65535), help="0 takes any free one."
-)
+port_option = click.option("--port", default=8000, type=click.IntRange(0, 65535), help="0 picks a free port.")
 concurrency_option = click.option(
     "--concurrency", default=4, type=click.IntRange(1, 256), help="How many nodes run at once."
 )

@@ -6,8 +6,8 @@ import click
 
 from apps.ops.cli.foreground import follow, json_option
 from apps.ops.cli.lookups import find_run, find_workflow
+from apps.ops.cli.output import print_table
 from apps.ops.cli.runs import run_argument
-from apps.ops.cli.tables import print_table
 from apps.ops.cli.tenants import in_tenant
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import click
 
 from apps.ops.cli.database import open_portal
 from apps.ops.cli.lookups import find_member
-from apps.ops.cli.tables import print_table
+from apps.ops.cli.output import print_table
 
 
 def in_tenant(command: Callable[..., None]) -> Callable[..., None]:

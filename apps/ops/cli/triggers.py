@@ -6,7 +6,7 @@ import click
 
 from apps.ops.cli.database import open_portal
 from apps.ops.cli.lookups import find_workflow
-from apps.ops.cli.tables import print_table
+from apps.ops.cli.output import print_table
 from apps.ops.cli.tenants import in_tenant
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from apps.ops.cli.database import open_portal
-from apps.ops.cli.tables import print_table
+from apps.ops.cli.output import print_table
 from apps.ops.cli.tenants import in_tenant
 
 if TYPE_CHECKING:

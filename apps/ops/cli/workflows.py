@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from apps.ops.cli.apply import naming_the_option, watermarks_option
+from apps.ops.cli.apply import explain_watermarks_option, watermarks_option
 from apps.ops.cli.lookups import find_workflow
-from apps.ops.cli.tables import print_table
+from apps.ops.cli.output import print_table
 from apps.ops.cli.tenants import in_tenant
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def restore(member: "Member", name: str, number: int | None, watermarks: str | N
     if number is None:
         restore_workflow(member=member, workflow=found)
     elif version := found.versions.filter(number=number).first():
-        with naming_the_option():
+        with explain_watermarks_option():
             apply_workflow(member=member, source=version.source, workflow=found, watermarks=watermarks or "")
     else:
         raise click.ClickException(f"{name} has no version {number}. See `towpath workflow versions`.")

@@ -1,6 +1,20 @@
+"""Print tables, and the messages of long-running commands."""
+
 from collections.abc import Iterable, Sequence
 
 import click
+
+from config import logs
+
+# The commands that a service manager runs. Their output is part of their log.
+SERVICES = ("up", "web", "worker", "beat", "migrate")
+
+
+def announce(message: str, *, bold: bool = False) -> None:
+    if logs.is_json():
+        logs.write_json(message.strip())
+    else:
+        click.secho(message, bold=bold or None)
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, empty: str = "") -> None:
