@@ -41,7 +41,8 @@ class Ledger(Protocol):
     def claim(self, claim: UUID, *, transactional: bool) -> Outcome | None:
         """Begin a write by entering its claim as open. If the claim exists already, return its outcome."""
 
-    def read_latest(self, stream: str) -> Record | None: ...
+    def read_latest(self, stream: str) -> Record | None:
+        return self.read_each([stream])[0]
 
     def read_each(self, streams: Sequence[str]) -> list[Record | None]:
         """Return the latest record of each stream, in as few requests as the target allows."""
@@ -90,9 +91,7 @@ class Entry:
 
 
 @contextmanager
-def writing(
-    target: "Connector", job: Job, *, transactional: bool = True, keep: int = STATES_KEPT
-) -> Iterator[Entry]:
+def writing(target: "Connector", job: Job, *, transactional: bool = True) -> Iterator[Entry]:
     """Run the block under the job's claim, and commit. After an error, closing the target rolls back."""
     if job.rehearsal:
         if not transactional:
@@ -103,7 +102,7 @@ def writing(
     # First, so that settling must either wait for this write or have fenced it out already.
     earlier = ledger.claim(job.claim, transactional=transactional)
     if earlier == "fenced":
-        raise StepError("claim_fenced", "This attempt was given up before it began, so it wrote nothing.")
+        raise refuse_fenced()
     if earlier:
         raise CommitInDoubt("This attempt has run before.")
     entry = Entry(ledger)
@@ -111,7 +110,7 @@ def writing(
     job.prepare_commit()
     job.monitor.check()
     summary = {"counts": asdict(job.monitor.counts), "warnings": job.monitor.warnings}
-    ledger.commit(job.claim, summary | asdict(entry.result) | entry.notes, entry.records, keep=max(keep, 1))
+    ledger.commit(job.claim, summary | asdict(entry.result) | entry.notes, entry.records, keep=STATES_KEPT)
 
 
 def _rehearse(target: "Connector", job: Job) -> Iterator[Entry]:
@@ -129,6 +128,10 @@ def _rehearse(target: "Connector", job: Job) -> Iterator[Entry]:
 def refuse_overtaken() -> StepError:
     message = "Another attempt at this step committed first, so this one wrote nothing."
     return StepError("overtaken", message, transient=True)
+
+
+def refuse_fenced() -> StepError:
+    return StepError("claim_fenced", "This attempt was given up before it committed, so it wrote nothing.")
 
 
 def _limit_settling(target: "Connector") -> AbstractContextManager[None]:

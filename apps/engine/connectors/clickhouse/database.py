@@ -22,7 +22,7 @@ from apps.engine.connectors.sql.statements import Statement
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
-from apps.engine.ledger import Ledger
+from apps.engine.ledger import Ledger, refuse_fenced
 from apps.engine.monitor import Monitor
 from apps.engine.values.rules import Problem
 
@@ -169,7 +169,7 @@ class ClickHouse(Database):
         self.stages[name] = stage = Stage(name.schema, name.name, held, before=before, appends=appends)
         self.query(f"CREATE TABLE {quote_table(name.schema, held)} {definition}")
         if not (identity := staging.find_identity(self.session, name.schema, held)):
-            raise StepError("claim_fenced", "This attempt was given up, so it wrote nothing.")
+            raise refuse_fenced()
         self.stages[name] = replace(stage, identity=identity)
 
     def _find_stage(self, name: TableName) -> str:

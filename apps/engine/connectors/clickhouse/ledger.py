@@ -20,7 +20,7 @@ from apps.engine.connectors.clickhouse import staging
 from apps.engine.connectors.clickhouse.session import Session
 from apps.engine.connectors.clickhouse.staging import Stage, quote_table
 from apps.engine.errors import CommitInDoubt, StepError
-from apps.engine.ledger import NAME, Outcome, Record, refuse_overtaken
+from apps.engine.ledger import NAME, Ledger, Outcome, Record, refuse_fenced, refuse_overtaken
 from apps.engine.monitor import Monitor
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ OUTCOMES: tuple[Outcome, ...] = ("done", "open", "fenced")
 LAST_USE_SECONDS = 30
 
 
-class StageLedger:
+class StageLedger(Ledger):
     def __init__(self, database: "ClickHouse") -> None:
         self.database = database
         self.session: Session = database.session
@@ -58,9 +58,6 @@ class StageLedger:
         if not transactional and "closed" in self._read(str(claim)):
             return "fenced"
         return None
-
-    def read_latest(self, stream: str) -> Record | None:
-        return self.read_each([stream])[0]
 
     def read_each(self, streams: Sequence[str]) -> list[Record | None]:
         if self.database.claim:
@@ -127,7 +124,7 @@ class StageLedger:
     ) -> None:
         self._settle_competing(set(touched))
         if self._read(own).keys() & {"closed", "fenced"}:
-            raise StepError("claim_fenced", "This attempt was given up, so it wrote nothing.")
+            raise refuse_fenced()
         for record in records:
             if self._select("''", f"AND seq >= {record.seq}", stream=record.stream):
                 raise refuse_overtaken()

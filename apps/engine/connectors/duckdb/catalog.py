@@ -24,24 +24,14 @@ def shorten(schema: str, name: str) -> TableName:
     return TableName("" if schema.lower() == "main" else schema, name)
 
 
-def locate(database: SqlSource, asked: TableName) -> TableName:
-    found = database.query(FIND_TABLE, **_place(asked))
-    return shorten(*found[0]) if found else shorten(asked.schema, asked.name)
-
-
 def list_constraints(database: SqlSource, name: TableName) -> list[Constraint]:
     return database.query(
-        f"SELECT constraint_type, constraint_column_names, expression {CONSTRAINTS}", **_place(name)
+        f"SELECT constraint_type, constraint_column_names, expression {CONSTRAINTS}", **bind_name(name)
     )
 
 
-def list_referenced(database: SqlSource, name: TableName) -> list[TableName]:
-    found = database.query(f"SELECT referenced_table {CONSTRAINTS}", **_place(name))
-    return [TableName(name.schema, table) for (table,) in found if table]
-
-
 def inspect(database: SqlSource, name: TableName) -> TableInfo | None:
-    if not (described := database.query(LIST_COLUMNS, **_place(name))):
+    if not (described := database.query(LIST_COLUMNS, **bind_name(name))):
         return None
     return TableInfo(
         name,
@@ -52,5 +42,5 @@ def inspect(database: SqlSource, name: TableName) -> TableInfo | None:
     )
 
 
-def _place(name: TableName) -> dict[str, str]:
+def bind_name(name: TableName) -> dict[str, str]:
     return {"schema": name.schema or "main", "name": name.name}

@@ -12,14 +12,15 @@ from typing import Any, TypeVar
 import duckdb
 import pyarrow as pa
 
-from apps.engine.columns import Column
-from apps.engine.connectors.database import TableInfo, TableName, quote_all
-from apps.engine.connectors.duckdb import alter_column, catalog, sandbox, types
+from apps.engine.columns import Column, Kind
+from apps.engine.connectors.database import TableInfo, TableName, quote, quote_all
+from apps.engine.connectors.duckdb import catalog, sandbox, types
 from apps.engine.connectors.duckdb.constraints import list_probes
 from apps.engine.connectors.duckdb.errors import translate
-from apps.engine.connectors.duckdb.reader import DuckReader
+from apps.engine.connectors.duckdb.reader import DuckReader, OwnTextReader
 from apps.engine.connectors.postgresql.dialect import POSTGRESQL
 from apps.engine.connectors.reader import CursorReader
+from apps.engine.connectors.sql.alter_column import check_conversion, convert_column
 from apps.engine.connectors.sql.embedded import EmbeddedDatabase
 from apps.engine.connectors.sql.statements import Statement, bind
 from apps.engine.connectors.sql.temp_tables import Scratch
@@ -170,7 +171,17 @@ class DuckDB(EmbeddedDatabase):
         return self._read_query(statement, parameters).read_first_row()
 
     def retype(self, table: TableInfo, old: Column, new: Column) -> None:
-        alter_column.retype(self, table, old, new)
+        name = quote(old.name)
+        deque(convert_column(self, OwnTextReader(self, table.name.sql, {}, [old]), new), maxlen=0)
+        # By way of text, since a direct cast from a float gives digits that it never had.
+        value = f"{name}::VARCHAR" if old.kind is Kind.FLOAT else name
+        pairs = f"(SELECT {name} AS a, TRY_CAST({value} AS {new.native_type}) AS b FROM {table.name.sql})"
+        columns = [types.read_type("a", old.native_type), types.read_type("b", new.native_type)]
+        check_conversion(self, OwnTextReader(self, pairs, {}, columns), old, new)
+        self.execute(
+            f"ALTER TABLE {table.name.sql} ALTER COLUMN {name} TYPE {new.native_type} "
+            f"USING CAST({value} AS {new.native_type})"
+        )
 
     @property
     def in_transaction(self) -> bool:
@@ -224,7 +235,9 @@ class DuckDB(EmbeddedDatabase):
         return DuckReader(self, f"({statement.text})", parameters, columns)
 
     def locate(self, table: str) -> TableName:
-        return catalog.locate(self, TableName.parse(table))
+        asked = TableName.parse(table)
+        found = self.query(catalog.FIND_TABLE, **catalog.bind_name(asked))
+        return catalog.shorten(*found[0]) if found else catalog.shorten(asked.schema, asked.name)
 
     def list_tables(self) -> list[TableName]:
         self._read_only = True
@@ -237,7 +250,8 @@ class DuckDB(EmbeddedDatabase):
         return [columns for kind, columns, _ in found if kind in ("PRIMARY KEY", "UNIQUE")]
 
     def list_referenced(self, name: TableName) -> list[TableName]:
-        return catalog.list_referenced(self, name)
+        found = self.query(f"SELECT referenced_table {catalog.CONSTRAINTS}", **catalog.bind_name(name))
+        return [TableName(name.schema, table) for (table,) in found if table]
 
     def identify(self, table: str) -> Table:
         asked = TableName.parse(table)

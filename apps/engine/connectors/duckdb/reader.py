@@ -47,3 +47,10 @@ class DuckReader(SelectReader):
 
     def find_invalid(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
         return types.find_invalid(values, column)
+
+
+class OwnTextReader(DuckReader):
+    """Reads a list as DuckDB's own text and not as JSON, since that is what DuckDB's cast makes of it."""
+
+    def choose(self, column: Column) -> Column:
+        return column

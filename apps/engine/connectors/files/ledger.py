@@ -19,7 +19,7 @@ from uuid import UUID
 from apps.engine.connectors.files.ledger_cleanup import clean_up
 from apps.engine.connectors.store import OWN_FOLDER, FileInfo, FileStore
 from apps.engine.errors import CommitInDoubt, StepError
-from apps.engine.ledger import Outcome, Record, refuse_overtaken
+from apps.engine.ledger import Outcome, Record, refuse_fenced, refuse_overtaken
 from apps.engine.monitor import FileEvent
 
 TURN_ATTEMPTS = 3
@@ -149,7 +149,7 @@ class FileLedger:
             raise CommitInDoubt(f"Connection {self._store.endpoint.name} failed while publishing.") from None
         if not won:
             self._may_have_committed = False
-            raise _refuse_fenced()
+            raise refuse_fenced()
         self._store.monitor.file_events.extend(self._events)
         with suppress(OSError, ValueError, StepError):
             for record in records:
@@ -245,7 +245,7 @@ class FileLedger:
     def _check_not_fenced(self) -> None:
         """Stop a fenced writer before it can fence the writer that replaced it."""
         if self._store.stat(_decision_file(self._claim)):
-            raise _refuse_fenced()
+            raise refuse_fenced()
 
     def _put(self, name: str, content: object) -> bool:
         return self._store.put_if_absent(name, json.dumps(content).encode())
@@ -267,7 +267,3 @@ class FileLedger:
     def _refuse_damaged(self, name: str) -> StepError:
         message = f"{name} in connection {self._store.endpoint.name} is missing or damaged. Restore it."
         return StepError("ledger_changed", message)
-
-
-def _refuse_fenced() -> StepError:
-    return StepError("claim_fenced", "This attempt was abandoned before it committed, so it wrote nothing.")

@@ -1,5 +1,6 @@
 """PostgreSQL as a source and a target."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
@@ -8,7 +9,7 @@ from uuid import UUID
 
 import pyarrow as pa
 
-from apps.engine.columns import Column
+from apps.engine.columns import Column, Kind
 from apps.engine.connectors.database import (
     ALL_ROWS,
     Condition,
@@ -20,7 +21,6 @@ from apps.engine.connectors.database import (
     quote_all,
 )
 from apps.engine.connectors.postgresql import (
-    alter_column,
     binary_copy,
     catalog,
     grants,
@@ -34,6 +34,7 @@ from apps.engine.connectors.postgresql.reader import CopyReader
 from apps.engine.connectors.postgresql.session import Session
 from apps.engine.connectors.postgresql.targets import Target, TargetTempTable
 from apps.engine.connectors.reader import CursorReader, Reader
+from apps.engine.connectors.sql.alter_column import convert_column
 from apps.engine.connectors.sql.ledger import tag
 from apps.engine.connectors.sql.statements import Statement
 from apps.engine.definition.copy import SourceSpec
@@ -114,7 +115,26 @@ class PostgreSQL(Session):
         catalog.check_length(name)
 
     def retype(self, table: TableInfo, old: Column, new: Column) -> None:
-        alter_column.retype(self, table, old, new)
+        name = quote(old.name)
+        # The lock comes first, so that no row arrives between the check and the change.
+        # With row security off, a policy that would hide rows from the check is an error.
+        self.execute(
+            # While the lock waits, so does every query behind it. A role's lock timeout is meant for that.
+            f"SET LOCAL lock_timeout TO DEFAULT; LOCK TABLE {table.name.sql}; "
+            "SET LOCAL TimeZone = 'UTC'; SET LOCAL row_security = off"
+        )
+        reader = CopyReader(self, f"(SELECT {name} FROM {table.name.sql})", [old])
+        deque(convert_column(self, reader, new), maxlen=0)
+        # By way of text, since the server's direct cast from a float keeps only 15 digits.
+        value = f"{name}::text"
+        if new.kind in (Kind.INTEGER, Kind.DECIMAL, Kind.FLOAT) and old.kind is Kind.BOOLEAN:
+            value = f"{name}::int"
+        elif new.kind is Kind.INTEGER:
+            value += "::numeric"
+        self.execute(
+            f"ALTER TABLE {table.name.sql} ALTER COLUMN {name} TYPE {new.native_type} "
+            f"USING {value}::{new.native_type}"
+        )
 
     def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> CursorReader:
         if not self.in_transaction:

@@ -7,7 +7,7 @@ from uuid import UUID
 
 from apps.engine.connectors.database import RowRefused, Transactional
 from apps.engine.errors import CommitInDoubt, StepError
-from apps.engine.ledger import NAME, Outcome, Record, refuse_overtaken
+from apps.engine.ledger import NAME, Ledger, Outcome, Record, refuse_overtaken
 
 COLUMNS = (
     "claim TEXT PRIMARY KEY, outcome TEXT NOT NULL, stream TEXT, seq BIGINT, state TEXT, counts TEXT, "
@@ -19,7 +19,7 @@ def tag(claim: UUID) -> str:
     return f"towpath {claim}"
 
 
-class LedgerTable:
+class LedgerTable(Ledger):
     length = "length"  # the function that counts characters
 
     def __init__(self, database: Transactional) -> None:
@@ -36,9 +36,6 @@ class LedgerTable:
             self.database.begin()
         self.database.tag_session(tag(claim))
         return None if self._enter(str(claim), "open") else self._read(claim)[0]
-
-    def read_latest(self, stream: str) -> Record | None:
-        return self.read_each([stream])[0]
 
     def read_each(self, streams: Sequence[str]) -> list[Record | None]:
         names = {f"stream{place}": stream for place, stream in enumerate(streams)}

@@ -9,13 +9,14 @@ from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from apps.engine.columns import Batch, Column, Kind, Reject
+from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import number_rows
 from apps.engine.connectors.reader import SAMPLE_ROWS, CursorReader
 from apps.engine.connectors.sql.row_batches import gather
 from apps.engine.values.casts import cast
+from apps.engine.values.row_errors import Faults
+from apps.engine.values.rules import Problem
 from apps.engine.values.typed import from_arrow
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 TEXT = Column("", system="sqlite")
 # The kinds that SQLite stores as such. Their values need no parsing.
 STORED = {Kind.INTEGER: int, Kind.FLOAT: float, Kind.BINARY: bytes, Kind.TEXT: str}
-STRAY_BYTES = "The value is bytes, and the column that it is bound for is not."
+STRAY_BYTES = Problem("stray_bytes", "The value is bytes, and the column that it is bound for is not.")
 
 
 def _find_types(values: Sequence[Any]) -> set[type]:
@@ -85,11 +86,7 @@ class _TypeFinder:
 
 class RowReader(CursorReader):
     def __init__(
-        self,
-        database: "SQLite",
-        relation: str,
-        columns: Mapping[str, Column],
-        key: Sequence[str] = (),
+        self, database: "SQLite", relation: str, columns: Mapping[str, Column], key: Sequence[str] = ()
     ) -> None:
         """`columns` are keyed by their SQL names in `relation`, which must return the same rows each time."""
         self.database = database
@@ -182,19 +179,9 @@ class RowReader(CursorReader):
             yield from gather(cursor.fetchmany, self.database.monitor)
 
     def _reject_stray_bytes(self, batch: Batch, columns: Sequence[Sequence[Any]]) -> Batch:
-        strays = {
-            index: column.name
-            for column, values, welcome in zip(self.chosen, columns, self.takes_bytes, strict=True)
-            if not welcome and column.kind is Kind.TEXT and bytes in _find_types(values)
-            for index, value in enumerate(values)
-            if isinstance(value, bytes)
-        }
-        if not strays:
-            return batch
-        rejects = []
-        for index, name in sorted(strays.items()):
-            [row] = batch.data.slice(index, 1).to_pylist()
-            line = batch.lines[index].as_py()
-            rejects.append(Reject("stray_bytes", STRAY_BYTES, name, row[name], line=line, row=row))
-        kept = pc.invert(pc.is_in(number_rows(0, len(batch.data)), pa.array(list(strays))))
-        return Batch(batch.data.filter(kept), batch.lines.filter(kept), rejects=tuple(rejects))
+        faults = Faults()
+        for column, values, welcome in zip(self.chosen, columns, self.takes_bytes, strict=True):
+            if not welcome and column.kind is Kind.TEXT and bytes in _find_types(values):
+                strays = {row: STRAY_BYTES for row, value in enumerate(values) if isinstance(value, bytes)}
+                faults.note(column.name, strays, batch.data[column.name])
+        return faults.remove(batch)
