@@ -74,13 +74,17 @@ def resolve_inside(endpoint: Endpoint, relative: str) -> Path:
     """Return the real path of a file in an endpoint's folder, or raise if it may not be opened."""
     folder = resolve_path(endpoint)
     if "\0" in relative or not (path := _follow(folder / relative)).is_relative_to(folder):
-        raise StepError(
-            "path_refused",
-            f"{relative} leads outside the folder of connection {endpoint.name}. "
-            "Give a path inside that folder, with no link that leaves it.",
-        )
+        raise refuse_outside(endpoint, relative)
     _check_not_private(endpoint, path)
     return path
+
+
+def refuse_outside(endpoint: Endpoint, name: str) -> StepError:
+    return StepError(
+        "path_refused",
+        f"{name} leads outside the folder of connection {endpoint.name}. "
+        "Give a path inside that folder, with no link that leaves it.",
+    )
 
 
 def _refuse(endpoint: Endpoint, cause: str) -> StepError:

@@ -1,6 +1,7 @@
 """How a server's certificate is verified, for every connector."""
 
 import ssl
+from functools import lru_cache
 
 from apps.engine.errors import StepError
 
@@ -15,3 +16,7 @@ def make_tls_context(authority: str | None) -> ssl.SSLContext:
     # Python 3.13 also demands extensions that private authorities often leave out, MySQL's own among them.
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     return context
+
+
+# Loading the system's CA certificates takes longer than most requests. Do not change a shared context.
+get_shared_tls_context = lru_cache(maxsize=32)(make_tls_context)

@@ -7,7 +7,6 @@ from base64 import b64encode
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from urllib.parse import unquote
 
 import httpx
@@ -17,16 +16,13 @@ from apps.engine.compression import BadGzip, GunzipReader
 from apps.engine.endpoints import Access, Endpoint, scrub
 from apps.engine.errors import StepError, Stopped
 from apps.engine.monitor import Monitor
-from apps.engine.tls import make_tls_context
+from apps.engine.tls import get_shared_tls_context
 
 MAX_BYTES = 16 * 1024 * 1024
 MAX_REDIRECTS = 10
 CONNECT_SECONDS = 10.0
 POLL_SECONDS = 0.05
 OWN_HEADERS = {"User-Agent": "Towpath", "Accept": "*/*", "Accept-Encoding": "gzip"}
-
-# Reading the system's authorities takes longer than most requests.
-_make_tls_context = lru_cache(maxsize=32)(make_tls_context)
 
 
 @dataclass(frozen=True)
@@ -140,7 +136,7 @@ class WebClient:
             self.connection.options.get("ca_certificate") if self.connection and is_own_origin else None
         )
         async with httpx.AsyncHTTPTransport(
-            verify=_make_tls_context(authority), trust_env=False
+            verify=get_shared_tls_context(authority), trust_env=False
         ) as transport:
             while True:
                 # The address that the guard passed is used. The Host header and certificate keep the name.

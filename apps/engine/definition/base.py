@@ -1,11 +1,20 @@
 """What all parts of a definition share."""
 
+from collections.abc import Callable
 from difflib import get_close_matches
 from functools import cache
 from itertools import islice
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, StringConstraints, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    GetCoreSchemaHandler,
+    StringConstraints,
+    model_validator,
+)
 from pydantic_core import CoreSchema
 
 from apps.engine.definition.document import MAX_PROBLEMS
@@ -14,6 +23,9 @@ from apps.engine.definition.document import MAX_PROBLEMS
 NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$"
 Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN, max_length=100)]
 Text = Annotated[str, StringConstraints(min_length=1)]
+# One name may stand without the brackets of a list.
+ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+Names = Annotated[tuple[Text, ...], ONE_OR_MANY]
 
 
 @cache
@@ -129,3 +141,13 @@ def suggest(word: str, choices: list[str]) -> str:
     if close := get_close_matches(word.lower(), choices, n=1):
         return f"Did you mean `{close[0]}`?"
     return f"Choose from: {', '.join(choices[:30])}." if choices else ""
+
+
+def validate_with(parse: Callable[[str], object]) -> AfterValidator:
+    """Return a validator that keeps a text as it was written, unless `parse` raises ValueError for it."""
+
+    def validate(text: str) -> str:
+        parse(text)
+        return text
+
+    return AfterValidator(validate)

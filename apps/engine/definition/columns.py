@@ -1,20 +1,16 @@
 """The keys that say which columns and rows a copy loads, and what becomes of them on the way."""
 
 from collections import Counter
+from functools import partial
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_validator
+from pydantic import AfterValidator, Field, StrictBool, model_validator
 
 from apps.engine.columns import fold_name
-from apps.engine.definition.base import Spec, Text
+from apps.engine.definition.base import Names, Spec, Text, validate_with
 from apps.engine.values.declared import read_declared
 
 MAX_EXPRESSIONS = 200
-
-
-def _check_type(declared: str) -> str:
-    read_declared("", declared)
-    return declared
 
 
 def _check_expression(text: str) -> str:
@@ -25,20 +21,17 @@ def _check_expression(text: str) -> str:
     return text
 
 
-ColumnNames = Annotated[
-    tuple[Text, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-]
 Expression = Annotated[Text, AfterValidator(_check_expression)]
 
 
 class ShapeOptions(Spec):
-    columns: ColumnNames = ()
+    columns: Names = ()
     """The source's columns to load, in order. By default, all of them."""
-    exclude: ColumnNames = ()
+    exclude: Names = ()
     """The source's columns not to load."""
     rename: dict[Text, Text] = {}
     """New names for the source's columns, as `old: new`."""
-    cast: dict[Text, Annotated[Text, AfterValidator(_check_type)]] = {}
+    cast: dict[Text, Annotated[Text, validate_with(partial(read_declared, ""))]] = {}
     """Types for columns, such as `price: decimal(12,2)`. A value that does not fit exactly is rejected."""
     constants: dict[Text, StrictBool | str | None] = {}
     """Columns that have the same value in every row."""

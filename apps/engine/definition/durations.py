@@ -6,6 +6,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
+from apps.engine.definition.base import validate_with
+
 DAY_SECONDS = 86_400
 MAX_DURATION_DAYS = 30
 MAX_INTERVAL_DAYS = 366
@@ -64,10 +66,5 @@ def _check_duration(text: str) -> str:
     return text
 
 
-def _check_lookback(text: str) -> str:
-    parse_lookback(text)
-    return text
-
-
 Duration = Annotated[str, AfterValidator(_check_duration)]
-Lookback = Annotated[str, AfterValidator(_check_lookback)]
+Lookback = Annotated[str, validate_with(parse_lookback)]

@@ -14,6 +14,11 @@ class Destination(Spec):
     path: Text
     """The new name, or a folder if it ends with a slash."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_bare_path(cls, data: object) -> object:
+        return {"path": data} if isinstance(data, str) else data
+
 
 class FileSpec(ArrivalOptions, StepSpec):
     """Copy, move, rename or delete files as they are, without reading their rows."""
@@ -29,13 +34,6 @@ class FileSpec(ArrivalOptions, StepSpec):
     """Replace a different file that is already there, rather than fail."""
     missing_ok: bool = False
     """Succeed when no file matches."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _expand_path(cls, data: object) -> object:
-        if isinstance(data, dict) and isinstance(data.get("to"), str):
-            return data | {"to": {"path": data["to"]}}
-        return data
 
     @model_validator(mode="after")
     def _has_its_destination(self) -> Self:

@@ -4,8 +4,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from apps.engine.definition.base import Spec, Text
-from apps.engine.definition.columns import ColumnNames
+from apps.engine.definition.base import Names, Spec, Text
 
 WAYS = ("next", "cursor", "page_parameter", "offset_parameter", "one_page")
 
@@ -29,7 +28,7 @@ class PagingSpec(Spec):
     """The query parameter that takes the number of records to skip. The first empty page is the end."""
     one_page: bool = False
     """Read the first answer only, even if it says that there is more."""
-    key: ColumnNames = ()
+    key: Names = ()
     """The keys that identify a record. One that comes twice is then loaded once, as it came last."""
     allow_repeats: bool = False
     """Load equal records on different pages, rather than take them for pages that overlap."""

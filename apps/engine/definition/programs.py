@@ -2,8 +2,7 @@
 
 from pydantic import Field, JsonValue
 
-from apps.engine.definition.base import Name, StepSpec
-from apps.engine.definition.copy import Names
+from apps.engine.definition.base import Name, Names, StepSpec
 
 
 class ProgramSpec(StepSpec):

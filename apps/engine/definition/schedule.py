@@ -1,11 +1,11 @@
 """The keys that make a workflow start without a person: its schedule and its listener."""
 
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
-from apps.engine.definition.base import Spec
+from apps.engine.definition.base import Spec, validate_with
 from apps.engine.definition.cron import parse_cron
 from apps.engine.definition.durations import DAY_SECONDS, parse_interval
 
@@ -18,24 +18,12 @@ ORIGIN = date(2024, 1, 1)
 
 
 class ScheduleSpec(Spec):
-    every: str | None = Field(None, max_length=50)
+    every: Annotated[str, Field(max_length=50), validate_with(parse_interval)] | None = None
     """An interval, such as 15m, 2h or 1d."""
-    cron: str | None = Field(None, max_length=300)
+    cron: Annotated[str, Field(max_length=300), validate_with(parse_cron)] | None = None
     """Five fields, or Quartz's six or seven, in the tenant's time zone."""
     enabled: bool | None = None
     """Sets the Enabled switch when this key is first saved or changes. A new schedule is otherwise off."""
-
-    @field_validator("every")
-    @classmethod
-    def _is_interval(cls, text: str) -> str:
-        parse_interval(text)
-        return text
-
-    @field_validator("cron")
-    @classmethod
-    def _is_cron(cls, text: str) -> str:
-        parse_cron(text)
-        return text
 
     @model_validator(mode="before")
     @classmethod

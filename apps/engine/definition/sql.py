@@ -2,8 +2,7 @@
 
 from pydantic import field_validator
 
-from apps.engine.definition.base import LedgerWrite, Name
-from apps.engine.definition.copy import Names
+from apps.engine.definition.base import LedgerWrite, Name, Names
 
 
 class SqlSpec(LedgerWrite):

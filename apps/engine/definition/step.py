@@ -1,11 +1,11 @@
 """One step of a workflow."""
 
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import Field, JsonValue, create_model, model_validator
 
-from apps.engine.definition.base import LocatedError, Name, ReadOnly, Spec, StepSpec
+from apps.engine.definition.base import ONE_OR_MANY, LocatedError, Name, ReadOnly, Spec, StepSpec
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.durations import Duration, to_seconds
 from apps.engine.definition.flow import CallSpec, Formula, LoopSpec
@@ -27,7 +27,7 @@ class BaseStep(Spec):
     renamed_from: Name | None = None
     """Its former id. The step keeps its watermarks."""
     description: str = ""
-    needs: list[Name] | None = None
+    needs: Annotated[list[Name] | None, ONE_OR_MANY] = None
     """The steps that must end well first. Without it, a step follows the one above it."""
     condition: Formula | None = Field(None, alias="if")
     """The step is skipped unless this holds. The steps after it still run."""
@@ -53,12 +53,6 @@ class BaseStep(Spec):
     workflow: CallSpec | None = None
     steps: list["Step"] | None = Field(None, min_length=1)
     """A group of steps, such as a branch or a loop's body."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _list_one_need(cls, data: Any) -> Any:
-        is_bare = isinstance(data, dict) and isinstance(data.get("needs"), str)
-        return {**data, "needs": [data["needs"]]} if is_bare else data
 
     @model_validator(mode="after")
     def _fits_its_kind(self) -> Self:

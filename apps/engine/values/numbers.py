@@ -124,6 +124,10 @@ def format_floats(floats: pa.Array) -> pa.StringArray:
     return patch(texts, pc.is_nan(floats), lambda odd: pa.repeat("NaN", len(odd)))
 
 
+def format_booleans(values: pa.StringArray) -> pa.StringArray:
+    return pc.if_else(pc.equal(values, "t"), "true", "false")
+
+
 def _float_type(column: Column) -> pa.DataType:
     return pa.float32() if column.bits == 32 else pa.float64()
 

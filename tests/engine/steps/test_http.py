@@ -158,7 +158,7 @@ def test_a_name_is_looked_up_once_and_its_certificate_checked(serve, call, tmp_p
         return look_up("127.0.0.1", *rest, **options)
 
     monkeypatch.setattr(socket, "getaddrinfo", fake_dns)
-    monkeypatch.setattr(webclient, "_make_tls_context", lambda _: ssl.create_default_context(cafile=pem))
+    monkeypatch.setattr(webclient, "get_shared_tls_context", lambda _: ssl.create_default_context(cafile=pem))
     assert call(url=f"https://api.test:{server.server_port}")["text"] == "hello"
     assert asked == ["api.test"]
     assert server.seen[0].headers["Host"] == f"api.test:{server.server_port}"

@@ -68,8 +68,8 @@ class AlchemyReader(FetchingReader):
     def render_text(self) -> str:
         """Return the whole read as plain SQL."""
 
-    @abstractmethod
-    def render_sample(self) -> Any: ...
+    def render_sample(self) -> Any:
+        return self.render_read()
 
     @abstractmethod
     def render_read(self) -> Any: ...
@@ -213,9 +213,6 @@ class QueryReader(AlchemyReader):
 
     def render_text(self) -> str:
         return self.dialect.render_query(self.query)
-
-    def render_sample(self) -> Any:
-        return self.render_read()
 
     def render_read(self) -> Any:
         is_changed = self.is_converted or self.condition is not None

@@ -75,15 +75,8 @@ class RemoteStore(FileStore):
     def normalize_name(self, name: str) -> str:
         normalized = posixpath.normpath(name)
         if "\0" in name or normalized.startswith("/") or normalized.split("/")[0] == "..":
-            raise self.refuse_outside(name)
+            raise guard.refuse_outside(self.endpoint, name)
         return normalized
-
-    def refuse_outside(self, name: str) -> StepError:
-        return StepError(
-            "path_refused",
-            f"{name} leads outside the folder of connection {self.endpoint.name}. "
-            "Give a path inside that folder, with no link that leaves it.",
-        )
 
     def refuse_lost(self, error: Exception) -> StepError:
         return StepError(

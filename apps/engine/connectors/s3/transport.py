@@ -2,7 +2,6 @@
 
 import io
 import ssl
-from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,12 +12,10 @@ from urllib3.connection import HTTPConnection
 
 from apps.engine.connectors.files.remote import RESPONSE_SECONDS, RemoteStore
 from apps.engine.errors import StepError
-from apps.engine.tls import make_tls_context
+from apps.engine.tls import get_shared_tls_context
 
 # Objects are read in smaller chunks than this.
 MAX_RESPONSE_BYTES = 64 * 1024 * 1024
-# Loading the system's CA certificates takes longer than most steps' requests.
-_make_tls_context = lru_cache(maxsize=32)(make_tls_context)
 
 
 class Transport:
@@ -26,7 +23,7 @@ class Transport:
 
     def __init__(self, store: RemoteStore, *, secure: bool) -> None:
         endpoint, addresses = store.endpoint, store.find_addresses()
-        tls = _make_tls_context(endpoint.options.get("ca_certificate")) if secure else None
+        tls = get_shared_tls_context(endpoint.options.get("ca_certificate")) if secure else None
 
         class Connection(HTTPConnection):
             # The Host header leaves this port out, as the signature does.

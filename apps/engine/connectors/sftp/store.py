@@ -16,6 +16,7 @@ from uuid import uuid4
 import paramiko
 from paramiko.sftp import CMD_EXTENDED
 
+from apps.engine import guard
 from apps.engine.connectors.files.remote import RESPONSE_SECONDS, Entry, RemoteStore
 from apps.engine.connectors.sftp.connect import authenticate
 from apps.engine.connectors.store import OWN_FOLDER, FileInfo
@@ -107,7 +108,7 @@ class SFTP(RemoteStore):
                 path, last = posixpath.split(path)
                 missing.append(last)
         if not f"{path}/".startswith(self._root.rstrip("/") + "/"):
-            raise self.refuse_outside(name)
+            raise guard.refuse_outside(self.endpoint, name)
         return posixpath.join(path, *reversed(missing))
 
     def _lstat(self, path: str) -> Any:

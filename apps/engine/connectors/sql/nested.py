@@ -12,10 +12,12 @@ import pyarrow.compute as pc
 from apps.engine.columns import Column, Kind
 from apps.engine.values.arrays import join, keep, map_distinct, matches, patch
 from apps.engine.values.casts import cast
+from apps.engine.values.numbers import format_booleans
 from apps.engine.values.rules import Problem
 
 Convert = Callable[[pa.Array, Column], pa.Array]
 Check = Callable[[pa.StringArray, Column], dict[int, Problem]]
+_quote = json.JSONEncoder(ensure_ascii=False).encode
 _NUMBER = r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][+-]?\d+)?"
 
 
@@ -37,7 +39,7 @@ class Nested:
 def to_json(values: pa.Array, shape: Nested | Column, to_text: Convert) -> pa.StringArray:
     """Format nested values as JSON. A map must be a list of pairs, and `to_text` formats an element."""
     if isinstance(shape, Column):
-        return _format_leaves(to_text(values, shape), shape.kind)
+        return format_scalars(to_text(values, shape), shape.kind)
 
     def convert(items: pa.Array, part: Nested | Column) -> pa.StringArray:
         return to_json(items, part, to_text).fill_null("null")
@@ -58,17 +60,15 @@ def to_json(values: pa.Array, shape: Nested | Column, to_text: Convert) -> pa.St
     return join("[", body, "]") if shape.form in ("list", "tuple") else join("{", body, "}")
 
 
-def _quote(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def _quote_all(values: pa.StringArray) -> pa.StringArray:
+    special = pc.match_substring_regex(values, r'["\\\x00-\x1f]')
+    return join('"', patch(values, special, lambda some: map_distinct(some, lambda s: _quote(s)[1:-1])), '"')
 
 
-def _quote_all(texts: pa.StringArray) -> pa.StringArray:
-    return map_distinct(texts, _quote)
-
-
-def _format_leaves(texts: pa.StringArray, kind: Kind) -> pa.StringArray:
+def format_scalars(texts: pa.StringArray, kind: Kind) -> pa.StringArray:
+    """Format the canonical text of values as JSON."""
     if kind is Kind.BOOLEAN:
-        return pc.if_else(pc.equal(texts, "t"), "true", "false")
+        return format_booleans(texts)
     if kind in (Kind.INTEGER, Kind.DECIMAL, Kind.FLOAT):
         # JSON has no number for NaN or infinity.
         return patch(texts, pc.invert(matches(texts, _NUMBER)), _quote_all)
@@ -101,7 +101,7 @@ def dump(item: Any) -> str:
         return "{" + ", ".join(f"{_quote(key)}: {dump(value)}" for key, value in item) + "}"
     if isinstance(item, list):
         return "[" + ", ".join(map(dump, item)) + "]"
-    return str(item) if isinstance(item, _Number) else json.dumps(item, ensure_ascii=False)
+    return str(item) if isinstance(item, _Number) else _quote(item)
 
 
 def from_json(values: pa.StringArray, shape: Nested, to_wire: Convert) -> pa.Array:

@@ -17,8 +17,9 @@ from apps.engine.formats.read.delimited import open_delimited
 from apps.engine.formats.read.dialect import SEPARATORS, Dialect
 from apps.engine.formats.read.source import open_bytes
 from apps.engine.formats.read.text import TextFile
-from apps.engine.formats.write.writer import Writer, format_booleans, write_lines
+from apps.engine.formats.write.writer import Writer, write_lines
 from apps.engine.values.arrays import join, patch
+from apps.engine.values.numbers import format_booleans
 
 
 def _quote_fields(values: pa.StringArray, separator: str) -> pa.StringArray:

@@ -9,33 +9,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Batch, Column, Kind, fold_name
+from apps.engine.connectors.sql.nested import format_scalars
 from apps.engine.errors import StepError
 from apps.engine.formats.read.source import open_bytes
 from apps.engine.formats.read.text import TextFile
-from apps.engine.formats.write.writer import Writer, format_booleans, write_lines
-from apps.engine.values.arrays import join, map_distinct, matches, patch
-
-_quote = json.JSONEncoder(ensure_ascii=False).encode
-_NUMBER = r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][+-]?\d+)?"
-
-
-def _format_texts(values: pa.StringArray) -> pa.StringArray:
-    special = pc.match_substring_regex(values, r'["\\\x00-\x1f]')
-    return join('"', patch(values, special, lambda some: map_distinct(some, lambda s: _quote(s)[1:-1])), '"')
+from apps.engine.formats.write.writer import Writer, write_lines
+from apps.engine.values.arrays import join
 
 
 def _format(values: pa.StringArray, kind: Kind) -> pa.StringArray:
-    match kind:
-        case Kind.BOOLEAN:
-            return format_booleans(values)
-        case Kind.INTEGER | Kind.DECIMAL | Kind.FLOAT:
-            # JSON has no NaN or infinity, so those become text.
-            return patch(values, pc.invert(matches(values, _NUMBER)), _format_texts)
-        case Kind.JSON:
-            # In valid JSON a line break can only be spacing.
-            return pc.replace_substring_regex(values, r"[\r\n]", " ")
-        case _:
-            return _format_texts(values)
+    if kind is Kind.JSON:
+        # In valid JSON a line break can only be spacing.
+        values = pc.replace_substring_regex(values, r"[\r\n]", " ")
+    return format_scalars(values, kind).fill_null("null")
 
 
 class JsonLinesWriter(Writer):
@@ -72,15 +58,12 @@ class JsonLinesWriter(Writer):
 
     def write(self, stream: BinaryIO, batches: Iterator[Batch], columns: Sequence[Column]) -> None:
         variants = self._read_keys()
-        keys = [_quote(variants.get(fold_name(name), name)) for name in self.names]
+        keys = [json.dumps(variants.get(fold_name(name), name), ensure_ascii=False) for name in self.names]
         with self.appending_to_old(stream) as text:
             for batch in batches:
                 parts: list[pa.StringArray | str] = []
                 for key, values, column in zip(keys, batch.data.columns, columns, strict=True):
-                    parts += [
-                        f"{', ' if parts else '{'}{key}: ",
-                        _format(values, column.kind).fill_null("null"),
-                    ]
+                    parts += [f"{', ' if parts else '{'}{key}: ", _format(values, column.kind)]
                 write_lines(text, join(*parts, "}"))
 
     def write_empty(self, stream: BinaryIO) -> None:

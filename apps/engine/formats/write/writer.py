@@ -92,7 +92,3 @@ def write_lines(stream: BinaryIO, lines: pa.StringArray, newline: str = "\n") ->
         whole = pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), newline)
         stream.write(whole[0].as_buffer())
         stream.write(newline.encode())
-
-
-def format_booleans(values: pa.StringArray) -> pa.StringArray:
-    return pc.if_else(pc.equal(values, "t"), "true", "false")
