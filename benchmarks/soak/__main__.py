@@ -14,7 +14,7 @@ from benchmarks.soak.runner import soak
 from benchmarks.soak.site import Size
 
 
-def spell_tally(tally: Counter[Any]) -> str:
+def format_tally(tally: Counter[Any]) -> str:
     return ", ".join(f"{name} {count:,}" for name, count in tally.most_common()) or "none"
 
 
@@ -37,9 +37,9 @@ def main() -> None:
     rows.append(["all", str(report.faults.total()), str(report.hits.total())])
     print_table(["fault", "times", "met a working node"], rows)
     print(f"\nSeed {options.seed}: {report.seconds:.0f} s, {report.draining_seconds:.0f} s of it draining.")
-    print(f"{report.runs.total():,} runs: {spell_tally(report.runs)}.")
-    print(f"Nodes' errors: {spell_tally(report.errors)}.")
-    print(f"API answers: {spell_tally(report.answers)}.")
+    print(f"{report.runs.total():,} runs: {format_tally(report.runs)}.")
+    print(f"Nodes' errors: {format_tally(report.errors)}.")
+    print(f"API answers: {format_tally(report.answers)}.")
     print(f"{report.rows:,} rows were compared. The processes' output is in {log}.")
     if report.violations:
         raise SystemExit("\n".join(["FAILED", *report.violations]))

@@ -1,4 +1,4 @@
-"""What must hold once the faults have ceased. The evidence is gathered first, and judged apart."""
+"""The invariants to check once the faults have stopped. Collecting the data is a separate step."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -47,8 +47,8 @@ def gather(site: Site, api_runs: list[int], last_runs: list[int]) -> Evidence:
     def ask(sql: str, *parameters: object) -> Rows:
         return query(site.portal_url, sql, *parameters)
 
-    for post in site.posts:
-        post.note_deaths()
+    for service in site.services:
+        service.note_deaths()
     evidence = Evidence(
         active=ask(LIST_ACTIVE),
         locks=ask("SELECT label, state FROM locks_lock"),
@@ -56,8 +56,10 @@ def gather(site: Site, api_runs: list[int], last_runs: list[int]) -> Evidence:
         api_runs=(len(api_runs), ask("SELECT count(*) FROM runs_run WHERE trigger <> 'schedule'")[0][0]),
         last_runs=ask("SELECT id, status, error FROM runs_run WHERE id = ANY(%s)", last_runs),
         own_faults=ask("SELECT id, trace FROM nodes_node WHERE error_code = 'internal_error'"),
-        deaths=[death for post in site.posts for death in post.deaths],
-        tracebacks=sum(one.output.count("Traceback (") for post in site.posts for one in post.history),
+        deaths=[death for service in site.services for death in service.deaths],
+        tracebacks=sum(
+            one.output.count("Traceback (") for service in site.services for one in service.history
+        ),
         deadlocks=site.portal.process.read_log().count("deadlock detected"),
         lost_nodes=ask("SELECT count(*) FROM nodes_node WHERE lost_at IS NOT NULL OR losses > 0")[0][0],
     )

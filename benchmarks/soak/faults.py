@@ -1,4 +1,4 @@
-"""The things that go wrong. Each repairs itself, and says whether it met a node at work."""
+"""The faults to inject. Each repairs itself, and returns whether it hit a running node."""
 
 import os
 import signal
@@ -14,7 +14,7 @@ from random import Random
 import redis
 
 from benchmarks.soak.large_copies import WAYS, LargeCopy
-from benchmarks.soak.site import Post, Site
+from benchmarks.soak.site import Service, Site
 from benchmarks.soak.traffic import Api
 
 WORKING = """
@@ -29,7 +29,7 @@ ENDED_EARLY = """
 AIM_LEASES = 3  # long enough for any other fault to let go of a worker
 
 
-class Spared(Exception):
+class NoTarget(Exception):
     """Everything that this fault could hit is down or frozen already."""
 
 
@@ -64,8 +64,8 @@ class Chaos:
     def has_tried_all(self) -> bool:
         return bool(self._first_deck) and all(strike.done() for strike in self._first_deck)
 
-    def rage(self, random: Random) -> None:
-        """Deal faults from a shuffled deck, so that each kind comes. They overlap.
+    def inject_faults(self, random: Random) -> None:
+        """Inject overlapping faults in shuffled rounds, so that every kind occurs.
 
         They are paced by runs, not by seconds, so that a slow machine meets no more of them than a fast one.
         """
@@ -86,7 +86,7 @@ class Chaos:
             strike.result()
 
     def _strike(self, kind: str, random: Random) -> None:
-        with suppress(Spared):
+        with suppress(NoTarget):
             began = time.strftime("%X")
             self.hits[kind] += self.kinds[kind](random)
             self.struck[kind] += 1
@@ -98,46 +98,46 @@ class Chaos:
         return self.site.ask_portal(WORKING, self.site.size.lease_seconds - 2, only_writing)
 
     @contextmanager
-    def _aiming(self, random: Random) -> Iterator[tuple[Post, int]]:
-        """A worker that no other fault has, and a process of it whose node has begun to write."""
+    def _pick_busy_worker(self, random: Random) -> Iterator[tuple[Service, int]]:
+        """Yield a worker that no other fault is using, and a process of it whose node has begun to write."""
         deadline = time.monotonic() + AIM_LEASES * self.site.size.lease_seconds
         while time.monotonic() < deadline and not self.ended.is_set():
             working = self._list_working(only_writing=True)
             for pid, _, _ in random.sample(working, len(working)):
-                for post in self.site.workers:
-                    if post.owns(pid) and post.busy.acquire(blocking=False):
+                for service in self.site.workers:
+                    if service.owns(pid) and service.busy.acquire(blocking=False):
                         try:
-                            yield post, pid
+                            yield service, pid
                         finally:
-                            post.busy.release()
+                            service.busy.release()
                         return
             time.sleep(0.2)
-        raise Spared
+        raise NoTarget
 
     def _holds_node(self, pid: int) -> bool:
         return any(pid == holder for holder, _, _ in self._list_working())
 
     def _kill_pool_process(self, random: Random) -> bool:
-        with self._aiming(random) as (post, pid):
-            post.kill_member(pid)
+        with self._pick_busy_worker(random) as (service, pid):
+            service.kill_member(pid)
             return self._holds_node(pid)
 
     def _kill_worker(self, random: Random) -> bool:
-        with self._aiming(random) as (post, _):
-            pids = post.process.members()
-            post.kill()
+        with self._pick_busy_worker(random) as (service, _):
+            pids = service.process.members()
+            service.kill()
             was_working = any(pid in pids for pid, _, _ in self._list_working())
-            post.launch()
-            post.wait_until_ready()
+            service.launch()
+            service.wait_until_ready()
         return was_working
 
     def _freeze(self, seconds: tuple[float, float], random: Random, *, whole: bool) -> bool:
-        with self._aiming(random) as (post, pid):
-            send = post.process.signal if whole else partial(os.kill, pid)
+        with self._pick_busy_worker(random) as (service, pid):
+            send = service.process.signal if whole else partial(os.kill, pid)
             send(signal.SIGSTOP)
             try:
                 was_working = any(
-                    post.owns(one) if whole else one == pid for one, _, _ in self._list_working()
+                    service.owns(one) if whole else one == pid for one, _, _ in self._list_working()
                 )
                 time.sleep(random.uniform(*seconds))
             finally:
@@ -145,12 +145,12 @@ class Chaos:
         return was_working
 
     def _kill_scheduler(self, random: Random) -> bool:
-        post = random.choice(self.site.schedulers)
-        with post.busy:
-            post.kill()
+        service = random.choice(self.site.schedulers)
+        with service.busy:
+            service.kill()
             was_working = bool(self._list_working())
-            post.launch()
-            post.wait_until_ready()
+            service.launch()
+            service.wait_until_ready()
         return was_working
 
     def _flush_redis(self, random: Random) -> bool:
@@ -168,18 +168,18 @@ class Chaos:
 
     def _break_large_copy(self, way: str, random: Random) -> bool:
         tenants = [one for one in self.site.archivists if "target" not in way or not one.is_on_sqlite]
-        return LargeCopy(self.site, self.api, random.choice(tenants).slug, way).break_off()
+        return LargeCopy(self.site, self.api, random.choice(tenants).slug, way).interrupt()
 
     def _stop_run(self, random: Random) -> bool:
         if not (working := self._list_working()):
-            raise Spared
+            raise NoTarget
         _, run, slug = random.choice(working)
         return self.api.call(slug, "POST", f"runs/{run}/stop/").json().get("status") == "stopping"
 
     def _restart_run(self, random: Random) -> bool:
         if not (ended := self.site.ask_portal(ENDED_EARLY)):
-            raise Spared
+            raise NoTarget
         run, slug = random.choice(ended)
         if not self.api.call(slug, "POST", f"runs/{run}/restart/").is_success:
-            raise Spared
+            raise NoTarget
         return False

@@ -39,8 +39,8 @@ class LargeCopy:
     way: str
     run: int = 0
 
-    def break_off(self) -> bool:
-        """Start it, and say whether it was broken between its first row and its last."""
+    def interrupt(self) -> bool:
+        """Start the copy, and return whether it was interrupted between its first row and its last."""
         self.run = self.api.start(self.slug, WAYS[self.way][0])
         found = self._wait(FIND_NODE, lambda status, received, _: received or status not in ACTIVE)
         if not found or not 0 < found[1] < ARCHIVE_ROWS:
@@ -58,9 +58,9 @@ class LargeCopy:
             return bool(query(self.site.shop_url, END_SESSIONS + chosen, value))
         return False
 
-    def describe_flaw(self) -> str | None:
-        """Break it on a calm site, where it must end by itself, and not by the loss of its process."""
-        if not self.break_off():
+    def describe_failure(self) -> str | None:
+        """Interrupt the copy with no other faults. It must end by itself, not by losing its process."""
+        if not self.interrupt():
             return f"A large copy could not be {self.way} in mid-read."
         ended = self._wait(FIND_END, lambda *_: True)
         if not ended or (ended[0], ended[2]) != (WAYS[self.way][1], 0) or "lost" in ended[1]:

@@ -35,9 +35,9 @@ class Report:
 def soak(size: Size, seed: int, log: Path, tell: Callable[[str], None] = print) -> Report:
     began, random = time.monotonic(), Random(seed)
     with open_site(size, log) as site, closing(traffic.Api(site)) as api:
-        query(site.shop_url, "".join(traffic.spell_changes(tenant.slug, random) for tenant in site.tenants))
+        query(site.shop_url, "".join(traffic.render_changes(tenant.slug, random) for tenant in site.tenants))
         chaos = Chaos(site, api, tell)
-        _storm(site, api, chaos, random)
+        _run_with_faults(site, api, chaos, random)
         ceased = time.monotonic()
         for tenant in site.tenants:
             for name in SCHEDULED:
@@ -50,7 +50,7 @@ def soak(size: Size, seed: int, log: Path, tell: Callable[[str], None] = print) 
         last_runs = [api.start(tenant.slug, name) for name in WORKFLOWS for tenant in site.tenants]
         last_runs += [api.start(tenant.slug, "archive") for tenant in site.archivists]
         _drain(site)
-        flaws = [LargeCopy(site, api, site.archivists[0].slug, way).describe_flaw() for way in WAYS]
+        flaws = [LargeCopy(site, api, site.archivists[0].slug, way).describe_failure() for way in WAYS]
         _drain(site)
         evidence = checks.gather(site, api.started, last_runs)
         evidence.large_copies = [flaw for flaw in flaws if flaw]
@@ -67,14 +67,14 @@ def soak(size: Size, seed: int, log: Path, tell: Callable[[str], None] = print) 
         )
 
 
-def _storm(site: Site, api: traffic.Api, chaos: Chaos, random: Random) -> None:
-    """Until there have been enough runs, and every kind of fault has been dealt."""
+def _run_with_faults(site: Site, api: traffic.Api, chaos: Chaos, random: Random) -> None:
+    """Run until there have been enough runs, and every kind of fault has been injected."""
     ended = chaos.ended
     with ThreadPoolExecutor(3) as pool:
         jobs = [
             pool.submit(traffic.change_sources, site, Random(random.random()), ended),
             pool.submit(traffic.start_runs, site, api, Random(random.random()), ended),
-            pool.submit(chaos.rage, Random(random.random())),
+            pool.submit(chaos.inject_faults, Random(random.random())),
         ]
         try:
             _watch(
@@ -95,7 +95,7 @@ def _drain(site: Site) -> None:
 
 
 def _watch(site: Site, is_over: Callable[[], bool]) -> None:
-    """Wait for that, or until the site is stuck. The checks will then say what is left."""
+    """Wait for the condition, or until the site is stuck. The checks then say what is left."""
     seen, seen_at = None, time.monotonic()
     while not is_over() and time.monotonic() - seen_at < max(STUCK_LEASES * site.size.lease_seconds, 60):
         time.sleep(0.5)

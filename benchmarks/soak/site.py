@@ -37,7 +37,7 @@ class Size:
     runs_per_fault: int = 35  # on average
 
 
-class Post:
+class Service:
     """One `towpath` command, which is started again after it is killed, as an init system would."""
 
     def __init__(self, towpath: Towpath, name: str, *arguments: object) -> None:
@@ -115,18 +115,18 @@ class Site:
         servers.enter_context(towpath)
         self._create_tables()
         self.tokens = self._provision(towpath)
-        self.web = Post(towpath, "web", "web", "--port", 0, "--processes", 1)
-        self.schedulers = [Post(towpath, f"scheduler-{n}", "beat") for n in range(size.clocks)]
+        self.web = Service(towpath, "web", "web", "--port", 0, "--processes", 1)
+        self.schedulers = [Service(towpath, f"scheduler-{n}", "beat") for n in range(size.clocks)]
         self.workers = [
-            Post(towpath, f"worker-{n}", "worker", "--concurrency", size.concurrency)
+            Service(towpath, f"worker-{n}", "worker", "--concurrency", size.concurrency)
             for n in range(size.workers)
         ]
-        self.posts = [self.web, *self.schedulers, *self.workers]
-        for post in self.posts:
-            post.wait_until_ready()
+        self.services = [self.web, *self.schedulers, *self.workers]
+        for service in self.services:
+            service.wait_until_ready()
 
     def ask_portal(self, sql: str, *parameters: object) -> list[Any]:
-        """Gives no rows while the portal's database is down."""
+        """Query the portal's database. Return no rows while it is down."""
         with self._asking:
             try:
                 if self._line.closed:
@@ -137,7 +137,7 @@ class Site:
                 return []
 
     def count_runs(self) -> int:
-        """Those that have ended, and had work to do."""
+        """Count the runs that have ended, and had work to do."""
         for (count,) in self.ask_portal(COUNT_RUNS):
             self._runs = count
         return self._runs
@@ -164,14 +164,14 @@ class Site:
 
 
 def provision(towpath: Towpath, plan: dict[str, Any]) -> dict[str, str]:
-    """Add tenants, each with its `connections` and `workflows`, and give their tokens."""
+    """Add tenants, each with its `connections` and `workflows`, and return their tokens."""
     command = [sys.executable, "-m", "benchmarks.soak.provision"]
     printed = subprocess.check_output(command, input=json.dumps(plan).encode(), env=towpath.env, cwd=ROOT)
     return json.loads(printed)
 
 
 def query(url: str, sql: str, *parameters: object) -> list[Any]:
-    """On a connection of its own, since any server may have restarted."""
+    """Run SQL on a new connection, since any server may have restarted."""
     if url.startswith("sqlite:"):
         with closing(sqlite3.connect(url.removeprefix("sqlite:///"), timeout=20)) as file, file:
             return file.execute(sql, parameters).fetchall()

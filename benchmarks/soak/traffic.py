@@ -58,7 +58,7 @@ class Api:
         return run["id"]
 
 
-def spell_changes(slug: str, random: Random, template: str = ADD_ROWS + CHANGE_ROWS) -> str:
+def render_changes(slug: str, random: Random, template: str = ADD_ROWS + CHANGE_ROWS) -> str:
     return template.format(slug=slug, rows=random.randint(1, 20), key=random.randint(1, 200))
 
 
@@ -71,9 +71,9 @@ def change_sources(site: Site, random: Random, ended: threading.Event) -> None:
             closing(psycopg.connect(site.shop_url)) as tardy,
         ):
             if random.random() < 0.3:
-                tardy.execute(spell_changes(random.choice(site.tenants).slug, random, ADD_ROWS))
+                tardy.execute(render_changes(random.choice(site.tenants).slug, random, ADD_ROWS))
             for tenant in random.sample(site.tenants, len(site.tenants)):
-                prompt.execute(spell_changes(tenant.slug, random))
+                prompt.execute(render_changes(tenant.slug, random))
                 ended.wait(2 / len(site.tenants))
             tardy.commit()
 

@@ -26,7 +26,7 @@ MIRRORS = {
     "prices": ("sku, cents", "SELECT sku, cents FROM {slug}.prices"),
     "totals": ("cents", "SELECT sum(cents) FROM {slug}.prices"),
 }
-# The steps that append to each table. No target has a key that would refuse a doubled row.
+# The steps that append to each table. No target has a key that would refuse a duplicate row.
 APPENDERS = {"events": ("events",), "sales": ("north", "south"), "visits": ("visit",)}
 
 

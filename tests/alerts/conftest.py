@@ -9,7 +9,7 @@ from tests.support.pages import add_run
 
 @pytest.fixture(autouse=True)
 def wakeups(monkeypatch):
-    """What the scheduler would send to the broker, where it would be left for another test's worker."""
+    """Capture the scheduler's wake-ups, which another test's worker would otherwise receive."""
     sent = []
     monkeypatch.setattr(periodic.broker, "count_messages", lambda queue: 0)
     monkeypatch.setattr(periodic.broker, "send", lambda task, queue, *rest: sent.append((task, queue)))

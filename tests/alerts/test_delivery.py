@@ -207,7 +207,7 @@ def test_a_refused_recipient_is_shown(prices, tenant_admin, two_recipients, sett
         assert "refused b@x.test: 550 5.1.1 No such &lt;user&gt;" in client_for(tenant_admin).get(page).text
 
 
-def test_only_a_deferred_recipient_is_tried_again_and_holds_up_no_other(prices, two_recipients, settings):
+def test_only_a_deferred_recipient_is_tried_again_and_blocks_no_other(prices, two_recipients, settings):
     with serve_mail(settings, {"b@x.test": "452 Mailbox full"}) as server:
         for status in "failed", "success":
             end(prices, status)

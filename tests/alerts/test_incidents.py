@@ -111,7 +111,7 @@ def test_runs_evaluated_together_open_and_close_in_their_order(prices):
     ]
 
 
-def test_a_sound_run_costs_one_query_for_its_history(prices, django_assert_max_num_queries):
+def test_a_normal_run_costs_one_query_for_its_history(prices, django_assert_max_num_queries):
     for _ in range(20):
         publish_end(add_run(prices, loaded=5).pk, "success")
     with django_assert_max_num_queries(20 + 12):
@@ -130,7 +130,7 @@ def test_a_frequent_workflow_is_compared_with_its_hour_in_earlier_weeks(prices, 
     assert "about 5,000" in Incident.objects.get(kind="fewer_rows").reason
 
 
-def test_only_long_recovered_incidents_are_tidied_away(prices):
+def test_only_long_recovered_incidents_are_deleted(prices):
     for status in "failed", "success", "failed":
         end(prices, status)
     delete_expired(ago(days=-399))
@@ -140,7 +140,7 @@ def test_only_long_recovered_incidents_are_tidied_away(prices):
 
 
 @pytest.mark.parametrize(("rows", "kind"), [(0, "no_rows"), (500, "fewer_rows"), (10_000, "more_rows")])
-def test_an_odd_count_alerts_once_there_is_history(prices, rows, kind):
+def test_an_unusual_count_alerts_once_there_is_history(prices, rows, kind):
     end(prices, loaded=rows, started_at=ago(days=50))
     assert list_open() == []
     add_history(prices, range(1, 43), loaded=1000)
@@ -169,7 +169,7 @@ def test_a_week_that_repeats_never_alerts(week, first):
         loads.insert(0, load)
 
 
-def test_planted_faults_are_caught():
+def test_injected_anomalies_are_caught():
     shares = simulate(0.1, workflows=16)
     assert shares.pop("false") < 0.01
     assert min(shares.values()) > 0.85

@@ -29,7 +29,7 @@ def test_a_run_that_left_out_a_step_is_not_timed():
         time_run(Forgetful(), make_shapes(chain=2)[1])
 
 
-def test_each_shape_is_judged_against_the_peer_that_was_quickest_at_it():
+def test_each_shape_is_compared_with_the_peer_that_was_quickest_at_it():
     ours = {"Towpath": [Timing([0.1, 0.2, 9]), Timing([2])]}
     peers = {"A": [Timing([4]), Timing([8])], "B": [Timing([5]), Timing([3])]}
 

@@ -153,14 +153,14 @@ def authority(postgres_server, postgres_url, tmp_path):
         switch("off")
 
 
-def test_postgresql_is_verified_against_a_private_authority(acme, postgres_url, authority, tmp_path):
-    def dial(name, certificate, query=""):
+def test_postgresql_is_verified_against_a_private_ca(acme, postgres_url, authority, tmp_path):
+    def describe_over_tls(name, certificate, query=""):
         parts = {"ca_certificate": certificate}
         add_connection(member=command_line_member(acme), name=name, url=postgres_url + query, parts=parts)
         return check_connection(read(acme, name))
 
-    assert "PostgreSQL" in dial("right", authority)
+    assert "PostgreSQL" in describe_over_tls("right", authority)
     with pytest.raises(StepError, match="certificate verify failed"):
-        dial("wrong", make_certificate(tmp_path / "other")[0].read_text())
+        describe_over_tls("wrong", make_certificate(tmp_path / "other")[0].read_text())
     with pytest.raises(StepError, match="allows unverified"):
-        dial("lax", authority, "?sslmode=prefer")
+        describe_over_tls("lax", authority, "?sslmode=prefer")

@@ -3,7 +3,7 @@ from apps.connections.models import Allowance, Connection
 from apps.permissions.models import AuditEvent
 from tests.support.pages import client_for
 
-# Saving a connection checks its address but dials nothing.
+# Saving a connection checks its address but does not connect.
 URL = "postgresql://loader@10.20.0.5:5432/shop"
 
 

@@ -1,4 +1,4 @@
-"""Stands in for a container engine: it runs what docker/ says, as processes that share no folder."""
+"""A fake container engine: it runs what docker/ says, as processes that share no folder."""
 
 import os
 import pwd
@@ -43,7 +43,7 @@ def read_services(variables):
 
 
 def install(folder):
-    """From the files that the Dockerfile copies, and with the arguments that it gives pip."""
+    """Install Towpath from the files that the Dockerfile copies, with its arguments to pip."""
     source, environment = folder / "source", folder / "environment"
     source.mkdir()
     let_in = re.findall(r"^!(.+)", (CHECKOUT / ".dockerignore").read_text(), re.MULTILINE)
@@ -117,7 +117,7 @@ class Project:
         return self.started[service]
 
     def stop(self, service):
-        """As an engine does: only the first process gets the signal."""
+        """Signal only the first process, as a container engine does."""
         self.started[service].popen.send_signal(signal.SIGTERM)
         return self.started[service].popen.wait(timeout=int(self.services[service]["stop_grace_period"][:-1]))
 

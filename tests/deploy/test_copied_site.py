@@ -51,7 +51,7 @@ def overwrite_folder(copy, private):
 
 
 def replace_each_file(copy, private):
-    """As `rsync --delete` does."""
+    """Replace the files one by one, as `rsync --delete` does."""
     for path in [path for path in private.rglob("*") if path.is_file()]:
         path.unlink()
     overwrite_folder(copy, private)
@@ -77,7 +77,7 @@ def site(settings, tmp_path):
 
 @pytest.fixture
 def appending(acme, shop, warehouse):
-    """It has run once."""
+    """A workflow that appends, and has run once."""
     run_now(workflow := apply(acme, APPEND_ALL + '    schedule: {cron: "0 2 * * *", enabled: true}\n'))
     warehouse.query("DELETE FROM orders")
     return workflow
@@ -123,7 +123,7 @@ def test_a_scheduler_that_stayed_up_does_not_fire_a_slot_again(site, appending, 
     assert appending.runs.latest("pk").status == "skipped"
 
 
-def test_a_definition_that_has_become_invalid_does_not_hold_up_reconciling(site, appending, orders):
+def test_a_definition_that_has_become_invalid_does_not_block_reconciling(site, appending, orders):
     Schedule.objects.update(next_slot=timezone.now() - timedelta(days=1), rule={"cron": "never"})
     queued = start(appending)
     appending.versions.update(source="name: all\nsteps: 7\n")
@@ -135,7 +135,7 @@ def test_a_definition_that_has_become_invalid_does_not_hold_up_reconciling(site,
     assert run_now(orders).status == "success"
 
 
-def test_a_witness_from_a_clock_that_ran_ahead_is_passed_at_once(appending):
+def test_a_witness_from_a_fast_clock_is_overtaken_at_once(appending):
     witnesses.record_position(SiteState.objects.get().pk, 2**52)
 
     check_for_restore(), check_for_restore()

@@ -128,7 +128,7 @@ def test_a_run_that_was_queued_behind_a_reset_has_a_step_to_restart_from(acme, s
     assert list_loaded(warehouse) == [1, 2, 3]
 
 
-def test_a_run_that_cannot_double_is_simply_restarted(acme, shop, warehouse):
+def test_a_run_that_cannot_duplicate_rows_is_simply_restarted(acme, shop, warehouse):
     workflow = apply(
         acme,
         """
@@ -157,7 +157,7 @@ def test_a_run_that_cannot_double_is_simply_restarted(acme, shop, warehouse):
 
 
 @pytest.mark.parametrize(("idempotent", "status", "total"), [("true", "success", 4), ("false", "no_work", 3)])
-def test_a_later_step_catches_up_with_a_lost_load_where_that_doubles_nothing(
+def test_a_later_step_catches_up_with_a_lost_load_where_that_duplicates_nothing(
     idempotent, status, total, acme, shop, warehouse
 ):
     count = f"""      - id: count
@@ -177,7 +177,7 @@ def test_a_later_step_catches_up_with_a_lost_load_where_that_doubles_nothing(
     assert warehouse.query("SELECT n FROM total") == [(total,)]
 
 
-def test_a_slot_fires_again_only_where_that_doubles_nothing(acme, shop, warehouse):
+def test_a_slot_fires_again_only_where_that_duplicates_nothing(acme, shop, warehouse):
     appending = apply(acme, APPEND_ALL.rstrip(" ") + NIGHTLY)
     incremental = apply(acme, LOAD_ORDERS + NIGHTLY)
     Schedule.objects.update(next_slot=timezone.now() - timedelta(days=3))
@@ -193,7 +193,7 @@ def test_a_slot_fires_again_only_where_that_doubles_nothing(acme, shop, warehous
     assert Schedule.objects.get(workflow=appending).next_slot > timezone.now()
 
 
-def test_no_id_is_given_out_again_so_undo_takes_back_only_its_own_rows(acme, shop, warehouse):
+def test_no_id_is_given_out_again_so_undo_removes_only_its_own_rows(acme, shop, warehouse):
     workflow, member = apply(acme, LOAD_ORDERS + "    undo: 5\n"), command_line_member(acme)
     kept = run_now(workflow)
     backup, runs, tenants = take_backup(), set(), set()

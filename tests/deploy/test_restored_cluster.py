@@ -41,7 +41,7 @@ class Cluster:
             return connection.execute(sql)
 
     def ask(self, sql):
-        """The first value, or None while there is none, or no database to ask."""
+        """Return a query's first value, or None while there is none, or no database to ask."""
         with suppress(psycopg.Error), psycopg.connect(self.url) as connection:
             return next(connection.execute(sql), [None])[0]
         return None
@@ -74,7 +74,7 @@ class Cluster:
         self.server.process.start()
 
     def switch_over(self):
-        """To a standby that has everything."""
+        """Switch to a standby that has every commit."""
         self.server.process.stop(signal.SIGINT)
         (self.data / "standby.signal").touch()
         shutil.chown(self.data / "standby.signal", self.data.owner())
@@ -106,7 +106,7 @@ def test_only_a_database_that_may_lack_work_is_reconciled(
 
     @contextmanager
     def losing_witnesses():
-        """As on new machines."""
+        """Lose the restore witnesses, as a move to new machines does."""
         cluster.server.process.stop()
         for process in (worker, scheduler):
             process.signal(signal.SIGSTOP)

@@ -30,7 +30,7 @@ def list_links(page):
 
 
 def list_anchors(page):
-    """As GitHub spells them, with a number for a heading that is repeated."""
+    """Return a page's anchors as GitHub generates them, with a number for a heading that is repeated."""
     blocks = parse(page)
     headings = (blocks[at + 1].content for at, block in enumerate(blocks) if block.type == "heading_open")
     slugs = Counter(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)

@@ -190,7 +190,7 @@ def make_store(request, steps, tmp_path):
 
 @pytest.fixture(scope="session")
 def route_oddly(postgres_server, pgbouncer):
-    """A function that gives a database's URL through the pooler, for the role with odd defaults."""
+    """A function that returns a database's URL through the pooler, for the role with odd defaults."""
     role = f"odd_{uuid4().hex}"
     with psycopg.connect(postgres_server.url("postgres"), autocommit=True) as connection:
         connection.execute(f"CREATE ROLE {role} SUPERUSER LOGIN PASSWORD '{postgres_server.password}'")

@@ -52,9 +52,9 @@ def with_password(password):
 
 
 @given(st.text("$%+ /\\'aé@", min_size=4))
-def test_a_password_is_masked_in_any_spelling(password):
-    for spelling in (password, quote(password), quote_plus(password), quote(password, safe="").lower()):
-        assert scrub(f"<{spelling}>", with_password(password)) == "<***>"
+def test_a_password_is_masked_in_any_encoding(password):
+    for encoded in (password, quote(password), quote_plus(password), quote(password, safe="").lower()):
+        assert scrub(f"<{encoded}>", with_password(password)) == "<***>"
 
 
 def test_a_short_or_empty_password_leaves_logs_readable():

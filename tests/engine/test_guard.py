@@ -1,4 +1,4 @@
-"""These ask the guard for its decision. Nothing is dialled, and no name is really looked up."""
+"""These tests check the guard's decisions. No connection is opened, and no name is really looked up."""
 
 import socket
 from dataclasses import replace

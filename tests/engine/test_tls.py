@@ -1,4 +1,4 @@
-"""A private authority that leaves out the extensions which Python 3.13 demands is trusted all the same."""
+"""A private CA that lacks the extensions which Python 3.13 demands is still trusted."""
 
 import ssl
 from dataclasses import replace

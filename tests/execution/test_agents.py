@@ -97,7 +97,7 @@ def test_up_ends_if_a_child_never_becomes_ready(portal_command):
     assert "The scheduler was killed by signal 9, so Towpath has stopped" in site.output
 
 
-def test_hints_are_repeated_only_when_none_is_waiting(transactional_db, acme):
+def test_wakeups_are_repeated_only_when_none_is_waiting(transactional_db, acme):
     start(add(acme))
     purge("work.default")
     Node.objects.update(ready_at=timezone.now() + timedelta(hours=1))
@@ -111,7 +111,7 @@ def test_hints_are_repeated_only_when_none_is_waiting(transactional_db, acme):
     assert broker.count_messages("work.default") == 1
 
 
-def test_a_broker_that_hangs_does_not_hold_up_the_scheduler(acme, start_scheduler):
+def test_a_broker_that_hangs_does_not_block_the_scheduler(acme, start_scheduler):
     workflow = add(acme, "schedule: {every: 1s, enabled: true}")
     with socket.create_server(("127.0.0.1", 0)) as silent:
         scheduler = start_scheduler(

@@ -146,14 +146,14 @@ def test_the_next_waiter_starts_when_a_holder_dies_before_its_first_statement(de
     assert not Lock.objects.exists()
 
 
-def test_every_name_of_a_table_meets_on_one_lock_in_order_of_arrival(acme, depot, worker):
+def test_every_name_of_a_table_shares_one_lock_in_order_of_arrival(acme, depot, worker):
     connect(acme, "twin", depot.url.replace("127.0.0.1", "localhost"))
     runs = [start(depot.add_writer("first"))]
     depot.wait_for_session()
     others = {"second": {"connection": "twin"}, "third": {"table": "public.orders"}, "fourth": {}}
 
-    for name, spelling in others.items():
-        runs.append(wait_for_status(start(depot.add_writer(name, **spelling)), "waiting"))
+    for name, table_options in others.items():
+        runs.append(wait_for_status(start(depot.add_writer(name, **table_options)), "waiting"))
 
     assert len({lock.key for lock in Lock.objects.all()}) == 1
     depot.open_gate()

@@ -109,7 +109,7 @@ def test_a_file_whose_writer_died_is_deleted_later_and_no_other(picky, stored):
     assert stored() == [kept]
 
 
-def test_a_file_that_was_swept_before_its_writer_woke_up_gets_no_record(stored):
+def test_a_file_that_was_cleaned_up_before_its_writer_woke_up_gets_no_record(stored):
     with pytest.raises(OSError, match="too long"), storing("uploads/1/slow", ContentFile(b"rows")):
         sweep_a_day_later()
         keep("uploads/1/slow")

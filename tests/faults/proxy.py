@@ -14,7 +14,7 @@ class Proxy:
         self.url = url.replace(f":{self._upstream}", f":{self._listener.getsockname()[1]}")
         self.is_stalled = threading.Event()
         self._sockets = [self._listener]
-        self.mend()
+        self.restore()
 
     def __enter__(self):
         threading.Thread(target=self._accept, daemon=True).start()
@@ -27,7 +27,7 @@ class Proxy:
         self._close(self._sockets)
 
     def cut(self):
-        """Hang up on the lines that are open, and go on taking new ones."""
+        """Close the open connections, and keep accepting new ones."""
         self._close(self._sockets[1:])
 
     def _close(self, sockets):
@@ -37,15 +37,15 @@ class Proxy:
             one.close()
 
     def stall(self, *, after_bytes=0, for_all=True):
-        """A line stops once it has brought that much. With `for_all`, no later line gets any answer."""
+        """Stall a connection after that many bytes. With `for_all`, later ones get no response at all."""
         self._limit, self._spreads, self._words = after_bytes, for_all, None
 
     def stall_at(self, words):
-        """A line stops at the answer that holds these bytes."""
+        """Stall a connection at the response that contains these bytes."""
         self._spreads, self._words = False, words
 
-    def mend(self):
-        """For new lines. Those that have stalled stay silent."""
+    def restore(self):
+        """Forward new connections normally. Those that have stalled stay silent."""
         self.stall(after_bytes=math.inf)
 
     def _accept(self):

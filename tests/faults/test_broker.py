@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(not stack.PRODUCTION, reason="runs with the prod
 GATED = "name: gated\nsteps: [{id: wait, sql: {connection: db, run: SELECT pg_advisory_xact_lock(1)}}]"
 
 
-def test_a_worker_that_took_a_hint_while_redis_was_down_takes_more(acme, postgres_url, start_worker):
+def test_a_worker_that_took_a_wakeup_while_redis_was_down_takes_more(acme, postgres_url, start_worker):
     connect(acme, "db", postgres_url)
     gated = apply(acme, GATED)
     start_worker("--concurrency", 1)
@@ -23,14 +23,14 @@ def test_a_worker_that_took_a_hint_while_redis_was_down_takes_more(acme, postgre
         gate.execute("SELECT pg_advisory_lock(1)")
         start(gated)
         wait_for(lambda: gate.execute("SELECT 1 FROM pg_locks WHERE NOT granted").fetchone())
-        # With one more hint it holds all that it may, and only the settling and export workers still ask.
+        # With one more wake-up it holds its limit, and only the recovery and export workers still poll.
         second = start(gated)
         wait_for(lambda: broker.info()["blocked_clients"] <= 2)
         stack.redis.process.stop()
         try:
             gate.execute("SELECT pg_advisory_unlock(1)")
             wait_until_ended(second)
-            time.sleep(0.5)  # Nothing shows that the hint was taken.
+            time.sleep(0.5)  # Nothing shows that the wake-up was taken.
         finally:
             stack.redis.process.start()
 

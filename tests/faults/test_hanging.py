@@ -33,7 +33,7 @@ MID_READ = 50_000
 STALLS = {
     "never answers": {},
     "freezes in mid-read": {"after_bytes": MID_READ},
-    "loses one line in mid-read": {"after_bytes": MID_READ, "for_all": False},
+    "loses one connection in mid-read": {"after_bytes": MID_READ, "for_all": False},
 }
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -52,7 +52,7 @@ def system(request):
 
 @pytest.fixture
 def proxy(request, acme, system):
-    """It stands before the connection `shop`."""
+    """A proxy in front of the connection `shop`."""
     with serve_pages() as service:
         service.answer = lambda query: [{"id": n, "note": "x" * 400} for n in range(ROWS)]
         maker = {"postgresql": "make_postgres_database", "mysql": "make_mysql_database"}.get(system)
@@ -77,7 +77,7 @@ def work_in_thread():
 
 
 def assert_ended_by_itself(run):
-    """Not by being given up, which takes half a lease and costs the worker its process."""
+    """Assert that the step was not abandoned, which takes half a lease and kills its process."""
     assert [(node.lost_at, node.lease_until) for node in run.nodes.all()] == [(None, None)]
     assert not Lock.objects.exists()
 
@@ -96,7 +96,7 @@ def test_stop_ends_a_run_whose_source_hangs(acme, operator, warehouse, system, p
         assert reload(run).status == "cancelled", how
         assert_ended_by_itself(run)
 
-    proxy.mend()
+    proxy.restore()
     assert run_now(workflow).inserted == ROWS
 
 

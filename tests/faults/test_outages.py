@@ -66,7 +66,7 @@ def test_the_site_asks_callers_to_come_back(operator, client, caplog):
     assert api.get("/api/v1/runs/").status_code == 200
 
 
-def test_a_fault_in_one_query_is_no_outage():
+def test_an_error_in_one_query_is_no_outage():
     with pytest.raises(OperationalError) as raised, connection.cursor() as cursor:
         cursor.execute(f"SELECT {', '.join(['1'] * 3000)}")
 

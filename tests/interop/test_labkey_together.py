@@ -107,7 +107,7 @@ def test_a_table_that_another_file_empties_is_drained():
     assert load_definition(results["stage"].yaml).copies["staging"].incremental.drained
 
 
-def test_a_job_that_queues_itself_goes_round_until_it_is_idle(transactional_db, acme, warehouse):
+def test_a_job_that_queues_itself_repeats_until_it_is_idle(transactional_db, acme, warehouse):
     warehouse.query("CREATE TABLE weights (id INTEGER, modified TIMESTAMP)")
     warehouse.query("INSERT INTO weights VALUES (1, '2024-01-01')")
     again = install(acme, again=etl(queue("again"), copy("weights", "final", "append"), rest=SINCE))

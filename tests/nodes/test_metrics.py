@@ -93,7 +93,7 @@ def test_many_failures_come_in_ranges_and_queries_do_not_grow(prices, viewer):
     ]
 
 
-def test_copies_start_folded_with_each_attempt_after_the_one_before(prices):
+def test_copies_start_collapsed_with_each_attempt_after_the_one_before(prices):
     run = add_run(prices)
     first = add_node(run, "a", "failed", is_current=False)
     add_node(run, "b")

@@ -42,7 +42,7 @@ def test_rejected_values_are_for_those_who_may_view_objects(picky, viewer, opera
     )
 
 
-def test_rejected_rows_load_once_when_the_cause_is_mended(picky, warehouse, operator):
+def test_rejected_rows_load_once_when_the_cause_is_fixed(picky, warehouse, operator):
     api = make_client(operator)
     url = f"/api/v1/runs/{run_now(picky).pk}/rejects/reload/"
     warehouse.query("INSERT INTO items VALUES ('item 2')")
@@ -71,7 +71,7 @@ steps:
 """
 
 
-def test_loading_again_takes_the_mended_rows_and_none_that_a_reader_refused(
+def test_loading_again_takes_the_fixed_rows_and_none_that_a_reader_refused(
     acme, picky, warehouse, operator, tmp_path
 ):
     (inbox := tmp_path / "inbox").mkdir()

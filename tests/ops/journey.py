@@ -1,4 +1,4 @@
-"""What a newcomer does: set up a tenant, load a CSV file, and sign in."""
+"""What a new user does: set up a tenant, load a CSV file, and sign in."""
 
 import re
 import sqlite3

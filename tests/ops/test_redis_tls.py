@@ -45,14 +45,14 @@ def test_the_sites_broker_refuses_an_unknown_certificate(redis, tmp_path):
     assert "certificate verify failed" in done.stderr
 
 
-def test_a_private_authority_vouches_only_for_its_own_name(redis):
+def test_a_private_ca_is_trusted_only_for_its_own_name(redis):
     port, certificate = redis
     assert count_messages(f"rediss://127.0.0.1:{port}/0?ssl_ca_certs={certificate}") == 0
     with pytest.raises(Exception, match="mismatch"):
         count_messages(f"rediss://localhost:{port}/0?ssl_ca_certs={certificate}")
 
 
-def test_verifying_is_switched_off_only_in_so_many_words(redis):
+def test_verifying_is_switched_off_only_explicitly(redis):
     assert count_messages(f"rediss://127.0.0.1:{redis[0]}/0?ssl_cert_reqs=CERT_NONE") == 0
     with pytest.raises(ImproperlyConfigured, match="ssl_cert_reqs"):
         read_redis_url("rediss://127.0.0.1/0?ssl_cert_reqs=requierd")

@@ -32,7 +32,7 @@ def member(transactional_db, tmp_path):
 
 @pytest.fixture
 def sleeping(member, postgres_url):
-    """Makes the workflow sleep in PostgreSQL, and gives a function that counts the sleeping statements."""
+    """Make the workflow sleep in PostgreSQL, and return a function that counts the sleeping statements."""
     add_connection(member=member, name="slow", url=postgres_url)
     step = "{id: nap, sql: {connection: slow, run: SELECT pg_sleep(100)}}"
     apply_workflow(member=member, source=f"name: prices\nsteps: [{step}]")

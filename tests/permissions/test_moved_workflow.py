@@ -87,7 +87,7 @@ def test_its_earlier_figures_stay_under_its_earlier_name(acme, prices, lake_only
     assert "A former workflow" in page and "layoffs" not in page
 
 
-def test_a_rule_for_its_earlier_type_hears_no_more_of_it(acme, prices, inbox, tenant_admin):
+def test_a_rule_for_its_earlier_type_sends_nothing_more(acme, prices, inbox, tenant_admin):
     channel = save_channel(actor=tenant_admin, name="lake", medium="email", recipients=["a@x.test"])
     save_rule(actor=tenant_admin, channel=channel, types=["lake"])
 

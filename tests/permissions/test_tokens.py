@@ -18,7 +18,7 @@ def test_only_a_digest_is_stored(operator):
     assert authenticate(text[:-1]) is None
 
 
-def test_a_token_has_its_owners_present_rights(prices, operator, tenant_admin):
+def test_a_token_has_its_owners_current_rights(prices, operator, tenant_admin):
     client = make_client(operator)
 
     set_member(member=tenant_admin, user=operator.user, role="viewer")

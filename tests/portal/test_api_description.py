@@ -73,8 +73,8 @@ def offline(monkeypatch):
         raise socket.gaierror(socket.EAI_NONAME, "Unknown")
 
     monkeypatch.setattr(socket, "getaddrinfo", find_nothing)
-    monkeypatch.setattr(socket.socket, "connect", lambda _, address: pytest.fail(f"Dialled {address}"))
-    monkeypatch.setattr(rpc, "_send", lambda errand: json.dumps({"error": "No worker answers."}))
+    monkeypatch.setattr(socket.socket, "connect", lambda _, address: pytest.fail(f"Connected to {address}"))
+    monkeypatch.setattr(rpc, "_send", lambda message: json.dumps({"error": "No worker answers."}))
 
 
 @pytest.fixture
@@ -109,7 +109,7 @@ def check_answer(schema, response, body):
     case.validate_response(answer, checks=CHECKS)
 
 
-def test_each_sound_request_is_answered_as_described(ids, tenant_admin, offline):  # noqa: F811
+def test_each_valid_request_is_answered_as_described(ids, tenant_admin, offline):  # noqa: F811
     schema, client = schemathesis.openapi.from_dict(describe_api()), make_client(tenant_admin)
 
     for row in API:
@@ -141,7 +141,7 @@ def test_a_real_runs_results_are_as_described(transactional_db, acme, inbox, war
             check_answer(schema, response, response.content)
 
 
-def test_generated_requests_find_no_crash_and_no_departure(ids, tenant_admin, offline, site):  # noqa: F811
+def test_generated_requests_find_no_crash_and_no_mismatch(ids, tenant_admin, offline, site):  # noqa: F811
     schema = schemathesis.openapi.from_dict(describe_api())
     token, faults = {"HTTP_AUTHORIZATION": f"Bearer {create_token(member=tenant_admin)[1]}"}, []
     # Set behind the generator's back, or it would spend its bad requests on bad tokens.

@@ -88,11 +88,11 @@ def test_the_command_line_stops_and_restarts_a_long_loop_in_few_lines(acme, ware
     failed = portal_command.run("restart", run.pk, *tenant, expect=1).stdout
     warehouse.query("CREATE TABLE later (a)")
     apply(acme, f"name: long\ndescription: Newer.\nsteps: [{step}]")
-    mended = portal_command.run("restart", run.pk, *tenant)
+    fixed = portal_command.run("restart", run.pk, *tenant)
     tested = portal_command.run("run", "long", "--test", "--date", "2024-02-29", "--json", *tenant)
 
     assert ("each[" in failed, len(failed.splitlines()) < 30) == (True, True)
-    assert ("30 iterations" in mended.stdout, len(mended.stdout.splitlines()) < 6) == (True, True)
-    assert "This restarts v1. Add --newest to use v2" in mended.stderr
+    assert ("30 iterations" in fixed.stdout, len(fixed.stdout.splitlines()) < 6) == (True, True)
+    assert "This restarts v1. Add --newest to use v2" in fixed.stderr
     assert "A test: each step is rolled back." in tested.stderr
     assert [json.loads(tested.stdout)[key] for key in ("scope", "for_date")] == ["test", "2024-02-29"]

@@ -97,7 +97,7 @@ def test_value_lists_come_from_the_rows_with_the_chosen_on_top(acme, orders, vie
 
 
 @pytest.mark.parametrize("name", ["Europe/Paris", "America/Santiago", "Australia/Lord_Howe", "Etc/GMT-10"])
-def test_days_and_times_are_those_on_the_tenants_clocks(orders, viewer, name):
+def test_days_and_times_are_those_in_the_tenants_zone(orders, viewer, name):
     zone = ZoneInfo(name)
     changes = [datetime(2025, *day, tzinfo=UTC) for day in ((3, 30), (4, 5), (9, 7), (10, 4), (10, 26))]
     moments = [day + timedelta(minutes=90 * step) for day in changes for step in range(-2, 22)]

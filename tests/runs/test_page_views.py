@@ -120,7 +120,7 @@ def test_a_diagram_fits_the_page_and_no_boxes_overlap(needs):
             assert a.x + a.width < b.x or b.x + b.width < a.x or a.y + a.height < b.y or b.y + b.height < a.y
 
 
-def test_a_fan_out_is_packed_into_one_frame_and_is_whole_in_the_timeline(acme, warehouse, operator):
+def test_a_fan_out_is_grouped_into_one_frame_and_is_whole_in_the_timeline(acme, warehouse, operator):
     names = [f"part-{number}" for number in range(200)]
     needs = {"first": [], **{name: ["first"] for name in names}, "last": names}
     steps = "".join(f"- {{id: {step}, needs: {before}, {SQL}}}\n" for step, before in needs.items())

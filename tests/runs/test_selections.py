@@ -1,4 +1,4 @@
-"""Acting on several runs or schedules at once."""
+"""Bulk actions on runs and schedules."""
 
 import pytest
 from django.test import Client
@@ -20,7 +20,7 @@ def call(member, path, **body):
     return Client().post(f"/api/v1/{path}/", body, content_type="application/json", headers=headers)
 
 
-def test_one_refusal_holds_up_no_other_run(prices, tenant_admin, foreign_run):
+def test_one_refusal_blocks_no_other_run(prices, tenant_admin, foreign_run):
     active, ended = add_run(prices, "running"), add_run(prices)
 
     results = call(tenant_admin, "runs/delete", ids=[active.pk, foreign_run.pk, ended.pk]).json()["results"]
@@ -46,7 +46,7 @@ def test_stopping_and_restarting_need_their_permissions(prices, viewer, operator
 @pytest.mark.parametrize("newest", [False, True])
 def test_several_runs_restart_with_their_own_or_the_newest_definition(acme, prices, operator, newest):
     first, runs = prices.version, [add_run(prices, "failed") for _ in range(2)]
-    second = apply(acme, f"{first.source}\n# mended").version
+    second = apply(acme, f"{first.source}\n# fixed").version
 
     call(operator, "runs/restart", ids=[runs[0].pk], newest=newest)
     client_for(operator).post("/t/acme/runs/restart/", {"ids": runs[1].pk, "definition": "newest" * newest})

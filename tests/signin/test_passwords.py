@@ -15,7 +15,7 @@ NEW = {"new_password1": NEW_PASSWORD, "new_password2": NEW_PASSWORD}
 @pytest.mark.parametrize(
     ("path", "field"), [("/sign-in/", "password"), ("/password/", "old_password"), ("/confirm/", "password")]
 )
-def test_five_wrong_guesses_close_every_entrance(viewer, operator, path, field):
+def test_five_wrong_guesses_block_every_sign_in(viewer, operator, path, field):
     client = Client() if path == "/sign-in/" else client_for(viewer)
 
     def guess(password):

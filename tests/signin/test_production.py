@@ -47,7 +47,7 @@ def test_rotation_names_and_keeps_a_secret_that_no_key_opens(key_file, warehouse
     assert f"connection {Connection.objects.get(sealed_secrets=lost).pk}" in result.output
 
 
-def test_every_sealed_field_is_rotated(settings):
+def test_every_encrypted_field_is_rotated(settings):
     fields = {(model._meta.label, field.name) for model in apps.get_models() for field in model._meta.fields}
 
     assert {one for one in fields if one[1].startswith("sealed")} <= set(settings.TOWPATH_SEALED_FIELDS)

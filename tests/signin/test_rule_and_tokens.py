@@ -24,7 +24,7 @@ def works(api):
     return api.get("/api/v1/runs/").status_code == 200
 
 
-def test_a_token_meets_only_the_rule_that_its_makers_session_met(acme, viewer):
+def test_a_token_meets_only_the_rule_that_its_creators_session_met(acme, viewer):
     client, command_line = enter("viewer").client, command_line_member(acme)
     weak = make_token(client)
     turn_on_totp(client)

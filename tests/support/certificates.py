@@ -1,4 +1,4 @@
-"""A private authority and a server's certificate, with as few extensions as those that MySQL makes."""
+"""A private CA and a server's certificate, with as few extensions as those that MySQL makes."""
 
 import subprocess
 from pathlib import Path
@@ -14,7 +14,7 @@ SERVER = (
 
 
 def make_certificates(folder):
-    """Write cert.pem and key.pem for 127.0.0.1, and give the authority's certificate."""
+    """Write cert.pem and key.pem for 127.0.0.1, and return the CA's certificate."""
     for options in (AUTHORITY, SERVER):
         command = [find_program("openssl"), *f"{NEW_KEY} {options}".split()]
         subprocess.run(command, check=True, capture_output=True, cwd=folder)

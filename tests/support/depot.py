@@ -1,4 +1,4 @@
-"""A PostgreSQL target whose steps stand at a gate until the test opens it."""
+"""A PostgreSQL target whose steps wait at a gate until the test opens it."""
 
 import psycopg
 import pytest

@@ -1,4 +1,4 @@
-"""Stand-ins for SQL Server and Oracle: SQLAlchemy's own dialects, on a driver that is SQLite underneath.
+"""Fakes of SQL Server and Oracle: SQLAlchemy's own dialects, on a driver that is SQLite underneath.
 
 The driver loses what pymssql and oracledb lose: the digits beyond a microsecond, and Oracle's time zones.
 """
@@ -26,7 +26,7 @@ TYPES = {
     "ZONED": (oracle.TIMESTAMP(timezone=True), "DB_TYPE_TIMESTAMP_TZ"),
     "LOCAL": (oracle.TIMESTAMP(local_timezone=True), "DB_TYPE_TIMESTAMP_LTZ"),
 }
-RESPELLINGS = {
+REWRITES = {
     r"(?s)SELECT TOP (\d+)(.*)": r"SELECT \2 LIMIT \1",
     r"FETCH FIRST (\S+) ROWS ONLY": r"LIMIT \1",
     r"\b0x(\w+)": r"x'\1'",
@@ -96,7 +96,7 @@ class Cursor:
             isinstance(one, date) for one in dict(parameters).values()
         ):
             assert self.server.system != "mssql", "This login reads a date as year-day-month."
-        for pattern, replacement in RESPELLINGS.items():
+        for pattern, replacement in REWRITES.items():
             sql = re.sub(pattern, replacement, sql)
         types = [held for *_, held in self.describe(sql)] if "1 = 0" in sql else []
         self.cursor = self.connection.execute(sql, parameters)

@@ -1,4 +1,4 @@
-"""Signing in, and runs written straight into the database for pages to show."""
+"""A browser sign-in, and runs written straight into the database for pages to show."""
 
 import logging
 from datetime import timedelta
@@ -27,7 +27,7 @@ def sign_in(page, url, who):
 
 
 def add_workflow(tenant, name, type="lake"):
-    """It needs the connection `warehouse`."""
+    """Add a workflow, which needs the connection `warehouse`."""
     steps = "[{id: tidy, sql: {connection: warehouse, run: SELECT 1}}]"
     return apply(tenant, f"name: {name}\ntype: {type}\nsteps: {steps}\n")
 

@@ -1,4 +1,4 @@
-"""Finding the programs that tests need, and a port to run them on."""
+"""Finds the programs that tests need, and a port to run them on."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""Going through the sign-in pages with Django's test client."""
+"""Drives the sign-in pages with Django's test client."""
 
 import base64
 import re

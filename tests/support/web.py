@@ -38,7 +38,7 @@ def serve_pages(tls=None):
 
 
 def make_certificate(stem):
-    """The files of a certificate for 127.0.0.1 that is its own authority, and of its key."""
+    """The files of a certificate for 127.0.0.1 that is self-signed, and of its key."""
     certificate, key = stem.with_suffix(".crt"), stem.with_suffix(".key")
     options = "-x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 -subj /CN=test"
     command = ["openssl", "req", *options.split(), "-addext", "subjectAltName=IP:127.0.0.1"]

@@ -40,7 +40,7 @@ def server(transactional_db, acme, globex, editor, tmp_path, settings):
 
 @pytest.fixture
 def attempt(server, editor):
-    """Save and run steps as the editor, and check all that they can then read. Gives the error's code."""
+    """Save and run steps as the editor, and check all that they can then read. Return the error code."""
     api, pages = make_client(editor), client_for(editor)
 
     def run(*steps):

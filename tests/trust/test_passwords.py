@@ -87,8 +87,8 @@ def test_a_command_gets_nothing_of_the_workers_and_cannot_print_it(
     assert "SECRET_KEY" not in log and "DATABASE_URL" not in log
 
 
-def test_a_postgresql_portal_is_refused_however_it_is_spelled(acme, editor, settings):
-    """Only the guard is asked, so nothing is dialled."""
+def test_a_postgresql_portal_is_refused_however_it_is_written(acme, editor, settings):
+    """Only the guard is asked, so no connection is opened."""
     allow_loopback(acme)
     add_connection(member=editor, name="earlier", url="postgresql://a@127.0.0.1:6543/portal")
     settings.TOWPATH_PORTAL_URLS = ["postgres://towpath@127.0.0.1:6543/portal", "redis://127.0.0.1:6544/0"]

@@ -35,7 +35,7 @@ def write_to(connection, table):
     return SOURCE.replace("warehouse, table: orders", f"{connection}, table: {table}")
 
 
-def test_renames_keep_the_watermark_and_newcomers_get_their_own(save, shop, warehouse):
+def test_renames_keep_the_watermark_and_new_names_get_their_own(save, shop, warehouse):
     renamed = SOURCE.replace("name: orders", "name: sales\nrenamed_from: orders")
     renamed = renamed.replace("id: load", "id: fetch\n    renamed_from: load")
     sales = save(renamed)

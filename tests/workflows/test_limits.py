@@ -97,7 +97,7 @@ def test_aliases_and_merges_are_read_as_yaml_defines_them(tree, base, is_flow):
 
 
 @pytest.mark.django_db
-def test_every_way_in_lists_only_the_first_problems(editor):
+def test_every_entry_point_lists_only_the_first_problems(editor):
     steps = "".join(f"\n- {{id: s{n}, sql: {{connection: c{n}, run: x}}}}" for n in range(100))
     api = make_client(editor)
 

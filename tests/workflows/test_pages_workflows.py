@@ -32,7 +32,7 @@ def test_data_transforms_shows_the_last_run_its_error_and_the_last_success(acme,
     add_run(prices)
     success, failure = add_run(prices), add_run(prices, "failed", error="Disk full")
     recovered = add_workflow(acme, "orders")
-    add_run(recovered, "failed", error="Long mended")
+    add_run(recovered, "failed", error="Long fixed")
     add_run(recovered)
     client = client_for(viewer)
 
@@ -40,7 +40,7 @@ def test_data_transforms_shows_the_last_run_its_error_and_the_last_success(acme,
 
     assert re.findall(r"/runs/(\d+)/", text) == [str(failure.pk), str(success.pk)]
     assert "Disk full" in text
-    assert "Long mended" not in client.get("/t/acme/workflows/").text
+    assert "Long fixed" not in client.get("/t/acme/workflows/").text
 
 
 def test_an_impossible_name_is_not_found(viewer):

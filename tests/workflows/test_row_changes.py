@@ -208,7 +208,7 @@ def test_a_step_with_nothing_to_keep_is_not_asked(save):
 
 
 @loading
-def test_routes_of_the_first_release_raise_only_true_questions(save):
+def test_bindings_of_the_first_release_prompt_only_for_real_changes(save):
     run_now(save(write(**HASHED)))
     route = {"name": "load", "source": ["shop", "orders", None, None, None, None], "split": []}
     route |= {"target": ["warehouse", "orders", None], "turns": [], "is_removed": False}
@@ -230,7 +230,7 @@ def test_a_step_that_comes_back_changed_is_asked(save):
 
 
 @loading
-def test_an_older_version_cannot_go_on_loading_in_clear(save, shop, editor):
+def test_an_older_version_cannot_go_on_loading_unmasked_values(save, shop, editor):
     workflow = save(write())
     run_now(workflow)
     shop.query("ALTER TABLE orders RENAME TO sold")

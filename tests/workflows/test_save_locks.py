@@ -17,10 +17,7 @@ from apps.workflows.models import Version, Workflow
 from apps.workflows.services import MAX_UNLOCKED_VALIDATIONS, Conflict, apply_workflow
 from tests.support.cast import apply, connect
 from tests.support.races import held, in_background, on_postgresql
-from tests.workflows.test_apply import (
-    cli,  # noqa: F401
-    flows,  # noqa: F401
-)
+from tests.workflows.test_apply import cli, flows  # noqa: F401
 
 pytestmark = pytest.mark.django_db(transaction=True)
 

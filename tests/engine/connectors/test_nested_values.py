@@ -24,9 +24,9 @@ TYPES = {
 
 
 def create(store, **types):
-    """`types` has DuckDB's and ClickHouse's spelling of each."""
+    """`types` has each column's DuckDB and ClickHouse type names."""
     is_house = store.name == "house"
-    columns = ", ".join(f"{name} {spellings[is_house]}" for name, spellings in types.items())
+    columns = ", ".join(f"{name} {type_names[is_house]}" for name, type_names in types.items())
     store.run(f"CREATE TABLE t (id int, {columns}) {'ENGINE = MergeTree ORDER BY id' * is_house}")
 
 

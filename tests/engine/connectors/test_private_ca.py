@@ -1,4 +1,4 @@
-"""Database servers whose certificates come from a private authority."""
+"""Database servers whose certificates come from a private CA."""
 
 import ssl
 from dataclasses import replace
@@ -26,7 +26,7 @@ def secured(request, monkeypatch):
     return replace(endpoint, port=port, options={"ca_certificate": server.certificate})
 
 
-def test_the_authority_is_enough_and_nothing_less_is(secured):
+def test_the_ca_is_enough_and_nothing_less_is(secured):
     assert check_connection(secured).startswith(("MariaDB", "ClickHouse"))
 
     for change in ({"host": "localhost"}, {"options": {"sslmode": "verify-full", "secure": "true"}}):

@@ -1,4 +1,4 @@
-"""Every database source leaves the old rows of an incremental read on its server, and no others."""
+"""Every database source filters out the old rows of an incremental read on its server, and no others."""
 
 import random
 from datetime import datetime, timedelta
@@ -16,16 +16,16 @@ LOWEST = {TIME: "2024-03-10 00:30:00", NUMBER: "1000.1", VERSION: "0x00000000000
 UNREADABLE = ["2023-02-29", "2020-01-01 25:00", "2020-01-01x", "1x", ""]
 
 
-def make_rows(spell_bytes):
+def make_rows(format_bytes):
     rng = random.Random(3)
     for number in [*(rng.randrange(1020) for _ in range(150)), 999, 1000, 1001, 10000]:
         moment = datetime(2024, 3, 10, 0, 30) + timedelta(hours=number - 1000)
         zone = rng.choice(["", "Z", "-11:00", "+05:30"])
         stamp = moment.isoformat(rng.choice(" T")) + zone
-        yield f"('{moment}', '{stamp}', {number}, {number}.1, '{number}', {spell_bytes(f'{number:016x}')})"
+        yield f"('{moment}', '{stamp}', {number}, {number}.1, '{number}', {format_bytes(f'{number:016x}')})"
     for text in UNREADABLE:
         yield f"(NULL, '{text}', NULL, NULL, '{text}', NULL)"
-    yield f"(NULL, '2024-03-09 23:59:00-11:00', NULL, NULL, '01001', {spell_bytes('00' * 8 + 'ffff')})"
+    yield f"(NULL, '2024-03-09 23:59:00-11:00', NULL, NULL, '01001', {format_bytes('00' * 8 + 'ffff')})"
 
 
 @pytest.mark.parametrize("system", ["sqlite", "maria", "duck", "house", *DIALECTS])
@@ -41,12 +41,12 @@ def test_only_rows_that_are_surely_old_stay_behind(request, steps, make_store, s
         types = [
             f"Nullable({held})" for held in ("DateTime", "String", "Int32", "Float32", "String", "String")
         ]
-    spell_bytes = {"postgresql": "'\\x{}'", "duck": "unhex('{}')", "house": "'{}'"}.get(
+    format_bytes = {"postgresql": "'\\x{}'", "duck": "unhex('{}')", "house": "'{}'"}.get(
         system, "x'{}'"
     ).format
     definition = ", ".join(map("{} {}".format, COLUMNS, types))
     store.run(f"CREATE TABLE s ({definition}) {'ENGINE = Memory' * (system == 'house')}")
-    store.run(f"INSERT INTO s VALUES {', '.join(make_rows(spell_bytes))}")
+    store.run(f"INSERT INTO s VALUES {', '.join(make_rows(format_bytes))}")
 
     for reading in ({"table": "s"}, {"query": "WITH w AS (SELECT * FROM s) SELECT * FROM w ORDER BY n"}):
         for name, scale in COLUMNS.items():

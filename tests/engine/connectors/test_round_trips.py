@@ -91,7 +91,7 @@ def test_values_come_back_exact_or_are_rejected(steps, postgres, sqlite, route, 
     # Rejecting every row must not pass. SQLite has no NaN, and a file may make a large float an integer.
     floats = [f"c{index}" for index, name in enumerate(VALUES) if name.startswith("float")]
     assert all(reject.column in floats and reject.code in ("not_finite", "lost_digits") for reject in rejects)
-    spelled = ", ".join(
+    rendered = ", ".join(
         {"numeric": "trim_scale({})", "float8": "({} + 0)", "float4": "({} + 0)"}.get(name, "{}").format(
             f"c{index}"
         )
@@ -99,6 +99,6 @@ def test_values_come_back_exact_or_are_rejected(steps, postgres, sqlite, route, 
         for index, name in enumerate(VALUES)
     )
     sent, returned = (
-        postgres.rows(f"SELECT id::text, {spelled} FROM {name} ORDER BY 1") for name in (first, last)
+        postgres.rows(f"SELECT id::text, {rendered} FROM {name} ORDER BY 1") for name in (first, last)
     )
     assert returned == [row for row in sent if row[0] not in {reject.row["id"] for reject in rejects}]

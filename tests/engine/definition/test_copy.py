@@ -8,7 +8,7 @@ TARGET = {"connection": "warehouse", "table": "orders"}
 
 
 @pytest.mark.parametrize(
-    ("change", "mend"),
+    ("change", "advice"),
     [
         ({"from": {"connection": "shop"}}, "add `table`, `query` or `path`"),
         ({"from": SOURCE | {"query": "SELECT 1"}}, "only one of `table` and `query`"),
@@ -17,8 +17,8 @@ TARGET = {"connection": "warehouse", "table": "orders"}
         ({"mode": "merge"}, "inside `to`"),
     ],
 )
-def test_a_mistake_names_its_mend(change, mend):
-    with pytest.raises(ValidationError, match=mend):
+def test_a_mistake_names_its_fix(change, advice):
+    with pytest.raises(ValidationError, match=advice):
         CopySpec.model_validate({"from": SOURCE, "to": TARGET} | change)
 
 

@@ -105,7 +105,7 @@ PER_REGION = (
         (PER_REGION, "own_watermark"),
     ],
 )
-def test_a_fault_in_the_flow_is_found_when_saving(second, words):
+def test_an_error_in_the_flow_is_found_when_saving(second, words):
     with pytest.raises(DefinitionError) as raised:
         load_definition(
             f"name: w\nparameters: {{region: x}}\nsteps:\n- {{id: a, {SQL}}}\n- {{id: b, {second}}}"

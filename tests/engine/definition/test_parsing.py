@@ -47,7 +47,7 @@ def test_a_step_follows_the_one_above_unless_it_says_otherwise():
         ("run: SELECT 2", 'run: "\\0"', 11, "NUL"),
     ],
 )
-def test_an_error_names_the_line_and_the_mend(old, new, line, words):
+def test_an_error_names_the_line_and_the_fix(old, new, line, words):
     with pytest.raises(DefinitionError) as raised:
         load_definition(GOOD.replace(old, new))
 
@@ -78,7 +78,7 @@ def test_a_document_past_the_limits_is_refused(text):
 
 
 @given(st.integers(0, len(GOOD)), st.integers(0, 12), st.text(" \n:-{}[]&*!\"'#a1", max_size=4))
-def test_any_slip_of_the_hand_gives_a_definition_or_a_located_error(start, length, typed):
+def test_any_typo_gives_a_definition_or_a_located_error(start, length, typed):
     text = GOOD[:start] + typed + GOOD[start + length :]
     try:
         assert load_definition(text).steps

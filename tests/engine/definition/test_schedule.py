@@ -47,7 +47,7 @@ def list_slots(spec, start, end, zone=UTC):
 
 
 @given(changes, st.sampled_from([0, 1, 2, 3, 12, 23]), st.integers(0, 59), st.booleans())
-def test_a_daily_time_comes_once_on_each_day_when_clocks_change(change, hour, minute, quartz):
+def test_a_daily_time_comes_once_on_each_day_when_dst_changes(change, hour, minute, quartz):
     zone, day = change
     spec = ScheduleSpec(cron=f"20 {minute} {hour} * * ?" if quartz else f"{minute} {hour} * * *")
     days = [day + timedelta(offset) for offset in range(-2, 4)]
@@ -59,7 +59,7 @@ def test_a_daily_time_comes_once_on_each_day_when_clocks_change(change, hour, mi
 
 
 @given(changes, st.sampled_from(RULES), st.floats(0, 9 * 3600))
-def test_every_moment_agrees_with_one_rising_series_of_slots(change, rule, seconds):
+def test_every_instant_agrees_with_one_rising_series_of_slots(change, rule, seconds):
     zone, day = change
     spec, night = ScheduleSpec(**rule), midnight(day, zone)
     slots = list_slots(spec, night - timedelta(hours=30), night + timedelta(hours=30), zone)

@@ -134,7 +134,7 @@ def test_a_row_in_the_lookback_that_is_out_of_sight_for_a_run_is_not_appended_ag
     assert feed.run().loaded == 0
 
 
-def test_a_file_that_is_sent_again_within_the_lookback_doubles_nothing(steps, follow, sqlite):
+def test_a_file_that_is_sent_again_within_the_lookback_duplicates_nothing(steps, follow, sqlite):
     feed = follow("inbox", sqlite, reading={"path": "in.csv"})
 
     for number in (1, 2, 1):

@@ -231,7 +231,7 @@ def test_rows_that_are_out_of_sight_while_the_floor_passes_are_not_late(
     assert feed.run().loaded == 1
 
 
-def test_a_file_that_is_sent_again_later_doubles_nothing(steps, follow, sqlite):
+def test_a_file_that_is_sent_again_later_duplicates_nothing(steps, follow, sqlite):
     feed = follow("inbox", sqlite, reading={"path": "in.csv"})
 
     for number in (1, 9, 1):

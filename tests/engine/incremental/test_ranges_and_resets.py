@@ -118,7 +118,7 @@ def test_rejected_rows_load_again_once(rejecting):
     assert (feed.ids, feed.has_work()) == ([1, 2, 3, 4, 5], False)
 
 
-def test_a_reload_that_could_double_or_lose_a_row_is_refused(rejecting):
+def test_a_reload_that_could_duplicate_or_lose_a_row_is_refused(rejecting):
     feed, reload = rejecting()
     with pytest.raises(StepError, match="could not be read into columns"):
         feed.run(reload=replace(reload, read=lambda: [replace(reload.read()[0], row={})]))

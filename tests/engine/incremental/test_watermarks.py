@@ -131,7 +131,7 @@ def test_the_sessions_zone_changes_nothing(follow, postgres, kind, zone):
     assert (feed.ids, feed.watermark) == ([1, 2], "2024-03-10 02:31:00" + zone)
 
 
-def test_the_watermark_keeps_microseconds_and_survives_settling(follow, store, steps):
+def test_the_watermark_keeps_microseconds_and_survives_recovery(follow, store, steps):
     feed = follow(store, store)
     feed.add((1, "2024-03-10 10:30:33.614213"))
     feed.run()
@@ -170,7 +170,7 @@ def test_local_time_ahead_of_utc_gives_no_warning(follow, store):
     assert feed.run().received == 0
 
 
-def test_mixed_date_spellings_in_sqlite_miss_no_row(follow, sqlite):
+def test_mixed_date_formats_in_sqlite_miss_no_row(follow, sqlite):
     sqlite.run("CREATE TABLE s (id int, at text)")
     feed = follow(sqlite, sqlite)
     feed.add((1, "2024-03-10T02:30:00"))
@@ -196,7 +196,7 @@ def test_only_rows_near_the_top_are_hashed_and_old_states_go(follow, store, monk
     ]
 
 
-def test_a_new_source_column_doubles_nothing_and_a_lost_one_fails(follow, store):
+def test_a_new_source_column_duplicates_nothing_and_a_lost_one_fails(follow, store):
     feed = follow(store, store)
     feed.add((1, T))
     feed.run()
@@ -226,7 +226,7 @@ def test_a_lost_table_or_another_cursor_asks_for_reset(follow, store):
     assert feed.run().loaded == 1
 
 
-def test_turning_a_full_append_incremental_does_not_double_it(follow, store, steps):
+def test_turning_a_full_append_incremental_duplicates_nothing(follow, store, steps):
     feed = follow(store, store)
     feed.add((1, T))
     steps.copy(store, store, table="s")

@@ -22,7 +22,7 @@ def test_one_bad_row_fails_the_step_and_is_named_without_its_value(steps, target
 
 
 @pytest.mark.parametrize("mode", ["append", "merge", "replace"])
-def test_rows_that_only_the_database_can_judge_are_set_aside(steps, target, mode, monkeypatch):
+def test_rows_that_only_the_database_can_check_are_set_aside(steps, target, mode, monkeypatch):
     monkeypatch.setattr(insert, "ROUND_BYTES", 100)
     target.run(TABLE)
     for name, ids in (("a.csv", range(1, 41)), ("b.csv", range(41, 44)), ("c.csv", range(44, 51))):
@@ -67,7 +67,7 @@ def test_a_deferred_constraint_fails_the_step_for_certain(steps, target):
 
 
 @pytest.mark.parametrize("mode", ["append", "merge"])
-def test_a_type_that_only_postgresql_knows_is_judged_there(steps, postgres, mode):
+def test_a_type_that_only_postgresql_knows_is_checked_there(steps, postgres, mode):
     postgres.run("CREATE TABLE t (id int PRIMARY KEY, address inet)")
 
     steps.load("id,address\n1,192.0.2.1\n2,secret\n", postgres, mode=mode, tolerate=50)

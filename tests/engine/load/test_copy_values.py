@@ -91,7 +91,7 @@ def test_an_enum_that_the_target_lacks_arrives_as_text(steps, postgres, target):
     assert target.rows("SELECT v FROM t") == [("ok",)]
 
 
-def test_postgresql_is_not_left_to_round(steps, postgres):
+def test_postgresql_does_not_round(steps, postgres):
     postgres.run("CREATE DOMAIN price AS numeric(5,2); CREATE TABLE t (id int, v price)")
 
     steps.load("id,v\n1,1.25\n2,0.01233\n", postgres, tolerate=50)
@@ -102,7 +102,7 @@ def test_postgresql_is_not_left_to_round(steps, postgres):
 @pytest.mark.parametrize(
     ("declared", "kept", "altered"), [("DECIMAL(38,10)", 0.1, LONG), ("STRING", "a", "01569")]
 )
-def test_sqlite_is_not_left_to_alter_a_value(steps, sqlite, declared, kept, altered):
+def test_sqlite_does_not_alter_a_value(steps, sqlite, declared, kept, altered):
     sqlite.run(f"CREATE TABLE t (id int, v {declared})")
 
     steps.load(f"id,v\n1,{kept}\n2,{altered}\n", sqlite, tolerate=50)
@@ -111,7 +111,7 @@ def test_sqlite_is_not_left_to_alter_a_value(steps, sqlite, declared, kept, alte
     assert [(reject.code, reject.value) for reject in steps.rejects] == [("altered", altered)]
 
 
-def test_sqlite_values_that_defy_their_declared_type_are_kept(steps, sqlite, postgres):
+def test_sqlite_values_that_break_their_declared_type_are_kept(steps, sqlite, postgres):
     sqlite.run(
         "CREATE TABLE s (a INTEGER, b VARCHAR(2), c NUMERIC(5,2), d DATE, e);"
         "INSERT INTO s VALUES (1, 'a', 1.5, '2024-01-01', 9007199254740993),"

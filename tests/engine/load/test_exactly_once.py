@@ -49,7 +49,7 @@ def test_a_process_killed_at_commit_loads_once(follow, store, steps, committed, 
     assert feed.ids == [1]
 
 
-def relay_until_commit(listener, endpoint, delivered):
+def proxy_until_commit(listener, endpoint, delivered):
     client, _ = listener.accept()
     with client, socket.create_connection((endpoint.host, endpoint.port)) as server:
         while ready := select.select([client, server], [], [], 20)[0]:
@@ -71,7 +71,7 @@ def test_a_connection_dropped_during_commit_loads_once(
     feed.add((1, T))
     with socket.create_server(("127.0.0.1", 0)) as listener, pytest.raises(CommitInDoubt):
         listener.settimeout(20)
-        background(relay_until_commit, listener, postgres.endpoint, delivered)
+        background(proxy_until_commit, listener, postgres.endpoint, delivered)
         port = listener.getsockname()[1]
         steps.endpoints["pg"] = replace(postgres.endpoint, port=port, options={"sslmode": "disable"})
         feed.run()
@@ -111,13 +111,13 @@ def losing_the_answer(target, *, committed):
     system = type(connect_database(target.endpoint))
     commit = system.commit
 
-    def doubtful(database):
+    def uncertain_commit(database):
         if committed:
             commit(database)
         raise CommitInDoubt
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(CommitInDoubt):
-        patch.setattr(system, "commit", doubtful)
+        patch.setattr(system, "commit", uncertain_commit)
         yield
 
 

@@ -79,7 +79,7 @@ class End:
         self.engine = "ENGINE = MergeTree ORDER BY tuple()" if kind == "clickhouse" else ""
 
     def fill(self):
-        """Give it all the rows, and say how to read them."""
+        """Fill the source with all the rows, and return how to read them."""
         if self.database:
             marks = ", ".join(f"CASE WHEN n < {row} THEN '1' ELSE 'x' END" for row in STAGES.values())
             self.create("s")
@@ -142,7 +142,7 @@ def list_cases(source, target):
 
 
 def attempt(steps, source, reading, target, fault, stage, mode, transforms):
-    """Give the error that the copy ended with, if any."""
+    """Return the error that the copy ended with, if any."""
     types = {"bad value": "int", "refused row": f"text CHECK (at_{stage} <> 'x')"}
     writing = target.start_with_one_row(**{stage: types.get(fault, "text")})
     options = {"compute": {"id": "id::integer + 0"}, "where": "length(pad) > 0"} if transforms else {}

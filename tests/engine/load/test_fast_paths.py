@@ -32,8 +32,8 @@ MIXED_ROWS = st.tuples(
 
 
 @pytest.fixture
-def relays(monkeypatch):
-    """The table of each copy that set out to pass bytes through, in chunks of a row or two."""
+def binary_copies(monkeypatch):
+    """The table of each copy that started a binary copy, in chunks of a row or two."""
     tables, relay = [], binary_copy.relay
     monkeypatch.setattr(binary_copy, "CHUNK_BYTES", 100)
     monkeypatch.setattr(binary_copy, "relay", lambda *given: tables.append(given[3].name) or relay(*given))
@@ -45,13 +45,13 @@ def relays(monkeypatch):
     rows=st.lists(MIXED_ROWS, min_size=1, max_size=12),
     rule=st.sampled_from(["", "NOT NULL", "CHECK (id > -3)", "UNIQUE"]),
 )
-def test_passing_bytes_through_gives_what_checking_each_row_gives(steps, postgres, relays, rows, rule):
+def test_passing_bytes_through_gives_what_checking_each_row_gives(steps, postgres, binary_copies, rows, rule):
     ruled = MIXED.replace("id int", f"id int {rule}")
     postgres.run(f"DROP TABLE IF EXISTS s, t, u; CREATE TABLE s ({MIXED})")
     postgres.run(f"CREATE TABLE t ({ruled}); CREATE TABLE u ({ruled})")
     with postgres.connect() as connection:
         connection.cursor().executemany(f"INSERT INTO s VALUES ({', '.join(['%s'] * 8)})", rows)
-    relays.clear()
+    binary_copies.clear()
 
     def copy(table, **options):
         counts = steps.copy(
@@ -62,7 +62,7 @@ def test_passing_bytes_through_gives_what_checking_each_row_gives(steps, postgre
 
     passed, checked = copy("t"), copy("u", where="true")
 
-    assert relays == ["t"]
+    assert binary_copies == ["t"]
     assert passed == checked
     assert set(passed[2]) <= set(postgres.rows("SELECT s::text FROM s"))
     assert len(passed[2]) + len(passed[1]) == len(rows)
@@ -79,7 +79,7 @@ def test_passing_bytes_through_gives_what_checking_each_row_gives(steps, postgre
     ],
 )
 def test_bytes_that_could_mean_something_else_are_not_passed_through(
-    steps, make_store, postgres, relays, given_type, held_type, value, held
+    steps, make_store, postgres, binary_copies, given_type, held_type, value, held
 ):
     shop, mood = make_store("shop", "postgresql"), "CREATE TYPE mood AS ENUM ('glad')"
     shop.run(f"{mood}; CREATE TABLE s (v {given_type}); INSERT INTO s VALUES ('{value}')")
@@ -87,11 +87,11 @@ def test_bytes_that_could_mean_something_else_are_not_passed_through(
 
     steps.copy(shop, postgres, table="s", options={"max_error_percent": 100})
 
-    assert relays == []
+    assert binary_copies == []
     assert [text for (text,) in postgres.rows("SELECT v::text FROM t")] == held
 
 
-def test_renamed_columns_pass_through_and_dropped_rows_are_counted(steps, postgres, relays):
+def test_renamed_columns_pass_through_and_dropped_rows_are_counted(steps, postgres, binary_copies):
     postgres.run("""
         CREATE TABLE s AS SELECT -i AS other, i AS id FROM generate_series(1, 30) i; CREATE TABLE t (n int);
         CREATE FUNCTION odd() RETURNS trigger LANGUAGE plpgsql AS
@@ -101,21 +101,21 @@ def test_renamed_columns_pass_through_and_dropped_rows_are_counted(steps, postgr
 
     counts = steps.copy(postgres, postgres, table="s", options={"columns": ["id"], "rename": {"id": "n"}})
 
-    assert relays == ["t"]
+    assert binary_copies == ["t"]
     assert (counts.received, counts.loaded, counts.skipped) == (30, 15, 15)
     assert postgres.rows("SELECT sum(n) FROM t") == [(225,)]
 
 
-def test_a_source_that_fails_halfway_loads_nothing_and_blames_no_row(steps, postgres, relays):
+def test_a_source_that_fails_halfway_loads_nothing_and_blames_no_row(steps, postgres, binary_copies):
     postgres.run("CREATE TABLE t (id int)")
 
     with pytest.raises(StepError, match="division by zero"):
         steps.copy(postgres, postgres, query="SELECT 1 / (50 - i) AS id FROM generate_series(1, 60) i")
 
-    assert (relays, steps.rejects, postgres.rows("SELECT * FROM t")) == (["t"], [], [])
+    assert (binary_copies, steps.rejects, postgres.rows("SELECT * FROM t")) == (["t"], [], [])
 
 
-def test_passing_through_shows_progress_and_can_be_stopped(steps, postgres, relays, background):
+def test_passing_through_shows_progress_and_can_be_stopped(steps, postgres, binary_copies, background):
     postgres.run("CREATE TABLE t (id int)")
     query = "SELECT i AS id FROM generate_series(1, 9000) i WHERE i < 9000 OR pg_sleep(60 + 0 * i) IS NULL"
     monitor = steps.job.monitor
@@ -126,7 +126,7 @@ def test_passing_through_shows_progress_and_can_be_stopped(steps, postgres, rela
 
     with pytest.raises(Stopped):
         copying.result()
-    assert (relays, postgres.rows("SELECT * FROM t")) == (["t"], [])
+    assert (binary_copies, postgres.rows("SELECT * FROM t")) == (["t"], [])
     assert not postgres.rows("SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'")
 
 
@@ -186,8 +186,8 @@ def test_refused_rows_are_found_where_the_rules_cannot_be_asked_about(steps, pos
     assert [reject.code for reject in steps.rejects] == ["division_by_zero", "check_violation"]
 
 
-def test_an_empty_table_passes_through(steps, postgres, relays):
+def test_an_empty_table_passes_through(steps, postgres, binary_copies):
     postgres.run("CREATE TABLE s (id int)")
 
     assert steps.copy(postgres, postgres, table="s").received == 0
-    assert (relays, postgres.rows("SELECT * FROM t")) == (["t"], [])
+    assert (binary_copies, postgres.rows("SELECT * FROM t")) == (["t"], [])

@@ -1,4 +1,4 @@
-"""Row-level security that is new on a source must not pass for deleted rows."""
+"""Row-level security that is new on a source must not look like deleted rows."""
 
 from uuid import uuid4
 

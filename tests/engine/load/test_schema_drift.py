@@ -29,7 +29,7 @@ def test_a_guessed_type_changes_no_later_value(steps, postgres, first, later):
 
 
 @pytest.mark.parametrize("mode", ["append", "merge", "replace"])
-def test_a_code_is_refused_in_every_target_and_a_cast_settles_it(steps, target, mode):
+def test_a_code_is_refused_in_every_target_and_a_cast_allows_it(steps, target, mode):
     steps.load("id,zip\n1,12345\n", target, mode=mode, key=["id"])
 
     with pytest.raises(StepError, match=r"change zip of .* to text.*`cast: \{zip: integer\}`"):
@@ -73,7 +73,7 @@ def test_a_rejected_code_loads_again_once_its_column_is_text(steps, postgres):
     assert postgres.rows("SELECT zip FROM t ORDER BY id") == [("12345",), ("01569",)]
 
 
-def test_other_spellings_of_a_number_still_load(steps, postgres):
+def test_other_formats_of_a_number_still_load(steps, postgres):
     steps.load("id,n\n1,5\n", postgres)
 
     steps.load('id,n\n2,6.0\n3," 7 "\n4,"1,234,567"\n5,(8)\n6,0\n', postgres)
@@ -165,7 +165,7 @@ def test_earlier_files_that_had_the_column_fill_it(steps, follow, sqlite):
     assert sqlite.rows("SELECT id, tier FROM t ORDER BY id") == [(1, None), (2, 20), (3, 30)]
 
 
-def test_a_widened_source_column_is_no_fault_of_the_source(steps, postgres):
+def test_a_widened_source_column_is_no_error_in_the_source(steps, postgres):
     postgres.run("CREATE TABLE s (id int, v varchar(3)); INSERT INTO s VALUES (1, 'abc')")
     steps.copy(postgres, postgres, table="s", mode="replace")
     postgres.run("ALTER TABLE s ALTER v TYPE varchar(20); UPDATE s SET v = 'abcdef'")

@@ -1,4 +1,4 @@
-"""Emptying part of a table, on the systems where that is more than one DELETE."""
+"""Deletion of a scope's rows, on the systems where that is more than one DELETE."""
 
 import pytest
 

@@ -59,7 +59,7 @@ def test_stop_ends_a_wait_for_a_sqlite_file(steps, sqlite, background):
         assert isinstance(running.exception(timeout=10), Stopped)
 
 
-def test_settling_after_commit_gives_what_the_step_did(steps, target):
+def test_recovery_after_commit_returns_what_the_step_did(steps, target):
     counts = steps.load("id,v\n1,a\n1,b\n", target, key="id", tolerate=50)
 
     settlement = ledger.settle(target.endpoint, steps.job.claim)

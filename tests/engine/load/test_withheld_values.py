@@ -61,7 +61,7 @@ def test_a_column_that_the_table_lacks_is_withheld_and_the_others_are_shown(step
 
 @pytest.fixture(params=["table", "file"])
 def rejected(request, steps, postgres, sqlite):
-    """Rejects row 2, then makes room for it. Gives a way to change the source, and one to load it again."""
+    """Reject row 2, then make room for it. Return functions to change the source and to reload."""
 
     def fill(*rows):
         sqlite.run("DROP TABLE IF EXISTS s; CREATE TABLE s (id int, n int, card text)")

@@ -71,7 +71,7 @@ def test_retyping_keeps_values_exact(change, target, old, value, new, text):
     assert target.rows(f"SELECT CAST(v AS {as_text}) FROM t") == [(text,)]
 
 
-def test_retyping_on_sqlite_keeps_all_that_hangs_on_the_table(change, sqlite):
+def test_retyping_on_sqlite_keeps_all_that_depends_on_the_table(change, sqlite):
     sqlite.run("""
         CREATE TABLE t (id INTEGER PRIMARY KEY AUTOINCREMENT,
             /* a, b */ v VARCHAR (9) NOT NULL, w AS (v || '!'));

@@ -64,7 +64,7 @@ def test_a_move_between_connections_finishes_one_that_was_cut_short(steps, act, 
         ("delete", "link", None, "is a link"),
     ],
 )
-def test_a_doubtful_step_touches_nothing(steps, act, operation, path, to, cause):
+def test_an_ambiguous_step_touches_nothing(steps, act, operation, path, to, cause):
     put(steps.inbox, {"a.csv": "a", "b.csv": "b", "done/b.csv": "B"})
     (steps.inbox / "link").symlink_to("a.csv")
     before = look(steps.inbox)

@@ -146,7 +146,7 @@ def test_arguments_that_the_site_did_not_allow_are_refused(programs, arguments):
         check_program(CommandSpec(name="show", arguments=arguments), programs)
 
 
-def test_placeholders_are_judged_once_filled_and_programs_by_tenant(programs, start):
+def test_placeholders_are_checked_once_filled_and_programs_by_tenant(programs, start):
     check_program(CommandSpec(name="show", arguments={"word": "{{ item }}"}), programs)
     with pytest.raises(StepError, match="must match"):
         start(CommandSpec, "show", word="{{ item }}")
@@ -194,7 +194,7 @@ def test_nothing_outlives_a_task_that_succeeds(start, tmp_path):
     assert not any(map(Path.exists, wait_for_family(tmp_path)))
 
 
-def test_a_program_is_given_the_connections_authority_as_a_file(steps, start):
+def test_a_program_is_given_the_connections_ca_as_a_file(steps, start):
     steps.endpoints["dw"] = replace(steps.endpoints["dw"], options={"ca_certificate": "the authority"})
     start(TaskSpec, "trusts", "dw")
     assert steps.result.outputs == {"result": ["verify-full", "the authority"]}

@@ -1,4 +1,4 @@
-"""Checks, loop items, and what SQL hands on."""
+"""Checks, loop items, and the outputs of SQL steps."""
 
 import pytest
 
@@ -13,7 +13,7 @@ def run_check(steps, store, query, **options):
     return steps.do(check, CheckSpec(connection=store.name, query=query, **options), parameters={"top": 250})
 
 
-def test_a_check_passes_fails_or_warns_and_keeps_rows_out_of_its_words(steps, store):
+def test_a_check_passes_fails_or_warns_and_keeps_rows_out_of_its_message(steps, store):
     assert run_check(steps, store, "SELECT * FROM s") == {"rows": 0}
     query = SERIES.format("WHERE n < :top")
 

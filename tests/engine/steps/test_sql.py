@@ -84,7 +84,7 @@ def test_sqlite_limits_the_size_of_a_value(steps, sqlite):
         steps.sql(sqlite, "SELECT randomblob(900000000)")
 
 
-def test_every_way_to_a_table_meets_on_one_lock(steps, postgres, make_store):
+def test_every_name_of_a_table_shares_one_lock(steps, postgres, make_store):
     make_store("again", url=postgres.url.replace("127.0.0.1", "localhost"))
     make_store("other", "postgresql")
 

@@ -9,11 +9,11 @@ from apps.engine.errors import StepError
 from apps.engine.steps import alter, copy, sql
 
 
-def rehearse_sql(steps, store, run, **options):
+def dry_run_sql(steps, store, run, **options):
     return steps.do(sql, SqlSpec(connection=store.name, run=run, **options), rehearsal=True)
 
 
-def test_a_rehearsed_first_load_leaves_not_even_a_ledger(steps, target):
+def test_a_test_run_of_a_first_load_leaves_not_even_a_ledger(steps, target):
     steps.prepare(rehearsal=True)
     assert steps.load("id\n1\n2\n", target).inserted == 2
     assert "rolled back" in steps.log
@@ -23,7 +23,7 @@ def test_a_rehearsed_first_load_leaves_not_even_a_ledger(steps, target):
     assert not target.has_table("towpath_ledger")
 
 
-def test_a_rehearsal_reports_rejects_and_leaves_the_watermark(steps, store, follow):
+def test_a_test_run_reports_rejects_and_leaves_the_watermark(steps, store, follow):
     store.run("CREATE TABLE t (id int CHECK (id < 3), at timestamp, v text)")
     feed = follow(store, store, tolerate=60)
     feed.add((1, "2024-01-01 00:00:00"))
@@ -36,7 +36,7 @@ def test_a_rehearsal_reports_rejects_and_leaves_the_watermark(steps, store, foll
     assert feed.run() == counts
 
 
-def test_a_rehearsal_writes_no_file(steps):
+def test_a_test_run_writes_no_file(steps):
     (steps.inbox / "in.csv").write_text("id\n1\n")
     route = {"from": {"connection": "inbox", "path": "in.csv"}}
     spec = CopySpec.model_validate(
@@ -46,25 +46,25 @@ def test_a_rehearsal_writes_no_file(steps):
     assert [path.name for path in steps.inbox.rglob("*")] == ["in.csv"]
 
 
-def test_sql_and_schema_changes_roll_back_and_deferred_constraints_speak(steps, target):
+def test_sql_and_schema_changes_roll_back_and_deferred_constraints_are_checked(steps, target):
     target.run(
         "CREATE TABLE p (id int PRIMARY KEY); "
         "CREATE TABLE c (p int REFERENCES p DEFERRABLE INITIALLY DEFERRED)"
     )
-    assert rehearse_sql(steps, target, "INSERT INTO c VALUES (1); INSERT INTO p VALUES (1)") == {"rows": 2}
+    assert dry_run_sql(steps, target, "INSERT INTO c VALUES (1); INSERT INTO p VALUES (1)") == {"rows": 2}
     with pytest.raises(StepError, match="foreign key"):
-        rehearse_sql(steps, target, "INSERT INTO c VALUES (1)")
+        dry_run_sql(steps, target, "INSERT INTO c VALUES (1)")
     with pytest.raises(StepError, match="cannot be tested"):
-        rehearse_sql(steps, target, "INSERT INTO p VALUES (1)", transaction=False)
+        dry_run_sql(steps, target, "INSERT INTO p VALUES (1)", transaction=False)
     change = AlterSpec(connection=target.name, table="c", operation="rename", column="p", new_name="q")
     steps.do(alter, change, rehearsal=True)
     assert target.rows("SELECT p FROM c UNION ALL SELECT id FROM p") == []
 
 
-def test_a_rehearsal_moves_no_sequence(steps, postgres):
+def test_a_test_run_moves_no_sequence(steps, postgres):
     postgres.run("CREATE TABLE t (id serial, n int GENERATED ALWAYS AS IDENTITY, v text); CREATE SEQUENCE q")
     for text in ("v\na\nb\n", "id,v\n500,a\n"):
         steps.prepare(rehearsal=True)
         steps.load(text, postgres)
-    rehearse_sql(steps, postgres, "INSERT INTO public.t (v) VALUES (nextval('q'))")
+    dry_run_sql(steps, postgres, "INSERT INTO public.t (v) VALUES (nextval('q'))")
     assert postgres.rows("INSERT INTO t (v) VALUES (nextval('q')) RETURNING *") == [(1, 1, "1")]

@@ -101,7 +101,7 @@ def test_a_lost_column_fails_until_it_is_excluded(steps, target):
     assert target.rows("SELECT * FROM t") == [(1, "c", None)]
 
 
-def test_a_column_that_was_never_fed_is_no_trouble(steps, target):
+def test_a_column_that_was_never_filled_is_no_error(steps, target):
     target.run("CREATE TABLE t (id INTEGER, own TEXT); INSERT INTO t VALUES (1, 'mine')")
 
     for _ in range(2):
@@ -148,7 +148,7 @@ def test_a_child_is_not_rejected_for_coming_before_its_parent(steps, target):
 
 
 @pytest.mark.parametrize("mode", ["append", "merge"])
-def test_singling_out_rows_ends_once_the_limit_is_passed(steps, target, mode, monkeypatch):
+def test_bisecting_ends_once_the_limit_is_passed(steps, target, mode, monkeypatch):
     monkeypatch.setattr(insert, "ROUND_BYTES", 1)
     target.run("CREATE TABLE t (id INTEGER PRIMARY KEY CHECK (id < 0))")
 

@@ -57,7 +57,7 @@ def test_a_run_started_during_a_reset_follows_it(orders, warehouse, editor):
     assert (finish(run).loaded, list_loaded(warehouse)) == (3, [1, 2, 3])
 
 
-def test_a_reset_needs_the_permission_and_a_resting_workflow(orders, operator, editor):
+def test_a_reset_needs_the_permission_and_an_idle_workflow(orders, operator, editor):
     with pytest.raises(PermissionDenied):
         reset_workflow(member=operator, workflow=orders)
     start(orders)

@@ -150,7 +150,7 @@ def test_a_run_from_before_a_reset_is_not_restarted(acme, orders, editor):
         restart(editor, run)
 
 
-def test_a_reset_that_changed_nothing_is_no_hindrance(acme, orders, shop, editor):
+def test_a_reset_that_changed_nothing_does_not_block_a_restart(acme, orders, shop, editor):
     run = run_now(orders)
     refused = set_watermark(member=editor, workflow=orders, step="load", value="2")
     shop.query("ALTER TABLE orders RENAME TO gone")

@@ -47,7 +47,7 @@ def test_runs_are_undone_newest_first_and_then_there_is_work(orders, shop, wareh
     assert run_now(orders).loaded == 4
 
 
-def test_an_undo_needs_the_permission_and_a_resting_workflow(orders, operator, editor):
+def test_an_undo_needs_the_permission_and_an_idle_workflow(orders, operator, editor):
     run = run_now(orders)
     with pytest.raises(PermissionDenied):
         undo(operator, run)
@@ -56,7 +56,7 @@ def test_an_undo_needs_the_permission_and_a_resting_workflow(orders, operator, e
         undo(editor, run)
 
 
-def test_another_workflows_later_load_stands_in_the_way(acme, orders, editor):
+def test_another_workflows_later_load_blocks_the_undo(acme, orders, editor):
     run = run_now(orders)
     twin = run_now(apply(acme, LOAD_ORDERS.replace("name: orders", "name: twin")))
 
@@ -103,7 +103,7 @@ def test_every_iteration_of_a_loop_is_undone_with_its_watermark(acme, orders, sh
 
 @pytest.fixture
 def partial_load(acme, orders, warehouse):
-    """A run that rejected order 2, whose cause has since been mended."""
+    """A run that rejected order 2, whose cause has since been fixed."""
     warehouse.query("CREATE TABLE orders (id INTEGER, item TEXT)")
     warehouse.query(
         "CREATE TRIGGER fussy BEFORE INSERT ON orders WHEN NEW.id = 2 BEGIN SELECT RAISE(ABORT, 'no'); END"

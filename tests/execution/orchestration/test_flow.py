@@ -167,7 +167,7 @@ def test_an_endless_chain_of_queued_runs_is_cut(acme, monkeypatch):
     assert [run.status for run in Run.objects.all()] == ["failed", "success", "success", "success"]
 
 
-def test_nesting_needs_the_permission_and_cannot_form_a_circle(acme, prices, editor):
+def test_nesting_needs_the_permission_and_cannot_form_a_cycle(acme, prices, editor):
     outer = "name: outer\ntype: export\nsteps: [{id: a, workflow: prices}]"
     apply_workflow(member=editor, source=outer)
     with pytest.raises(InvalidDefinition, match="in itself"):
@@ -210,7 +210,7 @@ def test_planning_reads_no_more_in_a_long_loop(acme, notes):
     assert count_queries(100_000) == count_queries(10)
 
 
-def test_a_loop_that_needs_no_worker_gives_way_now_and_then(acme, notes, monkeypatch):
+def test_a_loop_that_needs_no_worker_yields_periodically(acme, notes, monkeypatch):
     monkeypatch.setattr(planning_pass, "NODES_PER_PASS", 10)
     body = f"[{{id: rare, if: item == 29, {note(':item')}}}]"
 

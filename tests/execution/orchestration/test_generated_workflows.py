@@ -1,4 +1,4 @@
-"""Generated workflows, with generated workers' luck. The test plays the workers, through the real claims."""
+"""Generated workflows, with random worker outcomes. The test acts as the workers, through real claims."""
 
 import json
 from datetime import timedelta

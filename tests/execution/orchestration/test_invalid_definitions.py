@@ -1,4 +1,4 @@
-"""A run or a schedule that cannot be planned, as after an upgrade, holds up no other."""
+"""A run or a schedule that cannot be planned, as after an upgrade, blocks no other."""
 
 from datetime import timedelta
 
@@ -42,7 +42,7 @@ def test_stop_ends_such_a_run(orders, operator):
     assert (run.status, run.error_code) == ("error", "invalid_definition")
 
 
-def test_losing_its_worker_holds_up_no_other_lost_run(orders, prices):
+def test_losing_its_worker_blocks_no_other_lost_run(orders, prices):
     spoiled, sound = start(orders), start(prices)
     take_locks(claim_node("default"), [Table("key", "orders")])
     claim_node("default")
@@ -56,7 +56,7 @@ def test_losing_its_worker_holds_up_no_other_lost_run(orders, prices):
     assert Lock.objects.get().state == "unsettled"
 
 
-def test_a_paused_loop_holds_up_no_other_run(acme, prices):
+def test_a_paused_loop_blocks_no_other_run(acme, prices):
     never = "{id: never, if: '1 > 2', sql: {connection: warehouse, run: SELECT 1}}"
     idle = f"{{id: each, for_each: 'range(300)', steps: [{never}]}}"
     looping = apply(acme, f"name: looping\nsteps: [{idle}]")
@@ -94,7 +94,7 @@ def test_a_step_that_committed_keeps_its_success_when_the_next_cannot_be_planned
     assert (reload(node).status, reload(run).loaded, Lock.objects.count()) == ("success", 3, 0)
 
 
-def test_the_run_ahead_of_such_a_run_ends_well(orders, prices):
+def test_the_run_ahead_of_such_a_run_succeeds(orders, prices):
     ahead = start(prices)
     behind = start(orders, follows_id=ahead.pk)
     spoil(orders)
@@ -114,7 +114,7 @@ def test_an_outage_while_planning_ends_no_run(prices):
     assert reload(run).status == "success"
 
 
-def test_an_unreadable_schedule_holds_up_no_other(acme, warehouse):
+def test_an_unreadable_schedule_blocks_no_other(acme, warehouse):
     steps = "steps: [{id: one, sql: {connection: warehouse, run: SELECT 1}}]"
     spoiled, sound = (
         apply(acme, f"name: {name}\nschedule: {{every: 1h, enabled: true}}\n{steps}") for name in "ab"
@@ -132,7 +132,7 @@ def test_an_unreadable_schedule_holds_up_no_other(acme, warehouse):
     assert Schedule.objects.get(workflow=sound).time_zone == acme.time_zone
 
 
-def test_a_run_that_cannot_be_counted_holds_up_no_dashboard(orders, prices):
+def test_a_run_that_cannot_be_counted_blocks_no_dashboard(orders, prices):
     _, sound = run_now(orders), run_now(prices)
     Version.objects.filter(workflow=orders).update(routes={"load": {"unknown": 1}})
 

@@ -55,7 +55,7 @@ def fire_at(monkeypatch):
     return fire
 
 
-def test_chicago_runs_once_on_both_days_when_clocks_change(acme, worker, portal_command):
+def test_chicago_runs_once_on_both_days_when_dst_changes(acme, worker, portal_command):
     acme = move(acme, "America/Chicago")
     for name, cron, since, slot in [
         ("spring", "30 2 * * *", datetime(2024, 3, 10, 6, tzinfo=UTC), datetime(2024, 3, 10, 8, tzinfo=UTC)),
@@ -148,7 +148,7 @@ def test_a_refused_start_is_recorded_and_blocks_no_other(acme, fire_at):
     assert find_schedule(broken).next_slot == find_schedule(sound).next_slot
 
 
-def test_a_crowd_of_schedules_leaves_time_for_other_tasks(acme, fire_at, monkeypatch):
+def test_a_burst_of_schedules_leaves_time_for_other_tasks(acme, fire_at, monkeypatch):
     monkeypatch.setattr(scheduling, "BATCH_SIZE", 2)
     monkeypatch.setattr(scheduling, "BUDGET_SECONDS", 0)
     slot = max(find_schedule(add(acme, "every: 1d, enabled: true", f"w{n}")).next_slot for n in range(5))
@@ -169,7 +169,7 @@ def test_a_new_time_zone_moves_the_next_slot_and_dates_the_run(acme, fire_at):
     assert workflow.runs.get().for_date == date(2024, 6, 2)
 
 
-def test_a_pause_is_audited_survives_applying_and_is_not_made_up(acme, operator, viewer):
+def test_a_pause_is_audited_survives_applying_and_is_not_caught_up(acme, operator, viewer):
     workflow = add(acme, "every: 1d, enabled: true")
     rewind(workflow, timezone.now() - timedelta(days=3))
     with pytest.raises(PermissionDenied):

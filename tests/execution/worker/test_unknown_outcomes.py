@@ -1,4 +1,4 @@
-"""A lost claim that cannot be settled in time, and what the next holder of its table makes of it."""
+"""A lost claim that cannot be settled in time, and how the next holder of its table resolves it."""
 
 from urllib.parse import urlsplit
 
@@ -37,7 +37,7 @@ def test_the_next_holder_settles_an_unknown_outcome(orders, warehouse, after_com
     assert not Lock.objects.exists()
 
 
-def test_steps_that_it_held_up_run_once_another_branch_has_settled_it(acme, orders):
+def test_steps_that_it_blocked_run_once_another_branch_has_settled_it(acme, orders):
     more = """\
       - {id: after, sql: {connection: warehouse, run: SELECT 1}}
       - {id: beside, needs: [], sql: {connection: warehouse, run: SELECT 1, writes: [orders]}}

@@ -68,7 +68,7 @@ def test_a_file_past_the_limit_is_refused(editor, monkeypatch):
     assert not Upload.objects.exists()
 
 
-def test_a_preview_is_bounded_and_finds_a_doubt_in_the_last_row(editor):
+def test_a_preview_is_bounded_and_finds_an_ambiguity_in_the_last_row(editor):
     client = make_client(editor)
     rows = "".join(f"item {number},{'y' * 300},{number}\n" for number in range(100))
     upload(client, "sales.csv", f"item,note,amount\n{rows}Total,,4950\n")
@@ -79,7 +79,7 @@ def test_a_preview_is_bounded_and_finds_a_doubt_in_the_last_row(editor):
     assert preview(client, path="sales.csv", options={"footer": 1}).status_code == 400
 
 
-def test_tables_are_listed_in_a_spelling_that_reads_back(editor, warehouse):
+def test_tables_are_listed_in_a_form_that_reads_back(editor, warehouse):
     warehouse.query("CREATE TABLE parent (id INTEGER PRIMARY KEY)")
     warehouse.query('CREATE TABLE "a.b" (code TEXT NOT NULL UNIQUE, other TEXT UNIQUE, p REFERENCES PARENT)')
     client = make_client(editor)

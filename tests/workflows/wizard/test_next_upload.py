@@ -41,13 +41,13 @@ APPEND = {"mode": "append", "cursor": "*"}
         ("1,234.5", "1,234", "1234.0"),
     ],
 )
-def test_what_the_preview_settled_holds_for_the_next_file(load, warehouse, first, later, loaded):
+def test_what_the_preview_detected_applies_to_the_next_file(load, warehouse, first, later, loaded):
     assert load(f"item;value\nrope;{first}\n").error == ""
     assert load(f"item;value\nrope;{later}\n").error == ""
     assert warehouse.query("SELECT CAST(value AS TEXT) FROM sales") == [(loaded,)]
 
 
-def test_columns_in_different_orders_settle_nothing(load, warehouse):
+def test_columns_in_different_orders_decide_nothing(load, warehouse):
     assert load("item,sent,paid\nrope,25/03/2024,03/26/2024\n").error == ""
     assert warehouse.query("SELECT sent, paid FROM sales") == [("2024-03-25", "2024-03-26")]
 
@@ -82,7 +82,7 @@ def test_records_on_one_line_are_told_apart(load, warehouse):
     assert warehouse.query("SELECT id FROM sales") == [(1,), (2,), (3,), (4,)]
 
 
-def test_no_series_of_versions_doubles_or_loses_a_row(load, warehouse, monkeypatch):
+def test_no_series_of_versions_duplicates_or_loses_a_row(load, warehouse, monkeypatch):
     monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 300)
     chance, expected = random.Random(7), Counter()
     for _ in range(5):

@@ -45,13 +45,13 @@ def save(client, review, **more):
     return client.post("/t/acme/new/review/", {"go": "save", **shown, **more})
 
 
-@pytest.mark.parametrize("spelling", ["prices", "PRICES", "main.prices"])
+@pytest.mark.parametrize("table_name", ["prices", "PRICES", "main.prices"])
 def test_another_workflows_table_is_not_suggested_even_before_it_exists(
-    acme, editor, inbox, warehouse, spelling
+    acme, editor, inbox, warehouse, table_name
 ):
     (inbox / "prices.csv").write_text(PRICES)
     connect(acme, "alias", f"sqlite:///{warehouse.path}")
-    apply(acme, LOAD_PRICES.replace("warehouse, table: prices", f"alias, table: {spelling}"))
+    apply(acme, LOAD_PRICES.replace("warehouse, table: prices", f"alias, table: {table_name}"))
 
     found = draft(editor, {"name": "prices.csv"})
     assert (list_targets(found["definition"]), found["taken"]) == (["prices_2"], [])
@@ -59,7 +59,7 @@ def test_another_workflows_table_is_not_suggested_even_before_it_exists(
     assert found["taken"] == [{"target": "Prices", "mode": "append", "writers": ["prices"]}]
 
 
-def test_another_spelling_of_the_address_is_the_same_database(acme, editor, inbox):
+def test_another_form_of_the_address_is_the_same_database(acme, editor, inbox):
     place = {"tenant": acme, "scheme": "postgresql", "database": "lake"}
     Connection.objects.create(name="warehouse", host="db.invalid", **place)
     alias = Connection.objects.create(name="alias", host="DB.invalid", port=5432, **place)

@@ -1,4 +1,4 @@
-"""SQL Server and Oracle as sources, on stand-ins."""
+"""SQL Server and Oracle as sources, on fake drivers."""
 
 from datetime import UTC, date, datetime
 
@@ -38,7 +38,7 @@ def copy(steps, target, **reading):
 
 
 @pytest.mark.parametrize("reading", READINGS, ids=["table", "with", "ordered"])
-def test_oracles_zoned_times_are_the_same_moments(steps, serve, postgres, reading):
+def test_oracles_zoned_times_are_the_same_instants(steps, serve, postgres, reading):
     moment = "'2024-03-10 02:30:00.000001000+05:30'"
     serve(
         "oracle",
@@ -96,7 +96,7 @@ def test_a_querys_times_keep_the_text_that_rows_are_recognised_by(steps, serve):
 
 
 @pytest.mark.parametrize("reading", [{"table": "s"}, {"query": "SELECT * FROM s"}], ids=["table", "query"])
-def test_a_row_version_waits_for_open_transactions_and_narrows_the_read(follow, serve, sqlite, reading):
+def test_a_row_version_waits_for_open_transactions_and_filters_the_read(follow, serve, sqlite, reading):
     server = serve("mssql", "CREATE TABLE s (id INT, version ROWVERSION)")
     feed = follow("other", sqlite, reading=reading, column="version", lookback="0")
 

@@ -125,7 +125,7 @@ def test_a_roles_timeouts_are_lifted(steps, behind, sqlite):
     assert sqlite.rows("SELECT * FROM t") == [("0",), ("0",)]
 
 
-def test_a_query_is_narrowed_with_its_parameters_in_place(follow, behind, sqlite):
+def test_a_query_is_filtered_with_its_parameters_in_place(follow, behind, sqlite):
     behind.run("CREATE TABLE s (id int); INSERT INTO s VALUES (1), (2)")
     query = "WITH w AS (SELECT id, '5%' AS v FROM s WHERE id > :n) SELECT * FROM w WHERE id <> :n + 2"
     feed = follow("other", sqlite, reading={"query": query}, column="id")

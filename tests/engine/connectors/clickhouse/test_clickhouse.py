@@ -146,7 +146,7 @@ def test_stop_leaves_nothing(feed, monkeypatch):
     assert (feed.ids, list_tables(feed.target)) == ([1], {"t", "towpath_ledger"})
 
 
-def test_a_worker_frozen_between_partitions_is_finished_for(steps, house, monkeypatch):
+def test_a_worker_frozen_between_partitions_has_its_load_finished(steps, house, monkeypatch):
     house.run("CREATE TABLE t (id Int32) ENGINE = MergeTree PARTITION BY id % 3 ORDER BY id")
     outcomes = []
 

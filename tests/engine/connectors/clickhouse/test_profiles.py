@@ -55,7 +55,7 @@ def assert_whole(sqlite):
     ],
     ids=lambda profile: next(iter(profile)),
 )
-def test_a_profile_cuts_no_read(steps, source, sqlite, log_in, profile):
+def test_a_profile_truncates_no_read(steps, source, sqlite, log_in, profile):
     log_in(**SMALL_BLOCKS, **profile)
 
     steps.copy(source, sqlite, query="SELECT id, at, ok, v FROM s GROUP BY ALL")
@@ -66,7 +66,7 @@ def test_a_profile_cuts_no_read(steps, source, sqlite, log_in, profile):
 @pytest.mark.parametrize(
     "profile", [{"result_overflow_mode": "break", "max_result_rows": 20}, {"apply_deleted_mask": 0}], ids=str
 )
-def test_a_cut_that_the_user_cannot_lift_is_refused(steps, source, sqlite, log_in, profile):
+def test_a_truncation_that_the_user_cannot_lift_is_refused(steps, source, sqlite, log_in, profile):
     log_in(**profile, readonly=1)
 
     with pytest.raises(StepError, match=f"{next(iter(profile))} = .* readonly at 0 or 2"):
@@ -143,7 +143,7 @@ def test_a_row_policy_is_reported(steps, chdb, house):
 
 
 @pytest.mark.parametrize("readonly", [0, 1])
-def test_rows_are_folded_behind_whatever_holds_them(steps, house, sqlite, log_in, readonly):
+def test_rows_are_merged_behind_whatever_holds_them(steps, house, sqlite, log_in, readonly):
     totals = "SELECT id, sumState(n) AS n FROM plain GROUP BY id"
     for definition in (
         "TABLE plain (id Int32, n Int64) ENGINE = MergeTree ORDER BY id",
@@ -190,7 +190,7 @@ def test_an_old_table_that_could_not_be_dropped_goes_with_the_next_load(steps, h
     assert list_tables(house) == {"t", "towpath_ledger"}
 
 
-def test_settling_finds_an_old_table_that_was_left_detached(steps, house, monkeypatch):
+def test_recovery_finds_an_old_table_that_was_left_detached(steps, house, monkeypatch):
     def die():
         raise SystemExit
 

@@ -37,7 +37,7 @@ from tests.engine.load.test_stop_and_recovery import (
     test_each_copy_extends_its_stream,
     test_many_may_create_the_ledger_at_once,
     test_partly_committed_sql_settles_as_open,
-    test_settling_after_commit_gives_what_the_step_did,
+    test_recovery_after_commit_returns_what_the_step_did,
 )
 from tests.engine.steps.test_alter import (
     change,
@@ -50,7 +50,7 @@ from tests.engine.steps.test_sql import (
     test_sql_can_run_outside_a_transaction,
     test_statements_run_with_bound_parameters_and_are_counted,
 )
-from tests.engine.steps.test_test_run import test_a_rehearsed_first_load_leaves_not_even_a_ledger
+from tests.engine.steps.test_test_run import test_a_test_run_of_a_first_load_leaves_not_even_a_ledger
 
 
 @pytest.fixture

@@ -101,7 +101,7 @@ def hold(duck, sql, *, read_only=False):
 
 
 @pytest.mark.parametrize("read_only", [True, False])
-def test_a_held_file_is_a_passing_error(steps, duck, monkeypatch, read_only):
+def test_a_held_file_is_a_transient_error(steps, duck, monkeypatch, read_only):
     monkeypatch.setattr(database, "LOCK_WAIT_SECONDS", 0.1)
     duck.run("CREATE TABLE t (id int)")
     sql = "SELECT 1" if read_only else "BEGIN; INSERT INTO t VALUES (9)"

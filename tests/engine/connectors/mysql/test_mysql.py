@@ -1,4 +1,4 @@
-"""What MySQL commits by itself, and how it is dialled."""
+"""What MySQL commits implicitly, and how Towpath connects to it."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from apps.engine.errors import StepError
 from apps.engine.steps import copy
 
 
-def test_a_failed_load_takes_its_new_table_or_column_away(steps, maria):
+def test_a_failed_load_drops_its_new_table_or_column(steps, maria):
     with pytest.raises(StepError, match="rejected"):
         steps.load("id,v\n1,a\n1,b\n", maria, key="id")
     assert not maria.has_table("t")
@@ -33,7 +33,7 @@ def test_a_failed_load_takes_its_new_table_or_column_away(steps, maria):
     assert maria.rows("SELECT * FROM t") == [(1, None, "a")]
 
 
-def test_settling_ends_a_frozen_writer_and_takes_its_table_away(steps, maria):
+def test_recovery_ends_a_frozen_writer_and_drops_its_table(steps, maria):
     with (
         pytest.raises(StepError) as caught,
         connect_database(maria.endpoint) as database,
@@ -109,7 +109,7 @@ def test_the_workers_files_cannot_be_loaded(steps, maria, tmp_path):
     assert maria.rows("SELECT * FROM t") == []
 
 
-def test_it_dials_behind_the_guard_and_verifies_tls(maria, mysql_server):
+def test_it_connects_through_the_guard_and_verifies_tls(maria, mysql_server):
     endpoint, authority = maria.endpoint, {"ca_certificate": mysql_server.certificate}
     assert check_connection(replace(endpoint, options=authority)).startswith("MariaDB")
 

@@ -87,7 +87,7 @@ def test_a_server_that_hides_its_warnings_is_not_trusted(steps, maria, restricte
     assert maria.rows("SELECT * FROM t") == []
 
 
-def test_a_merge_passes_over_a_key_that_the_server_made_up(steps, maria, sqlite):
+def test_a_merge_ignores_a_key_that_the_server_generated(steps, maria, sqlite):
     maria.run("CREATE TABLE t (my_row_id bigint AUTO_INCREMENT INVISIBLE PRIMARY KEY, id int, v text)")
     sqlite.run("CREATE TABLE s (id int PRIMARY KEY, v text); INSERT INTO s VALUES (7, 'a')")
 

@@ -1,4 +1,4 @@
-"""MySQL's own types, and the values that it would change without a word."""
+"""MySQL's own types, and the values that it would silently change."""
 
 import csv
 import io
@@ -105,6 +105,6 @@ def test_a_key_that_the_table_takes_for_another_is_rejected(steps, maria):
     assert [(reject.code, reject.column) for reject in steps.rejects] == [("unique_violation", "k")]
 
 
-def test_a_value_that_the_server_cuts_fails_the_read(steps, maria, sqlite):
+def test_a_value_that_the_server_truncates_fails_the_read(steps, maria, sqlite):
     with pytest.raises(StepError, match="max_allowed_packet"):
         steps.copy(maria, sqlite, query="SELECT REPEAT('x', seq * 3000000) AS v FROM seq_1_to_2")

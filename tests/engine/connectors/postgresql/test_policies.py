@@ -33,7 +33,7 @@ def find_filtered(store, **reading):
 
 @pytest.fixture(params=["postgresql", "sqlalchemy+postgresql+psycopg"])
 def reach(request, make_store):
-    """A function that gives a connection to a store's database, through each connector in turn."""
+    """A function that returns a connection to a store's database, through each connector in turn."""
     return lambda store: make_store(f"to_{store.name}", url=store.url.replace("postgresql", request.param, 1))
 
 
@@ -128,7 +128,7 @@ ADDS, SEES = "FOR INSERT WITH CHECK (true)", "FOR SELECT USING (id < 10)"
         ("merge", [ADDS], "violates row-level security"),
     ],
 )
-def test_a_policy_never_leaves_old_or_doubled_rows_unnoticed(steps, guest, secure, mode, policies, cause):
+def test_a_policy_never_leaves_old_or_duplicate_rows_unnoticed(steps, guest, secure, mode, policies, cause):
     read = secure(*policies)
 
     with pytest.raises(StepError) as caught:
@@ -202,7 +202,7 @@ def test_undo_does_not_cascade_into_rows_that_a_policy_hides(steps, postgres, gu
         ("merge", "AS SELECT * FROM t WHERE id = 99", [], "would add it again"),
     ],
 )
-def test_a_view_never_leaves_old_or_doubled_rows_unnoticed(
+def test_a_view_never_leaves_old_or_duplicate_rows_unnoticed(
     steps, postgres, guest, secure, mode, view, policies, cause
 ):
     read = secure(*policies)

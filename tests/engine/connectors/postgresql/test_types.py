@@ -1,4 +1,4 @@
-"""Values bound for the types that PostgreSQL would round or cut without a word."""
+"""Values for the types that PostgreSQL would silently round or truncate."""
 
 import csv
 import io

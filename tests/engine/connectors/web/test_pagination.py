@@ -127,7 +127,7 @@ def test_a_page_that_fills_its_limit_may_have_more_after_it(api, load):
         load(None)
 
 
-def test_an_only_page_may_leave_out_the_key_that_leads_on(api, load):
+def test_an_only_page_may_leave_out_the_next_key(api, load):
     api.answer = lambda query: {"rows": TWO, "page": 1}
     assert load(next="next") == [1, 2]
 
@@ -207,7 +207,7 @@ def has_an_empty_page(query):
         (has_an_empty_page, {"page_parameter": "page"}),
     ],
 )
-def test_each_way_of_paging_gives_all_records(api, load, answer, http):
+def test_each_pagination_style_gives_all_records(api, load, answer, http):
     api.answer = answer
     assert load(**http) == [1, 2, 3, 4, 5]
 
@@ -250,7 +250,7 @@ def test_a_page_that_reports_a_failure_is_not_the_end(api, load, keys, code):
 
 
 @pytest.mark.parametrize("key", [(), "id"])
-def test_an_unsteady_order_that_hides_a_record_fails(api, load, key):
+def test_an_unstable_order_that_hides_a_record_fails(api, load, key):
     api.answer = lambda query: numbered([1, 2, 4, 1], query)
     with pytest.raises(StepError, match="overlap"):
         load(page_parameter="page", key=key)
@@ -283,7 +283,7 @@ def test_a_key_loads_a_record_that_a_cursor_repeats_once(api, load, sqlite):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_a_change_between_two_pages_loses_and_doubles_nothing(api, load, seed):
+def test_a_change_between_two_pages_loses_and_duplicates_nothing(api, load, seed):
     chance = random.Random(seed)
     ids, moment = list(range(9)), chance.randint(2, 4)
     change = ("delete", "insert", "delete and append", "move to the end")[seed % 4]
@@ -304,7 +304,7 @@ def test_a_change_between_two_pages_loses_and_doubles_nothing(api, load, seed):
     assert load(**http) == sorted(ids)
 
 
-def test_a_service_that_never_holds_still_fails_or_needs_a_key(api, load):
+def test_a_service_that_keeps_changing_fails_or_needs_a_key(api, load):
     ids = list(range(6))
 
     def answer(query):
@@ -338,7 +338,7 @@ def test_a_list_that_records_keep_leaving_loads_by_its_key(api, load, http):
     assert len(set(loaded)) == len(loaded)
 
 
-def test_a_key_does_not_pass_off_pages_in_no_order_as_whole(api, load):
+def test_a_key_does_not_hide_an_unstable_page_order(api, load):
     chance = random.Random(2)
     api.answer = lambda query: page(chance.sample(range(60), 60), int(query["at"]), 15)
     with pytest.raises(StepError, match="sort the records"):
@@ -353,7 +353,7 @@ def test_part_of_a_key_may_be_null(api, load):
 @pytest.mark.parametrize(
     "http", [{"page_parameter": "page"}, {"offset_parameter": "at"}, {"next": "to"}], ids=str
 )
-def test_a_flag_that_means_something_else_can_be_overruled(api, load, http, monkeypatch):
+def test_a_flag_that_means_something_else_can_be_overridden(api, load, http, monkeypatch):
     def answer(query):
         at = int(query.get("at", 0)) + (int(query.get("page", 1)) - 1) * 2
         return {"rows": page(range(3), at), "to": None if at else "?at=2", "report": {"is_final": False}}
@@ -381,7 +381,7 @@ def test_a_filter_that_the_answer_repeats_is_no_sign(api, load):
     assert load(query={"done": "false", "incomplete": "true"}) == [1, 2]
 
 
-def test_an_only_page_may_have_a_cursor_beside_the_way_that_is_set(api, load):
+def test_an_only_page_may_have_a_cursor_beside_the_configured_style(api, load):
     api.answer = lambda query: {"rows": TWO, "paging": {"cursors": {"before": "a", "after": "b"}}}
     assert load(next="paging.next") == [1, 2]
     api.answer = lambda query: {"rows": TWO, "newStartPageToken": "77"}

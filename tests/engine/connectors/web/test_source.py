@@ -41,13 +41,13 @@ def by_key(query):
     return {"result": {"items": PAGES[at]}, "meta": more}
 
 
-def test_link_headers_lead_on_past_an_empty_page(api, load):
+def test_link_headers_continue_past_an_empty_page(api, load):
     api.answer = by_link
     assert load() == [1, 2, 3]
 
 
 @pytest.mark.parametrize("http", [{"next": "meta.url"}, {"cursor": "meta.cursor", "cursor_parameter": "at"}])
-def test_a_key_leads_on_past_an_empty_page(api, load, http):
+def test_a_key_continues_past_an_empty_page(api, load, http):
     api.answer = by_key
     assert load(records="result.items", http=http) == [1, 2, 3]
 
@@ -170,7 +170,7 @@ def test_a_preview_reads_only_the_first_pages(api):
     assert (len(found["rows"]), found["row_count"], len(api.asked)) == (20, None, 3)
 
 
-def test_a_private_authority_is_trusted_only_when_it_is_given(steps, make_store, sqlite, tmp_path):
+def test_a_private_ca_is_trusted_only_when_it_is_given(steps, make_store, sqlite, tmp_path):
     certificate, key = make_certificate(tmp_path / "server")
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(certificate, key)

@@ -86,7 +86,7 @@ def test_a_word_for_null_among_numbers_is_null():
     assert load(as_lines('{"a": 1}', '{"a": "n/a"}')).rows == [["1"], [None]]
 
 
-def test_either_layout_may_have_the_other_ending():
+def test_either_layout_may_have_the_other_extension():
     assert load({"a.jsonl": '[\n{"a": 1},\n{"a": 2}]'}).rows == [["1"], ["2"]]
     assert load({"a.json": '{"a": 1}\n{"a": 2}\n'}).rows == [["1"], ["2"]]
 

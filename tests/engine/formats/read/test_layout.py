@@ -54,7 +54,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(content):
         (BODY, 1, {"header_line": 0, "column_names": ["id", "name", "amount"]}),
     ],
 )
-def test_a_row_that_may_not_be_data_names_its_line_and_the_option_that_settles_it(content, line, options):
+def test_a_row_that_may_not_be_data_names_its_line_and_the_option_to_set(content, line, options):
     message = refusal(content)
 
     assert f"Line {line} of data.csv" in message

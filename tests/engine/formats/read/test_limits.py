@@ -1,4 +1,4 @@
-"""A small file that stands for an enormous one is refused before its rows are made."""
+"""A small file that expands enormously is refused before its rows are decoded."""
 
 import gzip
 import io

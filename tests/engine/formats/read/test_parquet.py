@@ -101,8 +101,8 @@ def test_int96_keeps_the_nanoseconds_of_a_far_date():
 
 
 @pytest.mark.parametrize("int96", [False, True])
-@pytest.mark.parametrize(("last", "fits", "spelled"), [(-1000, True, 0), (-1001, False, 1)])
-def test_choosing_a_type_formats_only_times_that_may_not_fit(monkeypatch, int96, last, fits, spelled):
+@pytest.mark.parametrize(("last", "fits", "formatted"), [(-1000, True, 0), (-1001, False, 1)])
+def test_choosing_a_type_formats_only_times_that_may_not_fit(monkeypatch, int96, last, fits, formatted):
     times = pa.array([10**18, None, 1000, last], pa.timestamp("ns"))
     [file] = write({"a": times}, row_group_size=1, use_deprecated_int96_timestamps=int96).items()
     format_values, calls = parquet._format, []
@@ -111,7 +111,7 @@ def test_choosing_a_type_formats_only_times_that_may_not_fit(monkeypatch, int96,
     with open_files([source_file(*file)], FileOptions(), Monitor(), connection="inbox") as reader:
         [column] = reader.select({"a": None})
 
-    assert (column.fits_microseconds, len(calls)) == (fits, spelled)
+    assert (column.fits_microseconds, len(calls)) == (fits, formatted)
 
 
 def test_a_date_past_the_year_9999_rejects_its_row():

@@ -1,4 +1,4 @@
-"""A number under a date or time format arrives as the moment or the duration that it stands for."""
+"""A number under a date or time format arrives as the timestamp or duration that it represents."""
 
 import random
 import re

@@ -16,7 +16,7 @@ from tests.engine.conftest import Feed
 
 @pytest.fixture
 def look(steps, outbox, monkeypatch):
-    """Look under the default settings. `meanwhile` takes the place of the pause, whose lengths are noted."""
+    """Check for files with the default settings. `meanwhile` replaces each pause, which is recorded."""
     monkeypatch.delenv("TOWPATH_FILE_QUIET_SECONDS")
 
     def run(meanwhile=lambda: None, awaited="", singly=False, pattern="*.csv", **options):
@@ -129,7 +129,7 @@ def test_an_empty_json_array_is_no_rows(steps, sqlite):
 
 
 @pytest.mark.parametrize("way", [{"files": True}, {"column": "id"}])
-def test_an_empty_json_array_does_not_hold_up_a_feed(steps, sqlite, way):
+def test_an_empty_json_array_does_not_block_a_feed(steps, sqlite, way):
     feed = Feed(steps, "inbox", sqlite, "merge", reading={"path": "a.json"}, **way)
     for text in ("[]", '[{"id": 1}]', "[]", '[{"id": 2}]'):
         (steps.inbox / "a.json").write_text(text)

@@ -19,7 +19,7 @@ THOROUGH = bool(os.environ.get("TOWPATH_TEST_THOROUGH"))
 
 
 def pair(*usual):
-    """Each store with each way to go on: with the claim settled first, or not."""
+    """Pair each store with each way to resume: with the claim settled first, or not."""
     every = [(store, settled) for store in STORES for settled in (True, False)]
     chosen = [case for case in every if THOROUGH or case[0] == "folder" or case in usual]
     return pytest.mark.parametrize(("outbox", "settled"), chosen, indirect=["outbox"])

@@ -55,7 +55,7 @@ def test_a_target_without_the_column_loads_as_it_is(steps, sqlite, export, outbo
     assert (sqlite.rows("SELECT * FROM t"), (outbox / "out.csv").read_text()) == ([(1,)], "id\n0\n1\n")
 
 
-def test_a_folder_that_the_path_spells_out_fills_its_column(steps, sqlite, drop):
+def test_a_folder_that_the_path_names_fills_its_column(steps, sqlite, drop):
     drop("region=north/a.csv")
     sqlite.run("CREATE TABLE t (id int, region text)")
 

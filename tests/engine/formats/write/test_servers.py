@@ -125,7 +125,7 @@ def test_the_workers_own_keys_and_settings_are_not_used(endpoint, monkeypatch, t
 
 
 @on_s3
-def test_tls_is_verified_against_the_connections_authority(endpoint, tmp_path):
+def test_tls_is_verified_against_the_connections_ca(endpoint, tmp_path):
     class Empty(BaseHTTPRequestHandler):
         def do_GET(self):
             self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: 19\r\n\r\n<ListBucketResult/>")
