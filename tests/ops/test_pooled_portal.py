@@ -12,17 +12,18 @@ SUPABASE = """
 SCRIPT = """
 from django.db import connection
 from django.http import QueryDict
+from apps.core.db.locks import Space, lock_tenant
 from apps.exports.services import start_export
+from apps.ops import database
 from apps.permissions.members import make_trusted_member
 from apps.permissions.models import Channel
 from apps.runs.web.exports import RunSource
 from apps.tenants.models import Tenant
-from config import database
 from django.contrib.auth.models import User
 
 def count_locks():
-    sql = "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND objid = 1918989413"
-    return connection.cursor().execute(sql).fetchone()[0]
+    sql = "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND classid = %s"
+    return connection.cursor().execute(sql, [Space.MIGRATIONS.key().number >> 32]).fetchone()[0]
 
 database.migrate()
 with database.migration_lock():
@@ -30,7 +31,9 @@ with database.migration_lock():
 user = User.objects.create(username="ada")
 member = make_trusted_member(Tenant.objects.create(slug="acme", name="Acme"), Channel.BROWSER, user)
 export = start_export(source=RunSource(user, member), format="csv", query=QueryDict(), for_scripts=True)
-print(held, count_locks(), export.state)
+with lock_tenant(member.tenant_id):
+    prepared = connection.cursor().execute("SELECT count(*) FROM pg_prepared_statements").fetchone()[0]
+print(held, count_locks(), export.state, prepared)
 """
 
 
@@ -43,4 +46,4 @@ def test_a_site_behind_a_pooler_migrates_privately_and_exports(postgres_url, pgb
 
         granted = "SELECT DISTINCT table_name FROM information_schema.table_privileges WHERE grantee = 'anon'"
         assert direct.execute(granted).fetchall() == [("not_ours",)]
-    assert printed.split() == ["1", "0", "streaming"]
+    assert printed.split() == ["1", "0", "streaming", "0"]
