@@ -29,7 +29,7 @@ def test_after_rotation_the_old_key_can_go(key_file, warehouse, viewer):
 
     output = CliRunner().invoke(main, ["keys", "rotate"]).output
     assert "encrypted again: 3." in output
-    assert "can go" in output
+    assert "can be removed" in output
     new, _ = running
     key_file.write_text(new)
 
