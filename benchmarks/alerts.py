@@ -21,7 +21,7 @@ WEEKS = (
 
 
 def simulate(noise: float, workflows: int = WORKFLOWS) -> dict[str, float]:
-    """The share of each fault that raised its own kind of alert, and of sound loads that raised any."""
+    """The share of each fault that raised its own kind of alert, and of normal loads that raised any."""
     chance = random.Random(1)
     loads: Counter[str] = Counter()
     alerts: Counter[str] = Counter()

@@ -1,4 +1,4 @@
-"""How quickly the 30-day dashboard answers on a big site, and how quickly runs are folded into it."""
+"""How quickly the 30-day dashboard answers on a big site, and how quickly runs are added to it."""
 
 import time
 from typing import Any
@@ -9,7 +9,7 @@ from benchmarks.harness import print_table
 FOLDED_RUNS = 2_000
 
 
-def measure_folding() -> float:
+def measure_rollups() -> float:
     """Runs a second, on the newest runs."""
     from apps.execution.models import RunChange
     from apps.monitoring.rollups import fold_changes
@@ -41,9 +41,9 @@ def measure_pages(server: Any, repeats: int) -> list[list[str]]:
 def main() -> None:
     options = make_parser(__doc__).parse_args()
     with open_big_site(options) as server:
-        rows, rate = measure_pages(server, options.repeats), measure_folding()
+        rows, rate = measure_pages(server, options.repeats), measure_rollups()
     print_table(["30 days", "median, ms", "p95, ms"], rows)
-    print(f"\nFolding: {rate:,.0f} runs a second")
+    print(f"\nRoll-ups: {rate:,.0f} runs a second")
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ class Bench(Site):
         self.postgres_url = postgres_url
         super().__init__(folder, towpath, "--concurrency", 1, pg=postgres_url, files=f"file://{folder}/files")
 
-    def spell_psql(self, *statements: str) -> list[str]:
+    def psql_command(self, *statements: str) -> list[str]:
         return [
             "psql",
             "-Xq",
@@ -77,7 +77,7 @@ class Bench(Site):
         ]
 
     def psql(self, *statements: str) -> float:
-        return time_pipe(self.spell_psql(*statements))
+        return time_pipe(self.psql_command(*statements))
 
     def run(self, workflow: str, ending: str = "success") -> Measurement:
         """Time a run on the worker, from the request that starts it to its end."""

@@ -42,7 +42,7 @@ def generate(runs: int) -> None:
 
 
 def add_rollups() -> None:
-    """What folding would make of the generated runs, in a fraction of its time."""
+    """Write the roll-ups of the generated runs in SQL, which is far quicker than the scheduler."""
     if Share.objects.exists():
         return
     is_postgresql = connection.vendor == "postgresql"

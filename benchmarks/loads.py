@@ -124,7 +124,7 @@ def open_trial(rows: int, loads: Sequence[Load], *, undo: int = 0) -> Iterator[T
 
 def list_tools(bench: Bench) -> Mapping[Load, tuple[str, float, list[list[str]]]]:
     """For each load, the tool beside it, the highest ratio allowed, and the tool's commands."""
-    csv, psql = bench.files / "source.csv", bench.spell_psql
+    csv, psql = bench.files / "source.csv", bench.psql_command
     stage = ("CREATE TEMP TABLE stage (LIKE source)", rf"\copy stage FROM '{csv}' CSV HEADER")
     pipe = [psql("COPY source TO STDOUT BINARY"), psql("COPY plain FROM STDIN BINARY")]
     importing = ["sqlite3", str(bench.sqlite_path), f".import --csv --skip 1 '{csv}' plain"]
@@ -152,7 +152,7 @@ def compare_speed(rows: int, repeats: int = REPEATS) -> None:
     print_table(
         [f"{rows:,} rows", "beside", "its seconds", "Towpath's", "ratio", "at most", "met"],
         [
-            [load.title, tool, *_judge(seconds(load, "tool"), seconds(load), limit)]
+            [load.title, tool, *_rate(seconds(load, "tool"), seconds(load), limit)]
             for load, (tool, limit, _) in tools.items()
         ],
     )
@@ -165,23 +165,23 @@ def compare_speed(rows: int, repeats: int = REPEATS) -> None:
             "Towpath's",
             f"faster, under {MAX_MB} MB",
         ],
-        [[load.title, *_judge_beside_dlt(trial, load)] for load in CLEAN],
+        [[load.title, *_rate_beside_dlt(trial, load)] for load in CLEAN],
     )
     print_table(
         ["0.1% bad rows, set aside", "clean seconds", "with bad rows", "ratio", "at most", "met"],
         [
-            [load.title, *_judge(seconds(clean), seconds(load), MAX_BAD_RATIO)]
+            [load.title, *_rate(seconds(clean), seconds(load), MAX_BAD_RATIO)]
             for load, clean in SPOILED.items()
         ],
     )
 
 
-def _judge(theirs: float, ours: float, limit: float) -> list[str]:
+def _rate(theirs: float, ours: float, limit: float) -> list[str]:
     ratio = ours / theirs
     return [f"{theirs:.1f}", f"{ours:.1f}", f"{ratio:.2f}", f"{limit:g}", "yes" if ratio <= limit else "NO"]
 
 
-def _judge_beside_dlt(trial: Trial, load: Load) -> list[str]:
+def _rate_beside_dlt(trial: Trial, load: Load) -> list[str]:
     theirs, ours = trial.find_seconds(load, "dlt"), trial.find_seconds(load)
     their_mb, our_mb = trial.find_peak_mb(load, "dlt"), trial.find_peak_mb(load)
     verdict = "yes" if ours < theirs and our_mb < MAX_MB else "NO"

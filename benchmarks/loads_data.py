@@ -38,7 +38,7 @@ SPOILS = (
     ("day", "2021-02-30"),
     ("seen", "2020-01-01 25:00:00"),
 )
-# Each loader has its own spelling of a truth value and of a whole second in SQLite.
+# Each loader has its own format of a truth value and of a whole second in SQLite.
 SQLITE_ROWS = """
     SELECT printf('%d,%d,%s,%s,%s,%.6f,%.6f,%d,%s,%s', id, shop, name, digest, tag, price, weight,
         paid IN (1, 't'), day, replace(seen, '.000000', '')) FROM plain

@@ -34,10 +34,10 @@ def compare_runs(orchestrators: Sequence[str], shapes: Sequence[Shape]) -> None:
     for heading, peers in (("best peer, triggered", triggered), ("best library call, no trigger", called)):
         if peers:
             header = ["work", "on", "seconds", heading, "its seconds", "times as fast", "target", "met"]
-            print_table(header, judge(shapes, ours, peers))
+            print_table(header, compare_with_best(shapes, ours, peers))
 
 
-def judge(shapes: Sequence[Shape], ours: Timings, peers: Timings) -> list[list[str]]:
+def compare_with_best(shapes: Sequence[Shape], ours: Timings, peers: Timings) -> list[list[str]]:
     """Each of our timings beside that of the peer that was quickest at the same shape."""
     rows = []
     for place, shape in enumerate(shapes):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from apps.core.db.locks import retry_on_deadlock
 from apps.core.errors import Refused
 from apps.engine.definition.document import DefinitionError
 from apps.engine.definition.variables import Variables, fill_variables
@@ -44,6 +45,7 @@ class Change(NamedTuple):
     difference: str = ""
 
 
+@retry_on_deadlock
 def apply_files(
     *,
     members: Sequence[Member],

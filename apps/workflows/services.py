@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeVar
 
 from django.db import transaction
 
+from apps.core.db.locks import retry_on_deadlock
 from apps.core.errors import Refused
 from apps.engine.definition.workflow import Definition
 from apps.permissions import audit
@@ -126,6 +127,7 @@ class Save:
         )
 
 
+@retry_on_deadlock
 def apply_workflow(
     *,
     member: Member,

@@ -4,7 +4,7 @@ from benchmarks.harness import open_site
 from benchmarks.orchestration import TowpathRunner
 from benchmarks.schedules import time_schedules
 from benchmarks.shapes import Ending, Timing, make_shapes, time_run
-from benchmarks.speed import judge
+from benchmarks.speed import compare_with_best
 
 
 def test_towpaths_side_runs_at_a_tiny_size():
@@ -33,7 +33,7 @@ def test_each_shape_is_compared_with_the_peer_that_was_quickest_at_it():
     ours = {"Towpath": [Timing([0.1, 0.2, 9]), Timing([2])]}
     peers = {"A": [Timing([4]), Timing([8])], "B": [Timing([5]), Timing([3])]}
 
-    assert judge(make_shapes()[:2], ours, peers) == [
+    assert compare_with_best(make_shapes()[:2], ours, peers) == [
         ["one step", "Towpath", "0.2", "A", "4", "20.00", "15", "yes"],
         ["a chain of 20", "Towpath", "2", "B", "3", "1.50", "2", "no"],
     ]
