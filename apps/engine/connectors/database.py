@@ -267,6 +267,17 @@ class Transactional(SqlSource):
 
         return LedgerTable(self)
 
+    def create_own_table(self, name: TableName, definition: str, refusal: StepError) -> None:
+        """Create a table of Towpath's own, outside a transaction. Raise `refusal` if the user may not."""
+        try:
+            self.execute(definition)
+        except StepError as error:
+            if self.has_table(name):  # Another step has created it just now.
+                return
+            if error.code in ("insufficient_privilege", "invalid_schema_name"):
+                raise refusal from None
+            raise
+
     def tag_session(self, tag: str) -> None:
         """Let `end_session` find this session, until the end of the transaction if there is one."""
 

@@ -1,22 +1,17 @@
 """The definition of a copy step."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
+from pydantic import ConfigDict, Field, PrivateAttr, model_validator
 
 from apps.engine.columns import fold_name
 from apps.engine.definition.arrival import ArrivalOptions
-from apps.engine.definition.base import Name, StepSpec, Text
+from apps.engine.definition.base import Name, Names, StepSpec, Text
 from apps.engine.definition.change_choices import WatermarkChoices
 from apps.engine.definition.columns import ShapeOptions, TableOptions
 from apps.engine.definition.files import FileOptions, FileTargetOptions
 from apps.engine.definition.incremental import IncrementalSpec
 from apps.engine.definition.pagination import PagingSpec
-
-# One name may stand without the brackets of a list.
-Names = Annotated[
-    tuple[Text, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-]
 
 
 class SourceSpec(ArrivalOptions, FileOptions):

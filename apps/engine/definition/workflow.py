@@ -9,13 +9,19 @@ from apps.engine.definition.base import LocatedError, Name, Spec
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.dependencies import Flow, name_handler
 from apps.engine.definition.durations import Duration
-from apps.engine.definition.metrics import MetricsSpec
 from apps.engine.definition.outline import NAMESPACES, Outline, Place
 from apps.engine.definition.parameters import Parameter, ParameterName
 from apps.engine.definition.placeholders import dump, find_formulas
 from apps.engine.definition.schedule import ListenerSpec, ScheduleSpec
 from apps.engine.definition.step import MAX_RETRIES, Step
 from apps.engine.definition.undo import MAX_RUNS
+
+
+class MetricsSpec(Spec):
+    all_steps: bool = False
+    """Also show the steps that move no records."""
+    split_iterations: bool = False
+    """Show each iteration of a loop, rather than their sum."""
 
 
 class Definition(Spec):

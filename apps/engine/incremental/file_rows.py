@@ -4,10 +4,8 @@ How a file's values are parsed depends on their target columns. So the files are
 as they were written, to select rows, and once for the target.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from datetime import UTC, datetime
-from uuid import UUID
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,7 +13,7 @@ import pyarrow.compute as pc
 from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors import connect
 from apps.engine.connectors.base import Connector
-from apps.engine.connectors.reader import SAMPLE_ROWS, Reader, Sift, Writers
+from apps.engine.connectors.reader import SAMPLE_ROWS, CursorReader, Reader
 from apps.engine.connectors.web.service import WebService
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import StepError
@@ -26,11 +24,7 @@ from apps.engine.incremental.scales import BY_KIND
 from apps.engine.incremental.selection import make_quiet_monitor
 
 
-class FileRows:
-    key: Sequence[str] = ()
-    sift: Sift | None = None
-    keeps_snapshot = False
-
+class FileRows(CursorReader):
     def __init__(self, source: Connector, spec: SourceSpec) -> None:
         self.source, self.spec = source, spec
         if isinstance(source, WebService):
@@ -63,12 +57,6 @@ class FileRows:
 
     def narrow(self, name: str, kind: Kind, lowest: str) -> None:
         """Do nothing, since a file is always read whole."""
-
-    def watch_writers(self, name: str, claim: UUID) -> Writers | None:
-        return None
-
-    def database_now(self) -> datetime:
-        return datetime.now(UTC)
 
     def scan(self) -> Iterator[pa.RecordBatch]:
         return (batch.data for batch in self._read_as_written())

@@ -3,14 +3,12 @@
 import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
-from os import SEEK_END
-from pickle import HIGHEST_PROTOCOL, dump, load
 from queue import Empty, Queue
-from tempfile import TemporaryFile
 
 from apps.engine.columns import Batch
 from apps.engine.connectors.database import RowRefused
 from apps.engine.errors import StepError
+from apps.engine.formats.read.spool import BatchFile
 
 BATCHES_AHEAD = 2
 
@@ -54,37 +52,11 @@ def read_ahead(
             thread.join(0.02)
 
 
-class PrefetchQueue:
-    """Keeps batches in an anonymous temporary file."""
-
-    def __init__(self) -> None:
-        self.file = TemporaryFile()  # noqa: SIM115
-        self.offsets: list[int] = []
-
-    def put(self, batch: Batch) -> None:
-        try:
-            self.offsets.append(self.file.seek(0, SEEK_END))
-            dump(batch, self.file, HIGHEST_PROTOCOL)
-            self.file.flush()
-        except OSError as error:
-            message = f"The rows could not be set aside in the worker's temporary folder: {error.strerror}."
-            raise StepError("spool_failed", message, transient=True) from None
-
-    def get(self, number: int) -> Batch:
-        self.file.seek(self.offsets[number])
-        batch: Batch = load(self.file)
-        return batch
-
-    def close(self) -> None:
-        with suppress(OSError):
-            self.file.close()
-
-
 def spool(batches: Iterator[Batch]) -> Iterator[Batch]:
     """Read a source to its end now, into a temporary file, and return the batches from there."""
 
     def replay() -> Iterator[Batch | None]:
-        with closing(PrefetchQueue()) as spooled:
+        with closing(BatchFile()) as spooled:
             for batch in batches:
                 spooled.put(batch)
             yield None

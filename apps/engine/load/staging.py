@@ -13,12 +13,12 @@ from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import number_rows
 from apps.engine.connectors.database import RowRefused, TableName, quote, quote_all
 from apps.engine.errors import StepError
+from apps.engine.formats.read.spool import BatchFile
 from apps.engine.load.bisect import Bisector, RowByRow
 from apps.engine.load.insert import Inserter
 from apps.engine.load.key_owners import ROW
 from apps.engine.load.ownership import Guard
 from apps.engine.load.plan import Plan
-from apps.engine.load.prefetch import PrefetchQueue
 from apps.engine.load.rejects import Rejects
 from apps.engine.values.casts import cast
 from apps.engine.values.guessed import NUMBERS
@@ -65,7 +65,7 @@ class Stage(Inserter):
         database, counts = self.database, self.database.monitor.counts
         self.temp_table.create(self.plan.targets, self.extras)
         # The target may refuse a row long after it was staged, and the reject needs the source's version.
-        with closing(PrefetchQueue()) as spooled:
+        with closing(BatchFile()) as spooled:
             self.insert(self._number(batches, spooled))
             if self.rejects.too_many:
                 return
@@ -79,7 +79,7 @@ class Stage(Inserter):
         counts.skipped = counts.received - counts.loaded - counts.failed
         self.temp_table.drop()
 
-    def _number(self, batches: Iterable[Batch], spooled: PrefetchQueue) -> Iterator[Batch]:
+    def _number(self, batches: Iterable[Batch], spooled: BatchFile) -> Iterator[Batch]:
         for batch in batches:
             self.starts.append(self.rows)
             spooled.put(Batch(batch.source_rows, batch.lines, batch.file))
@@ -133,7 +133,7 @@ class Stage(Inserter):
             return True
         return False
 
-    def _apply_with_bisection(self, spooled: PrefetchQueue) -> None:
+    def _apply_with_bisection(self, spooled: BatchFile) -> None:
         self.temp_table.index(ROW)
         fetch = lru_cache(1)(spooled.get)
         waiting: dict[int, RowRefused] = {}

@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 from apps.engine import ledger
-from apps.engine.columns import Column, find_name, fold_name
+from apps.engine.columns import Column, fold_name
 from apps.engine.connectors import connect, find_endpoint
 from apps.engine.connectors.database import SchemaEditor, TableInfo, quote
 from apps.engine.definition.alter import AlterSpec
 from apps.engine.errors import StepError
 from apps.engine.job import Job, Result, Table
+from apps.engine.load.scope import find_column
 from apps.engine.monitor import Activity
 from apps.engine.values.declared import read_declared
 
@@ -46,7 +47,9 @@ def _change(database: SchemaEditor, table: TableInfo, spec: AlterSpec) -> str:
         added = read_declared(_check_new_name(database, table, spec.column), spec.type or "")
         database.add_column(table.name, added)
         return f"Adding the column {added.name} {database.spell_type(added)} to {table.name}."
-    old = _find_column(table, spec.column)
+    if not (old := find_column(table, spec.column)):
+        names = ", ".join(column.name for column in table.columns)
+        raise StepError("missing_column", f"{table.name} has no column {spec.column}. It has {names}.")
     if spec.operation == "rename":
         name = _check_new_name(database, table, spec.new_name or "", besides=old)
         database.execute(f"{alter} RENAME COLUMN {quote(old.name)} TO {quote(name)}")
@@ -63,13 +66,6 @@ def _change(database: SchemaEditor, table: TableInfo, spec: AlterSpec) -> str:
     new = replace(declared, system=database.system, native_type=database.spell_type(declared))
     database.retype(table, old, new)
     return f"Changing the column {old.name} of {table.name} from {old.native_type} to {new.native_type}."
-
-
-def _find_column(table: TableInfo, name: str) -> Column:
-    columns = {column.name: column for column in table.columns}
-    if (found := find_name(name, list(columns))) is None:
-        raise StepError("missing_column", f"{table.name} has no column {name}. It has {', '.join(columns)}.")
-    return columns[found]
 
 
 def _check_new_name(

@@ -43,18 +43,12 @@ class Journal:
         """Create the journal. Call this outside a transaction, so that concurrent steps do not block."""
         if self.exists:
             return
-        try:
-            self.database.execute(f"CREATE TABLE {self.table} ({COLUMNS})")
-        except StepError as error:
-            if self.exists:  # Another step created it just now.
-                return
-            if error.code not in ("insufficient_privilege", "invalid_schema_name"):
-                raise
-            raise StepError(
-                "no_undo_table",
-                f"`undo` keeps rows in tables of its own, which connection {self.database.endpoint.name} may "
-                f"not create. Grant its user CREATE on the schema {self.name.schema}, or remove `undo`.",
-            ) from None
+        refusal = StepError(
+            "no_undo_table",
+            f"`undo` keeps rows in tables of its own, which connection {self.database.endpoint.name} may "
+            f"not create. Grant its user CREATE on the schema {self.name.schema}, or remove `undo`.",
+        )
+        self.database.create_own_table(self.name, f"CREATE TABLE {self.table} ({COLUMNS})", refusal)
 
     def name_rows(self, claim: str) -> str:
         """Name a load's table. Its columns are `sign`, 1 for an added row and -1 for a removed one, c0..."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from django.db.models import Count, Max, Min, Q, QuerySet, Sum
 
-from apps.engine.definition.metrics import MetricsSpec
+from apps.engine.definition.workflow import MetricsSpec
 from apps.nodes.metrics.search import match_nodes, read_number, split_words
 from apps.nodes.models import CONTAINERS, Kind, Node
 from apps.permissions.models import Member

@@ -142,17 +142,9 @@ class LedgerTable(Ledger):
         if self._exists():
             return
         definition = self.render_definition()
-        try:
-            self.database.execute(definition)
-        except StepError as error:
-            # Another step may have created it just now.
-            if self._exists():
-                return
-            if error.code not in ("insufficient_privilege", "invalid_schema_name"):
-                raise
-            raise StepError(
-                "no_ledger",
-                f"Connection {self.database.endpoint.name} may not create the table in which Towpath records "
-                f"what it has committed. Have the database's owner run: {definition}; "
-                f"and grant SELECT, INSERT and UPDATE on it to the connection's user.",
-            ) from None
+        message = (
+            f"Connection {self.database.endpoint.name} may not create the table in which Towpath records "
+            f"what it has committed. Have the database's owner run: {definition}; "
+            f"and grant SELECT, INSERT and UPDATE on it to the connection's user."
+        )
+        self.database.create_own_table(self.name, definition, StepError("no_ledger", message))

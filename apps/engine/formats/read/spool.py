@@ -1,51 +1,76 @@
-"""Keeps the rows of files that are slow to parse in a temporary file, for the passes after the first."""
+"""Keeps batches of rows in temporary files."""
 
 import pickle
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
+from os import SEEK_END
 from tempfile import TemporaryFile
-from typing import BinaryIO
 
 from apps.engine.columns import Batch
+from apps.engine.errors import StepError
 from apps.engine.formats.read.source import Log, ParsedFile
 
 
+class BatchFile:
+    """Keeps batches in an anonymous temporary file."""
+
+    def __init__(self) -> None:
+        self.file = TemporaryFile()  # noqa: SIM115
+        self.offsets: list[int] = []
+
+    def put(self, batch: Batch) -> int:
+        """Store a batch, and return its number."""
+        try:
+            self.offsets.append(self.file.seek(0, SEEK_END))
+            pickle.dump(batch, self.file, pickle.HIGHEST_PROTOCOL)
+            self.file.flush()
+        except OSError as error:
+            message = f"The rows could not be set aside in the worker's temporary folder: {error.strerror}."
+            raise StepError("spool_failed", message, transient=True) from None
+        return len(self.offsets) - 1
+
+    def get(self, number: int) -> Batch:
+        self.file.seek(self.offsets[number])
+        batch: Batch = pickle.load(self.file)  # safe, since the file has no name and only we write it
+        return batch
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self.file.close()
+
+
 class Spool:
+    """Keeps the rows of files that are slow to parse, for the passes after the first."""
+
     def __init__(self, stack: ExitStack) -> None:
         self._stack = stack
-        # For each file that was read to its end: its sheet, where its batches start, and what it logged.
+        # For each file that was read to its end: its sheet, its batches' numbers, and what it logged.
         self._saved: dict[str, tuple[ParsedFile, list[int], list[str]]] = {}
 
     def __contains__(self, path: str) -> bool:
         return path in self._saved
 
     @cached_property
-    def _stream(self) -> BinaryIO:
-        return self._stack.enter_context(TemporaryFile())
+    def _batches(self) -> BatchFile:
+        return self._stack.enter_context(closing(BatchFile()))
 
     def record(self, path: str, parsed: ParsedFile, messages: list[str]) -> ParsedFile:
         """Return the same parsed file, but save its batches as they are read."""
 
         def save() -> Iterator[Batch]:
-            starts = []
+            numbers = []
             for batch in parsed.batches:
-                starts.append(self._stream.seek(0, 2))
-                pickle.dump(batch, self._stream)
+                numbers.append(self._batches.put(batch))
                 yield batch
-            self._saved[path] = parsed, starts, messages
+            self._saved[path] = parsed, numbers, messages
 
         return replace(parsed, batches=save())
 
     @contextmanager
     def replay(self, path: str, log: Log) -> Iterator[ParsedFile]:
-        parsed, starts, messages = self._saved[path]
+        parsed, numbers, messages = self._saved[path]
         for message in messages:
             log(message)
-        yield replace(parsed, batches=map(self._load, starts))
-
-    def _load(self, start: int) -> Batch:
-        self._stream.seek(start)
-        batch: Batch = pickle.load(self._stream)  # safe, since the file has no name and only we write it
-        return batch
+        yield replace(parsed, batches=map(self._batches.get, numbers))

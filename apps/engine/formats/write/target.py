@@ -16,6 +16,7 @@ from apps.engine.formats.read import SourceFile, open_files
 from apps.engine.formats.read.empty_rows import attach_empty_row_notes, note_empty_rows
 from apps.engine.formats.write.writer import Writer
 from apps.engine.job import Job
+from apps.engine.load.deletes import refuse_empty_source
 from apps.engine.load.rejects import Rejects
 from apps.engine.monitor import FileEvent, Monitor
 from apps.engine.transform.reader import Shaped
@@ -62,11 +63,7 @@ def load_file(reader: Reader, store: FileStore, spec: CopySpec, job: Job) -> Non
         _check_target_is_not_source(rejects.files, store.address(name), spec, job)
         if old and not counts.loaded and not (spec.allow_empty and not appending):
             if not appending and _has_rows(old, spec.target):
-                raise StepError(
-                    "empty_source",
-                    f"No rows came from the source, so {path} keeps the rows it has. "
-                    "If it should be emptied, add `allow_empty: true` to the copy.",
-                )
+                raise refuse_empty_source("the source", path)
             ledger.cancel_change(name)
             return
         if writer.has_empty_rows:
