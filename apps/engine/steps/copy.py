@@ -1,8 +1,8 @@
 """Runs a copy step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,12 +16,10 @@ from apps.engine.connectors.sql.sql_lineage import find_read_tables
 from apps.engine.connectors.store import FileStore
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.undo import SYSTEMS
-from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.formats.read.arrival import list_arrived
-from apps.engine.formats.write import load_file
 from apps.engine.formats.write.partitions import exclude_unplaced
-from apps.engine.formats.write.target import holds_rows
+from apps.engine.formats.write.target import holds_rows, load_file
 from apps.engine.incremental.cursor import Cursor
 from apps.engine.incremental.reload_rejects import RejectedRows, check_history
 from apps.engine.incremental.rows import open_rows
@@ -30,24 +28,22 @@ from apps.engine.job import Job, Result, Table
 from apps.engine.load.empty_source import load_nothing
 from apps.engine.load.ownership import Owners
 from apps.engine.load.table import TableLoad
-from apps.engine.monitor import Activity, Monitor
+from apps.engine.monitor import Activity
 from apps.engine.undo.journal import Journal
 from apps.engine.undo.recorder import Recorder
 
 
-def connect_target(
-    spec: CopySpec, endpoints: Mapping[str, Endpoint], monitor: Monitor | None = None
-) -> Database | FileStore:
-    endpoint = find_endpoint(endpoints, spec.target.connection)
+def connect_target(spec: CopySpec, job: Job) -> Database | FileStore:
+    endpoint = find_endpoint(job.endpoints, spec.target.connection)
     if spec.target.path is None:
-        return connect_database(endpoint, monitor)
-    if not isinstance(target := connect(endpoint, monitor), FileStore):
+        return connect_database(endpoint, job.monitor)
+    if not isinstance(target := connect(endpoint, job.monitor), FileStore):
         raise StepError("bad_target", f"Connection {endpoint.name} holds no files. Write to a `table`.")
     return target
 
 
 def find_tables(spec: CopySpec, job: Job) -> list[Table]:
-    with job.share_target(connect_target(spec, job.endpoints, job.monitor)) as target:
+    with job.share_target(connect_target(spec, job)) as target:
         return [target.identify(spec.target.table or spec.target.path or "")]
 
 
@@ -57,7 +53,7 @@ def has_work(spec: CopySpec, job: Job) -> bool:
         return True
     with (
         suppress(StepError),
-        connect_target(spec, job.endpoints, job.monitor) as target,
+        connect_target(spec, job) as target,
         connect(find_endpoint(job.endpoints, spec.source.connection), job.monitor) as source,
     ):
         target.forgo_writing()
@@ -75,7 +71,7 @@ def run(spec: CopySpec, job: Job) -> Result:
     spec = spec.with_scope_columns()
     try:
         with (
-            job.share_target(connect_target(spec, job.endpoints, monitor)) as target,
+            job.share_target(connect_target(spec, job)) as target,
             connect(find_endpoint(job.endpoints, spec.source.connection), monitor) as source,
             ledger.writing(_create_journal(target, job), job) as entry,
         ):
@@ -116,20 +112,14 @@ def _create_journal(target: Database | FileStore, job: Job) -> Database | FileSt
     return target
 
 
+@dataclass
 class _Copy:
-    def __init__(
-        self,
-        spec: CopySpec,
-        job: Job,
-        source: Connector,
-        target: Database | FileStore,
-        stream: Stream,
-        entry: ledger.Entry,
-    ) -> None:
-        self.spec, self.job, self.source, self.target = spec, job, source, target
-        self.stream, self.entry = stream, entry
-        self.column = spec.incremental.column if spec.incremental else None
-        self.history = stream.history
+    spec: CopySpec
+    job: Job
+    source: Connector
+    target: Database | FileStore
+    stream: Stream
+    entry: ledger.Entry
 
     def run(self) -> None:
         spec, job = self.spec, self.job
@@ -145,14 +135,13 @@ class _Copy:
         elif spec.incremental:
             self._load_new()
         else:
-            self._load(self.source.read(spec.source, job.parameters))
+            self._load(self._read_source())
             if job.stream:
                 self._advance({})
         # A file that one tenant has to itself needs no history, and its name may be new every day.
-        if job.stream and (
-            self.history.state.get("cleared_at") or (self.stream.table and self.history.state)
-        ):
-            self.history.save(self.entry)
+        history = self.stream.history
+        if job.stream and (history.state.get("cleared_at") or (self.stream.table and history.state)):
+            history.save(self.entry)
 
     def _advance(self, state: dict[str, Any]) -> None:
         # A table that a function reads is known only now.
@@ -179,12 +168,12 @@ class _Copy:
 
     def _load_range(self) -> None:
         assert self.job.window
-        if not self.column:
+        if not (column := self.spec.incremental and self.spec.incremental.column):
             raise StepError("no_cursor", "This step follows no column, so it cannot load a range.")
         self.stream.check_table()
         reader = open_rows(self.source, self.spec.source, self.job)
         if reader.names:
-            Cursor(reader, self.column, None, None).confine(self.job.window)
+            Cursor(reader, column, None, None).confine(self.job.window)
         self._load(reader)
         self.stream.hold(self.entry)
         self.entry.notes["write"] = "range"
@@ -225,7 +214,7 @@ class _Copy:
         if not isinstance(target, Database):
             self._check_file_is_ours(target)
         if spec.source.path and not reader.names:
-            load_nothing(reader, target, spec, job, self.history)
+            load_nothing(reader, target, spec, job, stream.history)
             return
         spec = exclude_unplaced(reader, target, spec)
         if not isinstance(target, Database):
@@ -234,7 +223,7 @@ class _Copy:
         stream.check_columns(reader.names)
         if job.rehearsal and stream.table:
             target.shield_sequences(stream.table)
-        load = TableLoad(self.source, target, spec, job, self.history, stream.fed, stream.starts_anew)
+        load = TableLoad(self.source, target, spec, job, stream.history, stream.fed, stream.starts_anew)
         with ExitStack() as stack:
             if plan := load.run(reader, deletions, partial(self._reread, stack) if refills else None):
                 stream.fed = dict(plan.fed)
@@ -255,7 +244,7 @@ class _Copy:
 
     def _check_file_is_ours(self, store: FileStore) -> None:
         target = self.spec.target
-        if target.mode != "replace" or not (owners := Owners(self.history, self.job)).others:
+        if target.mode != "replace" or not (owners := Owners(self.stream.history, self.job)).others:
             return
         if holds_rows(store, target):
             raise StepError(

@@ -18,7 +18,7 @@ def run(spec: WatermarkSpec, job: Job) -> Result:
     if not spec.copy_.takes_range:
         raise StepError("no_cursor", "This step follows no column, so it has no watermark to set.")
     with (
-        copy.connect_target(spec.copy_, job.endpoints, job.monitor) as target,
+        job.share_target(copy.connect_target(spec.copy_, job)) as target,
         connect(find_endpoint(job.endpoints, spec.copy_.source.connection), job.monitor) as source,
         ledger.writing(target, job) as entry,
     ):

@@ -1,10 +1,15 @@
 """A step identifies its tables and writes them in one session, which never outlives the attempt."""
 
 import json
+from dataclasses import replace
 
 import psycopg
 import pytest
 
+from apps.engine.definition.reset import WatermarkSpec
+from apps.engine.endpoints import Access, parse_url
+from apps.engine.job import Job, TargetSession
+from apps.engine.steps import watermark
 from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import take_locks, work_on
 from apps.execution.worker.heartbeat import Heartbeat
@@ -65,3 +70,20 @@ def test_a_step_that_waits_for_a_lock_holds_no_session(acme, target):
     waiter.refresh_from_db()
     assert waiter.status == "waiting"
     wait_for(lambda: not target.execute(OTHERS).fetchall())
+
+
+def test_setting_a_watermark_opens_its_target_once(target, postgres_url):
+    endpoint = replace(parse_url("db", postgres_url), access=Access(trusted=True))
+    spec = WatermarkSpec(
+        copy=STEPS["copy"] | {"incremental": {"column": "n"}}, stream="acme/one/a", value="5"
+    )
+
+    def expect_one_session():
+        wait_for(lambda: len(target.execute(OTHERS).fetchall()) == 1)
+
+    with TargetSession() as session:
+        job = Job({"db": endpoint}, target_session=session, prepare_commit=expect_one_session)
+        watermark.find_tables(spec, job)
+        [mark] = watermark.run(spec, job).marks
+
+    assert mark.after == "5"
