@@ -22,10 +22,6 @@ class UploadStore(FileStore):
             one.name: one for one in Upload.objects.filter(connection__tenant=int(self.endpoint.database))
         }
 
-    @classmethod
-    def is_writable(cls) -> bool:
-        return False
-
     def describe(self) -> str:
         return f"{len(self._uploads):,} uploaded {'file' if len(self._uploads) == 1 else 'files'}"
 

@@ -78,10 +78,6 @@ class Connector(ABC):
     def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> Reader:
         """Open a source, read-only and in one snapshot."""
 
-    @classmethod
-    def is_writable(cls) -> bool:
-        return cls.open_ledger is not Connector.open_ledger
-
     def list_sources(self) -> list[str]:
         """Return the tables or files that can be read, each named as in a definition."""
         return []

@@ -197,4 +197,4 @@ def test_each_kind_has_its_class_a_readable_example_and_a_row_in_the_manual(kind
         assert "pip install" in error.message
     else:
         assert issubclass(connector, Connector)
-        assert connector.is_writable() or not kind.target
+        assert connector.open_ledger is not Connector.open_ledger or not kind.target
