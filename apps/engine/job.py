@@ -46,6 +46,11 @@ class TargetSession(ExitStack):
 
     connector: Any = None
 
+    def close(self) -> None:
+        """Disconnect now. The next `Job.share_target` opens the target again."""
+        self.connector = None
+        super().close()
+
 
 @dataclass(frozen=True)
 class Job:

@@ -64,7 +64,7 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
         tables = runner.find_tables(action, job) if hasattr(runner, "find_tables") else []
         take_locks(tables)
         target = node.target_connection
-        if target and (earlier := settle_earlier_claims(node, endpoints[target], tables)):
+        if target and (earlier := settle_earlier_claims(node, endpoints[target], tables, session)):
             monitor.log("An earlier attempt had committed after all, so nothing was written again.")
             return earlier
         keeper = RejectKeeper(node, keep_rows=getattr(action, "diagnostics", True))

@@ -22,7 +22,7 @@ from apps.core.db.locks import (
 from apps.core.db.outages import contained
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError
-from apps.engine.job import Result, Table
+from apps.engine.job import Result, Table, TargetSession
 from apps.execution.orchestration.advance import advance, error_boundary, finish_node
 from apps.execution.orchestration.finish import Outcome, count_rolled_back, end_node, succeed
 from apps.execution.orchestration.lock_waiters import wake_waiters
@@ -116,12 +116,17 @@ def recover_lost_nodes(agent: str) -> None:
         own.update(lease_until=database_now() + timedelta(seconds=settings.TOWPATH_TICK_SECONDS))
 
 
-def settle_earlier_claims(node: Node, target: Endpoint, tables: list[Table]) -> Outcome | None:
+def settle_earlier_claims(
+    node: Node, target: Endpoint, tables: list[Table], session: TargetSession
+) -> Outcome | None:
     """Before a node writes, make sure that no claim of unknown outcome can still commit to its tables.
 
     If an earlier attempt at this very step turns out to have committed, return that outcome.
     """
-    for earlier in find_unsettled(node) if tables else ():
+    unsettled = find_unsettled(node) if tables else []
+    if unsettled or node.doubted_claims:
+        session.close()  # Settling needs a connection too, and the target's user may be allowed only one.
+    for earlier in unsettled:
         # Another connection to the same table may keep its ledger in another schema.
         is_its_own = _find_target(earlier) == (node.tenant_id, target.name)
         settle_late(earlier, target, is_its_own=is_its_own)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from uuid import uuid4
 
 import psycopg
 import pytest
@@ -57,6 +58,21 @@ def test_the_session_that_identified_the_table_writes_it(acme, target, kind):
 
     [writer] = target.execute("SELECT writer FROM t")
     assert writer in identifiers
+    wait_for(lambda: not target.execute(OTHERS).fetchall())
+
+
+def test_the_session_is_closed_before_an_earlier_claim_is_settled(acme, target):
+    node, identifiers = start_step(acme, "one", "sql"), []
+    node.doubted_claims = [str(uuid4())]
+
+    def lock(tables):
+        identifiers.extend(target.execute(OTHERS))
+        take_locks(node, tables)
+
+    run_step(node, Heartbeat(node), lock)
+
+    [writer] = target.execute("SELECT writer FROM t")
+    assert identifiers and writer not in identifiers
     wait_for(lambda: not target.execute(OTHERS).fetchall())
 
 
