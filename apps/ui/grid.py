@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any
 
 import django_tables2
-from django.core.paginator import Page
 from django.db.models import QuerySet
 from django.http import Http404
 from django.template.loader import render_to_string
@@ -53,14 +52,6 @@ class Grid(Panel):
 
     def list_selection_actions(self) -> Sequence[SelectionAction]:
         return ()
-
-    def get_page(
-        self, rows: QuerySet[Any], size: int, number: str | None
-    ) -> "pagination.RowPage | Page[Any]":
-        return pagination.get_page(rows, size, number)
-
-    def read(self, name: str) -> str:
-        return self.request.GET.get(self.prefix + name, "")
 
     @cached_property
     def filterset(self) -> Any:
@@ -111,10 +102,10 @@ class Grid(Panel):
 
     def get_context(self) -> dict[str, Any]:
         rows, keys, sortable = self._sort()
-        page = self.get_page(rows, self.size, self.read("page"))
-        has_next = page.has_next() if isinstance(page, Page) else page.has_next
-        records = list(page)
+        page = pagination.get_page(rows, self.size, self.read("page"))
+        records = page.rows
         self.add_details(records)
+        is_busy = any(map(self.is_busy, records))
         headings = [
             self._make_heading(column, keys, column.name in sortable) for column in self.table.columns
         ]
@@ -126,11 +117,9 @@ class Grid(Panel):
             "selection_actions": self.list_selection_actions(),
             "page": page,
             "page_sizes": PAGE_SIZES,
-            "previous_url": page.number > 1 and self.url_with(page=page.number - 1),
-            "next_url": has_next and self.url_with(page=page.number + 1),
-            "refresh_seconds": BUSY_REFRESH_SECONDS
-            if any(map(self.is_busy, records))
-            else IDLE_REFRESH_SECONDS,
+            "previous_url": page.has_previous and self.url_with(page=page.number - 1),
+            "next_url": page.has_next and self.url_with(page=page.number + 1),
+            "refresh_seconds": BUSY_REFRESH_SECONDS if is_busy else IDLE_REFRESH_SECONDS,
         }
 
     def _sort(self) -> tuple[QuerySet[Any], list[str], set[str]]:

@@ -26,6 +26,9 @@ class Panel:
     def get_context(self) -> dict[str, Any]:
         return {}
 
+    def read(self, name: str) -> str:
+        return self.request.GET.get(self.prefix + name, "")
+
     def get_state(self) -> QueryDict:
         """Return the parameters in the page's URL that belong to this panel."""
         state = QueryDict(mutable=True)

@@ -9,9 +9,6 @@ from django_filters.widgets import SuffixedMultiWidget
 class RangeWidget(SuffixedMultiWidget):  # type: ignore[misc]
     suffixes = ["from", "to"]
 
-    def decompress(self, value: Any) -> list[Any]:
-        return list(value or (None, None))
-
 
 class RangeField(forms.MultiValueField):
     """Cleans to a (from, to) pair in which one end may be None, or to None if both are empty."""

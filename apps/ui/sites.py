@@ -55,12 +55,7 @@ class Site(UnfoldAdminSite):  # type: ignore[misc]
         self.menu_sources: list[Callable[[Any], Iterable[MenuEntry]]] = []  # entries that vary by request
 
     def add_page(self, route: str, view: View, *, name: str) -> None:
-        @wraps(view)
-        def page(request: HttpRequest, **kwargs: Any) -> HttpResponseBase:
-            request.admin_site = self  # type: ignore[attr-defined]
-            return view(request, **kwargs)
-
-        self._pages.append(path(route, self.admin_view(page), name=name))
+        self._pages.append(path(route, self.admin_view(view), name=name))
 
     def add_menu_entry(self, entry: MenuEntry) -> None:
         self._menu.append(entry)
@@ -72,7 +67,7 @@ class Site(UnfoldAdminSite):  # type: ignore[misc]
                 return ask_to_sign_in(request)
             if not self.has_permission(request):
                 raise PermissionDenied("The site console is for site admins.")
-            request.current_app = self.name
+            request.current_app, request.admin_site = self.name, self  # type: ignore[attr-defined]
             return view(request, *args, **kwargs)
 
         return guarded if cacheable else never_cache(guarded)

@@ -8,7 +8,7 @@ from django.utils.html import format_html
 from apps.alerts.models import Channel, Delivery, Incident, Kind, Mute, Rule
 from apps.ui.columns import CountColumn, TextColumn, TimeColumn, styled
 from apps.ui.sites import tenant_url
-from apps.ui.templatetags.ui import icon
+from apps.ui.templatetags.ui import render_badge
 
 
 def page_url(request: Any, name: str, *args: object) -> str:
@@ -23,12 +23,8 @@ def cause_url(record: Any) -> str:
     return tenant_url(slug, "workflow", record.workflow.name)
 
 
-def _render_badge(tone: str, symbol: str, label: str) -> str:
-    return format_html('<span class="tp-status tp-{}">{}{}</span>', tone, icon(symbol), label)
-
-
 def render_open_badge(incident: Incident, label: str) -> str:
-    return _render_badge("bad" if incident.kind == Kind.FAILED else "warning", "notifications_active", label)
+    return render_badge("bad" if incident.kind == Kind.FAILED else "warning", "notifications_active", label)
 
 
 def _button(url: str, label: str) -> str:
@@ -53,9 +49,9 @@ class IncidentTable(ActionTable):
 
     def render_state(self, record: Any) -> str:
         if record.closed_at:
-            return _render_badge("good", "check_circle", "Recovered")
+            return render_badge("good", "check_circle", "Recovered")
         if record.is_muted:
-            return _render_badge("muted", "notifications_off", "Open, muted")
+            return render_badge("muted", "notifications_off", "Open, muted")
         return render_open_badge(record, "Open")
 
     def render_actions(self, record: Any) -> str:
@@ -67,9 +63,8 @@ class IncidentTable(ActionTable):
         mute = _button(f"{url}?{query}", label)
         if not record.can_be_dismissed:
             return mute
-        return format_html(
-            "{} {}", _button(tenant_url(record.tenant.slug, "dismiss", record.pk), "Dismiss"), mute
-        )
+        dismiss = _button(tenant_url(record.tenant.slug, "dismiss", record.pk), "Dismiss")
+        return format_html("{} {}", dismiss, mute)
 
 
 class SiteIncidentTable(IncidentTable):
@@ -139,11 +134,9 @@ class DeliveryTable(tables.Table):  # type: ignore[misc]
 
     def render_state(self, record: Delivery) -> str:
         if record.state == Delivery.State.SENT:
-            return _render_badge("good", "check_circle", "Sent")
+            return render_badge("good", "check_circle", "Sent")
         if record.state == Delivery.State.FAILED:
-            return _render_badge("bad", "cancel", "Failed")
-        return (
-            _render_badge("warning", "replay", "Retrying")
-            if record.error
-            else _render_badge("muted", "schedule", "Queued")
-        )
+            return render_badge("bad", "cancel", "Failed")
+        if record.error:
+            return render_badge("warning", "replay", "Retrying")
+        return render_badge("muted", "schedule", "Queued")

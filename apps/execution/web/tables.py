@@ -3,7 +3,7 @@ from django.urls import reverse
 from django.utils.html import format_html
 
 from apps.ui.columns import CountColumn, TextColumn, TimeColumn, styled
-from apps.ui.templatetags.ui import icon
+from apps.ui.templatetags.ui import render_badge
 from apps.workflows.models import DEFAULT_AGENT, Agent
 
 LOOKS = {
@@ -15,7 +15,7 @@ LOOKS = {
 
 def health_badge(status: str, label: str = "") -> str:
     tone, symbol, word = LOOKS[status]
-    return format_html('<span class="tp-status tp-{}">{}{}</span>', tone, icon(symbol), label or word)
+    return render_badge(tone, symbol, label or word)
 
 
 class AgentTable(tables.Table):  # type: ignore[misc]
@@ -44,9 +44,9 @@ class SiteAgentTable(AgentTable):
         exclude = ("seen",)
         sequence = ("name", "description", "tenants", "...")
 
-    def render_tenants(self, record: Agent) -> str:
+    def render_tenants(self, record: Agent, column: TextColumn) -> str:
         names = "All" if record.name == DEFAULT_AGENT else ", ".join(map(str, record.tenants.all()))
-        return format_html('<span title="{0}">{0}</span>', names or "None yet")
+        return column.render(names or "None yet")
 
     def render_links(self, record: Agent) -> str:
         url = reverse("admin:workflows_agent_change", args=[record.pk])

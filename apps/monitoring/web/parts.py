@@ -57,9 +57,6 @@ class Monitoring(Panel):
     def make_dashboard(self) -> Dashboard:
         return MemberDashboard(self.request.member, self.form.make_period(), self.source)
 
-    def read(self, name: str) -> str:
-        return self.request.GET.get(self.prefix + name, "")
-
     def get_context(self) -> dict[str, Any]:
         problems, asked = self.form.list_problems(), self.form.cleaned_data
         by = "workflow" if self.source else asked.get("by") or "source"

@@ -6,7 +6,7 @@ from django.utils.html import format_html
 from apps.core.formats import format_duration
 from apps.runs.status import Status
 from apps.runs.web.cards import Bar
-from apps.ui.templatetags.ui import icon
+from apps.ui.templatetags.ui import icon, render_badge
 
 register = template.Library()
 
@@ -41,7 +41,7 @@ def status_badge(value: str, url: str = "", trace_url: str = "") -> str:
         return format_html(
             '<a class="tp-status tp-{}" href="{}">{}{}</a>', tone, url, icon(symbol), status.label
         )
-    return format_html('<span class="tp-status tp-{}">{}{}</span>', tone, icon(symbol), status.label)
+    return render_badge(tone, symbol, status.label)
 
 
 @register.filter

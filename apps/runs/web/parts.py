@@ -18,7 +18,7 @@ from apps.runs.web.tables import BaseRunTable, JobTable, RunTable, SiteRunTable,
 from apps.ui import webparts
 from apps.ui.bulk_actions import SelectionAction
 from apps.ui.grid import Grid
-from apps.ui.pagination import count_rows
+from apps.ui.pagination import count_rows, get_page
 from apps.ui.panels import BUSY_REFRESH_SECONDS, Panel
 from apps.ui.requests import TenantRequest
 
@@ -80,7 +80,7 @@ class RunGrid(Grid):
             "query": self.get_export_query().urlencode(),
             "columns": [one.name for one in self.table.columns if one.name not in self.fixed_columns],
             "total": count_rows(self.filterset.qs, MAX_ROWS),
-            "on_page": len(self.get_page(self.filterset.qs, self.size, self.read("page"))),
+            "on_page": len(get_page(self.filterset.qs, self.size, self.read("page"))),
         }
         return render_to_string("runs/export.html", context)
 

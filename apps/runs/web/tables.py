@@ -110,7 +110,8 @@ class RunTable(BaseRunTable):
         )
 
     def render_note(self, record: Run) -> str:
-        if not self.may_set_note(record):
+        member = getattr(self.request, "member", None)  # The site console has none.
+        if member and not member.may("run", record.type_id):
             return format_html('<span title="{0}">{0}</span>', record.note)
         return format_html(
             '<input id="note-{0}" class="tp-cell-input" value="{1}" title="{1}" maxlength="{2}" '
@@ -121,9 +122,6 @@ class RunTable(BaseRunTable):
             tenant_url(record.tenant.slug, "run_note", record.pk),
             record,
         )
-
-    def may_set_note(self, record: Run) -> bool:
-        return bool(self.request.member.may("run", record.type_id))
 
     def render_menu(self, record: Run) -> str:
         return format_html(
@@ -142,6 +140,3 @@ class SiteRunTable(RunTable):
 
     class Meta:
         sequence = ("id", "tenant", "...")
-
-    def may_set_note(self, record: Run) -> bool:
-        return True

@@ -16,3 +16,7 @@ register.filter("prose", formats.format_prose)
 @register.simple_tag
 def icon(name: str) -> str:
     return format_html('<span class="tp-icon" data-icon="{}" aria-hidden="true"></span>', name)
+
+
+def render_badge(tone: str, symbol: str, label: str) -> str:
+    return format_html('<span class="tp-status tp-{}">{}{}</span>', tone, icon(symbol), label)
