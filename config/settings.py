@@ -51,8 +51,8 @@ TOWPATH_SEALED_FIELDS = [
 # Database and broker
 
 _database_url = env.str("DATABASE_URL", "")
-_redis_url = env.str("REDIS_URL", "")
-TOWPATH_PORTAL_URLS = [url for url in (_database_url, _redis_url) if url]
+TOWPATH_REDIS_URL = env.str("REDIS_URL", "")
+TOWPATH_PORTAL_URLS = [url for url in (_database_url, TOWPATH_REDIS_URL) if url]
 
 if _database_url:
     _database = parse_database_url(_database_url)
@@ -72,7 +72,6 @@ if _database["ENGINE"] == SQLITE:
 DATABASES = {"default": {"CONN_MAX_AGE": 600, "CONN_HEALTH_CHECKS": True, **_database}}
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
-TOWPATH_REDIS_URL = _redis_url
 TOWPATH_LEASE_SECONDS = read_seconds("TOWPATH_LEASE_SECONDS", 20.0)
 TOWPATH_TICK_SECONDS = read_seconds("TOWPATH_TICK_SECONDS", 1.0)
 TOWPATH_HEARTBEAT_URL = env.str("TOWPATH_HEARTBEAT_URL", "").strip()

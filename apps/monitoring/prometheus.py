@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any
 
 from django.db.models import Count, Min, Sum
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -31,9 +31,7 @@ AGENT_GAUGES = {
 
 
 def render_metrics() -> bytes:
-    registry = CollectorRegistry()
-    registry.register(SiteCollector())
-    return generate_latest(registry)
+    return generate_latest(SiteCollector())
 
 
 class SiteCollector(Collector):

@@ -29,7 +29,7 @@ from apps.runs.api.serializers import (
     UndoPreviewSerializer,
     WaitSerializer,
 )
-from apps.runs.models import Run, Scope
+from apps.runs.models import Run, RunQuerySet, Scope
 from apps.runs.notes import set_note
 from apps.runs.progress import attach_progress
 from apps.runs.targets import list_targets
@@ -56,24 +56,16 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
     serializer_class = RunSerializer
     lookup_value_regex = "[0-9]{1,18}"
 
-    def get_queryset(self) -> QuerySet[Run]:
+    def get_queryset(self) -> RunQuerySet:
         runs = Run.objects.restrict(get_member(self.request), "view").select_related("workflow", "version")
         return runs.defer("version__source", *([] if self.detail else ["trace"]))
 
-    def filter_queryset(self, queryset: Any) -> Any:
-        if self.detail:
-            return queryset
-        query, member = self.request.query_params, get_member(self.request)
-        filters = RunFilterSet(query, queryset.history(), member=member, every_scope=True)
-        return filters.require_rows(also_known=("cursor", "limit"))
-
-    def get_serializer_context(self) -> dict[str, Any]:
-        return {**super().get_serializer_context(), "member": get_member(self.request)}
-
     @extend_schema(summary="List runs, newest first", parameters=describe_filters(RunFilterSet))
     def list(self, request: Request, *args: Any, **kwargs: Any) -> Response:
-        runs = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        reveal_errors(get_member(request), runs)
+        member, history = get_member(request), self.get_queryset().history()
+        filters = RunFilterSet(request.query_params, history, member=member, every_scope=True)
+        runs = self.paginate_queryset(filters.require_rows(also_known=("cursor", "limit"))) or []
+        reveal_errors(member, runs)
         return self.get_paginated_response(RunSerializer(runs, many=True).data)
 
     @extend_schema(summary="Get a run", responses=RunDetailSerializer)

@@ -1,9 +1,8 @@
 """Renders errors under /api/ as JSON when they arise outside an endpoint's own code."""
 
-from collections.abc import Callable
-
 from django.conf import settings
 from django.http import HttpRequest, HttpResponse, JsonResponse
+from django.utils.deprecation import MiddlewareMixin
 
 from apps.portal.api import throttles
 
@@ -16,12 +15,8 @@ ERRORS = {
 }
 
 
-class ApiErrorMiddleware:
-    def __init__(self, get_response: Callable[[HttpRequest], HttpResponse]) -> None:
-        self.get_response = get_response
-
-    def __call__(self, request: HttpRequest) -> HttpResponse:
-        response = self.get_response(request)
+class ApiErrorMiddleware(MiddlewareMixin):
+    def process_response(self, request: HttpRequest, response: HttpResponse) -> HttpResponse:
         if response.status_code < 400 or not request.path_info.startswith("/api/"):
             return response
         if response.status_code == 401:

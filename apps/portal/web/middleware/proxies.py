@@ -1,10 +1,10 @@
 """Accepts X-Forwarded headers only from the site's trusted proxies."""
 
-from collections.abc import Callable
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
 from django.conf import settings
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest
+from django.utils.deprecation import MiddlewareMixin
 
 
 def _parse_address(text: str) -> IPv4Address | IPv6Address | None:
@@ -20,11 +20,8 @@ def _is_proxy(text: str) -> bool:
     return address is not None and any(address in one for one in settings.TOWPATH_TRUSTED_PROXIES)
 
 
-class TrustedProxies:
-    def __init__(self, get_response: Callable[[HttpRequest], HttpResponse]) -> None:
-        self.get_response = get_response
-
-    def __call__(self, request: HttpRequest) -> HttpResponse:
+class TrustedProxies(MiddlewareMixin):
+    def process_request(self, request: HttpRequest) -> None:
         meta = request.META
         hops = meta.pop("HTTP_X_FORWARDED_FOR", "").split(",")
         if not _is_proxy(meta.get("REMOTE_ADDR", "")):
@@ -32,4 +29,3 @@ class TrustedProxies:
         # Each proxy appends its caller. Entries to the left of the last untrusted address may be forged.
         while hops and _is_proxy(meta.get("REMOTE_ADDR", "")) and (caller := _parse_address(hops.pop())):
             meta["REMOTE_ADDR"] = str(caller)
-        return self.get_response(request)

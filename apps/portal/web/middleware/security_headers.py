@@ -1,8 +1,7 @@
 """Headers that limit what a browser lets a page do."""
 
-from collections.abc import Callable
-
 from django.http import HttpRequest, HttpResponse
+from django.utils.deprecation import MiddlewareMixin
 
 # Alpine and htmx evaluate attributes, and drawings are placed by style attributes.
 # There is no form-action: browsers apply it to redirects, and a sign-in provider may redirect anywhere.
@@ -12,12 +11,8 @@ POLICY = (
 )
 
 
-class SecurityHeaders:
-    def __init__(self, get_response: Callable[[HttpRequest], HttpResponse]) -> None:
-        self.get_response = get_response
-
-    def __call__(self, request: HttpRequest) -> HttpResponse:
-        response = self.get_response(request)
+class SecurityHeaders(MiddlewareMixin):
+    def process_response(self, request: HttpRequest, response: HttpResponse) -> HttpResponse:
         response.headers.setdefault("Content-Security-Policy", POLICY)
         response.headers.setdefault("Permissions-Policy", "camera=(), geolocation=(), microphone=()")
         return response
