@@ -11,15 +11,28 @@ from typing import Any
 from django.db.models import Count, Max, OuterRef, QuerySet, Subquery
 
 from apps.connections.models import Connection
+from apps.engine.catalogue import list_kinds
 from apps.monitoring.models import NO_SOURCE, Feed, Rollup, Share, to_quarter
 from apps.monitoring.periods import Period
 from apps.monitoring.rollups import SUMS
-from apps.monitoring.sources import KINDS, OTHER, SourceKind
 from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.tenants.models import Tenant
 from apps.workflows.models import Workflow
 from apps.workflows.streams import read_routes
+
+CATEGORIES = {"database": "Databases", "files": "Files", "other": "Other"}
+
+
+@dataclass(frozen=True)
+class SourceKind:
+    title: str
+    category: str
+
+
+# By a connection's scheme. These are the ones that a copy can read.
+KINDS = {kind.scheme: SourceKind(kind.title, kind.category) for kind in list_kinds() if kind.sources}
+OTHER = SourceKind("", "other")
 
 
 @dataclass(kw_only=True)

@@ -4,9 +4,7 @@ from typing import Any
 from django.db.models import QuerySet
 from django.http import HttpRequest
 
-from apps.core.db.locks import (
-    database_now,
-)
+from apps.core.db.locks import database_now
 from apps.execution.agents import LOST_AFTER, check_health, is_scheduler_running
 from apps.execution.models import ProcessHeartbeat
 from apps.execution.web.tables import AgentTable, ProcessTable, SiteAgentTable, health_badge
@@ -96,9 +94,6 @@ class AgentRuns(TenantRuns):
 
 
 class SiteAgentRuns(AgentRuns, AllJobHistories):
-    table_class = AllJobHistories.table_class
-    filterset_class = AllJobHistories.filterset_class
-
     def get_runs(self) -> RunQuerySet:
         return AllJobHistories.get_runs(self).filter(agent=self.agent).exclude(status=Status.SKIPPED)
 

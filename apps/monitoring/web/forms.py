@@ -5,9 +5,8 @@ from django import forms
 from django.core.validators import MaxValueValidator, MinValueValidator
 from django.utils import timezone
 
-from apps.monitoring.figures import Dashboard, Line
+from apps.monitoring.figures import CATEGORIES, Dashboard, Line
 from apps.monitoring.periods import Period, cover_days, cover_last_day
-from apps.monitoring.sources import CATEGORIES
 from apps.ops.retention import MAX_KEPT_DAYS
 
 PERIODS = {"24h": "Last 24 hours", "7d": "Last 7 days", "30d": "Last 30 days", "custom": "Chosen days"}

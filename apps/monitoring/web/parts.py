@@ -11,10 +11,9 @@ from django.utils import timezone
 from apps.execution.agents import check_health, is_scheduler_running
 from apps.execution.web.tables import health_badge
 from apps.monitoring import lineage
-from apps.monitoring.figures import Bar, Dashboard, Line, MemberDashboard, SiteDashboard
+from apps.monitoring.figures import CATEGORIES, Bar, Dashboard, Line, MemberDashboard, SiteDashboard
 from apps.monitoring.models import Share
 from apps.monitoring.rollups import fold_changes
-from apps.monitoring.sources import CATEGORIES
 from apps.monitoring.web.filters import TableFilterSet
 from apps.monitoring.web.forms import PERIODS, DashboardForm
 from apps.monitoring.web.tables import TableTable
@@ -137,11 +136,11 @@ class Health(Panel):
         agents = check_health(find_agents(), None)
         workers, now = sum(one.workers for one in agents.values()), timezone.now()
         scheduler = ("online", "Running") if is_scheduler_running() else ("lost", "Not running")
+        online = ("online", f"{workers} online") if workers else ("lost", "None")
+        oldest = Node.objects.filter(ready_at__lte=now).aggregate(at=Min("ready_at"))["at"]
         return {
             "scheduler": health_badge(*scheduler),
-            "workers": health_badge("online", f"{workers} online")
-            if workers
-            else health_badge("lost", "None"),
+            "workers": health_badge(*online),
             "unserved": [
                 health_badge("lost", f"{name} has no worker")
                 for name, one in agents.items()
@@ -150,8 +149,7 @@ class Health(Panel):
             "running": sum(one.running for one in agents.values()),
             "places": sum(one.concurrency for one in agents.values()),
             "queued": sum(one.queued for one in agents.values()),
-            "wait": (oldest := Node.objects.filter(ready_at__lte=now).aggregate(at=Min("ready_at"))["at"])
-            and now - oldest,
+            "wait": oldest and now - oldest,
             "refresh_seconds": IDLE_REFRESH_SECONDS,
         }
 

@@ -55,13 +55,9 @@ class WorkflowRunsPage(DrillPage):
     def get_panels(self) -> Sequence[Panel]:
         member, name = self.request.member, self.kwargs["name"]
         # Runs keep their type and name, so some may be in view though the workflow no longer is.
-        workflow = (
-            Workflow.objects.restrict(member).filter(name=name).values_list("pk", flat=True).first()
-            or Run.objects.restrict(member)
-            .filter(workflow_name=name)
-            .values_list("workflow", flat=True)
-            .first()
-        )
+        named = Workflow.objects.restrict(member).filter(name=name).values_list("pk", flat=True)
+        former = Run.objects.restrict(member).filter(workflow_name=name).values_list("workflow", flat=True)
+        workflow = named.first() or former.first()
         if workflow is None:
             raise Http404
         asked = {key: self.request.GET.get(key) for key in ("period", "start", "end", "source")}

@@ -2,6 +2,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+from django import forms
 from django.contrib import messages
 from django.contrib.auth.decorators import login_required
 from django.http import HttpResponse
@@ -13,7 +14,6 @@ from django.views.decorators.http import require_POST
 from apps.core.errors import Refused
 from apps.portal.models import HOME, Layout
 from apps.portal.web import layouts
-from apps.portal.web.forms import PageForm
 from apps.portal.web.switcher import list_places
 from apps.ui import webparts
 from apps.ui.dialogs import Dialog
@@ -86,6 +86,15 @@ def arrange(request: TenantRequest, slug: str) -> HttpResponse:
     else:
         request.session["page_admin_focus"] = f"{change}:{part}" if change in ("up", "down") else "add"
     return redirect(page_url(slug))
+
+
+class PageForm(forms.Form):
+    title = forms.CharField(
+        label="Name",
+        max_length=40,
+        widget=forms.TextInput({"autofocus": True}),
+        help_text="Every member sees it in the menu.",
+    )
 
 
 class PageDialog(Dialog):

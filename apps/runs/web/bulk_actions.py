@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from django import forms
 from django.db.models import QuerySet
 
 from apps.execution.actions.registry import RunAction
@@ -10,7 +11,6 @@ from apps.execution.actions.restart.preview import foresee_restart
 from apps.execution.actions.restart.service import RESTART
 from apps.permissions.models import Member
 from apps.runs.models import Run
-from apps.runs.web.forms import RestartSeveralForm
 from apps.runs.web.views import bind_dialog
 from apps.tenants.admin import act_in
 from apps.ui.bulk_actions import SelectionDialog
@@ -55,6 +55,12 @@ class RunSelection(OwnedSelection):
     def act_on(self, record: Run, **options: Any) -> Run | None:
         member, confirmation = self.find_actor(record), self.find_confirmation(record)
         return self.action.service(member=member, run=record, confirmation=confirmation, **options)
+
+
+class RestartSeveralForm(forms.Form):
+    definition = forms.ChoiceField(
+        choices=[("", "Each run's own"), ("newest", "Each workflow's newest")], required=False
+    )
 
 
 class RestartSelection(RunSelection):

@@ -1,6 +1,7 @@
 from functools import cached_property
 from typing import Any
 
+from django import forms
 from django.contrib import messages
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
@@ -17,7 +18,6 @@ from apps.nodes.models import Node
 from apps.nodes.nested_workflows import reveal_errors
 from apps.runs.models import Run
 from apps.runs.notes import set_note
-from apps.runs.web.forms import RestartForm
 from apps.runs.web.menus import list_menu
 from apps.runs.web.parts import Runs
 from apps.ui.dialogs import Dialog
@@ -75,8 +75,14 @@ class RestartDialog(ActionDialog):
             return None
         return get_object_or_404(self.run.nodes.restrict(self.request.member), pk=self.kwargs["node_id"])
 
-    def make_form(self, data: Any) -> RestartForm:
-        return RestartForm(data, self.run, self.request.member)
+    def make_form(self, data: Any) -> forms.Form:
+        """Ask which version to use, but only if the workflow has changed since the run started."""
+        form, run = forms.Form(data), self.run
+        has_changed = run.version_id != run.workflow.version_id and not run.system_steps
+        if has_changed and self.request.member.may("run", run.workflow.type_id):
+            choices = [("", f"Its own, {run.version}"), ("newest", f"The newest, {run.workflow.version}")]
+            form.fields["definition"] = forms.ChoiceField(choices=choices, required=False)
+        return form
 
     def preview(self) -> dict[str, Any]:
         refusal = RESTART.explain_refusal(self.request.member, self.run, node=self.node)
