@@ -54,11 +54,8 @@ def send_due() -> None:
             if error and sent_to:
                 error += f" It was sent to {', '.join(sent_to)}."
             state, due_at = Delivery.State.FAILED if error else Delivery.State.SENT, None
-            if (
-                error
-                and not (delivery.is_test or result.is_final)
-                and delivery.attempts <= len(RETRY_MINUTES)
-            ):
+            can_retry = not (delivery.is_test or result.is_final) and delivery.attempts <= len(RETRY_MINUTES)
+            if error and can_retry:
                 state = Delivery.State.PENDING
                 due_at = now + timedelta(minutes=RETRY_MINUTES[delivery.attempts - 1])
             mine = Delivery.objects.filter(pk=delivery.pk, attempts=delivery.attempts)

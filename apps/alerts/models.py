@@ -55,11 +55,9 @@ class IncidentQuerySet(RestrictedQuerySet["Incident"]):
     def restrict(self, member: Member, action: str = "view") -> Self:
         """Also require access to the workflow's present type, since an incident describes its state."""
         rows = super().restrict(member, action)
-        return (
-            rows
-            if member.role.is_admin
-            else rows.filter(workflow__type__in=sorted(member.find_types(action)))
-        )
+        if member.role.is_admin:
+            return rows
+        return rows.filter(workflow__type__in=sorted(member.find_types(action)))
 
     def with_state(self) -> Any:
         kinds = models.Q(kind="") | models.Q(kind=models.OuterRef("kind"))

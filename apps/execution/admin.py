@@ -6,7 +6,7 @@ from unfold.widgets import UnfoldAdminCheckboxSelectMultipleWidget
 
 from apps.execution.agents import remove_agent
 from apps.execution.web import views
-from apps.execution.web.parts import Agents
+from apps.execution.web.parts import Agents, SiteAgentRuns, SiteAgents
 from apps.tenants.admin import ServiceAdmin
 from apps.ui.requests import SignedInRequest
 from apps.ui.sites import MenuEntry, console, tenant_site
@@ -49,5 +49,6 @@ tenant_site.add_menu_entry(MenuEntry("Agents", "agents", "dns", order=35))
 
 # This takes the URL of the admin's own list, which cannot update itself.
 console.add_page("agents/", views.SiteAgentsPage.as_view(), name="agents")
-console.add_page("agents/<slug:name>/runs/", views.SiteAgentPage.as_view(), name="agent")
+agent_page = views.AgentPage.as_view(agents_class=SiteAgents, runs_class=SiteAgentRuns)
+console.add_page("agents/<slug:name>/runs/", agent_page, name="agent")
 console.add_menu_entry(MenuEntry("Agents", "agents", "dns", order=35))

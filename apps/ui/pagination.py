@@ -35,9 +35,6 @@ class RowPage:
     def __iter__(self) -> Iterator[Any]:
         return iter(self.rows)
 
-    def __len__(self) -> int:
-        return len(self.rows)
-
     @property
     def has_previous(self) -> bool:
         return self.number > 1

@@ -18,7 +18,7 @@ def reload_rejects(*, member: Member, node: Node) -> Run:
     member.require(Action.RUN, node)
     with lock_tenant(member.tenant_id) as now:
         workflow = reload_for(member, Action.RUN, node.workflow)
-        if reason := _explain_state(member, node):
+        if reason := explain_no_reload(member, node):
             raise Refused(reason)
         declared = workflow.definition.parameters
         given = {name: value for name, value in find_parameters(node).items() if name in declared}
@@ -38,10 +38,6 @@ def explain_no_reload(member: Member, node: Node) -> str:
     """Return the reason to show on the disabled button, or "". The target's ledger can still refuse."""
     if not member.may_all(Action.RUN, f"{node.workflow.type_id} {node.run.type_id} {node.nested_types}"):
         return "Your role may not run this workflow."
-    return _explain_state(member, node)
-
-
-def _explain_state(member: Member, node: Node) -> str:
     workflow = node.workflow
     copy = workflow.definition.copies.get(node.step)
     if node.run.undone_in:

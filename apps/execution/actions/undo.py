@@ -79,7 +79,7 @@ UNDO = RunAction(
 def undo_run(*, member: Member, run: Run, foreground: bool = False, confirmation: str = "") -> Run:
     """Queue a run that reverts this run's loads."""
     # The command line, which runs in the foreground, has checked the preview already.
-    if not foreground and (refusal := _preview(member, run).refusal):
+    if not foreground and (refusal := preview_undo(member=member, run=run).refusal):
         raise Refused(refusal)
     with lock_tenant(member.tenant_id) as now:
         run = Run.objects.get(pk=run.pk)
@@ -103,10 +103,6 @@ def undo_run(*, member: Member, run: Run, foreground: bool = False, confirmation
 def preview_undo(*, member: Member, run: Run) -> Preview:
     """Return what an undo would change in each target table, or why it would be refused."""
     member.require(UNDO.permission, run)
-    return _preview(member, run)
-
-
-def _preview(member: Member, run: Run) -> Preview:
     if refusal := explain_no_undo(member, run):
         return Preview(refusal)
     specs, staying = _plan(run)

@@ -4,7 +4,7 @@ from typing import Any
 from django.http import Http404
 from django.urls import reverse
 
-from apps.execution.web.parts import AgentRuns, Agents, Processes, SiteAgentRuns, SiteAgents
+from apps.execution.web.parts import AgentRuns, Agents, Processes, SiteAgents
 from apps.ui.panels import Panel
 from apps.ui.views import Page
 
@@ -32,8 +32,3 @@ class AgentPage(Page):
             "title": self.kwargs["name"],
             "trail": [("Agents", reverse(f"{self.request.current_app}:agents"))],
         }
-
-
-class SiteAgentPage(AgentPage):
-    agents_class = SiteAgents
-    runs_class = SiteAgentRuns
