@@ -75,7 +75,9 @@ class Grid(Panel):
         table.request = self.request
         if self.optional_columns:
             names = {name for name in table.columns.names() if name not in self.fixed_columns}
-            shown = names.intersection(self.read("columns").split(",")) or names - {*self.optional_columns}
+            shown = names.intersection(self.get_parameter("columns").split(",")) or names - {
+                *self.optional_columns
+            }
             for name in names - shown:
                 table.columns.hide(name)
         return table
@@ -83,7 +85,7 @@ class Grid(Panel):
     @property
     def size(self) -> int:
         default = self.page_size if self.whole_page else self.shared_page_size
-        return next((size for size in PAGE_SIZES if str(size) == self.read("size")), default)
+        return next((size for size in PAGE_SIZES if str(size) == self.get_parameter("size")), default)
 
     def render(self) -> SafeString:
         if name := self.request.headers.get("Towpath-Choices"):
@@ -102,7 +104,7 @@ class Grid(Panel):
 
     def get_context(self) -> dict[str, Any]:
         rows, keys, sortable = self._sort()
-        page = pagination.get_page(rows, self.size, self.read("page"))
+        page = pagination.get_page(rows, self.size, self.get_parameter("page"))
         records = page.rows
         self.add_details(records)
         is_busy = any(map(self.is_busy, records))
@@ -128,7 +130,7 @@ class Grid(Panel):
             keys = self.filterset.form.cleaned_data["sort"] if self.filterset.is_valid() else []
             return self.filterset.qs, keys, set(self.filterset.filters["sort"].keys)
         sortable = {column.name for column in self.table.columns.iterall() if column.orderable}
-        named = {key.removeprefix("-"): key for key in self.read("sort").split(",")}
+        named = {key.removeprefix("-"): key for key in self.get_parameter("sort").split(",")}
         keys = [key for name, key in named.items() if name in sortable]
         self.table.order_by = keys or self.default_sort
         rows = self.table.data.data

@@ -26,7 +26,7 @@ class Panel:
     def get_context(self) -> dict[str, Any]:
         return {}
 
-    def read(self, name: str) -> str:
+    def get_parameter(self, name: str) -> str:
         return self.request.GET.get(self.prefix + name, "")
 
     def get_state(self) -> QueryDict:

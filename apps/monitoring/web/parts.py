@@ -65,9 +65,9 @@ class Monitoring(Panel):
         fold_changes()  # The scheduler does this too, but it may be down, or a tick away.
         dashboard = self.make_dashboard()
         lines = self._sort(self.form.list_lines(dashboard, by))
-        page = Paginator(lines, 50 if self.whole_page else 10).get_page(self.read("page"))
+        page = Paginator(lines, 50 if self.whole_page else 10).get_page(self.get_parameter("page"))
         dashboard.add_details(page)
-        is_hidden = self.read("chart") == "hidden"
+        is_hidden = self.get_parameter("chart") == "hidden"
         return {
             **context,
             **({} if is_hidden else _describe_chart(dashboard.list_bars(), dashboard.period.is_hourly)),
@@ -85,7 +85,7 @@ class Monitoring(Panel):
         }
 
     def _sort(self, lines: list[Line]) -> list[Line]:
-        key = self.read("sort")
+        key = self.get_parameter("sort")
         if (name := key.removeprefix("-")) not in NUMBERS:
             return lines
         sign = 1 if key == name else -1
@@ -94,7 +94,7 @@ class Monitoring(Panel):
     def _describe_heading(self, name: str, title: str) -> tuple[str, str, str]:
         """Describe a sortable heading. Clicks cycle through descending, ascending and failures first."""
         turns = {f"-{name}": ("descending", name), name: ("ascending", None)}
-        direction, following = turns.get(self.read("sort"), ("", f"-{name}"))
+        direction, following = turns.get(self.get_parameter("sort"), ("", f"-{name}"))
         return title, direction, self.url_with(sort=following, page=None)
 
     def _link(self, line: Line) -> tuple[str, str]:

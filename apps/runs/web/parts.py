@@ -80,7 +80,7 @@ class RunGrid(Grid):
             "query": self.get_export_query().urlencode(),
             "columns": [one.name for one in self.table.columns if one.name not in self.fixed_columns],
             "total": count_rows(self.filterset.qs, MAX_ROWS),
-            "on_page": len(get_page(self.filterset.qs, self.size, self.read("page")).rows),
+            "on_page": len(get_page(self.filterset.qs, self.size, self.get_parameter("page")).rows),
         }
         return render_to_string("runs/export.html", context)
 

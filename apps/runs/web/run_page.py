@@ -88,7 +88,7 @@ class RunHistory(RunPanel, TenantRuns):
 
     def get_context(self) -> dict[str, Any]:
         sizes = range(RUNS_AT_A_TIME, MAX_RUNS + 1, RUNS_AT_A_TIME)
-        size = next((one for one in sizes if str(one) == self.read("count")), RUNS_AT_A_TIME)
+        size = next((one for one in sizes if str(one) == self.get_parameter("count")), RUNS_AT_A_TIME)
         runs = list(self.filterset.qs.select_related(None).defer(None).defer("trace", "error")[: size + 1])
         return {
             **self._describe_filters([]),
