@@ -1,14 +1,15 @@
 import logging
 import threading
+from contextlib import suppress
 
-from celery import shared_task
+from celery import shared_task, signals
 from django.db import connection
 
 from apps.core.db import outages
 from apps.core.time_budget import time_budget
 from apps.execution.worker import queue, shutdown, slots
 from apps.execution.worker.recovery import recover_lost_nodes
-from apps.execution.worker.rpc import answer_next_request
+from apps.execution.worker.rpc import answer_next_request, fail_requests_in_progress
 from apps.exports.worker import work_on_exports
 
 # Going straight on to the next node saves a trip through the broker. The limit returns control to Celery.
@@ -51,6 +52,12 @@ def answer_request(agent: str) -> None:
             connection.close()
 
     threading.Thread(target=answer, name="rpc", daemon=True).start()
+
+
+@signals.worker_process_shutdown.connect
+def on_process_exit(**kwargs: object) -> None:
+    with suppress(*outages.ERRORS):
+        fail_requests_in_progress()
 
 
 @shared_task

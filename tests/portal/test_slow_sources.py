@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
 from datetime import timedelta
 from itertools import islice
+from unittest.mock import Mock
 
 import httpx
 import pytest
@@ -13,13 +14,16 @@ from django.utils import timezone
 from playwright.sync_api import expect
 
 from apps.connections.models import Allowance
+from apps.engine.errors import StepError
+from apps.execution.actions.force_release import fingerprint_lock
 from apps.execution.models import RpcRequest
-from apps.execution.worker import queue, rpc
+from apps.execution.worker import queue, rpc, rpc_handlers, rpc_threads
 from apps.execution.worker.rpc_threads import reserve_thread
+from apps.locks.models import Lock
 from apps.permissions.models import AuditEvent
 from apps.permissions.tokens import create_token
 from apps.portal.web.middleware import rpc as middleware
-from tests.support.cast import connect
+from tests.support.cast import apply, connect
 from tests.support.pages import client_for, sign_in
 from tests.support.running import lose_worker, wait_until_ended
 from tests.support.waiting import wait_for
@@ -76,8 +80,8 @@ def test_hanging_calls_leave_room_for_other_tenants_and_for_recovery(
         assert wait_until_ended(lost).status == "success"
         assert sum(not one.done() for one in calls) == 4
 
-        silent_server.close()
-    assert [one.result().status_code for one in calls].count(409) == 4
+        assert worker.stop() == 0
+    assert sum("The worker was stopped" in one.result().text for one in calls) == 4
 
 
 def test_the_waiting_page_continues_with_what_was_typed(
@@ -138,6 +142,73 @@ def test_a_tenant_s_open_requests_are_limited(manual_replies, editor, inbox):
 
     assert {one.status_code for one in waiting} == {202}
     assert "already has 12 previews or checks" in client.get(refused.url).text
+
+
+def test_an_abandoned_request_does_not_use_up_the_wake_up_of_a_later_one(manual_replies, editor, inbox):
+    client, connection = client_for(editor), editor.tenant.connections.get()
+    _, latest = press_test(client, connection), press_test(client, connection)
+
+    rpc.answer_next_request("default")
+
+    assert poll(client, latest) == "ready"
+
+
+def test_an_internal_error_ends_the_wait(manual_replies, editor, inbox, monkeypatch):
+    client = client_for(editor)
+    waiting = press_test(client, editor.tenant.connections.get())
+    monkeypatch.setattr("apps.engine.connectors.check_connection", Mock(side_effect=KeyError))
+
+    with pytest.raises(KeyError):
+        rpc.answer_next_request("default")
+
+    assert "had an internal error" in client.post(waiting.context["url"], follow=True).text
+
+
+def test_a_slow_force_release_is_recorded_once_and_says_how_it_ended(
+    manual_replies, tenant_admin, prices, monkeypatch
+):
+    lose_worker(prices, after_commit=True, unanswered=True)
+    client, lock = client_for(tenant_admin), Lock.objects.get(state="unsettled")
+    form = {"confirmation": fingerprint_lock(lock)}
+
+    def release():
+        waiting = client.post(f"/t/acme/locks/{lock.pk}/release/", form)
+        rpc.answer_next_request("default")
+        return client.post(waiting.context["url"], form, follow=True).text
+
+    with monkeypatch.context() as patch:
+        patch.setattr(rpc_handlers, "settle_late", Mock(side_effect=StepError("down", "The target is down.")))
+        assert "The target is down." in release()
+    assert "The release was forced." in release()
+    assert not Lock.objects.exists()
+    assert AuditEvent.objects.filter(action="lock.release").count() == 2
+
+
+def test_rows_are_counted_again_if_the_workflow_changes_during_the_wait(manual_replies, editor, prices):
+    client = client_for(editor)
+    url = client.get(f"/t/acme/workflows/{prices.name}/truncate/").context["url"]
+    rpc.answer_next_request("default")
+
+    apply(editor.tenant, f"description: Edited\n{prices.version.source}")
+
+    assert client.get(url).status_code == 202
+    rpc.answer_next_request("default")
+    assert client.get(url).status_code == 200
+
+
+def test_parallel_calls_to_a_quick_source_queue_for_a_thread(monkeypatch):
+    monkeypatch.setattr(rpc_threads, "SLOW_SECONDS", 600)
+
+    def call():
+        with reserve_thread(1, may_queue=True) as may_wait:
+            return may_wait
+
+    with ThreadPoolExecutor(8) as threads, ExitStack() as earlier_calls:
+        assert all(earlier_calls.enter_context(reserve_thread(1)) for _ in range(4))
+        calls = [threads.submit(call) for _ in range(8)]
+        wait_for(lambda: all(one.running() for one in calls))
+
+    assert all(one.result() for one in calls)
 
 
 def test_each_tenant_leaves_waiting_threads_for_the_next():

@@ -1,5 +1,8 @@
 """Force release: take a table lock away from the step that holds it."""
 
+from collections.abc import Callable
+from functools import partial
+
 from apps.connections.models import Connection
 from apps.core.db.locks import lock_tenant, retry_on_deadlock
 from apps.core.errors import Refused
@@ -30,15 +33,16 @@ def force_release(*, member: Member, lock: Lock, confirmation: str = "") -> None
         if reason := _explain_state(fresh):
             raise Refused(reason)
         check_confirmation(confirmation, fingerprint_lock(fresh))
-        audit.record(member, "lock.release", fresh, run=fresh.node.run_id)
+        record = partial(audit.record, member, "lock.release", fresh, run=fresh.node.run_id)
         if fresh.state == Lock.State.HELD:
+            record()
             node = Node.objects.lock().get(pk=fresh.node_id)
             node.status = Status.STOPPING  # so that it is not tried again
             node.save(update_fields=["status"])
             with error_boundary(node.run_id, now):
                 take_back(node, now, f"{member} released its lock on {fresh.label}.")
             return
-    _recover_now(member, fresh.node)
+    _recover_now(member, fresh.node, on_send=record)
 
 
 def fingerprint_lock(lock: Lock) -> str:
@@ -56,11 +60,11 @@ def _explain_state(lock: Lock) -> str:
     return "This lock is already being released." if lock.state == Lock.State.RELEASING else ""
 
 
-def _recover_now(member: Member, node: Node) -> None:
+def _recover_now(member: Member, node: Node, *, on_send: Callable[[], object]) -> None:
     connection = Connection.objects.filter(tenant=node.tenant_id, name=node.target_connection).first()
     if connection is None:
         raise Refused(
             f"The connection {node.target_connection} is gone, so its ledger cannot be read. Add it again."
         )
     agent = DEFAULT_AGENT if node.agent == FOREGROUND else node.agent
-    ask(member, connection, rpc_handlers.settle, agent=agent, node=node.pk)
+    ask(member, connection, rpc_handlers.settle, agent=agent, on_send=on_send, node=node.pk)

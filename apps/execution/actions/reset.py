@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -151,15 +152,14 @@ def list_truncate_targets(*, member: Member, workflow: Workflow) -> list[Truncat
     member.require(Action.RESET, workflow)
     targets = {name: tables for name, tables in list_targets(workflow.definition).items() if tables}
     connections = {one.name: one for one in Connection.objects.filter(tenant=workflow.tenant_id)}
-    found, agent = [], workflow.agent
+    # The user confirms the current fingerprint, so counts from before a load must not be shown with it.
+    found, count = [], partial(ask, member, agent=workflow.agent, fingerprint=fingerprint_loads(workflow))
     for name, tables in targets.items():
         counts, problem = {}, "" if name in connections else f"There is no connection named {name}."
         scopes = list_scopes(workflow.definition, name)
         try:
             if not problem:
-                counts = ask(
-                    member, connections[name], count_rows, agent=agent, tables=list(tables), scopes=scopes
-                )
+                counts = count(connections[name], count_rows, tables=list(tables), scopes=scopes)
         except Unanswered as error:
             problem = str(error)
         found += [

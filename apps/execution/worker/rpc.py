@@ -58,6 +58,7 @@ class Page:
 
 
 current_page: ContextVar[Page | None] = ContextVar("current_page", default=None)
+_in_progress: set[int] = set()  # the ids of the requests that this worker process is answering
 
 
 def ask(
@@ -67,12 +68,14 @@ def ask(
     *,
     agent: str = DEFAULT_AGENT,
     on_send: Callable[[], object] = lambda: None,
+    fingerprint: str = "",
     **arguments: Any,
 ) -> Any:
     """Have a worker call `handler(endpoint, monitor, **arguments)`. Arguments and result must fit in JSON.
 
     The caller checks the permission, and is outside any transaction. A page may be run several times up to
-    this call, so anything that must happen only once before it belongs in `on_send`.
+    this call, so anything that must happen only once before it belongs in `on_send`. An earlier reply is
+    used only if the `fingerprint` has not changed since.
     """
     name = f"{handler.__module__}:{handler.__name__}"
     request = RpcRequest(tenant_id=connection.tenant_id, agent=agent, question=name, arguments=arguments)
@@ -81,7 +84,8 @@ def ask(
     else:
         request.unsaved = {field: getattr(connection, field) for field in UNSAVED_FIELDS}
     if page := current_page.get():
-        request.page_token, request.digest, page.has_requests = page.token, _digest(request), True
+        request.page_token, request.digest = page.token, _digest(request, fingerprint)
+        page.has_requests = True
         request = RpcRequest.objects.filter(page_token=page.token, digest=request.digest).first() or request
     if not request.pk:
         on_send()
@@ -89,6 +93,11 @@ def ask(
     if "error" in reply:
         raise Unanswered(reply["error"])
     return reply["answer"]
+
+
+def is_repeat() -> bool:
+    """Return whether the current page has asked a worker already, such as before its waiting page."""
+    return bool((page := current_page.get()) and page.has_requests)
 
 
 def check_reply(request: RpcRequest) -> bool:
@@ -103,12 +112,26 @@ def check_reply(request: RpcRequest) -> bool:
 
 
 def answer_next_request(agent: str) -> None:
-    """Take the agent's oldest request, call its handler and store the reply."""
+    """Take a request of the agent, call its handler and store the reply."""
     waiting = RpcRequest.objects.filter(agent=agent, is_taken=False).select_related("connection")
-    while request := waiting.order_by("pk").first():
+    # The newest comes first, or an abandoned request whose wake-up was lost would use up another's.
+    while request := waiting.order_by("pk").last():
         if waiting.filter(pk=request.pk).update(is_taken=True):
-            RpcRequest.objects.filter(pk=request.pk).update(reply=_answer(request))
+            _in_progress.add(request.pk)
+            reply = json.dumps({"error": "The worker had an internal error, and its log says why."})
+            try:
+                reply = _answer(request)
+            finally:
+                _in_progress.remove(request.pk)
+                RpcRequest.objects.filter(pk=request.pk).update(reply=reply)
             return
+
+
+def fail_requests_in_progress() -> None:
+    """Tell the callers that this worker process is exiting, so that they do not wait for their timeout."""
+    if ids := list(_in_progress):
+        reply = json.dumps({"error": "The worker was stopped before the connection answered. Try again."})
+        RpcRequest.objects.filter(pk__in=ids, reply="").update(reply=reply)
 
 
 def delete_stale_requests() -> None:
@@ -118,16 +141,16 @@ def delete_stale_requests() -> None:
         stale.delete()
 
 
-def _digest(request: RpcRequest) -> str:
+def _digest(request: RpcRequest, fingerprint: str) -> str:
     # Secrets are left out, since they are encrypted differently each time.
     unsaved = {**request.unsaved, "sealed_secrets": None}
-    call = [request.connection_id, unsaved, request.question, request.arguments]
+    call = [request.connection_id, unsaved, request.question, request.arguments, fingerprint]
     return hashlib.sha256(json.dumps(call).encode()).hexdigest()
 
 
 def _send(request: RpcRequest) -> str:
     page = current_page.get()
-    with reserve_thread(request.tenant_id) as may_wait:
+    with reserve_thread(request.tenant_id, may_queue=not page) as may_wait:
         if not (page or may_wait):
             raise TooManyWaiting
         if not request.pk:
@@ -146,7 +169,8 @@ def _send(request: RpcRequest) -> str:
 def _enqueue(request: RpcRequest) -> None:
     since = timezone.now() - timedelta(seconds=PICK_UP_SECONDS + ANSWER_SECONDS)
     unanswered = RpcRequest.objects.filter(tenant_id=request.tenant_id, reply="", asked_at__gt=since)
-    if unanswered.count() >= MAX_OPEN_REQUESTS:
+    # API calls are limited by the threads that they wait in.
+    if request.page_token and unanswered.count() >= MAX_OPEN_REQUESTS:
         raise Unanswered(
             f"This tenant already has {MAX_OPEN_REQUESTS} previews or checks waiting for its connections. "
             f"Try again in {PICK_UP_SECONDS + ANSWER_SECONDS} seconds."

@@ -7,6 +7,7 @@ from django.shortcuts import redirect
 from django.urls import reverse
 
 from apps.execution.actions.force_release import explain_no_release, fingerprint_lock, force_release
+from apps.execution.worker import rpc
 from apps.locks.models import Lock
 from apps.locks.web.parts import Locks
 from apps.ui.dialogs import Dialog
@@ -41,6 +42,8 @@ class ForceRelease(Dialog):
         if self.lock:
             force_release(member=self.request.member, lock=self.lock, confirmation=self.confirmation)
             messages.success(self.request, f"The release of {self.lock} was forced.")
+        elif rpc.is_repeat():  # The worker released the lock while the waiting page was shown.
+            messages.success(self.request, "The release was forced.")
         else:
             messages.info(self.request, "The lock had already gone.")
         return redirect("tenant:locks")
