@@ -2,10 +2,12 @@
 
 import os
 import signal
+from pathlib import Path
 
 import psycopg
 import pytest
 
+from apps.core.db.locks import lock_run
 from apps.execution.actions.stop import stop_run
 from apps.execution.worker import queue
 from apps.locks.models import Lock
@@ -114,10 +116,12 @@ def test_a_frozen_worker_that_wakes_can_neither_commit_nor_report(depot, start_s
     worker = start_site()
     run = start(depot.add_writer("once"))
     depot.wait_for_session()
-    frozen, lease = find_process(worker, run), run.nodes.get().lease_until
-    # Just after a renewal, it is outside any transaction on the portal's database.
-    wait_for(lambda: run.nodes.get().lease_until != lease)
-    os.kill(frozen, signal.SIGSTOP)
+    frozen = find_process(worker, run)
+    # Frozen inside a transaction, it would keep SQLite's only write lock.
+    with lock_run(run.tenant_id, run.pk):
+        os.kill(frozen, signal.SIGSTOP)
+        threads = list(Path(f"/proc/{frozen}/task").glob("*/status"))
+        wait_for(lambda: all("(stopped)" in thread.read_text() for thread in threads))
     depot.open_gate()  # All that it has left to do is to commit.
     assert wait_until_ended(run).status == "success"
     record = list(run.nodes.values())
