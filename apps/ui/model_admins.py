@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from operator import attrgetter
-from typing import Any
+from typing import Any, NoReturn
 
 from django.contrib import admin, messages
 from django.core.exceptions import ValidationError
@@ -45,10 +45,9 @@ class BaseAdmin(ModelAdmin):  # type: ignore[misc]
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
         return False  # By default a URL can filter a list by any column, even a hidden one.
 
-    def get_object(self, request: HttpRequest, object_id: str, from_field: str | None = None) -> Any:
-        if (found := super().get_object(request, object_id, from_field)) is None:
-            raise Http404  # The admin would redirect to the home page.
-        return found
+    def _get_obj_does_not_exist_redirect(self, *args: Any) -> NoReturn:
+        # The admin would redirect to the home page. Unlike `get_object`, this follows the permission check.
+        raise Http404
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
         title = str(self.opts.verbose_name_plural)
