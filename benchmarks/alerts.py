@@ -5,7 +5,7 @@ import random
 from collections import Counter
 from datetime import UTC, datetime, timedelta
 
-from apps.alerts.baselines import Load, judge_rows
+from apps.alerts.baselines import Load, check_row_count
 
 WORKFLOWS = 200
 DAYS = 182
@@ -35,7 +35,7 @@ def simulate(noise: float, workflows: int = WORKFLOWS) -> dict[str, float]:
             is_planted = rows and day >= LEARNING_DAYS and chance.random() < FAULT_SHARE
             fault = chance.choice(list(FAULTS)) if is_planted else "false"
             load = Load(at, round(rows * FAULTS.get(fault, 1)))
-            verdict = judge_rows(load, history)
+            verdict = check_row_count(load, history)
             loads[fault] += 1
             alerts[fault] += bool(verdict and verdict.kind and fault in (verdict.kind, "false"))
             history.insert(0, load)

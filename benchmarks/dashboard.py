@@ -12,14 +12,14 @@ FOLDED_RUNS = 2_000
 def measure_rollups() -> float:
     """Runs a second, on the newest runs."""
     from apps.execution.models import RunChange
-    from apps.monitoring.rollups import fold_changes
+    from apps.monitoring.rollups import update_rollups
     from apps.runs.models import Run
 
     ids = Run.objects.values_list("pk", flat=True)[:FOLDED_RUNS]
     RunChange.objects.bulk_create(RunChange(run_id=pk) for pk in ids)
     started = time.monotonic()
     while RunChange.objects.exists():
-        fold_changes()
+        update_rollups()
     return FOLDED_RUNS / (time.monotonic() - started)
 
 

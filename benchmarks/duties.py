@@ -76,7 +76,7 @@ def measure_scheduler() -> Iterator[list[str]]:
     from apps.core import periodic
     from apps.execution.models import Consumer
     from apps.execution.outbox import find_pending
-    from apps.monitoring.rollups import fold_changes
+    from apps.monitoring.rollups import update_rollups
 
     def drain(consumer: Consumer, task: Callable[[], None]) -> None:
         while find_pending(consumer).exists():
@@ -88,7 +88,7 @@ def measure_scheduler() -> Iterator[list[str]]:
     with transaction.atomic():
         end_a_run_of_each_workflow()
     yield measure("evaluating 1,000 runs for alerts", lambda: drain(Consumer.ALERTS, watch_for_alerts))
-    yield measure("adding them to the roll-ups", lambda: drain(Consumer.ROLLUPS, fold_changes))
+    yield measure("adding them to the roll-ups", lambda: drain(Consumer.ROLLUPS, update_rollups))
     yield measure("looking for late, long and missing runs", lambda: check_overdue(timezone.now()), REPEATS)
 
 

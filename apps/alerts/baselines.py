@@ -55,7 +55,7 @@ PEER_GROUPS = (
 )
 
 
-def judge_rows(load: Load, history: Sequence[Load]) -> Verdict | None:
+def check_row_count(load: Load, history: Sequence[Load]) -> Verdict | None:
     """Compare a load's row count with those of similar runs. Return None if there are too few of them."""
     for peer_group in PEER_GROUPS:
         key = peer_group.key(load.at)

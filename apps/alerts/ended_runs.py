@@ -23,7 +23,7 @@ BATCH_RUNS = 25
 BUDGET_SECONDS = 0.3
 
 
-def judge_ended_runs() -> bool:
+def evaluate_ended_runs() -> bool:
     """Process the alerts' outbox entries, in batches of one tenant's. Return whether there were any."""
     owner = Run.objects.filter(pk=OuterRef("run_id")).order_by().values("tenant")
     # The entries of deleted runs count as those of tenant 0.

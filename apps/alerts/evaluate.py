@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from apps.alerts.baselines import Load, judge_rows
+from apps.alerts.baselines import Load, check_row_count
 from apps.alerts.history import list_successes
 from apps.alerts.models import VOLUME_KINDS, Kind
 from apps.runs.models import Run, Scope
@@ -62,7 +62,7 @@ def _evaluate_counts(run: Run, result: Evaluation) -> None:
         result.recover("rejected no rows", Kind.REJECTED)
     history = [Load(one.at, one.loaded) for one in list_successes(run) if one.is_counted]
     began = (run.started_at or run.queued_at).astimezone(run.tenant.zone)
-    verdict = judge_rows(Load(began, run.loaded), history)
+    verdict = check_row_count(Load(began, run.loaded), history)
     if verdict and verdict.kind:
         result.problems[verdict.kind] = verdict.reason
     if run.loaded:  # A weekend's usual empty load is no recovery.

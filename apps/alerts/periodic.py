@@ -5,10 +5,10 @@ from datetime import datetime, timedelta
 from django.conf import settings
 
 from apps.alerts.delivery import find_due
-from apps.alerts.ended_runs import judge_ended_runs
+from apps.alerts.ended_runs import evaluate_ended_runs
 from apps.alerts.models import Round
 from apps.alerts.overdue import check_overdue, delete_expired
-from apps.alerts.routes import route_news
+from apps.alerts.routes import route_incidents
 from apps.core import broker, periodic
 from apps.core.db.locks import database_now
 from apps.workflows.models import DEFAULT_AGENT
@@ -23,13 +23,13 @@ QUEUE = f"settle.{DEFAULT_AGENT}"
 @periodic.register
 def watch_for_alerts() -> None:
     now = database_now()
-    has_evaluated = judge_ended_runs()
+    has_evaluated = evaluate_ended_runs()
     if has_checked := _claim_if_due("sweep", OVERDUE_INTERVAL, now):
         check_overdue(now)
         if _claim_if_due("tidy", CLEANUP_INTERVAL, now):
             delete_expired(now)
     if has_evaluated or has_checked:
-        route_news(now)
+        route_incidents(now)
     if find_due(now).exists():
         _wake_worker("send_alerts", max_waiting=0)
     if settings.TOWPATH_HEARTBEAT_URL and _claim_if_due("heartbeat", HEARTBEAT_INTERVAL, now):

@@ -17,7 +17,7 @@ QUIET_PERIOD = timedelta(minutes=2)
 MAX_WAIT = timedelta(minutes=10)
 
 
-def route_news(now: datetime) -> None:
+def route_incidents(now: datetime) -> None:
     # An incident that is still open when its mute ends is announced then.
     unrouted = Incident.objects.with_state().filter(
         Q(is_muted=False) | Q(closed_at__isnull=False), has_news=True

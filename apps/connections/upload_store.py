@@ -52,5 +52,5 @@ class UploadStore(FileStore):
         message = f"Connection {self.endpoint.name} holds uploads, which workflows can only read."
         raise StepError("read_only", f"{message} Write to another.")
 
-    open_ledger = begin_rehearsal = prepare_destination = _refuse
+    open_ledger = begin_test_run = prepare_destination = _refuse
     create = put_if_absent = move = move_if_absent = remove = _refuse

@@ -34,7 +34,7 @@ class Reload:
 
 
 @dataclass(frozen=True)
-class Keeping:
+class UndoRetention:
     """Tells a copy to store the rows that undoing it needs."""
 
     prefix: str  # what the names of the workflow's streams start with
@@ -72,14 +72,14 @@ class Job:
     for_date: str = ""  # the run's date, if an incremental copy chooses its rows by it
     window: Window | None = None
     reload: Reload | None = None
-    keeping: Keeping | None = None
+    keeping: UndoRetention | None = None
     # What the tenant may reach by a bare URL. A connection carries its own.
     access: Access = field(default_factory=Access)
     programs: Programs = field(default_factory=Programs)
     # The variables with which a program's OpenLineage client reports to the portal.
     reporting: Mapping[str, str] = field(default_factory=dict)
     # Do everything, then roll back. Only for a step whose spec is `transactional`.
-    rehearsal: bool = False
+    is_test_run: bool = False
     target_session: TargetSession | None = None
 
     def share_target(self, connector: C) -> AbstractContextManager[C]:

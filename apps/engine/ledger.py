@@ -93,10 +93,10 @@ class Entry:
 @contextmanager
 def writing(target: "Connector", job: Job, *, transactional: bool = True) -> Iterator[Entry]:
     """Run the block under the job's claim, and commit. After an error, closing the target rolls back."""
-    if job.rehearsal:
+    if job.is_test_run:
         if not transactional:
             raise StepError("cannot_rehearse", "This step cannot be rolled back, so it cannot be tested.")
-        yield from _rehearse(target, job)
+        yield from _write_and_roll_back(target, job)
         return
     ledger = target.open_ledger()
     # First, so that settling must either wait for this write or have fenced it out already.
@@ -113,9 +113,9 @@ def writing(target: "Connector", job: Job, *, transactional: bool = True) -> Ite
     ledger.commit(job.claim, summary | asdict(entry.result) | entry.notes, entry.records, keep=STATES_KEPT)
 
 
-def _rehearse(target: "Connector", job: Job) -> Iterator[Entry]:
+def _write_and_roll_back(target: "Connector", job: Job) -> Iterator[Entry]:
     """Run the block as a test. Nothing can commit, so no claim is entered, and there is none to settle."""
-    target.begin_rehearsal(job.claim)
+    target.begin_test_run(job.claim)
     entry = Entry(target.open_ledger())
     yield entry
     target.check_deferred()

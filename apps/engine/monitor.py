@@ -113,7 +113,7 @@ class Monitor:
             with self._guard:
                 self._cancellers.remove(cancel)
 
-    def dial(self, connect: Callable[[], C]) -> C:
+    def connect(self, connect: Callable[[], C]) -> C:
         """Connect in a thread that Stop can abandon, since no driver can be interrupted while it connects."""
         opened: Future[C] = Future()
 

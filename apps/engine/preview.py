@@ -27,7 +27,7 @@ READ_ON_SECONDS = 6
 
 def list_sources(endpoint: Endpoint, monitor: Monitor, search: str) -> dict[str, Any]:
     with connect(endpoint, monitor) as connector:
-        connector.forgo_writing()
+        connector.set_read_only()
         names = [name for name in connector.list_sources() if search.casefold() in name.casefold()]
     names.sort(key=str.casefold)
     return {"kind": connector.source_key, "names": names[:MAX_NAMES], "count": len(names)}
@@ -36,7 +36,7 @@ def list_sources(endpoint: Endpoint, monitor: Monitor, search: str) -> dict[str,
 def find_existing(endpoint: Endpoint, monitor: Monitor, names: list[str]) -> list[str]:
     """Return those of the named tables or files that exist."""
     with connect(endpoint, monitor) as connector:
-        connector.forgo_writing()
+        connector.set_read_only()
         there = set(connector.list_sources())
         if there and isinstance(connector, SqlSource):
             return [name for name in names if connector.inspect(connector.locate(name))]
@@ -50,7 +50,7 @@ def preview(endpoint: Endpoint, monitor: Monitor, source: dict[str, Any]) -> dic
     found |= {"row_count": None, "rejected": 0, "problem": None, "settled": {}}
     try:
         with connect(endpoint, monitor) as connector:
-            connector.forgo_writing()
+            connector.set_read_only()
             if isinstance(connector, SqlSource):
                 found |= _find_constraints(connector, spec)
             found |= _read(
@@ -71,7 +71,7 @@ def _find_constraints(database: SqlSource, source: SourceSpec) -> dict[str, Any]
     keys = [list(table.key)] if table.key else []
     return {
         "keys": keys + [key for key in unique if set(key) != set(table.key)],
-        "refers_to": sorted({name.spelling for name in database.list_referenced(table.name)}),
+        "refers_to": sorted({name.text for name in database.list_referenced(table.name)}),
     }
 
 

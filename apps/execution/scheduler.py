@@ -64,7 +64,7 @@ class Sweeper:
         self.was_cut_off = False
         self._resume_at = 0.0
 
-    def take_back_lost_work(self) -> None:
+    def recover_lost_work(self) -> None:
         try:
             connection.ensure_connection()
             if self.was_cut_off:
@@ -79,7 +79,7 @@ class Sweeper:
 
 
 SWEEPER = Sweeper()
-periodic.register(SWEEPER.take_back_lost_work)
+periodic.register(SWEEPER.recover_lost_work)
 periodic.register(wake_forgotten_waiters)
 periodic.register(start_forgotten_followers)
 periodic.register(delete_stale_requests)

@@ -19,7 +19,7 @@ from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.tenants.models import Tenant
 from apps.workflows.models import Workflow
-from apps.workflows.streams import read_routes
+from apps.workflows.streams import read_bindings
 
 CATEGORIES = {"database": "Databases", "files": "Files", "other": "Other"}
 
@@ -176,7 +176,7 @@ class Dashboard(ABC):
             by_id[one.pk].data_type, by_id[one.pk].targets = one.type_id, self._list_targets(one)
 
     def _list_targets(self, workflow: Workflow) -> list[str]:
-        routes = [one for one in read_routes(workflow.version).values() if not one.is_removed]
+        routes = [one for one in read_bindings(workflow.version).values() if not one.is_removed]
         targets = [one.target for one in routes if self.source in ("", one.source[0])]
         return sorted({f"{connection}: {table or path}" for connection, table, path in targets})
 

@@ -1,4 +1,4 @@
 from apps.core import periodic
-from apps.monitoring.rollups import fold_changes
+from apps.monitoring.rollups import update_rollups
 
-periodic.register(fold_changes)
+periodic.register(update_rollups)

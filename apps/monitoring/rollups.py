@@ -18,7 +18,7 @@ from apps.nodes.models import Node
 from apps.runs.models import Run, Scope
 from apps.runs.status import ENDED_BADLY, SUCCEEDED, Status
 from apps.workflows.models import Version, Workflow
-from apps.workflows.streams import read_routes
+from apps.workflows.streams import read_bindings
 
 BATCH_RUNS = 200
 BUDGET_SECONDS = 0.5
@@ -27,7 +27,7 @@ COUNTED_STATUSES = (*SUCCEEDED, *ENDED_BADLY, Status.CANCELLED)
 SUMS = {f"sum_{name}": Sum(name) for name in FIGURES}
 
 
-def fold_changes() -> None:
+def update_rollups() -> None:
     """Process the roll-ups' outbox entries, for as long as the time budget allows."""
     pending = find_pending(Consumer.ROLLUPS)
     for _ in time_budget(BUDGET_SECONDS):
@@ -146,6 +146,6 @@ def _sum_copies(run_ids: Collection[int]) -> list[tuple[Any, str]]:
     sources = {
         (version.pk, step): route.source[0] or NO_SOURCE
         for version in versions
-        for step, route in read_routes(version).items()
+        for step, route in read_bindings(version).items()
     }
     return [(one, sources.get((one["version"], one["step"]), NO_SOURCE)) for one in copies]

@@ -31,7 +31,7 @@ class Cause:
     rows: int
 
 
-class RejectKeeper:
+class RejectWriter:
     def __init__(self, node: Node, *, keep_rows: bool) -> None:
         self.node, self.keep_rows = node, keep_rows
         self._lines: list[str] = []

@@ -21,7 +21,7 @@ class Latest:
     success: Run | None
 
 
-def find_telling_runs(member: Member) -> RunQuerySet:
+def find_health_runs(member: Member) -> RunQuerySet:
     """Return a subquery of the runs that determine a workflow's health, newest first.
 
     A test or a range that went well, or a slot that was skipped for it, must not hide a load that failed.
@@ -37,13 +37,13 @@ def find_last_run(member: Member, *, only: Q | None = None) -> RunQuerySet:
     active = Subquery(own.active().order_by().values("workflow").annotate(last=Max("pk")).values("last"))
     # A bound on the id spares the database from reading every run since an old failure.
     bound = Case(When(Exists(own.unresolved()), then=Greatest(failure, Coalesce(active, 0))), default=MAX_ID)
-    return find_telling_runs(member).filter(only or Q(), pk__lte=bound)
+    return find_health_runs(member).filter(only or Q(), pk__lte=bound)
 
 
 def find_latest_runs(member: Member, workflows: Iterable[Workflow]) -> dict[int, Latest]:
     """Return each workflow's last run and last success by workflow id, in two queries."""
     visible = Run.objects.restrict(member, "view")
-    own = find_telling_runs(member).values("pk")
+    own = find_health_runs(member).values("pk")
     ids = list(
         Workflow.objects.filter(pk__in=[workflow.pk for workflow in workflows])
         .annotate(

@@ -19,7 +19,7 @@ from apps.workflows.models import Workflow
 from apps.workflows.names import build_workflow, find_workflow, load_workflows, refuse_if_called
 from apps.workflows.nested import list_calls
 from apps.workflows.services import Save, validate_then_lock
-from apps.workflows.streams import find_marks, read_routes
+from apps.workflows.streams import filter_watermarks, read_bindings
 from apps.workflows.validation import InvalidDefinition, check_definition
 
 
@@ -171,8 +171,8 @@ def _refuse_undeclared_rename(new: Save, gone: Sequence[Workflow]) -> None:
     assert new.planner
     ours = [(binding.source, binding.target) for binding in new.planner.fresh.values()]
     for old in gone:
-        for step, binding in read_routes(old.version).items():
-            if (binding.source, binding.target) in ours and find_marks(old, step).exists():
+        for step, binding in read_bindings(old.version).items():
+            if (binding.source, binding.target) in ours and filter_watermarks(old, step).exists():
                 raise Refused(
                     f"{new.workflow} would load again what {old} has loaded. Add `renamed_from: {old}` to "
                     "keep the watermark, or --watermarks reset to start afresh."

@@ -18,7 +18,7 @@ from apps.permissions.models import Member
 from apps.workflows.keep_or_reset import KEEP, Question, explain_reset
 from apps.workflows.models import Version, Workflow
 from apps.workflows.services import lock_definitions
-from apps.workflows.streams import StreamBinding, find_marks, has_committed, is_running, read_routes
+from apps.workflows.streams import StreamBinding, filter_watermarks, has_committed, is_running, read_bindings
 from apps.workflows.validity import get_valid_definition
 
 
@@ -78,7 +78,7 @@ def _apply_address_change(
             is_target |= binding.target[0] == moved.name
             if question.answer != KEEP:
                 routes[step] = binding.reset_watermark()
-                find_marks(workflow, step).delete()
+                filter_watermarks(workflow, step).delete()
             elif binding.target[0] == moved.name:
                 # What earlier answers kept under this name stays at the former address too.
                 turns = [
@@ -112,7 +112,7 @@ def _add_to_question(
     question: Question,
 ) -> bool:
     """Add the step to the question if it has a watermark to keep, and return whether it has."""
-    copy, has_watermark = _find_copy(workflow, step), find_marks(workflow, step).exists()
+    copy, has_watermark = _find_copy(workflow, step), filter_watermarks(workflow, step).exists()
     if not (copy.incremental if copy else has_watermark):
         return False
     who = f"The workflow {workflow}" if member.may(Action.VIEW, workflow.type_id) else "A workflow"
@@ -160,7 +160,7 @@ def _refuse_during_confirmed_work(connection: Connection) -> None:
 def _list_bindings(connection: Connection) -> Iterator[tuple[Workflow, dict[str, StreamBinding]]]:
     """Yield the workflows that copy from or to the connection, archived ones too, with those bindings."""
     for workflow in Workflow.objects.filter(tenant=connection.tenant_id).select_related("version"):
-        routes = read_routes(workflow.version).items()
+        routes = read_bindings(workflow.version).items()
         if using := {step: one for step, one in routes if connection.name in (one.source[0], one.target[0])}:
             yield workflow, using
 

@@ -165,7 +165,7 @@ def apply_workflow(
     return save
 
 
-def keep_draft(*, member: Member, workflow: Workflow, source: str, watermarks: str = "") -> Version:
+def save_draft(*, member: Member, workflow: Workflow, source: str, watermarks: str = "") -> Version:
     """Save a version for a test run to pin. The workflow, its schedule and its watermarks do not change."""
 
     def validate() -> Save:

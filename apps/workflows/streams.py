@@ -51,20 +51,20 @@ class StreamBinding:
         return max([time.time_ns() // 1000, *(choice["epoch"] + 1 for choice in self.turns)])
 
 
-def read_routes(version: Version | None) -> dict[str, StreamBinding]:
+def read_bindings(version: Version | None) -> dict[str, StreamBinding]:
     return {step: StreamBinding(**binding) for step, binding in (version.routes if version else {}).items()}
 
 
-def find_route(version: Version | None, step: str) -> StreamBinding | None:
+def find_binding(version: Version | None, step: str) -> StreamBinding | None:
     binding = version and version.routes.get(step)
     return StreamBinding(**binding) if binding else None
 
 
 def name_in_ledger(version: Version | None, step: str) -> str:
-    return binding.name if (binding := find_route(version, step)) else step
+    return binding.name if (binding := find_binding(version, step)) else step
 
 
-def find_marks(workflow: Workflow, step: str) -> QuerySet[Watermark]:
+def filter_watermarks(workflow: Workflow, step: str) -> QuerySet[Watermark]:
     # Not `startswith`, which ignores case on SQLite.
     return workflow.watermarks.filter(stream__regex=rf"^{re.escape(step)}(\[|$)")
 
@@ -108,7 +108,7 @@ class BindingPlanner:
         self.fresh = {step: _make_binding(definition, step) for step in definition.copies}
         # Parsing and comparing are slow, so they are done now.
         self._parse, self._compare = cache(get_valid_definition), cache(self._compare_with_last)
-        for step, binding in read_routes(workflow.version).items():
+        for step, binding in read_bindings(workflow.version).items():
             if step in self.fresh:
                 self._compare(binding.name, step)
 
@@ -124,7 +124,7 @@ class BindingPlanner:
         workflow, definition, fresh = self.workflow, self.definition, self.fresh
         if workflow.version:
             workflow.version.refresh_from_db(fields=["routes"])  # A changed connection rewrites them.
-        old = read_routes(workflow.version)
+        old = read_bindings(workflow.version)
         for step in fresh:
             former = definition.steps_by_id[step].renamed_from or ""
             if former in old and (step not in old or (old[step].is_removed and not old[former].is_removed)):
@@ -169,7 +169,7 @@ class BindingPlanner:
         # Reading every row again harms only an append, and only in a target that it has loaded.
         may_repeat = copy.target.mode == "append" and is_same_target
         can_keep = not change.cursor and before.split == binding.split
-        watermarks = find_marks(workflow, step)
+        watermarks = filter_watermarks(workflow, step)
         if not (has_watermark := watermarks.exists()):
             if not (was_incremental or (copy.incremental and may_repeat)):
                 return binding
@@ -247,13 +247,13 @@ def _list_moved(workflow: Workflow, binding: StreamBinding) -> list[str]:
     return [one.name for one in connections if one.location != binding.locations[one.name]]
 
 
-def explain_moved(version: Version, *, newest: bool) -> str:
+def explain_unsafe_restart(version: Version, *, newest: bool) -> str:
     """Return why restarting a run of this version would load duplicate or outdated rows, or ""."""
     latest = version.workflow.version
     if latest is None or latest == version:
         return ""
-    now = {binding.name: (step, binding) for step, binding in read_routes(latest).items()}
-    for step, binding in read_routes(version).items():
+    now = {binding.name: (step, binding) for step, binding in read_bindings(latest).items()}
+    for step, binding in read_bindings(version).items():
         later_step, later = now.get(binding.name, (step, binding))
         if newest and later_step != step and not binding.is_removed:
             return STEP_RENAMED
@@ -320,14 +320,14 @@ def _find_probable_rename(
     gone = [step for step, one in old.items() if step not in fresh and one.target == binding.target]
     gone = [step for step in gone if not old[step].is_removed or old[step].source == binding.source]
     gone.sort(key=lambda step: old[step].source != binding.source)
-    return next((step for step in gone if find_marks(workflow, step).exists()), "")
+    return next((step for step in gone if filter_watermarks(workflow, step).exists()), "")
 
 
 def _rename(workflow: Workflow, routes: dict[str, StreamBinding], former: str, step: str) -> None:
     if step in routes:  # A removed step had this id. Its name in the ledger stays taken.
         routes[f"{step}~{len(routes)}"] = routes[step]
-        find_marks(workflow, step).delete()
+        filter_watermarks(workflow, step).delete()
     routes[step] = routes.pop(former)
-    for mark in list(find_marks(workflow, former)):
+    for mark in list(filter_watermarks(workflow, former)):
         mark.stream = step + mark.stream.removeprefix(former)
         mark.save(update_fields=["stream"])

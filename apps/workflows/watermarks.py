@@ -7,7 +7,7 @@ from apps.engine.job import Mark, Table
 from apps.workflows.models import TableUse, Version, Watermark, Workflow
 
 
-def copy_marks(workflow: Workflow, marks: Iterable[Mark], now: datetime) -> None:
+def store_watermarks(workflow: Workflow, marks: Iterable[Mark], now: datetime) -> None:
     steps = None
     for mark in marks:
         if steps is None:
@@ -24,7 +24,7 @@ def copy_marks(workflow: Workflow, marks: Iterable[Mark], now: datetime) -> None
             Watermark.objects.update_or_create(workflow=workflow, stream=stream, defaults=values)
 
 
-def note_uses(
+def record_table_uses(
     version: Version, tables: Iterable[Table], now: datetime, *, is_copy: bool = False, is_read: bool = False
 ) -> None:
     """Record which real tables a version of a workflow writes or reads."""

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from apps.alerts import history
-from apps.alerts.baselines import Load, judge_rows
-from apps.alerts.ended_runs import judge_ended_runs
+from apps.alerts.baselines import Load, check_row_count
+from apps.alerts.ended_runs import evaluate_ended_runs
 from apps.alerts.models import Incident, Watch
 from apps.alerts.overdue import delete_expired
 from apps.alerts.periodic import watch_for_alerts
@@ -115,7 +115,7 @@ def test_a_normal_run_costs_one_query_for_its_history(prices, django_assert_max_
     for _ in range(20):
         publish_end(add_run(prices, loaded=5).pk, "success")
     with django_assert_max_num_queries(20 + 12):
-        judge_ended_runs()
+        evaluate_ended_runs()
     assert not find_pending(Consumer.ALERTS).exists()
 
 
@@ -164,7 +164,7 @@ def test_a_week_that_repeats_never_alerts(week, first):
     loads = []
     for day in range(first, 45):
         load = Load(datetime(2026, 1, 5, tzinfo=UTC) + timedelta(days=day), week[day % 7])
-        verdict = judge_rows(load, loads)
+        verdict = check_row_count(load, loads)
         assert not (verdict and verdict.kind)
         loads.insert(0, load)
 

@@ -7,7 +7,7 @@ from django.core.management import call_command
 from django.db import connection
 from django.utils import timezone
 
-from apps.alerts.ended_runs import judge_ended_runs
+from apps.alerts.ended_runs import evaluate_ended_runs
 from apps.alerts.models import Incident
 from apps.alerts.services import dismiss
 from apps.core.db.locks import lock_run, lock_tenant
@@ -16,7 +16,7 @@ from apps.execution.models import Consumer, RunChange
 from apps.execution.orchestration.finish import Outcome, end_run
 from apps.execution.outbox import find_pending, publish_end
 from apps.monitoring.models import Share
-from apps.monitoring.rollups import fold_changes
+from apps.monitoring.rollups import update_rollups
 from apps.runs.models import Run
 from apps.runs.status import Status
 from tests.alerts.conftest import end
@@ -49,7 +49,9 @@ def test_an_end_is_one_statement(db, status, consumers, django_assert_num_querie
     assert {one for one in Consumer if find_pending(one).filter(run_id=7)} == consumers
 
 
-@pytest.mark.parametrize("order", [(fold_changes, judge_ended_runs), (judge_ended_runs, fold_changes)])
+@pytest.mark.parametrize(
+    "order", [(update_rollups, evaluate_ended_runs), (evaluate_ended_runs, update_rollups)]
+)
 def test_each_consumer_takes_only_its_own_entry(prices, order):
     run = publish(prices, "failed")
 
@@ -68,7 +70,7 @@ def test_entries_from_before_an_upgrade_are_processed(prices):
         cursor.execute(f"INSERT INTO alerts_unjudged (run_id) VALUES ({unevaluated.pk})")
     call_command("migrate", verbosity=0)
 
-    fold_changes(), judge_ended_runs()
+    update_rollups(), evaluate_ended_runs()
 
     assert (Share.objects.get().run_id, list_open()) == (uncounted.pk, [unevaluated.pk])
 
@@ -89,10 +91,10 @@ def test_an_entry_that_commits_after_a_later_one_is_processed(prices):
     slow = add_run(prices, "failed")
     with held(lambda: lock_run(slow.tenant_id, slow.pk), lambda: publish_end(slow.pk, "failed")):
         publish(prices, "success")
-        fold_changes(), judge_ended_runs()
+        update_rollups(), evaluate_ended_runs()
         assert not RunChange.objects.exists()
 
-    fold_changes(), judge_ended_runs()
+    update_rollups(), evaluate_ended_runs()
 
     assert (Share.objects.count(), list_open()) == (2, [slow.pk])
 
@@ -104,7 +106,7 @@ def test_two_schedulers_process_each_entry_once(prices):
         publish(prices, status)
 
     while find_pending(Consumer.ALERTS).exists():
-        race(judge_ended_runs, judge_ended_runs)
+        race(evaluate_ended_runs, evaluate_ended_runs)
 
     assert (Incident.objects.count(), list_open()) == (5, [])
 
@@ -117,9 +119,9 @@ def test_a_run_that_is_being_deleted_holds_up_no_other_tenant(prices, globex, tm
     deleted, other = publish(prices, "failed"), publish(add_workflow(globex, "other"), "failed")
 
     with held(lambda: lock_tenant(deleted.tenant_id), lambda: erase_runs([deleted.pk])):
-        in_background(judge_ended_runs).result(30)
+        in_background(evaluate_ended_runs).result(30)
         assert list_open() == [other.pk]
-    judge_ended_runs()
+    evaluate_ended_runs()
 
     assert (list_open(), find_pending(Consumer.ALERTS).count()) == ([other.pk], 0)
 

@@ -11,7 +11,7 @@ from apps.alerts.models import Delivery, Incident
 from apps.alerts.services import find_failures, save_channel, save_rule
 from apps.engine.definition.parser import load_definition
 from apps.execution.actions.reload_rejects import reload_rejects
-from apps.execution.actions.restart.preview import foresee_restart
+from apps.execution.actions.restart.preview import preview_restart
 from apps.execution.actions.restart.service import restart_run
 from apps.execution.actions.set_range import start_range
 from apps.execution.triggers.schedule import fire_schedules
@@ -265,7 +265,7 @@ def test_rejected_rows_recover_over_several_reloads(acme, inbox, warehouse, look
 
 def test_a_volume_alert_stays_open_until_each_day_has_its_rows(daily, inbox, look, monkeypatch):
     # Whatever the history, an empty load is unusual.
-    monkeypatch.setattr(evaluate, "judge_rows", lambda load, _: Verdict("" if load.rows else "no_rows"))
+    monkeypatch.setattr(evaluate, "check_row_count", lambda load, _: Verdict("" if load.rows else "no_rows"))
     runs = []
     for day in MONDAY, TUESDAY:
         (inbox / f"{day}.csv").write_text(PRICES.partition("\n")[0])
@@ -350,7 +350,7 @@ def test_restarting_an_older_day_warns_only_if_it_overwrites_a_newer(acme, daily
     daily = apply(acme, daily.version.source.replace("table: prices", f"table: prices, mode: {mode}"))
     monday = run_now(daily, for_date=MONDAY)
     run_now(daily, for_date=TUESDAY)
-    assert len(foresee_restart(monday, member=operator).warnings) == warnings
+    assert len(preview_restart(monday, member=operator).warnings) == warnings
 
 
 @pytest.mark.parametrize("is_unresolved", [False, True])

@@ -79,9 +79,9 @@ def test_after_an_outage_workers_get_time_to_renew_their_leases(prices, settings
     node = claim_node("default")
     Node.objects.update(lease_until=timezone.now() - timedelta(minutes=1))
     with outage(), pytest.raises(OperationalError):
-        sweeper.take_back_lost_work()
+        sweeper.recover_lost_work()
 
-    sweeper.take_back_lost_work()
+    sweeper.recover_lost_work()
 
     assert reload(node).status == "running"
-    wait_for(lambda: sweeper.take_back_lost_work() or run.nodes.filter(error_code="worker_lost").exists())
+    wait_for(lambda: sweeper.recover_lost_work() or run.nodes.filter(error_code="worker_lost").exists())

@@ -14,7 +14,7 @@ from apps.execution.actions.delete import delete_run
 from apps.interop.models import Report
 from apps.interop.openlineage.intake import mark_silent_runs
 from apps.monitoring.models import Rollup
-from apps.monitoring.rollups import fold_changes
+from apps.monitoring.rollups import update_rollups
 from apps.runs.models import Run
 from tests.support.cast import apply
 from tests.support.openlineage import make_event, picture, send
@@ -85,10 +85,10 @@ def test_a_recorded_dbt_failure_names_its_model(operator, shared_data):
 
 def test_counts_are_the_latest_and_reach_the_dashboards_once(operator):
     send(operator, make_event("sql", "COMPLETE", 3, parent="task", rows=7), make_event("task", "COMPLETE", 4))
-    fold_changes()
+    update_rollups()
     send(operator, make_event("task", "RUNNING", 1, parent="dag", rows=2))
     send(operator, make_event("task", "COMPLETE", 4, rows=7), make_event("dag", "COMPLETE", 5))
-    fold_changes()
+    update_rollups()
 
     run = Run.objects.get()
     assert (run.workflow_name, run.status, run.loaded, run.duration) == ("dag", "success", 7, None)

@@ -19,7 +19,7 @@ from apps.execution.worker.dispatch import claim_node
 from apps.monitoring.figures import MemberDashboard
 from apps.monitoring.models import Rollup
 from apps.monitoring.periods import cover_days, cover_last_day
-from apps.monitoring.rollups import fold_changes, rebuild
+from apps.monitoring.rollups import rebuild, update_rollups
 from apps.nodes.models import Node
 from apps.permissions.roles import save_role
 from apps.runs.models import Run
@@ -78,22 +78,22 @@ def test_totals_equal_the_runs_that_each_viewer_may_see(acme, cast, tenant_admin
             runs = list(Run.objects.all())
             run = runs[pick % len(runs)] if runs else None
             if event == "fold":
-                fold_changes()
+                update_rollups()
             elif event == "run" or not run:
                 workflow = workflows[pick % 3]
                 workflow.refresh_from_db()
                 is_own = pick == 0 and workflow.type_id == "lake"
                 start_run(member=own if is_own else tenant_admin, workflow=workflow)
             elif event == "delete":
-                fold_changes()
+                update_rollups()
                 delete_run(member=tenant_admin, run=run)
             elif run.status == "failed":
-                fold_changes()
+                update_rollups()
                 if event == "retype":
                     define(acme, "plain", "warehouse", COPY % "inbox", SQL)
                 restart_run(member=tenant_admin, run=run, newest=event == "retype")
             work_off(outcomes)
-        fold_changes()
+        update_rollups()
 
         for member in (tenant_admin, lake, own, outsider):
             copies = Node.objects.restrict(member).filter(kind="copy", is_current=True)

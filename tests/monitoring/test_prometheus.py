@@ -1,7 +1,7 @@
 from prometheus_client.parser import text_string_to_metric_families
 
 from apps.execution.agents import Reporter
-from apps.monitoring.rollups import fold_changes
+from apps.monitoring.rollups import update_rollups
 from tests.support.api import make_client
 from tests.support.running import run_now, start
 
@@ -22,7 +22,7 @@ def test_the_metrics_say_what_happened(transactional_db, client, settings, price
     run_now(prices)
     (inbox / "prices.csv").unlink()
     run_now(prices)
-    fold_changes()
+    update_rollups()
     start(prices)
     Reporter("worker", agent="default", concurrency=4).report()
     found = {

@@ -5,7 +5,7 @@ from django.core.files.base import ContentFile
 from django.core.files.storage import default_storage
 from django.utils import timezone
 
-from apps.alerts.ended_runs import judge_ended_runs
+from apps.alerts.ended_runs import evaluate_ended_runs
 from apps.alerts.models import Incident
 from apps.alerts.services import dismiss
 from apps.core.errors import Refused
@@ -14,7 +14,7 @@ from apps.execution.outbox import publish_end
 from apps.execution.scheduler import tick
 from apps.locks.models import Lock
 from apps.monitoring.models import Rollup
-from apps.monitoring.rollups import fold_changes, rebuild
+from apps.monitoring.rollups import rebuild, update_rollups
 from apps.ops import retention
 from apps.permissions.models import AuditEvent
 from apps.runs.models import Run
@@ -61,7 +61,7 @@ def test_a_run_is_kept_while_its_finding_holds_an_alert_open(acme, warehouse, op
     def load(work_key, failed):
         run = add_run(workflow, finished_at=ago(500), work_key=work_key, received=9, failed=failed)
         publish_end(run.pk, run.status)
-        fold_changes(), judge_ended_runs()
+        update_rollups(), evaluate_ended_runs()
         return run
 
     rejected, clean, _ = load("monday", 1), load("tuesday", 0), load("wednesday", 0)
@@ -82,7 +82,7 @@ def test_the_charts_and_the_watermark_outlive_the_runs(transactional_db, orders,
     shop.sell(4)
     run_now(orders)
     Run.objects.update(finished_at=ago(500))
-    fold_changes(), judge_ended_runs()
+    update_rollups(), evaluate_ended_runs()
     sweep()
     assert not Run.objects.filter(pk=first.pk).exists()
     rebuild()
@@ -98,7 +98,7 @@ def test_a_run_says_that_its_log_and_rejects_have_gone(transactional_db, acme, i
     run = run_now(apply(acme, LOAD_PRICES.replace("replace}", "append}\n          max_error_percent: 60")))
     stored = run.reject_parts.get().file.name
     Run.objects.update(finished_at=ago(10))
-    fold_changes(), judge_ended_runs()
+    update_rollups(), evaluate_ended_runs()
     sweep(keep_logs_days=9, keep_rejects_days=11)
     assert default_storage.exists(stored)
     assert not run.log.exists()

@@ -3,9 +3,9 @@
 import pytest
 from django.utils import timezone
 
-from apps.alerts.ended_runs import judge_ended_runs
+from apps.alerts.ended_runs import evaluate_ended_runs
 from apps.alerts.models import Delivery
-from apps.alerts.routes import route_news
+from apps.alerts.routes import route_incidents
 from apps.alerts.services import save_channel, save_rule
 from apps.locks.models import Lock
 from apps.permissions.actions import Action
@@ -46,7 +46,7 @@ def test_no_page_gives_its_new_name(acme, prices, inbox, lake_only):
     failed = run_now(prices)
     node = failed.nodes.get()
     lock = Lock.objects.create(node=node, key="k", label="t", state="unsettled", requested_at=timezone.now())
-    judge_ended_runs()
+    evaluate_ended_runs()
     apply(acme, MOVED)
     table = TableUse.objects.filter(workflow=caller, name__gt="").first().identity
     ids = {"run": failed.pk, "node": node.pk, "lock": lock.pk, "workflow": "prices", "table": table}
@@ -93,8 +93,8 @@ def test_a_rule_for_its_earlier_type_sends_nothing_more(acme, prices, inbox, ten
 
     def run(workflow):
         run_now(workflow)
-        judge_ended_runs()
-        route_news(timezone.now())
+        evaluate_ended_runs()
+        route_incidents(timezone.now())
 
     (inbox / "prices.csv").unlink()
     run(prices)

@@ -30,7 +30,7 @@ from apps.runs.web.exports import RunSource
 from apps.ui import webparts
 from apps.workflows.agents import save_agent
 from apps.workflows.models import TableUse
-from apps.workflows.watermarks import note_uses
+from apps.workflows.watermarks import record_table_uses
 from tests.portal.access_table import API, CONSOLE, ROOT, TENANT
 from tests.support.api import make_client
 from tests.support.cast import apply, join
@@ -83,7 +83,7 @@ def ids(acme, inbox, warehouse, operator, tenant_admin):
         )
         own = {"workflow": name, "run": run.pk, "active_run": active.pk, "node": node.pk, "lock": lock.pk}
         table = Table(name, name, name=name)
-        note_uses(workflow.version, [table], timezone.now())
+        record_table_uses(workflow.version, [table], timezone.now())
         own["table"] = TableUse.digest(table)
         found |= {prefix + key: value for key, value in own.items()}
         open_incident(workflow, "failed", "It failed.", timezone.now(), run)

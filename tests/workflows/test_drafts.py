@@ -1,7 +1,7 @@
 import pytest
 
 from apps.core.errors import Refused
-from apps.execution.actions.test_run import rehearse
+from apps.execution.actions.test_run import start_test_run
 from apps.permissions.actions import Action
 from apps.permissions.roles import save_role
 from apps.workflows.models import Schedule
@@ -47,7 +47,7 @@ def test_a_reset_that_was_only_tested_is_not_in_the_targets_ledger(acme, editor,
     shop.query("CREATE VIEW later AS SELECT id + 10 AS id, item FROM orders")
 
     draft = source.replace("shop, table: orders", "shop, table: later")
-    tested = rehearse(member=editor, workflow=orders, source=draft, watermarks="reset")
+    tested = start_test_run(member=editor, workflow=orders, source=draft, watermarks="reset")
     work_off()
     shop.sell(4)
 

@@ -90,13 +90,13 @@ class Connector(ABC):
         """Return the target's ledger. Only a connector that can be written to has one."""
         raise StepError("read_only", f"Connection {self.endpoint.name} can only be read. Write to another.")
 
-    def begin_rehearsal(self, claim: UUID) -> None:  # noqa: B027
+    def begin_test_run(self, claim: UUID) -> None:  # noqa: B027
         """Begin a test run's write, which enters no claim, never commits and must leave no trace."""
 
     def check_deferred(self) -> None:  # noqa: B027
         """Raise the errors that otherwise only a commit would find."""
 
-    def forgo_writing(self) -> None:  # noqa: B027
+    def set_read_only(self) -> None:  # noqa: B027
         """Make the session read-only before its first use, where connecting would otherwise create a file."""
 
     def cancel(self) -> None:  # noqa: B027

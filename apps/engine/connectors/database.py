@@ -27,7 +27,7 @@ from apps.engine.job import Table
 from apps.engine.values.casts import Fit, Problem
 
 if TYPE_CHECKING:
-    from apps.engine.connectors.sql.temp_tables import Scratch
+    from apps.engine.connectors.sql.temp_tables import TempTable
     from apps.engine.ledger import Ledger
     from apps.engine.undo.recorder import Recorder
 
@@ -91,7 +91,7 @@ class TableName:
         return ".".join(quote(part) for part in (self.schema, self.name) if part)
 
     @property
-    def spelling(self) -> str:
+    def text(self) -> str:
         """The name as a user would write it, which `parse` reads back."""
         parts = (part for part in (self.schema, self.name) if part)
         return ".".join(quote(part) if re.search(r'[".]|^\s|\s$', part) else part for part in parts)
@@ -212,7 +212,7 @@ class SqlSource(Connector):
 
     def list_sources(self) -> list[str]:
         own = ("towpath_ledger", "towpath_undo")
-        return [table.spelling for table in self.list_tables() if not table.name.startswith(own)]
+        return [table.text for table in self.list_tables() if not table.name.startswith(own)]
 
     def read_sample(self, source: SourceSpec, rows: int) -> Reader:
         query = f"SELECT * FROM {self.find_source_table(source).name.sql} LIMIT {rows}"
@@ -336,7 +336,7 @@ class SchemaEditor(Transactional):
     capability = "alter tables"
 
     @abstractmethod
-    def spell_type(self, column: Column) -> str:
+    def render_type(self, column: Column) -> str:
         """Return the type for a new column that holds every value of this column exactly."""
 
     @abstractmethod
@@ -350,11 +350,11 @@ class SchemaEditor(Transactional):
         """Raise if the system would not keep a new column's name as it is."""
 
     def create_table(self, name: TableName, columns: Sequence[Column], key: Sequence[str]) -> None:
-        types = {column.name: self.spell_type(column) for column in columns}
+        types = {column.name: self.render_type(column) for column in columns}
         self.execute(f"CREATE TABLE {name.sql} ({render_columns(columns, types, key)})")
 
     def add_column(self, name: TableName, column: Column) -> None:
-        self.execute(f"ALTER TABLE {name.sql} ADD COLUMN {quote(column.name)} {self.spell_type(column)}")
+        self.execute(f"ALTER TABLE {name.sql} ADD COLUMN {quote(column.name)} {self.render_type(column)}")
 
 
 class Database(ScriptRunner, SchemaEditor):
@@ -374,7 +374,7 @@ class Database(ScriptRunner, SchemaEditor):
         """Bulk-insert rows of canonical text as they arrive, and return the number inserted."""
 
     @abstractmethod
-    def spell_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
+    def render_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
         """Return a condition that holds where two lists of SQL values are not identical."""
 
     def relay(
@@ -398,18 +398,18 @@ class Database(ScriptRunner, SchemaEditor):
 
     def change_rows(self, sql: str, sign: int, **parameters: Any) -> int:
         """Run a load's INSERT (1) or DELETE (-1) on its target."""
-        return self.execute(self.recorder.spell_kept(sql, sign) if self.recorder else sql, **parameters)
+        return self.execute(self.recorder.render_recorded(sql, sign) if self.recorder else sql, **parameters)
 
     def peek(self, sql: str, **parameters: Any) -> list[Any]:
         """Run a query on a table to which this load may still add a column."""
         return self.query(sql, **parameters)
 
-    def open_scratch(self, name: TableName, target: TableName, key: Sequence[Column]) -> "Scratch":
-        from apps.engine.connectors.sql.temp_tables import Scratch  # it imports this module
+    def open_temp_table(self, name: TableName, target: TableName, key: Sequence[Column]) -> "TempTable":
+        from apps.engine.connectors.sql.temp_tables import TempTable  # it imports this module
 
-        return Scratch(self, name, target, key)
+        return TempTable(self, name, target, key)
 
-    def open_lookout(self, table: TableName, columns: Sequence[Column]) -> Precheck:
+    def open_precheck(self, table: TableName, columns: Sequence[Column]) -> Precheck:
         return Precheck()
 
     def find_altered(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:

@@ -17,7 +17,7 @@ ORDERED = {
     **dict.fromkeys((Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ), "2000-01-01 00:00:00"),
 }
 # Given rows as `CursorReader.scan` formats them, it returns which to keep.
-Sift = Callable[[pa.RecordBatch], pa.BooleanArray]
+RowFilter = Callable[[pa.RecordBatch], pa.BooleanArray]
 
 
 class Reader(Protocol):
@@ -55,7 +55,7 @@ class CursorReader(Reader, Protocol):
 
     names: Sequence[str] = ()
     key: Sequence[str] = ()
-    sift: Sift | None = None  # if set, `batches` yields only the rows that this filter keeps
+    sift: RowFilter | None = None  # if set, `batches` yields only the rows that this filter keeps
     keeps_snapshot: bool = False  # if set, the snapshot stays open for another reader after `batches` ends
 
     def sample(self, name: str, expected: Kind | None) -> tuple[Column, pa.StringArray]:

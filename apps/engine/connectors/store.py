@@ -129,7 +129,7 @@ class FileStore(Connector):
     def open_ledger(self) -> "FileLedger":
         return self._ledger
 
-    def begin_rehearsal(self, claim: UUID) -> None:
+    def begin_test_run(self, claim: UUID) -> None:
         self._ledger.is_test_run = True
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ DateOrder = Literal["dmy", "mdy", "ymd"]
 _ALIASES = {"ndjson": "jsonl", "pq": "parquet", "xlsm": "xlsx"}
 
 
-def is_packed(path: str) -> bool:
+def is_gzipped(path: str) -> bool:
     return path.lower().endswith(".gz")
 
 
@@ -116,7 +116,7 @@ class FileTargetOptions(Spec):
         # A placeholder may yet supply the name's ending.
         if written not in ("csv", "tsv", "jsonl", "parquet") and not path.endswith("}"):
             raise ValueError("End the file's name with .csv, .tsv, .jsonl or .parquet, or set `format`.")
-        if written == "parquet" and is_packed(path):
+        if written == "parquet" and is_gzipped(path):
             raise ValueError("Parquet is compressed already, and other programs cannot read it as .gz.")
         if self.separator and written in ("jsonl", "parquet"):
             raise ValueError("`separator` applies only to CSV files. Remove it.")

@@ -268,7 +268,7 @@ class Cursor:
             self.late_scan.remember(positions, rows, self.floor)
         return pc.replace_with_mask(chosen, near, new)
 
-    def confine(self, window: Window) -> None:
+    def restrict_to_range(self, window: Window) -> None:
         """Restrict the reader to the rows within a range of cursor values."""
         start, end = (
             self._parse(typed, f"The range's {edge}", window.time_zone) if typed and typed.strip() else None

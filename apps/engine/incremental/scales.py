@@ -14,7 +14,7 @@ from apps.engine.definition.durations import parse_lookback
 from apps.engine.errors import StepError
 from apps.engine.values.arrays import keep, keep_matching, map_distinct, matches
 from apps.engine.values.casts import cast
-from apps.engine.values.times import SURE_DATE, SURE_TIME
+from apps.engine.values.times import VALID_DATE, VALID_TIME
 
 POSITION = pa.decimal128(38, 0)
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -74,7 +74,7 @@ class _Time(Scale):
 
     def to_positions(self, values: pa.StringArray) -> pa.Array:
         # Zoned times in the databases' own format need no cast, which would take most of the time.
-        if matches(values, rf"{SURE_DATE} {SURE_TIME}(?:\.\d{{1,6}})?\+00").false_count:
+        if matches(values, rf"{VALID_DATE} {VALID_TIME}(?:\.\d{{1,6}})?\+00").false_count:
             texts = cast(values, Column(""), Column("", Kind.TIMESTAMP)).values
             moments = pc.utf8_slice_codeunits(texts, 0, 26).cast(pa.timestamp("us"))
         else:

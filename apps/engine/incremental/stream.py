@@ -88,7 +88,7 @@ class Stream:
             return read(self.target, ledger)
         try:
             with connect(choices.find_endpoint(choice.connection)) as former:
-                former.forgo_writing()
+                former.set_read_only()
                 return read(former, former.open_ledger())
         except StepError as error:
             raise StepError(
@@ -109,7 +109,7 @@ class Stream:
         return "files" if incremental.files else "runs" if incremental.runs else "a column"
 
     @property
-    def starts_anew(self) -> bool:
+    def was_reset(self) -> bool:
         """Whether the watermark was reset because the source or the definition changed."""
         return self.state.keys() == {"epoch"}
 

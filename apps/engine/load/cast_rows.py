@@ -13,7 +13,7 @@ from apps.engine.values.arrays import keep
 from apps.engine.values.casts import Fit, Problem, cast
 from apps.engine.values.guessed import find_changed
 from apps.engine.values.numbers import holds_nan
-from apps.engine.values.row_errors import Faults
+from apps.engine.values.row_errors import RowErrors
 
 NULL_KEY = Problem("null_key", "The value is missing, and the column is part of the key.")
 
@@ -26,7 +26,7 @@ def cast_batches(batches: Iterable[Batch], plan: Plan, target: Database) -> Gene
 
 def _cast_batch(batch: Batch, plan: Plan, target: Database, fits: Sequence[Fit | None]) -> Batch:
     target.monitor.check()
-    arrays, faults = [], Faults()
+    arrays, faults = [], RowErrors()
     for values, source, column, fit in zip(batch.data.columns, plan.sources, plan.targets, fits, strict=True):
         if source.kind is Kind.FLOAT and not source.native_type and column.name in plan.guessed:
             # In a text file NaN stands for a missing number. The reader could not know this new column.

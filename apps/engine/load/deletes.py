@@ -12,13 +12,13 @@ from apps.engine.connectors.reader import Reader
 from apps.engine.errors import StepError
 from apps.engine.load.cast_rows import cast_batches
 from apps.engine.load.key_owners import ROW
-from apps.engine.load.ownership import Guard
+from apps.engine.load.ownership import OwnershipGuard
 from apps.engine.load.plan import Plan
 from apps.engine.load.prefetch import spool
 from apps.engine.load.scope import match_scope
 
 
-def delete_all(guard: Guard) -> int:
+def delete_all(guard: OwnershipGuard) -> int:
     """Delete the scope's rows. After TRUNCATE, a query that began earlier would find the table empty."""
     table = guard.table
     if table.cascades_to:
@@ -58,10 +58,10 @@ def read_keys(deletions: Reader, plan: Plan, target: Database) -> Iterator[Batch
     return spool(cast_batches(deletions.batches(), keys, target))
 
 
-def delete_keys(guard: Guard, plan: Plan, keys: Iterator[Batch]) -> int:
+def delete_keys(guard: OwnershipGuard, plan: Plan, keys: Iterator[Batch]) -> int:
     target, table, columns = guard.database, plan.table.name, plan.key_columns
     to_delete = TableName(target.temporary_schema, "towpath_deletions")
-    temp_table = target.open_scratch(to_delete, table, columns)
+    temp_table = target.open_temp_table(to_delete, table, columns)
     number, rows = Column(ROW, Kind.INTEGER), 0
     temp_table.create(columns, [number])
     try:

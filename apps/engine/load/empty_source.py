@@ -8,11 +8,11 @@ from apps.engine.formats.write.target import empty_file, holds_rows
 from apps.engine.job import Job
 from apps.engine.load.deletes import delete_all, refuse_empty_source
 from apps.engine.load.history import TargetHistory
-from apps.engine.load.ownership import Guard, Owners
+from apps.engine.load.ownership import Owners, OwnershipGuard
 from apps.engine.load.scope import read_scope
 
 
-def load_nothing(
+def load_empty_source(
     reader: Reader, target: Database | FileStore, spec: CopySpec, job: Job, history: TargetHistory
 ) -> None:
     """Handle a source with no columns. A replace empties its target, and no table or file is created."""
@@ -27,7 +27,7 @@ def load_nothing(
             scope = read_scope(table, spec.target.scope)
             if recorder := target.recorder:
                 recorder.watch(table, [], replaces=True, scope=scope)
-            guard = Guard(target, table, Owners(history, job), spec.constants, scope)
+            guard = OwnershipGuard(target, table, Owners(history, job), spec.constants, scope)
             job.monitor.counts.deleted = delete_all(guard)
         had_rows = bool(job.monitor.counts.deleted)
     elif had_rows := holds_rows(target, spec.target):

@@ -12,7 +12,7 @@ from apps.engine.load.bisect import Bisector, RowByRow
 from apps.engine.load.prefetch import spool
 from apps.engine.load.rejects import Rejects
 from apps.engine.monitor import Activity
-from apps.engine.transform.reader import Shaped
+from apps.engine.transform.reader import TransformedReader
 
 # Batches share a savepoint, and stay in memory, up to this size. One for each batch would idle the server.
 ROUND_BYTES = 16 * 1024 * 1024
@@ -29,7 +29,7 @@ class Inserter:
         self.columns = columns
         self.rejects = rejects
         self.bisector = Bisector(database)
-        self.precheck = database.open_lookout(table, columns)
+        self.precheck = database.open_precheck(table, columns)
         self._remaining: Iterator[Batch] = iter(())
 
     def count(self, sent: int, added: int) -> None:
@@ -105,7 +105,7 @@ class Appender(Inserter):
         # A trigger may drop a row without an error.
         counts.skipped += sent - added
 
-    def relay(self, shaped: Shaped) -> bool:
+    def relay(self, shaped: TransformedReader) -> bool:
         """Stream all rows to the target undecoded, or none: a refused row must be decoded to be rejected."""
         if (names := shaped.list_unchanged()) is None:
             return False

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from apps.engine.columns import fold_name
 from apps.engine.connectors.database import quote
-from apps.engine.connectors.sql.temp_tables import Scratch
+from apps.engine.connectors.sql.temp_tables import TempTable
 from apps.engine.load.history import TargetHistory
 from apps.engine.load.state_parts import StateParts, pack_hashes, unpack_hashes
 
@@ -42,7 +42,7 @@ class KeyOwners:
         elif self.complete.get(tenant) != self.key:
             self.complete.pop(tenant, None)
 
-    def claim_keys(self, temp_table: Scratch, rows: int, changed: str, *, inserts: bool) -> bool:
+    def claim_keys(self, temp_table: TempTable, rows: int, changed: str, *, inserts: bool) -> bool:
         """Return whether the staged rows change only this tenant's rows. If so, record its new keys."""
         staged = self._read_staged(temp_table, rows, changed)
         theirs, ours = (self._find(staged["hash"], is_ours=is_ours) for is_ours in (False, True))
@@ -67,7 +67,7 @@ class KeyOwners:
             found.append(unpack_hashes(content or ""))
         return found
 
-    def _read_staged(self, temp_table: Scratch, rows: int, changed: str) -> pa.Table:
+    def _read_staged(self, temp_table: TempTable, rows: int, changed: str) -> pa.Table:
         """Return each staged row's key hash, and what the row would do to the target.
 
         A key is read back from the database, and from the target's row if it has one, since the target may

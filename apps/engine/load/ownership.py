@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 
 from apps.engine.connectors.database import ALL_ROWS, Condition, Database, TableInfo
-from apps.engine.connectors.sql.temp_tables import Scratch
+from apps.engine.connectors.sql.temp_tables import TempTable
 from apps.engine.errors import StepError
 from apps.engine.job import Job
 from apps.engine.load.history import TargetHistory
@@ -62,7 +62,7 @@ class Owners:
             keys["complete"].pop(self.tenant, None)
 
 
-class Guard:
+class OwnershipGuard:
     """Checks one load into one table. If no other tenant has loaded the table, it sends no statement."""
 
     def __init__(
@@ -117,7 +117,7 @@ class Guard:
                 theirs = theirs | marked if theirs else marked
         return theirs
 
-    def check_keys(self, temp_table: Scratch, rows: int, changed: str, verb: str, *, inserts: bool) -> None:
+    def check_keys(self, temp_table: TempTable, rows: int, changed: str, verb: str, *, inserts: bool) -> None:
         """Refuse if another tenant owns a row that matches a staged key and the condition `changed`."""
         if rows and self._keys and not self._keys.claim_keys(temp_table, rows, changed, inserts=inserts):
             raise self.refuse(verb)

@@ -10,7 +10,7 @@ from apps.engine.errors import StepError
 from apps.engine.load.history import TargetHistory
 from apps.engine.load.scope import read_scope
 from apps.engine.transform.layout import find_duplicate
-from apps.engine.transform.reader import Shaped
+from apps.engine.transform.reader import TransformedReader
 from apps.engine.values.guessed import NUMBERS, can_change
 
 
@@ -38,7 +38,7 @@ class Plan:
 
 
 def make_plan(
-    reader: Shaped,
+    reader: TransformedReader,
     target: Database,
     copy: CopySpec,
     fed_before: Mapping[str, str] | None,
@@ -108,7 +108,7 @@ def _has_guessed_type(target: Database, column: Column) -> bool:
     if column.kind not in NUMBERS:
         return False
     sized = Column("", column.kind, bits=column.bits, precision=column.precision, scale=column.scale)
-    return target.spell_type(sized) == target.spell_type(Column("", column.kind))
+    return target.render_type(sized) == target.render_type(Column("", column.kind))
 
 
 def _adjust_column(source: Column, target: Column, key: Sequence[str]) -> Column:
@@ -148,7 +148,11 @@ def _match(
 
 
 def _check_lost(
-    reader: Shaped, origin: str, table: TableInfo, filled: Sequence[str], fed_before: Mapping[str, str]
+    reader: TransformedReader,
+    origin: str,
+    table: TableInfo,
+    filled: Sequence[str],
+    fed_before: Mapping[str, str],
 ) -> None:
     lost = [
         column
@@ -213,7 +217,7 @@ def _refuse_keyless(table: object) -> StepError:
     )
 
 
-def _choose_new_key(reader: Shaped, origin: str, spec: TargetSpec) -> list[str]:
+def _choose_new_key(reader: TransformedReader, origin: str, spec: TargetSpec) -> list[str]:
     # Appending brings a row again when it changes, which the source's key would forbid.
     key = spec.key or (() if spec.mode == "append" else reader.key)
     if spec.mode == "merge" and not key:
@@ -223,7 +227,7 @@ def _choose_new_key(reader: Shaped, origin: str, spec: TargetSpec) -> list[str]:
 
 
 def _choose_key(
-    reader: Shaped, origin: str, table: TableInfo, targets: Sequence[Column], spec: TargetSpec
+    reader: TransformedReader, origin: str, table: TableInfo, targets: Sequence[Column], spec: TargetSpec
 ) -> list[str]:
     if not (key := spec.key or table.key or reader.key):
         raise _refuse_keyless(table.name)
@@ -245,7 +249,7 @@ def _create(target: Database, name: TableName, columns: Sequence[Column], key: S
 
 def _extend(target: Database, name: TableName, columns: Sequence[Column]) -> TableInfo:
     for column in columns:
-        rendered = target.spell_type(column)
+        rendered = target.render_type(column)
         target.add_column(name, column)
         target.monitor.log(f"Adding the column {column.name} {rendered} to {name}.")
     table = target.inspect(name)

@@ -17,7 +17,7 @@ from apps.engine.formats.read.spool import BatchFile
 from apps.engine.load.bisect import Bisector, RowByRow
 from apps.engine.load.insert import Inserter
 from apps.engine.load.key_owners import ROW
-from apps.engine.load.ownership import Guard
+from apps.engine.load.ownership import OwnershipGuard
 from apps.engine.load.plan import Plan
 from apps.engine.load.rejects import Rejects
 from apps.engine.values.casts import cast
@@ -33,7 +33,7 @@ AUTUMN_WEEKS = ((4, 1), (10, 25), (11, 1))
 class Stage(Inserter):
     def __init__(
         self,
-        guard: Guard,
+        guard: OwnershipGuard,
         plan: Plan,
         rejects: Rejects,
         cursor: Column | None,
@@ -56,7 +56,7 @@ class Stage(Inserter):
         super().__init__(database, name, [*plan.targets, *self.extras], rejects)
         self.plan = plan
         self.target = plan.table.name.sql
-        self.temp_table = database.open_scratch(name, plan.table.name, plan.key_columns)
+        self.temp_table = database.open_temp_table(name, plan.table.name, plan.key_columns)
         self.same_key = self.temp_table.same_key
         self.rows = 0
         self.starts: list[int] = []  # each batch's first row
@@ -161,7 +161,7 @@ class Stage(Inserter):
                 lambda index, refusal: refuse(places[index], refusal),
             )
 
-        suspects = self.database.open_lookout(self.plan.table.name, self.plan.targets).search_stage(
+        suspects = self.database.open_precheck(self.plan.table.name, self.plan.targets).search_stage(
             self.table, ROW
         )
         if suspects and not self.plan.table.refers_to_itself:
@@ -218,7 +218,7 @@ class Stage(Inserter):
     def _render_changed(self) -> str | None:
         if not (compared := [quote(name) for name in self._list_updated() if name not in self.plan.stamps]):
             return None
-        return self.database.spell_difference(
+        return self.database.render_difference(
             [f"t.{name}" for name in compared], [f"s.{name}" for name in compared]
         )
 

@@ -14,12 +14,12 @@ from apps.engine.load.cast_rows import cast_batches
 from apps.engine.load.deletes import delete_all, delete_keys, read_keys, refuse_empty_source
 from apps.engine.load.history import TargetHistory
 from apps.engine.load.insert import Appender
-from apps.engine.load.ownership import Guard, Owners
+from apps.engine.load.ownership import Owners, OwnershipGuard
 from apps.engine.load.plan import Plan, make_plan
 from apps.engine.load.prefetch import read_ahead, spool
 from apps.engine.load.rejects import Rejects
 from apps.engine.load.staging import Stage
-from apps.engine.transform.reader import Shaped
+from apps.engine.transform.reader import TransformedReader
 
 # Opens all the rows of the source that have these columns, whatever the watermark. None if there are none.
 Reread = Callable[[Sequence[str]], Reader | None]
@@ -48,7 +48,7 @@ class TableLoad:
         if not (plan := make_plan(transformed, target, spec, self.fed, self.history)):
             return None
         owners = Owners(self.history, self.job)
-        guard = Guard(target, plan.table, owners, spec.constants, plan.scope, plan.key)
+        guard = OwnershipGuard(target, plan.table, owners, spec.constants, plan.scope, plan.key)
         rejects = Rejects(self.job, spec.max_error_percent, transformed.redact, plan)
         if recorder := target.recorder:
             recorder.watch(plan.table, list(plan.key), replaces=mode == "replace", scope=plan.scope)
@@ -83,11 +83,13 @@ class TableLoad:
         target.finish_load(plan.table, plan.names)
         return plan
 
-    def _transform(self, reader: Reader) -> Shaped:
+    def _transform(self, reader: Reader) -> TransformedReader:
         """Wrap the reader in the copy's transforms. A merge also needs the cursor, to keep the newest row."""
         spec = self.spec
         column = spec.incremental.column if spec.incremental and spec.target.mode == "merge" else None
-        return Shaped(reader, spec, self.job, cursor=find_name(column, reader.names) if column else None)
+        return TransformedReader(
+            reader, spec, self.job, cursor=find_name(column, reader.names) if column else None
+        )
 
     def _read_new_columns(self, plan: Plan, reread: Reread) -> tuple[Plan, Iterator[Batch]] | None:
         monitor, new = self.job.monitor, ", ".join(plan.new)

@@ -46,7 +46,7 @@ def _change(database: SchemaEditor, table: TableInfo, spec: AlterSpec) -> str:
     if spec.operation == "add":
         added = read_declared(_check_new_name(database, table, spec.column), spec.type or "")
         database.add_column(table.name, added)
-        return f"Adding the column {added.name} {database.spell_type(added)} to {table.name}."
+        return f"Adding the column {added.name} {database.render_type(added)} to {table.name}."
     if not (old := find_column(table, spec.column)):
         names = ", ".join(column.name for column in table.columns)
         raise StepError("missing_column", f"{table.name} has no column {spec.column}. It has {names}.")
@@ -63,7 +63,7 @@ def _change(database: SchemaEditor, table: TableInfo, spec: AlterSpec) -> str:
     if old.name in table.computed:
         raise StepError("column_computed", f"{table.name} computes {old.name}. Change it with a sql step.")
     declared = read_declared(old.name, spec.type or "")
-    new = replace(declared, system=database.system, native_type=database.spell_type(declared))
+    new = replace(declared, system=database.system, native_type=database.render_type(declared))
     database.retype(table, old, new)
     return f"Changing the column {old.name} of {table.name} from {old.native_type} to {new.native_type}."
 

@@ -25,7 +25,7 @@ from apps.engine.incremental.reload_rejects import RejectedRows, check_history
 from apps.engine.incremental.rows import open_rows
 from apps.engine.incremental.stream import Stream
 from apps.engine.job import Job, Result, Table
-from apps.engine.load.empty_source import load_nothing
+from apps.engine.load.empty_source import load_empty_source
 from apps.engine.load.ownership import Owners
 from apps.engine.load.table import TableLoad
 from apps.engine.monitor import Activity
@@ -56,7 +56,7 @@ def has_work(spec: CopySpec, job: Job) -> bool:
         connect_target(spec, job) as target,
         connect(find_endpoint(job.endpoints, spec.source.connection), job.monitor) as source,
     ):
-        target.forgo_writing()
+        target.set_read_only()
         stream = Stream(target, target.open_ledger(), spec.with_scope_columns(), job.stream)
         if "watermark" not in stream.state or stream.is_ahead_of(job.for_date):
             return True
@@ -92,7 +92,7 @@ def run(spec: CopySpec, job: Job) -> Result:
         counts.loaded = counts.inserted = counts.updated = counts.deleted = counts.skipped = 0
         raise
     monitor.log(
-        f"{'Would have committed' if job.rehearsal else 'Committed'} to {stream.destination}: "
+        f"{'Would have committed' if job.is_test_run else 'Committed'} to {stream.destination}: "
         f"{counts.received:,} received, {counts.inserted:,} inserted, "
         f"{counts.updated:,} updated, {counts.skipped:,} skipped, {counts.failed:,} failed, "
         f"{counts.deleted:,} deleted."
@@ -102,7 +102,7 @@ def run(spec: CopySpec, job: Job) -> Result:
 
 def _find_journal_target(target: Database | FileStore, job: Job) -> Database | None:
     """Return the target if it must record the load in its undo journal."""
-    is_wanted = job.keeping and not job.rehearsal
+    is_wanted = job.keeping and not job.is_test_run
     return target if is_wanted and isinstance(target, Database) and target.system in SYSTEMS else None
 
 
@@ -160,7 +160,7 @@ class _Copy:
         self.entry.notes["only_new"] = self.spec.incremental.changed_files != "load"
         before, after = self.stream.state.get("watermark"), state["watermark"]
         monitor.log(f"Watermark: {after or 'none'} (was {before or 'none'}).")
-        if monitor.counts.failed and not self.job.rehearsal:
+        if monitor.counts.failed and not self.job.is_test_run:
             monitor.warn(
                 "Later runs will not read the rejected rows again unless they change at the source. "
                 "Fix the cause, then load the rejected rows again."
@@ -173,7 +173,7 @@ class _Copy:
         self.stream.check_table()
         reader = open_rows(self.source, self.spec.source, self.job)
         if reader.names:
-            Cursor(reader, column, None, None).confine(self.job.window)
+            Cursor(reader, column, None, None).restrict_to_range(self.job.window)
         self._load(reader)
         self.stream.hold(self.entry)
         self.entry.notes["write"] = "range"
@@ -214,16 +214,16 @@ class _Copy:
         if not isinstance(target, Database):
             self._check_file_is_ours(target)
         if spec.source.path and not reader.names:
-            load_nothing(reader, target, spec, job, stream.history)
+            load_empty_source(reader, target, spec, job, stream.history)
             return
         spec = exclude_unplaced(reader, target, spec)
         if not isinstance(target, Database):
             load_file(reader, target, spec, job)
             return
         stream.check_columns(reader.names)
-        if job.rehearsal and stream.table:
+        if job.is_test_run and stream.table:
             target.shield_sequences(stream.table)
-        load = TableLoad(self.source, target, spec, job, stream.history, stream.fed, stream.starts_anew)
+        load = TableLoad(self.source, target, spec, job, stream.history, stream.fed, stream.was_reset)
         with ExitStack() as stack:
             if plan := load.run(reader, deletions, partial(self._reread, stack) if refills else None):
                 stream.fed = dict(plan.fed)

@@ -14,7 +14,7 @@ from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.job import Job, Mark, Result, Table
 from apps.engine.load.history import TargetHistory, name_history
-from apps.engine.load.ownership import Guard, Owners
+from apps.engine.load.ownership import Owners, OwnershipGuard
 from apps.engine.load.scope import match_any, match_scope, read_scope
 from apps.engine.monitor import Activity, Monitor
 from apps.engine.undo.journal import Journal
@@ -115,7 +115,7 @@ def _empty(database: Database, spec: ResetSpec, entry: ledger.Entry, job: Job) -
                 owners = Owners(
                     TargetHistory(entry.ledger, table.name, latest), replace(job, stream=spec.prefix)
                 )
-                Guard(database, table, owners, {}, scope).check_emptying()
+                OwnershipGuard(database, table, owners, {}, scope).check_emptying()
                 deleted += database.empty(table, match_scope(scope))
                 _forget_other_streams(entry, spec.prefix, table, given)
         except RowRefused as refusal:

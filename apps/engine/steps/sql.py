@@ -39,12 +39,12 @@ def run(spec: SqlSpec, job: Job) -> Result:
     with _open_target(spec, job) as database:
         statements = database.split_statements(spec.run)
         _check(database, statements, spec)
-        if not job.rehearsal:
+        if not job.is_test_run:
             job.monitor.tables_read += find_read_tables(database, spec.run)
         database.prepare_script()
         try:
             with ledger.writing(database, job, transactional=spec.transaction) as entry:
-                if job.rehearsal:
+                if job.is_test_run:
                     _shield_sequences(database, spec)
                 outputs: dict[str, Any] = {}
                 rows = sum(

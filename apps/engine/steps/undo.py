@@ -27,7 +27,7 @@ def find_tables(spec: UndoSpec, job: Job) -> list[Table]:
 def preview(spec: UndoSpec, endpoint: Endpoint, monitor: Monitor) -> dict[str, Any]:
     """Run the whole undo and roll back, since a load can be checked only once later ones are undone."""
     try:
-        return run(spec, Job({spec.connection: endpoint}, monitor=monitor, rehearsal=True)).outputs
+        return run(spec, Job({spec.connection: endpoint}, monitor=monitor, is_test_run=True)).outputs
     except StepError as error:
         if error.code not in (*REFUSALS, "table_gone"):
             raise
@@ -35,7 +35,7 @@ def preview(spec: UndoSpec, endpoint: Endpoint, monitor: Monitor) -> dict[str, A
 
 
 def run(spec: UndoSpec, job: Job) -> Result:
-    job = replace(job, rehearsal=job.rehearsal or spec.only_check)
+    job = replace(job, is_test_run=job.is_test_run or spec.only_check)
     job.monitor.activity = Activity.SQL
     counts = job.monitor.counts
     try:
@@ -46,7 +46,7 @@ def run(spec: UndoSpec, job: Job) -> Result:
             entry.notes |= {"write": "undo", "undid": spec.run}
             tables = _undo_loads(target, spec, entry)
             entry.result = replace(entry.result, outputs={"tables": tables})
-            for change in () if job.rehearsal else CHANGES:
+            for change in () if job.is_test_run else CHANGES:
                 setattr(counts, change, sum(table[change] for table in tables))
     except BaseException as error:
         counts.inserted = counts.updated = counts.deleted = 0
@@ -54,7 +54,7 @@ def run(spec: UndoSpec, job: Job) -> Result:
             message = f"A rule of the database forbids the undo, so nothing was changed. {error.reason}"
             raise StepError("not_undoable", message) from None
         raise
-    for table in () if job.rehearsal else tables:
+    for table in () if job.is_test_run else tables:
         summary = "{table}: {deleted:,} removed, {updated:,} changed back, {inserted:,} brought back."
         job.monitor.log(summary.format(**table))
     return entry.result

@@ -18,14 +18,14 @@ from apps.engine.transform.expressions.evaluator import Evaluator
 from apps.engine.transform.expressions.parser import Node, list_uses, parse
 from apps.engine.transform.layout import list_copied, require_column, split_casts
 from apps.engine.values.casts import cast
-from apps.engine.values.row_errors import Faults
+from apps.engine.values.row_errors import RowErrors
 from apps.engine.values.typed import from_arrow
 
 # Replaces, in a rejected row, a value that the target would not have received unchanged.
 WITHHELD = "(withheld)"
 
 
-class Shaped:
+class TransformedReader:
     def __init__(self, reader: Reader, spec: ShapeOptions, job: Job, cursor: str | None = None) -> None:
         """`cursor` is a source column whose type must be known even if it is not loaded."""
         self.reader = reader
@@ -163,7 +163,7 @@ class Shaped:
                 yield self._make_columns(kept, evaluator)
 
     def _filter(self, batch: Batch, where: Node, evaluator: Evaluator) -> Batch:
-        faults = Faults()
+        faults = RowErrors()
         outcomes = evaluator.evaluate(
             "where", where, len(batch.data), lambda name: self._read(batch, name, faults), faults
         )
@@ -174,7 +174,7 @@ class Shaped:
         skipped = batch.skipped + len(evaluated.data) - len(kept.data)
         return replace(kept, data=kept.source_rows, original=None, skipped=skipped)
 
-    def _read(self, batch: Batch, name: str, faults: Faults) -> pa.StringArray:
+    def _read(self, batch: Batch, name: str, faults: RowErrors) -> pa.StringArray:
         """Return a source column in the type that is declared for it, or that expressions see."""
         column = self.declared.get(name) or self.typed[name]
         result = cast(batch.data[name], self.given[name], replace(column, nullable=True))
@@ -182,7 +182,7 @@ class Shaped:
         return result.values
 
     def _make_columns(self, batch: Batch, evaluator: Evaluator) -> Batch:
-        arrays, faults = [], Faults()
+        arrays, faults = [], RowErrors()
         for column in self.selected:
             name = column.name
             if (source := self.copied.get(name)) is not None:

@@ -21,7 +21,7 @@ class Recorder:
         self.database, self.job = database, job
         self.journal = Journal(database)
         prior = stream.latest.seq if stream.latest else 0
-        self.load = Load(job.claim.hex, stream.name, stream.table.spelling, prior, dict(stream.state) or None)
+        self.load = Load(job.claim.hex, stream.name, stream.table.text, prior, dict(stream.state) or None)
         self.rows = self.journal.name_rows(self.load.claim)
         self.needs_statements = database.system == "postgresql"
 
@@ -52,7 +52,7 @@ class Recorder:
             on = f"AFTER {event} ON main.{table.name.sql}"
             database.execute(f"CREATE TEMP TRIGGER towpath_{event} {on} BEGIN {body} END")
 
-    def spell_kept(self, sql: str, sign: int, returned: str = "*") -> str:
+    def render_recorded(self, sql: str, sign: int, returned: str = "*") -> str:
         """Wrap a statement so that it also records the rows that it writes."""
         if not self.needs_statements:
             return sql
@@ -66,11 +66,11 @@ class Recorder:
         kept = self.database.execute(
             f"INSERT INTO {self.rows} SELECT -1, t.* {chosen} FOR NO KEY UPDATE OF t"
         )
-        if (updated := self.database.execute(self.spell_kept(sql, 1, "t.*"))) != kept:
+        if (updated := self.database.execute(self.render_recorded(sql, 1, "t.*"))) != kept:
             self.load.obstacle = f"A trigger or another program interfered with updating {self.table.name}."
         return updated
 
-    def foresee_deletions(self, keys: str) -> None:
+    def check_cascades(self, keys: str) -> None:
         to_delete = f"({quote_all(self.load.key)}) IN (SELECT {quote_all(self.load.key)} FROM {keys})"
         if child := find_cascade(self.database, self.table, to_delete):
             self.load.obstacle = f"Its deletions also changed rows of {child}, through a foreign key."

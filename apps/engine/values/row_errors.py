@@ -10,7 +10,7 @@ from apps.engine.columns import Batch, Reject
 from apps.engine.values.rules import Problem
 
 
-class Faults:
+class RowErrors:
     def __init__(self) -> None:
         # For each bad row: its first bad column, the value there and what is wrong with it.
         self.found: dict[int, tuple[str, str | None, Problem]] = {}

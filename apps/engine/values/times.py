@@ -14,11 +14,11 @@ from apps.engine.values.arrays import join, keep, keep_matching, matches, patch
 from apps.engine.values.rules import POSTGRESQL, CastError, Rule
 
 # Every match is a real day. Leap days and far years are rare enough to be left to Python.
-SURE_DATE = (
+VALID_DATE = (
     r"[12]\d{3}-(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])"
     r"|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"
 )
-SURE_TIME = r"(?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d"
+VALID_TIME = r"(?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d"
 
 _TIME_OF_DAY = r"(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
 _ZONE = r"(?:Z|UTC|GMT|(?P<sign>[+-])(?P<hours>[01]\d|2[0-3])(?::?(?P<minutes>[0-5]\d))?)"
@@ -38,16 +38,16 @@ def second_digits(column: Column) -> int:
 
 def _time_pattern(target: Column) -> str:
     digits = second_digits(target)
-    return SURE_TIME + (rf"(?:\.\d{{0,{digits - 1}}}[1-9])?" if digits else "")
+    return VALID_TIME + (rf"(?:\.\d{{0,{digits - 1}}}[1-9])?" if digits else "")
 
 
 def _accept(values: pa.StringArray, target: Column) -> pa.BooleanArray:
     time_pattern = _time_pattern(target)
     patterns = {
-        Kind.DATE: SURE_DATE,
+        Kind.DATE: VALID_DATE,
         Kind.TIME: time_pattern,
-        Kind.TIMESTAMP: f"{SURE_DATE} {time_pattern}",
-        Kind.TIMESTAMPTZ: rf"{SURE_DATE} {time_pattern}\+00",
+        Kind.TIMESTAMP: f"{VALID_DATE} {time_pattern}",
+        Kind.TIMESTAMPTZ: rf"{VALID_DATE} {time_pattern}\+00",
     }
     return matches(values, patterns[target.kind])
 
@@ -63,9 +63,9 @@ def format_times(times: pa.Array) -> pa.StringArray:
 def _normalize_timestamps(values: pa.StringArray, target: Column) -> pa.StringArray:
     time_pattern = r"[T ](?:[01]\d|2[0-3]):[0-5]\d(?::[0-5]\d(?:\.\d{1,6})?)?"
     zone = r"(?:Z|[+-](?:0\d|1[0-4])(?::?[0-5]\d)?)"
-    plain = keep_matching(values, f"{SURE_DATE}(?:{time_pattern})?").cast(pa.timestamp("us"))
+    plain = keep_matching(values, f"{VALID_DATE}(?:{time_pattern})?").cast(pa.timestamp("us"))
     if plain.null_count:
-        zoned = keep_matching(values, SURE_DATE + time_pattern + zone).cast(pa.timestamp("us", "UTC"))
+        zoned = keep_matching(values, VALID_DATE + time_pattern + zone).cast(pa.timestamp("us", "UTC"))
         plain = pc.coalesce(plain, zoned.cast(plain.type))
     texts = format_times(plain)
     if target.kind is Kind.DATE:

@@ -24,7 +24,7 @@ from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
 from apps.workflows.confirmations import check_confirmation, fingerprint_loads
 from apps.workflows.models import Workflow
-from apps.workflows.streams import name_in_ledger, read_routes
+from apps.workflows.streams import name_in_ledger, read_bindings
 from apps.workflows.targets import Scopes, find_other_writer, list_scopes
 
 
@@ -61,7 +61,7 @@ def reset_workflow(
             raise Refused(reason)
         check_confirmation(confirmation, fingerprint_loads(workflow))
         system_steps = []
-        turns = [turn for route in read_routes(workflow.version).values() for turn in route.turns]
+        turns = [turn for route in read_bindings(workflow.version).values() for turn in route.turns]
         epoch = max((turn["epoch"] for turn in turns if "connection" in turn), default=0)
         for name, tables in list_targets(workflow.definition).items():
             spec = ResetSpec(

@@ -8,10 +8,10 @@ from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
 from apps.workflows.models import Workflow
-from apps.workflows.services import keep_draft
+from apps.workflows.services import save_draft
 
 
-def rehearse(
+def start_test_run(
     *,
     member: Member,
     workflow: Workflow,
@@ -23,7 +23,7 @@ def rehearse(
     workflow = reload_for(member, Action.RUN, workflow)
     # Before the tenant is locked, since no run should wait for a definition to be validated.
     if workflow.version and source != workflow.version.source:
-        workflow.version = keep_draft(member=member, workflow=workflow, source=source, watermarks=watermarks)
+        workflow.version = save_draft(member=member, workflow=workflow, source=source, watermarks=watermarks)
         workflow.type_id = workflow.definition.type
     if not member.may(Action.RUN, workflow.type_id):
         member.deny(f"run on {workflow.type_id} workflows")

@@ -16,7 +16,7 @@ from apps.nodes.logs import log, make_storable
 from apps.nodes.models import CONTAINERS, Node
 from apps.runs.models import Run
 from apps.runs.status import ENDED_BADLY, SUCCEEDED, Status
-from apps.workflows.watermarks import copy_marks
+from apps.workflows.watermarks import store_watermarks
 
 ABANDONED = "command_lost"
 
@@ -46,7 +46,7 @@ def count_rolled_back(counts: Counts) -> Counts:
 def end_node(node: Node, outcome: Outcome, now: datetime) -> None:
     """Record a node's outcome and release its table locks."""
     if marks := outcome.result.marks:
-        copy_marks(node.workflow, marks, now)
+        store_watermarks(node.workflow, marks, now)
     if node.kind == "undo" and outcome.status == Status.SUCCESS:
         _mark_undone(node, now)
     set_counts(

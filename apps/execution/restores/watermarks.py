@@ -13,9 +13,9 @@ from apps.engine.errors import StepError
 from apps.engine.job import Mark
 from apps.engine.ledger import Ledger
 from apps.workflows.models import Workflow
-from apps.workflows.streams import find_marks, name_in_ledger
+from apps.workflows.streams import filter_watermarks, name_in_ledger
 from apps.workflows.validity import get_valid_definition
-from apps.workflows.watermarks import copy_marks
+from apps.workflows.watermarks import store_watermarks
 
 
 def refresh_watermarks() -> Iterator[str]:
@@ -32,7 +32,7 @@ def refresh_watermarks() -> Iterator[str]:
     for (tenant_id, name), steps in readers.items():
         try:
             with connect(load_endpoints(tenant_id, [name])[name]) as target:
-                target.forgo_writing()
+                target.set_read_only()
                 ledger = target.open_ledger()
                 for workflow, step in steps:
                     _refresh_step(ledger, workflow, step)
@@ -44,12 +44,12 @@ def refresh_watermarks() -> Iterator[str]:
 
 
 def _refresh_step(ledger: Ledger, workflow: Workflow, step: str) -> None:
-    copies = find_marks(workflow, step).values_list("pk", "value", "moved_at")
+    copies = filter_watermarks(workflow, step).values_list("pk", "value", "moved_at")
     before, marks = list(copies.all()), list(_read_marks(ledger, workflow, step))
     with lock_tenant(workflow.tenant_id) as now:
         if list(copies.all()) != before:
             return  # A load has just reported newer ones.
-        copy_marks(workflow, marks, now)
+        store_watermarks(workflow, marks, now)
         for pk, value, moved_at in before:
             workflow.watermarks.filter(pk=pk, value=value).update(moved_at=moved_at)
 

@@ -71,8 +71,8 @@ class Processes(Grid):
 
     def add_details(self, records: Sequence[Any]) -> None:
         since = database_now() - LOST_AFTER
-        for pulse in records:
-            pulse.is_living = pulse.seen_at > since
+        for process in records:
+            process.is_living = process.seen_at > since
 
     def get_context(self) -> dict[str, Any]:
         running = is_scheduler_running()

@@ -11,17 +11,17 @@ from apps.engine.definition.placeholders import fill
 from apps.engine.definition.reset import WatermarkSpec
 from apps.execution.orchestration.variables import name_stream
 from apps.nodes.models import Node
-from apps.workflows.streams import find_route
+from apps.workflows.streams import find_binding
 
 A = TypeVar("A")
 
 
-def add_turns(action: A, node: Node, variables: Mapping[str, Any]) -> A:
+def add_choices(action: A, node: Node, variables: Mapping[str, Any]) -> A:
     if isinstance(action, WatermarkSpec):
-        return action.model_copy(update={"copy_": add_turns(action.copy_, node, variables)})
+        return action.model_copy(update={"copy_": add_choices(action.copy_, node, variables)})
     if not isinstance(action, CopySpec):
         return action
-    binding = find_route(node.version or node.run.version, node.step)
+    binding = find_binding(node.version or node.run.version, node.step)
     if not binding or not (binding.turns or binding.altered_at):
         return action
     choices = [WatermarkChoice(**choice) for choice in binding.turns]

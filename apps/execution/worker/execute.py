@@ -46,7 +46,7 @@ from apps.nodes.models import Kind, Node
 from apps.runs.models import Run, Scope
 from apps.runs.status import Status
 from apps.workflows.models import TableUse
-from apps.workflows.watermarks import note_uses
+from apps.workflows.watermarks import record_table_uses
 
 # What is left to do in the portal's database, once the step is over and the claim has been checked.
 Conclusion = Callable[[Node, datetime], None]
@@ -106,7 +106,7 @@ def _try_to_record(node: Node, heartbeat: Heartbeat, conclude: Conclusion, *, is
         heartbeat.save_events(node)
         with error_boundary(node.run_id, now) if is_guarded else nullcontext():
             if (read := heartbeat.monitor.tables_read) and node.version and node.run.scope != Scope.TEST:
-                note_uses(node.version, read, now, is_read=True)
+                record_table_uses(node.version, read, now, is_read=True)
             conclude(node, now)
 
 
@@ -132,7 +132,7 @@ def _join_queues(node: Node, tables: list[Table]) -> bool:
             log(node.run_id, node, f"Waiting for {', '.join(dict.fromkeys(one.label for one in tables))}.")
             refresh_status(fetch(Run, node.run_id))
         elif version:
-            note_uses(version, tables, now, is_copy=node.kind == "copy")
+            record_table_uses(version, tables, now, is_copy=node.kind == "copy")
             loads = [
                 TableLoad(node=node, identity=TableUse.digest(one))
                 for one in tables

@@ -19,20 +19,20 @@ from apps.engine.definition.outline import selects_by_date
 from apps.engine.definition.placeholders import fill, fill_spec
 from apps.engine.endpoints import scrub
 from apps.engine.errors import StepError
-from apps.engine.job import Job, Keeping, Reload, Table, TargetSession, Window
+from apps.engine.job import Job, Reload, Table, TargetSession, UndoRetention, Window
 from apps.execution.orchestration import loops
 from apps.execution.orchestration.create_nodes import make_node
 from apps.execution.orchestration.finish import Outcome, succeed
 from apps.execution.orchestration.variables import gather_bound_values, gather_variables, name_stream
 from apps.execution.triggers.webhook import open_endpoints
-from apps.execution.worker.change_choices import add_turns
+from apps.execution.worker.change_choices import add_choices
 from apps.execution.worker.file_wait import look_for_files
 from apps.execution.worker.heartbeat import PROBE_TIMEOUT, Heartbeat
 from apps.execution.worker.openlineage import make_reporting_environment
 from apps.execution.worker.recovery import settle_earlier_claims
 from apps.execution.worker.table_loaders import find_loaders
 from apps.nodes.models import Node, RejectPart
-from apps.nodes.rejects import RejectKeeper, read_rejects
+from apps.nodes.rejects import RejectWriter, read_rejects
 from apps.runs.models import Scope
 from apps.runs.status import Status
 
@@ -48,7 +48,7 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
     assert action is not None
     if not kind.system:
         action = fill_spec(action, variables, in_url=kind.escapes_urls)
-    action = add_turns(action, origin, variables)
+    action = add_choices(action, origin, variables)
     access = find_access(node.tenant_id)
     with open_endpoints(node.run, action, access) as endpoints, TargetSession() as session:
         heartbeat.endpoints = endpoints
@@ -67,7 +67,7 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
         if target and (earlier := settle_earlier_claims(node, endpoints[target], tables, session)):
             monitor.log("An earlier attempt had committed after all, so nothing was written again.")
             return earlier
-        keeper = RejectKeeper(node, keep_rows=getattr(action, "diagnostics", True))
+        keeper = RejectWriter(node, keep_rows=getattr(action, "diagnostics", True))
         job = replace(
             job,
             parameters=(node.run.parameters if rejecter else {}) | gather_bound_values(origin, variables),
@@ -80,7 +80,7 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
             access=access,
             programs=settings.TOWPATH_PROGRAMS.offer_to(node.run.tenant.slug),
             reporting=make_reporting_environment(node),
-            rehearsal=node.run.scope == Scope.TEST,
+            is_test_run=node.run.scope == Scope.TEST,
         )
         try:
             with session:  # Closing it rolls back, which must not wait for the rejected rows to be saved.
@@ -118,7 +118,7 @@ def probe_for_work(probe: Node, heartbeat: Heartbeat) -> Outcome:
         node = make_node(probe.run, None, step, "copy", probe.queued_at)
         heartbeat.allow(min(node.spec.timeout, PROBE_TIMEOUT, key=to_seconds))
         variables = gather_variables(node)
-        copy = add_turns(fill_spec(copy, variables), node, variables)
+        copy = add_choices(fill_spec(copy, variables), node, variables)
         with open_endpoints(probe.run, copy, find_access(probe.tenant_id)) as heartbeat.endpoints:
             bound = gather_bound_values(node, variables)
             job = _make_job(
@@ -143,10 +143,10 @@ def _find_window(node: Node, action: object) -> Window | None:
     return Window(**node.run.window) if is_ranged else None
 
 
-def _find_keeping(node: Node) -> Keeping | None:
+def _find_keeping(node: Node) -> UndoRetention | None:
     """Return the workflow's undo setting. A run does not undo a nested workflow's loads."""
     runs = node.run.version.definition.undo if node.run.version and not node.is_nested else 0
-    return Keeping(node.workflow.stream_prefix, runs) if runs else None
+    return UndoRetention(node.workflow.stream_prefix, runs) if runs else None
 
 
 def _find_rejecter(node: Node) -> Node | None:

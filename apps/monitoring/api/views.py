@@ -23,7 +23,7 @@ from apps.monitoring.api.serializers import (
 )
 from apps.monitoring.figures import Figures, Line, MemberDashboard
 from apps.monitoring.models import NO_SOURCE
-from apps.monitoring.rollups import fold_changes
+from apps.monitoring.rollups import update_rollups
 from apps.monitoring.web.filters import TableFilterSet
 from apps.monitoring.web.forms import DashboardForm
 from apps.ops.retention import set_retention
@@ -66,7 +66,7 @@ class MonitoringViewSet(viewsets.ViewSet):
             raise Invalid(f"{unknown[0]}: Unknown. The keys are: {', '.join(form.fields)}.")
         if problems := form.list_problems():
             raise Invalid(" ".join(problems))
-        fold_changes()
+        update_rollups()
         period, source = form.make_period(), form.cleaned_data["source"]
         dashboard = MemberDashboard(member, period, source)
         lines = form.list_lines(dashboard, form.cleaned_data["by"] or ("workflow" if source else "source"))

@@ -13,7 +13,7 @@ from apps.execution.web.tables import health_badge
 from apps.monitoring import lineage
 from apps.monitoring.figures import CATEGORIES, Bar, Dashboard, Line, MemberDashboard, SiteDashboard
 from apps.monitoring.models import Share
-from apps.monitoring.rollups import fold_changes
+from apps.monitoring.rollups import update_rollups
 from apps.monitoring.web.filters import TableFilterSet
 from apps.monitoring.web.forms import PERIODS, DashboardForm
 from apps.monitoring.web.tables import TableTable
@@ -62,7 +62,7 @@ class Monitoring(Panel):
         context = {"asked": asked, "by": by, "periods": PERIODS, "categories": CATEGORIES}
         if problems:
             return {**context, "problems": problems}
-        fold_changes()  # The scheduler does this too, but it may be down, or a tick away.
+        update_rollups()  # The scheduler does this too, but it may be down, or a tick away.
         dashboard = self.make_dashboard()
         lines = self._sort(self.form.list_lines(dashboard, by))
         page = Paginator(lines, 50 if self.whole_page else 10).get_page(self.get_parameter("page"))

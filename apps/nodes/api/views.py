@@ -35,7 +35,7 @@ from apps.nodes.metrics.search import MAX_SEARCH_LENGTH, match_nodes
 from apps.nodes.models import Node
 from apps.nodes.rejects import find_parts, read_rejects, summarise_rejects
 from apps.nodes.web import downloads
-from apps.nodes.web.filters import LogQuery, LogQuerySerializer
+from apps.nodes.web.log_query import LogQuery, LogQuerySerializer
 from apps.permissions.actions import Action
 from apps.permissions.api.authentication import get_member
 from apps.runs.api.serializers import RunSerializer

@@ -9,7 +9,7 @@ from apps.core.errors import Refused
 from apps.nodes.log_reader import LEVELS
 from apps.nodes.models import Node
 from apps.nodes.web.diagram import lay_out, summarise_steps
-from apps.nodes.web.filters import LogQuery, find_node
+from apps.nodes.web.log_query import LogQuery, find_node
 from apps.nodes.web.step_history import STEPS_SHOWN, find_step_history
 from apps.nodes.web.timeline import draw_timeline
 from apps.permissions.actions import Action

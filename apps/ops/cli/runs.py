@@ -153,7 +153,7 @@ def stop(member: "Member", run_id: int, wait: bool) -> None:
 @in_tenant
 def restart(member: "Member", run_id: int, path: str | None, newest: bool, yes: bool, as_json: bool) -> None:
     """Restart a run that has ended, in the foreground. The exit code is as for `run`."""
-    from apps.execution.actions.restart.preview import foresee_restart
+    from apps.execution.actions.restart.preview import preview_restart
     from apps.execution.actions.restart.service import RESTART, restart_run
 
     ended = find_run(member, run_id)
@@ -165,7 +165,7 @@ def restart(member: "Member", run_id: int, path: str | None, newest: bool, yes: 
         raise click.ClickException(refusal)
     if not newest and not ended.system_steps and ended.version != (present := ended.workflow.version):
         click.echo(f"This restarts {ended.version}. Add --newest to use {present}, the newest.", err=True)
-    if warnings := foresee_restart(ended, node, member=member).warnings:
+    if warnings := preview_restart(ended, node, member=member).warnings:
         click.echo("\n".join(warnings), err=True)
         if not yes:
             click.confirm("Restart?", abort=True, err=True)

@@ -12,7 +12,7 @@ from apps.core.errors import Invalid
 from apps.execution.actions.alter_table import alter_table
 from apps.execution.actions.delete import delete_run
 from apps.execution.actions.idempotency import is_repeat, start_once
-from apps.execution.actions.restart.preview import foresee_restart
+from apps.execution.actions.restart.preview import preview_restart
 from apps.execution.actions.restart.service import RESTART, restart_run
 from apps.execution.actions.set_range import check_range, start_range
 from apps.execution.actions.start import start_run
@@ -113,7 +113,7 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
     def preview_restart(self, request: Request, pk: str) -> Response:
         run, member = self.get_object(), get_member(request)
         confirmation, refusal = RESTART.fingerprint(run), RESTART.explain_refusal(member, run)
-        warnings = [] if refusal else foresee_restart(run, member=member).warnings
+        warnings = [] if refusal else preview_restart(run, member=member).warnings
         return Response({"refusal": refusal, "warnings": warnings, "confirmation": confirmation})
 
     @extend_schema(

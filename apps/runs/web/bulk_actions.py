@@ -7,7 +7,7 @@ from django import forms
 from django.db.models import QuerySet
 
 from apps.execution.actions.registry import RunAction
-from apps.execution.actions.restart.preview import foresee_restart
+from apps.execution.actions.restart.preview import preview_restart
 from apps.execution.actions.restart.service import RESTART
 from apps.permissions.models import Member
 from apps.runs.models import Run
@@ -67,7 +67,7 @@ class RestartSelection(RunSelection):
     form_class = RestartSeveralForm
 
     def list_warnings(self, record: Run) -> Sequence[str]:
-        return foresee_restart(record, member=self.find_actor(record)).warnings
+        return preview_restart(record, member=self.find_actor(record)).warnings
 
     def act_on(self, record: Run, **options: Any) -> Run | None:
         return super().act_on(record, newest=bool(self.request.POST.get("definition")))

@@ -68,7 +68,7 @@ class SiteRunSearch(RunSearch):
 
 
 class ElapsedFilter(filters.DurationFilter):
-    """An active run has no duration yet. It is judged by its time so far, which is what the table shows."""
+    """An active run has no duration yet. It is filtered by its time so far, which is what the table shows."""
 
     def match(self, value: Any) -> Q:
         now = timezone.now()

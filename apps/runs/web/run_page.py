@@ -19,7 +19,7 @@ from apps.locks.waits import describe_waits
 from apps.nodes.models import Node
 from apps.nodes.nested_workflows import reveal_errors
 from apps.nodes.rejects import find_parts
-from apps.nodes.web.filters import LogQuery
+from apps.nodes.web.log_query import LogQuery
 from apps.nodes.web.panels import NodePanel, RunDiagram, RunLog, RunTimeline
 from apps.nodes.web.parts import RUN_VIEWS
 from apps.runs.models import Run, RunQuerySet, Scope, Trigger

@@ -11,7 +11,7 @@ from django.views.decorators.http import require_GET, require_POST
 from apps.core.errors import Refused
 from apps.execution.actions.registry import RunAction
 from apps.execution.actions.reload_rejects import reload_rejects
-from apps.execution.actions.restart.preview import foresee_restart
+from apps.execution.actions.restart.preview import preview_restart
 from apps.execution.actions.restart.service import RESTART
 from apps.execution.actions.undo import UNDO, preview_undo
 from apps.nodes.models import Node
@@ -86,7 +86,7 @@ class RestartDialog(ActionDialog):
 
     def preview(self) -> dict[str, Any]:
         refusal = RESTART.explain_refusal(self.request.member, self.run, node=self.node)
-        preview = None if refusal else foresee_restart(self.run, self.node, member=self.request.member)
+        preview = None if refusal else preview_restart(self.run, self.node, member=self.request.member)
         return {"refusal": refusal, "node": self.node, "preview": preview}
 
     def act(self, form: Any, **options: Any) -> HttpResponse:

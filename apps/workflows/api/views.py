@@ -20,7 +20,7 @@ from apps.execution.actions.reset import (
     reset_workflow,
     set_watermark,
 )
-from apps.execution.actions.test_run import rehearse
+from apps.execution.actions.test_run import start_test_run
 from apps.execution.agents import check_health
 from apps.execution.triggers import webhook
 from apps.permissions.actions import Action
@@ -131,7 +131,9 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
         member, workflow = get_member(request), self.get_object()
         member.require(Action.EDIT, workflow)
         body = read(TestSerializer, request.data)
-        return _accept(rehearse(member=member, workflow=workflow, source=body.pop("definition"), **body))
+        return _accept(
+            start_test_run(member=member, workflow=workflow, source=body.pop("definition"), **body)
+        )
 
     @extend_schema(summary="Archive a workflow", request=None, responses=WorkflowDetailSerializer)
     @action(detail=True, methods=["post"])

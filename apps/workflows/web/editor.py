@@ -16,7 +16,7 @@ from apps.connections.models import Connection
 from apps.core.errors import Invalid, Refused
 from apps.engine.definition.document import Problem
 from apps.engine.definition.schema import make_schema
-from apps.execution.actions.test_run import rehearse
+from apps.execution.actions.test_run import start_test_run
 from apps.nodes.web.diagram import lay_out
 from apps.permissions.actions import Action
 from apps.runs.models import Run
@@ -146,7 +146,7 @@ class Editor(View):
         if form.is_valid() or not any(one.is_required for one in declared.values()):
             values = form.parameters if form.is_valid() else {}
             try:
-                context["test"] = rehearse(
+                context["test"] = start_test_run(
                     member=member, workflow=workflow, source=source, watermarks=watermarks, parameters=values
                 )
             except Unanswered as question:

@@ -7,7 +7,7 @@ from django.urls import reverse
 
 from apps.execution.agents import is_scheduler_running
 from apps.nodes.nested_workflows import reveal_errors
-from apps.runs.latest import find_last_run, find_latest_runs, find_telling_runs
+from apps.runs.latest import find_health_runs, find_last_run, find_latest_runs
 from apps.runs.models import RunQuerySet
 from apps.runs.status import SUCCEEDED
 from apps.runs.web.parts import TenantRuns
@@ -48,7 +48,7 @@ class DataTransforms(Grid):
 
     def get_queryset(self) -> QuerySet[Workflow]:
         member = self.request.member
-        runs = find_telling_runs(member)
+        runs = find_health_runs(member)
         successes = runs.filter(status__in=SUCCEEDED)
         workflows = (
             Workflow.objects.restrict(member, "view")

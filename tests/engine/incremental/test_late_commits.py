@@ -8,7 +8,7 @@ import pytest
 
 from apps.engine.definition.undo import UndoSpec
 from apps.engine.incremental import late_commits
-from apps.engine.job import Keeping
+from apps.engine.job import UndoRetention
 from apps.engine.steps import undo
 
 HOUR = 3600
@@ -150,7 +150,7 @@ def test_a_late_commit_scan_stays_right_after_an_undo(steps, follow, shop, sqlit
     for run in range(3):
         clock.hours = 30 * run
         feed.add(*((10 * run + number, stamp(clock.hours + number)) for number in range(1, 7)))
-        feed.run(run_id=run, keeping=Keeping("acme/", 5))
+        feed.run(run_id=run, keeping=UndoRetention("acme/", 5))
     loaded = feed.ids
 
     for run in (2, 1):

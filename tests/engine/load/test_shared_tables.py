@@ -10,7 +10,7 @@ from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.reset import ResetSpec
 from apps.engine.definition.undo import UndoSpec
 from apps.engine.errors import StepError
-from apps.engine.job import Keeping
+from apps.engine.job import UndoRetention
 from apps.engine.load import key_owners
 from apps.engine.monitor import Monitor
 from apps.engine.steps import copy, reset, undo
@@ -194,7 +194,7 @@ def test_undo_of_a_replace_looks_only_at_its_scope(steps, load, request, system)
     target = request.getfixturevalue(system)
     target = target("warehouse") if callable(target) else target
     for run, (tenant, text) in enumerate([("acme", "a"), ("acme", "b"), ("globex", "x")]):
-        job = {"run_id": run, "keeping": Keeping(f"{tenant}/orders/", 2)}
+        job = {"run_id": run, "keeping": UndoRetention(f"{tenant}/orders/", 2)}
         load(tenant, target, {1: text}, mode="replace", scope={"customer": tenant}, job=job)
 
     steps.do(undo, UndoSpec(connection=target.name, prefix="acme/orders/", run=1, loads=1))

@@ -9,7 +9,7 @@ from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.reset import ResetSpec
 from apps.engine.definition.undo import UndoSpec
 from apps.engine.errors import StepError
-from apps.engine.job import Keeping
+from apps.engine.job import UndoRetention
 from apps.engine.steps import copy, reset, undo
 
 
@@ -41,7 +41,7 @@ class Loads:
                 {"deletions": {"table": "gone", "column": "at", "key": ["id"]}} if mode == "merge" else {}
             )
             spec["incremental"] = {"column": "at", **deletions}
-        job = self.steps.prepare(run_id=run, keeping=keep and Keeping(self.prefix, keep))
+        job = self.steps.prepare(run_id=run, keeping=keep and UndoRetention(self.prefix, keep))
         object.__setattr__(job, "stream", self.prefix + mode)
         copy.run(CopySpec.model_validate(spec), job)
         return run

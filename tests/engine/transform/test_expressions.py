@@ -14,7 +14,7 @@ from apps.engine.errors import StepError
 from apps.engine.job import Job
 from apps.engine.transform.expressions.evaluator import Evaluator
 from apps.engine.transform.expressions.parser import parse
-from apps.engine.values.row_errors import Faults
+from apps.engine.values.row_errors import RowErrors
 
 REJECTED = object()
 ROW = {
@@ -31,7 +31,7 @@ ROW = {
 
 def evaluate(text, row=ROW):
     columns = {name: Column(name, kind) for name, (kind, _) in row.items()}
-    faults = Faults()
+    faults = RowErrors()
     with closing(Evaluator(columns, Job({}, parameters={"rate": 0.1, "odd": "'; --"}))) as evaluator:
         evaluator.describe("x", parse(text))
         values = evaluator.evaluate("x", parse(text), 1, lambda n: pa.array([row[n][1]], pa.string()), faults)

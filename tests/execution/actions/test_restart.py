@@ -4,7 +4,7 @@ from django.core.files.storage import default_storage
 from apps.core.errors import Refused
 from apps.execution.actions.delete import delete_run, explain_no_delete
 from apps.execution.actions.reset import reset_workflow, set_watermark
-from apps.execution.actions.restart.preview import foresee_restart
+from apps.execution.actions.restart.preview import preview_restart
 from apps.execution.actions.restart.service import restart_run
 from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import work_on
@@ -164,12 +164,12 @@ def test_a_reset_that_changed_nothing_does_not_block_a_restart(acme, orders, sho
 def test_restart_warns_where_a_later_run_has_made_up_for_the_failure(acme, warehouse, operator):
     workflow = apply(acme, CHAIN)
     failed = run_now(workflow)
-    assert foresee_restart(failed, member=operator).warnings == []
+    assert preview_restart(failed, member=operator).warnings == []
     warehouse.query("CREATE TABLE done (step, region, day)")
 
     later = run_now(workflow)
 
-    [warning] = foresee_restart(failed, member=operator).warnings
+    [warning] = preview_restart(failed, member=operator).warnings
     assert warning.startswith(f"Run {later.pk} has succeeded since.")
 
 

@@ -18,7 +18,7 @@ from apps.execution.worker.execute import take_locks, work_on
 from apps.execution.worker.recovery import sweep_leases
 from apps.locks.models import Lock
 from apps.monitoring.models import Share
-from apps.monitoring.rollups import fold_changes
+from apps.monitoring.rollups import update_rollups
 from apps.nodes.models import Node
 from apps.runs.status import ACTIVE
 from apps.workflows.models import Schedule, Version
@@ -136,7 +136,7 @@ def test_a_run_that_cannot_be_counted_blocks_no_dashboard(orders, prices):
     _, sound = run_now(orders), run_now(prices)
     Version.objects.filter(workflow=orders).update(routes={"load": {"unknown": 1}})
 
-    fold_changes()
+    update_rollups()
 
     assert list(Share.objects.values_list("run_id", flat=True)) == [sound.pk]
     assert not find_pending(Consumer.ROLLUPS).exists()

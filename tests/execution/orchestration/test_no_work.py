@@ -1,8 +1,8 @@
 import pytest
 
-from apps.alerts.ended_runs import judge_ended_runs
+from apps.alerts.ended_runs import evaluate_ended_runs
 from apps.alerts.models import Incident
-from apps.execution.actions.restart.preview import foresee_restart
+from apps.execution.actions.restart.preview import preview_restart
 from apps.execution.actions.restart.service import restart_run
 from apps.execution.actions.stop import stop_run
 from apps.runs.models import Run
@@ -150,7 +150,7 @@ def test_checks_run_with_nothing_new_to_load(acme, tables, warehouse, checking):
 
     assert (stale.status, stale.error_code) == ("failed", "check_failed")
     assert warehouse.query("SELECT * FROM counts") == [(3,)]
-    judge_ended_runs()
+    evaluate_ended_runs()
     assert Incident.objects.get(kind="failed").run == stale
 
 
@@ -160,12 +160,12 @@ def test_a_check_that_warns_with_nothing_new_makes_a_run_and_an_alert(acme, tabl
     warehouse.query("INSERT INTO problems VALUES (1)")
 
     assert [run_now(workflow).status for _ in range(2)] == ["warning", "warning"]
-    judge_ended_runs()
+    evaluate_ended_runs()
     assert list(Incident.objects.values_list("kind", "closed_at")) == [("check_warning", None)]
 
     warehouse.query("DELETE FROM problems")
     assert run_now(workflow).status == "no_work"
-    judge_ended_runs()
+    evaluate_ended_runs()
     assert Incident.objects.get().closed_at
     assert warehouse.query("SELECT * FROM counts") == [(3,)]
 
@@ -216,7 +216,7 @@ def test_a_restart_after_a_failed_check_leaves_no_step_out(acme, tables, shop, w
     shop.sell(4)
     apply(acme, LOAD_ORDERS + clear + check() + COUNT)
 
-    assert [node.step for node in foresee_restart(stale, member=operator).nodes][:2] == ["load", "clear"]
+    assert [node.step for node in preview_restart(stale, member=operator).nodes][:2] == ["load", "clear"]
     restart_run(member=operator, run=stale, newest=newest)
     work_off()
 

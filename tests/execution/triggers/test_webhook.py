@@ -9,7 +9,7 @@ from django.core.files.base import ContentFile
 from django.core.files.storage import default_storage
 
 from apps.core.errors import Invalid
-from apps.execution.actions.restart.preview import foresee_restart
+from apps.execution.actions.restart.preview import preview_restart
 from apps.execution.actions.restart.service import restart_run
 from apps.execution.actions.stop import stop_run
 from apps.execution.worker.dispatch import claim_node
@@ -180,4 +180,4 @@ def test_bodies_that_overwrite_load_in_the_order_of_their_calls(transactional_db
 
     assert warehouse.query("SELECT * FROM stock") == [("A-1", 3)]
     assert [Run.objects.get(pk=pk).status for pk in (first, last)] == ["success", "success"]
-    assert "overwrite what it loaded" in foresee_restart(slow.run, slow, member=operator).warnings[0]
+    assert "overwrite what it loaded" in preview_restart(slow.run, slow, member=operator).warnings[0]

@@ -91,7 +91,7 @@ class AlchemySource(Connector):
                 "A site admin can install it with pip on each server and worker.",
             ) from None
         with self._translating():
-            connection = self.monitor.dial(engine.connect)
+            connection = self.monitor.connect(engine.connect)
         self._driver = connection.connection.driver_connection
         return connection
 
@@ -172,7 +172,7 @@ class AlchemySource(Connector):
             for schema in inspector.get_schema_names():
                 if schema.lower() not in OWN_SCHEMAS:
                     with suppress(sa.exc.DBAPIError):  # The user may not look into every schema.
-                        found += [TableName(schema, name).spelling for name in _list(inspector, schema)]
+                        found += [TableName(schema, name).text for name in _list(inspector, schema)]
             return found
 
     def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> CursorReader:

@@ -220,7 +220,7 @@ class ClickHouse(Database):
             staging.copy_other_rows(self.session, name, stage, scope)
         return int(self.query(f"SELECT count() FROM {name.sql} WHERE {scope.sql}", **scope.values)[0][0])
 
-    def spell_type(self, column: Column) -> str:
+    def render_type(self, column: Column) -> str:
         return types.render_type(column)
 
     def find_altered(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
@@ -276,13 +276,13 @@ class ClickHouse(Database):
     def begin(self, *, short_wait: bool = False) -> None:
         self._refuse()
 
-    def begin_rehearsal(self, claim: UUID) -> None:
+    def begin_test_run(self, claim: UUID) -> None:
         self._refuse()
 
     def commit(self) -> None:
         self._refuse()
 
-    def spell_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
+    def render_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
         self._refuse()
 
     def retype(self, table: TableInfo, old: Column, new: Column) -> None:

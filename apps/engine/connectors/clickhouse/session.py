@@ -61,7 +61,7 @@ class Session:
     def _connect(self) -> Profile:
         pool = self._pool = self._pool or make_pool(self.endpoint)
         with self._calling():
-            self._client = self.monitor.dial(lambda: open_client(self.endpoint, pool))
+            self._client = self.monitor.connect(lambda: open_client(self.endpoint, pool))
             answer = self._client.raw_query(LIST_SETTINGS, fmt="JSONCompactEachRow")
         profile = Profile.read(self.endpoint.name, json.loads(answer.partition(b"\n")[0] or "[[]]")[0])
         if "readonly" not in profile.values:

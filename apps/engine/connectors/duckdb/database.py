@@ -23,7 +23,7 @@ from apps.engine.connectors.reader import CursorReader
 from apps.engine.connectors.sql.alter_column import check_conversion, convert_column
 from apps.engine.connectors.sql.embedded import EmbeddedDatabase
 from apps.engine.connectors.sql.statements import Statement, bind
-from apps.engine.connectors.sql.temp_tables import Scratch
+from apps.engine.connectors.sql.temp_tables import TempTable
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import CommitInDoubt, StepError
 from apps.engine.job import Table
@@ -124,8 +124,8 @@ class DuckDB(EmbeddedDatabase):
         )
         return reader
 
-    def open_scratch(self, name: TableName, target: TableName, key: Sequence[Column]) -> Scratch:
-        table = Scratch(self, name, target, key)
+    def open_temp_table(self, name: TableName, target: TableName, key: Sequence[Column]) -> TempTable:
+        table = TempTable(self, name, target, key)
         table.number_type = types.UNSIZED_DECIMAL  # NUMERIC has only 15 digits before its point here
         return table
 
@@ -261,7 +261,7 @@ class DuckDB(EmbeddedDatabase):
     def inspect(self, name: TableName) -> TableInfo | None:
         return catalog.inspect(self, name)
 
-    def spell_type(self, column: Column) -> str:
+    def render_type(self, column: Column) -> str:
         return types.render_type(column)
 
     def find_altered(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
@@ -298,7 +298,7 @@ class DuckDB(EmbeddedDatabase):
             connection.unregister("towpath_batch")
         return added
 
-    def spell_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
+    def render_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
         # As bytes, since a collation, or 1 month against 30 days, would hide a change.
         pairs = zip(old, new, strict=True)
         tests = (f"encode({one}::VARCHAR) IS DISTINCT FROM encode({other}::VARCHAR)" for one, other in pairs)

@@ -82,7 +82,7 @@ def inspect(session: Session, name: TableName, *, is_target: bool) -> TableInfo 
         defaulted=frozenset(column for column, *_, defaulted, _, _ in columns if defaulted),
         computed=frozenset(column for column, *_, computed, _ in columns if computed),
         refers_to_itself=any(child == name for child, _ in children),
-        cascades_to=sorted({child.spelling for child, cascades in children if cascades and child != name}),
+        cascades_to=sorted({child.text for child, cascades in children if cascades and child != name}),
     )
 
 

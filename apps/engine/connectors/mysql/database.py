@@ -30,7 +30,7 @@ from apps.engine.connectors.mysql.session import FAILURES, Session
 from apps.engine.connectors.mysql.temp_tables import MySQLTempTable
 from apps.engine.connectors.reader import CursorReader, Reader
 from apps.engine.connectors.sql.statements import Statement
-from apps.engine.connectors.sql.temp_tables import Scratch
+from apps.engine.connectors.sql.temp_tables import TempTable
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import CommitInDoubt, StepError
@@ -109,7 +109,7 @@ class MySQL(Database):
             except FAILURES as error:
                 raise CommitInDoubt(translate(error, self.endpoint).message) from None
 
-    def begin_rehearsal(self, claim: object) -> None:
+    def begin_test_run(self, claim: object) -> None:
         raise StepError(
             "cannot_rehearse", f"A write to MySQL cannot be tested. {self.endpoint.kind.reasons['rehearsal']}"
         )
@@ -120,7 +120,7 @@ class MySQL(Database):
     def open_ledger(self) -> MySQLLedger:
         return MySQLLedger(self)
 
-    def open_scratch(self, name: TableName, target: TableName, key: Sequence[Column]) -> Scratch:
+    def open_temp_table(self, name: TableName, target: TableName, key: Sequence[Column]) -> TempTable:
         return MySQLTempTable(self, name, target, key)
 
     def tag_session(self, tag: str) -> None:
@@ -186,7 +186,7 @@ class MySQL(Database):
         collation = "utf8mb4_nopad_bin" if self.session.is_mariadb else "utf8mb4_0900_bin"
         return f"ENGINE = InnoDB ROW_FORMAT = DYNAMIC CHARACTER SET utf8mb4 COLLATE {collation}"
 
-    def spell_type(self, column: Column) -> str:
+    def render_type(self, column: Column) -> str:
         return types.render_type(column, mariadb=self.session.is_mariadb)
 
     def create_table(self, name: TableName, columns: Sequence[Column], key: Sequence[str]) -> None:
@@ -202,7 +202,7 @@ class MySQL(Database):
             self._define(name, f"CREATE TABLE {name.sql} ({parts}) {self.table_options}")
 
     def add_column(self, name: TableName, column: Column) -> None:
-        rendered = self.spell_type(column)
+        rendered = self.render_type(column)
         if rendered.startswith(("varchar", "longtext")):
             # The table's own character set may not hold every character.
             rendered += " CHARACTER SET utf8mb4"
@@ -257,7 +257,7 @@ class MySQL(Database):
                 added += self.session.change(head + b"),(".join(rows) + b")")
         return added
 
-    def spell_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
+    def render_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
         # Bytes tell a from A, and values tell apart floats that print alike.
         same = (
             f"{one} <=> {other} AND CAST({one} AS BINARY) <=> CAST({other} AS BINARY)"

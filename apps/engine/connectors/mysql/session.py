@@ -59,7 +59,7 @@ class Session:
 
     def _connect(self) -> None:
         with self._translating():
-            self.connection = self.monitor.dial(partial(connect, self.endpoint))
+            self.connection = self.monitor.connect(partial(connect, self.endpoint))
             with self.connection.cursor() as cursor:
                 cursor.execute(timeouts.render_show("max_allowed_packet", "max_error_count"))
                 found = dict(cursor.fetchall())

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors.database import TableName, quote, quote_all
 from apps.engine.connectors.mysql.types import ROW_ID_KEY, parse_type
-from apps.engine.connectors.sql.temp_tables import Scratch
+from apps.engine.connectors.sql.temp_tables import TempTable
 
 
-class MySQLTempTable(Scratch):
+class MySQLTempTable(TempTable):
     number_type = "DECIMAL(65, 30)"
 
     def create(self, columns: Sequence[Column], extras: Sequence[Column] = ()) -> None:
-        parts = [f"{extra.name} {self.database.spell_type(extra)}" for extra in extras]
+        parts = [f"{extra.name} {self.database.render_type(extra)}" for extra in extras]
         parts += [f"PRIMARY KEY ({extras[0].name})" if extras else ROW_ID_KEY]
         if indexed := [self._render_indexed(column) for column in self.key if column.kind is not Kind.JSON]:
             parts.append(f"KEY ({', '.join(indexed)})")

@@ -34,9 +34,9 @@ def render_literals(values: pa.StringArray) -> pa.StringArray:
 
 def find_misfits(values: pa.StringArray, size: int) -> dict[int, Problem]:
     problems = nested.find_misfits(values, SHAPE, lambda texts, column: {})
-    sound = pc.if_else(pa.array([row in problems for row in range(len(values))], pa.bool_()), None, values)
+    valid = pc.if_else(pa.array([row in problems for row in range(len(values))], pa.bool_()), None, values)
     misfit = Problem("invalid_vector", f"The column holds from 1 to {size} finite numbers.")
-    for row, floats in enumerate(nested.from_json(sound, SHAPE, to_arrow).to_pylist()):
-        if sound[row].is_valid and not (floats and len(floats) <= size and all(map(math.isfinite, floats))):
+    for row, floats in enumerate(nested.from_json(valid, SHAPE, to_arrow).to_pylist()):
+        if valid[row].is_valid and not (floats and len(floats) <= size and all(map(math.isfinite, floats))):
             problems[row] = misfit
     return problems

@@ -126,7 +126,7 @@ def build_parameters(endpoint: Endpoint) -> dict[str, str]:
 
 
 def open_connection(endpoint: Endpoint, monitor: Monitor | None = None) -> PostgreSQLConnection:
-    return (monitor or Monitor()).dial(partial(_open, endpoint))
+    return (monitor or Monitor()).connect(partial(_open, endpoint))
 
 
 def _open(endpoint: Endpoint) -> PostgreSQLConnection:

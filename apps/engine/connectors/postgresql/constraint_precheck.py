@@ -55,7 +55,7 @@ class CatalogPrecheck(Precheck):
             numbered = rows.select(places).append_column(
                 PLACE.name, number_rows(0, len(rows)).cast(pa.string())
             )
-            self.database.open_scratch(PROBE, self.table, ()).create(columns, [PLACE])
+            self.database.open_temp_table(PROBE, self.table, ()).create(columns, [PLACE])
             self.database.insert(PROBE, [*columns, PLACE], [numbered])
             return self._select(PROBE, PLACE.name)
 

@@ -98,7 +98,7 @@ class PostgreSQL(Session):
     def open_ledger(self) -> grants.PrivateLedger:
         return grants.PrivateLedger(self)
 
-    def begin_rehearsal(self, claim: UUID) -> None:
+    def begin_test_run(self, claim: UUID) -> None:
         self._is_test_run = True
         self.begin()
         self.tag_session(tag(claim))
@@ -203,7 +203,7 @@ class PostgreSQL(Session):
         [(server,)] = self.query(f"SELECT {identifier if may_ask else address}")
         return f"{server}/{database}"
 
-    def spell_type(self, column: Column) -> str:
+    def render_type(self, column: Column) -> str:
         if column.system == self.system:
             # A type that only the source's database defines, such as an enum, arrives as text.
             [(known,)] = self.query("SELECT to_regtype(:type) IS NOT NULL", type=column.native_type)
@@ -226,7 +226,7 @@ class PostgreSQL(Session):
             self._targets[name] = Target(self, name)
         return self._targets[name]
 
-    def open_scratch(self, name: TableName, target: TableName, key: Sequence[Column]) -> TargetTempTable:
+    def open_temp_table(self, name: TableName, target: TableName, key: Sequence[Column]) -> TargetTempTable:
         return TargetTempTable(self._find_target(target), name, key)
 
     def empty(self, table: TableInfo, scope: Condition = ALL_ROWS) -> int:
@@ -255,13 +255,13 @@ class PostgreSQL(Session):
             return target.count_added(add, lambda: self.monitor.counts.received)
         return None
 
-    def open_lookout(self, table: TableName, columns: Sequence[Column]) -> Precheck:
+    def open_precheck(self, table: TableName, columns: Sequence[Column]) -> Precheck:
         return CatalogPrecheck(self, table, columns)
 
     def roll_back_savepoint(self) -> None:
         self.execute("ROLLBACK TO SAVEPOINT towpath; RELEASE SAVEPOINT towpath")
 
-    def spell_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
+    def render_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
         # Comparing stored bytes works for types with no equality, such as json, and tells 1.0 from 1.00.
         return f"NOT record_image_eq(ROW({', '.join(old)}), ROW({', '.join(new)}))"
 

@@ -18,7 +18,7 @@ from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import BATCH_BYTES, number_rows
 from apps.engine.connectors.postgresql.session import READER
 from apps.engine.connectors.postgresql.types import plan_conversion
-from apps.engine.connectors.reader import ORDERED, SAMPLE_ROWS, CursorReader, Sift, Writers
+from apps.engine.connectors.reader import ORDERED, SAMPLE_ROWS, CursorReader, RowFilter, Writers
 from apps.engine.connectors.sql.ledger import tag
 from apps.engine.connectors.sql.pushdown import Syntax, find_bound
 from apps.engine.monitor import Monitor
@@ -182,7 +182,9 @@ class CopyReader(CursorReader):
     def _render_values(self, values: Sequence[str]) -> str:
         return f"SELECT {', '.join(values)} FROM {self.source} WHERE {self.condition}"
 
-    def _read_filtered(self, names: list[str], values: list[str], sift: Sift) -> Iterator[pa.RecordBatch]:
+    def _read_filtered(
+        self, names: list[str], values: list[str], sift: RowFilter
+    ) -> Iterator[pa.RecordBatch]:
         """Read and filter rows. The filter needs them as `scan` formats them, and converted ones too."""
         plain = list(map(self._refer, self.names))
         read = plain + [value for value in values if value not in plain]

@@ -9,7 +9,7 @@ from apps.engine.columns import Column, Kind
 from apps.engine.connectors.database import Condition, RowRefused, TableName, quote, quote_all
 from apps.engine.connectors.postgresql import writer
 from apps.engine.connectors.sql.statements import scan
-from apps.engine.connectors.sql.temp_tables import Scratch
+from apps.engine.connectors.sql.temp_tables import TempTable
 from apps.engine.errors import StepError
 
 if TYPE_CHECKING:
@@ -132,7 +132,7 @@ class Target:
         return StepError("row_security", f"{message} {advice}")
 
 
-class TargetTempTable(Scratch):
+class TargetTempTable(TempTable):
     def __init__(self, target: Target, name: TableName, key: Sequence[Column]) -> None:
         super().__init__(target.database, name, target.name, key)
         self.table = target

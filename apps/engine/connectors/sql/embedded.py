@@ -19,10 +19,10 @@ class EmbeddedDatabase(Database):
     def path(self) -> Path:
         return guard.resolve_path(self.endpoint)
 
-    def forgo_writing(self) -> None:
+    def set_read_only(self) -> None:
         self._read_only = True
 
-    def begin_rehearsal(self, claim: UUID) -> None:
+    def begin_test_run(self, claim: UUID) -> None:
         self._throwaway = self._is_new()
         self.begin()
 

@@ -12,7 +12,7 @@ from apps.engine.connectors.base import BATCH_BYTES, BATCH_ROWS, number_rows
 from apps.engine.connectors.reader import ORDERED, CursorReader
 from apps.engine.monitor import Monitor
 from apps.engine.values.casts import cast
-from apps.engine.values.row_errors import Faults
+from apps.engine.values.row_errors import RowErrors
 
 # Rows are fetched a few at a time, since nothing says how large the next ones are.
 FETCH_ROWS = 200
@@ -86,7 +86,7 @@ class FetchingReader(CursorReader):
         return column, pa.array([ORDERED[column.kind]]) if column.kind in ORDERED else self.fetch_some(name)
 
     def _check_values(self, batch: Batch) -> Batch:
-        data, faults = batch.data, Faults()
+        data, faults = batch.data, RowErrors()
         for index, column in enumerate(self.chosen):
             if column.kind in self.checked_kinds:
                 values = data.column(index)

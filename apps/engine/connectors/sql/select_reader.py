@@ -9,10 +9,10 @@ import pyarrow as pa
 
 from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import Connector, number_rows
-from apps.engine.connectors.reader import SAMPLE_ROWS, CursorReader, Sift
+from apps.engine.connectors.reader import SAMPLE_ROWS, CursorReader, RowFilter
 from apps.engine.connectors.sql.pushdown import Syntax, find_bound
 from apps.engine.outputs import to_value
-from apps.engine.values.row_errors import Faults
+from apps.engine.values.row_errors import RowErrors
 from apps.engine.values.rules import Problem
 
 TIME_KINDS = (Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
@@ -74,14 +74,14 @@ class SelectReader(CursorReader):
         position = 1
         found = self._fetch_filtered(self.sift) if self.sift else self.fetch(self.chosen, self.condition)
         for data in filter(len, found):
-            faults = Faults()
+            faults = RowErrors()
             for column, values in zip(self.chosen, data.columns, strict=True):
                 faults.note(column.name, self.find_invalid(values, column), values)
             batch = faults.remove(Batch(data, number_rows(position, len(data))))
             yield replace(batch, original=None)
             position += len(data)
 
-    def _fetch_filtered(self, sift: Sift) -> Iterator[pa.RecordBatch]:
+    def _fetch_filtered(self, sift: RowFilter) -> Iterator[pa.RecordBatch]:
         """Fetch filtered rows. The filter hashes what `scan` yields, so a converted column is read twice."""
         scanned = [self.columns[name] for name in self.names]
         columns = scanned + [column for column in self.chosen if column not in scanned]

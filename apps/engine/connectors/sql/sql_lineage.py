@@ -56,8 +56,8 @@ def find_read_tables(database: SqlSource, sql: str) -> list[Table]:
                     break
     for name in list(dict.fromkeys(names))[:MAX_NAMES]:
         with suppress(StepError):
-            if database.has_table(database.locate(name.spelling)):
-                tables.append(database.identify(name.spelling))
+            if database.has_table(database.locate(name.text)):
+                tables.append(database.identify(name.text))
     return tables
 
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from apps.engine.connectors.database import Database
 
 
-class Scratch:
+class TempTable:
     """A load's temporary table. In conditions, `s` is this table and `t` is the target."""
 
     number_type = "NUMERIC"
@@ -23,7 +23,7 @@ class Scratch:
     def create(self, columns: Sequence[Column], extras: Sequence[Column] = ()) -> None:
         """Create the table with some target columns, and extras. The first extra numbers the rows."""
         chosen = [quote(column.name) for column in columns]
-        chosen += [f"CAST(NULL AS {self.database.spell_type(extra)}) AS {extra.name}" for extra in extras]
+        chosen += [f"CAST(NULL AS {self.database.render_type(extra)}) AS {extra.name}" for extra in extras]
         self.database.execute(
             f"CREATE TABLE {self.name.sql} AS SELECT {', '.join(chosen)} FROM {self.target.sql} LIMIT 0"
         )
@@ -83,7 +83,7 @@ class Scratch:
         names = [column.name for column in self.key]
         listed = ", ".join(f"s.{quote(name)}" for name in names)
         if recorder := self.database.recorder:
-            recorder.foresee_deletions(self.name.sql)
+            recorder.check_cascades(self.name.sql)
         return self.database.change_rows(
             f"DELETE FROM {self.target.sql} WHERE ({quote_all(names)}) "
             f"IN (SELECT {listed} FROM {self.name.sql} s)",

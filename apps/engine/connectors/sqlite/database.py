@@ -124,8 +124,8 @@ class SQLite(EmbeddedDatabase):
             for field, value in zip(cursor.description or (), first, strict=False)
         }
 
-    def begin_rehearsal(self, claim: UUID) -> None:
-        super().begin_rehearsal(claim)
+    def begin_test_run(self, claim: UUID) -> None:
+        super().begin_test_run(claim)
         self._broken_references = self.count_broken_references()
 
     def check_deferred(self) -> None:
@@ -276,7 +276,7 @@ class SQLite(EmbeddedDatabase):
             cascades_to=[table for table, cascades in referrers if cascades and table != name.name],
         )
 
-    def spell_type(self, column: Column) -> str:
+    def render_type(self, column: Column) -> str:
         return types.render_type(column)
 
     def find_altered(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
@@ -304,7 +304,7 @@ class SQLite(EmbeddedDatabase):
                         added += connection.executemany(start + ", ".join([row] * size), groups).rowcount
         return added
 
-    def spell_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
+    def render_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
         return f"({', '.join(f'{value} COLLATE BINARY' for value in old)}) IS NOT ({', '.join(new)})"
 
     def prepare_stage(self, stage: TableName, key: Sequence[str]) -> None:

@@ -15,7 +15,7 @@ from apps.engine.connectors.base import number_rows
 from apps.engine.connectors.reader import SAMPLE_ROWS, CursorReader
 from apps.engine.connectors.sql.row_batches import gather
 from apps.engine.values.casts import cast
-from apps.engine.values.row_errors import Faults
+from apps.engine.values.row_errors import RowErrors
 from apps.engine.values.rules import Problem
 from apps.engine.values.typed import from_arrow
 
@@ -179,7 +179,7 @@ class RowReader(CursorReader):
             yield from gather(cursor.fetchmany, self.database.monitor)
 
     def _reject_stray_bytes(self, batch: Batch, columns: Sequence[Sequence[Any]]) -> Batch:
-        faults = Faults()
+        faults = RowErrors()
         for column, values, welcome in zip(self.chosen, columns, self.takes_bytes, strict=True):
             if not welcome and column.kind is Kind.TEXT and bytes in _find_types(values):
                 strays = {row: STRAY_BYTES for row, value in enumerate(values) if isinstance(value, bytes)}

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from apps.engine.columns import Batch, Column
 from apps.engine.compression import BadGzip, GunzipReader, NotGzip
-from apps.engine.definition.files import find_format, is_packed
+from apps.engine.definition.files import find_format, is_gzipped
 from apps.engine.errors import StepError
 from apps.engine.values.rules import Problem
 
@@ -90,7 +90,7 @@ class SourceFile:
 
     @property
     def compressed(self) -> bool:
-        return is_packed(self.path)
+        return is_gzipped(self.path)
 
     @property
     def extension(self) -> str:

@@ -22,7 +22,7 @@ from apps.engine.values.arrays import matches
 from apps.engine.values.casts import Problem, cast
 from apps.engine.values.guessed import find_changed
 from apps.engine.values.nested import is_list, map_leaves
-from apps.engine.values.row_errors import Faults
+from apps.engine.values.row_errors import RowErrors
 from apps.engine.values.typed import MAX_ARROW_PRECISION, arrow_type, column_for, to_arrow
 
 ROW_GROUP_BYTES = 32_000_000
@@ -77,7 +77,7 @@ class ParquetWriter(Writer):
             guessed = bool(self.old) and self.names[place] in self.guessed
             array, problems = _make_array(batch.data.column(place), columns[place], field, guessed=guessed)
             if problems:
-                errors = Faults()
+                errors = RowErrors()
                 errors.note(self.names[place], problems, batch.data.column(place))
                 return self._convert(errors.remove(batch), columns, places)
             arrays.append(array)

@@ -19,7 +19,7 @@ from apps.engine.job import Job
 from apps.engine.load.deletes import refuse_empty_source
 from apps.engine.load.rejects import Rejects
 from apps.engine.monitor import FileEvent, Monitor
-from apps.engine.transform.reader import Shaped
+from apps.engine.transform.reader import TransformedReader
 
 WRITERS = {
     "csv": "apps.engine.formats.write.delimited:DelimitedWriter",
@@ -34,7 +34,7 @@ def load_file(reader: Reader, store: FileStore, spec: CopySpec, job: Job) -> Non
     path, counts = spec.target.path, job.monitor.counts
     assert path is not None
     ledger, name = store.open_ledger(), store.locate(path)
-    reader = Shaped(reader, spec, job)
+    reader = TransformedReader(reader, spec, job)
     if len(set(map(fold_name, reader.names))) < len(reader.names):
         message = "Two of the source's columns have the same name, if letter case is ignored."
         raise StepError("repeated_column", f"{message} `rename` or `exclude` one of them.")
@@ -68,14 +68,14 @@ def load_file(reader: Reader, store: FileStore, spec: CopySpec, job: Job) -> Non
             return
         if writer.has_empty_rows:
             job.monitor.log(f"{path} has rows with no value. Read it elsewhere with `empty_rows: load`.")
-        if (writer.has_empty_rows or writer.has_stray_rows) and not job.rehearsal:
+        if (writer.has_empty_rows or writer.has_stray_rows) and not job.is_test_run:
             note_empty_rows(store, size, writer.digest, are_data=not writer.has_stray_rows)
     counts.files += 1
     counts.bytes += size
     ledger.report_on_commit(FileEvent("written", store.endpoint.name, path, size, counts.loaded))
 
 
-def _select(reader: Shaped, writer: Writer) -> list[Column]:
+def _select(reader: TransformedReader, writer: Writer) -> list[Column]:
     wanted = dict(zip(reader.names, writer.list_target_columns(), strict=True))
     columns = reader.select(wanted)
     if arrays := writer.list_json_arrays(columns):

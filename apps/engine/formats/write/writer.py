@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Batch, Column, fold_name
-from apps.engine.definition.files import FileTargetOptions, is_packed
+from apps.engine.definition.files import FileTargetOptions, is_gzipped
 from apps.engine.errors import StepError
 from apps.engine.formats.read.source import SourceFile, open_bytes
 
@@ -65,7 +65,7 @@ class Writer(ABC):
 
     @contextmanager
     def compressing(self, stream: BinaryIO) -> Iterator[BinaryIO]:
-        if not is_packed(self.path):
+        if not is_gzipped(self.path):
             yield stream
             return
         with gzip.GzipFile("", "wb", 6, stream, mtime=0) as compressed:

@@ -17,7 +17,7 @@ from apps.engine.transform.expressions.exact import DOUBLE, INTEGERS, MAX_DIGITS
 from apps.engine.transform.expressions.parser import Node, list_uses, open_duckdb
 from apps.engine.values.arrays import positions
 from apps.engine.values.casts import Problem, cast
-from apps.engine.values.row_errors import Faults
+from apps.engine.values.row_errors import RowErrors
 from apps.engine.values.typed import to_arrow
 
 if TYPE_CHECKING:
@@ -66,11 +66,11 @@ class Evaluator:
         """Return an expression's result column. Raise StepError if it does not suit the source's columns."""
         if node.action == "column":
             return self._find(node.detail)
-        value = self._prepare(name, node, 0, lambda _: pa.array([], pa.string()), Faults())
+        value = self._prepare(name, node, 0, lambda _: pa.array([], pa.string()), RowErrors())
         return _column_for(name, node, value)
 
     def evaluate(
-        self, name: str, node: Node, rows: int, read: Callable[[str], pa.StringArray], faults: Faults
+        self, name: str, node: Node, rows: int, read: Callable[[str], pa.StringArray], faults: RowErrors
     ) -> pa.StringArray:
         """Return the expression's canonical text for each row. `read` returns a column's text."""
         import duckdb
@@ -113,7 +113,7 @@ class Evaluator:
         return self.columns[find_name(name, list(self.columns)) or name]
 
     def _prepare(
-        self, name: str, node: Node, rows: int, read: Callable[[str], pa.StringArray], faults: Faults
+        self, name: str, node: Node, rows: int, read: Callable[[str], pa.StringArray], faults: RowErrors
     ) -> Value:
         """Put the columns that an expression reads in the view `batch`, and compile it for them."""
         import duckdb

@@ -27,7 +27,7 @@ class RestartPreview:
     warnings: list[str]
 
 
-def foresee_restart(run: Run, node: Node | None = None, *, member: Member) -> RestartPreview:
+def preview_restart(run: Run, node: Node | None = None, *, member: Member) -> RestartPreview:
     redone = list_redone(run, node)
     unknown = run.nodes.filter(is_current=True, error_code=OUTCOME_UNKNOWN).exclude(kind__in=CONTAINERS)
 

@@ -28,7 +28,7 @@ from apps.runs.status import OUTCOME_UNKNOWN, SUCCEEDED, Status
 from apps.workflows.agents import require_agent
 from apps.workflows.confirmations import fingerprint, fingerprint_workflow
 from apps.workflows.models import RUNS_ELSEWHERE, Version
-from apps.workflows.streams import explain_moved
+from apps.workflows.streams import explain_unsafe_restart
 
 MAX_LISTED = 200
 RESTARTED_FIELDS = (*retry.OUTCOME_FIELDS, "restarts", "own_restarts", "attended_until", "found_no_work")
@@ -165,7 +165,7 @@ def _find_later_reset(run: Run) -> Run | None:
 def _check_routes(run: Run, *, newest: bool) -> None:
     used = run.nodes.filter(is_current=True).order_by().values_list("version", flat=True).distinct()
     for version in Version.objects.filter(pk__in=[run.version_id, *used]):
-        if reason := explain_moved(version, newest=newest):
+        if reason := explain_unsafe_restart(version, newest=newest):
             raise Refused(reason)
 
 

@@ -75,7 +75,7 @@ def _find_free(
     from apps.engine.connectors.database import Database
 
     with connect(endpoint, monitor) as target:
-        target.forgo_writing()
+        target.set_read_only()
         there = target.list_sources()
         if not there or not isinstance(target, Database):
             return choose_free(wanted, {*avoid, *map(fold_target, there)}, ending)

@@ -6,7 +6,7 @@ from apps.engine.connectors import connect
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.definition.undo import UndoSpec
 from apps.engine.errors import StepError
-from apps.engine.job import Keeping
+from apps.engine.job import UndoRetention
 from apps.engine.steps import undo
 
 SOURCES = """
@@ -146,7 +146,7 @@ def test_a_user_who_may_only_insert_can_append(steps, guest, secure):
 
 
 def load_undoably(steps, guest, text, **details):
-    steps.prepare(keeping=Keeping("acme/", 3), run_id=1)
+    steps.prepare(keeping=UndoRetention("acme/", 3), run_id=1)
     return steps.load(text, guest, **details)
 
 

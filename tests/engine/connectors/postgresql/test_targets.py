@@ -4,7 +4,7 @@ from uuid import uuid4
 
 import pytest
 
-from apps.engine.job import Keeping
+from apps.engine.job import UndoRetention
 
 ROUTED = """
     CREATE TABLE t (id int); CREATE TABLE child () INHERITS (t);
@@ -32,7 +32,7 @@ def test_rows_that_a_trigger_routes_to_a_child_count_as_loaded(steps, postgres, 
 
 def test_a_load_whose_rows_were_routed_is_not_offered_for_undo(steps, postgres):
     postgres.run(ROUTED)
-    steps.prepare(keeping=Keeping("acme/", 1))
+    steps.prepare(keeping=UndoRetention("acme/", 1))
 
     assert steps.copy(postgres, postgres, table="s").loaded == 2
     assert "cannot be undone" in steps.log
@@ -60,7 +60,7 @@ def list_open(postgres, role):
 
 
 def load_with_undo(steps, postgres, run):
-    steps.prepare(keeping=Keeping("acme/", 5), run_id=run)
+    steps.prepare(keeping=UndoRetention("acme/", 5), run_id=run)
     steps.load("id,v\n1,a\n", postgres)
 
 
