@@ -89,7 +89,7 @@ def test_one_worker_keeps_two_workflows_named_nightly_apart(tenant_admin, outsid
         connect(member.tenant, "warehouse", f"sqlite:///{targets[mark].path}")
         runs[mark] = start(apply(member.tenant, NIGHTLY))
 
-    start_worker("--concurrency", 1)
+    start_worker("--concurrency", 1, "--spares", 0)
 
     for member, mark, last, other in (
         (tenant_admin, "anchovy", 900, "grouper"),

@@ -74,6 +74,8 @@ def test_values_come_back_exact_or_are_rejected(steps, postgres, sqlite, route, 
         request.getfixturevalue(LONE_PLACES[route[0]][0])
     if "clickhouse" in route:
         rows = [list(map(bring_into_range, row, VALUES)) for row in rows]
+    # In a CSV column of numbers with no NULL, "" is taken for one.
+    rows = [*rows, [None] * len(VALUES)]
     first, *between, last = (f"t{next(numbers)}" for _ in range(4))
     columns = ", ".join(f"c{index} {name}" for index, name in enumerate(VALUES))
     postgres.run(f"CREATE TABLE {first} (id int, {columns}); CREATE TABLE {last} (LIKE {first})")

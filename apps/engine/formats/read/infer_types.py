@@ -77,7 +77,8 @@ class TypeGuess:
     def __init__(self) -> None:
         self.kinds = set(PATTERNS)
         self._evidence: set[str] = set()
-        self._has_values = False
+        self._has_values = self._has_exact = False
+        self._has_null = self._has_empty_text = False
         self._in_file: dict[ValueParser, dict[str, set[Kind]]] = {}
 
     def start_file(self, parsers: dict[Kind, ValueParser]) -> None:
@@ -92,6 +93,8 @@ class TypeGuess:
         return any(kinds for formats in self._in_file.values() for kinds in formats.values())
 
     def add(self, values: pa.StringArray, lines: pa.Int64Array) -> None:
+        self._has_null |= values.null_count > 0
+        self._has_empty_text = self._has_empty_text or pc.min(pc.binary_length(values)).as_py() == 0
         if values.null_count == len(values) or (self._has_values and self._confirm(values)):
             return
         for part in (slice(_FIRST_SAMPLE), slice(_FIRST_SAMPLE, None)):
@@ -128,7 +131,7 @@ class TypeGuess:
             kinds &= fits
         for kind in fits:
             self._note_evidence(values, kind)
-        self._has_values = True
+        self._has_values = self._has_exact = True
 
     def _narrow(
         self, parser: ValueParser, formats: dict[str, set[Kind]], values: pa.StringArray, lines: pa.Int64Array
@@ -170,6 +173,9 @@ class TypeGuess:
 
     @property
     def kind(self) -> Kind:
+        # Some programs write NULL as "". But a column that has both tells them apart, which only text can.
+        if self._has_null and self._has_empty_text and not self._has_exact:
+            return Kind.TEXT
         for kind in PATTERNS:
             has_evidence = any(self._evidence.issuperset(patterns) for patterns in _EVIDENCE.get(kind, [()]))
             if self._has_values and kind in self.kinds and has_evidence:

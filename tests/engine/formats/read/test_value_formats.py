@@ -78,6 +78,16 @@ def test_a_late_value_of_another_kind_widens_the_guess(late, kind, small_blocks)
     assert (loaded.kinds, values[-1]) == ([kind], late)
 
 
+@pytest.mark.parametrize(
+    ("rows", "kind", "expected"),
+    [('1,3\n2,""\n3,\n', "text", ["3", "", None]), ('"1","3"\n"2",""\n', "integer", ["3", None])],
+)
+def test_empty_text_stays_apart_from_null_where_a_new_column_has_both(rows, kind, expected):
+    loaded = load(f"id,value\n{rows}")
+
+    assert (loaded.kinds[1], [row[1] for row in loaded.rows]) == (kind, expected)
+
+
 def test_values_bound_for_text_are_untouched():
     written = ["1,234", " 03/04/2024 ", "NULL", "=1+1"]
 

@@ -61,7 +61,7 @@ def test_a_wait_does_not_end_with_a_file_that_spark_has_not_committed(steps, out
     put(outbox, LEFTOVERS[:1])
     spec = FileSpec(operation="delete", connection="outbox", path="**/*.csv", wait_for="1h")
     with pytest.raises(FileAwaited, match="No file"):
-        file_wait.look(spec, steps.prepare(), "")
+        file_wait.check_arrived(spec, steps.prepare(), "")
 
 
 @pytest.mark.parametrize("outbox", ["folder", "s3"], indirect=True)
