@@ -10,9 +10,13 @@ from apps.runs.models import COUNT_FIELDS, Run
 
 def set_counts(node: Node, counts: Counts, **other_fields: object) -> None:
     """Store a node's counts, and add the change to its ancestors and run. `node` must match its row."""
+    changed = {
+        name: value for name in COUNT_FIELDS if (value := getattr(counts, name)) != getattr(node, name)
+    }
     if node.is_current:
-        _add_to_ancestors(node, {name: getattr(counts, name) - getattr(node, name) for name in COUNT_FIELDS})
-    store(node, **{name: getattr(counts, name) for name in COUNT_FIELDS}, **other_fields)
+        _add_to_ancestors(node, {name: value - getattr(node, name) for name, value in changed.items()})
+    if changed or other_fields:
+        store(node, **changed, **other_fields)
 
 
 def withdraw_counts(node: Node) -> None:

@@ -2,12 +2,13 @@ from typing import Any
 
 from django.contrib.auth.models import User
 
+from apps.core.db.prepared import insert
 from apps.permissions.models import AuditEvent, Channel, Member
 
 
 def record(member: Member, action: str, subject: object, **details: Any) -> None:
     """Add an entry to the audit trail. Call this inside the transaction that makes the change."""
-    AuditEvent.objects.create(
+    event = AuditEvent(
         tenant_id=member.tenant_id,
         actor=str(member),
         channel=member.channel,
@@ -15,6 +16,7 @@ def record(member: Member, action: str, subject: object, **details: Any) -> None
         subject=str(subject)[:300],
         details=details,
     )
+    insert(event)
 
 
 def record_on_site(by: User | None, action: str, subject: object, **details: Any) -> None:

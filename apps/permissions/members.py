@@ -4,6 +4,7 @@ from django.contrib.auth.models import AnonymousUser, User
 from django.db import transaction
 from django.db.models import Q, QuerySet
 
+from apps.core.db.prepared import prepared
 from apps.permissions import audit
 from apps.permissions.last_admin import require_another_admin
 from apps.permissions.models import Channel, Member, Role, Token
@@ -17,10 +18,15 @@ def find_member(user: User | AnonymousUser, tenant: Tenant) -> Member | None:
         return None
     if user.is_superuser:
         return make_trusted_member(tenant, Channel.BROWSER, user)
-    member = Member.objects.select_related("role").filter(tenant=tenant, user=user).first()
-    if member:
+    for member in _read_member(tenant.pk, user.pk):
         member.tenant, member.user = tenant, user
-    return member
+        return member
+    return None
+
+
+@prepared
+def _read_member(tenant_id: int, user_id: int) -> QuerySet[Member]:
+    return Member.objects.select_related("role").filter(tenant=tenant_id, user=user_id)
 
 
 def find_tenants(user: User) -> QuerySet[Tenant]:

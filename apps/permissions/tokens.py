@@ -6,8 +6,10 @@ from datetime import datetime, timedelta
 
 from django.contrib.auth.models import User
 from django.db import transaction
+from django.db.models import QuerySet
 from django.utils import timezone
 
+from apps.core.db.prepared import prepared
 from apps.core.errors import Invalid, Refused
 from apps.core.validation import validate_and_save
 from apps.permissions import audit
@@ -67,7 +69,7 @@ def revoke_token(*, member: Member, token: Token) -> None:
 def authenticate(text: str) -> Member | None:
     """Return the token's member, or None if the token is unknown or expired, or its owner has left."""
     now = timezone.now()
-    token = Token.objects.select_related("user", "tenant").filter(digest=digest(text)).first()
+    token = next(iter(_read_token(digest(text))), None)
     if token is None or (token.expires_at and token.expires_at <= now):
         return None
     member = find_member(token.user, token.tenant)
@@ -89,3 +91,8 @@ def authenticate(text: str) -> Member | None:
 def digest(text: str) -> str:
     # A token has 256 random bits, so a slow hash would add nothing.
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+@prepared
+def _read_token(digest: str) -> QuerySet[Token]:
+    return Token.objects.select_related("user", "tenant").filter(digest=digest)

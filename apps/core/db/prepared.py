@@ -160,13 +160,13 @@ def store(instance: Model, /, **changes: object) -> None:
 def insert(instance: Model) -> None:
     """Save a new row of plain values and give it its id. It calls no `save` method and sends no signal."""
     statement, fields = _prepare_insert(type(instance))
-    [(instance.pk,)] = statement.run(_read_values(instance, fields))
+    [(instance.pk,)] = statement.run(_read_values(instance, fields, is_new=True))
     instance._state.adding, instance._state.db = False, connection.alias
 
 
-def _read_values(instance: Model, fields: Fields) -> list[Any]:
+def _read_values(instance: Model, fields: Fields, *, is_new: bool = False) -> list[Any]:
     database = connections[DEFAULT_DB_ALIAS]  # The proxy would look it up again for each field.
-    return [field.get_db_prep_save(getattr(instance, field.attname), database) for field in fields]
+    return [field.get_db_prep_save(field.pre_save(instance, is_new), database) for field in fields]
 
 
 @cache

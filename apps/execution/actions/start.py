@@ -4,7 +4,10 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
+from django.db.models import QuerySet
+
 from apps.core.db.locks import lock_tenant, retry_on_deadlock
+from apps.core.db.prepared import insert, prepared, store
 from apps.core.errors import Invalid, Refused
 from apps.engine.definition.base import suggest
 from apps.engine.definition.parameters import read_parameters
@@ -58,7 +61,7 @@ def start_run(
             fields["only_steps"] = _choose_steps(workflow.definition, first_step or "", last_step)
             scope = Scope.SINGLE_NODE if scope == Scope.WORKFLOW else scope
         if scope == Scope.WORKFLOW:
-            Workflow.objects.filter(pk=workflow.pk).update(checked_at=now)
+            store(workflow, checked_at=now)
             fields["work_key"] = make_work_key(workflow.definition, values, body_digest)
             fields["is_probing"] = "payload" not in fields and can_be_idle(workflow.definition)
             if fields["is_probing"]:
@@ -138,7 +141,7 @@ def reload_for(member: Member, action: str, workflow: Workflow) -> Workflow:
     member.require(action, workflow)
     if workflow.is_external:
         raise Refused(RUNS_ELSEWHERE)
-    return Workflow.objects.select_related("version").get(pk=workflow.pk)
+    return _read_workflow(workflow.pk)[0]
 
 
 def check_parameters(workflow: Workflow, given: Mapping[str, object] | None) -> dict[str, Any]:
@@ -153,7 +156,7 @@ def launch(member: Member, workflow: Workflow, now: datetime, *, foreground: boo
     if workflow.archived_at:
         raise Refused(f"{workflow} is archived. Restore it first.")
     require_agent(workflow.tenant_id, workflow.agent)
-    active = list(workflow.runs.active().order_by().values_list("scope", "pk")[:MAX_ACTIVE_RUNS])
+    active = _list_active_runs(workflow.pk)
     if len(active) >= MAX_ACTIVE_RUNS:
         raise Refused(
             f"The workflow already has {MAX_ACTIVE_RUNS:,} active runs. Wait for some, or stop them."
@@ -165,9 +168,10 @@ def launch(member: Member, workflow: Workflow, now: datetime, *, foreground: boo
         "started_by": str(member),
         "for_date": now.astimezone(member.tenant.zone).date(),
     }
-    run = Run.objects.create(
+    run = Run(
         tenant=member.tenant,
         workflow=workflow,
+        workflow_name=workflow.name,
         version=workflow.version,
         type_id=workflow.type_id,
         agent=workflow.agent,
@@ -175,6 +179,7 @@ def launch(member: Member, workflow: Workflow, now: datetime, *, foreground: boo
         attended_until=lease_from(now) if foreground else None,
         **defaults | fields,
     )
+    insert(run)
     if member.channel != Channel.SYSTEM:  # Scheduled starts would flood the audit trail, which only grows.
         audit.record(member, "run.start", run, **({"what": run.purpose} if run.purpose else {}))
     log(run.pk, None, f"{member} started {workflow} {workflow.version}. {run.purpose}".strip())
@@ -199,3 +204,13 @@ def _choose_steps(definition: Definition, first: str, last: str | None) -> list[
     around = {step for _, step in places[first].chain}
     inside = {step for step, place in places.items() if any(own in chosen for _, own in place.chain)}
     return sorted(around | inside)
+
+
+@prepared
+def _read_workflow(pk: int) -> QuerySet[Workflow]:
+    return Workflow.objects.select_related("version").filter(pk=pk)
+
+
+@prepared
+def _list_active_runs(workflow_id: int) -> QuerySet[Run, tuple[str, int]]:
+    return Run.objects.filter(workflow=workflow_id).active().order_by().values_list("scope", "pk")

@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from apps.core.db.prepared import store
 from apps.engine.definition.undo import UndoSpec
 from apps.engine.job import Result
 from apps.engine.monitor import Counts
@@ -72,7 +73,8 @@ def end_node(node: Node, outcome: Outcome, now: datetime) -> None:
         log(node.run_id, node, outcome.error, logging.ERROR)
     elif outcome.status == Status.CANCELLED:
         log(node.run_id, node, f"Stopped. {outcome.warning}".strip(), logging.WARNING)
-    wake_waiters(release_locks(node, unsettled=outcome.unsettled))
+    if node.has_begun or outcome.status != Status.SUCCESS:  # Otherwise it only read, and took no locks.
+        wake_waiters(release_locks(node, unsettled=outcome.unsettled))
 
 
 def _mark_undone(node: Node, now: datetime) -> None:
@@ -101,7 +103,7 @@ def end_run(run: Run, outcome: Outcome, now: datetime) -> None:
         changed.append("is_unresolved")
         if status in SUCCEEDED:
             resolve_failures(run)
-    run.save(update_fields=[*run.mark_ended(status, now), *changed])
+    store(run, **run.mark_ended(status, now), **{name: getattr(run, name) for name in changed})
     publish_end(run.pk, status)
     level = logging.ERROR if status in ENDED_BADLY else logging.INFO
     log(run.pk, None, f"The run ended: {status.label}.", level)

@@ -33,11 +33,13 @@ def claim_node(agent: str, *, run: Run | None = None, idle_tenants_only: bool = 
     A loop that had paused comes back without a claim, to be planned further.
     """
     run_id = run.pk if run else None
+    is_current = False
     for pause in PAUSES_SECONDS:
         was_busy = False
         tenants = _list_waiting_tenants(agent, run_id, _read_local_time())
-        if tenants:
+        if tenants and not is_current:
             ensure_current()
+            is_current = True
         for tenant_id in tenants:
             try:
                 with lock_dispatch(tenant_id) as now:

@@ -76,8 +76,10 @@ class Heartbeat(threading.Thread):
 
     def run(self) -> None:
         stopped_at = None
+        if self._ended.wait(POLL_SECONDS):
+            return  # Most steps are short, and need no second connection.
         try:
-            while not self._ended.wait(POLL_SECONDS):
+            while not self._ended.is_set():
                 if self._beat() or stopped_at or self._find_reason():
                     stopped_at = stopped_at or time.monotonic()
                     self.monitor.stop()
@@ -85,6 +87,7 @@ class Heartbeat(threading.Thread):
                         self._give_up()
                         return
                 self._save_progress()
+                self._ended.wait(POLL_SECONDS)
         finally:
             connection.close()
 
@@ -119,6 +122,8 @@ class Heartbeat(threading.Thread):
 
         transaction.on_commit(forget)  # not before, since the transaction may have to be repeated
         write_log(node.run_id, node, [replace(one, text=scrub(one.text, self.endpoints)) for one in messages])
+        if not file_events:
+            return
         FileOperation.objects.bulk_create(
             FileOperation(run_id=node.run_id, node=node, **asdict(replace(one, path=make_storable(one.path))))
             for one in file_events
