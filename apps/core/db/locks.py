@@ -84,9 +84,11 @@ def lock_run(tenant_id: int, run_id: int, *, tables: Iterable[str] = (), wait: f
     return lock([ANY_WORK, tenant, Space.RUN.key(run_id), *queues], wait=wait)
 
 
-def lock_dispatch(tenant_id: int) -> Lock:
-    """Lock a tenant's claims, to count its running nodes and claim one more. It never waits."""
-    return lock([ANY_WORK, Space.TENANT.key(tenant_id, shared=True), Space.DISPATCH.key(tenant_id)], wait=0)
+def lock_dispatch(tenant_id: int, *, wait: float) -> Lock:
+    """Lock a tenant's claims, to count its running nodes and claim one more."""
+    return lock(
+        [ANY_WORK, Space.TENANT.key(tenant_id, shared=True), Space.DISPATCH.key(tenant_id)], wait=wait
+    )
 
 
 def lock_alerts() -> Lock:

@@ -24,6 +24,7 @@ from apps.tenants.models import Tenant
 
 # While the only tenants with work are locked, look again after each of these pauses. Then the scheduler will.
 PAUSES_SECONDS = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, *[0.05] * 20)
+QUEUE_SECONDS = 0.02
 
 
 def claim_node(agent: str, *, run: Run | None = None, idle_tenants_only: bool = False) -> Node | None:
@@ -37,12 +38,14 @@ def claim_node(agent: str, *, run: Run | None = None, idle_tenants_only: bool = 
     for pause in PAUSES_SECONDS:
         was_busy = False
         tenants = _list_waiting_tenants(agent, run_id, _read_local_time())
+        # With no other tenant to turn to, it is cheaper to queue behind another claim than to look again.
+        wait = QUEUE_SECONDS if len(tenants) == 1 and not is_current else 0
         if tenants and not is_current:
             ensure_current()
             is_current = True
         for tenant_id in tenants:
             try:
-                with lock_dispatch(tenant_id) as now:
+                with lock_dispatch(tenant_id, wait=wait) as now:
                     node = _claim_oldest(agent, run_id, now, tenant_id, idle_tenants_only)
             except Busy:
                 was_busy = True
