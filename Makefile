@@ -4,7 +4,7 @@ PORT ?= 8000
 JOBS ?= 3
 BIN := .venv/bin
 
-.PHONY: demo test lint format constraints
+.PHONY: demo test test-quick lint format constraints
 
 demo: .venv/.installed
 	@TOWPATH_HOME="$${TOWPATH_HOME:-.towpath}" exec $(BIN)/towpath up --demo --port $(PORT)
@@ -12,6 +12,14 @@ demo: .venv/.installed
 # ARGS goes to pytest: make test ARGS="tests/engine -x"
 test: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses $(JOBS) --dist worksteal $(ARGS)
+
+# Definitions, files, copies, planning, actions, permissions and the main pages, with no browser or worker.
+QUICK := core permissions execution/actions execution/orchestration execution/test_runs.py \
+	engine/definition engine/values engine/formats/read engine/transform engine/steps engine/load/test_copy_*.py \
+	workflows/test_services.py runs/test_api.py runs/test_page_views.py alerts/test_incidents.py
+
+test-quick:
+	@$(MAKE) --no-print-directory test ARGS="$(addprefix tests/,$(QUICK)) -m 'not browser' $(ARGS)"
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check
