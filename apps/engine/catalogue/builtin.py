@@ -23,7 +23,7 @@ _file_store = partial(
     target="path",
     modes=("append", "replace"),
     incremental=("column", "files"),
-    is_test_run=True,
+    rehearsal=True,
 )
 
 POSTGRESQL = _database(
@@ -39,7 +39,7 @@ POSTGRESQL = _database(
     },
     parts=(CA_CERTIFICATE,),
     alter=True,
-    is_test_run=True,
+    rehearsal=True,
 )
 MYSQL = _database(
     schemes=("mysql", "mariadb"),
@@ -60,7 +60,7 @@ SQLITE = _database(
     connector="apps.engine.connectors.sqlite.database:SQLite",
     address="file",
     alter=True,
-    is_test_run=True,
+    rehearsal=True,
 )
 DUCKDB = _database(
     schemes=("duckdb",),
@@ -70,7 +70,7 @@ DUCKDB = _database(
     address="file",
     site_admins_only=True,
     alter=True,
-    is_test_run=True,
+    rehearsal=True,
 )
 CLICKHOUSE = Kind(
     schemes=("clickhouse",),

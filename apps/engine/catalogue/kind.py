@@ -53,7 +53,7 @@ class Kind:
     sql: bool = False  # it runs `sql` steps
     alter: bool = False
     alter_commits: bool = False  # a change of columns cannot be part of a transaction
-    is_test_run: bool = False
+    rehearsal: bool = False  # a test run can roll back its writes
     # Why it cannot do something, by the name of a mode or of one of the fields above.
     reasons: Mapping[str, str] = field(default_factory=dict)
 

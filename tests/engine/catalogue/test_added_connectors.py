@@ -180,6 +180,13 @@ def test_a_broken_package_or_a_taken_scheme_costs_only_itself(site, caplog):
     assert len(caplog.records) == 3
 
 
+def test_a_package_may_say_that_its_kind_allows_test_runs(site):
+    with (site / "towpath_toml/__init__.py").open("a") as module:
+        module.write("from dataclasses import replace\nKIND = replace(KIND, rehearsal=True)\n")
+
+    assert find_kind("toml").rehearsal
+
+
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "boto3", None)
     with pytest.raises(StepError, match=re.escape('pip install ".[s3]"')):
