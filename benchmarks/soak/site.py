@@ -47,6 +47,7 @@ class Service:
         self.deaths: list[str] = []
         self._known: dict[int, str] = {}
         self._killed: set[int] = set()
+        self._spares: set[int] = set()
         self.launch()
 
     @property
@@ -64,11 +65,15 @@ class Service:
             self.process.kill()
             self.launch()
         self.process.wait_until_ready()
-        self._known = self.process.members()
+        self._known = {}
+        self.note_deaths()
 
     def note_deaths(self) -> None:
         living = self.process.members()
-        self.deaths += [f"{self.name} {pid}: {self._known[pid]}" for pid in self._known.keys() - living]
+        # A spare process ends when it has been idle. One that crashes shows by its traceback.
+        self._spares |= set(filter(_is_spare, living))
+        gone = self._known.keys() - living - self._spares
+        self.deaths += [f"{self.name} {pid}: {self._known[pid]}" for pid in gone]
         self._known = living
 
     def owns(self, pid: int) -> bool:
@@ -87,6 +92,12 @@ class Service:
     def kill(self) -> None:
         self.note_deaths()
         self.process.kill()
+
+
+def _is_spare(pid: int) -> bool:
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/comm").read_text().strip() == "towpath-spare"
+    return False
 
 
 class Site:
