@@ -12,9 +12,6 @@ from tests.support.running import list_statuses, start
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
-# A connection prepares each statement only once.
-NOT_COUNTED = ("BEGIN", "COMMIT", "PREPARE", "DISCARD")
-
 
 @pytest.mark.parametrize(("writes", "budget"), [([], 20), (["t"], 27)])
 def test_a_sql_node_makes_few_statements(acme, postgres_url, writes, budget):
@@ -29,6 +26,6 @@ def test_a_sql_node_makes_few_statements(acme, postgres_url, writes, budget):
     with CaptureQueriesContext(connection) as captured:
         work_on(claim_node("default"))
 
-    statements = [one["sql"] for one in captured if one["sql"].split()[0] not in NOT_COUNTED]
+    statements = [one["sql"] for one in captured if one["sql"].split()[0] not in ("BEGIN", "COMMIT")]
     assert list_statuses(run) == {"a": "success", "b": "success", "c": "queued"}
     assert len(statements) <= budget, "\n".join(one[:100] for one in statements)

@@ -14,7 +14,6 @@ from uuid import UUID
 from weakref import WeakKeyDictionary
 
 from django.db import DEFAULT_DB_ALIAS, DatabaseError, connection, connections
-from django.db.backends.utils import CursorWrapper
 from django.db.models import Expression, Field, Model, QuerySet
 from django.db.models.query import get_related_populators  # type: ignore[attr-defined]
 
@@ -67,7 +66,8 @@ class Statement:
             if cursor.db.vendor == "postgresql" and not cursor.db.settings_dict.get(
                 "DISABLE_SERVER_SIDE_CURSORS"
             ):
-                self._prepare(cursor)
+                with cursor.db.wrap_database_errors:
+                    self._prepare(cursor.db.connection)
                 cursor.execute(self.call, [arguments[at] for at in self.positions])
             else:
                 values: list[Any] = [
@@ -76,17 +76,18 @@ class Statement:
                 cursor.execute(self.sql, values)
             return list(cursor.fetchall()) if self.has_rows else []
 
-    def _prepare(self, cursor: CursorWrapper) -> None:
-        session = _sessions.setdefault(cursor.db.connection, Session())
+    def _prepare(self, driver: Any) -> None:
+        """Use the driver's own connection, so that Django's log of queries is the same on every call."""
+        session = _sessions.setdefault(driver, Session())
         session.executions += 1
         if session.executions % EXECUTIONS_PER_PLAN == 0:
-            cursor.execute("DISCARD PLANS")
+            driver.execute("DISCARD PLANS")
         if self.name not in session.names:
             # Constants go into the text, where the planner can match them with partial indexes.
             numbers = iter(range(1, len(self.positions) + 1))
             marks = tuple(f"${next(numbers)}" if isinstance(one, Blank) else "%s" for one in self.parameters)
             constants: list[Any] = [one for one in self.parameters if not isinstance(one, Blank)]
-            cursor.execute(f"PREPARE {self.name} AS {self.sql.replace('%%', '%%%%') % marks}", constants)
+            driver.execute(f"PREPARE {self.name} AS {self.sql.replace('%%', '%%%%') % marks}", constants)
             session.names.add(self.name)
 
 
