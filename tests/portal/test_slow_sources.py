@@ -17,7 +17,7 @@ from apps.connections.models import Allowance
 from apps.engine.errors import StepError
 from apps.execution.actions.force_release import fingerprint_lock
 from apps.execution.models import RpcRequest
-from apps.execution.worker import queue, rpc, rpc_handlers, rpc_threads
+from apps.execution.worker import queue, rpc, rpc_handlers
 from apps.execution.worker.rpc_threads import reserve_thread
 from apps.locks.models import Lock
 from apps.permissions.models import AuditEvent
@@ -31,10 +31,11 @@ from tests.support.waiting import wait_for
 
 @pytest.fixture
 def silent_server(acme):
-    """acme's connection `slow` leads to a socket that never answers."""
+    """Yield the URL of acme's connection `slow`, which leads to a socket that never answers."""
     with socket.create_server(("127.0.0.1", 0), backlog=64) as server:
-        connect(acme, "slow", f"postgresql://me:secret@127.0.0.1:{server.getsockname()[1]}/shop")
-        yield server
+        url = f"postgresql://me:secret@127.0.0.1:{server.getsockname()[1]}/shop"
+        connect(acme, "slow", url)
+        yield url
 
 
 @pytest.fixture
@@ -60,28 +61,37 @@ def test_hanging_calls_leave_room_for_other_tenants_and_for_recovery(
     lost.nodes.update(lease_until=timezone.now() + timedelta(hours=1))  # Recovery leaves it alone until then.
     web, worker = portal_command.start("web", "--port", 0, "--processes", 1), portal_command.start("worker")
     connect(outsider.tenant, "files", f"file://{tmp_path}")
+    connect(outsider.tenant, "slow", silent_server)
     ours, theirs = (create_token(member=member)[1] for member in (editor, outsider))
-    url = web.wait_until_ready().url
+    client = httpx.Client(base_url=web.wait_until_ready().url, timeout=60)
     worker.wait_until_ready()
 
     def call(name, token):
-        headers = {"Authorization": f"Bearer {token}"}
-        return httpx.post(f"{url}/api/v1/connections/{name}/test/", headers=headers, timeout=60)
+        return client.post(f"/api/v1/connections/{name}/test/", headers={"Authorization": f"Bearer {token}"})
 
-    with ThreadPoolExecutor(16) as threads:
-        calls = [threads.submit(call, "slow", ours) for _ in range(16)]
-        refused = [one.result() for one in islice(as_completed(calls), 12)]
-        assert {(one.status_code, one.json()["code"]) for one in refused} == {(429, "throttled")}
-        wait_for(lambda: RpcRequest.objects.filter(is_taken=True).count() == 4)
+    def flood(token, *, waiting):
+        calls = [threads.submit(call, "slow", token) for _ in range(24)]
+        for future in islice(as_completed(calls), len(calls) - waiting):
+            refused = future.result()
+            assert (refused.status_code, refused.json()["code"]) == (429, "throttled")
+            assert refused.headers["Retry-After"] == "5"
+        return calls
 
+    with client, ThreadPoolExecutor(40) as threads:
+        assert set(threads.map(lambda _: call("files", theirs).status_code, range(8))) == {200}
+        calls = flood(ours, waiting=8)
         assert call("files", theirs).status_code == 200
+        calls += flood(theirs, waiting=4)
+        wait_for(lambda: RpcRequest.objects.filter(is_taken=True).count() == 12)
+
+        assert client.get("/", follow_redirects=True).status_code == 200
         lost.nodes.update(lease_until=timezone.now())
         queue.wake_for_recovery("default")
         assert wait_until_ended(lost).status == "success"
-        assert sum(not one.done() for one in calls) == 4
+        assert sum(not one.done() for one in calls) == 12
 
         assert worker.stop() == 0
-    assert sum("The worker was stopped" in one.result().text for one in calls) == 4
+    assert sum("The worker was stopped" in one.result().text for one in calls) == 12
 
 
 def test_the_waiting_page_continues_with_what_was_typed(
@@ -142,6 +152,9 @@ def test_a_tenant_s_open_requests_are_limited(manual_replies, editor, inbox):
 
     assert {one.status_code for one in waiting} == {202}
     assert "already has 12 previews or checks" in client.get(refused.url).text
+    headers = {"Authorization": f"Bearer {create_token(member=editor)[1]}"}
+    call = client.post(f"/api/v1/connections/{connection.name}/test/", headers=headers)
+    assert (call.status_code, RpcRequest.objects.count()) == (429, 12)
 
 
 def test_an_abandoned_request_does_not_use_up_the_wake_up_of_a_later_one(manual_replies, editor, inbox):
@@ -196,23 +209,8 @@ def test_rows_are_counted_again_if_the_workflow_changes_during_the_wait(manual_r
     assert client.get(url).status_code == 200
 
 
-def test_parallel_calls_to_a_quick_source_queue_for_a_thread(monkeypatch):
-    monkeypatch.setattr(rpc_threads, "SLOW_SECONDS", 600)
-
-    def call():
-        with reserve_thread(1, may_queue=True) as may_wait:
-            return may_wait
-
-    with ThreadPoolExecutor(8) as threads, ExitStack() as earlier_calls:
-        assert all(earlier_calls.enter_context(reserve_thread(1)) for _ in range(4))
-        calls = [threads.submit(call) for _ in range(8)]
-        wait_for(lambda: all(one.running() for one in calls))
-
-    assert all(one.result() for one in calls)
-
-
 def test_each_tenant_leaves_waiting_threads_for_the_next():
     with ExitStack() as stack:
-        granted = [sum(stack.enter_context(reserve_thread(tenant)) for _ in range(9)) for tenant in range(5)]
+        granted = [sum(stack.enter_context(reserve_thread(tenant)) for _ in range(9)) for tenant in range(6)]
 
-    assert granted == [4, 2, 1, 1, 0]
+    assert granted == [8, 4, 2, 1, 1, 0]

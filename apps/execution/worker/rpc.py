@@ -45,7 +45,7 @@ class Pending(Exception):
 
 
 class TooManyWaiting(Exception):
-    """An API call may not wait for a reply, because too many threads already do."""
+    """An API call may not wait for a reply, because too many calls already do."""
 
 
 @dataclass
@@ -150,7 +150,7 @@ def _digest(request: RpcRequest, fingerprint: str) -> str:
 
 def _send(request: RpcRequest) -> str:
     page = current_page.get()
-    with reserve_thread(request.tenant_id, may_queue=not page) as may_wait:
+    with reserve_thread(request.tenant_id) as may_wait:
         if not (page or may_wait):
             raise TooManyWaiting
         if not request.pk:
@@ -159,7 +159,8 @@ def _send(request: RpcRequest) -> str:
             while not check_reply(request):
                 if page and (not may_wait or time.monotonic() > page.wait_until):
                     raise Pending(request.connection.name if request.connection else request.unsaved["name"])
-                time.sleep(POLL_SECONDS)
+                # A late reply is polled for less often, so that waiting calls take little CPU from pages.
+                time.sleep(max(POLL_SECONDS, (timezone.now() - request.asked_at).total_seconds() / 20))
         finally:
             if not page:
                 request.delete()
@@ -169,8 +170,10 @@ def _send(request: RpcRequest) -> str:
 def _enqueue(request: RpcRequest) -> None:
     since = timezone.now() - timedelta(seconds=PICK_UP_SECONDS + ANSWER_SECONDS)
     unanswered = RpcRequest.objects.filter(tenant_id=request.tenant_id, reply="", asked_at__gt=since)
-    # API calls are limited by the threads that they wait in.
-    if request.page_token and unanswered.count() >= MAX_OPEN_REQUESTS:
+    # Requests that arrive at the same instant may all pass, but each of them needs a web thread.
+    if unanswered.count() >= MAX_OPEN_REQUESTS:
+        if not request.page_token:
+            raise TooManyWaiting
         raise Unanswered(
             f"This tenant already has {MAX_OPEN_REQUESTS} previews or checks waiting for its connections. "
             f"Try again in {PICK_UP_SECONDS + ANSWER_SECONDS} seconds."
