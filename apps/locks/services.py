@@ -1,15 +1,15 @@
 """Table locks. A node gets all of its locks at once, first come, first served."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 
-from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models import Min, QuerySet
 
 from apps.core.db.prepared import execute, insert, prepared, store
 from apps.engine.job import Table
 from apps.locks.models import Lock
-from apps.nodes.models import Node, NodeQuerySet
+from apps.nodes.models import Node
 from apps.runs.status import Status
 
 
@@ -27,13 +27,12 @@ def request_locks(node: Node, labels: Mapping[str, str], now: datetime) -> tuple
 
     Return whether the node holds all the locks, and the keys of any queues that it left.
     """
-    found = _read_own_and_first(node.pk, *labels)
-    own = [lock for lock in found if lock.node_id == node.pk]
+    own = _read_own(node.pk)
     # A connection may point at another database than when the node began to wait.
     if own and {lock.key for lock in own} != set(labels):
         given_up = release_locks(node)
         return request_locks(node, labels, now)[0], given_up
-    granted = len(own) == len(found)
+    granted = _is_first(node.pk, labels)
     state, acquired_at = (Lock.State.HELD, now) if granted else (Lock.State.WAITING, None)
     for key, label in () if own else labels.items():
         insert(Lock(node=node, key=key, label=label, state=state, requested_at=now, acquired_at=acquired_at))
@@ -53,16 +52,16 @@ def release_locks(node: Node, *, unsettled: bool = False) -> set[str]:
     return {key for (key,) in execute(f"{change} WHERE node_id = %s RETURNING key", node.pk)}
 
 
-def has_waiters(keys: Collection[str]) -> bool:
-    return bool(_peek_waiting(*keys))
+def list_awaited_keys() -> set[str]:
+    """Return one key of each waiting node. That is enough for `find_next_in_line` to consider them all."""
+    waiting = Lock.objects.filter(state=Lock.State.WAITING).values("node")
+    return set(waiting.annotate(one=Min("key")).values_list("one", flat=True))
 
 
-def find_next_in_line(keys: Collection[str] | None = None) -> NodeQuerySet:
-    """Return the waiting nodes that are first in all their queues. `keys` limits the queues to check."""
-    firsts = Lock.objects.filter(~_has_one_ahead(), state=Lock.State.WAITING)
-    firsts = firsts if keys is None else firsts.filter(key__in=keys)
-    is_behind = Exists(Lock.objects.filter(_has_one_ahead(), node=OuterRef("pk")))
-    return Node.objects.filter(~is_behind, pk__in=firsts.values("node"), status=Status.WAITING, ready_at=None)
+def find_next_in_line(keys: Iterable[str]) -> list[int]:
+    """Return the ids of the waiting nodes that are first in one of these queues, and in all their others."""
+    firsts = {pk for key in keys for pk, state in _read_first(key) if state == Lock.State.WAITING}
+    return [pk for pk in sorted(firsts) if (awaited := _read_awaited(pk)) and _is_first(pk, awaited)]
 
 
 def find_unsettled(node: Node) -> list[Node]:
@@ -70,26 +69,30 @@ def find_unsettled(node: Node) -> list[Node]:
     return _read_unsettled(node.pk)
 
 
+def _is_first(node_id: int, keys: Iterable[str]) -> bool:
+    """Return whether no other node is ahead in any of these queues."""
+    return all(first == node_id for key in keys for first, _ in _read_first(key))
+
+
 def _find_queued() -> QuerySet[Lock]:
     return Lock.objects.exclude(state=Lock.State.UNSETTLED)
 
 
-def _has_one_ahead() -> Exists:
-    return Exists(_find_queued().filter(key=OuterRef("key"), pk__lt=OuterRef("pk")))
+@prepared
+def _read_first(key: str) -> QuerySet[Lock, tuple[int, str]]:
+    # One query for several keys would test every waiter against the others, which is slow in a long queue.
+    return _find_queued().filter(key=key).values_list("node", "state")[:1]
 
 
 @prepared
-def _read_own_and_first(node_id: int, *keys: str) -> QuerySet[Lock]:
-    return _find_queued().filter(Q(node=node_id) | Q(~_has_one_ahead(), key__in=keys))
+def _read_own(node_id: int) -> QuerySet[Lock]:
+    return _find_queued().filter(node=node_id)
 
 
 @prepared
-def _peek_waiting(*keys: str) -> QuerySet[Lock, int]:
-    return (
-        Lock.objects.filter(key__in=keys, state=Lock.State.WAITING)
-        .order_by()
-        .values_list("pk", flat=True)[:1]
-    )
+def _read_awaited(node_id: int) -> QuerySet[Lock, str]:
+    """Return the keys that a node waits for, or none if it has been woken already."""
+    return Lock.objects.filter(node=node_id, node__status=Status.WAITING).values_list("key", flat=True)
 
 
 @prepared

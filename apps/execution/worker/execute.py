@@ -128,7 +128,8 @@ def _join_queues(node: Node, tables: list[Table]) -> bool:
         granted, given_up = request_locks(node, labels, now)
         wake_waiters(given_up if granted else {*given_up, *labels})
         if not granted:
-            find_held(node).update(status=Status.WAITING, started_at=None, has_begun=False, **UNCLAIMED)
+            # `mark_begun` has checked the claim and locked the row. `node` keeps its claim for a retry.
+            store(Node(pk=node.pk), status=Status.WAITING, started_at=None, has_begun=False, **UNCLAIMED)
             log(node.run_id, node, f"Waiting for {', '.join(dict.fromkeys(one.label for one in tables))}.")
             refresh_status(fetch(Run, node.run_id))
         elif version:
