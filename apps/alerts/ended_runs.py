@@ -77,8 +77,9 @@ def _record(by_entry: dict[int, Evaluation], now: datetime) -> None:
                 with contained(f"close an incident after run {run.pk}"), transaction.atomic():
                     _recover(entry_id, run, kind, recovery, now)
         for kind, reason in evaluation.problems.items():
-            open_incident(run.workflow, kind, reason, now, run)
-            open_kinds.add((run.workflow_id, kind))
+            with contained(f"open an incident after run {run.pk}"), transaction.atomic():
+                open_incident(run.workflow, kind, reason, now, run)
+                open_kinds.add((run.workflow_id, kind))
     Watch.objects.bulk_create(
         watches.values(),
         update_conflicts=True,

@@ -59,6 +59,21 @@ def test_each_consumer_takes_only_its_own_entry(prices, order):
     assert list_open() == [Share.objects.get().run_id] == [run.pk]
 
 
+def test_a_run_whose_incident_cannot_be_opened_holds_up_no_other(prices, caplog):
+    bad, other = publish(prices, "failed"), publish(add_workflow(prices.tenant, "other"), "failed")
+
+    def fail_one_insert(execute, sql, parameters, *rest):
+        if sql.startswith('INSERT INTO "alerts_incident"') and not caplog.records:
+            parameters = [None] * len(parameters)
+        return execute(sql, parameters, *rest)
+
+    with connection.execute_wrapper(fail_one_insert):
+        evaluate_ended_runs()
+
+    assert (list_open(), find_pending(Consumer.ALERTS).count()) == ([other.pk], 0)
+    assert f"could not open an incident after run {bad.pk}" in caplog.text
+
+
 @commits
 def test_entries_from_before_an_upgrade_are_processed(prices):
     uncounted, unevaluated = add_run(prices), add_run(prices, "failed")
