@@ -132,6 +132,8 @@ def test_a_real_runs_results_are_as_described(transactional_db, acme, inbox, war
         response = client.get(f"/api/v1/{route}")
         assert response.json()["results"], route
         check_answer(schema, response, response.content)
+    [load] = client.get(f"/api/v1/tables/{table}/loads/").json()["results"]
+    assert set(load["rows"]) == set(schema.raw_schema["components"]["schemas"]["LoadCounts"]["properties"])
     with pytest.raises(BaseExceptionGroup):
         check_answer(schema, response, b'{"results": [{}], "next": null}')
     for connection, source in ("inbox", {"path": "prices.csv"}), ("warehouse", {"table": "prices"}):

@@ -7,7 +7,7 @@ from rest_framework import serializers
 
 from apps.locks.api.serializers import LockSerializer
 from apps.ops.retention import MAX_KEPT_DAYS
-from apps.runs.api.serializers import RowsSerializer
+from apps.runs.api.serializers import ChangesSerializer, RowsSerializer
 from apps.runs.status import Status
 from apps.ui.api.base import InputSerializer
 
@@ -72,13 +72,18 @@ class TableDetailSerializer(TableSerializer):
     locks = LockSerializer(many=True)
 
 
+class LoadCountsSerializer(RowsSerializer, ChangesSerializer):
+    files = serializers.IntegerField()
+    bytes = serializers.IntegerField()
+
+
 class LoadSerializer(serializers.Serializer[Any]):
     run = serializers.IntegerField()
     node = serializers.IntegerField()
     path = serializers.CharField()
     status = serializers.ChoiceField(Status.choices)
     finished_at = serializers.DateTimeField(allow_null=True)
-    rows = RowsSerializer()
+    rows = LoadCountsSerializer()
 
 
 def _make_days_field() -> serializers.IntegerField:
