@@ -15,6 +15,7 @@ from apps.execution import scheduler
 from apps.execution.actions.delete import erase_idle_runs
 from apps.execution.actions.reset import reset_workflow
 from apps.execution.actions.stop import request_stop, stop_run
+from apps.execution.actions.test_run import start_test_run
 from apps.execution.orchestration import planning_pass
 from apps.execution.orchestration.advance import finish_node
 from apps.execution.orchestration.finish import Outcome
@@ -228,6 +229,18 @@ def test_the_scheduler_does_what_a_process_that_died_after_its_commit_left_undon
     assert (reload(waiter).status, list_statuses(follower)) == ("queued", {"a": "queued"})
 
 
+@pytest.mark.parametrize("tables", ["ab", "ba"])
+def test_the_scheduler_wakes_a_node_only_when_it_is_first_at_all_its_tables(acme, tables):
+    flow = define(acme)
+    *holders, waiter = (begin(flow) for _ in range(3))
+    assert all(map(request, holders, tables)) and not request(waiter, *tables)
+
+    for holder, status in zip(holders, ["waiting", "queued"], strict=True):
+        holder.locks.all().delete()
+        scheduler.tick()
+        assert reload(waiter).status == status
+
+
 def test_stop_does_not_miss_a_claim_that_is_under_way(acme, operator):
     run = start(define(acme))
 
@@ -362,6 +375,21 @@ def test_a_rename_does_not_deadlock_with_a_start_that_deletes_old_runs(acme):
         erase_idle_runs(flow, now)
 
     assert rename.result(30).pk == flow.pk
+
+
+def test_a_test_run_is_started_again_after_a_deadlock(acme, editor):
+    flow, failed = define(acme), []
+
+    def deadlock_once(execute, sql, parameters, *rest):
+        if connection.in_atomic_block and not failed:
+            failed.append(sql)
+            sql, parameters = "DO $$ BEGIN RAISE deadlock_detected; END $$", None
+        return execute(sql, parameters, *rest)
+
+    with connection.execute_wrapper(deadlock_once):
+        run = start_test_run(member=editor, workflow=flow, source=flow.version.source)
+
+    assert failed and list(flow.runs.all()) == [run]
 
 
 def test_a_step_can_lock_a_thousand_tables(acme):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from apps.core.db.locks import lock_tenant
+from apps.core.db.locks import lock_tenant, retry_on_deadlock
 from apps.execution.actions.start import check_parameters, launch, reload_for
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
@@ -11,6 +11,7 @@ from apps.workflows.models import Workflow
 from apps.workflows.services import save_draft
 
 
+@retry_on_deadlock
 def start_test_run(
     *,
     member: Member,
