@@ -7,6 +7,7 @@ from django.db import models
 from django.utils import timezone
 
 from apps.core.db.indexes import TrigramIndex
+from apps.core.db.prepared import insert
 from apps.core.db.time_of_day import UtcTime
 from apps.core.errors import Refused
 from apps.engine.definition.system_steps import load_system_steps
@@ -227,7 +228,9 @@ class Run(Tracked):
     def save(self, *args: Any, **options: Any) -> None:
         if self.pk is None:
             self.workflow_name = self.workflow.name
-        super().save(*args, **options)
+            insert(self)  # Compiling the ORM's INSERT would slow every start.
+        else:
+            super().save(*args, **options)
 
     @property
     def is_external(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from django.db.models import QuerySet
 
 from apps.core.db.locks import lock_tenant, retry_on_deadlock
-from apps.core.db.prepared import insert, prepared, store
+from apps.core.db.prepared import prepared, store
 from apps.core.errors import Invalid, Refused
 from apps.engine.definition.base import suggest
 from apps.engine.definition.parameters import read_parameters
@@ -168,10 +168,9 @@ def launch(member: Member, workflow: Workflow, now: datetime, *, foreground: boo
         "started_by": str(member),
         "for_date": now.astimezone(member.tenant.zone).date(),
     }
-    run = Run(
+    run = Run.objects.create(
         tenant=member.tenant,
         workflow=workflow,
-        workflow_name=workflow.name,
         version=workflow.version,
         type_id=workflow.type_id,
         agent=workflow.agent,
@@ -179,7 +178,6 @@ def launch(member: Member, workflow: Workflow, now: datetime, *, foreground: boo
         attended_until=lease_from(now) if foreground else None,
         **defaults | fields,
     )
-    insert(run)
     if member.channel != Channel.SYSTEM:  # Scheduled starts would flood the audit trail, which only grows.
         audit.record(member, "run.start", run, **({"what": run.purpose} if run.purpose else {}))
     log(run.pk, None, f"{member} started {workflow} {workflow.version}. {run.purpose}".strip())
