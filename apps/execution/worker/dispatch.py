@@ -34,15 +34,13 @@ def claim_node(agent: str, *, run: Run | None = None, idle_tenants_only: bool = 
     A loop that had paused comes back without a claim, to be planned further.
     """
     run_id = run.pk if run else None
-    is_current = False
-    for pause in PAUSES_SECONDS:
+    for attempt, pause in enumerate(PAUSES_SECONDS):
         was_busy = False
         tenants = _list_waiting_tenants(agent, run_id, _read_local_time())
         # With no other tenant to turn to, it is cheaper to queue behind another claim than to look again.
-        wait = QUEUE_SECONDS if len(tenants) == 1 and not is_current else 0
-        if tenants and not is_current:
+        wait = QUEUE_SECONDS if len(tenants) == 1 and attempt == 0 else 0
+        if tenants and attempt == 0:
             ensure_current()
-            is_current = True
         for tenant_id in tenants:
             try:
                 with lock_dispatch(tenant_id, wait=wait) as now:
