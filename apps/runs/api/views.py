@@ -157,9 +157,11 @@ class AlterSerializer(InputSerializer):
 class StartViewSet(viewsets.GenericViewSet[Workflow]):
     lookup_field = "name"
     lookup_value_regex = "[A-Za-z0-9_.-]+"
+    # Shared, because building a serializer's fields takes the CPU just when a worker claims the new run.
+    run_serializer = RunSerializer()
 
     def get_queryset(self) -> QuerySet[Workflow]:
-        return Workflow.objects.restrict(get_member(self.request), "view").select_related("version")
+        return Workflow.objects.restrict(get_member(self.request), "view")
 
     @extend_schema(
         summary="Start a run",
@@ -183,7 +185,7 @@ class StartViewSet(viewsets.GenericViewSet[Workflow]):
             request=body,
             start=lambda: _start(member, workflow, dict(body)),
         )
-        return Response(RunSerializer(run).data, status=202)
+        return Response(self.run_serializer.to_representation(run), status=202)
 
     @extend_schema(
         summary="Change a column of a table", request=AlterSerializer, responses={202: RunSerializer}
