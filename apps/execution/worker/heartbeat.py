@@ -35,6 +35,8 @@ from apps.nodes.models import FileOperation, Node
 from apps.runs.status import Status
 
 POLL_SECONDS = 0.2  # how soon Stop is noticed
+MAX_POLL_SECONDS = 2.0  # the same, when the portal's database is overloaded
+BACKOFF_FACTOR = 10
 SAVE_SECONDS = 1.0
 EVENTS_PER_SAVE = 2_000
 PROBE_TIMEOUT = "1h"
@@ -45,6 +47,15 @@ class Reason(Enum):
 
     TIMEOUT = auto()
     SHUTDOWN = auto()
+
+
+def choose_pause(query_seconds: float) -> float:
+    """Return the seconds until the next heartbeat, which grow with the time that the last one's query took.
+
+    At a fixed rate, hundreds of running steps would leave a slow database no time for claims.
+    """
+    longest = min(MAX_POLL_SECONDS, settings.TOWPATH_LEASE_SECONDS / 4)
+    return max(POLL_SECONDS, min(BACKOFF_FACTOR * query_seconds, longest))
 
 
 class Heartbeat(threading.Thread):
@@ -80,14 +91,17 @@ class Heartbeat(threading.Thread):
             return  # Most steps are short, and need no second connection.
         try:
             while not self._ended.is_set():
-                if self._beat() or stopped_at or self._find_reason():
+                asked_at = time.monotonic()
+                must_stop = self._beat()
+                pause = choose_pause(time.monotonic() - asked_at)
+                if must_stop or stopped_at or self._find_reason():
                     stopped_at = stopped_at or time.monotonic()
                     self.monitor.stop()
                     if time.monotonic() - stopped_at > settings.TOWPATH_LEASE_SECONDS / 2:
                         self._give_up()
                         return
                 self._save_progress()
-                self._ended.wait(POLL_SECONDS)
+                self._ended.wait(pause)
         finally:
             connection.close()
 
