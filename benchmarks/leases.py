@@ -6,6 +6,7 @@ count and log once a second, since a process for each would not fit in a small m
 
 import argparse
 import json
+import math
 import multiprocessing
 import os
 import sys
@@ -30,6 +31,7 @@ MAX_START_SECONDS = 300
 @dataclass
 class Report:
     steps: int
+    start_seconds: float = math.nan  # until all had been claimed
     fewest_running: int = 0  # once all had been claimed
     oldest_renewal: float = 0  # in seconds
     succeeded: int = 0
@@ -125,7 +127,8 @@ def _watch(steps: int, seconds: float) -> Report:
     from apps.execution.scheduler import tick
     from apps.nodes.models import Node
 
-    report, deadline = Report(steps), time.monotonic() + MAX_START_SECONDS
+    report, started_at = Report(steps), time.monotonic()
+    deadline = started_at + MAX_START_SECONDS
     counts: list[int] = []
     while time.monotonic() < deadline:
         tick()
@@ -134,8 +137,10 @@ def _watch(steps: int, seconds: float) -> Report:
         if held["until"]:
             age = settings.TOWPATH_LEASE_SECONDS - (held["until"] - now).total_seconds()
             report.oldest_renewal = max(report.oldest_renewal, age)
-        if not counts and held["count"] == steps:
-            deadline = time.monotonic() + seconds
+        if not counts:
+            print(f"{held['count']} of {steps} steps are running.")
+            if held["count"] == steps:
+                report.start_seconds, deadline = time.monotonic() - started_at, time.monotonic() + seconds
         if counts or held["count"] == steps:
             counts.append(held["count"])
         time.sleep(0.5)
@@ -159,7 +164,8 @@ def main() -> None:
         report = hold_leases(options.steps, options.seconds)
     header = ["steps", "fewest running", "succeeded", "leases lost", "deadlocks", "oldest renewal, s"]
     counts = (report.steps, report.fewest_running, report.succeeded, report.lost, report.deadlocks)
-    print_table(header, [[*map(str, counts), f"{report.oldest_renewal:.1f}"]])
+    times = (f"{report.oldest_renewal:.1f}", f"{report.start_seconds:.0f}")
+    print_table([*header, "all claimed after, s"], [[*map(str, counts), *times]])
     sys.exit(not report.has_passed)
 
 
