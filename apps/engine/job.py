@@ -80,6 +80,8 @@ class Job:
     reporting: Mapping[str, str] = field(default_factory=dict)
     # Do everything, then roll back. Only for a step whose spec is `transactional`.
     is_test_run: bool = False
+    # Compare all rows, whatever the watermark says, and write the differences.
+    is_repair: bool = False
     target_session: TargetSession | None = None
 
     def share_target(self, connector: C) -> AbstractContextManager[C]:

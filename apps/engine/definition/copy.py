@@ -1,5 +1,6 @@
 """The definition of a copy step."""
 
+from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field, PrivateAttr, model_validator
@@ -12,6 +13,15 @@ from apps.engine.definition.columns import ShapeOptions, TableOptions
 from apps.engine.definition.files import FileOptions, FileTargetOptions
 from apps.engine.definition.incremental import IncrementalSpec
 from apps.engine.definition.pagination import PagingSpec
+
+Deletes = Literal["remove", "mark", "keep"]
+
+
+@dataclass(frozen=True)
+class Replica:
+    """Marks a copy as one table of a replicate step."""
+
+    cursor: tuple[str, ...] = ()  # the columns to follow, if changes are not to be found by comparing
 
 
 class SourceSpec(ArrivalOptions, FileOptions):
@@ -96,12 +106,17 @@ class CopySpec(ShapeOptions, StepSpec):
     """Read only what is new. Without it, every run reads all rows."""
     max_error_percent: float = Field(default=0, ge=0, le=100)
     """The share of rows that may be rejected. Past it, the step fails and loads nothing."""
+    deletes: Deletes = "keep"
+    """Whether a merge removes a row that its source has lost, marks it in `_deleted_at`, or keeps it."""
+    max_delete_percent: float = Field(default=50, ge=0, le=100)
+    """The share of a table of over 100 rows that `deletes` may take in one run. Past it, the step fails."""
     allow_empty: bool = False
     """Let a replace empty its table when the source has no rows."""
     allow_filtered: bool = False
     """Let a replace or deletions go on when row-level security has begun to hide rows of the source."""
     # Not a key of a definition: the portal adds it to a run's copy.
     _choices: WatermarkChoices | None = PrivateAttr(None)
+    _replica: Replica | None = PrivateAttr(None)
 
     @model_validator(mode="before")
     @classmethod
@@ -147,6 +162,15 @@ class CopySpec(ShapeOptions, StepSpec):
         copy = self.model_copy()
         copy._choices = choices
         return copy
+
+    def as_replica(self, replica: Replica) -> Self:
+        copy = self.model_copy()
+        copy._replica = replica
+        return copy
+
+    @property
+    def replica(self) -> Replica | None:
+        return self._replica
 
     @property
     def choices(self) -> WatermarkChoices | None:

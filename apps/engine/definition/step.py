@@ -11,6 +11,7 @@ from apps.engine.definition.durations import Duration, to_seconds
 from apps.engine.definition.flow import CallSpec, Formula, LoopSpec
 from apps.engine.definition.kinds import load_step_kinds
 from apps.engine.definition.parameters import ParameterName
+from apps.engine.definition.replicate import ReplicateSpec
 
 MAX_RETRIES = 20
 MAX_RETRY_DELAY_SECONDS = 3600  # for doubling; a longer first delay is kept as it is
@@ -49,6 +50,7 @@ class BaseStep(Spec):
 
     if TYPE_CHECKING:
         copy_: CopySpec | None = None
+        replicate: ReplicateSpec | None = None
 
     workflow: CallSpec | None = None
     steps: list["Step"] | None = Field(None, min_length=1)
@@ -70,18 +72,31 @@ class BaseStep(Spec):
                 "If that does no harm, add `idempotent: true`.",
                 "retries",
             )
+        if self.replicate and self.for_each:
+            message = "`replicate` loops over its tables. To repeat it, put it in the `steps` of the loop."
+            raise LocatedError(message, "for_each")
         if not to_seconds(self.timeout):
             raise LocatedError("`timeout` must be longer than nothing.", "timeout")
         return self
 
     @cached_property
     def kind(self) -> str:
-        """The kind of the node that runs the step or, in a loop, each of its iterations."""
+        """The key that says what the step does."""
         if self.workflow:
             return "workflow" if self.workflow.wait else "queue"
         if self.steps:
             return "group"
         return next(kind for kind, attribute in self.KINDS.items() if getattr(self, attribute) is not None)
+
+    @property
+    def node_kind(self) -> str:
+        """The kind of the node that runs the step or, in a loop, each of its iterations."""
+        return "copy" if self.replicate else self.kind
+
+    @cached_property
+    def loop(self) -> LoopSpec | None:
+        """What the step loops over: the items of `for_each`, or the tables of `replicate`."""
+        return self.replicate.loop if self.replicate else self.for_each
 
     @property
     def action(self) -> StepSpec | None:

@@ -48,6 +48,7 @@ def make_plan(
     spec, origin = copy.target, copy.source.label
     assert spec.table is not None
     name = target.locate(spec.table)
+    is_keyless = bool(copy.replica) and not (spec.key or reader.key)
     if table := target.inspect(name):
         target.check_writable(name)
         pairs = _match(reader.names, origin, table, target, add=spec.new_columns == "add")
@@ -71,12 +72,12 @@ def make_plan(
         if reader.lacks_types(added):
             target.monitor.log(f"{origin} has no rows to infer types from, so {name} is not created yet.")
             return None
-        table = _create(target, name, sources, _choose_new_key(reader, origin, spec))
+        table = _create(target, name, sources, [] if is_keyless else _choose_new_key(reader, origin, spec))
         targets, new, fed_before = list(table.columns), [], None
         history.restart()
 
     scope = read_scope(table, spec.scope)
-    key = _choose_key(reader, origin, table, targets, spec) if spec.mode == "merge" else []
+    key = _choose_key(reader, origin, table, targets, spec) if spec.mode == "merge" and not is_keyless else []
     key = [*(name for name in scope if key and name not in key), *key]
     names = {source.name: column.name for source, column in zip(sources, targets, strict=True)}
     fed = {names[name]: source for name, source in reader.copied.items() if name in names}

@@ -5,6 +5,8 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 
 from apps.engine.columns import Batch, find_name
+from apps.engine.compare.differences import Differences
+from apps.engine.compare.target_rows import read_target
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.database import Database
 from apps.engine.connectors.reader import Reader
@@ -57,6 +59,9 @@ class TableLoad:
         # Read now, since writing may lock a source in the same file.
         refill = self._read_new_columns(plan, reread) if reread and plan.new else None
         batches = spool(transformed.batches()) if target.blocks_reader(self.source) else transformed.batches()
+        if spec.replica or spec.deletes != "keep":
+            self._load_differences(guard, plan, rejects, batches)
+            return plan
         if mode == "replace":
             counts.deleted = delete_all(guard)
         elif keys is not None:
@@ -82,6 +87,26 @@ class TableLoad:
             guard.note_load()
         target.finish_load(plan.table, plan.names)
         return plan
+
+    def _load_differences(
+        self, guard: OwnershipGuard, plan: Plan, rejects: Rejects, batches: Iterator[Batch]
+    ) -> None:
+        target, counts = self.target, self.job.monitor.counts
+        key = [plan.names.index(name) for name in plan.key]
+        compared = [place for place, name in enumerate(plan.names) if name not in plan.stamps]
+        if not key:
+            counts.deleted = delete_all(guard)
+        with Differences() as found:
+            found.compare(cast_batches(batches, plan, target), read_target(target, plan), key, compared)
+            if found.extra and self.spec.deletes == "remove":
+                own = [name for name in plan.key if name not in plan.scope]
+                keys = (replace(batch, data=batch.data.select(own)) for batch in found.read_extra())
+                counts.deleted = delete_keys(guard, plan, keys)
+            Stage(guard, plan, rejects, None).load(rejects.sift(found.read_changed()))
+        rejects.conclude()
+        if counts.loaded:
+            guard.note_load()
+        target.finish_load(plan.table, plan.names)
 
     def _transform(self, reader: Reader) -> TransformedReader:
         """Wrap the reader in the copy's transforms. A merge also needs the cursor, to keep the newest row."""

@@ -53,7 +53,7 @@ def choose_agent(run: Run, parent: Node | None) -> str:
 def make_iteration(loop: Node, index: int, item: Any, now: datetime) -> Node:
     spec = loops.get_loop(loop)
     key = loops.find_key(spec, item)
-    node = make_node(loop.run, loop, loop.step, loop.spec.kind, now)
+    node = make_node(loop.run, loop, loop.step, loop.spec.node_kind, now)
     node.iteration, node.path = index + 1, f"{loop.path}[{index + 1}]"
     node.label = make_storable(key[:LABEL_LENGTH])
     items = {**loop.context.get("items", {}), spec.name: item}
@@ -71,7 +71,7 @@ def make_attempt(previous: Node, now: datetime) -> Node:
         **{key: previous.context[key] for key in ("items", "keys") if previous.iteration},
     }
     if previous.iteration:
-        node.kind = node.spec.kind
+        node.kind = node.spec.node_kind
     follow(node, previous)
     return node
 

@@ -17,8 +17,8 @@ CHUNK_ITEMS = 200
 
 
 def get_loop(node: Node) -> LoopSpec:
-    assert node.spec.for_each is not None
-    return node.spec.for_each
+    assert node.spec.loop is not None
+    return node.spec.loop
 
 
 def list_given_items(node: Node) -> list[Any]:

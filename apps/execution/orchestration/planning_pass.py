@@ -137,7 +137,7 @@ class PlanningPass:
 
         def make(name: str) -> Node:
             step = definition.steps_by_id.get(name)
-            kind = Kind.HANDLER if step is None else Kind.LOOP if step.for_each else step.kind
+            kind = Kind.HANDLER if step is None else Kind.LOOP if step.loop else step.kind
             return make_node(self.run, scope, name, kind, self.now)
 
         blocked = [make(name) for name in plan.block]

@@ -17,6 +17,7 @@ from apps.engine.definition.flow import MAX_ITERATIONS
 from apps.engine.definition.kinds import load_step_kinds
 from apps.engine.definition.outline import selects_by_date
 from apps.engine.definition.placeholders import fill, fill_spec
+from apps.engine.definition.replicate import ITEM, ReplicateSpec
 from apps.engine.endpoints import scrub
 from apps.engine.errors import StepError
 from apps.engine.job import Job, Reload, Table, TargetSession, UndoRetention, Window
@@ -48,6 +49,8 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
     assert action is not None
     if not kind.system:
         action = fill_spec(action, variables, in_url=kind.escapes_urls)
+    if isinstance(action, ReplicateSpec):
+        action = action.make_copy(variables[ITEM])
     action = add_choices(action, origin, variables)
     access = find_access(node.tenant_id)
     with open_endpoints(node.run, action, access) as endpoints, TargetSession() as session:
@@ -93,17 +96,23 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
 
 
 def list_items(node: Node, heartbeat: Heartbeat) -> list[Any]:
-    """Return the items of a loop over a query's rows or over files."""
+    """Return the items of a loop over a query's rows, over files, or over tables to replicate."""
+    from apps.engine.replicate.tables import list_tables
     from apps.engine.steps.items import list_files, list_query
 
     loop, variables = loops.get_loop(node), gather_variables(node)
     assert loop.connection is not None
     heartbeat.allow(node.spec.timeout)
-    heartbeat.endpoints = load_endpoints(node.tenant_id, [loop.connection])
-    job = _make_job(node, heartbeat, parameters=gather_bound_values(node, variables, with_own=False))
+    replicate = node.spec.replicate
+    names = replicate.connections if replicate else [loop.connection]
+    heartbeat.endpoints = load_endpoints(node.tenant_id, names)
+    bound = gather_bound_values(node, variables, with_own=False)
+    job = _make_job(node, heartbeat, stream=name_stream(node), parameters=bound)
     endpoint = heartbeat.endpoints[loop.connection]
-    if loop.query:
-        items: list[Any] = list_query(endpoint, loop.query, job, MAX_ITERATIONS)
+    if replicate:
+        items: list[Any] = list_tables(fill_spec(replicate, variables), job)
+    elif loop.query:
+        items = list_query(endpoint, loop.query, job, MAX_ITERATIONS)
     else:
         items = list_files(endpoint, fill({"path": loop.path}, variables)["path"], job, MAX_ITERATIONS)
     loops.check_items(node, items)

@@ -7,6 +7,7 @@ from apps.engine.definition.file import FileSpec
 from apps.engine.definition.http import HttpSpec
 from apps.engine.definition.kinds import Requirement, StepKind
 from apps.engine.definition.programs import CommandSpec, TaskSpec
+from apps.engine.definition.replicate import ReplicateSpec
 from apps.engine.definition.reset import ResetSpec, WatermarkSpec
 from apps.engine.definition.sql import SqlSpec
 from apps.engine.definition.undo import UndoSpec
@@ -18,6 +19,7 @@ IS_WEB = Requirement(lambda kind: kind.address == "web", "Name an http or https 
 
 KINDS = (
     StepKind("copy", CopySpec, "apps.engine.steps.copy", icon="move_down"),
+    StepKind("replicate", ReplicateSpec, "apps.engine.steps.copy", icon="sync_alt"),
     StepKind("sql", SqlSpec, "apps.engine.steps.sql", icon="database", requires=RUNS_SQL),
     StepKind("check", CheckSpec, "apps.engine.steps.check", icon="rule", requires=RUNS_QUERIES),
     StepKind("file", FileSpec, "apps.engine.steps.file", icon="draft", requires=HOLDS_FILES),

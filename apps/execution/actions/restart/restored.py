@@ -31,7 +31,7 @@ def add_unplanned_steps(run: Run, now: datetime) -> None:
     """Add a skipped node for each step of a run that has no nodes, so that a restart can choose one."""
     if definition := get_valid_definition(run):
         for step in definition.steps:
-            node = make_node(run, None, step.id, Kind.LOOP if step.for_each else step.kind, now)
+            node = make_node(run, None, step.id, Kind.LOOP if step.loop else step.kind, now)
             node.skip_reason, node.is_blocked = "The run had not begun when the backup was made.", True
             node.mark_ended(Status.SKIPPED, now)
             node.save()

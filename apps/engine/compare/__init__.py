@@ -1,0 +1,1 @@
+"""Finds the rows in which a target table differs from its source."""

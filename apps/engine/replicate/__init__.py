@@ -1,0 +1,1 @@
+"""Lists the tables of a replicate step, and follows changes of their schemas."""

@@ -1,0 +1,29 @@
+import pytest
+
+from tests.support.cast import Warehouse, apply, connect
+
+MIRROR = """
+    name: mirror
+    steps:
+      - id: shop
+        replicate:
+          from: {connection: shop}
+          to: {connection: warehouse}
+"""
+
+
+@pytest.fixture
+def shop(transactional_db, acme, tmp_path):
+    """The database behind acme's connection `shop`, with three orders of two customers."""
+    shop = Warehouse(tmp_path / "shop.db")
+    shop.query("CREATE TABLE customers (id integer PRIMARY KEY, email text)")
+    shop.query("INSERT INTO customers VALUES (1, 'ada@example.com'), (2, 'bo@example.com')")
+    shop.query("CREATE TABLE orders (id integer PRIMARY KEY, customer integer, total real)")
+    shop.query("INSERT INTO orders VALUES (1, 1, 12.5), (2, 1, 30), (3, 2, 7.25)")
+    connect(acme, "shop", f"sqlite:///{shop.path}")
+    return shop
+
+
+@pytest.fixture
+def mirror(acme, shop, warehouse):
+    return apply(acme, MIRROR)

@@ -1,0 +1,41 @@
+"""Running a replicate step in the engine alone, one table after another."""
+
+from apps.engine.definition.replicate import ReplicateSpec
+from apps.engine.job import Job
+from apps.engine.replicate.tables import list_tables
+from apps.engine.steps import copy
+
+
+class Mirror:
+    """A replicate step between two stores of tests/engine/conftest.py. `jobs` and `results` are by table."""
+
+    def __init__(self, steps, source, target, reading=None, writing=None, **options):
+        self.endpoints, self.jobs, self.results, self.rejects = steps.endpoints, {}, {}, []
+        self.spec = ReplicateSpec.model_validate(
+            {
+                "from": {"connection": source.name, **(reading or {})},
+                "to": {"connection": target.name, **(writing or {})},
+                **options,
+            }
+        )
+
+    def list_items(self):
+        """The loop's items, by the table's name without its schema."""
+        items = list_tables(self.spec, Job(self.endpoints, stream="acme/mirror/shop"))
+        return {item["table"].rpartition(".")[2]: item for item in items}
+
+    def run_table(self, name, module=copy, **details):
+        item = self.list_items()[name]
+        stream = f'acme/mirror/shop["{item["table"]}"]'
+        job = self.jobs[name] = Job(
+            self.endpoints, stream=stream, keep_rejects=self.rejects.extend, **details
+        )
+        self.results[name] = module.run(self.spec.make_copy(item), job)
+        counts = job.monitor.counts
+        assert counts.received == counts.loaded + counts.skipped + counts.failed
+        return counts
+
+    def run(self, **details):
+        """Load every table, and return what was inserted, updated and deleted in each."""
+        found = {name: self.run_table(name, **details) for name in self.list_items()}
+        return {name: (one.inserted, one.updated, one.deleted) for name, one in found.items()}
