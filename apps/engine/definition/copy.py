@@ -168,6 +168,16 @@ class CopySpec(ShapeOptions, StepSpec):
         copy._replica = replica
         return copy
 
+    def explain_unverifiable(self) -> str:
+        """Return why the target cannot be compared with the source, or "" if it can."""
+        if self.source.path is not None:
+            return "It reads files or a web service, which need not hold the rows that it has loaded."
+        if self.target.table is None:
+            return "It writes files, and only a table can be compared with its source."
+        if self.target.mode == "append":
+            return "It appends, so its table is not meant to equal its source."
+        return ""
+
     @property
     def replica(self) -> Replica | None:
         return self._replica
