@@ -68,6 +68,7 @@ class Node(Tracked):
     iteration = models.PositiveIntegerField(null=True)  # from 1
     label = models.TextField(blank=True)  # the key of its item
     awaits_redo = models.BooleanField(default=False)  # a restart reruns it when its loop has a free slot
+    is_replicate = models.BooleanField(default=False)  # a replicate step's loop, or one of its tables
 
     has_reports = models.BooleanField(default=False)  # it has external jobs as children
 
@@ -143,7 +144,24 @@ class Node(Tracked):
         """The node's display name, without its parents' path."""
         if self.kind == Kind.HANDLER:
             return "on error"
+        if self.is_table:
+            return self.label
         return f"{self.step} [{self.label or self.iteration}]" if self.iteration else self.step
+
+    @property
+    def is_table(self) -> bool:
+        """Return whether the node copies one table of a replicate step."""
+        return self.is_replicate and self.iteration is not None
+
+    @property
+    def display_kind(self) -> str:
+        """The kind that users see. A replicate step runs as a loop, but its definition does not say so."""
+        return "replicate" if self.is_replicate and self.kind == Kind.LOOP else self.kind
+
+    @property
+    def iteration_noun(self) -> str:
+        """What users call one of a loop's children."""
+        return "table" if self.is_replicate else "iteration"
 
     @property
     def is_superseded(self) -> bool:

@@ -21,7 +21,7 @@ class Target:
 
 
 def list_targets(member: Member, run: Run) -> list[Target] | None:
-    """Return the target of each copy step, or None if the member may not read the definition."""
+    """Return the target of each copy or replicate step, or None if the member may not read the definition."""
     if not member.may(Action.VIEW_OBJECTS, run.type_id):
         return None
     definition, targets = get_valid_definition(run), []
@@ -32,4 +32,9 @@ def list_targets(member: Member, run: Run) -> list[Target] | None:
         targets.append(
             Target(step, to.connection, name, kind, to.mode, copy.max_error_percent, copy.diagnostics)
         )
+    for step in definition.steps_by_id.values() if definition else ():
+        if spec := step.replicate:
+            names = ".".join(filter(None, [spec.target.schema_, f"{spec.target.prefix}*"]))
+            limit = spec.max_error_percent
+            targets.append(Target(step.id, spec.target.connection, names, "table", "replicate", limit, True))
     return targets

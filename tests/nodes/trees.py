@@ -56,3 +56,38 @@ def add_nested_loop(tenant, size, *, failing=(), options=""):
         node.error, node.trace = ERROR, "Traceback: <b>deep</b>"
     Node.objects.bulk_create(nodes, batch_size=2000)
     return run, loop
+
+
+def add_replication(workflow, size, *, failing=(), unstarted=0):
+    """A run of the replicate step `shop`. Each tenth table has changed, and the third has a warning."""
+    now, status = timezone.now(), "failed" if failing else "warning"
+    run = add_run(workflow, status)
+    items = [{"table": f"t{n:04}", "target": f"t{n:04}", "options": ""} for n in range(1, size + 1)]
+
+    def report(kind, table, message):
+        return {"schema_changes": [{"kind": kind, "table": table, "column": "", "message": message}]}
+
+    loop = make_node(run, None, "shop", "loop", now)
+    loop.is_replicate, loop.started_at, loop.iterations_started = True, now, size - unstarted
+    loop.outputs = report("table_gone", "t_old", "t_old is gone from the source.")
+    loop.mark_ended(status, now)
+    loop.save()
+    store_items(loop, items)
+    nodes = [make_iteration(loop, index, item, now) for index, item in enumerate(items[: size - unstarted])]
+    for number, node in enumerate(nodes, 1):
+        node.started_at, node.received = now, 5000
+        node.mark_ended("success", now)
+        if number % 10 == 0:
+            node.inserted, node.updated, node.loaded, node.deleted = 1200, 3, 1203, number
+            loop.inserted += node.inserted
+    nodes[2].status, nodes[2].failed, nodes[2].warning = "warning", 2, "2 rows were rejected."
+    nodes[9].outputs = report("column_added", "t0010", "Column note was added.")
+    nodes[19].outputs = report("table_added", "t0020", "Table t0020 was created.")
+    for node in (nodes[number - 1] for number in sorted(failing, reverse=True)):
+        node.status, node.error_code, node.error = "failed", "locked", ERROR
+        run.error_step, run.error_code, run.error = node.path, node.error_code, node.error
+        loop.error_step, loop.error_code, loop.error = node.path, node.error_code, node.error
+    Node.objects.bulk_create(nodes, batch_size=2000)
+    loop.save()
+    run.save()
+    return run

@@ -263,6 +263,8 @@ API = [
     ("GET", "runs/{run}/metrics/download/", everyone()),
     ("GET", "runs/{run}/files/", everyone()),
     ("GET", "runs/{run}/files/download/", everyone()),
+    ("GET", "runs/{run}/tables/", everyone()),
+    ("GET", "runs/{run}/replication/", everyone()),
     ("GET", "runs/{run}/tasks/", everyone()),
     ("GET", "runs/{run}/errors/", everyone()),
     ("GET", "runs/{run}/rejects/download/", operators()),

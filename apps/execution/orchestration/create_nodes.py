@@ -54,8 +54,10 @@ def make_iteration(loop: Node, index: int, item: Any, now: datetime) -> Node:
     spec = loops.get_loop(loop)
     key = loops.find_key(spec, item)
     node = make_node(loop.run, loop, loop.step, loop.spec.node_kind, now)
-    node.iteration, node.path = index + 1, f"{loop.path}[{index + 1}]"
-    node.label = make_storable(key[:LABEL_LENGTH])
+    node.iteration, node.is_replicate = index + 1, loop.is_replicate
+    node.label = make_storable(key if node.is_table else key[:LABEL_LENGTH])
+    # Items of a loop can repeat, so only tables can be told apart by name.
+    node.path = f"{loop.path}[{node.label if node.is_table else node.iteration}]"
     items = {**loop.context.get("items", {}), spec.name: item}
     node.context = {**loop.context, "items": items, "keys": [*loop.context.get("keys", []), key]}
     return node
@@ -71,7 +73,7 @@ def make_attempt(previous: Node, now: datetime) -> Node:
         **{key: previous.context[key] for key in ("items", "keys") if previous.iteration},
     }
     if previous.iteration:
-        node.kind = node.spec.node_kind
+        node.kind, node.is_replicate = node.spec.node_kind, previous.is_replicate
     follow(node, previous)
     return node
 
@@ -87,6 +89,8 @@ def follow(node: Node, previous: Node) -> None:
 def begin(node: Node, now: datetime, ready_at: datetime) -> None:
     """Save a new node as skipped, as failed, as open for children, or as queued for a worker."""
     items = None
+    if node.kind == Kind.LOOP:
+        node.is_replicate = node.spec.replicate is not None
     try:
         if reason := _explain_skip(node):
             node.skip_reason = reason

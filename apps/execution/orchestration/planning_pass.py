@@ -177,7 +177,8 @@ class PlanningPass:
             found = [status for status in SEVERITY if children.filter(status=status).exists()]
             if unstarted:
                 found.append(Status.CANCELLED)
-                log(self.run.pk, loop, f"{unstarted:,} iterations did not start.", logging.WARNING)
+                notice = f"{unstarted:,} {loop.iteration_noun}s did not start."
+                log(self.run.pk, loop, notice, logging.WARNING)
             self.finish(loop, replace(summarise(children, combine(found)), counts=loop.counts))
         elif starting and self._created >= NODES_PER_PASS:
             store(loop, ready_at=at)

@@ -4,6 +4,7 @@ from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
 from apps.nodes.metrics.flat import Metric
+from apps.nodes.metrics.replicated_tables import Outcome, SchemaChange, Summary
 from apps.nodes.metrics.running_tasks import name_worker
 from apps.nodes.models import FileOperation, LogLine, Node
 from apps.nodes.rejects import Cause
@@ -18,9 +19,12 @@ class LoopSerializer(serializers.Serializer[Any]):
 
 
 class NodeSerializer(TrackedSerializer):
+    kind = serializers.CharField(source="display_kind")
     trace = serializers.SerializerMethodField(help_text="For those who may view objects.")
     worker = serializers.SerializerMethodField(help_text="An alias, unless you are a site admin.")
-    loop = serializers.SerializerMethodField(help_text="A loop's counts.")
+    loop = serializers.SerializerMethodField(
+        help_text="The counts of a loop, or of a replicate step's tables."
+    )
 
     class Meta:
         model = Node
@@ -45,6 +49,34 @@ class NodeSerializer(TrackedSerializer):
     def get_trace(self, node: Node) -> str | None:
         types = f"{node.run.type_id} {node.nested_types}"
         return node.trace if self.context["member"].may_all("view_objects", types) else None
+
+
+class SchemaChangeSerializer(serializers.Serializer[SchemaChange]):
+    node = serializers.IntegerField()
+    kind = serializers.CharField()
+    table = serializers.CharField()
+    column = serializers.CharField()
+    message = serializers.CharField()
+
+
+class ReplicatedTableSerializer(TrackedSerializer):
+    table = serializers.CharField(source="label")
+    outcome = serializers.ChoiceField(Outcome.choices)
+
+    class Meta:
+        model = Node
+        fields = ["id", "step", "path", "table", "outcome", "attempt", *TrackedSerializer.Meta.fields]
+
+
+class TableSummarySerializer(serializers.Serializer[Summary]):
+    total = serializers.IntegerField()
+    outcomes = serializers.DictField(child=serializers.IntegerField(), help_text="Tables, by outcome.")
+    not_started = serializers.IntegerField(help_text="These have no node, and so no outcome.")
+
+
+class ReplicationSerializer(serializers.Serializer[Any]):
+    tables = TableSummarySerializer()
+    schema_changes = SchemaChangeSerializer(many=True)
 
 
 class LogLineSerializer(serializers.ModelSerializer[LogLine]):

@@ -25,11 +25,14 @@ from apps.nodes.api.serializers import (
     MetricSerializer,
     NodeSerializer,
     RejectSerializer,
+    ReplicatedTableSerializer,
+    ReplicationSerializer,
     TaskSerializer,
 )
 from apps.nodes.metrics.errors import count_failures, count_rejects
 from apps.nodes.metrics.flat import FlatMetrics
 from apps.nodes.metrics.iterations import tally_loops
+from apps.nodes.metrics.replicated_tables import Outcome, find_tables, list_schema_changes, summarise_tables
 from apps.nodes.metrics.running_tasks import describe_task, find_running
 from apps.nodes.metrics.search import MAX_SEARCH_LENGTH, match_nodes
 from apps.nodes.models import Node
@@ -68,6 +71,10 @@ class NodeQuery(CursorQuery):
     status = serializers.ListField(child=serializers.ChoiceField(Status.values), required=False)
 
 
+class TableQuery(CursorQuery):
+    outcome = serializers.ListField(child=serializers.ChoiceField(Outcome.choices), required=False)
+
+
 def _respond_with_page(request: Request, rows: Any, offset: int, limit: int) -> Response:
     later = replace_query_param(request.build_absolute_uri(), "offset", offset + limit)
     return Response({"results": rows[:limit], "next": later if len(rows) > limit else None})
@@ -97,6 +104,33 @@ class MetricsViewSet(RunPartsViewSet):
         page: Sequence[Any] = self.paginate_queryset(nodes) or []
         context = {"member": member, "tallies": tally_loops(page), "show_host": request.user.is_superuser}
         return self.get_paginated_response(NodeSerializer(page, many=True, context=context).data)
+
+    @extend_schema(
+        summary="List the tables of a run's replicate steps",
+        parameters=[TableQuery],
+        responses=ReplicatedTableSerializer(many=True),
+    )
+    @action(detail=True)
+    def tables(self, request: Request, pk: str) -> Response:
+        nodes, query = (
+            self.get_object().nodes.restrict(get_member(request)),
+            read(TableQuery, request.query_params),
+        )
+        tables: Any = find_tables(nodes).filter(match_nodes(query["search"]))
+        if query.get("outcome"):
+            tables = tables.filter(outcome__in=query["outcome"])
+        page = self.paginate_queryset(tables)
+        return self.get_paginated_response(ReplicatedTableSerializer(page, many=True).data)
+
+    @extend_schema(
+        summary="Count a run's replicated tables, and list its schema changes",
+        responses=ReplicationSerializer,
+    )
+    @action(detail=True)
+    def replication(self, request: Request, pk: str) -> Response:
+        nodes = self.get_object().nodes.restrict(get_member(request))
+        found = {"tables": summarise_tables(nodes), "schema_changes": list_schema_changes(nodes)}
+        return Response(ReplicationSerializer(found).data)
 
     @extend_schema(
         summary="List a run's metrics, by step",

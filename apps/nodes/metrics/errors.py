@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from django.db.models import Count, Min
+from django.db.models import Case, Count, Min, TextField, When
 
 from apps.nodes.models import Node
 from apps.nodes.rejects import find_parts
@@ -43,7 +43,10 @@ def count_failures(run: Run, member: Member) -> list[ErrorCount]:
 
 def count_rejects(run: Run, member: Member) -> tuple[list[ErrorCount], bool]:
     """Count rejected rows over all iterations. Also return whether MAX_PARTS cut the count short."""
-    parts = find_parts(run).restrict(member).values_list("node", "node__step", "causes")
+    step_or_table = Case(
+        When(node__is_replicate=True, then="node__path"), default="node__step", output_field=TextField()
+    )
+    parts = find_parts(run).restrict(member).values_list("node", step_or_table, "causes")
     found = list(parts[: MAX_PARTS + 1])
     totals: Counter[tuple[str, str, str, str]] = Counter()
     firsts: dict[tuple[str, str, str, str], int] = {}

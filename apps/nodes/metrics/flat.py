@@ -42,6 +42,7 @@ class Metric:
     watermark: str
     warning: str
     error: str
+    is_replicate: bool  # each execution is a table
 
     def matches(self, word: str) -> bool:
         texts = (self.workflow, self.step, self.status, self.watermark, self.warning, self.error)
@@ -121,6 +122,7 @@ class FlatMetrics:
             watermark=node.watermark_after,
             warning=node.warning,
             error=node.error,
+            is_replicate=node.is_replicate,
         )
 
     def _sum(self, totals: list[dict[str, Any]], samples: dict[int, Node]) -> Metric | None:
@@ -134,6 +136,9 @@ class FlatMetrics:
         statuses = {one["status"] for one in totals}
         is_active = not statuses.isdisjoint(ACTIVE)
         line.step = nodes[0].step
+        if line.is_replicate:
+            table = samples[line.node].label
+            line.warning, line.error = (text and f"{table}: {text}" for text in (line.warning, line.error))
         line.status = next((one for one in PRECEDENCE if one in statuses), line.status)
         if is_active and not statuses.isdisjoint(ENDED_BADLY):
             line.status = Status.RUNNING_ERROR
@@ -142,7 +147,7 @@ class FlatMetrics:
         line.finished_at = max(ends, default=None)
         line.duration = sum((one["time"] for one in totals if one["time"]), timedelta())
         line.extracted, line.loaded = (sum(one[name] for one in totals) for name in ("received", "loaded"))
-        marked = [node for node in nodes if node.watermark_after]
+        marked = [node for node in nodes if node.watermark_after and not node.is_replicate]
         line.watermark = max(marked, key=lambda node: node.pk).watermark_after if marked else ""
         return line
 

@@ -172,7 +172,7 @@ class Hierarchy:
         return Row(
             key,
             parent.depth + 1,
-            title=f"Iterations {index * RANGE_SIZE + 1:,}–{last:,}",
+            title=f"{loop.iteration_noun.capitalize()}s {index * RANGE_SIZE + 1:,}–{last:,}",
             failures=tally.failures_by_range[index],
             scope=parent.scope,
             span=Span(loop.pk, index, only_failed=parent.node is None),

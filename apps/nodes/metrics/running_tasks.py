@@ -17,6 +17,11 @@ ACTIVITIES = {
     "file": "File operation",
     "script": "Script",
 }
+ACTIVITIES_BY_KIND = {
+    Kind.LOOP: "Listing items",
+    "replicate": "Listing tables",
+    Kind.PROBE: "Checking for work",
+}
 
 
 @dataclass(frozen=True)
@@ -42,8 +47,7 @@ def describe_task(node: Node, *, show_host: bool) -> Task:
     if node.status == Status.STOPPING:
         activity = "Stopping"
     else:
-        otherwise = {Kind.LOOP: "Listing items", Kind.PROBE: "Checking for work"}.get(node.kind, "Starting")
-        activity = ACTIVITIES.get(node.activity, otherwise)
+        activity = ACTIVITIES.get(node.activity) or ACTIVITIES_BY_KIND.get(node.display_kind, "Starting")
     return Task(node, activity, node.started_at, elapsed, rate, name_worker(node.worker, show_host=show_host))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import ceil
 
-from django.db.models import Count, Min, QuerySet
+from django.db.models import Count, Min, Q, QuerySet, Sum
 
 from apps.engine.definition.dependencies import Flow, name_handler
 from apps.engine.definition.workflow import Definition
@@ -42,6 +42,7 @@ class StepState:
     node: int
     count: int
     failed: int
+    tables: int  # of a replicate step, once it has listed them
 
 
 @dataclass(frozen=True)
@@ -78,16 +79,18 @@ class Box:
 def summarise_steps(nodes: QuerySet[Node]) -> dict[str, StepState]:
     """Return each step's state over all its iterations, in one query."""
     groups = nodes.filter(is_current=True).order_by().values_list("step", "kind", "status")
+    listed = Sum("iterations", filter=Q(is_replicate=True))
     by_step = defaultdict(list)
-    for step, *group in groups.annotate(first=Min("pk"), count=Count("*")):
+    for step, *group in groups.annotate(first=Min("pk"), count=Count("*"), tables=listed):
         by_step[step].append(group)
     states = {}
     for step, found in by_step.items():
         loops = [one for one in found if one[0] == Kind.LOOP]
-        _, status, first, _ = min(loops or found, key=lambda one: URGENCY.index(one[1]))
-        counts = [(status, count) for kind, status, _, count in found if kind != Kind.LOOP]
+        _, status, first, _, _ = min(loops or found, key=lambda one: URGENCY.index(one[1]))
+        counts = [(status, count) for kind, status, _, count, _ in found if kind != Kind.LOOP]
         failed = sum(count for status, count in counts if status in ENDED_BADLY)
-        states[step] = StepState(status, first, sum(count for _, count in counts), failed)
+        tables = sum(one[-1] or 0 for one in loops)
+        states[step] = StepState(status, first, sum(count for _, count in counts), failed, tables)
     return states
 
 

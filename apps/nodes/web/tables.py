@@ -29,6 +29,7 @@ ICONS = {
     Kind.EXTERNAL: "open_in_new",
     Kind.GROUP: "folder",
     Kind.LOOP: "repeat",
+    "replicate": "sync",
     Kind.WORKFLOW: "account_tree",
     Kind.QUEUE: "outbound",
     Kind.HANDLER: "emergency_home",
@@ -101,7 +102,7 @@ def _draw_fold(row: Row, name: str, text: str = "") -> str:
 
 
 def _draw_node(row: Row, node: Node, base: str, editors: dict[int, str], day: date) -> str:
-    symbol, error = _icon(ICONS.get(node.kind, "terminal")), ""
+    symbol, error = _icon(ICONS.get(node.display_kind, "terminal")), ""
     if node.callee_id in editors:
         link = '<a href="{0}" target="_blank" title="{1}" aria-label="{1}">{2}</a>'
         symbol = format_html(link, editors[node.callee_id], "Open the workflow in a new tab", symbol)
@@ -120,12 +121,12 @@ def _draw_node(row: Row, node: Node, base: str, editors: dict[int, str], day: da
         fold=_draw_fold(row, f"Under {node.path}"),
         symbol=symbol,
         pk=node.pk,
-        hint=f"{node.name} ({node.kind})",
+        hint=f"{node.name} ({node.display_kind})",
         name=node.name,
         error=error,
         aside=_describe(row, node),
         step=node.step.lstrip(":"),
-        loop=f"{node.iteration:,}" if node.iteration else "",
+        loop=f"{node.iteration:,}" if node.iteration and not node.is_table else "",
         attempt=node.attempt,
         started=format_clock(node.started_at, day),
         finished=format_clock(node.finished_at, day),
@@ -141,8 +142,8 @@ def _describe(row: Row, node: Node) -> str:
         total, failures, retries = node.iterations, row.tally.failures, row.tally.retries
         begun = f"{node.iterations_started:,} of " if node.iterations_started < total else ""
         return (
-            f"{begun}{total:,} iteration{pluralize(total)}, {failures:,} failure{pluralize(failures)}, "
-            f"{retries:,} retr{pluralize(retries, 'y,ies')}"
+            f"{begun}{total:,} {node.iteration_noun}{pluralize(total)}, "
+            f"{failures:,} failure{pluralize(failures)}, {retries:,} retr{pluralize(retries, 'y,ies')}"
         )
     if node.waits_for:
         return f"Waiting for {node.waits_for}"

@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 
 from django.db.models import Case, Count, F, Q, QuerySet, When, Window
 from django.db.models.functions import RowNumber
+from django.template.defaultfilters import pluralize
 
 from apps.engine.definition.dependencies import Flow
 from apps.nodes.models import CONTAINERS, Kind, Node
@@ -21,7 +22,7 @@ NOTABLE = (*ENDED_BADLY, *ACTIVE, Status.WARNING, Status.CANCELLED)
 FIELDS = (
     *("parent", "step", "kind", "path", "status", "queued_at", "started_at", "finished_at", "duration"),
     *("iteration", "iterations", "label", "attempt", "is_current", "has_begun", "callee", "skip_reason"),
-    "has_reports",
+    *("has_reports", "is_replicate"),
 )
 
 
@@ -163,5 +164,7 @@ def _name(node: Node) -> str:
 
 def _describe(node: Node, failed: int) -> str:
     if node.kind == Kind.LOOP and node.iterations is not None:
-        return f"×{node.iterations:,}" + (f", {failed:,} failed" if failed else "")
+        size = node.iterations
+        total = f"{size:,} table{pluralize(size)}" if node.is_replicate else f"×{size:,}"
+        return total + (f", {failed:,} failed" if failed else "")
     return f"attempt {node.attempt}" if node.attempt > 1 else ""

@@ -1,12 +1,14 @@
 """Print a line for each step that ends and, on a terminal, a live line for each active step.
 
-A loop gets one line, however long it is. Inside it, only the first few failed nodes get their own.
+A loop or a replicate step gets one line, however long it is. Inside it, only the first few failed
+nodes get their own.
 """
 
 from datetime import datetime
 from typing import Self
 
-from django.db.models import Q
+from django.db.models import Q, QuerySet
+from django.template.defaultfilters import pluralize
 from rich.console import Console
 from rich.live import Live
 from rich.spinner import Spinner
@@ -14,12 +16,14 @@ from rich.table import Table
 from rich.text import Text
 
 from apps.core.formats import format_count, format_duration
+from apps.nodes.metrics.replicated_tables import list_schema_changes, summarise_tables
 from apps.nodes.models import Node
 from apps.runs.models import Run, Tracked
 from apps.runs.status import ACTIVE, ENDED_BADLY, Status
 
 MAX_LIVE_LINES = 12
 MAX_LOOP_PROBLEMS = 10
+MAX_SCHEMA_CHANGES = 10
 COLOURS: dict[str, str] = {
     Status.SUCCESS: "green",
     Status.WARNING: "yellow",
@@ -66,7 +70,8 @@ class Progress:
             self._ended.add(node.pk)
             self._print_node(node)
         if problems and self._loop_problems == MAX_LOOP_PROBLEMS:
-            self.say("Any further failures inside loops are on the run's page.")
+            where = "of tables" if problems[-1].is_table else "inside loops"
+            self.say(f"Any further failures {where} are on the run's page.")
 
         active = Table.grid(padding=(0, 1))
         begun = nodes.filter(status__in=set(ACTIVE) - {Status.QUEUED})
@@ -87,11 +92,34 @@ class Progress:
 
     def _print_node(self, node: Node) -> None:
         notes = [f"attempt {node.attempt}"] if node.attempt > 1 else []
-        if node.iterations is not None:
+        if node.iterations is not None and node.is_replicate:
+            notes.append(_summarise_step(node))
+        elif node.iterations is not None:
             notes.append(f"{format_count(node.iterations)} iterations")
         self._console.print(_describe(node.path, node, ", ".join(notes)))
         for line in (node.error or node.warning or node.skip_reason).splitlines():
             self.say(f"  {line}")
+        if node.is_replicate and not node.is_table:
+            self._print_schema_changes(node)
+
+    def _print_schema_changes(self, step: Node) -> None:
+        changes = list_schema_changes(_find_with_tables(step))
+        for change in changes[:MAX_SCHEMA_CHANGES]:
+            self.say(f"  {change.table}: {change.message}")
+        if more := len(changes[MAX_SCHEMA_CHANGES:]):
+            self.say(f"  The run's page has {format_count(more)} more schema change{pluralize(more)}.")
+
+
+def _find_with_tables(step: Node) -> QuerySet[Node]:
+    return Node.objects.filter(Q(pk=step.pk) | Q(parent=step), run=step.run_id)
+
+
+def _summarise_step(step: Node) -> str:
+    summary = summarise_tables(_find_with_tables(step))
+    counts = {str(outcome.label).lower(): count for outcome, count in summary.outcomes.items()}
+    counts["not started"] = summary.not_started
+    outcomes = ", ".join(f"{format_count(count)} {name}" for name, count in counts.items() if count)
+    return f"{format_count(summary.total)} table{pluralize(summary.total)}: {outcomes}".removesuffix(": ")
 
 
 def _order_by_end(node: Node) -> tuple[datetime, int, int]:
@@ -101,7 +129,12 @@ def _order_by_end(node: Node) -> tuple[datetime, int, int]:
 
 def _describe(title: str, subject: Tracked, activity: str = "") -> Text:
     details = [activity] if activity else []
-    if subject.received:
+    if isinstance(subject, Node) and subject.is_replicate:
+        changes = {name: getattr(subject, name) for name in ("inserted", "updated", "deleted")}
+        changes["rejected"] = subject.failed
+        rows = ", ".join(f"{format_count(count)} {name}" for name, count in changes.items() if count)
+        details = ["; ".join([*details, f"rows: {rows}"])] if rows else details
+    elif subject.received:
         counts = {"received": subject.received, "loaded": subject.loaded}
         counts |= {name: count for name in ("skipped", "failed") if (count := getattr(subject, name))}
         details += [f"{format_count(count)} {name}" for name, count in counts.items()]

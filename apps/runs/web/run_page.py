@@ -16,12 +16,14 @@ from rest_framework.exceptions import ValidationError
 from apps.core.errors import Invalid
 from apps.execution.actions.restart.service import RESTART
 from apps.locks.waits import describe_waits
+from apps.nodes.metrics.replicated_tables import find_steps
 from apps.nodes.models import Node
 from apps.nodes.nested_workflows import reveal_errors
 from apps.nodes.rejects import find_parts
 from apps.nodes.web.log_query import LogQuery
 from apps.nodes.web.panels import NodePanel, RunDiagram, RunLog, RunTimeline
 from apps.nodes.web.parts import RUN_VIEWS
+from apps.nodes.web.replicated_tables import RunTables
 from apps.runs.models import Run, RunQuerySet, Scope, Trigger
 from apps.runs.progress import attach_progress
 from apps.runs.status import ENDED_BADLY
@@ -39,7 +41,10 @@ WAITS_SHOWN = 5
 TARGETS_SHOWN = 100
 RUNS_AT_A_TIME = 50
 MAX_RUNS = 1000
-VIEWS: dict[str, Any] = {"timeline": RunTimeline, "diagram": RunDiagram, **RUN_VIEWS}
+# Tabs that only some runs have. Those that apply come first, and the page opens on the first of them.
+LEADING_VIEWS: dict[str, Any] = {"tables": RunTables}
+COMMON_VIEWS: dict[str, Any] = {"timeline": RunTimeline, "diagram": RunDiagram, **RUN_VIEWS}
+VIEWS = LEADING_VIEWS | COMMON_VIEWS
 METRICS = ("flat", "hierarchy")
 
 
@@ -57,7 +62,10 @@ class RunSummary(NodePanel):
         if node := self.find_chosen():
             url = reverse("tenant:restart_from", args=[run.pk, node.pk])
             restart = replace(retry, url=url, refusal=RESTART.explain_refusal(member, run, node=node))
-        failures = Node.objects.restrict(member).filter(run=run, status__in=ENDED_BADLY, is_current=True)
+        nodes = Node.objects.restrict(member).filter(run=run, is_current=True)
+        failures = nodes.filter(status__in=ENDED_BADLY).only("step", "label", "iteration", "is_replicate")
+        failure = failures.filter(path=run.error_step).first() if run.error_step else None
+        failed_tables = failures.filter(is_replicate=True).exclude(iteration=None)
         targets = list_targets(member, run)
         return {
             **super().get_context(),
@@ -68,7 +76,9 @@ class RunSummary(NodePanel):
             "retry": retry,
             "restart": restart,
             "actions": links.values(),
-            "failure": run.error_step and failures.filter(path=run.error_step).only("pk").first(),
+            "failure": failure,
+            "other_failed_tables": failed_tables.count() - 1 if failure and failure.is_table else 0,
+            "is_replicating": find_steps(nodes).exists(),
             "has_rejects": find_parts(run).restrict(member).exists(),
             "targets": targets and targets[:TARGETS_SHOWN],
             "more_targets": max(len(targets or ()) - TARGETS_SHOWN, 0),
@@ -135,11 +145,16 @@ class RunPage(Page):
         return {name: VIEWS[name].explain_unavailable(self.run, self.request.member) for name in asked}
 
     @cached_property
+    def leading(self) -> list[str]:
+        return [name for name, one in LEADING_VIEWS.items() if one.applies_to(self.run, self.request.member)]
+
+    @cached_property
     def view(self) -> str:
         name = self.request.GET.get("view", "")
         if name == "flat" and self.refusals.get("flat") and not self.refusals["hierarchy"]:
             return "hierarchy"
-        return name if name in VIEWS else "timeline"
+        offered = [*self.leading, *COMMON_VIEWS]
+        return name if name in offered else offered[0]
 
     @property
     def shows_history(self) -> bool:
@@ -153,7 +168,7 @@ class RunPage(Page):
         return [panel(self.request, self.run) for panel in classes]
 
     def get_context(self) -> dict[str, Any]:
-        tabs = {name: self._make_tab(name) for name in VIEWS}
+        tabs = {name: self._make_tab(name) for name in COMMON_VIEWS}
         switch = [tabs.pop(name) for name in METRICS]
         usable = [tab for tab in switch if not tab["refusal"]]
         metrics = {**(usable or switch)[0], "title": "Metrics", "is_current": self.view in METRICS}
@@ -162,7 +177,7 @@ class RunPage(Page):
             "title": str(self.run),
             "trail": [(Runs.title, reverse("tenant:runs"))],
             "pane": VIEWS[self.view].id,
-            "tabs": [timeline, diagram, metrics, *others],
+            "tabs": [*map(self._make_tab, self.leading), timeline, diagram, metrics, *others],
             "switch": switch if self.view in METRICS and not self.refusals.get("hierarchy") else [],
             "history_url": self._url_with("runs", "" if self.shows_history else "1"),
         }

@@ -1,0 +1,169 @@
+"""The Tables tab of a run's page, which lists the tables of its replicate steps."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import django_tables2
+from django.db.models import QuerySet
+from django.urls import reverse
+from django.utils.html import format_html
+
+from apps.core.formats import format_count
+from apps.execution.models import TableLoad
+from apps.nodes.metrics import replicated_tables
+from apps.nodes.metrics.replicated_tables import HAS_SCHEMA_CHANGES, TABLE_ADDED, Outcome
+from apps.nodes.models import Node
+from apps.permissions.models import Member
+from apps.runs.models import Run
+from apps.runs.status import Status
+from apps.runs.templatetags.runs import LOOKS as STATUS_LOOKS
+from apps.runs.web.parts import RunPanel
+from apps.ui import filters
+from apps.ui.columns import CountColumn, DurationColumn, styled
+from apps.ui.grid import Grid
+from apps.ui.templatetags.ui import icon, render_badge
+from apps.workflows.models import TableUse
+
+CHANGES_SHOWN = 100
+CHANGES_UNFOLDED = 3
+LOOKS = {
+    Outcome.FAILED: STATUS_LOOKS[Status.FAILED],
+    Outcome.WARNING: STATUS_LOOKS[Status.WARNING],
+    Outcome.RUNNING: STATUS_LOOKS[Status.RUNNING],
+    Outcome.WAITING: STATUS_LOOKS[Status.QUEUED],
+    Outcome.STOPPED: STATUS_LOOKS[Status.CANCELLED],
+    Outcome.CHANGED: STATUS_LOOKS[Status.SUCCESS],
+    Outcome.UNCHANGED: ("muted", "equal"),
+}
+SORT_KEYS = {
+    "outcome": "urgency",
+    "table": "label",
+    "rejected": "failed",
+    "rows": "received",
+    **{name: name for name in ("inserted", "updated", "deleted", "duration")},
+}
+
+
+class SchemaChangeFilter(filters.SwitchFilter):
+    def match(self, value: bool) -> Any:
+        return HAS_SCHEMA_CHANGES
+
+
+class TableFilterSet(filters.FilterSet):
+    q = filters.SearchFilter(fields=("label", "error", "warning"), placeholder="Search tables and errors")
+    outcome = filters.ValueListFilter(label="Outcome", column="outcome", choices=Outcome.choices)
+    schema_changed = SchemaChangeFilter(label="Schema changed")
+    inserted = filters.RangeFilter(label="Inserted", column="inserted")
+    updated = filters.RangeFilter(label="Updated", column="updated")
+    deleted = filters.RangeFilter(label="Deleted", column="deleted")
+    rejected = filters.RangeFilter("failed", label="Rejected", column="rejected")
+    sort = filters.SortFilter(SORT_KEYS, default="outcome,table")
+
+
+class RowsColumn(CountColumn):
+    """A count of rows. Zero is faint, and a phone, which shows no headings, shows `unit` after the count."""
+
+    def __init__(self, *args: Any, unit: str, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.unit = unit
+
+    def render(self, value: int) -> str:
+        if not value:
+            return format_html('<span class="tp-zero">{}</span>', value)
+        return format_html('<span data-unit="{}">{}</span>', self.unit, format_count(value))
+
+
+class ReplicatedTableTable(django_tables2.Table):  # type: ignore[misc]
+    outcome = django_tables2.Column(attrs=styled("tp-status-cell"))
+    table = django_tables2.Column(accessor="label", attrs=styled("tp-name"))
+    inserted = RowsColumn(unit="inserted")
+    updated = RowsColumn(unit="updated")
+    deleted = RowsColumn(unit="deleted")
+    rejected = RowsColumn("Rejected", accessor="failed", unit="rejected")
+    rows = RowsColumn("Read", accessor="received", unit="read")
+    duration = DurationColumn("Took", accessor="elapsed", default="")
+    log = django_tables2.Column(accessor="pk", verbose_name="Log", attrs=styled("tp-action"))
+
+    def render_outcome(self, value: str) -> str:
+        outcome = Outcome(value)
+        return render_badge(*LOOKS[outcome], outcome.value.capitalize())
+
+    def render_table(self, record: Any) -> str:
+        name = format_html('<span title="{}">{}</span>', record.path, record.label)
+        if record.table_url:
+            name = format_html('<a href="{}">{}</a>', record.table_url, name)
+        return format_html("{} <small>{}</small>", name, ", ".join(record.remarks))
+
+    def render_log(self, record: Node) -> str:
+        return format_html(
+            '<button type="button" class="tp-ghost" data-node="{}" aria-label="Select {}" '
+            'title="Select the table, to see its log or restart it">{}</button>',
+            *(record.pk, record.label, icon("notes")),
+        )
+
+
+class RunTables(RunPanel, Grid):
+    id = "tables"
+    title = "Tables"
+    template_name = "nodes/replicated_tables.html"
+    table_class = ReplicatedTableTable
+    filterset_class = TableFilterSet
+    default_sort = "outcome"
+    toolbar_filters = ("q", "outcome")
+    shared_page_size = 50
+    empty_title = "No table has started"
+    no_match_title = "No tables found"
+
+    @classmethod
+    def applies_to(cls, run: Run, member: Member) -> bool:
+        """Say whether the run loads replicated tables. One that only verifies them has a tab of its own."""
+        steps = replicated_tables.find_steps(Node.objects.restrict(member).filter(run=run))
+        return run.scope != "verify" and steps.exclude(status=Status.SKIPPED).exists()
+
+    @cached_property
+    def nodes(self) -> QuerySet[Node]:
+        return Node.objects.restrict(self.request.member).filter(run=self.run)
+
+    def get_queryset(self) -> QuerySet[Node]:
+        return replicated_tables.find_tables(self.nodes).defer("trace", "context")
+
+    def add_details(self, records: Sequence[Any]) -> None:
+        with_pages = TableUse.objects.restrict(self.request.member).exclude(name="").values("identity")
+        loads = TableLoad.objects.filter(node__in=[one.pk for one in records], identity__in=with_pages)
+        identities = dict(loads.values_list("node", "identity"))
+        has_several_steps = replicated_tables.find_steps(self.nodes).count() > 1
+        for node in records:
+            changes = replicated_tables.read_schema_changes(node)
+            node.schema_changes = [one for one in changes if one.kind != TABLE_ADDED]
+            node.table_url = node.pk in identities and reverse("tenant:table", args=[identities[node.pk]])
+            remarks = {
+                node.path.removesuffix(f"[{node.label}]"): has_several_steps,
+                "new": len(changes) > len(node.schema_changes),
+                f"attempt {node.attempt}": node.attempt > 1,
+            }
+            node.remarks = [text for text, applies in remarks.items() if applies]
+
+    def get_context(self) -> dict[str, Any]:
+        summary = replicated_tables.summarise_tables(self.nodes)
+        changes = replicated_tables.list_schema_changes(self.nodes)
+        added = sum(one.kind == TABLE_ADDED for one in changes)
+        return {
+            **super().get_context(),
+            "summary": summary,
+            "all_url": self.url_with(outcome=None, page=None),
+            "outcomes": [self._describe_outcome(*pair) for pair in summary.outcomes.items()],
+            "changes": changes[:CHANGES_SHOWN],
+            "more_changes": len(changes[CHANGES_SHOWN:]),
+            "new_tables": added,
+            "other_changes": len(changes) - added,
+            "are_changes_unfolded": len(changes) <= CHANGES_UNFOLDED,
+        }
+
+    def _describe_outcome(self, outcome: Outcome, count: int) -> dict[str, Any]:
+        is_chosen = outcome in self.get_state().getlist(f"{self.prefix}outcome")
+        return {
+            "badge": render_badge(*LOOKS[outcome], f"{format_count(count)} {outcome.label.lower()}"),
+            "url": self.url_with(outcome=None if is_chosen else outcome.value, page=None),
+            "is_chosen": is_chosen,
+        }

@@ -1,0 +1,122 @@
+import re
+
+import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+from django.utils.html import strip_tags
+
+from apps.execution.actions.restart.service import restart_run
+from apps.ops.cli.progress import Progress
+from tests.nodes.trees import ERROR, add_replication
+from tests.support.api import make_client
+from tests.support.pages import client_for
+from tests.support.running import run_now, work_off
+
+VIEWS = ("tables", "timeline", "diagram", "flat", "hierarchy", "tasks", "errors")
+
+
+def read(member, run, query=""):
+    """Return the text of a run's page, from its header on."""
+    html = client_for(member).get(f"/t/acme/runs/{run.pk}/?{query}").text
+    return " ".join(strip_tags(html[html.index('<section id="summary"') :].replace("<", " <")).split())
+
+
+def list_tables(member, run, query=""):
+    html = client_for(member).get(f"/t/acme/runs/{run.pk}/?{query}").text
+    return re.findall(r'aria-label="Select (\S+)"', html)
+
+
+def test_a_failed_table_is_named_listed_first_and_restarted(mirror, shop, warehouse, editor):
+    run_now(mirror)
+    shop.query("INSERT INTO orders VALUES (4, 1, 1)")
+    shop.query("DELETE FROM customers WHERE id = 2")
+    warehouse.query("CREATE TRIGGER shut BEFORE INSERT ON orders BEGIN SELECT RAISE(ABORT, 'Shut'); END")
+
+    run = run_now(mirror)
+
+    assert run.error_step == "shop[orders]"
+    assert list_tables(editor, run) == ["orders", "customers"]
+    assert "Table “orders” failed" in read(editor, run)
+    assert "2 tables 1 failed 1 changed" in read(editor, run)
+    client = client_for(editor)
+    links = re.findall(r'href="(/t/acme/tables/\w+/)"', client.get(f"/t/acme/runs/{run.pk}/").text)
+    assert "customers" in client.get(links[-1]).context["title"]
+
+    warehouse.query("DROP TRIGGER shut")
+    restart_run(member=editor, run=run)
+    work_off()
+    assert "2 tables 2 changed" in read(editor, run)
+    assert "orders attempt 2 1 0 0 0" in read(editor, run)
+
+
+@pytest.mark.parametrize(
+    ("view", "texts"),
+    [
+        ("tables", ["250 tables 2 failed 1 with warnings 24 changed 213 unchanged 10 never started"]),
+        (
+            "tables",
+            ["Table “t0007” failed , and 1 more", "2 schema changes, and 1 new table", "t_old is gone"],
+        ),
+        ("timeline", ["shop 250 tables, 2 failed", "t0007"]),
+        ("diagram", ["shop (replicate)", "2 of 250 tables failed"]),
+        ("flat", ["shop 240 tables", "t0207: =1+1"]),
+        ("hierarchy", ["240 of 250 tables, 2 failures", "Tables 101–200", "shop[t0207]"]),
+        ("errors", ["shop[t0007]"]),
+    ],
+)
+def test_each_view_speaks_of_tables(mirror, editor, view, texts):
+    page = read(editor, add_replication(mirror, 250, failing=[7, 207], unstarted=10), f"view={view}")
+
+    assert [text for text in texts if text not in page] == []
+    assert not re.search(r"(?i)iteration|shop\[\d", page)
+
+
+def test_tables_are_searched_filtered_and_sorted(mirror, viewer):
+    run = add_replication(mirror, 1100, failing=[1007, 7])
+
+    assert list_tables(viewer, run)[:4] == ["t0007", "t1007", "t0003", "t0010"]
+    assert list_tables(viewer, run, "tables-q=locked") == ["t0007", "t1007"]
+    assert list_tables(viewer, run, "tables-outcome=warning") == ["t0003"]
+    assert list_tables(viewer, run, "tables-schema_changed=1") == ["t0010", "t0020"]
+    assert list_tables(viewer, run, "tables-sort=-deleted")[:2] == ["t1100", "t1090"]
+    assert list_tables(viewer, run, "tables-page=22")[-1] == "t1099"
+    assert ERROR not in client_for(viewer).get(f"/t/acme/runs/{run.pk}/").text
+
+
+def test_more_tables_take_no_more_queries(mirror, editor):
+    client, api = client_for(editor), make_client(editor)
+
+    def count_queries(run):
+        with CaptureQueriesContext(connection) as queries:
+            for view in VIEWS:
+                assert client.get(f"/t/acme/runs/{run.pk}/?view={view}").status_code == 200
+            for part in ("nodes", "tables", "replication"):
+                assert api.get(f"/api/v1/runs/{run.pk}/{part}/").status_code == 200
+        return len(queries)
+
+    few, many = (add_replication(mirror, size, failing=range(7, size, 100)) for size in (30, 500))
+    count_queries(few)  # fills the caches
+    assert count_queries(many) <= count_queries(few)
+
+
+def test_the_api_lists_tables_and_schema_changes(mirror, viewer):
+    run = add_replication(mirror, 30, failing=[7], unstarted=5)
+    api, url = make_client(viewer), f"/api/v1/runs/{run.pk}"
+
+    [step] = api.get(f"{url}/nodes/?parent=0").json()["results"]
+    [failed] = api.get(f"{url}/tables/?outcome=failed").json()["results"]
+    found = api.get(f"{url}/replication/").json()
+
+    assert (step["kind"], failed["table"], failed["path"]) == ("replicate", "t0007", "shop[t0007]")
+    outcomes = {"failed": 1, "warning": 1, "changed": 2, "unchanged": 21}
+    assert found["tables"] == {"total": 30, "outcomes": outcomes, "not_started": 5}
+    assert [one["kind"] for one in found["schema_changes"]] == ["column_added", "table_gone", "table_added"]
+
+
+def test_the_command_line_sums_the_tables_up(mirror, capsys):
+    Progress(stderr=False).show(add_replication(mirror, 30, failing=[7]))
+
+    printed = capsys.readouterr().out
+    assert "shop[t0007]: Failed" in printed
+    assert "shop: Failed (30 tables: 1 failed, 1 with warnings, 3 changed, 25 unchanged; rows: " in printed
+    assert "t0010: Column note was added." in printed
