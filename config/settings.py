@@ -122,6 +122,7 @@ INSTALLED_APPS = [
     "apps.execution",
     "apps.exports",
     "apps.locks",
+    "apps.verification",
     "apps.nodes",
     "apps.runs",
     "apps.workflows",

@@ -22,7 +22,7 @@ from apps.workflows.streams import read_bindings
 
 BATCH_RUNS = 200
 BUDGET_SECONDS = 0.5
-COUNTED_SCOPES = (Scope.WORKFLOW, Scope.SINGLE_NODE, Scope.RELOAD)
+COUNTED_SCOPES = (Scope.WORKFLOW, Scope.SINGLE_NODE, Scope.RELOAD, Scope.REPAIR)
 COUNTED_STATUSES = (*SUCCEEDED, *ENDED_BADLY, Status.CANCELLED)
 SUMS = {f"sum_{name}": Sum(name) for name in FIGURES}
 

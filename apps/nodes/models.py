@@ -8,7 +8,7 @@ from apps.core.db.indexes import TrigramIndex
 from apps.engine.definition.step import Step
 from apps.engine.definition.workflow import Definition
 from apps.permissions.restrict import Ownership, RestrictedQuerySet
-from apps.runs.models import Run, Scope, Tracked
+from apps.runs.models import DRY_SCOPES, Run, Tracked
 from apps.storage.services import discard_on_delete
 from apps.tenants.models import Tenant
 from apps.workflows.models import Version, Workflow
@@ -27,6 +27,7 @@ class Kind:
     HANDLER = "handler"
     QUEUE = "queue"  # queues a run of another workflow
     PROBE = "probe"  # looks for work before a run's steps start
+    VERIFY = "verify"  # compares a copy's target with its source
     EXTERNAL = "external"  # not a step: a job that another tool reported
 
 
@@ -187,9 +188,9 @@ class Node(Tracked):
 
     @property
     def target_connection(self) -> str | None:
-        """Return the connection whose ledger records the node's outcome. A test run writes to none."""
+        """Return the connection whose ledger records the node's outcome. A test or verify run has none."""
         action = self.spec.action
-        return action.target_connection if action and self.run.scope != Scope.TEST else None
+        return action.target_connection if action and self.run.scope not in DRY_SCOPES else None
 
 
 class LoopChunk(models.Model):

@@ -108,6 +108,12 @@ class Scope(models.TextChoices):
     RESET = "reset"  # forgetting or setting watermarks, and emptying targets
     UNDO = "undo"
     RELOAD = "reload", "Rejected rows"
+    VERIFY = "verify"  # comparing targets with their sources, and writing nothing
+    REPAIR = "repair"  # loading the differences
+
+
+DRY_SCOPES = (Scope.TEST, Scope.VERIFY)  # These change no target.
+COMPARING_SCOPES = (Scope.VERIFY, Scope.REPAIR)
 
 
 # The runs that determine a workflow's health: no Set Range, test, reset, undo or run of chosen steps or rows.
@@ -167,6 +173,7 @@ class Run(Tracked):
     caused_by = models.ForeignKey("self", models.SET_NULL, null=True, related_name="+")
     generation = models.PositiveIntegerField(default=0)  # how many runs queued one another to start it
     only_steps = models.JSONField(null=True)  # the ids of the steps to run, with those around and inside them
+    only_tables = models.JSONField(null=True)  # the names of the target tables to verify or repair
     window = models.JSONField(null=True)  # the start and end of Set Range
     # Steps that Towpath wrote, to run in place of the definition's.
     system_steps = models.JSONField(null=True, db_column="chores")
@@ -241,6 +248,11 @@ class Run(Tracked):
         return self.scope == Scope.WORKFLOW and not self.window
 
     @property
+    def undo_runs(self) -> int:
+        """Return how many runs stay undoable after this run's loads. A repair can always be undone."""
+        return max(self.version.undo if self.version else 0, int(self.scope == Scope.REPAIR))
+
+    @property
     def definition(self) -> Definition:
         if self.version is None:
             raise Refused(RUNS_ELSEWHERE)
@@ -261,6 +273,10 @@ class Run(Tracked):
             return f"Undoes run {self.system_steps[0]['undo']['run']}."
         if self.scope == Scope.RELOAD:
             return "Loads rejected rows again."
+        if self.scope == Scope.VERIFY:
+            return f"Verifies {self._name_tables()} against the source, and writes nothing."
+        if self.scope == Scope.REPAIR:
+            return f"Repairs {self._name_tables()} from the source."
         if self.scope == Scope.TEST:
             return "A test: each step is rolled back."
         if self.scope == Scope.SINGLE_NODE:
@@ -275,6 +291,12 @@ class Run(Tracked):
         return (
             "Truncate and Reset." if any(one["reset"]["truncate"] for one in self.system_steps) else "Reset."
         )
+
+    def _name_tables(self) -> str:
+        # No names, since some may be those of a nested workflow of another type.
+        if self.only_tables:
+            return f"{len(self.only_tables):,} table{'s' * (len(self.only_tables) > 1)}"
+        return "the chosen steps' tables" if self.only_steps else "the tables"
 
 
 def _name_zone(typed: dict[str, Any]) -> str:

@@ -67,8 +67,18 @@ class CallSpec(Spec):
     parameters: dict[ParameterName, JsonValue] = {}
     wait: bool = True
     """True nests it in this run. False queues a run of its own, and goes on."""
+    verify: bool = False
+    """Queue a run that verifies the workflow's tables, in place of one that loads them."""
 
     @model_validator(mode="before")
     @classmethod
     def _expand_bare_name(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("verify") is True:
+            return {"wait": False} | data
         return {"name": data} if isinstance(data, str) else data
+
+    @model_validator(mode="after")
+    def _check_verify(self) -> Self:
+        if self.verify and self.wait:
+            raise ValueError("`verify` queues a run of its own. Give `wait: false`.")
+        return self

@@ -15,6 +15,7 @@ from apps.engine.definition.placeholders import dump, find_formulas
 from apps.engine.definition.schedule import ListenerSpec, ScheduleSpec
 from apps.engine.definition.step import MAX_RETRIES, Step
 from apps.engine.definition.undo import MAX_RUNS
+from apps.engine.definition.verify_plan import VerifyPlan
 
 
 class MetricsSpec(Spec):
@@ -101,6 +102,10 @@ class Definition(Spec):
             for name, copy in self.copies.items()
             if copy.takes_range and not self.is_in_loop(name) and not find_formulas(dump(copy))
         }
+
+    @cached_property
+    def verify_plan(self) -> VerifyPlan:
+        return VerifyPlan(self.outline)
 
     def is_in_loop(self, step: str) -> bool:
         return bool(self.outline.places[step].items or self.steps_by_id[step].for_each)

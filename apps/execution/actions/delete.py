@@ -19,6 +19,7 @@ from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.runs.status import Status
 from apps.storage.services import discard
+from apps.verification.models import SchemaChange, Verification
 from apps.workflows.models import Workflow
 
 NO_WORK_KEPT = timedelta(hours=1)
@@ -82,6 +83,9 @@ def erase_runs(ids: Sequence[int]) -> None:
         model.objects.filter(node__run__in=ids).delete()
     # QuerySet.delete() would load every node of a long loop to look for its children.
     with connection.cursor() as cursor:
-        for table in (one._meta.db_table for one in (LogLine, FileOperation, RejectPart, Node)):
+        for table in (
+            one._meta.db_table
+            for one in (LogLine, FileOperation, RejectPart, Verification, SchemaChange, Node)
+        ):
             cursor.executemany(f"DELETE FROM {table} WHERE run_id = %s", [(pk,) for pk in ids])
     Run.objects.filter(pk__in=ids).delete()

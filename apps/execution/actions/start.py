@@ -31,7 +31,7 @@ from apps.workflows.models import RUNS_ELSEWHERE, Workflow
 
 MAX_ACTIVE_RUNS = 1_000  # of one workflow
 MAX_GENERATIONS = 1_000
-LOADING_SCOPES = (Scope.WORKFLOW, Scope.SINGLE_NODE, Scope.RELOAD)
+LOADING_SCOPES = (Scope.WORKFLOW, Scope.SINGLE_NODE, Scope.RELOAD, Scope.REPAIR)
 
 
 @retry_on_deadlock
@@ -58,7 +58,7 @@ def start_run(
         if scope not in (Scope.WORKFLOW, Scope.SINGLE_NODE, Scope.TEST):
             raise Invalid("The scope is one of workflow, single_node and test.")
         if first_step or last_step or scope == Scope.SINGLE_NODE:
-            fields["only_steps"] = _choose_steps(workflow.definition, first_step or "", last_step)
+            fields["only_steps"] = choose_steps(workflow.definition, first_step or "", last_step)
             scope = Scope.SINGLE_NODE if scope == Scope.WORKFLOW else scope
         if scope == Scope.WORKFLOW:
             store(workflow, checked_at=now)
@@ -69,23 +69,24 @@ def start_run(
         return launch(member, workflow, now, foreground=foreground, scope=scope, parameters=values, **fields)
 
 
-def start_from_step(parent: Run, workflow: Workflow, parameters: Mapping[str, object]) -> Run:
-    """Queue the run that a step of `parent` asks for. The permission was checked when the step was saved."""
+def describe_step_origin(parent: Run, workflow: Workflow) -> dict[str, Any]:
+    """Return the options for starting the run that a step of `parent` asks for.
+
+    The permission was checked when the step was saved.
+    """
     if parent.generation >= MAX_GENERATIONS:
         raise Refused(f"{MAX_GENERATIONS:,} runs have queued one another in a row, so no more is queued.")
-    return start_run(
-        member=make_trusted_member(parent.tenant, Channel.SYSTEM),
-        workflow=workflow,
-        parameters=parameters,
-        trigger=Trigger.WORKFLOW,
-        for_date=parent.for_date,
-        caused_by=parent,
+    return {
+        "member": make_trusted_member(parent.tenant, Channel.SYSTEM),
+        "trigger": Trigger.WORKFLOW,
+        "for_date": parent.for_date,
+        "caused_by": parent,
         # A workflow that queues itself runs one at a time, and so stops when it finds no work.
-        follows_id=parent.pk if parent.workflow_id == workflow.pk else None,
-        generation=parent.generation + 1,
-        starter_id=parent.starter_id,
-        started_by=parent.started_by,
-    )
+        "follows_id": parent.pk if parent.workflow_id == workflow.pk else None,
+        "generation": parent.generation + 1,
+        "starter_id": parent.starter_id,
+        "started_by": parent.started_by,
+    }
 
 
 def record_skipped_slot(
@@ -187,7 +188,7 @@ def launch(member: Member, workflow: Workflow, now: datetime, *, foreground: boo
     return run
 
 
-def _choose_steps(definition: Definition, first: str, last: str | None) -> list[str]:
+def choose_steps(definition: Definition, first: str, last: str | None) -> list[str]:
     """Return the ids of one step or a range of siblings, with their ancestors and descendants."""
     places = definition.outline.places
     for step in (first, last or first):

@@ -44,7 +44,7 @@ def explain_no_undo(member: Member, run: Run) -> str:
         return "This run has been undone already."
     if run.scope not in LOADING_SCOPES or run.version is None:
         return "Only a run that loads rows can be undone."
-    if not run.version.undo:
+    if not run.undo_runs:
         return "This run kept nothing to undo it with. Add `undo: 3` to the workflow, for its next runs."
     if run.workflow.archived_at:
         return "Its workflow is archived. Restore it first."
@@ -70,7 +70,7 @@ UNDO = RunAction(
     explanation="These tables and their watermarks go back to how they were before this run. "
     "The next run reads the same rows again, so fix the source first.",
     is_destructive=True,
-    applies_to=lambda run: bool(run.version and run.version.undo) and run.scope != Scope.UNDO,
+    applies_to=lambda run: bool(run.undo_runs) and run.scope not in (Scope.UNDO, Scope.VERIFY),
     fingerprint=lambda run: fingerprint(fingerprint_run(run), fingerprint_workflow(run.workflow)),
 )
 
@@ -166,7 +166,9 @@ def _find_later_load(run: Run) -> Run | None:
     span = own.aggregate(first=Min("finished_at"), last=Max("finished_at"))
     others = Node.objects.filter(COMMITTED, run__undone_at=None, run__scope__in=LOADING_SCOPES)
     others = others.exclude(run=run).order_by("-finished_at")
-    siblings = run.workflow.runs.filter(finished_at__gt=span["last"], version__undo__gt=0)
+    siblings = run.workflow.runs.filter(
+        Q(version__undo__gt=0) | Q(scope=Scope.REPAIR), finished_at__gt=span["last"]
+    )
     for sibling in siblings.filter(pk__in=others.filter(finished_at__gt=span["last"]).values("run"))[:100]:
         if _plan(sibling)[0]:
             return sibling

@@ -10,13 +10,13 @@ from apps.engine.definition.formulas import evaluate
 from apps.engine.definition.parameters import read_parameters
 from apps.engine.definition.placeholders import fill
 from apps.engine.errors import StepError
-from apps.execution.orchestration import loops
+from apps.execution.orchestration import loops, verify_runs
 from apps.execution.orchestration.variables import gather_variables
 from apps.execution.worker import queue
 from apps.nodes.logs import log, make_storable
 from apps.nodes.models import Kind, Node
 from apps.nodes.nested_workflows import add_type, find_cause
-from apps.runs.models import Run, Scope
+from apps.runs.models import COMPARING_SCOPES, Run, Scope
 from apps.runs.status import ENDED_BADLY, OUTCOME_UNKNOWN, Status
 from apps.workflows.agents import explain_no_agent
 from apps.workflows.models import Version, Workflow
@@ -89,6 +89,8 @@ def follow(node: Node, previous: Node) -> None:
 def begin(node: Node, now: datetime, ready_at: datetime) -> None:
     """Save a new node as skipped, as failed, as open for children, or as queued for a worker."""
     items = None
+    if node.kind == "copy" and node.run.scope == Scope.VERIFY:
+        node.kind = Kind.VERIFY
     if node.kind == Kind.LOOP:
         node.is_replicate = node.spec.replicate is not None
     try:
@@ -176,9 +178,13 @@ def _prepare_children(node: Node) -> None:
 
 
 def _explain_skip(node: Node) -> str:
-    if node.kind in (Kind.HANDLER, Kind.PROBE) or node.iteration:
+    if node.kind in (Kind.HANDLER, Kind.PROBE):
         return ""
     run, step = node.run, node.spec
+    if run.scope in COMPARING_SCOPES and (reason := verify_runs.explain_skip(node)):
+        return reason
+    if node.iteration:
+        return ""
     if run.only_steps and not node.is_nested and node.step not in run.only_steps:
         return "It is not among the steps that were chosen."
     outline = node.definition.outline

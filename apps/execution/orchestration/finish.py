@@ -8,6 +8,7 @@ from apps.core.db.prepared import store
 from apps.engine.definition.undo import UndoSpec
 from apps.engine.job import Result
 from apps.engine.monitor import Counts
+from apps.execution.orchestration import verify_runs
 from apps.execution.orchestration.lock_waiters import wake_waiters
 from apps.execution.orchestration.same_work import resolve_failures
 from apps.execution.outbox import publish_end
@@ -15,8 +16,9 @@ from apps.locks.services import release_locks
 from apps.nodes.counts import set_counts
 from apps.nodes.logs import log, make_storable
 from apps.nodes.models import CONTAINERS, Node
-from apps.runs.models import Run
+from apps.runs.models import Run, Scope
 from apps.runs.status import ENDED_BADLY, SUCCEEDED, Status
+from apps.verification.records import store_outputs
 from apps.workflows.watermarks import store_watermarks
 
 ABANDONED = "command_lost"
@@ -53,7 +55,7 @@ def end_node(node: Node, outcome: Outcome, now: datetime) -> None:
     set_counts(
         node,
         outcome.counts,
-        outputs=outcome.result.outputs,
+        outputs=store_outputs(node, outcome.result.outputs, now),
         watermark_before=make_storable((marks[0].before or "") if len(marks) == 1 else ""),
         watermark_after=make_storable((marks[0].after or "") if len(marks) == 1 else ""),
         warning=make_storable(outcome.warning),
@@ -96,6 +98,9 @@ def end_run(run: Run, outcome: Outcome, now: datetime) -> None:
     if status not in (Status.NO_WORK, Status.CANCELLED):
         run.started_at = run.started_at or now  # no step needed a worker
     run.attended_until, run.warning = None, outcome.warning
+    if run.scope == Scope.VERIFY and status in SUCCEEDED:
+        run.warning = verify_runs.conclude(run) or run.warning
+        status = Status.WARNING if run.warning else status
     changed = ["error_step", "error_code", "error", "trace", "warning", "started_at", "attended_until"]
     # Otherwise the flag is left alone, since a later run may clear it without this run's lock.
     if run.is_regular and status in (*ENDED_BADLY, *SUCCEEDED):

@@ -5,7 +5,7 @@ from apps.execution.actions.restart.restored import should_catch_up
 from apps.execution.orchestration.retry import UNFINISHED
 from apps.execution.orchestration.same_work import covers, find_covered_failures
 from apps.nodes.models import Kind, Node
-from apps.runs.models import Run, Scope
+from apps.runs.models import DRY_SCOPES, Run, Scope
 from apps.runs.status import SUCCEEDED, Status
 
 
@@ -30,7 +30,7 @@ def _can_check_alone(definition: Definition) -> bool:
 def repeats_a_success(run: Run) -> bool:
     """Whether the workflow's last run was the same as this one, and left its steps nothing to catch up on."""
     # Any other scope may load rows that the steps after the copy have yet to see.
-    earlier = run.workflow.runs.history().filter(pk__lt=run.pk).exclude(scope__in=[Scope.TEST, Scope.SCHEMA])
+    earlier = run.workflow.runs.history().filter(pk__lt=run.pk).exclude(scope__in=[*DRY_SCOPES, Scope.SCHEMA])
     last = earlier.exclude(status=Status.SKIPPED).first()
     return (
         last is not None

@@ -17,10 +17,12 @@ class State:
     status: str
     is_blocked: bool = False
     has_failed: bool = False  # even if the failure was ignored
+    may_fail: bool = False  # the steps after it run even if it fails
 
     @property
     def blocks_others(self) -> bool:
-        return self.is_blocked or self.status in (*ENDED_BADLY, Status.CANCELLED)
+        has_failed = self.status in ENDED_BADLY and not self.may_fail
+        return self.is_blocked or has_failed or self.status == Status.CANCELLED
 
 
 @dataclass

@@ -132,7 +132,9 @@ class PlanningPass:
         definition = scope.inner_definition if scope else self.run.definition
         flow = definition.outline.flows[scope.step if scope and not scope.callee else ""]
         rows = _read_states(self.run.pk, scope.pk if scope else None)
-        states = {step: State(status, is_blocked, bool(code)) for step, status, is_blocked, code in rows}
+        # A table that cannot be verified keeps no other from it, unless a failed step's result may be needed.
+        may_fail = self.run.scope == Scope.VERIFY and not definition.verify_plan.has_inputs
+        states = {step: State(status, blocked, bool(code), may_fail) for step, status, blocked, code in rows}
         plan = plan_steps(flow, states, stopping=self._is_stopping)
 
         def make(name: str) -> Node:
@@ -167,11 +169,12 @@ class PlanningPass:
         spec, children = loops.get_loop(loop), self._find_children(loop)
         redo = self._list_redos(loop, spec.parallel)
         unstarted = loop.iterations - loop.iterations_started
+        stops_on_error = spec.stop_on_error and self.run.scope != Scope.VERIFY
         starting = plan_loop(
             left=len(redo) + unstarted,
             active=len(_list_active(self.run.pk, loop.pk)),
             parallel=spec.parallel,
-            halted=self._is_stopping or (spec.stop_on_error and bool(_peek_failed(self.run.pk, loop.pk))),
+            halted=self._is_stopping or (stops_on_error and bool(_peek_failed(self.run.pk, loop.pk))),
         )
         if starting is None:
             found = [status for status in SEVERITY if children.filter(status=status).exists()]

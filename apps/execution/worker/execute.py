@@ -19,7 +19,8 @@ from apps.engine.endpoints import scrub
 from apps.engine.errors import CommitInDoubt, FileAwaited, StepError, Stopped
 from apps.engine.job import Result, Table
 from apps.engine.monitor import Counts
-from apps.execution.actions.start import start_from_step
+from apps.execution.actions.start import describe_step_origin, start_run
+from apps.execution.actions.verify import start_verify
 from apps.execution.models import TableLoad
 from apps.execution.orchestration import loops
 from apps.execution.orchestration.advance import advance, error_boundary, finish_node
@@ -43,7 +44,7 @@ from apps.locks.services import label_keys, release_locks, request_locks
 from apps.nodes.counts import set_counts
 from apps.nodes.logs import log, make_storable
 from apps.nodes.models import Kind, Node
-from apps.runs.models import Run, Scope
+from apps.runs.models import DRY_SCOPES, Run
 from apps.runs.status import Status
 from apps.workflows.models import TableUse
 from apps.workflows.watermarks import record_table_uses
@@ -105,7 +106,7 @@ def _try_to_record(node: Node, heartbeat: Heartbeat, conclude: Conclusion, *, is
         node = reload_held(node)
         heartbeat.save_events(node)
         with error_boundary(node.run_id, now) if is_guarded else nullcontext():
-            if (read := heartbeat.monitor.tables_read) and node.version and node.run.scope != Scope.TEST:
+            if (read := heartbeat.monitor.tables_read) and node.version and node.run.scope not in DRY_SCOPES:
                 record_table_uses(node.version, read, now, is_read=True)
             conclude(node, now)
 
@@ -121,7 +122,7 @@ def take_locks(node: Node, tables: list[Table]) -> None:
 @retry_on_deadlock
 def _join_queues(node: Node, tables: list[Table]) -> bool:
     """Returns whether the node holds all its tables. If not, it has been handed back."""
-    version, labels = node.version if node.run.scope != Scope.TEST else None, label_keys(tables)
+    version, labels = node.version if node.run.scope not in DRY_SCOPES else None, label_keys(tables)
     with lock_run(node.tenant_id, node.run_id, tables=labels) as now:
         if not mark_begun(node):
             raise Stopped
@@ -253,7 +254,14 @@ def _queue_run(node: Node, now: datetime) -> None:
         outcome = Outcome(Status.CANCELLED)
     else:
         try:
-            queued = start_from_step(node.run, *find_callee(node))
+            workflow, parameters = find_callee(node)
+            origin = describe_step_origin(node.run, workflow)
+            if node.spec.workflow and node.spec.workflow.verify:
+                if workflow.pk != node.run.workflow_id:
+                    del origin["for_date"]  # The day that it last loaded is verified.
+                queued = start_verify(workflow=workflow, parameters=parameters, **origin)
+            else:
+                queued = start_run(workflow=workflow, parameters=parameters, **origin)
             # Some of those who read this log may not know of a workflow of another type.
             name = queued if queued.type_id == node.run.type_id else f"run {queued.pk}"
             log(node.run_id, node, f"Queued {name}.")

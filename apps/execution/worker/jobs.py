@@ -25,6 +25,7 @@ from apps.execution.orchestration import loops
 from apps.execution.orchestration.create_nodes import make_node
 from apps.execution.orchestration.finish import Outcome, succeed
 from apps.execution.orchestration.variables import gather_bound_values, gather_variables, name_stream
+from apps.execution.orchestration.verify_runs import is_chosen
 from apps.execution.triggers.webhook import open_endpoints
 from apps.execution.worker.change_choices import add_choices
 from apps.execution.worker.file_wait import look_for_files
@@ -32,15 +33,17 @@ from apps.execution.worker.heartbeat import PROBE_TIMEOUT, Heartbeat
 from apps.execution.worker.openlineage import make_reporting_environment
 from apps.execution.worker.recovery import settle_earlier_claims
 from apps.execution.worker.table_loaders import find_loaders
-from apps.nodes.models import Node, RejectPart
+from apps.nodes.models import Kind, Node, RejectPart
 from apps.nodes.rejects import RejectWriter, read_rejects
 from apps.runs.models import Scope
 from apps.runs.status import Status
+from apps.verification.models import DIFFERENCES
+from apps.verification.records import identify_part
 
 
 def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]], None]) -> Outcome:
-    monitor, kind = heartbeat.monitor, load_step_kinds()[node.kind]
-    runner = import_module(kind.module)
+    monitor, kind = heartbeat.monitor, load_step_kinds()["copy" if node.kind == Kind.VERIFY else node.kind]
+    runner = import_module("apps.engine.steps.verify" if node.kind == Kind.VERIFY else kind.module)
     heartbeat.allow(node.spec.timeout)
     rejecter = _find_rejecter(node)
     origin = _find_origin(node)
@@ -84,6 +87,7 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
             programs=settings.TOWPATH_PROGRAMS.offer_to(node.run.tenant.slug),
             reporting=make_reporting_environment(node),
             is_test_run=node.run.scope == Scope.TEST,
+            is_repair=node.run.scope == Scope.REPAIR,
         )
         try:
             with session:  # Closing it rolls back, which must not wait for the rejected rows to be saved.
@@ -92,6 +96,10 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
             with suppress(StepError):  # the step's own error matters more
                 keeper.save()
             raise
+    if isinstance(action, CopySpec) and (found := result.outputs.get("verification")):
+        found |= identify_part(action, tables[0], job.stream)
+        counts = ", ".join(f"{found[name]:,} {name}" for name in DIFFERENCES if found[name])
+        return succeed(monitor.counts, [f"Rows differ from the source: {counts}."] if counts else [], result)
     return succeed(monitor.counts, [scrub(text, endpoints) for text in monitor.warnings], result)
 
 
@@ -111,6 +119,8 @@ def list_items(node: Node, heartbeat: Heartbeat) -> list[Any]:
     endpoint = heartbeat.endpoints[loop.connection]
     if replicate:
         items: list[Any] = list_tables(fill_spec(replicate, variables), job)
+        if chosen := node.run.only_tables:
+            items = [item for item in items if is_chosen(item["target"], chosen)]
     elif loop.query:
         items = list_query(endpoint, loop.query, job, MAX_ITERATIONS)
     else:
@@ -154,7 +164,7 @@ def _find_window(node: Node, action: object) -> Window | None:
 
 def _find_keeping(node: Node) -> UndoRetention | None:
     """Return the workflow's undo setting. A run does not undo a nested workflow's loads."""
-    runs = node.run.version.definition.undo if node.run.version and not node.is_nested else 0
+    runs = 0 if node.is_nested else node.run.undo_runs
     return UndoRetention(node.workflow.stream_prefix, runs) if runs else None
 
 

@@ -1,0 +1,51 @@
+"""Decide what a verify run or a repair runs, and how a verify run ends."""
+
+from collections.abc import Collection
+
+from apps.engine.columns import fold_name
+from apps.engine.definition.placeholders import fill
+from apps.execution.orchestration.same_work import uses_date
+from apps.execution.orchestration.variables import gather_variables
+from apps.nodes.models import Kind, Node
+from apps.runs.models import Run, Scope
+from apps.verification.records import supersede_unseen
+
+NOT_CHOSEN = "Its table is not among those that were chosen."
+NOTHING_VERIFIED = "No table was verified. Check the names of the chosen steps and tables."
+
+
+def explain_skip(node: Node) -> str:
+    """Return why a verify run or a repair skips this step or iteration, or "" if it runs it."""
+    run = node.run
+    if not node.iteration and (
+        reason := node.definition.verify_plan.explain_skip(node.step, is_repair=run.scope == Scope.REPAIR)
+    ):
+        return reason
+    if run.only_tables and node.kind != Kind.LOOP and (copy := node.spec.copy_):
+        table = fill({"table": copy.target.table}, gather_variables(node))["table"]
+        return "" if is_chosen(table, run.only_tables) else NOT_CHOSEN
+    return ""
+
+
+def is_chosen(table: str, chosen: Collection[str]) -> bool:
+    """Return whether a target table is among the chosen names, which may leave out its schema or quotes."""
+    name = fold_name(table.replace('"', ""))
+    return table in chosen or any(
+        f".{name}".endswith("." + fold_name(one.replace('"', ""))) for one in chosen
+    )
+
+
+def conclude(run: Run) -> str:
+    """Return the warning of a verify run that has ended, or "" if it found its tables equal."""
+    # Some of the run's readers may not know of the tables of a nested workflow of another type.
+    own = run.verifications.filter(node__is_current=True, node__nested_types="")
+    if not (run.only_steps or run.only_tables or _has_ignored_error(run)):
+        supersede_unseen(run, by_date=uses_date(run.version))
+    if differing := own.differing().count():
+        return f"Tables that differ from their source: {differing:,} of {own.count():,}."
+    has_tried = run.nodes.filter(kind=Kind.VERIFY, started_at__isnull=False).exists()
+    return "" if has_tried else NOTHING_VERIFIED
+
+
+def _has_ignored_error(run: Run) -> bool:
+    return run.nodes.filter(is_current=True).exclude(error_code="").exists()
