@@ -82,7 +82,17 @@ class Job:
     is_test_run: bool = False
     # Compare all rows, whatever the watermark says, and write the differences.
     is_repair: bool = False
+    # The tenant's secret for `mask: hash`.
+    mask_key: bytes = field(default=b"", repr=False)
+    # Its workflow compares, so most of its loads change nothing. Those must not pile up in the target.
+    may_be_idle: bool = False
     target_session: TargetSession | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the step has changed and rejected no row, in a workflow where that is usual."""
+        counts = self.monitor.counts
+        return self.may_be_idle and not (counts.loaded or counts.deleted or counts.failed)
 
     def share_target(self, connector: C) -> AbstractContextManager[C]:
         """Take a new connector to the target, and return the one to use in a `with` block.

@@ -20,6 +20,7 @@ NAME = "towpath_ledger"
 SETTLE_ATTEMPTS = 4
 SETTLE_SECONDS = 15  # all tenants share the few processes that settle
 STATES_KEPT = 5
+IDLE = "is_idle"  # a note on a load that changed nothing, and so can be repeated if its record is gone
 
 # done: committed. fenced: did not commit, and now never can. open: partly committed.
 Outcome = Literal["done", "fenced", "open"]
@@ -107,6 +108,9 @@ def writing(target: "Connector", job: Job, *, transactional: bool = True) -> Ite
         raise CommitInDoubt("This attempt has run before.")
     entry = Entry(ledger)
     yield entry
+    # A step without records, such as SQL, may have done work that its counts do not show.
+    if job.is_idle and entry.records and "schema_changes" not in entry.result.outputs:
+        entry.notes[IDLE] = True
     job.prepare_commit()
     job.monitor.check()
     summary = {"counts": asdict(job.monitor.counts), "warnings": job.monitor.warnings}

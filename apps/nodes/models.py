@@ -32,6 +32,7 @@ class Kind:
 
 
 CONTAINERS = (Kind.GROUP, Kind.LOOP, Kind.WORKFLOW, Kind.HANDLER)
+CHANGED_ROWS = ~models.Q(loaded=0, deleted=0)
 
 
 class NodeQuerySet(RestrictedQuerySet["Node"]):

@@ -173,7 +173,7 @@ class Run(Tracked):
     caused_by = models.ForeignKey("self", models.SET_NULL, null=True, related_name="+")
     generation = models.PositiveIntegerField(default=0)  # how many runs queued one another to start it
     only_steps = models.JSONField(null=True)  # the ids of the steps to run, with those around and inside them
-    only_tables = models.JSONField(null=True)  # the names of the target tables to verify or repair
+    only_tables = models.JSONField(null=True)  # the names of the target tables to verify, repair or reload
     window = models.JSONField(null=True)  # the start and end of Set Range
     # Steps that Towpath wrote, to run in place of the definition's.
     system_steps = models.JSONField(null=True, db_column="chores")
@@ -288,9 +288,11 @@ class Run(Tracked):
             return ""
         if mark := self.system_steps[0].get("watermark"):
             return f"Sets the watermark of {self.system_steps[0]['id']} to {mark['value']}{_name_zone(mark)}."
-        return (
-            "Truncate and Reset." if any(one["reset"]["truncate"] for one in self.system_steps) else "Reset."
+        action = (
+            "Truncate and Reset" if any(one["reset"]["truncate"] for one in self.system_steps) else "Reset"
         )
+        table = self.system_steps[0]["reset"].get("table")
+        return f"{action} of {table}." if table else f"{action}."
 
     def _name_tables(self) -> str:
         # No names, since some may be those of a nested workflow of another type.

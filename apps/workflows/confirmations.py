@@ -37,7 +37,10 @@ def fingerprint_workflow(workflow: Workflow) -> str:
 
 
 def fingerprint_loads(workflow: Workflow) -> str:
-    """Fingerprint a workflow and its watermarks."""
+    """Fingerprint a workflow, its watermarks and the tables that it replicates."""
+    tables = workflow.table_lists.order_by("pk").values_list("items", flat=True)
     return fingerprint(
-        fingerprint_workflow(workflow), list(workflow.watermarks.values_list("stream", "value"))
+        fingerprint_workflow(workflow),
+        list(workflow.watermarks.values_list("stream", "value")),
+        [item["target"] for items in tables for item in items],
     )

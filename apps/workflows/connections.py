@@ -112,6 +112,8 @@ def _add_to_question(
     question: Question,
 ) -> bool:
     """Add the step to the question if it has a watermark to keep, and return whether it has."""
+    if binding.is_replicate:
+        return False  # It compares in full when it finds another address.
     copy, has_watermark = _find_copy(workflow, step), filter_watermarks(workflow, step).exists()
     if not (copy.incremental if copy else has_watermark):
         return False

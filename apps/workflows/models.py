@@ -186,6 +186,21 @@ class Watermark(models.Model):
         return f"{self.stream}: {self.value}"
 
 
+class TableList(models.Model):
+    """The tables that a replicate step last listed, without those that have gone from its source."""
+
+    workflow = models.ForeignKey(Workflow, models.CASCADE, related_name="table_lists", db_index=False)
+    stream = models.TextField()  # the step's name in the ledger, then any loop item
+    selection = models.TextField()  # The list is out of date once the step has another.
+    items = models.JSONField()  # as `ReplicateSpec.make_copy` takes them
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["workflow", "stream"], name="table_list_unique")]
+
+    def __str__(self) -> str:
+        return self.stream
+
+
 class TableUse(models.Model):
     """A real table that a workflow has written or read, and the last version that did."""
 

@@ -122,7 +122,7 @@ class Save:
             created_by=str(self.member),
             has_parameters=bool(self.definition.parameters),
             undo=self.definition.undo,
-            has_copies=bool(copies),
+            has_copies=bool(self.definition.loads),
             takes_range=any(copy.takes_range for copy in copies.values()),
         )
 

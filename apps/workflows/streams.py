@@ -15,6 +15,7 @@ from django.db.models import Max, Q, QuerySet
 from apps.connections.models import Connection
 from apps.core.errors import Refused
 from apps.engine.definition.copy import CopySpec
+from apps.engine.definition.replicate import ReplicateSpec
 from apps.engine.definition.workflow import Definition
 from apps.workflows.copy_changes import CopyChange, compare_copies
 from apps.workflows.keep_or_reset import KEEP, RESET, Question, explain_reset
@@ -38,6 +39,7 @@ class StreamBinding:
     # removed.
     locations: dict[str, str] = field(default_factory=dict)
     altered_at: int = 0  # when a change that may alter the source's values was last kept
+    is_replicate: bool = False  # Its tables each have a stream, and it never needs a keep-or-reset choice.
 
     def keep_watermark(self, connection: str | None, table: str | None, **more: bool) -> "StreamBinding":
         """Have the next write take over the watermark of a former target."""
@@ -75,6 +77,7 @@ def has_committed(workflow: Workflow, step: str, binding: StreamBinding, *, with
     Watermarks do not show this: rows whose cursor is NULL, for one, are loaded and leave none.
     """
     resets = workflow.runs.filter(scope="reset", status="success", system_steps__0__has_key="reset")
+    resets = resets.exclude(system_steps__0__reset__has_key="table")
     moments = [resets.aggregate(last=Max("finished_at"))["last"] or workflow.created_at]
     moments += [
         datetime.fromtimestamp(choice["epoch"] / 1e6, UTC)
@@ -95,7 +98,7 @@ def has_committed(workflow: Workflow, step: str, binding: StreamBinding, *, with
 
 def is_running(workflow: Workflow) -> bool:
     """Return whether the workflow is running, by itself or nested in another."""
-    active = workflow.tenant.runs.active().exclude(scope="test")
+    active = workflow.tenant.runs.active().exclude(scope__in=["test", "verify"])
     nesting = Q(nodes__callee__workflow=workflow, nodes__status__in=("running", "stopping"))
     return active.filter(workflow=workflow).exists() or active.filter(nesting).exists()
 
@@ -105,11 +108,11 @@ class BindingPlanner:
 
     def __init__(self, workflow: Workflow, definition: Definition) -> None:
         self.workflow, self.definition = workflow, definition
-        self.fresh = {step: _make_binding(definition, step) for step in definition.copies}
+        self.fresh = {step: _make_binding(definition, step) for step in definition.loads}
         # Parsing and comparing are slow, so they are done now.
         self._parse, self._compare = cache(get_valid_definition), cache(self._compare_with_last)
         for step, binding in read_bindings(workflow.version).items():
-            if step in self.fresh:
+            if step in definition.copies and not binding.is_replicate:
                 self._compare(binding.name, step)
 
     def preview(self, question: Question, *, is_draft: bool = False) -> dict[str, Any]:
@@ -130,7 +133,15 @@ class BindingPlanner:
             if former in old and (step not in old or (old[step].is_removed and not old[former].is_removed)):
                 _rename(workflow, old, former, step)
         for step, binding in fresh.items():
+            if step in old and old[step].is_replicate != binding.is_replicate:
+                # Another kind of step starts a new stream. The former name in the ledger stays taken.
+                old[f"{step}~{len(old)}"] = old[step]
+                del old[step]
+                filter_watermarks(workflow, step).delete()
             if step not in old and (gone := _find_probable_rename(workflow, old, fresh, binding)):
+                if binding.is_replicate:
+                    _rename(workflow, old, gone, step)
+                    continue
                 question.add(
                     f"The step `{step}` writes to {_format_place(binding.target)} in the place of `{gone}`.",
                     explain_reset(definition.copies[step]),
@@ -154,6 +165,8 @@ class BindingPlanner:
         self, step: str, before: StreamBinding, question: Question, *, is_draft: bool
     ) -> StreamBinding:
         """Return an existing step's binding, with the keep-or-reset answer applied if the step changed."""
+        if before.is_replicate:
+            return self._update_replicate(step, before)
         workflow, copy = self.workflow, self.definition.copies[step]
         binding = replace(
             self.fresh[step], name=before.name, turns=before.turns, altered_at=before.altered_at
@@ -191,6 +204,14 @@ class BindingPlanner:
         if change.alters_source_values or change.has_new_inputs or before.source[:2] != binding.source[:2]:
             binding = replace(binding, altered_at=max(time.time_ns() // 1000, binding.altered_at + 1))
         return binding if is_same_target else binding.keep_watermark(before.target[0], before.target[1])
+
+    def _update_replicate(self, step: str, before: StreamBinding) -> StreamBinding:
+        """Return a replicate step's binding. A table whose copy has changed compares in full by itself."""
+        binding = replace(self.fresh[step], name=before.name)
+        is_moved = (before.source[0], before.target) != (binding.source[0], binding.target)
+        if is_moved or step not in self.definition.steps_with_watermarks:
+            filter_watermarks(self.workflow, step).delete()
+        return binding
 
     def _compare_with_last(self, stream: str, step: str) -> tuple[CopyChange, bool]:
         """Compare a step with the last one that had this stream, and say whether that was incremental."""
@@ -257,6 +278,8 @@ def explain_unsafe_restart(version: Version, *, newest: bool) -> str:
         later_step, later = now.get(binding.name, (step, binding))
         if newest and later_step != step and not binding.is_removed:
             return STEP_RENAMED
+        if not newest and _is_replicate_changed(version, step, latest, later_step):
+            return "What a replicate step loads, or where, has changed since. Use the newest version."
         if newest or not (copy := version.definition.copies.get(step)) or not copy.incremental:
             continue
         is_changed = later.turns != binding.turns or later.source != binding.source
@@ -275,8 +298,24 @@ def explain_unsafe_restart(version: Version, *, newest: bool) -> str:
     return ""
 
 
+def _is_replicate_changed(version: Version, step: str, latest: Version, later_step: str) -> bool:
+    """Return whether the older step would write what the newest does not, such as values without a mask."""
+    old, current = version.definition.replicates.get(step), get_valid_definition(latest)
+    new = current.replicates.get(later_step) if current else None
+    return bool(old and new and old.model_copy(update={"parallel": new.parallel}) != new)
+
+
 def _make_binding(definition: Definition, step: str) -> StreamBinding:
-    copy = definition.copies[step]
+    copy = definition.loads[step]
+    if isinstance(copy, ReplicateSpec):
+        to = copy.target
+        return StreamBinding(
+            step,
+            [copy.source.connection, ", ".join(copy.source.tables)],
+            [to.connection, ".".join(filter(None, [to.schema_, f"{to.prefix}*"])), None],
+            [],
+            is_replicate=True,
+        )
     source, runs = copy.source, copy.incremental and copy.incremental.runs
     asked = f"?{urlencode(sorted(source.http.query.items()), doseq=True)}" if source.http else ""
     path = source.path and source.path + asked.rstrip("?")
@@ -319,6 +358,9 @@ def _find_probable_rename(
     """Return the removed step that a new one probably renames. One with the same source comes first."""
     gone = [step for step, one in old.items() if step not in fresh and one.target == binding.target]
     gone = [step for step in gone if not old[step].is_removed or old[step].source == binding.source]
+    gone = [step for step in gone if old[step].is_replicate == binding.is_replicate]
+    if binding.is_replicate:
+        return next((step for step in gone if old[step].source == binding.source), "")
     gone.sort(key=lambda step: old[step].source != binding.source)
     return next((step for step in gone if filter_watermarks(workflow, step).exists()), "")
 

@@ -17,6 +17,10 @@ class ResetSpec(LedgerWrite):
     """For a table that copies load with a `scope`, the scopes to empty. Its other rows stay."""
     epoch: int = 0
     """The epoch of the last keep choice that the reset cancels. Its watermark may be in another ledger."""
+    table: str = ""
+    """If given, only the streams that load this table are forgotten."""
+    kept: dict[str, int] = {}
+    """With `table`, the epochs of the keep choices that the reset cancels, by stream as in `Mark.stream`."""
 
 
 class WatermarkSpec(StepSpec):

@@ -104,6 +104,11 @@ class BaseStep(Spec):
         return None if self.workflow or self.steps else getattr(self, self.KINDS[self.kind])
 
     @property
+    def load(self) -> CopySpec | ReplicateSpec | None:
+        """The spec of a step that loads rows from a source into a target."""
+        return self.copy_ or self.replicate
+
+    @property
     def is_read_only(self) -> bool:
         return isinstance(self.action, ReadOnly)
 

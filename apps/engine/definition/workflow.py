@@ -12,6 +12,7 @@ from apps.engine.definition.durations import Duration
 from apps.engine.definition.outline import NAMESPACES, Outline, Place
 from apps.engine.definition.parameters import Parameter, ParameterName
 from apps.engine.definition.placeholders import dump, find_formulas
+from apps.engine.definition.replicate import ReplicateSpec
 from apps.engine.definition.schedule import ListenerSpec, ScheduleSpec
 from apps.engine.definition.step import MAX_RETRIES, Step
 from apps.engine.definition.undo import MAX_RUNS
@@ -93,6 +94,47 @@ class Definition(Spec):
         return {name: step.copy_ for name, step in self.steps_by_id.items() if step.copy_}
 
     @cached_property
+    def replicates(self) -> dict[str, ReplicateSpec]:
+        return {name: step.replicate for name, step in self.steps_by_id.items() if step.replicate}
+
+    @cached_property
+    def loads(self) -> dict[str, CopySpec | ReplicateSpec]:
+        """The copy and replicate steps."""
+        return {name: step.load for name, step in self.steps_by_id.items() if step.load}
+
+    @cached_property
+    def compares(self) -> bool:
+        """Whether a step compares its source with its target, and so must run to learn if it has work."""
+        return bool(self.replicates) or any(copy.deletes != "keep" for copy in self.copies.values())
+
+    @cached_property
+    def after_loads(self) -> set[str] | None:
+        """The steps to skip if comparing has changed nothing, or None if some step would run too early.
+
+        Each starts only once every load has ended. A step before a load, or between two, may rely on the
+        steps after them, as one that drops an index relies on the one that creates it again.
+        """
+        if not self.compares:
+            return None
+        outline = self.outline
+        loads = [name for name in self.loads if not outline.places[name].handles]
+        needed = outline.checks | {around for name in loads for _, around in outline.places[name].chain}
+        others = {name for name, place in outline.places.items() if name not in needed and not place.handles}
+        return others if all(self._starts_after(name, load) for name in others for load in loads) else None
+
+    @cached_property
+    def steps_with_watermarks(self) -> list[str]:
+        return [
+            name
+            for name, load in self.loads.items()
+            if (
+                load.incremental
+                if isinstance(load, CopySpec)
+                else any(one.changes == "cursor" for one in (load, *load.tables.values()))
+            )
+        ]
+
+    @cached_property
     def settable_copies(self) -> dict[str, CopySpec]:
         """The copies that have exactly one watermark, which can therefore be set by hand."""
         if any(parameter.own_watermark for parameter in self.parameters.values()):
@@ -106,6 +148,16 @@ class Definition(Spec):
     @cached_property
     def verify_plan(self) -> VerifyPlan:
         return VerifyPlan(self.outline)
+
+    def _starts_after(self, step: str, other: str) -> bool:
+        """Return whether a step starts only once the other has ended, in every iteration of any loop."""
+        places = self.outline.places
+        for (flow, own), (_, theirs) in zip(places[step].chain, places[other].chain, strict=False):
+            if own != theirs:
+                return flow.waits_for(own, theirs)
+            if self.steps_by_id[own].for_each:
+                break
+        return False
 
     def is_in_loop(self, step: str) -> bool:
         return bool(self.outline.places[step].items or self.steps_by_id[step].for_each)

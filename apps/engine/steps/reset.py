@@ -7,7 +7,7 @@ from operator import or_
 
 from apps.engine import ledger
 from apps.engine.connectors import connect, connect_database, find_endpoint
-from apps.engine.connectors.database import Condition, Database, RowRefused, TableInfo
+from apps.engine.connectors.database import Condition, Database, RowRefused, TableInfo, TableName
 from apps.engine.definition.reset import ResetSpec
 from apps.engine.definition.undo import SYSTEMS
 from apps.engine.endpoints import Endpoint
@@ -26,7 +26,7 @@ def find_tables(spec: ResetSpec, job: Job) -> list[Table]:
     with connect(find_endpoint(job.endpoints, spec.connection), job.monitor) as target:
         if not isinstance(target, Database):
             return []
-        names = spec.truncate or ((ledger.NAME,) if target.one_writer else ())
+        names = spec.truncate or ((spec.table or ledger.NAME,) if spec.table or target.one_writer else ())
         return list({table.key: table for table in map(target.identify, names)}.values())
 
 
@@ -51,16 +51,20 @@ def _match_scopes(table: TableInfo, scopes: Scopes) -> Condition:
 
 def run(spec: ResetSpec, job: Job) -> Result:
     job.monitor.activity = Activity.SQL
-    open_target = connect_database if spec.truncate else connect
+    open_target = connect_database if spec.truncate or spec.table else connect
     try:
         with (
             open_target(find_endpoint(job.endpoints, spec.connection), job.monitor) as target,
             ledger.writing(target, job) as entry,
         ):
             entry.notes["write"] = "reset"
-            for stream in entry.ledger.list_streams(spec.prefix):
-                if stream != spec.prefix:
-                    _forget(entry, stream, job.monitor)
+            if spec.table:
+                assert isinstance(target, Database)
+                _forget_table(entry, spec, target.locate(spec.table), job.monitor)
+            else:
+                for stream in entry.ledger.list_streams(spec.prefix):
+                    if stream != spec.prefix:
+                        _forget(entry, stream, job.monitor)
             if spec.epoch:
                 seq = entry.extend(spec.prefix, entry.ledger.read_latest(spec.prefix), {"epoch": spec.epoch})
                 entry.add_mark(Mark(spec.prefix, "", seq, "", None, None))
@@ -74,20 +78,31 @@ def run(spec: ResetSpec, job: Job) -> Result:
     return entry.result
 
 
-def _forget(entry: ledger.Entry, stream: str, monitor: Monitor) -> None:
+def _forget_table(entry: ledger.Entry, spec: ResetSpec, table: TableName, monitor: Monitor) -> None:
+    """Forget the workflow's streams into one table, and the watermarks that they kept from former targets."""
+    end = f" > {table}"
+    own = (stream for stream in entry.ledger.list_streams(spec.prefix) if stream.endswith(end))
+    epochs = dict.fromkeys(own, 0) | {step + end: epoch for step, epoch in spec.kept.items()}
+    for stream, epoch in epochs.items():
+        _forget(entry, stream, monitor, {"epoch": epoch} if epoch else None)
+    for step in spec.kept:
+        entry.add_mark(Mark(step, str(table), 0, "", None, None))
+
+
+def _forget(entry: ledger.Entry, stream: str, monitor: Monitor, left: dict[str, int] | None = None) -> None:
     latest = entry.ledger.read_latest(stream)
-    seq = entry.extend(stream, latest, None)
+    seq = entry.extend(stream, latest, left)
     if latest and (state := latest.state) and "watermark" in state:
         entry.add_mark(Mark(state["step"], state["target"], seq, state["column"], state["watermark"], None))
         monitor.log(f"Forgetting the watermark of {stream}.")
 
 
 def _forget_other_streams(
-    entry: ledger.Entry, prefix: str, table: TableInfo, scope: Mapping[str, str]
+    entry: ledger.Entry, streams: Sequence[str], table: TableInfo, scope: Mapping[str, str]
 ) -> None:
     """Reset the tenant's other watermarks for this table, so an archived workflow reloads if restored."""
     done = {record.stream for record in entry.records}
-    for stream in entry.ledger.list_streams(prefix.partition("/")[0] + "/"):
+    for stream in streams:
         if stream.endswith(f" > {table.name}") and stream not in done:
             latest = entry.ledger.read_latest(stream)
             state = (latest and latest.state) or {}
@@ -106,6 +121,7 @@ def _empty(database: Database, spec: ResetSpec, entry: ledger.Entry, job: Job) -
                 f"Emptying {table.name} would also delete or change rows of {', '.join(others)}, through a "
                 "foreign key. Use Reset alone, or empty the tables yourself.",
             )
+    streams = entry.ledger.list_streams(spec.prefix.partition("/")[0] + "/") if tables else []
     for name, table in tables.items():
         deleted = 0
         try:
@@ -117,7 +133,7 @@ def _empty(database: Database, spec: ResetSpec, entry: ledger.Entry, job: Job) -
                 )
                 OwnershipGuard(database, table, owners, {}, scope).check_emptying()
                 deleted += database.empty(table, match_scope(scope))
-                _forget_other_streams(entry, spec.prefix, table, given)
+                _forget_other_streams(entry, streams, table, given)
         except RowRefused as refusal:
             message = f"{table.name} cannot be emptied, so nothing was reset. {refusal.reason}"
             raise StepError(refusal.code, message) from None

@@ -78,7 +78,6 @@ class Recorder:
     def conclude(self, entry: Entry) -> None:
         load, keeping = self.load, self.job.keeping
         assert keeping
-        entry.notes["kept_for"] = self.job.run_id
         load.head = entry.records[0].seq if entry.records else load.prior
         if load.obstacle:
             self.job.monitor.log(f"This load cannot be undone. {load.obstacle}")
@@ -87,5 +86,10 @@ class Recorder:
                 self.database.execute(f"DROP TRIGGER temp.towpath_{event}")
             self.database.execute(f"DROP TABLE {self.rows}")
             load.columns = []
+        if self.job.is_idle and not (load.columns or load.obstacle):
+            # It must neither push earlier runs out of the journal nor stand in the way of their undo.
+            self.journal.move_head(load.stream, load.prior, load.head)
+            return
+        entry.notes["kept_for"] = self.job.run_id
         self.journal.add(load, keeping.prefix, self.job.run_id)
         self.journal.prune(keeping.prefix, keeping.runs)

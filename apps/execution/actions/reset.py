@@ -1,5 +1,6 @@
 """Reset, Truncate and Reset, and Set watermark. Each is a run, so that a worker does it under table locks."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +13,6 @@ from apps.core.errors import Invalid, Refused
 from apps.engine.definition.placeholders import PLACEHOLDER
 from apps.engine.definition.reset import ResetSpec, WatermarkSpec
 from apps.engine.definition.system_steps import dump_system_step
-from apps.engine.definition.workflow import Definition
 from apps.engine.endpoints import Endpoint
 from apps.engine.monitor import Monitor
 from apps.execution.actions.cursor_types import ask_cursor_types, check_values, guess_cursor_type
@@ -24,8 +24,9 @@ from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
 from apps.workflows.confirmations import check_confirmation, fingerprint_loads
 from apps.workflows.models import Workflow
-from apps.workflows.streams import name_in_ledger, read_bindings
-from apps.workflows.targets import Scopes, find_other_writer, list_scopes
+from apps.workflows.replicas import explain_unknown_tables, list_copies
+from apps.workflows.streams import filter_watermarks, name_in_ledger, read_bindings
+from apps.workflows.targets import Scopes, find_other_writer, find_target, list_scopes
 
 
 @dataclass(frozen=True)
@@ -51,31 +52,51 @@ def reset_workflow(
     member: Member,
     workflow: Workflow,
     truncate: bool = False,
+    table: str = "",
     foreground: bool = False,
     confirmation: str = "",
 ) -> Run:
-    """Forget the watermarks and, with `truncate`, empty the target tables. Each connection is one step."""
+    """Forget the watermarks and, with `truncate`, empty the target tables. Each connection is one step.
+
+    `table` limits that to one table, named as `find_target` accepts it.
+    """
     with lock_tenant(member.tenant_id) as now:
         workflow = reload_for(member, Action.RESET, workflow)
-        if reason := explain_no_reset(member, workflow, truncate=truncate):
+        if reason := explain_no_reset(member, workflow, truncate=truncate, table=table):
             raise Refused(reason)
         check_confirmation(confirmation, fingerprint_loads(workflow))
         system_steps = []
         turns = [turn for route in read_bindings(workflow.version).values() for turn in route.turns]
         epoch = max((turn["epoch"] for turn in turns if "connection" in turn), default=0)
-        for name, tables in list_targets(workflow.definition).items():
+        for name, tables in list_targets(workflow, table).items():
             spec = ResetSpec(
                 connection=name,
                 prefix=workflow.stream_prefix,
                 truncate=tables if truncate else (),
-                scopes=list_scopes(workflow.definition, name) if truncate else {},
-                epoch=epoch,
+                scopes=_pick_scopes(workflow, name, tables) if truncate else {},
+                **(_limit_to_table(workflow, name, tables[0]) if table else {"epoch": epoch}),
             )
             system_steps.append(dump_system_step(name, "reset", spec))
-        audit.record(member, "workflow.truncate" if truncate else "workflow.reset", workflow)
+        details = {"table": spec.table} if table else {}
+        audit.record(member, "workflow.truncate" if truncate else "workflow.reset", workflow, **details)
         return launch(
             member, workflow, now, foreground=foreground, scope=Scope.RESET, system_steps=system_steps
         )
+
+
+def _pick_scopes(workflow: Workflow, connection: str, tables: Collection[str]) -> dict[str, Scopes]:
+    return {table: scopes for table, scopes in list_scopes(workflow, connection).items() if table in tables}
+
+
+def _limit_to_table(workflow: Workflow, connection: str, table: str) -> dict[str, Any]:
+    """Return the fields of a `ResetSpec` that resets one table."""
+    kept = {}
+    for step, binding in read_bindings(workflow.version).items():
+        if binding.turns and binding.target[:2] == [connection, table]:
+            streams = filter_watermarks(workflow, step).values_list("stream", flat=True)
+            for items in {"", *(stream.removeprefix(step) for stream in streams)}:
+                kept[workflow.stream_prefix + binding.name + items] = binding.turns[-1]["epoch"]
+    return {"table": table, "kept": kept}
 
 
 @retry_on_deadlock
@@ -92,6 +113,11 @@ def set_watermark(
     """Set a step's watermark, so that it next loads the rows after `value`. See `Window` for `time_zone`."""
     value, workflow = value.strip(), reload_for(member, Action.RESET, workflow)
     settable = workflow.definition.settable_copies
+    if step.partition("[")[0] in workflow.definition.replicates:
+        raise Invalid(
+            "A replicate step keeps its tables equal to their source, so its watermarks cannot be set by "
+            "hand. Reset a table to compare all its rows again."
+        )
     if step not in settable:
         raise Invalid(f"Name a step that has a watermark to set: {', '.join(settable) or 'there is none'}.")
     checked = fingerprint_loads(workflow)
@@ -120,51 +146,54 @@ def set_watermark(
         )
 
 
-def explain_no_reset(member: Member, workflow: Workflow, *, truncate: bool) -> str:
+def explain_no_reset(member: Member, workflow: Workflow, *, truncate: bool, table: str = "") -> str:
     """Return why the workflow's state forbids a reset, or "" if it allows one."""
-    targets = list_targets(workflow.definition)
+    targets = list_targets(workflow, table)
     if not targets:
         return "This workflow copies nothing, so it has no state to reset."
+    if truncate and not table and (reason := explain_unknown_tables(workflow)):
+        return reason
     if truncate and (unknown := next(filter(PLACEHOLDER.search, chain(*targets.values())), None)):
         return (
             f"Towpath cannot list the tables that {unknown} stands for. Use Reset, and empty them yourself."
         )
-    if truncate and (shared := find_other_writer(workflow, targets)):
-        table, other = shared
+    if truncate and (shared := find_other_writer(workflow, targets, is_partial=bool(table))):
+        name, other = shared
         shown = Workflow.objects.restrict(member).filter(pk=other.pk).exists()
         who = f"The workflow {other}" if shown else "Another workflow"
-        return f"{who} also writes {table}, and would lose its rows. Use Reset, which keeps them."
+        return f"{who} also writes {name}, and would lose its rows. Use Reset, which keeps them."
     return explain_busy(member, workflow)
 
 
-def list_targets(definition: Definition) -> dict[str, tuple[str, ...]]:
+def list_targets(workflow: Workflow, table: str = "") -> dict[str, tuple[str, ...]]:
     """Return the target tables by connection, last step first, since a table may refer to an earlier one."""
-    targets: dict[str, dict[str, None]] = {}
-    for copy in reversed(definition.copies.values()):
-        tables = targets.setdefault(copy.target.connection, {})
+    if table:
+        connection, found = find_target(workflow, table)
+        return {connection: (found,)}
+    loads = reversed(workflow.definition.loads.values())
+    targets: dict[str, dict[str, None]] = {load.target.connection: {} for load in loads}
+    for _, copy in reversed(list(list_copies(workflow))):
         if copy.target.table:
-            tables[copy.target.table] = None
+            targets[copy.target.connection][copy.target.table] = None
     return {name: tuple(tables) for name, tables in targets.items()}
 
 
-def list_truncate_targets(*, member: Member, workflow: Workflow) -> list[TruncateTarget]:
+def list_truncate_targets(*, member: Member, workflow: Workflow, table: str = "") -> list[TruncateTarget]:
     """Return the tables that Truncate and Reset would empty, with their rows counted by a worker."""
     member.require(Action.RESET, workflow)
-    targets = {name: tables for name, tables in list_targets(workflow.definition).items() if tables}
+    targets = {name: tables for name, tables in list_targets(workflow, table).items() if tables}
     connections = {one.name: one for one in Connection.objects.filter(tenant=workflow.tenant_id)}
     # The user confirms the current fingerprint, so counts from before a load must not be shown with it.
     found, count = [], partial(ask, member, agent=workflow.agent, fingerprint=fingerprint_loads(workflow))
     for name, tables in targets.items():
         counts, problem = {}, "" if name in connections else f"There is no connection named {name}."
-        scopes = list_scopes(workflow.definition, name)
+        scopes = _pick_scopes(workflow, name, tables)
         try:
             if not problem:
                 counts = count(connections[name], count_rows, tables=list(tables), scopes=scopes)
         except Unanswered as error:
             problem = str(error)
-        found += [
-            TruncateTarget(name, table, counts.get(table), problem, scopes.get(table, ())) for table in tables
-        ]
+        found += [TruncateTarget(name, one, counts.get(one), problem, scopes.get(one, ())) for one in tables]
     return found
 
 
@@ -176,8 +205,11 @@ def count_rows(
     return reset.count_rows(endpoint, tables, monitor, scopes)
 
 
-def list_repeats(workflow: Workflow, *, truncate: bool) -> list[str]:
+def list_repeats(workflow: Workflow, *, truncate: bool, table: str = "") -> list[str]:
     """Return the targets to which the run after a reset would append the same rows again."""
     targets = [copy.target for copy in workflow.definition.copies.values() if copy.incremental]
+    if table:
+        chosen = find_target(workflow, table)
+        targets = [target for target in targets if (target.connection, target.table) == chosen]
     kept = [target for target in targets if target.mode == "append" and not (truncate and target.table)]
     return list(dict.fromkeys(f"{target.connection}: {target.table or target.path}" for target in kept))

@@ -85,6 +85,11 @@ def explain_no_range(workflow: Workflow) -> str:
     """Return why the workflow cannot run over a range, or "" if it can."""
     copies = workflow.definition.copies
     if not any(copy.takes_range for copy in copies.values()):
+        if workflow.definition.replicates:
+            return (
+                "A replicate step keeps whole tables equal to their source, so it has no range to set. "
+                "Reset a table to compare all its rows again."
+            )
         return "No step of this workflow reads by a date, number or row version, so it has no range to set."
     if replacing := [step for step, copy in copies.items() if copy.target.mode == "replace"]:
         return f"The step {replacing[0]} replaces its target, so this workflow cannot run over a range."

@@ -14,7 +14,7 @@ from apps.engine.definition.parameters import read_parameters
 from apps.engine.definition.workflow import Definition
 from apps.execution.actions.delete import erase_idle_runs
 from apps.execution.orchestration.advance import advance
-from apps.execution.orchestration.no_work import can_be_idle
+from apps.execution.orchestration.no_work import can_probe
 from apps.execution.orchestration.same_work import make_work_key, uses_date
 from apps.execution.outbox import publish_end
 from apps.execution.worker.claims import lease_from
@@ -63,8 +63,8 @@ def start_run(
         if scope == Scope.WORKFLOW:
             store(workflow, checked_at=now)
             fields["work_key"] = make_work_key(workflow.definition, values, body_digest)
-            fields["is_probing"] = "payload" not in fields and can_be_idle(workflow.definition)
-            if fields["is_probing"]:
+            fields["is_probing"] = "payload" not in fields and can_probe(workflow.definition)
+            if fields["is_probing"] or workflow.definition.compares:
                 erase_idle_runs(workflow, now)
         return launch(member, workflow, now, foreground=foreground, scope=scope, parameters=values, **fields)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from django.db.models import Count, Max, Min, Q, QuerySet
+from django.db.models import Count, Exists, Max, Min, OuterRef, Q, QuerySet
 
 from apps.connections.models import Connection
 from apps.core.db.locks import lock_tenant
@@ -17,14 +17,15 @@ from apps.execution.actions.start import LOADING_SCOPES, explain_busy, launch, n
 from apps.execution.models import TableLoad
 from apps.execution.worker import rpc_handlers
 from apps.execution.worker.rpc import Unanswered, ask
-from apps.nodes.models import Kind, Node
+from apps.nodes.models import CHANGED_ROWS, Kind, Node
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
 from apps.runs.status import OUTCOME_UNKNOWN, SUCCEEDED, Status
 from apps.workflows.confirmations import fingerprint, fingerprint_workflow
-from apps.workflows.models import TableUse, Workflow
+from apps.workflows.models import TableUse, Version, Workflow
+from apps.workflows.validity import get_valid_definition
 
 HARMLESS_KINDS = (Kind.GROUP, Kind.LOOP, Kind.HANDLER, Kind.PROBE, *list_read_only_kinds())
 COMMITTED = Q(kind="copy", status__in=SUCCEEDED, error_code="")
@@ -53,6 +54,8 @@ def explain_no_undo(member: Member, run: Run) -> str:
     if run.nodes.filter(kind="copy", is_current=True, error_code=OUTCOME_UNKNOWN).exists():
         return "The outcome of one of its copies is unknown. Restart the run first, which finds it out."
     if not _plan(run)[0]:
+        if run.definition.compares and not (run.loaded or run.deleted):
+            return "This run changed no rows, so there is nothing to undo."
         return "This run committed no copy into PostgreSQL or SQLite, so there is nothing to undo."
     if later := _find_later_load(run):
         return f"Rows have been loaded since, by {name_run(member, later)}. Undo that first."
@@ -127,7 +130,15 @@ def find_newest_load(member: Member, workflow: Workflow) -> Run | None:
 
 
 def _list_own(run: Run) -> QuerySet[Node]:
-    return run.nodes.exclude(context__has_key="parameters").order_by()
+    nodes = run.nodes.exclude(context__has_key="parameters").order_by()
+    # In a workflow that compares, a load that changed and rejected no row is not in the target's journal.
+    compares = [one.pk for one in Version.objects.filter(pk__in=nodes.values("version")) if _compares(one)]
+    return nodes.exclude(COMMITTED & ~CHANGED_ROWS & Q(failed=0, version__in=compares)) if compares else nodes
+
+
+def _compares(version: Version) -> bool:
+    definition = get_valid_definition(version)
+    return definition is not None and definition.compares
 
 
 def _plan(run: Run) -> tuple[list[UndoSpec], list[str]]:
@@ -147,8 +158,9 @@ def _plan(run: Run) -> tuple[list[UndoSpec], list[str]]:
     staying = []
     for step in steps:
         node = nodes[step["first"]]
-        target = node.spec.copy_ and node.spec.copy_.target
-        if target and target.table and target.connection in supported:
+        target = node.spec.load and node.spec.load.target
+        is_file = node.spec.copy_ and node.spec.copy_.target.path
+        if target and not is_file and target.connection in supported:
             loads[target.connection] = loads.get(target.connection, 0) + step["loads"]
         else:
             staying.append(f"{node.step} ({f'copy to {target.connection}' if target else node.kind})")
@@ -165,18 +177,20 @@ def _find_later_load(run: Run) -> Run | None:
     own = _list_own(run).filter(COMMITTED)
     span = own.aggregate(first=Min("finished_at"), last=Max("finished_at"))
     others = Node.objects.filter(COMMITTED, run__undone_at=None, run__scope__in=LOADING_SCOPES)
-    others = others.exclude(run=run).order_by("-finished_at")
+    others = others.exclude(run=run).exclude(run__status=Status.NO_WORK).order_by("-finished_at")
     siblings = run.workflow.runs.filter(
         Q(version__undo__gt=0) | Q(scope=Scope.REPAIR), finished_at__gt=span["last"]
     )
     for sibling in siblings.filter(pk__in=others.filter(finished_at__gt=span["last"]).values("run"))[:100]:
         if _plan(sibling)[0]:
             return sibling
-    tables = TableLoad.objects.filter(node__in=own).values("identity").annotate(at=Min("node__finished_at"))
     files = TableUse.objects.filter(name="").values("identity")  # Undo leaves those as they are.
-    for table in tables.exclude(identity__in=files).order_by():
-        loads = TableLoad.objects.filter(identity=table["identity"]).values("node")
-        later = others.filter(pk__in=loads, finished_at__gt=table["at"]).exclude(received=0, deleted=0)
-        if node := later.first():
-            return node.run
-    return None
+    loads = TableLoad.objects.filter(node__in=own).exclude(identity__in=files)
+    earlier = loads.filter(identity=OuterRef("identity"), node__finished_at__lt=OuterRef("node__finished_at"))
+    later = TableLoad.objects.filter(
+        Exists(earlier), identity__in=loads.values("identity"), node__finished_at__gt=span["first"]
+    )
+    # A replica receives every row, even if it writes none.
+    wrote_nothing = Q(received=0, deleted=0) | Q(is_replicate=True) & ~CHANGED_ROWS
+    node = others.filter(pk__in=later.values("node")).exclude(wrote_nothing).first()
+    return node.run if node else None

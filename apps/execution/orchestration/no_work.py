@@ -1,21 +1,58 @@
-"""Decide whether a run has work only if there are new rows. If so, a worker checks for them first."""
+"""Decide whether a run is No Work.
 
+If a workflow only loads new rows, a worker checks for them first. If it compares, its loads run first.
+"""
+
+from django.db.models import F, Q
+
+from apps.core.db.prepared import store
 from apps.engine.definition.workflow import Definition
 from apps.execution.actions.restart.restored import should_catch_up
+from apps.execution.models import TableLoad
 from apps.execution.orchestration.retry import UNFINISHED
 from apps.execution.orchestration.same_work import covers, find_covered_failures
-from apps.nodes.models import Kind, Node
+from apps.nodes.models import CHANGED_ROWS, Kind, Node
 from apps.runs.models import DRY_SCOPES, Run, Scope
 from apps.runs.status import SUCCEEDED, Status
 
 
-def can_be_idle(definition: Definition) -> bool:
-    copies = definition.copies
-    if not copies or not all(copy.incremental for copy in copies.values()):
+def can_probe(definition: Definition) -> bool:
+    """Whether a worker can tell, before any step runs, that there is nothing to load."""
+    # What a loop would copy is not known until it runs.
+    is_known = not definition.compares and not any(map(definition.is_in_loop, definition.copies))
+    return is_known and _can_be_idle(definition)
+
+
+def _can_be_idle(definition: Definition) -> bool:
+    copies = definition.copies.values()
+    if not definition.loads or not all(copy.incremental or copy.deletes != "keep" for copy in copies):
         return False
-    # What a loop or a nested workflow would copy is not known until it runs.
+    # A nested workflow may have work, or checks, of its own.
     nests = any(step.kind == Kind.WORKFLOW for step in definition.steps_by_id.values())
-    return not nests and not any(map(definition.is_in_loop, copies)) and _can_check_alone(definition)
+    return not nests and _can_check_alone(definition)
+
+
+def check_for_changes(run: Run) -> None:
+    """Set `found_no_work` if the run compares and has changed nothing. Call it once its loads have ended."""
+    if run.found_no_work or not run.is_regular or run.payload or run.restarts or run.loaded or run.deleted:
+        return
+    definition = run.definition
+    if definition.after_loads is None or not _can_be_idle(definition):
+        return
+    did_work = CHANGED_ROWS | Q(failed__gt=0) | Q(outputs__has_key="schema_changes")
+    did_work |= ~Q(status__in=[Status.SUCCESS, Status.SKIPPED]) | Q(is_blocked=True)
+    if definition.after_loads:
+        # A later step may have to archive a file, or note a watermark, that brought no new row.
+        did_work |= Q(files__gt=0) | Q(is_replicate=False) & ~Q(watermark_after=F("watermark_before"))
+    if not run.nodes.filter(did_work, step__in=definition.loads).exists() and repeats_a_success(run):
+        store(run, found_no_work=True)
+
+
+def trim_idle_run(run: Run) -> None:
+    """Delete what a No Work run holds for each table. A frequent schedule would fill the database with it."""
+    if run.definition.compares:
+        TableLoad.objects.filter(node__run=run).delete()
+        run.nodes.filter(is_replicate=True, iteration__isnull=False).delete()
 
 
 def _can_check_alone(definition: Definition) -> bool:
@@ -24,7 +61,7 @@ def _can_check_alone(definition: Definition) -> bool:
     needed = {
         step for name in outline.checks for kind, step in outline.find_references(name) if kind == "steps"
     }
-    return needed <= outline.checks | definition.copies.keys()
+    return needed <= outline.checks | definition.loads.keys()
 
 
 def repeats_a_success(run: Run) -> bool:

@@ -10,17 +10,17 @@ from django.db.models import QuerySet
 
 from apps.core.db.prepared import fetch, prepared, store
 from apps.engine.definition.durations import to_seconds
-from apps.execution.orchestration import loops, retry
+from apps.execution.orchestration import loops, replicas, retry
 from apps.execution.orchestration.create_nodes import begin, follow, make_attempt, make_iteration, make_node
 from apps.execution.orchestration.finish import Outcome, end_node, end_run
-from apps.execution.orchestration.no_work import repeats_a_success
+from apps.execution.orchestration.no_work import check_for_changes, repeats_a_success, trim_idle_run
 from apps.execution.orchestration.planner import SEVERITY, State, combine, plan_loop, plan_steps
 from apps.execution.orchestration.run_status import refresh_status, summarise
 from apps.execution.worker import queue
 from apps.nodes.logs import log
 from apps.nodes.models import Kind, Node
 from apps.runs.models import Run, Scope
-from apps.runs.status import ACTIVE, ENDED_BADLY, Status
+from apps.runs.status import ACTIVE, ENDED_BADLY, SUCCEEDED, Status
 
 # A loop whose iterations end at once must not hold the run's lock for long. Past this many new nodes it
 # pauses, and a worker takes it further.
@@ -148,6 +148,8 @@ class PlanningPass:
             node.mark_ended(Status.SKIPPED, self.now)
         Node.objects.bulk_create(blocked)
         for node in map(make, plan.start):
+            if not node.is_nested and node.step in (definition.after_loads or ()):
+                check_for_changes(self.run)
             if self.run.restarts and (previous := self._find_earlier(scope, node.step)):
                 follow(node, previous)
                 node.is_automatic = self._is_automatic(scope)
@@ -165,6 +167,10 @@ class PlanningPass:
 
     def _plan_loop(self, loop: Node, at: datetime) -> None:
         if loop.iterations is None:
+            if loop.has_begun:
+                replicas.queue_listing(loop, at)
+                if at <= self.now:
+                    self._queued[loop.agent] += 1
             return  # a worker has yet to list its items
         spec, children = loops.get_loop(loop), self._find_children(loop)
         redo = self._list_redos(loop, spec.parallel)
@@ -182,7 +188,8 @@ class PlanningPass:
                 found.append(Status.CANCELLED)
                 notice = f"{unstarted:,} {loop.iteration_noun}s did not start."
                 log(self.run.pk, loop, notice, logging.WARNING)
-            self.finish(loop, replace(summarise(children, combine(found)), counts=loop.counts))
+            outcome = replace(summarise(children, combine(found)), counts=loop.counts)
+            self.finish(loop, replicas.conclude(children, outcome) if loop.is_replicate else outcome)
         elif starting and self._created >= NODES_PER_PASS:
             store(loop, ready_at=at)
             self._queued[loop.agent] += 1
@@ -255,8 +262,11 @@ class PlanningPass:
             reopened = retry.resume(run, None, is_automatic=True)
             self._add([None, *reopened], self.now + timedelta(seconds=to_seconds(delay)))
             return
+        if outcome.status in SUCCEEDED:
+            check_for_changes(run)
         if run.found_no_work and outcome.status == Status.SUCCESS and not run.restarts:
             outcome = Outcome(Status.NO_WORK)
+            trim_idle_run(run)
         end_run(run, outcome, self.now)
 
     def _may_restart_itself(self) -> bool:

@@ -30,6 +30,7 @@ REOPENED_FIELDS = (
     "retries",
     "is_automatic",
     "agent",
+    "iterations",
 )
 
 
@@ -60,6 +61,8 @@ def reopen(node: Node, *, is_automatic: bool, retries: int = 0) -> list[Node]:
     node.attempt, node.retries, node.is_automatic = node.attempt + 1, retries, is_automatic
     # A restart may bring a newer definition, or move the run between a command and the workers.
     node.agent = choose_agent(node.run, node.parent)
+    if node.is_replicate:
+        node.iterations = None  # Its tables are listed again.
     node.save(update_fields=REOPENED_FIELDS)
     return [node, *resume(node.run, node, is_automatic=is_automatic)]
 

@@ -26,9 +26,8 @@ def refresh_watermarks() -> Iterator[str]:
     readers: defaultdict[tuple[int, str], list[tuple[Workflow, str]]] = defaultdict(list)
     for workflow in Workflow.objects.select_related("version", "tenant"):
         if definition := get_valid_definition(workflow):
-            for step, copy in definition.copies.items():
-                if copy.incremental:
-                    readers[workflow.tenant_id, copy.target.connection].append((workflow, step))
+            for step in definition.steps_with_watermarks:
+                readers[workflow.tenant_id, definition.loads[step].target.connection].append((workflow, step))
     for (tenant_id, name), steps in readers.items():
         try:
             with connect(load_endpoints(tenant_id, [name])[name]) as target:

@@ -22,7 +22,7 @@ from apps.engine.monitor import Counts
 from apps.execution.actions.start import describe_step_origin, start_run
 from apps.execution.actions.verify import start_verify
 from apps.execution.models import TableLoad
-from apps.execution.orchestration import loops
+from apps.execution.orchestration import loops, replicas
 from apps.execution.orchestration.advance import advance, error_boundary, finish_node
 from apps.execution.orchestration.create_nodes import find_callee
 from apps.execution.orchestration.finish import Outcome, count_rolled_back
@@ -243,6 +243,8 @@ def _await_file(awaited: FileAwaited, node: Node, now: datetime) -> None:
 
 
 def _open_loop(items: list[object], node: Node, now: datetime) -> None:
+    if node.iterations_started:
+        items = replicas.merge_listing(node, items, now)
     loops.store_items(node, items)
     find_held(node).update(iterations=len(items), has_begun=True, **UNCLAIMED)
     advance(node.run, now, [node])

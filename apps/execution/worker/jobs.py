@@ -32,6 +32,7 @@ from apps.execution.worker.file_wait import look_for_files
 from apps.execution.worker.heartbeat import PROBE_TIMEOUT, Heartbeat
 from apps.execution.worker.openlineage import make_reporting_environment
 from apps.execution.worker.recovery import settle_earlier_claims
+from apps.execution.worker.table_lists import register_tables
 from apps.execution.worker.table_loaders import find_loaders
 from apps.nodes.models import Kind, Node, RejectPart
 from apps.nodes.rejects import RejectWriter, read_rejects
@@ -53,6 +54,8 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
     if not kind.system:
         action = fill_spec(action, variables, in_url=kind.escapes_urls)
     if isinstance(action, ReplicateSpec):
+        if refusal := variables[ITEM].get("refusal"):
+            raise StepError("table_taken", refusal)
         action = action.make_copy(variables[ITEM])
     action = add_choices(action, origin, variables)
     access = find_access(node.tenant_id)
@@ -87,7 +90,8 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
             programs=settings.TOWPATH_PROGRAMS.offer_to(node.run.tenant.slug),
             reporting=make_reporting_environment(node),
             is_test_run=node.run.scope == Scope.TEST,
-            is_repair=node.run.scope == Scope.REPAIR,
+            is_repair=node.run.scope == Scope.REPAIR or (node.run.scope == Scope.RELOAD and node.is_table),
+            may_be_idle=node.definition.compares,
         )
         try:
             with session:  # Closing it rolls back, which must not wait for the rejected rows to be saved.
@@ -119,6 +123,7 @@ def list_items(node: Node, heartbeat: Heartbeat) -> list[Any]:
     endpoint = heartbeat.endpoints[loop.connection]
     if replicate:
         items: list[Any] = list_tables(fill_spec(replicate, variables), job)
+        register_tables(node, items)
         if chosen := node.run.only_tables:
             items = [item for item in items if is_chosen(item["target"], chosen)]
     elif loop.query:
@@ -170,7 +175,7 @@ def _find_keeping(node: Node) -> UndoRetention | None:
 
 def _find_rejecter(node: Node) -> Node | None:
     """Return the node whose rejected rows this one loads."""
-    if node.run.reloads is None:
+    if node.run.reloads is None or node.is_table:  # A replica reads them from its source again.
         return None
     if rejecter := Node.objects.filter(pk=node.run.reloads).first():
         return rejecter

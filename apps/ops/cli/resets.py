@@ -17,10 +17,11 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("name", metavar="WORKFLOW")
 @click.option("--truncate", is_flag=True, help="Also empty the target tables.")
+@click.option("--table", metavar="NAME", help="Reset only this table, by its source's or its target's name.")
 @click.option("--yes", is_flag=True, help="Do not ask before deleting or repeating rows.")
 @json_option
 @in_tenant
-def reset(member: "Member", name: str, truncate: bool, yes: bool, as_json: bool) -> None:
+def reset(member: "Member", name: str, truncate: bool, table: str | None, yes: bool, as_json: bool) -> None:
     """Forget a workflow's watermarks, so that its next run reads every row again."""
     from apps.execution.actions.reset import (
         explain_no_reset,
@@ -30,15 +31,17 @@ def reset(member: "Member", name: str, truncate: bool, yes: bool, as_json: bool)
     )
     from apps.workflows.confirmations import fingerprint_loads
 
-    workflow = find_workflow(member, name)
+    if table is not None and not table.strip():  # An unset shell variable must not reset every table.
+        raise click.UsageError("--table is empty. Name a table, or leave the option out to reset them all.")
+    workflow, table = find_workflow(member, name), table or ""
     shown = "" if yes else fingerprint_loads(workflow)
-    if refusal := explain_no_reset(member, workflow, truncate=truncate):
+    if refusal := explain_no_reset(member, workflow, truncate=truncate, table=table):
         raise click.ClickException(refusal)
     effects = [
         f"The next run will append every row a second time to {target}."
-        for target in list_repeats(workflow, truncate=truncate)
+        for target in list_repeats(workflow, truncate=truncate, table=table)
     ]
-    for one in list_truncate_targets(member=member, workflow=workflow) if truncate else ():
+    for one in list_truncate_targets(member=member, workflow=workflow, table=table) if truncate else ():
         rows = (
             f"its rows, which could not be counted. {one.problem}"
             if one.problem
@@ -52,7 +55,7 @@ def reset(member: "Member", name: str, truncate: bool, yes: bool, as_json: bool)
     if effects and not yes:
         click.confirm("Continue?", abort=True, err=True)
     run = reset_workflow(
-        member=member, workflow=workflow, truncate=truncate, foreground=True, confirmation=shown
+        member=member, workflow=workflow, truncate=truncate, table=table, foreground=True, confirmation=shown
     )
     follow(member, run, as_json=as_json)
 

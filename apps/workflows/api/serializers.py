@@ -131,6 +131,9 @@ class ConfirmationSerializer(InputSerializer):
 
 class ResetQuerySerializer(InputSerializer):
     truncate = serializers.BooleanField(default=False)
+    table = serializers.CharField(
+        required=False, help_text="Reset only this table, by its source's or its target's name."
+    )
 
 
 class ResetSerializer(ResetQuerySerializer, ConfirmationSerializer):

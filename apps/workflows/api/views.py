@@ -202,14 +202,15 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
         """Returns what a reset would do, and why it would be refused."""
         member, workflow = get_member(request), self.get_object()
         member.require(Action.RESET, workflow)
-        truncate = read(ResetQuerySerializer, request.query_params)["truncate"]
+        query = read(ResetQuerySerializer, request.query_params)
+        truncate, table = query["truncate"], query.get("table", "")
         confirmation = fingerprint_loads(workflow)
-        targets = list_truncate_targets(member=member, workflow=workflow) if truncate else []
+        targets = list_truncate_targets(member=member, workflow=workflow, table=table) if truncate else []
         return Response(
             {
-                "refusal": explain_no_reset(member, workflow, truncate=truncate),
+                "refusal": explain_no_reset(member, workflow, truncate=truncate, table=table),
                 "tables": [asdict(one) for one in targets],
-                "repeats": list_repeats(workflow, truncate=truncate),
+                "repeats": list_repeats(workflow, truncate=truncate, table=table),
                 "confirmation": confirmation,
             }
         )

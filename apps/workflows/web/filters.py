@@ -20,3 +20,7 @@ class SiteScheduleFilterSet(filters.FilterSet):
     )
     tenant = filters.ValueListFilter("tenant__slug", column="tenant", label="Tenant")
     enabled = WorkflowFilterSet.base_filters["enabled"]
+
+
+class WatermarkFilterSet(filters.FilterSet):
+    q = filters.SearchFilter(fields=["stream", "target", "column"], placeholder="Search watermarks")

@@ -17,7 +17,7 @@ from apps.ui.grid import Grid
 from apps.ui.requests import TenantRequest
 from apps.ui.sites import tenant_url
 from apps.workflows.models import Schedule, Watermark, Workflow
-from apps.workflows.web.filters import SiteScheduleFilterSet, WorkflowFilterSet
+from apps.workflows.web.filters import SiteScheduleFilterSet, WatermarkFilterSet, WorkflowFilterSet
 from apps.workflows.web.tables import (
     ArchiveTable,
     ScheduleTable,
@@ -154,6 +154,8 @@ class WorkflowWatermarks(Grid):
     title = "Watermarks"
     template_name = "workflows/watermarks.html"
     table_class = WatermarkTable
+    filterset_class = WatermarkFilterSet
+    no_match_title = "No watermarks found"
     default_sort = "stream"
     empty_title = "No watermarks"
     empty_hint = "The next run reads every row."
@@ -168,11 +170,15 @@ class WorkflowWatermarks(Grid):
         return Watermark.objects.restrict(self.request.member, "view").filter(workflow=self.workflow)
 
     def add_details(self, records: Sequence[Any]) -> None:
+        workflow = self.workflow
+        may_reset = self.request.member.may("reset", workflow.type_id)
         for watermark in records:
-            is_settable = watermark.stream in self.settable
-            watermark.edit_url = (
-                reverse("tenant:watermark", args=[self.workflow, watermark.stream]) if is_settable else ""
-            )
+            watermark.action = None
+            if watermark.stream in self.settable:
+                watermark.action = "Edit", reverse("tenant:watermark", args=[workflow, watermark.stream])
+            elif may_reset and watermark.stream.partition("[")[0] in workflow.definition.replicates:
+                url = reverse("tenant:reset", args=[workflow], query={"table": watermark.target})
+                watermark.action = "Reset", url
 
     def get_context(self) -> dict[str, Any]:
         known = set(self.get_queryset().filter(stream__in=self.settable).values_list("stream", flat=True))

@@ -144,13 +144,13 @@ class WatermarkTable(tables.Table):  # type: ignore[misc]
     value = tables.Column("Watermark", attrs=styled("tp-wrap"))
     moved = TimeColumn("Moved", accessor="moved_at")
     actions = tables.Column(
-        "Actions", accessor="edit_url", orderable=False, default="", attrs=styled("tp-action")
+        "Actions", accessor="action", orderable=False, default="", attrs=styled("tp-action")
     )
 
     def render_value(self, value: str) -> str:
         return format_watermark(value)
 
-    def render_actions(self, record: Watermark, value: str) -> str:
+    def render_actions(self, record: Watermark, value: tuple[str, str]) -> str:
         return format_html(
-            '<a href="{}" aria-label="Edit the watermark of {}">Edit</a>', value, record.stream
+            '<a href="{1}" aria-label="{0} the watermark of {2}">{0}</a>', *value, record.stream
         )

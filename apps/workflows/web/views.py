@@ -24,7 +24,9 @@ from apps.ui.views import Page, go_back
 from apps.workflows.archive import archive_workflow, restore_workflow
 from apps.workflows.confirmations import check_confirmation, fingerprint_loads, fingerprint_workflow
 from apps.workflows.models import RUNS_ELSEWHERE, Workflow
+from apps.workflows.replicas import explain_unknown_tables
 from apps.workflows.schedules import switch_schedule
+from apps.workflows.targets import find_target, name_targets
 from apps.workflows.validity import get_valid_definition
 from apps.workflows.web.forms import AlterForm, OptionsForm, ParametersForm, RangeForm, WatermarkForm
 from apps.workflows.web.parts import DataTransforms, WorkflowRuns, WorkflowWatermarks
@@ -56,7 +58,7 @@ class WorkflowPage(Page):
             WorkflowRuns(self.request, self.workflow),
         ]
         definition = get_valid_definition(self.workflow)
-        if definition and any(copy.incremental for copy in definition.copies.values()):
+        if definition and definition.steps_with_watermarks:
             panels.append(WorkflowWatermarks(self.request, self.workflow))
         if self.workflow.version and self.request.member.may(Action.VIEW_OBJECTS, self.workflow.type_id):
             panels.append(WorkflowDiagram(self.request, self.workflow))
@@ -142,9 +144,9 @@ class AlterTable(WorkflowDialog):
         return AlterForm(data, alter_table.list_tables(self.workflow))
 
     def get_context(self) -> dict[str, Any]:
-        refusal = (
-            "" if alter_table.list_tables(self.workflow) else "This workflow names no table that it writes."
-        )
+        refusal = ""
+        if not alter_table.list_tables(self.workflow):
+            refusal = explain_unknown_tables(self.workflow) or "This workflow names no table that it writes."
         return {**super().get_context(), "refusal": refusal}
 
     def act(self, form: Any) -> HttpResponse:
@@ -217,20 +219,30 @@ class Reset(WorkflowDialog):
     def fingerprint(self) -> str:
         return fingerprint_loads(self.workflow)
 
+    @property
+    def table(self) -> str:
+        return self.request.GET.get("table", "")
+
     def get_context(self) -> dict[str, Any]:
-        member, workflow = self.request.member, self.workflow
-        refusal = reset.explain_no_reset(member, workflow, truncate=self.truncate)
+        member, workflow, table = self.request.member, self.workflow, self.table
+        refusal = reset.explain_no_reset(member, workflow, truncate=self.truncate, table=table)
+        targets = []
+        if self.truncate and not refusal:
+            targets = reset.list_truncate_targets(member=member, workflow=workflow, table=table)
         return {
             **super().get_context(),
             "refusal": refusal,
-            "repeats": reset.list_repeats(workflow, truncate=self.truncate),
-            "targets": self.truncate
-            and not refusal
-            and reset.list_truncate_targets(member=member, workflow=workflow),
+            "table": table and ": ".join(find_target(workflow, table)),
+            "choices": [] if table else sorted(name_targets(workflow), key=str.casefold),
+            "repeats": reset.list_repeats(workflow, truncate=self.truncate, table=table),
+            "targets": sorted(targets, key=lambda one: (one.connection, one.table.casefold())),
+            "total_rows": sum(one.rows or 0 for one in targets),
         }
 
     def act(self, form: Any) -> HttpResponse:
-        return self.queue_run(reset.reset_workflow, truncate=self.truncate, confirmation=self.confirmation)
+        return self.queue_run(
+            reset.reset_workflow, truncate=self.truncate, table=self.table, confirmation=self.confirmation
+        )
 
 
 class TruncateAndReset(Reset):

@@ -2,17 +2,19 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 from uuid import UUID
 
 from apps.engine.connectors.database import RowRefused, Transactional
-from apps.engine.errors import CommitInDoubt, StepError
-from apps.engine.ledger import NAME, Ledger, Outcome, Record, refuse_overtaken
+from apps.engine.errors import CommitInDoubt, StepError, Stopped
+from apps.engine.ledger import IDLE, NAME, Ledger, Outcome, Record, refuse_overtaken
 
 COLUMNS = (
     "claim TEXT PRIMARY KEY, outcome TEXT NOT NULL, stream TEXT, seq BIGINT, state TEXT, counts TEXT, "
     "claimed_at TIMESTAMP WITH TIME ZONE NOT NULL DEFAULT CURRENT_TIMESTAMP, UNIQUE (stream, seq)"
 )
+PRUNE_EVERY = 20  # records of a stream
 
 
 def tag(claim: UUID) -> str:
@@ -76,6 +78,20 @@ class LedgerTable(Ledger):
             self._store(row, record, keep)
         if self.transactional:
             self.database.commit()
+        if summary.get(IDLE):
+            self._prune([record for record in records if record.seq % PRUNE_EVERY == 0], keep)
+
+    def _prune(self, records: Sequence[Record], keep: int) -> None:
+        """Delete the streams' older rows that prove no change. It follows the commit, and may fail."""
+        with suppress(StepError, Stopped):  # The connection's user need not be allowed to delete.
+            for record in records:
+                self.database.execute(
+                    f"DELETE FROM {self.table} WHERE stream = :stream AND seq <= :seq "
+                    "AND (counts IS NULL OR counts LIKE :idle)",
+                    stream=record.stream,
+                    seq=record.seq - keep,
+                    idle=f'%"{IDLE}": true}}',
+                )
 
     def settle(self, claim: UUID) -> tuple[Outcome, dict[str, Any] | None]:
         self.database.end_session(tag(claim))

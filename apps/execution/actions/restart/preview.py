@@ -101,6 +101,6 @@ def _describe_repeat(node: Node) -> str:
             return ""
         target = f"{copy.target.connection}: {copy.target.table or copy.target.path}"
         return f"{node.step} will append its rows a second time to {target}."
-    if step.idempotent or step.is_read_only:
+    if step.replicate or step.idempotent or step.is_read_only:
         return ""
     return f"{node.step} has already succeeded, and will do its work a second time."

@@ -45,7 +45,7 @@ def should_catch_up(last: Run) -> bool:
     if last.version is None or not can_run_twice(last.version):
         return False
     steps = last.version.definition.steps_by_id.values()
-    if all(step.copy_ or step.is_read_only or step.steps for step in steps):
+    if all(step.load or step.is_read_only or step.steps for step in steps):
         return False
     return SiteState.objects.filter(reconciled_at__gt=last.finished_at).exists()
 
@@ -59,4 +59,4 @@ def can_run_twice(version: Version | None) -> bool:
 def _is_harmless(step: Step) -> bool:
     if copy := step.copy_:
         return bool(copy.incremental) or copy.target.mode != "append"
-    return step.idempotent or step.is_read_only or step.kind == Kind.GROUP
+    return bool(step.replicate) or step.idempotent or step.is_read_only or step.kind == Kind.GROUP

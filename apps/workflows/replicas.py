@@ -1,0 +1,58 @@
+"""Remembers the tables that each replicate step last listed, since its definition does not name them."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from apps.engine.definition.copy import CopySpec
+from apps.engine.definition.placeholders import dump
+from apps.engine.definition.replicate import ReplicateSpec
+from apps.workflows.models import TableList, Workflow
+from apps.workflows.validity import get_valid_definition
+
+
+def describe_selection(spec: ReplicateSpec) -> str:
+    """Return the settings that decide which tables a step copies, and to where, as comparable text."""
+    names = {name: options.table for name, options in spec.tables.items() if options.table}
+    return json.dumps([dump(spec.source), dump(spec.target), names], sort_keys=True)
+
+
+def store_tables(
+    workflow: Workflow, stream: str, spec: ReplicateSpec, items: Sequence[Mapping[str, Any]]
+) -> None:
+    """Record the tables that a step has listed. `stream` names the step and any loop items around it."""
+    values = {"selection": describe_selection(spec), "items": list(items)}
+    TableList.objects.bulk_create(
+        [TableList(workflow=workflow, stream=stream, **values)],
+        update_conflicts=True,
+        unique_fields=["workflow", "stream"],
+        update_fields=list(values),
+    )
+
+
+def list_copies(workflow: Workflow, *, except_stream: str = "") -> Iterator[tuple[str, CopySpec]]:
+    """Yield each copy with its step's id, in order. A replicate step has one for each table that is known."""
+    if (definition := get_valid_definition(workflow)) is None:
+        return  # it cannot run, and what it wrote before is on record
+    for step, load in definition.loads.items():
+        if isinstance(load, CopySpec):
+            yield step, load
+            continue
+        for found in _find_lists(workflow, load):
+            if found.stream != except_stream:
+                yield from ((step, load.make_copy(item)) for item in found.items)
+
+
+def explain_unknown_tables(workflow: Workflow) -> str:
+    """Return a sentence about a replicate step whose tables are not known, or "" if there is none."""
+    for step, spec in workflow.definition.replicates.items():
+        if not _find_lists(workflow, spec):
+            return (
+                f"The tables of the step `{step}` are not known until it has run with its present `from` and "
+                "`to`. Run the workflow first."
+            )
+    return ""
+
+
+def _find_lists(workflow: Workflow, spec: ReplicateSpec) -> list[TableList]:
+    return list(workflow.table_lists.filter(selection=describe_selection(spec)).order_by("pk"))
