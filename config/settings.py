@@ -44,6 +44,7 @@ TOWPATH_ENCRYPTION_KEYS = read_encryption_keys(TOWPATH_PRIVATE / "encryption_key
 TOWPATH_SEALED_FIELDS = [
     ("alerts.Channel", "sealed_url"),
     ("connections.Connection", "sealed_secrets"),
+    ("connections.MaskKey", "sealed_key"),
     ("mfa.Authenticator", "data__secret"),
     ("mfa.Authenticator", "data__seed"),
 ]

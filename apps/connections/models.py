@@ -155,4 +155,14 @@ class Allowance(models.Model):
                 raise ValidationError({"value": f"{error}. Write a range like 10.20.0.0/16."}) from None
 
 
+class MaskKey(models.Model):
+    """The secret with which a tenant's copies hash the values that they mask."""
+
+    tenant = models.OneToOneField(Tenant, models.CASCADE, related_name="+")
+    sealed_key = models.TextField(editable=False)
+
+    def __str__(self) -> str:
+        return f"mask key of {self.tenant}"
+
+
 discard_on_delete(Upload, "stored_as")

@@ -27,7 +27,7 @@ class CopyChange:
 
     @property
     def may_hide_values(self) -> bool:
-        return any(f"`{key}`" in self.keys for key in ("columns", "exclude", "compute", "constants"))
+        return any(f"`{key}`" in self.keys for key in ("columns", "exclude", "compute", "constants", "mask"))
 
     @property
     def alters_source_values(self) -> bool:

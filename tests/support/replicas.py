@@ -1,5 +1,7 @@
 """Running a replicate step in the engine alone, one table after another."""
 
+import json
+
 from apps.engine.definition.replicate import ReplicateSpec
 from apps.engine.job import Job
 from apps.engine.replicate.tables import list_tables
@@ -26,7 +28,7 @@ class Mirror:
 
     def run_table(self, name, module=copy, **details):
         item = self.list_items()[name]
-        stream = f'acme/mirror/shop["{item["table"]}"]'
+        stream = f"acme/mirror/shop[{json.dumps(item['table'])}]"
         job = self.jobs[name] = Job(
             self.endpoints, stream=stream, keep_rejects=self.rejects.extend, **details
         )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from apps.engine.catalogue.kind import Kind
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.kinds import load_step_kinds
+from apps.engine.definition.replicate import TARGET_SYSTEMS, ReplicateSpec
 from apps.engine.definition.step import Step
 
 
@@ -29,6 +30,8 @@ def _list_gaps(step: Step, kinds: Mapping[str, Kind]) -> Iterator[_Gap]:
     if step.copy_:
         yield from _check_source(step.copy_, kinds)
         yield from _check_target(step.copy_, kinds)
+    if step.replicate:
+        yield from _check_replicate(step.replicate, kinds)
     if step.action and (need := load_step_kinds()[step.kind].requires):
         action = f"run `{step.kind}` steps"
         for name in sorted(step.action.connections & kinds.keys()):
@@ -60,6 +63,20 @@ def _check_target(copy: CopySpec, kinds: Mapping[str, Kind]) -> Iterator[_Gap]:
         yield _Gap(("copy", "to", key), name, "target", f"be written with `{key}`", _offer((kind.target,)))
     elif mode not in kind.modes:
         yield _Gap(("copy", "to", "mode"), name, mode, f"take `mode: {mode}`", _offer(kind.modes))
+
+
+def _check_replicate(spec: ReplicateSpec, kinds: Mapping[str, Kind]) -> Iterator[_Gap]:
+    if (kind := kinds.get(name := spec.source.connection)) and "table" not in kind.sources:
+        advice = "It has no tables. Name a database, or use a `copy` step."
+        yield _Gap(("replicate", "from", "connection"), name, "table", "be replicated", advice)
+    if not (kind := kinds.get(name := spec.target.connection)):
+        return
+    if kind.scheme not in TARGET_SYSTEMS:
+        action, advice = "be the target of `replicate`", "Use PostgreSQL, MySQL, SQLite or DuckDB."
+        yield _Gap(("replicate", "to", "connection"), name, "replicate", action, advice)
+    elif kind.scheme == "sqlite" and (schema := spec.target.schema_) and schema.lower() != "main":
+        advice = f"It has no schemas. Use `prefix: {schema}_` to keep the tables apart."
+        yield _Gap(("replicate", "to", "schema"), name, "schema", "take `schema`", advice)
 
 
 def _offer(choices: tuple[str, ...]) -> str:

@@ -22,6 +22,10 @@ class Replica:
     """Marks a copy as one table of a replicate step."""
 
     cursor: tuple[str, ...] = ()  # the columns to follow, if changes are not to be found by comparing
+    options: str = ""  # the table's key under the step's `tables`, if it has one
+    is_new: bool = False  # the step has loaded other tables, and never this one
+    is_gone: bool = False  # the source has lost the table
+    may_overwrite: bool = False  # the first load may change rows that are in the target already
 
 
 class SourceSpec(ArrivalOptions, FileOptions):
@@ -152,6 +156,12 @@ class CopySpec(ShapeOptions, StepSpec):
             if fold_name(name) in taken:
                 raise ValueError(f"Column `{name}` is given twice. `scope` adds it, so remove the other.")
             taken.add(fold_name(name))
+        return self
+
+    @model_validator(mode="after")
+    def check_masked(self) -> Self:
+        cursors = [self.incremental.column] if self.incremental and self.incremental.column else []
+        self.check_masks(key=self.target.key, cursors=cursors, scope=self.target.scope)
         return self
 
     def with_scope_columns(self) -> Self:

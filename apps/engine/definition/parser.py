@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import lru_cache, reduce
-from itertools import islice
+from itertools import islice, pairwise
 from operator import getitem
 from typing import Any, get_args
 
@@ -61,9 +61,11 @@ def _locate_steps(holder: Any, location: Location) -> Iterator[Location]:
 
 
 def _list_expressions(step: Any) -> list[str]:
-    copy = step.get("copy") if isinstance(step, dict) else None
-    compute = copy.get("compute") if isinstance(copy, dict) else None
-    return [text for text in compute.values() if isinstance(text, str)] if isinstance(compute, dict) else []
+    def get(holder: Any, key: str) -> dict[str, Any]:
+        return found if isinstance(holder, dict) and isinstance(found := holder.get(key), dict) else {}
+
+    copies = [get(step, "copy"), *get(get(step, "replicate"), "tables").values()]
+    return [text for copy in copies for text in get(copy, "compute").values() if isinstance(text, str)]
 
 
 def _list_errors(error: ValidationError, data: Any, location: Location) -> Iterator[ErrorDetails]:
@@ -111,9 +113,10 @@ def _describe(details: ErrorDetails, document: Document) -> Problem:
 def _list_keys(location: Location) -> list[str]:
     """Return the keys that the schema allows in the mapping at a location."""
     model: type[BaseModel] = Definition
-    for part in location:
+    for before, part in pairwise(("", *location)):
         fields = {field.alias or name: field for name, field in model.model_fields.items()}
-        if isinstance(part, str) and part in fields:
+        # What follows `tables` is a table's name, which may be that of a key.
+        if isinstance(part, str) and part in fields and before != "tables":
             model = next(_find_models(fields[part].annotation), model)
     return [field.alias or name for name, field in model.model_fields.items()]
 

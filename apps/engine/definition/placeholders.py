@@ -16,7 +16,7 @@ PLACEHOLDER = re.compile(r"\{\{((?:[^{}]){1,1000})\}\}")
 MAX_FILLED_LENGTH = 1_000_000
 # SQL is never pasted into. Values reach it as bound parameters.
 SQL_KEYS = frozenset({"run", "query", "where", "compute"})
-TABLE_KEYS = frozenset({"table", "writes"})
+TABLE_KEYS = frozenset({"table", "writes", "tables", "except"})
 # Under these, the keys are the author's own and mean nothing special.
 FREE_KEYS = frozenset(
     {"json", "arguments", "parameters", "headers", "constants", "scope", "rename", "values"}
@@ -55,14 +55,25 @@ def list_bound_names(data: Any) -> Iterator[str]:
     """Yield whatever looks like a `:name` parameter in the SQL of a part of a step."""
     if isinstance(data, dict):
         for key, value in data.items():
-            is_sql = key in SQL_KEYS and value
-            yield from re.findall(r"(?<![:\w]):(\w+)", str(value)) if is_sql else list_bound_names(value)
+            if _is_by_table(key, value):
+                yield from (name for options in value.values() for name in list_bound_names(options))
+            elif key in SQL_KEYS and value:
+                yield from re.findall(r"(?<![:\w]):(\w+)", str(value))
+            else:
+                yield from list_bound_names(value)
+
+
+def _is_by_table(key: str, value: Any) -> bool:
+    """Return whether this is a replicate step's options by table. A table may be named like a key."""
+    return key == "tables" and isinstance(value, dict)
 
 
 def _visit(data: Any, key: str, change: Callable[[str, str], Any]) -> Any:
     # An http step's `query` is a mapping of plain values, not SQL.
     if key == "compute" or (key in SQL_KEYS and isinstance(data, str)):
         return data
+    if _is_by_table(key, data):
+        return {name: _visit(options, "", change) for name, options in data.items()}
     if isinstance(data, dict):
         is_free = key in FREE_KEYS or key == "query"
         return {name: _visit(value, "values" if is_free else name, change) for name, value in data.items()}

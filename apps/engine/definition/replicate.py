@@ -1,19 +1,35 @@
 """The definition of a replicate step, which is run as one copy for each table."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from apps.engine.definition.base import Name, Names, Spec, StepSpec, Text
+from apps.engine.columns import fold_name
+from apps.engine.definition.base import LocatedError, Name, Names, Spec, StepSpec, Text
 from apps.engine.definition.columns import ShapeOptions
-from apps.engine.definition.copy import CopySpec, Deletes, Replica
+from apps.engine.definition.copy import CopySpec, Deletes, Replica, SourceSpec
 from apps.engine.definition.flow import MAX_PARALLEL, LoopSpec
+from apps.engine.definition.table_patterns import MAX_TABLES, Pattern, PatternIndex, Patterns, parse_pattern
 
 # What the step's loop calls a table. No name in a definition can start like this.
 ITEM = "-table"
 
-Changes = Literal["compare", "cursor"]
+TARGET_SYSTEMS = ("postgresql", "mysql", "sqlite", "duckdb")
+
+
+def _refuse_log(changes: object) -> object:
+    if changes == "log":
+        raise ValueError("Towpath cannot read a database's log. Use `changes: compare` or `changes: cursor`.")
+    return changes
+
+
+Changes = Annotated[Literal["compare", "cursor"], BeforeValidator(_refuse_log)]
+
+
+class ParentSource(SourceSpec):
+    """A PostgreSQL table that is read without the rows of the tables that inherit from it."""
 
 
 class ReplicateSource(Spec):
@@ -21,10 +37,16 @@ class ReplicateSource(Spec):
 
     connection: Name
     """The database to read from."""
-    tables: Names = ("*",)
+    tables: Patterns = ("*",)
     """Names or wildcards, such as `public.*`. The schema is optional. A view must be named."""
-    except_: Names = Field((), alias="except")
-    """Names or wildcards to leave out."""
+    except_: Patterns = Field((), alias="except")
+    """Names or wildcards to leave out. One without a schema applies in every schema."""
+
+    @model_validator(mode="after")
+    def check_tables(self) -> Self:
+        if not self.tables:
+            raise LocatedError("`tables` is empty. Name some, or remove it to take them all.", "tables")
+        return self
 
 
 class ReplicateTarget(Spec):
@@ -55,15 +77,24 @@ class TableSettings(Spec):
     """The share of a table's rows that may be rejected. Past it, the table fails and loads nothing."""
     allow_filtered: bool = False
     """Let deletions go on when row-level security has begun to hide rows of the source."""
+    allow_overwrite: bool = False
+    """Let the step's first load of a table change or delete rows that were there before."""
+    diagnostics: bool = True
+    """False keeps only counts of the rejected rows, and none of their values."""
 
 
 class ReplicatedTable(ShapeOptions, TableSettings):
     """The options of one table."""
 
     table: Text | None = None
-    """The name of its copy, in place of its own."""
+    """The name of its copy, in place of the prefix and its own name. The schema is the step's."""
     key: Names = ()
     """The columns that identify a row, in place of the primary key."""
+
+    @property
+    def hides_values(self) -> bool:
+        """Whether these options may keep some of the source's values out of the target."""
+        return bool(self.mask or self.exclude or self.columns or self.where or self.compute or self.constants)
 
 
 class ReplicateSpec(TableSettings, StepSpec):
@@ -75,10 +106,62 @@ class ReplicateSpec(TableSettings, StepSpec):
     """The tables to replicate."""
     target: ReplicateTarget = Field(alias="to")
     """Where the copies go."""
-    tables: dict[Text, ReplicatedTable] = {}
-    """Options for single tables, by name."""
+    tables: dict[Pattern, ReplicatedTable] = Field({}, max_length=MAX_TABLES)
+    """Options for single tables, by name or wildcard. One without a schema applies in every schema."""
     parallel: int = Field(4, ge=1, le=MAX_PARALLEL)
     """How many tables may load at once."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def check_placement(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        if isinstance(data.get("tables"), list | str):
+            raise LocatedError("To choose tables, move `tables` inside `from`.", "tables")
+        for key in data:
+            if key in ReplicatedTable.model_fields and key not in cls.model_fields:
+                message = f"`{key}` is an option of one table. Write `tables: {{orders: {{{key}: ...}}}}`."
+                raise LocatedError(message, key)
+            if side := {"except": "from", "schema": "to", "prefix": "to", "scope": "to"}.get(key):
+                raise LocatedError(f"Move `{key}` inside `{side}`.", key)
+        return data
+
+    @model_validator(mode="after")
+    def check_tables(self) -> Self:
+        """Check the copy that each table would get, so that no combination of options fails only in a run."""
+        if len(set(map(fold_name, self.target.scope))) < len(self.target.scope):
+            raise LocatedError("`scope` names a column twice. Name each one once.", "to", "scope")
+        self._check_table(ReplicatedTable(), ())
+        for name, own in self.tables.items():
+            self._check_table(own, ("tables", name))
+        return self
+
+    def _check_table(self, own: ReplicatedTable, location: tuple[str, ...]) -> None:
+        changes, cursor = self._choose_changes(own)
+        if changes == "cursor" and not cursor:
+            message = "`changes: cursor` needs the column to follow. Add one, as in `cursor: updated_at`."
+            raise LocatedError(message, *location, "changes")
+        if location:
+            is_unused = own.cursor and changes != "cursor"
+        else:
+            followers = (one for one in self.tables.values() if self._choose_changes(one)[0] == "cursor")
+            is_unused = cursor and changes != "cursor" and all(one.cursor for one in followers)
+        if is_unused:
+            message = "`cursor` is followed only with `changes: cursor`. Add that, or remove `cursor`."
+            raise LocatedError(message, *location, "cursor")
+        try:
+            own.check_masks(
+                key=own.key, cursors=cursor if changes == "cursor" else (), scope=self.target.scope
+            )
+            self._make_copy(own, SourceSpec(connection=self.source.connection, table="source"), "target")
+        except LocatedError as error:
+            raise LocatedError(str(error), *location, *error.location) from None
+        except ValidationError as error:
+            raise LocatedError(error.errors()[0]["msg"].removeprefix("Value error, "), *location) from None
+
+    def _choose_changes(self, own: ReplicatedTable) -> tuple[str, tuple[str, ...]]:
+        given = own.model_fields_set
+        return (own if "changes" in given else self).changes, (own if "cursor" in given else self).cursor
 
     @property
     def loop(self) -> LoopSpec:
@@ -86,23 +169,56 @@ class ReplicateSpec(TableSettings, StepSpec):
             connection=self.source.connection, name=ITEM, key="table", parallel=self.parallel
         )
 
+    @cached_property
+    def _options_index(self) -> PatternIndex:
+        return PatternIndex(list(self.tables))
+
+    def find_options(self, schema: str, name: str) -> list[str]:
+        """Return the keys of `tables` that match a table. A name in the exact letter case wins."""
+        keys = self._options_index.find(schema, name)
+        patterns = {key: parse_pattern(key) for key in keys}
+        exact = [
+            key for key, one in patterns.items() if not one.name.wildcard and one.matches_case(schema, name)
+        ]
+        return [key for key, one in patterns.items() if not exact or key in exact or one.name.wildcard]
+
     def make_copy(self, item: Mapping[str, Any]) -> CopySpec:
         """Return the copy of one table. `item` comes from `list_tables`."""
-        own = self.tables.get(item.get("options", "")) or ReplicatedTable()
-        options = self.model_dump(include=set(TableSettings.model_fields))
-        options |= own.model_dump(exclude_unset=True, exclude={"table", "key"})
-        changes, cursor = options.pop("changes"), options.pop("cursor")
+        # The options are looked up again, since a restart may run a newer version with the same items.
+        keys = self.find_options(item.get("schema", ""), parse_pattern(item["table"]).name.text)
+        own = self.tables[keys[0]] if keys else ReplicatedTable()
+        reads = ParentSource if item.get("is_parent") else SourceSpec
+        copy = self._make_copy(
+            own, reads(connection=self.source.connection, table=item["table"]), item["target"]
+        )
+        changes, cursor = self._choose_changes(own)
+        return copy.as_replica(
+            Replica(
+                cursor if changes == "cursor" else (),
+                options=keys[0] if keys else "",
+                is_new=bool(item.get("new")),
+                is_gone=bool(item.get("gone")),
+                may_overwrite=(own if "allow_overwrite" in own.model_fields_set else self).allow_overwrite,
+            )
+        )
+
+    def _make_copy(self, own: ReplicatedTable, source: SourceSpec, table: str) -> CopySpec:
+        shared = CopySpec.model_fields.keys()
+        options = self.model_dump(include=shared & TableSettings.model_fields.keys())
+        options |= own.model_dump(include=set(shared), exclude_unset=True)
         target = {
             "connection": self.target.connection,
-            "table": item["target"],
+            "table": table,
             "mode": "merge",
             "key": own.key,
             "new_columns": "add",
             "scope": self.target.scope,
         }
-        source = {"connection": self.source.connection, "table": item["table"]}
-        copy = CopySpec.model_validate({"from": source, "to": target, **options})
-        return copy.as_replica(Replica(tuple(cursor) if changes == "cursor" else ()))
+        return CopySpec.model_validate({"from": source, "to": target, **options})
+
+    @property
+    def needs_mask_key(self) -> bool:
+        return any(own.needs_mask_key for own in self.tables.values())
 
     @property
     def connections(self) -> set[str]:

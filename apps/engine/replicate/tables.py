@@ -1,33 +1,272 @@
 """Lists the tables of a replicate step, each with the name of its copy."""
 
-from fnmatch import fnmatchcase
+import json
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from typing import Any
 
-from apps.engine.connectors import connect, find_endpoint
-from apps.engine.connectors.database import SqlSource, TableName
+from apps.engine.columns import fold_name
+from apps.engine.connectors import connect, connect_database, find_endpoint
+from apps.engine.connectors.base import Connector
+from apps.engine.connectors.database import Database, SqlSource, TableName
+from apps.engine.connectors.sql.embedded import EmbeddedDatabase
 from apps.engine.definition.replicate import ReplicateSpec
+from apps.engine.errors import StepError
 from apps.engine.job import Job
+from apps.engine.replicate.catalog import TOWPATH_TABLE, Catalog, SourceTable
+from apps.engine.replicate.selection import Chosen, TableSelector
+
+POSTGRESQL_NAME_BYTES = 63
+MYSQL_NAME_LENGTH = 64
+NAMES_IN_MESSAGE = 10
 
 
-def list_tables(spec: ReplicateSpec, job: Job) -> list[dict[str, Any]]:
-    """Return the loop's items. `options` is the table's key under the step's `tables`."""
-    with SqlSource.require(
-        connect(find_endpoint(job.endpoints, spec.source.connection), job.monitor)
-    ) as source:
-        own_schema = source.locate("towpath").schema
-        found = sorted(map(TableName.parse, source.list_sources()), key=str)
+def list_tables(
+    spec: ReplicateSpec, job: Job, others: Mapping[str, ReplicateSpec] | None = None
+) -> list[dict[str, Any]]:
+    """Return the loop's items. `others` are the workflow's other replicate steps, by id.
 
-    def matches(table: TableName, pattern: str) -> bool:
-        wanted = TableName.parse(pattern)
-        return fnmatchcase(table.schema, wanted.schema or own_schema) and fnmatchcase(table.name, wanted.name)
+    An item has the source's `table` and `schema`, and the copy's name as `target`. It may also be `new` or
+    `gone`, be a parent whose children have items of their own (`is_parent`), or fail with a `refusal`.
+    """
+    with ExitStack() as stack:
+        source = stack.enter_context(
+            connect(find_endpoint(job.endpoints, spec.source.connection), job.monitor)
+        )
+        target = stack.enter_context(
+            connect_database(find_endpoint(job.endpoints, spec.target.connection), job.monitor)
+        )
+        source.set_read_only()
+        target.set_read_only()
+        return _Listing(spec, job, source, target).list_items(others or {})
 
-    items = []
-    for table in found:
-        if any(matches(table, one) for one in spec.source.except_):
-            continue
-        if any(matches(table, one) for one in spec.source.tables):
-            options = next((name for name in spec.tables if matches(table, name)), "")
-            name = (options and spec.tables[options].table) or spec.target.prefix + table.name
-            target = TableName(spec.target.schema_ or "", name)
-            items.append({"table": table.text, "target": target.text, "options": options})
-    return items
+
+class _Listing:
+    def __init__(self, spec: ReplicateSpec, job: Job, source: Connector, target: Database) -> None:
+        self.spec, self.job, self.source, self.target = spec, job, source, target
+        self.catalog = Catalog(source)
+        self.selector = TableSelector(spec, self.catalog)
+        # A file that the first load will create cannot be opened for reading.
+        self.has_target = not isinstance(target, EmbeddedDatabase) or target.path.exists()
+
+    def list_items(self, others: Mapping[str, ReplicateSpec]) -> list[dict[str, Any]]:
+        selector, chosen = self.selector, self.selector.choose()
+        self._check_matches(chosen)
+        copies = {table: selector.name_copy(table) for table in chosen.tables}
+        loaded = self._read_loaded()
+        gone = self._find_gone(loaded, chosen, copies)
+        known = {_fold(table) for table in loaded}
+        new = [table for table in chosen.tables if _fold(table) not in known]
+        selector.check_options(chosen, list(gone), new)
+        self._check_names(copies, others)
+        self._check_own_copies(copies)
+        self._report(chosen, is_first=not loaded)
+
+        # A missing table that was never loaded fails alone.
+        lost = set(map(_fold, gone))
+        missing = {table: selector.name_copy(table) for table in chosen.missing if _fold(table) not in lost}
+        parents, added = {one for table in chosen.tables for one in table.parents}, set(new if loaded else ())
+        items = []
+        for table, copy in (copies | missing | gone).items():
+            flags = {
+                "new": table in added,
+                "gone": table in gone,
+                "is_parent": (table.schema, table.name) in parents,
+                "refusal": self._explain_missing(table, chosen)
+                if table in missing
+                else self._explain_long_name(table, copy),
+            }
+            item = {"table": self.catalog.format_name(table), "schema": table.schema, "target": copy.text}
+            items.append(item | {flag: value for flag, value in flags.items() if value})
+        return items
+
+    def _check_matches(self, chosen: Chosen) -> None:
+        """Refuse a step that finds no table at all, which is most likely a wrong name or database."""
+        if chosen.tables:
+            return
+        own, advice = self.catalog.own_schema, "Check the names, and the user's privileges."
+        if chosen.excepted:
+            advice = "`except` leaves out all that do."
+        elif chosen.views:
+            advice = f"A wildcard takes no view, so name each one, such as {chosen.views[0].name}."
+        elif own and self.catalog.system != "sqlite":
+            advice += f" A name without a schema is looked for in {own}."
+        names = _abridge(list(self.spec.source.tables))
+        raise StepError(
+            "no_tables", f"No table in connection {self.source.endpoint.name} matches {names}. {advice}"
+        )
+
+    def _report(self, chosen: Chosen, *, is_first: bool) -> None:
+        monitor, connection = self.job.monitor, self.source.endpoint.name
+        monitor.log(f"Tables to replicate from {connection}: {len(chosen.tables):,}.")
+        if chosen.unmatched:
+            monitor.warn(f"No table in connection {connection} matches {_abridge(chosen.unmatched)}.")
+        if chosen.views:
+            views = _abridge(sorted(map(self.catalog.format_name, chosen.views)))
+            monitor.log(f"Left out, since a view, or a foreign or virtual table, must be named: {views}.")
+        for schema in sorted({table.schema for table in chosen.tables}):
+            if self.selector.has_wildcard(schema) and self.catalog.hides_tables(schema):
+                (monitor.warn if is_first else monitor.log)(
+                    f"Connection {connection} sees only some tables of {schema}, so a wildcard may miss "
+                    f"others. Grant its user SELECT on {schema}.*, or name each table."
+                )
+
+    def _read_loaded(self) -> dict[SourceTable, list[str]]:
+        """Return the source tables that this step has loaded, each with its streams in the ledger."""
+        if not (self.job.stream and self.has_target):
+            return {}
+        prefix, loaded = name_table_streams(self.job.stream), dict[SourceTable, list[str]]()
+        for stream in self.target.open_ledger().list_streams(prefix):
+            # A stream is named: the prefix, the table as JSON, `] > `, and the target.
+            with suppress(ValueError, StepError):
+                text, end = json.JSONDecoder().raw_decode(stream, len(prefix))
+                if isinstance(text, str) and stream.startswith("] > ", end):
+                    name = TableName.parse(text)
+                    table = SourceTable(name.schema or self.catalog.own_schema, name.name)
+                    loaded.setdefault(table, []).append(stream)
+        return loaded
+
+    def _find_gone(
+        self, loaded: Mapping[SourceTable, list[str]], chosen: Chosen, copies: Mapping[SourceTable, TableName]
+    ) -> dict[SourceTable, TableName]:
+        """Return the loaded tables that the definition still asks for and the source has lost."""
+        present = {_fold(table) for table in chosen.seen}
+        taken, gone = {copy.name.lower() for copy in copies.values()}, {}
+        for table, streams in loaded.items():
+            if _fold(table) in present or not self.selector.would_take(table):
+                continue
+            copy = self.selector.name_copy(table)
+            if copy.name.lower() in taken or self._explain_long_name(table, copy):
+                continue  # Another table has taken over the copy.
+            held = self.target.locate(copy.text)
+            stream = next((one for one in streams if one.endswith(f"] > {held}")), None)
+            # A reset, or dropping the copy, ends the reports.
+            latest = self.target.open_ledger().read_latest(stream) if stream else None
+            if latest and latest.state and self.target.has_table(held):
+                gone[table] = copy
+        return gone
+
+    def _explain_missing(self, table: SourceTable, chosen: Chosen) -> str:
+        name = self.catalog.format_name
+        alike = (
+            one for one in chosen.seen if one.name.lower() == table.name.lower() and one.sort != "system"
+        )
+        advice = f"Did you mean {name(other)}?" if (other := next(alike, None)) else "Check its name."
+        return f"There is no table {name(table)} in connection {self.source.endpoint.name}. {advice}"
+
+    def _explain_long_name(self, table: SourceTable, copy: TableName) -> str:
+        if self.target.system == "postgresql" and len(copy.name.encode()) > POSTGRESQL_NAME_BYTES:
+            limit = f"PostgreSQL's {POSTGRESQL_NAME_BYTES} bytes"
+        elif self.target.system == "mysql" and len(copy.name) > MYSQL_NAME_LENGTH:
+            limit = f"MySQL's {MYSQL_NAME_LENGTH} characters"
+        else:
+            return ""
+        return f"The name {copy.name} is longer than {limit}. {self._advise_rename(table)}."
+
+    def _advise_rename(self, table: SourceTable) -> str:
+        return (
+            f"Give the copy another name with `tables: {{{self.catalog.format_name(table)}: {{table: ...}}}}`"
+        )
+
+    def _find_schema(self, spec: ReplicateSpec) -> str:
+        """Return the schema in which a step's copies are."""
+        if spec.target.schema_ or isinstance(self.target, EmbeddedDatabase):
+            return spec.target.schema_ or "main"
+        return self.target.locate("towpath_no_such_table").schema
+
+    def _check_names(
+        self, copies: Mapping[SourceTable, TableName], others: Mapping[str, ReplicateSpec]
+    ) -> None:
+        """Refuse two tables with one copy. Letter case is ignored, as when a load finds its table."""
+        owners = {
+            name: f"{table} of the step `{step}`"
+            for step, other in others.items()
+            for name, table in self._list_copies_of(other).items()
+        }
+        for table, copy in copies.items():
+            label = self.catalog.format_name(table)
+            if TOWPATH_TABLE.fullmatch(copy.name):
+                message = f"The copy of {label} would be {copy}, which is Towpath's own table."
+                raise StepError("table_name_clash", f"{message} {self._advise_rename(table)}.")
+            if (first := owners.setdefault(copy.name.lower(), label)) != label:
+                raise StepError(
+                    "table_name_clash",
+                    f"Both {first} and {label} would be copied to {copy}, so nothing was loaded. "
+                    f"{self._advise_rename(table)}, leave one out with `except`, or give each a step with "
+                    "its own `schema` or `prefix`.",
+                )
+
+    def _list_copies_of(self, other: ReplicateSpec) -> dict[str, str]:
+        """Return another step's tables by their copies' names, if it may write this step's rows."""
+        ours = {fold_name(column): value for column, value in self.spec.target.scope.items()}
+        if any(ours.get(fold_name(column), value) != value for column, value in other.target.scope.items()):
+            return {}
+        endpoints, monitor = self.job.endpoints, self.job.monitor
+        # If the other step cannot be listed, it fails by itself, and checks this one once it can be.
+        with suppress(StepError):
+            with connect(find_endpoint(endpoints, other.target.connection), monitor) as target:
+                if not _is_same_database(target, self.target):
+                    return {}
+            if self._find_schema(other).lower() != self._find_schema(self.spec).lower():
+                return {}
+            with connect(find_endpoint(endpoints, other.source.connection), monitor) as source:
+                source.set_read_only()
+                selector = TableSelector(other, Catalog(source))
+                tables = selector.choose().tables
+            return {selector.name_copy(one).name.lower(): selector.catalog.format_name(one) for one in tables}
+        return {}
+
+    def _check_own_copies(self, copies: Mapping[SourceTable, TableName]) -> None:
+        """Refuse a copy that the step would also read."""
+        schema = self._find_schema(self.spec)
+        sources = set(map(_fold, copies))
+        for table, copy in copies.items():
+            held = SourceTable(schema, copy.name)
+            if not self.selector.would_take(held):
+                continue
+            if not _is_same_database(self.source, self.target):
+                return
+            label, name = self.catalog.format_name(table), self.catalog.format_name(held)
+            start = "The source and the target are one database, and"
+            if _fold(held) == _fold(table) or (_fold(held) in sources and not self.spec.target.prefix):
+                message = f"{start} the copy of {label} would overwrite the source table {name}."
+                raise StepError("overwrites_source", f"{message} Give `to` another `schema` or a `prefix`.")
+            prefix = self.spec.target.prefix
+            own = f"{prefix}*" if prefix and copy.name.startswith(prefix) else name
+            raise StepError(
+                "replicates_copies",
+                f"{start} the step would replicate {name}, its own copy of {label}. "
+                f'Add `except: ["{own}"]` to `from`, or give `to` a `schema` that `tables` does not match.',
+            )
+
+
+def name_table_streams(stream: str) -> str:
+    """Return what the streams of a step's tables start with, given the stream of the step's loop."""
+    return f"{stream[:-1]}, " if stream.endswith("]") else f"{stream}["
+
+
+def _is_same_database(one: Connector, other: Database) -> bool:
+    """Return whether a table's qualified name means the same table in both connections."""
+    if isinstance(other, EmbeddedDatabase):
+        return isinstance(one, EmbeddedDatabase) and one.path == other.path
+    if not isinstance(one, SqlSource):
+        ours, theirs = one.endpoint, other.endpoint
+        is_same_server = (ours.host, ours.port) == (theirs.host, theirs.port or theirs.kind.port)
+        return is_same_server and (other.system == "mysql" or ours.database == theirs.database)
+    if one.system != other.system or one.identify_server() != other.identify_server():
+        return False
+    if one.system != "postgresql":
+        return True
+    # A server that was restored from another's backup has its id. Only a standby also follows its changes.
+    sql = "SELECT pg_is_in_recovery(), extract(epoch FROM pg_postmaster_start_time())"
+    [(is_standby, started)] = one.query(sql)
+    return bool(is_standby or started == other.query(sql)[0][1])
+
+
+def _fold(table: SourceTable) -> tuple[str, str]:
+    return table.schema.lower(), table.name.lower()
+
+
+def _abridge(names: list[str]) -> str:
+    more = len(names) - NAMES_IN_MESSAGE
+    return ", ".join(names[:NAMES_IN_MESSAGE]) + (f" and {more:,} more" if more > 0 else "")

@@ -56,3 +56,22 @@ def split_casts(names: Sequence[str], spec: ShapeOptions) -> tuple[dict[str, Col
             found = found or require_column(old_names.get(fold_name(name), name), names, "cast")
             given[found] = read_declared(found, declared)
     return given, made
+
+
+def list_masks(names: Sequence[str], spec: ShapeOptions) -> tuple[dict[str, str], set[str]]:
+    """Return the mask of each loaded column that has one, and the source's columns that are masked.
+
+    A name in `mask` may be the source's or the loaded one. Where it could be either, both are masked.
+    """
+    if not spec.mask:
+        return {}, set()
+    origins = list_copied(names, spec) | {name: name for name in (*spec.constants, *spec.compute)}
+    masks, hidden = dict[str, str](), set[str]()
+    for name, mask in spec.mask.items():
+        folded = fold_name(name)
+        loaded = {one: source for one, source in origins.items() if folded in map(fold_name, (one, source))}
+        if not loaded:
+            require_column(name, names, "mask")
+        masks |= dict.fromkeys(loaded, mask)
+        hidden |= {one for one in names if fold_name(one) == folded or one in loaded.values()}
+    return masks, hidden

@@ -16,7 +16,8 @@ from apps.engine.errors import StepError
 from apps.engine.job import Job
 from apps.engine.transform.expressions.evaluator import Evaluator
 from apps.engine.transform.expressions.parser import Node, list_uses, parse
-from apps.engine.transform.layout import list_copied, require_column, split_casts
+from apps.engine.transform.layout import list_copied, list_masks, require_column, split_casts
+from apps.engine.transform.masks import HASH_LENGTH, hash_values
 from apps.engine.values.casts import cast
 from apps.engine.values.row_errors import RowErrors
 from apps.engine.values.typed import from_arrow
@@ -34,6 +35,9 @@ class TransformedReader:
         self.cursor = cursor
         self.copied = list_copied(reader.names, spec)
         self.declared, self.declared_made = split_casts(reader.names, spec)
+        self.masks, self.masked_sources = list_masks(reader.names, spec)
+        if "hash" in self.masks.values() and not job.mask_key:
+            raise StepError("no_mask_key", "`mask` needs the tenant's masking key, and this job has none.")
         self.fixed = _list_fixed(spec, job)
         made = [*spec.constants, *spec.compute, *spec.stamps]
         names = [*self.copied, *made]
@@ -42,9 +46,9 @@ class TransformedReader:
             places = {find_name(name, names): place for place, name in enumerate(reader.names)}
             names.sort(key=lambda name: places.get(name, len(reader.names)))
         self.names = names
-        new_names = {source: name for name, source in self.copied.items()}
+        new_names = {source: name for name, source in self.copied.items() if self.masks.get(name) != "null"}
         self.key = [new_names[name] for name in reader.key] if set(reader.key) <= set(new_names) else []
-        self.loaded: set[str] = set()  # the source's columns whose values go to the target
+        self.loaded: set[str] = set()  # the source's columns whose values go to the target unmasked
         self._begun: Iterator[Batch] | None = None
         self.given: dict[str, Column] = {}  # the source's columns, as its reader returns them
         self.typed: dict[str, Column] = {}  # the same, as expressions see them
@@ -58,6 +62,8 @@ class TransformedReader:
 
     def is_guessed(self, name: str) -> bool:
         """Return whether a selected column's type is guessed from values, not set by a database or `cast`."""
+        if self.masks.get(name) == "hash":
+            return False
         if name in self.formulas and name not in self.declared_made:
             uses = list_uses(self.formulas[name])
             sources = [require_column(used, self.reader.names, "compute") for used, kind in uses if not kind]
@@ -66,16 +72,34 @@ class TransformedReader:
         return any(source not in self.declared and not self.given[source].native_type for source in sources)
 
     def redact(self, reject: Reject) -> Reject:
-        """Return a rejected row without the values that the step leaves out or overwrites."""
+        """Return a rejected row without the values that the step leaves out, masks or overwrites."""
         withheld = [name for name in self.reader.names if name not in self.loaded]
-        if not (withheld or self.spec.columns or self.spec.exclude):
+        if not (withheld or self.spec.columns or self.spec.exclude or self.masks):
             return reject
         if not reject.row or (reject.value is not None and not reject.column):
             # It could not be split into columns, so any part of it may be such a value.
             return replace(reject, value=reject.value and WITHHELD, row={})
         row = {name: reject.row.get(name) if name in self.loaded else WITHHELD for name in self.reader.names}
         is_hidden = reject.column not in self.loaded and fold_name(reject.column) in map(fold_name, withheld)
-        return replace(reject, value=WITHHELD if is_hidden else reject.value, row=row)
+        if is_hidden or self._may_show_masked(reject.column):
+            return replace(reject, value=WITHHELD, row=row)
+        return replace(reject, row=row)
+
+    def _may_show_masked(self, column: str) -> bool:
+        """Return whether a column is masked, or is computed from one that is."""
+        if not self.masks:
+            return False
+        uses = list_uses(self.formulas[column]) if column in self.formulas else ()
+        names = {fold_name(column), *(fold_name(name) for name, _ in uses)}
+        return not names.isdisjoint(map(fold_name, (*self.masks, *self.masked_sources)))
+
+    def mask_keys(self, keys: Reader, names: Sequence[str]) -> Reader:
+        """Hash a reader of keys as the rows are hashed. `names` are the loaded names of its columns."""
+        pairs = zip(keys.names, names, strict=False)
+        masks = {own: self.masks[name] for own, name in pairs if name in self.masks}
+        return (
+            TransformedReader(keys, ShapeOptions.model_validate({"mask": masks}), self.job) if masks else keys
+        )
 
     def has_lost(self, source_name: str) -> bool:
         """Return whether the source lacks a column that the definition would load."""
@@ -96,6 +120,12 @@ class TransformedReader:
         return list(self.selected)
 
     def _describe(self, name: str) -> Column:
+        column = self._describe_unmasked(name)
+        if self.masks.get(name) == "hash":
+            return Column(name, nullable=column.nullable, length=HASH_LENGTH)
+        return replace(column, nullable=True) if name in self.masks else column
+
+    def _describe_unmasked(self, name: str) -> Column:
         if (source := self.copied.get(name)) is not None:
             return self.declared.get(source) or self.given[source]
         return self.declared_made.get(name) or self.made[name]
@@ -111,7 +141,12 @@ class TransformedReader:
                 found = require_column(name, names, option)
                 uses[found] = uses.get(found) or (Column(found, kind) if kind else None)
         bound = {self.copied[name]: column for name, column in wanted.items() if name in self.copied}
-        self.loaded = set(bound)
+        # A value's hash must depend neither on the target's type nor on a type guessed from a file.
+        hashed = [
+            self.copied[name] for name in wanted if name in self.copied and self.masks.get(name) == "hash"
+        ]
+        bound |= {name: Column(name) for name in hashed}
+        self.loaded = set(bound) - self.masked_sources
         # Rows must be counted even if they get only constants.
         needed = (bound | uses | bound) or {name: Column(name) for name in names[:1]}
         needed |= {name: column for name, column in self.declared.items() if name in needed}
@@ -129,6 +164,7 @@ class TransformedReader:
         if (
             self.spec.cast
             or self.spec.where
+            or any(column.name in self.masks for column in self.selected)
             or any(column.name not in self.copied for column in self.selected)
         ):
             return None
@@ -151,7 +187,7 @@ class TransformedReader:
             return self._begun
         spec = self.spec
         untouched = [self.copied.get(column.name) for column in self.selected] == list(self.given)
-        if untouched and not (spec.rename or spec.cast or spec.where):
+        if untouched and not (spec.rename or spec.cast or spec.where or self.masks):
             return self.reader.batches()
         return self._transform()
 
@@ -201,12 +237,18 @@ class TransformedReader:
                     faults,
                 )
             if name in self.declared_made:
-                result = cast(values, self.made[name], column)
+                result = cast(values, self.made[name], self.declared_made[name])
                 faults.note(name, result.problems, values)
                 values = result.values
             arrays.append(values)
-        data = pa.record_batch(arrays, [column.name for column in self.selected])
+        names = [column.name for column in self.selected]
+        data = pa.record_batch(list(map(self._mask, names, arrays)), names)
         return faults.remove(replace(batch, data=data, original=batch.source_rows))
+
+    def _mask(self, name: str, values: pa.StringArray) -> pa.StringArray:
+        if self.masks.get(name) == "hash":
+            return hash_values(values, self._describe_unmasked(name).kind, self.job.mask_key)
+        return pa.nulls(len(values), pa.string()) if name in self.masks else values
 
 
 def _list_fixed(spec: ShapeOptions, job: Job) -> dict[str, tuple[Column, str | None]]:

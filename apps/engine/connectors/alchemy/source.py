@@ -1,7 +1,7 @@
 """A session that only reads, and never commits."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -175,6 +175,30 @@ class AlchemySource(Connector):
                         found += [TableName(schema, name).text for name in _list(inspector, schema)]
             return found
 
+    @property
+    def dialect_name(self) -> str:
+        with self.calling() as connection:
+            return connection.dialect.name
+
+    def query(self, sql: str, **parameters: Any) -> list[Any]:
+        with self.calling() as connection:
+            return list(connection.execute(sa.text(sql), parameters))
+
+    def find_own_schema(self) -> str:
+        with self.calling() as connection:
+            return connection.dialect.default_schema_name or ""
+
+    def reflect_tables(self, is_wanted: Callable[[str], bool]) -> list[tuple[str, str, bool]]:
+        """Return the schema and name of each table or view in the wanted schemas, and which are views."""
+        own, found = self.find_own_schema(), []
+        with self.calling() as connection:
+            inspector = sa.inspect(connection)
+            for schema in filter(is_wanted, dict.fromkeys([own, *inspector.get_schema_names()])):
+                if schema.lower() not in OWN_SCHEMAS:
+                    views = set(_list_views(inspector, schema or None))
+                    found += [(schema, name, name in views) for name in _list(inspector, schema or None)]
+        return found
+
     def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> CursorReader:
         if source.query is None:
             return self._read_table(source, None)
@@ -207,4 +231,11 @@ def _get_dialect(connection: sa.Connection) -> Dialect:
 
 
 def _list(inspector: sa.Inspector, schema: str | None) -> list[str]:
-    return [*inspector.get_table_names(schema), *inspector.get_view_names(schema)]
+    return [*inspector.get_table_names(schema), *_list_views(inspector, schema)]
+
+
+def _list_views(inspector: sa.Inspector, schema: str | None) -> list[str]:
+    views = inspector.get_view_names(schema)
+    with suppress(NotImplementedError):
+        return [*views, *inspector.get_materialized_view_names(schema)]
+    return views
