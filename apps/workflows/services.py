@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeVar
 
 from django.db import transaction
 
+from apps.connections.mask_keys import ensure_mask_key
 from apps.core.db.locks import retry_on_deadlock
 from apps.core.errors import Refused
 from apps.engine.definition.workflow import Definition
@@ -114,6 +115,9 @@ class Save:
 
     def add_version(self, number: int | None, routes: dict[str, Any]) -> Version:
         copies = self.definition.copies
+        if any(load.needs_mask_key for load in self.definition.loads.values()):
+            # Made now, so that every backup which holds the workflow also holds the key.
+            ensure_mask_key(self.member.tenant_id)
         return Version.objects.create(
             workflow=self.workflow,
             number=number,

@@ -6,7 +6,7 @@ from typing import Any
 
 from apps.engine.definition.copy import CopySpec
 from apps.engine.errors import StepError
-from apps.engine.job import Job
+from apps.engine.job import Job, Result
 from apps.engine.ledger import Entry, Record
 
 # The last part of a table's stream: its name as JSON, and a bracket.
@@ -14,11 +14,10 @@ _TABLE_PART = re.compile(r'(?<=[\[ ])"(?:[^"\\]|\\.)*"\]$')
 
 
 class TablePresence:
-    """One load of one table of a replicate step. `stream` is the ledger's name for the load's stream."""
+    """Follows one load, if it is of a replicated table. `stream` is its name in the ledger."""
 
     def __init__(self, spec: CopySpec, job: Job, entry: Entry, stream: str, latest: Record | None) -> None:
-        assert spec.replica
-        self.spec, self.replica, self.job, self.entry = spec, spec.replica, job, entry
+        self.spec, self.job, self.entry = spec, job, entry
         self.stream, self.latest = stream, latest
         self.state: dict[str, Any] = (latest and latest.state) or {}
         self.copy = stream.removeprefix(f"{job.stream} > ")
@@ -27,7 +26,7 @@ class TablePresence:
     def was_gone(self) -> bool:
         return bool(self.state.get("gone"))
 
-    def record_gone(self) -> None:
+    def record_gone(self) -> Result:
         """Note that the source has lost the table. Only the first run to find that out warns."""
         message = describe_gone(self.spec)
         if self.was_gone:
@@ -37,12 +36,19 @@ class TablePresence:
             self.entry.extend(self.stream, self.latest, self.state | {"gone": True})
             self._add_change("table_gone", message)
         self._add_outputs(gone=True)
+        return self.entry.result
 
     def conclude(self) -> None:
         """Check and report a load that is about to commit."""
+        if not (replica := self.spec.replica):
+            return
         source, counts = self.spec.source.table, self.job.monitor.counts
         is_first = self.latest is None
-        if is_first and (counts.updated or counts.deleted) and not self._may_overwrite():
+        if (
+            is_first
+            and (counts.updated or counts.deleted)
+            and not (replica.may_overwrite or self._has_loaded_copy())
+        ):
             raise StepError(
                 "table_not_ours",
                 f"{self.copy} holds rows that this step has not loaded. Making it equal to {source} would "
@@ -50,15 +56,13 @@ class TablePresence:
                 "are. To take the table over, add `allow_overwrite: true` to the step or the table. To "
                 "keep it, give `to` another `schema` or a `prefix`.",
             )
-        if self.was_gone or (is_first and self.replica.is_new):
+        if self.was_gone or (is_first and replica.is_new):
             message = f"{source} is {'back' if self.was_gone else 'new'}, and is copied to {self.copy}."
             self.job.monitor.log(message)
             self._add_change("table_added", message)
 
-    def _may_overwrite(self) -> bool:
-        if self.replica.may_overwrite:
-            return True
-        # The step may have loaded this copy under another name of the source, as after a database's move.
+    def _has_loaded_copy(self) -> bool:
+        """Return whether the step has loaded the copy from a source of another name, as before a move."""
         streams = self.entry.ledger.list_streams(_TABLE_PART.sub("", self.job.stream))
         return any(stream.endswith(f"] > {self.copy}") for stream in streams)
 

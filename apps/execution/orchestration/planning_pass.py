@@ -189,6 +189,8 @@ class PlanningPass:
                 notice = f"{unstarted:,} {loop.iteration_noun}s did not start."
                 log(self.run.pk, loop, notice, logging.WARNING)
             outcome = replace(summarise(children, combine(found)), counts=loop.counts)
+            if loop.warning and outcome.status == Status.SUCCESS:  # from listing its items
+                outcome = replace(outcome, status=Status.WARNING, warning=f"{loop.path}: {loop.warning}")
             self.finish(loop, replicas.conclude(children, outcome) if loop.is_replicate else outcome)
         elif starting and self._created >= NODES_PER_PASS:
             store(loop, ready_at=at)

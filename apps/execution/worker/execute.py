@@ -152,7 +152,8 @@ def _attempt(node: Node, heartbeat: Heartbeat) -> Conclusion:
             case Kind.QUEUE:
                 return _queue_run
             case Kind.LOOP:
-                return partial(_open_loop, jobs.list_items(node, heartbeat))
+                items = jobs.list_items(node, heartbeat)
+                return partial(_open_loop, items, make_storable(" ".join(heartbeat.monitor.warnings)))
             case Kind.PROBE:
                 return partial(_finish, jobs.probe_for_work(node, heartbeat))
         return partial(_finish, jobs.run_step(node, heartbeat, partial(take_locks, node)))
@@ -242,11 +243,12 @@ def _await_file(awaited: FileAwaited, node: Node, now: datetime) -> None:
         refresh_status(node.run)
 
 
-def _open_loop(items: list[object], node: Node, now: datetime) -> None:
+def _open_loop(items: list[object], warning: str, node: Node, now: datetime) -> None:
     if node.iterations_started:
         items = replicas.merge_listing(node, items, now)
     loops.store_items(node, items)
-    find_held(node).update(iterations=len(items), has_begun=True, **UNCLAIMED)
+    node.warning = warning
+    find_held(node).update(iterations=len(items), has_begun=True, warning=warning, **UNCLAIMED)
     advance(node.run, now, [node])
 
 

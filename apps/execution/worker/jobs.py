@@ -10,6 +10,7 @@ from typing import Any
 from django.conf import settings
 
 from apps.connections.endpoints import find_access, load_endpoints
+from apps.connections.mask_keys import load_mask_key
 from apps.engine.columns import Reject
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.durations import to_seconds
@@ -55,7 +56,7 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
         action = fill_spec(action, variables, in_url=kind.escapes_urls)
     if isinstance(action, ReplicateSpec):
         if refusal := variables[ITEM].get("refusal"):
-            raise StepError("table_taken", refusal)
+            raise StepError("table_refused", refusal)
         action = action.make_copy(variables[ITEM])
     action = add_choices(action, origin, variables)
     access = find_access(node.tenant_id)
@@ -91,6 +92,9 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
             reporting=make_reporting_environment(node),
             is_test_run=node.run.scope == Scope.TEST,
             is_repair=node.run.scope == Scope.REPAIR or (node.run.scope == Scope.RELOAD and node.is_table),
+            mask_key=load_mask_key(node.tenant_id)
+            if isinstance(action, CopySpec) and action.needs_mask_key
+            else b"",
             may_be_idle=node.definition.compares,
         )
         try:
@@ -109,8 +113,8 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
 
 def list_items(node: Node, heartbeat: Heartbeat) -> list[Any]:
     """Return the items of a loop over a query's rows, over files, or over tables to replicate."""
-    from apps.engine.replicate.tables import list_tables
     from apps.engine.steps.items import list_files, list_query
+    from apps.execution.worker.replicate_items import list_replicated
 
     loop, variables = loops.get_loop(node), gather_variables(node)
     assert loop.connection is not None
@@ -122,7 +126,7 @@ def list_items(node: Node, heartbeat: Heartbeat) -> list[Any]:
     job = _make_job(node, heartbeat, stream=name_stream(node), parameters=bound)
     endpoint = heartbeat.endpoints[loop.connection]
     if replicate:
-        items: list[Any] = list_tables(fill_spec(replicate, variables), job)
+        items: list[Any] = list_replicated(node, variables, job)
         register_tables(node, items)
         if chosen := node.run.only_tables:
             items = [item for item in items if is_chosen(item["target"], chosen)]

@@ -1,3 +1,4 @@
+from tests.support.cast import apply, connect
 from tests.support.running import run_now
 
 
@@ -12,3 +13,40 @@ def test_each_table_gets_a_node_and_a_new_table_is_found(mirror, shop, warehouse
     nodes = run.nodes.filter(kind="copy").values_list("label", "loaded", "deleted")
     assert list(nodes) == [("customers", 0, 0), ("orders", 0, 1), ("refunds", 1, 0)]
     assert warehouse.query("SELECT * FROM refunds") == [(3, 2, 7.25)]
+
+
+def replicate(step="shop", reading="", writing=""):
+    ends = f"from: {{connection: shop, {reading}}}, to: {{connection: warehouse, {writing}}}"
+    return f"\n  - {{id: {step}, replicate: {{{ends}}}}}"
+
+
+def test_a_wildcard_that_matches_nothing_warns_and_a_missing_table_fails_alone(acme, shop, warehouse):
+    run = run_now(apply(acme, "name: mirror\nsteps:" + replicate(reading="tables: [orders, 'old_*']")))
+    assert (run.status, run.warning) == ("warning", "shop: No table in connection shop matches old_*.")
+
+    run = run_now(apply(acme, "name: mirror\nsteps:" + replicate(reading="tables: [customers, refunds]")))
+    assert (run.status, run.loaded) == ("failed", 2)
+    assert "There is no table refunds" in run.error
+
+
+def test_two_steps_that_would_write_one_table_load_nothing(acme, shop, warehouse):
+    steps = replicate("all") + replicate("some", "tables: 'o*'")
+
+    run = run_now(apply(acme, f"name: mirror\nsteps:{steps}"))
+
+    assert (run.status, run.error_code, run.loaded) == ("failed", "table_name_clash", 0)
+
+
+def test_tenants_share_tables_by_scope(acme, globex, shop, warehouse):
+    connect(globex, "shop", f"sqlite:///{shop.path}")
+    connect(globex, "warehouse", f"sqlite:///{warehouse.path}")
+    source = "name: mirror\nsteps:" + replicate(writing="prefix: all_, scope: {tenant: '{{ run.tenant }}'}")
+    ours = apply(acme, source)
+    assert [run_now(one).loaded for one in (ours, apply(globex, source))] == [5, 5]
+    shop.query("DELETE FROM orders WHERE id = 3")
+
+    assert run_now(ours).deleted == 1
+    assert warehouse.query("SELECT tenant, count(*) FROM all_orders GROUP BY 1") == [
+        ("acme", 2),
+        ("globex", 3),
+    ]

@@ -1,0 +1,56 @@
+import pytest
+from cryptography.fernet import Fernet
+
+from apps.connections.mask_keys import load_mask_key
+from apps.connections.models import MaskKey
+from apps.core.errors import Refused
+from apps.ops.key_rotation import reencrypt_secrets
+from tests.support.cast import apply
+from tests.support.running import read_log, run_now
+
+MASKED = """
+    name: mirror
+    steps:
+      - id: shop
+        replicate:
+          from: {connection: shop}
+          to: {connection: warehouse}
+          tables:
+            customers: {mask: {id: hash, email: null}}
+            orders: {mask: {customer: hash}}
+"""
+FEED = """
+    name: feed
+    steps:
+      - id: load
+        copy:
+          from: {connection: shop, table: customers}
+          to: {connection: warehouse, table: people, mode: merge}
+          incremental: {column: id}
+"""
+
+
+def test_masked_tables_join_and_keep_their_hashes_through_a_key_rotation(
+    acme, globex, shop, warehouse, settings
+):
+    workflow = apply(acme, MASKED)
+    assert MaskKey.objects.count() == 1
+    run = run_now(workflow)
+    joined = "SELECT count(*), max(email), max(length(c.id)) FROM orders JOIN customers c ON c.id = customer"
+    assert warehouse.query(joined) == [(3, None, 32)]
+
+    new_key = Fernet.generate_key().decode()
+    settings.TOWPATH_ENCRYPTION_KEYS = [new_key, *settings.TOWPATH_ENCRYPTION_KEYS]
+    reencrypt_secrets()
+    settings.TOWPATH_ENCRYPTION_KEYS = [new_key]
+
+    assert run_now(workflow).status == "no_work"
+    assert load_mask_key(acme.pk) != load_mask_key(globex.pk)
+    assert load_mask_key(acme.pk).hex() not in str(read_log(run))
+
+
+def test_a_new_mask_on_an_incremental_copy_asks_to_keep_or_reset(acme, shop, warehouse):
+    run_now(apply(acme, FEED))
+
+    with pytest.raises(Refused, match="differs in `mask`"):
+        apply(acme, FEED + "          mask: {email: null}\n")
