@@ -19,5 +19,11 @@ def test_the_demo_has_a_real_history_and_installs_once(transactional_db, setting
     assert nightly.filter(step="export", status="success").count() == 4
     assert [nightly.get(step=step).status for step in ("month-end", "note")] == ["skipped", "success"]
     assert Run.objects.get(workflow__name="forecast").status == "cancelled"
+    mirrors = Run.objects.filter(workflow__name="mirror", tenant__slug="boatyard")
+    verified, loaded = mirrors.get(scope="verify"), mirrors.filter(scope="workflow").latest("pk")
+    bookings = loaded.nodes.get(label="bookings")
+    assert min(bookings.inserted, bookings.updated, bookings.deleted) > 0
+    assert loaded.nodes.get(label="reviews").inserted > 0
+    assert verified.nodes.get(label="customers").outputs["verification"]["different"] == 2
     assert demo.install() == logins
     assert Run.objects.count() == runs

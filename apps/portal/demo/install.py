@@ -9,6 +9,7 @@ from django.db import transaction
 from apps.connections.services import add_connection
 from apps.execution.actions.start import start_run
 from apps.execution.actions.stop import stop_run
+from apps.execution.actions.verify import start_verify
 from apps.execution.worker.foreground import run_in_foreground
 from apps.permissions.members import command_line_member
 from apps.permissions.provision import create_tenant
@@ -42,10 +43,17 @@ def install() -> list[Login]:
             shop.trade(orders=shop.random.randint(1_500, 4_500))
             shop.count_stock(typo=tenant == chandlery and day == 2)
             shop.send_deliveries(day)
-        for name in ("orders", "stock", "deliveries", "revenue"):
-            age -= timedelta(hours=3)
+            shop.take_bookings()
+            if day == 2:
+                shop.migrate()
+        for name in ("orders", "stock", "deliveries", "revenue", "mirror"):
+            age -= timedelta(hours=2, minutes=24)
             for tenant in shops:
                 backdate(_run(tenant, name), age)
+    shops[boatyard].edit_replica()
+    for tenant in shops:
+        member, mirror = command_line_member(tenant), tenant.workflows.get(name="mirror")
+        run_in_foreground(start_verify(member=member, workflow=mirror, foreground=True))
     report_dbt_run(chandlery)
     _run_nightly(chandlery, shops[chandlery])
     shops[boatyard].send_rates()
@@ -58,7 +66,12 @@ def _open_shop(tenant: Tenant, *, orders: int) -> Shop:
     member = command_line_member(tenant)
     shop = Shop(settings.TOWPATH_HOME / "demo" / tenant.slug)
     shop.open(orders=orders)
-    databases = {"shop": shop.database, "warehouse": shop.warehouse, "planning": shop.planning}
+    databases = {
+        "shop": shop.database,
+        "warehouse": shop.warehouse,
+        "planning": shop.planning,
+        "replica": shop.replica,
+    }
     for name, path in databases.items():
         add_connection(member=member, name=name, url=f"sqlite:///{quote(str(path))}")
     add_connection(member=member, name="inbox", url=shop.inbox.as_uri())

@@ -37,6 +37,15 @@ SCHEMA = """
         ordered_at TIMESTAMP NOT NULL,
         updated_at TIMESTAMP NOT NULL
     );
+    CREATE TABLE products (sku TEXT PRIMARY KEY, name TEXT NOT NULL);
+    CREATE TABLE bookings (id INTEGER PRIMARY KEY, customer_id INTEGER NOT NULL, nights INTEGER NOT NULL);
+    CREATE TABLE import_tmp (line TEXT);
+"""
+MIGRATION = """
+    ALTER TABLE bookings ADD COLUMN needs_power INTEGER;
+    UPDATE bookings SET needs_power = nights > 3;
+    CREATE TABLE reviews (booking_id INTEGER PRIMARY KEY, stars INTEGER NOT NULL);
+    INSERT INTO reviews SELECT id, 3 + id % 3 FROM bookings WHERE id % 4 = 0;
 """
 
 
@@ -45,6 +54,7 @@ class Shop:
         self.database = folder / "shop.db"
         self.warehouse = folder / "warehouse.db"
         self.planning = folder / "planning.db"
+        self.replica = folder / "replica.db"
         self.inbox = folder / "inbox"
         self.random = random.Random(folder.name)
 
@@ -58,6 +68,7 @@ class Shop:
         with closing(sqlite3.connect(self.database)) as database, database:
             database.executescript(SCHEMA)
             database.executemany("INSERT INTO customers VALUES (?, ?, ?, ?)", customers)
+            database.executemany("INSERT INTO products VALUES (?, ?)", SKUS.items())
         self.trade(orders=orders, days=60)
         prices = [(sku, name, f"{self.random.randrange(250, 9000) / 100:.2f}") for sku, name in SKUS.items()]
         self.drop_file("prices.csv", [("sku", "name", "price"), *prices])
@@ -79,6 +90,25 @@ class Shop:
                 [str(now), orders // 2],
             )
             database.executemany("INSERT INTO orders VALUES (NULL, ?, ?, ?, 'open', ?, ?)", rows)
+
+    def take_bookings(self) -> None:
+        """Delete some bookings of moorings, extend others, and take new ones."""
+        rows = [(self.random.randint(1, CUSTOMERS), self.random.randint(1, 7)) for _ in range(120)]
+        with closing(sqlite3.connect(self.database)) as database, database:
+            database.execute("DELETE FROM bookings WHERE nights = 1")
+            database.execute("UPDATE bookings SET nights = nights + 1 WHERE id % 10 = 0")
+            database.executemany("INSERT INTO bookings (customer_id, nights) VALUES (?, ?)", rows)
+
+    def migrate(self) -> None:
+        """Add a column and a table, as a new release of the shop's software would."""
+        with closing(sqlite3.connect(self.database)) as database:
+            database.executescript(MIGRATION)
+
+    def edit_replica(self) -> None:
+        """Change the replica by hand, so that Verify has differences to find."""
+        with closing(sqlite3.connect(self.replica)) as database, database:
+            database.execute("UPDATE customers SET postcode = 'unknown' WHERE id IN (12, 345)")
+            database.execute("DELETE FROM products WHERE sku = 'TP-107'")
 
     def count_stock(self, *, typo: bool = False) -> None:
         """Write the stock file as a spreadsheet with a European locale saves it."""
