@@ -32,9 +32,18 @@ def list_targets(member: Member, run: Run) -> list[Target] | None:
         targets.append(
             Target(step, to.connection, name, kind, to.mode, copy.max_error_percent, copy.diagnostics)
         )
-    for step in definition.steps_by_id.values() if definition else ():
-        if spec := step.replicate:
+    for step, one in definition.steps_by_id.items() if definition else ():
+        if spec := one.replicate:
             names = ".".join(filter(None, [spec.target.schema_, f"{spec.target.prefix}*"]))
-            limit = spec.max_error_percent
-            targets.append(Target(step.id, spec.target.connection, names, "table", "replicate", limit, True))
+            targets.append(
+                Target(
+                    step,
+                    spec.target.connection,
+                    names,
+                    "table",
+                    "replicate",
+                    spec.max_error_percent,
+                    spec.diagnostics,
+                )
+            )
     return targets

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 from django.db import models
 from django.db.models import Case, Count, Q, QuerySet, Value, When
@@ -21,6 +22,8 @@ class Outcome(models.TextChoices):
     RUNNING = "running"
     WAITING = "waiting"
     STOPPED = "stopped"
+    SKIPPED = "skipped"
+    GONE = "gone", "Gone from the source"
     CHANGED = "changed"
     UNCHANGED = "unchanged"
 
@@ -31,7 +34,9 @@ CONDITIONS = {
     Outcome.WARNING: Q(status=Status.WARNING),
     Outcome.RUNNING: Q(status__in=(Status.RUNNING, Status.STOPPING)),
     Outcome.WAITING: Q(status__in=ACTIVE),
-    Outcome.STOPPED: ~Q(status__in=ENDED_WELL),
+    Outcome.STOPPED: Q(status=Status.CANCELLED),
+    Outcome.SKIPPED: Q(status=Status.SKIPPED),
+    Outcome.GONE: Q(outputs__has_key="gone"),
     Outcome.CHANGED: Q(loaded__gt=0) | Q(deleted__gt=0) | HAS_SCHEMA_CHANGES,
     Outcome.UNCHANGED: Q(status__in=ENDED_WELL),
 }
@@ -56,13 +61,12 @@ class SchemaChange:
     message: str
 
 
-def find_tables(nodes: QuerySet[Node]) -> QuerySet[Node]:
+def find_tables(nodes: QuerySet[Node]) -> QuerySet[Any]:
     """Return the latest attempt at each table, with its `outcome` and an `urgency` to sort by."""
     outcome = Case(*(When(test, then=Value(one.value)) for one, test in CONDITIONS.items()))
     urgency = Case(*(When(test, then=Value(rank)) for rank, test in enumerate(CONDITIONS.values())))
     tables = nodes.filter(is_replicate=True, is_current=True).exclude(iteration=None)
-    annotated: QuerySet[Node] = tables.annotate(outcome=outcome, urgency=urgency)
-    return annotated
+    return tables.annotate(outcome=outcome, urgency=urgency)
 
 
 def find_steps(nodes: QuerySet[Node]) -> QuerySet[Node]:

@@ -15,7 +15,7 @@ from apps.nodes.metrics import replicated_tables
 from apps.nodes.metrics.replicated_tables import HAS_SCHEMA_CHANGES, TABLE_ADDED, Outcome
 from apps.nodes.models import Node
 from apps.permissions.models import Member
-from apps.runs.models import Run
+from apps.runs.models import Run, Scope
 from apps.runs.status import Status
 from apps.runs.templatetags.runs import LOOKS as STATUS_LOOKS
 from apps.runs.web.parts import RunPanel
@@ -33,6 +33,8 @@ LOOKS = {
     Outcome.RUNNING: STATUS_LOOKS[Status.RUNNING],
     Outcome.WAITING: STATUS_LOOKS[Status.QUEUED],
     Outcome.STOPPED: STATUS_LOOKS[Status.CANCELLED],
+    Outcome.SKIPPED: STATUS_LOOKS[Status.SKIPPED],
+    Outcome.GONE: ("muted", "link_off"),
     Outcome.CHANGED: STATUS_LOOKS[Status.SUCCESS],
     Outcome.UNCHANGED: ("muted", "equal"),
 }
@@ -76,7 +78,7 @@ class RowsColumn(CountColumn):
 
 class ReplicatedTableTable(django_tables2.Table):  # type: ignore[misc]
     outcome = django_tables2.Column(attrs=styled("tp-status-cell"))
-    table = django_tables2.Column(accessor="label", attrs=styled("tp-name"))
+    table = django_tables2.Column("Table", accessor="label", attrs=styled("tp-name"))
     inserted = RowsColumn(unit="inserted")
     updated = RowsColumn(unit="updated")
     deleted = RowsColumn(unit="deleted")
@@ -119,7 +121,8 @@ class RunTables(RunPanel, Grid):
     def applies_to(cls, run: Run, member: Member) -> bool:
         """Say whether the run loads replicated tables. One that only verifies them has a tab of its own."""
         steps = replicated_tables.find_steps(Node.objects.restrict(member).filter(run=run))
-        return run.scope != "verify" and steps.exclude(status=Status.SKIPPED).exists()
+        keeps_tables = run.status != Status.NO_WORK
+        return keeps_tables and run.scope != Scope.VERIFY and steps.exclude(status=Status.SKIPPED).exists()
 
     @cached_property
     def nodes(self) -> QuerySet[Node]:
@@ -157,7 +160,8 @@ class RunTables(RunPanel, Grid):
             "more_changes": len(changes[CHANGES_SHOWN:]),
             "new_tables": added,
             "other_changes": len(changes) - added,
-            "are_changes_unfolded": len(changes) <= CHANGES_UNFOLDED,
+            "are_changes_unfolded": len(changes) <= CHANGES_UNFOLDED
+            and Outcome.FAILED not in summary.outcomes,
         }
 
     def _describe_outcome(self, outcome: Outcome, count: int) -> dict[str, Any]:
