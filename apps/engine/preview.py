@@ -8,6 +8,7 @@ from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors import connect
 from apps.engine.connectors.database import SqlSource
 from apps.engine.connectors.reader import Reader
+from apps.engine.connectors.sql.embedded import EmbeddedDatabase
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.definition.files import FileOptions
 from apps.engine.definition.pagination import PagingSpec
@@ -15,6 +16,7 @@ from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError
 from apps.engine.formats.read.reader import FileReader
 from apps.engine.monitor import Monitor
+from apps.engine.replicate.catalog import Catalog
 
 MAX_NAMES = 2_000
 MAX_ROWS = 20
@@ -31,6 +33,27 @@ def list_sources(endpoint: Endpoint, monitor: Monitor, search: str) -> dict[str,
         names = [name for name in connector.list_sources() if search.casefold() in name.casefold()]
     names.sort(key=str.casefold)
     return {"kind": connector.source_key, "names": names[:MAX_NAMES], "count": len(names)}
+
+
+def list_schemas(endpoint: Endpoint, monitor: Monitor, wanted: list[str]) -> dict[str, Any]:
+    """Return a database's `own` schema and, under `tables`, what a wildcard would take from each schema.
+
+    A MySQL server can hold thousands of databases, so only the connection's own and the `wanted` are read.
+    """
+    with connect(endpoint, monitor) as connector:
+        connector.set_read_only()
+        catalog = Catalog(connector)
+        named = {name.lower() for name in (catalog.own_schema, *wanted)}
+        # A file that the first load will create cannot be opened for reading.
+        is_missing = isinstance(connector, EmbeddedDatabase) and not connector.path.exists()
+        found = (
+            [] if is_missing else catalog.read(lambda one: catalog.system != "mysql" or one.lower() in named)
+        )
+    tables: dict[str, list[str]] = {}
+    for table in sorted(found, key=lambda one: (one.schema, one.name.casefold())):
+        if table.sort == "table":
+            tables.setdefault(table.schema, []).append(table.name)
+    return {"own": catalog.own_schema, "tables": tables}
 
 
 def find_existing(endpoint: Endpoint, monitor: Monitor, names: list[str]) -> list[str]:

@@ -86,6 +86,7 @@ tenant_site.add_page("new/", source_pages.Source.as_view(), name="wizard_source"
 for stage in (
     source_pages.AddConnection,
     source_pages.Choose,
+    source_pages.Tables,
     source_pages.Preview,
     target_pages.Load,
     target_pages.Review,

@@ -4,7 +4,7 @@ const all = (selector, within = form) => [...within.querySelectorAll(selector)];
 const showField = (name, shown) => all(`[data-field="${name}"]`).forEach((field) => (field.hidden = !shown));
 
 function refresh() {
-  const { scheme, schedule, search } = form.elements;
+  const { scheme, schedule, search, schema, connection } = form.elements;
   if (scheme) {
     const kinds = JSON.parse(form.dataset.kinds);
     const labels = kinds[scheme.value];
@@ -18,6 +18,10 @@ function refresh() {
     }
   }
   if (schedule) showField("rule", schedule.value === "other");
+  if (schema) {
+    schema.disabled = JSON.parse(form.dataset.schemas)[connection.value] === null;
+    showField("schema", !schema.disabled);
+  }
   if (search) {
     const text = search.value.trim().toLowerCase();
     for (const box of all("[name=chosen]")) {
@@ -35,6 +39,12 @@ function refresh() {
 all("input[type=file]", document).forEach((input) => (input.hasChangeListener = true));
 
 form.addEventListener("input", refresh);
+form.elements.schema?.addEventListener("input", ({ target }) => (target.dataset.edited = ""));
+form.addEventListener("change", ({ target }) => {
+  const { schema, connection } = form.elements;
+  if (target !== connection || !schema || "edited" in schema.dataset) return;
+  schema.value = JSON.parse(form.dataset.schemas)[connection.value] ?? "";
+});
 form.querySelector("[data-tick-all]")?.addEventListener("click", () => {
   all("label:not([hidden]) > [name=chosen]").forEach((box) => (box.checked = true));
   refresh();

@@ -68,7 +68,7 @@ TENANT = [
     *(
         (method, f"new/{stage}/", editors(302))
         for method in ("GET", "POST")
-        for stage in ("choose", "preview", "load", "review")
+        for stage in ("choose", "tables", "preview", "load", "review")
     ),
     *((method, "import-labkey/", editors()) for method in ("GET", "POST")),
     ("GET", "retention/", admins()),

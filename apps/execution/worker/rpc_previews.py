@@ -1,5 +1,6 @@
 """Previews of a connection's tables and files. A worker makes them, and only it imports the engine."""
 
+from collections.abc import Sequence
 from functools import partial
 from pkgutil import resolve_name
 from typing import Any
@@ -29,6 +30,10 @@ def try_address(*, member: Member, name: str, url: str, password: str = "", part
 
 def list_sources(*, member: Member, connection: Connection, search: str = "") -> dict[str, Any]:
     return dict(_ask_preview(member, connection, "list_sources", search=search))
+
+
+def list_schemas(*, member: Member, connection: Connection, wanted: Sequence[str] = ()) -> dict[str, Any]:
+    return dict(_ask_preview(member, connection, "list_schemas", wanted=list(wanted)))
 
 
 def find_existing(*, member: Member, connection: Connection, names: list[str]) -> list[str]:

@@ -11,14 +11,21 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from apps.connections.models import Connection
+from apps.execution.worker import rpc_previews
 from apps.permissions.actions import Action
 from apps.permissions.api.authentication import get_member
 from apps.permissions.models import Member
 from apps.ui.api.base import InputSerializer, read
+from apps.workflows.web.wizard import replicate
 from apps.workflows.web.wizard.drafts import MAX_SOURCES, Draft, find_source_key
-from apps.workflows.web.wizard.forms import LoadForm
+from apps.workflows.web.wizard.forms import LoadForm, WorkflowForm
 
-KEYS_OF_FIELDS = {"connection": "into", "rule": "schedule"}
+KEYS_OF_FIELDS = {
+    "connection": "into",
+    "rule": "schedule",
+    "schema": "replicate.schema",
+    "table_prefix": "replicate.prefix",
+}
 
 
 class DraftSourceSerializer(InputSerializer):
@@ -34,9 +41,36 @@ class DraftSourceSerializer(InputSerializer):
     )
 
 
+class DraftReplicateSerializer(InputSerializer):
+    """What is left out is suggested, as on the wizard's pages."""
+
+    schemas = serializers.ListField(
+        child=serializers.CharField(allow_blank=True),
+        required=False,
+        help_text="By default, the connection's own.",
+    )
+    schema = serializers.CharField(required=False, allow_blank=True, help_text="The schema of the copies.")
+    prefix = serializers.CharField(source="table_prefix", required=False, allow_blank=True)
+    deletes = serializers.ChoiceField(replicate.DELETES, required=False)
+    allow_overwrite = serializers.BooleanField(
+        default=False, help_text="Let the first run change the tables that `existing` lists."
+    )
+
+    def get_fields(self) -> dict[str, Any]:
+        names = serializers.ListField(
+            child=serializers.CharField(), required=False, help_text="Names or wildcards."
+        )
+        return {**super().get_fields(), "except": names}  # Python reserves the word.
+
+
 class AskDraftSerializer(InputSerializer):
     connection = serializers.CharField(max_length=100, help_text="The connection to read.")
-    sources = serializers.ListField(child=DraftSourceSerializer(), allow_empty=False, max_length=MAX_SOURCES)
+    sources = serializers.ListField(
+        child=DraftSourceSerializer(), allow_empty=False, max_length=MAX_SOURCES, required=False
+    )
+    replicate = DraftReplicateSerializer(
+        required=False, help_text="In place of `sources`, for a whole database."
+    )
     into = serializers.CharField(max_length=100, help_text="The connection to write.")
     name = serializers.CharField(required=False)
     type = serializers.CharField(required=False)
@@ -71,47 +105,78 @@ class DraftDefinition(APIView):
         responses=DraftSerializer,
     )
     def post(self, request: Request) -> Response:
-        """A worker previews each source to suggest its mode, key and cursor. Nothing is saved."""
+        """A worker reads the source, to suggest what was left out. Nothing is saved."""
         member = get_member(request)
         member.require_any(Action.EDIT)
         body = read(AskDraftSerializer, request.data)
-        sources = {one.pop("name"): one for one in body["sources"]}
-        if len(sources) < len(body.pop("sources")):
-            raise ValidationError({"sources": "Name each source once."})
-        draft = _preview_sources(member, body.pop("connection"), sources)
+        if ("sources" in body) == ("replicate" in body):
+            raise ValidationError({"sources": "Give either `sources` or `replicate`."})
+        connection = _find_source(member, body.pop("connection"))
         if rule := body.pop("schedule", ""):
             body |= {"schedule": "other", "rule": rule}
-        draft.typed = {"connection": body.pop("into"), **body}
-        for table in LoadForm(member, draft).tables:
-            given = {table.add_prefix(name): value for name, value in sources[table.source].items()}
-            if sources[table.source].get("mode") == "replace":
-                given.setdefault(table.add_prefix("cursor"), "")
-            data = {name: value for name, value in table.data.items() if name != table.add_prefix("target")}
-            draft.typed |= data | given
-        LoadForm(member, draft).suggest_targets()
-        form = LoadForm(member, draft)
-        if draft.typed["connection"] not in form.targets:
+        body["connection"] = into = body.pop("into")
+        form = (_fill_replicate_form if "replicate" in body else _fill_load_form)(member, connection, body)
+        if into not in form.usable:
             raise ValidationError({"into": "There is no such connection that you may write to."})
+        if reason := form.explain_unusable(form.usable[into]):
+            raise ValidationError({"into": reason})
         if not form.is_valid():
             raise ValidationError(dict(_list_errors(form)))
         return Response(form.review())
 
 
-def _preview_sources(member: Member, name: str, sources: dict[str, dict[str, Any]]) -> Draft:
+def _find_source(member: Member, name: str) -> Connection:
     connection = Connection.objects.restrict(member, Action.EDIT).filter(name=name).first()
-    if connection is None or not (key := find_source_key(connection)):
+    if connection is None or not find_source_key(connection):
         raise ValidationError({"connection": "There is no such connection that you may read."})
-    options = {source: answers.pop("options", {}) for source, answers in sources.items()}
-    draft = Draft(name, key, connection.address.is_web, list(sources), options)
+    return connection
+
+
+def _fill_replicate_form(member: Member, connection: Connection, body: dict[str, Any]) -> WorkflowForm:
+    if not replicate.can_replicate(connection):
+        raise ValidationError({"connection": "Only a database can be replicated. Give `sources` instead."})
+    if unused := sorted(body.keys() & {"max_error_percent", "diagnostics"}):
+        raise ValidationError({unused[0]: "This goes with `sources`, not with `replicate`."})
+    answers = body.pop("replicate")
+    schemas = answers.pop("schemas", None)
+    if schemas is None:
+        schemas = replicate.suggest_schemas(rpc_previews.list_schemas(member=member, connection=connection))
+    draft = Draft(connection.name, is_replicating=True, schemas=list(dict.fromkeys(schemas)))
+    draft.exceptions = answers.pop("except", [])
+    draft.typed = body | answers
+    return replicate.ReplicateForm(member, draft, may_overwrite=answers["allow_overwrite"])
+
+
+def _fill_load_form(member: Member, connection: Connection, body: dict[str, Any]) -> WorkflowForm:
+    sources = {one.pop("name"): one for one in body["sources"]}
+    if len(sources) < len(body.pop("sources")):
+        raise ValidationError({"sources": "Name each source once."})
+    draft = _preview_sources(member, connection, sources)
+    draft.typed = body
+    for table in LoadForm(member, draft).tables:
+        given = {table.add_prefix(name): value for name, value in sources[table.source].items()}
+        if sources[table.source].get("mode") == "replace":
+            given.setdefault(table.add_prefix("cursor"), "")
+        data = {name: value for name, value in table.data.items() if name != table.add_prefix("target")}
+        draft.typed |= data | given
+    LoadForm(member, draft).suggest_targets()
+    return LoadForm(member, draft)
+
+
+def _preview_sources(member: Member, connection: Connection, sources: dict[str, dict[str, Any]]) -> Draft:
+    draft = Draft()
+    draft.read_from(connection)
+    draft.chosen = list(sources)
+    draft.options = {source: answers.pop("options", {}) for source, answers in sources.items()}
     for source in sources:
         if problem := draft.preview(source, member=member, connection=connection)["problem"]:
             raise ValidationError({f"sources.{source}": problem["message"]})
     return draft
 
 
-def _list_errors(form: LoadForm) -> Iterator[tuple[str, list[str]]]:
+def _list_errors(form: WorkflowForm) -> Iterator[tuple[str, list[str]]]:
     for field, errors in form.errors.items():
         yield KEYS_OF_FIELDS.get(field, field), list(map(str, errors))
-    for table in form.tables:
+    for table in form.tables if isinstance(form, LoadForm) else ():
         for field, errors in table.errors.items():
             yield f"sources.{table.source}.{field}", list(map(str, errors))

@@ -31,13 +31,26 @@ from apps.workflows.web.forms import PREFIX, EditorForm, ParametersForm
 from apps.workflows.web.views import get_workflow, make_trail
 
 VERSIONS_PER_PAGE = 10
-STARTER = """name: orders
+# What a new workflow starts from, by the kind of its step. The two connections are filled in.
+STARTERS = {
+    "copy": """name: orders
 steps:
   - id: load
     copy:
       from: {{connection: {0}, table: orders}}
       to: {{connection: {1}, table: orders_copy, mode: replace}}
-"""
+""",
+    "replicate": """name: mirror
+schedule: {{every: 15m}}
+steps:
+  - id: mirror
+    # Keeps a copy of each table equal to it, and adds new tables and columns.
+    replicate:
+      from: {{connection: {0}, tables: ["*"], except: ["*_tmp"]}}
+      to: {{connection: {1}, prefix: copy_}}
+      deletes: remove  # or mark, or keep
+""",
+}
 
 
 class Editor(View):
@@ -73,7 +86,8 @@ class Editor(View):
         if self.workflow is None or (newest := self.workflow.version) is None:
             usable = Connection.objects.restrict(request.member, Action.EDIT).values_list("name", flat=True)
             names = list(usable) or ["source", "target"]
-            return self._render(STARTER.format(names[0], names[-1]), 0)
+            starter = STARTERS.get(request.GET.get("example", ""), STARTERS["copy"])
+            return self._render(starter.format(names[0], names[-1]), 0)
         number = request.GET.get("version", "")[:9]
         if (
             number.isdecimal()

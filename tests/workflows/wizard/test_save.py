@@ -27,7 +27,8 @@ def test_replacing_a_table_that_exists_needs_agreement(answered, editor, inbox, 
     client.post("/t/acme/new/choose/", {"search": "", "chosen": "prices.csv"})
     client.post("/t/acme/new/preview/", {"go": "next"})
     client.post("/t/acme/new/load/", {"go": "next", "connection": "warehouse"})
-    save = {"go": "save", "source": client.get("/t/acme/new/review/").context["definition"]}
+    shown = client.get("/t/acme/new/review/").context
+    save = {"go": "save", "source": shown["definition"], "taken": shown["taken_digest"]}
 
     assert "Agree that" in client.post("/t/acme/new/review/", save).text
     assert not Workflow.objects.exists()

@@ -41,7 +41,7 @@ def press_next(client, page, **changes):
 
 
 def save(client, review, **more):
-    shown = {"source": review.context["definition"], "free": review.context["free"]}
+    shown = {"source": review.context["definition"], "taken": review.context["taken_digest"]}
     return client.post("/t/acme/new/review/", {"go": "save", **shown, **more})
 
 

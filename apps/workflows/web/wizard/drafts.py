@@ -36,10 +36,15 @@ class Draft:
     outlines: dict[str, dict[str, Any]] = field(default_factory=dict)
     suggested: dict[str, str] = field(default_factory=dict)  # the free targets that were last offered
     typed: dict[str, Any] = field(default_factory=dict)  # on the Load page, valid or not
+    # To replicate a database, these take the place of `chosen`.
+    is_replicating: bool = False
+    schemas: list[str] = field(default_factory=list)
+    exceptions: list[str] = field(default_factory=list)  # the names and wildcards to leave out
 
     def read_from(self, connection: Connection) -> None:
         if connection.name != self.connection:
             self.chosen, self.options, self.outlines = [], {}, {}
+            self.is_replicating, self.schemas, self.exceptions = False, [], []
         self.connection, self.is_web = connection.name, connection.address.is_web
         self.source_key = find_source_key(connection) or "table"
 
@@ -132,6 +137,10 @@ def write_definition(draft: Draft, settings: dict[str, Any], loads: dict[str, di
         needs = [ids[parent] for parent in draft.outlines[name]["refers_to"] if parent in ids]
         ids[name] = make_unique(make_name(suggest_target(draft, name)), set(ids.values()))
         steps.append({"id": ids[name], **({"needs": needs} if steps else {}), "copy": copy})
+    return write_document(settings, steps)
+
+
+def write_document(settings: dict[str, Any], steps: list[dict[str, Any]]) -> str:
     document = {"name": settings["name"], "type": settings["type"]}
     if schedule := settings["schedule"]:
         document["schedule"] = schedule

@@ -144,7 +144,9 @@ class TableForm(forms.Form):
             self.add_error("cursor", "A replace reads every row. Choose no cursor, or another mode.")
 
 
-class LoadForm(forms.Form):
+class WorkflowForm(forms.Form):
+    """The answers that every workflow needs: its target connection, name, type and schedule."""
+
     connection = forms.ChoiceField(
         label="Load into", error_messages={"required": "Choose or add a connection."}
     )
@@ -152,6 +154,80 @@ class LoadForm(forms.Form):
     type = forms.ChoiceField(help_text="Permissions attach to it.")
     schedule = forms.ChoiceField(required=False, choices=[(key, one[0]) for key, one in SCHEDULES.items()])
     rule = forms.CharField(label="Interval or cron", required=False, help_text="Such as 6h, or 30 2 * * 1-5.")
+
+    def __init__(
+        self, member: Member, draft: drafts.Draft, *, subject: str, suggested: dict[str, Any]
+    ) -> None:
+        """The workflow is named after `subject`. `suggested` has the defaults of a subclass's fields."""
+        self.member, self.draft = member, draft
+        self.usable = {one.name: one for one in Connection.objects.restrict(member, Action.EDIT)}
+        self.targets = {name: one for name, one in self.usable.items() if not self.explain_unusable(one)}
+        choices = [(name, name) for name in self.targets]
+        if services.may_keep_databases() and not any(map(is_site_database, self.usable.values())):
+            choices.append((SITE_DATABASE, "A new SQLite database, kept by this site"))
+        others = self.other_targets = [name for name, _ in choices if name != draft.connection]
+        names = WorkflowType.objects.values_list("name", flat=True)
+        types = sorted((n for n in names if member.may(Action.EDIT, n)), key=lambda n: (n != "lake", n))
+        self.taken = set(Workflow.objects.filter(tenant=member.tenant).values_list("name", flat=True))
+        common = {
+            # Among several databases, a guess could write to one that is only meant to be read.
+            "connection": others[0] if len(others) == 1 else "",
+            "name": drafts.make_unique(drafts.make_name(subject), set(self.taken)),
+            "type": types[0],
+        }
+        super().__init__(common | suggested | draft.typed)
+        self.fields["name"].label = "Workflow name"
+        self.fields["connection"].choices = [("", "Choose a connection"), *choices]  # type: ignore[attr-defined]
+        self.fields["type"].choices = [(name, name) for name in types]  # type: ignore[attr-defined]
+
+    def explain_unusable(self, connection: Connection) -> str:
+        """Return why a connection cannot be the target, or "" if it can."""
+        kind = get_kind(connection.scheme)
+        return "" if kind and kind.target else "It can only be read."
+
+    @property
+    def unusable_by_reason(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name, connection in self.usable.items():
+            if reason := self.explain_unusable(connection):
+                found.setdefault(reason, []).append(name)
+        return found
+
+    def suggest_targets(self) -> dict[str, str]:
+        """Put unused target names in the draft, and return the changes to those that the user has seen."""
+        return {}
+
+    def clean_name(self) -> str:
+        if (name := str(self.cleaned_data["name"])) in self.taken:
+            raise forms.ValidationError("There is already a workflow of this name. Choose another.")
+        return name
+
+    def clean(self) -> None:
+        values = self.cleaned_data
+        choice, rule = values.get("schedule", ""), values.get("rule", "")
+        values["schedule"] = SCHEDULES[choice][1]
+        if choice == "other":
+            values["schedule"] = {"cron" if len(rule.split()) >= 5 or "*" in rule else "every": rule}
+            try:
+                ScheduleSpec.model_validate(values["schedule"])
+            except ValidationError as error:
+                self.add_error("rule", error.errors()[0]["msg"].removeprefix("Value error, "))
+
+    def read_settings(self) -> dict[str, Any]:
+        """Return the answers, with the schedule switched on if the member may run the workflow."""
+        settings = dict(self.cleaned_data)
+        if settings["schedule"] and self.member.may(Action.RUN, settings["type"]):
+            settings["schedule"] = {**settings["schedule"], "enabled": True}
+        return settings
+
+    def review(self) -> dict[str, Any]:
+        """Return the definition, and what its first run would do to the targets. The form must be valid."""
+        raise NotImplementedError
+
+
+class LoadForm(WorkflowForm):
+    """How the chosen tables or files are loaded, each by a copy step."""
+
     max_error_percent = forms.FloatField(
         label="Error threshold (%)",
         min_value=0,
@@ -161,32 +237,12 @@ class LoadForm(forms.Form):
     diagnostics = forms.BooleanField(required=False, label="Diagnostics: keep the values of rejected rows")
 
     def __init__(self, member: Member, draft: drafts.Draft) -> None:
-        usable = Connection.objects.restrict(member, Action.EDIT)
-        self.targets = {one.name: one for one in usable if (kind := get_kind(one.scheme)) and kind.target}
-        choices = [(name, name) for name in self.targets]
-        if services.may_keep_databases() and not any(map(is_site_database, usable)):
-            choices.append((SITE_DATABASE, "A new SQLite database, kept by this site"))
-        others = self.other_targets = [name for name, _ in choices if name != draft.connection]
-        names = WorkflowType.objects.values_list("name", flat=True)
-        types = sorted((n for n in names if member.may(Action.EDIT, n)), key=lambda n: (n != "lake", n))
-        self.taken = set(Workflow.objects.filter(tenant=member.tenant).values_list("name", flat=True))
         subject = (
             drafts.suggest_target(draft, draft.chosen[0]) if len(draft.chosen) == 1 else draft.connection
         )
-        suggested = {
-            # Among several databases, a guess could write to one that is only meant to be read.
-            "connection": others[0] if len(others) == 1 else "",
-            "name": drafts.make_unique(drafts.make_name(subject), set(self.taken)),
-            "type": types[0],
-            "max_error_percent": 0,
-            "diagnostics": True,
-        }
-        super().__init__(suggested | draft.typed)
-        self.fields["name"].label = "Workflow name"
-        self.fields["connection"].choices = [("", "Choose a connection"), *choices]  # type: ignore[attr-defined]
-        self.fields["type"].choices = [(name, name) for name in types]  # type: ignore[attr-defined]
+        suggested = {"max_error_percent": 0, "diagnostics": True}
+        super().__init__(member, draft, subject=subject, suggested=suggested)
         self.tables = [TableForm(draft, name) for name in draft.order()]
-        self.member, self.draft = member, draft
 
     def suggest_targets(self) -> dict[str, str]:
         """Put unused names in the draft, for the targets that the user has not edited.
@@ -215,21 +271,9 @@ class LoadForm(forms.Form):
     def is_valid(self) -> bool:
         return all([super().is_valid(), *(table.is_valid() for table in self.tables)])
 
-    def clean_name(self) -> str:
-        if (name := str(self.cleaned_data["name"])) in self.taken:
-            raise forms.ValidationError("There is already a workflow of this name. Choose another.")
-        return name
-
     def clean(self) -> None:
+        super().clean()
         values = self.cleaned_data
-        choice, rule = values.get("schedule", ""), values.get("rule", "")
-        values["schedule"] = SCHEDULES[choice][1]
-        if choice == "other":
-            values["schedule"] = {"cron" if len(rule.split()) >= 5 or "*" in rule else "every": rule}
-            try:
-                ScheduleSpec.model_validate(values["schedule"])
-            except ValidationError as error:
-                self.add_error("rule", error.errors()[0]["msg"].removeprefix("Value error, "))
         written: set[str] = set()
         into = self.targets.get(values.get("connection", ""))
         is_same = values.get("connection") == self.draft.connection
@@ -246,10 +290,7 @@ class LoadForm(forms.Form):
             written.add(target)
 
     def review(self) -> dict[str, Any]:
-        """Return the definition, and what its first run would do to the targets. The form must be valid."""
-        settings, loads = dict(self.cleaned_data), self._read_loads()
-        if settings["schedule"] and self.member.may(Action.RUN, settings["type"]):
-            settings["schedule"] = {**settings["schedule"], "enabled": True}
+        settings, loads = self.read_settings(), self._read_loads()
         named = {load["to"].get("table") or load["to"]["path"]: load for load in loads.values()}
         connection = self.targets[settings["connection"]]
         existing = rpc_previews.find_existing(member=self.member, connection=connection, names=list(named))

@@ -14,9 +14,11 @@ from apps.engine.catalogue import list_kinds
 from apps.execution.worker import rpc_previews
 from apps.execution.worker.rpc import Unanswered
 from apps.workflows import connections, keep_or_reset
-from apps.workflows.web.wizard import drafts, forms
+from apps.workflows.web.wizard import drafts, forms, replicate
 from apps.workflows.web.wizard.options import FileOptionsForm, WebOptionsForm
 from apps.workflows.web.wizard.stage import Stage, go_to_stage
+
+MAX_LISTED_TABLES = 5_000
 
 
 class Source(Stage):
@@ -92,7 +94,12 @@ class Choose(Stage):
         search = self.request.POST.get("search", "").replace("\0", "").strip()[:200]
         found = rpc_previews.list_sources(member=self.member, connection=self.source, search=search)
         hidden = [name for name in self.draft.chosen if name not in found["names"]]
-        return {"search": search, "found": found, "names": hidden + found["names"]}
+        return {
+            "search": search,
+            "found": found,
+            "names": hidden + found["names"],
+            "can_replicate": replicate.can_replicate(self.source),
+        }
 
     def post(self, request: HttpRequest) -> HttpResponse:
         if self.draft.is_web:
@@ -105,11 +112,45 @@ class Choose(Stage):
             return go_to_stage("source")
         if self.pressed == "search":
             return self.show()
+        self.draft.is_replicating = self.pressed == "replicate" and replicate.can_replicate(self.source)
+        if self.draft.is_replicating:
+            return go_to_stage("tables")
         if not 0 < len(self.draft.chosen) <= drafts.MAX_SOURCES:
             self.draft.chosen = self.draft.chosen[: drafts.MAX_SOURCES]
             verb = "Name" if self.draft.is_web else "Tick"
             raise Invalid(f"{verb} at least one, and at most {drafts.MAX_SOURCES}.")
         return go_to_stage("preview")
+
+
+class Tables(Stage):
+    """The schemas to replicate, and the tables to leave out."""
+
+    name = "tables"
+
+    def get_context(self) -> dict[str, Any]:
+        found = rpc_previews.list_schemas(member=self.member, connection=self.source)
+        catalog = found["tables"]
+        chosen = self.draft.schemas or replicate.suggest_schemas(found)
+        schemas, room = [], MAX_LISTED_TABLES
+        for schema in sorted(catalog, key=lambda one: one not in chosen):
+            names = catalog[schema][:room]
+            room -= len(names)
+            tables = [(name, replicate.format_pattern(catalog, schema, name)) for name in names]
+            count = len(catalog[schema])
+            schemas.append({"name": schema, "is_chosen": schema in chosen, "count": count, "tables": tables})
+        return {"schemas": schemas, "has_schemas": list(catalog) != [found["own"]]}
+
+    def post(self, request: HttpRequest) -> HttpResponse:
+        draft = self.draft
+        if "except" in request.POST:  # Otherwise the tables could not be shown, and nothing was changed.
+            lines = (line.strip() for line in request.POST["except"].replace("\0", "").splitlines())
+            draft.exceptions = list(dict.fromkeys(filter(None, lines)))
+            draft.schemas = list(dict.fromkeys(request.POST.getlist("schemas")))
+        if self.pressed == "back":
+            return go_to_stage("choose")
+        catalog = rpc_previews.list_schemas(member=self.member, connection=self.source)["tables"]
+        replicate.check_selection(catalog, draft.schemas, draft.exceptions)
+        return go_to_stage("load")
 
 
 class Preview(Stage):

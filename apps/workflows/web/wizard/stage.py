@@ -16,6 +16,13 @@ from apps.ui.views import render_page
 from apps.workflows.web.wizard import drafts
 
 STAGES = {"source": "Source", "choose": "Choose", "preview": "Preview", "load": "Load", "review": "Review"}
+REPLICATE_STAGES = {
+    "source": "Source",
+    "choose": "Choose",
+    "tables": "Tables",
+    "load": "Load",
+    "review": "Review",
+}
 
 
 def go_to_stage(stage: str, query: str = "") -> HttpResponse:
@@ -34,6 +41,7 @@ class Stage(View):
         key = f"wizard:{self.member.tenant_id}"
         self.draft = drafts.Draft(**request.session.get(key, {}))
         self.usable = Connection.objects.restrict(self.member, Action.EDIT)
+        self.stages = REPLICATE_STAGES if self.draft.is_replicating else STAGES
         if missing := self._find_missing():
             return go_to_stage(missing)
         try:
@@ -48,15 +56,22 @@ class Stage(View):
         draft = self.draft
         answered = {
             "source": self.usable.filter(name=draft.connection).exists(),
-            "choose": bool(draft.chosen),
+            "choose": draft.is_replicating or bool(draft.chosen),
+            "tables": bool(draft.schemas),
             "preview": all(name in draft.outlines for name in draft.chosen),
         }
-        earlier = list(STAGES)[: list(STAGES).index(self.name) if self.name in STAGES else 0]
+        if self.name in STAGES | REPLICATE_STAGES and self.name not in self.stages:
+            return "choose"  # The page belongs to the other way of loading.
+        earlier = list(self.stages)[: list(self.stages).index(self.name) if self.name in self.stages else 0]
         return next((stage for stage in earlier if not answered.get(stage, True)), None)
 
     @property
     def source(self) -> Connection:
         return self.usable.get(name=self.draft.connection)
+
+    @property
+    def template_name(self) -> str:
+        return f"wizard/{self.name}.html"
 
     @property
     def pressed(self) -> str:
@@ -69,10 +84,10 @@ class Stage(View):
         return {}
 
     def show(self, **extra: Any) -> HttpResponse:
-        context = {"draft": self.draft, "stages": STAGES, "stage": self.place or self.name}
+        context = {"draft": self.draft, "stages": self.stages, "stage": self.place or self.name}
         try:
             context |= self.get_context()
         except Refused as refusal:
             context["refusal"] = str(refusal)
-        context["title"] = f"New workflow: {STAGES[self.place or self.name]}"
-        return render_page(self.request, f"wizard/{self.name}.html", context | extra)
+        context["title"] = f"New workflow: {self.stages[self.place or self.name]}"
+        return render_page(self.request, self.template_name, context | extra)

@@ -1,5 +1,6 @@
 """The wizard's pages for choosing the targets and saving the workflow."""
 
+from hashlib import sha256
 from typing import Any
 
 from django.contrib import messages
@@ -10,19 +11,33 @@ from apps.connections import services
 from apps.core.errors import Refused
 from apps.execution.actions.start import start_run
 from apps.permissions.actions import Action
+from apps.permissions.models import Member
 from apps.workflows.web.wizard import drafts, forms
+from apps.workflows.web.wizard.replicate import ReplicateForm
 from apps.workflows.web.wizard.stage import Stage, go_to_stage
+
+NAMES_SHOWN = 50
+
+
+def make_form(member: Member, draft: drafts.Draft) -> forms.WorkflowForm:
+    if draft.is_replicating:
+        return ReplicateForm(member, draft, may_overwrite=True)  # The Review page asks before it saves that.
+    return forms.LoadForm(member, draft)
 
 
 class Load(Stage):
     name = "load"
 
+    @property
+    def template_name(self) -> str:
+        return "wizard/replicate_load.html" if self.draft.is_replicating else "wizard/load.html"
+
     def get(self, request: HttpRequest) -> HttpResponse:
-        forms.LoadForm(self.member, self.draft).suggest_targets()
+        make_form(self.member, self.draft).suggest_targets()
         return self.show()
 
     def get_context(self) -> dict[str, Any]:
-        form = forms.LoadForm(self.member, self.draft)
+        form = make_form(self.member, self.draft)
         is_checked = self.request.method == "POST" or "check" in self.request.GET
         return {"form": form, "has_errors": not form.is_valid() and is_checked}
 
@@ -31,15 +46,16 @@ class Load(Stage):
         self.draft.typed = {
             key: posted.getlist(key) if key.endswith("-key") else posted[key] for key in posted
         }
-        self.draft.typed["diagnostics"] = "diagnostics" in posted
+        if not self.draft.is_replicating:
+            self.draft.typed["diagnostics"] = "diagnostics" in posted
         self.draft.typed.pop("csrfmiddlewaretoken", None)
         if self.pressed == "back":
-            return go_to_stage("preview")
+            return go_to_stage("tables" if self.draft.is_replicating else "preview")
         if self.pressed == "connection":
             return go_to_stage("connection", "?for=load")
-        if renamed := forms.LoadForm(self.member, self.draft).suggest_targets():
+        if renamed := make_form(self.member, self.draft).suggest_targets():
             return self.show(renamed=renamed.items())
-        form = forms.LoadForm(self.member, self.draft)
+        form = make_form(self.member, self.draft)
         if not form.is_valid():
             return self.show()
         if form.cleaned_data["connection"] == forms.SITE_DATABASE:
@@ -53,8 +69,8 @@ class Review(Stage):
     def get(self, request: HttpRequest) -> HttpResponse:
         return self.show() if self._read_form() else go_to_stage("load", "?check")
 
-    def _read_form(self) -> forms.LoadForm | None:
-        form = forms.LoadForm(self.member, self.draft)
+    def _read_form(self) -> forms.WorkflowForm | None:
+        form = make_form(self.member, self.draft)
         return form if form.is_valid() and form.cleaned_data["connection"] in form.targets else None
 
     def get_context(self) -> dict[str, Any]:
@@ -62,10 +78,12 @@ class Review(Stage):
             return {}
         settings = form.cleaned_data
         review = form.review()
-        taken = {one["target"] for one in review["taken"]}
+        taken = sorted(one["target"] for one in review["taken"])
         return {
             **review,
-            "free": [name for name in review["new"] if name not in taken],
+            "taken_digest": sha256(repr(taken).encode()).hexdigest(),  # what the user agrees to
+            "taken_shown": review["taken"][:NAMES_SHOWN],
+            "more_taken": len(taken[NAMES_SHOWN:]),
             "connection": form.targets[settings["connection"]],
             "schedule": settings["schedule"],
             "may_run": self.member.may(Action.RUN, settings["type"]),
@@ -79,8 +97,8 @@ class Review(Stage):
         context = self.get_context()
         if request.POST.get("source", "").replace("\r\n", "\n") != context["definition"]:
             raise Refused("The answers were changed in another tab. Check the definition, and save again.")
-        taken = {one["target"] for one in context["taken"]}
-        if taken and ("agreed" not in request.POST or taken & set(request.POST.getlist("free"))):
+        has_agreed = "agreed" in request.POST and request.POST.get("taken") == context["taken_digest"]
+        if context["taken"] and not has_agreed:
             raise Refused("Agree that the targets which are taken are used, or go back and rename them.")
         workflow = drafts.create_workflow(member=self.member, source=context["definition"])
         self.draft = drafts.Draft()
