@@ -24,3 +24,15 @@ def load_mask_key(tenant_id: int) -> bytes:
             "The tenant's key for `mask` was stored with an encryption key that this site no longer has. "
             "Restore that encryption key, since any other key for `mask` would change every hash.",
         ) from None
+
+
+def drop_unreadable_mask_keys() -> list[str]:
+    """Delete the keys that cannot be decrypted, so that new ones are made. Return their tenants' slugs."""
+    slugs = []
+    for key in MaskKey.objects.select_related("tenant"):
+        try:
+            decrypt(key.sealed_key, owner="")
+        except StepError:
+            slugs.append(key.tenant.slug)
+            key.delete()
+    return slugs

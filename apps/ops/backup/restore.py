@@ -18,6 +18,7 @@ from django.db.migrations.executor import MigrationExecutor
 from pydantic import ValidationError
 
 from apps.connections.endpoints import locate_site_database
+from apps.connections.mask_keys import drop_unreadable_mask_keys
 from apps.connections.models import Connection
 from apps.core.errors import Refused
 from apps.execution.restores.ids import set_last_id
@@ -127,7 +128,10 @@ def _reencrypt_secrets(manifest: Manifest, lose_secrets: bool) -> list[str]:
             f"{problem} Nothing was restored. Add the old site's keys to TOWPATH_ENCRYPTION_KEYS. "
             "If they are gone for good, add --lose-secrets."
         )
-    return [f"{problem} Enter them again."]
+    notes = [f"{problem} Enter them again."]
+    if tenants := drop_unreadable_mask_keys():
+        notes.append(f"Masked values of {', '.join(tenants)} will get other hashes. Load their tables again.")
+    return notes
 
 
 def _list_entries(backup: ZipFile, folder: str) -> Iterator[str]:
