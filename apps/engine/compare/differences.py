@@ -1,83 +1,255 @@
-"""Compares a source's rows, as they would be loaded, with a target's."""
+"""Compares a source's rows, as they would be loaded, with a target's.
 
-from collections.abc import Iterable, Iterator, Sequence
+Both sides are read at once, hashed and written to temporary files. The hashes are then matched in partitions.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from threading import Event
 from typing import Self
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from apps.engine.columns import Batch
+from apps.engine.columns import Batch, Reject
+from apps.engine.compare.hashes import KEY, POSITION, ROW_HASH, Hashes, HashFile, group_partitions
+from apps.engine.compare.matching import Matcher, Outcome
+from apps.engine.compare.normalize import RowFormat, is_predictable
+from apps.engine.compare.pairs import align
+from apps.engine.compare.rejected_keys import RejectedKeys
+from apps.engine.compare.round_trip import RoundTrip
+from apps.engine.compare.sides import Side
+from apps.engine.compare.target_rows import read_target
+from apps.engine.connectors.base import number_rows
+from apps.engine.connectors.database import ALL_ROWS, Condition, Database
 from apps.engine.formats.read.spool import BatchFile
+from apps.engine.load.addresses import ADDRESS, choose_address
+from apps.engine.load.cast_rows import cast_batches
+from apps.engine.load.marks import find_mark_column
+from apps.engine.load.plan import Plan
+from apps.engine.transform.reader import TransformedReader
 
-
-class _Side:
-    """One side's rows in a temporary file, with a hash of each row and of its key."""
-
-    def __init__(self) -> None:
-        self.file = BatchFile()
-        self.rows = self.keys = pa.chunked_array([], pa.int64())
-
-    def fill(self, batches: Iterable[Batch], key: Sequence[int], compared: Sequence[int]) -> None:
-        rows, keys = [], []
-        for batch in batches:
-            self.file.put(batch)
-            rows.append(_hash(batch.data.select(compared)))
-            keys.append(_hash(batch.data.select(key)) if key else rows[-1])
-        self.rows, self.keys = pa.chunked_array(rows, pa.int64()), pa.chunked_array(keys, pa.int64())
-
-    def read(self, chosen: pa.ChunkedArray) -> Iterator[Batch]:
-        start = 0
-        for batch in map(self.file.get, range(len(self.file.offsets))):
-            kept = batch.filter(chosen.slice(start, len(batch.data)).combine_chunks())
-            start += len(batch.data)
-            yield replace(kept, skipped=batch.skipped + len(batch.data) - len(kept.data))
+Sift = Callable[[Iterable[Batch]], Iterator[Batch]]
+# Takes the hashes of some rows' keys, and those of their compared columns.
+Observer = Callable[[Hashes, Hashes], None]
 
 
 class Differences:
-    """The rows that only one side has, or that differ. Use it in a `with` block, and call `compare` first."""
+    """The rows that only one side has, or that differ. Use it in a `with` block, and call `compare` first.
 
-    def __init__(self) -> None:
-        self._source, self._target = _Side(), _Side()
+    Without a key, the sides are compared as multisets. Stamps are not compared.
+    """
+
+    def __init__(self, target: Database, plan: Plan, *, for_report: bool = False) -> None:
+        """Unless `for_report`, a row may count as different that a merge will then find equal."""
+        self.database, self.plan, self.for_report = target, plan, for_report
+        self.mark = find_mark_column(plan)
+        self.address = None if for_report else choose_address(target, plan)
+        self.unknown_keys = 0  # rejected rows whose key could not be read
+        self._rejected = self._source_bytes = 0
+        self._rejected_keys = np.zeros(0, np.uint64)
+        self._is_marked = np.zeros(0, np.bool_)
 
     def __enter__(self) -> Self:
+        self._stack = stack = ExitStack()
+        monitor, plan = self.database.monitor, self.plan
+        self.source = stack.enter_context(closing(Side(RowFormat(plan, is_target=False), monitor)))
+        self.target = stack.enter_context(closing(Side(RowFormat(plan, is_target=True), monitor)))
+        self._rejects: BatchFile | None = None
+        compared = self.source.format.compared
+        self._doubtful = [at for at in compared if not is_predictable(plan.sources[at], plan.targets[at])]
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._source.file.close()
-        self._target.file.close()
+        self._stack.close()
 
     def compare(
-        self, source: Iterable[Batch], target: Iterable[Batch], key: Sequence[int], compared: Sequence[int]
+        self,
+        reader: TransformedReader,
+        *,
+        among: Condition = ALL_ROWS,
+        sift: Sift = iter,
+        observe: Observer | None = None,
     ) -> None:
-        """Read both sides, whose columns are in the same order. `key` and `compared` are places in it."""
-        self._source.fill(source, key, compared)
-        self._target.fill(target, key, compared)
-        self._is_changed = pc.invert(pc.is_in(self._source.rows, self._target.rows))
-        self._is_extra = pc.invert(pc.is_in(self._target.keys, self._source.keys))
-        self._is_outdated = pc.invert(pc.is_in(self._target.rows, self._source.rows))
-        self.source_rows, self.target_rows = len(self._source.rows), len(self._target.rows)
-        self.missing = _count(pc.invert(pc.is_in(self._source.keys, self._target.keys)))
-        self.different = _count(self._is_changed) - self.missing
-        self.extra = _count(self._is_extra)
+        """Read both sides and match them. The reader's selected columns are the plan's sources.
+
+        Only the target's rows that match `among` are read. The source's batches pass through `sift` once they
+        are cast, and `observe` is given their hashes.
+        """
+        self._defers_repeats = not self.for_report and reader.cursor is not None
+        batches = sift(self._keep_rejects(cast_batches(reader.batches(), self.plan, self.database)))
+        self._read_both(batches, among, observe)
+        if self._rejects and self.plan.key:
+            self._find_rejected_keys(reader)
+        self.source.outcomes = np.zeros(len(self.source), np.uint8)
+        self.target.outcomes = np.zeros(len(self.target), np.uint8)
+        self._match(self.source.hashes, keeps_equal=False)
+        self._settle_doubtful()
+
+    @property
+    def source_rows(self) -> int:
+        """The source's rows that are not rejected, counting a repeated key once."""
+        return len(self.source) - self.source.count(Outcome.SUPERSEDED, Outcome.REFUSED)
+
+    @property
+    def target_rows(self) -> int:
+        """The target's rows that are not marked as deleted."""
+        return len(self.target) - int(np.count_nonzero(self._is_marked))
+
+    @property
+    def missing(self) -> int:
+        return self.source.count(Outcome.MISSING, Outcome.RETURNED)
+
+    @property
+    def different(self) -> int:
+        return self.source.count(Outcome.DIFFERENT)
+
+    @property
+    def extra(self) -> int:
+        return self.target.count(Outcome.EXTRA, Outcome.REPEATED)
+
+    @property
+    def rejected(self) -> int:
+        return self._rejected + self.source.count(Outcome.REFUSED)
+
+    def read_missing(self) -> Iterator[Batch]:
+        """Yield the source's rows that the target lacks, with the target's column names."""
+        found = self.source.read(Outcome.MISSING, Outcome.RETURNED)
+        return (_with_data(batch, batch.data.rename_columns(self.plan.names)) for batch in found)
 
     def read_changed(self) -> Iterator[Batch]:
-        """Yield the source's missing and different rows, with its rejects. Equal rows count as skipped."""
-        return self._source.read(self._is_changed)
+        """Yield the source's rows that are to be written."""
+        return self.source.read(Outcome.MISSING, Outcome.DIFFERENT, Outcome.RETURNED, Outcome.REFUSED)
+
+    def read_rejects(self) -> Iterator[Sequence[Reject]]:
+        """Yield the rows that were rejected as they were read or cast, a batch at a time."""
+        if file := self._rejects:
+            yield from (file.get(number).rejects for number in range(len(file.offsets)))
 
     def read_extra(self) -> Iterator[Batch]:
-        """Yield the target's rows whose key the source lacks."""
-        return self._target.read(self._is_extra)
+        """Yield the target's rows that the source lacks. Unless `for_report`, only what identifies them."""
+        return self.target.read(Outcome.EXTRA, Outcome.REPEATED)
 
-    def read_different(self) -> Iterator[Batch]:
-        """Yield the target's version of the different rows."""
-        return self._target.read(pc.and_not(self._is_outdated, self._is_extra))
+    def read_pairs(self) -> Iterator[tuple[Batch, pa.RecordBatch]]:
+        """Yield the source's and the target's version of the different rows, normalized and row by row."""
+        trip = RoundTrip(self.database, self.plan, self._doubtful)
+        ours = (
+            _with_data(batch, self.source.format.normalize(trip.convert(batch.data)[0]))
+            for batch in self.source.read(Outcome.DIFFERENT)
+        )
+        theirs = (
+            replace(batch, data=self.target.format.normalize(batch.data.columns))
+            for batch in self.target.read(Outcome.DIFFERENT)
+        )
+        size = self._source_bytes * self.different // max(len(self.source), 1)
+        for source, target in align(ours, theirs, self.source.format, size):
+            self.database.monitor.check()
+            trip.drop()
+            yield source, target.data
+
+    def _keep_rejects(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        for batch in batches:
+            if batch.rejects:
+                self._rejected += len(batch.rejects)
+                self._rejects = self._rejects or self._stack.enter_context(closing(BatchFile()))
+                self._rejects.put(Batch(pa.record_batch([]), number_rows(0, 0), rejects=batch.rejects))
+            yield batch
+
+    def _read_both(self, batches: Iterable[Batch], among: Condition, observe: Observer | None) -> None:
+        """Read the target in another thread. The source stays in this one, which stores its rejects."""
+        abandoned = Event()
+        with ThreadPoolExecutor(1, "towpath-target") as pool:
+            reading = pool.submit(self._read_target, among, abandoned)
+            try:
+                self._read_source(batches, observe, reading)
+            except BaseException:
+                abandoned.set()
+                while not wait([reading], 0.1).done:
+                    self.database.cancel()
+                raise
+            reading.result()
+
+    def _read_source(self, batches: Iterable[Batch], observe: Observer | None, other: Future[None]) -> None:
+        for batch in batches:
+            if other.done():
+                other.result()
+            if not len(batch.data):
+                continue
+            original = None if batch.source_rows.equals(batch.data) else batch.original
+            records = self.source.add(
+                batch.data, Batch(batch.data, batch.lines, batch.file, original=original)
+            )
+            self._source_bytes += batch.data.nbytes + (0 if original is None else original.nbytes)
+            if observe:
+                observe(records[:, KEY], records[:, ROW_HASH])
+
+    def _read_target(self, among: Condition, abandoned: Event) -> None:
+        plan, marks = self.plan, []
+        kept = [*(plan.names if self.for_report else plan.key), *([ADDRESS] if self.address else [])]
+        more = [self.mark] if self.mark else []
+        with closing(read_target(self.database, plan, among, more, self.address)) as read:
+            for rows in filter(len, read):
+                if abandoned.is_set():
+                    return
+                self.target.add(rows, Batch(rows.select(kept), number_rows(len(self.target) + 1, len(rows))))
+                if self.mark:
+                    marks.append(rows[self.mark.name].is_valid().to_numpy(zero_copy_only=False))
+        self._is_marked = np.concatenate([self._is_marked, *marks])
+
+    def _find_rejected_keys(self, reader: TransformedReader) -> None:
+        keys = RejectedKeys(reader, self.plan, self.database)
+        plan, found = keys.plan, [self._rejected_keys]
+        doubtful = {self.plan.names[place] for place in self._doubtful}
+        trip = RoundTrip(self.database, plan, [at for at, name in enumerate(plan.names) if name in doubtful])
+        row_format = RowFormat(plan, is_target=False)
+        for rows in keys.read(self.read_rejects()):
+            stored = row_format.normalize(trip.convert(rows)[0])
+            found.append(row_format.hash(stored, np.zeros(len(rows), np.uint64))[:, KEY].copy())
+        trip.drop()
+        self._rejected_keys, self.unknown_keys = np.concatenate(found), keys.unknown
+
+    def _match(self, source: HashFile, *, keeps_equal: bool) -> None:
+        """Set the outcomes. With `keeps_equal`, the target's rows that were found equal are left out."""
+        outcomes, target = self.target.outcomes, self.target.hashes
+        matcher = Matcher(
+            self.source.outcomes, outcomes, self._is_marked, bool(self.plan.key), self._defers_repeats
+        )
+        for partitions in group_partitions(max(source.count, target.count)):
+            self.database.monitor.check()
+            theirs = target.read(partitions)
+            if keeps_equal:
+                theirs = theirs[outcomes[theirs[:, POSITION]] != Outcome.EQUAL]
+            matcher.match(source.read(partitions), theirs, self._rejected_keys)
+
+    def _settle_doubtful(self) -> None:
+        """Match the remaining rows again, with the text that the target would return for their values."""
+        source, is_keyed = self.source, bool(self.plan.key)
+        has_doubtful_key = not set(self._doubtful).isdisjoint(source.format.key)
+        outcomes = [Outcome.MISSING, Outcome.DIFFERENT, Outcome.RETURNED]
+        if not self._doubtful or not source.count(*outcomes):
+            return
+        if not self.for_report and (is_keyed and not has_doubtful_key):
+            return  # the merge compares the values itself
+        # Two keys may turn out to be one, so then even the rows that seemed equal are matched again.
+        if restarts := is_keyed and has_doubtful_key:
+            outcomes += [Outcome.EQUAL, Outcome.SUPERSEDED]
+        is_needed = source.format.key if is_keyed and not self.for_report else source.format.compared
+        trip = RoundTrip(self.database, self.plan, [place for place in self._doubtful if place in is_needed])
+        refused_keys = [self._rejected_keys]
+        with closing(HashFile()) as hashes:
+            for batch, positions in source.gather(*outcomes):
+                columns, refused = trip.convert(batch.data)
+                records = source.format.hash(source.format.normalize(columns), positions)
+                is_refused = refused.to_numpy(zero_copy_only=False)
+                source.outcomes[positions[is_refused]] = Outcome.REFUSED
+                refused_keys += [records[is_refused, KEY]] if is_keyed else []
+                hashes.add(records[~is_refused])
+            trip.drop()
+            self._rejected_keys = np.concatenate(refused_keys)
+            self._match(hashes, keeps_equal=not restarts)
 
 
-def _count(chosen: pa.ChunkedArray) -> int:
-    return pc.sum(chosen).as_py() or 0
-
-
-def _hash(rows: pa.RecordBatch) -> pa.Array:
-    parts = (column.cast(pa.binary()).fill_null(b"\xfe") for column in rows.columns)
-    return pa.array(map(hash, pc.binary_join_element_wise(*parts, b"\xff").to_pylist()), pa.int64())
+def _with_data(batch: Batch, data: pa.RecordBatch) -> Batch:
+    return replace(batch, data=data, original=batch.source_rows)

@@ -1,24 +1,50 @@
-"""Reads a target's rows from inside a load's transaction."""
+"""Reads a target's rows inside its open transaction."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from importlib import import_module
 
-from apps.engine.columns import Batch
-from apps.engine.connectors.database import Database, quote_all
-from apps.engine.definition.copy import SourceSpec
+import pyarrow as pa
+
+from apps.engine.columns import Column
+from apps.engine.connectors.database import Condition, Database, quote, quote_all
+from apps.engine.load.addresses import Address
+from apps.engine.load.marks import find_mark_column
 from apps.engine.load.plan import Plan
 from apps.engine.load.scope import match_scope
 
 
-def read_target(target: Database, plan: Plan) -> Iterator[Batch]:
-    """Yield the plan's target columns, for the rows of its scope."""
-    rows, spec = (
-        match_scope(plan.scope),
-        SourceSpec(connection=target.endpoint.name, table=plan.table.name.text),
-    )
-    if plan.scope:
-        query = f"SELECT {quote_all(plan.names)} FROM {plan.table.name.sql} WHERE {rows.sql}"
-        spec = SourceSpec(connection=target.endpoint.name, query=query)
-    reader = target.read(spec, rows.values)
-    reader.keeps_snapshot = True
-    reader.select(dict(zip(plan.names, plan.targets, strict=True)))
-    return reader.batches()
+def begin_comparing(target: Database) -> None:
+    """Prepare a new session for a comparison that writes only temporary tables, and never commits."""
+    if target.one_writer:
+        target.set_read_only()  # a write transaction would lock the whole file
+    else:
+        target.begin()
+
+
+def read_target(
+    target: Database, plan: Plan, among: Condition, more: Sequence[Column], address: Address | None
+) -> Generator[pa.RecordBatch, None, None]:
+    """Yield the scope's rows that match `among`: the plan's columns, then `more`, then the address."""
+    columns, scope = [*plan.targets, *more], match_scope(plan.scope) & among
+    chosen = quote_all(column.name for column in columns)
+    if address:
+        columns.append(address.column)
+        chosen += f", {address.sql} AS {quote(address.column.name)}"
+    sql = f"SELECT {chosen} FROM {plan.table.name.sql} WHERE {scope.sql}"
+    yield from read_stored(target, sql, scope.values, columns)
+
+
+def read_stored(
+    target: Database, sql: str, parameters: Mapping[str, str], columns: Sequence[Column]
+) -> Iterator[pa.RecordBatch]:
+    """Yield a query's rows as text. Unlike a source's reader, this rejects none and ends no transaction."""
+    # Each system's module is imported here, so that a driver is loaded only when a connection needs it.
+    module = import_module(f"apps.engine.connectors.{target.system}.stored_rows")
+    rows: Iterator[pa.RecordBatch] = module.read(target, sql, parameters, columns)
+    return rows
+
+
+def match_live(plan: Plan) -> Condition:
+    """Match the rows of the plan's scope that are not marked as deleted."""
+    scope, mark = match_scope(plan.scope), find_mark_column(plan)
+    return scope & Condition(f"{quote(mark.name)} IS NULL") if mark else scope

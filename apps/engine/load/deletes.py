@@ -7,11 +7,12 @@ import pyarrow as pa
 
 from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import number_rows
-from apps.engine.connectors.database import Database, RowRefused, TableName
+from apps.engine.connectors.database import Database, RowRefused, TableName, quote
 from apps.engine.connectors.reader import Reader
 from apps.engine.errors import StepError
 from apps.engine.load.cast_rows import cast_batches
 from apps.engine.load.key_owners import ROW
+from apps.engine.load.marks import find_mark_column, render_now
 from apps.engine.load.ownership import OwnershipGuard
 from apps.engine.load.plan import Plan
 from apps.engine.load.prefetch import spool
@@ -58,12 +59,15 @@ def read_keys(deletions: Reader, plan: Plan, target: Database) -> Iterator[Batch
     return spool(cast_batches(deletions.batches(), keys, target))
 
 
-def delete_keys(guard: OwnershipGuard, plan: Plan, keys: Iterator[Batch]) -> int:
+def delete_keys(guard: OwnershipGuard, plan: Plan, keys: Iterator[Batch], *, marks: bool = False) -> int:
+    """Delete the rows that have these keys, or mark them in `_deleted_at`. Return their number."""
     target, table, columns = guard.database, plan.table.name, plan.key_columns
+    mark = find_mark_column(plan) if marks else None
+    assert mark or not marks
     to_delete = TableName(target.temporary_schema, "towpath_deletions")
     temp_table = target.open_temp_table(to_delete, table, columns)
     number, rows = Column(ROW, Kind.INTEGER), 0
-    temp_table.create(columns, [number])
+    temp_table.create([*columns, mark] if mark else columns, [number])
     try:
         for batch in keys:
             # A key with a NULL matches no row. Any other bad key may be a deletion that would be lost.
@@ -76,15 +80,25 @@ def delete_keys(guard: OwnershipGuard, plan: Plan, keys: Iterator[Batch]) -> int
                 to_delete, [*columns, number], [_add_scope(batch.data, plan).append_column(ROW, places)]
             )
             rows += len(places)
+        target.prepare_stage(to_delete, plan.key)
         if (theirs := guard.match_other_tenants(plan.names)) and temp_table.meets(theirs):
             raise guard.refuse("delete")
         guard.check_keys(temp_table, rows, "1 = 1", "delete", inserts=False)
-        deleted = temp_table.delete_from_target()
+        if mark:
+            name = quote(mark.name)
+            target.execute(f"UPDATE {to_delete.sql} SET {name} = {render_now(mark)}")
+            deleted = temp_table.update_target([name], f"t.{name} IS NULL")
+        else:
+            deleted = temp_table.delete_from_target()
     except RowRefused as refusal:
-        message = f"The deletions cannot be made in {table}, so nothing was loaded. {refusal.reason}"
-        raise StepError(refusal.code, message) from None
+        raise refuse_deletions(table, refusal) from None
     temp_table.drop()
     return deleted
+
+
+def refuse_deletions(table: TableName, refusal: RowRefused) -> StepError:
+    message = f"The deletions cannot be made in {table}, so nothing was loaded. {refusal.reason}"
+    return StepError(refusal.code, message)
 
 
 def _add_scope(keys: pa.RecordBatch, plan: Plan) -> pa.RecordBatch:

@@ -122,8 +122,13 @@ class OwnershipGuard:
         if rows and self._keys and not self._keys.claim_keys(temp_table, rows, changed, inserts=inserts):
             raise self.refuse(verb)
 
+    @property
+    def records_keys(self) -> bool:
+        """Whether new rows must be staged, so that `check_keys` can record their keys."""
+        return self._keys is not None
+
     def note_load(self) -> None:
-        self.owners.note_load(self.fixed, has_recorded_keys=self._keys is not None)
+        self.owners.note_load(self.fixed, has_recorded_keys=self.records_keys)
 
     @cached_property
     def _keys(self) -> KeyOwners | None:

@@ -17,6 +17,7 @@ from apps.engine.formats.read.spool import BatchFile
 from apps.engine.load.bisect import Bisector, RowByRow
 from apps.engine.load.insert import Inserter
 from apps.engine.load.key_owners import ROW
+from apps.engine.load.marks import find_mark_column
 from apps.engine.load.ownership import OwnershipGuard
 from apps.engine.load.plan import Plan
 from apps.engine.load.rejects import Rejects
@@ -26,6 +27,8 @@ from apps.engine.values.guessed import NUMBERS
 # The column that holds a staged row's cursor, where the target does not store it.
 CURSOR = "towpath_cursor"
 TIME_KINDS = (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
+# Two values of these kinds may be equal in SQL without being identical.
+LOOSELY_MATCHED = (Kind.TEXT, Kind.DECIMAL, Kind.FLOAT, Kind.JSON, Kind.OTHER)
 # Clocks go back on the first Sunday from these days on: in Oceania, Europe and North America.
 AUTUMN_WEEKS = ((4, 1), (10, 25), (11, 1))
 
@@ -40,10 +43,19 @@ class Stage(Inserter):
         *,
         inserts: bool = True,
         overwrites: bool = False,
+        unmarks: bool = False,
+        updates_key: bool = False,
     ) -> None:
-        """`cursor` is the source's column whose newest value wins among rows that share a key."""
+        """`cursor` is the source's column whose newest value wins among rows that share a key.
+
+        With `unmarks`, a merged row loses its `_deleted_at`. With `updates_key`, a key that the target takes
+        for the same, such as 1.0 for 1.00, is written as the source has it.
+        """
         database = guard.database
         self.guard, self.inserts, self.overwrites = guard, inserts, overwrites
+        self.mark = find_mark_column(plan) if unmarks and plan.key else None
+        # In the other systems, keys that match are identical.
+        self.updates_key = updates_key and database.system in ("postgresql", "sqlite")
         self.cursor = cursor if plan.key else None
         self.kept_cursor = next(
             (kept for kept in plan.targets if self.cursor and plan.fed.get(kept.name) == self.cursor.name),
@@ -63,7 +75,7 @@ class Stage(Inserter):
 
     def load(self, batches: Iterable[Batch]) -> None:
         database, counts = self.database, self.database.monitor.counts
-        self.temp_table.create(self.plan.targets, self.extras)
+        self.temp_table.create([*self.plan.targets, *([self.mark] if self.mark else [])], self.extras)
         # The target may refuse a row long after it was staged, and the reject needs the source's version.
         with closing(BatchFile()) as spooled:
             self.insert(self._number(batches, spooled))
@@ -121,11 +133,7 @@ class Stage(Inserter):
             f"SELECT 1 FROM {self.table.sql} s JOIN {self.target} t ON {self.same_key} "
             f"GROUP BY s.{ROW} HAVING count(*) > 1 LIMIT 1"
         ):
-            raise StepError(
-                "key_not_unique",
-                f"Several rows of {self.plan.table.name} share a value of {', '.join(self.plan.key)}, so a "
-                "merge cannot tell which to update. Remove the repeats, or name another `key`.",
-            )
+            raise refuse_repeated_key(self.plan)
 
     def _apply_all(self) -> bool:
         with suppress(RowRefused), self.database.savepoint():
@@ -208,12 +216,20 @@ class Stage(Inserter):
         if self.kept_cursor.kind in TIME_KINDS:
             # A cursor that is ahead of every time zone is a mistake, and must not block its own correction.
             condition += f" OR {old} >= '{(datetime.now(UTC) + timedelta(days=2)).date()}'"
+        if self.mark:
+            condition += f" OR t.{quote(self.mark.name)} IS NOT NULL"
         return f"({condition})"
 
     def _list_updated(self) -> list[str]:
-        return [
-            name for name in self.plan.names if name not in {*self.plan.key, *self.plan.table.insert_only}
-        ]
+        plan = self.plan
+        fixed = {
+            column.name
+            for column in plan.key_columns
+            if not self.updates_key or column.name in plan.scope or column.kind not in LOOSELY_MATCHED
+        }
+        names = [name for name in plan.names if name not in {*fixed, *plan.table.insert_only}]
+        # The stage's own mark is always NULL.
+        return [*names, self.mark.name] if self.mark else names
 
     def _render_changed(self) -> str | None:
         if not (compared := [quote(name) for name in self._list_updated() if name not in self.plan.stamps]):
@@ -240,6 +256,14 @@ class Stage(Inserter):
             f"{self.database.insert_override} "
             f"SELECT {', '.join(f's.{quote(name)}' for name in self.plan.names)} FROM {rows} WHERE {chosen}"
         )
+
+
+def refuse_repeated_key(plan: Plan) -> StepError:
+    return StepError(
+        "key_not_unique",
+        f"Several rows of {plan.table.name} share a value of {', '.join(plan.key)}, so a "
+        "merge cannot tell which to update. Remove the repeats, or name another `key`.",
+    )
 
 
 def _render_repeated_hours() -> str:

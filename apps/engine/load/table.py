@@ -5,8 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 
 from apps.engine.columns import Batch, find_name
-from apps.engine.compare.differences import Differences
-from apps.engine.compare.target_rows import read_target
+from apps.engine.compare.differences import Observer
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.database import Database
 from apps.engine.connectors.reader import Reader
@@ -14,12 +13,15 @@ from apps.engine.definition.copy import CopySpec
 from apps.engine.job import Job
 from apps.engine.load.cast_rows import cast_batches
 from apps.engine.load.deletes import delete_all, delete_keys, read_keys, refuse_empty_source
+from apps.engine.load.differences import load_differences
 from apps.engine.load.history import TargetHistory
 from apps.engine.load.insert import Appender
+from apps.engine.load.marks import add_mark_column
 from apps.engine.load.ownership import Owners, OwnershipGuard
 from apps.engine.load.plan import Plan, make_plan
 from apps.engine.load.prefetch import read_ahead, spool
 from apps.engine.load.rejects import Rejects
+from apps.engine.load.scope import match_scope
 from apps.engine.load.staging import Stage
 from apps.engine.transform.reader import TransformedReader
 
@@ -36,6 +38,11 @@ class TableLoad:
     history: TargetHistory
     fed: Mapping[str, str] | None  # the last committed `Plan.fed`
     overwrites: bool  # if set, a merge also replaces the rows whose cursor is newer
+    # Whether to write only the differences, which needs all the source's rows. By default the copy decides.
+    compares: bool | None = None
+    # Deletes what the source lacks, in a load that does not compare. It is called before any row is written.
+    before_merge: Callable[[OwnershipGuard, Plan], None] | None = None
+    observe: Observer | None = None  # is given the hashes of the source's rows, if they are compared
 
     def run(
         self, reader: Reader, deletions: Reader | None = None, reread: Reread | None = None
@@ -49,36 +56,19 @@ class TableLoad:
         mode, transformed = spec.target.mode, self._transform(reader)
         if not (plan := make_plan(transformed, target, spec, self.fed, self.history)):
             return None
+        if spec.deletes == "mark":
+            plan = add_mark_column(target, plan)
         owners = Owners(self.history, self.job)
         guard = OwnershipGuard(target, plan.table, owners, spec.constants, plan.scope, plan.key)
         rejects = Rejects(self.job, spec.max_error_percent, transformed.redact, plan)
         if recorder := target.recorder:
             recorder.watch(plan.table, list(plan.key), replaces=mode == "replace", scope=plan.scope)
 
-        keys = None if deletions is None else read_keys(deletions, plan, target)
-        # Read now, since writing may lock a source in the same file.
-        refill = self._read_new_columns(plan, reread) if reread and plan.new else None
-        batches = spool(transformed.batches()) if target.blocks_reader(self.source) else transformed.batches()
-        if spec.replica or spec.deletes != "keep":
-            self._load_differences(guard, plan, rejects, batches)
-            return plan
-        if mode == "replace":
-            counts.deleted = delete_all(guard)
-        elif keys is not None:
-            counts.deleted = delete_keys(guard, plan, keys)
-        # A row may refer to a later one, so such a table must be given all of them in one statement.
-        staged = mode == "merge" or plan.table.refers_to_itself or (recorder and recorder.needs_statements)
-        appender = Appender(target, plan.table.name, plan.targets, rejects)
-        if staged or not appender.relay(transformed):
-            with closing(read_ahead(cast_batches(batches, plan, target), self.source.cancel)) as ready:
-                if staged:
-                    stage = Stage(guard, plan, rejects, transformed.cursor_column, overwrites=self.overwrites)
-                    stage.load(rejects.sift(ready))
-                else:
-                    appender.insert(rejects.sift(ready))
-        if refill and not rejects.too_many:
-            part, values = refill
-            Stage(guard, part, rejects, transformed.cursor_column, inserts=False).load(rejects.sift(values))
+        unmarks = self._unmarks()
+        if self._compares and target.has_rows(plan.table.name, match_scope(plan.scope)):
+            load_differences(guard, plan, spec, transformed, rejects, self.observe)
+        else:
+            self._write(guard, plan, transformed, rejects, deletions, reread, unmarks=unmarks)
         rejects.conclude()
 
         if mode == "replace" and counts.deleted and not counts.loaded and not spec.allow_empty:
@@ -88,25 +78,80 @@ class TableLoad:
         target.finish_load(plan.table, plan.names)
         return plan
 
-    def _load_differences(
-        self, guard: OwnershipGuard, plan: Plan, rejects: Rejects, batches: Iterator[Batch]
+    def _write(
+        self,
+        guard: OwnershipGuard,
+        plan: Plan,
+        transformed: TransformedReader,
+        rejects: Rejects,
+        deletions: Reader | None,
+        reread: Reread | None,
+        *,
+        unmarks: bool,
     ) -> None:
-        target, counts = self.target, self.job.monitor.counts
-        key = [plan.names.index(name) for name in plan.key]
-        compared = [place for place, name in enumerate(plan.names) if name not in plan.stamps]
-        if not key:
+        """Write all of the reader's rows."""
+        target, counts, cursor = self.target, self.job.monitor.counts, transformed.cursor_column
+        keys = None
+        if deletions is not None:
+            loaded = dict(zip(plan.names, plan.sources, strict=True))
+            own = [loaded[name].name for name in plan.key if name not in plan.scope]
+            keys = read_keys(transformed.mask_keys(deletions, own), plan, target)
+        # Read now, since writing may lock a source in the same file.
+        refill = self._read_new_columns(plan, reread) if reread and plan.new else None
+        batches = spool(transformed.batches()) if target.blocks_reader(self.source) else transformed.batches()
+        if self.spec.target.mode == "replace":
             counts.deleted = delete_all(guard)
-        with Differences() as found:
-            found.compare(cast_batches(batches, plan, target), read_target(target, plan), key, compared)
-            if found.extra and self.spec.deletes == "remove":
-                own = [name for name in plan.key if name not in plan.scope]
-                keys = (replace(batch, data=batch.data.select(own)) for batch in found.read_extra())
-                counts.deleted = delete_keys(guard, plan, keys)
-            Stage(guard, plan, rejects, None).load(rejects.sift(found.read_changed()))
-        rejects.conclude()
-        if counts.loaded:
-            guard.note_load()
-        target.finish_load(plan.table, plan.names)
+        elif keys is not None:
+            counts.deleted = delete_keys(guard, plan, keys, marks=self.spec.deletes == "mark")
+        if self.before_merge:
+            self.before_merge(guard, plan)
+        staged = self._needs_stage(guard, plan)
+        appender = None if staged else Appender(target, plan.table.name, plan.targets, rejects)
+        if not appender or not appender.relay(transformed):
+            with closing(read_ahead(cast_batches(batches, plan, target), self.source.cancel)) as ready:
+                if appender:
+                    appender.insert(rejects.sift(ready))
+                else:
+                    stage = Stage(guard, plan, rejects, cursor, overwrites=self.overwrites, unmarks=unmarks)
+                    stage.load(rejects.sift(ready))
+        if refill and not rejects.too_many:
+            part, values = refill
+            Stage(guard, part, rejects, cursor, inserts=False).load(rejects.sift(values))
+
+    def _needs_stage(self, guard: OwnershipGuard, plan: Plan) -> bool:
+        recorder = self.target.recorder
+        # A row may refer to a later one, so such a table must be given all of them in one statement.
+        if plan.table.refers_to_itself or (recorder and recorder.needs_statements):
+            return True
+        # A load that would compare has found its scope empty, so rows with distinct keys can be appended.
+        return bool(plan.key) and not (
+            self._compares and self._has_distinct_keys(plan) and not guard.records_keys
+        )
+
+    def _has_distinct_keys(self, plan: Plan) -> bool:
+        """Return whether the source's primary key reaches the target's unchanged."""
+        pairs = zip(plan.sources, plan.targets, strict=True)
+        return bool(plan.keeps_source_key and plan.table.key and not self.spec.cast) and all(
+            source.kind is column.kind and column.name in plan.fed
+            for source, column in pairs
+            if column.name in plan.key and column.name not in plan.scope
+        )
+
+    @property
+    def _compares(self) -> bool:
+        spec, job = self.spec, self.job
+        if spec.target.mode != "merge":
+            return False
+        if self.compares is not None:
+            return self.compares
+        is_partial = spec.incremental or job.reload or job.window
+        return bool(spec.replica or spec.deletes != "keep") and not is_partial
+
+    def _unmarks(self) -> bool:
+        """Return whether `_deleted_at` is Towpath's to clear. A table may have such a column of its own."""
+        if self.spec.deletes == "mark":
+            self.history.state["has_marks"] = True
+        return bool(self.spec.replica or self.spec.deletes != "keep" or self.history.state.get("has_marks"))
 
     def _transform(self, reader: Reader) -> TransformedReader:
         """Wrap the reader in the copy's transforms. A merge also needs the cursor, to keep the newest row."""

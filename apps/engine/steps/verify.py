@@ -4,14 +4,13 @@ from dataclasses import replace
 
 from apps.engine.compare.differences import Differences
 from apps.engine.compare.report import Report
-from apps.engine.compare.target_rows import read_target
+from apps.engine.compare.target_rows import begin_comparing
 from apps.engine.connectors import connect, connect_database, find_endpoint
 from apps.engine.connectors.database import Database
 from apps.engine.definition.copy import CopySpec
 from apps.engine.errors import StepError
 from apps.engine.incremental.stream import Stream
 from apps.engine.job import Job, Result, Table
-from apps.engine.load.cast_rows import cast_batches
 from apps.engine.load.plan import make_plan
 from apps.engine.monitor import Activity
 from apps.engine.transform.reader import TransformedReader
@@ -39,6 +38,7 @@ def run(spec: CopySpec, job: Job) -> Result:
         _connect_target(spec, job) as target,
         connect(find_endpoint(job.endpoints, spec.source.connection), job.monitor) as source,
     ):
+        begin_comparing(target)
         stream = Stream(target, target.open_ledger(), spec, job.stream)
         reader = TransformedReader(source.read(spec.source, job.parameters), spec, job)
         report = Report(stream.destination, spec.source.label)
@@ -48,11 +48,8 @@ def run(spec: CopySpec, job: Job) -> Result:
             return Result({"verification": report.to_output()})
         plan = make_plan(reader, target, spec, stream.fed, stream.history)
         assert plan
-        key = [plan.names.index(name) for name in plan.key]
-        compared = [place for place, name in enumerate(plan.names) if name not in plan.stamps]
-        with Differences() as found:
-            rows = cast_batches(reader.batches(), plan, target)
-            found.compare(rows, read_target(target, plan), key, compared)
+        with Differences(target, plan, for_report=True) as found:
+            found.compare(reader)
             report = replace(report, rows=found.source_rows, missing=found.missing, extra=found.extra)
             report.different = found.different
     return Result({"verification": report.to_output()})

@@ -6,7 +6,7 @@ DDL commits unless it says TEMPORARY, and a statement can open a temporary table
 from collections.abc import Sequence
 
 from apps.engine.columns import Column, Kind
-from apps.engine.connectors.database import TableName, quote, quote_all
+from apps.engine.connectors.database import TableName, quote
 from apps.engine.connectors.mysql.types import ROW_ID_KEY, parse_type
 from apps.engine.connectors.sql.temp_tables import TempTable
 
@@ -19,7 +19,7 @@ class MySQLTempTable(TempTable):
         parts += [f"PRIMARY KEY ({extras[0].name})" if extras else ROW_ID_KEY]
         if indexed := [self._render_indexed(column) for column in self.key if column.kind is not Kind.JSON]:
             parts.append(f"KEY ({', '.join(indexed)})")
-        chosen = [quote_all(column.name for column in columns), *(f"NULL AS {c.name}" for c in extras)]
+        chosen = [*(quote(column.name) for column in columns), *(f"NULL AS {c.name}" for c in extras)]
         self.database.execute(
             f"CREATE TEMPORARY TABLE {self.name.sql} ({', '.join(parts)}) "
             f"ENGINE = InnoDB SELECT {', '.join(chosen)} FROM {self.target.sql} LIMIT 0"

@@ -138,6 +138,10 @@ class TargetTempTable(TempTable):
         self.table = target
         self.matched = f"FROM {self.target.sql} AS t JOIN {name.sql} AS s ON {self.same_key}"
 
+    def clear(self, columns: Sequence[Column], extras: Sequence[Column] = ()) -> None:
+        # Each table that is created would hold its locks until the transaction ends.
+        self.database.execute(f"TRUNCATE {self.name.sql}")
+
     def insert_into_target(self, sql: str) -> int:
         database, table = self.database, self.table
         rows = sql[next(token.start() for token in scan(sql, database.dialect) if token[0] == "SELECT") :]

@@ -31,6 +31,11 @@ class TempTable:
     def drop(self) -> None:
         self.database.execute(f"DROP TABLE {self.name.sql}")
 
+    def clear(self, columns: Sequence[Column], extras: Sequence[Column] = ()) -> None:
+        """Empty the table, which was created with these columns. A DELETE may leave dead rows to scan."""
+        self.drop()
+        self.create(columns, extras)
+
     def index(self, row: str) -> None:
         self.database.execute(f"CREATE INDEX towpath_stage_row ON {quote(self.name.name)} ({row})")
 

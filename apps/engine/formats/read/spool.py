@@ -13,6 +13,11 @@ from apps.engine.errors import StepError
 from apps.engine.formats.read.source import Log, ParsedFile
 
 
+def explain_spool_failure(error: OSError) -> StepError:
+    message = f"The rows could not be set aside in the worker's temporary folder: {error.strerror}."
+    return StepError("spool_failed", message, transient=True)
+
+
 class BatchFile:
     """Keeps batches in an anonymous temporary file."""
 
@@ -27,8 +32,7 @@ class BatchFile:
             pickle.dump(batch, self.file, pickle.HIGHEST_PROTOCOL)
             self.file.flush()
         except OSError as error:
-            message = f"The rows could not be set aside in the worker's temporary folder: {error.strerror}."
-            raise StepError("spool_failed", message, transient=True) from None
+            raise explain_spool_failure(error) from None
         return len(self.offsets) - 1
 
     def get(self, number: int) -> Batch:

@@ -1,0 +1,159 @@
+"""Makes a table equal to its source by writing only the rows that differ."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import ceil
+
+from apps.engine.columns import Batch, Kind
+from apps.engine.compare.differences import Differences, Observer
+from apps.engine.compare.matching import Outcome
+from apps.engine.connectors.database import RowRefused, quote
+from apps.engine.definition.copy import CopySpec
+from apps.engine.errors import StepError
+from apps.engine.load.addresses import Assignment, change_addressed
+from apps.engine.load.deletes import delete_keys, refuse_deletions
+from apps.engine.load.insert import Appender
+from apps.engine.load.marks import find_mark_column, render_now
+from apps.engine.load.ownership import OwnershipGuard
+from apps.engine.load.plan import Plan
+from apps.engine.load.rejects import Rejects
+from apps.engine.load.staging import Stage, refuse_repeated_key
+from apps.engine.transform.reader import TransformedReader
+
+# `max_delete_percent` applies to tables with more rows than this.
+UNGUARDED_ROWS = 100
+
+
+def load_differences(
+    guard: OwnershipGuard,
+    plan: Plan,
+    spec: CopySpec,
+    reader: TransformedReader,
+    rejects: Rejects,
+    observe: Observer | None = None,
+) -> None:
+    """Compare the table with all of the source's rows, and write what differs. Equal rows are skipped."""
+    target, counts = guard.database, guard.database.monitor.counts
+    with Differences(target, plan) as found:
+        found.compare(reader, sift=rejects.sift, observe=observe)
+        if rejects.too_many:
+            return
+        target.monitor.log(
+            f"Compared with {found.target_rows:,} rows of {plan.table.name}: {found.missing:,} missing, "
+            f"{found.different:,} to check for changes, {found.extra:,} extra."
+        )
+        # Deleting first frees unique values for new rows. But a row may refer to a deleted one until it is
+        # updated, so such a table deletes last, if no key that is deleted can equal one that is written.
+        deletes_last = plan.table.refers_to_itself and all(
+            column.kind in (Kind.INTEGER, Kind.UUID) or column.name in plan.scope
+            for column in plan.key_columns
+        )
+        if not deletes_last:
+            counts.deleted += remove_extra(guard, plan, spec, found)
+        if plan.key:
+            _merge_changed(guard, plan, reader, rejects, found)
+        else:
+            _append_missing(guard, plan, rejects, found)
+        if deletes_last:
+            counts.deleted += remove_extra(guard, plan, spec, found)
+    counts.skipped = counts.received - counts.loaded - counts.failed
+
+
+def remove_extra(
+    guard: OwnershipGuard, plan: Plan, spec: CopySpec, found: Differences, unread: int = 0
+) -> int:
+    """Remove or mark the target's rows that the source lacks, as `deletes` says. Return their number.
+
+    `unread` is the number of the target's rows that were known to be equal, and left out of the comparison.
+    """
+    outcomes = [Outcome.EXTRA, Outcome.REPEATED, *([Outcome.MARKED] if spec.deletes == "remove" else [])]
+    if spec.deletes == "keep" or not found.target.count(*outcomes):
+        return 0
+    if found.unknown_keys:
+        guard.database.monitor.warn(
+            f"No rows of {plan.table.name} were deleted, since the key cannot be read in "
+            f"{found.unknown_keys:,} of the rejected rows. Fix those in the source."
+        )
+        return 0
+    # Whatever another tenant has loaded into the scope would count as extra.
+    guard.check_emptying()
+    # Changing a column's type since the comparison may have moved the rows.
+    has_addresses = found.address and set(found.plan.table.columns) <= set(plan.table.columns)
+    if found.target.count(Outcome.REPEATED) and (spec.deletes == "mark" or not has_addresses):
+        raise refuse_repeated_key(plan)
+    _check_share(plan, spec, found, found.target_rows + unread)
+    rows = found.target.read(*outcomes)
+    if plan.key and not has_addresses:
+        own = [name for name in plan.key if name not in plan.scope]
+        keys = (replace(batch, data=batch.data.select(own)) for batch in rows)
+        return delete_keys(guard, plan, keys, marks=spec.deletes == "mark")
+    mark = find_mark_column(plan) if spec.deletes == "mark" else None
+    return _change_rows(guard, found, rows, Assignment(quote(mark.name), render_now(mark)) if mark else None)
+
+
+def _check_share(plan: Plan, spec: CopySpec, found: Differences, held: int) -> None:
+    # Without a key, an updated row is an extra and a missing one, and only the net loss is a deletion.
+    lost = found.extra - (0 if plan.key else found.missing)
+    if held <= UNGUARDED_ROWS or lost * 100 <= spec.max_delete_percent * held:
+        return
+    percent = ceil(lost * 100 / held)
+    place = (
+        f"for {spec.replica.options or spec.source.table} under `tables`" if spec.replica else "on the copy"
+    )
+    raise StepError(
+        "too_many_deletes",
+        f"{lost:,} of the {held:,} rows of {plan.table.name} ({percent}%) are not in {spec.source.label}, "
+        f"more than the {spec.max_delete_percent:g}% that one run may delete, so nothing was changed. "
+        f"Check the source. If they should go, set `max_delete_percent: {percent}` {place} for one run.",
+    )
+
+
+def _change_rows(
+    guard: OwnershipGuard, found: Differences, rows: Iterator[Batch], change: Assignment | None
+) -> int:
+    table = guard.table
+    if not found.address:
+        raise StepError(
+            "missing_key",
+            f"Single rows of {table.name} cannot be deleted without a key, since it is not an ordinary "
+            "table. Name the columns that identify a row with `key`.",
+        )
+    try:
+        return change_addressed(guard.database, table, found.address, rows, change)
+    except RowRefused as refusal:
+        raise refuse_deletions(table.name, refusal) from None
+
+
+def _merge_changed(
+    guard: OwnershipGuard, plan: Plan, reader: TransformedReader, rejects: Rejects, found: Differences
+) -> None:
+    outcomes = [Outcome.MISSING, Outcome.DIFFERENT, Outcome.RETURNED, Outcome.REFUSED]
+    if not found.source.count(*outcomes):
+        return
+    # With a cursor, the merge chooses the newest of a key's rows.
+    outcomes += [Outcome.SUPERSEDED] if reader.cursor else []
+    stage = Stage(guard, plan, rejects, reader.cursor_column, overwrites=True, unmarks=True, updates_key=True)
+    stage.load(found.source.read(*outcomes))
+
+
+def _append_missing(guard: OwnershipGuard, plan: Plan, rejects: Rejects, found: Differences) -> None:
+    """Add a keyless table's missing rows. Its different rows are those that gain a value in a new column."""
+    target, counts = guard.database, guard.database.monitor.counts
+    if replaced := found.different:
+        guard.check_emptying()
+        _change_rows(guard, found, found.target.read(Outcome.DIFFERENT), None)
+    if found.mark and found.target.count(Outcome.RETURNED):
+        unmark = Assignment(quote(found.mark.name), "NULL")
+        returned = _change_rows(guard, found, found.target.read(Outcome.RETURNED), unmark)
+        counts.updated += returned
+        counts.loaded += returned
+    outcomes = Outcome.MISSING, Outcome.DIFFERENT, Outcome.REFUSED
+    if not found.source.count(*outcomes):
+        return
+    if target.recorder and target.recorder.needs_statements:
+        Stage(guard, plan, rejects, None).load(found.source.read(*outcomes))
+    else:
+        Appender(target, plan.table.name, plan.targets, rejects).insert(found.source.read(*outcomes))
+    replaced = min(replaced, counts.inserted)
+    counts.inserted -= replaced
+    counts.updated += replaced
