@@ -86,8 +86,8 @@ class TableSettings(Spec):
 class ReplicatedTable(ShapeOptions, TableSettings):
     """The options of one table."""
 
-    table: Text | None = None
-    """The name of its copy, in place of the prefix and its own name. The schema is the step's."""
+    table: Pattern | None = None
+    """The name of its copy, in place of the prefix and its own name. It may have a schema."""
     key: Names = ()
     """The columns that identify a row, in place of the primary key."""
 
@@ -134,7 +134,24 @@ class ReplicateSpec(TableSettings, StepSpec):
         self._check_table(ReplicatedTable(), ())
         for name, own in self.tables.items():
             self._check_table(own, ("tables", name))
+        self._check_names()
         return self
+
+    def _check_names(self) -> None:
+        """Refuse the clashes of names that show without listing the source."""
+        renamed: dict[str, str] = {}
+        for name, own in self.tables.items():
+            if own.table and (first := renamed.setdefault(own.table.lower(), name)) != name:
+                message = f"`{first}` is copied to {own.table} already. Give each copy a name of its own."
+                raise LocatedError(message, "tables", name, "table")
+        source, target = self.source, self.target
+        is_in_place = source.connection == target.connection and not (
+            target.schema_ or target.prefix or renamed
+        )
+        if is_in_place and any("." not in text for text in source.tables):
+            raise LocatedError(
+                "Each copy would overwrite its own source. Add a `schema` or a `prefix`.", "to"
+            )
 
     def _check_table(self, own: ReplicatedTable, location: tuple[str, ...]) -> None:
         changes, cursor = self._choose_changes(own)

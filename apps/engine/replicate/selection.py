@@ -103,8 +103,10 @@ class TableSelector:
                 f"Both `{keys[0]}` and `{keys[1]}` under `tables` match {self.catalog.format_name(table)}, "
                 "so nothing was loaded. Give each table one entry, with its schema if need be.",
             )
-        own_name = spec.tables[keys[0]].table if keys else None
-        return TableName(spec.target.schema_ or "", own_name or spec.target.prefix + table.name)
+        if not (keys and (given := spec.tables[keys[0]].table)):
+            return TableName(spec.target.schema_ or "", spec.target.prefix + table.name)
+        own = parse_pattern(given)
+        return TableName(own.schema.text if own.schema else spec.target.schema_ or "", own.name.text)
 
     def check_options(self, chosen: Chosen, gone: list[SourceTable], new: list[SourceTable]) -> None:
         """Refuse a key of `tables` that matches no table, since it may be meant to hide a table's values."""

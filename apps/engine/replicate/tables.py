@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from functools import cached_property
 from typing import Any
 
 from apps.engine.columns import fold_name
@@ -131,12 +132,12 @@ class _Listing:
     ) -> dict[SourceTable, TableName]:
         """Return the loaded tables that the definition still asks for and the source has lost."""
         present = {_fold(table) for table in chosen.seen}
-        taken, gone = {copy.name.lower() for copy in copies.values()}, {}
+        taken, gone = {_fold(self._place(copy)) for copy in copies.values()}, {}
         for table, streams in loaded.items():
             if _fold(table) in present or not self.selector.would_take(table):
                 continue
             copy = self.selector.name_copy(table)
-            if copy.name.lower() in taken or self._explain_long_name(table, copy):
+            if _fold(self._place(copy)) in taken or self._explain_long_name(table, copy):
                 continue  # Another table has taken over the copy.
             held = self.target.locate(copy.text)
             stream = next((one for one in streams if one.endswith(f"] > {held}")), None)
@@ -168,27 +169,30 @@ class _Listing:
             f"Give the copy another name with `tables: {{{self.catalog.format_name(table)}: {{table: ...}}}}`"
         )
 
-    def _find_schema(self, spec: ReplicateSpec) -> str:
-        """Return the schema in which a step's copies are."""
-        if spec.target.schema_ or isinstance(self.target, EmbeddedDatabase):
-            return spec.target.schema_ or "main"
-        return self.target.locate("towpath_no_such_table").schema
+    @cached_property
+    def _target_schema(self) -> str:
+        return Catalog(self.target).own_schema
+
+    def _place(self, copy: TableName) -> SourceTable:
+        """Return a copy as the target's catalog would list it."""
+        return SourceTable(copy.schema or self._target_schema, copy.name)
 
     def _check_names(
         self, copies: Mapping[SourceTable, TableName], others: Mapping[str, ReplicateSpec]
     ) -> None:
         """Refuse two tables with one copy. Letter case is ignored, as when a load finds its table."""
+        schemas = {self._place(copy).schema.lower() for copy in copies.values()}
         owners = {
             name: f"{table} of the step `{step}`"
             for step, other in others.items()
-            for name, table in self._list_copies_of(other).items()
+            for name, table in self._list_copies_of(other, schemas).items()
         }
         for table, copy in copies.items():
             label = self.catalog.format_name(table)
             if TOWPATH_TABLE.fullmatch(copy.name):
                 message = f"The copy of {label} would be {copy}, which is Towpath's own table."
                 raise StepError("table_name_clash", f"{message} {self._advise_rename(table)}.")
-            if (first := owners.setdefault(copy.name.lower(), label)) != label:
+            if (first := owners.setdefault(_fold(self._place(copy)), label)) != label:
                 raise StepError(
                     "table_name_clash",
                     f"Both {first} and {label} would be copied to {copy}, so nothing was loaded. "
@@ -196,7 +200,7 @@ class _Listing:
                     "its own `schema` or `prefix`.",
                 )
 
-    def _list_copies_of(self, other: ReplicateSpec) -> dict[str, str]:
+    def _list_copies_of(self, other: ReplicateSpec, schemas: set[str]) -> dict[tuple[str, str], str]:
         """Return another step's tables by their copies' names, if it may write this step's rows."""
         ours = {fold_name(column): value for column, value in self.spec.target.scope.items()}
         if any(ours.get(fold_name(column), value) != value for column, value in other.target.scope.items()):
@@ -205,23 +209,28 @@ class _Listing:
         # If the other step cannot be listed, it fails by itself, and checks this one once it can be.
         with suppress(StepError):
             with connect(find_endpoint(endpoints, other.target.connection), monitor) as target:
-                if not _is_same_database(target, self.target):
+                if other.target.connection != self.spec.target.connection and not _is_same_database(
+                    target, self.target
+                ):
                     return {}
-            if self._find_schema(other).lower() != self._find_schema(self.spec).lower():
+                own_schema = other.target.schema_ or Catalog(target).own_schema
+            if own_schema.lower() not in schemas and not any(one.table for one in other.tables.values()):
                 return {}
             with connect(find_endpoint(endpoints, other.source.connection), monitor) as source:
                 source.set_read_only()
                 selector = TableSelector(other, Catalog(source))
-                tables = selector.choose().tables
-            return {selector.name_copy(one).name.lower(): selector.catalog.format_name(one) for one in tables}
+                copies = {table: selector.name_copy(table) for table in selector.choose().tables}
+            return {
+                _fold(SourceTable(copy.schema or own_schema, copy.name)): selector.catalog.format_name(table)
+                for table, copy in copies.items()
+            }
         return {}
 
     def _check_own_copies(self, copies: Mapping[SourceTable, TableName]) -> None:
         """Refuse a copy that the step would also read."""
-        schema = self._find_schema(self.spec)
         sources = set(map(_fold, copies))
         for table, copy in copies.items():
-            held = SourceTable(schema, copy.name)
+            held = self._place(copy)
             if not self.selector.would_take(held):
                 continue
             if not _is_same_database(self.source, self.target):

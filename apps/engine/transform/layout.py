@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from apps.engine.columns import Column, find_name, fold_name
 from apps.engine.definition.columns import ShapeOptions
+from apps.engine.definition.copy import CopySpec
 from apps.engine.errors import StepError
 from apps.engine.values.declared import read_declared
 
@@ -75,3 +76,15 @@ def list_masks(names: Sequence[str], spec: ShapeOptions) -> tuple[dict[str, str]
         masks |= dict.fromkeys(loaded, mask)
         hidden |= {one for one in names if fold_name(one) == folded or one in loaded.values()}
     return masks, hidden
+
+
+def check_scope_is_new(names: Sequence[str], spec: CopySpec) -> None:
+    """Refuse a replica whose scope would overwrite one of its source's columns."""
+    own = list_copied(names, spec.model_copy(update={"constants": {}}))
+    for column in spec.target.scope:
+        if taken := find_name(column, list(own)):
+            raise StepError(
+                "scope_column_taken",
+                f"{spec.source.label} has a column {taken} of its own, which `scope` would overwrite. Give "
+                "the scope's column another name, or `rename` or `exclude` this one under `tables`.",
+            )

@@ -12,11 +12,18 @@ import pyarrow.compute as pc
 from apps.engine.columns import Batch, Column, Kind, Reject, find_name, fold_name
 from apps.engine.connectors.reader import Reader
 from apps.engine.definition.columns import ShapeOptions
+from apps.engine.definition.copy import CopySpec
 from apps.engine.errors import StepError
 from apps.engine.job import Job
 from apps.engine.transform.expressions.evaluator import Evaluator
 from apps.engine.transform.expressions.parser import Node, list_uses, parse
-from apps.engine.transform.layout import list_copied, list_masks, require_column, split_casts
+from apps.engine.transform.layout import (
+    check_scope_is_new,
+    list_copied,
+    list_masks,
+    require_column,
+    split_casts,
+)
 from apps.engine.transform.masks import HASH_LENGTH, hash_values
 from apps.engine.values.casts import cast
 from apps.engine.values.row_errors import RowErrors
@@ -34,6 +41,8 @@ class TransformedReader:
         self.job = job
         self.cursor = cursor
         self.copied = list_copied(reader.names, spec)
+        if isinstance(spec, CopySpec) and spec.replica and spec.target.scope:
+            check_scope_is_new(reader.names, spec)
         self.declared, self.declared_made = split_casts(reader.names, spec)
         self.masks, self.masked_sources = list_masks(reader.names, spec)
         if "hash" in self.masks.values() and not job.mask_key:

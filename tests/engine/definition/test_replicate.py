@@ -50,6 +50,7 @@ def read(*lines):
         (["tables:", "  a:", "    mask: {day: hash}"], "cannot be masked"),
         (["tables:", "  a:", "    mask: {email: md5}"], "'hash' or 'null'"),
         (["changes: cursor", "cursor: at", "tables:", "  a:", "    mask: {AT: hash}"], "is the cursor"),
+        (["tables:", "  a: {table: x}", "  b: {table: X}"], "a name of its own"),
         (["tables:", "  to:", "    exlude: a"], "Did you mean `exclude`"),
     ],
 )
@@ -112,3 +113,8 @@ def test_wildcards_match_as_a_shell_does():
         pattern, name = ("".join(chance.choices(one, k=chance.randint(1, 6))) for one in ("aB+*?", "Ab+"))
 
         assert parse_pattern(pattern).matches("", name) == fnmatchcase(name.lower(), pattern.lower())
+
+
+def test_a_step_that_would_copy_its_tables_onto_themselves_is_refused():
+    with pytest.raises(DefinitionError, match="overwrite its own source"):
+        load_definition(STEP.replace('dw, schema: "d{{ run.date }}"', "shop"))

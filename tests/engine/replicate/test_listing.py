@@ -168,7 +168,7 @@ def test_a_step_within_one_database_reads_none_of_its_copies(request, steps, cho
     create(store, "orders")
 
     with pytest.raises(StepError, match="would overwrite the source table"):
-        choose(store, target=store)
+        choose(store, target=store, options={"tables": {"orders": {"table": "Orders"}}})
     with pytest.raises(StepError, match=r'Add `except: \["copy_\*"\]`'):
         choose(store, target=store, to={"prefix": "copy_"})
     mirror = Mirror(steps, store, store, {"except": "copy_*"}, {"prefix": "copy_"})
@@ -187,3 +187,25 @@ def test_thousands_of_tables_are_listed_and_too_many_are_refused(choose, sqlite)
     assert len(choose(sqlite, "u*")) == 10_000
     with pytest.raises(StepError, match="10,001 tables"):
         choose(sqlite)
+
+
+def test_a_copy_may_have_a_schema_of_its_own(steps, postgres):
+    postgres.run("CREATE SCHEMA sales; CREATE SCHEMA east; CREATE SCHEMA west")
+    create(postgres, "orders", "sales.orders")
+    reading, options = {"tables": ["orders", "sales.*"]}, {"sales.orders": {"table": "west.orders"}}
+
+    spec = Mirror(steps, postgres, postgres, reading, {"schema": "east"}, tables=options).spec
+
+    assert [item["target"] for item in list_tables(spec, steps.prepare())] == ["east.orders", "west.orders"]
+
+
+def test_a_scope_overwrites_no_column_of_the_source(steps, sqlite, warehouse):
+    sqlite.run("CREATE TABLE orders (id int PRIMARY KEY, Customer int); INSERT INTO orders VALUES (1, 7)")
+    scope = {"scope": {"customer": "acme"}}
+
+    with pytest.raises(StepError, match="has a column Customer of its own"):
+        Mirror(steps, sqlite, warehouse, writing=scope).run()
+    Mirror(
+        steps, sqlite, warehouse, writing=scope, tables={"orders": {"rename": {"customer": "buyer"}}}
+    ).run()
+    assert warehouse.rows("SELECT buyer, customer FROM orders") == [(7, "acme")]
