@@ -52,6 +52,8 @@ class Column:
     element: "Column | None" = None
     # True where `scale` allows more than microseconds, but no value has more. It guides a new column's type.
     fits_microseconds: bool = False
+    # True where only values can show the type, and there are none. It is then the declared one, or text.
+    is_untyped: bool = False
 
 
 @dataclass(frozen=True)

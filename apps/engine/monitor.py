@@ -83,6 +83,7 @@ class Monitor:
         self.messages: deque[Message] = deque()
         self.file_events: deque[FileEvent] = deque()
         self.warnings: list[str] = []
+        self.schema_changes: list[dict[str, str]] = []
         self.stopped = threading.Event()
         self.has_time_limit = False
         self._cancellers: list[Callable[[], object]] = []

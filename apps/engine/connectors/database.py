@@ -113,6 +113,16 @@ class TableInfo:
 
 
 @dataclass(frozen=True)
+class Alteration:
+    """Changes to a table that lose no value. The columns come from `SchemaEditor.choose_types`."""
+
+    added: Sequence[Column] = field(default_factory=list)
+    retyped: Sequence[Column] = field(default_factory=list)
+    nullable: Sequence[str] = field(default_factory=list)  # the columns that lose NOT NULL
+    key: Sequence[str] | None = None  # the new primary key, which may be empty. None keeps the old one.
+
+
+@dataclass(frozen=True)
 class Condition:
     """SQL that chooses some of a table's rows, with the values of its :named parameters."""
 
@@ -355,6 +365,31 @@ class SchemaEditor(Transactional):
 
     def add_column(self, name: TableName, column: Column) -> None:
         self.execute(f"ALTER TABLE {name.sql} ADD COLUMN {quote(column.name)} {self.render_type(column)}")
+
+    # A replicate step needs the rest.
+
+    def read_type(self, name: str, native_type: str) -> Column:
+        """Return the column that a type, as `render_type` or the catalog writes it, stands for."""
+        raise NotImplementedError
+
+    def alter_table(self, table: TableInfo, alteration: Alteration) -> None:
+        """Make all the changes, keeping the table's rows, indexes, views and grants."""
+        raise NotImplementedError
+
+    def choose_types(self, columns: Sequence[Column], key: Sequence[str]) -> list[Column]:
+        """Return the columns as `create_table` would make them."""
+        return [self.read_type(column.name, self.render_type(column)) for column in columns]
+
+    def has_fixed_values(self, column: Column) -> bool:
+        """Return False for a type of this system whose values a user defines, such as an enum."""
+        return True
+
+    def create_schema(self, schema: str) -> None:
+        """Create a schema if it is missing, where `create_table` would not."""
+
+    def copy_column(self, name: TableName, old: str, new: str, rows: Condition) -> None:
+        """Give a column the values of another, such that the table can still be altered afterwards."""
+        self.execute(f"UPDATE {name.sql} SET {quote(new)} = {quote(old)} WHERE {rows.sql}", **rows.values)
 
 
 class Database(ScriptRunner, SchemaEditor):

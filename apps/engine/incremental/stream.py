@@ -185,7 +185,7 @@ class Stream:
         """Refuse to load if a target column may have been renamed, since it would be left empty."""
         assert self.table
         assert isinstance(self.target, Database)
-        if not self.fed or not (table := self.target.inspect(self.table)):
+        if self.spec.replica or not self.fed or not (table := self.target.inspect(self.table)):
             return
         spec = self.spec
         renamed = {fold_name(old): new for old, new in spec.rename.items()}

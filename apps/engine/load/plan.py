@@ -8,7 +8,9 @@ from apps.engine.connectors.database import Database, TableInfo, TableName, quot
 from apps.engine.definition.copy import CopySpec, TargetSpec
 from apps.engine.errors import StepError
 from apps.engine.load.history import TargetHistory
-from apps.engine.load.scope import read_scope
+from apps.engine.load.scope import find_column, read_scope
+from apps.engine.replicate.schema import DELETED_AT, follow_schema
+from apps.engine.replicate.schema_changes import SchemaChange
 from apps.engine.transform.layout import find_duplicate
 from apps.engine.transform.reader import TransformedReader
 from apps.engine.values.guessed import NUMBERS, can_change
@@ -27,6 +29,8 @@ class Plan:
     scope: Mapping[str, str]  # as the target writes its names and values
     guessed: Collection[str]  # the target's columns whose type was guessed from values
     new: Sequence[str]  # the target's columns that this step's earlier loads did not fill
+    replica: CopySpec | None = None  # the copy, if it is one table of a replicate step
+    changes: Sequence[SchemaChange] = ()  # those made to a replica's table, or pending in a preview
 
     @property
     def names(self) -> list[str]:
@@ -43,20 +47,29 @@ def make_plan(
     copy: CopySpec,
     fed_before: Mapping[str, str] | None,
     history: TargetHistory,
+    *,
+    preview: bool = False,
 ) -> Plan | None:
-    """Plan the load. Return None if the table is missing and the source has no rows to infer types from."""
+    """Plan the load. Return None if the table is missing and the source has no rows to infer types from.
+
+    A `preview` changes nothing. It leaves out the columns that the table lacks, and needs the table.
+    """
+    if copy.replica:
+        return _plan_replica(reader, target, copy, fed_before, history, preview=preview)
     spec, origin = copy.target, copy.source.label
     assert spec.table is not None
     name = target.locate(spec.table)
-    is_keyless = bool(copy.replica) and not (spec.key or reader.key)
     if table := target.inspect(name):
-        target.check_writable(name)
+        if not preview:
+            target.check_writable(name)
         pairs = _match(reader.names, origin, table, target, add=spec.new_columns == "add")
         filled = [column.name for column in pairs.values() if column]
         _check_lost(reader, origin, table, filled, fed_before or {})
         _check_unfilled(origin, table, filled, target, erases=spec.mode == "replace" and fed_before is None)
         sources = reader.select(pairs)
         added = [source for source in sources if pairs[source.name] is None]
+        if added and preview:
+            sources, added = reader.select({name: column for name, column in pairs.items() if column}), []
         if reader.lacks_types(added):
             sources, added = [source for source in sources if source not in added], []
         if added:
@@ -67,17 +80,19 @@ def make_plan(
         columns = {column.name: column for column in table.columns}
         targets = [pairs[source.name] or columns[source.name] for source in sources]
         new = [source.name for source in added if source.name not in copy.stamps]
+    elif preview:
+        return None
     else:
         sources = added = reader.select(dict.fromkeys(reader.names))
         if reader.lacks_types(added):
             target.monitor.log(f"{origin} has no rows to infer types from, so {name} is not created yet.")
             return None
-        table = _create(target, name, sources, [] if is_keyless else _choose_new_key(reader, origin, spec))
+        table = _create(target, name, sources, _choose_new_key(reader, origin, spec))
         targets, new, fed_before = list(table.columns), [], None
         history.restart()
 
     scope = read_scope(table, spec.scope)
-    key = _choose_key(reader, origin, table, targets, spec) if spec.mode == "merge" and not is_keyless else []
+    key = _choose_key(reader, origin, table, targets, spec) if spec.mode == "merge" else []
     key = [*(name for name in scope if key and name not in key), *key]
     names = {source.name: column.name for source, column in zip(sources, targets, strict=True)}
     fed = {names[name]: source for name, source in reader.copied.items() if name in names}
@@ -101,6 +116,40 @@ def make_plan(
         scope=scope,
         guessed={column.name for column in targets if history.guessed.get(column.name) == column.native_type},
         new=new,
+    )
+
+
+def _plan_replica(
+    reader: TransformedReader,
+    target: Database,
+    copy: CopySpec,
+    fed_before: Mapping[str, str] | None,
+    history: TargetHistory,
+    *,
+    preview: bool,
+) -> Plan | None:
+    if not (layout := follow_schema(reader, target, copy, history, preview=preview)):
+        return None
+    pairs, key = layout.pairs, layout.key
+    # A source formats some values to suit their target, which is known only now.
+    sources = reader.select(pairs)
+    fed = {pairs[name].name: source for name, source in reader.copied.items() if name in pairs}
+    has_scope = all(find_column(layout.table, name) for name in copy.target.scope)
+    return Plan(
+        layout.table,
+        sources,
+        [_adjust_column(source, pairs[source.name], key) for source in sources],
+        key,
+        fed=fed,
+        stamps=[pairs[name].name for name in copy.stamps if name in pairs],
+        keeps_source_key=bool(reader.key)
+        and all(name in pairs and pairs[name].name in key for name in reader.key),
+        # Only a preview of an empty table can lack the scope's columns.
+        scope=read_scope(layout.table, copy.target.scope) if has_scope else {},
+        guessed=(),
+        new=[name for name in fed if fed_before is not None and name not in (*fed_before, *key)],
+        replica=copy,
+        changes=layout.changes,
     )
 
 
@@ -183,7 +232,7 @@ def _check_lost(
 def _check_unfilled(
     origin: str, table: TableInfo, filled: Sequence[str], target: Database, *, erases: bool
 ) -> None:
-    provided = {*filled, *table.defaulted, *table.computed}
+    provided = {*filled, *table.defaulted, *table.computed, DELETED_AT}
     unfilled = [column for column in table.columns if column.name not in provided]
     if required := [column.name for column in unfilled if not column.nullable]:
         raise StepError(

@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from apps.engine.columns import Batch, Reject, fold_name
+from apps.engine.columns import Batch, Column, Kind, Reject, fold_name
 from apps.engine.connectors.database import RowRefused
+from apps.engine.definition.copy import CopySpec
 from apps.engine.errors import StepError
 from apps.engine.job import Job
 from apps.engine.load.plan import Plan
 from apps.engine.monitor import Activity
+from apps.engine.replicate.schema_changes import format_option
 from apps.engine.values import guessed
 
 # A copy that is sure to fail reads on until it has this many to show, so that they can be fixed together.
@@ -20,6 +22,8 @@ LOGGED_CAUSES = 10
 COLUMN_TOO_SMALL = ("too_long", "overflow", "lost_digits", "lost_time")
 # With these it may be of another type than the values from which the column's type was guessed.
 WRONG_TYPE = ("invalid_number", "invalid_boolean", "invalid_date", "invalid_time", "invalid_timestamp")
+# With these a constraint that someone put on the target refuses the row.
+CONSTRAINTS = ("unique_violation", "check_violation", "foreign_key_violation")
 
 
 def describe_refusal(refusal: RowRefused, batch: Batch, index: int) -> Reject:
@@ -111,11 +115,12 @@ class Rejects:
             self.monitor.warn(f"{share}. {first}")
             return
         limit = f", more than the {self.max_percent:g}% allowed" if self.max_percent else ""
+        where = " on the step, or under `tables`," if self.plan and self.plan.replica else ""
         raise StepError(
             "too_many_errors",
             f"{share}{limit}, so nothing was loaded. {first} "
             f"{_advise(self.first, self.plan)}, or {'raise' if self.max_percent else 'set'} "
-            "`max_error_percent` to load the rest.",
+            f"`max_error_percent`{where} to load the rest.",
         )
 
 
@@ -124,6 +129,8 @@ def _advise(reject: Reject, plan: Plan | None) -> str:
         return "Fix the source"
     table, pairs = plan.table, zip(plan.sources, plan.targets, strict=True)
     source, column = next((pair for pair in pairs if pair[0].name == reject.column), (None, None))
+    if plan.replica:
+        return _advise_replica(reject, plan, plan.replica, column)
     unkeyed = [name for name in plan.scope if table.key and name not in table.key]
     if reject.code == "unique_violation" and unkeyed:
         return f"Add {', '.join(unkeyed)} to the primary key of {table.name}, which all scopes share"
@@ -145,6 +152,20 @@ def _advise(reject: Reject, plan: Plan | None) -> str:
     if is_guessed and reject.code in WRONG_TYPE:
         return f"If the value is right, change {narrow} to text. If not, fix the source"
     return "Fix the source"
+
+
+def _advise_replica(reject: Reject, plan: Plan, copy: CopySpec, column: Column | None) -> str:
+    """Advise on a table whose types follow its source's, and so are as wide as its system has them."""
+    if reject.code in CONSTRAINTS:
+        return f"Drop that constraint from {plan.table.name}"
+    if not column or column.name not in plan.fed:
+        return "Fix the source"
+    if column.name in plan.key and reject.code in ("null_key", "too_long"):
+        return f"Fix the source, name other columns, as in {format_option(copy, 'key', ['...'])}"
+    name = plan.fed[column.name]
+    if column.kind is Kind.TEXT:
+        return f"Fix the source, leave the column out with {format_option(copy, 'exclude', [name])}"
+    return f"Fix the source, copy the column as text with {format_option(copy, 'cast', {name: 'text'})}"
 
 
 def _locate(reject: Reject) -> str:

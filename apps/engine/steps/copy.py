@@ -29,6 +29,7 @@ from apps.engine.load.empty_source import load_empty_source
 from apps.engine.load.ownership import Owners
 from apps.engine.load.table import TableLoad
 from apps.engine.monitor import Activity
+from apps.engine.replicate.presence import TablePresence
 from apps.engine.undo.journal import Journal
 from apps.engine.undo.recorder import Recorder
 
@@ -81,13 +82,20 @@ def run(spec: CopySpec, job: Job) -> Result:
             elif spec.source.query and isinstance(source, SqlSource) and not job.reload:
                 monitor.tables_read += find_read_tables(source, spec.source.query)
             stream = Stream(target, entry.ledger, spec, job.stream)
+            presence = TablePresence(spec, job, entry, stream.name, stream.latest)
+            if spec.replica and spec.replica.is_gone:
+                return presence.record_gone()
+            # A table that is back may hold other rows than its watermark was taken from.
+            job = replace(job, is_repair=True) if presence.was_gone else job
             recorder = None
             if database := _find_journal_target(target, job):
                 recorder = database.recorder = Recorder(database, stream, job)
             _Copy(spec, job, source, target, stream, entry).run()
             if recorder:
                 recorder.conclude(entry)
-            entry.result = replace(entry.result, outputs={"rows": counts.loaded, **asdict(counts)})
+            changes = {"schema_changes": monitor.schema_changes} if monitor.schema_changes else {}
+            entry.result = replace(entry.result, outputs={"rows": counts.loaded, **asdict(counts), **changes})
+            presence.conclude()
     except BaseException:
         counts.loaded = counts.inserted = counts.updated = counts.deleted = counts.skipped = 0
         raise

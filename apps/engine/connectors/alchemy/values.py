@@ -65,7 +65,7 @@ def infer(values: Sequence[Any]) -> Column:
         if any(value.tzinfo for value in present):
             kind = Kind.TIMESTAMPTZ if kind is Kind.TIMESTAMP else Kind.TEXT
         return Column("", kind, scale=6, system=SYSTEM)
-    return Column("", kind, system=SYSTEM)
+    return Column("", kind, system=SYSTEM, is_untyped=not present)
 
 
 def format_value(value: Any) -> str | None:

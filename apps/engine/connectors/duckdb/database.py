@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 import duckdb
 import pyarrow as pa
 
-from apps.engine.columns import Column, Kind
-from apps.engine.connectors.database import TableInfo, TableName, quote, quote_all
-from apps.engine.connectors.duckdb import catalog, sandbox, types
+from apps.engine.columns import Column
+from apps.engine.connectors.database import Alteration, TableInfo, TableName, quote, quote_all
+from apps.engine.connectors.duckdb import alter_table, catalog, sandbox, types
 from apps.engine.connectors.duckdb.constraints import list_probes
 from apps.engine.connectors.duckdb.errors import translate
 from apps.engine.connectors.duckdb.reader import DuckReader, OwnTextReader
@@ -173,8 +173,7 @@ class DuckDB(EmbeddedDatabase):
     def retype(self, table: TableInfo, old: Column, new: Column) -> None:
         name = quote(old.name)
         deque(convert_column(self, OwnTextReader(self, table.name.sql, {}, [old]), new), maxlen=0)
-        # By way of text, since a direct cast from a float gives digits that it never had.
-        value = f"{name}::VARCHAR" if old.kind is Kind.FLOAT else name
+        value = alter_table.render_castable(old)
         pairs = f"(SELECT {name} AS a, TRY_CAST({value} AS {new.native_type}) AS b FROM {table.name.sql})"
         columns = [types.read_type("a", old.native_type), types.read_type("b", new.native_type)]
         check_conversion(self, OwnTextReader(self, pairs, {}, columns), old, new)
@@ -182,6 +181,19 @@ class DuckDB(EmbeddedDatabase):
             f"ALTER TABLE {table.name.sql} ALTER COLUMN {name} TYPE {new.native_type} "
             f"USING CAST({value} AS {new.native_type})"
         )
+
+    def alter_table(self, table: TableInfo, alteration: Alteration) -> None:
+        alter_table.alter_table(self, table, alteration)
+
+    def read_type(self, name: str, native_type: str) -> Column:
+        return types.read_type(name, native_type)
+
+    def has_fixed_values(self, column: Column) -> bool:
+        return "ENUM(" not in column.native_type
+
+    def create_schema(self, schema: str) -> None:
+        if schema:
+            self.execute(f"CREATE SCHEMA IF NOT EXISTS {quote(schema)}")
 
     @property
     def in_transaction(self) -> bool:

@@ -5,7 +5,8 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from apps.engine.columns import Column, Kind
-from apps.engine.connectors.database import TableInfo, quote
+from apps.engine.connectors.database import TableInfo, TableName, quote
+from apps.engine.connectors.mysql.catalog import choose_charset
 from apps.engine.connectors.mysql.connect import STRICT
 from apps.engine.connectors.mysql.reader import RowReader
 from apps.engine.connectors.mysql.session import Session, backquote
@@ -31,7 +32,7 @@ def retype(database: "MySQL", table: TableInfo, old: Column, new: Column) -> Non
     database.query(f"LOCK TABLES {table.name.sql} WRITE, {table.name.sql} AS source READ")
     deque(convert_column(database, RowReader(database, held, [old]), new), maxlen=0)
 
-    new_type, attributes = _redefine(session, held, old, new)
+    new_type, attributes = redefine(session, table.name, old, new)
     database.query(
         f"CREATE TEMPORARY TABLE towpath_trial ({ROW_ID_KEY}) "
         f"SELECT {name} AS a, {name} AS b FROM {table.name.sql}"
@@ -49,14 +50,13 @@ def retype(database: "MySQL", table: TableInfo, old: Column, new: Column) -> Non
     database.query("UNLOCK TABLES")
 
 
-def _redefine(session: Session, table: str, old: Column, new: Column) -> tuple[str, str]:
+def redefine(session: Session, table: TableName, old: Column, new: Column) -> tuple[str, str]:
     """Return the new type, and the rest of the column's definition, which MODIFY would otherwise drop."""
-    creation = session.send(f"SHOW CREATE TABLE {table}".encode()).fetchone()[1]
+    creation = session.query(f"SHOW CREATE TABLE {table.sql}")[0][1]
     line = creation.partition(f"\n  {backquote(old.name)} ")[2].partition("\n")[0].removesuffix(",")
     if not (found := _TYPE.match(line)):
         raise StepError("not_a_table", f"{table} is not an ordinary table, so its columns cannot be retyped.")
     charset = ""
     if new.kind is Kind.TEXT:
-        # The table's own character set may not hold every character.
-        charset = found["charset"] if old.kind is Kind.TEXT else " CHARACTER SET utf8mb4"
+        charset = found["charset"] if old.kind is Kind.TEXT else choose_charset(session, table)
     return new.native_type + charset, line[found.end() :]

@@ -91,6 +91,12 @@ def _text(value: str | bytes) -> str:
     return value.decode() if isinstance(value, bytes) else value
 
 
+def choose_charset(session: Session, name: TableName) -> str:
+    """Return what a new text column must say to hold every character, which its table may not."""
+    sql = f"SELECT 1 FROM information_schema.tables WHERE {THE_TABLE} AND table_collation LIKE 'utf8mb4%'"
+    return "" if session.query(sql, schema=name.schema, name=name.name) else " CHARACTER SET utf8mb4"
+
+
 def list_unique(session: Session, name: TableName) -> dict[str, list[str]]:
     keys: dict[str, list[str]] = {}
     for index, column in session.query(LIST_UNIQUE, schema=name.schema, name=name.name):

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from apps.engine.columns import Column
 from apps.engine.connectors.database import (
     ALL_ROWS,
+    Alteration,
     Condition,
     Database,
     RowRefused,
@@ -20,7 +21,7 @@ from apps.engine.connectors.database import (
     quote_all,
     render_columns,
 )
-from apps.engine.connectors.mysql import alter_column, catalog, literals, scripts, types
+from apps.engine.connectors.mysql import alter_column, alter_table, catalog, literals, scripts, types
 from apps.engine.connectors.mysql.connect import STRICT
 from apps.engine.connectors.mysql.dialect import MYSQL, keep_order
 from apps.engine.connectors.mysql.errors import translate
@@ -204,13 +205,42 @@ class MySQL(Database):
     def add_column(self, name: TableName, column: Column) -> None:
         rendered = self.render_type(column)
         if rendered.startswith(("varchar", "longtext")):
-            # The table's own character set may not hold every character.
-            rendered += " CHARACTER SET utf8mb4"
+            rendered += catalog.choose_charset(self.session, name)
         sql = f"ALTER TABLE {name.sql} ADD COLUMN {quote(column.name)} {rendered}"
         if self.session.atomic:
             self._define(name, sql)
         else:
             self.execute(sql)
+
+    def read_type(self, name: str, native_type: str) -> Column:
+        return types.read_type(name, native_type)
+
+    def choose_types(self, columns: Sequence[Column], key: Sequence[str]) -> list[Column]:
+        rendered = types.render_types(columns, key, mariadb=self.session.is_mariadb)
+        return [types.read_type(name, native) for name, native in rendered.items()]
+
+    def alter_table(self, table: TableInfo, alteration: Alteration) -> None:
+        # A column that a failed load has added is dropped again. The other changes lose nothing, and stay.
+        self.changed_schemas.add(table.name.schema)
+        alter_table.alter_table(self, table, alteration)
+
+    def create_schema(self, schema: str) -> None:
+        # Even with IF NOT EXISTS, the statement needs a right that most users lack.
+        if not self.query("SELECT 1 FROM information_schema.schemata WHERE schema_name = :name", name=schema):
+            self.side_session.query(f"CREATE DATABASE IF NOT EXISTS {quote(schema)} CHARACTER SET utf8mb4")
+
+    def copy_column(self, name: TableName, old: str, new: str, rows: Condition) -> None:
+        self.side_session.query(
+            f"UPDATE {name.sql} SET {quote(new)} = {quote(old)} WHERE {rows.sql}", **rows.values
+        )
+
+    def check_name(self, name: str) -> None:
+        if len(name) > types.MAX_NAME or name != name.rstrip() or max(name) > "\uffff":
+            raise StepError(
+                "bad_column_name",
+                f"MySQL cannot name a column `{name}`. It allows {types.MAX_NAME} characters, "
+                "no emoji, and no space at the end.",
+            )
 
     def _define(self, name: TableName, sql: str) -> None:
         self.changed_schemas.add(name.schema)

@@ -48,6 +48,7 @@ BINARY_CHARSET = 63
 ROW_ID = "towpath_row_id"
 ROW_ID_KEY = f"{ROW_ID} bigint NOT NULL AUTO_INCREMENT PRIMARY KEY"
 MAX_PRECISION, MAX_SCALE = 65, 30
+MAX_NAME = 64
 # InnoDB indexes 3,072 bytes and a row has room for 65,535, at four to a character.
 KEY_BYTES, ROW_CHARACTERS = 3072, 12_000
 # Short columns must all fit in half a page, while long ones can move out of it.

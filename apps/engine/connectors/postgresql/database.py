@@ -12,6 +12,7 @@ import pyarrow as pa
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors.database import (
     ALL_ROWS,
+    Alteration,
     Condition,
     Precheck,
     RowRefused,
@@ -21,6 +22,7 @@ from apps.engine.connectors.database import (
     quote_all,
 )
 from apps.engine.connectors.postgresql import (
+    alter_table,
     binary_copy,
     catalog,
     grants,
@@ -38,6 +40,7 @@ from apps.engine.connectors.sql.alter_column import convert_column
 from apps.engine.connectors.sql.ledger import tag
 from apps.engine.connectors.sql.statements import Statement
 from apps.engine.definition.copy import SourceSpec
+from apps.engine.definition.replicate import ParentSource
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.monitor import Monitor
@@ -125,24 +128,26 @@ class PostgreSQL(Session):
         )
         reader = CopyReader(self, f"(SELECT {name} FROM {table.name.sql})", [old])
         deque(convert_column(self, reader, new), maxlen=0)
-        # By way of text, since the server's direct cast from a float keeps only 15 digits.
-        value = f"{name}::text"
-        if new.kind in (Kind.INTEGER, Kind.DECIMAL, Kind.FLOAT) and old.kind is Kind.BOOLEAN:
-            value = f"{name}::int"
-        elif new.kind is Kind.INTEGER:
-            value += "::numeric"
-        self.execute(
-            f"ALTER TABLE {table.name.sql} ALTER COLUMN {name} TYPE {new.native_type} "
-            f"USING {value}::{new.native_type}"
-        )
+        self.execute(f"ALTER TABLE {table.name.sql} {alter_table.render_retyping(old, new)}")
+
+    def alter_table(self, table: TableInfo, alteration: Alteration) -> None:
+        alter_table.alter_table(self, table, alteration)
+
+    def read_type(self, name: str, native_type: str) -> Column:
+        return types.read_type(name, native_type)
+
+    def has_fixed_values(self, column: Column) -> bool:
+        is_fixed = "SELECT FROM pg_type WHERE oid = to_regtype(:type) AND typtype NOT IN ('c', 'd', 'e')"
+        return column.kind is not Kind.OTHER or bool(self.query(is_fixed, type=column.native_type))
 
     def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> CursorReader:
         if not self.in_transaction:
             self.begin_reading()
         if source.query is None:
             table = self.find_source_table(source)
-            self._check_policies(table.name.sql)
-            return CopyReader(self, table.name.sql, table.columns, table.key)
+            relation = f"ONLY {table.name.sql}" if isinstance(source, ParentSource) else table.name.sql
+            self._check_policies(relation)
+            return CopyReader(self, relation, table.columns, table.key)
         text = self.parse_query(source.query).text
         relation = f"({self.quote_parameters(text, scripts.adapt_dates(self, text, parameters))})"
         with self.calling() as connection:
@@ -205,6 +210,8 @@ class PostgreSQL(Session):
 
     def render_type(self, column: Column) -> str:
         if column.system == self.system:
+            if types.strip_sizes(column.native_type) in types.KINDS:
+                return column.native_type
             # A type that only the source's database defines, such as an enum, arrives as text.
             [(known,)] = self.query("SELECT to_regtype(:type) IS NOT NULL", type=column.native_type)
             if known:

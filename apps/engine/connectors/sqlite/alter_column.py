@@ -1,36 +1,18 @@
-"""Changes a column's type. SQLite has no statement for it, so the table is made anew from its own SQL."""
+"""Changes columns and keys. SQLite has no statement for that, so the table is made anew from its own SQL."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from apps.engine.columns import Column, Kind
-from apps.engine.connectors.database import TableInfo, TableName, quote, quote_all
+from apps.engine.connectors.database import Alteration, TableInfo, TableName, quote, quote_all
 from apps.engine.connectors.sql.alter_column import convert_column
-from apps.engine.connectors.sql.dialect import SqlDialect
-from apps.engine.connectors.sql.statements import scan
+from apps.engine.connectors.sql.table_definition import redefine_table
 from apps.engine.connectors.sqlite.reader import RowReader
 from apps.engine.errors import StepError
 
 if TYPE_CHECKING:
     from apps.engine.connectors.sqlite.database import SQLite
 
-# What may follow a column's type.
-AFTER_TYPE = frozenset(
-    [
-        "CONSTRAINT",
-        "PRIMARY",
-        "NOT",
-        "NULL",
-        "UNIQUE",
-        "CHECK",
-        "DEFAULT",
-        "COLLATE",
-        "REFERENCES",
-        "GENERATED",
-        "AS",
-        ",",
-        ")",
-    ]
-)
 LIST_PARTS = """
     SELECT sql FROM sqlite_master WHERE tbl_name = :name COLLATE NOCASE AND sql IS NOT NULL
     ORDER BY type <> 'table', rowid
@@ -38,6 +20,30 @@ LIST_PARTS = """
 
 
 def retype(database: "SQLite", table: TableInfo, old: Column, new: Column) -> None:
+    if old.name in table.key and database.query(
+        f"SELECT 1 FROM {table.name.sql} WHERE {quote(old.name)} IS NULL"
+    ):
+        raise StepError("would_lose_values", f"The key {old.name} has NULLs. Give those rows a key first.")
+    _remake(database, table, Alteration(retyped=[new]))
+
+
+def alter_table(database: "SQLite", table: TableInfo, alteration: Alteration) -> None:
+    if alteration.retyped or alteration.nullable or alteration.key is not None:
+        # Foreign keys cannot be switched off inside a transaction, and dropping a table deletes its rows.
+        if table.cascades_to:
+            raise StepError(
+                "alter_would_cascade",
+                f"SQLite must make {table.name} anew for that, which would delete or change rows of "
+                f"{', '.join(table.cascades_to)} through a foreign key.",
+            )
+        database.execute("PRAGMA defer_foreign_keys = ON")
+        _remake(database, table, alteration)
+        database.execute("PRAGMA defer_foreign_keys = OFF")
+    for column in alteration.added:
+        database.add_column(table.name, column)
+
+
+def _remake(database: "SQLite", table: TableInfo, alteration: Alteration) -> None:
     name, held = table.name.name, f"main.{table.name.sql}"
     [(kind, without_rowid)] = database.query(
         "SELECT type, wr FROM pragma_table_list(:name) WHERE schema = 'main'", name=name
@@ -49,29 +55,21 @@ def retype(database: "SQLite", table: TableInfo, old: Column, new: Column) -> No
     counted = database.query("SELECT 1 FROM sqlite_master WHERE name = 'sqlite_sequence'")
     counter = counted and database.query("SELECT seq FROM sqlite_sequence WHERE name = :name", name=name)
 
-    names = [column.name for column in table.columns if column.name not in table.computed]
-    if not without_rowid and "_rowid_" not in names:
+    columns = {column.name: column for column in table.columns if column.name not in table.computed}
+    names = list(columns)
+    if not without_rowid and "_rowid_" not in names and not _has_rowid_key(table, alteration):
         # Full-text indexes and other programs may refer to rows by it.
-        names = names if len(table.key) == 1 and _is_rowid(table, new) else ["_rowid_", *names]
+        names.insert(0, "_rowid_")
     places = {column: f"c{index}" for index, column in enumerate(names)}
     database.execute(f"CREATE TABLE temp.towpath_old ({', '.join(places.values())})")
     database.execute(f"INSERT INTO temp.towpath_old SELECT {quote_all(names)} FROM {held}")
-    if old.name in table.key and database.query(f"SELECT 1 FROM {held} WHERE {quote(old.name)} IS NULL"):
-        raise StepError("would_lose_values", f"The key {old.name} has NULLs. Give those rows a key first.")
-
-    place = Column(f"{old.name} place", Kind.INTEGER, system="sqlite", native_type="INTEGER")
-    database.execute(f"CREATE TABLE temp.towpath_new ({quote(new.name)}, {quote(place.name)})")
-    reader = RowReader(database, "temp.towpath_old", {places[old.name]: old, "rowid": place})
-    database.insert(TableName("temp", "towpath_new"), [new, place], convert_column(database, reader, new))
+    for new in alteration.retyped:
+        _convert(database, places[new.name], columns[new.name], new)
 
     database.execute(f"DROP TABLE {held}")
-    position = [column.name for column in table.columns].index(old.name)
-    database.execute(_redefine(creation, database.dialect, position, new))
-    values = (f"n.{quote(column)}" if column == old.name else f"o.{places[column]}" for column in names)
-    database.execute(
-        f"INSERT OR ABORT INTO {held} ({quote_all(names)}) SELECT {', '.join(values)} "
-        f"FROM temp.towpath_new n JOIN temp.towpath_old o ON o.rowid = n.{quote(place.name)}"
-    )
+    database.execute(redefine_table(creation, database.dialect, table, alteration))
+    database.execute(f"INSERT OR ABORT INTO {held} ({quote_all(names)}) SELECT * FROM temp.towpath_old")
+    database.execute("DROP TABLE temp.towpath_old")
     for sql in dependants:
         database.execute(sql)
     if counter:
@@ -80,29 +78,20 @@ def retype(database: "SQLite", table: TableInfo, old: Column, new: Column) -> No
     database.check_references(broken)
 
 
-def _is_rowid(table: TableInfo, new: Column) -> bool:
-    """Return whether the table's only key column will stand for the rowid."""
-    key = new if new.name in table.key else next(one for one in table.columns if one.name in table.key)
-    return key.native_type.upper() == "INTEGER"
+def _convert(database: "SQLite", place: str, old: Column, new: Column) -> None:
+    """Cast one column of the table's temporary copy, in which its name is `place`."""
+    row = Column("row", Kind.INTEGER, system="sqlite", native_type="INTEGER")
+    database.execute("CREATE TABLE temp.towpath_new (value, row INTEGER PRIMARY KEY)")
+    reader = RowReader(database, "temp.towpath_old", {place: replace(old, name="value"), "rowid": row})
+    converted = convert_column(database, reader, new)
+    database.insert(TableName("temp", "towpath_new"), [replace(new, name="value"), row], converted)
+    value = "SELECT value FROM temp.towpath_new WHERE row = towpath_old.rowid"
+    database.execute(f"UPDATE temp.towpath_old SET {place} = ({value})")
+    database.execute("DROP TABLE temp.towpath_new")
 
 
-def _redefine(creation: str, dialect: SqlDialect, position: int, new: Column) -> str:
-    """Return a CREATE TABLE statement with another type for one column, and all else as it was."""
-    depth = column = 0
-    start = end = None
-    previous = ""
-    for token in scan(creation, dialect):
-        text = token[0].upper()
-        if depth == 1 and column == position and start is None:
-            start = end = token.end()
-        elif token.start() == start and text[0] == previous[0] and text[0] in "\"'`":
-            # A doubled quote inside the name.
-            start = end = token.end()
-        elif start is not None:
-            if depth == 1 and text in AFTER_TYPE:
-                break
-            end = token.end()
-        column += depth == 1 and text == ","
-        depth += (text == "(") - (text == ")")
-        previous = text
-    return f"{creation[:start]} {new.native_type}{creation[end:]}"
+def _has_rowid_key(table: TableInfo, alteration: Alteration) -> bool:
+    """Return whether the altered table will have one key column that stands for the rowid."""
+    key = table.key if alteration.key is None else alteration.key
+    types = {column.name: column.native_type for column in (*table.columns, *alteration.retyped)}
+    return len(key) == 1 and types[key[0]].upper() == "INTEGER"

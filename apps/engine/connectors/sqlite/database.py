@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from apps.engine.columns import Column
 from apps.engine.connectors.base import Connector
-from apps.engine.connectors.database import RowRefused, TableInfo, TableName, quote, quote_all
+from apps.engine.connectors.database import Alteration, RowRefused, TableInfo, TableName, quote, quote_all
 from apps.engine.connectors.reader import CursorReader
 from apps.engine.connectors.sql.dialect import SqlDialect
 from apps.engine.connectors.sql.embedded import EmbeddedDatabase
@@ -151,6 +151,12 @@ class SQLite(EmbeddedDatabase):
 
     def retype(self, table: TableInfo, old: Column, new: Column) -> None:
         alter_column.retype(self, table, old, new)
+
+    def alter_table(self, table: TableInfo, alteration: Alteration) -> None:
+        alter_column.alter_table(self, table, alteration)
+
+    def read_type(self, name: str, native_type: str) -> Column:
+        return types.read_type(name, native_type)
 
     @property
     def in_transaction(self) -> bool:

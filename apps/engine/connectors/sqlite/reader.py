@@ -79,9 +79,11 @@ class _TypeFinder:
 
     def conclude(self) -> Column:
         if self.candidates and (self.candidates[0].native_type or len(self.types) > 1):
-            return self.candidates[0]
+            return replace(self.candidates[0], is_untyped=not self.types)
         kind = next((kind for kind, stored in STORED.items() if self.types == {stored}), Kind.TEXT)
-        return Column(self.declared.name, kind, self.declared.nullable, system="sqlite")
+        return Column(
+            self.declared.name, kind, self.declared.nullable, system="sqlite", is_untyped=not self.types
+        )
 
 
 class RowReader(CursorReader):
@@ -97,12 +99,10 @@ class RowReader(CursorReader):
         self.declared = {column.name: (sql, column) for sql, column in columns.items()}
         self.chosen: list[Column] = []
         self.takes_bytes: list[bool] = []
+        self._finders: dict[tuple[str, str], _TypeFinder] = {}  # by column name and condition
 
     def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
-        finders = {name: _TypeFinder(self.declared[name][1]) for name in wanted}
-        for columns in self._fetch(list(wanted)):
-            for found, values in zip(finders.values(), columns, strict=True):
-                found.add(values)
+        finders = self._scan_types(list(wanted))
         self.chosen = [found.conclude() for found in finders.values()]
         for index, (target, found) in enumerate(zip(wanted.values(), finders.values(), strict=True)):
             if target and target.kind in (Kind.TEXT, Kind.OTHER) and found.types == {str}:
@@ -113,6 +113,16 @@ class RowReader(CursorReader):
             for column, target in zip(self.chosen, wanted.values(), strict=True)
         ]
         return self.chosen
+
+    def _scan_types(self, names: Sequence[str]) -> dict[str, _TypeFinder]:
+        """Read the columns' values to find their types, unless an earlier `select` has done so."""
+        if new := [name for name in names if (name, self.condition) not in self._finders]:
+            finders = {(name, self.condition): _TypeFinder(self.declared[name][1]) for name in new}
+            for columns in self._fetch(new):
+                for found, values in zip(finders.values(), columns, strict=True):
+                    found.add(values)
+            self._finders |= finders
+        return {name: self._finders[name, self.condition] for name in names}
 
     def batches(self) -> Iterator[Batch]:
         names = [column.name for column in self.chosen]
