@@ -13,6 +13,7 @@ pytest_plugins = [
     "tests.support.mysql",
     "tests.support.orders",
     "tests.support.processes",
+    "tests.support.running",
     "tests.support.servers",
     "tests.support.s3",
     "tests.support.sftp",

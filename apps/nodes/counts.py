@@ -1,6 +1,6 @@
 """Keep the counts of runs and parent nodes equal to the sums of their descendants' counts."""
 
-from django.db.models import Model
+from django.db.models import Model, Sum
 
 from apps.core.db.prepared import execute, store
 from apps.engine.monitor import Counts
@@ -17,6 +17,11 @@ def set_counts(node: Node, counts: Counts, **other_fields: object) -> None:
         _add_to_ancestors(node, {name: value - getattr(node, name) for name, value in changed.items()})
     if changed or other_fields:
         store(node, **changed, **other_fields)
+
+
+def sum_children(node: Node) -> Counts:
+    children = node.children.filter(is_current=True)
+    return Counts(**children.aggregate(**{name: Sum(name, default=0) for name in COUNT_FIELDS}))
 
 
 def withdraw_counts(node: Node) -> None:

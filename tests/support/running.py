@@ -3,9 +3,11 @@
 from contextlib import suppress
 from datetime import timedelta
 
+import pytest
 from django.utils import timezone
 
 from apps.execution.actions.start import start_run
+from apps.execution.worker import queue, rpc
 from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import take_locks, work_on
 from apps.execution.worker.heartbeat import Heartbeat
@@ -15,6 +17,12 @@ from apps.nodes.models import Node
 from apps.permissions.members import command_line_member
 from tests.support.cast import reload
 from tests.support.waiting import wait_for
+
+
+@pytest.fixture
+def answered(monkeypatch):
+    """Answer requests to workers in this process, as soon as they are sent."""
+    monkeypatch.setattr(queue, "wake_for_request", rpc.answer_next_request)
 
 
 def start(workflow, **options):

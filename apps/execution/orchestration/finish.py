@@ -13,7 +13,7 @@ from apps.execution.orchestration.lock_waiters import wake_waiters
 from apps.execution.orchestration.same_work import resolve_failures
 from apps.execution.outbox import publish_end
 from apps.locks.services import release_locks
-from apps.nodes.counts import set_counts
+from apps.nodes.counts import set_counts, sum_children
 from apps.nodes.logs import log, make_storable
 from apps.nodes.models import CONTAINERS, Node
 from apps.runs.models import Run, Scope
@@ -52,9 +52,10 @@ def end_node(node: Node, outcome: Outcome, now: datetime) -> None:
         store_watermarks(node.workflow, marks, now)
     if node.kind == "undo" and outcome.status == Status.SUCCESS:
         _mark_undone(node, now)
+    is_listing_again = node.iterations is None and node.iterations_started
     set_counts(
         node,
-        outcome.counts,
+        sum_children(node) if is_listing_again else outcome.counts,
         outputs=store_outputs(node, outcome.result.outputs, now),
         watermark_before=make_storable((marks[0].before or "") if len(marks) == 1 else ""),
         watermark_after=make_storable((marks[0].after or "") if len(marks) == 1 else ""),

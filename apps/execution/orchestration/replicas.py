@@ -5,18 +5,16 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from django.db.models import QuerySet, Sum
+from django.db.models import QuerySet
 
 from apps.core.db.prepared import insert, store
 from apps.engine.definition.replicate import ITEM
 from apps.engine.job import Result
-from apps.engine.monitor import Counts
 from apps.execution.orchestration import retry
 from apps.execution.orchestration.create_nodes import make_attempt
 from apps.execution.orchestration.finish import Outcome
-from apps.nodes.counts import set_counts
+from apps.nodes.counts import set_counts, sum_children
 from apps.nodes.models import CHANGED_ROWS, Node
-from apps.runs.models import COUNT_FIELDS
 from apps.runs.status import ENDED_BADLY, SUCCEEDED, Status
 
 NAMES_SHOWN = 10
@@ -24,11 +22,8 @@ NOT_LISTED = "The step does not replicate this table any more."
 
 
 def queue_listing(loop: Node, at: datetime) -> None:
-    """Have a worker list the tables of a resumed loop again, since the source or the step may have changed.
-
-    If that fails, the next attempt is a new loop, which compares every table.
-    """
-    store(loop, status=Status.QUEUED, ready_at=at, has_begun=False)
+    """Have a worker list a resumed loop's tables again, since the source or the step may have changed."""
+    store(loop, status=Status.QUEUED, ready_at=at, has_begun=False, claim=None, lost_at=None)
 
 
 def merge_listing(loop: Node, listed: Sequence[Any], now: datetime) -> list[Any]:
@@ -49,8 +44,7 @@ def merge_listing(loop: Node, listed: Sequence[Any], now: datetime) -> list[Any]
         elif node.awaits_redo:
             _skip(node, now)
     loop.chunks.all().delete()
-    # While it listed, the loop had its worker's counts.
-    set_counts(loop, Counts(**children.aggregate(**{name: Sum(name, default=0) for name in COUNT_FIELDS})))
+    set_counts(loop, sum_children(loop))  # While it listed, the loop had its worker's counts.
     return [*started, *waiting.values()]
 
 
@@ -58,9 +52,9 @@ def _has_loaded(node: Node, item: Any, loop: Node) -> bool:
     """Return whether a table's node has done what the loop's version of the step would do with the item."""
     old, new, before = node.spec.replicate, loop.spec.replicate, node.context["items"][ITEM]
     assert old and new
-    if node.status not in SUCCEEDED or before.get("gone") != item.get("gone"):
-        return False
-    return old.make_copy(before) == new.make_copy(item)
+    # A table is new only until its first load.
+    now = new.make_copy({**item, "new": before.get("new")})
+    return node.status in SUCCEEDED and old.make_copy(before) == now
 
 
 def _skip(node: Node, now: datetime) -> None:

@@ -31,6 +31,7 @@ REOPENED_FIELDS = (
     "is_automatic",
     "agent",
     "iterations",
+    "has_begun",
 )
 
 
@@ -62,7 +63,7 @@ def reopen(node: Node, *, is_automatic: bool, retries: int = 0) -> list[Node]:
     # A restart may bring a newer definition, or move the run between a command and the workers.
     node.agent = choose_agent(node.run, node.parent)
     if node.is_replicate:
-        node.iterations = None  # Its tables are listed again.
+        node.iterations, node.has_begun = None, True  # Its tables are listed again.
     node.save(update_fields=REOPENED_FIELDS)
     return [node, *resume(node.run, node, is_automatic=is_automatic)]
 
@@ -84,7 +85,8 @@ def resume(run: Run, scope: Node | None, *, is_automatic: bool) -> list[Node]:
     for node in unfinished:
         if node.step in stale_handlers:
             continue
-        if can_reopen(node):
+        # A replicate step keeps its finished tables even if it could not list them again.
+        if can_reopen(node) or node.iterations_started:
             reopened += reopen(node, is_automatic=is_automatic)
         else:
             retire(node)

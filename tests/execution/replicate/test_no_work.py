@@ -78,10 +78,10 @@ def test_a_step_that_does_not_wait_for_every_load_is_work(acme, warehouse, sourc
     assert len(warehouse.query("SELECT * FROM counts")) == 2
 
 
-def test_a_rejected_row_is_work(acme, mirror, shop):
+def test_a_new_empty_table_and_a_rejected_row_are_work(acme, mirror, shop):
     run_now(mirror)
     shop.query("CREATE TABLE refunds (id integer PRIMARY KEY)")
-    run_now(mirror)
+    assert run_twice(mirror) == ["success", "no_work"]
 
     apply(acme, MIRROR + "          tables: {refunds: {cast: {id: boolean}, max_error_percent: 100}}\n")
     shop.query("INSERT INTO refunds VALUES (7)")

@@ -42,11 +42,11 @@ def test_the_error_names_the_failed_tables_and_restart_runs_only_those(acme, sho
     dialog = client_for(operator).get(f"/t/acme/runs/{run.pk}/restart/").context["preview"]
     assert ([node.path for node in dialog.nodes], dialog.warnings) == (["shop[customers]", "shop[notes]"], [])
     shop.query("UPDATE customers SET email = '1'")
-    shop.query("DROP TABLE notes")
+    shop.query("UPDATE notes SET total = '0'")
 
     run = restart(operator, run)
 
-    assert (run.status, run.loaded, run.nodes.get(kind="loop").loaded) == ("success", 5, 5)
+    assert (run.status, run.loaded, run.nodes.get(kind="loop").loaded) == ("success", 6, 6)
     assert count_attempts(run) == {"orders": 1, "customers": 2, "notes": 2}
 
 
@@ -138,3 +138,16 @@ def test_a_nested_replicate_restarts_by_itself_from_its_failed_table(acme, shop,
 
     assert (run.error_step, run.loaded) == ("inner/shop[customers]", 3)
     assert count_attempts(run) == {"customers": 2, "orders": 1}
+
+
+def test_a_restart_that_cannot_list_keeps_the_finished_tables(acme, shop, warehouse, operator):
+    run = run_now(apply(acme, MIRROR + BAD_EMAIL))
+    away = shop.path.rename(shop.path.with_name("away.db"))
+    run = restart(operator, run)
+    assert (run.status, run.error_step, run.loaded) == ("failed", "shop", 3)
+    away.replace(shop.path)
+    apply(acme, MIRROR)
+
+    run = restart(operator, run, newest=True)
+
+    assert (run.status, run.loaded, count_attempts(run)) == ("success", 5, {"customers": 2, "orders": 1})

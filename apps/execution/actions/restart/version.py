@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 
-from django.db.models import TextField, Value
+from django.db.models import Q, TextField, Value
 from django.db.models.functions import Concat
 
 from apps.core.errors import Refused
@@ -37,7 +37,8 @@ def move_to_newest(member: Member, run: Run) -> None:
     run.save(update_fields=["version", "type", "parameters", "agent", "workflow_name"])
     current = run.nodes.filter(is_current=True)
     # Finished nodes keep the version that they ran with. Parents move on, since they may get more children.
-    unfinished = current.filter(kind__in=CONTAINERS, has_begun=True, status__in=retry.UNFINISHED).in_bulk()
+    has_children = Q(has_begun=True) | Q(iterations_started__gt=0)
+    unfinished = current.filter(has_children, kind__in=CONTAINERS, status__in=retry.UNFINISHED).in_bulk()
     for scope in [None, *(unfinished[pk] for pk in sorted(unfinished))]:
         if scope and not current.filter(pk=scope.pk).exists():
             continue

@@ -1,0 +1,64 @@
+import psycopg
+import pytest
+
+from apps.execution.actions.undo import explain_no_undo, find_newest_load
+from tests.execution.replicate.conftest import MIRROR
+from tests.support.api import make_client
+from tests.support.cast import apply, connect, reload
+from tests.support.running import run_now, work_off
+
+UNDOABLE = MIRROR.replace("    steps:", "    undo: 1\n    steps:")
+
+
+@pytest.fixture
+def read_target(request, acme):
+    """Add the connection `warehouse`, and return a function that queries it."""
+    if request.param == "sqlite":
+        return request.getfixturevalue("warehouse").query
+    url = request.getfixturevalue("postgres_url")
+    connect(acme, "warehouse", url)
+
+    def query(sql):
+        with psycopg.connect(url) as database:
+            return database.execute(sql).fetchall()
+
+    return query
+
+
+@pytest.mark.parametrize(
+    ("read_target", "deletes"), [("sqlite", "mark"), ("postgresql", "remove")], indirect=["read_target"]
+)
+def test_undo_takes_back_every_table_even_after_idle_runs(acme, shop, read_target, editor, answered, deletes):
+    def read_all():
+        return [read_target(f"SELECT * FROM {table} ORDER BY id") for table in ("customers", "orders")]
+
+    shop.query("CREATE TABLE same AS SELECT * FROM orders")
+    workflow = apply(acme, f"{UNDOABLE}          deletes: {deletes}\n")
+    run_now(workflow)
+    before = read_all()
+    shop.query("UPDATE customers SET email = 'x' WHERE id = 1")
+    shop.query("UPDATE orders SET id = 9 WHERE id = 3")
+    bad = run_now(workflow)
+    assert (run_now(workflow).status, find_newest_load(editor, workflow)) == ("no_work", bad)
+    api, url = make_client(editor), f"/api/v1/runs/{bad.pk}/undo/"
+
+    preview = api.get(url).json()
+    api.post(url, {"confirmation": preview["confirmation"]}, format="json")
+    work_off()
+
+    assert (len(preview["tables"]), preview["staying"], read_all()) == (2, [], before)
+    again = run_now(workflow)
+    assert (again.inserted, again.updated, again.deleted) == (1, 1, 1)
+
+
+def test_only_a_later_change_stands_in_the_way(acme, shop, warehouse, editor):
+    workflow = apply(acme, UNDOABLE)
+    first = run_now(workflow)
+    unchanged = run_now(apply(acme, UNDOABLE + "          parallel: 1\n"))
+    assert (unchanged.status, explain_no_undo(editor, first)) == ("success", "")
+    assert "changed no rows" in explain_no_undo(editor, unchanged)
+    shop.query("DELETE FROM orders WHERE id = 1")
+
+    later = run_now(workflow)
+
+    assert f"by run {later.pk}" in explain_no_undo(editor, reload(first))
