@@ -1,7 +1,7 @@
 import pytest
 
-from apps.permissions.members import command_line_member
 from apps.execution.actions.restart.restored import can_run_twice
+from apps.permissions.members import command_line_member
 from apps.workflows.archive import archive_workflow
 from apps.workflows.connections import change_connection
 from apps.workflows.streams import name_in_ledger
