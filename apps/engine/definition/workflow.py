@@ -114,10 +114,10 @@ class Definition(Spec):
         Each starts only once every load has ended. A step before a load, or between two, may rely on the
         steps after them, as one that drops an index relies on the one that creates it again.
         """
-        if not self.compares:
-            return None
         outline = self.outline
         loads = [name for name in self.loads if not outline.places[name].handles]
+        if not (self.compares and loads):
+            return None
         needed = outline.checks | {around for name in loads for _, around in outline.places[name].chain}
         others = {name for name, place in outline.places.items() if name not in needed and not place.handles}
         return others if all(self._starts_after(name, load) for name in others for load in loads) else None

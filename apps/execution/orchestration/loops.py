@@ -40,8 +40,8 @@ def check_items(node: Node, items: Sequence[Any]) -> None:
     loop, outline = get_loop(node), node.definition.outline
     keys = Counter(find_key(loop, item) for item in items)
     keeps_watermarks = any(
-        copy.incremental and any(own == node.step for _, own in outline.places[step].chain)
-        for step, copy in node.definition.copies.items()
+        any(own == node.step for _, own in outline.places[step].chain)
+        for step in node.definition.steps_with_watermarks
     )
     if keeps_watermarks and len(keys) < len(items):
         raise StepError(

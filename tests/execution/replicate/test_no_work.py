@@ -70,8 +70,9 @@ def test_a_later_step_catches_up_after_its_failure_or_a_run_of_chosen_steps(acme
         MIRROR.replace("steps:\n", "steps:\n" + COUNT),
         MIRROR + COUNT.replace("id: count,", "id: count, needs: [],"),
         MIRROR + COUNT + NEW_ORDERS,
+        MIRROR.replace("steps:\n", f"steps:\n{COUNT}    on_error:\n"),
     ],
-    ids=["before", "beside", "between"],
+    ids=["before", "beside", "between", "only a handler loads"],
 )
 def test_a_step_that_does_not_wait_for_every_load_is_work(acme, warehouse, source):
     assert run_twice(apply(acme, source)) == ["success", "success"]
