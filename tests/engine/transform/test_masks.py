@@ -127,3 +127,18 @@ def test_reloaded_rejects_are_hashed_once_and_the_ledger_holds_no_value(steps, r
 
     assert sqlite.rows("SELECT * FROM t ORDER BY n") == [(digest(EMAIL), -1), (digest("b"), 2)]
     assert EMAIL not in repr(sqlite.rows("SELECT * FROM towpath_ledger"))
+
+
+def test_listed_deletions_find_rows_whose_key_is_hashed(run, sqlite):
+    sqlite.run("""
+        CREATE TABLE s (email text PRIMARY KEY, n int); INSERT INTO s VALUES ('a', 1), ('b', 2);
+        CREATE TABLE gone (email text, n int)
+    """)
+    ends = table(sqlite, "s"), table(sqlite, "t", mode="merge")
+    incremental = {"column": "n", "deletions": {"table": "gone", "column": "n"}}
+    run(*ends, mask={"email": "hash"}, incremental=incremental)
+    sqlite.run("DELETE FROM s WHERE email = 'a'; INSERT INTO gone VALUES ('a', 1)")
+
+    run(*ends, mask={"email": "hash"}, incremental=incremental)
+
+    assert sqlite.rows("SELECT email FROM t") == [(digest("b"),)]
