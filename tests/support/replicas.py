@@ -26,8 +26,8 @@ class Mirror:
         items = list_tables(self.spec, Job(self.endpoints, stream="acme/mirror/shop"))
         return {item["table"].rpartition(".")[2]: item for item in items}
 
-    def run_table(self, name, module=copy, **details):
-        item = self.list_items()[name]
+    def run_table(self, name, module=copy, item=None, **details):
+        item = item or self.list_items()[name]
         stream = f"acme/mirror/shop[{json.dumps(item['table'])}]"
         job = self.jobs[name] = Job(
             self.endpoints, stream=stream, keep_rejects=self.rejects.extend, **details
@@ -39,5 +39,5 @@ class Mirror:
 
     def run(self, **details):
         """Load every table, and return what was inserted, updated and deleted in each."""
-        found = {name: self.run_table(name, **details) for name in self.list_items()}
+        found = {name: self.run_table(name, item=item, **details) for name, item in self.list_items().items()}
         return {name: (one.inserted, one.updated, one.deleted) for name, one in found.items()}

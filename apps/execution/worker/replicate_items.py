@@ -28,4 +28,17 @@ def list_replicated(node: Node, variables: Mapping[str, Any], job: Job) -> list[
         with suppress(StepError):  # The other step will report it.
             endpoints |= load_endpoints(node.tenant_id, step.replicate.connections - endpoints.keys())
             others[name] = fill_spec(step.replicate, variables)
-    return list_tables(fill_spec(node.spec.replicate, variables), replace(job, endpoints=endpoints), others)
+    items = list_tables(fill_spec(node.spec.replicate, variables), replace(job, endpoints=endpoints), others)
+    _unmark_listed(node, job.stream, items)
+    return items
+
+
+def _unmark_listed(node: Node, stream: str, items: list[dict[str, Any]]) -> None:
+    """Count no table as new that the first load listed, and then failed on or never reached."""
+    if not any("new" in item for item in items):
+        return
+    lists = node.workflow.table_lists.filter(stream=stream.removeprefix(node.workflow.stream_prefix))
+    known = {item["table"] for found in lists for item in found.items if "new" not in item}
+    for item in items:
+        if item["table"] in known:
+            item.pop("new", None)

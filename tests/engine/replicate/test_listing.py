@@ -14,7 +14,7 @@ ODD_NAMES = ["a.b", "two words", 'say "hi"', "star*", "[x]", "{{ y }}", "$(z)", 
 
 def create(store, *names):
     for name in names:
-        store.run(f"CREATE TABLE {name} (id int PRIMARY KEY); INSERT INTO {name} VALUES (1)")
+        store.run(f"CREATE TABLE {name} (id bigint PRIMARY KEY); INSERT INTO {name} VALUES (1)")
 
 
 @pytest.fixture

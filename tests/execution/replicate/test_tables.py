@@ -50,3 +50,29 @@ def test_tenants_share_tables_by_scope(acme, globex, shop, warehouse):
         ("acme", 2),
         ("globex", 3),
     ]
+
+
+def list_changes(run):
+    outputs = run.nodes.values_list("outputs", flat=True)
+    return [(one["kind"], one["table"]) for found in outputs for one in found.get("schema_changes", ())]
+
+
+def test_a_table_that_has_gone_warns_once(mirror, shop, warehouse):
+    run_now(mirror)
+    shop.query("DROP TABLE orders")
+
+    run = run_now(mirror)
+
+    assert (run.status, list_changes(run)) == ("warning", [("table_gone", "orders")])
+    assert [run_now(mirror).status for _ in range(2)] == ["no_work", "no_work"]
+    assert warehouse.query("SELECT count(*) FROM orders") == [(3,)]
+
+
+def test_a_table_that_failed_in_the_first_load_is_not_new(mirror, warehouse):
+    warehouse.query("CREATE TABLE orders AS SELECT 9 AS id, 1 AS customer, 0.5 AS total")
+    assert run_now(mirror).error_code == "table_not_ours"
+    warehouse.query("DROP TABLE orders")
+
+    run = run_now(mirror)
+
+    assert (run.loaded, list_changes(run)) == (3, [])
