@@ -23,8 +23,9 @@ class Replica:
 
     cursor: tuple[str, ...] = ()  # the columns to follow, if changes are not to be found by comparing
     options: str = ""  # the table's key under the step's `tables`, if it has one
-    is_new: bool = False  # the step has loaded other tables, and never this one
+    is_new: bool = False  # the table has appeared since the step's first load
     is_gone: bool = False  # the source has lost the table
+    is_view: bool = False  # no wildcard would take the source, so the step names it
     may_overwrite: bool = False  # the first load may change rows that are in the target already
 
 

@@ -214,6 +214,7 @@ class ReplicateSpec(TableSettings, StepSpec):
                 cursor if changes == "cursor" else (),
                 options=keys[0] if keys else "",
                 is_new=bool(item.get("new")),
+                is_view=bool(item.get("is_view")),
                 is_gone=bool(item.get("gone")),
                 may_overwrite=(own if "allow_overwrite" in own.model_fields_set else self).allow_overwrite,
             )

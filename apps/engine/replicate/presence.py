@@ -9,6 +9,7 @@ from apps.engine.errors import StepError
 from apps.engine.job import Job, Result
 from apps.engine.ledger import Entry, Record
 
+VIEW_NOTE = "from_view"  # on the ledger's record of a load whose source no wildcard would take
 # The last part of a table's stream: its name as JSON, and a bracket.
 _TABLE_PART = re.compile(r'(?<=[\[ ])"(?:[^"\\]|\\.)*"\]$')
 
@@ -44,6 +45,8 @@ class TablePresence:
             return
         source, counts = self.spec.source.table, self.job.monitor.counts
         is_first = self.latest is None
+        if replica.is_view:
+            self.entry.notes[VIEW_NOTE] = True
         if (
             is_first
             and (counts.updated or counts.deleted)
@@ -76,6 +79,7 @@ class TablePresence:
 
 def describe_gone(spec: CopySpec) -> str:
     return (
-        f"{spec.source.table} has gone from {spec.source.connection}, or is hidden from its user. Its copy "
-        f"{spec.target.table} is kept as it is. To stop listing it, drop the copy or name it in `except`."
+        f"{spec.source.table} has gone from {spec.source.connection}, has become a view, or is hidden from "
+        f"the user. Its copy {spec.target.table} is kept as it is. To stop listing it, drop the copy or name "
+        "it in `except`."
     )

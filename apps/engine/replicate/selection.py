@@ -46,6 +46,9 @@ class TableSelector:
         found = self._wanted.find(table.schema, table.name)
         return [text for text in found if parse_pattern(text).schema or self._is_own(table.schema)]
 
+    def is_named(self, table: SourceTable) -> bool:
+        return any(not parse_pattern(text).name.wildcard for text in self.find_patterns(table))
+
     def would_take(self, table: SourceTable) -> bool:
         """Return whether the step would replicate a table of this name, if the source had one."""
         return bool(self.find_patterns(table)) and not self._unwanted.find(table.schema, table.name)

@@ -15,6 +15,7 @@ from apps.engine.definition.replicate import ReplicateSpec
 from apps.engine.errors import StepError
 from apps.engine.job import Job
 from apps.engine.replicate.catalog import TOWPATH_TABLE, Catalog, SourceTable
+from apps.engine.replicate.presence import VIEW_NOTE
 from apps.engine.replicate.selection import Chosen, TableSelector
 
 POSTGRESQL_NAME_BYTES = 63
@@ -27,8 +28,11 @@ def list_tables(
 ) -> list[dict[str, Any]]:
     """Return the loop's items. `others` are the workflow's other replicate steps, by id.
 
-    An item has the source's `table` and `schema`, and the copy's name as `target`. It may also be `new` or
-    `gone`, be a parent whose children have items of their own (`is_parent`), or fail with a `refusal`.
+    An item has the source's `table` and `schema`, and the copy's name as `target`. It may also have:
+    new, gone   the table has appeared since the first load, or the source has lost it
+    is_parent   tables that inherit from it have items of their own
+    is_view     no wildcard would take it
+    refusal     why it must fail
     """
     with ExitStack() as stack:
         source = stack.enter_context(
@@ -55,7 +59,7 @@ class _Listing:
         self._check_matches(chosen)
         copies = {table: selector.name_copy(table) for table in chosen.tables}
         loaded = self._read_loaded()
-        gone = self._find_gone(loaded, chosen, copies)
+        gone = self._find_gone(loaded, copies)
         known = {_fold(table) for table in loaded}
         new = [table for table in chosen.tables if _fold(table) not in known]
         selector.check_options(chosen, list(gone), new)
@@ -69,13 +73,17 @@ class _Listing:
         parents, added = {one for table in chosen.tables for one in table.parents}, set(new if loaded else ())
         items = []
         for table, copy in (copies | missing | gone).items():
+            refusal = (
+                self._explain_missing(table, chosen)
+                if table in missing
+                else self._explain_long_name(table, copy)
+            )
             flags = {
                 "new": table in added,
                 "gone": table in gone,
                 "is_parent": (table.schema, table.name) in parents,
-                "refusal": self._explain_missing(table, chosen)
-                if table in missing
-                else self._explain_long_name(table, copy),
+                "is_view": table.sort != "table",
+                "refusal": refusal,
             }
             item = {"table": self.catalog.format_name(table), "schema": table.schema, "target": copy.text}
             items.append(item | {flag: value for flag, value in flags.items() if value})
@@ -116,7 +124,8 @@ class _Listing:
         """Return the source tables that this step has loaded, each with its streams in the ledger."""
         if not (self.job.stream and self.has_target):
             return {}
-        prefix, loaded = name_table_streams(self.job.stream), dict[SourceTable, list[str]]()
+        loop, loaded = self.job.stream, dict[SourceTable, list[str]]()
+        prefix = f"{loop[:-1]}, " if loop.endswith("]") else f"{loop}["
         for stream in self.target.open_ledger().list_streams(prefix):
             # A stream is named: the prefix, the table as JSON, `] > `, and the target.
             with suppress(ValueError, StepError):
@@ -128,21 +137,23 @@ class _Listing:
         return loaded
 
     def _find_gone(
-        self, loaded: Mapping[SourceTable, list[str]], chosen: Chosen, copies: Mapping[SourceTable, TableName]
+        self, loaded: Mapping[SourceTable, list[str]], copies: Mapping[SourceTable, TableName]
     ) -> dict[SourceTable, TableName]:
         """Return the loaded tables that the definition still asks for and the source has lost."""
-        present = {_fold(table) for table in chosen.seen}
+        present = {(table.schema, table.name) for table in copies}
         taken, gone = {_fold(self._place(copy)) for copy in copies.values()}, {}
         for table, streams in loaded.items():
-            if _fold(table) in present or not self.selector.would_take(table):
+            if (table.schema, table.name) in present or not self.selector.would_take(table):
                 continue
             copy = self.selector.name_copy(table)
             if _fold(self._place(copy)) in taken or self._explain_long_name(table, copy):
                 continue  # Another table has taken over the copy.
             held = self.target.locate(copy.text)
             stream = next((one for one in streams if one.endswith(f"] > {held}")), None)
-            # A reset, or dropping the copy, ends the reports.
             latest = self.target.open_ledger().read_latest(stream) if stream else None
+            if latest and latest.summary.get(VIEW_NOTE) and not self.selector.is_named(table):
+                continue  # The step had named this view, and has only a wildcard for it now.
+            # A reset, or dropping the copy, ends the reports.
             if latest and latest.state and self.target.has_table(held):
                 gone[table] = copy
         return gone
@@ -247,11 +258,6 @@ class _Listing:
                 f"{start} the step would replicate {name}, its own copy of {label}. "
                 f'Add `except: ["{own}"]` to `from`, or give `to` a `schema` that `tables` does not match.',
             )
-
-
-def name_table_streams(stream: str) -> str:
-    """Return what the streams of a step's tables start with, given the stream of the step's loop."""
-    return f"{stream[:-1]}, " if stream.endswith("]") else f"{stream}["
 
 
 def _is_same_database(one: Connector, other: Database) -> bool:

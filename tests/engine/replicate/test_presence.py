@@ -103,3 +103,19 @@ def test_each_value_of_a_scope_gets_all_rows_and_can_be_loaded_again(steps, make
     shop.run("DELETE FROM a WHERE id = 3")
     assert load("2024-03-02") == (0, 0, 1)
     assert sqlite.rows("SELECT day, count(*) FROM a GROUP BY 1") == [("2024-03-01", 3), ("2024-03-02", 2)]
+
+
+def test_a_table_that_became_a_view_is_gone_but_a_view_that_is_left_out_is_not(steps, shop, sqlite):
+    shop.run("CREATE VIEW v AS SELECT * FROM a")
+    Mirror(steps, shop, sqlite, {"tables": ["*", "v"]}).run()
+    shop.run("DROP TABLE b; CREATE VIEW b AS SELECT * FROM a")
+
+    assert list_changes(Mirror(steps, shop, sqlite)) == [("table_gone", "b")]
+
+
+def test_a_name_that_the_target_would_cut_fails_alone(steps, shop, postgres):
+    create(shop, *(f"{'x' * 63}{end}" for end in "12"))
+
+    refusals = [item.get("refusal", "") for item in Mirror(steps, shop, postgres).list_items().values()]
+
+    assert ["longer than PostgreSQL's 63 bytes" in one for one in refusals] == [False, False, True, True]
