@@ -4,7 +4,7 @@ A position is a cursor value as a whole number. The floor is the position at whi
 watermark less the lookback, or lower while older transactions are open.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 from uuid import UUID
@@ -31,6 +31,7 @@ from apps.engine.incremental.matching import (
     unpack_table,
 )
 from apps.engine.incremental.scales import (
+    POSITION,
     SCALES,
     TIME,
     ZONED,
@@ -49,6 +50,8 @@ ZONE_SECONDS = 14 * 3600
 REPEATED_SECONDS = 3600
 # Up to this many rows near the watermark, an append also remembers the position and the id of each.
 MAX_DESCRIBED_ROWS = 100_000
+# Past this many cursor values to read again, every row from the lowest of them up is read again.
+MAX_REVISITED = 100_000
 RESET = "Reset the workflow, or set its watermark by hand."
 
 
@@ -68,6 +71,27 @@ class CursorState:
     described: str = ""  # an append's hashes again, with positions and ids
     id_names: list[str] = field(default_factory=list)
     altered_at: int = 0  # the last change to the source's values that the hashes allow for
+
+
+class Revisited:
+    """The positions whose rows are selected even if the watermark has passed them."""
+
+    def __init__(self) -> None:
+        self.positions = pa.array([], POSITION)  # a null stands for the rows that have no position
+        self.lowest: int | None = None
+        self.is_overflowing = False  # if set, every position from `lowest` up counts
+
+    def add(self, positions: pa.Array) -> None:
+        if (lowest := pc.min(positions).as_py()) is not None:
+            self.lowest = int(lowest if self.lowest is None else min(lowest, self.lowest))
+        if len(positions) and not self.is_overflowing:
+            self.positions = pa.concat_arrays([self.positions, positions]).unique()
+            self.is_overflowing = len(self.positions) > MAX_REVISITED
+
+    def select(self, positions: pa.Array) -> pa.BooleanArray | None:
+        if self.is_overflowing:
+            return reaches(positions, self.lowest)
+        return pc.is_in(positions, self.positions) if len(self.positions) else None
 
 
 def find_column(reader: Reader, name: str) -> str:
@@ -111,6 +135,9 @@ class Cursor:
         self.late_scan: LateCommitScan | None = None
         self.sees_writers = self.appends = False
         self.altered_at = old.altered_at
+        self.start: int | None = None  # the position from which the source is read
+        self.highest: int | None = None  # the source's highest position just before the read, if known
+        self.revisited = Revisited()
 
     @property
     def floor(self) -> int | None:
@@ -121,6 +148,7 @@ class Cursor:
 
     def narrow(self, lowest: int | None) -> None:
         if lowest is not None:
+            self.start = lowest
             self.reader.narrow(self.column, self.scale.kind, self.scale.render(lowest))
 
     def resume(
@@ -171,15 +199,51 @@ class Cursor:
         if (writers := self.reader.watch_writers(self.column, claim)) is None:
             return
         self.sees_writers = writers.is_complete
-        highest = self.scale.to_position(writers.highest)
-        if self.scale is TIME and writers.highest is not None:
-            now = time_to_position(self.reader.database_now())
-            highest = now if highest is None else min(highest, now)
+        highest = self.highest = self._cap_at_now(writers.highest)
         if not writers.still_open:
             self.ceiling, self.hoped, self.awaited = highest, None, []
         elif not writers.still_open & set(self.awaited):
             self.ceiling, self.hoped, self.awaited = self.hoped, highest, sorted(writers.still_open)
         self.pinned = self.ceiling is None
+
+    def find_highest(self, claim: UUID) -> None:
+        """Ask the source for its highest value, where it can say, without holding the floor back."""
+        if writers := self.reader.watch_writers(self.column, claim):
+            self.highest = self._cap_at_now(writers.highest)
+
+    def _cap_at_now(self, value: str | None) -> int | None:
+        position = self.scale.to_position(value)
+        if self.scale is TIME and value is not None:
+            now = time_to_position(self.reader.database_now())
+            return now if position is None else min(position, now)
+        return position
+
+    def has_gone_back(self) -> bool:
+        """Return whether no row reaches the watermark, as after the source was restored from a backup."""
+        if self.top is None or (self.highest is not None and self.highest >= self.top):
+            return False
+        found = [find_highest(self.scale.to_positions(rows[self.column])) for rows in self.reader.scan()]
+        return all(position is None or position < self.top for position in found)
+
+    def revisit(self, values: Iterable[pa.StringArray]) -> None:
+        """Also select the rows that have these cursor values, however old. Call this just before reading."""
+        for some in values:
+            self.revisited.add(self.scale.to_positions(some))
+        if (lowest := self.revisited.lowest) is not None and self.start is not None and lowest < self.start:
+            self.narrow(lowest)
+
+    @property
+    def revisits_old_rows(self) -> bool:
+        lowest = self.revisited.lowest
+        return lowest is not None and self.old.floor is not None and lowest < self.old.floor
+
+    def skip_to_end(self) -> None:
+        """Move the watermark as a read would, for a caller that then reads all rows in the same snapshot."""
+        remembers_old_rows = self.late_scan and not self.sees_writers
+        if self.start is None and self.highest is not None and not (self.pinned or remembers_old_rows):
+            self.narrow((self.highest if self.ceiling is None else self.ceiling) - self.lookback)
+        for rows in self.reader.scan():
+            self.sift(rows)
 
     def scan_for_late_rows(self) -> None:
         """Find the rows that were committed below the old floor, so that `sift` selects them too."""
@@ -244,7 +308,7 @@ class Cursor:
         """Return which rows are new, and update the watermark and the remembered hashes."""
         positions = self.scale.to_positions(rows[self.column])
         near = reaches(positions, self.old.floor)
-        chosen = near
+        chosen, again = near, self.revisited.select(positions)
         if near.false_count:
             if self.late_scan and self.late_scan.late:
                 chosen = self.late_scan.select_late(positions, rows)
@@ -266,7 +330,8 @@ class Cursor:
         self.overlap.add(positions, rows.select(self.hashed), known, self.floor)
         if self.late_scan and not self.sees_writers:
             self.late_scan.remember(positions, rows, self.floor)
-        return pc.replace_with_mask(chosen, near, new)
+        chosen = pc.replace_with_mask(chosen, near, new)
+        return chosen if again is None else pc.or_(chosen, again)
 
     def restrict_to_range(self, window: Window) -> None:
         """Restrict the reader to the rows within a range of cursor values."""

@@ -75,6 +75,8 @@ class Overlap:
         self.hashed: list[tuple[pa.Array, pa.Array, pa.RecordBatch]] = []  # positions, hashes and ids
         self.count = 0
         self.next_prune = 100_000
+        # If set, hashes past this many are forgotten, and the next run loads those rows again.
+        self.limit: int | None = None
 
     def add(
         self, positions: pa.Array, rows: pa.RecordBatch, hashes: pa.Array | None, floor: int | None
@@ -116,6 +118,8 @@ class Overlap:
             if (near := reaches(positions, floor)).true_count
         ]
         self.count = sum(len(hashes) for _, hashes, _ in self.hashed)
+        while self.limit is not None and self.count > self.limit:
+            self.count -= len(self.hashed.pop(0)[1])
         if self.count > MAX_HASHES:
             raise StepError(
                 "overlap_too_large",

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from hashlib import sha256
+from itertools import chain
 from typing import Any, cast
 
 import pyarrow as pa
@@ -17,8 +18,10 @@ from apps.engine.definition.incremental import FeedSpec
 from apps.engine.errors import StepError
 from apps.engine.incremental.cursor import Cursor, find_column
 from apps.engine.incremental.file_rows import FileRows
+from apps.engine.incremental.keys import KeyComparison, find_unchanged_copy
+from apps.engine.incremental.retries import Retries
 from apps.engine.incremental.scales import POSITION, TIME
-from apps.engine.incremental.selection import Selection
+from apps.engine.incremental.selection import Selection, make_quiet_monitor
 from apps.engine.job import Job
 from apps.engine.load.prefetch import spool
 from apps.engine.load.state_parts import StateParts
@@ -26,6 +29,8 @@ from apps.engine.transform.layout import list_copied
 
 # Past this many deletions in a run, the whole overlap is merged again, and their keys need not be held.
 MAX_WATCHED_KEYS = 100_000
+# A replica remembers this many rows near its watermark, and merges any others again.
+MAX_REPLICA_HASHES = 100_000
 
 
 def open_rows(source: Connector, spec: SourceSpec, job: Job) -> CursorReader:
@@ -66,6 +71,12 @@ class NewRows(Selection):
         appends = spec.target.mode == "append" and not runs
         self.cursor.resume("rows", parts, key=key, repeatable=repeatable, origin=origin, appends=appends)
         self.cursors = {"rows": self.cursor}
+        # A replica compares each row's cursor with the target's. That finds a commit however late it is.
+        self.compares_cursors = bool(spec.replica and find_unchanged_copy(self.column, self.names, spec))
+        if self.compares_cursors:
+            self.cursor.late_scan = None
+        if spec.replica:
+            self.cursor.overlap.limit = MAX_REPLICA_HASHES
         if deletions := self.incremental.deletions:
             if state.get("rows") and not state.get("deletions"):
                 raise StepError(
@@ -99,12 +110,17 @@ class NewRows(Selection):
     def open(self) -> Reader | None:
         if self.is_blank:
             return None
-        # Waiting takes a fresh snapshot, so all of it comes before the first row is read.
-        for cursor in self.cursors.values():
-            cursor.hold_back_for_writers(self.job.claim)
-        for cursor in self.cursors.values():
-            cursor.read_source_time()
-        self._scan_for_late_rows()
+        if self.compares_cursors:
+            if self.cursor.old.floor is None:
+                self.cursor.find_highest(self.job.claim)
+            self.cursor.read_source_time()
+        else:
+            # Waiting takes a fresh snapshot, so all of it comes before the first row is read.
+            for cursor in self.cursors.values():
+                cursor.hold_back_for_writers(self.job.claim)
+            for cursor in self.cursors.values():
+                cursor.read_source_time()
+            self._scan_for_late_rows()
         sift = self._sift_by_run() if self.incremental.runs else self.cursor.sift
         self.reader.sift = sift
         if "deletions" in self.cursors:
@@ -114,10 +130,20 @@ class NewRows(Selection):
                 self.reader.sift = lambda rows: pc.or_(sift(rows), keys.find_among(rows))
         return self.reader
 
+    def revisit(self, keys: KeyComparison, retries: Retries) -> None:
+        """Also select the rows that a comparison of keys found changed, and those rejected last time."""
+        self.cursor.revisit(chain(keys.read_changed_cursors(), [retries.earlier]))
+        if len(retries.earlier):
+            self.job.monitor.log("The rows that the last run rejected are read again.")
+        elif self.cursor.revisits_old_rows:
+            self.job.monitor.log(f"Rows whose {self.column} is below the watermark differ, and are read too.")
+
     def conclude(self) -> dict[str, Any]:
         if self.is_blank:
             return {"watermark": None} | self.state
-        states = {name: asdict(cursor.conclude(self.job.monitor)) for name, cursor in self.cursors.items()}
+        # Rows with a missing or future cursor are no cause for a warning where all rows are compared daily.
+        monitor = make_quiet_monitor(self.job.monitor) if self.spec.replica else self.job.monitor
+        states = {name: asdict(cursor.conclude(monitor)) for name, cursor in self.cursors.items()}
         return {**states, "watermark": states["rows"]["watermark"]}
 
     def _scan_for_late_rows(self) -> None:
@@ -229,7 +255,7 @@ def set_by_hand(
         message = f"{spec.source.path} has no rows, so the type of its cursor is unknown."
         raise StepError("no_cursor", f"{message} Set the watermark once it has some.")
     rows = fresh.cursor.set_by_hand(typed, state.get("rows"), time_zone)
-    changed = {"rows": asdict(rows), "watermark": rows.watermark}
+    changed = {"rows": asdict(rows), "watermark": rows.watermark, "is_set_by_hand": True}
     if deletions := fresh.cursors.get("deletions"):
         if state.get("deletions"):
             changed["deletions"] = state["deletions"]

@@ -114,11 +114,19 @@ class Stream:
         return self.state.keys() == {"epoch"}
 
     @property
+    def loads_missing(self) -> bool:
+        """Whether a merge also loads the keys that its target lacks. They may be left out on purpose."""
+        incremental = self.spec.incremental
+        if not incremental or incremental.runs or incremental.deletions or incremental.drained:
+            return False
+        return self.spec.deletes != "keep" and not self.state.get("is_set_by_hand")
+
+    @property
     def has_table(self) -> bool:
         return bool(self.table and isinstance(self.target, Database) and self.target.inspect(self.table))
 
     def check_table(self) -> None:
-        if not self.state.get("has_table"):
+        if not self.state.get("has_table") or self.spec.replica:
             return
         if not self.has_table:
             what = "is gone"
@@ -159,6 +167,8 @@ class Stream:
         """Return whether the scope holds any row, or None if that does not matter or cannot be seen."""
         target, incremental = self.target, self.spec.incremental
         if not self.table or not isinstance(target, Database) or not incremental or incremental.drained:
+            return None
+        if self.spec.replica:
             return None
         if not before_load and not target.in_transaction:
             # The load is only staged, where no query finds it.
@@ -227,7 +237,7 @@ class Stream:
         """Refuse to delete rows that may only have been hidden from this read."""
         spec = self.spec
         deletes = spec.target.mode == "replace" or bool(spec.incremental and spec.incremental.deletions)
-        if not deletes or spec.allow_filtered:
+        if not (deletes or spec.deletes != "keep") or spec.allow_filtered:
             return
         if new := sorted(set(filtered) - set(self.state.get("filtered", filtered))):
             raise StepError(
@@ -266,7 +276,9 @@ class Stream:
         if "epoch" in self.state:
             state = state | {"epoch": self.state["epoch"]}
         if not (incremental := self.spec.incremental):
-            entry.extend(self.name, self.latest, state | {"way": self.way, "fed": self.fed})
+            seq = entry.extend(self.name, self.latest, state | {"way": self.way, "fed": self.fed})
+            if self.spec.replica and (before := self.state.get("watermark")):
+                entry.add_mark(Mark(self.step, self.destination, seq, self.state["column"], before, None))
             return
         column = (incremental.runs or incremental).column or "files"
         about = {"step": self.step, "target": self.destination, "column": column, "way": self.way}

@@ -153,6 +153,25 @@ def _plan_replica(
     )
 
 
+def plan_keys(
+    reader: TransformedReader, table: TableInfo, pairs: Mapping[str, Column], key_size: int, copy: CopySpec
+) -> Plan:
+    """Plan a read of only some columns, to compare them. The first `key_size` of `pairs` are the key."""
+    sources, key = reader.select(pairs), [column.name for column in pairs.values()][:key_size]
+    return Plan(
+        table,
+        sources,
+        [_adjust_column(source, pairs[source.name], key) for source in sources],
+        key,
+        fed={pairs[name].name: source for name, source in reader.copied.items() if name in pairs},
+        stamps=(),
+        keeps_source_key=False,
+        scope=read_scope(table, copy.target.scope),
+        guessed=(),
+        new=(),
+    )
+
+
 def _has_guessed_type(target: Database, column: Column) -> bool:
     """Return whether a column has the type that is guessed for numbers."""
     if column.kind not in NUMBERS:

@@ -50,6 +50,7 @@ class Rejects:
         self.causes: Counter[tuple[str, str]] = Counter()
         self.files: dict[str, int] = {}
         self.all_received = False
+        self.unread = 0  # good rows that the load has no need to read, which count in the percentage
 
     @property
     def too_many(self) -> bool:
@@ -63,7 +64,8 @@ class Rejects:
 
     @property
     def _is_over_limit(self) -> bool:
-        return self.monitor.counts.failed * 100 > self.max_percent * self.monitor.counts.received
+        counts = self.monitor.counts
+        return counts.failed * 100 > self.max_percent * (counts.received + self.unread)
 
     def sift(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Count batches as they arrive, and yield them unless the copy is already sure to fail."""
@@ -106,7 +108,7 @@ class Rejects:
         for (column, reason), rows in self.causes.most_common(LOGGED_CAUSES):
             self.monitor.log(f"{rows:,} rejected{f' for column {column}' if column else ''}: {reason}")
         counts = self.monitor.counts
-        share = f"{'At least ' if early else ''}{counts.failed:,} of {counts.received:,} rows"
+        share = f"{'At least ' if early else ''}{counts.failed:,} of {counts.received + self.unread:,} rows"
         share += " was rejected" if counts.failed == 1 else " were rejected"
         first = (
             f"{'It' if counts.failed == 1 else 'The first'} is at {_locate(self.first)}: {self.first.reason}"

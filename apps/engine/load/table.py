@@ -10,6 +10,7 @@ from apps.engine.connectors.base import Connector
 from apps.engine.connectors.database import Database
 from apps.engine.connectors.reader import Reader
 from apps.engine.definition.copy import CopySpec
+from apps.engine.definition.replicate import TARGET_SYSTEMS
 from apps.engine.job import Job
 from apps.engine.load.cast_rows import cast_batches
 from apps.engine.load.deletes import delete_all, delete_keys, read_keys, refuse_empty_source
@@ -43,6 +44,7 @@ class TableLoad:
     # Deletes what the source lacks, in a load that does not compare. It is called before any row is written.
     before_merge: Callable[[OwnershipGuard, Plan], None] | None = None
     observe: Observer | None = None  # is given the hashes of the source's rows, if they are compared
+    unread: int = 0  # the source's rows that are known to be equal, which count for `max_error_percent`
 
     def run(
         self, reader: Reader, deletions: Reader | None = None, reread: Reread | None = None
@@ -61,17 +63,24 @@ class TableLoad:
         owners = Owners(self.history, self.job)
         guard = OwnershipGuard(target, plan.table, owners, spec.constants, plan.scope, plan.key)
         rejects = Rejects(self.job, spec.max_error_percent, transformed.redact, plan)
+        rejects.unread = self.unread
+        # A replace whose deletions would cascade is left to be refused.
+        compares = self._compares and not (mode == "replace" and plan.table.cascades_to)
         if recorder := target.recorder:
-            recorder.watch(plan.table, list(plan.key), replaces=mode == "replace", scope=plan.scope)
+            replaces = mode == "replace" and not compares
+            recorder.watch(plan.table, list(plan.key), replaces=replaces, scope=plan.scope)
 
         unmarks = self._unmarks()
-        if self._compares and target.has_rows(plan.table.name, match_scope(plan.scope)):
-            load_differences(guard, plan, spec, transformed, rejects, self.observe)
+        scope = match_scope(plan.scope)
+        if compares and target.has_rows(plan.table.name, scope):
+            options = spec.model_copy(update={"deletes": "remove"}) if mode == "replace" else spec
+            load_differences(guard, plan, options, transformed, rejects, self.observe)
         else:
             self._write(guard, plan, transformed, rejects, deletions, reread, unmarks=unmarks)
         rejects.conclude()
 
-        if mode == "replace" and counts.deleted and not counts.loaded and not spec.allow_empty:
+        may_be_empty = mode == "replace" and counts.deleted and not counts.loaded and not spec.allow_empty
+        if may_be_empty and not (compares and target.has_rows(plan.table.name, scope)):
             raise refuse_empty_source(spec.source.label, plan.table.name)
         if counts.loaded:
             guard.note_load()
@@ -140,12 +149,14 @@ class TableLoad:
     @property
     def _compares(self) -> bool:
         spec, job = self.spec, self.job
-        if spec.target.mode != "merge":
+        if self.target.system not in TARGET_SYSTEMS:
             return False
         if self.compares is not None:
             return self.compares
         is_partial = spec.incremental or job.reload or job.window
-        return bool(spec.replica or spec.deletes != "keep") and not is_partial
+        if job.is_repair and not is_partial and not spec.explain_unverifiable():
+            return True
+        return spec.target.mode == "merge" and bool(spec.replica or spec.deletes != "keep") and not is_partial
 
     def _unmarks(self) -> bool:
         """Return whether `_deleted_at` is Towpath's to clear. A table may have such a column of its own."""

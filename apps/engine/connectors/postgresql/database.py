@@ -277,7 +277,10 @@ class PostgreSQL(Session):
 
     def prepare_stage(self, stage: TableName, key: Sequence[str]) -> None:
         self.execute(f"ANALYZE {stage.sql} ({quote_all(key)})")
-        # With the default of 4 MB, joining a large stage to the target spills to disk.
+        self.raise_work_memory()
+
+    def raise_work_memory(self) -> None:
+        """Let this transaction join or group large tables. With the default of 4 MB, that spills to disk."""
         self.query(
             "SELECT set_config('work_mem', :memory, true) "
             "WHERE pg_size_bytes(current_setting('work_mem')) < pg_size_bytes(:memory)",
