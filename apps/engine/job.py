@@ -82,6 +82,8 @@ class Job:
     is_test_run: bool = False
     # Compare all rows, whatever the watermark says, and write the differences.
     is_repair: bool = False
+    # The copy's constants whose placeholders give each run another value. Verify leaves them out.
+    varying_constants: Collection[str] = ()
     # The tenant's secret for `mask: hash`.
     mask_key: bytes = field(default=b"", repr=False)
     # Its workflow compares, so most of its loads change nothing. Those must not pile up in the target.

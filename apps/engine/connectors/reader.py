@@ -64,6 +64,10 @@ class CursorReader(Reader, Protocol):
     def narrow(self, name: str, kind: Kind, lowest: str) -> None:
         """Skip rows that are certainly below a value. Skipping none is slower, but still correct."""
 
+    def narrow_to(self, name: str, values: Sequence[int]) -> None:
+        """Skip rows whose integer column has none of these values. Skipping none is slower, but correct."""
+        return
+
     def scan(self) -> Iterator[pa.RecordBatch]:
         """Yield all columns, as text whose format depends on neither the other rows nor the target."""
 

@@ -1,5 +1,6 @@
 """Runs a node's step in the engine. Step modules are imported late, since only workers need their drivers."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -12,12 +13,13 @@ from django.conf import settings
 from apps.connections.endpoints import find_access, load_endpoints
 from apps.connections.mask_keys import load_mask_key
 from apps.engine.columns import Reject
+from apps.engine.definition.columns import ShapeOptions
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.durations import to_seconds
 from apps.engine.definition.flow import MAX_ITERATIONS
 from apps.engine.definition.kinds import load_step_kinds
 from apps.engine.definition.outline import selects_by_date
-from apps.engine.definition.placeholders import fill, fill_spec
+from apps.engine.definition.placeholders import fill, fill_spec, find_formulas
 from apps.engine.definition.replicate import ITEM, ReplicateSpec
 from apps.engine.endpoints import scrub
 from apps.engine.errors import StepError
@@ -41,6 +43,9 @@ from apps.runs.models import Scope
 from apps.runs.status import Status
 from apps.verification.models import DIFFERENCES
 from apps.verification.records import identify_part
+
+# What a formula may use that differs between a load and the run that verifies it.
+_VARIES = re.compile(r"\brun\W+(id|date)\b|\bsteps\b")
 
 
 def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]], None]) -> Outcome:
@@ -95,6 +100,7 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
             mask_key=load_mask_key(node.tenant_id)
             if isinstance(action, CopySpec) and action.needs_mask_key
             else b"",
+            varying_constants=_list_varying_constants(node.spec.action, action),
             may_be_idle=node.definition.compares,
         )
         try:
@@ -160,6 +166,14 @@ def probe_for_work(probe: Node, heartbeat: Heartbeat) -> Outcome:
 def _make_job(node: Node, heartbeat: Heartbeat, **extras: Any) -> Job:
     assert node.claim is not None
     return Job(heartbeat.endpoints, node.claim, heartbeat.monitor, run_id=node.run_id, **extras)
+
+
+def _list_varying_constants(written: object, filled: object) -> list[str]:
+    """Return the constants of a copy that vary. `written` is its step's action, with the placeholders."""
+    if isinstance(written, ReplicateSpec) and isinstance(filled, CopySpec) and filled.replica:
+        written = written.tables.get(filled.replica.options)
+    constants = written.constants if isinstance(written, ShapeOptions) else {}
+    return [name for name, value in constants.items() if any(map(_VARIES.search, find_formulas(value)))]
 
 
 def _find_date(node: Node) -> str:

@@ -13,7 +13,7 @@ from apps.engine.connectors.mysql import vectors
 from apps.engine.connectors.mysql.session import backquote
 from apps.engine.connectors.mysql.types import FLAG_TYPE, parse_type
 from apps.engine.connectors.reader import SAMPLE_ROWS
-from apps.engine.connectors.sql.pushdown import Syntax, find_bound
+from apps.engine.connectors.sql.pushdown import Syntax, find_bound, render_among
 from apps.engine.connectors.sql.row_batches import FetchingReader, gather
 from apps.engine.values.arrays import join
 from apps.engine.values.numbers import format_floats
@@ -95,6 +95,9 @@ class RowReader(FetchingReader):
         if isinstance(bound, datetime):
             # A zero date has no place in time, and is treated as a missing one is.
             self.condition = f"({self.condition} OR {value} = 0)"
+
+    def narrow_to(self, name: str, values: Sequence[int]) -> None:
+        self.condition = render_among(f"source.{backquote(name)}", values)
 
     def database_now(self) -> datetime:
         [(now,)] = self.session.query("SELECT UTC_TIMESTAMP(6)")

@@ -20,7 +20,7 @@ from apps.engine.connectors.postgresql.session import READER
 from apps.engine.connectors.postgresql.types import plan_conversion
 from apps.engine.connectors.reader import ORDERED, SAMPLE_ROWS, CursorReader, RowFilter, Writers
 from apps.engine.connectors.sql.ledger import tag
-from apps.engine.connectors.sql.pushdown import Syntax, find_bound
+from apps.engine.connectors.sql.pushdown import Syntax, find_bound, render_among
 from apps.engine.monitor import Monitor
 
 if TYPE_CHECKING:
@@ -143,6 +143,9 @@ class CopyReader(CursorReader):
         bound = find_bound(self.columns[self.places[name]], kind, lowest)
         if isinstance(bound, datetime | int) and self.columns[self.places[name]].kind is not Kind.FLOAT:
             self.condition = Syntax("timestamp '{}'".format).render_condition(self._refer(name), bound)
+
+    def narrow_to(self, name: str, values: Sequence[int]) -> None:
+        self.condition = render_among(self._refer(name), values)
 
     def watch_writers(self, name: str, claim: UUID) -> Writers:
         database, place = self.database, self.places[name]

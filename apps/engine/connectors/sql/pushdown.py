@@ -51,6 +51,10 @@ def find_bound(column: Column, kind: Kind, lowest: str) -> Bound | None:
     return None
 
 
+def render_among(value: str, numbers: Sequence[int]) -> str:
+    return f"{value} IN ({', '.join(map(str, numbers))})"
+
+
 @dataclass(frozen=True)
 class Syntax:
     """How one system writes the parts of a condition."""

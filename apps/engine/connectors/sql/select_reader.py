@@ -10,7 +10,7 @@ import pyarrow as pa
 from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import Connector, number_rows
 from apps.engine.connectors.reader import SAMPLE_ROWS, CursorReader, RowFilter
-from apps.engine.connectors.sql.pushdown import Syntax, find_bound
+from apps.engine.connectors.sql.pushdown import Syntax, find_bound, render_among
 from apps.engine.outputs import to_value
 from apps.engine.values.row_errors import RowErrors
 from apps.engine.values.rules import Problem
@@ -108,3 +108,6 @@ class SelectReader(CursorReader):
         column = self.choose(self.columns[name])
         value = self.render_text(name) if column.kind is Kind.TEXT else self.refer(name)
         self.condition = self.syntax.render_condition(value, find_bound(column, kind, lowest))
+
+    def narrow_to(self, name: str, values: Sequence[int]) -> None:
+        self.condition = render_among(self.refer(name), values)

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -72,22 +73,29 @@ def list_possible_tables(sql: str, dialect: SqlDialect, database: str = "") -> l
     ]
 
 
-def parse_tables(sql: str, dialect: SqlDialect, database: str = "") -> list[TableName] | None:
-    """Return the tables of this database that one statement reads, or None if it cannot be parsed."""
+def parse_statement(sql: str, dialect: SqlDialect, render: Callable[[str], str] = lambda name: " 0 ") -> Any:
+    """Return sqlglot's tree of one statement, or None. `render` returns the SQL to put for a parameter."""
     from sqlglot import exp
 
     if len(sql) > MAX_CHARACTERS:
         return None
     rules, parser_class = load_parser(dialect.sqlglot)
     # sqlglot reads :from as a keyword, and DuckDB's `SELECT :a, b` as an alias.
-    sql = bind(sql, dialect, set(re.findall(r":(\w+)", sql)), lambda name: " 0 ")
+    sql = bind(sql, dialect, set(re.findall(r":(\w+)", sql)), render)
     try:
         tokens, parser = rules.tokenize(sql), parser_class(dialect=rules)
         parser.moves_left = MAX_MOVES_PER_TOKEN * len(tokens)
         [tree] = parser.parse(tokens, sql)
     except Exception:  # Unusual SQL also makes sqlglot raise RecursionError, ValueError and others.
         return None
-    if tree is None or isinstance(tree, exp.Command):
+    return None if isinstance(tree, exp.Command) else tree
+
+
+def parse_tables(sql: str, dialect: SqlDialect, database: str = "") -> list[TableName] | None:
+    """Return the tables of this database that one statement reads, or None if it cannot be parsed."""
+    from sqlglot import exp
+
+    if (tree := parse_statement(sql, dialect)) is None:
         return None
     names = (
         # A table function, or a view with parameters, has its name one level down.

@@ -13,6 +13,7 @@ import pyarrow as pa
 from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import number_rows
 from apps.engine.connectors.reader import SAMPLE_ROWS, CursorReader
+from apps.engine.connectors.sql.pushdown import render_among
 from apps.engine.connectors.sql.row_batches import gather
 from apps.engine.values.casts import cast
 from apps.engine.values.row_errors import RowErrors
@@ -167,6 +168,9 @@ class RowReader(CursorReader):
         else:
             return
         self.condition = f"NOT coalesce({below}, 0)"
+
+    def narrow_to(self, name: str, values: Sequence[int]) -> None:
+        self.condition = render_among(self.declared[name][0], values)
 
     def _format_rows(self, columns: Sequence[Sequence[Any]]) -> pa.RecordBatch:
         return pa.record_batch(list(map(_format_each, columns)), list(self.names))
