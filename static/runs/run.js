@@ -23,6 +23,8 @@ on("click", "[data-node]", (element, event) => {
   history.replaceState(history.state, "", url);
   markChosen();
   document.dispatchEvent(new Event("towpath:chosen"));
+  // On a phone, the log is below the whole list of tables.
+  if (url.searchParams.has("node") && element.closest("#tables")) document.getElementById("log").scrollIntoView({ block: "nearest" });
   htmx.ajax("GET", location.pathname, { source: "#summary-source", target: "#summary" })?.catch(() => {});
 });
 

@@ -5,7 +5,6 @@ const search = form.querySelector("[data-find]");
 const groups = [...form.querySelectorAll("[data-schema]")];
 const readLines = () => field.value.split("\n").map((line) => line.trim()).filter(Boolean);
 const listBoxes = (group) => [...group.querySelectorAll("[data-table]")];
-const isChosen = (group) => group.querySelector("[name=schemas]").matches(":checked, [type=hidden]");
 
 function compile(wildcard) {
   const escaped = wildcard.replace(/[.+^${}()|[\]\\]/g, "\\$&");
@@ -17,16 +16,17 @@ function refresh() {
   const lines = new Set(readLines());
   const typed = [...lines].filter((line) => !own.has(line)).map(compile);
   const text = search.value.trim().toLowerCase();
+  const chosen = new FormData(form).getAll("schemas");
   let ticked = 0;
   for (const group of groups) {
-    const isOpen = isChosen(group);
+    group.hidden = !chosen.includes(group.dataset.schema);
     for (const box of listBoxes(group)) {
       const { table } = box.dataset;
       // Ticking cannot undo a line that was typed.
       box.disabled = typed.some((line) => line.test(table) || line.test(`${group.dataset.schema}.${table}`));
       box.checked = !box.disabled && !lines.has(box.value);
-      box.parentElement.hidden = !isOpen || !table.toLowerCase().includes(text);
-      ticked += isOpen && box.checked;
+      box.parentElement.hidden = !table.toLowerCase().includes(text);
+      ticked += !group.hidden && box.checked;
     }
   }
   form.querySelector("[data-count]").textContent = `${ticked.toLocaleString("en")} ticked`;
@@ -41,8 +41,12 @@ function tick(boxes, isTicked) {
 
 form.addEventListener("input", ({ target }) => (target.matches("[data-table]") ? tick([target], target.checked) : refresh()));
 for (const button of form.querySelectorAll("[data-tick]")) {
-  const findShown = () => form.querySelectorAll("label:not([hidden]) > [data-table]:enabled");
+  const findShown = () => form.querySelectorAll(":not([hidden]) > label:not([hidden]) > [data-table]:enabled");
   button.addEventListener("click", () => tick(findShown(), button.dataset.tick === "true"));
 }
+form.querySelector("[data-all-schemas]")?.addEventListener("click", () => {
+  for (const box of form.querySelectorAll("[name=schemas]")) box.checked = true;
+  refresh();
+});
 search.addEventListener("keydown", (event) => event.key === "Enter" && event.preventDefault());
 refresh();

@@ -81,7 +81,7 @@ def add_replication(workflow, size, *, failing=(), unstarted=0):
             node.inserted, node.updated, node.loaded, node.deleted = 1200, 3, 1203, number
             loop.inserted += node.inserted
     nodes[2].status, nodes[2].failed, nodes[2].warning = "warning", 2, "2 rows were rejected."
-    nodes[9].outputs = report("column_added", "t0010", "Column note was added.")
+    nodes[9].outputs = report("column_added", "t0010", "Added the column note to t0010.")
     nodes[19].outputs = report("table_added", "t0020", "Table t0020 was created.")
     for node in (nodes[number - 1] for number in sorted(failing, reverse=True)):
         node.status, node.error_code, node.error = "failed", "locked", ERROR

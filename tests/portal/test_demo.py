@@ -1,3 +1,4 @@
+from apps.nodes.metrics.replicated_tables import list_schema_changes
 from apps.portal import demo
 from apps.runs.models import Run
 from tests.support.cast import find_by_password
@@ -23,7 +24,8 @@ def test_the_demo_has_a_real_history_and_installs_once(transactional_db, setting
     verified, loaded = mirrors.get(scope="verify"), mirrors.filter(scope="workflow").latest("pk")
     bookings = loaded.nodes.get(label="bookings")
     assert min(bookings.inserted, bookings.updated, bookings.deleted) > 0
-    assert loaded.nodes.get(label="reviews").inserted > 0
+    changes = [(one.kind, one.table) for one in list_schema_changes(loaded.nodes.all())]
+    assert changes == [("column_added", "bookings"), ("table_added", "reviews")]
     assert verified.nodes.get(label="customers").outputs["verification"]["different"] == 2
     assert demo.install() == logins
     assert Run.objects.count() == runs

@@ -152,7 +152,7 @@ class TaskSerializer(serializers.Serializer[Any]):
 
 class ErrorCountSerializer(serializers.Serializer[Any]):
     code = serializers.CharField()
-    counts = serializers.CharField(help_text="What is counted: steps or rows.")
+    counts = serializers.CharField(help_text="What is counted: steps, tables or rows.")
     count = serializers.IntegerField()
     node = serializers.IntegerField()
     step = serializers.CharField()

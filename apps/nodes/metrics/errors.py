@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from django.db.models import Case, Count, Min, TextField, When
+from django.db.models import Case, Count, Min, Q, TextField, When
 
 from apps.nodes.models import Node
 from apps.nodes.rejects import find_parts
@@ -18,7 +18,7 @@ MAX_PARTS = 5000
 @dataclass(frozen=True)
 class ErrorCount:
     code: str
-    counts: str  # "steps" that failed, or "rows" that were rejected
+    counts: str  # "steps" or "tables" that failed, or "rows" that were rejected
     count: int
     # The first such failure, or the commonest cause among such rows.
     node: int
@@ -31,12 +31,13 @@ def count_failures(run: Run, member: Member) -> list[ErrorCount]:
     """Count failed steps, ignored ones included. A parent that only repeats its child's error is left out."""
     nodes = Node.objects.restrict(member).filter(run=run)
     failed = nodes.filter(status__in=(*ENDED_BADLY, Status.WARNING), is_current=True, error_step="")
-    codes = failed.exclude(error_code="").values_list("error_code").annotate(count=Count("pk"), at=Min("pk"))
-    totals = list(codes.order_by("-count", "at")[:MAX_CODES])
+    codes = failed.exclude(error_code="").annotate(of_table=Q(is_replicate=True, iteration__isnull=False))
+    groups = codes.values_list("error_code", "of_table").annotate(count=Count("pk"), at=Min("pk"))
+    totals = list(groups.order_by("-count", "at")[:MAX_CODES])
     firsts = nodes.only("path", "error").in_bulk([pk for *_, pk in totals])
     return [
-        ErrorCount(code, "steps", count, pk, firsts[pk].path, "", firsts[pk].error)
-        for code, count, pk in totals
+        ErrorCount(code, "tables" if is_table else "steps", count, pk, firsts[pk].path, "", firsts[pk].error)
+        for code, is_table, count, pk in totals
         if pk in firsts
     ]
 

@@ -77,8 +77,13 @@ def find_steps(nodes: QuerySet[Node]) -> QuerySet[Node]:
 def summarise_tables(nodes: QuerySet[Node]) -> Summary:
     """Count the tables of the replicate steps among the nodes, by outcome."""
     found = Counter(dict(find_tables(nodes).order_by().values_list("outcome").annotate(Count("pk"))))
-    listed = find_steps(nodes).values_list("iterations", "iterations_started")
-    not_started = sum(total - started for total, started in listed if total)
+    not_started = 0
+    for total, started, status in find_steps(nodes).values_list(
+        "iterations", "iterations_started", "run__status"
+    ):
+        not_started += total - started if total else 0
+        if status == Status.NO_WORK:  # Such a run keeps no nodes for its tables.
+            found[Outcome.UNCHANGED] += started
     return Summary({one: found[one] for one in Outcome if found[one]}, not_started)
 
 

@@ -24,6 +24,7 @@ from apps.ui.columns import CountColumn, DurationColumn, styled
 from apps.ui.grid import Grid
 from apps.ui.templatetags.ui import icon, render_badge
 from apps.workflows.models import TableUse
+from apps.workflows.validity import get_valid_definition
 
 CHANGES_SHOWN = 100
 CHANGES_UNFOLDED = 3
@@ -53,7 +54,7 @@ class SchemaChangeFilter(filters.SwitchFilter):
 
 
 class TableFilterSet(filters.FilterSet):
-    q = filters.SearchFilter(fields=("label", "error", "warning"), placeholder="Search tables and errors")
+    q = filters.SearchFilter(fields=("label", "error", "warning"), placeholder="Table or error")
     outcome = filters.ValueListFilter(label="Outcome", column="outcome", choices=Outcome.choices)
     schema_changed = SchemaChangeFilter(label="Schema changed")
     inserted = filters.RangeFilter(label="Inserted", column="inserted")
@@ -114,15 +115,23 @@ class RunTables(RunPanel, Grid):
     default_sort = "outcome"
     toolbar_filters = ("q", "outcome")
     shared_page_size = 50
-    empty_title = "No table has started"
     no_match_title = "No tables found"
 
     @classmethod
     def applies_to(cls, run: Run, member: Member) -> bool:
         """Say whether the run loads replicated tables. One that only verifies them has a tab of its own."""
+        if run.scope == Scope.VERIFY:
+            return False
         steps = replicated_tables.find_steps(Node.objects.restrict(member).filter(run=run))
-        keeps_tables = run.status != Status.NO_WORK
-        return keeps_tables and run.scope != Scope.VERIFY and steps.exclude(status=Status.SKIPPED).exists()
+        if steps.exclude(status=Status.SKIPPED).exists():
+            return True
+        # A page that is opened before the step starts needs the tab too.
+        definition = get_valid_definition(run) if run.is_active else None
+        return bool(definition and any(step.replicate for step in definition.steps_by_id.values()))
+
+    @property
+    def empty_title(self) -> str:  # type: ignore[override]
+        return "No table had changed" if self.run.status == Status.NO_WORK else "No table has started"
 
     @cached_property
     def nodes(self) -> QuerySet[Node]:

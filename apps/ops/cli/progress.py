@@ -105,7 +105,7 @@ class Progress:
     def _print_schema_changes(self, step: Node) -> None:
         changes = list_schema_changes(_find_with_tables(step))
         for change in changes[:MAX_SCHEMA_CHANGES]:
-            self.say(f"  {change.table}: {change.message}")
+            self.say(f"  {change.message}")
         if more := len(changes[MAX_SCHEMA_CHANGES:]):
             self.say(f"  The run's page has {format_count(more)} more schema change{pluralize(more)}.")
 

@@ -44,7 +44,7 @@ steps:
 schedule: {{every: 15m}}
 steps:
   - id: mirror
-    # Keeps a copy of each table equal to it, and adds new tables and columns.
+    # Copies each table, and keeps the copy equal to it.
     replicate:
       from: {{connection: {0}, tables: ["*"], except: ["*_tmp"]}}
       to: {{connection: {1}, prefix: copy_}}

@@ -7,9 +7,10 @@ from django.utils.html import strip_tags
 
 from apps.execution.actions.restart.service import restart_run
 from apps.ops.cli.progress import Progress
+from apps.runs.models import Run
 from tests.nodes.trees import ERROR, add_replication
 from tests.support.api import make_client
-from tests.support.pages import client_for
+from tests.support.pages import add_run, client_for
 from tests.support.running import run_now, work_off
 
 VIEWS = ("tables", "timeline", "diagram", "flat", "hierarchy", "tasks", "errors")
@@ -49,6 +50,30 @@ def test_a_failed_table_is_named_listed_first_and_restarted(mirror, shop, wareho
     assert "orders attempt 2 1 0 0 0" in read(editor, run)
 
 
+def test_a_run_that_changes_nothing_still_counts_its_tables(mirror, viewer, capsys):
+    run_now(mirror)
+    run = run_now(mirror)
+    Progress(stderr=False).show(run)
+
+    assert run.status == "no_work"
+    assert "2 tables 2 unchanged" in read(viewer, run)
+    assert "2 tables: 2 unchanged" in capsys.readouterr().out
+
+
+def test_an_active_run_updates_its_tables(mirror, viewer):
+    assert "No table has started" in read(viewer, add_run(mirror, "queued"))
+    run = add_replication(mirror, 30, unstarted=5)
+    Run.objects.filter(pk=run.pk).update(status="running")
+    run.nodes.filter(label="t0024").update(status="running")
+    run.nodes.filter(label="t0025").update(status="waiting")
+
+    headers = {"HX-Request": "true", "HX-Target": "tables"}
+    panel = client_for(viewer).get(f"/t/acme/runs/{run.pk}/", headers=headers).text
+
+    for text in ("1 running", "1 waiting", "5 waiting to start", 'hx-trigger="every 1s'):
+        assert text in panel
+
+
 @pytest.mark.parametrize(
     ("view", "texts"),
     [
@@ -61,7 +86,7 @@ def test_a_failed_table_is_named_listed_first_and_restarted(mirror, shop, wareho
         ("diagram", ["shop (replicate)", "2 of 250 tables failed"]),
         ("flat", ["shop 240 tables", "t0207: =1+1"]),
         ("hierarchy", ["240 of 250 tables, 2 failures", "Tables 101–200", "shop[t0207]"]),
-        ("errors", ["shop[t0007]"]),
+        ("errors", ["2 failed tables shop[t0007]"]),
     ],
 )
 def test_each_view_speaks_of_tables(mirror, editor, view, texts):
@@ -119,4 +144,4 @@ def test_the_command_line_sums_the_tables_up(mirror, capsys):
     printed = capsys.readouterr().out
     assert "shop[t0007]: Failed" in printed
     assert "shop: Failed (30 tables: 1 failed, 1 with warnings, 3 changed, 25 unchanged; rows: " in printed
-    assert "t0010: Column note was added." in printed
+    assert "Added the column note to t0010." in printed

@@ -92,7 +92,7 @@ def test_a_table_that_is_already_in_the_target_needs_agreement(editor, crm, ware
     assert run_now(Workflow.objects.get()).status == "success"
     assert warehouse.query("SELECT id FROM people") == [(1,)]
     assert "allow_overwrite" not in draft(editor)["definition"]
-    assert "allow_overwrite: true" in draft(editor, allow_overwrite=True)["definition"]
+    assert "people: {allow_overwrite: true}" in draft(editor, allow_overwrite=True)["definition"]
 
 
 def test_each_of_several_schemas_gets_a_step_and_a_place_of_its_own(

@@ -16,6 +16,7 @@ from apps.workflows.web.wizard import drafts, targets
 from apps.workflows.web.wizard.forms import SITE_DATABASE, WorkflowForm
 
 MAX_SCHEMAS = 50
+MAX_NAMED_OVERWRITES = 20
 DELETES = [
     ("remove", "Remove them from the copy"),
     ("mark", "Mark them in _deleted_at"),
@@ -129,12 +130,14 @@ class ReplicateForm(WorkflowForm):
         copies: dict[str, str] = {}  # the folded names, by those that are shown
         steps, ids = list[dict[str, Any]](), set[str]()
         for source_schema, (schema, prefix) in places.items():
-            names = [prefix + one for one in select_tables(source["tables"], source_schema, draft.exceptions)]
-            own = {f"{schema}.{name}" if schema else name: fold(schema, name) for name in names}
-            copies |= own
+            tables = select_tables(source["tables"], source_schema, draft.exceptions)
+            copies |= {
+                f"{schema}.{prefix}{one}" if schema else prefix + one: fold(schema, prefix + one)
+                for one in tables
+            }
             step = self._write_step(source_schema, is_only_schema=list(source["tables"]) == [source["own"]])
-            if self.may_overwrite and not present.isdisjoint(own.values()):
-                step["allow_overwrite"] = True
+            if self.may_overwrite:
+                step |= _allow_overwrite([one for one in tables if fold(schema, prefix + one) in present])
             step_id = drafts.make_unique(
                 drafts.make_name(source_schema if len(places) > 1 else origin.name), ids
             )
@@ -185,6 +188,13 @@ class ReplicateForm(WorkflowForm):
         if (deletes := self.cleaned_data["deletes"]) != "remove":
             step["deletes"] = deletes
         return step
+
+
+def _allow_overwrite(tables: list[str]) -> dict[str, Any]:
+    """Return the keys that let a step overwrite these tables' copies. Naming a few protects all others."""
+    if len(tables) > MAX_NAMED_OVERWRITES:
+        return {"allow_overwrite": True}
+    return _omit_empty({"tables": {quote_name(name): {"allow_overwrite": True} for name in tables}})
 
 
 def _omit_empty(values: dict[str, Any]) -> dict[str, Any]:
