@@ -114,6 +114,9 @@ class KeyComparison(ExitStack):
         key_size = len(plan.key) - len(plan.scope)
         if not (key_size and isinstance(reader, CopyReader) and isinstance(self.target, PostgreSQL)):
             return ALL_ROWS
-        found = narrow_to_differences(reader, self.target, plan.table, match_live(plan), pairs, key_size)
+        is_indexed = set(plan.table.key) == set(plan.key)
+        found = narrow_to_differences(
+            reader, self.target, plan.table, match_live(plan), pairs, key_size, is_indexed=is_indexed
+        )
         self.unread = found.unread if found else 0
         return found.among if found else ALL_ROWS

@@ -55,10 +55,9 @@ def test_only_the_buckets_that_differ_are_read(steps, postgres, make_store, unre
     assert ROWS * 0.9 < unread[0] < unread[1] == ROWS - 2
 
 
-def test_marked_rows_and_other_scopes_are_left_out(steps, postgres, make_store, unread, monkeypatch):
-    monkeypatch.setattr(key_digests, "MAX_RANGES", 1)
+def test_marked_rows_and_other_scopes_are_left_out(steps, postgres, make_store, unread):
     target = make_store("copy", "postgresql")
-    mirror = replicate(steps, postgres, target, "ranges", {"scope": {"shop": "it's"}}, deletes="mark")
+    mirror = replicate(steps, postgres, target, "ranges", {"scope": {"shop": "it's :x"}}, deletes="mark")
     target.run("""INSERT INTO t ("a :b", shop) VALUES (1, 'other'), (9999, 'other')""")
     postgres.run("DELETE FROM t WHERE n IN (1, 2001)")
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
+from math import log2
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -23,14 +24,17 @@ BUCKET_ROWS = 32
 MAX_BUCKETS = 2**19
 # Integer keys are bucketed by range, which an index can find, unless they lie further apart than this.
 MAX_MEAN_GAP = 64
-# Past this many ranges, one more scan of the table is faster than planning a lookup for each.
-MAX_RANGES = 3_000
+# Past this share of the buckets, one more scan of the table is faster than looking each up in the index.
+MAX_LOOKUP_SHARE = 0.1
 # The text of these kinds depends on the session, or is slow to make. Equal values of them are identical.
 HASHED_AS_STORED = (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ, Kind.UUID, Kind.BINARY)
 DIGEST = [Column("bucket"), Column("rows"), Column("digest")]
 
-# Returns SQL for a column of one side.
-Refer = Callable[[int], str]
+
+@dataclass(frozen=True)
+class _Side:
+    rows: str  # what follows FROM, up to the end of a WHERE
+    values: Sequence[str]  # SQL for the compared columns
 
 
 @dataclass(frozen=True)
@@ -46,48 +50,47 @@ def narrow_to_differences(
     live: Condition,
     pairs: Sequence[tuple[str, Column]],
     key_size: int,
+    *,
+    is_indexed: bool,
 ) -> Narrowed | None:
     """Narrow `reader` to the buckets that differ. Return None, and leave it whole, where that saves nothing.
 
     `pairs` has the source's name and the target's column for each of the key's columns, and then for any
-    other column to compare. `live` selects the target's rows that count.
+    other column to compare. `live` selects the target's rows that count. `is_indexed` says that the key is
+    the target's primary key.
     """
-    columns = [column for _, column in pairs]
-    if [reader.columns[reader.places[name]].kind for name, _ in pairs] != [one.kind for one in columns]:
+    names, columns = [name for name, _ in pairs], [column for _, column in pairs]
+    if [reader.columns[reader.places[name]].kind for name in names] != [one.kind for one in columns]:
         return None
-    rows = target.quote_parameters(f"{table.name.sql} WHERE ({live.sql})", live.values)
-    [([plan],)] = target.query(f"EXPLAIN (FORMAT json) SELECT FROM {rows}")
+    ours = _Side(f"{reader.source} WHERE true", [f"c{reader.places[name]}" for name in names])
+    theirs = _Side(
+        f"{table.name.sql} WHERE ({target.quote_parameters(live.sql, live.values)})",
+        [quote(column.name) for column in columns],
+    )
+    [([plan],)] = target.query(f"EXPLAIN (FORMAT json) SELECT FROM {theirs.rows}")
     if (estimate := int(plan["Plan"]["Plan Rows"])) < MIN_ROWS:
         return None
     buckets = _Buckets(columns, key_size, min(estimate // BUCKET_ROWS, MAX_BUCKETS))
-    name, first = pairs[0]
-    if key_size == 1 and first.kind is Kind.INTEGER and [*reader.key] == [name] and first.name in table.key:
-        [(span,)] = target.query(
-            f"SELECT max({quote(first.name)})::numeric - min({quote(first.name)}) FROM {rows}"
-        )
+    if is_indexed and key_size == 1 and columns[0].kind is Kind.INTEGER and [*reader.key] == names[:1]:
+        key = theirs.values[0]
+        [(span,)] = target.query(f"SELECT max({key})::numeric - min({key}) FROM {theirs.rows}")
         if span is not None and span <= MAX_MEAN_GAP * estimate:
-            buckets.shift = int(span // buckets.count * 3 // 4).bit_length()
+            buckets.shift = round(log2(max(span / buckets.count, 1)))
 
-    def in_source(place: int) -> str:
-        return f"c{reader.places[pairs[place][0]]}"
-
-    def in_target(place: int) -> str:
-        return quote(columns[place].name)
-
-    ours, theirs = _run_together(
-        partial(_digest, reader.database, buckets.render_digests(reader.source, in_source)),
-        partial(_digest, target, buckets.render_digests(rows, in_target)),
+    in_source, in_target = _run_together(
+        partial(_digest, reader.database, buckets.render_digests(ours)),
+        partial(_digest, target, buckets.render_digests(theirs)),
         target,
     )
-    both = ours.join(theirs, "bucket", join_type="full outer", right_suffix="_target", use_threads=False)
-    is_equal = pc.and_(*(pc.equal(both[name], both[f"{name}_target"]) for name in ("rows", "digest")))
+    both = in_source.join(in_target, "bucket", join_type="full outer", right_suffix="2", use_threads=False)
+    is_equal = pc.and_(*(pc.equal(both[name], both[f"{name}2"]) for name in ("rows", "digest")))
     is_equal = is_equal.fill_null(False)
     differing = sorted(both["bucket"].filter(pc.invert(is_equal)).to_pylist())
     if len(differing) > len(both) // 2:
         return None
-    reader.condition = buckets.render_condition(differing, in_source)
+    reader.condition = buckets.render_condition(differing, ours)
     unread = pc.sum(both["rows"].filter(is_equal)).as_py() or 0
-    return Narrowed(Condition(buckets.render_condition(differing, in_target)), unread)
+    return Narrowed(Condition(buckets.render_condition(differing, theirs)), unread)
 
 
 @dataclass
@@ -97,31 +100,37 @@ class _Buckets:
     count: int
     shift: int | None = None  # if set, a bucket is a range of 2 ** shift keys. Otherwise keys are hashed.
 
-    def render_digests(self, rows: str, refer: Refer) -> str:
-        digest = f"sum({self._render_hash(len(self.columns), refer)})"
-        return f"(SELECT {self._render_bucket(refer)}, count(*), {digest} FROM {rows} GROUP BY 1)"
+    def render_digests(self, side: _Side) -> str:
+        digest = f"sum({self._render_hash(side.values)})"
+        return f"(SELECT {self._render_bucket(side)}, count(*), {digest} FROM {side.rows} GROUP BY 1)"
 
-    def render_condition(self, buckets: Sequence[int], refer: Refer) -> str:
-        if self.shift is None or not 0 < len(buckets) <= MAX_RANGES:
-            listed = ",".join(map(str, buckets))
-            return f"{self._render_bucket(refer)} IN (SELECT unnest('{{{listed}}}'::bigint[]))"
-        ranges = ((one << self.shift, ((one + 1) << self.shift) - 1) for one in buckets)
-        return f"({' OR '.join(f'{refer(0)} BETWEEN {low} AND {high}' for low, high in ranges)})"
+    def render_condition(self, buckets: Sequence[int], side: _Side) -> str:
+        if not buckets:
+            return "false"
+        listed, key = f"unnest('{{{','.join(map(str, buckets))}}}'::bigint[])", side.values[0]
+        if self.shift is None or len(buckets) > MAX_LOOKUP_SHARE * self.count:
+            return f"{self._render_bucket(side)} IN (SELECT {listed})"
+        # In this form the planner uses the index even on a table that has never been analyzed.
+        low = f"(towpath_bucket << {self.shift})"
+        return (
+            f"{key} = ANY(ARRAY(SELECT {key} FROM {listed} AS towpath_bucket, {side.rows} "
+            f"AND {key} BETWEEN {low} AND {low} + {2**self.shift - 1}))"
+        )
 
-    def _render_bucket(self, refer: Refer) -> str:
+    def _render_bucket(self, side: _Side) -> str:
         if self.shift is None:
-            return f"({self._render_hash(self.key_size, refer)} % {self.count // 2})"
-        return f"({refer(0)}::bigint >> {self.shift})"
+            # The remainder has the hash's sign, which doubles the number of buckets.
+            return f"({self._render_hash(side.values[: self.key_size])} % {self.count // 2})"
+        return f"({side.values[0]}::bigint >> {self.shift})"
 
-    def _render_hash(self, size: int, refer: Refer) -> str:
+    def _render_hash(self, values: Sequence[str]) -> str:
         """Return SQL for a hash of the first columns. Each column's hash is the seed of the one before it."""
         seed = "0"
-        for place in reversed(range(size)):
-            value, kind = refer(place), self.columns[place].kind
-            if kind is Kind.INTEGER:
+        for value, column in reversed(list(zip(values, self.columns, strict=False))):
+            if column.kind is Kind.INTEGER:
                 # The function folds a value into 32 bits, but not its seed.
                 hashed = f"hashint8extended({value}, {value} # {seed})"
-            elif kind in HASHED_AS_STORED:
+            elif column.kind in HASHED_AS_STORED:
                 hashed = f"hash_array_extended(ARRAY[{value}], {seed})"
             else:
                 hashed = f'hashtextextended({value}::text COLLATE "C", {seed})'
@@ -132,8 +141,8 @@ class _Buckets:
 def _digest(database: PostgreSQL, relation: str) -> pa.Table:
     if not database.in_transaction:
         database.begin_reading()
-    # Compiling a condition with thousands of ranges would take seconds. The planner expects a group for each
-    # row, and so would sort them all.
+    # Compiling these queries takes longer than it saves. The planner expects a group for each row, and so
+    # would sort them all.
     database.execute("SET LOCAL jit = off; SAVEPOINT towpath; SET LOCAL enable_sort = off")
     database.raise_work_memory()
     types = pa.schema({"bucket": pa.int64(), "rows": pa.int64(), "digest": pa.decimal128(38)})
