@@ -57,7 +57,8 @@ class RowFormat:
 
 def is_predictable(source: Column, target: Column) -> bool:
     """Return whether a value that is cast and normalized is sure to read back as the same text."""
-    if _is_same_type(source, target):
+    # ClickHouse has no temporary table to ask, and a load into it checks each value itself.
+    if _is_same_type(source, target) or target.system == "clickhouse":
         return True
     native = target.native_type.lower()
     match target.kind:

@@ -17,7 +17,7 @@ def begin_comparing(target: Database) -> None:
     """Prepare a new session for a comparison that writes only temporary tables, and never commits."""
     if target.one_writer:
         target.set_read_only()  # a write transaction would lock the whole file
-    else:
+    elif target.system != "clickhouse":
         target.begin()
 
 

@@ -129,7 +129,29 @@ class CopySpec(ShapeOptions, StepSpec):
         for option in ("mode", "key"):
             if isinstance(data, dict) and option in data:
                 raise ValueError(f"`{option}` describes the target. Move it inside `to`.")
+        target = data.get("to") if isinstance(data, dict) else None
+        for option in ("deletes", "max_delete_percent"):
+            if isinstance(target, dict) and option in target:
+                raise ValueError(f"`{option}` is a key of the copy. Move it out of `to`, to stand beside it.")
         return data
+
+    @model_validator(mode="after")
+    def check_deletes(self) -> Self:
+        if self.deletes == "keep":
+            return self
+        option = f"`deletes: {self.deletes}`"
+        if self.target.path is not None:
+            raise ValueError(f"{option} needs a `table` to write to. For a file, use `mode: replace`.")
+        if self.target.mode == "replace":
+            raise ValueError(f"A replace deletes all old rows. Remove {option}, or use `mode: merge`.")
+        if self.target.mode == "append":
+            raise ValueError(f"{option} finds rows by their key. Add `mode: merge` to `to`.")
+        if self.incremental and self.source.path is not None:
+            raise ValueError(
+                f"{option} needs all of the source's rows, and `incremental` reads only the new ones from "
+                "files or a web service. Remove one of the two."
+            )
+        return self
 
     @model_validator(mode="after")
     def check_incremental(self) -> Self:

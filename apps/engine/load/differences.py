@@ -102,7 +102,7 @@ def _check_share(plan: Plan, spec: CopySpec, found: Differences, held: int) -> N
     )
     raise StepError(
         "too_many_deletes",
-        f"{lost:,} of the {held:,} rows of {plan.table.name} ({percent}%) are not in {spec.source.label}, "
+        f"{lost:,} of the {held:,} rows of {plan.table.name} ({percent}%) are not in the source, "
         f"more than the {spec.max_delete_percent:g}% that one run may delete, so nothing was changed. "
         f"Check the source. If they should go, set `max_delete_percent: {percent}` {place} for one run.",
     )

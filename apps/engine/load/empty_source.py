@@ -20,6 +20,11 @@ def load_empty_source(
     for _ in reader.batches():  # so that the files are counted, and checked for changes
         pass
     job.monitor.log(f"{spec.source.path} holds no rows.")
+    if spec.deletes != "keep":
+        job.monitor.warn(
+            f"No rows of {spec.target.table} were deleted, since {spec.source.path} has no rows and names no "
+            "columns. To empty the table, use `mode: replace` with `allow_empty: true`."
+        )
     if spec.target.mode != "replace":
         return
     if isinstance(target, Database):

@@ -15,6 +15,19 @@ TARGET = {"connection": "warehouse", "table": "orders"}
         ({"from": SOURCE | {"separator": ";"}}, "only to files"),
         ({"to": TARGET | {"key": "id"}}, "mode: merge"),
         ({"mode": "merge"}, "inside `to`"),
+        ({"to": TARGET | {"deletes": "remove"}}, "Move it out of `to`"),
+        ({"deletes": "remove"}, "Add `mode: merge`"),
+        ({"to": TARGET | {"mode": "replace"}, "deletes": "mark"}, "A replace deletes all"),
+        ({"to": {"connection": "inbox", "path": "a.csv"}, "deletes": "mark"}, "needs a `table`"),
+        (
+            {
+                "from": {"connection": "inbox", "path": "*.csv"},
+                "to": TARGET | {"mode": "merge"},
+                "incremental": {"column": "id"},
+                "deletes": "remove",
+            },
+            "needs all of the source's rows",
+        ),
     ],
 )
 def test_a_mistake_names_its_fix(change, advice):

@@ -1,0 +1,226 @@
+import pytest
+
+from apps.engine.errors import StepError, Stopped
+from apps.engine.job import Job
+from apps.engine.steps import copy as copy_step
+
+LIVE = "_deleted_at IS NULL"
+
+
+def fill(store, rows, key="PRIMARY KEY"):
+    store.run(f"CREATE TABLE s (id integer {key}, v text)")
+    store.run("INSERT INTO s VALUES " + ", ".join(f"({number}, '{number}')" for number in range(1, rows + 1)))
+
+
+def test_marks_follow_the_source_through_every_mode(sync, shop, warehouse):
+    fill(shop, 4)
+    copy = sync(shop, warehouse, plain=True)
+    copy.run()
+    shop.run("DELETE FROM s WHERE id > 1")
+
+    assert copy.run(deletes="keep") == (0, 0, 0)
+    assert copy.run(deletes="mark") == (0, 0, 3)
+    assert copy.run(deletes="mark") == (0, 0, 0)
+    assert copy.report() == (0, 0, 0, 0)
+    shop.run("INSERT INTO s VALUES (2, '2')")
+    assert copy.report() == (1, 0, 0, 0)
+    assert copy.run(deletes="mark") == (0, 1, 0)
+    shop.run("INSERT INTO s VALUES (3, 'back')")
+    assert copy.run(deletes="keep") == (0, 1, 0)
+    assert copy.list_rows("id, v", LIVE) == [(1, "1"), (2, "2"), (3, "back")]
+    assert copy.run(deletes="remove") == (0, 0, 1)
+    assert copy.list_rows("id") == [(1,), (2,), (3,)]
+
+
+def test_a_table_with_no_key_is_a_multiset(sync, shop, warehouse):
+    shop.run("CREATE TABLE s (a text, b text)")
+    shop.run("INSERT INTO s VALUES ('x', ''), ('x', ''), ('x', ''), ('x', NULL), ('', 'x'), ('y', 'y')")
+    copy = sync(shop, warehouse)
+    assert copy.run() == (6, 0, 0)
+
+    shop.run("DELETE FROM s WHERE rowid IN (1, 5); INSERT INTO s VALUES ('y', 'y'), ('X', '')")
+    assert copy.run() == (2, 0, 2)
+    assert copy.list_rows() == sorted(shop.rows("SELECT * FROM s"), key=repr)
+
+    shop.run("DELETE FROM s WHERE a = 'x'")
+    assert copy.run(deletes="mark") == (0, 0, 3)
+    shop.run("INSERT INTO s VALUES ('x', ''); DELETE FROM s WHERE rowid = 6")
+    assert copy.run(deletes="mark") == (0, 1, 1)
+    assert copy.list_rows("a, b", LIVE) == [("X", ""), ("x", ""), ("y", "y")]
+    assert len(copy.list_rows()) == 6
+
+
+def test_a_new_column_does_not_double_a_keyless_table_that_keeps_its_rows(sync, shop, sqlite):
+    fill(shop, 3, key="")
+    copy = sync(shop, sqlite, writing={"new_columns": "add"}, deletes="keep")
+    copy.run()
+    shop.run("ALTER TABLE s ADD COLUMN w text DEFAULT 'w'; DELETE FROM s WHERE id = 3")
+
+    assert copy.run() == (0, 2, 0)
+    assert copy.list_rows() == [(1, "1", "w"), (2, "2", "w"), (3, "3", None)]
+
+
+def test_nulls_and_repeats_in_a_key_given_by_hand_are_removed(sync, shop, warehouse):
+    shop.run("CREATE TABLE s (a integer, b text, v text); INSERT INTO s VALUES (1, 'a', 'x'), (1, 'A', 'y')")
+    warehouse.run("CREATE TABLE t (a integer, b varchar(5), v text)")
+    warehouse.run("INSERT INTO t VALUES (1, 'a', 'x'), (1, 'a', 'x'), (1, 'a', 'z'), (1, NULL, 'n')")
+    copy = sync(shop, warehouse, writing={"key": ["a", "b"]}, plain=True)
+
+    with pytest.raises(StepError, match="Several rows"):
+        copy.run(deletes="mark")
+    assert copy.run() == (1, 0, 3)
+    assert copy.list_rows("a, b, v") == [(1, "A", "y"), (1, "a", "x")]
+
+
+def test_the_last_of_a_repeated_key_wins_on_every_run(sync, shop, sqlite):
+    shop.run("CREATE TABLE s (id integer, v text); INSERT INTO s VALUES (1, 'a'), (1, 'b'), (2, 'c')")
+    copy = sync(shop, sqlite, reading={"query": "SELECT * FROM s"}, writing={"key": ["id"]}, plain=True)
+
+    assert [copy.run(), copy.run()] == [(2, 0, 0), (0, 0, 0)]
+    shop.run("INSERT INTO s VALUES (1, 'a')")
+    assert [copy.run(), copy.run()] == [(0, 1, 0), (0, 0, 0)]
+    assert copy.list_rows() == [(1, "a"), (2, "c")]
+
+
+def test_a_rejected_row_keeps_its_earlier_version(sync, shop, warehouse):
+    fill(shop, 4)
+    warehouse.run("CREATE TABLE t (code integer PRIMARY KEY, v integer)")
+    options = {"compute": {"code": "id * 10"}, "exclude": ["id"], "max_error_percent": 50}
+    copy = sync(shop, warehouse, writing={"key": ["code"]}, plain=True, **options)
+    copy.run()
+    shop.run("UPDATE s SET v = 'bad' WHERE id = 2; DELETE FROM s WHERE id = 3")
+
+    assert copy.report() == (0, 0, 1, 1)
+    assert (copy.run(), copy.counts.failed) == ((0, 0, 1), 1)
+    assert copy.list_rows() == [(10, 1), (20, 2), (40, 4)]
+
+
+def test_nothing_is_deleted_while_a_line_of_a_file_has_no_readable_key(sync, steps, sqlite):
+    copy = sync("inbox", sqlite, reading={"path": "in.csv"}, writing={"key": ["id"]}, plain=True)
+    file = steps.inbox / "in.csv"
+    file.write_text("id,v\n1,1\n2,2\n3,3\n4,4\n5,5\n")
+    copy.run()
+
+    file.write_text("id,v\n1,1\n2,2,2\n3,3\n4,4\n")
+    assert copy.run(max_error_percent=50) == (0, 0, 0)
+    assert "the key cannot be read in 1 of" in steps.log
+    file.write_text("id,v\n1,1\n2,two\n3,3\n4,4\n")
+    assert copy.run(max_error_percent=50) == (0, 0, 1)
+    assert copy.list_rows("id") == [(1,), (2,), (3,), (4,)]
+
+
+@pytest.mark.parametrize("deletes", ["remove", "mark"])
+def test_a_mass_change_of_keys_waits_for_the_limit_that_its_error_names(sync, shop, sqlite, deletes):
+    fill(shop, 101)
+    copy = sync(shop, sqlite, deletes=deletes)
+    copy.run()
+    shop.run("UPDATE s SET id = -id WHERE id <= 51")
+
+    with pytest.raises(StepError, match=r"51 of the 101 rows .* set `max_delete_percent: 51`"):
+        copy.run()
+    assert copy.list_rows("min(id), count(*)") == [(1, 101)]
+    assert copy.run(max_delete_percent=51) == (51, 0, 51)
+    shop.run("DELETE FROM s WHERE id = 101")
+    assert copy.run() == (0, 0, 1)
+    shop.run("DELETE FROM s")
+    assert copy.run() == (0, 0, 100)
+
+
+def test_only_the_net_loss_of_a_keyless_table_is_guarded(sync, shop, sqlite):
+    fill(shop, 200, key="")
+    copy = sync(shop, sqlite)
+    copy.run()
+
+    shop.run("UPDATE s SET v = 'new'")
+    assert copy.run() == (200, 0, 200)
+    shop.run("DELETE FROM s WHERE id > 99")
+    with pytest.raises(StepError, match="101 of the 200 rows"):
+        copy.run()
+
+
+def test_a_scope_confines_deletions_and_stamps_are_not_compared(sync, shop, warehouse):
+    fill(shop, 3)
+    ours, theirs = (
+        sync(shop, warehouse, writing={"scope": {"customer": name}}, stamps={"run": "run_id"})
+        for name in "ab"
+    )
+    assert theirs.run() == ours.run() == (3, 0, 0)
+    shop.run("DELETE FROM s WHERE id = 3; UPDATE s SET v = 'new' WHERE id = 2")
+
+    assert ours.run({"run_id": 7}) == (0, 1, 1)
+    assert ours.list_rows("id, run", "customer = 'a'") == [(1, 0), (2, 7)]
+    assert ours.list_rows("count(*)", "customer = 'b' AND run = 0") == [(3,)]
+
+
+def test_another_tenants_rows_are_not_taken_for_extra(sync, steps, shop, sqlite):
+    fill(shop, 3)
+    copy = sync(shop, sqlite, plain=True)
+    copy.run()
+    shop.run("DELETE FROM s WHERE id > 1")
+
+    with pytest.raises(StepError, match="another tenant has loaded"):
+        copy_step.run(copy.make_spec(), Job(steps.endpoints, stream="other/orders"))
+    assert len(copy.list_rows()) == 3
+
+
+@pytest.mark.parametrize("store", ["sqlite", "duck"])
+def test_the_source_may_be_in_the_targets_file(request, sync, store):
+    both = request.getfixturevalue(store)
+    fill(both, 3)
+    copy = sync(both, both, deletes="mark")
+    assert copy.run() == (3, 0, 0)
+    both.run("UPDATE s SET id = 4 WHERE id = 3")
+
+    assert copy.run({"is_test_run": True}) == copy.run() == (1, 0, 1)
+    assert copy.list_rows("id", LIVE) == [(1,), (2,), (4,)]
+
+
+def test_a_parent_is_deleted_after_its_children_have_moved(sync, shop, postgres):
+    shop.run("CREATE TABLE s (id integer PRIMARY KEY, boss integer); INSERT INTO s VALUES (1, NULL), (2, 1)")
+    postgres.run("CREATE TABLE t (id integer PRIMARY KEY, boss integer REFERENCES t)")
+    copy = sync(shop, postgres, plain=True)
+    copy.run()
+    shop.run("UPDATE s SET id = 3 WHERE id = 1; UPDATE s SET boss = 3 WHERE id = 2")
+
+    assert copy.run() == (1, 1, 1)
+
+
+def test_a_policy_that_forbids_deleting_fails_the_load(sync, shop, postgres, guest):
+    fill(shop, 2, key="")
+    postgres.run(
+        "CREATE TABLE t (id bigint, v text); INSERT INTO t VALUES (9, '9'); "
+        f"GRANT ALL ON t TO {guest.role}; ALTER TABLE t ENABLE ROW LEVEL SECURITY; "
+        "CREATE POLICY see ON t FOR SELECT USING (true)"
+    )
+
+    with pytest.raises(StepError, match="row-level security or a trigger"):
+        sync(shop, guest).run()
+
+
+def test_mark_refuses_a_source_that_has_the_column(sync, shop, sqlite):
+    shop.run("CREATE TABLE s (id integer PRIMARY KEY, _deleted_at text); INSERT INTO s VALUES (1, 'x')")
+    copy = sync(shop, sqlite)
+
+    with pytest.raises(StepError, match="`rename`"):
+        copy.run(deletes="mark")
+    assert copy.run(deletes="mark", rename={"_deleted_at": "gone_at"}) == (1, 0, 0)
+
+
+def test_stop_ends_a_read_of_the_target_that_is_blocked(sync, steps, shop, postgres, background):
+    fill(shop, 1)
+    postgres.run(
+        "CREATE VIEW t AS SELECT id, v FROM (VALUES (1, '1'), (2, '2')) r(id, v) WHERE id = 1 "
+        "UNION ALL SELECT 3, pg_sleep(600)::text"
+    )
+    copy = sync(shop, postgres, writing={"key": ["id"]}, plain=True)
+    job = steps.prepare()
+    running = background(copy_step.run, copy.make_spec(), job)
+    while not postgres.rows(
+        "SELECT FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND query LIKE 'COPY%'"
+    ):
+        assert not running.done(), running.result()
+
+    job.monitor.stop()
+
+    with pytest.raises(Stopped):
+        running.result()
