@@ -36,7 +36,7 @@ class Sync:
         return counts.inserted, counts.updated, counts.deleted
 
     def report(self):
-        """Return how many rows are missing, different, extra and rejected. `pairs` gets the different ones."""
+        """Return how many rows are missing, different, extra and rejected. Also set `pairs`."""
         spec, job = self.make_spec().with_scope_columns(), Job(self.steps.endpoints, stream="acme/orders")
         with (
             connect_database(self.target.endpoint, job.monitor) as target,
