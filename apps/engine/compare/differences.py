@@ -146,7 +146,7 @@ class Differences:
         size = self._source_bytes * self.different // max(len(self.source), 1)
         for source, target in align(ours, theirs, self.source.format, size):
             self.database.monitor.check()
-            trip.drop()
+            trip.drop()  # all rows are converted before the first pair is known
             yield source, target.data
 
     def _keep_rejects(self, batches: Iterable[Batch]) -> Iterator[Batch]:
@@ -208,7 +208,7 @@ class Differences:
             stored = row_format.normalize(trip.convert(rows)[0])
             found.append(row_format.hash(stored, np.zeros(len(rows), np.uint64))[:, KEY].copy())
         trip.drop()
-        self._rejected_keys, self.unknown_keys = np.concatenate(found), keys.unknown
+        self._rejected_keys, self.unknown_keys = np.sort(np.concatenate(found)), keys.unknown
 
     def _match(self, source: HashFile, *, keeps_equal: bool) -> None:
         """Set the outcomes. With `keeps_equal`, the target's rows that were found equal are left out."""
@@ -247,7 +247,7 @@ class Differences:
                 refused_keys += [records[is_refused, KEY]] if is_keyed else []
                 hashes.add(records[~is_refused])
             trip.drop()
-            self._rejected_keys = np.concatenate(refused_keys)
+            self._rejected_keys = np.sort(np.concatenate(refused_keys))
             self._match(hashes, keeps_equal=not restarts)
 
 

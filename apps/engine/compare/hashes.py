@@ -20,7 +20,7 @@ KEY, KEY_CHECK, ROW_HASH, POSITION = range(4)
 RECORD_BYTES = 32
 PARTITION_BITS = 12
 # How many records of one side are in memory at once.
-MEMORY_RECORDS = 250_000
+MEMORY_RECORDS = 100_000
 
 # UTF-8 never holds these bytes, so no value can be taken for a NULL or for two values.
 _NULL, _SEPARATOR = pa.scalar(b"\xfe"), pa.scalar(b"\xff")
@@ -30,7 +30,7 @@ def _join(columns: Sequence[pa.StringArray]) -> list[bytes]:
     parts = [column.view(pa.binary()) for column in columns]
     parts = [part.fill_null(_NULL) if part.null_count else part for part in parts]
     joined = pc.binary_join_element_wise(*parts, _SEPARATOR) if len(parts) > 1 else parts[0]
-    rows: list[bytes] = joined.to_numpy(zero_copy_only=False).tolist()
+    rows: list[bytes] = joined.to_pylist()
     return rows
 
 

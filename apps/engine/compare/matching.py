@@ -41,28 +41,25 @@ class Matcher:
     defers_repeats: bool = False
 
     def match(self, source: Hashes, target: Hashes, rejected_keys: Hashes) -> None:
-        if self.is_keyed:
+        """Match the records of the same partitions. `rejected_keys` must be sorted."""
+        keys = np.sort(source[:, KEY]) if self.is_keyed else rejected_keys[:0]
+        if (keys[1:] == keys[:-1]).any():
             source = self._drop_superseded(source)
         marked = target[:0]
         if len(self.is_marked):
             is_marked = self.is_marked[target[:, POSITION]]
             target, marked = target[~is_marked], target[is_marked]
-        keys = source[:, KEY]
         source, target = self._pair(source, target, ROW_HASH, Outcome.EQUAL)
         source, target = self._pair(source, target, KEY, Outcome.DIFFERENT)
         source, marked = self._pair(source, marked, KEY if self.is_keyed else ROW_HASH, Outcome.RETURNED)
         self.source[source[:, POSITION]] = Outcome.MISSING
         for rows, outcome in ((target, Outcome.EXTRA), (marked, Outcome.MARKED)):
-            is_protected = np.isin(rows[:, KEY], rejected_keys)
+            is_protected = _is_among(rows[:, KEY], rejected_keys)
             self.target[rows[:, POSITION]] = np.where(is_protected, Outcome.PROTECTED, outcome)
-        if self.is_keyed and len(target):
-            self.target[target[np.isin(target[:, KEY], keys), POSITION]] = Outcome.REPEATED
+        self.target[target[_is_among(target[:, KEY], keys), POSITION]] = Outcome.REPEATED
 
     def _drop_superseded(self, source: Hashes) -> Hashes:
         """Keep the last row of each key, as a merge does."""
-        keys = np.sort(source[:, KEY])
-        if not (keys[1:] == keys[:-1]).any():
-            return source
         source = source[np.lexsort((source[:, POSITION], source[:, KEY_CHECK], source[:, KEY]))]
         is_repeat = (source[1:, :ROW_HASH] == source[:-1, :ROW_HASH]).all(axis=1)
         is_superseded = np.append(is_repeat, False)
@@ -76,11 +73,15 @@ class Matcher:
         if not len(source) or not len(target):
             return source, target
         ours, theirs = _match_once(source[:, field], target[:, field])
-        same_key = source[ours, KEY_CHECK] == target[theirs, KEY_CHECK]
-        same_key &= source[ours, KEY] == target[theirs, KEY]
-        ours, theirs = ours[same_key], theirs[same_key]
-        self.source[source[ours, POSITION]] = self.target[target[theirs, POSITION]] = outcome
-        return np.delete(source, ours, axis=0), np.delete(target, theirs, axis=0)
+        one, other = source.take(ours, axis=0), target.take(theirs, axis=0)
+        same = (one[:, KEY] == other[:, KEY]) & (one[:, KEY_CHECK] == other[:, KEY_CHECK])
+        self.source[one[:, POSITION][same]] = self.target[other[:, POSITION][same]] = outcome
+        return np.delete(source, ours[same], axis=0), np.delete(target, theirs[same], axis=0)
+
+
+def _is_among(values: Hashes, ordered: Hashes) -> NDArray[np.bool_]:
+    """Return which values a sorted array holds. `np.isin` would sort it again."""
+    return np.searchsorted(ordered, values, "right") > np.searchsorted(ordered, values)
 
 
 def _match_once(ours: Hashes, theirs: Hashes) -> tuple[Indexes, Indexes]:
