@@ -10,6 +10,7 @@ from apps.alerts.baselines import MIN_SILENCE
 from apps.alerts.evaluate import Evaluation, evaluate_run, explain_failure, explain_skip
 from apps.alerts.incidents import close, find_open, find_redone, keep_open, open_incident
 from apps.alerts.models import FINDING_KINDS, WORK_KINDS, Incident, Kind, Watch
+from apps.alerts.table_findings import record_table_findings
 from apps.core.db.locks import ANY_WORK, BRIEF_SECONDS, Busy, Lock, Space, lock
 from apps.core.db.outages import contained
 from apps.core.time_budget import time_budget
@@ -57,6 +58,7 @@ def _process_batch(tenant_id: int, entries: dict[int, int]) -> None:
         left = find_pending(Consumer.ALERTS).filter(pk__in=entries)
         current = {key[0]: evaluations.get(key) for key in runs.values_list("pk", "workflow")}
         _record({entry.pk: one for entry in left if (one := current.get(entry.run_id))}, now)
+        record_table_findings(left.values_list("run_id", flat=True), now)
         left.delete()
 
 

@@ -7,6 +7,7 @@ from apps.alerts.history import list_successes
 from apps.alerts.models import VOLUME_KINDS, Kind
 from apps.runs.models import Run, Scope
 from apps.runs.status import ENDED_BADLY, ENDED_WELL, SUCCEEDED, Status
+from apps.workflows.validity import get_valid_definition
 
 
 @dataclass
@@ -63,11 +64,17 @@ def _evaluate_counts(run: Run, result: Evaluation) -> None:
     history = [Load(one.at, one.loaded) for one in list_successes(run) if one.is_counted]
     began = (run.started_at or run.queued_at).astimezone(run.tenant.zone)
     verdict = check_row_count(Load(began, run.loaded), history)
-    if verdict and verdict.kind:
+    if verdict and verdict.kind and not (verdict.kind == Kind.NO_ROWS and _only_compared(run)):
         result.problems[verdict.kind] = verdict.reason
     if run.loaded:  # A weekend's usual empty load is no recovery.
         recovered = [kind for kind in VOLUME_KINDS if kind != verdict.kind] if verdict else [Kind.NO_ROWS]
         result.recover(f"loaded {run.loaded:,} row{'s' * (run.loaded != 1)}", *recovered)
+
+
+def _only_compared(run: Run) -> bool:
+    """Return whether the run loaded nothing because the rows that it compared were equal or deleted."""
+    definition = get_valid_definition(run)
+    return bool(definition and definition.compares and (run.skipped or run.deleted))
 
 
 def explain_skip(run: Run) -> str:

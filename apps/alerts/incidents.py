@@ -50,7 +50,9 @@ def _count_reloaded(run: Run) -> int:
     reloads = run.workflow.runs.filter(
         reloads__in=run.nodes.values("pk"), status__in=SUCCEEDED, undone_at=None
     )
-    return sum(one.received - one.failed + _count_reloaded(one) for one in reloads)
+    # A replicated table has no system step: it is compared, and so receives all its rows.
+    counts = ((one.received - one.failed if one.system_steps else one.loaded, one) for one in reloads)
+    return sum(count + _count_reloaded(one) for count, one in counts)
 
 
 def keep_open(incident: Incident, run: Run, reason: str) -> None:

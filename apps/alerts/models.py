@@ -23,6 +23,10 @@ class Kind(models.TextChoices):
     CHECK_WARNING = "check_warning", "Check warning"
     NO_WORK = "no_work", "No work"
     SKIPPED = "skipped_slots", "Skipped slots"
+    DIFFERENCES = "differences"
+    VERIFY_FAILED = "verify_failed", "Verify failed"
+    SCHEMA_LOSS = "schema_loss", "Lost table or column"
+    SCHEMA_CHANGE = "schema_change", "Schema change"
 
 
 VOLUME_KINDS = (Kind.NO_ROWS, Kind.FEWER_ROWS, Kind.MORE_ROWS)
@@ -30,6 +34,9 @@ VOLUME_KINDS = (Kind.NO_ROWS, Kind.FEWER_ROWS, Kind.MORE_ROWS)
 FINDING_KINDS = (Kind.REJECTED, Kind.CHECK_WARNING, *VOLUME_KINDS)
 # The kinds that concern one run's work, so a run that did other work does not close them.
 WORK_KINDS = (Kind.FAILED, Kind.SKIPPED, *FINDING_KINDS)
+DISMISSABLE_KINDS = (*WORK_KINDS, Kind.DIFFERENCES, Kind.VERIFY_FAILED, Kind.SCHEMA_LOSS)
+# These need no action, so they close at once, send no recovery, and go only to rules that name them.
+NOTICE_KINDS = (Kind.SCHEMA_CHANGE,)
 
 
 class Mute(models.Model):
@@ -102,7 +109,7 @@ class Incident(models.Model):
 
     @property
     def can_be_dismissed(self) -> bool:
-        return self.closed_at is None and self.kind in WORK_KINDS
+        return self.closed_at is None and self.kind in DISMISSABLE_KINDS
 
 
 class Finding(models.Model):
@@ -143,7 +150,7 @@ class Channel(models.Model):
 
 
 class Rule(models.Model):
-    """A filter for the incidents that are sent to a channel. An empty list means all."""
+    """A filter for the incidents that are sent to a channel. An empty list means all, except notices."""
 
     channel = models.ForeignKey(Channel, models.CASCADE, related_name="rules")
     kinds = models.JSONField(default=list, blank=True)
@@ -161,7 +168,7 @@ class Rule(models.Model):
     def matches(self, incident: Incident) -> bool:
         return (
             self.channel.tenant_id in (None, incident.tenant_id)
-            and (not self.kinds or incident.kind in self.kinds)
+            and (incident.kind in self.kinds if self.kinds else incident.kind not in NOTICE_KINDS)
             and (not self.types or incident.workflow.type_id in self.types)
         )
 

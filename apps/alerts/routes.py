@@ -7,7 +7,7 @@ from typing import Any
 from django.db.models import Q
 
 from apps.alerts.messages import render_subject
-from apps.alerts.models import Channel, Delivery, Incident, Rule
+from apps.alerts.models import NOTICE_KINDS, Channel, Delivery, Incident, Rule
 from apps.core.db.locks import lock_alerts
 from apps.core.mail import make_link
 
@@ -57,7 +57,7 @@ def _list_events(incident: Any) -> list[dict[str, Any]]:
         "url": make_link(page),
     }
     changes = [] if incident.is_announced else [("opened", incident.reason, incident.opened_at)]
-    if incident.closed_at:
+    if incident.closed_at and incident.kind not in NOTICE_KINDS:
         changes.append(("recovered", incident.recovery, incident.closed_at))
     return [{"event": event, **about, "reason": why, "at": at.isoformat()} for event, why, at in changes]
 

@@ -1,6 +1,6 @@
 from apps.monitoring.web import views
 from apps.monitoring.web.parts import Monitoring, Tables
-from apps.monitoring.web.table_page import TablePage
+from apps.monitoring.web.table_page import TablePage, VerifyTable
 from apps.ui.sites import MenuEntry, console, tenant_site
 from apps.ui.views import Page
 
@@ -11,6 +11,7 @@ tenant_site.add_page(
 )
 tenant_site.add_page("tables/", Page.as_view(panel_class=Tables), name="tables")
 tenant_site.add_page("tables/<slug:identity>/", TablePage.as_view(), name="table")
+tenant_site.add_page("tables/<slug:identity>/verify/", VerifyTable.as_view(), name="verify_table")
 tenant_site.add_menu_entry(MenuEntry(Monitoring.title, "monitoring", "monitoring", order=8))
 tenant_site.add_menu_entry(MenuEntry(Tables.title, "tables", "table", order=24))
 tenant_site.add_page("retention/", views.RetentionPage.as_view(), name="retention")

@@ -19,6 +19,7 @@ from apps.nodes.models import Node
 from apps.runs.models import Run
 from apps.runs.status import ACTIVE, Status
 from apps.tenants.models import Tenant
+from apps.verification.models import SchemaChange, Verification
 from apps.workflows.models import DEFAULT_AGENT, Agent
 
 ENDED = [status for status in Status if status not in (*ACTIVE, Status.NO_WORK)]
@@ -85,6 +86,27 @@ def _measure_tenants(now: datetime) -> Iterator[GaugeMetricFamily]:
     failed: dict[int, int] = dict(failures.annotate(Count("workflow", distinct=True)))
     values = {(slug,): failed.get(pk, 0) for pk, slug in slugs.items()}
     yield _gauge("workflows_failed_24h", "Workflows with a failed run in the last day.", ["tenant"], values)
+
+    differing = Verification.objects.outstanding().order_by().values_list("workflow__tenant")
+    changes = (
+        SchemaChange.objects.filter(at__gt=now - timedelta(days=1)).order_by().values_list("run__tenant")
+    )
+    for name, description, counted in (
+        (
+            "tables_differing",
+            "Tables that differed from their source when they were last verified.",
+            differing.filter(workflow__archived_at=None).annotate(Count("identity", distinct=True)),
+        ),
+        (
+            "schema_changes_24h",
+            "Schema changes that loads met in the last day.",
+            changes.annotate(Count("pk")),
+        ),
+    ):
+        counts: dict[int, int] = dict(counted)
+        yield _gauge(
+            name, description, ["tenant"], {(slug,): counts.get(pk, 0) for pk, slug in slugs.items()}
+        )
 
 
 def _gauge(name: str, description: str, labels: list[str], values: Mapping[Any, float]) -> GaugeMetricFamily:

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from django.db import transaction
 from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery
 
-from apps.alerts.models import Finding
+from apps.alerts.models import Finding, Incident, Kind
 from apps.core import broker
 from apps.core.db.locks import database_now, lock_tenant
 from apps.core.errors import Invalid
@@ -23,6 +23,7 @@ from apps.runs.models import Run, Scope
 from apps.runs.status import ACTIVE, SUCCEEDED
 from apps.storage.services import delete_orphans, discard
 from apps.tenants.models import RETENTION_INTERVAL, Tenant
+from apps.verification.models import Verification
 from apps.workflows.models import DEFAULT_AGENT, Workflow
 
 PERIODS = ("keep_runs_days", "keep_logs_days", "keep_rejects_days")
@@ -90,10 +91,16 @@ def _purge(tenant: Tenant) -> Iterator[bool]:
         runs = _find_old(tenant, days).exclude(pk__in=_list_latest(tenant))
         # Without its finding, an open alert would report a recovery although nobody redid the work.
         runs = runs.exclude(pk__in=Finding.objects.filter(incident__closed_at=None).values("run"))
+        alerting = Incident.objects.filter(kind=Kind.DIFFERENCES, closed_at=None).values("workflow")
+        runs = runs.exclude(
+            pk__in=Verification.objects.outstanding().filter(workflow__in=alerting).values("run")
+        )
         yield from _in_batches(tenant, runs, lambda ids, now: erase_runs(ids))
     if days := tenant.keep_rejects_days:
         kept = RejectPart.objects.exclude(file="").values("run")
         yield from _in_batches(tenant, _find_old(tenant, days).filter(pk__in=kept), _remove_rejects)
+        sampled = Verification.objects.exclude(samples="").values("run")
+        yield from _in_batches(tenant, _find_old(tenant, days).filter(pk__in=sampled), _remove_samples)
     if days := tenant.keep_logs_days:
         # A restart writes new lines.
         has_log = Q(log_removed_at=None) | Q(log_removed_at__lt=F("finished_at"))
@@ -112,13 +119,16 @@ def _find_old(tenant: Tenant, days: int) -> QuerySet[Run]:
 
 
 def _list_latest(tenant: Tenant) -> list[int]:
-    """Return the ids of each workflow's last run, and of the runs that Data Transforms shows."""
+    """Return the ids of each workflow's last run and last full verification, and those in Data Transforms."""
     own = Run.objects.history().filter(workflow=OuterRef("pk")).order_by("-id")
     shown = (
         own,
         own.regular(),
         own.unresolved(),
         own.regular().filter(status__in=SUCCEEDED),
+        own.filter(
+            scope=Scope.VERIFY, only_steps__isnull=True, only_tables__isnull=True, status__in=SUCCEEDED
+        ),
     )
     workflows = Workflow.objects.filter(Exists(own), tenant=tenant)
     return [
@@ -152,6 +162,11 @@ def _remove_rejects(ids: Sequence[int], now: datetime) -> None:
     discard(parts.values_list("file", flat=True))
     parts.update(file="")
     Run.objects.filter(pk__in=ids).update(rejects_removed_at=now)
+
+
+def _remove_samples(ids: Sequence[int], now: datetime) -> None:
+    """Delete the keys and values that verify runs kept. Their counts and column names stay."""
+    Verification.objects.filter(run__in=ids).update(samples="")
 
 
 def _remove_logs(ids: Sequence[int], now: datetime) -> None:

@@ -100,6 +100,10 @@ TENANT = [
     ("GET", "runs/{run}/restart/", everyone()),
     ("POST", "runs/{run}/restart/", operators(302)),
     *((method, "runs/{run}/undo/", editors()) for method in ("GET", "POST")),
+    ("GET", "runs/{run}/repair/", everyone()),
+    ("POST", "runs/{run}/repair/", operators()),  # refused: it is no verify run
+    *((method, "workflows/{workflow}/verify/", operators()) for method in ("GET", "POST")),  # it only appends
+    *((method, "tables/{table}/verify/", everyone()) for method in ("GET", "POST")),  # no copy loaded it
     ("GET", "workflows/{workflow}/undo/", editors()),
     ("GET", "runs/{run}/nodes/{node}/restart/", everyone()),
     ("POST", "runs/{run}/nodes/{node}/restart/", operators(302)),
@@ -254,6 +258,11 @@ API = [
     ("POST", "runs/{run}/restart/", operators(202)),
     ("GET", "runs/{run}/undo/", editors()),
     ("POST", "runs/{run}/undo/", editors(409)),
+    ("POST", "runs/{run}/repair/", operators(409)),
+    ("GET", "runs/{run}/verification/", everyone(409)),
+    ("POST", "workflows/{workflow}/verify/", operators(409)),
+    ("POST", "tables/{table}/verify/", everyone(409)),
+    *(("GET", f"tables/{{table}}/{history}/", everyone()) for history in ("verifications", "schema-changes")),
     *(
         ("POST", f"runs/{v}/", everyone(), {"ids": ["{run}", "{hidden_run}"]})
         for v in ("stop", "restart", "delete")

@@ -27,7 +27,7 @@ class RuleForm(forms.Form):
         choices=Kind.choices,
         required=False,
         widget=forms.CheckboxSelectMultiple,
-        help_text="With none ticked, every kind is sent.",
+        help_text="With none ticked, every kind but Schema change is sent.",
     )
     types = forms.MultipleChoiceField(
         label="Workflow types",

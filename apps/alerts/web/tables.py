@@ -114,7 +114,7 @@ class RuleTable(ActionTable):
     channel = TextColumn("Channel", accessor="channel__name")
 
     def render_kinds(self, value: list[str]) -> str:
-        return ", ".join(str(Kind(one).label) for one in value) or "Every kind"
+        return ", ".join(str(Kind(one).label) for one in value) or "Every kind but Schema change"
 
     def render_types(self, value: list[str]) -> str:
         return ", ".join(value) or "Every type"

@@ -6,9 +6,13 @@ from typing import Any
 
 from apps.core.db.locks import lock_tenant, retry_on_deadlock
 from apps.core.errors import Refused
+from apps.engine.definition.placeholders import fill
+from apps.engine.definition.replicate import ITEM
 from apps.execution.actions.registry import RunAction, fingerprint_run
 from apps.execution.actions.start import check_parameters, choose_steps, launch, name_run, reload_for
 from apps.execution.orchestration.same_work import uses_date
+from apps.execution.orchestration.variables import find_parameters, gather_variables
+from apps.nodes.models import Node
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
@@ -98,6 +102,48 @@ def verify_repair(*, member: Member, repair: Run, foreground: bool = False) -> R
                 for name in ("parameters", "only_steps", "only_tables", "for_date")
             },
         )
+
+
+def find_last_copy(member: Member, identity: str) -> Node | None:
+    """Return the last copy that loaded a table, of those that the member may see."""
+    copies = Node.objects.restrict(member).filter(table_loads__identity=identity, kind="copy")
+    copies = copies.exclude(version=None)  # A reload of rejected rows has no loop item of its own.
+    return copies.filter(status__in=SUCCEEDED, error_code="").order_by("-pk").first()
+
+
+def explain_no_table_verify(member: Member, load: Node | None) -> str:
+    """Return why the table that `find_last_copy` found this node for cannot be verified, or ""."""
+    if load is None:
+        return "No copy into this table is on record. Use Verify on the page of its workflow."
+    workflow = load.workflow
+    if denial := member.explain_denial(Action.RUN, workflow.type_id):
+        return denial
+    definition = get_valid_definition(workflow)
+    if definition and (load.step not in definition.steps_by_id or not get_valid_definition(load)):
+        return "The step that loaded it has changed. Use Verify on the page of its workflow."
+    return explain_nothing_to_verify(workflow, [load.step])
+
+
+def verify_table(*, member: Member, identity: str) -> Run:
+    """Queue a verify run of one table, by the step that loaded it last and with that load's parameters."""
+    if load := find_last_copy(member, identity):
+        member.require(Action.RUN, load.workflow)
+    if reason := explain_no_table_verify(member, load):
+        raise Refused(reason)
+    assert load is not None
+    variables, declared = gather_variables(load), load.workflow.definition.parameters
+    if copy := load.spec.copy_:
+        table = fill({"table": copy.target.table}, variables)["table"]
+    else:
+        table = variables[ITEM]["target"]
+    return start_verify(
+        member=member,
+        workflow=load.workflow,
+        parameters={name: value for name, value in find_parameters(load).items() if name in declared},
+        first_step=load.step,
+        tables=[table],
+        for_date=load.run.for_date,
+    )
 
 
 def _find_loaded_date(workflow: Workflow) -> date | None:

@@ -4,13 +4,14 @@ from collections.abc import Collection
 
 from apps.engine.columns import fold_name
 from apps.engine.definition.placeholders import fill
+from apps.engine.definition.replicate import ITEM
 from apps.execution.orchestration.same_work import uses_date
 from apps.execution.orchestration.variables import gather_variables
 from apps.nodes.models import Kind, Node
 from apps.runs.models import Run, Scope
 from apps.verification.records import supersede_unseen
+from apps.verification.reports import NOT_CHOSEN
 
-NOT_CHOSEN = "Its table is not among those that were chosen."
 NOTHING_VERIFIED = "No table was verified. Check the names of the chosen steps and tables."
 
 
@@ -21,6 +22,8 @@ def explain_skip(node: Node) -> str:
         reason := node.definition.verify_plan.explain_skip(node.step, is_repair=run.scope == Scope.REPAIR)
     ):
         return reason
+    if node.is_table and node.context["items"][ITEM].get("gone"):
+        return "The source has lost this table. Its copy is kept."
     if run.only_tables and node.kind != Kind.LOOP and (copy := node.spec.copy_):
         table = fill({"table": copy.target.table}, gather_variables(node))["table"]
         return "" if is_chosen(table, run.only_tables) else NOT_CHOSEN

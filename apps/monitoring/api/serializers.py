@@ -10,6 +10,7 @@ from apps.ops.retention import MAX_KEPT_DAYS
 from apps.runs.api.serializers import ChangesSerializer, RowsSerializer
 from apps.runs.status import Status
 from apps.ui.api.base import InputSerializer
+from apps.verification.api.serializers import VerificationSerializer
 
 
 class FiguresSerializer(serializers.Serializer[Any]):
@@ -66,10 +67,14 @@ class TableSerializer(serializers.Serializer[Any]):
     written_by = serializers.ListField(child=serializers.CharField())
     read_by = serializers.ListField(child=serializers.CharField())
     loaded_at = serializers.DateTimeField(allow_null=True)
+    verified_at = serializers.DateTimeField(allow_null=True)
+    equal_at = serializers.DateTimeField(allow_null=True, help_text="When it was last proved equal.")
+    differs = serializers.BooleanField(allow_null=True, help_text="null if it has not been verified.")
 
 
 class TableDetailSerializer(TableSerializer):
     locks = LockSerializer(many=True)
+    verification = VerificationSerializer(allow_null=True)
 
 
 class LoadCountsSerializer(RowsSerializer, ChangesSerializer):

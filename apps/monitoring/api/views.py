@@ -10,6 +10,7 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from apps.core.errors import Invalid
+from apps.execution.actions.verify import verify_table
 from apps.locks.api.serializers import LockSerializer
 from apps.locks.models import Lock
 from apps.locks.waits import find_holders
@@ -28,9 +29,17 @@ from apps.monitoring.web.filters import TableFilterSet
 from apps.monitoring.web.forms import DashboardForm
 from apps.ops.retention import set_retention
 from apps.permissions.api.authentication import get_member
+from apps.runs.api.serializers import RunSerializer
 from apps.runs.models import COUNT_FIELDS
 from apps.ui.api.base import read
 from apps.ui.api.schema import describe_form
+from apps.verification.api.serializers import (
+    TableSchemaChangeSerializer,
+    VerificationSerializer,
+    serialize_verifications,
+)
+from apps.verification.models import SchemaChange, Verification
+from apps.verification.reports import find_proofs
 from apps.workflows.models import TableUse
 
 
@@ -93,6 +102,7 @@ class TableViewSet(viewsets.GenericViewSet[TableUse]):
 
     def _serialize(self, tables: Sequence[TableUse]) -> Sequence[dict[str, Any]]:
         found = lineage.trace(get_member(self.request), tables)
+        proofs = find_proofs(get_member(self.request), list(found))
         return [
             {
                 "id": table.identity,
@@ -100,6 +110,9 @@ class TableViewSet(viewsets.GenericViewSet[TableUse]):
                 "written_by": [*found[table.identity].writers],
                 "read_by": [*found[table.identity].readers],
                 "loaded_at": (load := found[table.identity].last_load) and load.finished_at,
+                "verified_at": (proof := proofs.get(table.identity)) and proof.last.verified_at,
+                "equal_at": proof and proof.equal_at,
+                "differs": proof and bool(proof.last.differences),
             }
             for table in tables
         ]
@@ -114,7 +127,31 @@ class TableViewSet(viewsets.GenericViewSet[TableUse]):
         member, table = get_member(request), self.get_object()
         locks = [*Lock.objects.restrict(member).filter(key=table.lock_key)]
         shown = LockSerializer(locks, many=True, context={"waits": find_holders(member, locks)}).data
-        return Response({**self._serialize([table])[0], "locks": shown})
+        proof = find_proofs(member, [identity]).get(identity)
+        verification = proof and serialize_verifications(member, [proof.last])[0]
+        return Response({**self._serialize([table])[0], "locks": shown, "verification": verification})
+
+    @extend_schema(summary="Verify a table", request=None, responses={202: RunSerializer})
+    @action(detail=True, methods=["post"])
+    def verify(self, request: Request, identity: str) -> Response:
+        run = verify_table(member=get_member(request), identity=self.get_object().identity)
+        return Response(RunSerializer(run).data, status=202)
+
+    @extend_schema(summary="List a table's verifications", responses=VerificationSerializer(many=True))
+    @action(detail=True)
+    def verifications(self, request: Request, identity: str) -> Response:
+        member = get_member(request)
+        found: Any = Verification.objects.restrict(member).filter(identity=self.get_object().identity)
+        page: Any = self.paginate_queryset(found.order_by("-pk"))
+        return self.get_paginated_response(serialize_verifications(member, page))
+
+    @extend_schema(summary="List a table's schema changes", responses=TableSchemaChangeSerializer(many=True))
+    @action(detail=True, url_path="schema-changes")
+    def schema_changes(self, request: Request, identity: str) -> Response:
+        member = get_member(request)
+        found: Any = SchemaChange.objects.restrict(member).filter(identity=self.get_object().identity)
+        page: Any = self.paginate_queryset(found.order_by("-pk"))
+        return self.get_paginated_response(TableSchemaChangeSerializer(page, many=True).data)
 
     @extend_schema(summary="List a table's loads", responses=LoadSerializer(many=True))
     @action(detail=True)

@@ -25,6 +25,7 @@ from apps.ui.grid import Grid
 from apps.ui.panels import IDLE_REFRESH_SECONDS, Panel
 from apps.ui.requests import TenantRequest
 from apps.ui.sites import tenant_url
+from apps.verification.reports import find_proofs
 from apps.workflows.agents import find_agents
 from apps.workflows.models import TableUse
 
@@ -185,8 +186,9 @@ class Tables(Grid):
 
     def add_details(self, records: Sequence[Any]) -> None:
         found = lineage.trace(self.request.member, records)
+        proofs = find_proofs(self.request.member, list(found))
         for table in records:
-            table.lineage = found[table.identity]
+            table.lineage, table.proof = found[table.identity], proofs.get(table.identity)
 
 
 webparts.register(webparts.WebPart(Monitoring.title, Monitoring))

@@ -5,20 +5,25 @@ from functools import cached_property
 from typing import Any
 
 from django.db.models import QuerySet
-from django.http import HttpRequest
-from django.shortcuts import get_object_or_404
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect
 from django.urls import reverse
 
+from apps.execution.actions.verify import explain_no_table_verify, find_last_copy, verify_table
 from apps.locks.models import Lock
 from apps.locks.web.parts import Locks
 from apps.monitoring import lineage
 from apps.monitoring.web.parts import Tables
-from apps.monitoring.web.tables import LoadTable, load_url
+from apps.monitoring.web.tables import LoadTable, SchemaChangeTable, VerificationTable, load_url
 from apps.nodes.models import Node
+from apps.ui.dialogs import Dialog
 from apps.ui.grid import Grid
 from apps.ui.panels import IDLE_REFRESH_SECONDS, Panel
 from apps.ui.requests import TenantRequest
 from apps.ui.views import Page
+from apps.verification.models import DIFFERENCES, EXPLAINED, SchemaChange, Verification
+from apps.verification.reports import find_proofs
+from apps.verification.web.parts import describe_details
 from apps.workflows.models import TableUse
 
 
@@ -38,7 +43,25 @@ class TableFacts(TablePanel):
     def get_context(self) -> dict[str, Any]:
         found = lineage.trace(self.request.member, [self.use])[self.use.identity]
         users = {"Written by": found.writers.values(), "Read by": found.readers.values()}
-        return {"last_load": found.last_load, "users": users, "refresh_seconds": IDLE_REFRESH_SECONDS}
+        context = {"last_load": found.last_load, "users": users, "refresh_seconds": IDLE_REFRESH_SECONDS}
+        return context | (self._describe_verification() if found.writers else {})
+
+    def _describe_verification(self) -> dict[str, Any]:
+        member, identity = self.request.member, self.use.identity
+        context: dict[str, Any] = {
+            "verify_url": reverse("tenant:verify_table", args=[identity]),
+            "verify_refusal": explain_no_table_verify(member, find_last_copy(member, identity)),
+        }
+        if proof := find_proofs(member, [identity]).get(identity):
+            counts = {
+                name.replace("_", " "): getattr(proof.last, name) for name in (*DIFFERENCES, *EXPLAINED)
+            }
+            context |= {
+                "proof": proof,
+                "counts": ", ".join(f"{count:,} {name}" for name, count in counts.items() if count),
+                "found": describe_details(member, [proof.last])[proof.last.pk],
+            }
+        return context
 
 
 class TableLoads(TablePanel, Grid):
@@ -59,6 +82,28 @@ class TableLoads(TablePanel, Grid):
         return record.is_active
 
 
+class TableVerifications(TablePanel, Grid):
+    id = "verifications"
+    title = "Verifications"
+    table_class = VerificationTable
+    default_sort = "-run"
+
+    def get_queryset(self) -> QuerySet[Verification]:
+        found = Verification.objects.restrict(self.request.member).filter(identity=self.use.identity)
+        return found.select_related("run").defer("samples")
+
+
+class TableSchemaChanges(TablePanel, Grid):
+    id = "schema"
+    title = "Schema changes"
+    table_class = SchemaChangeTable
+    default_sort = "-at"
+
+    def get_queryset(self) -> QuerySet[SchemaChange]:
+        found = SchemaChange.objects.restrict(self.request.member).filter(identity=self.use.identity)
+        return found.select_related("run")
+
+
 class TableLocks(TablePanel, Locks):
     title = "Lock"
     filterset_class = None  # type: ignore[assignment]
@@ -77,8 +122,35 @@ class TablePage(Page):
         return get_object_or_404(lineage.find_tables(self.request.member), identity=self.kwargs["identity"])
 
     def get_panels(self) -> Sequence[Panel]:
-        kinds = (TableFacts, TableLoads, TableLocks)
-        return [kind(self.request, self.use) for kind in kinds]
+        facts, *rest = (kind(self.request, self.use) for kind in (TableFacts, TableLoads, TableLocks))
+        histories = (kind(self.request, self.use) for kind in (TableSchemaChanges, TableVerifications))
+        return [facts, *(one for one in histories if one.get_queryset().exists()), *rest]
 
     def get_context(self) -> dict[str, Any]:
         return {"title": self.use.name, "trail": [(Tables.title, reverse("tenant:tables"))]}
+
+
+class VerifyTable(Dialog):
+    request: TenantRequest
+    template_name = "verification/verify.html"
+    title = verb = "Verify"
+
+    @cached_property
+    def use(self) -> TableUse:
+        return get_object_or_404(lineage.find_tables(self.request.member), identity=self.kwargs["identity"])
+
+    def get_context(self) -> dict[str, Any]:
+        member, use = self.request.member, self.use
+        load = find_last_copy(member, use.identity)
+        return {
+            "trail": [
+                (Tables.title, reverse("tenant:tables")),
+                (use.name, reverse("tenant:table", args=[use.identity])),
+            ],
+            "subject": use.name,
+            "load": load,
+            "refusal": explain_no_table_verify(member, load),
+        }
+
+    def act(self, form: Any) -> HttpResponse:
+        return redirect("tenant:run", verify_table(member=self.request.member, identity=self.use.identity).pk)

@@ -6,9 +6,12 @@ from django.contrib.humanize.templatetags.humanize import naturaltime
 from django.urls import reverse
 from django.utils.html import format_html, format_html_join
 
+from apps.core.formats import format_prose
 from apps.nodes.models import Node
 from apps.runs.templatetags.runs import status_badge
 from apps.ui.columns import CountColumn, TextColumn, TimeColumn, styled
+from apps.verification.models import SchemaChange, Verification
+from apps.verification.web.parts import render_verification
 
 
 def link_workflows(names: Iterable[str]) -> str:
@@ -27,6 +30,11 @@ class TableTable(tables.Table):  # type: ignore[misc]
     loaded = tables.Column(
         "Last loaded", accessor="lineage__last_load", orderable=False, attrs=styled("tp-time")
     )
+    verified = tables.Column("Verified", accessor="proof", orderable=False, attrs=styled("tp-time"))
+
+    def render_verified(self, value: Any) -> str:
+        badge, url = render_verification(value.last), reverse("tenant:run", args=[value.last.run_id])
+        return format_html('<a href="{}" title="{}">{}</a>', url, naturaltime(value.last.verified_at), badge)
 
     def render_name(self, record: Any) -> str:
         url = reverse("tenant:table", args=[record.identity])
@@ -59,3 +67,38 @@ class LoadTable(tables.Table):  # type: ignore[misc]
 
     def render_status(self, record: Node) -> str:
         return status_badge(record.status)
+
+
+def _link_run(record: SchemaChange | Verification) -> str:
+    url = reverse("tenant:run", args=[record.run_id])
+    return format_html('<a href="{}">{} #{}</a>', url, record.run.workflow_name, record.run_id)
+
+
+class VerificationTable(tables.Table):  # type: ignore[misc]
+    run = tables.Column("Run", accessor="run_id", order_by="pk", attrs=styled("tp-name"))
+    outcome = tables.Column(empty_values=(), orderable=False, attrs=styled("tp-status-cell"))
+    verified_at = TimeColumn("Verified")
+    rows = CountColumn()
+    missing = CountColumn()
+    extra = CountColumn()
+    different = CountColumn()
+    rejected = CountColumn()
+    changed_since = CountColumn()
+
+    def render_run(self, record: Verification) -> str:
+        return _link_run(record)
+
+    def render_outcome(self, record: Verification) -> str:
+        return render_verification(record)
+
+
+class SchemaChangeTable(tables.Table):  # type: ignore[misc]
+    message = tables.Column("Change", orderable=False, attrs=styled("tp-wrap"))
+    at = TimeColumn("When", order_by="pk")
+    run = tables.Column("Run", accessor="run_id", orderable=False, attrs=styled("tp-clip"))
+
+    def render_message(self, value: str) -> str:
+        return format_prose(value)
+
+    def render_run(self, record: SchemaChange) -> str:
+        return _link_run(record)

@@ -26,6 +26,7 @@ HEADINGS = (
 )
 ICONS = {
     **{name: kind.icon for name, kind in load_step_kinds().items()},
+    Kind.VERIFY: "fact_check",
     Kind.EXTERNAL: "open_in_new",
     Kind.GROUP: "folder",
     Kind.LOOP: "repeat",

@@ -19,6 +19,7 @@ from apps.ops.cli import (
     tenants,
     triggers,
     users,
+    verify,
     workflows,
 )
 from apps.ops.cli.errors import PlainErrors
@@ -50,6 +51,7 @@ for command in (
     runs.list_runs,
     runs.stop,
     runs.restart,
+    verify.verify,
     resets.reset,
     resets.undo,
     resets.watermark,

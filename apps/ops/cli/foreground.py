@@ -21,15 +21,32 @@ json_option = click.option(
 
 def follow(member: "Member", started: "Run", *, as_json: bool, since: datetime | None = None) -> NoReturn:
     """Execute a foreground run, show its progress, and exit with a code for its status."""
+    from apps.runs.status import ENDED_WELL
+
+    ended = execute(member, started, Interruption(), stderr=as_json, since=since)
+    if as_json:
+        from apps.runs.api.serializers import RunSerializer
+
+        click.echo(json.dumps(RunSerializer(ended).data, indent=2))
+    sys.exit(0 if ended.status in ENDED_WELL else 1)
+
+
+def execute(
+    member: "Member",
+    started: "Run",
+    interruption: "Interruption",
+    *,
+    stderr: bool,
+    since: datetime | None = None,
+) -> "Run":
+    """Execute a foreground run, show its progress, and return it once it has ended."""
     from apps.core.errors import Refused
     from apps.execution.actions.stop import stop_run
     from apps.execution.worker.foreground import run_in_foreground
     from apps.ops.cli.progress import Progress
-    from apps.runs.status import ENDED_WELL, Status
+    from apps.runs.status import Status
 
-    interruption = Interruption()
-
-    with Progress(stderr=as_json, since=since) as progress:
+    with Progress(stderr=stderr, since=since) as progress:
 
         def show(current: "Run") -> None:
             if interruption.happened and current.is_active and current.status != Status.STOPPING:
@@ -40,12 +57,7 @@ def follow(member: "Member", started: "Run", *, as_json: bool, since: datetime |
 
         ended = run_in_foreground(started, on_progress=show)
     progress.print_summary(ended)
-
-    if as_json:
-        from apps.runs.api.serializers import RunSerializer
-
-        click.echo(json.dumps(RunSerializer(ended).data, indent=2))
-    sys.exit(0 if ended.status in ENDED_WELL else 1)
+    return ended
 
 
 class Interruption:

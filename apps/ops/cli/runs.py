@@ -19,9 +19,26 @@ STOP_TIMEOUT_SECONDS = 120
 run_argument = click.argument("run_id", metavar="RUN", type=click.IntRange(1, 2**63 - 1))
 
 
+def _read_pairs(context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+    if any("=" not in pair for pair in pairs):
+        raise click.BadParameter("Write it as NAME=VALUE.", param_hint="--param")
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
+parameters_option = click.option(
+    "--param",
+    "-p",
+    "parameters",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=_read_pairs,
+    help="A parameter's value.",
+)
+
+
 @click.command()
 @click.argument("name", metavar="WORKFLOW")
-@click.option("--param", "-p", "pairs", multiple=True, metavar="NAME=VALUE", help="A parameter's value.")
+@parameters_option
 @click.option("--from", "start", metavar="VALUE", help="Load a range of cursor values, from this one on.")
 @click.option("--before", "end", metavar="VALUE", help="Load a range that ends just before this value.")
 @click.option("--yes", is_flag=True, help="Do not ask before a range repeats rows.")
@@ -34,7 +51,7 @@ run_argument = click.argument("run_id", metavar="RUN", type=click.IntRange(1, 2*
 def run(
     member: "Member",
     name: str,
-    pairs: tuple[str, ...],
+    parameters: dict[str, str],
     start: str | None,
     end: str | None,
     yes: bool,
@@ -53,9 +70,6 @@ def run(
     from apps.runs.models import Scope
     from apps.workflows.confirmations import fingerprint_workflow
 
-    if any("=" not in pair for pair in pairs):
-        raise click.BadParameter("Write it as NAME=VALUE.", param_hint="--param")
-    parameters = dict(pair.split("=", 1) for pair in pairs)
     workflow = find_workflow(member, name)
     if start is None and end is None:
         started = start_run(

@@ -23,6 +23,7 @@ from apps.runs.web.filters import RunFilterSet
 from apps.signin.api import AuditViewSet, InvitationViewSet, MemberViewSet, TokenViewSet
 from apps.tenants.api import AllowanceViewSet, TenantView
 from apps.ui.api.base import refuse_unknown_path
+from apps.verification.api.views import VerifyReportViewSet, VerifyViewSet
 from apps.workflows.api.views import AgentViewSet, CheckDefinition, ScheduleViewSet, WorkflowViewSet
 from apps.workflows.api.wizard import DraftDefinition
 from apps.workflows.web.bulk_actions import ScheduleSelectionViewSet
@@ -30,6 +31,7 @@ from apps.workflows.web.bulk_actions import ScheduleSelectionViewSet
 router = SimpleRouter()
 router.register("workflows", WorkflowViewSet, basename="api-workflow")
 router.register("workflows", StartViewSet, basename="api-start")
+router.register("workflows", VerifyViewSet, basename="api-verify")
 router.register("connections", ConnectionViewSet, basename="api-connection")
 router.register("uploads", UploadViewSet, basename="api-upload")
 router.register("workflows", alerts.MutingViewSet, basename="api-muting")
@@ -58,6 +60,7 @@ router.register("tasks", TaskViewSet, basename="api-task")
 router.register("runs", MetricsViewSet, basename="api-metrics")
 router.register("runs", LogViewSet, basename="api-log")
 router.register("runs", RejectViewSet, basename="api-reject")
+router.register("runs", VerifyReportViewSet, basename="api-verification")
 router.register("runs", RunViewSet, basename="api-run")
 
 urlpatterns = [

@@ -24,7 +24,7 @@ from apps.nodes.web.log_query import LogQuery
 from apps.nodes.web.panels import NodePanel, RunDiagram, RunLog, RunTimeline
 from apps.nodes.web.parts import RUN_VIEWS
 from apps.nodes.web.replicated_tables import RunTables
-from apps.runs.models import Run, RunQuerySet, Scope, Trigger
+from apps.runs.models import COMPARING_SCOPES, Run, RunQuerySet, Scope, Trigger
 from apps.runs.progress import attach_progress
 from apps.runs.status import ENDED_BADLY
 from apps.runs.targets import list_targets
@@ -35,6 +35,7 @@ from apps.runs.web.views import get_run
 from apps.ui.panels import IDLE_REFRESH_SECONDS, Panel
 from apps.ui.requests import TenantRequest, is_from_htmx
 from apps.ui.views import Page
+from apps.verification.web.parts import RunVerification
 from apps.workflows.models import Workflow
 
 WAITS_SHOWN = 5
@@ -42,7 +43,7 @@ TARGETS_SHOWN = 100
 RUNS_AT_A_TIME = 50
 MAX_RUNS = 1000
 # Tabs that only some runs have. Those that apply come first, and the page opens on the first of them.
-LEADING_VIEWS: dict[str, Any] = {"tables": RunTables}
+LEADING_VIEWS: dict[str, Any] = {"verification": RunVerification, "tables": RunTables}
 COMMON_VIEWS: dict[str, Any] = {"timeline": RunTimeline, "diagram": RunDiagram, **RUN_VIEWS}
 VIEWS = LEADING_VIEWS | COMMON_VIEWS
 METRICS = ("flat", "hierarchy")
@@ -74,6 +75,7 @@ class RunSummary(NodePanel):
             "workflow": run.workflow if member.may("view", run.workflow.type_id) else None,
             "parameters": list(run.parameters.items()),
             "retry": retry,
+            "sequel": self._find_sequel(),
             "restart": restart,
             "actions": links.values(),
             "failure": failure,
@@ -84,6 +86,12 @@ class RunSummary(NodePanel):
             "more_targets": max(len(targets or ()) - TARGETS_SHOWN, 0),
             "waits": describe_waits(member, run)[:WAITS_SHOWN] if run.is_active else [],
         }
+
+    def _find_sequel(self) -> Run | None:
+        """Return the repair that was started from a verify run, or the verify run that follows a repair."""
+        if self.run.scope not in COMPARING_SCOPES:
+            return None
+        return Run.objects.restrict(self.request.member).filter(caused_by=self.run).first()
 
 
 class RunHistory(RunPanel, TenantRuns):

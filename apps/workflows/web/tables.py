@@ -8,6 +8,7 @@ from django.utils import timezone
 from django.utils.html import format_html
 
 from apps.core.formats import format_watermark
+from apps.execution.actions.verify import explain_nothing_to_verify
 from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.runs.templatetags.runs import status_badge
@@ -117,21 +118,28 @@ def format_next_slot(slot: datetime) -> str:
     return format_html('<time datetime="{0}" title="{0}">{1}</time>', local.isoformat(), text)
 
 
-def list_buttons(member: Member, workflow: Workflow) -> dict[str, Any]:
-    """Return the context of workflows/buttons.html. A button without an address does not apply."""
+def list_buttons(member: Member, workflow: Workflow, *, is_listed: bool = True) -> dict[str, Any]:
+    """Return the context of workflows/buttons.html. A button without an address does not apply.
+
+    A list parses no definitions, so only the workflow's own page tells whether there is anything to verify.
+    """
     version = workflow.version
     if version is None:
         return {"workflow": workflow, "run_refusal": RUNS_ELSEWHERE, "lesser_buttons": []}
     refusal = member.explain_denial("reset", workflow.type_id)
+    run_refusal = member.explain_denial("run", workflow.type_id)
+    verify_url = (version.has_copies or not is_listed) and reverse("tenant:verify", args=[workflow.name])
+    verify_refusal = "" if is_listed else explain_nothing_to_verify(workflow)
     range_url = version.takes_range and reverse("tenant:range", args=[workflow.name])
     undo_url = version.undo and reverse("tenant:undo_newest", args=[workflow.name])
     reset_url = version.has_copies and reverse("tenant:reset", args=[workflow.name])
     return {
         "workflow": workflow,
-        "run_refusal": member.explain_denial("run", workflow.type_id),
+        "run_refusal": run_refusal,
         "lesser_buttons": [
             ("Set Range", "date_range", range_url, refusal),
             ("Undo", "undo", undo_url, refusal),
+            ("Verify", "fact_check", verify_url, run_refusal or verify_refusal),
             ("Reset State", "restart_alt", reset_url, refusal),
         ],
     }

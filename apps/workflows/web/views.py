@@ -66,7 +66,7 @@ class WorkflowPage(Page):
 
     def get_context(self) -> dict[str, Any]:
         member, workflow = self.request.member, self.workflow
-        buttons = list_buttons(member, workflow)
+        buttons = list_buttons(member, workflow, is_listed=False)
         for label, icon, page, action in (
             ("Edit", "edit", "tenant:edit_workflow", Action.EDIT),
             ("Change a table", "table_edit", "tenant:alter", AlterTable.action),

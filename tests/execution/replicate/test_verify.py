@@ -1,11 +1,26 @@
+from datetime import timedelta
+
 import pytest
+from django.utils import timezone
 
 from apps.core.errors import Refused
+from apps.engine.job import Table
+from apps.execution.actions.delete import delete_run
+from apps.execution.actions.undo import undo_run
 from apps.execution.actions.verify import repair_differences, start_verify
+from apps.execution.models import TableLoad
+from apps.execution.worker.dispatch import claim_node
+from apps.execution.worker.execute import take_locks, work_on
+from apps.execution.worker.foreground import run_in_foreground
+from apps.execution.worker.recovery import sweep_leases
+from apps.locks.models import Lock
+from apps.nodes.models import Node
 from apps.permissions.members import command_line_member
 from apps.runs.models import Run
+from apps.verification.models import Verification
 from tests.support.cast import apply, reload
 from tests.support.running import list_statuses, run_now, work_off
+from tests.support.verification import verify
 
 MIXED = """
     name: mixed
@@ -21,17 +36,11 @@ MIXED = """
 """
 
 
-def verify(workflow, **options):
-    run = start_verify(member=command_line_member(workflow.tenant), workflow=workflow, **options)
-    work_off()
-    return reload(run)
-
-
 def list_found(run):
     return list(run.verifications.values_list("table", "missing", "extra", "different"))
 
 
-def test_verify_finds_tampering_and_a_repair_of_it_is_verified(mirror, warehouse, operator):
+def test_verify_finds_tampering_and_a_repair_of_it_is_verified_and_can_be_undone(mirror, warehouse, operator):
     run_now(mirror)
     assert verify(mirror).status == "success"
     warehouse.query("UPDATE orders SET total = 0 WHERE id = 1")
@@ -52,6 +61,11 @@ def test_verify_finds_tampering_and_a_repair_of_it_is_verified(mirror, warehouse
     with pytest.raises(Refused, match="verified again since"):
         repair_differences(member=operator, run=found)
 
+    undo = undo_run(member=command_line_member(mirror.tenant), run=reload(repair), foreground=True)
+    assert run_in_foreground(undo).status == "success"
+
+    assert warehouse.query("SELECT * FROM orders ORDER BY id") == tampered
+
 
 def test_only_copies_that_can_be_verified_run_in_loops_and_nested_workflows_too(acme, mirror):
     mixed = apply(acme, MIXED)
@@ -66,3 +80,83 @@ def test_only_copies_that_can_be_verified_run_in_loops_and_nested_workflows_too(
     assert verify(mixed, tables=["nothing"]).warning.startswith("No table was verified.")
     with pytest.raises(Refused, match="The step log cannot be verified"):
         verify(mixed, first_step="log")
+
+
+def test_a_verify_run_is_no_load(mirror, shop, tenant_admin):
+    loaded = run_now(mirror)
+    found = verify(mirror)
+
+    assert not TableLoad.objects.filter(node__run=found).exists()
+    assert list(mirror.runs.regular()) == [loaded]
+    assert run_now(mirror).status == "no_work"
+
+    delete_run(member=tenant_admin, run=found)
+
+    assert not Verification.objects.exists()
+
+
+def test_a_table_that_cannot_be_verified_holds_up_no_other(acme, shop, warehouse):
+    copy = "{from: {connection: shop, table: T}, to: {connection: warehouse, table: T, mode: replace}}"
+    steps = ", ".join(f"{{id: T, copy: {copy}}}".replace("T", name) for name in ("customers", "orders"))
+    both = apply(acme, f"name: both\nsteps: [{steps}]")
+    run_now(both)
+    shop.query("DROP TABLE customers")
+
+    assert list_statuses(verify(both)) == {"customers": "failed", "orders": "success"}
+
+
+def test_a_verify_node_waits_for_the_tables_lock_and_is_repeated_if_its_worker_is_lost(mirror):
+    run_now(mirror)
+    run = start_verify(member=command_line_member(mirror.tenant), workflow=mirror, tables=["orders"])
+    work_on(claim_node("default"))  # lists the tables
+    lost = claim_node("default")
+    use = mirror.table_uses.get(name__endswith="orders", is_read=False)
+    take_locks(lost, [Table("elsewhere", "elsewhere")])
+    Lock.objects.update(key=use.lock_key)
+
+    second = verify(mirror, tables=["orders"])
+
+    assert second.status == "waiting"
+
+    Node.objects.filter(pk=lost.pk).update(lease_until=timezone.now() - timedelta(hours=1))
+    sweep_leases()
+    work_off()
+
+    assert (reload(run).status, reload(second).status) == ("success", "success")
+    assert "The step wrote nothing. Trying again." in reload(lost).error
+
+
+def test_a_repair_runs_the_checks_that_guard_its_copies(acme, shop, warehouse):
+    guarded = apply(
+        acme,
+        """
+        name: guarded
+        steps:
+          - {id: sane, check: {connection: shop, query: "SELECT * FROM orders WHERE total < 0"}}
+          - {id: shop, replicate: {from: {connection: shop}, to: {connection: warehouse}}}
+        """,
+    )
+    run_now(guarded)
+    shop.query("UPDATE orders SET total = -1")
+
+    assert list_statuses(verify(guarded))["sane"] == "skipped"
+    assert list_statuses(verify(guarded, repair=True)) == {"sane": "failed", "shop": "skipped"}
+
+
+def test_a_step_can_queue_a_verify_run_of_its_own_workflow(acme, shop, warehouse):
+    proved = apply(
+        acme,
+        """
+        name: proved
+        steps:
+          - {id: shop, replicate: {from: {connection: shop}, to: {connection: warehouse}}}
+          - {id: prove, workflow: {name: proved, verify: true}}
+        """,
+    )
+
+    run_now(proved)
+
+    assert list(proved.runs.values_list("scope", "status")) == [
+        ("verify", "success"),
+        ("workflow", "success"),
+    ]

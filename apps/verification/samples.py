@@ -1,0 +1,33 @@
+"""Format a verification's sample rows as text."""
+
+import json
+from typing import Any
+
+
+def format_value(value: Any) -> str:
+    """Quote text, so that NULL, an empty text and trailing spaces can be told apart."""
+    return "NULL" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def format_key(sample: dict[str, Any]) -> str:
+    """Return the row's key or, in a table that has none, the whole row."""
+    side = int(sample["problem"] in ("extra", "kept"))
+    key = sample["key"] or {name: values[side] for name, values in sample["columns"].items()}
+    return ", ".join(f"{name} = {format_value(value)}" for name, value in key.items())
+
+
+def list_values(sample: dict[str, Any]) -> list[tuple[str, str, str]]:
+    """Return each differing column, with the source's value and the target's."""
+    if not sample["key"] or sample["problem"] in ("missing", "extra", "kept"):
+        return []
+    return [
+        (name, format_value(ours), format_value(theirs)) for name, (ours, theirs) in sample["columns"].items()
+    ]
+
+
+def format_sample(sample: dict[str, Any]) -> str:
+    values = (
+        f"{name} is {source} in the source, {target} in the target"
+        for name, source, target in list_values(sample)
+    )
+    return "; ".join([f"{sample['problem'].capitalize()}: {format_key(sample)}", *values])
