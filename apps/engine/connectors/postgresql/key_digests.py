@@ -22,8 +22,9 @@ from apps.engine.connectors.postgresql.reader import WAIT_SECONDS, CopyReader
 MIN_ROWS = 5_000
 BUCKET_ROWS = 32
 MAX_BUCKETS = 2**19
-# Integer keys are bucketed by range, which an index can find, unless they lie further apart than this.
-MAX_MEAN_GAP = 64
+# Integer keys are bucketed by range, which an index can find, unless gaps would make a range this crowded.
+MAX_RANGE_ROWS = 1_024
+SAMPLE_KEYS = 2_000
 # Past this share of the buckets, one more scan of the table is faster than looking each up in the index.
 MAX_LOOKUP_SHARE = 0.1
 # The text of these kinds depends on the session, or is slow to make. Equal values of them are identical.
@@ -72,10 +73,7 @@ def narrow_to_differences(
         return None
     buckets = _Buckets(columns, key_size, min(estimate // BUCKET_ROWS, MAX_BUCKETS))
     if is_indexed and key_size == 1 and columns[0].kind is Kind.INTEGER and [*reader.key] == names[:1]:
-        key = theirs.values[0]
-        [(span,)] = target.query(f"SELECT max({key})::numeric - min({key}) FROM {theirs.rows}")
-        if span is not None and span <= MAX_MEAN_GAP * estimate:
-            buckets.shift = round(log2(max(span / buckets.count, 1)))
+        buckets.shift = _choose_shift(target, theirs, estimate)
 
     in_source, in_target = _run_together(
         partial(_digest, reader.database, buckets.render_digests(ours)),
@@ -91,6 +89,22 @@ def narrow_to_differences(
     reader.condition = buckets.render_condition(differing, ours)
     unread = pc.sum(both["rows"].filter(is_equal)).as_py() or 0
     return Narrowed(Condition(buckets.render_condition(differing, theirs)), unread)
+
+
+def _choose_shift(target: PostgreSQL, side: _Side, estimate: int) -> int | None:
+    """Return the power of two that is the width of a range of keys, or None if no width suits them."""
+    key = side.values[0]
+    [(span, local_gap)] = target.query(
+        f"SELECT (SELECT max({key})::float8 - min({key}) FROM {side.rows}), "
+        "(max(k)::float8 - min(k)) / count(*) "
+        f"FROM (SELECT {key} FROM {side.rows} ORDER BY 1 LIMIT {SAMPLE_KEYS}) AS lowest(k)"
+    )
+    if not span:
+        return None
+    # Where a sequence has jumped, the mean gap is far wider than the usual one.
+    gap = max(min(local_gap, span / estimate), 1)
+    width = max(gap * BUCKET_ROWS, span / MAX_BUCKETS)
+    return round(log2(width)) if width <= gap * MAX_RANGE_ROWS else None
 
 
 @dataclass
@@ -120,22 +134,26 @@ class _Buckets:
     def _render_bucket(self, side: _Side) -> str:
         if self.shift is None:
             # The remainder has the hash's sign, which doubles the number of buckets.
-            return f"({self._render_hash(side.values[: self.key_size])} % {self.count // 2})"
+            return f"coalesce({self._render_hash(side.values[: self.key_size])} % {self.count // 2}, 0)"
         return f"({side.values[0]}::bigint >> {self.shift})"
 
     def _render_hash(self, values: Sequence[str]) -> str:
-        """Return SQL for a hash of the first columns. Each column's hash is the seed of the one before it."""
-        seed = "0"
-        for value, column in reversed(list(zip(values, self.columns, strict=False))):
-            if column.kind is Kind.INTEGER:
+        """Return SQL for a hash of the first columns. Each column's hash is the seed of the next one's."""
+        hashed = "0"
+        for place, (value, column) in enumerate(zip(values, self.columns, strict=False)):
+            seed = hashed
+            if column.kind is Kind.INTEGER and place == 0 and len(values) > 1:
+                hashed = value
+            elif column.kind is Kind.INTEGER:
                 # The function folds a value into 32 bits, but not its seed.
-                hashed = f"hashint8extended({value}, {value} # {seed})"
+                hashed = f"hashint8extended({value}, {seed} # ({value}::bigint & -4294967296))"
             elif column.kind in HASHED_AS_STORED:
                 hashed = f"hash_array_extended(ARRAY[{value}], {seed})"
             else:
                 hashed = f'hashtextextended({value}::text COLLATE "C", {seed})'
-            seed = f"coalesce({hashed}, 1)"
-        return seed
+            if place >= self.key_size:
+                hashed = f"CASE WHEN {value} IS NULL THEN hashoidextended(0, ~{seed}) ELSE {hashed} END"
+        return hashed
 
 
 def _digest(database: PostgreSQL, relation: str) -> pa.Table:
