@@ -1,8 +1,8 @@
 name: mirror
-description: Keeps a copy of the shop's whole database equal to it, new tables and columns included.
+description: Keeps a copy of the shop's tables equal to them, new tables and columns included.
 undo: 3
 steps:
   - id: shop
     replicate:
-      from: {connection: shop, except: ["*_tmp"]}
+      from: {connection: shop, except: [orders, "*_tmp"]}   # orders has a workflow of its own
       to: {connection: replica}
