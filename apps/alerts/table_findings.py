@@ -70,8 +70,6 @@ def _record_failure(run: Run, now: datetime) -> None:
 
 def _record_schema_changes(run: Run, now: datetime) -> None:
     changes = run.schema_changes.select_related("node__version__workflow", "node__run__workflow")
-    if not run.workflow.runs.filter(pk__lt=run.pk, loaded__gt=0).exclude(scope=Scope.TEST).exists():
-        changes = changes.exclude(kind="table_added")  # On the first load, every table is new.
     # A restarted run ends again, with the changes that have been sent.
     earlier = Incident.objects.filter(run=run, kind__in=(Kind.SCHEMA_LOSS, Kind.SCHEMA_CHANGE))
     if sent := earlier.order_by("-opened_at").first():

@@ -37,7 +37,9 @@ def supersede_unseen(run: Run, *, by_date: bool) -> None:
     """After a complete verify run, drop the differences of tables that the workflow has stopped loading."""
     earlier = run.workflow.runs.filter(scope=Scope.VERIFY, pk__lt=run.pk, parameters=run.parameters)
     same_work = earlier.filter(for_date=run.for_date) if by_date else earlier
-    Verification.objects.outstanding().filter(run__in=same_work).update(is_latest=False)
+    Verification.objects.outstanding().filter(run__in=same_work, verified_at__lt=run.queued_at).update(
+        is_latest=False
+    )
 
 
 def _store_verification(node: Node, found: dict[str, Any], now: datetime) -> None:

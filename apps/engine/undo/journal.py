@@ -45,8 +45,9 @@ class Journal:
             return
         refusal = StepError(
             "no_undo_table",
-            f"`undo` keeps rows in tables of its own, which connection {self.database.endpoint.name} may "
-            f"not create. Grant its user CREATE on the schema {self.name.schema}, or remove `undo`.",
+            f"Undo keeps rows in tables of its own, which connection {self.database.endpoint.name} may "
+            f"not create. Grant its user CREATE on the schema {self.name.schema} or, unless this is a "
+            "repair, remove `undo`.",
         )
         self.database.create_own_table(self.name, f"CREATE TABLE {self.table} ({COLUMNS})", refusal)
 

@@ -195,5 +195,5 @@ def _explain_skip(node: Node) -> str:
     ):
         return "It cannot be rolled back, so a test leaves it out."
     if step.condition and not evaluate(step.condition, gather_variables(node)):
-        return "Its condition does not hold."
+        return verify_runs.CONDITION_FALSE
     return ""

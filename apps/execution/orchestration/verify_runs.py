@@ -12,6 +12,7 @@ from apps.runs.models import Run, Scope
 from apps.verification.records import supersede_unseen
 from apps.verification.reports import NOT_CHOSEN
 
+CONDITION_FALSE = "Its condition does not hold."
 NOTHING_VERIFIED = "No table was verified. Check the names of the chosen steps and tables."
 
 
@@ -42,7 +43,7 @@ def conclude(run: Run) -> str:
     """Return the warning of a verify run that has ended, or "" if it found its tables equal."""
     # Some of the run's readers may not know of the tables of a nested workflow of another type.
     own = run.verifications.filter(node__is_current=True, node__nested_types="")
-    if not (run.only_steps or run.only_tables or _has_ignored_error(run)):
+    if _is_complete(run):
         supersede_unseen(run, by_date=uses_date(run.version))
     if differing := own.differing().count():
         return f"Tables that differ from their source: {differing:,} of {own.count():,}."
@@ -50,5 +51,9 @@ def conclude(run: Run) -> str:
     return "" if has_tried else NOTHING_VERIFIED
 
 
-def _has_ignored_error(run: Run) -> bool:
-    return run.nodes.filter(is_current=True).exclude(error_code="").exists()
+def _is_complete(run: Run) -> bool:
+    """Return whether the run verified every table that its workflow loads."""
+    nodes = run.nodes.filter(is_current=True)
+    if run.only_steps or run.only_tables or nodes.exclude(error_code="").exists():
+        return False
+    return not nodes.filter(skip_reason=CONDITION_FALSE).exists()

@@ -6,6 +6,7 @@ from django.utils import timezone
 from apps.core.errors import Refused
 from apps.engine.job import Table
 from apps.execution.actions.delete import delete_run
+from apps.execution.actions.restart.service import restart_run
 from apps.execution.actions.undo import undo_run
 from apps.execution.actions.verify import repair_differences, start_verify
 from apps.execution.models import TableLoad
@@ -126,7 +127,7 @@ def test_a_verify_node_waits_for_the_tables_lock_and_is_repeated_if_its_worker_i
     assert "The step wrote nothing. Trying again." in reload(lost).error
 
 
-def test_a_repair_runs_the_checks_that_guard_its_copies(acme, shop, warehouse):
+def test_a_repair_runs_the_checks_that_guard_it_and_is_verified_after_a_restart(acme, shop, warehouse):
     guarded = apply(
         acme,
         """
@@ -140,7 +141,17 @@ def test_a_repair_runs_the_checks_that_guard_its_copies(acme, shop, warehouse):
     shop.query("UPDATE orders SET total = -1")
 
     assert list_statuses(verify(guarded))["sane"] == "skipped"
-    assert list_statuses(verify(guarded, repair=True)) == {"sane": "failed", "shop": "skipped"}
+    repair = verify(guarded, repair=True)
+    assert list_statuses(repair) == {"sane": "failed", "shop": "skipped"}
+
+    shop.query("UPDATE orders SET total = 1")
+    restart_run(member=command_line_member(acme), run=repair)
+    work_off()
+
+    assert list(Run.objects.filter(caused_by=repair).values_list("status", flat=True)) == [
+        "success",
+        "warning",
+    ]
 
 
 def test_a_step_can_queue_a_verify_run_of_its_own_workflow(acme, shop, warehouse):
@@ -160,3 +171,16 @@ def test_a_step_can_queue_a_verify_run_of_its_own_workflow(acme, shop, warehouse
         ("verify", "success"),
         ("workflow", "success"),
     ]
+
+
+def test_a_difference_is_forgotten_once_its_table_is_no_longer_loaded(acme, mirror, warehouse):
+    run_now(mirror)
+    warehouse.query("DELETE FROM orders")
+    verify(mirror)
+    step = "id: shop, replicate: {from: {connection: shop, except: [orders]}, to: {connection: warehouse}}"
+
+    verify(apply(acme, f"name: mirror\nsteps: [{{if: 1 > 2, {step}}}]"))
+    assert Verification.objects.outstanding().exists()
+
+    verify(apply(acme, f"name: mirror\nsteps: [{{{step}}}]"))
+    assert not Verification.objects.outstanding().exists()
