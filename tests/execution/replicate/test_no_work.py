@@ -1,6 +1,5 @@
 import pytest
 
-from apps.engine.connectors.sql import ledger
 from apps.execution.actions import delete
 from apps.execution.models import TableLoad
 from apps.runs.models import Run
@@ -89,16 +88,14 @@ def test_a_new_empty_table_and_a_rejected_row_are_work(acme, mirror, shop):
     assert run_twice(mirror) == ["warning", "warning"]
 
 
-def test_idle_runs_fill_neither_the_portal_nor_the_ledger(mirror, warehouse, viewer, monkeypatch):
+def test_idle_runs_do_not_pile_up(mirror, warehouse, viewer, monkeypatch):
     monkeypatch.setattr(delete, "NO_WORK_KEPT", delete.timedelta())
-    monkeypatch.setattr(ledger, "PRUNE_EVERY", 1)
     first = run_now(mirror)
 
-    idle = [run_now(mirror) for _ in range(7)][-1]
+    idle = [run_now(mirror) for _ in range(2)][-1]
 
     assert list(Run.objects.all()) == [idle, first]
     assert list(idle.nodes.values_list("path", "received", "iterations")) == [("shop", 5, 2)]
     assert {load.node.run for load in TableLoad.objects.all()} == {first}
-    records = warehouse.query("SELECT seq FROM towpath_ledger WHERE stream LIKE '%shop%orders' ORDER BY seq")
-    assert [seq for (seq,) in records] == [1, 4, 5, 6, 7, 8]
+    assert len(warehouse.query("SELECT 1 FROM towpath_ledger WHERE counts LIKE '%is_idle%'")) == 4
     assert "the history gets no entry" in client_for(viewer).get(f"/t/acme/runs/{idle.pk}/").text

@@ -54,15 +54,16 @@ def test_the_newest_version_applies_to_every_table_that_it_changes(acme, shop, w
     shop.query("CREATE TABLE same AS SELECT * FROM orders")
     run = run_now(apply(acme, MIRROR + BAD_EMAIL))
     newest = MIRROR.replace("connection: shop", "connection: shop, except: [customers]")
-    apply(acme, newest + "          tables: {orders: {where: id < 3}}\n")
+    apply(acme, newest + "          tables: {orders: {where: id < 3, mask: {total: null}}}\n")
     with pytest.raises(Refused, match="Use the newest version"):
         restart(operator, run)
 
     run = restart(operator, run, newest=True)
 
-    assert (run.status, list_statuses(run)["shop[customers]"]) == ("success", "skipped")
+    assert (run.status, list_statuses(run)["shop[customers]"]) == ("warning", "skipped")
+    assert "total is newly masked" in run.warning
     assert count_attempts(run) == {"customers": 2, "orders": 2, "same": 1}
-    assert warehouse.query("SELECT id FROM orders") == [(1,), (2,)]
+    assert warehouse.query("SELECT id, total FROM orders") == [(1, None), (2, None)]
 
 
 @pytest.mark.parametrize("nodes_done", [0, 1, 2])
