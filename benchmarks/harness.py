@@ -58,6 +58,24 @@ class Site:
         with build_opener(ProxyHandler({})).open(request) as response:
             return json.load(response)
 
+    def run(self, workflow: str, *endings: str, action: str = "run") -> Measurement:
+        """Time a run on the workers, from the request that starts it to its end, by default as Success."""
+        started = time.time()
+        run = self.call("POST", f"workflows/{workflow}/{action}/")
+        while not run["finished_at"]:
+            time.sleep(0.25)
+            run = self.call("GET", f"runs/{run['id']}/")
+        if run["status"] not in (endings or ["success"]):
+            raise SystemExit(f"{workflow} ended as {run['status']}: {run['error']}")
+        seconds = datetime.fromisoformat(run["finished_at"]).timestamp() - started
+        return Measurement(seconds, self.read_peak_mb(), run["rows"])
+
+    def list_workers(self) -> list[int]:
+        return [pid for pid, command in self.server.members().items() if "work.default" in command]
+
+    def read_peak_mb(self) -> float:
+        return max(map(read_peak_mb, self.list_workers()))
+
 
 class Bench(Site):
     """A site with one worker process, and the connections `pg`, `lite` and `files`."""
@@ -67,32 +85,10 @@ class Bench(Site):
         super().__init__(folder, towpath, "--concurrency", 1, pg=postgres_url, files=f"file://{folder}/files")
 
     def psql_command(self, *statements: str) -> list[str]:
-        return [
-            "psql",
-            "-Xq",
-            "-v",
-            "ON_ERROR_STOP=1",
-            self.postgres_url,
-            *(f"-c{sql}" for sql in statements),
-        ]
+        return render_psql(self.postgres_url, *statements)
 
     def psql(self, *statements: str) -> float:
         return time_pipe(self.psql_command(*statements))
-
-    def run(self, workflow: str, ending: str = "success") -> Measurement:
-        """Time a run on the worker, from the request that starts it to its end."""
-        started = time.time()
-        run = self.call("POST", f"workflows/{workflow}/run/")
-        while not run["finished_at"]:
-            time.sleep(0.25)
-            run = self.call("GET", f"runs/{run['id']}/")
-        if run["status"] != ending:
-            raise SystemExit(f"{workflow} ended as {run['status']}: {run['error']}")
-        seconds = datetime.fromisoformat(run["finished_at"]).timestamp() - started
-        return Measurement(seconds, max(map(read_peak_mb, self.list_workers())), run["rows"])
-
-    def list_workers(self) -> list[int]:
-        return [pid for pid, command in self.server.members().items() if "work.default" in command]
 
     def find_pool_process(self) -> int:
         """The one that runs nodes. The other worker process is its parent."""
@@ -136,15 +132,19 @@ def _open_command(*, production: bool) -> Iterator[tuple[Path, Any]]:
 
 
 @contextmanager
-def open_site(*, production: bool = False) -> Iterator[Site]:
+def open_site(*, production: bool = False, **urls: str) -> Iterator[Site]:
     with _open_command(production=production) as (folder, towpath):
-        yield Site(folder, towpath)
+        yield Site(folder, towpath, **urls)
 
 
 @contextmanager
 def open_bench(*, production: bool = False) -> Iterator[Bench]:
     with Postgres().running() as postgres, _open_command(production=production) as (folder, towpath):
         yield Bench(folder, postgres.create_database(), towpath)
+
+
+def render_psql(url: str, *statements: str) -> list[str]:
+    return ["psql", "-Xq", "-v", "ON_ERROR_STOP=1", url, *(f"-c{sql}" for sql in statements)]
 
 
 def time_pipe(*commands: Sequence[str]) -> float:
@@ -160,6 +160,12 @@ def time_pipe(*commands: Sequence[str]) -> float:
     if any(process.wait() for process in processes):
         raise SystemExit(f"{commands[0][0]} failed.")
     return time.monotonic() - started
+
+
+def rate(theirs: float, ours: float, limit: float) -> list[str]:
+    """Return the cells for two timings, their ratio, the highest ratio allowed, and whether it is met."""
+    ratio = ours / theirs
+    return [f"{theirs:.2f}", f"{ours:.2f}", f"{ratio:.2f}", f"{limit:g}", "yes" if ratio <= limit else "NO"]
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

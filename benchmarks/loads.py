@@ -9,7 +9,7 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from benchmarks.harness import Bench, Measurement, open_bench, print_table, time_pipe
+from benchmarks.harness import Bench, Measurement, open_bench, print_table, rate, time_pipe
 from benchmarks.loads_data import IS_BAD, NAMES, SQLITE_TABLE, Checksums, create_data, spoil
 from benchmarks.peers.dlt_peer import install_dlt, load_with_dlt
 
@@ -152,7 +152,7 @@ def compare_speed(rows: int, repeats: int = REPEATS) -> None:
     print_table(
         [f"{rows:,} rows", "beside", "its seconds", "Towpath's", "ratio", "at most", "met"],
         [
-            [load.title, tool, *_rate(seconds(load, "tool"), seconds(load), limit)]
+            [load.title, tool, *rate(seconds(load, "tool"), seconds(load), limit)]
             for load, (tool, limit, _) in tools.items()
         ],
     )
@@ -170,15 +170,10 @@ def compare_speed(rows: int, repeats: int = REPEATS) -> None:
     print_table(
         ["0.1% bad rows, set aside", "clean seconds", "with bad rows", "ratio", "at most", "met"],
         [
-            [load.title, *_rate(seconds(clean), seconds(load), MAX_BAD_RATIO)]
+            [load.title, *rate(seconds(clean), seconds(load), MAX_BAD_RATIO)]
             for load, clean in SPOILED.items()
         ],
     )
-
-
-def _rate(theirs: float, ours: float, limit: float) -> list[str]:
-    ratio = ours / theirs
-    return [f"{theirs:.1f}", f"{ours:.1f}", f"{ratio:.2f}", f"{limit:g}", "yes" if ratio <= limit else "NO"]
 
 
 def _rate_beside_dlt(trial: Trial, load: Load) -> list[str]:

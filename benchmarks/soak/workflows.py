@@ -17,7 +17,8 @@ ARCHIVE = f"""
     FROM generate_series(1, {ARCHIVE_ROWS}) id
 """
 SCHEDULED = ("events", "accounts", "north")
-WORKFLOWS = (*SCHEDULED, "south", "nightly")
+WORKFLOWS = (*SCHEDULED, "south", "nightly", "mirror")
+REPLICATED = ("accounts", "prices", "sales")
 # For each target table: its columns, and the query that gives the same rows from the source.
 MIRRORS = {
     "events": ("id, note", "SELECT id, note FROM {slug}.events"),
@@ -26,6 +27,7 @@ MIRRORS = {
     "prices": ("sku, cents", "SELECT sku, cents FROM {slug}.prices"),
     "totals": ("cents", "SELECT sum(cents) FROM {slug}.prices"),
 }
+MIRRORS |= {f"copy_of_{table}": MIRRORS[table] for table in REPLICATED}
 # The steps that append to each table. No target has a key that would refuse a duplicate row.
 APPENDERS = {"events": ("events",), "sales": ("north", "south"), "visits": ("visit",)}
 
@@ -72,6 +74,14 @@ def define_workflows(tenant: Tenant, *, every_seconds: int) -> list[dict[str, An
     overflow["copy"]["cast"] = {"note": "text(2000)"}
     add_up = f"DELETE FROM {totals}; INSERT INTO {totals} SELECT sum(cents) FROM {target('prices')}"
     linger = "" if tenant.is_on_sqlite else "; SELECT pg_sleep(0.3)"
+    # `accounts` follows its cursor, and the others, which have no such column, are compared.
+    replicate = {
+        "from": {"connection": "shop", "tables": [f"{tenant.slug}.{table}" for table in REPLICATED]},
+        "to": {"connection": "warehouse", "prefix": "copy_of_"}
+        | ({} if tenant.is_on_sqlite else {"schema": "$(tenant)"}),
+        "changes": "cursor",
+        "cursor": "changed_at",
+    }
     steps = {
         "events": [copy("events", read("events"), "events", "id")],
         "accounts": [copy("accounts", read("accounts"), "accounts", "changed_at", mode="merge", key=["id"])],
@@ -81,6 +91,7 @@ def define_workflows(tenant: Tenant, *, every_seconds: int) -> list[dict[str, An
         },
         "archive": [copy("archive", archive, "archive", mode="replace")],
         "overflow": [overflow],
+        "mirror": [{"id": "mirror", "replicate": replicate}],
         "nightly": [
             copy("prices", read_slowly("prices"), "prices", mode="replace")
             | {"retries": 1, "retry_delay": "2s"},
