@@ -9,7 +9,14 @@ from apps.engine.monitor import Monitor
 from tests.support.replicas import Mirror
 
 
+def on_targets(*systems):
+    """Run a test with only these systems as its `warehouse`."""
+    return pytest.mark.parametrize("warehouse", systems, indirect=True)
+
+
 class Migrated:
+    """The table `t` of a source, and its copy in a target."""
+
     def __init__(self, steps, source, target):
         self.steps, self.source, self.target = steps, source, target
 

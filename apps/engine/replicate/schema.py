@@ -1,52 +1,24 @@
 """Creates a replica's table, or alters it to fit its source. No column is ever narrowed or dropped."""
 
 import hashlib
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 
-from apps.engine.columns import Column, Kind, find_name, fold_name
-from apps.engine.connectors.database import (
-    Alteration,
-    Condition,
-    Database,
-    SqlSource,
-    TableInfo,
-    TableName,
-    quote,
-)
-from apps.engine.definition.columns import ShapeOptions
+from apps.engine.columns import Column
+from apps.engine.connectors.database import Database, SqlSource, TableInfo, TableName
 from apps.engine.definition.copy import CopySpec
-from apps.engine.errors import StepError
 from apps.engine.load.history import TargetHistory
-from apps.engine.load.scope import find_column, match_scope, read_scope
-from apps.engine.replicate.schema_changes import (
-    LoadedSchema,
-    SchemaChange,
-    SchemaHistory,
-    format_option,
-    report_changes,
-)
-from apps.engine.replicate.schema_keys import KeyChange, has_rows, has_values
-from apps.engine.replicate.schema_types import loosen_type, widen_type
+from apps.engine.replicate.schema_changes import LoadedSchema, SchemaHistory, report_changes
+from apps.engine.replicate.schema_keys import choose_key
+from apps.engine.replicate.schema_migration import DELETED_AT as DELETED_AT
+from apps.engine.replicate.schema_migration import Layout, Migration
+from apps.engine.replicate.schema_names import check_new_names
+from apps.engine.replicate.schema_types import loosen_type
 from apps.engine.transform.reader import TransformedReader
-
-DELETED_AT = "_deleted_at"
-
-
-@dataclass(frozen=True)
-class Layout:
-    """A replica's table, ready to be loaded."""
-
-    table: TableInfo
-    pairs: Mapping[str, Column]  # the table's column for each name that is loaded
-    key: Sequence[str]  # empty if rows are to be compared whole
-    changes: Sequence[SchemaChange]
 
 
 def hash_source(source: SqlSource, copy: CopySpec) -> str:
-    """Return a hash that changes with the source's columns or key, and with what the copy makes of them."""
-    options = copy.model_dump(mode="json", include=set(ShapeOptions.model_fields))
-    return _hash(source.find_source_table(copy.source), options, copy.target.key)
+    """Return a hash that changes with the source's columns or key."""
+    return _hash(source.find_source_table(copy.source))
 
 
 def hash_target(target: Database, copy: CopySpec) -> str:
@@ -54,9 +26,9 @@ def hash_target(target: Database, copy: CopySpec) -> str:
     return _hash(target.inspect(target.locate(copy.target.table or "")))
 
 
-def _hash(table: TableInfo | None, *details: object) -> str:
+def _hash(table: TableInfo | None) -> str:
     shape = table and ([(column.name, column.native_type) for column in table.columns], list(table.key))
-    return hashlib.sha256(repr((shape, details)).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr(shape).encode()).hexdigest()[:16]
 
 
 def follow_schema(
@@ -75,7 +47,7 @@ def follow_schema(
         history.restart()
         layout = _create_table(reader, target, copy, name, sources, SchemaHistory(history, copy))
     else:
-        migration = _Migration(reader, target, copy, table, sources, SchemaHistory(history, copy))
+        migration = Migration(reader, target, copy, table, sources, SchemaHistory(history, copy))
         if preview:
             return migration.preview()
         target.check_writable(name)
@@ -92,382 +64,16 @@ def _create_table(
     sources: Sequence[Column],
     history: SchemaHistory,
 ) -> Layout:
-    _check_new_names(reader, target, copy, reader.names, [])
-    key = _choose_key(reader, copy, {name: name for name in reader.names})
+    check_new_names(reader, target, copy, reader.names, [])
+    key = choose_key(reader, copy, {name: name for name in reader.names})
     target.create_schema(name.schema)
-    try:
-        target.create_table(name, [loosen_type(source, target) for source in sources], key)
-    except StepError as error:
-        if error.code != "table_too_wide":
-            raise
-        advice = f"Leave out some columns, as with {format_option(copy, 'exclude', reader.names[-1:])}."
-        raise StepError(error.code, f"{name} cannot be created. {error.message} {advice}") from None
+    target.create_table(name, [loosen_type(source, target) for source in sources], key)
     table = target.inspect(name)
     assert table is not None
     described = ", ".join(f"{column.name} {column.native_type}" for column in table.columns)
     target.monitor.log(f"Creating {name} ({described}){' with the key ' + ', '.join(key) if key else ''}.")
     pairs = dict(zip(reader.names, table.columns, strict=True))
-    _remember_types(history, {source.name: source for source in sources}, pairs, renewed=pairs)
+    history.save_types({source.name: source for source in sources}, pairs, renewed=pairs)
     fed = {column.name: reader.copied.get(name, "") for name, column in pairs.items()}
     history.save(LoadedSchema(fed, {}, dict(reader.masks), key))
     return Layout(table, pairs, key, [])
-
-
-def _choose_key(reader: TransformedReader, copy: CopySpec, names: Mapping[str, str]) -> list[str]:
-    """Return the key's columns, the scope's first. `names` has the target's name for each loaded one."""
-    if not (key := copy.target.key or reader.key):
-        return []
-    found = {name: find_name(name, list(names)) for name in (*copy.target.scope, *key)}
-    if missing := [name for name, match in found.items() if match is None]:
-        raise StepError(
-            "missing_key",
-            f"`key` names {', '.join(missing)}, which is not among the columns copied from "
-            f"{copy.source.label}: {', '.join(names)}. Correct or remove it, under `tables`.",
-        )
-    return list(dict.fromkeys(names[match] for match in found.values() if match))
-
-
-def _check_new_names(
-    reader: TransformedReader, target: Database, copy: CopySpec, new: Sequence[str], taken: Sequence[str]
-) -> None:
-    seen = {fold_name(name) for name in taken}
-    for name in new:
-        problem = ""
-        try:
-            target.check_name(name)
-        except StepError as error:
-            problem = error.message.removesuffix(" Shorten it.")
-        if fold_name(name) in seen and target.system != "postgresql":
-            problem = f"Two columns are named {name} if letter case is ignored, as it is in the target."
-        seen.add(fold_name(name))
-        if problem:
-            option = format_option(copy, "rename", {reader.copied.get(name, name): _suggest_name(name)})
-            raise StepError("bad_column_name", f"{problem} Give the column another name, as with {option}.")
-
-
-def _suggest_name(name: str) -> str:
-    return f"{name.encode()[:56].decode(errors='ignore').strip()}_2"
-
-
-class _Migration:
-    """The changes that an existing table needs. Making one changes nothing until `apply` is called."""
-
-    def __init__(
-        self,
-        reader: TransformedReader,
-        target: Database,
-        copy: CopySpec,
-        table: TableInfo,
-        sources: Sequence[Column],
-        history: SchemaHistory,
-    ) -> None:
-        self.reader, self.target, self.copy, self.table, self.history = reader, target, copy, table, history
-        self.origin, self.loaded = copy.source.label, history.loaded
-        self.columns = {column.name: column for column in table.columns}
-        self.names = self._match_names()  # the target's name for each loaded one
-        self.sources = {self.names[one.name]: one for one in sources if one.name in self.names}
-        self.fed = {name: reader.copied.get(source.name, "") for name, source in self.sources.items()}
-        self.masks = {self.names[name]: mask for name, mask in reader.masks.items() if name in self.names}
-        self.changes: list[SchemaChange] = []
-        self.rows = self._match_rows(history.scope)
-        self.added = self._plan_added()
-        self.lost, self.cleared = self._plan_unfed()
-        self.key = KeyChange(
-            target,
-            table,
-            _choose_key(reader, copy, self.names),
-            self.loaded,
-            self.fed,
-            {name: column.kind for name, column in (self.columns | self.added).items()},
-            {*self.added, *self.cleared, *(name for name in self.fed if self._is_newly_fed(name))},
-            self.rows,
-        )
-        self.retyped = self._plan_types()
-        self.nullable = self._plan_nullable()
-        self._note_key()
-
-    def _note(self, kind: str, column: str, message: str) -> None:
-        self.changes.append(SchemaChange(kind, str(self.table.name), column, message))
-
-    def _is_newly_fed(self, name: str) -> bool:
-        return bool(self.loaded and name not in self.loaded.fed)
-
-    def _match_names(self) -> dict[str, str]:
-        """Match names exactly, then the rest by ignoring letter case. A new column keeps its name."""
-        free = {fold_name(name): name for name in self.columns if name not in self.reader.names}
-        names = {
-            name: name if name in self.columns else free.pop(fold_name(name), name)
-            for name in self.reader.names
-        }
-        return {name: found for name, found in names.items() if found not in self.table.computed}
-
-    def _match_rows(self, scope: Mapping[str, str]) -> Condition:
-        if not all(find_column(self.table, name) for name in self.copy.target.scope):
-            if not has_rows(self.target, self.table, Condition()):
-                return Condition()
-            # If the scope's column were added, existing rows would be in no scope, and be loaded again.
-            read_scope(self.table, self.copy.target.scope)
-        return match_scope(read_scope(self.table, scope))
-
-    def _plan_added(self) -> dict[str, Column]:
-        new = [name for name in self.sources if name not in self.columns]
-        _check_new_names(self.reader, self.target, self.copy, new, list(self.columns))
-        added = self.target.choose_types([loosen_type(self.sources[name], self.target) for name in new], [])
-        for column in added:
-            message = f"Added the column {column.name} {column.native_type} to {self.table.name}."
-            self._note("column_added", column.name, message)
-        for name, source in self.fed.items() if self.loaded else ():
-            assert self.loaded
-            before = self.loaded.fed.get(name, "")
-            if name in self.columns and name in self.loaded.lost:
-                self._note("column_returned", name, f"{name} of {self.table.name} is loaded again.")
-            elif name in self.columns and name not in self.loaded.fed:
-                # Another tenant has added it, or a load that failed on a system that cannot roll that back.
-                self._note(
-                    "column_added", name, f"{name} is a new column, and is filled in {self.table.name}."
-                )
-            elif before != source and fold_name(before) == fold_name(source):
-                message = f"{before} was renamed to {source}. In {self.table.name} it stays {name}."
-                self._note("column_renamed", name, message)
-        return {column.name: column for column in added}
-
-    def _plan_unfed(self) -> tuple[dict[str, str], list[str]]:
-        """Return the columns that stay without being loaded, and those whose values are to be cleared."""
-        loaded, offered = self.loaded or LoadedSchema(), self.reader.reader.names
-        left_out = [name for name in offered if name not in self.reader.copied.values()]
-        lost, cleared = {}, []
-        for name, before in (loaded.lost | loaded.fed | self.fed).items():
-            if name not in self.columns:
-                continue
-            source = before if before in offered else self._find_respelled(before)
-            is_excluded = name not in self.fed and source in left_out
-            if name in self.fed:
-                is_masked = name in self.masks and self.masks[name] != loaded.masks.get(name)
-            else:
-                is_masked = source in self.reader.masked_sources and name not in loaded.masks
-            if is_excluded or is_masked:
-                if has_values(self.target, self.table, name, self.rows):
-                    cleared.append(name)
-                    self._note("column_cleared", name, self._describe_cleared(name, is_excluded=is_excluded))
-            elif name not in self.fed:
-                lost[name] = before
-                if name in loaded.fed:
-                    self._note(
-                        "column_lost", name, self._describe_lost(name, before, is_offered=bool(source))
-                    )
-        for source in () if self.loaded else left_out:
-            column = find_column(self.table, source)
-            if (
-                column
-                and column.name not in self.fed
-                and has_values(self.target, self.table, column.name, self.rows)
-            ):
-                message = (
-                    f"{source} is not copied, but {self.table.name} holds values in {column.name} that this "
-                    "step did not load. They stay. Drop the column if they must not be there."
-                )
-                self._note("column_excluded", column.name, message)
-        return lost, cleared
-
-    def _find_respelled(self, source: str) -> str:
-        """Return the source's column that has a former one's name in another letter case, or ""."""
-        known = self.loaded.fed.values() if self.loaded else ()
-        alike = (name for name in self.reader.reader.names if fold_name(name) == fold_name(source))
-        return next((name for name in alike if name not in known), "")
-
-    def _describe_cleared(self, name: str, *, is_excluded: bool) -> str:
-        how = "left out" if is_excluded else "masked"
-        return (
-            f"{name} is newly {how}, so its earlier values were erased from {self.table.name}. "
-            "Backups, materialized views and rows kept for Undo may still hold them."
-        )
-
-    def _describe_lost(self, name: str, source: str, *, is_offered: bool) -> str:
-        cause = f"{self.origin} has lost the column {source}"
-        if is_offered or not source:
-            cause = f"The definition does not load {name} any more"
-        message = f"{cause}. {name} stays in {self.table.name} with its values, and new rows get none."
-        new = [found for column, found in self.fed.items() if found and self._is_newly_fed(column)]
-        if len(new) == 1 and source and not is_offered:
-            option = format_option(self.copy, "rename", {new[0]: name})
-            message += f" If it was renamed to {new[0]}, {option} loads it under its old name."
-        return message
-
-    def _plan_types(self) -> list[Column]:
-        target, history = self.target, self.history
-        key = [] if self.key.drops_key else self.table.key
-        loose = {name: replace(loosen_type(one, target), name=name) for name, one in self.sources.items()}
-        # On MySQL a key's columns share one limit, so the types of all columns are chosen together.
-        wanted = {one.name: one for one in target.choose_types(list((self.columns | loose).values()), key)}
-        widened = {}
-        for name, source in self.sources.items():
-            if name in self.added or source.is_untyped or source.name in self.copy.constants:
-                continue
-            held = self.columns[name]
-            wider = widen_type(held, wanted[name], source, target)
-            # A column that was made for a source with no value to show its type takes the first one shown.
-            is_guess = history.types.get(name) == "" and (wider or held.kind is Kind.TEXT)
-            if is_guess and not has_values(target, self.table, name):
-                widened[name] = loose[name]
-            elif wider:
-                widened[name] = wider
-            elif (reported := history.types.get(name)) and widen_type(
-                target.read_type(name, reported), wanted[name], source, target
-            ):
-                # On MySQL a load that failed leaves the column wide, and has reported nothing.
-                self._note_widened(name, reported, held.native_type)
-        chosen = target.choose_types(list((self.columns | widened).values()), key) if widened else []
-        retyped = [
-            one
-            for one in chosen
-            if one.name in widened and one.native_type != self.columns[one.name].native_type
-        ]
-        for column in retyped:
-            self._note_widened(column.name, self.columns[column.name].native_type, column.native_type)
-        return retyped
-
-    def _note_widened(self, name: str, old: str, new: str) -> None:
-        self._note("column_widened", name, f"Widened {name} of {self.table.name} from {old} to {new}.")
-
-    def _plan_nullable(self) -> list[str]:
-        table, key = self.table, self.key
-        in_key = {*(() if key.reloads else key.wanted), *(() if key.drops_key else table.key)}
-        nullable = []
-        for name, column in self.columns.items():
-            if column.nullable or name in in_key or name in table.computed:
-                continue
-            if source := self.sources.get(name):
-                gets_null = source.nullable and source.name not in self.copy.constants
-            else:
-                gets_null = name not in table.defaulted
-            if name in table.key:
-                # An identity column must stay NOT NULL. One of Towpath's own has no default.
-                nullable += [name] if name not in table.defaulted or name in self.history.types else []
-            elif gets_null or name in self.cleared:
-                nullable.append(name)
-                self._note("column_nullable", name, f"Let {name} of {table.name} take NULL.")
-        return nullable
-
-    def _note_key(self) -> None:
-        key = self.key
-        if key.drops_key or key.reloads or (self.loaded and set(key.before) != set(key.wanted)):
-            before, after = (", ".join(names) or "none" for names in (key.before, key.wanted))
-            message = f"The key of {self.table.name} is {after}" + (
-                f" (was {before})." if before != after else "."
-            )
-            if key.reloads:
-                message += " Its rows could not be matched by it, and are replaced."
-            self._note("key_changed", "", message)
-
-    def preview(self) -> Layout:
-        pairs = {name: self.columns[found] for name, found in self.names.items() if found in self.columns}
-        is_usable = not self.key.reloads and not self.key.renamed and not self.added.keys() & self.key.wanted
-        return Layout(self.table, pairs, self.key.wanted if is_usable else [], self.changes)
-
-    def apply(self) -> Layout:
-        target, key, name = self.target, self.key, self.table.name
-        self._check_is_ours()
-        key.check_reload(self.copy, [one for one in self.columns if one not in (*self.fed, *self.cleared)])
-        added = list(self.added.values())
-        if self.cleared and self.copy.deletes == "mark" and not find_column(self.table, DELETED_AT):
-            # On MySQL no column can be added once rows have been written.
-            added += target.choose_types([Column(DELETED_AT, Kind.TIMESTAMPTZ)], [])
-        self._alter(Alteration(added, self.retyped, self.nullable, [] if key.drops_key else None))
-        for new, old in key.renamed.items():
-            target.copy_column(name, old, new, self.rows)
-        if key.can_add_key(self.history.other_keys):
-            self._alter(Alteration(key=key.wanted))
-            target.monitor.log(f"Making {', '.join(key.wanted)} the primary key of {name}.")
-        if self.cleared:
-            cleared = ", ".join(f"{quote(column)} = NULL" for column in self.cleared)
-            target.execute(f"UPDATE {name.sql} SET {cleared} WHERE {self.rows.sql}", **self.rows.values)
-        self._forbid_undo()
-        self._remember()
-        pairs = {loaded: self.columns[found] for loaded, found in self.names.items()}
-        return Layout(self.table, pairs, [] if key.reloads else key.wanted, self.changes)
-
-    def _check_is_ours(self) -> None:
-        """Refuse to change, for good or without a count, a table that no replicate step has loaded."""
-        assert self.copy.replica
-        if self.history.types or self.copy.replica.may_overwrite:
-            return
-        # The load is refused later if it would change any row, but MySQL could not take these back.
-        is_lasting = self.target.system == "mysql" and (self.retyped or self.nullable)
-        if (self.cleared or self.key.drops_key or is_lasting) and has_rows(
-            self.target, self.table, Condition()
-        ):
-            raise StepError(
-                "table_not_ours",
-                f"{self.table.name} holds rows that this step has not loaded, and would have to be altered "
-                f"to fit {self.origin}, so it was left as it is. To take the table over, add "
-                "`allow_overwrite: true` to the step or the table. To keep it, give `to` another `schema` "
-                "or a `prefix`.",
-            )
-
-    def _alter(self, alteration: Alteration) -> None:
-        if alteration == Alteration():
-            return
-        try:
-            self.target.alter_table(self.table, alteration)
-        except StepError as error:
-            if error.transient:
-                raise
-            raise self._refuse(alteration, error) from None
-        table = self.target.inspect(self.table.name)
-        assert table is not None
-        self.table, self.columns = table, {column.name: column for column in table.columns}
-
-    def _refuse(self, alteration: Alteration, error: StepError) -> StepError:
-        steps = [
-            *(f"add {column.name} {column.native_type}" for column in alteration.added),
-            *(f"change {column.name} to {column.native_type}" for column in alteration.retyped),
-            *(f"let {name} take NULL" for name in alteration.nullable),
-        ]
-        if alteration.key is not None:
-            steps.append(f"make {', '.join(alteration.key)} its key" if alteration.key else "drop its key")
-        advice = "Remove that obstacle, or make the change yourself."
-        if names := {
-            self.fed[one.name]: _suggest_name(one.name) for one in alteration.retyped if self.fed[one.name]
-        }:
-            advice += (
-                f" Or load the values into a new column, with {format_option(self.copy, 'rename', names)}."
-            )
-        elif new := [self.fed[one.name] for one in alteration.added if self.fed.get(one.name)]:
-            advice += f" Or leave out what is new, with {format_option(self.copy, 'exclude', new)}."
-        return StepError(
-            "schema_change_failed",
-            f"Nothing was loaded, since {self.table.name} could not be altered to follow its source "
-            f"({'; '.join(steps)}). {error.message} {advice}",
-        )
-
-    def _forbid_undo(self) -> None:
-        if not (recorder := self.target.recorder):
-            return
-        if self.cleared:
-            recorder.load.obstacle = f"It erased the earlier values of {', '.join(self.cleared)}."
-        elif any(change.kind == "key_changed" for change in self.changes):
-            recorder.load.obstacle = f"It changed the key of {self.table.name}."
-
-    def _remember(self) -> None:
-        widened = {change.column for change in self.changes if change.kind == "column_widened"}
-        _remember_types(self.history, self.sources, self.columns, renewed={*widened, *self.added})
-        masks = (
-            {name: mask for name, mask in self.loaded.masks.items() if name in self.lost}
-            if self.loaded
-            else {}
-        )
-        self.history.save(LoadedSchema(self.fed, self.lost, masks | self.masks, list(self.key.wanted)))
-
-
-def _remember_types(
-    history: SchemaHistory,
-    sources: Mapping[str, Column],
-    columns: Mapping[str, Column],
-    renewed: Collection[str],
-) -> None:
-    """Store the types of the columns that are `renewed`, or that have none stored."""
-    for name, source in sources.items():
-        if source.is_untyped and name in renewed:
-            history.types[name] = ""
-        elif name in renewed or not (source.is_untyped or history.types.get(name)):
-            history.types[name] = columns[name].native_type

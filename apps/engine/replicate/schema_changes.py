@@ -2,10 +2,11 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from apps.engine.columns import Column
 from apps.engine.definition.copy import CopySpec
 from apps.engine.load.history import TargetHistory
 from apps.engine.load.ownership import DATE
@@ -54,12 +55,26 @@ class SchemaHistory:
     @property
     def other_keys(self) -> list[list[str]]:
         """The keys of the table's other scopes."""
-        return [loaded["key"] for name, loaded in self._scopes.items() if name != self._name]
+        return [loaded["key"] for name, loaded in self._scopes.items() if self._is_beside(name)]
 
     def save(self, loaded: LoadedSchema) -> None:
-        # What was loaded before the table had a scope says nothing of any tenant's source.
-        self._scopes.pop("{}", None)
+        for name in [name for name in self._scopes if not self._is_beside(name)]:
+            del self._scopes[name]
         self._scopes[self._name] = asdict(loaded)
+
+    def save_types(
+        self, sources: Mapping[str, Column], columns: Mapping[str, Column], renewed: Collection[str]
+    ) -> None:
+        """Store the types of the columns that are `renewed`, or that have none stored."""
+        for name, source in sources.items():
+            if source.is_untyped and name in renewed:
+                self.types[name] = ""
+            elif name in renewed or not (source.is_untyped or self.types.get(name)):
+                self.types[name] = columns[name].native_type
+
+    def _is_beside(self, name: str) -> bool:
+        """Return whether a stored scope is another source's, and not from before `scope` was changed."""
+        return name != self._name and json.loads(name).keys() == self.scope.keys()
 
 
 def report_changes(changes: Sequence[SchemaChange], monitor: Monitor) -> None:

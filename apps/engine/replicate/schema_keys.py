@@ -3,11 +3,26 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from apps.engine.columns import Kind
+from apps.engine.columns import Kind, find_name
 from apps.engine.connectors.database import ALL_ROWS, Condition, Database, TableInfo, quote, quote_all
 from apps.engine.definition.copy import CopySpec
 from apps.engine.errors import StepError
 from apps.engine.replicate.schema_changes import LoadedSchema, format_option
+from apps.engine.transform.reader import TransformedReader
+
+
+def choose_key(reader: TransformedReader, copy: CopySpec, names: Mapping[str, str]) -> list[str]:
+    """Return the key's columns, the scope's first. `names` has the target's name for each loaded one."""
+    if not (key := copy.target.key or reader.key):
+        return []
+    found = {name: find_name(name, list(names)) for name in (*copy.target.scope, *key)}
+    if missing := [name for name, match in found.items() if match is None]:
+        raise StepError(
+            "missing_key",
+            f"`key` names {', '.join(missing)}, which is not among the columns copied from "
+            f"{copy.source.label}: {', '.join(names)}. Correct or remove it, under `tables`.",
+        )
+    return list(dict.fromkeys(names[match] for match in found.values() if match))
 
 
 @dataclass
@@ -53,11 +68,15 @@ class KeyChange:
         if not self.loaded or len(self.loaded.key) != len(self.wanted):
             return {}
         before, after = list(self.loaded.fed), list(self.fed)
+
+        def find_place(name: str, names: list[str]) -> int:
+            return sum(other in before and other in after for other in names[: names.index(name)])
+
         return {
             new: old
             for old, new in zip(self.loaded.key, self.wanted, strict=True)
             if old not in after and new not in before and self.kinds.get(old) is self.kinds[new]
-            if before.index(old) == after.index(new)
+            if find_place(old, before) == find_place(new, after)
         }
 
     def _identifies(self, names: Sequence[str], rows: Condition) -> bool:

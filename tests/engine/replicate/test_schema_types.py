@@ -8,7 +8,7 @@ from apps.engine.columns import Column, Kind
 from apps.engine.connectors import connect_database
 from apps.engine.monitor import Monitor
 from apps.engine.replicate.schema_types import widen_type
-from tests.support.schemas import Migrated
+from tests.support.schemas import Migrated, on_targets
 
 # A type and a value before a migration, the same after it, and what PostgreSQL's copy ends as.
 MIGRATIONS = [
@@ -71,6 +71,7 @@ def test_each_migration_is_followed_and_going_back_changes_nothing(steps, postgr
     assert not t.monitor.warnings
     assert t.rows("c1, c4") == [(1, "1"), (5000000000, "007")]
     assert t.rows("count(*), min(c3) * 2") == [(2, 1)]
+    assert t.rows("c15") == [("ab" if warehouse.system == "mysql" else "\\x6162",), ("é",)]
     assert t.is_settled(deletes="keep")
     if warehouse.system == "postgresql":
         assert [native.replace("(6)", "") for native in after.values()][1:] == [c[4] for c in MIGRATIONS]
@@ -100,6 +101,7 @@ def test_a_widened_column_needs_no_more_widening_for_either_source(warehouse):
             assert again == [held.native_type] * 2, (first, second)
 
 
+@on_targets("postgresql")
 def test_types_that_depend_on_values(t):
     columns = "id integer PRIMARY KEY, a, b integer"
     t.define(columns).load()
@@ -115,6 +117,7 @@ def test_types_that_depend_on_values(t):
     assert t.is_settled()
 
 
+@on_targets("mysql")
 def test_the_types_of_mysql_are_followed(steps, maria, warehouse):
     t = Migrated(steps, maria, warehouse)
     key = "id varchar(5), part text, PRIMARY KEY (id, part(9))"

@@ -1,11 +1,12 @@
 """What others have built on a replica survives a change of its types."""
 
+import re
 from uuid import uuid4
 
 import pytest
 
 from tests.support.replicas import Mirror
-from tests.support.schemas import Migrated
+from tests.support.schemas import Migrated, on_targets
 from tests.support.waiting import wait_for
 
 BUILT = """
@@ -81,6 +82,21 @@ def test_a_view_that_cannot_take_the_new_type_fails_the_table_and_stays(pg):
     assert (pg.rows(), pg.target.rows("TABLE total")) == ([(1, 5, "five")], [(5,)])
 
 
+def test_a_view_of_another_role_needs_that_role(steps, sqlite, postgres, guest):
+    t, dbt = Migrated(steps, sqlite, guest), f"dbt_{uuid4().hex}"
+    t.define("id integer PRIMARY KEY, n integer", "(1, 5)").load()
+    postgres.run(
+        f"CREATE ROLE {dbt}; CREATE SCHEMA marts AUTHORIZATION {dbt}; GRANT SELECT ON t TO {dbt};"
+        f"SET ROLE {dbt}; CREATE MATERIALIZED VIEW marts.v AS SELECT n FROM t"
+    )
+    t.define("id integer PRIMARY KEY, n text", "(1, 'five')")
+
+    postgres.run(re.search("run `(.*?)`", t.fail("schema_change_failed"))[1])
+
+    assert t.load() == [("column_widened", "n")]
+    assert postgres.rows("SELECT matviewowner, (TABLE marts.v) FROM pg_matviews") == [(dbt, "5")]
+
+
 def test_two_tables_of_one_view_are_widened_at_once(pg, steps, background):
     pg.source.run("CREATE TABLE u (id int PRIMARY KEY, n int)")
     mirror = Mirror(steps, pg.source, pg.target)
@@ -102,7 +118,8 @@ def test_two_tables_of_one_view_are_widened_at_once(pg, steps, background):
     assert pg.target.rows(types) == [("bigint",), ("bigint",)]
 
 
-def test_indexes_and_views_survive_on_every_target(t):
+@on_targets("sqlite", "mysql", "duckdb")
+def test_indexes_and_views_survive_on_the_other_targets(t):
     t.define("id integer PRIMARY KEY, n integer, m integer", "(1, 5, 6)").load()
     t.target.run("CREATE UNIQUE INDEX t_m ON t (m)")
     t.target.run("CREATE VIEW v AS SELECT id, n FROM t")

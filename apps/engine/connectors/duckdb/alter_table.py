@@ -44,10 +44,7 @@ def _remake(database: "DuckDB", table: TableInfo, alteration: Alteration) -> Non
     old = TableName(table.name.schema, "towpath_old").sql
     types = {column.name: column.native_type for column in alteration.retyped}
     stored = [column for column in table.columns if column.name not in table.computed]
-    values = (
-        f"CAST({render_castable(one)} AS {types[one.name]})" if one.name in types else quote(one.name)
-        for one in stored
-    )
+    values = (_render_cast(one, types[one.name]) if one.name in types else quote(one.name) for one in stored)
     database.execute(f"CREATE TABLE {old} AS SELECT * FROM {name}")
     database.execute(f"DROP TABLE {name}")
     database.execute(redefine_table(creation, database.dialect, table, alteration))
@@ -60,3 +57,10 @@ def _remake(database: "DuckDB", table: TableInfo, alteration: Alteration) -> Non
     for subject, text in comments.items():
         if text is not None:
             database.execute("COMMENT ON {} IS '{}'".format(subject, text.replace("'", "''")))
+
+
+def _render_cast(column: Column, native_type: str) -> str:
+    if column.kind is Kind.BINARY:
+        # As a load writes bytes into text.
+        return f"'\\x' || lower(hex({quote(column.name)}))"
+    return f"CAST({render_castable(column)} AS {native_type})"

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from math import inf
 from typing import TYPE_CHECKING
 
 from apps.engine.columns import Column, Kind
@@ -64,11 +65,15 @@ def _render_columns(database: "MySQL", table: TableInfo, alteration: Alteration)
 
 
 def _fit_key(database: "MySQL", table: TableInfo, alteration: Alteration) -> list[Column]:
-    """Return a new key's columns that are too long to index, with a length. A longer value is an error."""
-    key = alteration.key or ()
-    long = [
-        one for one in table.columns if one.name in key and one.kind in (Kind.TEXT, Kind.BINARY, Kind.JSON)
+    """Return the key's columns that are too long to index, with a length. A longer value is an error."""
+    key = table.key if alteration.key is None else alteration.key
+    retyped = {column.name: column for column in alteration.retyped}
+    if alteration.key is None and retyped.keys().isdisjoint(key):
+        return []
+    columns = [retyped.get(one.name, one) for one in table.columns if one.name in key]
+    fitted = database.choose_types([replace(column, length=None) for column in columns], key)
+    return [
+        new
+        for old, new in zip(columns, fitted, strict=True)
+        if old.kind in (Kind.TEXT, Kind.BINARY, Kind.JSON) and (old.length or inf) > (new.length or inf)
     ]
-    columns = [replace(one, length=None) if one in long else one for one in table.columns if one.name in key]
-    fitted = {column.name: column for column in database.choose_types(columns, key)}
-    return [fitted[one.name] for one in long if not one.length or one.length > (fitted[one.name].length or 0)]

@@ -235,7 +235,7 @@ class MySQL(Database):
         )
 
     def check_name(self, name: str) -> None:
-        if len(name) > types.MAX_NAME or name != name.rstrip() or max(name) > "\uffff":
+        if len(name) > types.MAX_NAME or name != name.rstrip() or max(name, default="") > "\uffff":
             raise StepError(
                 "bad_column_name",
                 f"MySQL cannot name a column `{name}`. It allows {types.MAX_NAME} characters, "

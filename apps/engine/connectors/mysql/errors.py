@@ -41,7 +41,7 @@ KNOWN = {
     1054: ("undefined_column", ""),
     1059: ("name_too_long", "Shorten it to 64 characters."),
     1064: ("syntax_error", ""),
-    **dict.fromkeys((1117, 1118), ("table_too_wide", "")),
+    **dict.fromkeys((1117, 1118), ("table_too_wide", "Copy fewer columns, with `exclude`.")),
     1146: ("undefined_table", "Check the table's name and its letter case."),
     1205: ("lock_not_available", "Another session is using the table."),
     1213: ("deadlock_detected", ""),

@@ -23,7 +23,8 @@ DEPENDENTS = """
         WHERE :columns::text[] IS NULL OR attname = ANY(:columns::text[])
         UNION SELECT edge.view, depth + 1 FROM edge JOIN dependent d ON used = d.view WHERE depth < 100
     )
-    SELECT c.oid::bigint, format('%I.%I', nspname, relname) AS name, relkind = 'm', relispopulated
+    SELECT c.oid::bigint, format('%I.%I', nspname, relname) AS name, relkind = 'm', relispopulated,
+        format('GRANT %s TO %I', relowner::regrole, current_user)
     FROM (SELECT view, max(depth) AS depth FROM dependent GROUP BY view) found
     JOIN pg_class c ON c.oid = view JOIN pg_namespace n ON n.oid = relnamespace ORDER BY depth, 2
 """
@@ -83,6 +84,7 @@ class _View:
     definition: str
     parts: Sequence[str]  # the statements for its indexes, triggers, comments and grants
     is_filled: bool  # whether it is materialized, and has been refreshed
+    grant: str  # the statement that would give the connection's user the rights of its owner
 
 
 def reserve_views(database: Transactional, table: TableName) -> None:
@@ -96,7 +98,7 @@ def reserve_views(database: Transactional, table: TableName) -> None:
 
 @contextmanager
 def remaking_views(database: Transactional, table: TableName, columns: Sequence[str]) -> Iterator[None]:
-    """Keep the views that use these columns dropped for the length of the block."""
+    """Drop the views that use these columns, and make them again after the block."""
     found = database.query(DEPENDENTS, name=table.sql, columns=list(columns)) if columns else []
     views = [_read_view(database, *row) for row in found]
     for view in reversed(views):
@@ -114,11 +116,13 @@ def remaking_views(database: Transactional, table: TableName, columns: Sequence[
         database.monitor.log(f"Making views again, with their grants: {', '.join(v.name for v in views)}.")
 
 
-def _read_view(database: Transactional, oid: int, name: str, is_materialized: bool, is_filled: bool) -> _View:
+def _read_view(
+    database: Transactional, oid: int, name: str, is_materialized: bool, is_filled: bool, grant: str
+) -> _View:
     kind = "MATERIALIZED VIEW" if is_materialized else "VIEW"
     [(definition,)] = database.query(DEFINE, oid=oid, name=name, kind=kind)
     parts = [sql for (sql,) in database.query(LIST_PARTS, oid=oid, name=name)]
-    return _View(kind, name, definition, parts, is_materialized and is_filled)
+    return _View(kind, name, definition, parts, is_materialized and is_filled, grant)
 
 
 @contextmanager
@@ -128,4 +132,6 @@ def _naming(view: _View, verb: str) -> Iterator[None]:
         yield
     except StepError as error:
         message = f"The view {view.name} uses the column, and cannot be {verb}. {error.message}"
+        if error.code == "insufficient_privilege":
+            message += f" To let it act for the view's owner, run `{view.grant}`."
         raise StepError(error.code, message, transient=error.transient) from None
