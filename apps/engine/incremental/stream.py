@@ -268,15 +268,18 @@ class Stream:
             return NewFiles(source, self.spec, job, state)
         return NewRows(source, self.spec, job, state, self.parts)
 
-    def hold(self, entry: Entry) -> None:
-        """Record a write that leaves the watermark where it is."""
-        entry.extend(self.name, self.latest, self.state or None)
+    def hold(self, entry: Entry, changes: dict[str, Any] | None = None) -> None:
+        """Record a write that leaves the watermark where it is. `changes` replace keys that the state has."""
+        state = {key: (changes or {}).get(key, value) for key, value in self.state.items()}
+        entry.extend(self.name, self.latest, state or None)
+        self.parts.save(entry)
 
     def advance(self, entry: Entry, state: dict[str, Any]) -> None:
         if "epoch" in self.state:
             state = state | {"epoch": self.state["epoch"]}
         if not (incremental := self.spec.incremental):
             seq = entry.extend(self.name, self.latest, state | {"way": self.way, "fed": self.fed})
+            self.parts.save(entry)
             if self.spec.replica and (before := self.state.get("watermark")):
                 entry.add_mark(Mark(self.step, self.destination, seq, self.state["column"], before, None))
             return

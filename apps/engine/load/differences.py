@@ -5,7 +5,8 @@ from dataclasses import replace
 from math import ceil
 
 from apps.engine.columns import Batch, Kind
-from apps.engine.compare.differences import Differences, Observer
+from apps.engine.compare.differences import Differences
+from apps.engine.compare.last_load import LoadRecorder
 from apps.engine.compare.matching import Outcome
 from apps.engine.connectors.database import RowRefused, quote
 from apps.engine.definition.copy import CopySpec
@@ -30,12 +31,15 @@ def load_differences(
     spec: CopySpec,
     reader: TransformedReader,
     rejects: Rejects,
-    observe: Observer | None = None,
+    record: LoadRecorder,
 ) -> None:
     """Compare the table with all of the source's rows, and write what differs. Equal rows are skipped."""
     target, counts = guard.database, guard.database.monitor.counts
     with Differences(target, plan) as found:
-        found.compare(reader, sift=rejects.sift, observe=observe)
+        if observe := record.share_hashes(plan):
+            found.compare(reader, sift=rejects.sift, observe=observe)
+        else:
+            found.compare(reader, sift=lambda batches: record.watch(rejects.sift(batches)))
         if rejects.too_many:
             return
         target.monitor.log(

@@ -64,8 +64,10 @@ def make_plan(
             target.check_writable(name)
         pairs = _match(reader.names, origin, table, target, add=spec.new_columns == "add")
         filled = [column.name for column in pairs.values() if column]
-        _check_lost(reader, origin, table, filled, fed_before or {})
-        _check_unfilled(origin, table, filled, target, erases=spec.mode == "replace" and fed_before is None)
+        if not preview:
+            _check_lost(reader, origin, table, filled, fed_before or {})
+            erases = spec.mode == "replace" and fed_before is None
+            _check_unfilled(origin, table, filled, target, erases=erases)
         sources = reader.select(pairs)
         added = [source for source in sources if pairs[source.name] is None]
         if added and preview:

@@ -51,6 +51,8 @@ class Rejects:
         self.files: dict[str, int] = {}
         self.all_received = False
         self.unread = 0  # good rows that the load has no need to read, which count in the percentage
+        # Is given each row that the database refuses, redacted.
+        self.on_refusal: Callable[[Reject], None] = lambda reject: None
 
     @property
     def too_many(self) -> bool:
@@ -84,7 +86,9 @@ class Rejects:
 
     def refuse(self, refusal: RowRefused, batch: Batch, index: int) -> None:
         """Reject a row that the database refused."""
-        self.add([describe_refusal(refusal, batch, index)])
+        reject = describe_refusal(refusal, batch, index)
+        self.on_refusal(self.redact(reject))
+        self.add([reject])
         if self.too_many and self.monitor.counts.failed >= MAX_REFUSALS_ON_FAILURE:
             self.conclude(early=True)
 

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 
 from apps.engine.columns import Batch, find_name
-from apps.engine.compare.differences import Observer
+from apps.engine.compare.last_load import LoadRecorder
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.database import Database
 from apps.engine.connectors.reader import Reader
@@ -39,11 +39,11 @@ class TableLoad:
     history: TargetHistory
     fed: Mapping[str, str] | None  # the last committed `Plan.fed`
     overwrites: bool  # if set, a merge also replaces the rows whose cursor is newer
+    record: LoadRecorder
     # Whether to write only the differences, which needs all the source's rows. By default the copy decides.
     compares: bool | None = None
     # Deletes what the source lacks, in a load that does not compare. It is called before any row is written.
     before_merge: Callable[[OwnershipGuard, Plan], None] | None = None
-    observe: Observer | None = None  # is given the hashes of the source's rows, if they are compared
     unread: int = 0  # the source's rows that are known to be equal, which count for `max_error_percent`
 
     def run(
@@ -63,7 +63,8 @@ class TableLoad:
         owners = Owners(self.history, self.job)
         guard = OwnershipGuard(target, plan.table, owners, spec.constants, plan.scope, plan.key)
         rejects = Rejects(self.job, spec.max_error_percent, transformed.redact, plan)
-        rejects.unread = self.unread
+        rejects.unread, rejects.on_refusal = self.unread, self.record.note_refused
+        self.record.begin(plan, transformed)
         # A replace whose deletions would cascade is left to be refused.
         compares = self._compares and not (mode == "replace" and plan.table.cascades_to)
         if recorder := target.recorder:
@@ -74,7 +75,7 @@ class TableLoad:
         scope = match_scope(plan.scope)
         if compares and target.has_rows(plan.table.name, scope):
             options = spec.model_copy(update={"deletes": "remove"}) if mode == "replace" else spec
-            load_differences(guard, plan, options, transformed, rejects, self.observe)
+            load_differences(guard, plan, options, transformed, rejects, self.record)
         else:
             self._write(guard, plan, transformed, rejects, deletions, reread, unmarks=unmarks)
         rejects.conclude()
@@ -116,8 +117,11 @@ class TableLoad:
             self.before_merge(guard, plan)
         staged = self._needs_stage(guard, plan)
         appender = None if staged else Appender(target, plan.table.name, plan.targets, rejects)
-        if not appender or not appender.relay(transformed):
-            with closing(read_ahead(cast_batches(batches, plan, target), self.source.cancel)) as ready:
+        if appender and appender.relay(transformed):
+            self.record.note_relayed(target, counts.loaded)
+        else:
+            rows = self.record.watch(cast_batches(batches, plan, target))
+            with closing(read_ahead(rows, self.source.cancel)) as ready:
                 if appender:
                     appender.insert(rejects.sift(ready))
                 else:

@@ -8,6 +8,7 @@ from typing import Any
 
 from apps.engine import ledger
 from apps.engine.columns import find_name
+from apps.engine.compare.last_load import LoadRecorder
 from apps.engine.connectors import connect, connect_database, find_endpoint
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.database import Database, SqlSource
@@ -144,6 +145,9 @@ class _Copy:
     stream: Stream
     entry: ledger.Entry
 
+    def __post_init__(self) -> None:
+        self.record = LoadRecorder(self.spec, self.job, self.source, self.stream.state, self.stream.parts)
+
     def run(self) -> None:
         spec, job = self.spec, self.job
         origin = "the rejected rows" if job.reload else spec.source.label
@@ -174,7 +178,7 @@ class _Copy:
         # A table that a function reads is known only now.
         filtered = sorted(set(self.source.filtered_tables))
         self.stream.check_filtered(filtered)
-        self.stream.advance(self.entry, state | {"filtered": filtered})
+        self.stream.advance(self.entry, state | {"filtered": filtered} | self.record.conclude())
 
     def _move_watermark(self, state: dict[str, Any]) -> None:
         assert self.spec.incremental
@@ -257,7 +261,7 @@ class _Copy:
         if stream.state.get("way") == stream.way:
             self._advance(stream.state)
         else:
-            stream.hold(self.entry)
+            stream.hold(self.entry, self.record.conclude())
 
     def _open_cursor(self, reason: str = "") -> tuple[NewRows, str]:
         """Open the cursor at its watermark, or afresh if there is a reason to. Return the reason too."""
@@ -295,7 +299,7 @@ class _Copy:
         if reader.names:
             Cursor(reader, column, None, None).restrict_to_range(self.job.window)
         self._load(reader)
-        self.stream.hold(self.entry)
+        self.stream.hold(self.entry, self.record.conclude())
         self.entry.notes["write"] = "range"
 
     def _load_earlier_date(self) -> None:
@@ -311,7 +315,7 @@ class _Copy:
         self.job.monitor.log(f"The watermark is that of {reached}, so all rows for {date} are merged.")
         self.stream.check_table()
         self._load(self._read_source())
-        self.stream.hold(self.entry)
+        self.stream.hold(self.entry, self.record.conclude())
         self.entry.notes["write"] = "range"
 
     def _reload(self) -> None:
@@ -322,7 +326,7 @@ class _Copy:
         self.stream.check_table()
         expected = history[0].summary["counts"]["failed"]
         self._load(RejectedRows(reload, expected, self.spec, self._read_source))
-        self.stream.hold(self.entry)
+        self.stream.hold(self.entry, self.record.conclude())
         self.entry.notes |= {"write": "reload", "reloaded": str(reload.claim)}
 
     def _read_source(self) -> Reader:
@@ -352,14 +356,24 @@ class _Copy:
         stream.check_columns(reader.names)
         if job.is_test_run and stream.table:
             target.shield_sequences(stream.table)
-        load = TableLoad(self.source, target, spec, job, stream.history, stream.fed, stream.was_reset)
+        self.record.is_whole = compares is not False or self._is_first_with_deletes()
+        load = TableLoad(
+            self.source, target, spec, job, stream.history, stream.fed, stream.was_reset, self.record
+        )
         load.compares = compares
         load.overwrites |= bool(spec.replica or compares)
         if keys:
+            self.record.note_keys(keys.found)
             load.before_merge, load.unread = keys.remove_extra, keys.equal_rows
         with ExitStack() as stack:
             if plan := load.run(reader, deletions, partial(self._reread, stack) if refills else None):
                 stream.fed = dict(plan.fed)
+
+    def _is_first_with_deletes(self) -> bool:
+        """Return whether an incremental merge that follows deletions has no watermark, and reads all rows."""
+        spec, job = self.spec, self.job
+        is_plain = spec.incremental and not (spec.incremental.runs or job.window or job.reload)
+        return bool(is_plain and spec.deletes != "keep" and not self.stream.state.get("rows"))
 
     def _reread(self, stack: ExitStack, names: Sequence[str]) -> Reader | None:
         """Read the whole source in a second session, since the first still has the new rows to return."""

@@ -60,7 +60,9 @@ class Loads:
     def snapshot(self):
         with connect_database(self.target.endpoint) as database:
             ledger = database.open_ledger()
-            states = {name: ledger.read_latest(name).state for name in ledger.list_streams(self.prefix)}
+            # The parts of a state stay after an undo, but nothing refers to them.
+            names = [name for name in ledger.list_streams(self.prefix) if " #" not in name]
+            states = {name: ledger.read_latest(name).state for name in names}
             rows = database.query("SELECT * FROM t")
         return sorted(map(repr, rows)), {name: state for name, state in states.items() if state}
 

@@ -1,0 +1,1 @@
+"""Reports how a target table differs from its source, and why."""
