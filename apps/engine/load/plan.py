@@ -9,8 +9,9 @@ from apps.engine.definition.copy import CopySpec, TargetSpec
 from apps.engine.errors import StepError
 from apps.engine.load.history import TargetHistory
 from apps.engine.load.scope import find_column, read_scope
-from apps.engine.replicate.schema import DELETED_AT, follow_schema
+from apps.engine.replicate.schema import follow_schema
 from apps.engine.replicate.schema_changes import SchemaChange
+from apps.engine.replicate.schema_migration import DELETED_AT
 from apps.engine.transform.layout import find_duplicate
 from apps.engine.transform.reader import TransformedReader
 from apps.engine.values.guessed import NUMBERS, can_change
@@ -136,6 +137,7 @@ def _plan_replica(
     # A source formats some values to suit their target, which is known only now.
     sources = reader.select(pairs)
     fed = {pairs[name].name: source for name, source in reader.copied.items() if name in pairs}
+    new = {*layout.unfilled, *(fed.keys() - (fed if fed_before is None else fed_before))}
     has_scope = all(find_column(layout.table, name) for name in copy.target.scope)
     return Plan(
         layout.table,
@@ -149,7 +151,7 @@ def _plan_replica(
         # Only a preview of an empty table can lack the scope's columns.
         scope=read_scope(layout.table, copy.target.scope) if has_scope else {},
         guessed=(),
-        new=[name for name in fed if fed_before is not None and name not in (*fed_before, *key)],
+        new=[name for name in fed if name in new and name not in key],
         replica=copy,
         changes=layout.changes,
     )

@@ -9,7 +9,6 @@ from apps.engine.definition.copy import CopySpec
 from apps.engine.load.history import TargetHistory
 from apps.engine.replicate.schema_changes import LoadedSchema, SchemaHistory, report_changes
 from apps.engine.replicate.schema_keys import choose_key
-from apps.engine.replicate.schema_migration import DELETED_AT as DELETED_AT
 from apps.engine.replicate.schema_migration import Layout, Migration
 from apps.engine.replicate.schema_names import check_new_names
 from apps.engine.replicate.schema_types import loosen_type

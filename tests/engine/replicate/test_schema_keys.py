@@ -121,3 +121,12 @@ def test_a_scope_is_added_as_the_advice_says(t):
 
     assert t.load(writing) == [CHANGED]
     assert (t.rows(), list(t.table.key)) == ([(1, "acme")], ["customer", "id"])
+
+
+@on_targets("sqlite")
+def test_masking_a_column_does_not_double_the_kept_rows_of_a_table_with_no_key(t):
+    t.define("n integer, email text", "(1, 'a@example.org')").load(deletes="mark")
+
+    t.load(deletes="mark", mask={"email": "hash"})
+
+    assert t.rows("n, length(email), _deleted_at") == [(1, 32, None)]
