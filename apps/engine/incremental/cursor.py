@@ -136,7 +136,7 @@ class Cursor:
         self.sees_writers = self.appends = False
         self.altered_at = old.altered_at
         self.start: int | None = None  # the position from which the source is read
-        self.highest: int | None = None  # the source's highest position just before the read, if known
+        self.highest: int | None = None  # the highest position that the source is known to hold
         self.revisited = Revisited()
 
     @property
@@ -199,24 +199,20 @@ class Cursor:
         if (writers := self.reader.watch_writers(self.column, claim)) is None:
             return
         self.sees_writers = writers.is_complete
-        highest = self.highest = self._cap_at_now(writers.highest)
+        highest = self.highest = self.scale.to_position(writers.highest)
+        if self.scale is TIME and writers.highest is not None:
+            now = time_to_position(self.reader.database_now())
+            highest = now if highest is None else min(highest, now)
         if not writers.still_open:
             self.ceiling, self.hoped, self.awaited = highest, None, []
         elif not writers.still_open & set(self.awaited):
             self.ceiling, self.hoped, self.awaited = self.hoped, highest, sorted(writers.still_open)
         self.pinned = self.ceiling is None
 
-    def find_highest(self, claim: UUID) -> None:
+    def read_highest(self, claim: UUID) -> None:
         """Ask the source for its highest value, where it can say, without holding the floor back."""
         if writers := self.reader.watch_writers(self.column, claim):
-            self.highest = self._cap_at_now(writers.highest)
-
-    def _cap_at_now(self, value: str | None) -> int | None:
-        position = self.scale.to_position(value)
-        if self.scale is TIME and value is not None:
-            now = time_to_position(self.reader.database_now())
-            return now if position is None else min(position, now)
-        return position
+            self.highest = self.scale.to_position(writers.highest)
 
     def has_gone_back(self) -> bool:
         """Return whether no row reaches the watermark, as after the source was restored from a backup."""
@@ -228,7 +224,9 @@ class Cursor:
     def revisit(self, values: Iterable[pa.StringArray]) -> None:
         """Also select the rows that have these cursor values, however old. Call this just before reading."""
         for some in values:
-            self.revisited.add(self.scale.to_positions(some))
+            self.revisited.add(positions := self.scale.to_positions(some))
+            if (highest := find_highest(positions)) is not None:
+                self.highest = highest if self.highest is None else max(self.highest, highest)
         if (lowest := self.revisited.lowest) is not None and self.start is not None and lowest < self.start:
             self.narrow(lowest)
 
@@ -239,9 +237,12 @@ class Cursor:
 
     def skip_to_end(self) -> None:
         """Move the watermark as a read would, for a caller that then reads all rows in the same snapshot."""
-        remembers_old_rows = self.late_scan and not self.sees_writers
-        if self.start is None and self.highest is not None and not (self.pinned or remembers_old_rows):
-            self.narrow((self.highest if self.ceiling is None else self.ceiling) - self.lookback)
+        needs_old_rows = self.pinned or (self.late_scan and not self.sees_writers)
+        # A value in the future does not say where the watermark will be.
+        if self.highest is not None and (self.now is None or self.highest <= self.now):
+            start = (self.highest if self.ceiling is None else self.ceiling) - self.lookback
+            if self.start is None and not needs_old_rows:
+                self.narrow(start)
         for rows in self.reader.scan():
             self.sift(rows)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
+from typing import cast
 
 import pyarrow as pa
 
@@ -37,7 +38,7 @@ class KeyComparison(ExitStack):
 
     def __init__(self, source: Connector, target: Connector, spec: CopySpec, job: Job, cursor: str) -> None:
         super().__init__()
-        self.source, self.target = SqlSource.require(source), Database.require(target)
+        self.source, self.target = source, Database.require(target)
         self.spec, self.job, self.cursor = spec, job, cursor
         self.unread = 0  # rows that the servers found equal, and did not send
 
@@ -49,7 +50,7 @@ class KeyComparison(ExitStack):
         target, spec = self.target, self.spec
         if not (table := target.inspect(target.locate(spec.target.table or ""))):
             return False
-        reader = self.source.read(spec.source, self.job.parameters)
+        reader = cast(CursorReader, self.source.read(spec.source, self.job.parameters))
         reader.keeps_snapshot = True
         transformed = TransformedReader(reader, spec, self.job, cursor=self.cursor)
         if not (key := self._match_key(transformed, table)):
@@ -97,7 +98,8 @@ class KeyComparison(ExitStack):
         self, reader: CursorReader, transformed: TransformedReader, wanted: Mapping[str, Column]
     ) -> Condition:
         """Leave out the rows that two servers find equal by themselves. Return the target's other rows."""
-        if not self.source.system == self.target.system == "postgresql" or self.spec.where:
+        source_system = self.source.system if isinstance(self.source, SqlSource) else ""
+        if not source_system == self.target.system == "postgresql" or self.spec.where:
             return ALL_ROWS
         # The driver is imported only by steps that use it.
         from apps.engine.connectors.postgresql.database import PostgreSQL

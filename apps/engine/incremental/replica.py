@@ -10,11 +10,13 @@ from typing import Any
 from apps.engine.columns import find_name
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.database import Database, SqlSource
+from apps.engine.connectors.sql.row_batches import FetchingReader
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.incremental import IncrementalSpec
 from apps.engine.errors import StepError
 from apps.engine.incremental.cursor import Cursor
 from apps.engine.incremental.retries import Retries
+from apps.engine.incremental.rows import open_rows
 from apps.engine.job import Job
 from apps.engine.replicate.schema import hash_source, hash_target
 from apps.engine.transform.reader import TransformedReader
@@ -27,7 +29,7 @@ def choose_cursor(spec: CopySpec, source: Connector, job: Job) -> CopySpec:
     """Return a replica's copy with `incremental` set, or unchanged if its table cannot follow a cursor."""
     if not spec.replica or not spec.replica.cursor or spec.replica.is_gone:
         return spec
-    reader = SqlSource.require(source).read(spec.source, job.parameters)
+    reader = open_rows(source, spec.source, job)
     transformed = TransformedReader(reader, spec, job)
     column = next(filter(None, (find_name(name, reader.names) for name in spec.replica.cursor)), None)
     if not column:
@@ -50,7 +52,7 @@ class Baseline:
     """What a replica's last full comparison covered. A cursor can be trusted only while that is unchanged."""
 
     def __init__(
-        self, source: SqlSource, target: Database, spec: CopySpec, job: Job, state: Mapping[str, Any]
+        self, source: Connector, target: Database, spec: CopySpec, job: Job, state: Mapping[str, Any]
     ) -> None:
         self.target, self.spec, self.job, self.state = target, spec, job, state
         self.old: Mapping[str, Any] = state.get("baseline", {})
@@ -60,7 +62,7 @@ class Baseline:
         self.digests = {
             "address": _digest(source.endpoint.display_url),
             "options": _digest([options, bound, job.mask_key if spec.mask else None]),
-            "source": hash_source(source, spec),
+            "source": _hash_source(source, spec, job),
         }
         self.began_at = time.time()
 
@@ -91,6 +93,15 @@ class Baseline:
     def renew(self) -> dict[str, Any]:
         """Return the baseline to store after a full comparison."""
         return self.digests | {"target": hash_target(self.target, self.spec), "compared_at": self.began_at}
+
+
+def _hash_source(source: Connector, spec: CopySpec, job: Job) -> str:
+    if isinstance(source, SqlSource):
+        return hash_source(source, spec)
+    # A source that is reached through SQLAlchemy shows its columns only to a reader.
+    reader = source.read(spec.source, job.parameters)
+    assert isinstance(reader, FetchingReader)
+    return _digest([[(one.name, one.kind, one.native_type) for one in reader.columns.values()], reader.key])
 
 
 def _digest(value: object) -> str:

@@ -112,7 +112,7 @@ class NewRows(Selection):
             return None
         if self.compares_cursors:
             if self.cursor.old.floor is None:
-                self.cursor.find_highest(self.job.claim)
+                self.cursor.read_highest(self.job.claim)
             self.cursor.read_source_time()
         else:
             # Waiting takes a fresh snapshot, so all of it comes before the first row is read.

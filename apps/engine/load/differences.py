@@ -46,12 +46,7 @@ def load_differences(
             f"Compared with {found.target_rows:,} rows of {plan.table.name}: {found.missing:,} missing, "
             f"{found.different:,} to check for changes, {found.extra:,} extra."
         )
-        # Deleting first frees unique values for new rows. But a row may refer to a deleted one until it is
-        # updated, so such a table deletes last, if no key that is deleted can equal one that is written.
-        deletes_last = plan.table.refers_to_itself and all(
-            column.kind in (Kind.INTEGER, Kind.UUID) or column.name in plan.scope
-            for column in plan.key_columns
-        )
+        deletes_last = must_delete_last(plan)
         if not deletes_last:
             counts.deleted += remove_extra(guard, plan, spec, found)
         if plan.key:
@@ -61,6 +56,17 @@ def load_differences(
         if deletes_last:
             counts.deleted += remove_extra(guard, plan, spec, found)
     counts.skipped = counts.received - counts.loaded - counts.failed
+
+
+def must_delete_last(plan: Plan) -> bool:
+    """Return whether to delete after writing. Deleting first frees unique values for new rows.
+
+    But a row may refer to a deleted one until it is updated, so such a table deletes last, if no key that is
+    deleted can equal one that is written.
+    """
+    return plan.table.refers_to_itself and all(
+        column.kind in (Kind.INTEGER, Kind.UUID) or column.name in plan.scope for column in plan.key_columns
+    )
 
 
 def remove_extra(

@@ -14,7 +14,7 @@ from apps.engine.definition.replicate import TARGET_SYSTEMS
 from apps.engine.job import Job
 from apps.engine.load.cast_rows import cast_batches
 from apps.engine.load.deletes import delete_all, delete_keys, read_keys, refuse_empty_source
-from apps.engine.load.differences import load_differences
+from apps.engine.load.differences import load_differences, must_delete_last
 from apps.engine.load.history import TargetHistory
 from apps.engine.load.insert import Appender
 from apps.engine.load.marks import add_mark_column
@@ -42,8 +42,8 @@ class TableLoad:
     record: LoadRecorder
     # Whether to write only the differences, which needs all the source's rows. By default the copy decides.
     compares: bool | None = None
-    # Deletes what the source lacks, in a load that does not compare. It is called before any row is written.
-    before_merge: Callable[[OwnershipGuard, Plan], None] | None = None
+    # Deletes what the source lacks, in a load that does not compare.
+    remove_extra: Callable[[OwnershipGuard, Plan], None] | None = None
     unread: int = 0  # the source's rows that are known to be equal, which count for `max_error_percent`
 
     def run(
@@ -113,8 +113,8 @@ class TableLoad:
             counts.deleted = delete_all(guard)
         elif keys is not None:
             counts.deleted = delete_keys(guard, plan, keys, marks=self.spec.deletes == "mark")
-        if self.before_merge:
-            self.before_merge(guard, plan)
+        if self.remove_extra and not must_delete_last(plan):
+            self.remove_extra(guard, plan)
         staged = self._needs_stage(guard, plan)
         appender = None if staged else Appender(target, plan.table.name, plan.targets, rejects)
         if appender and appender.relay(transformed):
@@ -127,6 +127,8 @@ class TableLoad:
                 else:
                     stage = Stage(guard, plan, rejects, cursor, overwrites=self.overwrites, unmarks=unmarks)
                     stage.load(rejects.sift(ready))
+        if self.remove_extra and must_delete_last(plan) and not rejects.too_many:
+            self.remove_extra(guard, plan)
         if refill and not rejects.too_many:
             part, values = refill
             Stage(guard, part, rejects, cursor, inserts=False).load(rejects.sift(values))

@@ -24,10 +24,11 @@ from apps.engine.formats.write.target import holds_rows, load_file
 from apps.engine.incremental.cursor import Cursor
 from apps.engine.incremental.keys import KeyComparison
 from apps.engine.incremental.reload_rejects import RejectedRows, check_history
-from apps.engine.incremental.replica import REPAIR, Baseline, choose_cursor
+from apps.engine.incremental.replica import REPAIR, choose_cursor
 from apps.engine.incremental.retries import Retries
 from apps.engine.incremental.rows import NewRows, open_rows
 from apps.engine.incremental.stream import Stream
+from apps.engine.incremental.sync import CursorSync, has_key_changes
 from apps.engine.job import Job, Result, Table
 from apps.engine.load.empty_source import load_empty_source
 from apps.engine.load.ownership import Owners
@@ -36,8 +37,6 @@ from apps.engine.monitor import Activity
 from apps.engine.replicate.presence import TablePresence
 from apps.engine.undo.journal import Journal
 from apps.engine.undo.recorder import Recorder
-
-GONE_BACK = "no row of the source reaches the watermark"
 
 
 def connect_target(spec: CopySpec, job: Job) -> Database | FileStore:
@@ -71,13 +70,9 @@ def has_work(spec: CopySpec, job: Job) -> bool:
         selection = stream.select(source, job)
         if stream.has_column_to_fill(selection.names) or selection.has_work():
             return True
-        if spec.deletes == "keep" or not isinstance(selection, NewRows):
-            return False
-        with KeyComparison(source, target, spec, job, selection.column) as keys:
-            is_due = stream.loads_missing and stream.state.get("rejected")
-            if is_due or not keys.compare():
-                return True
-            return bool(keys.found.extra or (stream.loads_missing and keys.found.missing))
+        return (
+            spec.deletes != "keep" and isinstance(selection, NewRows) and has_key_changes(selection, stream)
+        )
     return True
 
 
@@ -160,7 +155,7 @@ class _Copy:
         elif self.stream.is_ahead_of(job.for_date):
             self._load_earlier_date()
         elif spec.incremental and spec.replica:
-            self._follow_cursor()
+            self._move_watermark(self._open_sync().replicate())
         elif spec.incremental and job.is_repair and not spec.explain_unverifiable():
             self._repair_merge()
         elif spec.incremental:
@@ -187,73 +182,30 @@ class _Copy:
         before, after = self.stream.state.get("watermark"), state["watermark"]
         self.job.monitor.log(f"Watermark: {after or 'none'} (was {before or 'none'}).")
 
+    def _open_sync(self) -> CursorSync:
+        return CursorSync(self.source, self.stream, self.job, self._load)
+
     def _load_new(self) -> None:
         stream, monitor = self.stream, self.job.monitor
-        selection, more = stream.select(self.source, self.job), {}
-        reader = selection.open()
-        if reader and self.spec.deletes != "keep":
-            assert isinstance(selection, NewRows)
-            more = self._merge_new_and_delete(selection)
-        elif reader:
-            self._load(reader, selection.deletions, refills=True)
-        if stream.state.get("is_set_by_hand"):
-            more["is_set_by_hand"] = True
-        self._move_watermark(selection.conclude() | more)
-        if monitor.counts.failed and not more.get("rejected") and not self.job.is_test_run:
+        if self.spec.deletes != "keep":
+            state = self._open_sync().merge_and_delete()
+        else:
+            selection = stream.select(self.source, self.job)
+            if reader := selection.open():
+                self._load(reader, selection.deletions, refills=True)
+            state = selection.conclude()
+        self._move_watermark(state | ({"is_set_by_hand": True} if stream.state.get("is_set_by_hand") else {}))
+        if monitor.counts.failed and not state.get("rejected") and not self.job.is_test_run:
             monitor.warn(
                 "Later runs will not read the rejected rows again unless they change at the source. "
                 "Fix the cause, then load the rejected rows again."
             )
 
-    def _merge_new_and_delete(self, selection: NewRows) -> dict[str, Any]:
-        """Load the new rows of a merge that has `deletes`. Return what to add to the stream's state."""
-        retries, loads_missing = self._watch_rejects(selection), self.stream.loads_missing
-        with KeyComparison(self.source, self.target, self.spec, self.job, selection.column) as keys:
-            is_compared = keys.compare()
-            if is_compared and loads_missing:
-                selection.revisit(keys, retries)
-            self._load(selection.reader, selection.deletions, keys if is_compared else None, refills=True)
-        return retries.conclude() if loads_missing else {}
-
-    def _follow_cursor(self) -> None:
-        """Load a replica's changed rows, or compare all its rows where the cursor cannot be relied on."""
-        assert isinstance(self.source, SqlSource) and isinstance(self.target, Database)
-        baseline = Baseline(self.source, self.target, self.spec, self.job, self.stream.state)
-        selection, reason = self._open_cursor(baseline.explain_change())
-        retries = self._watch_rejects(selection)
-        reason = reason or baseline.explain_due(retries) or self._merge_changed(selection, retries)
-        if reason:
-            selection = self._compare_all(selection, reason)
-        renewed = {"baseline": baseline.renew() if reason else baseline.old}
-        self._move_watermark(selection.conclude() | retries.conclude() | renewed)
-
-    def _merge_changed(self, selection: NewRows, retries: Retries) -> str:
-        """Load a replica's changes. If all rows must be compared instead, write nothing and return why."""
-        cursor = selection.cursor
-        # Without the cursor's values in the target, nothing else shows that rows have gone back.
-        if not selection.compares_cursors and cursor.has_gone_back():
-            return GONE_BACK
-        with KeyComparison(self.source, self.target, self.spec, self.job, selection.column) as keys:
-            if not keys.compare():
-                return "the target table lacks the key"
-            if keys.found.missing and not keys.unread and not keys.found.target_rows:
-                return "the target has no rows"
-            selection.revisit(keys, retries)
-            if cursor.revisits_old_rows and cursor.has_gone_back():
-                return GONE_BACK
-            if cursor.revisits_old_rows and cursor.revisited.is_overflowing:
-                return "many rows below the watermark differ"
-            self._load(selection.reader, keys=keys)
-        return ""
-
     def _repair_merge(self) -> None:
         stream, incremental = self.stream, self.spec.incremental
         assert incremental
         if not (incremental.runs or incremental.deletions):
-            selection, _ = self._open_cursor("" if stream.state.get("way") == stream.way else "no watermark")
-            retries = self._watch_rejects(selection)
-            selection = self._compare_all(selection, REPAIR)
-            self._move_watermark(selection.conclude() | (retries.conclude() if stream.loads_missing else {}))
+            self._move_watermark(self._open_sync().repair())
             return
         # Passing over runs or listed deletions would lose them, so the next run is left to apply them.
         self.job.monitor.log(f"Comparing all rows, since {REPAIR}.")
@@ -262,33 +214,6 @@ class _Copy:
             self._advance(stream.state)
         else:
             stream.hold(self.entry, self.record.conclude())
-
-    def _open_cursor(self, reason: str = "") -> tuple[NewRows, str]:
-        """Open the cursor at its watermark, or afresh if there is a reason to. Return the reason too."""
-        state = {} if reason else self.stream.state
-        try:
-            selection = NewRows(self.source, self.spec, self.job, state, self.stream.parts)
-        except StepError as error:
-            if error.code != "cursor_changed":
-                raise
-            return self._open_cursor("the cursor holds another kind of value")
-        selection.open()
-        return selection, reason
-
-    def _watch_rejects(self, selection: NewRows) -> Retries:
-        retries = Retries(selection.column, self.stream.state)
-        self.job = retries.watch(self.job)
-        return retries
-
-    def _compare_all(self, selection: NewRows, reason: str) -> NewRows:
-        """Write all differences. Return the selection that has the new watermark."""
-        self.job.monitor.log(f"Comparing all rows, since {reason}.")
-        if selection.cursor.has_gone_back():
-            selection, _ = self._open_cursor(GONE_BACK)
-        # First, so that where a source has no snapshots, a change in between is read again and not missed.
-        selection.cursor.skip_to_end()
-        self._load(self._read_source(), compares=True)
-        return selection
 
     def _load_range(self) -> None:
         assert self.job.window
@@ -338,11 +263,13 @@ class _Copy:
         deletions: Reader | None = None,
         keys: KeyComparison | None = None,
         *,
+        retries: Retries | None = None,
         refills: bool = False,
         compares: bool | None = False,
     ) -> None:
         """Write the reader's rows. `compares` is as in TableLoad, and must be False for only some rows."""
-        spec, job, stream, target = self.spec, self.job, self.stream, self.target
+        spec, stream, target = self.spec, self.stream, self.target
+        job = retries.watch(self.job) if retries else self.job
         stream.check_filtered(self.source.filtered_tables)
         if not isinstance(target, Database):
             self._check_file_is_ours(target)
@@ -364,7 +291,7 @@ class _Copy:
         load.overwrites |= bool(spec.replica or compares)
         if keys:
             self.record.note_keys(keys.found)
-            load.before_merge, load.unread = keys.remove_extra, keys.equal_rows
+            load.remove_extra, load.unread = keys.remove_extra, keys.equal_rows
         with ExitStack() as stack:
             if plan := load.run(reader, deletions, partial(self._reread, stack) if refills else None):
                 stream.fed = dict(plan.fed)

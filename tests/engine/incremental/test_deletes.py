@@ -69,6 +69,17 @@ def test_a_deleted_row_is_marked(merge):
     assert not feed.has_work()
 
 
+def test_a_row_is_deleted_after_those_that_referred_to_it_have_changed(follow, sqlite, postgres):
+    sqlite.run("CREATE TABLE s (id int, at int, boss int); INSERT INTO s VALUES (1, 1, NULL), (2, 2, 1)")
+    postgres.run("CREATE TABLE t (id int PRIMARY KEY, at int, boss int REFERENCES t)")
+    feed = follow(sqlite, postgres, "merge")
+    feed.spec = feed.spec.model_copy(update={"deletes": "remove"})
+    feed.run()
+    sqlite.run("DELETE FROM s WHERE id = 1; UPDATE s SET at = 3, boss = NULL")
+
+    assert changes(feed.run()) == (0, 1, 1)
+
+
 def test_a_new_column_can_be_added_after_keys_were_compared(merge, maria):
     to = {"connection": "maria", "table": "t", "mode": "merge", "key": ["id"], "new_columns": "add"}
     feed = merge(maria, deletes="remove", to=to)

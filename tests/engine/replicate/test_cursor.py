@@ -146,6 +146,7 @@ UPSETS = {
     "another cursor": lambda table: table.source.run("ALTER TABLE t ADD COLUMN changed int DEFAULT 1"),
     "cursor of numbers": lambda table: table.source.run("UPDATE t SET seen = id"),
     "restored": lambda table: table.source.run(f"UPDATE t SET seen = '{OLD}' WHERE id = 5"),
+    "lost its newest rows": lambda table: table.source.run("UPDATE t SET id = 6, seen = NULL WHERE id = 5"),
     "options": lambda table: table.define(tables={"t": {"where": "id > 0"}}),
     "moved": move_source,
     "switched": switch_to_compare_and_back,
@@ -301,3 +302,31 @@ def test_a_replica_in_the_source_s_own_file(steps, sqlite):
     sqlite.run("UPDATE t SET id = 3 WHERE id = 1")
 
     assert mirror.run() == {"t": (1, 0, 1)}
+
+
+def test_a_source_that_is_reached_through_sqlalchemy(steps, postgres, sqlite, make_store):
+    table = Table(steps, postgres, sqlite)
+    make_store(postgres.name, url=postgres.url.replace("postgresql:", "sqlalchemy+postgresql+psycopg:"))
+    table.load()
+
+    check_every_kind_of_change(table)
+
+
+def test_a_value_that_widens_a_column_leads_to_comparing(steps, sqlite, postgres):
+    table = Table(steps, sqlite, postgres)
+    sqlite.run(f"INSERT INTO t VALUES ('six', 'a', '{NEW}'); DELETE FROM t WHERE id = 1")
+
+    assert table.load() == (1, 0, 1)
+    assert "new values need other types" in table.log
+
+
+def test_a_source_without_snapshots(steps, house, sqlite):
+    house.run("CREATE TABLE t (id Int32, seen DateTime('UTC')) ENGINE = MergeTree ORDER BY id")
+    house.run(f"INSERT INTO t VALUES (1, '{OLD}'), (2, '{NEW}')")
+    mirror = Mirror(steps, house, sqlite, changes="cursor", cursor=["seen"], tables={"t": {"key": ["id"]}})
+    mirror.run()
+    house.run("ALTER TABLE t DELETE WHERE id = 1 SETTINGS mutations_sync = 1")
+    house.run(f"INSERT INTO t VALUES (3, '{OLD}'), (4, '{NEWER}')")
+
+    assert mirror.run() == {"t": (2, 0, 1)}
+    assert mirror.jobs["t"].monitor.counts.received == 2
