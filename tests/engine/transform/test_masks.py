@@ -1,5 +1,6 @@
 """A masked column's own values reach neither the target nor anything that a run keeps."""
 
+from dataclasses import replace
 from hashlib import blake2b
 
 import pytest
@@ -7,7 +8,9 @@ import pytest
 from apps.engine.definition.copy import CopySpec
 from apps.engine.errors import StepError
 from apps.engine.job import Reload
-from apps.engine.steps import copy
+from apps.engine.monitor import Monitor
+from apps.engine.steps import copy, verify
+from tests.support.replicas import Mirror
 
 KEY = b"k" * 32
 EMAIL = "ada@example.com"
@@ -142,3 +145,26 @@ def test_listed_deletions_find_rows_whose_key_is_hashed(run, sqlite):
     run(*ends, mask={"email": "hash"}, incremental=incremental)
 
     assert sqlite.rows("SELECT email FROM t") == [(digest("b"),)]
+
+
+@pytest.mark.parametrize("options", [{}, {"changes": "cursor", "cursor": "n"}])
+def test_a_replica_with_a_hashed_key_follows_changes_and_verify_shows_no_value(steps, sqlite, duck, options):
+    sqlite.run(f"""
+        CREATE TABLE s (email text PRIMARY KEY, name text, n int);
+        INSERT INTO s VALUES ('{EMAIL}', 'Lovelace', 1), ('b', 'B', 2), ('c', 'C', 3)
+    """)
+    mirror = Mirror(steps, sqlite, duck, tables={"s": {"mask": {"email": "hash", "name": "hash"}}}, **options)
+    mirror.run(mask_key=KEY)
+    sqlite.run("DELETE FROM s WHERE n = 2")
+    assert mirror.run(mask_key=KEY) == {"s": (0, 0, 1)}
+    duck.run("UPDATE s SET name = 'tampered' WHERE n = 1")
+
+    found = verify.run(
+        mirror.spec.make_copy(mirror.list_items()["s"]), replace(mirror.jobs["s"], monitor=Monitor())
+    )
+
+    assert found.outputs["verification"]["different"] == 1
+    assert len(found.outputs["verification"]["samples"]) == 1
+    shown = repr([found, duck.rows("SELECT state, counts FROM towpath_ledger")])
+    assert EMAIL not in shown
+    assert "Lovelace" not in shown

@@ -1,3 +1,4 @@
+from tests.execution.replicate.test_verify import verify
 from tests.support.cast import apply, connect
 from tests.support.running import run_now
 
@@ -57,7 +58,7 @@ def list_changes(run):
     return [(one["kind"], one["table"]) for found in outputs for one in found.get("schema_changes", ())]
 
 
-def test_a_table_that_has_gone_warns_once(mirror, shop, warehouse):
+def test_a_table_that_has_gone_warns_once_and_fails_no_verify(mirror, shop, warehouse):
     run_now(mirror)
     shop.query("DROP TABLE orders")
 
@@ -65,6 +66,7 @@ def test_a_table_that_has_gone_warns_once(mirror, shop, warehouse):
 
     assert (run.status, list_changes(run)) == ("warning", [("table_gone", "orders")])
     assert [run_now(mirror).status for _ in range(2)] == ["no_work", "no_work"]
+    assert verify(mirror).status == "success"
     assert warehouse.query("SELECT count(*) FROM orders") == [(3,)]
 
 
