@@ -107,7 +107,7 @@ class Trial:
             raise SystemExit("Sling's copy differs from the source.")
         _execute(self.warehouse, "DROP TABLE by_sling.orders", "CHECKPOINT")
 
-    def report(self, rows: int, tables: int) -> None:
+    def report(self, rows: int, tables: int, peak_mb: float) -> None:
         found = {title: median(seconds) for title, seconds in self.seconds.items()}
         print_table(
             [
@@ -125,9 +125,7 @@ class Trial:
                 if ours in found and theirs in found
             ],
         )
-        print(
-            f"The largest worker process peaked at {self.site.read_peak_mb():.0f} MB; the limit is {MAX_MB}."
-        )
+        print(f"The largest worker process peaked at {peak_mb:.0f} MB; the limit is {MAX_MB}.")
 
 
 def _replicate(source: str, target: str, **keys: Any) -> list[dict[str, Any]]:
@@ -178,7 +176,9 @@ def main() -> None:
             trial.time_small_tables(options.tables, options.repeats)
         if options.rows:
             trial.time_changes(options.rows, options.repeats, with_peers=not options.no_peers)
-        trial.report(options.rows, options.tables)
+        peak_mb = trial.site.read_peak_mb()
+    # While the site is open, standard output goes to standard error.
+    trial.report(options.rows, options.tables, peak_mb)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 from apps.engine.errors import Stopped
 
 if TYPE_CHECKING:
+    from apps.engine.connection_pool import ConnectionPool
     from apps.engine.job import Table
 
 POLL_SECONDS = 0.1
@@ -86,6 +87,7 @@ class Monitor:
         self.schema_changes: list[dict[str, str]] = []
         self.stopped = threading.Event()
         self.has_time_limit = False
+        self.pool: ConnectionPool | None = None  # set if the worker's next step may use the same connections
         self._cancellers: list[Callable[[], object]] = []
         self._guard = threading.Lock()
 

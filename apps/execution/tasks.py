@@ -1,12 +1,13 @@
 import logging
 import threading
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from celery import shared_task, signals
 from django.db import connection
 
 from apps.core.db import outages
 from apps.core.time_budget import time_budget
+from apps.engine.connection_pool import ConnectionPool
 from apps.execution.worker import queue, shutdown, slots
 from apps.execution.worker.recovery import recover_lost_nodes
 from apps.execution.worker.rpc import answer_next_request, fail_requests_in_progress
@@ -14,17 +15,21 @@ from apps.exports.worker import work_on_exports
 
 # Going straight on to the next node saves a trip through the broker. The limit returns control to Celery.
 BUDGET_SECONDS = 1.0
+# The limit while a replicate step's connections are open, since returning closes them.
+POOLED_BUDGET_SECONDS = 10.0
 
 logger = logging.getLogger(__name__)
 
 
 @shared_task
 def look_for_work(agent: str) -> None:
-    for _ in time_budget(BUDGET_SECONDS):
-        if shutdown.is_announced():
-            break
-        if not slots.run_next_node(agent):
-            return
+    budget = time_budget(BUDGET_SECONDS)
+    with closing(ConnectionPool()) as pool:
+        for _ in time_budget(POOLED_BUDGET_SECONDS):
+            if shutdown.is_announced() or not (next(budget, False) or pool):
+                break
+            if not slots.run_next_node(agent, pool):
+                return
     queue.wake_workers(agent)
 
 

@@ -1,6 +1,7 @@
 import click
 import pytest
 from click.testing import CliRunner
+from tests.workflows.conftest import answered  # noqa: F401
 
 from apps.execution.actions.restart.service import restart_run
 from apps.locks.models import Lock
@@ -11,7 +12,6 @@ from tests.support.cast import apply, reload
 from tests.support.orders import LOAD_ORDERS
 from tests.support.pages import client_for
 from tests.support.running import lose_worker, run_now, work_off
-from tests.workflows.conftest import answered  # noqa: F401
 from tests.workflows.test_confirmations import ELSEWHERE, OUTDATED, read_hidden
 
 pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.usefixtures("answered")]

@@ -1,11 +1,12 @@
 """Running workflows in the test's own process, through the same claims as a worker."""
 
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import timedelta
 
 import pytest
 from django.utils import timezone
 
+from apps.engine.connection_pool import ConnectionPool
 from apps.execution.actions.start import start_run
 from apps.execution.worker import queue, rpc
 from apps.execution.worker.dispatch import claim_node
@@ -31,8 +32,9 @@ def start(workflow, **options):
 
 def work_off(agent="default"):
     """Work until nothing is ready. The test needs `transactional_db`, since the heartbeat is a thread."""
-    while node := claim_node(agent):
-        work_on(node)
+    with closing(ConnectionPool()) as pool:
+        while node := claim_node(agent):
+            work_on(node, pool=pool)
 
 
 def run_now(workflow, **options):

@@ -15,6 +15,7 @@ from apps.core.db.locks import (
 )
 from apps.core.db.prepared import fetch, store
 from apps.core.errors import Refused
+from apps.engine.connection_pool import ConnectionPool
 from apps.engine.endpoints import scrub
 from apps.engine.errors import CommitInDoubt, FileAwaited, StepError, Stopped
 from apps.engine.job import Result, Table
@@ -60,15 +61,19 @@ class MustWait(Exception):
     """Another node is ahead at one of the tables, so this one was handed back."""
 
 
-def work_on(node: Node, *, may_exit: bool = False) -> None:
+def work_on(node: Node, *, may_exit: bool = False, pool: ConnectionPool | None = None) -> None:
     """Run a node to its end. With `may_exit`, a step that ignores Stop ends this whole process.
 
     The caller must look for more work afterwards, since no other worker is woken for the next node.
+    A replicated table leaves its connections in `pool`, which the caller must close when it finds no work.
     """
+    if pool is not None:
+        pool.assign(node.parent_id if node.is_table else None)
     if node.lease_until is None:
         _resume_loop(node)
         return
     heartbeat = Heartbeat(node, may_exit=may_exit)
+    heartbeat.monitor.pool = pool if node.is_table else None
     heartbeat.start()
     with suppress(MustWait, ClaimLost):
         try:
@@ -156,7 +161,7 @@ def _attempt(node: Node, heartbeat: Heartbeat) -> Conclusion:
                 return partial(_open_loop, items, make_storable(" ".join(heartbeat.monitor.warnings)))
             case Kind.PROBE:
                 return partial(_finish, jobs.probe_for_work(node, heartbeat))
-        return partial(_finish, jobs.run_step(node, heartbeat, partial(take_locks, node)))
+        return partial(_finish, _run_step(node, heartbeat))
     except (MustWait, ClaimLost):
         raise
     except CommitInDoubt as doubt:
@@ -178,6 +183,15 @@ def _attempt(node: Node, heartbeat: Heartbeat) -> Conclusion:
         status, code, message = _explain_unexpected(node, error, trace)
     counts, message = count_rolled_back(heartbeat.monitor.counts), scrub(message, heartbeat.endpoints)
     return partial(_finish, Outcome(status, counts, error_code=code, error=message, trace=trace))
+
+
+def _run_step(node: Node, heartbeat: Heartbeat) -> Outcome:
+    try:
+        return jobs.run_step(node, heartbeat, partial(take_locks, node))
+    except BaseException:
+        if pool := heartbeat.monitor.pool:
+            pool.close()
+        raise
 
 
 def _explain_unexpected(node: Node, error: Exception, trace: str) -> tuple[Status, str, str]:

@@ -15,6 +15,7 @@ from apps.core.db.locks import (
     database_now,
     lock_run,
 )
+from apps.engine.connection_pool import ConnectionPool
 from apps.execution.actions.stop import request_stop
 from apps.execution.orchestration.advance import start_forgotten_followers
 from apps.execution.orchestration.finish import ABANDONED
@@ -73,17 +74,20 @@ def _abandon(abandoned: Run, *, wait: float | None = None) -> None:
 
 
 def _work_until_ended(run: Run, abandoned: threading.Event) -> None:
+    pool = ConnectionPool()
     try:
         _recover()
         while not abandoned.is_set():
             if node := claim_node(queue.FOREGROUND, run=run):
-                work_on(node)
+                work_on(node, pool=pool)
             elif Run.objects.get(pk=run.pk).is_active:
+                pool.close()
                 _recover()
                 abandoned.wait(POLL_SECONDS)
             else:
                 return
     finally:
+        pool.close()
         connection.close()
 
 

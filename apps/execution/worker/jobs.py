@@ -24,6 +24,7 @@ from apps.engine.definition.replicate import ITEM, ReplicateSpec
 from apps.engine.endpoints import scrub
 from apps.engine.errors import StepError
 from apps.engine.job import Job, Reload, Table, TargetSession, UndoRetention, Window
+from apps.engine.monitor import Monitor
 from apps.execution.orchestration import loops
 from apps.execution.orchestration.create_nodes import make_node
 from apps.execution.orchestration.finish import Outcome, succeed
@@ -79,7 +80,8 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
         tables = runner.find_tables(action, job) if hasattr(runner, "find_tables") else []
         take_locks(tables)
         target = node.target_connection
-        if target and (earlier := settle_earlier_claims(node, endpoints[target], tables, session)):
+        disconnect = partial(_disconnect, session, monitor)
+        if target and (earlier := settle_earlier_claims(node, endpoints[target], tables, disconnect)):
             monitor.log("An earlier attempt had committed after all, so nothing was written again.")
             return earlier
         keeper = RejectWriter(node, keep_rows=getattr(action, "diagnostics", True))
@@ -161,6 +163,12 @@ def probe_for_work(probe: Node, heartbeat: Heartbeat) -> Outcome:
             if copy.source.waits or has_work(copy, job):
                 return Outcome(Status.SUCCESS)
     return Outcome(Status.NO_WORK)
+
+
+def _disconnect(session: TargetSession, monitor: Monitor) -> None:
+    session.close()
+    if monitor.pool:
+        monitor.pool.close()
 
 
 def _make_job(node: Node, heartbeat: Heartbeat, **extras: Any) -> Job:

@@ -4,6 +4,7 @@ To settle a claim is to ask the target's ledger whether it committed and, if not
 """
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
@@ -22,7 +23,7 @@ from apps.core.db.locks import (
 from apps.core.db.outages import contained
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError
-from apps.engine.job import Result, Table, TargetSession
+from apps.engine.job import Result, Table
 from apps.execution.orchestration.advance import advance, error_boundary, finish_node
 from apps.execution.orchestration.finish import Outcome, count_rolled_back, end_node, succeed
 from apps.execution.orchestration.lock_waiters import wake_waiters
@@ -117,7 +118,7 @@ def recover_lost_nodes(agent: str) -> None:
 
 
 def settle_earlier_claims(
-    node: Node, target: Endpoint, tables: list[Table], session: TargetSession
+    node: Node, target: Endpoint, tables: list[Table], disconnect: Callable[[], None]
 ) -> Outcome | None:
     """Before a node writes, make sure that no claim of unknown outcome can still commit to its tables.
 
@@ -125,7 +126,7 @@ def settle_earlier_claims(
     """
     unsettled = find_unsettled(node) if tables else []
     if unsettled or node.doubted_claims:
-        session.close()  # Settling needs a connection too, and the target's user may be allowed only one.
+        disconnect()  # Settling needs a connection too, and the target's user may be allowed only one.
     for earlier in unsettled:
         # Another connection to the same table may keep its ledger in another schema.
         is_its_own = _find_target(earlier) == (node.tenant_id, target.name)

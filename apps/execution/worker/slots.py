@@ -10,6 +10,7 @@ from functools import cache
 from itertools import cycle
 from typing import IO
 
+from apps.engine.connection_pool import ConnectionPool
 from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import work_on
 from apps.nodes.models import Node
@@ -34,11 +35,11 @@ def are_full(*, spares: int = 0) -> bool:
         _unlock(CLAIM_LOCK)
 
 
-def run_next_node(agent: str) -> bool:
+def run_next_node(agent: str, pool: ConnectionPool | None = None) -> bool:
     """Claim a node and run it. Return False if there is none that this process may claim."""
     try:
         if node := _claim(agent):
-            work_on(node, may_exit=True)
+            work_on(node, may_exit=True, pool=pool)
         return node is not None
     finally:
         _unlock_all()

@@ -1,5 +1,6 @@
 import pytest
 from django.core.exceptions import PermissionDenied
+from tests.workflows.conftest import answered  # noqa: F401
 
 from apps.core.errors import Refused
 from apps.execution.actions.reset import list_truncate_targets, reset_workflow, set_watermark
@@ -10,7 +11,6 @@ from tests.support.api import make_client
 from tests.support.cast import apply, connect, reload
 from tests.support.orders import LOAD_ORDERS, list_loaded
 from tests.support.running import run_now, start, wait_until_ended, work_off
-from tests.workflows.conftest import answered  # noqa: F401
 
 pytestmark = pytest.mark.django_db(transaction=True)
 

@@ -27,6 +27,10 @@ NO_FILE = f"{os.devnull}/none"
 ANSWER_SECONDS = 10  # for a statement that takes the server no time
 CANCEL_SECONDS = 2
 MAX_PID = 2**22  # on Linux
+# Undoes what a trigger or a function may have left in a session. DISCARD ALL cannot share a round trip.
+RESET_SESSION = (
+    "SET SESSION AUTHORIZATION DEFAULT; RESET ALL; CLOSE ALL; UNLISTEN *; DISCARD TEMP; DISCARD SEQUENCES"
+)
 CLAIM_TAG = re.compile(r"towpath [0-9a-f-]{36}")
 
 
@@ -38,6 +42,7 @@ class PostgreSQLConnection(psycopg.Connection[Any]):
     """A connection that aborts when the server stops answering, where the driver would wait for ever."""
 
     is_pooled = False
+    server_id = ""  # once it has been asked for
     _cancelled_at: float | None = None
     _is_aborted = False
 
@@ -68,6 +73,22 @@ class PostgreSQLConnection(psycopg.Connection[Any]):
             raise NoAnswer(f"the server said nothing for {ANSWER_SECONDS} seconds") from None
         finally:
             timer.cancel()
+
+    @property
+    def is_reusable(self) -> bool:
+        """Whether another step may have it. A cancel can arrive late, and a pooler does its own reuse."""
+        is_idle = self.info.transaction_status == pq.TransactionStatus.IDLE
+        return is_idle and not (self.is_pooled or self._cancelled_at or self._is_aborted)
+
+    def reset(self) -> bool:
+        """Make the session like a new one. If the server has ended it meanwhile, close and return False."""
+        sql = f"{RESET_SESSION}; SELECT pg_advisory_unlock_all(), {_render_idle_setting(self)}"
+        try:
+            with self.expecting_answer():
+                self.execute(sql.encode())
+        except psycopg.Error:
+            self.close()
+        return not self.closed
 
     def _may_abort(self) -> bool:
         # A writer's statement could go on and keep its locks, so that session is left for recovery to end.
@@ -162,16 +183,18 @@ def _connect(parameters: dict[str, str]) -> PostgreSQLConnection:
 def _detect_pooler(connection: PostgreSQLConnection) -> None:
     """Detect a pooler, which makes up a process id at login, since it must pass on cancel requests."""
     announced = connection.info.backend_pid
-    # A source sits idle while its target works.
-    lift = (
-        "set_config('idle_session_timeout', '0', false)" if connection.info.server_version >= 140_000 else "1"
-    )
     try:
         with connection.expecting_answer():
-            probe = f"SELECT {lift} WHERE pg_backend_pid() = {announced}"
+            probe = f"SELECT {_render_idle_setting(connection)} WHERE pg_backend_pid() = {announced}"
             connection.is_pooled = not connection.execute(probe.encode()).fetchall()
     except NoAnswer:
         if 0 < announced <= MAX_PID:
             raise
         # A pooler lets a client in at once, and then has it wait for a server connection.
         raise psycopg.OperationalError(POOL_IS_FULL) from None
+
+
+def _render_idle_setting(connection: PostgreSQLConnection) -> str:
+    """Return an expression that lifts the idle timeout, since a source sits idle while its target works."""
+    has_timeout = connection.info.server_version >= 140_000
+    return "set_config('idle_session_timeout', '0', false)" if has_timeout else "1"

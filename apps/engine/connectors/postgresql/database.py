@@ -200,6 +200,11 @@ class PostgreSQL(Session):
         return [TableName(*row) for row in self.query(catalog.LIST_REFERENCED, name=name.sql)]
 
     def identify_server(self) -> str:
+        with self.calling() as connection:
+            connection.server_id = connection.server_id or self._read_server_id()
+            return connection.server_id
+
+    def _read_server_id(self) -> str:
         [(database, may_ask)] = self.query(
             "SELECT current_database(), has_function_privilege('pg_control_system()', 'EXECUTE')"
         )

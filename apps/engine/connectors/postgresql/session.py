@@ -51,13 +51,23 @@ class Session(Database):
         try:
             with self.monitor.cancelling(self.cancel):
                 if self._connection is None:
-                    self._connection = retry_while_busy(self.monitor, self._connect)
+                    self._connection = self._reuse() or retry_while_busy(self.monitor, self._connect)
                     self.monitor.check()
                 yield self._connection
         except psycopg.Error as error:
             self.monitor.check()
             # The driver's error may quote a row or a password, so it stays out of tracebacks.
             raise translate(error, self.endpoint) from None
+
+    def _reuse(self) -> PostgreSQLConnection | None:
+        """Return the connection that the worker has kept from its last table, if that still answers."""
+        if self.monitor.pool is not None:
+            # Assigned first, so that Stop can cancel the reset.
+            self._connection = self.monitor.pool.take(self.endpoint)
+            if self._connection and not self._connection.reset():
+                self._connection = None
+                self.monitor.check()
+        return self._connection
 
     def _connect(self) -> PostgreSQLConnection:
         try:
@@ -76,7 +86,11 @@ class Session(Database):
         # Disconnecting would roll back too, but only after the caller had been told so.
         with suppress(psycopg.Error):
             connection.end_transaction(f"ROLLBACK{self._render_rebegin(connection)}")
-        connection.close()
+        if self.monitor.pool is not None and connection.is_reusable:
+            self._connection = None
+            self.monitor.pool.put(self.endpoint, connection)
+        else:
+            connection.close()
 
     def _render_rebegin(self, connection: PostgreSQLConnection) -> str:
         """Return SQL that reopens a transaction, so that a pooler discards the server connection on close."""
