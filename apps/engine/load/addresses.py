@@ -14,7 +14,11 @@ from apps.engine.load.plan import Plan
 
 ADDRESS = "towpath_address"
 IS_POSTGRESQL_TABLE = "SELECT 1 FROM pg_class WHERE oid = to_regclass(:name) AND relkind IN ('r', 'p')"
-HAS_SQLITE_ROWID = "SELECT 1 FROM pragma_table_list(:name) WHERE type = 'table' AND NOT wr"
+# A table WITHOUT ROWID is its own index.
+HAS_SQLITE_ROWID = """
+    SELECT 1 FROM sqlite_master
+    WHERE name = :name AND rootpage > 0 AND NOT EXISTS (SELECT 1 FROM pragma_index_info(:name))
+"""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,12 @@
 import pytest
 
 from apps.engine.errors import StepError, Stopped
-from apps.engine.job import Job
+from apps.engine.job import Job, UndoRetention
 from apps.engine.steps import copy as copy_step
+from apps.engine.steps import undo
+from apps.engine.definition.undo import UndoSpec
+from apps.engine.connectors.postgresql import binary_copy
+from tests.support.waiting import wait_for
 
 LIVE = "_deleted_at IS NULL"
 
@@ -197,6 +201,65 @@ def test_a_policy_that_forbids_deleting_fails_the_load(sync, shop, postgres, gue
         sync(shop, guest).run()
 
 
+def test_rows_that_a_new_policy_hides_are_not_deleted(sync, postgres, guest, sqlite):
+    fill(postgres, 2)
+    postgres.run(f"GRANT SELECT ON s TO {guest.role}; CREATE POLICY few ON s USING (id = 1)")
+    copy = sync(guest, sqlite, plain=True)
+    copy.run()
+    postgres.run("ALTER TABLE s ENABLE ROW LEVEL SECURITY")
+
+    with pytest.raises(StepError, match="allow_filtered"):
+        copy.run()
+    assert copy.run(allow_filtered=True) == (0, 0, 1)
+
+
+@pytest.mark.parametrize("store", ["sqlite", "postgres"])
+@pytest.mark.parametrize("key", ["PRIMARY KEY", ""])
+def test_undo_takes_back_marks_and_deletions(request, sync, steps, shop, store, key):
+    target = request.getfixturevalue(store)
+    fill(shop, 3, key)
+    copy, states = sync(shop, target, deletes="mark"), []
+    copy.run()
+    changes = {
+        "DELETE FROM s WHERE id > 1": "mark",
+        "INSERT INTO s VALUES (2, '2'), (4, '4')": "mark",
+        "UPDATE s SET v = 'new' WHERE id = 1": "remove",
+    }
+    for run, (change, deletes) in enumerate(changes.items(), 1):
+        states.append(copy.list_rows())
+        shop.run(change)
+        copy.run({"run_id": run, "keeping": UndoRetention("acme/", 9)}, deletes=deletes)
+
+    for run in (3, 2, 1):
+        assert copy.list_rows() != states[-1]
+        steps.do(undo, UndoSpec(connection=target.name, prefix="acme/", run=run))
+        assert copy.list_rows() == states.pop()
+
+
+def test_an_empty_table_is_filled_by_binary_copy(sync, postgres, monkeypatch):
+    tables, relay = [], binary_copy.relay
+    monkeypatch.setattr(binary_copy, "relay", lambda *given: tables.append(given[3].name) or relay(*given))
+    fill(postgres, 3)
+    copy = sync(postgres, postgres, deletes="mark")
+
+    assert [copy.run(), copy.run()] == [(3, 0, 0), (0, 0, 0)]
+    assert tables == ["t"]
+
+
+def test_two_keys_that_the_target_takes_for_one_fail_the_load(sync, shop, sqlite):
+    shop.run("CREATE TABLE s (id text PRIMARY KEY, v text); INSERT INTO s VALUES ('a', '1'), ('b', '2')")
+    sqlite.run("CREATE TABLE t (id text COLLATE NOCASE PRIMARY KEY, v text) WITHOUT ROWID")
+    copy = sync(shop, sqlite, plain=True)
+    copy.run()
+    shop.run("UPDATE s SET id = 'B' WHERE id = 'b'")
+    assert copy.run() == (1, 0, 1)
+    shop.run("INSERT INTO s VALUES ('A', '3')")
+
+    with pytest.raises(StepError, match="takes for the same"):
+        copy.run()
+    assert copy.list_rows() == [("B", "2"), ("a", "1")]
+
+
 def test_mark_refuses_a_source_that_has_the_column(sync, shop, sqlite):
     shop.run("CREATE TABLE s (id integer PRIMARY KEY, _deleted_at text); INSERT INTO s VALUES (1, 'x')")
     copy = sync(shop, sqlite)
@@ -215,10 +278,8 @@ def test_stop_ends_a_read_of_the_target_that_is_blocked(sync, steps, shop, postg
     copy = sync(shop, postgres, writing={"key": ["id"]}, plain=True)
     job = steps.prepare()
     running = background(copy_step.run, copy.make_spec(), job)
-    while not postgres.rows(
-        "SELECT FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND query LIKE 'COPY%'"
-    ):
-        assert not running.done(), running.result()
+    sleeping = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND datname = current_database()"
+    wait_for(lambda: postgres.rows(f"{sleeping} AND query LIKE 'COPY%'"))
 
     job.monitor.stop()
 
