@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from apps.engine.columns import Batch, Reject
-from apps.engine.compare.hashes import KEY, POSITION, ROW_HASH, Hashes, HashFile, group_partitions
+from apps.engine.compare.hashes import KEY, ROW_HASH, Hashes, HashFile
 from apps.engine.compare.matching import Matcher, Outcome
 from apps.engine.compare.normalize import RowFormat, is_predictable
 from apps.engine.compare.pairs import align
@@ -85,7 +85,7 @@ class Differences:
             self._find_rejected_keys(reader)
         self.source.outcomes = np.zeros(len(self.source), np.uint8)
         self.target.outcomes = np.zeros(len(self.target), np.uint8)
-        self._match(self.source.hashes, keeps_equal=False)
+        self._match(self.source.hashes, skips_equal=False)
         self._settle_doubtful()
 
     @property
@@ -208,20 +208,12 @@ class Differences:
             stored = row_format.normalize(trip.convert(rows)[0])
             found.append(row_format.hash(stored, np.zeros(len(rows), np.uint64))[:, KEY].copy())
         trip.drop()
-        self._rejected_keys, self.unknown_keys = np.sort(np.concatenate(found)), keys.unknown
+        self._rejected_keys, self.unknown_keys = np.concatenate(found), keys.unknown
 
-    def _match(self, source: HashFile, *, keeps_equal: bool) -> None:
-        """Set the outcomes. With `keeps_equal`, the target's rows that were found equal are left out."""
-        outcomes, target = self.target.outcomes, self.target.hashes
-        matcher = Matcher(
-            self.source.outcomes, outcomes, self._is_marked, bool(self.plan.key), self._defers_repeats
-        )
-        for partitions in group_partitions(max(source.count, target.count)):
-            self.database.monitor.check()
-            theirs = target.read(partitions)
-            if keeps_equal:
-                theirs = theirs[outcomes[theirs[:, POSITION]] != Outcome.EQUAL]
-            matcher.match(source.read(partitions), theirs, self._rejected_keys)
+    def _match(self, source: HashFile, *, skips_equal: bool) -> None:
+        outcomes, is_keyed = (self.source.outcomes, self.target.outcomes), bool(self.plan.key)
+        matcher = Matcher(self.database.monitor, *outcomes, self._is_marked, is_keyed, self._defers_repeats)
+        matcher.match(source, self.target.hashes, self._rejected_keys, skips_equal=skips_equal)
 
     def _settle_doubtful(self) -> None:
         """Match the remaining rows again, with the text that the target would return for their values."""
@@ -247,8 +239,8 @@ class Differences:
                 refused_keys += [records[is_refused, KEY]] if is_keyed else []
                 hashes.add(records[~is_refused])
             trip.drop()
-            self._rejected_keys = np.sort(np.concatenate(refused_keys))
-            self._match(hashes, keeps_equal=not restarts)
+            self._rejected_keys = np.concatenate(refused_keys)
+            self._match(hashes, skips_equal=not restarts)
 
 
 def _with_data(batch: Batch, data: pa.RecordBatch) -> Batch:

@@ -1,7 +1,7 @@
 """Hashes rows and their keys, and keeps the hashes in partitions that spill to disk."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from tempfile import TemporaryFile
 from typing import IO
@@ -86,19 +86,23 @@ class HashFile:
         except OSError as error:
             raise explain_spool_failure(error) from None
 
-    def read(self, partitions: range) -> Hashes:
-        """Return the records of these partitions."""
+    @property
+    def is_skewed(self) -> bool:
+        """Whether so many records share a key that their partition does not fit in memory."""
+        sizes = sum((np.diff(offsets) for offsets in self._runs), np.zeros(1, np.int64))
+        return bool(sizes.max() > MEMORY_RECORDS * RECORD_BYTES)
+
+    def read(self, partitions: range) -> Iterator[Hashes]:
+        """Yield the records of these partitions, in pieces that each fit in memory."""
         if self._runs and self._pending:
             self._spill()
-        pieces = [np.empty((0, 4), np.uint64)]
         for records in self._pending:
             found = _find_partitions(records)
-            pieces.append(records[(found >= partitions.start) & (found < partitions.stop)])
+            yield records[(found >= partitions.start) & (found < partitions.stop)]
         for offsets in self._runs:
             assert self._file
             start, stop = offsets[partitions.start], offsets[partitions.stop]
-            pieces.append(np.frombuffer(os.pread(self._file.fileno(), stop - start, start), np.uint64))
-        return np.concatenate([piece.reshape(-1, 4) for piece in pieces])
+            yield np.frombuffer(os.pread(self._file.fileno(), stop - start, start), np.uint64).reshape(-1, 4)
 
     def close(self) -> None:
         if self._file:
@@ -115,3 +119,7 @@ def group_partitions(records: int) -> Iterator[range]:
     total = 1 << PARTITION_BITS
     step = max(1, total * MEMORY_RECORDS // max(records, 1))
     return (range(start, min(start + step, total)) for start in range(0, total, step))
+
+
+def join_records(pieces: Iterable[Hashes]) -> Hashes:
+    return np.concatenate([np.empty((0, 4), np.uint64), *pieces])

@@ -1,11 +1,11 @@
 import pytest
 
+from apps.engine.connectors.postgresql import binary_copy
+from apps.engine.definition.undo import UndoSpec
 from apps.engine.errors import StepError, Stopped
 from apps.engine.job import Job, UndoRetention
 from apps.engine.steps import copy as copy_step
 from apps.engine.steps import undo
-from apps.engine.definition.undo import UndoSpec
-from apps.engine.connectors.postgresql import binary_copy
 from tests.support.waiting import wait_for
 
 LIVE = "_deleted_at IS NULL"

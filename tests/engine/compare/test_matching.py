@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from apps.engine.compare import hashes, pairs
+from apps.engine.compare import hashes, matching, pairs
 from apps.engine.connectors.sql import row_batches
 from apps.engine.errors import StepError
 
@@ -14,6 +14,7 @@ def small_buffers(monkeypatch):
     monkeypatch.setattr(row_batches, "BATCH_ROWS", 30)
     monkeypatch.setattr(row_batches, "FETCH_ROWS", 10)
     monkeypatch.setattr(hashes, "MEMORY_RECORDS", 50)
+    monkeypatch.setattr(matching, "SPREAD_COPIES", 7)
     monkeypatch.setattr(pairs, "BUCKET_BYTES", 500)
 
 
@@ -57,6 +58,21 @@ def test_keyless_rows_match_as_in_a_counter(sync, shop, sqlite, small_buffers, s
 
     assert copy.run() == ((ours - theirs).total(), 0, (theirs - ours).total())
     assert Counter(copy.list_rows()) == ours
+
+
+def test_more_copies_of_a_row_than_fit_in_memory_are_matched(sync, shop, sqlite, small_buffers):
+    fill(shop, "s", [("a", "b", "x"), ("a", "b", "y")] * 150 + draw(0)[:20])
+    copy = sync(shop, sqlite, deletes="mark")
+    copy.run()
+    shop.run("DELETE FROM s WHERE b = 'b' AND v = 'x' AND rowid <= 200")
+    assert copy.run() == (0, 0, 100)
+
+    shop.run("INSERT INTO s SELECT * FROM s WHERE b = 'b'")
+    assert [copy.run(), copy.run()] == [(150, 50, 0), (0, 0, 0)]
+    keyed = sync(shop, sqlite, writing={"table": "u", "key": ["a"]}, where="b = 'b'", plain=True)
+    keyed.run()
+    shop.run("INSERT INTO s VALUES ('a', 'b', 'last')")
+    assert [keyed.run(), keyed.run()] == [(0, 1, 0), (0, 0, 0)]
 
 
 def test_a_full_temporary_folder_is_named(sync, shop, sqlite, small_buffers, monkeypatch):
