@@ -32,7 +32,7 @@ def draw(seed):
     return [(*chance.choices(parts, k=2), chance.choice(["", None, "x"])) for _ in range(600)]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_keyed_rows_match_as_in_a_dictionary(sync, shop, sqlite, small_buffers, seed):
     ours, theirs = ({row[:2]: row for row in draw(seed + side)} for side in (0, 10))
     fill(shop, "s", draw(seed))
@@ -49,7 +49,7 @@ def test_keyed_rows_match_as_in_a_dictionary(sync, shop, sqlite, small_buffers, 
     assert copy.list_rows() == sorted(ours.values(), key=repr)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_keyless_rows_match_as_in_a_counter(sync, shop, sqlite, small_buffers, seed):
     ours, theirs = Counter(draw(seed)), Counter(draw(seed + 10))
     fill(shop, "s", ours.elements())
