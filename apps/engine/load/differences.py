@@ -44,13 +44,13 @@ def load_differences(
             return
         target.monitor.log(
             f"Compared with {found.target_rows:,} rows of {plan.table.name}: {found.missing:,} missing, "
-            f"{found.different:,} to check for changes, {found.extra:,} extra."
+            f"{found.extra:,} extra, {found.different:,} that may differ."
         )
         deletes_last = must_delete_last(plan)
         if not deletes_last:
             counts.deleted += remove_extra(guard, plan, spec, found)
         if plan.key:
-            _merge_changed(guard, plan, reader, rejects, found)
+            _merge_changed(guard, plan, spec, reader, rejects, found)
         else:
             _append_missing(guard, plan, rejects, found)
         if deletes_last:
@@ -125,8 +125,8 @@ def _change_rows(
     if not found.address:
         raise StepError(
             "missing_key",
-            f"Single rows of {table.name} cannot be deleted without a key, since it is not an ordinary "
-            "table. Name the columns that identify a row with `key`.",
+            f"Single rows of {table.name} cannot be deleted without a key, since it is a view, or has a "
+            "column named rowid. Name the columns that identify a row with `key`.",
         )
     try:
         return change_addressed(guard.database, table, found.address, rows, change)
@@ -135,7 +135,12 @@ def _change_rows(
 
 
 def _merge_changed(
-    guard: OwnershipGuard, plan: Plan, reader: TransformedReader, rejects: Rejects, found: Differences
+    guard: OwnershipGuard,
+    plan: Plan,
+    spec: CopySpec,
+    reader: TransformedReader,
+    rejects: Rejects,
+    found: Differences,
 ) -> None:
     outcomes = [Outcome.MISSING, Outcome.DIFFERENT, Outcome.RETURNED, Outcome.REFUSED]
     if not found.source.count(*outcomes):
@@ -144,6 +149,15 @@ def _merge_changed(
     outcomes += [Outcome.SUPERSEDED] if reader.cursor else []
     stage = Stage(guard, plan, rejects, reader.cursor_column, overwrites=True, unmarks=True, updates_key=True)
     stage.load(found.source.read(*outcomes))
+    counts, unequal = guard.database.monitor.counts, len(found.target) - found.target.count(Outcome.EQUAL)
+    # A row that was equal has been overwritten. The next run would write it back, and so on for ever.
+    if counts.updated > unequal - (counts.deleted if spec.deletes == "remove" else 0):
+        raise StepError(
+            "key_not_unique",
+            f"The source has keys that {plan.table.name} takes for the same, such as a and A, or 1.0 and "
+            f"1.00, so nothing was loaded. Give {', '.join(plan.key)} a type and a collation that tell them "
+            "apart, or name another `key`.",
+        )
 
 
 def _append_missing(guard: OwnershipGuard, plan: Plan, rejects: Rejects, found: Differences) -> None:
@@ -160,7 +174,7 @@ def _append_missing(guard: OwnershipGuard, plan: Plan, rejects: Rejects, found: 
     outcomes = Outcome.MISSING, Outcome.DIFFERENT, Outcome.REFUSED
     if not found.source.count(*outcomes):
         return
-    if target.recorder and target.recorder.needs_statements:
+    if plan.table.refers_to_itself or (target.recorder and target.recorder.needs_statements):
         Stage(guard, plan, rejects, None).load(found.source.read(*outcomes))
     else:
         Appender(target, plan.table.name, plan.targets, rejects).insert(found.source.read(*outcomes))

@@ -8,8 +8,7 @@ from apps.engine.connectors.database import Database
 from apps.engine.errors import StepError
 from apps.engine.load.plan import Plan
 from apps.engine.load.scope import find_column
-
-DELETED_AT = "_deleted_at"
+from apps.engine.replicate.schema_migration import DELETED_AT
 
 
 def find_mark_column(plan: Plan) -> Column | None:
