@@ -21,7 +21,9 @@ _FUNCTIONS = (
     r"|rand(om)?(blob|32|64)?|(genrandom|generate)?uuid(generate)?(v\d)?|newid|sysguid"
 )
 _VOLATILE = re.compile(_FUNCTIONS)
-_MENTION = re.compile(rf"\b(?:{_FUNCTIONS})\b|:run(?:id|date)\b")
+_MENTION = re.compile(
+    rf"\b({_FUNCTIONS})\s*\(|\b(current|local|utc|sys)(date|time|timestamp)\b|'now'|:run(id|date)\b"
+)
 
 
 def may_vary(query: str) -> bool:

@@ -211,6 +211,8 @@ class _Verify:
             self.notes += [notes.UNCLEAR] if changes.is_unclear else []
         elif spec.incremental:
             self.notes.append(notes.explain_watermark(spec))
+            if report.counts["extra"] and not (changes or evidence.undeleted):
+                self.notes.append(notes.NO_SUMS)
         else:
             self.notes.append(notes.NO_SUMS)
 

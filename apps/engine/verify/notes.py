@@ -1,11 +1,13 @@
 """Explains what verify left out, and why rows may differ although nothing is wrong. No note holds a value."""
 
+from apps.engine.columns import fold_name
 from apps.engine.compare.varying import may_vary
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.placeholders import list_bound_names
 from apps.engine.incremental.stream import Stream
 from apps.engine.job import Job
 from apps.engine.load.marks import find_mark_column
+from apps.engine.load.ownership import Marks
 from apps.engine.load.plan import Plan
 
 NEVER_DELETES = (
@@ -41,7 +43,13 @@ def list_left_out(plan: Plan, spec: CopySpec) -> dict[str, str]:
 def has_other_tenants(stream: Stream, job: Job) -> bool:
     """Return whether rows of other tenants may be among those that are compared."""
     tenants = stream.history.state.get("tenants", {})
-    return not stream.spec.target.scope and any(name != job.stream.partition("/")[0] for name in tenants)
+    scope = {fold_name(name): value for name, value in stream.spec.target.scope.items()}
+
+    def may_share(marks: Marks) -> bool:
+        used = {fold_name(name): values for name, values in marks.items()}
+        return all(name in used and value in (used[name] or [value]) for name, value in scope.items())
+
+    return any(may_share(marks) for name, marks in tenants.items() if name != job.stream.partition("/")[0])
 
 
 def explain_sharing(stream: Stream, job: Job) -> str:

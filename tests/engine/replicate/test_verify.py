@@ -246,8 +246,8 @@ def test_every_row_of_many_batches_may_differ(steps, postgres, duck):
 def test_values_that_a_target_prints_its_own_way_are_equal_and_summed_alike(steps, make_store, warehouse):
     source = make_store("shop", "postgresql")
     source.run(
-        "CREATE TABLE t (id uuid PRIMARY KEY, n int, d numeric(9, 2), x float8, r real, at timestamptz, b bool,"
-        " c char(4), raw bytea, j jsonb, list int[], day date, gap interval);"
+        "CREATE TABLE t (id uuid PRIMARY KEY, n int, d numeric(9, 2), x float8, r real, at timestamptz,"
+        " b bool, c char(4), raw bytea, j jsonb, list int[], day date, gap interval);"
         "INSERT INTO t SELECT gen_random_uuid(), n, 1.5, 1e20, 0.1, '2026-01-01 10:00:00.5+02', true, 'a',"
         " '\\x00ff', '{\"b\":1.0,\"a\":[]}', '{1,2}', '2026-01-01', '1 day' FROM generate_series(1, 3) n"
     )

@@ -167,6 +167,20 @@ def test_rows_that_others_loaded_are_explained(steps, sqlite, lite, stream, note
     assert note in t.notes
 
 
+def test_a_scope_that_another_tenant_uses_too_is_explained(steps, sqlite, lite):
+    fill(sqlite, 3)
+    writing = {"scope": {"day": "2026-01-01"}}
+    t, theirs = (
+        Verified(steps, sqlite, lite, "merge", writing=writing, where=where, constants={"shop": shop})
+        for where, shop in (("id > 1", "acme"), ("id = 1", "other"))
+    )
+    t.load()
+    theirs.load(stream="other/orders/t")
+
+    assert (t.verify(), t.found["samples"]) == ({"extra": 1}, [])
+    assert "Other tenants" in t.notes
+
+
 def test_rows_that_were_loaded_with_other_parameters_are_explained(steps, sqlite, lite):
     fill(sqlite, 2)
     t = Verified(steps, sqlite, lite, "merge", {"query": "SELECT * FROM t WHERE n = :n"}, BY_ID)
