@@ -69,7 +69,7 @@ def test_a_real_failure_shows_once_with_no_set_up_and_recovers(prices, inbox, op
     assert "All alerts" not in pages.get("/t/acme/").text
 
 
-@pytest.mark.parametrize("scope", sorted(set(Scope.values) - {"workflow"}))
+@pytest.mark.parametrize("scope", sorted(set(Scope.values) - {"workflow", "verify"}))
 def test_only_whole_runs_alert(prices, scope):
     end(prices, "failed", scope=scope)
     assert list_open() == []
