@@ -1,12 +1,16 @@
 """Format a verification's sample rows as text."""
 
 import json
+import re
 from typing import Any
 
 
-def format_value(value: Any) -> str:
-    """Quote text, so that NULL, an empty text and trailing spaces can be told apart."""
-    return "NULL" if value is None else json.dumps(value, ensure_ascii=False)
+def format_value(value: str | None) -> str:
+    """Quote all but a plain word or number, so that NULL, empty text and spaces can be told apart."""
+    if value is None:
+        return "NULL"
+    is_plain = re.fullmatch(r"[\w.:@+-]+", value) and value != "NULL"
+    return value if is_plain else json.dumps(value, ensure_ascii=False)
 
 
 def format_key(sample: dict[str, Any]) -> str:

@@ -148,10 +148,9 @@ def test_a_repair_runs_the_checks_that_guard_it_and_is_verified_after_a_restart(
     restart_run(member=command_line_member(acme), run=repair)
     work_off()
 
-    assert list(Run.objects.filter(caused_by=repair).values_list("status", flat=True)) == [
-        "success",
-        "warning",
-    ]
+    after_restart, after_failure = Run.objects.filter(caused_by=repair)
+    assert after_failure.verifications.get(table="orders").changed_since == 3
+    assert after_restart.verifications.get(table="orders").is_equal
 
 
 def test_a_step_can_queue_a_verify_run_of_its_own_workflow(acme, shop, warehouse):
