@@ -15,8 +15,9 @@ def format_value(value: str | None) -> str:
 
 def format_key(sample: dict[str, Any]) -> str:
     """Return the row's key or, in a table that has none, the whole row."""
-    side = int(sample["problem"] in ("extra", "kept"))
-    key = sample["key"] or {name: values[side] for name, values in sample["columns"].items()}
+    # Such a row is on one side only, and the other side's values are None.
+    row = {name: target if source is None else source for name, (source, target) in sample["columns"].items()}
+    key = sample["key"] or row
     return ", ".join(f"{name} = {format_value(value)}" for name, value in key.items())
 
 
