@@ -1,7 +1,7 @@
 """Finds which workflows write a table, and which of its rows."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import chain
 from typing import TypeVar
@@ -9,21 +9,19 @@ from typing import TypeVar
 from django.db.models import F
 
 from apps.connections.models import Connection
-from apps.core.errors import Invalid
 from apps.engine.columns import fold_name
-from apps.engine.definition.base import suggest
 from apps.engine.definition.columns import ShapeOptions
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.placeholders import PLACEHOLDER
 from apps.engine.definition.sql import SqlSpec
 from apps.workflows.models import TableUse, Workflow
-from apps.workflows.replicas import explain_unknown_tables, list_copies
+from apps.workflows.replicas import list_copies
 from apps.workflows.streams import read_bindings
+from apps.workflows.target_names import normalize_name, strip_schema
 from apps.workflows.validity import get_valid_definition
 
 Scopes = tuple[dict[str, str], ...]
 V = TypeVar("V")
-CHOICES_SHOWN = 20
 
 
 def list_scopes(workflow: Workflow, connection: str) -> dict[str, Scopes]:
@@ -53,18 +51,18 @@ def find_other_writer(
     for name, tables in targets.items():
         found = list_scopes(workflow, name)
         for table in tables:
-            scopes[_strip_schema(table)].append(found.get(table, ()))
+            scopes[strip_schema(table)].append(found.get(table, ()))
     read_constants = cache(_list_constants)
     past = _list_by_past_writes(workflow)
     if is_partial:
-        past = (write for write in past if _strip_schema(write[0]) in scopes)
+        past = (write for write in past if strip_schema(write[0]) in scopes)
     for table, other in chain(_list_by_definition(workflow, targets), past):
-        ours = scopes.get(_strip_schema(table))
+        ours = scopes.get(strip_schema(table))
         if not (ours and all(ours)):
             return table, other
         # The target's own ledger keeps a scope from emptying another tenant's rows.
         if other.tenant_id == workflow.tenant_id and _may_overlap(
-            sum(ours, ()), read_constants(other).get(_strip_schema(table), [{}])
+            sum(ours, ()), read_constants(other).get(strip_schema(table), [{}])
         ):
             return table, other
     return None
@@ -76,12 +74,14 @@ def _list_by_definition(
     """Find other writers by table name, which includes workflows that have not run yet."""
     places = {one.name: one.location for one in Connection.objects.filter(tenant=workflow.tenant_id)}
     ours = {
-        (places.get(name), _normalize(table)): table for name, tables in targets.items() for table in tables
+        (places.get(name), normalize_name(table)): table
+        for name, tables in targets.items()
+        for table in tables
     }
     others = Workflow.objects.filter(tenant=workflow.tenant_id, archived_at=None).exclude(pk=workflow.pk)
     for other in others.select_related("version"):
         for name, table in list_written(other):
-            if shared := ours.get((places.get(name), _normalize(table))):
+            if shared := ours.get((places.get(name), normalize_name(table))):
                 yield shared, other
 
 
@@ -101,9 +101,9 @@ def _list_constants(workflow: Workflow) -> dict[str, list[dict[str, str]]]:
     found = defaultdict(list)
     for _, copy in list_copies(workflow):
         constants = _omit_varying(copy.with_scope_columns().constants)
-        found[_strip_schema(copy.target.table or "")].append(_fold_keys(constants))
+        found[strip_schema(copy.target.table or "")].append(_fold_keys(constants))
     for _, table in _list_written_by_sql(workflow):
-        found[_strip_schema(table)].append({})
+        found[strip_schema(table)].append({})
     return found
 
 
@@ -127,7 +127,7 @@ def find_rivals(
     places = {one.name: one.location for one in Connection.objects.filter(tenant=workflow.tenant_id)}
 
     def locate(connection: str, table: str | None) -> tuple[str | None, str]:
-        return places.get(connection), _normalize(table or "")
+        return places.get(connection), normalize_name(table or "")
 
     def describe_rows(copy: CopySpec) -> list[object]:
         shape = (getattr(copy, key) for key in ShapeOptions.model_fields if key != "diagnostics")
@@ -179,68 +179,9 @@ def _list_written_by_sql(workflow: Workflow) -> Iterator[tuple[str, str]]:
             yield from ((sql.connection, table) for table in sql.writes)
 
 
-def name_targets(workflow: Workflow) -> dict[str, list[CopySpec]]:
-    """Return the copies into tables, by names such as `warehouse: orders`. Names that vary are left out."""
-    found = defaultdict(list)
-    for _, copy in list_copies(workflow):
-        if copy.target.table and not PLACEHOLDER.search(copy.target.table):
-            found[f"{copy.target.connection}: {copy.target.table}"].append(copy)
-    return found
-
-
-def find_target(workflow: Workflow, typed: str) -> tuple[str, str]:
-    """Return the connection and name of the one target table that a user means.
-
-    They may give its name or its source's, with or without the schema, in any case. The closest match wins.
-    """
-    typed, targets = typed.strip(), name_targets(workflow)
-    names = {
-        label: {name for copy in copies for name in (label, copy.target.table, copy.source.table) if name}
-        for label, copies in targets.items()
-    }
-    wanted = _normalize(typed)
-    tests: list[Callable[[str], bool]] = [
-        typed.__eq__,
-        lambda name: _normalize(name) == wanted,
-        lambda name: _strip_schema(name) == wanted,
-    ]
-    # A name without a schema is in its connection's own, which only a run finds out.
-    real = workflow.table_uses.values_list("name", flat=True)
-    if any(_normalize(name.rpartition(": ")[2]) == wanted for name in real):
-        tests.append(lambda name: _normalize(name) == _strip_schema(typed))
-    for test in tests:
-        matches = [label for label in names if any(map(test, names[label]))]
-        if len(matches) > 1:
-            raise Invalid(f"`{typed}` matches several tables. Name one of them: {_list_choices(matches)}.")
-        if matches:
-            target = targets[matches[0]][0].target
-            return target.connection, target.table or ""
-    sentences = [f"{workflow} loads no table named `{typed}`."]
-    if len(names) > CHOICES_SHOWN:
-        sentences.append(suggest(typed, [_strip_schema(label) for label in names]))
-    if names:
-        sentences.append(f"Its tables are {_list_choices(names)}.")
-    raise Invalid(" ".join(filter(None, [*sentences, explain_unknown_tables(workflow)])))
-
-
-def _list_choices(labels: Iterable[str]) -> str:
-    names = [f"`{label}`" for label in labels]
-    rest = len(names) - CHOICES_SHOWN
-    return ", ".join(names[:CHOICES_SHOWN]) + (f" and {rest:,} more" if rest > 0 else "")
-
-
 def _fold_keys(values: Mapping[str, V]) -> dict[str, V]:
     return {fold_name(name): value for name, value in values.items()}
 
 
 def _omit_varying(values: Mapping[str, object]) -> dict[str, str]:
     return {name: one for name, one in values.items() if isinstance(one, str) and not PLACEHOLDER.search(one)}
-
-
-def _normalize(table: str) -> str:
-    return table.casefold().replace('"', "").removeprefix("public.").removeprefix("main.")
-
-
-def _strip_schema(table: str) -> str:
-    """Return the bare table name from a name, or from a label such as `warehouse: public.orders`."""
-    return _normalize(table).rpartition(": ")[2].rpartition(".")[2]

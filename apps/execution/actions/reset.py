@@ -26,7 +26,8 @@ from apps.workflows.confirmations import check_confirmation, fingerprint_loads
 from apps.workflows.models import Workflow
 from apps.workflows.replicas import explain_unknown_tables, list_copies
 from apps.workflows.streams import filter_watermarks, name_in_ledger, read_bindings
-from apps.workflows.targets import Scopes, find_other_writer, find_target, list_scopes
+from apps.workflows.target_names import find_target
+from apps.workflows.targets import Scopes, find_other_writer, list_scopes
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from apps.workflows.confirmations import check_confirmation, fingerprint_loads, 
 from apps.workflows.models import RUNS_ELSEWHERE, Workflow
 from apps.workflows.replicas import explain_unknown_tables
 from apps.workflows.schedules import switch_schedule
-from apps.workflows.targets import find_target, name_targets
+from apps.workflows.target_names import find_target, name_targets
 from apps.workflows.validity import get_valid_definition
 from apps.workflows.web.forms import AlterForm, OptionsForm, ParametersForm, RangeForm, WatermarkForm
 from apps.workflows.web.parts import DataTransforms, WorkflowRuns, WorkflowWatermarks

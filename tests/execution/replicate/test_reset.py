@@ -5,7 +5,7 @@ import pytest
 from apps.core.errors import Invalid
 from apps.execution.actions.reset import explain_no_reset, reset_workflow
 from apps.workflows.services import apply_workflow
-from apps.workflows.targets import find_target
+from apps.workflows.target_names import find_target
 from tests.execution.replicate.conftest import MIRROR
 from tests.support.api import make_client
 from tests.support.cast import apply, reload
