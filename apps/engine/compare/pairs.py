@@ -12,7 +12,7 @@ from apps.engine.compare.normalize import RowFormat
 from apps.engine.compare.sides import join_batches, take_rows
 from apps.engine.formats.read.spool import BatchFile
 
-BUCKET_BYTES = 16 * 1024 * 1024
+BUCKET_BYTES = 4 * 1024 * 1024
 
 
 def align(

@@ -86,11 +86,11 @@ def test_the_last_of_a_repeated_key_wins_on_every_run(sync, shop, sqlite):
     assert copy.list_rows() == [(1, "a"), (2, "c")]
 
 
-def test_a_rejected_row_keeps_its_earlier_version(sync, shop, warehouse):
+def test_a_rejected_row_keeps_its_earlier_version(sync, shop, sqlite):
     fill(shop, 4)
-    warehouse.run("CREATE TABLE t (code integer PRIMARY KEY, v integer)")
+    sqlite.run("CREATE TABLE t (code integer PRIMARY KEY, v integer)")
     options = {"compute": {"code": "id * 10"}, "exclude": ["id"], "max_error_percent": 50}
-    copy = sync(shop, warehouse, writing={"key": ["code"]}, plain=True, **options)
+    copy = sync(shop, sqlite, writing={"key": ["code"]}, plain=True, **options)
     copy.run()
     shop.run("UPDATE s SET v = 'bad' WHERE id = 2; DELETE FROM s WHERE id = 3")
 

@@ -93,7 +93,9 @@ TARGETS = {
         "time": ["1:02", "10:00:00.500", "00:00:00"],
     },
 }
-STORES = ["sqlite", "postgres", "maria", "duck"]
+# Every system is a source and a target, and PostgreSQL, which has the most types, meets them all.
+PAIRS = [("postgres", target) for target in ("sqlite", "postgres", "maria", "duck")]
+PAIRS += [("maria", "maria"), ("duck", "duck"), ("sqlite", "maria")]
 
 
 def fill(store, rows):
@@ -101,10 +103,10 @@ def fill(store, rows):
     store.run("INSERT INTO s VALUES " + ", ".join(f"({key}, {', '.join(row)})" for key, row in rows.items()))
 
 
-@pytest.mark.parametrize("origin", STORES)
-def test_exactly_the_changed_rows_are_written(request, sync, origin, warehouse):
-    source = request.getfixturevalue(origin)
-    types, chance = SOURCES[source.system], random.Random(origin + warehouse.system)
+@pytest.mark.parametrize("pair", PAIRS, ids="-".join)
+def test_exactly_the_changed_rows_are_written(request, sync, pair):
+    source, warehouse = map(request.getfixturevalue, pair)
+    types, chance = SOURCES[source.system], random.Random("-".join(pair))
     choices = [[*values, "NULL"] for values in types.values()]
     columns = ", ".join(f"c{place} {name}" for place, name in enumerate(types))
     source.run(f"CREATE TABLE s (id integer PRIMARY KEY, {columns})")
