@@ -100,6 +100,8 @@ def _choose_normalizer(source: Column, target: Column, *, is_target: bool) -> No
         return partial(pc.ascii_rtrim, characters=" ")
     if target.system == "mysql" and target.native_type == "tinyint(1)" and not is_target:
         return _number_booleans
+    if target.system == "clickhouse" and target.native_type.startswith(("Array(", "Map(", "Tuple(")):
+        return _strip_json_spaces
     return None
 
 
@@ -116,3 +118,7 @@ def _reformat_floats(values: pa.StringArray, bits: int) -> pa.StringArray:
 def _number_booleans(values: pa.StringArray) -> pa.StringArray:
     found = pc.index_in(values, pa.array(["t", "true", "f", "false"]))
     return pc.coalesce(pa.array(["1", "1", "0", "0"]).take(found), values)
+
+
+def _strip_json_spaces(values: pa.StringArray) -> pa.StringArray:
+    return pc.replace_substring_regex(values, r'("(?:[^"\\]|\\.)*")|\s+', r"\1")

@@ -215,3 +215,13 @@ def test_clickhouse_as_the_target_and_as_the_source(steps, postgres, house, lite
     postgres.run("DELETE FROM t WHERE id = 2")
 
     assert (t.verify(), back.verify()) == ({"different": 1, "changed_since": 1}, {"changed_since": 1})
+
+
+def test_an_array_in_clickhouse_is_equal_however_it_is_spaced(steps, postgres, house):
+    postgres.run("CREATE TABLE t (id int PRIMARY KEY, tags text[])")
+    postgres.run("INSERT INTO t VALUES (1, ARRAY['a \"', 'b']), (2, ARRAY['a b', 'c'])")
+    house.run("CREATE TABLE t (id Int32, tags Array(String)) ENGINE = MergeTree ORDER BY id")
+    t = Verified(steps, postgres, house, "replace").load()
+    house.run("ALTER TABLE t UPDATE tags = ['ab', 'c'] WHERE id = 2 SETTINGS mutations_sync = 1")
+
+    assert (t.verify(), t.list_keys("different")) == ({"different": 1}, [2])
