@@ -5,7 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 
@@ -15,10 +15,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 
 from apps.engine import ledger
-from apps.engine.connectors import connect_database
 from apps.engine.connectors.postgresql import reader
 from apps.engine.errors import CommitInDoubt, StepError, Stopped
-from apps.engine.monitor import Monitor
+from tests.support.failures import StoppingMonitor, losing_the_answer
 
 T = "2024-03-10 02:30:00"
 DYING = """
@@ -94,31 +93,6 @@ def test_of_two_attempts_that_read_one_watermark_one_commits(follow, postgres, s
         feed.run(prepare_commit=feed.run)
 
     assert feed.ids == [1]
-
-
-class StoppingMonitor(Monitor):
-    def __init__(self, checks):
-        super().__init__()
-        self.checks = count(checks, -1)
-
-    def check(self):
-        if next(self.checks) <= 0:
-            raise Stopped
-
-
-@contextmanager
-def losing_the_answer(target, *, committed):
-    system = type(connect_database(target.endpoint))
-    commit = system.commit
-
-    def uncertain_commit(database):
-        if committed:
-            commit(database)
-        raise CommitInDoubt
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(CommitInDoubt):
-        patch.setattr(system, "commit", uncertain_commit)
-        yield
 
 
 @pytest.mark.parametrize("mode", ["append", "merge"])
