@@ -6,6 +6,7 @@ import re
 from base64 import b64encode
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from urllib.parse import SplitResult, quote, quote_plus, unquote, urlencode, urlsplit
 
@@ -155,6 +156,7 @@ def scrub(text: str, endpoints: Mapping[str, Endpoint] | Iterable[Endpoint]) -> 
     return text
 
 
+@cache
 def _match_encodings(letter: str) -> str:
     plain = {letter, quote_plus(letter), repr(letter)[1:-1], html.escape(letter)}
     plain |= {json.dumps(letter)[1:-1], f"\\u{ord(letter):04x}", f"\\u{ord(letter):04X}", f"&#{ord(letter)};"}

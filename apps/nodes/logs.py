@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 
-from apps.core.db.prepared import execute, insert, store
+from apps.core.db.prepared import MAX_PREPARED_ROWS, execute, insert_all, store
 from apps.engine.monitor import Message
 from apps.nodes.models import LogLine, Node
 from apps.runs.models import Run
@@ -53,8 +53,8 @@ def _store(run_id: int, node: Node | None, messages: Sequence[Message]) -> None:
         LogLine(run_id=run_id, node=node, at=one.at, level=one.level, message=make_storable(one.text))
         for one in messages
     ]
-    if len(lines) == 1:
-        insert(lines[0])
+    if len(lines) <= MAX_PREPARED_ROWS:
+        insert_all(lines)
     else:
         LogLine.objects.bulk_create(lines)
 

@@ -3,8 +3,13 @@
 from collections.abc import Iterable
 from datetime import datetime
 
+from apps.core.db.prepared import insert_all
 from apps.engine.job import Mark, Table
 from apps.workflows.models import TableUse, Version, Watermark, Workflow
+
+UPDATE_USE = "(workflow_id, identity, is_copy, is_read) DO UPDATE SET " + ", ".join(
+    f"{column} = excluded.{column}" for column in ("version_id", "label", "name", "lock_key", "used_at")
+)
 
 
 def store_watermarks(workflow: Workflow, marks: Iterable[Mark], now: datetime) -> None:
@@ -28,7 +33,7 @@ def record_table_uses(
     version: Version, tables: Iterable[Table], now: datetime, *, is_copy: bool = False, is_read: bool = False
 ) -> None:
     """Record which real tables a version of a workflow writes or reads."""
-    TableUse.objects.bulk_create(
+    insert_all(
         [
             TableUse(
                 workflow_id=version.workflow_id,
@@ -44,7 +49,5 @@ def record_table_uses(
             # Sorted, so that two runs lock the rows in the same order.
             for identity, table in sorted({TableUse.digest(table): table for table in tables}.items())
         ],
-        update_conflicts=True,
-        unique_fields=["workflow", "identity", "is_copy", "is_read"],
-        update_fields=["version", "label", "name", "lock_key", "used_at"],
+        on_conflict=UPDATE_USE,
     )

@@ -7,7 +7,8 @@ from django.forms import model_to_dict
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from apps.core.db.prepared import fetch, insert, prepared, store
+from apps.core.db.prepared import MAX_PREPARED_ROWS, fetch, insert, insert_all, prepared, store
+from apps.execution.models import TableLoad
 from apps.nodes.models import Node
 from tests.support.cast import apply, connect
 from tests.support.running import start
@@ -83,3 +84,12 @@ def test_a_statement_works_after_a_failed_transaction_and_after_a_reconnect(node
     assert read_paths(node.pk) == ["a"]
     connection.close()
     assert read_paths(node.pk) == ["a"]
+
+
+def test_more_rows_than_one_statement_takes_are_all_inserted_once(node):
+    loads = [TableLoad(node=node, identity=f"{number:02}") for number in range(2 * MAX_PREPARED_ROWS + 1)]
+
+    insert_all(loads[:3])
+    insert_all(loads, on_conflict="DO NOTHING")
+
+    assert sorted(node.table_loads.values_list("identity", flat=True)) == [one.identity for one in loads]

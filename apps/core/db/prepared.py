@@ -19,6 +19,7 @@ from django.db.models.query import get_related_populators  # type: ignore[attr-d
 
 # A plan that was made for an empty table must not outlive its growth by long.
 EXECUTIONS_PER_PLAN = 5_000
+MAX_PREPARED_ROWS = 8  # in one INSERT, since each number of rows is a statement of its own
 
 P = ParamSpec("P")
 M = TypeVar("M", bound=Model)
@@ -160,9 +161,17 @@ def store(instance: Model, /, **changes: object) -> None:
 
 def insert(instance: Model) -> None:
     """Save a new row of plain values and give it its id. It calls no `save` method and sends no signal."""
-    statement, fields = _prepare_insert(type(instance))
+    statement, fields = _prepare_insert(type(instance), 1, "")
     [(instance.pk,)] = statement.run(_read_values(instance, fields, is_new=True))
     instance._state.adding, instance._state.db = False, connection.alias
+
+
+def insert_all(instances: Sequence[Model], *, on_conflict: str = "") -> None:
+    """Save a few new rows of one model, without giving them ids. `on_conflict` follows ON CONFLICT."""
+    for start in range(0, len(instances), MAX_PREPARED_ROWS):
+        rows = instances[start : start + MAX_PREPARED_ROWS]
+        statement, fields = _prepare_insert(type(rows[0]), len(rows), on_conflict)
+        statement.run([value for row in rows for value in _read_values(row, fields, is_new=True)])
 
 
 def _read_values(instance: Model, fields: Fields, *, is_new: bool = False) -> list[Any]:
@@ -176,12 +185,13 @@ def _parse(sql: str, count: int) -> Statement:
 
 
 @cache
-def _prepare_insert(model: type[Model]) -> tuple[Statement, Fields]:
+def _prepare_insert(model: type[Model], rows: int, on_conflict: str) -> tuple[Statement, Fields]:
     quote, meta = connection.ops.quote_name, model._meta
     fields = [field for field in meta.concrete_fields if not field.primary_key and not field.generated]
     columns, blanks = ", ".join(quote(field.column) for field in fields), ", ".join("%s" for _ in fields)
-    sql = f"INSERT INTO {quote(meta.db_table)} ({columns}) VALUES ({blanks})"
-    return _parse(f"{sql} RETURNING {quote(meta.pk.column)}", len(fields)), fields
+    sql = f"INSERT INTO {quote(meta.db_table)} ({columns}) VALUES {', '.join([f'({blanks})'] * rows)}"
+    sql += f" ON CONFLICT {on_conflict}" if on_conflict else ""
+    return _parse(f"{sql} RETURNING {quote(meta.pk.column)}", rows * len(fields)), fields
 
 
 @cache

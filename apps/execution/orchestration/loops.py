@@ -5,6 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from django.db.models import QuerySet
+
+from apps.core.db.prepared import prepared
 from apps.engine.columns import find_name
 from apps.engine.definition.flow import MAX_ITERATIONS, LoopSpec
 from apps.engine.definition.formulas import evaluate
@@ -71,6 +74,11 @@ def store_items(node: Node, items: Sequence[Any]) -> None:
 
 def read_items(node: Node, start: int, count: int) -> list[Any]:
     first = start - start % CHUNK_ITEMS
-    chunks = node.chunks.filter(start__gte=first, start__lt=start + count).order_by("start")
-    items = [item for text in chunks.values_list("items", flat=True) for item in json.loads(text)]
+    items = [item for text in _read_chunks(node.pk, first, start + count) for item in json.loads(text)]
     return items[start - first :][:count]
+
+
+@prepared
+def _read_chunks(node_id: int, first: int, end: int) -> QuerySet[LoopChunk, str]:
+    chunks = LoopChunk.objects.filter(node=node_id, start__gte=first, start__lt=end)
+    return chunks.order_by("start").values_list("items", flat=True)

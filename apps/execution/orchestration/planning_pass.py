@@ -172,7 +172,7 @@ class PlanningPass:
                 if at <= self.now:
                     self._queued[loop.agent] += 1
             return  # a worker has yet to list its items
-        spec, children = loops.get_loop(loop), self._find_children(loop)
+        spec = loops.get_loop(loop)
         redo = self._list_redos(loop, spec.parallel)
         unstarted = loop.iterations - loop.iterations_started
         stops_on_error = spec.stop_on_error and self.run.scope != Scope.VERIFY
@@ -183,6 +183,7 @@ class PlanningPass:
             halted=self._is_stopping or (stops_on_error and bool(_peek_failed(self.run.pk, loop.pk))),
         )
         if starting is None:
+            children = self._find_children(loop)
             found = [status for status in SEVERITY if children.filter(status=status).exists()]
             if unstarted:
                 found.append(Status.CANCELLED)

@@ -13,7 +13,7 @@ from apps.core.db.locks import (
     lock_tenant,
     retry_on_deadlock,
 )
-from apps.core.db.prepared import fetch, store
+from apps.core.db.prepared import fetch, insert_all, store
 from apps.core.errors import Refused
 from apps.engine.connection_pool import ConnectionPool
 from apps.engine.endpoints import scrub
@@ -145,7 +145,7 @@ def _join_queues(node: Node, tables: list[Table]) -> bool:
                 for one in tables
                 if one.name or node.kind == "copy"
             ]
-            TableLoad.objects.bulk_create(loads, ignore_conflicts=True)
+            insert_all(loads, on_conflict="DO NOTHING")
     return granted
 
 

@@ -1,5 +1,6 @@
 """A worker copies one PostgreSQL table after another on the same connections, and with few statements."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import psycopg
@@ -9,9 +10,11 @@ from django.test.utils import CaptureQueriesContext
 
 from apps.connections.models import Connection
 from apps.engine.connection_pool import ConnectionPool
+from apps.execution.actions.stop import stop_run
 from apps.execution.tasks import look_for_work
 from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import work_on
+from apps.permissions.members import command_line_member
 from tests.support.cast import apply, connect
 from tests.support.running import reload, run_now, start
 from tests.support.waiting import wait_for
@@ -126,6 +129,25 @@ def test_a_failed_table_leaves_no_connection(mirror, database, pool):
     assert (reload(run).status, reload(run).loaded) == ("failed", 2)
 
 
+def test_stop_ends_the_statement_of_a_reused_session_and_leaves_no_connection(acme, mirror, database, pool):
+    add_trigger(database, "b", "PERFORM pg_sleep(600)")
+    run = start(mirror)
+    work(pool, 2)
+
+    def stop():
+        with closing(connection):
+            wait_for(lambda: database.execute(f"{SESSIONS} AND wait_event = 'PgSleep'").fetchall())
+            stop_run(member=command_line_member(acme), run=run)
+
+    with ThreadPoolExecutor(1) as thread:
+        stopping = thread.submit(stop)
+        work(pool)
+        stopping.result()
+
+    assert (reload(run).status, database.execute("TABLE copy.b").fetchall()) == ("cancelled", [])
+    expect_sessions(database, 0)
+
+
 def test_a_session_that_the_server_has_ended_is_replaced(mirror, database, pool):
     run = start(mirror)
     work(pool, 2)
@@ -158,9 +180,12 @@ def test_nothing_is_kept_behind_a_pooler(acme, mirror, pgbouncer, postgres_url, 
     assert (reload(run).status, reload(run).loaded, len(pool)) == ("success", 3, 0)
 
 
-@pytest.mark.parametrize(("is_first", "budget"), [(True, 60), (False, 46)])
+@pytest.mark.parametrize(("is_first", "budget"), [(True, 45), (False, 30)])
 def test_a_table_makes_few_statements(mirror, pool, monkeypatch, is_first, budget):
-    """From its claim to the creation of the next table's node. A later run finds no change."""
+    """From its claim to the creation of the next table's node. A later run finds no change.
+
+    COPY is not counted, nor is PREPARE, which a session does once.
+    """
     if not is_first:
         run_now(mirror)
     run = start(mirror)
@@ -168,7 +193,8 @@ def test_a_table_makes_few_statements(mirror, pool, monkeypatch, is_first, budge
     sent, execute = [], psycopg.RawCursor.execute
 
     def record(cursor, sql, *arguments, **options):
-        sent.append(sql)
+        if not sql.startswith(b"PREPARE"):
+            sent.append(sql)
         return execute(cursor, sql, *arguments, **options)
 
     monkeypatch.setattr(psycopg.RawCursor, "execute", record)
@@ -178,4 +204,4 @@ def test_a_table_makes_few_statements(mirror, pool, monkeypatch, is_first, budge
     in_portal = [one["sql"] for one in captured if one["sql"].split()[0] not in ("BEGIN", "COMMIT")]
     assert reload(run).received == 2
     assert 0 < len(sent) <= budget, "\n".join(" ".join(one.decode().split())[:100] for one in sent)
-    assert len(in_portal) <= 40, "\n".join(one[:100] for one in in_portal)
+    assert len(in_portal) <= 38, "\n".join(one[:100] for one in in_portal)

@@ -1,50 +1,68 @@
 """Reads a table's definition from PostgreSQL's catalog."""
 
 from apps.engine.connectors.database import SqlSource, TableInfo, TableName
+from apps.engine.connectors.postgresql.prepared import Prepared
 from apps.engine.connectors.postgresql.types import read_type
 from apps.engine.errors import StepError
 
-FIND_SCHEMA = """
+FIND_SCHEMA = Prepared("""
     SELECT nspname FROM pg_namespace WHERE lower(nspname) = lower(:schema) ORDER BY nspname <> :schema, 1
+""")
+# The tables in the schema `asked`, or on the search path if that is empty.
+_CANDIDATES = """
+    SELECT nspname, relname FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE relkind IN ('r', 'p', 'v', 'm', 'f')
+      AND (nspname = {asked} OR {asked} = '' AND nspname = ANY(current_schemas(false)))
 """
-FIND_TABLE = """
-    SELECT nspname, relname
-    FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
-    WHERE lower(relname) = lower(:name) AND relkind IN ('r', 'p', 'v', 'm', 'f')
-      AND (nspname = :schema OR :schema = '' AND nspname = ANY(current_schemas(false)))
-    ORDER BY relname <> :name, relname <> lower(:name), array_position(current_schemas(false), nspname)
-"""
-FIND_OID = """
-    SELECT c.oid::bigint FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+_PATH_ORDER = "array_position(current_schemas(false), nspname)"
+# This can use an index, which matters among thousands of tables.
+FIND_EXACT = Prepared(f"{_CANDIDATES.format(asked=':schema')} AND relname = :name ORDER BY {_PATH_ORDER}")
+# It always returns a row, which for a missing table says where it would be created.
+FIND_ANY_CASE = Prepared(f"""
+    SELECT coalesce(nspname, nullif(asked, ''), current_schema(), 'public'), coalesce(relname, :name)
+    FROM coalesce(({FIND_SCHEMA} LIMIT 1), :schema) asked LEFT JOIN LATERAL (
+        {_CANDIDATES.format(asked="asked")} AND lower(relname) = lower(:name)
+        ORDER BY relname <> :name, relname <> lower(:name), {_PATH_ORDER} LIMIT 1
+    ) found ON true
+""")
+FIND_OID = Prepared("""
+    SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
     WHERE nspname = :schema AND relname = :name
-"""
+""")
 # A domain is followed down to its base type, whose length or scale would otherwise cut values unseen.
 LIST_COLUMNS = """
     WITH RECURSIVE layer(number, type, modifier, required, defaulted) AS (
         SELECT attnum, atttypid, atttypmod, attnotnull, atthasdef OR attidentity <> ''
-        FROM pg_attribute WHERE attrelid = :oid::oid AND attnum > 0 AND NOT attisdropped
+        FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
         UNION ALL
         SELECT number, typbasetype, typtypmod, required OR typnotnull, defaulted OR typdefault IS NOT NULL
         FROM layer JOIN pg_type t ON t.oid = type WHERE typtype = 'd'
     )
-    SELECT attname AS name, format_type(type, modifier), required, defaulted,
-           attgenerated <> '', attidentity = 'a'
+    SELECT json_build_array(
+        attname, format_type(type, modifier), required, defaulted, attgenerated <> '', attidentity = 'a'
+    )
     FROM layer JOIN pg_type t ON t.oid = type AND typtype <> 'd'
-    JOIN pg_attribute ON attrelid = :oid::oid AND attnum = number
+    JOIN pg_attribute ON attrelid = c.oid AND attnum = number
     ORDER BY number
 """
 LIST_KEY = """
     SELECT attname FROM pg_constraint JOIN pg_attribute ON attrelid = conrelid AND attnum = ANY(conkey)
-    WHERE conrelid = :oid::oid AND contype = 'p' ORDER BY array_position(conkey, attnum)
+    WHERE conrelid = c.oid AND contype = 'p' ORDER BY array_position(conkey, attnum)
 """
 # Deleting from a table also deletes from its partitions and heirs.
 LIST_REFERRERS = """
     WITH RECURSIVE family(member) AS (
-        SELECT :oid::oid UNION SELECT inhrelid FROM pg_inherits JOIN family ON inhparent = member
+        SELECT c.oid UNION SELECT inhrelid FROM pg_inherits JOIN family ON inhparent = member
     )
-    SELECT DISTINCT conrelid::regclass::text, conrelid IN (TABLE family), confdeltype IN ('c', 'n', 'd')
-    FROM pg_constraint WHERE contype = 'f' AND confrelid IN (TABLE family) ORDER BY 1
+    SELECT json_build_array(name, itself, cascades) FROM (
+        SELECT DISTINCT conrelid::regclass::text, conrelid IN (TABLE family), confdeltype IN ('c', 'n', 'd')
+        FROM pg_constraint WHERE contype = 'f' AND confrelid IN (TABLE family)
+    ) referrer(name, itself, cascades) ORDER BY name
 """
+INSPECT = Prepared(f"""
+    SELECT to_json(ARRAY({LIST_COLUMNS})), to_json(ARRAY({LIST_KEY})), to_json(ARRAY({LIST_REFERRERS}))
+    FROM ({FIND_OID}) c
+""")
 LIST_TABLES = """
     SELECT nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
     WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND NOT relispartition
@@ -101,26 +119,21 @@ def describe_type(database: SqlSource, native: str) -> tuple[str | None, dict[st
 def locate(database: SqlSource, table: str) -> TableName:
     """Resolve a table name. An exact match wins, and otherwise letter case is ignored."""
     asked = TableName.parse(table)
-    schema = asked.schema
-    check_length(schema)
+    check_length(asked.schema)
     check_length(asked.name)
-    if schema and (schemas := database.query(FIND_SCHEMA, schema=schema)):
-        schema = schemas[0][0]
-    if tables := database.query(FIND_TABLE, schema=schema, name=asked.name):
-        return TableName(*tables[0])
-    return TableName(schema or database.query("SELECT current_schema()")[0][0] or "public", asked.name)
+    names = {"schema": asked.schema, "name": asked.name}
+    found = database.query(FIND_EXACT, **names) or database.query(FIND_ANY_CASE, **names)
+    return TableName(*found[0])
 
 
 def inspect(database: SqlSource, name: TableName) -> TableInfo | None:
-    if not (found := database.query(FIND_OID, schema=name.schema, name=name.name)):
+    if not (found := database.query(INSPECT, schema=name.schema, name=name.name)):
         return None
-    oid = found[0][0]
-    columns = database.query(LIST_COLUMNS, oid=oid)
-    referrers = database.query(LIST_REFERRERS, oid=oid)
+    [(columns, key, referrers)] = found
     return TableInfo(
         name,
         [read_type(column, native, nullable=not required) for column, native, required, *_ in columns],
-        key=[column for (column,) in database.query(LIST_KEY, oid=oid)],
+        key=key,
         defaulted=frozenset(column for column, *_, defaulted, _, _ in columns if defaulted),
         computed=frozenset(column for column, *_, computed, _ in columns if computed),
         insert_only=frozenset(column for column, *_, identity in columns if identity),

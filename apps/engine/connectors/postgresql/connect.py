@@ -42,6 +42,8 @@ class PostgreSQLConnection(psycopg.Connection[Any]):
     """A connection that aborts when the server stops answering, where the driver would wait for ever."""
 
     is_pooled = False
+    is_reused = False
+    prepared_names: frozenset[str] = frozenset()
     server_id = ""  # once it has been asked for
     _cancelled_at: float | None = None
     _is_aborted = False
@@ -82,6 +84,7 @@ class PostgreSQLConnection(psycopg.Connection[Any]):
 
     def reset(self) -> bool:
         """Make the session like a new one. If the server has ended it meanwhile, close and return False."""
+        self.is_reused = True
         sql = f"{RESET_SESSION}; SELECT pg_advisory_unlock_all(), {_render_idle_setting(self)}"
         try:
             with self.expecting_answer():

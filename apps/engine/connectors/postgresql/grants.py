@@ -5,6 +5,7 @@ or a second connection may rely on them.
 """
 
 from apps.engine.connectors.database import TableName, Transactional, quote
+from apps.engine.connectors.postgresql.prepared import Prepared
 from apps.engine.connectors.sql.ledger import LedgerTable
 from apps.engine.errors import StepError
 
@@ -26,15 +27,17 @@ _IS_OPEN = """(
           AND pg_has_role(login.oid, grantee, 'USAGE')
     ) END
 )"""
-LIST_OPEN_TO = f"""
+LIST_OPEN_TO = Prepared(f"""
     SELECT {_GRANTEE} FROM {_GRANTS}
     WHERE c.oid = to_regclass(:name) AND NOT relrowsecurity AND rolbypassrls IS NOT TRUE AND {_IS_OPEN}
       AND has_schema_privilege(coalesce(rolname, 'public'), relnamespace, 'USAGE')
     ORDER BY 1
-"""
+""")
 OWN_TABLES = (
     "relname ~ '^towpath_(ledger|undo|undo_[0-9a-f]{32})$' AND relnamespace = to_regnamespace(:schema)"
 )
+# Every step runs this, and planning the full query takes longer than this one.
+FIND_GRANTED = Prepared(f"SELECT 1 FROM pg_class WHERE {OWN_TABLES} AND cardinality(relacl) > 1 LIMIT 1")
 # Those who may not read every row of the table `:source`.
 _IS_BARRED = """EXISTS (
     SELECT FROM pg_class source WHERE source.oid = to_regclass(:source) AND (
@@ -76,9 +79,7 @@ class PrivateLedger(LedgerTable):
     def prepare(self) -> None:
         super().prepare()
         schema = quote(self.name.schema)
-        # Every step runs this, and planning the full query takes longer than this one.
-        granted = f"SELECT 1 FROM pg_class WHERE {OWN_TABLES} AND cardinality(relacl) > 1 LIMIT 1"
-        if not self.database.query(granted, schema=schema):
+        if not self.database.query(FIND_GRANTED, schema=schema):
             return
         try:
             _revoke(self.database, render_revocations(OWN_TABLES), schema=schema)

@@ -5,10 +5,13 @@ from typing import Any
 
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.database import TableName
+from apps.engine.connectors.postgresql.prepared import Prepared
 
 # A transaction holds a lock on each table that it has used, also through a view or a function.
 _USED = "SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'relation'"
-LIST_SECURED = f"SELECT oid::bigint FROM pg_class WHERE oid = ANY(ARRAY({_USED})) AND relrowsecurity"
+LIST_SECURED = Prepared(
+    f"SELECT oid::bigint FROM pg_class WHERE oid = ANY(ARRAY({_USED})) AND relrowsecurity"
+)
 # Whether the policy `p` holds for the role `r`.
 _APPLIES = """EXISTS (
     SELECT FROM unnest(polroles) named WHERE named = 0 OR pg_has_role(r.oid, nullif(named, 0), 'USAGE')

@@ -19,6 +19,7 @@ from apps.engine.connectors.postgresql.connect import PostgreSQLConnection, open
 from apps.engine.connectors.postgresql.dialect import POSTGRESQL
 from apps.engine.connectors.postgresql.errors import translate
 from apps.engine.connectors.postgresql.pooler import PinnedConnection
+from apps.engine.connectors.postgresql.prepared import Prepared
 from apps.engine.connectors.sql.statements import Statement, bind
 from apps.engine.errors import CommitInDoubt
 
@@ -141,6 +142,8 @@ class Session(Database):
         self, connection: PostgreSQLConnection, sql: str, parameters: Mapping[str, Any]
     ) -> psycopg.Cursor[Any]:
         cursor = connection.cursor()
+        if connection.is_reused and isinstance(sql, Prepared):
+            return cursor.execute(sql.prepare_call(connection, parameters))
         with self.autocommit():
             cursor.execute(*self.number_parameters(sql, parameters))
         return cursor

@@ -8,6 +8,7 @@ import pyarrow as pa
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors.database import Condition, RowRefused, TableName, quote, quote_all
 from apps.engine.connectors.postgresql import writer
+from apps.engine.connectors.postgresql.prepared import Prepared
 from apps.engine.connectors.sql.statements import scan
 from apps.engine.connectors.sql.temp_tables import TempTable
 from apps.engine.errors import StepError
@@ -16,13 +17,13 @@ if TYPE_CHECKING:
     from apps.engine.connectors.postgresql.database import PostgreSQL
 
 # In tgtype, 7 is BEFORE INSERT FOR EACH ROW and 69 is INSTEAD OF INSERT.
-DESCRIBE = """
+DESCRIBE = Prepared("""
     SELECT row_security_active(oid),
         relkind = 'v' AND NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgtype & 69 = 69),
         relkind <> 'v' AND relhasrules
             OR EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgtype & 7 = 7)
     FROM pg_class c WHERE oid = to_regclass(:name)
-"""
+""")
 COUNT_INSERTED = """
     WITH RECURSIVE family(member) AS (
         SELECT to_regclass(:name)::oid

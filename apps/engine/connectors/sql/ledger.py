@@ -119,6 +119,8 @@ class LedgerTable(Ledger):
             )
         except RowRefused:
             raise refuse_overtaken() from None
+        if record.seq <= keep:
+            return
         # The rows stay, since each is the only proof that its claim committed.
         self.database.execute(
             f"UPDATE {self.table} SET state = NULL "
