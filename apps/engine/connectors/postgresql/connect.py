@@ -78,7 +78,7 @@ class PostgreSQLConnection(psycopg.Connection[Any]):
 
     @property
     def is_reusable(self) -> bool:
-        """Whether another step may have it. A cancel can arrive late, and a pooler does its own reuse."""
+        """Whether the next table may use it. A cancel can arrive late, and a pooler does its own reuse."""
         is_idle = self.info.transaction_status == pq.TransactionStatus.IDLE
         return is_idle and not (self.is_pooled or self._cancelled_at or self._is_aborted)
 
