@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 
 from apps.engine.columns import Batch, Reject
-from apps.engine.compare.hashes import KEY, ROW_HASH, Hashes, HashFile
-from apps.engine.compare.matching import Matcher, Outcome
+from apps.engine.compare.hashes import ALL_PARTITIONS, KEY, POSITION, ROW_HASH, Hashes, HashFile
+from apps.engine.compare.matching import Matcher, Outcome, is_among
 from apps.engine.compare.normalize import RowFormat, is_predictable
 from apps.engine.compare.pairs import align
 from apps.engine.compare.rejected_keys import RejectedKeys
@@ -42,12 +42,18 @@ class Differences:
     Without a key, the sides are compared as multisets. Stamps are not compared.
     """
 
-    def __init__(self, target: Database, plan: Plan, *, for_report: bool = False) -> None:
-        """Unless `for_report`, a row may count as different that a merge will then find equal."""
+    def __init__(
+        self, target: Database, plan: Plan, *, for_report: bool = False, has_marks: bool = True
+    ) -> None:
+        """Unless `for_report`, a row may count as different that a merge will then find equal.
+
+        Unless `has_marks`, `_deleted_at` is a column like any other that the step does not load.
+        """
         self.database, self.plan, self.for_report = target, plan, for_report
-        self.mark = find_mark_column(plan)
+        self.mark = find_mark_column(plan) if has_marks else None
         self.address = None if for_report else choose_address(target, plan)
         self.unknown_keys = 0  # rejected rows whose key could not be read
+        self.has_conflicts = False  # whether rows of the source share a key, and differ
         self._rejected = self._source_bytes = 0
         self._rejected_keys = np.zeros(0, np.uint64)
         self._is_marked = np.zeros(0, np.bool_)
@@ -149,6 +155,16 @@ class Differences:
             trip.drop()  # all rows are converted before the first pair is known
             yield source, target.data
 
+    def has_source_key(self, rows: Iterable[pa.RecordBatch]) -> bool:
+        """Return whether the source has the key of any of these rows of the target."""
+        side = self.target
+        keys = [side.format.hash(side.format.normalize(one.columns))[:, KEY] for one in filter(len, rows)]
+        if not keys:
+            return False
+        wanted, paired = np.sort(np.concatenate(keys)), (Outcome.EQUAL, Outcome.DIFFERENT, Outcome.RETURNED)
+        found = (piece[is_among(piece[:, KEY], wanted)] for piece in side.hashes.read(ALL_PARTITIONS))
+        return any(np.isin(side.outcomes[records[:, POSITION]], paired).any() for records in found)
+
     def _keep_rejects(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         for batch in batches:
             if batch.rejects:
@@ -206,7 +222,7 @@ class Differences:
         row_format = RowFormat(plan, is_target=False)
         for rows in keys.read(self.read_rejects()):
             stored = row_format.normalize(trip.convert(rows)[0])
-            found.append(row_format.hash(stored, np.zeros(len(rows), np.uint64))[:, KEY].copy())
+            found.append(row_format.hash(stored)[:, KEY].copy())
         trip.drop()
         self._rejected_keys, self.unknown_keys = np.concatenate(found), keys.unknown
 
@@ -214,6 +230,7 @@ class Differences:
         outcomes, is_keyed = (self.source.outcomes, self.target.outcomes), bool(self.plan.key)
         matcher = Matcher(self.database.monitor, *outcomes, self._is_marked, is_keyed, self._defers_repeats)
         matcher.match(source, self.target.hashes, self._rejected_keys, skips_equal=skips_equal)
+        self.has_conflicts |= matcher.has_conflicts
 
     def _settle_doubtful(self) -> None:
         """Match the remaining rows again, with the text that the target would return for their values."""

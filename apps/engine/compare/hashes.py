@@ -19,11 +19,14 @@ Hashes = NDArray[np.uint64]
 KEY, KEY_CHECK, ROW_HASH, POSITION = range(4)
 RECORD_BYTES = 32
 PARTITION_BITS = 12
+ALL_PARTITIONS = range(1 << PARTITION_BITS)
 # How many records of one side are in memory at once.
 MEMORY_RECORDS = 100_000
 
 # UTF-8 never holds these bytes, so no value can be taken for a NULL or for two values.
 _NULL, _SEPARATOR = pa.scalar(b"\xfe"), pa.scalar(b"\xff")
+# Rows are paired by the first half of a hash, so NULL must not share that with a likely number, such as 0.
+_NULL_NUMBER = 0x5A17C3E9D2B48F61
 
 
 def _join(columns: Sequence[pa.StringArray]) -> list[bytes]:
@@ -47,7 +50,7 @@ def hash_keys(columns: Sequence[pa.StringArray]) -> tuple[Hashes, Hashes]:
 
 def hash_integers(values: pa.StringArray) -> tuple[Hashes, Hashes]:
     """Do what `hash_keys` does for one column of integers, faster. No two integers get the same hash."""
-    numbers = values.cast(pa.int64()).fill_null(0).to_numpy().view(np.uint64)
+    numbers = values.cast(pa.int64()).fill_null(_NULL_NUMBER).to_numpy().view(np.uint64)
     # This is the finalizer of SplitMix64, of which each step can be reversed.
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         numbers = (numbers ^ (numbers >> np.uint64(shift))) * np.uint64(factor)
@@ -77,7 +80,7 @@ class HashFile:
         records = np.concatenate(self._pending)
         self._pending, self._pending_count = [], 0
         partitions = _find_partitions(records)
-        sizes = np.bincount(partitions, minlength=1 << PARTITION_BITS)
+        sizes = np.bincount(partitions, minlength=len(ALL_PARTITIONS))
         try:
             self._file = self._file or TemporaryFile()  # noqa: SIM115
             self._runs.append(self._file.tell() + np.append(0, np.cumsum(sizes)) * RECORD_BYTES)
@@ -116,7 +119,7 @@ def _find_partitions(records: Hashes) -> NDArray[np.uint16]:
 
 def group_partitions(records: int) -> Iterator[range]:
     """Yield ranges of partitions, each of which fits in memory if a side has this many records."""
-    total = 1 << PARTITION_BITS
+    total = len(ALL_PARTITIONS)
     step = max(1, total * MEMORY_RECORDS // max(records, 1))
     return (range(start, min(start + step, total)) for start in range(0, total, step))
 

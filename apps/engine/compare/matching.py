@@ -56,6 +56,7 @@ class Matcher:
     is_keyed: bool
     # If set, no row of a repeated key counts as equal, since the caller chooses among them.
     defers_repeats: bool = False
+    has_conflicts: bool = False  # set when rows of the source share a key, and differ
 
     def match(self, source: HashFile, target: HashFile, rejected_keys: Hashes, *, skips_equal: bool) -> None:
         """Set the outcomes. With `skips_equal`, the target's rows that are already equal are left out."""
@@ -105,9 +106,9 @@ class Matcher:
         source, marked = self._pair(source, marked, KEY if self.is_keyed else ROW_HASH, Outcome.RETURNED)
         self.source[source[:, POSITION]] = Outcome.MISSING
         for rows, outcome in ((target, Outcome.EXTRA), (marked, Outcome.MARKED)):
-            is_protected = _is_among(rows[:, KEY], rejected_keys)
+            is_protected = is_among(rows[:, KEY], rejected_keys)
             self.target[rows[:, POSITION]] = np.where(is_protected, Outcome.PROTECTED, outcome)
-        self.target[target[_is_among(target[:, KEY], keys), POSITION]] = Outcome.REPEATED
+        self.target[target[is_among(target[:, KEY], keys), POSITION]] = Outcome.REPEATED
 
     def _drop_superseded(self, source: Hashes) -> Hashes:
         """Keep the last row of each key, as a merge does."""
@@ -115,6 +116,7 @@ class Matcher:
         is_repeat = (source[1:, :ROW_HASH] == source[:-1, :ROW_HASH]).all(axis=1)
         is_superseded = np.append(is_repeat, False)
         self.source[source[is_superseded, POSITION]] = Outcome.SUPERSEDED
+        self.has_conflicts |= bool((is_repeat & (source[1:, ROW_HASH] != source[:-1, ROW_HASH])).any())
         if self.defers_repeats:
             source[np.append(False, is_repeat), ROW_HASH] = 0
         return source.compress(~is_superseded, axis=0)
@@ -130,7 +132,7 @@ class Matcher:
         return np.delete(source, ours[same], axis=0), np.delete(target, theirs[same], axis=0)
 
 
-def _is_among(values: Hashes, ordered: Hashes) -> NDArray[np.bool_]:
+def is_among(values: Hashes, ordered: Hashes) -> NDArray[np.bool_]:
     """Return which values a sorted array holds. `np.isin` would sort it again."""
     return np.searchsorted(ordered, values, "right") > np.searchsorted(ordered, values)
 

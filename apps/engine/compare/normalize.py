@@ -33,12 +33,12 @@ class RowFormat:
         # All rows have the scope's values. Left out of the key, they let an integer key be hashed faster.
         own = [place for place, name in enumerate(self.names) if name not in plan.scope] or [0]
         self.compared = [place for place in own if self.names[place] not in plan.stamps] or own
-        # Without a key, a row is known by its values. The target has none yet in a new column.
-        self.key = [
-            place
-            for place in self.compared
-            if (self.names[place] in plan.key if plan.key else self.names[place] not in plan.new)
-        ] or self.compared
+        if plan.key:
+            key = [place for place, name in enumerate(self.names) if name in plan.key]
+            self.key = [place for place in key if place in self.compared] or key
+        else:
+            # A row is known by its values. The target has none yet in a new column.
+            self.key = [at for at in self.compared if self.names[at] not in plan.new] or self.compared
         first = plan.targets[self.key[0]]
         # SQLite lets an integer column hold anything.
         self.has_integer_key = len(self.key) == 1 and first.kind is Kind.INTEGER and first.system != "sqlite"
@@ -47,12 +47,12 @@ class RowFormat:
         pairs = zip(self.normalizers, columns[: len(self.names)], strict=True)
         return pa.record_batch([change(values) if change else values for change, values in pairs], self.names)
 
-    def hash(self, rows: pa.RecordBatch, positions: Hashes) -> Hashes:
+    def hash(self, rows: pa.RecordBatch, positions: Hashes | None = None) -> Hashes:
         """Return the records of rows that are normalized."""
         key = [rows.column(place) for place in self.key]
         halves = hash_integers(key[0]) if self.has_integer_key else hash_keys(key)
         values = halves[0] if self.key == self.compared else hash_values(rows.select(self.compared).columns)
-        return np.column_stack([*halves, values, positions])
+        return np.column_stack([*halves, values, np.zeros_like(values) if positions is None else positions])
 
 
 def is_predictable(source: Column, target: Column) -> bool:

@@ -7,7 +7,7 @@ from contextlib import closing
 import numpy as np
 
 from apps.engine.columns import Batch
-from apps.engine.compare.hashes import KEY, KEY_CHECK, Hashes
+from apps.engine.compare.hashes import KEY, KEY_CHECK
 from apps.engine.compare.normalize import RowFormat
 from apps.engine.compare.sides import join_batches, take_rows
 from apps.engine.formats.read.spool import BatchFile
@@ -23,12 +23,9 @@ def align(
     Both sides are normalized and hold the same keys. `size` is about how many bytes a side has.
     """
 
-    def hash_keys(batch: Batch) -> Hashes:
-        return row_format.hash(batch.data, np.zeros(len(batch.data), np.uint64))
-
     def read_sorted(numbers: list[int]) -> Batch:
         batch = join_batches(map(file.get, numbers))
-        records = hash_keys(batch)
+        records = row_format.hash(batch.data)
         return take_rows(batch, np.lexsort((records[:, KEY_CHECK], records[:, KEY])))
 
     count = np.uint64(size // BUCKET_BYTES + 1)
@@ -36,7 +33,7 @@ def align(
     with closing(BatchFile()) as file:
         for side, batches in enumerate((source, target)):
             for batch in batches:
-                chosen = hash_keys(batch)[:, KEY] % count
+                chosen = row_format.hash(batch.data)[:, KEY] % count
                 for bucket in np.unique(chosen).tolist():
                     buckets[bucket][side].append(file.put(take_rows(batch, np.flatnonzero(chosen == bucket))))
         for ours, theirs in buckets.values():

@@ -70,8 +70,11 @@ class _RejectReader:
         # A line that could not be split into columns has no values, or has them in the wrong columns.
         errors.note("", {at: UNREADABLE for at, reject in enumerate(rejects) if not reject.column})
         for column in self.chosen:
-            # The reader itself may have rejected the row, so its values need not suit their types.
             values = pa.array([reject.row.get(column.name) for reject in rejects], pa.string())
+            if column.system == "postgresql":
+                arrays.append(values)  # its reader rejects no row, and a cast would refuse a date BC
+                continue
+            # The reader itself may have rejected the row, so its values need not suit their types.
             result = cast(values, Column(""), replace(column, nullable=True))
             errors.note(column.name, result.problems)
             if file:

@@ -6,7 +6,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Column, Kind
-from apps.engine.compare.target_rows import read_stored
 from apps.engine.connectors.base import number_rows
 from apps.engine.connectors.database import Database, TableName, quote_all
 from apps.engine.connectors.sql.temp_tables import TempTable
@@ -46,7 +45,7 @@ class RoundTrip:
             database.insert(table.name, columns, [rows[start:stop]])
 
         Bisector(database, len(rows)).run(len(rows), insert, lambda index, _: refused.append(index))
-        found = read_stored(database, f"SELECT {quote_all(names)} FROM {table.name.sql}", {}, columns)
+        found = database.read_stored(f"SELECT {quote_all(names)} FROM {table.name.sql}", {}, columns)
         stored = pa.concat_batches([rows[:0], *found])
         return stored.column(0).take(pc.index_in(numbers, stored.column(1))), refused
 

@@ -1,7 +1,6 @@
 """Reads a target's rows inside its open transaction."""
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from importlib import import_module
+from collections.abc import Generator, Sequence
 
 import pyarrow as pa
 
@@ -31,17 +30,7 @@ def read_target(
         columns.append(address.column)
         chosen += f", {address.sql} AS {quote(address.column.name)}"
     sql = f"SELECT {chosen} FROM {plan.table.name.sql} WHERE {scope.sql}"
-    yield from read_stored(target, sql, scope.values, columns)
-
-
-def read_stored(
-    target: Database, sql: str, parameters: Mapping[str, str], columns: Sequence[Column]
-) -> Iterator[pa.RecordBatch]:
-    """Yield a query's rows as text. Unlike a source's reader, this rejects none and ends no transaction."""
-    # Each system's module is imported here, so that a driver is loaded only when a connection needs it.
-    module = import_module(f"apps.engine.connectors.{target.system}.stored_rows")
-    rows: Iterator[pa.RecordBatch] = module.read(target, sql, parameters, columns)
-    return rows
+    yield from target.read_stored(sql, scope.values, columns)
 
 
 def match_live(plan: Plan) -> Condition:

@@ -412,6 +412,16 @@ class Database(ScriptRunner, SchemaEditor):
     def render_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
         """Return a condition that holds where two lists of SQL values are not identical."""
 
+    def read_stored(
+        self, sql: str, parameters: Mapping[str, str], columns: Sequence[Column]
+    ) -> Iterator[pa.RecordBatch]:
+        """Yield a query's rows as canonical text. Unlike `read`, reject none and end no transaction."""
+        raise StepError(
+            "cannot_compare",
+            f"The tables of connection {self.endpoint.name} cannot be compared with a source, "
+            "so `deletes` and Verify do not work on them.",
+        )
+
     def relay(
         self,
         reader: Reader,

@@ -8,7 +8,7 @@ import pyarrow as pa
 from apps.engine.columns import Batch, Column, Kind, fold_name
 from apps.engine.connectors.base import number_rows
 from apps.engine.connectors.database import Condition, Database, TableInfo, TableName, quote, quote_all
-from apps.engine.errors import StepError
+from apps.engine.load.deletes import refuse_unchanged
 from apps.engine.load.key_owners import ROW
 from apps.engine.load.plan import Plan
 
@@ -86,11 +86,7 @@ def change_addressed(
         if _change(database, table, chosen, change) < count and database.has_rows(
             table.name, Condition(chosen)
         ):
-            raise StepError(
-                "rows_not_changed",
-                f"Nothing was loaded, since row-level security or a trigger keeps rows of {table.name} from "
-                f"being {'updated' if change else 'deleted'}. Let the connection's user change them.",
-            )
+            raise refuse_unchanged(table.name, "updated" if change else "deleted")
     temp_table.drop()
     return count
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import number_rows
-from apps.engine.connectors.database import Database, RowRefused, TableName, quote
+from apps.engine.connectors.database import ALL_ROWS, Condition, Database, RowRefused, TableName, quote
 from apps.engine.connectors.reader import Reader
 from apps.engine.errors import StepError
 from apps.engine.load.cast_rows import cast_batches
@@ -59,8 +59,18 @@ def read_keys(deletions: Reader, plan: Plan, target: Database) -> Iterator[Batch
     return spool(cast_batches(deletions.batches(), keys, target))
 
 
-def delete_keys(guard: OwnershipGuard, plan: Plan, keys: Iterator[Batch], *, marks: bool = False) -> int:
-    """Delete the rows that have these keys, or mark them in `_deleted_at`. Return their number."""
+def delete_keys(
+    guard: OwnershipGuard,
+    plan: Plan,
+    keys: Iterator[Batch],
+    *,
+    marks: bool = False,
+    must_change: bool = False,
+) -> int:
+    """Delete the rows that have these keys, or mark them in `_deleted_at`. Return their number.
+
+    With `must_change`, raise if a trigger keeps any of them as it is.
+    """
     target, table, columns = guard.database, plan.table.name, plan.key_columns
     mark = find_mark_column(plan) if marks else None
     assert mark or not marks
@@ -84,12 +94,15 @@ def delete_keys(guard: OwnershipGuard, plan: Plan, keys: Iterator[Batch], *, mar
         if (theirs := guard.match_other_tenants(plan.names)) and temp_table.meets(theirs):
             raise guard.refuse("delete")
         guard.check_keys(temp_table, rows, "1 = 1", "delete", inserts=False)
+        live = Condition(f"{quote(mark.name)} IS NULL") if mark else ALL_ROWS
         if mark:
             name = quote(mark.name)
             target.execute(f"UPDATE {to_delete.sql} SET {name} = {render_now(mark)}")
             deleted = temp_table.update_target([name], f"t.{name} IS NULL")
         else:
             deleted = temp_table.delete_from_target()
+        if must_change and deleted < rows and temp_table.meets(live):
+            raise refuse_unchanged(table, "updated" if mark else "deleted")
     except RowRefused as refusal:
         raise refuse_deletions(table, refusal) from None
     temp_table.drop()
@@ -99,6 +112,14 @@ def delete_keys(guard: OwnershipGuard, plan: Plan, keys: Iterator[Batch], *, mar
 def refuse_deletions(table: TableName, refusal: RowRefused) -> StepError:
     message = f"The deletions cannot be made in {table}, so nothing was loaded. {refusal.reason}"
     return StepError(refusal.code, message)
+
+
+def refuse_unchanged(table: TableName, verb: str) -> StepError:
+    return StepError(
+        "rows_not_changed",
+        f"Nothing was loaded, since row-level security or a trigger keeps rows of {table} from "
+        f"being {verb}. Let the connection's user change them.",
+    )
 
 
 def _add_scope(keys: pa.RecordBatch, plan: Plan) -> pa.RecordBatch:

@@ -1,7 +1,9 @@
 """Makes a table equal to its source by writing only the rows that differ."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from math import ceil
 
 from apps.engine.columns import Batch, Kind
@@ -14,6 +16,7 @@ from apps.engine.errors import StepError
 from apps.engine.load.addresses import Assignment, change_addressed
 from apps.engine.load.deletes import delete_keys, refuse_deletions
 from apps.engine.load.insert import Appender
+from apps.engine.load.key_clashes import check_staged_keys
 from apps.engine.load.marks import find_mark_column, render_now
 from apps.engine.load.ownership import OwnershipGuard
 from apps.engine.load.plan import Plan
@@ -23,6 +26,7 @@ from apps.engine.transform.reader import TransformedReader
 
 # `max_delete_percent` applies to tables with more rows than this.
 UNGUARDED_ROWS = 100
+ORDER_BY = re.compile(r"\border\s+by\b", re.IGNORECASE)
 
 
 def load_differences(
@@ -32,10 +36,12 @@ def load_differences(
     reader: TransformedReader,
     rejects: Rejects,
     record: LoadRecorder,
+    *,
+    has_marks: bool,
 ) -> None:
     """Compare the table with all of the source's rows, and write what differs. Equal rows are skipped."""
     target, counts = guard.database, guard.database.monitor.counts
-    with Differences(target, plan) as found:
+    with Differences(target, plan, has_marks=has_marks) as found:
         if observe := record.share_hashes(plan):
             found.compare(reader, sift=rejects.sift, observe=observe)
         else:
@@ -46,11 +52,21 @@ def load_differences(
             f"Compared with {found.target_rows:,} rows of {plan.table.name}: {found.missing:,} missing, "
             f"{found.extra:,} extra, {found.different:,} that may differ."
         )
+        is_ordered = reader.cursor or spec.source.path or ORDER_BY.search(spec.source.query or "")
+        if found.has_conflicts and not is_ordered:
+            advice = (
+                ", or give the query an ORDER BY that puts the row to keep last" if spec.source.query else ""
+            )
+            target.monitor.warn(
+                f"Different rows of the source share a value of {', '.join(plan.key)}, and {plan.table.name} "
+                "gets only the last that is read, which may be another on every run. "
+                f"Name a `key` that tells them apart{advice}."
+            )
         deletes_last = must_delete_last(plan)
         if not deletes_last:
             counts.deleted += remove_extra(guard, plan, spec, found)
         if plan.key:
-            _merge_changed(guard, plan, spec, reader, rejects, found)
+            _merge_changed(guard, plan, reader, rejects, found)
         else:
             _append_missing(guard, plan, rejects, found)
         if deletes_last:
@@ -96,9 +112,18 @@ def remove_extra(
     if plan.key and not has_addresses:
         own = [name for name in plan.key if name not in plan.scope]
         keys = (replace(batch, data=batch.data.select(own)) for batch in rows)
-        return delete_keys(guard, plan, keys, marks=spec.deletes == "mark")
+        return delete_keys(guard, plan, keys, marks=spec.deletes == "mark", must_change=True)
+    if (recorder := guard.database.recorder) and plan.key and _has_bad_keys(found, outcomes):
+        recorder.load.key = []  # Undo then finds the rows by their values
     mark = find_mark_column(plan) if spec.deletes == "mark" else None
     return _change_rows(guard, found, rows, Assignment(quote(mark.name), render_now(mark)) if mark else None)
+
+
+def _has_bad_keys(found: Differences, outcomes: list[Outcome]) -> bool:
+    """Return whether any of the target's rows with these outcomes repeats a key, or has NULL in it."""
+    rows = found.target.read(*outcomes)
+    has_null = any(batch.data[name].null_count for batch in rows for name in found.plan.key)
+    return has_null or bool(found.target.count(Outcome.REPEATED))
 
 
 def _check_share(plan: Plan, spec: CopySpec, found: Differences, held: int) -> None:
@@ -135,29 +160,18 @@ def _change_rows(
 
 
 def _merge_changed(
-    guard: OwnershipGuard,
-    plan: Plan,
-    spec: CopySpec,
-    reader: TransformedReader,
-    rejects: Rejects,
-    found: Differences,
+    guard: OwnershipGuard, plan: Plan, reader: TransformedReader, rejects: Rejects, found: Differences
 ) -> None:
     outcomes = [Outcome.MISSING, Outcome.DIFFERENT, Outcome.RETURNED, Outcome.REFUSED]
     if not found.source.count(*outcomes):
         return
     # With a cursor, the merge chooses the newest of a key's rows.
     outcomes += [Outcome.SUPERSEDED] if reader.cursor else []
-    stage = Stage(guard, plan, rejects, reader.cursor_column, overwrites=True, unmarks=True, updates_key=True)
-    stage.load(found.source.read(*outcomes))
-    counts, unequal = guard.database.monitor.counts, len(found.target) - found.target.count(Outcome.EQUAL)
-    # A row that was equal has been overwritten. The next run would write it back, and so on for ever.
-    if counts.updated > unequal - (counts.deleted if spec.deletes == "remove" else 0):
-        raise StepError(
-            "key_not_unique",
-            f"The source has keys that {plan.table.name} takes for the same, such as a and A, or 1.0 and "
-            f"1.00, so nothing was loaded. Give {', '.join(plan.key)} a type and a collation that tell them "
-            "apart, or name another `key`.",
-        )
+    unmarks = bool(found.mark)
+    stage = Stage(
+        guard, plan, rejects, reader.cursor_column, overwrites=True, unmarks=unmarks, updates_key=True
+    )
+    stage.load(found.source.read(*outcomes), partial(check_staged_keys, plan, found=found))
 
 
 def _append_missing(guard: OwnershipGuard, plan: Plan, rejects: Rejects, found: Differences) -> None:
@@ -167,6 +181,7 @@ def _append_missing(guard: OwnershipGuard, plan: Plan, rejects: Rejects, found: 
         guard.check_emptying()
         _change_rows(guard, found, found.target.read(Outcome.DIFFERENT), None)
     if found.mark and found.target.count(Outcome.RETURNED):
+        guard.check_emptying()
         unmark = Assignment(quote(found.mark.name), "NULL")
         returned = _change_rows(guard, found, found.target.read(Outcome.RETURNED), unmark)
         counts.updated += returned

@@ -5,7 +5,9 @@ from datetime import UTC, datetime
 
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors.database import Database
+from apps.engine.definition.copy import CopySpec
 from apps.engine.errors import StepError
+from apps.engine.load.history import TargetHistory
 from apps.engine.load.plan import Plan
 from apps.engine.load.scope import find_column
 from apps.engine.replicate.schema_migration import DELETED_AT
@@ -17,6 +19,11 @@ def find_mark_column(plan: Plan) -> Column | None:
     if not column or column.name in (*plan.names, *plan.table.computed) or not column.nullable:
         return None
     return column if column.kind in (Kind.TIMESTAMP, Kind.TIMESTAMPTZ, Kind.TEXT) else None
+
+
+def may_have_marks(spec: CopySpec, history: TargetHistory) -> bool:
+    """Return whether `_deleted_at` is Towpath's. A table may have such a column of its own."""
+    return bool(spec.replica or spec.deletes != "keep" or history.state.get("has_marks"))
 
 
 def add_mark_column(target: Database, plan: Plan) -> Plan:

@@ -1,7 +1,7 @@
 """Loads through a temporary table, from which rows are merged by key or inserted all at once."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from datetime import UTC, date, datetime, timedelta
@@ -12,6 +12,7 @@ import pyarrow as pa
 from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import number_rows
 from apps.engine.connectors.database import RowRefused, TableName, quote, quote_all
+from apps.engine.connectors.sql.temp_tables import TempTable
 from apps.engine.errors import StepError
 from apps.engine.formats.read.spool import BatchFile
 from apps.engine.load.bisect import Bisector, RowByRow
@@ -73,7 +74,8 @@ class Stage(Inserter):
         self.rows = 0
         self.starts: list[int] = []  # each batch's first row
 
-    def load(self, batches: Iterable[Batch]) -> None:
+    def load(self, batches: Iterable[Batch], check: Callable[[TempTable], None] | None = None) -> None:
+        """Stage and write the rows. A merge first passes its temporary table to `check`."""
         database, counts = self.database, self.database.monitor.counts
         self.temp_table.create([*self.plan.targets, *([self.mark] if self.mark else [])], self.extras)
         # The target may refuse a row long after it was staged, and the reject needs the source's version.
@@ -83,6 +85,8 @@ class Stage(Inserter):
                 return
             if self.rows and self.plan.key:
                 database.prepare_stage(self.table, self.plan.key)
+                if check:
+                    check(self.temp_table)
                 self._drop_superseded()
                 self._check_owners()
                 self._check_key_is_unique()

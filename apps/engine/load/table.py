@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 
 from apps.engine.columns import Batch, find_name
 from apps.engine.compare.last_load import LoadRecorder
@@ -17,7 +18,8 @@ from apps.engine.load.deletes import delete_all, delete_keys, read_keys, refuse_
 from apps.engine.load.differences import load_differences, must_delete_last
 from apps.engine.load.history import TargetHistory
 from apps.engine.load.insert import Appender
-from apps.engine.load.marks import add_mark_column
+from apps.engine.load.key_clashes import check_staged_keys
+from apps.engine.load.marks import add_mark_column, may_have_marks
 from apps.engine.load.ownership import Owners, OwnershipGuard
 from apps.engine.load.plan import Plan, make_plan
 from apps.engine.load.prefetch import read_ahead, spool
@@ -60,6 +62,7 @@ class TableLoad:
             return None
         if spec.deletes == "mark":
             plan = add_mark_column(target, plan)
+            self.history.state["has_marks"] = True
         owners = Owners(self.history, self.job)
         guard = OwnershipGuard(target, plan.table, owners, spec.constants, plan.scope, plan.key)
         rejects = Rejects(self.job, spec.max_error_percent, transformed.redact, plan)
@@ -71,13 +74,14 @@ class TableLoad:
             replaces = mode == "replace" and not compares
             recorder.watch(plan.table, list(plan.key), replaces=replaces, scope=plan.scope)
 
-        unmarks = self._unmarks()
         scope = match_scope(plan.scope)
         if compares and target.has_rows(plan.table.name, scope):
             options = spec.model_copy(update={"deletes": "remove"}) if mode == "replace" else spec
-            load_differences(guard, plan, options, transformed, rejects, self.record)
+            load_differences(
+                guard, plan, options, transformed, rejects, self.record, has_marks=self._has_marks
+            )
         else:
-            self._write(guard, plan, transformed, rejects, deletions, reread, unmarks=unmarks)
+            self._write(guard, plan, transformed, rejects, deletions, reread)
         rejects.conclude()
 
         may_be_empty = mode == "replace" and counts.deleted and not counts.loaded and not spec.allow_empty
@@ -96,8 +100,6 @@ class TableLoad:
         rejects: Rejects,
         deletions: Reader | None,
         reread: Reread | None,
-        *,
-        unmarks: bool,
     ) -> None:
         """Write all of the reader's rows."""
         target, counts, cursor = self.target, self.job.monitor.counts, transformed.cursor_column
@@ -125,8 +127,12 @@ class TableLoad:
                 if appender:
                     appender.insert(rejects.sift(ready))
                 else:
-                    stage = Stage(guard, plan, rejects, cursor, overwrites=self.overwrites, unmarks=unmarks)
-                    stage.load(rejects.sift(ready))
+                    stage = Stage(
+                        guard, plan, rejects, cursor, overwrites=self.overwrites, unmarks=self._has_marks
+                    )
+                    stage.load(
+                        rejects.sift(ready), partial(check_staged_keys, plan) if self._compares else None
+                    )
         if self.remove_extra and must_delete_last(plan) and not rejects.too_many:
             self.remove_extra(guard, plan)
         if refill and not rejects.too_many:
@@ -155,7 +161,7 @@ class TableLoad:
     @property
     def _compares(self) -> bool:
         spec, job = self.spec, self.job
-        if self.target.system not in TARGET_SYSTEMS:
+        if self.target.system not in TARGET_SYSTEMS and spec.deletes == "keep":
             return False
         if self.compares is not None:
             return self.compares
@@ -164,11 +170,9 @@ class TableLoad:
             return True
         return spec.target.mode == "merge" and bool(spec.replica or spec.deletes != "keep") and not is_partial
 
-    def _unmarks(self) -> bool:
-        """Return whether `_deleted_at` is Towpath's to clear. A table may have such a column of its own."""
-        if self.spec.deletes == "mark":
-            self.history.state["has_marks"] = True
-        return bool(self.spec.replica or self.spec.deletes != "keep" or self.history.state.get("has_marks"))
+    @property
+    def _has_marks(self) -> bool:
+        return may_have_marks(self.spec, self.history)
 
     def _transform(self, reader: Reader) -> TransformedReader:
         """Wrap the reader in the copy's transforms. A merge also needs the cursor, to keep the newest row."""

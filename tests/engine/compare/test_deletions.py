@@ -1,9 +1,11 @@
 import pytest
 
 from apps.engine.connectors.postgresql import binary_copy
+from apps.engine.connectors.sqlite.database import SQLite
 from apps.engine.definition.undo import UndoSpec
 from apps.engine.errors import StepError, Stopped
 from apps.engine.job import Job, UndoRetention
+from apps.engine.load import table
 from apps.engine.steps import copy as copy_step
 from apps.engine.steps import undo
 from tests.support.waiting import wait_for
@@ -54,6 +56,13 @@ def test_a_table_with_no_key_is_a_multiset(sync, shop, warehouse):
     assert len(copy.list_rows()) == 6
 
 
+def test_zero_and_null_are_told_apart_in_any_order(sync, shop, postgres):
+    shop.run("CREATE TABLE s (a integer); INSERT INTO s VALUES (0), (NULL)")
+    postgres.run("CREATE TABLE t (a bigint); INSERT INTO t VALUES (NULL), (0)")
+
+    assert sync(shop, postgres, deletes="keep").run() == (0, 0, 0)
+
+
 def test_a_new_column_does_not_double_a_keyless_table_that_keeps_its_rows(sync, shop, sqlite):
     fill(shop, 3, key="")
     copy = sync(shop, sqlite, writing={"new_columns": "add"}, deletes="keep")
@@ -76,7 +85,7 @@ def test_nulls_and_repeats_in_a_key_given_by_hand_are_removed(sync, shop, wareho
     assert copy.list_rows("a, b, v") == [(1, "A", "y"), (1, "a", "x")]
 
 
-def test_the_last_of_a_repeated_key_wins_on_every_run(sync, shop, sqlite):
+def test_the_last_of_a_repeated_key_wins_on_every_run(sync, steps, shop, sqlite):
     shop.run("CREATE TABLE s (id integer, v text); INSERT INTO s VALUES (1, 'a'), (1, 'b'), (2, 'c')")
     copy = sync(shop, sqlite, reading={"query": "SELECT * FROM s"}, writing={"key": ["id"]}, plain=True)
 
@@ -84,6 +93,10 @@ def test_the_last_of_a_repeated_key_wins_on_every_run(sync, shop, sqlite):
     shop.run("INSERT INTO s VALUES (1, 'a')")
     assert [copy.run(), copy.run()] == [(0, 1, 0), (0, 0, 0)]
     assert copy.list_rows() == [(1, "a"), (2, "c")]
+    assert "give the query an ORDER BY" in steps.job.monitor.warnings[0]
+    for query in ("SELECT * FROM s ORDER BY rowid", "SELECT * FROM s WHERE v <> 'b'"):
+        assert copy.run(**{"from": {"connection": shop.name, "query": query}}) == (0, 0, 0)
+        assert not steps.job.monitor.warnings
 
 
 def test_a_rejected_row_keeps_its_earlier_version(sync, shop, sqlite):
@@ -97,6 +110,15 @@ def test_a_rejected_row_keeps_its_earlier_version(sync, shop, sqlite):
     assert copy.report() == (0, 0, 1, 1)
     assert (copy.run(), copy.counts.failed) == ((0, 0, 1), 1)
     assert copy.list_rows() == [(10, 1), (20, 2), (40, 4)]
+
+
+def test_a_rejected_row_keeps_its_earlier_version_under_a_key_that_no_cast_takes(sync, postgres):
+    postgres.run("CREATE TABLE s (id date PRIMARY KEY, v text); INSERT INTO s VALUES ('0044-03-15 BC', '1')")
+    copy = sync(postgres, postgres, cast={"v": "integer"}, max_error_percent=100, plain=True)
+    assert copy.run() == (1, 0, 0)
+    postgres.run("UPDATE s SET v = 'bad'")
+
+    assert (copy.run(), copy.counts.failed) == ((0, 0, 0), 1)
 
 
 def test_nothing_is_deleted_while_a_line_of_a_file_has_no_readable_key(sync, steps, sqlite):
@@ -236,6 +258,20 @@ def test_undo_takes_back_marks_and_deletions(request, sync, steps, shop, store, 
         assert copy.list_rows() == states.pop()
 
 
+@pytest.mark.parametrize(("store", "extra"), [("sqlite", "1, '1'"), ("postgres", "NULL, 'x'")])
+def test_undo_brings_back_a_repeated_or_null_key(request, sync, steps, shop, store, extra):
+    target = request.getfixturevalue(store)
+    fill(shop, 3)
+    target.run(f"CREATE TABLE t (id integer, v text); INSERT INTO t VALUES (1, '1'), (2, 'old'), ({extra})")
+    copy = sync(shop, target, writing={"key": ["id"]}, plain=True)
+    before = copy.list_rows()
+    assert copy.run({"run_id": 1, "keeping": UndoRetention("acme/", 9)}) == (1, 1, 1)
+
+    steps.do(undo, UndoSpec(connection=target.name, prefix="acme/", run=1))
+
+    assert copy.list_rows() == before
+
+
 def test_an_empty_table_is_filled_by_binary_copy(sync, postgres, monkeypatch):
     tables, relay = [], binary_copy.relay
     monkeypatch.setattr(binary_copy, "relay", lambda *given: tables.append(given[3].name) or relay(*given))
@@ -246,18 +282,72 @@ def test_an_empty_table_is_filled_by_binary_copy(sync, postgres, monkeypatch):
     assert tables == ["t"]
 
 
-def test_two_keys_that_the_target_takes_for_one_fail_the_load(sync, shop, sqlite):
+@pytest.mark.parametrize("deletes", ["remove", "mark", "keep"])
+def test_two_keys_that_the_target_takes_for_one_fail_the_load(sync, shop, sqlite, deletes):
     shop.run("CREATE TABLE s (id text PRIMARY KEY, v text); INSERT INTO s VALUES ('a', '1'), ('b', '2')")
     sqlite.run("CREATE TABLE t (id text COLLATE NOCASE PRIMARY KEY, v text) WITHOUT ROWID")
-    copy = sync(shop, sqlite, plain=True)
+    sqlite.run("INSERT INTO t VALUES ('gone', '0')")
+    copy = sync(shop, sqlite, deletes=deletes, writing={"new_columns": "add"})
     copy.run()
     shop.run("UPDATE s SET id = 'B' WHERE id = 'b'")
-    assert copy.run() == (1, 0, 1)
+    assert [any(copy.run()), any(copy.run())] == [True, False]
     shop.run("INSERT INTO s VALUES ('A', '3')")
 
     with pytest.raises(StepError, match="takes for the same"):
         copy.run()
-    assert copy.list_rows() == [("B", "2"), ("a", "1")]
+    assert copy.list_rows("id, v", "id <> 'gone'") == [("B", "2"), ("a", "1")]
+
+
+def test_two_new_keys_that_the_target_takes_for_one_fail_the_load(sync, shop, postgres):
+    shop.run("CREATE TABLE s (id text); INSERT INTO s VALUES ('1.0'), ('1.00')")
+    postgres.run("CREATE TABLE t (id numeric PRIMARY KEY)")
+    copy = sync(shop, postgres, plain=True)
+
+    for _ in ("into an empty table", "by comparing"):
+        with pytest.raises(StepError, match="takes for the same"):
+            copy.run()
+        postgres.run("INSERT INTO t SELECT count(*) + 5 FROM t")
+
+
+def test_a_key_may_be_the_scope_alone(sync, shop, sqlite):
+    shop.run("CREATE TABLE s (total integer); INSERT INTO s VALUES (1)")
+    copy = sync(shop, sqlite, writing={"key": ["day"], "scope": {"day": "monday"}}, plain=True)
+    copy.run()
+    shop.run("UPDATE s SET total = 2")
+
+    assert (copy.report(), copy.run()) == ((0, 1, 0, 0), (0, 1, 0))
+
+
+def test_repair_leaves_a_tables_own_deleted_at_alone(sync, shop, sqlite):
+    fill(shop, 2)
+    sqlite.run("CREATE TABLE t (id integer PRIMARY KEY, v text, _deleted_at text)")
+    sqlite.run("INSERT INTO t VALUES (1, '1', 'monday'), (2, 'wrong', 'monday')")
+
+    assert sync(shop, sqlite, deletes="keep", plain=True).run({"is_repair": True}) == (0, 1, 0)
+    assert sqlite.rows("SELECT * FROM t") == [(1, "1", "monday"), (2, "2", "monday")]
+
+
+@pytest.mark.parametrize(("deletes", "event"), [("remove", "DELETE"), ("mark", "UPDATE")])
+def test_a_trigger_that_ignores_a_deletion_fails_the_load(sync, shop, sqlite, deletes, event):
+    fill(shop, 1)
+    sqlite.run(
+        "CREATE TABLE t (id integer PRIMARY KEY, v text) WITHOUT ROWID; INSERT INTO t VALUES (9, '9'); "
+        f"CREATE TRIGGER frozen BEFORE {event} ON t BEGIN SELECT RAISE(IGNORE); END"
+    )
+
+    with pytest.raises(StepError, match="or a trigger keeps rows"):
+        sync(shop, sqlite, plain=True).run(deletes=deletes)
+
+
+def test_a_connector_that_cannot_compare_says_so(sync, shop, sqlite, monkeypatch):
+    fill(shop, 1)
+    copy = sync(shop, sqlite, plain=True)
+    copy.run()
+    monkeypatch.delattr(SQLite, "read_stored")
+    monkeypatch.setattr(table, "TARGET_SYSTEMS", ())
+
+    with pytest.raises(StepError, match="connection lite cannot be compared"):
+        copy.run()
 
 
 def test_mark_refuses_a_source_that_has_the_column(sync, shop, sqlite):

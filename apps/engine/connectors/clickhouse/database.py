@@ -282,6 +282,14 @@ class ClickHouse(Database):
     def commit(self) -> None:
         self._refuse()
 
+    def read_stored(
+        self, sql: str, parameters: Mapping[str, str], columns: Sequence[Column]
+    ) -> Iterator[pa.RecordBatch]:
+        reader = ClickReader(self, f"({sql})", parameters, [*map(types.as_read, columns)])
+        # Some engines keep old versions of rows until a merge.
+        reader.final = self.session.profile.can_set("final", "1")
+        return reader.scan()
+
     def render_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
         self._refuse()
 

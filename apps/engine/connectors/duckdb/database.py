@@ -310,6 +310,11 @@ class DuckDB(EmbeddedDatabase):
             connection.unregister("towpath_batch")
         return added
 
+    def read_stored(
+        self, sql: str, parameters: Mapping[str, str], columns: Sequence[Column]
+    ) -> Iterator[pa.RecordBatch]:
+        return DuckReader(self, f"({sql})", parameters, [*map(types.as_read, columns)]).scan()
+
     def render_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
         # As bytes, since a collation, or 1 month against 30 days, would hide a change.
         pairs = zip(old, new, strict=True)

@@ -1,6 +1,6 @@
 """A session with a MySQL or MariaDB database."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -286,6 +286,11 @@ class MySQL(Database):
             if rows:
                 added += self.session.change(head + b"),(".join(rows) + b")")
         return added
+
+    def read_stored(
+        self, sql: str, parameters: Mapping[str, str], columns: Sequence[Column]
+    ) -> Iterator[pa.RecordBatch]:
+        return RowReader(self, f"({self.session.from_standard(sql, parameters)})", columns).scan()
 
     def render_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
         # Bytes tell a from A, and values tell apart floats that print alike.

@@ -1,7 +1,7 @@
 """PostgreSQL as a source and a target."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
@@ -272,6 +272,16 @@ class PostgreSQL(Session):
 
     def roll_back_savepoint(self) -> None:
         self.execute("ROLLBACK TO SAVEPOINT towpath; RELEASE SAVEPOINT towpath")
+
+    def read_stored(
+        self, sql: str, parameters: Mapping[str, str], columns: Sequence[Column]
+    ) -> Iterator[pa.RecordBatch]:
+        # A load keeps the role's time zone, on which the table's defaults and triggers may depend.
+        if needs_utc := any(column.kind in (Kind.TIMESTAMPTZ, Kind.OTHER) for column in columns):
+            self.execute("SET LOCAL TimeZone = 'UTC'")
+        yield from CopyReader(self, f"({self.quote_parameters(sql, parameters)})", columns).scan()
+        if needs_utc:
+            self.execute("SET LOCAL TimeZone TO DEFAULT")
 
     def render_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
         # Comparing stored bytes works for types with no equality, such as json, and tells 1.0 from 1.00.

@@ -22,7 +22,7 @@ from apps.engine.connectors.reader import CursorReader
 from apps.engine.connectors.sql.dialect import SqlDialect
 from apps.engine.connectors.sql.embedded import EmbeddedDatabase
 from apps.engine.connectors.sql.statements import Statement, bind, find_dates
-from apps.engine.connectors.sqlite import alter_column, types
+from apps.engine.connectors.sqlite import alter_column, stored_rows, types
 from apps.engine.connectors.sqlite.errors import is_busy, translate
 from apps.engine.connectors.sqlite.reader import RowReader, format_value
 from apps.engine.connectors.sqlite.sandbox import open_file
@@ -309,6 +309,11 @@ class SQLite(EmbeddedDatabase):
                         groups = (values[at : at + size * width] for at in range(first, end, size * width))
                         added += connection.executemany(start + ", ".join([row] * size), groups).rowcount
         return added
+
+    def read_stored(
+        self, sql: str, parameters: Mapping[str, str], columns: Sequence[Column]
+    ) -> Iterator[pa.RecordBatch]:
+        return stored_rows.read(self, sql, parameters, columns)
 
     def render_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
         return f"({', '.join(f'{value} COLLATE BINARY' for value in old)}) IS NOT ({', '.join(new)})"

@@ -7,21 +7,23 @@ text that a load turns into that value.
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from decimal import Decimal
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors.sql.row_batches import gather
-from apps.engine.connectors.sqlite.database import SQLite
 from apps.engine.connectors.sqlite.reader import format_value
 from apps.engine.values.arrays import map_distinct, patch
 from apps.engine.values.typed import from_arrow
 
+if TYPE_CHECKING:
+    from apps.engine.connectors.sqlite.database import SQLite
+
 
 def read(
-    database: SQLite, sql: str, parameters: Mapping[str, str], columns: Sequence[Column]
+    database: "SQLite", sql: str, parameters: Mapping[str, str], columns: Sequence[Column]
 ) -> Iterator[pa.RecordBatch]:
     def fetch() -> Generator[pa.RecordBatch, None, None]:
         with database.calling() as connection, closing(connection.execute(sql, parameters)) as cursor:
