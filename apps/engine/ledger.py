@@ -34,6 +34,7 @@ class Record:
     seq: int
     state: dict[str, Any] | None
     summary: dict[str, Any] = field(default_factory=dict)
+    is_part: bool = False  # a large part of another stream's state, of which only the latest is ever read
 
 
 class Ledger(Protocol):
@@ -81,10 +82,12 @@ class Entry:
     # What kind of write this is, for later writes to check.
     notes: dict[str, Any] = field(default_factory=dict)
 
-    def extend(self, stream: str, latest: Record | None, state: dict[str, Any] | None) -> int:
+    def extend(
+        self, stream: str, latest: Record | None, state: dict[str, Any] | None, *, is_part: bool = False
+    ) -> int:
         """Add the record after `latest`, so that of two writers who read `latest` only one can commit."""
         seq = latest.seq + 1 if latest else 1
-        self.records.append(Record(stream, seq, state))
+        self.records.append(Record(stream, seq, state, is_part=is_part))
         return seq
 
     def add_mark(self, mark: Mark) -> None:

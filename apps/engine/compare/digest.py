@@ -31,6 +31,9 @@ class Sums:
         data = zlib.decompress(b64decode(packed)) if packed else bytes(8 * BUCKETS)
         self.totals: Hashes = np.frombuffer(data, "<u8").copy()
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sums) and np.array_equal(self.totals, other.totals)
+
     def add(self, keys: Hashes, hashes: Hashes) -> None:
         np.add.at(self.totals, _find_buckets(keys), hashes)
 
@@ -42,11 +45,12 @@ class Digest:
     """The sums of a source's keys alone, and of its whole rows."""
 
     def __init__(self) -> None:
-        self.keys, self.rows = Sums(), Sums()
+        self.keys, self.rows, self.count = Sums(), Sums(), 0
 
     def add(self, keys: Hashes, rows: Hashes) -> None:
         self.keys.add(keys, mix_keys(keys))
         self.rows.add(keys, rows)
+        self.count += len(keys)
 
 
 def mix_keys(keys: Hashes) -> Hashes:

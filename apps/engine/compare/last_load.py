@@ -14,6 +14,7 @@ from apps.engine.compare.differences import Differences, Observer
 from apps.engine.compare.digest import Digest, Sums, mix_keys
 from apps.engine.compare.hashes import KEY, ROW_HASH, Hashes
 from apps.engine.compare.normalize import RowFormat
+from apps.engine.compare.rejected_keys import narrow_to_key
 from apps.engine.compare.target_rows import read_target
 from apps.engine.compare.varying import list_varying
 from apps.engine.connectors.base import Connector
@@ -64,6 +65,7 @@ class LastLoad:
     columns: list[str] = field(default_factory=list)
     slot: int = 0
     token: str = ""  # of the part, if there is one
+    summed_rows: int = 0
     writer: str | None = None  # the transaction that wrote all rows, where they were not hashed
     rows: int = 0  # how many it wrote
     refused: list[str] = field(default_factory=list)  # the hashes of the rows that the target refused
@@ -95,7 +97,8 @@ class LoadRecorder:
         self.is_whole = False  # set by the caller, if the load reads all of the source's rows
         self.refused: list[str] = []
         self._digest: Digest | None = None
-        self._keys: Sums | None = None
+        self._keys: Sums | None = None  # the sums of the keys, where the rows have none
+        self.rereads_refused = False  # set by the caller, if the load may take rows that were refused before
 
     def begin(self, plan: Plan, reader: TransformedReader) -> None:
         if self.is_whole and not self.spec.explain_unverifiable():
@@ -127,25 +130,30 @@ class LoadRecorder:
         elif rows > MAX_READ_BACK_ROWS:
             writer = row_versions.find_writer(target, plan.table.name, match_scope(plan.scope))
             self.new, self._digest = replace(self.new, writer=writer, rows=rows), None
+            # The next load by a cursor ends what the writer shows, and updates these sums instead.
+            if self.spec.incremental and self.spec.deletes != "keep":
+                self._keys = _read_back(target, narrow_to_key(plan)).keys
+                self.new = replace(self.new, summed_rows=rows)
         elif rows:
-            row_format = RowFormat(plan, is_target=True)
-            for found in filter(len, read_target(target, plan, ALL_ROWS, (), None)):
-                self._digest.add(*hash_batch(row_format, row_format.normalize(found.columns)))
+            self._digest = _read_back(target, plan)
 
-    def note_keys(self, found: Differences) -> None:
-        """Bring the sums of the keys up to date from a comparison of keys alone."""
-        old, plan = self.old, found.plan
+    def note_keys(self, found: Differences, read: Digest, unread: int) -> None:
+        """Sum the source's keys after a comparison of keys, which `read` them all but for `unread`."""
         if self.is_whole or self.spec.deletes == "keep":
             return
-        if old.scope != plan.scope or set(old.key) != set(plan.key) - set(plan.scope):
-            return
-        self.new, self._keys = LastLoad(old.scope, old.key, old.columns), old.read_sums(self.parts)[0]
+        plan, layout = found.plan, LastLoad.describe(found.plan)
+        self.new = LastLoad(layout.scope, layout.key, summed_rows=read.count + unread)
+        if not unread:
+            self._keys = read.keys
+        elif (self.old.scope, self.old.key) == (layout.scope, layout.key):
+            self._keys = self.old.read_sums(self.parts)[0]
         if not self._keys:
-            return
-        for batches, is_target in ((found.read_missing(), False), (found.read_extra(), True)):
-            for batch in batches:
-                keys = hash_key_columns(plan, old.key, batch.data, is_target=is_target)
-                self._keys.add(keys, -mix_keys(keys) if is_target else mix_keys(keys))
+            self.new = LastLoad()
+        elif unread:
+            for batches, is_target in ((found.read_missing(), False), (found.read_extra(), True)):
+                for batch in batches:
+                    keys = hash_key_columns(plan, layout.key, batch.data, is_target=is_target)
+                    self._keys.add(keys, -mix_keys(keys) if is_target else mix_keys(keys))
 
     def note_refused(self, reject: Reject) -> None:
         if len(self.refused) < MAX_REFUSED_ROWS:
@@ -155,12 +163,13 @@ class LoadRecorder:
         if self.spec.explain_unverifiable():
             return {}
         old, new, refused, counts = self.old, self.new, self.refused, self.job.monitor.counts
-        if not (self.is_whole or self.spec.replica or self.job.reload):
-            # An incremental copy does not read a refused row again.
+        if not (self.is_whole or self.rereads_refused):
             refused = list(dict.fromkeys([*refused, *old.refused]))[:MAX_REFUSED_ROWS]
+        is_idle = not (self.is_whole or counts.loaded or counts.deleted)
         if self._digest:
+            self.new = replace(new, summed_rows=self._digest.count)
             new = self._store(f"{self._digest.keys.pack()} {self._digest.rows.pack()}")
-        elif not self.is_whole and (self.job.reload or not (counts.loaded or counts.deleted)):
+        elif is_idle and (not self._keys or self._keys == old.read_sums(self.parts)[0]):
             new = old
         elif self._keys:
             new = self._store(self._keys.pack())
@@ -173,6 +182,13 @@ class LoadRecorder:
         # With two slots, the sums of the load before are still there after an Undo.
         slot = 1 - old.slot
         return replace(self.new, slot=slot, token=self.parts.write(f"sums{slot}", content))
+
+
+def _read_back(target: Database, plan: Plan) -> Digest:
+    digest, row_format = Digest(), RowFormat(plan, is_target=True)
+    for found in filter(len, read_target(target, plan, ALL_ROWS, (), None)):
+        digest.add(*hash_batch(row_format, row_format.normalize(found.columns)))
+    return digest
 
 
 def hash_key_columns(plan: Plan, key: Sequence[str], rows: pa.RecordBatch, *, is_target: bool) -> Hashes:

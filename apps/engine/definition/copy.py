@@ -209,6 +209,8 @@ class CopySpec(ShapeOptions, StepSpec):
             return "It writes files, and only a table can be compared with its source."
         if self.target.mode == "append":
             return "It appends, so its table is not meant to equal its source."
+        if self.incremental and self.incremental.drained:
+            return "Its table is `drained`, so it is not meant to equal its source."
         return ""
 
     @property

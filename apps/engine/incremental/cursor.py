@@ -43,6 +43,7 @@ from apps.engine.incremental.scales import (
 from apps.engine.job import Window
 from apps.engine.load.state_parts import StateParts, pack_hashes, unpack_hashes
 from apps.engine.monitor import Monitor
+from apps.engine.values.arrays import matches
 
 # A time with no zone may be local time, which is at most this far ahead of UTC.
 ZONE_SECONDS = 14 * 3600
@@ -52,6 +53,8 @@ REPEATED_SECONDS = 3600
 MAX_DESCRIBED_ROWS = 100_000
 # Past this many cursor values to read again, every row from the lowest of them up is read again.
 MAX_REVISITED = 100_000
+# Values such as -infinity have no position, and a server sorts them below all that have one.
+BOTTOM = r"-.*|.*\bBC\b.*"
 RESET = "Reset the workflow, or set its watermark by hand."
 
 
@@ -80,6 +83,7 @@ class Revisited:
         self.positions = pa.array([], POSITION)  # a null stands for the rows that have no position
         self.lowest: int | None = None
         self.is_overflowing = False  # if set, every position from `lowest` up counts
+        self.has_bottom = False  # whether a row's value is one that a narrowed read leaves out
 
     def add(self, positions: pa.Array) -> None:
         if (lowest := pc.min(positions).as_py()) is not None:
@@ -225,6 +229,7 @@ class Cursor:
         """Also select the rows that have these cursor values, however old. Call this just before reading."""
         for some in values:
             self.revisited.add(positions := self.scale.to_positions(some))
+            self.revisited.has_bottom |= bool(matches(some.filter(positions.is_null()), BOTTOM).true_count)
             if (highest := find_highest(positions)) is not None:
                 self.highest = highest if self.highest is None else max(self.highest, highest)
         if (lowest := self.revisited.lowest) is not None and self.start is not None and lowest < self.start:

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from apps.engine.columns import Column, find_name
 from apps.engine.compare.differences import Differences
+from apps.engine.compare.digest import Digest
 from apps.engine.compare.target_rows import match_live
 from apps.engine.connectors import connect_database
 from apps.engine.connectors.base import Connector
@@ -36,8 +37,18 @@ class KeyComparison(ExitStack):
     Keys are compared as they would be loaded, so a row that does not meet `where` is not in the source.
     """
 
-    def __init__(self, source: Connector, target: Connector, spec: CopySpec, job: Job, cursor: str) -> None:
+    def __init__(
+        self,
+        source: Connector,
+        target: Connector,
+        spec: CopySpec,
+        job: Job,
+        cursor: str,
+        loaded_rows: int | None = None,
+    ) -> None:
+        """If the target has another number of rows than `loaded_rows`, all keys are read."""
         super().__init__()
+        self.loaded_rows, self.digest = loaded_rows, Digest()
         self.source, self.target = source, Database.require(target)
         self.spec, self.job, self.cursor = spec, job, cursor
         self.unread = 0  # rows that the servers found equal, and did not send
@@ -65,7 +76,7 @@ class KeyComparison(ExitStack):
         is_apart = target.system == "mysql"
         with connect_database(target.endpoint, target.monitor) if is_apart else nullcontext(target) as read:
             self.found = self.enter_context(Differences(read, self.plan))
-            self.found.compare(transformed, among=among)
+            self.found.compare(transformed, among=among, observe=self.digest.add)
         return True
 
     @property
@@ -92,7 +103,8 @@ class KeyComparison(ExitStack):
             if not (loaded := find_name(name, reader.names)) or not (column := find_column(table, name)):
                 return {}
             key[loaded] = column
-        return key
+        # Verify hashes a key's columns in the source's order.
+        return {name: key[name] for name in reader.names if name in key}
 
     def _narrow(
         self, reader: CursorReader, transformed: TransformedReader, wanted: Mapping[str, Column]
@@ -117,8 +129,9 @@ class KeyComparison(ExitStack):
         if not (key_size and isinstance(reader, CopyReader) and isinstance(self.target, PostgreSQL)):
             return ALL_ROWS
         is_indexed = set(plan.table.key) == set(plan.key)
+        live, rows = match_live(plan), self.loaded_rows
         found = narrow_to_differences(
-            reader, self.target, plan.table, match_live(plan), pairs, key_size, is_indexed=is_indexed
+            reader, self.target, plan.table, live, pairs, key_size, is_indexed=is_indexed, expected_rows=rows
         )
         self.unread = found.unread if found else 0
         return found.among if found else ALL_ROWS

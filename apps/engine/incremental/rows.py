@@ -133,6 +133,9 @@ class NewRows(Selection):
     def revisit(self, keys: KeyComparison, retries: Retries) -> None:
         """Also select the rows that a comparison of keys found changed, and those rejected last time."""
         self.cursor.revisit(chain(keys.read_changed_cursors(), [retries.earlier]))
+        if self.cursor.revisited.has_bottom:
+            sift, self.reader = self.reader.sift, open_rows(self.source, self.spec.source, self.job)
+            self.reader.sift = sift
         if len(retries.earlier):
             self.job.monitor.log("The rows that the last run rejected are read again.")
         elif self.cursor.revisits_old_rows:

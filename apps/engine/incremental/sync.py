@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from apps.engine.compare.last_load import LastLoad
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.database import Database
 from apps.engine.connectors.reader import Reader
@@ -44,7 +45,7 @@ def has_key_changes(selection: NewRows, stream: Stream) -> bool:
 
 @dataclass
 class CursorSync:
-    """One such load. Each public method makes it, and returns the stream's next state."""
+    """One such load. Each public method makes it, and returns the stream's next state if it has one."""
 
     source: Connector
     stream: Stream
@@ -73,6 +74,13 @@ class CursorSync:
         """Compare all rows of an incremental merge, and move its watermark to the source's newest row."""
         selection, _ = self._open_cursor("" if self.stream.state.get("way") == self.stream.way else REPAIR)
         return self._conclude_merge(self._compare_all(selection, REPAIR))
+
+    def merge_listed_runs(self) -> None:
+        """Repair a merge that follows runs. A run that is not listed may be unfinished, and is left out."""
+        selection = NewRows(self.source, self.spec, self.job, {}, self.stream.parts)
+        selection.open()
+        with self._open_keys(selection) as keys:
+            self.load(selection.reader, keys=keys if self.spec.deletes != "keep" and keys.compare() else None)
 
     def replicate(self) -> dict[str, Any]:
         """Load a replica's changed rows, or compare all its rows where the cursor cannot be relied on."""
@@ -139,4 +147,6 @@ class CursorSync:
         return selection, reason
 
     def _open_keys(self, selection: NewRows) -> KeyComparison:
-        return KeyComparison(self.source, self.target, self.spec, self.job, selection.column)
+        # The sums of the keys can be updated from differences alone only if the target is as it was loaded.
+        rows = LastLoad.read(self.stream.state).summed_rows if self.spec.deletes != "keep" else None
+        return KeyComparison(self.source, self.target, self.spec, self.job, selection.column, rows)

@@ -30,7 +30,7 @@ class StateParts:
 
     def save(self, entry: Entry) -> None:
         for stream, state in self.unsaved.items():
-            entry.extend(stream, self.ledger.read_latest(stream), state)
+            entry.extend(stream, self.ledger.read_latest(stream), state, is_part=True)
 
 
 def wrap_hashes(data: bytes) -> pa.Array:

@@ -208,8 +208,11 @@ class _Copy:
             self._move_watermark(self._open_sync().repair())
             return
         # Passing over runs or listed deletions would lose them, so the next run is left to apply them.
-        self.job.monitor.log(f"Comparing all rows, since {REPAIR}.")
-        self._load(self._read_source(), compares=True)
+        if incremental.runs:
+            self._open_sync().merge_listed_runs()
+        else:
+            self.job.monitor.log(f"Comparing all rows, since {REPAIR}.")
+            self._load(self._read_source(), compares=True)
         if stream.state.get("way") == stream.way:
             self._advance(stream.state)
         else:
@@ -284,13 +287,14 @@ class _Copy:
         if job.is_test_run and stream.table:
             target.shield_sequences(stream.table)
         self.record.is_whole = compares is not False or self._is_first_with_deletes()
+        self.record.rereads_refused = bool(spec.replica or job.reload or job.window or stream.loads_missing)
         load = TableLoad(
             self.source, target, spec, job, stream.history, stream.fed, stream.was_reset, self.record
         )
         load.compares = compares
-        load.overwrites |= bool(spec.replica or compares)
+        load.overwrites |= bool(spec.replica or compares or job.is_repair)
         if keys:
-            self.record.note_keys(keys.found)
+            self.record.note_keys(keys.found, keys.digest, keys.unread)
             load.remove_extra, load.unread = keys.remove_extra, keys.equal_rows
         with ExitStack() as stack:
             if plan := load.run(reader, deletions, partial(self._reread, stack) if refills else None):

@@ -23,6 +23,7 @@ from apps.engine.load.plan import Plan, make_plan
 from apps.engine.load.scope import find_column, match_scope
 from apps.engine.monitor import Activity
 from apps.engine.replicate.presence import describe_gone
+from apps.engine.replicate.schema_changes import SchemaHistory
 from apps.engine.transform.reader import TransformedReader
 from apps.engine.verify import notes
 from apps.engine.verify.evidence import Evidence, add_rejected, add_rows
@@ -160,7 +161,7 @@ class _Verify:
             report = self._count(found, reader, evidence, again)
         if report.real:
             self._explain(report, evidence)
-        self._add_lacking_columns(report, found, reader, last)
+        self._add_altered_columns(report, found, reader, last)
         return report
 
     def _gather_evidence(
@@ -216,25 +217,42 @@ class _Verify:
         else:
             self.notes.append(notes.NO_SUMS)
 
-    def _add_lacking_columns(
+    def _add_altered_columns(
         self, report: Report, found: Differences, reader: TransformedReader, last: LastLoad
     ) -> None:
-        """Count the rows that are equal but for a column that the target lacks."""
+        """Count the rows that are equal but for a column that the target lacks, or has narrowed."""
         spec, table, compared = self.spec, found.plan.table, [given.name for given in found.plan.sources]
         names = [name for name in reader.names if name not in (*compared, *spec.stamps)]
         lacking = [name for name in names if not find_column(table, name)]
         loaded = [*dict.fromkeys([*(self.stream.fed or ()), *last.columns])]
         dropped = [name for name in lacking if find_name(name, loaded)]
         new = [name for name in lacking if name not in dropped]
-        equal = found.source.count(Outcome.EQUAL)
+        equal, narrowed = found.source.count(Outcome.EQUAL), self._list_narrowed(found.plan)
         if new and spec.target.new_columns != "add":
             self.left_out |= dict.fromkeys(new, "The target has no such column, and the step adds none.")
         elif new:
             self.is_complete = False
-            report.counts["changed_since"] += 0 if dropped else equal
+            report.counts["changed_since"] += 0 if dropped or narrowed else equal
             self.notes.append(f"{table.name} has no column {', '.join(new)} yet. The next load adds it.")
-        if dropped:
+        if dropped or narrowed:
             self.is_complete = False
-            report.counts["different"] += equal
-            report.columns += dict.fromkeys(dropped, report.counts["different"])
+            # The values that a narrowed column no longer takes were loaded before it was narrowed.
+            report.counts["different"] += equal + (report.counts.pop("rejected", 0) if narrowed else 0)
+            report.columns += dict.fromkeys([*dropped, *narrowed], report.counts["different"])
+        if dropped:
             self.notes.append(f"{table.name} has lost the column {', '.join(dropped)}, so every row differs.")
+        if narrowed:
+            report.samples.pop("rejected", None)
+            self.notes.append(
+                f"{', '.join(narrowed)} of {table.name} was given a type that does not hold all of the "
+                "source's values, so every row differs."
+            )
+
+    def _list_narrowed(self, plan: Plan) -> list[str]:
+        """Return a replica's columns that the next load must widen since their type was changed by hand."""
+        widened = [change.column for change in plan.changes if change.kind == "column_widened"]
+        if not widened:
+            return []
+        loaded = SchemaHistory(self.stream.history, self.spec).types
+        types = {column.name: column.native_type for column in plan.table.columns}
+        return [name for name in widened if loaded.get(name) and loaded[name] != types[name]]

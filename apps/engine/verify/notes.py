@@ -84,6 +84,8 @@ def explain_selection(spec: CopySpec) -> str:
 
 def explain_watermark(spec: CopySpec) -> str:
     assert spec.incremental
+    if spec.incremental.runs:
+        return "Rows of a run that is not listed count as real differences. No load or Repair takes them."
     return (
         f"A row that changed at the source without a newer {spec.incremental.column} counts as a real "
         "difference, since the watermark does not show it."

@@ -169,3 +169,18 @@ def test_a_repair_leaves_listed_deletions_to_the_next_run(merge, sqlite):
 
     assert changes(feed.run(is_repair=True)) == (0, 3, 0)
     assert changes(feed.run()) == (0, 0, 1)
+
+
+@pytest.mark.parametrize(("deletes", "ids"), [("keep", [1, 2, 3, 4, 9]), ("remove", [1, 2, 3, 4])])
+def test_a_repair_leaves_out_the_runs_that_are_not_listed(merge, sqlite, deletes, ids):
+    sqlite.run("CREATE TABLE done AS SELECT at FROM s")
+    feed = merge(incremental={"column": "at", "runs": {"table": "done", "column": "at"}}, deletes=deletes)
+    sqlite.run(f"INSERT INTO s VALUES (5, '{NEW}', 'b'); UPDATE s SET at = '{NEW}', v = 'b' WHERE id = 4")
+    tamper(feed)
+
+    feed.run(is_repair=True)
+
+    assert feed.ids == ids
+    assert feed.target.rows("SELECT DISTINCT v FROM t WHERE id < 9") == [("a",)]
+    sqlite.run(f"INSERT INTO done VALUES ('{NEW}')")
+    assert changes(feed.run()) == (1, 1, 0)

@@ -202,6 +202,16 @@ def test_an_update_that_commits_late_is_loaded(steps, postgres, sqlite, excluded
     assert (table.is_equal, FULL in table.log) == (True, False)
 
 
+def test_a_row_whose_cursor_is_before_all_times_is_loaded(steps, postgres, make_store):
+    table = Table(steps, postgres, make_store("copy", "postgresql"))
+    postgres.run("INSERT INTO t VALUES (6, 'a', '-infinity')")
+    assert table.load() == (1, 0, 0)
+
+    postgres.run("UPDATE t SET seen = '0044-03-15 BC' WHERE id = 1")
+
+    assert table.load() == (0, 1, 0)
+
+
 def test_a_marked_row_is_unmarked_when_it_returns_with_its_old_cursor(steps, sqlite, postgres):
     table = Table(steps, sqlite, postgres, deletes="mark")
     sqlite.run("DELETE FROM t WHERE id = 1")

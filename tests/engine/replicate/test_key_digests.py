@@ -48,9 +48,9 @@ def test_only_the_buckets_that_differ_are_read(steps, postgres, make_store, unre
     mirror = replicate(steps, postgres, target, key)
     postgres.run("DELETE FROM t WHERE n IN (1, 2000); UPDATE t SET at = NULL WHERE n = 700")
     postgres.run("UPDATE t SET at = at - interval '1 microsecond' WHERE n = 900")
-    target.run("DELETE FROM t WHERE n = 3000")
+    target.run("UPDATE t SET at = now() WHERE n = 3000")
 
-    assert mirror.run() == {"t": (1, 2, 2)}
+    assert mirror.run() == {"t": (0, 3, 2)}
     assert mirror.run() == {"t": (0, 0, 0)}
     assert ROWS * 0.9 < unread[0] < unread[1] == ROWS - 2
 

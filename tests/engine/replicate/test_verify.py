@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from apps.engine.compare import last_load
+from apps.engine.connectors.postgresql import key_digests
 from apps.engine.errors import Stopped
 from apps.engine.job import Job
 from apps.engine.monitor import Monitor
@@ -187,6 +188,57 @@ def test_rows_that_went_undecoded_are_known_by_their_transaction(steps, postgres
 
     assert t.verify() == {"extra": 1, "different": 2}
     assert "no checksums" in t.notes
+
+
+def test_a_column_that_was_dropped_and_added_again_is_tampering(steps, postgres, make_store, monkeypatch):
+    monkeypatch.setattr(last_load, "MAX_READ_BACK_ROWS", 2)
+    fill(postgres, 5)
+    t = Verified(steps, postgres, make_store("dw", "postgresql")).load()
+
+    t.target.run("ALTER TABLE t DROP v; ALTER TABLE t ADD v text")
+
+    assert t.verify() == {"different": 5}
+
+
+@pytest.mark.parametrize("narrower", ["varchar(1) USING left(v, 1)", "int USING v::int"])
+def test_a_column_that_was_narrowed_is_tampering(steps, sqlite, postgres, narrower):
+    sqlite.run("CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, '007')")
+    t = Verified(steps, sqlite, postgres).load()
+    postgres.run(f"ALTER TABLE t ALTER v TYPE {narrower}")
+
+    assert (t.verify(), t.found["columns"]) == ({"different": 1}, {"v": 1})
+    assert (t.load(is_repair=True).verify(), postgres.rows("SELECT v FROM t")) == ({}, [("007",)])
+
+
+@pytest.mark.parametrize("system", ["sqlite", "postgresql"])
+def test_tampering_that_a_cursor_has_undone_hides_none_later(steps, make_store, monkeypatch, system):
+    monkeypatch.setattr(last_load, "MAX_READ_BACK_ROWS", 2)
+    monkeypatch.setattr(key_digests, "MIN_ROWS", 100)
+    source, target = make_store("shop", system), make_store("dw", system)
+    fill(source, 500)
+    t = Verified(steps, source, target, changes="cursor", cursor=["n"]).load()
+    source.run("DELETE FROM t WHERE id = 1")
+    t.load()
+    source.run("DELETE FROM t WHERE id = 2")
+    assert t.verify() == {"changed_since": 1}
+
+    for store in (target, source):
+        store.run("INSERT INTO t VALUES (501, 'v', 501)")
+        t.load()
+    target.run("DELETE FROM t WHERE id = 501")
+    source.run("DELETE FROM t WHERE id = 3")
+
+    assert t.verify() == {"missing": 1, "changed_since": 1}
+
+
+def test_the_ledger_keeps_the_sums_of_two_loads(steps, sqlite, lite):
+    fill(sqlite, 3)
+    t = Verified(steps, sqlite, lite)
+    for _ in range(4):
+        sqlite.run("UPDATE t SET n = n + 1")
+        t.load()
+
+    assert lite.rows("SELECT count(state) FROM towpath_ledger WHERE stream LIKE '%#sums%'") == [(2,)]
 
 
 def test_a_key_that_is_equal_when_it_is_read_again_is_no_real_difference(steps, postgres, lite, monkeypatch):

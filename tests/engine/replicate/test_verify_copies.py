@@ -6,7 +6,7 @@ import pytest
 
 from apps.engine.definition.copy import CopySpec
 from apps.engine.errors import StepError
-from apps.engine.job import Job
+from apps.engine.job import Job, Reload
 from apps.engine.steps import verify
 from tests.support.verified import Verified, fill
 
@@ -24,11 +24,13 @@ def lite(make_store):
         ({"path": "a.csv"}, {"table": "t", "mode": "merge"}, "It reads files"),
         ({"table": "t"}, {"path": "a.csv", "mode": "replace"}, "It writes files"),
         ({"table": "t"}, {"table": "t"}, "It appends"),
+        ({"table": "t"}, {"table": "t", "mode": "merge"}, "is `drained`"),
     ],
 )
 def test_a_copy_that_cannot_be_verified_says_why(source, target, reason):
+    options = {"incremental": {"column": "n", "drained": True}} if "drained" in reason else {}
     spec = CopySpec.model_validate(
-        {"from": {"connection": "a", **source}, "to": {"connection": "b", **target}}
+        {"from": {"connection": "a", **source}, "to": {"connection": "b", **target}, **options}
     )
 
     with pytest.raises(StepError, match=reason):
@@ -123,6 +125,23 @@ def test_rejected_and_refused_rows_are_no_real_differences(steps, sqlite, postgr
     assert t.list_keys("rejected") == [1, 2, 6]
 
 
+@pytest.mark.parametrize("how", ["reload", "next run"])
+def test_a_rejected_row_that_was_loaded_later_can_be_missing(steps, sqlite, postgres, how):
+    fill(sqlite, 2)
+    sqlite.run("UPDATE t SET v = 'long' WHERE id = 1")
+    limit = "varchar(2)" if how == "reload" else "text CONSTRAINT short CHECK (v <> 'long')"
+    postgres.run(f"CREATE TABLE t (id int PRIMARY KEY, v {limit}, n int)")
+    options = {} if how == "reload" else {"incremental": {"column": "n"}, "deletes": "remove"}
+    t, rejects = Verified(steps, sqlite, postgres, "merge", max_error_percent=50, **options), []
+    t.load(keep_rejects=rejects.extend)
+    postgres.run("ALTER TABLE t ALTER v TYPE text, DROP CONSTRAINT IF EXISTS short")
+    assert t.load(reload=Reload(t.job.claim, rejects.copy) if how == "reload" else None).verify() == {}
+
+    postgres.run("DELETE FROM t WHERE id = 1")
+
+    assert t.verify() == {"missing": 1}
+
+
 def test_an_incremental_merge_goes_by_its_watermark_and_its_deletions(steps, sqlite, lite):
     fill(sqlite, 5)
     sqlite.run("CREATE TABLE gone (id int, n int); INSERT INTO gone VALUES (99, 1)")
@@ -215,6 +234,7 @@ def test_clickhouse_as_the_target_and_as_the_source(steps, postgres, house, lite
     postgres.run("DELETE FROM t WHERE id = 2")
 
     assert (t.verify(), back.verify()) == ({"different": 1, "changed_since": 1}, {"changed_since": 1})
+    assert (t.load(is_repair=True).verify(), t.found["is_equal"]) == ({}, True)
 
 
 def test_an_array_in_clickhouse_is_equal_however_it_is_spaced(steps, postgres, house):

@@ -53,12 +53,13 @@ def narrow_to_differences(
     key_size: int,
     *,
     is_indexed: bool,
+    expected_rows: int | None,
 ) -> Narrowed | None:
     """Narrow `reader` to the buckets that differ. Return None, and leave it whole, where that saves nothing.
 
     `pairs` has the source's name and the target's column for each of the key's columns, and then for any
     other column to compare. `live` selects the target's rows that count. `is_indexed` says that the key is
-    the target's primary key.
+    the target's primary key. If the target has another number of rows than `expected_rows`, all are read.
     """
     names, columns = [name for name, _ in pairs], [column for _, column in pairs]
     if [reader.columns[reader.places[name]].kind for name in names] != [one.kind for one in columns]:
@@ -80,6 +81,8 @@ def narrow_to_differences(
         partial(_digest, target, buckets.render_digests(theirs)),
         target,
     )
+    if expected_rows not in (None, pc.sum(in_target["rows"]).as_py()):
+        return None
     both = in_source.join(in_target, "bucket", join_type="full outer", right_suffix="2", use_threads=False)
     is_equal = pc.and_(*(pc.equal(both[name], both[f"{name}2"]) for name in ("rows", "digest")))
     is_equal = is_equal.fill_null(False)

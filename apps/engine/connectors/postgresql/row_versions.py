@@ -13,6 +13,11 @@ STORES_AS_SENT = """
         )
     )
 """
+# Renaming columns, or dropping one and adding it again, changes values and writes no row.
+HASH_COLUMNS = """
+    SELECT md5(array_agg(attname ORDER BY attnum)::text) FROM pg_attribute
+    WHERE attrelid = CAST(CAST(:name AS text) AS regclass)
+"""
 
 
 def stores_as_sent(database: Database, table: TableName) -> bool:
@@ -21,17 +26,22 @@ def stores_as_sent(database: Database, table: TableName) -> bool:
 
 
 def find_writer(database: Database, table: TableName, rows: Condition) -> str | None:
-    """Return the id of the transaction that wrote one of the rows."""
+    """Return the id of the transaction that wrote one of the rows, with a hash of the table's columns."""
     found = database.query(f"SELECT xmin::text FROM {table.sql} WHERE {rows.sql} LIMIT 1", **rows.values)
-    return found[0][0] if found else None
+    return f"{found[0][0]} {_hash_columns(database, table)}" if found else None
 
 
 def is_untouched(database: Database, table: TableName, rows: Condition, writer: str, count: int) -> bool:
-    """Return whether there are `count` rows, and all were last written by this transaction."""
+    """Return whether there are `count` rows, and all are as `find_writer` found them."""
+    transaction, _, columns = writer.partition(" ")
     [found] = database.query(
         f"SELECT count(*), count(*) FILTER (WHERE xmin = CAST(CAST(:writer AS text) AS xid)) "
         f"FROM {table.sql} WHERE {rows.sql}",
-        writer=writer,
+        writer=transaction,
         **rows.values,
     )
-    return tuple(found) == (count, count)
+    return tuple(found) == (count, count) and columns == _hash_columns(database, table)
+
+
+def _hash_columns(database: Database, table: TableName) -> str:
+    return str(database.query(HASH_COLUMNS, name=table.sql)[0][0])

@@ -75,7 +75,7 @@ class LedgerTable(Ledger):
             row = f"{claim}/{index}" if index else str(claim)
             if index:
                 self._enter(row, "done")
-            self._store(row, record, keep)
+            self._store(row, record, 1 if record.is_part else keep)
         if self.transactional:
             self.database.commit()
         if summary.get(IDLE):
