@@ -163,7 +163,8 @@ class ReplicateSpec(TableSettings, StepSpec):
         else:
             followers = (one for one in self.tables.values() if self._choose_changes(one)[0] == "cursor")
             is_unused = cursor and changes != "cursor" and all(one.cursor for one in followers)
-        if is_unused:
+        # With `changes: compare` written out, `cursor` may stay for when the user switches back.
+        if is_unused and "changes" not in self.model_fields_set | own.model_fields_set:
             message = "`cursor` is followed only with `changes: cursor`. Add that, or remove `cursor`."
             raise LocatedError(message, *location, "cursor")
         try:

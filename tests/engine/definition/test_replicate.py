@@ -92,6 +92,20 @@ def test_a_table_overrides_the_step_and_the_editor_takes_the_shorthands():
     jsonschema.validate(yaml.safe_load(write(*lines)), make_schema())
 
 
+def test_a_cursor_may_stay_beside_an_explicit_compare():
+    lines = [
+        "changes: compare",
+        "cursor: [updated_at]",
+        "deletes: remove",
+        "max_delete_percent: 50",
+        "tables:",
+    ]
+    spec = read(*lines, "  customer: {exclude: [card], mask: {email: hash}}", "  b: {cursor: at}")
+
+    for name in ("customer", "b"):
+        assert spec.make_copy({"table": name, "target": name}).replica.cursor == ()
+
+
 @pytest.mark.parametrize("name", ["query", "run", "where", "table", "compute", "values", "tables"])
 def test_a_table_may_be_named_like_a_key(name):
     options = """{where: "a <> '{{ x }}'", constants: {on_day: "{{ run.date }}"}, mask: {a: null}}"""
