@@ -3,6 +3,7 @@
 import json
 
 from apps.engine.definition.replicate import ReplicateSpec
+from apps.engine.errors import StepError
 from apps.engine.job import Job
 from apps.engine.replicate.tables import list_tables
 from apps.engine.steps import copy
@@ -28,6 +29,8 @@ class Mirror:
 
     def run_table(self, name, module=copy, item=None, **details):
         item = item or self.list_items()[name]
+        if refusal := item.get("refusal"):
+            raise StepError("table_refused", refusal)
         stream = f"acme/mirror/shop[{json.dumps(item['table'])}]"
         job = self.jobs[name] = Job(
             self.endpoints, stream=stream, keep_rejects=self.rejects.extend, **details

@@ -22,6 +22,7 @@ from apps.engine.connectors.reader import CursorReader, Reader
 from apps.engine.connectors.sql.dialect import SqlDialect
 from apps.engine.connectors.sql.statements import Statement, split
 from apps.engine.definition.copy import SourceSpec
+from apps.engine.definition.table_patterns import TABLE_NAME
 from apps.engine.errors import StepError
 from apps.engine.job import Table
 from apps.engine.values.casts import Fit, Problem
@@ -30,9 +31,6 @@ if TYPE_CHECKING:
     from apps.engine.connectors.sql.temp_tables import TempTable
     from apps.engine.ledger import Ledger
     from apps.engine.undo.recorder import Recorder
-
-_PART = r'\s*("(?:[^"]|"")+"|[^".]*[^".\s])\s*'
-_TABLE_NAME = re.compile(rf"(?:{_PART}\.)?{_PART}")
 
 LIST_TABLES = """
     SELECT table_schema, table_name FROM information_schema.tables
@@ -78,7 +76,7 @@ class TableName:
 
     @classmethod
     def parse(cls, text: str) -> "TableName":
-        if "\0" in text or not (found := _TABLE_NAME.fullmatch(text)):
+        if "\0" in text or not (found := TABLE_NAME.fullmatch(text)):
             raise StepError(
                 "bad_table_name",
                 f"{text} is not a table name. Write table or schema.table, "

@@ -76,6 +76,11 @@ class SourceTable:
     sort: Sort = "table"
     parents: tuple[tuple[str, str], ...] = ()  # the schema and name of each table that it inherits from
 
+    @property
+    def folded(self) -> tuple[str, str]:
+        """The schema and name, for comparing without regard to letter case."""
+        return self.schema.lower(), self.name.lower()
+
 
 class Catalog:
     """The tables of one source."""

@@ -1,5 +1,6 @@
 """Chooses a source's tables by a replicate step's names and wildcards, and names their copies."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from apps.engine.connectors.database import TableName
@@ -100,25 +101,23 @@ class TableSelector:
         """Return the name of a table's copy."""
         spec = self.spec
         keys = spec.find_options(table.schema, table.name)
-        if len(keys) > 1:
-            raise StepError(
-                "ambiguous_options",
-                f"Both `{keys[0]}` and `{keys[1]}` under `tables` match {self.catalog.format_name(table)}, "
-                "so nothing was loaded. Give each table one entry, with its schema if need be.",
-            )
         if not (keys and (given := spec.tables[keys[0]].table)):
             return TableName(spec.target.schema_ or "", spec.target.prefix + table.name)
         own = parse_pattern(given)
         return TableName(own.schema.text if own.schema else spec.target.schema_ or "", own.name.text)
 
-    def check_options(self, chosen: Chosen, gone: list[SourceTable], new: list[SourceTable]) -> None:
-        """Refuse a key of `tables` that matches no table, since it may be meant to hide a table's values."""
+    def check_options(self, chosen: Chosen, loaded: Collection[SourceTable]) -> dict[SourceTable, str]:
+        """Return why some tables must fail for their options. `loaded` are those of earlier runs.
+
+        Refuse a key of `tables` that has never matched a table. It may be a slip that exposes any of them.
+        """
         spec, name = self.spec, self.catalog.format_name
 
-        def find_keys(tables: list[SourceTable]) -> set[str]:
+        def find_keys(tables: Iterable[SourceTable]) -> set[str]:
             return {key for table in tables for key in spec.find_options(table.schema, table.name)}
 
-        used, outdated = find_keys(chosen.tables + chosen.excepted), find_keys(gone + chosen.missing)
+        used, outdated = find_keys(chosen.tables + chosen.excepted), find_keys([*loaded, *chosen.missing])
+        hiding = ""
         for key, options in spec.tables.items():
             if key in used:
                 continue
@@ -127,15 +126,25 @@ class TableSelector:
                 raise StepError(
                     "unknown_table",
                     f"`{key}` under `tables` matches none of the tables that the step replicates, so nothing "
-                    f"was loaded. Fix the name, or remove the entry. {suggest(key, names)}".strip(),
+                    "was loaded. Fix the name, or remove the entry. "
+                    f"{suggest(key, names)}".strip(),
                 )
-            if options.hides_values and (bare := [table for table in new if not find_keys([table])]):
-                raise StepError(
-                    "unknown_table",
-                    f"`{key}` under `tables` has options that hide values, and the source has no such table. "
-                    f"{name(bare[0])} is new, and may be the same table under another name, so nothing was "
-                    "loaded. Rename the entry, or remove it.",
+            hiding = key if options.hides_values else hiding
+        known, refusals = {table.folded for table in loaded}, {}
+        for table in chosen.tables:
+            keys = spec.find_options(table.schema, table.name)
+            if len(keys) > 1:
+                refusals[table] = (
+                    f"Both `{keys[0]}` and `{keys[1]}` under `tables` match {name(table)}. Give each table "
+                    "one entry, with its schema if need be."
                 )
+            elif hiding and not keys and table.folded not in known and (loaded or not self.is_named(table)):
+                refusals[table] = (
+                    f"`{hiding}` under `tables` has options that hide values, and the step finds no such "
+                    f"table. {name(table)} is new, and may be the same table under another name, so it was "
+                    "not loaded. Rename the entry, or remove it."
+                )
+        return refusals
 
 
 def _prefer_exact(text: str, found: list[SourceTable]) -> list[SourceTable]:

@@ -1,7 +1,7 @@
 """Lists the tables of a replicate step, each with the name of its copy."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from typing import Any
@@ -56,43 +56,37 @@ class _Listing:
 
     def list_items(self, others: Mapping[str, ReplicateSpec]) -> list[dict[str, Any]]:
         selector, chosen = self.selector, self.selector.choose()
-        self._check_matches(chosen)
         copies = {table: selector.name_copy(table) for table in chosen.tables}
         loaded = self._read_loaded()
         gone = self._find_gone(loaded, copies)
-        known = {_fold(table) for table in loaded}
-        new = [table for table in chosen.tables if _fold(table) not in known]
-        selector.check_options(chosen, list(gone), new)
-        self._check_names(copies, others)
+        if not (copies or gone):
+            raise self._refuse_no_tables(chosen)
+        known = {table.folded for table in loaded}
+        new = [table for table in chosen.tables if table.folded not in known]
+        refusals = self._find_clashes(copies, loaded, others) | selector.check_options(chosen, loaded)
         self._check_own_copies(copies)
         self._report(chosen, is_first=not loaded)
 
         # A missing table that was never loaded fails alone.
-        lost = set(map(_fold, gone))
-        missing = {table: selector.name_copy(table) for table in chosen.missing if _fold(table) not in lost}
+        lost = {table.folded for table in gone}
+        missing = {table: selector.name_copy(table) for table in chosen.missing if table.folded not in lost}
+        refusals |= {table: self._explain_missing(table, chosen) for table in missing}
         parents, added = {one for table in chosen.tables for one in table.parents}, set(new if loaded else ())
         items = []
         for table, copy in (copies | missing | gone).items():
-            refusal = (
-                self._explain_missing(table, chosen)
-                if table in missing
-                else self._explain_long_name(table, copy)
-            )
             flags = {
                 "new": table in added,
                 "gone": table in gone,
                 "is_parent": (table.schema, table.name) in parents,
                 "is_view": table.sort != "table",
-                "refusal": refusal,
+                "refusal": refusals.get(table) or self._explain_long_name(table, copy),
             }
             item = {"table": self.catalog.format_name(table), "schema": table.schema, "target": copy.text}
             items.append(item | {flag: value for flag, value in flags.items() if value})
         return items
 
-    def _check_matches(self, chosen: Chosen) -> None:
+    def _refuse_no_tables(self, chosen: Chosen) -> StepError:
         """Refuse a step that finds no table at all, which is most likely a wrong name or database."""
-        if chosen.tables:
-            return
         own, advice = self.catalog.own_schema, "Check the names, and the user's privileges."
         if chosen.excepted:
             advice = "`except` leaves out all that do."
@@ -101,7 +95,7 @@ class _Listing:
         elif own and self.catalog.system != "sqlite":
             advice += f" A name without a schema is looked for in {own}."
         names = _abridge(list(self.spec.source.tables))
-        raise StepError(
+        return StepError(
             "no_tables", f"No table in connection {self.source.endpoint.name} matches {names}. {advice}"
         )
 
@@ -141,12 +135,12 @@ class _Listing:
     ) -> dict[SourceTable, TableName]:
         """Return the loaded tables that the definition still asks for and the source has lost."""
         present = {(table.schema, table.name) for table in copies}
-        taken, gone = {_fold(self._place(copy)) for copy in copies.values()}, {}
+        taken, gone = {self._place(copy).folded for copy in copies.values()}, {}
         for table, streams in loaded.items():
             if (table.schema, table.name) in present or not self.selector.would_take(table):
                 continue
             copy = self.selector.name_copy(table)
-            if _fold(self._place(copy)) in taken or self._explain_long_name(table, copy):
+            if self._place(copy).folded in taken or self._explain_long_name(table, copy):
                 continue  # Another table has taken over the copy.
             held = self.target.locate(copy.text)
             stream = next((one for one in streams if one.endswith(f"] > {held}")), None)
@@ -188,28 +182,42 @@ class _Listing:
         """Return a copy as the target's catalog would list it."""
         return SourceTable(copy.schema or self._target_schema, copy.name)
 
-    def _check_names(
-        self, copies: Mapping[SourceTable, TableName], others: Mapping[str, ReplicateSpec]
-    ) -> None:
-        """Refuse two tables with one copy. Letter case is ignored, as when a load finds its table."""
+    def _find_clashes(
+        self,
+        copies: Mapping[SourceTable, TableName],
+        loaded: Collection[SourceTable],
+        others: Mapping[str, ReplicateSpec],
+    ) -> dict[SourceTable, str]:
+        """Return a refusal for each table whose copy has another's name, unless only it has been loaded.
+
+        Letter case is ignored, as when a load finds its table.
+        """
         schemas = {self._place(copy).schema.lower() for copy in copies.values()}
         owners = {
             name: f"{table} of the step `{step}`"
             for step, other in others.items()
             for name, table in self._list_copies_of(other, schemas).items()
         }
+        sharers: dict[tuple[str, str], list[SourceTable]] = {}
         for table, copy in copies.items():
-            label = self.catalog.format_name(table)
-            if TOWPATH_TABLE.fullmatch(copy.name):
-                message = f"The copy of {label} would be {copy}, which is Towpath's own table."
-                raise StepError("table_name_clash", f"{message} {self._advise_rename(table)}.")
-            if (first := owners.setdefault(_fold(self._place(copy)), label)) != label:
-                raise StepError(
-                    "table_name_clash",
-                    f"Both {first} and {label} would be copied to {copy}, so nothing was loaded. "
-                    f"{self._advise_rename(table)}, leave one out with `except`, or give each a step with "
-                    "its own `schema` or `prefix`.",
-                )
+            sharers.setdefault(self._place(copy).folded, []).append(table)
+        name, refusals = self.catalog.format_name, {}
+        for place, tables in sharers.items():
+            earlier = [table for table in tables if SourceTable(table.schema, table.name) in loaded]
+            for table in tables:
+                rivals = (name(other) for other in tables if other != table and earlier != [table])
+                if TOWPATH_TABLE.fullmatch(copies[table].name):
+                    message = (
+                        f"The copy of {name(table)} would be {copies[table]}, which is Towpath's own table."
+                    )
+                    refusals[table] = f"{message} {self._advise_rename(table)}."
+                elif rival := owners.get(place) or next(rivals, None):
+                    refusals[table] = (
+                        f"Both {rival} and {name(table)} would be copied to {copies[table]}. "
+                        f"{self._advise_rename(table)}, leave one out with `except`, or give each a step "
+                        "with its own `schema` or `prefix`."
+                    )
+        return refusals
 
     def _list_copies_of(self, other: ReplicateSpec, schemas: set[str]) -> dict[tuple[str, str], str]:
         """Return another step's tables by their copies' names, if it may write this step's rows."""
@@ -232,14 +240,14 @@ class _Listing:
                 selector = TableSelector(other, Catalog(source))
                 copies = {table: selector.name_copy(table) for table in selector.choose().tables}
             return {
-                _fold(SourceTable(copy.schema or own_schema, copy.name)): selector.catalog.format_name(table)
+                SourceTable(copy.schema or own_schema, copy.name).folded: selector.catalog.format_name(table)
                 for table, copy in copies.items()
             }
         return {}
 
     def _check_own_copies(self, copies: Mapping[SourceTable, TableName]) -> None:
         """Refuse a copy that the step would also read."""
-        sources = set(map(_fold, copies))
+        sources = {table.folded for table in copies}
         for table, copy in copies.items():
             held = self._place(copy)
             if not self.selector.would_take(held):
@@ -248,7 +256,7 @@ class _Listing:
                 return
             label, name = self.catalog.format_name(table), self.catalog.format_name(held)
             start = "The source and the target are one database, and"
-            if _fold(held) == _fold(table) or (_fold(held) in sources and not self.spec.target.prefix):
+            if held.folded == table.folded or (held.folded in sources and not self.spec.target.prefix):
                 message = f"{start} the copy of {label} would overwrite the source table {name}."
                 raise StepError("overwrites_source", f"{message} Give `to` another `schema` or a `prefix`.")
             prefix = self.spec.target.prefix
@@ -276,10 +284,6 @@ def _is_same_database(one: Connector, other: Database) -> bool:
     sql = "SELECT pg_is_in_recovery(), extract(epoch FROM pg_postmaster_start_time())"
     [(is_standby, started)] = one.query(sql)
     return bool(is_standby or started == other.query(sql)[0][1])
-
-
-def _fold(table: SourceTable) -> tuple[str, str]:
-    return table.schema.lower(), table.name.lower()
 
 
 def _abridge(names: list[str]) -> str:

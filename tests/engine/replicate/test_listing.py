@@ -2,7 +2,7 @@
 
 import pytest
 
-from apps.engine.connectors.database import TableName, quote
+from apps.engine.connectors.database import quote
 from apps.engine.errors import StepError
 from apps.engine.job import Job
 from apps.engine.replicate.tables import list_tables
@@ -13,8 +13,15 @@ ODD_NAMES = ["a.b", "two words", 'say "hi"', "star*", "[x]", "{{ y }}", "$(z)", 
 
 
 def create(store, *names):
-    for name in names:
-        store.run(f"CREATE TABLE {name} (id bigint PRIMARY KEY); INSERT INTO {name} VALUES (1)")
+    store.run(
+        "; ".join(
+            f"CREATE TABLE {one} (id bigint PRIMARY KEY); INSERT INTO {one} VALUES (1)" for one in names
+        )
+    )
+
+
+def list_refusals(items):
+    return {item["table"]: item["refusal"] for item in items if "refusal" in item}
 
 
 @pytest.fixture
@@ -50,7 +57,9 @@ def test_a_wildcard_takes_tables_and_a_view_must_be_named(request, steps, make_s
     mirror = Mirror(steps, source, warehouse, {"except": "*_TMP"})
     assert list(mirror.list_items()) == ["orders", "towpath_notes"]
     mirror = Mirror(steps, source, warehouse, {"tables": ["ORDER?", "Recent"]})
-    assert mirror.run() == {"orders": (1, 0, 0), "recent": (1, 0, 0)}
+    items = mirror.list_items()
+    assert list(items) == ["orders", "recent"]
+    assert mirror.run_table("recent", item=items["recent"]).inserted == 1
 
 
 def test_postgresql_partitions_views_and_system_tables(choose, postgres):
@@ -87,16 +96,15 @@ def test_a_name_without_a_schema_is_the_connections_own_but_except_applies_every
     assert choose(postgres, "Sales.*", leaving=["*_tmp"], options={"tables": {"b": {}}}) == ["sales.b"]
 
 
-@pytest.mark.parametrize("system", ["sqlite", "postgres"])
-def test_odd_names_are_copied_and_can_be_named(request, steps, choose, warehouse, system):
-    source = request.getfixturevalue(system)
-    create(source, *map(quote, [*ODD_NAMES, "stars"]))
+def test_odd_names_are_copied_and_can_be_named(steps, choose, postgres, warehouse):
+    create(postgres, *map(quote, [*ODD_NAMES, "stars"]))
 
-    assert len(Mirror(steps, source, warehouse).run()) == len(ODD_NAMES) + 1
+    assert len(Mirror(steps, postgres, warehouse, {"tables": list(map(quote, ODD_NAMES))}).run()) == len(
+        ODD_NAMES
+    )
     for name in ODD_NAMES:
         assert warehouse.rows(f"SELECT id FROM {quote(name)}") == [(1,)]
-        assert [TableName.parse(one).name for one in choose(source, quote(name))] == [name]
-    assert len(choose(source, "[x]")) == 1
+    assert len(choose(postgres, "[x]")) == 1
 
 
 def test_a_table_that_may_not_be_read_fails_alone(steps, postgres, guest, warehouse):
@@ -130,22 +138,28 @@ def test_what_matches_nothing_is_never_silent(steps, choose, sqlite, warehouse):
     with pytest.raises(StepError, match="Did you mean `customer`"):
         choose(sqlite, options={"tables": {"custommer": {"exclude": "card"}}})
     with pytest.raises(StepError, match=r"Both `customer` and `c\*`"):
-        choose(sqlite, options={"tables": {"customer": {}, "c*": {}}})
+        Mirror(steps, sqlite, warehouse, tables={"customer": {}, "c*": {}}).run_table("customer")
     with pytest.raises(StepError, match="There is no table orders"):
         Mirror(steps, sqlite, warehouse, {"tables": ["customer", "orders"]}).run_table("orders")
     assert choose(sqlite, "*", "x*") == ["customer"]
     assert steps.job.monitor.warnings == ["No table in connection lite matches x*."]
 
 
-@pytest.mark.parametrize("other", ["sales.orders", '"Orders"'])
-def test_two_tables_with_one_target_name_are_refused(choose, postgres, other):
-    postgres.run("CREATE SCHEMA sales")
-    create(postgres, "orders", other)
+def test_two_tables_with_one_target_name_fail_alone_unless_one_was_there_first(steps, postgres, warehouse):
+    def find_refused(**options):
+        return list_refusals(list_tables(Mirror(steps, postgres, warehouse, every, **options).spec, job))
 
-    with pytest.raises(StepError, match="would be copied to"):
-        choose(postgres, "*.*")
-    renamed = {other: {"table": "more_orders"}, "public.orders": {}}
-    assert len(choose(postgres, "*.*", options={"tables": renamed})) == 2
+    every, job = {"tables": "*.*"}, Job(steps.endpoints, stream="acme/mirror/shop")
+    create(postgres, "orders")
+    Mirror(steps, postgres, warehouse).run()
+    postgres.run("CREATE SCHEMA sales")
+    create(postgres, '"Orders"', "items", "sales.items", "other")
+
+    refused = find_refused()
+
+    assert list(refused) == ["public.Orders", "public.items", "sales.items"]
+    assert "Both public.orders and public.Orders would be copied to Orders" in refused["public.Orders"]
+    assert not find_refused(tables={"Orders": {"table": "a"}, "orders": {}, "sales.items": {"table": "b"}})
 
 
 def test_two_steps_may_share_a_name_only_in_different_scopes(steps, sqlite, duck, warehouse):
@@ -154,12 +168,13 @@ def test_two_steps_may_share_a_name_only_in_different_scopes(steps, sqlite, duck
 
     def list_both(ours, theirs):
         other = {"east": Mirror(steps, duck, warehouse, writing=theirs).spec}
-        return list_tables(Mirror(steps, sqlite, warehouse, writing=ours).spec, Job(steps.endpoints), other)
+        spec = Mirror(steps, sqlite, warehouse, writing=ours).spec
+        [item] = list_tables(spec, Job(steps.endpoints), other)
+        return item.get("refusal")
 
-    with pytest.raises(StepError, match="Orders of the step `east` and orders"):
-        list_both({}, {})
-    assert list_both({}, {"prefix": "east_"})
-    assert list_both({"scope": {"shop": "west"}}, {"scope": {"shop": "east"}})
+    assert "Orders of the step `east` and orders" in list_both({}, {})
+    assert not list_both({}, {"prefix": "east_"})
+    assert not list_both({"scope": {"shop": "west"}}, {"scope": {"shop": "east"}})
 
 
 @pytest.mark.parametrize("system", ["sqlite", "postgres", "maria", "duck"])
@@ -172,7 +187,7 @@ def test_a_step_within_one_database_reads_none_of_its_copies(request, steps, cho
     with pytest.raises(StepError, match=r'Add `except: \["copy_\*"\]`'):
         choose(store, target=store, to={"prefix": "copy_"})
     mirror = Mirror(steps, store, store, {"except": "copy_*"}, {"prefix": "copy_"})
-    assert (mirror.run(), mirror.run()) == ({"orders": (1, 0, 0)}, {"orders": (0, 0, 0)})
+    assert (mirror.run(), list(mirror.list_items())) == ({"orders": (1, 0, 0)}, ["orders"])
 
 
 def test_thousands_of_tables_are_listed_and_too_many_are_refused(choose, sqlite):

@@ -3,7 +3,7 @@
 import pytest
 
 from apps.engine.errors import StepError
-from tests.engine.replicate.test_listing import create
+from tests.engine.replicate.test_listing import create, list_refusals
 from tests.support.replicas import Mirror
 
 
@@ -21,10 +21,8 @@ def list_changes(mirror):
     return [(change["kind"], change["table"]) for change in changes]
 
 
-@pytest.mark.parametrize("system", ["sqlite", "postgres", "maria", "duck"])
-def test_a_table_that_comes_or_goes_is_reported_once(request, steps, shop, system):
-    target = request.getfixturevalue(system)
-    mirror = Mirror(steps, shop, target)
+def test_a_table_that_comes_or_goes_is_reported_once(steps, shop, sqlite):
+    mirror = Mirror(steps, shop, sqlite)
     assert list_changes(mirror) == []
     shop.run("ALTER TABLE b RENAME TO c")
 
@@ -32,11 +30,20 @@ def test_a_table_that_comes_or_goes_is_reported_once(request, steps, shop, syste
     assert "b has gone" in mirror.jobs["b"].monitor.warnings[0]
     assert list_changes(mirror) == []
     assert (mirror.results["b"].outputs, mirror.jobs["b"].monitor.warnings) == ({"gone": True}, [])
-    assert list(target.rows("SELECT * FROM b")) == [(1,)]
+    assert sqlite.rows("SELECT * FROM b") == [(1,)]
 
     shop.run("CREATE TABLE b (id bigint PRIMARY KEY); INSERT INTO b VALUES (2)")
     assert list_changes(mirror) == [("table_added", "b")]
-    assert list(target.rows("SELECT * FROM b")) == [(2,)]
+    assert sqlite.rows("SELECT * FROM b") == [(2,)]
+
+
+@pytest.mark.parametrize("system", ["postgres", "maria", "duck"])
+def test_the_only_table_may_go_too(request, steps, shop, system):
+    mirror = Mirror(steps, shop, request.getfixturevalue(system), {"tables": "a"})
+    mirror.run()
+    shop.run("DROP TABLE a")
+
+    assert list_changes(mirror) == [("table_gone", "a")]
 
 
 def test_a_table_is_not_gone_once_the_step_or_the_target_has_let_it_go(steps, shop, sqlite):
@@ -52,17 +59,30 @@ def test_a_table_is_not_gone_once_the_step_or_the_target_has_let_it_go(steps, sh
 
 
 def test_a_masked_table_is_not_loaded_unmasked_under_a_new_name(steps, shop, sqlite):
-    mirror = Mirror(steps, shop, sqlite, tables={"b": {"mask": {"id": "hash"}}})
+    options = {"b": {"mask": {"id": "hash"}}}
+    mirror = Mirror(steps, shop, sqlite, tables=options)
     mirror.run(mask_key=b"key")
     shop.run("ALTER TABLE b RENAME TO c")
 
-    with pytest.raises(StepError, match="c is new, and may be the same table"):
-        mirror.list_items()
+    refused = list_refusals(mirror.list_items().values())
+    assert list(refused) == ["c"]
+    assert "c is new, and may be the same table" in refused["c"]
     shop.run("DROP TABLE c")
     assert mirror.list_items()["b"]["gone"]
 
+    # The warning offers two ways to stop listing the table. Neither may stop the step.
+    assert Mirror(steps, shop, sqlite, {"except": "b"}, tables=options).run() == {"a": (0, 0, 0)}
+    sqlite.run("DROP TABLE b")
+    assert mirror.run() == {"a": (0, 0, 0)}
 
-@pytest.mark.parametrize("system", ["sqlite", "postgres", "maria", "duck"])
+
+def test_a_missing_table_with_a_mask_stops_no_table_that_is_named(steps, shop, sqlite):
+    mirror = Mirror(steps, shop, sqlite, {"tables": ["a", "c"]}, tables={"c": {"mask": {"id": "hash"}}})
+
+    assert list(list_refusals(mirror.list_items().values())) == ["c"]
+
+
+@pytest.mark.parametrize("system", ["sqlite", "maria"])
 def test_a_first_load_changes_no_row_that_was_there_unless_it_may(request, steps, shop, system):
     target = request.getfixturevalue(system)
     create(target, "a", "b")

@@ -30,12 +30,12 @@ def test_a_wildcard_that_matches_nothing_warns_and_a_missing_table_fails_alone(a
     assert "There is no table refunds" in run.error
 
 
-def test_two_steps_that_would_write_one_table_load_nothing(acme, shop, warehouse):
+def test_two_steps_that_would_write_one_table_load_only_the_others(acme, shop, warehouse):
     steps = replicate("all") + replicate("some", "tables: 'o*'")
 
     run = run_now(apply(acme, f"name: mirror\nsteps:{steps}"))
 
-    assert (run.status, run.error_code, run.loaded) == ("failed", "table_name_clash", 0)
+    assert (run.status, run.error_code, run.loaded) == ("failed", "table_refused", 2)
 
 
 def test_tenants_share_tables_by_scope(acme, globex, shop, warehouse):
