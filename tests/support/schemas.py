@@ -33,7 +33,9 @@ class Migrated:
         mirror = Mirror(
             self.steps, self.source, self.target, {"tables": ["t"]}, writing, tables={"t": options}
         )
-        self.counts = mirror.run_table("t", **{"mask_key": b"k" * 32, **(job or {})})
+        # Listing has tests of its own, and would cost two more connections for each load.
+        item = {"table": "t", "target": ".".join(filter(None, [mirror.spec.target.schema_, "t"]))}
+        self.counts = mirror.run_table("t", item=item, **{"mask_key": b"k" * 32, **(job or {})})
         self.monitor = mirror.jobs["t"].monitor
         self.changes = mirror.results["t"].outputs.get("schema_changes", [])
         return [(change["kind"], change["column"]) for change in self.changes]

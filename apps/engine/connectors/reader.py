@@ -68,6 +68,10 @@ class CursorReader(Reader, Protocol):
         """Skip rows whose integer column has none of these values. Skipping none is slower, but correct."""
         return
 
+    def exceeds_digits(self, name: str, whole: int, scale: int) -> bool:
+        """Return whether a decimal column is known to need more digits before or after the point."""
+        return False
+
     def scan(self) -> Iterator[pa.RecordBatch]:
         """Yield all columns, as text whose format depends on neither the other rows nor the target."""
 

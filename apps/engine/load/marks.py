@@ -8,9 +8,8 @@ from apps.engine.connectors.database import Database
 from apps.engine.definition.copy import CopySpec
 from apps.engine.errors import StepError
 from apps.engine.load.history import TargetHistory
-from apps.engine.load.plan import Plan
+from apps.engine.load.plan import DELETED_AT, Plan
 from apps.engine.load.scope import find_column
-from apps.engine.replicate.schema_migration import DELETED_AT
 
 
 def find_mark_column(plan: Plan) -> Column | None:

@@ -4,17 +4,19 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from apps.engine.columns import Column, Kind, find_name, fold_name
-from apps.engine.connectors.database import Database, TableInfo, TableName, quote
+from apps.engine.connectors.database import Database, TableInfo, TableName, quote, quote_all
 from apps.engine.definition.copy import CopySpec, TargetSpec
 from apps.engine.errors import StepError
 from apps.engine.load.history import TargetHistory
-from apps.engine.load.scope import find_column, read_scope
+from apps.engine.load.scope import find_column, match_scope, read_scope
 from apps.engine.replicate.schema import follow_schema
 from apps.engine.replicate.schema_changes import SchemaChange
-from apps.engine.replicate.schema_migration import DELETED_AT
 from apps.engine.transform.layout import find_duplicate
+from apps.engine.transform.masks import HASH
 from apps.engine.transform.reader import TransformedReader
 from apps.engine.values.guessed import NUMBERS, can_change
+
+DELETED_AT = "_deleted_at"
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,9 @@ def make_plan(
     key = _choose_key(reader, origin, table, targets, spec) if spec.mode == "merge" else []
     key = [*(name for name in scope if key and name not in key), *key]
     names = {source.name: column.name for source, column in zip(sources, targets, strict=True)}
+    hashed = [names[name] for name, mask in reader.masks.items() if mask == "hash" and names.get(name) in key]
+    if hashed and copy.deletes != "remove" and not preview:
+        _check_key_is_hashed(target, table, hashed, scope)
     fed = {names[name]: source for name, source in reader.copied.items() if name in names}
     if fed_before is not None:
         new += [name for name in fed if name not in (*fed_before, *new, *key)]
@@ -250,6 +255,24 @@ def _check_lost(
         f"Earlier runs loaded {names} into {table.name}, and {origin} no longer has such a column, so "
         f"nothing was loaded. If it has a new name, add `rename: {{new: old}}`. {advice}.",
     )
+
+
+def _check_key_is_hashed(
+    target: Database, table: TableInfo, hashed: Sequence[str], scope: Mapping[str, str]
+) -> None:
+    """Refuse to merge hashed keys into rows that have their real ones, which would double every row.
+
+    A few rows are enough to tell, since no hashed row gets past this check.
+    """
+    rows = match_scope(scope)
+    sql = f"SELECT {quote_all(hashed)} FROM {table.name.sql} WHERE {rows.sql} LIMIT 10"
+    if not all(HASH.fullmatch(str(value)) for row in target.peek(sql, **rows.values) for value in row):
+        raise StepError(
+            "key_not_masked",
+            f"{table.name} holds rows whose key, {', '.join(hashed)}, is not masked. They would stay beside "
+            "the masked ones, so nothing was loaded. Use Truncate and Reset, and make that column text if "
+            "it is not. Or load another table.",
+        )
 
 
 def _check_unfilled(

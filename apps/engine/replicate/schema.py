@@ -2,17 +2,21 @@
 
 import hashlib
 from collections.abc import Sequence
+from typing import cast
 
-from apps.engine.columns import Column
+from apps.engine.columns import Column, Kind
 from apps.engine.connectors.database import Database, SqlSource, TableInfo, TableName
+from apps.engine.connectors.reader import CursorReader
 from apps.engine.definition.copy import CopySpec
 from apps.engine.load.history import TargetHistory
+from apps.engine.load.scope import find_column
 from apps.engine.replicate.schema_changes import LoadedSchema, SchemaHistory, report_changes
 from apps.engine.replicate.schema_keys import choose_key
 from apps.engine.replicate.schema_migration import Layout, Migration
 from apps.engine.replicate.schema_names import check_new_names
-from apps.engine.replicate.schema_types import loosen_type
+from apps.engine.replicate.schema_types import loosen_type, widen_type
 from apps.engine.transform.reader import TransformedReader
+from apps.engine.values.numbers import decimal_digits
 
 
 def hash_source(source: SqlSource, copy: CopySpec) -> str:
@@ -41,7 +45,7 @@ def follow_schema(
     table = target.inspect(name)
     if not table and preview:
         return None
-    sources = reader.select(dict.fromkeys(reader.names))
+    sources = [_fit_number(one, reader, target, table) for one in reader.select(dict.fromkeys(reader.names))]
     if not table:
         history.restart()
         layout = _create_table(reader, target, copy, name, sources, SchemaHistory(history, copy))
@@ -53,6 +57,24 @@ def follow_schema(
         layout = migration.apply()
     report_changes(layout.changes, target.monitor)
     return layout
+
+
+def _fit_number(
+    source: Column, reader: TransformedReader, target: Database, table: TableInfo | None
+) -> Column:
+    """Return a decimal of no stated size as text, if the target's decimal would reject a value of it."""
+    is_unsized = source.kind is Kind.DECIMAL and source.precision is None and source.name in reader.copied
+    if not is_unsized or source.name in reader.masks or target.system not in ("mysql", "duckdb"):
+        return source
+    [wanted] = target.choose_types([source], [])
+    if held := table and find_column(table, source.name):
+        [wanted] = target.choose_types([widen_type(held, wanted, source, target) or held], [])
+    rows = cast(CursorReader, reader.reader)
+    if wanted.kind is Kind.DECIMAL and rows.exceeds_digits(
+        reader.copied[source.name], *decimal_digits(wanted)
+    ):
+        return Column(source.name, nullable=source.nullable)
+    return source
 
 
 def _create_table(

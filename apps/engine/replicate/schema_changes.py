@@ -34,6 +34,7 @@ class LoadedSchema:
     lost: dict[str, str] = field(default_factory=dict)  # the same, for columns that earlier loads fed
     masks: dict[str, str] = field(default_factory=dict)
     key: list[str] = field(default_factory=list)
+    retained: list[str] = field(default_factory=list)  # lost columns that are hidden, and keep their values
 
 
 class SchemaHistory:

@@ -37,6 +37,7 @@ class KeyChange:
     kinds: Mapping[str, Kind]  # of the table's columns, and of those that it is to get
     unfilled: Collection[str]  # the columns in which the scope's rows will have no value
     rows: Condition  # the scope's rows
+    masks: Mapping[str, str]  # as in `LoadedSchema`, for this load
     renamed: dict[str, str] = field(init=False)  # the old name of each key column that has a new one
     drops_key: bool = field(init=False)  # whether the table's primary key must go
     reloads: bool = field(init=False)  # whether the rows cannot be matched by `wanted`, and are replaced
@@ -76,6 +77,8 @@ class KeyChange:
             new: old
             for old, new in zip(self.loaded.key, self.wanted, strict=True)
             if old not in after and new not in before and self.kinds.get(old) is self.kinds[new]
+            # The old values are copied into the new column, which must not undo its mask.
+            if self.masks.get(new) == self.loaded.masks.get(old)
             if find_place(old, before) == find_place(new, after)
         }
 

@@ -14,8 +14,6 @@ from apps.engine.replicate.schema_names import check_new_names, match_names, sug
 from apps.engine.replicate.schema_types import loosen_type, widen_type
 from apps.engine.transform.reader import TransformedReader
 
-DELETED_AT = "_deleted_at"
-
 
 @dataclass(frozen=True)
 class Layout:
@@ -50,7 +48,11 @@ class Migration:
         self.changes: list[SchemaChange] = []
         self.rows = self._match_rows(history.scope)
         self.added = self._plan_added()
-        self.lost, self.cleared = self._plan_unfed()
+        self.lost: dict[str, str] = {}  # as in `LoadedSchema`
+        self.retained: list[str] = []  # as in `LoadedSchema`
+        self.cleared: list[str] = []  # the columns whose values are to be erased
+        self._plan_unfed()
+        self.masked = self._plan_masked()
         self.key = KeyChange(
             target,
             table,
@@ -58,8 +60,9 @@ class Migration:
             self.loaded,
             self.fed,
             {name: column.kind for name, column in (self.columns | self.added).items()},
-            {*self.added, *self.cleared, *(name for name in self.fed if self._is_newly_fed(name))},
+            {*self.added, *self.masked, *(name for name in self.fed if self._is_newly_fed(name))},
             self.rows,
+            self.masks,
         )
         self.retyped = self._plan_types()
         self.nullable = self._plan_nullable()
@@ -105,33 +108,66 @@ class Migration:
                 message = f"{before} was renamed to {source}. In {self.table.name} it stays {name}."
                 self._note("column_renamed", name, message)
 
-    def _plan_unfed(self) -> tuple[dict[str, str], list[str]]:
-        """Return the columns that stay without being loaded, and those whose values are to be cleared."""
+    @property
+    def _irreplaceable(self) -> str:
+        """The rows whose values the source may not be able to give again, or "" if there are none."""
+        if self.copy.deletes != "remove":
+            return f"the rows that `deletes: {self.copy.deletes}` has kept"
+        return "the rows of other days" if self.history.scope != self.copy.target.scope else ""
+
+    def _plan_unfed(self) -> None:
+        """Keep the columns that are not loaded, but erase a hidden one if the source has all its values."""
         loaded, offered = self.loaded or LoadedSchema(), self.reader.reader.names
         left_out = [name for name in offered if name not in self.reader.copied.values()]
-        lost, cleared = {}, []
-        for name, before in (loaded.lost | loaded.fed | self.fed).items():
-            if name not in self.columns:
+        for name, before in (loaded.lost | loaded.fed).items():
+            if name not in self.columns or name in self.fed:
                 continue
             source = before if before in offered else self._find_in_other_case(before)
-            is_excluded = name not in self.fed and source in left_out
-            if name in self.fed:
-                is_masked = name in self.masks and self.masks[name] != loaded.masks.get(name)
-            else:
-                is_masked = source in self.reader.masked_sources and name not in loaded.masks
-            if is_excluded or is_masked:
-                if has_values(self.target, self.table, name, self.rows):
-                    cleared.append(name)
-                    self._note("column_cleared", name, self._describe_cleared(name, is_excluded=is_excluded))
-            elif name not in self.fed:
-                lost[name] = before
+            how = "masked" if source in self.reader.masked_sources and name not in loaded.masks else ""
+            if not (how := "left out" if source in left_out else how):
+                self.lost[name] = before
                 if name in loaded.fed:
-                    self._note(
-                        "column_lost", name, self._describe_lost(name, before, is_offered=bool(source))
-                    )
+                    message = self._describe_lost(name, before, is_offered=bool(source))
+                    self._note("column_lost", name, message)
+            elif name in loaded.retained or has_values(self.target, self.table, name, self.rows):
+                # A column that the last load did not fill holds values that the source may have lost.
+                if rows := self._irreplaceable if name in loaded.fed else "the rows of earlier runs":
+                    self._retain(name, before, how, rows, is_reported=name in loaded.retained)
+                else:
+                    self._clear(name, how)
         if not self.loaded:
             self._note_excluded(left_out)
-        return lost, cleared
+
+    def _plan_masked(self) -> list[str]:
+        """Return the table's columns that are newly masked, and erase their values."""
+        earlier = self.loaded.masks if self.loaded else {}
+        masked = [one for one, mask in self.masks.items() if one in self.columns and mask != earlier.get(one)]
+        for name in masked:
+            if has_values(self.target, self.table, name, self.rows):
+                self._clear(name, "masked")
+        return masked
+
+    def _clear(self, name: str, how: str) -> None:
+        self.cleared.append(name)
+        message = (
+            f"{name} is newly {how}, so its earlier values were erased from {self.table.name}. "
+            "Backups, materialized views and rows kept for Undo may still hold them."
+        )
+        self._note("column_cleared", name, message)
+
+    def _retain(self, name: str, source: str, how: str, rows: str, *, is_reported: bool) -> None:
+        self.lost[name] = source
+        self.retained.append(name)
+        if not is_reported:
+            message = (
+                f"{source} is newly {how}. Its earlier values stay in {name}, since for {rows} they may "
+                f"exist nowhere else. To erase them, set {name} to NULL in {self._describe_rows()}."
+            )
+            self._note("column_excluded", name, message)
+
+    def _describe_rows(self) -> str:
+        scope = " and ".join(f"{name} is {value}" for name, value in self.history.scope.items())
+        return f"{self.table.name}{' where ' + scope if scope else ''}"
 
     def _note_excluded(self, left_out: Sequence[str]) -> None:
         """Warn of values in columns that a first load leaves out. They are not this step's to erase."""
@@ -150,13 +186,6 @@ class Migration:
         known = self.loaded.fed.values() if self.loaded else ()
         alike = (name for name in self.reader.reader.names if fold_name(name) == fold_name(source))
         return next((name for name in alike if name not in known), "")
-
-    def _describe_cleared(self, name: str, *, is_excluded: bool) -> str:
-        how = "left out" if is_excluded else "masked"
-        return (
-            f"{name} is newly {how}, so its earlier values were erased from {self.table.name}. "
-            "Backups, materialized views and rows kept for Undo may still hold them."
-        )
 
     def _describe_lost(self, name: str, source: str, *, is_offered: bool) -> str:
         cause = f"{self.origin} has lost the column {source}"
@@ -248,11 +277,10 @@ class Migration:
         target, key, name = self.target, self.key, self.table.name
         self._check_is_ours()
         key.check_reload(self.copy, [one for one in self.columns if one not in (*self.fed, *self.cleared)])
-        added = list(self.added.values())
-        if self.cleared and self.copy.deletes == "mark" and not find_column(self.table, DELETED_AT):
-            # On MySQL no column can be added once rows have been written.
-            added += target.choose_types([Column(DELETED_AT, Kind.TIMESTAMPTZ)], [])
-        self._alter(Alteration(added, self.retyped, self.nullable, [] if key.drops_key else None))
+        self._check_cleared()
+        self._alter(
+            Alteration([*self.added.values()], self.retyped, self.nullable, [] if key.drops_key else None)
+        )
         for new, old in key.renamed.items():
             target.copy_column(name, old, new, self.rows)
         if key.can_add_key(self.history.other_keys):
@@ -283,6 +311,23 @@ class Migration:
                 "`allow_overwrite: true` to the step or the table. To keep it, give `to` another `schema` "
                 "or a `prefix`.",
             )
+
+    def _check_cleared(self) -> None:
+        """Refuse a new mask that would erase values which the source cannot give again."""
+        if not (self.cleared and self._irreplaceable):
+            return
+        names = ", ".join(self.cleared)
+        advice = f"To give them up, delete the rows of {self._describe_rows()}."
+        if not set(self.cleared) & {*self.table.key, *self.key.wanted}:
+            advice = f"To give them up, set {names} to NULL in {self._describe_rows()}."
+            if new := {self.fed[name]: suggest_name(name) for name in self.cleared if self.fed[name]}:
+                option = format_option(self.copy, "rename", new)
+                advice += f" To keep them, load the masked values into a new column, with {option}."
+        raise StepError(
+            "mask_would_erase",
+            f"Masking {names} would erase its earlier values, also in {self._irreplaceable}, for which they "
+            f"may exist nowhere else. Nothing was changed. {advice}",
+        )
 
     def _alter(self, alteration: Alteration) -> None:
         if alteration == Alteration():
@@ -333,4 +378,5 @@ class Migration:
         self.history.save_types(self.sources, self.columns, renewed={*widened, *self.added})
         earlier = self.loaded.masks if self.loaded else {}
         masks = {name: mask for name, mask in earlier.items() if name in self.lost}
-        self.history.save(LoadedSchema(self.fed, self.lost, masks | self.masks, list(self.key.wanted)))
+        key = list(self.key.wanted)
+        self.history.save(LoadedSchema(self.fed, self.lost, masks | self.masks, key, self.retained))

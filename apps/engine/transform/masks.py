@@ -1,5 +1,6 @@
 """Replaces a column's values with keyed hashes."""
 
+import re
 from hashlib import blake2b
 
 import pyarrow as pa
@@ -8,6 +9,7 @@ import pyarrow.compute as pc
 from apps.engine.columns import Kind
 
 HASH_LENGTH = 32  # hexadecimal digits
+HASH = re.compile(f"[0-9a-f]{{{HASH_LENGTH}}}")
 
 
 def hash_values(values: pa.StringArray, kind: Kind, key: bytes) -> pa.StringArray:

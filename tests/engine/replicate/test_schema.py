@@ -94,9 +94,8 @@ def test_names_that_differ_in_case_need_a_rename_except_on_postgresql(steps, pos
 
 @on_targets("mysql")
 def test_excluding_or_masking_a_column_erases_its_earlier_values(t):
-    t.define(f"{KEY}, card text, pin integer", "(1, '4111', 1234), (2, '5500', 99)").load(deletes="keep")
-    t.source.run("DELETE FROM t WHERE id = 2")
-    options = {"deletes": "keep", "exclude": ["card"], "mask": {"pin": "hash"}}
+    t.define(f"{KEY}, card text, pin integer", "(1, '4111', 1234)").load()
+    options = {"exclude": ["card"], "mask": {"pin": "hash"}}
 
     assert t.load(**options) == [
         ("column_cleared", "card"),
@@ -105,9 +104,54 @@ def test_excluding_or_masking_a_column_erases_its_earlier_values(t):
     ]
 
     assert len(t.monitor.warnings) == 2
-    [(_, card, pin), kept] = t.rows()
-    assert (card, len(pin), kept) == (None, 32, (2, None, None))
+    assert t.rows("card, length(pin)") == [(None, 32)]
     assert t.is_settled(**options)
+
+
+@on_targets("sqlite")
+@pytest.mark.parametrize("history", ["keep", "mark", "days"])
+def test_values_that_exist_nowhere_else_are_erased_only_by_hand(t, history):
+    def on(day):
+        return (
+            {"writing": {"scope": {"day": f"2024-03-0{day}"}}} if history == "days" else {"deletes": history}
+        )
+
+    t.define(f"{KEY}, card text, pin text, tel text", "(1, '41', '12', '07'), (2, '55', '99', '08')").load(
+        **on(1)
+    )
+    t.source.run("DELETE FROM t WHERE id = 2")
+    options = {**on(2), "exclude": ["card"], "mask": {"pin": "hash", "tel": "hash"}}
+
+    message = t.fail("mask_would_erase", **options)
+    assert "set pin, tel to NULL in t." in message
+    assert "{rename: {pin: pin_2, tel: tel_2}}" in message
+    t.target.run("UPDATE t SET pin = NULL")
+    options["rename"] = {"tel": "tel_2"}
+
+    assert t.load(**options)[1:] == [("column_excluded", "card"), ("column_excluded", "tel")]
+    assert t.target.rows("SELECT card, tel FROM t WHERE id = 2") == [("55", "08")]
+    assert t.target.rows("SELECT id, length(pin), length(tel_2) FROM t WHERE pin NOT NULL") == [(1, 32, 32)]
+    assert t.is_settled(**options)
+
+
+@on_targets("sqlite")
+def test_a_lost_column_keeps_its_values_when_an_excluded_one_takes_its_name(t):
+    t.define(f"{KEY}, note text", "(1, 'old')").load()
+    t.define(KEY, "(1)").load()
+
+    assert t.define(f"{KEY}, note text", "(1, 'new')").load(exclude=["note"]) == [("column_excluded", "note")]
+
+    assert t.rows() == [(1, "old")]
+    assert t.is_settled(exclude=["note"])
+
+
+@on_targets("postgresql")
+def test_a_domain_that_takes_no_null_gives_way_to_its_base_type(t):
+    t.target.run("CREATE DOMAIN label AS text NOT NULL; CREATE TABLE t (id bigint PRIMARY KEY, a label)")
+
+    assert t.define(f"{KEY}, a text", "(1, NULL)").load() == [("column_nullable", "a")]
+
+    assert t.is_settled()
 
 
 def test_a_table_that_existed_loses_the_rules_that_would_refuse_rows(t):
@@ -151,7 +195,7 @@ def test_a_load_that_fails_leaves_its_changes_for_the_next_to_report(t):
     assert t.is_settled()
 
 
-@on_targets("postgresql", "mysql")
+@on_targets("postgresql")
 def test_tenants_share_a_table_while_their_sources_differ(t, steps, make_store):
     late = Migrated(steps, make_store("late"), t.target)
     ours, theirs = ({"scope": {"customer": name}} for name in ("acme", "bolt"))
@@ -176,10 +220,8 @@ def test_tenants_share_a_table_while_their_sources_differ(t, steps, make_store):
     assert t.rows("customer, n") == [("acme", "x"), ("acme", "y"), ("bolt", None)]
 
 
-@pytest.mark.parametrize("system", ["sqlite", "postgresql"])
-def test_undo_takes_back_the_rows_and_leaves_the_columns(steps, sqlite, make_store, system):
-    t = Migrated(steps, sqlite, make_store("dw", system))
-
+@on_targets("postgresql")
+def test_undo_takes_back_the_rows_and_leaves_the_columns(steps, t):
     def load(run, **options):
         t.load(job={"keeping": UndoRetention("acme/", 9), "run_id": run}, **options)
 

@@ -100,6 +100,13 @@ def test_masking_the_key_leaves_no_clear_value(t):
     assert list(t.table.key) == ["email"]
 
 
+@on_targets("sqlite")
+def test_a_key_that_is_masked_under_a_new_name_does_not_get_the_clear_values(t):
+    t.define("email text PRIMARY KEY", "('a@example.org')").load(deletes="keep")
+
+    t.fail("key_changed", deletes="keep", mask={"email": "hash"}, rename={"email": "who"})
+
+
 def test_a_key_that_someone_gave_the_target_stays(steps, sqlite, postgres):
     t = Migrated(steps, sqlite, postgres)
     postgres.run("CREATE TABLE t (sk serial PRIMARY KEY, id bigint)")
@@ -126,6 +133,9 @@ def test_a_scope_is_added_as_the_advice_says(t):
 @on_targets("sqlite")
 def test_masking_a_column_does_not_double_the_kept_rows_of_a_table_with_no_key(t):
     t.define("n integer, email text", "(1, 'a@example.org')").load(deletes="mark")
+
+    t.fail("mask_would_erase", deletes="mark", mask={"email": "hash"})
+    t.target.run("UPDATE t SET email = NULL")
 
     t.load(deletes="mark", mask={"email": "hash"})
 

@@ -2,8 +2,6 @@
 
 from itertools import product
 
-import pytest
-
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors import connect_database
 from apps.engine.monitor import Monitor
@@ -151,24 +149,27 @@ def test_the_types_of_duckdb_are_followed(steps, duck, tmp_path):
     assert t.is_settled(deletes="keep")
 
 
-def test_a_value_that_no_number_of_the_target_holds_is_copied_as_text(steps, postgres, duck):
-    t = Migrated(steps, postgres, duck)
-    t.define("id int PRIMARY KEY, n numeric", "(1, 0.5)").load()
-    postgres.run("INSERT INTO t VALUES (2, 0.1234567890123)")
+def test_a_number_that_no_decimal_of_the_target_holds_makes_its_column_text(steps, postgres, duck):
+    t, options = Migrated(steps, postgres, duck), {"changes": "cursor", "cursor": "id"}
+    columns = "id int PRIMARY KEY, fits numeric, rate numeric, later numeric"
+    t.define(columns, "(5, 1.5000000000000, 1 / 7.0, 0.5)").load(**options)
+    assert list(t.types.values())[1:] == ["DECIMAL(38,9)", "VARCHAR", "DECIMAL(38,9)"]
+    postgres.run("INSERT INTO t VALUES (1, 2, 'NaN', 1e-10)")
 
-    assert "`tables: {t: {cast: {n: text}}}`" in t.fail("too_many_errors")
+    assert t.load(**options) == [("column_widened", "later")]
 
-    t.load(cast={"n": "text"})
-    assert t.rows("n") == [("0.1234567890123",), ("0.5",)]
+    assert t.rows("rate, later") == [("0.14285714285714285714", "0.5"), ("NaN", "0.0000000001")]
 
 
-@pytest.mark.parametrize("count", [150, 900])
-def test_a_wide_table_fits_mysql_or_says_what_to_do(steps, sqlite, maria, count):
+def test_a_wide_table_fits_mysql_unless_a_row_does_not(steps, sqlite, maria):
     t = Migrated(steps, sqlite, maria)
-    t.define("id text PRIMARY KEY" + "".join(f", c{n} varchar(500)" for n in range(count)))
-    if count == 900:
-        assert "exclude" in t.fail("table_too_wide")
-    else:
-        sqlite.run(f"INSERT INTO t VALUES ('k'{', hex(zeroblob(250))' * count})")
-        t.load()
-        assert t.rows("length(c149)") == [(500,)]
+
+    def define(count, size):
+        columns = "".join(f", c{n} text" for n in range(count))
+        return t.define(f"id text PRIMARY KEY{columns}", f"('k'{f', hex(zeroblob({size}))' * count})")
+
+    define(220, 2).load()
+    define(221, 250).load()
+    assert t.rows("length(c220)") == [(500,)]
+    # A value of up to 40 bytes is stored in its row.
+    assert "exclude" in define(221, 20).fail("table_too_wide")

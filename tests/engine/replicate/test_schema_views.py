@@ -67,7 +67,7 @@ def test_postgresql_views_are_made_again_as_they_were(pg):
 
     assert pg.target.rows(DESCRIBE) == before
     assert pg.target.rows("SELECT 'untouched'::regclass::oid") == untouched
-    assert pg.target.rows("SELECT * FROM top") == [(5000000000, 5)]
+    assert pg.target.rows("SELECT * FROM top") == [(5000000000, 5000000000)]
 
 
 def test_a_view_that_cannot_take_the_new_type_fails_the_table_and_stays(pg):
@@ -82,6 +82,17 @@ def test_a_view_that_cannot_take_the_new_type_fails_the_table_and_stays(pg):
     assert (pg.rows(), pg.target.rows("TABLE total")) == ([(1, 5, "five")], [(5,)])
 
 
+def test_a_view_is_not_made_again_without_its_security_label(pg):
+    # No label provider comes with the server, so the label cannot be set again, and the table must fail.
+    pg.target.run(
+        "CREATE VIEW v AS TABLE t;"
+        "INSERT INTO pg_seclabel VALUES ('v'::regclass, 'pg_class'::regclass, 2, 'anon', 'MASKED')"
+    )
+    pg.define("id int PRIMARY KEY, n bigint")
+
+    assert "security label" in pg.fail("schema_change_failed")
+
+
 def test_a_view_of_another_role_needs_that_role(steps, sqlite, postgres, guest):
     t, dbt = Migrated(steps, sqlite, guest), f"dbt_{uuid4().hex}"
     t.define("id integer PRIMARY KEY, n integer", "(1, 5)").load()
@@ -94,7 +105,7 @@ def test_a_view_of_another_role_needs_that_role(steps, sqlite, postgres, guest):
     postgres.run(re.search("run `(.*?)`", t.fail("schema_change_failed"))[1])
 
     assert t.load() == [("column_widened", "n")]
-    assert postgres.rows("SELECT matviewowner, (TABLE marts.v) FROM pg_matviews") == [(dbt, "5")]
+    assert postgres.rows("SELECT matviewowner, (TABLE marts.v) FROM pg_matviews") == [(dbt, "five")]
 
 
 def test_two_tables_of_one_view_are_widened_at_once(pg, steps, background):

@@ -10,6 +10,7 @@ from apps.engine.errors import StepError
 from apps.engine.job import Reload
 from apps.engine.monitor import Monitor
 from apps.engine.steps import copy, verify
+from tests.engine.connectors.alchemy.test_sqlalchemy import DIALECTS
 from tests.support.replicas import Mirror
 
 KEY = b"k" * 32
@@ -51,6 +52,33 @@ def test_values_are_hashed_or_emptied_and_a_key_still_merges(request, run, syste
         (digest("70"), digest(EMAIL), None, digest("70")),
         (digest("8"), None, None, digest("0.5")),
     }
+
+
+def test_a_source_behind_sqlalchemy_is_masked_alike_and_a_test_run_shows_no_value(
+    steps, run, make_store, postgres
+):
+    postgres.run(f"CREATE TABLE s (id int, email text); INSERT INTO s VALUES (70, '{EMAIL}')")
+    source = make_store("other", url=postgres.url.replace("postgresql", DIALECTS["postgresql"], 1))
+    target, mask = make_store("dw"), {"id": "hash", "email": "hash"}
+
+    outputs = run(table(source, "s"), table(target, "t"), {"is_test_run": True}, mask=mask)
+    assert (outputs["inserted"], target.has_table("t")) == (1, False)
+    assert EMAIL not in steps.log + repr(outputs)
+
+    run(table(source, "s"), table(target, "t"), mask=mask)
+    assert target.rows("SELECT * FROM t") == [(digest("70"), digest(EMAIL))]
+
+
+def test_masking_the_key_of_a_merge_later_does_not_double_its_rows(run, sqlite):
+    sqlite.run(f"CREATE TABLE s (email text PRIMARY KEY); INSERT INTO s VALUES ('{EMAIL}')")
+    ends = table(sqlite, "s"), table(sqlite, "t", mode="merge")
+    run(*ends)
+
+    with pytest.raises(StepError, match="Use Truncate and Reset"):
+        run(*ends, mask={"email": "hash"})
+
+    sqlite.run("DELETE FROM t")
+    assert run(*ends, mask={"email": "hash"})["inserted"] == 1
 
 
 def test_an_append_between_like_tables_is_masked_too(run, postgres):
@@ -148,16 +176,21 @@ def test_listed_deletions_find_rows_whose_key_is_hashed(run, sqlite):
 
 
 @pytest.mark.parametrize("options", [{}, {"changes": "cursor", "cursor": "n"}])
-def test_a_replica_with_a_hashed_key_follows_changes_and_verify_shows_no_value(steps, sqlite, duck, options):
+def test_a_replica_with_a_hashed_key_follows_changes_and_verify_shows_no_value(
+    steps, sqlite, make_store, options
+):
+    target = make_store("dw")
     sqlite.run(f"""
         CREATE TABLE s (email text PRIMARY KEY, name text, n int);
         INSERT INTO s VALUES ('{EMAIL}', 'Lovelace', 1), ('b', 'B', 2), ('c', 'C', 3)
     """)
-    mirror = Mirror(steps, sqlite, duck, tables={"s": {"mask": {"email": "hash", "name": "hash"}}}, **options)
+    mirror = Mirror(
+        steps, sqlite, target, tables={"s": {"mask": {"email": "hash", "name": "hash"}}}, **options
+    )
     mirror.run(mask_key=KEY)
     sqlite.run("DELETE FROM s WHERE n = 2")
     assert mirror.run(mask_key=KEY) == {"s": (0, 0, 1)}
-    duck.run("UPDATE s SET name = 'tampered' WHERE n = 1")
+    target.run("UPDATE s SET name = 'tampered' WHERE n = 1")
 
     found = verify.run(
         mirror.spec.make_copy(mirror.list_items()["s"]), replace(mirror.jobs["s"], monitor=Monitor())
@@ -165,6 +198,6 @@ def test_a_replica_with_a_hashed_key_follows_changes_and_verify_shows_no_value(s
 
     assert found.outputs["verification"]["different"] == 1
     assert len(found.outputs["verification"]["samples"]) == 1
-    shown = repr([found, duck.rows("SELECT state, counts FROM towpath_ledger")])
+    shown = repr([found, target.rows("SELECT state, counts FROM towpath_ledger")])
     assert EMAIL not in shown
     assert "Lovelace" not in shown

@@ -36,11 +36,11 @@ def alter_table(database: "MySQL", table: TableInfo, alteration: Alteration) -> 
     # While it waits for the table, everyone else waits behind it.
     session.query("SET SESSION lock_wait_timeout = 10")
     try:
-        session.send(sql.encode())
+        session.send_own(sql.encode())
     except StepError as error:
         if error.code != "needs_primary_key":
             raise
-        session.send(f"{sql}, ADD COLUMN {ROW_ID_KEY} INVISIBLE".encode())
+        session.send_own(f"{sql}, ADD COLUMN {ROW_ID_KEY} INVISIBLE".encode())
 
 
 def _render_columns(database: "MySQL", table: TableInfo, alteration: Alteration) -> list[str]:

@@ -128,7 +128,7 @@ class Session:
         return bind(sql, MYSQL, parameters, lambda name: self.render_literal(parameters[name]))
 
     def query(self, sql: str, **parameters: Any) -> list[Any]:
-        return list(self.send(self.from_standard(sql, parameters).encode()).fetchall())
+        return list(self.send_own(self.from_standard(sql, parameters).encode()).fetchall())
 
     def send(self, sql: bytes) -> Any:
         with self.calling() as connection:
@@ -139,10 +139,24 @@ class Session:
             cursor.execute(sql)
             return cursor
 
+    def send_own(self, sql: bytes) -> Any:
+        """Send Towpath's own SQL. A table is made even if a row with every value long would not fit it."""
+        try:
+            return self.send(sql)
+        except StepError as error:
+            if error.code != "table_too_wide" or not sql.startswith((b"CREATE", b"ALTER")):
+                raise
+            try:
+                # A row that is really too large is still refused. MySQL lets only some users set this.
+                self.send(b"SET SESSION innodb_strict_mode = OFF")
+            except StepError:
+                raise error from None
+            return self.send(sql)
+
     def change(self, sql: bytes) -> int:
         """Run a write, and raise if it rounded or trimmed a value, which even strict mode only notes."""
         try:
-            cursor = self.send(sql)
+            cursor = self.send_own(sql)
         except RowRefused as refusal:
             if refusal.code == "unique_violation":
                 refusal.column = ", ".join(self.unique_keys.get(refusal.column, ()))

@@ -10,6 +10,11 @@ if TYPE_CHECKING:
     from apps.engine.connectors.postgresql.database import PostgreSQL
 
 FIND_KEY = "SELECT conname FROM pg_constraint WHERE conrelid = to_regclass(:name) AND contype = 'p'"
+# Those of some columns that take no NULL whose domain is the cause.
+FIND_DOMAINS = """
+    SELECT attname FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
+    WHERE attrelid = to_regclass(:name) AND attname = ANY(:columns::text[]) AND (typnotnull OR NOT attnotnull)
+"""
 
 
 def render_retyping(old: Column, new: Column) -> str:
@@ -25,7 +30,12 @@ def render_retyping(old: Column, new: Column) -> str:
 
 def alter_table(database: "PostgreSQL", table: TableInfo, alteration: Alteration) -> None:
     name, columns = table.name.sql, {column.name: column for column in table.columns}
-    if alteration.retyped:
+    retyped = {column.name: column for column in alteration.retyped}
+    if alteration.nullable:
+        # A domain's NOT NULL cannot be dropped from one column, so the column gets the domain's base type.
+        found = database.query(FIND_DOMAINS, name=name, columns=list(alteration.nullable))
+        retyped = {column: columns[column] for (column,) in found} | retyped
+    if retyped:
         views.reserve_views(database, table.name)
     # While the lock waits, so does every query behind it. A role's lock timeout is meant for that.
     database.execute(
@@ -37,10 +47,10 @@ def alter_table(database: "PostgreSQL", table: TableInfo, alteration: Alteration
             database.execute(f"ALTER TABLE {name} DROP CONSTRAINT {quote(constraint)}")
     actions = [
         *(f"ADD COLUMN {quote(column.name)} {column.native_type}" for column in alteration.added),
-        *(render_retyping(columns[column.name], column) for column in alteration.retyped),
+        *(render_retyping(columns[column.name], column) for column in retyped.values()),
         *(f"ALTER COLUMN {quote(column)} DROP NOT NULL" for column in alteration.nullable),
         *([f"ADD PRIMARY KEY ({quote_all(alteration.key)})"] if alteration.key else []),
     ]
     if actions:
-        with views.remaking_views(database, table.name, [column.name for column in alteration.retyped]):
+        with views.remaking_views(database, table.name, list(retyped), database.unfilled_views):
             database.execute(f"ALTER TABLE {name} {', '.join(actions)}")

@@ -29,6 +29,7 @@ from apps.engine.connectors.postgresql import (
     scripts,
     types,
     value_checks,
+    views,
 )
 from apps.engine.connectors.postgresql.constraint_precheck import CatalogPrecheck
 from apps.engine.connectors.postgresql.policies import PolicyWatch
@@ -75,6 +76,7 @@ class PostgreSQL(Session):
         super().__init__(endpoint, monitor)
         self.policy_watch = PolicyWatch(self, self.query)
         self._targets: dict[TableName, Target] = {}
+        self.unfilled_views: list[views.View] = []
 
     @cached_property
     def side_session(self) -> "PostgreSQL":
@@ -306,6 +308,7 @@ class PostgreSQL(Session):
         self._find_target(table.name).check_replaced()
         if self.recorder:
             grants.protect_undo_rows(self, self.recorder.rows, table.name)
+        views.refresh_views(self, self.unfilled_views)
         self._advance_sequences(table, written)
 
     def _advance_sequences(self, table: TableInfo, written: Sequence[str]) -> None:

@@ -113,6 +113,15 @@ class CopyReader(CursorReader):
             given.append(column)
         return given
 
+    def exceeds_digits(self, name: str, whole: int, scale: int) -> bool:
+        if self.columns[self.places[name]].kind is not Kind.DECIMAL:
+            return False
+        value = self._refer(name)
+        # NaN counts as larger than any number.
+        is_beyond = f"{value} <> round({value}, {scale}) OR abs({value}) >= 1e{whole}"
+        sql = f"SELECT 1 FROM {self.source} WHERE ({self.condition}) AND ({is_beyond}) LIMIT 1"
+        return bool(self.database.query(sql))
+
     def batches(self) -> Iterator[Batch]:
         names, values = list(self.chosen), list(self.chosen.values())
         batches = self._read_filtered(names, values, self.sift) if self.sift else self._read(names, values)

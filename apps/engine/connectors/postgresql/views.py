@@ -57,6 +57,11 @@ LIST_PARTS = """
                 UNION SELECT classid, objid FROM pg_depend
                 WHERE refclassid = 'pg_class'::regclass AND refobjid = :oid::oid AND deptype = 'a'
             )
+        UNION ALL SELECT 2, format(
+                'SECURITY LABEL FOR %I ON %s %s IS %L', provider,
+                CASE WHEN objsubid > 0 THEN 'COLUMN' ELSE type END, identity, label
+            ) FROM pg_seclabel, pg_identify_object(classoid, objoid, objsubid)
+            WHERE classoid = 'pg_class'::regclass AND objoid = :oid::oid
         UNION ALL SELECT 3, format(
                 'GRANT %s %s ON %s TO %s %s', privilege_type, '(' || quote_ident(attname) || ')', :name::text,
                 CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END,
@@ -78,11 +83,11 @@ LIST_REVOCATIONS = """
 
 
 @dataclass(frozen=True)
-class _View:
+class View:
     kind: str
     name: str  # as SQL
     definition: str
-    parts: Sequence[str]  # the statements for its indexes, triggers, comments and grants
+    parts: Sequence[str]  # the statements for its indexes, triggers, comments, labels and grants
     is_filled: bool  # whether it is materialized, and has been refreshed
     grant: str  # the statement that would give the connection's user the rights of its owner
 
@@ -97,8 +102,13 @@ def reserve_views(database: Transactional, table: TableName) -> None:
 
 
 @contextmanager
-def remaking_views(database: Transactional, table: TableName, columns: Sequence[str]) -> Iterator[None]:
-    """Drop the views that use these columns, and make them again after the block."""
+def remaking_views(
+    database: Transactional, table: TableName, columns: Sequence[str], unfilled: list[View]
+) -> Iterator[None]:
+    """Drop the views that use these columns, and make them again after the block.
+
+    The materialized views that had rows are added to `unfilled`, to be refreshed after the load.
+    """
     found = database.query(DEPENDENTS, name=table.sql, columns=list(columns)) if columns else []
     views = [_read_view(database, *row) for row in found]
     for view in reversed(views):
@@ -110,23 +120,29 @@ def remaking_views(database: Transactional, table: TableName, columns: Sequence[
             database.execute(view.definition)
             revocations = [sql for (sql,) in database.query(LIST_REVOCATIONS, name=view.name)]
             database.execute("; ".join([*revocations, *view.parts]))
-            if view.is_filled:
-                database.execute(f"REFRESH MATERIALIZED VIEW {view.name}")
+    unfilled += [view for view in views if view.is_filled]
     if views:
         database.monitor.log(f"Making views again, with their grants: {', '.join(v.name for v in views)}.")
 
 
+def refresh_views(database: Transactional, unfilled: list[View]) -> None:
+    while unfilled:
+        view = unfilled.pop(0)
+        with _naming(view, "refreshed"):
+            database.execute(f"REFRESH MATERIALIZED VIEW {view.name}")
+
+
 def _read_view(
     database: Transactional, oid: int, name: str, is_materialized: bool, is_filled: bool, grant: str
-) -> _View:
+) -> View:
     kind = "MATERIALIZED VIEW" if is_materialized else "VIEW"
     [(definition,)] = database.query(DEFINE, oid=oid, name=name, kind=kind)
     parts = [sql for (sql,) in database.query(LIST_PARTS, oid=oid, name=name)]
-    return _View(kind, name, definition, parts, is_materialized and is_filled, grant)
+    return View(kind, name, definition, parts, is_materialized and is_filled, grant)
 
 
 @contextmanager
-def _naming(view: _View, verb: str) -> Iterator[None]:
+def _naming(view: View, verb: str) -> Iterator[None]:
     """Name the view in the block's errors."""
     try:
         yield
