@@ -64,6 +64,13 @@ def sync(steps):
     return lambda *stores, **options: Sync(steps, *stores, **options)
 
 
+@pytest.fixture
+def duck(duck):
+    """Keep the file open, since opening and closing it takes longer than a small load."""
+    with duck.connect():
+        yield duck
+
+
 @pytest.fixture(params=["sqlite", "postgres", "maria", "duck"])
 def warehouse(request):
     return request.getfixturevalue(request.param)

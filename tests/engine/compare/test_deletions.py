@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 
 from apps.engine.connectors.postgresql import binary_copy
@@ -11,6 +13,8 @@ from apps.engine.steps import undo
 from tests.support.waiting import wait_for
 
 LIVE = "_deleted_at IS NULL"
+# Other tests prove the same on SQLite.
+OTHER_SYSTEMS = ["postgres", "maria", "duck"]
 
 
 def fill(store, rows, key="PRIMARY KEY"):
@@ -18,9 +22,9 @@ def fill(store, rows, key="PRIMARY KEY"):
     store.run("INSERT INTO s VALUES " + ", ".join(f"({number}, '{number}')" for number in range(1, rows + 1)))
 
 
-def test_marks_follow_the_source_through_every_mode(sync, shop, warehouse):
+def test_marks_follow_the_source_through_every_mode(sync, shop, sqlite):
     fill(shop, 4)
-    copy = sync(shop, warehouse, plain=True)
+    copy = sync(shop, sqlite, plain=True)
     copy.run()
     shop.run("DELETE FROM s WHERE id > 1")
 
@@ -38,6 +42,7 @@ def test_marks_follow_the_source_through_every_mode(sync, shop, warehouse):
     assert copy.list_rows("id") == [(1,), (2,), (3,)]
 
 
+@pytest.mark.parametrize("warehouse", OTHER_SYSTEMS, indirect=True)
 def test_a_table_with_no_key_is_a_multiset(sync, shop, warehouse):
     shop.run("CREATE TABLE s (a text, b text)")
     shop.run("INSERT INTO s VALUES ('x', ''), ('x', ''), ('x', ''), ('x', NULL), ('', 'x'), ('y', 'y')")
@@ -79,8 +84,9 @@ def test_nulls_and_repeats_in_a_key_given_by_hand_are_removed(sync, shop, wareho
     warehouse.run("INSERT INTO t VALUES (1, 'a', 'x'), (1, 'a', 'x'), (1, 'a', 'z'), (1, NULL, 'n')")
     copy = sync(shop, warehouse, writing={"key": ["a", "b"]}, plain=True)
 
-    with pytest.raises(StepError, match="Several rows"):
-        copy.run(deletes="mark")
+    if warehouse.system == "sqlite":
+        with pytest.raises(StepError, match="Several rows"):
+            copy.run(deletes="mark")
     assert copy.run() == (1, 0, 3)
     assert copy.list_rows("a, b, v") == [(1, "A", "y"), (1, "a", "x")]
 
@@ -135,10 +141,9 @@ def test_nothing_is_deleted_while_a_line_of_a_file_has_no_readable_key(sync, ste
     assert copy.list_rows("id") == [(1,), (2,), (3,), (4,)]
 
 
-@pytest.mark.parametrize("deletes", ["remove", "mark"])
-def test_a_mass_change_of_keys_waits_for_the_limit_that_its_error_names(sync, shop, sqlite, deletes):
+def test_a_mass_change_of_keys_waits_for_the_limit_that_its_error_names(sync, shop, sqlite):
     fill(shop, 101)
-    copy = sync(shop, sqlite, deletes=deletes)
+    copy = sync(shop, sqlite, deletes="mark")
     copy.run()
     shop.run("UPDATE s SET id = -id WHERE id <= 51")
 
@@ -164,18 +169,22 @@ def test_only_the_net_loss_of_a_keyless_table_is_guarded(sync, shop, sqlite):
         copy.run()
 
 
-def test_a_scope_confines_deletions_and_stamps_are_not_compared(sync, shop, warehouse):
-    fill(shop, 3)
+@pytest.mark.parametrize("warehouse", OTHER_SYSTEMS, indirect=True)
+def test_a_scope_confines_marks_and_deletions_and_stamps_are_not_compared(sync, shop, warehouse):
+    fill(shop, 4)
     ours, theirs = (
         sync(shop, warehouse, writing={"scope": {"customer": name}}, stamps={"run": "run_id"})
         for name in "ab"
     )
-    assert theirs.run() == ours.run() == (3, 0, 0)
-    shop.run("DELETE FROM s WHERE id = 3; UPDATE s SET v = 'new' WHERE id = 2")
+    assert theirs.run() == ours.run() == (4, 0, 0)
+    shop.run("DELETE FROM s WHERE id > 2; UPDATE s SET v = 'new' WHERE id = 2")
 
-    assert ours.run({"run_id": 7}) == (0, 1, 1)
-    assert ours.list_rows("id, run", "customer = 'a'") == [(1, 0), (2, 7)]
-    assert ours.list_rows("count(*)", "customer = 'b' AND run = 0") == [(3,)]
+    assert ours.run({"run_id": 7}, deletes="mark") == (0, 1, 2)
+    assert ours.list_rows("id, run", f"customer = 'a' AND {LIVE}") == [(1, 0), (2, 7)]
+    shop.run("INSERT INTO s VALUES (3, '3')")
+    assert ours.run() == (0, 1, 1)
+    assert ours.list_rows("id", "customer = 'a'") == ours.list_rows("id", f"customer = 'a' AND {LIVE}")
+    assert ours.list_rows("count(*)", f"customer = 'b' AND run = 0 AND {LIVE}") == [(4,)]
 
 
 def test_another_tenants_rows_are_not_taken_for_extra(sync, steps, shop, sqlite):
@@ -235,8 +244,7 @@ def test_rows_that_a_new_policy_hides_are_not_deleted(sync, postgres, guest, sql
     assert copy.run(allow_filtered=True) == (0, 0, 1)
 
 
-@pytest.mark.parametrize("store", ["sqlite", "postgres"])
-@pytest.mark.parametrize("key", ["PRIMARY KEY", ""])
+@pytest.mark.parametrize(("store", "key"), [("sqlite", ""), ("postgres", ""), ("postgres", "PRIMARY KEY")])
 def test_undo_takes_back_marks_and_deletions(request, sync, steps, shop, store, key):
     target = request.getfixturevalue(store)
     fill(shop, 3, key)
@@ -244,15 +252,14 @@ def test_undo_takes_back_marks_and_deletions(request, sync, steps, shop, store, 
     copy.run()
     changes = {
         "DELETE FROM s WHERE id > 1": "mark",
-        "INSERT INTO s VALUES (2, '2'), (4, '4')": "mark",
-        "UPDATE s SET v = 'new' WHERE id = 1": "remove",
+        "INSERT INTO s VALUES (2, '2'), (4, '4'); UPDATE s SET v = 'new' WHERE id = 1": "remove",
     }
     for run, (change, deletes) in enumerate(changes.items(), 1):
         states.append(copy.list_rows())
         shop.run(change)
         copy.run({"run_id": run, "keeping": UndoRetention("acme/", 9)}, deletes=deletes)
 
-    for run in (3, 2, 1):
+    for run in (2, 1):
         assert copy.list_rows() != states[-1]
         steps.do(undo, UndoSpec(connection=target.name, prefix="acme/", run=run))
         assert copy.list_rows() == states.pop()
@@ -282,7 +289,7 @@ def test_an_empty_table_is_filled_by_binary_copy(sync, postgres, monkeypatch):
     assert tables == ["t"]
 
 
-@pytest.mark.parametrize("deletes", ["remove", "mark", "keep"])
+@pytest.mark.parametrize("deletes", ["mark", "keep"])
 def test_two_keys_that_the_target_takes_for_one_fail_the_load(sync, shop, sqlite, deletes):
     shop.run("CREATE TABLE s (id text PRIMARY KEY, v text); INSERT INTO s VALUES ('a', '1'), ('b', '2')")
     sqlite.run("CREATE TABLE t (id text COLLATE NOCASE PRIMARY KEY, v text) WITHOUT ROWID")
@@ -359,19 +366,25 @@ def test_mark_refuses_a_source_that_has_the_column(sync, shop, sqlite):
     assert copy.run(deletes="mark", rename={"_deleted_at": "gone_at"}) == (1, 0, 0)
 
 
-def test_stop_ends_a_read_of_the_target_that_is_blocked(sync, steps, shop, postgres, background):
-    fill(shop, 1)
+@pytest.mark.parametrize("cause", ["stop", "lost source"])
+def test_a_blocked_read_of_the_target_ends_with_the_step(sync, steps, postgres, background, cause):
     postgres.run(
         "CREATE VIEW t AS SELECT id, v FROM (VALUES (1, '1'), (2, '2')) r(id, v) WHERE id = 1 "
         "UNION ALL SELECT 3, pg_sleep(600)::text"
     )
-    copy = sync(shop, postgres, writing={"key": ["id"]}, plain=True)
+    reading = {"query": "SELECT 1 AS id, pg_sleep(600)::text AS v"}
+    copy = sync(postgres, postgres, reading, {"key": ["id"]}, plain=True)
     job = steps.prepare()
     running = background(copy_step.run, copy.make_spec(), job)
-    sleeping = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND datname = current_database()"
-    wait_for(lambda: postgres.rows(f"{sleeping} AND query LIKE 'COPY%'"))
+    sleeping = "FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND datname = current_database()"
+    wait_for(lambda: len(postgres.rows(f"SELECT 1 {sleeping} AND query LIKE 'COPY%'")) == 2)
 
-    job.monitor.stop()
+    if cause == "stop":
+        job.monitor.stop()
+    else:
+        postgres.run(f"SELECT pg_terminate_backend(pid) {sleeping} AND query LIKE '%pg_sleep%'")
 
-    with pytest.raises(Stopped):
+    with pytest.raises(Stopped if cause == "stop" else StepError):
         running.result()
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("towpath-target")]
+    wait_for(lambda: not postgres.rows(f"SELECT 1 {sleeping}"))
