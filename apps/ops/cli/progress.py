@@ -18,7 +18,7 @@ from rich.text import Text
 from apps.core.formats import format_count, format_duration
 from apps.nodes.metrics.replicated_tables import list_schema_changes, summarise_tables
 from apps.nodes.models import Node
-from apps.runs.models import Run, Tracked
+from apps.runs.models import Run, Scope, Tracked
 from apps.runs.status import ACTIVE, ENDED_BADLY, Status
 
 MAX_LIVE_LINES = 12
@@ -37,6 +37,7 @@ class Progress:
         """Nodes that had ended by `since` are left out."""
         self._since = since
         self._loop_problems = 0
+        self._table_errors: set[str] = set()  # those that have been printed
         self._console = Console(stderr=stderr, highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._live = Live(console=self._console, transient=True, auto_refresh=False)
         self._spinner = Spinner("dots")
@@ -68,7 +69,7 @@ class Progress:
         self._loop_problems += len(problems)
         for node in sorted([*problems, *ended.exclude(in_loop)], key=_order_by_end):
             self._ended.add(node.pk)
-            self._print_node(node)
+            self._print_node(node, is_verify=run.scope == Scope.VERIFY)
         if problems and self._loop_problems == MAX_LOOP_PROBLEMS:
             where = "of tables" if problems[-1].is_table else "inside loops"
             self.say(f"Any further failures {where} are on the run's page.")
@@ -90,20 +91,25 @@ class Progress:
         if run.purpose:
             self.say(run.purpose)
 
-    def _print_node(self, node: Node) -> None:
+    def _print_node(self, node: Node, *, is_verify: bool) -> None:
         notes = [f"attempt {node.attempt}"] if node.attempt > 1 else []
         if node.iterations is not None and node.is_replicate:
-            notes.append(_summarise_step(node))
+            notes.append(_summarise_step(node, is_verify=is_verify))
         elif node.iterations is not None:
             notes.append(f"{format_count(node.iterations)} iterations")
         self._console.print(_describe(node.path, node, ", ".join(notes)))
-        for line in (node.error or node.warning or node.skip_reason).splitlines():
+        message = node.error or node.warning or node.skip_reason
+        if node.is_table:
+            self._table_errors.add(node.error)
+        elif node.is_replicate and any(message.endswith(error) for error in self._table_errors if error):
+            message = ""  # The step's error only repeats a table's.
+        for line in message.splitlines():
             self.say(f"  {line}")
         if node.is_replicate and not node.is_table:
-            self._print_schema_changes(node)
+            self._print_schema_changes(node, message)
 
-    def _print_schema_changes(self, step: Node) -> None:
-        changes = list_schema_changes(_find_with_tables(step))
+    def _print_schema_changes(self, step: Node, printed: str) -> None:
+        changes = [one for one in list_schema_changes(_find_with_tables(step)) if one.message not in printed]
         for change in changes[:MAX_SCHEMA_CHANGES]:
             self.say(f"  {change.message}")
         if more := len(changes[MAX_SCHEMA_CHANGES:]):
@@ -114,12 +120,15 @@ def _find_with_tables(step: Node) -> QuerySet[Node]:
     return Node.objects.filter(Q(pk=step.pk) | Q(parent=step), run=step.run_id)
 
 
-def _summarise_step(step: Node) -> str:
+def _summarise_step(step: Node, *, is_verify: bool) -> str:
     summary = summarise_tables(_find_with_tables(step))
+    total = f"{format_count(summary.total)} table{pluralize(summary.total)}"
+    if is_verify:  # "Unchanged" would read as equal. The report that follows has the outcomes.
+        return total
     counts = {str(outcome.label).lower(): count for outcome, count in summary.outcomes.items()}
     counts["not started"] = summary.not_started
     outcomes = ", ".join(f"{format_count(count)} {name}" for name, count in counts.items() if count)
-    return f"{format_count(summary.total)} table{pluralize(summary.total)}: {outcomes}".removesuffix(": ")
+    return f"{total}: {outcomes}".removesuffix(": ")
 
 
 def _order_by_end(node: Node) -> tuple[datetime, int, int]:
@@ -134,9 +143,10 @@ def _describe(title: str, subject: Tracked, activity: str = "") -> Text:
         changes["rejected"] = subject.failed
         rows = ", ".join(f"{format_count(count)} {name}" for name, count in changes.items() if count)
         details = ["; ".join([*details, f"rows: {rows}"])] if rows else details
-    elif subject.received:
+    elif subject.received or subject.deleted:
         counts = {"received": subject.received, "loaded": subject.loaded}
-        counts |= {name: count for name in ("skipped", "failed") if (count := getattr(subject, name))}
+        others = ("deleted", "skipped", "failed")
+        counts |= {name: count for name in others if (count := getattr(subject, name))}
         details += [f"{format_count(count)} {name}" for name, count in counts.items()]
     if subject.elapsed is not None:
         details.append(format_duration(subject.elapsed))

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import Counter
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -80,11 +81,20 @@ def verify(
 
 def _merge_reports(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
     """Add the tables that needed no repair to the report on those that were repaired."""
-    again = {table["table"] for table in after["tables"]}
-    others = [table for table in before["tables"] if table["table"] not in again]
-    failed = {one["step"]: one for one in (*before["failed"], *after["failed"])}
-    is_ok = after["ok"] and not failed
-    return after | {"tables": after["tables"] + others, "failed": list(failed.values()), "ok": is_ok}
+    merged = dict(after)
+    for part in "tables", "failed", "skipped":
+        again = {one["step"] for one in after[part]}
+        merged[part] = after[part] + [one for one in before[part] if one["step"] not in again]
+    return merged | {"ok": after["ok"] and not merged["failed"]}
+
+
+def _name_tables(tables: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Add the step to the names that repeat, as when two steps load the same tables into two targets."""
+    uses = Counter(one["table"] for one in tables)
+    return [
+        one | {"table": f"{one['table']} ({one['step']})"} if uses[one["table"]] > 1 else one
+        for one in tables
+    ]
 
 
 def _print_report(report: dict[str, Any]) -> None:
@@ -92,7 +102,7 @@ def _print_report(report: dict[str, Any]) -> None:
     from apps.verification.models import COUNTS, DIFFERENCES, EXPLAINED
     from apps.verification.samples import format_sample
 
-    tables = report["tables"]
+    tables = _name_tables(report["tables"])
     shown = [name for name in COUNTS if name not in EXPLAINED or any(table[name] for table in tables)]
     click.echo()
     print_table(

@@ -41,13 +41,20 @@ class VerificationSerializer(serializers.ModelSerializer[Verification]):
         return verification.read_samples() if verification.pk in self.context["readable"] else None
 
 
+class ReportedTableSerializer(VerificationSerializer):
+    step = serializers.CharField(source="node.path", help_text="Tells apart tables that have one name.")
+
+    class Meta(VerificationSerializer.Meta):
+        fields = [*VerificationSerializer.Meta.fields, "step"]
+
+
 class UnverifiedSerializer(serializers.Serializer[Any]):
     step = serializers.CharField()
     reason = serializers.CharField()
 
 
 class VerifyReportSerializer(serializers.Serializer[Any]):
-    tables = VerificationSerializer(many=True, help_text="Those with differences come first.")
+    tables = ReportedTableSerializer(many=True, help_text="Those with differences come first.")
     failed = UnverifiedSerializer(many=True, help_text="What could not be verified this time.")
     skipped = UnverifiedSerializer(many=True, help_text="The copies that Verify does not cover.")
     run = serializers.IntegerField()
@@ -73,8 +80,9 @@ def serialize_report(member: Member, run: Run) -> dict[str, Any]:
     nodes: list[Any] = list(reports.find_tables(member, run))
     verified = [node.verification for node in nodes if hasattr(node, "verification")]
     failed = [node for node in nodes if node.outcome == Outcome.FAILED]
+    context = {"readable": reports.list_readable_samples(member, verified)}
     return {
-        "tables": serialize_verifications(member, verified),
+        "tables": list(ReportedTableSerializer(verified, many=True, context=context).data),
         "failed": [{"step": node.path, "reason": reports.explain_unverified(node)} for node in failed],
         "skipped": [
             {"step": one.path, "reason": one.skip_reason} for one in reports.find_skipped(member, run)
