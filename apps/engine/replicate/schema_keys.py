@@ -35,7 +35,7 @@ class KeyChange:
     loaded: LoadedSchema | None
     fed: Mapping[str, str]  # as in `LoadedSchema`, for this load
     kinds: Mapping[str, Kind]  # of the table's columns, and of those that it is to get
-    unfilled: Collection[str]  # the columns in which the scope's rows will have no value
+    unfilled: Collection[str]  # the columns in which the scope's rows will have no value to match by
     rows: Condition  # the scope's rows
     masks: Mapping[str, str]  # as in `LoadedSchema`, for this load
     renamed: dict[str, str] = field(init=False)  # the old name of each key column that has a new one

@@ -60,8 +60,14 @@ class Migration:
             self.loaded,
             self.fed,
             {name: column.kind for name, column in (self.columns | self.added).items()},
-            {*self.added, *self.masked, *(name for name in self.fed if self._is_newly_fed(name))},
-            self.rows,
+            {
+                *self.added,
+                *self.masked,
+                *filter(self._is_newly_fed, self.fed),
+                *filter(self._is_padded, self.fed),
+            },
+            # The rows of other days are neither matched nor replaced.
+            self._match_rows(copy.target.scope),
             self.masks,
         )
         self.retyped = self._plan_types()
@@ -73,6 +79,13 @@ class Migration:
 
     def _is_newly_fed(self, name: str) -> bool:
         return bool(self.loaded and name not in self.loaded.fed)
+
+    def _is_padded(self, name: str) -> bool:
+        """Return whether a decimal that stood in for one of no size becomes text, with zeros added."""
+        held = self.columns.get(name)
+        if not (held and held.kind is Kind.DECIMAL and held.scale and self.sources[name].kind is Kind.TEXT):
+            return False
+        return held.native_type == self.target.render_type(Column(name, Kind.DECIMAL))
 
     def _match_rows(self, scope: Mapping[str, str]) -> Condition:
         if not all(find_column(self.table, name) for name in self.copy.target.scope):

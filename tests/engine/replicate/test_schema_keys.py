@@ -107,6 +107,27 @@ def test_a_key_that_is_masked_under_a_new_name_does_not_get_the_clear_values(t):
     t.fail("key_changed", deletes="keep", mask={"email": "hash"}, rename={"email": "who"})
 
 
+@on_targets("sqlite")
+def test_a_new_key_leaves_the_snapshots_of_earlier_days_alone(t):
+    t.define("id integer PRIMARY KEY, old text", "(1, 'a')").load({"scope": {"day": "2024-03-01"}})
+
+    t.define("code text PRIMARY KEY", "('x')").load({"scope": {"day": "2024-03-02"}})
+
+    assert t.rows() == [(1, "a", "2024-03-01", None), (None, None, "2024-03-02", "x")]
+    assert t.is_settled(writing={"scope": {"day": "2024-03-02"}})
+
+
+def test_a_number_that_becomes_text_doubles_no_kept_row(steps, postgres, maria):
+    t = Migrated(steps, postgres, maria)
+    t.define("id int, n numeric", "(1, 1.5)").load(deletes="keep")
+    t.define("id int, n numeric", "(1, 1.5), (2, 1e40)")
+
+    t.fail("key_changed", deletes="keep", key=["n"])
+    t.load(deletes="keep")
+
+    assert t.rows() == [(1, "1.5"), (2, str(10**40))]
+
+
 def test_a_key_that_someone_gave_the_target_stays(steps, sqlite, postgres):
     t = Migrated(steps, sqlite, postgres)
     postgres.run("CREATE TABLE t (sk serial PRIMARY KEY, id bigint)")
