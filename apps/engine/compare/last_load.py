@@ -5,7 +5,6 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
-import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_hexdigest
 
@@ -47,7 +46,7 @@ def plan_verification(plan: Plan, reader: TransformedReader, spec: CopySpec, sou
 
 def hash_batch(row_format: RowFormat, rows: pa.RecordBatch) -> tuple[Hashes, Hashes]:
     """Return the hashes of normalized rows' keys, and those of their compared columns."""
-    records = row_format.hash(rows, np.zeros(len(rows), np.uint64))
+    records = row_format.hash(rows)
     return records[:, KEY], records[:, ROW_HASH]
 
 

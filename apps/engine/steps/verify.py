@@ -19,6 +19,7 @@ from apps.engine.incremental.cursor import Cursor
 from apps.engine.incremental.replica import choose_cursor
 from apps.engine.incremental.stream import Stream
 from apps.engine.job import Job, Result, Table
+from apps.engine.load.marks import may_have_marks
 from apps.engine.load.plan import Plan, make_plan
 from apps.engine.load.scope import find_column, match_scope
 from apps.engine.monitor import Activity
@@ -137,7 +138,8 @@ class _Verify:
     def _compare(self, plan: Plan, reader: TransformedReader, newest: Sift | None = None) -> Report:
         """Compare both sides. If the source repeats a key, compare again as the load treats such rows."""
         digest, is_replace = Digest(), self.spec.target.mode == "replace"
-        with Differences(self.target, plan, for_report=True) as found:
+        has_marks = may_have_marks(self.spec, self.stream.history)
+        with Differences(self.target, plan, for_report=True, has_marks=has_marks) as found:
             found.compare(reader, sift=newest or iter, observe=digest.add)
             has_repeats = found.source.count(Outcome.SUPERSEDED)
             if has_repeats and is_replace:
