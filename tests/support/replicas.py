@@ -1,12 +1,23 @@
 """Running a replicate step in the engine alone, one table after another."""
 
 import json
+from contextlib import contextmanager, nullcontext
+from unittest.mock import patch
 
 from apps.engine.definition.replicate import ReplicateSpec
 from apps.engine.errors import StepError
 from apps.engine.job import Job
 from apps.engine.replicate.tables import list_tables
 from apps.engine.steps import copy
+
+
+@contextmanager
+def staying_connected(store):
+    """Make a store reuse one connection, since opening one costs more than most queries."""
+    with store.connect() as connection, patch.object(store, "connect", lambda: nullcontext(connection)):
+        if store.system == "postgresql":
+            connection.prepare_threshold = None  # a prepared query fails once its columns change
+        yield
 
 
 class Mirror:

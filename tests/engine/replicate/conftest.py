@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.replicas import staying_connected
 from tests.support.schemas import Migrated
 
 
@@ -12,3 +13,13 @@ def warehouse(request, make_store):
 def t(steps, sqlite, warehouse):
     """A table of SQLite that is replicated to each kind of target."""
     return Migrated(steps, sqlite, warehouse)
+
+
+@pytest.fixture(params=["sqlite-duckdb", "duckdb-postgresql", "postgresql-mysql", "mysql-sqlite"])
+def route(request, make_store, duck):
+    """A source and a target. Each system is one of them once."""
+    source, target = (
+        duck if name == "duckdb" else make_store(name, name) for name in request.param.split("-")
+    )
+    with staying_connected(source), staying_connected(target):
+        yield source, target

@@ -2,8 +2,6 @@ import shutil
 from datetime import datetime
 from decimal import Decimal
 
-import pytest
-
 from apps.engine.steps import verify
 from tests.support.replicas import Mirror
 
@@ -31,24 +29,17 @@ def read(store, table):
 
 
 def find_differences(mirror, tables):
-    found = {}
+    found, items = {}, mirror.list_items()
     for table in tables:
-        mirror.run_table(table, verify)
+        mirror.run_table(table, verify, items[table])
         report = mirror.results[table].outputs["verification"]
         if not report["is_equal"]:
             found[table] = report["missing"], report["extra"], report["different"], list(report["columns"])
     return found
 
 
-@pytest.mark.parametrize(
-    ("origin", "destination"),
-    [("sqlite", "duckdb"), ("duckdb", "postgresql"), ("postgresql", "mysql"), ("mysql", "sqlite")],
-)
-def test_chinook_is_replicated_changed_and_verified(
-    steps, make_store, duck, shared_data, origin, destination
-):
-    source = duck if origin == "duckdb" else make_store("shop", origin)
-    target = duck if destination == "duckdb" else make_store("warehouse", destination)
+def test_chinook_is_replicated_changed_and_verified(steps, make_store, route, shared_data):
+    source, target = route
     original = make_store("original")
     shutil.copyfile(shared_data / "chinook" / "Chinook_Sqlite.sqlite", original.endpoint.path)
     Mirror(steps, original, source).run()

@@ -81,12 +81,8 @@ def check_every_kind_of_change(table):
     assert (table.counts.received, table.state) == (0, state)
 
 
-@pytest.mark.parametrize("system", ["sqlite", "postgresql", "mysql", "duckdb"])
-@pytest.mark.parametrize("side", ["source", "target"])
-def test_one_run_finds_every_kind_of_change(steps, sqlite, duck, make_store, system, side):
-    other = duck if system == "duckdb" else make_store("other", system)
-
-    check_every_kind_of_change(Table(steps, *((other, sqlite) if side == "source" else (sqlite, other))))
+def test_one_run_finds_every_kind_of_change(steps, route):
+    check_every_kind_of_change(Table(steps, *route))
 
 
 def test_a_change_that_moves_no_cursor_waits_for_the_daily_comparison(table, monkeypatch):

@@ -16,7 +16,7 @@ from apps.engine.definition.reset import ResetSpec
 from apps.engine.errors import Stopped
 from apps.engine.steps import reset, verify
 from tests.support.failures import StoppingMonitor, losing_the_answer
-from tests.support.replicas import Mirror
+from tests.support.replicas import Mirror, staying_connected
 
 # For a longer search, multiply the examples: TOWPATH_TEST_EXAMPLES=30.
 FACTOR = int(os.environ.get("TOWPATH_TEST_EXAMPLES", "1"))
@@ -99,6 +99,7 @@ def test_a_replica_equals_its_source_and_verify_finds_the_tampering(
                 f"CREATE TABLE {{t}} (id int {key}, note varchar(9), n smallint, seen bigint)",
                 "INSERT INTO {t} VALUES (1, 'a', 1, {now}), (2, NULL, 2, {now}), (3, '', 3, {now})",
             )
+            table.item = mirror.list_items()[table.name]
 
         @rule(place=places, key=ids, note=texts, is_late=st.booleans())
         def insert(self, place, key, note, is_late):
@@ -163,7 +164,9 @@ def test_a_replica_equals_its_source_and_verify_finds_the_tampering(
 
         def load(self, table, **details):
             # Between full comparisons, a cursor does not see a value that was changed in the target.
-            mirror.run_table(table.name, is_repair=follows_cursor and table.is_tampered, **details)
+            mirror.run_table(
+                table.name, item=table.item, is_repair=follows_cursor and table.is_tampered, **details
+            )
 
         def check_loaded(self, table):
             assert read(target, table.name, table.columns) == read(source, table.name, table.columns)
@@ -218,7 +221,7 @@ def test_a_replica_equals_its_source_and_verify_finds_the_tampering(
             before = read(target, table.name, table.columns)
             wanted = read(source, table.name, table.columns)
 
-            mirror.run_table(table.name, verify)
+            mirror.run_table(table.name, verify, table.item)
 
             report = mirror.results[table.name].outputs["verification"]
             found = report["missing"], report["extra"], report["different"]
@@ -238,4 +241,5 @@ def test_a_replica_equals_its_source_and_verify_finds_the_tampering(
 
     # Shrinking a failure against real databases takes longer than the test's time limit.
     limits = settings(max_examples=examples * FACTOR, stateful_step_count=25, phases=[Phase.generate])
-    run_state_machine_as_test(Machine, settings=limits)
+    with staying_connected(source), staying_connected(target):
+        run_state_machine_as_test(Machine, settings=limits)

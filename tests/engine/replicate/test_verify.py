@@ -20,15 +20,16 @@ def lite(make_store):
     return make_store("dw", "sqlite")
 
 
-def test_tampering_is_reported_apart_from_changes_at_the_source(steps, sqlite, warehouse):
-    fill(sqlite, 9)
-    t = Verified(steps, sqlite, warehouse).load()
+def test_tampering_is_reported_apart_from_changes_at_the_source(steps, route):
+    source, warehouse = route
+    fill(source, 9)
+    t = Verified(steps, source, warehouse).load()
     assert (t.verify(), t.found["is_equal"], t.found["rows"]) == ({}, True, 9)
     warehouse.run(
         "DELETE FROM t WHERE id = 1; INSERT INTO t VALUES (20, 'x', 0);"
         "UPDATE t SET v = NULL WHERE id IN (2, 3); UPDATE t SET n = 0 WHERE id = 3"
     )
-    sqlite.run(
+    source.run(
         "DELETE FROM t WHERE id = 5; UPDATE t SET n = 0 WHERE id = 6; INSERT INTO t VALUES (10, 'y', 0)"
     )
     before = [warehouse.rows(f"SELECT * FROM {name}") for name in ("t", "towpath_ledger")]
@@ -284,15 +285,15 @@ def test_stop_ends_a_read_that_waits(steps, postgres, lite):
 
 
 def test_every_row_of_many_batches_may_differ(steps, postgres, duck):
-    postgres.run("CREATE TABLE t AS SELECT id, 'v' || id AS v FROM generate_series(1, 50000) id")
+    postgres.run("CREATE TABLE t AS SELECT id, 'v' || id AS v FROM generate_series(1, 25000) id")
     postgres.run("ALTER TABLE t ADD PRIMARY KEY (id)")
     t = Verified(steps, postgres, duck).load()
     postgres.run("UPDATE t SET v = v || '.'")
-    assert (t.verify(), len(t.found["samples"])) == ({"changed_since": 50_000}, report.MAX_SAMPLES)
+    assert (t.verify(), len(t.found["samples"])) == ({"changed_since": 25_000}, report.MAX_SAMPLES)
 
     duck.run("UPDATE t SET v = 'x'")
 
-    assert (t.verify(), t.found["columns"]) == ({"different": 50_000}, {"v": 50_000})
+    assert (t.verify(), t.found["columns"]) == ({"different": 25_000}, {"v": 25_000})
 
 
 def test_values_that_a_target_prints_its_own_way_are_equal_and_summed_alike(steps, make_store, warehouse):

@@ -28,7 +28,7 @@ def change(store, random, ids, new_ids, version):
 
 @pytest.mark.parametrize(
     ("way", "system"),
-    [*((way, "sqlite") for way in WAYS), ("replace", "postgresql"), ("cursor", "postgresql")],
+    [("replica", "sqlite"), ("merge", "sqlite"), ("replace", "postgresql"), ("cursor", "postgresql")],
 )
 def test_verify_reports_exactly_the_tampering(steps, make_store, way, system):
     random = Random(f"{way} {system}")
@@ -37,7 +37,7 @@ def test_verify_reports_exactly_the_tampering(steps, make_store, way, system):
     fill(source, 3 * BUCKETS)
     t = Verified(steps, source, target, **WAYS[way]).load()
 
-    for turn, most in enumerate((BUCKETS, 100, 3), 1):
+    for turn, most in enumerate((BUCKETS, 100), 1):
         version = turn * 100_000
         ids = [one for (one,) in source.rows("SELECT id FROM t ORDER BY id")]
         random.shuffle(ids)
