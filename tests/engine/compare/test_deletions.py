@@ -9,7 +9,7 @@ from apps.engine.errors import StepError, Stopped
 from apps.engine.job import Job, UndoRetention
 from apps.engine.load import table
 from apps.engine.steps import copy as copy_step
-from apps.engine.steps import undo
+from apps.engine.steps import undo, verify
 from tests.support.waiting import wait_for
 
 LIVE = "_deleted_at IS NULL"
@@ -325,12 +325,15 @@ def test_a_key_may_be_the_scope_alone(sync, shop, sqlite):
     assert (copy.report(), copy.run()) == ((0, 1, 0, 0), (0, 1, 0))
 
 
-def test_repair_leaves_a_tables_own_deleted_at_alone(sync, shop, sqlite):
+def test_verify_and_repair_leave_a_tables_own_deleted_at_alone(sync, steps, shop, sqlite):
     fill(shop, 2)
     sqlite.run("CREATE TABLE t (id integer PRIMARY KEY, v text, _deleted_at text)")
     sqlite.run("INSERT INTO t VALUES (1, '1', 'monday'), (2, 'wrong', 'monday')")
+    copy = sync(shop, sqlite, deletes="keep", plain=True)
 
-    assert sync(shop, sqlite, deletes="keep", plain=True).run({"is_repair": True}) == (0, 1, 0)
+    found = steps.do(verify, copy.make_spec())["verification"]
+    assert (found["missing"], found["different"]) == (0, 1)
+    assert copy.run({"is_repair": True}) == (0, 1, 0)
     assert sqlite.rows("SELECT * FROM t") == [(1, "1", "monday"), (2, "2", "monday")]
 
 
