@@ -27,7 +27,6 @@ from tests.portal.test_access import fill, ids, list_served, send  # noqa: F401
 from tests.support.api import make_client
 from tests.support.cast import LOAD_PRICES, PRICES, apply
 from tests.support.running import run_now
-from tests.support.waiting import wait_for
 
 EXAMPLES = int(os.environ.get("API_EXAMPLES", "4"))
 CHECKS = [
@@ -182,10 +181,9 @@ def test_generated_requests_find_no_crash_and_no_mismatch(ids, tenant_admin, off
 
 
 def test_the_reference_can_be_browsed(page, live_server):
+    count = len(list_operations())  # This builds the description, which the page would have to wait for.
     page.goto(f"{live_server.url}/api/")
-    operation = page.get_by_text("Start a run", exact=True)
-    # Swagger UI draws only the part of a long list that is in view.
-    wait_for(lambda: operation.count() or page.mouse.wheel(0, 400))
-    operation.click()
+    page.get_by_text("Start a run", exact=True).click()
 
+    expect(page.locator(".opblock")).to_have_count(count)
     expect(page.get_by_text("Idempotency-Key").first).to_be_visible()
