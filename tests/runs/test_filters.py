@@ -78,8 +78,10 @@ def test_other_scopes_are_counted_on_a_page_and_listed_in_the_api(orders, viewer
     assert find(viewer, "status=success") == [plain]
     assert find(viewer, "status=success&all_scopes=1") == [test, plain]
     assert find(viewer, "status=success&scope=test") == [test]
+    verify = add_run(orders, scope="verify")
+    assert find(viewer, "status=success") == [verify, plain]
     assert str(RunFilterSet(QueryDict("status=success"), Run.objects.all()).count_other_scopes()) == "1"
-    assert len(make_client(viewer).get("/api/v1/runs/").json()["results"]) == 3
+    assert len(make_client(viewer).get("/api/v1/runs/").json()["results"]) == 4
 
 
 def test_value_lists_come_from_the_rows_with_the_chosen_on_top(acme, orders, viewer):

@@ -19,6 +19,8 @@ from apps.ui.filters import match_range, match_text
 from apps.ui.pagination import Total, count_rows
 from apps.workflows.models import Agent, Version, Workflow
 
+LISTED_SCOPES = (Scope.WORKFLOW, Scope.VERIFY, Scope.REPAIR)
+
 Runs = QuerySet[Run]
 
 SORT_KEYS = {
@@ -136,7 +138,7 @@ class RunFilterSet(filters.FilterSet):
     sort = filters.SortFilter(SORT_KEYS, default="-id")
 
     def __init__(self, *args: Any, every_scope: bool = False, user_id: int | None = None, **options: Any):
-        """Unless `every_scope`, only Workflow runs show until `all_scopes` or `scope` is given."""
+        """Unless `every_scope`, only `LISTED_SCOPES` show until `all_scopes` or `scope` is given."""
         super().__init__(*args, **options)
         self.every_scope = every_scope
         actor = self.member.user_id if self.member else self.request and self.request.user.pk
@@ -147,12 +149,12 @@ class RunFilterSet(filters.FilterSet):
         chosen = self.form.cleaned_data
         if self.every_scope or chosen.get("all_scopes") or chosen.get("scope"):
             return runs
-        return runs.filter(scope=Scope.WORKFLOW)
+        return runs.filter(scope__in=LISTED_SCOPES)
 
     def count_other_scopes(self) -> Total:
         """Count the runs that `all_scopes` adds to those that the other filters find."""
         _ = self.qs
-        others = [scope for scope in Scope.values if scope != Scope.WORKFLOW]
+        others = [scope for scope in Scope.values if scope not in LISTED_SCOPES]
         # SQLite uses the index of these runs only if the query repeats its condition.
         return count_rows(self._in_any_scope.filter(scope__in=others).exclude(scope=Scope.WORKFLOW))
 
