@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 from typing import Any
 
 from django import forms
@@ -112,6 +113,10 @@ class ReplicateForm(WorkflowForm):
         super().clean()
         if self.cleaned_data.get("schema") and self._suggest_schema(self["connection"].value()) is None:
             self.add_error("schema", "A SQLite database has no schemas. Leave this empty, and use a prefix.")
+        elif self._is_file_name(self["connection"].value(), self.cleaned_data.get("schema", "")):
+            self.add_error(
+                "schema", "DuckDB cannot use a schema that is named like its file. Choose another."
+            )
 
     def review(self) -> dict[str, Any]:
         member, draft, into = self.member, self.draft, self.targets[self.cleaned_data["connection"]]
@@ -162,8 +167,14 @@ class ReplicateForm(WorkflowForm):
         scheme = self.targets[target].scheme if target in self.targets else ""
         if scheme == "sqlite" or target == SITE_DATABASE:
             return None
+        name = drafts.make_name(self.draft.connection)
         # On MySQL a schema is a database, which few users may create.
-        return "" if scheme == "mysql" else drafts.make_name(self.draft.connection)
+        return "" if scheme == "mysql" or self._is_file_name(target, name) else name
+
+    def _is_file_name(self, target: str, schema: str) -> bool:
+        """Return whether the schema is named like a DuckDB target's file, which DuckDB finds ambiguous."""
+        into = self.targets.get(target)
+        return bool(into and into.scheme == "duckdb" and Path(into.path).stem.lower() == schema.lower())
 
     def _place_copies(self, source_schema: str) -> tuple[str, str]:
         """Return the schema and prefix of a source schema's copies.
