@@ -42,11 +42,21 @@ def supersede_unseen(run: Run, *, by_date: bool) -> None:
     )
 
 
+def withdraw_proofs(run: Run, **tables: Any) -> None:
+    """Stop showing some of a workflow's tables as equal, since Undo or Truncate has changed their rows.
+
+    Known differences stay, so that their alert stays open.
+    """
+    found = Verification.objects.filter(workflow=run.workflow_id, is_latest=True, differences=0, **tables)
+    found.update(is_latest=False)
+
+
 def _store_verification(node: Node, found: dict[str, Any], now: datetime) -> None:
     # The node still holds the table's lock, so no other verification of this part ends meanwhile.
-    previous = Verification.objects.filter(workflow=node.workflow, part=found["part"], is_latest=True)
-    equal_at = now if found["is_equal"] else previous.values_list("equal_at", flat=True).first()
-    previous.update(is_latest=False)
+    earlier = Verification.objects.filter(workflow=node.workflow, identity=found["identity"])
+    earlier = earlier.filter(part=found["part"]).order_by("-pk")
+    equal_at = now if found["is_equal"] else earlier.values_list("equal_at", flat=True).first()
+    earlier.filter(is_latest=True).update(is_latest=False)
     Verification.objects.create(
         run_id=node.run_id,
         node=node,

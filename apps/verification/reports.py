@@ -89,6 +89,11 @@ class Proof:
 
     last: Verification  # the part that differs most, or else the last that was verified
     equal_at: datetime | None
+    is_outdated: bool  # as after Undo or Truncate, until the table is verified again
+
+    @property
+    def differs(self) -> bool | None:
+        return None if self.is_outdated else bool(self.last.differences)
 
 
 def find_proofs(member: Member, identities: Iterable[str]) -> dict[str, Proof]:
@@ -107,5 +112,6 @@ def find_proofs(member: Member, identities: Iterable[str]) -> dict[str, Proof]:
         )
         times = [one.equal_at for one in found if one.equal_at]
         last = max(found, key=lambda one: (one.differences, not one.is_equal, one.pk))
-        proofs[identity] = Proof(last, min(times) if len(times) == len(found) else None)
+        is_outdated = not (last.is_latest if last.differences else all(one.is_latest for one in found))
+        proofs[identity] = Proof(last, min(times) if len(times) == len(found) else None, is_outdated)
     return proofs

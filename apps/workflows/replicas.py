@@ -4,24 +4,27 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from django.db.models.functions import Left
+
 from apps.engine.definition.copy import CopySpec
-from apps.engine.definition.placeholders import dump
+from apps.engine.definition.placeholders import PLACEHOLDER, dump
 from apps.engine.definition.replicate import ReplicateSpec
+from apps.engine.definition.table_patterns import PatternIndex, parse_pattern
 from apps.workflows.models import TableList, Workflow
 from apps.workflows.validity import get_valid_definition
 
 
-def describe_selection(spec: ReplicateSpec) -> str:
-    """Return the settings that decide which tables a step copies, and to where, as comparable text."""
+def _describe_selection(spec: ReplicateSpec) -> str:
+    """Return the settings, other than `except`, that decide which tables a step copies and to where."""
     names = {name: options.table for name, options in spec.tables.items() if options.table}
-    return json.dumps([dump(spec.source), dump(spec.target), names], sort_keys=True)
+    return json.dumps([spec.source.connection, spec.source.tables, dump(spec.target), names], sort_keys=True)
 
 
 def store_tables(
     workflow: Workflow, stream: str, spec: ReplicateSpec, items: Sequence[Mapping[str, Any]]
 ) -> None:
     """Record the tables that a step has listed. `stream` names the step and any loop items around it."""
-    values = {"selection": describe_selection(spec), "items": list(items)}
+    values = {"selection": _describe_selection(spec) + json.dumps(spec.source.except_), "items": list(items)}
     TableList.objects.bulk_create(
         [TableList(workflow=workflow, stream=stream, **values)],
         update_conflicts=True,
@@ -55,4 +58,19 @@ def explain_unknown_tables(workflow: Workflow) -> str:
 
 
 def _find_lists(workflow: Workflow, spec: ReplicateSpec) -> list[TableList]:
-    return list(workflow.table_lists.filter(selection=describe_selection(spec)).order_by("pk"))
+    """Return the step's lists, without the tables that `except` has come to leave out since."""
+    selection, lists = _describe_selection(spec), list[TableList]()
+    own = workflow.table_lists.alias(start=Left("selection", len(selection))).filter(start=selection)
+    for found in own.order_by("pk"):
+        added = set(spec.source.except_) - set(json.loads(found.selection.removeprefix(selection)))
+        if any(map(PLACEHOLDER.search, added)):
+            continue  # Only a run can tell what it leaves out.
+        if added:
+            left_out = PatternIndex(tuple(added))
+            found.items = [
+                item
+                for item in found.items
+                if not left_out.find(item["schema"], parse_pattern(item["table"]).name.text)
+            ]
+        lists.append(found)
+    return lists

@@ -71,7 +71,10 @@ def run(spec: ResetSpec, job: Job) -> Result:
             if isinstance(target, Database):
                 _empty(target, spec, entry, job)
                 if target.system in SYSTEMS and (journal := Journal(target)).exists:
-                    journal.prune(spec.prefix, 0)
+                    if spec.table:
+                        journal.forget_table(spec.prefix, target.locate(spec.table).text)
+                    else:
+                        journal.prune(spec.prefix, 0)
     except BaseException:
         job.monitor.counts.deleted = 0
         raise

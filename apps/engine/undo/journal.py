@@ -82,6 +82,12 @@ class Journal:
         for (run,) in self.database.query(sql, prefix=prefix)[keep:]:
             self.forget(prefix, run)
 
+    def forget_table(self, prefix: str, table: str) -> None:
+        """Forget the runs that loaded a table. A run is undone as a whole, so their other loads go too."""
+        found = self.database.query(f"SELECT run, details FROM {self.table} WHERE prefix = :p", p=prefix)
+        for run in {run for run, details in found if json.loads(details)["table"] == table}:
+            self.forget(prefix, run)
+
     def forget(self, prefix: str, run: int) -> None:
         sql = f"DELETE FROM {self.table} WHERE prefix = :prefix AND run = :run RETURNING claim"
         for (claim,) in self.database.query(sql, prefix=prefix, run=run):

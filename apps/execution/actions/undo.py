@@ -1,5 +1,8 @@
 """Undo: revert a run's loads. An undo is itself a run, so that a worker does it under table locks."""
 
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,13 +11,17 @@ from django.db.models import Count, Exists, Max, Min, OuterRef, Q, QuerySet
 from apps.connections.models import Connection
 from apps.core.db.locks import lock_tenant
 from apps.core.errors import Refused
+from apps.engine.columns import fold_name
 from apps.engine.definition.kinds import list_read_only_kinds
-from apps.engine.definition.placeholders import dump
+from apps.engine.definition.placeholders import dump, fill
 from apps.engine.definition.system_steps import dump_system_step
 from apps.engine.definition.undo import SYSTEMS, UndoSpec
+from apps.engine.errors import StepError
 from apps.execution.actions.registry import RunAction, fingerprint_run
 from apps.execution.actions.start import LOADING_SCOPES, explain_busy, launch, name_run, reload_for
+from apps.execution.actions.verify import verify_after
 from apps.execution.models import TableLoad
+from apps.execution.orchestration.variables import gather_variables
 from apps.execution.worker import rpc_handlers
 from apps.execution.worker.rpc import Unanswered, ask
 from apps.nodes.models import CHANGED_ROWS, Kind, Node
@@ -98,9 +105,12 @@ def undo_run(*, member: Member, run: Run, foreground: bool = False, confirmation
             last = spec.model_copy(update={"is_last": spec is specs[-1]})
             system_steps.append(dump_system_step(f"undo_{number}" if specs[1:] else "undo", "undo", last))
         audit.record(member, "run.undo", run)
-        return launch(
+        undo = launch(
             member, workflow, now, foreground=foreground, scope=Scope.UNDO, system_steps=system_steps
         )
+        if not foreground:
+            verify_after(member=member, run=undo)
+        return undo
 
 
 def preview_undo(*, member: Member, run: Run) -> Preview:
@@ -173,24 +183,54 @@ def _plan(run: Run) -> tuple[list[UndoSpec], list[str]]:
 
 
 def _find_later_load(run: Run) -> Run | None:
-    """Return a later load by the same workflow, or by another that may depend on this run's rows."""
+    """Return a later load by the same workflow, or by another that may depend on this run's rows.
+
+    A load whose `scope` gives a column another value has other rows.
+    """
     own = _list_own(run).filter(COMMITTED)
-    span = own.aggregate(first=Min("finished_at"), last=Max("finished_at"))
+    last = own.aggregate(at=Max("finished_at"))["at"]
     others = Node.objects.filter(COMMITTED, run__undone_at=None, run__scope__in=LOADING_SCOPES)
     others = others.exclude(run=run).exclude(run__status=Status.NO_WORK).order_by("-finished_at")
-    siblings = run.workflow.runs.filter(
-        Q(version__undo__gt=0) | Q(scope=Scope.REPAIR), finished_at__gt=span["last"]
-    )
-    for sibling in siblings.filter(pk__in=others.filter(finished_at__gt=span["last"]).values("run"))[:100]:
+    siblings = run.workflow.runs.filter(Q(version__undo__gt=0) | Q(scope=Scope.REPAIR), finished_at__gt=last)
+    for sibling in siblings.filter(pk__in=others.filter(finished_at__gt=last).values("run"))[:100]:
         if _plan(sibling)[0]:
             return sibling
+    # A load that compares receives every row, even if it writes none. These siblings have nothing to undo.
+    wrote_nothing = Q(received=0, deleted=0) | (Q(is_replicate=True) | Q(run__in=siblings)) & ~CHANGED_ROWS
+    others = others.exclude(wrote_nothing)
+    if not _filter_later(others, own).exists():
+        return None
+    by_scope = defaultdict(list)
+    for node, scope in _read_scopes(own):
+        by_scope[tuple(scope.items())].append(node)
+    for ours, nodes in by_scope.items():
+        tables = Q(parent__in=[node.parent_id for node in nodes if node.is_table])
+        group = own.filter(tables | Q(pk__in=[node.pk for node in nodes]))
+        for node, theirs in _read_scopes(_filter_later(others, group)):
+            if all(theirs.get(column, value) == value for column, value in ours):
+                return node.run
+    return None
+
+
+def _filter_later(others: QuerySet[Node], own: QuerySet[Node]) -> QuerySet[Node]:
+    """Return the other nodes that loaded a table after one of `own` did."""
     files = TableUse.objects.filter(name="").values("identity")  # Undo leaves those as they are.
     loads = TableLoad.objects.filter(node__in=own).exclude(identity__in=files)
     earlier = loads.filter(identity=OuterRef("identity"), node__finished_at__lt=OuterRef("node__finished_at"))
+    first = own.aggregate(at=Min("finished_at"))["at"]
     later = TableLoad.objects.filter(
-        Exists(earlier), identity__in=loads.values("identity"), node__finished_at__gt=span["first"]
+        Exists(earlier), identity__in=loads.values("identity"), node__finished_at__gt=first
     )
-    # A replica receives every row, even if it writes none.
-    wrote_nothing = Q(received=0, deleted=0) | Q(is_replicate=True) & ~CHANGED_ROWS
-    node = others.filter(pk__in=later.values("node")).exclude(wrote_nothing).first()
-    return node.run if node else None
+    return others.filter(pk__in=later.values("node"))
+
+
+def _read_scopes(loads: QuerySet[Node]) -> Iterator[tuple[Node, dict[str, str]]]:
+    """Yield each load with its `scope`, in folded case. One table stands for all of a replicate step's."""
+    found = loads.values_list("pk", "parent", "is_replicate")
+    steps = {(is_table, parent if is_table else pk): pk for pk, parent, is_table in found}
+    for pk in steps.values():
+        node, scope = Node.objects.get(pk=pk), {}
+        if get_valid_definition(node) and (load := node.spec.load):
+            with suppress(StepError):  # It then counts as a load of the whole table.
+                scope = fill(dict(load.target.scope), gather_variables(node))
+        yield node, {fold_name(column): str(value).casefold() for column, value in scope.items()}

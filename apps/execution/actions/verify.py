@@ -86,8 +86,19 @@ def start_verify(
         return run
 
 
-def verify_repair(*, member: Member, repair: Run, foreground: bool = False) -> Run:
-    """Queue the verify run that checks a repair's tables, once the repair has ended."""
+def verify_after(*, member: Member, run: Run, foreground: bool = False) -> Run | None:
+    """Queue a verify run if the run is a repair, or undoes one, and the member may start it."""
+    repair: Run | None = run
+    if run.scope == Scope.UNDO:
+        repair = Run.objects.filter(pk=run.system_steps[0]["undo"]["run"]).first()
+    if repair is None or repair.scope != Scope.REPAIR or not member.may(Action.RUN, run.workflow.type_id):
+        return None
+    return verify_repair(member=member, repair=repair, after=run, foreground=foreground)
+
+
+def verify_repair(*, member: Member, repair: Run, after: Run | None = None, foreground: bool = False) -> Run:
+    """Queue the verify run that checks a repair's tables, once the repair, or `after`, has ended."""
+    after = after or repair
     with lock_tenant(member.tenant_id) as now:
         return launch(
             member,
@@ -95,8 +106,8 @@ def verify_repair(*, member: Member, repair: Run, foreground: bool = False) -> R
             now,
             foreground=foreground,
             scope=Scope.VERIFY,
-            follows_id=repair.pk,
-            caused_by=repair,
+            follows_id=after.pk,
+            caused_by=after,
             **{
                 name: getattr(repair, name)
                 for name in ("parameters", "only_steps", "only_tables", "for_date")

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from apps.core.db.prepared import store
+from apps.engine.definition.reset import ResetSpec
 from apps.engine.definition.undo import UndoSpec
 from apps.engine.job import Result
 from apps.engine.monitor import Counts
+from apps.execution.models import TableLoad
 from apps.execution.orchestration import verify_runs
 from apps.execution.orchestration.lock_waiters import wake_waiters
 from apps.execution.orchestration.same_work import resolve_failures
@@ -15,10 +17,10 @@ from apps.execution.outbox import publish_end
 from apps.locks.services import release_locks
 from apps.nodes.counts import set_counts, sum_children
 from apps.nodes.logs import log, make_storable
-from apps.nodes.models import CONTAINERS, Node
+from apps.nodes.models import CHANGED_ROWS, CONTAINERS, Node
 from apps.runs.models import Run, Scope
 from apps.runs.status import ENDED_BADLY, SUCCEEDED, Status
-from apps.verification.records import store_outputs
+from apps.verification.records import store_outputs, withdraw_proofs
 from apps.workflows.watermarks import store_watermarks
 
 ABANDONED = "command_lost"
@@ -52,6 +54,8 @@ def end_node(node: Node, outcome: Outcome, now: datetime) -> None:
         store_watermarks(node.workflow, marks, now)
     if node.kind == "undo" and outcome.status == Status.SUCCESS:
         _mark_undone(node, now)
+    if node.kind == "reset" and outcome.counts.deleted and isinstance(spec := node.spec.action, ResetSpec):
+        withdraw_proofs(node.run, table__in=spec.truncate)
     is_listing_again = node.iterations is None and node.iterations_started
     set_counts(
         node,
@@ -87,6 +91,8 @@ def _mark_undone(node: Node, now: datetime) -> None:
         run.undone_in, run.undone_at = [*run.undone_in, spec.connection], now if spec.is_last else None
         run.save(update_fields=["undone_in", "undone_at"])
         log(run.pk, None, f"Run {node.run_id} undid this run's loads into {spec.connection}.")
+        loads = TableLoad.objects.filter(node__in=run.nodes.filter(CHANGED_ROWS))
+        withdraw_proofs(run, identity__in=loads.values("identity"))
 
 
 def end_run(run: Run, outcome: Outcome, now: datetime) -> None:

@@ -69,15 +69,17 @@ def repeats_a_success(run: Run) -> bool:
     # Any other scope may load rows that the steps after the copy have yet to see.
     earlier = run.workflow.runs.history().filter(pk__lt=run.pk).exclude(scope__in=[*DRY_SCOPES, Scope.SCHEMA])
     last = earlier.exclude(status=Status.SKIPPED).first()
+    # So may an older run that was restarted, or a run in which the workflow was nested.
+    nested, unfinished = Node.objects.filter(callee__workflow=run.workflow_id), Q(status__in=UNFINISHED)
+    partial = (
+        earlier.filter(unfinished | ~Q(scope=Scope.WORKFLOW)),
+        nested.filter(unfinished | Q(run__scope=Scope.REPAIR)),
+    )
     return (
         last is not None
         and last.status in SUCCEEDED
         and (last.scope, last.version_id, last.parameters) == (run.scope, run.version_id, run.parameters)
-        # So may an older run that was restarted, or a run in which the workflow was nested.
-        and not any(
-            attempts.filter(status__in=UNFINISHED, finished_at__gt=last.finished_at).exists()
-            for attempts in (earlier, Node.objects.filter(callee__workflow=run.workflow_id))
-        )
+        and not any(attempts.filter(finished_at__gt=last.finished_at).exists() for attempts in partial)
         and not _could_redo_a_failure(run, last)
         and not should_catch_up(last)
     )

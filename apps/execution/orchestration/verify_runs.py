@@ -47,8 +47,19 @@ def conclude(run: Run) -> str:
         supersede_unseen(run, by_date=uses_date(run.version))
     if differing := own.differing().count():
         return f"Tables that differ from their source: {differing:,} of {own.count():,}."
-    has_tried = run.nodes.filter(kind=Kind.VERIFY, started_at__isnull=False).exists()
-    return "" if has_tried else NOTHING_VERIFIED
+    if not run.nodes.filter(kind=Kind.VERIFY, started_at__isnull=False).exists():
+        return NOTHING_VERIFIED
+    if unseen := _count_unseen(run):
+        total = len(run.only_tables)
+        return f"Chosen tables that were not verified: {unseen:,} of {total:,}. Check their names."
+    return ""
+
+
+def _count_unseen(run: Run) -> int:
+    """Return how many of the chosen names match no table that the run verified."""
+    verified = set(run.verifications.values_list("table", flat=True)) if run.only_tables else set()
+    others = set(run.only_tables or ()) - verified
+    return sum(not any(is_chosen(table, [name]) for table in verified) for name in others)
 
 
 def _is_complete(run: Run) -> bool:

@@ -69,7 +69,9 @@ class TableSerializer(serializers.Serializer[Any]):
     loaded_at = serializers.DateTimeField(allow_null=True)
     verified_at = serializers.DateTimeField(allow_null=True)
     equal_at = serializers.DateTimeField(allow_null=True, help_text="When it was last proved equal.")
-    differs = serializers.BooleanField(allow_null=True, help_text="null if it has not been verified.")
+    differs = serializers.BooleanField(
+        allow_null=True, help_text="null if it has not been verified, or not since Undo or Truncate."
+    )
 
 
 class TableDetailSerializer(TableSerializer):

@@ -112,7 +112,7 @@ class TableViewSet(viewsets.GenericViewSet[TableUse]):
                 "loaded_at": (load := found[table.identity].last_load) and load.finished_at,
                 "verified_at": (proof := proofs.get(table.identity)) and proof.last.verified_at,
                 "equal_at": proof and proof.equal_at,
-                "differs": proof and bool(proof.last.differences),
+                "differs": proof and proof.differs,
             }
             for table in tables
         ]

@@ -10,6 +10,7 @@ from apps.core.formats import format_prose
 from apps.nodes.models import Node
 from apps.runs.templatetags.runs import status_badge
 from apps.ui.columns import CountColumn, TextColumn, TimeColumn, styled
+from apps.ui.templatetags.ui import render_badge
 from apps.verification.models import SchemaChange, Verification
 from apps.verification.web.parts import render_verification
 
@@ -33,7 +34,12 @@ class TableTable(tables.Table):  # type: ignore[misc]
     verified = tables.Column("Verified", accessor="proof", orderable=False, attrs=styled("tp-time"))
 
     def render_verified(self, value: Any) -> str:
-        badge, url = render_verification(value.last), reverse("tenant:run", args=[value.last.run_id])
+        url = reverse("tenant:run", args=[value.last.run_id])
+        badge = (
+            render_badge("muted", "history", "Outdated")
+            if value.is_outdated
+            else render_verification(value.last)
+        )
         return format_html('<a href="{}" title="{}">{}</a>', url, naturaltime(value.last.verified_at), badge)
 
     def render_name(self, record: Any) -> str:

@@ -21,9 +21,13 @@ json_option = click.option(
 
 def follow(member: "Member", started: "Run", *, as_json: bool, since: datetime | None = None) -> NoReturn:
     """Execute a foreground run, show its progress, and exit with a code for its status."""
+    from apps.execution.actions.verify import verify_after
     from apps.runs.status import ENDED_WELL
 
-    ended = execute(member, started, Interruption(), stderr=as_json, since=since)
+    interruption = Interruption()
+    ended = execute(member, started, interruption, stderr=as_json, since=since)
+    if not interruption.happened and (sequel := verify_after(member=member, run=ended, foreground=True)):
+        execute(member, sequel, interruption, stderr=as_json)
     if as_json:
         from apps.runs.api.serializers import RunSerializer
 

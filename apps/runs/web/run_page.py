@@ -88,8 +88,8 @@ class RunSummary(NodePanel):
         }
 
     def _find_sequel(self) -> Run | None:
-        """Return the repair that was started from a verify run, or the verify run that follows a repair."""
-        if self.run.scope not in COMPARING_SCOPES:
+        """Return the repair that was started from a verify run, or the verify run that follows the run."""
+        if self.run.scope not in (*COMPARING_SCOPES, Scope.UNDO):
             return None
         return Run.objects.restrict(self.request.member).filter(caused_by=self.run).first()
 

@@ -10,6 +10,7 @@ MIRROR = """
           from: {connection: shop}
           to: {connection: warehouse}
 """
+ORDERS = MIRROR.replace("connection: shop", "connection: shop, tables: [orders]")
 
 
 @pytest.fixture

@@ -67,12 +67,6 @@ def test_a_column_that_the_source_lost_can_be_dropped(mirror, shop, warehouse, e
     assert run_now(mirror).error == ""
 
 
-def test_a_range_and_a_watermark_are_refused_with_the_reason(mirror, editor):
-    assert "keeps whole tables equal" in explain_no_range(mirror)
-    with pytest.raises(Invalid, match="Reset a table"):
-        set_watermark(member=editor, workflow=mirror, step='shop["orders"]', value="1")
-
-
 def test_a_table_waits_for_its_lock(mirror):
     start(mirror)
     work_on(claim_node("default"))
@@ -88,7 +82,10 @@ def test_a_table_waits_for_its_lock(mirror):
     assert list_statuses(run_now(mirror))["shop[customers]"] == "waiting"
 
 
-def test_lineage_and_the_dashboards_know_each_table(mirror, editor):
+def test_lineage_and_the_dashboards_know_each_table_and_a_range_is_refused(mirror, editor):
+    assert "keeps whole tables equal" in explain_no_range(mirror)
+    with pytest.raises(Invalid, match="Reset a table"):
+        set_watermark(member=editor, workflow=mirror, step='shop["orders"]', value="1")
     run_now(mirror)
     run_now(mirror)
     update_rollups()

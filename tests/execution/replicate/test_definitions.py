@@ -72,9 +72,6 @@ def test_a_copy_may_become_a_replicate_step_and_back(acme, shop, warehouse):
     run_now(apply(acme, plain))
 
     workflow = apply(acme, MIRROR)
+    assert can_run_twice(workflow.version)
     assert (workflow.watermarks.count(), run_now(workflow).loaded) == (0, 5)
     assert run_now(apply(acme, plain)).received == 3
-
-
-def test_a_replicate_step_may_run_again_after_a_restore(mirror):
-    assert can_run_twice(mirror.version)

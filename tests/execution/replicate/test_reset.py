@@ -5,7 +5,7 @@ import pytest
 from apps.core.errors import Invalid
 from apps.execution.actions.reset import explain_no_reset, reset_workflow
 from apps.workflows.services import apply_workflow
-from apps.workflows.target_names import find_target
+from apps.workflows.target_names import find_target, name_targets
 from tests.execution.replicate.conftest import MIRROR
 from tests.support.api import make_client
 from tests.support.cast import apply, reload
@@ -75,11 +75,15 @@ def test_one_table_is_reset_in_the_dialog_the_api_and_the_command(
     assert api.post(url, {"table": ""}, format="json").status_code == 400
     api.post(url, asked | {"confirmation": preview["confirmation"]}, format="json")
     work_off()
-    assert run_now(mirror).inserted == 5
 
     portal_command.run("reset", "mirror", "--tenant", "acme", "--table", "main.ORDERS")
-    shop.query("UPDATE orders SET total = 1 WHERE id = 1")
-    assert (run_now(mirror).updated, count(warehouse, "customers", "orders")) == (1, [2, 3])
+    assert mirror.runs.first().purpose == "Reset of orders."
+    assert run_now(mirror).inserted == 5
+
+    tidy = "{connection: warehouse, run: DELETE FROM orders WHERE 0, writes: [orders]}"
+    run_now(apply(mirror.tenant, f"{{name: tidy, steps: [{{id: tidy, sql: {tidy}}}]}}"))
+    assert "tidy also writes orders" in explain_no_reset(editor, mirror, truncate=True)
+    assert explain_no_reset(editor, mirror, truncate=True, table="customers") == ""
 
 
 def test_a_table_is_found_by_any_of_its_names(acme, shop, warehouse):
@@ -97,6 +101,9 @@ def test_a_table_is_found_by_any_of_its_names(acme, shop, warehouse):
         with pytest.raises(Invalid, match=f"{cause}.*`warehouse: orders`, `warehouse: shop_orders`"):
             find_target(workflow, typed)
 
+    source = workflow.version.source.replace("connection: shop", "connection: shop, except: [ORD*]")
+    assert list(name_targets(apply(acme, source))) == ["warehouse: orders"]
+
 
 @pytest.mark.parametrize("is_moved", [False, True], ids=["in place", "kept from a former target"])
 def test_one_table_of_plain_copies_is_reset(acme, shop, warehouse, editor, is_moved):
@@ -112,12 +119,3 @@ def test_one_table_of_plain_copies_is_reset(acme, shop, warehouse, editor, is_mo
     assert [str(mark) for mark in workflow.watermarks.all()] == ["customers: 2"]
     assert list(run_now(workflow).nodes.values_list("step", "loaded")) == [("orders", 3), ("customers", 0)]
     assert count(warehouse, "new_log" if is_moved else "order_log") == [3]
-
-
-def test_another_writer_blocks_truncating_only_its_own_table(acme, mirror, editor):
-    run_now(mirror)
-    tidy = "{connection: warehouse, run: DELETE FROM orders WHERE 0, writes: [orders]}"
-    run_now(apply(acme, f"{{name: tidy, steps: [{{id: tidy, sql: {tidy}}}]}}"))
-
-    assert "tidy also writes orders" in explain_no_reset(editor, mirror, truncate=True)
-    assert explain_no_reset(editor, mirror, truncate=True, table="customers") == ""

@@ -1,5 +1,6 @@
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 
 import pytest
 from django.utils import timezone
@@ -66,46 +67,40 @@ def test_the_newest_version_applies_to_every_table_that_it_changes(acme, shop, w
     assert warehouse.query("SELECT id, total FROM orders") == [(1, None), (2, None)]
 
 
-@pytest.mark.parametrize("nodes_done", [0, 1, 2])
-def test_a_stopped_run_carries_on(mirror, warehouse, operator, nodes_done):
-    run = start(mirror)
-    for _ in range(nodes_done):
-        work_on(claim_node("default"))
+def test_a_run_carries_on_wherever_it_was_stopped(mirror, warehouse, operator):
+    run, listing = start(mirror), claim_node("default")
+    stop_run(member=operator, run=run)
+    work_on(listing)
+    assert (reload(run).status, run.nodes.filter(kind="copy").count()) == ("cancelled", 0)
 
-    assert stop_run(member=operator, run=run).status == "cancelled"
-    restart_run(member=operator, run=run)
-    assert stop_run(member=operator, run=run).status == "cancelled"
+    for nodes_done in 0, 1, 0, 2, 0:
+        restart_run(member=operator, run=run)
+        for _ in range(nodes_done):
+            work_on(claim_node("default"))
+        assert stop_run(member=operator, run=run).status == "cancelled"
 
     assert restart(operator, run).status == "success"
     assert [len(warehouse.query(f"SELECT * FROM {name}")) for name in ("customers", "orders")] == [2, 3]
 
 
-def test_stop_reaches_a_worker_that_is_listing(mirror, operator):
-    run, listing = start(mirror), claim_node("default")
-
-    stop_run(member=operator, run=run)
-    work_on(listing)
-
-    assert (reload(run).status, run.nodes.filter(kind="copy").count()) == ("cancelled", 0)
-
-
-@pytest.mark.parametrize("dies", ["listing", "before_commit", "after_commit"])
-def test_a_lost_worker_loses_no_table(mirror, warehouse, dies):
-    run, node = start(mirror), claim_node("default")
-
-    def lock(tables):
+def test_a_lost_worker_loses_no_table(mirror, warehouse):
+    def die_before_commit(node, tables):
         take_locks(node, tables)
-        if dies == "before_commit":
-            raise Died
+        raise Died
 
-    if dies != "listing":
-        work_on(node)
+    def recover(node):
+        Node.objects.filter(pk=node.pk).update(lease_until=timezone.now() - timedelta(hours=1))
+        sweep_leases()
+        recover_lost_nodes("default")
+
+    run = start(mirror)
+    recover(claim_node("default"))  # while listing
+    work_on(claim_node("default"))
+    for lock in take_locks, die_before_commit:
         node = claim_node("default")
         with suppress(Died):
-            run_step(node, Heartbeat(node), lock)
-    Node.objects.filter(pk=node.pk).update(lease_until=timezone.now() - timedelta(hours=1))
-    sweep_leases()
-    recover_lost_nodes("default")
+            run_step(node, Heartbeat(node), partial(lock, node))
+        recover(node)
     work_off()
 
     assert (reload(run).status, reload(run).inserted, Lock.objects.count()) == ("success", 5, 0)

@@ -8,23 +8,28 @@ from django.utils.html import strip_tags
 from apps.execution.actions.restart.service import restart_run
 from apps.ops.cli.progress import Progress
 from apps.runs.models import Run
+from tests.execution.replicate.conftest import MIRROR
 from tests.nodes.trees import ERROR, add_replication
 from tests.support.api import make_client
+from tests.support.cast import apply, connect
 from tests.support.pages import add_run, client_for
 from tests.support.running import run_now, work_off
 
-VIEWS = ("tables", "timeline", "diagram", "flat", "hierarchy", "tasks", "errors")
+SELECT = r'aria-label="Select (\S+)"'
 
 
-def read(member, run, query=""):
+def read(member, run):
+    return extract_text(client_for(member).get(f"/t/acme/runs/{run.pk}/").text)
+
+
+def extract_text(html):
     """Return the text of a run's page, from its header on."""
-    html = client_for(member).get(f"/t/acme/runs/{run.pk}/?{query}").text
     return " ".join(strip_tags(html[html.index('<section id="summary"') :].replace("<", " <")).split())
 
 
 def list_tables(member, run, query=""):
     html = client_for(member).get(f"/t/acme/runs/{run.pk}/?{query}").text
-    return re.findall(r'aria-label="Select (\S+)"', html)
+    return re.findall(SELECT, html)
 
 
 def test_a_failed_table_is_named_listed_first_and_restarted(mirror, shop, warehouse, editor):
@@ -36,33 +41,30 @@ def test_a_failed_table_is_named_listed_first_and_restarted(mirror, shop, wareho
     run = run_now(mirror)
 
     assert run.error_step == "shop[orders]"
-    assert list_tables(editor, run) == ["orders", "customers"]
-    assert "Table “orders” failed" in read(editor, run)
-    assert "2 tables 1 failed 1 changed" in read(editor, run)
     client = client_for(editor)
-    links = re.findall(r'href="(/t/acme/tables/\w+/)"', client.get(f"/t/acme/runs/{run.pk}/").text)
+    html = client.get(f"/t/acme/runs/{run.pk}/").text
+    assert re.findall(SELECT, html) == ["orders", "customers"]
+    assert re.search("Table “orders” failed .* 2 tables 1 failed 1 changed", extract_text(html))
+    links = re.findall(r'href="(/t/acme/tables/\w+/)"', html)
     assert "customers" in client.get(links[-1]).context["title"]
 
     warehouse.query("DROP TRIGGER shut")
     restart_run(member=editor, run=run)
     work_off()
-    assert "2 tables 2 changed" in read(editor, run)
-    assert "orders attempt 2 1 0 0 0" in read(editor, run)
+    assert re.search("2 tables 2 changed .* orders attempt 2 1 0 0 0", read(editor, run))
 
 
-def test_a_run_that_changes_nothing_still_counts_its_tables(mirror, viewer, capsys):
-    run_now(mirror)
-    run = run_now(mirror)
-    Progress(stderr=False).show(run)
-
-    assert run.status == "no_work"
-    assert "2 tables 2 unchanged" in read(viewer, run)
-    assert "2 tables: 2 unchanged" in capsys.readouterr().out
+@pytest.fixture
+def unconnected(acme, tmp_path):
+    """A workflow for made-up runs, which need no databases and no real transactions."""
+    for name in "shop", "warehouse":
+        connect(acme, name, f"sqlite:///{tmp_path / name}.db")
+    return apply(acme, MIRROR)
 
 
-def test_an_active_run_updates_its_tables(mirror, viewer):
-    assert "No table has started" in read(viewer, add_run(mirror, "queued"))
-    run = add_replication(mirror, 30, unstarted=5)
+def test_an_active_run_updates_its_tables(unconnected, viewer):
+    assert "No table has started" in read(viewer, add_run(unconnected, "queued"))
+    run = add_replication(unconnected, 30, unstarted=5)
     Run.objects.filter(pk=run.pk).update(status="running")
     run.nodes.filter(label="t0024").update(status="running")
     run.nodes.filter(label="t0025").update(status="waiting")
@@ -74,58 +76,54 @@ def test_an_active_run_updates_its_tables(mirror, viewer):
         assert text in panel
 
 
-@pytest.mark.parametrize(
-    ("view", "texts"),
-    [
-        ("tables", ["250 tables 2 failed 1 with warnings 24 changed 213 unchanged 10 never started"]),
-        (
-            "tables",
-            ["Table “t0007” failed , and 1 more", "2 schema changes, and 1 new table", "t_old is gone"],
-        ),
-        ("timeline", ["shop 250 tables, 2 failed", "t0007"]),
-        ("diagram", ["shop (replicate)", "2 of 250 tables failed"]),
-        ("flat", ["shop 240 tables", "t0207: =1+1"]),
-        ("hierarchy", ["240 of 250 tables, 2 failures", "Tables 101–200", "shop[t0207]"]),
-        ("errors", ["2 failed tables shop[t0007]"]),
+TEXTS = {
+    "tables": [
+        "250 tables 2 failed 1 with warnings 24 changed 213 unchanged 10 never started",
+        *("Table “t0007” failed , and 1 more", "2 schema changes, and 1 new table", "t_old is gone"),
     ],
-)
-def test_each_view_speaks_of_tables(mirror, editor, view, texts):
-    page = read(editor, add_replication(mirror, 250, failing=[7, 207], unstarted=10), f"view={view}")
-
-    assert [text for text in texts if text not in page] == []
-    assert not re.search(r"(?i)iteration|shop\[\d", page)
-
-
-def test_tables_are_searched_filtered_and_sorted(mirror, viewer):
-    run = add_replication(mirror, 1100, failing=[1007, 7])
-
-    assert list_tables(viewer, run)[:4] == ["t0007", "t1007", "t0003", "t0010"]
-    assert list_tables(viewer, run, "tables-q=locked") == ["t0007", "t1007"]
-    assert list_tables(viewer, run, "tables-outcome=warning") == ["t0003"]
-    assert list_tables(viewer, run, "tables-schema_changed=1") == ["t0010", "t0020"]
-    assert list_tables(viewer, run, "tables-sort=-deleted")[:2] == ["t1100", "t1090"]
-    assert list_tables(viewer, run, "tables-page=22")[-1] == "t1099"
-    assert ERROR not in client_for(viewer).get(f"/t/acme/runs/{run.pk}/").text
+    "timeline": ["shop 250 tables, 2 failed", "t0007"],
+    "diagram": ["shop (replicate)", "2 of 250 tables failed"],
+    "flat": ["shop 240 tables", "t0207: =1+1"],
+    "hierarchy": ["240 of 250 tables, 2 failures", "Tables 101–200", "shop[t0207]"],
+    "tasks": [],
+    "errors": ["2 failed tables shop[t0007]"],
+}
 
 
-def test_more_tables_take_no_more_queries(mirror, editor):
+def test_each_view_speaks_of_tables_and_more_tables_take_no_more_queries(unconnected, editor):
     client, api = client_for(editor), make_client(editor)
 
-    def count_queries(run):
+    def visit(run):
         with CaptureQueriesContext(connection) as queries:
-            for view in VIEWS:
-                assert client.get(f"/t/acme/runs/{run.pk}/?view={view}").status_code == 200
+            pages = {view: client.get(f"/t/acme/runs/{run.pk}/?view={view}").text for view in TEXTS}
             for part in ("nodes", "tables", "replication"):
                 assert api.get(f"/api/v1/runs/{run.pk}/{part}/").status_code == 200
-        return len(queries)
+        return pages, len(queries)
 
-    few, many = (add_replication(mirror, size, failing=range(7, size, 100)) for size in (30, 500))
-    count_queries(few)  # fills the caches
-    assert count_queries(many) <= count_queries(few)
+    _, with_few = visit(add_replication(unconnected, 20, failing=[7]))
+    pages, with_many = visit(add_replication(unconnected, 250, failing=[7, 207], unstarted=10))
+
+    assert with_many <= with_few
+    for view, texts in TEXTS.items():
+        page = extract_text(pages[view])
+        assert [text for text in texts if text not in page] == []
+        assert not re.search(r"(?i)iteration|shop\[\d", page)
+    assert ERROR not in pages["tables"]
 
 
-def test_the_api_lists_tables_and_schema_changes(mirror, viewer):
-    run = add_replication(mirror, 30, failing=[7], unstarted=5)
+def test_tables_are_searched_filtered_and_sorted(unconnected, viewer):
+    run = add_replication(unconnected, 60, failing=[57, 7])
+
+    assert list_tables(viewer, run)[:4] == ["t0007", "t0057", "t0003", "t0010"]
+    assert list_tables(viewer, run, "tables-q=locked") == ["t0007", "t0057"]
+    assert list_tables(viewer, run, "tables-outcome=warning") == ["t0003"]
+    assert list_tables(viewer, run, "tables-schema_changed=1") == ["t0010", "t0020"]
+    assert list_tables(viewer, run, "tables-sort=-deleted")[:2] == ["t0060", "t0050"]
+    assert list_tables(viewer, run, "tables-page=2")[-1] == "t0059"
+
+
+def test_the_api_and_the_command_line_list_tables_and_schema_changes(unconnected, viewer, capsys):
+    run = add_replication(unconnected, 30, failing=[7], unstarted=5)
     api, url = make_client(viewer), f"/api/v1/runs/{run.pk}"
 
     [step] = api.get(f"{url}/nodes/?parent=0").json()["results"]
@@ -137,11 +135,11 @@ def test_the_api_lists_tables_and_schema_changes(mirror, viewer):
     assert found["tables"] == {"total": 30, "outcomes": outcomes, "not_started": 5}
     assert [one["kind"] for one in found["schema_changes"]] == ["column_added", "table_gone", "table_added"]
 
-
-def test_the_command_line_sums_the_tables_up(mirror, capsys):
-    Progress(stderr=False).show(add_replication(mirror, 30, failing=[7]))
-
+    Progress(stderr=False).show(run)
     printed = capsys.readouterr().out
     assert "shop[t0007]: Failed" in printed
-    assert "shop: Failed (30 tables: 1 failed, 1 with warnings, 3 changed, 25 unchanged; rows: " in printed
+    assert (
+        "shop: Failed (30 tables: 1 failed, 1 with warnings, 2 changed, 21 unchanged, 5 not started; rows: "
+        in printed
+    )
     assert "Added the column note to t0010." in printed

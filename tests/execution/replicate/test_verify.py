@@ -12,13 +12,13 @@ from apps.execution.actions.verify import repair_differences, start_verify
 from apps.execution.models import TableLoad
 from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import take_locks, work_on
-from apps.execution.worker.foreground import run_in_foreground
 from apps.execution.worker.recovery import sweep_leases
 from apps.locks.models import Lock
 from apps.nodes.models import Node
 from apps.permissions.members import command_line_member
 from apps.runs.models import Run
 from apps.verification.models import Verification
+from tests.execution.replicate.conftest import ORDERS
 from tests.support.cast import apply, reload
 from tests.support.running import list_statuses, run_now, work_off
 from tests.support.verification import verify
@@ -41,9 +41,8 @@ def list_found(run):
     return list(run.verifications.values_list("table", "missing", "extra", "different"))
 
 
-def test_verify_finds_tampering_and_a_repair_of_it_is_verified_and_can_be_undone(mirror, warehouse, operator):
+def test_verify_finds_tampering_and_a_repair_and_its_undo_are_verified(mirror, warehouse, operator, answered):
     run_now(mirror)
-    assert verify(mirror).status == "success"
     warehouse.query("UPDATE orders SET total = 0 WHERE id = 1")
     warehouse.query("UPDATE orders SET id = 9 WHERE id = 2")
     tampered = warehouse.query("SELECT * FROM orders ORDER BY id")
@@ -62,10 +61,11 @@ def test_verify_finds_tampering_and_a_repair_of_it_is_verified_and_can_be_undone
     with pytest.raises(Refused, match="verified again since"):
         repair_differences(member=operator, run=found)
 
-    undo = undo_run(member=command_line_member(mirror.tenant), run=reload(repair), foreground=True)
-    assert run_in_foreground(undo).status == "success"
+    undo = undo_run(member=command_line_member(mirror.tenant), run=reload(repair))
+    work_off()
 
     assert warehouse.query("SELECT * FROM orders ORDER BY id") == tampered
+    assert list_found(Run.objects.get(caused_by=undo)) == [("orders", 1, 1, 1)]
 
 
 def test_only_copies_that_can_be_verified_run_in_loops_and_nested_workflows_too(acme, mirror):
@@ -77,22 +77,28 @@ def test_only_copies_that_can_be_verified_run_in_loops_and_nested_workflows_too(
     assert run.status == "success"
     assert [step for step, status in list_statuses(run).items() if status == "skipped"] == ["note", "log"]
     assert [one[0] for one in list_found(run)] == ["customers", "orders", "own_customers", "own_orders"]
-    assert [one[0] for one in list_found(verify(mixed, tables=["OWN_orders"]))] == ["own_orders"]
-    assert verify(mixed, tables=["nothing"]).warning.startswith("No table was verified.")
+    chosen = verify(mixed, first_step="each", tables=["OWN_orders", "own_custmers"])
+    assert [one[0] for one in list_found(chosen)] == ["own_orders"]
+    assert chosen.warning.startswith("Chosen tables that were not verified: 1 of 2.")
+    assert verify(mixed, first_step="each", tables=["nothing"]).warning.startswith("No table was verified.")
     with pytest.raises(Refused, match="The step log cannot be verified"):
         verify(mixed, first_step="log")
 
 
-def test_a_verify_run_is_no_load(mirror, shop, tenant_admin):
+def test_a_verify_run_is_no_load_and_leaves_out_a_constant_that_differs_by_run(
+    acme, shop, warehouse, tenant_admin
+):
+    constants = '{batch: "run {{ run.id }}", owner: "{{ run.tenant }}"}'
+    mirror = apply(acme, f"{ORDERS}          tables: {{orders: {{constants: {constants}}}}}\n")
     loaded = run_now(mirror)
+    warehouse.query("UPDATE orders SET owner = 'x' WHERE id = 1")
+
     found = verify(mirror)
 
+    assert list(found.verifications.values_list("different", "columns")) == [(1, {"owner": 1})]
     assert not TableLoad.objects.filter(node__run=found).exists()
     assert list(mirror.runs.regular()) == [loaded]
-    assert run_now(mirror).status == "no_work"
-
     delete_run(member=tenant_admin, run=found)
-
     assert not Verification.objects.exists()
 
 
@@ -124,33 +130,37 @@ def test_a_verify_node_waits_for_the_tables_lock_and_is_repeated_if_its_worker_i
     work_off()
 
     assert (reload(run).status, reload(second).status) == ("success", "success")
+    assert run_now(mirror).status == "no_work"
     assert "The step wrote nothing. Trying again." in reload(lost).error
 
 
-def test_a_repair_runs_the_checks_that_guard_it_and_is_verified_after_a_restart(acme, shop, warehouse):
+def test_a_repair_runs_the_checks_that_guard_it_and_is_verified_after_a_restart(
+    acme, shop, warehouse, portal_command
+):
     guarded = apply(
         acme,
         """
         name: guarded
         steps:
           - {id: sane, check: {connection: shop, query: "SELECT * FROM orders WHERE total < 0"}}
-          - {id: shop, replicate: {from: {connection: shop}, to: {connection: warehouse}}}
+          - {id: shop, replicate: {from: {connection: shop, tables: [orders]}, to: {connection: warehouse}}}
         """,
     )
     run_now(guarded)
     shop.query("UPDATE orders SET total = -1")
 
-    assert list_statuses(verify(guarded))["sane"] == "skipped"
     repair = verify(guarded, repair=True)
     assert list_statuses(repair) == {"sane": "failed", "shop": "skipped"}
 
     shop.query("UPDATE orders SET total = 1")
-    restart_run(member=command_line_member(acme), run=repair)
-    work_off()
+    portal_command.run("restart", str(repair.pk), "--tenant", "acme", "--yes")
 
     after_restart, after_failure = Run.objects.filter(caused_by=repair)
+    assert list_statuses(after_failure)["sane"] == "skipped"
     assert after_failure.verifications.get(table="orders").changed_since == 3
     assert after_restart.verifications.get(table="orders").is_equal
+    restart_run(member=command_line_member(acme), run=repair, node=repair.nodes.filter(step="sane").last())
+    assert Run.objects.filter(caused_by=repair).count() == 3
 
 
 def test_a_step_can_queue_a_verify_run_of_its_own_workflow(acme, shop, warehouse):

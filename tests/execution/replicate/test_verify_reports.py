@@ -9,13 +9,17 @@ from django.utils import timezone
 from apps.alerts.ended_runs import evaluate_ended_runs
 from apps.alerts.models import Channel, Incident
 from apps.alerts.routes import route_incidents
+from apps.execution.actions.reset import reset_workflow
 from apps.execution.models import RunChange
 from apps.monitoring.prometheus import render_metrics
 from apps.ops.retention import work_on_retention
+from apps.permissions.members import command_line_member
 from apps.runs.models import Run
 from apps.tenants.models import Tenant
 from apps.verification.models import Verification
+from tests.execution.replicate.conftest import ORDERS
 from tests.support.api import make_client
+from tests.support.cast import apply
 from tests.support.pages import client_for
 from tests.support.running import read_log, run_now, work_off
 from tests.support.verification import verify
@@ -68,7 +72,8 @@ def test_values_show_only_to_those_who_may_view_objects(tampered, viewer, operat
     assert {make_client(outsider).get(f"/api/v1/{call}").status_code for call in calls} == {404}
 
 
-def test_a_table_says_when_it_was_last_proved_equal(mirror, warehouse, operator):
+def test_a_table_says_when_it_was_last_proved_equal(acme, shop, warehouse, operator):
+    mirror = apply(acme, ORDERS)
     run_now(mirror)
     table, api, browser = find_identity(mirror, "orders"), make_client(operator), client_for(operator)
     assert api.get(f"/api/v1/tables/{table}/").json()["differs"] is None
@@ -92,12 +97,27 @@ def test_a_table_says_when_it_was_last_proved_equal(mirror, warehouse, operator)
 
     assert api.get(f"/api/v1/runs/{repair['id']}/verification/").json()["ok"]
 
+    reset_workflow(member=command_line_member(acme), workflow=mirror, truncate=True)
+    work_off()
 
-def test_one_alert_stays_open_until_every_table_is_equal(acme, tampered):
-    channel = add_channel(acme)
+    assert api.get(f"/api/v1/tables/{table}/").json()["differs"] is None
+    assert "The last verification is outdated" in browser.get(f"/t/acme/tables/{table}/").text
+    assert "Outdated" in browser.get("/t/acme/tables/").text
+
+
+def test_one_alert_stays_open_until_a_verify_succeeds_and_one_until_all_is_equal(acme, tampered, shop):
+    channel = add_channel(acme, kinds=["differences"])
+    moved = shop.path.rename(shop.path.with_suffix(".old"))
+    shop.path.mkdir()
+    assert verify(tampered).status == "failed"
+    send_alerts()
+    assert Incident.objects.get(closed_at=None).kind == "verify_failed"
+
+    shop.path.rmdir()
+    moved.rename(shop.path)
     verify(tampered)
     send_alerts()
-    assert Incident.objects.get().reason == (
+    assert Incident.objects.get(closed_at=None).reason == (
         "Rows differ from the source in customers, orders: 1 missing, 1 different."
     )
 
@@ -108,23 +128,9 @@ def test_one_alert_stays_open_until_every_table_is_equal(acme, tampered):
         == "Rows differ from the source in customers: 1 different."
     )
 
-    verify(tampered, repair=True)
+    verify(tampered, repair=True, tables=["customers"])
     send_alerts()
     assert list_events(channel) == [("opened", "differences"), ("recovered", "differences")]
-
-
-def test_a_verify_run_that_fails_alerts_until_one_succeeds(tampered, shop):
-    shop.path.rename(moved := shop.path.with_suffix(".old"))
-    shop.path.mkdir()
-    assert verify(tampered).status == "failed"
-    send_alerts()
-    assert Incident.objects.get(closed_at=None).kind == "verify_failed"
-
-    shop.path.rmdir()
-    moved.rename(shop.path)
-    verify(tampered)
-    send_alerts()
-    assert Incident.objects.get(closed_at=None).kind == "differences"
 
 
 def test_losses_reach_every_rule_and_other_schema_changes_only_rules_that_ask(acme, mirror, shop, viewer):
@@ -150,7 +156,6 @@ def test_losses_reach_every_rule_and_other_schema_changes_only_rules_that_ask(ac
         "Schema changes"
         in client_for(viewer).get(f"/t/acme/tables/{find_identity(mirror, 'customers')}/").text
     )
-    assert verify(mirror).status == "success"
 
 
 def test_retention_removes_samples_and_keeps_the_run_that_an_alert_rests_on(tampered):

@@ -1,12 +1,15 @@
 import pytest
 
 from apps.execution.actions.reload_rejects import reload_rejects
-from apps.execution.actions.undo import undo_run
+from apps.execution.actions.reset import reset_workflow
+from apps.execution.actions.undo import preview_undo, undo_run
 from apps.execution.restores.watermarks import refresh_watermarks
+from apps.verification.models import Verification
 from tests.execution.replicate.conftest import MIRROR
 from tests.support.cast import apply, reload
 from tests.support.pages import client_for
 from tests.support.running import run_now, work_off
+from tests.support.verification import verify
 from tests.workflows.test_confirmations import read_hidden
 
 CURSOR = (
@@ -54,18 +57,27 @@ def test_the_watermarks_follow_the_definition_and_come_back_after_a_restore(acme
     assert list_marks(apply(acme, MIRROR)) == {}
 
 
-def test_undo_takes_the_watermark_back(mirror, shop, editor, answered):
+def test_undo_takes_back_the_watermark_and_the_proof_even_after_a_reset_of_another_table(
+    mirror, shop, editor, answered
+):
     shop.query("INSERT INTO orders VALUES (4, 1, 1)")
-    shop.query("DELETE FROM customers WHERE id = 1")
+    shop.query("DELETE FROM orders WHERE id = 1")
     bad = run_now(mirror)
     run_now(mirror)
+    verify(mirror)
+    reset_workflow(member=editor, workflow=mirror, table="customers")
+    work_off()
 
     undo_run(member=editor, run=bad)
     work_off()
 
     assert list_marks(mirror)['shop["orders"]'] == "3"
+    assert list(Verification.objects.filter(is_latest=True).values_list("table", flat=True)) == ["customers"]
     again = run_now(mirror)
     assert (again.inserted, again.deleted) == (1, 1)
+    reset_workflow(member=editor, workflow=mirror, table="orders")
+    work_off()
+    assert "only until a Reset" in preview_undo(member=editor, run=again).refusal
 
 
 def test_rejected_rows_behind_the_watermark_are_loaded_again(acme, shop, warehouse, editor):

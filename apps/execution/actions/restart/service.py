@@ -12,7 +12,7 @@ from apps.execution.actions.registry import RunAction, fingerprint_run
 from apps.execution.actions.restart.restored import explain_restore_risk
 from apps.execution.actions.restart.version import move_to_newest
 from apps.execution.actions.start import name_run
-from apps.execution.actions.verify import verify_repair
+from apps.execution.actions.verify import verify_after
 from apps.execution.models import DoubtedRun
 from apps.execution.orchestration import retry
 from apps.execution.orchestration.advance import advance, start_followers
@@ -131,8 +131,8 @@ def restart_run(
         shown = "a step of a nested workflow" if chosen and chosen.nested_types else origin
         log(run.pk, None, f"{member} restarted the run from {shown}, with {run.version}.")
         advance(run, now, [None, *retry.resume(run, None, is_automatic=False)])
-        if run.scope == Scope.REPAIR and not foreground:
-            verify_repair(member=member, repair=run)
+        if not foreground:
+            verify_after(member=member, run=run)
     return run
 
 
