@@ -14,8 +14,8 @@ KEYS = {
     "far apart": ("a bigint", "n::bigint << 40"),
     "text": ("a text", "'é' || n"),
     "two columns": (
-        "a timestamptz, b uuid",
-        "timestamptz '2020-01-01' + n % 7 * interval '1d', md5(n::text)::uuid",
+        "a timestamp, b uuid",
+        "timestamp '2020-01-01' + n % 7 * interval '1d', md5(n::text)::uuid",
     ),
 }
 

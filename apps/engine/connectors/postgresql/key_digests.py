@@ -28,7 +28,7 @@ SAMPLE_KEYS = 2_000
 # Past this share of the buckets, one more scan of the table is faster than looking each up in the index.
 MAX_LOOKUP_SHARE = 0.1
 # The text of these kinds depends on the session, or is slow to make. Equal values of them are identical.
-HASHED_AS_STORED = (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ, Kind.UUID, Kind.BINARY)
+HASHED_AS_STORED = (Kind.DATE, Kind.UUID, Kind.BINARY)
 DIGEST = [Column("bucket"), Column("rows"), Column("digest")]
 
 
@@ -150,6 +150,10 @@ class _Buckets:
             elif column.kind is Kind.INTEGER:
                 # The function folds a value into 32 bits, but not its seed.
                 hashed = f"hashint8extended({value}, {seed} # ({value}::bigint & -4294967296))"
+            elif column.kind is Kind.TIMESTAMP:
+                hashed = f"timestamp_hash_extended({value}, {seed})"
+            elif column.kind is Kind.TIMESTAMPTZ:
+                hashed = f"timestamp_hash_extended({value} AT TIME ZONE interval '0', {seed})"
             elif column.kind in HASHED_AS_STORED:
                 hashed = f"hash_array_extended(ARRAY[{value}], {seed})"
             else:
