@@ -266,7 +266,9 @@ def _check_key_is_hashed(
     """
     rows = match_scope(scope)
     sql = f"SELECT {quote_all(hashed)} FROM {table.name.sql} WHERE {rows.sql} LIMIT 10"
-    if not all(HASH.fullmatch(str(value)) for row in target.peek(sql, **rows.values) for value in row):
+    if not all(
+        HASH.fullmatch(str(value).rstrip()) for row in target.peek(sql, **rows.values) for value in row
+    ):
         raise StepError(
             "key_not_masked",
             f"{table.name} holds rows whose key, {', '.join(hashed)}, is not masked. They would stay beside "

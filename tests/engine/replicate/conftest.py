@@ -12,7 +12,8 @@ def warehouse(request, make_store):
 @pytest.fixture
 def t(steps, sqlite, warehouse):
     """A table of SQLite that is replicated to each kind of target."""
-    return Migrated(steps, sqlite, warehouse)
+    with staying_connected(warehouse):
+        yield Migrated(steps, sqlite, warehouse)
 
 
 @pytest.fixture(params=["sqlite-duckdb", "duckdb-postgresql", "postgresql-mysql", "mysql-sqlite"])

@@ -69,16 +69,17 @@ def test_a_source_behind_sqlalchemy_is_masked_alike_and_a_test_run_shows_no_valu
     assert target.rows("SELECT * FROM t") == [(digest("70"), digest(EMAIL))]
 
 
-def test_masking_the_key_of_a_merge_later_does_not_double_its_rows(run, sqlite):
+def test_masking_the_key_of_a_merge_later_does_not_double_its_rows(run, sqlite, postgres):
+    postgres.run("CREATE TABLE t (email char(40) PRIMARY KEY)")
     sqlite.run(f"CREATE TABLE s (email text PRIMARY KEY); INSERT INTO s VALUES ('{EMAIL}')")
-    ends = table(sqlite, "s"), table(sqlite, "t", mode="merge")
+    ends = table(sqlite, "s"), table(postgres, "t", mode="merge")
     run(*ends)
 
     with pytest.raises(StepError, match="Use Truncate and Reset"):
         run(*ends, mask={"email": "hash"})
 
-    sqlite.run("DELETE FROM t")
-    assert run(*ends, mask={"email": "hash"})["inserted"] == 1
+    postgres.run("DELETE FROM t")
+    assert [run(*ends, mask={"email": "hash"})["inserted"] for _ in range(2)] == [1, 0]
 
 
 def test_an_append_between_like_tables_is_masked_too(run, postgres):
