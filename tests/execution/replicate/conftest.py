@@ -1,5 +1,9 @@
-import pytest
+import signal
 
+import pytest
+from click.testing import CliRunner
+
+from apps.ops.cli import main
 from tests.support.cast import Warehouse, apply, connect
 
 MIRROR = """
@@ -28,3 +32,16 @@ def shop(transactional_db, acme, tmp_path):
 @pytest.fixture
 def mirror(acme, shop, warehouse):
     return apply(acme, MIRROR)
+
+
+@pytest.fixture
+def command(monkeypatch):
+    """Return a function that runs a command in acme, without the seconds that starting a process takes."""
+    monkeypatch.setattr(signal, "signal", lambda number, handler: None)
+
+    def run(line, expect=0):
+        result = CliRunner().invoke(main, f"{line} --tenant acme", catch_exceptions=False)
+        assert result.exit_code == expect, result.output
+        return result.stdout
+
+    return run

@@ -56,7 +56,7 @@ def test_truncate_empties_the_scope_of_the_tables_that_can_be_loaded_again(
 
 
 def test_one_table_is_reset_in_the_dialog_the_api_and_the_command(
-    mirror, shop, warehouse, editor, answered, portal_command
+    mirror, shop, warehouse, editor, answered, command
 ):
     run_now(mirror)
     client, api = client_for(editor), make_client(editor)
@@ -76,7 +76,7 @@ def test_one_table_is_reset_in_the_dialog_the_api_and_the_command(
     api.post(url, asked | {"confirmation": preview["confirmation"]}, format="json")
     work_off()
 
-    portal_command.run("reset", "mirror", "--tenant", "acme", "--table", "main.ORDERS")
+    command("reset mirror --table main.ORDERS")
     assert mirror.runs.first().purpose == "Reset of orders."
     assert run_now(mirror).inserted == 5
 

@@ -135,7 +135,7 @@ def test_a_verify_node_waits_for_the_tables_lock_and_is_repeated_if_its_worker_i
 
 
 def test_a_repair_runs_the_checks_that_guard_it_and_is_verified_after_a_restart(
-    acme, shop, warehouse, portal_command
+    acme, shop, warehouse, command
 ):
     guarded = apply(
         acme,
@@ -153,7 +153,7 @@ def test_a_repair_runs_the_checks_that_guard_it_and_is_verified_after_a_restart(
     assert list_statuses(repair) == {"sane": "failed", "shop": "skipped"}
 
     shop.query("UPDATE orders SET total = 1")
-    portal_command.run("restart", str(repair.pk), "--tenant", "acme", "--yes")
+    command(f"restart {repair.pk} --yes")
 
     after_restart, after_failure = Run.objects.filter(caused_by=repair)
     assert list_statuses(after_failure)["sane"] == "skipped"

@@ -172,17 +172,19 @@ def test_retention_removes_samples_and_keeps_the_run_that_an_alert_rests_on(tamp
     assert list(Verification.objects.values_list("run", "missing", "samples")) == [(found.pk, 1, "")]
 
 
-def test_the_command_exits_with_1_until_the_differences_are_repaired(tampered, portal_command):
-    command = ("verify", "mirror", "--tenant", "acme")
+def test_the_command_exits_with_1_until_the_differences_are_repaired(tampered, command, answered):
+    found = command("verify mirror", expect=1)
+    repaired = json.loads(command("verify mirror --repair --json"))
 
-    found = portal_command.run(*command, expect=1)
-    repaired = json.loads(portal_command.run(*command, "--repair", "--json").stdout)
-
-    assert ["orders", "3", "1", "0", "0"] in [line.split() for line in found.stdout.splitlines()]
-    assert "Missing: id = 3" in found.stdout
+    assert ["orders", "3", "1", "0", "0"] in [line.split() for line in found.splitlines()]
+    assert "Missing: id = 3" in found
     counts = [
         [one[name] for name in ("table", "rows", "missing", "extra", "different")]
         for one in repaired["tables"]
     ]
     assert counts == [["customers", 2, 0, 0, 0], ["orders", 3, 0, 0, 0]]
     assert (repaired["repair"]["inserted"], repaired["repair"]["updated"]) == (1, 1)
+
+    undone = json.loads(command(f"undo {repaired['repair']['run']} --yes --json"))
+
+    assert Verification.objects.outstanding().filter(run__caused_by=undone["id"]).count() == 2
