@@ -145,6 +145,8 @@ def test_without_the_privilege_the_ledgers_definition_is_shown(steps, postgres, 
     with pytest.raises(StepError, match="CREATE TABLE") as caught:
         steps.load("id,v\n1,a\n", guest)
 
+    assert "Grant its user CREATE on the schema public" in caught.value.message
+    assert "UPDATE and DELETE on it" in caught.value.message  # or rows of idle loads are never pruned
     postgres.run(caught.value.message.partition("run: ")[2].partition(";")[0])
     postgres.run(f"GRANT SELECT, INSERT, UPDATE ON towpath_ledger TO {role}")
     assert steps.load("id,v\n1,a\n", guest, mode="replace").loaded == 1

@@ -162,7 +162,8 @@ class LedgerTable(Ledger):
         definition = self.render_definition()
         message = (
             f"Connection {self.database.endpoint.name} may not create the table in which Towpath records "
-            f"what it has committed. Have the database's owner run: {definition}; "
-            f"and grant SELECT, INSERT and UPDATE on it to the connection's user."
+            f"what it has committed. Grant its user CREATE on the schema {self.name.schema}, which Undo and "
+            f"Repair need too. Or have the database's owner run: {definition}; "
+            "and grant SELECT, INSERT, UPDATE and DELETE on it to the connection's user."
         )
         self.database.create_own_table(self.name, definition, StepError("no_ledger", message))
