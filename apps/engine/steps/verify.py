@@ -123,6 +123,9 @@ class _Verify:
     def _count_all_missing(self, reader: TransformedReader) -> Report:
         self.is_complete = False
         self.notes.append(f"{self.stream.destination} does not exist, so all rows are missing.")
+        if self.spec.replica and self.spec.replica.is_new:
+            # Not `changed_since`, which would pass a new table on which every load fails.
+            self.notes.append("The table is new at the source. The next run, or Repair, copies it.")
         reader.select(dict.fromkeys(reader.names))
         key = [
             found for name in self.spec.target.key or reader.key if (found := find_name(name, reader.names))

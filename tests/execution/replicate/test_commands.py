@@ -3,6 +3,7 @@
 from apps.ops.cli.progress import Progress
 from tests.support.cast import Warehouse, apply, connect
 from tests.support.running import run_now
+from tests.support.verification import verify
 
 
 def test_tables_of_one_name_are_told_apart_and_all_reported_after_a_repair(
@@ -54,3 +55,14 @@ def test_a_run_prints_each_problem_once_and_counts_what_a_merge_deletes(acme, sh
     assert "merge: Success (2 received, 0 loaded, 1 deleted, 2 skipped" in printed
     assert printed.count("has lost the column email") == 1
     assert printed.count("holds rows that this step has not loaded") == 1
+
+
+def test_verify_says_that_a_missing_table_is_new_at_the_source(mirror, shop, warehouse):
+    run_now(mirror)
+    shop.query("CREATE TABLE refunds AS SELECT 1 AS id")
+    warehouse.query("DROP TABLE orders")
+
+    found = verify(mirror).verifications.differing()
+
+    is_new = {one.table: "is new at the source" in " ".join(one.notes) for one in found}
+    assert is_new == {"refunds": True, "orders": False}
