@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+from django.db.models.signals import post_migrate
 from hypothesis import HealthCheck, settings
 
 from tests.support import stack
@@ -38,6 +39,8 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def django_db_modify_db_settings():
     """Take the place of pytest-django's renaming: each test process has its own home and servers."""
+    # Towpath has roles of its own. Making Django's permissions again took most of each flush of the database.
+    post_migrate.disconnect(dispatch_uid="django.contrib.auth.management.create_permissions")
     with stack.running():
         yield
 

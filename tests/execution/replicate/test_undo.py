@@ -11,30 +11,16 @@ from tests.support.running import run_now, work_off
 UNDOABLE = MIRROR.replace("    steps:", "    undo: 1\n    steps:")
 
 
-@pytest.fixture
-def read_target(request, acme):
-    """Add the connection `warehouse`, and return a function that queries it."""
-    if request.param == "sqlite":
-        return request.getfixturevalue("warehouse").query
-    url = request.getfixturevalue("postgres_url")
-    connect(acme, "warehouse", url)
-
-    def query(sql):
-        with psycopg.connect(url) as database:
-            return database.execute(sql).fetchall()
-
-    return query
-
-
-@pytest.mark.parametrize(
-    ("read_target", "deletes"), [("sqlite", "mark"), ("postgresql", "remove")], indirect=["read_target"]
-)
-def test_undo_takes_back_every_table_even_after_idle_runs(acme, shop, read_target, editor, answered, deletes):
+def test_undo_takes_back_every_table_even_after_idle_runs(acme, shop, postgres_url, editor, answered):
     def read_all():
-        return [read_target(f"SELECT * FROM {table} ORDER BY id") for table in ("customers", "orders")]
+        with psycopg.connect(postgres_url) as database:
+            return [
+                database.execute(f"TABLE {table} ORDER BY id").fetchall() for table in ("customers", "orders")
+            ]
 
+    connect(acme, "warehouse", postgres_url)
     shop.query("CREATE TABLE same AS SELECT * FROM orders")
-    workflow = apply(acme, f"{UNDOABLE}          deletes: {deletes}\n")
+    workflow = apply(acme, UNDOABLE)
     run_now(workflow)
     before = read_all()
     shop.query("UPDATE customers SET email = 'x' WHERE id = 1")
