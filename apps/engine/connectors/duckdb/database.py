@@ -192,6 +192,9 @@ class DuckDB(EmbeddedDatabase):
         return "ENUM(" not in column.native_type
 
     def create_schema(self, schema: str) -> None:
+        if schema and self.query("SELECT 1 WHERE lower(current_database()) = lower(:schema)", schema=schema):
+            message = f"DuckDB cannot use the schema {schema}, which is named like its file. Choose another."
+            raise StepError("bad_schema", message)
         if schema:
             self.execute(f"CREATE SCHEMA IF NOT EXISTS {quote(schema)}")
 
