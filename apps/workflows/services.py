@@ -24,6 +24,7 @@ from apps.workflows.validation import check_definition, read_dependencies
 from apps.workflows.validity import get_valid_definition
 
 MAX_UNLOCKED_VALIDATIONS = 3
+TENANT_VARIABLE = "$(tenant)"
 
 T = TypeVar("T")
 
@@ -149,14 +150,14 @@ def apply_workflow(
     """
 
     def validate() -> Save:
-        definition = _check_for_edit(member, source)
+        filled, definition = _check_for_edit(member, source)
         known = load_workflows(member, name__in=[definition.name, definition.renamed_from])
         found = Workflow.objects.get(pk=workflow.pk) if workflow else find_workflow(known, definition)
         prefixes = member.tenant.workflows.values_list("stream_prefix", flat=True)
-        save = Save(member, source, definition, found or build_workflow(member, definition, set(prefixes)))
+        save = Save(member, filled, definition, found or build_workflow(member, definition, set(prefixes)))
         if save.workflow.archived_at:
             raise Refused(f"{found} is archived. Restore it first, or choose another name.")
-        _check_base(member, save.workflow, source, base_version)
+        _check_base(member, save.workflow, filled, base_version)
         if (former := save.workflow.name) != (name := definition.name):
             if name in known:
                 message = f"There is a workflow {name} already, perhaps an archived one. Choose another name."
@@ -173,19 +174,31 @@ def save_draft(*, member: Member, workflow: Workflow, source: str, watermarks: s
     """Save a version for a test run to pin. The workflow, its schedule and its watermarks do not change."""
 
     def validate() -> Save:
-        return Save(member, source, _check_for_edit(member, source), workflow)
+        return Save(member, *_check_for_edit(member, source), workflow)
 
     with validate_then_lock([member], validate) as save:
         planner = save.planner or BindingPlanner(workflow, save.definition)
         return save.add_version(None, planner.preview(Question(watermarks), is_draft=True))
 
 
-def _check_for_edit(member: Member, source: str) -> Definition:
+def _check_for_edit(member: Member, source: str) -> tuple[str, Definition]:
+    """Return the YAML to save, and its definition."""
     member.require_any(Action.EDIT)
     definition = check_definition(member=member, source=source)
+    if _separates_tenants_by_variable(definition):
+        # Left as it is, the variable's name would be every tenant's scope or schema.
+        source = source.replace(TENANT_VARIABLE, member.tenant.slug)
+        definition = check_definition(member=member, source=source)
     if not member.may(Action.EDIT, definition.type):
         member.deny(f"edit on {definition.type} workflows")
-    return definition
+    return source, definition
+
+
+def _separates_tenants_by_variable(definition: Definition) -> bool:
+    values = [value for load in definition.loads.values() for value in load.target.scope.values()]
+    for spec in definition.replicates.values():
+        values += [spec.target.schema_ or "", spec.target.prefix]
+    return any(TENANT_VARIABLE in value for value in values)
 
 
 def _check_base(member: Member, workflow: Workflow, source: str, base: int | str | None) -> None:

@@ -78,3 +78,12 @@ def test_a_table_that_failed_in_the_first_load_is_not_new(mirror, warehouse):
     run = run_now(mirror)
 
     assert (run.loaded, list_changes(run)) == (3, [])
+
+
+def test_the_tenants_variable_is_filled_in_a_definition_that_comes_from_no_file(acme, shop, warehouse):
+    target = "{connection: warehouse, prefix: $(tenant)_, scope: {owner: $(tenant)}}"
+    steps = f"[{{id: shop, replicate: {{from: {{connection: shop}}, to: {target}}}}}]"
+
+    run_now(apply(acme, f"name: mirror\nsteps: {steps}"))
+
+    assert warehouse.query("SELECT DISTINCT owner FROM acme_orders") == [("acme",)]
