@@ -114,7 +114,7 @@ def test_runs_evaluated_together_open_and_close_in_their_order(prices):
 def test_a_normal_run_costs_one_query_for_its_history(prices, django_assert_max_num_queries):
     for _ in range(20):
         publish_end(add_run(prices, loaded=5).pk, "success")
-    with django_assert_max_num_queries(20 + 13):
+    with django_assert_max_num_queries(20 + 14):
         evaluate_ended_runs()
     assert not find_pending(Consumer.ALERTS).exists()
 

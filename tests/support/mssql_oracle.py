@@ -170,6 +170,9 @@ class StandIn:
     def get_view_names(self, connection, schema=None, **options):
         return ["shown"]
 
+    def get_materialized_view_names(self, connection, schema=None, **options):
+        return []
+
     def get_columns(self, connection, table_name, schema=None, **options):
         found = connection.exec_driver_sql(f"PRAGMA table_info({table_name})")
         return [{"name": name, "type": TYPES[held][0]} for _, name, held, *_ in found]

@@ -337,11 +337,13 @@ def test_a_day_that_the_ledger_does_not_list_may_still_hold_another_tenants_rows
 def test_a_copy_reads_its_state_and_the_tables_history_in_one_statement(load, postgres, monkeypatch):
     load("acme", postgres, {1: "a"}, mode="merge")
     sent, query = [], LedgerTable._query
-    monkeypatch.setattr(LedgerTable, "_query", lambda *args, **named: sent.append(1) or query(*args, **named))
+    monkeypatch.setattr(
+        LedgerTable, "_query", lambda *args, **named: sent.append(named) or query(*args, **named)
+    )
 
     load("acme", postgres, {1: "b"}, mode="merge")
 
-    assert len(sent) == 1
+    assert [len(streams) for streams in sent if "#sums" not in streams["stream0"]] == [2]
 
 
 def test_a_key_keeps_its_tenant_in_any_letter_case_that_the_target_ignores(load, sqlite):

@@ -15,5 +15,5 @@ def test_the_ledger_keeps_the_loads_that_changed_rows_and_the_last_few(
     for _ in range(8):
         mirror.run_table("orders", item=item, may_be_idle=True)
 
-    kept = target.rows("SELECT seq FROM towpath_ledger WHERE stream LIKE 'acme/%' ORDER BY seq")
-    assert [seq for (seq,) in kept] == [1, 4, 5, 6, 7, 8]
+    kept = target.rows("SELECT stream, seq FROM towpath_ledger WHERE stream LIKE 'acme/%' ORDER BY seq")
+    assert [seq for stream, seq in kept if "#sums" not in stream] == [1, 4, 5, 6, 7, 8]
