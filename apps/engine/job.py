@@ -5,13 +5,16 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from uuid import UUID, uuid4
 
 from apps.engine.columns import Reject
 from apps.engine.endpoints import Access, Endpoint
 from apps.engine.monitor import Monitor
 from apps.engine.programs.catalog import Programs
+
+if TYPE_CHECKING:
+    from apps.engine.cdc.log import LogOptions
 
 C = TypeVar("C", bound=AbstractContextManager[Any])
 
@@ -89,6 +92,8 @@ class Job:
     # Its workflow compares, so most of its loads change nothing. Those must not pile up in the target.
     may_be_idle: bool = False
     target_session: TargetSession | None = None
+    # Called before a source is made to keep its log for the step, so that the slot is never forgotten.
+    register_log: Callable[["LogOptions"], None] = lambda options: None
 
     @property
     def is_idle(self) -> bool:

@@ -5,6 +5,7 @@ from typing import Self
 from django.db import models
 
 from apps.core.db.indexes import TrigramIndex
+from apps.engine.definition.replicate import ITEM
 from apps.engine.definition.step import Step
 from apps.engine.definition.workflow import Definition
 from apps.permissions.restrict import Ownership, RestrictedQuerySet
@@ -154,6 +155,11 @@ class Node(Tracked):
     def is_table(self) -> bool:
         """Return whether the node copies one table of a replicate step."""
         return self.is_replicate and self.iteration is not None
+
+    @property
+    def is_log(self) -> bool:
+        """Return whether the node applies the source's log to the tables of a replicate step."""
+        return self.is_table and "tables" in self.context["items"][ITEM]
 
     @property
     def display_kind(self) -> str:

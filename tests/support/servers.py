@@ -53,7 +53,7 @@ class Postgres:
             create = "-D data -U tester --pwfile password -A scram-sha-256 -E UTF8 --no-locale --no-sync"
             subprocess.run([initdb, *create.split()], check=True, stdout=subprocess.DEVNULL, **options)
             serve = f"-D data -h 127.0.0.1 -p {self.port} -c unix_socket_directories= -c fsync=off"
-            serve += f" -c max_connections={self.max_connections}"
+            serve += f" -c max_connections={self.max_connections} -c wal_level=logical"
             self.process = ServerProcess([postgres, *serve.split()], self._answers, signal.SIGQUIT, **options)
             with self.process:
                 yield self

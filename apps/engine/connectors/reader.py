@@ -68,6 +68,10 @@ class CursorReader(Reader, Protocol):
         """Skip rows whose integer column has none of these values. Skipping none is slower, but correct."""
         return
 
+    def narrow_to_keys(self, keys: pa.RecordBatch) -> None:
+        """Read only the rows that have these values, as canonical text, in the columns of those names."""
+        raise NotImplementedError
+
     def exceeds_digits(self, name: str, whole: int, scale: int) -> bool:
         """Return whether a decimal column is known to need more digits before or after the point."""
         return False

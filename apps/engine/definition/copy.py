@@ -1,5 +1,6 @@
 """The definition of a copy step."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -22,6 +23,9 @@ class Replica:
     """Marks a copy as one table of a replicate step."""
 
     cursor: tuple[str, ...] = ()  # the columns to follow, if changes are not to be found by comparing
+    follows_log: bool = False
+    # For the load to store: the table's `shape`, and the `position` from which the log brings it up to date.
+    log_state: Mapping[str, str] | None = None
     options: str = ""  # the table's key under the step's `tables`, if it has one
     is_new: bool = False  # the table has appeared since the step's first load
     is_gone: bool = False  # the source has lost the table

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import ByteSize, ConfigDict, Field, ValidationError, model_validator
 
 from apps.engine.columns import fold_name
 from apps.engine.definition.base import LocatedError, Name, Names, Spec, StepSpec, Text
@@ -15,17 +15,13 @@ from apps.engine.definition.table_patterns import MAX_TABLES, Pattern, PatternIn
 
 # What the step's loop calls a table. No name in a definition can start like this.
 ITEM = "-table"
+# The `table` of the loop's last item, which applies the source's log to all tables at once.
+LOG = "(log)"
 
 TARGET_SYSTEMS = ("postgresql", "mysql", "sqlite", "duckdb")
+LOG_SYSTEMS = ("postgresql", "mysql")
 
-
-def _refuse_log(changes: object) -> object:
-    if changes == "log":
-        raise ValueError("Towpath cannot read a database's log. Use `changes: compare` or `changes: cursor`.")
-    return changes
-
-
-Changes = Annotated[Literal["compare", "cursor"], BeforeValidator(_refuse_log)]
+Changes = Literal["compare", "cursor", "log"]
 
 
 class ParentSource(SourceSpec):
@@ -62,11 +58,22 @@ class ReplicateTarget(Spec):
     """Columns and values that mark this step's share of each table. It changes no other row."""
 
 
+class LogSettings(Spec):
+    """How a PostgreSQL source's log is read."""
+
+    slot: Annotated[str, Field(pattern=r"^[a-z0-9_]{1,63}$")] | None = None
+    """A replication slot that the database's owner has made for this step. Towpath never drops it."""
+    publication: Text | None = None
+    """A publication that the database's owner has made. Towpath never changes it."""
+    max_retained: ByteSize = ByteSize(10 * 10**9)
+    """The most WAL that the slot may keep, such as `10GB`. Past it, Towpath gives up its position."""
+
+
 class TableSettings(Spec):
     """The keys that the step sets for all its tables, and that a table may set for itself."""
 
     changes: Changes = "compare"
-    """How changes are found: `compare` reads both sides, and `cursor` reads only what is new."""
+    """How changes are found: by comparing both sides, by following a `cursor`, or in the source's `log`."""
     cursor: Names = ()
     """The columns that grow when a row changes. A table follows the first that it has."""
     deletes: Deletes = "remove"
@@ -110,6 +117,8 @@ class ReplicateSpec(TableSettings, StepSpec):
     """Options for single tables, by name or wildcard. One without a schema applies in every schema."""
     parallel: int = Field(4, ge=1, le=MAX_PARALLEL)
     """How many tables may load at once."""
+    log: LogSettings = LogSettings()
+    """With `changes: log`, the slot and publication to use, and a limit on the WAL that the source keeps."""
 
     @model_validator(mode="before")
     @classmethod
@@ -182,6 +191,12 @@ class ReplicateSpec(TableSettings, StepSpec):
         return (own if "changes" in given else self).changes, (own if "cursor" in given else self).cursor
 
     @property
+    def follows_log(self) -> bool:
+        return any(
+            self._choose_changes(own)[0] == "log" for own in (ReplicatedTable(), *self.tables.values())
+        )
+
+    @property
     def loop(self) -> LoopSpec:
         return LoopSpec.model_construct(
             connection=self.source.connection, name=ITEM, key="table", parallel=self.parallel
@@ -213,6 +228,8 @@ class ReplicateSpec(TableSettings, StepSpec):
         return copy.as_replica(
             Replica(
                 cursor if changes == "cursor" else (),
+                follows_log=changes == "log",
+                log_state=item.get("log"),
                 options=keys[0] if keys else "",
                 is_new=bool(item.get("new")),
                 is_view=bool(item.get("is_view")),

@@ -56,12 +56,9 @@ class Baseline:
     ) -> None:
         self.target, self.spec, self.job, self.state = target, spec, job, state
         self.old: Mapping[str, Any] = state.get("baseline", {})
-        options = spec.model_dump(mode="json", exclude={"max_error_percent", "max_delete_percent"})
-        formulas = " ".join([spec.where or "", *spec.compute.values()])
-        bound = {name: job.parameters.get(name) for name in re.findall(r":(\w+)", formulas)}
         self.digests = {
             "address": _digest(source.endpoint.display_url),
-            "options": _digest([options, bound, job.mask_key if spec.mask else None]),
+            "options": hash_options(spec, job),
             "source": _hash_source(source, spec, job),
         }
         self.began_at = time.time()
@@ -93,6 +90,14 @@ class Baseline:
     def renew(self) -> dict[str, Any]:
         """Return the baseline to store after a full comparison."""
         return self.digests | {"target": hash_target(self.target, self.spec), "compared_at": self.began_at}
+
+
+def hash_options(spec: CopySpec, job: Job) -> str:
+    """Return a hash that changes with whatever a copy's rows depend on, other than its source."""
+    options = spec.model_dump(mode="json", exclude={"max_error_percent", "max_delete_percent"})
+    formulas = " ".join([spec.where or "", *spec.compute.values()])
+    bound = {name: job.parameters.get(name) for name in re.findall(r":(\w+)", formulas)}
+    return _digest([options, bound, job.mask_key if spec.mask else None])
 
 
 def _hash_source(source: Connector, spec: CopySpec, job: Job) -> str:

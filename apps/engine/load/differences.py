@@ -10,7 +10,8 @@ from apps.engine.columns import Batch, Kind
 from apps.engine.compare.differences import Differences
 from apps.engine.compare.last_load import LoadRecorder
 from apps.engine.compare.matching import Outcome
-from apps.engine.connectors.database import RowRefused, quote
+from apps.engine.compare.target_rows import match_live
+from apps.engine.connectors.database import ALL_ROWS, Condition, RowRefused, quote
 from apps.engine.definition.copy import CopySpec
 from apps.engine.errors import StepError
 from apps.engine.load.addresses import Assignment, change_addressed
@@ -36,6 +37,7 @@ def load_differences(
     reader: TransformedReader,
     rejects: Rejects,
     record: LoadRecorder,
+    among: Condition,
     *,
     has_marks: bool,
 ) -> None:
@@ -45,7 +47,7 @@ def load_differences(
         if observe := record.share_hashes(plan):
             found.compare(reader, sift=rejects.sift, observe=observe)
         else:
-            found.compare(reader, sift=lambda batches: record.watch(rejects.sift(batches)))
+            found.compare(reader, among=among, sift=lambda batches: record.watch(rejects.sift(batches)))
         if rejects.too_many:
             return
         target.monitor.log(
@@ -62,15 +64,21 @@ def load_differences(
                 "gets only the last that is read, which may be another on every run. "
                 f"Name a `key` that tells them apart{advice}."
             )
+        unread = 0
+        if among is not ALL_ROWS and found.extra:
+            others = match_live(plan) & ~among
+            [(unread,)] = target.query(
+                f"SELECT count(*) FROM {plan.table.name.sql} WHERE {others.sql}", **others.values
+            )
         deletes_last = must_delete_last(plan)
         if not deletes_last:
-            counts.deleted += remove_extra(guard, plan, spec, found)
+            counts.deleted += remove_extra(guard, plan, spec, found, unread)
         if plan.key:
             _merge_changed(guard, plan, reader, rejects, found)
         else:
             _append_missing(guard, plan, rejects, found)
         if deletes_last:
-            counts.deleted += remove_extra(guard, plan, spec, found)
+            counts.deleted += remove_extra(guard, plan, spec, found, unread)
     counts.skipped = counts.received - counts.loaded - counts.failed
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from apps.engine.columns import Batch, find_name
 from apps.engine.compare.last_load import LoadRecorder
 from apps.engine.connectors.base import Connector
-from apps.engine.connectors.database import Database
+from apps.engine.connectors.database import ALL_ROWS, Condition, Database
 from apps.engine.connectors.reader import Reader
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.replicate import TARGET_SYSTEMS
@@ -46,6 +46,8 @@ class TableLoad:
     compares: bool | None = None
     # Deletes what the source lacks, in a load that does not compare.
     remove_extra: Callable[[OwnershipGuard, Plan], None] | None = None
+    # Confines a comparison to some of the source's rows, and returns the condition for them in the target.
+    narrow: Callable[[TransformedReader, Plan], Condition] | None = None
     unread: int = 0  # the source's rows that are known to be equal, which count for `max_error_percent`
 
     def run(
@@ -67,7 +69,6 @@ class TableLoad:
         guard = OwnershipGuard(target, plan.table, owners, spec.constants, plan.scope, plan.key)
         rejects = Rejects(self.job, spec.max_error_percent, transformed.redact, plan)
         rejects.unread, rejects.on_refusal = self.unread, self.record.note_refused
-        self.record.begin(plan, transformed)
         # A replace whose deletions would cascade is left to be refused.
         compares = self._compares and not (mode == "replace" and plan.table.cascades_to)
         if recorder := target.recorder:
@@ -75,10 +76,14 @@ class TableLoad:
             recorder.watch(plan.table, list(plan.key), replaces=replaces, scope=plan.scope)
 
         scope = match_scope(plan.scope)
-        if compares and target.has_rows(plan.table.name, scope):
+        has_rows = compares and target.has_rows(plan.table.name, scope)
+        among = self.narrow(transformed, plan) if has_rows and self.narrow else ALL_ROWS
+        self.record.is_whole &= among is ALL_ROWS
+        self.record.begin(plan, transformed)
+        if has_rows:
             options = spec.model_copy(update={"deletes": "remove"}) if mode == "replace" else spec
             load_differences(
-                guard, plan, options, transformed, rejects, self.record, has_marks=self._has_marks
+                guard, plan, options, transformed, rejects, self.record, among, has_marks=self._has_marks
             )
         else:
             self._write(guard, plan, transformed, rejects, deletions, reread)

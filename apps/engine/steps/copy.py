@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from apps.engine import ledger
+from apps.engine.cdc.changed_rows import ChangedRows
 from apps.engine.columns import find_name
 from apps.engine.compare.last_load import LoadRecorder
 from apps.engine.connectors import connect, connect_database, find_endpoint
@@ -84,39 +85,56 @@ def run(spec: CopySpec, job: Job) -> Result:
         with (
             job.share_target(connect_target(spec, job)) as target,
             connect(find_endpoint(job.endpoints, spec.source.connection), monitor) as source,
-            ledger.writing(_create_journal(target, job), job) as entry,
+            ledger.writing(create_journal(target, job), job) as entry,
         ):
-            if spec.source.table and isinstance(source, SqlSource) and not job.reload:
-                with suppress(StepError):  # Reading it will say what is wrong.
-                    monitor.tables_read.append(source.identify(spec.source.table))
-            elif spec.source.query and isinstance(source, SqlSource) and not job.reload:
-                monitor.tables_read += find_read_tables(source, spec.source.query)
-            spec = choose_cursor(spec, source, job)
-            stream = Stream(target, entry.ledger, spec, job.stream)
-            presence = TablePresence(spec, job, entry, stream.name, stream.latest)
-            if spec.replica and spec.replica.is_gone:
-                return presence.record_gone()
-            # A table that is back may hold other rows than its watermark was taken from.
-            job = replace(job, is_repair=True) if presence.was_gone else job
-            recorder = None
-            if database := _find_journal_target(target, job):
-                recorder = database.recorder = Recorder(database, stream, job)
-            _Copy(spec, job, source, target, stream, entry).run()
-            if recorder:
-                recorder.conclude(entry)
-            changes = {"schema_changes": monitor.schema_changes} if monitor.schema_changes else {}
-            entry.result = replace(entry.result, outputs={"rows": counts.loaded, **asdict(counts), **changes})
-            presence.conclude()
+            destination = load_table(spec, job, source, target, entry)
     except BaseException:
         counts.loaded = counts.inserted = counts.updated = counts.deleted = counts.skipped = 0
         raise
+    if not destination:
+        return entry.result
     monitor.log(
-        f"{'Would have committed' if job.is_test_run else 'Committed'} to {stream.destination}: "
+        f"{'Would have committed' if job.is_test_run else 'Committed'} to {destination}: "
         f"{counts.received:,} received, {counts.inserted:,} inserted, "
         f"{counts.updated:,} updated, {counts.skipped:,} skipped, {counts.failed:,} failed, "
         f"{counts.deleted:,} deleted."
     )
     return entry.result
+
+
+def load_table(
+    spec: CopySpec,
+    job: Job,
+    source: Connector,
+    target: Database | FileStore,
+    entry: ledger.Entry,
+    changed: ChangedRows | None = None,
+) -> str:
+    """Make the copy inside the target's transaction. Return its destination, or "" if the source is gone."""
+    monitor, counts = job.monitor, job.monitor.counts
+    if spec.source.table and isinstance(source, SqlSource) and not job.reload:
+        with suppress(StepError):  # Reading it will say what is wrong.
+            monitor.tables_read.append(source.identify(spec.source.table))
+    elif spec.source.query and isinstance(source, SqlSource) and not job.reload:
+        monitor.tables_read += find_read_tables(source, spec.source.query)
+    spec = choose_cursor(spec, source, job)
+    stream = Stream(target, entry.ledger, spec, job.stream)
+    presence = TablePresence(spec, job, entry, stream.name, stream.latest)
+    if spec.replica and spec.replica.is_gone:
+        presence.record_gone()
+        return ""
+    # A table that is back may hold other rows than its watermark was taken from.
+    job = replace(job, is_repair=True) if presence.was_gone else job
+    recorder = None
+    if database := _find_journal_target(target, job):
+        recorder = database.recorder = Recorder(database, stream, job)
+    _Copy(spec, job, source, target, stream, entry, changed).run()
+    if recorder:
+        recorder.conclude(entry)
+    changes = {"schema_changes": monitor.schema_changes} if monitor.schema_changes else {}
+    entry.result = replace(entry.result, outputs={"rows": counts.loaded, **asdict(counts), **changes})
+    presence.conclude()
+    return stream.destination
 
 
 def _find_journal_target(target: Database | FileStore, job: Job) -> Database | None:
@@ -125,7 +143,7 @@ def _find_journal_target(target: Database | FileStore, job: Job) -> Database | N
     return target if is_wanted and isinstance(target, Database) and target.system in SYSTEMS else None
 
 
-def _create_journal(target: Database | FileStore, job: Job) -> Database | FileStore:
+def create_journal(target: Database | FileStore, job: Job) -> Database | FileStore:
     if database := _find_journal_target(target, job):
         Journal(database).create()
     return target
@@ -139,6 +157,7 @@ class _Copy:
     target: Database | FileStore
     stream: Stream
     entry: ledger.Entry
+    changed: ChangedRows | None = None  # the source, if a log has said which of its rows to compare
 
     def __post_init__(self) -> None:
         self.record = LoadRecorder(self.spec, self.job, self.source, self.stream.state, self.stream.parts)
@@ -161,9 +180,11 @@ class _Copy:
         elif spec.incremental:
             self._load_new()
         else:
-            self._load(self._read_source(), compares=None)
+            self._load(self.changed or self._read_source(), compares=None)
             if job.stream:
-                self._advance({})
+                self._advance(
+                    {"log": spec.replica.log_state} if spec.replica and spec.replica.log_state else {}
+                )
         # A file that one tenant has to itself needs no history, and its name may be new every day.
         history = self.stream.history
         if job.stream and (history.state.get("cleared_at") or (self.stream.table and history.state)):
@@ -291,7 +312,7 @@ class _Copy:
         load = TableLoad(
             self.source, target, spec, job, stream.history, stream.fed, stream.was_reset, self.record
         )
-        load.compares = compares
+        load.compares, load.narrow = compares, self.changed.narrow if self.changed else None
         load.overwrites |= bool(spec.replica or compares or job.is_repair)
         if keys:
             self.record.note_keys(keys.found, keys.digest, keys.unread)

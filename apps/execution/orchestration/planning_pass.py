@@ -176,9 +176,12 @@ class PlanningPass:
         redo = self._list_redos(loop, spec.parallel)
         unstarted = loop.iterations - loop.iterations_started
         stops_on_error = spec.stop_on_error and self.run.scope != Scope.VERIFY
+        left, active = len(redo) + unstarted, len(_list_active(self.run.pk, loop.pk))
+        if loop.spec.replicate and loop.spec.replicate.follows_log and left and (active or left > 1):
+            left -= 1  # The log is the last item, and waits for the tables that load alone.
         starting = plan_loop(
-            left=len(redo) + unstarted,
-            active=len(_list_active(self.run.pk, loop.pk)),
+            left=left,
+            active=active,
             parallel=spec.parallel,
             halted=self._is_stopping or (stops_on_error and bool(_peek_failed(self.run.pk, loop.pk))),
         )

@@ -39,6 +39,7 @@ from apps.execution.worker.claims import (
     reload_held,
 )
 from apps.execution.worker.heartbeat import Heartbeat, Reason
+from apps.execution.worker.log_node import apply_log
 from apps.execution.worker.recovery import hand_to_recovery, take_back
 from apps.execution.worker.traces import format_trace
 from apps.locks.services import label_keys, release_locks, request_locks
@@ -187,7 +188,7 @@ def _attempt(node: Node, heartbeat: Heartbeat) -> Conclusion:
 
 def _run_step(node: Node, heartbeat: Heartbeat) -> Outcome:
     try:
-        return jobs.run_step(node, heartbeat, partial(take_locks, node))
+        return (apply_log if node.is_log else jobs.run_step)(node, heartbeat, partial(take_locks, node))
     except BaseException:
         if pool := heartbeat.monitor.pool:
             pool.close()

@@ -40,7 +40,7 @@ from apps.execution.worker.table_lists import register_tables
 from apps.execution.worker.table_loaders import find_loaders
 from apps.nodes.models import Kind, Node, RejectPart
 from apps.nodes.rejects import RejectWriter, read_rejects
-from apps.runs.models import Scope
+from apps.runs.models import DRY_SCOPES, Scope
 from apps.runs.status import Status
 from apps.verification.models import DIFFERENCES
 from apps.verification.records import identify_part
@@ -121,6 +121,7 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
 
 def list_items(node: Node, heartbeat: Heartbeat) -> list[Any]:
     """Return the items of a loop over a query's rows, over files, or over tables to replicate."""
+    from apps.engine.cdc.joining import plan_items
     from apps.engine.steps.items import list_files, list_query
     from apps.execution.worker.replicate_items import list_replicated
 
@@ -138,6 +139,9 @@ def list_items(node: Node, heartbeat: Heartbeat) -> list[Any]:
         register_tables(node, items)
         if chosen := node.run.only_tables:
             items = [item for item in items if is_chosen(item["target"], chosen)]
+        if replicate.follows_log and node.run.scope not in DRY_SCOPES:
+            mask_key = load_mask_key(node.tenant_id) if replicate.needs_mask_key else b""
+            items = plan_items(fill_spec(replicate, variables), items, replace(job, mask_key=mask_key))
     elif loop.query:
         items = list_query(endpoint, loop.query, job, MAX_ITERATIONS)
     else:

@@ -34,7 +34,6 @@ def read(*lines):
 @pytest.mark.parametrize(
     ("lines", "advice"),
     [
-        (["changes: log"], "cannot read a database's log"),
         (["changes: cursor"], "needs the column to follow"),
         (["cursor: at"], "only with `changes: cursor`"),
         (["tables: [a, b]"], "inside `from`"),

@@ -156,6 +156,17 @@ class CopyReader(CursorReader):
     def narrow_to(self, name: str, values: Sequence[int]) -> None:
         self.condition = render_among(self._refer(name), values)
 
+    def narrow_to_keys(self, keys: pa.RecordBatch) -> None:
+        names = keys.schema.names
+        values = {f"key{place}": column.to_pylist() for place, column in enumerate(keys.columns)}
+        arrays = self.database.quote_parameters(", ".join(f":{name}::text[]" for name in values), values)
+        typed = (
+            f"{value}::{self.columns[self.places[name]].native_type}"
+            for value, name in zip(values, names, strict=True)
+        )
+        listed = f"SELECT {', '.join(typed)} FROM unnest({arrays}) AS listed({', '.join(values)})"
+        self.condition = f"({', '.join(map(self._refer, names))}) IN ({listed})"
+
     def watch_writers(self, name: str, claim: UUID) -> Writers:
         database, place = self.database, self.places[name]
         value = f"c{place}"

@@ -319,7 +319,7 @@ class SQLite(EmbeddedDatabase):
         return f"({', '.join(f'{value} COLLATE BINARY' for value in old)}) IS NOT ({', '.join(new)})"
 
     def prepare_stage(self, stage: TableName, key: Sequence[str]) -> None:
-        self.execute(f"CREATE INDEX temp.towpath_stage_key ON {quote(stage.name)} ({quote_all(key)})")
+        self.execute(f"CREATE INDEX temp.{stage.name}_key ON {quote(stage.name)} ({quote_all(key)})")
 
 
 def _adapt(value: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Follows PostgreSQL's write-ahead log by logical decoding."""
