@@ -12,6 +12,8 @@ from zipfile import ZipFile
 import psycopg
 import pytest
 from cryptography.fernet import Fernet
+from django.apps import apps
+from django.contrib.auth.management import create_permissions
 from django.core.files.base import ContentFile
 
 from apps.connections.services import add_site_database
@@ -87,6 +89,8 @@ def test_a_site_moves_whole_to_postgresql_and_is_restored_there(
     acme, shop, tenant_admin, make_postgres_database, tmp_path
 ):
     find_program("pg_dump")
+    for app in apps.get_app_configs():
+        create_permissions(app, verbosity=0)  # A real site has them, and the tests' own database does not.
     target = make_postgres_database()
     connect(acme, "warehouse", target)
     add_site_database(member=tenant_admin)
