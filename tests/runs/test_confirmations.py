@@ -1,7 +1,6 @@
 import click
 import pytest
 from click.testing import CliRunner
-from tests.workflows.conftest import answered  # noqa: F401
 
 from apps.execution.actions.restart.service import restart_run
 from apps.locks.models import Lock

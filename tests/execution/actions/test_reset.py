@@ -1,6 +1,5 @@
 import pytest
 from django.core.exceptions import PermissionDenied
-from tests.workflows.conftest import answered  # noqa: F401
 
 from apps.core.errors import Refused
 from apps.execution.actions.reset import list_truncate_targets, reset_workflow, set_watermark
