@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from apps.engine.definition.base import LocatedError, Name, Spec
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.dependencies import Flow, name_handler
-from apps.engine.definition.durations import Duration
+from apps.engine.definition.durations import Duration, parse_interval
 from apps.engine.definition.outline import NAMESPACES, Outline, Place
 from apps.engine.definition.parameters import Parameter, ParameterName
 from apps.engine.definition.placeholders import dump, find_formulas
@@ -17,6 +17,8 @@ from apps.engine.definition.schedule import ListenerSpec, ScheduleSpec
 from apps.engine.definition.step import MAX_RETRIES, Step
 from apps.engine.definition.undo import MAX_RUNS
 from apps.engine.definition.verify_plan import VerifyPlan
+
+MAX_STREAM_SECONDS = 60
 
 
 class MetricsSpec(Spec):
@@ -101,6 +103,13 @@ class Definition(Spec):
     def loads(self) -> dict[str, CopySpec | ReplicateSpec]:
         """The copy and replicate steps."""
         return {name: step.load for name, step in self.steps_by_id.items() if step.load}
+
+    @cached_property
+    def is_stream(self) -> bool:
+        """Whether it follows a source's log, on a schedule of `every` minute or less."""
+        every = self.schedule and self.schedule.every
+        is_frequent = bool(every and parse_interval(every) <= MAX_STREAM_SECONDS)
+        return is_frequent and any(spec.follows_log for spec in self.replicates.values())
 
     @cached_property
     def compares(self) -> bool:
