@@ -302,7 +302,10 @@ def _is_replicate_changed(version: Version, step: str, latest: Version, later_st
     """Return whether the older step would write what the newest does not, such as values without a mask."""
     old, current = version.definition.replicates.get(step), get_valid_definition(latest)
     new = current.replicates.get(later_step) if current else None
-    return bool(old and new and old.model_copy(update={"parallel": new.parallel}) != new)
+    if not (old and new):
+        return False
+    log = old.log.model_copy(update={"max_retained": new.log.max_retained})
+    return old.model_copy(update={"parallel": new.parallel, "log": log}) != new
 
 
 def _make_binding(definition: Definition, step: str) -> StreamBinding:

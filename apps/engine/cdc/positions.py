@@ -34,6 +34,12 @@ def name_table_stream(step: str, table: str) -> str:
     return f"{step[:-1]}, {json.dumps(table)}]" if step.endswith("]") else f"{step}[{json.dumps(table)}]"
 
 
+def name_step_stream(stream: str, table: str) -> str:
+    """Return `Job.stream` for a replicate step, from that of one of its tables."""
+    start = stream.removesuffix(f"{json.dumps(table)}]")
+    return start[:-1] if start.endswith("[") else f"{start.removesuffix(', ')}]"
+
+
 @dataclass
 class Follower:
     """One table that follows the log."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from apps.engine.catalogue.kind import Kind
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.kinds import load_step_kinds
-from apps.engine.definition.replicate import TARGET_SYSTEMS, ReplicateSpec
+from apps.engine.definition.replicate import LOG_SYSTEMS, TARGET_SYSTEMS, ReplicateSpec
 from apps.engine.definition.step import Step
 
 
@@ -69,6 +69,8 @@ def _check_replicate(spec: ReplicateSpec, kinds: Mapping[str, Kind]) -> Iterator
     if (kind := kinds.get(name := spec.source.connection)) and "table" not in kind.sources:
         advice = "It has no tables. Name a database, or use a `copy` step."
         yield _Gap(("replicate", "from", "connection"), name, "table", "be replicated", advice)
+    elif kind and spec.follows_log:
+        yield from _check_log(spec, kind)
     if not (kind := kinds.get(name := spec.target.connection)):
         return
     if kind.scheme not in TARGET_SYSTEMS:
@@ -77,6 +79,17 @@ def _check_replicate(spec: ReplicateSpec, kinds: Mapping[str, Kind]) -> Iterator
     elif kind.scheme == "sqlite" and (schema := spec.target.schema_) and schema.lower() != "main":
         advice = f"It has no schemas. Use `prefix: {schema}_` to keep the tables apart."
         yield _Gap(("replicate", "to", "schema"), name, "schema", "take `schema`", advice)
+
+
+def _check_log(spec: ReplicateSpec, kind: Kind) -> Iterator[_Gap]:
+    name = spec.source.connection
+    if kind.scheme not in LOG_SYSTEMS:
+        advice = "Towpath reads the logs of PostgreSQL and MySQL. Use `changes: compare` or `changes: cursor`."
+        yield _Gap(("replicate", *spec.log_keys), name, "log", "be followed with `changes: log`", advice)
+    elif kind.scheme != "postgresql":
+        advice = "Only PostgreSQL has slots and publications. MySQL keeps its log for a set time. Remove it."
+        for key in (key for key in type(spec.log).model_fields if key in spec.log.model_fields_set):
+            yield _Gap(("replicate", "log", key), name, key, f"take `{key}`", advice)
 
 
 def _offer(choices: tuple[str, ...]) -> str:

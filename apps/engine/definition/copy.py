@@ -1,8 +1,8 @@
 """The definition of a copy step."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, Self
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, PrivateAttr, model_validator
 
@@ -14,6 +14,9 @@ from apps.engine.definition.columns import ShapeOptions, TableOptions
 from apps.engine.definition.files import FileOptions, FileTargetOptions
 from apps.engine.definition.incremental import IncrementalSpec
 from apps.engine.definition.pagination import PagingSpec
+
+if TYPE_CHECKING:
+    from apps.engine.definition.replicate import ReplicateSpec
 
 Deletes = Literal["remove", "mark", "keep"]
 
@@ -31,6 +34,9 @@ class Replica:
     is_gone: bool = False  # the source has lost the table
     is_view: bool = False  # no wildcard would take the source, so the step names it
     may_overwrite: bool = False  # the first load may change rows that are in the target already
+    # What the copy was made from, by which verify finds the step's place in the source's log.
+    step: "ReplicateSpec | None" = field(default=None, compare=False, repr=False)
+    item: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
 
 class SourceSpec(ArrivalOptions, FileOptions):
@@ -56,8 +62,8 @@ class SourceSpec(ArrivalOptions, FileOptions):
             raise ValueError(f"A copy has one source. Keep only one of `{'` and `'.join(given)}`.")
         if self.http and self.path is None:
             raise ValueError("`http` goes with the `path` of a web service.")
-        for option, field in (FileOptions.model_fields | ArrivalOptions.model_fields).items():
-            if self.path is None and getattr(self, option) != field.get_default(call_default_factory=True):
+        for option, info in (FileOptions.model_fields | ArrivalOptions.model_fields).items():
+            if self.path is None and getattr(self, option) != info.get_default(call_default_factory=True):
                 raise ValueError(f"`{option}` applies only to files. Remove it, or read from a `path`.")
         return self
 
@@ -85,8 +91,8 @@ class TargetSpec(TableOptions, FileTargetOptions):
         if (self.table is None) == (self.path is None):
             raise ValueError("Say where to write: give either a `table` or a `path`.")
         self.check_file_target(self.path, self.mode)
-        for option, field in TableOptions.model_fields.items():
-            if self.path and getattr(self, option) != field.get_default(call_default_factory=True):
+        for option, info in TableOptions.model_fields.items():
+            if self.path and getattr(self, option) != info.get_default(call_default_factory=True):
                 raise ValueError(f"`{option}` applies only to tables. Remove it, or write to a `table`.")
         return self
 

@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import ByteSize, ConfigDict, Field, ValidationError, model_validator
+from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from apps.engine.columns import fold_name
 from apps.engine.definition.base import LocatedError, Name, Names, Spec, StepSpec, Text
 from apps.engine.definition.columns import ShapeOptions
 from apps.engine.definition.copy import CopySpec, Deletes, Replica, SourceSpec
 from apps.engine.definition.flow import MAX_PARALLEL, LoopSpec
+from apps.engine.definition.log import LogSettings
 from apps.engine.definition.table_patterns import MAX_TABLES, Pattern, PatternIndex, Patterns, parse_pattern
 
 # What the step's loop calls a table. No name in a definition can start like this.
@@ -56,17 +57,6 @@ class ReplicateTarget(Spec):
     """Text to put before each table's name."""
     scope: dict[Text, Text] = {}
     """Columns and values that mark this step's share of each table. It changes no other row."""
-
-
-class LogSettings(Spec):
-    """How a PostgreSQL source's log is read."""
-
-    slot: Annotated[str, Field(pattern=r"^[a-z0-9_]{1,63}$")] | None = None
-    """A replication slot that the database's owner has made for this step. Towpath never drops it."""
-    publication: Text | None = None
-    """A publication that the database's owner has made. Towpath never changes it."""
-    max_retained: ByteSize = ByteSize(10 * 10**9)
-    """The most WAL that the slot may keep, such as `10GB`. Past it, Towpath gives up its position."""
 
 
 class TableSettings(Spec):
@@ -133,6 +123,10 @@ class ReplicateSpec(TableSettings, StepSpec):
                 raise LocatedError(message, key)
             if side := {"except": "from", "schema": "to", "prefix": "to", "scope": "to"}.get(key):
                 raise LocatedError(f"Move `{key}` inside `{side}`.", key)
+            if key in LogSettings.model_fields:
+                raise LocatedError(f"Move `{key}` inside `log`.", key)
+        if isinstance(data.get("log"), bool):
+            raise LocatedError("To follow the source's log, write `changes: log`.", "log")
         return data
 
     @model_validator(mode="after")
@@ -144,6 +138,9 @@ class ReplicateSpec(TableSettings, StepSpec):
         for name, own in self.tables.items():
             self._check_table(own, ("tables", name))
         self._check_names()
+        if self.log.model_fields_set and not self.follows_log:
+            message = "`log` applies only with `changes: log`. Add that, or remove `log`."
+            raise LocatedError(message, "log")
         return self
 
     def _check_names(self) -> None:
@@ -197,6 +194,12 @@ class ReplicateSpec(TableSettings, StepSpec):
         )
 
     @property
+    def log_keys(self) -> tuple[str, ...]:
+        """The keys that lead to the first `changes: log`. The step must follow the log."""
+        own = (("tables", name) for name, one in self.tables.items() if one.changes == "log")
+        return (*(() if self.changes == "log" else next(own)), "changes")
+
+    @property
     def loop(self) -> LoopSpec:
         return LoopSpec.model_construct(
             connection=self.source.connection, name=ITEM, key="table", parallel=self.parallel
@@ -235,6 +238,8 @@ class ReplicateSpec(TableSettings, StepSpec):
                 is_view=bool(item.get("is_view")),
                 is_gone=bool(item.get("gone")),
                 may_overwrite=(own if "allow_overwrite" in own.model_fields_set else self).allow_overwrite,
+                step=self,
+                item=item,
             )
         )
 

@@ -63,6 +63,30 @@ class Definition(Spec):
         self.check_references()
         return self
 
+    @model_validator(mode="after")
+    def _check_slots(self) -> Self:
+        """Refuse a slot with two readers, since each would discard changes that the other has not read."""
+        readers: dict[tuple[str, str], str] = {}
+        splits = [name for name, parameter in self.parameters.items() if parameter.own_watermark]
+        for name, spec in self.replicates.items():
+            if not (slot := spec.log.slot):
+                continue
+            if self.is_in_loop(name):
+                others = "each item of the loop"
+            elif splits:
+                others = f"each value of `{splits[0]}`"
+            elif (first := readers.setdefault((spec.source.connection, slot), name)) != name:
+                others = f"the step `{first}`"
+            else:
+                continue
+            raise LocatedError(
+                f"The slot `{slot}` can serve only one reader, and {others} would read it too. "
+                "Give each step a slot of its own, or remove `slot` and Towpath makes them.",
+                *self.outline.places[name].location,
+                *("replicate", "log", "slot"),
+            )
+        return self
+
     def check_references(self) -> None:
         self.outline.check_references(self.parameters)
 

@@ -28,6 +28,7 @@ from apps.engine.replicate.schema_changes import SchemaHistory
 from apps.engine.transform.reader import TransformedReader
 from apps.engine.verify import notes
 from apps.engine.verify.evidence import Evidence, add_rejected, add_rows
+from apps.engine.verify.logged_changes import LoggedChanges, LogPeek
 from apps.engine.verify.newest_rows import keep_newest
 from apps.engine.verify.report import PROBLEMS, REAL_PROBLEMS, Report
 from apps.engine.verify.second_read import SecondRead
@@ -160,6 +161,10 @@ class _Verify:
     ) -> Report:
         last = LastLoad.read(self.stream.state)
         evidence = self._gather_evidence(found, last, digest, again)
+        if (replica := self.spec.replica) and replica.follows_log and "log" in self.stream.state:
+            differs = bool(found.missing or found.different or found.extra)
+            logged = LogPeek(replica, self.job, self.target).read(found.plan, reader, with_keys=differs)
+            self._add_logged(evidence, logged)
         report = self._count(found, reader, evidence, again)
         evidence.settled = again.find_settled()
         if len(evidence.settled):
@@ -190,6 +195,18 @@ class _Verify:
         evidence.pending, evidence.deleted = again.find_pending(self.stream)
         return evidence
 
+    def _add_logged(self, evidence: Evidence, logged: LoggedChanges) -> None:
+        self.notes.append(notes.explain_log(logged))
+        evidence.pending = logged.keys
+        if not evidence.undeleted:
+            evidence.deleted = logged.keys
+        # Sums of the rows tell more, if the last load has left some and they settle every difference.
+        is_clear = evidence.changes and not (evidence.keys_only or evidence.changes.is_unclear)
+        if logged.reason and not (logged.loss or is_clear):
+            evidence.is_rewritten = True
+            self.notes.append(notes.explain_rewritten(logged.reason))
+        evidence.is_logged = logged.is_read
+
     def _count(
         self, found: Differences, reader: TransformedReader, evidence: Evidence, again: SecondRead
     ) -> Report:
@@ -213,6 +230,8 @@ class _Verify:
             self.notes.append(notes.NEVER_DELETES)
         if not self.stream.state:
             self.notes.append(notes.NOT_LOADED)
+        elif evidence.is_logged:
+            return
         elif changes and not evidence.keys_only:
             self.notes += [notes.UNCLEAR] if changes.is_unclear else []
         elif spec.incremental:

@@ -1,6 +1,6 @@
 """Sorts the rows that a comparison found into real differences and those that have an explanation."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -65,12 +65,14 @@ class Evidence:
     # What a row counts as if only the target has its key. None if the next load deletes it.
     undeleted: str | None = None
     is_untouched: bool = False  # nothing has written to the target since the load
+    is_rewritten: bool = False  # any row may have changed at the source, and the next load compares them all
     changes: SourceChanges | None = None
     keys_only: bool = False  # whether `changes` comes from sums of keys, and not of rows
     refused: Collection[str] = ()  # the hashes of source rows that the target has refused
     # The sorted hashes of keys: those that the next load reads, and those that it is told to delete.
     pending: Hashes = field(default_factory=lambda: np.zeros(0, np.uint64))
     deleted: Hashes = field(default_factory=lambda: np.zeros(0, np.uint64))
+    is_logged: bool = False  # those are all the keys that have changed at the source, as its log says
     # The keys that were equal when they were read again.
     settled: Hashes = field(default_factory=lambda: np.zeros(0, np.uint64))
 
@@ -107,13 +109,19 @@ class Evidence:
             chosen |= _find_among(rows.keys, self.pending)
         if self.changes:
             chosen |= self.changes.find(start, rows.keys, rows.subtract(keys_only=self.keys_only))
-        return chosen | self.is_untouched
+        return chosen | (self.is_untouched or (self.is_rewritten and rows.outcome is not Outcome.REPEATED))
 
     def _find_refused(self, rows: DifferingRows, reader: TransformedReader) -> Chosen:
         if not self.refused or rows.original is None:
             return np.zeros(len(rows.keys), np.bool_)
         rejects = (reader.redact(Reject("", "", row=row)) for row in rows.original.to_pylist())
         return np.array([hash_reject(reject) in self.refused for reject in rejects], np.bool_)
+
+
+def sort_hashes(hashes: Iterable[Hashes]) -> Hashes:
+    joined = np.concatenate([np.zeros(0, np.uint64), *(some.copy() for some in hashes)])
+    joined.sort()
+    return joined
 
 
 def _find_among(keys: Hashes, ordered: Hashes) -> Chosen:

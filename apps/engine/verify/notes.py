@@ -9,6 +9,7 @@ from apps.engine.job import Job
 from apps.engine.load.marks import find_mark_column
 from apps.engine.load.ownership import Marks
 from apps.engine.load.plan import Plan
+from apps.engine.verify.logged_changes import LoggedChanges
 
 NEVER_DELETES = (
     "This merge never deletes, so a row that the source has lost counts as extra. Repair removes such rows "
@@ -89,4 +90,18 @@ def explain_watermark(spec: CopySpec) -> str:
     return (
         f"A row that changed at the source without a newer {spec.incremental.column} counts as a real "
         "difference, since the watermark does not show it."
+    )
+
+
+def explain_log(logged: LoggedChanges) -> str:
+    """Return a note if the source's log cannot be read from the table's position, or else ""."""
+    if logged.loss:
+        return f"The position in the log is lost, since {logged.loss}. The next run compares all rows."
+    return logged.error and f"The source's log cannot be read. {logged.error}"
+
+
+def explain_rewritten(reason: str) -> str:
+    return (
+        f"Any row of the table may have changed, since {reason}, so all that differ count as changed at the "
+        "source. The next run compares all rows. Verify again after it."
     )

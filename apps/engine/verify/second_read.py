@@ -1,6 +1,6 @@
 """Reads a source a second time: for the rows that its next load will take, and for keys that differed."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -23,7 +23,7 @@ from apps.engine.incremental.stream import Stream
 from apps.engine.load.cast_rows import cast_batches
 from apps.engine.load.deletes import read_keys
 from apps.engine.transform.reader import TransformedReader
-from apps.engine.verify.evidence import Chosen, DifferingRows
+from apps.engine.verify.evidence import Chosen, DifferingRows, sort_hashes
 
 # More real differences than this are not the work of a race with the source's writers.
 MAX_REREAD_KEYS = 10_000
@@ -45,7 +45,7 @@ class SecondRead:
     def find_pending(self, stream: Stream) -> tuple[Hashes, Hashes]:
         """Return the sorted hashes of the keys that the next load will read, and of those it will delete."""
         if not (self.spec.incremental and stream.state.get("rows") and stream.state.get("way") == stream.way):
-            return _sort([]), _sort([])
+            return sort_hashes([]), sort_hashes([])
         try:
             selection = NewRows(
                 self.source, self.spec, self.job, stream.state, stream.parts, scans_late=False
@@ -53,7 +53,7 @@ class SecondRead:
         except StepError as error:
             if error.code not in ("cursor_changed", "deletions_added"):
                 raise
-            return _sort([]), _sort([])
+            return sort_hashes([]), sort_hashes([])
         selection.open()
         _skip_forgotten(selection)
         reader, deleted = TransformedReader(selection.reader, self.spec, self.job, self.cursor), []
@@ -63,7 +63,7 @@ class SecondRead:
             for batch in read_keys(reader.mask_keys(selection.deletions, loaded), self.plan, self.target):
                 keys = batch.data.rename_columns(own)
                 deleted.append(hash_key_columns(self.plan, self.key, keys, is_target=False))
-        return _sort(keys for keys, _ in self._hash(reader)), _sort(deleted)
+        return sort_hashes(keys for keys, _ in self._hash(reader)), sort_hashes(deleted)
 
     def suspect(self, rows: DifferingRows, chosen: Chosen) -> None:
         """Note real differences, so that `find_settled` reads their keys again."""
@@ -77,7 +77,7 @@ class SecondRead:
     def find_settled(self) -> Hashes:
         """Return the sorted hashes of the suspected keys in which the source has come to equal the target."""
         if not 0 < len(self._values) <= MAX_REREAD_KEYS:
-            return _sort([])
+            return sort_hashes([])
         reader = self.source.read(self.spec.source, self.job.parameters)
         transformed, place = (
             TransformedReader(reader, self.spec, self.job, self.cursor),
@@ -94,7 +94,7 @@ class SecondRead:
             is_wanted = np.isin(keys, wanted)
             current |= zip(keys[is_wanted].tolist(), hashes[is_wanted].tolist(), strict=True)
         settled = [key for key, held in self._suspects.items() if current.get(key, 0) == held]
-        return _sort([np.array(settled, np.uint64)])
+        return sort_hashes([np.array(settled, np.uint64)])
 
     def _hash(self, reader: Reader) -> Iterator[tuple[Hashes, Hashes]]:
         pairs = zip(self.plan.sources, self.plan.targets, strict=True)
@@ -117,9 +117,3 @@ def _skip_forgotten(selection: NewRows) -> None:
         return pc.and_(sift(rows), pc.and_(positions.is_valid(), reaches(positions, top + 1)))
 
     selection.reader.sift = find_newer
-
-
-def _sort(hashes: Iterable[Hashes]) -> Hashes:
-    joined = np.concatenate([np.zeros(0, np.uint64), *(some.copy() for some in hashes)])
-    joined.sort()
-    return joined
