@@ -15,6 +15,7 @@ from apps.engine.programs.catalog import Programs
 
 if TYPE_CHECKING:
     from apps.engine.cdc.log import LogOptions
+    from apps.engine.definition.copy import CopySpec
 
 C = TypeVar("C", bound=AbstractContextManager[Any])
 
@@ -87,10 +88,14 @@ class Job:
     is_repair: bool = False
     # The copy's constants whose placeholders give each run another value. Verify leaves them out.
     varying_constants: Collection[str] = ()
+    # Returns those of any table, where one job loads several.
+    list_varying: Callable[["CopySpec"], Collection[str]] = lambda copy: ()
     # The tenant's secret for `mask: hash`.
     mask_key: bytes = field(default=b"", repr=False)
     # Its workflow compares, so most of its loads change nothing. Those must not pile up in the target.
     may_be_idle: bool = False
+    # Its workflow polls a log every minute or more often, so a poll that finds nothing need not be recorded.
+    is_stream: bool = False
     target_session: TargetSession | None = None
     # Called before a source is made to keep its log for the step, so that the slot is never forgotten.
     register_log: Callable[["LogOptions"], None] = lambda options: None

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from enum import StrEnum
 from typing import TYPE_CHECKING, Protocol, TypeVar
@@ -79,6 +79,8 @@ class Monitor:
 
     def __init__(self) -> None:
         self.counts = Counts()
+        # While one step loads several tables: the counts of each so far. `counts` is then the current one's.
+        self.table_counts: list[Counts] = []
         self.activity: Activity | None = None
         self.tables_read: list[Table] = []
         self.messages: deque[Message] = deque()
@@ -90,6 +92,12 @@ class Monitor:
         self.pool: ConnectionPool | None = None  # set if the worker's next step may use the same connections
         self._cancellers: list[Callable[[], object]] = []
         self._guard = threading.Lock()
+
+    @property
+    def progress(self) -> Counts:
+        """A copy of the whole step's counts so far."""
+        parts = list(self.table_counts) or [self.counts]
+        return Counts(*(sum(getattr(part, one.name) for part in parts) for one in fields(Counts)))
 
     def log(self, text: str, level: int = logging.INFO) -> None:
         self.messages.append(Message(level, text))

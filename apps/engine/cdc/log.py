@@ -38,6 +38,8 @@ class LoggedTable:
     key: Sequence[str] = ()
     # If the log does not even say that: why not, to follow "since". Every run then compares the table.
     obstacle: str = ""
+    # For such a table, text that is cheap to get and changes soon after any write, or "" if there is none.
+    hint: str = ""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Stretch:
     end: Position  # the snapshot holds every transaction before it
     transactions: int = 0  # that changed any of the tables
     first_commit_at: datetime | None = None  # of those, by the source's clock
+    bytes: int = 0  # of log, from the oldest start to the end
+    is_silent: bool = False  # True only if it is certain that no transaction changed the database
 
 
 @dataclass(frozen=True)
@@ -105,6 +109,14 @@ class ChangeLog(ABC):
     @abstractmethod
     def list_requirements(self, tables: Sequence[TableName] = ()) -> list[Requirement]:
         """Return what the source lacks for `prepare` to succeed and log these tables. Change nothing."""
+
+    def fingerprint(self, table: TableName) -> str:
+        """Return text that is equal in two snapshots only if the table's rows are, or "" if there is none."""
+        return ""
+
+    def format_position(self, position: Position) -> str:
+        """Return a position as the system's own tools show it."""
+        return position
 
     def measure(self) -> Retention | None:
         """Return how much log the source keeps for the step, or None if it keeps none for its sake."""

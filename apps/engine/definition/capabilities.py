@@ -84,7 +84,9 @@ def _check_replicate(spec: ReplicateSpec, kinds: Mapping[str, Kind]) -> Iterator
 def _check_log(spec: ReplicateSpec, kind: Kind) -> Iterator[_Gap]:
     name = spec.source.connection
     if kind.scheme not in LOG_SYSTEMS:
-        advice = "Towpath reads the logs of PostgreSQL and MySQL. Use `changes: compare` or `changes: cursor`."
+        advice = (
+            "Towpath reads the logs of PostgreSQL and MySQL. Use `changes: compare` or `changes: cursor`."
+        )
         yield _Gap(("replicate", *spec.log_keys), name, "log", "be followed with `changes: log`", advice)
     elif kind.scheme != "postgresql":
         advice = "Only PostgreSQL has slots and publications. MySQL keeps its log for a set time. Remove it."

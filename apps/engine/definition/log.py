@@ -23,7 +23,9 @@ def parse_retained(text: object) -> int:
     power = " kmgt".index((found[2] or " ").lower())
     size = int(Decimal(found[1]) * (1024 if found[3] else 1000) ** power)
     if size < MIN_RETAINED_BYTES:
-        raise ValueError("`max_retained` must be 100MB or more, since even a slot that keeps up holds some WAL.")
+        raise ValueError(
+            "`max_retained` must be 100MB or more, since even a slot that keeps up holds some WAL."
+        )
     if size >= 2**63:
         raise ValueError("`max_retained` is larger than any disk. Write a size such as 100GB.")
     return size

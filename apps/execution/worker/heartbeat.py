@@ -163,7 +163,7 @@ class Heartbeat(threading.Thread):
         if not self._is_save_due:
             return
         monitor = self.monitor
-        progress = (replace(monitor.counts), monitor.activity or "")
+        progress = (monitor.progress, monitor.activity or "")
         has_events = self._messages or self._file_events or monitor.messages or monitor.file_events
         try:
             if has_events or progress != self._saved:
