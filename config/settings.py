@@ -43,6 +43,7 @@ TOWPATH_ENCRYPTION_KEYS = read_encryption_keys(TOWPATH_PRIVATE / "encryption_key
 # What `towpath keys rotate` encrypts again: a model, and a text field or one key of a JSON field.
 TOWPATH_SEALED_FIELDS = [
     ("alerts.Channel", "sealed_url"),
+    ("cdc.Subscription", "sealed_secrets"),
     ("connections.Connection", "sealed_secrets"),
     ("connections.MaskKey", "sealed_key"),
     ("mfa.Authenticator", "data__secret"),
@@ -122,6 +123,7 @@ INSTALLED_APPS = [
     "apps.interop",
     "apps.execution",
     "apps.exports",
+    "apps.cdc",
     "apps.locks",
     "apps.verification",
     "apps.nodes",

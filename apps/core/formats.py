@@ -44,6 +44,12 @@ def format_count(count: int) -> str:
     return f"{count:,}"
 
 
+def format_size(size: int) -> str:
+    """Format bytes in the decimal units that definitions use."""
+    power = min((len(str(size)) - 1) // 3, 4)
+    return f"{size / 1000**power:,.1f}".removesuffix(".0") + " " + ("B", "kB", "MB", "GB", "TB")[power]
+
+
 def show_controls(text: object) -> str:
     """Replace terminal codes and other control characters with visible, harmless symbols."""
     return _CONTROLS.sub(_picture_control, str(text).replace("\r\n", "\n"))

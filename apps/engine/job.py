@@ -99,6 +99,8 @@ class Job:
     target_session: TargetSession | None = None
     # Called before a source is made to keep its log for the step, so that the slot is never forgotten.
     register_log: Callable[["LogOptions"], None] = lambda options: None
+    # Returns why Towpath itself gave up the step's position in the log, to follow "since", or "".
+    explain_release: Callable[[], str] = lambda: ""
 
     @property
     def is_idle(self) -> bool:

@@ -24,6 +24,12 @@ def record_on_site(by: User | None, action: str, subject: object, **details: Any
     _record_in([None], by, action, subject, details)
 
 
+def record_by_system(tenant_id: int | None, action: str, subject: object, **details: Any) -> None:
+    """Record what Towpath did by itself, for a tenant or for the whole site."""
+    entry = {"actor": Channel.SYSTEM.label, "channel": Channel.SYSTEM, "action": action, "details": details}
+    AuditEvent.objects.create(tenant_id=tenant_id, subject=str(subject)[:300], **entry)
+
+
 def record_on_account(by: User | None, action: str, user: User, **details: Any) -> None:
     """Record a change to an account in the audit trail of each of the user's tenants."""
     tenants: list[int | None] = list(user.memberships.values_list("tenant", flat=True))

@@ -122,5 +122,8 @@ class ChangeLog(ABC):
         """Return how much log the source keeps for the step, or None if it keeps none for its sake."""
         return None
 
+    def unpublish_keyless(self) -> None:  # noqa: B027
+        """Stop logging the tables that have lost their key, where that would make updates of them fail."""
+
     def release(self) -> None:  # noqa: B027
         """Make the source keep no log for the step, and drop what Towpath has made there."""

@@ -68,6 +68,7 @@ def _preload(*, with_steps: bool) -> None:
 
     import_module("apps.execution.tasks")
     import_module("apps.alerts.tasks")
+    import_module("apps.cdc.tasks")
     import_module("apps.ops.tasks")
     if with_steps:
         for kind in load_step_kinds().values():

@@ -9,6 +9,7 @@ register.filter("moment", formats.format_time)
 register.filter("watermark", formats.format_watermark)
 register.filter("duration", formats.format_duration)
 register.filter("count", formats.format_count)
+register.filter("size", formats.format_size)
 register.filter("controls", formats.show_controls)
 register.filter("prose", formats.format_prose)
 

@@ -1,0 +1,62 @@
+"""What actions and commands do with slots."""
+
+import json
+from collections.abc import Collection, Iterable
+
+from django.contrib.auth.models import User
+from django.db import transaction
+
+from apps.cdc import guard
+from apps.cdc.models import Subscription
+from apps.cdc.review import UNREVIEWED, retire, review
+from apps.permissions import audit
+from apps.workflows.models import Workflow
+
+
+def release_for_reset(workflow: Workflow) -> list[str]:
+    """Drop a workflow's slots now, and return a warning for each that is still there."""
+    retire(workflow.subscriptions.all(), "its workflow was reset")
+    return guard.check_now(workflow.subscriptions.all())
+
+
+def release_unneeded(tenant_ids: Iterable[int]) -> list[str]:
+    """Drop the slots that a command has just made needless, and return a warning for each that is left."""
+    unreviewed = list(Subscription.objects.filter(UNREVIEWED, tenant__in=tenant_ids))
+    for subscription in unreviewed:
+        review(subscription)
+    changed = Subscription.objects.filter(pk__in=[one.pk for one in unreviewed])
+    return guard.check_now(changed.filter(retired_at__isnull=False))
+
+
+def retire_other_items(workflow: Workflow, start: str, keys: Collection[str]) -> None:
+    """Retire the subscriptions whose stream goes on from `start` with none of these keys of a loop."""
+    streams = workflow.subscriptions.live().values_list("pk", "stream")
+    rests = {pk: stream.removeprefix(start) for pk, stream in streams if stream.startswith(start + '"')}
+    if gone := [pk for pk, rest in rests.items() if json.JSONDecoder().raw_decode(rest)[0] not in keys]:
+        retire(workflow.subscriptions.filter(pk__in=gone), "its loop no longer has the item")
+
+
+def describe_release(workflow: Workflow) -> list[str]:
+    """Return what a reset or archiving does to the workflow's slots, as sentences for a confirmation."""
+    slots = list(workflow.subscriptions.live().filter(has_slot=True))
+    own = ", ".join(sorted({one.source["name"] for one in slots if not one.is_owners}))
+    sentences = [
+        f"The replication slot {one.slot} in {one.source['name']} is advanced, but not dropped, since the "
+        "database’s owner made it. Towpath stops watching it until the next run, and it still retains WAL."
+        for one in slots
+        if one.is_owners
+    ]
+    if own:
+        sentences.append(
+            f"Towpath drops its replication slot in {own}, so that no WAL is kept for this workflow. "
+            "The next run makes a new one, and compares all rows."
+        )
+    return sentences
+
+
+@transaction.atomic
+def forget_leftover(*, subscription: Subscription, by: User) -> None:
+    """Stop trying to drop a slot, and erase the credentials that were kept for it. Only site admins do."""
+    if Subscription.objects.leftovers().filter(pk=subscription.pk).delete()[0]:
+        details = {"tenant": subscription.tenant_slug, "location": subscription.location}
+        audit.record_on_site(by, "slot.forget", subscription.slot, **details)
