@@ -21,6 +21,7 @@ SETTLE_ATTEMPTS = 4
 SETTLE_SECONDS = 15  # all tenants share the few processes that settle
 STATES_KEPT = 5
 IDLE = "is_idle"  # a note on a load that changed nothing, and so can be repeated if its record is gone
+REPEATABLE = "is_repeatable"  # on one that can be repeated all the same, as applying a source's log can
 
 # done: committed. fenced: did not commit, and now never can. open: partly committed.
 Outcome = Literal["done", "fenced", "open"]

@@ -1,11 +1,13 @@
 """Decides which tables of a step need a node of their own, before the log is applied to the others."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from apps.engine.cdc import open_log
-from apps.engine.cdc.positions import Positions, choose_options
+from apps.engine.cdc.positions import Positions, choose_options, hash_address, name_source
 from apps.engine.connectors import connect_database, find_endpoint
+from apps.engine.connectors.database import TableName
+from apps.engine.connectors.sql.embedded import EmbeddedDatabase
 from apps.engine.definition.replicate import LOG, ReplicateSpec
 from apps.engine.job import Job
 
@@ -17,32 +19,41 @@ def plan_items(spec: ReplicateSpec, items: Sequence[Item], job: Job) -> list[Ite
 
     A table that is yet to join the log is in both. Its first load stores the item's `log`.
     """
-    logged = [item for item in items if _follows_log(spec, item)]
-    with (
-        connect_database(find_endpoint(job.endpoints, spec.source.connection), job.monitor) as source,
-        connect_database(find_endpoint(job.endpoints, spec.target.connection), job.monitor) as target,
-    ):
-        tables, joining = Positions(spec, logged, job, target).tables, {}
-        options = choose_options(spec, job, source, target)
+    logged = [item for item in items if follows_log(spec, item)]
+    gone = [item for item in items if item.get("gone") and _asks_for_log(spec, item)]
+    with connect_database(find_endpoint(job.endpoints, spec.source.connection), job.monitor) as source:
+        # The target is closed first, since making a slot may take long, and a DuckDB file would stay locked.
+        with connect_database(find_endpoint(job.endpoints, spec.target.connection), job.monitor) as target:
+            target.set_read_only()
+            is_empty = isinstance(target, EmbeddedDatabase) and not target.path.exists()
+            tables = [] if is_empty else Positions(spec, [*logged, *gone], job, target).tables
+            options = choose_options(spec, job, source, target)
         job.register_log(options)
-        if new := [table for table in tables if not table.state]:
+        settled = {
+            one.item["table"] for one in tables if (one.is_gone if one.item.get("gone") else one.state)
+        }
+        joining = {}
+        if new := {name_source(item): item["table"] for item in logged if item["table"] not in settled}:
             log = open_log(source, options)
-            start = log.prepare([table.source for table in tables])
-            found = log.open_snapshot([table.source for table in new])
+            start = {"address": hash_address(spec, job), "position": log.prepare([*map(name_source, logged)])}
+            found = log.open_snapshot(list(new))
             joining = {
-                table.item["table"]: table.make_state(found[table.source], job, start)
-                for table in new
-                if table.source in found
+                table: start | {"shape": found[one].shape} for one, table in new.items() if one in found
             }
-    followed = {item["table"] for item in logged} - joining.keys()
     alone = [
         item | {"log": joining[item["table"]]} if item["table"] in joining else item
         for item in items
-        if item["table"] not in followed
+        if item["table"] not in settled
     ]
     return [*alone, {"table": LOG, "tables": logged}]
 
 
-def _follows_log(spec: ReplicateSpec, item: Item) -> bool:
-    replica = spec.make_copy(item).replica
-    return bool(replica and replica.follows_log and not (replica.is_gone or item.get("refusal")))
+def follows_log(spec: ReplicateSpec, item: Mapping[str, Any]) -> bool:
+    """Return whether a listed table is one of those to which the log is applied."""
+    return not (item.get("gone") or item.get("refusal")) and _asks_for_log(spec, item)
+
+
+def _asks_for_log(spec: ReplicateSpec, item: Mapping[str, Any]) -> bool:
+    keys = spec.find_options(item.get("schema", ""), TableName.parse(item["table"]).name)
+    own = spec.tables[keys[0]] if keys else spec
+    return (own if "changes" in own.model_fields_set else spec).changes == "log"

@@ -13,7 +13,8 @@ from apps.engine.definition.copy import CopySpec
 from apps.engine.transform.expressions.parser import Node, list_uses
 from apps.engine.transform.reader import TransformedReader
 
-RUN_PARAMETERS = ("run_id", "run_date")
+RUN_ID = "run_id"
+RUN_PARAMETERS = (RUN_ID, "run_date")
 # Functions' names, as written or as sqlglot names them, without underscores.
 _FUNCTIONS = (
     r"now(64)?|today|yesterday|cur(rent)?(date|time|timestamp|datetime)|(local|utc|sys)(date|time|timestamp)"

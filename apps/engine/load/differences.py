@@ -1,8 +1,8 @@
 """Makes a table equal to its source by writing only the rows that differ."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil
 
@@ -10,7 +10,6 @@ from apps.engine.columns import Batch, Kind
 from apps.engine.compare.differences import Differences
 from apps.engine.compare.last_load import LoadRecorder
 from apps.engine.compare.matching import Outcome
-from apps.engine.compare.target_rows import match_live
 from apps.engine.connectors.database import ALL_ROWS, Condition, RowRefused, quote
 from apps.engine.definition.copy import CopySpec
 from apps.engine.errors import StepError
@@ -30,6 +29,14 @@ UNGUARDED_ROWS = 100
 ORDER_BY = re.compile(r"\border\s+by\b", re.IGNORECASE)
 
 
+@dataclass
+class Subset:
+    """The target's rows to which a comparison is confined, since the others are known to be equal."""
+
+    among: Condition
+    table_rows: int  # the live rows of the whole table. The load brings this up to date.
+
+
 def load_differences(
     guard: OwnershipGuard,
     plan: Plan,
@@ -37,23 +44,31 @@ def load_differences(
     reader: TransformedReader,
     rejects: Rejects,
     record: LoadRecorder,
-    among: Condition,
     *,
     has_marks: bool,
+    subset: Subset | None = None,
+    load_referrers: Callable[[], None] | None = None,
 ) -> None:
-    """Compare the table with all of the source's rows, and write what differs. Equal rows are skipped."""
+    """Compare the table with the source's rows, and write what differs. Equal rows are skipped.
+
+    `load_referrers` loads the tables that refer to this one. It is called if deletions should wait for that.
+    """
     target, counts = guard.database, guard.database.monitor.counts
+    among, unread = subset.among if subset else ALL_ROWS, 0
     with Differences(target, plan, has_marks=has_marks) as found:
         if observe := record.share_hashes(plan):
             found.compare(reader, sift=rejects.sift, observe=observe)
         else:
             found.compare(reader, among=among, sift=lambda batches: record.watch(rejects.sift(batches)))
+        if subset:
+            rejects.unread = unread = max(subset.table_rows - found.target_rows, 0)
         if rejects.too_many:
             return
-        target.monitor.log(
-            f"Compared with {found.target_rows:,} rows of {plan.table.name}: {found.missing:,} missing, "
-            f"{found.extra:,} extra, {found.different:,} that may differ."
-        )
+        if not subset:
+            target.monitor.log(
+                f"Compared with {found.target_rows:,} rows of {plan.table.name}: {found.missing:,} missing, "
+                f"{found.extra:,} extra, {found.different:,} that may differ."
+            )
         is_ordered = reader.cursor or spec.source.path or ORDER_BY.search(spec.source.query or "")
         if found.has_conflicts and not is_ordered:
             advice = (
@@ -64,21 +79,22 @@ def load_differences(
                 "gets only the last that is read, which may be another on every run. "
                 f"Name a `key` that tells them apart{advice}."
             )
-        unread = 0
-        if among is not ALL_ROWS and found.extra:
-            others = match_live(plan) & ~among
-            [(unread,)] = target.query(
-                f"SELECT count(*) FROM {plan.table.name.sql} WHERE {others.sql}", **others.values
-            )
-        deletes_last = must_delete_last(plan)
+        # A key that is written must not be one that the target takes for a key that is deleted afterwards.
+        may_wait = plan.key and found.extra and (_has_exact_key(plan) or not found.missing)
+        load_referrers = load_referrers if may_wait and spec.deletes == "remove" else None
+        deletes_last = must_delete_last(plan) or load_referrers
         if not deletes_last:
             counts.deleted += remove_extra(guard, plan, spec, found, unread)
         if plan.key:
             _merge_changed(guard, plan, reader, rejects, found)
         else:
             _append_missing(guard, plan, rejects, found)
+        if load_referrers and not rejects.too_many:
+            load_referrers()
         if deletes_last:
             counts.deleted += remove_extra(guard, plan, spec, found, unread)
+        if subset:
+            subset.table_rows += counts.inserted + found.source.count(Outcome.RETURNED) - counts.deleted
     counts.skipped = counts.received - counts.loaded - counts.failed
 
 
@@ -88,7 +104,11 @@ def must_delete_last(plan: Plan) -> bool:
     But a row may refer to a deleted one until it is updated, so such a table deletes last, if no key that is
     deleted can equal one that is written.
     """
-    return plan.table.refers_to_itself and all(
+    return plan.table.refers_to_itself and _has_exact_key(plan)
+
+
+def _has_exact_key(plan: Plan) -> bool:
+    return all(
         column.kind in (Kind.INTEGER, Kind.UUID) or column.name in plan.scope for column in plan.key_columns
     )
 

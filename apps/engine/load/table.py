@@ -8,14 +8,14 @@ from functools import partial
 from apps.engine.columns import Batch, find_name
 from apps.engine.compare.last_load import LoadRecorder
 from apps.engine.connectors.base import Connector
-from apps.engine.connectors.database import ALL_ROWS, Condition, Database
+from apps.engine.connectors.database import Database
 from apps.engine.connectors.reader import Reader
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.replicate import TARGET_SYSTEMS
 from apps.engine.job import Job
 from apps.engine.load.cast_rows import cast_batches
 from apps.engine.load.deletes import delete_all, delete_keys, read_keys, refuse_empty_source
-from apps.engine.load.differences import load_differences, must_delete_last
+from apps.engine.load.differences import Subset, load_differences, must_delete_last
 from apps.engine.load.history import TargetHistory
 from apps.engine.load.insert import Appender
 from apps.engine.load.key_clashes import check_staged_keys
@@ -46,8 +46,9 @@ class TableLoad:
     compares: bool | None = None
     # Deletes what the source lacks, in a load that does not compare.
     remove_extra: Callable[[OwnershipGuard, Plan], None] | None = None
-    # Confines a comparison to some of the source's rows, and returns the condition for them in the target.
-    narrow: Callable[[TransformedReader, Plan], Condition] | None = None
+    # Is told whether the target has rows, and may confine the comparison to some of the source's.
+    narrow: Callable[[TransformedReader, Plan, bool], Subset | None] | None = None
+    load_referrers: Callable[[], None] | None = None  # as in `load_differences`
     unread: int = 0  # the source's rows that are known to be equal, which count for `max_error_percent`
 
     def run(
@@ -77,13 +78,22 @@ class TableLoad:
 
         scope = match_scope(plan.scope)
         has_rows = compares and target.has_rows(plan.table.name, scope)
-        among = self.narrow(transformed, plan) if has_rows and self.narrow else ALL_ROWS
-        self.record.is_whole &= among is ALL_ROWS
+        if subset := self.narrow(transformed, plan, has_rows) if self.narrow else None:
+            self.record.is_whole = self.record.rereads_refused = False
+            rejects.unread = subset.table_rows
         self.record.begin(plan, transformed)
         if has_rows:
             options = spec.model_copy(update={"deletes": "remove"}) if mode == "replace" else spec
             load_differences(
-                guard, plan, options, transformed, rejects, self.record, among, has_marks=self._has_marks
+                guard,
+                plan,
+                options,
+                transformed,
+                rejects,
+                self.record,
+                has_marks=self._has_marks,
+                subset=subset,
+                load_referrers=self.load_referrers,
             )
         else:
             self._write(guard, plan, transformed, rejects, deletions, reread)

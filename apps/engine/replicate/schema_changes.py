@@ -93,13 +93,13 @@ def report_changes(changes: Sequence[SchemaChange], monitor: Monitor) -> None:
         monitor.schema_changes.append(asdict(SchemaChange(kind, table, "", message)))
 
 
-def format_option(copy: CopySpec, option: str, value: Mapping[str, str] | Sequence[str] | int) -> str:
+def format_option(copy: CopySpec, option: str, value: Mapping[str, str] | Sequence[str] | int | str) -> str:
     """Return an option of one table as it is written in a replicate step, for use in advice."""
     assert copy.replica
     if isinstance(value, Mapping):
         text = "{" + ", ".join(f"{_quote(name)}: {_quote(item)}" for name, item in value.items()) + "}"
     else:
-        text = str(value) if isinstance(value, int) else f"[{', '.join(map(_quote, value))}]"
+        text = str(value) if isinstance(value, int | str) else f"[{', '.join(map(_quote, value))}]"
     return f"`tables: {{{_quote(copy.replica.options or copy.source.label)}: {{{option}: {text}}}}}`"
 
 

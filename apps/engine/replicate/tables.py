@@ -145,7 +145,8 @@ class _Listing:
             held = self.target.locate(copy.text)
             stream = next((one for one in streams if one.endswith(f"] > {held}")), None)
             latest = self.target.open_ledger().read_latest(stream) if stream else None
-            if latest and latest.summary.get(VIEW_NOTE) and not self.selector.is_named(table):
+            notes = latest.summary | (latest.state or {}) if latest else {}
+            if notes.get(VIEW_NOTE) and not self.selector.is_named(table):
                 continue  # The step had named this view, and has only a wildcard for it now.
             # A reset, or dropping the copy, ends the reports.
             if latest and latest.state and self.target.has_table(held):

@@ -8,6 +8,7 @@ from typing import Any
 
 from apps.engine import ledger
 from apps.engine.cdc.changed_rows import ChangedRows
+from apps.engine.cdc.copies import describe_load
 from apps.engine.columns import find_name
 from apps.engine.compare.last_load import LoadRecorder
 from apps.engine.connectors import connect, connect_database, find_endpoint
@@ -33,6 +34,7 @@ from apps.engine.incremental.sync import CursorSync, has_key_changes
 from apps.engine.job import Job, Result, Table
 from apps.engine.load.empty_source import load_empty_source
 from apps.engine.load.ownership import Owners
+from apps.engine.load.plan import Plan
 from apps.engine.load.table import TableLoad
 from apps.engine.monitor import Activity
 from apps.engine.replicate.presence import TablePresence
@@ -158,6 +160,7 @@ class _Copy:
     stream: Stream
     entry: ledger.Entry
     changed: ChangedRows | None = None  # the source, if a log has said which of its rows to compare
+    plan: Plan | None = None  # of the last load into a table
 
     def __post_init__(self) -> None:
         self.record = LoadRecorder(self.spec, self.job, self.source, self.stream.state, self.stream.parts)
@@ -166,7 +169,8 @@ class _Copy:
         spec, job = self.spec, self.job
         origin = "the rejected rows" if job.reload else spec.source.label
         route = f"from {spec.source.connection} to {spec.target.connection}"
-        job.monitor.log(f"Copying {origin} {route} ({spec.target.mode}).")
+        if not self.changed:
+            job.monitor.log(f"Copying {origin} {route} ({spec.target.mode}).")
         if job.reload:
             self._reload()
         elif job.window:
@@ -182,13 +186,19 @@ class _Copy:
         else:
             self._load(self.changed or self._read_source(), compares=None)
             if job.stream:
-                self._advance(
-                    {"log": spec.replica.log_state} if spec.replica and spec.replica.log_state else {}
-                )
+                self._advance(self._describe_for_log())
         # A file that one tenant has to itself needs no history, and its name may be new every day.
         history = self.stream.history
         if job.stream and (history.state.get("cleared_at") or (self.stream.table and history.state)):
             history.save(self.entry)
+
+    def _describe_for_log(self) -> dict[str, Any]:
+        if not (self.spec.replica and self.spec.replica.log_state):
+            return {}
+        assert self.plan and isinstance(self.target, Database)
+        seq = self.stream.latest.seq + 1 if self.stream.latest else 1
+        rows = self.changed.subset.table_rows if self.changed and self.changed.subset else None
+        return {"log": describe_load(self.spec, self.job, self.target, self.plan, seq, rows)}
 
     def _advance(self, state: dict[str, Any]) -> None:
         # A table that a function reads is known only now.
@@ -312,14 +322,16 @@ class _Copy:
         load = TableLoad(
             self.source, target, spec, job, stream.history, stream.fed, stream.was_reset, self.record
         )
-        load.compares, load.narrow = compares, self.changed.narrow if self.changed else None
+        load.compares = compares
+        if self.changed:
+            load.narrow, load.load_referrers = self.changed.narrow, self.changed.load_referrers
         load.overwrites |= bool(spec.replica or compares or job.is_repair)
         if keys:
             self.record.note_keys(keys.found, keys.digest, keys.unread)
             load.remove_extra, load.unread = keys.remove_extra, keys.equal_rows
         with ExitStack() as stack:
             if plan := load.run(reader, deletions, partial(self._reread, stack) if refills else None):
-                stream.fed = dict(plan.fed)
+                self.plan, stream.fed = plan, dict(plan.fed)
 
     def _is_first_with_deletes(self) -> bool:
         """Return whether an incremental merge that follows deletions has no watermark, and reads all rows."""

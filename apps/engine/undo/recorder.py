@@ -50,7 +50,7 @@ class Recorder:
         )
         for event, body in (("INSERT", new), ("UPDATE", old + new), ("DELETE", old)):
             on = f"AFTER {event} ON main.{table.name.sql}"
-            database.execute(f"CREATE TEMP TRIGGER towpath_{event} {on} BEGIN {body} END")
+            database.execute(f"CREATE TEMP TRIGGER towpath_{event}_{load.claim} {on} BEGIN {body} END")
 
     def render_recorded(self, sql: str, sign: int, returned: str = "*") -> str:
         """Wrap a statement so that it also records the rows that it writes."""
@@ -81,9 +81,10 @@ class Recorder:
         load.head = entry.records[0].seq if entry.records else load.prior
         if load.obstacle:
             self.job.monitor.log(f"This load cannot be undone. {load.obstacle}")
+        # The transaction may go on to load other tables.
+        for event in ("INSERT", "UPDATE", "DELETE") if load.columns and not self.needs_statements else ():
+            self.database.execute(f"DROP TRIGGER temp.towpath_{event}_{load.claim}")
         if load.columns and (load.obstacle or not self.database.query(f"SELECT 1 FROM {self.rows} LIMIT 1")):
-            for event in () if self.needs_statements else ("INSERT", "UPDATE", "DELETE"):
-                self.database.execute(f"DROP TRIGGER temp.towpath_{event}")
             self.database.execute(f"DROP TABLE {self.rows}")
             load.columns = []
         if self.job.is_idle and not (load.columns or load.obstacle):

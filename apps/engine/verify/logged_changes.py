@@ -7,7 +7,7 @@ from functools import partial
 
 from apps.engine.cdc import open_log
 from apps.engine.cdc.changed_keys import ChangedKeys
-from apps.engine.cdc.log import LoggedTable, Position
+from apps.engine.cdc.log import Position
 from apps.engine.cdc.logged_keys import Keys, cast_keys, has_logged_key
 from apps.engine.cdc.positions import Follower, Positions, choose_options, name_step_stream
 from apps.engine.compare.hashes import Hashes
@@ -42,7 +42,8 @@ class LogPeek:
     def __init__(self, replica: Replica, job: Job, target: Database) -> None:
         assert replica.step
         self.step, self.item, self.target = replica.step, replica.item, target
-        self.job = replace(job, stream=name_step_stream(job.stream, replica.item["table"]))
+        stream = name_step_stream(job.stream, replica.item["table"])
+        self.job = replace(job, stream=stream, list_varying=lambda copy: job.varying_constants)
 
     def read(self, plan: Plan, rows: TransformedReader, *, with_keys: bool) -> LoggedChanges:
         """Unless `with_keys`, only find out whether the position is lost."""
@@ -65,9 +66,9 @@ class LogPeek:
             target = self.target
             if not target.one_writer:  # The comparison's transaction may show the ledger as it was.
                 target = stack.enter_context(connect_database(target.endpoint, self.job.monitor))
-            positions = Positions(self.step, [self.item], self.job, target)
-        [table] = positions.tables
-        return table, positions.find_start(table) if table.state else ""
+            self.positions = Positions(self.step, [self.item], self.job, target)
+        [table] = self.positions.tables
+        return table, self.positions.find_start(table) if table.state else ""
 
     def _read_from(
         self, table: Follower, start: Position, plan: Plan, rows: TransformedReader, *, with_keys: bool
@@ -80,9 +81,11 @@ class LogPeek:
             log = open_log(source, choose_options(self.step, job, source, self.target))
             if not (logged := log.open_snapshot([name]).get(name)):
                 return LoggedChanges(reason="it is gone from the source")
+            if gap := self.positions.explain_gap(table):
+                return LoggedChanges(reason=gap if with_keys else "")
             if loss := log.explain_lost(start):
                 return LoggedChanges(loss=loss)
-            if with_keys and (reason := self._explain_comparing(table, logged)):
+            if with_keys and (reason := self.positions.explain_change(table, logged)):
                 return LoggedChanges(reason=reason)
             # A table whose keys the log cannot name is always loaded in full, which leaves sums of its rows.
             if not with_keys or logged.obstacle or not has_logged_key(plan, logged.key):
@@ -92,12 +95,6 @@ class LogPeek:
                 return LoggedChanges(reason=changes.reasons.get(name, ""), loss=changes.loss)
             keys = partial(changes.read, name, logged.key)
             return LoggedChanges(sort_hashes(self._hash(plan, rows, keys)), is_read=True)
-
-    def _explain_comparing(self, table: Follower, logged: LoggedTable) -> str:
-        wanted = table.make_state(logged, self.job, "")
-        if wanted["shape"] != table.state["shape"]:
-            return "it was altered or emptied at the source"
-        return "its options have changed" if wanted["options"] != table.state["options"] else ""
 
     def _hash(self, plan: Plan, rows: TransformedReader, keys: Keys) -> Iterator[Hashes]:
         """Yield the keys' hashes, both as the source has them and as the target prints them."""

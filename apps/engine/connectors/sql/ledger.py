@@ -8,7 +8,7 @@ from uuid import UUID
 
 from apps.engine.connectors.database import RowRefused, Transactional
 from apps.engine.errors import CommitInDoubt, StepError, Stopped
-from apps.engine.ledger import IDLE, NAME, Ledger, Outcome, Record, refuse_overtaken
+from apps.engine.ledger import IDLE, NAME, REPEATABLE, Ledger, Outcome, Record, refuse_overtaken
 
 COLUMNS = (
     "claim TEXT PRIMARY KEY, outcome TEXT NOT NULL, stream TEXT, seq BIGINT, state TEXT, counts TEXT, "
@@ -78,19 +78,20 @@ class LedgerTable(Ledger):
             self._store(row, record, 1 if record.is_part else keep)
         if self.transactional:
             self.database.commit()
-        if summary.get(IDLE):
+        if summary.get(IDLE) or summary.get(REPEATABLE):
             self._prune([record for record in records if record.seq % PRUNE_EVERY == 0], keep)
 
     def _prune(self, records: Sequence[Record], keep: int) -> None:
-        """Delete the streams' older rows that prove no change. It follows the commit, and may fail."""
+        """Delete the streams' older rows whose loads do no harm if repeated. It follows the commit."""
         with suppress(StepError, Stopped):  # The connection's user need not be allowed to delete.
             for record in records:
                 self.database.execute(
                     f"DELETE FROM {self.table} WHERE stream = :stream AND seq <= :seq "
-                    "AND (counts IS NULL OR counts LIKE :idle)",
+                    "AND (counts IS NULL OR counts LIKE :idle OR counts LIKE :repeatable)",
                     stream=record.stream,
                     seq=record.seq - keep,
                     idle=f'%"{IDLE}": true}}',
+                    repeatable=f'%"{REPEATABLE}": true}}',
                 )
 
     def settle(self, claim: UUID) -> tuple[Outcome, dict[str, Any] | None]:
