@@ -7,7 +7,7 @@ import secrets
 import signal
 import subprocess
 import tempfile
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pymysql
@@ -22,6 +22,7 @@ QUICK = (
     "--innodb-log-file-size=16M --innodb-flush-log-at-trx-commit=0 --innodb-file-per-table=0 --debug-no-sync"
 )
 AWKWARD = "--sql-mode= --default-time-zone=+05:30 --default-storage-engine=MyISAM --max-allowed-packet=4M"
+BINLOG = "--log-bin=binlog --binlog-format=ROW --log-bin-trust-function-creators"
 
 
 class Client:
@@ -59,7 +60,8 @@ class Client:
 
 
 class MariaDB:
-    def __init__(self):
+    def __init__(self, *options):
+        self.options = options
         self.port = free_port()
         self.password = secrets.token_hex(8)
         self._numbers = itertools.count(1)
@@ -87,12 +89,21 @@ class MariaDB:
             Path(folder, "init.sql").write_text(grant)
             options += [
                 *AWKWARD.split(),
+                *BINLOG.split(),
                 *("--bind-address=127.0.0.1", f"--port={self.port}", "--skip-name-resolve"),
                 *(f"--socket={folder}/socket", f"--init-file={folder}/init.sql", f"--tmpdir={folder}"),
                 *(f"--ssl-cert={folder}/cert.pem", f"--ssl-key={folder}/key.pem"),
             ]
-            with ServerProcess([server, *options], lambda: is_listening(self.port), signal.SIGKILL):
+            self._command = [server, *options, *self.options]
+            with ExitStack() as self._process:
+                self.restart()
                 yield self
+
+    def restart(self, *options):
+        """Kill the server if it runs, and start it with these options added."""
+        self._process.close()
+        command = [*self._command, *options]
+        self._process.enter_context(ServerProcess(command, lambda: is_listening(self.port), signal.SIGKILL))
 
 
 @pytest.fixture(scope="session")

@@ -7,8 +7,13 @@ from apps.engine.errors import StepError
 
 def open_log(source: Connector, options: LogOptions) -> ChangeLog:
     """Return the reader of a source's log. It uses the source's session, and has sent nothing yet."""
+    from apps.engine.connectors.mysql.database import MySQL
     from apps.engine.connectors.postgresql.database import PostgreSQL
 
+    if isinstance(source, MySQL):
+        from apps.engine.cdc.mysql.log import BinaryLog
+
+        return BinaryLog(source)
     if isinstance(source, PostgreSQL):
         from apps.engine.cdc.postgresql.log import WriteAheadLog
 

@@ -134,12 +134,16 @@ class MySQL(Database):
             with suppress(StepError):
                 self.query(f"KILL CONNECTION {int(holder)}")
 
-    def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> CursorReader:
+    def begin_reading(self) -> None:
+        """Take the snapshot that readers share, unless a transaction is open."""
         if not self.in_transaction:
             # In strict mode, a zero date would turn into NULL or an error on its way through a query.
             self.query("SET SESSION sql_mode = ''")
             self.query("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
             self.query("START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY")
+
+    def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> CursorReader:
+        self.begin_reading()
         if source.query is None:
             table = self.find_source_table(source)
             relation = self.session.from_standard(table.name.sql, {})

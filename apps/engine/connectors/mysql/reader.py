@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Column, Kind
-from apps.engine.connectors.mysql import vectors
+from apps.engine.connectors.base import BATCH_BYTES, BATCH_ROWS
+from apps.engine.connectors.mysql import lookups, vectors
 from apps.engine.connectors.mysql.session import backquote
 from apps.engine.connectors.mysql.types import FLAG_TYPE, parse_type
 from apps.engine.connectors.reader import SAMPLE_ROWS
@@ -69,17 +70,21 @@ class RowReader(FetchingReader):
         self.database, self.session = database, database.session
         self.source = f"{relation} AS source"
         self.condition = "TRUE"
+        self.keys: pa.RecordBatch | None = None
 
     def choose(self, column: Column, target: Column | None) -> Column:
         if parse_type(column.native_type)[0] == "time" and target is None:
             # A TIME is a time of day only if no value is negative or beyond a day.
             name = render_value(column)
-            beyond = f"SELECT 1 FROM {self.source} WHERE TIME_TO_SEC({name}) >= 86400 OR {name} < 0 LIMIT 1"
-            if not self.session.send(beyond.encode()).rowcount:
+            beyond = f"SELECT 1 FROM {self.source} WHERE (TIME_TO_SEC({name}) >= 86400 OR {name} < 0)"
+            parts = ["TRUE"] if self.keys is None else (part for _, part in self._split(self.keys))
+            if not any(self.session.send(f"{beyond} AND {part} LIMIT 1".encode()).rowcount for part in parts):
                 return replace(column, kind=Kind.TIME)
         return super().choose(column, target)
 
     def fetch(self, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        if self.keys is not None:
+            return self.database.track(self._fetch_keys(names, self.keys))
         return self.database.track(self._fetch(names, self.condition))
 
     def fetch_some(self, name: str) -> pa.StringArray:
@@ -99,9 +104,31 @@ class RowReader(FetchingReader):
     def narrow_to(self, name: str, values: Sequence[int]) -> None:
         self.condition = render_among(f"source.{backquote(name)}", values)
 
+    def narrow_to_keys(self, keys: pa.RecordBatch) -> None:
+        self.keys = keys
+
     def database_now(self) -> datetime:
         [(now,)] = self.session.query("SELECT UTC_TIMESTAMP(6)")
         return datetime.fromisoformat(now).replace(tzinfo=UTC)
+
+    def _split(self, keys: pa.RecordBatch) -> Iterator[tuple[pa.RecordBatch, str]]:
+        key = [self.columns[name] for name in keys.schema.names]
+        return lookups.render_conditions(keys, key, self.session.max_packet)
+
+    def _fetch_keys(
+        self, names: Sequence[str], keys: pa.RecordBatch
+    ) -> Generator[pa.RecordBatch, None, None]:
+        key = [self.columns[name] for name in keys.schema.names]
+        fetched = list(dict.fromkeys([*names, *keys.schema.names]))
+        held: list[pa.RecordBatch] = []
+        for some, condition in self._split(keys):
+            for rows in self._fetch(fetched, condition):
+                held.append(lookups.keep_exact(rows, some, key).select(list(names)))
+                if sum(map(len, held)) >= BATCH_ROWS or sum(part.nbytes for part in held) >= BATCH_BYTES:
+                    yield pa.concat_batches(held)
+                    held = []
+        if held:
+            yield pa.concat_batches(held)
 
     def _fetch(self, names: Sequence[str], condition: str) -> Generator[pa.RecordBatch, None, None]:
         columns = [self.columns[name] for name in names]
