@@ -24,6 +24,14 @@ class FileAwaited(StepError):
         self.is_under_way = is_under_way
 
 
+class SourceMoved(StepError):
+    """A table was emptied or rewritten after the snapshot was taken. A new snapshot will do."""
+
+    def __init__(self, table: object) -> None:
+        message = f"{table} was altered or emptied at the source while it was being read."
+        super().__init__("source_changed", message, transient=True)
+
+
 class Stopped(Exception):
     """The step was told to stop, and has rolled back."""
 

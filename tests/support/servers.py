@@ -23,7 +23,8 @@ from tests.support.waiting import wait_for
 class Postgres:
     """A server whose address is known before it starts. Its one role is a superuser."""
 
-    def __init__(self, max_connections=100):
+    def __init__(self, max_connections=100, **settings):
+        self.settings = settings
         self.port, self.max_connections = free_port(), max_connections
         self.password = secrets.token_hex(8)
         self._numbers = itertools.count(1)
@@ -38,8 +39,13 @@ class Postgres:
         return self.url(name)
 
     def drop_database(self, url):
+        """Its replication slots go with it, but not while a session is using one."""
+        name = url.rpartition("/")[2]
         with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
-            connection.execute(f"DROP DATABASE IF EXISTS {url.rpartition('/')[2]} WITH (FORCE)")
+            evict = "SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots"
+            evict += f" WHERE database = '{name}' AND active"
+            wait_for(lambda: not connection.execute(evict).fetchall(), what="the slots to be free")
+            connection.execute(f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
 
     @contextmanager
     def running(self):
@@ -54,6 +60,9 @@ class Postgres:
             subprocess.run([initdb, *create.split()], check=True, stdout=subprocess.DEVNULL, **options)
             serve = f"-D data -h 127.0.0.1 -p {self.port} -c unix_socket_directories= -c fsync=off"
             serve += f" -c max_connections={self.max_connections} -c wal_level=logical"
+            # Reading the log waits for it to be flushed.
+            serve += " -c max_replication_slots=50 -c wal_writer_delay=10ms"
+            serve += "".join(f" -c {name}={value}" for name, value in self.settings.items())
             self.process = ServerProcess([postgres, *serve.split()], self._answers, signal.SIGQUIT, **options)
             with self.process:
                 yield self

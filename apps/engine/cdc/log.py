@@ -7,18 +7,10 @@ from datetime import datetime
 
 from apps.engine.cdc.changed_keys import ChangedKeys
 from apps.engine.connectors.database import TableName
-from apps.engine.errors import StepError
+from apps.engine.errors import SourceMoved as SourceMoved
 
 # A place in one server's log, between two transactions. Only that system's `ChangeLog` can interpret it.
 Position = str
-
-
-class SourceMoved(StepError):
-    """A table was emptied or rewritten after the snapshot was taken. A new snapshot will do."""
-
-    def __init__(self, table: object) -> None:
-        message = f"{table} was altered or emptied at the source while it was being read."
-        super().__init__("source_changed", message, transient=True)
 
 
 @dataclass(frozen=True)

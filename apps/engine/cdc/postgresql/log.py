@@ -1,123 +1,265 @@
 """Reads the keys that changed from a replication slot, through `pgoutput`."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from struct import unpack_from
+from datetime import UTC, datetime, timedelta
+from hashlib import sha256
 
 from apps.engine.cdc.changed_keys import ChangedKeys
 from apps.engine.cdc.log import ChangeLog, LoggedTable, LogOptions, Position, Requirement, Retention, Stretch
+from apps.engine.cdc.postgresql import requirements
+from apps.engine.cdc.postgresql.pgoutput import Decoder
+from apps.engine.cdc.postgresql.positions import NO_COMMIT, Place, format_lsn
+from apps.engine.cdc.postgresql.prepare import Preparation, Prepared, drop_own, read_catalog
+from apps.engine.cdc.postgresql.publication import OwnPublication, read_version_mark
+from apps.engine.cdc.postgresql.slot import ReplicationSlot, wait_for_flush
+from apps.engine.cdc.postgresql.status import Status, read_version
+from apps.engine.cdc.postgresql.tables import Family
 from apps.engine.connectors.database import TableName
 from apps.engine.connectors.postgresql.database import PostgreSQL
-from apps.engine.errors import StepError, Stopped
+from apps.engine.connectors.postgresql.used_tables import check_used
+from apps.engine.errors import SourceMoved, StepError, Stopped
 
-DESCRIBE = """
-    SELECT c.oid, md5(concat(c.oid, ' ', relfilenode, ' ', (
-               SELECT string_agg(concat_ws(' ', attnum, attname, atttypid, atttypmod), ',' ORDER BY attnum)
-               FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0))),
-           ARRAY(SELECT attname::text FROM pg_index
-                 JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY(indkey)
-                 WHERE indrelid = c.oid AND indisprimary AND relreplident = 'd' AND relkind = 'r'
-                 ORDER BY attnum),
-           name
-    FROM unnest(:names::text[]) name JOIN pg_class c ON c.oid = to_regclass(name)
-"""
-PEEK = """
-    SELECT data FROM pg_logical_slot_peek_binary_changes(
-        :slot, :end::pg_lsn, NULL, 'proto_version', '1', 'publication_names', :publication)
+EPOCH = datetime(2000, 1, 1, tzinfo=UTC)
+FAR_BYTES = 1024 * 1024
+MOVED = "the replication slot was dropped or moved on, or the target was restored from a backup"
+RESTORED = "the source was restored to an earlier point"
+# By the error's code, why a stretch will never be decoded. Comparing gets past it.
+UNDECODABLE = {
+    "undefined_object": "the replication slot or the publication was dropped",
+    "object_not_in_prerequisite_state": "the server has invalidated the replication slot",
+    "undefined_file": "the server has removed a part of the log",
+    "configuration_limit_exceeded": "decoding the log needs more than the server's temp_file_limit",
+    "program_limit_exceeded": "a changed row is too large to decode",
+    "character_not_in_repertoire": "a changed row has text that is not valid in its encoding",
+    "untranslatable_character": "a changed row has text that is not valid in its encoding",
+    "internal_error": "the server failed to decode the log",
+}
+# Every change to a row gives it another place or another xmin.
+FINGERPRINT = """
+    SELECT concat(count(*), ' ', sum(hashtidextended(ctid, tableoid::bigint << 32 | xmin::text::bigint)))
+    FROM {}
 """
 
 
 class WriteAheadLog(ChangeLog):
     def __init__(self, source: PostgreSQL, options: LogOptions) -> None:
-        self.source, self.side = source, source.side_session
-        self.slot, self.publication = options.slot or options.name, options.publication or options.name
+        self.source, self.options = source, options
+        self.slot = ReplicationSlot(source, options.slot or options.name)
+        self._prepared: Prepared | None = None
+        self._places: set[Place] = set()  # that the caller has, and from which the log can be read
+        self._is_far = True
 
     def prepare(self, tables: Sequence[TableName]) -> Position:
-        source = self.source
-        if not source.query("SELECT 1 FROM pg_publication WHERE pubname = :name", name=self.publication):
-            source.execute(f"CREATE PUBLICATION {self.publication}")
-        sql = "SELECT schemaname, tablename FROM pg_publication_tables WHERE pubname = :name"
-        published = {TableName(*row) for row in source.query(sql, name=self.publication)}
-        for table, logged in self._describe(tables).items():
-            if logged.key and table not in published:
-                source.execute(f"ALTER PUBLICATION {self.publication} ADD TABLE {table.sql}")
-        if not self._find_confirmed():
-            source.query("SELECT pg_create_logical_replication_slot(:slot, 'pgoutput')", slot=self.slot)
-        self._confirmed = self._find_confirmed()
-        return str(self._confirmed)
+        self.source.roll_back()
+        self._prepared = Preparation(self.source, self.options, tables).run()
+        status = self._prepared.status
+        assert status.slot
+        return str(Place(status.slot.confirmed, *self._identify(status)))
 
-    def _find_confirmed(self) -> int:
-        sql = "SELECT confirmed_flush_lsn - '0/0' FROM pg_replication_slots WHERE slot_name = :slot"
-        return next((int(lsn) for (lsn,) in self.source.query(sql, slot=self.slot)), 0)
+    def _identify(self, status: Status) -> tuple[str, int]:
+        server = f"{self.source.identify_server()}/{status.timeline}"
+        return server, status.publication.oid if status.publication else 0
 
     def open_snapshot(self, tables: Sequence[TableName]) -> dict[TableName, LoggedTable]:
-        [(self._before,)] = self.source.query("SELECT pg_current_wal_flush_lsn() - '0/0'")
-        self.source.begin_reading()
-        self._logged = self._describe(tables)
-        return self._logged
+        self.source.roll_back()
+        self.source.begin_reading(jit="off")
+        self._status, self._families = read_catalog(self.source, self.options, tables)
+        self._places = set()
+        return {table: self._describe(table, family) for table, family in self._families.items()}
 
-    def _describe(self, tables: Sequence[TableName]) -> dict[TableName, LoggedTable]:
-        names = {table.sql: table for table in tables}
-        rows = self.source.query(DESCRIBE, names=list(names))
-        self._tables = {oid: names[name] for oid, _, _, name in rows}
-        return {
-            names[name]: LoggedTable(shape, key, "" if key else "it has no key")
-            for _, shape, key, name in rows
-        }
+    def _describe(self, table: TableName, family: Family) -> LoggedTable:
+        status, publication = self._status, self._status.publication
+        # The hint is from before the snapshot, which so holds every write that the hint counts.
+        earlier = self._prepared.families.get(table) if self._prepared else None
+        is_settled = self._is_settled(family)
+        shape = family.hash_shape(
+            publication, publication and publication.oid, read_version_mark(status), is_settled
+        )
+        obstacle = family.explain_unlogged() or self._explain_unpublished(family)
+        if not (obstacle or is_settled):
+            obstacle = "a transaction that began before it was published may still be open"
+        return LoggedTable(shape, family.key, obstacle, hint=earlier.hint if earlier and obstacle else "")
 
-    def explain_lost(self, position: Position) -> str:
-        return "the slot was dropped or moved" if int(position) < self._confirmed else ""
-
-    def read(self, starts: Mapping[TableName, Position], changes: ChangedKeys) -> Stretch:
-        [(end,)] = self.side.query("SELECT pg_current_wal_flush_lsn()::text")
-        names: dict[int, list[str]] = {}
-        for (data,) in self.side.query(PEEK, slot=self.slot, end=end, publication=self.publication):
-            kind, (oid,) = data[:1], unpack_from("!I", data, 1)
-            if kind == b"R":
-                rest, names[oid] = data[5:].split(b"\0", 2)[2][3:], []
-                while rest:
-                    name, rest = rest[1:].split(b"\0", 1)
-                    names[oid].append(name.decode())
-                    rest = rest[8:]
-            elif kind in b"IUD" and (table := self._tables.get(oid)) in starts:
-                at = 5
-                while at < len(data):
-                    row, at = {}, at + 3
-                    for column in names[oid]:
-                        size = unpack_from("!I", data, at + 1)[0] + 4 if data[at] == ord("t") else 0
-                        row[column], at = data[at + 5 : at + 1 + size].decode(), at + 1 + size
-                    changes.add(table, [tuple(row[name] for name in self._logged[table].key)])
-        return Stretch(str(self._before))
-
-    def check_snapshot(self, tables: Sequence[TableName]) -> None:
-        return
-
-    def confirm(self, position: Position) -> None:
-        with suppress(StepError, Stopped):
-            self.source.execute("ROLLBACK")
-            lsn = f"{int(position) >> 32:X}/{int(position) & 0xFFFFFFFF:X}"
-            self.source.query(
-                "SELECT pg_replication_slot_advance(:slot, :lsn::pg_lsn)", slot=self.slot, lsn=lsn
-            )
-
-    def list_requirements(self, tables: Sequence[TableName] = ()) -> list[Requirement]:
-        if self.source.query("SELECT 1 WHERE current_setting('wal_level') = 'logical'"):
-            return []
-        return [
-            Requirement(
-                "wal_level is not logical.",
-                "ALTER SYSTEM SET wal_level = logical;",
-                "Then restart the server.",
-            )
-        ]
-
-    def measure(self) -> Retention | None:
-        sql = "SELECT pg_current_wal_lsn() - restart_lsn FROM pg_replication_slots WHERE slot_name = :slot"
-        return next(
-            (Retention(self.slot, int(size or 0)) for (size,) in self.source.query(sql, slot=self.slot)), None
+    def _is_settled(self, family: Family) -> bool:
+        """Return whether `prepare` saw it published as it is now, and outwaited its earlier writers."""
+        if not (self._prepared and (now := self._status.publication)):
+            return True
+        before = self._prepared.status
+        if not before.publication or read_version_mark(before) != read_version_mark(self._status):
+            return False
+        return all(
+            leaf.oid not in self._prepared.unsettled
+            and leaf.find_entries(now) == leaf.find_entries(before.publication)
+            for leaf in family.leaves
         )
 
+    def _explain_unpublished(self, family: Family) -> str:
+        status, publication = self._status, self._status.publication
+        if publication and not family.list_unpublished(publication):
+            if family.is_filtered(publication):
+                return f"the publication {publication.name} has a row filter or a column list for it"
+            if not publication.has_all_actions:
+                return f"the publication {publication.name} leaves out some kinds of change"
+            return ""
+        if (reason := family.explain_unpublishable(status.version)) or not self._prepared:
+            return reason
+        if not requirements.list_foreign(status, [family]):
+            return "it could not be locked to publish it, which the next run will try again"
+        # A new publication takes the place of Towpath's own, so it must hold the other tables too.
+        families = list(self._prepared.families.values()) if status.manages_publication else [family]
+        if len(families) > 20:
+            families = [family]
+        return f"it is not published. Its owner can run: {requirements.render_publishing(status, families)}"
+
+    def explain_lost(self, position: Position) -> str:
+        status, place = self._status, Place.parse(position)
+        server, publication = self._identify(status)
+        if place.server != server:
+            return "the source is another server, or has failed over or been restored"
+        if place.lsn > status.inserted:
+            return RESTORED
+        if not status.slot or status.slot.is_lost or not 0 < status.slot.confirmed <= place.lsn:
+            return MOVED
+        if place.publication != publication:
+            return "the publication was dropped or replaced"
+        self._places.add(place)
+        return ""
+
+    def read(self, starts: Mapping[TableName, Position], changes: ChangedKeys) -> Stretch:
+        status, slot, publication = self._status, self._status.slot, self._status.publication
+        for position in set(starts.values()):
+            if reason := self.explain_lost(position):
+                changes.lose(reason)
+        if not (slot and publication) or status.is_standby:
+            changes.lose(MOVED)
+            return self._skip()
+        places, end = self._places, wait_for_flush(self.source, status)
+        commits = {place.commit for place in places}
+        # The slot falls back in a crash, so it may give again what the target has.
+        applied = min(commits, default=NO_COMMIT)[0]
+        expected = [commit for commit in commits if commit[0] >= slot.confirmed]
+        decoder = Decoder(self._map_relations(), starts, status.snapshot, changes, applied, expected)
+        if end > slot.confirmed:
+            try:
+                self.slot.peek(publication.name, end, decoder)
+            except StepError as error:
+                if error.code not in UNDECODABLE:
+                    raise
+                changes.lose(UNDECODABLE[error.code])
+                return self._skip()
+            if (confirmed := self.slot.read_confirmed()) != slot.confirmed:
+                if not confirmed or any(place.lsn < confirmed for place in places):
+                    changes.lose(MOVED)
+                    return self._skip()
+                # Another run has moved it, but no further than the target is.
+                decoder.unseen.clear()
+        if decoder.unseen:
+            changes.lose(RESTORED)
+            commits = set()
+        end = max(min(end, decoder.first_lacking or end), slot.confirmed)
+        self._is_far = end - slot.confirmed > FAR_BYTES
+        snapshot = sha256(f"{status.started} {status.snapshot.text}".encode()).hexdigest()[:16]
+        return Stretch(
+            str(Place(end, *self._identify(status), max({*commits, decoder.last}), snapshot)),
+            decoder.transactions,
+            EPOCH + timedelta(microseconds=decoder.first[1]) if decoder.transactions else None,
+            bytes=max(end - min((place.lsn for place in places), default=slot.confirmed), 0),
+            is_silent={place.snapshot for place in places} == {snapshot}
+            and not any(family.explain_unlogged() for family in self._families.values()),
+        )
+
+    def _skip(self) -> Stretch:
+        """Return a stretch that could not be decoded. It ends where the log did before the snapshot."""
+        end = self._prepared.status.flushed if self._prepared else 0
+        return Stretch(str(Place(end, *self._identify(self._status))))
+
+    def _map_relations(self) -> dict[int, dict[TableName, Sequence[str]]]:
+        tables: dict[int, dict[TableName, Sequence[str]]] = defaultdict(dict)
+        for table, family in self._families.items():
+            # A publication may give a partition's rows as those of a table above it.
+            for oid in (*(member.oid for member in family.members), *family.root.ancestors):
+                tables[oid][table] = family.key
+        return dict(tables)
+
+    def fingerprint(self, table: TableName) -> str:
+        family = self._families[table]
+        if not family.hint or not self.source.query(
+            "SELECT WHERE has_table_privilege(:oid::oid, 'SELECT')", oid=family.root.oid
+        ):
+            return ""
+        return str(self.source.query(FINGERPRINT.format(table.sql))[0][0])
+
+    def check_snapshot(self, tables: Sequence[TableName]) -> None:
+        if not tables:
+            return
+        # Only another session can answer after a failed statement, or see that a partition has left since.
+        is_failed = self.source.has_failed_transaction
+        if not is_failed:
+            check_used(self.source)
+        if doubted := [table for table in tables if is_failed or self._has_members(table)]:
+            _, now = read_catalog(self.source.side_session, self.options, doubted)
+            for table in doubted:
+                if _list_storage(now.get(table)) != _list_storage(self._families.get(table)):
+                    raise SourceMoved(table)
+
+    def _has_members(self, table: TableName) -> bool:
+        family = self._families.get(table)
+        return bool(family and (len(family.members) > 1 or family.root.kind == "p"))
+
+    def confirm(self, position: Position) -> None:
+        self.source.roll_back()
+        try:
+            with suppress(Stopped):
+                self.slot.advance(Place.parse(position).lsn, is_far=self._is_far)
+        except StepError as error:
+            self.source.monitor.log(
+                f"The replication slot was not advanced. The next run will do so. {error.message}"
+            )
+
+    def format_position(self, position: Position) -> str:
+        return format_lsn(Place.parse(position).lsn)
+
+    def list_requirements(self, tables: Sequence[TableName] = ()) -> list[Requirement]:
+        if read_version(self.source) < requirements.MIN_VERSION:
+            return [requirements.TOO_OLD]
+        status, found = read_catalog(self.source, self.options, tables)
+        blockers = requirements.list_blockers(status, found.values())
+        return (
+            blockers if status.is_standby else [*blockers, *requirements.check_tables(status, found.values())]
+        )
+
+    def _read_status(self) -> Status | None:
+        """Return None for a server on which Towpath can have made nothing."""
+        if read_version(self.source) < requirements.MIN_VERSION:
+            return None
+        return read_catalog(self.source, self.options)[0]
+
+    def measure(self) -> Retention | None:
+        status = self._read_status()
+        if not (status and (slot := status.slot) and slot.is_suitable):
+            return None
+        size = 0 if slot.is_lost or not slot.restart else max(status.inserted - slot.restart, 0)
+        return Retention(slot.name, size, slot.is_lost)
+
+    def unpublish_keyless(self) -> None:
+        status = self._read_status()
+        if status and status.own_publication and not status.is_standby:
+            OwnPublication(self.source, self.options.name).remove_keyless(
+                status.own_publication, status.version
+            )
+
     def release(self) -> None:
-        sql = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = :slot"
-        self.source.query(sql, slot=self.slot)
-        self.source.execute(f"DROP PUBLICATION IF EXISTS {self.publication}")
+        self.source.roll_back()
+        if not (status := self._read_status()):
+            return
+        if status.is_standby:
+            raise requirements.refuse(self.source.endpoint.name, requirements.list_blockers(status, ()))
+        if self.options.slot and status.slot and status.slot.is_suitable and not status.slot.is_lost:
+            self.slot.advance(status.flushed, is_far=True)
+        drop_own(self.source, self.options)
+
+
+def _list_storage(family: Family | None) -> list[tuple[int, int, str]]:
+    return [(one.oid, one.file, one.definition) for one in family.members] if family else []

@@ -28,6 +28,7 @@ from apps.engine.connectors.postgresql import (
     grants,
     scripts,
     types,
+    used_tables,
     value_checks,
     views,
 )
@@ -43,11 +44,12 @@ from apps.engine.connectors.sql.statements import Statement
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.definition.replicate import ParentSource
 from apps.engine.endpoints import Endpoint
-from apps.engine.errors import StepError
+from apps.engine.errors import SourceMoved, StepError
 from apps.engine.monitor import Monitor
 from apps.engine.values.casts import Fit
 
 MERGE_MEMORY = "64MB"
+READ_ATTEMPTS = 3
 LIST_SEQUENCES = """
     SELECT name, sequence FROM unnest(:names::text[]) name, pg_get_serial_sequence(:table, name) sequence
     JOIN pg_sequence ON seqrelid = sequence::regclass
@@ -74,7 +76,7 @@ class PostgreSQL(Session):
 
     def __init__(self, endpoint: Endpoint, monitor: Monitor) -> None:
         super().__init__(endpoint, monitor)
-        self.policy_watch = PolicyWatch(self, self.query)
+        self.policy_watch = PolicyWatch(self, self.query, partial(used_tables.check_used, self))
         self._targets: dict[TableName, Target] = {}
         self.unfilled_views: list[views.View] = []
 
@@ -144,7 +146,16 @@ class PostgreSQL(Session):
 
     def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> CursorReader:
         if not self.in_transaction:
+            # The snapshot is taken before the read waits for its locks, as behind a TRUNCATE and reload.
+            for _ in range(READ_ATTEMPTS - 1):
+                self.begin_reading()
+                with suppress(SourceMoved):
+                    return self._open_reader(source, parameters)
+                self.execute("ROLLBACK")
             self.begin_reading()
+        return self._open_reader(source, parameters)
+
+    def _open_reader(self, source: SourceSpec, parameters: Mapping[str, Any]) -> CursorReader:
         if source.query is None:
             table = self.find_source_table(source)
             relation = f"ONLY {table.name.sql}" if isinstance(source, ParentSource) else table.name.sql

@@ -8,10 +8,8 @@ from apps.engine.connectors.database import TableName
 from apps.engine.connectors.postgresql.prepared import Prepared
 
 # A transaction holds a lock on each table that it has used, also through a view or a function.
-_USED = "SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'relation'"
-LIST_SECURED = Prepared(
-    f"SELECT oid::bigint FROM pg_class WHERE oid = ANY(ARRAY({_USED})) AND relrowsecurity"
-)
+USED = "SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'relation'"
+LIST_SECURED = Prepared(f"SELECT oid::bigint FROM pg_class WHERE oid = ANY(ARRAY({USED})) AND relrowsecurity")
 # Whether the policy `p` holds for the role `r`.
 _APPLIES = """EXISTS (
     SELECT FROM unnest(polroles) named WHERE named = 0 OR pg_has_role(r.oid, nullif(named, 0), 'USAGE')
@@ -22,7 +20,7 @@ LIST_FILTERED = f"""
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace, pg_roles r
     WHERE c.oid IN ({{tables}}) AND NOT rolsuper AND NOT rolbypassrls
       AND (rolname = current_user
-           OR r.oid IN (SELECT relowner FROM pg_class WHERE relkind = 'v' AND oid = ANY(ARRAY({_USED}))))
+           OR r.oid IN (SELECT relowner FROM pg_class WHERE relkind = 'v' AND oid = ANY(ARRAY({USED}))))
       AND (relforcerowsecurity OR NOT pg_has_role(r.oid, relowner, 'USAGE'))
       AND (
         SELECT bool_or(is_open) FILTER (WHERE polpermissive)
@@ -37,9 +35,15 @@ LIST_FILTERED = f"""
 class PolicyWatch:
     """Reports the tables whose policies filter a read: in the log, and in `filtered_tables`."""
 
-    def __init__(self, source: Connector, query: Callable[[str], Sequence[Any]]) -> None:
-        """`query` runs SQL in the read's transaction."""
+    def __init__(
+        self,
+        source: Connector,
+        query: Callable[[str], Sequence[Any]],
+        list_secured: Callable[[], set[int]] | None = None,
+    ) -> None:
+        """`query` runs SQL in the read's transaction. `list_secured` takes the place of LIST_SECURED."""
         self.source, self.query = source, query
+        self._list_secured = list_secured or (lambda: {oid for (oid,) in query(LIST_SECURED)})
         self.checked: set[int] = set()
 
     def check_plan(self, is_affected: Callable[[], bool]) -> None:
@@ -53,11 +57,8 @@ class PolicyWatch:
 
     def check_run(self) -> None:
         """Report policies on the tables that a function reads, which show only once it has run."""
-        if not self.source.filtered_tables and (tables := self._list_secured() - self.checked):
+        if (tables := self._list_secured() - self.checked) and not self.source.filtered_tables:
             self._report(tables)
-
-    def _list_secured(self) -> set[int]:
-        return {oid for (oid,) in self.query(LIST_SECURED)}
 
     def _report(self, tables: set[int]) -> None:
         for row in self.query(LIST_FILTERED.format(tables=", ".join(map(str, tables)))):

@@ -16,6 +16,7 @@ from pyarrow import csv
 
 from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import BATCH_BYTES, number_rows
+from apps.engine.connectors.postgresql.key_lookup import render_lookup
 from apps.engine.connectors.postgresql.session import READER
 from apps.engine.connectors.postgresql.types import plan_conversion
 from apps.engine.connectors.reader import ORDERED, SAMPLE_ROWS, CursorReader, RowFilter, Writers
@@ -158,14 +159,8 @@ class CopyReader(CursorReader):
 
     def narrow_to_keys(self, keys: pa.RecordBatch) -> None:
         names = keys.schema.names
-        values = {f"key{place}": column.to_pylist() for place, column in enumerate(keys.columns)}
-        arrays = self.database.quote_parameters(", ".join(f":{name}::text[]" for name in values), values)
-        typed = (
-            f"{value}::{self.columns[self.places[name]].native_type}"
-            for value, name in zip(values, names, strict=True)
-        )
-        listed = f"SELECT {', '.join(typed)} FROM unnest({arrays}) AS listed({', '.join(values)})"
-        self.condition = f"({', '.join(map(self._refer, names))}) IN ({listed})"
+        columns = [self.columns[self.places[name]] for name in names]
+        self.condition = render_lookup(self.database, list(map(self._refer, names)), columns, keys)
 
     def watch_writers(self, name: str, claim: UUID) -> Writers:
         database, place = self.database, self.places[name]

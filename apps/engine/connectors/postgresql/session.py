@@ -164,7 +164,7 @@ class Session(Database):
         else:
             self._begin("ISOLATION LEVEL READ COMMITTED", lock_timeout="500ms" if short_wait else "0")
 
-    def begin_reading(self) -> None:
+    def begin_reading(self, **settings: str) -> None:
         self._begin(
             "ISOLATION LEVEL REPEATABLE READ READ ONLY",
             TimeZone="UTC",
@@ -172,6 +172,31 @@ class Session(Database):
             synchronize_seqscans="off",
             lock_timeout="0",
             application_name=READER,
+            **settings,
+        )
+
+    @contextmanager
+    def administering(self, *, lock_timeout: str = "0") -> Iterator[None]:
+        """Run the block in a transaction of its own, whose commit waits for no standby."""
+        try:
+            mode = "ISOLATION LEVEL READ COMMITTED READ WRITE"
+            self._begin(mode, lock_timeout=lock_timeout, synchronous_commit="local")
+            yield
+            self.execute("COMMIT")
+        except BaseException:
+            self.roll_back()
+            raise
+
+    def roll_back(self) -> None:
+        """End the transaction if there is one, also after a Stop."""
+        if self._connection:
+            with suppress(psycopg.Error):
+                self._connection.end_transaction("ROLLBACK")
+
+    @property
+    def has_failed_transaction(self) -> bool:
+        return bool(
+            self._connection and self._connection.info.transaction_status == TransactionStatus.INERROR
         )
 
     def _begin(self, mode: str, **settings: str) -> None:

@@ -1,0 +1,148 @@
+"""Keeps Towpath's own publication, and waits for the transactions that began before a table was published.
+
+What such a transaction wrote earlier is never decoded, so the table can join the log only once it has ended.
+"""
+
+import time
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from math import inf
+
+from apps.engine.cdc.postgresql.status import Publication, Status
+from apps.engine.cdc.postgresql.tables import Relation, describe_tables
+from apps.engine.connectors.database import TableName, quote
+from apps.engine.connectors.postgresql.database import PostgreSQL
+from apps.engine.errors import StepError
+
+# The lock does not keep out reads or writes. Autovacuum gives way to it after a second.
+LOCK_TIMEOUT, LOCK_TIMEOUT_EACH = "2s", "50ms"
+TABLES_PER_STATEMENT = 100
+PAUSE_SECONDS = 0.05
+# A table may be locked, or have been dropped or altered since it was described.
+PASSING = (
+    "lock_not_available",
+    "deadlock_detected",
+    "undefined_table",
+    "undefined_object",
+    "duplicate_object",
+)
+OPTIONS = "(publish = 'insert, update, delete, truncate', publish_via_partition_root = false)"
+COMMENT = "Towpath keeps this publication. Version "
+LIST_NAMES = """
+    SELECT nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE c.oid = ANY(:oids::oid[]) ORDER BY c.oid
+"""
+# A transaction keeps its locks until it is visible, also while it is prepared or waits for a standby.
+LIST_WRITERS = """
+    WITH held AS MATERIALIZED (SELECT * FROM pg_locks WHERE granted)
+    SELECT t.relation, x.transactionid::text::bigint FROM held t JOIN held x USING (virtualtransaction)
+    WHERE t.relation = ANY(:oids::oid[]) AND t.mode IN ('RowExclusiveLock', 'AccessExclusiveLock')
+      AND t.database = (SELECT oid FROM pg_database WHERE datname = current_database())
+      AND x.locktype = 'transactionid' AND x.mode = 'ExclusiveLock'
+"""
+
+
+class OwnPublication:
+    """It lists partitions and heirs one by one, so that none is published before Towpath has checked it."""
+
+    def __init__(self, source: PostgreSQL, name: str) -> None:
+        self.source, self.name = source, quote(name)
+
+    def create(self) -> None:
+        self._run(f"CREATE PUBLICATION {self.name} WITH {OPTIONS}")
+
+    def drop(self) -> None:
+        self._run(f"DROP PUBLICATION IF EXISTS {self.name}")
+
+    def reset(self) -> None:
+        """Set its options, and leave all its tables to be settled again."""
+        self._run(f"ALTER PUBLICATION {self.name} SET {OPTIONS}")
+
+    def mark_settled(self, version: str) -> None:
+        """Record at the source that no transaction is open that began before its tables were added."""
+        # Altering it also clears the decoder's cache, which such a transaction spoils in older releases.
+        comment = f"COMMENT ON PUBLICATION {self.name} IS '{COMMENT}{version}'"
+        self._run(f"ALTER PUBLICATION {self.name} SET {OPTIONS}; {comment}")
+
+    def add(self, leaves: Iterable[Relation]) -> None:
+        self._alter("ADD", [leaf.name for leaf in leaves])
+
+    def remove(self, oids: Collection[int]) -> None:
+        if oids:
+            self._alter("DROP", self._name_tables(oids))
+
+    def remove_keyless(self, publication: Publication, version: int) -> None:
+        families = describe_tables(self.source, self._name_tables(publication.tables))
+        self._alter(
+            "DROP", [name for name, one in families.items() if not one.root.can_be_published(version)]
+        )
+
+    def _name_tables(self, oids: Collection[int]) -> list[TableName]:
+        return [TableName(*row) for row in self.source.query(LIST_NAMES, oids=list(oids))]
+
+    def _alter(self, verb: str, tables: Sequence[TableName]) -> None:
+        """Add or drop the tables that can be locked now. The others are left for the next run."""
+        for at in range(0, len(tables), TABLES_PER_STATEMENT):
+            some = tables[at : at + TABLES_PER_STATEMENT]
+            if not self._try(verb, some, LOCK_TIMEOUT) and len(some) > 1:
+                for table in some:
+                    self._try(verb, [table], LOCK_TIMEOUT_EACH)
+
+    def _try(self, verb: str, tables: Sequence[TableName], lock_timeout: str) -> bool:
+        listed = ", ".join(f"ONLY {table.sql}" for table in tables)
+        try:
+            self._run(f"ALTER PUBLICATION {self.name} {verb} TABLE {listed}", lock_timeout)
+        except StepError as error:
+            # A table may also have got another owner.
+            if error.code not in (*PASSING, "insufficient_privilege"):
+                raise
+            return False
+        return True
+
+    def _run(self, sql: str, lock_timeout: str = LOCK_TIMEOUT) -> None:
+        with self.source.administering(lock_timeout=lock_timeout):
+            self.source.execute(sql)
+
+
+def read_version_mark(status: Status) -> str:
+    """Return text that changes when the publication's options were set, other than by `mark_settled`."""
+    if not (publication := status.publication):
+        return ""
+    if status.manages_publication and (mark := (publication.comment or "").removeprefix(COMMENT)).isdecimal():
+        return mark
+    return str(publication.altered_by)
+
+
+def find_recent(status: Status, leaves: Iterable[Relation]) -> dict[int, float]:
+    """Return the tables that may have writers from before they were published, with a bound on the xids."""
+    publication, snapshot = status.publication, status.snapshot
+    assert publication
+    altered_by, recent = snapshot.widen_past(publication.altered_by), {}
+    for leaf in leaves:
+        if entries := leaf.find_entries(publication):
+            added_by = max(snapshot.widen_past(entry.added_by) for entry in entries)
+            if status.manages_publication:
+                if publication.comment is None or added_by > altered_by:
+                    recent[leaf.oid] = inf
+            elif (since := max(added_by, altered_by)) > snapshot.xmin:
+                recent[leaf.oid] = since
+    return recent
+
+
+def wait_for_writers(
+    source: PostgreSQL, status: Status, recent: Mapping[int, float], seconds: float
+) -> set[int]:
+    """Wait for the transactions that have written to these tables. Return the tables that still have one."""
+    if not recent:
+        return set()
+
+    def list_writers() -> set[tuple[int, int]]:
+        rows = source.query(LIST_WRITERS, oids=list(recent))
+        return {(oid, xid) for oid, xid in rows if status.snapshot.widen_running(xid) < recent[oid]}
+
+    deadline = time.monotonic() + seconds
+    if writers := list_writers():
+        source.monitor.log("Waiting for transactions that began before their tables were published.")
+    while writers and time.monotonic() < deadline:
+        source.monitor.stopped.wait(PAUSE_SECONDS)
+        writers &= list_writers()
+    return {oid for oid, _ in writers}
