@@ -1,5 +1,7 @@
 """Keep the counts of runs and parent nodes equal to the sums of their descendants' counts."""
 
+from collections.abc import Sequence
+
 from django.db.models import Model, Sum
 
 from apps.core.db.prepared import execute, store
@@ -27,6 +29,13 @@ def sum_children(node: Node) -> Counts:
 def withdraw_counts(node: Node) -> None:
     """Subtract a superseded attempt's counts from its ancestors and run. The attempt keeps its own."""
     _add_to_ancestors(node, {name: -getattr(node, name) for name in COUNT_FIELDS})
+
+
+def add_counts(siblings: Sequence[Node]) -> None:
+    """Add the counts of new nodes, which were saved with them, to their ancestors and run."""
+    if current := [node for node in siblings if node.is_current]:
+        sums = {name: sum(getattr(node, name) for node in current) for name in COUNT_FIELDS}
+        _add_to_ancestors(current[0], sums)
 
 
 def _add_to_ancestors(node: Node, changes: dict[str, int]) -> None:

@@ -23,7 +23,13 @@ def write_log(run_id: int, node: Node | None, messages: Sequence[Message]) -> No
     """Store a step's log messages, or only its errors if its workflow turns `capture_log` off."""
     if messages and node and not _is_captured(node):
         messages = [one for one in messages if one.level >= logging.ERROR]
-    _store(run_id, node, messages)
+    _store(run_id, [(node, message) for message in messages])
+
+
+def write_each(step: Node, lines: Sequence[tuple[Node, str]]) -> None:
+    """Store a line for each of several nodes of one step, unless its workflow turns `capture_log` off."""
+    if lines and _is_captured(step):
+        _store(step.run_id, [(node, Message(logging.INFO, text)) for node, text in lines])
 
 
 def _is_captured(node: Node) -> bool:
@@ -32,7 +38,7 @@ def _is_captured(node: Node) -> bool:
     return all(one is None or one.capture_log for one in definitions)
 
 
-def _store(run_id: int, node: Node | None, messages: Sequence[Message]) -> None:
+def _store(run_id: int, messages: Sequence[tuple[Node | None, Message]]) -> None:
     """Insert log lines. The caller holds the run's lock, so ids follow the order in which lines commit."""
     if not messages:
         return
@@ -47,11 +53,11 @@ def _store(run_id: int, node: Node | None, messages: Sequence[Message]) -> None:
         return
     if (excess := counted[0][0] - MAX_LINES) > 0:
         notice = f"The log has reached its limit of {MAX_LINES:,} lines. Later lines are not kept."
-        messages = [*messages[:-excess], Message(logging.WARNING, notice)]
+        messages = [*messages[:-excess], (messages[-1][0], Message(logging.WARNING, notice))]
         store(Run(pk=run_id), log_lines=MAX_LINES + 1)
     lines = [
         LogLine(run_id=run_id, node=node, at=one.at, level=one.level, message=make_storable(one.text))
-        for one in messages
+        for node, one in messages
     ]
     if len(lines) <= MAX_PREPARED_ROWS:
         insert_all(lines)
@@ -61,4 +67,4 @@ def _store(run_id: int, node: Node | None, messages: Sequence[Message]) -> None:
 
 def log(run_id: int, node: Node | None, text: str, level: int = logging.INFO) -> None:
     """Log one of Towpath's own lines, such as who started or stopped the run. `capture_log` is ignored."""
-    _store(run_id, node, [Message(level, text)])
+    _store(run_id, [(node, Message(level, text))])

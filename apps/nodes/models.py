@@ -5,7 +5,6 @@ from typing import Self
 from django.db import models
 
 from apps.core.db.indexes import TrigramIndex
-from apps.engine.definition.replicate import ITEM
 from apps.engine.definition.step import Step
 from apps.engine.definition.workflow import Definition
 from apps.permissions.restrict import Ownership, RestrictedQuerySet
@@ -29,11 +28,17 @@ class Kind:
     QUEUE = "queue"  # queues a run of another workflow
     PROBE = "probe"  # looks for work before a run's steps start
     VERIFY = "verify"  # compares a copy's target with its source
+    LOG = "apply_log"  # applies the source's log to all tables of a replicate step
     EXTERNAL = "external"  # not a step: a job that another tool reported
 
 
 CONTAINERS = (Kind.GROUP, Kind.LOOP, Kind.WORKFLOW, Kind.HANDLER)
 CHANGED_ROWS = ~models.Q(loaded=0, deleted=0)
+# The key, in the context of a loop with a log node, of the `digest` of its tables, and how many are `gone`.
+LISTING = "listing"
+TABLES = models.Q(is_replicate=True, iteration__isnull=False) & ~models.Q(kind=Kind.LOG)
+# A log node that failed on one table leaves it to that table's node to show the error.
+REPEATS_TABLE_ERROR = models.Q(kind=Kind.LOG) & ~models.Q(error_step="")
 
 
 class NodeQuerySet(RestrictedQuerySet["Node"]):
@@ -71,7 +76,9 @@ class Node(Tracked):
     iteration = models.PositiveIntegerField(null=True)  # from 1
     label = models.TextField(blank=True)  # the key of its item
     awaits_redo = models.BooleanField(default=False)  # a restart reruns it when its loop has a free slot
-    is_replicate = models.BooleanField(default=False)  # a replicate step's loop, or one of its tables
+    is_replicate = models.BooleanField(default=False)  # a replicate step's loop, or one of its children
+    # Set if the loop ends with a log node. Of these tables, the unchanged ones get no node.
+    listed_tables = models.PositiveIntegerField(null=True)
 
     has_reports = models.BooleanField(default=False)  # it has external jobs as children
 
@@ -147,19 +154,24 @@ class Node(Tracked):
         """The node's display name, without its parents' path."""
         if self.kind == Kind.HANDLER:
             return "on error"
-        if self.is_table:
+        if self.is_replicate and self.iteration:
             return self.label
         return f"{self.step} [{self.label or self.iteration}]" if self.iteration else self.step
 
     @property
     def is_table(self) -> bool:
         """Return whether the node copies one table of a replicate step."""
-        return self.is_replicate and self.iteration is not None
+        return self.is_replicate and self.iteration is not None and not self.is_log
 
     @property
     def is_log(self) -> bool:
         """Return whether the node applies the source's log to the tables of a replicate step."""
-        return self.is_table and "tables" in self.context["items"][ITEM]
+        return self.kind == Kind.LOG
+
+    @property
+    def loop_size(self) -> int | None:
+        """The number of a loop's items, or of a replicate step's tables, once they are listed."""
+        return self.iterations if self.iterations is None else self.listed_tables or self.iterations
 
     @property
     def display_kind(self) -> str:
@@ -268,6 +280,7 @@ class RejectPart(models.Model):
     node = models.ForeignKey(Node, models.CASCADE, related_name="reject_parts")
     causes = models.JSONField()  # a list of [code, column, reason, rows]
     file = models.FileField(upload_to="rejects", max_length=200, blank=True)
+    table = models.TextField(blank=True)  # whose rows they are, if a log node rejected them
 
     ownership = THROUGH_RUN
     objects = RestrictedQuerySet["RejectPart"].as_manager()

@@ -32,8 +32,8 @@ class Cause:
 
 
 class RejectWriter:
-    def __init__(self, node: Node, *, keep_rows: bool) -> None:
-        self.node, self.keep_rows = node, keep_rows
+    def __init__(self, node: Node, *, keep_rows: bool, table: str = "") -> None:
+        self.node, self.keep_rows, self.table = node, keep_rows, table
         self._lines: list[str] = []
         self._size = 0
         self._causes: Counter[tuple[str, str, str]] = Counter()
@@ -51,7 +51,7 @@ class RejectWriter:
         if not self._causes:
             return
         causes = [[*map(make_storable, cause), rows] for cause, rows in self._causes.items()]
-        part = RejectPart(run_id=self.node.run_id, node=self.node, causes=causes)
+        part = RejectPart(run_id=self.node.run_id, node=self.node, causes=causes, table=self.table)
         if self._lines:
             self._store(part)
         else:

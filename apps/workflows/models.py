@@ -193,6 +193,7 @@ class TableList(models.Model):
     stream = models.TextField()  # the step's name in the ledger, then any loop item
     selection = models.TextField()  # The list is out of date once the step has another.
     items = models.JSONField()  # as `ReplicateSpec.make_copy` takes them
+    version = models.ForeignKey(Version, models.SET_NULL, null=True, related_name="+")  # that listed them
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["workflow", "stream"], name="table_list_unique")]

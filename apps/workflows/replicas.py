@@ -22,15 +22,22 @@ def _describe_selection(spec: ReplicateSpec) -> str:
 
 def store_tables(
     workflow: Workflow, stream: str, spec: ReplicateSpec, items: Sequence[Mapping[str, Any]]
-) -> None:
-    """Record the tables that a step has listed. `stream` names the step and any loop items around it."""
-    values = {"selection": _describe_selection(spec) + json.dumps(spec.source.except_), "items": list(items)}
+) -> bool:
+    """Record the tables that a step has listed, and return whether that changed the record.
+
+    `stream` names the step and any loop items around it.
+    """
+    selection = _describe_selection(spec) + json.dumps(spec.source.except_)
+    values = {"selection": selection, "items": list(items), "version_id": workflow.version_id}
+    if workflow.table_lists.filter(stream=stream, **values).exists():
+        return False
     TableList.objects.bulk_create(
         [TableList(workflow=workflow, stream=stream, **values)],
         update_conflicts=True,
         unique_fields=["workflow", "stream"],
         update_fields=list(values),
     )
+    return True
 
 
 def list_copies(workflow: Workflow, *, except_stream: str = "") -> Iterator[tuple[str, CopySpec]]:

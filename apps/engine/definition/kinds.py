@@ -13,7 +13,7 @@ from apps.engine.definition.base import ReadOnly, StepSpec
 PACKAGE = "apps.engine.steps.kinds"
 MAX_NAME_LENGTH = 15  # what `Node.kind` can store
 # The portal gives these kinds to nodes that run no step of the engine.
-RESERVED_NAMES = ("group", "loop", "workflow", "handler", "queue", "probe", "external", "verify")
+RESERVED_NAMES = ("group", "loop", "workflow", "handler", "queue", "probe", "external", "verify", "apply_log")
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,8 @@ from apps.workflows.confirmations import fingerprint, fingerprint_workflow
 from apps.workflows.models import TableUse, Version, Workflow
 from apps.workflows.validity import get_valid_definition
 
-HARMLESS_KINDS = (Kind.GROUP, Kind.LOOP, Kind.HANDLER, Kind.PROBE, *list_read_only_kinds())
+# What a log node has written is on the nodes of its tables.
+HARMLESS_KINDS = (Kind.GROUP, Kind.LOOP, Kind.HANDLER, Kind.PROBE, Kind.LOG, *list_read_only_kinds())
 COMMITTED = Q(kind="copy", status__in=SUCCEEDED, error_code="")
 
 
@@ -58,7 +59,7 @@ def explain_no_undo(member: Member, run: Run) -> str:
         return "Its workflow is archived. Restore it first."
     if reason := explain_busy(member, run.workflow):
         return reason
-    if run.nodes.filter(kind="copy", is_current=True, error_code=OUTCOME_UNKNOWN).exists():
+    if run.nodes.filter(kind__in=("copy", Kind.LOG), is_current=True, error_code=OUTCOME_UNKNOWN).exists():
         return "The outcome of one of its copies is unknown. Restart the run first, which finds it out."
     if not _plan(run)[0]:
         if run.definition.compares and not (run.loaded or run.deleted):

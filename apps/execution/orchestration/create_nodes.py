@@ -23,6 +23,7 @@ from apps.workflows.models import Version, Workflow
 
 MAX_DEPTH = 100  # of the tree, with loops and nested workflows
 LABEL_LENGTH = 200
+LOG_LABEL = "change log"  # No table is named so: in a source that has a log, each name has a schema.
 NOTHING_NEW = "There was nothing new to load."
 
 
@@ -63,17 +64,23 @@ def make_iteration(loop: Node, index: int, item: Any, now: datetime) -> Node:
     return node
 
 
+def make_log_node(loop: Node, now: datetime) -> Node:
+    """Return an unsaved node that applies the log. It has no item, so its stream is the step's."""
+    node = make_node(loop.run, loop, loop.step, Kind.LOG, now)
+    node.iteration, node.is_replicate = loop.iterations_started + 1, True
+    node.label, node.path = LOG_LABEL, f"{loop.path}[{LOG_LABEL}]"
+    return node
+
+
 def make_attempt(previous: Node, now: datetime) -> Node:
     """Return an unsaved node for another attempt at the same step or iteration."""
     parent = previous.parent
     node = make_node(previous.run, parent, previous.step, previous.kind, now)
     node.path, node.iteration, node.label = previous.path, previous.iteration, previous.label
-    node.context = {
-        **node.context,
-        **{key: previous.context[key] for key in ("items", "keys") if previous.iteration},
-    }
-    if previous.iteration:
-        node.kind, node.is_replicate = node.spec.node_kind, previous.is_replicate
+    node.is_replicate = previous.is_replicate and bool(previous.iteration)
+    if previous.iteration and not previous.is_log:
+        node.kind = node.spec.node_kind
+        node.context = {**node.context, **{key: previous.context[key] for key in ("items", "keys")}}
     follow(node, previous)
     return node
 

@@ -1,7 +1,7 @@
 """Record the end of a node or a run. The caller holds the run's lock."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from apps.core.db.prepared import store
@@ -10,7 +10,7 @@ from apps.engine.definition.undo import UndoSpec
 from apps.engine.job import Result
 from apps.engine.monitor import Counts
 from apps.execution.models import TableLoad
-from apps.execution.orchestration import verify_runs
+from apps.execution.orchestration import log_tables, verify_runs
 from apps.execution.orchestration.lock_waiters import wake_waiters
 from apps.execution.orchestration.same_work import resolve_failures
 from apps.execution.outbox import publish_end
@@ -56,6 +56,8 @@ def end_node(node: Node, outcome: Outcome, now: datetime) -> None:
         _mark_undone(node, now)
     if node.kind == "reset" and outcome.counts.deleted and isinstance(spec := node.spec.action, ResetSpec):
         withdraw_proofs(node.run, table__in=spec.truncate)
+    if node.is_log and outcome.status in SUCCEEDED:
+        outcome = _hand_to_tables(node, outcome, now)
     is_listing_again = node.iterations is None and node.iterations_started
     set_counts(
         node,
@@ -82,6 +84,16 @@ def end_node(node: Node, outcome: Outcome, now: datetime) -> None:
         log(node.run_id, node, f"Stopped. {outcome.warning}".strip(), logging.WARNING)
     if node.has_begun or outcome.status != Status.SUCCESS:  # Otherwise it only read, and took no locks.
         wake_waiters(release_locks(node, unsettled=outcome.unsettled))
+
+
+def _hand_to_tables(node: Node, outcome: Outcome, now: datetime) -> Outcome:
+    """Record what a log node did to each table on a node of that table, and return what is left."""
+    outputs, warning = dict(outcome.result.outputs), outcome.warning
+    reports = outputs.pop("tables", [])
+    log_tables.record_tables(node, reports, now)
+    for text in (text for report in reports for text in report["warnings"]):
+        warning = warning.replace(text, "", 1).strip()
+    return succeed(Counts(), [warning] if warning else [], replace(outcome.result, outputs=outputs))
 
 
 def _mark_undone(node: Node, now: datetime) -> None:

@@ -11,7 +11,14 @@ from django.db.models import QuerySet
 from apps.core.db.prepared import fetch, prepared, store
 from apps.engine.definition.durations import to_seconds
 from apps.execution.orchestration import loops, replicas, retry
-from apps.execution.orchestration.create_nodes import begin, follow, make_attempt, make_iteration, make_node
+from apps.execution.orchestration.create_nodes import (
+    begin,
+    follow,
+    make_attempt,
+    make_iteration,
+    make_log_node,
+    make_node,
+)
 from apps.execution.orchestration.finish import Outcome, end_node, end_run
 from apps.execution.orchestration.no_work import check_for_changes, repeats_a_success, trim_idle_run
 from apps.execution.orchestration.planner import SEVERITY, State, combine, plan_loop, plan_steps
@@ -61,6 +68,8 @@ class PlanningPass:
         if outcome.status == Status.FAILED and node.may_be_ignored:
             outcome = replace(outcome, status=Status.WARNING, warning=outcome.error)
             retry.find_below(self.run, node).filter(status__in=ENDED_BADLY).update(is_excused=True)
+        if node.is_log and outcome.status == Status.FAILED:
+            outcome = replicas.blame_table(node, outcome, self.now)
         end_node(node, outcome, self.now)
         if again:
             self._repeat(node, self.now, retries=node.retries, losses=node.losses + 1)
@@ -177,8 +186,6 @@ class PlanningPass:
         unstarted = loop.iterations - loop.iterations_started
         stops_on_error = spec.stop_on_error and self.run.scope != Scope.VERIFY
         left, active = len(redo) + unstarted, len(_list_active(self.run.pk, loop.pk))
-        if loop.spec.replicate and loop.spec.replicate.follows_log and left and (active or left > 1):
-            left -= 1  # The log is the last item, and waits for the tables that load alone.
         starting = plan_loop(
             left=left,
             active=active,
@@ -186,16 +193,7 @@ class PlanningPass:
             halted=self._is_stopping or (stops_on_error and bool(_peek_failed(self.run.pk, loop.pk))),
         )
         if starting is None:
-            children = self._find_children(loop)
-            found = [status for status in SEVERITY if children.filter(status=status).exists()]
-            if unstarted:
-                found.append(Status.CANCELLED)
-                notice = f"{unstarted:,} {loop.iteration_noun}s did not start."
-                log(self.run.pk, loop, notice, logging.WARNING)
-            outcome = replace(summarise(children, combine(found)), counts=loop.counts)
-            if loop.warning and outcome.status == Status.SUCCESS:  # from listing its items
-                outcome = replace(outcome, status=Status.WARNING, warning=f"{loop.path}: {loop.warning}")
-            self.finish(loop, replicas.conclude(children, outcome) if loop.is_replicate else outcome)
+            self._conclude_loop(loop, at)
         elif starting and self._created >= NODES_PER_PASS:
             store(loop, ready_at=at)
             self._queued[loop.agent] += 1
@@ -205,10 +203,39 @@ class PlanningPass:
                 self._repeat(node, at, is_counted=False, is_automatic=self._is_automatic(loop))
             self._start_iterations(loop, starting - len(redo[:starting]), at)
 
+    def _conclude_loop(self, loop: Node, at: datetime) -> None:
+        """End a loop whose iterations have ended, unless it has yet to apply a log."""
+        children = self._find_children(loop)
+        last_log = children.filter(kind=Kind.LOG).first() if loop.listed_tables and loop.iterations else None
+        is_log_due = bool(loop.listed_tables) and (last_log is None or last_log.awaits_redo)
+        if is_log_due and not self._is_stopping:
+            self._start_log(loop, last_log, at)
+            return
+        found = [status for status in SEVERITY if _peek_status(self.run.pk, loop.pk, status.value)]
+        if unstarted := (loop.iterations or 0) - loop.iterations_started:
+            notice = f"{unstarted:,} {loop.iteration_noun}s did not start."
+            log(self.run.pk, loop, notice, logging.WARNING)
+        if unstarted or is_log_due:
+            found.append(Status.CANCELLED)
+        outcome = replace(summarise(children, combine(found)), counts=loop.counts)
+        if loop.warning and outcome.status == Status.SUCCESS:  # from listing its items
+            outcome = replace(outcome, status=Status.WARNING, warning=f"{loop.path}: {loop.warning}")
+        self.finish(loop, replicas.conclude(loop, children, outcome) if loop.is_replicate else outcome)
+
+    def _start_log(self, loop: Node, previous: Node | None, at: datetime) -> None:
+        if previous:
+            previous.run = self.run
+            self._repeat(previous, at, is_counted=False, is_automatic=self._is_automatic(loop))
+        else:
+            node = make_log_node(loop, self.now)
+            store(loop, iterations=node.iteration, iterations_started=node.iteration)
+            self._begin(node, at)
+
     def _list_redos(self, loop: Node, limit: int) -> list[Node]:
         if not _peek_redo(loop.pk):
             return []
-        return list(Node.objects.filter(parent=loop, awaits_redo=True).order_by("id")[:limit])
+        redos = Node.objects.filter(parent=loop, awaits_redo=True).exclude(kind=Kind.LOG)
+        return list(redos.order_by("id")[:limit])
 
     def _start_iterations(self, loop: Node, count: int, at: datetime) -> None:
         if not count:
@@ -307,6 +334,11 @@ def _list_active(run_id: int, loop_id: int) -> QuerySet[Node, int]:
 def _peek_active(run_id: int, parent_id: int | None) -> QuerySet[Node, int]:
     active = _find_children(run_id, parent_id).filter(status__in=ACTIVE)
     return active.order_by().values_list("pk", flat=True)[:1]
+
+
+@prepared
+def _peek_status(run_id: int, loop_id: int, status: str) -> QuerySet[Node, int]:
+    return _find_children(run_id, loop_id).filter(status=status).order_by().values_list("pk", flat=True)[:1]
 
 
 @prepared

@@ -2,8 +2,8 @@
 
 import errno
 import logging
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import datetime
 from functools import partial
 
@@ -41,6 +41,7 @@ from apps.execution.worker.claims import (
 from apps.execution.worker.heartbeat import Heartbeat, Reason
 from apps.execution.worker.log_node import apply_log
 from apps.execution.worker.recovery import hand_to_recovery, take_back
+from apps.execution.worker.replicate_items import list_tables
 from apps.execution.worker.traces import format_trace
 from apps.locks.services import label_keys, release_locks, request_locks
 from apps.nodes.counts import set_counts
@@ -66,15 +67,16 @@ def work_on(node: Node, *, may_exit: bool = False, pool: ConnectionPool | None =
     """Run a node to its end. With `may_exit`, a step that ignores Stop ends this whole process.
 
     The caller must look for more work afterwards, since no other worker is woken for the next node.
-    A replicated table leaves its connections in `pool`, which the caller must close when it finds no work.
+    A replicate step leaves its connections in `pool`, which the caller must close when it finds no work.
     """
+    owner = _find_pool_owner(node)
     if pool is not None:
-        pool.assign(node.parent_id if node.is_table else None)
+        pool.assign(owner)
     if node.lease_until is None:
         _resume_loop(node)
         return
     heartbeat = Heartbeat(node, may_exit=may_exit)
-    heartbeat.monitor.pool = pool if node.is_table else None
+    heartbeat.monitor.pool = pool if owner else None
     heartbeat.start()
     with suppress(MustWait, ClaimLost):
         try:
@@ -83,6 +85,13 @@ def work_on(node: Node, *, may_exit: bool = False, pool: ConnectionPool | None =
             heartbeat.end()
         # A connection may have died while the step ran. If a try does commit, the next finds no claim.
         outages.persist(partial(_record, node, heartbeat, conclude))
+
+
+def _find_pool_owner(node: Node) -> int | None:
+    """Return the replicate step whose nodes may share connections with this one."""
+    if not node.is_replicate:
+        return None
+    return node.parent_id if node.iteration else node.pk
 
 
 @retry_on_deadlock
@@ -140,11 +149,10 @@ def _join_queues(node: Node, tables: list[Table]) -> bool:
             log(node.run_id, node, f"Waiting for {', '.join(dict.fromkeys(one.label for one in tables))}.")
             refresh_status(fetch(Run, node.run_id))
         elif version:
-            record_table_uses(version, tables, now, is_copy=node.kind == "copy")
+            is_copy = node.kind in ("copy", Kind.LOG)
+            record_table_uses(version, tables, now, is_copy=is_copy)
             loads = [
-                TableLoad(node=node, identity=TableUse.digest(one))
-                for one in tables
-                if one.name or node.kind == "copy"
+                TableLoad(node=node, identity=TableUse.digest(one)) for one in tables if one.name or is_copy
             ]
             insert_all(loads, on_conflict="DO NOTHING")
     return granted
@@ -158,11 +166,14 @@ def _attempt(node: Node, heartbeat: Heartbeat) -> Conclusion:
             case Kind.QUEUE:
                 return _queue_run
             case Kind.LOOP:
-                items = jobs.list_items(node, heartbeat)
-                return partial(_open_loop, items, make_storable(" ".join(heartbeat.monitor.warnings)))
+                with _closing_pool_on_error(heartbeat):
+                    listing = (list_tables if node.is_replicate else jobs.list_items)(node, heartbeat)
+                return partial(_open_loop, listing, make_storable(" ".join(heartbeat.monitor.warnings)))
             case Kind.PROBE:
                 return partial(_finish, jobs.probe_for_work(node, heartbeat))
-        return partial(_finish, _run_step(node, heartbeat))
+        run = apply_log if node.is_log else jobs.run_step
+        with _closing_pool_on_error(heartbeat):
+            return partial(_finish, run(node, heartbeat, partial(take_locks, node)))
     except (MustWait, ClaimLost):
         raise
     except CommitInDoubt as doubt:
@@ -186,9 +197,10 @@ def _attempt(node: Node, heartbeat: Heartbeat) -> Conclusion:
     return partial(_finish, Outcome(status, counts, error_code=code, error=message, trace=trace))
 
 
-def _run_step(node: Node, heartbeat: Heartbeat) -> Outcome:
+@contextmanager
+def _closing_pool_on_error(heartbeat: Heartbeat) -> Iterator[None]:
     try:
-        return (apply_log if node.is_log else jobs.run_step)(node, heartbeat, partial(take_locks, node))
+        yield
     except BaseException:
         if pool := heartbeat.monitor.pool:
             pool.close()
@@ -258,9 +270,8 @@ def _await_file(awaited: FileAwaited, node: Node, now: datetime) -> None:
         refresh_status(node.run)
 
 
-def _open_loop(items: list[object], warning: str, node: Node, now: datetime) -> None:
-    if node.iterations_started:
-        items = replicas.merge_listing(node, items, now)
+def _open_loop(listing: replicas.Listing, warning: str, node: Node, now: datetime) -> None:
+    items = replicas.open_listing(node, listing, now)
     loops.store_items(node, items)
     node.warning = warning
     find_held(node).update(iterations=len(items), has_begun=True, warning=warning, **UNCLAIMED)

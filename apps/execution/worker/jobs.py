@@ -28,19 +28,18 @@ from apps.engine.monitor import Monitor
 from apps.execution.orchestration import loops
 from apps.execution.orchestration.create_nodes import make_node
 from apps.execution.orchestration.finish import Outcome, succeed
+from apps.execution.orchestration.replicas import Listing
 from apps.execution.orchestration.variables import gather_bound_values, gather_variables, name_stream
-from apps.execution.orchestration.verify_runs import is_chosen
 from apps.execution.triggers.webhook import open_endpoints
 from apps.execution.worker.change_choices import add_choices
 from apps.execution.worker.file_wait import look_for_files
 from apps.execution.worker.heartbeat import PROBE_TIMEOUT, Heartbeat
 from apps.execution.worker.openlineage import make_reporting_environment
 from apps.execution.worker.recovery import settle_earlier_claims
-from apps.execution.worker.table_lists import register_tables
 from apps.execution.worker.table_loaders import find_loaders
 from apps.nodes.models import Kind, Node, RejectPart
 from apps.nodes.rejects import RejectWriter, read_rejects
-from apps.runs.models import DRY_SCOPES, Scope
+from apps.runs.models import Scope
 from apps.runs.status import Status
 from apps.verification.models import DIFFERENCES
 from apps.verification.records import identify_part
@@ -68,7 +67,7 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
     access = find_access(node.tenant_id)
     with open_endpoints(node.run, action, access) as endpoints, TargetSession() as session:
         heartbeat.endpoints = endpoints
-        job = _make_job(
+        job = make_job(
             node,
             heartbeat,
             stream=name_stream(origin),
@@ -86,24 +85,17 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
             return earlier
         keeper = RejectWriter(node, keep_rows=getattr(action, "diagnostics", True))
         job = replace(
-            job,
+            equip_load(node, job, action),
             parameters=(node.run.parameters if rejecter else {}) | gather_bound_values(origin, variables),
             find_loaders=partial(find_loaders, node, tables),
-            for_date=_find_date(node),
             keep_rejects=keeper.add,
             prepare_commit=keeper.save,
             reload=_make_reload(rejecter) if rejecter else None,
-            keeping=_find_keeping(node),
             access=access,
             programs=settings.TOWPATH_PROGRAMS.offer_to(node.run.tenant.slug),
             reporting=make_reporting_environment(node),
-            is_test_run=node.run.scope == Scope.TEST,
-            is_repair=node.run.scope == Scope.REPAIR or (node.run.scope == Scope.RELOAD and node.is_table),
-            mask_key=load_mask_key(node.tenant_id)
-            if isinstance(action, CopySpec) and action.needs_mask_key
-            else b"",
-            varying_constants=_list_varying_constants(node.spec.action, action),
-            may_be_idle=node.definition.compares,
+            is_repair=repairs(node),
+            varying_constants=list_varying_constants(node.spec.action, action),
         )
         try:
             with session:  # Closing it rolls back, which must not wait for the rejected rows to be saved.
@@ -119,35 +111,42 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
     return succeed(monitor.counts, [scrub(text, endpoints) for text in monitor.warnings], result)
 
 
-def list_items(node: Node, heartbeat: Heartbeat) -> list[Any]:
-    """Return the items of a loop over a query's rows, over files, or over tables to replicate."""
-    from apps.engine.cdc.joining import plan_items
+def equip_load(node: Node, job: Job, action: object) -> Job:
+    """Return the job with the settings that are the same for all that the node loads."""
+    needs_mask_key = isinstance(action, CopySpec | ReplicateSpec) and action.needs_mask_key
+    return replace(
+        job,
+        for_date=_find_date(node),
+        keeping=_find_keeping(node),
+        is_test_run=node.run.scope == Scope.TEST,
+        mask_key=load_mask_key(node.tenant_id) if needs_mask_key else b"",
+        may_be_idle=node.definition.compares,
+    )
+
+
+def repairs(node: Node) -> bool:
+    """Return whether the node must compare all rows. That is how a replica loads rejected rows again."""
+    return node.run.scope == Scope.REPAIR or (node.run.scope == Scope.RELOAD and node.is_replicate)
+
+
+def list_items(node: Node, heartbeat: Heartbeat) -> Listing:
+    """List the items of a loop over a query's rows, or over files."""
     from apps.engine.steps.items import list_files, list_query
-    from apps.execution.worker.replicate_items import list_replicated
 
     loop, variables = loops.get_loop(node), gather_variables(node)
     assert loop.connection is not None
     heartbeat.allow(node.spec.timeout)
-    replicate = node.spec.replicate
-    names = replicate.connections if replicate else [loop.connection]
-    heartbeat.endpoints = load_endpoints(node.tenant_id, names)
+    heartbeat.endpoints = load_endpoints(node.tenant_id, [loop.connection])
     bound = gather_bound_values(node, variables, with_own=False)
-    job = _make_job(node, heartbeat, stream=name_stream(node), parameters=bound)
+    job = make_job(node, heartbeat, stream=name_stream(node), parameters=bound)
     endpoint = heartbeat.endpoints[loop.connection]
-    if replicate:
-        items: list[Any] = list_replicated(node, variables, job)
-        register_tables(node, items)
-        if chosen := node.run.only_tables:
-            items = [item for item in items if is_chosen(item["target"], chosen)]
-        if replicate.follows_log and node.run.scope not in DRY_SCOPES:
-            mask_key = load_mask_key(node.tenant_id) if replicate.needs_mask_key else b""
-            items = plan_items(fill_spec(replicate, variables), items, replace(job, mask_key=mask_key))
-    elif loop.query:
+    items: list[Any]
+    if loop.query:
         items = list_query(endpoint, loop.query, job, MAX_ITERATIONS)
     else:
         items = list_files(endpoint, fill({"path": loop.path}, variables)["path"], job, MAX_ITERATIONS)
     loops.check_items(node, items)
-    return items
+    return Listing(items)
 
 
 def probe_for_work(probe: Node, heartbeat: Heartbeat) -> Outcome:
@@ -161,7 +160,7 @@ def probe_for_work(probe: Node, heartbeat: Heartbeat) -> Outcome:
         copy = add_choices(fill_spec(copy, variables), node, variables)
         with open_endpoints(probe.run, copy, find_access(probe.tenant_id)) as heartbeat.endpoints:
             bound = gather_bound_values(node, variables)
-            job = _make_job(
+            job = make_job(
                 probe, heartbeat, stream=name_stream(node), parameters=bound, for_date=_find_date(node)
             )
             if copy.source.waits or has_work(copy, job):
@@ -175,12 +174,12 @@ def _disconnect(session: TargetSession, monitor: Monitor) -> None:
         monitor.pool.close()
 
 
-def _make_job(node: Node, heartbeat: Heartbeat, **extras: Any) -> Job:
+def make_job(node: Node, heartbeat: Heartbeat, **extras: Any) -> Job:
     assert node.claim is not None
     return Job(heartbeat.endpoints, node.claim, heartbeat.monitor, run_id=node.run_id, **extras)
 
 
-def _list_varying_constants(written: object, filled: object) -> list[str]:
+def list_varying_constants(written: object, filled: object) -> list[str]:
     """Return the constants of a copy that vary. `written` is its step's action, with the placeholders."""
     if isinstance(written, ReplicateSpec) and isinstance(filled, CopySpec) and filled.replica:
         written = written.tables.get(filled.replica.options)

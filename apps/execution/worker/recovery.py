@@ -127,15 +127,20 @@ def settle_earlier_claims(
     unsettled = find_unsettled(node) if tables else []
     if unsettled or node.doubted_claims:
         disconnect()  # Settling needs a connection too, and the target's user may be allowed only one.
-    for earlier in unsettled:
-        # Another connection to the same table may keep its ledger in another schema.
-        is_its_own = _find_target(earlier) == (node.tenant_id, target.name)
-        settle_late(earlier, target, is_its_own=is_its_own)
+    settle_each(unsettled, node, target)
     for claim in node.doubted_claims:
         if (settlement := _settle(target, UUID(claim))).outcome == "done":
             RejectPart.objects.filter(run=node.run_id, node__claim=claim).update(node=node)
             return succeed(settlement.counts, settlement.warnings, Result(settlement.result.outputs))
     return None
+
+
+def settle_each(unsettled: list[Node], node: Node, target: Endpoint) -> None:
+    """Settle earlier nodes through the connection that `node` writes to."""
+    for earlier in unsettled:
+        # Another connection to the same table may keep its ledger in another schema.
+        is_its_own = _find_target(earlier) == (node.tenant_id, target.name)
+        settle_late(earlier, target, is_its_own=is_its_own)
 
 
 def settle_late(node: Node, target: Endpoint, *, is_its_own: bool = True) -> None:

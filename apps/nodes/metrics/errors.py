@@ -3,9 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from django.db.models import Case, Count, Min, Q, TextField, When
+from django.db.models import Case, Count, Min, TextField, When
 
-from apps.nodes.models import Node
+from apps.nodes.models import TABLES, Node
 from apps.nodes.rejects import find_parts
 from apps.permissions.models import Member
 from apps.runs.models import Run
@@ -31,7 +31,7 @@ def count_failures(run: Run, member: Member) -> list[ErrorCount]:
     """Count failed steps, ignored ones included. A parent that only repeats its child's error is left out."""
     nodes = Node.objects.restrict(member).filter(run=run)
     failed = nodes.filter(status__in=(*ENDED_BADLY, Status.WARNING), is_current=True, error_step="")
-    codes = failed.exclude(error_code="").annotate(of_table=Q(is_replicate=True, iteration__isnull=False))
+    codes = failed.exclude(error_code="").annotate(of_table=TABLES)
     groups = codes.values_list("error_code", "of_table").annotate(count=Count("pk"), at=Min("pk"))
     totals = list(groups.order_by("-count", "at")[:MAX_CODES])
     firsts = nodes.only("path", "error").in_bulk([pk for *_, pk in totals])

@@ -52,7 +52,7 @@ class Metric:
 
 def has_flat_metrics(run: Run, member: Member) -> bool:
     nodes = Node.objects.restrict(member).filter(run=run)
-    if nodes.filter(kind=COPY).exists():
+    if nodes.filter(kind__in=(COPY, Kind.LOG)).exists():
         return True
     if run.received or run.loaded:
         return _find_leaves(nodes).filter(Q(received__gt=0) | Q(loaded__gt=0)).exists()
@@ -79,7 +79,7 @@ class FlatMetrics:
         split: defaultdict[int | None, list[str]] = defaultdict(list)
         for (version, step), totals in steps.items():
             chosen = [options[pk] for pk in (run.version_id, version) if pk in options]
-            moves_rows = any(one["copies"] or one["received"] or one["loaded"] for one in totals)
+            moves_rows = any(one[name] for one in totals for name in ("copies", "logs", "received", "loaded"))
             if not (moves_rows or any(one.all_steps for one in chosen)):
                 continue
             if any(one.split_iterations for one in chosen):
@@ -130,8 +130,8 @@ class FlatMetrics:
         if not nodes:
             return None  # A restart has just superseded these nodes.
         line = self._describe(min(nodes, key=lambda node: (not node.error, not node.warning, -node.pk)))
-        line.executions = sum(one["count"] for one in totals)
-        if line.executions == 1:
+        line.executions = sum(one["count"] for one in totals) or 1
+        if line.executions == 1 and not any(one["logs"] for one in totals):
             return line
         statuses = {one["status"] for one in totals}
         is_active = not statuses.isdisjoint(ACTIVE)
@@ -173,8 +173,9 @@ def _find_leaves(nodes: QuerySet[Node]) -> QuerySet[Node]:
 def _total_steps(nodes: QuerySet[Node]) -> dict[tuple[int | None, str], list[dict[str, Any]]]:
     """Return each step's totals by status, with workflows and their steps in order of starting."""
     totals = nodes.values("version", "step", "status").annotate(
-        count=Count("pk"),
+        count=Count("pk", filter=~Q(kind=Kind.LOG)),
         copies=Count("pk", filter=Q(kind=COPY)),
+        logs=Count("pk", filter=Q(kind=Kind.LOG)),
         first=Min("pk"),
         last=Max("pk"),
         start=Min("started_at"),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from django.db.models import Count, F, Sum
 
-from apps.nodes.models import Kind, Node
+from apps.nodes.models import REPEATS_TABLE_ERROR, Kind, Node
 from apps.runs.status import ENDED_BADLY
 
 RANGE_SIZE = 100
@@ -31,7 +31,9 @@ def tally_loops(nodes: Iterable[Node]) -> dict[int, Tally]:
     children = Node.objects.filter(parent__in=loops, run=next(iter(loops.values())).run_id).order_by()
     # An iteration that has been tried again counts once, by its latest attempt.
     latest = children.filter(is_current=True)
-    failed = latest.filter(status__in=ENDED_BADLY).annotate(range=(F("iteration") - 1) / RANGE_SIZE)
+    failed = latest.filter(~REPEATS_TABLE_ERROR, status__in=ENDED_BADLY).annotate(
+        range=(F("iteration") - 1) / RANGE_SIZE
+    )
     for pk, index, count in failed.values_list("parent", "range").annotate(count=Count("pk")):
         tallies[pk].failures_by_range[index] = count
     repeated = latest.filter(attempt__gt=1).values_list("parent")

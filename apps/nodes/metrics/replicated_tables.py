@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from django.db import models
-from django.db.models import Case, Count, Q, QuerySet, Value, When
+from django.db.models import Case, Count, OuterRef, Q, QuerySet, Subquery, TextField, Value, When
 
-from apps.nodes.models import Kind, Node
-from apps.runs.status import ACTIVE, ENDED_BADLY, ENDED_WELL, Status
+from apps.nodes.models import LISTING, TABLES, Kind, Node
+from apps.runs.status import ACTIVE, ENDED_BADLY, ENDED_WELL, OUTCOME_UNKNOWN, SUCCEEDED, Status
 
 TABLE_ADDED = "table_added"
 HAS_SCHEMA_CHANGES = Q(outputs__has_key="schema_changes")
@@ -22,6 +22,7 @@ class Outcome(models.TextChoices):
     RUNNING = "running"
     WAITING = "waiting"
     STOPPED = "stopped"
+    NOT_APPLIED = "not_applied", "Not applied"
     SKIPPED = "skipped"
     GONE = "gone", "Gone from the source"
     CHANGED = "changed"
@@ -40,12 +41,21 @@ CONDITIONS = {
     Outcome.CHANGED: Q(loaded__gt=0) | Q(deleted__gt=0) | HAS_SCHEMA_CHANGES,
     Outcome.UNCHANGED: Q(status__in=ENDED_WELL),
 }
+# The outcome of the tables that have no node, by the status of their log node.
+AFTER_LOG: dict[str, Outcome] = {
+    **dict.fromkeys((*ENDED_BADLY, Status.CANCELLED), Outcome.NOT_APPLIED),
+    **dict.fromkeys(ACTIVE, Outcome.WAITING),
+    **dict.fromkeys((Status.RUNNING, Status.STOPPING), Outcome.RUNNING),
+    **dict.fromkeys(SUCCEEDED, Outcome.UNCHANGED),
+    OUTCOME_UNKNOWN: Outcome.FAILED,
+}
 
 
 @dataclass(frozen=True)
 class Summary:
     outcomes: dict[Outcome, int]  # only those that occur, most urgent first
     not_started: int  # tables that have no node, because a step starts only a few at a time
+    unlisted: int = 0  # tables among the outcomes that have no node, because they follow a log
 
     @property
     def total(self) -> int:
@@ -65,7 +75,7 @@ def find_tables(nodes: QuerySet[Node]) -> QuerySet[Any]:
     """Return the latest attempt at each table, with its `outcome` and an `urgency` to sort by."""
     outcome = Case(*(When(test, then=Value(one.value)) for one, test in CONDITIONS.items()))
     urgency = Case(*(When(test, then=Value(rank)) for rank, test in enumerate(CONDITIONS.values())))
-    tables = nodes.filter(is_replicate=True, is_current=True).exclude(iteration=None)
+    tables = nodes.filter(TABLES, is_current=True)
     return tables.annotate(outcome=outcome, urgency=urgency)
 
 
@@ -76,15 +86,41 @@ def find_steps(nodes: QuerySet[Node]) -> QuerySet[Node]:
 
 def summarise_tables(nodes: QuerySet[Node]) -> Summary:
     """Count the tables of the replicate steps among the nodes, by outcome."""
-    found = Counter(dict(find_tables(nodes).order_by().values_list("outcome").annotate(Count("pk"))))
-    not_started = 0
-    for total, started, status in find_steps(nodes).values_list(
-        "iterations", "iterations_started", "run__status"
+    found, with_nodes, not_started, unlisted = Counter[str](), Counter[int](), 0, 0
+    groups = find_tables(nodes).order_by().values_list("parent", "outcome").annotate(Count("pk"))
+    for step, outcome, count in groups:
+        found[outcome] += count
+        with_nodes[step] += 0 if outcome == Outcome.SKIPPED else count
+    log = Node.objects.filter(parent=OuterRef("pk"), run=OuterRef("run"), kind=Kind.LOG, is_current=True)
+    ending = Case(
+        When(error_code=OUTCOME_UNKNOWN, then="error_code"), default="status", output_field=TextField()
+    )
+    steps = find_steps(nodes).annotate(
+        log_status=Subquery(log.filter(awaits_redo=False).values(ending=ending)[:1])
+    )
+    for pk, total, started, listed, listing, log_status, status in steps.values_list(
+        "pk",
+        "iterations",
+        "iterations_started",
+        "listed_tables",
+        f"context__{LISTING}",
+        "log_status",
+        "run__status",
     ):
-        not_started += total - started if total else 0
-        if status == Status.NO_WORK:  # Such a run keeps no nodes for its tables.
-            found[Outcome.UNCHANGED] += started
-    return Summary({one: found[one] for one in Outcome if found[one]}, not_started)
+        is_idle = status == Status.NO_WORK  # Such a run keeps no nodes for its tables.
+        if not listed:
+            not_started += total - started if total else 0
+            found[Outcome.UNCHANGED] += started if is_idle else 0
+            continue
+        found[Outcome.GONE] += listing["gone"]
+        unlisted += listing["gone"]
+        rest = max(listed - listing["gone"] - with_nodes[pk], 0)
+        if outcome := Outcome.UNCHANGED if is_idle else AFTER_LOG.get(log_status):
+            found[outcome] += rest
+            unlisted += rest
+        else:
+            not_started += rest
+    return Summary({one: found[one] for one in Outcome if found[one]}, not_started, unlisted)
 
 
 def read_schema_changes(node: Node) -> list[SchemaChange]:

@@ -20,6 +20,7 @@ ACTIVITIES = {
 ACTIVITIES_BY_KIND = {
     Kind.LOOP: "Listing items",
     "replicate": "Listing tables",
+    Kind.LOG: "Reading the log",
     Kind.PROBE: "Checking for work",
 }
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from math import ceil
 
 from django.db.models import Count, Min, Q, QuerySet, Sum
+from django.db.models.functions import Coalesce
 
 from apps.engine.definition.dependencies import Flow, name_handler
 from apps.engine.definition.workflow import Definition
-from apps.nodes.models import Kind, Node
+from apps.nodes.models import REPEATS_TABLE_ERROR, Kind, Node
 from apps.runs.status import ENDED_BADLY, Status
 
 WIDTH, HEIGHT = 160, 44  # of a step's box
@@ -78,8 +79,10 @@ class Box:
 
 def summarise_steps(nodes: QuerySet[Node]) -> dict[str, StepState]:
     """Return each step's state over all its iterations, in one query."""
-    groups = nodes.filter(is_current=True).order_by().values_list("step", "kind", "status")
-    listed = Sum("iterations", filter=Q(is_replicate=True))
+    groups = (
+        nodes.filter(~REPEATS_TABLE_ERROR, is_current=True).order_by().values_list("step", "kind", "status")
+    )
+    listed = Sum(Coalesce("listed_tables", "iterations"), filter=Q(is_replicate=True))
     by_step = defaultdict(list)
     for step, *group in groups.annotate(first=Min("pk"), count=Count("*"), tables=listed):
         by_step[step].append(group)

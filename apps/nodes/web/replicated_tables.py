@@ -34,6 +34,7 @@ LOOKS = {
     Outcome.RUNNING: STATUS_LOOKS[Status.RUNNING],
     Outcome.WAITING: STATUS_LOOKS[Status.QUEUED],
     Outcome.STOPPED: STATUS_LOOKS[Status.CANCELLED],
+    Outcome.NOT_APPLIED: STATUS_LOOKS[Status.CANCELLED],
     Outcome.SKIPPED: STATUS_LOOKS[Status.SKIPPED],
     Outcome.GONE: ("muted", "link_off"),
     Outcome.CHANGED: STATUS_LOOKS[Status.SUCCESS],
@@ -131,7 +132,13 @@ class RunTables(RunPanel, Grid):
 
     @property
     def empty_title(self) -> str:  # type: ignore[override]
-        return "No table had changed" if self.run.status == Status.NO_WORK else "No table has started"
+        if self.run.status == Status.NO_WORK:
+            return "No table had changed"
+        return "No table has changed" if self.summary.unlisted else "No table has started"
+
+    @cached_property
+    def summary(self) -> replicated_tables.Summary:
+        return replicated_tables.summarise_tables(self.nodes)
 
     @cached_property
     def nodes(self) -> QuerySet[Node]:
@@ -157,7 +164,7 @@ class RunTables(RunPanel, Grid):
             node.remarks = [text for text, applies in remarks.items() if applies]
 
     def get_context(self) -> dict[str, Any]:
-        summary = replicated_tables.summarise_tables(self.nodes)
+        summary = self.summary
         changes = replicated_tables.list_schema_changes(self.nodes)
         added = sum(one.kind == TABLE_ADDED for one in changes)
         return {

@@ -31,6 +31,7 @@ ICONS = {
     Kind.GROUP: "folder",
     Kind.LOOP: "repeat",
     "replicate": "sync",
+    Kind.LOG: "sync",
     Kind.WORKFLOW: "account_tree",
     Kind.QUEUE: "outbound",
     Kind.HANDLER: "emergency_home",
@@ -127,7 +128,7 @@ def _draw_node(row: Row, node: Node, base: str, editors: dict[int, str], day: da
         error=error,
         aside=_describe(row, node),
         step=node.step.lstrip(":"),
-        loop=f"{node.iteration:,}" if node.iteration and not node.is_table else "",
+        loop=f"{node.iteration:,}" if node.iteration and not node.is_replicate else "",
         attempt=node.attempt,
         started=format_clock(node.started_at, day),
         finished=format_clock(node.finished_at, day),
@@ -139,9 +140,9 @@ def _draw_node(row: Row, node: Node, base: str, editors: dict[int, str], day: da
 
 
 def _describe(row: Row, node: Node) -> str:
-    if row.tally and node.iterations is not None:
-        total, failures, retries = node.iterations, row.tally.failures, row.tally.retries
-        begun = f"{node.iterations_started:,} of " if node.iterations_started < total else ""
+    if row.tally and (total := node.loop_size) is not None:
+        failures, retries = row.tally.failures, row.tally.retries
+        begun = f"{node.iterations_started:,} of " if node.iterations_started < (node.iterations or 0) else ""
         return (
             f"{begun}{total:,} {node.iteration_noun}{pluralize(total)}, "
             f"{failures:,} failure{pluralize(failures)}, {retries:,} retr{pluralize(retries, 'y,ies')}"

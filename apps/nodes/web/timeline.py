@@ -22,7 +22,7 @@ NOTABLE = (*ENDED_BADLY, *ACTIVE, Status.WARNING, Status.CANCELLED)
 FIELDS = (
     *("parent", "step", "kind", "path", "status", "queued_at", "started_at", "finished_at", "duration"),
     *("iteration", "iterations", "label", "attempt", "is_current", "has_begun", "callee", "skip_reason"),
-    *("has_reports", "is_replicate"),
+    *("has_reports", "is_replicate", "listed_tables"),
 )
 
 
@@ -163,8 +163,7 @@ def _name(node: Node) -> str:
 
 
 def _describe(node: Node, failed: int) -> str:
-    if node.kind == Kind.LOOP and node.iterations is not None:
-        size = node.iterations
+    if node.kind == Kind.LOOP and (size := node.loop_size) is not None:
         total = f"{size:,} table{pluralize(size)}" if node.is_replicate else f"×{size:,}"
         return total + (f", {failed:,} failed" if failed else "")
     return f"attempt {node.attempt}" if node.attempt > 1 else ""

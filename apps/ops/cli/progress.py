@@ -17,7 +17,7 @@ from rich.text import Text
 
 from apps.core.formats import format_count, format_duration
 from apps.nodes.metrics.replicated_tables import list_schema_changes, summarise_tables
-from apps.nodes.models import Node
+from apps.nodes.models import REPEATS_TABLE_ERROR, Node
 from apps.runs.models import Run, Scope, Tracked
 from apps.runs.status import ACTIVE, ENDED_BADLY, Status
 
@@ -65,7 +65,9 @@ class Progress:
         in_loop = Q(path__contains="[")
         ended = nodes.exclude(status__in=ACTIVE).exclude(pk__in=self._ended).order_by("pk")
         room = MAX_LOOP_PROBLEMS - self._loop_problems
-        problems = list(ended.filter(in_loop, status__in=ENDED_BADLY, children=None)[:room])
+        problems = list(
+            ended.filter(in_loop, ~REPEATS_TABLE_ERROR, status__in=ENDED_BADLY, children=None)[:room]
+        )
         self._loop_problems += len(problems)
         for node in sorted([*problems, *ended.exclude(in_loop)], key=_order_by_end):
             self._ended.add(node.pk)
@@ -99,13 +101,13 @@ class Progress:
             notes.append(f"{format_count(node.iterations)} iterations")
         self._console.print(_describe(node.path, node, ", ".join(notes)))
         message = node.error or node.warning or node.skip_reason
-        if node.is_table:
+        if node.is_table or node.is_log:
             self._table_errors.add(node.error)
         elif node.is_replicate and any(message.endswith(error) for error in self._table_errors if error):
             message = ""  # The step's error only repeats a table's.
         for line in message.splitlines():
             self.say(f"  {line}")
-        if node.is_replicate and not node.is_table:
+        if node.is_replicate and not node.iteration:
             self._print_schema_changes(node, message)
 
     def _print_schema_changes(self, step: Node, printed: str) -> None:

@@ -17,7 +17,7 @@ from apps.core.errors import Invalid
 from apps.execution.actions.restart.service import RESTART
 from apps.locks.waits import describe_waits
 from apps.nodes.metrics.replicated_tables import find_steps
-from apps.nodes.models import Node
+from apps.nodes.models import TABLES, Node
 from apps.nodes.nested_workflows import reveal_errors
 from apps.nodes.rejects import find_parts
 from apps.nodes.web.log_query import LogQuery
@@ -64,9 +64,11 @@ class RunSummary(NodePanel):
             url = reverse("tenant:restart_from", args=[run.pk, node.pk])
             restart = replace(retry, url=url, refusal=RESTART.explain_refusal(member, run, node=node))
         nodes = Node.objects.restrict(member).filter(run=run, is_current=True)
-        failures = nodes.filter(status__in=ENDED_BADLY).only("step", "label", "iteration", "is_replicate")
+        failures = nodes.filter(status__in=ENDED_BADLY).only(
+            "step", "kind", "label", "iteration", "is_replicate"
+        )
         failure = failures.filter(path=run.error_step).first() if run.error_step else None
-        failed_tables = failures.filter(is_replicate=True).exclude(iteration=None)
+        failed_tables = failures.filter(TABLES)
         targets = list_targets(member, run)
         return {
             **super().get_context(),

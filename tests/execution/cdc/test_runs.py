@@ -1,13 +1,125 @@
+"""What a run shows and stores of the tables that follow a log, and what it costs."""
+
+import re
+from contextlib import closing
+
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+
+from apps.engine.connection_pool import ConnectionPool
+from apps.execution.actions.reload_rejects import reload_rejects
+from apps.execution.actions.undo import undo_run
+from apps.execution.worker.dispatch import claim_node
+from apps.execution.worker.execute import work_on
+from apps.monitoring.lineage import find_loads
+from apps.nodes.models import LoopChunk
+from apps.ops.cli.progress import Progress
 from apps.runs.status import Status
-from tests.support.running import run_now
+from apps.verification.models import SchemaChange
+from tests.execution.cdc.conftest import STREAM
+from tests.execution.replicate.test_run_page import read
+from tests.support.api import make_client
+from tests.support.cast import apply, reload
+from tests.support.running import list_statuses, run_now, start, work_off
+
+LOG, ORDERS, CUSTOMERS = "shop[change log]", "shop[public.orders]", "shop[public.customers]"
 
 
-def test_a_run_applies_the_log_and_the_next_has_no_work(mirror, shop, warehouse):
-    assert run_now(mirror).loaded == 5
-    shop.execute("DELETE FROM orders WHERE id = 1; UPDATE customers SET email = NULL WHERE id = 2")
+def test_changed_tables_show_as_if_they_had_loaded_alone(
+    acme, shop, warehouse, tenant_admin, capsys, answered
+):
+    mirror = apply(acme, STREAM + "    undo: 3")
+    first = start(mirror)
+    for _ in range(3):
+        work_on(claim_node("default"))
+    shop.execute("INSERT INTO orders VALUES (4, 1, 1)")
+    work_off()
+    orders = first.nodes.get(path=ORDERS)
+    assert (orders.received, orders.inserted, reload(first).received, reload(first).loaded) == (4, 4, 6, 6)
+
+    shop.execute("DELETE FROM orders WHERE id = 1; ALTER TABLE orders ADD note text")
+    run = run_now(mirror)
+
+    assert list_statuses(run) == dict.fromkeys(["shop", LOG, ORDERS], "success")
+    outputs = {"tables": 2, "changed_tables": ["public.orders"], "failed_tables": []}
+    assert (run.deleted, run.nodes.get(path="shop").outputs) == (1, outputs)
+    change = SchemaChange.objects.get(run=run)
+    loads = find_loads(tenant_admin, change.identity)
+    assert list(loads.values_list("path", "loaded", "deleted")) == [(ORDERS, 4, 0), (ORDERS, 0, 1)]
+    assert re.search("2 tables 1 changed 1 unchanged .* 1 schema change", read(tenant_admin, run))
+    listed = make_client(tenant_admin).get(f"/api/v1/runs/{run.pk}/tables/").json()["results"]
+    assert [(one["table"], one["outcome"]) for one in listed] == [("public.orders", "changed")]
+    Progress(stderr=False).show(run)
+    assert "(2 tables: 1 changed, 1 unchanged; rows: 1 deleted" in capsys.readouterr().out
+
+    quiet = run_now(mirror)
+    assert quiet.status == Status.NO_WORK
+    assert "2 tables 2 unchanged" in read(tenant_admin, quiet)
+
+    undo_run(member=tenant_admin, run=run, foreground=False)
+    work_off()
+    assert warehouse.query("SELECT count(*) FROM orders") == [(4,)]
+
+
+def test_each_table_keeps_its_rejected_rows_and_loads_them_again(acme, shop, warehouse, editor):
+    options = """\
+          max_error_percent: 100
+          tables:
+            orders: {cast: {note: integer}}
+            customers: {cast: {note: integer}, diagnostics: false}
+    """
+    shop.execute("ALTER TABLE orders ADD note text; ALTER TABLE customers ADD note text")
+    mirror = apply(acme, STREAM + options)
+    run_now(mirror)
+    shop.execute("UPDATE orders SET note = 'x' WHERE id < 3; UPDATE customers SET note = 'y' WHERE id = 1")
 
     run = run_now(mirror)
 
-    assert (run.status, run.received, run.updated, run.deleted) == (Status.SUCCESS, 1, 1, 1)
-    assert warehouse.query("SELECT id FROM orders") == [(2,), (3,)]
-    assert run_now(mirror).status == Status.NO_WORK
+    assert list_statuses(run) == {"shop": "warning", LOG: "success", ORDERS: "warning", CUSTOMERS: "warning"}
+    parts = {part.node.path: (part.rows, bool(part.file)) for part in run.reject_parts.all()}
+    assert (run.failed, parts) == (3, {ORDERS: (2, True), CUSTOMERS: (1, False)})
+
+    # Only a full comparison finds the row that the copy has lost. The other table keeps its place in the log.
+    shop.execute("UPDATE orders SET note = '1' WHERE id < 3; UPDATE customers SET note = '2' WHERE id = 1")
+    warehouse.query("DELETE FROM orders WHERE id = 3")
+    warehouse.query("DELETE FROM customers WHERE id = 2")
+    again = reload_rejects(member=editor, node=run.nodes.get(path=ORDERS))
+    work_off()
+
+    assert list_statuses(again) == dict.fromkeys(["shop", LOG, ORDERS, CUSTOMERS], "success")
+    assert warehouse.query("SELECT id, note FROM orders ORDER BY id") == [(1, 1), (2, 1), (3, None)]
+    assert warehouse.query("SELECT id, note FROM customers") == [(1, 2)]
+
+
+def test_a_run_costs_the_same_however_many_tables_are_unchanged_or_gone(acme, shop, warehouse, viewer):
+    mirror = apply(acme, STREAM.replace("connection: shop", "connection: shop, tables: ['*', 'none_*']"))
+
+    def measure(change):
+        shop.execute(change)
+        run = start(mirror)
+        with CaptureQueriesContext(connection) as captured, closing(ConnectionPool()) as pool:
+            work_on(claim_node("default"), pool=pool)
+            assert len(pool) == 1, "The listing keeps its connection for the log node."
+            work_on(claim_node("default"), pool=pool)
+        statements = [one["sql"] for one in captured if one["sql"].split()[0] not in ("BEGIN", "COMMIT")]
+        assert not [one for one in statements if re.match('INSERT INTO "workflows_tablelist', one)]
+        assert not LoopChunk.objects.filter(node__run=run).exists()
+        assert "customers" not in str(list(run.nodes.values_list("context", "outputs")))
+        assert run.log.count() <= 8
+        return reload(run).status, len(statements)
+
+    def measure_both():
+        return [measure("UPDATE orders SET total = total + 1"), measure("SELECT")]
+
+    assert run_now(mirror).warning == "shop: No table in connection shop matches none_*."
+    (busy, writing), (quiet, polling) = few = measure_both()
+    assert (busy, quiet) == (Status.SUCCESS, Status.NO_WORK)
+    assert writing <= 100
+    assert polling <= 80
+
+    shop.execute("; ".join(f"CREATE TABLE t{number} (id int PRIMARY KEY)" for number in range(4)))
+    run_now(mirror)
+    shop.execute("DROP TABLE t0")
+    assert run_now(mirror).status == Status.WARNING
+    assert measure_both() == few
+    assert "6 tables 1 gone from the source 5 unchanged" in read(viewer, mirror.runs.latest("pk"))

@@ -1,0 +1,147 @@
+"""A log node that fails, waits, is stopped or loses its worker."""
+
+import re
+from contextlib import suppress
+from datetime import timedelta
+
+from django.utils import timezone
+
+from apps.connections.endpoints import load_endpoints
+from apps.engine.connectors import connect_database
+from apps.engine.monitor import Monitor
+from apps.execution.actions.restart.service import restart_run
+from apps.execution.actions.stop import stop_run
+from apps.execution.actions.undo import explain_no_undo
+from apps.execution.worker.dispatch import claim_node
+from apps.execution.worker.execute import take_locks, work_on
+from apps.execution.worker.heartbeat import Heartbeat
+from apps.execution.worker.log_node import apply_log
+from apps.execution.worker.recovery import recover_lost_nodes, sweep_leases
+from apps.locks.models import Lock
+from apps.nodes.models import Node
+from tests.execution.cdc.conftest import STREAM
+from tests.execution.cdc.test_runs import CUSTOMERS, LOG, ORDERS
+from tests.execution.replicate.test_run_page import read
+from tests.support.cast import apply, reload
+from tests.support.running import Died, list_statuses, run_now, start, work_off
+
+CHANGE = "UPDATE customers SET email = email || '.'; INSERT INTO orders SELECT max(id) + 1, 1, 1 FROM orders"
+
+
+def test_a_failed_table_is_named_and_a_restart_applies_the_log_last(acme, shop, warehouse, editor):
+    mirror = apply(acme, STREAM + "        retries: 1\n        retry_delay: 0s")
+    run_now(mirror)
+    shop.execute(CHANGE)
+    warehouse.query("CREATE TRIGGER shut BEFORE INSERT ON orders BEGIN SELECT RAISE(ABORT, 'Shut'); END")
+
+    run = run_now(mirror)
+
+    assert (run.error_step, run.loaded, run.nodes.filter(path=LOG).count()) == (ORDERS, 0, 2)
+    assert run.nodes.get(path="shop").outputs["failed_tables"] == ["public.orders"]
+    page = (
+        "Table “public.orders” failed .* Nothing from the log was applied.* 2 tables 1 failed 1 not applied"
+    )
+    assert re.search(page, read(editor, run))
+
+    # A table whose first load fails holds up nothing.
+    warehouse.query("DROP TRIGGER shut")
+    shop.execute("CREATE TABLE notes (id int PRIMARY KEY)")
+    warehouse.query("CREATE TABLE notes (id integer PRIMARY KEY)")
+    warehouse.query("INSERT INTO notes VALUES (1)")
+    restart_run(member=editor, run=run)
+    work_off()
+    assert "3 tables 1 failed 2 changed" in read(editor, run)
+
+    shop.execute(CHANGE)
+    apply(acme, STREAM + "          tables: {notes: {allow_overwrite: true, changes: compare}}")
+    restart_run(member=editor, run=reload(run), newest=True)
+    work_off()
+    assert list_statuses(run) == dict.fromkeys(
+        ["shop", LOG, ORDERS, CUSTOMERS, "shop[public.notes]"], "success"
+    )
+    assert run.nodes.latest("pk").is_log
+    assert (reload(run).inserted, reload(run).updated, reload(run).deleted) == (2, 4, 1)
+    assert "3 tables 3 changed" in read(editor, run)
+
+
+def test_it_waits_only_if_it_has_changes_to_write_and_can_be_stopped(acme, mirror, shop, editor):
+    run_now(mirror)
+    text = "{name: hold, steps: [{id: a, sql: {connection: warehouse, run: SELECT 1, writes: [orders]}}]}"
+    holder = start(apply(acme, text))
+    node = claim_node("default")
+    take_locks(node, [find_lock(mirror)])
+    assert run_now(mirror).status == "no_work"
+
+    shop.execute(CHANGE)
+    stopped = run_now(mirror)
+    assert list_statuses(stopped) == {"shop": "running", LOG: "waiting"}
+    assert "2 tables 2 waiting" in read(editor, stopped)
+    stop_run(member=editor, run=stopped)
+    assert list_statuses(stopped) == {"shop": "cancelled", LOG: "cancelled"}
+
+    restart_run(member=editor, run=reload(stopped))
+    work_off()
+    work_on(node)
+    work_off()
+    assert (reload(holder).status, reload(stopped).status, reload(stopped).loaded) == (
+        "success",
+        "success",
+        3,
+    )
+
+
+def find_lock(mirror):
+    with connect_database(load_endpoints(mirror.tenant_id, ["warehouse"])["warehouse"], Monitor()) as target:
+        return target.identify("orders")
+
+
+def lose_log_node(mirror, *, after_commit, unanswered=False):
+    run = start(mirror)
+    work_on(claim_node("default"))
+    node = claim_node("default")
+
+    def lock(tables):
+        take_locks(node, tables)
+        if not after_commit:
+            raise Died
+
+    with suppress(Died):
+        apply_log(node, Heartbeat(node), lock)
+    long_ago = timezone.now() - timedelta(hours=1)
+    Node.objects.filter(pk=node.pk).update(lease_until=long_ago)
+    sweep_leases()
+    if unanswered:
+        Node.objects.filter(pk=node.pk).update(lease_until=long_ago, lost_at=long_ago)
+        sweep_leases()
+    return reload(run)
+
+
+def test_a_lost_workers_changes_are_recorded_once(acme, shop, warehouse, tenant_admin):
+    mirror = apply(acme, STREAM + "    undo: 3")
+    run_now(mirror)
+
+    def check(run):
+        work_off()
+        tables = run.nodes.filter(kind="copy", table_loads__isnull=False).values_list("path", "loaded")
+        assert (reload(run).loaded, sorted(tables)) == (3, [(CUSTOMERS, 2), (ORDERS, 1)])
+        assert not Lock.objects.exists()
+
+    for after_commit in (True, False):
+        shop.execute(CHANGE)
+        run = lose_log_node(mirror, after_commit=after_commit)
+        recover_lost_nodes("default")
+        check(run)
+
+    shop.execute(CHANGE)
+    run = lose_log_node(mirror, after_commit=True, unanswered=True)
+    assert "is unknown" in explain_no_undo(tenant_admin, run)
+    restart_run(member=tenant_admin, run=run)
+    check(run)
+
+    # The next run to write one of its tables finds out.
+    shop.execute(CHANGE)
+    run = lose_log_node(mirror, after_commit=True, unanswered=True)
+    shop.execute(CHANGE)
+    check(run_now(mirror))
+    check(run)
+    assert warehouse.query("SELECT count(*) FROM orders") == [(8,)]
