@@ -5,7 +5,7 @@ from typing import Any
 
 from django.db.models import Exists, OuterRef, QuerySet
 
-from apps.alerts.models import FINDING_KINDS, Finding, Incident
+from apps.alerts.models import FINDING_KINDS, UNARCHIVED_KINDS, Finding, Incident
 from apps.execution.orchestration.same_work import find_same_work
 from apps.runs.models import Run
 from apps.runs.status import SUCCEEDED
@@ -18,7 +18,7 @@ def find_open(*kinds: str) -> QuerySet[Incident]:
 
 def open_incident(workflow: Workflow, kind: str, reason: str, now: datetime, run: Run | None = None) -> None:
     """Open an incident, or update the open one's cause. That is sent again only if runs succeeded since."""
-    if workflow.archived_at:
+    if workflow.archived_at and kind in UNARCHIVED_KINDS:
         return
     cause, existing = _describe_cause(workflow, run, reason), find_open(kind).filter(workflow=workflow)
     if not existing.update(**cause):

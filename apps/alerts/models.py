@@ -27,6 +27,9 @@ class Kind(models.TextChoices):
     VERIFY_FAILED = "verify_failed", "Verify failed"
     SCHEMA_LOSS = "schema_loss", "Lost table or column"
     SCHEMA_CHANGE = "schema_change", "Schema change"
+    RETAINED_WAL = "retained_wal", "Retained WAL"
+    SLOT_DROPPED = "slot_dropped", "Replication slot dropped"
+    SLOT_LEFT = "slot_left", "Leftover replication slot"
 
 
 VOLUME_KINDS = (Kind.NO_ROWS, Kind.FEWER_ROWS, Kind.MORE_ROWS)
@@ -34,7 +37,9 @@ VOLUME_KINDS = (Kind.NO_ROWS, Kind.FEWER_ROWS, Kind.MORE_ROWS)
 FINDING_KINDS = (Kind.REJECTED, Kind.CHECK_WARNING, *VOLUME_KINDS)
 # The kinds that concern one run's work, so a run that did other work does not close them.
 WORK_KINDS = (Kind.FAILED, Kind.SKIPPED, *FINDING_KINDS)
-DISMISSABLE_KINDS = (*WORK_KINDS, Kind.DIFFERENCES, Kind.VERIFY_FAILED, Kind.SCHEMA_LOSS)
+DISMISSABLE_KINDS = (*WORK_KINDS, Kind.DIFFERENCES, Kind.VERIFY_FAILED, Kind.SCHEMA_LOSS, Kind.SLOT_DROPPED)
+# An archived workflow has no other incidents, but its slot can still fill a disk.
+UNARCHIVED_KINDS = tuple(kind for kind in Kind if kind != Kind.SLOT_LEFT)
 # These need no action, so they close at once, send no recovery, and go only to rules that name them.
 NOTICE_KINDS = (Kind.SCHEMA_CHANGE,)
 

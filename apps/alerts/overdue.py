@@ -7,7 +7,7 @@ from django.db.models import Max, Q
 from apps.alerts.baselines import MIN_SILENCE, find_longest_gap
 from apps.alerts.history import list_end_times, list_successes
 from apps.alerts.incidents import close, find_open, open_incident
-from apps.alerts.models import Delivery, Incident, Kind, Mute, Watch
+from apps.alerts.models import UNARCHIVED_KINDS, Delivery, Incident, Kind, Mute, Watch
 from apps.core.db.locks import lock_alerts
 from apps.core.db.outages import contained
 from apps.core.formats import format_duration
@@ -31,7 +31,8 @@ def check_overdue(now: datetime) -> None:
     _check_overruns(now)
     _check_silences(now)
     with lock_alerts():
-        close(find_open(*Kind).filter(workflow__archived_at__isnull=False), "The workflow was archived.", now)
+        archived = find_open(*UNARCHIVED_KINDS).filter(workflow__archived_at__isnull=False)
+        close(archived, "The workflow was archived.", now)
         Run.objects.filter(is_unresolved=True, workflow__archived_at__isnull=False).update(
             is_unresolved=False
         )

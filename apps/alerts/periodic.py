@@ -9,6 +9,7 @@ from apps.alerts.ended_runs import evaluate_ended_runs
 from apps.alerts.models import Round
 from apps.alerts.overdue import check_overdue, delete_expired
 from apps.alerts.routes import route_incidents
+from apps.alerts.slots import check_slots
 from apps.core import broker, periodic
 from apps.core.db.locks import database_now
 from apps.workflows.models import DEFAULT_AGENT
@@ -26,6 +27,7 @@ def watch_for_alerts() -> None:
     has_evaluated = evaluate_ended_runs()
     if has_checked := _claim_if_due("sweep", OVERDUE_INTERVAL, now):
         check_overdue(now)
+        check_slots(now)
         if _claim_if_due("tidy", CLEANUP_INTERVAL, now):
             delete_expired(now)
     if has_evaluated or has_checked:

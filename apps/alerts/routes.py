@@ -41,6 +41,21 @@ def route_incidents(now: datetime) -> None:
         )
 
 
+def tell_site(kind: str, tenant: str, subject: str, reason: str, now: datetime) -> None:
+    """Send the site's channels a problem that has no workflow, and so no incident. Hold the alerts' lock."""
+    about = {"incident": None, "tenant": tenant, "workflow": subject, "type": None, "kind": kind, "run": None}
+    event = {
+        "event": "opened",
+        **about,
+        "url": make_link("/admin/slots/"),
+        "reason": reason,
+        "at": now.isoformat(),
+    }
+    rules = Rule.objects.filter(channel__tenant=None).select_related("channel")
+    for channel in {rule.channel for rule in rules if not rule.types and kind in (rule.kinds or [kind])}:
+        _queue(channel, [event], now)
+
+
 def _list_events(incident: Any) -> list[dict[str, Any]]:
     if incident.is_muted:
         return []

@@ -1,6 +1,7 @@
 import logging
 import threading
 from contextlib import closing, suppress
+from itertools import chain
 
 from celery import shared_task, signals
 from django.db import connection
@@ -67,7 +68,8 @@ def on_process_exit(**kwargs: object) -> None:
 
 @shared_task
 def refresh_watermarks(agent: str) -> None:
-    from apps.execution.restores import watermarks  # it loads the drivers
+    from apps.cdc.strays import adopt_strays  # These load the drivers.
+    from apps.execution.restores import watermarks
 
-    for failure in watermarks.refresh_watermarks():
-        logger.warning(failure)
+    for note in chain(adopt_strays(), watermarks.refresh_watermarks()):
+        logger.warning(note)

@@ -10,6 +10,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from apps.cdc.models import Subscription
 from apps.core.db.locks import database_now
 from apps.execution.agents import check_health, find_living
 from apps.execution.models import Consumer, ProcessHeartbeat
@@ -44,6 +45,7 @@ class SiteCollector(Collector):
         yield _gauge("rollup_backlog", "Changes to runs that the sums do not hold yet.", [], {(): backlog})
         yield from _measure_agents(now)
         yield from _measure_tenants(now)
+        yield from _measure_logs()
 
 
 def _measure_agents(now: datetime) -> Iterator[GaugeMetricFamily]:
@@ -107,6 +109,28 @@ def _measure_tenants(now: datetime) -> Iterator[GaugeMetricFamily]:
         yield _gauge(
             name, description, ["tenant"], {(slug,): counts.get(pk, 0) for pk, slug in slugs.items()}
         )
+
+
+def _measure_logs() -> Iterator[GaugeMetricFamily]:
+    """Only tenants that follow a log have these, since a lag of 0 would claim that the others are current."""
+    subscriptions = list(Subscription.objects.defer("source", "sealed_secrets"))
+    live = [one for one in subscriptions if not (one.retired_at or one.is_stray)]
+    slots = [one for one in subscriptions if one.has_slot]
+    for name, description, values in (
+        (
+            "cdc_lag_seconds",
+            "The greatest lag of a step that follows a log.",
+            [(one.tenant_slug, one.lag.total_seconds()) for one in live],
+        ),
+        (
+            "cdc_retained_bytes",
+            "The most WAL that one replication slot retained when it was last measured.",
+            [(one.tenant_slug, one.retained or 0) for one in slots],
+        ),
+    ):
+        yield _gauge(name, description, ["tenant"], {(slug,): value for slug, value in sorted(values)})
+    leftovers = Subscription.objects.leftovers().count()
+    yield _gauge("cdc_leftover_slots", "Replication slots that no step needs any more.", [], {(): leftovers})
 
 
 def _gauge(name: str, description: str, labels: list[str], values: Mapping[Any, float]) -> GaugeMetricFamily:

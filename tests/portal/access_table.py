@@ -359,6 +359,9 @@ CONSOLE = [
         for method, route, status, body in CHANNEL_PAGES
     ),
     ("GET", "locks/", 200),
+    ("GET", "slots/", 200),
+    ("GET", "slots/{subscription}/forget/", 200),
+    ("POST", "slots/{subscription}/forget/", 302),
     ("GET", "tasks/", 200),
     ("GET", "monitoring/", 200),
     ("GET", "schedules/", 200),

@@ -35,6 +35,7 @@ from tests.portal.access_table import API, CONSOLE, ROOT, TENANT
 from tests.support.api import make_client
 from tests.support.cast import apply, join
 from tests.support.pages import add_log, add_node, add_run, client_for
+from tests.support.slots import add_subscription
 
 ROLES = ["viewer", "operator", "editor", "tenant_admin", "lake_only"]
 SITES = {"/t/acme/": TENANT, "/api/v1/": API, "/admin/": CONSOLE, "/": ROOT}
@@ -89,6 +90,7 @@ def ids(acme, inbox, warehouse, operator, tenant_admin):
         open_incident(workflow, "failed", "It failed.", timezone.now(), run)
         found[f"{prefix}incident"] = Incident.objects.get(run=run).pk
         workflows.append(workflow.pk)
+        add_subscription(workflow)
     for prefix, tenant in ("", acme), ("site_", None):
         channel = Channel.objects.create(tenant=tenant, name="standby", medium="email")
         found |= {f"{prefix}channel": channel.pk, f"{prefix}rule": channel.rules.create().pk}
@@ -111,6 +113,7 @@ def ids(acme, inbox, warehouse, operator, tenant_admin):
         "allowance": Allowance.objects.create(tenant=acme, kind="folder", value=str(inbox)).pk,
         "agent": save_agent(name="far").pk,
         "export": add_export(operator).pk,
+        "subscription": add_subscription(None, is_stray=True).pk,
     }
 
 

@@ -9,6 +9,8 @@ from django.http import QueryDict
 from django.urls import reverse
 from django.utils.http import urlencode
 
+from apps.cdc.models import Subscription, SubscriptionQuerySet
+from apps.cdc.web.parts import list_lags
 from apps.execution.actions.reload_rejects import explain_no_reload
 from apps.nodes.metrics import errors, hierarchy
 from apps.nodes.metrics.flat import FlatMetrics, has_flat_metrics
@@ -213,8 +215,13 @@ class AllTasks(Panel):
     def get_nodes(self) -> QuerySet[Node]:
         return Node.objects.all()
 
+    def get_subscriptions(self) -> SubscriptionQuerySet:
+        return Subscription.objects.all()
+
     def get_context(self) -> dict[str, Any]:
+        # A stream's polls are too short to read, so its lag stands for them.
         context = _list_tasks(self, self.get_nodes())
+        context |= list_lags(self.get_subscriptions())
         seconds = BUSY_REFRESH_SECONDS if context["tasks"] else IDLE_REFRESH_SECONDS
         return {**context, "refresh_seconds": seconds}
 
@@ -225,6 +232,9 @@ class TenantTasks(AllTasks):
 
     def get_nodes(self) -> QuerySet[Node]:
         return Node.objects.restrict(self.request.member)
+
+    def get_subscriptions(self) -> SubscriptionQuerySet:
+        return Subscription.objects.restrict(self.request.member)
 
 
 RUN_VIEWS: dict[str, type[RunView]] = {view.id: view for view in (Flat, Tree, Files, RunTasks, Errors)}

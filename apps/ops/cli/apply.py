@@ -10,6 +10,7 @@ import click
 
 from apps.ops.cli.database import open_portal
 from apps.ops.cli.lookups import find_member
+from apps.ops.cli.slots import release_slots
 
 if TYPE_CHECKING:
     from apps.engine.definition.variables import Variables
@@ -102,6 +103,8 @@ def apply(
         raise click.exceptions.Exit(1)
     if check:
         click.echo("No difference.")
+    else:
+        release_slots(*{change.workflow.tenant_id for change in changes})
 
 
 def _read_files(paths: tuple[Path, ...], variables_file: Path | None, label: str) -> "FileSet":

@@ -80,9 +80,11 @@ def reconcile(moving: bool) -> None:
 
 
 def _refresh_watermarks() -> None:
+    from apps.cdc.strays import adopt_strays
     from apps.execution.restores.reconcile import ADVICE
     from apps.execution.restores.watermarks import refresh_watermarks
 
+    _print_lines(adopt_strays())
     _print_lines(refresh_watermarks())
     click.echo(ADVICE)
 

@@ -11,6 +11,7 @@ import click
 from apps.ops.cli.apply import explain_watermarks_option, watermarks_option
 from apps.ops.cli.lookups import find_connection
 from apps.ops.cli.output import print_table
+from apps.ops.cli.slots import release_slots
 from apps.ops.cli.tenants import in_tenant
 from apps.ops.cli.users import password_option, read_password
 
@@ -71,6 +72,7 @@ def change(member: "Member", name: str, **address: Any) -> None:
     from apps.workflows.connections import change_connection
 
     changed = change_connection(member=member, connection=find_connection(member, name), **address)
+    release_slots(member.tenant_id)
     click.echo(f"Changed the connection {name}: {changed.display_url}")
 
 
@@ -92,6 +94,7 @@ def remove(member: "Member", name: str) -> None:
     from apps.workflows.connections import delete_connection
 
     delete_connection(member=member, connection=find_connection(member, name))
+    release_slots(member.tenant_id)
     click.echo(f"Removed the connection {name}.")
 
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 @in_tenant
 def reset(member: "Member", name: str, truncate: bool, table: str | None, yes: bool, as_json: bool) -> None:
     """Forget a workflow's watermarks, so that its next run reads every row again."""
+    from apps.cdc.services import describe_release
     from apps.execution.actions.reset import (
         explain_no_reset,
         list_repeats,
@@ -50,7 +51,7 @@ def reset(member: "Member", name: str, truncate: bool, table: str | None, yes: b
         effects.append(
             f"{one.connection}: {one.table}{f', {one.share},' if one.share else ''} will lose {rows}"
         )
-    for effect in effects:
+    for effect in [*effects, *([] if table else describe_release(workflow))]:
         click.echo(effect, err=True)
     if effects and not yes:
         click.confirm("Continue?", abort=True, err=True)

@@ -7,6 +7,7 @@ import click
 from apps.ops.cli.apply import explain_watermarks_option, watermarks_option
 from apps.ops.cli.lookups import find_workflow
 from apps.ops.cli.output import print_table
+from apps.ops.cli.slots import release_slots
 from apps.ops.cli.tenants import in_tenant
 
 if TYPE_CHECKING:
@@ -46,9 +47,14 @@ def list_workflows(member: "Member") -> None:
 @in_tenant
 def archive(member: "Member", name: str) -> None:
     """Take a workflow out of use. It keeps its history and watermarks."""
+    from apps.cdc.services import describe_release
     from apps.workflows.archive import archive_workflow
 
-    archive_workflow(member=member, workflow=find_workflow(member, name))
+    found = find_workflow(member, name)
+    for sentence in describe_release(found):
+        click.echo(sentence, err=True)
+    archive_workflow(member=member, workflow=found)
+    release_slots(member.tenant_id)
     click.echo(f"Archived {name}.")
 
 
@@ -72,6 +78,7 @@ def restore(member: "Member", name: str, number: int | None, watermarks: str | N
             apply_workflow(member=member, source=version.source, workflow=found, watermarks=watermarks or "")
     else:
         raise click.ClickException(f"{name} has no version {number}. See `towpath workflow versions`.")
+    release_slots(member.tenant_id)
     click.echo(f"Restored {name}.")
 
 

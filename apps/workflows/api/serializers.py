@@ -3,6 +3,7 @@ from typing import Any
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
+from apps.cdc.models import Subscription
 from apps.permissions.actions import Action
 from apps.runs.api.serializers import RunSerializer
 from apps.ui.api.base import InputSerializer
@@ -25,10 +26,38 @@ class SwitchSerializer(InputSerializer):
     enabled = serializers.BooleanField()
 
 
+class LogSerializer(serializers.ModelSerializer[Subscription]):
+    step = serializers.CharField(source="label")
+    lag_seconds = serializers.FloatField(
+        source="lag.total_seconds", help_text="The age of `data_as_of`, or of the first load so far."
+    )
+    data_as_of = serializers.DateTimeField(source="synced_at", allow_null=True)
+    slot = serializers.SerializerMethodField(help_text="Only a PostgreSQL source has one.")
+    retained_bytes = serializers.IntegerField(source="retained", allow_null=True)
+    max_retained_bytes = serializers.IntegerField(source="max_retained")
+
+    class Meta:
+        model = Subscription
+        fields = [
+            "step",
+            "lag_seconds",
+            "data_as_of",
+            "slot",
+            "retained_bytes",
+            "max_retained_bytes",
+            "measured_at",
+        ]
+
+    def get_slot(self, subscription: Subscription) -> str | None:
+        return subscription.slot if subscription.has_slot else None
+
+
 class WorkflowSerializer(serializers.ModelSerializer[Workflow]):
     version = serializers.IntegerField(source="version.number", allow_null=True)
     schedule = ScheduleSerializer(allow_null=True)
     last_run = serializers.SerializerMethodField()
+    lag_seconds = serializers.SerializerMethodField(help_text="The greatest in `logs`.")
+    logs = serializers.SerializerMethodField(help_text="Its steps that follow a database's log.")
     managed = serializers.BooleanField(source="managed_from", help_text="Whether it was applied from files.")
 
     class Meta:
@@ -44,7 +73,16 @@ class WorkflowSerializer(serializers.ModelSerializer[Workflow]):
             "schedule",
             "checked_at",
             "last_run",
+            "lag_seconds",
+            "logs",
         ]
+
+    def get_lag_seconds(self, workflow: Workflow) -> float | None:
+        return max((one.lag.total_seconds() for one in self.context["logs"][workflow.pk]), default=None)
+
+    @extend_schema_field(LogSerializer(many=True))
+    def get_logs(self, workflow: Workflow) -> Any:
+        return LogSerializer(self.context["logs"][workflow.pk], many=True).data
 
     @extend_schema_field(RunSerializer(allow_null=True))
     def get_last_run(self, workflow: Workflow) -> dict[str, Any] | None:

@@ -12,6 +12,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
+from apps.cdc.models import Subscription
 from apps.core.errors import Invalid
 from apps.execution.actions.reset import (
     explain_no_reset,
@@ -236,7 +237,10 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
 
     def _make_context(self, workflows: Sequence[Workflow]) -> dict[str, Any]:
         member = get_member(self.request)
-        return {"member": member, "latest": find_latest_runs(member, workflows)}
+        logs: dict[int | None, list[Subscription]] = {one.pk: [] for one in workflows}
+        for subscription in Subscription.objects.restrict(member).live().filter(workflow__in=workflows):
+            logs[subscription.workflow_id].append(subscription)
+        return {"member": member, "latest": find_latest_runs(member, workflows), "logs": logs}
 
 
 @extend_schema_view(list=extend_schema(summary="List schedules"))

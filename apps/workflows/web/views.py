@@ -8,6 +8,8 @@ from django.shortcuts import get_object_or_404, redirect
 from django.urls import reverse
 from django.views.decorators.http import require_POST
 
+from apps.cdc.services import describe_release
+from apps.cdc.web.parts import WorkflowLog
 from apps.core.errors import Refused
 from apps.core.formats import format_watermark
 from apps.execution.actions import alter_table, reset, undo
@@ -58,6 +60,9 @@ class WorkflowPage(Page):
             WorkflowRuns(self.request, self.workflow),
         ]
         definition = get_valid_definition(self.workflow)
+        replicates = definition.replicates.values() if definition else ()
+        if any(spec.follows_log for spec in replicates) or self.workflow.subscriptions.exists():
+            panels.insert(0, WorkflowLog(self.request, self.workflow))
         if definition and definition.steps_with_watermarks:
             panels.append(WorkflowWatermarks(self.request, self.workflow))
         if self.workflow.version and self.request.member.may(Action.VIEW_OBJECTS, self.workflow.type_id):
@@ -236,6 +241,7 @@ class Reset(WorkflowDialog):
             "choices": [] if table else sorted(name_targets(workflow), key=str.casefold),
             "repeats": reset.list_repeats(workflow, truncate=self.truncate, table=table),
             "targets": sorted(targets, key=lambda one: (one.connection, one.table.casefold())),
+            "slots": [] if table else describe_release(workflow),
             "total_rows": sum(one.rows or 0 for one in targets),
         }
 
@@ -303,6 +309,9 @@ class Archive(WorkflowDialog):
     title = verb = "Archive"
     action = Action.EDIT
     service: Callable[..., None] = staticmethod(archive_workflow)
+
+    def get_context(self) -> dict[str, Any]:
+        return {**super().get_context(), "slots": describe_release(self.workflow)}
 
     def act(self, form: Any) -> HttpResponse:
         check_confirmation(self.confirmation, self.fingerprint())
