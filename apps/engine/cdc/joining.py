@@ -26,7 +26,8 @@ def plan_items(spec: ReplicateSpec, items: Sequence[Item], job: Job) -> list[Ite
         with connect_database(find_endpoint(job.endpoints, spec.target.connection), job.monitor) as target:
             target.set_read_only()
             is_empty = isinstance(target, EmbeddedDatabase) and not target.path.exists()
-            tables = [] if is_empty else Positions(spec, [*logged, *gone], job, target).tables
+            positions = None if is_empty else Positions(spec, [*logged, *gone], job, target)
+            tables, seq = (positions.tables, positions.seq) if positions else ([], 0)
             options = choose_options(spec, job, source, target)
         job.register_log(options)
         settled = {
@@ -35,7 +36,8 @@ def plan_items(spec: ReplicateSpec, items: Sequence[Item], job: Job) -> list[Ite
         joining = {}
         if new := {name_source(item): item["table"] for item in logged if item["table"] not in settled}:
             log = open_log(source, options)
-            start = {"address": hash_address(spec, job), "position": log.prepare([*map(name_source, logged)])}
+            position = log.prepare([name_source(item) for item in logged])
+            start = {"address": hash_address(spec, job), "position": position, "step_seq": seq}
             found = log.open_snapshot(list(new))
             joining = {
                 table: start | {"shape": found[one].shape} for one, table in new.items() if one in found

@@ -122,6 +122,7 @@ class Positions:
         self.spec, self.job, self.stream = spec, job, f"{job.stream} > {LOG}"
         ledger, own_schema = target.open_ledger(), target.locate(NAME).schema
         self.latest = ledger.read_latest(self.stream)
+        self.seq = self.latest.seq if self.latest else 0
         self.state: Mapping[str, Any] = (self.latest and self.latest.state) or {}
         # By route, the record at which each table's stream ended when the position was stored.
         self.seqs: Mapping[str, int] = self.state.get("tables", {})
@@ -141,8 +142,10 @@ class Positions:
 
     def find_start(self, table: Follower) -> Position:
         """Return the position from which the log has all that a joined table lacks, unless it has a gap."""
-        is_carried = self.seqs.get(table.route) == table.seq
-        return str(self.state["position"] if is_carried else table.state.get("position", ""))
+        if self.seqs.get(table.route) == table.seq:
+            return str(self.state["position"])
+        # A first load's own position holds until the step stores one without the table.
+        return str(table.state["position"]) if table.state.get("step_seq") == self.seq else ""
 
     def explain_gap(self, table: Follower) -> str:
         """Return why a joined table has no position in this log, to follow "since", or "" if it has one."""

@@ -28,7 +28,7 @@ class Replica:
     cursor: tuple[str, ...] = ()  # the columns to follow, if changes are not to be found by comparing
     follows_log: bool = False
     # For the load to store: the log's `address`, the table's `shape`, and for a first load its `position`.
-    log_state: Mapping[str, str] | None = None
+    log_state: Mapping[str, Any] | None = None
     options: str = ""  # the table's key under the step's `tables`, if it has one
     is_new: bool = False  # the table has appeared since the step's first load
     is_gone: bool = False  # the source has lost the table
