@@ -102,6 +102,10 @@ class Subscription(models.Model):
         return max(timezone.now() - (self.synced_at or self.created_at), timedelta())
 
     @property
+    def lag_seconds(self) -> float:
+        return round(self.lag.total_seconds(), 3)
+
+    @property
     def is_filling(self) -> bool:
         return 2 * (self.retained or 0) >= self.max_retained
 

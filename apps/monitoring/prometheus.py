@@ -120,7 +120,7 @@ def _measure_logs() -> Iterator[GaugeMetricFamily]:
         (
             "cdc_lag_seconds",
             "The greatest lag of a step that follows a log.",
-            [(one.tenant_slug, one.lag.total_seconds()) for one in live],
+            [(one.tenant_slug, one.lag_seconds) for one in live],
         ),
         (
             "cdc_retained_bytes",

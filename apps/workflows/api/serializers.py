@@ -28,9 +28,7 @@ class SwitchSerializer(InputSerializer):
 
 class LogSerializer(serializers.ModelSerializer[Subscription]):
     step = serializers.CharField(source="label")
-    lag_seconds = serializers.FloatField(
-        source="lag.total_seconds", help_text="The age of `data_as_of`, or of the first load so far."
-    )
+    lag_seconds = serializers.FloatField(help_text="The age of `data_as_of`, or of the first load so far.")
     data_as_of = serializers.DateTimeField(source="synced_at", allow_null=True)
     slot = serializers.SerializerMethodField(help_text="Only a PostgreSQL source has one.")
     retained_bytes = serializers.IntegerField(source="retained", allow_null=True)
@@ -78,7 +76,7 @@ class WorkflowSerializer(serializers.ModelSerializer[Workflow]):
         ]
 
     def get_lag_seconds(self, workflow: Workflow) -> float | None:
-        return max((one.lag.total_seconds() for one in self.context["logs"][workflow.pk]), default=None)
+        return max((one.lag_seconds for one in self.context["logs"][workflow.pk]), default=None)
 
     @extend_schema_field(LogSerializer(many=True))
     def get_logs(self, workflow: Workflow) -> Any:
