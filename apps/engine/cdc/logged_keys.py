@@ -1,6 +1,6 @@
 """Turns the keys that a log names into those of the copy, by the table's own transforms and casts."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 
 import pyarrow as pa
 
@@ -12,12 +12,6 @@ from apps.engine.load.plan import Plan
 from apps.engine.transform.reader import TransformedReader
 
 Keys = Callable[[], Iterator[pa.RecordBatch]]
-
-
-def has_logged_key(plan: Plan, logged_key: Sequence[str]) -> bool:
-    """Return whether the copy's key comes from exactly the columns whose values the log gives."""
-    own = {plan.fed.get(name) for name in plan.key if name not in plan.scope}
-    return bool(logged_key) and own == set(logged_key)
 
 
 def cast_keys(rows: TransformedReader, keyed: Plan, target: Database, keys: Keys) -> Iterator[Batch]:

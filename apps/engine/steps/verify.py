@@ -197,15 +197,12 @@ class _Verify:
 
     def _add_logged(self, evidence: Evidence, logged: LoggedChanges) -> None:
         self.notes.append(notes.explain_log(logged))
-        evidence.pending = logged.keys
-        if not evidence.undeleted:
-            evidence.deleted = logged.keys
+        evidence.named = logged.rows
         # Sums of the rows tell more, if the last load has left some and they settle every difference.
         is_clear = evidence.changes and not (evidence.keys_only or evidence.changes.is_unclear)
         if logged.reason and not (logged.loss or is_clear):
             evidence.is_rewritten = True
             self.notes.append(notes.explain_rewritten(logged.reason))
-        evidence.is_logged = logged.is_read
 
     def _count(
         self, found: Differences, reader: TransformedReader, evidence: Evidence, again: SecondRead
@@ -230,8 +227,8 @@ class _Verify:
             self.notes.append(notes.NEVER_DELETES)
         if not self.stream.state:
             self.notes.append(notes.NOT_LOADED)
-        elif evidence.is_logged:
-            return
+        elif evidence.named:
+            return  # The log has left no doubt.
         elif changes and not evidence.keys_only:
             self.notes += [notes.UNCLEAR] if changes.is_unclear else []
         elif spec.incremental:

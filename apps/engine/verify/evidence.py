@@ -13,6 +13,7 @@ from apps.engine.compare.digest import SourceChanges, Sums, mix_keys
 from apps.engine.compare.hashes import Hashes
 from apps.engine.compare.last_load import hash_batch, hash_reject
 from apps.engine.compare.matching import Outcome
+from apps.engine.compare.normalize import RowFormat
 from apps.engine.transform.reader import TransformedReader
 from apps.engine.verify.report import Report
 
@@ -58,6 +59,19 @@ def read_differing(found: Differences) -> Iterator[DifferingRows]:
             yield DifferingRows(outcome, None, rows, None, keys, np.zeros_like(keys), hashes)
 
 
+@dataclass(frozen=True)
+class NamedRows:
+    """Rows that are known by their values in some columns, which need not be the copy's key."""
+
+    format: RowFormat  # of those columns
+    hashes: Hashes  # sorted
+
+    def find(self, rows: DifferingRows) -> Chosen:
+        sides = (side.select(self.format.names) for side in (rows.source, rows.target) if side is not None)
+        found = [_find_among(hash_batch(self.format, side)[0], self.hashes) for side in sides]
+        return found[0] | found[-1]
+
+
 @dataclass
 class Evidence:
     """What is known about the last load and the next. A difference that none of it explains is real."""
@@ -66,13 +80,13 @@ class Evidence:
     undeleted: str | None = None
     is_untouched: bool = False  # nothing has written to the target since the load
     is_rewritten: bool = False  # any row may have changed at the source, and the next load compares them all
+    named: NamedRows | None = None  # all that the source's log says have changed
     changes: SourceChanges | None = None
     keys_only: bool = False  # whether `changes` comes from sums of keys, and not of rows
     refused: Collection[str] = ()  # the hashes of source rows that the target has refused
     # The sorted hashes of keys: those that the next load reads, and those that it is told to delete.
     pending: Hashes = field(default_factory=lambda: np.zeros(0, np.uint64))
     deleted: Hashes = field(default_factory=lambda: np.zeros(0, np.uint64))
-    is_logged: bool = False  # those are all the keys that have changed at the source, as its log says
     # The keys that were equal when they were read again.
     settled: Hashes = field(default_factory=lambda: np.zeros(0, np.uint64))
 
@@ -109,7 +123,9 @@ class Evidence:
             chosen |= _find_among(rows.keys, self.pending)
         if self.changes:
             chosen |= self.changes.find(start, rows.keys, rows.subtract(keys_only=self.keys_only))
-        return chosen | (self.is_untouched or (self.is_rewritten and rows.outcome is not Outcome.REPEATED))
+        if rows.outcome is not Outcome.REPEATED:
+            chosen |= self.named.find(rows) if self.named else self.is_rewritten
+        return chosen | self.is_untouched
 
     def _find_refused(self, rows: DifferingRows, reader: TransformedReader) -> Chosen:
         if not self.refused or rows.original is None:

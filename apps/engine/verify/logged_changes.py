@@ -1,19 +1,18 @@
 """Reads from a source's log which rows of a replica the next run will compare. It moves and makes nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from apps.engine.cdc import open_log
 from apps.engine.cdc.changed_keys import ChangedKeys
 from apps.engine.cdc.log import Position
-from apps.engine.cdc.logged_keys import Keys, cast_keys, has_logged_key
+from apps.engine.cdc.logged_keys import Keys, cast_keys
 from apps.engine.cdc.positions import Follower, Positions, choose_options, name_step_stream
 from apps.engine.compare.hashes import Hashes
 from apps.engine.compare.last_load import hash_batch
 from apps.engine.compare.normalize import RowFormat, is_predictable
-from apps.engine.compare.rejected_keys import narrow_to_key
 from apps.engine.compare.round_trip import RoundTrip
 from apps.engine.connectors import connect_database
 from apps.engine.connectors.database import Database
@@ -22,15 +21,14 @@ from apps.engine.errors import StepError
 from apps.engine.job import Job
 from apps.engine.load.plan import Plan
 from apps.engine.transform.reader import TransformedReader
-from apps.engine.verify.evidence import sort_hashes
+from apps.engine.verify.evidence import NamedRows, sort_hashes
 
 
 @dataclass(frozen=True)
 class LoggedChanges:
     """What the log says about a table since its position. The reasons are worded to follow "since"."""
 
-    keys: Hashes = field(default_factory=lambda: sort_hashes([]))
-    is_read: bool = False  # whether no other key has changed
+    rows: NamedRows | None = None  # no others have changed
     reason: str = ""  # why any row may have changed
     loss: str = ""  # why the log cannot be read from the position
     error: str = ""  # why it cannot be read at all, as a sentence
@@ -88,17 +86,17 @@ class LogPeek:
             if with_keys and (reason := self.positions.explain_change(table, logged)):
                 return LoggedChanges(reason=reason)
             # A table whose keys the log cannot name is always loaded in full, which leaves sums of its rows.
-            if not with_keys or logged.obstacle or not has_logged_key(plan, logged.key):
+            if not with_keys or logged.obstacle or not (keyed := _narrow(plan, rows, logged.key)):
                 return LoggedChanges()
             log.read({name: start}, changes)
             if changes.loss or name in changes.reasons:
                 return LoggedChanges(reason=changes.reasons.get(name, ""), loss=changes.loss)
             keys = partial(changes.read, name, logged.key)
-            return LoggedChanges(sort_hashes(self._hash(plan, rows, keys)), is_read=True)
+            hashes = sort_hashes(self._hash(keyed, rows, keys))
+            return LoggedChanges(NamedRows(RowFormat(keyed, is_target=False), hashes))
 
-    def _hash(self, plan: Plan, rows: TransformedReader, keys: Keys) -> Iterator[Hashes]:
+    def _hash(self, keyed: Plan, rows: TransformedReader, keys: Keys) -> Iterator[Hashes]:
         """Yield the keys' hashes, both as the source has them and as the target prints them."""
-        keyed = narrow_to_key(plan)
         row_format, pairs = RowFormat(keyed, is_target=False), zip(keyed.sources, keyed.targets, strict=True)
         doubtful = [place for place, pair in enumerate(pairs) if not is_predictable(*pair)]
         trip = RoundTrip(self.target, keyed, doubtful)
@@ -107,3 +105,17 @@ class LogPeek:
                 for columns in [batch.data.columns, *([trip.convert(batch.data)[0]] if doubtful else [])]:
                     yield hash_batch(row_format, row_format.normalize(columns))[0]
         trip.drop()
+
+
+def _narrow(plan: Plan, rows: TransformedReader, logged_key: Sequence[str]) -> Plan | None:
+    """Return a plan of the columns that hold the logged key, or None if the copy lacks some of it."""
+    places = [
+        place
+        for place, name in enumerate(plan.names)
+        if plan.fed.get(name) in logged_key and rows.masks.get(plan.sources[place].name) != "null"
+    ]
+    names = [plan.names[place] for place in places]
+    if not logged_key or {plan.fed[name] for name in names} != set(logged_key):
+        return None
+    sources, targets = [plan.sources[at] for at in places], [plan.targets[at] for at in places]
+    return replace(plan, sources=sources, targets=targets, key=names)
