@@ -205,4 +205,6 @@ def _make_box(step: str, definition: Definition, states: Mapping[str, StepState]
         owner = step.removesuffix(name_handler(None))
         return Box(step, f"{owner} on error".strip(), "handler", states.get(step))
     kind = f"{spec.kind} loop".removeprefix("group ") if spec.for_each else spec.kind
+    if spec.replicate and spec.replicate.follows_log:
+        kind += ", log"
     return Box(step, step, f"{kind}, if" if spec.condition else kind, states.get(step))

@@ -48,6 +48,7 @@ steps:
     replicate:
       from: {{connection: {0}, tables: ["*"], except: ["*_tmp"]}}
       to: {{connection: {1}, prefix: copy_}}
+      changes: compare  # or cursor, or log for PostgreSQL and MySQL
       deletes: remove  # or mark, or keep
 """,
 }

@@ -51,6 +51,16 @@ def read(*lines):
         (["changes: cursor", "cursor: at", "tables:", "  a:", "    mask: {AT: hash}"], "is the cursor"),
         (["tables:", "  a: {table: x}", "  b: {table: X}"], "a name of its own"),
         (["tables:", "  to:", "    exlude: a"], "Did you mean `exclude`"),
+        (["log: {slot: shop}"], "only with `changes: log`"),
+        (["log: true"], "write `changes: log`"),
+        (["changes: log", "slot: shop"], "inside `log`"),
+        (["changes: log", "log:", "  slot: Shop"], "lower-case letters"),
+        (["changes: log", "log:", "  slot: 'a{{ run.id }}'"], "takes no placeholder"),
+        (["changes: log", "log:", "  publication: $(tenant)"], "Only `towpath apply` fills in $(tenant)"),
+        (["changes: log", "log:", f"  publication: {'é' * 32}"], "up to 63 bytes"),
+        (["changes: log", "log:", "  max_retained: 10000000000"], "with its unit"),
+        (["changes: log", "log:", "  max_retained: lots"], "with its unit"),
+        (["changes: log", "log:", "  max_retained: 10MB"], "100MB or more"),
     ],
 )
 def test_a_mistake_is_refused_on_its_line(lines, advice):
@@ -78,6 +88,53 @@ def test_connections_that_cannot_replicate_are_refused(source, target, keys, adv
     [(location, message)] = find_faults(load_definition(STEP).steps[0], kinds)
 
     assert (location, advice in message) == (("replicate", *keys), True)
+
+
+@pytest.mark.parametrize(
+    ("source", "lines", "refused"),
+    [
+        ("sqlite", ["changes: log"], [("changes",)]),
+        ("mssql", ["tables: {a: {}, b: {changes: log}}"], [("tables", "b", "changes")]),
+        (
+            "mysql",
+            ["changes: log", "log: {slot: a, publication: b}"],
+            [("log", "slot"), ("log", "publication")],
+        ),
+        ("mysql", ["changes: log"], []),
+        ("postgresql", ["changes: log", "log: {slot: a, publication: b}"], []),
+    ],
+)
+def test_only_postgresql_and_mysql_have_a_log_and_only_postgresql_has_slots(source, lines, refused):
+    faults = find_faults(load_definition(write(*lines)).steps[0], {"shop": get_kind(source)})
+
+    assert [location[1:] for location, _ in faults] == refused
+
+
+@pytest.mark.parametrize(("text", "size"), [("10GB", 10**10), ("500 MB", 5 * 10**8), ("2GiB", 2**31)])
+def test_the_limit_on_retained_wal_is_a_size_that_outlasts_filling_in(text, size):
+    lines = ["changes: log", f"log: {{max_retained: {text}}}"]
+
+    assert fill_spec(read(*lines), {"run": {"date": "2024-03-10"}}).log.max_retained == size
+    jsonschema.validate(yaml.safe_load(write(*lines)), make_schema())
+
+
+def test_a_named_slot_has_one_reader():
+    text = write("changes: log", "log: {slot: shop}")
+    second = text.partition("steps:\n")[2].replace("id: shop", "id: more")
+    by_value = "parameters: {region: {default: eu, own_watermark: true}}\n"
+    mistakes = {
+        text + second: (14, "the step `shop`"),
+        text.replace("steps:\n", "steps:\n- id: each\n  for_each: [a, b]\n  steps:\n"): (
+            11,
+            "each item of the loop",
+        ),
+        text + by_value: (8, "each value of `region`"),
+    }
+    for source, (line, reader) in mistakes.items():
+        with pytest.raises(DefinitionError) as refusal:
+            load_definition(source)
+        assert [(one.line, reader in one.message) for one in refusal.value.problems] == [(line, True)]
+    load_definition(text + second.replace("connection: shop", "connection: other"))
 
 
 def test_a_table_overrides_the_step_and_the_editor_takes_the_shorthands():
