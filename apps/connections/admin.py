@@ -41,12 +41,21 @@ class ConnectionAdmin(ServiceAdmin):
     def test_view(self, request: HttpRequest, pk: int) -> HttpResponse:
         connection = get_object_or_404(self.get_queryset(request), pk=pk)
         try:
-            answer = try_connection(member=act_in(connection.tenant, request), connection=connection)
+            found = try_connection(member=act_in(connection.tenant, request), connection=connection)
         except Refused as refusal:
             messages.error(request, str(refusal))
         else:
-            messages.success(request, f"The connection works: {answer}")
+            messages.success(request, f"The connection works: {found['answer']}")
+            if found["log"]:
+                request.session[f"log_check:{pk}"] = found["log"]
         return redirect(f"{self.admin_site.name}:connections_connection_change", pk)
+
+    def render_change_form(
+        self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        if connection := context.get("original"):
+            context["log"] = request.session.pop(f"log_check:{connection.pk}", None)
+        return super().render_change_form(request, context, *args, **kwargs)
 
     def get_fields(self, request: Any, obj: Connection | None = None) -> tuple[str, ...]:
         return ("tenant", "name", "url", "password", *list_part_names(obj), "description")

@@ -4,14 +4,17 @@ import re
 import time
 from typing import Any
 
+from apps.engine.cdc import readiness
+from apps.engine.cdc.log import LogOptions
 from apps.engine.columns import Batch, Column, Kind
-from apps.engine.connectors import connect
-from apps.engine.connectors.database import SqlSource
+from apps.engine.connectors import check_connection, connect
+from apps.engine.connectors.database import SqlSource, TableName
 from apps.engine.connectors.reader import Reader
 from apps.engine.connectors.sql.embedded import EmbeddedDatabase
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.definition.files import FileOptions
 from apps.engine.definition.pagination import PagingSpec
+from apps.engine.definition.replicate import LOG_SYSTEMS
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError
 from apps.engine.formats.read.reader import FileReader
@@ -25,6 +28,23 @@ MAX_CELL_CHARACTERS = 200
 MAX_REJECTS = 5
 # A problem such as a row of totals can lie at a file's end, so reading continues for this long.
 READ_ON_SECONDS = 6
+# In place of a step's own name for its slot and publication, which is not known before it is saved.
+LOG_NAME = "towpath_check"
+
+
+def describe(endpoint: Endpoint, monitor: Monitor) -> dict[str, Any]:
+    """Return what has answered and, if it is a database with a log, whether that can be followed."""
+    answer = check_connection(endpoint, monitor)
+    log = check_log(endpoint, monitor, {}, "", "") if endpoint.scheme in LOG_SYSTEMS else None
+    return {"answer": answer, "log": log}
+
+
+def check_log(
+    endpoint: Endpoint, monitor: Monitor, tables: dict[str, list[str]], slot: str, publication: str
+) -> dict[str, Any]:
+    """Return whether the log of these tables, which are listed by schema, can be followed."""
+    names = [TableName(schema, name) for schema, listed in tables.items() for name in listed]
+    return readiness.check_log(endpoint, monitor, LogOptions(LOG_NAME, slot, publication), names)
 
 
 def list_sources(endpoint: Endpoint, monitor: Monitor, search: str) -> dict[str, Any]:

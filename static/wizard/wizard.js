@@ -4,7 +4,7 @@ const all = (selector, within = form) => [...within.querySelectorAll(selector)];
 const showField = (name, shown) => all(`[data-field="${name}"]`).forEach((field) => (field.hidden = !shown));
 
 function refresh() {
-  const { scheme, schedule, search, schema, connection } = form.elements;
+  const { scheme, schedule, search, schema, connection, changes } = form.elements;
   if (scheme) {
     const kinds = JSON.parse(form.dataset.kinds);
     const labels = kinds[scheme.value];
@@ -18,6 +18,7 @@ function refresh() {
     }
   }
   if (schedule) showField("rule", schedule.value === "other");
+  if (changes) ["publication", "slot"].forEach((name) => showField(name, changes.value === "log"));
   if (schema) {
     schema.disabled = JSON.parse(form.dataset.schemas)[connection.value] === null;
     showField("schema", !schema.disabled);
@@ -44,6 +45,12 @@ form.addEventListener("change", ({ target }) => {
   const { schema, connection } = form.elements;
   if (target !== connection || !schema || "edited" in schema.dataset) return;
   schema.value = JSON.parse(form.dataset.schemas)[connection.value] ?? "";
+});
+form.elements.changes?.addEventListener("change", ({ target }) => {
+  // Comparing every five seconds would strain the source, and a log that is not read piles up there.
+  const { schedule } = form.elements;
+  if (target.value === "log" && schedule.value === "") schedule.value = "5s";
+  if (target.value !== "log" && schedule.value === "5s") schedule.value = "";
 });
 form.querySelector("[data-tick-all]")?.addEventListener("click", () => {
   all("label:not([hidden]) > [name=chosen]").forEach((box) => (box.checked = true));

@@ -55,8 +55,27 @@ class AddConnectionSerializer(ChangeConnectionSerializer):
     url = serializers.CharField(max_length=2000)
 
 
+class LogRequirementSerializer(serializers.Serializer[Any]):
+    problem = serializers.CharField()
+    sql = serializers.CharField(allow_blank=True)
+    advice = serializers.CharField(allow_blank=True, help_text="What SQL cannot do, such as a restart.")
+
+
+class ComparedTableSerializer(serializers.Serializer[Any]):
+    table = serializers.CharField()
+    reason = serializers.CharField()
+
+
+class LogCheckSerializer(serializers.Serializer[Any]):
+    can_follow = serializers.BooleanField(help_text="Whether the source has all that `changes: log` needs.")
+    requirements = LogRequirementSerializer(many=True, help_text="The settings and grants that it lacks.")
+    sql = serializers.CharField(allow_blank=True, help_text="All of them, as a script for its owner.")
+    compared = ComparedTableSerializer(many=True, help_text="The chosen tables that are compared instead.")
+
+
 class ConnectionTestSerializer(serializers.Serializer[Any]):
     answer = serializers.CharField()
+    log = LogCheckSerializer(allow_null=True, help_text="Only for PostgreSQL and MySQL.")
 
 
 class NameSearchSerializer(InputSerializer):

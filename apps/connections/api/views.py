@@ -72,7 +72,7 @@ class ConnectionViewSet(
     @extend_schema(summary="Test a connection", request=None, responses=serializers.ConnectionTestSerializer)
     @action(detail=True, methods=["post"])
     def test(self, request: Request, name: str) -> Response:
-        return Response({"answer": try_connection(member=get_member(request), connection=self.get_object())})
+        return Response(try_connection(member=get_member(request), connection=self.get_object()))
 
     @extend_schema(
         summary="List a connection's tables or files",
@@ -117,7 +117,7 @@ class TryAddress(APIView):
         member = get_member(request)
         member.require_any(Action.EDIT)
         body = read(serializers.TryAddressSerializer, request.data)
-        return Response({"answer": rpc_previews.try_address(member=member, name="untitled", **body)})
+        return Response(rpc_previews.try_address(member=member, name="untitled", **body))
 
 
 class AddSiteDatabase(APIView):

@@ -15,16 +15,16 @@ from apps.permissions.actions import Action
 from apps.permissions.models import Member
 
 
-def try_connection(*, member: Member, connection: Connection) -> str:
-    """Have a worker connect, and return a description of the server that answered."""
+def try_connection(*, member: Member, connection: Connection) -> dict[str, Any]:
+    """Have a worker connect. Return the server's description as `answer`, and what its `log` lacks."""
     member.require(Action.EDIT, connection)
-    return str(ask(member, connection, describe))
+    return dict(ask(member, connection, describe))
 
 
-def describe(endpoint: Endpoint, monitor: Monitor) -> str:
-    from apps.engine.connectors import check_connection
+def describe(endpoint: Endpoint, monitor: Monitor) -> dict[str, Any]:
+    from apps.engine import preview
 
-    return check_connection(endpoint, monitor)
+    return preview.describe(endpoint, monitor)
 
 
 def preview_undo(endpoint: Endpoint, monitor: Monitor, spec: dict[str, Any]) -> dict[str, Any]:

@@ -21,11 +21,13 @@ from apps.permissions.actions import Action
 from apps.permissions.models import Member
 
 
-def try_address(*, member: Member, name: str, url: str, password: str = "", parts: Parts = None) -> str:
+def try_address(
+    *, member: Member, name: str, url: str, password: str = "", parts: Parts = None
+) -> dict[str, Any]:
     """Test a connection before it is added."""
     connection = draft_connection(member=member, name=name, url=url, password=password, parts=parts)
     record = partial(audit.record, member, "connection.test", name, url=connection.display_url)
-    return str(ask(member, connection, describe, on_send=record))
+    return dict(ask(member, connection, describe, on_send=record))
 
 
 def list_sources(*, member: Member, connection: Connection, search: str = "") -> dict[str, Any]:
@@ -34,6 +36,14 @@ def list_sources(*, member: Member, connection: Connection, search: str = "") ->
 
 def list_schemas(*, member: Member, connection: Connection, wanted: Sequence[str] = ()) -> dict[str, Any]:
     return dict(_ask_preview(member, connection, "list_schemas", wanted=list(wanted)))
+
+
+def check_log(
+    *, member: Member, connection: Connection, tables: dict[str, list[str]], slot: str, publication: str
+) -> dict[str, Any]:
+    return dict(
+        _ask_preview(member, connection, "check_log", tables=tables, slot=slot, publication=publication)
+    )
 
 
 def find_existing(*, member: Member, connection: Connection, names: list[str]) -> list[str]:

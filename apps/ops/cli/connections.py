@@ -78,12 +78,24 @@ def change(member: "Member", name: str, **address: Any) -> None:
 
 @connection.command()
 @click.argument("name")
+@click.option("--log-sql", is_flag=True, help="Print only the SQL that following its log still needs.")
 @in_tenant
-def test(member: "Member", name: str) -> None:
+def test(member: "Member", name: str, log_sql: bool) -> None:
     """Test a connection, and print what answered."""
     from apps.execution.worker.rpc_handlers import try_connection
 
-    click.echo(try_connection(member=member, connection=find_connection(member, name)))
+    found = try_connection(member=member, connection=find_connection(member, name))
+    if not (log := found["log"]) and log_sql:
+        raise click.ClickException("Only the logs of PostgreSQL and MySQL can be followed.")
+    click.echo(log["sql"] if log_sql else found["answer"])
+    # Scripts read the one line of standard output.
+    if log and log["can_follow"]:
+        click.echo("Its log can be followed, so a replicate step may use `changes: log`.", err=True)
+    elif log and not (log_sql and log["sql"]):
+        needs = log["sql"] or "\n".join(f"{one['problem']} {one['advice']}" for one in log["requirements"])
+        click.echo(
+            f"Optional: for `changes: log`, the database's owner has this to set up.\n\n{needs}", err=True
+        )
 
 
 @connection.command()

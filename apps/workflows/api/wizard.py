@@ -10,6 +10,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
+from apps.connections.api.serializers import LogCheckSerializer
 from apps.connections.models import Connection
 from apps.execution.worker import rpc_previews
 from apps.permissions.actions import Action
@@ -18,13 +19,15 @@ from apps.permissions.models import Member
 from apps.ui.api.base import InputSerializer, read
 from apps.workflows.web.wizard import replicate
 from apps.workflows.web.wizard.drafts import MAX_SOURCES, Draft, find_source_key
-from apps.workflows.web.wizard.forms import LoadForm, WorkflowForm
+from apps.workflows.web.wizard.forms import STREAM_SCHEDULE, LoadForm, WorkflowForm
 
 KEYS_OF_FIELDS = {
     "connection": "into",
     "rule": "schedule",
     "schema": "replicate.schema",
     "table_prefix": "replicate.prefix",
+    "slot": "replicate.slot",
+    "publication": "replicate.publication",
 }
 
 
@@ -52,6 +55,11 @@ class DraftReplicateSerializer(InputSerializer):
     schema = serializers.CharField(required=False, allow_blank=True, help_text="The schema of the copies.")
     prefix = serializers.CharField(source="table_prefix", required=False, allow_blank=True)
     deletes = serializers.ChoiceField(replicate.DELETES, required=False)
+    changes = serializers.ChoiceField(
+        replicate.CHANGES, required=False, help_text="With `log`, the schedule is every 5s by default."
+    )
+    publication = serializers.CharField(required=False, help_text="One that the database's owner has made.")
+    slot = serializers.CharField(required=False, help_text="One that the database's owner has made.")
     allow_overwrite = serializers.BooleanField(
         default=False, help_text="Let the first run change the tables that `existing` lists."
     )
@@ -96,6 +104,7 @@ class DraftSerializer(serializers.Serializer[Any]):
     taken = TakenTargetSerializer(many=True, help_text="Targets that exist, or that another workflow writes.")
     replaced = make_names_field("The targets whose rows would be replaced.")
     repeated = make_names_field("The targets to which every run would add all rows again.")
+    log = LogCheckSerializer(required=False, allow_null=True, help_text="Set with `changes: log`.")
 
 
 class DraftDefinition(APIView):
@@ -143,8 +152,14 @@ def _fill_replicate_form(member: Member, connection: Connection, body: dict[str,
         schemas = replicate.suggest_schemas(rpc_previews.list_schemas(member=member, connection=connection))
     draft = Draft(connection.name, is_replicating=True, schemas=list(dict.fromkeys(schemas)))
     draft.exceptions = answers.pop("except", [])
-    draft.typed = body | answers
-    return replicate.ReplicateForm(member, draft, may_overwrite=answers["allow_overwrite"])
+    follows_log = answers.get("changes") == "log"
+    draft.typed = ({"schedule": STREAM_SCHEDULE} if follows_log else {}) | body | answers
+    form = replicate.ReplicateForm(member, draft, may_overwrite=answers["allow_overwrite"])
+    if follows_log and not form.has_log:
+        raise ValidationError({"replicate.changes": "Only the logs of PostgreSQL and MySQL can be followed."})
+    if (names := sorted(answers.keys() & replicate.LOG_NAMES)) and not (follows_log and form.has_slots):
+        raise ValidationError({f"replicate.{names[0]}": "This goes with `changes: log` from PostgreSQL."})
+    return form
 
 
 def _fill_load_form(member: Member, connection: Connection, body: dict[str, Any]) -> WorkflowForm:

@@ -23,8 +23,10 @@ from apps.workflows.models import Workflow
 from apps.workflows.web.wizard import drafts, targets
 
 SITE_DATABASE = "+"  # No connection can have this name.
+STREAM_SCHEDULE = "5s"  # It suits only a step that follows a log.
 SCHEDULES = {
     "": ("Only when I start it", {}),
+    STREAM_SCHEDULE: ("Every 5 seconds", {"every": "5s"}),
     "15m": ("Every 15 minutes", {"every": "15m"}),
     "1h": ("Every hour", {"every": "1h"}),
     "nightly": ("Every night at 02:00", {"cron": "0 2 * * *"}),
@@ -152,7 +154,9 @@ class WorkflowForm(forms.Form):
     )
     name = make_name_field()
     type = forms.ChoiceField(help_text="Permissions attach to it.")
-    schedule = forms.ChoiceField(required=False, choices=[(key, one[0]) for key, one in SCHEDULES.items()])
+    schedule = forms.ChoiceField(
+        required=False, choices=[(key, one[0]) for key, one in SCHEDULES.items() if key != STREAM_SCHEDULE]
+    )
     rule = forms.CharField(label="Interval or cron", required=False, help_text="Such as 6h, or 30 2 * * 1-5.")
 
     def __init__(

@@ -6,15 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from django import forms
+from pydantic import ValidationError
 
 from apps.connections.models import Connection
 from apps.core.errors import Invalid
-from apps.engine.definition.replicate import TARGET_SYSTEMS
+from apps.engine.definition.log import LogSettings
+from apps.engine.definition.replicate import LOG_SYSTEMS, TARGET_SYSTEMS
 from apps.engine.definition.table_patterns import MAX_TABLES, PatternIndex, parse_pattern
 from apps.execution.worker import rpc_previews
 from apps.permissions.models import Member
 from apps.workflows.web.wizard import drafts, targets
-from apps.workflows.web.wizard.forms import SITE_DATABASE, WorkflowForm
+from apps.workflows.web.wizard.forms import SCHEDULES, SITE_DATABASE, WorkflowForm
 
 MAX_SCHEMAS = 50
 MAX_NAMED_OVERWRITES = 20
@@ -23,6 +25,8 @@ DELETES = [
     ("mark", "Mark them in _deleted_at"),
     ("keep", "Keep them"),
 ]
+CHANGES = [("compare", "Compare both sides"), ("log", "Follow the log")]
+LOG_NAMES = ("publication", "slot")
 
 Catalog = dict[str, list[str]]  # table names by schema
 
@@ -90,10 +94,30 @@ class ReplicateForm(WorkflowForm):
         label="Prefix", required=False, max_length=30, help_text="Put before each table's name."
     )
     deletes = forms.ChoiceField(label="Rows deleted at the source", choices=DELETES)
+    changes = forms.ChoiceField(
+        label="To find changes",
+        choices=CHANGES,
+        help_text="Following the log stays seconds behind, and needs replication rights.",
+    )
+    publication = forms.CharField(
+        required=False, help_text="Only if the database's owner has made one for this."
+    )
+    slot = forms.CharField(
+        label="Replication slot", required=False, help_text="Likewise. Otherwise Towpath makes its own."
+    )
 
     def __init__(self, member: Member, draft: drafts.Draft, *, may_overwrite: bool) -> None:
         """With `may_overwrite`, the definition lets the first run change tables that the target has."""
-        super().__init__(member, draft, subject=draft.connection, suggested={"deletes": "remove"})
+        super().__init__(
+            member, draft, subject=draft.connection, suggested={"deletes": "remove", "changes": "compare"}
+        )
+        scheme = self.usable[draft.connection].scheme
+        self.has_log, self.has_slots = scheme in LOG_SYSTEMS, scheme == "postgresql"
+        if self.has_log:
+            self.fields["schedule"].choices = [(key, one[0]) for key, one in SCHEDULES.items()]  # type: ignore[attr-defined]
+        # What was typed for another source has no field on the page to take it back.
+        for name in [*([] if self.has_log else ["changes"]), *([] if self.has_slots else LOG_NAMES)]:
+            del self.fields[name]
         self.data = {"schema": self._suggest_schema(self["connection"].value()) or "", **self.data}
         self.may_overwrite = may_overwrite
 
@@ -117,6 +141,18 @@ class ReplicateForm(WorkflowForm):
             self.add_error(
                 "schema", "DuckDB cannot use a schema that is named like its file. Choose another."
             )
+        self.follows_log = self.cleaned_data.get("changes") == "log"
+        names = {name: self.cleaned_data.get(name) for name in LOG_NAMES if self.follows_log}
+        self.log_names = _omit_empty(names)
+        for name, value in self.log_names.items():
+            try:
+                LogSettings.model_validate({name: value})
+            except ValidationError as error:
+                self.add_error(name, error.errors()[0]["msg"].removeprefix("Value error, "))
+        if "slot" in self.log_names and len(self.draft.schemas) > 1:
+            self.add_error(
+                "slot", "Each schema needs a slot of its own. Leave this empty, or choose one schema."
+            )
 
     def review(self) -> dict[str, Any]:
         member, draft, into = self.member, self.draft, self.targets[self.cleaned_data["connection"]]
@@ -134,8 +170,9 @@ class ReplicateForm(WorkflowForm):
         present = {fold(schema, name) for schema, names in there["tables"].items() for name in names}
         copies: dict[str, str] = {}  # the folded names, by those that are shown
         steps, ids = list[dict[str, Any]](), set[str]()
+        chosen = {one: select_tables(source["tables"], one, draft.exceptions) for one in places}
         for source_schema, (schema, prefix) in places.items():
-            tables = select_tables(source["tables"], source_schema, draft.exceptions)
+            tables = chosen[source_schema]
             copies |= {
                 f"{schema}.{prefix}{one}" if schema else prefix + one: fold(schema, prefix + one)
                 for one in tables
@@ -148,9 +185,15 @@ class ReplicateForm(WorkflowForm):
             )
             # No step waits for another, so a failure in one schema stops no other.
             steps.append({"id": step_id, **({"needs": []} if steps else {}), "replicate": step})
-        writers = targets.find_writers(member, into)
+        writers, settings, log = targets.find_writers(member, into), self.read_settings(), None
+        if self.follows_log:
+            names = dict.fromkeys(LOG_NAMES, "") | self.log_names
+            log = rpc_previews.check_log(member=member, connection=origin, tables=chosen, **names)
+            if not log["can_follow"] and settings["schedule"]:  # Every run would fail.
+                settings["schedule"] = self.cleaned_data["schedule"]
         return {
-            "definition": drafts.write_document(self.read_settings(), steps),
+            "definition": drafts.write_document(settings, steps),
+            "log": log,
             "new": [name for name, folded in copies.items() if folded not in present],
             "existing": [name for name, folded in copies.items() if folded in present],
             "taken": [
@@ -198,6 +241,8 @@ class ReplicateForm(WorkflowForm):
         step: dict[str, Any] = {"from": _omit_empty(source), "to": _omit_empty(target)}
         if (deletes := self.cleaned_data["deletes"]) != "remove":
             step["deletes"] = deletes
+        if self.follows_log:
+            step |= _omit_empty({"changes": "log", "log": dict(self.log_names)})
         return step
 
 

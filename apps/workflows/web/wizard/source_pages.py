@@ -66,11 +66,11 @@ class AddConnection(Stage):
         values["parts"] = read_parts(form.cleaned_data)
         if self.pressed != "anyway":
             try:
-                answer = rpc_previews.try_address(member=self.member, **values)
+                found = rpc_previews.try_address(member=self.member, **values)
             except Unanswered as failure:
                 return self.show(refusal=str(failure), is_unanswered=True)
             if self.pressed == "test":
-                return self.show(answer=answer)
+                return self.show(**found)
         try:
             connection = connections.add_connection(member=self.member, **values)
         except keep_or_reset.Unanswered:

@@ -79,6 +79,7 @@ class Review(Stage):
         settings = form.cleaned_data
         review = form.review()
         taken = sorted(one["target"] for one in review["taken"])
+        log = review.get("log") or {"can_follow": True, "compared": []}
         return {
             **review,
             "taken_digest": sha256(repr(taken).encode()).hexdigest(),  # what the user agrees to
@@ -86,17 +87,24 @@ class Review(Stage):
             "more_taken": len(taken[NAMES_SHOWN:]),
             "connection": form.targets[settings["connection"]],
             "schedule": settings["schedule"],
-            "may_run": self.member.may(Action.RUN, settings["type"]),
+            "may_run": self.member.may(Action.RUN, settings["type"]) and log["can_follow"],
+            "compared_shown": log["compared"][:NAMES_SHOWN],
+            "more_compared": len(log["compared"][NAMES_SHOWN:]),
+            "has_slots": "slot" in form.fields,
         }
 
     def post(self, request: HttpRequest) -> HttpResponse:
         if self.pressed == "back":
             return go_to_stage("load")
+        if self.pressed == "check":
+            return go_to_stage("review")
         if not self._read_form():
             return go_to_stage("load", "?check")
         context = self.get_context()
         if request.POST.get("source", "").replace("\r\n", "\n") != context["definition"]:
-            raise Refused("The answers were changed in another tab. Check the definition, and save again.")
+            cause = "The answers were changed in another tab"
+            cause += ", or the source's settings have changed" if context.get("log") else ""
+            raise Refused(f"{cause}. Check the definition, and save again.")
         has_agreed = "agreed" in request.POST and request.POST.get("taken") == context["taken_digest"]
         if context["taken"] and not has_agreed:
             raise Refused("Agree that the targets which are taken are used, or go back and rename them.")
