@@ -34,7 +34,8 @@ class Kind:
 
 CONTAINERS = (Kind.GROUP, Kind.LOOP, Kind.WORKFLOW, Kind.HANDLER)
 CHANGED_ROWS = ~models.Q(loaded=0, deleted=0)
-# The key, in the context of a loop with a log node, of the `digest` of its tables, and how many are `gone`.
+# In the context of a loop with a log node: the `digest` of its tables, how many are `gone`, and those to
+# `repair` because a restart began from them.
 LISTING = "listing"
 TABLES = models.Q(is_replicate=True, iteration__isnull=False) & ~models.Q(kind=Kind.LOG)
 # A log node that failed on one table leaves it to that table's node to show the error.

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import chain
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from django.db.models import F
 
@@ -13,6 +13,7 @@ from apps.engine.columns import fold_name
 from apps.engine.definition.columns import ShapeOptions
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.placeholders import PLACEHOLDER
+from apps.engine.definition.replicate import ReplicateSpec
 from apps.engine.definition.sql import SqlSpec
 from apps.workflows.models import TableUse, Workflow
 from apps.workflows.replicas import list_copies
@@ -117,11 +118,11 @@ def _may_overlap(scopes: Scopes, writes: Sequence[Mapping[str, str]]) -> bool:
 
 
 def find_rivals(
-    workflow: Workflow, stream: str, copies: Sequence[CopySpec]
+    workflow: Workflow, stream: str, spec: ReplicateSpec, items: Sequence[Mapping[str, Any]]
 ) -> dict[str, tuple[Workflow, str]]:
     """Return, by target table, a workflow and step that would undo a replica's work, or lose its own to it.
 
-    `copies` are the tables of the replicate step whose stream is `stream`. The target's ledger guards the
+    `items` are the tables of the replicate step whose stream is `stream`. The target's ledger guards the
     rows of other tenants.
     """
     places = {one.name: one.location for one in Connection.objects.filter(tenant=workflow.tenant_id)}
@@ -133,7 +134,7 @@ def find_rivals(
         shape = (getattr(copy, key) for key in ShapeOptions.model_fields if key != "diagnostics")
         return [locate(copy.source.connection, copy.source.table), *shape]
 
-    ours = {locate(copy.target.connection, copy.target.table): copy for copy in copies}
+    ours = {locate(spec.target.connection, item["target"]): item for item in items}
     databases, found = {place for place, _ in ours}, {}
     live = Workflow.objects.filter(tenant=workflow.tenant_id, archived_at=None)
     for other in live.select_related("version"):
@@ -143,7 +144,8 @@ def find_rivals(
         ):
             continue
         for step, theirs in list_copies(other, except_stream=stream if other == workflow else ""):
-            own = ours.get(locate(theirs.target.connection, theirs.target.table))
+            item = ours.get(locate(theirs.target.connection, theirs.target.table))
+            own = spec.make_copy(item) if item else None
             if own and _deletes_rows_of(own, theirs) and describe_rows(own) != describe_rows(theirs):
                 found[own.target.table or ""] = other, step
     return found

@@ -26,8 +26,7 @@ Report = Mapping[str, Any]  # an entry of the engine's output `tables`
 
 def record_tables(log: Node, reports: Sequence[Report], now: datetime) -> None:
     """Give each table that a log node has committed its load, counts, rejected rows and schema changes."""
-    if reports:
-        execute(f"DELETE FROM {TableLoad._meta.db_table} WHERE node_id = %s", log.pk)
+    execute(f"DELETE FROM {TableLoad._meta.db_table} WHERE node_id = %s", log.pk)
     if not (notable := [report for report in reports if _is_notable(report)]):
         return
     tables, recorded = _TableNodes(log, now), []
@@ -49,7 +48,7 @@ def record_tables(log: Node, reports: Sequence[Report], now: datetime) -> None:
     write_each(log, [(node, _describe(report)) for node, report in recorded])
 
 
-def record_failure(log: Node, item: Mapping[str, Any], now: datetime, **error: str) -> str:
+def record_failure(log: Node, item: Mapping[str, Any], identity: str, now: datetime, **error: str) -> str:
     """Give the table that failed a log node a node with the error, and return its path.
 
     A table that has loaded in this run keeps that node, and "" is returned.
@@ -62,6 +61,7 @@ def record_failure(log: Node, item: Mapping[str, Any], now: datetime, **error: s
     node = tables.add(item, Status.FAILED, Counts(received=rejected, failed=rejected), **fields)
     tables.conclude()
     log.reject_parts.update(node=node)
+    log.table_loads.filter(identity=identity).update(node=node)
     return node.path
 
 

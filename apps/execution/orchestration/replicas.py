@@ -40,12 +40,15 @@ def queue_listing(loop: Node, at: datetime) -> None:
 
 def open_listing(loop: Node, listing: Listing, now: datetime) -> list[Any]:
     """Return the loop's items, and note on the loop whether a log node follows them."""
-    items, logged = listing.items, dict(listing.logged)
+    items, logged, repair = listing.items, dict(listing.logged), []
     total = len(items) + len(logged)
     if loop.iterations_started:
+        chosen = loop.children.filter(TABLES, awaits_redo=True, status__in=SUCCEEDED)
+        repair = [name for name in chosen.values_list("label", flat=True) if name in logged]
         items = _merge_listing(loop, listing, logged, now)
     if listing.digest or loop.listed_tables:
-        about = {"digest": listing.digest, "gone": sum(bool(item.get("gone")) for item in logged.values())}
+        gone = sum(bool(item.get("gone")) for item in logged.values())
+        about = {"digest": listing.digest, "gone": gone, "repair": repair}
         store(loop, listed_tables=total if listing.digest else None, context={**loop.context, LISTING: about})
     return items
 
@@ -108,7 +111,13 @@ def blame_table(log: Node, outcome: Outcome, now: datetime) -> Outcome:
         return outcome
     error = outcome.error.removeprefix(f"{item['table']}: ")
     path = log_tables.record_failure(
-        log, item, now, error_code=outcome.error_code, error=error, trace=outcome.trace
+        log,
+        item,
+        outcome.result.outputs["identity"],
+        now,
+        error_code=outcome.error_code,
+        error=error,
+        trace=outcome.trace,
     )
     return replace(outcome, error_step=path, counts=Counts()) if path else outcome
 

@@ -18,9 +18,10 @@ from apps.execution.worker.replicate_items import is_wanted, make_step_job, reca
 from apps.execution.worker.table_loaders import find_loaders
 from apps.execution.worker.traces import format_trace
 from apps.locks.services import find_unsettled
-from apps.nodes.models import Node
+from apps.nodes.models import LISTING, Node
 from apps.nodes.rejects import RejectWriter
 from apps.runs.status import Status
+from apps.workflows.models import TableUse
 
 
 class _MustSettle(Exception):
@@ -40,13 +41,14 @@ class _LogNode:
         self.spec, job = make_step_job(node, heartbeat)
         self.job = replace(job, prepare_commit=self._save_rejects)
         self.keepers: dict[str, RejectWriter] = {}  # by table
+        self.identities: dict[str, str] = {}  # of the tables' copies
 
     def run(self) -> Outcome:
         from apps.engine.cdc.joining import follows_log
 
         node, monitor = self.node, self.job.monitor
         items = [
-            item | {"repair": True} if jobs.repairs(node) and is_wanted(node, item) else item
+            item | {"repair": True} if self._must_compare(item) else item
             for item in recall_tables(node, self.spec, self.job)
             if follows_log(self.spec, item)
         ]
@@ -57,6 +59,10 @@ class _LogNode:
         for report in result.outputs["tables"]:
             report["warnings"] = [*map(self._scrub, report["warnings"])]
         return succeed(monitor.counts, [*map(self._scrub, monitor.warnings)], result)
+
+    def _must_compare(self, item: Mapping[str, Any]) -> bool:
+        is_restarted = item["table"] in self.node.context[LISTING]["repair"]
+        return is_restarted or (jobs.repairs(self.node) and is_wanted(self.node, item))
 
     def _apply(self, items: list[dict[str, Any]]) -> Result:
         from apps.engine.steps import log
@@ -85,6 +91,7 @@ class _LogNode:
     def _prepare(self, item: Mapping[str, Any], job: Job, table: Table) -> Job:
         self._save_rejects()  # so that memory does not grow with the number of tables
         copy, name = self.spec.make_copy(item), item["table"]
+        self.identities[name] = TableUse.digest(table)
         keeper = self.keepers[name] = RejectWriter(self.node, keep_rows=copy.diagnostics, table=name)
         return replace(job, keep_rejects=keeper.add, find_loaders=partial(find_loaders, self.node, [table]))
 
@@ -103,7 +110,7 @@ class _LogNode:
         return Outcome(
             Status.FAILED,
             count_rolled_back(self.job.monitor.counts),
-            Result({FAILED_TABLE: items[name]} if name in items else {}),
+            Result({FAILED_TABLE: items[name], "identity": self.identities.get(name, "")} if name else {}),
             error_code=error.code,
             error=self._scrub(error.message),
             trace=format_trace(error),

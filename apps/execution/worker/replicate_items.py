@@ -51,9 +51,10 @@ def list_tables(loop: Node, heartbeat: Heartbeat) -> Listing:
     is_changed = table_lists.store_listing(loop, items)
     if not _follows_log(loop, spec):
         return Listing([item for item in items if is_wanted(loop, item)])
-    if not is_changed:
-        job.monitor.warnings.clear()  # They stay in the log. Otherwise every run would end as Warning.
+    warned = len(job.monitor.warnings)
     *alone, last = plan_items(spec, items, job)
+    if not (is_changed or any("log" in item for item in alone)):
+        del job.monitor.warnings[:warned]  # They stay in the log. Otherwise every run would end as Warning.
     own = {item["table"] for item in alone}
     logged = {item["table"]: item for item in items if item["table"] not in own}
     alone = [item for item in alone if is_wanted(loop, item)]

@@ -25,7 +25,7 @@ def refuse_contested(node: Node, items: list[dict[str, Any]]) -> None:
     if node.run.scope == Scope.VERIFY:
         return
     present = [item for item in items if not item.get("gone")]
-    rivals = find_rivals(node.workflow, _name_list(node), [spec.make_copy(item) for item in present])
+    rivals = find_rivals(node.workflow, _name_list(node), spec, present)
     for item in present:
         if rival := rivals.get(item["target"]):
             item["refusal"] = _explain_rival(node, item["target"], *rival)

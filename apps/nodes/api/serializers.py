@@ -43,7 +43,9 @@ class NodeSerializer(TrackedSerializer):
     def get_loop(self, node: Node) -> dict[str, int | None] | None:
         if (tally := self.context.get("tallies", {}).get(node.pk)) is None:
             return None
-        counts = {"iterations": node.iterations, "started": node.iterations_started}
+        unstarted = (node.iterations or 0) - node.iterations_started
+        started = node.iterations_started if unstarted else node.loop_size or 0
+        counts = {"iterations": node.loop_size, "started": started}
         return {**counts, "failures": tally.failures, "retries": tally.retries}
 
     def get_trace(self, node: Node) -> str | None:

@@ -63,6 +63,11 @@ def test_a_failed_table_is_named_and_a_restart_applies_the_log_last(acme, shop, 
     assert (reload(run).inserted, reload(run).updated, reload(run).deleted) == (2, 4, 1)
     assert "3 tables 3 changed" in read(editor, run)
 
+    warehouse.query("DELETE FROM orders WHERE id = 1")
+    restart_run(member=editor, run=reload(run), node=run.nodes.get(path=ORDERS, is_current=True), newest=True)
+    work_off()
+    assert (reload(run).status, reload(run).inserted) == ("success", 3)
+
 
 def test_it_waits_only_if_it_has_changes_to_write_and_can_be_stopped(acme, mirror, shop, editor):
     run_now(mirror)

@@ -8,6 +8,7 @@ from django.test.utils import CaptureQueriesContext
 
 from apps.engine.connection_pool import ConnectionPool
 from apps.execution.actions.reload_rejects import reload_rejects
+from apps.execution.actions.test_run import start_test_run
 from apps.execution.actions.undo import undo_run
 from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import work_on
@@ -21,6 +22,7 @@ from tests.execution.replicate.test_run_page import read
 from tests.support.api import make_client
 from tests.support.cast import apply, reload
 from tests.support.running import list_statuses, run_now, start, work_off
+from tests.support.verification import verify
 
 LOG, ORDERS, CUSTOMERS = "shop[change log]", "shop[public.orders]", "shop[public.customers]"
 
@@ -123,3 +125,37 @@ def test_a_run_costs_the_same_however_many_tables_are_unchanged_or_gone(acme, sh
     assert run_now(mirror).status == Status.WARNING
     assert measure_both() == few
     assert "6 tables 1 gone from the source 5 unchanged" in read(viewer, mirror.runs.latest("pk"))
+
+
+def test_a_step_in_a_nested_loop_is_tested_verified_and_repaired(acme, shop, warehouse, editor):
+    inner = """
+        name: inner
+        steps:
+          - id: each
+            for_each: {items: [a], as: side}
+            steps:
+              - id: shop
+                replicate:
+                  from: {connection: shop}
+                  to: {connection: warehouse, prefix: "{{ side }}_"}
+                  tables: {orders: {changes: log}}
+    """
+    apply(acme, inner)
+    outer = apply(acme, "{name: outer, steps: [{id: call, workflow: {name: inner}}]}")
+    test = start_test_run(member=editor, workflow=outer, source=outer.version.source)
+    work_off()
+    slots = shop.execute("SELECT FROM pg_replication_slots WHERE database = current_database()").fetchall()
+    assert (reload(test).status, reload(test).loaded, slots) == (Status.SUCCESS, 5, [])
+
+    run_now(outer)
+    shop.execute("UPDATE orders SET total = 0 WHERE id = 1")
+    run = run_now(outer)
+    leaves = run.nodes.filter(is_replicate=True).exclude(iteration=None).values_list("path", "received")
+    assert list(leaves) == [
+        (f"call/each[1]/{path}", rows) for path, rows in [(CUSTOMERS, 2), (LOG, 0), (ORDERS, 1)]
+    ]
+
+    warehouse.query("DELETE FROM a_orders WHERE id = 2")
+    assert verify(outer).status == Status.WARNING
+    assert verify(outer, repair=True, tables=["a_orders"]).inserted == 1
+    assert outer.runs.latest("pk").status == Status.SUCCESS
