@@ -1,9 +1,9 @@
 """Open and close incidents for the runs that have ended. A healthy run adds no query to its batch."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from django.db import transaction
-from django.db.models import BigIntegerField, OuterRef, Q, Subquery
+from django.db.models import BigIntegerField, Exists, OuterRef, Q, Subquery
 from django.db.models.functions import Coalesce
 
 from apps.alerts.baselines import MIN_SILENCE
@@ -14,14 +14,16 @@ from apps.alerts.table_findings import record_table_findings
 from apps.core.db.locks import ANY_WORK, BRIEF_SECONDS, Busy, Lock, Space, lock
 from apps.core.db.outages import contained
 from apps.core.time_budget import time_budget
-from apps.execution.models import Consumer
+from apps.execution.models import Consumer, RunChange
 from apps.execution.orchestration.same_work import covers, note_reported_end, uses_date
 from apps.execution.outbox import find_pending
 from apps.runs.models import REGULAR, Run, Scope
-from apps.runs.status import Status
+from apps.runs.status import ACTIVE, Status
 
 BATCH_RUNS = 25
 BUDGET_SECONDS = 0.3
+# How long a stream must go without a problem to have recovered from it, so that flapping is one incident.
+STABLE_PERIOD = timedelta(minutes=5)
 
 
 def evaluate_ended_runs() -> bool:
@@ -39,6 +41,16 @@ def evaluate_ended_runs() -> bool:
             pending = pending.exclude(tenant=tenant_id)  # They wait for the next tick.
             budget = time_budget(BUDGET_SECONDS)  # A locked tenant must not use up the others' time.
     return found
+
+
+def revisit_quiet_streams() -> None:
+    """Evaluate the last poll of each quiet stream with an open incident. Quiet polls are not published."""
+    alerting = find_open(Kind.FAILED, Kind.SKIPPED, Kind.CHECK_WARNING, Kind.MISSING).values("workflow")
+    later = Run.objects.regular().filter(workflow=OuterRef("workflow"), pk__gt=OuterRef("pk"))
+    polls = Run.objects.filter(workflow__in=alerting, status=Status.NO_WORK, is_poll=True)
+    for pk in polls.exclude(Exists(later.exclude(status__in=ACTIVE))).values_list("pk", flat=True):
+        RunChange.objects.create(consumer=Consumer.ALERTS, run_id=pk)
+    evaluate_ended_runs()
 
 
 def _lock_alerts_of(tenant_id: int) -> Lock:
@@ -93,6 +105,8 @@ def _record(by_entry: dict[int, Evaluation], now: datetime) -> None:
 def _recover(entry_id: int, run: Run, kind: str, recovery: str, now: datetime) -> None:
     """Close the workflow's open incident of this kind, unless another run's work is still undone."""
     incidents = find_open(kind).filter(workflow=run.workflow_id)
+    if run.is_poll and run.finished_at:
+        incidents = incidents.exclude(run__is_poll=True, run__finished_at__gt=run.finished_at - STABLE_PERIOD)
     if kind == Kind.SKIPPED:
         # The run that caused a skip is no recovery from it. A manual run recovers only a missed date.
         incidents = incidents.exclude(Q(run__slot__gt=run.slot) if run.slot else Q(run__gt=run.pk))

@@ -61,6 +61,10 @@ def _evaluate_checks(run: Run, result: Evaluation) -> None:
 def _evaluate_counts(run: Run, result: Evaluation) -> None:
     if (run.received or run.loaded) and not run.failed:
         result.recover("rejected no rows", Kind.REJECTED)
+    definition = get_valid_definition(run)
+    if definition and definition.is_stream:  # A few seconds' changes have no usual number.
+        result.recover("was part of a stream", *VOLUME_KINDS)
+        return
     history = [Load(one.at, one.loaded) for one in list_successes(run) if one.is_counted]
     began = (run.started_at or run.queued_at).astimezone(run.tenant.zone)
     verdict = check_row_count(Load(began, run.loaded), history)

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from django.conf import settings
 
 from apps.alerts.delivery import find_due
-from apps.alerts.ended_runs import evaluate_ended_runs
+from apps.alerts.ended_runs import evaluate_ended_runs, revisit_quiet_streams
 from apps.alerts.models import Round
 from apps.alerts.overdue import check_overdue, delete_expired
 from apps.alerts.routes import route_incidents
@@ -26,6 +26,7 @@ def watch_for_alerts() -> None:
     now = database_now()
     has_evaluated = evaluate_ended_runs()
     if has_checked := _claim_if_due("sweep", OVERDUE_INTERVAL, now):
+        revisit_quiet_streams()
         check_overdue(now)
         check_slots(now)
         if _claim_if_due("tidy", CLEANUP_INTERVAL, now):

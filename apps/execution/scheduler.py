@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from celery import beat
 from django.conf import settings
@@ -18,7 +18,7 @@ from apps.execution.orchestration.advance import start_forgotten_followers
 from apps.execution.orchestration.lock_waiters import wake_forgotten_waiters
 from apps.execution.restores import witnesses
 from apps.execution.restores.detection import check_for_restore
-from apps.execution.triggers.schedule import fire_schedules
+from apps.execution.triggers.schedule import find_seconds_to_next_slot, fire_schedules
 from apps.execution.worker import queue
 from apps.execution.worker.foreground import sweep_abandoned_runs
 from apps.execution.worker.recovery import sweep_leases
@@ -30,6 +30,8 @@ from apps.nodes.models import Node
 MAX_RESENT_WAKEUPS = 8
 # While schedules are overdue, the scheduler pauses only long enough to let other writers in.
 MIN_PAUSE_SECONDS = 0.1
+
+T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
@@ -85,17 +87,17 @@ periodic.register(start_forgotten_followers)
 periodic.register(delete_stale_requests)
 
 
-def tick() -> bool:
+def tick(*, only_schedules: bool = False) -> bool:
     """Run every periodic task and fire the due schedules. Return whether more are still due."""
     if not _attempt(watch_for_restore):
         SWEEPER.was_cut_off = True
         return False
-    for task in periodic.load_tasks():
+    for task in () if only_schedules else periodic.load_tasks():
         _attempt(task)
     return bool(_attempt(fire_schedules))
 
 
-def _attempt(task: Callable[[], object]) -> object:
+def _attempt(task: Callable[[], T]) -> T | None:
     try:
         close_old_connections()
         return task()
@@ -111,7 +113,7 @@ class Scheduler(beat.Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._reporter = Reporter(ProcessHeartbeat.Kind.SCHEDULER)
-        self._report_at = 0.0
+        self._report_at = self._tasks_at = 0.0
 
     def setup_schedule(self) -> None:
         """Add none of Celery's own entries, which only clean up a result backend."""
@@ -121,8 +123,14 @@ class Scheduler(beat.Scheduler):
             self._report_at = time.monotonic() + HEARTBEAT_SECONDS
             _attempt(self._reporter.report)
             _attempt(delete_old_heartbeats)
-        pause = float(settings.TOWPATH_TICK_SECONDS)
-        return min(pause, MIN_PAUSE_SECONDS) if tick() else pause
+        has_tasks = time.monotonic() >= self._tasks_at
+        is_behind = tick(only_schedules=not has_tasks)
+        if has_tasks:
+            self._tasks_at = time.monotonic() + settings.TOWPATH_TICK_SECONDS
+        # Waking for a slot between two ticks keeps a stream's polls evenly spaced.
+        until_slot = 0.0 if is_behind else _attempt(find_seconds_to_next_slot)
+        pause = max(self._tasks_at - time.monotonic(), 0.0)
+        return pause if until_slot is None else min(pause, max(until_slot, MIN_PAUSE_SECONDS))
 
     def sign_off(self) -> None:
         _attempt(self._reporter.sign_off)

@@ -6,7 +6,7 @@ from operator import or_
 from typing import Any
 
 from django.db import transaction
-from django.db.models import Count, Q, Sum
+from django.db.models import Count, Exists, Min, OuterRef, Q, Sum
 
 from apps.core.db.locks import Lock, Space, lock
 from apps.core.db.outages import contained
@@ -22,6 +22,7 @@ from apps.workflows.streams import read_bindings
 
 BATCH_RUNS = 200
 BUDGET_SECONDS = 0.5
+MERGED = 0  # the `run_id` of a share that stands for many runs
 COUNTED_SCOPES = (Scope.WORKFLOW, Scope.SINGLE_NODE, Scope.RELOAD, Scope.REPAIR)
 COUNTED_STATUSES = (*SUCCEEDED, *ENDED_BADLY, Status.CANCELLED)
 SUMS = {f"sum_{name}": Sum(name) for name in FIGURES}
@@ -55,6 +56,24 @@ def rebuild() -> int:
         with _lock_rollups():
             _sum_shares(Q(workflow=workflow))
     return total
+
+
+def merge_shares(workflow_id: int) -> None:
+    """Keep one share a quarter for the removed runs of a stream, which has hundreds. Failures stay apart."""
+    orphans = Share.objects.filter(
+        ~Exists(Run.objects.filter(pk=OuterRef("run_id"))), workflow=workflow_id, is_failure=False
+    ).exclude(run_id__in=find_pending(Consumer.ROLLUPS).values("run_id"))
+    for quarter in set(orphans.exclude(run_id=MERGED).values_list("quarter", flat=True).distinct()):
+        with _lock_rollups():
+            # Another run may be removed between two statements.
+            ids = list(orphans.filter(quarter=quarter).values_list("pk", flat=True))
+            shares = Share.objects.filter(pk__in=ids)
+            # The oldest row stays, since the dashboard finds a workflow's last run by its newest share.
+            merged = list(shares.values(*ORIGIN).annotate(first=Min("pk"), **SUMS))
+            shares.exclude(pk__in=[one["first"] for one in merged]).delete()
+            for one in merged:
+                sums = {name: one[f"sum_{name}"] for name in FIGURES}
+                shares.filter(pk=one["first"]).update(run_id=MERGED, **sums)
 
 
 def _lock_rollups() -> Lock:

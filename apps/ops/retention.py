@@ -5,18 +5,20 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timedelta
 
 from django.db import transaction
-from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery
+from django.db.models import Exists, F, Max, OuterRef, Q, QuerySet, Subquery
 
 from apps.alerts.models import Finding, Incident, Kind
 from apps.core import broker
 from apps.core.db.locks import database_now, lock_tenant
 from apps.core.errors import Invalid
 from apps.core.time_budget import time_budget
+from apps.engine.definition.undo import MAX_RUNS
 from apps.execution.actions.delete import erase_runs
-from apps.execution.models import RunChange
+from apps.execution.models import RunChange, TableLoad
 from apps.execution.worker import queue
 from apps.locks.models import Lock
-from apps.nodes.models import LogLine, Node, RejectPart
+from apps.monitoring.rollups import merge_shares
+from apps.nodes.models import CHANGED_ROWS, LogLine, Node, RejectPart
 from apps.permissions import audit
 from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
@@ -28,6 +30,7 @@ from apps.workflows.models import DEFAULT_AGENT, Workflow
 
 PERIODS = ("keep_runs_days", "keep_logs_days", "keep_rejects_days")
 MAX_KEPT_DAYS = 36_500
+ROUTINE_KEPT = timedelta(hours=1)
 BATCH_RUNS = 50
 BATCH_LOG_LINES = 10_000  # stands for a run's size, so that long loops go one at a time
 SCAN_RUNS = 5000
@@ -87,6 +90,7 @@ def _find_due() -> QuerySet[Tenant]:
 
 def _purge(tenant: Tenant) -> Iterator[bool]:
     """Remove what the tenant's periods no longer keep, and yield after each batch."""
+    yield from _thin_streams(tenant)
     if days := tenant.keep_runs_days:
         runs = _find_old(tenant, days).exclude(pk__in=_list_latest(tenant))
         # Without its finding, an open alert would report a recovery although nobody redid the work.
@@ -107,7 +111,26 @@ def _purge(tenant: Tenant) -> Iterator[bool]:
         yield from _in_batches(tenant, _find_old(tenant, days).filter(has_log), _remove_logs)
 
 
-def _find_old(tenant: Tenant, days: int) -> QuerySet[Run]:
+def _thin_streams(tenant: Tenant) -> Iterator[bool]:
+    """Remove streams' routine runs, except those that a page, an alert or Undo still needs."""
+    routine = Run.objects.filter(tenant=tenant, is_routine=True)
+    if not (workflows := list(routine.order_by().values_list("workflow", flat=True).distinct())):
+        return
+    old = _find_old(tenant, ROUTINE_KEPT / timedelta(days=1)).filter(is_routine=True, note="", undone_in=[])
+    old = old.exclude(pk__in=_list_latest(tenant)).exclude(
+        Exists(Incident.objects.filter(run=OuterRef("pk")))
+    )
+    for workflow in workflows:
+        undoable = routine.filter(CHANGED_ROWS, workflow=workflow, version__undo__gt=0)[:MAX_RUNS]
+        loads = TableLoad.objects.filter(node__run__workflow=workflow, node__status__in=SUCCEEDED)
+        last_loads = loads.values("identity").annotate(last=Max("node__run")).values_list("last", flat=True)
+        kept = {*undoable.values_list("pk", flat=True), *last_loads}
+        runs = old.filter(workflow=workflow).exclude(pk__in=kept)
+        yield from _in_batches(tenant, runs, lambda ids, now: erase_runs(ids))
+        merge_shares(workflow)
+
+
+def _find_old(tenant: Tenant, days: float) -> QuerySet[Run]:
     reloading = Node.objects.filter(pk__in=Run.objects.active().filter(scope=Scope.RELOAD).values("reloads"))
     return (
         Run.objects.filter(tenant=tenant, finished_at__lt=database_now() - timedelta(days=days))

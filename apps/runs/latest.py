@@ -34,7 +34,8 @@ def find_last_run(member: Member, *, only: Q | None = None) -> RunQuerySet:
     """Return a subquery whose first run is Last Status. A failure stays first until its work is done."""
     own = Run.objects.restrict(member).filter(only or Q(), workflow=OuterRef(OuterRef("pk")))
     failure = Subquery(own.unresolved().order_by("-id").values("pk")[:1])
-    active = Subquery(own.active().order_by().values("workflow").annotate(last=Max("pk")).values("last"))
+    running = own.active().filter(is_routine=False).order_by()
+    active = Subquery(running.values("workflow").annotate(last=Max("pk")).values("last"))
     # A bound on the id spares the database from reading every run since an old failure.
     bound = Case(When(Exists(own.unresolved()), then=Greatest(failure, Coalesce(active, 0))), default=MAX_ID)
     return find_health_runs(member).filter(only or Q(), pk__lte=bound)

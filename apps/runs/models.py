@@ -125,8 +125,11 @@ class RunQuerySet(RestrictedQuerySet["Run"]):
         return self.filter(status__in=ACTIVE)
 
     def history(self) -> Self:
-        """Exclude No Work runs. Those are kept briefly, only so that their starter can see the outcome."""
-        return self.exclude(status=Status.NO_WORK)
+        """Exclude No Work runs, and a stream's polls that may be about to end as No Work.
+
+        Those are kept briefly, only so that their starter can see the outcome.
+        """
+        return self.exclude(status=Status.NO_WORK).exclude(is_routine=True, status__in=ACTIVE)
 
     def regular(self) -> Self:
         return self.filter(REGULAR)
@@ -181,6 +184,9 @@ class Run(Tracked):
     follows = models.ForeignKey("self", models.SET_NULL, null=True, related_name="followers")
     undone_in = models.JSONField(default=list)  # the connections in which its loads have been reverted
     undone_at = models.DateTimeField(null=True)  # set once they are reverted in every connection
+    is_poll = models.BooleanField(default=False)  # a stream's schedule started it
+    # A poll that is short and ends like the run before it. Lists hide it, and retention soon removes it.
+    is_routine = models.BooleanField(default=False)
     is_probing = models.BooleanField(default=False)  # it is still checking whether there is work
     found_no_work = models.BooleanField(default=False)  # so only its checks run
     # A digest of its listener's body and the parameters that are not defaults. It is empty with neither.
@@ -217,6 +223,7 @@ class Run(Tracked):
                 fields=["scope", "tenant"], name="run_by_scope", condition=~models.Q(scope="workflow")
             ),
             *(models.Index(fields=[name], name=f"run_by_{name}") for name in LISTED_FIELDS),
+            models.Index(fields=["tenant", "-id"], name="run_routine", condition=models.Q(is_routine=True)),
             models.Index(UtcTime("started_at"), name="run_by_time_of_day"),
             TrigramIndex(fields=SEARCH_FIELDS, name="run_search"),
             models.Index(

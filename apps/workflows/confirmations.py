@@ -11,6 +11,7 @@ from apps.connections.models import Connection
 from apps.core.errors import Refused
 from apps.workflows.models import Workflow
 from apps.workflows.nested import list_nested
+from apps.workflows.validity import get_valid_definition
 
 
 def fingerprint(*facts: object) -> str:
@@ -39,8 +40,11 @@ def fingerprint_workflow(workflow: Workflow) -> str:
 def fingerprint_loads(workflow: Workflow) -> str:
     """Fingerprint a workflow, its watermarks and the tables that it replicates."""
     tables = workflow.table_lists.order_by("pk").values_list("items", flat=True)
+    definition = get_valid_definition(workflow)
+    # A stream's watermarks move faster than anyone could confirm them.
+    fields = ["stream"] if definition and definition.is_stream else ["stream", "value"]
     return fingerprint(
         fingerprint_workflow(workflow),
-        list(workflow.watermarks.values_list("stream", "value")),
+        list(workflow.watermarks.values_list(*fields)),
         [item["target"] for items in tables for item in items],
     )

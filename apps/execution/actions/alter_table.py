@@ -44,7 +44,8 @@ def alter_table(
     with lock_tenant(member.tenant_id) as now:
         check_confirmation(confirmation, fingerprint_workflow(workflow))
         queue = Lock.objects.filter(key__in=map(digest_key, keys)).exclude(state=Lock.State.UNSETTLED)
-        if ahead := queue.first():
+        # A stream's poll soon ends, and the change then gets the lock before the next one.
+        if ahead := queue.exclude(node__run__is_routine=True).first():
             raise TableBusy(f"{change.table} is busy: {describe_holder(member, ahead)}.")
         audit.record(member, "table.alter", f"{change.connection}: {change.table}", change=dump(change))
         system_steps = [dump_system_step("change", "alter", change)]

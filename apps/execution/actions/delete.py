@@ -72,6 +72,17 @@ def erase_idle_runs(workflow: Workflow, now: datetime) -> None:
         erase_runs(ids)
 
 
+def erase_quiet_polls(workflow_ids: Sequence[int], now: datetime) -> None:
+    """Delete the streams' No Work runs, except each one's last poll. The caller holds the tenant's lock."""
+    idle = Run.objects.filter(workflow__in=workflow_ids, status=Status.NO_WORK).order_by("pk")
+    found = list(idle.values_list("pk", "workflow", "is_poll", "finished_at"))
+    last = {workflow: pk for pk, workflow, is_poll, _ in found if is_poll}
+    cutoff = now - NO_WORK_KEPT
+    if ids := {pk for pk, _, is_poll, end in found if is_poll or end < cutoff} - set(last.values()):
+        followed = Run.objects.filter(follows__in=ids, status=Status.QUEUED).values_list("follows", flat=True)
+        erase_runs(list(ids - set(followed)))
+
+
 def erase_runs(ids: Sequence[int]) -> None:
     """Delete ended runs that hold no table locks. Rollups stay. The caller holds the tenant's lock."""
     # Lock the rows, since an alert may be about to refer to one of these runs.

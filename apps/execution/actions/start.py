@@ -32,6 +32,7 @@ from apps.workflows.models import RUNS_ELSEWHERE, Workflow
 MAX_ACTIVE_RUNS = 1_000  # of one workflow
 MAX_GENERATIONS = 1_000
 LOADING_SCOPES = (Scope.WORKFLOW, Scope.SINGLE_NODE, Scope.RELOAD, Scope.REPAIR)
+WRITING_SCOPES = (*LOADING_SCOPES, Scope.RESET, Scope.UNDO)
 
 
 @retry_on_deadlock
@@ -49,7 +50,8 @@ def start_run(
 ) -> Run:
     """Queue a run of the newest version. With `foreground`, workers leave it to `run_in_foreground`.
 
-    `origin` may give the run's `for_date`, `trigger`, `slot`, `payload` and `external_id`.
+    `origin` may give the run's `for_date`, `trigger`, `slot`, `payload`, `external_id`, `is_poll` and
+    `is_routine`.
     """
     with lock_tenant(member.tenant_id) as now:
         workflow = reload_for(member, Action.RUN, workflow)
@@ -64,7 +66,8 @@ def start_run(
             store(workflow, checked_at=now)
             fields["work_key"] = make_work_key(workflow.definition, values, body_digest)
             fields["is_probing"] = "payload" not in fields and can_probe(workflow.definition)
-            if fields["is_probing"] or workflow.definition.compares:
+            # The scheduler does this for all the polls that it starts at once.
+            if not fields.get("is_poll") and (fields["is_probing"] or workflow.definition.compares):
                 erase_idle_runs(workflow, now)
         return launch(member, workflow, now, foreground=foreground, scope=scope, parameters=values, **fields)
 
@@ -113,10 +116,12 @@ def record_skipped_slot(
     return run
 
 
-def find_active_run(workflow: Workflow, scopes: Sequence[str] = Scope.values) -> Run | None:
+def find_active_run(
+    workflow: Workflow, scopes: Sequence[str] = Scope.values, *, with_polls: bool = True
+) -> Run | None:
     """Return an active run of the workflow, or a run that is executing it as a nested workflow."""
     active = Run.objects.active().filter(scope__in=scopes)
-    if own := active.filter(workflow=workflow).first():
+    if own := active.filter(workflow=workflow, is_poll__in={False, with_polls}).first():
         return own
     nesting = Node.objects.filter(
         run__in=active.filter(tenant=workflow.tenant_id),
@@ -127,7 +132,8 @@ def find_active_run(workflow: Workflow, scopes: Sequence[str] = Scope.values) ->
 
 
 def explain_busy(member: Member, workflow: Workflow) -> str:
-    if active := find_active_run(workflow):
+    # A stream nearly always has an active poll, so `launch` queues the action behind it.
+    if active := find_active_run(workflow, with_polls=False):
         return f"This workflow is still active, in {name_run(member, active)}. Wait for it, or stop it."
     return ""
 
@@ -163,7 +169,7 @@ def launch(member: Member, workflow: Workflow, now: datetime, *, foreground: boo
             f"The workflow already has {MAX_ACTIVE_RUNS:,} active runs. Wait for some, or stop them."
         )
     defaults = {
-        "follows_id": next((pk for scope, pk in active if scope in (Scope.RESET, Scope.UNDO)), None),
+        "follows_id": _find_run_ahead(workflow, fields.get("scope", Scope.WORKFLOW), active),
         "trigger": member.channel,
         "starter_id": member.user_id,
         "started_by": str(member),
@@ -186,6 +192,14 @@ def launch(member: Member, workflow: Workflow, now: datetime, *, foreground: boo
         log(run.pk, None, "It starts when the run ahead of it, such as a reset, has ended.")
     advance(run, now)
     return run
+
+
+def _find_run_ahead(workflow: Workflow, scope: str, active: Sequence[tuple[str, int, bool]]) -> int | None:
+    """Return the id of the active run that a new run must wait for. A stream's loads go one at a time."""
+    has_poll = any(is_poll for _, _, is_poll in active)  # The definition may have changed since it began.
+    if scope in WRITING_SCOPES and (has_poll or workflow.definition.is_stream):
+        return max((pk for own, pk, _ in active if own in WRITING_SCOPES), default=None)
+    return next((pk for own, pk, _ in active if own in (Scope.RESET, Scope.UNDO)), None)
 
 
 def choose_steps(definition: Definition, first: str, last: str | None) -> list[str]:
@@ -211,5 +225,5 @@ def _read_workflow(pk: int) -> QuerySet[Workflow]:
 
 
 @prepared
-def _list_active_runs(workflow_id: int) -> QuerySet[Run, tuple[str, int]]:
-    return Run.objects.filter(workflow=workflow_id).active().order_by().values_list("scope", "pk")
+def _list_active_runs(workflow_id: int) -> QuerySet[Run, tuple[str, int, bool]]:
+    return Run.objects.filter(workflow=workflow_id).active().order_by().values_list("scope", "pk", "is_poll")

@@ -12,6 +12,7 @@ from apps.engine.monitor import Counts
 from apps.execution.models import TableLoad
 from apps.execution.orchestration import log_tables, verify_runs
 from apps.execution.orchestration.lock_waiters import wake_waiters
+from apps.execution.orchestration.routine import is_routine
 from apps.execution.orchestration.same_work import resolve_failures
 from apps.execution.outbox import publish_end
 from apps.locks.services import release_locks
@@ -127,7 +128,10 @@ def end_run(run: Run, outcome: Outcome, now: datetime) -> None:
         changed.append("is_unresolved")
         if status in SUCCEEDED:
             resolve_failures(run)
+    if run.is_routine and not is_routine(run, status):
+        store(run, is_routine=False)
     store(run, **run.mark_ended(status, now), **{name: getattr(run, name) for name in changed})
-    publish_end(run.pk, status)
+    if not (run.is_poll and status == Status.NO_WORK):
+        publish_end(run.pk, status)
     level = logging.ERROR if status in ENDED_BADLY else logging.INFO
     log(run.pk, None, f"The run ended: {status.label}.", level)

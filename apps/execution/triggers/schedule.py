@@ -3,16 +3,20 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
+from typing import Any
 
 from django.db import transaction
 from django.db.models import F, QuerySet
 
 from apps.core.db.locks import BRIEF_SECONDS, Busy, database_now, lock_tenant
 from apps.core.db.outages import contained
+from apps.core.db.prepared import prepared, store
 from apps.core.errors import Refused
 from apps.core.time_budget import time_budget
+from apps.execution.actions.delete import erase_quiet_polls
 from apps.execution.actions.start import LOADING_SCOPES, find_active_run, record_skipped_slot, start_run
 from apps.execution.orchestration.same_work import uses_date
+from apps.execution.triggers import polls
 from apps.permissions.members import make_trusted_member
 from apps.permissions.models import Channel
 from apps.runs.models import Trigger
@@ -40,17 +44,30 @@ def fire_schedules() -> bool:
         batch: Sequence[Schedule] = []
         with suppress(Busy), lock_tenant(tenant_id, wait=BRIEF_SECONDS) as moment:
             batch = list(_lock(due.filter(workflow__tenant=tenant_id))[:BATCH_SIZE])
-            for schedule in batch:
-                _fire(schedule, now, moment)
+            if polled := [schedule.workflow_id for schedule in batch if _fire(schedule, now, moment)]:
+                with contained("delete quiet polls"), transaction.atomic():
+                    erase_quiet_polls(polled, moment)
         if not batch:  # The tenant is busy, so its schedules wait for the next tick.
             due = due.exclude(workflow__tenant=tenant_id)
     return due.exists()
 
 
+def find_seconds_to_next_slot() -> float | None:
+    """Return how long it is until a schedule is due, or None if none will be."""
+    now = database_now()
+    return next(((slot - now).total_seconds() for slot in _peek_next_slot()), None)
+
+
+@prepared
+def _peek_next_slot() -> QuerySet[Schedule, Any]:
+    slots = Schedule.objects.filter(next_slot__isnull=False).order_by("next_slot")
+    return slots.values_list("next_slot", flat=True)[:1]
+
+
 def _lock(schedules: QuerySet[Schedule]) -> QuerySet[Schedule]:
     # A schedule that is being saved is left for the next tick: waiting for it could deadlock.
     locked = schedules.select_for_update(skip_locked=True, no_key=True, of=("self", "workflow"))
-    return locked.select_related("workflow__tenant")
+    return locked.select_related("workflow__tenant", "workflow__version")
 
 
 def _follow_time_zones(now: datetime) -> None:
@@ -61,19 +78,33 @@ def _follow_time_zones(now: datetime) -> None:
                 _advance(schedule, now)
 
 
-def _fire(schedule: Schedule, now: datetime, moment: datetime) -> None:
+def _fire(schedule: Schedule, now: datetime, moment: datetime) -> bool:
+    """Fire one schedule, and return whether that started a stream's poll."""
     assert schedule.next_slot is not None
     workflow, slot = schedule.workflow, schedule.next_slot
-    reason, code = INTERNAL_ERROR, ""
+    reason, code, is_stream, retry_at = INTERNAL_ERROR, "", False, None
     with contained(f"fire the schedule of workflow {workflow.pk}"), transaction.atomic():
         slot = schedule.spec.find_latest_slot(slot, now, workflow.tenant.zone)
-        _record_missed_days(schedule, slot, moment)
-        reason, code = _start(workflow, slot)
+        is_stream = polls.is_stream(workflow)
+        # A poll that is put off past midnight has missed no day.
+        if not is_stream or slot - schedule.next_slot > polls.MAX_BACKOFF:
+            _record_missed_days(schedule, slot, moment)
+        if is_stream:
+            retry_at, reason = polls.start_poll(schedule, slot, now), ""
+        else:
+            reason, code = _start(workflow, slot)
     if reason:
         with contained(f"record a skipped slot of workflow {workflow.pk}"), transaction.atomic():
-            record_skipped_slot(workflow, slot, moment, reason, code)
+            if is_stream:
+                retry_at = polls.refuse_poll(workflow, slot, now, reason)
+            else:
+                record_skipped_slot(workflow, slot, moment, reason, code)
+    if retry_at:
+        store(schedule, next_slot=retry_at)
+        return False
     schedule.last_slot = slot
     _advance(schedule, now)
+    return is_stream
 
 
 def _record_missed_days(schedule: Schedule, slot: datetime, moment: datetime) -> None:
@@ -93,7 +124,7 @@ def _advance(schedule: Schedule, now: datetime) -> None:
     schedule.next_slot = now + RETRY_DELAY
     with contained(f"find the next slot of workflow {schedule.workflow_id}"):
         plan_next_slot(schedule, now)
-    schedule.save(update_fields=["last_slot", "next_slot", "time_zone"])
+    store(schedule, **{name: getattr(schedule, name) for name in ("last_slot", "next_slot", "time_zone")})
 
 
 def _start(workflow: Workflow, slot: datetime) -> tuple[str, str]:

@@ -105,7 +105,7 @@ def run(
 
 
 @click.command("runs")
-@click.option("--workflow", "name", metavar="NAME", help="Only runs of this workflow.")
+@click.option("--workflow", "name", metavar="NAME", help="Only runs of this workflow, routine ones included.")
 @click.option("--status", help="Only runs with this status, such as failed or running.")
 @click.option("--limit", default=20, type=click.IntRange(1, 1000), help="How many to show.")
 @in_tenant
@@ -115,8 +115,7 @@ def list_runs(member: "Member", name: str | None, status: str | None, limit: int
     from apps.runs.status import Status
 
     runs = Run.objects.restrict(member).history()
-    if name:
-        runs = runs.filter(workflow=find_workflow(member, name))
+    runs = runs.filter(workflow=find_workflow(member, name)) if name else runs.filter(is_routine=False)
     if status:
         if status.lower() not in Status.values:
             raise click.BadParameter(f"Give one of {', '.join(Status.values)}.", param_hint="--status")

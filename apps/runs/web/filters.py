@@ -135,6 +135,7 @@ class RunFilterSet(filters.FilterSet):
     metrics = filters.TextFilter(label="Text in metrics", method="filter_metrics")
     file_metrics = filters.TextFilter(label="Text in file metrics", method="filter_file_metrics")
     all_scopes = filters.SwitchFilter(label="Other scopes", method="filter_nothing")
+    routine = filters.SwitchFilter(label="Routine stream runs", method="filter_nothing")
     sort = filters.SortFilter(SORT_KEYS, default="-id")
 
     def __init__(self, *args: Any, every_scope: bool = False, user_id: int | None = None, **options: Any):
@@ -145,8 +146,12 @@ class RunFilterSet(filters.FilterSet):
         self.user_id = user_id or actor
 
     def filter_queryset(self, queryset: Runs) -> Runs:
-        self._in_any_scope = runs = super().filter_queryset(queryset)
+        self._with_routine = runs = super().filter_queryset(queryset)
         chosen = self.form.cleaned_data
+        # A script that names a workflow wants its latest runs, whatever they are.
+        if not (chosen.get("routine") or chosen.get("id") or (self.every_scope and chosen.get("workflow"))):
+            runs = runs.filter(is_routine=False)
+        self._in_any_scope = runs
         if self.every_scope or chosen.get("all_scopes") or chosen.get("scope"):
             return runs
         return runs.filter(scope__in=LISTED_SCOPES)
@@ -157,6 +162,11 @@ class RunFilterSet(filters.FilterSet):
         others = [scope for scope in Scope.values if scope not in LISTED_SCOPES]
         # SQLite uses the index of these runs only if the query repeats its condition.
         return count_rows(self._in_any_scope.filter(scope__in=others).exclude(scope=Scope.WORKFLOW))
+
+    def count_routine(self) -> Total:
+        """Count the runs that `routine` adds to those that the other filters find."""
+        _ = self.qs
+        return count_rows(self._with_routine.filter(is_routine=True))
 
     def filter_nothing(self, runs: Runs, name: str, value: bool) -> Runs:
         return runs

@@ -34,7 +34,7 @@ class RunGrid(Grid):
         *("error", "note", "started_by", "records"),
     )
     fixed_columns = ("menu", "links")
-    toolbar_filters = ("q", "all_scopes")
+    toolbar_filters = ("q", "all_scopes", "routine")
     is_dense = True
     is_exportable = True  # only if `get_export_query` can express every filter of `get_runs`
     empty_title = "No jobs have run yet"
@@ -65,7 +65,8 @@ class RunGrid(Grid):
         ]
 
     def get_context(self) -> dict[str, Any]:
-        return {**super().get_context(), "other_scopes": self.filterset.count_other_scopes()}
+        context, filters = super().get_context(), self.filterset
+        return {**context, "other_scopes": filters.count_other_scopes(), "routine": filters.count_routine()}
 
     def get_export_query(self) -> QueryDict:
         query, state = QueryDict(mutable=True), self.get_state()

@@ -1,0 +1,178 @@
+from datetime import timedelta
+
+import pytest
+from django.apps import apps
+from django.db.models import F, Sum
+from django.utils import timezone
+
+from apps.alerts import periodic
+from apps.alerts.models import Channel, Delivery, Incident, Rule
+from apps.execution.actions.reset import reset_workflow
+from apps.execution.actions.verify import start_verify
+from apps.execution.triggers import schedule as scheduling
+from apps.monitoring.models import Rollup, Share
+from apps.monitoring.rollups import rebuild, update_rollups
+from apps.ops.retention import work_on_retention
+from apps.permissions.members import command_line_member
+from apps.runs.latest import find_latest_runs
+from apps.runs.models import Run
+from apps.tenants.models import Tenant
+from apps.workflows.models import Agent, Schedule
+from tests.alerts.conftest import tick
+from tests.support.api import make_client
+from tests.support.cast import apply, reload
+from tests.support.pages import client_for
+from tests.support.programs import free_port
+from tests.support.running import start, work_off
+
+STREAM = """
+    name: mirror
+    schedule: {every: 2s, enabled: true}
+    steps:
+      - id: shop
+        replicate: {from: {connection: shop}, to: {connection: warehouse}, changes: log}
+      - id: report
+        sql: {connection: warehouse, run: SELECT count(*) FROM orders}
+"""
+
+
+@pytest.fixture
+def stream(acme, shop, warehouse, monkeypatch):
+    monkeypatch.setattr(periodic, "_wake_worker", lambda task, max_waiting: None)
+    return apply(acme, STREAM)
+
+
+@pytest.fixture
+def fire(monkeypatch):
+    """Return a function that makes the schedule due, and returns the run that this adds, if any."""
+
+    def fire(at=None):
+        at, last = at or timezone.now(), Run.objects.first()
+        monkeypatch.setattr(scheduling, "database_now", lambda: at)
+        Schedule.objects.update(next_slot=at)
+        scheduling.fire_schedules()
+        return Run.objects.filter(pk__gt=last.pk if last else 0).first()
+
+    return fire
+
+
+@pytest.fixture
+def poll(fire):
+    def poll(at=None):
+        run = fire(at)
+        work_off(), tick(), update_rollups()
+        return run and reload(run)
+
+    return poll
+
+
+def count_all_rows():
+    return {model._meta.label: model._base_manager.count() for model in apps.get_models()}
+
+
+def age_runs(**length):
+    Run.objects.update(finished_at=F("finished_at") - timedelta(**length))
+
+
+def test_actions_queue_behind_a_poll_and_quiet_polls_leave_nothing(acme, stream, warehouse, fire, poll):
+    member = command_line_member(acme)
+    first = poll()
+
+    active = fire()
+    assert find_latest_runs(member, [stream])[stream.pk].run == first
+    assert fire() is None
+    assert Schedule.objects.get().next_slot - scheduling.database_now() < timedelta(seconds=1)
+    assert fire(timezone.now() + timedelta(minutes=1)) is None
+    assert find_latest_runs(member, [stream])[stream.pk].run == active
+    reset, manual = reset_workflow(member=member, workflow=stream, truncate=True), start(stream)
+    assert (reset.follows, manual.follows) == (active, reset)
+    work_off()
+    assert [reload(run).status for run in (active, reset, manual)] == ["no_work", "success", "success"]
+    assert warehouse.query("SELECT count(*) FROM orders") == [(3,)]
+    start_verify(member=member, workflow=stream)
+    Run.objects.filter(pk=manual.pk).update(status="warning")
+
+    poll(), poll()
+    before = count_all_rows()
+    assert [poll().status, poll().status] == ["no_work", "no_work"]
+    assert count_all_rows() == before
+    assert not Run.objects.filter(status="skipped").exists()
+    assert not Incident.objects.exists()
+
+
+def test_routine_runs_are_hidden_and_then_removed(acme, stream, shop, tenant_admin, poll):
+    def change(sql):
+        shop.execute(sql)
+        return poll()
+
+    def list_ids(query=""):
+        return [
+            run["id"] for run in make_client(tenant_admin).get(f"/api/v1/runs/?{query}").json()["results"]
+        ]
+
+    first, customer = poll(), change("UPDATE customers SET email = NULL")
+    altered = change("ALTER TABLE orders ADD note text; UPDATE orders SET note = 'new'")
+    *plain, last = (change("UPDATE orders SET total = total + 1") for _ in range(4))
+    everything = [run.pk for run in (last, *reversed(plain), altered, customer, first)]
+
+    assert list_ids() == [altered.pk, first.pk]
+    assert list_ids("routine=true") == list_ids("workflow=mirror") == everything
+    page, link = client_for(tenant_admin), f"/runs/{plain[0].pk}/"
+    assert link not in page.get("/t/acme/runs/").text
+    assert link in page.get("/t/acme/runs/?routine=1").text
+
+    def apply_retention():
+        Tenant.objects.update(retention_due_at=timezone.now() - timedelta(days=1))
+        work_on_retention()
+
+    Share.objects.update(quarter=1)
+    apply_retention()
+    assert list_ids("routine=true") == everything
+    age_runs(minutes=61)
+    apply_retention()
+    assert list_ids("routine=true") == [last.pk, altered.pk, customer.pk, first.pk]
+    assert Share.objects.count() == 5
+    rebuild()
+    assert Rollup.objects.aggregate(rows=Sum("loaded")) == {"rows": 5 + 2 + 3 + 4 * 3}
+
+
+def test_a_failing_stream_backs_off_and_flapping_is_one_incident(acme, stream, shop, poll):
+    channel = Channel.objects.create(tenant=acme, name="ops", medium="email", recipients=["ops@example.com"])
+    Rule.objects.create(channel=channel)
+
+    def list_events():
+        return [event["event"] for one in Delivery.objects.order_by("pk") for event in one.events]
+
+    def switch_source(port):
+        acme.connections.filter(name="shop").update(port=port)
+
+    poll()
+    switch_source(free_port())
+    run, waits = poll(), []
+    for _ in range(6):
+        assert poll(run.finished_at) is None
+        waits.append((Schedule.objects.get().next_slot - run.finished_at).total_seconds())
+        age_runs(seconds=waits[-1])
+        run = poll()
+    assert waits == [2, 4, 8, 16, 30, 30]
+    assert Run.objects.filter(status="failed", is_routine=False).count() == 1
+
+    for port, status in ((shop.info.port, "success"), (free_port(), "failed"), (shop.info.port, "success")):
+        switch_source(port), age_runs(seconds=30)
+        assert poll().status == status
+    assert poll().status == "no_work"
+    assert list_events() == ["opened"]
+
+    age_runs(minutes=5)
+    assert poll().status == "no_work"
+    assert list_events() == ["opened", "recovered"]
+
+
+def test_a_refused_stream_records_one_skipped_run(acme, stream, fire):
+    agent = Agent.objects.create(name="depot")
+    agent.tenants.add(acme)
+    apply(acme, f"{STREAM}    agent: depot")
+    agent.tenants.clear()
+
+    assert fire().status == "skipped"
+    assert fire() is None
