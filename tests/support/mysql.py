@@ -61,7 +61,7 @@ class Client:
 
 class MariaDB:
     def __init__(self, *options):
-        self.options = options
+        self.options, self._process = options, None
         self.port = free_port()
         self.password = secrets.token_hex(8)
         self._numbers = itertools.count(1)
@@ -95,15 +95,18 @@ class MariaDB:
                 *(f"--ssl-cert={folder}/cert.pem", f"--ssl-key={folder}/key.pem"),
             ]
             self._command = [server, *options, *self.options]
-            with ExitStack() as self._process:
+            with ExitStack() as self._stack:
                 self.restart()
                 yield self
 
-    def restart(self, *options):
-        """Kill the server if it runs, and start it with these options added."""
-        self._process.close()
+    def restart(self, *options, stop_signal=signal.SIGKILL):
+        """Stop the server if it runs, and start it with these options added."""
+        if self._process:
+            self._process.stop(stop_signal)
+        self._stack.close()
         command = [*self._command, *options]
-        self._process.enter_context(ServerProcess(command, lambda: is_listening(self.port), signal.SIGKILL))
+        self._process = ServerProcess(command, lambda: is_listening(self.port), signal.SIGKILL)
+        self._stack.enter_context(self._process)
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@ from apps.engine.cdc.log import LoggedTable
 from apps.engine.cdc.mysql.keys import choose_decoder
 from apps.engine.cdc.mysql.server import Server
 from apps.engine.connectors.database import TableName
+from apps.engine.connectors.mysql.types import ROW_ID
 
 # Other engines hold their rows elsewhere, or lose them when the server restarts.
 LOGGED_ENGINES = ("innodb", "myisam", "aria", "rocksdb", "archive")
@@ -40,7 +41,7 @@ class Definition:
     def key(self) -> list[LoggedColumn]:
         """The primary key, if the log gives its values."""
         # A versioned table has hidden columns in its key, and may have them between the others.
-        if self.sort == VERSIONED or not self.columns.keys() >= set(self.primary_key):
+        if self.sort == VERSIONED or not self.columns.keys() - {ROW_ID} >= set(self.primary_key):
             return []
         key = [self.columns[name] for name in self.primary_key]
         is_known = all(choose_decoder(column.native_type, column.charset) for column in key)

@@ -15,9 +15,10 @@ from apps.engine.connectors.mysql.errors import explain
 from apps.engine.connectors.mysql.session import Session
 from apps.engine.errors import StepError
 
-ROTATE, FORMAT_DESCRIPTION, TRANSACTION_PAYLOAD = 4, 15, 40
+STOP, ROTATE, FORMAT_DESCRIPTION, TRANSACTION_PAYLOAD = 3, 4, 15, 40
+CRASH = -1  # in place of the stop or the rotation with which a file should end
 HEARTBEATS = (27, 41)
-ARTIFICIAL, IGNORABLE = 0x20, 0x80
+ARTIFICIAL = 0x20  # the flag of an event that is not in the file
 # Its time, type, server id, size, end and flags.
 HEADER = Struct("<IBIIIH")
 OFFSETS = 2**32
@@ -77,7 +78,7 @@ def _dump(session: Session, log: BinlogPosition, start: Place) -> Iterator[Event
     request = pack("<IHI", offset, NON_BLOCKING, SERVER_ID) + log.name_file(number).encode()
     with session.calling() as connection:
         connection._execute_command(COMMAND.COM_BINLOG_DUMP, request)
-        checksum = 0
+        checksum, has_stopped = 0, False
         while (packet := _receive(session))[0] == 0:
             at, kind, _, size, ends, flags = HEADER.unpack_from(packet, 1)
             if size != len(packet) - 1:
@@ -88,7 +89,7 @@ def _dump(session: Session, log: BinlogPosition, start: Place) -> Iterator[Event
                 name = packet[28 : -4 if has_checksum else None].decode(errors="replace")
                 if (following := parse_place(name, FIRST_OFFSET))[0] != number:
                     number, offset = following
-                    yield kind, at, following, b""
+                    yield CRASH if flags & ARTIFICIAL and not has_stopped else kind, at, following, b""
             elif kind == FORMAT_DESCRIPTION:
                 checksum = 4 if packet[-5] == 1 else 0
                 offset = max(offset, FIRST_OFFSET + size)
@@ -96,12 +97,8 @@ def _dump(session: Session, log: BinlogPosition, start: Place) -> Iterator[Event
             elif not (flags & ARTIFICIAL or kind in HEARTBEATS):
                 # Offsets wrap round, and since 11.4 MariaDB gives none inside a transaction.
                 offset += (ends - offset) % OFFSETS if ends else size
-                yield (
-                    ROTATE if flags & IGNORABLE else kind,
-                    at,
-                    (number, offset),
-                    packet[20 : size + 1 - checksum],
-                )
+                yield kind, at, (number, offset), packet[20 : size + 1 - checksum]
+                has_stopped = kind == STOP
 
 
 def _receive(session: Session) -> bytes:
@@ -140,7 +137,5 @@ def _unpack_transaction(event: Event) -> Iterator[Event]:
         at += size
     stream = pa.input_stream(pa.py_buffer(body)[at + 1 :], compression="zstd" if is_compressed else None)
     while header := stream.read(HEADER.size):
-        time_of, kind, _, size, _, flags = HEADER.unpack(header)
-        inner = stream.read(size - HEADER.size)
-        if not flags & IGNORABLE:
-            yield kind, time_of, place, inner
+        time_of, kind, _, size, _, _ = HEADER.unpack(header)
+        yield kind, time_of, place, stream.read(size - HEADER.size)

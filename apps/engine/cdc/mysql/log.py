@@ -132,11 +132,13 @@ class BinaryLog(ChangeLog):
         return read_events(self.source.session, self._committed, start, end)
 
     def check_snapshot(self, tables: Sequence[TableName]) -> None:
+        if self.source.session.is_snapshot_too_old:
+            raise SourceMoved(tables[0] if len(tables) == 1 else "A table")
         # A table that has been read cannot be altered until the snapshot ends, so later events do not matter.
-        if not (tables and self._is_readable) or (end := self.server.find_end()) == self._committed.place:
+        if not (tables and self._is_readable) or (end := self.server.find_end()) == self.server.logged:
             return
         try:
-            with closing(self._read(self._committed.place, end)) as events:
+            with closing(self._read(self.server.logged, end)) as events:
                 for database, statement in (
                     read_query(one[0], one[3]) for one in events if one[0] in QUERIES
                 ):

@@ -14,7 +14,7 @@ VARIABLES = (
     *("version", "server_id", "server_uuid", "hostname", "port", "lower_case_table_names"),
     *("log_bin", "binlog_format", "binlog_expire_logs_seconds", "expire_logs_days"),
     *("binlog_expire_logs_auto_purge", "log_slave_updates", "log_replica_updates", "gtid_slave_pos"),
-    "wsrep_on",
+    *("wsrep_on", "sync_binlog", "innodb_flush_log_at_trx_commit"),
 )
 STATUS = (
     *("Uptime", "Com_reset", "Slaves_running", "Binlog_snapshot_file", "Binlog_snapshot_position"),
@@ -26,7 +26,8 @@ COMMIT_WAIT_SECONDS, POLL_SECONDS = 0.5, 0.005
 class Server:
     def __init__(self, session: Session) -> None:
         self.session = session
-        self.started_at = 0
+        # As of the last `find_committed`: when the server started, and how far it had logged.
+        self.started_at, self.logged = 0, (0, 0)
 
     @cached_property
     def variables(self) -> dict[str, str]:
@@ -39,6 +40,12 @@ class Server:
     @property
     def logs_replicated_changes(self) -> bool:
         return "ON" in (self.variables.get("log_replica_updates"), self.variables.get("log_slave_updates"))
+
+    @property
+    def is_durable(self) -> bool:
+        """Whether the log and the tables agree after a crash."""
+        known = self.variables
+        return known["sync_binlog"] == "1" and known.get("innodb_flush_log_at_trx_commit") in ("1", "3")
 
     @cached_property
     def filters(self) -> tuple[list[str], list[str]]:
@@ -85,9 +92,10 @@ class Server:
             file, offset = status["Binlog_snapshot_file"], status["Binlog_snapshot_position"]
         else:
             file, offset = self._show_log()[:2]
-            if not self._wait_for_commits():
-                # The server begins a file only when all transactions in the one before have committed.
-                offset = str(FIRST_OFFSET)
+        self.logged = parse_place(file, offset)
+        if not (self.session.is_mariadb or self._wait_for_commits()):
+            # The server begins a file only when all transactions in the one before have committed.
+            offset = str(FIRST_OFFSET)
         [(now,)] = self.session.query("SELECT UNIX_TIMESTAMP()")
         self.started_at, known = int(now) - int(status["Uptime"]), self.variables
         return BinlogPosition(

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from hashlib import sha256
 
-from apps.engine.cdc.mysql.events import FORMAT_DESCRIPTION, Event, LogUnreadable
+from apps.engine.cdc.mysql.events import CRASH, FORMAT_DESCRIPTION, Event, LogUnreadable
 from apps.engine.cdc.mysql.position import BinlogPosition, Place, Prepared
 from apps.engine.cdc.mysql.rows import CHANGES
 from apps.engine.cdc.mysql.statements import COMPRESSED_QUERY, find_changed, read_query
@@ -125,6 +125,12 @@ class Transactions:
             starts = (start for start in self.starts if start.place[0] == place[0])
             if not all(start.is_in_file(at, self.committed.resets) for start in starts):
                 raise LogUnreadable
+        elif kind == CRASH:
+            if not self.tables.server.is_durable:
+                reason = (
+                    "the server has crashed, and its settings let a crash lose part of the log or the rows"
+                )
+                self.tables.note_unknown(reason, place)
         elif kind == INCIDENT:
             self.tables.note_unknown("the server has reported changes that it could not log", place)
         elif kind == LOAD_QUERY:

@@ -28,7 +28,7 @@ from apps.engine.monitor import Monitor
 # The driver raises RuntimeError when a server asks it for a file.
 FAILURES = (pymysql.Error, OSError, UnicodeError, RuntimeError)
 CUT_TO_PACKET, CUT_BY_GROUP_CONCAT = 1301, 1260
-NOT_ROLLED_BACK = 1196
+NOT_ROLLED_BACK, DEFINITION_CHANGED = 1196, 1412
 IN_READ_ONLY_TRANSACTION = 0x2000  # a flag of the server's status
 CANCEL_SECONDS = 2
 WARNINGS_NEEDED = 64
@@ -48,6 +48,7 @@ class Session:
         self._script_settings = ""
         self.atomic = False  # whether the whole step is one transaction
         self.unique_keys: dict[str, list[str]] = {}  # of the table last inspected, by their names
+        self.is_snapshot_too_old = False  # for a table that was rebuilt after it was taken
         self._cancelled_at: float | None = None
 
     @contextmanager
@@ -91,6 +92,7 @@ class Session:
                 yield
         except FAILURES as error:
             self.monitor.check()
+            self.is_snapshot_too_old |= error.args[:1] == (DEFINITION_CHANGED,)
             # The driver's error may quote a row or a password, so it stays out of tracebacks.
             raise translate(error, self.endpoint) from None
 
