@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
+from operator import itemgetter
 from typing import Self
 
 import pyarrow as pa
@@ -23,7 +24,7 @@ class ChangedKeys:
     def __init__(self) -> None:
         self.reasons: dict[TableName, str] = {}  # for comparing all rows of a table, to follow "since"
         self.loss = ""  # why the log could not be read, if so
-        self._pending: dict[TableName, set[Key]] = {}
+        self._pending: dict[TableName, list[Key]] = {}
         self._stored: dict[TableName, list[int]] = {}
         self._sorted: dict[TableName, int] = {}  # how many keys each table has, once they are sorted
         self._held = 0
@@ -42,7 +43,7 @@ class ChangedKeys:
     def add(self, table: TableName, keys: Sequence[Key]) -> None:
         """Note that the rows with these keys were inserted, updated or deleted."""
         if keys and table not in self.reasons:
-            self._pending.setdefault(table, set()).update(keys)
+            self._pending.setdefault(table, []).extend(keys)
             self._sorted.pop(table, None)
             self._held += len(keys)
             if self._held >= BATCH_KEYS:
@@ -84,17 +85,17 @@ class ChangedKeys:
     def _sort(self, table: TableName) -> int:
         """Sort a table's keys and drop their repeats, as many at a time as fit. Return their number."""
         if table not in self._stored:
-            return len(self._pending.get(table, ()))
+            if keys := self._pending.get(table):
+                keys[:] = dict.fromkeys(keys)
+            return len(keys or ())
         if table not in self._sorted:
             numbers, count = [], 0
             for run in _gather(self._read(table)):
-                keys = _sort_distinct(run)
-                # A slice would be stored with all of its array.
-                parts = (
-                    pa.concat_batches([keys.slice(at, BATCH_KEYS)]) for at in range(0, len(keys), BATCH_KEYS)
-                )
-                numbers += map(self._put, parts)
-                count += len(keys)
+                found = _sort_distinct(run)
+                for at in range(0, len(found), BATCH_KEYS):
+                    # A mere slice would be stored with all of its array.
+                    numbers.append(self._put(pa.concat_batches([found.slice(at, BATCH_KEYS)])))
+                count += len(found)
             self._pending.pop(table, None)
             self._stored[table], self._sorted[table] = numbers, count
         return self._sorted[table]
@@ -121,6 +122,8 @@ def _sort_distinct(keys: pa.RecordBatch) -> pa.RecordBatch:
     return keys.filter(pa.concat_arrays([pa.array([True]), is_new.fill_null(True)]))
 
 
-def _to_batch(keys: set[Key]) -> pa.RecordBatch:
-    columns = [pa.array(values, pa.string()) for values in zip(*keys, strict=True)]
+def _to_batch(keys: Sequence[Key]) -> pa.RecordBatch:
+    # `zip` would make an iterator for each key, which keeps the garbage collector busy.
+    places = range(len(keys[0]))
+    columns = [pa.array(list(map(itemgetter(place), keys)), pa.string()) for place in places]
     return pa.record_batch(columns, [str(place) for place in range(len(columns))])

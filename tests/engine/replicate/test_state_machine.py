@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from contextlib import suppress
-from itertools import count
+from itertools import count, product
 
 import pytest
 from hypothesis import Phase, settings
@@ -11,10 +11,14 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 
 from apps.engine import ledger
+from apps.engine.cdc import open_log
+from apps.engine.cdc.positions import choose_options
+from apps.engine.connectors import connect_database
 from apps.engine.connectors.postgresql import reader
 from apps.engine.definition.reset import ResetSpec
 from apps.engine.errors import Stopped
 from apps.engine.steps import reset, verify
+from tests.support.cdc import LogMirror
 from tests.support.failures import StoppingMonitor, losing_the_answer
 from tests.support.replicas import Mirror, staying_connected
 
@@ -27,6 +31,13 @@ ROUTES = [
     ("postgresql", "postgresql", "cursor", 2),
     ("duckdb", "mysql", "compare", 1),
     ("mysql", "sqlite", "cursor", 2),
+    ("postgresql", "sqlite", "log", 2),
+    ("mysql", "postgresql", "log", 2),
+    *(
+        (origin, destination, "log", 1)
+        for origin, destination in product(("postgresql", "mysql"), ("postgresql", "mysql", "duckdb"))
+        if FACTOR > 1 and (origin, destination) != ("mysql", "postgresql")
+    ),
 ]
 RETYPE = {
     "postgresql": "ALTER TABLE {} ALTER COLUMN n TYPE {}",
@@ -57,6 +68,7 @@ class Table:
         self.name, self.has_key = name, has_key
         self.columns, self.width = ["id", "note", "n", "seen"], 0
         self.is_changed, self.is_reshaped, self.is_tampered = True, True, False
+        self.needs_repair = False  # a log does not show what was done to the copy
 
 
 @pytest.mark.parametrize(("origin", "destination", "changes", "examples"), ROUTES)
@@ -67,7 +79,8 @@ def test_a_replica_equals_its_source_and_verify_finds_the_tampering(
     source = duck if origin == "duckdb" else make_store("shop", origin)
     target = duck if destination == "duckdb" else make_store("warehouse", destination)
     follows_cursor = changes == "cursor"
-    mirror = Mirror(steps, source, target, changes=changes, **({"cursor": "seen"} if follows_cursor else {}))
+    options = {"changes": changes, **({"cursor": "seen"} if follows_cursor else {})}
+    mirror = (LogMirror if changes == "log" else Mirror)(steps, source, target, **options)
 
     class Machine(RuleBasedStateMachine):
         def __init__(self):
@@ -161,6 +174,7 @@ def test_a_replica_equals_its_source_and_verify_finds_the_tampering(
             if target.has_table(table.name):
                 target.run(statements[how])
                 table.is_tampered = True
+                table.needs_repair = how not in ("empty", "drop") or table.needs_repair
 
         def load(self, table, **details):
             # Between full comparisons, a cursor does not see a value that was changed in the target.
@@ -170,7 +184,7 @@ def test_a_replica_equals_its_source_and_verify_finds_the_tampering(
 
         def check_loaded(self, table):
             assert read(target, table.name, table.columns) == read(source, table.name, table.columns)
-            table.is_changed = table.is_reshaped = table.is_tampered = False
+            table.is_changed = table.is_reshaped = table.is_tampered = table.needs_repair = False
 
         @rule()
         def run(self):
@@ -239,7 +253,88 @@ def test_a_replica_equals_its_source_and_verify_finds_the_tampering(
                 self.verify(place)
             self.run()
 
+    class LogMachine(Machine):
+        """All tables load in one transaction, which brings them to the source or changes nothing."""
+
+        def read_copies(self):
+            return [read(target, table.name, ["id", "note"]) for table in self.tables]
+
+        def join(self):
+            """Run the nodes that come before the log's, and return its item."""
+            *alone, last = mirror.plan([table.item for table in self.tables])
+            for item in alone:
+                mirror.run_table(item["target"], item=item)
+            damaged = {table.name for table in self.tables if table.needs_repair}
+            return {"tables": [item | {"repair": item["target"] in damaged} for item in last["tables"]]}
+
+        def check_all(self):
+            for table in self.tables:
+                self.check_loaded(table)
+
+        def load(self, table):
+            self.run()
+
+        @rule()
+        def run(self):
+            idle = {table.name for table in self.tables if not (table.is_changed or table.is_tampered)}
+            for report in mirror.apply_log(self.join()):
+                counts = report["counts"]
+                assert not (report["item"]["target"] in idle and (counts["loaded"] or counts["deleted"]))
+            self.check_all()
+
+        @precondition(lambda self: not any(table.is_tampered for table in self.tables))
+        @rule()
+        def poll(self):
+            is_keyed_change = any(table.has_key and self.differs(table) for table in self.tables)
+            mirror.apply_log(self.join(), is_stream=True)
+            # With nothing else to do, a poll may leave a table without a key to a later one.
+            for table in self.tables:
+                if table.has_key or (is_keyed_change and mirror.result.marks):
+                    assert not self.differs(table)
+                table.is_reshaped |= table.is_changed
+
+        def differs(self, table):
+            return read(target, table.name, ["id", "note"]) != read(source, table.name, ["id", "note"])
+
+        @rule(place=places)
+        def truncate(self, place):
+            refill = "INSERT INTO {t} (id, note) VALUES (2, 'again')"
+            self.change(self.choose(place), "TRUNCATE TABLE {t}", refill)
+
+        @precondition(lambda self: not all(table.is_reshaped for table in self.tables))
+        @rule()
+        def lose_the_position(self):
+            if origin == "mysql":
+                source.run("FLUSH BINARY LOGS")
+                source.run(f"PURGE BINARY LOGS TO '{source.rows('SHOW MASTER STATUS')[0][0]}'")
+            with connect_database(source.endpoint) as ours, connect_database(target.endpoint) as theirs:
+                open_log(ours, choose_options(mirror.spec, mirror.job, ours, theirs)).release()
+            for table in self.tables:
+                table.is_reshaped = True
+
+        @rule(checks=st.integers(0, 400))
+        def stop(self, checks):
+            item, before = self.join(), self.read_copies()
+            with suppress(Stopped):
+                mirror.apply_log(item, monitor=StoppingMonitor(checks))
+                self.check_all()
+                return
+            assert ledger.settle(target.endpoint, mirror.job.claim).outcome == "fenced"
+            assert self.read_copies() == before
+
+        @rule(committed=st.booleans())
+        def lose_the_commits_answer(self, committed):
+            item, before = self.join(), self.read_copies()
+            with losing_the_answer(target, committed=committed):
+                mirror.apply_log(item)
+            outcome = ledger.settle(target.endpoint, mirror.job.claim).outcome
+            assert outcome == ("done" if committed else "fenced")
+            if committed:
+                self.check_all()
+            else:
+                assert self.read_copies() == before
+
     # Shrinking a failure against real databases takes longer than the test's time limit.
     limits = settings(max_examples=examples * FACTOR, stateful_step_count=25, phases=[Phase.generate])
     with staying_connected(source), staying_connected(target):
-        run_state_machine_as_test(Machine, settings=limits)
+        run_state_machine_as_test(LogMachine if changes == "log" else Machine, settings=limits)
