@@ -124,7 +124,7 @@ def _conclude_release(subscription: Subscription, same: QuerySet[Subscription], 
         same.update(problem="", retained=None, measured_at=database_now())
         return
     with transaction.atomic():
-        if same.delete()[0]:
+        if same.delete()[0] and (subscription.synced_at or not subscription.is_owners):
             _record_release(subscription, subscription.retired_because)
 
 
@@ -169,10 +169,14 @@ def _open_log(subscription: Subscription) -> Iterator["ChangeLog"]:
     from apps.engine.connectors import connect_database
 
     endpoint, monitor = _load_source(subscription), Monitor()
+    options = LogOptions(**subscription.options)
+    if subscription.retired_at and not subscription.synced_at:
+        # An owner's slot that Towpath has never read may have been named by mistake, and is left as it is.
+        options = replace(options, slot="")
     db.connection.close()  # Sources that hang must not use up the portal's connections.
     try:
         with monitor.stopping_after(ANSWER_SECONDS), connect_database(endpoint, monitor) as source:
-            yield open_log(source, LogOptions(**subscription.options))
+            yield open_log(source, options)
     except Stopped:
         message = f"Connection {endpoint.name} did not answer within {ANSWER_SECONDS} seconds."
         raise StepError("timeout", message) from None

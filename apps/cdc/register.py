@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 from django.db import IntegrityError, transaction
@@ -41,9 +41,12 @@ def register_log(node: Node, job: Job, options: "LogOptions") -> None:
     if own.filter(identity=identity, settings=settings, retired_at=None).exists():
         return
 
+    assert node.started_at
     # A former slot may have the same name, so it goes before the new one is made.
     former = own.exclude(identity=identity)
     retire(former, "its step's source, target or `log` changed")
+    # The guard would otherwise wait for this very node to end, and then release the slot a second time.
+    former.filter(retired_at__gte=node.started_at).update(retired_at=node.started_at - timedelta.resolution)
     guard.check_now(former)
     values: dict[str, Any] = {
         "tenant_id": node.tenant_id,

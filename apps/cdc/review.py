@@ -46,7 +46,7 @@ def retire(subscriptions: QuerySet[Subscription], reason: str) -> None:
     """Have the guard drop these slots. The reason follows "since"."""
     now = database_now()
     subscriptions.filter(retired_at=None).update(
-        retired_at=now, retired_because=reason, check_at=now, synced_at=None, problem="", has_news=True
+        retired_at=now, retired_because=reason, check_at=now, problem="", has_news=True
     )
 
 

@@ -10,7 +10,7 @@ from apps.engine.definition.undo import UndoSpec
 from apps.engine.job import Result
 from apps.engine.monitor import Counts
 from apps.execution.models import TableLoad
-from apps.execution.orchestration import log_tables, verify_runs
+from apps.execution.orchestration import log_tables, subscriptions, verify_runs
 from apps.execution.orchestration.lock_waiters import wake_waiters
 from apps.execution.orchestration.routine import is_routine
 from apps.execution.orchestration.same_work import resolve_failures
@@ -58,6 +58,7 @@ def end_node(node: Node, outcome: Outcome, now: datetime) -> None:
     if node.kind == "reset" and outcome.counts.deleted and isinstance(spec := node.spec.action, ResetSpec):
         withdraw_proofs(node.run, table__in=spec.truncate)
     if node.is_log and outcome.status in SUCCEEDED:
+        subscriptions.record_lag(node, outcome.result.outputs)
         outcome = _hand_to_tables(node, outcome, now)
     is_listing_again = node.iterations is None and node.iterations_started
     set_counts(

@@ -13,6 +13,7 @@ from apps.engine.definition.flow import MAX_ITERATIONS, LoopSpec
 from apps.engine.definition.formulas import evaluate
 from apps.engine.definition.placeholders import fill
 from apps.engine.errors import StepError
+from apps.execution.orchestration.subscriptions import retire_gone_items
 from apps.execution.orchestration.variables import gather_variables
 from apps.nodes.models import LoopChunk, Node
 
@@ -70,6 +71,7 @@ def store_items(node: Node, items: Sequence[Any]) -> None:
         for start in range(0, len(items), CHUNK_ITEMS)
     )
     node.iterations, node.has_begun = len(items), True
+    retire_gone_items(node, (find_key(get_loop(node), item) for item in items))
 
 
 def read_items(node: Node, start: int, count: int) -> list[Any]:

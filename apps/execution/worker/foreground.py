@@ -25,6 +25,7 @@ from apps.execution.worker.claims import lease_from
 from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import work_on
 from apps.execution.worker.recovery import recover_lost_nodes, sweep_leases
+from apps.execution.worker.slot_checks import SlotChecks
 from apps.runs.models import Run
 from apps.workflows.models import DEFAULT_AGENT
 
@@ -37,15 +38,16 @@ def run_in_foreground(run: Run, *, on_progress: Callable[[Run], None] = lambda r
     Steps run on a second thread, so that this one stays free for `on_progress` and for signals.
     """
     abandoned = threading.Event()
-    renewed_at = time.monotonic()
+    renewed_at, slots = time.monotonic(), SlotChecks(run)
     with ThreadPoolExecutor(1) as pool:
-        work = pool.submit(_work_until_ended, run, abandoned)
+        work = pool.submit(_work_until_ended, run, abandoned, slots)
         try:
             while not wait([work], POLL_SECONDS).done:
                 if time.monotonic() - renewed_at > settings.TOWPATH_LEASE_SECONDS / 4:
                     attended = Run.objects.filter(pk=run.pk, attended_until__isnull=False)
                     attended.update(attended_until=lease_from(database_now()))
                     renewed_at = time.monotonic()
+                slots.keep_up()
                 on_progress(Run.objects.get(pk=run.pk))
         except BaseException:
             abandoned.set()
@@ -54,6 +56,7 @@ def run_in_foreground(run: Run, *, on_progress: Callable[[Run], None] = lambda r
         work.result()
     run.refresh_from_db()
     on_progress(run)
+    slots.end()
     return run
 
 
@@ -73,10 +76,11 @@ def _abandon(abandoned: Run, *, wait: float | None = None) -> None:
             request_stop(run, now, run.error)
 
 
-def _work_until_ended(run: Run, abandoned: threading.Event) -> None:
+def _work_until_ended(run: Run, abandoned: threading.Event, slots: SlotChecks) -> None:
     pool = ConnectionPool()
     try:
         _recover()
+        slots.begin()
         while not abandoned.is_set():
             if node := claim_node(queue.FOREGROUND, run=run):
                 work_on(node, pool=pool)

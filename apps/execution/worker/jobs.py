@@ -10,6 +10,7 @@ from typing import Any
 
 from django.conf import settings
 
+from apps.cdc.services import release_for_reset
 from apps.connections.endpoints import find_access, load_endpoints
 from apps.connections.mask_keys import load_mask_key
 from apps.engine.columns import Reject
@@ -21,6 +22,7 @@ from apps.engine.definition.kinds import load_step_kinds
 from apps.engine.definition.outline import selects_by_date
 from apps.engine.definition.placeholders import fill, fill_spec, find_formulas
 from apps.engine.definition.replicate import ITEM, ReplicateSpec
+from apps.engine.definition.reset import ResetSpec
 from apps.engine.endpoints import scrub
 from apps.engine.errors import StepError
 from apps.engine.job import Job, Reload, Table, TargetSession, UndoRetention, Window
@@ -104,6 +106,9 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
             with suppress(StepError):  # the step's own error matters more
                 keeper.save()
             raise
+    if isinstance(action, ResetSpec) and not action.table:
+        for warning in release_for_reset(node.workflow):
+            monitor.warn(warning)
     if isinstance(action, CopySpec) and (found := result.outputs.get("verification")):
         found |= identify_part(action, tables[0], job.stream)
         counts = ", ".join(f"{found[name]:,} {name}" for name in DIFFERENCES if found[name])

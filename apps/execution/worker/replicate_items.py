@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from apps.cdc.register import explain_release, register_log
 from apps.connections.endpoints import load_endpoints
 from apps.engine.definition.placeholders import dump, fill_spec, find_formulas
 from apps.engine.definition.replicate import ReplicateSpec
@@ -38,6 +39,11 @@ def make_step_job(node: Node, heartbeat: Heartbeat) -> tuple[ReplicateSpec, Job]
     is_stream = node.run.trigger == Trigger.SCHEDULE and node.run.definition.is_stream
     list_varying = partial(jobs.list_varying_constants, node.spec.replicate)
     job = replace(job, is_stream=is_stream, list_varying=list_varying)
+    job = replace(
+        job,
+        register_log=partial(register_log, node, job),
+        explain_release=partial(explain_release, node.workflow, job.stream),
+    )
     return spec, jobs.equip_load(node, job, spec) if node.is_log else job
 
 

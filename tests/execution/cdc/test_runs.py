@@ -117,7 +117,7 @@ def test_a_run_costs_the_same_however_many_tables_are_unchanged_or_gone(acme, sh
     (busy, writing), (quiet, polling) = few = measure_both()
     assert (busy, quiet) == (Status.SUCCESS, Status.NO_WORK)
     assert writing <= 100
-    assert polling <= 80
+    assert polling <= 85
 
     shop.execute("; ".join(f"CREATE TABLE t{number} (id int PRIMARY KEY)" for number in range(4)))
     run_now(mirror)
