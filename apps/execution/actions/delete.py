@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from django.db import connection
+from django.db.models import Q, QuerySet
 
 from apps.core.db.locks import lock_tenant
+from apps.core.db.prepared import prepared
 from apps.execution.actions.registry import RunAction, fingerprint_run
 from apps.execution.models import TableLoad
 from apps.execution.orchestration.advance import start_followers
@@ -23,6 +25,7 @@ from apps.verification.models import SchemaChange, Verification
 from apps.workflows.models import Workflow
 
 NO_WORK_KEPT = timedelta(hours=1)
+QUIET_POLLS_AT_ONCE = 5  # Deleting several runs costs little more than deleting one.
 
 
 def explain_no_delete(member: Member, run: Run) -> str:
@@ -66,21 +69,20 @@ def delete_run(*, member: Member, run: Run, confirmation: str = "") -> None:
 
 def erase_idle_runs(workflow: Workflow, now: datetime) -> None:
     """Delete the workflow's old No Work runs. The caller holds the tenant's lock."""
-    old = workflow.runs.filter(status=Status.NO_WORK, finished_at__lt=now - NO_WORK_KEPT)
-    # The scheduler finds a run that has yet to start through the run that it follows.
-    if ids := list(old.exclude(followers__status=Status.QUEUED).values_list("pk", flat=True)):
-        erase_runs(ids)
-
-
-def erase_quiet_polls(workflow_ids: Sequence[int], now: datetime) -> None:
-    """Delete the streams' No Work runs, except each one's last poll. The caller holds the tenant's lock."""
-    idle = Run.objects.filter(workflow__in=workflow_ids, status=Status.NO_WORK).order_by("pk")
-    found = list(idle.values_list("pk", "workflow", "is_poll", "finished_at"))
-    last = {workflow: pk for pk, workflow, is_poll, _ in found if is_poll}
-    cutoff = now - NO_WORK_KEPT
-    if ids := {pk for pk, _, is_poll, end in found if is_poll or end < cutoff} - set(last.values()):
+    found = _list_idle_runs(workflow.pk, now - NO_WORK_KEPT)
+    # The newest quiet poll stays, since it shows that its stream has recovered.
+    polls = [pk for pk, is_poll in found if is_poll][1:]
+    ids = [pk for pk, is_poll in found if not is_poll] + (polls if len(polls) >= QUIET_POLLS_AT_ONCE else [])
+    if ids:
+        # The scheduler finds a run that has yet to start through the run that it follows.
         followed = Run.objects.filter(follows__in=ids, status=Status.QUEUED).values_list("follows", flat=True)
-        erase_runs(list(ids - set(followed)))
+        erase_runs(list(set(ids) - set(followed)))
+
+
+@prepared
+def _list_idle_runs(workflow_id: int, before: datetime) -> QuerySet[Run, tuple[int, bool]]:
+    idle = Run.objects.filter(workflow=workflow_id, status=Status.NO_WORK)
+    return idle.filter(Q(is_poll=True) | Q(finished_at__lt=before)).values_list("pk", "is_poll")
 
 
 def erase_runs(ids: Sequence[int]) -> None:

@@ -66,8 +66,7 @@ def start_run(
             store(workflow, checked_at=now)
             fields["work_key"] = make_work_key(workflow.definition, values, body_digest)
             fields["is_probing"] = "payload" not in fields and can_probe(workflow.definition)
-            # The scheduler does this for all the polls that it starts at once.
-            if not fields.get("is_poll") and (fields["is_probing"] or workflow.definition.compares):
+            if fields["is_probing"] or workflow.definition.compares:
                 erase_idle_runs(workflow, now)
         return launch(member, workflow, now, foreground=foreground, scope=scope, parameters=values, **fields)
 
@@ -120,15 +119,13 @@ def find_active_run(
     workflow: Workflow, scopes: Sequence[str] = Scope.values, *, with_polls: bool = True
 ) -> Run | None:
     """Return an active run of the workflow, or a run that is executing it as a nested workflow."""
-    active = Run.objects.active().filter(scope__in=scopes)
-    if own := active.filter(workflow=workflow, is_poll__in={False, with_polls}).first():
-        return own
-    nesting = Node.objects.filter(
-        run__in=active.filter(tenant=workflow.tenant_id),
-        status__in=(Status.RUNNING, Status.STOPPING),
-        callee__workflow=workflow,
-    )
-    return next((node.run for node in nesting.order_by()[:1]), None)
+    own = [
+        pk
+        for scope, pk, is_poll in _list_active_runs(workflow.pk)
+        if scope in scopes and (with_polls or not is_poll)
+    ]
+    ids = own or [pk for scope, pk in _list_nesting_runs(workflow.tenant_id, workflow.pk) if scope in scopes]
+    return Run.objects.filter(pk=max(ids)).first() if ids else None
 
 
 def explain_busy(member: Member, workflow: Workflow) -> str:
@@ -227,3 +224,13 @@ def _read_workflow(pk: int) -> QuerySet[Workflow]:
 @prepared
 def _list_active_runs(workflow_id: int) -> QuerySet[Run, tuple[str, int, bool]]:
     return Run.objects.filter(workflow=workflow_id).active().order_by().values_list("scope", "pk", "is_poll")
+
+
+@prepared
+def _list_nesting_runs(tenant_id: int, workflow_id: int) -> QuerySet[Node, tuple[str, int]]:
+    calls = Node.objects.filter(
+        run__in=Run.objects.active().filter(tenant=tenant_id),
+        status__in=(Status.RUNNING, Status.STOPPING),
+        callee__workflow=workflow_id,
+    )
+    return calls.order_by().values_list("run__scope", "run")

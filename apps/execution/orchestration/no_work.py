@@ -3,9 +3,11 @@
 If a workflow only loads new rows, a worker checks for them first. If it compares, its loads run first.
 """
 
-from django.db.models import F, Q
+from datetime import datetime
 
-from apps.core.db.prepared import store
+from django.db.models import F, Q, QuerySet
+
+from apps.core.db.prepared import prepared, store
 from apps.engine.definition.workflow import Definition
 from apps.execution.actions.restart.restored import should_catch_up
 from apps.execution.models import TableLoad
@@ -39,20 +41,43 @@ def check_for_changes(run: Run) -> None:
     definition = run.definition
     if definition.after_loads is None or not _can_be_idle(definition):
         return
-    did_work = CHANGED_ROWS | Q(failed__gt=0) | Q(outputs__has_key="schema_changes")
-    did_work |= ~Q(status__in=[Status.SUCCESS, Status.SKIPPED]) | Q(is_blocked=True)
+    worked = _list_steps_with_work(run.pk)
     if definition.after_loads:
         # A later step may have to archive a file, or note a watermark, that brought no new row.
-        did_work |= Q(files__gt=0) | Q(is_replicate=False) & ~Q(watermark_after=F("watermark_before"))
-    if not run.nodes.filter(did_work, step__in=definition.loads).exists() and repeats_a_success(run):
+        worked += _list_steps_that_read_on(run.pk)
+    if definition.loads.keys().isdisjoint(worked) and repeats_a_success(run):
         store(run, found_no_work=True)
+
+
+@prepared
+def _list_steps_with_work(run_id: int) -> QuerySet[Node, str]:
+    did_work = CHANGED_ROWS | Q(failed__gt=0) | Q(outputs__has_key="schema_changes")
+    did_work |= ~Q(status__in=[Status.SUCCESS, Status.SKIPPED]) | Q(is_blocked=True)
+    return _list_steps(run_id, did_work)
+
+
+@prepared
+def _list_steps_that_read_on(run_id: int) -> QuerySet[Node, str]:
+    return _list_steps(
+        run_id, Q(files__gt=0) | Q(is_replicate=False) & ~Q(watermark_after=F("watermark_before"))
+    )
+
+
+def _list_steps(run_id: int, condition: Q) -> QuerySet[Node, str]:
+    return Node.objects.filter(condition, run=run_id).order_by().values_list("step", flat=True).distinct()
 
 
 def trim_idle_run(run: Run) -> None:
     """Delete what a No Work run holds for each table. A frequent schedule would fill the database with it."""
-    if run.definition.compares:
+    # A poll will soon be deleted as a whole, but until then a table's page would list its loads.
+    if run.definition.compares and (not run.is_poll or _peek_table_load(run.pk)):
         TableLoad.objects.filter(node__run=run).delete()
         run.nodes.filter(is_replicate=True, iteration__isnull=False).delete()
+
+
+@prepared
+def _peek_table_load(run_id: int) -> QuerySet[TableLoad, int]:
+    return TableLoad.objects.filter(node__run=run_id).values_list("pk", flat=True)[:1]
 
 
 def _can_check_alone(definition: Definition) -> bool:
@@ -66,23 +91,45 @@ def _can_check_alone(definition: Definition) -> bool:
 
 def repeats_a_success(run: Run) -> bool:
     """Whether the workflow's last run was the same as this one, and left its steps nothing to catch up on."""
+    last = next(iter(_peek_last_run(run.workflow_id, run.pk)), None)
+    if last is None or last.status not in SUCCEEDED:
+        return False
+    if (last.scope, last.version_id, last.parameters) != (run.scope, run.version_id, run.parameters):
+        return False
+    last.version = run.version
+    return not (
+        _peek_partial_run(run.workflow_id, run.pk, last.finished_at)
+        or _peek_partial_call(run.workflow_id, last.finished_at)
+        or _could_redo_a_failure(run, last)
+        or should_catch_up(last)
+    )
+
+
+def _find_earlier(workflow_id: int, before: int) -> QuerySet[Run]:
     # Any other scope may load rows that the steps after the copy have yet to see.
-    earlier = run.workflow.runs.history().filter(pk__lt=run.pk).exclude(scope__in=[*DRY_SCOPES, Scope.SCHEMA])
-    last = earlier.exclude(status=Status.SKIPPED).first()
-    # So may an older run that was restarted, or a run in which the workflow was nested.
-    nested, unfinished = Node.objects.filter(callee__workflow=run.workflow_id), Q(status__in=UNFINISHED)
-    partial = (
-        earlier.filter(unfinished | ~Q(scope=Scope.WORKFLOW)),
-        nested.filter(unfinished | Q(run__scope=Scope.REPAIR)),
-    )
-    return (
-        last is not None
-        and last.status in SUCCEEDED
-        and (last.scope, last.version_id, last.parameters) == (run.scope, run.version_id, run.parameters)
-        and not any(attempts.filter(finished_at__gt=last.finished_at).exists() for attempts in partial)
-        and not _could_redo_a_failure(run, last)
-        and not should_catch_up(last)
-    )
+    runs = Run.objects.filter(workflow=workflow_id, pk__lt=before).exclude(status=Status.NO_WORK)
+    return runs.exclude(scope__in=[*DRY_SCOPES, Scope.SCHEMA])
+
+
+@prepared
+def _peek_last_run(workflow_id: int, before: int) -> QuerySet[Run]:
+    return _find_earlier(workflow_id, before).exclude(status=Status.SKIPPED).order_by("-id")[:1]
+
+
+@prepared
+def _peek_partial_run(workflow_id: int, before: int, since: datetime | None) -> QuerySet[Run, int]:
+    """Find an older run that was restarted, and so may have loaded rows after the last one."""
+    runs = _find_earlier(workflow_id, before).filter(Q(status__in=UNFINISHED) | ~Q(scope=Scope.WORKFLOW))
+    return runs.filter(finished_at__gt=since).order_by().values_list("pk", flat=True)[:1]
+
+
+@prepared
+def _peek_partial_call(workflow_id: int, since: datetime | None) -> QuerySet[Node, int]:
+    """Find the same in a run in which the workflow was nested."""
+    calls = Node.objects.filter(callee__workflow=workflow_id, finished_at__gt=since).order_by()
+    return calls.filter(Q(status__in=UNFINISHED) | Q(run__scope=Scope.REPAIR)).values_list("pk", flat=True)[
+        :1
+    ]
 
 
 def _could_redo_a_failure(run: Run, last: Run) -> bool:

@@ -13,7 +13,6 @@ from apps.core.db.outages import contained
 from apps.core.db.prepared import prepared, store
 from apps.core.errors import Refused
 from apps.core.time_budget import time_budget
-from apps.execution.actions.delete import erase_quiet_polls
 from apps.execution.actions.start import LOADING_SCOPES, find_active_run, record_skipped_slot, start_run
 from apps.execution.orchestration.same_work import uses_date
 from apps.execution.triggers import polls
@@ -44,9 +43,8 @@ def fire_schedules() -> bool:
         batch: Sequence[Schedule] = []
         with suppress(Busy), lock_tenant(tenant_id, wait=BRIEF_SECONDS) as moment:
             batch = list(_lock(due.filter(workflow__tenant=tenant_id))[:BATCH_SIZE])
-            if polled := [schedule.workflow_id for schedule in batch if _fire(schedule, now, moment)]:
-                with contained("delete quiet polls"), transaction.atomic():
-                    erase_quiet_polls(polled, moment)
+            for schedule in batch:
+                _fire(schedule, now, moment)
         if not batch:  # The tenant is busy, so its schedules wait for the next tick.
             due = due.exclude(workflow__tenant=tenant_id)
     return due.exists()
@@ -78,8 +76,7 @@ def _follow_time_zones(now: datetime) -> None:
                 _advance(schedule, now)
 
 
-def _fire(schedule: Schedule, now: datetime, moment: datetime) -> bool:
-    """Fire one schedule, and return whether that started a stream's poll."""
+def _fire(schedule: Schedule, now: datetime, moment: datetime) -> None:
     assert schedule.next_slot is not None
     workflow, slot = schedule.workflow, schedule.next_slot
     reason, code, is_stream, retry_at = INTERNAL_ERROR, "", False, None
@@ -101,10 +98,9 @@ def _fire(schedule: Schedule, now: datetime, moment: datetime) -> bool:
                 record_skipped_slot(workflow, slot, moment, reason, code)
     if retry_at:
         store(schedule, next_slot=retry_at)
-        return False
+        return
     schedule.last_slot = slot
     _advance(schedule, now)
-    return is_stream
 
 
 def _record_missed_days(schedule: Schedule, slot: datetime, moment: datetime) -> None:

@@ -7,6 +7,7 @@ from django.utils import timezone
 
 from apps.alerts import periodic
 from apps.alerts.models import Channel, Delivery, Incident, Rule
+from apps.execution.actions.delete import QUIET_POLLS_AT_ONCE
 from apps.execution.actions.reset import reset_workflow
 from apps.execution.actions.verify import start_verify
 from apps.execution.triggers import schedule as scheduling
@@ -94,7 +95,7 @@ def test_actions_queue_behind_a_poll_and_quiet_polls_leave_nothing(acme, stream,
 
     poll(), poll()
     before = count_all_rows()
-    assert [poll().status, poll().status] == ["no_work", "no_work"]
+    assert {poll().status for _ in range(QUIET_POLLS_AT_ONCE)} == {"no_work"}
     assert count_all_rows() == before
     assert not Run.objects.filter(status="skipped").exists()
     assert not Incident.objects.exists()
