@@ -130,7 +130,8 @@ def _follow_connection(instance: Connection, created: bool = False, **details: A
         return
     own = Subscription.objects.filter(tenant=instance.tenant_id)
     if own.update(reviewed_version=None):
-        same = own.filter(source__name=instance.name, location=instance.location, has_slot=True)
+        there = own.filter(location=instance.location, has_slot=True).values_list("pk", "source")
+        same = own.filter(pk__in=[pk for pk, source in there if source["name"] == instance.name])
         same.update(**copy_source(instance), check_at=timezone.now())
 
 

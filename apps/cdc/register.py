@@ -104,7 +104,7 @@ def _identify_slot(endpoint: Endpoint, job: Job, slot: str) -> str:
 
 def _free_owners_slot(node: Node, values: Mapping[str, Any], former: QuerySet[Subscription]) -> None:
     """Let go of a slot that the tenant's steps have stopped using. Refuse one that Towpath made."""
-    if Subscription.objects.filter(slot=values["slot"], options__slot="", is_stray=False).exists():
+    if Subscription.objects.filter(slot=values["slot"], owners_key="", retired_at=None).exists():
         raise _refuse_shared(values["slot"])
     holders = Subscription.objects.filter(owners_key=values["owners_key"], tenant=node.tenant_id)
     holders = holders.exclude(workflow=node.workflow, step=node.step, retired_at__isnull=False)

@@ -24,9 +24,9 @@ class Forget(Dialog):
         return get_object_or_404(Subscription.objects.leftovers(), pk=self.kwargs["pk"])
 
     def get_context(self) -> dict[str, Any]:
-        return {"leftover": self.leftover, "trail": [(Leftovers.title, reverse("console:leftover_slots"))]}
+        return {"leftover": self.leftover, "trail": [(Leftovers.title, reverse("admin:leftover_slots"))]}
 
     def act(self, form: Any) -> HttpResponse:
         forget_leftover(subscription=self.leftover, by=self.request.user)
         messages.success(self.request, f"Towpath has forgotten the slot {self.leftover}.")
-        return redirect("console:leftover_slots")
+        return redirect("admin:leftover_slots")

@@ -220,7 +220,7 @@ class AllTasks(Panel):
 
     def get_context(self) -> dict[str, Any]:
         # A stream's polls are too short to read, so its lag stands for them.
-        context = _list_tasks(self, self.get_nodes())
+        context = _list_tasks(self, self.get_nodes().filter(run__is_routine=False))
         context |= list_lags(self.get_subscriptions())
         seconds = BUSY_REFRESH_SECONDS if context["tasks"] else IDLE_REFRESH_SECONDS
         return {**context, "refresh_seconds": seconds}
