@@ -452,6 +452,9 @@ class Database(ScriptRunner, SchemaEditor):
 
         return TempTable(self, name, target, key)
 
+    def expect_tables(self, count: int) -> None:
+        """Prepare the transaction for loading this many tables."""
+
     def open_precheck(self, table: TableName, columns: Sequence[Column]) -> Precheck:
         return Precheck()
 

@@ -199,6 +199,9 @@ def _merge_changed(
     stage = Stage(
         guard, plan, rejects, reader.cursor_column, overwrites=True, unmarks=unmarks, updates_key=True
     )
+    # SQLite may hold a key in another form, which reads back the same and matches nothing.
+    if _has_exact_key(plan) and guard.database.system != "sqlite":
+        stage.may_have_new = bool(found.source.count(Outcome.MISSING, Outcome.REFUSED))
     stage.load(found.source.read(*outcomes), partial(check_staged_keys, plan, found=found))
 
 

@@ -71,6 +71,7 @@ class Stage(Inserter):
         self.target = plan.table.name.sql
         self.temp_table = database.open_temp_table(name, plan.table.name, plan.key_columns)
         self.same_key = self.temp_table.same_key
+        self.may_have_new = True  # False saves looking for rows to insert, where the target has every key
         self.rows = 0
         self.starts: list[int] = []  # each batch's first row
 
@@ -249,7 +250,7 @@ class Stage(Inserter):
         return self.temp_table.update_target(names, f"{chosen} AND {self._render_not_older()} AND {changed}")
 
     def _insert_new(self, chosen: str) -> int:
-        if not self.inserts:
+        if not (self.inserts and self.may_have_new):
             return 0
         rows = f"{self.table.sql} AS s"
         if self.plan.key:

@@ -118,6 +118,7 @@ class _LogLoad:
         backlog, read = self.backlog, [table.source for table in self.backlog.changed]
         if backlog.positions.have_moved(entry.ledger, backlog.changed):
             raise ledger.refuse_overtaken()
+        self.target.expect_tables(len(read))
         self._used = {str(name) for name in backlog.logged}
         try:
             self._load_all(deque(order_by_references(self.target, backlog.changed).items()), entry.ledger, 0)

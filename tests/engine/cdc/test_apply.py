@@ -3,6 +3,7 @@
 import pytest
 
 from apps.engine.cdc import changed_keys
+from apps.engine.connectors.postgresql import database
 from apps.engine.definition.undo import UndoSpec
 from apps.engine.errors import StepError
 from apps.engine.job import UndoRetention
@@ -239,3 +240,25 @@ def test_row_level_security_on_one_table_is_not_taken_for_anothers(steps, postgr
     postgres.run("UPDATE a SET v = 'new'; UPDATE b SET v = 'new'")
 
     assert mirror.run() == {"a": (0, 2, 0), "b": (0, 2, 0)}
+
+
+def test_many_tables_share_their_temporary_tables(steps, postgres, make_store, monkeypatch):
+    """Each that is made holds locks until the commit, and PostgreSQL has room for only so many."""
+    monkeypatch.setattr(database, "MANY_TABLES", 1)
+    target, locked = make_store("dw", "postgresql"), []
+    fill(postgres, "a b c")
+    postgres.run("ALTER TABLE b ALTER id TYPE text, ALTER v TYPE varchar(9)[] USING ARRAY[v]")
+    mirror = LogMirror(steps, postgres, target)
+    mirror.run()
+    for name in "abc":
+        postgres.run(f"UPDATE {name} SET id = '9' WHERE id = '1'")
+    # Other sessions cannot see the names of tables that are not committed.
+    uncommitted = """
+        SELECT count(DISTINCT relation) FROM pg_locks JOIN pg_database d ON d.oid = database
+        WHERE datname = current_database() AND relation NOT IN (SELECT oid FROM pg_class)
+    """
+
+    mirror.apply_log(mirror.plan()[-1], prepare_commit=lambda: locked.extend(target.rows(uncommitted)))
+
+    assert [read(target, name) for name in "abc"] == [read(postgres, name) for name in "abc"]
+    assert locked[0][0] <= 3 * 3  # keys, deletions and rows, each perhaps with a TOAST table and its index

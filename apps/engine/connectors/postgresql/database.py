@@ -35,6 +35,7 @@ from apps.engine.connectors.postgresql import (
 from apps.engine.connectors.postgresql.constraint_precheck import CatalogPrecheck
 from apps.engine.connectors.postgresql.policies import PolicyWatch
 from apps.engine.connectors.postgresql.reader import CopyReader
+from apps.engine.connectors.postgresql.reused_tables import MANY_TABLES, ReusedTempTable, Spares
 from apps.engine.connectors.postgresql.session import Session
 from apps.engine.connectors.postgresql.targets import Target, TargetTempTable
 from apps.engine.connectors.reader import CursorReader, Reader
@@ -72,6 +73,7 @@ class PostgreSQL(Session):
     insert_override = "OVERRIDING SYSTEM VALUE"
     temporary_schema = "pg_temp"
     _is_test_run = False
+    _spares: Spares | None = None
     notices = 0
 
     def __init__(self, endpoint: Endpoint, monitor: Monitor) -> None:
@@ -251,7 +253,12 @@ class PostgreSQL(Session):
             self._targets[name] = Target(self, name)
         return self._targets[name]
 
+    def expect_tables(self, count: int) -> None:
+        self._spares = {} if count > MANY_TABLES else None
+
     def open_temp_table(self, name: TableName, target: TableName, key: Sequence[Column]) -> TargetTempTable:
+        if self._spares is not None:
+            return ReusedTempTable(self._find_target(target), name, key, self._spares)
         return TargetTempTable(self._find_target(target), name, key)
 
     def empty(self, table: TableInfo, scope: Condition = ALL_ROWS) -> int:

@@ -22,6 +22,7 @@ ADVICE = {
     "25006": "A source is read-only, and a target must not be a standby.",
     "42501": "Grant it to the connection's user.",
     "42P01": "Check the table's name and schema.",
+    "53200": "If it lacks shared memory, raise its max_locks_per_transaction.",
     "53100": "Make room on the server's disk.",
 }
 # A refused login comes with no SQLSTATE.

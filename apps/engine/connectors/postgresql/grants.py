@@ -76,6 +76,12 @@ def report_open(database: Transactional, name: TableName) -> None:
 
 
 class PrivateLedger(LedgerTable):
+    def render_streams(self) -> str:
+        # A collation need not keep a prefix's streams together, so this steps through the index to each.
+        first = f"SELECT min(stream) FROM {self.table}"
+        following = f"SELECT ({first} WHERE stream > found.stream) FROM found WHERE stream IS NOT NULL"
+        return f"WITH RECURSIVE found(stream) AS ({first} UNION ALL {following}) TABLE found"
+
     def prepare(self) -> None:
         super().prepare()
         schema = quote(self.name.schema)

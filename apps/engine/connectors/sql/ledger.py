@@ -1,6 +1,7 @@
 """The ledger of a database with transactions: one table, written together with the rows."""
 
 import json
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -58,8 +59,13 @@ class LedgerTable(Ledger):
         if not self._exists():
             return []
         start = f"substr(stream, 1, {self.length}(:prefix))"
-        sql = f"SELECT DISTINCT stream FROM {self.table} WHERE {start} = :prefix"
-        return sorted(stream for (stream,) in self.database.query(sql, prefix=prefix))
+        sql = f"SELECT stream FROM ({self.render_streams()}) AS listed WHERE {start} = :prefix"
+        found = self.database.query(sql, prefix=prefix, end=prefix + chr(sys.maxunicode))
+        return sorted(stream for (stream,) in found)
+
+    def render_streams(self) -> str:
+        """Return a query for distinct streams that has all from `:prefix` to `:end`, and reads few rows."""
+        return f"SELECT DISTINCT stream FROM {self.table} WHERE stream >= :prefix AND stream < :end"
 
     def commit(self, claim: UUID, summary: dict[str, Any], records: Sequence[Record], *, keep: int) -> None:
         counts = json.dumps(summary)

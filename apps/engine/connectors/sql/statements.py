@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import date
+from functools import lru_cache
 from typing import Any
 
 from apps.engine.connectors.sql.date_parameters import place_dates
@@ -122,6 +123,15 @@ def find_dates(
             yield tokens[place], is_literal
 
 
+def _find_parameters(sql: str, dialect: SqlDialect) -> list[re.Match[str]]:
+    return [token for token in scan(sql, dialect) if token.lastgroup == "parameter"]
+
+
+# A stream sends the same long catalog queries every few seconds.
+CACHED_LENGTH = 8000
+_recall_parameters = lru_cache(256)(_find_parameters)
+
+
 def bind(sql: str, dialect: SqlDialect, names: Container[str], render: Callable[[str], str]) -> str:
     """Replace each :name that is in `names` with `render(name)`. `names` may map the names to values."""
     literals = {}
@@ -129,8 +139,8 @@ def bind(sql: str, dialect: SqlDialect, names: Container[str], render: Callable[
         dates = find_dates(sql, dialect, names)
         literals = {token.start(): f"('{names[token[0][1:]]}')" for token, is_text in dates if is_text}
     pieces, position = [], 0
-    for token in scan(sql, dialect):
-        if token.lastgroup == "parameter" and token[0][1:] in names:
+    for token in (_find_parameters if len(sql) > CACHED_LENGTH else _recall_parameters)(sql, dialect):
+        if token[0][1:] in names:
             pieces += [sql[position : token.start()], literals.get(token.start()) or render(token[0][1:])]
             position = token.end()
     return "".join(pieces) + sql[position:]
