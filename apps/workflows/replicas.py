@@ -48,9 +48,8 @@ def list_copies(workflow: Workflow, *, except_stream: str = "") -> Iterator[tupl
         if isinstance(load, CopySpec):
             yield step, load
             continue
-        for found in _find_lists(workflow, load):
-            if found.stream != except_stream:
-                yield from ((step, load.make_copy(item)) for item in found.items)
+        for found in _find_lists(workflow, load, except_stream):
+            yield from ((step, load.make_copy(item)) for item in found.items)
 
 
 def explain_unknown_tables(workflow: Workflow) -> str:
@@ -64,11 +63,11 @@ def explain_unknown_tables(workflow: Workflow) -> str:
     return ""
 
 
-def _find_lists(workflow: Workflow, spec: ReplicateSpec) -> list[TableList]:
+def _find_lists(workflow: Workflow, spec: ReplicateSpec, except_stream: str = "") -> list[TableList]:
     """Return the step's lists, without the tables that `except` has come to leave out since."""
     selection, lists = _describe_selection(spec), list[TableList]()
     own = workflow.table_lists.alias(start=Left("selection", len(selection))).filter(start=selection)
-    for found in own.order_by("pk"):
+    for found in own.exclude(stream=except_stream).order_by("pk"):
         added = set(spec.source.except_) - set(json.loads(found.selection.removeprefix(selection)))
         if any(map(PLACEHOLDER.search, added)):
             continue  # Only a run can tell what it leaves out.

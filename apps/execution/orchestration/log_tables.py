@@ -93,7 +93,7 @@ def _add_load(node: Node, report: Report) -> None:
 def _describe(report: Report) -> str:
     names = ("received", "inserted", "updated", "skipped", "failed", "deleted")
     counts = ", ".join(f"{report['counts'][name]:,} {name}" for name in names)
-    return f"Committed to {report['table']['label']} with the change log: {counts}."
+    return f"Committed to {report['table']['name']} with the change log: {counts}."
 
 
 class _TableNodes:

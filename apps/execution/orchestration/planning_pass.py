@@ -21,8 +21,8 @@ from apps.execution.orchestration.create_nodes import (
 )
 from apps.execution.orchestration.finish import Outcome, end_node, end_run
 from apps.execution.orchestration.no_work import check_for_changes, repeats_a_success, trim_idle_run
-from apps.execution.orchestration.planner import SEVERITY, State, combine, plan_loop, plan_steps
-from apps.execution.orchestration.run_status import refresh_status, summarise
+from apps.execution.orchestration.planner import State, plan_loop, plan_steps
+from apps.execution.orchestration.run_status import refresh_status, summarise, summarise_loop
 from apps.execution.worker import queue
 from apps.nodes.logs import log
 from apps.nodes.models import Kind, Node
@@ -211,15 +211,9 @@ class PlanningPass:
         if is_log_due and not self._is_stopping:
             self._start_log(loop, last_log, at)
             return
-        found = [status for status in SEVERITY if _peek_status(self.run.pk, loop.pk, status.value)]
         if unstarted := (loop.iterations or 0) - loop.iterations_started:
-            notice = f"{unstarted:,} {loop.iteration_noun}s did not start."
-            log(self.run.pk, loop, notice, logging.WARNING)
-        if unstarted or is_log_due:
-            found.append(Status.CANCELLED)
-        outcome = replace(summarise(children, combine(found)), counts=loop.counts)
-        if loop.warning and outcome.status == Status.SUCCESS:  # from listing its items
-            outcome = replace(outcome, status=Status.WARNING, warning=f"{loop.path}: {loop.warning}")
+            log(self.run.pk, loop, f"{unstarted:,} {loop.iteration_noun}s did not start.", logging.WARNING)
+        outcome = summarise_loop(loop, children, is_cut_short=bool(unstarted) or is_log_due)
         self.finish(loop, replicas.conclude(loop, children, outcome) if loop.is_replicate else outcome)
 
     def _start_log(self, loop: Node, previous: Node | None, at: datetime) -> None:
@@ -334,11 +328,6 @@ def _list_active(run_id: int, loop_id: int) -> QuerySet[Node, int]:
 def _peek_active(run_id: int, parent_id: int | None) -> QuerySet[Node, int]:
     active = _find_children(run_id, parent_id).filter(status__in=ACTIVE)
     return active.order_by().values_list("pk", flat=True)[:1]
-
-
-@prepared
-def _peek_status(run_id: int, loop_id: int, status: str) -> QuerySet[Node, int]:
-    return _find_children(run_id, loop_id).filter(status=status).order_by().values_list("pk", flat=True)[:1]
 
 
 @prepared

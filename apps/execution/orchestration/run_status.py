@@ -1,11 +1,13 @@
 """Work out the status and error of a run or a parent node from the nodes under it."""
 
+from dataclasses import replace
 from typing import Any
 
 from django.db.models import Exists, QuerySet
 
 from apps.core.db.prepared import prepared, store
 from apps.execution.orchestration.finish import Outcome
+from apps.execution.orchestration.planner import SEVERITY, combine
 from apps.nodes.models import Node
 from apps.nodes.nested_workflows import NESTED_ERROR, NESTED_FAILED, NESTED_WARNING
 from apps.runs.models import Run
@@ -33,6 +35,24 @@ def summarise(children: QuerySet[Node], status: Status) -> Outcome:
             status, warning=f"{first.error_step or first.path}: {first.warning}" if is_own else first.warning
         )
     return Outcome(status)
+
+
+def summarise_loop(loop: Node, children: QuerySet[Node], *, is_cut_short: bool) -> Outcome:
+    """Build the outcome of a loop whose children have ended. If it was cut short, some never started."""
+    [flags] = _peek_statuses(loop.run_id, loop.pk)
+    found = [status for status, is_found in zip(SEVERITY, flags, strict=True) if is_found]
+    outcome = summarise(children, combine([*found, Status.CANCELLED] if is_cut_short else found))
+    if loop.warning and outcome.status == Status.SUCCESS:  # from listing its items
+        outcome = Outcome(Status.WARNING, warning=f"{loop.path}: {loop.warning}")
+    return replace(outcome, counts=loop.counts)
+
+
+@prepared
+def _peek_statuses(run_id: int, loop_id: int) -> QuerySet[Run, Any]:
+    children = Node.objects.filter(run=run_id, parent=loop_id, is_current=True).order_by()
+    return Run.objects.filter(pk=run_id).values_list(
+        *(Exists(children.filter(status=one)) for one in SEVERITY)
+    )
 
 
 def refresh_status(run: Run) -> None:

@@ -47,7 +47,7 @@ class _LogNode:
         from apps.engine.cdc.joining import follows_log
 
         node, monitor = self.node, self.job.monitor
-        items = [
+        items: list[dict[str, Any]] = [
             item | {"repair": True} if self._must_compare(item) else item
             for item in recall_tables(node, self.spec, self.job)
             if follows_log(self.spec, item)

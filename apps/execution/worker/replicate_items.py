@@ -19,7 +19,7 @@ from apps.execution.orchestration.verify_runs import is_chosen
 from apps.execution.worker import jobs, table_lists
 from apps.execution.worker.heartbeat import Heartbeat
 from apps.nodes.models import LISTING, Node
-from apps.runs.models import DRY_SCOPES, Trigger
+from apps.runs.models import DRY_SCOPES
 
 Item = dict[str, Any]
 
@@ -36,11 +36,10 @@ def make_step_job(node: Node, heartbeat: Heartbeat) -> tuple[ReplicateSpec, Job]
     if not _follows_log(node, spec):
         heartbeat.monitor.pool = None  # Connecting once more matters only to runs as short as a log's.
         return spec, job
-    is_stream = node.run.trigger == Trigger.SCHEDULE and node.run.definition.is_stream
-    list_varying = partial(jobs.list_varying_constants, node.spec.replicate)
-    job = replace(job, is_stream=is_stream, list_varying=list_varying)
     job = replace(
         job,
+        is_stream=node.run.is_poll,
+        list_varying=partial(jobs.list_varying_constants, node.spec.replicate),
         register_log=partial(register_log, node, job),
         explain_release=partial(explain_release, node.workflow, job.stream),
     )

@@ -15,6 +15,7 @@ from apps.execution.worker.execute import work_on
 from apps.monitoring.lineage import find_loads
 from apps.nodes.models import LoopChunk
 from apps.ops.cli.progress import Progress
+from apps.runs.models import Run
 from apps.runs.status import Status
 from apps.verification.models import SchemaChange
 from tests.execution.cdc.conftest import STREAM
@@ -99,6 +100,7 @@ def test_a_run_costs_the_same_however_many_tables_are_unchanged_or_gone(acme, sh
     def measure(change):
         shop.execute(change)
         run = start(mirror)
+        Run.objects.filter(pk=run.pk).update(is_poll=True)
         with CaptureQueriesContext(connection) as captured, closing(ConnectionPool()) as pool:
             work_on(claim_node("default"), pool=pool)
             assert len(pool) == 1, "The listing keeps its connection for the log node."
@@ -116,6 +118,7 @@ def test_a_run_costs_the_same_however_many_tables_are_unchanged_or_gone(acme, sh
     assert run_now(mirror).warning == "shop: No table in connection shop matches none_*."
     (busy, writing), (quiet, polling) = few = measure_both()
     assert (busy, quiet) == (Status.SUCCESS, Status.NO_WORK)
+    print("BUDGET", few)
     assert writing <= 100
     assert polling <= 85
 
