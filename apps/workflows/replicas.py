@@ -1,7 +1,7 @@
 """Remembers the tables that each replicate step last listed, since its definition does not name them."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from django.db.models.functions import Left
@@ -40,8 +40,16 @@ def store_tables(
     return True
 
 
-def list_copies(workflow: Workflow, *, except_stream: str = "") -> Iterator[tuple[str, CopySpec]]:
-    """Yield each copy with its step's id, in order. A replicate step has one for each table that is known."""
+def list_copies(
+    workflow: Workflow,
+    *,
+    except_stream: str = "",
+    is_wanted: Callable[[str, str], bool] = lambda connection, table: True,
+) -> Iterator[tuple[str, CopySpec]]:
+    """Yield each copy with its step's id, in order. A replicate step has one for each table that is known.
+
+    Those are costly to make, so `is_wanted` can choose among them by their targets.
+    """
     if (definition := get_valid_definition(workflow)) is None:
         return  # it cannot run, and what it wrote before is on record
     for step, load in definition.loads.items():
@@ -49,7 +57,8 @@ def list_copies(workflow: Workflow, *, except_stream: str = "") -> Iterator[tupl
             yield step, load
             continue
         for found in _find_lists(workflow, load, except_stream):
-            yield from ((step, load.make_copy(item)) for item in found.items)
+            wanted = (item for item in found.items if is_wanted(load.target.connection, item["target"]))
+            yield from ((step, load.make_copy(item)) for item in wanted)
 
 
 def explain_unknown_tables(workflow: Workflow) -> str:

@@ -143,7 +143,10 @@ def find_rivals(
             places.get(one.target[0] or "") for one in read_bindings(other.version).values()
         ):
             continue
-        for step, theirs in list_copies(other, except_stream=stream if other == workflow else ""):
+        own_stream = stream if other == workflow else ""
+        for step, theirs in list_copies(
+            other, except_stream=own_stream, is_wanted=lambda *target: locate(*target) in ours
+        ):
             item = ours.get(locate(theirs.target.connection, theirs.target.table))
             own = spec.make_copy(item) if item else None
             if own and _deletes_rows_of(own, theirs) and describe_rows(own) != describe_rows(theirs):

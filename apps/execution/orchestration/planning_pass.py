@@ -206,7 +206,8 @@ class PlanningPass:
     def _conclude_loop(self, loop: Node, at: datetime) -> None:
         """End a loop whose iterations have ended, unless it has yet to apply a log."""
         children = self._find_children(loop)
-        last_log = children.filter(kind=Kind.LOG).first() if loop.listed_tables and loop.iterations else None
+        logs = _read_log_node(self.run.pk, loop.pk) if loop.listed_tables and loop.iterations else []
+        last_log = logs[0] if logs else None
         is_log_due = bool(loop.listed_tables) and (last_log is None or last_log.awaits_redo)
         if is_log_due and not self._is_stopping:
             self._start_log(loop, last_log, at)
@@ -328,6 +329,11 @@ def _list_active(run_id: int, loop_id: int) -> QuerySet[Node, int]:
 def _peek_active(run_id: int, parent_id: int | None) -> QuerySet[Node, int]:
     active = _find_children(run_id, parent_id).filter(status__in=ACTIVE)
     return active.order_by().values_list("pk", flat=True)[:1]
+
+
+@prepared
+def _read_log_node(run_id: int, loop_id: int) -> QuerySet[Node]:
+    return _find_children(run_id, loop_id).filter(kind=Kind.LOG)
 
 
 @prepared

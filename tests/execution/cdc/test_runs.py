@@ -118,7 +118,6 @@ def test_a_run_costs_the_same_however_many_tables_are_unchanged_or_gone(acme, sh
     assert run_now(mirror).warning == "shop: No table in connection shop matches none_*."
     (busy, writing), (quiet, polling) = few = measure_both()
     assert (busy, quiet) == (Status.SUCCESS, Status.NO_WORK)
-    print("BUDGET", few)
     assert writing <= 100
     assert polling <= 85
 
