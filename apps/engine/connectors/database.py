@@ -218,6 +218,11 @@ class SqlSource(Connector):
         """Return the tables that this table's foreign keys refer to."""
         return []
 
+    @contextmanager
+    def releasing_locks(self) -> Iterator[None]:
+        """In an open snapshot, give up the locks of the block's reads as it ends, where the system can."""
+        yield
+
     def list_sources(self) -> list[str]:
         own = ("towpath_ledger", "towpath_undo")
         return [table.text for table in self.list_tables() if not table.name.startswith(own)]

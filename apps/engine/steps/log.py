@@ -90,7 +90,7 @@ class _LogLoad:
         self.records: list[ledger.Record] = []
         self.reports: list[dict[str, Any]] = []
         self.warnings = self.monitor.warnings  # the step's own list
-        self._used: set[str] = set()  # the source's tables that the snapshot may have read or locked
+        self._used: set[str] = set()  # the source's tables that the snapshot may have locked
 
     def run(self, items: Sequence[Mapping[str, Any]], take_locks: Callable[[list[Table]], None]) -> Result:
         backlog, monitor = self.backlog, self.monitor
@@ -189,7 +189,7 @@ class _LogLoad:
             ) = before
 
     def _load(self, table: Follower, entry: ledger.Entry, load_rest: Callable[[], None] | None) -> None:
-        monitor, copy = self.monitor, table.copy
+        copy = table.copy
         assert copy.replica
         state = self.backlog.describe_table(table)
         copy = copy.as_replica(replace(copy.replica, log_state=state)).with_scope_columns()
@@ -201,34 +201,36 @@ class _LogLoad:
             may_be_idle=True,
         )
         known = {str(table.source), *((table.latest and table.latest.state) or {}).get("filtered", ())}
-        rows = ChangedRows(self.source, self.target, copy, self._find_changes(table), self._used - known)
-        self._used.update(self.source.filtered_tables)
+        with ExitStack() as reading:
+            # So that a change to this table at the source need not wait for all the others to load.
+            reading.enter_context(self.source.releasing_locks())
+            rows = ChangedRows(self.source, self.target, copy, self._find_changes(table), self._used - known)
 
-        def load_referrers() -> None:
-            assert load_rest
+            def load_referrers() -> None:
+                assert load_rest
+                rows.finish()
+                reading.close()
+                load_rest()
+
+            rows.load_referrers = load_referrers if load_rest else None
+            load_table(
+                copy, self.prepare(table.item, own, self.locks[table]), self.source, self.target, entry, rows
+            )
             rows.finish()
-            load_rest()
-
-        rows.load_referrers = load_referrers if load_rest else None
-        load_table(
-            copy, self.prepare(table.item, own, self.locks[table]), self.source, self.target, entry, rows
-        )
-        rows.finish()
         assert self.source.in_transaction, "The next table would be read in another snapshot."
+        self._record(table, entry, is_whole=not rows.subset)
+
+    def _record(self, table: Follower, entry: ledger.Entry, *, is_whole: bool) -> None:
+        monitor = self.monitor
         first, *others = entry.records
         # These records have no summary of their own to hold the load's notes.
         table.latest = replace(first, state={**(first.state or {}), **entry.notes})
-        table.target = self.target.locate(table.item["target"]) if not rows.subset else table.target
+        if is_whole:  # The copy may have been made again, under a name in another letter case.
+            table.target = self.target.locate(table.item["target"])
         self.records += [table.latest, *others]
         self.warnings += monitor.warnings
         counts, outputs = monitor.counts, entry.result.outputs
-        if (
-            counts.loaded
-            or counts.deleted
-            or monitor.warnings
-            or "schema_changes" in outputs
-            or not rows.subset
-        ):
+        if counts.loaded or counts.deleted or monitor.warnings or "schema_changes" in outputs or is_whole:
             self.reports.append(
                 {
                     "item": table.item,
@@ -236,7 +238,7 @@ class _LogLoad:
                     "counts": asdict(counts),
                     "warnings": monitor.warnings,
                     "outputs": outputs,
-                    "is_whole": not rows.subset,
+                    "is_whole": is_whole,
                 }
             )
         else:

@@ -6,9 +6,9 @@ from apps.engine.cdc import changed_keys
 from apps.engine.connectors.postgresql import database
 from apps.engine.definition.undo import UndoSpec
 from apps.engine.errors import StepError
-from apps.engine.job import UndoRetention
+from apps.engine.job import Job, UndoRetention
 from apps.engine.steps import log, undo
-from tests.support.cdc import LogMirror
+from tests.support.cdc import STREAM, LogMirror
 from tests.support.replicas import Mirror, staying_connected
 
 TARGETS = ["postgresql", "sqlite", "mysql", "duckdb"]
@@ -262,3 +262,30 @@ def test_many_tables_share_their_temporary_tables(steps, postgres, make_store, m
 
     assert [read(target, name) for name in "abc"] == [read(postgres, name) for name in "abc"]
     assert locked[0][0] <= 3 * 3  # keys, deletions and rows, each perhaps with a TOAST table and its index
+
+
+def test_all_tables_show_one_snapshot_whatever_happens_while_they_load(steps, postgres, sqlite):
+    fill(postgres, "a b c")
+    postgres.run("CREATE TABLE keyless AS TABLE a")
+    mirror, names = LogMirror(steps, postgres, sqlite), ["a", "b", "c", "keyless"]
+    mirror.run()
+
+    def apply(value, table, meanwhile):
+        """Change all tables, and run a statement just before one of them is first read."""
+        postgres.run("; ".join(f"UPDATE {name} SET v = '{value}' WHERE id = 1" for name in names))
+        waiting = {table: meanwhile}
+
+        def prepare(item, job, locked):
+            postgres.run(f"SET lock_timeout = '20s'; {waiting.pop(item['target'], '')}")
+            return job
+
+        job = Job(steps.endpoints, stream=STREAM)
+        log.run(mirror.spec, mirror.plan()[-1]["tables"], job, prepare=prepare)
+        return [read(sqlite, name)[0][1] for name in names]
+
+    later = "; ".join(f"UPDATE {name} SET v = 'later' WHERE id = 1" for name in names)
+    assert apply("first", "b", f"{later}; LOCK TABLE a") == ["first"] * 4
+
+    # The snapshot finds a table empty that was truncated since, so the node takes another.
+    refill = "TRUNCATE c; INSERT INTO c VALUES (1, 'later')"
+    assert apply("second", "a", f"{later}; {refill}") == ["later"] * 4

@@ -81,3 +81,22 @@ def test_a_damaged_copy_is_rebuilt(steps, postgres, make_store, duck, monkeypatc
     assert mirror.run(is_stream=True) == {"altered": (0, 3, 0)}
     monkeypatch.setattr(backlog, "CHECK_SECONDS", 0)
     assert mirror.run(is_stream=True) == {"dropped": (3, 0, 0), "emptied": (3, 0, 0)}
+
+
+@pytest.mark.usefixtures("unhurried")
+def test_a_table_without_a_key_is_sent_only_if_it_has_changed(steps, postgres, sqlite):
+    fill(postgres, "a")
+    postgres.run("CREATE TABLE keyless AS TABLE a; CREATE VIEW shown AS TABLE a")
+    mirror = LogMirror(steps, postgres, sqlite, reading={"tables": ["*", "shown"]})
+    mirror.run()
+
+    postgres.run("UPDATE a SET v = 'new' WHERE id = 1")
+    assert mirror.run(is_stream=True) == {"a": (0, 1, 0), "shown": (1, 0, 1)}
+    assert list(mirror.compared) == ["shown"]
+
+    # The statistics may not show this transaction yet, and half of it must not be applied.
+    postgres.run("UPDATE a SET v = 'newer' WHERE id = 1; DELETE FROM keyless WHERE id = 1")
+    assert mirror.run(is_stream=True)["keyless"] == (0, 0, 1)
+
+    # A view that is no longer named is not reported as a table that has gone.
+    assert list(LogMirror(steps, postgres, sqlite).list_items()) == ["a", "keyless"]

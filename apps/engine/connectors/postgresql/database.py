@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any
 from uuid import UUID
@@ -195,6 +195,12 @@ class PostgreSQL(Session):
             is_refused = True
         self.roll_back_savepoint()
         return is_refused
+
+    @contextmanager
+    def releasing_locks(self) -> Iterator[None]:
+        self.execute("SAVEPOINT towpath_read")
+        yield
+        self.execute("ROLLBACK TO SAVEPOINT towpath_read; RELEASE SAVEPOINT towpath_read")
 
     def locate(self, table: str) -> TableName:
         return catalog.locate(self, table)
