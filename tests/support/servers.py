@@ -53,7 +53,8 @@ class Postgres:
         debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
         initdb, postgres = (find_program(name, also_in=debian) for name in ("initdb", "postgres"))
         with tempfile.TemporaryDirectory(prefix="towpath-postgres-") as folder:
-            options = _leave_root(folder)
+            options = self._options = _leave_root(folder)
+            self.folder, self._programs = Path(folder), Path(postgres).parent
             Path(folder, "password").write_text(self.password)
             Path(folder, "password").chmod(0o644)
             create = "-D data -U tester --pwfile password -A scram-sha-256 -E UTF8 --no-locale --no-sync"
@@ -66,6 +67,11 @@ class Postgres:
             self.process = ServerProcess([postgres, *serve.split()], self._answers, signal.SIGQUIT, **options)
             with self.process:
                 yield self
+
+    def run_program(self, name, *arguments):
+        """Run one of PostgreSQL's programs, or of the system's, in the folder that holds `data`."""
+        command = [find_program(name, also_in=[self._programs]), *arguments]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL, **self._options)
 
     def _answers(self):
         try:

@@ -166,8 +166,9 @@ class WriteAheadLog(ChangeLog):
             decoder.transactions,
             EPOCH + timedelta(microseconds=decoder.first[1]) if decoder.transactions else None,
             bytes=max(end - min((place.lsn for place in places), default=slot.confirmed), 0),
+            # A crash empties an unlogged table without any transaction.
             is_silent={place.snapshot for place in places} == {snapshot}
-            and not any(family.explain_unlogged() for family in self._families.values()),
+            and all(one.is_logged for family in self._families.values() for one in family.members),
         )
 
     def _skip(self) -> Stretch:

@@ -1,0 +1,132 @@
+"""Commits that the log and a snapshot disagree on, crashes and restores. These need a server of their own."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from apps.engine.cdc.postgresql.positions import Snapshot
+from apps.engine.errors import StepError
+from tests.support.servers import Postgres
+from tests.support.waiting import wait_for
+
+RESTORED = "the source was restored to an earlier point"
+
+
+@pytest.fixture(scope="module")
+def server():
+    settings = {"max_prepared_transactions": 1, "autovacuum": "off", "wal_writer_delay": "200ms"}
+    # Only a session that asks for it waits for this standby, which never comes.
+    settings |= {
+        "synchronous_standby_names": "absent",
+        "synchronous_commit": "local",
+        "max_replication_slots": 1,
+    }
+    with Postgres(**settings).running() as server:
+        server.process.stop(signal.SIGINT)
+        # The log has 32 bits of a transaction's id, and a snapshot 64. With these they differ.
+        server.run_program("pg_resetwal", "--epoch=3", "--wal-segsize=1", "data")
+        server.process.start()
+        yield server
+
+
+@pytest.fixture
+def shop(server, make_store):
+    store = make_store("shop", url=server.create_database())
+    store.run("CREATE TABLE t (id int PRIMARY KEY); CREATE TABLE other (v text)")
+    yield store
+    server.drop_database(store.url)
+
+
+def restart(server, reader, *commands, how=signal.SIGINT):
+    reader.source.close()
+    reader.source = type(reader.source)(reader.store.endpoint, reader.monitor)
+    server.process.stop(how)
+    for command in commands:
+        server.run_program(*command.split())
+    server.process.start()
+
+
+def test_ids_compare_across_a_wraparound():
+    snapshot = Snapshot(f"{2**32 - 2}:{2**32 + 5}:{2**32 - 2},{2**32 + 3}")
+
+    held = [xid for xid in (2**32 - 3, 2**32 - 2, 2**32 - 1, 3, 4, 5, 6) if snapshot.holds(xid)]
+
+    assert held == [2**32 - 3, 2**32 - 1, 4]
+    assert (snapshot.widen_past(2**32 - 1), snapshot.widen_running(9)) == (2**32 - 1, 2**32 + 9)
+
+
+def test_a_stretch_covers_the_snapshot_and_ends_before_what_it_lacks(shop, follow):
+    reader = follow(shop, "t")
+    reader.poll()
+
+    with shop.connect() as writer, ThreadPoolExecutor(1) as pool:
+        writer.execute("SET synchronous_commit = off")
+        for number in range(3):
+            writer.execute(f"INSERT INTO t VALUES ({number})")
+            assert reader.poll() == {"t": {str(number)}}
+            assert not reader.stretch.is_silent
+        wait_for(lambda: reader.poll() == {} and reader.stretch.is_silent)
+
+        writer.execute("BEGIN; INSERT INTO t VALUES (10); PREPARE TRANSACTION 'later'")
+        writer.execute("SET synchronous_commit = on")
+        pool.submit(writer.execute, "INSERT INTO t VALUES (11)")
+        try:
+            wait_for(lambda: shop.rows("SELECT 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep'"))
+            assert reader.poll("INSERT INTO t VALUES (12)") == {"t": {"12"}}
+        finally:
+            writer.cancel_safe()
+    shop.run("COMMIT PREPARED 'later'")
+
+    assert reader.poll() == {"t": {"10", "11", "12"}}
+    assert reader.poll() == {}
+
+
+def test_an_idle_slot_keeps_no_wal_and_an_invalidated_one_is_replaced(shop, follow):
+    reader = follow(shop, "t")
+    reader.poll()
+    [requirement] = follow(shop, "t").log.list_requirements()
+    assert requirement.sql == "ALTER SYSTEM SET max_replication_slots = 6;"
+
+    def write_wal():
+        for _ in range(3):
+            shop.run("SELECT pg_logical_emit_message(false, 'filler', repeat('x', 1000000)); CHECKPOINT")
+
+    write_wal()
+    assert reader.log.measure().bytes > 3_000_000
+    assert reader.poll() == {}
+    assert reader.log.measure().bytes < 10_000
+
+    for change in ("SET max_slot_wal_keep_size = 0", "RESET max_slot_wal_keep_size"):
+        shop.run(f"ALTER SYSTEM {change}")
+        shop.run("SELECT pg_reload_conf()")
+        wait_for(lambda: reader.log.measure().is_lost or write_wal())
+    assert "the replication slot was dropped" in reader.poll()
+    assert reader.poll("INSERT INTO t VALUES (1)") == {"t": {"1"}}
+
+
+def test_a_crash_loses_nothing_but_a_restore_or_a_failover_is_noticed(server, shop, follow):
+    reader = follow(shop, "t")
+    reader.poll()
+    restart(server, reader, "cp -a data backup")
+    assert reader.poll("INSERT INTO t VALUES (1)") == {"t": {"1"}}
+    assert reader.poll("INSERT INTO t VALUES (2)", confirm=False) == {"t": {"2"}}
+
+    restart(server, reader, how=signal.SIGQUIT)
+    assert reader.poll("INSERT INTO t VALUES (3)") == {"t": {"3"}}
+
+    restart(server, reader, "rm -r data", "mv backup data")
+    with reader.snapshot() as log:
+        assert log.explain_lost(reader.position) == RESTORED
+    # Its log is now longer than before, and its slot is behind, as after the crash.
+    assert reader.poll("INSERT INTO t SELECT generate_series(4, 9000)") == RESTORED
+    assert reader.poll("DELETE FROM t WHERE id = 4") == {"t": {"4"}}
+
+    restart(server, reader, "touch data/standby.signal")
+    with pytest.raises(StepError, match="The server is a standby"):
+        reader.poll()
+    assert (
+        reader.poll("SELECT pg_promote()")
+        == "the source is another server, or has failed over or been restored"
+    )
+    assert reader.poll("DELETE FROM t WHERE id = 5") == {"t": {"5"}}
