@@ -65,7 +65,7 @@ class WriteAheadLog(ChangeLog):
     def open_snapshot(self, tables: Sequence[TableName]) -> dict[TableName, LoggedTable]:
         self.source.roll_back()
         self.source.begin_reading(jit="off")
-        self._status, self._families = read_catalog(self.source, self.options, tables)
+        self._status, self._families = read_catalog(self.source, self.options, tables, with_shapes=True)
         self._places = set()
         return {table: self._describe(table, family) for table, family in self._families.items()}
 
@@ -107,11 +107,7 @@ class WriteAheadLog(ChangeLog):
             return reason
         if not requirements.list_foreign(status, [family]):
             return "it could not be locked to publish it, which the next run will try again"
-        # A new publication takes the place of Towpath's own, so it must hold the other tables too.
-        families = list(self._prepared.families.values()) if status.manages_publication else [family]
-        if len(families) > 20:
-            families = [family]
-        return f"it is not published. Its owner can run: {requirements.render_publishing(status, families)}"
+        return requirements.explain_foreign(status, family, self._families.values())
 
     def explain_lost(self, position: Position) -> str:
         status, place = self._status, Place.parse(position)
@@ -139,28 +135,18 @@ class WriteAheadLog(ChangeLog):
         commits = {place.commit for place in places}
         # The slot falls back in a crash, so it may give again what the target has.
         applied = min(commits, default=NO_COMMIT)[0]
-        expected = [commit for commit in commits if commit[0] >= slot.confirmed]
-        decoder = Decoder(self._map_relations(), starts, status.snapshot, changes, applied, expected)
-        if end > slot.confirmed:
-            try:
-                self.slot.peek(publication.name, end, decoder)
-            except StepError as error:
-                if error.code not in UNDECODABLE:
-                    raise
-                changes.lose(UNDECODABLE[error.code])
+        decoder = Decoder(self._map_relations(), starts, status.snapshot, changes, applied)
+        snapshot = sha256(f"{status.started} {status.snapshot.text}".encode()).hexdigest()[:16]
+        if end > slot.confirmed and {(place.lsn, place.snapshot) for place in places} != {(end, snapshot)}:
+            decoder.unseen = {commit for commit in commits if commit[0] >= slot.confirmed}
+            if reason := self._decode(publication.name, end, decoder):
+                changes.lose(reason)
                 return self._skip()
-            if (confirmed := self.slot.read_confirmed()) != slot.confirmed:
-                if not confirmed or any(place.lsn < confirmed for place in places):
-                    changes.lose(MOVED)
-                    return self._skip()
-                # Another run has moved it, but no further than the target is.
-                decoder.unseen.clear()
-        if decoder.unseen:
-            changes.lose(RESTORED)
-            commits = set()
+            if decoder.unseen:
+                changes.lose(RESTORED)
+                commits = set()
         end = max(min(end, decoder.first_lacking or end), slot.confirmed)
         self._is_far = end - slot.confirmed > FAR_BYTES
-        snapshot = sha256(f"{status.started} {status.snapshot.text}".encode()).hexdigest()[:16]
         return Stretch(
             str(Place(end, *self._identify(status), max({*commits, decoder.last}), snapshot)),
             decoder.transactions,
@@ -170,6 +156,21 @@ class WriteAheadLog(ChangeLog):
             is_silent={place.snapshot for place in places} == {snapshot}
             and all(one.is_logged for family in self._families.values() for one in family.members),
         )
+
+    def _decode(self, publication: str, end: int, decoder: Decoder) -> str:
+        """Return why the stretch could not be read whole, or ""."""
+        try:
+            self.slot.peek(publication, end, decoder)
+        except StepError as error:
+            if error.code not in UNDECODABLE:
+                raise
+            return UNDECODABLE[error.code]
+        # Someone may have moved the slot since the snapshot.
+        confirmed = self.slot.read_confirmed()
+        if not confirmed or any(place.lsn < confirmed for place in self._places):
+            return MOVED
+        decoder.unseen = {commit for commit in decoder.unseen if commit[0] >= confirmed}
+        return ""
 
     def _skip(self) -> Stretch:
         """Return a stretch that could not be decoded. It ends where the log did before the snapshot."""
@@ -200,7 +201,7 @@ class WriteAheadLog(ChangeLog):
         if not is_failed:
             check_used(self.source)
         if doubted := [table for table in tables if is_failed or self._has_members(table)]:
-            _, now = read_catalog(self.source.side_session, self.options, doubted)
+            _, now = read_catalog(self.source.side_session, self.options, doubted, with_shapes=True)
             for table in doubted:
                 if _list_storage(now.get(table)) != _list_storage(self._families.get(table)):
                     raise SourceMoved(table)
@@ -247,18 +248,14 @@ class WriteAheadLog(ChangeLog):
     def unpublish_keyless(self) -> None:
         status = self._read_status()
         if status and status.own_publication and not status.is_standby:
-            OwnPublication(self.source, self.options.name).remove_keyless(
-                status.own_publication, status.version
-            )
+            OwnPublication(self.source, self.options.name).remove_keyless(status.own_publication)
 
     def release(self) -> None:
         self.source.roll_back()
         if not (status := self._read_status()):
             return
-        if status.is_standby:
-            raise requirements.refuse(self.source.endpoint.name, requirements.list_blockers(status, ()))
-        if self.options.slot and status.slot and status.slot.is_suitable and not status.slot.is_lost:
-            self.slot.advance(status.flushed, is_far=True)
+        if self.options.slot and status.slot and status.slot.is_suitable:
+            self.slot.advance(status.flushed or status.inserted, is_far=True)
         drop_own(self.source, self.options)
 
 

@@ -4,8 +4,8 @@ The messages come as the rows of a binary COPY, so each follows a field count an
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 from struct import Struct, unpack_from
+from typing import cast
 
 from apps.engine.cdc.changed_keys import ChangedKeys
 from apps.engine.cdc.postgresql.positions import NO_COMMIT, Commit, Snapshot
@@ -15,6 +15,7 @@ BEGIN, RELATION, TRUNCATE, INSERT, UPDATE, DELETE = KINDS = b"BRTIUD"
 ROW_KINDS = frozenset((INSERT, UPDATE, DELETE))
 NEW, TEXT = b"Nt"
 FRAME_BYTES = 6
+VALUES_OFFSET = FRAME_BYTES + 8
 # A frame's length, and the start of a row's message: its kind and relation, whether the old or the new row
 # follows, and the form and the length of that row's first value.
 HEAD = Struct("!2xIBIB2xBI")
@@ -22,13 +23,51 @@ read_length = Struct("!I").unpack_from
 read_begin = Struct("!xQqI").unpack_from
 
 
-@dataclass
 class _Layout:
-    """Where one table's key is in the rows of one relation."""
+    """Where one table's key is in the rows of one relation, and the keys found there."""
 
-    table: TableName
-    places: Sequence[int]  # empty if the rows do not give it
-    values: list[bytes] = field(default_factory=list)  # of the keys found so far, one after another
+    def __init__(self, table: TableName, places: Sequence[int]) -> None:
+        self.table, self.places = table, sorted(places)  # empty if the rows do not give the key
+        self.is_key = [place in places for place in range(max(places, default=-1) + 1)]
+        self._order = [self.places.index(place) for place in places]  # a partition may have another
+        self.values: list[bytes | None] = []  # of one key after another
+        self.has_rows = False
+
+    def read_row(self, data: bytes, at: int) -> None:
+        """Note the key of the row whose values start at an offset."""
+        self.has_rows = True
+        for is_key in self.is_key:
+            if data[at] == TEXT:
+                start = at + 5
+                at = start + read_length(data, at + 1)[0]
+                if is_key:
+                    self.values.append(data[start:at])
+            else:
+                at += 1
+                if is_key:
+                    self.values.append(None)
+
+    def read_rows(self, data: bytes, at: int) -> None:
+        """Note the keys of an update's old row and of the new one that follows it."""
+        self.read_row(data, at)
+        for _ in range(int.from_bytes(data[at - 2 : at])):
+            at += 5 + read_length(data, at + 1)[0] if data[at] == TEXT else 1
+        self.read_row(data, at + 3)
+        values, size = self.values, len(self.places)
+        for place in range(-size, 0):
+            # A long value that the update has left alone is not repeated.
+            if values[place] is None:
+                values[place] = values[place - size]
+
+    def flush(self, changes: ChangedKeys) -> None:
+        values, size = self.values, len(self.places)
+        if (self.has_rows and not size) or None in values:
+            changes.add_all(self.table, "the log does not give the keys of its changed rows")
+        elif values:
+            found = cast(list[bytes], values)
+            columns = (map(bytes.decode, found[first::size]) for first in self._order)
+            changes.add(self.table, list(zip(*columns, strict=True)))
+        values.clear()
 
 
 class Decoder:
@@ -38,8 +77,7 @@ class Decoder:
         wanted: Collection[TableName],
         snapshot: Snapshot,
         changes: ChangedKeys,
-        applied: int = 0,
-        expected: Collection[Commit] = (),
+        applied: int,
     ) -> None:
         """`tables` has, by the OID of a relation, the tables that hold its rows, with their keys.
 
@@ -47,12 +85,12 @@ class Decoder:
         """
         self.tables, self.wanted, self.snapshot, self.changes = tables, wanted, snapshot, changes
         self.applied = applied
-        self.unseen = set(expected)
+        self.unseen: set[Commit] = set()  # the caller's to fill. Each is removed when the log gives it.
         self.first_lacking = 0  # the LSN of the first commit that the snapshot lacks
         self.transactions = 0
         self.first = self.last = NO_COMMIT  # `last` is before `first_lacking`
         self._layouts: dict[int, list[_Layout]] = {}
-        self._leading: dict[int, list[bytes]] = {}  # `values`, where the key is just the first column
+        self._leading: dict[int, list[bytes | None]] = {}  # `values`, where the key is just the first column
         self._commit, self._is_skipped, self._is_counted = NO_COMMIT, False, False
 
     def feed(self, data: bytes, at: int, end: int) -> None:
@@ -67,9 +105,12 @@ class Decoder:
                         self._count()
                     if form == TEXT and (part == NEW or kind == DELETE) and oid in leading:
                         leading[oid].append(data[at + head_bytes : at + head_bytes + length])
+                    elif part == NEW or kind == DELETE:
+                        for layout in layouts[oid]:
+                            layout.read_row(data, at + VALUES_OFFSET)
                     else:
                         for layout in layouts[oid]:
-                            self._read_row(layout, data, at + 14, kind == UPDATE and part != NEW)
+                            layout.read_rows(data, at + VALUES_OFFSET)
             elif kind == BEGIN:
                 self._begin(*read_begin(data, at + FRAME_BYTES))
             elif kind == RELATION and oid in self.tables:
@@ -117,23 +158,6 @@ class Decoder:
         if [layout.places for layout in layouts] == [[0]]:
             self._leading[oid] = layouts[0].values
 
-    def _read_row(self, layout: _Layout, data: bytes, at: int, has_both: bool) -> None:
-        """Add the key of the row whose values start at an offset and, if `has_both`, of the new one after."""
-        if not (places := layout.places):
-            self.changes.add_all(layout.table, "the log does not give the keys of its changed rows")
-            return
-        needed = max(places) + 1
-        row, end = _read_values(data, at, int.from_bytes(data[at - 2 : at]) if has_both else needed)
-        key = [row[place] for place in places]
-        if has_both:
-            new, _ = _read_values(data, end + 3, needed)
-            # A long value that the update has left alone is not repeated.
-            key += [row[place] if new[place] is None else new[place] for place in places]
-        if None in key:
-            self.changes.add_all(layout.table, "the log lacks the key of a changed row")
-        else:
-            layout.values += key  # type: ignore[arg-type]
-
     def _truncate(self, oids: Sequence[int]) -> None:
         for table in (table for oid in oids for table in self.tables.get(oid, ())):
             if not self._is_counted:
@@ -143,21 +167,4 @@ class Decoder:
 
     def _flush(self, oid: int) -> None:
         for layout in self._layouts.get(oid, ()):
-            if layout.values:
-                texts = map(bytes.decode, layout.values)
-                self.changes.add(layout.table, list(zip(*[texts] * len(layout.places), strict=True)))
-                layout.values.clear()
-
-
-def _read_values(data: bytes, at: int, count: int) -> tuple[list[bytes | None], int]:
-    """Return a row's first values, with None for those that are NULL or left out, and where they end."""
-    values: list[bytes | None] = []
-    for _ in range(count):
-        if data[at] == TEXT:
-            start = at + 5
-            at = start + read_length(data, at + 1)[0]
-            values.append(data[start:at])
-        else:
-            at += 1
-            values.append(None)
-    return values, at
+            layout.flush(self.changes)

@@ -35,13 +35,13 @@ class Prepared:
 
 
 def read_catalog(
-    source: PostgreSQL, options: LogOptions, tables: Sequence[TableName] = ()
+    source: PostgreSQL, options: LogOptions, tables: Sequence[TableName] = (), *, with_shapes: bool = False
 ) -> tuple[Status, dict[TableName, Family]]:
     """Read in the source's snapshot if it has one, and else in a transaction that ends here."""
     if is_own := not source.in_transaction:
         source.begin_reading(jit="off")
     try:
-        return read_status(source, options), describe_tables(source, tables)
+        return read_status(source, options), describe_tables(source, tables, with_shapes=with_shapes)
     finally:
         if is_own:
             source.roll_back()
@@ -86,13 +86,7 @@ class Preparation:
     def _drop_outdated(self) -> None:
         """Drop what Towpath has made and can no longer use, or what an owner's has replaced."""
         status, slot = self.status, self.status.own_slot
-        is_replaced = status.own_publication and (
-            self.options.publication
-            or (
-                SHARED_PUBLICATION in status.publications
-                and requirements.list_foreign(status, self.families.values())
-            )
-        )
+        is_replaced = status.own_publication and (self.options.publication or self._needs_shared())
         # A slot cannot decode what was written before its publication existed.
         drops_slot = slot and (self.options.slot or slot.is_lost or is_replaced or not status.publication)
         if drops_slot:
@@ -101,6 +95,12 @@ class Preparation:
             self.publication.drop()
         if drops_slot or is_replaced:
             self._read()
+
+    def _needs_shared(self) -> bool:
+        """Return whether an owner has published a table for Towpath that it could not publish itself."""
+        shared = self.status.publications.get(SHARED_PUBLICATION)
+        foreign = requirements.list_foreign(self.status, self.families.values()) if shared else []
+        return any(not family.list_unpublished(shared) for family in foreign)
 
     def _publish(self) -> bool:
         """Make Towpath's publication hold the tables for which that is safe. Return whether any is new."""
@@ -164,5 +164,7 @@ def drop_own(source: PostgreSQL, options: LogOptions) -> None:
     status, _ = read_catalog(source, options)
     if status.own_slot:
         ReplicationSlot(source, options.name).drop()
+    if status.own_publication and status.is_standby:
+        raise requirements.refuse(source.endpoint.name, requirements.list_blockers(status, ()))
     if status.own_publication:
         OwnPublication(source, options.name).drop()

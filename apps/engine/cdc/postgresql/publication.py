@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from math import inf
 
-from apps.engine.cdc.postgresql.status import Publication, Status
+from apps.engine.cdc.postgresql.status import Publication, Status, read_version
 from apps.engine.cdc.postgresql.tables import Relation, describe_tables
 from apps.engine.connectors.database import TableName, quote
 from apps.engine.connectors.postgresql.database import PostgreSQL
@@ -70,11 +70,14 @@ class OwnPublication:
         if oids:
             self._alter("DROP", self._name_tables(oids))
 
-    def remove_keyless(self, publication: Publication, version: int) -> None:
-        families = describe_tables(self.source, self._name_tables(publication.tables))
-        self._alter(
-            "DROP", [name for name, one in families.items() if not one.root.can_be_published(version)]
-        )
+    def remove_keyless(self, publication: Publication) -> None:
+        with self.source.administering():
+            keyless = self._list_keyless(self._name_tables(publication.tables))
+        self._alter("DROP", keyless)
+
+    def _list_keyless(self, tables: Sequence[TableName]) -> list[TableName]:
+        families, version = describe_tables(self.source, tables, with_shapes=False), read_version(self.source)
+        return [name for name, family in families.items() if not family.root.can_be_published(version)]
 
     def _name_tables(self, oids: Collection[int]) -> list[TableName]:
         return [TableName(*row) for row in self.source.query(LIST_NAMES, oids=list(oids))]
@@ -90,7 +93,12 @@ class OwnPublication:
     def _try(self, verb: str, tables: Sequence[TableName], lock_timeout: str) -> bool:
         listed = ", ".join(f"ONLY {table.sql}" for table in tables)
         try:
-            self._run(f"ALTER PUBLICATION {self.name} {verb} TABLE {listed}", lock_timeout)
+            with self.source.administering(lock_timeout=lock_timeout):
+                self.source.execute(f"ALTER PUBLICATION {self.name} {verb} TABLE {listed}")
+                # That may have waited for a migration which dropped a key. None can drop one now.
+                if verb == "ADD" and self._list_keyless(tables):
+                    self.source.roll_back()
+                    return False
         except StepError as error:
             # A table may also have got another owner.
             if error.code not in (*PASSING, "insufficient_privilege"):
@@ -98,8 +106,8 @@ class OwnPublication:
             return False
         return True
 
-    def _run(self, sql: str, lock_timeout: str = LOCK_TIMEOUT) -> None:
-        with self.source.administering(lock_timeout=lock_timeout):
+    def _run(self, sql: str) -> None:
+        with self.source.administering(lock_timeout=LOCK_TIMEOUT):
             self.source.execute(sql)
 
 

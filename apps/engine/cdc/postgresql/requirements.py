@@ -9,6 +9,7 @@ from apps.engine.connectors.database import quote
 from apps.engine.errors import StepError
 
 MIN_VERSION = 130_000
+MAX_LISTED = 20
 TOO_OLD = Requirement(
     "Following the log needs PostgreSQL 13 or later.", advice="Upgrade the server, or use `changes: compare`."
 )
@@ -103,7 +104,8 @@ def list_foreign(status: Status, families: Collection[Family]) -> list[Family]:
 
 def render_publishing(status: Status, families: Collection[Family]) -> str:
     """Return the SQL with which an owner publishes those of the tables for which that is safe."""
-    existing = None if status.manages_publication else status.publication
+    name = status.options.publication or SHARED_PUBLICATION
+    existing = status.publications.get(name)
     tables = {
         # Through its root, a partitioned table's later partitions are published too.
         f"ONLY {member.name.sql}": None
@@ -112,9 +114,24 @@ def render_publishing(status: Status, families: Collection[Family]) -> str:
         for member in ([family.root] if family.root.kind == "p" else missing)
     }
     if existing:
-        return f"ALTER PUBLICATION {quote(existing.name)} ADD TABLE {', '.join(tables)};"
+        return f"ALTER PUBLICATION {quote(name)} ADD TABLE {', '.join(tables)};"
     listed = f" FOR TABLE {', '.join(tables)}" if tables else ""
-    return f"CREATE PUBLICATION {quote(status.options.publication or SHARED_PUBLICATION)}{listed};"
+    return f"CREATE PUBLICATION {quote(name)}{listed};"
+
+
+def explain_foreign(status: Status, family: Family, families: Collection[Family]) -> str:
+    """Return the obstacle of one of the step's tables that only someone else can publish."""
+    if not status.manages_publication:
+        return f"it is not published. Its owner can run: {render_publishing(status, [family])}"
+    if len(families) <= MAX_LISTED:
+        # The owner's publication would take the place of Towpath's, so it must hold the other tables too.
+        return f"it is not published. Its owner can run: {render_publishing(status, families)}"
+    listed = ", ".join(f"ONLY {leaf.name.sql}" for leaf in family.list_unpublished(status.publication))
+    return (
+        f"it is not published. Its owner can put all the step's tables in a publication named "
+        f"{SHARED_PUBLICATION}, or a superuser can run: "
+        f"ALTER PUBLICATION {quote(status.options.name)} ADD TABLE {listed};"
+    )
 
 
 def check_tables(status: Status, families: Collection[Family]) -> Iterator[Requirement]:

@@ -37,6 +37,12 @@ TYPES = """
     ) parts(part)
 """
 # The xmin of a catalog row shows even a change that was taken back, or a rewrite to the same type.
+DEFINITION = f"""
+    concat_ws('/', (SELECT md5(string_agg(concat(attnum, ' ', xmin), ',' ORDER BY attnum))
+                    FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0),
+              (SELECT string_agg(xmin::text, ',' ORDER BY inhseqno) FROM pg_inherits WHERE inhrelid = c.oid),
+              CASE WHEN c.oid = root THEN ({TYPES}) END)
+"""
 # Names are looked up by joins, since to_regclass would look past the snapshot.
 DESCRIBE = f"""
     WITH RECURSIVE family(place, root, member) AS (
@@ -52,11 +58,7 @@ DESCRIBE = f"""
            has_any_column_privilege(c.oid, 'SELECT'), relreplident = 'f',
            ARRAY({INDEXED.format("indisprimary")})::text[], ARRAY({INDEXED.format(IS_IDENTITY)})::text[],
            ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = c.oid AND attgenerated <> '')::text[],
-           concat_ws('/', (SELECT md5(string_agg(concat(attnum, ' ', xmin), ',' ORDER BY attnum))
-                           FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0),
-                     (SELECT string_agg(xmin::text, ',' ORDER BY inhseqno)
-                      FROM pg_inherits WHERE inhrelid = c.oid),
-                     CASE WHEN c.oid = root THEN ({TYPES}) END),
+           {{definition}},
            ARRAY(SELECT ARRAY[objid::bigint, refobjid::bigint, xmin::text::bigint] FROM pg_depend
                  WHERE classid = c.tableoid AND refclassid = n.tableoid AND objsubid = 0
                    AND objid = ANY(ARRAY(SELECT relid::oid FROM pg_partition_ancestors(c.oid)) || c.oid)
@@ -204,12 +206,15 @@ class Family:
         return f"its {'partition' if self.root.kind == 'p' else 'child table'} {member.name}"
 
 
-def describe_tables(source: PostgreSQL, tables: Sequence[TableName]) -> dict[TableName, Family]:
+def describe_tables(
+    source: PostgreSQL, tables: Sequence[TableName], *, with_shapes: bool
+) -> dict[TableName, Family]:
     """Describe those of the tables that exist."""
     if not tables:
         return {}
     members = defaultdict(list)
     schemas, names = [table.schema for table in tables], [table.name for table in tables]
-    for place, *row in source.query(DESCRIBE, schemas=schemas, names=names):
+    sql = DESCRIBE.format(definition=DEFINITION if with_shapes else "''")
+    for place, *row in source.query(sql, schemas=schemas, names=names):
         members[place].append(Relation(*row))
     return {tables[place - 1]: Family(family) for place, family in members.items()}

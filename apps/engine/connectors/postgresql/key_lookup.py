@@ -13,6 +13,11 @@ FIND_EQUALITY = """
     FROM pg_operator JOIN pg_type t ON t.oid = oprleft
     WHERE oprname = '=' AND oprleft = to_regtype(:type) AND oprright = oprleft AND oprnamespace = typnamespace
 """
+# For many keys the planner would rather scan the table, not knowing that it would do so for each batch.
+MANY_KEYS = 1000
+_METHODS = ("seqscan", "hashjoin", "mergejoin")
+PREFER_INDEX = "; ".join(["SET LOCAL jit = off", *(f"SET LOCAL enable_{name} = off" for name in _METHODS)])
+PREFER_NOTHING = "; ".join(f"SET LOCAL enable_{name} TO DEFAULT" for name in _METHODS)
 
 
 def render_lookup(

@@ -16,7 +16,7 @@ from pyarrow import csv
 
 from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import BATCH_BYTES, number_rows
-from apps.engine.connectors.postgresql.key_lookup import render_lookup
+from apps.engine.connectors.postgresql import key_lookup
 from apps.engine.connectors.postgresql.session import READER
 from apps.engine.connectors.postgresql.types import plan_conversion
 from apps.engine.connectors.reader import ORDERED, SAMPLE_ROWS, CursorReader, RowFilter, Writers
@@ -104,6 +104,7 @@ class CopyReader(CursorReader):
         self.names: Sequence[str] = [column.name for column in columns]
         self.key = key
         self.chosen: dict[str, str] = {}  # the SQL for each selected column
+        self._needs_index = False
 
     def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
         self.chosen, given = {}, []
@@ -160,7 +161,8 @@ class CopyReader(CursorReader):
     def narrow_to_keys(self, keys: pa.RecordBatch) -> None:
         names = keys.schema.names
         columns = [self.columns[self.places[name]] for name in names]
-        self.condition = render_lookup(self.database, list(map(self._refer, names)), columns, keys)
+        self.condition = key_lookup.render_lookup(self.database, list(map(self._refer, names)), columns, keys)
+        self._needs_index = len(keys) > key_lookup.MANY_KEYS
 
     def watch_writers(self, name: str, claim: UUID) -> Writers:
         database, place = self.database, self.places[name]
@@ -216,9 +218,13 @@ class CopyReader(CursorReader):
             self.database.begin_reading()
         # Quoting every value keeps a leading U+FEFF from being taken for a byte-order mark.
         statement = f"COPY ({self._render_values(values)}) TO STDOUT (FORMAT csv, FORCE_QUOTE *)"
+        if self._needs_index:
+            self.database.execute(key_lookup.PREFER_INDEX)
         with closing(copy_out(self.database, statement, BATCH_BYTES)) as chunks:
             for chunk in chunks:
                 yield from self._parse(chunk.data, list(names)).to_batches()
+        if self._needs_index:
+            self.database.execute(key_lookup.PREFER_NOTHING)
 
     def _parse(self, chunk: bytearray, names: list[str]) -> pa.Table:
         return csv.read_csv(

@@ -180,9 +180,10 @@ class Session(Database):
         """Run the block in a transaction of its own, whose commit waits for no standby."""
         try:
             mode = "ISOLATION LEVEL READ COMMITTED READ WRITE"
-            self._begin(mode, lock_timeout=lock_timeout, synchronous_commit="local")
+            self._begin(mode, lock_timeout=lock_timeout, synchronous_commit="local", jit="off")
             yield
-            self.execute("COMMIT")
+            if self.in_transaction:
+                self.execute("COMMIT")
         except BaseException:
             self.roll_back()
             raise

@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pyarrow as pa
 
 from apps.engine.cdc.postgresql import slot
+from apps.engine.connectors.postgresql import key_lookup
 from apps.engine.definition.copy import SourceSpec
 from tests.support.cdc import LogMirror
 from tests.support.replicas import staying_connected
@@ -56,8 +57,24 @@ def test_keys_of_every_type_find_their_rows_through_the_index(make_store, follow
         for key in found[table]:
             rows.narrow_to_keys(pa.record_batch({"id": [key]}))
             assert [batch.data["id"].to_pylist() for batch in rows.batches()] == [[key]], kind
-        source.execute("SET LOCAL enable_seqscan = off; SET LOCAL enable_hashjoin = off")
+        source.execute(key_lookup.PREFER_INDEX)
         assert "Index Cond" in str(source.query(f"EXPLAIN {rows.render_select(['n'])}")), kind
+
+
+def test_many_keys_are_not_found_by_scanning(postgres, follow):
+    postgres.run("CREATE TABLE t (a int, b int, v text, PRIMARY KEY (a, b))")
+    postgres.run("INSERT INTO t SELECT n, n FROM generate_series(1, 3000) n; ANALYZE t")
+    source, values = follow(postgres, "t").source, [str(number) for number in range(1, 2001)]
+    rows = source.read(SourceSpec(connection="pg", table="t"), {})
+    rows.keeps_snapshot = True
+    rows.select({"v": None})
+
+    for names in ("a", "ab"):
+        rows.narrow_to_keys(pa.record_batch(dict.fromkeys(names, values)))
+        assert sum(len(batch.data) for batch in rows.batches()) == 2000
+
+    scans = "SELECT pg_stat_get_xact_numscans('t'::regclass), current_setting('enable_seqscan')"
+    assert source.query(scans) == [(0, "on")]
 
 
 def test_old_and_new_keys_are_found_wherever_they_are(postgres, follow, monkeypatch):
@@ -114,8 +131,8 @@ def test_old_and_new_keys_are_found_wherever_they_are(postgres, follow, monkeypa
 
 def test_rows_of_partitions_and_heirs_count_for_their_table(postgres, follow):
     postgres.run("""
-        CREATE TABLE tree (id int PRIMARY KEY, v text) PARTITION BY RANGE (id);
-        CREATE TABLE low (v text, id int PRIMARY KEY);
+        CREATE TABLE tree (id int, v text, PRIMARY KEY (id, v)) PARTITION BY RANGE (id);
+        CREATE TABLE low (v text NOT NULL, id int NOT NULL);
         ALTER TABLE tree ATTACH PARTITION low FOR VALUES FROM (0) TO (10);
         CREATE TABLE high PARTITION OF tree DEFAULT PARTITION BY HASH (id);
         CREATE TABLE twig PARTITION OF high FOR VALUES WITH (MODULUS 1, REMAINDER 0);
@@ -133,8 +150,8 @@ def test_rows_of_partitions_and_heirs_count_for_their_table(postgres, follow):
 
     for reader in readers:
         found = reader.poll()
-        assert found.pop("low") >= {"1", "2"}
-        assert found == {"tree": {"1", "11", "2"}, "parent": {"5"}, "heir": {"5"}}
+        assert found.pop("low") >= {"a/1", "b/2", "c/2"}
+        assert found == {"tree": {"1/a", "11/a", "2/b", "2/c"}, "parent": {"5"}, "heir": {"5"}}
     postgres.run("TRUNCATE twig")
     assert [reader.poll() for reader in readers] == [{"tree": "it was truncated"}] + [{"tree": "altered"}] * 2
 

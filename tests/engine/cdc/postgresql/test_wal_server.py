@@ -15,7 +15,12 @@ RESTORED = "the source was restored to an earlier point"
 
 @pytest.fixture(scope="module")
 def server():
-    settings = {"max_prepared_transactions": 1, "autovacuum": "off", "wal_writer_delay": "200ms"}
+    settings = {
+        "max_prepared_transactions": 1,
+        "autovacuum": "off",
+        "work_mem": "64kB",
+        "wal_writer_delay": "200ms",
+    }
     # Only a session that asks for it waits for this standby, which never comes.
     settings |= {
         "synchronous_standby_names": "absent",
@@ -97,7 +102,13 @@ def test_an_idle_slot_keeps_no_wal_and_an_invalidated_one_is_replaced(shop, foll
     assert reader.poll() == {}
     assert reader.log.measure().bytes < 10_000
 
-    for change in ("SET max_slot_wal_keep_size = 0", "RESET max_slot_wal_keep_size"):
+    shop.run("ALTER SYSTEM SET temp_file_limit = 0")
+    shop.run("SELECT pg_reload_conf()")
+    wait_for(lambda: reader.source.query("SHOW temp_file_limit") == [("0",)])
+    assert "temp_file_limit" in reader.poll("INSERT INTO t SELECT generate_series(10, 3000)")
+    assert reader.poll("DELETE FROM t WHERE id = 10") == {"t": {"10"}}
+
+    for change in ("SET max_slot_wal_keep_size = 0", "RESET ALL"):
         shop.run(f"ALTER SYSTEM {change}")
         shop.run("SELECT pg_reload_conf()")
         wait_for(lambda: reader.log.measure().is_lost or write_wal())

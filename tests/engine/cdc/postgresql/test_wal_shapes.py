@@ -28,6 +28,7 @@ ALTERATIONS = {
     "CREATE TABLE two PARTITION OF tree FOR VALUES IN (2)": "tree",
     "DROP TABLE one": "tree",
 }
+WAITING = "SELECT FROM pg_locks WHERE relation = %s::regclass AND NOT granted"
 TREE = """
     CREATE TABLE tree (id int PRIMARY KEY) PARTITION BY LIST (id);
     CREATE TABLE one PARTITION OF tree FOR VALUES IN (1);
@@ -80,7 +81,15 @@ def test_only_tables_whose_updates_go_on_working_are_published(postgres, follow,
         "tree": f"its partition public.one has no usable replica identity, {fails}",
         "busy": "it could not be locked to publish it, which the next run will try again",
     }
-    reader.poll("ALTER TABLE one REPLICA IDENTITY DEFAULT")
+    monkeypatch.setattr(publication, "LOCK_TIMEOUT", "1min")
+    with ThreadPoolExecutor(1) as pool, postgres.connect() as migration:
+        migration.execute("BEGIN; ALTER TABLE busy REPLICA IDENTITY NOTHING")
+        run = pool.submit(reader.poll)
+        wait_for(lambda: migration.execute(WAITING, ["busy"]).rowcount)
+        migration.execute("COMMIT")
+        run.result()
+    assert reader.list_published() == {"t"}
+    reader.poll("ALTER TABLE one REPLICA IDENTITY DEFAULT; ALTER TABLE busy REPLICA IDENTITY DEFAULT")
     assert reader.list_published() == {"t", "busy", "one"}
 
     postgres.run("ALTER TABLE t DROP CONSTRAINT t_pkey")
@@ -149,13 +158,7 @@ def test_comparing_behind_a_truncate_and_reload_deletes_nothing(steps, postgres,
     with ThreadPoolExecutor(1) as pool, postgres.connect() as loader:
         loader.execute("BEGIN; TRUNCATE t; INSERT INTO t VALUES (1), (2)")
         run = pool.submit(mirror.run_table, "t", item=item)
-        wait_for(
-            lambda: (
-                loader.execute(
-                    "SELECT 1 FROM pg_locks WHERE relation = 't'::regclass AND NOT granted"
-                ).rowcount
-            )
-        )
+        wait_for(lambda: loader.execute(WAITING, ["t"]).rowcount)
         loader.execute("COMMIT")
         run.result()
 
