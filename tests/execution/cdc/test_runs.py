@@ -118,8 +118,8 @@ def test_a_run_costs_the_same_however_many_tables_are_unchanged_or_gone(acme, sh
     assert run_now(mirror).warning == "shop: No table in connection shop matches none_*."
     (busy, writing), (quiet, polling) = few = measure_both()
     assert (busy, quiet) == (Status.SUCCESS, Status.NO_WORK)
-    assert writing <= 100
-    assert polling <= 85
+    assert writing <= 95
+    assert polling <= 75
 
     shop.execute("; ".join(f"CREATE TABLE t{number} (id int PRIMARY KEY)" for number in range(4)))
     run_now(mirror)
