@@ -47,7 +47,7 @@ class LogSettings(Spec):
     """A replication slot that the database's owner has made for this step. Towpath never drops it."""
     publication: Text | None = None
     """A publication that the database's owner has made. Towpath never changes it."""
-    max_retained: RetainedBytes = Field("10GB", validate_default=True)  # type: ignore[assignment]
+    max_retained: RetainedBytes = Field("10GB", validate_default=True)
     """The most WAL that the slot may keep, such as `10GB`. Past it, Towpath gives up its position."""
 
     @model_validator(mode="before")
