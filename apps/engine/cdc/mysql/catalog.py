@@ -62,8 +62,10 @@ class Definition:
 def read_definitions(server: Server, tables: Collection[TableName]) -> dict[TableName, Definition]:
     """Return those of the tables that the user can see, by their folded names."""
     found = {
-        table: Definition(*details)
-        for table, details in select(server, tables, "tables", "table_type, engine, create_time")
+        table: Definition(sort, engine, created_at)
+        for table, (sort, engine, created_at) in select(
+            server, tables, "tables", "table_type, engine, create_time"
+        )
     }
     for table, (lowered, name, position, *details) in select(server, tables, "columns", COLUMNS):
         if table in found:

@@ -1,4 +1,8 @@
-"""Streams the events of a binary log, as a replica would, on a connection of its own."""
+"""Streams the events of a binary log, as a replica would, on a connection of its own.
+
+The mysql-replication package is no help here. It decodes every value of every row, cannot read compressed
+events, and connects again by itself.
+"""
 
 import time
 import zlib
@@ -58,7 +62,7 @@ def read_events(like: Session, log: BinlogPosition, start: Place, end: Place) ->
             for event in _dump(session, log, place):
                 if event[2] > place or event[0] == FORMAT_DESCRIPTION:
                     if event[0] == TRANSACTION_PAYLOAD:
-                        yield from _unpack_transaction(event)
+                        yield from unpack_transaction(event)
                     else:
                         yield event
                     place = max(place, event[2])
@@ -102,6 +106,7 @@ def _dump(session: Session, log: BinlogPosition, start: Place) -> Iterator[Event
 
 
 def _receive(session: Session) -> bytes:
+    session.monitor.check()
     try:
         packet: bytes = session.connection._read_packet().get_all_data()
     except pymysql.Error as error:
@@ -126,7 +131,7 @@ def inflate(data: bytes) -> bytes:
     return zlib.decompress(data[1 + (data[0] & 7) :])
 
 
-def _unpack_transaction(event: Event) -> Iterator[Event]:
+def unpack_transaction(event: Event) -> Iterator[Event]:
     """Yield the events of a transaction that MySQL has compressed, one at a time."""
     _, _, place, body = event
     at, is_compressed = 0, True

@@ -69,7 +69,7 @@ def choose_decoder(native_type: str, charset: str) -> tuple[Type, Decoder] | Non
 
 def _choose_text(charset: str) -> Decoder:
     if charset == "latin1":
-        return lambda raw: codecs.charmap_decode(raw, "strict", LATIN1)[0]  # type: ignore[arg-type]
+        return lambda raw: codecs.charmap_decode(raw, "strict", LATIN1)[0]
     if charset in ENCODINGS:
         return lambda raw: raw.decode(ENCODINGS[charset])
     return _decode_plain

@@ -49,7 +49,7 @@ class Tables:
         self.followed = {
             server.fold_table(one.schema, one.name): (one, start) for one, start in starts.items()
         }
-        self.definitions = {name: definitions[name] for name in self.followed}
+        self.definitions = {name: definitions[name] for name in self.followed if name in definitions}
         self._known: dict[bytes, MappedTable] = {}
         self._mapped: dict[bytes, MappedTable] = {}
         self._children: dict[tuple[TableName, bool, frozenset[str]], set[TableName]] = {}

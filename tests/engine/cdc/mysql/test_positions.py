@@ -5,12 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime
 
+import pymysql
 import pytest
 
 from apps.engine.cdc.changed_keys import ChangedKeys
 from apps.engine.cdc.log import SourceMoved
 from apps.engine.definition.copy import SourceSpec
-from apps.engine.errors import StepError
+from apps.engine.errors import StepError, Stopped
 from tests.support.mysql import MariaDB
 from tests.support.waiting import wait_for
 
@@ -134,6 +135,54 @@ def test_each_table_is_read_from_its_own_position(shop, tail):
         assert (early.tables[0] in changes, late.tables[0] in changes) == (True, False)
 
 
+def test_stop_ends_the_stream(shop, tail):
+    log = tail(shop, "t")
+    shop.run("INSERT INTO t VALUES (1, '')")
+
+    with log.connect() as reading, ChangedKeys() as changes, pytest.raises(Stopped):
+        reading.open_snapshot(log.tables)
+        changes.add = lambda table, keys: log.source.monitor.stop()
+        reading.read({log.tables[0]: log.position}, changes)
+
+
+def test_changes_that_the_server_could_not_log_are_found_by_comparing(shop, tail):
+    shop.run("CREATE TABLE other (v text) ENGINE = MyISAM")
+    log = tail(shop, "t")
+    shop.run("SET GLOBAL max_binlog_stmt_cache_size = 4096, binlog_stmt_cache_size = 4096")
+    with pytest.raises(pymysql.Error):
+        shop.run("INSERT INTO other SELECT MD5(seq) FROM seq_1_to_5000")
+    shop.run("SET GLOBAL max_binlog_stmt_cache_size = DEFAULT, binlog_stmt_cache_size = DEFAULT")
+
+    assert log.poll() == {"t": "all"}
+    assert "could not log" in log.reasons["t"]
+
+
+def test_a_replica_keeps_its_stream_and_is_no_source_unless_it_logs(shop, maria, tail):
+    maria.run("CREATE TABLE t (id int PRIMARY KEY)")
+    log, primary, (file, offset, *_) = tail(maria, "t"), maria.endpoint, *maria.rows("SHOW MASTER STATUS")
+    streams = "SELECT id FROM information_schema.processlist WHERE command = 'Binlog Dump'"
+    shop.run("SET GLOBAL server_id = 7, replicate_do_db = 'none'")
+    shop.run(
+        f"CHANGE MASTER TO master_host = '127.0.0.1', master_port = {primary.port}, master_user = 'tester', "
+        f"master_password = '{primary.secrets['password']}', "
+        f"master_log_file = '{file}', master_log_pos = {offset}"
+    )
+    shop.run("START SLAVE")
+    try:
+        wait_for(lambda: count(shop, "Slaves_running") and len(maria.rows(streams)) == 1)
+        [replica] = maria.rows(streams)
+        maria.run("INSERT INTO t VALUES (1)")
+
+        assert log.poll() == {"t": {"1"}}
+        assert replica in maria.rows(streams)
+        with pytest.raises(StepError, match="`log_slave_updates = ON`"):
+            tail(shop, "t")
+    finally:
+        shop.run("STOP SLAVE")
+        shop.run("RESET SLAVE ALL")
+        shop.run("SET GLOBAL server_id = 1, gtid_slave_pos = ''")
+
+
 def test_a_position_outlasts_rotation_and_restarts_but_no_purge_reset_or_failover(own_server, shop, tail):
     log = tail(shop, "T")
     shop.run("SET GLOBAL binlog_checksum = NONE, log_bin_compress = ON, log_bin_compress_min_len = 10")
@@ -173,6 +222,7 @@ def test_a_position_outlasts_rotation_and_restarts_but_no_purge_reset_or_failove
 
     shop.run("SET GLOBAL server_id = 2")
     log.poll()
+    shop.run("SET GLOBAL server_id = 1")
     assert "another server" in log.loss
 
 
