@@ -1,12 +1,14 @@
 """Measures `changes: log`: a stream's lag, a backlog beside a PostgreSQL subscription, and a quiet poll."""
 
 import argparse
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from itertools import count
+from pathlib import Path
 from random import Random
 from statistics import median, quantiles
 from typing import Any
@@ -35,6 +37,7 @@ VALUES = """
     SELECT i, i % 1000, concat('name ', i), md5(concat(i)), i / 100.0, i % 2 = 0, date '2020-01-01', {beat}
 """
 CHECKSUM = "SELECT count(*), sum(id), sum(price), sum(beat) FROM {}"
+COUNT_TABLES = "SELECT count(*) FROM pg_tables WHERE tablename LIKE '{}'"
 
 Row = list[str]
 
@@ -87,10 +90,15 @@ class Trial:
         warehouse.run("VACUUM ANALYZE")
 
     def apply(self, workflow: str, tables: list[str], *, enabled: bool = False) -> None:
-        reading = {"connection": self.name, "tables": tables}
-        step = {"from": reading, "to": {"connection": "warehouse", "schema": workflow}, "changes": "log"}
         schedule = {"every": "2s", "enabled": enabled}
-        self.site.apply({workflow: [{"id": "shop", "replicate": step}]}, schedule=schedule)
+        self.site.apply({workflow: self._make_steps(workflow, tables)}, schedule=schedule)
+
+    def _make_steps(self, schema: str, tables: list[str]) -> list[dict[str, Any]]:
+        reading, writing = (
+            {"connection": self.name, "tables": tables},
+            {"connection": "warehouse", "schema": schema},
+        )
+        return [{"id": "shop", "replicate": {"from": reading, "to": writing, "changes": "log"}}]
 
     def check(self, database: Database, table: str) -> None:
         if database.run(CHECKSUM.format(table)) != self.source.run(CHECKSUM.format("orders")):
@@ -222,6 +230,31 @@ class Trial:
         met = _judge(large <= small * MAX_QUIET_RATIO)
         return [[title, f"{large * 1000:.0f} ms", beside, f"at most {MAX_QUIET_RATIO}", met]]
 
+    def measure_streams(self, streams: int, seconds: float) -> list[Row]:
+        """Count the polls of many quiet streams, and the cores that the whole machine uses meanwhile."""
+        names = [f"stream{number}" for number in range(streams)]
+        for name in names:
+            self.source.create(name, 1)
+        steps = {name: self._make_steps(name, [name]) for name in names}
+        self.site.apply(steps, schedule={"every": "2s", "enabled": True})
+        _wait_until(lambda: self.warehouse.run(COUNT_TABLES.format("stream%")) == (streams,))
+        time.sleep(min(seconds, 5))
+        # Runs are numbered in order, so two that are started by hand enclose the polls.
+        first, used, started = self._start_run(), _read_busy_seconds(), time.monotonic()
+        time.sleep(seconds)
+        polls, elapsed = self._start_run() - first - 1, time.monotonic() - started
+        cores, share = (_read_busy_seconds() - used) / elapsed, polls / (streams * elapsed / 2)
+        title, beside = f"{self.label}: {streams} quiet streams", f"{share:.0%} of their slots had a poll"
+        return [[title, f"{cores:.2f} cores", beside, "at least 90%", _judge(share >= 0.9)]]
+
+    def _start_run(self) -> int:
+        return int(self.site.call("POST", f"workflows/{self.name}/run/")["id"])
+
+
+def _read_busy_seconds() -> float:
+    user, nice, system = map(int, Path("/proc/stat").read_text().split()[1:4])
+    return (user + nice + system) / os.sysconf("SC_CLK_TCK")
+
 
 def _judge(is_met: bool) -> str:
     return "yes" if is_met else "NO"
@@ -254,16 +287,16 @@ def open_trial(system: str, rows: int, *, production: bool) -> Iterator[tuple[Tr
 
 
 def main() -> None:
-    parser, parts, systems = (
-        argparse.ArgumentParser(description=__doc__),
-        ("lag", "backlog", "quiet"),
-        ("postgresql", "mariadb"),
-    )
+    parser = argparse.ArgumentParser(description=__doc__)
+    parts, systems = ("lag", "backlog", "quiet", "streams"), ("postgresql", "mariadb")
     parser.add_argument(
         "--rows", type=int, default=1_000_000, help="in each table, and changes in the backlog"
     )
     parser.add_argument("--rate", type=int, default=1000, help="changes a second while the lag is measured")
-    parser.add_argument("--seconds", type=float, default=30, help="for how long the lag is measured")
+    parser.add_argument(
+        "--seconds", type=float, default=30, help="for how long the lag is measured; streams take half"
+    )
+    parser.add_argument("--streams", type=int, default=20, help="how many quiet ones run at once")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--sources", nargs="+", choices=systems, default=systems)
     parser.add_argument("--embedded", action="store_true", help="keep the portal on SQLite")
@@ -284,6 +317,8 @@ def main() -> None:
                 note(trial.measure_backlog(options.rows, subscriber))
             if "quiet" in options.only and subscriber:
                 note(trial.measure_quiet_polls())
+            if "streams" in options.only and subscriber:
+                note(trial.measure_streams(options.streams, options.seconds / 2))
     # While a site is open, standard output goes to standard error.
     print_table(["measure", "Towpath", "beside", "target", "met"], results)
 

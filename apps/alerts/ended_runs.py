@@ -61,7 +61,7 @@ def _lock_alerts_of(tenant_id: int) -> Lock:
 def _process_batch(tenant_id: int, entries: dict[int, int]) -> None:
     runs = Run.objects.filter(REGULAR | Q(scope=Scope.RELOAD), pk__in=entries.values())
     evaluations = {}
-    for run in runs.select_related("workflow", "tenant"):
+    for run in runs.select_related("workflow", "tenant", "version"):
         if not run.is_active:
             with contained(f"evaluate run {run.pk} for alerts"):
                 evaluations[run.pk, run.workflow_id] = evaluate_run(run)
