@@ -7,6 +7,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
@@ -71,8 +72,8 @@ class Service:
     def note_deaths(self) -> None:
         living = self.process.members()
         # A spare process ends when it has been idle. One that crashes shows by its traceback.
-        self._spares |= set(filter(_is_spare, living))
         gone = self._known.keys() - living - self._spares
+        self._spares = set(filter(_may_be_spare, living))
         self.deaths += [f"{self.name} {pid}: {self._known[pid]}" for pid in gone]
         self._known = living
 
@@ -94,10 +95,14 @@ class Service:
         self.process.kill()
 
 
-def _is_spare(pid: int) -> bool:
-    with suppress(OSError):
-        return Path(f"/proc/{pid}/comm").read_text().strip() == "towpath-spare"
-    return False
+def _may_be_spare(pid: int) -> bool:
+    """A spare process takes its name only once it runs, which on a busy machine is a while after the fork."""
+    try:
+        name, _, fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")
+    except OSError:
+        return True  # It has ended since it was listed.
+    started = int(fields.split()[19]) / os.sysconf("SC_CLK_TCK")
+    return name.endswith("(towpath-spare") or time.clock_gettime(time.CLOCK_BOOTTIME) - started < 2
 
 
 class Site:

@@ -81,6 +81,7 @@ def define_workflows(tenant: Tenant, *, every_seconds: int) -> list[dict[str, An
         | ({} if tenant.is_on_sqlite else {"schema": "$(tenant)"}),
         "changes": "cursor",
         "cursor": "changed_at",
+        "max_delete_percent": 100,  # Between two runs, `prices` may lose most of its rows.
     }
     steps = {
         "events": [copy("events", read("events"), "events", "id")],
