@@ -26,7 +26,7 @@ def list_lags(subscriptions: SubscriptionQuerySet) -> dict[str, Any]:
 
 class WorkflowLog(Panel):
     request: TenantRequest
-    id = "log"
+    id = "capture"
     title = "Change data capture"
     template_name = "cdc/workflow.html"
 

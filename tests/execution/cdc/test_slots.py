@@ -12,6 +12,7 @@ from django.utils import timezone
 from apps.alerts.models import Channel, Delivery, Incident
 from apps.cdc import guard, periodic
 from apps.cdc.models import Subscription
+from apps.cdc.register import register_log
 from apps.cdc.strays import adopt_strays
 from apps.connections.encryption import decrypt
 from apps.connections.models import Connection
@@ -140,6 +141,30 @@ def test_a_slot_survives_renames_and_goes_with_reset_archive_and_a_changed_step(
         assert (list_made(shop), Subscription.objects.count()) == ([], 0)
 
 
+def test_a_slot_that_is_made_just_after_its_workflow_was_archived_is_not_forgotten(
+    acme, shop, warehouse, monkeypatch
+):
+    mirror = apply(acme, ORDERS)
+
+    def register_and_archive(*arguments):
+        register_log(*arguments)
+        archive_workflow(member=command_line_member(acme), workflow=mirror)
+        guard_slots()
+        assert Subscription.objects.get().retired_at
+
+    monkeypatch.setattr("apps.execution.worker.replicate_items.register_log", register_and_archive)
+    assert (run_now(mirror).loaded, len(list_made(shop))) == (3, 2)
+    guard_slots()
+    assert (list_made(shop), Subscription.objects.count()) == ([], 0)
+
+
+def test_lag_goes_on_growing_while_a_table_fails_to_load(acme, shop, warehouse):
+    mirror = apply(acme, STREAM + "          tables: {customers: {key: [nickname]}}\n")
+    assert (run_now(mirror).status, Subscription.objects.get().synced_at) == ("failed", None)
+    assert warehouse.query("SELECT count(*) FROM orders") == [(3,)]
+    assert run_now(apply(acme, STREAM)).queued_at <= Subscription.objects.get().synced_at
+
+
 def test_a_loop_has_a_slot_for_each_item_that_it_still_has(acme, shop, warehouse):
     source = """
         name: mirror
@@ -235,7 +260,7 @@ def test_an_owners_slot_has_one_reader_and_is_never_dropped(acme, globex, shop, 
 
 
 def test_the_scheduler_wakes_the_workflows_agent_and_a_hung_source_delays_no_other(
-    acme, shop, warehouse, monkeypatch
+    acme, shop, warehouse, site_admin, monkeypatch
 ):
     run_now(apply(acme, ORDERS))
     healthy, sent = Subscription.objects.get(), []
@@ -255,3 +280,7 @@ def test_the_scheduler_wakes_the_workflows_agent_and_a_hung_source_delays_no_oth
     for thread in threads:
         thread.join()
     assert reload(hung).problem
+
+    for slot in (hung, healthy):
+        client_for(site_admin).post(f"/admin/slots/{slot.pk}/forget/")
+    assert list(Subscription.objects.all()) == [healthy]
