@@ -70,7 +70,7 @@ class CursorReader(Reader, Protocol):
 
     def narrow_to_keys(self, keys: pa.RecordBatch) -> None:
         """Read only the rows that have these values, as canonical text, in the columns of those names."""
-        raise NotImplementedError
+        raise TypeError(f"{type(self).__name__} reads no source that has a log.")
 
     def exceeds_digits(self, name: str, whole: int, scale: int) -> bool:
         """Return whether a decimal column is known to need more digits before or after the point."""

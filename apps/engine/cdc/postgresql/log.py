@@ -24,11 +24,12 @@ from apps.engine.errors import SourceMoved, StepError, Stopped
 EPOCH = datetime(2000, 1, 1, tzinfo=UTC)
 FAR_BYTES = 1024 * 1024
 MOVED = "the replication slot was dropped or moved on, or the target was restored from a backup"
+INVALIDATED = "the server has invalidated the replication slot, as it does past max_slot_wal_keep_size"
 RESTORED = "the source was restored to an earlier point"
 # By the error's code, why a stretch will never be decoded. Comparing gets past it.
 UNDECODABLE = {
     "undefined_object": "the replication slot or the publication was dropped",
-    "object_not_in_prerequisite_state": "the server has invalidated the replication slot",
+    "object_not_in_prerequisite_state": INVALIDATED,
     "undefined_file": "the server has removed a part of the log",
     "configuration_limit_exceeded": "decoding the log needs more than the server's temp_file_limit",
     "program_limit_exceeded": "a changed row is too large to decode",
@@ -116,7 +117,9 @@ class WriteAheadLog(ChangeLog):
             return "the source is another server, or has failed over or been restored"
         if place.lsn > status.inserted:
             return RESTORED
-        if not status.slot or status.slot.is_lost or not 0 < status.slot.confirmed <= place.lsn:
+        if (self._prepared and self._prepared.was_invalidated) or (status.slot and status.slot.is_lost):
+            return INVALIDATED
+        if not status.slot or not 0 < status.slot.confirmed <= place.lsn:
             return MOVED
         if place.publication != publication:
             return "the publication was dropped or replaced"

@@ -32,6 +32,7 @@ class Prepared:
     status: Status
     families: Mapping[TableName, Family]
     unsettled: set[int]  # the OIDs of tables with changes that are neither visible nor published
+    was_invalidated: bool  # whether the slot had to be replaced for that reason
 
 
 def read_catalog(
@@ -65,6 +66,7 @@ class Preparation:
             self._read()
         if blockers := requirements.list_blockers(self.status, self.families.values()):
             raise requirements.refuse(self.source.endpoint.name, blockers)
+        was_invalidated = bool(self.status.slot and self.status.slot.is_lost)
         try:
             self._drop_outdated()
             has_added = self.status.manages_publication and self._publish()
@@ -78,7 +80,7 @@ class Preparation:
         except BaseException:
             self._clean_up()
             raise
-        return Prepared(self.status, self.families, unsettled)
+        return Prepared(self.status, self.families, unsettled, was_invalidated)
 
     def _read(self) -> None:
         self.status, self.families = read_catalog(self.source, self.options, self.tables)

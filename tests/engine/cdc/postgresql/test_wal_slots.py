@@ -181,6 +181,19 @@ def test_requirements_come_with_the_sql_that_meets_them(postgres, guest, follow)
     assert reader.list_made() == ["towpath"]
 
 
+def test_a_user_who_may_only_read_learns_what_would_follow_the_log(postgres, guest, follow):
+    postgres.run(f"{TABLES} ALTER TABLE u DROP CONSTRAINT u_pkey")
+    reader = follow(guest, "t u missing")
+
+    found = reader.log.open_snapshot(reader.names)
+
+    assert [(one.key, one.obstacle) for one in found.values()] == [
+        (["id"], ""),
+        ((), "it has no primary key"),
+    ]
+    assert reader.list_made() == []
+
+
 def test_an_owners_slot_and_publication_are_used_and_left_as_they_are(postgres, guest, follow):
     postgres.run(f"""
         {TABLES} CREATE TABLE private (id int PRIMARY KEY); ALTER TABLE private ENABLE ROW LEVEL SECURITY;
