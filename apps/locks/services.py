@@ -27,18 +27,24 @@ def request_locks(node: Node, labels: Mapping[str, str], now: datetime) -> tuple
 
     Return whether the node holds all the locks, and the keys of any queues that it left.
     """
-    own = _read_own(node.pk)
-    # A connection may point at another database than when the node began to wait.
-    if own and {lock.key for lock in own} != set(labels):
-        given_up = release_locks(node)
-        return request_locks(node, labels, now)[0], given_up
+    own, given_up = {lock.key: lock for lock in _read_own(node.pk)}, set[str]()
     granted = _is_first(node.pk, labels)
+    # While a node waited, a log may have named other tables, or a connection moved to another database.
+    if own and own.keys() != labels.keys():
+        if not granted:  # Keeping some of its places while it joins other queues could deadlock.
+            given_up = release_locks(node)
+            return request_locks(node, labels, now)[0], given_up
+        given_up = own.keys() - labels.keys()
+        Lock.objects.filter(pk__in=[own.pop(key).pk for key in given_up]).delete()
     state, acquired_at = (Lock.State.HELD, now) if granted else (Lock.State.WAITING, None)
-    for key, label in () if own else labels.items():
-        insert(Lock(node=node, key=key, label=label, state=state, requested_at=now, acquired_at=acquired_at))
-    for lock in own if granted else ():
-        store(lock, state=state, acquired_at=acquired_at)
-    return granted, set()
+    for key, label in labels.items():
+        if key not in own:
+            insert(
+                Lock(node=node, key=key, label=label, state=state, requested_at=now, acquired_at=acquired_at)
+            )
+        elif granted:
+            store(own[key], state=state, acquired_at=acquired_at)
+    return granted, given_up
 
 
 def mark_releasing(node: Node) -> None:

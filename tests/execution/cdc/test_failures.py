@@ -22,7 +22,7 @@ from apps.nodes.models import Node
 from tests.execution.cdc.conftest import STREAM
 from tests.execution.cdc.test_runs import CUSTOMERS, LOG, ORDERS
 from tests.execution.replicate.test_run_page import read
-from tests.support.cast import apply, reload
+from tests.support.cast import apply, connect, reload
 from tests.support.running import Died, list_statuses, run_now, start, work_off
 
 CHANGE = "UPDATE customers SET email = email || '.'; INSERT INTO orders SELECT max(id) + 1, 1, 1 FROM orders"
@@ -69,35 +69,32 @@ def test_a_failed_table_is_named_and_a_restart_applies_the_log_last(acme, shop, 
     assert (reload(run).status, reload(run).inserted) == ("success", 3)
 
 
-def test_it_waits_only_if_it_has_changes_to_write_and_can_be_stopped(acme, mirror, shop, editor):
+def test_it_locks_only_changed_tables_keeps_its_turn_and_can_be_stopped(acme, shop, postgres_url, editor):
+    connect(acme, "warehouse", postgres_url)
+    mirror = apply(acme, STREAM)
     run_now(mirror)
-    text = "{name: hold, steps: [{id: a, sql: {connection: warehouse, run: SELECT 1, writes: [orders]}}]}"
-    holder = start(apply(acme, text))
-    node = claim_node("default")
-    take_locks(node, [find_lock(mirror)])
-    assert run_now(mirror).status == "no_work"
+    text = "{name: %s, steps: [{id: a, sql: {connection: warehouse, run: SELECT 1, writes: [orders]}}]}"
+    start(apply(acme, text % "holder"))
+    holder = claim_node("default")
+    with connect_database(load_endpoints(acme.pk, ["warehouse"])["warehouse"], Monitor()) as target:
+        take_locks(holder, [target.identify("orders")])
+    shop.execute("DELETE FROM customers WHERE id = 2")
+    assert run_now(mirror).deleted == 1
 
-    shop.execute(CHANGE)
-    stopped = run_now(mirror)
-    assert list_statuses(stopped) == {"shop": "running", LOG: "waiting"}
-    assert "2 tables 2 waiting" in read(editor, stopped)
-    stop_run(member=editor, run=stopped)
-    assert list_statuses(stopped) == {"shop": "cancelled", LOG: "cancelled"}
+    shop.execute("DELETE FROM orders WHERE id = 1")
+    run = run_now(mirror)
+    assert "2 tables 2 waiting" in read(editor, run)
+    stop_run(member=editor, run=run)
+    assert list_statuses(run) == {"shop": "cancelled", LOG: "cancelled"}
 
-    restart_run(member=editor, run=reload(stopped))
+    restart_run(member=editor, run=reload(run))
     work_off()
-    work_on(node)
+    later = run_now(apply(acme, text % "later"))
+    shop.execute("UPDATE customers SET email = NULL")
+    work_on(holder)
     work_off()
-    assert (reload(holder).status, reload(stopped).status, reload(stopped).loaded) == (
-        "success",
-        "success",
-        3,
-    )
-
-
-def find_lock(mirror):
-    with connect_database(load_endpoints(mirror.tenant_id, ["warehouse"])["warehouse"], Monitor()) as target:
-        return target.identify("orders")
+    assert (reload(run).status, reload(run).deleted, reload(run).updated) == ("success", 1, 1)
+    assert run.nodes.get(path=ORDERS).finished_at < later.nodes.get().started_at
 
 
 def lose_log_node(mirror, *, after_commit, unanswered=False):
