@@ -1,13 +1,16 @@
 """Applying a log: the options, the guards, and what each target does with many tables in one transaction."""
 
+from dataclasses import replace
+
 import pytest
 
 from apps.engine.cdc import changed_keys
 from apps.engine.connectors.postgresql import database
+from apps.engine.definition.reset import ResetSpec
 from apps.engine.definition.undo import UndoSpec
 from apps.engine.errors import StepError
 from apps.engine.job import Job, UndoRetention
-from apps.engine.steps import log, undo
+from apps.engine.steps import log, reset, undo
 from tests.support.cdc import STREAM, LogMirror
 from tests.support.replicas import Mirror, staying_connected
 
@@ -205,6 +208,13 @@ def test_a_table_that_has_missed_part_of_the_log_is_compared_alone(steps, postgr
         postgres.run("ALTER TABLE away RENAME TO b")
         assert mirror.run() == {"b": (0, 3, 0)}
         assert mirror.compared == {"b": "it was gone from the source"}
+
+    steps.do(reset, ResetSpec(connection=sqlite.name, prefix="acme/mirror/", table="b"))
+    assert [item["table"] for item in mirror.plan()] == ["public.b", "(log)"]
+    mirror.run()
+    steps.endpoints[postgres.name] = replace(postgres.endpoint, host="localhost")
+    mirror.run()
+    assert mirror.compared == dict.fromkeys("ab", "the source has another address, slot or publication")
 
 
 def test_a_run_that_is_overtaken_starts_again_from_a_new_snapshot(steps, postgres, make_store):
