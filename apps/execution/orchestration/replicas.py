@@ -46,6 +46,8 @@ def open_listing(loop: Node, listing: Listing, now: datetime) -> list[Any]:
         chosen = loop.children.filter(TABLES, awaits_redo=True, status__in=SUCCEEDED)
         repair = [name for name in chosen.values_list("label", flat=True) if name in logged]
         items = _merge_listing(loop, listing, logged, now)
+    elif loop.attempt > 1:
+        loop.chunks.all().delete()  # It was stopped after it had listed, and before any table started.
     if listing.digest or loop.listed_tables:
         gone = sum(bool(item.get("gone")) for item in logged.values())
         about = {"digest": listing.digest, "gone": gone, "repair": repair}

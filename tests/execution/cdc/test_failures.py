@@ -12,6 +12,7 @@ from apps.engine.monitor import Monitor
 from apps.execution.actions.restart.service import restart_run
 from apps.execution.actions.stop import stop_run
 from apps.execution.actions.undo import explain_no_undo
+from apps.execution.worker import execute
 from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import take_locks, work_on
 from apps.execution.worker.heartbeat import Heartbeat
@@ -147,3 +148,21 @@ def test_a_lost_workers_changes_are_recorded_once(acme, shop, warehouse, tenant_
     check(run_now(mirror))
     check(run)
     assert warehouse.query("SELECT count(*) FROM orders") == [(8,)]
+
+
+def test_a_run_that_was_stopped_as_its_listing_ended_can_be_restarted(mirror, editor, monkeypatch):
+    record = execute._record
+
+    def stop_first(node, *arguments):
+        monkeypatch.setattr(execute, "_record", record)
+        stop_run(member=editor, run=node.run)
+        record(node, *arguments)
+
+    monkeypatch.setattr(execute, "_record", stop_first)
+    run = run_now(mirror)
+    assert (run.status, run.nodes.get().iterations) == ("cancelled", 2)
+
+    restart_run(member=editor, run=run)
+    work_off()
+
+    assert (reload(run).status, reload(run).loaded) == ("success", 5)
