@@ -34,7 +34,7 @@ class RunGrid(Grid):
         *("error", "note", "started_by", "records"),
     )
     fixed_columns = ("menu", "links")
-    toolbar_filters = ("q", "all_scopes", "routine")
+    toolbar_filters: Sequence[str] = ("q", "all_scopes", "routine")
     is_dense = True
     is_exportable = True  # only if `get_export_query` can express every filter of `get_runs`
     empty_title = "No jobs have run yet"
