@@ -43,13 +43,16 @@ class Reader:
     def read(self, log, *, confirm=True):
         """Return by table its keys, or why all of it is compared. For a lost position, return why."""
         with ChangedKeys() as changes:
-            self.stretch = log.read(dict.fromkeys(self.names, self.position), changes)
-            found = {}
+            found = {
+                table: "altered"
+                for table, logged in self.logged.items()
+                if self.shapes.get(table, logged.shape) != logged.shape
+            }
+            starts = {name: self.position for name in self.names if name.name not in found}
+            self.stretch = log.read(starts, changes)
             for table, logged in self.logged.items():
                 name = TableName("public", table)
-                if self.shapes.get(table, logged.shape) != logged.shape:
-                    found[table] = "altered"
-                elif name in changes.reasons:
+                if name in changes.reasons:
                     found[table] = changes.reasons[name]
                 elif name in changes:
                     rows = (row for keys in changes.read(name, logged.key) for row in keys.to_pylist())

@@ -2,15 +2,18 @@
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 
+from apps.engine.cdc.postgresql import prepare
 from apps.engine.cdc.postgresql.positions import Snapshot
 from apps.engine.errors import StepError
 from tests.support.servers import Postgres
 from tests.support.waiting import wait_for
 
 RESTORED = "the source was restored to an earlier point"
+ENDED = "a transaction has ended whose changes the log may lack"
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +55,19 @@ def restart(server, reader, *commands, how=signal.SIGINT):
     server.process.start()
 
 
+@contextmanager
+def awaiting_standby(shop, sql):
+    """During the block, the statement's commit is in the log but in no snapshot."""
+    with shop.connect() as writer, ThreadPoolExecutor(1) as pool:
+        writer.execute("SET synchronous_commit = on")
+        pool.submit(writer.execute, sql)
+        try:
+            wait_for(lambda: shop.rows("SELECT 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep'"))
+            yield
+        finally:
+            writer.cancel_safe()
+
+
 def test_ids_compare_across_a_wraparound():
     snapshot = Snapshot(f"{2**32 - 2}:{2**32 + 5}:{2**32 - 2},{2**32 + 3}")
 
@@ -65,7 +81,7 @@ def test_a_stretch_covers_the_snapshot_and_ends_before_what_it_lacks(shop, follo
     reader = follow(shop, "t")
     reader.poll()
 
-    with shop.connect() as writer, ThreadPoolExecutor(1) as pool:
+    with shop.connect() as writer:
         writer.execute("SET synchronous_commit = off")
         for number in range(3):
             writer.execute(f"INSERT INTO t VALUES ({number})")
@@ -74,17 +90,25 @@ def test_a_stretch_covers_the_snapshot_and_ends_before_what_it_lacks(shop, follo
         wait_for(lambda: reader.poll() == {} and reader.stretch.is_silent)
 
         writer.execute("BEGIN; INSERT INTO t VALUES (10); PREPARE TRANSACTION 'later'")
-        writer.execute("SET synchronous_commit = on")
-        pool.submit(writer.execute, "INSERT INTO t VALUES (11)")
-        try:
-            wait_for(lambda: shop.rows("SELECT 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep'"))
-            assert reader.poll("INSERT INTO t VALUES (12)") == {"t": {"12"}}
-        finally:
-            writer.cancel_safe()
+    with awaiting_standby(shop, "INSERT INTO t VALUES (11)"):
+        assert reader.poll("INSERT INTO t VALUES (12)") == {"t": {"12"}}
     shop.run("COMMIT PREPARED 'later'")
 
     assert reader.poll() == {"t": {"10", "11", "12"}}
     assert reader.poll() == {}
+
+
+def test_a_commit_that_the_slot_has_passed_and_no_snapshot_holds_yet_arrives(shop, follow, monkeypatch):
+    monkeypatch.setattr(prepare, "LATER_WAIT_SECONDS", 0)
+    shop.run("CREATE PUBLICATION towpath FOR TABLE t")
+    shop.run("SELECT pg_create_logical_replication_slot('theirs', 'pgoutput')")
+    reader = follow(shop, "t", slot="theirs")
+
+    for number, outcome in enumerate(("{}", "dropped or moved on")):  # before a first load, and after it
+        with awaiting_standby(shop, f"INSERT INTO t VALUES ({number})"):
+            reader.log.release()
+            assert outcome in str(reader.poll())
+        assert reader.poll() == {"t": ENDED}
 
 
 def test_an_idle_slot_keeps_no_wal_and_an_invalidated_one_is_replaced(shop, follow):
@@ -105,8 +129,10 @@ def test_an_idle_slot_keeps_no_wal_and_an_invalidated_one_is_replaced(shop, foll
     shop.run("ALTER SYSTEM SET temp_file_limit = 0")
     shop.run("SELECT pg_reload_conf()")
     wait_for(lambda: reader.source.query("SHOW temp_file_limit") == [("0",)])
-    assert "temp_file_limit" in reader.poll("INSERT INTO t SELECT generate_series(10, 3000)")
-    assert reader.poll("DELETE FROM t WHERE id = 10") == {"t": {"10"}}
+    with awaiting_standby(shop, "INSERT INTO t VALUES (2)"):
+        assert "temp_file_limit" in reader.poll("INSERT INTO t SELECT generate_series(10, 3000)")
+        assert reader.poll("DELETE FROM t WHERE id = 10") == {"t": {"10"}}
+    assert reader.poll() == {"t": ENDED}
 
     for change in ("SET max_slot_wal_keep_size = 0", "RESET ALL"):
         shop.run(f"ALTER SYSTEM {change}")

@@ -7,6 +7,7 @@ import pytest
 
 from apps.engine.cdc.postgresql import prepare, slot
 from apps.engine.errors import StepError, Stopped
+from tests.support.cdc import LogMirror
 from tests.support.replicas import staying_connected
 from tests.support.waiting import wait_for
 
@@ -34,12 +35,11 @@ def is_blocked(store):
     return lambda: store.rows(sql)
 
 
-@pytest.mark.parametrize("publication", ["", "theirs"])
 def test_a_table_joins_once_the_transactions_from_before_it_was_published_have_ended(
-    postgres, follow, monkeypatch, publication
+    postgres, follow, monkeypatch
 ):
-    postgres.run(f"{TABLES} CREATE PUBLICATION theirs FOR TABLE t")
-    reader = follow(postgres, "t", publication=publication)
+    postgres.run(TABLES)
+    reader = follow(postgres, "t")
     reader.poll()
     reader.tables.append("u")
     monkeypatch.setattr(prepare, "FIRST_WAIT_SECONDS", 0)
@@ -47,7 +47,6 @@ def test_a_table_joins_once_the_transactions_from_before_it_was_published_have_e
 
     with postgres.connect() as early, postgres.connect() as other:
         early.execute("BEGIN; INSERT INTO u VALUES (1)")
-        postgres.run("ALTER PUBLICATION theirs ADD TABLE u")
         other.execute("BEGIN; INSERT INTO t VALUES (1)")
         for _ in range(2):  # The second run knows only what the source tells it.
             assert (reader.poll(), reader.obstacles) == ({}, {"u": OPEN})
@@ -62,6 +61,27 @@ def test_a_table_joins_once_the_transactions_from_before_it_was_published_have_e
         assert (reader.poll(), reader.obstacles) == ({}, {})
         other.execute("COMMIT")
     assert reader.poll() == {"t": {"1"}, "u": {"2"}}
+
+
+def test_a_write_from_before_the_owner_published_its_table_arrives(steps, postgres, sqlite, monkeypatch):
+    monkeypatch.setattr(prepare, "LATER_WAIT_SECONDS", 0)
+    postgres.run(f"{TABLES} CREATE PUBLICATION towpath")
+    mirror = LogMirror(steps, postgres, sqlite)
+    mirror.run()
+
+    with postgres.connect() as owner, postgres.connect() as writer:
+        # One table has joined the log already, and the other is yet to be loaded.
+        owner.execute("CREATE TABLE new (id int PRIMARY KEY)")
+        owner.execute("BEGIN; ALTER PUBLICATION towpath ADD TABLE t, new")
+        writer.execute("BEGIN; INSERT INTO t VALUES (1); SAVEPOINT s; INSERT INTO new VALUES (1)")
+        owner.execute("COMMIT")
+        mirror.run()
+        owner.execute("INSERT INTO t VALUES (2)")
+        assert mirror.run() == {"t": (1, 0, 0)}
+        writer.execute("COMMIT")
+
+    assert mirror.run() == {"t": (1, 0, 0), "new": (1, 0, 0)}
+    assert mirror.run() == {}
 
 
 def test_nothing_is_left_when_making_the_slot_fails_or_is_stopped(postgres, follow, monkeypatch):
