@@ -248,9 +248,12 @@ class PostgreSQL(Session):
         for column in columns:
             catalog.check_length(column.name)
         if not self.query(catalog.FIND_SCHEMA, schema=name.schema):
-            # Another step may be creating it too. This one then waits for it, and is refused.
-            with suppress(RowRefused), self.savepoint():
-                self.execute(f"CREATE SCHEMA IF NOT EXISTS {quote(name.schema)}")
+            # Another step may be creating it too. This one then waits for it, and is refused. The session's
+            # cache still has the schema as missing until it takes a new lock, which a second try does.
+            for _ in range(2):
+                with suppress(RowRefused), self.savepoint():
+                    self.execute(f"CREATE SCHEMA IF NOT EXISTS {quote(name.schema)}")
+                    break
         super().create_table(name, columns, key)
         grants.report_open(self, name)
 

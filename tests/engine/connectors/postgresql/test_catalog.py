@@ -1,15 +1,18 @@
 """Tables are found and described alike by a new session, and by a reused one with its prepared queries."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 
 import pytest
 
+from apps.engine.columns import Column, Kind
 from apps.engine.connection_pool import ConnectionPool
-from apps.engine.connectors import connect_database
+from apps.engine.connectors import connect, connect_database
 from apps.engine.connectors.database import TableName
 from apps.engine.endpoints import Access, parse_url
 from apps.engine.monitor import Monitor
+from tests.support.waiting import wait_for
 
 ODD = "it's \\ :name $1 %s é"
 TABLES = f"""
@@ -63,3 +66,19 @@ def test_a_table_is_described_with_its_key_and_the_tables_that_refer_to_it(datab
     assert (table.refers_to_itself, table.cascades_to) == (True, ["child"])
     assert database.inspect(TableName("public", "People")).columns == []
     assert database.inspect(TableName("public", "people")) is None
+
+
+def test_a_table_is_created_in_a_schema_that_another_step_has_just_made(postgres):
+    columns = [Column("id", Kind.INTEGER)]
+    with connect(postgres.endpoint) as target, postgres.connect() as other, ThreadPoolExecutor() as pool:
+        # The second time, the session's caches are warm, so nothing else makes it read the news.
+        for schema in ("first", "second"):
+            target.begin()
+            other.execute(f"BEGIN; CREATE SCHEMA {schema}")
+            creating = pool.submit(target.create_table, TableName(schema, "t"), columns, [])
+            wait_for(lambda: postgres.rows("SELECT 1 FROM pg_locks WHERE NOT granted"))
+            other.execute("COMMIT")
+            creating.result()
+            target.commit()
+
+    assert postgres.rows("SELECT count(*) FROM second.t") == [(0,)]
