@@ -36,7 +36,7 @@ def plan_items(spec: ReplicateSpec, items: Sequence[Item], job: Job) -> list[Ite
         joining = {}
         if new := {name_source(item): item["table"] for item in logged if item["table"] not in settled}:
             log = open_log(source, options)
-            position = log.prepare([name_source(item) for item in logged])
+            position = log.prepare([name_source(item) for item in logged], list(new))
             start = {"address": hash_address(spec, job), "position": position, "step_seq": seq}
             found = log.open_snapshot(list(new))
             joining = {

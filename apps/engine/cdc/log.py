@@ -7,7 +7,6 @@ from datetime import datetime
 
 from apps.engine.cdc.changed_keys import ChangedKeys
 from apps.engine.connectors.database import TableName
-from apps.engine.errors import SourceMoved as SourceMoved
 
 # A place in one server's log, between two transactions. Only that system's `ChangeLog` can interpret it.
 Position = str
@@ -67,10 +66,10 @@ class ChangeLog(ABC):
     """One step's view of a source's log. A run calls the first six methods, in their order."""
 
     @abstractmethod
-    def prepare(self, tables: Sequence[TableName]) -> Position:
+    def prepare(self, tables: Sequence[TableName], joining: Sequence[TableName] = ()) -> Position:
         """Have the source log these tables, or raise StepError with what it lacks. It is cheap to repeat.
 
-        Each change that a later snapshot lacks can be read from the position that is returned.
+        It returns a position for the `joining` ones, which gives each change that a later snapshot lacks.
         Call this outside a transaction, on the target too: it may wait for all that are open on the server.
         """
 

@@ -14,12 +14,11 @@ from apps.engine.cdc import open_log
 from apps.engine.cdc.backlog import Backlog
 from apps.engine.cdc.changed_keys import ChangedKeys
 from apps.engine.cdc.changed_rows import ChangedRows, Changes
-from apps.engine.cdc.log import SourceMoved
 from apps.engine.cdc.positions import Follower, choose_options
 from apps.engine.cdc.references import order_by_references
 from apps.engine.connectors import connect_database, find_endpoint
 from apps.engine.definition.replicate import ReplicateSpec
-from apps.engine.errors import StepError
+from apps.engine.errors import SourceMoved, StepError
 from apps.engine.job import Job, Result, Table
 from apps.engine.monitor import Activity, Counts
 from apps.engine.replicate.schema_changes import format_option

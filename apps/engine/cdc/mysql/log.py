@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from apps.engine.cdc.changed_keys import ChangedKeys
-from apps.engine.cdc.log import ChangeLog, LoggedTable, Position, Requirement, SourceMoved, Stretch
+from apps.engine.cdc.log import ChangeLog, LoggedTable, Position, Requirement, Stretch
 from apps.engine.cdc.mysql.cascades import Cascades
 from apps.engine.cdc.mysql.catalog import LOGGED_ENGINES, read_definitions
 from apps.engine.cdc.mysql.events import Event, LogUnreadable, read_events
@@ -17,7 +17,7 @@ from apps.engine.cdc.mysql.tables import Tables, is_named
 from apps.engine.cdc.mysql.transactions import AFTER_ALL, QUERIES, Transactions
 from apps.engine.connectors.database import TableName
 from apps.engine.connectors.mysql.database import MySQL
-from apps.engine.errors import StepError, Stopped
+from apps.engine.errors import SourceMoved, StepError, Stopped
 
 ANOTHER_SERVER = "the connection now leads to another server"
 UNREADABLE = "the binary log is off, or the user may not read it"
@@ -30,7 +30,7 @@ class BinaryLog(ChangeLog):
         self._files: dict[str, int] = {}
         self._is_readable = False
 
-    def prepare(self, tables: Sequence[TableName]) -> Position:
+    def prepare(self, tables: Sequence[TableName], joining: Sequence[TableName] = ()) -> Position:
         if lacking := self.list_requirements(tables):
             told = " ".join(part for one in lacking for part in (one.problem, one.sql, one.advice) if part)
             message = f"Towpath cannot follow the log of connection {self.source.endpoint.name}. {told}"

@@ -1,7 +1,7 @@
 """Reads the keys that changed from a replication slot, through `pgoutput`."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from hashlib import sha256
@@ -10,7 +10,7 @@ from apps.engine.cdc.changed_keys import ChangedKeys
 from apps.engine.cdc.log import ChangeLog, LoggedTable, LogOptions, Position, Requirement, Retention, Stretch
 from apps.engine.cdc.postgresql import requirements
 from apps.engine.cdc.postgresql.pgoutput import Decoder
-from apps.engine.cdc.postgresql.positions import NO_COMMIT, Place, format_lsn
+from apps.engine.cdc.postgresql.positions import NO_COMMIT, Place, Write, format_lsn
 from apps.engine.cdc.postgresql.prepare import Preparation, Prepared, drop_own, read_catalog
 from apps.engine.cdc.postgresql.publication import OwnPublication, read_version_mark
 from apps.engine.cdc.postgresql.slot import ReplicationSlot, wait_for_flush
@@ -52,12 +52,17 @@ class WriteAheadLog(ChangeLog):
         self._places: set[Place] = set()  # that the caller has, and from which the log can be read
         self._is_far = True
 
-    def prepare(self, tables: Sequence[TableName]) -> Position:
+    def prepare(self, tables: Sequence[TableName], joining: Sequence[TableName] = ()) -> Position:
         self.source.roll_back()
-        self._prepared = Preparation(self.source, self.options, tables).run()
+        self._prepared = Preparation(self.source, self.options, tables).run(joining)
         status = self._prepared.status
         assert status.slot
-        return str(Place(status.slot.confirmed, *self._identify(status)))
+        doubted = tuple(sorted(self._list_writes(joining)))
+        return str(Place(status.slot.confirmed, *self._identify(status), doubted=doubted))
+
+    def _list_writes(self, tables: Iterable[TableName]) -> set[Write]:
+        writes = self._prepared.writes if self._prepared else {}
+        return {write for table in tables for write in writes.get(table, ())}
 
     def _identify(self, status: Status) -> tuple[str, int]:
         server = f"{self.source.identify_server()}/{status.timeline}"
@@ -133,7 +138,7 @@ class WriteAheadLog(ChangeLog):
                 changes.lose(reason)
         if not (slot and publication) or status.is_standby:
             changes.lose(MOVED)
-            return self._skip()
+            return self._skip(starts, changes)
         places, end = self._places, wait_for_flush(self.source, status)
         commits = {place.commit for place in places}
         # The slot falls back in a crash, so it may give again what the target has.
@@ -144,14 +149,15 @@ class WriteAheadLog(ChangeLog):
             decoder.unseen = {commit for commit in commits if commit[0] >= slot.confirmed}
             if reason := self._decode(publication.name, end, decoder):
                 changes.lose(reason)
-                return self._skip()
+                return self._skip(starts, changes)
             if decoder.unseen:
                 changes.lose(RESTORED)
                 commits = set()
         end = max(min(end, decoder.first_lacking or end), slot.confirmed)
         self._is_far = end - slot.confirmed > FAR_BYTES
+        doubted = self._review_doubts(starts, changes)
         return Stretch(
-            str(Place(end, *self._identify(status), max({*commits, decoder.last}), snapshot)),
+            str(Place(end, *self._identify(status), max({*commits, decoder.last}), snapshot, doubted)),
             decoder.transactions,
             EPOCH + timedelta(microseconds=decoder.first[1]) if decoder.transactions else None,
             bytes=max(end - min((place.lsn for place in places), default=slot.confirmed), 0),
@@ -175,10 +181,22 @@ class WriteAheadLog(ChangeLog):
         decoder.unseen = {commit for commit in decoder.unseen if commit[0] >= confirmed}
         return ""
 
-    def _skip(self) -> Stretch:
+    def _skip(self, starts: Mapping[TableName, Position], changes: ChangedKeys) -> Stretch:
         """Return a stretch that could not be decoded. It ends where the log did before the snapshot."""
         end = self._prepared.status.flushed if self._prepared else 0
-        return Stretch(str(Place(end, *self._identify(self._status))))
+        doubted = self._review_doubts(starts, changes)
+        return Stretch(str(Place(end, *self._identify(self._status), doubted=doubted)))
+
+    def _review_doubts(self, starts: Mapping[TableName, Position], changes: ChangedKeys) -> tuple[Write, ...]:
+        """Have the tables compared whose doubted writes have ended. Return those to doubt from now on."""
+        has_ended = self._status.snapshot.holds
+        doubted = {write for place in self._places for write in place.doubted}
+        ended = {oid for oid, xid in doubted if has_ended(xid)}
+        for table, family in self._families.items():
+            if table in starts and family.root.oid in ended:
+                changes.add_all(table, "a transaction has ended whose changes the log may lack")
+        doubted |= self._list_writes(one for one in self._families if changes.loss or one not in starts)
+        return tuple(sorted((oid, xid) for oid, xid in doubted if not has_ended(xid)))
 
     def _map_relations(self) -> dict[int, dict[TableName, Sequence[str]]]:
         tables: dict[int, dict[TableName, Sequence[str]]] = defaultdict(dict)

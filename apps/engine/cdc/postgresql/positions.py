@@ -11,6 +11,8 @@ XID_MASK = 0xFFFFFFFF
 # Where a transaction's commit record starts, and its time in microseconds since 2000.
 Commit = tuple[int, int]
 NO_COMMIT = (0, 0)
+# The OID of a table, and the id of a transaction that has written to it.
+Write = tuple[int, int]
 
 
 def format_lsn(lsn: int) -> str:
@@ -28,11 +30,14 @@ class Place:
     # its slot then looks just like one that fell back in a crash. But its log lacks this commit.
     commit: Commit = NO_COMMIT
     snapshot: str = ""  # equal in two places only if nothing was committed on the server in between
+    # Writes that were open when their table was loaded in full. The log may never give them: they may be from
+    # before the table was published, or have committed before `lsn` and be waiting for a standby.
+    doubted: tuple[Write, ...] = ()
 
     @classmethod
     def parse(cls, position: Position) -> Self:
-        lsn, server, publication, commit, snapshot = json.loads(position)
-        return cls(lsn, server, publication, tuple(commit), snapshot)
+        lsn, server, publication, commit, snapshot, doubted = json.loads(position)
+        return cls(lsn, server, publication, tuple(commit), snapshot, tuple(map(tuple, doubted)))
 
     def __str__(self) -> Position:
         return json.dumps(astuple(self))
@@ -42,8 +47,8 @@ class Snapshot:
     """The log and the catalog have only the low 32 bits of the transaction ids that a snapshot lists."""
 
     def __init__(self, text: str) -> None:
-        xmin, xmax, running = text.split(":")
-        self.text, self.xmin, self.xmax = text, int(xmin), int(xmax)
+        _, xmax, running = text.split(":")
+        self.text, self.xmax = text, int(xmax)
         self._running = {int(xid) & XID_MASK for xid in running.split(",") if xid}
 
     def holds(self, xid: int) -> bool:
@@ -53,6 +58,3 @@ class Snapshot:
     def widen_past(self, xid: int) -> int:
         """Return the 64-bit id of a transaction that the snapshot holds, as of a catalog row."""
         return self.xmax - ((self.xmax - xid) & XID_MASK)
-
-    def widen_running(self, xid: int) -> int:
-        return self.xmin + ((xid - self.xmin) & XID_MASK)

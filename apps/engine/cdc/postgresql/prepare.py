@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from math import inf
 
 from apps.engine.cdc.log import LogOptions
 from apps.engine.cdc.postgresql import requirements
+from apps.engine.cdc.postgresql.positions import Write
 from apps.engine.cdc.postgresql.publication import (
     OwnPublication,
     find_recent,
@@ -32,6 +32,7 @@ class Prepared:
     status: Status
     families: Mapping[TableName, Family]
     unsettled: set[int]  # the OIDs of tables with changes that are neither visible nor published
+    writes: Mapping[TableName, set[Write]]  # to published tables, that were open after `status` was read
     was_invalidated: bool  # whether the slot had to be replaced for that reason
 
 
@@ -57,7 +58,7 @@ class Preparation:
         )
         self.makes_slot = self.makes_publication = False
 
-    def run(self) -> Prepared:
+    def run(self, joining: Sequence[TableName]) -> Prepared:
         if read_version(self.source) < requirements.MIN_VERSION:
             raise requirements.refuse(self.source.endpoint.name, [requirements.TOO_OLD])
         self._read()
@@ -74,13 +75,11 @@ class Preparation:
                 self.makes_slot = True
                 self.slot.create()
                 self._read()
-            unsettled = self._settle(
-                FIRST_WAIT_SECONDS if has_added or self.makes_slot else LATER_WAIT_SECONDS
-            )
+            unsettled, writes = self._settle(joining, FIRST_WAIT_SECONDS if has_added else LATER_WAIT_SECONDS)
         except BaseException:
             self._clean_up()
             raise
-        return Prepared(self.status, self.families, unsettled, was_invalidated)
+        return Prepared(self.status, self.families, unsettled, writes, was_invalidated)
 
     def _read(self) -> None:
         self.status, self.families = read_catalog(self.source, self.options, self.tables)
@@ -131,22 +130,30 @@ class Preparation:
         self._read()
         return bool(added)
 
-    def _settle(self, seconds: float) -> set[int]:
+    def _settle(
+        self, joining: Sequence[TableName], seconds: float
+    ) -> tuple[set[int], dict[TableName, set[Write]]]:
+        """Wait for the writes that the log may lack, which spares their tables a comparison."""
         status = self.status
         if not (status.slot and status.publication):
             message = (
                 "The replication slot or its publication was dropped while the step was starting. Run again."
             )
             raise StepError("log_dropped", message, transient=True)
-        leaves = [leaf for family in self.families.values() for leaf in family.leaves]
-        recent = find_recent(status, leaves)
-        if self.makes_slot:
-            # A commit from before the slot began may still be waiting for a synchronous standby.
-            recent = {leaf.oid: inf for leaf in leaves if leaf.find_entries(status.publication)}
-        unsettled = wait_for_writers(self.source, status, recent, seconds)
-        if recent and not unsettled and status.manages_publication:
+        published = {
+            table: {leaf.oid for leaf in family.leaves if leaf.find_entries(status.publication)}
+            for table, family in self.families.items()
+        }
+        recent = find_recent(status, (leaf for family in self.families.values() for leaf in family.leaves))
+        awaited = recent.union(*(published.get(table, ()) for table in joining))
+        writes = wait_for_writers(self.source, set().union(*published.values()), awaited, seconds)
+        unsettled = recent & {oid for oid, _ in writes}
+        if recent and not unsettled:
             self.publication.mark_settled(read_version_mark(status))
-        return unsettled
+        return unsettled, {
+            table: {(self.families[table].root.oid, xid) for oid, xid in writes if oid in leaves}
+            for table, leaves in published.items()
+        }
 
     def _clean_up(self) -> None:
         if not (self.makes_slot or self.makes_publication):

@@ -4,9 +4,9 @@ What such a transaction wrote earlier is never decoded, so the table can join th
 """
 
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from math import inf
+from collections.abc import Collection, Iterable, Sequence
 
+from apps.engine.cdc.postgresql.positions import Write
 from apps.engine.cdc.postgresql.status import Publication, Status, read_version
 from apps.engine.cdc.postgresql.tables import Relation, describe_tables
 from apps.engine.connectors.database import TableName, quote
@@ -32,12 +32,15 @@ LIST_NAMES = """
     WHERE c.oid = ANY(:oids::oid[]) ORDER BY c.oid
 """
 # A transaction keeps its locks until it is visible, also while it is prepared or waits for a standby.
-LIST_WRITERS = """
+# Snapshots list only the oldest of its ids. The others are those of its savepoints.
+LIST_WRITES = """
     WITH held AS MATERIALIZED (SELECT * FROM pg_locks WHERE granted)
-    SELECT t.relation, x.transactionid::text::bigint FROM held t JOIN held x USING (virtualtransaction)
+    SELECT DISTINCT ON (t.relation, virtualtransaction) t.relation, x.transactionid::text::bigint
+    FROM held t JOIN held x USING (virtualtransaction)
     WHERE t.relation = ANY(:oids::oid[]) AND t.mode IN ('RowExclusiveLock', 'AccessExclusiveLock')
       AND t.database = (SELECT oid FROM pg_database WHERE datname = current_database())
       AND x.locktype = 'transactionid' AND x.mode = 'ExclusiveLock'
+    ORDER BY t.relation, virtualtransaction, age(x.transactionid) DESC
 """
 
 
@@ -120,37 +123,31 @@ def read_version_mark(status: Status) -> str:
     return str(publication.altered_by)
 
 
-def find_recent(status: Status, leaves: Iterable[Relation]) -> dict[int, float]:
-    """Return the tables that may have writers from before they were published, with a bound on the xids."""
-    publication, snapshot = status.publication, status.snapshot
-    assert publication
-    altered_by, recent = snapshot.widen_past(publication.altered_by), {}
-    for leaf in leaves:
-        if entries := leaf.find_entries(publication):
-            added_by = max(snapshot.widen_past(entry.added_by) for entry in entries)
-            if status.manages_publication:
-                if publication.comment is None or added_by > altered_by:
-                    recent[leaf.oid] = inf
-            elif (since := max(added_by, altered_by)) > snapshot.xmin:
-                recent[leaf.oid] = since
-    return recent
+def find_recent(status: Status, leaves: Iterable[Relation]) -> set[int]:
+    """Return the tables that Towpath's publication has gained since `mark_settled`."""
+    publication, widen = status.publication, status.snapshot.widen_past
+    if not (publication and status.manages_publication):
+        return set()
+    return {
+        leaf.oid
+        for leaf in leaves
+        for entry in leaf.find_entries(publication)
+        if publication.comment is None or widen(entry.added_by) > widen(publication.altered_by)
+    }
 
 
 def wait_for_writers(
-    source: PostgreSQL, status: Status, recent: Mapping[int, float], seconds: float
-) -> set[int]:
-    """Wait for the transactions that have written to these tables. Return the tables that still have one."""
-    if not recent:
-        return set()
+    source: PostgreSQL, tables: Collection[int], awaited: set[int], seconds: float
+) -> set[Write]:
+    """Wait for the open writes to the awaited tables. Return those to any table that are still open."""
 
-    def list_writers() -> set[tuple[int, int]]:
-        rows = source.query(LIST_WRITERS, oids=list(recent))
-        return {(oid, xid) for oid, xid in rows if status.snapshot.widen_running(xid) < recent[oid]}
+    def list_writes() -> set[Write]:
+        return set(source.query(LIST_WRITES, oids=list(tables)))
 
-    deadline = time.monotonic() + seconds
-    if writers := list_writers():
-        source.monitor.log("Waiting for transactions that began before their tables were published.")
-    while writers and time.monotonic() < deadline:
+    deadline, writes = time.monotonic() + seconds, list_writes()
+    if any(oid in awaited for oid, _ in writes):
+        source.monitor.log("Waiting for open transactions on the tables that are to join the log.")
+    while any(oid in awaited for oid, _ in writes) and time.monotonic() < deadline:
         source.monitor.stopped.wait(PAUSE_SECONDS)
-        writers &= list_writers()
-    return {oid for oid, _ in writers}
+        writes &= list_writes()
+    return writes

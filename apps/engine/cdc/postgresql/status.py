@@ -12,7 +12,7 @@ from apps.engine.connectors.postgresql.database import PostgreSQL
 SHARED_PUBLICATION = "towpath"
 SLOTS = """
     SELECT slot_name AS name, coalesce(confirmed_flush_lsn - '0/0', 0) AS confirmed,
-           coalesce(restart_lsn - '0/0', 0) AS restart, active AS is_active,
+           coalesce(restart_lsn - '0/0', 0) AS restart,
            wal_status = 'lost' OR to_jsonb(s) ->> 'invalidation_reason' IS NOT NULL AS is_lost,
            plugin = 'pgoutput' AND database = current_database() AND NOT temporary
                AND to_jsonb(s) -> 'two_phase' IS DISTINCT FROM 'true' AS is_suitable
@@ -69,7 +69,6 @@ class Slot:
     name: str
     confirmed: int  # 0 while it is being made
     restart: int
-    is_active: bool
     is_lost: bool
     is_suitable: bool
 

@@ -9,9 +9,8 @@ import pymysql
 import pytest
 
 from apps.engine.cdc.changed_keys import ChangedKeys
-from apps.engine.cdc.log import SourceMoved
 from apps.engine.definition.copy import SourceSpec
-from apps.engine.errors import StepError, Stopped
+from apps.engine.errors import SourceMoved, StepError, Stopped
 from tests.support.mysql import MariaDB
 from tests.support.waiting import wait_for
 

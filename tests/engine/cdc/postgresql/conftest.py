@@ -32,7 +32,7 @@ class Reader:
     @contextmanager
     def snapshot(self):
         log = self.log
-        start = log.prepare(self.names)
+        start = log.prepare(self.names, [] if self.position else self.names)
         self.position = self.position or start
         self.logged = {name.name: one for name, one in log.open_snapshot(self.names).items()}
         try:
@@ -43,6 +43,7 @@ class Reader:
     def read(self, log, *, confirm=True):
         """Return by table its keys, or why all of it is compared. For a lost position, return why."""
         with ChangedKeys() as changes:
+            changes.lose(log.explain_lost(self.position))
             found = {
                 table: "altered"
                 for table, logged in self.logged.items()

@@ -74,7 +74,7 @@ def test_ids_compare_across_a_wraparound():
     held = [xid for xid in (2**32 - 3, 2**32 - 2, 2**32 - 1, 3, 4, 5, 6) if snapshot.holds(xid)]
 
     assert held == [2**32 - 3, 2**32 - 1, 4]
-    assert (snapshot.widen_past(2**32 - 1), snapshot.widen_running(9)) == (2**32 - 1, 2**32 + 9)
+    assert [snapshot.widen_past(xid) for xid in (2**32 - 1, 4)] == [2**32 - 1, 2**32 + 4]
 
 
 def test_a_stretch_covers_the_snapshot_and_ends_before_what_it_lacks(shop, follow):
