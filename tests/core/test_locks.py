@@ -60,6 +60,19 @@ def test_a_lock_excludes_only_what_it_must(holder, excluded, wait):
 
 
 @on_postgresql
+def test_one_prepared_statement_locks_any_number_of_tables():
+    def lock_tables(count):
+        with lock_run(1, 1, tables=[f"{number:x}" for number in range(count)]):
+            taken = ask(
+                "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()"
+            )
+            assert taken == 3 + count
+            return ask("SELECT count(*) FROM pg_prepared_statements")
+
+    assert lock_tables(0) == lock_tables(1) == lock_tables(200)
+
+
+@on_postgresql
 def test_the_limits_on_idling_and_waiting_hold_inside_a_lock():
     with lock_run(1, 1):
         assert (ask("SHOW idle_in_transaction_session_timeout"), ask("SHOW lock_timeout")) == ("10s", "10s")

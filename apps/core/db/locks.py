@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from datetime import datetime
 from enum import IntEnum
 from functools import cache, wraps
+from itertools import groupby
 from typing import NamedTuple, ParamSpec, TypeVar
 
 from django.db import OperationalError, connection, transaction
@@ -154,24 +155,29 @@ def _acquire(keys: Sequence[Key], wait: float | None, idle: int) -> datetime | N
     """Return the time at which the last key was granted, or None if `wait` is 0 and one is taken."""
     if connection.vendor == "sqlite":
         return timezone.now()
-    sql = _write_sql(tuple(key.is_shared for key in keys), is_try=wait == 0)
+    # A connection keeps each statement that it has prepared, so the number of keys must not be in the text.
+    groups = [(mode, [key.number for key in some]) for mode, some in groupby(keys, lambda key: key.is_shared)]
+    sql = _write_sql(tuple(is_shared for is_shared, _ in groups), is_try=wait == 0)
     waits = (QUEUE_SECONDS, ROW_SECONDS) if wait is None else (wait or BRIEF_SECONDS,) * 2
     for_keys, for_rows = (f"{round(1000 * seconds)}ms" for seconds in waits)
-    rows = execute(sql, f"{idle}s", for_keys, *(key.number for key in keys), for_rows)
+    rows = execute(sql, f"{idle}s", for_keys, *(numbers for _, numbers in groups), for_rows)
     return rows[0][0] if rows else None
 
 
 @cache
 def _write_sql(are_shared: tuple[bool, ...], *, is_try: bool) -> str:
-    """Build one statement that takes the keys. Each part reads the one before it, which fixes the order."""
+    """Build one statement that takes lists of keys. Each part reads the one before, which fixes the order."""
     parts = [
         "s0 AS MATERIALIZED (SELECT set_config('idle_in_transaction_session_timeout', %s, true), "
         "set_config('lock_timeout', %s, true), true AS granted)"
     ]
     for at, is_shared in enumerate(are_shared):
-        call = f"pg_{'try_' * is_try}advisory_xact_lock{'_shared' * is_shared}(%s)"
+        call = f"pg_{'try_' * is_try}advisory_xact_lock{'_shared' * is_shared}(key)"
         granted = call if is_try else f"{call} IS NOT NULL"
-        parts.append(f"s{at + 1} AS MATERIALIZED (SELECT {granted} AS granted FROM s{at} WHERE granted)")
+        parts.append(
+            f"s{at + 1} AS MATERIALIZED (SELECT bool_and({granted}) AS granted "
+            f"FROM s{at}, unnest(CAST(%s AS bigint[])) AS key WHERE granted)"
+        )
     return (
         f"WITH {', '.join(parts)} SELECT clock_timestamp(), set_config('lock_timeout', %s, true) "
         f"FROM s{len(are_shared)} WHERE granted"
