@@ -46,10 +46,15 @@ class Stream:
     def __init__(self, bank, target, worker, api):
         self.bank, self.target, self.worker, self.api = bank, target, worker, api
         self.random = Random(SEED)
+        self.unbalanced = []  # what the watcher has seen that must never be
         self.loads = Run.objects.exclude(scope="verify")
 
     def wait(self, condition, what):
-        return wait_for(condition, timeout=PATIENCE_SECONDS, what=what)
+        def check():
+            assert not self.unbalanced
+            return condition()
+
+        return wait_for(check, timeout=PATIENCE_SECONDS, what=what)
 
     def aim(self):
         """Return the process of a node that is at work, at some moment of that work."""
@@ -107,7 +112,9 @@ class Stream:
                 connection.close()
             with psycopg.connect(self.target, autocommit=True) as session:
                 while not ended.wait(0.1):
-                    seen.add(session.execute(BALANCES).fetchone())
+                    seen.add(balances := session.execute(BALANCES).fetchone())
+                    if len(set(balances[:4])) > 1:
+                        self.unbalanced.append(balances)
 
         with ThreadPoolExecutor(1) as pool:
             watcher = pool.submit(watch)
@@ -153,7 +160,7 @@ def test_the_targets_balances_always_agree(bank, portal_command, acme, tenant_ad
         stream.wait(lambda: query(postgres_url, BALANCES)[0] == bank.read_balances(), "the last transfer")
         assert all(table["is_equal"] for table in stream.verify())
 
-    assert [balances for balances in seen if len(set(balances[:4])) > 1] == []
+    assert not stream.unbalanced
     assert len(seen) > ROUNDS
     assert stream.loads.filter(status="warning").exists()  # of the lost position
     assert not Node.objects.filter(error_code="internal_error").values_list("trace")
