@@ -7,7 +7,7 @@ from typing import Any
 
 from apps.runs.status import ACTIVE, ENDED_WELL
 from benchmarks.soak.site import Site, query
-from benchmarks.soak.workflows import APPENDERS, MIRRORS
+from benchmarks.soak.workflows import APPENDERS, MIRRORS, REPLICATED
 
 Rows = list[tuple[Any, ...]]
 LIST_ACTIVE = f"""
@@ -80,6 +80,13 @@ def gather(site: Site, api_runs: list[int], last_runs: list[int]) -> Evidence:
         rows = "SELECT id, length(note) FROM "
         found_rows = query(tenant.warehouse_url, rows + tenant.name_target("archive"))
         evidence.mirrors[f"{tenant.slug}.archive"] = query(site.shop_url, rows + "archive"), found_rows
+        for table in REPLICATED:
+            copy = f"log_of_{table}"
+            found_rows = query(
+                tenant.warehouse_url, f"SELECT {MIRRORS[table][0]} FROM {tenant.name_target(copy)}"
+            )
+            wanted = evidence.mirrors[f"{tenant.slug}.{table}"][0]
+            evidence.mirrors[f"{tenant.slug}.{copy}"] = wanted, found_rows
     evidence.sessions = query(site.shop_url, LIST_SESSIONS)
     return evidence
 

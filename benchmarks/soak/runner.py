@@ -40,7 +40,7 @@ def soak(size: Size, seed: int, log: Path, tell: Callable[[str], None] = print) 
         _run_with_faults(site, api, chaos, random)
         ceased = time.monotonic()
         for tenant in site.tenants:
-            for name in SCHEDULED:
+            for name in (*SCHEDULED, *["stream"] * (tenant in site.archivists)):
                 api.call(
                     tenant.slug, "POST", f"workflows/{name}/schedule/", {"enabled": False}
                 ).raise_for_status()
@@ -48,7 +48,7 @@ def soak(size: Size, seed: int, log: Path, tell: Callable[[str], None] = print) 
         draining_seconds = time.monotonic() - ceased
         tell(f"Drained in {draining_seconds:.0f} s. Each workflow now runs once more.")
         last_runs = [api.start(tenant.slug, name) for name in WORKFLOWS for tenant in site.tenants]
-        last_runs += [api.start(tenant.slug, "archive") for tenant in site.archivists]
+        last_runs += [api.start(one.slug, name) for name in ("archive", "stream") for one in site.archivists]
         _drain(site)
         flaws = [LargeCopy(site, api, site.archivists[0].slug, way).describe_failure() for way in WAYS]
         _drain(site)

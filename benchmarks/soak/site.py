@@ -17,7 +17,14 @@ from typing import Any
 
 import psycopg
 
-from benchmarks.soak.workflows import ARCHIVE, ARCHIVE_TENANTS, SOURCE_TABLES, Tenant, define_workflows
+from benchmarks.soak.workflows import (
+    ARCHIVE,
+    ARCHIVE_TENANTS,
+    SOURCE_TABLES,
+    Tenant,
+    define_stream,
+    define_workflows,
+)
 from tests.support.processes import Process, Towpath
 from tests.support.servers import Postgres, Redis
 from tests.support.waiting import wait_for
@@ -176,6 +183,8 @@ class Site:
             }
             for n, tenant in enumerate(self.tenants)
         }
+        for tenant in self.archivists:
+            plan[tenant.slug]["workflows"].append(define_stream(tenant))
         return provision(towpath, plan)
 
 

@@ -75,14 +75,7 @@ def define_workflows(tenant: Tenant, *, every_seconds: int) -> list[dict[str, An
     add_up = f"DELETE FROM {totals}; INSERT INTO {totals} SELECT sum(cents) FROM {target('prices')}"
     linger = "" if tenant.is_on_sqlite else "; SELECT pg_sleep(0.3)"
     # `accounts` follows its cursor, and the others, which have no such column, are compared.
-    replicate = {
-        "from": {"connection": "shop", "tables": [f"{tenant.slug}.{table}" for table in REPLICATED]},
-        "to": {"connection": "warehouse", "prefix": "copy_of_"}
-        | ({} if tenant.is_on_sqlite else {"schema": "$(tenant)"}),
-        "changes": "cursor",
-        "cursor": "changed_at",
-        "max_delete_percent": 100,  # Between two runs, `prices` may lose most of its rows.
-    }
+    replicate = _replicate(tenant, "copy_of_") | {"changes": "cursor", "cursor": "changed_at"}
     steps = {
         "events": [copy("events", read("events"), "events", "id")],
         "accounts": [copy("accounts", read("accounts"), "accounts", "changed_at", mode="merge", key=["id"])],
@@ -104,3 +97,19 @@ def define_workflows(tenant: Tenant, *, every_seconds: int) -> list[dict[str, An
     }
     schedule = {"schedule": {"every": f"{every_seconds}s", "enabled": True}}
     return [{"name": name, "steps": steps[name], **(schedule if name in SCHEDULED else {})} for name in steps]
+
+
+def define_stream(tenant: Tenant) -> dict[str, Any]:
+    """Only the first tenants have one, since each needs a slot that decodes all the server's log."""
+    replicate = _replicate(tenant, "log_of_") | {"changes": "log"}
+    schedule = {"every": "5s", "enabled": True}
+    return {"name": "stream", "schedule": schedule, "steps": [{"id": "stream", "replicate": replicate}]}
+
+
+def _replicate(tenant: Tenant, prefix: str) -> dict[str, Any]:
+    return {
+        "from": {"connection": "shop", "tables": [f"{tenant.slug}.{table}" for table in REPLICATED]},
+        "to": {"connection": "warehouse", "prefix": prefix}
+        | ({} if tenant.is_on_sqlite else {"schema": "$(tenant)"}),
+        "max_delete_percent": 100,  # Between two runs, `prices` may lose most of its rows.
+    }
