@@ -28,6 +28,7 @@ from apps.runs.models import Run, Scope, Trigger
 from apps.runs.status import Status
 from apps.workflows.agents import require_agent
 from apps.workflows.models import RUNS_ELSEWHERE, Workflow
+from apps.workflows.validity import get_valid_definition
 
 MAX_ACTIVE_RUNS = 1_000  # of one workflow
 MAX_GENERATIONS = 1_000
@@ -194,7 +195,8 @@ def launch(member: Member, workflow: Workflow, now: datetime, *, foreground: boo
 def _find_run_ahead(workflow: Workflow, scope: str, active: Sequence[tuple[str, int, bool]]) -> int | None:
     """Return the id of the active run that a new run must wait for. A stream's loads go one at a time."""
     has_poll = any(is_poll for _, _, is_poll in active)  # The definition may have changed since it began.
-    if scope in WRITING_SCOPES and (has_poll or workflow.definition.is_stream):
+    definition = get_valid_definition(workflow)
+    if scope in WRITING_SCOPES and (has_poll or (definition and definition.is_stream)):
         return max((pk for own, pk, _ in active if own in WRITING_SCOPES), default=None)
     return next((pk for own, pk, _ in active if own in (Scope.RESET, Scope.UNDO)), None)
 

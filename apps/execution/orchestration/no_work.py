@@ -127,9 +127,8 @@ def _peek_partial_run(workflow_id: int, before: int, since: datetime | None) -> 
 def _peek_partial_call(workflow_id: int, since: datetime | None) -> QuerySet[Node, int]:
     """Find the same in a run in which the workflow was nested."""
     calls = Node.objects.filter(callee__workflow=workflow_id, finished_at__gt=since).order_by()
-    return calls.filter(Q(status__in=UNFINISHED) | Q(run__scope=Scope.REPAIR)).values_list("pk", flat=True)[
-        :1
-    ]
+    partial = calls.filter(Q(status__in=UNFINISHED) | Q(run__scope=Scope.REPAIR))
+    return partial.values_list("pk", flat=True)[:1]
 
 
 def _could_redo_a_failure(run: Run, last: Run) -> bool:

@@ -4,7 +4,7 @@ from django.db.models import QuerySet
 
 from apps.core.db.prepared import prepared
 from apps.runs.models import Run
-from apps.runs.status import Status
+from apps.runs.status import SUCCEEDED, Status
 from apps.verification.models import SchemaChange
 
 
@@ -12,7 +12,10 @@ def is_routine(run: Run, status: str) -> bool:
     """Whether a stream's poll, which ends with this status, has nothing to say that the last run did not."""
     if status == Status.NO_WORK:
         return True
-    if run.failed or status == Status.CANCELLED or _peek_schema_change(run.pk):
+    if status == Status.CANCELLED or _peek_schema_change(run.pk):
+        return False
+    # A load that failed rejects the same rows each time. One that committed reports them only once.
+    if run.failed and run.nodes.filter(status__in=SUCCEEDED, failed__gt=0, children=None).exists():
         return False
     return _describe_last_end(run.workflow_id, run.pk) == [
         (status, run.warning, run.error_step, run.error_code)

@@ -17,6 +17,8 @@ from apps.core.db.locks import (
 )
 from apps.engine.connection_pool import ConnectionPool
 from apps.execution.actions.stop import request_stop
+from apps.execution.agents import find_living
+from apps.execution.models import ProcessHeartbeat
 from apps.execution.orchestration.advance import start_forgotten_followers
 from apps.execution.orchestration.finish import ABANDONED
 from apps.execution.orchestration.lock_waiters import wake_forgotten_waiters
@@ -27,6 +29,7 @@ from apps.execution.worker.execute import work_on
 from apps.execution.worker.recovery import recover_lost_nodes, sweep_leases
 from apps.execution.worker.slot_checks import SlotChecks
 from apps.runs.models import Run
+from apps.runs.status import Status
 from apps.workflows.models import DEFAULT_AGENT
 
 POLL_SECONDS = 0.1
@@ -86,6 +89,8 @@ def _work_until_ended(run: Run, abandoned: threading.Event, slots: SlotChecks) -
                 work_on(node, pool=pool)
             elif Run.objects.get(pk=run.pk).is_active:
                 pool.close()
+                if run.follows_id:
+                    _stop_stranded_poll(run)
                 _recover()
                 abandoned.wait(POLL_SECONDS)
             else:
@@ -93,6 +98,17 @@ def _work_until_ended(run: Run, abandoned: threading.Event, slots: SlotChecks) -
     finally:
         pool.close()
         connection.close()
+
+
+def _stop_stranded_poll(run: Run) -> None:
+    """Stop the poll that the run waits for if it has no worker, as when the server was shut down."""
+    ahead = Run.objects.active().filter(followers=run, is_poll=True, attended_until=None)
+    workers = find_living(ProcessHeartbeat.Kind.WORKER)
+    stranded = ahead.exclude(status=Status.STOPPING).exclude(agent__in=workers.values("agent"))
+    if poll := stranded.first():
+        with lock_run(poll.tenant_id, poll.pk) as now:
+            if poll := stranded.first():
+                request_stop(poll, now, f"Its agent has no worker, and run {run.pk} was waiting for it.")
 
 
 def _recover() -> None:

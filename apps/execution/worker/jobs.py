@@ -37,6 +37,7 @@ from apps.execution.worker.change_choices import add_choices
 from apps.execution.worker.file_wait import look_for_files
 from apps.execution.worker.heartbeat import PROBE_TIMEOUT, Heartbeat
 from apps.execution.worker.openlineage import make_reporting_environment
+from apps.execution.worker.postponed_tables import fail_if_postponed
 from apps.execution.worker.recovery import settle_earlier_claims
 from apps.execution.worker.table_loaders import find_loaders
 from apps.nodes.models import Kind, Node, RejectPart
@@ -64,6 +65,7 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
     if isinstance(action, ReplicateSpec):
         if refusal := variables[ITEM].get("refusal"):
             raise StepError("table_refused", refusal)
+        fail_if_postponed(variables[ITEM])
         action = action.make_copy(variables[ITEM])
     action = add_choices(action, origin, variables)
     access = find_access(node.tenant_id)

@@ -18,6 +18,7 @@ from apps.execution.orchestration.variables import gather_bound_values, gather_v
 from apps.execution.orchestration.verify_runs import is_chosen
 from apps.execution.worker import jobs, table_lists
 from apps.execution.worker.heartbeat import Heartbeat
+from apps.execution.worker.postponed_tables import postpone_failed
 from apps.nodes.models import LISTING, Node
 from apps.runs.models import DRY_SCOPES
 
@@ -62,7 +63,7 @@ def list_tables(loop: Node, heartbeat: Heartbeat) -> Listing:
         del job.monitor.warnings[:warned]  # They stay in the log. Otherwise every run would end as Warning.
     own = {item["table"] for item in alone}
     logged = {item["table"]: item for item in items if item["table"] not in own}
-    alone = [item for item in alone if is_wanted(loop, item)]
+    alone = postpone_failed(loop, [item for item in alone if is_wanted(loop, item)])
     if loop.run.only_tables and not any(is_wanted(loop, item) for item in last["tables"]):
         return Listing(alone)
     if is_changed:

@@ -59,6 +59,8 @@ def execute(
                     stop_run(member=member, run=current)
             progress.show(current)
 
+        if started.follows and started.follows.is_active:
+            progress.say(f"Waiting for run {started.follows_id} to end.")
         ended = run_in_foreground(started, on_progress=show)
     progress.print_summary(ended)
     return ended

@@ -11,8 +11,10 @@ from apps.execution.actions.delete import QUIET_POLLS_AT_ONCE
 from apps.execution.actions.reset import reset_workflow
 from apps.execution.actions.verify import start_verify
 from apps.execution.triggers import schedule as scheduling
+from apps.execution.worker.foreground import run_in_foreground
 from apps.monitoring.models import Rollup, Share
 from apps.monitoring.rollups import rebuild, update_rollups
+from apps.nodes.models import Node
 from apps.ops.retention import work_on_retention
 from apps.permissions.members import command_line_member
 from apps.runs.latest import find_latest_runs
@@ -24,7 +26,7 @@ from tests.support.api import make_client
 from tests.support.cast import apply, reload
 from tests.support.pages import client_for
 from tests.support.programs import free_port
-from tests.support.running import start, work_off
+from tests.support.running import run_now, start, work_off
 
 STREAM = """
     name: mirror
@@ -177,3 +179,27 @@ def test_a_refused_stream_records_one_skipped_run(acme, stream, fire):
 
     assert fire().status == "skipped"
     assert fire() is None
+
+
+def test_polls_put_off_a_table_that_failed_slowly(acme, stream, shop, warehouse, poll):
+    shop.execute("CREATE TABLE notes (id int PRIMARY KEY, text text); INSERT INTO notes VALUES (1, 'x')")
+    apply(acme, STREAM.replace("log}", "log, tables: {notes: {cast: {text: integer}}}}"))
+
+    def poll_after(took):
+        Node.objects.filter(label="public.notes").update(duration=took)
+        shop.execute("UPDATE orders SET total = total + 1")
+        run = poll()
+        return run.error_code, run.failed, run.updated, run.is_routine, "Run Now" in run.error
+
+    code = poll().error_code
+    assert poll_after(timedelta()) == (code, 1, 3, True, False)
+    assert poll_after(timedelta(minutes=1)) == poll_after(timedelta()) == (code, 0, 3, True, True)
+    assert run_now(stream).failed == 1
+
+
+def test_a_command_stops_a_poll_that_no_worker_is_left_to_finish(stream, fire):
+    left = fire()
+
+    run = run_in_foreground(start(stream, foreground=True))
+
+    assert (reload(left).status, run.status, run.loaded) == ("cancelled", "success", 5)
