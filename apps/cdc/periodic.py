@@ -11,8 +11,6 @@ from apps.core.db.outages import contained
 from apps.core.time_budget import time_budget
 
 BUDGET_SECONDS = 0.2
-# Other wake-ups may keep the queue from ever being empty, but an agent that is down must build no backlog.
-MAX_WAITING = 10
 
 
 @periodic.register
@@ -27,6 +25,6 @@ def watch_slots() -> None:
             review(subscription)
     due = Subscription.objects.filter(check_at__lte=database_now()).order_by()
     for agent in due.values_list("agent", flat=True).distinct():
-        queue = f"settle.{agent}"  # No load runs on its processes.
-        if (waiting := broker.count_messages(queue)) is not None and waiting < MAX_WAITING:
+        queue = f"guard.{agent}"  # The recovery worker reads it, and runs no load.
+        if broker.count_messages(queue) == 0:
             broker.send("apps.cdc.tasks.check_slots", queue, agent, 1)

@@ -50,7 +50,8 @@ def work(ready: Ready, queue: str, concurrency: str, spares: str = "0") -> None:
         Pool.start_spare = Spares(agent, limit=int(spares)).start_if_needed
     worker = app.Worker(
         hostname=f"{queue}.{os.getpid()}@{socket.gethostname()}",
-        queues=[queue],
+        # The guard has a queue of its own, since alerts are sent only when the recovery queue is empty.
+        queues=[queue, f"guard.{agent}"] if kind == "settle" else [queue],
         pool=Pool,
         concurrency=int(concurrency),
         quiet=True,
