@@ -24,7 +24,9 @@ def check_slots(now: datetime) -> None:
         _report_releases(live, now)
         recovery = "No slot retains half of its limit any more."
         _follow(Kind.RETAINED_WAL, live, lambda one: _explain_risk(one, now), recovery, now)
-        _follow(Kind.SLOT_LEFT, left, _explain_leftover, "The slot has gone, or was forgotten.", now)
+        _follow(
+            Kind.SLOT_LEFT, left, _explain_leftover, "The slot has gone, is in use, or was forgotten.", now
+        )
         for one in left:
             if one.has_news and not one.workflow:  # An incident needs a workflow.
                 tell_site(Kind.SLOT_LEFT, one.tenant_slug, one.slot, _explain_leftover(one), now)
@@ -81,11 +83,5 @@ def _explain_risk(one: Subscription, now: datetime) -> str:
 
 
 def _explain_leftover(one: Subscription) -> str:
-    slot = f"slot {one.slot} in {one.source['name']}"
-    if one.is_stray:
-        return f"The restored backup has no record of the {slot}. A site admin finds it under Leftover slots."
-    return (
-        f"The {slot} is not needed, since {one.retired_because}, but Towpath has not been able to release "
-        "it, and it retains WAL. Towpath keeps trying. If nothing else will read it, the database's owner "
-        f"can run: {' '.join(one.drop_sql.splitlines())}"
-    )
+    size = f" It last retained {format_size(one.retained)}." if one.retained else ""
+    return f"{one.explain_leftover()}{size} {one.drop_advice}"

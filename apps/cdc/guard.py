@@ -59,7 +59,7 @@ def start_checks(subscriptions: QuerySet[Subscription], *, if_due: bool = True) 
 
 
 def check_now(subscriptions: QuerySet[Subscription]) -> list[str]:
-    """Check these subscriptions, and return a warning for each unneeded slot that may still be there."""
+    """Check these subscriptions, and return a warning for each unneeded slot that is left."""
     ids = list(subscriptions.values_list("pk", flat=True))
     if not ids:
         return []
@@ -69,10 +69,10 @@ def check_now(subscriptions: QuerySet[Subscription]) -> list[str]:
             thread.join(2 * ANSWER_SECONDS)
     for thread in start_checks(chosen, if_due=False):
         thread.join(2 * ANSWER_SECONDS)
+    retrying = "Towpath keeps trying while its scheduler and a worker run."
     return [
-        f"The replication slot {one.slot} could not be released, and keeps WAL at its source. {one.problem} "
-        "Towpath keeps trying while its scheduler and a worker run."
-        for one in chosen.filter(retired_at__isnull=False).exclude(problem="")
+        f"{one.explain_leftover()} {one.drop_advice if one.is_stray else f'{one.problem} {retrying}'}"
+        for one in chosen.leftovers()
     ]
 
 
@@ -94,14 +94,16 @@ def _check(pk: int) -> None:
     if (subscription := own.first()) is None:
         return
     # What the source says applies only while no run has taken the subscription up again, or retired it.
-    same = own.filter(retired_at=subscription.retired_at)
+    same = own.filter(retired_at=subscription.retired_at, is_stray=subscription.is_stray)
     if not subscription.has_slot:
         same.exclude(retired_at=None).delete()
         return
     may_return = bool(subscription.retired_at) and _may_make_slot(subscription)
     try:
         with _open_log(subscription) as log:
-            if subscription.retired_at:
+            if subscription.is_stray:
+                _watch_stray(subscription, same, log)
+            elif subscription.retired_at:
                 log.release()
                 _conclude_release(subscription, same, may_return=may_return)
             else:
@@ -123,16 +125,25 @@ def _conclude_release(subscription: Subscription, same: QuerySet[Subscription], 
     if may_return:
         same.update(problem="", retained=None, measured_at=database_now())
         return
+    # An owner's slot is watched until the owner drops it, unless it was never found.
+    stays = subscription.is_owners and (subscription.synced_at or subscription.retained is not None)
     with transaction.atomic():
-        if same.delete()[0] and (subscription.synced_at or not subscription.is_owners):
+        is_same = same.update(is_stray=True, problem="") if stays else same.delete()[0]
+        if is_same and (subscription.synced_at or not subscription.is_owners):
             _record_release(subscription, subscription.retired_because)
+
+
+def _watch_stray(subscription: Subscription, same: QuerySet[Subscription], log: "ChangeLog") -> None:
+    if (found := log.measure()) is None:
+        same.delete()
+        return
+    same.update(retained=found.bytes, measured_at=database_now(), problem="")
+    if (subscription.retained or 0) <= subscription.max_retained < found.bytes:
+        same.update(has_news=True)
 
 
 def _enforce_limit(subscription: Subscription, same: QuerySet[Subscription], log: "ChangeLog") -> None:
     found = log.measure()
-    if found is None and subscription.is_stray:
-        same.delete()
-        return
     same.update(retained=found and found.bytes, measured_at=database_now(), problem="")
     if found and found.bytes > subscription.max_retained:
         reason = (
@@ -146,7 +157,7 @@ def _enforce_limit(subscription: Subscription, same: QuerySet[Subscription], log
         with transaction.atomic():
             same.update(retained=None, released_at=database_now(), released_because=reason, has_news=True)
             _record_release(subscription, f"it retained {found.bytes:,} bytes, past its limit")
-    elif not subscription.is_stray:
+    else:
         log.unpublish_keyless()
 
 
@@ -170,7 +181,7 @@ def _open_log(subscription: Subscription) -> Iterator["ChangeLog"]:
 
     endpoint, monitor = _load_source(subscription), Monitor()
     options = LogOptions(**subscription.options)
-    if subscription.retired_at and not subscription.synced_at:
+    if subscription.retired_at and not (subscription.synced_at or subscription.is_stray):
         # An owner's slot that Towpath has never read may have been named by mistake, and is left as it is.
         options = replace(options, slot="")
     db.connection.close()  # Sources that hang must not use up the portal's connections.

@@ -19,8 +19,11 @@ class SubscriptionQuerySet(RestrictedQuerySet["Subscription"]):
     def live(self) -> Self:
         return self.filter(retired_at=None, is_stray=False)
 
+    def releasing(self) -> Self:
+        return self.filter(retired_at__isnull=False, is_stray=False)
+
     def leftovers(self) -> Self:
-        """Return those whose slot no step uses, and that Towpath has not managed to drop."""
+        """Return those whose slot no step uses, and that Towpath may not drop or has not managed to."""
         is_late = models.Q(retired_at__lt=timezone.now() - LEFTOVER_AFTER)
         has_failed = models.Q(retired_at__isnull=False, problem__gt="")
         return self.filter(is_late | has_failed | models.Q(is_stray=True), has_slot=True)
@@ -44,7 +47,8 @@ class Subscription(models.Model):
     has_slot = models.BooleanField()  # MySQL keeps no log for a reader's sake.
     # For a slot that the database's owner made: a hash of its name and server, whatever address leads there.
     owners_key = models.CharField(max_length=64, blank=True)
-    is_stray = models.BooleanField(default=False)  # found after a restore, and claimed by no step so far
+    # No step reads it, and it is only measured: its owner made it, or it was found after a restore.
+    is_stray = models.BooleanField(default=False)
 
     # How to reach it.
     location = models.TextField()
@@ -113,9 +117,25 @@ class Subscription(models.Model):
     def drop_sql(self) -> str:
         """What the database's owner can run in Towpath's place."""
         statements = [f"SELECT pg_drop_replication_slot('{self.slot}');"]
-        if not self.options["publication"]:
+        if not (self.options["publication"] or (self.is_owners and self.is_stray)):
             statements.append(f"DROP PUBLICATION IF EXISTS {self.options['name']};")
         return "\n".join(statements)
+
+    @property
+    def drop_advice(self) -> str:
+        return f"If nothing will read it, the database’s owner can run: {' '.join(self.drop_sql.split())}"
+
+    def explain_leftover(self) -> str:
+        slot = f"The replication slot {self.slot} in {self.source['name']}"
+        if not self.retired_at:
+            return (
+                f"{slot} is not in the restored backup. Towpath does not drop it, since another site may be "
+                "using it, so it retains WAL without limit until its workflow runs or someone drops it."
+            )
+        unneeded = f"{slot} is no longer needed, since {self.retired_because}."
+        if self.is_stray:
+            return f"{unneeded} The database’s owner made it, so it stays, and retains WAL without limit."
+        return f"{unneeded} It retains WAL until Towpath manages to release it."
 
 
 def copy_source(connection: Connection) -> dict[str, Any]:
@@ -124,10 +144,8 @@ def copy_source(connection: Connection) -> dict[str, Any]:
     return {"source": source, "sealed_secrets": connection.sealed_secrets}
 
 
-def _follow_connection(instance: Connection, created: bool = False, **details: Any) -> None:
+def _follow_connection(instance: Connection, **details: Any) -> None:
     """Keep up with a new password, even if the connection is deleted before the guard looks again."""
-    if created:
-        return
     own = Subscription.objects.filter(tenant=instance.tenant_id)
     if own.update(reviewed_version=None):
         there = own.filter(location=instance.location, has_slot=True).values_list("pk", "source")

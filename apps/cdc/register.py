@@ -9,7 +9,7 @@ from django.db import IntegrityError, transaction
 from django.db.models import Case, F, Q, QuerySet, When
 
 from apps.cdc import guard
-from apps.cdc.models import SOURCE_FIELDS, Subscription, copy_source
+from apps.cdc.models import SOURCE_FIELDS, Subscription, SubscriptionQuerySet, copy_source
 from apps.cdc.review import digest, hash_settings, retire, review
 from apps.connections.encryption import encrypt
 from apps.connections.models import Connection
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from apps.engine.cdc.log import LogOptions
 
 
-def filter_stream(workflow: Workflow, stream: str) -> QuerySet[Subscription]:
+def filter_stream(workflow: Workflow, stream: str) -> SubscriptionQuerySet:
     """Return the subscriptions of one step. `stream` is as in `Job.stream`."""
     return Subscription.objects.filter(workflow=workflow, stream=stream.removeprefix(workflow.stream_prefix))
 
@@ -47,7 +47,7 @@ def register_log(node: Node, job: Job, options: "LogOptions") -> None:
     retire(former, "its step's source, target or `log` changed")
     # The guard would otherwise wait for this very node to end, and then release the slot a second time.
     former.filter(retired_at__gte=node.started_at).update(retired_at=node.started_at - timedelta.resolution)
-    guard.check_now(former)
+    guard.check_now(former.releasing())
     values: dict[str, Any] = {
         "tenant_id": node.tenant_id,
         "tenant_slug": node.run.tenant.slug,
@@ -66,6 +66,7 @@ def register_log(node: Node, job: Job, options: "LogOptions") -> None:
         "check_at": database_now(),
         **dict.fromkeys(("reviewed_version", "retired_at", "synced_at")),
         "retired_because": "",
+        "is_stray": False,
         "has_news": False,
     }
     if options.slot:
@@ -110,7 +111,8 @@ def _free_owners_slot(node: Node, values: Mapping[str, Any], former: QuerySet[Su
     holders = holders.exclude(workflow=node.workflow, step=node.step, retired_at__isnull=False)
     for holder in holders:
         review(holder)
-    guard.check_now(holders.filter(retired_at__isnull=False))
+    guard.check_now(holders.releasing())
+    Subscription.objects.filter(owners_key=values["owners_key"], is_stray=True).delete()
     # The step's former address may never answer again.
     former.filter(owners_key=values["owners_key"]).update(owners_key="")
 

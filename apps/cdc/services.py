@@ -14,18 +14,22 @@ from apps.workflows.models import Workflow
 
 
 def release_for_reset(workflow: Workflow) -> list[str]:
-    """Drop a workflow's slots now, and return a warning for each that is still there."""
-    retire(workflow.subscriptions.all(), "its workflow was reset")
-    return guard.check_now(workflow.subscriptions.all())
+    """Drop a workflow's slots now, and return a warning for each that is still there.
+
+    An owner's slot cannot be dropped, so it stays within the step's limit instead.
+    """
+    own = Subscription.objects.filter(workflow=workflow, options__slot="")
+    retire(own, "its workflow was reset")
+    return guard.check_now(own)
 
 
 def release_unneeded(tenant_ids: Iterable[int]) -> list[str]:
     """Drop the slots that a command has just made needless, and return a warning for each that is left."""
-    unreviewed = list(Subscription.objects.filter(UNREVIEWED, tenant__in=tenant_ids))
-    for subscription in unreviewed:
+    own = Subscription.objects.filter(tenant__in=tenant_ids)
+    for subscription in own.filter(UNREVIEWED):
         review(subscription)
-    changed = Subscription.objects.filter(pk__in=[one.pk for one in unreviewed])
-    return guard.check_now(changed.filter(retired_at__isnull=False))
+    # The scheduler may have retired some first. A source that has failed before would only delay the command.
+    return guard.check_now(own.releasing().filter(problem=""))
 
 
 def retire_other_items(workflow: Workflow, start: str, keys: Collection[str]) -> None:
@@ -41,8 +45,8 @@ def describe_release(workflow: Workflow) -> list[str]:
     slots = list(workflow.subscriptions.live().filter(has_slot=True))
     own = ", ".join(sorted({one.source["name"] for one in slots if not one.is_owners}))
     sentences = [
-        f"The replication slot {one.slot} in {one.source['name']} is advanced, but not dropped, since the "
-        "database’s owner made it. Towpath stops watching it until the next run, and it still retains WAL."
+        f"The replication slot {one.slot} in {one.source['name']} is not dropped, since the database’s "
+        "owner made it. It goes on retaining WAL."
         for one in slots
         if one.is_owners
     ]

@@ -28,7 +28,7 @@ LIST_SLOTS = """
 def adopt_strays() -> Iterator[str]:
     """Have the guard watch each such slot until a run claims it, and yield notes for the admin.
 
-    It is dropped only past the default limit, since it may be in use by another site.
+    It is never dropped, since its name does not say whose it is: another site or tenant may be using it.
     """
     for connection in list(Connection.objects.filter(scheme__in=POSTGRESQL.schemes).select_related("tenant")):
         place, monitor = f"{connection.tenant.slug}/{connection}", Monitor()

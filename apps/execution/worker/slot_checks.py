@@ -30,5 +30,4 @@ class SlotChecks:
     def end(self) -> None:
         """Drop the slots that the run has found needless, or has made although its workflow was archived."""
         if self._own.exists():
-            guard.check_now(self._own.filter(retired_at__isnull=False, problem=""))
             release_unneeded([self.run.tenant_id])

@@ -197,8 +197,15 @@ def test_a_slot_is_dropped_after_its_connection_and_workflow_have_gone(
     # A restored database finds the slot that its backup lacked, and the next run claims it.
     Subscription.objects.all().delete()
     assert (len(list(adopt_strays())), list(adopt_strays())) == (1, [])
+    sweep_alerts()
+    # It may be another site's, so past the limit it is only reported again.
+    Delivery.objects.all().delete()
+    Subscription.objects.update(max_retained=1)
     guard_slots()
-    assert Subscription.objects.leftovers().get().retained is not None
+    assert (len(list_made(shop)), "It last retained" in Delivery.objects.get().events[0]["reason"]) == (
+        2,
+        True,
+    )
     assert run_now(mirror).status == "no_work"
     slot = Subscription.objects.get()
     Delivery.objects.all().delete()
@@ -210,6 +217,11 @@ def test_a_slot_is_dropped_after_its_connection_and_workflow_have_gone(
         member=admin, connection=connection, url=connection.display_url, password=password
     )
     delete_connection(member=admin, connection=connection)
+    assert reload(slot).sealed_secrets
+    # A connection that is added in its place gives the slot its password too.
+    Subscription.objects.update(sealed_secrets="")
+    connect(acme, "shop", connection.display_url.replace("@", f":{password}@"))
+    delete_connection(member=admin, connection=Connection.objects.get(name="shop"))
     key = Fernet.generate_key().decode()
     settings.TOWPATH_ENCRYPTION_KEYS = [key, *settings.TOWPATH_ENCRYPTION_KEYS]
     reencrypt_secrets()
@@ -236,7 +248,9 @@ def test_a_slot_is_dropped_after_its_connection_and_workflow_have_gone(
     assert (list_made(shop), Subscription.objects.count()) == ([], 0)
 
 
-def test_an_owners_slot_has_one_reader_and_is_never_dropped(acme, globex, shop, warehouse, tmp_path):
+def test_an_owners_slot_has_one_reader_and_is_watched_until_its_owner_drops_it(
+    acme, globex, shop, warehouse, tmp_path, command
+):
     slot = f"own_{shop.info.dbname}".lower()
     shop.execute("CREATE PUBLICATION own FOR TABLE orders")
     shop.execute("SELECT pg_create_logical_replication_slot(%s, 'pgoutput')", [slot])
@@ -253,10 +267,21 @@ def test_an_owners_slot_has_one_reader_and_is_never_dropped(acme, globex, shop, 
     refused = run_now(other)
     assert (refused.error_code, "acme" in refused.error) == ("slot_in_use", False)
 
-    archive_workflow(member=command_line_member(acme), workflow=mirror)
+    command("reset mirror --yes")
+    assert Subscription.objects.live().get().slot == slot  # So its limit still applies.
+
+    assert f"pg_drop_replication_slot('{slot}')" in command("workflow archive mirror")
+    Subscription.objects.update(max_retained=0)
     guard_slots()
     assert (list_made(shop), AuditEvent.objects.filter(action="slot.advance").count()) == ([slot, "own"], 1)
-    assert run_now(other).loaded == 3
+    assert "owner made it, so it stays" in list_open()["slot_left"]
+    assert (run_now(other).loaded, Subscription.objects.get().workflow) == (3, other)
+
+    archive_workflow(member=command_line_member(globex), workflow=other)
+    guard_slots()
+    shop.execute("SELECT pg_drop_replication_slot(%s)", [slot])
+    guard_slots()
+    assert (Subscription.objects.count(), list_open()) == (0, {})
 
 
 def test_the_scheduler_wakes_the_workflows_agent_and_a_hung_source_delays_no_other(
@@ -271,7 +296,7 @@ def test_the_scheduler_wakes_the_workflows_agent_and_a_hung_source_delays_no_oth
         due = timezone.now() - timedelta(hours=1)
         hung = add_subscription(None, is_stray=True, source=source, check_at=due, agent="far")
         periodic.watch_slots()
-        assert sorted(sent) == ["settle.default", "settle.far"]
+        assert sorted(sent) == ["guard.default", "guard.far"]
 
         threads = guard.start_checks(Subscription.objects.all())
         wait_for(lambda: reload(healthy).measured_at)
