@@ -136,7 +136,7 @@ class WriteAheadLog(ChangeLog):
         for position in set(starts.values()):
             if reason := self.explain_lost(position):
                 changes.lose(reason)
-        if not (slot and publication) or status.is_standby:
+        if not (slot and publication) or status.is_standby or self._was_advanced(slot.confirmed):
             changes.lose(MOVED)
             return self._skip(starts, changes)
         places, end = self._places, wait_for_flush(self.source, status)
@@ -166,6 +166,10 @@ class WriteAheadLog(ChangeLog):
             and all(one.is_logged for family in self._families.values() for one in family.members),
         )
 
+    def _was_advanced(self, confirmed: int) -> bool:
+        """Return whether the slot may have passed the commit of a write that began after `prepare`."""
+        return bool(self._prepared and confirmed > self._prepared.status.flushed)
+
     def _decode(self, publication: str, end: int, decoder: Decoder) -> str:
         """Return why the stretch could not be read whole, or ""."""
         try:
@@ -176,7 +180,7 @@ class WriteAheadLog(ChangeLog):
             return UNDECODABLE[error.code]
         # Someone may have moved the slot since the snapshot.
         confirmed = self.slot.read_confirmed()
-        if not confirmed or any(place.lsn < confirmed for place in self._places):
+        if not confirmed or self._was_advanced(confirmed) or any(one.lsn < confirmed for one in self._places):
             return MOVED
         decoder.unseen = {commit for commit in decoder.unseen if commit[0] >= confirmed}
         return ""

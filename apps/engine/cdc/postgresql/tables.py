@@ -36,11 +36,14 @@ TYPES = """
         WHERE attrelid = typrelid AND attnum > 0
     ) parts(part)
 """
+# The table, and those of which it is a partition.
+LINEAGE = "ARRAY(SELECT relid::oid FROM pg_partition_ancestors(c.oid)) || c.oid"
 # The xmin of a catalog row shows even a change that was taken back, or a rewrite to the same type.
 DEFINITION = f"""
     concat_ws('/', (SELECT md5(string_agg(concat(attnum, ' ', xmin), ',' ORDER BY attnum))
                     FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0),
-              (SELECT string_agg(xmin::text, ',' ORDER BY inhseqno) FROM pg_inherits WHERE inhrelid = c.oid),
+              ARRAY(SELECT (SELECT string_agg(xmin::text, ',' ORDER BY inhseqno) FROM pg_inherits
+                            WHERE inhrelid = heir) FROM unnest({LINEAGE}) heir ORDER BY heir),
               CASE WHEN c.oid = root THEN ({TYPES}) END)
 """
 # Names are looked up by joins, since to_regclass would look past the snapshot.
@@ -61,8 +64,7 @@ DESCRIBE = f"""
            {{definition}},
            ARRAY(SELECT ARRAY[objid::bigint, refobjid::bigint, xmin::text::bigint] FROM pg_depend
                  WHERE classid = c.tableoid AND refclassid = n.tableoid AND objsubid = 0
-                   AND objid = ANY(ARRAY(SELECT relid::oid FROM pg_partition_ancestors(c.oid)) || c.oid)
-                 ORDER BY objid),
+                   AND objid = ANY({LINEAGE}) ORDER BY objid),
            ARRAY(SELECT relid::oid FROM pg_partition_ancestors(c.oid) WHERE relid <> c.oid),
            CASE WHEN current_setting('track_counts')::bool THEN concat_ws(
                ' ', pg_stat_get_tuples_inserted(c.oid), pg_stat_get_tuples_updated(c.oid),

@@ -155,6 +155,14 @@ def test_rows_of_partitions_and_heirs_count_for_their_table(postgres, follow):
     postgres.run("TRUNCATE twig")
     assert [reader.poll() for reader in readers] == [{"tree": "it was truncated"}] + [{"tree": "altered"}] * 2
 
+    # For a while, nothing above this partition was published.
+    twig = follow(postgres, "twig", publication="by_leaf")
+    twig.poll()
+    assert twig.poll("""
+        ALTER TABLE tree DETACH PARTITION high; INSERT INTO twig VALUES (12, 'd');
+        ALTER TABLE tree ATTACH PARTITION high DEFAULT
+    """) == {"twig": "altered"}
+
 
 def test_a_database_in_another_encoding_is_replicated(steps, postgres_server, postgres, make_store, sqlite):
     url = f"{postgres.url}_latin"

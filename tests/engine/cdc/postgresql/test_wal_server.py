@@ -110,6 +110,14 @@ def test_a_commit_that_the_slot_has_passed_and_no_snapshot_holds_yet_arrives(sho
             assert outcome in str(reader.poll())
         assert reader.poll() == {"t": ENDED}
 
+    log = reader.log
+    log.prepare(reader.names)
+    with awaiting_standby(shop, "INSERT INTO t VALUES (2)"):  # too late for the run to have seen it open
+        reader.log.release()
+        log.open_snapshot(reader.names)
+        reader.read(log)
+    assert "dropped or moved on" in reader.poll()
+
 
 def test_an_idle_slot_keeps_no_wal_and_an_invalidated_one_is_replaced(shop, follow):
     reader = follow(shop, "t")
