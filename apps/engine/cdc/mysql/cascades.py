@@ -15,6 +15,7 @@ REFERENCES = (
     "lower(column_name), lower(referenced_column_name)"
 )
 PASSIVE = ("RESTRICT", "NO ACTION")
+_ON_COLUMNS = re.compile(r"GRANT [A-Z_, ]+\(")
 
 
 @dataclass
@@ -40,8 +41,11 @@ class Cascades:
             children = self.keys.keys() - seen
             seen |= children
         self.definitions |= read_definitions(server, seen - definitions.keys())
-        # The user cannot see these parents, and so neither the foreign keys that they may have.
-        self.hidden = sorted(seen - self.definitions.keys(), key=str)
+        # The user cannot see all columns of these tables, and so neither the foreign keys that they may have.
+        hidden = seen - self.definitions.keys()
+        if any(_ON_COLUMNS.match(grant) for grant in server.list_grants()):
+            hidden |= {table for table in seen if not self._show_create(table)}
+        self.hidden = sorted(hidden, key=str)
 
     def _read_keys(self, children: Collection[TableName]) -> None:
         found: dict[tuple[TableName, str], ForeignKey] = {}
@@ -85,19 +89,21 @@ class Cascades:
 
     def _find_rule(self, key: ForeignKey, event: str) -> str:
         """Return what a foreign key does, or "" if that is unknown."""
-        if key.child not in self._statements:
-            # MariaDB's referential_constraints shows nothing to a user who may only SELECT.
-            try:
-                self._statements[key.child] = self.server.session.query(f"SHOW CREATE TABLE {key.child.sql}")[
-                    0
-                ][1]
-            except StepError as error:
-                if error.code not in ("insufficient_privilege", "undefined_table"):
-                    raise
-                self._statements[key.child] = ""
+        # MariaDB's referential_constraints shows nothing to a user who may only SELECT.
         rule = "(?:CASCADE|SET NULL|SET DEFAULT|RESTRICT|NO ACTION)"
         line = rf"^  CONSTRAINT {re.escape(backquote(key.name))} FOREIGN KEY .*\)((?: ON \w+ {rule})*),?$"
-        if not (found := re.search(line, self._statements[key.child], re.MULTILINE)):
+        if not (found := re.search(line, self._show_create(key.child), re.MULTILINE)):
             return ""
         stated = re.search(f"ON {event} ({rule})", found[1])
         return stated[1] if stated else "RESTRICT"
+
+    def _show_create(self, table: TableName) -> str:
+        """Return a table's definition, or "" if the user has no right to the table as a whole."""
+        if table not in self._statements:
+            try:
+                self._statements[table] = self.server.session.query(f"SHOW CREATE TABLE {table.sql}")[0][1]
+            except StepError as error:
+                if error.code not in ("insufficient_privilege", "undefined_table"):
+                    raise
+                self._statements[table] = ""
+        return self._statements[table]

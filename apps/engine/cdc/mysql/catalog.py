@@ -1,6 +1,6 @@
 """Describes tables as far as reading their changes needs, in a few statements for any number of them."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any
@@ -75,6 +75,17 @@ def read_definitions(server: Server, tables: Collection[TableName]) -> dict[Tabl
         if table in found:
             found[table].primary_key.append(name)
     return found
+
+
+def find_merged(server: Server, definitions: Mapping[TableName, Definition]) -> set[TableName]:
+    """Return the tables that may be part of a MERGE table, whose name the log gives in place of theirs."""
+    parts = {table for table, definition in definitions.items() if definition.engine.lower() == "myisam"}
+    sql = "SELECT 1 FROM information_schema.tables WHERE engine = 'MRG_MyISAM' AND table_schema = {} LIMIT 1"
+    session, schemas = server.session, {table.schema for table in parts}
+    merging = {
+        one for one in schemas if session.send(sql.format(session.render_literal(one)).encode()).rowcount
+    }
+    return {table for table in parts if table.schema in merging}
 
 
 def select(

@@ -21,7 +21,8 @@ from apps.engine.errors import StepError
 
 STOP, ROTATE, FORMAT_DESCRIPTION, TRANSACTION_PAYLOAD = 3, 4, 15, 40
 CRASH = -1  # in place of the stop or the rotation with which a file should end
-HEARTBEATS = (27, 41)
+# Heartbeats, and the start of encryption, which MariaDB sends wherever in a file the stream begins.
+OUT_OF_PLACE = (27, 41, 164)
 ARTIFICIAL = 0x20  # the flag of an event that is not in the file
 # Its time, type, server id, size, end and flags.
 HEADER = Struct("<IBIIIH")
@@ -98,9 +99,12 @@ def _dump(session: Session, log: BinlogPosition, start: Place) -> Iterator[Event
                 checksum = 4 if packet[-5] == 1 else 0
                 offset = max(offset, FIRST_OFFSET + size)
                 yield kind, at, (number, offset), b""
-            elif not (flags & ARTIFICIAL or kind in HEARTBEATS):
+            elif not (flags & ARTIFICIAL or kind in OUT_OF_PLACE):
                 # Offsets wrap round, and since 11.4 MariaDB gives none inside a transaction.
-                offset += (ends - offset) % OFFSETS if ends else size
+                step = (ends - offset) % OFFSETS if ends else size
+                if step >= OFFSETS // 2:  # It ends before the last one, and would pass for the log's end.
+                    raise LogUnreadable
+                offset += step
                 yield kind, at, (number, offset), packet[20 : size + 1 - checksum]
                 has_stopped = kind == STOP
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from apps.engine.cdc.changed_keys import ChangedKeys
 from apps.engine.cdc.log import ChangeLog, LoggedTable, Position, Requirement, Stretch
 from apps.engine.cdc.mysql.cascades import Cascades
-from apps.engine.cdc.mysql.catalog import LOGGED_ENGINES, read_definitions
+from apps.engine.cdc.mysql.catalog import LOGGED_ENGINES, find_merged, read_definitions
 from apps.engine.cdc.mysql.events import Event, LogUnreadable, read_events
 from apps.engine.cdc.mysql.position import SLACK_SECONDS, BinlogPosition, Place
 from apps.engine.cdc.mysql.requirements import list_requirements
@@ -53,6 +53,8 @@ class BinaryLog(ChangeLog):
         self._definitions = read_definitions(server, tables)
         unlogged = "" if server.logs_replicated_changes else server.variables.get("gtid_slave_pos", "")
         logged = {name: definition.describe(unlogged) for name, definition in self._definitions.items()}
+        for table in find_merged(server, self._definitions):
+            logged[table] = replace(logged[table], obstacle="it may be written through a MERGE table")
         if self._is_readable and any(server.filters):
             cascades = Cascades(server, self._definitions)
             for parent in (parent for parent in cascades.keys if not server.logs_schema(parent.schema)):
@@ -139,17 +141,13 @@ class BinaryLog(ChangeLog):
             return
         try:
             with closing(self._read(self.server.logged, end)) as events:
-                for database, statement in (
-                    read_query(one[0], one[3]) for one in events if one[0] in QUERIES
-                ):
-                    names = find_changed(statement, database)
-                    for table in tables if names else ():
-                        if is_named(
-                            self.server, self.server.fold_table(table.schema, table.name), names or ()
-                        ):
-                            raise SourceMoved(table)
+                queries = (read_query(kind, body) for kind, _, _, body in events if kind in QUERIES)
+                names = {name for database, text in queries for name in find_changed(text, database) or ()}
         except LogUnreadable:
             raise SourceMoved(tables[0]) from None
+        for table in tables:
+            if is_named(self.server, self.server.fold_table(table.schema, table.name), names):
+                raise SourceMoved(table)
 
     def confirm(self, position: Position) -> None:
         with suppress(StepError, Stopped):

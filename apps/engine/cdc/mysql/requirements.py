@@ -13,7 +13,9 @@ from apps.engine.errors import StepError
 
 DAY_SECONDS = 86_400
 LEAST_RETENTION_SECONDS, ADVISED_RETENTION_DAYS = 3600, 7
-_MAY_STREAM = re.compile(r"GRANT [A-Z_, ]*(ALL PRIVILEGES|REPLICATION (SLAVE|REPLICA)\b)[A-Z_, ]* ON \*\.\* ")
+_GLOBAL_GRANT = r"GRANT ([A-Z_, ]*, ?)?(ALL PRIVILEGES|{})(,[A-Z_, ]*)? ON \*\.\* "
+_MAY_STREAM = re.compile(_GLOBAL_GRANT.format("REPLICATION SLAVE|REPLICATION REPLICA"))
+_MAY_MONITOR = re.compile(_GLOBAL_GRANT.format("REPLICATION CLIENT|BINLOG MONITOR"))
 
 
 def list_requirements(server: Server, tables: Sequence[TableName]) -> list[Requirement]:
@@ -64,9 +66,10 @@ def _ask_for_restart(line: str) -> str:
 
 
 def _has_grants(server: Server) -> bool:
-    is_listed = any(_MAY_STREAM.match(grant) for (grant,) in server.session.query("SHOW GRANTS"))
+    grants = server.list_grants()
+    is_listed = any(map(_MAY_STREAM.match, grants))
     if server.variables["log_bin"] != "ON":
-        return is_listed
+        return is_listed and any(map(_MAY_MONITOR.match, grants))
     # A grant may come from a role that the list does not expand.
     return server.shows_log and (is_listed or _try_streaming(server))
 

@@ -77,6 +77,9 @@ class Server:
     def read_status(self) -> dict[str, str]:
         return dict(self.session.query(f"SHOW GLOBAL STATUS WHERE Variable_name IN {STATUS}"))
 
+    def list_grants(self) -> list[str]:
+        return [grant for (grant,) in self.session.query("SHOW GRANTS")]
+
     def list_files(self) -> dict[str, int]:
         """Return the size of each file of the log."""
         return {name: int(size) for name, size, *_ in self.session.query("SHOW BINARY LOGS")}

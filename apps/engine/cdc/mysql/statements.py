@@ -19,7 +19,7 @@ _TOKEN = re.compile(
 )
 HARMLESS = (
     *("BEGIN", "COMMIT", "ROLLBACK", "SAVEPOINT", "RELEASE", "XA", "GRANT", "REVOKE"),
-    *("FLUSH", "ANALYZE", "OPTIMIZE", "INSTALL", "UNINSTALL"),
+    *("FLUSH", "OPTIMIZE", "INSTALL", "UNINSTALL"),
 )
 DEFINING = ("CREATE", "ALTER", "DROP", "RENAME", "TRUNCATE", "REPAIR")
 MODIFIERS = ("OR", "REPLACE", "TEMPORARY", "ONLINE", "OFFLINE", "IGNORE", "NO_WRITE_TO_BINLOG", "LOCAL")
@@ -49,6 +49,8 @@ def find_changed(statement: bytes, database: str) -> list[Name] | None:
         verb = next(tokens, "").upper()
     if not verb or verb in HARMLESS:
         return []
+    if verb == "ANALYZE":  # MariaDB's ANALYZE UPDATE also runs the update.
+        return [] if next(tokens, "").upper() in ("TABLE", "TABLES") else None
     if verb not in DEFINING:
         # Amazon RDS logs its own housekeeping as statements.
         head = [_unquote(token).lower() for token in islice(tokens, 3)]
@@ -81,11 +83,13 @@ def _find_defined(verb: str, tokens: list[str], database: str) -> list[Name] | N
             return _unquote(tokens[at]), _unquote(tokens[at + 2])
         return database, _unquote(tokens[at])
 
+    if verb == "TRUNCATE":
+        return [read_name(1 if words[0] == "TABLE" else 0)]
     at = next(place for place, word in enumerate(words) if word not in MODIFIERS)
     if words[at] in ("DATABASE", "SCHEMA"):
         return [(read_name(at + 1)[1], "")] if verb == "DROP" or "REPLACE" in words[:at] else []
     if words[at] not in ("TABLE", "TABLES"):
-        return [read_name(at)] if verb == "TRUNCATE" else []
+        return []
     if verb == "CREATE" and "SELECT" in words:
         return None
     if "TEMPORARY" in words[:at]:

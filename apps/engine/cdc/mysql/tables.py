@@ -83,11 +83,10 @@ class Tables:
             return
         if table.name in self.cascades.keys:
             self._follow_keys(table, change, kind, body, place)
-        for parent in self.cascades.hidden:
-            reason = f"a foreign key may have changed it through {parent}, on which the user lacks SELECT"
-            self._compare(
-                self._find_children(parent, True, self.cascades.list_referenced(parent)), reason, place
-            )
+        for hidden in self.cascades.hidden:
+            reason = f"a foreign key may have changed it, and the user lacks SELECT on all of {hidden}"
+            children = self._find_children(hidden, True, self.cascades.list_referenced(hidden))
+            self._compare([hidden, *children], reason, place)
 
     def note_defined(self, names: list[Name], place: Place) -> None:
         named = [table for table in self.followed if is_named(self.server, table, names)]

@@ -18,7 +18,7 @@ QUERIES = (2, COMPRESSED_QUERY)
 XID, LOAD_QUERY, TABLE_MAP, INCIDENT, XA_PREPARE = 16, 18, 19, 26, 38
 GTIDS = frozenset((33, 34, 42, 162))  # one of these begins each transaction
 # Markers and comments, and values for a statement that follows.
-WITHOUT_ROWS = frozenset((3, 4, 5, 9, 11, 13, 14, 17, 28, 29, 35, 36, 37, 160, 161, 163, 164))
+WITHOUT_ROWS = frozenset((3, 4, 5, 9, 11, 13, 14, 17, 28, 29, 35, 36, 37, 160, 161, 163))
 AS_STATEMENT = "a session logged a statement in place of its rows. Check its binlog_format"
 MOST_PREPARED = 100
 AFTER_ALL: Place = (2**63, 0)

@@ -9,6 +9,8 @@ import pymysql
 import pytest
 
 from apps.engine.cdc.changed_keys import ChangedKeys
+from apps.engine.cdc.mysql.events import read_events
+from apps.engine.cdc.mysql.position import BinlogPosition
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import SourceMoved, StepError, Stopped
 from tests.support.mysql import MariaDB
@@ -20,8 +22,10 @@ def count(store, name):
 
 
 @pytest.fixture(scope="module")
-def own_server():
-    with MariaDB("--lower-case-table-names=1").running() as server:
+def own_server(tmp_path_factory):
+    (keys := tmp_path_factory.mktemp("mariadb") / "keys").write_text(f"1;{'ab' * 32}\n")
+    encrypting = ("--plugin-load-add=file_key_management", f"--file-key-management-filename={keys}")
+    with MariaDB("--lower-case-table-names=1", "--encrypt-binlog", *encrypting).running() as server:
         yield server
 
 
@@ -58,6 +62,20 @@ def test_a_quiet_poll_opens_no_stream_and_costs_the_same_for_any_number_of_table
 
     assert measure(log)[:2] == ({"t0": {"1", "2"}, "t1": {"3"}}, 2)
     assert (log.stretch.transactions, log.stretch.first_commit_at) == (2, datetime.fromtimestamp(1.7e9, UTC))
+
+
+def test_events_end_where_the_server_says_when_a_file_is_read_from_its_middle(shop, tail):
+    log = tail(shop, "t")
+    start = BinlogPosition.parse(log.position)
+    shop.run("SET STATEMENT binlog_annotate_row_events = OFF FOR INSERT INTO t VALUES (1, '')")
+    number, offset = start.place
+    listed = shop.rows(f"SHOW BINLOG EVENTS IN '{start.name_file(number)}' FROM {offset}")
+    ends = [(number, end) for _, _, _, _, end, _ in listed]
+
+    with log.connect():
+        events = list(read_events(log.source.session, start, start.place, ends[-1]))
+
+    assert [place for _, _, place, _ in events] == [start.place, *ends]
 
 
 def test_a_commit_that_is_logged_but_not_yet_visible_is_not_passed(shop, tail):
@@ -255,4 +273,6 @@ def test_what_the_server_lacks_is_given_as_sql_that_fixes_it(own_server, shop, m
     with log.connect() as reading:
         assert ["`log_bin = binlog`" in one.advice for one in reading.list_requirements()] == [True]
         assert reading.open_snapshot(log.tables)[log.tables[0]].key == ["id"]
+        shop.run('REVOKE BINLOG MONITOR ON *.* FROM "it\'s"')
+        assert reading.list_requirements()[1].sql == lacking[2].sql
     own_server.restart()
