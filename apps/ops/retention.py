@@ -92,11 +92,8 @@ def _purge(tenant: Tenant) -> Iterator[bool]:
     """Remove what the tenant's periods no longer keep, and yield after each batch."""
     yield from _thin_streams(tenant)
     if days := tenant.keep_runs_days:
-        runs = _find_old(tenant, days).exclude(pk__in=_list_latest(tenant))
-        # Without its finding, an open alert would report a recovery although nobody redid the work.
-        runs = runs.exclude(pk__in=Finding.objects.filter(incident__closed_at=None).values("run"))
         alerting = Incident.objects.filter(kind=Kind.DIFFERENCES, closed_at=None).values("workflow")
-        runs = runs.exclude(
+        runs = _find_removable(tenant, days).exclude(
             pk__in=Verification.objects.outstanding().filter(workflow__in=alerting).values("run")
         )
         yield from _in_batches(tenant, runs, lambda ids, now: erase_runs(ids))
@@ -116,9 +113,8 @@ def _thin_streams(tenant: Tenant) -> Iterator[bool]:
     routine = Run.objects.filter(tenant=tenant, is_routine=True)
     if not (workflows := list(routine.order_by().values_list("workflow", flat=True).distinct())):
         return
-    old = _find_old(tenant, ROUTINE_KEPT / timedelta(days=1)).filter(is_routine=True, note="", undone_in=[])
-    old = old.exclude(pk__in=_list_latest(tenant)).exclude(
-        Exists(Incident.objects.filter(run=OuterRef("pk")))
+    old = _find_removable(tenant, ROUTINE_KEPT / timedelta(days=1)).filter(
+        ~Exists(Incident.objects.filter(run=OuterRef("pk"))), is_routine=True, note="", undone_in=[]
     )
     for workflow in workflows:
         undoable = routine.filter(CHANGED_ROWS, workflow=workflow, version__undo__gt=0)[:MAX_RUNS]
@@ -128,6 +124,12 @@ def _thin_streams(tenant: Tenant) -> Iterator[bool]:
         runs = old.filter(workflow=workflow).exclude(pk__in=kept)
         yield from _in_batches(tenant, runs, lambda ids, now: erase_runs(ids))
         merge_shares(workflow)
+
+
+def _find_removable(tenant: Tenant, days: float) -> QuerySet[Run]:
+    runs = _find_old(tenant, days).exclude(pk__in=_list_latest(tenant))
+    # Without its finding, an open alert would report a recovery although nobody redid the work.
+    return runs.exclude(pk__in=Finding.objects.filter(incident__closed_at=None).values("run"))
 
 
 def _find_old(tenant: Tenant, days: float) -> QuerySet[Run]:

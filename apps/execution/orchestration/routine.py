@@ -12,7 +12,9 @@ def is_routine(run: Run, status: str) -> bool:
     """Whether a stream's poll, which ends with this status, has nothing to say that the last run did not."""
     if status == Status.NO_WORK:
         return True
-    if status == Status.CANCELLED or _peek_schema_change(run.pk):
+    if status == Status.CANCELLED or (run.restarts and status == Status.SUCCESS):
+        return False
+    if _peek_schema_change(run.pk):
         return False
     # A load that failed rejects the same rows each time. One that committed reports them only once.
     if run.failed and run.nodes.filter(status__in=SUCCEEDED, failed__gt=0, children=None).exists():

@@ -6,9 +6,11 @@ from django.db.models import F, Sum
 from django.utils import timezone
 
 from apps.alerts import periodic
+from apps.alerts.incidents import open_incident
 from apps.alerts.models import Channel, Delivery, Incident, Rule
 from apps.execution.actions.delete import QUIET_POLLS_AT_ONCE
 from apps.execution.actions.reset import reset_workflow
+from apps.execution.actions.restart.service import restart_run
 from apps.execution.actions.verify import start_verify
 from apps.execution.triggers import schedule as scheduling
 from apps.execution.worker.foreground import run_in_foreground
@@ -115,10 +117,15 @@ def test_routine_runs_are_hidden_and_then_removed(acme, stream, shop, tenant_adm
 
     first, customer = poll(), change("UPDATE customers SET email = NULL")
     altered = change("ALTER TABLE orders ADD note text; UPDATE orders SET note = 'new'")
-    *plain, last = (change("UPDATE orders SET total = total + 1") for _ in range(4))
-    everything = [run.pk for run in (last, *reversed(plain), altered, customer, first)]
+    *plain, warned, redone, last = (change("UPDATE orders SET total = total + 1") for _ in range(5))
+    everything = [run.pk for run in (last, redone, warned, *reversed(plain), altered, customer, first)]
+    restart_run(member=tenant_admin, run=redone, node=redone.nodes.get(path="report"))
+    work_off(), tick(), update_rollups()
+    for key, run in enumerate((warned, last), 1):  # An alert names only the later one.
+        Run.objects.filter(pk=run.pk).update(work_key=key)
+        open_incident(stream, "check_warning", "A check warned.", timezone.now(), reload(run))
 
-    assert list_ids() == [altered.pk, first.pk]
+    assert list_ids() == [redone.pk, altered.pk, first.pk]
     assert list_ids("routine=true") == list_ids("workflow=mirror") == everything
     page, link = client_for(tenant_admin), f"/runs/{plain[0].pk}/"
     assert link not in page.get("/t/acme/runs/").text
@@ -133,10 +140,10 @@ def test_routine_runs_are_hidden_and_then_removed(acme, stream, shop, tenant_adm
     assert list_ids("routine=true") == everything
     age_runs(minutes=61)
     apply_retention()
-    assert list_ids("routine=true") == [last.pk, altered.pk, customer.pk, first.pk]
-    assert Share.objects.count() == 5
+    assert list_ids("routine=true") == [pk for pk in everything if pk not in {run.pk for run in plain}]
+    assert Share.objects.count() == 7
     rebuild()
-    assert Rollup.objects.aggregate(rows=Sum("loaded")) == {"rows": 5 + 2 + 3 + 4 * 3}
+    assert Rollup.objects.aggregate(rows=Sum("loaded")) == {"rows": 5 + 2 + 3 + 5 * 3}
 
 
 def test_a_failing_stream_backs_off_and_flapping_is_one_incident(acme, stream, shop, poll):
@@ -181,7 +188,7 @@ def test_a_refused_stream_records_one_skipped_run(acme, stream, fire):
     assert fire() is None
 
 
-def test_polls_put_off_a_table_that_failed_slowly(acme, stream, shop, warehouse, poll):
+def test_polls_put_off_a_table_that_failed_slowly(acme, stream, shop, poll):
     shop.execute("CREATE TABLE notes (id int PRIMARY KEY, text text); INSERT INTO notes VALUES (1, 'x')")
     apply(acme, STREAM.replace("log}", "log, tables: {notes: {cast: {text: integer}}}}"))
 
