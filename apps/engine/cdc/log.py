@@ -7,6 +7,7 @@ from datetime import datetime
 
 from apps.engine.cdc.changed_keys import ChangedKeys
 from apps.engine.connectors.database import TableName
+from apps.engine.errors import StepError
 
 # A place in one server's log, between two transactions. Only that system's `ChangeLog` can interpret it.
 Position = str
@@ -51,6 +52,14 @@ class Requirement:
     problem: str  # a sentence
     sql: str = ""  # for the database's owner to run
     advice: str = ""  # what SQL cannot do, such as restarting the server
+
+
+def refuse(connection: str, requirements: Sequence[Requirement]) -> StepError:
+    parts = (
+        part for one in requirements for part in (one.problem, one.sql and f"Run: {one.sql}", one.advice)
+    )
+    message = f"Towpath cannot follow the log of connection {connection}. {' '.join(filter(None, parts))}"
+    return StepError("log_not_ready", message)
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ def check_log(
     return {
         "can_follow": not requirements,
         "requirements": [asdict(one) for one in requirements],
-        "sql": write_script(requirements),
+        "sql": write_script(requirements, endpoint.database),
         "compared": [
             {"table": str(name), "reason": table.obstacle or "it has no key"}
             for name, table in logged.items()
@@ -39,12 +39,16 @@ def check_log(
     }
 
 
-def write_script(requirements: Sequence[Requirement]) -> str:
+def write_script(requirements: Sequence[Requirement], database: str) -> str:
     """Return the SQL to hand to the database's owner, with the rest as comments."""
 
     def comment(text: str) -> str:
         # A line break in a table's name would end the comment, and the owner would run what follows it.
         return text and f"-- {' '.join(text.split())}"
 
+    if not any(one.sql for one in requirements):
+        return ""
+    # A slot belongs to the database in which it is made, and some statements refuse to share a transaction.
+    heading = comment(f"Run each statement by itself{f', in the database {database}' if database else ''}.")
     parts = (filter(None, [comment(one.problem), one.sql, comment(one.advice)]) for one in requirements)
-    return "\n\n".join("\n".join(lines) for lines in parts) if any(one.sql for one in requirements) else ""
+    return "\n\n".join([heading, *map("\n".join, parts)])

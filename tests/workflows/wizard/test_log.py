@@ -47,12 +47,16 @@ def test_test_connection_passes_and_offers_the_sql_for_the_log(editor, acme, own
     assert api.post("/api/v1/connections/warehouse/test/").json()["log"] is None
     owner.execute(script)
     assert api.post("/api/v1/connections/crm/test/").json()["log"]["can_follow"]
+    assert draft(editor, changes="log")["log"]["can_follow"]
 
 
 def test_a_name_cannot_break_out_of_a_comment_in_the_owners_script():
-    script = write_script([Requirement("a\nDROP TABLE b;\r is not published.", "SELECT 1;", "Then\nwait.")])
+    lacking = Requirement("a\nDROP TABLE b;\r is not published.", "SELECT 1;", "Then\nwait.")
 
-    assert script.splitlines() == ["-- a DROP TABLE b; is not published.", "SELECT 1;", "-- Then wait."]
+    assert write_script([lacking], "c\nd").splitlines() == [
+        *("-- Run each statement by itself, in the database c d.", ""),
+        *("-- a DROP TABLE b; is not published.", "SELECT 1;", "-- Then wait."),
+    ]
 
 
 def test_the_wizard_follows_the_log_once_the_owner_has_run_its_sql(

@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from apps.engine.cdc.changed_keys import ChangedKeys
-from apps.engine.cdc.log import ChangeLog, LoggedTable, Position, Requirement, Stretch
+from apps.engine.cdc.log import ChangeLog, LoggedTable, Position, Requirement, Stretch, refuse
 from apps.engine.cdc.mysql.cascades import Cascades
 from apps.engine.cdc.mysql.catalog import LOGGED_ENGINES, find_merged, read_definitions
 from apps.engine.cdc.mysql.events import Event, LogUnreadable, read_events
@@ -32,9 +32,7 @@ class BinaryLog(ChangeLog):
 
     def prepare(self, tables: Sequence[TableName], joining: Sequence[TableName] = ()) -> Position:
         if lacking := self.list_requirements(tables):
-            told = " ".join(part for one in lacking for part in (one.problem, one.sql, one.advice) if part)
-            message = f"Towpath cannot follow the log of connection {self.source.endpoint.name}. {told}"
-            raise StepError("log_not_ready", message)
+            raise refuse(self.source.endpoint.name, lacking)
         return str(self.server.find_committed())
 
     def list_requirements(self, tables: Sequence[TableName] = ()) -> list[Requirement]:

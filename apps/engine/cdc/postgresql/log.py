@@ -15,7 +15,7 @@ from apps.engine.cdc.postgresql.prepare import Preparation, Prepared, drop_own, 
 from apps.engine.cdc.postgresql.publication import OwnPublication, read_version_mark
 from apps.engine.cdc.postgresql.slot import ReplicationSlot, wait_for_flush
 from apps.engine.cdc.postgresql.status import Status, read_version
-from apps.engine.cdc.postgresql.tables import Family
+from apps.engine.cdc.postgresql.tables import Family, list_guest_tables
 from apps.engine.connectors.database import TableName
 from apps.engine.connectors.postgresql.database import PostgreSQL
 from apps.engine.connectors.postgresql.used_tables import check_used
@@ -252,6 +252,9 @@ class WriteAheadLog(ChangeLog):
         if read_version(self.source) < requirements.MIN_VERSION:
             return [requirements.TOO_OLD]
         status, found = read_catalog(self.source, self.options, tables)
+        if not (tables or status.publication):
+            # Whichever tables such a user will choose, only their owner can publish them.
+            status, found = read_catalog(self.source, self.options, list_guest_tables(self.source))
         blockers = requirements.list_blockers(status, found.values())
         return (
             blockers if status.is_standby else [*blockers, *requirements.check_tables(status, found.values())]

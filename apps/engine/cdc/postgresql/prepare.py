@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
-from apps.engine.cdc.log import LogOptions
+from apps.engine.cdc.log import LogOptions, refuse
 from apps.engine.cdc.postgresql import requirements
 from apps.engine.cdc.postgresql.positions import Write
 from apps.engine.cdc.postgresql.publication import (
@@ -60,13 +60,13 @@ class Preparation:
 
     def run(self, joining: Sequence[TableName]) -> Prepared:
         if read_version(self.source) < requirements.MIN_VERSION:
-            raise requirements.refuse(self.source.endpoint.name, [requirements.TOO_OLD])
+            raise refuse(self.source.endpoint.name, [requirements.TOO_OLD])
         self._read()
         if (slot := self.status.slot) and slot.is_suitable and not slot.confirmed:
             ReplicationSlot(self.source, slot.name).wait_until_made()
             self._read()
         if blockers := requirements.list_blockers(self.status, self.families.values()):
-            raise requirements.refuse(self.source.endpoint.name, blockers)
+            raise refuse(self.source.endpoint.name, blockers)
         was_invalidated = bool(self.status.slot and self.status.slot.is_lost)
         try:
             self._drop_outdated()
@@ -174,6 +174,6 @@ def drop_own(source: PostgreSQL, options: LogOptions) -> None:
     if status.own_slot:
         ReplicationSlot(source, options.name).drop()
     if status.own_publication and status.is_standby:
-        raise requirements.refuse(source.endpoint.name, requirements.list_blockers(status, ()))
+        raise refuse(source.endpoint.name, requirements.list_blockers(status, ()))
     if status.own_publication:
         OwnPublication(source, options.name).drop()

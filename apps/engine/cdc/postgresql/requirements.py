@@ -6,7 +6,6 @@ from apps.engine.cdc.log import Requirement
 from apps.engine.cdc.postgresql.status import SHARED_PUBLICATION, Status
 from apps.engine.cdc.postgresql.tables import Family
 from apps.engine.connectors.database import quote
-from apps.engine.errors import StepError
 
 MIN_VERSION = 130_000
 MAX_LISTED = 20
@@ -14,14 +13,6 @@ TOO_OLD = Requirement(
     "Following the log needs PostgreSQL 13 or later.", advice="Upgrade the server, or use `changes: compare`."
 )
 RESTART = "Then restart the server."
-
-
-def refuse(connection: str, requirements: Sequence[Requirement]) -> StepError:
-    parts = (
-        part for one in requirements for part in (one.problem, one.sql and f"Run: {one.sql}", one.advice)
-    )
-    message = f"Towpath cannot follow the log of connection {connection}. {' '.join(filter(None, parts))}"
-    return StepError("log_not_ready", message)
 
 
 def list_blockers(status: Status, families: Collection[Family]) -> list[Requirement]:

@@ -72,6 +72,14 @@ DESCRIBE = f"""
     FROM family JOIN pg_class c ON c.oid = member JOIN pg_namespace n ON n.oid = relnamespace
     WHERE relpersistence <> 't' ORDER BY place, c.oid <> root, c.oid
 """
+READABLE = """
+    SELECT nspname, relname, pg_has_role(relowner, 'USAGE') FROM pg_class c
+    JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE relkind IN ('r', 'p') AND relpersistence = 'p' AND NOT relispartition
+      AND nspname NOT IN ('pg_catalog', 'information_schema')
+      AND has_schema_privilege(n.oid, 'USAGE') AND has_any_column_privilege(c.oid, 'SELECT')
+    ORDER BY 1, 2
+"""
 KINDS = {"v": "is a view", "m": "is a materialized view", "f": "is a foreign table"}
 
 
@@ -206,6 +214,12 @@ class Family:
         if member is self.root:
             return "it"
         return f"its {'partition' if self.root.kind == 'p' else 'child table'} {member.name}"
+
+
+def list_guest_tables(source: PostgreSQL) -> list[TableName]:
+    """Return the tables that the user may read, if it owns none of them."""
+    rows = source.query(READABLE)
+    return [] if any(is_ours for _, _, is_ours in rows) else [TableName(*row[:2]) for row in rows]
 
 
 def describe_tables(

@@ -261,7 +261,7 @@ def test_what_the_server_lacks_is_given_as_sql_that_fixes_it(own_server, shop, m
         "GRANT REPLICATION SLAVE, BINLOG MONITOR ON *.* TO `it's`@`%`;",
     ]
     for one in lacking:
-        assert f"{one.problem} {one.sql}" in raised.value.message
+        assert f"{one.problem} Run: {one.sql}" in raised.value.message
         shop.run(one.sql)
     shop.run("INSERT INTO t VALUES (1, '')")
     assert log.poll() == {"t": {"1"}}
