@@ -1,6 +1,6 @@
 """Confines a table's comparison to the keys that the log has named."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -14,7 +14,7 @@ from apps.engine.connectors.database import Condition, Database, SqlSource, Tabl
 from apps.engine.connectors.reader import CursorReader
 from apps.engine.connectors.sql.temp_tables import TempTable
 from apps.engine.definition.copy import CopySpec
-from apps.engine.load.differences import Subset
+from apps.engine.load.differences import Referrers, Subset
 from apps.engine.load.key_owners import ROW
 from apps.engine.load.plan import Plan
 from apps.engine.load.scope import match_scope
@@ -45,8 +45,7 @@ class ChangedRows:
         """`others` are the snapshot's other tables. Their row-level security is not this one's."""
         self.source, self.target, self.copy, self.changes, self.others = source, target, copy, changes, others
         self.subset: Subset | None = None
-        # If set, it is called between writing and deleting, to load the tables that refer to this one.
-        self.load_referrers: Callable[[], None] | None = None
+        self.referrers: Referrers | None = None
         self._listed: TempTable | None = None
         self._wanted: Mapping[str, Column | None] = {}
         self._columns: dict[str, Column] = {}  # as the source has them, before it suits them to the target

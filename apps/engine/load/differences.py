@@ -1,7 +1,7 @@
 """Makes a table equal to its source by writing only the rows that differ."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil
@@ -37,6 +37,14 @@ class Subset:
     table_rows: int  # the live rows of the whole table. The load brings this up to date.
 
 
+@dataclass
+class Referrers:
+    """The other tables of a transaction that applies a log. Their rows may refer to those to be deleted."""
+
+    check: Callable[[Differences, Iterable[Batch]], None]  # raises if deleting these rows would harm them
+    load: Callable[[], None] | None = None  # loads those that have changed
+
+
 def load_differences(
     guard: OwnershipGuard,
     plan: Plan,
@@ -47,12 +55,9 @@ def load_differences(
     *,
     has_marks: bool,
     subset: Subset | None = None,
-    load_referrers: Callable[[], None] | None = None,
+    referrers: Referrers | None = None,
 ) -> None:
-    """Compare the table with the source's rows, and write what differs. Equal rows are skipped.
-
-    `load_referrers` loads the tables that refer to this one. It is called if deletions should wait for that.
-    """
+    """Compare the table with the source's rows, and write what differs. Equal rows are skipped."""
     target, counts = guard.database, guard.database.monitor.counts
     among, unread = subset.among if subset else ALL_ROWS, 0
     with Differences(target, plan, has_marks=has_marks) as found:
@@ -79,20 +84,20 @@ def load_differences(
                 "gets only the last that is read, which may be another on every run. "
                 f"Name a `key` that tells them apart{advice}."
             )
-        # A key that is written must not be one that the target takes for a key that is deleted afterwards.
-        may_wait = plan.key and found.extra and (_has_exact_key(plan) or not found.missing)
-        load_referrers = load_referrers if may_wait and spec.deletes == "remove" else None
-        deletes_last = must_delete_last(plan) or load_referrers
-        if not deletes_last:
-            counts.deleted += remove_extra(guard, plan, spec, found, unread)
+        is_referred_to = referrers and (referrers.load or plan.table.refers_to_itself)
+        waits = bool(is_referred_to and plan.key and found.extra and spec.deletes == "remove")
+        if not (deletes_last := waits or must_delete_last(plan)):
+            counts.deleted += remove_extra(guard, plan, spec, found, unread, referrers)
         if plan.key:
-            _merge_changed(guard, plan, reader, rejects, found)
+            _merge_changed(guard, plan, reader, rejects, found, holds_extra=waits)
         else:
             _append_missing(guard, plan, rejects, found)
-        if load_referrers and not rejects.too_many:
-            load_referrers()
+        if waits and rejects.too_many:
+            return
+        if waits and referrers and referrers.load:
+            referrers.load()
         if deletes_last:
-            counts.deleted += remove_extra(guard, plan, spec, found, unread)
+            counts.deleted += remove_extra(guard, plan, spec, found, unread, referrers)
         if subset:
             subset.table_rows += counts.inserted + found.source.count(Outcome.RETURNED) - counts.deleted
     counts.skipped = counts.received - counts.loaded - counts.failed
@@ -114,7 +119,12 @@ def _has_exact_key(plan: Plan) -> bool:
 
 
 def remove_extra(
-    guard: OwnershipGuard, plan: Plan, spec: CopySpec, found: Differences, unread: int = 0
+    guard: OwnershipGuard,
+    plan: Plan,
+    spec: CopySpec,
+    found: Differences,
+    unread: int = 0,
+    referrers: Referrers | None = None,
 ) -> int:
     """Remove or mark the target's rows that the source lacks, as `deletes` says. Return their number.
 
@@ -136,6 +146,8 @@ def remove_extra(
     if found.target.count(Outcome.REPEATED) and (spec.deletes == "mark" or not has_addresses):
         raise refuse_repeated_key(plan)
     _check_share(plan, spec, found, found.target_rows + unread)
+    if referrers and spec.deletes == "remove" and (plan.key or found.address):
+        referrers.check(found, found.target.read(*outcomes))
     rows = found.target.read(*outcomes)
     if plan.key and not has_addresses:
         own = [name for name in plan.key if name not in plan.scope]
@@ -188,7 +200,13 @@ def _change_rows(
 
 
 def _merge_changed(
-    guard: OwnershipGuard, plan: Plan, reader: TransformedReader, rejects: Rejects, found: Differences
+    guard: OwnershipGuard,
+    plan: Plan,
+    reader: TransformedReader,
+    rejects: Rejects,
+    found: Differences,
+    *,
+    holds_extra: bool,
 ) -> None:
     outcomes = [Outcome.MISSING, Outcome.DIFFERENT, Outcome.RETURNED, Outcome.REFUSED]
     if not found.source.count(*outcomes):
@@ -202,7 +220,9 @@ def _merge_changed(
     # SQLite may hold a key in another form, which reads back the same and matches nothing.
     if _has_exact_key(plan) and guard.database.system != "sqlite":
         stage.may_have_new = bool(found.source.count(Outcome.MISSING, Outcome.REFUSED))
-    stage.load(found.source.read(*outcomes), partial(check_staged_keys, plan, found=found))
+    stage.load(
+        found.source.read(*outcomes), partial(check_staged_keys, plan, found=found, holds_extra=holds_extra)
+    )
 
 
 def _append_missing(guard: OwnershipGuard, plan: Plan, rejects: Rejects, found: Differences) -> None:

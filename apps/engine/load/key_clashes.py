@@ -11,8 +11,13 @@ from apps.engine.load.plan import Plan
 from apps.engine.load.staging import LOOSELY_MATCHED
 
 
-def check_staged_keys(plan: Plan, stage: TempTable, found: Differences | None = None) -> None:
-    """Raise if two staged keys clash, or if one clashes with a key that `found` has on both sides."""
+def check_staged_keys(
+    plan: Plan, stage: TempTable, found: Differences | None = None, *, holds_extra: bool = False
+) -> None:
+    """Raise if two staged keys clash, or if one clashes with a key that `found` has on both sides.
+
+    With `holds_extra`, the keys that the source has lost count too, since they are deleted after the merge.
+    """
     database = stage.database
     loose = [
         quote(column.name)
@@ -30,7 +35,9 @@ def check_staged_keys(plan: Plan, stage: TempTable, found: Differences | None = 
     key = ", ".join(map(quote, plan.key))
     repeated = f"(SELECT {key} FROM {stage.name.sql} GROUP BY {key} HAVING count(*) > 1)"
     has_clash = bool(database.query(f"SELECT 1 {join(repeated)} LIMIT 1"))
-    if found and not has_clash:
+    if holds_extra and not has_clash:
+        has_clash = bool(database.query(f"SELECT 1 {join(stage.target.sql)} LIMIT 1"))
+    elif found and not has_clash:
         # A row whose key the source has lost may be overwritten: its key has changed from a to A.
         sql = f"SELECT {', '.join(f't.{quote(name)}' for name in plan.names)} {join(stage.target.sql)}"
         has_clash = found.has_source_key(database.read_stored(sql, {}, plan.targets))

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, date, datetime, timedelta
 from functools import lru_cache
@@ -72,6 +72,7 @@ class Stage(Inserter):
         self.temp_table = database.open_temp_table(name, plan.table.name, plan.key_columns)
         self.same_key = self.temp_table.same_key
         self.may_have_new = True  # False saves looking for rows to insert, where the target has every key
+        self._refusal = ""  # the code with which the target last refused all rows at once
         self.rows = 0
         self.starts: list[int] = []  # each batch's first row
 
@@ -91,7 +92,7 @@ class Stage(Inserter):
                 self._drop_superseded()
                 self._check_owners()
                 self._check_key_is_unique()
-            if self.rows and not self._apply_all():
+            if self.rows and not (self._apply_all() or self._rewrite_all()):
                 self._apply_with_bisection(spooled)
         counts.skipped = counts.received - counts.loaded - counts.failed
         self.temp_table.drop()
@@ -141,10 +142,36 @@ class Stage(Inserter):
             raise refuse_repeated_key(self.plan)
 
     def _apply_all(self) -> bool:
-        with suppress(RowRefused), self.database.savepoint():
-            self._apply("1 = 1")
-            return True
-        return False
+        try:
+            with self.database.savepoint():
+                self._apply("1 = 1")
+        except RowRefused as refusal:
+            self._refusal = refusal.code
+            return False
+        return True
+
+    def _rewrite_all(self) -> bool:
+        """Delete a replica's rows and insert them again, since no UPDATE can swap unique values."""
+        plan, table, counts = self.plan, self.plan.table, self.database.monitor.counts
+        if not (self._refusal == "unique_violation" and plan.replica and plan.key and self.inserts):
+            return False
+        filled = {*plan.names, *table.computed, *([self.mark.name] if self.mark else [])}
+        if (
+            table.cascades_to
+            or table.refers_to_itself
+            or any(one.name not in filled for one in table.columns)
+        ):
+            return False  # It would lose other rows, or values that the source does not have.
+        self.may_have_new = True
+        try:
+            with self.database.savepoint():
+                updated, written = self.temp_table.delete_from_target(), self._insert_new("1 = 1")
+        except RowRefused:
+            return False
+        counts.inserted += written - updated
+        counts.updated += updated
+        counts.loaded += written
+        return True
 
     def _apply_with_bisection(self, spooled: BatchFile) -> None:
         self.temp_table.index(ROW)

@@ -15,7 +15,7 @@ from apps.engine.definition.replicate import TARGET_SYSTEMS
 from apps.engine.job import Job
 from apps.engine.load.cast_rows import cast_batches
 from apps.engine.load.deletes import delete_all, delete_keys, read_keys, refuse_empty_source
-from apps.engine.load.differences import Subset, load_differences, must_delete_last
+from apps.engine.load.differences import Referrers, Subset, load_differences, must_delete_last
 from apps.engine.load.history import TargetHistory
 from apps.engine.load.insert import Appender
 from apps.engine.load.key_clashes import check_staged_keys
@@ -48,7 +48,7 @@ class TableLoad:
     remove_extra: Callable[[OwnershipGuard, Plan], None] | None = None
     # Is told whether the target has rows, and may confine the comparison to some of the source's.
     narrow: Callable[[TransformedReader, Plan, bool], Subset | None] | None = None
-    load_referrers: Callable[[], None] | None = None  # as in `load_differences`
+    referrers: Referrers | None = None
     unread: int = 0  # the source's rows that are known to be equal, which count for `max_error_percent`
 
     def run(
@@ -93,7 +93,7 @@ class TableLoad:
                 self.record,
                 has_marks=self._has_marks,
                 subset=subset,
-                load_referrers=self.load_referrers,
+                referrers=self.referrers,
             )
         else:
             self._write(guard, plan, transformed, rejects, deletions, reread)

@@ -324,7 +324,7 @@ class _Copy:
         )
         load.compares = compares
         if self.changed:
-            load.narrow, load.load_referrers = self.changed.narrow, self.changed.load_referrers
+            load.narrow, load.referrers = self.changed.narrow, self.changed.referrers
         load.overwrites |= bool(spec.replica or compares or job.is_repair)
         if keys:
             self.record.note_keys(keys.found, keys.digest, keys.unread)

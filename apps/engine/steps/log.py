@@ -15,11 +15,12 @@ from apps.engine.cdc.backlog import Backlog
 from apps.engine.cdc.changed_keys import ChangedKeys
 from apps.engine.cdc.changed_rows import ChangedRows, Changes
 from apps.engine.cdc.positions import Follower, choose_options
-from apps.engine.cdc.references import order_by_references
+from apps.engine.cdc.references import order_by_references, refuse_cascades
 from apps.engine.connectors import connect_database, find_endpoint
 from apps.engine.definition.replicate import ReplicateSpec
 from apps.engine.errors import SourceMoved, StepError
 from apps.engine.job import Job, Result, Table
+from apps.engine.load.differences import Referrers
 from apps.engine.monitor import Activity, Counts
 from apps.engine.replicate.schema_changes import format_option
 from apps.engine.steps.copy import create_journal, load_table
@@ -119,6 +120,7 @@ class _LogLoad:
             raise ledger.refuse_overtaken()
         self.target.expect_tables(len(read))
         self._used = {str(name) for name in backlog.logged}
+        self._copies = {table.target for table in backlog.joined}
         try:
             self._load_all(deque(order_by_references(self.target, backlog.changed).items()), entry.ledger, 0)
         except TableFailed:
@@ -211,7 +213,8 @@ class _LogLoad:
                 reading.close()
                 load_rest()
 
-            rows.load_referrers = load_referrers if load_rest else None
+            check = partial(refuse_cascades, self._copies)
+            rows.referrers = Referrers(check, load_referrers if load_rest else None)
             load_table(
                 copy, self.prepare(table.item, own, self.locks[table]), self.source, self.target, entry, rows
             )

@@ -1,6 +1,7 @@
-"""Finds the rows that a deletion would change through a foreign key, which an undo cannot restore."""
+"""Finds the rows that a deletion would change through a foreign key, which no undo or log restores."""
 
 from collections import defaultdict
+from collections.abc import Container
 
 from apps.engine.connectors.database import Database, TableInfo, TableName, quote_all
 
@@ -19,6 +20,13 @@ LIST_CASCADES = {
         WHERE m.type = 'table' AND f."table" = :name COLLATE NOCASE
           AND f.on_delete NOT IN ('NO ACTION', 'RESTRICT') ORDER BY f.seq
     """,
+    "mysql": """
+        SELECT k.table_schema, k.table_name, k.constraint_name, column_name, referenced_column_name
+        FROM information_schema.referential_constraints r JOIN information_schema.key_column_usage k
+            USING (constraint_schema, constraint_name, table_name)
+        WHERE r.unique_constraint_schema = :schema AND r.referenced_table_name = :name
+          AND k.referenced_table_name = :name AND delete_rule IN ('CASCADE', 'SET NULL')
+    """,
 }
 COUNT_CHANGED = """
     SELECT sum(pg_stat_get_xact_tuples_deleted(member) + pg_stat_get_xact_tuples_updated(member))
@@ -26,12 +34,16 @@ COUNT_CHANGED = """
 """
 
 
-def find_cascade(database: Database, table: TableInfo, to_delete: str) -> TableName | None:
+def find_cascade(
+    database: Database, table: TableInfo, to_delete: str, among: Container[TableName] | None = None
+) -> TableName | None:
     """Return a table that would change if the rows matching the condition `to_delete` were deleted."""
-    name = table.name.name if database.system == "sqlite" else table.name.sql
+    name = table.name.sql if database.system == "postgresql" else table.name.name
     keys = defaultdict(list)
-    for schema, child, number, own, other in database.query(LIST_CASCADES[database.system], name=name):
-        keys[TableName(schema, child), number].append((own, other))
+    found = database.query(LIST_CASCADES[database.system], schema=table.name.schema, name=name)
+    for schema, child, number, own, other in found:
+        if among is None or TableName(schema, child) in among:
+            keys[TableName(schema, child), number].append((own, other))
     for (child, _), pairs in keys.items():
         own = quote_all(own for own, _ in pairs)
         other = quote_all([other for _, other in pairs if other] or table.key)
