@@ -10,7 +10,7 @@ from apps.engine.cdc.changed_keys import ChangedKeys
 from apps.engine.cdc.copies import find_altered, find_emptied
 from apps.engine.cdc.log import ChangeLog
 from apps.engine.cdc.positions import Follower, Positions, name_source
-from apps.engine.connectors.database import Database, TableName
+from apps.engine.connectors.database import Database, SqlSource, TableName
 from apps.engine.definition.replicate import ReplicateSpec
 from apps.engine.incremental.replica import REPAIR
 from apps.engine.job import Job
@@ -23,8 +23,8 @@ LOST = "the position in the log is lost"
 
 
 class Backlog:
-    def __init__(self, log: ChangeLog, changes: ChangedKeys, target: Database, job: Job) -> None:
-        self.log, self.changes, self.target, self.job = log, changes, target, job
+    def __init__(self, log: ChangeLog, changes: ChangedKeys, source: SqlSource, target: Database, job: Job) -> None:
+        self.log, self.changes, self.source, self.target, self.job = log, changes, source, target, job
         self.changed: list[Follower] = []
         self.is_quiet = False  # whether there is nothing to write, not even the position
         self.loss = ""  # why the log could not be read for some tables, to follow "since"
@@ -106,9 +106,16 @@ class Backlog:
             # A view has no hint. Its rows may change with the clock, or on another server.
             if logged.hint and self.stretch.is_silent and name not in self.changes:
                 continue
-            found = self._fingerprints[name] = self.log.fingerprint(name)
+            found = self._fingerprints[name] = self._take_fingerprint(name) if logged.hint else ""
             if name in self.changes or not found or found != table.state.get("fingerprint"):
                 self.changes.add_all(name, logged.obstacle)
+
+    def _take_fingerprint(self, name: TableName) -> str:
+        # So that a TRUNCATE or an ALTER at the source need not wait for all the other tables to load.
+        with self.source.releasing_locks():
+            found = self.log.fingerprint(name)
+            self.log.check_snapshot([name])
+        return found
 
     def _check_copies(self, *, is_due: bool) -> None:
         """Check all copies, or else only those that are about to be loaded, which would hide the damage."""

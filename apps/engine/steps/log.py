@@ -86,7 +86,7 @@ class _LogLoad:
         job.register_log(options)
         self.log = open_log(self.source, options)
         self.changes = stack.enter_context(ChangedKeys())
-        self.backlog = Backlog(self.log, self.changes, self.target, job)
+        self.backlog = Backlog(self.log, self.changes, self.source, self.target, job)
         self.records: list[ledger.Record] = []
         self.reports: list[dict[str, Any]] = []
         self.warnings = self.monitor.warnings  # the step's own list

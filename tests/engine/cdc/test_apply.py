@@ -132,6 +132,8 @@ def test_copies_with_foreign_keys_load_together_and_are_undone_together(steps, p
     assert (read(target, "parent"), read(target, "child")) == ([(2, "b")], [(1, 2)])
 
     if system != "mysql":
+        with pytest.raises(StepError, match="forbids the undo"):
+            steps.do(undo, UndoSpec(connection="dw", prefix="acme/mirror/", run=7, loads=2))
         postgres.run("INSERT INTO parent VALUES (3, 'c'); INSERT INTO child VALUES (2, 3)")
         changes = mirror.run(keeping=keeping, run_id=8)
         steps.do(undo, UndoSpec(connection="dw", prefix="acme/mirror/", run=8, loads=2))
@@ -294,7 +296,7 @@ def test_all_tables_show_one_snapshot_whatever_happens_while_they_load(steps, po
         return [read(sqlite, name)[0][1] for name in names]
 
     later = "; ".join(f"UPDATE {name} SET v = 'later' WHERE id = 1" for name in names)
-    assert apply("first", "b", f"{later}; LOCK TABLE a") == ["first"] * 4
+    assert apply("first", "b", f"{later}; LOCK TABLE a, keyless") == ["first"] * 4
 
     # The snapshot finds a table empty that was truncated since, so the node takes another.
     refill = "TRUNCATE c; INSERT INTO c VALUES (1, 'later')"
