@@ -23,7 +23,9 @@ LOST = "the position in the log is lost"
 
 
 class Backlog:
-    def __init__(self, log: ChangeLog, changes: ChangedKeys, source: SqlSource, target: Database, job: Job) -> None:
+    def __init__(
+        self, log: ChangeLog, changes: ChangedKeys, source: SqlSource, target: Database, job: Job
+    ) -> None:
         self.log, self.changes, self.source, self.target, self.job = log, changes, source, target, job
         self.changed: list[Follower] = []
         self.is_quiet = False  # whether there is nothing to write, not even the position

@@ -12,8 +12,8 @@ from apps.engine.compare.differences import Differences
 from apps.engine.connectors.base import number_rows
 from apps.engine.connectors.database import Database, TableName, quote_all
 from apps.engine.errors import StepError
+from apps.engine.load.cascades import LIST_CASCADES, find_cascade
 from apps.engine.load.key_owners import ROW
-from apps.engine.undo.references import LIST_CASCADES, find_cascade
 
 FIND_IMMEDIATE = """
     SELECT 1 FROM pg_constraint

@@ -6,8 +6,8 @@ from apps.engine.connectors.database import Database, TableInfo, quote, quote_al
 from apps.engine.incremental.stream import Stream
 from apps.engine.job import Job
 from apps.engine.ledger import Entry
+from apps.engine.load.cascades import find_cascade
 from apps.engine.undo.journal import Journal, Load
-from apps.engine.undo.references import find_cascade
 
 
 class Recorder:

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 from apps.engine.connectors.database import Database, TableInfo, TableName, quote, quote_all
 from apps.engine.errors import StepError
+from apps.engine.load.cascades import find_cascade
 from apps.engine.load.scope import match_scope
 from apps.engine.monitor import Counts
 from apps.engine.undo.journal import Load
-from apps.engine.undo.references import find_cascade
 
 
 def restore(database: Database, load: Load, rows: str) -> Counts:
