@@ -169,7 +169,7 @@ def test_an_abandoned_request_does_not_use_up_the_wake_up_of_a_later_one(manual_
 def test_an_internal_error_ends_the_wait(manual_replies, editor, inbox, monkeypatch):
     client = client_for(editor)
     waiting = press_test(client, editor.tenant.connections.get())
-    monkeypatch.setattr("apps.engine.connectors.check_connection", Mock(side_effect=KeyError))
+    monkeypatch.setattr("apps.engine.preview.check_connection", Mock(side_effect=KeyError))
 
     with pytest.raises(KeyError):
         rpc.answer_next_request("default")
