@@ -124,10 +124,11 @@ class WriteAheadLog(ChangeLog):
             return RESTORED
         if (self._prepared and self._prepared.was_invalidated) or (status.slot and status.slot.is_lost):
             return INVALIDATED
-        if not status.slot or not 0 < status.slot.confirmed <= place.lsn:
-            return MOVED
-        if place.publication != publication:
+        # First, since Towpath replaces its own slot along with the publication.
+        if status.publication and place.publication != publication:
             return "the publication was dropped or replaced"
+        if not (status.publication and status.slot and 0 < status.slot.confirmed <= place.lsn):
+            return MOVED
         self._places.add(place)
         return ""
 

@@ -141,17 +141,17 @@ def test_a_lost_position_is_reported_and_reading_goes_on(postgres, follow):
                 drop,
                 advance,
                 f"{drop}; SELECT pg_create_logical_replication_slot('{name}', 'pgoutput')",
-                f"DROP PUBLICATION {name}",
             )
         ):
             postgres.run(f"INSERT INTO t VALUES (-1 - {number})")
             assert reader.poll(sql) == MOVED, sql
             assert reader.poll(f"INSERT INTO t VALUES ({number})") == {"t": {str(number)}}, sql
 
+        replaced = "the publication was dropped or replaced"
+        assert reader.poll(f"DROP PUBLICATION {name}") == replaced
+        assert reader.poll("INSERT INTO t VALUES (9)") == {"t": {"9"}}
         postgres.run(f"DROP PUBLICATION {name}; INSERT INTO t VALUES (10)")
-        assert (
-            reader.poll(f"CREATE PUBLICATION {name} FOR TABLE t") == "the publication was dropped or replaced"
-        )
+        assert reader.poll(f"CREATE PUBLICATION {name} FOR TABLE t") == replaced
         backup = reader.position
         assert reader.poll("INSERT INTO t VALUES (11)") == {"t": {"11"}}
         reader.position = backup
