@@ -152,7 +152,7 @@ def test_an_unusual_count_alerts_once_there_is_history(prices, rows, kind):
 
 
 def test_a_run_that_reported_no_counts_is_not_an_empty_load(prices):
-    add_history(prices, range(1, 15), loaded=1000)
+    add_history(prices, range(1, 43), loaded=1000)
     end(prices, is_counted=False, started_at=ago())
     assert list_open() == []
     end(prices, started_at=ago())
