@@ -111,7 +111,10 @@ def make_plan(
         may_be_guess = (
             not history.latest and column.name in (fed_before or ()) and _has_guessed_type(target, column)
         )
-        if (source in added or may_be_guess) and reader.is_guessed(source.name) and can_change(column):
+        # MySQL keeps times with a zone as UTC, in a type that has none.
+        is_utc = source.kind is Kind.TIMESTAMPTZ and column.kind is Kind.TIMESTAMP
+        is_guess = (source in added or may_be_guess) and reader.is_guessed(source.name) and not is_utc
+        if is_guess and can_change(column):
             history.guessed[column.name] = column.native_type
     return Plan(
         table,

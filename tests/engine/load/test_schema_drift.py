@@ -184,3 +184,10 @@ def test_the_advice_for_a_dropped_column_that_is_required_works(steps, postgres)
     steps.copy(postgres, postgres, table="s", mode="replace", options={"constants": {"v": "none"}})
 
     assert postgres.rows("SELECT v FROM t") == [("none",)]
+
+
+def test_times_with_a_zone_go_into_a_new_mysql_table_as_utc(steps, maria):
+    for hour in (8, 9):
+        steps.load(f"at\n2026-01-31T0{hour}:00:00+01:00\n", maria)
+
+    assert maria.rows("SELECT hour(at) FROM t ORDER BY 1") == [(7,), (8,)]
