@@ -138,6 +138,7 @@ class Result:
 
     outputs: dict[str, Any] = field(default_factory=dict)
     marks: tuple[Mark, ...] = ()
+    is_repeat: bool = False  # a copy wrote the same rows as it did last time
 
 
 @dataclass(frozen=True)

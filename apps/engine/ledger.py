@@ -166,5 +166,6 @@ def settle(endpoint: Endpoint, claim: UUID) -> Settlement:
                 raise
     if not summary:
         return Settlement(outcome)
-    result = Result(summary["outputs"], tuple(Mark(**mark) for mark in summary["marks"]))
+    marks = tuple(Mark(**mark) for mark in summary["marks"])
+    result = Result(summary["outputs"], marks, summary.get("is_repeat", False))
     return Settlement(outcome, Counts(**summary["counts"]), summary["warnings"], result)

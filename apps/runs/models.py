@@ -52,6 +52,7 @@ class Tracked(models.Model):
     files = models.BigIntegerField(default=0)
     bytes = models.BigIntegerField(default=0)
     is_counted = models.BooleanField(default=True)  # false for another tool's job that reported no counts
+    new_data_at = models.DateTimeField(null=True)  # when it last brought any: see `orchestration/new_data.py`
 
     error_step = models.TextField(blank=True)  # the path of the node under it that `error` comes from
     error_code = models.CharField(max_length=60, blank=True)

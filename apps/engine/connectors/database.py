@@ -431,12 +431,12 @@ class Database(ScriptRunner, SchemaEditor):
         names: Sequence[str],
         table: TableName,
         columns: Sequence[Column],
-        count: Callable[[int], None],
+        count: Callable[[int, memoryview], None],
     ) -> int | None:
         """Insert a reader's rows unconverted, for columns that need neither a cast nor a check.
 
-        `count` is called as rows pass. Return None to decline. After None or RowRefused, the reader can
-        still yield all its batches.
+        `count` is given the number and the bytes of rows as they pass. Return None to decline. After None
+        or RowRefused, the reader can still yield all its batches.
         """
         return None
 

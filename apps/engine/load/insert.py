@@ -9,6 +9,7 @@ from apps.engine.columns import Batch, Column
 from apps.engine.connectors.base import number_rows
 from apps.engine.connectors.database import Database, RowRefused, TableName
 from apps.engine.load.bisect import Bisector, RowByRow
+from apps.engine.load.fingerprint import Fingerprint
 from apps.engine.load.prefetch import spool
 from apps.engine.load.rejects import Rejects
 from apps.engine.monitor import Activity
@@ -105,14 +106,16 @@ class Appender(Inserter):
         # A trigger may drop a row without an error.
         counts.skipped += sent - added
 
-    def relay(self, shaped: TransformedReader) -> bool:
+    def relay(self, shaped: TransformedReader, fingerprint: Fingerprint | None) -> bool:
         """Stream all rows to the target undecoded, or none: a refused row must be decoded to be rejected."""
-        if (names := shaped.list_unchanged()) is None:
+        if (names := shaped.list_unchanged()) is None or (fingerprint and fingerprint.list_ignored(shaped)):
             return False
         monitor, passed = self.database.monitor, 0
 
-        def count_passed(rows: int) -> None:
+        def count_passed(rows: int, data: memoryview | None = None) -> None:
             nonlocal passed
+            if data and fingerprint:
+                fingerprint.add_relayed(data)
             passed += rows
             monitor.activity = Activity.LOADING
             monitor.counts.received += rows

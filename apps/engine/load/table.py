@@ -16,6 +16,7 @@ from apps.engine.job import Job
 from apps.engine.load.cast_rows import cast_batches
 from apps.engine.load.deletes import delete_all, delete_keys, read_keys, refuse_empty_source
 from apps.engine.load.differences import Referrers, Subset, load_differences, must_delete_last
+from apps.engine.load.fingerprint import Fingerprint
 from apps.engine.load.history import TargetHistory
 from apps.engine.load.insert import Appender
 from apps.engine.load.key_clashes import check_staged_keys
@@ -42,6 +43,7 @@ class TableLoad:
     fed: Mapping[str, str] | None  # the last committed `Plan.fed`
     overwrites: bool  # if set, a merge also replaces the rows whose cursor is newer
     record: LoadRecorder
+    fingerprint: Fingerprint | None = None  # sees the rows of a load that does not compare
     # Whether to write only the differences, which needs all the source's rows. By default the copy decides.
     compares: bool | None = None
     # Deletes what the source lacks, in a load that does not compare.
@@ -134,10 +136,11 @@ class TableLoad:
             self.remove_extra(guard, plan)
         staged = self._needs_stage(guard, plan)
         appender = None if staged else Appender(target, plan.table.name, plan.targets, rejects)
-        if appender and appender.relay(transformed):
+        if appender and appender.relay(transformed, self.fingerprint):
             self.record.note_relayed(target, counts.loaded)
         else:
             rows = self.record.watch(cast_batches(batches, plan, target))
+            rows = self.fingerprint.watch(transformed, rows) if self.fingerprint else rows
             with closing(read_ahead(rows, self.source.cancel)) as ready:
                 if appender:
                     appender.insert(rejects.sift(ready))

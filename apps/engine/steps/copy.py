@@ -33,6 +33,7 @@ from apps.engine.incremental.stream import Stream
 from apps.engine.incremental.sync import CursorSync, has_key_changes
 from apps.engine.job import Job, Result, Table
 from apps.engine.load.empty_source import load_empty_source
+from apps.engine.load.fingerprint import Fingerprint
 from apps.engine.load.ownership import Owners
 from apps.engine.load.plan import Plan
 from apps.engine.load.table import TableLoad
@@ -161,6 +162,7 @@ class _Copy:
     entry: ledger.Entry
     changed: ChangedRows | None = None  # the source, if a log has said which of its rows to compare
     plan: Plan | None = None  # of the last load into a table
+    fingerprint: Fingerprint | None = None
 
     def __post_init__(self) -> None:
         self.record = LoadRecorder(self.spec, self.job, self.source, self.stream.state, self.stream.parts)
@@ -183,14 +185,26 @@ class _Copy:
             self._repair_merge()
         elif spec.incremental:
             self._load_new()
-        else:
+        elif spec.replica or not job.stream:
             self._load(self.changed or self._read_source(), compares=None)
             if job.stream:
                 self._advance(self._describe_for_log())
+        else:
+            self._load_all()
         # A file that one tenant has to itself needs no history, and its name may be new every day.
         history = self.stream.history
         if job.stream and (history.state.get("cleared_at") or (self.stream.table and history.state)):
             history.save(self.entry)
+
+    def _load_all(self) -> None:
+        """Load the whole source, and note if its rows are those of the last load, as counts cannot show."""
+        self.fingerprint = Fingerprint(self.spec, self.source)
+        self._load(self._read_source(), compares=None)
+        found = self.fingerprint.value
+        if found and found == self.stream.state.get("fingerprint") and self.job.monitor.counts.loaded:
+            self.entry.result = replace(self.entry.result, is_repeat=True)
+            self.job.monitor.log("These are the same rows as in the last load, so they are not new data.")
+        self._advance({"fingerprint": found})
 
     def _describe_for_log(self) -> dict[str, Any]:
         if not (self.spec.replica and self.spec.replica.log_state):
@@ -312,7 +326,7 @@ class _Copy:
             return
         spec = exclude_unplaced(reader, target, spec)
         if not isinstance(target, Database):
-            load_file(reader, target, spec, job)
+            load_file(reader, target, spec, job, self.fingerprint)
             return
         stream.check_columns(reader.names)
         if job.is_test_run and stream.table:
@@ -322,7 +336,7 @@ class _Copy:
         load = TableLoad(
             self.source, target, spec, job, stream.history, stream.fed, stream.was_reset, self.record
         )
-        load.compares = compares
+        load.compares, load.fingerprint = compares, self.fingerprint
         if self.changed:
             load.narrow, load.referrers = self.changed.narrow, self.changed.referrers
         load.overwrites |= bool(spec.replica or compares or job.is_repair)

@@ -10,7 +10,7 @@ from apps.engine.definition.undo import UndoSpec
 from apps.engine.job import Result
 from apps.engine.monitor import Counts
 from apps.execution.models import TableLoad
-from apps.execution.orchestration import log_tables, subscriptions, verify_runs
+from apps.execution.orchestration import log_tables, new_data, subscriptions, verify_runs
 from apps.execution.orchestration.lock_waiters import wake_waiters
 from apps.execution.orchestration.routine import is_routine
 from apps.execution.orchestration.same_work import resolve_failures
@@ -76,6 +76,7 @@ def end_node(node: Node, outcome: Outcome, now: datetime) -> None:
         waits_for="",
         ready_at=None,
         lease_until=None,
+        **new_data.record_node(node, outcome.status, outcome.counts, outcome.result, now),
         **node.mark_ended(outcome.status, now),
     )
     if node.kind in CONTAINERS and node.has_begun:
@@ -131,7 +132,8 @@ def end_run(run: Run, outcome: Outcome, now: datetime) -> None:
             resolve_failures(run)
     if run.is_routine and not is_routine(run, status):
         store(run, is_routine=False)
-    store(run, **run.mark_ended(status, now), **{name: getattr(run, name) for name in changed})
+    fields = {name: getattr(run, name) for name in changed} | new_data.record_run(run, status, now)
+    store(run, **run.mark_ended(status, now), **fields)
     if not (run.is_poll and status == Status.NO_WORK):
         publish_end(run.pk, status)
     level = logging.ERROR if status in ENDED_BADLY else logging.INFO

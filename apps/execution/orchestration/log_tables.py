@@ -12,7 +12,7 @@ from apps.core.db.prepared import execute, fetch, insert, insert_all, store
 from apps.engine.job import Table
 from apps.engine.monitor import Counts
 from apps.execution.models import TableLoad
-from apps.execution.orchestration import retry
+from apps.execution.orchestration import new_data, retry
 from apps.execution.orchestration.create_nodes import make_iteration
 from apps.nodes.counts import add_counts, set_counts
 from apps.nodes.logs import make_storable, write_each
@@ -31,14 +31,17 @@ def record_tables(log: Node, reports: Sequence[Report], now: datetime) -> None:
         return
     tables, recorded = _TableNodes(log, now), []
     for report in notable:
+        new = {"new_data_at": now} if report["counts"]["loaded"] or report["counts"]["deleted"] else {}
         if node := tables.find_loaded(report["item"]):
-            _add_load(node, report)
+            _add_load(node, report, new)
         else:
             counts, warning = Counts(**report["counts"]), make_storable(" ".join(report["warnings"]))
             status, outputs = Status.WARNING if warning else Status.SUCCESS, report["outputs"]
-            node = tables.add(report["item"], status, counts, warning=warning, outputs=outputs)
+            node = tables.add(report["item"], status, counts, warning=warning, outputs=outputs, **new)
         recorded.append((node, report))
     tables.conclude()
+    if any(node.new_data_at == now for node, _ in recorded):
+        new_data.mark_parents(log, now)
     loads = [TableLoad(node=node, identity=TableUse.digest(Table(**one["table"]))) for node, one in recorded]
     insert_all(loads, on_conflict="DO NOTHING")
     for node, report in recorded:
@@ -70,7 +73,7 @@ def _is_notable(report: Report) -> bool:
     return bool(changed or report["warnings"] or report["outputs"].get("schema_changes"))
 
 
-def _add_load(node: Node, report: Report) -> None:
+def _add_load(node: Node, report: Report, fields: Mapping[str, Any]) -> None:
     """Add the log's changes to a table that has loaded in this run. Rows that both read count once."""
     before, added = node.counts, report["counts"]
     sums = {
@@ -85,9 +88,8 @@ def _add_load(node: Node, report: Report) -> None:
         outputs["schema_changes"] = [*node.outputs.get("schema_changes", ()), *changes]
     warnings = [node.warning, *(text for text in report["warnings"] if text not in node.warning)]
     warning = make_storable(" ".join(warnings).strip())
-    set_counts(
-        node, counts, outputs=outputs, warning=warning, status=Status.WARNING if warning else node.status
-    )
+    status = Status.WARNING if warning else node.status
+    set_counts(node, counts, outputs=outputs, warning=warning, status=status, **fields)
 
 
 def _describe(report: Report) -> str:

@@ -6,6 +6,7 @@ To settle a claim is to ask the target's ledger whether it committed and, if not
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 from uuid import UUID
@@ -23,7 +24,7 @@ from apps.core.db.locks import (
 from apps.core.db.outages import contained
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError
-from apps.engine.job import Result, Table
+from apps.engine.job import Table
 from apps.execution.orchestration.advance import advance, error_boundary, finish_node
 from apps.execution.orchestration.finish import Outcome, count_rolled_back, end_node, succeed
 from apps.execution.orchestration.lock_waiters import wake_waiters
@@ -131,7 +132,7 @@ def settle_earlier_claims(
     for claim in node.doubted_claims:
         if (settlement := _settle(target, UUID(claim))).outcome == "done":
             RejectPart.objects.filter(run=node.run_id, node__claim=claim).update(node=node)
-            return succeed(settlement.counts, settlement.warnings, Result(settlement.result.outputs))
+            return succeed(settlement.counts, settlement.warnings, replace(settlement.result, marks=()))
     return None
 
 

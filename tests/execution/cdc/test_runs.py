@@ -161,3 +161,14 @@ def test_a_step_in_a_nested_loop_is_tested_verified_and_repaired(acme, shop, war
     assert verify(outer).status == Status.WARNING
     assert verify(outer, repair=True, tables=["a_orders"]).inserted == 1
     assert outer.runs.latest("pk").status == Status.SUCCESS
+
+
+def test_only_the_tables_that_the_log_changed_have_new_data(acme, shop, warehouse):
+    mirror = apply(acme, STREAM)
+    first = run_now(mirror)
+    shop.execute("INSERT INTO orders SELECT max(id) + 1, 1, 1 FROM orders")
+
+    run = run_now(mirror)
+
+    assert run.new_data_at > first.new_data_at
+    assert set(run.nodes.exclude(new_data_at=None).values_list("path", flat=True)) == {"shop", ORDERS}

@@ -49,7 +49,7 @@ def relay(
     target: "PostgreSQL",
     table: TableName,
     columns: Sequence[Column],
-    count: Callable[[int], None],
+    count: Callable[[int, memoryview], None],
 ) -> int:
     source = reader.database
     statement = (
@@ -68,13 +68,14 @@ def relay(
 
 
 def _read_rows(
-    reader: CopyReader, names: Sequence[str], count: Callable[[int], None]
+    reader: CopyReader, names: Sequence[str], count: Callable[[int, memoryview], None]
 ) -> Generator[memoryview, None, None]:
     statement = f"COPY ({reader.render_select(names)}) TO STDOUT (FORMAT binary)"
     with closing(copy_out(reader.database, statement, CHUNK_BYTES)) as chunks:
         for number, (data, messages, is_last) in enumerate(chunks):
-            count(messages - is_last)
-            yield memoryview(data)[0 if number else len(HEADER) : -len(TRAILER) if is_last else None]
+            rows = memoryview(data)[0 if number else len(HEADER) : -len(TRAILER) if is_last else None]
+            count(messages - is_last, rows)
+            yield rows
 
 
 def _write_rows(target: "PostgreSQL", statement: str, chunks: Iterator[memoryview]) -> int:

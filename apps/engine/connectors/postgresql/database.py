@@ -284,7 +284,7 @@ class PostgreSQL(Session):
         names: Sequence[str],
         table: TableName,
         columns: Sequence[Column],
-        count: Callable[[int], None],
+        count: Callable[[int, memoryview], None],
     ) -> int | None:
         target = self._find_target(table)
         if (

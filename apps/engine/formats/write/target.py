@@ -17,6 +17,7 @@ from apps.engine.formats.read.empty_rows import attach_empty_row_notes, note_emp
 from apps.engine.formats.write.writer import Writer
 from apps.engine.job import Job
 from apps.engine.load.deletes import refuse_empty_source
+from apps.engine.load.fingerprint import Fingerprint
 from apps.engine.load.rejects import Rejects
 from apps.engine.monitor import FileEvent, Monitor
 from apps.engine.transform.reader import TransformedReader
@@ -29,7 +30,9 @@ WRITERS = {
 }
 
 
-def load_file(reader: Reader, store: FileStore, spec: CopySpec, job: Job) -> None:
+def load_file(
+    reader: Reader, store: FileStore, spec: CopySpec, job: Job, fingerprint: Fingerprint | None
+) -> None:
     """Write a copy's rows to its target file. Call this inside `ledger.writing`."""
     path, counts = spec.target.path, job.monitor.counts
     assert path is not None
@@ -57,7 +60,8 @@ def load_file(reader: Reader, store: FileStore, spec: CopySpec, job: Job) -> Non
             ledger.cancel_change(name)
             return
         with ledger.draft(name) as stream:
-            writer.write(stream, count(rejects.sift(writer.reject_unfit(reader.batches(), columns))), columns)
+            batches = fingerprint.watch(reader, reader.batches()) if fingerprint else reader.batches()
+            writer.write(stream, count(rejects.sift(writer.reject_unfit(batches, columns))), columns)
             size = stream.tell()
         rejects.conclude()
         _check_target_is_not_source(rejects.files, store.address(name), spec, job)

@@ -1,0 +1,77 @@
+"""A load of the same rows as last time says so, whatever the step adds to them."""
+
+from types import SimpleNamespace
+
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from apps.engine.columns import Batch, Column
+from apps.engine.definition.copy import CopySpec
+from apps.engine.load.fingerprint import Fingerprint
+from apps.engine.steps import copy
+
+FILE = """\
+id,day,at,utc,amount,share,is_paid,note
+1,31.01.2026,2026-01-31T08:00,2026-01-31T08:00:00+01:00,"1,200.50",1e-3,yes,
+2,01.02.2026,2026-02-01T09:30,2026-02-01T08:00:00Z,7.00,0.5,no,late
+"""
+ROUTE = {"from": {"connection": "inbox", "path": "in.csv"}, "to": {"connection": "inbox", "path": "out.csv"}}
+VALUES = st.sampled_from([None, "", "a", "b", "ab"])
+ROWS = st.lists(st.tuples(VALUES, VALUES), max_size=4)
+
+
+@pytest.mark.parametrize("mode", ["replace", "append"])
+def test_a_file_repeats_until_a_value_changes(steps, target, mode):
+    found = []
+    for number, text in enumerate((FILE, FILE, FILE.replace("late", "later"))):
+        steps.prepare(run_id=number, parameters={"run_id": number})
+        options = {"constants": {"batch": number}, "compute": {"run": ":run_id"}}
+        steps.load(text, target, mode=mode, options=options)
+        found.append(steps.result.is_repeat)
+
+    assert found == [False, True, False]
+
+
+def test_so_does_one_that_is_written_to_a_file(steps):
+    found = []
+    for text in (FILE, FILE, FILE.replace("late", "later")):
+        (steps.inbox / "in.csv").write_text(text)
+        steps.do(copy, CopySpec.model_validate(ROUTE | {"to": ROUTE["to"] | {"mode": "replace"}}))
+        found.append(steps.result.is_repeat)
+
+    assert found == [False, True, False]
+
+
+@pytest.mark.parametrize("reading", [{"table": "s"}, {"query": "SELECT *, clock_timestamp() AS at FROM s"}])
+def test_so_do_rows_from_a_database(steps, postgres, reading):
+    found = []
+    for sql in (
+        "CREATE TABLE s AS SELECT generate_series(1, 30000) n",
+        "SELECT 1",
+        "UPDATE s SET n = 0 WHERE n = 30000",
+    ):
+        postgres.run(sql)
+        steps.copy(postgres, postgres, mode="replace", **reading)
+        found.append(steps.result.is_repeat)
+
+    assert found == [False, True, False]
+
+
+def take_fingerprint(rows, size):
+    fingerprint = Fingerprint(
+        CopySpec.model_validate(ROUTE | {"to": ROUTE["to"] | {"mode": "replace"}}), None
+    )
+    job = SimpleNamespace(varying_constants=())
+    reader = SimpleNamespace(selected=[Column("a"), Column("b")], fixed={}, copied={}, formulas={}, job=job)
+    data = pa.record_batch([pa.array([row[at] for row in rows], pa.string()) for at in (0, 1)], ["a", "b"])
+    parts = [data.slice(start, size) for start in range(0, len(rows), size)]
+    list(fingerprint.watch(reader, (Batch(part, pa.array(range(len(part)))) for part in parts)))
+    return fingerprint.value
+
+
+@given(ROWS, ROWS, st.integers(1, 4))
+def test_fingerprints_are_equal_only_for_equal_rows_in_batches_of_any_size(rows, others, size):
+    assert take_fingerprint(rows, size) == take_fingerprint(rows, 4)
+    assert (take_fingerprint(rows, size) == take_fingerprint(others, size)) == (rows == others)
