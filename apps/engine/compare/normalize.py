@@ -98,8 +98,6 @@ def _choose_normalizer(source: Column, target: Column, *, is_target: bool) -> No
         return partial(_reformat_floats, bits=target.bits)
     if target.system != "sqlite" and target.native_type.startswith(("char(", "character(")):
         return partial(pc.ascii_rtrim, characters=" ")
-    if target.system == "mysql" and target.native_type == "tinyint(1)" and not is_target:
-        return _number_booleans
     if target.system == "clickhouse" and target.native_type.startswith(("Array(", "Map(", "Tuple(")):
         return _strip_json_spaces
     return None
@@ -113,11 +111,6 @@ def _trim_decimals(values: pa.StringArray) -> pa.StringArray:
 
 def _reformat_floats(values: pa.StringArray, bits: int) -> pa.StringArray:
     return format_floats(values.cast(pa.float32() if bits == 32 else pa.float64()))
-
-
-def _number_booleans(values: pa.StringArray) -> pa.StringArray:
-    found = pc.index_in(values, pa.array(["t", "true", "f", "false"]))
-    return pc.coalesce(pa.array(["1", "1", "0", "0"]).take(found), values)
 
 
 def _strip_json_spaces(values: pa.StringArray) -> pa.StringArray:

@@ -36,6 +36,7 @@ from apps.engine.definition.copy import SourceSpec
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import CommitInDoubt, StepError
 from apps.engine.monitor import Monitor
+from apps.engine.values.casts import Fit
 from apps.engine.values.rules import Problem
 
 STATEMENT_BYTES = 1024 * 1024
@@ -306,3 +307,6 @@ class MySQL(Database):
 
     def find_altered(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
         return literals.find_altered(values, column, mariadb=self.mariadb)
+
+    def plan_fit(self, source: Column, column: Column) -> Fit | None:
+        return literals.fit_flags if column.native_type == types.FLAG_TYPE else None

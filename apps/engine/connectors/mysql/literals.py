@@ -12,7 +12,7 @@ from apps.engine.columns import Column, Kind
 from apps.engine.connectors.mysql import vectors
 from apps.engine.connectors.mysql.types import FLAG_TYPE, parse_type
 from apps.engine.values.arrays import join, matches, positions
-from apps.engine.values.casts import cast
+from apps.engine.values.casts import Cast, cast
 from apps.engine.values.rules import Problem
 
 ESCAPES = {"\\": "\\\\", "'": "''", "\0": "\\0"}
@@ -45,6 +45,11 @@ def _read_flags(values: pa.StringArray) -> pa.StringArray:
     numbers = cast(values, Column(""), Column("", Kind.INTEGER, bits=8)).values
     truths = cast(values, Column(""), Column("", Kind.BOOLEAN)).values
     return pc.coalesce(numbers, pc.if_else(pc.equal(truths, "t"), "1", "0"))
+
+
+def fit_flags(values: pa.StringArray) -> Cast:
+    """Write flags as the numbers that are stored, so that all spellings of one compare as equal."""
+    return Cast(_read_flags(values), {})
 
 
 def find_altered(values: pa.StringArray, column: Column, *, mariadb: bool) -> dict[int, Problem]:
