@@ -101,7 +101,8 @@ class LoadRecorder:
 
     def begin(self, plan: Plan, reader: TransformedReader) -> None:
         if self.is_whole and not self.spec.explain_unverifiable():
-            self._plan = plan_verification(plan, reader, self.spec, self.source)
+            # By the time of a verify, this load has filled its new columns.
+            self._plan = plan_verification(replace(plan, new=()), reader, self.spec, self.source)
             self.new, self._digest = LastLoad.describe(self._plan), Digest()
 
     def share_hashes(self, plan: Plan) -> Observer | None:

@@ -310,3 +310,14 @@ def test_values_that_a_target_prints_its_own_way_are_equal_and_summed_alike(step
     warehouse.run("UPDATE t SET d = 1.51 WHERE n = 3")
 
     assert (t.verify(), t.found["columns"]) == ({"different": 1, "changed_since": 2}, {"d": 1})
+
+
+def test_changes_at_the_source_are_known_after_a_table_without_a_key_has_gained_a_column(steps, route):
+    source, warehouse = route
+    source.run("CREATE TABLE t (n int); INSERT INTO t VALUES (1), (2), (2)")
+    t = Verified(steps, source, warehouse).load()
+    source.run("ALTER TABLE t ADD COLUMN twice int; UPDATE t SET twice = n * 2")
+    t.load()
+    source.run("DELETE FROM t WHERE n = 2")
+
+    assert t.verify() == {"changed_since": 2}
