@@ -32,11 +32,16 @@ def may_vary(query: str) -> bool:
     return bool(_MENTION.search(query.lower().replace("_", "")))
 
 
-def list_varying(reader: TransformedReader, spec: CopySpec, source: Connector) -> set[str]:
-    """Return the loaded names of such columns. Stamps are not among them."""
+def list_varying(
+    reader: TransformedReader, spec: CopySpec, source: Connector, *, only_clock: bool = False
+) -> set[str]:
+    """Return the loaded names of such columns. Stamps are not among them.
+
+    `only_clock` leaves out a query's columns that also read a table, such as the sum of the last seven days.
+    """
     query, given = spec.source.query, set[str]()
     if query and isinstance(source, SqlSource) and may_vary(query):
-        given = _list_in_query(query, source.dialect)
+        given = _list_in_query(query, source.dialect, only_clock=only_clock)
     found = {name for name, origin in reader.copied.items() if fold_name(origin) in given}
     for name, node in reader.formulas.items():
         if _uses_run(node) or any(fold_name(used) in given for used, _ in list_uses(node)):
@@ -50,14 +55,15 @@ def _uses_run(node: Node) -> bool:
     )
 
 
-def _list_in_query(query: str, dialect: SqlDialect) -> set[str]:
+def _list_in_query(query: str, dialect: SqlDialect, *, only_clock: bool) -> set[str]:
     from sqlglot import exp
 
     tree = parse_statement(query, dialect, lambda name: " now() " if name in RUN_PARAMETERS else " 0 ")
     found: set[str] = set()
 
     def list_outputs() -> Iterator[Any]:
-        return (output for select in tree.find_all(exp.Select) for output in select.expressions)
+        outputs = (output for select in tree.find_all(exp.Select) for output in select.expressions)
+        return (one for one in outputs if not only_clock or all(map(varies, one.find_all(exp.Column))))
 
     def varies(node: Any) -> bool:
         if isinstance(node, exp.Column):

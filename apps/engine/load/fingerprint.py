@@ -28,8 +28,8 @@ class Fingerprint:
         return xxh3_128(parts).hexdigest() if parts else ""
 
     def list_ignored(self, reader: TransformedReader) -> set[str]:
-        """Return the columns that the step fills itself, or that vary with the run or the clock."""
-        return {*reader.fixed, *list_varying(reader, self.spec, self.source)}
+        """Return the stamps, and the columns that vary with the run or the clock and not with the source."""
+        return {*self.spec.stamps, *list_varying(reader, self.spec, self.source, only_clock=True)}
 
     def add_relayed(self, rows: memoryview) -> None:
         self._hashes["relayed"].update(rows)

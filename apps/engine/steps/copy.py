@@ -200,8 +200,12 @@ class _Copy:
         """Load the whole source, and note if its rows are those of the last load, as counts cannot show."""
         self.fingerprint = Fingerprint(self.spec, self.source)
         self._load(self._read_source(), compares=None)
-        found = self.fingerprint.value
-        if found and found == self.stream.state.get("fingerprint") and self.job.monitor.counts.loaded:
+        counts, last = self.job.monitor.counts, self.stream.state.get("fingerprint", "")
+        # The target may take rows that it refused last time.
+        found = self.fingerprint.value and f"{self.fingerprint.value} {counts.failed}"
+        if not (counts.loaded or counts.deleted):
+            found = found or last  # It has compared, and found the same rows.
+        elif found and found == last:
             self.entry.result = replace(self.entry.result, is_repeat=True)
             self.job.monitor.log("These are the same rows as in the last load, so they are not new data.")
         self._advance({"fingerprint": found})

@@ -14,9 +14,11 @@ from apps.core.db.prepared import execute, prepared
 from apps.engine.definition.workflow import Definition
 from apps.engine.job import Result
 from apps.engine.monitor import Counts
+from apps.execution.orchestration.retry import find_below
 from apps.nodes.models import Kind, Node
 from apps.runs.models import REGULAR, Run, Scope
 from apps.runs.status import SUCCEEDED, Status
+from apps.workflows.validity import get_valid_definition
 
 LOADING_SCOPES = (Scope.WORKFLOW, Scope.SINGLE_NODE, Scope.RELOAD, Scope.REPAIR)
 COPIES = Q(kind="copy") | Q(is_replicate=True)
@@ -27,8 +29,7 @@ def record_node(node: Node, status: Status, counts: Counts, result: Result, now:
     if status not in SUCCEEDED or node.run.scope not in LOADING_SCOPES:
         return {}
     if node.kind == Kind.WORKFLOW and node.callee:
-        below = node.run.nodes.filter(path__startswith=f"{node.path}/")
-        return {} if _has_copies(node.inner_definition, below) else {"new_data_at": now}
+        return {} if _has_copies(node.inner_definition, find_below(node.run, node)) else {"new_data_at": now}
     if node.kind != "copy" or result.is_repeat or not (counts.loaded or counts.deleted):
         return {}
     mark_parents(node, now)
@@ -43,9 +44,9 @@ def mark_parents(node: Node, now: datetime) -> None:
 
 def record_run(run: Run, status: Status, now: datetime) -> dict[str, Any]:
     """Return what to store with a run that is ending."""
-    if not run.is_regular or run.version_id is None or status == Status.NO_WORK:
+    if not run.is_regular or status == Status.NO_WORK or not (definition := get_valid_definition(run)):
         return {}
-    if not _has_copies(run.definition, run.nodes.all()):
+    if not _has_copies(definition, run.nodes.all()):
         return {"new_data_at": now} if status in SUCCEEDED else {}
     [(own, _, _), *earlier] = _peek_last_two(run.workflow_id, run.pk)
     # A run that failed, or ran only some steps, has left this one to finish the work on its new data.
@@ -60,6 +61,7 @@ def _has_copies(definition: Definition, nodes: QuerySet[Node]) -> bool:
 
 @prepared
 def _peek_last_two(workflow_id: int, run_id: int) -> QuerySet[Run, Any]:
-    runs = Run.objects.filter(REGULAR | Q(scope=Scope.SINGLE_NODE), workflow=workflow_id, pk__lte=run_id)
+    loaded_alone = Q(scope=Scope.SINGLE_NODE, new_data_at__isnull=False)
+    runs = Run.objects.filter(REGULAR | loaded_alone, workflow=workflow_id, pk__lte=run_id)
     runs = runs.exclude(status__in=[Status.NO_WORK, Status.SKIPPED]).order_by("-id")
     return runs.values_list("new_data_at", "status", "scope")[:2]

@@ -26,7 +26,7 @@ ROWS = st.lists(st.tuples(VALUES, VALUES), max_size=4)
 def test_a_file_repeats_until_a_value_changes(steps, target, mode):
     found = []
     for number, text in enumerate((FILE, FILE, FILE.replace("late", "later"))):
-        steps.prepare(run_id=number, parameters={"run_id": number})
+        steps.prepare(run_id=number, parameters={"run_id": number}, varying_constants=["batch"])
         options = {"constants": {"batch": number}, "compute": {"run": ":run_id"}}
         steps.load(text, target, mode=mode, options=options)
         found.append(steps.result.is_repeat)
@@ -59,12 +59,47 @@ def test_so_do_rows_from_a_database(steps, postgres, reading):
     assert found == [False, True, False]
 
 
+def test_another_constant_is_no_repeat(steps, sqlite):
+    for currency in ("EUR", "USD"):
+        steps.load(FILE, sqlite, mode="replace", options={"constants": {"currency": currency}})
+
+    assert not steps.result.is_repeat
+
+
+def test_nor_is_another_total_that_depends_on_the_clock(steps, postgres):
+    postgres.run("CREATE TABLE s (day date, n int)")
+    for _ in range(2):
+        postgres.run("INSERT INTO s VALUES (current_date, 1)")
+        query = "SELECT 1 AS id, sum(CASE WHEN day > current_date - 7 THEN n END) AS week FROM s"
+        steps.copy(postgres, postgres, mode="replace", query=query)
+
+    assert not steps.result.is_repeat
+
+
+def test_nor_are_rows_that_the_target_refused_last_time(steps, postgres):
+    postgres.run("CREATE TABLE t (n int CONSTRAINT small CHECK (n < 2))")
+    assert steps.load("n\n1\n2\n", postgres, mode="replace", tolerate=50).failed == 1
+    postgres.run("ALTER TABLE t DROP CONSTRAINT small")
+    steps.load("n\n1\n2\n", postgres, mode="replace", tolerate=50)
+
+    assert not steps.result.is_repeat
+
+
+def test_a_repair_that_finds_nothing_keeps_the_fingerprint(steps, sqlite):
+    sqlite.run("CREATE TABLE s (n int); INSERT INTO s VALUES (1)")
+    for is_repair in (False, True, False):
+        steps.prepare(is_repair=is_repair)
+        steps.copy(sqlite, sqlite, mode="replace", table="s")
+
+    assert steps.result.is_repeat
+
+
 def take_fingerprint(rows, size):
     fingerprint = Fingerprint(
         CopySpec.model_validate(ROUTE | {"to": ROUTE["to"] | {"mode": "replace"}}), None
     )
     job = SimpleNamespace(varying_constants=())
-    reader = SimpleNamespace(selected=[Column("a"), Column("b")], fixed={}, copied={}, formulas={}, job=job)
+    reader = SimpleNamespace(selected=[Column("a"), Column("b")], copied={}, formulas={}, job=job)
     data = pa.record_batch([pa.array([row[at] for row in rows], pa.string()) for at in (0, 1)], ["a", "b"])
     parts = [data.slice(start, size) for start in range(0, len(rows), size)]
     list(fingerprint.watch(reader, (Batch(part, pa.array(range(len(part)))) for part in parts)))

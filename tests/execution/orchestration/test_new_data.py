@@ -53,6 +53,7 @@ def test_so_does_the_run_after_a_step_that_ran_alone(prices):
     alone = run_now(prices, first_step="load")
 
     assert alone.new_data_at
+    assert run_now(prices, first_step="load").new_data_at is None
     assert run_now(prices).new_data_at == alone.new_data_at
 
 
