@@ -129,6 +129,10 @@ class Definition(Spec):
         return {name: step.load for name, step in self.steps_by_id.items() if step.load}
 
     @cached_property
+    def calls_workflows(self) -> bool:
+        return any(step.kind == "workflow" for step in self.steps_by_id.values())
+
+    @cached_property
     def is_stream(self) -> bool:
         """Whether it follows a source's log, on a schedule of `every` minute or less."""
         every = self.schedule and self.schedule.every

@@ -55,8 +55,7 @@ def record_run(run: Run, status: Status, now: datetime) -> dict[str, Any]:
 
 
 def _has_copies(definition: Definition, nodes: QuerySet[Node]) -> bool:
-    nests = any(step.kind == Kind.WORKFLOW for step in definition.steps_by_id.values())
-    return bool(definition.loads) or (nests and nodes.filter(COPIES).exists())
+    return bool(definition.loads) or (definition.calls_workflows and nodes.filter(COPIES).exists())
 
 
 @prepared

@@ -13,7 +13,7 @@ from apps.execution.actions.restart.restored import should_catch_up
 from apps.execution.models import TableLoad
 from apps.execution.orchestration.retry import UNFINISHED
 from apps.execution.orchestration.same_work import covers, find_covered_failures
-from apps.nodes.models import CHANGED_ROWS, Kind, Node
+from apps.nodes.models import CHANGED_ROWS, Node
 from apps.runs.models import DRY_SCOPES, Run, Scope
 from apps.runs.status import SUCCEEDED, Status
 
@@ -30,8 +30,7 @@ def _can_be_idle(definition: Definition) -> bool:
     if not definition.loads or not all(copy.incremental or copy.deletes != "keep" for copy in copies):
         return False
     # A nested workflow may have work, or checks, of its own.
-    nests = any(step.kind == Kind.WORKFLOW for step in definition.steps_by_id.values())
-    return not nests and _can_check_alone(definition)
+    return not definition.calls_workflows and _can_check_alone(definition)
 
 
 def check_for_changes(run: Run) -> None:
