@@ -53,6 +53,6 @@ def test_the_site_says_that_it_is_full_and_goes_on_once_there_is_room(disk, post
             for pk in (run, api.post("workflows/once/run/").json()["id"]):
                 wait_for(lambda pk=pk: api.get(f"runs/{pk}/").json()["status"] == "success", timeout=60)
         assert depot.execute("SELECT FROM orders").rowcount == 2
-        assert site.members() == processes
+        assert site.members().keys() >= processes.keys()  # None died. The worker may have added a spare.
         assert "disk is full" in site.output
         assert "Traceback" not in site.output
