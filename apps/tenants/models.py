@@ -55,6 +55,8 @@ class Tenant(models.Model):
     keep_rejects_days = models.PositiveIntegerField(null=True, blank=True, default=DEFAULT_RETENTION_DAYS)
     retention_due_at = models.DateTimeField(default=plan_retention, editable=False)
     created_at = models.DateTimeField(auto_now_add=True)
+    # While set, no run starts and members are turned away. A tenant that is being deleted is suspended too.
+    suspended_at = models.DateTimeField(null=True, blank=True, editable=False)
 
     class Meta:
         ordering = ["name"]
