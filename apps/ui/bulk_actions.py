@@ -1,12 +1,11 @@
-"""Bulk actions on a grid's selected rows. Each row is handled alone, so one refusal blocks no other."""
+"""Bulk actions on a grid's selected rows."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from django.contrib import messages
-from django.core.exceptions import ObjectDoesNotExist, PermissionDenied
 from django.db.models import QuerySet
 from django.http import HttpResponse, HttpResponseRedirect
 from django.urls import reverse
@@ -14,11 +13,11 @@ from drf_spectacular.utils import inline_serializer
 from rest_framework import serializers
 from rest_framework.response import Response
 
-from apps.core.errors import Invalid, Refused
+from apps.core.bulk import MISSING, Outcome, act_on_each
+from apps.core.errors import Invalid
 from apps.ui.dialogs import Dialog
 
 MAX_SELECTED = 300  # Their ids must fit in a URL.
-MISSING = "It does not exist, or you may not see it."
 
 
 @dataclass(frozen=True)
@@ -28,28 +27,6 @@ class SelectionAction:
     label: str
     icon: str
     url: str
-
-
-@dataclass(frozen=True)
-class Outcome:
-    key: int | str
-    record: Any
-    refusal: str
-
-
-def act_on_each(keys: Iterable[Any], found: Mapping[Any, Any], act: Callable[[Any], object]) -> list[Outcome]:
-    outcomes = []
-    for key in dict.fromkeys(keys):
-        refusal = "" if key in found else MISSING
-        try:
-            if not refusal:
-                act(found[key])
-        except (Refused, PermissionDenied) as error:
-            refusal = str(error)
-        except ObjectDoesNotExist:  # Someone else deleted it a moment ago.
-            refusal = MISSING
-        outcomes.append(Outcome(key, found.get(key), refusal))
-    return outcomes
 
 
 def present_outcomes(outcomes: Sequence[Outcome], key: str) -> Response:

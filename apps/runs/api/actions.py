@@ -8,6 +8,7 @@ from rest_framework import decorators, serializers, viewsets
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from apps.core.bulk import act_on_each
 from apps.execution.actions.delete import DELETE
 from apps.execution.actions.registry import RunAction, list_run_actions
 from apps.execution.actions.restart.service import RESTART
@@ -16,7 +17,7 @@ from apps.permissions.api.authentication import get_member
 from apps.runs.api.serializers import RunSerializer
 from apps.runs.models import Run
 from apps.ui.api.base import InputSerializer, read
-from apps.ui.bulk_actions import MAX_SELECTED, act_on_each, describe_outcomes, present_outcomes
+from apps.ui.bulk_actions import MAX_SELECTED, describe_outcomes, present_outcomes
 
 
 class RunIdsSerializer(InputSerializer):

@@ -7,11 +7,12 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from apps.core.bulk import act_on_each
 from apps.permissions.actions import Action
 from apps.permissions.api.authentication import get_member
 from apps.runs.web.bulk_actions import OwnedSelection
 from apps.ui.api.base import InputSerializer, read
-from apps.ui.bulk_actions import MAX_SELECTED, act_on_each, describe_outcomes, present_outcomes
+from apps.ui.bulk_actions import MAX_SELECTED, describe_outcomes, present_outcomes
 from apps.workflows.confirmations import check_confirmation, fingerprint
 from apps.workflows.models import Schedule, Workflow
 from apps.workflows.schedules import switch_schedule
