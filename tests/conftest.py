@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -34,6 +35,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "browser" in item.fixturenames:
             item.add_marker("browser")
+
+
+def pytest_collection_finish():
+    # Otherwise each full garbage collection goes through every module and test again.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
