@@ -13,7 +13,7 @@ from apps.connections.services import add_allowance, remove_allowance
 from apps.permissions.api.authentication import add_warnings, get_member
 from apps.permissions.last_admin import report_lost_admins
 from apps.permissions.provision import change_tenant
-from apps.signin.web.requirements import set_requirement
+from apps.signin.requirements import set_requirement
 from apps.tenants.models import Requirement, Tenant
 from apps.ui.api.base import InputSerializer, read
 

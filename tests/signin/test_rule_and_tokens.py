@@ -4,7 +4,7 @@ from rest_framework.test import APIClient
 
 from apps.permissions.members import command_line_member
 from apps.permissions.tokens import create_token
-from apps.signin.web.requirements import set_requirement
+from apps.signin.requirements import set_requirement
 from tests.support.api import make_client
 from tests.support.cast import reload
 from tests.support.sign_in import enter, turn_on_totp

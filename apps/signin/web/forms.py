@@ -5,7 +5,7 @@ from django import forms
 from django.contrib.auth import forms as auth_forms
 from django.contrib.auth.models import User
 
-from apps.signin.web.requirements import list_stopped_tokens
+from apps.signin.requirements import list_stopped_tokens
 from apps.tenants.models import Requirement, Tenant
 
 MAX_NAMED = 20

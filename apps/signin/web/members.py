@@ -11,8 +11,9 @@ from django.views.decorators.http import require_POST
 from apps.core.mail import can_mail
 from apps.permissions.invitations import invite, withdraw_invitation
 from apps.permissions.models import Invitation
+from apps.signin.requirements import set_requirement
 from apps.signin.web.forms import InviteForm, RequirementForm
-from apps.signin.web.requirements import attach_checks, set_requirement
+from apps.signin.web.requirements import attach_checks
 from apps.tenants.admin import warn_of_lost_admins
 from apps.ui.dialogs import Dialog
 from apps.ui.requests import TenantRequest

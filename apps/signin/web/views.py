@@ -25,9 +25,9 @@ from apps.core.errors import Refused
 from apps.core.mail import can_mail
 from apps.permissions import audit
 from apps.permissions.invitations import GONE, AlreadyMember, accept_invitation, came_by_mail, find_invitation
+from apps.signin.requirements import get_provider_name
 from apps.signin.web.adapters import INVITATION, render_notice
 from apps.signin.web.forms import ChangePasswordForm, NewAccountForm
-from apps.signin.web.requirements import get_provider_name
 from apps.tenants.models import Requirement
 from apps.ui.sites import tenant_url
 

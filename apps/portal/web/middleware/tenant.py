@@ -13,7 +13,8 @@ from django.urls import URLPattern, URLResolver, path
 from django.utils import timezone
 
 from apps.permissions.members import find_member
-from apps.signin.web.requirements import get_provider_name, has_totp, meets
+from apps.signin.requirements import get_provider_name
+from apps.signin.web.requirements import has_totp, meets
 from apps.tenants.models import Tenant
 from apps.ui.requests import TenantRequest, is_from_htmx
 from apps.ui.sites import ask_to_sign_in, tenant_site
