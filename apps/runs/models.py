@@ -15,6 +15,7 @@ from apps.engine.definition.workflow import Definition
 from apps.engine.monitor import Counts
 from apps.permissions.models import WorkflowType
 from apps.permissions.restrict import Ownership, RestrictedQuerySet
+from apps.runs.backfills import Backfill
 from apps.runs.status import ACTIVE, Status
 from apps.storage.services import discard_on_delete
 from apps.tenants.models import Tenant
@@ -117,8 +118,10 @@ DRY_SCOPES = (Scope.TEST, Scope.VERIFY)  # These change no target.
 COMPARING_SCOPES = (Scope.VERIFY, Scope.REPAIR)
 
 
-# The runs that determine a workflow's health: no Set Range, test, reset, undo or run of chosen steps or rows.
-REGULAR = models.Q(scope=Scope.WORKFLOW, window__isnull=True)
+# The runs that do all of a workflow's work: no Set Range, test, reset, undo or run of chosen steps or rows.
+WHOLE = models.Q(scope=Scope.WORKFLOW, window__isnull=True)
+# Those of them that determine its health. A back-fill's runs make it neither fresh nor failing.
+REGULAR = WHOLE & models.Q(backfill__isnull=True)
 
 
 class RunQuerySet(RestrictedQuerySet["Run"]):
@@ -131,6 +134,9 @@ class RunQuerySet(RestrictedQuerySet["Run"]):
         Those are kept briefly, only so that their starter can see the outcome.
         """
         return self.exclude(status=Status.NO_WORK).exclude(is_routine=True, status__in=ACTIVE)
+
+    def whole(self) -> Self:
+        return self.filter(WHOLE)
 
     def regular(self) -> Self:
         return self.filter(REGULAR)
@@ -175,6 +181,7 @@ class Run(Tracked):
     agent = models.CharField(max_length=100, default="default")
     payload = models.FileField(max_length=200, blank=True)  # the body of the listener's call
     caused_by = models.ForeignKey("self", models.SET_NULL, null=True, related_name="+")
+    backfill = models.ForeignKey(Backfill, models.SET_NULL, null=True, related_name="runs", db_index=False)
     generation = models.PositiveIntegerField(default=0)  # how many runs queued one another to start it
     only_steps = models.JSONField(null=True)  # the ids of the steps to run, with those around and inside them
     only_tables = models.JSONField(null=True)  # the names of the target tables to verify, repair or reload
@@ -212,7 +219,12 @@ class Run(Tracked):
         constraints = [
             models.UniqueConstraint(
                 fields=["workflow", "slot"], condition=models.Q(slot__isnull=False), name="run_slot_unique"
-            )
+            ),
+            models.UniqueConstraint(
+                fields=["workflow", "for_date", "work_key"],
+                condition=models.Q(backfill__isnull=False, finished_at__isnull=True),
+                name="run_backfill_day_unique",
+            ),
         ]
         indexes = [
             models.Index(fields=["tenant", "-id"], name="run_by_tenant"),
@@ -225,6 +237,9 @@ class Run(Tracked):
             ),
             *(models.Index(fields=[name], name=f"run_by_{name}") for name in LISTED_FIELDS),
             models.Index(fields=["tenant", "-id"], name="run_routine", condition=models.Q(is_routine=True)),
+            models.Index(
+                fields=["backfill"], name="run_by_backfill", condition=models.Q(backfill__isnull=False)
+            ),
             models.Index(UtcTime("started_at"), name="run_by_time_of_day"),
             TrigramIndex(fields=SEARCH_FIELDS, name="run_search"),
             models.Index(
@@ -252,8 +267,12 @@ class Run(Tracked):
         return self.trigger == Trigger.EXTERNAL
 
     @property
-    def is_regular(self) -> bool:
+    def is_whole(self) -> bool:
         return self.scope == Scope.WORKFLOW and not self.window
+
+    @property
+    def is_regular(self) -> bool:
+        return self.is_whole and self.backfill_id is None
 
     @property
     def undo_runs(self) -> int:
