@@ -7,6 +7,8 @@ from django.core.validators import MinValueValidator, RegexValidator
 from django.db import models
 from django.utils import timezone
 
+from apps.core.errors import Refused
+
 DEFAULT_RETENTION_DAYS = 400  # a year, and the same month a year before
 RETENTION_INTERVAL = timedelta(hours=1)
 
@@ -23,6 +25,10 @@ def list_time_zones() -> list[str]:
 def validate_time_zone(name: str) -> None:
     if name not in list_time_zones():
         raise ValidationError("Use the name of a time zone, such as Europe/Paris or UTC.")
+
+
+class Suspended(Refused):
+    """The tenant is suspended, or is being deleted."""
 
 
 class Requirement(models.TextChoices):
@@ -57,6 +63,11 @@ class Tenant(models.Model):
     created_at = models.DateTimeField(auto_now_add=True)
     # While set, no run starts and members are turned away. A tenant that is being deleted is suspended too.
     suspended_at = models.DateTimeField(null=True, blank=True, editable=False)
+    resumed_at = models.DateTimeField(null=True, blank=True, editable=False)
+    deleting_since = models.DateTimeField(null=True, blank=True, editable=False)
+    deletion_note = models.TextField(blank=True, editable=False)  # what the deletion is waiting for
+    # One more than the number of deleted tenants that had this slug.
+    generation = models.PositiveIntegerField(default=1, editable=False)
 
     class Meta:
         ordering = ["name"]
@@ -67,3 +78,24 @@ class Tenant(models.Model):
     @property
     def zone(self) -> ZoneInfo:
         return ZoneInfo(self.time_zone)
+
+    @property
+    def state(self) -> str:
+        return "deleting" if self.deleting_since else "suspended" if self.suspended_at else "active"
+
+    @property
+    def ledger_name(self) -> str:
+        """Its name in targets' ledgers, which outlast a tenant. A slug cannot hold the tilde."""
+        return self.slug if self.generation == 1 else f"{self.slug}~{self.generation}"
+
+    def explain_inactive(self) -> str:
+        """Return why nothing may start in this tenant, or "" if it is active."""
+        if self.deleting_since:
+            return f"The tenant {self.slug} is being deleted."
+        return (
+            f"The tenant {self.slug} is suspended. A site admin can resume it." if self.suspended_at else ""
+        )
+
+    def require_active(self) -> None:
+        if reason := self.explain_inactive():
+            raise Suspended(reason)
