@@ -119,6 +119,7 @@ INSTALLED_APPS = [
     "apps.ops",
     "apps.portal",
     "apps.signin",
+    "apps.health",
     "apps.monitoring",
     "apps.interop",
     "apps.execution",

@@ -7,7 +7,7 @@ from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.workflows.models import Schedule, Workflow
 from apps.workflows.names import refuse_if_called
-from apps.workflows.schedules import plan_next_slot
+from apps.workflows.schedules import restart_slots
 from apps.workflows.services import validate_then_lock
 from apps.workflows.validation import check_definition
 
@@ -41,6 +41,6 @@ def set_archived(member: Member, workflow: Workflow, *, archived: bool) -> None:
     workflow.archived_at = timezone.now() if archived else None
     workflow.save(update_fields=["archived_at"])
     for schedule in Schedule.objects.select_for_update().filter(workflow=workflow):
-        plan_next_slot(schedule, timezone.now())
+        restart_slots(schedule, timezone.now())
         schedule.save()
     audit.record(member, "workflow.archive" if archived else "workflow.restore", workflow)

@@ -120,6 +120,8 @@ class Schedule(models.Model):
     time_zone = models.CharField(max_length=64)  # the one in which `next_slot` was worked out
     next_slot = models.DateTimeField(null=True, db_index=True)  # empty while it is switched off
     last_slot = models.DateTimeField(null=True)
+    switched_at = models.DateTimeField(null=True)  # when it was last switched on or off
+    switched_by = models.CharField(max_length=150, blank=True)
 
     ownership = Ownership(tenant="workflow__tenant", type="workflow__type")
     objects = RestrictedQuerySet["Schedule"].as_manager()
@@ -130,6 +132,58 @@ class Schedule(models.Model):
     @property
     def spec(self) -> ScheduleSpec:
         return ScheduleSpec.model_validate(self.rule)
+
+
+class LastOutcome(models.TextChoices):
+    """What last happened to a workflow's data."""
+
+    NEW_DATA = "new_data"
+    PAST_DATE = "past_date"
+    SAME_FILE = "same_file"
+    SAME_ROWS = "same_rows"
+    NO_ROWS = "no_rows"
+    NO_WORK = "no_work"
+    FAILED = "failed"
+    STOPPED = "stopped"
+    REFUSED = "refused"  # a slot that could not be started
+    UNDONE = "undone"
+    EMPTIED = "emptied"
+
+
+class Limit(models.TextChoices):
+    """What makes a workflow stale."""
+
+    MAX_AGE = "max_age"
+    FRESH_BY = "fresh_by"
+    SLOTS = "slots"
+    EMPTIED = "emptied"
+
+
+class Freshness(models.Model):
+    """How recent a workflow's data is, and when it turns stale. It outlives the runs that it tells of."""
+
+    workflow = models.OneToOneField(Workflow, models.CASCADE, primary_key=True, related_name="freshness")
+    # Copied from the definition and the schedule, so that this row's lock covers all that `stale_at` needs.
+    max_age = models.CharField(max_length=50, blank=True)
+    fresh_by = models.CharField(max_length=5, blank=True)
+    rule = models.JSONField(default=dict)
+    slots_since = models.DateTimeField(null=True)  # empty unless its schedule is on
+
+    data_as_of = models.DateTimeField(null=True)
+    data_run = models.BigIntegerField(null=True)
+    ended_well_at = models.DateTimeField(null=True)  # with a success, or with No Work
+    emptied_at = models.DateTimeField(null=True)  # by Truncate and Reset, until a run succeeds
+    last_run = models.BigIntegerField(null=True)
+    last_outcome = models.CharField(max_length=15, blank=True)
+    differences_dismissed_at = models.DateTimeField(null=True)
+
+    time_zone = models.CharField(max_length=64, blank=True)  # the one in which the rest was worked out
+    due_slot = models.DateTimeField(null=True)  # without `expect`, the first slot that no run has served
+    stale_at = models.DateTimeField(null=True, db_index=True)
+    limit = models.CharField(max_length=15, blank=True)
+
+    def __str__(self) -> str:
+        return f"Workflow {self.workflow_id}"
 
 
 class AgentQuerySet(models.QuerySet["Agent"]):

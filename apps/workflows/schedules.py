@@ -10,6 +10,7 @@ from apps.engine.definition.workflow import Definition
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
+from apps.workflows.freshness import sync_slots
 from apps.workflows.models import Schedule, Workflow
 
 
@@ -18,6 +19,7 @@ def sync_schedule(member: Member, workflow: Workflow, definition: Definition, *,
     schedules = Schedule.objects.filter(workflow=workflow)
     if (spec := definition.schedule) is None:
         schedules.delete()
+        sync_slots(workflow.pk, None, timezone.now())
         return
     stored = None if is_new else schedules.select_for_update().first()
     schedule = stored or Schedule(workflow=workflow, rule={})
@@ -34,7 +36,7 @@ def sync_schedule(member: Member, workflow: Workflow, definition: Definition, *,
             )
         _record_switch(member, schedule)
     if (old.get("every"), old.get("cron"), was_enabled) != (spec.every, spec.cron, schedule.is_enabled):
-        plan_next_slot(schedule, timezone.now())
+        restart_slots(schedule, timezone.now())
     schedule.save()
 
 
@@ -47,14 +49,21 @@ def switch_schedule(*, member: Member, workflow: Workflow, enabled: bool) -> Sch
         raise Refused(f"{workflow} has no schedule. Add `schedule` to its definition.")
     if schedule.is_enabled != enabled:
         schedule.is_enabled = enabled
-        plan_next_slot(schedule, timezone.now())
-        schedule.save()
+        restart_slots(schedule, timezone.now())
         _record_switch(member, schedule)
+        schedule.save()
     return schedule
 
 
 def _record_switch(member: Member, schedule: Schedule) -> None:
+    schedule.switched_at, schedule.switched_by = timezone.now(), str(member)
     audit.record(member, "schedule.enable" if schedule.is_enabled else "schedule.disable", schedule.workflow)
+
+
+def restart_slots(schedule: Schedule, now: datetime) -> None:
+    """Go on from now, so that no earlier slot is fired or counts as missed. The caller saves the schedule."""
+    plan_next_slot(schedule, now)
+    sync_slots(schedule.workflow_id, schedule, now)
 
 
 def plan_next_slot(schedule: Schedule, now: datetime) -> None:

@@ -15,6 +15,7 @@ from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.tenants.models import Tenant
 from apps.workflows.diff import compare
+from apps.workflows.freshness import sync_expect
 from apps.workflows.keep_or_reset import Question
 from apps.workflows.models import Version, Workflow
 from apps.workflows.names import build_workflow, find_workflow, load_workflows, refuse_if_called
@@ -77,6 +78,9 @@ class Save:
         self.change = "created" if not newest else "unchanged" if newest.source == source else "updated"
         self.planner = BindingPlanner(workflow, definition) if self.change != "unchanged" else None
         previous = self.planner and get_valid_definition(newest)
+        self.keeps_expect = (
+            previous.expect == definition.expect if previous else not (newest or definition.expect)
+        )
         if newest:
             self.keeps_schedule = bool(previous and previous.schedule == definition.schedule)
         else:
@@ -113,6 +117,8 @@ class Save:
         audit.record(member, "workflow.save", workflow, version=number, **answer)
         if not self.keeps_schedule:
             sync_schedule(member, workflow, definition, is_new=self.change == "created")
+        if not self.keeps_expect:
+            sync_expect(workflow, definition)
 
     def add_version(self, number: int | None, routes: dict[str, Any]) -> Version:
         copies = self.definition.copies

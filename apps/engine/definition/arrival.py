@@ -1,13 +1,12 @@
 """The keys that say when a dropped file is complete, and how long to wait for it."""
 
-import re
-from datetime import UTC, date, datetime, time, timedelta, tzinfo
+from datetime import UTC, date, datetime, timedelta, tzinfo
 from typing import Self
 
 from pydantic import field_validator, model_validator
 
 from apps.engine.definition.base import Spec, Text
-from apps.engine.definition.durations import Duration, to_seconds
+from apps.engine.definition.durations import Duration, parse_time_of_day, to_seconds
 
 
 class ArrivalOptions(Spec):
@@ -33,8 +32,8 @@ class ArrivalOptions(Spec):
     @field_validator("wait_until")
     @classmethod
     def check_time(cls, text: str | None) -> str | None:
-        if text and not re.fullmatch(r"([01]?[0-9]|2[0-3]):[0-5][0-9]", text):
-            raise ValueError('Give a time on the 24-hour clock, in quotes, such as "06:30".')
+        if text:
+            parse_time_of_day(text)
         return text
 
     @model_validator(mode="after")
@@ -53,5 +52,4 @@ class ArrivalOptions(Spec):
             return step_began + timedelta(seconds=to_seconds(self.wait_for))
         if not self.wait_until:
             return None
-        hour, minute = map(int, self.wait_until.split(":"))
-        return datetime.combine(day, time(hour, minute), zone).astimezone(UTC)
+        return datetime.combine(day, parse_time_of_day(self.wait_until), zone).astimezone(UTC)

@@ -1,6 +1,7 @@
 """Parses every duration in a definition: timeouts and delays, schedule intervals and lookbacks."""
 
 import re
+from datetime import time, timedelta
 from decimal import Decimal
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from apps.engine.definition.base import validate_with
 DAY_SECONDS = 86_400
 MAX_DURATION_DAYS = 30
 MAX_INTERVAL_DAYS = 366
+MAX_AGE_DAYS = 800
 _UNITS = {
     "ms|msecs?|milliseconds?": Decimal("0.001"),
     "s|secs?|seconds?": Decimal(1),
@@ -50,6 +52,21 @@ def parse_interval(text: str) -> int:
     if seconds % 1 or not 1 <= seconds <= MAX_INTERVAL_DAYS * DAY_SECONDS:
         raise ValueError(f"An interval is from 1 second to {MAX_INTERVAL_DAYS} days, in whole seconds.")
     return int(seconds)
+
+
+def parse_age(text: str) -> timedelta:
+    """Return the greatest age that data may have."""
+    seconds = _parse_seconds(text, "Write a number and a unit, such as 90m, 26h or 8d.")
+    if not 1 <= seconds <= MAX_AGE_DAYS * DAY_SECONDS:
+        raise ValueError(f"An age is from 1 second to {MAX_AGE_DAYS} days.")
+    return timedelta(seconds=float(seconds))
+
+
+def parse_time_of_day(text: str) -> time:
+    if not re.fullmatch(r"([01]?[0-9]|2[0-3]):[0-5][0-9]", text):
+        raise ValueError('Give a time on the 24-hour clock, in quotes, such as "06:30".')
+    hour, minute = map(int, text.split(":"))
+    return time(hour, minute)
 
 
 def parse_lookback(text: str) -> tuple[Decimal, bool]:

@@ -9,6 +9,7 @@ from apps.engine.definition.base import LocatedError, Name, Spec
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.dependencies import Flow, name_handler
 from apps.engine.definition.durations import Duration, parse_interval
+from apps.engine.definition.expect import ExpectSpec
 from apps.engine.definition.outline import NAMESPACES, Outline, Place
 from apps.engine.definition.parameters import Parameter, ParameterName
 from apps.engine.definition.placeholders import dump, find_formulas
@@ -40,6 +41,8 @@ class Definition(Spec):
     """The values that a start may give, each with a default or a type."""
     schedule: ScheduleSpec | None = None
     listener: ListenerSpec | None = None
+    expect: ExpectSpec | None = None
+    """How fresh its data must be."""
     agent: Name | None = None
     """The group of workers that runs it."""
     restart_count: int = Field(0, ge=0, le=MAX_RETRIES)

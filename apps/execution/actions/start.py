@@ -13,6 +13,7 @@ from apps.engine.definition.base import suggest
 from apps.engine.definition.parameters import read_parameters
 from apps.engine.definition.workflow import Definition
 from apps.execution.actions.delete import erase_idle_runs
+from apps.execution.orchestration import freshness
 from apps.execution.orchestration.advance import advance
 from apps.execution.orchestration.no_work import can_probe
 from apps.execution.orchestration.same_work import make_work_key, uses_date
@@ -112,6 +113,7 @@ def record_skipped_slot(
         work_key="",
         is_unresolved=uses_date(workflow.version),
     )
+    freshness.record_end(run)
     publish_end(run.pk, run.status)
     return run
 

@@ -10,7 +10,7 @@ from apps.engine.definition.undo import UndoSpec
 from apps.engine.job import Result
 from apps.engine.monitor import Counts
 from apps.execution.models import TableLoad
-from apps.execution.orchestration import log_tables, new_data, subscriptions, verify_runs
+from apps.execution.orchestration import freshness, log_tables, new_data, subscriptions, verify_runs
 from apps.execution.orchestration.lock_waiters import wake_waiters
 from apps.execution.orchestration.routine import is_routine
 from apps.execution.orchestration.same_work import resolve_failures
@@ -134,6 +134,7 @@ def end_run(run: Run, outcome: Outcome, now: datetime) -> None:
         store(run, is_routine=False)
     fields = {name: getattr(run, name) for name in changed} | new_data.record_run(run, status, now)
     store(run, **run.mark_ended(status, now), **fields)
+    freshness.record_end(run)
     if not (run.is_poll and status == Status.NO_WORK):
         publish_end(run.pk, status)
     level = logging.ERROR if status in ENDED_BADLY else logging.INFO

@@ -1,0 +1,115 @@
+"""Tell a workflow's `Freshness` row what its runs did. The caller holds the run's or the tenant's lock."""
+
+from datetime import UTC, date, datetime, time
+from typing import Any
+
+from apps.core.db.prepared import fetch
+from apps.engine.definition.reset import ResetSpec
+from apps.execution.orchestration.same_work import uses_date
+from apps.nodes.models import Kind, Node
+from apps.runs.models import Run, Scope
+from apps.runs.status import ENDED_BADLY, ENDED_WELL, STILL_ACTIVE, SUCCEEDED, Status
+from apps.workflows.freshness import lock_freshness, update
+from apps.workflows.models import Freshness, LastOutcome, Version
+from apps.workflows.validity import get_valid_definition
+
+OUTCOMES: dict[str, str] = {
+    **dict.fromkeys(ENDED_BADLY, LastOutcome.FAILED),
+    Status.CANCELLED: LastOutcome.STOPPED,
+    Status.SKIPPED: LastOutcome.REFUSED,
+    Status.NO_WORK: LastOutcome.NO_WORK,
+}
+
+
+def record_end(run: Run) -> None:
+    """Record a run that has ended, for its own workflow and for those that were nested in it."""
+    if run.scope == Scope.RESET:
+        _record_truncate(run)
+    elif run.scope == Scope.UNDO:
+        _record_undo(run)
+    elif run.is_regular and run.error_code != STILL_ACTIVE:
+        ends: dict[int, tuple[Run | Node, Version | None]] = {run.workflow_id: (run, run.version)}
+        if (definition := get_valid_definition(run)) and definition.calls_workflows:
+            ends = _find_calls(run) | ends
+        for workflow_id in sorted(ends):  # so that two runs lock their rows in one order
+            _record(lock_freshness(workflow_id), run, *ends[workflow_id])
+
+
+def _find_calls(run: Run) -> dict[int, tuple[Run | Node, Version | None]]:
+    """Return, for each nested workflow that succeeded, its last call with new data, or else its last."""
+    calls = run.nodes.filter(kind=Kind.WORKFLOW, is_current=True, status__in=SUCCEEDED).exclude(callee=None)
+    found: dict[int, tuple[Run | Node, Version | None]] = {}
+    for version in Version.objects.filter(pk__in=calls.values("callee")):
+        own = calls.filter(callee=version)
+        last = own.exclude(new_data_at=None).order_by("new_data_at").last() or own.latest("finished_at")
+        found[version.workflow_id] = last, version
+    return found
+
+
+def _record(row: Freshness, run: Run, ended: Run | Node, version: Version | None) -> None:
+    assert ended.finished_at is not None
+    changes: dict[str, Any] = {}
+    outcome = _describe_end(run, ended)
+    if ended.status in ENDED_WELL:
+        changes["ended_well_at"] = max(ended.finished_at, row.ended_well_at or ended.finished_at)
+    if ended.status in SUCCEEDED and row.emptied_at and ended.finished_at > row.emptied_at:
+        changes["emptied_at"] = None
+    if ended.status in SUCCEEDED and ended.new_data_at:
+        as_of = _date_data(run, ended.new_data_at, version)
+        if as_of >= (row.data_as_of or as_of):
+            changes |= {"data_as_of": as_of, "data_run": run.pk}
+        if as_of < ended.new_data_at:
+            outcome = LastOutcome.PAST_DATE
+    update(row, **changes, last_run=run.pk, last_outcome=outcome)
+
+
+def _describe_end(run: Run, ended: Run | Node) -> str:
+    if ended.status not in SUCCEEDED:
+        return OUTCOMES[ended.status]
+    if ended.new_data_at:
+        return LastOutcome.NEW_DATA
+    if run.found_no_work:
+        return LastOutcome.NO_WORK
+    ended = fetch(type(ended), ended.pk)  # Nodes add their counts to a run in the database alone.
+    if not ended.received or ended.failed == ended.received:
+        return LastOutcome.NO_ROWS
+    return LastOutcome.SAME_FILE if ended.files else LastOutcome.SAME_ROWS
+
+
+def _date_data(run: Run, loaded_at: datetime, version: Version | None) -> datetime:
+    """Return how recent the data is. What is loaded for a past date is no newer than that day's end."""
+    day_end = _find_day_end(run, run.for_date)
+    return day_end if day_end < loaded_at and uses_date(version) else loaded_at
+
+
+def _find_day_end(run: Run, day: date) -> datetime:
+    # Clamped, since the calendar's first and last days have no end in every zone.
+    day = min(max(day, date(2, 1, 1)), date(9998, 1, 1))
+    return datetime.combine(day, time(23, 59, 59, fold=1), run.tenant.zone).astimezone(UTC)
+
+
+def _record_truncate(run: Run) -> None:
+    for node in run.nodes.filter(kind="reset", status__in=SUCCEEDED):
+        if isinstance(spec := node.spec.action, ResetSpec) and spec.truncate:
+            changes = {"last_run": run.pk, "last_outcome": LastOutcome.EMPTIED, "emptied_at": run.finished_at}
+            update(lock_freshness(run.workflow_id), data_as_of=None, data_run=None, **changes)
+            return
+
+
+def _record_undo(undo: Run) -> None:
+    """Take the data's age back to the load before, if the run that was undone had brought the latest."""
+    undone = undo.system_steps[0]["undo"]["run"]
+    if not Run.objects.filter(pk=undone).exclude(undone_in=[]).exists():
+        return
+    row = lock_freshness(undo.workflow_id)
+    if row.data_run != undone:
+        return
+    runs = undo.workflow.runs
+    kept = runs.regular().filter(status__in=SUCCEEDED, undone_in=[]).exclude(new_data_at=None)
+    found = [
+        (_date_data(run, run.new_data_at, run.version), run.pk)
+        for run in (kept.order_by("new_data_at").last(), kept.order_by("for_date", "new_data_at").last())
+        if run and run.new_data_at
+    ]
+    data_as_of, data_run = max(found, default=(None, None))
+    update(row, data_as_of=data_as_of, data_run=data_run, last_run=undo.pk, last_outcome=LastOutcome.UNDONE)

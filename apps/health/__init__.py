@@ -1,0 +1,1 @@
+"""Whether each workflow's data is fresh and right, and why not."""

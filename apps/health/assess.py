@@ -1,0 +1,178 @@
+"""Judge workflows' health. Pages, the API, `towpath status`, alerts and Prometheus all ask here.
+
+It must serve 10,000 workflows within one page, so it parses no definition and builds no model for each.
+"""
+
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any
+from urllib.parse import quote
+
+from django.db import models
+from django.db.models import Case, Count, F, Max, Q, QuerySet, Sum, TextField, Value, When
+
+from apps.health import reasons
+from apps.permissions.models import Member
+from apps.runs.models import Run
+from apps.runs.status import Status
+from apps.verification.models import Verification
+from apps.workflows.freshness import GRACE, find_outdated, plan
+from apps.workflows.models import Freshness, LastOutcome, Workflow
+
+
+class Health(models.TextChoices):
+    """Worst first."""
+
+    FAILING = "failing"
+    STALE = "stale"
+    PAUSED = "paused"
+    NEVER_RUN = "never_run", "Never run"
+    OK = "ok", "OK"
+
+
+UNHEALTHY = (Health.FAILING, Health.STALE)
+SUSPENDED, NEVER_RUN = "suspended", "never"
+
+
+@dataclass(frozen=True, slots=True)
+class Assessment:
+    workflow_id: int
+    workflow_name: str
+    tenant_id: int
+    health: Health
+    reason: str
+    data_as_of: datetime | None
+    run_id: int | None = None  # the run that shows the cause; without one, the workflow's page does
+    error_code: str = ""  # of the run that failed, or `differences`
+
+    @property
+    def is_unhealthy(self) -> bool:
+        return self.health in UNHEALTHY
+
+    def find_url(self, tenant_slug: str) -> str:
+        """Return the address of the page that shows the cause. Reversing 10,000 URLs would be too slow."""
+        page = f"runs/{self.run_id}" if self.run_id else f"workflows/{quote(self.workflow_name)}"
+        return f"/t/{tenant_slug}/{page}/"
+
+
+def assess(workflows: QuerySet[Workflow], now: datetime) -> list[Assessment]:
+    """Return the health of each workflow, in the queryset's order. An archived one has none."""
+    workflows = workflows.filter(archived_at=None)
+    ids = workflows.order_by().values("pk")
+    failures = _find_differences(ids) | _find_failures(ids)
+    stale, paused = explain_stale(ids, now), _explain_paused(ids)
+    state = Case(
+        When(tenant__suspended_at__isnull=False, then=Value(SUSPENDED)),
+        When(freshness__ended_well_at=None, then=Value(NEVER_RUN)),
+        default=Value(""),
+    )
+    fields = ("pk", "name", "tenant", "freshness__data_as_of", "freshness__last_outcome")
+    found = []
+    for pk, name, tenant, as_of, outcome, flag in workflows.values_list(*fields, state):
+        run, code = None, ""
+        if flag == SUSPENDED:
+            health, reason = Health.PAUSED, reasons.SUSPENDED
+        elif pk in failures:
+            health, (reason, run, code) = Health.FAILING, failures[pk]
+        elif pk in stale:
+            health, (reason, run) = Health.STALE, stale[pk]
+        elif pk in paused:
+            health, reason = Health.PAUSED, paused[pk]
+        elif flag == NEVER_RUN:
+            health, reason = Health.NEVER_RUN, reasons.NO_SUCCESS if outcome else reasons.NEVER_RUN
+        else:
+            health, reason = Health.OK, reasons.LAST_RUN[outcome]
+        found.append(Assessment(pk, name, tenant, health, reason, as_of, run, code))
+    return found
+
+
+def assess_for(member: Member, now: datetime, only: Q | None = None) -> list[Assessment]:
+    """Assess the workflows that a member may see, and say nothing of the runs that they may not."""
+    found = assess(Workflow.objects.restrict(member).filter(only or Q()), now)
+    if member.role.is_admin:
+        return found
+    runs = Run.objects.restrict(member).filter(pk__in={one.run_id for one in found if one.run_id})
+    visible = {None, *runs.values_list("pk", flat=True)}
+    hidden: dict[str, Any] = {"reason": reasons.HIDDEN, "run_id": None, "error_code": ""}
+    return [one if one.run_id in visible else replace(one, **hidden) for one in found]
+
+
+def _find_failures(ids: QuerySet[Workflow, Any]) -> dict[int, tuple[str, int, str]]:
+    """Return the reason, id and error code of each workflow's newest unresolved failure."""
+    unresolved = Run.objects.unresolved().filter(workflow__in=ids, backfill=None).order_by()
+    newest = unresolved.values("workflow").annotate(last=Max("pk")).values("last")
+    runs = Run.objects.filter(pk__in=newest).order_by()
+    return {
+        workflow: (reasons.explain_failure(pk, status, step, code), pk, code)
+        for workflow, pk, status, step, code in runs.values_list(
+            "workflow", "pk", "status", "error_step", "error_code"
+        )
+    }
+
+
+def _find_differences(ids: QuerySet[Workflow, Any]) -> dict[int, tuple[str, int, str]]:
+    """Return the same for the differences that Verify found, unless their alert was dismissed."""
+    left = Verification.objects.outstanding().filter(workflow__in=ids)
+    left = left.exclude(workflow__freshness__differences_dismissed_at__gte=F("verified_at"))
+    figures = Max("run"), Sum("differences"), Count("identity", distinct=True)
+    sums = left.order_by().values_list("workflow").annotate(*figures)
+    return {
+        workflow: (reasons.explain_differences(rows, tables), run, "differences")
+        for workflow, run, rows, tables in sums
+    }
+
+
+def _explain_paused(ids: QuerySet[Workflow, Any]) -> dict[int, str]:
+    rows = Workflow.objects.filter(pk__in=ids, schedule__is_enabled=False).order_by()
+    fields = ("pk", "schedule__switched_at", "schedule__switched_by", "tenant__time_zone")
+    return {pk: reasons.explain_pause(*facts) for pk, *facts in rows.values_list(*fields)}
+
+
+def explain_stale(ids: QuerySet[Workflow, Any], now: datetime) -> dict[int, tuple[str, int | None]]:
+    """Return, for each stale workflow, the reason and the run that shows the cause."""
+    rows = Freshness.objects.filter(workflow__in=ids)
+    # Until the scheduler has stored them, as after an upgrade or a change of time zone.
+    outdated = {row.pk: row for row in (rows & find_outdated()).select_related("workflow__tenant")}
+    unfired = Q(due_slot__lt=now - GRACE, workflow__schedule__next_slot__lte=F("due_slot"))
+    rows = rows.filter(Q(stale_at__lte=now) | unfired | ~Q(time_zone=F("workflow__tenant__time_zone")))
+    active = _find_active(rows.values("workflow"))
+    last = Run.objects.filter(pk__in=rows.values("last_run")).order_by()
+    refusal = Case(When(status=Status.SKIPPED, then="warning"), default=Value(""), output_field=TextField())
+    refusals = dict(last.values_list("pk", refusal))
+    found = {}
+    for facts in map(reasons.Facts._make, rows.values_list(*reasons.FACT_FIELDS)):
+        if row := outdated.get(facts.workflow):
+            plan(row)
+            facts = facts._replace(stale_at=row.stale_at, limit=row.limit, due_slot=row.due_slot)
+        is_late = bool(facts.next_slot and facts.next_slot < now - GRACE)
+        is_unfired = is_late and facts.due_slot and facts.next_slot and facts.next_slot <= facts.due_slot
+        if not (facts.stale_at and facts.stale_at <= now):
+            if not (is_unfired and facts.due_slot and facts.due_slot < now - GRACE):
+                continue
+            facts = facts._replace(limit="")
+        run = facts.last_run if facts.last_run in refusals else None
+        if under_way := active.get(facts.workflow):
+            cause, run = reasons.explain_active(*under_way), under_way[0]
+        elif facts.last_outcome == LastOutcome.EMPTIED:
+            cause = ""
+        elif facts.is_enabled is False:
+            cause, run = reasons.explain_pause(facts.switched_at, facts.switched_by, facts.time_zone), None
+        elif is_late:
+            cause, run = reasons.NO_SCHEDULER, None
+        elif facts.last_outcome == LastOutcome.NEW_DATA:
+            cause, run = reasons.NO_RUN_SINCE, None
+        else:
+            cause = f"{reasons.LAST_RUN[facts.last_outcome]} {refusals.get(run, '')}"
+        found[facts.workflow] = f"{reasons.explain_limit(facts)} {cause}".strip(), run
+    return found
+
+
+def _find_active(ids: QuerySet[Freshness, Any]) -> dict[int, tuple[int, str, str]]:
+    """Return each workflow's oldest active run: its id, its status and the file that it waits for."""
+    runs = Run.objects.active().regular().filter(workflow__in=ids, is_routine=False)
+    waiting = runs.filter(nodes__status=Status.WAITING, nodes__waits_for__gt="", nodes__nested_types="")
+    files = dict(waiting.order_by().values_list("pk", "nodes__waits_for"))
+    return {
+        workflow: (pk, status, files.get(pk, ""))
+        for workflow, pk, status in runs.order_by("-id").values_list("workflow", "pk", "status")
+    }

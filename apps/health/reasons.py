@@ -1,0 +1,109 @@
+"""The sentences that explain a workflow's health. They go into alerts, so none quotes an error or a row."""
+
+from datetime import datetime
+from functools import lru_cache
+from typing import NamedTuple
+from zoneinfo import ZoneInfo
+
+from apps.runs.status import ACTIVE, Status
+from apps.workflows.models import LastOutcome, Limit
+
+SUSPENDED = "Its tenant is suspended."
+NEVER_RUN = "It has never run."
+NO_SUCCESS = "No run has succeeded yet."
+NO_RUN_SINCE = "No run has come since."
+NO_SCHEDULER = "Its slot was not started: the scheduler is down or behind."
+HIDDEN = "The cause is in a run that your role may not see."
+LAST_RUN: dict[str, str] = {
+    "": NEVER_RUN,
+    LastOutcome.NEW_DATA: "The last run brought new data.",
+    LastOutcome.PAST_DATE: "The last run loaded an earlier date.",
+    LastOutcome.SAME_FILE: "The last run loaded the same file again.",
+    LastOutcome.SAME_ROWS: "The last run read the same rows again.",
+    LastOutcome.NO_ROWS: "The last run loaded no rows.",
+    LastOutcome.NO_WORK: "The last run found nothing new to load.",
+    LastOutcome.FAILED: "The last run failed.",
+    LastOutcome.STOPPED: "The last run was stopped.",
+    LastOutcome.REFUSED: "The last slot could not be started.",
+    LastOutcome.UNDONE: "The last load was undone.",
+    LastOutcome.EMPTIED: "Truncate and Reset emptied a target.",
+}
+
+
+class Facts(NamedTuple):
+    """What is read of a workflow that may be stale, in the order of `FACT_FIELDS`."""
+
+    workflow: int
+    max_age: str
+    fresh_by: str
+    data_as_of: datetime | None
+    last_run: int | None
+    last_outcome: str
+    due_slot: datetime | None
+    stale_at: datetime | None
+    limit: str
+    time_zone: str
+    is_enabled: bool | None  # None without a schedule
+    next_slot: datetime | None
+    switched_at: datetime | None
+    switched_by: str | None
+
+
+FACT_FIELDS = (
+    *Facts._fields[:-5],
+    "workflow__tenant__time_zone",
+    *(f"workflow__schedule__{name}" for name in Facts._fields[-4:]),
+)
+
+
+def explain_limit(facts: Facts) -> str:
+    if facts.limit == Limit.EMPTIED:
+        return "Truncate and Reset emptied a target, and no run has loaded it since."
+    if facts.limit not in (Limit.MAX_AGE, Limit.FRESH_BY):
+        return f"No run has ended well since its slot of {format_moment(facts.due_slot, facts.time_zone)}."
+    if facts.limit == Limit.MAX_AGE:
+        expected = f"at least every {facts.max_age}"
+    else:
+        expected = f"by {format_moment(facts.stale_at, facts.time_zone)}"
+    if facts.data_as_of is None:
+        return f"New data was expected {expected}, and it has none."
+    return (
+        f"New data was expected {expected}, and last came {format_moment(facts.data_as_of, facts.time_zone)}."
+    )
+
+
+def explain_active(run_id: int, status: str, awaited_file: str) -> str:
+    if awaited_file:
+        return f"Run {run_id} is waiting for {awaited_file[:300]}."
+    if status == Status.QUEUED:
+        return f"Run {run_id} is queued, and no worker has taken it."
+    return f"Run {run_id} is {'waiting' if status == Status.WAITING else 'still running'}."
+
+
+def explain_pause(at: datetime | None, by: str | None, time_zone: str) -> str:
+    if at is None:
+        return "Its schedule has not been switched on."
+    return f"Its schedule was switched off by {by} on {format_moment(at, time_zone)}."
+
+
+def explain_failure(run_id: int, status: str, step: str, code: str) -> str:
+    if status in ACTIVE:
+        return f"Run {run_id} failed, and is being restarted."
+    if status == Status.CANCELLED:
+        return f"Run {run_id} failed, and its restart was stopped."
+    # Steps further down may be those of a workflow of another type.
+    place = f" at the step {step.partition('/')[0][:100]}" if step else ""
+    ended = "failed" if status == Status.FAILED else "ended in error"
+    return f"Run {run_id} {ended}{place}{f' ({code})' if code else ''}."
+
+
+def explain_differences(rows: int, tables: int) -> str:
+    differ = "1 row that differs" if rows == 1 else f"{rows:,} rows that differ"
+    return f"Verify found {differ} from the source, in {tables:,} table{'s' * (tables != 1)}."
+
+
+@lru_cache(maxsize=1024)
+def format_moment(moment: datetime | None, time_zone: str) -> str:
+    assert moment is not None
+    local = moment.astimezone(ZoneInfo(time_zone))
+    return f"{local.isoformat(' ', 'minutes')[:16]} {local.tzname()}"
