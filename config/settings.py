@@ -277,7 +277,8 @@ REST_FRAMEWORK: dict[str, object] = {
 
 SPECTACULAR_SETTINGS: dict[str, object] = {
     "TITLE": "Towpath API",
-    "DESCRIPTION": "Send `Authorization: Bearer TOKEN`. A token acts as one user in one tenant.",
+    "DESCRIPTION": "Send `Authorization: Bearer TOKEN`. A tenant's token acts as one user in one tenant. "
+    "A site token opens `site/`, and acts in the tenant that the header `Towpath-Tenant` names.",
     "VERSION": "1",
     "SCHEMA_PATH_PREFIX": "/api/v1",
     "COMPONENT_SPLIT_REQUEST": True,

@@ -3,6 +3,7 @@ from typing import Any
 from django.contrib.auth.models import User
 
 from apps.core.db.prepared import insert
+from apps.permissions.actors import Actor, get_channel
 from apps.permissions.models import AuditEvent, Channel, Member
 
 
@@ -19,7 +20,7 @@ def record(member: Member, action: str, subject: object, **details: Any) -> None
     insert(event)
 
 
-def record_on_site(by: User | None, action: str, subject: object, **details: Any) -> None:
+def record_on_site(by: Actor, action: str, subject: object, **details: Any) -> None:
     """Record a change that belongs to no tenant. `by` is None for the command line."""
     _record_in([None], by, action, subject, details)
 
@@ -30,16 +31,16 @@ def record_by_system(tenant_id: int | None, action: str, subject: object, **deta
     AuditEvent.objects.create(tenant_id=tenant_id, subject=str(subject)[:300], **entry)
 
 
-def record_on_account(by: User | None, action: str, user: User, **details: Any) -> None:
+def record_on_account(by: Actor, action: str, user: User, **details: Any) -> None:
     """Record a change to an account in the audit trail of each of the user's tenants."""
     tenants: list[int | None] = list(user.memberships.values_list("tenant", flat=True))
     _record_in(tenants or [None], by, action, user, details)
 
 
 def _record_in(
-    tenants: list[int | None], by: User | None, action: str, subject: object, details: dict[str, Any]
+    tenants: list[int | None], by: Actor, action: str, subject: object, details: dict[str, Any]
 ) -> None:
-    channel = Channel.BROWSER if by else Channel.COMMAND
+    channel = get_channel(by)
     entry = {"actor": str(by or channel.label), "channel": channel, "action": action, "details": details}
     AuditEvent.objects.bulk_create(
         AuditEvent(tenant_id=tenant, subject=str(subject)[:300], **entry) for tenant in tenants

@@ -6,6 +6,7 @@ from django.db.models import Q, QuerySet
 
 from apps.core.db.prepared import prepared
 from apps.permissions import audit
+from apps.permissions.actors import Actor, SiteAdmin, get_channel, get_user
 from apps.permissions.last_admin import require_another_admin
 from apps.permissions.models import Channel, Member, Role, Token
 from apps.permissions.roles import find_role
@@ -35,6 +36,14 @@ def find_tenants(user: User) -> QuerySet[Tenant]:
 
 def command_line_member(tenant: Tenant) -> Member:
     return make_trusted_member(tenant, Channel.COMMAND)
+
+
+def act_as(by: Actor, tenant: Tenant) -> Member:
+    """Return the member through which a site admin, or the command line, acts in a tenant."""
+    member = make_trusted_member(tenant, get_channel(by), get_user(by))
+    if isinstance(by, SiteAdmin):
+        member.read_only, member.expires_at, member.checks = by.read_only, by.expires_at, by.checks
+    return member
 
 
 def make_trusted_member(tenant: Tenant, channel: str, user: User | None = None) -> Member:

@@ -173,7 +173,8 @@ class Member(models.Model):
 class Token(models.Model):
     """A Bearer token. It acts with whatever rights its owner has at the time of each call."""
 
-    tenant = models.ForeignKey(Tenant, models.CASCADE, related_name="tokens")
+    # None for a site token.
+    tenant = models.ForeignKey(Tenant, models.CASCADE, null=True, blank=True, related_name="tokens")
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="tokens")
     name = models.CharField(max_length=100)
     prefix = models.CharField(max_length=12, editable=False)

@@ -8,19 +8,19 @@ from django.db import transaction
 from apps.core.errors import Invalid
 from apps.core.validation import validate_and_save
 from apps.permissions import audit
-from apps.permissions.members import make_trusted_member
-from apps.permissions.models import Channel, Member
+from apps.permissions.actors import Actor
+from apps.permissions.members import act_as
+from apps.permissions.models import Member
 from apps.permissions.roles import install_roles
 from apps.tenants.models import Tenant
 
 
 @transaction.atomic
-def create_tenant(*, slug: str, name: str = "", time_zone: str = "UTC", by: User | None = None) -> Tenant:
+def create_tenant(*, slug: str, name: str = "", time_zone: str = "UTC", by: Actor = None) -> Tenant:
     tenant = Tenant(slug=slug, name=name or slug, time_zone=time_zone)
     validate_and_save(tenant)
     install_roles(tenant)
-    member = make_trusted_member(tenant, Channel.BROWSER if by else Channel.COMMAND, by)
-    audit.record(member, "tenant.add", slug)
+    audit.record(act_as(by, tenant), "tenant.add", slug)
     return tenant
 
 

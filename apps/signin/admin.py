@@ -9,53 +9,54 @@ from django.utils import timezone
 
 from apps.core.formats import format_time
 from apps.exports.web.views import StartExport
+from apps.permissions.actors import SiteAdmin
 from apps.permissions.models import Token
-from apps.permissions.tokens import create_token, revoke_token
+from apps.permissions.tokens import (
+    create_site_token,
+    create_token,
+    list_site_tokens,
+    revoke_site_token,
+    revoke_token,
+)
 from apps.permissions.web.exports import AuditSource
 from apps.permissions.web.forms import TokenForm
 from apps.permissions.web.parts import AuditTrail, SiteAuditTrail
 from apps.signin.web import members
-from apps.signin.web.requirements import attach_checks
+from apps.signin.web.requirements import attach_checks, list_checks
 from apps.tenants.admin import ServiceAdmin
 from apps.ui.model_admins import format_links
-from apps.ui.requests import TenantRequest
+from apps.ui.requests import SignedInRequest, TenantRequest
 from apps.ui.sites import MenuEntry, console, tenant_site
 from apps.ui.views import Page
 
 
-@admin.register(Token, site=tenant_site)
 class TokenAdmin(ServiceAdmin):
     route = "tokens"
     form = TokenForm
     list_display = ("name", "begins_with", "user", "access", "expires", "last_used", "revoke")
     list_display_links = None
     list_select_related = ("user", "tenant")
-    empty_hint = "A token lets a script use the API in this tenant, with your rights."
     delete_verb = "Revoke"
     delete_warning = "Whatever uses this token stops working at once."
 
-    def get_queryset(self, request: TenantRequest) -> QuerySet[Token]:
-        return Token.objects.restrict(request.member, "view")
+    def create(self, request: Any, **options: Any) -> tuple[Token, str]:
+        raise NotImplementedError
 
     def get_fields(self, request: HttpRequest, obj: Token | None = None) -> tuple[str, ...]:
         return ("name", "expires", "read_only") if obj else ("name", "lifetime", "read_only")
 
     def has_view_permission(self, request: HttpRequest, obj: Token | None = None) -> bool:
-        return True  # `restrict` leaves a member their own tokens, and an admin the tenant's.
+        return True  # `get_queryset` leaves only the tokens that the user may see and revoke.
 
     has_add_permission = has_delete_permission = has_view_permission
 
     def has_change_permission(self, request: HttpRequest, obj: Token | None = None) -> bool:
         return False
 
-    def save_model(self, request: TenantRequest, obj: Any, form: Any, change: bool) -> None:
+    def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
         lifetime = form.cleaned_data["lifetime"]
-        token, obj.text = create_token(
-            member=attach_checks(request),
-            name=obj.name,
-            read_only=obj.read_only,
-            expires_at=timezone.now() + lifetime if lifetime else None,
-        )
+        expires_at = timezone.now() + lifetime if lifetime else None
+        token, obj.text = self.create(request, name=obj.name, read_only=obj.read_only, expires_at=expires_at)
         obj.pk = token.pk
 
     def response_add(self, request: HttpRequest, obj: Token, post_url_continue: Any = None) -> HttpResponse:
@@ -68,21 +69,19 @@ class TokenAdmin(ServiceAdmin):
         }
         return TemplateResponse(request, "permissions/new_token.html", context)
 
-    def delete_model(self, request: TenantRequest, obj: Token) -> None:
-        revoke_token(member=request.member, token=obj)
-
     def response_delete(self, request: HttpRequest, obj_display: str, obj_id: Any) -> HttpResponse:
         self.message_user(request, f"The token “{obj_display}” was revoked.")
-        return HttpResponseRedirect(reverse("tenant:permissions_token_changelist"))
+        return HttpResponseRedirect(reverse(f"{self.admin_site.name}:permissions_token_changelist"))
 
     def begins_with(self, token: Token) -> str:
         return f"{token.prefix}…"
 
     def access(self, token: Token) -> str:
-        if not token.meets(token.tenant.required_sign_in) and not token.user.is_superuser:
+        rule = token.tenant.required_sign_in if token.tenant else ""
+        if not token.meets(rule) and not token.user.is_superuser:
             return "None: it does not meet the sign-in rule"
         access = "Read-only" if token.read_only else "Same as its user"
-        is_exempt = token.tenant.required_sign_in and (token.is_exempt or token.user.is_superuser)
+        is_exempt = rule and (token.is_exempt or token.user.is_superuser)
         return f"{access}, exempt from the sign-in rule" if is_exempt else access
 
     @admin.display(ordering="expires_at")
@@ -97,7 +96,40 @@ class TokenAdmin(ServiceAdmin):
 
     @admin.display(description="")
     def revoke(self, token: Token) -> str:
-        return format_links({"Revoke": reverse("tenant:permissions_token_delete", args=[token.pk])})
+        url = reverse(f"{self.admin_site.name}:permissions_token_delete", args=[token.pk])
+        return format_links({"Revoke": url})
+
+
+@admin.register(Token, site=tenant_site)
+class TenantTokenAdmin(TokenAdmin):
+    empty_hint = "A token lets a script use the API in this tenant, with your rights."
+
+    def get_queryset(self, request: TenantRequest) -> QuerySet[Token]:
+        return Token.objects.restrict(request.member, "view")
+
+    def create(self, request: TenantRequest, **options: Any) -> tuple[Token, str]:
+        return create_token(member=attach_checks(request), **options)
+
+    def delete_model(self, request: TenantRequest, obj: Token) -> None:
+        revoke_token(member=request.member, token=obj)
+
+
+@admin.register(Token, site=console)
+class SiteTokenAdmin(TokenAdmin):
+    empty_hint = "A site token lets a script do all that you can, in this console and in every tenant."
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
+        return super().changelist_view(request, {"title": "Site tokens"})
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Token]:
+        return list_site_tokens()
+
+    def create(self, request: SignedInRequest, **options: Any) -> tuple[Token, str]:
+        maker = SiteAdmin(request.user, checks=list_checks(request))
+        return create_site_token(by=maker, user=request.user, **options)
+
+    def delete_model(self, request: SignedInRequest, obj: Token) -> None:
+        revoke_site_token(by=request.user, token=obj)
 
 
 tenant_site.add_page("members/invite/", members.Invite.as_view(), name="invite")
@@ -114,4 +146,7 @@ tenant_site.add_menu_entry(
 )
 tenant_site.add_menu_entry(
     MenuEntry("Tokens", "permissions_token_changelist", "key", order=120, group="Manage")
+)
+console.add_menu_entry(
+    MenuEntry("Site tokens", "permissions_token_changelist", "key", order=122, group="Manage")
 )

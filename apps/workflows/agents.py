@@ -2,15 +2,14 @@
 
 from collections.abc import Iterable
 
-from django.contrib.auth.models import User
 from django.db import transaction
 
 from apps.core.errors import Invalid, Refused
 from apps.core.validation import validate_and_save
 from apps.engine.definition.base import suggest
 from apps.permissions import audit
-from apps.permissions.members import make_trusted_member
-from apps.permissions.models import Channel
+from apps.permissions.actors import Actor
+from apps.permissions.members import act_as
 from apps.tenants.models import Tenant
 from apps.workflows.models import DEFAULT_AGENT, Agent, AgentQuerySet
 
@@ -43,7 +42,7 @@ def save_agent(
     name: str,
     description: str | None = None,
     tenants: Iterable[Tenant] | None = None,
-    by: User | None = None,
+    by: Actor = None,
 ) -> Agent:
     """Add or change an agent. An argument that is None leaves its field unchanged."""
     agent = find_agents().select_for_update().filter(name=name).first() or Agent(name=name)
@@ -57,6 +56,5 @@ def save_agent(
         raise Invalid("The default agent is open to every tenant, so it takes no list of them.")
     agent.tenants.set(new)
     for tenant in old ^ new:
-        member = make_trusted_member(tenant, Channel.BROWSER if by else Channel.COMMAND, by)
-        audit.record(member, "agent.grant" if tenant in new else "agent.withdraw", agent)
+        audit.record(act_as(by, tenant), "agent.grant" if tenant in new else "agent.withdraw", agent)
     return agent

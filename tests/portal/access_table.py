@@ -385,6 +385,7 @@ CONSOLE = [
     *forms("connections", "{connection}"),
     *forms("allowed", "{allowance}", change=403),
     *forms("agents", "{agent}", change=302),
+    *forms("tokens", "{site_token}", change=403),
     *(
         row
         for model, key in {
@@ -399,6 +400,13 @@ CONSOLE = [
             ("POST", f"records/{model}/{{{key}}}/change/", 403),
         )
     ),
+]
+
+# Under /api/v1/site/. The status is a site token's, and test_access.py works out what other tokens must get.
+SITE_API = [
+    ("GET", "tokens/", 200),
+    ("POST", "tokens/", 201, {"name": "new"}),
+    ("DELETE", "tokens/{site_token}/", 204),
 ]
 
 # The statuses are for an anonymous user, and for anyone who is signed in.

@@ -4,6 +4,7 @@ import re
 from string import Formatter
 
 import pytest
+from django.contrib.auth.models import User
 from django.core.files.base import ContentFile
 from django.core.files.storage import default_storage
 from django.db import transaction
@@ -22,8 +23,10 @@ from apps.exports.services import start_export
 from apps.locks.models import Lock
 from apps.permissions.actions import Action
 from apps.permissions.invitations import invite
+from apps.permissions.members import find_member
+from apps.permissions.provision import create_user
 from apps.permissions.roles import save_role
-from apps.permissions.tokens import create_token
+from apps.permissions.tokens import create_site_token, create_token, revoke_site_token
 from apps.portal.web.layouts import add_page
 from apps.portal.web.middleware.tenant import get_urlconf
 from apps.runs.web.exports import RunSource
@@ -31,14 +34,14 @@ from apps.ui import webparts
 from apps.workflows.agents import save_agent
 from apps.workflows.models import TableUse
 from apps.workflows.watermarks import record_table_uses
-from tests.portal.access_table import API, CONSOLE, ROOT, TENANT
-from tests.support.api import make_client
+from tests.portal.access_table import API, CONSOLE, ROOT, SITE_API, TENANT
+from tests.support.api import make_client, make_site_client
 from tests.support.cast import apply, join
 from tests.support.pages import add_log, add_node, add_run, client_for
 from tests.support.slots import add_subscription
 
 ROLES = ["viewer", "operator", "editor", "tenant_admin", "lake_only"]
-SITES = {"/t/acme/": TENANT, "/api/v1/": API, "/admin/": CONSOLE, "/": ROOT}
+SITES = {"/t/acme/": TENANT, "/api/v1/": API, "/api/v1/site/": SITE_API, "/admin/": CONSOLE, "/": ROOT}
 WORKFLOW = """
     name: %s
     type: %s
@@ -64,7 +67,7 @@ def lake_only(acme, tenant_admin):
 
 
 @pytest.fixture
-def ids(acme, inbox, warehouse, operator, tenant_admin):
+def ids(acme, inbox, warehouse, operator, tenant_admin, site_admin):
     """What the routes name. The workflow payroll, of the type warehouse, has one of everything too."""
     found, workflows = {}, []
     for prefix, name, kind, state in (
@@ -109,6 +112,7 @@ def ids(acme, inbox, warehouse, operator, tenant_admin):
         "role": role.pk,
         "role_name": role.name,
         "token": create_token(member=operator)[0].pk,
+        "site_token": create_site_token(user=site_admin)[0].pk,
         "page": add_page(member=tenant_admin, title="All parts", parts=list(webparts.registry)).slug,
         "allowance": Allowance.objects.create(tenant=acme, kind="folder", value=str(inbox)).pk,
         "agent": save_agent(name="far").pk,
@@ -264,3 +268,34 @@ def test_the_console_is_for_site_admins(request, ids, site_admin):
         client = client_for(member)
         assert {send(client, "/admin/", row, ids).status_code for row in CONSOLE} == {403}
         assert [send(client, "/", row, ids).status_code for row in ROOT] == [row[2][1] for row in ROOT]
+
+
+def test_the_site_api_is_for_site_tokens(ids, acme, tenant_admin, site_admin):
+    def list_statuses(client):
+        return {row[:2]: send(client, "/api/v1/site/", row, ids).status_code for row in SITE_API}
+
+    others = [create_user(username=name, password="-", site_admin=True) for name in ("demoted", "off")]
+    demoted, switched_off = map(make_site_client, others)
+    expired, revoked = (make_site_client(site_admin, name=name) for name in ("expired", "revoked"))
+    User.objects.filter(username="demoted").update(is_superuser=False)
+    User.objects.filter(username="off").update(is_active=False)
+    site_admin.tokens.filter(name="expired").update(expires_at=timezone.now())
+    revoke_site_token(token=site_admin.tokens.get(name="revoked"))
+
+    assert list_statuses(make_site_client(site_admin)) == {row[:2]: row[2] for row in SITE_API}
+    assert list_statuses(make_site_client(site_admin, read_only=True)) == {
+        row[:2]: row[2] if row[0] == "GET" else 403 for row in SITE_API
+    }
+    for member in tenant_admin, find_member(site_admin, acme):
+        assert set(list_statuses(make_client(member)).values()) == {403}
+    for client in APIClient(), client_for(site_admin), expired, revoked, demoted, switched_off:
+        assert set(list_statuses(client).values()) == {401}
+
+
+def test_a_site_token_is_a_site_admins_token_of_the_tenant_that_it_names(ids, acme, site_admin):
+    for read_only in False, True:
+        own = make_client(find_member(site_admin, acme), read_only=read_only)
+        of_site = make_site_client(site_admin, "acme", read_only=read_only)
+        for row in API:
+            expected = send(own, "/api/v1/", row, ids).status_code
+            assert send(of_site, "/api/v1/", row, ids).status_code == expected, row

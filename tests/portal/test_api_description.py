@@ -20,11 +20,11 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
 from apps.execution.worker import queue, rpc
-from apps.permissions.tokens import create_token
+from apps.permissions.tokens import create_site_token, create_token
 from apps.portal.api.reference import describe_api
-from tests.portal.access_table import API
+from tests.portal.access_table import API, SITE_API
 from tests.portal.test_access import fill, ids, list_served, send  # noqa: F401
-from tests.support.api import make_client
+from tests.support.api import make_client, make_site_client
 from tests.support.cast import LOAD_PRICES, PRICES, apply
 from tests.support.running import run_now
 
@@ -87,10 +87,15 @@ def site():
         signal.connect(close_old_connections)
 
 
+def is_of_site(path):
+    return path.startswith("/api/v1/site/")
+
+
 def find_real_path(operation, known):
     """The values in an address of this operation that names rows which exist."""
     pattern = re.sub(r"\{(\w+)\}", r"(?P<\1>[^/]+)", operation.path)
-    routes = (f"/api/v1/{fill(row[1], known)}" for row in API if row[0] == operation.method.upper())
+    prefix, rows = ("/api/v1/site/", SITE_API) if is_of_site(operation.path) else ("/api/v1/", API)
+    routes = (prefix + fill(row[1], known) for row in rows if row[0] == operation.method.upper())
     return next((found.groupdict() for route in routes if (found := re.fullmatch(pattern, route))), {})
 
 
@@ -109,13 +114,17 @@ def check_answer(schema, response, body):
     case.validate_response(answer, checks=CHECKS)
 
 
-def test_each_valid_request_is_answered_as_described(ids, tenant_admin, offline):  # noqa: F811
+def test_each_valid_request_is_answered_as_described(ids, tenant_admin, site_admin, offline):  # noqa: F811
     schema, client = schemathesis.openapi.from_dict(describe_api()), make_client(tenant_admin)
 
     for row in API:
         if row[1] != "nothing/":
             response = send(client, "/api/v1/", row, ids)
             check_answer(schema, response, response.body.encode())
+    client = make_site_client(site_admin)
+    for row in SITE_API:
+        response = send(client, "/api/v1/site/", row, ids)
+        check_answer(schema, response, response.body.encode())
 
 
 def test_a_real_runs_results_are_as_described(transactional_db, acme, inbox, warehouse, editor, monkeypatch):
@@ -143,11 +152,20 @@ def test_a_real_runs_results_are_as_described(transactional_db, acme, inbox, war
             check_answer(schema, response, response.content)
 
 
-def test_generated_requests_find_no_crash_and_no_mismatch(ids, tenant_admin, offline, site):  # noqa: F811
+def test_generated_requests_find_no_crash_and_no_mismatch(ids, tenant_admin, site_admin, offline, site):  # noqa: F811
     schema = schemathesis.openapi.from_dict(describe_api())
-    token, faults = {"HTTP_AUTHORIZATION": f"Bearer {create_token(member=tenant_admin)[1]}"}, []
-    # Set behind the generator's back, or it would spend its bad requests on bad tokens.
-    schema.app = lambda environ, respond: site(environ | token, respond)
+    token, site_token, faults = (
+        create_token(member=tenant_admin)[1],
+        create_site_token(user=site_admin)[1],
+        [],
+    )
+
+    def sign_in(environ, respond):
+        """Behind the generator's back, or it would spend its bad requests on bad tokens."""
+        text = site_token if is_of_site(environ["PATH_INFO"]) else token
+        return site(environ | {"HTTP_AUTHORIZATION": f"Bearer {text}", "HTTP_TOWPATH_TENANT": ""}, respond)
+
+    schema.app = sign_in
 
     def try_out(operation):
         real = find_real_path(operation, ids)

@@ -2,17 +2,22 @@
 
 import getpass
 import sys
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING
+from functools import wraps
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from apps.ops.cli.database import open_portal
+from apps.ops.cli.lookups import find_member
 from apps.ops.cli.output import print_table
 from apps.ops.cli.tenants import in_tenant
 
 if TYPE_CHECKING:
-    from apps.permissions.models import Member
+    from django.db.models import QuerySet
+
+    from apps.permissions.models import Member, Token
 
 # A password is never an argument, because other users of a machine can read a command's arguments.
 password_option = click.option(
@@ -105,51 +110,74 @@ def token() -> None:
     """Add, list and revoke API tokens."""
 
 
+def in_tenant_or_site(command: Callable[..., None]) -> Callable[..., None]:
+    """Add --tenant and --site to a command, and pass it the tenant's `member`, or None for the site."""
+
+    @click.option("--tenant", "slug", metavar="SLUG", help="The tenant to act in.")
+    @click.option("--site", is_flag=True, help="Site tokens, which act on the whole site.")
+    @wraps(command)
+    def with_member(slug: str | None, site: bool, **options: Any) -> None:
+        if site == (slug is not None):
+            raise click.UsageError("Give either --tenant SLUG or --site.")
+        open_portal()
+        command(member=None if slug is None else find_member(slug), **options)
+
+    return with_member
+
+
 @token.command("add")
 @click.argument("username", metavar="USER")
 @click.option("--name", default="API token", help="What the token is for.")
 @click.option("--read-only", is_flag=True, help="The token cannot start or change anything.")
 @click.option("--days", type=click.IntRange(1, 3650), help="The token expires after this many days.")
-@in_tenant
-def add_token(member: "Member", username: str, name: str, read_only: bool, days: int | None) -> None:
+@in_tenant_or_site
+def add_token(member: "Member | None", username: str, days: int | None, **options: Any) -> None:
     """Print a new token for a user. It cannot be shown again."""
     from django.contrib.auth.models import User
 
-    from apps.permissions.tokens import create_token
+    from apps.permissions.tokens import create_site_token, create_token
 
     owner = User.objects.filter(username=username).first()
     if owner is None:
-        raise click.ClickException(f"There is no user named {username}. Add them with `towpath user add`.")
-    end = datetime.now(UTC) + timedelta(days=days) if days else None
-    _, text = create_token(member=member, user=owner, name=name, read_only=read_only, expires_at=end)
+        advice = "Add them with `towpath user add`." if member else "Name a site admin."
+        raise click.ClickException(f"There is no user named {username}. {advice}")
+    options |= {"user": owner, "expires_at": datetime.now(UTC) + timedelta(days=days) if days else None}
+    _, text = create_token(member=member, **options) if member else create_site_token(**options)
     click.echo(text)
 
 
 @token.command("revoke")
 @click.argument("prefix")
-@in_tenant
-def revoke(member: "Member", prefix: str) -> None:
+@in_tenant_or_site
+def revoke(member: "Member | None", prefix: str) -> None:
     """Revoke the token that starts with PREFIX, as `token list` shows it."""
-    from apps.permissions.models import Token
-    from apps.permissions.tokens import revoke_token
+    from apps.permissions.tokens import revoke_site_token, revoke_token
 
-    found = Token.objects.restrict(member).filter(prefix=prefix).first()
+    found = _find_tokens(member).filter(prefix=prefix).first()
     if found is None:
         raise click.ClickException("No token starts like that. See `towpath token list`.")
-    revoke_token(member=member, token=found)
+    if member:
+        revoke_token(member=member, token=found)
+    else:
+        revoke_site_token(token=found)
     click.echo(f"Revoked: {found}.")
 
 
 @token.command("list")
-@in_tenant
-def list_tokens(member: "Member") -> None:
-    """List a tenant's tokens."""
-    from apps.permissions.models import Token
-
+@in_tenant_or_site
+def list_tokens(member: "Member | None") -> None:
+    """List a tenant's tokens, or the site's."""
     rows = [
         (token.prefix, token.user, token.name, "read-only" if token.read_only else "full")
-        for token in Token.objects.restrict(member).select_related("user")
+        for token in _find_tokens(member)
     ]
     print_table(
         ("Starts with", "User", "Name", "Access"), rows, empty="No tokens yet. Try `towpath token add`."
     )
+
+
+def _find_tokens(member: "Member | None") -> "QuerySet[Token]":
+    from apps.permissions.models import Token
+    from apps.permissions.tokens import list_site_tokens
+
+    return Token.objects.restrict(member).select_related("user") if member else list_site_tokens()

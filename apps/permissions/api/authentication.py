@@ -1,31 +1,68 @@
 from django.contrib.auth.models import User
+from django.core.exceptions import PermissionDenied
 from rest_framework.authentication import BaseAuthentication
-from rest_framework.exceptions import AuthenticationFailed
+from rest_framework.exceptions import AuthenticationFailed, NotFound
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from apps.core.errors import Refused
+from apps.core.errors import Invalid, Refused
+from apps.permissions.actors import SiteAdmin
+from apps.permissions.members import act_as
 from apps.permissions.models import Member
 from apps.permissions.tokens import authenticate
+from apps.tenants.models import Tenant
+
+TENANT_HEADER = "Towpath-Tenant"
 
 
-class BearerAuthentication(BaseAuthentication):
-    def authenticate(self, request: Request) -> tuple[User, Member] | None:
+class SiteAuthentication(BaseAuthentication):
+    """Finds whom a token of either kind acts as. `SiteView` then refuses a tenant's member."""
+
+    def authenticate(self, request: Request) -> tuple[User, Member | SiteAdmin] | None:
         scheme, _, text = request.headers.get("Authorization", "").partition(" ")
         if scheme.lower() != "bearer":
             return None
         try:
-            member = authenticate(text.strip())
+            caller = authenticate(text.strip())
         except Refused as refusal:
             raise AuthenticationFailed(str(refusal)) from None
-        if member is None:
+        if caller is None:
             raise AuthenticationFailed(
-                "The token is unknown or has expired, or its owner has left the tenant."
+                "The token is unknown or has expired, or its owner has left the tenant "
+                "or is no longer a site admin."
             )
-        return member.user, member
+        return caller.user, caller
 
     def authenticate_header(self, request: Request) -> str:
         return "Bearer"
+
+
+class BearerAuthentication(SiteAuthentication):
+    """Finds the member for the tenant API. A site token acts in the tenant that a header names."""
+
+    def authenticate(self, request: Request) -> tuple[User, Member] | None:
+        if (found := super().authenticate(request)) is None:
+            return None
+        (user, caller), slug = found, request.headers.get(TENANT_HEADER, "").strip()
+        if isinstance(caller, SiteAdmin):
+            return user, act_as(caller, _find_tenant(slug))
+        # Ignoring the header would let a script with the wrong token change the wrong tenant.
+        if slug and slug != caller.tenant.slug:
+            raise PermissionDenied(
+                f"This token acts only in {caller.tenant.slug}, and {TENANT_HEADER} names another tenant."
+            )
+        return user, caller
+
+
+def _find_tenant(slug: str) -> Tenant:
+    if not slug:
+        raise Invalid(
+            f"This is a site token. Name the tenant to act in, with the header {TENANT_HEADER}: SLUG."
+        )
+    # PostgreSQL raises an error for a NUL character.
+    if "\0" in slug or (tenant := Tenant.objects.filter(slug=slug).first()) is None:
+        raise NotFound(f"{TENANT_HEADER} names no tenant. site/tenants/ lists their slugs.")
+    return tenant
 
 
 def get_member(request: Request) -> Member:

@@ -1,6 +1,6 @@
 """The API's addresses, under /api/v1/."""
 
-from django.urls import path, re_path
+from django.urls import include, path, re_path
 from rest_framework.routers import SimpleRouter
 
 from apps.alerts.api import views as alerts
@@ -20,7 +20,7 @@ from apps.runs.api.actions import RunActionViewSet
 from apps.runs.api.views import RunViewSet, StartViewSet
 from apps.runs.web.exports import RunSource
 from apps.runs.web.filters import RunFilterSet
-from apps.signin.api import AuditViewSet, InvitationViewSet, MemberViewSet, TokenViewSet
+from apps.signin.api.views import AuditViewSet, InvitationViewSet, MemberViewSet, TokenViewSet
 from apps.tenants.api import AllowanceViewSet, TenantView
 from apps.ui.api.base import refuse_unknown_path
 from apps.verification.api.views import VerifyReportViewSet, VerifyViewSet
@@ -64,6 +64,7 @@ router.register("runs", VerifyReportViewSet, basename="api-verification")
 router.register("runs", RunViewSet, basename="api-run")
 
 urlpatterns = [
+    path("site/", include("apps.portal.api.site_urls")),
     path(
         "runs/export.<slug:extension>", serve_export("runs", RunSource, RunFilterSet), name="api-run-export"
     ),

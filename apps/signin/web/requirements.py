@@ -23,7 +23,12 @@ def meets(request: HttpRequest, requirement: str) -> bool:
     return "socialaccount" in passed
 
 
+def list_checks(request: HttpRequest) -> list[str]:
+    """Return the requirements that the session meets."""
+    return [one for one in Requirement.values if one and meets(request, one)]
+
+
 def attach_checks(request: TenantRequest) -> Member:
     """Return the request's member, with `checks` set to the requirements that the session meets."""
-    request.member.checks = [one for one in Requirement.values if one and meets(request, one)]
+    request.member.checks = list_checks(request)
     return request.member

@@ -53,10 +53,25 @@ class ErrorSerializer(serializers.Serializer[Any]):
 
 class BearerScheme(OpenApiAuthenticationExtension):  # type: ignore[no-untyped-call]
     target_class = "apps.permissions.api.authentication.BearerAuthentication"
-    name = "token"
+    name = ["token", "tenant"]
+
+    def get_security_definition(self, auto_schema: Any) -> list[dict[str, str]]:
+        about = "With a site token, the slug of the tenant to act in."
+        return [
+            {"type": "http", "scheme": "bearer"},
+            {"type": "apiKey", "in": "header", "name": "Towpath-Tenant", "description": about},
+        ]
+
+    def get_security_requirement(self, auto_schema: Any) -> list[dict[str, list[str]]]:
+        return [{"token": []}, {"siteToken": [], "tenant": []}]
+
+
+class SiteScheme(OpenApiAuthenticationExtension):  # type: ignore[no-untyped-call]
+    target_class = "apps.permissions.api.authentication.SiteAuthentication"
+    name = "siteToken"
 
     def get_security_definition(self, auto_schema: Any) -> dict[str, str]:
-        return {"type": "http", "scheme": "bearer"}
+        return {"type": "http", "scheme": "bearer", "description": "A site admin's site token."}
 
 
 def describe_form(form: type[forms.Form]) -> list[OpenApiParameter]:
