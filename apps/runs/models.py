@@ -92,6 +92,7 @@ class Trigger(models.TextChoices):
     API = "api", "API"
     COMMAND = "command", "Command line"
     SCHEDULE = "schedule"
+    AFTER = "after", "New data"
     LISTENER = "listener"
     WORKFLOW = "workflow", "Another workflow"
     EXTERNAL = "external", "Another tool"
@@ -183,6 +184,9 @@ class Run(Tracked):
     caused_by = models.ForeignKey("self", models.SET_NULL, null=True, related_name="+")
     backfill = models.ForeignKey(Backfill, models.SET_NULL, null=True, related_name="runs", db_index=False)
     generation = models.PositiveIntegerField(default=0)  # how many runs queued one another to start it
+    causes = models.JSONField(null=True)  # the ids of the runs whose new data started it, through `after`
+    # The ids of the workflows whose runs led to it, through `after` or by queueing one another.
+    upstreams = models.JSONField(null=True)
     only_steps = models.JSONField(null=True)  # the ids of the steps to run, with those around and inside them
     only_tables = models.JSONField(null=True)  # the names of the target tables to verify, repair or reload
     window = models.JSONField(null=True)  # the start and end of Set Range

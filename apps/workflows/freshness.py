@@ -31,6 +31,7 @@ def sync_expect(workflow: Workflow, definition: Definition) -> None:
 
 def sync_slots(workflow_id: int, schedule: Schedule | None, now: datetime) -> None:
     """Start counting a schedule's slots afresh, after it was changed, switched, restored or removed."""
+    schedule = schedule if schedule and schedule.is_timed else None
     since = now if schedule and schedule.is_enabled else None
     update(lock_freshness(workflow_id), rule=schedule.rule if schedule else {}, slots_since=since)
 

@@ -111,7 +111,10 @@ class Version(models.Model):
 
 
 class Schedule(models.Model):
-    """The newest definition's schedule, with its switch and the next slot that the scheduler will fire."""
+    """The newest definition's schedule, with its switch and the next slot that the scheduler will fire.
+
+    `after` takes a schedule's place, and so has this row too. It has inputs, and never a next slot.
+    """
 
     workflow = models.OneToOneField(Workflow, models.CASCADE, related_name="schedule")
     rule = models.JSONField()  # the definition's keys
@@ -122,6 +125,7 @@ class Schedule(models.Model):
     last_slot = models.DateTimeField(null=True)
     switched_at = models.DateTimeField(null=True)  # when it was last switched on or off
     switched_by = models.CharField(max_length=150, blank=True)
+    check_at = models.DateTimeField(null=True, db_index=True)  # when to look at its inputs unprompted
 
     ownership = Ownership(tenant="workflow__tenant", type="workflow__type")
     objects = RestrictedQuerySet["Schedule"].as_manager()
@@ -130,8 +134,60 @@ class Schedule(models.Model):
         return self.words
 
     @property
+    def is_timed(self) -> bool:
+        """Whether it has slots. If not, it stands for `after`."""
+        return "inputs" not in self.rule
+
+    @property
     def spec(self) -> ScheduleSpec:
         return ScheduleSpec.model_validate(self.rule)
+
+
+class Input(models.Model):
+    """A workflow or a table that a workflow's `after` names."""
+
+    schedule = models.ForeignKey(Schedule, models.CASCADE, related_name="inputs")
+    tenant = models.ForeignKey(Tenant, models.CASCADE, related_name="+")
+    connection = models.CharField(max_length=100, blank=True)  # empty for a workflow
+    name = models.TextField()
+    created_at = models.DateTimeField()
+    # What a worker found the table to be, at the connection's `location` of the time.
+    location = models.TextField(blank=True)
+    identity = models.CharField(max_length=64, blank=True)  # as in TableUse
+    full_name = models.TextField(blank=True)
+    asked_at = models.DateTimeField(null=True)  # when a worker was last asked to find out
+
+    ownership = Ownership(tenant="tenant", type="schedule__workflow__type")
+    objects = RestrictedQuerySet["Input"].as_manager()
+
+    class Meta:
+        ordering = ["id"]
+
+    def __str__(self) -> str:
+        return f"{self.connection}: {self.name}" if self.connection else self.name
+
+
+class Arrival(models.Model):
+    """New data that a run brought to an input. It outlives the run, which may be deleted."""
+
+    class State(models.TextChoices):
+        PARTIAL = "partial"  # the run failed or was stopped after it had written
+        READY = "ready"
+        USED = "used"  # kept, so that restarting the run does not count the same data again
+
+    input = models.ForeignKey(Input, models.CASCADE, related_name="arrivals", db_index=False)
+    run_number = models.BigIntegerField()
+    state = models.CharField(max_length=10, choices=State)
+    written_at = models.DateTimeField()
+    # The workflow that wrote it, perhaps nested in the run. Its next success completes a partial load.
+    writer = models.ForeignKey(Workflow, models.CASCADE, related_name="+")
+
+    class Meta:
+        ordering = ["run_number"]
+        constraints = [models.UniqueConstraint(fields=["input", "run_number"], name="arrival_unique")]
+
+    def __str__(self) -> str:
+        return f"Run {self.run_number}"
 
 
 class LastOutcome(models.TextChoices):

@@ -81,10 +81,11 @@ class Save:
         self.keeps_expect = (
             previous.expect == definition.expect if previous else not (newest or definition.expect)
         )
+        triggers = definition.schedule, definition.after
         if newest:
-            self.keeps_schedule = bool(previous and previous.schedule == definition.schedule)
+            self.keeps_schedule = bool(previous and (previous.schedule, previous.after) == triggers)
         else:
-            self.keeps_schedule = definition.schedule is None
+            self.keeps_schedule = not any(triggers)
 
     def write(self, question: Question, source_module: str = "", managed_from: str = "") -> None:
         workflow = self.workflow

@@ -5,6 +5,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
+from apps.engine.definition.after import AfterSpec
 from apps.engine.definition.base import LocatedError, Name, Spec
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.dependencies import Flow, name_handler
@@ -40,6 +41,8 @@ class Definition(Spec):
     parameters: dict[ParameterName, Parameter] = Field({}, max_length=100)
     """The values that a start may give, each with a default or a type."""
     schedule: ScheduleSpec | None = None
+    after: AfterSpec | None = None
+    """In place of a schedule, start once all of these have new data."""
     listener: ListenerSpec | None = None
     expect: ExpectSpec | None = None
     """How fresh its data must be."""
@@ -64,6 +67,12 @@ class Definition(Spec):
                 f"The name `{taken[0]}` is taken. Rename the parameter.", "parameters", taken[0]
             )
         self.check_references()
+        return self
+
+    @model_validator(mode="after")
+    def _check_after(self) -> Self:
+        if self.after and self.schedule:
+            raise LocatedError("`after` takes the place of `schedule`. Remove one of the two.", "after")
         return self
 
     @model_validator(mode="after")
@@ -116,7 +125,8 @@ class Definition(Spec):
 
     @cached_property
     def connections(self) -> set[str]:
-        return {name for step in self.steps_by_id.values() for name in step.connections}
+        awaited = {table.connection for table in self.after.tables} if self.after else set()
+        return awaited | {name for step in self.steps_by_id.values() for name in step.connections}
 
     @cached_property
     def copies(self) -> dict[str, CopySpec]:

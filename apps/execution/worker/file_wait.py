@@ -60,7 +60,9 @@ def _waits_overnight(run: Run, morning: datetime) -> bool:
     if run.slot is None or not timedelta() < morning - run.slot < OVERNIGHT:
         return False
     schedule = Schedule.objects.filter(workflow=run.workflow_id).first()
-    following = schedule.spec.find_next_slot(run.slot, run.tenant.zone) if schedule else None
+    if schedule is None or not schedule.is_timed:
+        return True
+    following = schedule.spec.find_next_slot(run.slot, run.tenant.zone)
     return following is None or following >= morning
 
 

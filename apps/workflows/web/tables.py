@@ -53,8 +53,10 @@ class WorkflowTable(tables.Table):  # type: ignore[misc]
     def render_schedule(self, value: Schedule) -> str:
         if value.next_slot:
             then = format_html("Next {}", format_next_slot(value.next_slot))
+        elif value.is_enabled:
+            then = format_html("{}", "No more times" if value.is_timed else "On new data")
         else:
-            then = format_html("{}", "No more times" if value.is_enabled else "Switched off")
+            then = format_html("{}", "Switched off")
         return format_html('<span title="{0}">{0}</span><small>{1}</small>', value.words, then)
 
     def render_enabled(self, record: Workflow) -> str:
